@@ -1,0 +1,130 @@
+#include "common/buffer.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static void destroy_private(struct buffer *buffer)
+{
+    free(buffer->bytes);
+    free(buffer);
+}
+
+struct buffer *buffer_new_private(size_t size)
+{
+    struct buffer *buffer = malloc(sizeof *buffer);
+    uint8_t *bytes = aligned_alloc(64, round_up(size + 1, 64));
+    if (buffer == NULL || bytes == NULL) {
+        free(buffer);
+        free(bytes);
+        return NULL;
+    }
+    *buffer = (struct buffer){
+        .bytes = bytes, .size = size, .fd = -1, .references = 1, .destroy = destroy_private};
+    return buffer;
+}
+
+static void destroy_shared(struct buffer *buffer)
+{
+    munmap(buffer->bytes, buffer->size);
+    close(buffer->fd);
+    free(buffer);
+}
+
+static struct buffer *map(int fd, size_t size, int protection, struct error *error)
+{
+    struct buffer *buffer = malloc(sizeof *buffer);
+    void *bytes = buffer == NULL ? MAP_FAILED : mmap(NULL, size, protection, MAP_SHARED, fd, 0);
+    if (bytes == MAP_FAILED) {
+        error_set(error, "cannot map %zu bytes of shared memory: %s; raise the memory limit", size,
+                  strerror(errno));
+        free(buffer);
+        close(fd);
+        return NULL;
+    }
+    /* A forked data loader must not keep the memory alive. */
+    madvise(bytes, size, MADV_DONTFORK);
+    madvise(bytes, size, MADV_HUGEPAGE);
+    *buffer = (struct buffer){
+        .bytes = bytes, .size = size, .fd = fd, .references = 1, .destroy = destroy_shared};
+    return buffer;
+}
+
+/* Touching a page that cannot be backed raises SIGBUS, so back them all now. In pieces, because
+ * a signal undoes the whole call. */
+static bool reserve(int fd, size_t size)
+{
+    for (size_t done = 0; done < size;) {
+        size_t piece = min_u64(size - done, 4 * MIB);
+        if (fallocate(fd, 0, (off_t)done, (off_t)piece) == 0)
+            done += piece;
+        else if (errno != EINTR)
+            return false;
+    }
+    return true;
+}
+
+static bool fits_in_memory(size_t size)
+{
+    if (size / (size_t)sysconf(_SC_PAGESIZE) < (size_t)sysconf(_SC_PHYS_PAGES))
+        return true;
+    errno = ENOMEM;
+    return false;
+}
+
+struct buffer *buffer_new_shared(size_t size, struct error *error)
+{
+    size = max_u64(size, 1);
+    int fd = memfd_create("paceline", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd < 0 || !fits_in_memory(size) || !reserve(fd, size) ||
+        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+        error_set(error,
+                  "cannot make %zu bytes of shared memory: %s; free some memory, or raise the "
+                  "limits on memory and open files",
+                  size, strerror(errno));
+        if (fd >= 0)
+            close(fd);
+        return NULL;
+    }
+    return map(fd, size, PROT_READ | PROT_WRITE, error);
+}
+
+struct buffer *buffer_map(int fd, struct error *error)
+{
+    struct stat status;
+    int seals = fcntl(fd, F_GET_SEALS);
+    if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(fd, &status) != 0) {
+        error_set(error, "a peer lent memory that is not sealed against shrinking");
+        close(fd);
+        return NULL;
+    }
+    return map(fd, (size_t)status.st_size, PROT_READ, error);
+}
+
+struct buffer *buffer_ref(struct buffer *buffer)
+{
+    if (buffer != NULL)
+        atomic_fetch_add(&buffer->references, 1);
+    return buffer;
+}
+
+void buffer_unref(struct buffer *buffer)
+{
+    if (buffer != NULL && atomic_fetch_sub(&buffer->references, 1) == 1)
+        buffer->destroy(buffer);
+}
+
+void buffer_keep(struct buffer *buffer)
+{
+    buffer_ref(buffer)->keepers++;
+}
+
+void buffer_unkeep(struct buffer *buffer)
+{
+    buffer->keepers--;
+    buffer_unref(buffer);
+}

@@ -1,0 +1,167 @@
+#include "common/control.h"
+
+#include <ctype.h>
+#include <string.h>
+
+const char *const job_state_names[] = {"waiting", "running", "finished", "stopped", "failed", NULL};
+const char *const worker_state_names[] = {"starting", "training", "following",
+                                          "left",     "dead",     NULL};
+const char *const event_kind_names[] = {
+    [EVENT_JOB_STARTED] = "job_started",
+    [EVENT_JOB_RESUMED] = "job_resumed",
+    [EVENT_JOB_STOPPING] = "job_stopping",
+    [EVENT_JOB_FINISHED] = "job_finished",
+    [EVENT_JOB_STOPPED] = "job_stopped",
+    [EVENT_JOB_FAILED] = "job_failed",
+    [EVENT_PLAN] = "plan",
+    [EVENT_STATE_LOST] = "state_lost",
+    [EVENT_COORDINATOR_RESTARTED] = "coordinator_restarted",
+    [EVENT_NODE_JOINED] = "node_joined",
+    [EVENT_NODE_LOST] = "node_lost",
+    [EVENT_NODE_LEFT] = "node_left",
+    [EVENT_WORKER_DIED] = "worker_died",
+    [EVENT_WORKER_LEFT] = "worker_left",
+    [EVENT_WORKER_REFUSED] = "worker_refused",
+    [EVENT_WORKER_JOINED] = "worker_joined",
+    [EVENT_SLOTS_MOVED] = "slots_moved",
+    [EVENT_CHECKPOINT] = "checkpoint",
+    [EVENT_CHECKPOINT_PROBLEM] = "checkpoint_problem",
+    NULL,
+};
+
+#define SELF struct cover
+SCHEMA(cover, PLAIN(begin), PLAIN(end));
+#undef SELF
+#define SELF struct lane
+SCHEMA(lane, PLAIN(size), ENUM(dtype, dtype_names), ENUM(op, reduce_op_names));
+#undef SELF
+#define SELF struct table
+SCHEMA(table, LIST(lanes, lane), PLAIN(has_rows));
+#undef SELF
+#define SELF struct save_id
+SCHEMA(save_id, HEX(epoch), PLAIN(attempt), STRUCT(state, state_name));
+#undef SELF
+#define SELF struct share_id
+SCHEMA(share_id, STRUCT(save, save_id), PLAIN(share), PLAIN(shares));
+#undef SELF
+#define SELF struct share_file
+SCHEMA(share_file, PLAIN(size), HEX(hash));
+#undef SELF
+#define SELF struct checkpoint
+SCHEMA(checkpoint, STRUCT(id, save_id), LIST(files, share_file));
+#undef SELF
+#define SELF struct holding
+SCHEMA(holding, STRUCT(id, share_id), STRUCT(file, share_file), HEX(layout), PLAIN(sealed),
+       PLAIN(damaged));
+#undef SELF
+#define SELF struct progress
+SCHEMA(progress, STRUCT(state, state_name), MEASURE(loss), MEASURE(lr));
+#undef SELF
+#define SELF struct note
+SCHEMA(note, PLAIN(number), ENUM(kind, event_kind_names), PLAIN(worker), PLAIN(text));
+#undef SELF
+#define SELF struct worker_report
+SCHEMA(worker_report, PLAIN(start), PLAIN(pid), PLAIN(restarts), ENUM(state, worker_state_names),
+       PLAIN(gone), PLAIN(admitted), PLAIN(ready), PLAIN(awaited), STRUCT(holds, state_name),
+       PLAIN(step), PLAIN(error), PLAIN(wants_group), PLAIN(generation), PLAIN(left_group),
+       PLAIN(submitted));
+#undef SELF
+#define SELF struct report
+SCHEMA(report, PLAIN(number), PLAIN(name), PLAIN(address), PLAIN(pid), PLAIN(checkpoint_pid),
+       PLAIN(frozen), PLAIN(plan), ENUM(outcome, job_state_names), PLAIN(reason), PLAIN(head),
+       STRUCT(progress, progress), PLAIN(wants_stop), PLAIN(draining), PLAIN(exiting),
+       LIST(workers, worker_report), LIST(log, state_name), PLAIN(scanned), LIST(holdings, holding),
+       PLAIN(failed_save), LIST(notes, note));
+#undef SELF
+#define SELF struct guide
+SCHEMA(guide, PLAIN(answers), PLAIN(freeze), HEX(spec_digest), PLAIN(notes_taken),
+       PLAIN(max_restarts), PLAIN(exact), LIST(keep, save_id), PLAIN(dismissed), PLAIN(name_taken));
+#undef SELF
+#define SELF struct refusal
+SCHEMA(refusal, HEX(spec_digest), PLAIN(reason));
+#undef SELF
+#define SELF struct seal
+SCHEMA(seal, STRUCT(checkpoint, checkpoint), STRUCT(spec, spec));
+#undef SELF
+#define SELF struct plan_worker
+SCHEMA(plan_worker, PLAIN(start), STRUCT(slots, cover), PLAIN(share), PLAIN(founder),
+       PLAIN(leader));
+#undef SELF
+#define SELF struct plan_node
+SCHEMA(plan_node, PLAIN(name), PLAIN(address), HEX(incarnation), PLAIN(owner), PLAIN(has_state),
+       LIST(workers, plan_worker));
+#undef SELF
+#define SELF struct world_member
+SCHEMA(world_member, HEX(incarnation), STRUCT(ranks, cover));
+#undef SELF
+#define SELF struct world
+SCHEMA(world, PLAIN(generation), PLAIN(size), LIST(members, world_member), PLAIN(limit),
+       PLAIN(reason), PLAIN(refusal));
+#undef SELF
+#define SELF struct source
+SCHEMA(source, STRUCT(id, save_id), LIST(holders, u64));
+#undef SELF
+#define SELF struct plan
+SCHEMA(plan, PLAIN(number), STRUCT(base, state_name), STRUCT(lineage, lineage),
+       STRUCT(source, source), PLAIN(stop_at), PLAIN(save_at), PLAIN(save_every), PLAIN(slots),
+       PLAIN(shares), PLAIN(exact), PLAIN(stopping), STRUCT(table, table), LIST(nodes, plan_node),
+       STRUCT(world, world), ENUM(outcome, job_state_names), PLAIN(reason));
+#undef SELF
+
+bool node_name_is_valid(const char *name)
+{
+    for (const char *at = name; *at != '\0'; at++)
+        if (!isalnum((unsigned char)*at) && (at == name || strchr("._-", *at) == NULL))
+            return false;
+    return name[0] != '\0' && strlen(name) <= MAX_NODE_NAME;
+}
+
+struct cover plan_node_slots(const struct plan_node *node)
+{
+    struct cover slots = {0};
+    EACH (worker, node, workers) {
+        if (cover_length(worker->slots) == 0)
+            continue;
+        if (cover_length(slots) == 0)
+            slots.begin = worker->slots.begin;
+        slots.end = worker->slots.end;
+    }
+    return slots;
+}
+
+const struct plan_node *plan_find_node(const struct plan *plan, uint64_t incarnation)
+{
+    EACH (node, plan, nodes)
+        if (node->incarnation == incarnation)
+            return node;
+    return NULL;
+}
+
+static bool world_is_valid(const struct world *world)
+{
+    uint32_t next = 0;
+    EACH (member, world, members) {
+        if (member->ranks.begin != next || cover_length(member->ranks) == 0)
+            return false;
+        next = member->ranks.end;
+    }
+    return next == world->size && world->size <= MAX_SLOTS;
+}
+
+bool plan_is_valid(const struct plan *plan)
+{
+    uint32_t next = 0;
+    EACH (node, plan, nodes) {
+        EACH (worker, node, workers) {
+            if (cover_length(worker->slots) == 0)
+                continue;
+            if (worker->slots.begin != next || !node->owner)
+                return false;
+            next = worker->slots.end;
+        }
+    }
+    return (next == 0 || next == plan->slots) && plan->slots <= MAX_SLOTS &&
+           plan->nodes_count <= MAX_NODES && plan->shares <= MAX_SHARES &&
+           plan->source.holders_count <= MAX_SHARES && table_is_valid(&plan->table) &&
+           world_is_valid(&plan->world);
+}

@@ -1,0 +1,257 @@
+/* control.h: what brokers and the coordinator tell each other.
+ *
+ * Both sides state what is true now rather than what has changed. A broker repeats its report and
+ * the coordinator answers each one, so a lost or repeated message needs no care of its own. */
+#ifndef PACE_CONTROL_H
+#define PACE_CONTROL_H
+
+#include "common/lineage.h"
+#include "common/spec.h"
+
+enum {
+    HEARTBEAT_MS = 200,
+    /* A node that is silent for this long is left out of the next plan. */
+    SILENCE_MS = 3000,
+    /* A follower that is at most this many steps behind has caught up. */
+    CLOSE_ENOUGH = 2,
+};
+
+enum job_state { JOB_WAITING, JOB_RUNNING, JOB_FINISHED, JOB_STOPPED, JOB_FAILED };
+enum worker_state { WORKER_STARTING, WORKER_TRAINING, WORKER_FOLLOWING, WORKER_LEFT, WORKER_DEAD };
+
+enum event_kind {
+    EVENT_JOB_STARTED,
+    EVENT_JOB_RESUMED,
+    EVENT_JOB_STOPPING,
+    EVENT_JOB_FINISHED,
+    EVENT_JOB_STOPPED,
+    EVENT_JOB_FAILED,
+    EVENT_PLAN,
+    EVENT_STATE_LOST,
+    EVENT_COORDINATOR_RESTARTED,
+    EVENT_NODE_JOINED,
+    EVENT_NODE_LOST,
+    EVENT_NODE_LEFT,
+    EVENT_WORKER_DIED,
+    EVENT_WORKER_LEFT,
+    EVENT_WORKER_REFUSED,
+    EVENT_WORKER_JOINED,
+    EVENT_SLOTS_MOVED,
+    EVENT_CHECKPOINT,
+    EVENT_CHECKPOINT_PROBLEM,
+};
+
+extern const char *const job_state_names[], *const worker_state_names[], *const event_kind_names[];
+
+static inline bool job_has_ended(enum job_state state)
+{
+    return state >= JOB_FINISHED;
+}
+
+/* An incarnation names one start of a node: its folder's random id, then a count of starts. */
+enum { INCARNATION_START_BITS = 24 };
+
+static inline bool same_folder(uint64_t incarnation, uint64_t other)
+{
+    return incarnation >> INCARNATION_START_BITS == other >> INCARNATION_START_BITS;
+}
+
+/* One attempt to save one state. */
+struct save_id {
+    uint64_t epoch;
+    uint32_t attempt; /* The plan under which the shares were cut. */
+    struct state_name state;
+};
+
+static inline bool saves_equal(struct save_id a, struct save_id b)
+{
+    return a.epoch == b.epoch && a.attempt == b.attempt && a.state.step == b.state.step;
+}
+
+static inline bool save_is_older(struct save_id a, struct save_id b)
+{
+    return a.attempt != b.attempt ? a.attempt < b.attempt : a.state.step < b.state.step;
+}
+
+struct share_id {
+    struct save_id save;
+    uint32_t share, shares;
+};
+
+static inline bool shares_equal(struct share_id a, struct share_id b)
+{
+    return saves_equal(a.save, b.save) && a.share == b.share && a.shares == b.shares;
+}
+
+struct share_file {
+    uint64_t size, hash;
+};
+
+struct checkpoint {
+    struct save_id id;
+    struct share_file *files;
+    uint32_t files_count;
+};
+
+/* A share on a node's disk. */
+struct holding {
+    struct share_id id;
+    struct share_file file;
+    uint64_t layout; /* tree_layout_digest() of its state. */
+    bool sealed;     /* The manifest is beside it. */
+    bool damaged;
+};
+
+/* How far a worker's own loop has come. */
+struct progress {
+    struct state_name state;
+    double loss, lr;
+};
+
+/* Something that happened on a node. It is repeated until the coordinator has it. */
+struct note {
+    uint64_t number;
+    enum event_kind kind;
+    const char *worker, *text;
+};
+
+struct worker_report {
+    uint32_t start; /* Counts the times that it has come to the step loop. */
+    uint32_t pid, restarts;
+    enum worker_state state;
+    bool gone;               /* Its process has ended and will not be started again. */
+    bool admitted;           /* It is in the step loop, with the job's spec. */
+    bool ready;              /* It has caught up, or never will unless the job waits for it. */
+    bool awaited;            /* The node is waiting for its contribution. */
+    struct state_name holds; /* Its state, once it has applied what it has been given. */
+    uint64_t step;
+    const char *error; /* The first that was its own. */
+    bool wants_group;
+    uint32_t generation; /* Of the group that it has a rank in, or had. */
+    bool left_group;
+    uint64_t submitted;
+};
+
+struct report {
+    uint64_t number; /* Rises with each report. */
+    const char *name, *address;
+    uint32_t pid, checkpoint_pid;
+    uint32_t frozen;        /* It completes nothing more under plans below this. */
+    uint32_t plan;          /* The last plan that it took up. */
+    enum job_state outcome; /* Of that plan. */
+    const char *reason;
+    uint64_t head; /* The most steps that it knows to be complete. */
+    struct progress progress;
+    bool wants_stop, draining, exiting;
+    struct worker_report *workers;
+    uint32_t workers_count;
+    struct state_name *log; /* Only while frozen. */
+    uint32_t log_count;
+    bool scanned; /* The holdings are known. */
+    struct holding *holdings;
+    uint32_t holdings_count;
+    uint32_t failed_save; /* The last plan under which a share of its own was lost. */
+    struct note *notes;
+    uint32_t notes_count;
+};
+
+/* The coordinator's answer to a report. */
+struct guide {
+    uint64_t answers; /* The number of that report. */
+    uint32_t freeze;
+    uint64_t spec_digest; /* Workers with this spec are admitted. */
+    uint64_t notes_taken;
+    uint32_t max_restarts;
+    bool exact;
+    struct save_id *keep; /* The published checkpoints, oldest first. */
+    uint32_t keep_count;
+    bool dismissed;
+    bool name_taken;
+};
+
+struct refusal {
+    uint64_t spec_digest;
+    const char *reason;
+};
+
+/* Tells the holders of a complete set of shares to write its manifest. */
+struct seal {
+    struct checkpoint checkpoint;
+    struct spec spec;
+};
+
+struct plan_worker {
+    uint32_t start;
+    struct cover slots;
+    uint32_t share; /* Its share of each checkpoint, if below the plan's `shares`. */
+    bool founder;   /* Its initial state becomes the job's. */
+    bool leader;
+};
+
+struct plan_node {
+    const char *name, *address;
+    uint64_t incarnation;
+    bool owner;     /* It sums a shard of each step. */
+    bool has_state; /* A place to ask for a copy of the state. */
+    struct plan_worker *workers;
+    uint32_t workers_count;
+};
+
+struct world_member {
+    uint64_t incarnation;
+    struct cover ranks;
+};
+
+/* The group of all workers, for collective operations. */
+struct world {
+    uint32_t generation; /* 0 until it has formed. */
+    uint32_t size;
+    struct world_member *members;
+    uint32_t members_count;
+    uint64_t limit; /* Operations from this one on cannot complete. */
+    const char *reason;
+    const char *refusal; /* Why no new group can form. */
+};
+
+/* The checkpoint that is the base, and for each share an incarnation that holds it, or 0. */
+struct source {
+    struct save_id id;
+    uint64_t *holders;
+    uint32_t holders_count;
+};
+
+struct plan {
+    uint32_t number;
+    struct state_name base; /* No state if its plan is 0. */
+    struct lineage lineage;
+    struct source source;
+    uint64_t stop_at;    /* No step starts from this state, which is saved. */
+    uint64_t save_at;    /* This state is saved too. */
+    uint64_t save_every; /* 0 for never. */
+    uint32_t slots, shares;
+    bool exact, stopping;
+    struct table table;
+    struct plan_node *nodes;
+    uint32_t nodes_count;
+    struct world world;
+    enum job_state outcome;
+    const char *reason;
+};
+
+extern const struct schema cover_schema, save_id_schema, share_id_schema, checkpoint_schema,
+    holding_schema, progress_schema, report_schema, guide_schema, refusal_schema, seal_schema,
+    plan_schema;
+
+/* A node's name may be a folder's and is shown in logs: letters, digits, '.', '_' and '-'. */
+bool node_name_is_valid(const char *name);
+
+/* The slots of all its workers, which are consecutive. */
+struct cover plan_node_slots(const struct plan_node *node);
+
+/* NULL if the node is not in the plan. */
+const struct plan_node *plan_find_node(const struct plan *plan, uint64_t incarnation);
+
+/* Whether the slots, ranks and counts of an untrusted plan add up. */
+bool plan_is_valid(const struct plan *plan);
+
+#endif

@@ -1,0 +1,17 @@
+/* error.h: a failure, described where it is detected, with its cause and remedy. */
+#ifndef PACE_ERROR_H
+#define PACE_ERROR_H
+
+#include "common/base.h"
+
+struct error {
+    char text[1024];
+};
+
+/* The arguments may include the error's own text, to add context to it. */
+void error_set(struct error *error, const char *format, ...) PRINTF_LIKE(2, 3);
+
+/* Sets the error and is false, for `return FAIL(error, ...)`. */
+#define FAIL(...) (error_set(__VA_ARGS__), false)
+
+#endif

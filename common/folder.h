@@ -1,0 +1,47 @@
+/* folder.h: the files of a job's or a node's folder, and the locks that keep it to one user. */
+#ifndef PACE_FOLDER_H
+#define PACE_FOLDER_H
+
+#include <limits.h>
+#include <sys/types.h>
+
+#include "common/error.h"
+
+#define DATABASE_FILE "job.db"
+#define ADDRESS_FILE "address" /* The coordinator's, for clients. */
+#define RUN_LOCK "run.lock"
+#define COORD_LOCK "coord.lock"
+#define NODE_LOCK "node.lock"
+#define NODES_FOLDER "nodes"
+#define LOGS_FOLDER "logs"
+
+struct path {
+    char text[PATH_MAX];
+};
+
+/* A path that is too long comes out empty, so that using it fails. */
+struct path path_format(const char *format, ...) PRINTF_LIKE(1, 2);
+
+/* Makes the folder and its parents, durably. */
+bool folder_make(const char *path, struct error *error);
+
+/* Makes the names in a folder durable. */
+bool folder_sync(const char *path, struct error *error);
+
+/* Makes the folder and locks it until the process ends. */
+bool folder_lock(const char *folder, const char *lock, struct error *error);
+
+/* The process that holds a lock, or 0. Never call it on a lock of your own: that would drop it. */
+pid_t folder_lock_holder(const char *folder, const char *lock);
+
+/* Replaces a small file in one step. */
+bool file_replace(const char *folder, const char *name, const char *text, bool durable,
+                  struct error *error);
+
+/* At most the last `limit` bytes, with any NUL as a space. The caller frees them. */
+char *file_tail(const char *path, size_t limit, struct error *error);
+
+/* False with errno set. */
+bool write_all(int fd, const void *bytes, size_t size);
+
+#endif

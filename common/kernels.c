@@ -1,0 +1,27 @@
+#include "common/kernels.h"
+
+const char *const reduce_op_names[] = {"sum", "max", NULL};
+
+extern const struct kernels kernels_portable, kernels_avx2, kernels_avx512;
+
+size_t kernels_supported(const struct kernels *sets[KERNEL_SETS_MAX])
+{
+    size_t count = 0;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512vl"))
+        sets[count++] = &kernels_avx512;
+    /* Every processor with AVX2 also has F16C. */
+    if (__builtin_cpu_supports("avx2"))
+        sets[count++] = &kernels_avx2;
+#endif
+    sets[count++] = &kernels_portable;
+    return count;
+}
+
+const struct kernels *kernels_best(void)
+{
+    const struct kernels *sets[KERNEL_SETS_MAX];
+    kernels_supported(sets);
+    return sets[0];
+}

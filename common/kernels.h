@@ -1,0 +1,38 @@
+/* kernels.h: arithmetic over arrays, compiled once for each instruction set.
+ *
+ * Every set gives the same bits, so nodes with different processors agree. Arrays may sit at any
+ * address, as received frames do. `out` may be an input, but must not otherwise overlap one. */
+#ifndef PACE_KERNELS_H
+#define PACE_KERNELS_H
+
+#include "common/dtype.h"
+
+enum reduce_op { REDUCE_SUM, REDUCE_MAX, REDUCE_OP_COUNT };
+
+extern const char *const reduce_op_names[];
+
+typedef void combine_fn(void *out, const void *a, const void *b, size_t count);
+typedef void scale_fn(void *out, const void *in, double factor, size_t count);
+
+/* Entries are NULL for types that they do not apply to. */
+struct kernels {
+    const char *name;
+    combine_fn *combine[REDUCE_OP_COUNT][DTYPE_COUNT];
+    /* The same, past the cache: for outputs too large to stay in it. `out` must be aligned. */
+    combine_fn *stream[REDUCE_OP_COUNT][DTYPE_COUNT];
+    /* out = factor * in, in the wide type. Integers ignore the factor. */
+    scale_fn *widen[DTYPE_COUNT];
+    /* out += factor * in, in the wide type. Integers take the maximum. */
+    scale_fn *accumulate[DTYPE_COUNT];
+    /* out = in / factor, from the wide type. Integers ignore the factor. */
+    scale_fn *narrow[DTYPE_COUNT];
+};
+
+enum { KERNEL_SETS_MAX = 3, STREAM_ALIGNMENT = 64 };
+
+/* The sets that this processor can run, best first. Returns their number. */
+size_t kernels_supported(const struct kernels *sets[KERNEL_SETS_MAX]);
+
+const struct kernels *kernels_best(void);
+
+#endif

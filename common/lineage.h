@@ -1,0 +1,44 @@
+/* lineage.h: names of states, and which of them still stand.
+ *
+ * The state after `step` steps, and the result that led to it, are named with the plan under
+ * which that result was summed. A lineage says which plan that must be for each step:
+ *
+ *     plan 1 from step 0, plan 3 from step 41      (40,1) and (41,3) stand, (41,1) does not
+ *
+ * A plan with base b cuts off everything above b. So a name stands exactly while every later plan
+ * has a base of at least its step, and a plan number that never got a base changes nothing. */
+#ifndef PACE_LINEAGE_H
+#define PACE_LINEAGE_H
+
+#include "common/schema.h"
+
+/* Plans are numbered from 1, so a zeroed name is "no state". */
+struct state_name {
+    uint64_t step;
+    uint32_t plan;
+};
+
+/* Older stretches are forgotten. A worker that far behind fetches a copy of the state instead. */
+enum { LINEAGE_MAX = 64 };
+
+struct lineage {
+    struct state_name *starts; /* The first state of each stretch, oldest first. */
+    uint32_t starts_count;
+};
+
+extern const struct schema state_name_schema, lineage_schema;
+
+static inline bool names_equal(struct state_name a, struct state_name b)
+{
+    return a.step == b.step && a.plan == b.plan;
+}
+
+/* Its plan is 0 if the lineage does not reach back that far. */
+struct state_name lineage_at(const struct lineage *lineage, uint64_t step);
+
+bool lineage_holds(const struct lineage *lineage, struct state_name name);
+
+/* Goes on from `base` under `plan`. `starts` has room for LINEAGE_MAX. */
+void lineage_branch(struct lineage *lineage, struct state_name base, uint32_t plan);
+
+#endif

@@ -1,0 +1,174 @@
+#include "common/message.h"
+
+#include <stdlib.h>
+#include <utlist.h>
+
+static const char *const link_role_names[] = {"job", "group", NULL};
+static const char *const ending_names[] = {"complete", "without state", "failed", "refused", NULL};
+static const char *const blob_kind_names[] = {"result", "state", "share", NULL};
+static const char *const piece_status_names[] = {"data", "later", "gone", NULL};
+
+/* Every version starts with this. */
+struct preamble {
+    uint32_t version, type;
+};
+
+#define SELF struct preamble
+SCHEMA(preamble, PLAIN(version), PLAIN(type));
+#undef SELF
+#define SELF struct envelope
+SCHEMA(envelope, HEX(epoch), HEX(sender), PLAIN(plan), PLAIN(sent), PLAIN(seen), PLAIN(losses));
+#undef SELF
+#define SELF struct hello
+SCHEMA(hello, HEX(token), ENUM(role, link_role_names), STRUCT(spec, spec));
+#undef SELF
+#define SELF struct assign
+SCHEMA(assign, STRUCT(state, state_name), PLAIN(plan), STRUCT(slots, cover), PLAIN(exact),
+       PLAIN(leader));
+#undef SELF
+#define SELF struct contribute
+SCHEMA(contribute, STRUCT(state, state_name), PLAIN(plan), STRUCT(slots, cover));
+#undef SELF
+#define SELF struct result
+SCHEMA(result, STRUCT(name, state_name), STRUCT(parent, state_name));
+#undef SELF
+#define SELF struct load
+SCHEMA(load, STRUCT(name, state_name), PLAIN(share), PLAIN(shares));
+#undef SELF
+#define SELF struct end
+SCHEMA(end, ENUM(ending, ending_names), PLAIN(leader), PLAIN(reason));
+#undef SELF
+#define SELF struct rank
+SCHEMA(rank, PLAIN(rank), PLAIN(size));
+#undef SELF
+#define SELF struct submit
+SCHEMA(submit, PLAIN(sequence), ENUM(dtype, dtype_names), ENUM(op, reduce_op_names));
+#undef SELF
+#define SELF struct done
+SCHEMA(done, PLAIN(sequence), PLAIN(error));
+#undef SELF
+#define SELF struct chunk
+SCHEMA(chunk, PLAIN(group), PLAIN(sequence), PLAIN(floor), HEX(shape), PLAIN(index),
+       STRUCT(slots, cover));
+#undef SELF
+#define SELF struct abandon
+SCHEMA(abandon, PLAIN(group), PLAIN(reason));
+#undef SELF
+#define SELF struct fetch
+SCHEMA(fetch, PLAIN(ticket), ENUM(kind, blob_kind_names), STRUCT(share, share_id), PLAIN(offset));
+#undef SELF
+#define SELF struct piece
+SCHEMA(piece, PLAIN(ticket), ENUM(status, piece_status_names), STRUCT(name, state_name),
+       STRUCT(parent, state_name), PLAIN(data_size), PLAIN(rows_size), PLAIN(offset));
+#undef SELF
+#define SELF struct holdings
+SCHEMA(holdings, LIST(holdings, holding));
+#undef SELF
+#define SELF struct keep
+SCHEMA(keep, LIST(saves, save_id));
+#undef SELF
+#define SELF struct receipt
+SCHEMA(receipt, STRUCT(id, share_id), PLAIN(error));
+#undef SELF
+#define SELF struct ask_events
+SCHEMA(ask_events, PLAIN(after));
+#undef SELF
+#define SELF struct events
+SCHEMA(events, LIST(events, event));
+#undef SELF
+#define SELF struct output
+SCHEMA(output, HEX(client), PLAIN(worker), PLAIN(text), PLAIN(error));
+#undef SELF
+#define SELF struct words
+SCHEMA(words, PLAIN(text));
+#undef SELF
+#define SELF struct empty
+SCHEMA(empty, PLAIN(unused));
+#undef SELF
+
+#define MESSAGE_SCHEMA(type, member, body) &body##_schema,
+static const struct schema *const body_schemas[MSG_COUNT] = {MESSAGES(MESSAGE_SCHEMA)};
+
+/* All members of the union start at one address. */
+#define BODY(message) (&(message)->report)
+
+bool message_encode(const struct message *message, struct bytes *out)
+{
+    struct preamble preamble = {WIRE_VERSION, message->type};
+    return codec_write(&preamble_schema, &preamble, out) &&
+           codec_write(&envelope_schema, &message->envelope, out) &&
+           codec_write(body_schemas[message->type], BODY(message), out);
+}
+
+static bool read_message(const uint8_t *data, size_t size, struct message *message,
+                         struct error *error)
+{
+    struct preamble preamble;
+    size_t at = 0;
+    if (size > MAX_MESSAGE)
+        return FAIL(error, "a message of %zu bytes is over the limit", size);
+    if (!codec_read(&preamble_schema, data, size, &at, &preamble, NULL, error))
+        return false;
+    if (preamble.version != WIRE_VERSION)
+        return FAIL(error,
+                    "the other side speaks protocol version %u, and this side version %d; use one "
+                    "version of Paceline for the whole job",
+                    preamble.version, WIRE_VERSION);
+    if (preamble.type >= MSG_COUNT)
+        return FAIL(error, "a message has the unknown type %u", preamble.type);
+    message->type = preamble.type;
+    return codec_read(&envelope_schema, data, size, &at, &message->envelope, NULL, error) &&
+           codec_read(body_schemas[message->type], data, size, &at, BODY(message), message->arena,
+                      error) &&
+           (at == size || FAIL(error, "a message has bytes after its end"));
+}
+
+struct message *message_decode(const uint8_t *data, size_t size, struct error *error)
+{
+    struct message *message = calloc(1, sizeof *message);
+    if (message == NULL || (message->arena = arena_new()) == NULL) {
+        error_set(error, "out of memory while reading a message");
+        free(message);
+        return NULL;
+    }
+    message->references = 1;
+    if (read_message(data, size, message, error))
+        return message;
+    message_unref(message);
+    return NULL;
+}
+
+bool message_has_other_version(const uint8_t *data, size_t size)
+{
+    struct preamble preamble;
+    struct error error;
+    size_t at = 0;
+    return codec_read(&preamble_schema, data, size, &at, &preamble, NULL, &error) &&
+           preamble.version != WIRE_VERSION;
+}
+
+struct message *message_ref(struct message *message)
+{
+    if (message != NULL)
+        message->references++;
+    return message;
+}
+
+void message_unref(struct message *message)
+{
+    if (message == NULL || --message->references > 0)
+        return;
+    span_drop(&message->data);
+    span_drop(&message->rows);
+    arena_free(message->arena);
+    free(message);
+}
+
+void messages_clear(struct message **list)
+{
+    while (*list != NULL) {
+        struct message *first = *list;
+        DL_DELETE(*list, first);
+        message_unref(first);
+    }
+}

@@ -1,0 +1,33 @@
+/* must.h: small allocations for daemons, which abort without memory and are then restarted
+ * like after any other death. libpaceline does not link this. */
+#ifndef PACE_MUST_H
+#define PACE_MUST_H
+
+#include "common/base.h"
+
+__attribute__((noreturn)) void out_of_memory(void);
+
+static inline void *must(void *allocation)
+{
+    if (allocation == NULL)
+        out_of_memory();
+    return allocation;
+}
+
+/* Zeroed, and never NULL, even for no items. */
+void *must_alloc(size_t count, size_t size);
+void *must_copy(const void *items, size_t count, size_t size);
+char *must_format(const char *format, ...) PRINTF_LIKE(1, 2);
+
+/* Frees `*text` and puts a formatted one in its place. The arguments may include the old one. */
+void must_replace(char **text, const char *format, ...) PRINTF_LIKE(2, 3);
+
+/* Returns `items` with room for one more than `count`, zeroed. Capacities are powers of two. */
+void *must_grow(void *items, size_t count, size_t size);
+
+/* Appends a zeroed item to `owner->list` and is its address. */
+#define APPEND(owner, list)                                                                        \
+    ((owner)->list = must_grow((owner)->list, (owner)->list##_count, sizeof *(owner)->list),       \
+     &(owner)->list[(owner)->list##_count++])
+
+#endif

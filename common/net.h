@@ -1,0 +1,57 @@
+/* net.h: the one place where ZeroMQ sockets are made. For daemons and the CLI, never the library.
+ *
+ * Control sockets are CZMQ's. Bulk sockets are plain libzmq in a context of their own, so that a
+ * heartbeat never waits behind tensors. No call blocks, and any message may be lost. */
+#ifndef PACE_NET_H
+#define PACE_NET_H
+
+#include <zmq.h>
+
+#include "common/address.h"
+#include "common/outbox.h"
+
+enum net_plane { NET_CONTROL, NET_BULK };
+
+struct net;
+struct net_socket;
+
+struct net *net_new(void);
+
+/* Every socket must be closed first. */
+void net_free(struct net *net);
+
+/* Addresses are numeric. A port of 0 is replaced with a free one. */
+struct net_socket *net_listen(struct net *net, enum net_plane plane, struct address *address,
+                              struct error *error);
+
+/* `id` is how a control listener knows this caller. */
+struct net_socket *net_dial(struct net *net, enum net_plane plane, const struct address *address,
+                            uint64_t id, struct error *error);
+
+/* Gives queued messages a moment to leave when the socket is closed. */
+void net_linger(struct net_socket *socket);
+
+/* Accepts NULL. Drops what is queued. */
+void net_close(struct net_socket *socket);
+
+zmq_pollitem_t net_poll_item(const struct net_socket *socket);
+
+/* A control listener sends to the action's target. A bulk socket lends out the action's data
+ * without copying it. */
+void net_send(struct net_socket *socket, const struct action *action);
+void net_send_message(struct net_socket *socket, uint64_t target, const struct message *message);
+
+struct arrival {
+    struct message *message; /* The caller's. NULL if it was malformed, as `error` says. */
+    uint64_t from;           /* On a control listener. */
+    bool other_version;
+    struct error error;
+};
+
+/* False if nothing is waiting. */
+bool net_receive(struct net_socket *socket, struct arrival *arrival);
+
+/* Waits for an item, a signal or the deadline. */
+void net_poll(zmq_pollitem_t *items, size_t count, uint64_t deadline_ms);
+
+#endif

@@ -1,0 +1,100 @@
+#include "common/pool.h"
+
+#include <stdlib.h>
+#include <utlist.h>
+
+/* Beyond this many idle buffers of the wrong size, a miss frees the least recently used. */
+enum { SPARE_BUFFERS = 4 };
+
+struct pool_entry {
+    struct buffer *buffer;
+    bool used;
+    struct pool_entry *prev, *next;
+};
+
+/* Sizes come in eight classes per power of two, so that varying sizes find each other. */
+static size_t size_class(size_t size)
+{
+    size_t grain = 4 * KIB;
+    while (grain < MIB && grain * 16 <= size)
+        grain *= 2;
+    return round_up(max_u64(size, 1), grain);
+}
+
+static void retire(struct pool *pool, struct pool_entry *entry)
+{
+    DL_DELETE(pool->entries, entry);
+    entry->buffer->retired = true;
+    buffer_unkeep(entry->buffer);
+    free(entry);
+}
+
+static struct pool_entry *take_idle(struct pool *pool, size_t capacity)
+{
+    struct pool_entry *entry;
+    DL_FOREACH (pool->entries, entry) {
+        if (entry->buffer->size == capacity && buffer_is_idle(entry->buffer)) {
+            DL_DELETE(pool->entries, entry);
+            buffer_ref(entry->buffer);
+            return entry;
+        }
+    }
+    return NULL;
+}
+
+static struct pool_entry *take_new(struct pool *pool, size_t capacity, struct error *error)
+{
+    struct pool_entry *entry;
+    struct pool_entry *following;
+    unsigned spare = 0;
+    DL_FOREACH_SAFE (pool->entries, entry, following)
+        if (buffer_is_idle(entry->buffer) && ++spare > SPARE_BUFFERS)
+            retire(pool, entry);
+
+    error_set(error, "cannot allocate %zu bytes; free some memory", capacity);
+    entry = calloc(1, sizeof *entry);
+    if (entry == NULL)
+        return NULL;
+    entry->buffer =
+        pool->shared ? buffer_new_shared(capacity, error) : buffer_new_private(capacity);
+    if (entry->buffer == NULL) {
+        free(entry);
+        return NULL;
+    }
+    buffer_keep(entry->buffer);
+    return entry;
+}
+
+bool pool_take(struct pool *pool, size_t size, struct span *span, struct error *error)
+{
+    if (size > MAX_BYTES)
+        return FAIL(error, "%zu bytes is more than a buffer can hold", size);
+    struct pool_entry *entry = take_idle(pool, size_class(size));
+    if (entry == NULL)
+        entry = take_new(pool, size_class(size), error);
+    if (entry == NULL)
+        return false;
+    entry->used = true;
+    DL_PREPEND(pool->entries, entry);
+    *span = (struct span){entry->buffer, 0, size};
+    return true;
+}
+
+void pool_trim(struct pool *pool)
+{
+    struct pool_entry *entry;
+    struct pool_entry *following;
+    DL_FOREACH_SAFE (pool->entries, entry, following) {
+        bool idle = buffer_is_idle(entry->buffer);
+        if (idle && !entry->used)
+            retire(pool, entry);
+        else
+            entry->used = !idle;
+    }
+}
+
+void pool_clear(struct pool *pool)
+{
+    while (pool->entries != NULL)
+        retire(pool, pool->entries);
+}

@@ -1,0 +1,26 @@
+/* pool.h: buffers that are used again, because fresh pages cost more than the sum in them.
+ *
+ * This is the state machines' seam for memory: production gives them a shared pool, and tests a
+ * private one, which makes no system call. A zeroed pool is an empty private one. */
+#ifndef PACE_POOL_H
+#define PACE_POOL_H
+
+#include "common/buffer.h"
+
+struct pool_entry;
+
+struct pool {
+    bool shared;
+    struct pool_entry *entries; /* Most recently taken first. */
+};
+
+/* Gives `size` bytes with unspecified contents, and a reference to them. */
+bool pool_take(struct pool *pool, size_t size, struct span *span, struct error *error);
+
+/* Frees buffers that have been idle since the previous call. */
+void pool_trim(struct pool *pool);
+
+/* Buffers in use live on until their last reference is dropped. */
+void pool_clear(struct pool *pool);
+
+#endif

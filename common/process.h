@@ -1,0 +1,65 @@
+/* process.h: starting Paceline's own processes, and the signals that they take. */
+#ifndef PACE_PROCESS_H
+#define PACE_PROCESS_H
+
+#include <sys/types.h>
+
+#include "common/error.h"
+
+enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
+
+/* Runs a checkpoint service: `paceline internal-checkpoint-service FOLDER...`. */
+#define SERVICE_COMMAND "internal-checkpoint-service"
+
+/* Where a child finds the socket to its parent. */
+enum { PARENT_FD = 3 };
+
+/* A list of strings that ends in NULL, for arguments or an environment. Zeroed when empty. */
+struct strings {
+    char **items;
+    uint32_t items_count;
+};
+
+void strings_add(struct strings *strings, const char *format, ...) PRINTF_LIKE(2, 3);
+void strings_add_all(struct strings *strings, char *const *items);
+void strings_clear(struct strings *strings);
+
+struct spawn {
+    const struct strings *arguments; /* After "paceline". */
+    const struct strings *variables; /* NAME=VALUE, in place of inherited ones. May be NULL. */
+    int out, err, parent;            /* Descriptors for the child. 0 for none of its own. */
+    bool dies_with_parent;
+};
+
+/* Runs this program again in a process group of its own, out of reach of the terminal's Ctrl-C.
+ * Call it on the main thread. Returns the pid, or -1. */
+pid_t spawn_self(const struct spawn *spawn, struct error *error);
+
+/* Call before any thread starts. Returns a descriptor on which SIGINT, SIGTERM, SIGHUP and SIGCHLD
+ * arrive. Ignores SIGPIPE, and raises the limit on open files. */
+int signals_open(void);
+
+/* The next signal, or 0. */
+int signals_take(int fd);
+
+/* Sends SIGKILL to each child of this process for which `spare` is false or NULL. Returns how many
+ * there were. A subreaper repeats this to end every descendant. */
+unsigned kill_children(bool (*spare)(pid_t pid, const void *context), const void *context);
+
+/* Kills and reaps every descendant of a subreaper. */
+void end_descendants(void);
+
+struct exit_text {
+    char text[96];
+};
+
+/* As in "exited with status 3", from a status of wait(). */
+struct exit_text exit_describe(int status);
+
+/* Whether a status of wait() is the program's own doing, not a kill from outside. */
+bool exit_is_own_error(int status);
+
+/* Prints "paceline: ..." to standard error, in one write. */
+void say(const char *format, ...) PRINTF_LIKE(1, 2);
+
+#endif

@@ -1,0 +1,10 @@
+#include "common/record.h"
+
+#define SELF struct member
+SCHEMA(member, PLAIN(name), HEX(incarnation), PLAIN(holder));
+#undef SELF
+#define SELF struct record
+SCHEMA(record, PLAIN(revision), HEX(epoch), PLAIN(plan), STRUCT(lineage, lineage),
+       STRUCT(spec, spec), LIST(checkpoints, checkpoint), LIST(members, member),
+       STRUCT(status, status));
+#undef SELF

@@ -1,0 +1,28 @@
+/* record.h: what a coordinator must remember across its own death. */
+#ifndef PACE_RECORD_H
+#define PACE_RECORD_H
+
+#include "common/status.h"
+
+struct member {
+    const char *name;
+    uint64_t incarnation;
+    bool holder; /* One of its workers has slots. */
+};
+
+struct record {
+    uint64_t revision;
+    uint64_t epoch;
+    uint32_t plan; /* The highest number drawn, with or without a base. */
+    struct lineage lineage;
+    struct spec spec; /* No samples until a worker has brought one. */
+    struct checkpoint *checkpoints;
+    uint32_t checkpoints_count;
+    struct member *members; /* Of the last plan, until the job has ended. */
+    uint32_t members_count;
+    struct status status; /* Only for showing while no coordinator runs. */
+};
+
+extern const struct schema record_schema;
+
+#endif

@@ -1,0 +1,159 @@
+#include "common/spec.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/text.h"
+
+static const char *const role_names[] = {"gradient", "sparse gradient", "average", "maximum", NULL};
+
+#define SELF struct segment
+SCHEMA(segment, PLAIN(name), ENUM(role, role_names), ENUM(dtype, dtype_names), LIST(shape, u64));
+#undef SELF
+#define SELF struct spec
+SCHEMA(spec, HEX(seed), PLAIN(samples), PLAIN(total_steps), PLAIN(batch_size), PLAIN(micro_batch),
+       PLAIN(shuffle), PLAIN(drop_last), LIST(segments, segment));
+#undef SELF
+
+bool segment_check(const struct segment *segment, struct error *error)
+{
+    uint64_t elements;
+    if (!text_is_set(segment->name) || !text_is_utf8(segment->name))
+        return FAIL(error, "a segment needs a name, in UTF-8");
+    if (segment->role > ROLE_MAXIMUM || segment->dtype >= DTYPE_COUNT)
+        return FAIL(error, "segment %s has an unknown role or type", segment->name);
+    if (!shape_elements(segment->shape, segment->shape_count, &elements))
+        return FAIL(error, "segment %s is too large or has over %d dimensions; check its shape",
+                    segment->name, MAX_DIMENSIONS);
+    bool integral = segment->role == ROLE_MAXIMUM;
+    if (dtype_is_float(segment->dtype) == integral || kernels_best()->widen[segment->dtype] == NULL)
+        return FAIL(error, "segment %s is %s, but the role '%s' needs %s", segment->name,
+                    dtype_names[segment->dtype], role_names[segment->role],
+                    integral ? "an integer type other than U64" : "F32, F64, F16 or BF16");
+    if (segment->role == ROLE_SPARSE_GRADIENT && (segment->shape_count == 0 || elements == 0))
+        return FAIL(error, "sparse segment %s has no rows; check its shape", segment->name);
+    return true;
+}
+
+bool spec_check(const struct spec *spec, struct error *error)
+{
+    if (spec->samples == 0 || spec->samples > MAX_BYTES)
+        return FAIL(error, "the data has %" PRIu64 " samples; give its length, from 1 to 2^46",
+                    spec->samples);
+    if (spec->batch_size == 0)
+        return FAIL(error, "batch_size is 0; give the number of samples in a step");
+    if (spec->micro_batch == 0 || spec->micro_batch > spec->batch_size)
+        return FAIL(error, "micro_batch is %u; it must be from 1 to batch_size, which is %u",
+                    spec->micro_batch, spec->batch_size);
+    if (spec_slots(spec) > MAX_SLOTS)
+        return FAIL(error, "a step would have %u micro-batches, over %d; raise micro_batch",
+                    spec_slots(spec), MAX_SLOTS);
+    if (spec_steps_per_epoch(spec) == 0)
+        return FAIL(error,
+                    "drop_last leaves nothing of %" PRIu64 " samples in batches of %u; lower "
+                    "batch_size",
+                    spec->samples, spec->batch_size);
+    if (spec->total_steps > MAX_BYTES)
+        return FAIL(error, "the job would have over 2^46 steps; lower epochs or steps");
+    uint64_t size = 0;
+    EACH (segment, spec, segments) {
+        if (!segment_check(segment, error))
+            return false;
+        size += segment_dense_size(segment);
+        if (size > MAX_BYTES / 2)
+            return FAIL(error, "the segments are too large together; check their shapes");
+    }
+    return true;
+}
+
+uint32_t spec_slots(const struct spec *spec)
+{
+    return (uint32_t)divide_up(spec->batch_size, spec->micro_batch);
+}
+
+uint64_t spec_steps_per_epoch(const struct spec *spec)
+{
+    return spec->drop_last ? spec->samples / spec->batch_size
+                           : divide_up(spec->samples, spec->batch_size);
+}
+
+uint64_t spec_samples_before(const struct spec *spec, uint64_t steps)
+{
+    uint64_t per_epoch = spec_steps_per_epoch(spec);
+    uint64_t epoch_samples = min_u64(spec->samples, per_epoch * spec->batch_size);
+    return steps / per_epoch * epoch_samples + steps % per_epoch * spec->batch_size;
+}
+
+uint64_t segment_elements(const struct segment *segment)
+{
+    uint64_t elements = 0;
+    shape_elements(segment->shape, segment->shape_count, &elements);
+    return elements;
+}
+
+uint64_t segment_dense_size(const struct segment *segment)
+{
+    if (segment->role == ROLE_SPARSE_GRADIENT)
+        return 0;
+    return round_up(segment_elements(segment) * dtype_size(dtype_wide(segment->dtype)),
+                    LANE_ALIGNMENT);
+}
+
+static void extend(struct table *table, uint64_t size, enum dtype dtype)
+{
+    if (table->lanes_count == 0 || table->lanes[table->lanes_count - 1].dtype != dtype)
+        table->lanes[table->lanes_count++] =
+            (struct lane){0, dtype, dtype == DTYPE_I64 ? REDUCE_MAX : REDUCE_SUM};
+    table->lanes[table->lanes_count - 1].size += size;
+}
+
+bool spec_table(const struct spec *spec, struct table *table)
+{
+    *table = (struct table){.lanes = calloc(spec->segments_count + 1, sizeof *table->lanes)};
+    if (table->lanes == NULL)
+        return false;
+    EACH (segment, spec, segments) {
+        if (segment->role == ROLE_SPARSE_GRADIENT)
+            table->has_rows = true;
+        else
+            extend(table, segment_dense_size(segment), dtype_wide(segment->dtype));
+    }
+    extend(table, (TALLY_SEGMENTS + spec->segments_count) * sizeof(double), DTYPE_F64);
+    return true;
+}
+
+static bool same(const char *what, uint64_t job, uint64_t worker, struct error *error)
+{
+    return job == worker ||
+           FAIL(error, "%s is %" PRIu64 ", but the job's is %" PRIu64, what, worker, job);
+}
+
+static bool segment_matches(const struct segment *job, const struct segment *worker,
+                            struct error *error)
+{
+    if (strcmp(job->name, worker->name) != 0)
+        return FAIL(error, "it has a tensor %s where the job has %s", worker->name, job->name);
+    if (job->dtype != worker->dtype ||
+        !shapes_equal(job->shape, job->shape_count, worker->shape, worker->shape_count))
+        return FAIL(error, "the shape of %s is %s, but the job's is %s", job->name,
+                    shape_describe(worker->dtype, worker->shape, worker->shape_count).text,
+                    shape_describe(job->dtype, job->shape, job->shape_count).text);
+    return job->role == worker->role ||
+           FAIL(error, "the role of %s is '%s', but the job's is '%s'", job->name,
+                role_names[worker->role], role_names[job->role]);
+}
+
+bool spec_matches(const struct spec *job, const struct spec *worker, struct error *error)
+{
+    if (!same("the seed", job->seed, worker->seed, error) ||
+        !same("the data length", job->samples, worker->samples, error) ||
+        !same("the batch size", job->batch_size, worker->batch_size, error) ||
+        !same("micro_batch", job->micro_batch, worker->micro_batch, error) ||
+        !same("shuffle", job->shuffle, worker->shuffle, error) ||
+        !same("drop_last", job->drop_last, worker->drop_last, error))
+        return false;
+    for (uint32_t i = 0; i < min_u64(job->segments_count, worker->segments_count); i++)
+        if (!segment_matches(&job->segments[i], &worker->segments[i], error))
+            return false;
+    return same("the number of tensors", job->segments_count, worker->segments_count, error);
+}

@@ -1,0 +1,59 @@
+/* spec.h: what every worker of a job must agree on: the data's schedule and the segments.
+ *
+ * A contribution's dense part is each dense segment in its wide type, in order, and then the
+ * tally. Each starts at a multiple of LANE_ALIGNMENT. */
+#ifndef PACE_SPEC_H
+#define PACE_SPEC_H
+
+#include "common/fold.h"
+#include "common/schema.h"
+
+enum segment_role { ROLE_GRADIENT, ROLE_SPARSE_GRADIENT, ROLE_AVERAGE, ROLE_MAXIMUM };
+
+struct segment {
+    const char *name;
+    enum segment_role role;
+    enum dtype dtype;
+    uint64_t *shape;
+    uint32_t shape_count;
+};
+
+struct spec {
+    uint64_t seed;
+    uint64_t samples;
+    uint64_t total_steps;
+    uint32_t batch_size;
+    uint32_t micro_batch;
+    bool shuffle, drop_last;
+    struct segment *segments;
+    uint32_t segments_count;
+};
+
+extern const struct schema spec_schema;
+
+/* The tally is doubles: the weighted loss, the weight, then the weight of the slots that touched
+ * each segment. A segment whose weight is 0 is untouched. */
+enum { TALLY_LOSS, TALLY_WEIGHT, TALLY_SEGMENTS };
+
+bool segment_check(const struct segment *segment, struct error *error);
+bool spec_check(const struct spec *spec, struct error *error);
+
+/* The rest need a checked spec. */
+uint32_t spec_slots(const struct spec *spec);
+uint64_t spec_steps_per_epoch(const struct spec *spec);
+
+/* Samples in the first `steps` steps. */
+uint64_t spec_samples_before(const struct spec *spec, uint64_t steps);
+
+uint64_t segment_elements(const struct segment *segment);
+
+/* With its padding. 0 for a sparse segment. */
+uint64_t segment_dense_size(const struct segment *segment);
+
+/* The caller frees `table->lanes`. False without memory. */
+bool spec_table(const struct spec *spec, struct table *table);
+
+/* False, naming the first difference, unless they differ at most in their number of steps. */
+bool spec_matches(const struct spec *job, const struct spec *worker, struct error *error);
+
+#endif

@@ -1,0 +1,59 @@
+/* status.h: what the coordinator tells people. The field names are those of the JSON output. */
+#ifndef PACE_STATUS_H
+#define PACE_STATUS_H
+
+#include "common/control.h"
+
+enum node_state { NODE_UP, NODE_DRAINING, NODE_DOWN, NODE_LEFT };
+
+extern const char *const node_state_names[];
+
+struct worker_status {
+    const char *name;
+    enum worker_state state;
+    uint32_t pid;
+    uint64_t step;
+    uint32_t slots, restarts;
+};
+
+struct node_status {
+    const char *name;
+    enum node_state state;
+    uint32_t pid, checkpoint_pid;
+    const char *address;
+    struct worker_status *workers;
+    uint32_t workers_count;
+};
+
+struct coordinator_status {
+    uint32_t pid;
+};
+
+struct checkpoint_status {
+    uint64_t step;
+};
+
+struct status {
+    enum job_state state;
+    const char *reason;
+    uint64_t step, total_steps, epoch;
+    double loss, lr, samples_per_second, seconds_left;
+    uint32_t plan;
+    struct coordinator_status coordinator;
+    uint32_t checkpoints; /* How many are published. `checkpoint` is the newest. */
+    struct checkpoint_status checkpoint;
+    struct node_status *nodes;
+    uint32_t nodes_count;
+};
+
+struct event {
+    uint64_t id; /* The database adds this and the time. */
+    double time;
+    enum event_kind kind;
+    uint64_t step;
+    const char *node, *worker, *text;
+};
+
+extern const struct schema status_schema, event_schema;
+
+#endif
