@@ -1,0 +1,191 @@
+/* Making a job and describing its segments. */
+#include "worker/job.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/text.h"
+
+#define SAME(public, private) _Static_assert((int)(public) == (int)(private), #public)
+SAME(PACE_BF16, DTYPE_BF16);
+SAME(PACE_F8_E5M2, DTYPE_F8_E5M2);
+SAME(PACE_MAXIMUM, ROLE_MAXIMUM);
+SAME(PACE_ALIAS, ENTRY_ALIAS);
+
+enum { DEFAULT_SLOTS = 8, MAX_STRUCT_SIZE = 4096 };
+
+const char *pace_version(void)
+{
+    return PACE_VERSION;
+}
+
+pace_status job_check(pace_job *job)
+{
+    if (job == NULL)
+        return PACE_INVALID;
+    if (job->failure == PACE_OK && uplink_is_forked(&job->uplink))
+        return JOB_FAIL(job, PACE_INVALID, "a forked child cannot use its parent's job");
+    return job->failure;
+}
+
+pace_status job_settle(pace_job *job, pace_status status)
+{
+    job->failure = status;
+    return status;
+}
+
+static pace_status stated_size(pace_job *job, const void *theirs, size_t *size)
+{
+    *size = theirs == NULL ? 0 : *(const size_t *)theirs;
+    if (*size <= sizeof(size_t) || *size > MAX_STRUCT_SIZE)
+        return JOB_FAIL(job, PACE_INVALID,
+                        "a struct is NULL or has no size; start it from its PACE_..._INIT macro");
+    return PACE_OK;
+}
+
+pace_status job_take_struct(pace_job *job, void *ours, size_t size, const void *theirs)
+{
+    size_t their_size;
+    memset(ours, 0, size);
+    if (stated_size(job, theirs, &their_size) != PACE_OK)
+        return job->failure;
+    for (size_t at = size; at < their_size; at++)
+        if (((const uint8_t *)theirs)[at] != 0)
+            return JOB_FAIL(job, PACE_INVALID,
+                            "the program sets a field that libpaceline " PACE_VERSION
+                            " does not have; upgrade Paceline");
+    memcpy(ours, theirs, min_u64(size, their_size));
+    return PACE_OK;
+}
+
+pace_status job_give_struct(pace_job *job, const void *ours, size_t size, void *theirs)
+{
+    size_t their_size;
+    if (stated_size(job, theirs, &their_size) != PACE_OK)
+        return job->failure;
+    memset(theirs, 0, their_size);
+    memcpy(theirs, ours, min_u64(size, their_size));
+    *(size_t *)theirs = their_size;
+    return PACE_OK;
+}
+
+static pace_status make_spec(pace_job *job)
+{
+    const pace_options *options = &job->options;
+    struct spec *spec = &job->spec;
+    *spec = (struct spec){.seed = options->seed,
+                          .samples = options->samples,
+                          .batch_size = options->batch_size,
+                          .micro_batch = options->micro_batch,
+                          .shuffle = !options->in_order,
+                          .drop_last = options->drop_last};
+    if (spec->micro_batch == 0)
+        spec->micro_batch = (uint32_t)divide_up(spec->batch_size, DEFAULT_SLOTS);
+    if (!spec_check(spec, &job->error))
+        return job_settle(job, PACE_INVALID);
+    if (options->epochs == 0 && options->steps == 0)
+        return JOB_FAIL(job, PACE_INVALID, "the job has no length; give epochs or steps");
+    if (options->epochs == 0 ||
+        __builtin_mul_overflow(options->epochs, spec_steps_per_epoch(spec), &spec->total_steps))
+        spec->total_steps = NEVER;
+    if (options->steps > 0)
+        spec->total_steps = min_u64(spec->total_steps, options->steps);
+    return spec_check(spec, &job->error) ? PACE_OK : job_settle(job, PACE_INVALID);
+}
+
+pace_status pace_job_new(const pace_options *options, pace_job **job)
+{
+    if (job == NULL)
+        return PACE_INVALID;
+    pace_job *made = *job = calloc(1, sizeof *made);
+    if (made == NULL)
+        return PACE_NO_MEMORY;
+    made->loop.progress.lr = NAN;
+    if (job_settle(made, uplink_init(&made->uplink, &made->error)) != PACE_OK)
+        return made->failure;
+    const char *name = text_is_set(getenv(ENV_WORKER)) ? getenv(ENV_WORKER) : "solo";
+    if ((made->arena = arena_new()) == NULL ||
+        (made->name = arena_text(made->arena, name, strlen(name))) == NULL)
+        return JOB_FAIL(made, PACE_NO_MEMORY, "out of memory");
+    if (job_take_struct(made, &made->options, sizeof made->options, options) != PACE_OK)
+        return made->failure;
+    return make_spec(made);
+}
+
+void pace_job_free(pace_job *job)
+{
+    if (job == NULL || uplink_is_forked(&job->uplink))
+        return;
+    loop_clear(&job->loop);
+    uplink_clear(&job->uplink);
+    state_clear(&job->state);
+    arena_free(job->arena);
+    free(job->spec.segments);
+    free(job->indices);
+    free(job);
+}
+
+const char *pace_job_error(const pace_job *job)
+{
+    if (job == NULL)
+        return "there is no job: memory ran out, or it is NULL";
+    return job->failure == PACE_OK ? "" : job->error.text;
+}
+
+const char *pace_job_name(const pace_job *job)
+{
+    return job == NULL || job->name == NULL ? "" : job->name;
+}
+
+uint64_t pace_job_total_steps(const pace_job *job)
+{
+    return job == NULL ? 0 : job->spec.total_steps;
+}
+
+bool pace_job_is_leader(const pace_job *job)
+{
+    return job != NULL && (job->loop.end != NULL ? job->loop.end->leader : job->loop.assign.leader);
+}
+
+pace_status pace_job_set_lr(pace_job *job, double lr)
+{
+    pace_status status = job_check(job);
+    if (status == PACE_OK)
+        job->loop.progress.lr = lr;
+    return status;
+}
+
+void pace_job_interrupt(pace_job *job)
+{
+    if (job != NULL && !uplink_is_forked(&job->uplink))
+        uplink_interrupt(&job->uplink);
+}
+
+pace_status pace_segment_add(pace_job *job, const char *name, pace_role role, pace_dtype dtype,
+                             uint32_t dimensions, const uint64_t *shape, uint32_t *segment)
+{
+    pace_status status = job_check(job);
+    if (status != PACE_OK)
+        return status;
+    if (job->started)
+        return JOB_FAIL(job, PACE_INVALID, "add every segment before the first step");
+    if (dimensions > 0 && shape == NULL)
+        return JOB_FAIL(job, PACE_INVALID, "a segment's shape is NULL");
+    struct segment given = {name, (enum segment_role)role, (enum dtype)dtype, (uint64_t *)shape,
+                            dimensions};
+    if (!segment_check(&given, &job->error))
+        return job_settle(job, PACE_INVALID);
+
+    struct spec *spec = &job->spec;
+    struct spec one = {.segments = &given, .segments_count = 1};
+    struct segment *all = reallocarray(spec->segments, spec->segments_count + 1, sizeof *all);
+    if (all != NULL)
+        spec->segments = all;
+    if (all == NULL || !schema_own(&spec_schema, &one, job->arena))
+        return JOB_FAIL(job, PACE_NO_MEMORY, "out of memory while adding segment %s", name);
+    if (segment != NULL)
+        *segment = spec->segments_count;
+    all[spec->segments_count++] = one.segments[0];
+    return PACE_OK;
+}

@@ -1,0 +1,298 @@
+/* The public calls of the step loop: the driver of worker/loop.h. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "common/clock.h"
+#include "worker/job.h"
+#include "worker/sampler.h"
+
+/* A buffer that has been idle for this long is given back. */
+enum { TRIM_MS = 10000 };
+
+static pace_status start(pace_job *job)
+{
+    job->started = true;
+    if (!spec_check(&job->spec, &job->error))
+        return job_settle(job, PACE_INVALID);
+    if (job_settle(job, uplink_connect(&job->uplink, LINK_JOB, &job->spec, &job->error)) != PACE_OK)
+        return job->failure;
+    job->indices = calloc(job->spec.micro_batch, sizeof *job->indices);
+    if (job->indices == NULL || !loop_init(&job->loop, &job->spec, job->uplink.channel != NULL))
+        return JOB_FAIL(job, PACE_NO_MEMORY, "out of memory while starting the job");
+    return PACE_OK;
+}
+
+static pace_status send_outbox(pace_job *job, bool flush)
+{
+    if (job->uplink.channel == NULL)
+        return solo_answer(&job->solo, &job->loop, &job->error) ? PACE_OK
+                                                                : job_settle(job, PACE_NO_MEMORY);
+    return job_settle(job, uplink_send(&job->uplink, &job->loop.outbox, flush, &job->error));
+}
+
+static pace_status wait_for_broker(pace_job *job, uint64_t deadline_ms)
+{
+    pace_status status = send_outbox(job, false);
+    if (status != PACE_OK || job->uplink.channel == NULL)
+        return status;
+    status = uplink_wait(&job->uplink, deadline_ms, &job->loop.inbox, &job->error);
+    return status < 0 ? job_settle(job, status) : status;
+}
+
+/* With manual state the caller gets a turn first, and its repeating the call is the answer. */
+static bool caller_goes_first(pace_job *job, pace_status request)
+{
+    job->asked = job->options.manual_state && job->asked != request ? request : PACE_OK;
+    return job->asked != PACE_OK;
+}
+
+static pace_status save(pace_job *job)
+{
+    if (caller_goes_first(job, PACE_SAVE_STATE))
+        return PACE_SAVE_STATE;
+    if (!loop_save(&job->loop, &job->state))
+        return JOB_FAIL(job, PACE_NO_MEMORY, "%s", job->loop.error.text);
+    return send_outbox(job, true);
+}
+
+static pace_status load(pace_job *job)
+{
+    if (caller_goes_first(job, PACE_LOAD_STATE))
+        return PACE_LOAD_STATE;
+    if (!job->options.manual_state && !state_load(&job->state, &job->loop.incoming, &job->error))
+        return JOB_FAIL(job, PACE_MISMATCH,
+                        "%s; run the job's own program, or start a new job with another --dir",
+                        job->error.text);
+    loop_loaded(&job->loop);
+    return PACE_OK;
+}
+
+static pace_status end(pace_job *job)
+{
+    static const pace_status statuses[] = {[END_WITHOUT_STATE] = PACE_STOPPED,
+                                           [END_FAILED] = PACE_FAILED,
+                                           [END_REFUSED] = PACE_MISMATCH};
+    const struct end *end = job->loop.end;
+    if (end->ending != END_COMPLETE)
+        return JOB_FAIL(job, statuses[end->ending], "%s", end->reason);
+    return send_outbox(job, true) == PACE_OK ? PACE_END : job->failure;
+}
+
+/* Turns the loop until the caller has something to do. */
+static pace_status drive(pace_job *job, enum loop_turn (*next)(struct loop *), enum loop_turn *turn)
+{
+    uint64_t deadline = job->options.wait_ms == 0 ? NEVER : clock_now_ms() + job->options.wait_ms;
+    pace_status status = PACE_OK;
+    while (status == PACE_OK) {
+        switch (*turn = next(&job->loop)) {
+        case TURN_WAIT:
+            status = wait_for_broker(job, deadline);
+            break;
+        case TURN_SAVE:
+            status = save(job);
+            break;
+        case TURN_LOAD:
+            status = load(job);
+            break;
+        case TURN_END:
+            return end(job);
+        case TURN_BROKEN:
+            return JOB_FAIL(job, job->loop.out_of_memory ? PACE_NO_MEMORY : PACE_FAILED, "%s",
+                            job->loop.error.text);
+        default:
+            return PACE_OK;
+        }
+    }
+    return status;
+}
+
+pace_status pace_next_step(pace_job *job, pace_step *step)
+{
+    enum loop_turn turn;
+    pace_status status = job_check(job);
+    if (status != PACE_OK || (!job->started && (status = start(job)) != PACE_OK))
+        return status;
+    if (job->loop.phase == PHASE_INNER)
+        return JOB_FAIL(job, PACE_INVALID,
+                        "the last step is unfinished; call pace_next_batch() until PACE_END");
+    if ((status = drive(job, loop_next_step, &turn)) != PACE_OK)
+        return status;
+    /* A worker with slots reports its progress along with its contribution. */
+    if (job->loop.replaying && send_outbox(job, true) != PACE_OK)
+        return job->failure;
+    if (clock_now_ms() >= job->trim_at_ms) {
+        pool_trim(&job->loop.pool);
+        job->trim_at_ms = clock_now_ms() + TRIM_MS;
+    }
+    uint64_t number = job->loop.progress.state.step;
+    uint64_t per_epoch = spec_steps_per_epoch(&job->spec);
+    pace_step out = {.number = number,
+                     .epoch = number / per_epoch,
+                     .index = number % per_epoch,
+                     .seed = sampler_step_seed(&job->spec, number),
+                     .ends_epoch = (number + 1) % per_epoch == 0,
+                     .replaying = job->loop.replaying};
+    return job_give_struct(job, &out, sizeof out, step);
+}
+
+pace_status pace_next_batch(pace_job *job, pace_batch *batch)
+{
+    enum loop_turn turn;
+    pace_status status = job_check(job);
+    if (status != PACE_OK)
+        return status;
+    if (job->loop.phase == PHASE_APPLY)
+        return PACE_END;
+    if (job->loop.phase != PHASE_INNER)
+        return JOB_FAIL(job, PACE_INVALID, "no step is open; call pace_next_step() first");
+    /* The plan may have changed during the last slot. */
+    if (job->in_batch && job->uplink.channel != NULL && job->loop.inbox == NULL &&
+        job_settle(job, uplink_receive(&job->uplink, &job->loop.inbox, &job->error)) != PACE_OK)
+        return job->failure;
+    job->in_batch = false;
+    if ((status = drive(job, loop_next_slot, &turn)) != PACE_OK)
+        return status;
+    if (turn == TURN_RESULT)
+        return PACE_END;
+    job->in_batch = true;
+    uint64_t step = job->loop.progress.state.step;
+    uint32_t slot = job->loop.slot;
+    sampler_fill(&job->spec, step, slot, job->indices);
+    pace_batch out = {.slot = slot,
+                      .count = sampler_count(&job->spec, step, slot),
+                      .indices = job->indices,
+                      .seed = sampler_slot_seed(&job->spec, step, slot)};
+    return job_give_struct(job, &out, sizeof out, batch);
+}
+
+pace_status pace_job_stop(pace_job *job)
+{
+    pace_status status = job_check(job);
+    if (status != PACE_OK || (!job->started && (status = start(job)) != PACE_OK))
+        return status;
+    outbox_send(&job->loop.outbox, TO_BROKER, 0, &(struct message){.type = MSG_STOP});
+    return send_outbox(job, true);
+}
+
+static pace_status check_in_batch(pace_job *job)
+{
+    pace_status status = job_check(job);
+    if (status == PACE_OK && !job->in_batch)
+        return JOB_FAIL(job, PACE_INVALID, "no batch is open; add gradients inside the inner loop");
+    return status;
+}
+
+static pace_status check_result(pace_job *job)
+{
+    pace_status status = job_check(job);
+    if (status == PACE_OK && job->loop.phase != PHASE_APPLY)
+        return JOB_FAIL(job, PACE_INVALID, "there is no result; read it after the inner loop");
+    return status;
+}
+
+pace_status pace_backward(pace_job *job, double loss, double weight)
+{
+    pace_status status = check_in_batch(job);
+    if (status != PACE_OK)
+        return status;
+    struct accumulator *accumulator = &job->loop.accumulator;
+    if (!isfinite(weight) || weight < 0)
+        return JOB_FAIL(job, PACE_INVALID, "a batch's weight is %g; it must be 0 or more", weight);
+    if (accumulator->weighed && weight != accumulator->weight)
+        return JOB_FAIL(job, PACE_INVALID, "a batch was given the weights %g and %g; give it one",
+                        accumulator->weight, weight);
+    accumulator_weigh(accumulator, loss, weight);
+    return PACE_OK;
+}
+
+enum storage { DENSE, SPARSE, EITHER };
+
+static pace_status check_segment(pace_job *job, uint32_t segment, enum storage storage,
+                                 bool lacks_data)
+{
+    if (segment >= job->spec.segments_count)
+        return JOB_FAIL(job, PACE_INVALID, "there is no segment %u; the job has %u", segment,
+                        job->spec.segments_count);
+    const struct segment *about = &job->spec.segments[segment];
+    bool sparse = about->role == ROLE_SPARSE_GRADIENT;
+    if (storage != EITHER && sparse != (storage == SPARSE))
+        return JOB_FAIL(job, PACE_INVALID, "segment %s is %s; use the calls %s _rows", about->name,
+                        sparse ? "sparse" : "dense", sparse ? "with" : "without");
+    if (lacks_data && segment_elements(about) > 0)
+        return JOB_FAIL(job, PACE_INVALID, "a pointer for segment %s is NULL", about->name);
+    return PACE_OK;
+}
+
+static pace_status check_addition(pace_job *job, uint32_t segment, enum storage storage,
+                                  bool lacks_data)
+{
+    pace_status status = check_in_batch(job);
+    if (status == PACE_OK && !job->loop.accumulator.weighed)
+        return JOB_FAIL(job, PACE_INVALID, "the batch has no weight; call pace_backward() first");
+    return status == PACE_OK ? check_segment(job, segment, storage, lacks_data) : status;
+}
+
+pace_status pace_add(pace_job *job, uint32_t segment, const void *data)
+{
+    pace_status status = check_addition(job, segment, DENSE, data == NULL);
+    if (status == PACE_OK)
+        accumulator_add(&job->loop.accumulator, segment, data);
+    return status;
+}
+
+pace_status pace_add_rows(pace_job *job, uint32_t segment, size_t count, const uint64_t *rows,
+                          const void *data)
+{
+    pace_status status =
+        check_addition(job, segment, SPARSE, count > 0 && (rows == NULL || data == NULL));
+    if (status != PACE_OK)
+        return status;
+    const struct segment *about = &job->spec.segments[segment];
+    for (size_t i = 0; rows != NULL && i < count; i++)
+        if (rows[i] >= about->shape[0])
+            return JOB_FAIL(job, PACE_INVALID,
+                            "segment %s has %" PRIu64 " rows, so no row %" PRIu64, about->name,
+                            about->shape[0], rows[i]);
+    if (!accumulator_add_rows(&job->loop.accumulator, segment, count, rows, data))
+        return JOB_FAIL(job, PACE_NO_MEMORY, "out of memory while adding rows to %s", about->name);
+    return PACE_OK;
+}
+
+pace_status pace_step_result(pace_job *job, pace_result *result)
+{
+    pace_status status = check_result(job);
+    if (status != PACE_OK)
+        return status;
+    const struct loop *loop = &job->loop;
+    bool discarded = loop->totals.data.buffer == NULL;
+    pace_result out = {.loss = discarded ? NAN : loop->progress.loss,
+                       .weight = totals_tally(&loop->layout, loop->totals, TALLY_WEIGHT),
+                       .discarded = discarded};
+    return job_give_struct(job, &out, sizeof out, result);
+}
+
+pace_status pace_read(pace_job *job, uint32_t segment, void *data, bool *touched)
+{
+    pace_status status = check_result(job);
+    if (status == PACE_OK)
+        status = check_segment(job, segment, EITHER, data == NULL);
+    bool was_touched =
+        status == PACE_OK && totals_read(&job->loop.layout, job->loop.totals, segment, data);
+    if (touched != NULL)
+        *touched = was_touched;
+    return status;
+}
+
+pace_status pace_read_rows(pace_job *job, uint32_t segment, size_t capacity, uint64_t *rows,
+                           void *data, size_t *count)
+{
+    pace_status status = check_result(job);
+    if (status == PACE_OK)
+        status = check_segment(job, segment, SPARSE,
+                               count == NULL || (capacity > 0 && (rows == NULL || data == NULL)));
+    if (count != NULL)
+        *count = status != PACE_OK ? 0
+                                   : totals_read_rows(&job->loop.layout, job->loop.totals, segment,
+                                                      capacity, rows, data);
+    return status;
+}

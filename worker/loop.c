@@ -1,0 +1,280 @@
+#include "worker/loop.h"
+
+#include <math.h>
+#include <utlist.h>
+
+#include "worker/sampler.h"
+
+bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory)
+{
+    loop->pool.shared = shared_memory;
+    loop->progress.loss = NAN;
+    return layout_init(&loop->layout, spec) && accumulator_init(&loop->accumulator, &loop->layout);
+}
+
+static void drop_part(struct loop *loop, struct contribution *part)
+{
+    DL_DELETE(loop->parts, part);
+    contribution_free(part);
+}
+
+/* A contribution is reused only on the state that it was computed on. */
+static void forget_step(struct loop *loop)
+{
+    accumulator_discard(&loop->accumulator);
+    while (loop->parts != NULL)
+        drop_part(loop, loop->parts);
+    loop->assign.slots = (struct cover){0};
+}
+
+static void drop_totals(struct loop *loop)
+{
+    span_drop(&loop->totals.data);
+    span_drop(&loop->totals.rows);
+}
+
+void loop_clear(struct loop *loop)
+{
+    forget_step(loop);
+    drop_totals(loop);
+    messages_clear(&loop->inbox);
+    outbox_clear(&loop->outbox);
+    incoming_clear(&loop->incoming);
+    accumulator_clear(&loop->accumulator);
+    layout_clear(&loop->layout);
+    pool_clear(&loop->pool);
+}
+
+static void consume(struct loop *loop)
+{
+    struct message *first = loop->inbox;
+    DL_DELETE(loop->inbox, first);
+    message_unref(first);
+}
+
+static enum loop_turn broken(struct loop *loop, const char *what)
+{
+    error_set(&loop->error, "the broker sent %s; this is a fault in Paceline", what);
+    return TURN_BROKEN;
+}
+
+static enum loop_turn starved(struct loop *loop)
+{
+    loop->out_of_memory = true;
+    return TURN_BROKEN;
+}
+
+static void arrive(struct loop *loop, struct state_name state)
+{
+    loop->progress.state = state;
+    outbox_send(&loop->outbox, TO_BROKER, 0,
+                &(struct message){MSG_PROGRESS, .progress = loop->progress});
+}
+
+bool loop_save(struct loop *loop, struct state *state)
+{
+    struct message answer = {MSG_SNAPSHOT, .snapshot = loop->inbox->save};
+    if (!state_snapshot(state, answer.snapshot.share, answer.snapshot.shares, &loop->pool,
+                        &answer.data, &loop->error))
+        return false;
+    outbox_send(&loop->outbox, TO_BROKER, 0, &answer);
+    span_drop(&answer.data);
+    consume(loop);
+    return true;
+}
+
+void loop_loaded(struct loop *loop)
+{
+    incoming_clear(&loop->incoming);
+    loop->loading = false;
+    loop->progress.loss = NAN;
+    arrive(loop, loop->arriving);
+}
+
+/* SAVE and END are obeyed in either loop. END stays in the inbox, to be the answer from now on. */
+static enum loop_turn obey_in_place(struct loop *loop, const struct message *message)
+{
+    if (message->type == MSG_END) {
+        loop->end = &message->end;
+        return TURN_END;
+    }
+    if (message->type != MSG_SAVE)
+        return broken(loop, "a message that is not for workers");
+    if (!names_equal(message->save.save.state, loop->progress.state) ||
+        message->save.share >= message->save.shares || message->save.shares > MAX_SHARES)
+        return broken(loop, "an order to save a state that this worker does not have");
+    return TURN_SAVE;
+}
+
+static bool take_share(struct loop *loop, const struct message *message)
+{
+    const struct load *load = &message->load;
+    loop->arriving = load->name;
+    if (load->shares == 0) {
+        loop_loaded(loop);
+        return true;
+    }
+    loop->loading = load->share + 1 == load->shares;
+    return incoming_add(&loop->incoming, message->data, loop->loading, &loop->error);
+}
+
+enum loop_turn loop_next_step(struct loop *loop)
+{
+    if (loop->phase == PHASE_APPLY) {
+        if (loop->totals.data.buffer != NULL)
+            arrive(loop, loop->arriving);
+        drop_totals(loop);
+        loop->phase = PHASE_BETWEEN;
+    }
+    while (!loop->loading && loop->inbox != NULL) {
+        const struct message *message = loop->inbox;
+        if (message->type == MSG_ASSIGN || message->type == MSG_RESULT) {
+            loop->replaying = message->type == MSG_RESULT;
+            loop->assign.leader = !loop->replaying && message->assign.leader;
+            loop->phase = PHASE_INNER;
+            return TURN_STEP;
+        }
+        if (message->type != MSG_LOAD)
+            return obey_in_place(loop, message);
+        if (!take_share(loop, message))
+            return TURN_BROKEN;
+        consume(loop);
+    }
+    return loop->loading ? TURN_LOAD : TURN_WAIT;
+}
+
+static int by_slots(const struct contribution *a, const struct contribution *b)
+{
+    return a->slots.begin < b->slots.begin ? -1 : 1;
+}
+
+/* Adds up whole subtrees as soon as they are complete, so few contributions are held at once. */
+static bool join_subtrees(struct loop *loop)
+{
+    uint32_t slots = spec_slots(loop->layout.spec);
+    for (struct contribution *left = loop->parts; left != NULL && left->next != NULL;) {
+        struct contribution *right = left->next;
+        if (left->delivered != 0 || right->delivered != 0 ||
+            !covers_are_siblings(left->slots, right->slots, slots)) {
+            left = right;
+            continue;
+        }
+        if (!contribution_absorb(&loop->layout, left, right, &loop->pool, &loop->error))
+            return false;
+        drop_part(loop, right);
+        left = loop->parts;
+    }
+    return true;
+}
+
+static bool close_open(struct loop *loop)
+{
+    if (loop->accumulator.open == NULL)
+        return true;
+    struct contribution *part = accumulator_close(&loop->accumulator, &loop->pool, &loop->error);
+    if (part == NULL)
+        return false;
+    DL_INSERT_INORDER(loop->parts, part, by_slots);
+    return !loop->assign.exact || join_subtrees(loop);
+}
+
+/* A contribution is reused under a new plan only whole, and only if its slots are all still ours.
+ */
+static bool take_assignment(struct loop *loop, const struct assign *assign)
+{
+    struct contribution *part;
+    struct contribution *following;
+    if (!close_open(loop))
+        return false;
+    DL_FOREACH_SAFE (loop->parts, part, following)
+        if (!cover_contains(assign->slots, part->slots))
+            drop_part(loop, part);
+    loop->assign = *assign;
+    return true;
+}
+
+static enum loop_turn take_result(struct loop *loop, const struct message *message)
+{
+    struct totals totals = {message->data, message->rows};
+    if (!names_equal(message->result.parent, loop->progress.state) ||
+        !totals_fit(&loop->layout, totals))
+        return broken(loop, "a result that does not follow this worker's state");
+    loop->totals = (struct totals){span_ref(totals.data), span_ref(totals.rows)};
+    loop->arriving = message->result.name;
+    double weight = totals_tally(&loop->layout, totals, TALLY_WEIGHT);
+    loop->progress.loss =
+        weight > 0 ? totals_tally(&loop->layout, totals, TALLY_LOSS) / weight : NAN;
+    consume(loop);
+    return TURN_RESULT;
+}
+
+/* The first of our slots that no contribution covers, or the end of them. */
+static uint32_t first_missing_slot(const struct loop *loop)
+{
+    const struct contribution *open = loop->accumulator.open;
+    const struct contribution *part;
+    uint32_t slot = open == NULL ? loop->assign.slots.begin : open->slots.end;
+    DL_FOREACH (loop->parts, part)
+        if (part->slots.begin == slot)
+            slot = part->slots.end;
+    return slot;
+}
+
+static void deliver(struct loop *loop)
+{
+    struct contribution *part;
+    DL_FOREACH (loop->parts, part) {
+        if (part->delivered == loop->assign.plan)
+            continue;
+        part->delivered = loop->assign.plan;
+        outbox_send(&loop->outbox, TO_BROKER, 0,
+                    &(struct message){
+                        MSG_CONTRIBUTE,
+                        .contribute = {loop->progress.state, loop->assign.plan, part->slots},
+                        .data = part->data,
+                        .rows = part->rows,
+                    });
+    }
+}
+
+static enum loop_turn work(struct loop *loop)
+{
+    for (;;) {
+        const struct contribution *open = loop->accumulator.open;
+        loop->slot = first_missing_slot(loop);
+        bool done = loop->slot >= loop->assign.slots.end;
+        bool extends = open != NULL && open->slots.end == loop->slot && !loop->assign.exact;
+        if ((done || !extends) && !close_open(loop))
+            return starved(loop);
+        if (done) {
+            deliver(loop);
+            return TURN_WAIT;
+        }
+        if (!accumulator_begin_slot(&loop->accumulator, loop->slot, &loop->pool, &loop->error))
+            return starved(loop);
+        if (sampler_count(loop->layout.spec, loop->progress.state.step, loop->slot) > 0)
+            return TURN_SLOT;
+    }
+}
+
+enum loop_turn loop_next_slot(struct loop *loop)
+{
+    while (loop->inbox != NULL) {
+        const struct message *message = loop->inbox;
+        if (message->type == MSG_RESULT || message->type == MSG_LOAD ||
+            (message->type == MSG_END && message->end.ending == END_COMPLETE)) {
+            forget_step(loop);
+            loop->phase = PHASE_APPLY;
+            return message->type == MSG_RESULT ? take_result(loop, message) : TURN_RESULT;
+        }
+        if (message->type != MSG_ASSIGN)
+            return obey_in_place(loop, message);
+        if (!names_equal(message->assign.state, loop->progress.state) ||
+            message->assign.slots.end > spec_slots(loop->layout.spec))
+            return broken(loop, "slots of a step that this worker is not in");
+        if (!take_assignment(loop, &message->assign))
+            return starved(loop);
+        consume(loop);
+    }
+    return work(loop);
+}

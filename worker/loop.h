@@ -1,0 +1,67 @@
+/* loop.h: the worker's side of the step protocol, as a state machine.
+ *
+ * The broker's messages are commands, which are obeyed strictly in order. So the broker knows the
+ * state on which each will be carried out, and never waits for an answer. The driver adds messages
+ * to `inbox`, asks what to do next, and sends what appears in `outbox`. */
+#ifndef PACE_LOOP_H
+#define PACE_LOOP_H
+
+#include "common/outbox.h"
+#include "worker/contribution.h"
+#include "worker/state.h"
+
+enum loop_phase {
+    PHASE_BETWEEN, /* No step is open. */
+    PHASE_INNER,   /* Slots are being computed, or the result is awaited. */
+    PHASE_APPLY,   /* The caller is applying `totals`. */
+};
+
+enum loop_turn {
+    TURN_WAIT,   /* For another message. */
+    TURN_SAVE,   /* Answer with loop_save(). */
+    TURN_LOAD,   /* Take `incoming`, and answer with loop_loaded(). */
+    TURN_STEP,   /* The step after `progress.state` has begun. */
+    TURN_SLOT,   /* Compute `slot` into the accumulator. */
+    TURN_RESULT, /* Apply `totals`. */
+    TURN_END,    /* See `end`. */
+    TURN_BROKEN, /* See `error`. */
+};
+
+struct loop {
+    struct message *inbox;
+    struct outbox outbox;
+    struct layout layout;
+    struct accumulator accumulator;
+    struct incoming incoming;
+    struct pool pool;
+
+    enum loop_phase phase;
+    struct progress progress;
+    struct assign assign;
+    struct contribution *parts; /* Of this step, in the order of their slots. */
+    uint32_t slot;
+    bool replaying;
+    struct totals totals;
+    struct state_name arriving; /* The state that `totals` or `incoming` leads to. */
+    bool loading;
+    const struct end *end;
+    bool out_of_memory;
+    struct error error;
+};
+
+/* Borrows the spec. False without memory. Call loop_clear() either way. */
+bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory);
+void loop_clear(struct loop *loop);
+
+/* Not in PHASE_INNER. Takes the last result as applied. */
+enum loop_turn loop_next_step(struct loop *loop);
+
+/* In PHASE_INNER. Takes the last slot as computed. */
+enum loop_turn loop_next_slot(struct loop *loop);
+
+/* After TURN_SAVE: copies the share that was asked for. */
+bool loop_save(struct loop *loop, struct state *state);
+
+void loop_loaded(struct loop *loop);
+
+#endif

@@ -1,0 +1,313 @@
+/* paceline.h: fault-tolerant data-parallel training, and sums across workers.
+ *
+ *     while (pace_next_step(job, &step) == PACE_OK) {
+ *         while (pace_next_batch(job, &batch) == PACE_OK) {
+ *             double loss = gradient_of(batch.indices, batch.count, gradient);
+ *             pace_backward(job, loss, batch.count);
+ *             pace_add(job, segment, gradient);
+ *         }
+ *         pace_read(job, segment, gradient, NULL);    // the mean over the whole global batch
+ *         update(weights, gradient);
+ *     }
+ *
+ * No peer's fault reaches this loop. Started without `paceline run`, it trains alone.
+ *
+ * The library starts no thread, handles no signal, prints nothing, never exits and never calls
+ * back. Use a handle from one thread at a time. In a forked child every call on it fails.
+ *
+ * Each struct starts with its own size, so that later versions can add fields. Start from its
+ * _INIT macro. */
+#ifndef PACELINE_H
+#define PACELINE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#pragma GCC visibility push(default)
+
+#define PACE_VERSION "0.1.0"
+
+/* The version of the library that is loaded. */
+const char *pace_version(void);
+
+/* Failures are negative, and pace_job_error() or pace_group_error() describes them. */
+typedef enum pace_status {
+    PACE_OK = 0,
+    PACE_END = 1,        /* The loop is over. */
+    PACE_AGAIN = 2,      /* A wait timed out or was interrupted. Repeat the call. */
+    PACE_SAVE_STATE = 3, /* With `manual_state`: describe the state, then repeat the call. */
+    PACE_LOAD_STATE = 4, /* With `manual_state`: take the incoming state, then repeat the call. */
+    PACE_STOPPED = 5,    /* The job was stopped, and has no state for this worker. */
+    PACE_INVALID = -1,   /* A wrong argument, or a call out of turn. */
+    PACE_NO_MEMORY = -2,
+    PACE_MISMATCH = -3,     /* This worker's data or model is not the job's. */
+    PACE_DISCONNECTED = -4, /* The node's broker has gone. */
+    PACE_FAILED = -5,       /* The job or the operation failed elsewhere. */
+} pace_status;
+
+typedef enum pace_dtype {
+    PACE_F32,
+    PACE_F64,
+    PACE_F16,
+    PACE_BF16,
+    PACE_I64,
+    PACE_I32,
+    PACE_I16,
+    PACE_I8,
+    PACE_U64,
+    PACE_U32,
+    PACE_U16,
+    PACE_U8,
+    PACE_BOOL,
+    PACE_F8_E4M3,
+    PACE_F8_E5M2,
+} pace_dtype;
+
+/* ---- Setting up a job ---- */
+
+typedef struct pace_job pace_job;
+
+typedef struct pace_options {
+    size_t size;
+    uint64_t samples;     /* The length of the data. */
+    uint32_t batch_size;  /* Samples in a step, over all workers. */
+    uint32_t micro_batch; /* Samples in a slot. 0 for an eighth of the batch, rounded up. */
+    uint64_t epochs;      /* Give `epochs` or `steps`. With both, the job ends at the earlier. */
+    uint64_t steps;
+    uint64_t seed;
+    bool in_order;     /* Do not shuffle. */
+    bool drop_last;    /* Leave out an epoch's last step if it would be short. */
+    bool manual_state; /* For states whose layout changes: see PACE_SAVE_STATE, PACE_LOAD_STATE. */
+    uint32_t wait_ms;  /* If not 0, waits return PACE_AGAIN after this long, or on a signal. */
+} pace_options;
+#define PACE_OPTIONS_INIT                                                                          \
+    {                                                                                              \
+        .size = sizeof(pace_options)                                                               \
+    }
+
+/* Sets `*job` on failure too, so that its error can be read, unless memory has run out.
+ *
+ * A job's first failure is final: every later call returns it. So it is enough to check the call
+ * that ends the loop. */
+pace_status pace_job_new(const pace_options *options, pace_job **job);
+
+/* Leaves the job, whose other workers go on. Accepts NULL. */
+void pace_job_free(pace_job *job);
+
+/* The cause and the remedy, or "". Accepts NULL. */
+const char *pace_job_error(const pace_job *job);
+
+/* As in "n0.1": the node, then the worker's number on it. */
+const char *pace_job_name(const pace_job *job);
+
+uint64_t pace_job_total_steps(const pace_job *job);
+
+/* True on one worker at a time, after the loop too. It can move to another. */
+bool pace_job_is_leader(const pace_job *job);
+
+/* Tells `paceline status` the learning rate of the current step. */
+pace_status pace_job_set_lr(pace_job *job, double lr);
+
+/* Asks for the job to end for everyone, at one step, with a checkpoint. Keep looping until then. */
+pace_status pace_job_stop(pace_job *job);
+
+/* Makes the current or the next wait return PACE_AGAIN. Safe in signal handlers and threads. */
+void pace_job_interrupt(pace_job *job);
+
+/* ---- Segments: what is combined in each step ---- */
+
+typedef enum pace_role {
+    PACE_GRADIENT,        /* The weighted mean over the whole batch. Floats. */
+    PACE_SPARSE_GRADIENT, /* The same, for some rows of the first dimension. */
+    PACE_AVERAGE,         /* The weighted mean over the slots that added to it. Floats. */
+    PACE_MAXIMUM,         /* Integers. */
+} pace_role;
+
+/* Declare every segment before the first step, in the same order on every worker. 16-bit floats
+ * are accumulated and sent as float32. `segment` may be NULL: they are numbered from 0. */
+pace_status pace_segment_add(pace_job *job, const char *name, pace_role role, pace_dtype dtype,
+                             uint32_t dimensions, const uint64_t *shape, uint32_t *segment);
+
+/* ---- State: what is checkpointed and copied to joiners ---- */
+
+typedef enum pace_kind {
+    PACE_DICT,
+    PACE_LIST,
+    PACE_TUPLE,
+    PACE_NONE,
+    PACE_BOOLEAN, /* `data` is a bool. */
+    PACE_INTEGER, /* `data` is an int64_t. */
+    PACE_REAL,    /* `data` is a double. */
+    PACE_TEXT,    /* `data` is UTF-8 that ends in NUL. It is copied, and a load leaves it alone. */
+    PACE_TENSOR,  /* `data` is its elements, in row-major order. */
+    PACE_ALIAS,   /* Another name for an earlier tensor, as for tied weights. */
+} pace_kind;
+
+/* The id of the dict that holds everything. */
+#define PACE_ROOT 0
+
+typedef struct pace_entry {
+    size_t size;
+    uint32_t parent;
+    pace_kind kind;
+    const char *key; /* NULL if its key is `index`, as in a list. */
+    int64_t index;
+    void *data;
+    pace_dtype dtype;
+    uint32_t dimensions;
+    const uint64_t *shape;
+    uint32_t target; /* Of an alias. */
+} pace_entry;
+#define PACE_ENTRY_INIT                                                                            \
+    {                                                                                              \
+        .size = sizeof(pace_entry)                                                                 \
+    }
+
+/* Adds an entry to the state's tree. `id` may be NULL.
+ *
+ * The library keeps `data`. It reads it inside pace_next_step() and pace_next_batch(), and,
+ * without `manual_state`, writes it inside pace_next_step(). So change the state only between the
+ * end of the inner loop and the next step, and in the same way on every worker. */
+pace_status pace_state_add(pace_job *job, const pace_entry *entry, uint32_t *id);
+
+/* Adds a tensor at a path such as "model/fc1.weight", and any dicts that lead to it. A tensor with
+ * the data, type and shape of an earlier one becomes its alias. */
+pace_status pace_state_add_tensor(pace_job *job, const char *path, pace_dtype dtype,
+                                  uint32_t dimensions, const uint64_t *shape, void *data);
+
+/* Forgets every entry but the root, so that the tree can be described anew. */
+pace_status pace_state_clear(pace_job *job);
+
+/* These work from PACE_LOAD_STATE until the next pace_next_step(). Entries are numbered from 1,
+ * each after its parent, and the one past the last is PACE_END. A tensor's `data` is NULL: copy it
+ * out with pace_incoming_read(). */
+pace_status pace_incoming_entry(pace_job *job, uint32_t id, pace_entry *entry);
+pace_status pace_incoming_read(pace_job *job, uint32_t id, void *data);
+
+/* ---- The loop ---- */
+
+typedef struct pace_step {
+    size_t size;
+    uint64_t number; /* From 0. It jumps, forwards or back, when a state is loaded. */
+    uint64_t epoch;
+    uint64_t index; /* In the epoch. */
+    uint64_t seed;  /* For random choices after the inner loop. The same on every worker. */
+    bool ends_epoch;
+    bool replaying; /* Others have computed it already. */
+} pace_step;
+#define PACE_STEP_INIT                                                                             \
+    {                                                                                              \
+        .size = sizeof(pace_step)                                                                  \
+    }
+
+typedef struct pace_batch {
+    size_t size;
+    uint32_t slot;
+    uint32_t count;
+    const uint64_t *indices; /* Of its samples. Valid until the next batch. */
+    uint64_t seed;           /* For its random choices. The same whoever computes it. */
+} pace_batch;
+#define PACE_BATCH_INIT                                                                            \
+    {                                                                                              \
+        .size = sizeof(pace_batch)                                                                 \
+    }
+
+typedef struct pace_result {
+    size_t size;
+    double loss;    /* The weighted mean. NaN if the weight is 0. */
+    double weight;  /* Of the whole batch. */
+    bool discarded; /* The step does not stand: nothing is touched, and a state is loaded next. */
+} pace_result;
+#define PACE_RESULT_INIT                                                                           \
+    {                                                                                              \
+        .size = sizeof(pace_result)                                                                \
+    }
+
+/* Waits for the next step. After PACE_END the state is the job's final one. */
+pace_status pace_next_step(pace_job *job, pace_step *step);
+
+/* Gives this worker's next slot: more come if a peer fails, and none while it is catching up.
+ * After the last it waits for the step's result, and returns PACE_END. */
+pace_status pace_next_batch(pace_job *job, pace_batch *batch);
+
+/* States the batch's mean loss and its weight, usually its count. Call it before adding. In a
+ * further call the loss adds up and the weight, which must be the same, counts once. With a weight
+ * of 0, or no call, the slot counts as done and adds nothing. */
+pace_status pace_backward(pace_job *job, double loss, double weight);
+
+/* Adds the gradient of the batch's mean loss, or a buffer's new value, in the segment's type. */
+pace_status pace_add(pace_job *job, uint32_t segment, const void *data);
+
+/* The same for `count` rows of a sparse segment, in any order and with repeats. */
+pace_status pace_add_rows(pace_job *job, uint32_t segment, size_t count, const uint64_t *rows,
+                          const void *data);
+
+/* These work from the end of the inner loop until the next step. */
+pace_status pace_step_result(pace_job *job, pace_result *result);
+
+/* Writes the segment's combined value. If no slot added to it, a gradient is zeros and a buffer
+ * is left as it is. A sparse gradient is written out whole. `touched` may be NULL. */
+pace_status pace_read(pace_job *job, uint32_t segment, void *data, bool *touched);
+
+/* Sets `*count` to the number of touched rows, and writes the first `capacity`, in rising order. */
+pace_status pace_read_rows(pace_job *job, uint32_t segment, size_t capacity, uint64_t *rows,
+                           void *data, size_t *count);
+
+/* ---- Sums across all workers, outside the loop ----
+ *
+ * A group has fixed ranks, so it does not heal as a job does: when a rank goes, operations that it
+ * had not started fail and name it. Every rank starts the same operations in the same order. */
+
+typedef struct pace_group pace_group;
+typedef struct pace_buffer pace_buffer;
+typedef struct pace_task pace_task;
+
+typedef enum pace_op { PACE_SUM } pace_op;
+
+/* As a time-out. A finite wait also ends on a signal. */
+#define PACE_FOREVER (-1)
+
+/* Sets `*group` on failure too, unless memory has run out. */
+pace_status pace_group_new(pace_group **group);
+
+/* Waits until every worker of the job has made its group. */
+pace_status pace_group_join(pace_group *group, int timeout_ms);
+
+/* Free its tasks and buffers first. Accepts NULL. */
+void pace_group_free(pace_group *group);
+
+const char *pace_group_error(const pace_group *group);
+uint32_t pace_group_rank(const pace_group *group);
+uint32_t pace_group_size(const pace_group *group);
+
+/* Zeroed shared memory, which is summed and sent from where it is. */
+pace_status pace_buffer_new(pace_group *group, size_t bytes, pace_buffer **buffer);
+void *pace_buffer_data(pace_buffer *buffer);
+void pace_buffer_free(pace_buffer *buffer); /* Accepts NULL. */
+
+/* Starts combining the first `count` floats of every rank's buffer, which must not change until
+ * the task is done. Up to 32 tasks may be in flight. */
+pace_status pace_allreduce(pace_group *group, pace_buffer *buffer, size_t count, pace_dtype dtype,
+                           pace_op op, pace_task **task);
+
+/* PACE_AGAIN if it is not done in time. A time-out of 0 only tests it. */
+pace_status pace_task_wait(pace_task *task, int timeout_ms);
+
+/* The result, which is read-only and lives as long as the task. NULL until the task is done. */
+const void *pace_task_data(const pace_task *task);
+
+/* Accepts NULL. An unfinished operation goes on without it. */
+void pace_task_free(pace_task *task);
+
+#pragma GCC visibility pop
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,17 @@
+/* sampler.h: which samples a slot holds. A pure function of the spec, the step and the slot.
+ *
+ * A resumed job must see the samples that it would have seen, so these values never change. */
+#ifndef PACE_SAMPLER_H
+#define PACE_SAMPLER_H
+
+#include "common/spec.h"
+
+/* 0 for a slot past the end of an epoch's short last step. */
+uint32_t sampler_count(const struct spec *spec, uint64_t step, uint32_t slot);
+
+void sampler_fill(const struct spec *spec, uint64_t step, uint32_t slot, uint64_t *indices);
+
+uint64_t sampler_slot_seed(const struct spec *spec, uint64_t step, uint32_t slot);
+uint64_t sampler_step_seed(const struct spec *spec, uint64_t step);
+
+#endif

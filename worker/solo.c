@@ -1,0 +1,67 @@
+#include "worker/solo.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <utlist.h>
+
+enum { ONLY_PLAN = 1 };
+
+static void reply(struct outbox *replies, const struct message *message)
+{
+    outbox_send(replies, TO_WORKER, 0, message);
+}
+
+static void go_on(const struct solo *solo, const struct spec *spec, struct state_name state,
+                  struct outbox *replies)
+{
+    const char *exact = getenv(ENV_EXACT);
+    struct assign assign = {.state = state,
+                            .plan = ONLY_PLAN,
+                            .slots = {0, spec_slots(spec)},
+                            .exact = exact != NULL && strcmp(exact, "1") == 0,
+                            .leader = true};
+    if (solo->stopping || state.step >= spec->total_steps)
+        reply(replies, &(struct message){MSG_END, .end = {END_COMPLETE, .leader = true}});
+    else
+        reply(replies, &(struct message){MSG_ASSIGN, .assign = assign});
+}
+
+static void answer(struct solo *solo, const struct spec *spec, const struct message *message,
+                   struct outbox *replies)
+{
+    if (message->type == MSG_STOP)
+        solo->stopping = true;
+    if (message->type == MSG_PROGRESS)
+        go_on(solo, spec, message->progress.state, replies);
+    if (message->type == MSG_CONTRIBUTE) {
+        struct state_name parent = message->contribute.state;
+        reply(replies,
+              &(struct message){MSG_RESULT, .result = {{parent.step + 1, ONLY_PLAN}, parent},
+                                .data = message->data, .rows = message->rows});
+    }
+}
+
+bool solo_answer(struct solo *solo, struct loop *loop, struct error *error)
+{
+    struct outbox replies = {0};
+    bool ok = true;
+    if (!solo->started)
+        reply(&replies, &(struct message){MSG_LOAD, .load = {.name = {0, ONLY_PLAN}}});
+    solo->started = true;
+    for (struct action *action; (action = outbox_take(&loop->outbox)) != NULL;
+         action_free(action)) {
+        struct message *message = action_message(action, error);
+        ok = ok && message != NULL;
+        if (message != NULL)
+            answer(solo, loop->layout.spec, message, &replies);
+        message_unref(message);
+    }
+    for (struct action *action; (action = outbox_take(&replies)) != NULL; action_free(action)) {
+        struct message *message = action_message(action, error);
+        ok = ok && message != NULL;
+        if (message != NULL)
+            DL_APPEND(loop->inbox, message);
+    }
+    return (ok && !replies.out_of_memory && !loop->outbox.out_of_memory) ||
+           FAIL(error, "out of memory");
+}

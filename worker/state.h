@@ -1,0 +1,54 @@
+/* state.h: the worker's own state, as a tree over the caller's memory, and one that is arriving. */
+#ifndef PACE_STATE_H
+#define PACE_STATE_H
+
+#include "common/snapshot.h"
+
+/* Zeroed when empty. */
+struct state {
+    struct tree tree;
+    void **data; /* For each entry, where its value is. */
+    uint32_t capacity;
+    struct arena *arena;
+};
+
+void state_clear(struct state *state);
+
+/* Copies the entry. Its key and text are not NULL. Returns its id, or 0 on failure. */
+uint32_t state_add(struct state *state, const struct entry *entry, void *data, struct error *error);
+
+/* The child of `parent` with the key of `like`, or 0. */
+uint32_t state_find(const struct state *state, uint32_t parent, const struct entry *like);
+
+/* The tensor with this data, and the type and shape of `like`, or 0. */
+uint32_t state_find_twin(const struct state *state, const struct entry *like, const void *data);
+
+/* Copies one share into a snapshot buffer. `out` holds a reference. */
+bool state_snapshot(struct state *state, uint32_t share, uint32_t shares, struct pool *pool,
+                    struct span *out, struct error *error);
+
+/* Zeroed when empty. */
+struct incoming {
+    struct snapshot shares[MAX_SHARES]; /* Their bytes hold references. */
+    uint32_t shares_count;
+    struct arena *arena;
+};
+
+void incoming_clear(struct incoming *incoming);
+
+/* Takes the next share, from an untrusted snapshot buffer. */
+bool incoming_add(struct incoming *incoming, struct span whole, bool last, struct error *error);
+
+static inline struct tree *incoming_tree(struct incoming *incoming)
+{
+    return &incoming->shares[0].tree;
+}
+
+/* Copies out a tensor, or the one that an alias stands for. */
+void incoming_read(struct incoming *incoming, uint32_t id, void *data);
+
+/* Copies everything into the caller's memory. If the trees differ, names the first difference and
+ * changes nothing. */
+bool state_load(struct state *state, struct incoming *incoming, struct error *error);
+
+#endif

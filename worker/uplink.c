@@ -1,0 +1,118 @@
+#include "worker/uplink.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "common/clock.h"
+#include "common/text.h"
+
+pace_status uplink_init(struct uplink *uplink, struct error *error)
+{
+    *uplink = (struct uplink){.interrupt = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), .pid = getpid()};
+    if (uplink->interrupt >= 0)
+        return PACE_OK;
+    error_set(error, "cannot make an eventfd: %s; raise the limit on open files", strerror(errno));
+    return PACE_NO_MEMORY;
+}
+
+void uplink_clear(struct uplink *uplink)
+{
+    /* A forked child may hold the socket open too. The broker must still see us leave. */
+    if (uplink->channel != NULL)
+        shutdown(channel_fd(uplink->channel), SHUT_RDWR);
+    channel_free(uplink->channel);
+    if (uplink->interrupt >= 0)
+        close(uplink->interrupt);
+}
+
+static int dial(const char *name)
+{
+    struct sockaddr_un address;
+    socklen_t length = channel_address(name, &address);
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    while (fd >= 0 && connect(fd, (struct sockaddr *)&address, length) != 0) {
+        if (errno != EINTR) {
+            close(fd);
+            return -1;
+        }
+    }
+    return fd;
+}
+
+pace_status uplink_connect(struct uplink *uplink, enum link_role role, const struct spec *spec,
+                           struct error *error)
+{
+    const char *name = getenv(ENV_BROKER);
+    const char *token = getenv(ENV_TOKEN);
+    if (!text_is_set(name))
+        return PACE_OK;
+    int fd = dial(name);
+    if (fd < 0 || (uplink->channel = channel_new(fd)) == NULL) {
+        error_set(error,
+                  "cannot reach the node's broker: %s; start this program with `paceline run`, or "
+                  "unset " ENV_BROKER " to run it alone",
+                  strerror(errno));
+        return PACE_DISCONNECTED;
+    }
+    struct outbox outbox = {0};
+    struct message hello = {MSG_HELLO, .hello = {.role = role}};
+    hello.hello.token = token == NULL ? 0 : strtoull(token, NULL, 16);
+    if (spec != NULL)
+        hello.hello.spec = *spec;
+    outbox_send(&outbox, TO_BROKER, 0, &hello);
+    return uplink_send(uplink, &outbox, true, error);
+}
+
+bool uplink_is_forked(const struct uplink *uplink)
+{
+    return getpid() != uplink->pid;
+}
+
+pace_status uplink_send(struct uplink *uplink, struct outbox *outbox, bool flush,
+                        struct error *error)
+{
+    bool ok = !outbox->out_of_memory || FAIL(error, "out of memory while sending a message");
+    for (struct action *action; (action = outbox_take(outbox)) != NULL; action_free(action))
+        ok = ok && channel_send(uplink->channel, action, error);
+    if (!ok)
+        return PACE_NO_MEMORY;
+    return !flush || channel_flush(uplink->channel, false, error) ? PACE_OK : PACE_DISCONNECTED;
+}
+
+pace_status uplink_receive(struct uplink *uplink, struct message **inbox, struct error *error)
+{
+    enum channel_state state = channel_receive(uplink->channel, inbox, error);
+    if (state == CHANNEL_CLOSED)
+        error_set(error, "the node's broker closed the connection; see its output for the cause");
+    return state == CHANNEL_OPEN ? PACE_OK : PACE_DISCONNECTED;
+}
+
+pace_status uplink_wait(struct uplink *uplink, uint64_t deadline_ms, struct message **inbox,
+                        struct error *error)
+{
+    if (!channel_flush(uplink->channel, false, error))
+        return PACE_DISCONNECTED;
+    struct pollfd items[] = {
+        {channel_fd(uplink->channel), POLLIN | (channel_is_blocked(uplink->channel) ? POLLOUT : 0),
+         0},
+        {uplink->interrupt, POLLIN, 0},
+    };
+    int ready = poll(items, COUNT_OF(items), clock_timeout(deadline_ms));
+    eventfd_t count;
+    if (ready <= 0)
+        return deadline_ms == NEVER ? PACE_OK : PACE_AGAIN;
+    if (items[1].revents != 0 && eventfd_read(uplink->interrupt, &count) == 0)
+        return PACE_AGAIN;
+    return uplink_receive(uplink, inbox, error);
+}
+
+void uplink_interrupt(struct uplink *uplink)
+{
+    int saved = errno;
+    eventfd_write(uplink->interrupt, 1);
+    errno = saved;
+}

@@ -1,0 +1,41 @@
+/* uplink.h: a handle's connection to the node's broker, and the only place where it waits. */
+#ifndef PACE_UPLINK_H
+#define PACE_UPLINK_H
+
+#include <sys/types.h>
+
+#include "common/channel.h"
+#include "worker/paceline.h"
+
+struct uplink {
+    struct channel *channel; /* NULL when the program runs alone. */
+    int interrupt;           /* An eventfd. */
+    pid_t pid;
+};
+
+/* Call uplink_clear() on failure too. */
+pace_status uplink_init(struct uplink *uplink, struct error *error);
+void uplink_clear(struct uplink *uplink);
+
+/* Says hello to the broker that started this process, if one did. `spec` may be NULL. */
+pace_status uplink_connect(struct uplink *uplink, enum link_role role, const struct spec *spec,
+                           struct error *error);
+
+bool uplink_is_forked(const struct uplink *uplink);
+
+/* Empties the outbox into the channel, and with `flush` writes it. */
+pace_status uplink_send(struct uplink *uplink, struct outbox *outbox, bool flush,
+                        struct error *error);
+
+/* Appends what has arrived to `inbox`, without waiting. */
+pace_status uplink_receive(struct uplink *uplink, struct message **inbox, struct error *error);
+
+/* Sleeps until something arrives. PACE_AGAIN at the deadline, on uplink_interrupt(), and on a
+ * signal unless the deadline is NEVER. */
+pace_status uplink_wait(struct uplink *uplink, uint64_t deadline_ms, struct message **inbox,
+                        struct error *error);
+
+/* Async-signal-safe. */
+void uplink_interrupt(struct uplink *uplink);
+
+#endif
