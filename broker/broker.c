@@ -1,0 +1,361 @@
+/* Routing events, and following the coordinator through freezes and plans. */
+#include <math.h>
+#include <stdlib.h>
+#include <utlist.h>
+
+#include "broker/core.h"
+#include "common/must.h"
+#include "common/process.h"
+
+#define MAX_NEWER_BYTES (256 * MIB)
+
+enum {
+    TRIM_MS = 5000,
+    REDIAL_MS = 5000,
+    /* How long a drain waits to be dismissed, and an ended job for a coordinator that has gone. */
+    DRAIN_MS = 60000,
+    FAREWELL_MS = 10000,
+    NEWER_MESSAGE_COST = 16 * 1024,
+};
+
+static const struct guide no_guide;
+static const struct plan no_plan;
+
+struct broker *broker_new(const struct broker_config *config, struct outbox *outbox)
+{
+    struct broker *broker = must_alloc(1, sizeof *broker);
+    broker->config = *config;
+    broker->outbox = outbox;
+    broker->results.shared = config->shared_memory;
+    broker->guide = &no_guide;
+    broker->plan = &no_plan;
+    broker->links = (struct links){.outbox = outbox, .self.sender = config->incarnation};
+    broker->progress = (struct progress){.loss = NAN, .lr = NAN};
+    broker->leave_at_ms = NEVER;
+    broker->name_taken_since_ms = NEVER;
+    broker->heard_at_ms = NEVER;
+    for (uint32_t i = 0; i < config->workers; i++)
+        *APPEND(broker, workers) =
+            (struct worker){.name = must_format("%s.%u", config->name, i), .index = i};
+    return broker;
+}
+
+void broker_free(struct broker *broker)
+{
+    EACH (worker, broker, workers) {
+        message_unref(worker->trainee.hello);
+        free(worker->process.error);
+        free(worker->name);
+    }
+    free(broker->workers);
+    report_forget_notes(broker, NEVER);
+    group_free(broker->steps);
+    group_free(broker->world.group);
+    log_clear(&broker->log);
+    state_copy_clear(&broker->copy);
+    catch_up_clear(&broker->catch_up);
+    saves_clear(&broker->service);
+    messages_clear(&broker->from_newer_plans);
+    links_clear(&broker->links);
+    message_unref(broker->guide_message);
+    message_unref(broker->plan_message);
+    pool_clear(&broker->results);
+    pool_clear(&broker->scratch);
+    free(broker);
+}
+
+bool broker_is_exact(const struct broker *broker)
+{
+    return broker->guide->exact;
+}
+
+bool broker_is_due(struct broker *broker, uint64_t at_ms)
+{
+    if (at_ms > broker->now_ms)
+        broker->wake_at_ms = min_u64(broker->wake_at_ms, at_ms);
+    return at_ms <= broker->now_ms;
+}
+
+bool broker_is_frozen(const struct broker *broker)
+{
+    return broker->frozen > broker->plan->number;
+}
+
+void broker_fail(struct broker *broker, const char *reason)
+{
+    if (!broker->failed)
+        outbox_do(broker->outbox, DO_SAY, 0, reason);
+    broker->failed = true;
+    broker->leave_at_ms = 0;
+}
+
+void broker_tell(struct broker *broker, const struct worker *worker, enum link_role role,
+                 const struct message *message)
+{
+    outbox_send(broker->outbox, TO_WORKER, worker_link(worker->index, role), message);
+}
+
+struct exchange_seams broker_seams(struct broker *broker)
+{
+    return (struct exchange_seams){&broker->links, &broker->results, &broker->scratch,
+                                   broker->config.summer};
+}
+
+const struct plan_worker *broker_planned(const struct broker *broker, const struct worker *worker)
+{
+    const struct plan_node *node = plan_find_node(broker->plan, broker->config.incarnation);
+    if (node == NULL || !worker->trainee.admitted ||
+        node->workers[worker->index].start != worker->start)
+        return NULL;
+    return &node->workers[worker->index];
+}
+
+static struct group *group_by_id(const struct broker *broker, uint64_t id)
+{
+    if (id == STEP_GROUP(broker->plan->number))
+        return broker->steps;
+    return id == WORLD_GROUP(broker->world.generation) ? broker->world.group : NULL;
+}
+
+static void keep_for_newer_plan(struct broker *broker, struct message *message)
+{
+    /* Beyond the bound it is simply lost, and so sent again. */
+    if (broker->newer_bytes > MAX_NEWER_BYTES)
+        return;
+    broker->newer_bytes += NEWER_MESSAGE_COST + message->data.size;
+    message_ref(message);
+    DL_APPEND(broker->from_newer_plans, message);
+}
+
+static void on_peer_message(struct broker *broker, struct message *message)
+{
+    const struct envelope *envelope = &message->envelope;
+    if (envelope->epoch != broker->links.self.epoch || envelope->plan < broker->plan->number)
+        return;
+    if (envelope->plan > broker->plan->number) {
+        keep_for_newer_plan(broker, message);
+        return;
+    }
+    struct link *link = links_find(&broker->links, envelope->sender);
+    if (link == NULL)
+        return;
+    if (link_receive(link, message)) {
+        if (broker->steps != NULL)
+            group_rewind(broker->steps, link->peer);
+        if (broker->world.group != NULL)
+            group_rewind(broker->world.group, link->peer);
+    }
+    struct group *group = NULL;
+    if (message->type == MSG_PART || message->type == MSG_SUM)
+        group = group_by_id(broker, message->part.group);
+    /* A node that cannot go on with steps leaves, and the plan changes. */
+    if (message->type == MSG_ABANDON && message->abandon.group % 2 == 1)
+        group = group_by_id(broker, message->abandon.group);
+    if (group != NULL)
+        group_receive(group, message);
+    if (message->type == MSG_FETCH)
+        donor_on_fetch(broker, link, &message->fetch);
+    if (message->type == MSG_PIECE)
+        catch_up_on_piece(broker, message);
+}
+
+/* No sum outlives its plan. */
+static void freeze(struct broker *broker, uint32_t number)
+{
+    broker->frozen = number;
+    group_free(broker->steps);
+    broker->steps = NULL;
+    report_soon(broker);
+}
+
+static void on_plan(struct broker *broker, struct message *message)
+{
+    const struct plan *plan = &message->plan;
+    const struct plan_node *self = plan_find_node(plan, broker->config.incarnation);
+    /* A plan rests on what we said when we froze for it. */
+    if (plan->number != broker->frozen || !broker_is_frozen(broker) || !plan_is_valid(plan) ||
+        self == NULL || self->workers_count != broker->workers_count)
+        return;
+    links_follow(&broker->links, plan);
+    message_unref(broker->plan_message);
+    broker->plan_message = message_ref(message);
+    broker->plan = plan;
+    broker->wants_stop |= plan->stopping;
+    steps_on_plan(broker);
+    collective_on_plan(broker);
+    report_soon(broker);
+
+    struct message *kept = broker->from_newer_plans;
+    broker->from_newer_plans = NULL;
+    broker->newer_bytes = 0;
+    while (kept != NULL) {
+        struct message *first = kept;
+        DL_DELETE(kept, first);
+        on_peer_message(broker, first);
+        message_unref(first);
+    }
+}
+
+static void on_name_taken(struct broker *broker)
+{
+    /* The other node may have died a moment ago, which the coordinator will soon see. */
+    broker->name_taken_since_ms = min_u64(broker->name_taken_since_ms, broker->now_ms);
+    if (broker->now_ms - broker->name_taken_since_ms > SILENCE_MS + 10 * HEARTBEAT_MS)
+        broker_fail(broker, "the job has another node of this name; choose one with --name");
+}
+
+static void on_guide(struct broker *broker, struct message *message)
+{
+    const struct guide *guide = &message->guide;
+    if (guide->name_taken) {
+        on_name_taken(broker);
+        return;
+    }
+    if (guide->answers < broker->guide->answers)
+        return;
+    message_unref(broker->guide_message);
+    broker->guide_message = message_ref(message);
+    broker->guide = guide;
+    broker->name_taken_since_ms = NEVER;
+    report_forget_notes(broker, guide->notes_taken);
+    if (guide->freeze > broker->frozen)
+        freeze(broker, guide->freeze);
+    if (guide->dismissed)
+        broker->leave_at_ms = 0;
+}
+
+static void on_coord_message(struct broker *broker, struct message *message)
+{
+    if (broker->links.self.epoch == 0)
+        broker->links.self.epoch = message->envelope.epoch;
+    if (message->envelope.epoch != broker->links.self.epoch) {
+        broker_fail(broker,
+                    "the coordinator now runs another job; start this node again to join it");
+        return;
+    }
+    broker->heard_at_ms = broker->now_ms;
+    broker->said_waiting = false;
+    if (message->type == MSG_GUIDE)
+        on_guide(broker, message);
+    if (message->type == MSG_PLAN)
+        on_plan(broker, message);
+    if (message->type == MSG_REFUSAL)
+        steps_on_refusal(broker, &message->refusal);
+    if (message->type == MSG_SEAL)
+        saves_on_seal(broker, message);
+}
+
+static void on_worker_event(struct broker *broker, const struct broker_event *event)
+{
+    struct worker *worker = &broker->workers[event->worker];
+    bool job = event->role == LINK_JOB;
+    if (event->kind == ON_WORKER_MESSAGE)
+        (job ? steps_on_message : collective_on_message)(broker, worker, event->message);
+    if (event->kind == ON_LINK_CLOSED)
+        (job ? steps_detach : collective_detach)(broker, worker);
+    if (event->kind == ON_WORKER_EXITED)
+        roster_on_exit(broker, worker, event);
+    if (event->kind == ON_WORKER_STARTED) {
+        worker->process.pid = event->pid;
+        report_soon(broker);
+    }
+}
+
+static void on_drain(struct broker *broker)
+{
+    bool nothing_to_hand_on =
+        broker->draining || broker->plan->base.plan == 0 || job_has_ended(broker->plan->outcome);
+    broker->leave_at_ms =
+        min_u64(broker->leave_at_ms, nothing_to_hand_on ? 0 : broker->now_ms + DRAIN_MS);
+    broker->draining = true;
+    report_soon(broker);
+}
+
+static void watch_coordinator(struct broker *broker)
+{
+    broker->heard_at_ms = min_u64(broker->heard_at_ms, broker->now_ms);
+    if (broker->now_ms - broker->heard_at_ms < SILENCE_MS)
+        return;
+    if (!broker->said_waiting)
+        outbox_do(broker->outbox, DO_SAY, 0,
+                  broker->guide_message == NULL
+                      ? "waiting for the coordinator to appear"
+                      : "the coordinator is silent; steps go on, and faults wait for its return");
+    broker->said_waiting = true;
+    if (broker->now_ms >= broker->redial_at_ms) {
+        outbox_do(broker->outbox, DO_REDIAL, 0, NULL);
+        broker->redial_at_ms = broker->now_ms + REDIAL_MS;
+    }
+}
+
+static void exit_when_done(struct broker *broker)
+{
+    EACH (worker, broker, workers)
+        if (worker->process.running)
+            return;
+    bool abandoned =
+        job_has_ended(broker->plan->outcome) && broker->now_ms - broker->heard_at_ms > FAREWELL_MS;
+    if (!abandoned && broker->now_ms < broker->leave_at_ms)
+        return;
+    broker->exited = true;
+    report_send(broker);
+    bool job_failed = broker->plan->outcome == JOB_FAILED;
+    outbox_do(broker->outbox, DO_EXIT, job_failed || broker->failed ? EXIT_FAILED : 0,
+              job_failed ? broker->plan->reason : NULL);
+}
+
+static void advance(struct broker *broker)
+{
+    roster_advance(broker);
+    steps_advance(broker);
+    catch_up_advance(broker);
+    donor_advance(broker);
+    saves_advance(broker);
+    collective_advance(broker);
+    broker->wake_at_ms = min_u64(broker->wake_at_ms, links_advance(&broker->links, broker->now_ms));
+    if (broker->now_ms >= broker->trim_at_ms) {
+        pool_trim(&broker->results);
+        pool_trim(&broker->scratch);
+        broker->trim_at_ms = broker->now_ms + TRIM_MS;
+    }
+    watch_coordinator(broker);
+    exit_when_done(broker);
+    if (!broker->exited && broker->now_ms >= broker->report_at_ms)
+        report_send(broker);
+}
+
+uint64_t broker_step(struct broker *broker, const struct broker_event *event)
+{
+    if (broker->exited)
+        return NEVER;
+    broker->now_ms = event->now_ms;
+    broker->wake_at_ms = NEVER;
+    switch (event->kind) {
+    case ON_TIME:
+        break;
+    case ON_COORD_MESSAGE:
+        on_coord_message(broker, event->message);
+        break;
+    case ON_PEER_MESSAGE:
+        on_peer_message(broker, event->message);
+        break;
+    case ON_WORKER_MESSAGE:
+    case ON_LINK_CLOSED:
+    case ON_WORKER_STARTED:
+    case ON_WORKER_EXITED:
+        on_worker_event(broker, event);
+        break;
+    case ON_SERVICE_MESSAGE:
+    case ON_SERVICE_STARTED:
+    case ON_SERVICE_EXITED:
+        saves_on_service(broker, event);
+        break;
+    case ON_DRAIN:
+        on_drain(broker);
+        break;
+    }
+    advance(broker);
+    if (broker->outbox->out_of_memory)
+        out_of_memory();
+    return min_u64(broker->wake_at_ms, broker->report_at_ms);
+}

@@ -1,0 +1,63 @@
+/* broker.h: a node's decisions, as a state machine: events in, actions out.
+ *
+ * It has no socket, clock, thread or file, so equal histories give equal actions. */
+#ifndef PACE_BROKER_H
+#define PACE_BROKER_H
+
+#include "common/outbox.h"
+
+struct broker_config {
+    const char *name, *address; /* Borrowed. The address is the one that peers dial. */
+    uint64_t incarnation;
+    uint32_t pid;
+    uint32_t workers;
+    bool shared_memory; /* False where no other process maps its buffers. */
+    struct summer *summer;
+};
+
+enum broker_event_kind {
+    ON_TIME,
+    ON_COORD_MESSAGE,
+    ON_PEER_MESSAGE,
+    ON_WORKER_MESSAGE, /* The first on each link is its HELLO. */
+    ON_LINK_CLOSED,
+    ON_WORKER_STARTED,
+    ON_WORKER_EXITED, /* After its links have closed. */
+    ON_SERVICE_MESSAGE,
+    ON_SERVICE_STARTED,
+    ON_SERVICE_EXITED,
+    ON_DRAIN,
+};
+
+enum exit_kind {
+    EXIT_CLEAN,
+    EXIT_KILLED, /* From outside. */
+    EXIT_OWN_ERROR,
+    EXIT_CANNOT_START,
+};
+
+struct broker_event {
+    enum broker_event_kind kind;
+    uint64_t now_ms;
+    struct message *message; /* Borrowed. The broker may take a reference. */
+    uint32_t worker;
+    enum link_role role;
+    uint32_t pid;
+    enum exit_kind exit;
+    const char *how;        /* As in "exited with status 3". */
+    const char *last_words; /* The end of its standard error. */
+};
+
+struct broker;
+
+/* Every action goes to `outbox`. */
+struct broker *broker_new(const struct broker_config *config, struct outbox *outbox);
+void broker_free(struct broker *broker);
+
+/* Returns the time by which it wants the next event. */
+uint64_t broker_step(struct broker *broker, const struct broker_event *event);
+
+/* Whether the job is in exact mode. It is known before any worker is started. */
+bool broker_is_exact(const struct broker *broker);
+
+#endif

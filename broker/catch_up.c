@@ -1,0 +1,197 @@
+/* Getting what a worker that is behind needs and this node lacks. Missing results come from a
+ * peer's log. If none reaches back far enough, a copy of the state comes from the base checkpoint,
+ * from a worker here or from a peer, while the log keeps the results that follow it. */
+#include "broker/core.h"
+
+/* After every peer has refused. */
+enum { SEARCH_PAUSE_MS = 100 };
+
+void catch_up_clear(struct catch_up *catch_up)
+{
+    transfer_reset(&catch_up->result.transfer);
+    transfer_reset(&catch_up->state.transfer);
+    state_copy_clear(&catch_up->partial);
+}
+
+void catch_up_on_piece(struct broker *broker, const struct message *message)
+{
+    struct transfer *transfers[] = {&broker->catch_up.result.transfer,
+                                    &broker->catch_up.state.transfer};
+    for (size_t i = 0; i < COUNT_OF(transfers); i++) {
+        transfer_receive(transfers[i], message, &broker->results, broker->now_ms);
+        if (transfers[i]->state == TRANSFER_FAILED)
+            broker_fail(broker, transfers[i]->error.text);
+    }
+    struct transfer *result = transfers[0];
+    if (result->state == TRANSFER_DONE) {
+        /* The answer to a freeze must stay true, so nothing is dropped here. */
+        if (lineage_holds(&broker->plan->lineage, result->first.name))
+            log_add(&broker->log, (struct result){result->first.name, result->first.parent},
+                    transfer_data(result), transfer_rows(result));
+        transfer_reset(result);
+        broker->catch_up.result.refusals = 0;
+    }
+    struct transfer *state = transfers[1];
+    if (state->state == TRANSFER_DONE && state->fetch.kind == BLOB_STATE) {
+        donor_keep(broker, state->first.name, transfer_data(state));
+        transfer_reset(state);
+    }
+}
+
+static void start(struct broker *broker, struct search *search, uint64_t peer, struct fetch fetch)
+{
+    fetch.ticket = broker->config.incarnation + ++broker->catch_up.tickets * 0x9e3779b97f4a7c15U;
+    transfer_start(&search->transfer, peer, fetch, broker->now_ms);
+}
+
+static bool may_start(struct broker *broker, const struct search *search)
+{
+    return search->transfer.state == TRANSFER_IDLE && broker_is_due(broker, search->resume_at_ms);
+}
+
+static void pause_search(struct broker *broker, struct search *search)
+{
+    search->refusals = 0;
+    search->resume_at_ms = broker->now_ms + SEARCH_PAUSE_MS;
+    broker_is_due(broker, search->resume_at_ms);
+}
+
+/* Asks the next peer that may have it. False when each has refused. */
+static bool ask_around(struct broker *broker, struct search *search, struct fetch fetch)
+{
+    const struct plan *plan = broker->plan;
+    if (!may_start(broker, search))
+        return true;
+    for (; search->refusals < plan->nodes_count; search->refusals++, search->turn++) {
+        const struct plan_node *node = &plan->nodes[search->turn % plan->nodes_count];
+        if (node->incarnation != broker->config.incarnation &&
+            (fetch.kind == BLOB_RESULT ? node->workers_count > 0 : node->has_state)) {
+            start(broker, search, node->incarnation, fetch);
+            return true;
+        }
+    }
+    pause_search(broker, search);
+    return false;
+}
+
+static bool lacks_next_result(const struct broker *broker, const struct trainee *trainee)
+{
+    return trainee->admitted && !trainee->ended && trainee->holds.plan != 0 &&
+           trainee->holds.step < broker->head &&
+           log_find(&broker->log, trainee->holds.step + 1) == NULL;
+}
+
+static void seek_result(struct broker *broker)
+{
+    /* The most advanced goes first: it may be the only way to reach the base. */
+    const struct trainee *best = NULL;
+    EACH (worker, broker, workers)
+        if (lacks_next_result(broker, &worker->trainee) &&
+            (best == NULL || worker->trainee.holds.step > best->holds.step))
+            best = &worker->trainee;
+    if (best == NULL) {
+        transfer_reset(&broker->catch_up.result.transfer);
+        broker->catch_up.result.refusals = 0;
+        return;
+    }
+    struct fetch fetch = {.kind = BLOB_RESULT};
+    fetch.share.save.state = lineage_at(&broker->plan->lineage, best->holds.step + 1);
+    if (ask_around(broker, &broker->catch_up.result, fetch))
+        return;
+    EACH (worker, broker, workers) {
+        if (lacks_next_result(broker, &worker->trainee) && !worker->trainee.stranded) {
+            worker->trainee.stranded = true;
+            worker->trainee.needs_from = broker->head;
+            broker->wake_at_ms = broker->now_ms;
+        }
+    }
+}
+
+/* The share if it is at hand. Otherwise sees to it that it is on its way. */
+static struct span obtain_share(struct broker *broker, struct share_id id, uint64_t holder)
+{
+    struct search *search = &broker->catch_up.state;
+    struct transfer *transfer = &search->transfer;
+    if (holder == broker->config.incarnation)
+        return span_ref(saves_read(broker, id).data);
+    if (transfer->fetch.kind != BLOB_SHARE || !shares_equal(transfer->fetch.share, id))
+        transfer_reset(transfer);
+    if (transfer->state == TRANSFER_DONE) {
+        struct span share = span_ref(transfer_data(transfer));
+        transfer_reset(transfer);
+        return share;
+    }
+    if (search->refusals > 0)
+        pause_search(broker, search);
+    else if (may_start(broker, search))
+        start(broker, search, holder, (struct fetch){.kind = BLOB_SHARE, .share = id});
+    return (struct span){0};
+}
+
+static void load_checkpoint(struct broker *broker)
+{
+    const struct source *source = &broker->plan->source;
+    struct state_copy *partial = &broker->catch_up.partial;
+    if (!saves_equal(broker->catch_up.loading, source->id))
+        state_copy_clear(partial);
+    broker->catch_up.loading = source->id;
+    while (partial->shares_count < source->holders_count) {
+        struct share_id id = {source->id, partial->shares_count, source->holders_count};
+        struct span share = obtain_share(broker, id, source->holders[id.share]);
+        if (share.buffer == NULL)
+            return;
+        partial->shares[partial->shares_count++] = share;
+    }
+    state_copy_clear(&broker->copy);
+    broker->copy = *partial;
+    broker->copy.name = source->id.state;
+    broker->copy.used_at_ms = broker->now_ms;
+    *partial = (struct state_copy){0};
+    broker->wake_at_ms = broker->now_ms;
+}
+
+static void seek_state(struct broker *broker)
+{
+    const struct plan *plan = broker->plan;
+    struct search *search = &broker->catch_up.state;
+    uint64_t from = NEVER;
+    EACH (worker, broker, workers)
+        if (steps_needs_state(worker))
+            from = min_u64(from, worker->trainee.needs_from);
+    if (from != NEVER && plan->source.holders_count > 0 && broker->head == plan->base.step) {
+        load_checkpoint(broker);
+        return;
+    }
+    state_copy_clear(&broker->catch_up.partial);
+    if (from == NEVER || search->transfer.fetch.kind == BLOB_SHARE)
+        transfer_reset(&search->transfer);
+    if (from == NEVER || donor_order_copy(broker, from))
+        return;
+    struct fetch fetch = {.kind = BLOB_STATE};
+    fetch.share.save.state.step = from;
+    ask_around(broker, search, fetch);
+}
+
+static void count_refusal(struct search *search)
+{
+    if (search->transfer.state != TRANSFER_REFUSED)
+        return;
+    transfer_reset(&search->transfer);
+    search->turn++;
+    search->refusals++;
+}
+
+void catch_up_advance(struct broker *broker)
+{
+    struct search *searches[] = {&broker->catch_up.result, &broker->catch_up.state};
+    if (broker_is_frozen(broker) || broker->plan->base.plan == 0)
+        return;
+    count_refusal(searches[0]);
+    count_refusal(searches[1]);
+    seek_result(broker);
+    seek_state(broker);
+    for (size_t i = 0; i < COUNT_OF(searches); i++)
+        broker->wake_at_ms =
+            min_u64(broker->wake_at_ms,
+                    transfer_advance(&searches[i]->transfer, &broker->links, broker->now_ms));
+}

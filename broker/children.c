@@ -1,0 +1,470 @@
+#include "broker/children.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+#include <utlist.h>
+
+#include "broker/keeper.h"
+#include "broker/threads.h"
+#include "common/channel.h"
+#include "common/clock.h"
+#include "common/folder.h"
+#include "common/must.h"
+
+enum {
+    /* Connections that have not yet said who they are, beyond those of our own workers. */
+    SPARE_CALLERS = 8,
+    SERVICE_FAREWELL_MS = 10000,
+    KEEPER_FAREWELL_MS = 12000,
+};
+
+struct child {
+    pid_t keeper;
+    int fd; /* To the keeper, or -1. */
+    int start_error;
+    uint64_t token;
+    struct channel *links[LINK_ROLES];
+    bool broken[LINK_ROLES];
+};
+
+struct children {
+    const struct node_options *options;
+    struct event_sink sink;
+    char socket_name[40];
+    int listener;
+    struct channel **callers;
+    uint32_t callers_count, next_caller;
+    struct child *workers;
+    uint32_t workers_count;
+    pid_t service_pid;
+    struct channel *service;
+    bool service_is_new, service_failed;
+    struct error error;
+};
+
+static void emit(const struct children *children, struct broker_event event)
+{
+    children->sink.take(children->sink.context, &event);
+}
+
+struct children *children_new(const struct node_options *options, struct event_sink sink,
+                              struct error *error)
+{
+    struct children *children = must_alloc(1, sizeof *children);
+    struct sockaddr_un address;
+    children->options = options;
+    children->sink = sink;
+    children->callers_count = options->workers * LINK_ROLES + SPARE_CALLERS;
+    children->callers = must_alloc(children->callers_count, sizeof(struct channel *));
+    for (uint32_t i = 0; i < options->workers; i++)
+        APPEND(children, workers)->fd = -1;
+    snprintf(children->socket_name, sizeof children->socket_name, "paceline-%016" PRIx64,
+             random_id());
+    socklen_t length = channel_address(children->socket_name, &address);
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    children->listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (children->listener >= 0 &&
+        bind(children->listener, (struct sockaddr *)&address, length) == 0 &&
+        listen(children->listener, (int)children->callers_count) == 0)
+        return children;
+    error_set(error, "cannot make a socket for the workers: %s", strerror(errno));
+    children_free(children);
+    return NULL;
+}
+
+static void wait_for_exit(pid_t pid, uint64_t deadline_ms)
+{
+    sigset_t child;
+    sigemptyset(&child);
+    sigaddset(&child, SIGCHLD);
+    while (pid > 0 && waitpid(pid, NULL, WNOHANG) == 0 && clock_now_ms() < deadline_ms)
+        sigtimedwait(&child, NULL, &(struct timespec){.tv_nsec = 50000000});
+}
+
+void children_free(struct children *children)
+{
+    uint64_t now = clock_now_ms();
+    if (children->service != NULL)
+        shutdown(channel_fd(children->service), SHUT_WR);
+    EACH (child, children, workers) {
+        if (child->fd >= 0)
+            close(child->fd);
+        channel_free(child->links[LINK_JOB]);
+        channel_free(child->links[LINK_GROUP]);
+    }
+    EACH (child, children, workers)
+        wait_for_exit(child->keeper, now + KEEPER_FAREWELL_MS);
+    wait_for_exit(children->service_pid, now + SERVICE_FAREWELL_MS);
+    end_descendants();
+    channel_free(children->service);
+    EACH (caller, children, callers)
+        channel_free(*caller);
+    if (children->listener >= 0)
+        close(children->listener);
+    free(children->callers);
+    free(children->workers);
+    free(children);
+}
+
+/* Returns our end of a socket to the new process, or -1 with errno set. */
+static int spawn_with_socket(struct children *children, struct spawn spawn, int type, pid_t *pid)
+{
+    int ends[2];
+    if (socketpair(AF_UNIX, type | SOCK_CLOEXEC, 0, ends) != 0)
+        return -1;
+    spawn.parent = ends[1];
+    *pid = spawn_self(&spawn, &children->error);
+    close(ends[1]);
+    if (*pid > 0)
+        return ends[0];
+    close(ends[0]);
+    errno = EAGAIN;
+    return -1;
+}
+
+static void add_default(struct strings *variables, const char *name, unsigned value)
+{
+    if (getenv(name) == NULL)
+        strings_add(variables, "%s=%u", name, value);
+}
+
+static void start_worker(struct children *children, uint32_t index, bool exact)
+{
+    const struct node_options *options = children->options;
+    struct child *child = &children->workers[index];
+    struct strings arguments = {0};
+    struct strings variables = {0};
+    child->token = random_id();
+    strings_add(&arguments, KEEPER_COMMAND);
+    strings_add(&arguments, "%s.%u", options->name, index);
+    strings_add(&arguments, "%s/" LOGS_FOLDER "/%s.%u.log", options->dir, options->name, index);
+    strings_add_all(&arguments, options->program);
+    strings_add(&variables, ENV_BROKER "=%s", children->socket_name);
+    strings_add(&variables, ENV_TOKEN "=%" PRIx64, child->token);
+    strings_add(&variables, ENV_WORKER "=%s.%u", options->name, index);
+    /* The number of threads changes the bits, so in exact mode it must not follow the layout. */
+    unsigned threads = exact ? 1 : (unsigned)max_u64(1, usable_cores() / options->machine_workers);
+    add_default(&variables, "OMP_NUM_THREADS", threads);
+    add_default(&variables, "PYTHONUNBUFFERED", 1);
+    child->fd = spawn_with_socket(children,
+                                  (struct spawn){.arguments = &arguments, .variables = &variables},
+                                  SOCK_SEQPACKET, &child->keeper);
+    child->start_error = child->fd < 0 ? errno : 0;
+    strings_clear(&arguments);
+    strings_clear(&variables);
+}
+
+static void start_service(struct children *children)
+{
+    struct strings arguments = {0};
+    strings_add(&arguments, SERVICE_COMMAND);
+    strings_add(&arguments, "%s", children->options->dir);
+    strings_add_all(&arguments, children->options->also_hold.items);
+    int fd = spawn_with_socket(children,
+                               (struct spawn){.arguments = &arguments, .dies_with_parent = true},
+                               SOCK_STREAM, &children->service_pid);
+    children->service = fd < 0 ? NULL : must(channel_new(fd));
+    children->service_is_new = fd >= 0;
+    children->service_failed = fd < 0;
+    strings_clear(&arguments);
+}
+
+static void signal_worker(const struct child *child, uint8_t number)
+{
+    if (child->fd >= 0)
+        send(child->fd, &number, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+static void break_link(struct children *children, struct child *child, enum link_role role)
+{
+    if (!child->broken[role])
+        say("%s.%td: %s", children->options->name, child - children->workers, children->error.text);
+    child->broken[role] = true;
+}
+
+void children_act(struct children *children, const struct action *action, bool exact)
+{
+    if (action->kind == TO_WORKER) {
+        struct child *child = &children->workers[action->target / LINK_ROLES];
+        enum link_role role = action->target % LINK_ROLES;
+        if (child->links[role] != NULL &&
+            !channel_send(child->links[role], action, &children->error))
+            break_link(children, child, role);
+    }
+    if (action->kind == TO_SERVICE && children->service != NULL &&
+        !channel_send(children->service, action, &children->error))
+        children->service_failed = true;
+    if (action->kind == DO_START_WORKER)
+        start_worker(children, (uint32_t)action->target, exact);
+    if (action->kind == DO_TERMINATE_WORKER || action->kind == DO_KILL_WORKER)
+        signal_worker(&children->workers[action->target],
+                      action->kind == DO_KILL_WORKER ? SIGKILL : SIGTERM);
+    if (action->kind == DO_START_SERVICE)
+        start_service(children);
+}
+
+void children_flush(struct children *children, bool eager)
+{
+    EACH (child, children, workers)
+        for (int role = 0; role < LINK_ROLES; role++)
+            if (child->links[role] != NULL &&
+                !channel_flush(child->links[role], eager, &children->error))
+                break_link(children, child, role);
+    if (children->service != NULL && !channel_flush(children->service, eager, &children->error))
+        children->service_failed = true;
+}
+
+size_t children_max_poll_items(const struct children *children)
+{
+    return 2 + children->callers_count + (size_t)children->workers_count * (1 + LINK_ROLES);
+}
+
+static size_t add_channel(zmq_pollitem_t *item, const struct channel *channel)
+{
+    if (channel == NULL)
+        return 0;
+    *item =
+        (zmq_pollitem_t){.fd = channel_fd(channel),
+                         .events = ZMQ_POLLIN | (channel_is_blocked(channel) ? ZMQ_POLLOUT : 0)};
+    return 1;
+}
+
+size_t children_poll_items(struct children *children, zmq_pollitem_t *items, bool *pending)
+{
+    size_t count = 0;
+    *pending = children->service_is_new || children->service_failed;
+    items[count++] = (zmq_pollitem_t){.fd = children->listener, .events = ZMQ_POLLIN};
+    count += add_channel(&items[count], children->service);
+    EACH (caller, children, callers)
+        count += add_channel(&items[count], *caller);
+    EACH (child, children, workers) {
+        *pending |= child->start_error != 0 || child->broken[LINK_JOB] || child->broken[LINK_GROUP];
+        count += add_channel(&items[count], child->links[LINK_JOB]);
+        count += add_channel(&items[count], child->links[LINK_GROUP]);
+        if (child->fd >= 0)
+            items[count++] = (zmq_pollitem_t){.fd = child->fd, .events = ZMQ_POLLIN};
+    }
+    return count;
+}
+
+struct readiness {
+    const zmq_pollitem_t *items;
+    size_t count;
+};
+
+static bool is_readable(struct readiness ready, int fd)
+{
+    for (size_t i = 0; i < ready.count; i++)
+        if (ready.items[i].fd == fd)
+            return (ready.items[i].revents & (ZMQ_POLLIN | ZMQ_POLLERR)) != 0;
+    return false;
+}
+
+static void emit_all(const struct children *children, struct message **list,
+                     struct broker_event event)
+{
+    while (*list != NULL) {
+        event.message = *list;
+        DL_DELETE(*list, event.message);
+        emit(children, event);
+        message_unref(event.message);
+    }
+}
+
+static struct broker_event link_event(const struct children *children, const struct child *child,
+                                      enum link_role role, enum broker_event_kind kind)
+{
+    return (struct broker_event){kind, .worker = (uint32_t)(child - children->workers),
+                                 .role = role};
+}
+
+static void close_link(struct children *children, struct child *child, enum link_role role)
+{
+    child->broken[role] = false;
+    if (child->links[role] == NULL)
+        return;
+    channel_free(child->links[role]);
+    child->links[role] = NULL;
+    emit(children, link_event(children, child, role, ON_LINK_CLOSED));
+}
+
+static void read_link(struct children *children, struct child *child, enum link_role role)
+{
+    struct message *messages = NULL;
+    enum channel_state state = channel_receive(child->links[role], &messages, &children->error);
+    if (state == CHANNEL_BROKEN)
+        break_link(children, child, role);
+    emit_all(children, &messages, link_event(children, child, role, ON_WORKER_MESSAGE));
+    if (state == CHANNEL_CLOSED)
+        close_link(children, child, role);
+}
+
+static bool is_ours(pid_t pid, const void *context)
+{
+    const struct children *children = context;
+    EACH (child, children, workers)
+        if (child->keeper == pid)
+            return true;
+    return pid == children->service_pid;
+}
+
+void children_reap(struct children *children)
+{
+    for (pid_t pid; (pid = waitpid(-1, NULL, WNOHANG)) > 0;) {
+        if (pid == children->service_pid)
+            children->service_pid = 0;
+        EACH (child, children, workers)
+            if (child->keeper == pid)
+                child->keeper = 0;
+    }
+    /* A keeper that was killed leaves its descendants to us. */
+    kill_children(is_ours, children);
+}
+
+static void on_worker_exit(struct children *children, struct child *child,
+                           const struct keeper_news *news)
+{
+    struct broker_event event = link_event(children, child, LINK_JOB, ON_WORKER_EXITED);
+    struct exit_text how = exit_describe(news->status);
+    struct error cause;
+    close_link(children, child, LINK_JOB);
+    close_link(children, child, LINK_GROUP);
+    if (child->fd >= 0)
+        close(child->fd);
+    child->fd = -1;
+    child->start_error = 0;
+    event.how = how.text;
+    event.last_words = news->last_words;
+    if (news->exec_error != 0) {
+        error_set(&cause, "cannot start %s: %s; check the program's path",
+                  children->options->program[0], strerror(news->exec_error));
+        event.exit = EXIT_CANNOT_START;
+        event.how = cause.text;
+    } else if (news->status != 0) {
+        event.exit = exit_is_own_error(news->status) ? EXIT_OWN_ERROR : EXIT_KILLED;
+    }
+    emit(children, event);
+}
+
+static void read_keeper(struct children *children, struct child *child)
+{
+    struct keeper_news news;
+    ssize_t got = recv(child->fd, &news, sizeof news, MSG_DONTWAIT);
+    if (got < 0 && errno == EAGAIN)
+        return;
+    if (got != sizeof news)
+        news = (struct keeper_news){.exited = true, .status = SIGKILL};
+    if (news.exited) {
+        on_worker_exit(children, child, &news);
+        return;
+    }
+    struct broker_event event = link_event(children, child, LINK_JOB, ON_WORKER_STARTED);
+    event.pid = (uint32_t)news.pid;
+    emit(children, event);
+}
+
+static void handle_worker(struct children *children, struct child *child, struct readiness ready)
+{
+    for (int role = 0; role < LINK_ROLES; role++) {
+        if (child->links[role] != NULL && is_readable(ready, channel_fd(child->links[role])))
+            read_link(children, child, role);
+        if (child->broken[role])
+            close_link(children, child, role);
+    }
+    if (child->start_error != 0)
+        on_worker_exit(children, child, &(struct keeper_news){.exec_error = child->start_error});
+    else if (child->fd >= 0 && is_readable(ready, child->fd))
+        read_keeper(children, child);
+}
+
+static struct child *child_with_token(const struct children *children, uint64_t token)
+{
+    EACH (child, children, workers)
+        if (child->fd >= 0 && child->token == token)
+            return child;
+    return NULL;
+}
+
+/* A caller becomes a worker's link when it says hello with that worker's token. */
+static void read_caller(struct children *children, struct channel **caller)
+{
+    struct message *messages = NULL;
+    enum channel_state state = channel_receive(*caller, &messages, &children->error);
+    if (state == CHANNEL_OPEN && messages == NULL)
+        return;
+    if (state == CHANNEL_BROKEN)
+        say("%s turned a worker away: %s", children->options->name, children->error.text);
+    struct child *child = NULL;
+    if (state == CHANNEL_OPEN && messages->type == MSG_HELLO)
+        child = child_with_token(children, messages->hello.token);
+    if (child != NULL) {
+        enum link_role role = messages->hello.role;
+        close_link(children, child, role);
+        child->links[role] = *caller;
+        emit_all(children, &messages, link_event(children, child, role, ON_WORKER_MESSAGE));
+    } else {
+        messages_clear(&messages);
+        channel_free(*caller);
+    }
+    *caller = NULL;
+}
+
+/* An abstract socket has no permissions, so the caller's user is checked here. */
+static void accept_caller(struct children *children)
+{
+    struct ucred peer;
+    socklen_t size = sizeof peer;
+    int fd = accept4(children->listener, NULL, NULL, SOCK_CLOEXEC);
+    if (fd < 0)
+        return;
+    if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
+        (peer.uid != geteuid() && geteuid() != 0)) {
+        close(fd);
+        return;
+    }
+    struct channel **place = &children->callers[children->next_caller++ % children->callers_count];
+    channel_free(*place);
+    *place = must(channel_new(fd));
+}
+
+static void handle_service(struct children *children, struct readiness ready)
+{
+    struct message *messages = NULL;
+    if (children->service_is_new) {
+        children->service_is_new = false;
+        emit(children,
+             (struct broker_event){ON_SERVICE_STARTED, .pid = (uint32_t)children->service_pid});
+    }
+    if (children->service != NULL && is_readable(ready, channel_fd(children->service)) &&
+        channel_receive(children->service, &messages, &children->error) != CHANNEL_OPEN)
+        children->service_failed = true;
+    emit_all(children, &messages, (struct broker_event){.kind = ON_SERVICE_MESSAGE});
+    if (!children->service_failed)
+        return;
+    if (children->service_pid > 0)
+        kill(children->service_pid, SIGKILL);
+    channel_free(children->service);
+    children->service = NULL;
+    children->service_failed = false;
+    emit(children, (struct broker_event){ON_SERVICE_EXITED, .how = "has died"});
+}
+
+void children_handle(struct children *children, const zmq_pollitem_t *items, size_t count)
+{
+    struct readiness ready = {items, count};
+    EACH (child, children, workers)
+        handle_worker(children, child, ready);
+    handle_service(children, ready);
+    EACH (caller, children, callers)
+        if (*caller != NULL && is_readable(ready, channel_fd(*caller)))
+            read_caller(children, caller);
+    if (is_readable(ready, children->listener))
+        accept_caller(children);
+}

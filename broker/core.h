@@ -1,0 +1,210 @@
+/* core.h: the broker's state, and what the files of its state machine offer each other. */
+#ifndef PACE_BROKER_CORE_H
+#define PACE_BROKER_CORE_H
+
+#include "broker/broker.h"
+#include "broker/exchange.h"
+#include "broker/log.h"
+#include "broker/transfer.h"
+
+/* A worker's process, over all its starts. */
+struct process {
+    uint32_t pid, starts, failures, quick_deaths;
+    bool running, gone, failed, refused;
+    bool told_to_end;
+    uint64_t started_at_ms, start_at_ms, signal_at_ms;
+    char *error;
+};
+
+/* A worker's place in the step loop. Zeroed whenever its link closes. */
+struct trainee {
+    struct message *hello;
+    uint64_t digest;
+    bool admitted, ended;
+    bool has_had_state;
+    /* Its state once it has obeyed what it has been sent. No state if the plan is 0. */
+    struct state_name holds;
+    struct progress progress;
+    /* While it needs a copy of the state: the step from which results are being kept for it. */
+    uint64_t needs_from;
+    bool stranded; /* It has a state, but no log reaches back to it. */
+    bool ready;
+    uint64_t chasing_since_ms;
+    struct assign assigned;
+    uint32_t delivered; /* Slots of that assignment. */
+    struct save_id saved;
+    bool copying;
+};
+
+/* A worker's place in the world group. */
+struct ranked {
+    bool wanted, left;
+    uint32_t generation;
+    uint64_t submitted, answered;
+};
+
+struct worker {
+    char *name;
+    uint32_t index;
+    uint32_t start; /* Counts its job links. */
+    bool completed; /* This process was told that the job is complete. */
+    struct process process;
+    struct trainee trainee;
+    struct ranked ranked;
+};
+
+/* A whole state, as one snapshot or as the shares of a checkpoint. */
+struct state_copy {
+    struct state_name name;
+    struct span shares[MAX_SHARES]; /* These hold references. */
+    uint32_t shares_count;
+    uint64_t used_at_ms;
+};
+
+/* Asks peers in turn for one thing. */
+struct search {
+    struct transfer transfer;
+    uint32_t turn, refusals;
+    uint64_t resume_at_ms;
+};
+
+struct catch_up {
+    struct search result, state;
+    struct save_id loading; /* The checkpoint whose shares `partial` has so far. */
+    struct state_copy partial;
+    uint64_t tickets;
+};
+
+/* A share of a checkpoint that has been asked of the checkpoint service. */
+struct open_share {
+    struct share_id id;
+    bool answered;
+    struct span data; /* None if it could not be read. */
+    uint64_t used_at_ms;
+    struct open_share *prev, *next;
+};
+
+struct service {
+    uint32_t pid;
+    uint64_t start_at_ms;
+    struct message *holdings;
+    uint32_t writes; /* In flight. */
+    uint64_t write_bytes;
+    bool sealing;
+    struct save_id decided; /* The last save that was due, and whether it was skipped. */
+    bool skipping;
+    uint32_t failed_save;
+    struct save_id pruned_for;
+    struct open_share *open_shares;
+};
+
+struct world_state {
+    struct group *group;
+    uint32_t generation;
+    struct cover ranks;
+};
+
+enum { MAX_NOTES = 64 };
+
+struct broker {
+    struct broker_config config;
+    struct outbox *outbox;
+    uint64_t now_ms, wake_at_ms;
+    struct pool results, scratch;
+    uint64_t trim_at_ms;
+    struct worker *workers;
+    uint32_t workers_count;
+
+    struct message *guide_message, *plan_message;
+    const struct guide *guide; /* Both are zeroed ones until the first arrives. */
+    const struct plan *plan;
+    uint32_t frozen;
+    uint64_t heard_at_ms, redial_at_ms, report_at_ms, reports;
+    bool said_waiting;
+    uint64_t name_taken_since_ms;
+    struct note notes[MAX_NOTES];
+    uint32_t notes_count;
+    uint64_t notes_made;
+
+    struct links links;
+    struct message *from_newer_plans;
+    uint64_t newer_bytes;
+    struct group *steps; /* NULL while frozen. */
+    struct log log;
+    uint64_t head;
+    struct progress progress;
+    struct state_copy copy;
+    uint64_t copy_ordered_at_ms;
+    struct catch_up catch_up;
+    struct service service;
+    struct world_state world;
+
+    bool wants_stop, draining;
+    uint64_t leave_at_ms; /* When it ends its workers, and then itself. */
+    bool failed, exited;
+};
+
+/* Step groups are numbered by their plan, and world groups by their generation. */
+#define STEP_GROUP(plan) (2 * (uint64_t)(plan))
+#define WORLD_GROUP(generation) (2 * (uint64_t)(generation) + 1)
+
+/* broker.c */
+bool broker_is_due(struct broker *broker, uint64_t at_ms); /* If not, wakes then. */
+bool broker_is_frozen(const struct broker *broker);
+void broker_fail(struct broker *broker, const char *reason);
+void broker_tell(struct broker *broker, const struct worker *worker, enum link_role role,
+                 const struct message *message);
+struct exchange_seams broker_seams(struct broker *broker);
+
+/* NULL if the plan does not know the worker as it is now. */
+const struct plan_worker *broker_planned(const struct broker *broker, const struct worker *worker);
+
+/* report.c */
+void report_soon(struct broker *broker);
+void report_note(struct broker *broker, enum event_kind kind, const struct worker *worker,
+                 const char *format, ...) PRINTF_LIKE(4, 5);
+void report_forget_notes(struct broker *broker, uint64_t taken);
+void report_send(struct broker *broker);
+
+/* roster.c: starting, restarting and ending workers. */
+void roster_on_exit(struct broker *broker, struct worker *worker, const struct broker_event *event);
+void roster_restart(struct broker *broker, struct worker *worker);
+void roster_advance(struct broker *broker);
+enum worker_state roster_state(const struct broker *broker, const struct worker *worker);
+
+/* steps.c: the step loop's side of each worker. */
+void steps_on_message(struct broker *broker, struct worker *worker, struct message *message);
+void steps_on_refusal(struct broker *broker, const struct refusal *refusal);
+void steps_detach(struct broker *broker, struct worker *worker);
+void steps_on_plan(struct broker *broker);
+void steps_advance(struct broker *broker);
+bool steps_needs_state(const struct worker *worker);
+
+/* catch_up.c: getting results and states that this node lacks. */
+void catch_up_on_piece(struct broker *broker, const struct message *message);
+void catch_up_advance(struct broker *broker);
+void catch_up_clear(struct catch_up *catch_up);
+
+/* donor.c: giving them to others. */
+void state_copy_clear(struct state_copy *copy);
+void donor_keep(struct broker *broker, struct state_name name, struct span snapshot);
+bool donor_order_copy(struct broker *broker, uint64_t from_step); /* False if nobody here can. */
+void donor_on_fetch(struct broker *broker, struct link *link, const struct fetch *fetch);
+void donor_advance(struct broker *broker);
+
+/* saves.c: between workers, the coordinator and the checkpoint service. */
+void saves_offer(struct broker *broker, struct worker *worker);
+void saves_on_snapshot(struct broker *broker, const struct message *message);
+void saves_on_seal(struct broker *broker, const struct message *message);
+void saves_on_service(struct broker *broker, const struct broker_event *event);
+struct blob saves_read(struct broker *broker, struct share_id id);
+void saves_advance(struct broker *broker);
+void saves_clear(struct service *service);
+
+/* collective.c: the world group. */
+void collective_on_message(struct broker *broker, struct worker *worker, struct message *message);
+void collective_detach(struct broker *broker, struct worker *worker);
+void collective_on_plan(struct broker *broker);
+void collective_advance(struct broker *broker);
+
+#endif

@@ -1,0 +1,90 @@
+/* Giving results, copies of the state and shares of checkpoints to those who are behind. */
+#include "broker/core.h"
+
+enum {
+    /* A copy is a whole state of memory, so it is kept only while it is being used. */
+    COPY_LIFETIME_MS = 2000,
+    /* A worker that takes longer than this to make one may be stuck. Then another is asked. */
+    COPY_PATIENCE_MS = 2000,
+};
+
+void state_copy_clear(struct state_copy *copy)
+{
+    while (copy->shares_count > 0)
+        span_drop(&copy->shares[--copy->shares_count]);
+    copy->name = (struct state_name){0};
+}
+
+void donor_keep(struct broker *broker, struct state_name name, struct span snapshot)
+{
+    struct state_copy *copy = &broker->copy;
+    if (!lineage_holds(&broker->plan->lineage, name) || snapshot.buffer == NULL ||
+        name.step < copy->name.step)
+        return;
+    state_copy_clear(copy);
+    copy->name = name;
+    copy->shares[copy->shares_count++] = span_ref(snapshot);
+    copy->used_at_ms = broker->now_ms;
+}
+
+bool donor_order_copy(struct broker *broker, uint64_t from_step)
+{
+    struct worker *best = NULL;
+    if (broker->copy_ordered_at_ms != 0 &&
+        !broker_is_due(broker, broker->copy_ordered_at_ms + COPY_PATIENCE_MS))
+        return true;
+    EACH (worker, broker, workers) {
+        const struct trainee *trainee = &worker->trainee;
+        if (trainee->holds.plan != 0 && trainee->holds.step >= from_step && !trainee->ended &&
+            !trainee->copying &&
+            (best == NULL || trainee->progress.state.step > best->trainee.progress.state.step))
+            best = worker;
+    }
+    if (best == NULL)
+        return false;
+    struct share_id whole = {.save.state = best->trainee.holds, .shares = 1};
+    broker_tell(broker, best, LINK_JOB, &(struct message){MSG_SAVE, .save = whole});
+    best->trainee.copying = true;
+    broker->copy_ordered_at_ms = max_u64(broker->now_ms, 1);
+    return true;
+}
+
+static struct blob find_state(struct broker *broker, struct state_name wanted)
+{
+    struct state_copy *copy = &broker->copy;
+    bool any = wanted.plan == 0;
+    if (copy->shares_count == 1 &&
+        (any ? copy->name.step >= wanted.step : names_equal(copy->name, wanted))) {
+        copy->used_at_ms = broker->now_ms;
+        return (struct blob){PIECE_DATA, .names.name = copy->name, .data = copy->shares[0]};
+    }
+    return (struct blob){.status = any && donor_order_copy(broker, wanted.step) ? PIECE_LATER
+                                                                                : PIECE_GONE};
+}
+
+static struct blob find_result(const struct broker *broker, struct state_name wanted)
+{
+    const struct log_entry *entry = log_find(&broker->log, wanted.step);
+    if (entry == NULL || !names_equal(entry->result.name, wanted))
+        return (struct blob){.status = PIECE_GONE};
+    return (struct blob){PIECE_DATA, entry->result, entry->data, entry->rows};
+}
+
+void donor_on_fetch(struct broker *broker, struct link *link, const struct fetch *fetch)
+{
+    struct blob blob;
+    if (fetch->kind == BLOB_RESULT)
+        blob = find_result(broker, fetch->share.save.state);
+    else if (fetch->kind == BLOB_STATE)
+        blob = find_state(broker, fetch->share.save.state);
+    else
+        blob = saves_read(broker, fetch->share);
+    transfer_answer(&broker->links, link, fetch, &blob);
+}
+
+void donor_advance(struct broker *broker)
+{
+    if (broker->copy.shares_count > 0 && !broker_is_frozen(broker) &&
+        broker->now_ms - broker->copy.used_at_ms > COPY_LIFETIME_MS)
+        state_copy_clear(&broker->copy);
+}

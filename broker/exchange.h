@@ -1,0 +1,79 @@
+/* exchange.h: combining contributions across nodes. Pure, and ignorant of steps and plans.
+ *
+ * A group is a fixed set of nodes among which slots are divided. Its exchanges are numbered, and
+ * several may be in flight. Each is cut into chunks, which the owners take in turn:
+ *
+ *     node: sum of its own slots --PART--> owner: sum of all slots --SUM--> every receiver
+ *
+ * An owner adds up a chunk only when its parts cover every slot exactly once. */
+#ifndef PACE_EXCHANGE_H
+#define PACE_EXCHANGE_H
+
+#include "broker/links.h"
+#include "common/pool.h"
+
+struct group_member {
+    uint64_t peer;
+    struct cover slots; /* The members' slots are consecutive. A member with none is passive. */
+    bool owner;
+    bool receiver; /* Each member with slots is one. Nobody waits for a passive one. */
+};
+
+/* What the groups of one broker share. */
+struct exchange_seams {
+    struct links *links;
+    struct pool *results; /* Workers map these. */
+    struct pool *scratch;
+    struct summer *summer;
+};
+
+struct group_config {
+    uint64_t id;
+    const struct group_member *members; /* This broker is among them. Copied. */
+    uint32_t members_count;
+    uint32_t slots;
+    bool exact;
+    uint64_t first_sequence;
+    const struct table *table; /* If every exchange has this one. A passive member needs it. */
+    struct exchange_seams seams;
+};
+
+struct group;
+
+struct group *group_new(const struct group_config *config);
+
+/* Accepts NULL. */
+void group_free(struct group *group);
+
+/* A local contribution to one exchange. Its spans are referenced, not copied. */
+struct input {
+    struct cover slots;
+    struct span data, rows;
+};
+
+/* False, changing nothing, if it is not a possible one: its slots are not ours or are covered
+ * already, or it does not fit its table. */
+bool group_contribute(struct group *group, uint64_t sequence, const struct table *table,
+                      const struct input *input);
+
+/* Takes a PART, SUM or ABANDON of this group. Repeats and impossible ones change nothing. */
+void group_receive(struct group *group, struct message *message);
+
+/* Repeats whatever `peer` may have lost and still need. */
+void group_rewind(struct group *group, uint64_t peer);
+
+/* Adds up and sends a bounded amount. True if there is more to do at once. */
+bool group_advance(struct group *group);
+
+struct outcome {
+    uint64_t sequence;
+    struct span data, rows; /* The caller drops these. */
+};
+
+/* Gives each complete result once, and not always in order. */
+bool group_take(struct group *group, struct outcome *outcome);
+
+/* Why the group can complete nothing more, or NULL. */
+const char *group_failure(const struct group *group);
+
+#endif

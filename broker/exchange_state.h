@@ -1,0 +1,86 @@
+/* exchange_state.h: what the two halves of the exchange share. exchange.c keeps track of
+ * exchanges and takes things in; exchange_pump.c adds up and sends. */
+#ifndef PACE_EXCHANGE_STATE_H
+#define PACE_EXCHANGE_STATE_H
+
+#include "broker/exchange.h"
+
+struct chunk_state {
+    struct fold_input *parts; /* From other nodes, at the owner. These hold references. */
+    uint32_t parts_count;
+    uint32_t covered; /* Slots in the parts. */
+    bool summed;      /* Its sum is here. */
+    struct span rows; /* The sum, if it is a chunk of rows. */
+};
+
+/* The next chunks to send to one member. */
+struct cursor {
+    uint32_t part, sum;
+};
+
+/* Chunk i belongs to owner i % owners. After the dense chunks comes one chunk of rows for each
+ * owner, if the table has rows. */
+struct exchange {
+    uint64_t sequence;
+    struct message *early; /* What arrived before the table was known. */
+
+    struct table table;
+    uint64_t shape, size, chunk_size;
+    uint32_t dense_chunks;
+    struct chunk_state *chunks; /* NULL until the table is known. */
+    uint32_t chunks_count;
+    struct cursor *cursors;
+
+    struct input *inputs;
+    uint32_t inputs_count;
+    uint32_t covered;   /* Slots in the inputs. */
+    uint32_t next_fold; /* The next chunk that we own and have not summed. */
+    uint32_t missing;   /* Chunks whose sum is not here. */
+    struct span data, rows;
+    bool finished, taken;
+    struct exchange *prev, *next;
+};
+
+struct seat {
+    struct group_member member;
+    uint32_t first_chunk; /* Its place among the owners, or UINT32_MAX. */
+    uint64_t floor;       /* As last heard. */
+    bool told_failure;
+};
+
+struct group {
+    uint64_t id;
+    struct seat *seats;
+    uint32_t seats_count;
+    struct seat *self;
+    uint32_t owners, slots;
+    bool exact;
+    struct table table; /* Its lanes are NULL unless every exchange has the same. */
+    struct exchange_seams seams;
+    uint64_t floor;             /* Every earlier exchange is finished or given up. */
+    struct exchange *exchanges; /* In order. */
+    char *failure;
+};
+
+/* How many exchanges a passive member may fall behind before it and the others give them up. */
+enum { PASSIVE_LAG = 4 };
+
+static inline bool seat_is_passive(const struct seat *seat)
+{
+    return cover_length(seat->member.slots) == 0;
+}
+
+/* The bytes of dense chunk `index` within a whole contribution. */
+static inline struct span chunk_of(const struct exchange *exchange, struct span whole,
+                                   uint32_t index)
+{
+    uint64_t offset = index * exchange->chunk_size;
+    return span_slice(whole, offset, min_u64(exchange->chunk_size, exchange->size - offset));
+}
+
+void group_fail(struct group *group, const char *reason);
+void group_drop(struct group *group, struct exchange *exchange);
+void chunk_drop_parts(struct chunk_state *chunk);
+void exchange_drop_inputs(struct exchange *exchange);
+
+#endif

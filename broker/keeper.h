@@ -1,0 +1,25 @@
+/* keeper.h: the small process between a broker and each worker.
+ *
+ * It adopts every descendant of the worker, and ends them all when the worker exits or the broker
+ * dies, even by SIGKILL. It also passes on and logs the worker's output, so that a terminal that
+ * has stopped reading blocks the worker and never the broker. */
+#ifndef PACE_KEEPER_H
+#define PACE_KEEPER_H
+
+#include "common/base.h"
+
+#define KEEPER_COMMAND "internal-keeper"
+
+/* Sent to the broker over a SOCK_SEQPACKET pair, which takes a signal's number as a byte back. */
+struct keeper_news {
+    int pid;
+    bool exited;
+    int status;     /* Of wait(). */
+    int exec_error; /* An errno, if the program could not be started. */
+    char last_words[400];
+};
+
+/* Runs `program`. Returns the keeper's exit status. */
+int keeper_main(const char *name, const char *log_path, char **program);
+
+#endif

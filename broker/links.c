@@ -1,0 +1,118 @@
+#include "broker/links.h"
+
+#include <stdlib.h>
+
+#include "common/must.h"
+
+#define WINDOW (4 * MIB)
+
+enum {
+    MESSAGE_COST = 512, /* So that empty messages are counted and bounded too. */
+    PROBE_MS = 100,
+    /* After a protocol error libzmq stops reconnecting without a word. Only a new socket helps. */
+    REDIAL_MS = 10000,
+};
+
+void links_clear(struct links *links)
+{
+    free(links->items);
+    links->items = NULL;
+    links->items_count = 0;
+}
+
+void links_follow(struct links *links, const struct plan *plan)
+{
+    struct links old = *links;
+    EACH (link, &old, items)
+        if (plan_find_node(plan, link->peer) == NULL)
+            outbox_do(links->outbox, DO_DISCONNECT, link->peer, NULL);
+    *links = (struct links){.outbox = old.outbox, .self = old.self};
+    links->self.plan = plan->number;
+    EACH (node, plan, nodes) {
+        if (node->incarnation == links->self.sender)
+            continue;
+        *APPEND(links, items) = (struct link){.peer = node->incarnation, .address = node->address};
+        if (links_find(&old, node->incarnation) == NULL)
+            outbox_do(links->outbox, DO_CONNECT, node->incarnation, node->address);
+    }
+    links_clear(&old);
+}
+
+struct link *links_find(const struct links *links, uint64_t peer)
+{
+    EACH (link, links, items)
+        if (link->peer == peer)
+            return link;
+    return NULL;
+}
+
+bool link_has_room(const struct link *link)
+{
+    return link->sent - link->acknowledged < WINDOW;
+}
+
+/* Fetches are paced and repeated by whoever asks, so they cost nothing here. */
+static uint64_t cost_of(const struct message *message)
+{
+    bool counted =
+        message->type == MSG_PART || message->type == MSG_SUM || message->type == MSG_ABANDON;
+    return counted ? MESSAGE_COST + message->data.size : 0;
+}
+
+void links_send(struct links *links, struct link *link, struct message *message)
+{
+    link->sent += cost_of(message);
+    link->told = link->seen;
+    link->credit_due = false;
+    message->envelope = links->self;
+    message->envelope.sent = link->sent;
+    message->envelope.seen = link->seen;
+    message->envelope.losses = link->losses;
+    outbox_send(links->outbox, TO_PEER, link->peer, message);
+}
+
+bool link_receive(struct link *link, const struct message *message)
+{
+    const struct envelope *envelope = &message->envelope;
+    bool gap = envelope->sent > link->seen + cost_of(message);
+    link->losses += gap;
+    link->seen = max_u64(link->seen, envelope->sent);
+    link->credit_due |= gap || message->type == MSG_PROBE || link->seen - link->told >= WINDOW / 2;
+    if (envelope->seen > link->acknowledged && envelope->seen <= link->sent) {
+        link->acknowledged = envelope->seen;
+        link->probe_at_ms = 0;
+    }
+    bool lost = envelope->losses > link->their_losses;
+    link->their_losses = (uint32_t)max_u64(link->their_losses, envelope->losses);
+    return lost;
+}
+
+static uint64_t watch(struct links *links, struct link *link, uint64_t now_ms)
+{
+    if (link->sent == link->acknowledged)
+        return NEVER;
+    if (link->probe_at_ms == 0) {
+        link->probe_at_ms = now_ms + PROBE_MS;
+        link->redial_at_ms = now_ms + REDIAL_MS;
+    }
+    if (now_ms >= link->redial_at_ms) {
+        outbox_do(links->outbox, DO_CONNECT, link->peer, link->address);
+        link->redial_at_ms = now_ms + REDIAL_MS;
+    }
+    if (now_ms >= link->probe_at_ms) {
+        links_send(links, link, &(struct message){.type = MSG_PROBE});
+        link->probe_at_ms = now_ms + PROBE_MS;
+    }
+    return link->probe_at_ms;
+}
+
+uint64_t links_advance(struct links *links, uint64_t now_ms)
+{
+    uint64_t wake_at = NEVER;
+    EACH (link, links, items) {
+        wake_at = min_u64(wake_at, watch(links, link, now_ms));
+        if (link->credit_due)
+            links_send(links, link, &(struct message){.type = MSG_CREDIT});
+    }
+    return wake_at;
+}

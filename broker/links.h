@@ -1,0 +1,49 @@
+/* links.h: flow control and loss detection between brokers. Pure.
+ *
+ * Each envelope says how many bytes of chunks its sender has `sent` on this link under this plan,
+ * and the highest such count that it has `seen` from the other side. The difference is held under
+ * a window. libzmq loses messages when it reconnects: the receiver then finds a gap in the count
+ * and raises `losses`, and the sender repeats whatever may still be needed. A sender that hears
+ * nothing probes, which exposes a gap at the end too. So a slow peer causes no repeats. */
+#ifndef PACE_LINKS_H
+#define PACE_LINKS_H
+
+#include "common/outbox.h"
+
+struct link {
+    uint64_t peer;
+    uint64_t sent, acknowledged;
+    uint64_t seen, told; /* Received, and as last told to the peer. */
+    uint32_t losses, their_losses;
+    bool credit_due;
+    uint64_t probe_at_ms, redial_at_ms; /* 0 while nothing is outstanding. */
+    const char *address;                /* In the plan. */
+};
+
+struct links {
+    struct outbox *outbox;
+    struct envelope self; /* The epoch, sender and plan of what is sent. */
+    struct link *items;
+    uint32_t items_count;
+};
+
+/* Connects to the plan's nodes and to no others, and starts every count again. Borrows the plan.
+ * Messages of older plans must be dropped from now on, and count as lost. */
+void links_follow(struct links *links, const struct plan *plan);
+void links_clear(struct links *links);
+
+/* NULL for a node that is not a peer. */
+struct link *links_find(const struct links *links, uint64_t peer);
+
+bool link_has_room(const struct link *link);
+
+/* Fills in the envelope. */
+void links_send(struct links *links, struct link *link, struct message *message);
+
+/* Returns whether the peer has lost something that we sent. */
+bool link_receive(struct link *link, const struct message *message);
+
+/* Sends credit and probes. Returns when to call it again. */
+uint64_t links_advance(struct links *links, uint64_t now_ms);
+
+#endif

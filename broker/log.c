@@ -1,0 +1,73 @@
+#include "broker/log.h"
+
+#include <stdlib.h>
+#include <utlist.h>
+
+#include "common/must.h"
+
+struct budget {
+    uint32_t always, at_most; /* Results. */
+    uint64_t bytes;
+};
+
+static const struct budget usual = {2, 4, 64 * MIB};
+static const struct budget while_wanted = {4, 256, 256 * MIB};
+
+static int by_step(const struct log_entry *a, const struct log_entry *b)
+{
+    return a->result.name.step < b->result.name.step ? -1 : 1;
+}
+
+void log_add(struct log *log, struct result result, struct span data, struct span rows)
+{
+    if (log_find(log, result.name.step) != NULL)
+        return;
+    struct log_entry *entry = must_alloc(1, sizeof *entry);
+    *entry = (struct log_entry){.result = result, .data = span_ref(data), .rows = span_ref(rows)};
+    DL_INSERT_INORDER(log->entries, entry, by_step);
+    log->count++;
+    log->bytes += data.size + rows.size;
+}
+
+const struct log_entry *log_find(const struct log *log, uint64_t step)
+{
+    struct log_entry *entry;
+    DL_SEARCH_SCALAR(log->entries, entry, result.name.step, step);
+    return entry;
+}
+
+static void drop(struct log *log, struct log_entry *entry)
+{
+    DL_DELETE(log->entries, entry);
+    log->count--;
+    log->bytes -= entry->data.size + entry->rows.size;
+    span_drop(&entry->data);
+    span_drop(&entry->rows);
+    free(entry);
+}
+
+void log_trim(struct log *log, uint64_t wanted_after)
+{
+    while (log->entries != NULL) {
+        const struct budget *budget =
+            log->entries->result.name.step > wanted_after ? &while_wanted : &usual;
+        if (log->count <= budget->always ||
+            (log->count <= budget->at_most && log->bytes <= budget->bytes))
+            return;
+        drop(log, log->entries);
+    }
+}
+
+void log_purge(struct log *log, const struct lineage *lineage)
+{
+    struct log_entry *entry;
+    struct log_entry *following;
+    DL_FOREACH_SAFE (log->entries, entry, following)
+        if (!lineage_holds(lineage, entry->result.name))
+            drop(log, entry);
+}
+
+void log_clear(struct log *log)
+{
+    log_purge(log, &(struct lineage){0});
+}

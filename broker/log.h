@@ -1,0 +1,32 @@
+/* log.h: the latest results, from which workers catch up. A zeroed log is empty. */
+#ifndef PACE_LOG_H
+#define PACE_LOG_H
+
+#include "common/message.h"
+
+struct log_entry {
+    struct result result;
+    struct span data, rows; /* These hold references. */
+    struct log_entry *prev, *next;
+};
+
+struct log {
+    struct log_entry *entries; /* Oldest first. There may be gaps. */
+    uint32_t count;
+    uint64_t bytes;
+};
+
+/* Does nothing if the log has that step. */
+void log_add(struct log *log, struct result result, struct span data, struct span rows);
+
+/* The result that leads to the state after `step` steps, or NULL. */
+const struct log_entry *log_find(const struct log *log, uint64_t step);
+
+/* Drops old results. Those after `wanted_after` get a larger budget. Two are always kept. */
+void log_trim(struct log *log, uint64_t wanted_after);
+
+/* Drops the results that do not stand. */
+void log_purge(struct log *log, const struct lineage *lineage);
+void log_clear(struct log *log);
+
+#endif

@@ -1,0 +1,144 @@
+#include "broker/relay.h"
+
+#include <ctype.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "common/folder.h"
+#include "common/lines.h"
+#include "common/must.h"
+
+/* A log that passes this size becomes NAME.log.old, in place of the one before. */
+#define MAX_LOG (64 * MIB)
+
+enum { STANDARD_OUT, STANDARD_ERROR, STREAMS };
+
+struct relay {
+    const char *name, *log_path;
+    int log;
+    uint64_t logged;
+    struct lines streams[STREAMS];
+    bool mid_line;
+    pthread_t thread;
+    bool running;
+    pthread_mutex_t lock; /* For the last words. */
+    char last_words[LINE_LIMIT + 1];
+};
+
+static void open_log(struct relay *relay)
+{
+    struct stat status;
+    relay->log = open(relay->log_path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+    relay->logged =
+        relay->log >= 0 && fstat(relay->log, &status) == 0 ? (uint64_t)status.st_size : 0;
+}
+
+struct relay *relay_new(const char *name, const char *log_path, int outputs[2])
+{
+    struct relay *relay = must_alloc(1, sizeof *relay);
+    relay->name = name;
+    relay->log_path = log_path;
+    pthread_mutex_init(&relay->lock, NULL);
+    open_log(relay);
+    for (int i = 0; i < STREAMS; i++)
+        outputs[i] = lines_open(&relay->streams[i]);
+    return relay;
+}
+
+/* A full disk loses the log's lines, but must not stop the worker. */
+static void log_line(struct relay *relay, const char *line, size_t size)
+{
+    if (relay->logged > MAX_LOG) {
+        rename(relay->log_path, path_format("%s.old", relay->log_path).text);
+        close(relay->log);
+        open_log(relay);
+    }
+    if (write_all(relay->log, line, size))
+        relay->logged += size;
+}
+
+static void remember(struct relay *relay, const char *line, size_t size)
+{
+    while (size > 0 && isspace((unsigned char)line[size - 1]))
+        size--;
+    if (size == 0)
+        return;
+    pthread_mutex_lock(&relay->lock);
+    for (size_t i = 0; i < size; i++)
+        relay->last_words[i] = (char)(iscntrl((unsigned char)line[i]) ? ' ' : line[i]);
+    relay->last_words[size] = '\0';
+    pthread_mutex_unlock(&relay->lock);
+}
+
+static void pass_on(struct relay *relay, int stream, const char *line, size_t size)
+{
+    char out[LINE_LIMIT + 2 * MAX_NODE_NAME];
+    size_t length = 0;
+    if (stream == STANDARD_ERROR) {
+        remember(relay, line, size);
+        if (!relay->mid_line)
+            length = (size_t)snprintf(out, sizeof out - LINE_LIMIT - 1, "[%.100s] ", relay->name);
+    }
+    memcpy(out + length, line, size);
+    size_t end = length + size;
+    if (relay->streams[stream].fd < 0 && out[end - 1] != '\n')
+        out[end++] = '\n';
+    if (stream == STANDARD_ERROR)
+        relay->mid_line = out[end - 1] != '\n' && out[end - 1] != '\r';
+    log_line(relay, out + length, end - length);
+    write_all(stream == STANDARD_OUT ? STDOUT_FILENO : STDERR_FILENO, out, end);
+}
+
+static void *copy_lines(void *argument)
+{
+    struct relay *relay = argument;
+    struct lines *streams = relay->streams;
+    while (streams[STANDARD_OUT].fd >= 0 || streams[STANDARD_ERROR].fd >= 0) {
+        struct pollfd items[] = {{streams[0].fd, POLLIN, 0}, {streams[1].fd, POLLIN, 0}};
+        poll(items, STREAMS, -1);
+        const char *line;
+        size_t size;
+        for (int i = 0; i < STREAMS; i++)
+            while (lines_next(&streams[i], &line, &size))
+                pass_on(relay, i, line, size);
+    }
+    return NULL;
+}
+
+void relay_start(struct relay *relay)
+{
+    if (pthread_create(&relay->thread, NULL, copy_lines, relay) != 0)
+        out_of_memory();
+    relay->running = true;
+}
+
+static void join_within(struct relay *relay, time_t seconds)
+{
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += seconds;
+    if (relay->running && pthread_timedjoin_np(relay->thread, NULL, &deadline) == 0)
+        relay->running = false;
+}
+
+void relay_wait(struct relay *relay, char *last_words, size_t size)
+{
+    join_within(relay, 1);
+    pthread_mutex_lock(&relay->lock);
+    snprintf(last_words, size, "%s", relay->last_words);
+    pthread_mutex_unlock(&relay->lock);
+}
+
+void relay_free(struct relay *relay)
+{
+    join_within(relay, 10);
+    if (!relay->running)
+        free(relay);
+}

@@ -1,0 +1,129 @@
+/* The heartbeat: everything that the coordinator needs to know of this node, each time. */
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <utlist.h>
+
+#include "broker/core.h"
+#include "common/must.h"
+
+void report_soon(struct broker *broker)
+{
+    broker->report_at_ms = 0;
+}
+
+void report_note(struct broker *broker, enum event_kind kind, const struct worker *worker,
+                 const char *format, ...)
+{
+    char text[2048];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    /* In a flood, the first ones say what went wrong. */
+    if (broker->notes_count < MAX_NOTES)
+        broker->notes[broker->notes_count++] =
+            (struct note){++broker->notes_made, kind, worker == NULL ? NULL : worker->name,
+                          must_format("%s", text)};
+    report_soon(broker);
+}
+
+void report_forget_notes(struct broker *broker, uint64_t taken)
+{
+    uint32_t kept = 0;
+    for (uint32_t i = 0; i < broker->notes_count; i++) {
+        if (broker->notes[i].number <= taken)
+            free((char *)broker->notes[i].text);
+        else
+            broker->notes[kept++] = broker->notes[i];
+    }
+    broker->notes_count = kept;
+}
+
+static struct worker_report describe(const struct broker *broker, const struct worker *worker)
+{
+    const struct trainee *trainee = &worker->trainee;
+    const struct plan_worker *planned = broker_planned(broker, worker);
+    bool current = trainee->assigned.plan == broker->plan->number &&
+                   trainee->assigned.state.step == broker->head;
+    return (struct worker_report){
+        .start = worker->start,
+        .pid = worker->process.pid,
+        .restarts = worker->process.starts - (worker->process.starts > 0),
+        .state = roster_state(broker, worker),
+        .gone = worker->process.gone,
+        .admitted = trainee->admitted && !trainee->ended,
+        .ready = trainee->ready,
+        .awaited =
+            planned != NULL && (current ? trainee->delivered : 0) < cover_length(planned->slots),
+        .holds = trainee->ended ? (struct state_name){0} : trainee->holds,
+        .step = worker->completed ? broker->plan->base.step : trainee->progress.state.step,
+        .error = worker->process.error,
+        .wants_group = worker->ranked.wanted,
+        .generation = worker->ranked.generation,
+        .left_group = worker->ranked.left,
+        .submitted = worker->ranked.submitted,
+    };
+}
+
+static void send_to_coord(struct broker *broker, struct message *message)
+{
+    message->envelope = broker->links.self;
+    outbox_send(broker->outbox, TO_COORD, 0, message);
+}
+
+/* A spec can be large, so it is sent only until the coordinator has judged it. */
+static void send_new_specs(struct broker *broker)
+{
+    uint64_t sent = 0;
+    EACH (worker, broker, workers) {
+        const struct trainee *trainee = &worker->trainee;
+        if (trainee->hello == NULL || trainee->admitted || trainee->ended ||
+            trainee->digest == sent)
+            continue;
+        send_to_coord(broker, &(struct message){MSG_SPEC, .spec = trainee->hello->hello.spec});
+        sent = trainee->digest;
+    }
+}
+
+void report_send(struct broker *broker)
+{
+    struct message message = {
+        MSG_REPORT,
+        .report = {.number = ++broker->reports,
+                   .name = broker->config.name,
+                   .address = broker->config.address,
+                   .pid = broker->config.pid,
+                   .checkpoint_pid = broker->service.pid,
+                   .frozen = broker->frozen,
+                   .plan = broker->plan->number,
+                   .outcome = broker->plan->outcome,
+                   .reason = broker->plan->reason,
+                   .head = broker->head,
+                   .progress = broker->progress,
+                   .wants_stop = broker->wants_stop,
+                   .draining = broker->draining,
+                   .exiting = broker->exited,
+                   .failed_save = broker->service.failed_save,
+                   .notes = broker->notes,
+                   .notes_count = broker->notes_count},
+    };
+    struct report *report = &message.report;
+    EACH (worker, broker, workers)
+        *APPEND(report, workers) = describe(broker, worker);
+    const struct log_entry *entry;
+    if (broker_is_frozen(broker))
+        DL_FOREACH (broker->log.entries, entry)
+            *APPEND(report, log) = entry->result.name;
+    if (broker->service.holdings != NULL) {
+        report->scanned = true;
+        report->holdings = broker->service.holdings->holdings.holdings;
+        report->holdings_count = broker->service.holdings->holdings.holdings_count;
+    }
+    send_to_coord(broker, &message);
+    free(report->workers);
+    free(report->log);
+    send_new_specs(broker);
+    broker->report_at_ms = broker->now_ms + HEARTBEAT_MS;
+}

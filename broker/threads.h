@@ -1,0 +1,15 @@
+/* threads.h: the sum inside a node over shared memory, spread over the cores. The workers are
+ * asleep while they wait for it, so the cores are free. */
+#ifndef PACE_THREADS_H
+#define PACE_THREADS_H
+
+#include "common/fold.h"
+
+/* Uses the caller's thread and up to `threads - 1` more, which sleep between sums. */
+struct summer *threads_new(unsigned threads);
+void threads_free(struct summer *summer);
+
+/* The cores that this process may run on. */
+unsigned usable_cores(void);
+
+#endif
