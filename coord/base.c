@@ -1,0 +1,179 @@
+/* Choosing a plan's base from the answers of the frozen brokers. */
+#include "common/must.h"
+#include "coord/core.h"
+
+uint32_t base_last_plan(const struct coord *coord)
+{
+    return lineage_at(&coord->record.lineage, NEVER).plan;
+}
+
+static bool is_logged(const struct coord *coord, uint64_t step)
+{
+    struct state_name wanted = lineage_at(&coord->record.lineage, step);
+    EACH (node, coord, nodes)
+        if (node_is_member(node))
+            EACH (name, node->report, log)
+                if (names_equal(*name, wanted))
+                    return true;
+    return false;
+}
+
+uint64_t base_reach(const struct coord *coord, uint64_t step)
+{
+    while (is_logged(coord, step + 1))
+        step++;
+    return step;
+}
+
+/* The furthest state that a live worker can reach. Its plan is 0 if none has a valid one. */
+static struct state_name live_base(const struct coord *coord)
+{
+    const struct lineage *lineage = &coord->record.lineage;
+    struct state_name best = {0};
+    EACH (node, coord, nodes)
+        EACH (worker, node->report, workers)
+            if (node_is_member(node) && lineage_holds(lineage, worker->holds) &&
+                (best.plan == 0 || worker->holds.step > best.step))
+                best = lineage_at(lineage, base_reach(coord, worker->holds.step));
+    return best;
+}
+
+/* The most steps that the last plan is known to have built on or completed. */
+static uint64_t known_head(const struct coord *coord)
+{
+    const struct lineage *lineage = &coord->record.lineage;
+    uint64_t head =
+        lineage->starts_count == 0 ? 0 : lineage->starts[lineage->starts_count - 1].step - 1;
+    EACH (node, coord, nodes)
+        if (node_is_member(node) && node->report->plan == base_last_plan(coord))
+            head = max_u64(head, node->report->head);
+    return head;
+}
+
+/* A short deadline may exclude a node, but must never discard state. */
+static bool awaits_holder(struct coord *coord, struct state_name live)
+{
+    const struct node *silent = NULL;
+    bool answered = false;
+    EACH (node, coord, nodes) {
+        if (node->holder && node->state == NODE_DOWN &&
+            !coord_is_due(coord,
+                          max_u64(node->heard_at_ms, coord->change_began_ms) + LONG_DEADLINE_MS))
+            silent = node;
+        answered |= node->holder && node_is_member(node);
+    }
+    if (silent == NULL || (answered && live.plan != 0 && live.step >= known_head(coord)))
+        return false;
+    must_replace(&coord->waiting_for,
+                 "waiting up to %d seconds for %s, which may hold the newest state",
+                 LONG_DEADLINE_MS / 1000, silent->name);
+    return true;
+}
+
+/* Lets draining nodes go unless work would go with them. Then the job pauses to save it. */
+static void weigh_drains(struct coord *coord, struct base *base)
+{
+    const struct checkpoint *newest = publish_newest(coord);
+    bool was_dismissed[MAX_NODES];
+    EACH (node, coord, nodes) {
+        was_dismissed[node - coord->nodes] = node->dismissed;
+        node->dismissed |= node->state == NODE_DRAINING;
+    }
+    struct state_name without = live_base(coord);
+    base->paused = base->name.plan != 0 && (without.plan == 0 || without.step < base->name.step) &&
+                   (newest == NULL || newest->id.state.step < base->name.step);
+    if (!base->paused)
+        base->name = without;
+    else
+        EACH (node, coord, nodes)
+            node->dismissed = was_dismissed[node - coord->nodes];
+}
+
+enum soundness { SOUND, ABSENT, DAMAGED };
+
+static enum soundness inspect(struct coord *coord, const struct checkpoint *checkpoint)
+{
+    enum soundness soundness = SOUND;
+    for (uint32_t share = 0; share < checkpoint->files_count; share++) {
+        bool damaged;
+        if (publish_holder(coord, checkpoint, share, &damaged) != NULL)
+            continue;
+        if (damaged)
+            return DAMAGED;
+        soundness = ABSENT;
+        must_replace(
+            &coord->waiting_for,
+            "waiting for a node that holds share %u of %u of the checkpoint of step %" PRIu64
+            "; start it with its own --dir",
+            share, checkpoint->files_count, checkpoint->id.state.step);
+    }
+    return soundness;
+}
+
+/* A stale follower never beats a newer checkpoint. False to wait for a share. */
+static bool weigh_checkpoints(struct coord *coord, struct base *base)
+{
+    const struct record *record = &coord->record;
+    uint32_t left = record->checkpoints_count;
+    for (; left > 0; left--) {
+        const struct checkpoint *checkpoint = &record->checkpoints[left - 1];
+        if (base->name.plan != 0 && base->name.step >= checkpoint->id.state.step)
+            break;
+        enum soundness soundness = inspect(coord, checkpoint);
+        if (soundness == ABSENT)
+            return false;
+        if (soundness == SOUND) {
+            *base = (struct base){checkpoint->id.state, .checkpoint = checkpoint};
+            break;
+        }
+    }
+    for (uint32_t i = record->checkpoints_count; i > left; i--)
+        coord_event(coord, EVENT_CHECKPOINT_PROBLEM, NULL, NULL,
+                    "the checkpoint of step %" PRIu64 " is damaged, and cannot be used",
+                    record->checkpoints[i - 1].id.state.step);
+    if (base->name.plan == 0 && record->checkpoints_count > 0)
+        coord_conclude(
+            coord, JOB_FAILED, false,
+            "every checkpoint is damaged; restore the job's folder from a backup, or start "
+            "anew with another --dir");
+    return true;
+}
+
+static void choose_final(struct coord *coord, struct base *base)
+{
+    const struct checkpoint *newest = publish_newest(coord);
+    *base = (struct base){0};
+    if (coord->ends_with_state && newest != NULL)
+        *base = (struct base){newest->id.state, .checkpoint = newest};
+}
+
+static bool choose_while_running(struct coord *coord, struct base *base)
+{
+    *base = (struct base){.name = live_base(coord)};
+    if (awaits_holder(coord, base->name))
+        return false;
+    weigh_drains(coord, base);
+    if (coord->stopping && base->name.plan == 0) {
+        coord_conclude(coord, JOB_STOPPED, false, NULL);
+        return true;
+    }
+    if (!weigh_checkpoints(coord, base))
+        return false;
+    /* The last coordinator may have died between publishing the final state and saying so. */
+    if (base->checkpoint == NULL && publish_newest(coord) != NULL &&
+        publish_newest(coord)->id.state.step >= coord->record.spec.total_steps)
+        coord_conclude(coord, JOB_FINISHED, true, NULL);
+    return true;
+}
+
+bool base_choose(struct coord *coord, struct base *base)
+{
+    *base = (struct base){0};
+    if (coord->stopping && !coord->started)
+        coord_conclude(coord, JOB_STOPPED, false, NULL);
+    if (coord->started && !job_has_ended(coord->outcome) && !choose_while_running(coord, base))
+        return false;
+    if (job_has_ended(coord->outcome))
+        choose_final(coord, base);
+    return true;
+}

@@ -1,0 +1,263 @@
+/* A death, a silence, a join, a drain, a save and the end of the job all take this one path:
+ * store a new number, freeze the brokers, choose a base, store the plan, announce it. */
+#include <stdlib.h>
+
+#include "common/must.h"
+#include "coord/core.h"
+
+enum { FIRST_RETRY_MS = 250, LONGEST_RETRY_MS = 30000 };
+
+uint32_t plan_holders(const struct plan *plan)
+{
+    uint32_t count = 0;
+    EACH (node, plan, nodes)
+        EACH (worker, node, workers)
+            count += cover_length(worker->slots) > 0;
+    return count;
+}
+
+const struct plan_worker *planned_in(const struct plan *plan, uint64_t incarnation, uint32_t index,
+                                     uint32_t start)
+{
+    const struct plan_node *node = plan_find_node(plan, incarnation);
+    if (node == NULL || index >= node->workers_count || node->workers[index].start != start)
+        return NULL;
+    return &node->workers[index];
+}
+
+const struct plan_worker *change_planned(const struct coord *coord, const struct node *node,
+                                         uint32_t index)
+{
+    const struct worker_report *worker = &node->report->workers[index];
+    return worker->admitted
+               ? planned_in(&coord->current.plan, node->incarnation, index, worker->start)
+               : NULL;
+}
+
+static bool members_differ(const struct coord *coord)
+{
+    const struct plan *plan = &coord->current.plan;
+    uint32_t found = 0;
+    EACH (node, coord, nodes) {
+        bool planned = plan_find_node(plan, node->incarnation) != NULL;
+        if (node_is_member(node) && !planned)
+            return true;
+        found += planned && (node_is_member(node) || node->dismissed);
+    }
+    return found != plan->nodes_count;
+}
+
+static bool holders_differ(const struct coord *coord)
+{
+    const struct plan *plan = &coord->current.plan;
+    uint32_t planned = plan_holders(plan);
+    uint32_t present = 0;
+    bool wanting = false;
+    bool stepping = coord->head < plan->stop_at || coord->current.paused;
+    EACH (node, coord, nodes) {
+        for (uint32_t i = 0; node_is_member(node) && i < node->report->workers_count; i++) {
+            const struct worker_report *worker = &node->report->workers[i];
+            const struct plan_worker *entry = change_planned(coord, node, i);
+            if (entry != NULL && cover_length(entry->slots) > 0)
+                present++;
+            else if (worker->admitted)
+                wanting |= planned == 0 ||
+                           (stepping && worker->ready && node->report->plan == plan->number);
+        }
+    }
+    return present < planned || (wanting && (planned == 0 || planned < plan->slots));
+}
+
+static bool drain_is_due(const struct coord *coord)
+{
+    const struct checkpoint *newest = publish_newest(coord);
+    if (coord->current.paused)
+        return newest != NULL && newest->id.state.step >= coord->current.plan.base.step;
+    EACH (node, coord, nodes)
+        if (node->state == NODE_DRAINING && !node->dismissed)
+            return true;
+    return false;
+}
+
+/* A share turns out to be damaged only when it is read. */
+static bool source_is_broken(const struct coord *coord)
+{
+    const struct plan *plan = &coord->current.plan;
+    const struct checkpoint *newest = publish_newest(coord);
+    if (newest == NULL || !saves_equal(newest->id, plan->source.id) ||
+        coord->head > plan->base.step)
+        return false;
+    for (uint32_t share = 0; share < plan->source.holders_count; share++) {
+        bool damaged;
+        const struct node *holder = publish_holder(coord, newest, share, &damaged);
+        if ((holder == NULL ? 0 : holder->incarnation) != plan->source.holders[share])
+            return true;
+    }
+    return false;
+}
+
+/* The last state is saved again and again, ever more slowly, for as long as it fails. */
+static bool save_is_due(struct coord *coord)
+{
+    const struct plan *plan = &coord->current.plan;
+    const struct checkpoint *newest = publish_newest(coord);
+    if (plan->shares == 0)
+        return false;
+    if (coord->head < plan->stop_at) {
+        coord->save_wanted = coord->options.checkpoint_interval_ms > 0 &&
+                             coord->head > (newest == NULL ? 0 : newest->id.state.step) &&
+                             coord_is_due(coord, coord->save_due_ms);
+        return coord->save_wanted;
+    }
+    bool failed = false;
+    EACH (node, coord, nodes)
+        failed |= node_is_member(node) && node->report->failed_save == plan->number;
+    if (failed && coord->retry_save_ms == NEVER) {
+        coord->retry_pause_ms =
+            min_u64(max_u64(2 * coord->retry_pause_ms, FIRST_RETRY_MS), LONGEST_RETRY_MS);
+        coord->retry_save_ms = coord->now_ms + coord->retry_pause_ms;
+    }
+    return coord_is_due(coord, coord->retry_save_ms);
+}
+
+static bool someone_holds(const struct coord *coord, struct state_name name)
+{
+    EACH (node, coord, nodes)
+        EACH (worker, node->report, workers)
+            if (node_is_member(node) && names_equal(worker->holds, name))
+                return true;
+    return false;
+}
+
+/* The job is over when the state at which it stops is published. If that state came from the
+ * checkpoint, it must have been read first, or damage would pass for success. */
+static void conclude_if_saved(struct coord *coord)
+{
+    const struct plan *plan = &coord->current.plan;
+    const struct checkpoint *newest = publish_newest(coord);
+    if (plan->shares == 0 || newest == NULL || newest->id.state.step != plan->stop_at ||
+        (saves_equal(newest->id, plan->source.id) && !someone_holds(coord, plan->base)))
+        return;
+    if (plan->stop_at == coord->record.spec.total_steps)
+        coord_conclude(coord, JOB_FINISHED, true, NULL);
+    else if (!coord->current.paused)
+        coord_conclude(coord, JOB_STOPPED, true, NULL);
+}
+
+static bool needs_change(struct coord *coord)
+{
+    const struct plan *plan = &coord->current.plan;
+    bool any_member = false;
+    EACH (node, coord, nodes)
+        any_member |= node_is_member(node);
+    if (job_has_ended(plan->outcome) && !any_member)
+        return false;
+    conclude_if_saved(coord);
+    if (coord->must_change || coord->outcome != plan->outcome ||
+        coord->stopping != plan->stopping || source_is_broken(coord) || world_needs_change(coord))
+        return true;
+    if (job_has_ended(coord->outcome))
+        return members_differ(coord);
+    return coord->started && (members_differ(coord) || holders_differ(coord) ||
+                              drain_is_due(coord) || save_is_due(coord));
+}
+
+static void begin(struct coord *coord)
+{
+    coord->record.plan++;
+    coord->phase = PHASE_DRAWING;
+    coord->phase_revision = coord_revise(coord);
+    coord->change_began_ms = coord->now_ms;
+}
+
+static void freeze(struct coord *coord)
+{
+    coord->freeze = coord->record.plan;
+    coord->phase = PHASE_FREEZING;
+    EACH (node, coord, nodes)
+        if (node_is_up(node))
+            members_guide(coord, node);
+}
+
+static bool everyone_has_answered(struct coord *coord)
+{
+    EACH (node, coord, nodes) {
+        if (node_is_member(node) &&
+            (node->report->frozen != coord->freeze || !node->report->scanned)) {
+            must_replace(&coord->waiting_for, "waiting for %s to answer", node->name);
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Storing a lower base withdraws every checkpoint above it, in the same transaction. */
+static void record_base(struct coord *coord, struct plan *plan)
+{
+    struct lineage *lineage = &coord->record.lineage;
+    if (plan->base.plan != 0) {
+        lineage_branch(lineage, plan->base, plan->number);
+        publish_withdraw_above(coord, plan->base.step);
+        plan->lineage = *lineage;
+    } else if (coord->started && !job_has_ended(plan->outcome)) {
+        lineage->starts_count = 0;
+    }
+    if (coord->started || job_has_ended(plan->outcome)) {
+        EACH (node, coord, nodes) {
+            const struct plan_node *planned = plan_find_node(plan, node->incarnation);
+            node->holder = planned != NULL && planned->has_state;
+        }
+    }
+}
+
+static void decide(struct coord *coord)
+{
+    struct base base;
+    if (!everyone_has_answered(coord) || !base_choose(coord, &base))
+        return;
+    free(coord->waiting_for);
+    coord->waiting_for = NULL;
+    struct owned_plan *next = &coord->next;
+    *next = (struct owned_plan){
+        .plan.number = coord->freeze, .arena = must(arena_new()), .paused = base.paused};
+    planner_fill(coord, base, &next->plan, next->arena);
+    record_base(coord, &next->plan);
+    if (!schema_own(&plan_schema, &next->plan, next->arena))
+        out_of_memory();
+    story_tell(coord, base);
+    overview_on_plan(coord);
+    if (coord->save_wanted || coord->save_due_ms == 0)
+        coord->save_due_ms = coord->now_ms + coord->options.checkpoint_interval_ms;
+    coord->must_change = coord->save_wanted = false;
+    coord->retry_save_ms = NEVER;
+    coord->phase = PHASE_STORING;
+    coord->phase_revision = coord_revise(coord);
+}
+
+static void announce(struct coord *coord)
+{
+    arena_free(coord->current.arena);
+    coord->current = coord->next;
+    coord->next = (struct owned_plan){0};
+    coord->phase = PHASE_STEADY;
+    EACH (node, coord, nodes) {
+        if (plan_find_node(&coord->current.plan, node->incarnation) != NULL)
+            coord_send(coord, TO_NODE, node->incarnation,
+                       (struct message){MSG_PLAN, .plan = coord->current.plan});
+        else if (node_is_up(node))
+            members_guide(coord, node);
+    }
+}
+
+void change_advance(struct coord *coord)
+{
+    bool stored = coord->stored.revision >= coord->phase_revision;
+    if (coord->phase == PHASE_STORING && stored)
+        announce(coord);
+    else if (coord->phase == PHASE_DRAWING && stored)
+        freeze(coord);
+    if (coord->phase == PHASE_FREEZING)
+        decide(coord);
+    if (coord->phase == PHASE_STEADY && needs_change(coord))
+        begin(coord);
+}

@@ -1,0 +1,255 @@
+/* Routing events, storing the record, and the end of the job. */
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/must.h"
+#include "common/process.h"
+#include "common/text.h"
+#include "coord/core.h"
+
+struct coord *coord_new(const struct coord_config *config, struct outbox *outbox, uint64_t now_ms)
+{
+    const struct record *record = config->record;
+    struct coord *coord = must_alloc(1, sizeof *coord);
+    coord->options = config->job;
+    coord->pid = config->pid;
+    coord->outbox = outbox;
+    coord->now_ms = now_ms;
+    coord->first_admitted_ms = NEVER;
+    coord->progress = (struct progress){.loss = NAN, .lr = NAN};
+    coord->record = (struct record){.epoch = record->epoch, .plan = record->plan};
+    coord->record.lineage.starts = coord->starts;
+    EACH (start, &record->lineage, starts)
+        if (coord->record.lineage.starts_count < LINEAGE_MAX)
+            coord->starts[coord->record.lineage.starts_count++] = *start;
+    EACH (checkpoint, record, checkpoints) {
+        *APPEND(&coord->record, checkpoints) = (struct checkpoint){
+            checkpoint->id,
+            must_copy(checkpoint->files, checkpoint->files_count, sizeof *checkpoint->files),
+            checkpoint->files_count};
+        coord->head = checkpoint->id.state.step;
+    }
+    admission_adopt(coord, &record->spec);
+    if (!config->new_cluster)
+        members_recall(coord, record);
+    coord_revise(coord);
+    return coord;
+}
+
+void coord_free(struct coord *coord)
+{
+    EACH (node, coord, nodes)
+        message_unref(node->message);
+    EACH (checkpoint, &coord->record, checkpoints)
+        free(checkpoint->files);
+    free(coord->record.checkpoints);
+    free(coord->nodes);
+    arena_free(coord->spec_arena);
+    arena_free(coord->current.arena);
+    arena_free(coord->next.arena);
+    free(coord->stored.keep);
+    free(coord->storing.keep);
+    free(coord->waiting_for);
+    free(coord->reason);
+    free(coord->first_error);
+    free(coord);
+}
+
+bool coord_is_due(struct coord *coord, uint64_t at_ms)
+{
+    if (at_ms > coord->now_ms)
+        coord->wake_at_ms = min_u64(coord->wake_at_ms, at_ms);
+    return at_ms <= coord->now_ms;
+}
+
+void coord_send(struct coord *coord, enum action_kind kind, uint64_t target, struct message message)
+{
+    message.envelope = (struct envelope){.epoch = coord->record.epoch, .plan = coord->freeze};
+    outbox_send(coord->outbox, kind, target, &message);
+}
+
+void coord_event(struct coord *coord, enum event_kind kind, const char *node, const char *worker,
+                 const char *format, ...)
+{
+    char text[4096];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    struct event event = {
+        .kind = kind, .step = coord->head, .node = node, .worker = worker, .text = text};
+    coord_send(coord, TO_DATABASE, 0, (struct message){MSG_EVENT, .event = event});
+}
+
+uint64_t coord_revise(struct coord *coord)
+{
+    return ++coord->record.revision;
+}
+
+void coord_request_stop(struct coord *coord)
+{
+    if (!coord->stopping && !job_has_ended(coord->outcome))
+        coord_event(coord, EVENT_JOB_STOPPING, NULL, NULL, "stopping%s",
+                    plan_holders(&coord->current.plan) > 0 ? " after this step, with a checkpoint"
+                                                           : "");
+    coord->stopping = true;
+}
+
+void coord_conclude(struct coord *coord, enum job_state outcome, bool with_state,
+                    const char *reason)
+{
+    if (job_has_ended(coord->outcome))
+        return;
+    coord->outcome = outcome;
+    coord->ends_with_state = with_state;
+    if (text_is_set(reason))
+        coord->reason = must_format("%s", reason);
+}
+
+/* One record is in flight at a time. Changes made meanwhile go into the next. */
+static void store_if_changed(struct coord *coord)
+{
+    if (coord->store_in_flight || coord->stored.revision == coord->record.revision)
+        return;
+    struct arena *arena = must(arena_new());
+    struct record record = coord->record;
+    record.status = overview_status(coord, arena);
+    EACH (node, coord, nodes)
+        if (node_is_up(node) || node->holder)
+            *APPEND(&record, members) =
+                (struct member){node->name, node->incarnation, node->holder};
+    coord_send(coord, TO_DATABASE, 0, (struct message){MSG_RECORD, .record = record});
+    free(record.members);
+    arena_free(arena);
+
+    coord->storing = (struct stored){record.revision, .spec_digest = coord->spec_digest};
+    EACH (checkpoint, &record, checkpoints)
+        *APPEND(&coord->storing, keep) = checkpoint->id;
+    coord->store_in_flight = true;
+}
+
+static void on_stored(struct coord *coord)
+{
+    bool admits = coord->storing.spec_digest != coord->stored.spec_digest;
+    free(coord->stored.keep);
+    coord->stored = coord->storing;
+    coord->storing = (struct stored){0};
+    coord->store_in_flight = false;
+    EACH (node, coord, nodes)
+        if (admits && node_is_up(node))
+            members_guide(coord, node);
+}
+
+static void send_status(struct coord *coord, uint64_t client)
+{
+    struct arena *arena = must(arena_new());
+    coord_send(coord, TO_CLIENT, client,
+               (struct message){MSG_STATUS, .status = overview_status(coord, arena)});
+    arena_free(arena);
+}
+
+static void on_stop_client(struct coord *coord, uint64_t client)
+{
+    bool known = false;
+    EACH (other, coord, stop_clients)
+        known |= *other == client;
+    if (!known && coord->stop_clients_count < MAX_STOP_CLIENTS)
+        coord->stop_clients[coord->stop_clients_count++] = client;
+    coord_request_stop(coord);
+    send_status(coord, client);
+}
+
+static void on_ask_output(struct coord *coord, struct output request, uint64_t client)
+{
+    const char *dot = strrchr(request.worker, '.');
+    request.client = client;
+    EACH (node, coord, nodes) {
+        if (node_is_up(node) && dot == request.worker + strlen(node->name) &&
+            strncmp(request.worker, node->name, strlen(node->name)) == 0) {
+            coord_send(coord, TO_NODE, node->incarnation,
+                       (struct message){MSG_ASK_OUTPUT, .ask_output = request});
+            return;
+        }
+    }
+    request.error = "no node that is up has such a worker; `paceline status` lists them";
+    coord_send(coord, TO_CLIENT, client, (struct message){MSG_OUTPUT, .output = request});
+}
+
+static void on_message(struct coord *coord, struct message *message, uint64_t from)
+{
+    if (message->type == MSG_REPORT)
+        members_on_report(coord, message);
+    if (message->type == MSG_SPEC && message->envelope.epoch == coord->record.epoch)
+        admission_on_spec(coord, message);
+    if (message->type == MSG_ASK_STATUS)
+        send_status(coord, from);
+    if (message->type == MSG_STOP)
+        on_stop_client(coord, from);
+    if (message->type == MSG_ASK_OUTPUT)
+        on_ask_output(coord, message->ask_output, from);
+    if (message->type == MSG_OUTPUT)
+        coord_send(coord, TO_CLIENT, message->output.client, *message);
+}
+
+/* Brokers serve each other until no worker is left anywhere. */
+static void dismiss_when_done(struct coord *coord)
+{
+    EACH (node, coord, nodes) {
+        if (!node_is_member(node))
+            continue;
+        if (node->report->plan != coord->current.plan.number)
+            return;
+        EACH (worker, node->report, workers)
+            if (!worker->gone)
+                return;
+    }
+    EACH (node, coord, nodes) {
+        if (node_is_member(node)) {
+            node->dismissed = true;
+            members_guide(coord, node);
+        }
+    }
+}
+
+static void wind_down(struct coord *coord)
+{
+    while (coord->stop_clients_count > 0)
+        send_status(coord, coord->stop_clients[--coord->stop_clients_count]);
+    dismiss_when_done(coord);
+    if (members_up(coord) > 0)
+        return;
+    if (!coord->closing)
+        coord_revise(coord);
+    coord->closing = true;
+    if (coord->stored.revision == coord->record.revision) {
+        coord->exited = true;
+        outbox_do(coord->outbox, DO_EXIT, coord->outcome == JOB_FAILED ? EXIT_FAILED : 0, NULL);
+    }
+}
+
+uint64_t coord_step(struct coord *coord, const struct coord_event *event)
+{
+    if (coord->exited)
+        return NEVER;
+    uint64_t last_step_ms = coord->now_ms;
+    coord->now_ms = event->now_ms;
+    coord->wake_at_ms = event->now_ms + HEARTBEAT_MS;
+    if (event->kind == COORD_MESSAGE)
+        on_message(coord, event->message, event->from);
+    if (event->kind == COORD_STORED)
+        on_stored(coord);
+    if (event->kind == COORD_STOP)
+        coord_request_stop(coord);
+    members_advance(coord, last_step_ms);
+    admission_advance(coord);
+    change_advance(coord);
+    if (job_has_ended(coord->current.plan.outcome) && coord->phase == PHASE_STEADY)
+        wind_down(coord);
+    store_if_changed(coord);
+    if (coord->outbox->out_of_memory)
+        out_of_memory();
+    return coord->wake_at_ms;
+}

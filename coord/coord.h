@@ -1,0 +1,49 @@
+/* coord.h: the coordinator's decisions, as a state machine: events in, actions out.
+ *
+ * It has no socket, clock, thread or file. It announces a decision only after COORD_STORED has
+ * confirmed the record that holds it, so no crash can take one back. */
+#ifndef PACE_COORD_H
+#define PACE_COORD_H
+
+#include "common/outbox.h"
+
+struct job_options {
+    bool exact;
+    uint32_t min_nodes;
+    uint32_t max_restarts;
+    uint32_t keep;
+    uint64_t checkpoint_every;       /* Steps. 0 for never. */
+    uint64_t checkpoint_interval_ms; /* 0 for never. */
+};
+
+struct coord_config {
+    struct job_options job;
+    const struct record *record; /* As last stored. Only its epoch is set for a new job. */
+    bool new_cluster;            /* The record's members are known to be dead. */
+    uint32_t pid;
+};
+
+enum coord_event_kind {
+    COORD_TIME,
+    COORD_MESSAGE,
+    COORD_STORED, /* The last record that it sent to the database is durable. */
+    COORD_STOP,
+};
+
+struct coord_event {
+    enum coord_event_kind kind;
+    uint64_t now_ms;
+    struct message *message; /* Borrowed. The coordinator may take a reference. */
+    uint64_t from;           /* Whom to answer. */
+};
+
+struct coord;
+
+/* Every action goes to `outbox`. */
+struct coord *coord_new(const struct coord_config *config, struct outbox *outbox, uint64_t now_ms);
+void coord_free(struct coord *coord);
+
+/* Returns the time by which it wants the next event. */
+uint64_t coord_step(struct coord *coord, const struct coord_event *event);
+
+#endif

@@ -1,0 +1,183 @@
+/* core.h: the coordinator's state, and what the files of its state machine offer each other. */
+#ifndef PACE_COORD_CORE_H
+#define PACE_COORD_CORE_H
+
+#include "coord/coord.h"
+
+/* How long to wait for what is probably coming: a starting worker, or a silent node with state. */
+enum { LONG_DEADLINE_MS = 60000 };
+
+struct node {
+    char name[MAX_NODE_NAME + 1];
+    uint64_t incarnation;
+    enum node_state state;
+    struct message *message;
+    const struct report *report; /* A zeroed one until it has reported to this coordinator. */
+    uint64_t heard_at_ms;
+    uint64_t notes_taken;
+    bool holder; /* It had slots in the last plan with a base, and may still have that state. */
+    bool dismissed;
+};
+
+/* Every change of plan goes through these in turn. */
+enum phase {
+    PHASE_STEADY,
+    PHASE_DRAWING,  /* A new number is being stored. */
+    PHASE_FREEZING, /* The brokers are answering. */
+    PHASE_STORING,  /* The plan is being stored. */
+};
+
+struct owned_plan {
+    struct plan plan;
+    struct arena *arena;
+    bool paused; /* It stops at its base, so that a draining node can save the only state. */
+};
+
+/* What a record held, of the things that are told to brokers. */
+struct stored {
+    uint64_t revision;
+    uint64_t spec_digest;
+    struct save_id *keep;
+    uint32_t keep_count;
+};
+
+enum { RATE_SAMPLES = 20, MAX_STOP_CLIENTS = 16 };
+
+struct rate_sample {
+    uint64_t at_ms, step;
+};
+
+struct coord {
+    struct job_options options;
+    uint32_t pid;
+    struct outbox *outbox;
+    uint64_t now_ms, wake_at_ms;
+
+    struct record record; /* Its members and status are filled in when it is stored. */
+    struct state_name starts[LINEAGE_MAX];
+    struct arena *spec_arena;
+    uint64_t spec_digest; /* 0 until this run has settled on a spec. */
+    struct stored stored, storing;
+    bool store_in_flight;
+
+    struct node *nodes; /* By name. */
+    uint32_t nodes_count;
+
+    enum phase phase;
+    uint64_t phase_revision, change_began_ms;
+    uint32_t freeze;
+    struct owned_plan current, next;
+    bool must_change;
+    char *waiting_for; /* What holds up the change. */
+
+    bool started, trained;
+    uint64_t first_admitted_ms;
+    bool stopping;
+    uint64_t stop_clients[MAX_STOP_CLIENTS];
+    uint32_t stop_clients_count;
+    enum job_state outcome;
+    bool ends_with_state; /* The newest checkpoint is the final state. */
+    char *reason, *first_error;
+    bool closing, exited;
+
+    uint64_t save_due_ms, retry_save_ms, retry_pause_ms;
+    bool save_wanted;
+
+    uint64_t head, head_moved_ms;
+    struct progress progress;
+    struct rate_sample samples[RATE_SAMPLES];
+    uint32_t samples_count;
+};
+
+/* coord.c */
+bool coord_is_due(struct coord *coord, uint64_t at_ms); /* If not, wakes then. */
+void coord_send(struct coord *coord, enum action_kind kind, uint64_t target,
+                struct message message);
+void coord_event(struct coord *coord, enum event_kind kind, const char *node, const char *worker,
+                 const char *format, ...) PRINTF_LIKE(5, 6);
+void coord_request_stop(struct coord *coord);
+
+/* Settles how the job ends, unless that is settled. It takes effect with the next plan. */
+void coord_conclude(struct coord *coord, enum job_state outcome, bool with_state,
+                    const char *reason);
+
+/* Marks the record as changed. Returns the revision that will hold the change. */
+uint64_t coord_revise(struct coord *coord);
+
+/* members.c: who is there. */
+void members_recall(struct coord *coord, const struct record *record);
+void members_on_report(struct coord *coord, struct message *message);
+void members_guide(struct coord *coord, const struct node *node);
+void members_advance(struct coord *coord, uint64_t last_step_ms);
+struct node *members_find(const struct coord *coord, uint64_t incarnation);
+uint32_t members_up(const struct coord *coord);
+
+static inline bool node_is_up(const struct node *node)
+{
+    return node->state <= NODE_DRAINING;
+}
+
+/* Up, and not on its way out. */
+static inline bool node_is_member(const struct node *node)
+{
+    return node_is_up(node) && !node->dismissed;
+}
+
+/* admission.c: when the job starts, with which spec, and when it has nobody left. */
+void admission_adopt(struct coord *coord, const struct spec *spec);
+void admission_on_spec(struct coord *coord, const struct message *message);
+bool admission_may_start(struct coord *coord, struct error *why_not);
+void admission_advance(struct coord *coord);
+
+/* change.c: the one path for every change of plan. */
+void change_advance(struct coord *coord);
+
+/* What the current plan says of a worker as it is now, or NULL. */
+const struct plan_worker *change_planned(const struct coord *coord, const struct node *node,
+                                         uint32_t index);
+const struct plan_worker *planned_in(const struct plan *plan, uint64_t incarnation, uint32_t index,
+                                     uint32_t start);
+uint32_t plan_holders(const struct plan *plan);
+
+/* story.c: tells how `next` differs from `current`. */
+struct base;
+void story_tell(struct coord *coord, struct base base);
+
+/* base.c: the last step that stands. */
+struct base {
+    struct state_name name;              /* No state if its plan is 0. */
+    const struct checkpoint *checkpoint; /* If no live worker can reach it. */
+    bool paused;
+};
+
+/* False if it must wait, as `waiting_for` then says. May conclude the job. */
+bool base_choose(struct coord *coord, struct base *base);
+
+/* The highest step that replay can reach from a valid state. */
+uint64_t base_reach(const struct coord *coord, uint64_t step);
+
+/* The number of the last plan that had a base, or 0. */
+uint32_t base_last_plan(const struct coord *coord);
+
+/* planner.c: who does what. `plan` has its number, and gets memory from `arena`. */
+void planner_fill(struct coord *coord, struct base base, struct plan *plan, struct arena *arena);
+
+/* world.c: the group of all workers. */
+bool world_needs_change(const struct coord *coord);
+void world_fill(const struct coord *coord, struct plan *plan, struct arena *arena);
+
+/* publish.c: checkpoints. */
+const struct checkpoint *publish_newest(const struct coord *coord);
+void publish_on_report(struct coord *coord, const struct node *node);
+void publish_withdraw_above(struct coord *coord, uint64_t step);
+
+/* A member with a sound copy of the share, or NULL. Sets `*damaged` if there are only others. */
+const struct node *publish_holder(const struct coord *coord, const struct checkpoint *checkpoint,
+                                  uint32_t share, bool *damaged);
+
+/* overview.c: the status. */
+void overview_on_report(struct coord *coord, const struct report *report);
+void overview_on_plan(struct coord *coord);
+struct status overview_status(struct coord *coord, struct arena *arena);
+
+#endif

@@ -1,0 +1,28 @@
+/* database.h: the job's SQLite file: its record, and its events. */
+#ifndef PACE_DATABASE_H
+#define PACE_DATABASE_H
+
+#include "common/message.h"
+
+struct database;
+
+/* There is one writer at a time, which makes the file if need be. NULL on failure. */
+struct database *database_open(const char *dir, bool writer, struct error *error);
+void database_close(struct database *database); /* Accepts NULL. */
+
+/* `record` is zeroed if none has been stored, and points into `arena` otherwise. */
+bool database_read_record(struct database *database, struct record *record, struct arena *arena,
+                          struct error *error);
+
+/* Up to EVENTS_PER_PAGE events with ids above `after`, in `arena`. */
+enum { EVENTS_PER_PAGE = 500 };
+bool database_read_events(struct database *database, uint64_t after, struct events *events,
+                          struct arena *arena, struct error *error);
+
+/* 0 if there is none. */
+uint64_t database_last_event(struct database *database);
+
+/* Stores a list of RECORD and EVENT messages durably, all or none. */
+bool database_write(struct database *database, const struct message *list, struct error *error);
+
+#endif

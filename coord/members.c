@@ -1,0 +1,223 @@
+/* Which nodes are there, as their reports and their silence tell. */
+#include <stdio.h>
+#include <string.h>
+
+#include "common/must.h"
+#include "common/text.h"
+#include "coord/core.h"
+
+static const struct report no_report;
+
+struct node *members_find(const struct coord *coord, uint64_t incarnation)
+{
+    EACH (node, coord, nodes)
+        if (node->incarnation == incarnation)
+            return node;
+    return NULL;
+}
+
+uint32_t members_up(const struct coord *coord)
+{
+    uint32_t count = 0;
+    EACH (node, coord, nodes)
+        count += node_is_up(node);
+    return count;
+}
+
+static struct node *find_by_name(const struct coord *coord, const char *name)
+{
+    EACH (node, coord, nodes)
+        if (strcmp(node->name, name) == 0)
+            return node;
+    return NULL;
+}
+
+static bool forget_one(struct coord *coord)
+{
+    EACH (node, coord, nodes) {
+        if (node_is_up(node) || node->holder)
+            continue;
+        message_unref(node->message);
+        size_t after = (size_t)(coord->nodes + --coord->nodes_count - node);
+        memmove(node, node + 1, after * sizeof *node);
+        return true;
+    }
+    return false;
+}
+
+/* NULL if the job is full. */
+static struct node *add_node(struct coord *coord, const char *name, uint64_t incarnation)
+{
+    if (coord->nodes_count == MAX_NODES && !forget_one(coord))
+        return NULL;
+    struct node *node = APPEND(coord, nodes);
+    for (; node > coord->nodes && strverscmp(node[-1].name, name) > 0; node--)
+        node[0] = node[-1];
+    *node = (struct node){
+        .incarnation = incarnation, .report = &no_report, .heard_at_ms = coord->now_ms};
+    snprintf(node->name, sizeof node->name, "%s", name);
+    return node;
+}
+
+/* They count as up until they have been silent, so that the first plan leaves nobody out. */
+void members_recall(struct coord *coord, const struct record *record)
+{
+    EACH (member, record, members) {
+        struct node *node = add_node(coord, member->name, member->incarnation);
+        if (node != NULL)
+            node->holder = member->holder;
+    }
+    if (record->members_count == 0)
+        return;
+    /* The last coordinator may have died with the brokers frozen. */
+    coord->must_change = true;
+    coord_event(coord, EVENT_COORDINATOR_RESTARTED, NULL, NULL, "the coordinator has restarted");
+}
+
+void members_guide(struct coord *coord, const struct node *node)
+{
+    struct guide guide = {.answers = node->report->number,
+                          .freeze = coord->freeze,
+                          .spec_digest = coord->stored.spec_digest,
+                          .notes_taken = node->notes_taken,
+                          .max_restarts = coord->options.max_restarts,
+                          .exact = coord->options.exact,
+                          .keep = coord->stored.keep,
+                          .keep_count = coord->stored.keep_count,
+                          .dismissed = node->dismissed};
+    coord_send(coord, TO_NODE, node->incarnation, (struct message){MSG_GUIDE, .guide = guide});
+}
+
+static void announce_arrival(struct coord *coord, const char *name, const struct report *report)
+{
+    coord_event(coord, EVENT_NODE_JOINED, name, NULL, "%s joined, with %u worker%s", name,
+                report->workers_count, plural(report->workers_count));
+    coord_revise(coord);
+}
+
+/* The node that the report is from, or NULL if it has no place. */
+static struct node *seat(struct coord *coord, const struct report *report, uint64_t incarnation)
+{
+    struct node *node = find_by_name(coord, report->name);
+    if (node != NULL && node->incarnation == incarnation)
+        return report->number > node->report->number && node->state != NODE_LEFT ? node : NULL;
+    if (node != NULL && same_folder(node->incarnation, incarnation) &&
+        incarnation < node->incarnation)
+        return NULL;
+    if (node != NULL && node_is_up(node) && !same_folder(node->incarnation, incarnation)) {
+        coord_send(coord, TO_NODE, incarnation,
+                   (struct message){MSG_GUIDE, .guide = {.name_taken = true}});
+        return NULL;
+    }
+    if (node == NULL) {
+        if ((node = add_node(coord, report->name, incarnation)) == NULL)
+            return NULL;
+    } else {
+        if (node_is_up(node) && node->message != NULL)
+            coord_event(coord, EVENT_NODE_LOST, node->name, NULL, "%s died and has been restarted",
+                        node->name);
+        message_unref(node->message);
+        *node = (struct node){.incarnation = incarnation, .report = &no_report};
+        snprintf(node->name, sizeof node->name, "%s", report->name);
+    }
+    announce_arrival(coord, node->name, report);
+    return node;
+}
+
+static void take_notes(struct coord *coord, struct node *node)
+{
+    EACH (note, node->report, notes) {
+        if (note->number <= node->notes_taken)
+            continue;
+        node->notes_taken = note->number;
+        coord_event(coord, note->kind, node->name, note->worker, "%s", note->text);
+    }
+}
+
+/* What a node knows, and a coordinator that has restarted does not. */
+static void learn_from(struct coord *coord, const struct report *report)
+{
+    const struct checkpoint *newest = publish_newest(coord);
+    if (job_has_ended(report->outcome))
+        coord_conclude(coord, report->outcome,
+                       report->outcome != JOB_FAILED && newest != NULL &&
+                           newest->id.state.step == report->head,
+                       report->reason);
+    if (report->wants_stop)
+        coord_request_stop(coord);
+    EACH (worker, report, workers) {
+        if (worker->holds.plan != 0)
+            coord->started = coord->trained = true;
+        if (worker->admitted && coord->spec_digest == 0) {
+            coord->spec_digest = codec_digest(&spec_schema, &coord->record.spec);
+            coord_revise(coord);
+        }
+        if (coord->first_error == NULL && text_is_set(worker->error))
+            coord->first_error = must_format("%s", worker->error);
+    }
+}
+
+static void update_state(struct coord *coord, struct node *node)
+{
+    const struct report *report = node->report;
+    if (report->exiting) {
+        if (!job_has_ended(coord->outcome))
+            coord_event(coord, EVENT_NODE_LEFT, node->name, NULL, "%s has left", node->name);
+        node->state = NODE_LEFT;
+        node->holder = false;
+        return;
+    }
+    if (node->state == NODE_DOWN)
+        coord_event(coord, EVENT_NODE_JOINED, node->name, NULL, "%s is back", node->name);
+    node->state = report->draining ? NODE_DRAINING : NODE_UP;
+}
+
+void members_on_report(struct coord *coord, struct message *message)
+{
+    const struct report *report = &message->report;
+    const struct envelope *envelope = &message->envelope;
+    /* A node of another job learns from the answer's epoch that it is in the wrong place. */
+    if (envelope->epoch != 0 && envelope->epoch != coord->record.epoch) {
+        coord_send(coord, TO_NODE, envelope->sender, (struct message){.type = MSG_GUIDE});
+        return;
+    }
+    if (!node_name_is_valid(report->name) || report->workers_count > MAX_NODE_WORKERS)
+        return;
+    struct node *node = seat(coord, report, envelope->sender);
+    if (node == NULL ||
+        (node->message != NULL && report->workers_count != node->report->workers_count))
+        return;
+    message_unref(node->message);
+    node->message = message_ref(message);
+    node->report = report;
+    node->heard_at_ms = coord->now_ms;
+    overview_on_report(coord, report);
+    take_notes(coord, node);
+    learn_from(coord, report);
+    update_state(coord, node);
+    publish_on_report(coord, node);
+    members_guide(coord, node);
+    const struct plan *plan = &coord->current.plan;
+    if (report->frozen == plan->number && report->plan < plan->number &&
+        plan_find_node(plan, node->incarnation) != NULL)
+        coord_send(coord, TO_NODE, node->incarnation, (struct message){MSG_PLAN, .plan = *plan});
+}
+
+void members_advance(struct coord *coord, uint64_t last_step_ms)
+{
+    /* If we were frozen ourselves, the silence was ours. */
+    bool was_away = coord->now_ms - last_step_ms > SILENCE_MS / 2;
+    EACH (node, coord, nodes) {
+        if (!node_is_up(node))
+            continue;
+        if (was_away)
+            node->heard_at_ms = coord->now_ms;
+        if (!coord_is_due(coord, node->heard_at_ms + SILENCE_MS))
+            continue;
+        node->state = node->dismissed ? NODE_LEFT : NODE_DOWN;
+        if (!node->dismissed)
+            coord_event(coord, EVENT_NODE_LOST, node->name, NULL,
+                        "%s has been silent for %d seconds, and is left out", node->name,
+                        SILENCE_MS / 1000);
+    }
+}

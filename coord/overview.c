@@ -1,0 +1,170 @@
+/* The status: how far the job is, how fast it goes, and what it is waiting for. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/must.h"
+#include "coord/core.h"
+
+enum { SAMPLE_MS = 250, STALL_MS = 5000 };
+
+void overview_on_report(struct coord *coord, const struct report *report)
+{
+    if (report->plan == 0 || report->plan != base_last_plan(coord))
+        return;
+    if (report->progress.state.step > coord->progress.state.step)
+        coord->progress = report->progress;
+    if (report->head <= coord->head)
+        return;
+    coord->head = report->head;
+    coord->head_moved_ms = coord->now_ms;
+    uint32_t *count = &coord->samples_count;
+    if (*count > 0 && coord->now_ms - coord->samples[*count - 1].at_ms < SAMPLE_MS)
+        return;
+    if (*count == RATE_SAMPLES)
+        memmove(coord->samples, coord->samples + 1, --*count * sizeof *coord->samples);
+    coord->samples[(*count)++] = (struct rate_sample){coord->now_ms, coord->head};
+}
+
+void overview_on_plan(struct coord *coord)
+{
+    const struct plan *plan = &coord->next.plan;
+    if (plan->base.plan == 0 && (job_has_ended(plan->outcome) || !coord->started))
+        return;
+    if (plan->base.step + 1 < coord->head || plan->source.holders_count > 0) {
+        coord->samples_count = 0;
+        coord->progress.state.step = min_u64(coord->progress.state.step, plan->base.step);
+    }
+    coord->head = plan->base.step;
+    coord->head_moved_ms = coord->now_ms;
+    if (coord->samples_count == 0)
+        coord->samples[coord->samples_count++] = (struct rate_sample){coord->now_ms, coord->head};
+}
+
+static void fill_rates(const struct coord *coord, struct status *status)
+{
+    const struct spec *spec = &coord->record.spec;
+    const struct rate_sample *oldest = &coord->samples[0];
+    if (status->state != JOB_RUNNING || coord->samples_count == 0 || coord->head <= oldest->step ||
+        coord->head_moved_ms <= oldest->at_ms)
+        return;
+    /* Steps come in bursts, so the time since the last counts only once it is unusually long. */
+    uint64_t span_ms = coord->head_moved_ms - oldest->at_ms;
+    if (coord->now_ms - coord->head_moved_ms > STALL_MS + span_ms / (coord->head - oldest->step))
+        span_ms = coord->now_ms - oldest->at_ms;
+    double seconds = (double)span_ms / 1000;
+    status->samples_per_second =
+        (double)(spec_samples_before(spec, coord->head) - spec_samples_before(spec, oldest->step)) /
+        seconds;
+    status->seconds_left =
+        (double)(spec->total_steps - coord->head) * seconds / (double)(coord->head - oldest->step);
+}
+
+static void explain_stall(const struct coord *coord, struct error *reason)
+{
+    if (coord->head >= coord->current.plan.stop_at) {
+        error_set(reason, "saving the state of step %" PRIu64 "; see `paceline events` if it lasts",
+                  coord->head);
+        return;
+    }
+    error_set(reason,
+              "step %" PRIu64 " is waiting for the network; check that the nodes can reach "
+              "each other's addresses",
+              coord->head);
+    EACH (node, coord, nodes)
+        EACH (worker, node->report, workers)
+            if (node_is_member(node) && worker->awaited)
+                error_set(reason, "step %" PRIu64 " is waiting for %s.%td", coord->head, node->name,
+                          worker - node->report->workers);
+}
+
+static void explain_end(const struct coord *coord, struct error *reason)
+{
+    EACH (node, coord, nodes)
+        EACH (worker, node->report, workers)
+            if (node_is_member(node) && !worker->gone)
+                error_set(reason, "waiting for %s.%td to exit", node->name,
+                          worker - node->report->workers);
+    if (coord->reason != NULL)
+        error_set(reason, "%s", coord->reason);
+}
+
+static enum job_state judge(struct coord *coord, struct error *reason)
+{
+    const struct plan *plan =
+        coord->phase == PHASE_STORING ? &coord->next.plan : &coord->current.plan;
+    if (job_has_ended(coord->current.plan.outcome)) {
+        explain_end(coord, reason);
+        return coord->outcome;
+    }
+    if (coord->waiting_for != NULL && coord->now_ms - coord->change_began_ms > HEARTBEAT_MS) {
+        error_set(reason, "%s", coord->waiting_for);
+        return JOB_WAITING;
+    }
+    if (plan->shares > 0 && coord->now_ms - coord->head_moved_ms > STALL_MS)
+        explain_stall(coord, reason);
+    if (plan->shares > 0 || plan->world.generation != 0 || job_has_ended(plan->outcome))
+        return JOB_RUNNING;
+    if (coord->started || admission_may_start(coord, reason))
+        error_set(reason, "waiting for a worker to reach its first step");
+    return JOB_WAITING;
+}
+
+static const char *keep_text(struct arena *arena, const char *text)
+{
+    return must(arena_text(arena, text, strlen(text)));
+}
+
+static struct node_status describe(const struct coord *coord, const struct node *node,
+                                   struct arena *arena)
+{
+    const struct report *report = node->report;
+    struct node_status status = {
+        .name = node->name,
+        .state = node->state,
+        .pid = report->pid,
+        .checkpoint_pid = report->checkpoint_pid,
+        .address = report->address,
+        .workers = must(arena_alloc(arena, report->workers_count, sizeof *status.workers)),
+        .workers_count = report->workers_count};
+    for (uint32_t i = 0; i < report->workers_count; i++) {
+        const struct worker_report *worker = &report->workers[i];
+        const struct plan_worker *planned = change_planned(coord, node, i);
+        char *name = must_format("%s.%u", node->name, i);
+        status.workers[i] =
+            (struct worker_status){.name = keep_text(arena, name),
+                                   .state = node->state == NODE_DOWN ? WORKER_DEAD : worker->state,
+                                   .pid = worker->pid,
+                                   .step = worker->step,
+                                   .slots = planned == NULL ? 0 : cover_length(planned->slots),
+                                   .restarts = worker->restarts};
+        free(name);
+    }
+    return status;
+}
+
+struct status overview_status(struct coord *coord, struct arena *arena)
+{
+    const struct spec *spec = &coord->record.spec;
+    const struct checkpoint *newest = publish_newest(coord);
+    struct error reason = {{0}};
+    struct status status = {.state = judge(coord, &reason),
+                            .step = coord->head,
+                            .total_steps = spec->total_steps,
+                            .loss = coord->progress.loss,
+                            .lr = coord->progress.lr,
+                            .seconds_left = NAN,
+                            .plan = coord->current.plan.number,
+                            .coordinator.pid = coord->pid,
+                            .checkpoints = coord->record.checkpoints_count,
+                            .checkpoint.step = newest == NULL ? 0 : newest->id.state.step};
+    status.reason = keep_text(arena, reason.text);
+    if (spec->total_steps > 0) {
+        status.epoch = min_u64(coord->head, spec->total_steps - 1) / spec_steps_per_epoch(spec);
+        fill_rates(coord, &status);
+    }
+    status.nodes = must(arena_alloc(arena, coord->nodes_count, sizeof *status.nodes));
+    EACH (node, coord, nodes)
+        status.nodes[status.nodes_count++] = describe(coord, node, arena);
+    return status;
+}

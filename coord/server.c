@@ -1,0 +1,198 @@
+#include "coord/server.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "common/clock.h"
+#include "common/folder.h"
+#include "common/must.h"
+#include "common/net.h"
+#include "common/process.h"
+#include "coord/scribe.h"
+
+/* Messages to read before the clock and the database get their turn. */
+enum { BURST = 256 };
+
+struct server {
+    const struct server_options *options;
+    int signals;
+    struct net *net;
+    struct net_socket *socket;
+    struct scribe *scribe;
+    struct database *reader;
+    struct outbox outbox;
+    struct coord *coord;
+    uint64_t wake_at_ms;
+    bool interrupted, said_version;
+    int exit_status; /* -1 while it runs. */
+};
+
+static void to_database(struct server *server, const struct action *action)
+{
+    struct error error;
+    struct message *message = must(action_message(action, &error));
+    if (message->type == MSG_EVENT) {
+        message->event.time = clock_wall_seconds();
+        if (!server->options->supervised && message->event.kind != EVENT_PLAN)
+            say("%s", message->event.text);
+    }
+    scribe_add(server->scribe, message);
+}
+
+static void step(struct server *server, struct coord_event event)
+{
+    event.now_ms = clock_now_ms();
+    server->wake_at_ms = coord_step(server->coord, &event);
+    for (struct action *action; (action = outbox_take(&server->outbox)) != NULL;
+         action_free(action)) {
+        if (action->kind == TO_DATABASE)
+            to_database(server, action);
+        else if (action->kind == DO_EXIT)
+            server->exit_status = (int)action->target;
+        else
+            net_send(server->socket, action);
+    }
+}
+
+/* History is no part of any decision, so the state machine never sees this request. */
+static void send_events(struct server *server, uint64_t client, uint64_t after)
+{
+    struct arena *arena = must(arena_new());
+    struct message answer = {.type = MSG_EVENTS};
+    struct error error;
+    if (database_read_events(server->reader, after, &answer.events, arena, &error))
+        net_send_message(server->socket, client, &answer);
+    arena_free(arena);
+}
+
+static void read_socket(struct server *server)
+{
+    struct arrival arrival;
+    for (int i = 0; i < BURST && net_receive(server->socket, &arrival); i++) {
+        if (arrival.other_version) {
+            /* Any answer shows the caller our version. */
+            net_send_message(server->socket, arrival.from, &(struct message){.type = MSG_PROBE});
+            if (!server->said_version)
+                say("turned a caller away: %s", arrival.error.text);
+            server->said_version = true;
+        }
+        if (arrival.message != NULL && arrival.message->type == MSG_ASK_EVENTS)
+            send_events(server, arrival.from, arrival.message->ask_events.after);
+        else if (arrival.message != NULL)
+            step(server, (struct coord_event){COORD_MESSAGE, .message = arrival.message,
+                                              .from = arrival.from});
+        message_unref(arrival.message);
+    }
+}
+
+static void read_signals(struct server *server)
+{
+    for (int number; (number = signals_take(server->signals)) != 0;) {
+        if (number == SIGINT && server->interrupted)
+            server->exit_status = EXIT_FAILED;
+        server->interrupted |= number == SIGINT;
+        step(server, (struct coord_event){.kind = COORD_STOP});
+    }
+}
+
+static void serve(struct server *server)
+{
+    while (server->exit_status < 0) {
+        zmq_pollitem_t items[] = {net_poll_item(server->socket),
+                                  {.fd = scribe_fd(server->scribe), .events = ZMQ_POLLIN},
+                                  {.fd = server->signals, .events = ZMQ_POLLIN}};
+        net_poll(items, COUNT_OF(items), server->wake_at_ms);
+        if (items[0].revents != 0)
+            read_socket(server);
+        if (items[1].revents != 0 && scribe_take_stored(server->scribe))
+            step(server, (struct coord_event){.kind = COORD_STORED});
+        if (items[2].revents != 0)
+            read_signals(server);
+        if (clock_now_ms() >= server->wake_at_ms)
+            step(server, (struct coord_event){.kind = COORD_TIME});
+    }
+}
+
+/* The epoch is stored before any node hears it. */
+static bool open_job(struct server *server, struct error *error)
+{
+    const struct server_options *options = server->options;
+    struct database *writer = database_open(options->dir, true, error);
+    struct arena *arena = must(arena_new());
+    struct message stored = {.type = MSG_RECORD};
+    bool ok = writer != NULL && database_read_record(writer, &stored.record, arena, error);
+    if (ok && stored.record.epoch == 0) {
+        stored.record.epoch = random_id();
+        ok = database_write(writer, &stored, error);
+    }
+    ok = ok && (server->reader = database_open(options->dir, false, error)) != NULL;
+    if (ok)
+        ok = (server->scribe = scribe_new(writer, error)) != NULL;
+    else
+        database_close(writer);
+    if (ok)
+        server->coord = coord_new(&(struct coord_config){options->job, &stored.record,
+                                                         options->new_cluster, (uint32_t)getpid()},
+                                  &server->outbox, clock_now_ms());
+    arena_free(arena);
+    return ok;
+}
+
+static bool publish_address(const struct server_options *options, struct address address,
+                            struct error *error)
+{
+    if (options->supervised)
+        dprintf(STDOUT_FILENO, "%s\n", address_format(&address).text);
+    else
+        say("listening on %s", address_format(&address).text);
+    if (address_is_wildcard(&address))
+        address = address_is_ipv6(&address) ? (struct address){"::1", address.port}
+                                            : (struct address){"127.0.0.1", address.port};
+    return file_replace(options->dir, ADDRESS_FILE,
+                        path_format("%s\n", address_format(&address).text).text, false, error);
+}
+
+/* Returns an exit status, or -1. */
+static int open_server(struct server *server, struct error *error)
+{
+    const struct server_options *options = server->options;
+    struct address address;
+    if (!address_resolve(&options->listen, &address, error))
+        return EXIT_USAGE;
+    if (!address_is_loopback(&address) && !options->insecure) {
+        error_set(
+            error,
+            "anyone who can reach %s could join or stop the job; pass --insecure if you trust "
+            "that network",
+            address.host);
+        return EXIT_USAGE;
+    }
+    bool ok = folder_lock(options->dir, COORD_LOCK, error) &&
+              (server->socket = net_listen(server->net, NET_CONTROL, &address, error)) != NULL &&
+              open_job(server, error) && publish_address(options, address, error);
+    return ok ? -1 : EXIT_FAILED;
+}
+
+int server_main(const struct server_options *options)
+{
+    struct error error;
+    struct server server = {.options = options, .signals = signals_open()};
+    server.net = net_new();
+    server.exit_status = open_server(&server, &error);
+    if (server.exit_status < 0) {
+        serve(&server);
+        net_linger(server.socket);
+    } else {
+        say("%s", error.text);
+    }
+    database_close(server.reader);
+    if (server.scribe != NULL)
+        scribe_free(server.scribe);
+    if (server.coord != NULL)
+        coord_free(server.coord);
+    outbox_clear(&server.outbox);
+    net_close(server.socket);
+    net_free(server.net);
+    return server.exit_status;
+}

@@ -1,0 +1,21 @@
+/* server.h: `paceline coord`: the coordinator's state machine on a real socket, disk and clock. */
+#ifndef PACE_SERVER_H
+#define PACE_SERVER_H
+
+#include "common/address.h"
+#include "common/status.h"
+#include "coord/coord.h"
+
+struct server_options {
+    const char *dir;
+    struct address listen;
+    bool insecure;
+    bool new_cluster; /* Every node of the last run is known to be dead. */
+    bool supervised;  /* `paceline run` shows the events, and reads the address. */
+    struct job_options job;
+};
+
+/* Returns the exit status. */
+int server_main(const struct server_options *options);
+
+#endif

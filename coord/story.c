@@ -1,0 +1,90 @@
+/* The events that tell people what a change of plan means. */
+#include <stdlib.h>
+
+#include "common/must.h"
+#include "common/text.h"
+#include "coord/core.h"
+
+static void tell_start(struct coord *coord, const struct plan *plan)
+{
+    uint32_t holders = plan_holders(plan);
+    uint64_t total = coord->record.spec.total_steps;
+    if (plan->source.holders_count > 0)
+        coord_event(coord, EVENT_JOB_RESUMED, NULL, NULL,
+                    "resuming from the checkpoint of step %" PRIu64 " of %" PRIu64
+                    ", on %u worker%s",
+                    plan->base.step, total, holders, plural(holders));
+    else
+        coord_event(coord, EVENT_JOB_STARTED, NULL, NULL,
+                    "training for %" PRIu64 " steps, on %u worker%s", total, holders,
+                    plural(holders));
+}
+
+/* Names each worker that has slots in `plan` and none in `other`. */
+static void tell_difference(struct coord *coord, const struct plan *plan, const struct plan *other,
+                            enum event_kind kind)
+{
+    const struct plan *next = &coord->next.plan;
+    uint32_t holders = plan_holders(next);
+    EACH (node, plan, nodes) {
+        for (uint32_t i = 0; i < node->workers_count; i++) {
+            const struct plan_worker *there =
+                planned_in(other, node->incarnation, i, node->workers[i].start);
+            if (cover_length(node->workers[i].slots) == 0 ||
+                (there != NULL && cover_length(there->slots) > 0))
+                continue;
+            char *name = must_format("%s.%u", node->name, i);
+            coord_event(coord, kind, node->name, name,
+                        "%s %s: step %" PRIu64 " runs on %u worker%s", name,
+                        kind == EVENT_WORKER_JOINED ? "has joined" : "is out, and its slots move",
+                        next->base.step, holders, plural(holders));
+            free(name);
+        }
+    }
+}
+
+static void tell_end(struct coord *coord, const struct plan *plan)
+{
+    const struct checkpoint *newest = publish_newest(coord);
+    if (plan->outcome == JOB_FINISHED)
+        coord_event(coord, EVENT_JOB_FINISHED, NULL, NULL, "finished all %" PRIu64 " steps",
+                    plan->base.step);
+    else if (plan->outcome == JOB_FAILED)
+        coord_event(coord, EVENT_JOB_FAILED, NULL, NULL, "the job failed: %s", plan->reason);
+    else if (newest != NULL)
+        coord_event(coord, EVENT_JOB_STOPPED, NULL, NULL,
+                    "stopped%s%s; start again with the same --dir to resume from step %" PRIu64,
+                    text_is_set(plan->reason) ? ": " : "", plan->reason, newest->id.state.step);
+    else
+        coord_event(coord, EVENT_JOB_STOPPED, NULL, NULL, "stopped%s%s",
+                    text_is_set(plan->reason) ? ": " : "", plan->reason);
+}
+
+void story_tell(struct coord *coord, struct base base)
+{
+    const struct plan *plan = &coord->next.plan;
+    const struct plan *before = &coord->current.plan;
+    uint32_t holders = plan_holders(plan);
+    bool from_nothing = base.checkpoint != NULL || base.name.plan == 0;
+    coord_event(coord, EVENT_PLAN, NULL, NULL,
+                "plan %u: from step %" PRIu64 ", %u worker%s on %u node%s", plan->number,
+                plan->base.step, holders, plural(holders), plan->nodes_count,
+                plural(plan->nodes_count));
+    if (job_has_ended(plan->outcome)) {
+        if (!job_has_ended(before->outcome))
+            tell_end(coord, plan);
+        return;
+    }
+    if (coord->trained && coord->head > plan->base.step + !from_nothing)
+        coord_event(coord, EVENT_STATE_LOST, NULL, NULL,
+                    "no worker has the state of step %" PRIu64
+                    " any more; going back to step %" PRIu64,
+                    coord->head, plan->base.step);
+    if (holders > 0 && from_nothing && (!coord->trained || plan_holders(before) == 0)) {
+        tell_start(coord, plan);
+    } else if (holders > 0 && before->number != 0) {
+        tell_difference(coord, before, plan, EVENT_SLOTS_MOVED);
+        tell_difference(coord, plan, before, EVENT_WORKER_JOINED);
+    }
+    coord->trained |= holders > 0;
+}
