@@ -1,0 +1,35 @@
+/* disk.h: the checkpoint service's seam for files. A test can put in a disk that fails anywhere. */
+#ifndef PACE_DISK_H
+#define PACE_DISK_H
+
+#include <sys/uio.h>
+
+#include "common/process.h"
+
+/* Each is false on failure, with an error that names the path. */
+struct disk {
+    /* With its parents, durably. */
+    bool (*make_folder)(struct disk *disk, const char *path, struct error *error);
+    /* Creates or empties the file. Its contents are durable afterwards, but not its name. */
+    bool (*write)(struct disk *disk, const char *path, const struct iovec *parts, size_t count,
+                  struct error *error);
+    bool (*rename)(struct disk *disk, const char *from, const char *to, struct error *error);
+    bool (*sync_folder)(struct disk *disk, const char *path, struct error *error);
+    bool (*size)(struct disk *disk, const char *path, uint64_t *size, struct error *error);
+    bool (*read)(struct disk *disk, const char *path, uint64_t offset, void *bytes, size_t size,
+                 struct error *error);
+    /* Appends the names in a folder, in order. One that does not exist has none. */
+    bool (*list)(struct disk *disk, const char *path, struct strings *names, struct error *error);
+    /* A file, or an empty folder. */
+    bool (*remove)(struct disk *disk, const char *path, struct error *error);
+};
+
+struct disk disk_real(void);
+
+/* Leaves the whole file under `name`, durably, or no new file there. */
+bool disk_publish(struct disk *disk, const char *folder, const char *name,
+                  const struct iovec *parts, size_t count, struct error *error);
+
+#define TEMPORARY_SUFFIX ".tmp"
+
+#endif

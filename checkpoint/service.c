@@ -1,0 +1,60 @@
+#include "checkpoint/service.h"
+
+#include <poll.h>
+#include <unistd.h>
+#include <utlist.h>
+
+#include "checkpoint/store.h"
+#include "common/channel.h"
+#include "common/must.h"
+
+/* How soon memory is given back once the broker has returned it. */
+enum { TRIM_MS = 2000 };
+
+static bool send_all(struct channel *channel, struct outbox *outbox, struct error *error)
+{
+    bool ok = true;
+    if (outbox->out_of_memory)
+        out_of_memory();
+    for (struct action *action; (action = outbox_take(outbox)) != NULL; action_free(action))
+        ok = ok && channel_send(channel, action, error);
+    return ok && channel_flush(channel, true, error);
+}
+
+int service_main(char *const *node_folders)
+{
+    /* A signal to the whole cluster must not end a save. The broker says when to go. */
+    close(signals_open());
+    struct disk disk = disk_real();
+    struct pool pool = {.shared = true};
+    struct outbox outbox = {0};
+    struct error error;
+    struct channel *channel = must(channel_new(PARENT_FD));
+    struct store *store = store_new(&disk, node_folders, &pool, &outbox);
+    struct message *requests = NULL;
+    enum channel_state state = CHANNEL_OPEN;
+    while (state == CHANNEL_OPEN) {
+        struct pollfd item = {PARENT_FD, POLLIN, 0};
+        if (!send_all(channel, &outbox, &error)) {
+            state = CHANNEL_BROKEN;
+        } else if (requests != NULL) {
+            struct message *request = requests;
+            DL_DELETE(requests, request);
+            store_handle(store, request);
+            message_unref(request);
+        } else {
+            item.events |= channel_is_blocked(channel) ? POLLOUT : 0;
+            if (poll(&item, 1, pool.entries == NULL ? -1 : TRIM_MS) == 0)
+                pool_trim(&pool);
+            state = channel_receive(channel, &requests, &error);
+        }
+    }
+    if (state == CHANNEL_BROKEN)
+        say("the checkpoint service cannot go on: %s", error.text);
+    messages_clear(&requests);
+    store_free(store);
+    outbox_clear(&outbox);
+    channel_free(channel);
+    pool_clear(&pool);
+    return state == CHANNEL_BROKEN ? EXIT_FAILED : 0;
+}

@@ -1,0 +1,9 @@
+/* service.h: the checkpoint service's process. File calls have no time-out, so they get a process
+ * of their own, which the broker can lose without missing a step. */
+#ifndef PACE_SERVICE_H
+#define PACE_SERVICE_H
+
+/* Serves the broker on PARENT_FD until it closes. Returns the exit status. */
+int service_main(char *const *node_folders);
+
+#endif
