@@ -1,0 +1,115 @@
+cmake_minimum_required(VERSION 3.22)
+project(paceline VERSION 0.1.0 LANGUAGES C)
+
+option(PACELINE_EXAMPLES "Build the example trainer, which needs OpenBLAS and zlib" ON)
+option(PACELINE_TESTS "Build the tests, which need Check" OFF)
+option(PACELINE_BENCH "Build the benchmarks' peer, which needs MPI" OFF)
+option(PACELINE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(PACELINE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+add_compile_definitions(_GNU_SOURCE)
+# Fusing a multiplication with an addition would make the bits depend on the processor.
+add_compile_options(-ffp-contract=off -Wall -Wextra -Wshadow -Wstrict-prototypes -Wformat=2 -Wvla
+  -Wno-format-nonliteral -Wno-missing-field-initializers
+  $<$<C_COMPILER_ID:GNU>:-Wno-format-truncation> $<$<BOOL:${PACELINE_WERROR}>:-Werror>)
+if(PACELINE_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_search_module(MSGPACK REQUIRED IMPORTED_TARGET msgpack-c msgpack)
+pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
+pkg_check_modules(ZMQ REQUIRED IMPORTED_TARGET libczmq libzmq)
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
+pkg_check_modules(SQLITE REQUIRED IMPORTED_TARGET sqlite3)
+find_path(UTLIST_INCLUDE_DIR utlist.h REQUIRED)
+
+# A static library of the named files of one folder.
+function(paceline_part name folder)
+  cmake_parse_arguments(PART "" "" "FILES;USES" ${ARGN})
+  list(TRANSFORM PART_FILES PREPEND ${folder}/)
+  list(TRANSFORM PART_FILES APPEND .c)
+  add_library(${name} STATIC ${PART_FILES})
+  target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR} ${UTLIST_INCLUDE_DIR})
+  target_link_libraries(${name} PUBLIC ${PART_USES})
+endfunction()
+
+# What may run in a user's process: no ZeroMQ, no exit, no output.
+paceline_part(pace_common common
+  FILES buffer channel clock codec control dtype error fold kernels lineage message outbox pool
+        record rows schema snapshot spec status text
+  USES PkgConfig::MSGPACK PkgConfig::XXHASH m)
+paceline_part(pace_daemon common FILES address folder json lines must net process
+  USES pace_common PkgConfig::ZMQ PkgConfig::JANSSON Threads::Threads)
+paceline_part(pace_worker worker FILES contribution loop sampler solo state uplink USES pace_common)
+paceline_part(pace_broker broker
+  FILES broker catch_up children collective donor exchange exchange_pump keeper links log node relay
+        report roster saves steps threads transfer
+  USES pace_daemon)
+paceline_part(pace_coord coord
+  FILES admission base change coord database members overview planner publish scribe server story
+        world
+  USES pace_daemon PkgConfig::SQLITE)
+paceline_part(pace_checkpoint checkpoint FILES disk manifest names service share store
+  USES pace_daemon)
+
+function(paceline_kernels isa)
+  add_library(kernels_${isa} OBJECT common/kernels_isa.c)
+  target_include_directories(kernels_${isa} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_compile_definitions(kernels_${isa} PRIVATE KERNEL_SET=kernels_${isa})
+  target_compile_options(kernels_${isa} PRIVATE -O3 ${ARGN})
+  target_sources(pace_common PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+endfunction()
+
+paceline_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  paceline_kernels(avx2 -mavx2 -mf16c)
+  paceline_kernels(avx512 -mavx512f -mavx512bw -mavx512vl -mf16c -mprefer-vector-width=512)
+endif()
+
+add_library(paceline SHARED worker/group.c worker/job.c worker/job_state.c worker/job_steps.c)
+target_link_libraries(paceline PRIVATE pace_worker)
+target_link_options(paceline PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+target_include_directories(paceline INTERFACE ${PROJECT_SOURCE_DIR}/worker)
+set_target_properties(paceline PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
+  PUBLIC_HEADER worker/paceline.h)
+
+add_executable(paceline_cli cli/client.c cli/cluster.c cli/describe.c cli/display.c cli/history.c
+  cli/main.c cli/options.c cli/run.c cli/status.c)
+target_link_libraries(paceline_cli PRIVATE pace_broker pace_coord pace_checkpoint)
+set_target_properties(paceline_cli PROPERTIES OUTPUT_NAME paceline)
+
+include(GNUInstallDirs)
+install(TARGETS paceline paceline_cli)
+
+if(PACELINE_EXAMPLES)
+  pkg_check_modules(EXAMPLE REQUIRED IMPORTED_TARGET openblas zlib)
+  add_executable(fashion-mnist examples/fashion_mnist.c examples/idx.c examples/mlp.c)
+  target_link_libraries(fashion-mnist PRIVATE paceline PkgConfig::EXAMPLE m)
+  # These let the compiler vectorise Adam.
+  target_compile_options(fashion-mnist PRIVATE -O3 -fno-math-errno -fno-trapping-math)
+endif()
+
+add_executable(sum-paceline bench/sum.c bench/sum_paceline.c)
+target_link_libraries(sum-paceline PRIVATE paceline)
+if(PACELINE_BENCH)
+  find_package(MPI REQUIRED COMPONENTS C)
+  add_executable(sum-mpi bench/sum.c bench/sum_mpi.c)
+  target_link_libraries(sum-mpi PRIVATE MPI::MPI_C)
+endif()
+
+if(PACELINE_TESTS)
+  add_subdirectory(tests)
+endif()

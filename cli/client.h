@@ -1,0 +1,36 @@
+/* client.h: reaching a job through --coord or --dir. */
+#ifndef PACE_CLIENT_H
+#define PACE_CLIENT_H
+
+#include "cli/options.h"
+#include "common/net.h"
+
+struct client {
+    const char *dir;      /* NULL with --coord. */
+    struct address coord; /* No host until it is known. */
+    struct net *net;
+    struct net_socket *socket;
+    struct error error;
+};
+
+void client_open(struct client *client, const struct options *options);
+
+/* Says the error unless `ok`. Returns the exit status. */
+int client_close(struct client *client, bool ok);
+
+/* Whether there may be a coordinator to ask. */
+bool client_is_live(const struct client *client);
+
+/* Repeats the request until a message of type `answer` comes. NULL after a few seconds, or as soon
+ * as the job's folder shows that nothing is running. */
+struct message *client_ask(struct client *client, const struct message *request,
+                           enum message_type answer);
+
+/* The next message of type `answer` that comes by the deadline, or NULL. */
+struct message *client_listen(struct client *client, enum message_type answer,
+                              uint64_t deadline_ms);
+
+/* A STATUS message, from the coordinator or else from the job's database. NULL on failure. */
+struct message *client_status(struct client *client);
+
+#endif

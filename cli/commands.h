@@ -1,0 +1,13 @@
+/* commands.h: the commands of the `paceline` program. Each returns its exit status. */
+#ifndef PACE_COMMANDS_H
+#define PACE_COMMANDS_H
+
+#include "cli/options.h"
+
+int command_run(const struct options *options);
+int command_status(const struct options *options);
+int command_events(const struct options *options);
+int command_logs(const struct options *options);
+int command_stop(const struct options *options);
+
+#endif

@@ -1,0 +1,143 @@
+#include "cli/display.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include "cli/describe.h"
+#include "common/folder.h"
+#include "common/process.h"
+#include "common/text.h"
+
+#define CLEAR_LINE "\r\033[K"
+
+enum {
+    PLAIN_LINE_MS = 5000,
+    REASON_MS = 3000,
+    NARROWEST_BAR = 8,
+    WIDEST_BAR = 40,
+    MAX_COLUMNS = 400
+};
+
+void display_open(struct display *display)
+{
+    const char *kind = getenv("TERM");
+    *display = (struct display){.terminal = isatty(STDERR_FILENO) &&
+                                            (kind == NULL || strcmp(kind, "dumb") != 0)};
+}
+
+static void hide_bar(struct display *display)
+{
+    if (display->bar_shown)
+        write_all(STDERR_FILENO, CLEAR_LINE, strlen(CLEAR_LINE));
+    display->bar_shown = false;
+}
+
+void display_close(struct display *display)
+{
+    hide_bar(display);
+    message_unref(display->status);
+    display->status = NULL;
+}
+
+void display_output(struct display *display, int fd, const char *line, size_t size)
+{
+    hide_bar(display);
+    write_all(fd, line, size);
+    display->mid_line = line[size - 1] != '\n' && line[size - 1] != '\r' && isatty(fd);
+}
+
+void display_say(struct display *display, const char *text)
+{
+    hide_bar(display);
+    say("%s", text);
+}
+
+void display_event(struct display *display, const struct event *event)
+{
+    display->node_lost |= event->kind == EVENT_NODE_LOST;
+    display->ended |= event->kind == EVENT_JOB_FINISHED || event->kind == EVENT_JOB_STOPPED ||
+                      event->kind == EVENT_JOB_FAILED;
+    if (event->kind != EVENT_PLAN && event->kind != EVENT_CHECKPOINT &&
+        (event->kind != EVENT_NODE_JOINED || display->node_lost))
+        display_say(display, event->text);
+}
+
+static int columns(void)
+{
+    struct winsize size;
+    if (ioctl(STDERR_FILENO, TIOCGWINSZ, &size) != 0 || size.ws_col == 0)
+        return 80;
+    return (int)min_u64(size.ws_col, MAX_COLUMNS);
+}
+
+static void draw_bar(struct display *display)
+{
+    const struct status *status = &display->status->status;
+    char line[MAX_COLUMNS];
+    struct error words;
+    /* The last column stays empty, or the line would wrap. */
+    int room = columns() - 1;
+    error_set(&words, "%" PRIu64 "/%" PRIu64 "  %s", status->step, status->total_steps,
+              describe_pace(status).text);
+    int width = room - (int)strlen(words.text) - (int)strlen("[] ");
+    size_t length = 0;
+    if (width >= NARROWEST_BAR) {
+        uint64_t cells = min_u64((uint64_t)width, WIDEST_BAR);
+        line[length++] = '[';
+        for (uint64_t i = 0; i < cells; i++)
+            line[length++] = (i + 1) * status->total_steps <= status->step * cells ? '#' : '.';
+        line[length++] = ']';
+        line[length++] = ' ';
+    }
+    snprintf(line + length, sizeof line - length, "%.*s", room - (int)length, words.text);
+    dprintf(STDERR_FILENO, "\r%s\033[K", line);
+    display->bar_shown = true;
+}
+
+static bool has_progress(const struct display *display)
+{
+    return display->status != NULL && !display->ended && display->status->status.total_steps > 0 &&
+           display->status->status.plan > 0 && !job_has_ended(display->status->status.state);
+}
+
+void display_refresh(struct display *display)
+{
+    if (display->terminal && !display->bar_shown && !display->mid_line && has_progress(display))
+        draw_bar(display);
+}
+
+/* Most waits are over at once, and are not worth a line. */
+static void tell_lasting_reason(struct display *display, const struct status *status,
+                                uint64_t now_ms)
+{
+    if (strncmp(status->reason, display->reason.text, sizeof display->reason.text - 1) != 0) {
+        error_set(&display->reason, "%s", status->reason);
+        display->reason_since_ms = now_ms;
+        display->reason_told = false;
+    }
+    if (text_is_set(status->reason) && !job_has_ended(status->state) && !display->reason_told &&
+        now_ms - display->reason_since_ms >= REASON_MS) {
+        display_say(display, status->reason);
+        display->reason_told = true;
+    }
+}
+
+void display_status(struct display *display, struct message *message, uint64_t now_ms)
+{
+    const struct status *status = &message->status;
+    message_unref(display->status);
+    display->status = message;
+    tell_lasting_reason(display, status, now_ms);
+    if (!has_progress(display)) {
+        hide_bar(display);
+    } else if (display->terminal) {
+        if (!display->mid_line)
+            draw_bar(display);
+    } else if (status->samples_per_second > 0 && now_ms >= display->next_line_ms) {
+        say("step %" PRIu64 "/%" PRIu64 "  %s", status->step, status->total_steps,
+            describe_pace(status).text);
+        display->next_line_ms = now_ms + PLAIN_LINE_MS;
+    }
+}

@@ -1,0 +1,33 @@
+/* display.h: what `paceline run` shows. On a terminal a progress bar stays below the lines that
+ * scroll by. Elsewhere progress is a plain line now and then. */
+#ifndef PACE_DISPLAY_H
+#define PACE_DISPLAY_H
+
+#include "common/message.h"
+
+struct display {
+    bool terminal;
+    bool bar_shown, mid_line;
+    struct message *status;
+    uint64_t next_line_ms;
+    struct error reason; /* The current one, since when, and whether it has been told. */
+    uint64_t reason_since_ms;
+    bool reason_told, node_lost, ended;
+};
+
+void display_open(struct display *display);
+void display_close(struct display *display);
+
+/* A line of a child's output, for standard output or standard error. */
+void display_output(struct display *display, int fd, const char *line, size_t size);
+
+void display_say(struct display *display, const char *text);
+void display_event(struct display *display, const struct event *event);
+
+/* Takes a STATUS message. */
+void display_status(struct display *display, struct message *message, uint64_t now_ms);
+
+/* Draws the bar again if something has taken its place. */
+void display_refresh(struct display *display);
+
+#endif

@@ -1,0 +1,185 @@
+/* `paceline events` and `paceline logs`. */
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "cli/client.h"
+#include "cli/commands.h"
+#include "common/folder.h"
+#include "common/json.h"
+#include "common/must.h"
+#include "common/text.h"
+#include "coord/database.h"
+
+#define LOG_SUFFIX ".log"
+
+static void print_event(const struct event *event, bool json)
+{
+    if (json) {
+        char *text = json_into_text(json_from_struct(&event_schema, event, JSON_ALL_FIELDS),
+                                    JSON_REAL_PRECISION(15));
+        puts(text);
+        free(text);
+        return;
+    }
+    char when[32] = "";
+    struct tm local;
+    time_t seconds = event->time >= 0 && event->time < 1e11 ? (time_t)event->time : 0;
+    if (localtime_r(&seconds, &local) != NULL)
+        strftime(when, sizeof when, "%F %T", &local);
+    printf("%s  step %-7" PRIu64 " %s\n", when, event->step, event->text);
+}
+
+/* Prints those after `*after`, and moves it on. Returns how many, or -1. */
+static int print_page(struct client *client, struct database *database, uint64_t *after, bool json)
+{
+    struct arena *arena = must(arena_new());
+    struct message *answer = NULL;
+    struct events page = {0};
+    bool ok;
+    if (database != NULL) {
+        ok = database_read_events(database, *after, &page, arena, &client->error);
+    } else {
+        answer = client_ask(client, &(struct message){MSG_ASK_EVENTS, .ask_events = {*after}},
+                            MSG_EVENTS);
+        ok = answer != NULL;
+        page = ok ? answer->events : page;
+    }
+    /* A request that was repeated is answered twice, so a page can be an old one. */
+    EACH (event, &page, events) {
+        if (event->id > *after)
+            print_event(event, json);
+        *after = max_u64(*after, event->id);
+    }
+    message_unref(answer);
+    arena_free(arena);
+    return ok ? (int)page.events_count : -1;
+}
+
+int command_events(const struct options *options)
+{
+    struct client client;
+    client_open(&client, options);
+    struct database *database =
+        client.dir == NULL ? NULL : database_open(client.dir, false, &client.error);
+    if (database == NULL && !client_is_live(&client))
+        return client_close(&client, false);
+    uint64_t after = 0;
+    int count;
+    do
+        count = print_page(&client, database, &after, options->json);
+    while (count == EVENTS_PER_PAGE);
+    database_close(database);
+    return client_close(&client, count >= 0);
+}
+
+struct log_search {
+    const char *worker; /* NULL for all. */
+    unsigned shown;
+};
+
+static void print_heading(struct log_search *search, const char *worker, size_t length)
+{
+    if (search->worker == NULL)
+        printf("%s==> %.*s <==\n", search->shown > 0 ? "\n" : "", (int)length, worker);
+    search->shown++;
+}
+
+static void print_file(const char *path)
+{
+    char block[16384];
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return;
+    for (ssize_t got; (got = read(fd, block, sizeof block)) > 0;)
+        fwrite(block, 1, (size_t)got, stdout);
+    close(fd);
+}
+
+static void visit_each(const char *folder, struct log_search *search,
+                       void (*visit)(const char *folder, const char *name, struct log_search *))
+{
+    struct dirent **entries;
+    int count = scandir(folder, &entries, NULL, versionsort);
+    for (int i = 0; i < count; i++) {
+        if (entries[i]->d_name[0] != '.')
+            visit(folder, entries[i]->d_name, search);
+        free(entries[i]);
+    }
+    if (count >= 0)
+        free(entries);
+}
+
+static void visit_log(const char *folder, const char *name, struct log_search *search)
+{
+    const char *suffix = strrchr(name, '.');
+    if (suffix == NULL || strcmp(suffix, LOG_SUFFIX) != 0 ||
+        (search->worker != NULL &&
+         strcmp(name, path_format("%s" LOG_SUFFIX, search->worker).text) != 0))
+        return;
+    print_heading(search, name, (size_t)(suffix - name));
+    print_file(path_format("%s/%s.old", folder, name).text);
+    print_file(path_format("%s/%s", folder, name).text);
+}
+
+static void visit_node(const char *folder, const char *name, struct log_search *search)
+{
+    visit_each(path_format("%s/%s/" LOGS_FOLDER, folder, name).text, search, visit_log);
+}
+
+static bool print_remote(struct client *client, const char *worker, struct log_search *search)
+{
+    struct message *answer = NULL;
+    do {
+        message_unref(answer);
+        answer =
+            client_ask(client, &(struct message){MSG_ASK_OUTPUT, .ask_output = {.worker = worker}},
+                       MSG_OUTPUT);
+    } while (answer != NULL && strcmp(answer->output.worker, worker) != 0);
+    bool ok = answer != NULL && (!text_is_set(answer->output.error) ||
+                                 FAIL(&client->error, "%s: %s", worker, answer->output.error));
+    if (ok) {
+        print_heading(search, worker, strlen(worker));
+        fputs(answer->output.text, stdout);
+    }
+    message_unref(answer);
+    return ok;
+}
+
+static bool print_all_remote(struct client *client, struct log_search *search)
+{
+    struct message *message = client_status(client);
+    if (message == NULL)
+        return false;
+    EACH (node, &message->status, nodes)
+        EACH (worker, node, workers)
+            if (!print_remote(client, worker->name, search))
+                say("%s", client->error.text);
+    message_unref(message);
+    return true;
+}
+
+int command_logs(const struct options *options)
+{
+    struct client client;
+    struct log_search search = {options->operands[0], 0};
+    client_open(&client, options);
+    if (client.dir != NULL) {
+        visit_node(client.dir, ".", &search);
+        visit_each(path_format("%s/" NODES_FOLDER, client.dir).text, &search, visit_node);
+    }
+    if (search.shown > 0)
+        return client_close(&client, true);
+    if (!client_is_live(&client)) {
+        error_set(&client.error,
+                  "%s holds no log%s%s; check --dir and the worker's name, as in n0.0", client.dir,
+                  search.worker == NULL ? "s" : " of ", search.worker == NULL ? "" : search.worker);
+        return client_close(&client, false);
+    }
+    return client_close(&client, search.worker != NULL
+                                     ? print_remote(&client, search.worker, &search)
+                                     : print_all_remote(&client, &search));
+}

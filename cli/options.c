@@ -1,0 +1,222 @@
+#include "cli/options.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/text.h"
+
+enum flag_kind { SWITCH, TEXT, NUMBER, ADDRESS, TEXTS };
+
+struct flag {
+    const char *name, *value;
+    unsigned sets;
+    enum flag_kind kind;
+    size_t offset;
+    const char *help; /* NULL for one that only `run` passes. */
+    uint64_t least, most, initial;
+};
+
+#define AT(member) offsetof(struct options, member)
+
+static const struct flag flags[] = {
+    {"nodes", "N", FLAGS_RUN, NUMBER, AT(nodes), "nodes with workers", 1, MAX_NODES / 2, 1},
+    {"workers-per-node", "M", FLAGS_RUN, NUMBER, AT(workers_per_node), "workers on each of them", 1,
+     MAX_NODE_WORKERS, 1},
+    {"servers", "S", FLAGS_RUN, NUMBER, AT(servers), "further nodes that only sum gradients", 0,
+     MAX_NODES / 2, 0},
+    {"coord", "HOST:PORT", FLAGS_NODE | FLAGS_CLIENT, ADDRESS, AT(coord),
+     .help = "the coordinator's address"},
+    {"name", "NAME", FLAGS_NODE, TEXT, AT(name),
+     .help = "the node's name in the job (default: the host's)"},
+    {"workers", "M", FLAGS_NODE, NUMBER, AT(workers), "workers to start; 0 only sums gradients", 0,
+     MAX_NODE_WORKERS, 1},
+    {"listen", "HOST:PORT", FLAGS_COORD | FLAGS_NODE, ADDRESS, AT(listen),
+     .help = "the address to listen on; port 0 finds a free one"},
+    {"advertise", "HOST:PORT", FLAGS_NODE, ADDRESS, AT(advertise),
+     .help = "the address at which other nodes reach this one, if it differs"},
+    {"insecure", NULL, FLAGS_COORD | FLAGS_NODE, SWITCH, AT(insecure),
+     .help = "listen beyond loopback, with no authentication or encryption"},
+    {"min-nodes", "N", FLAGS_COORD, NUMBER, AT(min_nodes),
+     "nodes to wait for before the first step", 1, MAX_NODES, 1},
+    {"dir", "DIR", FLAGS_DIR, TEXT, AT(dir),
+     .help = "the job's or node's folder (default: " DEFAULT_DIR ")"},
+    {"exact", NULL, FLAGS_JOB, SWITCH, AT(exact),
+     .help = "add in one fixed order: the same bits on any number of workers"},
+    {"checkpoint-every", "STEPS", FLAGS_JOB, NUMBER, AT(checkpoint_every),
+     "save at each multiple of STEPS; 0 for never", 0, MAX_BYTES, 0},
+    {"checkpoint-interval", "SECONDS", FLAGS_JOB, NUMBER, AT(checkpoint_interval),
+     "save after this long without a save; 0 for never", 0, UINT32_MAX, 300},
+    {"keep", "N", FLAGS_JOB, NUMBER, AT(keep), "checkpoints to keep", 1, 1000, 3},
+    {"max-restarts", "N", FLAGS_JOB, NUMBER, AT(max_restarts),
+     "restarts of each worker after its own errors", 0, INT32_MAX, 3},
+    {"json", NULL, FLAGS_JSON, SWITCH, AT(json), .help = "print JSON, one object a line"},
+    {"watch", NULL, FLAGS_WATCH, SWITCH, AT(watch), .help = "print it again until the job ends"},
+    {"supervised", NULL, FLAGS_COORD | FLAGS_NODE, SWITCH, .offset = AT(supervised)},
+    {"new-cluster", NULL, FLAGS_COORD, SWITCH, .offset = AT(new_cluster)},
+    {"machine-workers", "N", FLAGS_NODE, NUMBER, AT(machine_workers), NULL, 0, UINT32_MAX, 0},
+    {"also-hold", "DIR", FLAGS_NODE, TEXTS, .offset = AT(also_hold)},
+};
+
+static bool set_number(const struct flag *flag, const char *text, uint64_t *number,
+                       struct error *error)
+{
+    char *end;
+    errno = 0;
+    *number = strtoull(text, &end, 10);
+    if (!isdigit((unsigned char)text[0]) || *end != '\0')
+        return FAIL(error, "'%s' is not a whole number from %" PRIu64 " up", text, flag->least);
+    if (*number < flag->least)
+        return FAIL(error, "it must be at least %" PRIu64, flag->least);
+    return (errno == 0 && *number <= flag->most) ||
+           FAIL(error, "it must be at most %" PRIu64, flag->most);
+}
+
+static bool set_switch(const char *text, bool *on, struct error *error)
+{
+    static const char *const words[] = {"0", "1", "false", "true", "no", "yes", "off", "on"};
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        if (strcasecmp(text, words[i]) == 0) {
+            *on = i % 2 == 1;
+            return true;
+        }
+    }
+    return FAIL(error, "'%s' is neither 1 nor 0", text);
+}
+
+static bool set(struct options *options, const struct flag *flag, const char *text,
+                struct error *error)
+{
+    void *member = (char *)options + flag->offset;
+    switch (flag->kind) {
+    case SWITCH:
+        return set_switch(text, member, error);
+    case TEXT:
+        *(const char **)member = text;
+        return text[0] != '\0' || FAIL(error, "it is empty");
+    case NUMBER:
+        return set_number(flag, text, member, error);
+    case ADDRESS:
+        return address_parse(text, member, error);
+    case TEXTS:
+        strings_add(member, "%s", text);
+        return true;
+    }
+    return false;
+}
+
+static bool take_variable(struct options *options, const struct flag *flag, struct error *error)
+{
+    char name[64];
+    snprintf(name, sizeof name, "PACELINE_%s", flag->name);
+    for (char *at = name; *at != '\0'; at++)
+        *at = (char)(*at == '-' ? '_' : toupper(*at));
+    const char *text = getenv(name);
+    return !text_is_set(text) || set(options, flag, text, error) ||
+           FAIL(error, "%s: %s", name, error->text);
+}
+
+static const struct flag *find(const char *word, unsigned sets, struct error *error)
+{
+    size_t length = strcspn(word, "=");
+    const struct flag *near = NULL;
+    for (const struct flag *flag = flags; flag < flags + COUNT_OF(flags); flag++) {
+        if ((flag->sets & sets) == 0 || word[1] != '-')
+            continue;
+        if (length == 2 + strlen(flag->name) && strncmp(word + 2, flag->name, length - 2) == 0)
+            return flag;
+        if (near == NULL && flag->help != NULL && strncmp(word + 2, flag->name, 3) == 0)
+            near = flag;
+    }
+    if (near != NULL)
+        error_set(error, "unknown flag %.*s; did you mean --%s?", (int)length, word, near->name);
+    else
+        error_set(error, "unknown flag %.*s", (int)length, word);
+    return NULL;
+}
+
+/* Moves `*at` past the flag's value, if that is the next word. */
+static const struct flag *take_flag(struct options *options, unsigned sets, char ***at,
+                                    struct error *error)
+{
+    const char *word = **at;
+    const struct flag *flag = find(word, sets, error);
+    if (flag == NULL)
+        return NULL;
+    const char *value = strchr(word, '=');
+    if (value != NULL) {
+        value++;
+    } else if (flag->kind == SWITCH) {
+        value = "1";
+    } else if ((value = *++*at) == NULL || strncmp(value, "--", 2) == 0) {
+        error_set(error, "--%s needs a value, as in --%s %s", flag->name, flag->name, flag->value);
+        return NULL;
+    }
+    if (set(options, flag, value, error))
+        return flag;
+    error_set(error, "--%s: %s", flag->name, error->text);
+    return NULL;
+}
+
+bool options_parse(struct options *options, unsigned sets, bool program, char **words,
+                   struct error *error)
+{
+    bool given[COUNT_OF(flags)] = {false};
+    bool in_flags = true;
+    char **operand = words;
+    *options = (struct options){.operands = words};
+    for (char **at = words; *at != NULL && !options->help; at++) {
+        if (!in_flags || (*at)[0] != '-') {
+            *operand++ = *at;
+            in_flags = in_flags && !program;
+        } else if (strcmp(*at, "--") == 0) {
+            in_flags = false;
+        } else if (strcmp(*at, "--help") == 0 || strcmp(*at, "-h") == 0) {
+            options->help = true;
+        } else {
+            const struct flag *flag = take_flag(options, sets, &at, error);
+            if (flag == NULL)
+                return false;
+            given[flag - flags] = true;
+        }
+    }
+    *operand = NULL;
+    /* A --dir on the command line beats a PACELINE_COORD that is set for a whole container. */
+    bool dir_names_job = options->dir != NULL && (sets & FLAGS_CLIENT) != 0;
+    for (const struct flag *flag = flags; flag < flags + COUNT_OF(flags); flag++) {
+        if (given[flag - flags])
+            continue;
+        if (flag->kind == NUMBER)
+            *(uint64_t *)((char *)options + flag->offset) = flag->initial;
+        if ((flag->sets & sets) != 0 && flag->help != NULL && !options->supervised &&
+            !options->help && !(dir_names_job && flag->offset == AT(coord)) &&
+            !take_variable(options, flag, error))
+            return false;
+    }
+    return true;
+}
+
+void options_print_help(FILE *out, unsigned sets)
+{
+    for (const struct flag *flag = flags; flag < flags + COUNT_OF(flags); flag++) {
+        if ((flag->sets & sets) == 0 || flag->help == NULL)
+            continue;
+        int width = fprintf(out, "  --%s %s", flag->name, flag->value == NULL ? "" : flag->value);
+        fprintf(out, "%*s%s", 33 - width, "", flag->help);
+        if (flag->kind == NUMBER)
+            fprintf(out, " (default: %" PRIu64 ")", flag->initial);
+        fputc('\n', out);
+    }
+}
+
+void options_forward(const struct options *options, unsigned sets, struct strings *arguments)
+{
+    for (const struct flag *flag = flags; flag < flags + COUNT_OF(flags); flag++) {
+        const void *member = (const char *)options + flag->offset;
+        if ((flag->sets & sets) != 0 && flag->kind == SWITCH && *(const bool *)member)
+            strings_add(arguments, "--%s", flag->name);
+        if ((flag->sets & sets) != 0 && flag->kind == NUMBER)
+            strings_add(arguments, "--%s=%" PRIu64, flag->name, *(const uint64_t *)member);
+    }
+}

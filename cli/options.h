@@ -1,0 +1,51 @@
+/* options.h: the flags of every command, from the command line and PACELINE_* variables. */
+#ifndef PACE_OPTIONS_H
+#define PACE_OPTIONS_H
+
+#include <stdio.h>
+
+#include "common/address.h"
+#include "common/process.h"
+
+#define DEFAULT_DIR "paceline-job"
+
+/* Each command takes some of these sets of flags. */
+enum flag_set {
+    FLAGS_DIR = 1 << 0,
+    FLAGS_JOB = 1 << 1,
+    FLAGS_RUN = 1 << 2,
+    FLAGS_COORD = 1 << 3,
+    FLAGS_NODE = 1 << 4,
+    FLAGS_CLIENT = 1 << 5,
+    FLAGS_JSON = 1 << 6,
+    FLAGS_WATCH = 1 << 7,
+};
+
+struct options {
+    const char *dir, *name;                  /* NULL unless given. */
+    struct address coord, listen, advertise; /* No host unless given. */
+    bool exact, insecure, json, watch, help;
+    uint64_t nodes, workers_per_node, servers, workers, min_nodes;
+    uint64_t max_restarts, keep, checkpoint_every, checkpoint_interval;
+    /* From `run` to the processes that it starts. */
+    bool supervised, new_cluster;
+    uint64_t machine_workers;
+    struct strings also_hold;
+    char **operands; /* The program, or other words that are not flags. Ends in NULL. */
+};
+
+/* `words` ends in NULL, and is reordered. With `program`, flags end at its name. */
+bool options_parse(struct options *options, unsigned sets, bool program, char **words,
+                   struct error *error);
+
+void options_print_help(FILE *out, unsigned sets);
+
+/* Appends the flags that give another command the same values for a set. */
+void options_forward(const struct options *options, unsigned sets, struct strings *arguments);
+
+static inline const char *options_dir(const struct options *options)
+{
+    return options->dir == NULL ? DEFAULT_DIR : options->dir;
+}
+
+#endif

@@ -1,0 +1,160 @@
+/* `paceline run`: a whole cluster on this machine, and a view of it. */
+#include <signal.h>
+#include <unistd.h>
+
+#include "cli/cluster.h"
+#include "cli/commands.h"
+#include "common/clock.h"
+#include "common/folder.h"
+#include "common/must.h"
+#include "common/net.h"
+#include "coord/database.h"
+
+enum {
+    LOOK_MS = 200,
+    /* For nodes to finish pruning and exit, after the coordinator has. */
+    FAREWELL_MS = 15000,
+};
+
+struct run {
+    const char *dir;
+    int signals;
+    struct display display;
+    struct cluster cluster;
+    struct net *net;
+    struct net_socket *socket;
+    struct database *database;
+    uint64_t last_event;
+    bool interrupted, abandoned;
+};
+
+/* A worker's own words come before what Paceline makes of them. */
+static void show_events(struct run *run)
+{
+    struct error error;
+    if (run->database == NULL && run->cluster.address.port != 0)
+        run->database = database_open(run->dir, false, &error);
+    for (bool more = run->database != NULL; more;) {
+        struct arena *arena = must(arena_new());
+        struct events page = {0};
+        database_read_events(run->database, run->last_event, &page, arena, &error);
+        cluster_read(&run->cluster);
+        EACH (event, &page, events) {
+            display_event(&run->display, event);
+            run->last_event = event->id;
+            run->cluster.job_failed |= event->kind == EVENT_JOB_FAILED;
+        }
+        run->cluster.job_ended = run->display.ended;
+        more = page.events_count == EVENTS_PER_PAGE;
+        arena_free(arena);
+    }
+}
+
+static void ask_status(struct run *run)
+{
+    struct error error;
+    if (run->socket == NULL && run->cluster.address.port != 0)
+        run->socket = net_dial(run->net, NET_CONTROL, &run->cluster.address, random_id(), &error);
+    if (run->socket != NULL)
+        net_send_message(run->socket, 0, &(struct message){.type = MSG_ASK_STATUS});
+}
+
+static void read_status(struct run *run)
+{
+    struct arrival arrival;
+    while (run->socket != NULL && net_receive(run->socket, &arrival)) {
+        if (arrival.message != NULL && arrival.message->type == MSG_STATUS)
+            display_status(&run->display, arrival.message, clock_now_ms());
+        else
+            message_unref(arrival.message);
+    }
+}
+
+static void read_signals(struct run *run)
+{
+    for (int number; (number = signals_take(run->signals)) != 0;) {
+        show_events(run);
+        if (number == SIGCHLD) {
+            cluster_reap(&run->cluster);
+        } else if (number == SIGINT && run->interrupted) {
+            display_say(&run->display, "interrupted again: ending everything now");
+            run->abandoned = true;
+        } else {
+            run->interrupted |= number == SIGINT;
+            cluster_stop(&run->cluster);
+        }
+    }
+}
+
+static void wait_for_news(struct run *run, uint64_t deadline_ms)
+{
+    const struct cluster *cluster = &run->cluster;
+    zmq_pollitem_t items[5] = {{.fd = run->signals, .events = ZMQ_POLLIN},
+                               {.fd = cluster->out.fd, .events = ZMQ_POLLIN},
+                               {.fd = cluster->err.fd, .events = ZMQ_POLLIN},
+                               {.fd = cluster->announcements.fd, .events = ZMQ_POLLIN}};
+    size_t count = 4;
+    if (run->socket != NULL)
+        items[count++] = net_poll_item(run->socket);
+    net_poll(items, count, deadline_ms);
+    cluster_read(&run->cluster);
+    read_signals(run);
+    read_status(run);
+}
+
+static int watch(struct run *run)
+{
+    uint64_t look_at = 0;
+    while (run->cluster.exit_status < 0 && !run->abandoned) {
+        if (clock_now_ms() >= look_at) {
+            show_events(run);
+            ask_status(run);
+            look_at = clock_now_ms() + LOOK_MS;
+        }
+        display_refresh(&run->display);
+        wait_for_news(run, look_at);
+    }
+    /* A node that the coordinator did not see off is frozen, or still waiting for it. */
+    cluster_signal_nodes(&run->cluster, run->cluster.job_ended ? SIGTERM : SIGKILL);
+    cluster_signal_nodes(&run->cluster, SIGCONT);
+    uint64_t deadline = clock_now_ms() + FAREWELL_MS;
+    while (cluster_has_nodes(&run->cluster) && !run->abandoned && clock_now_ms() < deadline)
+        wait_for_news(run, deadline);
+    show_events(run);
+    return run->abandoned ? EXIT_FAILED : run->cluster.exit_status;
+}
+
+static bool claim_folder(struct run *run, struct error *error)
+{
+    if (!folder_lock(run->dir, RUN_LOCK, error))
+        return false;
+    /* Events of earlier runs are not news. */
+    struct database *database = database_open(run->dir, false, error);
+    if (database != NULL)
+        run->last_event = database_last_event(database);
+    database_close(database);
+    return true;
+}
+
+int command_run(const struct options *options)
+{
+    struct error error;
+    struct run run = {.dir = options_dir(options), .signals = signals_open()};
+    if (!claim_folder(&run, &error)) {
+        say("%s", error.text);
+        return EXIT_FAILED;
+    }
+    int status = EXIT_FAILED;
+    display_open(&run.display);
+    run.net = net_new();
+    if (cluster_open(&run.cluster, options, &run.display, &error))
+        status = watch(&run);
+    else
+        say("%s", error.text);
+    cluster_close(&run.cluster);
+    display_close(&run.display);
+    database_close(run.database);
+    net_close(run.socket);
+    net_free(run.net);
+    return status;
+}

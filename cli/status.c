@@ -1,0 +1,101 @@
+/* `paceline status` and `paceline stop`. */
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/client.h"
+#include "cli/commands.h"
+#include "cli/describe.h"
+#include "common/clock.h"
+#include "common/json.h"
+#include "common/text.h"
+
+enum { WATCH_MS = 1000, STOP_POLL_MS = 250 };
+
+/* A process that is not there has no pid, and 0 would be a dangerous thing to pass to kill. */
+static void blank_pids(json_t *json)
+{
+    const char *key;
+    json_t *value;
+    size_t index;
+    json_array_foreach (json, index, value)
+        blank_pids(value);
+    json_object_foreach (json, key, value) {
+        blank_pids(value);
+        if (strstr(key, "pid") != NULL && json_integer_value(value) == 0)
+            json_object_set(json, key, json_null());
+    }
+}
+
+static void print_json(const struct status *status)
+{
+    json_t *json = json_from_struct(&status_schema, status, JSON_ALL_FIELDS);
+    blank_pids(json);
+    if (status->checkpoints == 0)
+        json_object_set(json, "checkpoint", json_null());
+    char *text = json_into_text(json, JSON_REAL_PRECISION(15));
+    puts(text);
+    free(text);
+}
+
+int command_status(const struct options *options)
+{
+    struct client client;
+    client_open(&client, options);
+    for (;;) {
+        struct message *message = client_status(&client);
+        if (message == NULL)
+            return client_close(&client, false);
+        if (options->watch && !options->json)
+            fputs(isatty(STDOUT_FILENO) ? "\033[H\033[2J" : "\n", stdout);
+        if (options->json)
+            print_json(&message->status);
+        else
+            describe_status(stdout, &message->status);
+        bool ended = job_has_ended(message->status.state);
+        message_unref(message);
+        if (fflush(stdout) != 0 || ended || !options->watch)
+            return client_close(&client, true);
+        poll(NULL, 0, WATCH_MS);
+    }
+}
+
+static void tell_outcome(const struct status *status)
+{
+    printf("the job has %s at step %" PRIu64, job_state_names[status->state], status->step);
+    if (status->checkpoints > 0)
+        printf("; its newest checkpoint is of step %" PRIu64, status->checkpoint.step);
+    putchar('\n');
+}
+
+int command_stop(const struct options *options)
+{
+    struct client client;
+    struct error said = {""};
+    client_open(&client, options);
+    for (;;) {
+        /* The coordinator also writes to us unasked when the job ends, just before it exits. */
+        struct message *message =
+            client.socket == NULL
+                ? NULL
+                : client_listen(&client, MSG_STATUS, clock_now_ms() + STOP_POLL_MS);
+        if (message == NULL)
+            message = client_ask(&client, &(struct message){.type = MSG_STOP}, MSG_STATUS);
+        if (message == NULL && !client_is_live(&client))
+            message = client_status(&client);
+        if (message == NULL)
+            return client_close(&client, false);
+        const struct status *status = &message->status;
+        bool ended = job_has_ended(status->state);
+        if (ended) {
+            tell_outcome(status);
+        } else if (text_is_set(status->reason) && strcmp(status->reason, said.text) != 0) {
+            error_set(&said, "%s", status->reason);
+            say("stopping: %s", said.text);
+        }
+        message_unref(message);
+        if (ended)
+            return client_close(&client, true);
+    }
+}

@@ -1,0 +1,68 @@
+# shellcheck shell=bash
+# Shared by the scripts: installing what is missing, and building. Sourced, not run.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
+
+BUILD_PACKAGES=(gcc libc6-dev cmake ninja-build pkg-config libzmq3-dev libczmq-dev libmsgpack-dev
+    libsqlite3-dev libjansson-dev libxxhash-dev uthash-dev zlib1g-dev libopenblas-dev)
+
+note() {
+    echo "== $*" >&2
+}
+
+die() {
+    echo "$*" >&2
+    exit 1
+}
+
+# Runs a command, and shows its output only if it fails.
+quietly() {
+    local output
+    output=$("$@" 2>&1) || die "$output"$'\n'"failed: $*"
+}
+
+install_packages() {
+    local missing=() as_root=() package
+    if ! command -v dpkg-query >/dev/null; then
+        note "not Debian or Ubuntu: assuming that you have the equivalents of: $*"
+        return
+    fi
+    for package in "$@"; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]} > 0)) || return 0
+    if ((EUID != 0)); then
+        command -v sudo >/dev/null || die "as root, run: apt-get install ${missing[*]}"
+        as_root=(sudo)
+    fi
+    note "installing ${missing[*]}"
+    # One unreachable source fails the update, though the packages may come from another.
+    "${as_root[@]}" apt-get update -qq >&2 || true
+    quietly "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y \
+        --no-install-recommends -o DPkg::Lock::Timeout=120 "${missing[@]}"
+}
+
+# Makes build/venv hold tests/requirements.txt.
+install_python_tools() {
+    install_packages python3 python3-venv
+    cmp -s tests/requirements.txt build/venv/requirements.txt && return
+    note "installing the Python tools into build/venv"
+    local python=/usr/bin/python3
+    [[ -x $python ]] || python=python3
+    quietly "$python" -m venv build/venv
+    quietly build/venv/bin/pip install -r tests/requirements.txt
+    cp tests/requirements.txt build/venv/requirements.txt
+}
+
+# configure NAME [CMAKE_OPTION...] sets up build/NAME.
+configure() {
+    install_packages "${BUILD_PACKAGES[@]}"
+    quietly cmake -S . -B "build/$1" -G Ninja "${@:2}"
+}
+
+build() {
+    configure "$@"
+    note "building build/$1"
+    quietly cmake --build "build/$1"
+}
