@@ -1,5 +1,4 @@
 #include <stdlib.h>
-#include <string.h>
 #include <utlist.h>
 #include <xxhash.h>
 
@@ -8,7 +7,7 @@
 #include "common/rows.h"
 
 /* Small enough to pipeline and to stay in the cache, large enough that a message's cost fades. */
-#define LARGEST_CHUNK (512 * KIB)
+#define LARGEST_CHUNK (1 * MIB)
 #define SMALLEST_CHUNK (64 * KIB)
 /* Without a network, chunks only keep the broker responsive during a huge sum. */
 #define LOCAL_CHUNK (64 * MIB)
@@ -222,10 +221,15 @@ static void take_part(const struct group *group, struct chunk_state *chunk, cons
 
 static void take_sum(struct exchange *exchange, uint32_t index, struct span data)
 {
-    if (index >= exchange->dense_chunks)
+    if (index >= exchange->dense_chunks) {
         exchange->chunks[index].rows = span_ref(data);
-    else if (data.size > 0)
-        memcpy(span_bytes(chunk_of(exchange, exchange->data, index)), span_bytes(data), data.size);
+    } else {
+        struct fold copy = {.out = chunk_of(exchange, exchange->data, index),
+                            .inputs = &(struct fold_input){.span = data},
+                            .inputs_count = 1,
+                            .stream = exchange->size >= STREAM_FROM};
+        fold_range(&copy, 0, data.size);
+    }
     exchange->chunks[index].summed = true;
     exchange->missing--;
 }

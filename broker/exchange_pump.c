@@ -8,9 +8,6 @@
 /* Bytes to add up before the driver gets to send what is ready and to read what has come. */
 #define BYTES_PER_TURN (1 * MIB)
 
-/* A result of this size would only push its own inputs out of the cache. */
-#define STREAM_FROM (8 * MIB)
-
 struct pump {
     struct group *group;
     uint64_t folded;

@@ -4,7 +4,7 @@
 
 #include "common/must.h"
 
-#define WINDOW (4 * MIB)
+#define WINDOW (8 * MIB)
 
 enum {
     MESSAGE_COST = 512, /* So that empty messages are counted and bounded too. */

@@ -10,7 +10,7 @@
 #define SLICE (256 * KIB)
 
 /* Below this, waking a thread takes longer than its share of the sum. */
-#define PARALLEL_FROM (1 * MIB)
+#define PARALLEL_FROM (2 * MIB)
 
 /* Memory bandwidth is used up well before this. */
 enum { MAX_THREADS = 16 };

@@ -71,13 +71,17 @@ static void fold_block(const struct fold *fold, combine_fn *combine, combine_fn 
     }
 }
 
+static bool may_stream(const struct fold *fold, size_t at)
+{
+    return fold->stream && (uintptr_t)(span_bytes(fold->out) + at) % STREAM_ALIGNMENT == 0;
+}
+
 static void fold_lane(const struct fold *fold, const struct lane *lane, size_t begin, size_t end)
 {
     const struct kernels *kernels = kernels_best();
     combine_fn *combine = kernels->combine[lane->op][lane->dtype];
     combine_fn *finish = kernels->stream[lane->op][lane->dtype];
-    if (finish == NULL || !fold->stream ||
-        (uintptr_t)(span_bytes(fold->out) + begin) % STREAM_ALIGNMENT != 0)
+    if (finish == NULL || !may_stream(fold, begin))
         finish = combine;
     /* Two inputs have no partial sum. */
     size_t block = fold->inputs_count == 2 ? end - begin : BLOCK;
@@ -90,8 +94,12 @@ void fold_range(const struct fold *fold, size_t begin, size_t end)
     if (begin >= end)
         return;
     if (fold->inputs_count == 1) {
-        memcpy(span_bytes(fold->out) + begin, span_bytes(fold->inputs[0].span) + begin,
-               end - begin);
+        uint8_t *out = span_bytes(fold->out) + begin;
+        const uint8_t *in = span_bytes(fold->inputs[0].span) + begin;
+        if (may_stream(fold, begin))
+            kernels_best()->stream_copy(out, in, end - begin);
+        else
+            memcpy(out, in, end - begin);
         return;
     }
     uint64_t lane_begin = 0;

@@ -20,6 +20,8 @@ struct kernels {
     combine_fn *combine[REDUCE_OP_COUNT][DTYPE_COUNT];
     /* The same, past the cache: for outputs too large to stay in it. `out` must be aligned. */
     combine_fn *stream[REDUCE_OP_COUNT][DTYPE_COUNT];
+    /* memcpy() past the cache, to an aligned `out`. */
+    void (*stream_copy)(void *out, const void *in, size_t size);
     /* out = factor * in, in the wide type. Integers ignore the factor. */
     scale_fn *widen[DTYPE_COUNT];
     /* out += factor * in, in the wide type. Integers take the maximum. */

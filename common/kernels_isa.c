@@ -191,6 +191,19 @@ static void f32_sum_streaming(void *to, const void *left, const void *right, siz
 }
 #endif
 
+static void stream_copy(void *to, const void *from, size_t size)
+{
+    u8 *out = to;
+    const u8 *in = from;
+    size_t i = 0;
+#ifdef __AVX2__
+    for (; i + 32 <= size; i += 32)
+        _mm256_stream_si256((void *)(out + i), _mm256_loadu_si256((const void *)(in + i)));
+    _mm_sfence();
+#endif
+    memcpy(out + i, in + i, size - i);
+}
+
 #define FLOATS(kernel)                                                                             \
     [DTYPE_F32] = f32_##kernel, [DTYPE_F64] = f64_##kernel, [DTYPE_F16] = f16_##kernel,            \
     [DTYPE_BF16] = bf16_##kernel
@@ -207,6 +220,7 @@ const struct kernels KERNEL_SET = {
 #ifdef __AVX2__
     .stream = {[REDUCE_SUM] = {[DTYPE_F32] = f32_sum_streaming}},
 #endif
+    .stream_copy = stream_copy,
     .widen = {FLOATS(widen), INTEGERS(widen)},
     .accumulate = {FLOATS(accumulate), INTEGERS(accumulate)},
     .narrow = {FLOATS(narrow), INTEGERS(narrow)},
