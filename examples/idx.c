@@ -61,7 +61,8 @@ static bool read_items(const struct idx_file *file, size_t size, uint8_t **items
         if (!read_exactly(file, larger + done, (unsigned)block))
             return false;
     }
-    /* Reading on to the end also makes zlib verify the checksum. */
+    /* Reading on makes zlib verify the checksum, unless it thinks that it is at the end. */
+    gzclearerr(file->stream);
     if (gzgetc(file->stream) >= 0)
         return COMPLAIN("%s has more than the %u items that it states", file->path, file->count);
     gzerror(file->stream, &code);

@@ -1,0 +1,58 @@
+"""What a correct run of the counter program leaves behind."""
+
+import json
+import re
+
+import numpy as np
+import xxhash
+from safetensors.numpy import load_file
+
+# With the counter's defaults an epoch has 26 steps, the last of them short.
+SAMPLES = 1003
+STEPS_PER_EPOCH = 26
+# Enough that a slowed job outlasts whatever a test does to it.
+LONG = {"epochs": 64}
+
+
+def assert_same_run(finals, reference, exact, workers=None):
+    assert finals
+    if workers is not None:
+        assert sorted(finals) == sorted(workers)
+    for final in finals.values():
+        assert len(final["counts"]) == len(reference["counts"])
+        assert set(final["counts"]) == {1}, "each sample counts once in each epoch"
+        assert final["steps"] == reference["steps"]
+        assert final["values"] == next(iter(finals.values()))["values"], "replicas agree"
+        if exact:
+            assert final["values"] == reference["values"]
+        else:
+            np.testing.assert_allclose(final["values"], reference["values"], rtol=1e-4, atol=1e-5)
+    assert sum(final["leader"] for final in finals.values()) == 1
+
+
+def saved_steps(folder):
+    return sorted({int(path.name.split("-")[1]) for path in folder.rglob("step-*")})
+
+
+def files_of(folder, step, pattern):
+    return sorted(path for path in folder.rglob(pattern) if f"step-{step:09}-" in path.parent.name)
+
+
+def read_checkpoint(folder, step):
+    """Reads it as docs/checkpoints.md says, with the official safetensors package."""
+    texts = {path.read_bytes() for path in files_of(folder, step, "manifest.json")}
+    assert len(texts) == 1
+    text = texts.pop()
+    manifest = json.loads(text)
+    assert manifest["checksum"] == xxhash.xxh3_64_hexdigest(text[:-20])
+    pieces = {}
+    for share in manifest["shares"]:
+        (path,) = files_of(folder, step, share["file"])
+        assert path.stat().st_size == share["size"]
+        assert xxhash.xxh3_64_hexdigest(path.read_bytes()) == share["hash"]
+        for name, values in load_file(path).items():
+            whole, begin = re.fullmatch(r"([^[]*)(?:\[(\d+):\d+\])?", name).groups()
+            flat = pieces.setdefault(whole, [])
+            assert int(begin or 0) == sum(piece.size for piece in flat)
+            flat.append(values.ravel())
+    return manifest, {name: np.concatenate(flat) for name, flat in pieces.items()}

@@ -1,0 +1,196 @@
+"""Starts real Paceline processes for a test, watches them, and ends what it started."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import time
+import uuid
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("TEST_BUILD", ROOT / "build/release")).resolve()
+PACELINE = BUILD / "paceline"
+COUNTER = BUILD / "test-counter"
+GROWING = BUILD / "test-growing"
+SUMMER = BUILD / "test-summer"
+EXAMPLE = BUILD / "fashion-mnist"
+
+# Only a hang takes this long.
+DEADLINE = 120
+
+
+def wait_for(condition, what):
+    """Returns the first true value of `condition`."""
+    deadline = time.monotonic() + DEADLINE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"never saw {what}"
+        time.sleep(0.01)
+    return value
+
+
+def workers_of(status):
+    return {worker["name"]: worker for node in status["nodes"] for worker in node["workers"]}
+
+
+def nodes_of(status):
+    return {node["name"]: node for node in status["nodes"]}
+
+
+class Process:
+    def __init__(self, words, environment, stem, **streams):
+        self.out_path, self.err_path = Path(f"{stem}.out"), Path(f"{stem}.err")
+        with self.out_path.open("w") as out, self.err_path.open("w") as err:
+            self.popen = subprocess.Popen(
+                [str(word) for word in words],
+                env=environment,
+                cwd=stem.parent,
+                start_new_session=True,
+                **{"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, **streams},
+            )
+        self.pid = self.popen.pid
+
+    @property
+    def out(self):
+        return self.out_path.read_text(errors="replace")
+
+    @property
+    def err(self):
+        return self.err_path.read_text(errors="replace")
+
+    def wait(self, expected=0):
+        assert self.popen.wait(DEADLINE) == expected, self.err
+        return self
+
+    def press_ctrl_c(self):
+        os.killpg(self.pid, signal.SIGINT)
+
+
+class Lab:
+    """One job's folder, and every process that has been started for it."""
+
+    def __init__(self, folder):
+        folder.mkdir()
+        self.folder = folder
+        self.dir = folder / "job"
+        self.mark = uuid.uuid4().hex
+        self.processes = []
+
+    def environment(self, settings):
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("PACELINE_")}
+        reports = f"log_path={self.folder}/sanitizer"
+        return {
+            **inherited,
+            "TEST_MARK": self.mark,
+            "TEST_DIR": str(self.folder),
+            "ASAN_OPTIONS": reports,
+            "UBSAN_OPTIONS": f"{reports}:print_stacktrace=1",
+            **{k if k.isupper() else f"TEST_{k.upper()}": str(v) for k, v in settings.items()},
+        }
+
+    def start(self, *words, streams=None, **settings):
+        """Lower-case settings steer the test programs. Upper-case ones are plain variables."""
+        stem = self.folder / f"process-{len(self.processes)}"
+        self.processes.append(Process(words, self.environment(settings), stem, **(streams or {})))
+        return self.processes[-1]
+
+    def run(self, *flags, nodes=1, workers=1, program=(COUNTER,), **settings):
+        layout = ["--nodes", nodes, "--workers-per-node", workers]
+        return self.start(
+            PACELINE, "run", "--dir", self.dir, *layout, *flags, "--", *program, **settings
+        )
+
+    def coord(self, *flags, listen="127.0.0.1:0"):
+        process = self.start(PACELINE, "coord", "--dir", self.dir, "--listen", listen, *flags)
+        wait_for(lambda: "listening on" in process.err, "the coordinator listen")
+        process.address = process.err.split("listening on ")[1].split()[0]
+        return process
+
+    def node(self, address, name, workers=1, program=(COUNTER,), folder=None, **settings):
+        flags = ["--coord", address, "--name", name, "--dir", self.folder / (folder or name)]
+        return self.start(
+            PACELINE, "node", *flags, "--workers", workers, "--", *program, **settings
+        )
+
+    def ask(self, *words, **settings):
+        return subprocess.run(
+            [str(word) for word in (PACELINE, *words)],
+            env=self.environment(settings),
+            cwd=self.folder,
+            capture_output=True,
+            text=True,
+            timeout=DEADLINE,
+        )
+
+    def status(self):
+        answer = self.ask("status", "--json", "--dir", self.dir)
+        return json.loads(answer.stdout) if answer.returncode == 0 else None
+
+    def wait_status(self, condition, what):
+        return wait_for(lambda: (s := self.status()) and condition(s) and s, what)
+
+    def wait_training(self, count, step=1):
+        def enough(status):
+            states = [worker["state"] for worker in workers_of(status).values()]
+            return states.count("training") == count and status["step"] >= step
+
+        return self.wait_status(enough, f"{count} workers training at step {step}")
+
+    def events(self, kind=None):
+        lines = self.ask("events", "--json", "--dir", self.dir).stdout.splitlines()
+        return [event for event in map(json.loads, lines) if kind in (None, event["kind"])]
+
+    def wait_event(self, kind, count=1):
+        return wait_for(lambda: self.events(kind)[count - 1 :], f"the event {kind}")[0]
+
+    def wait_held(self, *names):
+        for name in names:
+            wait_for((self.folder / f"held-{name}").exists, f"{name} reach its hold")
+
+    def release(self):
+        (self.folder / "release").touch()
+
+    def slow_down(self):
+        (self.folder / "slow").touch()
+
+    def speed_up(self):
+        (self.folder / "slow").unlink()
+
+    def take_finals(self):
+        """What each worker wrote after its loop."""
+        finals = {}
+        for path in self.folder.glob("final-*"):
+            finals[path.name.removeprefix("final-")] = json.loads(path.read_text())
+            path.unlink()
+        return finals
+
+    def alone(self, program=COUNTER, **settings):
+        self.start(program, **settings).wait()
+        return self.take_finals()["solo"]
+
+    def live_pids(self):
+        """Every descendant of what this lab started, wherever it has moved."""
+        pids = set()
+        for path in Path("/proc").glob("[0-9]*/environ"):
+            with contextlib.suppress(OSError):
+                if self.mark.encode() in path.read_bytes():
+                    pids.add(int(path.parent.name))
+        return pids
+
+    def kill(self, pid, number=signal.SIGKILL):
+        assert pid in self.live_pids()
+        os.kill(pid, number)
+
+    def close(self):
+        while pids := self.live_pids():
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        for process in self.processes:
+            process.popen.wait()
+            print(f"--- {process.popen.args}\n{process.err}")
+        # A process that is killed while the leak checker runs leaves a note that is no finding.
+        reports = [path.read_text() for path in self.folder.glob("sanitizer.*")]
+        findings = [text for text in reports if "ERROR: " in text or "runtime error" in text]
+        assert not findings, "\n".join(findings)

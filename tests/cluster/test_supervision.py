@@ -1,0 +1,172 @@
+"""Programs that fail or never load libpaceline, and what is left when a job is cut short."""
+
+import socket
+from pathlib import Path
+
+import pytest
+from checks import LONG
+from harness import COUNTER, PACELINE, nodes_of, wait_for, workers_of
+
+# Leaves a child in its own process group, and an orphan in a session of its own.
+WITH_DESCENDANTS = ["sh", "-c", 'sleep 600 & (setsid sleep 600 &); exec "$@"', "sh"]
+
+
+def test_a_program_that_cannot_start_fails_the_job_at_once(lab):
+    run = lab.run(nodes=2, workers=2, program=["./no-such-program"]).wait(1)
+    assert "cannot start ./no-such-program: No such file or directory" in run.err.splitlines()[0]
+    status = lab.status()
+    assert status["state"] == "failed"
+    assert "cannot start ./no-such-program" in status["reason"]
+    assert [worker["restarts"] for worker in workers_of(status).values()] == [0] * 4
+
+
+@pytest.mark.parametrize(
+    ("ending", "how"),
+    [("exit 3", "exited with status 3"), ("kill -SEGV $$", "crashed with signal 11")],
+)
+def test_a_program_that_crashes_shows_its_own_error_first(lab, ending, how):
+    script = f"ulimit -c 0; printf 'bad learning rate \\377' >&2; {ending}"
+    run = lab.run("--max-restarts", 2, nodes=2, program=["sh", "-c", script]).wait(1)
+    lines = run.err.splitlines()
+    assert lines[0][:-1] in ("[n0.0] bad learning rate ", "[n1.0] bad learning rate ")
+    assert how in lines[-1]
+    status = lab.status()
+    assert status["state"] == "failed"
+    assert status["reason"].endswith(": bad learning rate ?")
+    assert [(w["state"], w["restarts"]) for w in workers_of(status).values()] == [("dead", 2)] * 2
+
+
+def test_a_plain_program_is_supervised_and_its_output_kept(lab):
+    script = 'echo "out of $PACELINE_WORKER"; echo "err of $PACELINE_WORKER" >&2'
+    run = lab.run(nodes=2, program=["sh", "-c", script]).wait()
+    assert sorted(run.out.splitlines()) == ["out of n0.0", "out of n1.0"]
+    assert "[n1.0] err of n1.0\n" in run.err
+    assert lab.status()["state"] == "stopped"
+    one = lab.ask("logs", "--dir", lab.dir, "n1.0").stdout
+    assert sorted(one.splitlines()) == ["err of n1.0", "out of n1.0"]
+    assert lab.ask("logs", "--dir", lab.dir).stdout.count("==> ") == 2
+    assert lab.ask("logs", "--dir", lab.dir, "n7.0").returncode == 1
+
+
+def test_a_kill_from_outside_uses_up_no_restart(lab):
+    script = (
+        'echo x >>"$TEST_DIR/starts"; [ "$(wc -l <"$TEST_DIR/starts")" -ge 3 ] || kill -KILL $$'
+    )
+    lab.run("--max-restarts", 0, program=["sh", "-c", script]).wait()
+    assert workers_of(lab.status())["n0.0"]["restarts"] == 2
+
+
+def test_a_second_job_on_a_folder_in_use_is_refused(lab):
+    first = lab.run(hold="n0.0:3")
+    lab.wait_held("n0.0")
+    assert f"in use by another job (process {first.pid})" in lab.run().wait(1).err
+    coord = lab.start(PACELINE, "coord", "--dir", lab.dir, "--listen", "127.0.0.1:0")
+    assert "in use by another job" in coord.wait(1).err
+    lab.release()
+    first.wait()
+
+
+def sleepers(lab):
+    return {pid for pid in lab.live_pids() if Path(f"/proc/{pid}/comm").read_text() == "sleep\n"}
+
+
+def inodes_of(pids, prefix):
+    found = set()
+    for pid in pids:
+        for path in Path(f"/proc/{pid}/fd").iterdir():
+            try:
+                if str(path.readlink()).startswith(prefix):
+                    found.add(path.stat().st_ino)
+            except FileNotFoundError:
+                continue
+    return found
+
+
+class Footprint:
+    """The ports and shared memory of a running job."""
+
+    def __init__(self, lab, addresses):
+        self.lab = lab
+        self.ports = [int(address.rsplit(":", 1)[1]) for address in addresses]
+        # A memfd has no name to leave behind: it is gone with the last process that holds it.
+        self.uses_memfds = bool(inodes_of(lab.live_pids(), "/memfd:paceline"))
+        self.named_memory = [
+            line
+            for pid in lab.live_pids()
+            for line in Path(f"/proc/{pid}/maps").read_text().splitlines()
+            if "/dev/shm/" in line or "/SYSV" in line
+        ]
+
+    def assert_gone(self, but=()):
+        assert self.lab.live_pids() == set(but)
+        assert not self.named_memory
+        for port in self.ports:
+            with socket.socket() as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind(("127.0.0.1", port))
+                probe.listen()
+
+
+@pytest.mark.parametrize("how", ["ctrl-c", "sigkill"])
+@pytest.mark.parametrize("program", [[COUNTER], ["sleep", "600"]], ids=["trainer", "plain"])
+def test_nothing_outlives_run(lab, program, how):
+    plain = program != [COUNTER]
+    lab.slow_down()
+    run = lab.run(nodes=2, workers=2, program=[*WITH_DESCENDANTS, *program], **LONG)
+    status = lab.wait_status(
+        lambda s: sum(bool(w["pid"]) for w in workers_of(s).values()) == 4 and (plain or s["step"]),
+        "the workers",
+    )
+    wait_for(lambda: len(sleepers(lab)) == (12 if plain else 8), "the descendants")
+    addresses = [node["address"] for node in status["nodes"]]
+    footprint = Footprint(lab, [*addresses, (lab.dir / "address").read_text()])
+    assert footprint.uses_memfds != plain
+    if how == "ctrl-c":
+        run.press_ctrl_c()
+        run.wait()
+    else:
+        lab.kill(run.pid)
+        wait_for(lambda: not lab.live_pids(), "everything end")
+    footprint.assert_gone()
+
+
+def test_nothing_outlives_a_killed_node(lab):
+    lab.slow_down()
+    coord = lab.coord()
+    node = lab.node(coord.address, "a", 2, [*WITH_DESCENDANTS, COUNTER], **LONG)
+    footprint = Footprint(lab, [nodes_of(lab.wait_training(2))["a"]["address"]])
+    wait_for(lambda: len(sleepers(lab)) == 4, "the descendants")
+    lab.kill(node.pid)
+    wait_for(lambda: lab.live_pids() == {coord.pid}, "the node's processes end")
+    footprint.assert_gone(but=[coord.pid])
+
+
+@pytest.mark.parametrize("victim", ["worker", "keeper"])
+def test_a_dead_workers_descendants_are_ended(lab, victim):
+    lab.run(program=[*WITH_DESCENDANTS, "sleep", "600"])
+    status = lab.wait_status(lambda s: workers_of(s).get("n0.0", {}).get("pid"), "the worker")
+    before = wait_for(lambda: len(pids := sleepers(lab)) == 3 and pids, "the descendants")
+    pid = workers_of(status)["n0.0"]["pid"]
+    keeper = int(Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[1])
+    lab.kill(pid if victim == "worker" else keeper)
+    wait_for(lambda: not before & lab.live_pids(), "them end")
+    lab.wait_status(lambda s: workers_of(s)["n0.0"]["pid"] not in (None, pid), "a new worker")
+
+
+def test_a_second_ctrl_c_ends_a_job_that_cannot_stop(lab):
+    run = lab.run(nodes=2, hold="n1.0:3")
+    lab.wait_held("n1.0")
+    run.press_ctrl_c()
+    lab.wait_event("job_stopping")
+    run.press_ctrl_c()
+    run.wait(1)
+    assert not lab.live_pids()
+
+
+def test_a_worker_that_ignores_sigterm_is_killed(lab):
+    script = 'trap "" TERM; touch "$TEST_DIR/held-n0.0"; sleep 600'
+    run = lab.run(program=["sh", "-c", script])
+    lab.wait_held("n0.0")
+    run.press_ctrl_c()
+    run.wait()
+    assert not lab.live_pids()

@@ -1,0 +1,76 @@
+"""Undisturbed jobs compute what one process computes."""
+
+import pytest
+from checks import SAMPLES, STEPS_PER_EPOCH, assert_same_run
+from harness import workers_of
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize(
+    ("nodes", "workers", "servers"), [(1, 1, 0), (1, 3, 0), (2, 2, 0), (3, 1, 0), (2, 1, 2)]
+)
+def test_any_layout_matches_one_process(lab, nodes, workers, servers, exact):
+    settings = {"ballast": 700_001, "epochs": 1, "PACELINE_EXACT": int(exact)}
+    reference = lab.alone(**settings)
+    lab.run("--servers", servers, nodes=nodes, workers=workers, **settings).wait()
+    finals = lab.take_finals()
+    names = [f"n{node}.{index}" for node in range(nodes) for index in range(workers)]
+    assert_same_run(finals, reference, exact, names)
+    assert reference["steps"] == STEPS_PER_EPOCH
+    assert len(reference["counts"]) == SAMPLES
+    assert sum(final["computed"] for final in finals.values()) == reference["computed"]
+    assert all(final["computed"] > 0 for final in finals.values())
+
+
+def test_workers_beyond_the_slots_follow(lab):
+    settings = {"micro": 20, "PACELINE_EXACT": 1}
+    reference = lab.alone(**settings)
+    lab.run(nodes=2, workers=2, **settings).wait()
+    finals = lab.take_finals()
+    assert_same_run(finals, reference, True, ["n0.0", "n0.1", "n1.0", "n1.1"])
+    assert sum(final["computed"] == 0 for final in finals.values()) == 2
+
+
+def test_new_workers_take_the_jobs_initial_weights(lab):
+    reference = lab.alone()
+    lab.run(nodes=2, odd_start="n1.0:0").wait()
+    assert_same_run(lab.take_finals(), reference, False, ["n0.0", "n1.0"])
+
+
+def test_two_jobs_run_side_by_side(lab, other_lab):
+    labs = {1: lab, 2: other_lab}
+    references = {seed: one.alone(seed=seed) for seed, one in labs.items()}
+    runs = [one.run(nodes=2, seed=seed, hold="n0.0:5") for seed, one in labs.items()]
+    for one in labs.values():
+        one.wait_held("n0.0")
+    for one in labs.values():
+        one.release()
+    for run, (seed, one) in zip(runs, labs.items(), strict=True):
+        run.wait()
+        assert_same_run(one.take_finals(), references[seed], False)
+    assert references[1]["values"] != references[2]["values"]
+
+
+def test_a_worker_can_stop_the_job_for_everyone(lab):
+    lab.slow_down()
+    lab.run(nodes=2, workers=2, stop="n1.1:3", epochs=64).wait()
+    status = lab.status()
+    assert status["state"] == "stopped"
+    assert 4 <= status["step"] == status["checkpoint"]["step"] < status["total_steps"]
+    assert [final["steps"] for final in lab.take_finals().values()] == [status["step"]] * 4
+
+
+def test_a_worker_that_exits_0_has_left(lab):
+    reference = lab.alone()
+    lab.run(nodes=2, exit="n0.0:9").wait()
+    assert_same_run(lab.take_finals(), reference, False, ["n1.0"])
+    left = workers_of(lab.status())["n0.0"]
+    assert (left["state"], left["restarts"]) == ("left", 0)
+
+
+def test_a_stalled_job_says_whom_it_waits_for(lab):
+    run = lab.run(nodes=2, hold="n1.0:7")
+    status = lab.wait_status(lambda s: s["step"] == 7 and s["reason"], "a reason")
+    assert status["reason"] == "step 7 is waiting for n1.0"
+    lab.release()
+    run.wait()

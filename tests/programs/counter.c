@@ -1,0 +1,196 @@
+/* A small regression that uses every kind of segment, and counts in its own state how often each
+ * sample has reached a result in each epoch. It writes its final state as JSON. */
+#include <math.h>
+#include <paceline.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "script.h"
+
+enum { MAX_SAMPLES = 4096, MAX_EPOCHS = 64, MAX_FEATURES = 16, ROWS = 50, WIDTH = 3 };
+enum { WEIGHTS, SEEN, TABLE, AVERAGE, MAXIMUM, BALLAST };
+
+static uint64_t samples, features, ballast_size;
+
+static struct {
+    float weights[MAX_FEATURES], momentum[MAX_FEATURES];
+    int32_t counts[MAX_EPOCHS][MAX_SAMPLES];
+    float table[ROWS][WIDTH];
+    double average;
+    int64_t maximum, steps;
+    float *ballast; /* Makes contributions and states span many chunks. */
+} state;
+
+static float *ballast_gradient;
+
+static float feature(uint64_t sample, uint64_t k)
+{
+    return sinf((float)(sample * 7 + k * k * 13 + sample * k));
+}
+
+static void describe(pace_job *job)
+{
+    static const uint64_t table[] = {ROWS, WIDTH};
+    static const uint64_t counts[] = {MAX_EPOCHS, MAX_SAMPLES};
+    pace_segment_add(job, "weights", PACE_GRADIENT, PACE_F32, 1, &features, NULL);
+    pace_segment_add(job, "seen", PACE_GRADIENT, PACE_F64, 1, &samples, NULL);
+    pace_segment_add(job, "table", PACE_SPARSE_GRADIENT, PACE_F32, 2, table, NULL);
+    pace_segment_add(job, "average", PACE_AVERAGE, PACE_F64, 0, NULL, NULL);
+    pace_segment_add(job, "maximum", PACE_MAXIMUM, PACE_I64, 0, NULL, NULL);
+    pace_segment_add(job, "ballast", PACE_GRADIENT, PACE_F32, 1, &ballast_size, NULL);
+    pace_state_add_tensor(job, "model/weights", PACE_F32, 1, &features, state.weights);
+    pace_state_add_tensor(job, "model/tied", PACE_F32, 1, &features, state.weights);
+    pace_state_add_tensor(job, "model/table", PACE_F32, 2, table, state.table);
+    pace_state_add_tensor(job, "model/average", PACE_F64, 0, NULL, &state.average);
+    pace_state_add_tensor(job, "model/maximum", PACE_I64, 0, NULL, &state.maximum);
+    pace_state_add_tensor(job, "model/ballast", PACE_F32, 1, &ballast_size, state.ballast);
+    pace_state_add_tensor(job, "optimizer/momentum", PACE_F32, 1, &features, state.momentum);
+    pace_state_add_tensor(job, "counts", PACE_I32, 2, counts, state.counts);
+    pace_entry steps = PACE_ENTRY_INIT;
+    steps.kind = PACE_INTEGER;
+    steps.key = "steps";
+    steps.data = &state.steps;
+    pace_state_add(job, &steps, NULL);
+}
+
+static void compute(pace_job *job, const pace_batch *batch)
+{
+    static double seen[MAX_SAMPLES];
+    static float rows[MAX_SAMPLES][WIDTH];
+    static uint64_t row_ids[MAX_SAMPLES];
+    float gradient[MAX_FEATURES] = {0};
+    float share = 1 / (float)batch->count;
+    double loss = 0;
+    int64_t highest = 0;
+    memset(seen, 0, sizeof seen);
+    for (uint32_t n = 0; n < batch->count; n++) {
+        uint64_t sample = batch->indices[n];
+        row_ids[n] = sample % ROWS;
+        float miss = state.table[row_ids[n]][0] + (float)(batch->seed % 100) / 1e4F;
+        for (uint64_t k = 0; k < features; k++)
+            miss += (state.weights[k] - (float)k / 4) * feature(sample, k);
+        for (uint64_t k = 0; k < features; k++)
+            gradient[k] += miss * feature(sample, k) * share;
+        for (int k = 0; k < WIDTH; k++)
+            rows[n][k] = miss * share * (float)(k + 1);
+        loss += (double)(miss * miss * share);
+        seen[sample] += 1.0 / batch->count;
+        highest = (int64_t)sample > highest ? (int64_t)sample : highest;
+    }
+    for (uint64_t k = 0; k < ballast_size; k++)
+        ballast_gradient[k] = gradient[k % 2] * (float)(k % 1009) / 1009;
+    pace_backward(job, loss, batch->count);
+    pace_add(job, WEIGHTS, gradient);
+    pace_add(job, SEEN, seen);
+    pace_add_rows(job, TABLE, batch->count, row_ids, rows);
+    pace_add(job, AVERAGE, &(double){0.9 * state.average + 0.1 * loss});
+    pace_add(job, MAXIMUM, &highest);
+    pace_add(job, BALLAST, ballast_gradient);
+}
+
+static void apply(pace_job *job, const pace_step *step)
+{
+    static double seen[MAX_SAMPLES];
+    float gradient[MAX_FEATURES] = {0};
+    float rows[ROWS][WIDTH];
+    uint64_t row_ids[ROWS];
+    size_t touched = 0;
+    pace_result result = PACE_RESULT_INIT;
+    pace_step_result(job, &result);
+    pace_read(job, WEIGHTS, gradient, NULL);
+    pace_read(job, SEEN, seen, NULL);
+    pace_read_rows(job, TABLE, ROWS, row_ids, rows, &touched);
+    pace_read(job, AVERAGE, &state.average, NULL);
+    pace_read(job, MAXIMUM, &state.maximum, NULL);
+    pace_read(job, BALLAST, ballast_gradient, NULL);
+    for (uint64_t k = 0; k < features; k++) {
+        state.momentum[k] = 0.5F * state.momentum[k] + gradient[k];
+        state.weights[k] -= 0.002F * state.momentum[k];
+    }
+    for (size_t i = 0; i < touched; i++)
+        for (int k = 0; k < WIDTH; k++)
+            state.table[row_ids[i]][k] -= 0.01F * rows[i][k];
+    for (uint64_t k = 0; k < ballast_size; k++)
+        state.ballast[k] += ballast_gradient[k];
+    for (uint64_t sample = 0; sample < samples; sample++)
+        state.counts[step->epoch][sample] += (int32_t)lround(seen[sample] * result.weight);
+    state.steps++;
+    pace_job_set_lr(job, 0.002);
+}
+
+static void write_final(const pace_job *job, uint64_t epochs, uint64_t computed)
+{
+    FILE *out = open_final();
+    double ballast = 0;
+    for (uint64_t k = 0; k < ballast_size; k++)
+        ballast += (double)state.ballast[k] * (double)(k % 7);
+    fprintf(out,
+            "{\"leader\": %d, \"computed\": %llu, \"steps\": %lld, \"values\": [%.17g, %.17g, %lld",
+            pace_job_is_leader(job), (unsigned long long)computed, (long long)state.steps, ballast,
+            state.average, (long long)state.maximum);
+    for (uint64_t k = 0; k < features; k++)
+        fprintf(out, ", %.17g, %.17g", state.weights[k], state.momentum[k]);
+    for (int k = 0; k < ROWS * WIDTH; k++)
+        fprintf(out, ", %.17g", state.table[k / WIDTH][k % WIDTH]);
+    fputs("], \"counts\": [", out);
+    for (uint64_t i = 0; i < epochs * samples; i++)
+        fprintf(out, "%s%d", i > 0 ? "," : "", state.counts[i / samples][i % samples]);
+    fputs("]}\n", out);
+    fclose(out);
+}
+
+/* Each happens once some of the step's work is in the contribution, and more is to come. */
+static void misbehave(uint64_t step)
+{
+    hold_on_cue(step);
+    if (cue("CRASH", step) && first_time("crashed"))
+        abort();
+    if (cue("EXIT", step))
+        exit(0);
+}
+
+int main(void)
+{
+    pace_options options = PACE_OPTIONS_INIT;
+    options.samples = samples = setting("SAMPLES", 1003);
+    options.batch_size = (uint32_t)setting("BATCH", 40);
+    options.micro_batch = (uint32_t)setting("MICRO", 0);
+    options.epochs = setting("EPOCHS", 4);
+    options.seed = setting("SEED", 1);
+    features = setting("FEATURES", 8);
+    ballast_size = setting("BALLAST", 0);
+    state.ballast = calloc(ballast_size + 1, sizeof(float));
+    ballast_gradient = calloc(ballast_size + 1, sizeof(float));
+    /* Only the founder's initial weights may count. */
+    if (cue("ODD_START", 0))
+        state.weights[0] = 100;
+
+    pace_job *job;
+    pace_step step = PACE_STEP_INIT;
+    pace_batch batch = PACE_BATCH_INIT;
+    pace_status status;
+    uint64_t computed = 0;
+    pace_job_new(&options, &job);
+    describe(job);
+    while ((status = pace_next_step(job, &step)) == PACE_OK) {
+        for (bool first = true; pace_next_batch(job, &batch) == PACE_OK; first = false) {
+            compute(job, &batch);
+            computed++;
+            if (first) {
+                misbehave(step.number);
+                dawdle();
+            }
+        }
+        apply(job, &step);
+        if (cue("STOP", step.number))
+            pace_job_stop(job);
+    }
+    if (status == PACE_END)
+        write_final(job, options.epochs, computed);
+    else
+        fprintf(stderr, "%s\n", pace_job_error(job));
+    pace_job_free(job);
+    free(state.ballast);
+    free(ballast_gradient);
+    return status < 0;
+}

@@ -1,0 +1,75 @@
+#include "script.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+struct text {
+    char bytes[4096];
+};
+
+static const char *variable(const char *prefix, const char *name, const char *otherwise)
+{
+    struct text full;
+    snprintf(full.bytes, sizeof full.bytes, "%s%s", prefix, name);
+    const char *value = getenv(full.bytes);
+    return value == NULL ? otherwise : value;
+}
+
+static const char *worker(void)
+{
+    return variable("PACELINE_", "WORKER", "solo");
+}
+
+static struct text path_of(const char *name, bool own)
+{
+    struct text path;
+    snprintf(path.bytes, sizeof path.bytes, "%s/%s%s%s", variable("TEST_", "DIR", "."), name,
+             own ? "-" : "", own ? worker() : "");
+    return path;
+}
+
+uint64_t setting(const char *name, uint64_t otherwise)
+{
+    const char *value = variable("TEST_", name, NULL);
+    return value == NULL ? otherwise : strtoull(value, NULL, 10);
+}
+
+bool cue(const char *name, uint64_t number)
+{
+    const char *value = variable("TEST_", name, "");
+    size_t length = strcspn(value, ":");
+    return value[length] == ':' && strtoull(value + length + 1, NULL, 10) == number &&
+           (value[0] == '*' ||
+            (length == strlen(worker()) && strncmp(value, worker(), length) == 0));
+}
+
+bool first_time(const char *name)
+{
+    int fd = open(path_of(name, true).bytes, O_WRONLY | O_CREAT | O_EXCL, 0666);
+    if (fd >= 0)
+        close(fd);
+    return fd >= 0;
+}
+
+void hold_on_cue(uint64_t number)
+{
+    if (cue("HOLD", number) && first_time("held"))
+        while (access(path_of("release", false).bytes, F_OK) != 0)
+            usleep(2000);
+}
+
+void dawdle(void)
+{
+    if (access(path_of("slow", false).bytes, F_OK) == 0)
+        usleep(25000);
+}
+
+FILE *open_final(void)
+{
+    FILE *file = fopen(path_of("final", true).bytes, "w");
+    if (file == NULL)
+        abort();
+    return file;
+}

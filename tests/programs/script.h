@@ -1,0 +1,28 @@
+/* script.h: how a test steers the programs in this folder. Each setting is a variable TEST_NAME,
+ * and files in the folder TEST_DIR carry signals in both directions. */
+#ifndef TEST_SCRIPT_H
+#define TEST_SCRIPT_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+
+uint64_t setting(const char *name, uint64_t otherwise);
+
+/* Whether TEST_NAME is "WORKER:NUMBER", or "*:NUMBER", for this worker. */
+bool cue(const char *name, uint64_t number);
+
+/* Makes the file NAME-WORKER. False if an earlier start of this worker has made it. */
+bool first_time(const char *name);
+
+/* On the cue HOLD, once: makes held-WORKER and waits for the file "release". */
+void hold_on_cue(uint64_t number);
+
+/* Takes a while for as long as the file "slow" exists, so that the job outlasts the test's steps.
+ */
+void dawdle(void);
+
+/* Opens final-WORKER for writing. */
+FILE *open_final(void);
+
+#endif
