@@ -1,9 +1,14 @@
 pkg_check_modules(CHECK REQUIRED IMPORTED_TARGET check)
 
+paceline_part(test_support support FILES memory_disk
+  USES pace_worker pace_broker pace_coord pace_checkpoint)
+
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.c)
 add_executable(unit-tests ${unit_sources})
-target_link_libraries(unit-tests PRIVATE paceline pace_worker pace_broker pace_coord pace_checkpoint
-  PkgConfig::CHECK)
+target_link_libraries(unit-tests PRIVATE paceline test_support PkgConfig::CHECK)
+
+add_executable(simulator sim/faults.c sim/hosts.c sim/main.c sim/queue.c sim/trainer.c)
+target_link_libraries(simulator PRIVATE test_support)
 
 foreach(program counter growing summer)
   add_executable(test-${program} programs/${program}.c programs/script.c)

@@ -1,0 +1,329 @@
+/* Drivers for the coordinator, the brokers and the stores, over a network that misbehaves. */
+#include <string.h>
+
+#include "common/must.h"
+#include "tests/sim/sim.h"
+
+static struct sim_node *node_of(struct sim *sim, uint64_t incarnation)
+{
+    EACH (node, sim, nodes)
+        if (same_folder(node->incarnation, incarnation))
+            return node;
+    sim_fail(sim, "a message went to a node that never was");
+}
+
+/* Received bytes are the receiver's own, and lie at an odd address. */
+static void copy_data(struct message *message)
+{
+    if (message->data.size == 0) {
+        span_drop(&message->data);
+        return;
+    }
+    struct span copy = {must(buffer_new_private(message->data.size + 1)), 1, message->data.size};
+    memcpy(span_bytes(copy), span_bytes(message->data), copy.size);
+    span_drop(&message->data);
+    message->data = copy;
+}
+
+/* `from` and `to` are NULL for the coordinator. */
+static void transmit(struct sim *sim, const struct sim_node *from, struct sim_node *to,
+                     const struct action *action)
+{
+    struct chance *chance = &sim->chance;
+    uint32_t trouble = sim->now_ms < sim->calm_at_ms ? sim->loss_percent : 0;
+    if ((from != NULL && from->mute_until_ms > sim->now_ms) ||
+        (to != NULL && to->deaf_until_ms > sim->now_ms) || chance_percent(chance, trouble))
+        return;
+    for (int copies = 1 + chance_percent(chance, trouble); copies > 0; copies--) {
+        struct sim_event event = {.node = to, .message = sim_decode(sim, action)};
+        copy_data(event.message);
+        event.kind = to == NULL ? SIM_COORD_EVENT : SIM_BROKER_EVENT;
+        event.life = to == NULL ? &sim->coord_life : &to->life;
+        event.coord =
+            (struct coord_event){COORD_MESSAGE, .from = from == NULL ? 0 : from->incarnation};
+        event.broker.kind = from == NULL ? ON_COORD_MESSAGE : ON_PEER_MESSAGE;
+        sim_after(sim, chance_percent(chance, trouble) ? chance_in(chance, 1, 400) : 1, event);
+    }
+}
+
+/* Only the earliest timer matters, so a later one is not queued. */
+static void set_timer(struct sim *sim, uint64_t at_ms, struct sim_event event)
+{
+    struct life *life = event.life;
+    if (at_ms == NEVER || (life->wake_at_ms > sim->now_ms && life->wake_at_ms <= at_ms))
+        return;
+    life->wake_at_ms = max_u64(at_ms, sim->now_ms + 1);
+    sim_after(sim, life->wake_at_ms - sim->now_ms, event);
+}
+
+static void be_born(struct life *life)
+{
+    *life = (struct life){.alive = true, .number = life->number + 1};
+}
+
+static void on_event_logged(struct sim *sim, const struct event *event)
+{
+    sim_trace(sim, "%s", event->text);
+    if (event->kind == EVENT_JOB_FAILED || event->kind == EVENT_JOB_STOPPED ||
+        event->kind == EVENT_WORKER_REFUSED ||
+        (event->kind == EVENT_STATE_LOST && !sim->may_lose_state))
+        sim_fail(sim, "%s", event->text);
+}
+
+static void to_database(struct sim *sim, const struct action *action)
+{
+    struct message *message = sim_decode(sim, action);
+    if (message->type == MSG_RECORD) {
+        sim_after(sim, chance_in(&sim->chance, 1, 20),
+                  (struct sim_event){
+                      .kind = SIM_DATABASE_WRITE, .life = &sim->coord_life, .message = message});
+        return;
+    }
+    on_event_logged(sim, &message->event);
+    message_unref(message);
+}
+
+static void step_coord(struct sim *sim, struct coord_event event)
+{
+    event.now_ms = sim->now_ms;
+    uint64_t wake_at = coord_step(sim->coord, &event);
+    for (struct action *action; (action = outbox_take(&sim->coord_outbox)) != NULL;
+         action_free(action)) {
+        if (action->kind == TO_DATABASE)
+            to_database(sim, action);
+        if (action->kind == TO_NODE && node_of(sim, action->target)->incarnation == action->target)
+            transmit(sim, NULL, node_of(sim, action->target), action);
+        sim->ended |= action->kind == DO_EXIT;
+    }
+    set_timer(sim, wake_at, (struct sim_event){.kind = SIM_COORD_EVENT, .life = &sim->coord_life});
+}
+
+static void store_record(struct sim *sim, struct message *message)
+{
+    const struct record *record = &message->record;
+    const struct record *before = sim->record == NULL ? &(struct record){0} : &sim->record->record;
+    EACH (checkpoint, record, checkpoints) {
+        bool known = false;
+        EACH (old, before, checkpoints)
+            known |= saves_equal(old->id, checkpoint->id);
+        if (!known)
+            trainer_check_published(sim, checkpoint);
+    }
+    message_unref(sim->record);
+    sim->record = message_ref(message);
+    sim_after(sim, chance_in(&sim->chance, 0, 2),
+              (struct sim_event){
+                  .kind = SIM_COORD_EVENT, .life = &sim->coord_life, .coord.kind = COORD_STORED});
+}
+
+static void start_coord(struct sim *sim)
+{
+    struct record fresh = {.epoch = 77};
+    be_born(&sim->coord_life);
+    sim->coord = coord_new(
+        &(struct coord_config){.job = sim->options,
+                               .record = sim->record == NULL ? &fresh : &sim->record->record},
+        &sim->coord_outbox, sim->now_ms);
+    step_coord(sim, (struct coord_event){.kind = COORD_TIME});
+}
+
+void hosts_kill_coord(struct sim *sim)
+{
+    if (sim->coord_life.alive)
+        coord_free(sim->coord);
+    sim->coord_life.alive = false;
+}
+
+void hosts_tell_broker(struct sim *sim, struct sim_node *node, uint64_t delay_ms,
+                       struct broker_event event)
+{
+    sim_after(sim, delay_ms,
+              (struct sim_event){.kind = SIM_BROKER_EVENT,
+                                 .life = &node->life,
+                                 .node = node,
+                                 .message = event.message,
+                                 .broker = event});
+}
+
+static void drain_store(struct sim *sim, struct sim_node *node)
+{
+    for (struct action *action; (action = outbox_take(&node->store_outbox)) != NULL;
+         action_free(action))
+        hosts_tell_broker(
+            sim, node, sim_local_delay(sim, &node->service_life.last_out_ms),
+            (struct broker_event){ON_SERVICE_MESSAGE, .message = sim_decode(sim, action)});
+}
+
+static void start_service(struct sim *sim, struct sim_node *node)
+{
+    be_born(&node->service_life);
+    hosts_tell_broker(sim, node, 0, (struct broker_event){ON_SERVICE_STARTED, .pid = 1});
+    node->store = store_new(&node->disk.disk, (char *[]){"node", NULL}, &node->store_pool,
+                            &node->store_outbox);
+    drain_store(sim, node);
+}
+
+void hosts_kill_service(struct sim *sim, struct sim_node *node)
+{
+    if (!node->service_life.alive)
+        return;
+    node->service_life.alive = false;
+    store_free(node->store);
+    pool_clear(&node->store_pool);
+    hosts_tell_broker(sim, node, sim_local_delay(sim, &node->service_life.last_out_ms),
+                      (struct broker_event){ON_SERVICE_EXITED, .how = "was killed"});
+}
+
+void hosts_kill_node(struct sim *sim, struct sim_node *node)
+{
+    if (!node->life.alive)
+        return;
+    EACH (worker, node, workers) {
+        trainer_exit(sim, worker, EXIT_KILLED);
+        worker->link_life = 0;
+    }
+    hosts_kill_service(sim, node);
+    broker_free(node->broker);
+    outbox_clear(&node->outbox);
+    node->life.alive = false;
+}
+
+static void act_on_worker(struct sim *sim, struct sim_node *node, const struct action *action)
+{
+    bool message = action->kind == TO_WORKER;
+    struct sim_worker *worker = &node->workers[action->target / (message ? LINK_ROLES : 1)];
+    struct sim_event event = {.life = &node->life, .worker = worker};
+    if (message && worker->link_life == worker->life.number) {
+        event.kind = SIM_WORKER_MESSAGE;
+        event.life = &worker->life;
+        event.message = sim_decode(sim, action);
+        sim_after(sim, sim_local_delay(sim, &worker->life.last_in_ms), event);
+    } else if (!message) {
+        event.kind = action->kind == DO_START_WORKER ? SIM_WORKER_START : SIM_WORKER_KILL;
+        sim_after(sim, 0, event);
+    }
+}
+
+static void on_node_exit(struct sim *sim, struct sim_node *node, uint64_t status)
+{
+    if (status != 0)
+        sim_fail(sim, "%s failed", node->name);
+    sim_trace(sim, "%s exits", node->name);
+    hosts_kill_node(sim, node);
+    /* A node that has drained comes back, since its disk holds shares. */
+    if (!node->finished)
+        sim_after(sim, chance_in(&sim->chance, 1, 3000),
+                  (struct sim_event){.kind = SIM_NODE_START, .node = node});
+}
+
+static void perform(struct sim *sim, struct sim_node *node, const struct action *action)
+{
+    switch (action->kind) {
+    case TO_COORD:
+        transmit(sim, node, NULL, action);
+        break;
+    case TO_PEER:
+        /* A new incarnation at the old address gets what was meant for the old one. */
+        transmit(sim, node, node_of(sim, action->target), action);
+        break;
+    case TO_SERVICE:
+        sim_after(sim, sim_local_delay(sim, &node->service_life.last_in_ms),
+                  (struct sim_event){.kind = SIM_SERVICE_MESSAGE,
+                                     .life = &node->service_life,
+                                     .node = node,
+                                     .message = sim_decode(sim, action)});
+        break;
+    case DO_START_SERVICE:
+        sim_after(sim, 1,
+                  (struct sim_event){.kind = SIM_SERVICE_START, .life = &node->life, .node = node});
+        break;
+    case TO_WORKER:
+    case DO_START_WORKER:
+    case DO_TERMINATE_WORKER:
+    case DO_KILL_WORKER:
+        act_on_worker(sim, node, action);
+        break;
+    case DO_SAY:
+        sim_trace(sim, "%s: %s", node->name, action_text(action));
+        break;
+    case DO_EXIT:
+        on_node_exit(sim, node, action->target);
+        break;
+    default:
+        break;
+    }
+}
+
+static void step_broker(struct sim *sim, struct sim_node *node, struct broker_event event)
+{
+    event.now_ms = sim->now_ms;
+    if (event.kind == ON_WORKER_MESSAGE && event.message->type == MSG_HELLO)
+        node->workers[event.worker].link_life = event.message->hello.token;
+    if (event.kind == ON_LINK_CLOSED)
+        node->workers[event.worker].link_life = 0;
+    if (event.kind == ON_COORD_MESSAGE && event.message->type == MSG_PLAN)
+        node->finished |= job_has_ended(event.message->plan.outcome);
+    uint64_t wake_at = broker_step(node->broker, &event);
+    for (struct action *action; (action = outbox_take(&node->outbox)) != NULL; action_free(action))
+        perform(sim, node, action);
+    set_timer(sim, wake_at,
+              (struct sim_event){.kind = SIM_BROKER_EVENT, .life = &node->life, .node = node});
+}
+
+static void start_node(struct sim *sim, struct sim_node *node)
+{
+    be_born(&node->life);
+    node->broker = broker_new(&(struct broker_config){.name = node->name,
+                                                      .address = node->name,
+                                                      .incarnation = ++node->incarnation,
+                                                      .workers = node->workers_count,
+                                                      .summer = &sim->summer},
+                              &node->outbox);
+    step_broker(sim, node, (struct broker_event){.kind = ON_TIME});
+}
+
+/* A timer that an earlier one has replaced. */
+static bool is_stale_timer(const struct sim *sim, const struct sim_event *event)
+{
+    return event->message == NULL && event->broker.kind == ON_TIME &&
+           event->coord.kind == COORD_TIME && event->life->wake_at_ms > sim->now_ms;
+}
+
+void hosts_handle(struct sim *sim, struct sim_event *event)
+{
+    event->coord.message = event->broker.message = event->message;
+    switch (event->kind) {
+    case SIM_COORD_START:
+        start_coord(sim);
+        break;
+    case SIM_COORD_EVENT:
+        if (!is_stale_timer(sim, event))
+            step_coord(sim, event->coord);
+        break;
+    case SIM_DATABASE_WRITE:
+        store_record(sim, event->message);
+        break;
+    case SIM_NODE_START:
+        start_node(sim, event->node);
+        break;
+    case SIM_BROKER_EVENT:
+        if (!is_stale_timer(sim, event))
+            step_broker(sim, event->node, event->broker);
+        break;
+    case SIM_SERVICE_START:
+        start_service(sim, event->node);
+        break;
+    case SIM_SERVICE_MESSAGE:
+        store_handle(event->node->store, event->message);
+        drain_store(sim, event->node);
+        break;
+    case SIM_DISK_MENDED:
+        event->node->disk.full = false;
+        break;
+    case SIM_FAULT:
+        faults_strike(sim);
+        break;
+    default:
+        trainer_handle(sim, event);
+    }
+}

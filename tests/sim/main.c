@@ -1,0 +1,128 @@
+/* simulator FIRST_SEED COUNT runs many seeds. simulator SEED replays one, and tells its story. */
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/must.h"
+#include "tests/sim/sim.h"
+
+/* After the faults have ended, a job has this long to finish. */
+enum { FINISH_MS = 180000 };
+
+static void tell(const struct sim *sim, const char *format, va_list arguments)
+{
+    printf("%8.3f  ", (double)sim->now_ms / 1000);
+    vprintf(format, arguments);
+    putchar('\n');
+}
+
+void sim_fail(const struct sim *sim, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    tell(sim, format, arguments);
+    va_end(arguments);
+    printf("FAILED. Replay it with: simulator %" PRIu64 "\n", sim->seed);
+    fflush(stdout);
+    _Exit(1);
+}
+
+void sim_trace(const struct sim *sim, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    if (sim->verbose)
+        tell(sim, format, arguments);
+    va_end(arguments);
+}
+
+static void build_cluster(struct sim *sim)
+{
+    struct chance *chance = &sim->chance;
+    sim->nodes_count = chance_in(chance, 1, SIM_NODES);
+    sim->options = (struct job_options){.exact = chance_percent(chance, 50), .max_restarts = 3};
+    sim->options.min_nodes = chance_in(chance, 1, sim->nodes_count);
+    sim->options.keep = chance_in(chance, 1, 3);
+    sim->options.checkpoint_every = chance_percent(chance, 70) ? chance_in(chance, 2, 15) : 0;
+    sim->options.checkpoint_interval_ms = chance_percent(chance, 20) ? 2000 : 0;
+    sim->calm_at_ms = chance_in(chance, 0, 30000);
+    sim->loss_percent = chance_percent(chance, 50) ? chance_in(chance, 1, 10) : 0;
+    sim->may_lose_state = chance_percent(chance, 60);
+    sim->summer = summer_inline();
+    EACH (node, sim, nodes) {
+        uint32_t number = (uint32_t)(node - sim->nodes);
+        snprintf(node->name, sizeof node->name, "n%u", number);
+        node->incarnation = (uint64_t)(number + 1) << INCARNATION_START_BITS;
+        node->workers_count = chance_in(chance, number == 0, SIM_WORKERS);
+        node->disk = memory_disk_new();
+        EACH (worker, node, workers)
+            *worker =
+                (struct sim_worker){.node = node, .index = (uint32_t)(worker - node->workers)};
+        sim_after(sim, chance_in(chance, 0, 1000),
+                  (struct sim_event){.kind = SIM_NODE_START, .node = node});
+    }
+    sim_after(sim, chance_in(chance, 0, 500), (struct sim_event){.kind = SIM_COORD_START});
+    sim_after(sim, chance_in(chance, 0, 3000), (struct sim_event){.kind = SIM_FAULT});
+}
+
+static bool has_finished(const struct sim *sim)
+{
+    const struct record *record = sim->record == NULL ? NULL : &sim->record->record;
+    return record != NULL && record->checkpoints_count > 0 &&
+           record->checkpoints[record->checkpoints_count - 1].id.state.step == SIM_STEPS;
+}
+
+static void tear_down(struct sim *sim)
+{
+    hosts_kill_coord(sim);
+    EACH (node, sim, nodes) {
+        hosts_kill_node(sim, node);
+        memory_disk_clear(&node->disk);
+    }
+    EACH (event, sim, heap)
+        message_unref(event->message);
+    message_unref(sim->record);
+    free(sim->heap);
+    free(sim);
+}
+
+/* Returns the number of faults. */
+static uint64_t simulate(uint64_t seed, bool verbose)
+{
+    struct sim *sim = must_alloc(1, sizeof *sim);
+    sim->seed = sim->chance.seed = seed;
+    sim->verbose = verbose;
+    build_cluster(sim);
+    trainer_prepare(sim);
+    for (struct sim_event event; !sim->ended && sim_next(sim, &event);
+         message_unref(event.message)) {
+        hosts_handle(sim, &event);
+        bool any_node = false;
+        EACH (node, sim, nodes)
+            any_node |= node->life.alive || !node->finished;
+        /* A coordinator that is restarted after the last node has gone waits for a new run. */
+        sim->ended |= !any_node;
+        if (sim->now_ms > sim->calm_at_ms + FINISH_MS)
+            sim_fail(sim, "the job hangs");
+    }
+    if (!has_finished(sim))
+        sim_fail(sim, "the job ended without its final checkpoint");
+    uint64_t faults = sim->faults;
+    tear_down(sim);
+    return faults;
+}
+
+int main(int argc, char **argv)
+{
+    if (argc < 2 || argc > 3) {
+        fputs("usage: simulator SEED [COUNT]\n", stderr);
+        return 2;
+    }
+    uint64_t first = strtoull(argv[1], NULL, 10);
+    uint64_t count = argc == 3 ? strtoull(argv[2], NULL, 10) : 1;
+    uint64_t faults = 0;
+    for (uint64_t seed = first; seed < first + count; seed++)
+        faults += simulate(seed, argc == 2);
+    printf("%" PRIu64 " seeds passed, with %" PRIu64 " faults\n", count, faults);
+    return 0;
+}

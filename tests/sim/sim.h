@@ -1,0 +1,145 @@
+/* sim.h: a whole cluster in one process, from one seed, on virtual time.
+ *
+ * The coordinator, the brokers, the workers' loops, the checkpoint stores and the codec are the
+ * real ones. The network, the clock, the processes and the disks are doubles. */
+#ifndef TEST_SIM_H
+#define TEST_SIM_H
+
+#include "broker/broker.h"
+#include "checkpoint/store.h"
+#include "coord/coord.h"
+#include "tests/support/chance.h"
+#include "tests/support/memory_disk.h"
+#include "worker/loop.h"
+
+enum { SIM_NODES = 5, SIM_WORKERS = 3, SIM_STEPS = 40, SIM_ROWS = 11 };
+
+/* The state of the toy model that is trained. */
+struct model {
+    float dense[4], rows[SIM_ROWS];
+};
+
+/* Events for an earlier life of a process are dropped, and those for a paused one are put off. */
+struct life {
+    bool alive;
+    uint64_t number, paused_until_ms;
+    uint64_t wake_at_ms;
+    uint64_t last_in_ms, last_out_ms; /* Local sockets keep their order. */
+};
+
+struct sim_worker {
+    struct life life;
+    struct sim_node *node;
+    uint32_t index;
+    struct loop loop;
+    struct state state;
+    struct model model;
+    float *ballast;
+    bool computing;
+    uint64_t link_life; /* The life that the broker has a link to, or 0. */
+    bool completed;
+};
+
+struct sim_node {
+    struct life life, service_life;
+    char name[8];
+    uint64_t incarnation;
+    uint64_t deaf_until_ms, mute_until_ms, drained_life;
+    struct broker *broker;
+    struct sim_worker workers[SIM_WORKERS];
+    uint32_t workers_count;
+    struct store *store;
+    struct pool store_pool;
+    struct memory_disk disk;
+    struct outbox outbox, store_outbox;
+    bool finished;
+};
+
+enum sim_event_kind {
+    SIM_COORD_START,
+    SIM_COORD_EVENT,
+    SIM_DATABASE_WRITE,
+    SIM_NODE_START,
+    SIM_BROKER_EVENT,
+    SIM_SERVICE_START,
+    SIM_SERVICE_MESSAGE,
+    SIM_WORKER_START,
+    SIM_WORKER_MESSAGE,
+    SIM_WORKER_COMPUTED,
+    SIM_WORKER_KILL,
+    SIM_FAULT,
+    SIM_DISK_MENDED,
+};
+
+struct sim_event {
+    uint64_t at_ms, order;
+    enum sim_event_kind kind;
+    struct life *life; /* NULL if it is for no process. */
+    uint64_t life_number;
+    struct sim_node *node;
+    struct sim_worker *worker;
+    struct message *message; /* Owned. */
+    struct broker_event broker;
+    struct coord_event coord;
+};
+
+struct sim {
+    uint64_t seed;
+    struct chance chance;
+    bool verbose;
+    uint64_t now_ms, orders;
+    struct sim_event *heap;
+    uint32_t heap_count;
+
+    struct job_options options;
+    struct spec spec;
+    struct segment segments[3];
+    uint64_t shapes[3];
+    struct model reference[SIM_STEPS + 1];
+    struct summer summer;
+
+    struct life coord_life;
+    struct coord *coord;
+    struct outbox coord_outbox;
+    struct message *record;
+    struct sim_node nodes[SIM_NODES];
+    uint32_t nodes_count;
+
+    uint64_t calm_at_ms; /* Faults end. */
+    uint32_t loss_percent;
+    bool may_lose_state;
+    uint64_t faults;
+    bool ended;
+};
+
+/* main.c */
+__attribute__((noreturn)) void sim_fail(const struct sim *sim, const char *format, ...)
+    PRINTF_LIKE(2, 3);
+void sim_trace(const struct sim *sim, const char *format, ...) PRINTF_LIKE(2, 3);
+
+/* queue.c */
+void sim_after(struct sim *sim, uint64_t delay_ms, struct sim_event event);
+bool sim_next(struct sim *sim, struct sim_event *event); /* Moves the clock. */
+struct message *sim_decode(const struct sim *sim, const struct action *action);
+
+/* The delay on a local socket, whose last delivery is at `*last_ms`. */
+uint64_t sim_local_delay(struct sim *sim, uint64_t *last_ms);
+
+/* hosts.c */
+void hosts_handle(struct sim *sim, struct sim_event *event);
+void hosts_tell_broker(struct sim *sim, struct sim_node *node, uint64_t delay_ms,
+                       struct broker_event event);
+void hosts_kill_coord(struct sim *sim);
+void hosts_kill_node(struct sim *sim, struct sim_node *node);
+void hosts_kill_service(struct sim *sim, struct sim_node *node);
+
+/* trainer.c */
+void trainer_prepare(struct sim *sim);
+void trainer_handle(struct sim *sim, struct sim_event *event);
+void trainer_exit(struct sim *sim, struct sim_worker *worker, enum exit_kind exit);
+void trainer_check_published(struct sim *sim, const struct checkpoint *checkpoint);
+
+/* faults.c */
+void faults_strike(struct sim *sim);
+
+#endif

@@ -1,0 +1,19 @@
+/* suites.h: each file of this folder adds its tests to one case. */
+#ifndef TEST_SUITES_H
+#define TEST_SUITES_H
+
+#include <check.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tests/support/chance.h"
+
+#define SUITES(X) X(kernels) X(fold) X(codec) X(lineage) X(sampler) X(channel) X(manifest) X(api)
+
+#define DECLARE_SUITE(name) void add_##name##_tests(TCase *tests);
+SUITES(DECLARE_SUITE)
+
+#define assert_contains(text, part)                                                                \
+    ck_assert_msg(strstr(text, part) != NULL, "\"%s\" does not have \"%s\"", text, part)
+
+#endif

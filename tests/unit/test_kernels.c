@@ -1,0 +1,133 @@
+#include <math.h>
+
+#include "common/kernels.h"
+#include "tests/unit/suites.h"
+
+enum { MOST = 1300, ROOM = 8 * MOST + 64 };
+
+static const struct kernels *sets[KERNEL_SETS_MAX];
+static size_t sets_count;
+
+static const struct kernels *portable(void)
+{
+    sets_count = kernels_supported(sets);
+    return sets[sets_count - 1];
+}
+
+/* Any bits, but no NaN: which of two NaNs an addition passes on is up to the compiler. */
+static void fill(struct chance *chance, uint8_t *bytes, size_t width)
+{
+    for (size_t i = 0; i < MOST * width; i++)
+        bytes[i] = (uint8_t)(chance_next(chance) & (i % width == width - 1 ? 0xbf : 0xff));
+}
+
+static void compare_scale(scale_fn *ours, scale_fn *theirs, const uint8_t *in, const uint8_t *start,
+                          size_t count)
+{
+    uint8_t expected[ROOM];
+    uint8_t actual[ROOM];
+    memcpy(expected + 3, start, ROOM - 8);
+    memcpy(actual + 3, start, ROOM - 8);
+    theirs(expected + 3, in, 3.7, count);
+    ours(actual + 3, in, 3.7, count);
+    ck_assert_mem_eq(actual + 3, expected + 3, ROOM - 8);
+}
+
+START_TEST(every_set_gives_the_portable_bits_at_any_address)
+{
+    struct chance chance = {(uint64_t)_i};
+    const struct kernels *plain = portable();
+    enum dtype dtype = _i % 4;
+    size_t count = chance_in(&chance, 0, MOST);
+    uint8_t a[ROOM] = {0};
+    uint8_t b[ROOM] = {0};
+    uint8_t wide[ROOM] = {0};
+    fill(&chance, a + 1, dtype_size(dtype));
+    fill(&chance, b + 7, dtype_size(dtype));
+    fill(&chance, wide + 5, dtype_size(dtype_wide(dtype)));
+    for (size_t i = 0; i < sets_count; i++) {
+        _Alignas(STREAM_ALIGNMENT) uint8_t expected[ROOM] = {0};
+        _Alignas(STREAM_ALIGNMENT) uint8_t actual[ROOM] = {0};
+        plain->combine[REDUCE_SUM][dtype](expected, a + 1, b + 7, count);
+        sets[i]->combine[REDUCE_SUM][dtype](actual, a + 1, b + 7, count);
+        ck_assert_mem_eq(actual, expected, ROOM);
+        if (sets[i]->stream[REDUCE_SUM][dtype] != NULL) {
+            memset(actual, 0, ROOM);
+            sets[i]->stream[REDUCE_SUM][dtype](actual, a + 1, b + 7, count);
+            ck_assert_mem_eq(actual, expected, ROOM);
+        }
+        sets[i]->stream_copy(actual, a + 1, count);
+        ck_assert_mem_eq(actual, a + 1, count);
+        compare_scale(sets[i]->widen[dtype], plain->widen[dtype], a + 1, wide + 5, count);
+        compare_scale(sets[i]->accumulate[dtype], plain->accumulate[dtype], a + 1, wide + 5, count);
+        compare_scale(sets[i]->narrow[dtype], plain->narrow[dtype], wide + 5, b + 7, count);
+    }
+}
+END_TEST
+
+static double value_of(unsigned bits, int fraction_bits, int bias)
+{
+    unsigned exponent = bits >> fraction_bits;
+    unsigned fraction = bits & ((1U << fraction_bits) - 1);
+    return exponent == 0
+               ? ldexp(fraction, 1 - bias - fraction_bits)
+               : ldexp(fraction + (1U << fraction_bits), (int)exponent - bias - fraction_bits);
+}
+
+static bool narrows_to(const struct kernels *set, enum dtype dtype, float value, unsigned bits)
+{
+    /* Enough of them for the vector loop. */
+    float in[16];
+    uint16_t out[16];
+    for (size_t i = 0; i < 16; i++)
+        in[i] = i % 2 == 0 ? value : -value;
+    set->narrow[dtype](out, in, 1, 16);
+    return out[0] == bits && out[1] == (bits | 0x8000);
+}
+
+START_TEST(every_half_converts_exactly_and_rounds_to_even)
+{
+    enum dtype dtype = _i == 0 ? DTYPE_F16 : DTYPE_BF16;
+    int fraction_bits = _i == 0 ? 10 : 7;
+    int bias = _i == 0 ? 15 : 127;
+    unsigned infinity = (unsigned)(2 * bias + 1) << fraction_bits;
+    portable();
+    for (size_t i = 0; i < sets_count; i++) {
+        for (unsigned bits = 0; bits < infinity; bits++) {
+            double exact = value_of(bits, fraction_bits, bias);
+            float middle = (float)((exact + value_of(bits + 1, fraction_bits, bias)) / 2);
+            float wide;
+            sets[i]->widen[dtype](&wide, &(uint16_t){(uint16_t)bits}, 1, 1);
+            if (wide != exact || !narrows_to(sets[i], dtype, wide, bits) ||
+                !narrows_to(sets[i], dtype, middle, bits + bits % 2) ||
+                !narrows_to(sets[i], dtype, nextafterf(middle, 0), bits) ||
+                !narrows_to(sets[i], dtype, nextafterf(middle, INFINITY), bits + 1))
+                ck_abort_msg("%s converts %#x wrongly", sets[i]->name, bits);
+        }
+        uint16_t half;
+        sets[i]->narrow[dtype](&half, &(float){NAN}, 1, 1);
+        ck_assert_uint_gt(half & 0x7fff, infinity);
+        ck_assert(narrows_to(sets[i], dtype, INFINITY, infinity));
+    }
+}
+END_TEST
+
+START_TEST(integers_take_the_maximum)
+{
+    const struct kernels *kernels = kernels_best();
+    int64_t wide[3];
+    int8_t narrow[3];
+    kernels->widen[DTYPE_I8](wide, (int8_t[]){-5, 7, -128}, 32, 3);
+    kernels->accumulate[DTYPE_I8](wide, (int8_t[]){-9, 9, -127}, 32, 3);
+    kernels->combine[REDUCE_MAX][DTYPE_I64](wide, wide, (int64_t[]){INT64_MIN, 8, 0}, 3);
+    kernels->narrow[DTYPE_I8](narrow, wide, 64, 3);
+    ck_assert_mem_eq(narrow, ((int8_t[]){-5, 9, 0}), 3);
+}
+END_TEST
+
+void add_kernels_tests(TCase *tests)
+{
+    tcase_add_loop_test(tests, every_set_gives_the_portable_bits_at_any_address, 0, 24);
+    tcase_add_loop_test(tests, every_half_converts_exactly_and_rounds_to_even, 0, 2);
+    tcase_add_test(tests, integers_take_the_maximum);
+}

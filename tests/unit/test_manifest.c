@@ -1,0 +1,178 @@
+#include <math.h>
+
+#include "checkpoint/format.h"
+#include "common/must.h"
+#include "tests/support/memory_disk.h"
+#include "tests/unit/suites.h"
+#include "worker/state.h"
+
+struct values {
+    uint8_t bytes[13];
+    double doubles[5];
+    uint16_t halves[2][3];
+    double real;
+    int64_t integer;
+    bool flag;
+};
+
+static struct error error;
+
+static uint32_t add(struct state *state, struct entry entry, void *data)
+{
+    entry.indexed = entry.key == NULL;
+    entry.key = entry.indexed ? "" : entry.key;
+    entry.text = "";
+    uint32_t id = state_add(state, &entry, data, &error);
+    ck_assert_msg(id != 0, "%s", error.text);
+    return id;
+}
+
+static void describe(struct state *state, struct values *values)
+{
+    add(state, (struct entry){ENTRY_TENSOR, .key = "a/b", .dtype = DTYPE_U8, (uint64_t[]){13}, 1},
+        values->bytes);
+    uint32_t dict = add(state, (struct entry){ENTRY_DICT, .key = "a"}, NULL);
+    add(state,
+        (struct entry){ENTRY_TENSOR, dict, .key = "0", .dtype = DTYPE_F64, (uint64_t[]){5}, 1},
+        values->doubles);
+    add(state, (struct entry){ENTRY_TENSOR, dict, .dtype = DTYPE_BF16, (uint64_t[]){2, 3}, 2},
+        values->halves);
+    add(state, (struct entry){ENTRY_TENSOR, dict, .key = "empty", .shape = (uint64_t[]){0, 3}, 2},
+        NULL);
+    add(state, (struct entry){ENTRY_FLOAT, dict, .index = -4}, &values->real);
+    add(state, (struct entry){ENTRY_INT, .key = "integer"}, &values->integer);
+    add(state, (struct entry){ENTRY_BOOL, .key = "flag"}, &values->flag);
+}
+
+static void save(struct disk *disk, struct state *state, uint32_t shares)
+{
+    struct share_file files[MAX_SHARES];
+    struct seal seal = {.checkpoint = {{1, 2, {3, 2}}, files, shares}};
+    struct arena *arena = must(arena_new());
+    struct pool pool = {0};
+    struct snapshot snapshot = {0};
+    ck_assert(disk->make_folder(disk, "save", &error));
+    for (uint32_t i = 0; i < shares; i++) {
+        struct span whole;
+        ck_assert(state_snapshot(state, i, shares, &pool, &whole, &error));
+        ck_assert(snapshot_open(whole, &snapshot, arena, &error));
+        ck_assert(share_write(disk, "save", (struct share_id){seal.checkpoint.id, i, shares},
+                              &snapshot, &files[i], &error));
+        span_drop(&whole);
+    }
+    ck_assert(manifest_write(disk, "save", &seal, &snapshot.tree, snapshot.image_size, &error));
+    pool_clear(&pool);
+    arena_free(arena);
+}
+
+static bool load(struct disk *disk, struct state *state)
+{
+    struct arena *arena = must(arena_new());
+    struct incoming incoming = {0};
+    struct pool pool = {0};
+    struct manifest manifest;
+    bool ok = manifest_read(disk, "save", &manifest, arena, &error);
+    for (uint32_t i = 0; ok && i < manifest.shares_count; i++) {
+        struct span whole = {0};
+        ok = share_read(disk, "save", &manifest, i, &pool, &whole, &error) == SHARE_READ &&
+             incoming_add(&incoming, whole, i + 1 == manifest.shares_count, &error);
+        span_drop(&whole);
+    }
+    ok = ok && state_load(state, &incoming, &error);
+    incoming_clear(&incoming);
+    pool_clear(&pool);
+    arena_free(arena);
+    return ok;
+}
+
+static struct memory_disk disk;
+static struct values saved, loaded;
+static struct state from, into;
+
+static void set_up(void)
+{
+    struct chance chance = {5};
+    for (size_t i = 0; i < offsetof(struct values, real); i++)
+        ((uint8_t *)&saved)[i] = (uint8_t)chance_next(&chance);
+    saved.integer = INT64_MIN;
+    saved.flag = true;
+    disk = memory_disk_new();
+    describe(&from, &saved);
+    describe(&into, &loaded);
+}
+
+static void tear_down(void)
+{
+    state_clear(&from);
+    state_clear(&into);
+    memory_disk_clear(&disk);
+}
+
+START_TEST(a_state_comes_back_from_any_number_of_shares)
+{
+    const double reals[] = {0.1, -0.0, INFINITY, -INFINITY, 5e-324, 1e300};
+    saved.real = reals[(size_t)_i % COUNT_OF(reals)];
+    save(&disk.disk, &from, (uint32_t)_i);
+    ck_assert_msg(load(&disk.disk, &into), "%s", error.text);
+    ck_assert_mem_eq(loaded.bytes, saved.bytes, sizeof saved.bytes);
+    ck_assert_mem_eq(loaded.doubles, saved.doubles, sizeof saved.doubles);
+    ck_assert_mem_eq(loaded.halves, saved.halves, sizeof saved.halves);
+    ck_assert_mem_eq(&loaded.real, &saved.real, sizeof saved.real);
+    ck_assert(loaded.integer == INT64_MIN && loaded.flag);
+}
+END_TEST
+
+START_TEST(any_flipped_or_missing_byte_is_found_and_its_file_named)
+{
+    save(&disk.disk, &from, 2);
+    EACH (file, &disk, files) {
+        for (size_t i = 0; i < file->contents.size; i++) {
+            file->contents.data[i] ^= 1;
+            if (load(&disk.disk, &into) || strstr(error.text, file->path) == NULL)
+                ck_abort_msg("byte %zu of %s: %s", i, file->path, error.text);
+            file->contents.data[i] ^= 1;
+        }
+        if (file->contents.size > 0) {
+            file->contents.size--;
+            ck_assert(!load(&disk.disk, &into));
+            file->contents.size++;
+        }
+    }
+    ck_assert(load(&disk.disk, &into));
+}
+END_TEST
+
+START_TEST(a_different_tree_is_named_and_left_alone)
+{
+    save(&disk.disk, &from, 1);
+    into.tree.entries[4].shape[1] = 2;
+    ck_assert(!load(&disk.disk, &into));
+    ck_assert_str_eq(error.text,
+                     "a/0 has the shape BF16[2, 2] here, but BF16[2, 3] in the job's state");
+    into.tree.entries[4].shape[1] = 3;
+    add(&into, (struct entry){ENTRY_NONE, .key = "extra"}, NULL);
+    ck_assert(!load(&disk.disk, &into));
+    ck_assert_str_eq(error.text, "extra is in this worker's state, but not in the job's");
+    ck_assert_int_eq(loaded.integer, 0);
+}
+END_TEST
+
+START_TEST(no_two_entries_share_a_path)
+{
+    static const char *const expected[] = {"a%2Fb", "a", "a/%30", "a/0", "a/empty", "a/-4"};
+    for (uint32_t i = 0; i < COUNT_OF(expected); i++) {
+        char *path = tree_path(&from.tree, i + 1);
+        ck_assert_str_eq(path, expected[i]);
+        free(path);
+    }
+}
+END_TEST
+
+void add_manifest_tests(TCase *tests)
+{
+    tcase_add_checked_fixture(tests, set_up, tear_down);
+    tcase_add_loop_test(tests, a_state_comes_back_from_any_number_of_shares, 1, 13);
+    tcase_add_test(tests, any_flipped_or_missing_byte_is_found_and_its_file_named);
+    tcase_add_test(tests, a_different_tree_is_named_and_left_alone);
+    tcase_add_test(tests, no_two_entries_share_a_path);
+}
