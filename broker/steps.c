@@ -227,8 +227,11 @@ static void give_state(struct broker *broker, struct worker *worker)
         now_holds(broker, trainee, broker->plan->base);
         return;
     }
-    if (copy->shares_count == 0 || (copy->name.step < trainee->needs_from &&
-                                    log_find(&broker->log, copy->name.step + 1) == NULL))
+    bool leads_on = copy->name.step >= trainee->needs_from ||
+                    log_find(&broker->log, copy->name.step + 1) != NULL;
+    /* An older copy would only take a stranded worker to the same gap again. */
+    if (copy->shares_count == 0 || !leads_on ||
+        (trainee->stranded && copy->name.step <= trainee->holds.step))
         return;
     for (uint32_t i = 0; i < copy->shares_count; i++)
         broker_tell(broker, worker, LINK_JOB,

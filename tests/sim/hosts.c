@@ -64,6 +64,7 @@ static void be_born(struct life *life)
 static void on_event_logged(struct sim *sim, const struct event *event)
 {
     sim_trace(sim, "%s", event->text);
+    sim->coord_knows_end |= event->kind == EVENT_JOB_FINISHED;
     if (event->kind == EVENT_JOB_FAILED || event->kind == EVENT_JOB_STOPPED ||
         event->kind == EVENT_WORKER_REFUSED ||
         (event->kind == EVENT_STATE_LOST && !sim->may_lose_state))
@@ -131,7 +132,7 @@ void hosts_kill_coord(struct sim *sim)
 {
     if (sim->coord_life.alive)
         coord_free(sim->coord);
-    sim->coord_life.alive = false;
+    sim->coord_life.alive = sim->coord_knows_end = false;
 }
 
 void hosts_tell_broker(struct sim *sim, struct sim_node *node, uint64_t delay_ms,

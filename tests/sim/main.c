@@ -97,11 +97,9 @@ static uint64_t simulate(uint64_t seed, bool verbose)
     for (struct sim_event event; !sim->ended && sim_next(sim, &event);
          message_unref(event.message)) {
         hosts_handle(sim, &event);
-        bool any_node = false;
+        /* To a coordinator that starts after a node has been seen off, this is a new run. */
         EACH (node, sim, nodes)
-            any_node |= node->life.alive || !node->finished;
-        /* A coordinator that is restarted after the last node has gone waits for a new run. */
-        sim->ended |= !any_node;
+            sim->ended |= node->finished && !node->life.alive && !sim->coord_knows_end;
         if (sim->now_ms > sim->calm_at_ms + FINISH_MS)
             sim_fail(sim, "the job hangs");
     }

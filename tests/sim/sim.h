@@ -109,7 +109,7 @@ struct sim {
     uint32_t loss_percent;
     bool may_lose_state;
     uint64_t faults;
-    bool ended;
+    bool coord_knows_end, ended;
 };
 
 /* main.c */
