@@ -49,7 +49,8 @@ static bool fold_chunk(struct pump *pump, const struct exchange *exchange, uint3
         struct row_filter filter = {group->owners, index - exchange->dense_chunks};
         ok = rows_fold(inputs->items, inputs->items_count, filter, group->seams.scratch, out,
                        &error);
-    } else if (out->buffer == NULL && inputs->items_count == 1) {
+    } else if (out->buffer == NULL && inputs->items_count == 1 &&
+               inputs->items[0].span.buffer->place == PLACE_HOST) {
         *out = span_ref(inputs->items[0].span);
     } else if (out->buffer != NULL ||
                (ok = pool_take(group->seams.scratch, chunk_of(exchange, exchange->data, index).size,

@@ -88,10 +88,11 @@ static void pass_on(struct relay *relay, int stream, const char *line, size_t si
     }
     memcpy(out + length, line, size);
     size_t end = length + size;
-    if (relay->streams[stream].fd < 0 && out[end - 1] != '\n')
+    char last = line[size - 1];
+    if (relay->streams[stream].fd < 0 && last != '\n')
         out[end++] = '\n';
     if (stream == STANDARD_ERROR)
-        relay->mid_line = out[end - 1] != '\n' && out[end - 1] != '\r';
+        relay->mid_line = last != '\n' && last != '\r';
     log_line(relay, out + length, end - length);
     write_all(stream == STANDARD_OUT ? STDOUT_FILENO : STDERR_FILENO, out, end);
 }

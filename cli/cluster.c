@@ -13,7 +13,10 @@
 #include "common/must.h"
 
 /* For a coordinator or a node, after its own errors. Kills from outside are not counted. */
-enum { MAX_FAILURES = 3, LINES_PER_TURN = 8192 };
+enum { MAX_FAILURES = 3 };
+
+/* More than a pipe holds, so that one turn shows all that was printed before it. */
+#define BYTES_PER_TURN (256 * KIB)
 
 static void start(struct cluster *cluster, struct cluster_process *process,
                   struct strings *arguments, int out_fd)
@@ -127,7 +130,7 @@ static void show(struct cluster *cluster, struct lines *lines, int fd)
 {
     const char *line;
     size_t size;
-    for (int i = 0; i < LINES_PER_TURN && lines_next(lines, &line, &size); i++)
+    for (size_t shown = 0; shown < BYTES_PER_TURN && lines_next(lines, &line, &size); shown += size)
         display_output(cluster->display, fd, line, size);
 }
 

@@ -9,7 +9,8 @@
 
 #include "common/error.h"
 
-/* Where the bytes are. Code that reads them asks for PLACE_HOST; code that routes them does not. */
+/* Where the bytes are. The exchange only routes a handle to device memory: it is the summer that
+ * reads it, into host memory. */
 enum place { PLACE_HOST, PLACE_DEVICE };
 
 struct buffer {

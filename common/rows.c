@@ -9,7 +9,7 @@ struct row_reader rows_read(struct span list)
 
 bool rows_next(struct row_reader *reader)
 {
-    if (reader->left < sizeof reader->row)
+    if (reader->at == NULL || reader->left < sizeof reader->row)
         return false;
     memcpy(&reader->row, reader->at, sizeof reader->row);
     if (reader->row.size > reader->left - sizeof reader->row)

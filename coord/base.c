@@ -74,7 +74,7 @@ static bool awaits_holder(struct coord *coord, struct state_name live)
 static void weigh_drains(struct coord *coord, struct base *base)
 {
     const struct checkpoint *newest = publish_newest(coord);
-    bool was_dismissed[MAX_NODES];
+    bool was_dismissed[MAX_NODES] = {false};
     EACH (node, coord, nodes) {
         was_dismissed[node - coord->nodes] = node->dismissed;
         node->dismissed |= node->state == NODE_DRAINING;

@@ -104,7 +104,9 @@ pace_status pace_job_new(const pace_options *options, pace_job **job)
     made->loop.progress.lr = NAN;
     if (job_settle(made, uplink_init(&made->uplink, &made->error)) != PACE_OK)
         return made->failure;
-    const char *name = text_is_set(getenv(ENV_WORKER)) ? getenv(ENV_WORKER) : "solo";
+    const char *name = getenv(ENV_WORKER);
+    if (!text_is_set(name))
+        name = "solo";
     if ((made->arena = arena_new()) == NULL ||
         (made->name = arena_text(made->arena, name, strlen(name))) == NULL)
         return JOB_FAIL(made, PACE_NO_MEMORY, "out of memory");

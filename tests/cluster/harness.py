@@ -79,7 +79,7 @@ class Lab:
 
     def environment(self, settings):
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PACELINE_")}
-        reports = f"log_path={self.folder}/sanitizer"
+        reports = f"log_path='{self.folder}/sanitizer'"
         return {
             **inherited,
             "TEST_MARK": self.mark,

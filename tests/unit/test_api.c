@@ -113,14 +113,16 @@ START_TEST(sparse_rows_add_up_and_come_back_sparse)
     pace_add_rows(job, 0, 1, (uint64_t[]){1}, (float[]){4, 4});
     end_inner_loop();
     uint64_t rows[2];
-    float values[8];
+    float values[8] = {0};
     size_t count;
     ck_assert(pace_read_rows(job, 0, 0, NULL, NULL, &count) == PACE_OK && count == 2);
     ck_assert(pace_read_rows(job, 0, 2, rows, values, &count) == PACE_OK && rows[0] == 1 &&
               rows[1] == 3);
-    ck_assert_mem_eq(values, ((float[]){4, 5, 1, 1}), 4 * sizeof(float));
+    ck_assert(values[0] == 4 && values[1] == 5 && values[2] == 1 && values[3] == 1);
     pace_read(job, 0, values, NULL);
-    ck_assert_mem_eq(values, ((float[]){0, 0, 4, 5, 0, 0, 1, 1}), sizeof values);
+    const float whole[] = {0, 0, 4, 5, 0, 0, 1, 1};
+    for (size_t i = 0; i < COUNT_OF(whole); i++)
+        ck_assert_float_eq(values[i], whole[i]);
 }
 END_TEST
 

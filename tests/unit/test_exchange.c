@@ -1,0 +1,187 @@
+/* Groups on a network that loses, repeats and reorders, with several exchanges in flight. */
+#include <utlist.h>
+
+#include "broker/exchange.h"
+#include "common/must.h"
+#include "tests/unit/suites.h"
+
+enum { NODES = 4, RANKS = 2 * NODES, EXCHANGES = 6, MOST_TURNS = 100000 };
+
+/* A double of device memory: the handle has no address, so only the summer below can read it. */
+struct device_buffer {
+    struct buffer handle;
+    struct buffer *host;
+};
+
+struct party {
+    struct outbox outbox;
+    struct links links;
+    struct pool results, scratch;
+    struct group *group;
+    uint32_t started, done;
+};
+
+struct cluster {
+    struct chance chance;
+    struct party members[NODES];
+    uint32_t members_count;
+    uint32_t counts[EXCHANGES];
+    struct message *network;
+    uint32_t trouble;
+};
+
+static void destroy_device_buffer(struct buffer *handle)
+{
+    buffer_unref(((struct device_buffer *)handle)->host);
+    free(handle);
+}
+
+static void sum_on_device(struct summer *summer, const struct fold *fold)
+{
+    struct fold_input inputs[RANKS];
+    struct fold on_host = *fold;
+    (void)summer;
+    for (size_t i = 0; i < fold->inputs_count; i++) {
+        inputs[i] = fold->inputs[i];
+        if (inputs[i].span.buffer != NULL && inputs[i].span.buffer->place == PLACE_DEVICE)
+            inputs[i].span.buffer = ((struct device_buffer *)inputs[i].span.buffer)->host;
+    }
+    on_host.inputs = inputs;
+    fold_range(&on_host, 0, fold->out.size);
+}
+
+static float value_of(uint32_t rank, uint64_t sequence, size_t index)
+{
+    return (float)((1U << rank) * (1 + (index + sequence) % 97));
+}
+
+static struct span contribution(struct cluster *cluster, uint32_t rank, uint32_t sequence)
+{
+    size_t size = cluster->counts[sequence] * sizeof(float);
+    struct buffer *host = must(buffer_new_private(size));
+    for (size_t i = 0; i < cluster->counts[sequence]; i++)
+        ((float *)(void *)host->bytes)[i] = value_of(rank, sequence, i);
+    if (chance_percent(&cluster->chance, 50))
+        return (struct span){host, 0, size};
+    struct device_buffer *device = must_alloc(1, sizeof *device);
+    *device = (struct device_buffer){
+        {.size = size, .place = PLACE_DEVICE, .references = 1, .destroy = destroy_device_buffer},
+        host};
+    return (struct span){&device->handle, 0, size};
+}
+
+static void contribute(struct cluster *cluster, uint32_t node, struct cover slots)
+{
+    uint32_t sequence = cluster->members[node].started++;
+    struct table table = {&(struct lane){cluster->counts[sequence] * sizeof(float)}, 1};
+    for (uint32_t rank = slots.begin; rank < slots.end; rank++) {
+        struct input input = {{rank, rank + 1}, contribution(cluster, rank, sequence)};
+        ck_assert(group_contribute(cluster->members[node].group, sequence, &table, &input));
+        ck_assert(!group_contribute(cluster->members[node].group, sequence, &table, &input));
+        span_drop(&input.data);
+    }
+}
+
+static void transmit(struct cluster *cluster, const struct action *action)
+{
+    struct error error;
+    if (action->kind != TO_PEER || chance_percent(&cluster->chance, cluster->trouble))
+        return;
+    ck_assert(action->data.buffer == NULL || action->data.buffer->place == PLACE_HOST);
+    for (int copies = 1 + chance_percent(&cluster->chance, cluster->trouble); copies > 0;
+         copies--) {
+        struct message *message = must(action_message(action, &error));
+        /* The epoch is of no use here, so it carries the address. */
+        message->envelope.epoch = action->target;
+        if (chance_percent(&cluster->chance, cluster->trouble))
+            DL_PREPEND(cluster->network, message);
+        else
+            DL_APPEND(cluster->network, message);
+    }
+}
+
+static void deliver_one(struct cluster *cluster)
+{
+    struct message *message = cluster->network;
+    DL_DELETE(cluster->network, message);
+    struct party *to = &cluster->members[message->envelope.epoch - 1];
+    if (link_receive(links_find(&to->links, message->envelope.sender), message))
+        group_rewind(to->group, message->envelope.sender);
+    if (message->type == MSG_PART || message->type == MSG_SUM)
+        group_receive(to->group, message);
+    message_unref(message);
+}
+
+static void advance(struct cluster *cluster, struct party *member, uint32_t ranks, uint64_t now_ms)
+{
+    group_advance(member->group);
+    links_advance(&member->links, now_ms);
+    EACH (link, &member->links, items)
+        ck_assert_uint_lt(link->sent - link->acknowledged, 10 * MIB);
+    for (struct action *action; (action = outbox_take(&member->outbox)) != NULL;
+         action_free(action))
+        transmit(cluster, action);
+    for (struct outcome outcome; group_take(member->group, &outcome); span_drop(&outcome.data)) {
+        const float *sum = (const void *)span_bytes(outcome.data);
+        ck_assert_uint_eq(member->done & 1U << outcome.sequence, 0);
+        ck_assert_uint_eq(outcome.data.size, cluster->counts[outcome.sequence] * sizeof *sum);
+        for (size_t i = 0; i < cluster->counts[outcome.sequence]; i++)
+            if (sum[i] != value_of(0, outcome.sequence, i) * (float)((1U << ranks) - 1))
+                ck_abort_msg("element %zu of exchange %" PRIu64 " is wrong", i, outcome.sequence);
+        member->done |= 1U << outcome.sequence;
+    }
+}
+
+START_TEST(each_slot_counts_once_in_each_exchange)
+{
+    struct cluster cluster = {.chance = {(uint64_t)_i}, .trouble = (uint32_t)_i % 3 * 5};
+    struct summer summer = {sum_on_device};
+    struct group_member seats[NODES];
+    struct plan_node nodes[NODES];
+    uint32_t count = cluster.members_count = chance_in(&cluster.chance, 1, NODES);
+    uint32_t ranks = 0;
+    for (uint32_t i = 0; i < EXCHANGES; i++)
+        cluster.counts[i] = chance_in(&cluster.chance, 0, i % 3 == 0 ? 3000000 : 3);
+    for (uint32_t i = 0; i < count; i++) {
+        seats[i] = (struct group_member){
+            i + 1, {ranks, ranks + chance_in(&cluster.chance, 1, 2)}, true, true};
+        nodes[i] = (struct plan_node){.incarnation = i + 1};
+        ranks = seats[i].slots.end;
+    }
+    EACH (member, &cluster, members) {
+        member->links =
+            (struct links){&member->outbox, {.sender = (uint64_t)(member - cluster.members) + 1}};
+        links_follow(&member->links, &(struct plan){.nodes = nodes, .nodes_count = count});
+        member->group = group_new(&(struct group_config){
+            .members = seats,
+            .members_count = count,
+            .slots = ranks,
+            .exact = _i % 2 == 0,
+            .seams = {&member->links, &member->results, &member->scratch, &summer}});
+    }
+    for (uint32_t turn = 1, finished = 0; finished < count; turn++) {
+        uint32_t node = chance_in(&cluster.chance, 0, count - 1);
+        struct party *member = &cluster.members[node];
+        bool was_finished = member->done == (1U << EXCHANGES) - 1;
+        ck_assert_uint_lt(turn, MOST_TURNS);
+        if (member->started < EXCHANGES && chance_percent(&cluster.chance, 30))
+            contribute(&cluster, node, seats[node].slots);
+        for (int i = 0; i < 8 && cluster.network != NULL; i++)
+            deliver_one(&cluster);
+        advance(&cluster, member, ranks, turn);
+        finished += !was_finished && member->done == (1U << EXCHANGES) - 1;
+    }
+    messages_clear(&cluster.network);
+    EACH (member, &cluster, members) {
+        group_free(member->group);
+        links_clear(&member->links);
+        pool_clear(&member->results);
+        pool_clear(&member->scratch);
+    }
+}
+END_TEST
+
+void add_exchange_tests(TCase *tests)
+{
+    tcase_add_loop_test(tests, each_slot_counts_once_in_each_exchange, 0, 24);
+}
