@@ -45,6 +45,7 @@ void broker_free(struct broker *broker)
     EACH (worker, broker, workers) {
         message_unref(worker->trainee.hello);
         free(worker->process.error);
+        free(worker->process.late_error);
         free(worker->name);
     }
     free(broker->workers);
@@ -267,6 +268,10 @@ static void on_drain(struct broker *broker)
         broker->draining || broker->plan->base.plan == 0 || job_has_ended(broker->plan->outcome);
     broker->leave_at_ms =
         min_u64(broker->leave_at_ms, nothing_to_hand_on ? 0 : broker->now_ms + DRAIN_MS);
+    if (!nothing_to_hand_on)
+        outbox_do(broker->outbox, DO_SAY, 0,
+                  "leaving once its work has been handed on, or in a minute; a second signal does "
+                  "not wait");
     broker->draining = true;
     report_soon(broker);
 }
@@ -297,6 +302,11 @@ static void exit_when_done(struct broker *broker)
         job_has_ended(broker->plan->outcome) && broker->now_ms - broker->heard_at_ms > FAREWELL_MS;
     if (!abandoned && broker->now_ms < broker->leave_at_ms)
         return;
+    if (broker->draining && !broker->guide->dismissed && broker->head > 0 &&
+        !job_has_ended(broker->plan->outcome))
+        outbox_do(broker->outbox, DO_SAY, 0,
+                  "left without handing its work on; if no other node has the state, the job goes "
+                  "back to its last checkpoint");
     broker->exited = true;
     report_send(broker);
     bool job_failed = broker->plan->outcome == JOB_FAILED;

@@ -343,7 +343,7 @@ static void on_worker_exit(struct children *children, struct child *child,
     event.how = how.text;
     event.last_words = news->last_words;
     if (news->exec_error != 0) {
-        error_set(&cause, "cannot start %s: %s; check the program's path",
+        error_set(&cause, "cannot start %s: %s; check its path, its permissions and any #! line",
                   children->options->program[0], strerror(news->exec_error));
         event.exit = EXIT_CANNOT_START;
         event.how = cause.text;
@@ -392,6 +392,26 @@ static struct child *child_with_token(const struct children *children, uint64_t 
     return NULL;
 }
 
+static bool is_connected(const struct channel *link)
+{
+    return link != NULL && poll(&(struct pollfd){channel_fd(link), POLLRDHUP, 0}, 1, 0) == 0;
+}
+
+/* A worker's own children inherit its token. */
+static void turn_away(struct children *children, struct channel *caller)
+{
+    struct outbox outbox = {0};
+    outbox_send(
+        &outbox, TO_WORKER, 0,
+        &(struct message){
+            MSG_END, .end = {END_REFUSED, .reason = "this worker is already connected, from this "
+                                                    "process or its parent; unset " ENV_BROKER
+                                                    " to run a second program alone"}});
+    if (channel_send(caller, must(outbox.actions), &children->error))
+        channel_flush(caller, false, &children->error);
+    outbox_clear(&outbox);
+}
+
 /* A caller becomes a worker's link when it says hello with that worker's token. */
 static void read_caller(struct children *children, struct channel **caller)
 {
@@ -404,6 +424,10 @@ static void read_caller(struct children *children, struct channel **caller)
     struct child *child = NULL;
     if (state == CHANNEL_OPEN && messages->type == MSG_HELLO)
         child = child_with_token(children, messages->hello.token);
+    if (child != NULL && is_connected(child->links[messages->hello.role])) {
+        turn_away(children, *caller);
+        child = NULL;
+    }
     if (child != NULL) {
         enum link_role role = messages->hello.role;
         close_link(children, child, role);

@@ -9,11 +9,14 @@
 
 /* A worker's process, over all its starts. */
 struct process {
-    uint32_t pid, starts, failures, quick_deaths;
+    uint32_t pid, starts, failures;
+    uint32_t idle_deaths; /* In a row, each before it had applied a step. */
+    uint64_t step;        /* The last that it applied. */
+    bool has_stepped;     /* Since its last start. */
     bool running, gone, failed, refused;
     bool told_to_end;
     uint64_t started_at_ms, start_at_ms, signal_at_ms;
-    char *error;
+    char *error, *late_error;
 };
 
 /* A worker's place in the step loop. Zeroed whenever its link closes. */

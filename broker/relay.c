@@ -1,6 +1,7 @@
 #include "broker/relay.h"
 
 #include <ctype.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
@@ -19,17 +20,19 @@
 #define MAX_LOG (64 * MIB)
 
 enum { STANDARD_OUT, STANDARD_ERROR, STREAMS };
+enum { MAX_PREFIX = 128, MAX_LAST_WORDS = 512, TURN_DEADLINE_MS = 2000 };
 
 struct relay {
     const char *name, *log_path;
     int log;
     uint64_t logged;
     struct lines streams[STREAMS];
+    char out[MAX_PREFIX + LINE_LIMIT + 1];
     bool mid_line;
     pthread_t thread;
     bool running;
     pthread_mutex_t lock; /* For the last words. */
-    char last_words[LINE_LIMIT + 1];
+    char last_words[MAX_LAST_WORDS + 1];
 };
 
 static void open_log(struct relay *relay)
@@ -70,6 +73,7 @@ static void remember(struct relay *relay, const char *line, size_t size)
         size--;
     if (size == 0)
         return;
+    size = min_u64(size, MAX_LAST_WORDS);
     pthread_mutex_lock(&relay->lock);
     for (size_t i = 0; i < size; i++)
         relay->last_words[i] = (char)(iscntrl((unsigned char)line[i]) ? ' ' : line[i]);
@@ -77,24 +81,39 @@ static void remember(struct relay *relay, const char *line, size_t size)
     pthread_mutex_unlock(&relay->lock);
 }
 
+/* A pipe mixes writes of over PIPE_BUF bytes with others', so the keepers take turns. One that is
+ * frozen must not silence the rest, so the wait for a turn is short. */
+static void write_in_turn(int fd, const char *text, size_t size)
+{
+    struct stat status;
+    bool shared_pipe = fstat(fd, &status) == 0 && S_ISFIFO(status.st_mode);
+    for (int waited = 0;
+         shared_pipe && waited < TURN_DEADLINE_MS &&
+         fcntl(fd, F_SETLK, &(struct flock){.l_type = F_WRLCK}) != 0 && errno == EAGAIN;
+         waited++)
+        poll(NULL, 0, 1);
+    write_all(fd, text, size);
+    if (shared_pipe)
+        fcntl(fd, F_SETLK, &(struct flock){.l_type = F_UNLCK});
+}
+
 static void pass_on(struct relay *relay, int stream, const char *line, size_t size)
 {
-    char out[LINE_LIMIT + 2 * MAX_NODE_NAME];
-    size_t length = 0;
+    char *out = relay->out;
+    char last = line[size - 1];
+    size_t prefix = 0;
     if (stream == STANDARD_ERROR) {
         remember(relay, line, size);
-        if (!relay->mid_line)
-            length = (size_t)snprintf(out, sizeof out - LINE_LIMIT - 1, "[%.100s] ", relay->name);
+        if (!relay->mid_line && line[0] != '\r')
+            prefix = (size_t)snprintf(out, MAX_PREFIX, "[%.100s] ", relay->name);
+        relay->mid_line = last != '\n' && last != '\r';
     }
-    memcpy(out + length, line, size);
-    size_t end = length + size;
-    char last = line[size - 1];
+    memcpy(out + prefix, line, size);
+    size_t end = prefix + size;
     if (relay->streams[stream].fd < 0 && last != '\n')
         out[end++] = '\n';
-    if (stream == STANDARD_ERROR)
-        relay->mid_line = last != '\n' && last != '\r';
-    log_line(relay, out + length, end - length);
-    write_all(stream == STANDARD_OUT ? STDOUT_FILENO : STDERR_FILENO, out, end);
+    log_line(relay, out + prefix, end - prefix);
+    write_in_turn(stream == STANDARD_OUT ? STDOUT_FILENO : STDERR_FILENO, out, end);
 }
 
 static void *copy_lines(void *argument)

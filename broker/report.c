@@ -58,8 +58,9 @@ static struct worker_report describe(const struct broker *broker, const struct w
         .awaited =
             planned != NULL && (current ? trainee->delivered : 0) < cover_length(planned->slots),
         .holds = trainee->ended ? (struct state_name){0} : trainee->holds,
-        .step = worker->completed ? broker->plan->base.step : trainee->progress.state.step,
+        .step = worker->process.step,
         .error = worker->process.error,
+        .late_error = worker->process.late_error,
         .wants_group = worker->ranked.wanted,
         .generation = worker->ranked.generation,
         .left_group = worker->ranked.left,

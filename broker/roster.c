@@ -7,9 +7,10 @@
 
 enum {
     RESTART_PAUSE_MS = 100,
-    LONGEST_PAUSE_MS = 5000,
-    /* A worker that keeps being killed within this time is restarted ever more slowly. */
-    QUICK_DEATH_MS = 1000,
+    /* Kills use up no restart, but this many in a row, each before the worker had done a step or
+     * lived this long, are the kernel's answer to a program that does not fit. */
+    MAX_IDLE_KILLS = 10,
+    SETTLED_MS = 60000,
     /* When a job fails, workers get this long to say so themselves, and then to obey SIGTERM. */
     REPORT_GRACE_MS = 1000,
     TERMINATE_GRACE_MS = 3000,
@@ -33,45 +34,57 @@ enum worker_state roster_state(const struct broker *broker, const struct worker 
     return planned != NULL && cover_length(planned->slots) > 0 ? WORKER_TRAINING : WORKER_FOLLOWING;
 }
 
-static void remember_error(struct worker *worker, const struct broker_event *event)
+static void remember(char **error, const struct worker *worker, const struct broker_event *event)
 {
-    if (worker->process.error == NULL)
-        worker->process.error =
-            must_format("%s %s%s%s", worker->name, event->how,
-                        text_is_set(event->last_words) ? ": " : "", event->last_words);
+    if (*error == NULL)
+        *error = must_format("%s %s%s%s", worker->name, event->how,
+                             text_is_set(event->last_words) ? ": " : "", event->last_words);
+}
+
+/* Returns whether the worker is given up, and says what happens to it. */
+static bool judge_death(struct broker *broker, struct worker *worker,
+                        const struct broker_event *event, struct error *sequel)
+{
+    struct process *process = &worker->process;
+    uint32_t allowed = broker->guide->max_restarts;
+    if (job_has_ended(broker->plan->outcome)) {
+        if (event->exit != EXIT_KILLED && worker->completed)
+            remember(&process->late_error, worker, event);
+        error_set(sequel, " after its last step");
+        return true;
+    }
+    if (event->exit != EXIT_KILLED) {
+        remember(&process->error, worker, event);
+        if (event->exit == EXIT_CANNOT_START)
+            return true;
+        if (++process->failures > allowed)
+            error_set(sequel, "; giving it up after %u restart%s", allowed, plural(allowed));
+        else
+            error_set(sequel, "; restarting it (%u of %u)", process->failures, allowed);
+        return process->failures > allowed;
+    }
+    if (process->idle_deaths < MAX_IDLE_KILLS) {
+        error_set(sequel, "; restarting it");
+        return false;
+    }
+    error_set(sequel,
+              ", and has died %d times in a row before doing a step; check whether memory runs out",
+              MAX_IDLE_KILLS);
+    must_replace(&process->error, "%s %s%s", worker->name, event->how, sequel->text);
+    return true;
 }
 
 static void on_death(struct broker *broker, struct worker *worker, const struct broker_event *event)
 {
     struct process *process = &worker->process;
-    uint32_t allowed = broker->guide->max_restarts;
-    bool quick = broker->now_ms - process->started_at_ms < QUICK_DEATH_MS;
-    process->quick_deaths = quick ? process->quick_deaths + 1 : 0;
-    if (event->exit != EXIT_KILLED) {
-        process->failures++;
-        remember_error(worker, event);
-    }
-    process->failed = process->failures > allowed || event->exit == EXIT_CANNOT_START ||
-                      job_has_ended(broker->plan->outcome);
-    process->gone = process->failed;
+    struct error sequel = {""};
+    bool idle = !process->has_stepped && broker->now_ms - process->started_at_ms < SETTLED_MS;
+    process->idle_deaths = idle ? process->idle_deaths + 1 : 0;
     process->start_at_ms =
-        broker->now_ms +
-        min_u64((uint64_t)RESTART_PAUSE_MS * process->quick_deaths, LONGEST_PAUSE_MS);
-
-    if (job_has_ended(broker->plan->outcome))
-        report_note(broker, EVENT_WORKER_DIED, worker, "%s %s after the job had ended",
-                    worker->name, event->how);
-    else if (event->exit == EXIT_CANNOT_START)
-        report_note(broker, EVENT_WORKER_DIED, worker, "%s %s", worker->name, event->how);
-    else if (process->gone)
-        report_note(broker, EVENT_WORKER_DIED, worker, "%s %s; giving it up after %u restart%s",
-                    worker->name, event->how, allowed, plural(allowed));
-    else if (event->exit == EXIT_KILLED)
-        report_note(broker, EVENT_WORKER_DIED, worker, "%s %s; restarting it", worker->name,
-                    event->how);
-    else
-        report_note(broker, EVENT_WORKER_DIED, worker, "%s %s; restarting it (%u of %u)",
-                    worker->name, event->how, process->failures, allowed);
+        broker->now_ms + RESTART_PAUSE_MS * min_u64(process->idle_deaths, MAX_IDLE_KILLS);
+    process->gone = process->failed = judge_death(broker, worker, event, &sequel);
+    report_note(broker, EVENT_WORKER_DIED, worker, "%s %s%s", worker->name, event->how,
+                sequel.text);
 }
 
 void roster_on_exit(struct broker *broker, struct worker *worker, const struct broker_event *event)
@@ -109,8 +122,9 @@ static uint64_t end_time(const struct broker *broker, const struct worker *worke
         return broker->now_ms;
     if (plan->outcome == JOB_FAILED || worker->process.refused)
         return broker->now_ms + (told || worker->process.refused ? REPORT_GRACE_MS : 0);
-    /* After a stop, only workers in the step loop have anything to finish. */
-    if (job_has_ended(plan->outcome) && plan->stopping && !worker->completed &&
+    /* A late starter is told the outcome, but not after a stop, nor one that was only restarted. */
+    bool unwanted = plan->stopping || (worker->process.starts > 1 && !told);
+    if (job_has_ended(plan->outcome) && unwanted && !worker->completed &&
         (!worker->trainee.admitted || worker->trainee.ended))
         return broker->now_ms + (told ? REPORT_GRACE_MS : 0);
     return NEVER;
@@ -138,6 +152,8 @@ static void start_if_due(struct broker *broker, struct worker *worker)
     } else if (broker->guide_message != NULL && broker_is_due(broker, process->start_at_ms)) {
         process->running = true;
         process->starts++;
+        process->has_stepped = false;
+        process->step = 0;
         process->started_at_ms = broker->now_ms;
         process->signal_at_ms = NEVER;
         outbox_do(broker->outbox, DO_START_WORKER, worker->index, NULL);

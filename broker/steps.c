@@ -8,6 +8,8 @@
 enum {
     /* Results that a worker may have on loan without having applied them. */
     RESULT_WINDOW = 4,
+    /* A closed link is usually followed at once by the news of an exit, which explains it. */
+    EXIT_NEWS_MS = 20,
     /* A follower that has not caught up in this time gets slots anyway. The job waits for it once.
      */
     CHASE_MS = 5000,
@@ -64,7 +66,7 @@ void steps_detach(struct broker *broker, struct worker *worker)
         broker->copy_ordered_at_ms = 0;
     message_unref(worker->trainee.hello);
     worker->trainee = (struct trainee){0};
-    report_soon(broker);
+    broker->report_at_ms = min_u64(broker->report_at_ms, broker->now_ms + EXIT_NEWS_MS);
 }
 
 static void on_contribution(struct broker *broker, struct worker *worker,
@@ -88,6 +90,8 @@ static void on_contribution(struct broker *broker, struct worker *worker,
 
 static void on_progress(struct broker *broker, struct worker *worker, struct progress progress)
 {
+    worker->process.has_stepped |= worker->trainee.progress.state.plan != 0;
+    worker->process.step = progress.state.step;
     worker->trainee.progress = progress;
     if (progress.state.step > broker->progress.state.step &&
         lineage_holds(&broker->plan->lineage, progress.state))
@@ -119,6 +123,8 @@ void steps_on_message(struct broker *broker, struct worker *worker, struct messa
         on_progress(broker, worker, message->progress);
     if (message->type == MSG_CONTRIBUTE && !worker->trainee.ended)
         on_contribution(broker, worker, message);
+    if (message->type == MSG_END)
+        refuse(broker, worker, message->end.reason);
     if (message->type == MSG_SNAPSHOT)
         on_snapshot(broker, worker, message);
 }

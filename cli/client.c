@@ -1,5 +1,6 @@
 #include "cli/client.h"
 
+#include <errno.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,6 +23,8 @@ int client_close(struct client *client, bool ok)
 {
     net_close(client->socket);
     net_free(client->net);
+    if (ok && (fflush(stdout) != 0 || ferror(stdout)))
+        ok = FAIL(&client->error, "cannot write the output: %s", strerror(errno));
     if (!ok)
         say("%s", client->error.text);
     return ok ? 0 : EXIT_FAILED;

@@ -16,7 +16,7 @@
 enum { MAX_FAILURES = 3 };
 
 /* More than a pipe holds, so that one turn shows all that was printed before it. */
-#define BYTES_PER_TURN (256 * KIB)
+#define BYTES_PER_TURN (2 * LINE_LIMIT)
 
 static void start(struct cluster *cluster, struct cluster_process *process,
                   struct strings *arguments, int out_fd)
@@ -130,7 +130,11 @@ static void show(struct cluster *cluster, struct lines *lines, int fd)
 {
     const char *line;
     size_t size;
-    for (size_t shown = 0; shown < BYTES_PER_TURN && lines_next(lines, &line, &size); shown += size)
+    /* Once the processes have gone, there is nobody left to hold back. */
+    for (size_t shown = 0; shown < BYTES_PER_TURN &&
+                           (cluster->out_fd < 0 || !outlet_is_full(&cluster->display->outlet)) &&
+                           lines_next(lines, &line, &size);
+         shown += size)
         display_output(cluster->display, fd, line, size);
 }
 
@@ -157,6 +161,7 @@ void cluster_close(struct cluster *cluster)
     end_descendants();
     close(cluster->out_fd);
     close(cluster->err_fd);
+    cluster->out_fd = cluster->err_fd = -1;
     cluster_read(cluster);
     free(cluster->nodes);
 }

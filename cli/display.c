@@ -6,15 +6,14 @@
 #include <unistd.h>
 
 #include "cli/describe.h"
-#include "common/folder.h"
-#include "common/process.h"
+#include "common/must.h"
 #include "common/text.h"
 
 #define CLEAR_LINE "\r\033[K"
 
 enum {
     PLAIN_LINE_MS = 5000,
-    REASON_MS = 3000,
+    REASON_MS = 2000,
     NARROWEST_BAR = 8,
     WIDEST_BAR = 40,
     MAX_COLUMNS = 400
@@ -30,13 +29,18 @@ void display_open(struct display *display)
 static void hide_bar(struct display *display)
 {
     if (display->bar_shown)
-        write_all(STDERR_FILENO, CLEAR_LINE, strlen(CLEAR_LINE));
+        outlet_write(&display->outlet, STDERR_FILENO, CLEAR_LINE, strlen(CLEAR_LINE));
     display->bar_shown = false;
 }
 
 void display_close(struct display *display)
 {
+    struct error lost;
     hide_bar(display);
+    error_set(&lost, "some of the workers' output could not be written: %s; `paceline logs` has it",
+              strerror(display->outlet.lost_output));
+    if (display->outlet.lost_output != 0)
+        display_say(display, lost.text);
     message_unref(display->status);
     display->status = NULL;
 }
@@ -44,14 +48,15 @@ void display_close(struct display *display)
 void display_output(struct display *display, int fd, const char *line, size_t size)
 {
     hide_bar(display);
-    write_all(fd, line, size);
+    outlet_write(&display->outlet, fd, line, size);
     display->mid_line = line[size - 1] != '\n' && line[size - 1] != '\r' && isatty(fd);
 }
 
 void display_say(struct display *display, const char *text)
 {
-    hide_bar(display);
-    say("%s", text);
+    char *line = must_format("paceline: %s\n", text);
+    display_output(display, STDERR_FILENO, line, strlen(line));
+    free(line);
 }
 
 void display_event(struct display *display, const struct event *event)
@@ -77,8 +82,8 @@ static void draw_bar(struct display *display)
     const struct status *status = &display->status->status;
     char line[MAX_COLUMNS];
     struct error words;
-    /* The last column stays empty, or the line would wrap. */
-    int room = columns() - 1;
+    /* The line must not wrap, even after the terminal has echoed "^C". */
+    int room = (int)max_u64((uint64_t)columns(), 4) - 3;
     error_set(&words, "%" PRIu64 "/%" PRIu64 "  %s", status->step, status->total_steps,
               describe_pace(status).text);
     int width = room - (int)strlen(words.text) - (int)strlen("[] ");
@@ -92,7 +97,8 @@ static void draw_bar(struct display *display)
         line[length++] = ' ';
     }
     snprintf(line + length, sizeof line - length, "%.*s", room - (int)length, words.text);
-    dprintf(STDERR_FILENO, "\r%s\033[K", line);
+    error_set(&words, "\r%s\033[K", line);
+    outlet_write(&display->outlet, STDERR_FILENO, words.text, strlen(words.text));
     display->bar_shown = true;
 }
 
@@ -117,7 +123,7 @@ static void tell_lasting_reason(struct display *display, const struct status *st
         display->reason_since_ms = now_ms;
         display->reason_told = false;
     }
-    if (text_is_set(status->reason) && !job_has_ended(status->state) && !display->reason_told &&
+    if (text_is_set(status->reason) && status->state != JOB_FAILED && !display->reason_told &&
         now_ms - display->reason_since_ms >= REASON_MS) {
         display_say(display, status->reason);
         display->reason_told = true;
@@ -136,8 +142,10 @@ void display_status(struct display *display, struct message *message, uint64_t n
         if (!display->mid_line)
             draw_bar(display);
     } else if (status->samples_per_second > 0 && now_ms >= display->next_line_ms) {
-        say("step %" PRIu64 "/%" PRIu64 "  %s", status->step, status->total_steps,
-            describe_pace(status).text);
+        struct error line;
+        error_set(&line, "step %" PRIu64 "/%" PRIu64 "  %s", status->step, status->total_steps,
+                  describe_pace(status).text);
+        display_say(display, line.text);
         display->next_line_ms = now_ms + PLAIN_LINE_MS;
     }
 }

@@ -3,9 +3,11 @@
 #ifndef PACE_DISPLAY_H
 #define PACE_DISPLAY_H
 
+#include "cli/outlet.h"
 #include "common/message.h"
 
 struct display {
+    struct outlet outlet;
     bool terminal;
     bool bar_shown, mid_line;
     struct message *status;
@@ -16,6 +18,8 @@ struct display {
 };
 
 void display_open(struct display *display);
+
+/* Takes the bar away for good. The outlet may still have something to write. */
 void display_close(struct display *display);
 
 /* A line of a child's output, for standard output or standard error. */

@@ -98,11 +98,10 @@ static const struct command commands[] = {
      "steps go on: start it again with the same --dir and address. SIGTERM or Ctrl-C saves a\n"
      "checkpoint and stops the job.\n\n"
      "Example: paceline coord --listen 127.0.0.1:7400 --min-nodes 2 --dir job\n"},
-    {"node", command_node, FLAGS_DIR | FLAGS_NODE, PROGRAM,
-     "Run one node's workers, and join a job", "--coord HOST:PORT [flags] -- PROGRAM [ARGUMENT...]",
+    {"node", command_node, FLAGS_NODE, PROGRAM, "Run one node's workers, and join a job",
+     "--coord HOST:PORT [flags] -- PROGRAM [ARGUMENT...]",
      "It waits for the coordinator to appear, and may join a job that is running. SIGTERM or\n"
-     "Ctrl-C hands its work to the other nodes, and leaves. Its folder, by default\n" DEFAULT_DIR
-     "/nodes/NAME, holds its logs and its shares of checkpoints.\n\n"
+     "Ctrl-C hands its work to the other nodes, and leaves.\n\n"
      "Example: paceline node --coord 127.0.0.1:7400 --name a --workers 2 -- ./train\n"},
     {"status", command_status, FLAGS_DIR | FLAGS_CLIENT | FLAGS_JSON | FLAGS_WATCH, NO_OPERANDS,
      "Show a job's progress and workers", "[flags]", WORKS_OFFLINE},

@@ -80,6 +80,9 @@ static void read_signals(struct run *run)
             display_say(&run->display, "interrupted again: ending everything now");
             run->abandoned = true;
         } else {
+            if (number == SIGINT)
+                display_say(&run->display,
+                            "interrupted; a second Ctrl-C quits at once, without saving");
             run->interrupted |= number == SIGINT;
             cluster_stop(&run->cluster);
         }
@@ -89,17 +92,36 @@ static void read_signals(struct run *run)
 static void wait_for_news(struct run *run, uint64_t deadline_ms)
 {
     const struct cluster *cluster = &run->cluster;
-    zmq_pollitem_t items[5] = {{.fd = run->signals, .events = ZMQ_POLLIN},
-                               {.fd = cluster->out.fd, .events = ZMQ_POLLIN},
-                               {.fd = cluster->err.fd, .events = ZMQ_POLLIN},
-                               {.fd = cluster->announcements.fd, .events = ZMQ_POLLIN}};
-    size_t count = 4;
+    struct outlet *outlet = &run->display.outlet;
+    short wanted = outlet_is_full(outlet) ? 0 : ZMQ_POLLIN;
+    zmq_pollitem_t items[6] = {{.fd = run->signals, .events = ZMQ_POLLIN},
+                               {.fd = cluster->out.fd, .events = wanted},
+                               {.fd = cluster->err.fd, .events = wanted},
+                               {.fd = cluster->announcements.fd, .events = ZMQ_POLLIN},
+                               {.fd = outlet_blocked_on(outlet), .events = ZMQ_POLLOUT}};
+    size_t count = 5;
     if (run->socket != NULL)
         items[count++] = net_poll_item(run->socket);
     net_poll(items, count, deadline_ms);
+    outlet_flush(outlet);
     cluster_read(&run->cluster);
     read_signals(run);
     read_status(run);
+}
+
+/* Like any program, `run` waits for its reader before it exits, unless it is told not to. */
+static void finish_output(struct run *run)
+{
+    struct outlet *outlet = &run->display.outlet;
+    while (outlet_blocked_on(outlet) >= 0 && !run->abandoned) {
+        zmq_pollitem_t items[] = {{.fd = run->signals, .events = ZMQ_POLLIN},
+                                  {.fd = outlet_blocked_on(outlet), .events = ZMQ_POLLOUT}};
+        net_poll(items, COUNT_OF(items), NEVER);
+        outlet_flush(outlet);
+        for (int number; (number = signals_take(run->signals)) != 0;)
+            run->abandoned |= number != SIGCHLD;
+    }
+    outlet_clear(outlet);
 }
 
 static int watch(struct run *run)
@@ -153,6 +175,7 @@ int command_run(const struct options *options)
         say("%s", error.text);
     cluster_close(&run.cluster);
     display_close(&run.display);
+    finish_output(&run);
     database_close(run.database);
     net_close(run.socket);
     net_free(run.net);

@@ -8,10 +8,11 @@
 #include "cli/commands.h"
 #include "cli/describe.h"
 #include "common/clock.h"
+#include "common/folder.h"
 #include "common/json.h"
 #include "common/text.h"
 
-enum { WATCH_MS = 1000, STOP_POLL_MS = 250 };
+enum { WATCH_MS = 1000, STOP_POLL_MS = 250, EXIT_POLL_MS = 20, LONG_EXIT_MS = 2000 };
 
 /* A process that is not there has no pid, and 0 would be a dangerous thing to pass to kill. */
 static void blank_pids(json_t *json)
@@ -69,6 +70,19 @@ static void tell_outcome(const struct status *status)
     putchar('\n');
 }
 
+/* So that the job can be started again as soon as `stop` has returned. */
+static void wait_until_free(const char *dir)
+{
+    fflush(stdout);
+    for (int turn = 0; dir != NULL && (folder_lock_holder(dir, RUN_LOCK) != 0 ||
+                                       folder_lock_holder(dir, COORD_LOCK) != 0);
+         turn++) {
+        if (turn == LONG_EXIT_MS / EXIT_POLL_MS)
+            say("waiting for the workers to exit");
+        poll(NULL, 0, EXIT_POLL_MS);
+    }
+}
+
 int command_stop(const struct options *options)
 {
     struct client client;
@@ -96,6 +110,8 @@ int command_stop(const struct options *options)
         }
         message_unref(message);
         if (ended)
-            return client_close(&client, true);
+            break;
     }
+    wait_until_free(client.dir);
+    return client_close(&client, true);
 }

@@ -63,8 +63,8 @@ SCHEMA(note, PLAIN(number), ENUM(kind, event_kind_names), PLAIN(worker), PLAIN(t
 #define SELF struct worker_report
 SCHEMA(worker_report, PLAIN(start), PLAIN(pid), PLAIN(restarts), ENUM(state, worker_state_names),
        PLAIN(gone), PLAIN(admitted), PLAIN(ready), PLAIN(awaited), STRUCT(holds, state_name),
-       PLAIN(step), PLAIN(error), PLAIN(wants_group), PLAIN(generation), PLAIN(left_group),
-       PLAIN(submitted));
+       PLAIN(step), PLAIN(error), PLAIN(late_error), PLAIN(wants_group), PLAIN(generation),
+       PLAIN(left_group), PLAIN(submitted));
 #undef SELF
 #define SELF struct report
 SCHEMA(report, PLAIN(number), PLAIN(name), PLAIN(address), PLAIN(pid), PLAIN(checkpoint_pid),

@@ -125,7 +125,8 @@ struct worker_report {
     bool awaited;            /* The node is waiting for its contribution. */
     struct state_name holds; /* Its state, once it has applied what it has been given. */
     uint64_t step;
-    const char *error; /* The first that was its own. */
+    const char *error;      /* The first that was its own. */
+    const char *late_error; /* Its own, after it had been given the final state. */
     bool wants_group;
     uint32_t generation; /* Of the group that it has a rank in, or had. */
     bool left_group;

@@ -8,7 +8,8 @@
 int lines_open(struct lines *lines)
 {
     int ends[2];
-    *lines = (struct lines){.fd = -1};
+    lines->fd = -1;
+    lines->size = lines->taken = 0;
     if (pipe2(ends, O_CLOEXEC) != 0)
         return -1;
     fcntl(ends[0], F_SETFL, O_NONBLOCK);

@@ -4,8 +4,8 @@
 
 #include "common/base.h"
 
-/* With a prefix, a line still fits in one atomic write to a pipe. Longer ones come in pieces. */
-enum { LINE_LIMIT = 3968 };
+/* Longer lines come in pieces. */
+#define LINE_LIMIT (256 * KIB)
 
 struct lines {
     int fd; /* Non-blocking. -1 after its end. */

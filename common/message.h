@@ -174,7 +174,8 @@ struct empty {
     X(SNAPSHOT, snapshot, share_id)                                                                \
     X(SUBMIT, submit, submit)                                                                      \
     X(STOP, stop, empty)                                                                           \
-    /* Broker to worker. A SAVE with no attempt is a whole copy for a joiner. */                   \
+    /* Broker to worker. A SAVE with no attempt is a whole copy for a joiner. A worker sends END   \
+     * itself if the job's state does not fit it. */                                               \
     X(ASSIGN, assign, assign)                                                                      \
     X(RESULT, result, result)                                                                      \
     X(LOAD, load, load)                                                                            \

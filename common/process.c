@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -20,6 +21,9 @@
 
 /* A process stuck in the kernel cannot be killed, and must not hold up its parent for good. */
 enum { REAP_DEADLINE_MS = 5000 };
+
+/* A reader that has stopped must not cost a daemon its heartbeats. */
+enum { SAY_DEADLINE_MS = 500 };
 
 void strings_add(struct strings *strings, const char *format, ...)
 {
@@ -211,5 +215,6 @@ void say(const char *format, ...)
     va_end(arguments);
     length = strlen(line);
     line[length++] = '\n';
-    write_all(STDERR_FILENO, line, length);
+    if (poll(&(struct pollfd){STDERR_FILENO, POLLOUT, 0}, 1, SAY_DEADLINE_MS) > 0)
+        write_all(STDERR_FILENO, line, length);
 }

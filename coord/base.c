@@ -104,7 +104,7 @@ static enum soundness inspect(struct coord *coord, const struct checkpoint *chec
         must_replace(
             &coord->waiting_for,
             "waiting for a node that holds share %u of %u of the checkpoint of step %" PRIu64
-            "; start it with its own --dir",
+            "; start the node that wrote it, or restore that node's folder",
             share, checkpoint->files_count, checkpoint->id.state.step);
     }
     return soundness;

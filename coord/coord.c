@@ -194,6 +194,24 @@ static void on_message(struct coord *coord, struct message *message, uint64_t fr
         coord_send(coord, TO_CLIENT, message->output.client, *message);
 }
 
+/* A program that could not evaluate or export its model must not pass for a success. */
+static bool fail_on_late_error(struct coord *coord)
+{
+    EACH (node, coord, nodes) {
+        EACH (worker, node->report, workers) {
+            if (coord->outcome == JOB_FAILED || !text_is_set(worker->late_error))
+                continue;
+            must_replace(&coord->reason, "step %" PRIu64 " is done and saved, but then %s",
+                         coord->head, worker->late_error);
+            coord->outcome = JOB_FAILED;
+            coord->ends_with_state = false;
+            coord->wake_at_ms = coord->now_ms;
+            return true;
+        }
+    }
+    return false;
+}
+
 /* Brokers serve each other until no worker is left anywhere. */
 static void dismiss_when_done(struct coord *coord)
 {
@@ -206,6 +224,8 @@ static void dismiss_when_done(struct coord *coord)
             if (!worker->gone)
                 return;
     }
+    if (members_up(coord) > 0 && fail_on_late_error(coord))
+        return;
     EACH (node, coord, nodes) {
         if (node_is_member(node)) {
             node->dismissed = true;

@@ -6,7 +6,7 @@
 #include "common/must.h"
 #include "coord/core.h"
 
-enum { SAMPLE_MS = 250, STALL_MS = 5000 };
+enum { SAMPLE_MS = 250, STALL_MS = 2000 };
 
 void overview_on_report(struct coord *coord, const struct report *report)
 {
@@ -41,18 +41,24 @@ void overview_on_plan(struct coord *coord)
         coord->samples[coord->samples_count++] = (struct rate_sample){coord->now_ms, coord->head};
 }
 
+/* Whether the current step has taken much longer than those before it. */
+static bool is_stalled(const struct coord *coord)
+{
+    const struct rate_sample *oldest = &coord->samples[0];
+    uint64_t usual_ms = 0;
+    if (coord->samples_count > 0 && coord->head > oldest->step)
+        usual_ms = (coord->head_moved_ms - oldest->at_ms) / (coord->head - oldest->step);
+    return coord->now_ms - coord->head_moved_ms > STALL_MS + 2 * usual_ms;
+}
+
 static void fill_rates(const struct coord *coord, struct status *status)
 {
     const struct spec *spec = &coord->record.spec;
     const struct rate_sample *oldest = &coord->samples[0];
     if (status->state != JOB_RUNNING || coord->samples_count == 0 || coord->head <= oldest->step ||
-        coord->head_moved_ms <= oldest->at_ms)
+        coord->head_moved_ms <= oldest->at_ms || is_stalled(coord))
         return;
-    /* Steps come in bursts, so the time since the last counts only once it is unusually long. */
-    uint64_t span_ms = coord->head_moved_ms - oldest->at_ms;
-    if (coord->now_ms - coord->head_moved_ms > STALL_MS + span_ms / (coord->head - oldest->step))
-        span_ms = coord->now_ms - oldest->at_ms;
-    double seconds = (double)span_ms / 1000;
+    double seconds = (double)(coord->head_moved_ms - oldest->at_ms) / 1000;
     status->samples_per_second =
         (double)(spec_samples_before(spec, coord->head) - spec_samples_before(spec, oldest->step)) /
         seconds;
@@ -95,13 +101,13 @@ static enum job_state judge(struct coord *coord, struct error *reason)
         coord->phase == PHASE_STORING ? &coord->next.plan : &coord->current.plan;
     if (job_has_ended(coord->current.plan.outcome)) {
         explain_end(coord, reason);
-        return coord->outcome;
+        return coord->current.plan.outcome;
     }
     if (coord->waiting_for != NULL && coord->now_ms - coord->change_began_ms > HEARTBEAT_MS) {
         error_set(reason, "%s", coord->waiting_for);
         return JOB_WAITING;
     }
-    if (plan->shares > 0 && coord->now_ms - coord->head_moved_ms > STALL_MS)
+    if (plan->shares > 0 && is_stalled(coord))
         explain_stall(coord, reason);
     if (plan->shares > 0 || plan->world.generation != 0 || job_has_ended(plan->outcome))
         return JOB_RUNNING;

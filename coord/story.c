@@ -71,7 +71,7 @@ void story_tell(struct coord *coord, struct base base)
                 plan->base.step, holders, plural(holders), plan->nodes_count,
                 plural(plan->nodes_count));
     if (job_has_ended(plan->outcome)) {
-        if (!job_has_ended(before->outcome))
+        if (plan->outcome != before->outcome)
             tell_end(coord, plan);
         return;
     }

@@ -111,7 +111,7 @@ int main(int argc, char **argv)
         status = train(job, &mlp, &training);
         if (status < 0)
             fprintf(stderr, "%s\n", pace_job_error(job));
-        if (status == PACE_END && pace_job_is_leader(job))
+        if (pace_job_is_finished(job) && pace_job_is_leader(job))
             printf("test accuracy %.3f\n", mlp_accuracy(&mlp, &test));
         pace_job_free(job);
         mlp_free(&mlp);

@@ -13,4 +13,6 @@ target_link_libraries(simulator PRIVATE test_support)
 foreach(program counter growing summer)
   add_executable(test-${program} programs/${program}.c programs/script.c)
   target_link_libraries(test-${program} PRIVATE paceline m)
+  # Their own arithmetic is not under test, and sanitizers would triple the run time.
+  target_compile_options(test-${program} PRIVATE -O3 -fno-sanitize=all)
 endforeach()

@@ -13,6 +13,15 @@ SAME(PACE_F8_E5M2, DTYPE_F8_E5M2);
 SAME(PACE_MAXIMUM, ROLE_MAXIMUM);
 SAME(PACE_ALIAS, ENTRY_ALIAS);
 
+/* A field that is added later must change the size, which padding at the end would hide. */
+#define ENDS_WITH(type, last)                                                                      \
+    _Static_assert(offsetof(type, last) + sizeof(((type *)0)->last) == sizeof(type), #type)
+ENDS_WITH(pace_options, wait_ms);
+ENDS_WITH(pace_entry, reserved);
+ENDS_WITH(pace_step, reserved);
+ENDS_WITH(pace_batch, seed);
+ENDS_WITH(pace_result, reserved);
+
 enum { DEFAULT_SLOTS = 8, MAX_STRUCT_SIZE = 4096 };
 
 const char *pace_version(void)
@@ -150,6 +159,12 @@ bool pace_job_is_leader(const pace_job *job)
     return job != NULL && (job->loop.end != NULL ? job->loop.end->leader : job->loop.assign.leader);
 }
 
+bool pace_job_is_finished(const pace_job *job)
+{
+    return job != NULL && job->loop.end != NULL && job->loop.end->ending == END_COMPLETE &&
+           job->loop.progress.state.step >= job->spec.total_steps;
+}
+
 pace_status pace_job_set_lr(pace_job *job, double lr)
 {
     pace_status status = job_check(job);
@@ -180,6 +195,10 @@ pace_status pace_segment_add(pace_job *job, const char *name, pace_role role, pa
         return job_settle(job, PACE_INVALID);
 
     struct spec *spec = &job->spec;
+    EACH (other, spec, segments)
+        if (strcmp(other->name, name) == 0)
+            return JOB_FAIL(job, PACE_INVALID,
+                            "there is already a segment %s; give each its own name", name);
     struct spec one = {.segments = &given, .segments_count = 1};
     struct segment *all = reallocarray(spec->segments, spec->segments_count + 1, sizeof *all);
     if (all != NULL)

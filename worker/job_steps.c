@@ -14,6 +14,11 @@ static pace_status start(pace_job *job)
     job->started = true;
     if (!spec_check(&job->spec, &job->error))
         return job_settle(job, PACE_INVALID);
+    /* A joiner or a resume would otherwise go on from its own initial weights, in silence. */
+    if (job->spec.segments_count > 0 && job->state.tree.entries_count <= 1 &&
+        !job->options.manual_state)
+        return JOB_FAIL(job, PACE_INVALID,
+                        "the job has no state; add its weights with pace_state_add_tensor()");
     if (job_settle(job, uplink_connect(&job->uplink, LINK_JOB, &job->spec, &job->error)) != PACE_OK)
         return job->failure;
     job->indices = calloc(job->spec.micro_batch, sizeof *job->indices);
@@ -59,10 +64,15 @@ static pace_status load(pace_job *job)
 {
     if (caller_goes_first(job, PACE_LOAD_STATE))
         return PACE_LOAD_STATE;
-    if (!job->options.manual_state && !state_load(&job->state, &job->loop.incoming, &job->error))
-        return JOB_FAIL(job, PACE_MISMATCH,
-                        "%s; run the job's own program, or start a new job with another --dir",
-                        job->error.text);
+    if (!job->options.manual_state && !state_load(&job->state, &job->loop.incoming, &job->error)) {
+        error_set(&job->error,
+                  "%s; run the job's own program, or start a new job with another --dir",
+                  job->error.text);
+        outbox_send(&job->loop.outbox, TO_BROKER, 0,
+                    &(struct message){MSG_END, .end = {END_REFUSED, .reason = job->error.text}});
+        send_outbox(job, true);
+        return job_settle(job, PACE_MISMATCH);
+    }
     loop_loaded(&job->loop);
     return PACE_OK;
 }

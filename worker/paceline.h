@@ -42,7 +42,7 @@ typedef enum pace_status {
     PACE_AGAIN = 2,      /* A wait timed out or was interrupted. Repeat the call. */
     PACE_SAVE_STATE = 3, /* With `manual_state`: describe the state, then repeat the call. */
     PACE_LOAD_STATE = 4, /* With `manual_state`: take the incoming state, then repeat the call. */
-    PACE_STOPPED = 5,    /* The job was stopped, and has no state for this worker. */
+    PACE_STOPPED = 5,    /* The job was stopped before this worker had its state. */
     PACE_INVALID = -1,   /* A wrong argument, or a call out of turn. */
     PACE_NO_MEMORY = -2,
     PACE_MISMATCH = -3,     /* This worker's data or model is not the job's. */
@@ -110,6 +110,9 @@ uint64_t pace_job_total_steps(const pace_job *job);
 /* True on one worker at a time, after the loop too. It can move to another. */
 bool pace_job_is_leader(const pace_job *job);
 
+/* After PACE_END: true if the job has done all its steps, and false if it was stopped earlier. */
+bool pace_job_is_finished(const pace_job *job);
+
 /* Tells `paceline status` the learning rate of the current step. */
 pace_status pace_job_set_lr(pace_job *job, double lr);
 
@@ -162,6 +165,7 @@ typedef struct pace_entry {
     uint32_t dimensions;
     const uint64_t *shape;
     uint32_t target; /* Of an alias. */
+    uint32_t reserved;
 } pace_entry;
 #define PACE_ENTRY_INIT                                                                            \
     {                                                                                              \
@@ -199,6 +203,7 @@ typedef struct pace_step {
     uint64_t seed;  /* For random choices after the inner loop. The same on every worker. */
     bool ends_epoch;
     bool replaying; /* Others have computed it already. */
+    uint8_t reserved[6];
 } pace_step;
 #define PACE_STEP_INIT                                                                             \
     {                                                                                              \
@@ -222,13 +227,15 @@ typedef struct pace_result {
     double loss;    /* The weighted mean. NaN if the weight is 0. */
     double weight;  /* Of the whole batch. */
     bool discarded; /* The step does not stand: nothing is touched, and a state is loaded next. */
+    uint8_t reserved[7];
 } pace_result;
 #define PACE_RESULT_INIT                                                                           \
     {                                                                                              \
         .size = sizeof(pace_result)                                                                \
     }
 
-/* Waits for the next step. After PACE_END the state is the job's final one. */
+/* Waits for the next step. After PACE_END the state is the one at which the job finished or was
+ * stopped. */
 pace_status pace_next_step(pace_job *job, pace_step *step);
 
 /* Gives this worker's next slot: more come if a peer fails, and none while it is catching up.

@@ -25,6 +25,7 @@ def test_a_stopped_job_resumes_on_another_layout(lab, how):
         answer = lab.ask("stop", "--dir", lab.dir)
         assert (answer.returncode, lab.status()["state"]) == (0, "stopped")
         assert "the job has stopped at step" in answer.stdout
+        assert lab.status()["coordinator"]["pid"] is None
     run.wait()
     status = lab.status()
     assert status["state"] == "stopped"
@@ -182,3 +183,11 @@ def test_the_database_is_versioned(lab):
         assert record["checkpoints"][0]["id"]["state"]["step"] == 26
         database.execute("PRAGMA user_version = 2")
     assert "from a newer Paceline" in lab.run().wait(1).err
+
+
+def test_a_state_with_other_entries_is_refused_without_restarts(lab):
+    lab.run(epochs=1).wait()
+    lab.run(epochs=2, extra_state=1).wait(1)
+    status = lab.status()
+    assert "extra is in this worker's state, but not in the job's" in status["reason"]
+    assert status["nodes"][0]["workers"][0]["restarts"] == 0

@@ -1,11 +1,14 @@
 """Programs that fail or never load libpaceline, and what is left when a job is cut short."""
 
+import os
 import socket
+import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from checks import LONG
-from harness import COUNTER, PACELINE, nodes_of, wait_for, workers_of
+from harness import COUNTER, DEADLINE, PACELINE, nodes_of, wait_for, workers_of
 
 # Leaves a child in its own process group, and an orphan in a session of its own.
 WITH_DESCENDANTS = ["sh", "-c", 'sleep 600 & (setsid sleep 600 &); exec "$@"', "sh"]
@@ -170,3 +173,58 @@ def test_a_worker_that_ignores_sigterm_is_killed(lab):
     run.press_ctrl_c()
     run.wait()
     assert not lab.live_pids()
+
+
+def test_an_error_after_the_loop_fails_the_job_but_keeps_its_work(lab):
+    script = '"$0" || exit; [ $PACELINE_WORKER = n0.0 ] || { echo cannot export >&2; exit 3; }'
+    run = lab.run(nodes=2, program=["sh", "-c", script, COUNTER]).wait(1)
+    reason = "step 104 is done and saved, but then n1.0 exited with status 3: cannot export"
+    assert run.err.splitlines()[-1].endswith(reason)
+    status = lab.status()
+    assert (status["state"], status["reason"]) == ("failed", reason)
+    assert len(lab.take_finals()) == 2
+    lab.run().wait()
+    assert lab.take_finals()["n0.0"]["computed"] == 0
+
+
+def test_a_program_that_is_always_killed_is_given_up(lab):
+    run = lab.run(program=["sh", "-c", "kill -KILL $$"]).wait(1)
+    assert "10 times in a row before doing a step; check whether memory runs out" in run.err
+
+
+def test_a_finished_job_does_not_wait_for_a_restart(lab):
+    script = 'if [ -e "$TEST_DIR/crashed-$PACELINE_WORKER" ]; then exec sleep 600; fi; exec "$0"'
+    lab.run(nodes=2, program=["sh", "-c", script, COUNTER], crash="n1.0:3", **LONG).wait()
+    assert lab.status()["state"] == "finished"
+
+
+def test_a_workers_child_cannot_take_its_place(lab):
+    script = """
+        (until [ -e "$TEST_DIR/held-n0.0" ]; do sleep 0.01; done; "$0"; touch "$TEST_DIR/release") &
+        exec "$0"
+    """
+    run = lab.run(program=["sh", "-c", script, COUNTER], hold="n0.0:3").wait()
+    assert "this worker is already connected" in run.err
+    assert not lab.events("worker_died")
+    assert lab.take_finals()["n0.0"]["steps"] == 104
+
+
+def test_long_lines_of_several_workers_stay_whole(lab):
+    script = "import os\nfor _ in range(100): print(os.environ['PACELINE_WORKER'] * 20000)"
+    run = lab.run(nodes=2, workers=2, program=[sys.executable, "-c", script]).wait()
+    names = ["n0.0", "n0.1", "n1.0", "n1.1"]
+    assert Counter(run.out.splitlines()) == {name * 20000: 100 for name in names}
+
+
+def test_a_reader_that_has_stopped_does_not_deafen_run(lab):
+    unread, pipe = os.pipe()
+    script = 'head -c 1100000 /dev/zero; touch "$TEST_DIR/held-n0.0"; exec yes'
+    run = lab.run(program=["sh", "-c", script], streams={"stdout": pipe, "stderr": pipe})
+    lab.wait_held("n0.0")
+    run.press_ctrl_c()
+    lab.wait_event("job_stopped")
+    run.press_ctrl_c()
+    run.popen.wait(DEADLINE)
+    assert not lab.live_pids()
+    os.close(unread)
+    os.close(pipe)

@@ -51,6 +51,8 @@ static void describe(pace_job *job)
     steps.key = "steps";
     steps.data = &state.steps;
     pace_state_add(job, &steps, NULL);
+    if (setting("EXTRA_STATE", 0))
+        pace_state_add_tensor(job, "extra", PACE_I64, 0, NULL, &state.steps);
 }
 
 static void compute(pace_job *job, const pace_batch *batch)

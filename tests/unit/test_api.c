@@ -7,6 +7,7 @@
 #include "tests/unit/suites.h"
 
 static pace_job *job;
+static float weight_of_model;
 static pace_step step = PACE_STEP_INIT;
 static pace_batch batch = PACE_BATCH_INIT;
 static pace_result result = PACE_RESULT_INIT;
@@ -18,6 +19,8 @@ static void make_job(void)
                             .micro_batch = 2, .epochs = 2,  .in_order = true};
     unsetenv("PACELINE_BROKER");
     ck_assert_int_eq(pace_job_new(&options, &job), PACE_OK);
+    ck_assert_int_eq(pace_state_add_tensor(job, "weight", PACE_F32, 0, NULL, &weight_of_model),
+                     PACE_OK);
 }
 
 static void free_job(void)
@@ -27,8 +30,10 @@ static void free_job(void)
 
 static uint32_t segment(pace_role role, pace_dtype dtype, uint64_t length)
 {
+    static char name[] = "a";
     uint32_t id = 0;
-    ck_assert_int_eq(pace_segment_add(job, "s", role, dtype, 1, &length, &id), PACE_OK);
+    name[0]++;
+    ck_assert_int_eq(pace_segment_add(job, name, role, dtype, 1, &length, &id), PACE_OK);
     return id;
 }
 
@@ -142,6 +147,7 @@ START_TEST(the_loop_ends_after_its_epochs_or_a_stop)
     ck_assert_uint_eq(steps, _i == 1 ? 1 : 2);
     ck_assert_int_eq(pace_next_step(job, &step), PACE_END);
     ck_assert(pace_job_is_leader(job));
+    ck_assert(pace_job_is_finished(job) == (_i == 0));
 }
 END_TEST
 
@@ -218,6 +224,16 @@ START_TEST(a_misuse_is_named_and_is_final)
 }
 END_TEST
 
+START_TEST(a_job_needs_a_state_and_distinct_segments)
+{
+    pace_state_clear(job);
+    for (int i = 0; i <= _i; i++)
+        pace_segment_add(job, "twin", PACE_GRADIENT, PACE_F32, 0, NULL, NULL);
+    ck_assert_int_eq(pace_next_step(job, &step), PACE_INVALID);
+    assert_contains(pace_job_error(job), _i == 0 ? "has no state" : "already a segment twin");
+}
+END_TEST
+
 START_TEST(wrong_options_are_named)
 {
     static const struct {
@@ -278,6 +294,7 @@ void add_api_tests(TCase *tests)
     tcase_add_loop_test(tests, sparse_rows_add_up_and_come_back_sparse, 0, 2);
     tcase_add_loop_test(tests, the_loop_ends_after_its_epochs_or_a_stop, 0, 2);
     tcase_add_loop_test(tests, a_misuse_is_named_and_is_final, 0, 16);
+    tcase_add_loop_test(tests, a_job_needs_a_state_and_distinct_segments, 0, 2);
     tcase_add_test(tests, wrong_options_are_named);
     tcase_add_test(tests, structs_of_other_versions_work);
     tcase_add_test(tests, a_forked_child_cannot_use_the_job);
