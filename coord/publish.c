@@ -99,17 +99,18 @@ static void count_shares(const struct coord *coord, const struct holding *like, 
     }
 }
 
-static void pursue(struct coord *coord, const struct holding *holding)
+/* True while its manifests are being written. */
+static bool pursue(struct coord *coord, const struct holding *holding)
 {
     struct tally tally = {0};
     count_shares(coord, holding, &tally);
     if (tally.count < holding->id.shares)
-        return;
+        return false;
     if (tally.layouts_differ) {
         coord_conclude(coord, JOB_FAILED, false,
                        "the workers' states hold different tensors, so they cannot be saved; "
                        "describe the same state on every worker");
-        return;
+        return false;
     }
     struct checkpoint checkpoint = {holding->id.save, tally.files, tally.count};
     const struct node *asked = NULL;
@@ -122,18 +123,22 @@ static void pursue(struct coord *coord, const struct holding *holding)
     }
     if (asked == NULL)
         publish(coord, checkpoint);
+    return asked != NULL;
 }
 
 void publish_on_report(struct coord *coord, const struct node *node)
 {
     struct save_id last = {0};
+    bool sealing = false;
     /* The final plan rests on the newest checkpoint, which must stay the newest. */
     if (job_has_ended(coord->outcome) && coord->ends_with_state)
         return;
     EACH (holding, node->report, holdings) {
-        if (saves_equal(holding->id.save, last) || !is_candidate(coord, holding))
+        /* A plan's saves are sealed in order, since one that is overtaken is never published. */
+        if (saves_equal(holding->id.save, last) ||
+            (sealing && holding->id.save.attempt == last.attempt) || !is_candidate(coord, holding))
             continue;
         last = holding->id.save;
-        pursue(coord, holding);
+        sealing = pursue(coord, holding);
     }
 }

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from checks import LONG, assert_same_run
-from harness import GROWING, nodes_of, wait_for, workers_of
+from harness import GROWING, nodes_of, workers_of
 
 FOUR = ["n0.0", "n0.1", "n1.0", "n1.1"]
 
@@ -135,13 +135,20 @@ def test_random_kills_leave_the_same_bits(lab, kills):
     chance = random.Random(kills)
     lab.slow_down()
     run = lab.run("--checkpoint-every", 7, nodes=3, workers=2, **settings)
-    for _ in range(kills):
-        status = lab.wait_training(6, step=(lab.status() or {"step": 0})["step"] + 1)
+    victim = None
+
+    def processes(status):
         pids = [status["coordinator"]["pid"], *pids_of(status).values()]
-        pids += [node[key] for node in status["nodes"] for key in ("pid", "checkpoint_pid")]
-        victim = chance.choice([pid for pid in pids if pid in lab.live_pids()])
+        return pids + [node[key] for node in status["nodes"] for key in ("pid", "checkpoint_pid")]
+
+    def is_whole_again(status):
+        pids = set(processes(status))
+        return len(pids) == 13 and victim not in pids and pids <= lab.live_pids()
+
+    lab.wait_training(6)
+    for _ in range(kills):
+        victim = chance.choice(processes(lab.wait_status(is_whole_again, "every process")))
         lab.kill(victim)
-        wait_for(lambda pid=victim: pid not in lab.live_pids(), "it die")
     lab.speed_up()
     run.wait()
     assert_same_run(lab.take_finals(), reference, True)

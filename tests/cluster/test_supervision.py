@@ -69,20 +69,25 @@ def test_a_second_job_on_a_folder_in_use_is_refused(lab):
     first.wait()
 
 
+def fact_of(pid, name):
+    try:
+        return Path(f"/proc/{pid}/{name}").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return ""
+
+
 def sleepers(lab):
-    return {pid for pid in lab.live_pids() if Path(f"/proc/{pid}/comm").read_text() == "sleep\n"}
+    return {pid for pid in lab.live_pids() if fact_of(pid, "comm") == "sleep\n"}
 
 
-def inodes_of(pids, prefix):
-    found = set()
-    for pid in pids:
-        for path in Path(f"/proc/{pid}/fd").iterdir():
-            try:
-                if str(path.readlink()).startswith(prefix):
-                    found.add(path.stat().st_ino)
-            except FileNotFoundError:
-                continue
-    return found
+def is_free(port):
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+        return True
 
 
 class Footprint:
@@ -91,23 +96,16 @@ class Footprint:
     def __init__(self, lab, addresses):
         self.lab = lab
         self.ports = [int(address.rsplit(":", 1)[1]) for address in addresses]
+        assert not any(map(is_free, self.ports))
+        mappings = "".join(fact_of(pid, "maps") for pid in lab.live_pids())
         # A memfd has no name to leave behind: it is gone with the last process that holds it.
-        self.uses_memfds = bool(inodes_of(lab.live_pids(), "/memfd:paceline"))
-        self.named_memory = [
-            line
-            for pid in lab.live_pids()
-            for line in Path(f"/proc/{pid}/maps").read_text().splitlines()
-            if "/dev/shm/" in line or "/SYSV" in line
-        ]
+        self.uses_memfds = "/memfd:paceline" in mappings
+        assert "/dev/shm/" not in mappings
+        assert "/SYSV" not in mappings
 
     def assert_gone(self, but=()):
         assert self.lab.live_pids() == set(but)
-        assert not self.named_memory
-        for port in self.ports:
-            with socket.socket() as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind(("127.0.0.1", port))
-                probe.listen()
+        wait_for(lambda: all(map(is_free, self.ports)), "the ports close")
 
 
 @pytest.mark.parametrize("how", ["ctrl-c", "sigkill"])

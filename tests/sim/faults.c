@@ -103,6 +103,10 @@ void faults_strike(struct sim *sim)
         fault = KILL_WORKER;
     sim_trace(sim, "fault %d on %s.%u", fault, node->name, index);
     strike(sim, fault, node, &node->workers[index]);
+    if (sim->may_stop && chance_percent(chance, 25))
+        sim_after(sim, 0,
+                  (struct sim_event){
+                      .kind = SIM_COORD_EVENT, .life = &sim->coord_life, .coord.kind = COORD_STOP});
     sim->faults++;
     /* Faults come in bursts, so that some land inside the recovery from others. */
     sim_after(sim, chance_in(chance, 0, chance_percent(chance, 40) ? 40 : 2500),

@@ -64,8 +64,8 @@ static void be_born(struct life *life)
 static void on_event_logged(struct sim *sim, const struct event *event)
 {
     sim_trace(sim, "%s", event->text);
-    sim->coord_knows_end |= event->kind == EVENT_JOB_FINISHED;
-    if (event->kind == EVENT_JOB_FAILED || event->kind == EVENT_JOB_STOPPED ||
+    sim->coord_knows_end |= event->kind == EVENT_JOB_FINISHED || event->kind == EVENT_JOB_STOPPED;
+    if (event->kind == EVENT_JOB_FAILED || (event->kind == EVENT_JOB_STOPPED && !sim->may_stop) ||
         event->kind == EVENT_WORKER_REFUSED ||
         (event->kind == EVENT_STATE_LOST && !sim->may_lose_state))
         sim_fail(sim, "%s", event->text);

@@ -48,6 +48,8 @@ static void build_cluster(struct sim *sim)
     sim->calm_at_ms = chance_in(chance, 0, 30000);
     sim->loss_percent = chance_percent(chance, 50) ? chance_in(chance, 1, 10) : 0;
     sim->may_lose_state = chance_percent(chance, 60);
+    sim->may_stop = chance_percent(chance, 15);
+    sim->last_step = NEVER;
     sim->summer = summer_inline();
     EACH (node, sim, nodes) {
         uint32_t number = (uint32_t)(node - sim->nodes);
@@ -68,8 +70,11 @@ static void build_cluster(struct sim *sim)
 static bool has_finished(const struct sim *sim)
 {
     const struct record *record = sim->record == NULL ? NULL : &sim->record->record;
-    return record != NULL && record->checkpoints_count > 0 &&
-           record->checkpoints[record->checkpoints_count - 1].id.state.step == SIM_STEPS;
+    uint64_t last_step = sim->may_stop ? sim->last_step : SIM_STEPS;
+    /* A stop can find the job without any state. */
+    return last_step == NEVER ||
+           (record != NULL && record->checkpoints_count > 0 &&
+            record->checkpoints[record->checkpoints_count - 1].id.state.step == last_step);
 }
 
 static void tear_down(struct sim *sim)

@@ -37,7 +37,6 @@ struct sim_worker {
     float *ballast;
     bool computing;
     uint64_t link_life; /* The life that the broker has a link to, or 0. */
-    bool completed;
 };
 
 struct sim_node {
@@ -107,7 +106,8 @@ struct sim {
 
     uint64_t calm_at_ms; /* Faults end. */
     uint32_t loss_percent;
-    bool may_lose_state;
+    bool may_lose_state, may_stop;
+    uint64_t last_step; /* At which workers were told that the job is complete, or NEVER. */
     uint64_t faults;
     bool coord_knows_end, ended;
 };

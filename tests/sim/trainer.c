@@ -215,11 +215,13 @@ static void apply(const struct sim *sim, struct sim_worker *worker)
 static void on_end(struct sim *sim, struct sim_worker *worker)
 {
     /* A final state is out of reach only while the node with one of its shares is down. */
-    if (worker->loop.end->ending == END_COMPLETE)
-        check_model(sim, &worker->model, worker->ballast, SIM_STEPS);
-    else if (worker->loop.end->ending != END_WITHOUT_STATE)
+    if (worker->loop.end->ending == END_COMPLETE) {
+        if (sim->last_step == NEVER)
+            sim->last_step = worker->loop.progress.state.step;
+        check_model(sim, &worker->model, worker->ballast, sim->last_step);
+    } else if (worker->loop.end->ending != END_WITHOUT_STATE) {
         sim_fail(sim, "a worker was told: %s", worker->loop.end->reason);
-    worker->completed |= worker->loop.end->ending == END_COMPLETE;
+    }
     trainer_exit(sim, worker, EXIT_CLEAN);
 }
 
@@ -258,8 +260,7 @@ static void start(struct sim *sim, struct sim_worker *worker)
                                   .node = worker->node,
                                   .index = worker->index,
                                   .ballast = must_alloc(sim->shapes[BALLAST], sizeof(float)),
-                                  .computing = true,
-                                  .completed = worker->completed};
+                                  .computing = true};
     loop_init(&worker->loop, &sim->spec, false);
     describe(sim, &worker->state, &worker->model, worker->ballast);
     outbox_send(&worker->loop.outbox, TO_BROKER, 0,

@@ -9,7 +9,8 @@
 #include "tests/support/chance.h"
 
 #define SUITES(X)                                                                                  \
-    X(kernels) X(fold) X(exchange) X(codec) X(lineage) X(sampler) X(channel) X(manifest) X(api)
+    X(kernels)                                                                                     \
+    X(fold) X(exchange) X(broker) X(codec) X(lineage) X(sampler) X(channel) X(manifest) X(api)
 
 #define DECLARE_SUITE(name) void add_##name##_tests(TCase *tests);
 SUITES(DECLARE_SUITE)

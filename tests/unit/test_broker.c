@@ -1,0 +1,116 @@
+/* One broker with one follower, driven by hand. The other node of the plan has the slots. */
+#include "broker/broker.h"
+#include "common/must.h"
+#include "tests/unit/suites.h"
+
+enum { SELF_ID = 1, PEER_ID = 2, EPOCH = 9 };
+
+static struct outbox outbox;
+static struct broker *broker;
+static struct summer summer;
+static struct message *last_sent;
+static struct spec spec = {.samples = 10, .total_steps = 99, .batch_size = 1, .micro_batch = 1};
+static uint32_t plan_number;
+
+static void tell(enum broker_event_kind kind, struct message message)
+{
+    struct outbox wire = {0};
+    struct error error;
+    message.envelope = (struct envelope){EPOCH, PEER_ID, plan_number};
+    outbox_send(&wire, TO_PEER, 0, &message);
+    struct message *decoded = must(action_message(must(wire.actions), &error));
+    broker_step(broker, &(struct broker_event){kind, .now_ms = 1, .message = decoded});
+    broker_step(broker, &(struct broker_event){ON_TIME, .now_ms = 1});
+    message_unref(decoded);
+    outbox_clear(&wire);
+}
+
+/* The next message for the worker or the peer, which must be of this type. */
+static const struct message *expect(enum message_type type)
+{
+    struct error error;
+    message_unref(last_sent);
+    last_sent = NULL;
+    for (struct action *action; last_sent == NULL && (action = outbox_take(&outbox)) != NULL;
+         action_free(action))
+        if (action->kind == TO_WORKER || action->kind == TO_PEER)
+            last_sent = action_message(action, &error);
+    ck_assert_int_eq(last_sent == NULL ? MSG_COUNT : last_sent->type, type);
+    return last_sent;
+}
+
+static void change_plan(struct state_name base)
+{
+    struct state_name starts[] = {{0, 1}, {base.step + 1, ++plan_number}};
+    struct plan_node nodes[] = {
+        {"a", "", SELF_ID, .workers = &(struct plan_worker){.start = 1}, 1},
+        {"b", "", PEER_ID, true, true, &(struct plan_worker){.slots = {0, 1}}, 1}};
+    tell(ON_COORD_MESSAGE,
+         (struct message){MSG_GUIDE, .guide = {.freeze = plan_number,
+                                               .spec_digest = codec_digest(&spec_schema, &spec)}});
+    tell(ON_COORD_MESSAGE, (struct message){MSG_PLAN, .plan = {plan_number,
+                                                               base,
+                                                               {starts, 2},
+                                                               .stop_at = 99,
+                                                               .save_at = NEVER,
+                                                               .slots = 1,
+                                                               .nodes = nodes,
+                                                               .nodes_count = 2}});
+}
+
+/* Expects a fetch for `step`, and answers it with that state or result, or with a refusal. */
+static void answer_fetch(enum blob_kind kind, uint64_t step, enum piece_status status)
+{
+    const struct fetch *fetch = &expect(MSG_FETCH)->fetch;
+    ck_assert(fetch->kind == kind && fetch->share.save.state.step == step);
+    struct span data = {must(buffer_new_private(8)), 0, 8};
+    tell(ON_PEER_MESSAGE,
+         (struct message){MSG_PIECE, .data = data,
+                          .piece = {fetch->ticket, status, {step, 1}, {step - 1, 1}, 8}});
+    span_drop(&data);
+}
+
+static void join_at_step_10(void)
+{
+    summer = summer_inline();
+    broker = broker_new(&(struct broker_config){"a", "", SELF_ID, .workers = 1, .summer = &summer},
+                        &outbox);
+    tell(ON_WORKER_MESSAGE, (struct message){MSG_HELLO, .hello.spec = spec});
+    plan_number = 1;
+    change_plan((struct state_name){10, 1});
+    answer_fetch(BLOB_STATE, 10, PIECE_DATA);
+    ck_assert_uint_eq(expect(MSG_LOAD)->load.name.step, 10);
+    tell(ON_WORKER_MESSAGE, (struct message){MSG_PROGRESS, .progress.state = {10, 1}});
+}
+
+static void leave(void)
+{
+    expect(MSG_COUNT);
+    broker_free(broker);
+}
+
+START_TEST(a_gap_in_every_log_calls_for_a_newer_copy_not_the_old_one)
+{
+    change_plan((struct state_name){14, 1});
+    answer_fetch(BLOB_RESULT, 11, PIECE_DATA);
+    ck_assert_uint_eq(expect(MSG_RESULT)->result.name.step, 11);
+    answer_fetch(BLOB_RESULT, 12, PIECE_GONE);
+    answer_fetch(BLOB_STATE, 14, PIECE_DATA);
+    ck_assert_uint_eq(expect(MSG_LOAD)->load.name.step, 14);
+}
+END_TEST
+
+START_TEST(a_state_above_the_new_base_is_replaced)
+{
+    change_plan((struct state_name){9, 1});
+    answer_fetch(BLOB_STATE, 9, PIECE_DATA);
+    ck_assert_uint_eq(expect(MSG_LOAD)->load.name.step, 9);
+}
+END_TEST
+
+void add_broker_tests(TCase *tests)
+{
+    tcase_add_checked_fixture(tests, join_at_step_10, leave);
+    tcase_add_test(tests, a_gap_in_every_log_calls_for_a_newer_copy_not_the_old_one);
+    tcase_add_test(tests, a_state_above_the_new_base_is_replaced);
+}
