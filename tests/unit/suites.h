@@ -10,7 +10,8 @@
 
 #define SUITES(X)                                                                                  \
     X(kernels)                                                                                     \
-    X(fold) X(exchange) X(broker) X(codec) X(lineage) X(sampler) X(channel) X(manifest) X(api)
+    X(fold)                                                                                        \
+    X(exchange) X(broker) X(coord) X(codec) X(lineage) X(sampler) X(channel) X(manifest) X(api)
 
 #define DECLARE_SUITE(name) void add_##name##_tests(TCase *tests);
 SUITES(DECLARE_SUITE)

@@ -1,0 +1,126 @@
+/* The coordinator, driven by hand, with one node of one worker. It starts from a record in which
+ * plan 1 ran on that node and saved step 20. */
+#include "common/must.h"
+#include "coord/coord.h"
+#include "tests/unit/suites.h"
+
+enum { EPOCH = 9, NODE_ID = 1 << INCARNATION_START_BITS, SHARE_HASH = 5 };
+
+static const struct save_id saved = {EPOCH, 1, {20, 1}};
+static struct outbox outbox;
+static struct coord *coord;
+static struct message *stored, *plan;
+static uint32_t freeze, reports;
+static bool storing;
+
+static void keep(struct message **place, struct message *message)
+{
+    message_unref(*place);
+    *place = message_ref(message);
+}
+
+static void step(struct coord_event event)
+{
+    struct error error;
+    coord_step(coord, &event);
+    for (struct action *action; (action = outbox_take(&outbox)) != NULL; action_free(action)) {
+        struct message *message = must(action_message(action, &error));
+        if (message->type == MSG_RECORD)
+            keep(&stored, message);
+        if (message->type == MSG_PLAN)
+            keep(&plan, message);
+        if (message->type == MSG_GUIDE)
+            freeze = message->guide.freeze;
+        storing |= message->type == MSG_RECORD;
+        message_unref(message);
+    }
+}
+
+static void finish_storing(void)
+{
+    while (storing) {
+        storing = false;
+        step((struct coord_event){.kind = COORD_STORED});
+    }
+}
+
+/* The node answers the last freeze that it has heard of. */
+static void report(uint64_t holds_step, bool share_is_damaged)
+{
+    struct worker_report worker = {.start = 1, .admitted = true, .holds = {holds_step, 1}};
+    struct holding share = {{saved, 0, 1}, {.hash = SHARE_HASH}, .sealed = true, share_is_damaged};
+    struct outbox wire = {0};
+    struct error error;
+    outbox_send(&wire, TO_COORD, 0,
+                &(struct message){MSG_REPORT,
+                                  .report = {++reports, "a", .frozen = freeze, .plan = 1,
+                                             .workers = &worker, 1, .scanned = true, &share, 1},
+                                  .envelope = {EPOCH, NODE_ID}});
+    struct message *message = must(action_message(must(wire.actions), &error));
+    step((struct coord_event){COORD_MESSAGE, .message = message});
+    message_unref(message);
+    outbox_clear(&wire);
+}
+
+/* The coordinator before this one drew the number 2, and died before it chose a base. */
+static void restart(void)
+{
+    struct record record = {
+        .epoch = EPOCH,
+        .plan = 2,
+        .lineage = {(struct state_name[]){{0, 1}, {1, 1}}, 2},
+        .spec = {.samples = 10, .total_steps = 99, .batch_size = 1, .micro_batch = 1},
+        &(struct checkpoint){saved, &(struct share_file){.hash = SHARE_HASH}, 1},
+        1,
+        &(struct member){"a", NODE_ID, true},
+        1};
+    coord = coord_new(&(struct coord_config){{.min_nodes = 1, .keep = 3}, &record}, &outbox, 0);
+    step((struct coord_event){.kind = COORD_TIME});
+}
+
+static void leave(void)
+{
+    coord_free(coord);
+}
+
+START_TEST(a_restart_changes_the_plan_and_tells_only_what_is_stored)
+{
+    ck_assert(stored->record.plan == 3 && freeze == 0);
+    finish_storing();
+    ck_assert_uint_eq(freeze, 3);
+    report(25, false);
+    ck_assert_ptr_null(plan);
+    finish_storing();
+    ck_assert(plan->plan.number == 3 && names_equal(plan->plan.base, (struct state_name){25, 1}));
+    ck_assert_uint_eq(plan->plan.source.holders_count, 0);
+}
+END_TEST
+
+START_TEST(a_stale_worker_does_not_beat_a_newer_checkpoint)
+{
+    finish_storing();
+    report(15, false);
+    finish_storing();
+    ck_assert(names_equal(plan->plan.base, saved.state) &&
+              saves_equal(plan->plan.source.id, saved));
+}
+END_TEST
+
+START_TEST(the_record_of_a_lower_base_withdraws_the_checkpoints_above_it)
+{
+    finish_storing();
+    report(15, true);
+    ck_assert_uint_eq(lineage_at(&stored->record.lineage, 16).plan, 3);
+    ck_assert_uint_eq(stored->record.checkpoints_count, 0);
+    finish_storing();
+    ck_assert_uint_eq(plan->plan.base.step, 15);
+}
+END_TEST
+
+void add_coord_tests(TCase *tests)
+{
+    tcase_add_checked_fixture(tests, restart, leave);
+    tcase_add_test(tests, a_restart_changes_the_plan_and_tells_only_what_is_stored);
+    tcase_add_test(tests, a_stale_worker_does_not_beat_a_newer_checkpoint);
+    tcase_add_test(tests, the_record_of_a_lower_base_withdraws_the_checkpoints_above_it);
+}
