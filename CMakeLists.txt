@@ -55,7 +55,7 @@ paceline_part(pace_daemon common FILES address folder json lines must net proces
   USES pace_common PkgConfig::ZMQ PkgConfig::JANSSON Threads::Threads)
 paceline_part(pace_worker worker FILES contribution loop sampler solo state uplink USES pace_common)
 paceline_part(pace_broker broker
-  FILES broker catch_up children collective donor exchange exchange_pump keeper links log node relay
+  FILES broker catch_up children collective donor exchange exchange_pump keeper links lobby log node relay
         report roster saves steps threads transfer
   USES pace_daemon)
 paceline_part(pace_coord coord

@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <poll.h>
 #include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -12,6 +11,7 @@
 #include <utlist.h>
 
 #include "broker/keeper.h"
+#include "broker/lobby.h"
 #include "broker/threads.h"
 #include "common/channel.h"
 #include "common/clock.h"
@@ -19,8 +19,6 @@
 #include "common/must.h"
 
 enum {
-    /* Connections that have not yet said who they are, beyond those of our own workers. */
-    SPARE_CALLERS = 8,
     SERVICE_FAREWELL_MS = 10000,
     KEEPER_FAREWELL_MS = 12000,
 };
@@ -37,10 +35,7 @@ struct child {
 struct children {
     const struct node_options *options;
     struct event_sink sink;
-    char socket_name[40];
-    int listener;
-    struct channel **callers;
-    uint32_t callers_count, next_caller;
+    struct lobby lobby;
     struct child *workers;
     uint32_t workers_count;
     pid_t service_pid;
@@ -58,23 +53,13 @@ struct children *children_new(const struct node_options *options, struct event_s
                               struct error *error)
 {
     struct children *children = must_alloc(1, sizeof *children);
-    struct sockaddr_un address;
     children->options = options;
     children->sink = sink;
-    children->callers_count = options->workers * LINK_ROLES + SPARE_CALLERS;
-    children->callers = must_alloc(children->callers_count, sizeof(struct channel *));
     for (uint32_t i = 0; i < options->workers; i++)
         APPEND(children, workers)->fd = -1;
-    snprintf(children->socket_name, sizeof children->socket_name, "paceline-%016" PRIx64,
-             random_id());
-    socklen_t length = channel_address(children->socket_name, &address);
     prctl(PR_SET_CHILD_SUBREAPER, 1);
-    children->listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (children->listener >= 0 &&
-        bind(children->listener, (struct sockaddr *)&address, length) == 0 &&
-        listen(children->listener, (int)children->callers_count) == 0)
+    if (lobby_open(&children->lobby, options->workers, error))
         return children;
-    error_set(error, "cannot make a socket for the workers: %s", strerror(errno));
     children_free(children);
     return NULL;
 }
@@ -104,11 +89,7 @@ void children_free(struct children *children)
     wait_for_exit(children->service_pid, now + SERVICE_FAREWELL_MS);
     end_descendants();
     channel_free(children->service);
-    EACH (caller, children, callers)
-        channel_free(*caller);
-    if (children->listener >= 0)
-        close(children->listener);
-    free(children->callers);
+    lobby_close(&children->lobby);
     free(children->workers);
     free(children);
 }
@@ -146,7 +127,7 @@ static void start_worker(struct children *children, uint32_t index, bool exact)
     strings_add(&arguments, "%s.%u", options->name, index);
     strings_add(&arguments, "%s/" LOGS_FOLDER "/%s.%u.log", options->dir, options->name, index);
     strings_add_all(&arguments, options->program);
-    strings_add(&variables, ENV_BROKER "=%s", children->socket_name);
+    strings_add(&variables, ENV_BROKER "=%s", children->lobby.name);
     strings_add(&variables, ENV_TOKEN "=%" PRIx64, child->token);
     strings_add(&variables, ENV_WORKER "=%s.%u", options->name, index);
     /* The number of threads changes the bits, so in exact mode it must not follow the layout. */
@@ -223,7 +204,7 @@ void children_flush(struct children *children, bool eager)
 
 size_t children_max_poll_items(const struct children *children)
 {
-    return 2 + children->callers_count + (size_t)children->workers_count * (1 + LINK_ROLES);
+    return 2 + children->lobby.callers_count + (size_t)children->workers_count * (1 + LINK_ROLES);
 }
 
 static size_t add_channel(zmq_pollitem_t *item, const struct channel *channel)
@@ -240,9 +221,9 @@ size_t children_poll_items(struct children *children, zmq_pollitem_t *items, boo
 {
     size_t count = 0;
     *pending = children->service_is_new || children->service_failed;
-    items[count++] = (zmq_pollitem_t){.fd = children->listener, .events = ZMQ_POLLIN};
+    items[count++] = (zmq_pollitem_t){.fd = children->lobby.listener, .events = ZMQ_POLLIN};
     count += add_channel(&items[count], children->service);
-    EACH (caller, children, callers)
+    EACH (caller, &children->lobby, callers)
         count += add_channel(&items[count], *caller);
     EACH (child, children, workers) {
         *pending |= child->start_error != 0 || child->broken[LINK_JOB] || child->broken[LINK_GROUP];
@@ -397,65 +378,25 @@ static bool is_connected(const struct channel *link)
     return link != NULL && poll(&(struct pollfd){channel_fd(link), POLLRDHUP, 0}, 1, 0) == 0;
 }
 
-/* A worker's own children inherit its token. */
-static void turn_away(struct children *children, struct channel *caller)
-{
-    struct outbox outbox = {0};
-    outbox_send(
-        &outbox, TO_WORKER, 0,
-        &(struct message){
-            MSG_END, .end = {END_REFUSED, .reason = "this worker is already connected, from this "
-                                                    "process or its parent; unset " ENV_BROKER
-                                                    " to run a second program alone"}});
-    if (channel_send(caller, must(outbox.actions), &children->error))
-        channel_flush(caller, false, &children->error);
-    outbox_clear(&outbox);
-}
-
 /* A caller becomes a worker's link when it says hello with that worker's token. */
-static void read_caller(struct children *children, struct channel **caller)
+static void read_caller(struct children *children, struct channel **place)
 {
     struct message *messages = NULL;
-    enum channel_state state = channel_receive(*caller, &messages, &children->error);
-    if (state == CHANNEL_OPEN && messages == NULL)
+    struct channel *caller = lobby_hear(place, &messages);
+    if (caller == NULL)
         return;
-    if (state == CHANNEL_BROKEN)
-        say("%s turned a worker away: %s", children->options->name, children->error.text);
-    struct child *child = NULL;
-    if (state == CHANNEL_OPEN && messages->type == MSG_HELLO)
-        child = child_with_token(children, messages->hello.token);
-    if (child != NULL && is_connected(child->links[messages->hello.role])) {
-        turn_away(children, *caller);
-        child = NULL;
-    }
-    if (child != NULL) {
-        enum link_role role = messages->hello.role;
-        close_link(children, child, role);
-        child->links[role] = *caller;
-        emit_all(children, &messages, link_event(children, child, role, ON_WORKER_MESSAGE));
-    } else {
+    struct child *child = child_with_token(children, messages->hello.token);
+    enum link_role role = messages->hello.role;
+    /* A worker's own children inherit its token. */
+    if (child == NULL || is_connected(child->links[role])) {
+        lobby_turn_away(caller, "this worker is already connected, or has ended; unset " ENV_BROKER
+                                " to run a second program alone");
         messages_clear(&messages);
-        channel_free(*caller);
-    }
-    *caller = NULL;
-}
-
-/* An abstract socket has no permissions, so the caller's user is checked here. */
-static void accept_caller(struct children *children)
-{
-    struct ucred peer;
-    socklen_t size = sizeof peer;
-    int fd = accept4(children->listener, NULL, NULL, SOCK_CLOEXEC);
-    if (fd < 0)
-        return;
-    if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
-        (peer.uid != geteuid() && geteuid() != 0)) {
-        close(fd);
         return;
     }
-    struct channel **place = &children->callers[children->next_caller++ % children->callers_count];
-    channel_free(*place);
-    *place = must(channel_new(fd));
+    close_link(children, child, role);
+    child->links[role] = caller;
+    emit_all(children, &messages, link_event(children, child, role, ON_WORKER_MESSAGE));
 }
 
 static void handle_service(struct children *children, struct readiness ready)
@@ -486,9 +427,9 @@ void children_handle(struct children *children, const zmq_pollitem_t *items, siz
     EACH (child, children, workers)
         handle_worker(children, child, ready);
     handle_service(children, ready);
-    EACH (caller, children, callers)
+    EACH (caller, &children->lobby, callers)
         if (*caller != NULL && is_readable(ready, channel_fd(*caller)))
             read_caller(children, caller);
-    if (is_readable(ready, children->listener))
-        accept_caller(children);
+    if (is_readable(ready, children->lobby.listener))
+        lobby_accept(&children->lobby);
 }
