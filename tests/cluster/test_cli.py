@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 from checks import LONG
-from harness import BUILD, COUNTER, DEADLINE, PACELINE, wait_for, workers_of
+from harness import BUILD, COUNTER, DEADLINE, PACELINE, ROOT, wait_for, workers_of
 
 COMMANDS = ["run", "coord", "node", "status", "events", "logs", "stop"]
 
@@ -133,7 +133,7 @@ def test_the_library_exports_only_its_header_and_needs_no_zeromq():
         return subprocess.run(words, capture_output=True, text=True, check=True).stdout
 
     library = BUILD / "libpaceline.so"
-    header = (BUILD.parents[1] / "worker/paceline.h").read_text()
+    header = (ROOT / "worker/paceline.h").read_text()
     declared = set(re.findall(r"^[a-z].*\b(pace_\w+)\(", header, re.MULTILINE))
     assert set(re.findall(r" T (\w+)", output("nm", "-D", library))) == declared
     used = set(re.findall(r" U (\w+)", output("nm", "-D", library)))

@@ -2,7 +2,7 @@
 
 import pytest
 from checks import SAMPLES, STEPS_PER_EPOCH, assert_same_run
-from harness import workers_of
+from harness import BUILD, COUNTER, ROOT, workers_of
 
 
 @pytest.mark.parametrize("exact", [False, True])
@@ -74,3 +74,25 @@ def test_a_stalled_job_says_whom_it_waits_for(lab):
     assert status["reason"] == "step 7 is waiting for n1.0"
     lab.release()
     run.wait()
+
+
+def test_a_wait_can_be_interrupted_and_repeated(lab):
+    script = """
+        until [ $PACELINE_WORKER = n0.0 ] || [ -e "$TEST_DIR/interrupted-n0.0" ]
+        do sleep 0.01; done
+        exec "$0"
+    """
+    reference = lab.alone()
+    lab.run(workers=2, program=["sh", "-c", script, COUNTER], interrupt="n0.0:0").wait()
+    assert (lab.folder / "interrupted-n0.0").exists()
+    assert_same_run(lab.take_finals(), reference, False, ["n0.0", "n0.1"])
+
+
+def test_the_manuals_program_compiles_and_learns(lab):
+    source, program = lab.folder / "line.c", lab.folder / "line"
+    source.write_text((ROOT / "docs/c-api.md").read_text().split("```c\n")[1].split("```")[0])
+    flags = [f"-I{ROOT}/worker", f"-L{BUILD}", "-lpaceline", f"-Wl,-rpath,{BUILD}"]
+    flags += ["-fsanitize=address,undefined"] if BUILD.name == "sanitize" else []
+    lab.start("cc", "-std=c11", "-Wall", "-Werror", source, "-o", program, *flags).wait()
+    assert lab.start(program).wait().out == "y = 3.00 x + 1.00\n"
+    assert lab.run(nodes=2, program=[program]).wait().out == "y = 3.00 x + 1.00\n"

@@ -151,6 +151,15 @@ static void misbehave(uint64_t step)
         exit(0);
 }
 
+/* The job cannot start before this worker's peer has, and the test holds that one back. */
+static void interrupt_first_wait(pace_job *job)
+{
+    pace_step step = PACE_STEP_INIT;
+    pace_job_interrupt(job);
+    if (pace_next_step(job, &step) == PACE_AGAIN)
+        first_time("interrupted");
+}
+
 int main(void)
 {
     pace_options options = PACE_OPTIONS_INIT;
@@ -174,6 +183,8 @@ int main(void)
     uint64_t computed = 0;
     pace_job_new(&options, &job);
     describe(job);
+    if (cue("INTERRUPT", 0))
+        interrupt_first_wait(job);
     while ((status = pace_next_step(job, &step)) == PACE_OK) {
         for (bool first = true; pace_next_batch(job, &batch) == PACE_OK; first = false) {
             compute(job, &batch);
