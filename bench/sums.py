@@ -71,7 +71,7 @@ def compare(build: Path, processes: int, across: bool, sizes: list[int], runs: i
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser = argparse.ArgumentParser(prog="scripts/bench sums", description=__doc__)
     parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--processes", type=int, nargs="+", default=[2, 4], metavar="N")
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, metavar="BYTES")
