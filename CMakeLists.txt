@@ -86,9 +86,10 @@ target_include_directories(paceline INTERFACE ${PROJECT_SOURCE_DIR}/worker)
 set_target_properties(paceline PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
   PUBLIC_HEADER worker/paceline.h)
 
-add_executable(paceline_cli cli/client.c cli/cluster.c cli/describe.c cli/display.c cli/history.c
-  cli/main.c cli/options.c cli/outlet.c cli/run.c cli/status.c)
-target_link_libraries(paceline_cli PRIVATE pace_broker pace_coord pace_checkpoint)
+paceline_part(pace_cli cli FILES client cluster describe display history options outlet run status
+  USES pace_broker pace_coord pace_checkpoint)
+add_executable(paceline_cli cli/main.c)
+target_link_libraries(paceline_cli PRIVATE pace_cli)
 set_target_properties(paceline_cli PROPERTIES OUTPUT_NAME paceline)
 
 include(GNUInstallDirs)

@@ -96,7 +96,7 @@ struct service {
     bool sealing;
     struct save_id decided; /* The last save that was due, and whether it was skipped. */
     bool skipping;
-    uint32_t failed_save;
+    uint32_t failed_save, failed_read, skipped_save; /* The last plan under which each happened. */
     struct save_id pruned_for;
     struct open_share *open_shares;
 };

@@ -256,6 +256,18 @@ static void take_chunk(struct group *group, struct exchange *exchange,
         take_sum(exchange, index, message->data);
 }
 
+static void keep_early(struct exchange *exchange, struct message *message)
+{
+    const struct message *kept;
+    DL_FOREACH (exchange->early, kept)
+        if (kept->type == message->type && kept->envelope.sender == message->envelope.sender &&
+            kept->part.index == message->part.index &&
+            kept->part.slots.begin == message->part.slots.begin)
+            return;
+    message_ref(message);
+    DL_APPEND(exchange->early, message);
+}
+
 void group_receive(struct group *group, struct message *message)
 {
     struct seat *from = find_seat(group, message->envelope.sender);
@@ -273,8 +285,7 @@ void group_receive(struct group *group, struct message *message)
     if (exchange == NULL)
         return;
     if (exchange->chunks == NULL && group->table.lanes == NULL) {
-        message_ref(message);
-        DL_APPEND(exchange->early, message);
+        keep_early(exchange, message);
     } else if (exchange->chunks != NULL || give_shape(group, exchange, &group->table)) {
         take_chunk(group, exchange, message);
     }

@@ -58,6 +58,7 @@ static struct worker_report describe(const struct broker *broker, const struct w
         .awaited =
             planned != NULL && (current ? trainee->delivered : 0) < cover_length(planned->slots),
         .holds = trainee->ended ? (struct state_name){0} : trainee->holds,
+        .applied = trainee->progress.state,
         .step = worker->process.step,
         .error = worker->process.error,
         .late_error = worker->process.late_error,
@@ -107,6 +108,7 @@ void report_send(struct broker *broker)
                    .draining = broker->draining,
                    .exiting = broker->exited,
                    .failed_save = broker->service.failed_save,
+                   .skipped_save = broker->service.skipped_save,
                    .notes = broker->notes,
                    .notes_count = broker->notes_count},
     };

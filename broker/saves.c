@@ -50,11 +50,11 @@ static bool decide_to_skip(struct broker *broker, struct save_id id)
         return busy;
     if (saves_equal(id, service->decided))
         return service->skipping;
-    if (busy && !service->skipping)
-        report_note(broker, EVENT_CHECKPOINT_PROBLEM, NULL,
-                    "%s skips checkpoints from step %" PRIu64
-                    " until its disk has caught up; save less often",
-                    broker->config.name, id.state.step);
+    /* A new plan saves its base again, which says nothing of the disk. */
+    if (busy && service->pid != 0 && id.state.step > broker->plan->base.step) {
+        service->skipped_save = broker->plan->number;
+        report_soon(broker);
+    }
     service->decided = id;
     return service->skipping = busy;
 }
@@ -157,10 +157,12 @@ static void on_receipt(struct broker *broker, const struct message *message)
     }
     if (!text_is_set(receipt->error))
         return;
-    if (message->type == MSG_SHARE || service->failed_save != broker->plan->number)
+    /* Reads and saves are tried again and again, which is said once in each plan. */
+    uint32_t *failed = message->type == MSG_SHARE ? &service->failed_read : &service->failed_save;
+    if (*failed != broker->plan->number)
         note_problem(broker, receipt->error);
-    if (message->type != MSG_SHARE)
-        lose_save(broker);
+    *failed = broker->plan->number;
+    report_soon(broker);
 }
 
 static void on_message(struct broker *broker, struct message *message)

@@ -60,6 +60,7 @@ void transfer_receive(struct transfer *transfer, const struct message *message, 
     if (piece->status == PIECE_LATER) {
         transfer->pause_ms = (uint32_t)min_u64(2 * transfer->pause_ms + 1, LONGEST_PAUSE_MS);
         transfer->retry_at_ms = now_ms + transfer->pause_ms;
+        transfer->give_up_at_ms = now_ms + GIVE_UP_MS;
     }
     if (piece->status != PIECE_DATA || (!begun && !take_first(transfer, piece, pool)) ||
         !names_equal(piece->name, transfer->first.name) ||

@@ -39,18 +39,18 @@ struct manifest {
 bool manifest_write(struct disk *disk, const char *folder, const struct seal *seal,
                     const struct tree *state, uint64_t image_size, struct error *error);
 
+/* Only wrong contents are damage. A file that cannot be read now may be sound, and is kept. */
+enum reading { READ_SOUND, READ_DAMAGED, READ_FAILED };
+
 /* Reads and checks an untrusted manifest, into `arena`. */
-bool manifest_read(struct disk *disk, const char *folder, struct manifest *manifest,
-                   struct arena *arena, struct error *error);
+enum reading manifest_read(struct disk *disk, const char *folder, struct manifest *manifest,
+                           struct arena *arena, struct error *error);
 
 bool share_write(struct disk *disk, const char *folder, struct share_id id,
                  const struct snapshot *snapshot, struct share_file *file, struct error *error);
 
-enum share_reading { SHARE_READ, SHARE_DAMAGED, SHARE_NO_MEMORY };
-
 /* Checks a share against the manifest, and gives it as a snapshot buffer with a reference. */
-enum share_reading share_read(struct disk *disk, const char *folder,
-                              const struct manifest *manifest, uint32_t share, struct pool *pool,
-                              struct span *out, struct error *error);
+enum reading share_read(struct disk *disk, const char *folder, const struct manifest *manifest,
+                        uint32_t share, struct pool *pool, struct span *out, struct error *error);
 
 #endif

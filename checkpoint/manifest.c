@@ -107,19 +107,23 @@ static bool parse(const char *text, size_t size, struct manifest *manifest, stru
     return ok;
 }
 
-bool manifest_read(struct disk *disk, const char *folder, struct manifest *manifest,
-                   struct arena *arena, struct error *error)
+enum reading manifest_read(struct disk *disk, const char *folder, struct manifest *manifest,
+                           struct arena *arena, struct error *error)
 {
     struct path path = path_format("%s/" MANIFEST_FILE, folder);
     uint64_t size;
     if (!disk->size(disk, path.text, &size, error))
-        return false;
-    if (size > MAX_MANIFEST)
-        return FAIL(error, "%s is too large to be a manifest", path.text);
+        return READ_FAILED;
+    if (size > MAX_MANIFEST) {
+        error_set(error, "%s is too large to be a manifest", path.text);
+        return READ_DAMAGED;
+    }
     char *text = must_alloc(size, 1);
-    bool ok = disk->read(disk, path.text, 0, text, size, error) &&
-              (parse(text, size, manifest, arena, error) ||
-               FAIL(error, "%s is damaged: %s", path.text, error->text));
+    enum reading reading = READ_FAILED;
+    if (disk->read(disk, path.text, 0, text, size, error))
+        reading = parse(text, size, manifest, arena, error) ? READ_SOUND : READ_DAMAGED;
+    if (reading == READ_DAMAGED)
+        error_set(error, "%s is damaged: %s", path.text, error->text);
     free(text);
-    return ok;
+    return reading;
 }

@@ -71,9 +71,8 @@ bool share_write(struct disk *disk, const char *folder, struct share_id id,
     return ok;
 }
 
-enum share_reading share_read(struct disk *disk, const char *folder,
-                              const struct manifest *manifest, uint32_t share, struct pool *pool,
-                              struct span *out, struct error *error)
+enum reading share_read(struct disk *disk, const char *folder, const struct manifest *manifest,
+                        uint32_t share, struct pool *pool, struct span *out, struct error *error)
 {
     const struct manifest_share *about = &manifest->shares[share];
     struct path path = path_format("%s/%s", folder, about->file);
@@ -81,22 +80,24 @@ enum share_reading share_read(struct disk *disk, const char *folder,
     uint64_t head_size = about->size - (about->end - about->begin);
     uint64_t size;
     if (!disk->size(disk, path.text, &size, error))
-        return SHARE_DAMAGED;
+        return READ_FAILED;
     if (size != about->size || head_size > MAX_HEADER + sizeof size) {
         error_set(error, "%s is damaged: it has %" PRIu64 " bytes, not %" PRIu64, path.text, size,
                   about->size);
-        return SHARE_DAMAGED;
+        return READ_DAMAGED;
     }
     if (!snapshot_create(&snapshot, pool, out, error))
-        return SHARE_NO_MEMORY;
+        return READ_FAILED;
     const struct iovec parts[] = {{must_alloc(head_size, 1), head_size},
                                   {span_bytes(snapshot.bytes), snapshot.bytes.size}};
-    bool ok = disk->read(disk, path.text, 0, parts[0].iov_base, head_size, error) &&
-              disk->read(disk, path.text, head_size, parts[1].iov_base, parts[1].iov_len, error) &&
-              (hash_parts(parts, COUNT_OF(parts)) == about->hash ||
-               FAIL(error, "%s is damaged: its checksum is wrong", path.text));
+    enum reading reading = READ_FAILED;
+    if (disk->read(disk, path.text, 0, parts[0].iov_base, head_size, error) &&
+        disk->read(disk, path.text, head_size, parts[1].iov_base, parts[1].iov_len, error))
+        reading = hash_parts(parts, COUNT_OF(parts)) == about->hash ? READ_SOUND : READ_DAMAGED;
+    if (reading == READ_DAMAGED)
+        error_set(error, "%s is damaged: its checksum is wrong", path.text);
     free(parts[0].iov_base);
-    if (!ok)
+    if (reading != READ_SOUND)
         span_drop(out);
-    return ok ? SHARE_READ : SHARE_DAMAGED;
+    return reading;
 }

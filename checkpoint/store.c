@@ -8,8 +8,9 @@
 #include "common/folder.h"
 #include "common/must.h"
 
-/* Saves that never complete are pruned by the next that does. Until then, this many are kept. */
-enum { MAX_UNSEALED = 128 };
+/* Saves that never complete are pruned by the next that does. Until then, this many are kept,
+ * and this many of one step. */
+enum { MAX_UNSEALED = 128, MAX_ATTEMPTS = 2 };
 
 /* One checkpoint's folder. */
 struct save {
@@ -82,14 +83,16 @@ static void scan_save(struct store *store, struct save *save)
     bool listed = store->disk->list(store->disk, save->folder, &names, &error);
     EACH (name, &names, items)
         sealed |= strcmp(*name, MANIFEST_FILE) == 0;
-    bool sound = sealed && manifest_read(store->disk, save->folder, &manifest, arena, &error) &&
+    enum reading reading =
+        sealed ? manifest_read(store->disk, save->folder, &manifest, arena, &error) : READ_FAILED;
+    bool sound = reading == READ_SOUND &&
                  (saves_equal(manifest.id, save->id) ||
                   FAIL(&error, "%s holds the manifest of another checkpoint", save->folder));
     if (!listed || (sealed && !sound))
         tell_problem(store, &error);
     EACH (name, &names, items) {
         struct holding holding = {.id.save = save->id, .sealed = true, .damaged = true};
-        if (!sealed || !share_file_parse(*name, &holding.id))
+        if (reading == READ_FAILED || !share_file_parse(*name, &holding.id))
             continue;
         if (sound && holding.id.shares == manifest.shares_count) {
             const struct manifest_share *share = &manifest.shares[holding.id.share];
@@ -193,15 +196,16 @@ static struct save *find_unsealed(const struct store *store, struct save_id id)
     return NULL;
 }
 
-static void limit_unsealed(struct store *store)
+/* Makes room for another unsealed save of `step`, or of any step if that is NEVER. */
+static void limit_unsealed(struct store *store, uint64_t step, unsigned most)
 {
     struct save *oldest = NULL;
     struct save *save;
     unsigned count = 0;
     DL_FOREACH (store->saves, save)
-        if (save->arena != NULL && count++ == 0)
+        if (save->arena != NULL && (step == NEVER || save->id.state.step == step) && count++ == 0)
             oldest = save;
-    if (oldest != NULL && count >= MAX_UNSEALED)
+    if (oldest != NULL && count >= most)
         remove_save(store, oldest);
 }
 
@@ -219,7 +223,8 @@ static bool write_share(struct store *store, const struct message *request, stru
         return FAIL(error, "a worker copied another share than the one asked of it");
     struct save *save = find_unsealed(store, id.save);
     if (save == NULL) {
-        limit_unsealed(store);
+        limit_unsealed(store, id.save.state.step, MAX_ATTEMPTS);
+        limit_unsealed(store, NEVER, MAX_UNSEALED);
         save = add_save(store, store->own_folder, id.save);
         save->tree = snapshot.tree;
         save->image_size = snapshot.image_size;
@@ -266,13 +271,15 @@ static bool read_share(struct store *store, struct share_id id, struct arena *ar
         EACH (holding, save, holdings) {
             if (!shares_equal(holding->id, id) || holding->damaged)
                 continue;
-            enum share_reading reading = SHARE_DAMAGED;
-            if (manifest_read(store->disk, save->folder, &manifest, arena, error) &&
-                id.share < manifest.shares_count)
-                reading = share_read(store->disk, save->folder, &manifest, id.share, store->pool,
-                                     out, error);
-            holding->damaged = reading == SHARE_DAMAGED;
-            if (reading == SHARE_READ)
+            enum reading reading =
+                manifest_read(store->disk, save->folder, &manifest, arena, error);
+            if (reading == READ_SOUND)
+                reading = id.share >= manifest.shares_count
+                              ? READ_DAMAGED
+                              : share_read(store->disk, save->folder, &manifest, id.share,
+                                           store->pool, out, error);
+            holding->damaged = reading == READ_DAMAGED;
+            if (reading == READ_SOUND)
                 return true;
         }
     }

@@ -63,15 +63,15 @@ SCHEMA(note, PLAIN(number), ENUM(kind, event_kind_names), PLAIN(worker), PLAIN(t
 #define SELF struct worker_report
 SCHEMA(worker_report, PLAIN(start), PLAIN(pid), PLAIN(restarts), ENUM(state, worker_state_names),
        PLAIN(gone), PLAIN(admitted), PLAIN(ready), PLAIN(awaited), STRUCT(holds, state_name),
-       PLAIN(step), PLAIN(error), PLAIN(late_error), PLAIN(wants_group), PLAIN(generation),
-       PLAIN(left_group), PLAIN(submitted));
+       STRUCT(applied, state_name), PLAIN(step), PLAIN(error), PLAIN(late_error),
+       PLAIN(wants_group), PLAIN(generation), PLAIN(left_group), PLAIN(submitted));
 #undef SELF
 #define SELF struct report
 SCHEMA(report, PLAIN(number), PLAIN(name), PLAIN(address), PLAIN(pid), PLAIN(checkpoint_pid),
        PLAIN(frozen), PLAIN(plan), ENUM(outcome, job_state_names), PLAIN(reason), PLAIN(head),
        STRUCT(progress, progress), PLAIN(wants_stop), PLAIN(draining), PLAIN(exiting),
        LIST(workers, worker_report), LIST(log, state_name), PLAIN(scanned), LIST(holdings, holding),
-       PLAIN(failed_save), LIST(notes, note));
+       PLAIN(failed_save), PLAIN(skipped_save), LIST(notes, note));
 #undef SELF
 #define SELF struct guide
 SCHEMA(guide, PLAIN(answers), PLAIN(freeze), HEX(spec_digest), PLAIN(notes_taken),

@@ -124,6 +124,7 @@ struct worker_report {
     bool ready;              /* It has caught up, or never will unless the job waits for it. */
     bool awaited;            /* The node is waiting for its contribution. */
     struct state_name holds; /* Its state, once it has applied what it has been given. */
+    struct state_name applied;
     uint64_t step;
     const char *error;      /* The first that was its own. */
     const char *late_error; /* Its own, after it had been given the final state. */
@@ -151,7 +152,8 @@ struct report {
     bool scanned; /* The holdings are known. */
     struct holding *holdings;
     uint32_t holdings_count;
-    uint32_t failed_save; /* The last plan under which a share of its own was lost. */
+    uint32_t failed_save;  /* The last plan under which a share of its own was lost. */
+    uint32_t skipped_save; /* And the last under which its disk was too busy for one. */
     struct note *notes;
     uint32_t notes_count;
 };

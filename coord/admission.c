@@ -123,7 +123,7 @@ static void end_if_deserted(struct coord *coord)
         bool may_return =
             node->state == NODE_DOWN && coord->now_ms < node->heard_at_ms + LONG_DEADLINE_MS;
         EACH (worker, node->report, workers) {
-            if (!worker->gone && (node->state == NODE_UP || may_return))
+            if (!worker->gone && (node_is_member(node) || may_return))
                 return;
             any |= node->state == NODE_UP;
             any_dead |= node->state == NODE_UP && worker->state == WORKER_DEAD;

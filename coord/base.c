@@ -153,15 +153,17 @@ static bool choose_while_running(struct coord *coord, struct base *base)
     if (awaits_holder(coord, base->name))
         return false;
     weigh_drains(coord, base);
-    if (coord->stopping && base->name.plan == 0) {
+    const struct checkpoint *newest = publish_newest(coord);
+    if (coord->stopping &&
+        (base->name.plan == 0 || (newest != NULL && newest->id.state.step > base->name.step))) {
         coord_conclude(coord, JOB_STOPPED, false, NULL);
         return true;
     }
     if (!weigh_checkpoints(coord, base))
         return false;
     /* The last coordinator may have died between publishing the final state and saying so. */
-    if (base->checkpoint == NULL && publish_newest(coord) != NULL &&
-        publish_newest(coord)->id.state.step >= coord->record.spec.total_steps)
+    if (base->checkpoint == NULL && newest != NULL &&
+        newest->id.state.step >= coord->record.spec.total_steps)
         coord_conclude(coord, JOB_FINISHED, true, NULL);
     return true;
 }

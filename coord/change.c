@@ -107,7 +107,7 @@ static bool save_is_due(struct coord *coord)
         coord->save_wanted = coord->options.checkpoint_interval_ms > 0 &&
                              coord->head > (newest == NULL ? 0 : newest->id.state.step) &&
                              coord_is_due(coord, coord->save_due_ms);
-        return coord->save_wanted;
+        return coord->save_wanted || coord->save_every != plan->save_every;
     }
     bool failed = false;
     EACH (node, coord, nodes)
@@ -120,15 +120,6 @@ static bool save_is_due(struct coord *coord)
     return coord_is_due(coord, coord->retry_save_ms);
 }
 
-static bool someone_holds(const struct coord *coord, struct state_name name)
-{
-    EACH (node, coord, nodes)
-        EACH (worker, node->report, workers)
-            if (node_is_member(node) && names_equal(worker->holds, name))
-                return true;
-    return false;
-}
-
 /* The job is over when the state at which it stops is published. If that state came from the
  * checkpoint, it must have been read first, or damage would pass for success. */
 static void conclude_if_saved(struct coord *coord)
@@ -136,7 +127,7 @@ static void conclude_if_saved(struct coord *coord)
     const struct plan *plan = &coord->current.plan;
     const struct checkpoint *newest = publish_newest(coord);
     if (plan->shares == 0 || newest == NULL || newest->id.state.step != plan->stop_at ||
-        (saves_equal(newest->id, plan->source.id) && !someone_holds(coord, plan->base)))
+        (saves_equal(newest->id, plan->source.id) && !members_have_applied(coord, plan->base)))
         return;
     if (plan->stop_at == coord->record.spec.total_steps)
         coord_conclude(coord, JOB_FINISHED, true, NULL);

@@ -15,6 +15,7 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
     const struct record *record = config->record;
     struct coord *coord = must_alloc(1, sizeof *coord);
     coord->options = config->job;
+    coord->save_every = config->job.checkpoint_every;
     coord->pid = config->pid;
     coord->outbox = outbox;
     coord->now_ms = now_ms;

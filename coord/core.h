@@ -82,6 +82,8 @@ struct coord {
 
     uint64_t save_due_ms, retry_save_ms, retry_pause_ms;
     bool save_wanted;
+    uint64_t save_every; /* A multiple of the option, while the disks cannot keep up with that. */
+    uint32_t saves_in_time; /* Since it last changed. */
 
     uint64_t head, head_moved_ms;
     struct progress progress;
@@ -111,6 +113,7 @@ void members_guide(struct coord *coord, const struct node *node);
 void members_advance(struct coord *coord, uint64_t last_step_ms);
 struct node *members_find(const struct coord *coord, uint64_t incarnation);
 uint32_t members_up(const struct coord *coord);
+bool members_have_applied(const struct coord *coord, struct state_name name); /* Any worker. */
 
 static inline bool node_is_up(const struct node *node)
 {

@@ -24,6 +24,15 @@ uint32_t members_up(const struct coord *coord)
     return count;
 }
 
+bool members_have_applied(const struct coord *coord, struct state_name name)
+{
+    EACH (node, coord, nodes)
+        EACH (worker, node->report, workers)
+            if (node_is_member(node) && names_equal(worker->applied, name))
+                return true;
+    return false;
+}
+
 static struct node *find_by_name(const struct coord *coord, const char *name)
 {
     EACH (node, coord, nodes)

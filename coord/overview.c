@@ -68,9 +68,12 @@ static void fill_rates(const struct coord *coord, struct status *status)
 
 static void explain_stall(const struct coord *coord, struct error *reason)
 {
-    if (coord->head >= coord->current.plan.stop_at) {
-        error_set(reason, "saving the state of step %" PRIu64 "; see `paceline events` if it lasts",
-                  coord->head);
+    const struct plan *plan = &coord->current.plan;
+    bool loaded = plan->source.holders_count == 0 || coord->head > plan->base.step ||
+                  members_have_applied(coord, plan->base);
+    if (!loaded || coord->head >= plan->stop_at) {
+        error_set(reason, "%s the state of step %" PRIu64 "; see `paceline events` if it lasts",
+                  loaded ? "saving" : "loading", coord->head);
         return;
     }
     error_set(reason,

@@ -158,7 +158,7 @@ static void fill_steps(struct coord *coord, struct base base, struct candidates 
         plan->base = (struct state_name){0, plan->number};
     }
     plan->stop_at = choose_stop(coord, base);
-    plan->save_every = coord->options.checkpoint_every;
+    plan->save_every = coord->save_every;
     if (coord->save_wanted)
         plan->save_at = base.name.step;
     if (!spec_table(&coord->record.spec, &plan->table))

@@ -6,6 +6,9 @@
 #include "common/must.h"
 #include "coord/core.h"
 
+/* After this many checkpoints without a skip, saves are tried twice as often again. */
+enum { SAVES_BEFORE_SPEEDING_UP = 4 };
+
 const struct checkpoint *publish_newest(const struct coord *coord)
 {
     const struct record *record = &coord->record;
@@ -56,6 +59,11 @@ static void publish(struct coord *coord, struct checkpoint checkpoint)
     }
     coord_revise(coord);
     coord->save_due_ms = coord->now_ms + coord->options.checkpoint_interval_ms;
+    if (coord->save_every > coord->options.checkpoint_every &&
+        ++coord->saves_in_time == SAVES_BEFORE_SPEEDING_UP) {
+        coord->save_every /= 2;
+        coord->saves_in_time = 0;
+    }
     if (!again)
         coord_event(coord, EVENT_CHECKPOINT, NULL, NULL, "saved a checkpoint at step %" PRIu64,
                     step);
@@ -126,10 +134,26 @@ static bool pursue(struct coord *coord, const struct holding *holding)
     return asked != NULL;
 }
 
+/* Nodes that each skipped by themselves might never all write their shares of one step. */
+static void slow_down_for(struct coord *coord, const struct node *node)
+{
+    const struct plan *plan = &coord->current.plan;
+    if (plan->save_every == 0 || plan->save_every != coord->save_every ||
+        node->report->skipped_save != plan->number || coord->save_every > MAX_BYTES)
+        return;
+    coord->save_every *= 2;
+    coord->saves_in_time = 0;
+    coord_event(coord, EVENT_CHECKPOINT_PROBLEM, node->name, NULL,
+                "the disk of %s cannot keep up, so checkpoints are skipped: for now one is saved "
+                "every %" PRIu64 " steps",
+                node->name, coord->save_every);
+}
+
 void publish_on_report(struct coord *coord, const struct node *node)
 {
     struct save_id last = {0};
     bool sealing = false;
+    slow_down_for(coord, node);
     /* The final plan rests on the newest checkpoint, which must stay the newest. */
     if (job_has_ended(coord->outcome) && coord->ends_with_state)
         return;

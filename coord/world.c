@@ -86,7 +86,7 @@ bool world_needs_change(const struct coord *coord)
     struct error text;
     return first_impossible(coord, world, &text) < world->limit ||
            (is_settled(coord) && everyone_asks(coord)) ||
-           (!may_form(coord, &text) && !text_is_set(world->refusal));
+           may_form(coord, &text) == text_is_set(world->refusal);
 }
 
 static const char *keep_text(struct arena *arena, const struct error *text)

@@ -16,3 +16,8 @@ foreach(program counter growing summer)
   # Their own arithmetic is not under test, and sanitizers would triple the run time.
   target_compile_options(test-${program} PRIVATE -O3 -fno-sanitize=all)
 endforeach()
+
+# The paceline program, with some of its own calls passing through tripwires.
+add_executable(test-paceline ../cli/main.c programs/tripwires.c programs/script.c)
+target_link_libraries(test-paceline PRIVATE pace_cli)
+target_link_options(test-paceline PRIVATE LINKER:--wrap=net_send,--wrap=disk_publish)

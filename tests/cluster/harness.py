@@ -12,6 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("TEST_BUILD", ROOT / "build/release")).resolve()
 PACELINE = BUILD / "paceline"
+TRIPWIRED = BUILD / "test-paceline"
 COUNTER = BUILD / "test-counter"
 GROWING = BUILD / "test-growing"
 SUMMER = BUILD / "test-summer"
@@ -76,6 +77,7 @@ class Lab:
         self.dir = folder / "job"
         self.mark = uuid.uuid4().hex
         self.processes = []
+        self.paceline = PACELINE
 
     def environment(self, settings):
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PACELINE_")}
@@ -98,11 +100,11 @@ class Lab:
     def run(self, *flags, nodes=1, workers=1, program=(COUNTER,), **settings):
         layout = ["--nodes", nodes, "--workers-per-node", workers]
         return self.start(
-            PACELINE, "run", "--dir", self.dir, *layout, *flags, "--", *program, **settings
+            self.paceline, "run", "--dir", self.dir, *layout, *flags, "--", *program, **settings
         )
 
     def coord(self, *flags, listen="127.0.0.1:0"):
-        process = self.start(PACELINE, "coord", "--dir", self.dir, "--listen", listen, *flags)
+        process = self.start(self.paceline, "coord", "--dir", self.dir, "--listen", listen, *flags)
         wait_for(lambda: "listening on" in process.err, "the coordinator listen")
         process.address = process.err.split("listening on ")[1].split()[0]
         return process
@@ -110,7 +112,7 @@ class Lab:
     def node(self, address, name, workers=1, program=(COUNTER,), folder=None, **settings):
         flags = ["--coord", address, "--name", name, "--dir", self.folder / (folder or name)]
         return self.start(
-            PACELINE, "node", *flags, "--workers", workers, "--", *program, **settings
+            self.paceline, "node", *flags, "--workers", workers, "--", *program, **settings
         )
 
     def ask(self, *words, **settings):

@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 from checks import LONG, STEPS_PER_EPOCH, assert_same_run, files_of, read_checkpoint, saved_steps
-from harness import wait_for
+from harness import TRIPWIRED, wait_for
 
 
 @pytest.mark.parametrize("how", ["ctrl-c", "sigterm", "stop"])
@@ -191,3 +191,41 @@ def test_a_state_with_other_entries_is_refused_without_restarts(lab):
     status = lab.status()
     assert "extra is in this worker's state, but not in the job's" in status["reason"]
     assert status["nodes"][0]["workers"][0]["restarts"] == 0
+
+
+@pytest.mark.parametrize("name", ["share-00001-of-00002.safetensors", "manifest.json"])
+def test_a_file_that_cannot_be_read_is_not_taken_for_damaged(lab, name):
+    reference = lab.alone(epochs=3, PACELINE_EXACT=1)
+    lab.run("--exact", "--checkpoint-every", 30, nodes=2, epochs=2).wait()
+    path = files_of(lab.dir, 52, name)[0]
+    hidden = path.rename(lab.folder / "hidden")
+    path.symlink_to(path)
+    run = lab.run("--exact", nodes=2, epochs=3)
+    wait_for(lambda: "Too many levels of symbolic links" in run.err, "the problem")
+    lab.wait_status(lambda s: "step 52" in (s["reason"] or ""), "the job wait for it")
+    run.press_ctrl_c()
+    run.wait()
+    hidden.replace(path)
+    assert "checkpoint of step 52 " in lab.run("--exact", nodes=2, epochs=3).wait().err
+    assert_same_run(lab.take_finals(), reference, True)
+
+
+def test_slow_disks_still_complete_checkpoints(lab):
+    lab.paceline = TRIPWIRED
+    lab.slow_down()
+    run = lab.run("--checkpoint-every", 1, nodes=2, slow_disk_ms=100, **LONG)
+    slowed = lab.wait_event("checkpoint_problem")
+    assert "cannot keep up" in slowed["text"]
+    lab.wait_status(lambda s: s["checkpoint"]["step"] > slowed["step"], "a later checkpoint")
+    lab.kill(run.pid)
+
+
+def test_a_final_save_that_keeps_failing_does_not_fill_the_other_disks(lab):
+    blocker = lab.dir / "nodes/n1/checkpoints"
+    blocker.parent.mkdir(parents=True)
+    blocker.touch()
+    run = lab.run(nodes=2, epochs=1)
+    lab.wait_event("plan", count=5)
+    assert len(list((lab.dir / "nodes/n0/checkpoints").iterdir())) <= 2
+    blocker.unlink()
+    run.wait()

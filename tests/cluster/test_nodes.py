@@ -4,7 +4,7 @@ import json
 import signal
 
 from checks import LONG, assert_same_run
-from harness import COUNTER, PACELINE, wait_for, workers_of
+from harness import COUNTER, PACELINE, nodes_of, wait_for, workers_of
 
 
 def test_a_node_waits_for_its_coordinator_and_outlives_it(lab):
@@ -115,3 +115,14 @@ def test_a_port_in_use_is_named(lab):
     address = lab.coord().address
     second = lab.start(PACELINE, "coord", "--dir", lab.folder / "second", "--listen", address)
     assert f"cannot listen on {address}: Address already in use" in second.wait(1).err
+
+
+def test_a_node_saves_before_it_leaves_when_the_other_workers_have_left(lab):
+    lab.slow_down()
+    run = lab.run(nodes=2, exit="n0.0:5", **LONG)
+    lab.wait_event("worker_left")
+    status = lab.wait_training(1, step=8)
+    lab.kill(nodes_of(status)["n1"]["pid"], signal.SIGTERM)
+    run.wait()
+    status = lab.status()
+    assert status["checkpoint"]["step"] == status["step"] >= 8

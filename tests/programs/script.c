@@ -53,11 +53,21 @@ bool first_time(const char *name)
     return fd >= 0;
 }
 
+bool setting_is(const char *name, const char *value)
+{
+    return strcmp(variable("TEST_", name, ""), value) == 0;
+}
+
+void await_file(const char *name)
+{
+    while (access(path_of(name, false).bytes, F_OK) != 0)
+        usleep(2000);
+}
+
 void hold_on_cue(uint64_t number)
 {
     if (cue("HOLD", number) && first_time("held"))
-        while (access(path_of("release", false).bytes, F_OK) != 0)
-            usleep(2000);
+        await_file("release");
 }
 
 void dawdle(void)

@@ -15,6 +15,12 @@ bool cue(const char *name, uint64_t number);
 /* Makes the file NAME-WORKER. False if an earlier start of this worker has made it. */
 bool first_time(const char *name);
 
+/* Whether TEST_NAME is `value`. */
+bool setting_is(const char *name, const char *value);
+
+/* Waits for the file NAME. */
+void await_file(const char *name);
+
 /* On the cue HOLD, once: makes held-WORKER and waits for the file "release". */
 void hold_on_cue(uint64_t number);
 

@@ -127,7 +127,7 @@ static bool read_share(struct sim *sim, struct share_id id, struct incoming *inc
     struct error error;
     EACH (node, sim, nodes)
         if (share.buffer == NULL &&
-            manifest_read(&node->disk.disk, folder.text, &manifest, arena, &error))
+            manifest_read(&node->disk.disk, folder.text, &manifest, arena, &error) == READ_SOUND)
             share_read(&node->disk.disk, folder.text, &manifest, id.share, &pool, &share, &error);
     bool ok =
         share.buffer != NULL && incoming_add(incoming, share, id.share + 1 == id.shares, &error);

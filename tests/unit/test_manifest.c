@@ -71,10 +71,10 @@ static bool load(struct disk *disk, struct state *state)
     struct incoming incoming = {0};
     struct pool pool = {0};
     struct manifest manifest;
-    bool ok = manifest_read(disk, "save", &manifest, arena, &error);
+    bool ok = manifest_read(disk, "save", &manifest, arena, &error) == READ_SOUND;
     for (uint32_t i = 0; ok && i < manifest.shares_count; i++) {
         struct span whole = {0};
-        ok = share_read(disk, "save", &manifest, i, &pool, &whole, &error) == SHARE_READ &&
+        ok = share_read(disk, "save", &manifest, i, &pool, &whole, &error) == READ_SOUND &&
              incoming_add(&incoming, whole, i + 1 == manifest.shares_count, &error);
         span_drop(&whole);
     }

@@ -1,0 +1,56 @@
+/* Linked into a copy of the paceline program, whose calls the linker sends through here.
+ *
+ * TEST_POINT names a point of the protocol. The first process to come to it in or after step
+ * TEST_POINT_STEP makes the file "reached-solo", and stays there until the file "proceed" exists.
+ */
+#include <string.h>
+#include <unistd.h>
+
+#include "checkpoint/disk.h"
+#include "common/must.h"
+#include "common/net.h"
+#include "script.h"
+
+/* NOLINTBEGIN(*-reserved-identifier,cert-dcl*,readability-identifier-naming): the linker's names.
+ */
+__typeof__(net_send) __real_net_send, __wrap_net_send;
+__typeof__(disk_publish) __real_disk_publish, __wrap_disk_publish;
+
+static void pass(const char *point, bool here)
+{
+    if (here && setting_is("POINT", point) && first_time("reached"))
+        await_file("proceed");
+}
+
+static void pass_points(const struct message *message)
+{
+    uint64_t step = setting("POINT_STEP", 0);
+    bool part = message->type == MSG_PART && message->part.sequence >= step;
+    /* Two nodes own the chunks in turn, so the peer has had an earlier one of this step. */
+    pass("mid-chunk", part && message->part.index >= 2);
+    pass("last-step", part);
+    pass("mid-recovery", message->type == MSG_REPORT && message->report.head >= step &&
+                             message->report.frozen > message->report.plan);
+    pass("mid-transfer", message->type == MSG_PIECE && message->piece.name.step >= step &&
+                             message->piece.offset > 0);
+}
+
+void __wrap_net_send(struct net_socket *socket, const struct action *action)
+{
+    struct error error;
+    struct message *message = must(action_message(action, &error));
+    pass_points(message);
+    message_unref(message);
+    /* A message starts with an array, whose first item is the version. */
+    action->bytes.data[1] = (uint8_t)setting("WIRE_VERSION", WIRE_VERSION);
+    __real_net_send(socket, action);
+}
+
+bool __wrap_disk_publish(struct disk *disk, const char *folder, const char *name,
+                         const struct iovec *parts, size_t count, struct error *error)
+{
+    usleep((useconds_t)setting("SLOW_DISK_MS", 0) * 1000);
+    pass("mid-save", strcmp(name, "manifest.json") == 0);
+    return __real_disk_publish(disk, folder, name, parts, count, error);
+}
+/* NOLINTEND(*-reserved-identifier,cert-dcl*,readability-identifier-naming) */
