@@ -48,19 +48,19 @@ endfunction()
 
 # What may run in a user's process: no ZeroMQ, no exit, no output.
 paceline_part(pace_common common
-  FILES buffer channel clock codec control dtype error fold kernels lineage message outbox pool
-        record rows schema snapshot spec status text
+  FILES buffer channel clock codec control dtype error fold kernels lineage map message outbox
+        pool record rows sampler schema snapshot spec status text
   USES PkgConfig::MSGPACK PkgConfig::XXHASH m)
 paceline_part(pace_daemon common FILES address folder json lines must net process
   USES pace_common PkgConfig::ZMQ PkgConfig::JANSSON Threads::Threads)
-paceline_part(pace_worker worker FILES contribution loop sampler solo state uplink USES pace_common)
+paceline_part(pace_worker worker FILES contribution loop loop_map solo state uplink USES pace_common)
 paceline_part(pace_broker broker
-  FILES broker catch_up children collective donor exchange exchange_pump keeper links lobby log node relay
-        report roster saves steps threads transfer
+  FILES attendance broker catch_up children collective donor exchange exchange_pump feed
+        keeper links lobby log machine maps node relay report roster saves steps threads transfer
   USES pace_daemon)
 paceline_part(pace_coord coord
-  FILES admission base change coord database members overview planner publish scribe server story
-        world
+  FILES admission base blame change coord database drift maps members overview patience planner
+        publish routes scribe server story world
   USES pace_daemon PkgConfig::SQLITE)
 paceline_part(pace_checkpoint checkpoint FILES disk manifest names service share store
   USES pace_daemon)
@@ -79,14 +79,16 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   paceline_kernels(avx512 -mavx512f -mavx512bw -mavx512vl -mf16c -mprefer-vector-width=512)
 endif()
 
-add_library(paceline SHARED worker/group.c worker/job.c worker/job_state.c worker/job_steps.c)
+add_library(paceline SHARED worker/group.c worker/job.c worker/job_map.c worker/job_state.c
+  worker/job_steps.c)
 target_link_libraries(paceline PRIVATE pace_worker)
 target_link_options(paceline PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 target_include_directories(paceline INTERFACE ${PROJECT_SOURCE_DIR}/worker)
 set_target_properties(paceline PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
   PUBLIC_HEADER worker/paceline.h)
 
-paceline_part(pace_cli cli FILES client cluster describe display history options outlet run status
+paceline_part(pace_cli cli
+  FILES chaos client cluster describe display drain history options outlet run status
   USES pace_broker pace_coord pace_checkpoint)
 add_executable(paceline_cli cli/main.c)
 target_link_libraries(paceline_cli PRIVATE pace_cli)

@@ -35,8 +35,8 @@ struct broker *broker_new(const struct broker_config *config, struct outbox *out
     broker->name_taken_since_ms = NEVER;
     broker->heard_at_ms = NEVER;
     for (uint32_t i = 0; i < config->workers; i++)
-        *APPEND(broker, workers) =
-            (struct worker){.name = must_format("%s.%u", config->name, i), .index = i};
+        *APPEND(broker, workers) = (struct worker){
+            .name = must_format("%s.%u", config->name, i), .index = i, .bench.step = NEVER};
     return broker;
 }
 
@@ -44,6 +44,7 @@ void broker_free(struct broker *broker)
 {
     EACH (worker, broker, workers) {
         message_unref(worker->trainee.hello);
+        maps_forget(worker);
         free(worker->process.error);
         free(worker->process.late_error);
         free(worker->name);
@@ -65,9 +66,9 @@ void broker_free(struct broker *broker)
     free(broker);
 }
 
-bool broker_is_exact(const struct broker *broker)
+uint32_t broker_threads(const struct broker *broker)
 {
-    return broker->guide->exact;
+    return broker->guide->threads;
 }
 
 bool broker_is_due(struct broker *broker, uint64_t at_ms)
@@ -80,6 +81,12 @@ bool broker_is_due(struct broker *broker, uint64_t at_ms)
 bool broker_is_frozen(const struct broker *broker)
 {
     return broker->frozen > broker->plan->number;
+}
+
+bool broker_is_excluded(const struct broker *broker)
+{
+    const struct plan_node *node = plan_find_node(broker->plan, broker->config.incarnation);
+    return node != NULL && node->excluded;
 }
 
 void broker_fail(struct broker *broker, const char *reason)
@@ -131,14 +138,18 @@ static void keep_for_newer_plan(struct broker *broker, struct message *message)
 static void on_peer_message(struct broker *broker, struct message *message)
 {
     const struct envelope *envelope = &message->envelope;
-    if (envelope->epoch != broker->links.self.epoch || envelope->plan < broker->plan->number)
+    struct link *link = links_find(&broker->links, envelope->sender);
+    if (envelope->epoch != broker->links.self.epoch)
         return;
+    if (link != NULL) {
+        link->heard = true;
+        link->heard_at_ms = broker->now_ms;
+    }
     if (envelope->plan > broker->plan->number) {
         keep_for_newer_plan(broker, message);
         return;
     }
-    struct link *link = links_find(&broker->links, envelope->sender);
-    if (link == NULL)
+    if (link == NULL || envelope->plan < broker->plan->number)
         return;
     if (link_receive(link, message)) {
         if (broker->steps != NULL)
@@ -177,7 +188,7 @@ static void on_plan(struct broker *broker, struct message *message)
     if (plan->number != broker->frozen || !broker_is_frozen(broker) || !plan_is_valid(plan) ||
         self == NULL || self->workers_count != broker->workers_count)
         return;
-    links_follow(&broker->links, plan);
+    links_follow(&broker->links, plan, broker->now_ms);
     message_unref(broker->plan_message);
     broker->plan_message = message_ref(message);
     broker->plan = plan;
@@ -195,6 +206,20 @@ static void on_plan(struct broker *broker, struct message *message)
         on_peer_message(broker, first);
         message_unref(first);
     }
+}
+
+static void on_drain(struct broker *broker)
+{
+    bool nothing_to_hand_on =
+        broker->draining || broker->plan->base.plan == 0 || job_has_ended(broker->plan->outcome);
+    broker->leave_at_ms =
+        min_u64(broker->leave_at_ms, nothing_to_hand_on ? 0 : broker->now_ms + DRAIN_MS);
+    if (!nothing_to_hand_on)
+        outbox_do(broker->outbox, DO_SAY, 0,
+                  "leaving once its work has been handed on, or in a minute; a second signal does "
+                  "not wait");
+    broker->draining = true;
+    report_soon(broker);
 }
 
 static void on_name_taken(struct broker *broker)
@@ -221,6 +246,8 @@ static void on_guide(struct broker *broker, struct message *message)
     report_forget_notes(broker, guide->notes_taken);
     if (guide->freeze > broker->frozen)
         freeze(broker, guide->freeze);
+    if (guide->drain && !broker->draining)
+        on_drain(broker);
     if (guide->dismissed)
         broker->leave_at_ms = 0;
 }
@@ -234,8 +261,13 @@ static void on_coord_message(struct broker *broker, struct message *message)
                     "the coordinator now runs another job; start this node again to join it");
         return;
     }
+    /* The coordinator does not count on a node that has said that it cannot hear. */
+    if (message->type == MSG_PROBE || broker->now_ms - broker->heard_at_ms >= SILENCE_MS)
+        report_soon(broker);
     broker->heard_at_ms = broker->now_ms;
     broker->said_waiting = false;
+    if (message->type == MSG_MAP_ANSWER)
+        maps_on_answer(broker, message);
     if (message->type == MSG_GUIDE)
         on_guide(broker, message);
     if (message->type == MSG_PLAN)
@@ -260,20 +292,6 @@ static void on_worker_event(struct broker *broker, const struct broker_event *ev
         worker->process.pid = event->pid;
         report_soon(broker);
     }
-}
-
-static void on_drain(struct broker *broker)
-{
-    bool nothing_to_hand_on =
-        broker->draining || broker->plan->base.plan == 0 || job_has_ended(broker->plan->outcome);
-    broker->leave_at_ms =
-        min_u64(broker->leave_at_ms, nothing_to_hand_on ? 0 : broker->now_ms + DRAIN_MS);
-    if (!nothing_to_hand_on)
-        outbox_do(broker->outbox, DO_SAY, 0,
-                  "leaving once its work has been handed on, or in a minute; a second signal does "
-                  "not wait");
-    broker->draining = true;
-    report_soon(broker);
 }
 
 static void watch_coordinator(struct broker *broker)
@@ -334,10 +352,23 @@ static void advance(struct broker *broker)
         report_send(broker);
 }
 
+/* If we were frozen ourselves, the silence of workers and peers was ours. */
+static void discount_absence(struct broker *broker, uint64_t now_ms)
+{
+    uint64_t absence_ms = now_ms - broker->now_ms;
+    if (absence_ms < 2 * (uint64_t)HEARTBEAT_MS)
+        return;
+    EACH (worker, broker, workers)
+        worker->trainee.timesheet.quiet_since_ms += absence_ms;
+    EACH (link, &broker->links, items)
+        link->heard_at_ms += absence_ms;
+}
+
 uint64_t broker_step(struct broker *broker, const struct broker_event *event)
 {
     if (broker->exited)
         return NEVER;
+    discount_absence(broker, event->now_ms);
     broker->now_ms = event->now_ms;
     broker->wake_at_ms = NEVER;
     switch (event->kind) {

@@ -13,6 +13,7 @@ struct broker_config {
     uint32_t workers;
     bool shared_memory; /* False where no other process maps its buffers. */
     struct summer *summer;
+    uint64_t memory; /* That the node may use, or 0 if that is unknown. */
 };
 
 enum broker_event_kind {
@@ -57,7 +58,7 @@ void broker_free(struct broker *broker);
 /* Returns the time by which it wants the next event. */
 uint64_t broker_step(struct broker *broker, const struct broker_event *event);
 
-/* Whether the job is in exact mode. It is known before any worker is started. */
-bool broker_is_exact(const struct broker *broker);
+/* The threads that each worker must have, or 0 for any. Known before any worker is started. */
+uint32_t broker_threads(const struct broker *broker);
 
 #endif

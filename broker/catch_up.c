@@ -17,6 +17,8 @@ void catch_up_on_piece(struct broker *broker, const struct message *message)
 {
     struct transfer *transfers[] = {&broker->catch_up.result.transfer,
                                     &broker->catch_up.state.transfer};
+    if (message->piece.ticket == broker->catch_up.state.transfer.fetch.ticket)
+        broker->catch_up.unanswered_since_ms = 0;
     for (size_t i = 0; i < COUNT_OF(transfers); i++) {
         transfer_receive(transfers[i], message, &broker->results, broker->now_ms);
         if (transfers[i]->state == TRANSFER_FAILED)
@@ -64,7 +66,7 @@ static bool ask_around(struct broker *broker, struct search *search, struct fetc
         return true;
     for (; search->refusals < plan->nodes_count; search->refusals++, search->turn++) {
         const struct plan_node *node = &plan->nodes[search->turn % plan->nodes_count];
-        if (node->incarnation != broker->config.incarnation &&
+        if (node->incarnation != broker->config.incarnation && !node->excluded &&
             (fetch.kind == BLOB_RESULT ? node->workers_count > 0 : node->has_state)) {
             start(broker, search, node->incarnation, fetch);
             return true;
@@ -76,7 +78,8 @@ static bool ask_around(struct broker *broker, struct search *search, struct fetc
 
 static bool lacks_next_result(const struct broker *broker, const struct trainee *trainee)
 {
-    return trainee->admitted && !trainee->ended && trainee->holds.plan != 0 &&
+    return trainee_is_active(trainee) && !trainee->away && trainee->holds.plan != 0 &&
+           trainee->holds.step < trainee->progress.state.step + RESULT_WINDOW &&
            trainee->holds.step < broker->head &&
            log_find(&broker->log, trainee->holds.step + 1) == NULL;
 }
@@ -121,6 +124,8 @@ static struct span obtain_share(struct broker *broker, struct share_id id, uint6
         transfer_reset(transfer);
         return share;
     }
+    if (broker->catch_up.unanswered_since_ms == 0)
+        broker->catch_up.unanswered_since_ms = broker->now_ms;
     if (search->refusals > 0)
         pause_search(broker, search);
     else if (may_start(broker, search))
@@ -156,7 +161,7 @@ static void seek_state(struct broker *broker)
     struct search *search = &broker->catch_up.state;
     uint64_t from = NEVER;
     EACH (worker, broker, workers)
-        if (steps_needs_state(worker))
+        if (trainee_awaits_state(&worker->trainee))
             from = min_u64(from, worker->trainee.needs_from);
     if (from != NEVER && plan->source.holders_count > 0 && broker->head == plan->base.step) {
         load_checkpoint(broker);
@@ -184,7 +189,7 @@ static void count_refusal(struct search *search)
 void catch_up_advance(struct broker *broker)
 {
     struct search *searches[] = {&broker->catch_up.result, &broker->catch_up.state};
-    if (broker_is_frozen(broker) || broker->plan->base.plan == 0)
+    if (broker_is_frozen(broker) || broker_is_excluded(broker) || broker->plan->base.plan == 0)
         return;
     count_refusal(searches[0]);
     count_refusal(searches[1]);

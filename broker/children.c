@@ -12,7 +12,7 @@
 
 #include "broker/keeper.h"
 #include "broker/lobby.h"
-#include "broker/threads.h"
+#include "broker/machine.h"
 #include "common/channel.h"
 #include "common/clock.h"
 #include "common/folder.h"
@@ -116,7 +116,7 @@ static void add_default(struct strings *variables, const char *name, unsigned va
         strings_add(variables, "%s=%u", name, value);
 }
 
-static void start_worker(struct children *children, uint32_t index, bool exact)
+static void start_worker(struct children *children, uint32_t index, uint32_t threads)
 {
     const struct node_options *options = children->options;
     struct child *child = &children->workers[index];
@@ -131,8 +131,12 @@ static void start_worker(struct children *children, uint32_t index, bool exact)
     strings_add(&variables, ENV_TOKEN "=%" PRIx64, child->token);
     strings_add(&variables, ENV_WORKER "=%s.%u", options->name, index);
     /* The number of threads changes the bits, so in exact mode it must not follow the layout. */
-    unsigned threads = exact ? 1 : (unsigned)max_u64(1, usable_cores() / options->machine_workers);
-    add_default(&variables, "OMP_NUM_THREADS", threads);
+    static const char *const libraries[] = {"OMP", "MKL", "OPENBLAS"};
+    for (size_t i = 0; threads > 0 && i < COUNT_OF(libraries); i++)
+        strings_add(&variables, "%s_NUM_THREADS=%u", libraries[i], threads);
+    if (threads == 0)
+        add_default(&variables, "OMP_NUM_THREADS",
+                    (unsigned)max_u64(1, usable_cores() / options->machine_workers));
     add_default(&variables, "PYTHONUNBUFFERED", 1);
     child->fd = spawn_with_socket(children,
                                   (struct spawn){.arguments = &arguments, .variables = &variables},
@@ -170,7 +174,7 @@ static void break_link(struct children *children, struct child *child, enum link
     child->broken[role] = true;
 }
 
-void children_act(struct children *children, const struct action *action, bool exact)
+void children_act(struct children *children, const struct action *action, uint32_t threads)
 {
     if (action->kind == TO_WORKER) {
         struct child *child = &children->workers[action->target / LINK_ROLES];
@@ -183,7 +187,7 @@ void children_act(struct children *children, const struct action *action, bool e
         !channel_send(children->service, action, &children->error))
         children->service_failed = true;
     if (action->kind == DO_START_WORKER)
-        start_worker(children, (uint32_t)action->target, exact);
+        start_worker(children, (uint32_t)action->target, threads);
     if (action->kind == DO_TERMINATE_WORKER || action->kind == DO_KILL_WORKER)
         signal_worker(&children->workers[action->target],
                       action->kind == DO_KILL_WORKER ? SIGKILL : SIGTERM);

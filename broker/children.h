@@ -22,8 +22,9 @@ struct children *children_new(const struct node_options *options, struct event_s
 /* Lets the checkpoint service finish, and then ends every descendant. */
 void children_free(struct children *children);
 
-/* Carries out an action that concerns a child. It makes no event. */
-void children_act(struct children *children, const struct action *action, bool exact);
+/* Carries out an action that concerns a child. It makes no event. `threads` as from
+ * broker_threads(). */
+void children_act(struct children *children, const struct action *action, uint32_t threads);
 
 /* Writes what is queued. `eager` as in channel_flush(). */
 void children_flush(struct children *children, bool eager);

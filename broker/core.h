@@ -10,13 +10,36 @@
 /* A worker's process, over all its starts. */
 struct process {
     uint32_t pid, starts, failures;
-    uint32_t idle_deaths; /* In a row, each before it had applied a step. */
-    uint64_t step;        /* The last that it applied. */
-    bool has_stepped;     /* Since its last start. */
+    uint32_t idle_deaths;           /* In a row, each before it had applied a step. */
+    uint64_t step;                  /* The last that it applied. */
+    bool has_stepped, was_admitted; /* Since its last start. */
     bool running, gone, failed, refused;
     bool told_to_end;
+    bool released;                /* It was preempted, and has been let go. */
+    bool hung;                    /* It has been killed for that. */
+    struct whereabouts last_seen; /* When its link closed. */
     uint64_t started_at_ms, start_at_ms, signal_at_ms;
     char *error, *late_error;
+};
+
+/* How a follower's catching up goes. */
+struct chase {
+    uint64_t since_ms, lag; /* When the lag was last measured, and what it was. */
+    bool copied;            /* It has had a copy of the state. */
+};
+
+/* The times from which attendance is judged. */
+struct timesheet {
+    bool owing; /* It has had something to do since `quiet_since_ms`. */
+    uint64_t quiet_since_ms, assigned_at_ms, done_at_ms, pace_ms;
+    struct assign done; /* What it had last delivered in full, at `done_at_ms`. */
+};
+
+/* A worker's question about a map, until it has its answer. */
+struct question {
+    struct message *ask;
+    bool heard; /* The coordinator has the value in it. */
+    uint64_t repeat_at_ms, pause_ms;
 };
 
 /* A worker's place in the step loop. Zeroed whenever its link closes. */
@@ -24,19 +47,35 @@ struct trainee {
     struct message *hello;
     uint64_t digest;
     bool admitted, ended;
+    bool away, retiring;
     bool has_had_state;
-    /* Its state once it has obeyed what it has been sent. No state if the plan is 0. */
+    /* Its state once it has obeyed what it has been sent. */
+    struct state_name given;
+    /* The same while that stands. Otherwise its plan is 0. */
     struct state_name holds;
     struct progress progress;
+    bool loading;
     /* While it needs a copy of the state: the step from which results are being kept for it. */
     uint64_t needs_from;
     bool stranded; /* It has a state, but no log reaches back to it. */
     bool ready;
-    uint64_t chasing_since_ms;
+    struct chase chase;
     struct assign assigned;
     uint32_t delivered; /* Slots of that assignment. */
     struct save_id saved;
-    bool copying;
+    uint32_t snapshots; /* That it has been asked for, and has not given. */
+    bool copying;       /* One of them is for a joiner. */
+    struct state_name check_ordered;
+    struct check check;
+    struct timesheet timesheet;
+    struct question question;
+};
+
+/* Keeps a worker that has lost its slots from getting others too soon. */
+struct bench {
+    uint64_t step;  /* In which it lost them, or NEVER. */
+    uint32_t times; /* That it was late, without a long good spell between. */
+    uint64_t until_ms, wait_ms;
 };
 
 /* A worker's place in the world group. */
@@ -53,6 +92,7 @@ struct worker {
     bool completed; /* This process was told that the job is complete. */
     struct process process;
     struct trainee trainee;
+    struct bench bench;
     struct ranked ranked;
 };
 
@@ -76,6 +116,7 @@ struct catch_up {
     struct save_id loading; /* The checkpoint whose shares `partial` has so far. */
     struct state_copy partial;
     uint64_t tickets;
+    uint64_t unanswered_since_ms; /* When a share was first asked for in vain, or 0. */
 };
 
 /* A share of a checkpoint that has been asked of the checkpoint service. */
@@ -135,6 +176,7 @@ struct broker {
     struct group *steps; /* NULL while frozen. */
     struct log log;
     uint64_t head;
+    uint64_t job_ended_at_ms;
     struct progress progress;
     struct state_copy copy;
     uint64_t copy_ordered_at_ms;
@@ -154,6 +196,7 @@ struct broker {
 /* broker.c */
 bool broker_is_due(struct broker *broker, uint64_t at_ms); /* If not, wakes then. */
 bool broker_is_frozen(const struct broker *broker);
+bool broker_is_excluded(const struct broker *broker);
 void broker_fail(struct broker *broker, const char *reason);
 void broker_tell(struct broker *broker, const struct worker *worker, enum link_role role,
                  const struct message *message);
@@ -164,24 +207,65 @@ const struct plan_worker *broker_planned(const struct broker *broker, const stru
 
 /* report.c */
 void report_soon(struct broker *broker);
-void report_note(struct broker *broker, enum event_kind kind, const struct worker *worker,
-                 const char *format, ...) PRINTF_LIKE(4, 5);
+/* The note may be added to, until the next call. NULL in a flood. */
+struct note *report_note(struct broker *broker, enum event_kind kind, const struct worker *worker,
+                         const char *format, ...) PRINTF_LIKE(4, 5);
 void report_forget_notes(struct broker *broker, uint64_t taken);
 void report_send(struct broker *broker);
+void report_to_coord(struct broker *broker, struct message *message);
 
 /* roster.c: starting, restarting and ending workers. */
 void roster_on_exit(struct broker *broker, struct worker *worker, const struct broker_event *event);
 void roster_restart(struct broker *broker, struct worker *worker);
 void roster_advance(struct broker *broker);
+void roster_kill_as_hung(struct broker *broker, struct worker *worker);
 enum worker_state roster_state(const struct broker *broker, const struct worker *worker);
 
-/* steps.c: the step loop's side of each worker. */
+/* steps.c: what workers say in the step loop, and the results that come of it. */
 void steps_on_message(struct broker *broker, struct worker *worker, struct message *message);
 void steps_on_refusal(struct broker *broker, const struct refusal *refusal);
 void steps_detach(struct broker *broker, struct worker *worker);
 void steps_on_plan(struct broker *broker);
 void steps_advance(struct broker *broker);
-bool steps_needs_state(const struct worker *worker);
+/* feed.c: the stream of commands to each worker. */
+enum {
+    RESULT_WINDOW = 4
+}; /* Results that a worker may have on loan without having applied them. */
+void feed(struct broker *broker, struct worker *worker);
+void feed_end(struct broker *broker, struct worker *worker, enum ending ending, const char *reason);
+
+static inline bool trainee_is_active(const struct trainee *trainee)
+{
+    return trainee->admitted && !trainee->ended;
+}
+
+static inline bool trainee_needs_state(const struct trainee *trainee)
+{
+    return trainee_is_active(trainee) && (trainee->holds.plan == 0 || trainee->stranded);
+}
+
+/* A copy is a whole state of memory, so none is made for a worker that is not taking what it has.
+ */
+static inline bool trainee_awaits_state(const struct trainee *trainee)
+{
+    return trainee_needs_state(trainee) && !trainee->away &&
+           names_equal(trainee->progress.state, trainee->given);
+}
+
+/* attendance.c: who keeps up, who is late, and who may have slots. */
+void attendance_on_plan(struct broker *broker, struct worker *worker);
+void attendance_on_delivery(struct broker *broker, struct worker *worker); /* Of anything. */
+void attendance_advance(struct broker *broker, struct worker *worker);
+struct attendance attendance_of(const struct broker *broker, const struct worker *worker);
+
+/* Whether it is in the loop, and has not lately left a command unanswered. */
+bool attendance_is_responsive(const struct broker *broker, const struct worker *worker);
+
+/* maps.c: between a worker's map and the coordinator. */
+void maps_on_ask(struct worker *worker, struct message *message);
+void maps_on_answer(struct broker *broker, const struct message *message);
+void maps_forget(struct worker *worker);
+void maps_advance(struct broker *broker, struct worker *worker);
 
 /* catch_up.c: getting results and states that this node lacks. */
 void catch_up_on_piece(struct broker *broker, const struct message *message);
@@ -197,6 +281,8 @@ void donor_advance(struct broker *broker);
 
 /* saves.c: between workers, the coordinator and the checkpoint service. */
 void saves_offer(struct broker *broker, struct worker *worker);
+bool saves_await(const struct broker *broker,
+                 const struct worker *worker); /* For the last state. */
 void saves_on_snapshot(struct broker *broker, const struct message *message);
 void saves_on_seal(struct broker *broker, const struct message *message);
 void saves_on_service(struct broker *broker, const struct broker_event *event);

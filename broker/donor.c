@@ -4,7 +4,8 @@
 enum {
     /* A copy is a whole state of memory, so it is kept only while it is being used. */
     COPY_LIFETIME_MS = 2000,
-    /* A worker that takes longer than this to make one may be stuck. Then another is asked. */
+    /* A worker that takes longer than this and the job's patience to make one may be stuck. Then
+     * another is asked. */
     COPY_PATIENCE_MS = 2000,
 };
 
@@ -27,17 +28,27 @@ void donor_keep(struct broker *broker, struct state_name name, struct span snaps
     copy->used_at_ms = broker->now_ms;
 }
 
+static bool is_better_donor(const struct broker *broker, const struct worker *one,
+                            const struct worker *other)
+{
+    bool responsive = attendance_is_responsive(broker, one);
+    if (responsive != attendance_is_responsive(broker, other))
+        return responsive;
+    return one->trainee.progress.state.step > other->trainee.progress.state.step;
+}
+
 bool donor_order_copy(struct broker *broker, uint64_t from_step)
 {
     struct worker *best = NULL;
     if (broker->copy_ordered_at_ms != 0 &&
-        !broker_is_due(broker, broker->copy_ordered_at_ms + COPY_PATIENCE_MS))
+        !broker_is_due(broker, broker->copy_ordered_at_ms +
+                                   max_u64(COPY_PATIENCE_MS, broker->guide->patience_ms)))
         return true;
     EACH (worker, broker, workers) {
         const struct trainee *trainee = &worker->trainee;
         if (trainee->holds.plan != 0 && trainee->holds.step >= from_step && !trainee->ended &&
-            !trainee->copying &&
-            (best == NULL || trainee->progress.state.step > best->trainee.progress.state.step))
+            !trainee->copying && !trainee->away &&
+            (best == NULL || is_better_donor(broker, worker, best)))
             best = worker;
     }
     if (best == NULL)
@@ -45,6 +56,7 @@ bool donor_order_copy(struct broker *broker, uint64_t from_step)
     struct share_id whole = {.save.state = best->trainee.holds, .shares = 1};
     broker_tell(broker, best, LINK_JOB, &(struct message){MSG_SAVE, .save = whole});
     best->trainee.copying = true;
+    best->trainee.snapshots++;
     broker->copy_ordered_at_ms = max_u64(broker->now_ms, 1);
     return true;
 }

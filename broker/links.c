@@ -9,6 +9,7 @@
 enum {
     MESSAGE_COST = 512, /* So that empty messages are counted and bounded too. */
     PROBE_MS = 100,
+    PING_MS = 300,
     /* After a protocol error libzmq stops reconnecting without a word. Only a new socket helps. */
     REDIAL_MS = 10000,
 };
@@ -20,7 +21,13 @@ void links_clear(struct links *links)
     links->items_count = 0;
 }
 
-void links_follow(struct links *links, const struct plan *plan)
+static void dial(struct links *links, struct link *link, uint64_t now_ms)
+{
+    outbox_do(links->outbox, DO_CONNECT, link->peer, link->address);
+    link->dialled_at_ms = now_ms;
+}
+
+void links_follow(struct links *links, const struct plan *plan, uint64_t now_ms)
 {
     struct links old = *links;
     EACH (link, &old, items)
@@ -31,9 +38,17 @@ void links_follow(struct links *links, const struct plan *plan)
     EACH (node, plan, nodes) {
         if (node->incarnation == links->self.sender)
             continue;
-        *APPEND(links, items) = (struct link){.peer = node->incarnation, .address = node->address};
-        if (links_find(&old, node->incarnation) == NULL)
-            outbox_do(links->outbox, DO_CONNECT, node->incarnation, node->address);
+        const struct link *before = links_find(&old, node->incarnation);
+        struct link *link = APPEND(links, items);
+        *link = (struct link){
+            .peer = node->incarnation, .address = node->address, .heard_at_ms = now_ms};
+        if (before == NULL) {
+            dial(links, link, now_ms);
+            continue;
+        }
+        link->heard = before->heard;
+        link->heard_at_ms = before->heard_at_ms;
+        link->dialled_at_ms = before->dialled_at_ms;
     }
     links_clear(&old);
 }
@@ -51,6 +66,11 @@ bool link_has_room(const struct link *link)
     return link->sent - link->acknowledged < WINDOW;
 }
 
+bool link_is_in_doubt(const struct link *link, uint64_t now_ms)
+{
+    return !link->heard || now_ms - link->heard_at_ms > 3 * (uint64_t)PING_MS;
+}
+
 /* Fetches are paced and repeated by whoever asks, so they cost nothing here. */
 static uint64_t cost_of(const struct message *message)
 {
@@ -64,6 +84,7 @@ void links_send(struct links *links, struct link *link, struct message *message)
     link->sent += cost_of(message);
     link->told = link->seen;
     link->credit_due = false;
+    link->used = true;
     message->envelope = links->self;
     message->envelope.sent = link->sent;
     message->envelope.seen = link->seen;
@@ -96,7 +117,7 @@ static uint64_t watch(struct links *links, struct link *link, uint64_t now_ms)
         link->redial_at_ms = now_ms + REDIAL_MS;
     }
     if (now_ms >= link->redial_at_ms) {
-        outbox_do(links->outbox, DO_CONNECT, link->peer, link->address);
+        dial(links, link, now_ms);
         link->redial_at_ms = now_ms + REDIAL_MS;
     }
     if (now_ms >= link->probe_at_ms) {
@@ -106,11 +127,25 @@ static uint64_t watch(struct links *links, struct link *link, uint64_t now_ms)
     return link->probe_at_ms;
 }
 
+static uint64_t keep_alive(struct links *links, struct link *link, uint64_t now_ms)
+{
+    if (now_ms < link->ping_at_ms)
+        return link->ping_at_ms;
+    /* TCP backs off for minutes, and a new connection finds a healed link at once. */
+    if (now_ms - max_u64(link->heard_at_ms, link->dialled_at_ms) >= SILENCE_MS)
+        dial(links, link, now_ms);
+    if (!link->used)
+        links_send(links, link, &(struct message){.type = MSG_CREDIT});
+    link->used = false;
+    return link->ping_at_ms = now_ms + PING_MS;
+}
+
 uint64_t links_advance(struct links *links, uint64_t now_ms)
 {
     uint64_t wake_at = NEVER;
     EACH (link, links, items) {
         wake_at = min_u64(wake_at, watch(links, link, now_ms));
+        wake_at = min_u64(wake_at, keep_alive(links, link, now_ms));
         if (link->credit_due)
             links_send(links, link, &(struct message){.type = MSG_CREDIT});
     }

@@ -4,7 +4,9 @@
  * and the highest such count that it has `seen` from the other side. The difference is held under
  * a window. libzmq loses messages when it reconnects: the receiver then finds a gap in the count
  * and raises `losses`, and the sender repeats whatever may still be needed. A sender that hears
- * nothing probes, which exposes a gap at the end too. So a slow peer causes no repeats. */
+ * nothing probes, which exposes a gap at the end too. So a slow peer causes no repeats.
+ *
+ * An idle link still carries a message now and then, so silence means that it is broken. */
 #ifndef PACE_LINKS_H
 #define PACE_LINKS_H
 
@@ -17,7 +19,10 @@ struct link {
     uint32_t losses, their_losses;
     bool credit_due;
     uint64_t probe_at_ms, redial_at_ms; /* 0 while nothing is outstanding. */
-    const char *address;                /* In the plan. */
+    bool used;                          /* Since `ping_at_ms` last came. */
+    bool heard;                         /* Ever. Until then, `heard_at_ms` is when it was made. */
+    uint64_t ping_at_ms, heard_at_ms, dialled_at_ms;
+    const char *address; /* In the plan. */
 };
 
 struct links {
@@ -29,13 +34,16 @@ struct links {
 
 /* Connects to the plan's nodes and to no others, and starts every count again. Borrows the plan.
  * Messages of older plans must be dropped from now on, and count as lost. */
-void links_follow(struct links *links, const struct plan *plan);
+void links_follow(struct links *links, const struct plan *plan, uint64_t now_ms);
 void links_clear(struct links *links);
 
 /* NULL for a node that is not a peer. */
 struct link *links_find(const struct links *links, uint64_t peer);
 
 bool link_has_room(const struct link *link);
+
+/* Whether the peer has been silent for longer than a sound link ever is, or has yet to speak. */
+bool link_is_in_doubt(const struct link *link, uint64_t now_ms);
 
 /* Fills in the envelope. */
 void links_send(struct links *links, struct link *link, struct message *message);

@@ -66,7 +66,8 @@ struct channel *lobby_hear(struct channel **caller, struct message **messages)
     if (state == CHANNEL_BROKEN)
         say("turned a worker away: %s", error.text);
     messages_clear(messages);
-    channel_free(channel);
+    /* A worker of another version learns ours from any answer. */
+    lobby_turn_away(channel, "the broker could not read this worker's first message");
     return NULL;
 }
 

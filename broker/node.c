@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "broker/children.h"
+#include "broker/machine.h"
 #include "broker/threads.h"
 #include "common/clock.h"
 #include "common/folder.h"
@@ -128,7 +129,7 @@ static void perform(struct node *node, const struct action *action)
             action_text(action) != NULL && node->options->supervised ? 0 : (int)action->target;
         break;
     default:
-        children_act(node->children, action, broker_is_exact(node->broker));
+        children_act(node->children, action, broker_threads(node->broker));
     }
 }
 
@@ -307,7 +308,8 @@ int node_main(const struct node_options *options)
                                                          .pid = (uint32_t)getpid(),
                                                          .workers = options->workers,
                                                          .shared_memory = true,
-                                                         .summer = summer},
+                                                         .summer = summer,
+                                                         .memory = usable_memory()},
                                  &node.outbox);
         serve(&node);
         net_linger(node.coord);

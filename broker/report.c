@@ -13,30 +13,33 @@ void report_soon(struct broker *broker)
     broker->report_at_ms = 0;
 }
 
-void report_note(struct broker *broker, enum event_kind kind, const struct worker *worker,
-                 const char *format, ...)
+struct note *report_note(struct broker *broker, enum event_kind kind, const struct worker *worker,
+                         const char *format, ...)
 {
     char text[2048];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    /* In a flood, the first ones say what went wrong. */
-    if (broker->notes_count < MAX_NOTES)
-        broker->notes[broker->notes_count++] =
-            (struct note){++broker->notes_made, kind, worker == NULL ? NULL : worker->name,
-                          must_format("%s", text)};
     report_soon(broker);
+    /* In a flood, the first ones say what went wrong. */
+    if (broker->notes_count == MAX_NOTES)
+        return NULL;
+    broker->notes[broker->notes_count] = (struct note){
+        ++broker->notes_made, kind, worker == NULL ? NULL : worker->name, must_format("%s", text)};
+    return &broker->notes[broker->notes_count++];
 }
 
 void report_forget_notes(struct broker *broker, uint64_t taken)
 {
     uint32_t kept = 0;
     for (uint32_t i = 0; i < broker->notes_count; i++) {
-        if (broker->notes[i].number <= taken)
+        if (broker->notes[i].number <= taken) {
             free((char *)broker->notes[i].text);
-        else
+            free((char *)broker->notes[i].error);
+        } else {
             broker->notes[kept++] = broker->notes[i];
+        }
     }
     broker->notes_count = kept;
 }
@@ -44,19 +47,17 @@ void report_forget_notes(struct broker *broker, uint64_t taken)
 static struct worker_report describe(const struct broker *broker, const struct worker *worker)
 {
     const struct trainee *trainee = &worker->trainee;
-    const struct plan_worker *planned = broker_planned(broker, worker);
-    bool current = trainee->assigned.plan == broker->plan->number &&
-                   trainee->assigned.state.step == broker->head;
     return (struct worker_report){
         .start = worker->start,
         .pid = worker->process.pid,
         .restarts = worker->process.starts - (worker->process.starts > 0),
         .state = roster_state(broker, worker),
         .gone = worker->process.gone,
-        .admitted = trainee->admitted && !trainee->ended,
+        .admitted = trainee_is_active(trainee),
         .ready = trainee->ready,
-        .awaited =
-            planned != NULL && (current ? trainee->delivered : 0) < cover_length(planned->slots),
+        .attached = trainee->hello != NULL,
+        .attendance = attendance_of(broker, worker),
+        .check = trainee->check,
         .holds = trainee->ended ? (struct state_name){0} : trainee->holds,
         .applied = trainee->progress.state,
         .step = worker->process.step,
@@ -69,7 +70,7 @@ static struct worker_report describe(const struct broker *broker, const struct w
     };
 }
 
-static void send_to_coord(struct broker *broker, struct message *message)
+void report_to_coord(struct broker *broker, struct message *message)
 {
     message->envelope = broker->links.self;
     outbox_send(broker->outbox, TO_COORD, 0, message);
@@ -84,7 +85,7 @@ static void send_new_specs(struct broker *broker)
         if (trainee->hello == NULL || trainee->admitted || trainee->ended ||
             trainee->digest == sent)
             continue;
-        send_to_coord(broker, &(struct message){MSG_SPEC, .spec = trainee->hello->hello.spec});
+        report_to_coord(broker, &(struct message){MSG_SPEC, .spec = trainee->hello->hello.spec});
         sent = trainee->digest;
     }
 }
@@ -107,6 +108,7 @@ void report_send(struct broker *broker)
                    .wants_stop = broker->wants_stop,
                    .draining = broker->draining,
                    .exiting = broker->exited,
+                   .deaf = broker->now_ms - broker->heard_at_ms >= SILENCE_MS,
                    .failed_save = broker->service.failed_save,
                    .skipped_save = broker->service.skipped_save,
                    .notes = broker->notes,
@@ -115,6 +117,10 @@ void report_send(struct broker *broker)
     struct report *report = &message.report;
     EACH (worker, broker, workers)
         *APPEND(report, workers) = describe(broker, worker);
+    EACH (link, &broker->links, items)
+        if (link_is_in_doubt(link, broker->now_ms))
+            *APPEND(report, silent_peers) =
+                (struct silent_peer){link->peer, broker->now_ms - link->heard_at_ms};
     const struct log_entry *entry;
     if (broker_is_frozen(broker))
         DL_FOREACH (broker->log.entries, entry)
@@ -124,9 +130,10 @@ void report_send(struct broker *broker)
         report->holdings = broker->service.holdings->holdings.holdings;
         report->holdings_count = broker->service.holdings->holdings.holdings_count;
     }
-    send_to_coord(broker, &message);
+    report_to_coord(broker, &message);
     free(report->workers);
     free(report->log);
+    free(report->silent_peers);
     send_new_specs(broker);
     broker->report_at_ms = broker->now_ms + HEARTBEAT_MS;
 }

@@ -7,9 +7,10 @@
 
 enum {
     RESTART_PAUSE_MS = 100,
-    /* Kills use up no restart, but this many in a row, each before the worker had done a step or
-     * lived this long, are the kernel's answer to a program that does not fit. */
+    /* Kills use up no restart, but this many in a row, each before the worker had done a step, are
+       the kernel's answer to a program that does not fit. */
     MAX_IDLE_KILLS = 10,
+    /* A program that never comes to the step loop counts as working after this long. */
     SETTLED_MS = 60000,
     /* When a job fails, workers get this long to say so themselves, and then to obey SIGTERM. */
     REPORT_GRACE_MS = 1000,
@@ -34,11 +35,32 @@ enum worker_state roster_state(const struct broker *broker, const struct worker 
     return planned != NULL && cover_length(planned->slots) > 0 ? WORKER_TRAINING : WORKER_FOLLOWING;
 }
 
+/* As in "n0.1 exited with status 3 in step 7". */
+static struct error tell_death(const struct worker *worker, const struct broker_event *event)
+{
+    const struct process *process = &worker->process;
+    struct error text;
+    if (process->hung)
+        error_set(&text, "%s was ended because it hung", worker->name);
+    else if (process->released)
+        error_set(&text, "%s was preempted, and has handed its work on", worker->name);
+    else
+        error_set(&text, "%s %s", worker->name, event->how);
+    if (event->exit == EXIT_OWN_ERROR && process->last_seen.in_step)
+        error_set(&text, "%s in step %" PRIu64, text.text, process->last_seen.step);
+    return text;
+}
+
+static char *with_last_words(const struct worker *worker, const struct broker_event *event)
+{
+    return must_format("%s%s%s", tell_death(worker, event).text,
+                       text_is_set(event->last_words) ? ": " : "", event->last_words);
+}
+
 static void remember(char **error, const struct worker *worker, const struct broker_event *event)
 {
     if (*error == NULL)
-        *error = must_format("%s %s%s%s", worker->name, event->how,
-                             text_is_set(event->last_words) ? ": " : "", event->last_words);
+        *error = with_last_words(worker, event);
 }
 
 /* Returns whether the worker is given up, and says what happens to it. */
@@ -48,9 +70,9 @@ static bool judge_death(struct broker *broker, struct worker *worker,
     struct process *process = &worker->process;
     uint32_t allowed = broker->guide->max_restarts;
     if (job_has_ended(broker->plan->outcome)) {
-        if (event->exit != EXIT_KILLED && worker->completed)
+        if (event->exit != EXIT_KILLED && worker->completed && !process->hung)
             remember(&process->late_error, worker, event);
-        error_set(sequel, " after its last step");
+        error_set(sequel, "; the job had done its last step");
         return true;
     }
     if (event->exit != EXIT_KILLED) {
@@ -78,13 +100,18 @@ static void on_death(struct broker *broker, struct worker *worker, const struct 
 {
     struct process *process = &worker->process;
     struct error sequel = {""};
-    bool idle = !process->has_stepped && broker->now_ms - process->started_at_ms < SETTLED_MS;
+    bool idle = !process->has_stepped &&
+                (process->was_admitted || broker->now_ms - process->started_at_ms < SETTLED_MS);
     process->idle_deaths = idle ? process->idle_deaths + 1 : 0;
     process->start_at_ms =
         broker->now_ms + RESTART_PAUSE_MS * min_u64(process->idle_deaths, MAX_IDLE_KILLS);
     process->gone = process->failed = judge_death(broker, worker, event, &sequel);
-    report_note(broker, EVENT_WORKER_DIED, worker, "%s %s%s", worker->name, event->how,
-                sequel.text);
+    struct note *note = report_note(broker, EVENT_WORKER_DIED, worker, "%s%s",
+                                    tell_death(worker, event).text, sequel.text);
+    if (note != NULL && event->exit == EXIT_OWN_ERROR) {
+        note->blamed = process->last_seen;
+        note->error = with_last_words(worker, event);
+    }
 }
 
 void roster_on_exit(struct broker *broker, struct worker *worker, const struct broker_event *event)
@@ -96,6 +123,10 @@ void roster_on_exit(struct broker *broker, struct worker *worker, const struct b
     if (process->refused || process->told_to_end || broker->plan->outcome == JOB_FAILED) {
         process->gone = true;
         process->failed = process->refused;
+    } else if (process->hung || process->released) {
+        struct broker_event explained = *event;
+        explained.exit = process->hung ? EXIT_OWN_ERROR : EXIT_KILLED;
+        on_death(broker, worker, &explained);
     } else if (event->exit == EXIT_CLEAN) {
         process->gone = true;
         if (!job_has_ended(broker->plan->outcome))
@@ -111,6 +142,13 @@ void roster_restart(struct broker *broker, struct worker *worker)
     outbox_do(broker->outbox, DO_KILL_WORKER, worker->index, NULL);
     worker->trainee.ended = true;
     report_soon(broker);
+}
+
+void roster_kill_as_hung(struct broker *broker, struct worker *worker)
+{
+    if (!worker->process.hung)
+        roster_restart(broker, worker);
+    worker->process.hung = true;
 }
 
 /* When the worker must be ended, unless it has ended by itself. */
@@ -152,7 +190,8 @@ static void start_if_due(struct broker *broker, struct worker *worker)
     } else if (broker->guide_message != NULL && broker_is_due(broker, process->start_at_ms)) {
         process->running = true;
         process->starts++;
-        process->has_stepped = false;
+        process->has_stepped = process->was_admitted = process->hung = process->released = false;
+        process->last_seen = (struct whereabouts){0};
         process->step = 0;
         process->started_at_ms = broker->now_ms;
         process->signal_at_ms = NEVER;

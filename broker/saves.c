@@ -71,8 +71,19 @@ void saves_offer(struct broker *broker, struct worker *worker)
         decide_to_skip(broker, id))
         return;
     trainee->saved = id;
+    trainee->snapshots++;
     broker_tell(broker, worker, LINK_JOB,
                 &(struct message){MSG_SAVE, .save = {id, planned->share, plan->shares}});
+}
+
+bool saves_await(const struct broker *broker, const struct worker *worker)
+{
+    const struct trainee *trainee = &worker->trainee;
+    const struct plan_worker *planned = broker_planned(broker, worker);
+    bool asked =
+        trainee->saved.attempt == broker->plan->number && trainee->saved.state.step == broker->head;
+    return planned->share < broker->plan->shares ? !asked || trainee->snapshots > 0
+                                                 : trainee->progress.state.step < broker->head;
 }
 
 static void lose_save(struct broker *broker)

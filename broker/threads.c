@@ -1,7 +1,6 @@
 #include "broker/threads.h"
 
 #include <pthread.h>
-#include <sched.h>
 #include <stdlib.h>
 
 #include "common/must.h"
@@ -26,12 +25,6 @@ struct threads {
     unsigned busy;
     bool closing;
 };
-
-unsigned usable_cores(void)
-{
-    cpu_set_t cores;
-    return sched_getaffinity(0, sizeof cores, &cores) == 0 ? (unsigned)CPU_COUNT(&cores) : 1;
-}
 
 static void take_slices(struct threads *threads, const struct fold *fold)
 {

@@ -9,7 +9,4 @@
 struct summer *threads_new(unsigned threads);
 void threads_free(struct summer *summer);
 
-/* The cores that this process may run on. */
-unsigned usable_cores(void);
-
 #endif

@@ -9,5 +9,6 @@ int command_status(const struct options *options);
 int command_events(const struct options *options);
 int command_logs(const struct options *options);
 int command_stop(const struct options *options);
+int command_drain(const struct options *options);
 
 #endif

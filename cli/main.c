@@ -12,7 +12,7 @@
 #include "coord/server.h"
 #include "worker/paceline.h"
 
-enum operands { NO_OPERANDS, ONE_AT_MOST, PROGRAM };
+enum operands { NO_OPERANDS, ONE_AT_MOST, NODE, PROGRAM };
 
 struct command {
     const char *name;
@@ -30,6 +30,7 @@ static int wrong_usage(const char *command, const char *text)
 
 static int command_coord(const struct options *options)
 {
+    const char *threads = getenv("OMP_NUM_THREADS");
     if (options->listen.host[0] == '\0')
         return wrong_usage("coord",
                            "coord needs --listen HOST:PORT, as in --listen 127.0.0.1:7400");
@@ -43,6 +44,9 @@ static int command_coord(const struct options *options)
                 .min_nodes = (uint32_t)options->min_nodes,
                 .max_restarts = (uint32_t)options->max_restarts,
                 .keep = (uint32_t)options->keep,
+                .threads = threads == NULL ? 0 : (uint32_t)strtoul(threads, NULL, 10),
+                .patience_ms = options->patience_ms,
+                .hang_timeout_ms = options->hang_timeout_ms,
                 .checkpoint_every = options->checkpoint_every,
                 .checkpoint_interval_ms = options->checkpoint_interval * 1000}});
 }
@@ -113,6 +117,10 @@ static const struct command commands[] = {
     {"stop", command_stop, FLAGS_DIR | FLAGS_CLIENT, NO_OPERANDS,
      "Save a checkpoint and stop a job", "[flags]",
      "It returns when the job has stopped. " FINDS_JOB "\n"},
+    {"drain", command_drain, FLAGS_DIR | FLAGS_CLIENT, NODE, "Take a node out of a running job",
+     "[flags] NODE",
+     "The node hands its work on and exits, as on SIGTERM, and no step is lost. It returns when\n"
+     "the node has left. " FINDS_JOB "\n"},
 };
 
 static void print_overview(FILE *out)
@@ -145,7 +153,9 @@ static bool check_operands(const struct command *command, const struct options *
         return operands[0] != NULL || (command->run == command_node && options->workers == 0) ||
                FAIL(error, "%s needs a program for its workers, as in: paceline %s ... -- ./train",
                     command->name, command->name);
-    if (command->operands == ONE_AT_MOST && operands[0] != NULL)
+    if (command->operands == NODE && operands[0] == NULL)
+        return FAIL(error, "%s needs a node's name; `paceline status` lists them", command->name);
+    if (command->operands != NO_OPERANDS && operands[0] != NULL)
         operands++;
     return operands[0] == NULL || FAIL(error, "%s does not take '%s'", command->name, operands[0]);
 }

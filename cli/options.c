@@ -2,20 +2,23 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/text.h"
 
-enum flag_kind { SWITCH, TEXT, NUMBER, ADDRESS, TEXTS };
+enum flag_kind { SWITCH, TEXT, NUMBER, SECONDS, ADDRESS, TEXTS };
+
+enum { MOST_SECONDS = 10000000 };
 
 struct flag {
     const char *name, *value;
     unsigned sets;
     enum flag_kind kind;
     size_t offset;
-    const char *help; /* NULL for one that only `run` passes. */
-    uint64_t least, most, initial;
+    const char *help;              /* NULL for one that only `run` passes. */
+    uint64_t least, most, initial; /* SECONDS are held as milliseconds. */
 };
 
 #define AT(member) offsetof(struct options, member)
@@ -26,6 +29,8 @@ static const struct flag flags[] = {
      MAX_NODE_WORKERS, 1},
     {"servers", "S", FLAGS_RUN, NUMBER, AT(servers), "further nodes that only sum gradients", 0,
      MAX_NODES / 2, 0},
+    {"chaos", "SECONDS", FLAGS_RUN, SECONDS, AT(chaos_ms),
+     "kill or freeze a random process at this mean interval", 10},
     {"coord", "HOST:PORT", FLAGS_NODE | FLAGS_CLIENT, ADDRESS, AT(coord),
      .help = "the coordinator's address"},
     {"name", "NAME", FLAGS_NODE, TEXT, AT(name),
@@ -52,6 +57,10 @@ static const struct flag flags[] = {
     {"keep", "N", FLAGS_JOB, NUMBER, AT(keep), "checkpoints to keep", 1, 1000, 3},
     {"max-restarts", "N", FLAGS_JOB, NUMBER, AT(max_restarts),
      "restarts of each worker after its own errors", 0, INT32_MAX, 3},
+    {"patience", "SECONDS", FLAGS_JOB, SECONDS, AT(patience_ms),
+     "wait this long for a late worker (default: 4 steps' time, at least 1)", 1},
+    {"hang-timeout", "SECONDS", FLAGS_JOB, SECONDS, AT(hang_timeout_ms),
+     "replace a worker that is stuck for this long; 0 for never", .initial = 1800000},
     {"json", NULL, FLAGS_JSON, SWITCH, AT(json), .help = "print JSON, one object a line"},
     {"watch", NULL, FLAGS_WATCH, SWITCH, AT(watch), .help = "print it again until the job ends"},
     {"supervised", NULL, FLAGS_COORD | FLAGS_NODE, SWITCH, .offset = AT(supervised)},
@@ -72,6 +81,19 @@ static bool set_number(const struct flag *flag, const char *text, uint64_t *numb
         return FAIL(error, "it must be at least %" PRIu64, flag->least);
     return (errno == 0 && *number <= flag->most) ||
            FAIL(error, "it must be at most %" PRIu64, flag->most);
+}
+
+static bool set_seconds(const struct flag *flag, const char *text, uint64_t *ms,
+                        struct error *error)
+{
+    char *end;
+    double seconds = strtod(text, &end);
+    if (text[strspn(text, "0123456789.")] != '\0' || end == text || *end != '\0')
+        return FAIL(error, "'%s' is not a number of seconds, such as 2 or 0.5", text);
+    if (seconds > MOST_SECONDS)
+        return FAIL(error, "it must be at most %d", MOST_SECONDS);
+    *ms = (uint64_t)ceil(seconds * 1000 - 1e-6);
+    return *ms >= flag->least || FAIL(error, "it must be at least %g", (double)flag->least / 1000);
 }
 
 static bool set_switch(const char *text, bool *on, struct error *error)
@@ -98,6 +120,8 @@ static bool set(struct options *options, const struct flag *flag, const char *te
         return text[0] != '\0' || FAIL(error, "it is empty");
     case NUMBER:
         return set_number(flag, text, member, error);
+    case SECONDS:
+        return set_seconds(flag, text, member, error);
     case ADDRESS:
         return address_parse(text, member, error);
     case TEXTS:
@@ -188,7 +212,7 @@ bool options_parse(struct options *options, unsigned sets, bool program, char **
     for (const struct flag *flag = flags; flag < flags + COUNT_OF(flags); flag++) {
         if (given[flag - flags])
             continue;
-        if (flag->kind == NUMBER)
+        if (flag->kind == NUMBER || flag->kind == SECONDS)
             *(uint64_t *)((char *)options + flag->offset) = flag->initial;
         if ((flag->sets & sets) != 0 && flag->help != NULL && !options->supervised &&
             !options->help && !(dir_names_job && flag->offset == AT(coord)) &&
@@ -207,6 +231,8 @@ void options_print_help(FILE *out, unsigned sets)
         fprintf(out, "%*s%s", 33 - width, "", flag->help);
         if (flag->kind == NUMBER)
             fprintf(out, " (default: %" PRIu64 ")", flag->initial);
+        if (flag->kind == SECONDS && flag->initial != 0)
+            fprintf(out, " (default: %g)", (double)flag->initial / 1000);
         fputc('\n', out);
     }
 }
@@ -219,5 +245,9 @@ void options_forward(const struct options *options, unsigned sets, struct string
             strings_add(arguments, "--%s", flag->name);
         if ((flag->sets & sets) != 0 && flag->kind == NUMBER)
             strings_add(arguments, "--%s=%" PRIu64, flag->name, *(const uint64_t *)member);
+        if ((flag->sets & sets) != 0 && flag->kind == SECONDS &&
+            *(const uint64_t *)member != flag->initial)
+            strings_add(arguments, "--%s=%.3f", flag->name,
+                        (double)*(const uint64_t *)member / 1000);
     }
 }

@@ -27,6 +27,7 @@ struct options {
     bool exact, insecure, json, watch, help;
     uint64_t nodes, workers_per_node, servers, workers, min_nodes;
     uint64_t max_restarts, keep, checkpoint_every, checkpoint_interval;
+    uint64_t patience_ms, hang_timeout_ms, chaos_ms;
     /* From `run` to the processes that it starts. */
     bool supervised, new_cluster;
     uint64_t machine_workers;

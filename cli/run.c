@@ -2,6 +2,7 @@
 #include <signal.h>
 #include <unistd.h>
 
+#include "cli/chaos.h"
 #include "cli/cluster.h"
 #include "cli/commands.h"
 #include "common/clock.h"
@@ -21,6 +22,7 @@ struct run {
     int signals;
     struct display display;
     struct cluster cluster;
+    struct chaos chaos;
     struct net *net;
     struct net_socket *socket;
     struct database *database;
@@ -84,6 +86,7 @@ static void read_signals(struct run *run)
                 display_say(&run->display,
                             "interrupted; a second Ctrl-C quits at once, without saving");
             run->interrupted |= number == SIGINT;
+            chaos_end(&run->chaos);
             cluster_stop(&run->cluster);
         }
     }
@@ -133,9 +136,11 @@ static int watch(struct run *run)
             ask_status(run);
             look_at = clock_now_ms() + LOOK_MS;
         }
+        uint64_t chaos_at = chaos_advance(&run->chaos, &run->display);
         display_refresh(&run->display);
-        wait_for_news(run, look_at);
+        wait_for_news(run, min_u64(look_at, chaos_at));
     }
+    chaos_end(&run->chaos);
     /* A node that the coordinator did not see off is frozen, or still waiting for it. */
     cluster_signal_nodes(&run->cluster, run->cluster.job_ended ? SIGTERM : SIGKILL);
     cluster_signal_nodes(&run->cluster, SIGCONT);
@@ -161,7 +166,9 @@ static bool claim_folder(struct run *run, struct error *error)
 int command_run(const struct options *options)
 {
     struct error error;
-    struct run run = {.dir = options_dir(options), .signals = signals_open()};
+    struct run run = {.dir = options_dir(options),
+                      .signals = signals_open(),
+                      .chaos.interval_ms = options->chaos_ms};
     if (!claim_folder(&run, &error)) {
         say("%s", error.text);
         return EXIT_FAILED;

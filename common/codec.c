@@ -67,6 +67,10 @@ static bool write_field(const struct field *field, const char *value, msgpack_pa
         const char *text = *(const char *const *)member;
         return msgpack_pack_str_with_body(packer, text, text == NULL ? 0 : strlen(text)) == 0;
     }
+    case FIELD_BYTES: {
+        uint32_t size = *(const uint32_t *)(value + field->count_offset);
+        return msgpack_pack_str_with_body(packer, *(const char *const *)member, size) == 0;
+    }
     case FIELD_STRUCT:
         return write_struct(field->schema, member, packer);
     case FIELD_LIST:
@@ -189,8 +193,11 @@ static bool read_field(const struct field *field, const msgpack_object *object, 
         *(double *)member = object->via.f64;
         return object->type == MSGPACK_OBJECT_FLOAT64;
     case FIELD_TEXT:
+    case FIELD_BYTES:
         if (object->type != MSGPACK_OBJECT_STR)
             return false;
+        if (field->kind == FIELD_BYTES)
+            *(uint32_t *)(value + field->count_offset) = object->via.str.size;
         *(char **)member = arena_text(arena, object->via.str.ptr, object->via.str.size);
         return *(char **)member != NULL;
     case FIELD_STRUCT:

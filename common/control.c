@@ -26,6 +26,12 @@ const char *const event_kind_names[] = {
     [EVENT_SLOTS_MOVED] = "slots_moved",
     [EVENT_CHECKPOINT] = "checkpoint",
     [EVENT_CHECKPOINT_PROBLEM] = "checkpoint_problem",
+    [EVENT_WORKER_BENCHED] = "worker_benched",
+    [EVENT_NODE_EXCLUDED] = "node_excluded",
+    [EVENT_NODE_REFUSED] = "node_refused",
+    [EVENT_GRADIENT_NOT_FINITE] = "gradient_not_finite",
+    [EVENT_REPLICA_DRIFT] = "replica_drift",
+    [EVENT_WARNING] = "warning",
     NULL,
 };
 
@@ -57,25 +63,42 @@ SCHEMA(holding, STRUCT(id, share_id), STRUCT(file, share_file), HEX(layout), PLA
 #define SELF struct progress
 SCHEMA(progress, STRUCT(state, state_name), MEASURE(loss), MEASURE(lr));
 #undef SELF
+#define SELF struct check
+SCHEMA(check, STRUCT(state, state_name), HEX(digest));
+#undef SELF
+#define SELF struct whereabouts
+SCHEMA(whereabouts, PLAIN(in_step), PLAIN(in_slot), PLAIN(step), PLAIN(slot));
+#undef SELF
+#define SELF struct attendance
+SCHEMA(attendance, PLAIN(away), PLAIN(resting), PLAIN(retiring), PLAIN(awaited), PLAIN(excused),
+       PLAIN(quiet_ms), PLAIN(done_ms), PLAIN(pace_ms));
+#undef SELF
+#define SELF struct silent_peer
+SCHEMA(silent_peer, HEX(incarnation), PLAIN(silent_ms));
+#undef SELF
 #define SELF struct note
-SCHEMA(note, PLAIN(number), ENUM(kind, event_kind_names), PLAIN(worker), PLAIN(text));
+SCHEMA(note, PLAIN(number), ENUM(kind, event_kind_names), PLAIN(worker), PLAIN(text),
+       STRUCT(blamed, whereabouts), PLAIN(error));
 #undef SELF
 #define SELF struct worker_report
 SCHEMA(worker_report, PLAIN(start), PLAIN(pid), PLAIN(restarts), ENUM(state, worker_state_names),
-       PLAIN(gone), PLAIN(admitted), PLAIN(ready), PLAIN(awaited), STRUCT(holds, state_name),
-       STRUCT(applied, state_name), PLAIN(step), PLAIN(error), PLAIN(late_error),
-       PLAIN(wants_group), PLAIN(generation), PLAIN(left_group), PLAIN(submitted));
+       PLAIN(gone), PLAIN(admitted), PLAIN(ready), PLAIN(attached), STRUCT(attendance, attendance),
+       STRUCT(check, check), STRUCT(holds, state_name), STRUCT(applied, state_name), PLAIN(step),
+       PLAIN(error), PLAIN(late_error), PLAIN(wants_group), PLAIN(generation), PLAIN(left_group),
+       PLAIN(submitted));
 #undef SELF
 #define SELF struct report
 SCHEMA(report, PLAIN(number), PLAIN(name), PLAIN(address), PLAIN(pid), PLAIN(checkpoint_pid),
        PLAIN(frozen), PLAIN(plan), ENUM(outcome, job_state_names), PLAIN(reason), PLAIN(head),
-       STRUCT(progress, progress), PLAIN(wants_stop), PLAIN(draining), PLAIN(exiting),
-       LIST(workers, worker_report), LIST(log, state_name), PLAIN(scanned), LIST(holdings, holding),
-       PLAIN(failed_save), PLAIN(skipped_save), LIST(notes, note));
+       STRUCT(progress, progress), PLAIN(wants_stop), PLAIN(draining), PLAIN(exiting), PLAIN(deaf),
+       LIST(silent_peers, silent_peer), LIST(workers, worker_report), LIST(log, state_name),
+       PLAIN(scanned), LIST(holdings, holding), PLAIN(failed_save), PLAIN(skipped_save),
+       LIST(notes, note));
 #undef SELF
 #define SELF struct guide
 SCHEMA(guide, PLAIN(answers), PLAIN(freeze), HEX(spec_digest), PLAIN(notes_taken),
-       PLAIN(max_restarts), PLAIN(exact), LIST(keep, save_id), PLAIN(dismissed), PLAIN(name_taken));
+       PLAIN(max_restarts), PLAIN(threads), PLAIN(patience_ms), PLAIN(hang_timeout_ms),
+       LIST(keep, save_id), PLAIN(drain), PLAIN(dismissed), PLAIN(name_taken));
 #undef SELF
 #define SELF struct refusal
 SCHEMA(refusal, HEX(spec_digest), PLAIN(reason));
@@ -84,12 +107,12 @@ SCHEMA(refusal, HEX(spec_digest), PLAIN(reason));
 SCHEMA(seal, STRUCT(checkpoint, checkpoint), STRUCT(spec, spec));
 #undef SELF
 #define SELF struct plan_worker
-SCHEMA(plan_worker, PLAIN(start), STRUCT(slots, cover), PLAIN(share), PLAIN(founder),
-       PLAIN(leader));
+SCHEMA(plan_worker, PLAIN(start), STRUCT(slots, cover), PLAIN(share), PLAIN(founder), PLAIN(leader),
+       PLAIN(benched), PLAIN(released));
 #undef SELF
 #define SELF struct plan_node
 SCHEMA(plan_node, PLAIN(name), PLAIN(address), HEX(incarnation), PLAIN(owner), PLAIN(has_state),
-       LIST(workers, plan_worker));
+       PLAIN(excluded), LIST(workers, plan_worker));
 #undef SELF
 #define SELF struct world_member
 SCHEMA(world_member, HEX(incarnation), STRUCT(ranks, cover));
@@ -155,7 +178,7 @@ bool plan_is_valid(const struct plan *plan)
         EACH (worker, node, workers) {
             if (cover_length(worker->slots) == 0)
                 continue;
-            if (worker->slots.begin != next || !node->owner)
+            if (worker->slots.begin != next || !node->owner || node->excluded)
                 return false;
             next = worker->slots.end;
         }

@@ -10,8 +10,11 @@
 
 enum {
     HEARTBEAT_MS = 200,
-    /* A node that is silent for this long is left out of the next plan. */
+    /* A node or a link that is silent for this long is left out of the next plan. */
     SILENCE_MS = 3000,
+    /* The least patience by default, and how much longer it is for what may well take long. */
+    LEAST_PATIENCE_MS = 1000,
+    LENIENCE = 10,
     /* A follower that is at most this many steps behind has caught up. */
     CLOSE_ENOUGH = 2,
 };
@@ -39,6 +42,12 @@ enum event_kind {
     EVENT_SLOTS_MOVED,
     EVENT_CHECKPOINT,
     EVENT_CHECKPOINT_PROBLEM,
+    EVENT_WORKER_BENCHED,
+    EVENT_NODE_EXCLUDED,
+    EVENT_NODE_REFUSED,
+    EVENT_GRADIENT_NOT_FINITE,
+    EVENT_REPLICA_DRIFT,
+    EVENT_WARNING,
 };
 
 extern const char *const job_state_names[], *const worker_state_names[], *const event_kind_names[];
@@ -108,21 +117,51 @@ struct progress {
     double loss, lr;
 };
 
+/* A digest of a worker's whole state, for comparing replicas. */
+struct check {
+    struct state_name state;
+    uint64_t digest;
+};
+
+/* Where a worker is in its loop. */
+struct whereabouts {
+    bool in_step, in_slot;
+    uint64_t step;
+    uint32_t slot;
+};
+
 /* Something that happened on a node. It is repeated until the coordinator has it. */
 struct note {
     uint64_t number;
     enum event_kind kind;
     const char *worker, *text;
+    /* Where a worker failed by its own error, and that error. */
+    struct whereabouts blamed;
+    const char *error;
+};
+
+/* Whether a worker keeps up, and whether others can count on it. */
+struct attendance {
+    bool away;         /* It has left the loop, and may come back. */
+    bool resting;      /* It lost its slots too recently to get new ones. */
+    bool retiring;     /* It is about to be ended, and waits until no work would go with it. */
+    bool awaited;      /* The node lacks its contribution, or its share of the last state. */
+    bool excused;      /* It is at its first slots, or copying a state. */
+    uint64_t quiet_ms; /* For how long it has had something to do, and said nothing. */
+    uint64_t done_ms;  /* For how long it has not been awaited. */
+    uint64_t pace_ms;  /* How long it has lately taken to deliver. 0 until it has. */
 };
 
 struct worker_report {
     uint32_t start; /* Counts the times that it has come to the step loop. */
     uint32_t pid, restarts;
     enum worker_state state;
-    bool gone;               /* Its process has ended and will not be started again. */
-    bool admitted;           /* It is in the step loop, with the job's spec. */
-    bool ready;              /* It has caught up, or never will unless the job waits for it. */
-    bool awaited;            /* The node is waiting for its contribution. */
+    bool gone;     /* Its process has ended and will not be started again. */
+    bool admitted; /* It is in the step loop, with the job's spec. */
+    bool ready;    /* It has caught up, or never will unless the job waits for it. */
+    bool attached; /* Its link for the step loop is open. */
+    struct attendance attendance;
+    struct check check;      /* Its latest. */
     struct state_name holds; /* Its state, once it has applied what it has been given. */
     struct state_name applied;
     uint64_t step;
@@ -132,6 +171,11 @@ struct worker_report {
     uint32_t generation; /* Of the group that it has a rank in, or had. */
     bool left_group;
     uint64_t submitted;
+};
+
+/* A broker of the plan from which this one has heard nothing lately, or nothing yet. */
+struct silent_peer {
+    uint64_t incarnation, silent_ms;
 };
 
 struct report {
@@ -145,6 +189,9 @@ struct report {
     uint64_t head; /* The most steps that it knows to be complete. */
     struct progress progress;
     bool wants_stop, draining, exiting;
+    bool deaf; /* It has long heard nothing from the coordinator. */
+    struct silent_peer *silent_peers;
+    uint32_t silent_peers_count;
     struct worker_report *workers;
     uint32_t workers_count;
     struct state_name *log; /* Only while frozen. */
@@ -165,10 +212,11 @@ struct guide {
     uint64_t spec_digest; /* Workers with this spec are admitted. */
     uint64_t notes_taken;
     uint32_t max_restarts;
-    bool exact;
+    uint32_t threads; /* For each worker, in exact mode. */
+    uint64_t patience_ms, hang_timeout_ms;
     struct save_id *keep; /* The published checkpoints, oldest first. */
     uint32_t keep_count;
-    bool dismissed;
+    bool drain, dismissed;
     bool name_taken;
 };
 
@@ -189,6 +237,8 @@ struct plan_worker {
     uint32_t share; /* Its share of each checkpoint, if below the plan's `shares`. */
     bool founder;   /* Its initial state becomes the job's. */
     bool leader;
+    bool benched;  /* It lost its slots to this plan for being late. */
+    bool released; /* It asked to retire, and may go. */
 };
 
 struct plan_node {
@@ -196,6 +246,7 @@ struct plan_node {
     uint64_t incarnation;
     bool owner;     /* It sums a shard of each step. */
     bool has_state; /* A place to ask for a copy of the state. */
+    bool excluded;  /* It takes no part in steps, and only tries its links. */
     struct plan_worker *workers;
     uint32_t workers_count;
 };
@@ -242,8 +293,8 @@ struct plan {
 };
 
 extern const struct schema cover_schema, save_id_schema, share_id_schema, checkpoint_schema,
-    holding_schema, progress_schema, report_schema, guide_schema, refusal_schema, seal_schema,
-    plan_schema;
+    holding_schema, progress_schema, check_schema, whereabouts_schema, report_schema, guide_schema,
+    refusal_schema, seal_schema, plan_schema;
 
 /* A node's name may be a folder's and is shown in logs: letters, digits, '.', '_' and '-'. */
 bool node_name_is_valid(const char *name);

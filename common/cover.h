@@ -17,6 +17,11 @@ static inline uint32_t cover_length(struct cover cover)
     return cover.end > cover.begin ? cover.end - cover.begin : 0;
 }
 
+static inline bool covers_equal(struct cover a, struct cover b)
+{
+    return a.begin == b.begin && a.end == b.end;
+}
+
 static inline bool cover_contains(struct cover outer, struct cover inner)
 {
     return outer.begin <= inner.begin && inner.begin < inner.end && inner.end <= outer.end;

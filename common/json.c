@@ -72,6 +72,8 @@ static json_t *from_field(const struct field *field, const char *value, enum jso
         return json_from_struct(field->schema, member, style);
     case FIELD_LIST:
         return from_list(field, value, style);
+    case FIELD_BYTES:
+        break;
     }
     return NULL;
 }

@@ -14,6 +14,9 @@ extern const char *const reduce_op_names[];
 typedef void combine_fn(void *out, const void *a, const void *b, size_t count);
 typedef void scale_fn(void *out, const void *in, double factor, size_t count);
 
+/* The same. Returns whether all of `in` is finite, which costs next to nothing in the same pass. */
+typedef bool intake_fn(void *out, const void *in, double factor, size_t count);
+
 /* Entries are NULL for types that they do not apply to. */
 struct kernels {
     const char *name;
@@ -23,9 +26,9 @@ struct kernels {
     /* memcpy() past the cache, to an aligned `out`. */
     void (*stream_copy)(void *out, const void *in, size_t size);
     /* out = factor * in, in the wide type. Integers ignore the factor. */
-    scale_fn *widen[DTYPE_COUNT];
+    intake_fn *widen[DTYPE_COUNT];
     /* out += factor * in, in the wide type. Integers take the maximum. */
-    scale_fn *accumulate[DTYPE_COUNT];
+    intake_fn *accumulate[DTYPE_COUNT];
     /* out = in / factor, from the wide type. Integers ignore the factor. */
     scale_fn *narrow[DTYPE_COUNT];
 };

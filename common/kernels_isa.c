@@ -14,6 +14,7 @@ typedef int64_t i64 UNALIGNED;
 typedef int32_t i32 UNALIGNED;
 typedef int16_t i16 UNALIGNED;
 typedef int8_t i8;
+typedef uint64_t u64 UNALIGNED;
 typedef uint32_t u32 UNALIGNED;
 typedef uint16_t u16 UNALIGNED;
 typedef uint8_t u8;
@@ -108,6 +109,27 @@ static void f16_store(u16 *out, const float *in, size_t count)
             out[i] = (out_type)(value);                                                            \
     }
 
+/* Adding 1 to an exponent of all ones, that of infinity and NaN, carries into the sign bit. */
+#define f32_CARRY(in, i) ((((const u32 *)(in))[i] & 0x7f800000U) + 0x00800000U)
+#define f64_CARRY(in, i) ((((const u64 *)(in))[i] & 0x7ff0000000000000U) + 0x0010000000000000U)
+#define NO_CARRY(in, i) 0U
+
+/* The same for an intake_fn. */
+#define INTAKE_KERNEL(name, out_type, in_type, factor_type, carry, value)                          \
+    static bool name(void *to, const void *from, double by, size_t count)                          \
+    {                                                                                              \
+        out_type *out = to;                                                                        \
+        const in_type *in = from;                                                                  \
+        factor_type factor = (factor_type)by;                                                      \
+        __typeof__(carry(in, 0)) carries = 0;                                                      \
+        (void)factor;                                                                              \
+        for (size_t i = 0; i < count; i++) {                                                       \
+            carries |= carry(in, i);                                                               \
+            out[i] = (out_type)(value);                                                            \
+        }                                                                                          \
+        return carries >> (8 * sizeof carries - 1) == 0;                                           \
+    }
+
 #define COMBINE_KERNEL(name, type, value)                                                          \
     static void name(void *to, const void *left, const void *right, size_t count)                  \
     {                                                                                              \
@@ -120,13 +142,13 @@ static void f16_store(u16 *out, const float *in, size_t count)
 
 #define FLOAT_KERNELS(type)                                                                        \
     COMBINE_KERNEL(type##_sum, type, a[i] + b[i])                                                  \
-    SCALE_KERNEL(type##_widen, type, type, type, in[i] * factor)                                   \
-    SCALE_KERNEL(type##_accumulate, type, type, type, out[i] + in[i] * factor)                     \
+    INTAKE_KERNEL(type##_widen, type, type, type, type##_CARRY, in[i] * factor)                    \
+    INTAKE_KERNEL(type##_accumulate, type, type, type, type##_CARRY, out[i] + in[i] * factor)      \
     SCALE_KERNEL(type##_narrow, type, type, type, in[i] / factor)
 
 #define INTEGER_KERNELS(type)                                                                      \
-    SCALE_KERNEL(type##_widen, i64, type, double, in[i])                                           \
-    SCALE_KERNEL(type##_accumulate, i64, type, double, in[i] > out[i] ? in[i] : out[i])            \
+    INTAKE_KERNEL(type##_widen, i64, type, double, NO_CARRY, in[i])                                \
+    INTAKE_KERNEL(type##_accumulate, i64, type, double, NO_CARRY, in[i] > out[i] ? in[i] : out[i]) \
     SCALE_KERNEL(type##_narrow, type, i64, double, in[i])
 
 enum { HALF_BLOCK = 512 };
@@ -147,15 +169,19 @@ enum { HALF_BLOCK = 512 };
         IN_BLOCKS(type##_load(x, (const u16 *)a + at, n); type##_load(y, (const u16 *)b + at, n);  \
                   f32_sum(x, x, y, n); type##_store((u16 *)out + at, x, n);)                       \
     }                                                                                              \
-    static void type##_widen(void *out, const void *in, double factor, size_t count)               \
+    static bool type##_widen(void *out, const void *in, double factor, size_t count)               \
     {                                                                                              \
+        bool finite = true;                                                                        \
         IN_BLOCKS(type##_load(x, (const u16 *)in + at, n);                                         \
-                  f32_widen((f32 *)out + at, x, factor, n);)                                       \
+                  finite &= f32_widen((f32 *)out + at, x, factor, n);)                             \
+        return finite;                                                                             \
     }                                                                                              \
-    static void type##_accumulate(void *out, const void *in, double factor, size_t count)          \
+    static bool type##_accumulate(void *out, const void *in, double factor, size_t count)          \
     {                                                                                              \
+        bool finite = true;                                                                        \
         IN_BLOCKS(type##_load(x, (const u16 *)in + at, n);                                         \
-                  f32_accumulate((f32 *)out + at, x, factor, n);)                                  \
+                  finite &= f32_accumulate((f32 *)out + at, x, factor, n);)                        \
+        return finite;                                                                             \
     }                                                                                              \
     static void type##_narrow(void *out, const void *in, double factor, size_t count)              \
     {                                                                                              \

@@ -35,6 +35,12 @@ SCHEMA(result, STRUCT(name, state_name), STRUCT(parent, state_name));
 #define SELF struct load
 SCHEMA(load, STRUCT(name, state_name), PLAIN(share), PLAIN(shares));
 #undef SELF
+#define SELF struct leave
+SCHEMA(leave, PLAIN(away));
+#undef SELF
+#define SELF struct not_finite
+SCHEMA(not_finite, STRUCT(where, whereabouts), PLAIN(segment), PLAIN(count));
+#undef SELF
 #define SELF struct end
 SCHEMA(end, ENUM(ending, ending_names), PLAIN(leader), PLAIN(reason));
 #undef SELF

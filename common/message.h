@@ -32,6 +32,12 @@ enum link_role { LINK_JOB, LINK_GROUP, LINK_ROLES };
 #define ENV_WORKER "PACELINE_WORKER"
 #define ENV_EXACT "PACELINE_EXACT"
 
+/* Lent with a HELLO. The worker keeps it up to date, which costs no message, and the broker reads
+ * it when the worker has gone. Each number is one more than the step or slot, or 0 outside one. */
+struct beacon {
+    _Atomic uint64_t step, slot;
+};
+
 struct hello {
     uint64_t token;
     enum link_role role;
@@ -60,6 +66,16 @@ struct result {
 struct load {
     struct state_name name;
     uint32_t share, shares;
+};
+
+struct leave {
+    bool away; /* False on coming back. */
+};
+
+struct not_finite {
+    struct whereabouts where;
+    uint32_t segment;
+    uint64_t count; /* Of such slots on this worker so far. */
 };
 
 enum ending { END_COMPLETE, END_WITHOUT_STATE, END_FAILED, END_REFUSED };
@@ -183,7 +199,7 @@ struct empty {
     X(END, end, end)                                                                               \
     X(RANK, rank, rank)                                                                            \
     X(DONE, done, done)                                                                            \
-    /* Between brokers. */                                                                         \
+    /* Between brokers. A PROBE from the coordinator asks for a report. */                         \
     X(PART, part, chunk)                                                                           \
     X(SUM, sum, chunk)                                                                             \
     X(ABANDON, abandon, abandon)                                                                   \
@@ -208,7 +224,17 @@ struct empty {
     X(OUTPUT, output, output)                                                                      \
     /* Coordinator to its database. */                                                             \
     X(RECORD, record, record)                                                                      \
-    X(EVENT, event, event)
+    X(EVENT, event, event)                                                                         \
+    X(MAPPED, mapped, mapped)                                                                      \
+    /* From a worker, and back. CHECK is first the broker's order. */                              \
+    X(LEAVE, leave, leave)                                                                         \
+    X(RETIRE, retire, empty)                                                                       \
+    X(NOT_FINITE, not_finite, not_finite)                                                          \
+    X(CHECK, check, check)                                                                         \
+    X(MAP_ASK, map_ask, map_ask)                                                                   \
+    X(MAP_ANSWER, map_answer, map_answer)                                                          \
+    /* From a client, with a node's name. It is answered with STATUS. */                           \
+    X(DRAIN, drain, words)
 
 #define MESSAGE_TYPE(type, member, body) MSG_##type,
 #define MESSAGE_MEMBER(type, member, body) struct body member;

@@ -15,10 +15,19 @@ struct net {
     void *bulk_context;
 };
 
+/* Who last spoke on a connection. libzmq names a closed one only by its descriptor. */
+struct caller {
+    int fd; /* -1 once it is known to have closed. */
+    uint64_t id;
+};
+
 struct net_socket {
     void *handle;
     zsock_t *control; /* Owns `handle`, on the control plane. */
     bool routes;
+    zsock_t *monitor;
+    struct caller *callers;
+    uint32_t callers_count;
 };
 
 /* Routing ids that start with a zero byte are reserved. */
@@ -122,6 +131,17 @@ static bool bind_free_port(const struct net_socket *socket, struct address *addr
     return false;
 }
 
+/* libzmq's thread blocks on a monitor that is not being read, so its queue has no bound. */
+static void watch_connections(struct net_socket *socket)
+{
+    char endpoint[64];
+    snprintf(endpoint, sizeof endpoint, "inproc://monitor-%" PRIx64, random_id());
+    zmq_socket_monitor(socket->handle, endpoint, ZMQ_EVENT_DISCONNECTED);
+    socket->monitor = must(zsock_new(ZMQ_PAIR));
+    zsock_set_rcvhwm(socket->monitor, 0);
+    zmq_connect(zsock_resolve(socket->monitor), endpoint);
+}
+
 struct net_socket *net_listen(struct net *net, enum net_plane plane, struct address *address,
                               struct error *error)
 {
@@ -130,8 +150,10 @@ struct net_socket *net_listen(struct net *net, enum net_plane plane, struct addr
     if (socket == NULL)
         return NULL;
     socket->routes = plane == NET_CONTROL;
-    if (socket->routes)
+    if (socket->routes) {
         zsock_set_router_handover(socket->control, 1);
+        watch_connections(socket);
+    }
     if (address->port == 0 ? bind_free_port(socket, address) : attach(socket, address, zmq_bind))
         return socket;
     error_set(error, "cannot listen on %s: %s; choose another address with --listen",
@@ -168,6 +190,10 @@ void net_close(struct net_socket *socket)
 {
     if (socket == NULL)
         return;
+    if (socket->monitor != NULL)
+        zmq_socket_monitor(socket->handle, NULL, 0);
+    zsock_destroy(&socket->monitor);
+    free(socket->callers);
     if (socket->control != NULL)
         zsock_destroy(&socket->control);
     else
@@ -278,6 +304,51 @@ static struct span receive_data(void *handle)
     return data;
 }
 
+static void mark_closed(struct net_socket *socket, int fd)
+{
+    EACH (caller, socket, callers)
+        if (caller->fd == fd)
+            caller->fd = -1;
+}
+
+static void note_caller(struct net_socket *socket, int fd, uint64_t id)
+{
+    EACH (caller, socket, callers) {
+        if (caller->id == id) {
+            caller->fd = fd;
+            return;
+        }
+    }
+    mark_closed(socket, fd);
+    *APPEND(socket, callers) = (struct caller){fd, id};
+}
+
+zmq_pollitem_t net_hangup_item(const struct net_socket *socket)
+{
+    return (zmq_pollitem_t){.socket = zsock_resolve(socket->monitor), .events = ZMQ_POLLIN};
+}
+
+bool net_take_hangup(struct net_socket *socket, uint64_t *from)
+{
+    /* An event's first frame is its 16-bit kind and then the descriptor. */
+    uint8_t event[6];
+    void *monitor = zsock_resolve(socket->monitor);
+    while (zmq_recv(monitor, event, sizeof event, ZMQ_DONTWAIT) >= 0) {
+        int fd;
+        memcpy(&fd, event + 2, sizeof fd);
+        mark_closed(socket, fd);
+        zsock_flush(socket->monitor);
+    }
+    EACH (caller, socket, callers) {
+        if (caller->fd < 0) {
+            *from = caller->id;
+            *caller = socket->callers[--socket->callers_count];
+            return true;
+        }
+    }
+    return false;
+}
+
 bool net_receive(struct net_socket *socket, struct arrival *arrival)
 {
     bool more;
@@ -291,10 +362,17 @@ bool net_receive(struct net_socket *socket, struct arrival *arrival)
         span_drop(&head);
         head = receive_frame(socket->handle, &more);
     }
+    zmq_msg_t *frame = &((struct frame_buffer *)head.buffer)->frame;
+    if (socket->routes)
+        note_caller(socket, zmq_msg_get(frame, ZMQ_SRCFD), arrival->from);
     struct span data = more ? receive_data(socket->handle) : (struct span){0};
     arrival->message = message_decode(span_bytes(head), head.size, &arrival->error);
     arrival->other_version =
         arrival->message == NULL && message_has_other_version(span_bytes(head), head.size);
+    if (arrival->other_version) {
+        const char *host = zmq_msg_gets(frame, "Peer-Address");
+        snprintf(arrival->host, sizeof arrival->host, "%s", host == NULL ? "somewhere" : host);
+    }
     if (arrival->message != NULL && socket->control == NULL)
         arrival->message->data = span_ref(data);
     span_drop(&data);

@@ -45,11 +45,17 @@ struct arrival {
     struct message *message; /* The caller's. NULL if it was malformed, as `error` says. */
     uint64_t from;           /* On a control listener. */
     bool other_version;
+    char host[64]; /* Of a caller of another version. */
     struct error error;
 };
 
 /* False if nothing is waiting. */
 bool net_receive(struct net_socket *socket, struct arrival *arrival);
+
+/* For a control listener: a caller whose connection has closed. This is only a hint, since the
+ * caller may be back already, and a machine that loses power closes nothing. */
+zmq_pollitem_t net_hangup_item(const struct net_socket *socket);
+bool net_take_hangup(struct net_socket *socket, uint64_t *from);
 
 /* Waits for an item, a signal or the deadline. */
 void net_poll(zmq_pollitem_t *items, size_t count, uint64_t deadline_ms);

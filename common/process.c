@@ -151,6 +151,14 @@ static pid_t parent_of(pid_t pid)
     return name_end == NULL || strlen(name_end) < 5 ? 0 : (pid_t)strtol(name_end + 4, NULL, 10);
 }
 
+bool is_descendant(pid_t pid)
+{
+    do
+        pid = parent_of(pid);
+    while (pid > 0 && pid != getpid());
+    return pid > 0;
+}
+
 unsigned kill_children(bool (*spare)(pid_t pid, const void *context), const void *context)
 {
     unsigned count = 0;
@@ -199,10 +207,11 @@ struct exit_text exit_describe(int status)
 
 bool exit_is_own_error(int status)
 {
-    if (WIFEXITED(status))
-        return WEXITSTATUS(status) != 0;
-    int number = WTERMSIG(status);
-    return number != SIGKILL && number != SIGTERM && number != SIGINT && number != SIGHUP;
+    /* A shell script that starts the real program passes on a signal as 128 more than its number.
+     */
+    int number = WIFEXITED(status) ? WEXITSTATUS(status) - 128 : WTERMSIG(status);
+    return status != 0 && number != SIGKILL && number != SIGTERM && number != SIGINT &&
+           number != SIGHUP;
 }
 
 void say(const char *format, ...)

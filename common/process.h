@@ -46,6 +46,8 @@ int signals_take(int fd);
  * there were. A subreaper repeats this to end every descendant. */
 unsigned kill_children(bool (*spare)(pid_t pid, const void *context), const void *context);
 
+bool is_descendant(pid_t pid);
+
 /* Kills and reaps every descendant of a subreaper. */
 void end_descendants(void);
 

@@ -2,6 +2,7 @@
 #ifndef PACE_RECORD_H
 #define PACE_RECORD_H
 
+#include "common/map.h"
 #include "common/status.h"
 
 struct member {
@@ -20,7 +21,10 @@ struct record {
     uint32_t checkpoints_count;
     struct member *members; /* Of the last plan, until the job has ended. */
     uint32_t members_count;
-    struct status status; /* Only for showing while no coordinator runs. */
+    uint32_t threads;             /* Of each worker, once the job has run in exact mode. */
+    uint64_t first_map;           /* The id of the oldest that is kept. */
+    struct map_key forgotten_map; /* The newest that is not. */
+    struct status status;         /* Only for showing while no coordinator runs. */
 };
 
 extern const struct schema record_schema;

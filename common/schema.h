@@ -15,7 +15,8 @@ enum field_kind {
     FIELD_TEXT,    /* Written as "" if NULL, and never read as NULL. */
     FIELD_ENUM,
     FIELD_STRUCT,
-    FIELD_LIST, /* A pointer `name` beside a uint32_t `name_count`. */
+    FIELD_LIST,  /* A pointer `name` beside a uint32_t `name_count`. */
+    FIELD_BYTES, /* The same, of any bytes. Only for the wire, not for JSON or schema_own(). */
 };
 
 struct field {
@@ -53,6 +54,9 @@ struct schema {
 #define LIST(member, type)                                                                         \
     FIELD_WITH(member, .kind = FIELD_LIST, .count_offset = offsetof(SELF, member##_count),         \
                .schema = &type##_schema)
+
+#define BYTES(member)                                                                              \
+    FIELD_WITH(member, .kind = FIELD_BYTES, .count_offset = offsetof(SELF, member##_count))
 
 /* Defines `type_schema`. */
 #define SCHEMA(type, ...)                                                                          \

@@ -1,6 +1,6 @@
 #include "common/status.h"
 
-const char *const node_state_names[] = {"up", "draining", "down", "left", NULL};
+const char *const node_state_names[] = {"up", "draining", "down", "left", "excluded", NULL};
 
 #define SELF struct worker_status
 SCHEMA(worker_status, PLAIN(name), ENUM(state, worker_state_names), PLAIN(pid), PLAIN(step),

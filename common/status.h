@@ -4,7 +4,7 @@
 
 #include "common/control.h"
 
-enum node_state { NODE_UP, NODE_DRAINING, NODE_DOWN, NODE_LEFT };
+enum node_state { NODE_UP, NODE_DRAINING, NODE_DOWN, NODE_LEFT, NODE_EXCLUDED };
 
 extern const char *const node_state_names[];
 

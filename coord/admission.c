@@ -1,4 +1,6 @@
 /* Which spec the job has, when it may start, and when it has nobody left to go on with. */
+#include <stdlib.h>
+
 #include "common/must.h"
 #include "common/text.h"
 #include "coord/core.h"
@@ -11,14 +13,6 @@ void admission_adopt(struct coord *coord, const struct spec *spec)
         out_of_memory();
     arena_free(coord->spec_arena);
     coord->spec_arena = arena;
-}
-
-static bool has_heard_everyone(const struct coord *coord)
-{
-    EACH (node, coord, nodes)
-        if (node_is_up(node) && node->message == NULL)
-            return false;
-    return true;
 }
 
 static bool fits(const struct coord *coord, const struct spec *spec, struct error *error)
@@ -52,7 +46,7 @@ void admission_on_spec(struct coord *coord, const struct message *message)
 {
     struct error error;
     uint64_t digest = codec_digest(&spec_schema, &message->spec);
-    if (digest == coord->spec_digest || !has_heard_everyone(coord) ||
+    if (digest == coord->spec_digest || !members_have_all_reported(coord) ||
         members_find(coord, message->envelope.sender) == NULL)
         return;
     if (!fits(coord, &message->spec, &error)) {
@@ -129,16 +123,18 @@ static void end_if_deserted(struct coord *coord)
             any_dead |= node->state == NODE_UP && worker->state == WORKER_DEAD;
         }
     }
-    if (any && any_dead)
-        coord_conclude(coord, JOB_FAILED, false, coord->first_error);
+    char *blamed = any_dead ? blame_describe(coord) : NULL;
+    if (any_dead)
+        coord_conclude(coord, JOB_FAILED, false, blamed != NULL ? blamed : coord->first_error);
     else if (any)
         coord_conclude(coord, JOB_STOPPED, false, "every worker has left");
+    free(blamed);
 }
 
 void admission_advance(struct coord *coord)
 {
     struct error why_not;
-    if (job_has_ended(coord->outcome) || !has_heard_everyone(coord))
+    if (job_has_ended(coord->outcome) || !members_have_all_reported(coord))
         return;
     if (!coord->started && admission_may_start(coord, &why_not)) {
         refuse_foreign_checkpoints(coord);

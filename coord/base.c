@@ -7,34 +7,56 @@ uint32_t base_last_plan(const struct coord *coord)
     return lineage_at(&coord->record.lineage, NEVER).plan;
 }
 
-static bool is_logged(const struct coord *coord, uint64_t step)
+/* Whose states and logs count, from the widest circle in. */
+enum circle {
+    MEMBERS,
+    CONNECTED,
+    STAYING,    /* Not draining or retiring. */
+    DEPENDABLE, /* And answering. */
+};
+
+static bool node_is_in(const struct node *node, enum circle circle)
+{
+    return node_is_member(node) && (circle < CONNECTED || !node->excluded) &&
+           (circle < STAYING || node->state != NODE_DRAINING);
+}
+
+static bool is_logged(const struct coord *coord, uint64_t step, enum circle circle)
 {
     struct state_name wanted = lineage_at(&coord->record.lineage, step);
     EACH (node, coord, nodes)
-        if (node_is_member(node))
+        if (node_is_in(node, circle))
             EACH (name, node->report, log)
                 if (names_equal(*name, wanted))
                     return true;
     return false;
 }
 
-uint64_t base_reach(const struct coord *coord, uint64_t step)
+static uint64_t reach(const struct coord *coord, uint64_t step, enum circle circle)
 {
-    while (is_logged(coord, step + 1))
+    while (is_logged(coord, step + 1, circle))
         step++;
     return step;
 }
 
+uint64_t base_reach(const struct coord *coord, uint64_t step)
+{
+    return reach(coord, step, CONNECTED);
+}
+
 /* The furthest state that a live worker can reach. Its plan is 0 if none has a valid one. */
-static struct state_name live_base(const struct coord *coord)
+static struct state_name live_base(const struct coord *coord, enum circle circle)
 {
     const struct lineage *lineage = &coord->record.lineage;
+    uint64_t patience = patience_ms(coord);
     struct state_name best = {0};
     EACH (node, coord, nodes)
         EACH (worker, node->report, workers)
-            if (node_is_member(node) && lineage_holds(lineage, worker->holds) &&
+            if (node_is_in(node, circle) && lineage_holds(lineage, worker->holds) &&
+                (circle < STAYING || !worker->attendance.retiring) &&
+                (circle < DEPENDABLE || !worker_is_absent(worker, patience)) &&
                 (best.plan == 0 || worker->holds.step > best.step))
-                best = lineage_at(lineage, base_reach(coord, worker->holds.step));
+                best = lineage_at(lineage, reach(coord, worker->holds.step, circle));
     return best;
 }
 
@@ -70,23 +92,44 @@ static bool awaits_holder(struct coord *coord, struct state_name live)
     return true;
 }
 
-/* Lets draining nodes go unless work would go with them. Then the job pauses to save it. */
-static void weigh_drains(struct coord *coord, struct base *base)
+/* An excluded node may take with it one result that the others never got, but no more. */
+static void weigh_exclusions(struct coord *coord, struct base *base)
+{
+    struct state_name without = live_base(coord, CONNECTED);
+    if (without.plan == 0 || without.step + 1 < base->name.step)
+        routes_readmit_all(coord);
+    else
+        base->name = without;
+}
+
+static bool anyone_is_leaving(const struct coord *coord)
+{
+    EACH (node, coord, nodes) {
+        if (node_is_member(node) && node->state == NODE_DRAINING)
+            return true;
+        EACH (worker, node->report, workers)
+            if (node_is_member(node) && worker->admitted && worker->attendance.retiring)
+                return true;
+    }
+    return false;
+}
+
+/* Lets nodes and workers go unless work would go with them. Then the job pauses to save it. */
+static void weigh_leavers(struct coord *coord, struct base *base)
 {
     const struct checkpoint *newest = publish_newest(coord);
-    bool was_dismissed[MAX_NODES] = {false};
-    EACH (node, coord, nodes) {
-        was_dismissed[node - coord->nodes] = node->dismissed;
-        node->dismissed |= node->state == NODE_DRAINING;
+    if (!anyone_is_leaving(coord))
+        return;
+    struct state_name safe = live_base(coord, DEPENDABLE);
+    if (base->name.plan != 0 && (safe.plan == 0 || safe.step < base->name.step) &&
+        (newest == NULL || newest->id.state.step < base->name.step)) {
+        base->pause = PAUSE_TO_LEAVE;
+        return;
     }
-    struct state_name without = live_base(coord);
-    base->paused = base->name.plan != 0 && (without.plan == 0 || without.step < base->name.step) &&
-                   (newest == NULL || newest->id.state.step < base->name.step);
-    if (!base->paused)
-        base->name = without;
-    else
-        EACH (node, coord, nodes)
-            node->dismissed = was_dismissed[node - coord->nodes];
+    base->name = live_base(coord, STAYING);
+    base->releases = true;
+    EACH (node, coord, nodes)
+        node->dismissed |= node->state == NODE_DRAINING;
 }
 
 enum soundness { SOUND, ABSENT, DAMAGED };
@@ -123,7 +166,8 @@ static bool weigh_checkpoints(struct coord *coord, struct base *base)
         if (soundness == ABSENT)
             return false;
         if (soundness == SOUND) {
-            *base = (struct base){checkpoint->id.state, .checkpoint = checkpoint};
+            base->name = checkpoint->id.state;
+            base->checkpoint = checkpoint;
             break;
         }
     }
@@ -143,16 +187,18 @@ static void choose_final(struct coord *coord, struct base *base)
 {
     const struct checkpoint *newest = publish_newest(coord);
     *base = (struct base){0};
+    routes_readmit_all(coord);
     if (coord->ends_with_state && newest != NULL)
         *base = (struct base){newest->id.state, .checkpoint = newest};
 }
 
 static bool choose_while_running(struct coord *coord, struct base *base)
 {
-    *base = (struct base){.name = live_base(coord)};
+    *base = (struct base){.name = live_base(coord, MEMBERS)};
     if (awaits_holder(coord, base->name))
         return false;
-    weigh_drains(coord, base);
+    weigh_exclusions(coord, base);
+    weigh_leavers(coord, base);
     const struct checkpoint *newest = publish_newest(coord);
     if (coord->stopping &&
         (base->name.plan == 0 || (newest != NULL && newest->id.state.step > base->name.step))) {
@@ -161,6 +207,9 @@ static bool choose_while_running(struct coord *coord, struct base *base)
     }
     if (!weigh_checkpoints(coord, base))
         return false;
+    uint64_t guard = blame_guard(coord, base->name.step);
+    if (base->pause == NO_PAUSE && guard != NEVER && (guard == base->name.step || !coord->stopping))
+        base->pause = PAUSE_TO_GUARD;
     /* The last coordinator may have died between publishing the final state and saying so. */
     if (base->checkpoint == NULL && newest != NULL &&
         newest->id.state.step >= coord->record.spec.total_steps)

@@ -1,4 +1,4 @@
-/* A death, a silence, a join, a drain, a save and the end of the job all take this one path:
+/* A death, a silence, a straggler, a join, a drain, a save and the end all take this one path:
  * store a new number, freeze the brokers, choose a base, store the plan, announce it. */
 #include <stdlib.h>
 
@@ -34,6 +34,12 @@ const struct plan_worker *change_planned(const struct coord *coord, const struct
                : NULL;
 }
 
+bool change_has_slots(const struct coord *coord, const struct node *node, uint32_t index)
+{
+    const struct plan_worker *planned = change_planned(coord, node, index);
+    return planned != NULL && cover_length(planned->slots) > 0;
+}
+
 static bool members_differ(const struct coord *coord)
 {
     const struct plan *plan = &coord->current.plan;
@@ -50,32 +56,46 @@ static bool members_differ(const struct coord *coord)
 static bool holders_differ(const struct coord *coord)
 {
     const struct plan *plan = &coord->current.plan;
+    uint64_t patience = patience_ms(coord);
     uint32_t planned = plan_holders(plan);
     uint32_t present = 0;
     bool wanting = false;
-    bool stepping = coord->head < plan->stop_at || coord->current.paused;
     EACH (node, coord, nodes) {
-        for (uint32_t i = 0; node_is_member(node) && i < node->report->workers_count; i++) {
+        for (uint32_t i = 0; node_is_connected(node) && i < node->report->workers_count; i++) {
             const struct worker_report *worker = &node->report->workers[i];
-            const struct plan_worker *entry = change_planned(coord, node, i);
-            if (entry != NULL && cover_length(entry->slots) > 0)
+            bool ready = worker->ready && node->report->plan == plan->number &&
+                         !worker->attendance.resting && !worker_is_absent(worker, patience);
+            if (change_has_slots(coord, node, i))
                 present++;
-            else if (worker->admitted)
-                wanting |= planned == 0 ||
-                           (stepping && worker->ready && node->report->plan == plan->number);
+            else if (worker->admitted && !worker->attendance.retiring)
+                wanting |= planned == 0 || (coord->head < plan->stop_at && ready);
         }
     }
     return present < planned || (wanting && (planned == 0 || planned < plan->slots));
 }
 
-static bool drain_is_due(const struct coord *coord)
+static bool pause_is_over(const struct coord *coord)
 {
     const struct checkpoint *newest = publish_newest(coord);
-    if (coord->current.paused)
-        return newest != NULL && newest->id.state.step >= coord->current.plan.base.step;
-    EACH (node, coord, nodes)
+    return coord->current.pause != NO_PAUSE && newest != NULL &&
+           newest->id.state.step >= coord->current.plan.stop_at;
+}
+
+static bool someone_would_leave(const struct coord *coord)
+{
+    if (coord->current.pause == PAUSE_TO_LEAVE)
+        return false;
+    EACH (node, coord, nodes) {
         if (node->state == NODE_DRAINING && !node->dismissed)
             return true;
+        for (uint32_t i = 0; node_is_member(node) && i < node->report->workers_count; i++) {
+            const struct worker_report *worker = &node->report->workers[i];
+            const struct plan_worker *planned = change_planned(coord, node, i);
+            if (worker->admitted && worker->attendance.retiring &&
+                (planned == NULL || !planned->released))
+                return true;
+        }
+    }
     return false;
 }
 
@@ -131,7 +151,7 @@ static void conclude_if_saved(struct coord *coord)
         return;
     if (plan->stop_at == coord->record.spec.total_steps)
         coord_conclude(coord, JOB_FINISHED, true, NULL);
-    else if (!coord->current.paused)
+    else if (coord->current.pause == NO_PAUSE)
         coord_conclude(coord, JOB_STOPPED, true, NULL);
 }
 
@@ -149,8 +169,9 @@ static bool needs_change(struct coord *coord)
         return true;
     if (job_has_ended(coord->outcome))
         return members_differ(coord);
-    return coord->started && (members_differ(coord) || holders_differ(coord) ||
-                              drain_is_due(coord) || save_is_due(coord));
+    return coord->started &&
+           (members_differ(coord) || holders_differ(coord) || pause_is_over(coord) ||
+            someone_would_leave(coord) || patience_has_run_out(coord) || save_is_due(coord));
 }
 
 static void begin(struct coord *coord)
@@ -210,7 +231,7 @@ static void decide(struct coord *coord)
     coord->waiting_for = NULL;
     struct owned_plan *next = &coord->next;
     *next = (struct owned_plan){
-        .plan.number = coord->freeze, .arena = must(arena_new()), .paused = base.paused};
+        .plan.number = coord->freeze, .arena = must(arena_new()), .pause = base.pause};
     planner_fill(coord, base, &next->plan, next->arena);
     record_base(coord, &next->plan);
     if (!schema_own(&plan_schema, &next->plan, next->arena))
@@ -229,6 +250,7 @@ static void announce(struct coord *coord)
 {
     arena_free(coord->current.arena);
     coord->current = coord->next;
+    coord->current.announced_at_ms = coord->now_ms;
     coord->next = (struct owned_plan){0};
     coord->phase = PHASE_STEADY;
     EACH (node, coord, nodes) {
@@ -243,9 +265,10 @@ static void announce(struct coord *coord)
 void change_advance(struct coord *coord)
 {
     bool stored = coord->stored.revision >= coord->phase_revision;
+    /* After a restart, steps go on until every broker is in touch to answer at once. */
     if (coord->phase == PHASE_STORING && stored)
         announce(coord);
-    else if (coord->phase == PHASE_DRAWING && stored)
+    else if (coord->phase == PHASE_DRAWING && stored && members_have_all_reported(coord))
         freeze(coord);
     if (coord->phase == PHASE_FREEZING)
         decide(coord);

@@ -10,6 +10,26 @@
 #include "common/text.h"
 #include "coord/core.h"
 
+/* The number of threads changes the bits, so a job keeps the one that it has begun with. */
+static void settle_threads(struct coord *coord, const struct record *record)
+{
+    uint32_t wanted = (uint32_t)max_u64(coord->options.threads, 1);
+    bool begun = record->checkpoints_count > 0 || record->members_count > 0;
+    coord->record.threads = begun ? record->threads : 0;
+    if (!coord->options.exact)
+        return;
+    if (coord->record.threads == 0 && record->checkpoints_count > 0)
+        coord_event(coord, EVENT_WARNING, NULL, NULL,
+                    "this job has run without --exact, so only its steps from here on are exact");
+    if (coord->record.threads == 0)
+        coord->record.threads = wanted;
+    if (coord->options.threads != 0 && coord->record.threads != wanted)
+        coord_event(
+            coord, EVENT_WARNING, NULL, NULL,
+            "workers keep the %u thread%s that this exact job began with, not OMP_NUM_THREADS=%u",
+            coord->record.threads, plural(coord->record.threads), wanted);
+}
+
 struct coord *coord_new(const struct coord_config *config, struct outbox *outbox, uint64_t now_ms)
 {
     const struct record *record = config->record;
@@ -21,7 +41,11 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
     coord->now_ms = now_ms;
     coord->first_admitted_ms = NEVER;
     coord->progress = (struct progress){.loss = NAN, .lr = NAN};
-    coord->record = (struct record){.epoch = record->epoch, .plan = record->plan};
+    coord->record = (struct record){.epoch = record->epoch,
+                                    .plan = record->plan,
+                                    .first_map = record->first_map,
+                                    .forgotten_map = record->forgotten_map};
+    coord->blame.guard_step = NEVER;
     coord->record.lineage.starts = coord->starts;
     EACH (start, &record->lineage, starts)
         if (coord->record.lineage.starts_count < LINEAGE_MAX)
@@ -34,6 +58,9 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
         coord->head = checkpoint->id.state.step;
     }
     admission_adopt(coord, &record->spec);
+    settle_threads(coord, record);
+    /* A new run may be of another program, whose maps mean something else. */
+    maps_recall(coord, config->maps, config->new_cluster || record->members_count == 0);
     if (!config->new_cluster)
         members_recall(coord, record);
     coord_revise(coord);
@@ -47,6 +74,8 @@ void coord_free(struct coord *coord)
     EACH (checkpoint, &coord->record, checkpoints)
         free(checkpoint->files);
     free(coord->record.checkpoints);
+    blame_clear(&coord->blame);
+    maps_clear(&coord->maps);
     free(coord->nodes);
     arena_free(coord->spec_arena);
     arena_free(coord->current.arena);
@@ -139,6 +168,7 @@ static void on_stored(struct coord *coord)
     coord->stored = coord->storing;
     coord->storing = (struct stored){0};
     coord->store_in_flight = false;
+    maps_on_stored(coord);
     EACH (node, coord, nodes)
         if (admits && node_is_up(node))
             members_guide(coord, node);
@@ -185,7 +215,11 @@ static void on_message(struct coord *coord, struct message *message, uint64_t fr
         members_on_report(coord, message);
     if (message->type == MSG_SPEC && message->envelope.epoch == coord->record.epoch)
         admission_on_spec(coord, message);
-    if (message->type == MSG_ASK_STATUS)
+    if (message->type == MSG_MAP_ASK && message->envelope.epoch == coord->record.epoch)
+        maps_take_ask(coord, message);
+    if (message->type == MSG_DRAIN)
+        members_drain(coord, message->drain.text);
+    if (message->type == MSG_ASK_STATUS || message->type == MSG_DRAIN)
         send_status(coord, from);
     if (message->type == MSG_STOP)
         on_stop_client(coord, from);
@@ -264,8 +298,14 @@ uint64_t coord_step(struct coord *coord, const struct coord_event *event)
         on_stored(coord);
     if (event->kind == COORD_STOP)
         coord_request_stop(coord);
+    if (event->kind == COORD_REFUSED)
+        coord_event(coord, EVENT_NODE_REFUSED, NULL, NULL, "%s", event->text);
+    if (event->kind == COORD_HANGUP)
+        members_on_hangup(coord, event->from);
     members_advance(coord, last_step_ms);
+    blame_advance(coord);
     admission_advance(coord);
+    routes_advance(coord);
     change_advance(coord);
     if (job_has_ended(coord->current.plan.outcome) && coord->phase == PHASE_STEADY)
         wind_down(coord);

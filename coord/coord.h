@@ -12,6 +12,9 @@ struct job_options {
     uint32_t min_nodes;
     uint32_t max_restarts;
     uint32_t keep;
+    uint32_t threads;     /* For each worker in exact mode, unless the job has recorded others. */
+    uint64_t patience_ms; /* 0 to follow the time that steps take. */
+    uint64_t hang_timeout_ms;        /* 0 for never. */
     uint64_t checkpoint_every;       /* Steps. 0 for never. */
     uint64_t checkpoint_interval_ms; /* 0 for never. */
 };
@@ -19,6 +22,7 @@ struct job_options {
 struct coord_config {
     struct job_options job;
     const struct record *record; /* As last stored. Only its epoch is set for a new job. */
+    const struct message *maps;  /* The stored ones, oldest first. */
     bool new_cluster;            /* The record's members are known to be dead. */
     uint32_t pid;
 };
@@ -28,6 +32,8 @@ enum coord_event_kind {
     COORD_MESSAGE,
     COORD_STORED, /* The last record that it sent to the database is durable. */
     COORD_STOP,
+    COORD_HANGUP,  /* The connection of `from` has closed. */
+    COORD_REFUSED, /* A caller was turned away, as `text` says. */
 };
 
 struct coord_event {
@@ -35,6 +41,7 @@ struct coord_event {
     uint64_t now_ms;
     struct message *message; /* Borrowed. The coordinator may take a reference. */
     uint64_t from;           /* Whom to answer. */
+    const char *text;
 };
 
 struct coord;

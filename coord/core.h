@@ -13,10 +13,16 @@ struct node {
     enum node_state state;
     struct message *message;
     const struct report *report; /* A zeroed one until it has reported to this coordinator. */
-    uint64_t heard_at_ms;
+    uint64_t reported_at_ms;
+    uint64_t heard_at_ms; /* The last report that showed that it hears us too. */
+    uint64_t hung_up_ms;  /* When its connection closed, or 0 if it has been heard since. */
     uint64_t notes_taken;
     bool holder; /* It had slots in the last plan with a base, and may still have that state. */
-    bool dismissed;
+    bool drain, dismissed;
+    bool excluded; /* For its broken links. */
+    uint32_t exclusions;
+    uint64_t excluded_until_ms;
+    uint32_t drifted[MAX_NODE_WORKERS]; /* The start of each worker whose drift has been told. */
 };
 
 /* Every change of plan goes through these in turn. */
@@ -27,10 +33,40 @@ enum phase {
     PHASE_STORING,  /* The plan is being stored. */
 };
 
+/* Why a plan stops short of the job's end, until that state has been saved. */
+enum pause {
+    NO_PAUSE,
+    PAUSE_TO_LEAVE, /* Those who have the state are about to go. */
+    PAUSE_TO_GUARD, /* The next step may crash all who have it. */
+};
+
 struct owned_plan {
     struct plan plan;
     struct arena *arena;
-    bool paused; /* It stops at its base, so that a draining node can save the only state. */
+    enum pause pause;
+    uint64_t announced_at_ms;
+};
+
+/* The workers' own errors in one slot. */
+struct strikes {
+    uint64_t step;
+    uint32_t slot, count;
+    char *first_error;
+};
+
+struct blame {
+    struct strikes *slots;
+    uint32_t slots_count;
+    uint64_t guard_step; /* To be saved before it is run again, or NEVER. */
+};
+
+struct open_map;
+
+struct maps {
+    struct open_map *open;
+    struct message *kept; /* MAPPED, oldest first. */
+    uint32_t kept_count;
+    uint64_t kept_bytes;
 };
 
 /* What a record held, of the things that are told to brokers. */
@@ -85,6 +121,12 @@ struct coord {
     uint64_t save_every; /* A multiple of the option, while the disks cannot keep up with that. */
     uint32_t saves_in_time; /* Since it last changed. */
 
+    struct blame blame;
+    struct maps maps;
+    uint64_t swap_step; /* In which a follower last took over from a sole holder, and how often. */
+    uint32_t swaps;
+    uint64_t routes_due_ms;
+
     uint64_t head, head_moved_ms;
     struct progress progress;
     struct rate_sample samples[RATE_SAMPLES];
@@ -109,6 +151,9 @@ uint64_t coord_revise(struct coord *coord);
 /* members.c: who is there. */
 void members_recall(struct coord *coord, const struct record *record);
 void members_on_report(struct coord *coord, struct message *message);
+void members_on_hangup(struct coord *coord, uint64_t incarnation);
+void members_drain(struct coord *coord, const char *name);
+bool members_have_all_reported(const struct coord *coord);
 void members_guide(struct coord *coord, const struct node *node);
 void members_advance(struct coord *coord, uint64_t last_step_ms);
 struct node *members_find(const struct coord *coord, uint64_t incarnation);
@@ -126,6 +171,66 @@ static inline bool node_is_member(const struct node *node)
     return node_is_up(node) && !node->dismissed;
 }
 
+/* A member that takes part in steps. */
+static inline bool node_is_connected(const struct node *node)
+{
+    return node_is_member(node) && !node->excluded;
+}
+
+/* patience.c: who has kept the others waiting for too long. */
+uint64_t patience_ms(const struct coord *coord);
+uint64_t patience_with_silence_ms(const struct coord *coord); /* Of a node. */
+
+/* How the current step, or the last save, stands among the slot holders. */
+struct standing {
+    uint64_t patience_ms;
+    uint32_t holders, done;
+    uint64_t first_done_ms, half_done_ms;
+    bool spare; /* A follower is ready to take over from a sole holder. */
+};
+
+struct standing patience_standing(const struct coord *coord);
+
+/* When a slot holder becomes late, or NEVER. */
+uint64_t patience_deadline(const struct coord *coord, const struct standing *standing,
+                           const struct node *node, uint32_t index);
+
+/* Whether some slot holder is late, or has left the loop while another worker could go on. */
+bool patience_has_run_out(struct coord *coord);
+
+/* It has left the loop, or is leaving commands unanswered. */
+static inline bool worker_is_absent(const struct worker_report *worker, uint64_t patience_ms)
+{
+    return worker->attendance.away || worker->attendance.quiet_ms > patience_ms;
+}
+
+/* routes.c: nodes that cannot reach each other. */
+void routes_advance(struct coord *coord);
+void routes_readmit_all(struct coord *coord);
+
+/* blame.c: steps that crash whoever runs them. */
+void blame_on_note(struct coord *coord, const struct note *note);
+void blame_advance(struct coord *coord);
+void blame_clear(struct blame *blame);
+
+/* The step at which a plan with this base must pause, or NEVER. */
+uint64_t blame_guard(const struct coord *coord, uint64_t base_step);
+
+/* Why the job fails, if a slot has a part in that. The caller frees it. Otherwise NULL. */
+char *blame_describe(const struct coord *coord);
+
+/* drift.c: replicas that differ. */
+void drift_on_report(struct coord *coord);
+
+/* maps.c: see common/map.h. */
+void maps_recall(struct coord *coord, const struct message *stored, bool forget);
+void maps_take_ask(struct coord *coord, const struct message *message);
+void maps_on_stored(struct coord *coord);
+void maps_clear(struct maps *maps);
+
+/* False unless a worker is running a call that others wait for. */
+bool maps_explain_wait(const struct coord *coord, struct error *reason);
+
 /* admission.c: when the job starts, with which spec, and when it has nobody left. */
 void admission_adopt(struct coord *coord, const struct spec *spec);
 void admission_on_spec(struct coord *coord, const struct message *message);
@@ -141,6 +246,7 @@ const struct plan_worker *change_planned(const struct coord *coord, const struct
 const struct plan_worker *planned_in(const struct plan *plan, uint64_t incarnation, uint32_t index,
                                      uint32_t start);
 uint32_t plan_holders(const struct plan *plan);
+bool change_has_slots(const struct coord *coord, const struct node *node, uint32_t index);
 
 /* story.c: tells how `next` differs from `current`. */
 struct base;
@@ -150,7 +256,8 @@ void story_tell(struct coord *coord, struct base base);
 struct base {
     struct state_name name;              /* No state if its plan is 0. */
     const struct checkpoint *checkpoint; /* If no live worker can reach it. */
-    bool paused;
+    enum pause pause;
+    bool releases; /* Workers that are retiring may go. */
 };
 
 /* False if it must wait, as `waiting_for` then says. May conclude the job. */

@@ -19,15 +19,16 @@
 #define QUOTE(number) #number
 #define TEXT_OF(number) QUOTE(number)
 
+#define STAMP                                                                                      \
+    "PRAGMA application_id = " TEXT_OF(APPLICATION_ID) ";PRAGMA user_version = " TEXT_OF(          \
+        FORMAT_VERSION)
+
 static const char create_tables[] =
     "BEGIN IMMEDIATE;"
     "CREATE TABLE job (id INTEGER PRIMARY KEY CHECK (id = 1), record TEXT NOT NULL);"
     "CREATE TABLE events (id INTEGER PRIMARY KEY AUTOINCREMENT, time REAL NOT NULL,"
     " kind TEXT NOT NULL, step INTEGER NOT NULL, node TEXT, worker TEXT, text TEXT NOT NULL);"
-    "PRAGMA application_id = " TEXT_OF(APPLICATION_ID) ";"
-                                                       "PRAGMA user_version = " TEXT_OF(
-                                                           FORMAT_VERSION) ";"
-                                                                           "COMMIT";
+    "CREATE TABLE maps (id INTEGER PRIMARY KEY, message BLOB NOT NULL);" STAMP ";COMMIT";
 
 struct database {
     sqlite3 *handle;
@@ -140,6 +141,25 @@ bool database_read_record(struct database *database, struct record *record, stru
     return ok;
 }
 
+bool database_read_maps(struct database *database, struct message **list, struct error *error)
+{
+    sqlite3_stmt *statement = prepare(database, "SELECT message FROM maps ORDER BY id", error);
+    int status = SQLITE_ERROR;
+    while (statement != NULL && (status = sqlite3_step(statement)) == SQLITE_ROW) {
+        const uint8_t *bytes = sqlite3_column_blob(statement, 0);
+        struct message *message =
+            message_decode(bytes, (size_t)sqlite3_column_bytes(statement, 0), error);
+        /* One of another version is from a run whose workers are gone. */
+        if (message != NULL && message->type == MSG_MAPPED)
+            DL_APPEND(*list, message);
+        else
+            message_unref(message);
+    }
+    bool ok = status == SQLITE_DONE || failed(database, error);
+    sqlite3_finalize(statement);
+    return ok;
+}
+
 static const char *column_text(sqlite3_stmt *statement, int column, struct arena *arena)
 {
     const char *text = (const char *)sqlite3_column_text(statement, column);
@@ -206,6 +226,24 @@ static bool write_record(const struct database *database, const struct record *r
         statement, 1,
         json_into_text(json_from_struct(&record_schema, record, JSON_SKIP_ZEROS), JSON_COMPACT), -1,
         free);
+    if (!finish(database, statement, error) ||
+        (statement = prepare(database, "DELETE FROM maps WHERE id < ?", error)) == NULL)
+        return false;
+    sqlite3_bind_int64(statement, 1, (int64_t)record->first_map);
+    return finish(database, statement, error);
+}
+
+static bool write_map(const struct database *database, const struct message *message,
+                      struct error *error)
+{
+    struct bytes bytes = {0};
+    sqlite3_stmt *statement = prepare(database, "REPLACE INTO maps VALUES (?, ?)", error);
+    if (statement == NULL)
+        return false;
+    if (!message_encode(message, &bytes))
+        out_of_memory();
+    sqlite3_bind_int64(statement, 1, (int64_t)message->mapped.id);
+    sqlite3_bind_blob(statement, 2, bytes.data, (int)bytes.size, free);
     return finish(database, statement, error);
 }
 
@@ -237,9 +275,14 @@ bool database_write(struct database *database, const struct message *list, struc
 {
     const struct message *message;
     bool ok = execute(database, "BEGIN IMMEDIATE", error);
-    DL_FOREACH (list, message)
-        ok = ok && (message->type == MSG_RECORD ? write_record(database, &message->record, error)
-                                                : write_event(database, &message->event, error));
+    DL_FOREACH (list, message) {
+        if (message->type == MSG_RECORD)
+            ok = ok && write_record(database, &message->record, error);
+        else if (message->type == MSG_MAPPED)
+            ok = ok && write_map(database, message, error);
+        else
+            ok = ok && write_event(database, &message->event, error);
+    }
     ok = ok &&
          execute(
              database,

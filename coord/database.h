@@ -1,4 +1,4 @@
-/* database.h: the job's SQLite file: its record, and its events. */
+/* database.h: the job's SQLite file: its record, its maps and its events. */
 #ifndef PACE_DATABASE_H
 #define PACE_DATABASE_H
 
@@ -14,6 +14,9 @@ void database_close(struct database *database); /* Accepts NULL. */
 bool database_read_record(struct database *database, struct record *record, struct arena *arena,
                           struct error *error);
 
+/* Appends the MAPPED messages, oldest first. */
+bool database_read_maps(struct database *database, struct message **list, struct error *error);
+
 /* Up to EVENTS_PER_PAGE events with ids above `after`, in `arena`. */
 enum { EVENTS_PER_PAGE = 500 };
 bool database_read_events(struct database *database, uint64_t after, struct events *events,
@@ -22,7 +25,7 @@ bool database_read_events(struct database *database, uint64_t after, struct even
 /* 0 if there is none. */
 uint64_t database_last_event(struct database *database);
 
-/* Stores a list of RECORD and EVENT messages durably, all or none. */
+/* Stores a list of RECORD, MAPPED and EVENT messages durably, all or none. */
 bool database_write(struct database *database, const struct message *list, struct error *error);
 
 #endif

@@ -6,6 +6,10 @@
 #include "common/text.h"
 #include "coord/core.h"
 
+/* After a node's connection has closed: time to answer on a new one, and more where a false alarm
+ * would end a group. */
+enum { RECONNECT_MS = 40, GROUP_RECONNECT_MS = 3 * HEARTBEAT_MS };
+
 static const struct report no_report;
 
 struct node *members_find(const struct coord *coord, uint64_t incarnation)
@@ -22,6 +26,14 @@ uint32_t members_up(const struct coord *coord)
     EACH (node, coord, nodes)
         count += node_is_up(node);
     return count;
+}
+
+bool members_have_all_reported(const struct coord *coord)
+{
+    EACH (node, coord, nodes)
+        if (node_is_up(node) && node->message == NULL)
+            return false;
+    return true;
 }
 
 bool members_have_applied(const struct coord *coord, struct state_name name)
@@ -90,11 +102,32 @@ void members_guide(struct coord *coord, const struct node *node)
                           .spec_digest = coord->stored.spec_digest,
                           .notes_taken = node->notes_taken,
                           .max_restarts = coord->options.max_restarts,
-                          .exact = coord->options.exact,
+                          .threads = coord->options.exact ? coord->record.threads : 0,
+                          .patience_ms = patience_ms(coord),
+                          .hang_timeout_ms = coord->options.hang_timeout_ms,
+                          .drain = node->drain,
                           .keep = coord->stored.keep,
                           .keep_count = coord->stored.keep_count,
                           .dismissed = node->dismissed};
     coord_send(coord, TO_NODE, node->incarnation, (struct message){MSG_GUIDE, .guide = guide});
+}
+
+void members_drain(struct coord *coord, const char *name)
+{
+    struct node *node = find_by_name(coord, name);
+    if (node == NULL || !node_is_up(node))
+        return;
+    node->drain = true;
+    members_guide(coord, node);
+}
+
+void members_on_hangup(struct coord *coord, uint64_t incarnation)
+{
+    struct node *node = members_find(coord, incarnation);
+    if (node == NULL || !node_is_up(node) || node->hung_up_ms != 0)
+        return;
+    node->hung_up_ms = coord->now_ms;
+    coord_send(coord, TO_NODE, incarnation, (struct message){.type = MSG_PROBE});
 }
 
 static void announce_arrival(struct coord *coord, const char *name, const struct report *report)
@@ -126,7 +159,8 @@ static struct node *seat(struct coord *coord, const struct report *report, uint6
             coord_event(coord, EVENT_NODE_LOST, node->name, NULL, "%s died and has been restarted",
                         node->name);
         message_unref(node->message);
-        *node = (struct node){.incarnation = incarnation, .report = &no_report};
+        *node = (struct node){
+            .incarnation = incarnation, .report = &no_report, .heard_at_ms = coord->now_ms};
         snprintf(node->name, sizeof node->name, "%s", report->name);
     }
     announce_arrival(coord, node->name, report);
@@ -140,6 +174,7 @@ static void take_notes(struct coord *coord, struct node *node)
             continue;
         node->notes_taken = note->number;
         coord_event(coord, note->kind, node->name, note->worker, "%s", note->text);
+        blame_on_note(coord, note);
     }
 }
 
@@ -176,6 +211,13 @@ static void update_state(struct coord *coord, struct node *node)
         node->holder = false;
         return;
     }
+    /* A deaf node would never answer a freeze, so its reports are no sign of life. */
+    if (report->deaf && node->state == NODE_DOWN)
+        return;
+    if (!report->deaf) {
+        node->heard_at_ms = coord->now_ms;
+        node->hung_up_ms = 0;
+    }
     if (node->state == NODE_DOWN)
         coord_event(coord, EVENT_NODE_JOINED, node->name, NULL, "%s is back", node->name);
     node->state = report->draining ? NODE_DRAINING : NODE_UP;
@@ -199,12 +241,13 @@ void members_on_report(struct coord *coord, struct message *message)
     message_unref(node->message);
     node->message = message_ref(message);
     node->report = report;
-    node->heard_at_ms = coord->now_ms;
+    node->reported_at_ms = coord->now_ms;
     overview_on_report(coord, report);
     take_notes(coord, node);
     learn_from(coord, report);
     update_state(coord, node);
     publish_on_report(coord, node);
+    drift_on_report(coord);
     members_guide(coord, node);
     const struct plan *plan = &coord->current.plan;
     if (report->frozen == plan->number && report->plan < plan->number &&
@@ -212,21 +255,36 @@ void members_on_report(struct coord *coord, struct message *message)
         coord_send(coord, TO_NODE, node->incarnation, (struct message){MSG_PLAN, .plan = *plan});
 }
 
+static void give_up_on(struct coord *coord, struct node *node)
+{
+    node->state = node->dismissed ? NODE_LEFT : NODE_DOWN;
+    if (node->dismissed)
+        return;
+    if (node->hung_up_ms != 0)
+        coord_event(coord, EVENT_NODE_LOST, node->name, NULL,
+                    "%s has died or lost its connection, and is left out", node->name);
+    else
+        coord_event(
+            coord, EVENT_NODE_LOST, node->name, NULL, "%s has %s for %.1f seconds, and is left out",
+            node->name, node->report->deaf ? "not heard the coordinator" : "been silent",
+            (double)(coord->now_ms - node->heard_at_ms + (node->report->deaf ? SILENCE_MS : 0)) /
+                1000);
+}
+
 void members_advance(struct coord *coord, uint64_t last_step_ms)
 {
+    uint64_t silence_ms = patience_with_silence_ms(coord);
+    uint64_t reconnect_ms =
+        coord->current.plan.world.generation == 0 ? RECONNECT_MS : GROUP_RECONNECT_MS;
     /* If we were frozen ourselves, the silence was ours. */
-    bool was_away = coord->now_ms - last_step_ms > SILENCE_MS / 2;
+    bool was_away = coord->now_ms - last_step_ms > 2 * (uint64_t)HEARTBEAT_MS;
     EACH (node, coord, nodes) {
         if (!node_is_up(node))
             continue;
         if (was_away)
-            node->heard_at_ms = coord->now_ms;
-        if (!coord_is_due(coord, node->heard_at_ms + SILENCE_MS))
-            continue;
-        node->state = node->dismissed ? NODE_LEFT : NODE_DOWN;
-        if (!node->dismissed)
-            coord_event(coord, EVENT_NODE_LOST, node->name, NULL,
-                        "%s has been silent for %d seconds, and is left out", node->name,
-                        SILENCE_MS / 1000);
+            node->heard_at_ms = node->reported_at_ms = coord->now_ms;
+        if (coord_is_due(coord, node->heard_at_ms + silence_ms) ||
+            (node->hung_up_ms != 0 && coord_is_due(coord, node->hung_up_ms + reconnect_ms)))
+            give_up_on(coord, node);
     }
 }

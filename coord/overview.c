@@ -66,25 +66,38 @@ static void fill_rates(const struct coord *coord, struct status *status)
         (double)(spec->total_steps - coord->head) * seconds / (double)(coord->head - oldest->step);
 }
 
+/* The holder that has been quiet for longest, if any has something to do. */
+static bool explain_awaited(const struct coord *coord, struct error *reason)
+{
+    uint64_t longest_ms = 0;
+    EACH (node, coord, nodes) {
+        EACH (worker, node->report, workers) {
+            const struct attendance *its = &worker->attendance;
+            if (!node_is_member(node) || !its->awaited || its->quiet_ms + its->away <= longest_ms)
+                continue;
+            longest_ms = its->quiet_ms + its->away;
+            error_set(reason, "step %" PRIu64 " is waiting for %s.%td%s", coord->head, node->name,
+                      worker - node->report->workers, its->away ? " to come back to the loop" : "");
+        }
+    }
+    return longest_ms > 0;
+}
+
 static void explain_stall(const struct coord *coord, struct error *reason)
 {
     const struct plan *plan = &coord->current.plan;
     bool loaded = plan->source.holders_count == 0 || coord->head > plan->base.step ||
                   members_have_applied(coord, plan->base);
-    if (!loaded || coord->head >= plan->stop_at) {
+    if (maps_explain_wait(coord, reason) || explain_awaited(coord, reason))
+        return;
+    if (!loaded || coord->head >= plan->stop_at)
         error_set(reason, "%s the state of step %" PRIu64 "; see `paceline events` if it lasts",
                   loaded ? "saving" : "loading", coord->head);
-        return;
-    }
-    error_set(reason,
-              "step %" PRIu64 " is waiting for the network; check that the nodes can reach "
-              "each other's addresses",
-              coord->head);
-    EACH (node, coord, nodes)
-        EACH (worker, node->report, workers)
-            if (node_is_member(node) && worker->awaited)
-                error_set(reason, "step %" PRIu64 " is waiting for %s.%td", coord->head, node->name,
-                          worker - node->report->workers);
+    else
+        error_set(reason,
+                  "step %" PRIu64 " is waiting for the network; check that the nodes can reach "
+                  "each other's addresses",
+                  coord->head);
 }
 
 static void explain_end(const struct coord *coord, struct error *reason)
@@ -130,7 +143,7 @@ static struct node_status describe(const struct coord *coord, const struct node 
     const struct report *report = node->report;
     struct node_status status = {
         .name = node->name,
-        .state = node->state,
+        .state = node->state == NODE_UP && node->excluded ? NODE_EXCLUDED : node->state,
         .pid = report->pid,
         .checkpoint_pid = report->checkpoint_pid,
         .address = report->address,

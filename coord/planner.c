@@ -4,15 +4,24 @@
 #include "common/must.h"
 #include "coord/core.h"
 
-/* Who gets slots first when there are too few. */
-enum claim { CLAIM_CARRIER, CLAIM_HOLDER, CLAIM_READY, CLAIM_NONE };
+/* Who gets slots first. */
+enum claim {
+    CLAIM_CARRIER,
+    CLAIM_HOLDER,
+    CLAIM_READY,
+    /* The rest get them only if there is nobody else. */
+    CLAIM_RESTING,
+    CLAIM_BEHIND,
+    CLAIM_ABSENT,
+    CLAIM_NONE,
+};
 
 struct candidate {
     struct plan_node *node;
     struct plan_worker *entry;
     const struct worker_report *report;
     enum claim claim;
-    bool reaches_base, was_leader, chosen;
+    bool reaches_base, late, was_leader, chosen;
 };
 
 struct candidates {
@@ -20,7 +29,11 @@ struct candidates {
     uint32_t items_count;
 };
 
-static struct candidate judge(const struct coord *coord, struct base base, const struct node *node,
+/* The answers to the freeze travelled at another speed than the reports that led to it. */
+enum { LATENESS_SLACK_MS = 50 };
+
+static struct candidate judge(const struct coord *coord, struct base base,
+                              const struct standing *standing, const struct node *node,
                               uint32_t index)
 {
     const struct worker_report *worker = &node->report->workers[index];
@@ -29,12 +42,19 @@ static struct candidate judge(const struct coord *coord, struct base base, const
     bool live = base.checkpoint == NULL && base.name.plan != 0;
     candidate.reaches_base = lineage_holds(&coord->record.lineage, worker->holds) &&
                              base_reach(coord, worker->holds.step) == base.name.step;
-    bool current = candidate.reaches_base && worker->holds.step + CLOSE_ENOUGH >= base.name.step;
+    candidate.late =
+        patience_deadline(coord, standing, node, index) <= coord->now_ms + LATENESS_SLACK_MS;
+    bool current = candidate.reaches_base && worker->applied.step + CLOSE_ENOUGH >= base.name.step;
     bool ready = worker->ready && node->report->plan == base_last_plan(coord);
-    if (before != NULL && cover_length(before->slots) > 0)
-        candidate.claim = CLAIM_HOLDER;
+    /* A coordinator that has restarted knows only what the brokers say of the last plan. */
+    if (worker->state == WORKER_TRAINING && node->report->plan == base_last_plan(coord))
+        candidate.claim = candidate.late || worker->attendance.away ? CLAIM_ABSENT : CLAIM_HOLDER;
+    else if (worker_is_absent(worker, standing->patience_ms))
+        candidate.claim = CLAIM_ABSENT;
+    else if (live && !current && !ready)
+        candidate.claim = CLAIM_BEHIND;
     else
-        candidate.claim = !live || current || ready ? CLAIM_READY : CLAIM_NONE;
+        candidate.claim = worker->attendance.resting ? CLAIM_RESTING : CLAIM_READY;
     return candidate;
 }
 
@@ -42,6 +62,7 @@ static struct candidates list_nodes(const struct coord *coord, struct base base,
                                     struct arena *arena)
 {
     struct candidates candidates = {0};
+    struct standing standing = patience_standing(coord);
     plan->nodes = must(arena_alloc(arena, coord->nodes_count, sizeof *plan->nodes));
     EACH (node, coord, nodes) {
         if (!node_is_member(node))
@@ -52,16 +73,20 @@ static struct candidates list_nodes(const struct coord *coord, struct base base,
             .name = node->name,
             .address = report->address,
             .incarnation = node->incarnation,
-            .owner = report->workers_count == 0,
+            .owner = report->workers_count == 0 && !node->excluded,
+            .excluded = node->excluded,
             .workers = must(arena_alloc(arena, report->workers_count, sizeof *planned->workers)),
             .workers_count = report->workers_count};
         for (uint32_t i = 0; i < report->workers_count; i++) {
+            const struct worker_report *worker = &report->workers[i];
             planned->workers[i] =
-                (struct plan_worker){.start = report->workers[i].start, .share = UINT32_MAX};
-            if (!report->workers[i].admitted)
+                (struct plan_worker){.start = worker->start,
+                                     .share = UINT32_MAX,
+                                     .released = base.releases && worker->attendance.retiring};
+            if (!worker->admitted || node->excluded || planned->workers[i].released)
                 continue;
             struct candidate *candidate = APPEND(&candidates, items);
-            *candidate = judge(coord, base, node, i);
+            *candidate = judge(coord, base, &standing, node, i);
             candidate->node = planned;
             candidate->entry = &planned->workers[i];
         }
@@ -69,20 +94,27 @@ static struct candidates list_nodes(const struct coord *coord, struct base base,
     return candidates;
 }
 
+static bool carries_better(const struct candidate *one, const struct candidate *other)
+{
+    if ((one->claim == CLAIM_ABSENT) != (other->claim == CLAIM_ABSENT))
+        return other->claim == CLAIM_ABSENT;
+    if (one->report->holds.step != other->report->holds.step)
+        return one->report->holds.step > other->report->holds.step;
+    return one->claim < other->claim;
+}
+
 /* Some slot holder must be able to reach the base, so that its loss changes the plan. */
 static uint32_t choose_holders(struct candidates *candidates, uint32_t slots)
 {
     struct candidate *carrier = NULL;
     EACH (candidate, candidates, items)
-        if (candidate->reaches_base &&
-            (carrier == NULL || candidate->report->holds.step > carrier->report->holds.step ||
-             (candidate->report->holds.step == carrier->report->holds.step &&
-              candidate->claim < carrier->claim)))
+        if (candidate->reaches_base && (carrier == NULL || carries_better(candidate, carrier)))
             carrier = candidate;
     if (carrier != NULL)
         carrier->claim = CLAIM_CARRIER;
     uint32_t count = 0;
-    for (enum claim claim = CLAIM_CARRIER; claim < CLAIM_NONE; claim++) {
+    for (enum claim claim = CLAIM_CARRIER;
+         claim < CLAIM_NONE && (claim <= CLAIM_READY || count == 0); claim++) {
         EACH (candidate, candidates, items) {
             if (candidate->claim == claim && count < slots) {
                 candidate->chosen = true;
@@ -91,6 +123,17 @@ static uint32_t choose_holders(struct candidates *candidates, uint32_t slots)
         }
     }
     return count;
+}
+
+static void bench_the_late(struct coord *coord, const struct candidates *candidates)
+{
+    EACH (candidate, candidates, items) {
+        candidate->entry->benched = candidate->late && !candidate->chosen;
+        if (candidate->entry->benched && plan_holders(&coord->current.plan) == 1) {
+            coord->swaps = coord->swap_step == coord->head ? coord->swaps + 1 : 1;
+            coord->swap_step = coord->head;
+        }
+    }
 }
 
 static void deal_slots(struct candidates *candidates, uint32_t holders, struct plan *plan)
@@ -110,11 +153,17 @@ static void deal_slots(struct candidates *candidates, uint32_t holders, struct p
     }
 }
 
+static int fitness_to_lead(const struct candidate *candidate)
+{
+    return 2 * (candidate->claim != CLAIM_ABSENT) + candidate->was_leader;
+}
+
 static struct candidate *choose_leader(struct candidates *candidates, bool among_holders)
 {
     struct candidate *leader = NULL;
     EACH (candidate, candidates, items)
-        if ((candidate->chosen || !among_holders) && (leader == NULL || candidate->was_leader))
+        if ((candidate->chosen || !among_holders) &&
+            (leader == NULL || fitness_to_lead(candidate) > fitness_to_lead(leader)))
             leader = candidate;
     if (leader != NULL)
         leader->entry->leader = true;
@@ -138,11 +187,11 @@ static uint64_t choose_stop(const struct coord *coord, struct base base)
 {
     const struct owned_plan *before = &coord->current;
     uint64_t stop_at = coord->record.spec.total_steps;
-    if (base.paused)
-        return base.name.step;
+    if (base.pause != NO_PAUSE)
+        return base.pause == PAUSE_TO_LEAVE ? base.name.step : blame_guard(coord, base.name.step);
     if (coord->stopping)
         stop_at = min_u64(stop_at, base.name.step + 1);
-    if (before->plan.stopping && before->plan.base.plan != 0 && !before->paused)
+    if (before->plan.stopping && before->plan.base.plan != 0 && before->pause == NO_PAUSE)
         stop_at = min_u64(stop_at, max_u64(before->plan.stop_at, base.name.step));
     return stop_at;
 }
@@ -152,6 +201,7 @@ static void fill_steps(struct coord *coord, struct base base, struct candidates 
 {
     plan->slots = spec_slots(&coord->record.spec);
     deal_slots(candidates, choose_holders(candidates, plan->slots), plan);
+    bench_the_late(coord, candidates);
     struct candidate *leader = choose_leader(candidates, true);
     if (base.name.plan == 0 && leader != NULL) {
         leader->entry->founder = true;

@@ -10,7 +10,8 @@
 #include "common/must.h"
 #include "common/process.h"
 
-/* Events beyond this are dropped while the disk is stuck. There is only ever one record. */
+/* Events beyond this are dropped while the disk is stuck. There is only ever one record, and
+ * workers wait for the maps. */
 enum { MAX_QUEUED = 4096, RETRY_SECONDS = 1, FAREWELL_SECONDS = 10 };
 
 struct scribe {
@@ -93,7 +94,7 @@ void scribe_free(struct scribe *scribe)
 void scribe_add(struct scribe *scribe, struct message *message)
 {
     pthread_mutex_lock(&scribe->lock);
-    if (message->type == MSG_RECORD || scribe->queued++ < MAX_QUEUED)
+    if (message->type != MSG_EVENT || scribe->queued++ < MAX_QUEUED)
         DL_APPEND(scribe->queue, message);
     else
         message_unref(message);

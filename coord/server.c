@@ -14,6 +14,9 @@
 /* Messages to read before the clock and the database get their turn. */
 enum { BURST = 256 };
 
+/* Between two events about callers of another version, which may try again and again. */
+enum { REFUSAL_PAUSE_MS = 5000 };
+
 struct server {
     const struct server_options *options;
     int signals;
@@ -24,7 +27,8 @@ struct server {
     struct outbox outbox;
     struct coord *coord;
     uint64_t wake_at_ms;
-    bool interrupted, said_version;
+    bool interrupted;
+    uint64_t refused_at_ms;
     int exit_status; /* -1 while it runs. */
 };
 
@@ -66,17 +70,30 @@ static void send_events(struct server *server, uint64_t client, uint64_t after)
     arena_free(arena);
 }
 
+/* Any answer shows the caller our version. Its own name cannot be read. */
+static void refuse(struct server *server, const struct arrival *arrival)
+{
+    struct error text;
+    net_send_message(server->socket, arrival->from, &(struct message){.type = MSG_PROBE});
+    if (clock_now_ms() < server->refused_at_ms + REFUSAL_PAUSE_MS)
+        return;
+    server->refused_at_ms = clock_now_ms();
+    error_set(&text, "a caller from %s was refused: %s", arrival->host, arrival->error.text);
+    step(server, (struct coord_event){COORD_REFUSED, .text = text.text});
+}
+
+static void read_hangups(struct server *server)
+{
+    for (uint64_t from; net_take_hangup(server->socket, &from);)
+        step(server, (struct coord_event){COORD_HANGUP, .from = from});
+}
+
 static void read_socket(struct server *server)
 {
     struct arrival arrival;
     for (int i = 0; i < BURST && net_receive(server->socket, &arrival); i++) {
-        if (arrival.other_version) {
-            /* Any answer shows the caller our version. */
-            net_send_message(server->socket, arrival.from, &(struct message){.type = MSG_PROBE});
-            if (!server->said_version)
-                say("turned a caller away: %s", arrival.error.text);
-            server->said_version = true;
-        }
+        if (arrival.other_version)
+            refuse(server, &arrival);
         if (arrival.message != NULL && arrival.message->type == MSG_ASK_EVENTS)
             send_events(server, arrival.from, arrival.message->ask_events.after);
         else if (arrival.message != NULL)
@@ -101,10 +118,13 @@ static void serve(struct server *server)
     while (server->exit_status < 0) {
         zmq_pollitem_t items[] = {net_poll_item(server->socket),
                                   {.fd = scribe_fd(server->scribe), .events = ZMQ_POLLIN},
-                                  {.fd = server->signals, .events = ZMQ_POLLIN}};
+                                  {.fd = server->signals, .events = ZMQ_POLLIN},
+                                  net_hangup_item(server->socket)};
         net_poll(items, COUNT_OF(items), server->wake_at_ms);
         if (items[0].revents != 0)
             read_socket(server);
+        if (items[0].revents != 0 || items[3].revents != 0)
+            read_hangups(server);
         if (items[1].revents != 0 && scribe_take_stored(server->scribe))
             step(server, (struct coord_event){.kind = COORD_STORED});
         if (items[2].revents != 0)
@@ -121,7 +141,9 @@ static bool open_job(struct server *server, struct error *error)
     struct database *writer = database_open(options->dir, true, error);
     struct arena *arena = must(arena_new());
     struct message stored = {.type = MSG_RECORD};
-    bool ok = writer != NULL && database_read_record(writer, &stored.record, arena, error);
+    struct message *maps = NULL;
+    bool ok = writer != NULL && database_read_record(writer, &stored.record, arena, error) &&
+              database_read_maps(writer, &maps, error);
     if (ok && stored.record.epoch == 0) {
         stored.record.epoch = random_id();
         ok = database_write(writer, &stored, error);
@@ -132,9 +154,10 @@ static bool open_job(struct server *server, struct error *error)
     else
         database_close(writer);
     if (ok)
-        server->coord = coord_new(&(struct coord_config){options->job, &stored.record,
+        server->coord = coord_new(&(struct coord_config){options->job, &stored.record, maps,
                                                          options->new_cluster, (uint32_t)getpid()},
                                   &server->outbox, clock_now_ms());
+    messages_clear(&maps);
     arena_free(arena);
     return ok;
 }

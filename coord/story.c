@@ -20,9 +20,19 @@ static void tell_start(struct coord *coord, const struct plan *plan)
                     plural(holders));
 }
 
+/* What became of a worker that had slots, and has none in the next plan. */
+static const char *describe_loss(const struct coord *coord, uint64_t incarnation, uint32_t index,
+                                 const struct plan_worker *next)
+{
+    if (next != NULL && next->benched)
+        return "has kept the others waiting, and follows until it has caught up";
+    if (next != NULL && members_find(coord, incarnation)->report->workers[index].attendance.away)
+        return "has left the loop, and its slots move";
+    return "is out, and its slots move";
+}
+
 /* Names each worker that has slots in `plan` and none in `other`. */
-static void tell_difference(struct coord *coord, const struct plan *plan, const struct plan *other,
-                            enum event_kind kind)
+static void tell_difference(struct coord *coord, const struct plan *plan, const struct plan *other)
 {
     const struct plan *next = &coord->next.plan;
     uint32_t holders = plan_holders(next);
@@ -33,10 +43,13 @@ static void tell_difference(struct coord *coord, const struct plan *plan, const 
             if (cover_length(node->workers[i].slots) == 0 ||
                 (there != NULL && cover_length(there->slots) > 0))
                 continue;
+            enum event_kind kind =
+                there != NULL && there->benched ? EVENT_WORKER_BENCHED : EVENT_SLOTS_MOVED;
             char *name = must_format("%s.%u", node->name, i);
-            coord_event(coord, kind, node->name, name,
+            coord_event(coord, plan == next ? EVENT_WORKER_JOINED : kind, node->name, name,
                         "%s %s: step %" PRIu64 " runs on %u worker%s", name,
-                        kind == EVENT_WORKER_JOINED ? "has joined" : "is out, and its slots move",
+                        plan == next ? "has joined"
+                                     : describe_loss(coord, node->incarnation, i, there),
                         next->base.step, holders, plural(holders));
             free(name);
         }
@@ -83,8 +96,8 @@ void story_tell(struct coord *coord, struct base base)
     if (holders > 0 && from_nothing && (!coord->trained || plan_holders(before) == 0)) {
         tell_start(coord, plan);
     } else if (holders > 0 && before->number != 0) {
-        tell_difference(coord, before, plan, EVENT_SLOTS_MOVED);
-        tell_difference(coord, plan, before, EVENT_WORKER_JOINED);
+        tell_difference(coord, before, plan);
+        tell_difference(coord, plan, before);
     }
     coord->trained |= holders > 0;
 }

@@ -7,7 +7,8 @@ file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.c)
 add_executable(unit-tests ${unit_sources})
 target_link_libraries(unit-tests PRIVATE paceline test_support PkgConfig::CHECK)
 
-add_executable(simulator sim/faults.c sim/hosts.c sim/main.c sim/queue.c sim/trainer.c)
+add_executable(simulator sim/faults.c sim/hosts.c sim/ledger.c sim/main.c sim/queue.c
+  sim/reference.c sim/trainer.c)
 target_link_libraries(simulator PRIVATE test_support)
 
 foreach(program counter growing summer)

@@ -83,6 +83,7 @@ void accumulator_discard(struct accumulator *accumulator)
     accumulator->open = NULL;
     accumulator->rows.size = 0;
     accumulator->rows_count = 0;
+    accumulator->not_finite = NULL;
 }
 
 void accumulator_clear(struct accumulator *accumulator)
@@ -123,6 +124,7 @@ bool accumulator_begin_slot(struct accumulator *accumulator, uint32_t slot, stru
     accumulator->open->slots.end = slot + 1;
     accumulator->weighed = false;
     accumulator->weight = 0;
+    accumulator->not_finite = NULL;
     memset(accumulator->added, 0, layout->spec->segments_count * sizeof *accumulator->added);
     return true;
 }
@@ -157,10 +159,12 @@ void accumulator_add(struct accumulator *accumulator, uint32_t segment, const vo
     const struct kernels *kernels = kernels_best();
     if (accumulator->weight == 0)
         return;
-    scale_fn *add = touch(accumulator, segment) ? kernels->accumulate[about->dtype]
-                                                : kernels->widen[about->dtype];
-    add(open_bytes(accumulator, accumulator->layout->offsets[segment]), data, accumulator->weight,
-        segment_elements(about));
+    intake_fn *add = touch(accumulator, segment) ? kernels->accumulate[about->dtype]
+                                                 : kernels->widen[about->dtype];
+    if (!add(open_bytes(accumulator, accumulator->layout->offsets[segment]), data,
+             accumulator->weight, segment_elements(about)) &&
+        accumulator->not_finite == NULL)
+        accumulator->not_finite = about;
 }
 
 bool accumulator_add_rows(struct accumulator *accumulator, uint32_t segment, size_t count,
@@ -177,9 +181,11 @@ bool accumulator_add_rows(struct accumulator *accumulator, uint32_t segment, siz
         if (!bytes_append(&accumulator->rows, &row, sizeof row) ||
             !bytes_reserve(&accumulator->rows, row.size))
             return false;
-        kernels_best()->widen[dtype](accumulator->rows.data + accumulator->rows.size,
-                                     (const uint8_t *)data + i * elements * dtype_size(dtype),
-                                     accumulator->weight, elements);
+        if (!kernels_best()->widen[dtype](accumulator->rows.data + accumulator->rows.size,
+                                          (const uint8_t *)data + i * elements * dtype_size(dtype),
+                                          accumulator->weight, elements) &&
+            accumulator->not_finite == NULL)
+            accumulator->not_finite = &spec->segments[segment];
         accumulator->rows.size += row.size;
         accumulator->rows_count++;
     }

@@ -40,6 +40,7 @@ struct accumulator {
     bool weighed; /* The current slot has its weight. */
     double weight;
     bool *added; /* For each segment, whether the current slot has added to it. */
+    const struct segment *not_finite; /* The first to which it has added an infinity or a NaN. */
 };
 
 bool accumulator_init(struct accumulator *accumulator, const struct layout *layout);

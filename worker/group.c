@@ -52,7 +52,8 @@ pace_status pace_group_new(pace_group **group)
         return PACE_NO_MEMORY;
     made->failure = uplink_init(&made->uplink, &made->error);
     if (made->failure == PACE_OK)
-        made->failure = uplink_connect(&made->uplink, LINK_GROUP, NULL, &made->error);
+        made->failure = uplink_connect(
+            &made->uplink, (struct message){MSG_HELLO, .hello.role = LINK_GROUP}, &made->error);
     if (made->failure == PACE_OK && made->uplink.channel == NULL)
         made->rank.size = 1;
     return made->failure;

@@ -179,6 +179,14 @@ void pace_job_interrupt(pace_job *job)
         uplink_interrupt(&job->uplink);
 }
 
+void pace_job_preempt(pace_job *job)
+{
+    if (job == NULL || uplink_is_forked(&job->uplink))
+        return;
+    job->preempted = true;
+    uplink_wake(&job->uplink);
+}
+
 pace_status pace_segment_add(pace_job *job, const char *name, pace_role role, pace_dtype dtype,
                              uint32_t dimensions, const uint64_t *shape, uint32_t *segment)
 {

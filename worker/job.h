@@ -17,14 +17,26 @@ struct pace_job {
     uint64_t *indices;
     bool started;
     bool in_batch;
+    size_t mapped_bytes; /* Of this worker's calls in the current map. */
+    atomic_bool preempted;
+    bool retiring;     /* The broker has been told of that. */
     pace_status asked; /* PACE_SAVE_STATE or PACE_LOAD_STATE while the caller is doing that. */
-    uint64_t trim_at_ms;
+    uint64_t result_at_ms, trim_at_ms;
     pace_status failure;
     struct error error;
 };
 
 /* PACE_OK if the job can be used. */
 pace_status job_check(pace_job *job);
+
+/* job_check(), and then connects to the broker if that is yet to be done. */
+pace_status job_start(pace_job *job);
+
+/* Turns the loop until the caller has something to do. */
+pace_status job_drive(pace_job *job, enum loop_turn (*next)(struct loop *), enum loop_turn *turn);
+
+/* Sends what the loop has to say, and with `flush` does not leave it for the next wait. */
+pace_status job_send(pace_job *job, bool flush);
 
 /* Makes `status`, which `job->error` describes, the answer to every later call. */
 pace_status job_settle(pace_job *job, pace_status status);

@@ -3,14 +3,20 @@
 #include <stdlib.h>
 
 #include "common/clock.h"
+#include "common/sampler.h"
 #include "worker/job.h"
-#include "worker/sampler.h"
 
-/* A buffer that has been idle for this long is given back. */
-enum { TRIM_MS = 10000 };
+enum {
+    /* A buffer that has been idle for this long is given back. */
+    TRIM_MS = 10000,
+    STALE_MS = 20,
+};
 
-static pace_status start(pace_job *job)
+pace_status job_start(pace_job *job)
 {
+    pace_status status = job_check(job);
+    if (status != PACE_OK || job->started)
+        return status;
     job->started = true;
     if (!spec_check(&job->spec, &job->error))
         return job_settle(job, PACE_INVALID);
@@ -19,15 +25,15 @@ static pace_status start(pace_job *job)
         !job->options.manual_state)
         return JOB_FAIL(job, PACE_INVALID,
                         "the job has no state; add its weights with pace_state_add_tensor()");
-    if (job_settle(job, uplink_connect(&job->uplink, LINK_JOB, &job->spec, &job->error)) != PACE_OK)
-        return job->failure;
     job->indices = calloc(job->spec.micro_batch, sizeof *job->indices);
-    if (job->indices == NULL || !loop_init(&job->loop, &job->spec, job->uplink.channel != NULL))
+    if (job->indices == NULL || !loop_init(&job->loop, &job->spec, uplink_has_broker()))
         return JOB_FAIL(job, PACE_NO_MEMORY, "out of memory while starting the job");
-    return PACE_OK;
+    struct message hello = {MSG_HELLO, .hello = {.role = LINK_JOB, .spec = job->spec},
+                            .data = job->loop.beacon};
+    return job_settle(job, uplink_connect(&job->uplink, hello, &job->error));
 }
 
-static pace_status send_outbox(pace_job *job, bool flush)
+pace_status job_send(pace_job *job, bool flush)
 {
     if (job->uplink.channel == NULL)
         return solo_answer(&job->solo, &job->loop, &job->error) ? PACE_OK
@@ -35,9 +41,16 @@ static pace_status send_outbox(pace_job *job, bool flush)
     return job_settle(job, uplink_send(&job->uplink, &job->loop.outbox, flush, &job->error));
 }
 
+static pace_status receive(pace_job *job)
+{
+    if (job->uplink.channel == NULL)
+        return PACE_OK;
+    return job_settle(job, uplink_receive(&job->uplink, &job->loop.inbox, &job->error));
+}
+
 static pace_status wait_for_broker(pace_job *job, uint64_t deadline_ms)
 {
-    pace_status status = send_outbox(job, false);
+    pace_status status = job_send(job, false);
     if (status != PACE_OK || job->uplink.channel == NULL)
         return status;
     status = uplink_wait(&job->uplink, deadline_ms, &job->loop.inbox, &job->error);
@@ -57,7 +70,7 @@ static pace_status save(pace_job *job)
         return PACE_SAVE_STATE;
     if (!loop_save(&job->loop, &job->state))
         return JOB_FAIL(job, PACE_NO_MEMORY, "%s", job->loop.error.text);
-    return send_outbox(job, true);
+    return job_send(job, true);
 }
 
 static pace_status load(pace_job *job)
@@ -70,7 +83,7 @@ static pace_status load(pace_job *job)
                   job->error.text);
         outbox_send(&job->loop.outbox, TO_BROKER, 0,
                     &(struct message){MSG_END, .end = {END_REFUSED, .reason = job->error.text}});
-        send_outbox(job, true);
+        job_send(job, true);
         return job_settle(job, PACE_MISMATCH);
     }
     loop_loaded(&job->loop);
@@ -83,17 +96,23 @@ static pace_status end(pace_job *job)
                                            [END_FAILED] = PACE_FAILED,
                                            [END_REFUSED] = PACE_MISMATCH};
     const struct end *end = job->loop.end;
+    pace_status sent = job_send(job, true);
     if (end->ending != END_COMPLETE)
         return JOB_FAIL(job, statuses[end->ending], "%s", end->reason);
-    return send_outbox(job, true) == PACE_OK ? PACE_END : job->failure;
+    return sent == PACE_OK ? PACE_END : sent;
 }
 
-/* Turns the loop until the caller has something to do. */
-static pace_status drive(pace_job *job, enum loop_turn (*next)(struct loop *), enum loop_turn *turn)
+pace_status job_drive(pace_job *job, enum loop_turn (*next)(struct loop *), enum loop_turn *turn)
 {
     uint64_t deadline = job->options.wait_ms == 0 ? NEVER : clock_now_ms() + job->options.wait_ms;
     pace_status status = PACE_OK;
     while (status == PACE_OK) {
+        if (job->preempted && !job->retiring) {
+            job->retiring = true;
+            outbox_send(&job->loop.outbox, TO_BROKER, 0, &(struct message){.type = MSG_RETIRE});
+            if (job_send(job, true) != PACE_OK)
+                return job->failure;
+        }
         switch (*turn = next(&job->loop)) {
         case TURN_WAIT:
             status = wait_for_broker(job, deadline);
@@ -119,16 +138,23 @@ static pace_status drive(pace_job *job, enum loop_turn (*next)(struct loop *), e
 pace_status pace_next_step(pace_job *job, pace_step *step)
 {
     enum loop_turn turn;
-    pace_status status = job_check(job);
-    if (status != PACE_OK || (!job->started && (status = start(job)) != PACE_OK))
+    pace_status status = job_start(job);
+    if (status != PACE_OK)
         return status;
     if (job->loop.phase == PHASE_INNER)
         return JOB_FAIL(job, PACE_INVALID,
                         "the last step is unfinished; call pace_next_batch() until PACE_END");
-    if ((status = drive(job, loop_next_step, &turn)) != PACE_OK)
+    if (job->loop.map.open)
+        return JOB_FAIL(job, PACE_INVALID,
+                        "a map is unfinished; call pace_map_next() until PACE_END");
+    bool returns = job->loop.away;
+    /* After a long time outside the library, the news may be that the step is done. */
+    if ((returns || clock_now_ms() - job->result_at_ms > STALE_MS) && receive(job) != PACE_OK)
+        return job->failure;
+    if ((status = job_drive(job, loop_next_step, &turn)) != PACE_OK)
         return status;
     /* A worker with slots reports its progress along with its contribution. */
-    if (job->loop.replaying && send_outbox(job, true) != PACE_OK)
+    if ((returns || job->loop.replaying) && job_send(job, true) != PACE_OK)
         return job->failure;
     if (clock_now_ms() >= job->trim_at_ms) {
         pool_trim(&job->loop.pool);
@@ -156,14 +182,15 @@ pace_status pace_next_batch(pace_job *job, pace_batch *batch)
     if (job->loop.phase != PHASE_INNER)
         return JOB_FAIL(job, PACE_INVALID, "no step is open; call pace_next_step() first");
     /* The plan may have changed during the last slot. */
-    if (job->in_batch && job->uplink.channel != NULL && job->loop.inbox == NULL &&
-        job_settle(job, uplink_receive(&job->uplink, &job->loop.inbox, &job->error)) != PACE_OK)
+    if (job->in_batch && job->loop.inbox == NULL && receive(job) != PACE_OK)
         return job->failure;
     job->in_batch = false;
-    if ((status = drive(job, loop_next_slot, &turn)) != PACE_OK)
+    if ((status = job_drive(job, loop_next_slot, &turn)) != PACE_OK)
         return status;
-    if (turn == TURN_RESULT)
+    if (turn == TURN_RESULT) {
+        job->result_at_ms = clock_now_ms();
         return PACE_END;
+    }
     job->in_batch = true;
     uint64_t step = job->loop.progress.state.step;
     uint32_t slot = job->loop.slot;
@@ -177,11 +204,22 @@ pace_status pace_next_batch(pace_job *job, pace_batch *batch)
 
 pace_status pace_job_stop(pace_job *job)
 {
-    pace_status status = job_check(job);
-    if (status != PACE_OK || (!job->started && (status = start(job)) != PACE_OK))
+    pace_status status = job_start(job);
+    if (status != PACE_OK)
         return status;
     outbox_send(&job->loop.outbox, TO_BROKER, 0, &(struct message){.type = MSG_STOP});
-    return send_outbox(job, true);
+    return job_send(job, true);
+}
+
+pace_status pace_job_leave(pace_job *job, bool applied)
+{
+    pace_status status = job_check(job);
+    if (status != PACE_OK || !job->started || job->loop.end != NULL)
+        return status;
+    job->in_batch = false;
+    job->asked = PACE_OK;
+    loop_leave(&job->loop, applied);
+    return job_send(job, true);
 }
 
 static pace_status check_in_batch(pace_job *job)

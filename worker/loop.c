@@ -1,15 +1,36 @@
 #include "worker/loop.h"
 
 #include <math.h>
+#include <string.h>
 #include <utlist.h>
 
-#include "worker/sampler.h"
+#include "common/sampler.h"
 
 bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory)
 {
     loop->pool.shared = shared_memory;
     loop->progress.loss = NAN;
+    if (!pool_take(&loop->pool, sizeof(struct beacon), &loop->beacon, &loop->error))
+        return false;
+    memset(span_bytes(loop->beacon), 0, sizeof(struct beacon));
     return layout_init(&loop->layout, spec) && accumulator_init(&loop->accumulator, &loop->layout);
+}
+
+/* Shows in the beacon what the caller is about to do. */
+static enum loop_turn shine(const struct loop *loop, enum loop_turn turn)
+{
+    struct beacon *beacon = (void *)span_bytes(loop->beacon);
+    atomic_store_explicit(&beacon->step,
+                          loop->phase == PHASE_BETWEEN ? 0 : loop->progress.state.step + 1,
+                          memory_order_relaxed);
+    atomic_store_explicit(&beacon->slot, turn == TURN_SLOT ? loop->slot + 1 : 0,
+                          memory_order_relaxed);
+    return turn;
+}
+
+static void tell(struct loop *loop, struct message message)
+{
+    outbox_send(&loop->outbox, TO_BROKER, 0, &message);
 }
 
 static void drop_part(struct loop *loop, struct contribution *part)
@@ -37,6 +58,8 @@ void loop_clear(struct loop *loop)
 {
     forget_step(loop);
     drop_totals(loop);
+    loop_close_map(loop);
+    span_drop(&loop->beacon);
     messages_clear(&loop->inbox);
     outbox_clear(&loop->outbox);
     incoming_clear(&loop->incoming);
@@ -52,7 +75,7 @@ static void consume(struct loop *loop)
     message_unref(first);
 }
 
-static enum loop_turn broken(struct loop *loop, const char *what)
+enum loop_turn loop_broken(struct loop *loop, const char *what)
 {
     error_set(&loop->error, "the broker sent %s; this is a fault in Paceline", what);
     return TURN_BROKEN;
@@ -67,17 +90,20 @@ static enum loop_turn starved(struct loop *loop)
 static void arrive(struct loop *loop, struct state_name state)
 {
     loop->progress.state = state;
-    outbox_send(&loop->outbox, TO_BROKER, 0,
-                &(struct message){MSG_PROGRESS, .progress = loop->progress});
+    tell(loop, (struct message){MSG_PROGRESS, .progress = loop->progress});
 }
 
 bool loop_save(struct loop *loop, struct state *state)
 {
-    struct message answer = {MSG_SNAPSHOT, .snapshot = loop->inbox->save};
-    if (!state_snapshot(state, answer.snapshot.share, answer.snapshot.shares, &loop->pool,
-                        &answer.data, &loop->error))
+    struct message answer = {MSG_CHECK, .check.state = loop->progress.state};
+    if (loop->inbox->type == MSG_SAVE)
+        answer = (struct message){MSG_SNAPSHOT, .snapshot = loop->inbox->save};
+    if (answer.type == MSG_CHECK
+            ? !state_digest(state, &answer.check.digest, &loop->error)
+            : !state_snapshot(state, answer.snapshot.share, answer.snapshot.shares, &loop->pool,
+                              &answer.data, &loop->error))
         return false;
-    outbox_send(&loop->outbox, TO_BROKER, 0, &answer);
+    tell(loop, answer);
     span_drop(&answer.data);
     consume(loop);
     return true;
@@ -91,18 +117,27 @@ void loop_loaded(struct loop *loop)
     arrive(loop, loop->arriving);
 }
 
-/* SAVE and END are obeyed in either loop. END stays in the inbox, to be the answer from now on. */
+enum loop_turn loop_take_end(struct loop *loop, const struct end *end)
+{
+    if (loop->end == NULL)
+        tell(loop, (struct message){MSG_LEAVE, .leave.away = true});
+    loop->end = end;
+    return TURN_END;
+}
+
+/* SAVE, CHECK and END are obeyed in either loop. END stays in the inbox, to be the answer from now
+ * on. */
 static enum loop_turn obey_in_place(struct loop *loop, const struct message *message)
 {
-    if (message->type == MSG_END) {
-        loop->end = &message->end;
-        return TURN_END;
-    }
+    if (message->type == MSG_END)
+        return loop_take_end(loop, &message->end);
+    if (message->type == MSG_CHECK)
+        return TURN_SAVE;
     if (message->type != MSG_SAVE)
-        return broken(loop, "a message that is not for workers");
+        return loop_broken(loop, "a message that is not for workers");
     if (!names_equal(message->save.save.state, loop->progress.state) ||
         message->save.share >= message->save.shares || message->save.shares > MAX_SHARES)
-        return broken(loop, "an order to save a state that this worker does not have");
+        return loop_broken(loop, "an order to save a state that this worker does not have");
     return TURN_SAVE;
 }
 
@@ -118,22 +153,64 @@ static bool take_share(struct loop *loop, const struct message *message)
     return incoming_add(&loop->incoming, message->data, loop->loading, &loop->error);
 }
 
-enum loop_turn loop_next_step(struct loop *loop)
+static void finish_step(struct loop *loop)
 {
-    if (loop->phase == PHASE_APPLY) {
-        if (loop->totals.data.buffer != NULL)
-            arrive(loop, loop->arriving);
-        drop_totals(loop);
-        loop->phase = PHASE_BETWEEN;
+    if (loop->totals.data.buffer != NULL)
+        arrive(loop, loop->arriving);
+    drop_totals(loop);
+    loop->phase = PHASE_BETWEEN;
+}
+
+/* The beacon stays as it is: a program that fails in a slot may leave on its way out. */
+void loop_leave(struct loop *loop, bool applied)
+{
+    if (loop->map.open)
+        loop_close_map(loop);
+    if (loop->phase == PHASE_APPLY && (applied || loop->totals.data.buffer == NULL))
+        finish_step(loop);
+    accumulator_discard(&loop->accumulator);
+    loop->unfinished |= loop->phase != PHASE_BETWEEN;
+    loop->phase = PHASE_BETWEEN;
+    loop->away = true;
+    tell(loop, (struct message){MSG_LEAVE, .leave.away = true});
+}
+
+/* A worker that was held up may have slots in a step that the others have since completed. */
+static enum loop_turn begin_step(struct loop *loop)
+{
+    const struct message *message;
+    loop->replaying = loop->totals.data.buffer != NULL;
+    DL_FOREACH (loop->inbox, message) {
+        loop->replaying |= message->type == MSG_RESULT;
+        if (message->type == MSG_ASSIGN)
+            loop->assign.leader = message->assign.leader;
     }
-    while (!loop->loading && loop->inbox != NULL) {
-        const struct message *message = loop->inbox;
-        if (message->type == MSG_ASSIGN || message->type == MSG_RESULT) {
-            loop->replaying = message->type == MSG_RESULT;
-            loop->assign.leader = !loop->replaying && message->assign.leader;
-            loop->phase = PHASE_INNER;
-            return TURN_STEP;
-        }
+    loop->assign.leader &= !loop->replaying;
+    loop->phase = PHASE_INNER;
+    loop->unfinished = false;
+    return TURN_STEP;
+}
+
+/* The answer to a map that was given up can still come. */
+static const struct message *next_command(struct loop *loop)
+{
+    while (loop->inbox != NULL && loop->inbox->type == MSG_MAP_ANSWER)
+        consume(loop);
+    return loop->inbox;
+}
+
+static enum loop_turn next_step(struct loop *loop)
+{
+    if (loop->phase == PHASE_APPLY)
+        finish_step(loop);
+    if (loop->away && loop->end == NULL)
+        tell(loop, (struct message){MSG_LEAVE, .leave.away = false});
+    loop->away = false;
+    if (loop->unfinished)
+        return begin_step(loop);
+    for (const struct message *message; !loop->loading && (message = next_command(loop)) != NULL;) {
+        if (message->type == MSG_ASSIGN || message->type == MSG_RESULT)
+            return begin_step(loop);
         if (message->type != MSG_LOAD)
             return obey_in_place(loop, message);
         if (!take_share(loop, message))
@@ -141,6 +218,11 @@ enum loop_turn loop_next_step(struct loop *loop)
         consume(loop);
     }
     return loop->loading ? TURN_LOAD : TURN_WAIT;
+}
+
+enum loop_turn loop_next_step(struct loop *loop)
+{
+    return shine(loop, next_step(loop));
 }
 
 static int by_slots(const struct contribution *a, const struct contribution *b)
@@ -198,7 +280,7 @@ static enum loop_turn take_result(struct loop *loop, const struct message *messa
     struct totals totals = {message->data, message->rows};
     if (!names_equal(message->result.parent, loop->progress.state) ||
         !totals_fit(&loop->layout, totals))
-        return broken(loop, "a result that does not follow this worker's state");
+        return loop_broken(loop, "a result that does not follow this worker's state");
     loop->totals = (struct totals){span_ref(totals.data), span_ref(totals.rows)};
     loop->arriving = message->result.name;
     double weight = totals_tally(&loop->layout, totals, TALLY_WEIGHT);
@@ -227,13 +309,12 @@ static void deliver(struct loop *loop)
         if (part->delivered == loop->assign.plan)
             continue;
         part->delivered = loop->assign.plan;
-        outbox_send(&loop->outbox, TO_BROKER, 0,
-                    &(struct message){
-                        MSG_CONTRIBUTE,
-                        .contribute = {loop->progress.state, loop->assign.plan, part->slots},
-                        .data = part->data,
-                        .rows = part->rows,
-                    });
+        tell(loop, (struct message){
+                       MSG_CONTRIBUTE,
+                       .contribute = {loop->progress.state, loop->assign.plan, part->slots},
+                       .data = part->data,
+                       .rows = part->rows,
+                   });
     }
 }
 
@@ -257,10 +338,31 @@ static enum loop_turn work(struct loop *loop)
     }
 }
 
-enum loop_turn loop_next_slot(struct loop *loop)
+/* Once the weights are spoilt every slot is, so it is said ever more rarely. */
+static void tell_if_not_finite(struct loop *loop)
 {
-    while (loop->inbox != NULL) {
-        const struct message *message = loop->inbox;
+    const struct segment *segment = loop->accumulator.not_finite;
+    if (segment == NULL)
+        return;
+    loop->accumulator.not_finite = NULL;
+    if (__builtin_popcountll(++loop->not_finite) == 1)
+        tell(loop,
+             (struct message){MSG_NOT_FINITE,
+                              .not_finite = {{true, true, loop->progress.state.step, loop->slot},
+                                             (uint32_t)(segment - loop->layout.spec->segments),
+                                             loop->not_finite}});
+}
+
+static enum loop_turn next_slot(struct loop *loop)
+{
+    tell_if_not_finite(loop);
+    if (loop->totals.data.buffer != NULL) {
+        /* The maps of a step that is offered again are the same maps. */
+        loop->map.key = (struct map_key){0};
+        loop->phase = PHASE_APPLY;
+        return TURN_RESULT;
+    }
+    for (const struct message *message; (message = next_command(loop)) != NULL;) {
         if (message->type == MSG_RESULT || message->type == MSG_LOAD ||
             (message->type == MSG_END && message->end.ending == END_COMPLETE)) {
             forget_step(loop);
@@ -271,10 +373,15 @@ enum loop_turn loop_next_slot(struct loop *loop)
             return obey_in_place(loop, message);
         if (!names_equal(message->assign.state, loop->progress.state) ||
             message->assign.slots.end > spec_slots(loop->layout.spec))
-            return broken(loop, "slots of a step that this worker is not in");
+            return loop_broken(loop, "slots of a step that this worker is not in");
         if (!take_assignment(loop, &message->assign))
             return starved(loop);
         consume(loop);
     }
     return work(loop);
+}
+
+enum loop_turn loop_next_slot(struct loop *loop)
+{
+    return shine(loop, next_slot(loop));
 }

@@ -23,8 +23,23 @@ enum loop_turn {
     TURN_STEP,   /* The step after `progress.state` has begun. */
     TURN_SLOT,   /* Compute `slot` into the accumulator. */
     TURN_RESULT, /* Apply `totals`. */
+    TURN_CALL,   /* Run the call `map.index`, and give it a value. */
+    TURN_MAPPED, /* See `map.done`. */
     TURN_END,    /* See `end`. */
     TURN_BROKEN, /* See `error`. */
+};
+
+/* The latest map; see common/map.h. */
+struct loop_map {
+    struct map_key key;
+    uint32_t calls, index;
+    uint64_t ticket;
+    bool open, calling, asked;
+    bool alone;         /* Nobody shares it. */
+    struct bytes value; /* Of the current call. */
+    struct mapped done;
+    struct message *answer; /* Holds the values, */
+    struct arena *arena;    /* or this does. */
 };
 
 struct loop {
@@ -44,6 +59,11 @@ struct loop {
     struct totals totals;
     struct state_name arriving; /* The state that `totals` or `incoming` leads to. */
     bool loading;
+    bool away;
+    bool unfinished; /* It left in a step, which is offered again. */
+    struct span beacon;
+    uint64_t not_finite; /* Slots so far. */
+    struct loop_map map;
     const struct end *end;
     bool out_of_memory;
     struct error error;
@@ -59,9 +79,25 @@ enum loop_turn loop_next_step(struct loop *loop);
 /* In PHASE_INNER. Takes the last slot as computed. */
 enum loop_turn loop_next_slot(struct loop *loop);
 
-/* After TURN_SAVE: copies the share that was asked for. */
+/* After TURN_SAVE: copies the share that was asked for, or makes a digest of the state. */
 bool loop_save(struct loop *loop, struct state *state);
 
 void loop_loaded(struct loop *loop);
+
+/* Until the next loop_next_step(). `applied` says what has become of a result that is held. */
+void loop_leave(struct loop *loop, bool applied);
+
+/* For loop_map.c. The first says that the broker sent `what`, and returns TURN_BROKEN. */
+enum loop_turn loop_broken(struct loop *loop, const char *what);
+enum loop_turn loop_take_end(struct loop *loop, const struct end *end);
+
+/* loop_map.c. Not in PHASE_INNER. False without memory. */
+bool loop_open_map(struct loop *loop, uint32_t calls, bool alone);
+
+/* While a map is open. Takes `map.value` as the last call's. */
+enum loop_turn loop_next_call(struct loop *loop);
+
+/* Drops the values, and gives the map up if it is open. */
+void loop_close_map(struct loop *loop);
 
 #endif

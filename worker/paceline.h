@@ -42,7 +42,7 @@ typedef enum pace_status {
     PACE_AGAIN = 2,      /* A wait timed out or was interrupted. Repeat the call. */
     PACE_SAVE_STATE = 3, /* With `manual_state`: describe the state, then repeat the call. */
     PACE_LOAD_STATE = 4, /* With `manual_state`: take the incoming state, then repeat the call. */
-    PACE_STOPPED = 5,    /* The job was stopped before this worker had its state. */
+    PACE_STOPPED = 5,    /* The loop is over, but this worker lacks the last state. */
     PACE_INVALID = -1,   /* A wrong argument, or a call out of turn. */
     PACE_NO_MEMORY = -2,
     PACE_MISMATCH = -3,     /* This worker's data or model is not the job's. */
@@ -121,6 +121,11 @@ pace_status pace_job_stop(pace_job *job);
 
 /* Makes the current or the next wait return PACE_AGAIN. Safe in signal handlers and threads. */
 void pace_job_interrupt(pace_job *job);
+
+/* Says that this process has to end soon, as on SIGTERM. Keep looping: the loop ends with
+ * PACE_STOPPED once another worker or a checkpoint has the state. Then exit, and the worker is
+ * started again. Safe in signal handlers and threads. */
+void pace_job_preempt(pace_job *job);
 
 /* ---- Segments: what is combined in each step ---- */
 
@@ -264,6 +269,33 @@ pace_status pace_read(pace_job *job, uint32_t segment, void *data, bool *touched
 /* Sets `*count` to the number of touched rows, and writes the first `capacity`, in rising order. */
 pace_status pace_read_rows(pace_job *job, uint32_t segment, size_t capacity, uint64_t *rows,
                            void *data, size_t *count);
+
+/* Leaves the loop, as to evaluate: the other workers take this one's slots at once. The next
+ * pace_next_step() catches up and rejoins. After the inner loop, `applied` says whether the result
+ * has been applied to the state. If not, and from inside the inner loop, the step comes again. */
+pace_status pace_job_leave(pace_job *job, bool applied);
+
+/* ---- Maps: work that the workers share between steps ----
+ *
+ *     pace_map_begin(job, calls);
+ *     while (pace_map_next(job, &index) == PACE_OK)
+ *         pace_map_put(job, &(double){evaluate(index)}, sizeof(double));
+ *     pace_map_get(job, 0, &value, &size);    // every call's value, on every worker
+ *
+ * Every worker begins the same maps at the same points, anywhere but in the inner loop. A call
+ * whose worker is lost is run again, and a worker that is catching up gets the recorded values. */
+
+/* At most 65,536 calls, whose values have at most 4 MiB together. */
+pace_status pace_map_begin(pace_job *job, uint32_t calls);
+
+/* Gives this worker's next call. After the last it waits for all values, and returns PACE_END. */
+pace_status pace_map_next(pace_job *job, uint32_t *index);
+
+/* Appends to the current call's value, which starts empty. */
+pace_status pace_map_put(pace_job *job, const void *data, size_t size);
+
+/* `*data` is aligned to 8 bytes, and valid until the next map. `size` may be NULL. */
+pace_status pace_map_get(pace_job *job, uint32_t index, const void **data, size_t *size);
 
 /* ---- Sums across all workers, outside the loop ----
  *

@@ -31,6 +31,9 @@ static void answer(struct solo *solo, const struct spec *spec, const struct mess
 {
     if (message->type == MSG_STOP)
         solo->stopping = true;
+    if (message->type == MSG_RETIRE)
+        reply(replies, &(struct message){MSG_END, .end = {END_WITHOUT_STATE,
+                                                          .reason = "this worker was preempted"}});
     if (message->type == MSG_PROGRESS)
         go_on(solo, spec, message->progress.state, replies);
     if (message->type == MSG_CONTRIBUTE) {

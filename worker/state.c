@@ -2,6 +2,9 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
+
+#include "common/codec.h"
 
 void state_clear(struct state *state)
 {
@@ -106,8 +109,8 @@ static struct overlap overlap_of(const struct entry *tensor, const struct snapsh
     return (struct overlap){begin - tensor->offset, begin - share->begin, end - begin};
 }
 
-bool state_snapshot(struct state *state, uint32_t share, uint32_t shares, struct pool *pool,
-                    struct span *out, struct error *error)
+/* Gives the tree the scalars' current values and the tensors' offsets. */
+static bool refresh(struct state *state, uint64_t *image_size, struct error *error)
 {
     if (!reserve(state))
         return FAIL(error, "out of memory while describing the state");
@@ -120,9 +123,30 @@ bool state_snapshot(struct state *state, uint32_t share, uint32_t shares, struct
         if (entry->kind == ENTRY_FLOAT)
             entry->real = *(const double *)state->data[id];
     }
-    uint64_t size = tree_lay_out(&state->tree);
-    if (size == NEVER)
-        return FAIL(error, "the state's tensors are too large together; check their shapes");
+    *image_size = tree_lay_out(&state->tree);
+    return *image_size != NEVER ||
+           FAIL(error, "the state's tensors are too large together; check their shapes");
+}
+
+bool state_digest(struct state *state, uint64_t *digest, struct error *error)
+{
+    uint64_t size;
+    if (!refresh(state, &size, error))
+        return false;
+    if ((*digest = codec_digest(&tree_schema, &state->tree)) == 0)
+        return FAIL(error, "out of memory while checking the state");
+    for (uint32_t id = 1; id < state->tree.entries_count; id++)
+        if ((size = entry_size(&state->tree.entries[id])) > 0)
+            *digest = XXH3_64bits_withSeed(state->data[id], size, *digest);
+    return true;
+}
+
+bool state_snapshot(struct state *state, uint32_t share, uint32_t shares, struct pool *pool,
+                    struct span *out, struct error *error)
+{
+    uint64_t size;
+    if (!refresh(state, &size, error))
+        return false;
     struct snapshot snapshot = {.tree = state->tree,
                                 .begin = share_begin(size, share, shares),
                                 .end = share_begin(size, share + 1, shares)};

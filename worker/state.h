@@ -27,6 +27,9 @@ uint32_t state_find_twin(const struct state *state, const struct entry *like, co
 bool state_snapshot(struct state *state, uint32_t share, uint32_t shares, struct pool *pool,
                     struct span *out, struct error *error);
 
+/* Equal for states with the same entries and bits. */
+bool state_digest(struct state *state, uint64_t *digest, struct error *error);
+
 /* Zeroed when empty. */
 struct incoming {
     struct snapshot shares[MAX_SHARES]; /* Their bytes hold references. */

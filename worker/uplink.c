@@ -10,6 +10,9 @@
 #include "common/clock.h"
 #include "common/text.h"
 
+/* The eventfd counts interruptions in its lower half, and mere wake-ups in its upper. */
+#define WAKE ((eventfd_t)1 << 32)
+
 pace_status uplink_init(struct uplink *uplink, struct error *error)
 {
     *uplink = (struct uplink){.interrupt = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), .pid = getpid()};
@@ -43,8 +46,12 @@ static int dial(const char *name)
     return fd;
 }
 
-pace_status uplink_connect(struct uplink *uplink, enum link_role role, const struct spec *spec,
-                           struct error *error)
+bool uplink_has_broker(void)
+{
+    return text_is_set(getenv(ENV_BROKER));
+}
+
+pace_status uplink_connect(struct uplink *uplink, struct message hello, struct error *error)
 {
     const char *name = getenv(ENV_BROKER);
     const char *token = getenv(ENV_TOKEN);
@@ -59,10 +66,7 @@ pace_status uplink_connect(struct uplink *uplink, enum link_role role, const str
         return PACE_DISCONNECTED;
     }
     struct outbox outbox = {0};
-    struct message hello = {MSG_HELLO, .hello = {.role = role}};
     hello.hello.token = token == NULL ? 0 : strtoull(token, NULL, 16);
-    if (spec != NULL)
-        hello.hello.spec = *spec;
     outbox_send(&outbox, TO_BROKER, 0, &hello);
     return uplink_send(uplink, &outbox, true, error);
 }
@@ -105,14 +109,24 @@ pace_status uplink_wait(struct uplink *uplink, uint64_t deadline_ms, struct mess
     eventfd_t count;
     if (ready <= 0)
         return deadline_ms == NEVER ? PACE_OK : PACE_AGAIN;
-    if (items[1].revents != 0 && eventfd_read(uplink->interrupt, &count) == 0)
+    if (items[1].revents != 0 && eventfd_read(uplink->interrupt, &count) == 0 && count % WAKE != 0)
         return PACE_AGAIN;
     return uplink_receive(uplink, inbox, error);
 }
 
-void uplink_interrupt(struct uplink *uplink)
+static void ring(const struct uplink *uplink, eventfd_t amount)
 {
     int saved = errno;
-    eventfd_write(uplink->interrupt, 1);
+    eventfd_write(uplink->interrupt, amount);
     errno = saved;
+}
+
+void uplink_interrupt(struct uplink *uplink)
+{
+    ring(uplink, 1);
+}
+
+void uplink_wake(struct uplink *uplink)
+{
+    ring(uplink, WAKE);
 }

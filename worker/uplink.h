@@ -17,9 +17,11 @@ struct uplink {
 pace_status uplink_init(struct uplink *uplink, struct error *error);
 void uplink_clear(struct uplink *uplink);
 
-/* Says hello to the broker that started this process, if one did. `spec` may be NULL. */
-pace_status uplink_connect(struct uplink *uplink, enum link_role role, const struct spec *spec,
-                           struct error *error);
+/* Whether a broker started this process. */
+bool uplink_has_broker(void);
+
+/* Says hello to that broker, if there is one. It adds the token. */
+pace_status uplink_connect(struct uplink *uplink, struct message hello, struct error *error);
 
 bool uplink_is_forked(const struct uplink *uplink);
 
@@ -35,7 +37,8 @@ pace_status uplink_receive(struct uplink *uplink, struct message **inbox, struct
 pace_status uplink_wait(struct uplink *uplink, uint64_t deadline_ms, struct message **inbox,
                         struct error *error);
 
-/* Async-signal-safe. */
+/* These are async-signal-safe. A wait that is only woken returns PACE_OK. */
 void uplink_interrupt(struct uplink *uplink);
+void uplink_wake(struct uplink *uplink);
 
 #endif

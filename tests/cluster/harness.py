@@ -84,6 +84,8 @@ class Lab:
         reports = f"log_path='{self.folder}/sanitizer'"
         return {
             **inherited,
+            # A busy machine must not bench anyone in a test that is about something else.
+            "PACELINE_PATIENCE": "100",
             "TEST_MARK": self.mark,
             "TEST_DIR": str(self.folder),
             "ASAN_OPTIONS": reports,

@@ -1,23 +1,13 @@
 /* What goes wrong, until the calm. Everything that dies is started again. */
+#include <string.h>
+
+#include "checkpoint/format.h"
+#include "common/must.h"
 #include "tests/sim/sim.h"
 
-enum fault {
-    PAUSE_WORKER,
-    PAUSE_NODE,
-    PAUSE_COORD,
-    PAUSE_SERVICE,
-    CUT_OFF,
-    MAKE_DEAF,
-    MAKE_MUTE,
-    FILL_DISK,
-    KILL_SERVICE,
-    KILL_COORD,
-    DRAIN_NODE,
-    /* From here on, a fault can take the last copy of the state. */
-    KILL_WORKER,
-    KILL_NODE,
-    KILL_ALL_WORKERS,
-    KILL_EVERYTHING,
+struct target {
+    struct sim_node *node, *peer;
+    struct sim_worker *worker; /* Not alive on a node without workers. */
 };
 
 /* Half of them outlast the coordinator's patience. */
@@ -31,64 +21,201 @@ static void prolong(struct sim *sim, uint64_t *until_ms)
     *until_ms = max_u64(*until_ms, sim->now_ms + duration(sim));
 }
 
-static void restart_coord(struct sim *sim)
+static void pause_worker(struct sim *sim, struct target at)
 {
+    prolong(sim, &at.worker->life.paused_until_ms);
+}
+
+static void slow_worker(struct sim *sim, struct target at)
+{
+    prolong(sim, &at.worker->slow_until_ms);
+}
+
+static void pause_node(struct sim *sim, struct target at)
+{
+    prolong(sim, &at.node->life.paused_until_ms);
+}
+
+static void pause_coord(struct sim *sim, struct target at)
+{
+    (void)at;
+    prolong(sim, &sim->coord_life.paused_until_ms);
+}
+
+static void pause_service(struct sim *sim, struct target at)
+{
+    prolong(sim, &at.node->service_life.paused_until_ms);
+}
+
+static void partition(struct sim *sim, struct target at)
+{
+    uint32_t ways = chance_in(&sim->chance, 0, 3);
+    prolong(sim, ways == 0 ? &at.node->mute_until_ms : &at.node->deaf_until_ms);
+    if (ways > 1)
+        at.node->mute_until_ms = at.node->deaf_until_ms;
+}
+
+static void cut_link(struct sim *sim, struct target at)
+{
+    uint64_t *there = &at.node->cut_until_ms[at.peer - sim->nodes];
+    prolong(sim, there);
+    if (sim->severity == LASTING && !sim->has_lasting_fault) {
+        sim->has_lasting_fault = true;
+        *there = NEVER;
+    }
+    if (chance_percent(&sim->chance, 50))
+        at.peer->cut_until_ms[at.node - sim->nodes] = *there;
+}
+
+static bool has_stand_in(struct sim *sim, const struct sim_worker *victim)
+{
+    struct state_name own = victim->loop.progress.state;
+    EACH (node, sim, nodes)
+        EACH (worker, node, workers)
+            if (worker != victim && worker->life.alive && own.plan != 0 &&
+                names_equal(worker->loop.progress.state, own))
+                return true;
+    return false;
+}
+
+/* For good. Short of the hang time-out, the job can only go on if another has the state. */
+static void stick_worker(struct sim *sim, struct target at)
+{
+    bool lasting = sim->severity == LASTING && !sim->has_lasting_fault && at.worker->life.alive &&
+                   has_stand_in(sim, at.worker);
+    if (!at.worker->life.alive || at.worker->loop.away ||
+        at.worker->loop.progress.state.plan == 0 || !(lasting || sim->severity == CORRUPTING))
+        return;
+    sim->has_lasting_fault = true;
+    at.worker->life.paused_until_ms = NEVER;
+}
+
+static void fill_disk(struct sim *sim, struct target at)
+{
+    at.node->disk.full = sim->save_was_hindered = true;
+    sim_after(sim, duration(sim), (struct sim_event){.kind = SIM_DISK_MENDED, .node = at.node});
+}
+
+static void kill_service(struct sim *sim, struct target at)
+{
+    sim->save_was_hindered = true;
+    hosts_kill_service(sim, at.node);
+}
+
+static void kill_coord(struct sim *sim, struct target at)
+{
+    (void)at;
     if (sim->coord_life.alive)
         sim_after(sim, duration(sim), (struct sim_event){.kind = SIM_COORD_START});
     hosts_kill_coord(sim);
 }
 
-static void restart_node(struct sim *sim, struct sim_node *node)
+static void drain_node(struct sim *sim, struct target at)
 {
-    if (node->life.alive)
-        sim_after(sim, duration(sim), (struct sim_event){.kind = SIM_NODE_START, .node = node});
-    hosts_kill_node(sim, node);
+    if (at.node->drained_life != at.node->life.number)
+        hosts_tell_broker(sim, at.node, 0, (struct broker_event){.kind = ON_DRAIN});
+    at.node->drained_life = at.node->life.number;
 }
 
-static void strike_all(struct sim *sim, enum fault fault)
+static void preempt_worker(struct sim *sim, struct target at)
 {
-    if (fault == KILL_EVERYTHING)
-        restart_coord(sim);
-    EACH (node, sim, nodes) {
-        if (fault == KILL_EVERYTHING)
-            restart_node(sim, node);
+    trainer_preempt(sim, at.worker);
+}
+
+static void kill_worker(struct sim *sim, struct target at)
+{
+    trainer_exit(sim, at.worker, EXIT_KILLED);
+}
+
+static void kill_node(struct sim *sim, struct target at)
+{
+    if (at.node->life.alive)
+        sim_after(sim, duration(sim), (struct sim_event){.kind = SIM_NODE_START, .node = at.node});
+    hosts_kill_node(sim, at.node);
+}
+
+static void kill_workers(struct sim *sim, struct target at)
+{
+    (void)at;
+    EACH (node, sim, nodes)
         EACH (worker, node, workers)
             trainer_exit(sim, worker, EXIT_KILLED);
-    }
 }
 
-static void strike(struct sim *sim, enum fault fault, struct sim_node *node,
-                   struct sim_worker *worker)
+/* What is left is behind, if it has been cut off. */
+static void kill_the_others(struct sim *sim, struct target at)
 {
-    uint64_t *const pauses[] = {[PAUSE_WORKER] = &worker->life.paused_until_ms,
-                                [PAUSE_NODE] = &node->life.paused_until_ms,
-                                [PAUSE_COORD] = &sim->coord_life.paused_until_ms,
-                                [PAUSE_SERVICE] = &node->service_life.paused_until_ms,
-                                [CUT_OFF] = &node->deaf_until_ms,
-                                [MAKE_DEAF] = &node->deaf_until_ms,
-                                [MAKE_MUTE] = &node->mute_until_ms};
-    if (fault < COUNT_OF(pauses))
-        prolong(sim, pauses[fault]);
-    if (fault == CUT_OFF)
-        node->mute_until_ms = node->deaf_until_ms;
-    if (fault == FILL_DISK) {
-        node->disk.full = true;
-        sim_after(sim, duration(sim), (struct sim_event){.kind = SIM_DISK_MENDED, .node = node});
+    EACH (node, sim, nodes)
+        if (node->deaf_until_ms <= sim->now_ms && node->life.paused_until_ms <= sim->now_ms &&
+            node != at.node)
+            kill_node(sim, (struct target){node});
+}
+
+static void kill_everything(struct sim *sim, struct target at)
+{
+    kill_coord(sim, at);
+    EACH (node, sim, nodes)
+        kill_node(sim, (struct target){node});
+}
+
+static void crash_worker(struct sim *sim, struct target at)
+{
+    /* By chance, three may fall in one slot. */
+    sim->may_fail |= ++sim->crashes >= 3 || sim->poison.in_slot;
+    trainer_exit(sim, at.worker, EXIT_OWN_ERROR);
+}
+
+static void rot_checkpoint(struct sim *sim, struct target at)
+{
+    const struct record *record = sim->record == NULL ? NULL : &sim->record->record;
+    if (record == NULL || record->checkpoints_count == 0)
+        return;
+    struct save_id id = record->checkpoints[record->checkpoints_count - 1].id;
+    if (at.node->disk.files_count == 0 ||
+        (sim->rotten_count > 0 && saves_equal(sim->rotten[sim->rotten_count - 1], id)))
+        return;
+    sim->may_fail = true;
+    *APPEND(sim, rotten) = id;
+    EACH (file, &at.node->disk, files)
+        if (strstr(file->path, save_folder_name(id).text) != NULL &&
+            strstr(file->path, ".safetensors") != NULL && file->contents.size > 0)
+            file->contents.data[file->contents.size - 1] ^= 1;
+}
+
+struct fault {
+    const char *name;
+    void (*strike)(struct sim *sim, struct target at);
+    enum severity needs;
+    uint32_t weight;
+};
+
+#define FAULT(strike, needs, weight)                                                               \
+    {                                                                                              \
+#strike, strike, needs, weight                                                             \
     }
-    if (fault == KILL_SERVICE)
-        hosts_kill_service(sim, node);
-    if (fault == KILL_COORD)
-        restart_coord(sim);
-    if (fault == DRAIN_NODE && node->drained_life != node->life.number) {
-        node->drained_life = node->life.number;
-        hosts_tell_broker(sim, node, 0, (struct broker_event){.kind = ON_DRAIN});
-    }
-    if (fault == KILL_WORKER)
-        trainer_exit(sim, worker, EXIT_KILLED);
-    if (fault == KILL_NODE)
-        restart_node(sim, node);
-    if (fault >= KILL_ALL_WORKERS)
-        strike_all(sim, fault);
+
+static const struct fault faults[] = {
+    FAULT(pause_worker, LASTING, 3),    FAULT(slow_worker, LASTING, 1),
+    FAULT(stick_worker, LASTING, 1),    FAULT(pause_node, LASTING, 2),
+    FAULT(pause_coord, LASTING, 1),     FAULT(pause_service, LASTING, 1),
+    FAULT(partition, LASTING, 4),       FAULT(cut_link, LASTING, 2),
+    FAULT(fill_disk, LASTING, 1),       FAULT(kill_service, LASTING, 1),
+    FAULT(kill_coord, LASTING, 2),      FAULT(drain_node, HARMLESS, 2),
+    FAULT(preempt_worker, HARMLESS, 2), FAULT(kill_worker, LETHAL, 9),
+    FAULT(kill_node, LETHAL, 2),        FAULT(kill_workers, LETHAL, 1),
+    FAULT(kill_the_others, LETHAL, 2),  FAULT(kill_everything, LETHAL, 1),
+    FAULT(crash_worker, CORRUPTING, 2), FAULT(rot_checkpoint, CORRUPTING, 5),
+};
+
+static const struct fault *choose(struct sim *sim)
+{
+    const struct fault *chosen = faults;
+    uint32_t total = 0;
+    for (const struct fault *fault = faults;
+         fault < faults + COUNT_OF(faults) && fault->needs <= sim->severity; fault++)
+        if (chance_in(&sim->chance, 1, total += fault->weight) <= fault->weight)
+            chosen = fault;
+    return chosen;
 }
 
 void faults_strike(struct sim *sim)
@@ -96,13 +223,15 @@ void faults_strike(struct sim *sim)
     struct chance *chance = &sim->chance;
     if (sim->now_ms >= sim->calm_at_ms)
         return;
-    struct sim_node *node = &sim->nodes[chance_in(chance, 0, sim->nodes_count - 1)];
-    uint32_t index = chance_in(chance, 0, node->workers_count - (node->workers_count > 0));
-    enum fault fault = chance_in(chance, 0, sim->may_lose_state ? KILL_EVERYTHING : DRAIN_NODE);
-    if (sim->may_lose_state && chance_percent(chance, 30))
-        fault = KILL_WORKER;
-    sim_trace(sim, "fault %d on %s.%u", fault, node->name, index);
-    strike(sim, fault, node, &node->workers[index]);
+    struct target at = {&sim->nodes[chance_in(chance, 0, sim->nodes_count - 1)]};
+    at.peer = &sim->nodes[chance_in(chance, 0, sim->nodes_count - 1)];
+    at.worker =
+        &at.node
+             ->workers[chance_in(chance, 0, at.node->workers_count - (at.node->workers_count > 0))];
+    const struct fault *fault = choose(sim);
+    sim_trace(sim, "FAULT %s at %s.%u (peer %s)", fault->name, at.node->name, at.worker->index,
+              at.peer->name);
+    fault->strike(sim, at);
     if (sim->may_stop && chance_percent(chance, 25))
         sim_after(sim, 0,
                   (struct sim_event){

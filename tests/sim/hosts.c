@@ -32,7 +32,9 @@ static void transmit(struct sim *sim, const struct sim_node *from, struct sim_no
     struct chance *chance = &sim->chance;
     uint32_t trouble = sim->now_ms < sim->calm_at_ms ? sim->loss_percent : 0;
     if ((from != NULL && from->mute_until_ms > sim->now_ms) ||
-        (to != NULL && to->deaf_until_ms > sim->now_ms) || chance_percent(chance, trouble))
+        (to != NULL && to->deaf_until_ms > sim->now_ms) ||
+        (from != NULL && to != NULL && from->cut_until_ms[to - sim->nodes] > sim->now_ms) ||
+        chance_percent(chance, trouble))
         return;
     for (int copies = 1 + chance_percent(chance, trouble); copies > 0; copies--) {
         struct sim_event event = {.node = to, .message = sim_decode(sim, action)};
@@ -64,24 +66,29 @@ static void be_born(struct life *life)
 static void on_event_logged(struct sim *sim, const struct event *event)
 {
     sim_trace(sim, "%s", event->text);
-    sim->coord_knows_end |= event->kind == EVENT_JOB_FINISHED || event->kind == EVENT_JOB_STOPPED;
-    if (event->kind == EVENT_JOB_FAILED || (event->kind == EVENT_JOB_STOPPED && !sim->may_stop) ||
-        event->kind == EVENT_WORKER_REFUSED ||
-        (event->kind == EVENT_STATE_LOST && !sim->may_lose_state))
+    sim->failed |= event->kind == EVENT_JOB_FAILED;
+    sim->coord_knows_end |= event->kind == EVENT_JOB_FINISHED || event->kind == EVENT_JOB_STOPPED ||
+                            event->kind == EVENT_JOB_FAILED;
+    if ((event->kind == EVENT_JOB_FAILED && !sim->may_fail && !sim->poison.in_slot) ||
+        (event->kind == EVENT_JOB_STOPPED && !sim->may_stop) ||
+        event->kind == EVENT_WORKER_REFUSED || event->kind == EVENT_REPLICA_DRIFT ||
+        (event->kind == EVENT_STATE_LOST && sim->severity < LETHAL))
         sim_fail(sim, "%s", event->text);
 }
 
 static void to_database(struct sim *sim, const struct action *action)
 {
     struct message *message = sim_decode(sim, action);
-    if (message->type == MSG_RECORD) {
-        sim_after(sim, chance_in(&sim->chance, 1, 20),
-                  (struct sim_event){
-                      .kind = SIM_DATABASE_WRITE, .life = &sim->coord_life, .message = message});
+    uint64_t *last_ms = &sim->coord_life.last_out_ms;
+    if (message->type == MSG_EVENT) {
+        on_event_logged(sim, &message->event);
+        message_unref(message);
         return;
     }
-    on_event_logged(sim, &message->event);
-    message_unref(message);
+    *last_ms = max_u64(*last_ms, sim->now_ms + chance_in(&sim->chance, 1, 20));
+    sim_after(sim, *last_ms - sim->now_ms,
+              (struct sim_event){
+                  .kind = SIM_DATABASE_WRITE, .life = &sim->coord_life, .message = message});
 }
 
 static void step_coord(struct sim *sim, struct coord_event event)
@@ -99,31 +106,14 @@ static void step_coord(struct sim *sim, struct coord_event event)
     set_timer(sim, wake_at, (struct sim_event){.kind = SIM_COORD_EVENT, .life = &sim->coord_life});
 }
 
-static void store_record(struct sim *sim, struct message *message)
-{
-    const struct record *record = &message->record;
-    const struct record *before = sim->record == NULL ? &(struct record){0} : &sim->record->record;
-    EACH (checkpoint, record, checkpoints) {
-        bool known = false;
-        EACH (old, before, checkpoints)
-            known |= saves_equal(old->id, checkpoint->id);
-        if (!known)
-            trainer_check_published(sim, checkpoint);
-    }
-    message_unref(sim->record);
-    sim->record = message_ref(message);
-    sim_after(sim, chance_in(&sim->chance, 0, 2),
-              (struct sim_event){
-                  .kind = SIM_COORD_EVENT, .life = &sim->coord_life, .coord.kind = COORD_STORED});
-}
-
 static void start_coord(struct sim *sim)
 {
     struct record fresh = {.epoch = 77};
     be_born(&sim->coord_life);
     sim->coord = coord_new(
         &(struct coord_config){.job = sim->options,
-                               .record = sim->record == NULL ? &fresh : &sim->record->record},
+                               .record = sim->record == NULL ? &fresh : &sim->record->record,
+                               .maps = sim->maps},
         &sim->coord_outbox, sim->now_ms);
     step_coord(sim, (struct coord_event){.kind = COORD_TIME});
 }
@@ -153,6 +143,15 @@ static void drain_store(struct sim *sim, struct sim_node *node)
         hosts_tell_broker(
             sim, node, sim_local_delay(sim, &node->service_life.last_out_ms),
             (struct broker_event){ON_SERVICE_MESSAGE, .message = sim_decode(sim, action)});
+}
+
+static void step_store(struct sim *sim, struct sim_node *node, const struct message *request)
+{
+    uint32_t files = node->disk.files_count;
+    store_handle(node->store, request);
+    drain_store(sim, node);
+    if (node->disk.files_count < files)
+        ledger_check_checkpoints(sim);
 }
 
 static void start_service(struct sim *sim, struct sim_node *node)
@@ -187,6 +186,12 @@ void hosts_kill_node(struct sim *sim, struct sim_node *node)
     broker_free(node->broker);
     outbox_clear(&node->outbox);
     node->life.alive = false;
+    /* A machine that loses power closes no connection. */
+    if (chance_percent(&sim->chance, 70))
+        sim_after(sim, 1,
+                  (struct sim_event){.kind = SIM_COORD_EVENT,
+                                     .life = &sim->coord_life,
+                                     .coord = {COORD_HANGUP, .from = node->incarnation}});
 }
 
 static void act_on_worker(struct sim *sim, struct sim_node *node, const struct action *action)
@@ -207,7 +212,7 @@ static void act_on_worker(struct sim *sim, struct sim_node *node, const struct a
 
 static void on_node_exit(struct sim *sim, struct sim_node *node, uint64_t status)
 {
-    if (status != 0)
+    if (status != 0 && !sim->failed)
         sim_fail(sim, "%s failed", node->name);
     sim_trace(sim, "%s exits", node->name);
     hosts_kill_node(sim, node);
@@ -302,7 +307,7 @@ void hosts_handle(struct sim *sim, struct sim_event *event)
             step_coord(sim, event->coord);
         break;
     case SIM_DATABASE_WRITE:
-        store_record(sim, event->message);
+        ledger_store(sim, event->message);
         break;
     case SIM_NODE_START:
         start_node(sim, event->node);
@@ -315,8 +320,7 @@ void hosts_handle(struct sim *sim, struct sim_event *event)
         start_service(sim, event->node);
         break;
     case SIM_SERVICE_MESSAGE:
-        store_handle(event->node->store, event->message);
-        drain_store(sim, event->node);
+        step_store(sim, event->node, event->message);
         break;
     case SIM_DISK_MENDED:
         event->node->disk.full = false;

@@ -40,14 +40,20 @@ static void build_cluster(struct sim *sim)
 {
     struct chance *chance = &sim->chance;
     sim->nodes_count = chance_in(chance, 1, SIM_NODES);
-    sim->options = (struct job_options){.exact = chance_percent(chance, 50), .max_restarts = 3};
+    sim->options = (struct job_options){.exact = chance_percent(chance, 50), .max_restarts = 1000};
     sim->options.min_nodes = chance_in(chance, 1, sim->nodes_count);
     sim->options.keep = chance_in(chance, 1, 3);
     sim->options.checkpoint_every = chance_percent(chance, 70) ? chance_in(chance, 2, 15) : 0;
     sim->options.checkpoint_interval_ms = chance_percent(chance, 20) ? 2000 : 0;
     sim->calm_at_ms = chance_in(chance, 0, 30000);
     sim->loss_percent = chance_percent(chance, 50) ? chance_in(chance, 1, 10) : 0;
-    sim->may_lose_state = chance_percent(chance, 60);
+    sim->severity = chance_percent(chance, 15) ? LASTING : chance_in(chance, HARMLESS, CORRUPTING);
+    sim->options.patience_ms = chance_percent(chance, 50) ? chance_in(chance, 20, 2000) : 0;
+    sim->options.hang_timeout_ms = sim->severity == CORRUPTING ? 40000 : 10 * FINISH_MS;
+    sim->leave_percent = chance_percent(chance, 25) ? chance_in(chance, 1, 5) : 0;
+    sim->map_every = chance_percent(chance, 25) ? chance_in(chance, 1, 12) : 0;
+    if (sim->severity == CORRUPTING && chance_percent(chance, 15))
+        sim->poison = (struct whereabouts){true, true, chance_in(chance, 0, SIM_STEPS - 1), 0};
     sim->may_stop = chance_percent(chance, 15);
     sim->last_step = NEVER;
     sim->summer = summer_inline();
@@ -67,16 +73,6 @@ static void build_cluster(struct sim *sim)
     sim_after(sim, chance_in(chance, 0, 3000), (struct sim_event){.kind = SIM_FAULT});
 }
 
-static bool has_finished(const struct sim *sim)
-{
-    const struct record *record = sim->record == NULL ? NULL : &sim->record->record;
-    uint64_t last_step = sim->may_stop ? sim->last_step : SIM_STEPS;
-    /* A stop can find the job without any state. */
-    return last_step == NEVER ||
-           (record != NULL && record->checkpoints_count > 0 &&
-            record->checkpoints[record->checkpoints_count - 1].id.state.step == last_step);
-}
-
 static void tear_down(struct sim *sim)
 {
     hosts_kill_coord(sim);
@@ -87,6 +83,9 @@ static void tear_down(struct sim *sim)
     EACH (event, sim, heap)
         message_unref(event->message);
     message_unref(sim->record);
+    messages_clear(&sim->maps);
+    free(sim->rotten);
+    free(sim->seen_maps);
     free(sim->heap);
     free(sim);
 }
@@ -98,7 +97,7 @@ static uint64_t simulate(uint64_t seed, bool verbose)
     sim->seed = sim->chance.seed = seed;
     sim->verbose = verbose;
     build_cluster(sim);
-    trainer_prepare(sim);
+    reference_prepare(sim);
     for (struct sim_event event; !sim->ended && sim_next(sim, &event);
          message_unref(event.message)) {
         hosts_handle(sim, &event);
@@ -108,8 +107,7 @@ static uint64_t simulate(uint64_t seed, bool verbose)
         if (sim->now_ms > sim->calm_at_ms + FINISH_MS)
             sim_fail(sim, "the job hangs");
     }
-    if (!has_finished(sim))
-        sim_fail(sim, "the job ended without its final checkpoint");
+    ledger_check_end(sim);
     uint64_t faults = sim->faults;
     tear_down(sim);
     return faults;

@@ -36,6 +36,7 @@ struct sim_worker {
     struct model model;
     float *ballast;
     bool computing;
+    uint64_t slow_until_ms;
     uint64_t link_life; /* The life that the broker has a link to, or 0. */
 };
 
@@ -44,6 +45,7 @@ struct sim_node {
     char name[8];
     uint64_t incarnation;
     uint64_t deaf_until_ms, mute_until_ms, drained_life;
+    uint64_t cut_until_ms[SIM_NODES]; /* What it sends to each peer is lost. */
     struct broker *broker;
     struct sim_worker workers[SIM_WORKERS];
     uint32_t workers_count;
@@ -65,6 +67,7 @@ enum sim_event_kind {
     SIM_WORKER_START,
     SIM_WORKER_MESSAGE,
     SIM_WORKER_COMPUTED,
+    SIM_WORKER_WOKEN,
     SIM_WORKER_KILL,
     SIM_FAULT,
     SIM_DISK_MENDED,
@@ -80,6 +83,20 @@ struct sim_event {
     struct message *message; /* Owned. */
     struct broker_event broker;
     struct coord_event coord;
+};
+
+/* What a seed allows. Each has the faults of those before it. */
+enum severity {
+    LASTING,    /* Nothing ends, but one worker or link may never recover. */
+    HARMLESS,   /* No fault may lose a step. */
+    LETHAL,     /* Kills may take the last copy of the state. */
+    CORRUPTING, /* So may crashes and hangs, and files rot. */
+};
+
+/* The values of a map, as the first worker to have them saw them. */
+struct seen_map {
+    struct map_key key;
+    uint64_t digest;
 };
 
 struct sim {
@@ -100,15 +117,23 @@ struct sim {
     struct life coord_life;
     struct coord *coord;
     struct outbox coord_outbox;
-    struct message *record;
+    struct message *record, *maps; /* What the database holds. */
     struct sim_node nodes[SIM_NODES];
     uint32_t nodes_count;
 
     uint64_t calm_at_ms; /* Faults end. */
     uint32_t loss_percent;
-    bool may_lose_state, may_stop;
+    enum severity severity;
+    bool may_stop, has_lasting_fault;
+    uint32_t leave_percent, map_every;
+    struct whereabouts poison; /* A slot that crashes whoever gets it. */
+    bool may_fail, failed, save_was_hindered;
+    struct save_id *rotten;
+    uint32_t rotten_count;
+    struct seen_map *seen_maps;
+    uint32_t seen_maps_count;
     uint64_t last_step; /* At which workers were told that the job is complete, or NEVER. */
-    uint64_t faults;
+    uint64_t faults, crashes;
     bool coord_knows_end, ended;
 };
 
@@ -133,11 +158,32 @@ void hosts_kill_coord(struct sim *sim);
 void hosts_kill_node(struct sim *sim, struct sim_node *node);
 void hosts_kill_service(struct sim *sim, struct sim_node *node);
 
+/* ledger.c: the database, and what must hold of it. */
+void ledger_store(struct sim *sim, struct message *message);
+void ledger_check_checkpoints(struct sim *sim);
+void ledger_check_end(const struct sim *sim);
+
+/* reference.c: the toy model, and what it must be after each step. */
+enum { DENSE, ROWS, BALLAST };
+
+struct gradient {
+    struct model sum;
+    float weight;
+    uint64_t row;
+};
+
+void reference_prepare(struct sim *sim);
+struct gradient reference_gradient(const struct sim *sim, const struct model *model, uint64_t step,
+                                   uint32_t slot);
+void reference_check(const struct sim *sim, const void *model, const float *ballast, uint64_t step);
+void model_add(struct model *to, const struct model *from, float factor, float divisor);
+void model_describe(const struct sim *sim, struct state *state, struct model *model,
+                    float *ballast);
+
 /* trainer.c */
-void trainer_prepare(struct sim *sim);
 void trainer_handle(struct sim *sim, struct sim_event *event);
 void trainer_exit(struct sim *sim, struct sim_worker *worker, enum exit_kind exit);
-void trainer_check_published(struct sim *sim, const struct checkpoint *checkpoint);
+void trainer_preempt(struct sim *sim, struct sim_worker *worker);
 
 /* faults.c */
 void faults_strike(struct sim *sim);

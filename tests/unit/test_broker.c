@@ -25,6 +25,14 @@ static void tell(enum broker_event_kind kind, struct message message)
     outbox_clear(&wire);
 }
 
+static struct message *unless_routine(struct message *message)
+{
+    if (message->type != MSG_CREDIT)
+        return message;
+    message_unref(message);
+    return NULL;
+}
+
 /* The next message for the worker or the peer, which must be of this type. */
 static const struct message *expect(enum message_type type)
 {
@@ -34,7 +42,7 @@ static const struct message *expect(enum message_type type)
     for (struct action *action; last_sent == NULL && (action = outbox_take(&outbox)) != NULL;
          action_free(action))
         if (action->kind == TO_WORKER || action->kind == TO_PEER)
-            last_sent = action_message(action, &error);
+            last_sent = unless_routine(action_message(action, &error));
     ck_assert_int_eq(last_sent == NULL ? MSG_COUNT : last_sent->type, type);
     return last_sent;
 }
@@ -44,7 +52,7 @@ static void change_plan(struct state_name base)
     struct state_name starts[] = {{0, 1}, {base.step + 1, ++plan_number}};
     struct plan_node nodes[] = {
         {"a", "", SELF_ID, .workers = &(struct plan_worker){.start = 1}, 1},
-        {"b", "", PEER_ID, true, true, &(struct plan_worker){.slots = {0, 1}}, 1}};
+        {"b", "", PEER_ID, true, true, .workers = &(struct plan_worker){.slots = {0, 1}}, 1}};
     tell(ON_COORD_MESSAGE,
          (struct message){MSG_GUIDE, .guide = {.freeze = plan_number,
                                                .spec_digest = codec_digest(&spec_schema, &spec)}});
@@ -94,6 +102,7 @@ START_TEST(a_gap_in_every_log_calls_for_a_newer_copy_not_the_old_one)
     change_plan((struct state_name){14, 1});
     answer_fetch(BLOB_RESULT, 11, PIECE_DATA);
     ck_assert_uint_eq(expect(MSG_RESULT)->result.name.step, 11);
+    tell(ON_WORKER_MESSAGE, (struct message){MSG_PROGRESS, .progress.state = {11, 1}});
     answer_fetch(BLOB_RESULT, 12, PIECE_GONE);
     answer_fetch(BLOB_STATE, 14, PIECE_DATA);
     ck_assert_uint_eq(expect(MSG_LOAD)->load.name.step, 14);

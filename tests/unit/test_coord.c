@@ -76,6 +76,7 @@ static void restart(void)
         1};
     coord = coord_new(&(struct coord_config){{.min_nodes = 1, .keep = 3}, &record}, &outbox, 0);
     step((struct coord_event){.kind = COORD_TIME});
+    report(25, false);
 }
 
 static void leave(void)

@@ -151,7 +151,7 @@ START_TEST(each_slot_counts_once_in_each_exchange)
     EACH (member, &cluster, members) {
         member->links =
             (struct links){&member->outbox, {.sender = (uint64_t)(member - cluster.members) + 1}};
-        links_follow(&member->links, &(struct plan){.nodes = nodes, .nodes_count = count});
+        links_follow(&member->links, &(struct plan){.nodes = nodes, .nodes_count = count}, 0);
         member->group = group_new(&(struct group_config){
             .members = seats,
             .members_count = count,

@@ -21,17 +21,36 @@ static void fill(struct chance *chance, uint8_t *bytes, size_t width)
         bytes[i] = (uint8_t)(chance_next(chance) & (i % width == width - 1 ? 0xbf : 0xff));
 }
 
-static void compare_scale(scale_fn *ours, scale_fn *theirs, const uint8_t *in, const uint8_t *start,
-                          size_t count)
+#define COMPARE_SCALE(ours, theirs, in, start, count)                                              \
+    do {                                                                                           \
+        memcpy(expected + 3, start, ROOM - 8);                                                     \
+        memcpy(actual + 3, start, ROOM - 8);                                                       \
+        (theirs)(expected + 3, in, 3.7, count);                                                    \
+        (ours)(actual + 3, in, 3.7, count);                                                        \
+        ck_assert_mem_eq(actual + 3, expected + 3, ROOM - 8);                                      \
+    } while (0)
+
+START_TEST(one_value_that_is_not_finite_is_noticed_anywhere)
 {
-    uint8_t expected[ROOM];
-    uint8_t actual[ROOM];
-    memcpy(expected + 3, start, ROOM - 8);
-    memcpy(actual + 3, start, ROOM - 8);
-    theirs(expected + 3, in, 3.7, count);
-    ours(actual + 3, in, 3.7, count);
-    ck_assert_mem_eq(actual + 3, expected + 3, ROOM - 8);
+    /* For each type: the largest finite value, minus infinity, and a NaN. */
+    static const uint64_t bits[][3] = {
+        [DTYPE_F32] = {0x7f7fffff, 0xff800000, 0x7f800001},
+        [DTYPE_F64] = {0x7fefffffffffffff, 0xfff0000000000000, 0x7ff0000000000001},
+        [DTYPE_F16] = {0x7bff, 0xfc00, 0x7c01},
+        [DTYPE_BF16] = {0x7f7f, 0xff80, 0x7f81}};
+    struct chance chance = {(uint64_t)_i};
+    enum dtype dtype = _i % 4;
+    size_t count = chance_in(&chance, 1, MOST);
+    size_t width = dtype_size(dtype);
+    uint8_t in[ROOM] = {0};
+    uint8_t out[ROOM] = {0};
+    memcpy(in + width * (chance_next(&chance) % count), &bits[dtype][_i % 3], width);
+    for (size_t i = 0; i < sets_count; i++) {
+        ck_assert(sets[i]->widen[dtype](out, in, 1, count) == (_i % 3 == 0));
+        ck_assert(sets[i]->accumulate[dtype](out, in, 1, count) == (_i % 3 == 0));
+    }
 }
+END_TEST
 
 START_TEST(every_set_gives_the_portable_bits_at_any_address)
 {
@@ -58,9 +77,9 @@ START_TEST(every_set_gives_the_portable_bits_at_any_address)
         }
         sets[i]->stream_copy(actual, a + 1, count);
         ck_assert_mem_eq(actual, a + 1, count);
-        compare_scale(sets[i]->widen[dtype], plain->widen[dtype], a + 1, wide + 5, count);
-        compare_scale(sets[i]->accumulate[dtype], plain->accumulate[dtype], a + 1, wide + 5, count);
-        compare_scale(sets[i]->narrow[dtype], plain->narrow[dtype], wide + 5, b + 7, count);
+        COMPARE_SCALE(sets[i]->widen[dtype], plain->widen[dtype], a + 1, wide + 5, count);
+        COMPARE_SCALE(sets[i]->accumulate[dtype], plain->accumulate[dtype], a + 1, wide + 5, count);
+        COMPARE_SCALE(sets[i]->narrow[dtype], plain->narrow[dtype], wide + 5, b + 7, count);
     }
 }
 END_TEST
@@ -130,4 +149,5 @@ void add_kernels_tests(TCase *tests)
     tcase_add_loop_test(tests, every_set_gives_the_portable_bits_at_any_address, 0, 24);
     tcase_add_loop_test(tests, every_half_converts_exactly_and_rounds_to_even, 0, 2);
     tcase_add_test(tests, integers_take_the_maximum);
+    tcase_add_loop_test(tests, one_value_that_is_not_finite_is_noticed_anywhere, 0, 24);
 }

@@ -1,5 +1,5 @@
+#include "common/sampler.h"
 #include "tests/unit/suites.h"
-#include "worker/sampler.h"
 
 enum { MOST_SAMPLES = 700 };
 

@@ -1,9 +1,11 @@
-#include "worker/sampler.h"
+#include "common/sampler.h"
 
 #include <xxhash.h>
 
+#include "common/text.h"
+
 enum purpose { FOR_ORDER, FOR_SLOT, FOR_STEP };
-enum { ROUNDS = 8 };
+enum { ROUNDS = 8, MOST_DESCRIBED = 64 };
 
 static uint64_t mix(uint64_t seed, uint64_t purpose, uint64_t a, uint64_t b)
 {
@@ -45,13 +47,33 @@ uint32_t sampler_count(const struct spec *spec, uint64_t step, uint32_t slot)
     return before >= in_step ? 0 : (uint32_t)min_u64(spec->micro_batch, in_step - before);
 }
 
-void sampler_fill(const struct spec *spec, uint64_t step, uint32_t slot, uint64_t *indices)
+static void fill_first(const struct spec *spec, uint64_t step, uint32_t slot, uint32_t count,
+                       uint64_t *indices)
 {
     uint64_t key = mix(spec->seed, FOR_ORDER, step / spec_steps_per_epoch(spec), 0);
     uint64_t first = step_position(spec, step) + (uint64_t)slot * spec->micro_batch;
-    uint32_t count = sampler_count(spec, step, slot);
     for (uint32_t i = 0; i < count; i++)
         indices[i] = spec->shuffle ? permute(key, spec->samples, first + i) : first + i;
+}
+
+void sampler_fill(const struct spec *spec, uint64_t step, uint32_t slot, uint64_t *indices)
+{
+    fill_first(spec, step, slot, sampler_count(spec, step, slot), indices);
+}
+
+struct error sampler_describe(const struct spec *spec, uint64_t step, uint32_t slot)
+{
+    uint64_t indices[MOST_DESCRIBED];
+    uint32_t count = sampler_count(spec, step, slot);
+    uint32_t shown = (uint32_t)min_u64(count, MOST_DESCRIBED);
+    struct error list;
+    fill_first(spec, step, slot, shown, indices);
+    error_set(&list, "sample%s", plural(count));
+    for (uint32_t i = 0; i < shown; i++)
+        error_set(&list, "%s%s %" PRIu64, list.text, i > 0 ? "," : "", indices[i]);
+    if (shown < count)
+        error_set(&list, "%s and %u more", list.text, count - shown);
+    return list;
 }
 
 uint64_t sampler_slot_seed(const struct spec *spec, uint64_t step, uint32_t slot)

@@ -11,6 +11,9 @@ uint32_t sampler_count(const struct spec *spec, uint64_t step, uint32_t slot);
 
 void sampler_fill(const struct spec *spec, uint64_t step, uint32_t slot, uint64_t *indices);
 
+/* As in "samples 7, 12, 3". Those of a large slot end in "and 80 more". */
+struct error sampler_describe(const struct spec *spec, uint64_t step, uint32_t slot);
+
 uint64_t sampler_slot_seed(const struct spec *spec, uint64_t step, uint32_t slot);
 uint64_t sampler_step_seed(const struct spec *spec, uint64_t step);
 

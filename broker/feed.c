@@ -1,0 +1,169 @@
+/* The stream of commands to each worker: states, results, slots and the end. */
+#include "broker/core.h"
+
+enum {
+    /* Replicas are compared after steps 1, 2, 4 and so on up to this, and then at its multiples. */
+    CHECK_EVERY = 100,
+    /* After the job's end no plan mends a broken link, so a worker waits only this long for one. */
+    LAST_LINK_MS = 10000,
+};
+
+void feed_end(struct broker *broker, struct worker *worker, enum ending ending, const char *reason)
+{
+    const struct plan_worker *planned = broker_planned(broker, worker);
+    broker_tell(
+        broker, worker, LINK_JOB,
+        &(struct message){MSG_END, .end = {ending, planned != NULL && planned->leader, reason}});
+    worker->trainee.ended = true;
+    worker->completed = ending == END_COMPLETE;
+    report_soon(broker);
+}
+
+static void now_holds(struct trainee *trainee, struct state_name name)
+{
+    trainee->holds = trainee->given = name;
+    trainee->has_had_state = true;
+    trainee->stranded = false;
+}
+
+static void found(struct broker *broker, struct worker *worker)
+{
+    /* Only a new process has initial weights. */
+    if (worker->trainee.has_had_state) {
+        roster_restart(broker, worker);
+        return;
+    }
+    broker_tell(broker, worker, LINK_JOB,
+                &(struct message){MSG_LOAD, .load = {.name = broker->plan->base}});
+    now_holds(&worker->trainee, broker->plan->base);
+}
+
+static void give_state(struct broker *broker, struct worker *worker)
+{
+    struct trainee *trainee = &worker->trainee;
+    struct state_copy *copy = &broker->copy;
+    bool leads_on = copy->name.step >= trainee->needs_from ||
+                    log_find(&broker->log, copy->name.step + 1) != NULL;
+    /* An older copy would only take a stranded worker to the same gap again. */
+    if (copy->shares_count == 0 || !leads_on ||
+        (trainee->stranded && copy->name.step <= trainee->holds.step))
+        return;
+    for (uint32_t i = 0; i < copy->shares_count; i++)
+        broker_tell(broker, worker, LINK_JOB,
+                    &(struct message){MSG_LOAD, .load = {copy->name, i, copy->shares_count},
+                                      .data = copy->shares[i]});
+    copy->used_at_ms = broker->now_ms;
+    now_holds(trainee, copy->name);
+    trainee->loading = true;
+    trainee->chase = (struct chase){broker->now_ms, broker->head - copy->name.step, true};
+}
+
+static void order_check(struct broker *broker, struct worker *worker)
+{
+    struct trainee *trainee = &worker->trainee;
+    const struct plan *plan = broker->plan;
+    uint64_t step = trainee->holds.step;
+    bool due = step < CHECK_EVERY ? __builtin_popcountll(step) == 1 : step % CHECK_EVERY == 0;
+    bool alone = plan->nodes_count == 1 && broker->workers_count == 1;
+    if (!(due || step == plan->stop_at) || alone ||
+        names_equal(trainee->check_ordered, trainee->holds))
+        return;
+    trainee->check_ordered = trainee->holds;
+    broker_tell(broker, worker, LINK_JOB, &(struct message){.type = MSG_CHECK});
+}
+
+/* A worker applies only a result that stands and whose parent is its own state. */
+static void give_results(struct broker *broker, struct worker *worker)
+{
+    struct trainee *trainee = &worker->trainee;
+    for (;;) {
+        order_check(broker, worker);
+        saves_offer(broker, worker);
+        const struct log_entry *next = log_find(&broker->log, trainee->holds.step + 1);
+        bool on_course = lineage_holds(&broker->plan->lineage, trainee->progress.state);
+        if (next == NULL || !names_equal(next->result.parent, trainee->holds) || !on_course ||
+            trainee->holds.step >= trainee->progress.state.step + RESULT_WINDOW)
+            return;
+        broker_tell(broker, worker, LINK_JOB,
+                    &(struct message){MSG_RESULT, .result = next->result, .data = next->data,
+                                      .rows = next->rows});
+        now_holds(trainee, next->result.name);
+    }
+}
+
+static void assign(struct broker *broker, struct worker *worker)
+{
+    const struct plan *plan = broker->plan;
+    const struct plan_worker *planned = broker_planned(broker, worker);
+    struct trainee *trainee = &worker->trainee;
+    if (planned == NULL || trainee->holds.step < broker->head || broker->head >= plan->stop_at)
+        return;
+    bool in_step = names_equal(trainee->assigned.state, trainee->holds);
+    bool had_none = cover_length(trainee->assigned.slots) == 0;
+    /* A follower is told only if it is in a step, with slots from an older plan. */
+    if (cover_length(planned->slots) == 0 ? !in_step || had_none
+                                          : in_step && trainee->assigned.plan == plan->number)
+        return;
+    if (!in_step || !covers_equal(trainee->assigned.slots, planned->slots))
+        trainee->timesheet.assigned_at_ms = broker->now_ms;
+    trainee->assigned =
+        (struct assign){trainee->holds, plan->number, planned->slots, plan->exact, planned->leader};
+    trainee->delivered = 0;
+    broker_tell(broker, worker, LINK_JOB,
+                &(struct message){MSG_ASSIGN, .assign = trainee->assigned});
+}
+
+static bool final_state_is_out_of_reach(const struct broker *broker)
+{
+    uint64_t since_ms = broker->catch_up.unanswered_since_ms;
+    EACH (holder, &broker->plan->source, holders)
+        if (*holder == 0)
+            return true;
+    return broker->plan->source.holders_count == 0 ||
+           (since_ms != 0 && broker->now_ms - since_ms > LAST_LINK_MS);
+}
+
+static void feed_admitted(struct broker *broker, struct worker *worker)
+{
+    const struct plan *plan = broker->plan;
+    const struct plan_worker *planned = broker_planned(broker, worker);
+    struct trainee *trainee = &worker->trainee;
+    bool job_ended = job_has_ended(plan->outcome);
+    if (trainee_needs_state(trainee) && job_ended && final_state_is_out_of_reach(broker)) {
+        feed_end(broker, worker, END_WITHOUT_STATE, "the job ended while this worker was behind");
+        return;
+    }
+    if (trainee_needs_state(trainee) && planned != NULL && planned->founder)
+        found(broker, worker);
+    else if (trainee_awaits_state(trainee))
+        give_state(broker, worker);
+    else
+        trainee->needs_from = broker->head;
+    if (trainee->holds.plan == 0)
+        return;
+    give_results(broker, worker);
+    if (!job_ended)
+        assign(broker, worker);
+    else if (names_equal(trainee->holds, plan->base))
+        feed_end(broker, worker, END_COMPLETE, NULL);
+}
+
+/* Without a plan's leave, only where nothing can be lost, or nothing can be saved any more. */
+static bool may_retire(const struct broker *broker, const struct worker *worker)
+{
+    const struct plan_worker *planned = broker_planned(broker, worker);
+    return (planned != NULL && planned->released) || worker->trainee.holds.plan == 0 ||
+           worker->process.told_to_end;
+}
+
+void feed(struct broker *broker, struct worker *worker)
+{
+    if (broker->plan->outcome == JOB_FAILED) {
+        feed_end(broker, worker, END_FAILED, "the job has failed; `paceline status` says why");
+    } else if (worker->trainee.retiring && may_retire(broker, worker)) {
+        feed_end(broker, worker, END_WITHOUT_STATE, "this worker was preempted");
+        worker->process.released = true;
+    } else if (worker->trainee.admitted && !broker_is_frozen(broker)) {
+        feed_admitted(broker, worker);
+    }
+}

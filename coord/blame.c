@@ -1,0 +1,94 @@
+/* Steps that crash whoever runs them. Such a step is saved before it can take the last copy of the
+ * state with it, and a slot that keeps crashing its worker ends the job. */
+#include <stdlib.h>
+
+#include "common/must.h"
+#include "common/sampler.h"
+#include "common/text.h"
+#include "coord/core.h"
+
+enum { MOST_STRIKES = 3 };
+
+void blame_clear(struct blame *blame)
+{
+    EACH (strikes, blame, slots)
+        free(strikes->first_error);
+    free(blame->slots);
+    *blame = (struct blame){.guard_step = NEVER};
+}
+
+static uint32_t strike(struct blame *blame, const struct note *note)
+{
+    EACH (strikes, blame, slots)
+        if (strikes->step == note->blamed.step && strikes->slot == note->blamed.slot)
+            return ++strikes->count;
+    if (blame->slots_count < MAX_SLOTS)
+        *APPEND(blame, slots) = (struct strikes){note->blamed.step, note->blamed.slot, 1,
+                                                 must_format("%s", note->error)};
+    return 1;
+}
+
+void blame_on_note(struct coord *coord, const struct note *note)
+{
+    const struct whereabouts *where = &note->blamed;
+    if (!where->in_step || coord->spec_digest == 0 || where->step < coord->head ||
+        where->step >= coord->record.spec.total_steps)
+        return;
+    uint32_t count = where->in_slot ? strike(&coord->blame, note) : 0;
+    /* One crash among many workers is not worth a pause, and at step 0 there is nothing to lose. */
+    if (where->step > 0 && (count > 1 || plan_holders(&coord->current.plan) <= 2) &&
+        where->step != coord->blame.guard_step) {
+        coord->blame.guard_step = where->step;
+        coord->must_change = true;
+    }
+}
+
+uint64_t blame_guard(const struct coord *coord, uint64_t base_step)
+{
+    const struct checkpoint *newest = publish_newest(coord);
+    uint64_t step = coord->blame.guard_step;
+    return step < base_step || (newest != NULL && newest->id.state.step >= step) ? NEVER : step;
+}
+
+static const struct strikes *worst(const struct coord *coord)
+{
+    const struct strikes *found = NULL;
+    EACH (strikes, &coord->blame, slots)
+        if (strikes->step >= coord->head && (found == NULL || strikes->count > found->count))
+            found = strikes;
+    return found;
+}
+
+char *blame_describe(const struct coord *coord)
+{
+    const struct strikes *strikes = worst(coord);
+    if (strikes == NULL)
+        return NULL;
+    return must_format("slot %u of step %" PRIu64
+                       " has failed %u time%s. It holds %s. The first error: %s",
+                       strikes->slot, strikes->step, strikes->count, plural(strikes->count),
+                       sampler_describe(&coord->record.spec, strikes->step, strikes->slot).text,
+                       strikes->first_error);
+}
+
+void blame_advance(struct coord *coord)
+{
+    struct blame *blame = &coord->blame;
+    const struct strikes *strikes = worst(coord);
+    if (strikes == NULL && blame->slots_count > 0 && blame_guard(coord, coord->head) == NEVER)
+        blame_clear(blame);
+    /* Training goes on without the save if a disk fails. */
+    EACH (node, coord, nodes) {
+        if (coord->phase == PHASE_STEADY && coord->current.pause == PAUSE_TO_GUARD &&
+            node_is_member(node) && node->report->failed_save == coord->current.plan.number) {
+            blame->guard_step = NEVER;
+            coord->must_change = true;
+        }
+    }
+    if (strikes == NULL || strikes->count < MOST_STRIKES ||
+        blame_guard(coord, coord->head) != NEVER)
+        return;
+    char *reason = blame_describe(coord);
+    coord_conclude(coord, JOB_FAILED, false, reason);
+    free(reason);
+}

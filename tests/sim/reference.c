@@ -1,0 +1,104 @@
+/* The toy model, and the sequential run that everything is checked against.
+ *
+ * Each gradient depends on the whole state and on its samples, so a slot that is lost, counted
+ * twice or computed on another state changes the bits from then on. */
+#include <string.h>
+
+#include "common/sampler.h"
+#include "tests/sim/sim.h"
+
+enum { MAX_MICRO_BATCH = 4 };
+
+/* Without --exact the values are whole numbers, which add up alike in any order. */
+struct gradient reference_gradient(const struct sim *sim, const struct model *model, uint64_t step,
+                                   uint32_t slot)
+{
+    uint64_t indices[MAX_MICRO_BATCH] = {0};
+    sampler_fill(&sim->spec, step, slot, indices);
+    struct chance values = {
+        XXH3_64bits_withSeed(indices, sizeof indices, XXH3_64bits(model, sizeof *model))};
+    struct gradient gradient = {.weight = (float)sampler_count(&sim->spec, step, slot),
+                                .row = chance_in(&values, 0, SIM_ROWS - 1)};
+    float unit = sim->options.exact ? 0.001F : 1;
+    for (size_t i = 0; i < COUNT_OF(model->dense); i++)
+        gradient.sum.dense[i] = unit * (float)chance_in(&values, 1, 9999);
+    gradient.sum.rows[gradient.row] = unit * (float)chance_in(&values, 1, 9999);
+    return gradient;
+}
+
+void model_add(struct model *to, const struct model *from, float factor, float divisor)
+{
+    for (size_t i = 0; i < COUNT_OF(to->dense); i++)
+        to->dense[i] += from->dense[i] * factor / divisor;
+    for (size_t i = 0; i < SIM_ROWS; i++)
+        to->rows[i] += from->rows[i] * factor / divisor;
+}
+
+/* The tree of exact mode, written out plainly. */
+static struct gradient sum_of(const struct sim *sim, uint64_t step, uint32_t first, uint32_t size)
+{
+    struct gradient sum = {0};
+    if (first >= spec_slots(&sim->spec))
+        return sum;
+    if (size == 1) {
+        struct gradient leaf = reference_gradient(sim, &sim->reference[step], step, first);
+        model_add(&sum.sum, &leaf.sum, leaf.weight, 1);
+        sum.weight = leaf.weight;
+        return sum;
+    }
+    sum = sum_of(sim, step, first, size / 2);
+    struct gradient right = sum_of(sim, step, first + size / 2, size / 2);
+    model_add(&sum.sum, &right.sum, 1, 1);
+    sum.weight += right.weight;
+    return sum;
+}
+
+void reference_prepare(struct sim *sim)
+{
+    struct chance *chance = &sim->chance;
+    sim->shapes[DENSE] = COUNT_OF(sim->reference[0].dense);
+    sim->shapes[ROWS] = SIM_ROWS;
+    /* Now and then, enough for several chunks and for several pieces of a transfer. */
+    sim->shapes[BALLAST] = chance_percent(chance, 4) ? chance_in(chance, 20000, 150000) : 1;
+    sim->segments[DENSE] =
+        (struct segment){"dense", ROLE_GRADIENT, DTYPE_F32, &sim->shapes[DENSE], 1};
+    sim->segments[ROWS] =
+        (struct segment){"rows", ROLE_SPARSE_GRADIENT, DTYPE_F32, &sim->shapes[ROWS], 1};
+    sim->segments[BALLAST] =
+        (struct segment){"ballast", ROLE_GRADIENT, DTYPE_F32, &sim->shapes[BALLAST], 1};
+    sim->spec = (struct spec){.seed = sim->seed,
+                              .samples = chance_in(chance, 30, 200),
+                              .total_steps = SIM_STEPS,
+                              .micro_batch = chance_in(chance, 1, MAX_MICRO_BATCH),
+                              .shuffle = true,
+                              .segments = sim->segments,
+                              .segments_count = COUNT_OF(sim->segments)};
+    sim->spec.batch_size = chance_in(chance, sim->spec.micro_batch, 12 * sim->spec.micro_batch);
+    for (uint64_t step = 0; step < SIM_STEPS; step++) {
+        struct gradient sum = sum_of(sim, step, 0, 16);
+        sim->reference[step + 1] = sim->reference[step];
+        model_add(&sim->reference[step + 1], &sum.sum, 1, sum.weight);
+    }
+}
+
+void reference_check(const struct sim *sim, const void *model, const float *ballast, uint64_t step)
+{
+    if (step > SIM_STEPS ||
+        memcmp(model, (const void *)&sim->reference[step], sizeof(struct model)) != 0)
+        sim_fail(sim, "the state after %" PRIu64 " steps is not the reference's", step);
+    for (uint64_t i = 0; i < sim->shapes[BALLAST]; i++)
+        if (ballast[i] != (float)(step * (i % 251)))
+            sim_fail(sim, "element %" PRIu64 " of the ballast is wrong after %" PRIu64 " steps", i,
+                     step);
+}
+
+void model_describe(const struct sim *sim, struct state *state, struct model *model, float *ballast)
+{
+    struct error error;
+    struct entry entry = {ENTRY_TENSOR, .key = "model", .text = "",
+                          .shape = &(uint64_t){sizeof *model / sizeof(float)}, .shape_count = 1};
+    state_add(state, &entry, model, &error);
+    entry.key = "ballast";
+    entry.shape = (uint64_t *)&sim->shapes[BALLAST];
+    state_add(state, &entry, ballast, &error);
+}
