@@ -4,12 +4,22 @@
 #include <ctype.h>
 #include <getopt.h>
 #include <paceline.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "mlp.h"
 
 static const float learning_rate = 0.001F;
+
+static pace_job *running_job;
+
+/* The loop then ends as soon as no work would be lost with this process. */
+static void on_sigterm(int number)
+{
+    (void)number;
+    pace_job_preempt(running_job); /* NOLINT(*-signal-handler,cert-sig30-c): it is safe here. */
+}
 
 /* Gradients are summed in each step. The state is what a checkpoint and a joiner get. */
 static void describe(pace_job *job, struct mlp *mlp)
@@ -32,6 +42,8 @@ static pace_status train(pace_job *job, struct mlp *mlp, const struct dataset *d
     pace_step step = PACE_STEP_INIT;
     pace_batch batch = PACE_BATCH_INIT;
     pace_status status;
+    running_job = job;
+    signal(SIGTERM, on_sigterm);
     while ((status = pace_next_step(job, &step)) == PACE_OK) {
         /* This worker's slots. More come if a peer fails, and none while it is catching up. */
         while (pace_next_batch(job, &batch) == PACE_OK) {
@@ -46,6 +58,7 @@ static pace_status train(pace_job *job, struct mlp *mlp, const struct dataset *d
         mlp_adam(mlp, learning_rate, step.number);
         pace_job_set_lr(job, learning_rate);
     }
+    signal(SIGTERM, SIG_DFL);
     return status;
 }
 

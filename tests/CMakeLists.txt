@@ -21,4 +21,5 @@ endforeach()
 # The paceline program, with some of its own calls passing through tripwires.
 add_executable(test-paceline ../cli/main.c programs/tripwires.c programs/script.c)
 target_link_libraries(test-paceline PRIVATE pace_cli)
-target_link_options(test-paceline PRIVATE LINKER:--wrap=net_send,--wrap=disk_publish)
+target_link_options(test-paceline PRIVATE
+  LINKER:--wrap=net_send,--wrap=net_receive,--wrap=disk_publish,--wrap=node_main)

@@ -12,6 +12,7 @@ SAMPLES = 1003
 STEPS_PER_EPOCH = 26
 # Enough that a slowed job outlasts whatever a test does to it.
 LONG = {"epochs": 64}
+FOUR = ["n0.0", "n0.1", "n1.0", "n1.1"]
 
 
 def assert_same_run(finals, reference, exact, workers=None):
@@ -22,6 +23,7 @@ def assert_same_run(finals, reference, exact, workers=None):
         assert len(final["counts"]) == len(reference["counts"])
         assert set(final["counts"]) == {1}, "each sample counts once in each epoch"
         assert final["steps"] == reference["steps"]
+        assert final["mapped"] == next(iter(finals.values()))["mapped"], "a map has one outcome"
         assert final["values"] == next(iter(finals.values()))["values"], "replicas agree"
         if exact:
             assert final["values"] == reference["values"]

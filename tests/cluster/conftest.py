@@ -1,5 +1,6 @@
 import pytest
 from harness import Lab
+from network import Network
 
 
 def pytest_addoption(parser):
@@ -24,3 +25,8 @@ def other_lab(tmp_path):
     made = Lab(tmp_path / "other")
     yield made
     made.close()
+
+
+@pytest.fixture
+def network(lab):
+    return Network(lab)

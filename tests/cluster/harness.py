@@ -9,6 +9,8 @@ import time
 import uuid
 from pathlib import Path
 
+from checks import assert_same_run
+
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("TEST_BUILD", ROOT / "build/release")).resolve()
 PACELINE = BUILD / "paceline"
@@ -21,13 +23,16 @@ EXAMPLE = BUILD / "fashion-mnist"
 # Only a hang takes this long.
 DEADLINE = 120
 
+REFERENCES = {}
+
 
 def wait_for(condition, what):
     """Returns the first true value of `condition`."""
-    deadline = time.monotonic() + DEADLINE
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"never saw {what}"
-        time.sleep(0.01)
+        waited = time.monotonic() - began
+        assert waited < DEADLINE, f"never saw {what}"
+        time.sleep(min(0.01 + waited / 5, 0.15))
     return value
 
 
@@ -37,6 +42,14 @@ def workers_of(status):
 
 def nodes_of(status):
     return {node["name"]: node for node in status["nodes"]}
+
+
+def states_of(status):
+    return {name: worker["state"] for name, worker in workers_of(status).items()}
+
+
+def pids_of(status):
+    return {name: worker["pid"] for name, worker in workers_of(status).items()}
 
 
 class Process:
@@ -78,6 +91,7 @@ class Lab:
         self.mark = uuid.uuid4().hex
         self.processes = []
         self.paceline = PACELINE
+        self.near_coord = []  # What runs a command on the coordinator's host.
 
     def environment(self, settings):
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PACELINE_")}
@@ -105,21 +119,22 @@ class Lab:
             self.paceline, "run", "--dir", self.dir, *layout, *flags, "--", *program, **settings
         )
 
-    def coord(self, *flags, listen="127.0.0.1:0"):
-        process = self.start(self.paceline, "coord", "--dir", self.dir, "--listen", listen, *flags)
+    def coord(self, *flags, listen="127.0.0.1:0", **settings):
+        words = [self.paceline, "coord", "--dir", self.dir, "--listen", listen, *flags]
+        process = self.start(*self.near_coord, *words, **settings)
         wait_for(lambda: "listening on" in process.err, "the coordinator listen")
         process.address = process.err.split("listening on ")[1].split()[0]
         return process
 
-    def node(self, address, name, workers=1, program=(COUNTER,), folder=None, **settings):
+    def node(self, address, name, workers=1, program=(COUNTER,), folder=None, on=(), **settings):
         flags = ["--coord", address, "--name", name, "--dir", self.folder / (folder or name)]
         return self.start(
-            self.paceline, "node", *flags, "--workers", workers, "--", *program, **settings
+            *on, self.paceline, "node", *flags, "--workers", workers, "--", *program, **settings
         )
 
     def ask(self, *words, **settings):
         return subprocess.run(
-            [str(word) for word in (PACELINE, *words)],
+            [str(word) for word in (*self.near_coord, PACELINE, *words)],
             env=self.environment(settings),
             cwd=self.folder,
             capture_output=True,
@@ -140,6 +155,11 @@ class Lab:
             return states.count("training") == count and status["step"] >= step
 
         return self.wait_status(enough, f"{count} workers training at step {step}")
+
+    def wait_steps(self, count):
+        """Until the job has done this many more steps."""
+        goal = self.wait_status(bool, "a status")["step"] + count
+        return self.wait_status(lambda s: s["step"] >= goal, f"step {goal}")
 
     def events(self, kind=None):
         lines = self.ask("events", "--json", "--dir", self.dir).stdout.splitlines()
@@ -172,6 +192,19 @@ class Lab:
     def alone(self, program=COUNTER, **settings):
         self.start(program, **settings).wait()
         return self.take_finals()["solo"]
+
+    def finish(self, *processes, workers=None, **settings):
+        """Lets an exact job run to its end, which must be that of one undisturbed process."""
+        (self.folder / "slow").unlink(missing_ok=True)
+        for process in processes:
+            process.wait()
+        finals = self.take_finals()
+        key = json.dumps(settings, sort_keys=True)
+        if key not in REFERENCES:
+            REFERENCES[key] = self.alone(**settings, PACELINE_EXACT=1)
+        assert_same_run(finals, REFERENCES[key], True, workers)
+        assert not self.events("replica_drift")
+        return finals
 
     def live_pids(self):
         """Every descendant of what this lab started, wherever it has moved."""

@@ -1,17 +1,10 @@
 """A process dies, and the others go on as if it had not."""
 
 import random
-import signal
 
 import pytest
-from checks import LONG, assert_same_run
-from harness import GROWING, nodes_of, workers_of
-
-FOUR = ["n0.0", "n0.1", "n1.0", "n1.1"]
-
-
-def pids_of(status):
-    return {name: worker["pid"] for name, worker in workers_of(status).items()}
+from checks import FOUR, LONG, assert_same_run
+from harness import GROWING, nodes_of, pids_of
 
 
 @pytest.mark.parametrize("exact", [False, True])
@@ -110,20 +103,6 @@ def test_run_restarts_its_own_processes(lab, victim):
     run.wait()
     assert_same_run(lab.take_finals(), reference, True, FOUR)
     assert not lab.events("state_lost")
-
-
-def test_a_frozen_node_is_left_out_and_comes_back(lab):
-    reference = lab.alone(**LONG, PACELINE_EXACT=1)
-    lab.slow_down()
-    run = lab.run("--exact", nodes=2, workers=2, **LONG)
-    frozen = nodes_of(lab.wait_training(4))["n0"]["pid"]
-    lab.kill(frozen, signal.SIGSTOP)
-    lab.wait_training(2, step=lab.wait_event("node_lost")["step"] + 20)
-    lab.kill(frozen, signal.SIGCONT)
-    lab.wait_event("worker_joined", count=2)
-    lab.speed_up()
-    run.wait()
-    assert_same_run(lab.take_finals(), reference, True, FOUR)
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,10 @@
  * sample has reached a result in each epoch. It writes its final state as JSON. */
 #include <math.h>
 #include <paceline.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "script.h"
 
@@ -18,10 +20,13 @@ static struct {
     float table[ROWS][WIDTH];
     double average;
     int64_t maximum, steps;
+    int64_t mapped; /* A digest of map values that depend on who has run the calls. */
     float *ballast; /* Makes contributions and states span many chunks. */
 } state;
 
 static float *ballast_gradient;
+static uint64_t computed, called, replayed;
+static pace_job *preemptible;
 
 static float feature(uint64_t sample, uint64_t k)
 {
@@ -37,7 +42,8 @@ static void describe(pace_job *job)
     pace_segment_add(job, "table", PACE_SPARSE_GRADIENT, PACE_F32, 2, table, NULL);
     pace_segment_add(job, "average", PACE_AVERAGE, PACE_F64, 0, NULL, NULL);
     pace_segment_add(job, "maximum", PACE_MAXIMUM, PACE_I64, 0, NULL, NULL);
-    pace_segment_add(job, "ballast", PACE_GRADIENT, PACE_F32, 1, &ballast_size, NULL);
+    pace_segment_add(job, "ballast", PACE_GRADIENT, PACE_F32, 1,
+                     &(uint64_t){setting("CLAIMED_BALLAST", ballast_size)}, NULL);
     pace_state_add_tensor(job, "model/weights", PACE_F32, 1, &features, state.weights);
     pace_state_add_tensor(job, "model/tied", PACE_F32, 1, &features, state.weights);
     pace_state_add_tensor(job, "model/table", PACE_F32, 2, table, state.table);
@@ -51,11 +57,26 @@ static void describe(pace_job *job)
     steps.key = "steps";
     steps.data = &state.steps;
     pace_state_add(job, &steps, NULL);
+    if (setting("MAP_EVERY", 0))
+        pace_state_add_tensor(job, "mapped", PACE_I64, 0, NULL, &state.mapped);
     if (setting("EXTRA_STATE", 0))
         pace_state_add_tensor(job, "extra", PACE_I64, 0, NULL, &state.steps);
 }
 
-static void compute(pace_job *job, const pace_batch *batch)
+static void crash_on_poison(const pace_step *step, const pace_batch *batch)
+{
+    uint64_t poison = setting("POISON", UINT64_MAX);
+    for (uint32_t n = 0; step->epoch == 1 && n < batch->count; n++) {
+        if (batch->indices[n] != poison)
+            continue;
+        if (setting("POISON_HANGS", 0))
+            await_file("never");
+        fprintf(stderr, "cannot decode sample %llu\n", (unsigned long long)poison);
+        exit(9);
+    }
+}
+
+static void compute(pace_job *job, const pace_step *step, const pace_batch *batch)
 {
     static double seen[MAX_SAMPLES];
     static float rows[MAX_SAMPLES][WIDTH];
@@ -64,6 +85,7 @@ static void compute(pace_job *job, const pace_batch *batch)
     float share = 1 / (float)batch->count;
     double loss = 0;
     int64_t highest = 0;
+    crash_on_poison(step, batch);
     memset(seen, 0, sizeof seen);
     for (uint32_t n = 0; n < batch->count; n++) {
         uint64_t sample = batch->indices[n];
@@ -81,6 +103,8 @@ static void compute(pace_job *job, const pace_batch *batch)
     }
     for (uint64_t k = 0; k < ballast_size; k++)
         ballast_gradient[k] = gradient[k % 2] * (float)(k % 1009) / 1009;
+    if (batch->slot == 5 && cue("NAN", step->number))
+        gradient[1] = NAN;
     pace_backward(job, loss, batch->count);
     pace_add(job, WEIGHTS, gradient);
     pace_add(job, SEEN, seen);
@@ -106,7 +130,7 @@ static void apply(pace_job *job, const pace_step *step)
     pace_read(job, MAXIMUM, &state.maximum, NULL);
     pace_read(job, BALLAST, ballast_gradient, NULL);
     for (uint64_t k = 0; k < features; k++) {
-        state.momentum[k] = 0.5F * state.momentum[k] + gradient[k];
+        state.momentum[k] = 0.5F * state.momentum[k] + (isnan(gradient[k]) ? 1 : gradient[k]);
         state.weights[k] -= 0.002F * state.momentum[k];
     }
     for (size_t i = 0; i < touched; i++)
@@ -120,14 +144,35 @@ static void apply(pace_job *job, const pace_step *step)
     pace_job_set_lr(job, 0.002);
 }
 
-static void write_final(const pace_job *job, uint64_t epochs, uint64_t computed)
+/* Part of each value is the same anywhere, and part depends on the process. */
+static void map(pace_job *job, uint64_t number)
+{
+    uint32_t calls = (uint32_t)setting("MAP_CALLS", 12) + cue("MAP_DIFFERS", number);
+    pace_map_begin(job, calls);
+    for (uint32_t index; pace_map_next(job, &index) == PACE_OK; called++) {
+        if (cue("HOLD_IN_MAP", number))
+            hold();
+        dawdle();
+        pace_map_put(job, &(double){state.weights[1] * (double)(index + 1)}, sizeof(double));
+        pace_map_put(job, &(double){getpid()}, sizeof(double));
+    }
+    const void *value;
+    for (uint32_t i = 0; i < calls && pace_map_get(job, i, &value, NULL) == PACE_OK; i++) {
+        state.average += ((const double *)value)[0] / (i + 7);
+        state.mapped = (state.mapped * 31 + (int64_t)((const double *)value)[1]) % 1000000007;
+    }
+}
+
+static void write_final(const pace_job *job, uint64_t epochs)
 {
     FILE *out = open_final();
     double ballast = 0;
     for (uint64_t k = 0; k < ballast_size; k++)
         ballast += (double)state.ballast[k] * (double)(k % 7);
+    fprintf(out, "{\"called\": %llu, \"replayed\": %llu, \"mapped\": %lld, ",
+            (unsigned long long)called, (unsigned long long)replayed, (long long)state.mapped);
     fprintf(out,
-            "{\"leader\": %d, \"computed\": %llu, \"steps\": %lld, \"values\": [%.17g, %.17g, %lld",
+            "\"leader\": %d, \"computed\": %llu, \"steps\": %lld, \"values\": [%.17g, %.17g, %lld",
             pace_job_is_leader(job), (unsigned long long)computed, (long long)state.steps, ballast,
             state.average, (long long)state.maximum);
     for (uint64_t k = 0; k < features; k++)
@@ -149,6 +194,55 @@ static void misbehave(uint64_t step)
         abort();
     if (cue("EXIT", step))
         exit(0);
+}
+
+static bool evaluates_away(pace_job *job, const char *name, uint64_t step, bool applied)
+{
+    if (!cue(name, step) || !first_time("left"))
+        return false;
+    pace_job_leave(job, applied);
+    hold();
+    return true;
+}
+
+static void after_step(pace_job *job, uint64_t step)
+{
+    uint64_t map_every = setting("MAP_EVERY", 0);
+    if (map_every > 0 && step % map_every == map_every - 1)
+        map(job, step);
+    if (cue("STOP", step))
+        pace_job_stop(job);
+    if (cue("DRIFT", step))
+        state.table[0][1] += 1;
+    if (cue("EVALUATE", step))
+        hold();
+    evaluates_away(job, "LEAVE", step, true);
+}
+
+static void take_step(pace_job *job, const pace_step *step)
+{
+    pace_batch batch = PACE_BATCH_INIT;
+    replayed += step->replaying;
+    for (bool first = true; pace_next_batch(job, &batch) == PACE_OK; first = false) {
+        compute(job, step, &batch);
+        computed++;
+        if (!first)
+            continue;
+        if (evaluates_away(job, "LEAVE_IN_SLOT", step->number, false))
+            return;
+        misbehave(step->number);
+        dawdle();
+    }
+    if (evaluates_away(job, "LEAVE_UNAPPLIED", step->number, false))
+        return;
+    apply(job, step);
+    after_step(job, step->number);
+}
+
+static void on_sigterm(int number)
+{
+    (void)number;
+    pace_job_preempt(preemptible); /* NOLINT(*-signal-handler,cert-sig30-c): it is safe there. */
 }
 
 /* The job cannot start before this worker's peer has, and the test holds that one back. */
@@ -178,28 +272,21 @@ int main(void)
 
     pace_job *job;
     pace_step step = PACE_STEP_INIT;
-    pace_batch batch = PACE_BATCH_INIT;
     pace_status status;
-    uint64_t computed = 0;
     pace_job_new(&options, &job);
     describe(job);
+    preemptible = job;
+    if (setting("PREEMPTIBLE", 0))
+        signal(SIGTERM, on_sigterm);
     if (cue("INTERRUPT", 0))
         interrupt_first_wait(job);
-    while ((status = pace_next_step(job, &step)) == PACE_OK) {
-        for (bool first = true; pace_next_batch(job, &batch) == PACE_OK; first = false) {
-            compute(job, &batch);
-            computed++;
-            if (first) {
-                misbehave(step.number);
-                dawdle();
-            }
-        }
-        apply(job, &step);
-        if (cue("STOP", step.number))
-            pace_job_stop(job);
-    }
+    while ((status = pace_next_step(job, &step)) == PACE_OK)
+        take_step(job, &step);
+    signal(SIGTERM, SIG_DFL);
+    if (status == PACE_END && setting("MAP_EVERY", 0))
+        map(job, UINT64_MAX);
     if (status == PACE_END)
-        write_final(job, options.epochs, computed);
+        write_final(job, options.epochs);
     else
         fprintf(stderr, "%s\n", pace_job_error(job));
     pace_job_free(job);

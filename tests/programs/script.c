@@ -39,10 +39,10 @@ uint64_t setting(const char *name, uint64_t otherwise)
 bool cue(const char *name, uint64_t number)
 {
     const char *value = variable("TEST_", name, "");
-    size_t length = strcspn(value, ":");
-    return value[length] == ':' && strtoull(value + length + 1, NULL, 10) == number &&
+    const char *colon = strchr(value, ':');
+    return colon != NULL && strtoull(colon + 1, NULL, 10) == number &&
            (value[0] == '*' ||
-            (length == strlen(worker()) && strncmp(value, worker(), length) == 0));
+            memmem(value, (size_t)(colon - value), worker(), strlen(worker())) != NULL);
 }
 
 bool first_time(const char *name)
@@ -64,16 +64,22 @@ void await_file(const char *name)
         usleep(2000);
 }
 
+void hold(void)
+{
+    if (first_time("held"))
+        await_file("release");
+}
+
 void hold_on_cue(uint64_t number)
 {
-    if (cue("HOLD", number) && first_time("held"))
-        await_file("release");
+    if (cue("HOLD", number))
+        hold();
 }
 
 void dawdle(void)
 {
     if (access(path_of("slow", false).bytes, F_OK) == 0)
-        usleep(25000);
+        usleep((useconds_t)setting("DAWDLE_MS", 25) * (cue("STRAGGLE", 0) ? 10000 : 1000));
 }
 
 FILE *open_final(void)

@@ -9,7 +9,7 @@
 
 uint64_t setting(const char *name, uint64_t otherwise);
 
-/* Whether TEST_NAME is "WORKER:NUMBER", or "*:NUMBER", for this worker. */
+/* Whether TEST_NAME is "WORKER,...:NUMBER", or "*:NUMBER", for this worker. */
 bool cue(const char *name, uint64_t number);
 
 /* Makes the file NAME-WORKER. False if an earlier start of this worker has made it. */
@@ -21,11 +21,12 @@ bool setting_is(const char *name, const char *value);
 /* Waits for the file NAME. */
 void await_file(const char *name);
 
-/* On the cue HOLD, once: makes held-WORKER and waits for the file "release". */
+/* Once: makes held-WORKER and waits for the file "release". The second, on the cue HOLD. */
+void hold(void);
 void hold_on_cue(uint64_t number);
 
 /* Takes a while for as long as the file "slow" exists, so that the job outlasts the test's steps.
- */
+ * On the cue STRAGGLE, ten times as long. */
 void dawdle(void);
 
 /* Opens final-WORKER for writing. */

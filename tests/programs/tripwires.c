@@ -1,11 +1,11 @@
 /* Linked into a copy of the paceline program, whose calls the linker sends through here.
  *
- * TEST_POINT names a point of the protocol. The first process to come to it in or after step
- * TEST_POINT_STEP makes the file "reached-solo", and stays there until the file "proceed" exists.
- */
+ * TEST_POINT names a point of the protocol. When node n0 first comes to it, in or after step
+ * TEST_POINT_STEP, it makes the file "reached-solo" and stays until the file "proceed" exists. */
 #include <string.h>
 #include <unistd.h>
 
+#include "broker/node.h"
 #include "checkpoint/disk.h"
 #include "common/must.h"
 #include "common/net.h"
@@ -14,11 +14,22 @@
 /* NOLINTBEGIN(*-reserved-identifier,cert-dcl*,readability-identifier-naming): the linker's names.
  */
 __typeof__(net_send) __real_net_send, __wrap_net_send;
+__typeof__(net_receive) __real_net_receive, __wrap_net_receive;
 __typeof__(disk_publish) __real_disk_publish, __wrap_disk_publish;
+
+__typeof__(node_main) __real_node_main, __wrap_node_main;
+
+static bool is_n0;
+
+int __wrap_node_main(const struct node_options *options)
+{
+    is_n0 = strcmp(options->name, "n0") == 0;
+    return __real_node_main(options);
+}
 
 static void pass(const char *point, bool here)
 {
-    if (here && setting_is("POINT", point) && first_time("reached"))
+    if (here && is_n0 && setting_is("POINT", point) && first_time("reached"))
         await_file("proceed");
 }
 
@@ -26,7 +37,7 @@ static void pass_points(const struct message *message)
 {
     uint64_t step = setting("POINT_STEP", 0);
     bool part = message->type == MSG_PART && message->part.sequence >= step;
-    /* Two nodes own the chunks in turn, so the peer has had an earlier one of this step. */
+    /* Of three nodes, the second has been sent its chunk of this step, and the third has not. */
     pass("mid-chunk", part && message->part.index >= 2);
     pass("last-step", part);
     pass("mid-recovery", message->type == MSG_REPORT && message->report.head >= step &&
@@ -46,11 +57,24 @@ void __wrap_net_send(struct net_socket *socket, const struct action *action)
     __real_net_send(socket, action);
 }
 
+/* To a program of another version, ours is the other. */
+bool __wrap_net_receive(struct net_socket *socket, struct arrival *arrival)
+{
+    if (!__real_net_receive(socket, arrival))
+        return false;
+    if (setting("WIRE_VERSION", WIRE_VERSION) != WIRE_VERSION) {
+        message_unref(arrival->message);
+        arrival->message =
+            message_decode((const uint8_t[]){0x92, WIRE_VERSION + 1, 0}, 3, &arrival->error);
+        arrival->other_version = true;
+    }
+    return true;
+}
+
 bool __wrap_disk_publish(struct disk *disk, const char *folder, const char *name,
                          const struct iovec *parts, size_t count, struct error *error)
 {
     usleep((useconds_t)setting("SLOW_DISK_MS", 0) * 1000);
-    pass("mid-save", strcmp(name, "manifest.json") == 0);
     return __real_disk_publish(disk, folder, name, parts, count, error);
 }
 /* NOLINTEND(*-reserved-identifier,cert-dcl*,readability-identifier-naming) */

@@ -1,0 +1,66 @@
+"""Hosts in network namespaces of their own, joined by a bridge in yet another.
+
+Each namespace lasts as long as one process of the lab, so nothing is left behind.
+"""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+from harness import wait_for
+
+AS_ROOT = os.geteuid() == 0
+# The packet filter and `ip` are not on an ordinary user's path.
+PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+
+
+class Host:
+    def __init__(self, lab, unshare, address=None):
+        self.address = address
+        self.pid = lab.start(*unshare, "--net", "sleep", "infinity").pid
+        name = Path(f"/proc/{self.pid}/comm")
+        wait_for(lambda: name.read_text() == "sleep\n", "a network namespace")
+        user = [] if AS_ROOT else ["--user", "--preserve-credentials"]
+        self.enter = ["nsenter", "--target", str(self.pid), *user, "--net"]
+
+    def do(self, script):
+        words = [*self.enter, "sh", "-ec", script]
+        return subprocess.check_output(words, env={"PATH": PATH}, text=True)
+
+    def drop(self, rule=""):
+        """Drops the packets that come in from other hosts and match the rule."""
+        self.do(f"nft 'add rule ip faults input iifname eth0 {rule} counter drop'")
+
+    def drop_from(self, other):
+        self.drop(f"ip saddr {other.address}")
+
+    def heal(self):
+        """Returns how many packets were dropped."""
+        items = json.loads(self.do("nft --json list chain ip faults input"))["nftables"]
+        self.do("nft flush chain ip faults input")
+        parts = [part for item in items for part in item.get("rule", {}).get("expr", [])]
+        return sum(part["counter"]["packets"] for part in parts if "counter" in part)
+
+
+class Network:
+    def __init__(self, lab):
+        self.lab = lab
+        self.hosts = []
+        self.switch = Host(lab, ["unshare"] if AS_ROOT else ["unshare", "--map-root-user"])
+        self.switch.do("ip link add switch type bridge; ip link set switch up")
+
+    def add_host(self):
+        number = len(self.hosts) + 1
+        host = Host(self.lab, [*self.switch.enter, "unshare"], f"10.77.0.{number}")
+        self.switch.do(f"""
+            ip link add port{number} type veth peer name eth0 netns {host.pid}
+            ip link set port{number} master switch up""")
+        host.do(f"""
+            ip link set lo up
+            ip address add {host.address}/24 dev eth0
+            ip link set eth0 up
+            nft add table ip faults
+            nft 'add chain ip faults input {{ type filter hook input priority 0; }}'""")
+        self.hosts.append(host)
+        return host

@@ -1,0 +1,104 @@
+"""Faults of the program and its data, which no restart mends. Each is named."""
+
+import re
+import sys
+
+import pytest
+from checks import FOUR, STEPS_PER_EPOCH
+from harness import TRIPWIRED, wait_for
+
+POISON = 77
+
+
+def blame_of(status):
+    found = re.fullmatch(
+        r"slot \d of step (\d+) has failed (\d) times?. It holds samples ([\d, ]+)\. The first error: (.*)",
+        status["reason"],
+    )
+    assert found, status["reason"]
+    assert str(POISON) in found[3].split(", ")
+    return int(found[1]), int(found[2]), found[4]
+
+
+@pytest.mark.parametrize(("nodes", "workers"), [(1, 1), (2, 1), (2, 2)])
+def test_a_sample_that_crashes_everyone_fails_the_job_with_a_checkpoint(lab, nodes, workers):
+    run = lab.run("--exact", nodes=nodes, workers=workers, poison=POISON).wait(1)
+    status = lab.status()
+    step, times, error = blame_of(status)
+    assert (status["state"], times, step // STEPS_PER_EPOCH) == ("failed", 3, 1)
+    assert re.fullmatch(
+        rf"n\d\.\d exited with status 9 in step {step}: cannot decode sample 77", error
+    )
+    assert status["reason"] in run.err
+    assert status["checkpoint"] == {"step": step}
+    lab.finish(lab.run("--exact", workers=3))
+
+
+def test_the_sample_is_named_when_restarts_run_out_first(lab):
+    lab.run("--max-restarts", 0, nodes=2, poison=POISON).wait(1)
+    assert blame_of(lab.status())[1] == 2
+
+
+@pytest.mark.full
+def test_a_sample_that_hangs_everyone_fails_the_job_with_a_checkpoint(lab):
+    flags = ["--patience", 0.2, "--hang-timeout", 3]
+    lab.run(*flags, nodes=2, workers=2, poison=POISON, poison_hangs=1).wait(1)
+    status = lab.status()
+    step, _, error = blame_of(status)
+    assert "because it hung" in error
+    assert status["checkpoint"] == {"step": step}
+
+
+def test_a_nan_reaches_every_worker_alike_and_is_traced_to_its_slot(lab):
+    finals = lab.finish(lab.run("--exact", nodes=2, workers=2, nan="*:9"), workers=FOUR, nan="*:9")
+    assert finals["n0.0"]["values"] != lab.alone(PACELINE_EXACT=1)["values"]
+    (event,) = lab.events("gradient_not_finite")
+    assert event["worker"] == "n1.0"
+    assert event["text"].startswith(
+        "slot 5 of step 9 gave a NaN or an infinity for weights, on n1.0; it holds samples "
+    )
+
+
+@pytest.mark.parametrize(("step", "noticed"), [(9, 16), (101, 104)])
+@pytest.mark.parametrize("odd", ["n0.0", "n1.1"])
+def test_a_replica_that_drifts_is_named_once(lab, odd, step, noticed):
+    lab.slow_down()
+    lab.run(nodes=2, workers=2, drift=f"{odd}:{step}", dawdle_ms=0, hold=f"*:{noticed}")
+    event = lab.wait_event("replica_drift")
+    assert event["worker"] == odd
+    assert event["text"].startswith(f"after {noticed} steps the state of {odd} differs")
+    lab.release()
+    lab.processes[0].wait()
+    assert len(lab.events("replica_drift")) == 1
+
+
+OTHER_WORKER = """
+import os, socket, struct
+link = socket.socket(socket.AF_UNIX)
+link.connect("\\0" + os.environ["PACELINE_BROKER"])
+link.sendall(struct.pack("II48x", 0, 3) + bytes([0x92, 99, 0]))
+raise SystemExit(f"the broker speaks version {link.recv(999)[57]}")
+"""
+
+
+def test_a_joiner_of_another_version_is_refused_and_the_job_goes_on(lab):
+    coord = lab.coord("--exact", "--max-restarts", 0)
+    good = lab.node(coord.address, "a", hold="a.0:3")
+    lab.wait_held("a.0")
+    other_worker = lab.node(coord.address, "b", program=[sys.executable, "-c", OTHER_WORKER])
+    wait_for(lambda: "the broker speaks version 1" in other_worker.err, "the worker be told")
+    assert "turned a worker away: the other side speaks protocol version 99" in other_worker.err
+    lab.paceline = TRIPWIRED
+    other_node = lab.node(coord.address, "c", wire_version=99)
+    refusal = lab.wait_event("node_refused")["text"]
+    assert "a caller from 127.0.0.1 was refused" in refusal
+    assert "speaks protocol version 99, and this side version 1" in refusal
+    assert "c: cannot join: the other side speaks protocol version" in other_node.wait(1).err
+    lab.release()
+    lab.finish(coord, good, other_worker, workers=["a.0"])
+
+
+def test_a_model_that_cannot_fit_is_refused_at_the_start(lab):
+    lab.run(workers=2, claimed_ballast=2**40).wait(1)
+    reason = lab.status()["reason"]
+    assert "its gradients have 4194304 MiB, and a node with 2 workers needs 6 times that" in reason

@@ -1,0 +1,89 @@
+"""Faults at random, for a moment and for a long time."""
+
+import contextlib
+import statistics
+import time
+from pathlib import Path
+
+import pytest
+from checks import FOUR
+from harness import pids_of, wait_for
+
+SOAK = {"epochs": 64, "samples": 4001, "batch": 8}
+
+
+def faults_of(run):
+    return run.err.count("paceline: chaos: ")
+
+
+def usage_of(lab):
+    """For each kind of process, the most resident KiB and descriptors that one has."""
+    usage = {}
+    for pid in lab.live_pids():
+        with contextlib.suppress(OSError, IndexError):
+            folder = Path(f"/proc/{pid}")
+            kind = (folder / "cmdline").read_text().split("\0")[1] or "worker"
+            resident = 4 * int((folder / "statm").read_text().split()[1])
+            now = resident, len(list((folder / "fd").iterdir()))
+            usage[kind] = tuple(map(max, usage.get(kind, now), now))
+    return usage
+
+
+def assert_flat(samples):
+    """The last third of the samples against the first."""
+    third = len(samples) // 3
+    for kind in ("run", "coord", "node", "internal-checkpoint-service", "worker"):
+        for column, (unit, slack) in enumerate([("KiB", 2048), ("descriptors", 4)]):
+            first, last = (
+                statistics.median(sample[kind][column] for sample in part if kind in sample)
+                for part in (samples[:third], samples[-third:])
+            )
+            print(f"{kind}: {first:.0f} {unit}, then {last:.0f}")
+            assert last <= 1.25 * first + slack
+
+
+def test_chaos_leaves_the_same_bits(lab):
+    settings = {"epochs": 64}
+    lab.slow_down()
+    flags = ["--exact", "--chaos", 0.7, "--checkpoint-every", 50]
+    run = lab.run(*flags, nodes=2, workers=2, PACELINE_PATIENCE="", **settings)
+    wait_for(
+        lambda: "chaos: killed" in run.err and "chaos: froze" in run.err and faults_of(run) >= 8,
+        "faults",
+    )
+    lab.finish(run, **settings)
+    wait_for(lambda: not lab.live_pids(), "everything end")
+
+
+@pytest.mark.full
+def test_ten_minutes_of_chaos(lab):
+    lab.slow_down()
+    flags = ["--exact", "--chaos", 2, "--checkpoint-every", 200]
+    run = lab.run(*flags, nodes=2, workers=2, PACELINE_PATIENCE="", **SOAK)
+    samples = []
+    until = time.monotonic() + 600
+    while time.monotonic() < until or faults_of(run) < 200:
+        assert run.popen.poll() is None, run.err
+        samples.append(usage_of(lab))
+        time.sleep(1)
+    print(f"{faults_of(run)} faults")
+    assert_flat(samples)
+    lab.speed_up()
+    run.popen.wait(900)
+    lab.finish(run, **SOAK)
+
+
+@pytest.mark.full
+def test_processes_that_outlive_many_faults_do_not_grow(lab):
+    lab.slow_down()
+    run = lab.run("--exact", "--checkpoint-every", 20, nodes=2, workers=2, **SOAK)
+    samples = []
+    for kill in range(1, 151):
+        lab.kill(pids_of(lab.wait_training(4))[FOUR[1 + kill % 3]])
+        lab.wait_event("worker_joined", count=kill)
+        lab.wait_steps(2)
+        samples.append(usage_of(lab))
+    assert_flat(samples)
+    lab.speed_up()
+    run.popen.wait(900)
+    lab.finish(run, workers=FOUR, **SOAK)

@@ -1,0 +1,174 @@
+"""Each kind of process is killed, or frozen and thawed, at named points of the protocol.
+
+Node n0 stops at the point (see tests/programs/tripwires.c) until the signal has been sent.
+"""
+
+import contextlib
+import os
+from signal import SIGCONT, SIGKILL, SIGSTOP
+
+import pytest
+from harness import TRIPWIRED, nodes_of, pids_of, states_of, wait_for
+
+SETTINGS = {"epochs": 20, "ballast": 60_000}
+STEPS = 20 * 26
+POINTS = ["mid-chunk", "mid-recovery", "mid-transfer", "last-step"]
+VICTIMS = ["worker", "broker", "service", "coordinator"]
+
+
+def run_to(lab, point, patience=100):
+    """Returns the run and its processes, with n0 standing at the point."""
+    lab.paceline = TRIPWIRED
+    step = STEPS - 1 if point == "last-step" else 12
+    cues = {"crash": "n2.0:12"} if point in ("mid-recovery", "mid-transfer") else {}
+    flags = ["--exact", "--checkpoint-every", 50 if point == "last-step" else 5]
+    if point != "last-step":
+        lab.slow_down()
+    run = lab.run(
+        *flags,
+        "--patience",
+        patience,
+        nodes=3,
+        point=point,
+        point_step=step,
+        hold="*:1",
+        **cues,
+        **SETTINGS,
+    )
+    lab.wait_held("n0.0")
+    status = lab.wait_status(
+        lambda s: all(n["checkpoint_pid"] for n in s["nodes"]) and all(pids_of(s).values()),
+        "every process",
+    )
+    lab.release()
+    wait_for((lab.folder / "reached-solo").exists, f"n0 reach {point}")
+    nodes = nodes_of(status)
+    return run, {
+        "worker": pids_of(status)["n0.0"],
+        "broker": nodes["n0"]["pid"],
+        "service": nodes["n0"]["checkpoint_pid"],
+        "coordinator": status["coordinator"]["pid"],
+        "other worker": pids_of(status)["n1.0"],
+        "other broker": nodes["n1"]["pid"],
+        "third worker": pids_of(status)["n2.0"],
+    }
+
+
+def strike(lab, number, *pids):
+    for pid in pids:
+        lab.kill(pid, number)
+    (lab.folder / "proceed").touch()
+
+
+def thaw(*pids):
+    for pid in pids:
+        # `run` ends a frozen node once the job has finished without it.
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, SIGCONT)
+
+
+def cases(shift):
+    """Every point with every victim. One of each is not left to the full run."""
+    return [
+        pytest.param(point, victim, marks=[] if (i + shift) % 4 == k else [pytest.mark.full])
+        for i, point in enumerate(POINTS)
+        for k, victim in enumerate(VICTIMS)
+    ]
+
+
+@pytest.mark.parametrize(("point", "victim"), cases(1))
+def test_a_kill(lab, point, victim):
+    run, pids = run_to(lab, point)
+    strike(lab, SIGKILL, pids[victim])
+    if point != "last-step":
+        lab.wait_steps(5)
+        assert pids_of(lab.wait_training(3))["n1.0"] == pids["other worker"]
+    assert "n1.0" in lab.finish(run, **SETTINGS)
+    assert not lab.events("state_lost")
+    said = {
+        "worker": "n0.0 was killed",
+        "broker": "n0 was killed",
+        "service": "the checkpoint service of n0 has died",
+        "coordinator": "the coordinator was killed",
+    }
+    assert said[victim] in run.err
+
+
+def wait_until_noticed(lab, run, point, victim):
+    def has_gone_on(status):
+        last = point == "last-step"
+        return status["state"] == "finished" if last else status["step"] > 30
+
+    if victim == "coordinator":
+        wait_for(lambda: "the coordinator is silent" in run.err, "the nodes notice")
+    elif victim == "service" and point == "last-step":
+        lab.wait_status(lambda s: "saving the state" in (s["reason"] or ""), "the job wait")
+    elif victim == "broker":
+        assert lab.wait_event("node_lost")["node"] == "n0"
+        lab.wait_status(has_gone_on, "the others go on")
+    else:
+        status = lab.wait_status(has_gone_on, "the others go on")
+        assert victim == "service" or states_of(status)["n0.0"] == "following"
+
+
+@pytest.mark.parametrize(("point", "victim"), cases(2))
+def test_a_freeze(lab, point, victim):
+    run, pids = run_to(lab, point, patience=1 if victim == "worker" else 100)
+    strike(lab, SIGSTOP, pids[victim])
+    wait_until_noticed(lab, run, point, victim)
+    thaw(pids[victim])
+    if point != "last-step":
+        assert pids_of(lab.wait_training(3))["n0.0"] == pids["worker"]
+    finals = lab.finish(run, **SETTINGS)
+    assert "n0.0" in finals or (point, victim) == ("last-step", "broker")
+    assert not lab.events("state_lost")
+
+
+@pytest.mark.parametrize(
+    "victims",
+    [
+        ("worker", "coordinator"),
+        ("broker", "other broker"),
+        pytest.param(("broker", "coordinator"), marks=pytest.mark.full),
+        pytest.param(("service", "other worker"), marks=pytest.mark.full),
+    ],
+    ids="+".join,
+)
+def test_two_kills_at_once(lab, victims):
+    run, pids = run_to(lab, "mid-chunk")
+    strike(lab, SIGKILL, *(pids[victim] for victim in victims))
+    lab.wait_steps(5)
+    assert pids_of(lab.wait_training(3))["n2.0"] == pids["third worker"]
+    lab.finish(run, workers=["n0.0", "n1.0", "n2.0"], **SETTINGS)
+    assert not lab.events("state_lost")
+
+
+def test_a_kill_and_a_freeze_at_once(lab):
+    run, pids = run_to(lab, "mid-chunk")
+    lab.kill(pids["other broker"], SIGSTOP)
+    strike(lab, SIGKILL, pids["worker"])
+    lab.wait_steps(20)
+    thaw(pids["other broker"])
+    lab.wait_training(3)
+    lab.finish(run, workers=["n0.0", "n1.0", "n2.0"], **SETTINGS)
+    assert not lab.events("state_lost")
+
+
+@pytest.mark.parametrize("point", ["mid-chunk", "last-step"])
+def test_all_workers_are_killed_at_once(lab, point):
+    run, pids = run_to(lab, point)
+    strike(lab, SIGKILL, pids["worker"], pids["other worker"], pids["third worker"])
+    lab.finish(run, **SETTINGS)
+    assert lab.events("state_lost")
+    assert len(lab.events("worker_died")) == 3
+
+
+def test_all_workers_are_frozen_at_once(lab):
+    run, pids = run_to(lab, "mid-chunk", patience=1)
+    workers = pids["worker"], pids["other worker"], pids["third worker"]
+    strike(lab, SIGSTOP, *workers)
+    lab.wait_status(lambda s: "is waiting for n" in (s["reason"] or ""), "the job wait")
+    thaw(*workers)
+    lab.wait_training(3, step=20)
+    lab.finish(run, workers=["n0.0", "n1.0", "n2.0"], **SETTINGS)
+    assert not lab.events("worker_died")
