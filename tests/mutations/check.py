@@ -40,11 +40,13 @@ MUTATIONS = {
             "if (!covers_overlap(assign->slots, part->slots))",
         ),
     ],
-    "3: let sums outlive their plan": [
+    "3: let a node's sum outlive its plan": [
+        ("broker/broker.c", "|| envelope->plan < broker->plan->number", ""),
+        ("broker/broker.c", "if (id == STEP_GROUP(broker->plan->number))", "if (id % 2 == 0)"),
         (
             "broker/broker.c",
-            "broker->frozen = number; group_free(broker->steps); broker->steps = NULL;",
-            "broker->frozen = number;",
+            "if (link_receive(link, message))",
+            "if (envelope->plan == broker->plan->number && link_receive(link, message))",
         ),
     ],
     "4: reuse a contribution on a state that was loaded since": [

@@ -85,8 +85,20 @@ static uint64_t newest_step(const struct record *record)
                : record->checkpoints[record->checkpoints_count - 1].id.state.step;
 }
 
+/* Only the last result may go with a node that is left out: the others never had it. */
+static void check_base(const struct sim *sim, const struct lineage *lineage)
+{
+    uint64_t base =
+        lineage->starts_count == 0 ? 0 : lineage->starts[lineage->starts_count - 1].step - 1;
+    if (sim->severity < LETHAL && base + 1 < sim->furthest &&
+        lineage_at(lineage, NEVER).plan != lineage_at(&stored(sim)->lineage, NEVER).plan)
+        sim_fail(sim, "nothing was killed, yet the job went back from step %" PRIu64 " to %" PRIu64,
+                 sim->furthest, base);
+}
+
 static void check_record(struct sim *sim, const struct record *record)
 {
+    check_base(sim, &record->lineage);
     EACH (checkpoint, record, checkpoints) {
         struct state_name state = checkpoint->id.state;
         uint32_t plan = lineage_at(&record->lineage, state.step).plan;

@@ -133,6 +133,7 @@ struct sim {
     struct seen_map *seen_maps;
     uint32_t seen_maps_count;
     uint64_t last_step; /* At which workers were told that the job is complete, or NEVER. */
+    uint64_t furthest;  /* The most steps that a worker has applied. */
     uint64_t faults, crashes;
     bool coord_knows_end, ended;
 };

@@ -101,7 +101,7 @@ static void compute(const struct sim *sim, struct sim_worker *worker)
     free(ballast);
 }
 
-static void apply(const struct sim *sim, struct sim_worker *worker)
+static void apply(struct sim *sim, struct sim_worker *worker)
 {
     const struct loop *loop = &worker->loop;
     struct model mean;
@@ -119,6 +119,7 @@ static void apply(const struct sim *sim, struct sim_worker *worker)
         worker->ballast[i] += ballast[i];
     free(ballast);
     reference_check(sim, &worker->model, worker->ballast, loop->arriving.step);
+    sim->furthest = max_u64(sim->furthest, loop->arriving.step);
 }
 
 static void on_end(struct sim *sim, struct sim_worker *worker)
