@@ -286,6 +286,83 @@ START_TEST(a_forked_child_cannot_use_the_job)
 }
 END_TEST
 
+/* Runs the next step, whose gradient is the mean of its slots' numbers. Returns that. */
+static float run_step(uint32_t gradient)
+{
+    float mean = 0;
+    ck_assert_int_eq(pace_next_step(job, &step), PACE_OK);
+    while (pace_next_batch(job, &batch) == PACE_OK) {
+        pace_backward(job, 1, 1);
+        pace_add(job, gradient, &(float){(float)batch.slot});
+    }
+    ck_assert_int_eq(pace_read(job, gradient, &mean, NULL), PACE_OK);
+    return mean;
+}
+
+START_TEST(a_step_that_is_left_before_it_is_applied_comes_again)
+{
+    setenv("PACELINE_EXACT", _i == 0 ? "0" : "1", 1);
+    uint32_t gradient = segment(PACE_GRADIENT, PACE_F32, 1);
+    ck_assert_int_eq(pace_next_step(job, &step), PACE_OK);
+    next_batch(1, 1);
+    pace_add(job, gradient, &(float){1000});
+    ck_assert_int_eq(pace_job_leave(job, true), PACE_OK);
+    ck_assert(run_step(gradient) == 1 && step.number == 0 && !step.replaying);
+    ck_assert_int_eq(pace_job_leave(job, false), PACE_OK);
+    ck_assert_int_eq(pace_job_leave(job, false), PACE_OK);
+    ck_assert(run_step(gradient) == 1 && step.number == 0 && step.replaying);
+    ck_assert_int_eq(pace_job_leave(job, true), PACE_OK);
+    ck_assert(run_step(gradient) == 1 && step.number == 1);
+    ck_assert_int_eq(pace_next_step(job, &step), PACE_END);
+}
+END_TEST
+
+START_TEST(a_map_gives_each_calls_bytes)
+{
+    const void *value;
+    size_t size;
+    ck_assert_int_eq(pace_map_begin(job, (uint32_t)_i), PACE_OK);
+    for (uint32_t index; pace_map_next(job, &index) == PACE_OK;)
+        for (uint32_t k = 0; k < index; k++)
+            pace_map_put(job, "a", 2);
+    for (uint32_t i = 0; i < (uint32_t)_i; i++) {
+        ck_assert_int_eq(pace_map_get(job, i, &value, &size), PACE_OK);
+        ck_assert(size == 2 * (size_t)i && (uintptr_t)value % 8 == 0 &&
+                  memcmp(value, "a\0a\0a", size) == 0);
+    }
+    ck_assert_str_eq(pace_job_error(job), "");
+    ck_assert_int_eq(pace_map_get(job, (uint32_t)_i, &value, &size), PACE_INVALID);
+}
+END_TEST
+
+START_TEST(a_misused_map_is_named)
+{
+    static const char *const causes[] = {"over 65536",
+                                         "no map is open",
+                                         "inside the inner loop",
+                                         "no call of a map is running",
+                                         "a map is unfinished",
+                                         "no finished map",
+                                         "over 4 MiB"};
+    static const char megabyte[1 << 20];
+    const void *value;
+    uint32_t index;
+    if (_i == 2)
+        pace_next_step(job, &step);
+    if (_i != 1)
+        pace_map_begin(job, _i == 0 ? 65537 : 5);
+    if (_i == 3)
+        pace_map_put(job, "", 1);
+    if (_i == 4)
+        pace_next_step(job, &step);
+    if (_i == 5)
+        pace_map_get(job, 0, &value, NULL);
+    while (pace_map_next(job, &index) == PACE_OK)
+        pace_map_put(job, megabyte, sizeof megabyte);
+    assert_contains(pace_job_error(job), causes[_i]);
+}
+END_TEST
+
 void add_api_tests(TCase *tests)
 {
     tcase_add_checked_fixture(tests, make_job, free_job);
@@ -295,6 +372,9 @@ void add_api_tests(TCase *tests)
     tcase_add_loop_test(tests, the_loop_ends_after_its_epochs_or_a_stop, 0, 2);
     tcase_add_loop_test(tests, a_misuse_is_named_and_is_final, 0, 16);
     tcase_add_loop_test(tests, a_job_needs_a_state_and_distinct_segments, 0, 2);
+    tcase_add_loop_test(tests, a_step_that_is_left_before_it_is_applied_comes_again, 0, 2);
+    tcase_add_loop_test(tests, a_map_gives_each_calls_bytes, 0, 5);
+    tcase_add_loop_test(tests, a_misused_map_is_named, 0, 7);
     tcase_add_test(tests, wrong_options_are_named);
     tcase_add_test(tests, structs_of_other_versions_work);
     tcase_add_test(tests, a_forked_child_cannot_use_the_job);
