@@ -27,7 +27,8 @@ enum worker_state roster_state(const struct broker *broker, const struct worker 
     const struct process *process = &worker->process;
     if (!process->running && process->starts > 0)
         return process->gone && !process->failed ? WORKER_LEFT : WORKER_DEAD;
-    if (worker->completed || (worker->trainee.hello == NULL && worker->ranked.left))
+    if (worker->trainee.hello == NULL ? worker->completed || worker->ranked.left
+                                      : worker->completed && worker->trainee.away)
         return WORKER_LEFT;
     if (!worker->trainee.admitted)
         return worker->ranked.generation != 0 ? WORKER_TRAINING : WORKER_STARTING;

@@ -196,15 +196,21 @@ static struct save *find_unsealed(const struct store *store, struct save_id id)
     return NULL;
 }
 
-/* Makes room for another unsealed save of `step`, or of any step if that is NEVER. */
-static void limit_unsealed(struct store *store, uint64_t step, unsigned most)
+/* Makes room for `coming` among the unsealed saves of its step, or of all steps. A worker that was
+ * frozen brings shares of old saves, which must not push out newer ones. */
+static void limit_unsealed(struct store *store, struct save_id coming, bool same_step,
+                           unsigned most)
 {
     struct save *oldest = NULL;
     struct save *save;
     unsigned count = 0;
-    DL_FOREACH (store->saves, save)
-        if (save->arena != NULL && (step == NEVER || save->id.state.step == step) && count++ == 0)
+    DL_FOREACH (store->saves, save) {
+        if (save->arena == NULL || (same_step && save->id.state.step != coming.state.step))
+            continue;
+        count++;
+        if (save_is_older(save->id, oldest == NULL ? coming : oldest->id))
             oldest = save;
+    }
     if (oldest != NULL && count >= most)
         remove_save(store, oldest);
 }
@@ -223,8 +229,8 @@ static bool write_share(struct store *store, const struct message *request, stru
         return FAIL(error, "a worker copied another share than the one asked of it");
     struct save *save = find_unsealed(store, id.save);
     if (save == NULL) {
-        limit_unsealed(store, id.save.state.step, MAX_ATTEMPTS);
-        limit_unsealed(store, NEVER, MAX_UNSEALED);
+        limit_unsealed(store, id.save, true, MAX_ATTEMPTS);
+        limit_unsealed(store, id.save, false, MAX_UNSEALED);
         save = add_save(store, store->own_folder, id.save);
         save->tree = snapshot.tree;
         save->image_size = snapshot.image_size;

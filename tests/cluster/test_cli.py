@@ -10,7 +10,7 @@ import pytest
 from checks import LONG
 from harness import BUILD, COUNTER, DEADLINE, PACELINE, ROOT, wait_for, workers_of
 
-COMMANDS = ["run", "coord", "node", "status", "events", "logs", "stop"]
+COMMANDS = ["run", "coord", "node", "status", "events", "logs", "stop", "drain"]
 
 
 @pytest.mark.parametrize("command", COMMANDS)

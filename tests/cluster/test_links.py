@@ -6,7 +6,7 @@ from harness import nodes_of, states_of
 
 NAMES = "abc"
 WORKERS = ["a.0", "b.0", "c.0"]
-SETTINGS = {"epochs": 40, "ballast": 60_000}
+SETTINGS = {"epochs": 20, "ballast": 36_000, "dawdle_ms": 50}
 
 
 def start(lab, network, **settings):

@@ -10,8 +10,9 @@ from signal import SIGCONT, SIGKILL, SIGSTOP
 import pytest
 from harness import TRIPWIRED, nodes_of, pids_of, states_of, wait_for
 
-SETTINGS = {"epochs": 20, "ballast": 60_000}
-STEPS = 20 * 26
+# Enough for a chunk for each of three nodes, and for 13 seconds while it is slowed.
+SETTINGS = {"epochs": 10, "ballast": 36_000, "dawdle_ms": 50}
+STEPS = 10 * 26
 POINTS = ["mid-chunk", "mid-recovery", "mid-transfer", "last-step"]
 VICTIMS = ["worker", "broker", "service", "coordinator"]
 
