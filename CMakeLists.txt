@@ -5,6 +5,7 @@ option(PACELINE_EXAMPLES "Build the example trainer, which needs OpenBLAS and zl
 option(PACELINE_TESTS "Build the tests, which need Check" OFF)
 option(PACELINE_BENCH "Build the benchmarks' peer, which needs MPI" OFF)
 option(PACELINE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(PACELINE_FUZZ "Instrument everything for libFuzzer, which needs clang" OFF)
 option(PACELINE_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -25,6 +26,9 @@ add_compile_options(-ffp-contract=off -Wall -Wextra -Wshadow -Wstrict-prototypes
 if(PACELINE_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=address,undefined)
+endif()
+if(PACELINE_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
 
 find_package(Threads REQUIRED)
@@ -109,4 +113,5 @@ add_subdirectory(bench)
 
 if(PACELINE_TESTS)
   add_subdirectory(tests)
+  add_subdirectory(tests/fuzz EXCLUDE_FROM_ALL)
 endif()

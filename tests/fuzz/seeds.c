@@ -1,0 +1,191 @@
+/* fuzz-seeds FIRST_SEED COUNT records those runs of the simulator, and stages what they lack. All
+ * comes from the real encoders, so the seeds follow any change of the protocol. */
+#include <unistd.h>
+
+#include "broker/broker.h"
+#include "common/channel.h"
+#include "common/net.h"
+#include "tests/fuzz/recorder.h"
+#include "tests/fuzz/specimen.h"
+
+int __real_main(int argc, char **argv);
+
+static struct error error;
+static struct pool pool;
+
+/* With data of `size` zeros, as its receiver would get it. */
+static struct message *received(struct message message, uint32_t size)
+{
+    struct arena *arena = must(arena_new());
+    struct cue cue = {.data = {size > 0, .zeros = size}};
+    cue_set_message(&cue, &message, arena);
+    struct message *decoded = must(cue_message(&cue));
+    arena_free(arena);
+    return decoded;
+}
+
+static void stage_messages(void)
+{
+    record_begin("net", &pool);
+    for (enum message_type type = 0; type < MSG_COUNT; type++)
+        record_message(&(struct message){type});
+    struct message *part = received((struct message){MSG_PART}, 100);
+    record_cue(&pool, (struct cue){.who = NET_CONTROL}, &(struct message){MSG_PROBE});
+    record_cue(&pool, (struct cue){.who = NET_BULK}, part);
+    message_unref(part);
+}
+
+static void stage_snapshot(uint32_t shares)
+{
+    struct state state = {0};
+    struct span share;
+    specimen_state(&state);
+    record_begin("snapshot", &state);
+    record_begin("store", &share);
+    for (uint32_t i = 0; i < shares && state_snapshot(&state, i, shares, &pool, &share, &error);
+         i++) {
+        record_data(&state, (struct cue){0}, share);
+        record_cue(
+            &share, (struct cue){STORE_REQUEST},
+            &(struct message){MSG_SNAPSHOT, .snapshot = {.share = i, shares}, .data = share});
+        span_drop(&share);
+    }
+    struct share_file files[MAX_SHARES] = {0};
+    record_cue(&share, (struct cue){STORE_REQUEST},
+               &(struct message){MSG_SEAL, .seal = {{.files = files, shares}, specimen_spec}});
+    state_clear(&state);
+}
+
+static void stage_rows(void)
+{
+    struct layout layout;
+    struct accumulator accumulator;
+    layout_init(&layout, &specimen_spec);
+    accumulator_init(&accumulator, &layout);
+    record_begin("rows", &layout);
+    for (uint32_t first = 0; first < 3; first++) {
+        for (uint32_t slot = first; slot < first + 2; slot++) {
+            accumulator_begin_slot(&accumulator, slot, &pool, &error);
+            specimen_compute(&accumulator, slot);
+        }
+        struct contribution *contribution = must(accumulator_close(&accumulator, &pool, &error));
+        record_data(&layout, (struct cue){0}, contribution->rows);
+        contribution_free(contribution);
+    }
+    accumulator_clear(&accumulator);
+    layout_clear(&layout);
+}
+
+static void lend(struct channel *channel, struct buffer *buffer)
+{
+    struct outbox outbox = {0};
+    outbox_send(&outbox, TO_BROKER, 0, &(struct message){MSG_RESULT, .data = {buffer, 8, 16}});
+    channel_send(channel, must(outbox.actions), &error);
+    channel_flush(channel, true, &error);
+    outbox_clear(&outbox);
+}
+
+/* Records what a real channel writes as it returns one loan, makes another and takes that back. */
+static void stage_channel(void)
+{
+    int ends[2];
+    uint8_t bytes[1024];
+    struct message *messages = NULL;
+    expect(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0, "a socket pair can be made");
+    struct channel *near = must(channel_new(ends[0]));
+    struct channel *far = must(channel_new(ends[1]));
+    struct buffer *buffers[] = {must(buffer_new_shared(64, &error)),
+                                must(buffer_new_shared(64, &error))};
+    lend(near, buffers[0]);
+    channel_receive(far, &messages, &error);
+    messages_clear(&messages);
+    lend(far, buffers[1]);
+    ssize_t size = recv(ends[0], bytes, sizeof bytes, MSG_PEEK | MSG_DONTWAIT);
+    record_begin("channel", far);
+    record_cue(far, (struct cue){CHANNEL_LEND}, NULL);
+    record_data(far, (struct cue){CHANNEL_WRITE, 1},
+                (struct span){&(struct buffer){bytes}, 0, size});
+    record_cue(far, (struct cue){CHANNEL_RELEASE}, NULL);
+
+    channel_receive(near, &messages, &error);
+    messages_clear(&messages);
+    channel_flush(near, true, &error);
+    channel_receive(far, &messages, &error);
+    buffers[1]->retired = true;
+    channel_flush(far, true, &error);
+    size = recv(ends[0], bytes, sizeof bytes, MSG_DONTWAIT);
+    expect(size > 0, "the lender says that it is done with the buffer");
+    record_data(far, (struct cue){CHANNEL_WRITE}, (struct span){&(struct buffer){bytes}, 0, size});
+    channel_free(near);
+    channel_free(far);
+    buffer_unref(buffers[0]);
+    buffer_unref(buffers[1]);
+}
+
+/* Two nodes of one worker each, whose incarnations are 1 and 2. */
+struct pair {
+    struct broker *brokers[2];
+    struct outbox outbox;
+};
+
+static void tell_both(struct pair *pair, enum broker_event_kind kind, struct message message,
+                      uint32_t size)
+{
+    struct broker_event event = {kind, .role = LINK_GROUP};
+    message.envelope.epoch = 1;
+    for (size_t i = 0; i < COUNT_OF(pair->brokers); i++) {
+        event.message = received(message, size);
+        broker_step(pair->brokers[i], &event);
+        message_unref(event.message);
+    }
+    for (struct action *action; (action = outbox_take(&pair->outbox)) != NULL;
+         action_free(action)) {
+        if (action->kind != TO_PEER)
+            continue;
+        event = (struct broker_event){ON_PEER_MESSAGE, .message = action_message(action, &error)};
+        broker_step(pair->brokers[action->target - 1], &event);
+        message_unref(event.message);
+    }
+}
+
+static void stage_allreduce(void)
+{
+    struct summer summer = summer_inline();
+    struct pair pair = {0};
+    struct plan_worker worker = {0};
+    struct plan_node nodes[2];
+    struct world_member members[2];
+    for (uint32_t i = 0; i < 2; i++) {
+        pair.brokers[i] = broker_new(
+            &(struct broker_config){
+                .name = "node", .incarnation = i + 1, .workers = 1, .summer = &summer},
+            &pair.outbox);
+        nodes[i] = (struct plan_node){.incarnation = i + 1, .workers = &worker, .workers_count = 1};
+        members[i] = (struct world_member){.incarnation = i + 1, .ranks = {i, i + 1}};
+    }
+    struct plan plan = {.number = 1, .nodes = nodes, .nodes_count = 2};
+    plan.world = (struct world){
+        .generation = 1, .size = 2, .members = members, .members_count = 2, .limit = NEVER};
+    tell_both(&pair, ON_COORD_MESSAGE, (struct message){MSG_GUIDE, .guide.freeze = 1}, 0);
+    tell_both(&pair, ON_WORKER_MESSAGE, (struct message){MSG_HELLO, .hello.role = LINK_GROUP}, 0);
+    tell_both(&pair, ON_COORD_MESSAGE, (struct message){MSG_PLAN, .plan = plan}, 0);
+    for (uint32_t i = 0; i < 3; i++)
+        tell_both(&pair, ON_WORKER_MESSAGE, (struct message){MSG_SUBMIT, .submit.sequence = i},
+                  i == 1 ? 200 * KIB : 64);
+    broker_free(pair.brokers[0]);
+    broker_free(pair.brokers[1]);
+}
+
+int __wrap_main(int argc, char **argv)
+{
+    int status = __real_main(argc, argv);
+    stage_messages();
+    stage_snapshot(1);
+    stage_snapshot(3);
+    stage_rows();
+    stage_channel();
+    stage_allreduce();
+    record_finish();
+    pool_clear(&pool);
+    return status;
+}
