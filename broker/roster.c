@@ -47,7 +47,8 @@ static struct error tell_death(const struct worker *worker, const struct broker_
         error_set(&text, "%s was preempted, and has handed its work on", worker->name);
     else
         error_set(&text, "%s %s", worker->name, event->how);
-    if (event->exit == EXIT_OWN_ERROR && process->last_seen.in_step)
+    if ((event->exit == EXIT_OWN_ERROR || process->idle_deaths >= MAX_IDLE_KILLS) &&
+        process->last_seen.in_step)
         error_set(&text, "%s in step %" PRIu64, text.text, process->last_seen.step);
     return text;
 }
@@ -93,7 +94,7 @@ static bool judge_death(struct broker *broker, struct worker *worker,
     error_set(sequel,
               ", and has died %d times in a row before doing a step; check whether memory runs out",
               MAX_IDLE_KILLS);
-    must_replace(&process->error, "%s %s%s", worker->name, event->how, sequel->text);
+    must_replace(&process->error, "%s%s", tell_death(worker, event).text, sequel->text);
     return true;
 }
 

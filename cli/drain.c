@@ -28,13 +28,18 @@ static bool follow(struct drain *drain, const struct status *status, struct erro
     const struct node_status *node = find_node(status, drain->name);
     if (node == NULL)
         return FAIL(error, "the job has no node %s; `paceline status` lists them", drain->name);
-    drain->over = node->state == NODE_LEFT || (drain->pid != 0 && node->pid != drain->pid);
+    drain->over = node->state == NODE_LEFT;
     if (drain->over)
         printf("%s has left\n", drain->name);
     else if (node->state == NODE_DOWN)
         return FAIL(error,
                     "%s is down, so it cannot hand its work on; start it again, or let the job go "
                     "on without it",
+                    drain->name);
+    else if (drain->pid != 0 && node->pid != drain->pid)
+        return FAIL(error,
+                    "%s has been started again, and is still in the job; drain it again, or stop "
+                    "whatever restarts it",
                     drain->name);
     drain->pid = node->pid;
     if (!drain->over && text_is_set(status->reason) &&

@@ -202,11 +202,15 @@ static bool choose_while_running(struct coord *coord, struct base *base)
     const struct checkpoint *newest = publish_newest(coord);
     if (coord->stopping &&
         (base->name.plan == 0 || (newest != NULL && newest->id.state.step > base->name.step))) {
-        coord_conclude(coord, JOB_STOPPED, false, NULL);
+        bool lost = coord->head > (newest == NULL ? 0 : newest->id.state.step);
+        coord_conclude(coord, JOB_STOPPED, false,
+                       lost ? "the workers went before the last steps could be saved" : NULL);
         return true;
     }
     if (!weigh_checkpoints(coord, base))
         return false;
+    if ((base->checkpoint != NULL || base->name.plan == 0) && base->name.step < coord->head)
+        blame_on_setback(coord, base->name.step);
     uint64_t guard = blame_guard(coord, base->name.step);
     if (base->pause == NO_PAUSE && guard != NEVER && (guard == base->name.step || !coord->stopping))
         base->pause = PAUSE_TO_GUARD;

@@ -17,30 +17,48 @@ void blame_clear(struct blame *blame)
     *blame = (struct blame){.guard_step = NEVER};
 }
 
-static uint32_t strike(struct blame *blame, const struct note *note)
+static uint32_t strike(struct blame *blame, const struct node *node, const struct note *note)
 {
-    EACH (strikes, blame, slots)
-        if (strikes->step == note->blamed.step && strikes->slot == note->blamed.slot)
-            return ++strikes->count;
+    EACH (strikes, blame, slots) {
+        if (strikes->step != note->blamed.step || strikes->slot != note->blamed.slot)
+            continue;
+        if (!same_folder(strikes->node, node->incarnation))
+            strikes->node = 0;
+        return ++strikes->count;
+    }
     if (blame->slots_count < MAX_SLOTS)
         *APPEND(blame, slots) = (struct strikes){note->blamed.step, note->blamed.slot, 1,
-                                                 must_format("%s", note->error)};
+                                                 node->incarnation, must_format("%s", note->error)};
     return 1;
 }
 
-void blame_on_note(struct coord *coord, const struct note *note)
+void blame_on_note(struct coord *coord, const struct node *node, const struct note *note)
 {
     const struct whereabouts *where = &note->blamed;
-    if (!where->in_step || coord->spec_digest == 0 || where->step < coord->head ||
-        where->step >= coord->record.spec.total_steps)
+    if (!where->in_step || coord->spec_digest == 0 || where->step >= coord->record.spec.total_steps)
         return;
-    uint32_t count = where->in_slot ? strike(&coord->blame, note) : 0;
+    /* After the inner loop, as in a map, it is too late to save. The guard waits for a setback. */
+    if (where->step + 1 == coord->head && where->step > 0 &&
+        blame_guard(coord, coord->head) == NEVER)
+        coord->blame.guard_step = where->step;
+    if (where->step < coord->head)
+        return;
+    uint32_t count = where->in_slot ? strike(&coord->blame, node, note) : 0;
     /* One crash among many workers is not worth a pause, and at step 0 there is nothing to lose. */
     if (where->step > 0 && (count > 1 || plan_holders(&coord->current.plan) <= 2) &&
         where->step != coord->blame.guard_step) {
         coord->blame.guard_step = where->step;
         coord->must_change = true;
     }
+}
+
+/* Kills are blamed on no slot, but a step that needs too much memory ends in kills. Once the job
+ * resumes right before it, the brokers give up on workers that die without doing a step. */
+void blame_on_setback(struct coord *coord, uint64_t base_step)
+{
+    if (coord->head <= coord->blame.lost_at && blame_guard(coord, base_step) == NEVER)
+        coord->blame.guard_step = max_u64(coord->head - 1, base_step + 1);
+    coord->blame.lost_at = coord->head;
 }
 
 uint64_t blame_guard(const struct coord *coord, uint64_t base_step)
@@ -71,6 +89,17 @@ char *blame_describe(const struct coord *coord)
                        strikes->first_error);
 }
 
+/* Failures on one node may be that node's fault, until another has tried. */
+static bool awaits_second_opinion(const struct coord *coord, const struct strikes *strikes)
+{
+    EACH (node, coord, nodes)
+        EACH (worker, node->report, workers)
+            if (strikes->node != 0 && !same_folder(strikes->node, node->incarnation) &&
+                node_is_connected(node) && worker->holds.plan != 0)
+                return true;
+    return false;
+}
+
 void blame_advance(struct coord *coord)
 {
     struct blame *blame = &coord->blame;
@@ -85,7 +114,7 @@ void blame_advance(struct coord *coord)
             coord->must_change = true;
         }
     }
-    if (strikes == NULL || strikes->count < MOST_STRIKES ||
+    if (strikes == NULL || strikes->count < MOST_STRIKES || awaits_second_opinion(coord, strikes) ||
         blame_guard(coord, coord->head) != NEVER)
         return;
     char *reason = blame_describe(coord);

@@ -51,6 +51,7 @@ struct owned_plan {
 struct strikes {
     uint64_t step;
     uint32_t slot, count;
+    uint64_t node; /* On which they all were, or 0. */
     char *first_error;
 };
 
@@ -58,6 +59,7 @@ struct blame {
     struct strikes *slots;
     uint32_t slots_count;
     uint64_t guard_step; /* To be saved before it is run again, or NEVER. */
+    uint64_t lost_at;    /* The step at which every copy of the state was last lost. */
 };
 
 struct open_map;
@@ -209,7 +211,8 @@ void routes_advance(struct coord *coord);
 void routes_readmit_all(struct coord *coord);
 
 /* blame.c: steps that crash whoever runs them. */
-void blame_on_note(struct coord *coord, const struct note *note);
+void blame_on_note(struct coord *coord, const struct node *node, const struct note *note);
+void blame_on_setback(struct coord *coord, uint64_t base_step);
 void blame_advance(struct coord *coord);
 void blame_clear(struct blame *blame);
 

@@ -41,6 +41,16 @@ static struct majority vote(const struct coord *coord, struct state_name state)
     return leading;
 }
 
+static bool is_majority(const struct coord *coord, struct check check)
+{
+    int lead = 0;
+    EACH (node, coord, nodes)
+        EACH (worker, node->report, workers)
+            if (node_is_member(node) && names_equal(worker->check.state, check.state))
+                lead += worker->check.digest == check.digest ? 1 : -1;
+    return lead > 0;
+}
+
 void drift_on_report(struct coord *coord)
 {
     struct state_name state = common_check(coord);
@@ -56,11 +66,14 @@ void drift_on_report(struct coord *coord)
             struct error name;
             node->drifted[i] = worker->start;
             error_set(&name, "%s.%u", node->name, i);
+            bool outvoted = is_majority(coord, most.worker->check);
             coord_event(
-                coord, EVENT_REPLICA_DRIFT, node->name, name.text,
-                "after %" PRIu64 " steps the state of %s differs from that of %s.%td; change the "
+                coord, EVENT_REPLICA_DRIFT, outvoted ? node->name : NULL,
+                outvoted ? name.text : NULL,
+                "after %" PRIu64 " steps the state of %s differs from that of %s.%td%s; change the "
                 "state in the same way on every worker, and check their hardware",
-                state.step, name.text, most.node->name, most.worker - most.node->report->workers);
+                state.step, name.text, most.node->name, most.worker - most.node->report->workers,
+                outvoted ? " and most others" : ", and no majority says which is right");
         }
     }
 }

@@ -70,25 +70,6 @@ static uint64_t size_of(const struct mapped *mapped)
     return size;
 }
 
-/* Takes the reference. The record says which maps the database keeps. */
-static void keep(struct coord *coord, struct message *message)
-{
-    struct maps *maps = &coord->maps;
-    DL_APPEND(maps->kept, message);
-    maps->kept_count++;
-    maps->kept_bytes += size_of(&message->mapped);
-    while (maps->kept_count > MAX_KEPT || maps->kept_bytes > MAX_KEPT_BYTES) {
-        struct message *oldest = maps->kept;
-        if (map_keys_compare(oldest->mapped.key, coord->record.forgotten_map) > 0)
-            coord->record.forgotten_map = oldest->mapped.key;
-        coord->record.first_map++;
-        maps->kept_count--;
-        maps->kept_bytes -= size_of(&oldest->mapped);
-        DL_DELETE(maps->kept, oldest);
-        message_unref(oldest);
-    }
-}
-
 static struct message *copy_of(const struct mapped *mapped)
 {
     struct bytes bytes = {0};
@@ -100,6 +81,44 @@ static struct message *copy_of(const struct mapped *mapped)
     return copy;
 }
 
+static void keep(struct maps *maps, const struct mapped *mapped)
+{
+    struct message *message = copy_of(mapped);
+    DL_APPEND(maps->kept, message);
+    maps->kept_count++;
+    maps->kept_bytes += size_of(mapped);
+}
+
+static void store(struct coord *coord, struct mapped mapped)
+{
+    mapped.id = coord->record.first_map + coord->maps.kept_count;
+    coord_send(coord, TO_DATABASE, 0, (struct message){MSG_MAPPED, .mapped = mapped});
+    keep(&coord->maps, &mapped);
+}
+
+/* The record says which maps the database keeps. Every joiner needs those from before the loop, so
+ * they go to the back of the queue, at most once each. */
+static void forget_oldest(struct coord *coord)
+{
+    struct maps *maps = &coord->maps;
+    for (uint32_t turns = maps->kept_count;
+         maps->kept != NULL &&
+         (maps->kept_count > MAX_KEPT || maps->kept_bytes > MAX_KEPT_BYTES);) {
+        struct message *oldest = maps->kept;
+        coord->record.first_map++;
+        maps->kept_count--;
+        maps->kept_bytes -= size_of(&oldest->mapped);
+        DL_DELETE(maps->kept, oldest);
+        if (oldest->mapped.key.state.plan == 0 && turns > 1) {
+            turns--;
+            store(coord, oldest->mapped);
+        } else if (map_keys_compare(oldest->mapped.key, coord->record.forgotten_map) > 0) {
+            coord->record.forgotten_map = oldest->mapped.key;
+        }
+        message_unref(oldest);
+    }
+}
+
 void maps_recall(struct coord *coord, const struct message *stored, bool forget)
 {
     const struct message *message;
@@ -107,7 +126,7 @@ void maps_recall(struct coord *coord, const struct message *stored, bool forget)
         if (forget)
             coord->record.first_map++;
         else
-            keep(coord, copy_of(&message->mapped));
+            keep(&coord->maps, &message->mapped);
     }
     if (forget)
         coord->record.forgotten_map = (struct map_key){0};
@@ -156,7 +175,7 @@ static struct open_map *open_map(struct maps *maps, const struct map_ask *ask)
             oldest = map;
     if (oldest != NULL && count >= MAX_OPEN)
         close_map(maps, oldest);
-    map = must_alloc(1, sizeof *map);
+    map = must(malloc(sizeof *map));
     *map = (struct open_map){ask->key, must_alloc(ask->calls, sizeof *map->values), ask->calls};
     DL_APPEND(maps->open, map);
     return map;
@@ -181,14 +200,12 @@ static void take_value(struct coord *coord, struct open_map *map, const struct m
     }
     if (++map->finished < map->values_count)
         return;
-    struct mapped mapped = {coord->record.first_map + coord->maps.kept_count, map->key, map->values,
-                            map->values_count};
-    coord_send(coord, TO_DATABASE, 0, (struct message){MSG_MAPPED, .mapped = mapped});
-    keep(coord, copy_of(&mapped));
+    store(coord, (struct mapped){0, map->key, map->values, map->values_count});
+    forget_oldest(coord);
     map->revision = coord_revise(coord);
 }
 
-static bool is_lost(const struct coord *coord, struct caller holder)
+static bool is_lost(const struct coord *coord, const struct open_map *map, struct caller holder)
 {
     const struct node *node = members_find(coord, holder.incarnation);
     if (node == NULL || !node_is_member(node))
@@ -197,7 +214,8 @@ static bool is_lost(const struct coord *coord, struct caller holder)
         return false;
     const struct worker_report *worker = &node->report->workers[holder.asker.worker];
     return worker->start > holder.asker.start ||
-           (worker->start == holder.asker.start && !worker->attached);
+           (worker->start == holder.asker.start &&
+            (!worker->attached || (worker->attendance.away && map->key.place == MAP_IN_STEP)));
 }
 
 static bool is_overdue(const struct coord *coord, const struct open_map *map,
@@ -223,7 +241,7 @@ static const struct lease *lend(struct coord *coord, struct open_map *map, struc
         return lease;
     }
     EACH (lease, map, leases) {
-        bool lost = is_lost(coord, lease->holder);
+        bool lost = is_lost(coord, map, lease->holder);
         if (lost || is_overdue(coord, map, lease)) {
             *lease = (struct lease){caller, lease->index, lease->overruns + !lost, coord->now_ms};
             return lease;
@@ -257,7 +275,7 @@ static struct map_answer judge(struct coord *coord, struct caller caller, const 
             return (struct map_answer){.verdict = MAP_FORGOTTEN};
         map = open_map(&coord->maps, ask);
     }
-    uint32_t calls = map == NULL ? kept->values_count : map->values_count;
+    uint32_t calls = kept != NULL ? kept->values_count : map->values_count;
     if (ask->calls != calls) {
         error_set(refusal,
                   "this worker's map has %u calls, but another's has %u; begin the same maps at "
@@ -265,7 +283,7 @@ static struct map_answer judge(struct coord *coord, struct caller caller, const 
                   ask->calls, calls);
         return (struct map_answer){.verdict = MAP_REFUSED, .refusal = refusal->text};
     }
-    if (map == NULL)
+    if (kept != NULL)
         return (struct map_answer){.verdict = MAP_DONE, .done = *kept};
     if (ask->has_value)
         take_value(coord, map, ask);
@@ -309,7 +327,7 @@ bool maps_explain_wait(const struct coord *coord, struct error *reason)
     const struct open_map *map;
     DL_FOREACH (coord->maps.open, map) {
         EACH (lease, map, leases) {
-            if (map->key.state.step != coord->head || is_lost(coord, lease->holder))
+            if (map->key.state.step != coord->head || is_lost(coord, map, lease->holder))
                 continue;
             error_set(reason,
                       "step %" PRIu64 " is waiting for a map: %s.%u is running call %u of %u",

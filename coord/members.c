@@ -174,7 +174,7 @@ static void take_notes(struct coord *coord, struct node *node)
             continue;
         node->notes_taken = note->number;
         coord_event(coord, note->kind, node->name, note->worker, "%s", note->text);
-        blame_on_note(coord, note);
+        blame_on_note(coord, node, note);
     }
 }
 
@@ -223,6 +223,15 @@ static void update_state(struct coord *coord, struct node *node)
     node->state = report->draining ? NODE_DRAINING : NODE_UP;
 }
 
+/* No worker is admitted before the job's spec has been stored. */
+static bool is_credible(const struct coord *coord, const struct report *report)
+{
+    EACH (worker, report, workers)
+        if ((worker->admitted || worker->holds.plan != 0) && coord->record.spec.samples == 0)
+            return false;
+    return node_name_is_valid(report->name) && report->workers_count <= MAX_NODE_WORKERS;
+}
+
 void members_on_report(struct coord *coord, struct message *message)
 {
     const struct report *report = &message->report;
@@ -232,7 +241,7 @@ void members_on_report(struct coord *coord, struct message *message)
         coord_send(coord, TO_NODE, envelope->sender, (struct message){.type = MSG_GUIDE});
         return;
     }
-    if (!node_name_is_valid(report->name) || report->workers_count > MAX_NODE_WORKERS)
+    if (!is_credible(coord, report))
         return;
     struct node *node = seat(coord, report, envelope->sender);
     if (node == NULL ||

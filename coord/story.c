@@ -59,6 +59,12 @@ static void tell_difference(struct coord *coord, const struct plan *plan, const 
 static void tell_end(struct coord *coord, const struct plan *plan)
 {
     const struct checkpoint *newest = publish_newest(coord);
+    uint64_t saved = newest == NULL ? 0 : newest->id.state.step;
+    if (plan->outcome == JOB_STOPPED && !coord->ends_with_state && coord->head > saved)
+        coord_event(coord, EVENT_STATE_LOST, NULL, NULL,
+                    "no worker has the state of step %" PRIu64
+                    " any more, so the steps from %" PRIu64 " on are lost",
+                    coord->head, saved);
     if (plan->outcome == JOB_FINISHED)
         coord_event(coord, EVENT_JOB_FINISHED, NULL, NULL, "finished all %" PRIu64 " steps",
                     plan->base.step);

@@ -156,7 +156,11 @@ uint64_t pace_job_total_steps(const pace_job *job)
 
 bool pace_job_is_leader(const pace_job *job)
 {
-    return job != NULL && (job->loop.end != NULL ? job->loop.end->leader : job->loop.assign.leader);
+    if (job == NULL || job->failure != PACE_OK)
+        return false;
+    if (job->loop.end != NULL)
+        return job->loop.end->leader;
+    return job->loop.assign.leader && !loop_step_is_discarded(&job->loop);
 }
 
 bool pace_job_is_finished(const pace_job *job)

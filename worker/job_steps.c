@@ -110,8 +110,8 @@ pace_status job_drive(pace_job *job, enum loop_turn (*next)(struct loop *), enum
         if (job->preempted && !job->retiring) {
             job->retiring = true;
             outbox_send(&job->loop.outbox, TO_BROKER, 0, &(struct message){.type = MSG_RETIRE});
-            if (job_send(job, true) != PACE_OK)
-                return job->failure;
+            if ((status = job_send(job, true)) != PACE_OK)
+                return status;
         }
         switch (*turn = next(&job->loop)) {
         case TURN_WAIT:
@@ -137,7 +137,7 @@ pace_status job_drive(pace_job *job, enum loop_turn (*next)(struct loop *), enum
 
 pace_status pace_next_step(pace_job *job, pace_step *step)
 {
-    enum loop_turn turn;
+    enum loop_turn turn = TURN_WAIT;
     pace_status status = job_start(job);
     if (status != PACE_OK)
         return status;
@@ -173,7 +173,7 @@ pace_status pace_next_step(pace_job *job, pace_step *step)
 
 pace_status pace_next_batch(pace_job *job, pace_batch *batch)
 {
-    enum loop_turn turn;
+    enum loop_turn turn = TURN_WAIT;
     pace_status status = job_check(job);
     if (status != PACE_OK)
         return status;
@@ -312,7 +312,7 @@ pace_status pace_step_result(pace_job *job, pace_result *result)
     if (status != PACE_OK)
         return status;
     const struct loop *loop = &job->loop;
-    bool discarded = loop->totals.data.buffer == NULL;
+    bool discarded = loop_step_is_discarded(loop);
     pace_result out = {.loss = discarded ? NAN : loop->progress.loss,
                        .weight = totals_tally(&loop->layout, loop->totals, TALLY_WEIGHT),
                        .discarded = discarded};

@@ -84,6 +84,12 @@ bool loop_save(struct loop *loop, struct state *state);
 
 void loop_loaded(struct loop *loop);
 
+/* The inner loop has ended without a result, because the state is about to be replaced. */
+static inline bool loop_step_is_discarded(const struct loop *loop)
+{
+    return loop->phase == PHASE_APPLY && loop->totals.data.buffer == NULL;
+}
+
 /* Until the next loop_next_step(). `applied` says what has become of a result that is held. */
 void loop_leave(struct loop *loop, bool applied);
 

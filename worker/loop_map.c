@@ -27,7 +27,7 @@ static struct map_key next_key(const struct loop *loop)
 bool loop_open_map(struct loop *loop, uint32_t calls, bool alone)
 {
     struct loop_map *map = &loop->map;
-    bool discarded = loop->phase == PHASE_APPLY && loop->totals.data.buffer == NULL;
+    bool discarded = loop_step_is_discarded(loop);
     loop_close_map(loop);
     if (!discarded)
         map->key = next_key(loop);

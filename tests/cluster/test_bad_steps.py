@@ -5,14 +5,15 @@ import sys
 
 import pytest
 from checks import FOUR, STEPS_PER_EPOCH
-from harness import TRIPWIRED, wait_for
+from harness import TRIPWIRED, pids_of, wait_for
 
 POISON = 77
 
 
 def blame_of(status):
     found = re.fullmatch(
-        r"slot \d of step (\d+) has failed (\d) times?. It holds samples ([\d, ]+)\. The first error: (.*)",
+        r"slot \d of step (\d+) has failed (\d) times?. "
+        r"It holds samples ([\d, ]+)\. The first error: (.*)",
         status["reason"],
     )
     assert found, status["reason"]
@@ -47,6 +48,44 @@ def test_a_sample_that_hangs_everyone_fails_the_job_with_a_checkpoint(lab):
     step, _, error = blame_of(status)
     assert "because it hung" in error
     assert status["checkpoint"] == {"step": step}
+
+
+def test_workers_that_fail_on_one_node_only_do_not_fail_the_job(lab):
+    bad = ",".join(f"n1.{i}" for i in range(4))
+    lab.finish(lab.run("--exact", nodes=2, workers=4, fail=f"{bad}:9"))
+    assert len(lab.events("worker_died")) >= 4
+
+
+def test_a_step_that_gets_every_worker_killed_fails_the_job_with_a_checkpoint(lab):
+    lab.run("--checkpoint-every", 20, killed="*:50").wait(1)
+    status = lab.status()
+    assert "in step 50, and has died 10 times in a row" in status["reason"]
+    assert status["checkpoint"]["step"] == 50
+
+
+def test_a_map_that_crashes_everyone_fails_the_job_with_a_checkpoint(lab):
+    lab.run(nodes=2, map_every=10, crash_in_map="*:29").wait(1)
+    status = lab.status()
+    assert "exited with status 8 in step 29" in status["reason"]
+    assert status["checkpoint"]["step"] == 29
+
+
+def test_a_stop_that_could_not_save_says_so(lab):
+    run = lab.run(hold="n0.0:30")
+    lab.wait_held("n0.0")
+    worker = pids_of(lab.status())["n0.0"]
+    run.press_ctrl_c()
+    lab.wait_event("job_stopping")
+    lab.kill(worker)
+    assert "the steps from 0 on are lost" in run.wait().err
+    assert "before the last steps could be saved" in lab.status()["reason"]
+
+
+def test_of_two_replicas_that_differ_neither_is_blamed(lab):
+    lab.run(nodes=2, drift="n0.0:9", hold="*:16")
+    event = lab.wait_event("replica_drift")
+    assert event["worker"] is None
+    assert "no majority says which is right" in event["text"]
 
 
 def test_a_nan_reaches_every_worker_alike_and_is_traced_to_its_slot(lab):

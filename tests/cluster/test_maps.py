@@ -1,5 +1,6 @@
 """Maps: each call's value is the same on every worker, whoever is lost meanwhile."""
 
+import re
 import signal
 
 import pytest
@@ -64,7 +65,7 @@ def test_status_says_which_call_is_awaited(lab):
 
 
 def test_a_worker_whose_maps_are_forgotten_is_replaced(lab):
-    settings = {"map_every": 1, "map_calls": 1, "epochs": 41}
+    settings = {"map_every": 1, "map_calls": 1, "epochs": 41, "map_first": 1}
     run = lab.run("--exact", nodes=2, leave="n1.0:5", hold="n0.0:1060", **settings)
     lab.wait_held("n0.0", "n1.0")
     holder = pids_of(lab.status())["n0.0"]
@@ -72,6 +73,8 @@ def test_a_worker_whose_maps_are_forgotten_is_replaced(lab):
     lab.release()
     wait_for(lambda: "the values of its map are gone" in run.err, "the warning")
     lab.kill(holder, signal.SIGCONT)
+    wait_for(lambda: run.err.count("the first map gave") == 3, "the new worker's first map")
+    assert len(set(re.findall(r"the first map gave (\d+)", run.err))) == 1
     lab.finish(run, **settings)
 
 

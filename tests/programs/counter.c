@@ -152,6 +152,8 @@ static void map(pace_job *job, uint64_t number)
     for (uint32_t index; pace_map_next(job, &index) == PACE_OK; called++) {
         if (cue("HOLD_IN_MAP", number))
             hold();
+        if (cue("CRASH_IN_MAP", number))
+            exit(8);
         dawdle();
         pace_map_put(job, &(double){state.weights[1] * (double)(index + 1)}, sizeof(double));
         pace_map_put(job, &(double){getpid()}, sizeof(double));
@@ -161,6 +163,16 @@ static void map(pace_job *job, uint64_t number)
         state.average += ((const double *)value)[0] / (i + 7);
         state.mapped = (state.mapped * 31 + (int64_t)((const double *)value)[1]) % 1000000007;
     }
+}
+
+static void print_first_map(pace_job *job)
+{
+    const void *value;
+    pace_map_begin(job, 1);
+    for (uint32_t index; pace_map_next(job, &index) == PACE_OK;)
+        pace_map_put(job, &(double){getpid()}, sizeof(double));
+    if (pace_map_get(job, 0, &value, NULL) == PACE_OK)
+        fprintf(stderr, "the first map gave %.0f\n", *(const double *)value);
 }
 
 static void write_final(const pace_job *job, uint64_t epochs)
@@ -192,6 +204,10 @@ static void misbehave(uint64_t step)
     hold_on_cue(step);
     if (cue("CRASH", step) && first_time("crashed"))
         abort();
+    if (cue("KILLED", step))
+        raise(SIGKILL);
+    if (cue("FAIL", step))
+        exit(5);
     if (cue("EXIT", step))
         exit(0);
 }
@@ -280,6 +296,8 @@ int main(void)
         signal(SIGTERM, on_sigterm);
     if (cue("INTERRUPT", 0))
         interrupt_first_wait(job);
+    if (setting("MAP_FIRST", 0))
+        print_first_map(job);
     while ((status = pace_next_step(job, &step)) == PACE_OK)
         take_step(job, &step);
     signal(SIGTERM, SIG_DFL);
@@ -288,7 +306,8 @@ int main(void)
     if (status == PACE_END)
         write_final(job, options.epochs);
     else
-        fprintf(stderr, "%s\n", pace_job_error(job));
+        fprintf(stderr, "%s%s\n", pace_job_error(job),
+                pace_job_is_leader(job) ? ", as the leader" : "");
     pace_job_free(job);
     free(state.ballast);
     free(ballast_gradient);
