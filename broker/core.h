@@ -12,6 +12,7 @@ struct process {
     uint32_t pid, starts, failures;
     uint32_t idle_deaths;           /* In a row, each before it had applied a step. */
     uint64_t step;                  /* The last that it applied. */
+    uint64_t lowest_head;           /* Since its last start. Steps up to it are only replayed. */
     bool has_stepped, was_admitted; /* Since its last start. */
     bool running, gone, failed, refused;
     bool told_to_end;

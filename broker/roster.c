@@ -195,6 +195,7 @@ static void start_if_due(struct broker *broker, struct worker *worker)
         process->has_stepped = process->was_admitted = process->hung = process->released = false;
         process->last_seen = (struct whereabouts){0};
         process->step = 0;
+        process->lowest_head = broker->head;
         process->started_at_ms = broker->now_ms;
         process->signal_at_ms = NEVER;
         outbox_do(broker->outbox, DO_START_WORKER, worker->index, NULL);

@@ -121,7 +121,8 @@ static void on_not_finite(struct broker *broker, const struct worker *worker,
 
 static void on_progress(struct broker *broker, struct worker *worker, struct progress progress)
 {
-    worker->process.has_stepped |= worker->trainee.progress.state.plan != 0;
+    worker->process.has_stepped |= worker->trainee.progress.state.plan != 0 &&
+                                   progress.state.step > worker->process.lowest_head;
     worker->process.step = progress.state.step;
     worker->trainee.progress = progress;
     worker->trainee.loading &= !names_equal(progress.state, worker->trainee.given);
@@ -218,6 +219,7 @@ void steps_on_plan(struct broker *broker)
             trainee->holds = (struct state_name){0};
         trainee->needs_from = broker->head;
         trainee->stranded = false;
+        worker->process.lowest_head = min_u64(worker->process.lowest_head, broker->head);
         attendance_on_plan(broker, worker);
     }
     if (job_has_ended(broker->plan->outcome) && broker->job_ended_at_ms == 0)

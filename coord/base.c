@@ -224,8 +224,12 @@ static bool choose_while_running(struct coord *coord, struct base *base)
 bool base_choose(struct coord *coord, struct base *base)
 {
     *base = (struct base){0};
-    if (coord->stopping && !coord->started)
+    if (coord->stopping && !coord->started) {
+        /* A coordinator that has restarted may not have heard from those with the state yet. */
+        if (!job_has_ended(coord->outcome) && awaits_holder(coord, base->name))
+            return false;
         coord_conclude(coord, JOB_STOPPED, false, NULL);
+    }
     if (coord->started && !job_has_ended(coord->outcome) && !choose_while_running(coord, base))
         return false;
     if (job_has_ended(coord->outcome))
