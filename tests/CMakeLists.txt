@@ -10,6 +10,7 @@ target_link_libraries(unit-tests PRIVATE paceline test_support PkgConfig::CHECK)
 add_executable(simulator sim/faults.c sim/hosts.c sim/ledger.c sim/main.c sim/queue.c
   sim/reference.c sim/trainer.c)
 target_link_libraries(simulator PRIVATE test_support)
+target_compile_options(simulator PRIVATE -O3)
 
 foreach(program counter growing summer)
   add_executable(test-${program} programs/${program}.c programs/script.c)

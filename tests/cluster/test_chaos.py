@@ -76,7 +76,8 @@ def test_ten_minutes_of_chaos(lab):
 @pytest.mark.full
 def test_processes_that_outlive_many_faults_do_not_grow(lab):
     lab.slow_down()
-    run = lab.run("--exact", "--checkpoint-every", 20, nodes=2, workers=2, **SOAK)
+    settings = {"epochs": 64, "batch": 8, "dawdle_ms": 100}
+    run = lab.run("--exact", "--checkpoint-every", 20, nodes=2, workers=2, **settings)
     samples = []
     for kill in range(1, 151):
         lab.kill(pids_of(lab.wait_training(4))[FOUR[1 + kill % 3]])
@@ -86,4 +87,4 @@ def test_processes_that_outlive_many_faults_do_not_grow(lab):
     assert_flat(samples)
     lab.speed_up()
     run.popen.wait(900)
-    lab.finish(run, workers=FOUR, **SOAK)
+    lab.finish(run, workers=FOUR, **settings)

@@ -76,9 +76,14 @@ void hold_on_cue(uint64_t number)
         hold();
 }
 
+bool file_exists(const char *name)
+{
+    return access(path_of(name, false).bytes, F_OK) == 0;
+}
+
 void dawdle(void)
 {
-    if (access(path_of("slow", false).bytes, F_OK) == 0)
+    if (file_exists("slow"))
         usleep((useconds_t)setting("DAWDLE_MS", 25) * (cue("STRAGGLE", 0) ? 10000 : 1000));
 }
 

@@ -18,6 +18,8 @@ bool first_time(const char *name);
 /* Whether TEST_NAME is `value`. */
 bool setting_is(const char *name, const char *value);
 
+bool file_exists(const char *name);
+
 /* Waits for the file NAME. */
 void await_file(const char *name);
 

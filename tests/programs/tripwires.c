@@ -33,6 +33,19 @@ static void pass(const char *point, bool here)
         await_file("proceed");
 }
 
+static bool is_mid_transfer(const struct message *message)
+{
+    return message->type == MSG_PIECE && message->piece.name.step >= setting("POINT_STEP", 0) &&
+           message->piece.offset > 0;
+}
+
+/* A joiner asks whichever node can serve it first, and the point is on n0. */
+static bool would_take_the_point_away(const struct message *message)
+{
+    return !is_n0 && is_mid_transfer(message) && setting_is("POINT", "mid-transfer") &&
+           !file_exists("reached-solo");
+}
+
 static void pass_points(const struct message *message)
 {
     uint64_t step = setting("POINT_STEP", 0);
@@ -42,8 +55,7 @@ static void pass_points(const struct message *message)
     pass("last-step", part);
     pass("mid-recovery", message->type == MSG_REPORT && message->report.head >= step &&
                              message->report.frozen > message->report.plan);
-    pass("mid-transfer", message->type == MSG_PIECE && message->piece.name.step >= step &&
-                             message->piece.offset > 0);
+    pass("mid-transfer", is_mid_transfer(message));
 }
 
 void __wrap_net_send(struct net_socket *socket, const struct action *action)
@@ -51,7 +63,10 @@ void __wrap_net_send(struct net_socket *socket, const struct action *action)
     struct error error;
     struct message *message = must(action_message(action, &error));
     pass_points(message);
+    bool lost = would_take_the_point_away(message);
     message_unref(message);
+    if (lost)
+        return;
     /* A message starts with an array, whose first item is the version. */
     action->bytes.data[1] = (uint8_t)setting("WIRE_VERSION", WIRE_VERSION);
     __real_net_send(socket, action);

@@ -84,6 +84,7 @@ static void tear_down(struct sim *sim)
         message_unref(event->message);
     message_unref(sim->record);
     messages_clear(&sim->maps);
+    free(sim->ballast_gradient);
     free(sim->rotten);
     free(sim->seen_maps);
     free(sim->heap);

@@ -4,6 +4,7 @@
  * twice or computed on another state changes the bits from then on. */
 #include <string.h>
 
+#include "common/must.h"
 #include "common/sampler.h"
 #include "tests/sim/sim.h"
 
@@ -64,6 +65,9 @@ void reference_prepare(struct sim *sim)
         (struct segment){"dense", ROLE_GRADIENT, DTYPE_F32, &sim->shapes[DENSE], 1};
     sim->segments[ROWS] =
         (struct segment){"rows", ROLE_SPARSE_GRADIENT, DTYPE_F32, &sim->shapes[ROWS], 1};
+    sim->ballast_gradient = must_alloc(sim->shapes[BALLAST], sizeof(float));
+    for (uint64_t i = 0; i < sim->shapes[BALLAST]; i++)
+        sim->ballast_gradient[i] = (float)(i % 251);
     sim->segments[BALLAST] =
         (struct segment){"ballast", ROLE_GRADIENT, DTYPE_F32, &sim->shapes[BALLAST], 1};
     sim->spec = (struct spec){.seed = sim->seed,
@@ -86,10 +90,11 @@ void reference_check(const struct sim *sim, const void *model, const float *ball
     if (step > SIM_STEPS ||
         memcmp(model, (const void *)&sim->reference[step], sizeof(struct model)) != 0)
         sim_fail(sim, "the state after %" PRIu64 " steps is not the reference's", step);
+    uint32_t wrong = 0;
     for (uint64_t i = 0; i < sim->shapes[BALLAST]; i++)
-        if (ballast[i] != (float)(step * (i % 251)))
-            sim_fail(sim, "element %" PRIu64 " of the ballast is wrong after %" PRIu64 " steps", i,
-                     step);
+        wrong += ballast[i] != (float)step * sim->ballast_gradient[i];
+    if (wrong > 0)
+        sim_fail(sim, "%u elements of the ballast are wrong after %" PRIu64 " steps", wrong, step);
 }
 
 void model_describe(const struct sim *sim, struct state *state, struct model *model, float *ballast)

@@ -112,6 +112,7 @@ struct sim {
     struct segment segments[3];
     uint64_t shapes[3];
     struct model reference[SIM_STEPS + 1];
+    float *ballast_gradient;
     struct summer summer;
 
     struct life coord_life;

@@ -90,15 +90,11 @@ static void compute(const struct sim *sim, struct sim_worker *worker)
     struct loop *loop = &worker->loop;
     struct gradient gradient =
         reference_gradient(sim, &worker->model, loop->progress.state.step, loop->slot);
-    float *ballast = must_alloc(sim->shapes[BALLAST], sizeof *ballast);
-    for (uint64_t i = 0; i < sim->shapes[BALLAST]; i++)
-        ballast[i] = (float)(i % 251);
     accumulator_weigh(&loop->accumulator, 1, gradient.weight);
     accumulator_add(&loop->accumulator, DENSE, gradient.sum.dense);
-    accumulator_add(&loop->accumulator, BALLAST, ballast);
+    accumulator_add(&loop->accumulator, BALLAST, sim->ballast_gradient);
     accumulator_add_rows(&loop->accumulator, ROWS, 1, &gradient.row,
                          &gradient.sum.rows[gradient.row]);
-    free(ballast);
 }
 
 static void apply(struct sim *sim, struct sim_worker *worker)
