@@ -53,20 +53,22 @@ endfunction()
 # What may run in a user's process: no ZeroMQ, no exit, no output.
 paceline_part(pace_common common
   FILES buffer channel clock codec control dtype error fold kernels lineage map message outbox
-        pool record rows sampler schema snapshot spec status text
+        pool record rows sampler saves schema snapshot spec status text
   USES PkgConfig::MSGPACK PkgConfig::XXHASH m)
 paceline_part(pace_daemon common FILES address folder json lines must net process
   USES pace_common PkgConfig::ZMQ PkgConfig::JANSSON Threads::Threads)
-paceline_part(pace_worker worker FILES contribution loop loop_map solo state uplink USES pace_common)
+paceline_part(pace_worker worker FILES contribution loop loop_map solo standby state uplink
+  USES pace_common Threads::Threads)
 paceline_part(pace_broker broker
-  FILES attendance broker catch_up children collective donor exchange exchange_pump feed
-        keeper links lobby log machine maps node relay report roster saves steps threads transfer
+  FILES attendance broker catch_up children chores collective depot donor exchange exchange_pump
+        feed keeper links lobby log machine maps node relay report roster saves services shares steps
+        threads transfer
   USES pace_daemon)
 paceline_part(pace_coord coord
-  FILES admission base blame change coord database drift maps members overview patience planner
-        publish routes scribe server story world
+  FILES admission adoption base blame catalog census change coord copies database drift maps members
+        overview patience placements planner publish routes schedule scribe server story volume world
   USES pace_daemon PkgConfig::SQLITE)
-paceline_part(pace_checkpoint checkpoint FILES disk manifest names service share store
+paceline_part(pace_checkpoint checkpoint FILES disk export manifest names save service share store
   USES pace_daemon)
 
 function(paceline_kernels isa)
@@ -92,7 +94,8 @@ set_target_properties(paceline PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
   PUBLIC_HEADER worker/paceline.h)
 
 paceline_part(pace_cli cli
-  FILES chaos client cluster describe display drain history options outlet run status
+  FILES catalog chaos checkpoint client cluster describe display drain export history options outlet
+        run status verify
   USES pace_broker pace_coord pace_checkpoint)
 add_executable(paceline_cli cli/main.c)
 target_link_libraries(paceline_cli PRIVATE pace_cli)

@@ -27,6 +27,8 @@ struct broker *broker_new(const struct broker_config *config, struct outbox *out
     broker->config = *config;
     broker->outbox = outbox;
     broker->results.shared = config->shared_memory;
+    broker->states = (struct pool){.shared = config->shared_memory, .lazy = true};
+    broker->depots[DEPOT_VOLUME].kind = DEPOT_VOLUME;
     broker->guide = &no_guide;
     broker->plan = &no_plan;
     broker->links = (struct links){.outbox = outbox, .self.sender = config->incarnation};
@@ -56,13 +58,17 @@ void broker_free(struct broker *broker)
     log_clear(&broker->log);
     state_copy_clear(&broker->copy);
     catch_up_clear(&broker->catch_up);
-    saves_clear(&broker->service);
+    shares_clear(&broker->saves);
+    transfer_reset(&broker->chores.transfer);
+    depot_clear(&broker->depots[DEPOT_NODE]);
+    depot_clear(&broker->depots[DEPOT_VOLUME]);
     messages_clear(&broker->from_newer_plans);
     links_clear(&broker->links);
     message_unref(broker->guide_message);
     message_unref(broker->plan_message);
     pool_clear(&broker->results);
     pool_clear(&broker->scratch);
+    pool_clear(&broker->states);
     free(broker);
 }
 
@@ -107,6 +113,13 @@ struct exchange_seams broker_seams(struct broker *broker)
 {
     return (struct exchange_seams){&broker->links, &broker->results, &broker->scratch,
                                    broker->config.summer};
+}
+
+void broker_fetch(struct broker *broker, struct transfer *transfer, uint64_t peer,
+                  struct fetch fetch)
+{
+    fetch.ticket = broker->config.incarnation + ++broker->tickets * 0x9e3779b97f4a7c15U;
+    transfer_start(transfer, peer, fetch, broker->now_ms);
 }
 
 const struct plan_worker *broker_planned(const struct broker *broker, const struct worker *worker)
@@ -167,8 +180,10 @@ static void on_peer_message(struct broker *broker, struct message *message)
         group_receive(group, message);
     if (message->type == MSG_FETCH)
         donor_on_fetch(broker, link, &message->fetch);
-    if (message->type == MSG_PIECE)
+    if (message->type == MSG_PIECE) {
         catch_up_on_piece(broker, message);
+        chores_on_piece(broker, message);
+    }
 }
 
 /* No sum outlives its plan. */
@@ -242,6 +257,7 @@ static void on_guide(struct broker *broker, struct message *message)
     message_unref(broker->guide_message);
     broker->guide_message = message_ref(message);
     broker->guide = guide;
+    broker->keep_digest = codec_digest(&keep_schema, &guide->keep);
     broker->name_taken_since_ms = NEVER;
     report_forget_notes(broker, guide->notes_taken);
     if (guide->freeze > broker->frozen)
@@ -257,8 +273,8 @@ static void on_coord_message(struct broker *broker, struct message *message)
     if (broker->links.self.epoch == 0)
         broker->links.self.epoch = message->envelope.epoch;
     if (message->envelope.epoch != broker->links.self.epoch) {
-        broker_fail(broker,
-                    "the coordinator now runs another job; start this node again to join it");
+        broker_fail(broker, "the coordinator has lost its database, or runs another job; start "
+                            "this node again to join it");
         return;
     }
     /* The coordinator does not count on a node that has said that it cannot hear. */
@@ -274,8 +290,10 @@ static void on_coord_message(struct broker *broker, struct message *message)
         on_plan(broker, message);
     if (message->type == MSG_REFUSAL)
         steps_on_refusal(broker, &message->refusal);
-    if (message->type == MSG_SEAL)
-        saves_on_seal(broker, message);
+    if (message->type == MSG_SEAL || message->type == MSG_ASK_MANIFEST)
+        depot_pass_on(broker, message);
+    if (message->type == MSG_ASK_EXCERPT)
+        shares_on_excerpt(broker, message->ask_excerpt);
 }
 
 static void on_worker_event(struct broker *broker, const struct broker_event *event)
@@ -335,15 +353,20 @@ static void exit_when_done(struct broker *broker)
 static void advance(struct broker *broker)
 {
     roster_advance(broker);
+    saves_advance(broker);
     steps_advance(broker);
     catch_up_advance(broker);
     donor_advance(broker);
-    saves_advance(broker);
+    chores_advance(broker);
+    shares_advance(broker);
+    depot_advance(broker, &broker->depots[DEPOT_NODE]);
+    depot_advance(broker, &broker->depots[DEPOT_VOLUME]);
     collective_advance(broker);
     broker->wake_at_ms = min_u64(broker->wake_at_ms, links_advance(&broker->links, broker->now_ms));
     if (broker->now_ms >= broker->trim_at_ms) {
         pool_trim(&broker->results);
         pool_trim(&broker->scratch);
+        pool_trim(&broker->states);
         broker->trim_at_ms = broker->now_ms + TRIM_MS;
     }
     watch_coordinator(broker);
@@ -362,6 +385,9 @@ static void discount_absence(struct broker *broker, uint64_t now_ms)
         worker->trainee.timesheet.quiet_since_ms += absence_ms;
     EACH (link, &broker->links, items)
         link->heard_at_ms += absence_ms;
+    for (enum depot_kind kind = 0; kind < DEPOT_KINDS; kind++)
+        broker->depots[kind].busy_since_ms += absence_ms;
+    broker->chores.failing_since_ms = 0;
 }
 
 uint64_t broker_step(struct broker *broker, const struct broker_event *event)
@@ -389,7 +415,7 @@ uint64_t broker_step(struct broker *broker, const struct broker_event *event)
     case ON_SERVICE_MESSAGE:
     case ON_SERVICE_STARTED:
     case ON_SERVICE_EXITED:
-        saves_on_service(broker, event);
+        depot_on_event(broker, event);
         break;
     case ON_DRAIN:
         on_drain(broker);

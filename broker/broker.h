@@ -43,6 +43,7 @@ struct broker_event {
     struct message *message; /* Borrowed. The broker may take a reference. */
     uint32_t worker;
     enum link_role role;
+    enum depot_kind depot;
     uint32_t pid;
     enum exit_kind exit;
     const char *how;        /* As in "exited with status 3". */

@@ -20,7 +20,8 @@ void catch_up_on_piece(struct broker *broker, const struct message *message)
     if (message->piece.ticket == broker->catch_up.state.transfer.fetch.ticket)
         broker->catch_up.unanswered_since_ms = 0;
     for (size_t i = 0; i < COUNT_OF(transfers); i++) {
-        transfer_receive(transfers[i], message, &broker->results, broker->now_ms);
+        transfer_receive(transfers[i], message, i == 0 ? &broker->results : &broker->states,
+                         broker->now_ms);
         if (transfers[i]->state == TRANSFER_FAILED)
             broker_fail(broker, transfers[i]->error.text);
     }
@@ -38,12 +39,6 @@ void catch_up_on_piece(struct broker *broker, const struct message *message)
         donor_keep(broker, state->first.name, transfer_data(state));
         transfer_reset(state);
     }
-}
-
-static void start(struct broker *broker, struct search *search, uint64_t peer, struct fetch fetch)
-{
-    fetch.ticket = broker->config.incarnation + ++broker->catch_up.tickets * 0x9e3779b97f4a7c15U;
-    transfer_start(&search->transfer, peer, fetch, broker->now_ms);
 }
 
 static bool may_start(struct broker *broker, const struct search *search)
@@ -68,7 +63,7 @@ static bool ask_around(struct broker *broker, struct search *search, struct fetc
         const struct plan_node *node = &plan->nodes[search->turn % plan->nodes_count];
         if (node->incarnation != broker->config.incarnation && !node->excluded &&
             (fetch.kind == BLOB_RESULT ? node->workers_count > 0 : node->has_state)) {
-            start(broker, search, node->incarnation, fetch);
+            broker_fetch(broker, &search->transfer, node->incarnation, fetch);
             return true;
         }
     }
@@ -110,13 +105,24 @@ static void seek_result(struct broker *broker)
     }
 }
 
+/* The node's own copy spares the network. */
+static bool is_here(const struct broker *broker, struct share_id id)
+{
+    const struct source_share *share = &broker->plan->source.shares[id.share];
+    const struct depot *depot = &broker->depots[DEPOT_NODE];
+    const struct holding *own = depot_copy(depot, id, NULL);
+    return share->holder == broker->config.incarnation ||
+           (own != NULL && depot->problem == NULL && files_equal(own->file, share->file));
+}
+
 /* The share if it is at hand. Otherwise sees to it that it is on its way. */
-static struct span obtain_share(struct broker *broker, struct share_id id, uint64_t holder)
+static struct span obtain_share(struct broker *broker, struct share_id id)
 {
     struct search *search = &broker->catch_up.state;
     struct transfer *transfer = &search->transfer;
-    if (holder == broker->config.incarnation)
-        return span_ref(saves_read(broker, id).data);
+    uint64_t holder = broker->plan->source.shares[id.share].holder;
+    if (is_here(broker, id))
+        return span_ref(shares_read(broker, id).data);
     if (transfer->fetch.kind != BLOB_SHARE || !shares_equal(transfer->fetch.share, id))
         transfer_reset(transfer);
     if (transfer->state == TRANSFER_DONE) {
@@ -129,7 +135,7 @@ static struct span obtain_share(struct broker *broker, struct share_id id, uint6
     if (search->refusals > 0)
         pause_search(broker, search);
     else if (may_start(broker, search))
-        start(broker, search, holder, (struct fetch){.kind = BLOB_SHARE, .share = id});
+        broker_fetch(broker, transfer, holder, (struct fetch){.kind = BLOB_SHARE, .share = id});
     return (struct span){0};
 }
 
@@ -140,9 +146,14 @@ static void load_checkpoint(struct broker *broker)
     if (!saves_equal(broker->catch_up.loading, source->id))
         state_copy_clear(partial);
     broker->catch_up.loading = source->id;
-    while (partial->shares_count < source->holders_count) {
-        struct share_id id = {source->id, partial->shares_count, source->holders_count};
-        struct span share = obtain_share(broker, id, source->holders[id.share]);
+    /* The disk works while the network does. */
+    for (struct share_id id = {source->id, partial->shares_count, source->shares_count};
+         id.share < id.shares; id.share++)
+        if (is_here(broker, id))
+            shares_read(broker, id);
+    while (partial->shares_count < source->shares_count) {
+        struct share_id id = {source->id, partial->shares_count, source->shares_count};
+        struct span share = obtain_share(broker, id);
         if (share.buffer == NULL)
             return;
         partial->shares[partial->shares_count++] = share;
@@ -163,7 +174,7 @@ static void seek_state(struct broker *broker)
     EACH (worker, broker, workers)
         if (trainee_awaits_state(&worker->trainee))
             from = min_u64(from, worker->trainee.needs_from);
-    if (from != NEVER && plan->source.holders_count > 0 && broker->head == plan->base.step) {
+    if (from != NEVER && plan->source.shares_count > 0 && broker->head == plan->base.step) {
         load_checkpoint(broker);
         return;
     }

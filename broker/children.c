@@ -13,6 +13,7 @@
 #include "broker/keeper.h"
 #include "broker/lobby.h"
 #include "broker/machine.h"
+#include "broker/services.h"
 #include "common/channel.h"
 #include "common/clock.h"
 #include "common/folder.h"
@@ -38,9 +39,8 @@ struct children {
     struct lobby lobby;
     struct child *workers;
     uint32_t workers_count;
-    pid_t service_pid;
-    struct channel *service;
-    bool service_is_new, service_failed;
+    struct service services[DEPOT_KINDS];
+    uint32_t services_count;
     struct error error;
 };
 
@@ -55,6 +55,8 @@ struct children *children_new(const struct node_options *options, struct event_s
     struct children *children = must_alloc(1, sizeof *children);
     children->options = options;
     children->sink = sink;
+    for (enum depot_kind kind = 0; kind < DEPOT_KINDS; kind++)
+        children->services[children->services_count++].kind = kind;
     for (uint32_t i = 0; i < options->workers; i++)
         APPEND(children, workers)->fd = -1;
     prctl(PR_SET_CHILD_SUBREAPER, 1);
@@ -76,8 +78,9 @@ static void wait_for_exit(pid_t pid, uint64_t deadline_ms)
 void children_free(struct children *children)
 {
     uint64_t now = clock_now_ms();
-    if (children->service != NULL)
-        shutdown(channel_fd(children->service), SHUT_WR);
+    EACH (service, children, services)
+        if (service->channel != NULL)
+            shutdown(channel_fd(service->channel), SHUT_WR);
     EACH (child, children, workers) {
         if (child->fd >= 0)
             close(child->fd);
@@ -86,28 +89,14 @@ void children_free(struct children *children)
     }
     EACH (child, children, workers)
         wait_for_exit(child->keeper, now + KEEPER_FAREWELL_MS);
-    wait_for_exit(children->service_pid, now + SERVICE_FAREWELL_MS);
+    EACH (service, children, services)
+        wait_for_exit(service->pid, now + SERVICE_FAREWELL_MS);
     end_descendants();
-    channel_free(children->service);
+    EACH (service, children, services)
+        channel_free(service->channel);
     lobby_close(&children->lobby);
     free(children->workers);
     free(children);
-}
-
-/* Returns our end of a socket to the new process, or -1 with errno set. */
-static int spawn_with_socket(struct children *children, struct spawn spawn, int type, pid_t *pid)
-{
-    int ends[2];
-    if (socketpair(AF_UNIX, type | SOCK_CLOEXEC, 0, ends) != 0)
-        return -1;
-    spawn.parent = ends[1];
-    *pid = spawn_self(&spawn, &children->error);
-    close(ends[1]);
-    if (*pid > 0)
-        return ends[0];
-    close(ends[0]);
-    errno = EAGAIN;
-    return -1;
 }
 
 static void add_default(struct strings *variables, const char *name, unsigned value)
@@ -138,27 +127,11 @@ static void start_worker(struct children *children, uint32_t index, uint32_t thr
         add_default(&variables, "OMP_NUM_THREADS",
                     (unsigned)max_u64(1, usable_cores() / options->machine_workers));
     add_default(&variables, "PYTHONUNBUFFERED", 1);
-    child->fd = spawn_with_socket(children,
-                                  (struct spawn){.arguments = &arguments, .variables = &variables},
+    child->fd = spawn_with_socket((struct spawn){.arguments = &arguments, .variables = &variables},
                                   SOCK_SEQPACKET, &child->keeper);
     child->start_error = child->fd < 0 ? errno : 0;
     strings_clear(&arguments);
     strings_clear(&variables);
-}
-
-static void start_service(struct children *children)
-{
-    struct strings arguments = {0};
-    strings_add(&arguments, SERVICE_COMMAND);
-    strings_add(&arguments, "%s", children->options->dir);
-    strings_add_all(&arguments, children->options->also_hold.items);
-    int fd = spawn_with_socket(children,
-                               (struct spawn){.arguments = &arguments, .dies_with_parent = true},
-                               SOCK_STREAM, &children->service_pid);
-    children->service = fd < 0 ? NULL : must(channel_new(fd));
-    children->service_is_new = fd >= 0;
-    children->service_failed = fd < 0;
-    strings_clear(&arguments);
 }
 
 static void signal_worker(const struct child *child, uint8_t number)
@@ -183,16 +156,14 @@ void children_act(struct children *children, const struct action *action, uint32
             !channel_send(child->links[role], action, &children->error))
             break_link(children, child, role);
     }
-    if (action->kind == TO_SERVICE && children->service != NULL &&
-        !channel_send(children->service, action, &children->error))
-        children->service_failed = true;
     if (action->kind == DO_START_WORKER)
         start_worker(children, (uint32_t)action->target, threads);
     if (action->kind == DO_TERMINATE_WORKER || action->kind == DO_KILL_WORKER)
         signal_worker(&children->workers[action->target],
                       action->kind == DO_KILL_WORKER ? SIGKILL : SIGTERM);
-    if (action->kind == DO_START_SERVICE)
-        start_service(children);
+    if (action->kind == TO_SERVICE || action->kind == DO_START_SERVICE ||
+        action->kind == DO_KILL_SERVICE)
+        service_act(&children->services[action->target], action, children->options);
 }
 
 void children_flush(struct children *children, bool eager)
@@ -202,13 +173,14 @@ void children_flush(struct children *children, bool eager)
             if (child->links[role] != NULL &&
                 !channel_flush(child->links[role], eager, &children->error))
                 break_link(children, child, role);
-    if (children->service != NULL && !channel_flush(children->service, eager, &children->error))
-        children->service_failed = true;
+    EACH (service, children, services)
+        service_flush(service, eager);
 }
 
 size_t children_max_poll_items(const struct children *children)
 {
-    return 2 + children->lobby.callers_count + (size_t)children->workers_count * (1 + LINK_ROLES);
+    return 1 + DEPOT_KINDS + children->lobby.callers_count +
+           (size_t)children->workers_count * (1 + LINK_ROLES);
 }
 
 static size_t add_channel(zmq_pollitem_t *item, const struct channel *channel)
@@ -224,9 +196,12 @@ static size_t add_channel(zmq_pollitem_t *item, const struct channel *channel)
 size_t children_poll_items(struct children *children, zmq_pollitem_t *items, bool *pending)
 {
     size_t count = 0;
-    *pending = children->service_is_new || children->service_failed;
+    *pending = false;
     items[count++] = (zmq_pollitem_t){.fd = children->lobby.listener, .events = ZMQ_POLLIN};
-    count += add_channel(&items[count], children->service);
+    EACH (service, children, services) {
+        *pending |= service->is_new || service->has_failed;
+        count += add_channel(&items[count], service->channel);
+    }
     EACH (caller, &children->lobby, callers)
         count += add_channel(&items[count], *caller);
     EACH (child, children, workers) {
@@ -297,14 +272,15 @@ static bool is_ours(pid_t pid, const void *context)
     EACH (child, children, workers)
         if (child->keeper == pid)
             return true;
-    return pid == children->service_pid;
+    return pid == children->services[DEPOT_NODE].pid || pid == children->services[DEPOT_VOLUME].pid;
 }
 
 void children_reap(struct children *children)
 {
     for (pid_t pid; (pid = waitpid(-1, NULL, WNOHANG)) > 0;) {
-        if (pid == children->service_pid)
-            children->service_pid = 0;
+        EACH (service, children, services)
+            if (service->pid == pid)
+                service->pid = 0;
         EACH (child, children, workers)
             if (child->keeper == pid)
                 child->keeper = 0;
@@ -403,34 +379,15 @@ static void read_caller(struct children *children, struct channel **place)
     emit_all(children, &messages, link_event(children, child, role, ON_WORKER_MESSAGE));
 }
 
-static void handle_service(struct children *children, struct readiness ready)
-{
-    struct message *messages = NULL;
-    if (children->service_is_new) {
-        children->service_is_new = false;
-        emit(children,
-             (struct broker_event){ON_SERVICE_STARTED, .pid = (uint32_t)children->service_pid});
-    }
-    if (children->service != NULL && is_readable(ready, channel_fd(children->service)) &&
-        channel_receive(children->service, &messages, &children->error) != CHANNEL_OPEN)
-        children->service_failed = true;
-    emit_all(children, &messages, (struct broker_event){.kind = ON_SERVICE_MESSAGE});
-    if (!children->service_failed)
-        return;
-    if (children->service_pid > 0)
-        kill(children->service_pid, SIGKILL);
-    channel_free(children->service);
-    children->service = NULL;
-    children->service_failed = false;
-    emit(children, (struct broker_event){ON_SERVICE_EXITED, .how = "has died"});
-}
-
 void children_handle(struct children *children, const zmq_pollitem_t *items, size_t count)
 {
     struct readiness ready = {items, count};
     EACH (child, children, workers)
         handle_worker(children, child, ready);
-    handle_service(children, ready);
+    EACH (service, children, services)
+        service_handle(service,
+                       service->channel != NULL && is_readable(ready, channel_fd(service->channel)),
+                       children->sink);
     EACH (caller, &children->lobby, callers)
         if (*caller != NULL && is_readable(ready, channel_fd(*caller)))
             read_caller(children, caller);

@@ -1,5 +1,5 @@
 /* children.h: the node's own processes and its channels to them: a keeper for each worker, and
- * the checkpoint service. It turns what they do into the broker's events. */
+ * the checkpoint services. It turns what they do into the broker's events. */
 #ifndef PACE_CHILDREN_H
 #define PACE_CHILDREN_H
 
@@ -19,7 +19,7 @@ struct event_sink {
 struct children *children_new(const struct node_options *options, struct event_sink sink,
                               struct error *error);
 
-/* Lets the checkpoint service finish, and then ends every descendant. */
+/* Lets the checkpoint services finish, and then ends every descendant. */
 void children_free(struct children *children);
 
 /* Carries out an action that concerns a child. It makes no event. `threads` as from

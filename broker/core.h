@@ -116,31 +116,54 @@ struct catch_up {
     struct search result, state;
     struct save_id loading; /* The checkpoint whose shares `partial` has so far. */
     struct state_copy partial;
-    uint64_t tickets;
+
     uint64_t unanswered_since_ms; /* When a share was first asked for in vain, or 0. */
 };
 
-/* A share of a checkpoint that has been asked of the checkpoint service. */
+/* A share in memory: one that a worker here has copied, or that has been asked of a depot. */
 struct open_share {
     struct share_id id;
-    bool answered;
-    struct span data; /* None if it could not be read. */
+    struct span data; /* None until it has been read. */
     uint64_t used_at_ms;
     struct open_share *prev, *next;
 };
 
-struct service {
+/* What a checkpoint service has been asked, and has not answered. */
+struct request {
+    enum message_type type;
+    struct share_id id;
+    uint64_t bytes;
+    struct request *prev, *next;
+};
+
+/* A checkpoint service, over all its starts. */
+struct depot {
+    enum depot_kind kind;
+    char *path; /* Of the volume, while this node keeps it. */
     uint32_t pid;
-    uint64_t start_at_ms;
-    struct message *holdings;
-    uint32_t writes; /* In flight. */
-    uint64_t write_bytes;
-    bool sealing;
+    bool started, dying; /* Until the news of its exit. */
+    uint64_t start_at_ms, patrol_at_ms, busy_since_ms;
+    uint32_t hangs, deaths;
+    struct message *inventory;
+    struct request *requests;
+    uint64_t pruned_for, verification;
+    char *problem, *last_told;
+    enum message_type problem_with;
+    uint64_t rest_ms, rest_until_ms; /* After a failure, it is given nothing to write. */
+};
+
+struct saves {
+    struct open_share *fresh; /* From the workers. They stay until they are published. */
+    struct open_share *read;
     struct save_id decided; /* The last save that was due, and whether it was skipped. */
     bool skipping;
-    uint32_t failed_save, failed_read, skipped_save; /* The last plan under which each happened. */
-    struct save_id pruned_for;
-    struct open_share *open_shares;
+    uint32_t skipped, lagged; /* As in the report. */
+};
+
+struct chores {
+    struct transfer transfer;
+    uint32_t turn;
+    uint64_t resume_at_ms, failing_since_ms;
 };
 
 struct world_state {
@@ -155,7 +178,7 @@ struct broker {
     struct broker_config config;
     struct outbox *outbox;
     uint64_t now_ms, wake_at_ms;
-    struct pool results, scratch;
+    struct pool results, scratch, states;
     uint64_t trim_at_ms;
     struct worker *workers;
     uint32_t workers_count;
@@ -163,6 +186,7 @@ struct broker {
     struct message *guide_message, *plan_message;
     const struct guide *guide; /* Both are zeroed ones until the first arrives. */
     const struct plan *plan;
+    uint64_t keep_digest; /* Of the guide's. */
     uint32_t frozen;
     uint64_t heard_at_ms, redial_at_ms, report_at_ms, reports;
     bool said_waiting;
@@ -181,8 +205,11 @@ struct broker {
     struct progress progress;
     struct state_copy copy;
     uint64_t copy_ordered_at_ms;
+    uint64_t tickets;
     struct catch_up catch_up;
-    struct service service;
+    struct depot depots[DEPOT_KINDS];
+    struct saves saves;
+    struct chores chores;
     struct world_state world;
 
     bool wants_stop, draining;
@@ -202,6 +229,8 @@ void broker_fail(struct broker *broker, const char *reason);
 void broker_tell(struct broker *broker, const struct worker *worker, enum link_role role,
                  const struct message *message);
 struct exchange_seams broker_seams(struct broker *broker);
+void broker_fetch(struct broker *broker, struct transfer *transfer, uint64_t peer,
+                  struct fetch fetch);
 
 /* NULL if the plan does not know the worker as it is now. */
 const struct plan_worker *broker_planned(const struct broker *broker, const struct worker *worker);
@@ -280,16 +309,67 @@ bool donor_order_copy(struct broker *broker, uint64_t from_step); /* False if no
 void donor_on_fetch(struct broker *broker, struct link *link, const struct fetch *fetch);
 void donor_advance(struct broker *broker);
 
-/* saves.c: between workers, the coordinator and the checkpoint service. */
+/* saves.c: when workers copy their shares, and getting those onto the node's disk. */
 void saves_offer(struct broker *broker, struct worker *worker);
 bool saves_await(const struct broker *broker,
                  const struct worker *worker); /* For the last state. */
 void saves_on_snapshot(struct broker *broker, const struct message *message);
-void saves_on_seal(struct broker *broker, const struct message *message);
-void saves_on_service(struct broker *broker, const struct broker_event *event);
-struct blob saves_read(struct broker *broker, struct share_id id);
 void saves_advance(struct broker *broker);
-void saves_clear(struct service *service);
+
+/* shares.c: shares in memory, for whoever asks. */
+struct open_share *shares_find(struct open_share *list, struct share_id id);
+struct open_share *shares_open(struct open_share **list, struct share_id id, struct span data);
+void shares_close(struct open_share **list, struct open_share *share);
+struct blob shares_read(struct broker *broker, struct share_id id);
+void shares_on_read(struct broker *broker, struct share_id id, struct span data); /* Or none. */
+void shares_on_excerpt(struct broker *broker, struct excerpt excerpt);
+void shares_advance(struct broker *broker);
+void shares_clear(struct saves *saves);
+
+/* chores.c: making the copies that the coordinator orders. */
+void chores_on_piece(struct broker *broker, const struct message *message);
+void chores_advance(struct broker *broker);
+
+/* depot.c: the checkpoint services. */
+void depot_on_event(struct broker *broker, const struct broker_event *event);
+void depot_pass_on(struct broker *broker, const struct message *message); /* The coordinator's. */
+void depot_advance(struct broker *broker, struct depot *depot);
+void depot_clear(struct depot *depot);
+const struct inventory *depot_inventory(const struct depot *depot);
+
+/* A usable copy, or NULL. Sets `*flawed`, unless it is NULL, if there is one that is not. */
+const struct holding *depot_copy(const struct depot *depot, struct share_id id, bool *flawed);
+
+static inline bool depot_is_running(const struct depot *depot)
+{
+    return depot->pid != 0 && !depot->dying;
+}
+
+/* Only while it is running. */
+void depot_ask(struct broker *broker, struct depot *depot, const struct message *message,
+               uint64_t bytes);
+
+bool depot_may_write(struct broker *broker, const struct depot *depot);
+bool depot_is_writing(const struct depot *depot, struct share_id id);
+void depot_write(struct broker *broker, struct depot *depot, struct share_id id, struct span data);
+
+/* So much of shares may wait in memory, or one share if that is more. */
+struct backlog {
+    uint32_t count;
+    uint64_t bytes;
+};
+
+static inline bool backlog_is_full(struct backlog backlog)
+{
+    return backlog.count >= 64 || backlog.bytes >= 64 * MIB;
+}
+
+struct backlog depot_backlog(const struct depot *depot);
+
+/* `with` is the kind of request whose success would show that the problem is over. */
+void depot_fail(struct broker *broker, struct depot *depot, enum message_type with,
+                const char *problem);
+void depot_recover(struct broker *broker, struct depot *depot, enum message_type with);
 
 /* collective.c: the world group. */
 void collective_on_message(struct broker *broker, struct worker *worker, struct message *message);

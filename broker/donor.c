@@ -90,7 +90,7 @@ void donor_on_fetch(struct broker *broker, struct link *link, const struct fetch
     else if (fetch->kind == BLOB_STATE)
         blob = find_state(broker, fetch->share.save.state);
     else
-        blob = saves_read(broker, fetch->share);
+        blob = shares_read(broker, fetch->share);
     transfer_answer(&broker->links, link, fetch, &blob);
 }
 

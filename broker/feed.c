@@ -64,7 +64,8 @@ static void order_check(struct broker *broker, struct worker *worker)
     const struct plan *plan = broker->plan;
     uint64_t step = trainee->holds.step;
     bool due = step < CHECK_EVERY ? __builtin_popcountll(step) == 1 : step % CHECK_EVERY == 0;
-    bool alone = plan->nodes_count == 1 && broker->workers_count == 1;
+    /* A lone worker is asked once, so that it knows its state's size before the first save. */
+    bool alone = plan->nodes_count == 1 && broker->workers_count == 1 && step != 1;
     if (!(due || step == plan->stop_at) || alone ||
         names_equal(trainee->check_ordered, trainee->holds))
         return;
@@ -106,8 +107,9 @@ static void assign(struct broker *broker, struct worker *worker)
         return;
     if (!in_step || !covers_equal(trainee->assigned.slots, planned->slots))
         trainee->timesheet.assigned_at_ms = broker->now_ms;
-    trainee->assigned =
-        (struct assign){trainee->holds, plan->number, planned->slots, plan->exact, planned->leader};
+    trainee->assigned = (struct assign){
+        trainee->holds, plan->number,    planned->slots,
+        plan->exact,    planned->leader, planned->share < plan->shares ? plan->shares : 0};
     trainee->delivered = 0;
     broker_tell(broker, worker, LINK_JOB,
                 &(struct message){MSG_ASSIGN, .assign = trainee->assigned});
@@ -116,10 +118,10 @@ static void assign(struct broker *broker, struct worker *worker)
 static bool final_state_is_out_of_reach(const struct broker *broker)
 {
     uint64_t since_ms = broker->catch_up.unanswered_since_ms;
-    EACH (holder, &broker->plan->source, holders)
-        if (*holder == 0)
+    EACH (share, &broker->plan->source, shares)
+        if (share->holder == 0)
             return true;
-    return broker->plan->source.holders_count == 0 ||
+    return broker->plan->source.shares_count == 0 ||
            (since_ms != 0 && broker->now_ms - since_ms > LAST_LINK_MS);
 }
 

@@ -15,7 +15,6 @@
 #include "common/folder.h"
 #include "common/must.h"
 
-#define IDENTITY_FILE "identity"
 #define MAX_OUTPUT (4 * MIB)
 
 enum {

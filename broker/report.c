@@ -70,6 +70,24 @@ static struct worker_report describe(const struct broker *broker, const struct w
     };
 }
 
+/* The caller frees the holdings. */
+static struct inventory take_stock(const struct broker *broker, enum depot_kind kind)
+{
+    const struct depot *depot = &broker->depots[kind];
+    const struct open_share *share;
+    struct inventory inventory = *depot_inventory(depot);
+    inventory.problem = depot->problem;
+    inventory.holdings = NULL;
+    inventory.holdings_count = 0;
+    EACH (holding, depot_inventory(depot), holdings)
+        *APPEND(&inventory, holdings) = *holding;
+    DL_FOREACH (broker->saves.fresh, share)
+        if (kind == DEPOT_NODE)
+            *APPEND(&inventory, holdings) =
+                (struct holding){share->id, .condition = COPY_IN_MEMORY, .checked = true};
+    return inventory;
+}
+
 void report_to_coord(struct broker *broker, struct message *message)
 {
     message->envelope = broker->links.self;
@@ -98,7 +116,7 @@ void report_send(struct broker *broker)
                    .name = broker->config.name,
                    .address = broker->config.address,
                    .pid = broker->config.pid,
-                   .checkpoint_pid = broker->service.pid,
+                   .checkpoint_pid = broker->depots[DEPOT_NODE].pid,
                    .frozen = broker->frozen,
                    .plan = broker->plan->number,
                    .outcome = broker->plan->outcome,
@@ -109,8 +127,8 @@ void report_send(struct broker *broker)
                    .draining = broker->draining,
                    .exiting = broker->exited,
                    .deaf = broker->now_ms - broker->heard_at_ms >= SILENCE_MS,
-                   .failed_save = broker->service.failed_save,
-                   .skipped_save = broker->service.skipped_save,
+                   .skipped_save = broker->saves.skipped,
+                   .lagged_save = broker->saves.lagged,
                    .notes = broker->notes,
                    .notes_count = broker->notes_count},
     };
@@ -125,12 +143,13 @@ void report_send(struct broker *broker)
     if (broker_is_frozen(broker))
         DL_FOREACH (broker->log.entries, entry)
             *APPEND(report, log) = entry->result.name;
-    if (broker->service.holdings != NULL) {
-        report->scanned = true;
-        report->holdings = broker->service.holdings->holdings.holdings;
-        report->holdings_count = broker->service.holdings->holdings.holdings_count;
-    }
+    struct inventory depots[DEPOT_KINDS] = {take_stock(broker, DEPOT_NODE),
+                                            take_stock(broker, DEPOT_VOLUME)};
+    report->depots = depots;
+    report->depots_count = 1 + (broker->depots[DEPOT_VOLUME].path != NULL);
     report_to_coord(broker, &message);
+    free(depots[DEPOT_NODE].holdings);
+    free(depots[DEPOT_VOLUME].holdings);
     free(report->workers);
     free(report->log);
     free(report->silent_peers);

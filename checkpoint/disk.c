@@ -3,33 +3,76 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <libgen.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/clock.h"
 #include "common/folder.h"
+
+#define TEMPORARY_ENDING ".%08x.tmp"
+
+/* Large aligned ranges bypass the page cache, which would cost a copy and push out the data set. */
+#define PAGE (4 * KIB)
+#define READ_PIECE (4 * MIB)
+
+/* While one reader waits for the disk, another takes fresh pages. */
+enum { READERS = 4 };
 
 static bool failed(const char *verb, const char *path, struct error *error)
 {
-    return FAIL(error, "cannot %s %s: %s; check the disk", verb, path, strerror(errno));
+    const char *remedy = "check the disk";
+    if (errno == ENOSPC || errno == EDQUOT)
+        remedy = "free some space, or lower --keep";
+    if (errno == EACCES || errno == EPERM || errno == EROFS)
+        remedy = "check its permissions, and how it is mounted";
+    return FAIL(error, "cannot %s %s: %s; %s", verb, path, strerror(errno), remedy);
 }
 
 static bool make_folder(struct disk *disk, const char *path, struct error *error)
 {
     (void)disk;
-    return folder_make(path, error);
+    return folder_make(dirname(path_format("%s", path).text), error) &&
+           (mkdir(path, 0777) == 0 || errno == EEXIST || failed("make", path, error));
+}
+
+static size_t direct_size(const void *bytes, uint64_t offset, size_t size)
+{
+    return size < MIB || ((uintptr_t)bytes | offset) % PAGE != 0 ? 0 : size / PAGE * PAGE;
+}
+
+/* Returns how much has been written. The caller writes the rest as usual, and so meets any error.
+ */
+static size_t write_direct(int fd, const char *bytes, size_t size)
+{
+    size_t done = 0;
+    if (size == 0 || fcntl(fd, F_SETFL, O_DIRECT) != 0)
+        return 0;
+    for (ssize_t got; done < size && (got = write(fd, bytes + done, size - done)) > 0;)
+        done += (size_t)got;
+    fcntl(fd, F_SETFL, 0);
+    return done;
 }
 
 static bool write_file(struct disk *disk, const char *path, const struct iovec *parts, size_t count,
                        struct error *error)
 {
     (void)disk;
+    uint64_t size = 0;
+    for (size_t i = 0; i < count; i++)
+        size += parts[i].iov_len;
     int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-    bool ok = fd >= 0;
-    for (size_t i = 0; ok && i < count; i++)
-        ok = write_all(fd, parts[i].iov_base, parts[i].iov_len);
+    bool ok = fd >= 0 && (size < MIB || fallocate(fd, 0, 0, (off_t)size) == 0 || errno != ENOSPC);
+    for (size_t i = 0, offset = 0; ok && i < count; offset += parts[i++].iov_len) {
+        const char *bytes = parts[i].iov_base;
+        size_t done = write_direct(fd, bytes, direct_size(bytes, offset, parts[i].iov_len));
+        ok = write_all(fd, bytes + done, parts[i].iov_len - done);
+    }
     ok = (ok && fsync(fd) == 0) || failed("write", path, error);
     if (fd >= 0 && close(fd) != 0 && ok)
         ok = failed("write", path, error);
@@ -52,10 +95,59 @@ static bool file_size(struct disk *disk, const char *path, uint64_t *size, struc
 {
     struct stat status;
     (void)disk;
+    *size = NEVER;
     if (stat(path, &status) != 0)
-        return failed("find", path, error);
+        return errno == ENOENT || errno == ENOTDIR || failed("find", path, error);
     *size = (uint64_t)status.st_size;
+    return S_ISREG(status.st_mode) || FAIL(error, "%s is not a plain file", path);
+}
+
+/* False with errno set, to 0 if the file ends first. */
+static bool read_all(int fd, char *bytes, uint64_t offset, size_t size)
+{
+    for (size_t done = 0; done < size;) {
+        errno = 0;
+        ssize_t got = pread(fd, bytes + done, size - done, (off_t)(offset + done));
+        if (got <= 0 && errno != EINTR)
+            return false;
+        done += got > 0 ? (size_t)got : 0;
+    }
     return true;
+}
+
+struct direct_read {
+    int fd;
+    char *bytes;
+    uint64_t offset, size;
+    atomic_size_t next;
+    atomic_bool failed;
+};
+
+static void *read_pieces(void *argument)
+{
+    struct direct_read *job = argument;
+    for (size_t at; !job->failed && (at = atomic_fetch_add(&job->next, READ_PIECE)) < job->size;)
+        if (!read_all(job->fd, job->bytes + at, job->offset + at,
+                      min_u64(READ_PIECE, job->size - at)))
+            job->failed = true;
+    return NULL;
+}
+
+/* Returns how much has been read, like write_direct(). */
+static size_t read_direct(struct direct_read *job)
+{
+    pthread_t threads[READERS - 1];
+    size_t count = 0;
+    if (job->size == 0 || fcntl(job->fd, F_SETFL, O_DIRECT) != 0)
+        return 0;
+    while (count < min_u64(COUNT_OF(threads), (job->size - 1) / READ_PIECE) &&
+           pthread_create(&threads[count], NULL, read_pieces, job) == 0)
+        count++;
+    read_pieces(job);
+    while (count > 0)
+        pthread_join(threads[--count], NULL);
+    fcntl(job->fd, F_SETFL, 0);
+    return job->failed ? 0 : job->size;
 }
 
 static bool read_file(struct disk *disk, const char *path, uint64_t offset, void *bytes,
@@ -63,18 +155,13 @@ static bool read_file(struct disk *disk, const char *path, uint64_t offset, void
 {
     (void)disk;
     int fd = open(path, O_RDONLY | O_CLOEXEC);
-    bool ok = fd >= 0 || failed("read", path, error);
-    for (size_t done = 0; ok && done < size;) {
-        ssize_t got = pread(fd, (char *)bytes + done, size - done, (off_t)(offset + done));
-        if (got > 0)
-            done += (size_t)got;
-        else if (got == 0)
-            ok = FAIL(error, "%s is cut short", path);
-        else if (errno != EINTR)
-            ok = failed("read", path, error);
-    }
-    if (fd >= 0)
-        close(fd);
+    if (fd < 0)
+        return failed("read", path, error);
+    size_t done =
+        read_direct(&(struct direct_read){fd, bytes, offset, direct_size(bytes, offset, size)});
+    bool ok = read_all(fd, (char *)bytes + done, offset + done, size - done) ||
+              (errno == 0 ? FAIL(error, "%s is cut short", path) : failed("read", path, error));
+    close(fd);
     return ok;
 }
 
@@ -85,7 +172,7 @@ static bool list_folder(struct disk *disk, const char *path, struct strings *nam
     (void)disk;
     int count = scandir(path, &entries, NULL, alphasort);
     if (count < 0)
-        return errno == ENOENT || failed("list", path, error);
+        return errno == ENOENT || errno == ENOTDIR || failed("list", path, error);
     for (int i = 0; i < count; i++) {
         if (entries[i]->d_name[0] != '.')
             strings_add(names, "%s", entries[i]->d_name);
@@ -103,19 +190,30 @@ static bool remove_path(struct disk *disk, const char *path, struct error *error
 
 struct disk disk_real(void)
 {
-    return (struct disk){make_folder, write_file, rename_file, sync_folder,
-                         file_size,   read_file,  list_folder, remove_path};
+    return (struct disk){make_folder, write_file,  rename_file, sync_folder,          file_size,
+                         read_file,   list_folder, remove_path, (uint32_t)random_id()};
 }
 
-bool disk_publish(struct disk *disk, const char *folder, const char *name,
+bool disk_replace(struct disk *disk, const char *folder, const char *name,
                   const struct iovec *parts, size_t count, struct error *error)
 {
     struct path path = path_format("%s/%s", folder, name);
-    struct path temporary = path_format("%s" TEMPORARY_SUFFIX, path.text);
+    struct path temporary = path_format("%s" TEMPORARY_ENDING, path.text, disk->writer);
     if (disk->write(disk, temporary.text, parts, count, error) &&
         disk->rename(disk, temporary.text, path.text, error))
-        return disk->sync_folder(disk, folder, error);
+        return true;
     struct error ignored;
     disk->remove(disk, temporary.text, &ignored);
     return false;
+}
+
+size_t lasting_name_length(const char *name)
+{
+    char ending[sizeof ".12345678.tmp"];
+    size_t length = strlen(name);
+    if (length < sizeof ending)
+        return length;
+    const char *found = name + length - (sizeof ending - 1);
+    snprintf(ending, sizeof ending, TEMPORARY_ENDING, (unsigned)strtoul(found + 1, NULL, 16));
+    return strcmp(found, ending) == 0 ? (size_t)(found - name) : length;
 }

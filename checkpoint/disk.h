@@ -6,15 +6,17 @@
 
 #include "common/process.h"
 
-/* Each is false on failure, with an error that names the path. */
+/* Each is false on failure, with an error that names the path. A name is durable only once its
+ * folder has been synced. */
 struct disk {
-    /* With its parents, durably. */
+    /* With its parents. Only theirs are durable. */
     bool (*make_folder)(struct disk *disk, const char *path, struct error *error);
-    /* Creates or empties the file. Its contents are durable afterwards, but not its name. */
+    /* Creates or empties the file. Its contents are durable afterwards. */
     bool (*write)(struct disk *disk, const char *path, const struct iovec *parts, size_t count,
                   struct error *error);
     bool (*rename)(struct disk *disk, const char *from, const char *to, struct error *error);
     bool (*sync_folder)(struct disk *disk, const char *path, struct error *error);
+    /* The size is NEVER if there is no such file. */
     bool (*size)(struct disk *disk, const char *path, uint64_t *size, struct error *error);
     bool (*read)(struct disk *disk, const char *path, uint64_t offset, void *bytes, size_t size,
                  struct error *error);
@@ -22,14 +24,17 @@ struct disk {
     bool (*list)(struct disk *disk, const char *path, struct strings *names, struct error *error);
     /* A file, or an empty folder. */
     bool (*remove)(struct disk *disk, const char *path, struct error *error);
+    /* Keeps apart the temporary files of two who write to one volume. */
+    uint32_t writer;
 };
 
 struct disk disk_real(void);
 
-/* Leaves the whole file under `name`, durably, or no new file there. */
-bool disk_publish(struct disk *disk, const char *folder, const char *name,
+/* Leaves the whole file under `name`, or what was there before. The folder is not synced. */
+bool disk_replace(struct disk *disk, const char *folder, const char *name,
                   const struct iovec *parts, size_t count, struct error *error);
 
-#define TEMPORARY_SUFFIX ".tmp"
+/* Of `name` without the ending that disk_replace() gives a temporary file. */
+size_t lasting_name_length(const char *name);
 
 #endif

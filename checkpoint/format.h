@@ -3,7 +3,7 @@
 #define PACE_FORMAT_H
 
 #include "checkpoint/disk.h"
-#include "common/control.h"
+#include "common/saves.h"
 #include "common/snapshot.h"
 
 #define CHECKPOINTS_FOLDER "checkpoints"
@@ -26,31 +26,64 @@ struct manifest_share {
     uint64_t begin, end; /* Of the state's image. */
 };
 
+static inline struct share_file manifest_file(const struct manifest_share *share)
+{
+    return (struct share_file){share->size, share->hash};
+}
+
 struct manifest {
     const char *format;
     uint32_t version;
     struct save_id id;
     struct spec job;
+    uint32_t threads;
     struct manifest_share *shares;
     uint32_t shares_count;
     struct tree state;
+    uint64_t image_size; /* Not stored. */
 };
 
 bool manifest_write(struct disk *disk, const char *folder, const struct seal *seal,
                     const struct tree *state, uint64_t image_size, struct error *error);
 
-/* Only wrong contents are damage. A file that cannot be read now may be sound, and is kept. */
-enum reading { READ_SOUND, READ_DAMAGED, READ_FAILED };
+/* These return COPY_SEALED for a sound file. Otherwise the error names it. Only wrong contents are
+ * damage: a file that cannot be read now may be sound. */
 
 /* Reads and checks an untrusted manifest, into `arena`. */
-enum reading manifest_read(struct disk *disk, const char *folder, struct manifest *manifest,
-                           struct arena *arena, struct error *error);
+enum condition manifest_read(struct disk *disk, const char *folder, struct manifest *manifest,
+                             struct arena *arena, struct error *error);
+
+/* Looks only at the size. */
+enum condition share_glance(struct disk *disk, const char *folder, const struct holding *share,
+                            struct error *error);
+
+/* Reads it all, in little memory. */
+enum condition share_check(struct disk *disk, const char *folder, const struct holding *share,
+                           struct error *error);
+
+/* Checks a share, and gives it as a snapshot buffer with a reference. Of `state`, only the tree and
+ * the image's size are used. */
+enum condition share_read(struct disk *disk, const char *folder, const struct holding *share,
+                          struct snapshot state, struct pool *pool, struct span *out,
+                          struct error *error);
 
 bool share_write(struct disk *disk, const char *folder, struct share_id id,
                  const struct snapshot *snapshot, struct share_file *file, struct error *error);
 
-/* Checks a share against the manifest, and gives it as a snapshot buffer with a reference. */
-enum reading share_read(struct disk *disk, const char *folder, const struct manifest *manifest,
-                        uint32_t share, struct pool *pool, struct span *out, struct error *error);
+/* What the snapshot's file would be. */
+struct share_file share_measure(const struct snapshot *snapshot);
+
+/* The safetensors format's own limit on a header. */
+enum { MAX_HEADER = 100000000 };
+
+/* For writing safetensors files. These take the JSON that they are given. */
+struct json_t;
+struct json_t *safetensors_header_new(void);
+struct json_t *safetensors_shape(const struct entry *entry);
+void safetensors_add(struct json_t *header, const char *name, enum dtype dtype,
+                     struct json_t *shape, uint64_t begin, uint64_t end);
+
+/* All that comes before the data, padded to a multiple of `alignment`. The caller frees it. */
+struct iovec safetensors_head(struct json_t *header, size_t alignment);
 
 #endif

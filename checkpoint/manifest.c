@@ -9,7 +9,7 @@
 #include "common/must.h"
 
 #define FORMAT_NAME "paceline-checkpoint"
-#define MAX_MANIFEST (256 * MIB)
+#define MAX_MANIFEST (64 * MIB)
 
 /* A later format gets the next number, and this one stays readable. */
 enum { FORMAT_VERSION = 1 };
@@ -24,7 +24,7 @@ SCHEMA(manifest_share, PLAIN(file), PLAIN(size), HEX(hash), PLAIN(begin), PLAIN(
 #undef SELF
 #define SELF struct manifest
 SCHEMA(manifest, PLAIN(format), PLAIN(version), STRUCT(id, save_id), STRUCT(job, spec),
-       LIST(shares, manifest_share), STRUCT(state, tree));
+       PLAIN(threads), LIST(shares, manifest_share), STRUCT(state, tree));
 #undef SELF
 
 static json_t *describe(const struct manifest *manifest)
@@ -50,14 +50,19 @@ bool manifest_write(struct disk *disk, const char *folder, const struct seal *se
             names[i].text, checkpoint->files[i].size, checkpoint->files[i].hash,
             share_begin(image_size, i, count), share_begin(image_size, i + 1, count)};
     }
-    struct manifest manifest = {FORMAT_NAME, FORMAT_VERSION, checkpoint->id, seal->spec,
-                                shares,      count,          *state};
+    struct manifest manifest = {FORMAT_NAME,   FORMAT_VERSION, checkpoint->id, seal->spec,
+                                seal->threads, shares,         count,          *state};
+    /* A resume may change it, and every copy is to be the same. */
+    manifest.job.total_steps = 0;
     char *text = json_into_text(describe(&manifest), JSON_INDENT(1));
     text[strlen(text) - strlen("\n}")] = '\0';
     must_replace(&text, "%s" HASH_KEY, text);
     must_replace(&text, "%s" HASH_TAIL, text, XXH3_64bits(text, strlen(text)));
     bool ok =
-        disk_publish(disk, folder, MANIFEST_FILE, &(struct iovec){text, strlen(text)}, 1, error);
+        (strlen(text) <= MAX_MANIFEST ||
+         FAIL(error,
+              "the state has too many entries for a manifest; put them into fewer tensors")) &&
+        disk_replace(disk, folder, MANIFEST_FILE, &(struct iovec){text, strlen(text)}, 1, error);
     free(text);
     return ok;
 }
@@ -73,57 +78,73 @@ static bool checksum_holds(const char *text, size_t size)
 
 static bool check(struct manifest *manifest, struct error *error)
 {
-    uint64_t image_size;
-    uint64_t next = 0;
-    if (strcmp(manifest->format, FORMAT_NAME) != 0 || manifest->version != FORMAT_VERSION)
-        return FAIL(error,
-                    "its format is not version %d of Paceline's; a newer Paceline may read it",
-                    FORMAT_VERSION);
-    if (!tree_check(&manifest->state, &image_size, error))
+    uint32_t count = manifest->shares_count;
+    if (!tree_check(&manifest->state, &manifest->image_size, error))
         return false;
-    for (uint32_t i = 0; i < manifest->shares_count; i++) {
+    if (count == 0 || count > MAX_SHARES)
+        return FAIL(error, "it has %u shares", count);
+    EACH (segment, &manifest->job, segments)
+        if (!segment_check(segment, error))
+            return false;
+    for (uint32_t i = 0; i < count; i++) {
         const struct manifest_share *share = &manifest->shares[i];
-        if (strcmp(share->file, share_file_name(i, manifest->shares_count).text) != 0 ||
-            share->begin != next || share->end < next || share->size < share->end - share->begin)
-            return FAIL(error, "share %u has a wrong name or range", i);
-        next = share->end;
+        /* No other name is ever opened, so none can lead out of the folder. */
+        if (strcmp(share->file, share_file_name(i, count).text) != 0)
+            return FAIL(error, "share %u has a file name that is not Paceline's", i);
+        if (share->begin != share_begin(manifest->image_size, i, count) ||
+            share->end != share_begin(manifest->image_size, i + 1, count) ||
+            share->size < share->end - share->begin + sizeof(uint64_t) ||
+            share->size > share->end - share->begin + sizeof(uint64_t) + MAX_HEADER)
+            return FAIL(error, "share %u has a range or size that does not fit the state", i);
     }
-    return (next == image_size && manifest->shares_count > 0 &&
-            manifest->shares_count <= MAX_SHARES) ||
-           FAIL(error, "its shares do not cover the state");
+    return true;
 }
 
-static bool parse(const char *text, size_t size, struct manifest *manifest, struct arena *arena,
-                  struct error *error)
+static enum condition parse(const char *text, size_t size, struct manifest *manifest,
+                            struct arena *arena, struct error *error)
 {
+    error_set(error, "its checksum is wrong");
     if (!checksum_holds(text, size))
-        return FAIL(error, "its checksum is wrong");
+        return COPY_DAMAGED;
     json_t *json = json_loadb(text, size, JSON_REJECT_DUPLICATES, NULL);
+    const char *format = json_string_value(json_object_get(json, "format"));
+    json_int_t version = json_integer_value(json_object_get(json, "version"));
+    enum condition condition = COPY_DAMAGED;
     *manifest = (struct manifest){0};
-    bool ok = (json != NULL || FAIL(error, "it is not JSON")) &&
-              json_to_struct(&manifest_schema, json, manifest, arena, error) &&
-              check(manifest, error);
+    error_set(error, "it is not a manifest of Paceline's");
+    if (format != NULL && strcmp(format, FORMAT_NAME) == 0) {
+        if (version > FORMAT_VERSION)
+            condition = COPY_UNREADABLE;
+        else if (version == FORMAT_VERSION &&
+                 json_to_struct(&manifest_schema, json, manifest, arena, error) &&
+                 check(manifest, error))
+            condition = COPY_SEALED;
+    }
     json_decref(json);
-    return ok;
+    return condition;
 }
 
-enum reading manifest_read(struct disk *disk, const char *folder, struct manifest *manifest,
-                           struct arena *arena, struct error *error)
+enum condition manifest_read(struct disk *disk, const char *folder, struct manifest *manifest,
+                             struct arena *arena, struct error *error)
 {
     struct path path = path_format("%s/" MANIFEST_FILE, folder);
     uint64_t size;
     if (!disk->size(disk, path.text, &size, error))
-        return READ_FAILED;
+        return COPY_UNREADABLE;
     if (size > MAX_MANIFEST) {
-        error_set(error, "%s is too large to be a manifest", path.text);
-        return READ_DAMAGED;
+        error_set(error, "%s is %s", path.text,
+                  size == NEVER ? "missing" : "damaged: it is too large to be a manifest");
+        return size == NEVER ? COPY_MISSING : COPY_DAMAGED;
     }
     char *text = must_alloc(size, 1);
-    enum reading reading = READ_FAILED;
-    if (disk->read(disk, path.text, 0, text, size, error))
-        reading = parse(text, size, manifest, arena, error) ? READ_SOUND : READ_DAMAGED;
-    if (reading == READ_DAMAGED)
-        error_set(error, "%s is damaged: %s", path.text, error->text);
+    enum condition condition = COPY_UNREADABLE;
+    if (disk->read(disk, path.text, 0, text, size, error)) {
+        condition = parse(text, size, manifest, arena, error);
+        if (condition == COPY_DAMAGED)
+            error_set(error, "%s is damaged: %s", path.text, error->text);
+        if (condition == COPY_UNREADABLE)
+            error_set(error, "%s is from a newer Paceline; upgrade this one", path.text);
+    }
     free(text);
-    return reading;
+    return condition;
 }

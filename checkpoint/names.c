@@ -10,7 +10,7 @@ struct file_name save_folder_name(struct save_id id)
 {
     struct file_name name;
     snprintf(name.text, sizeof name.text, "step-%09" PRIu64 "-plan-%u-job-%016" PRIx64,
-             id.state.step, id.attempt, id.epoch);
+             id.state.step, id.attempt, id.job);
     return name;
 }
 
@@ -37,7 +37,7 @@ bool save_folder_parse(const char *name, struct save_id *id)
     const char *at = name;
     *id = (struct save_id){.state.step = number_after(&at, "step-", 10)};
     id->attempt = (uint32_t)number_after(&at, "-plan-", 10);
-    id->epoch = number_after(&at, "-job-", 16);
+    id->job = number_after(&at, "-job-", 16);
     return strcmp(name, save_folder_name(*id).text) == 0;
 }
 
@@ -46,6 +46,5 @@ bool share_file_parse(const char *name, struct share_id *id)
     const char *at = name;
     id->share = (uint32_t)number_after(&at, "share-", 10);
     id->shares = (uint32_t)number_after(&at, "-of-", 10);
-    return id->share < id->shares && id->shares <= MAX_SHARES &&
-           strcmp(name, share_file_name(id->share, id->shares).text) == 0;
+    return share_id_is_valid(*id) && strcmp(name, share_file_name(id->share, id->shares).text) == 0;
 }

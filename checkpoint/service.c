@@ -1,6 +1,8 @@
 #include "checkpoint/service.h"
 
 #include <poll.h>
+#include <sched.h>
+#include <signal.h>
 #include <unistd.h>
 #include <utlist.h>
 
@@ -21,16 +23,19 @@ static bool send_all(struct channel *channel, struct outbox *outbox, struct erro
     return ok && channel_flush(channel, true, error);
 }
 
-int service_main(char *const *node_folders)
+int service_main(enum depot_kind kind, char *const *folders)
 {
     /* A signal to the whole cluster must not end a save. The broker says when to go. */
     close(signals_open());
+    signal(SIGXFSZ, SIG_IGN);
+    /* Being woken must not take a core from a worker that is still copying its share. */
+    sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0});
     struct disk disk = disk_real();
-    struct pool pool = {.shared = true};
+    struct pool pool = {.shared = true, .lazy = true};
     struct outbox outbox = {0};
     struct error error;
     struct channel *channel = must(channel_new(PARENT_FD));
-    struct store *store = store_new(&disk, node_folders, &pool, &outbox);
+    struct store *store = store_new(&disk, kind, folders, &pool, &outbox);
     struct message *requests = NULL;
     enum channel_state state = CHANNEL_OPEN;
     while (state == CHANNEL_OPEN) {

@@ -3,7 +3,9 @@
 #ifndef PACE_SERVICE_H
 #define PACE_SERVICE_H
 
+#include "common/saves.h"
+
 /* Serves the broker on PARENT_FD until it closes. Returns the exit status. */
-int service_main(char *const *node_folders);
+int service_main(enum depot_kind kind, char *const *folders);
 
 #endif

@@ -1,36 +1,24 @@
 #include "checkpoint/store.h"
 
 #include <stdlib.h>
-#include <string.h>
 #include <utlist.h>
 
-#include "checkpoint/format.h"
-#include "common/folder.h"
+#include "checkpoint/save.h"
 #include "common/must.h"
 
 /* Saves that never complete are pruned by the next that does. Until then, this many are kept,
  * and this many of one step. */
 enum { MAX_UNSEALED = 128, MAX_ATTEMPTS = 2 };
 
-/* One checkpoint's folder. */
-struct save {
-    struct save_id id;
-    char *folder;
-    struct holding *holdings;
-    uint32_t holdings_count;
-    /* From its first share until its manifest is written. */
-    struct arena *arena;
-    struct tree tree;
-    uint64_t image_size;
-    struct save *prev, *next;
-};
-
 struct store {
     struct disk *disk;
+    enum depot_kind kind;
     struct pool *pool;
     struct outbox *outbox;
-    char *own_folder;
+    struct inventory inventory; /* Its holdings are in the saves. */
     struct save *saves;
+    struct keep keep;
+    bool told_of_pruning; /* That it fails. */
 };
 
 static void tell(struct store *store, const struct message *message)
@@ -38,162 +26,148 @@ static void tell(struct store *store, const struct message *message)
     outbox_send(store->outbox, TO_BROKER, 0, message);
 }
 
-static void tell_problem(struct store *store, const struct error *error)
+static void tell_problem(struct store *store, const char *text)
 {
-    tell(store, &(struct message){MSG_DISK_PROBLEM, .disk_problem = {error->text}});
+    tell(store, &(struct message){MSG_DISK_PROBLEM, .disk_problem = {text}});
 }
 
-static void tell_holdings(struct store *store)
+static void tell_inventory(struct store *store)
 {
-    struct message message = {.type = MSG_HOLDINGS};
-    const struct save *save;
-    DL_FOREACH (store->saves, save)
+    struct message message = {MSG_INVENTORY, .inventory = store->inventory};
+    struct save *save;
+    DL_FOREACH (store->saves, save) {
+        EACH (text, &save->news, items)
+            tell_problem(store, *text);
+        strings_clear(&save->news);
         EACH (holding, save, holdings)
-            *APPEND(&message.holdings, holdings) = *holding;
+            *APPEND(&message.inventory, holdings) = *holding;
+    }
     tell(store, &message);
-    free(message.holdings.holdings);
+    free(message.inventory.holdings);
 }
 
-static struct save *add_save(struct store *store, const char *parent, struct save_id id)
+struct store *store_new(struct disk *disk, enum depot_kind kind, char *const *folders,
+                        struct pool *pool, struct outbox *outbox)
 {
-    struct save *save = must_alloc(1, sizeof *save);
-    save->id = id;
-    save->folder = must_format("%s/%s", parent, save_folder_name(id).text);
-    DL_APPEND(store->saves, save);
-    return save;
+    struct store *store = must_alloc(1, sizeof *store);
+    *store = (struct store){disk, kind, pool, outbox};
+    for (; *folders != NULL; folders++)
+        APPEND(&store->inventory, folders)->path = *folders;
+    return store;
 }
 
 static void forget(struct store *store, struct save *save)
 {
     DL_DELETE(store->saves, save);
-    arena_free(save->arena);
-    free(save->holdings);
-    free(save->folder);
-    free(save);
-}
-
-/* Without a manifest a save was never published, and holds nothing. */
-static void scan_save(struct store *store, struct save *save)
-{
-    struct arena *arena = must(arena_new());
-    struct strings names = {0};
-    struct manifest manifest;
-    struct error error;
-    bool sealed = false;
-    bool listed = store->disk->list(store->disk, save->folder, &names, &error);
-    EACH (name, &names, items)
-        sealed |= strcmp(*name, MANIFEST_FILE) == 0;
-    enum reading reading =
-        sealed ? manifest_read(store->disk, save->folder, &manifest, arena, &error) : READ_FAILED;
-    bool sound = reading == READ_SOUND &&
-                 (saves_equal(manifest.id, save->id) ||
-                  FAIL(&error, "%s holds the manifest of another checkpoint", save->folder));
-    if (!listed || (sealed && !sound))
-        tell_problem(store, &error);
-    EACH (name, &names, items) {
-        struct holding holding = {.id.save = save->id, .sealed = true, .damaged = true};
-        if (reading == READ_FAILED || !share_file_parse(*name, &holding.id))
-            continue;
-        if (sound && holding.id.shares == manifest.shares_count) {
-            const struct manifest_share *share = &manifest.shares[holding.id.share];
-            holding.id.save = manifest.id;
-            holding.file = (struct share_file){share->size, share->hash};
-            holding.layout = tree_layout_digest(&manifest.state);
-            holding.damaged = false;
-        }
-        *APPEND(save, holdings) = holding;
-    }
-    strings_clear(&names);
-    arena_free(arena);
-}
-
-static void scan(struct store *store, const char *node_folder)
-{
-    struct path parent = path_format("%s/" CHECKPOINTS_FOLDER, node_folder);
-    struct strings names = {0};
-    struct error error;
-    struct save_id id;
-    if (!store->disk->list(store->disk, parent.text, &names, &error))
-        tell_problem(store, &error);
-    EACH (name, &names, items)
-        if (save_folder_parse(*name, &id))
-            scan_save(store, add_save(store, parent.text, id));
-    strings_clear(&names);
-}
-
-struct store *store_new(struct disk *disk, char *const *node_folders, struct pool *pool,
-                        struct outbox *outbox)
-{
-    struct store *store = must_alloc(1, sizeof *store);
-    *store = (struct store){disk, pool, outbox,
-                            .own_folder = must_format("%s/" CHECKPOINTS_FOLDER, node_folders[0])};
-    for (char *const *folder = node_folders; *folder != NULL; folder++)
-        scan(store, *folder);
-    tell_holdings(store);
-    return store;
+    save_free(save);
 }
 
 void store_free(struct store *store)
 {
     while (store->saves != NULL)
         forget(store, store->saves);
-    free(store->own_folder);
+    free(store->inventory.folders);
+    free(store->keep.saves);
     free(store);
 }
 
-static bool is_ours(const char *name)
+/* The last service may have died before its manifests were durable. */
+static bool scan(struct store *store, struct error *error)
 {
-    struct path plain = path_format("%s", name);
-    struct share_id id;
-    char *suffix = strrchr(plain.text, '.');
-    if (suffix != NULL && strcmp(suffix, TEMPORARY_SUFFIX) == 0)
-        *suffix = '\0';
-    return strcmp(plain.text, MANIFEST_FILE) == 0 || share_file_parse(plain.text, &id);
+    struct error ignored;
+    struct save *save;
+    bool ok = true;
+    for (uint32_t i = 0; i < store->inventory.folders_count; i++)
+        ok &= saves_find(store->disk, store->inventory.folders[i].path, i, &store->saves, error);
+    DL_FOREACH (store->saves, save)
+        if (save_is_sealed(save))
+            store->disk->sync_folder(store->disk, save->path, &ignored);
+    return store->inventory.scanned = ok;
 }
 
-/* A file that is not ours stays, and so does its folder. */
+/* Only a request to verify looks for new files: a folder that is being restored looks damaged. */
+static bool patrol(struct store *store, uint64_t verification, struct error *error)
+{
+    bool anew = verification != store->inventory.verification;
+    struct save *save;
+    DL_FOREACH (store->saves, save)
+        (anew ? save_scan : save_patrol)(save);
+    store->inventory.verification = verification;
+    return (store->inventory.scanned && !anew) || scan(store, error);
+}
+
+/* One copy at a time, newest first, so that other requests get their turn. */
+static void scrub(struct store *store)
+{
+    struct save *save;
+    struct save *chosen = NULL;
+    struct holding *next = NULL;
+    DL_FOREACH (store->saves, save) {
+        EACH (holding, save, holdings) {
+            if (!holding->checked && (chosen == NULL || save_is_older(chosen->id, save->id))) {
+                chosen = save;
+                next = holding;
+            }
+        }
+    }
+    if (chosen != NULL)
+        save_check(chosen, next);
+}
+
+/* A folder that cannot be removed is tried again with the next pruning. */
 static void remove_save(struct store *store, struct save *save)
 {
-    struct disk *disk = store->disk;
-    struct strings names = {0};
     struct error error;
-    bool empty = true;
-    bool ok = disk->list(disk, save->folder, &names, &error);
-    EACH (name, &names, items) {
-        if (is_ours(*name))
-            ok = ok && disk->remove(disk, path_format("%s/%s", save->folder, *name).text, &error);
-        else
-            empty = false;
-    }
-    if (!ok || (empty && !disk->remove(disk, save->folder, &error)))
-        tell_problem(store, &error);
-    strings_clear(&names);
+    bool ok = save_remove(save, &error);
+    if (!ok && !store->told_of_pruning)
+        tell_problem(store, error.text);
+    store->told_of_pruning = !ok;
+    struct save *remains = ok ? NULL
+                              : save_new(store->disk, store->inventory.folders[save->folder].path,
+                                         save->folder, save->id);
+    if (remains != NULL)
+        DL_PREPEND(store->saves, remains);
     forget(store, save);
 }
 
-static void prune(struct store *store, const struct keep *keep)
+static bool is_obsolete(const struct keep *keep, struct save_id id)
 {
-    struct save *save;
-    struct save *following;
-    if (keep->saves_count == 0)
-        return;
-    struct save_id newest = keep->saves[keep->saves_count - 1];
-    DL_FOREACH_SAFE (store->saves, save, following) {
-        bool kept = save->id.epoch != newest.epoch || !save_is_older(save->id, newest);
-        EACH (id, keep, saves)
-            kept |= saves_equal(*id, save->id);
-        if (!kept)
-            remove_save(store, save);
-    }
+    bool ours =
+        id.job == keep->job || (same_job(id.job, keep->job) && id.attempt <= keep->adopted_plan);
+    EACH (kept, keep, saves)
+        if (saves_equal(*kept, id))
+            return false;
+    return ours && keep->saves_count > 0 && save_is_older(id, keep->saves[keep->saves_count - 1]);
 }
 
-static struct save *find_unsealed(const struct store *store, struct save_id id)
+/* The volume may lack the newer checkpoints, and must still be enough to resume from. */
+static const struct save *last_resort(const struct store *store)
 {
-    struct save *save;
+    const struct save *newest = NULL;
+    const struct save *save;
     DL_FOREACH (store->saves, save)
-        if (save->arena != NULL && saves_equal(save->id, id))
-            return save;
-    return NULL;
+        if (store->kind == DEPOT_VOLUME && same_job(save->id.job, store->keep.job) &&
+            save_is_complete(save) && (newest == NULL || save_is_older(newest->id, save->id)))
+            newest = save;
+    return newest;
+}
+
+static void prune(struct store *store)
+{
+    const struct save *spared = last_resort(store);
+    struct save *save;
+    struct save *following;
+    DL_FOREACH_SAFE (store->saves, save, following)
+        if (save != spared && is_obsolete(&store->keep, save->id))
+            remove_save(store, save);
+}
+
+static void take_keep(struct store *store, const struct keep *keep)
+{
+    free(store->keep.saves);
+    store->keep = *keep;
+    store->keep.saves = must_copy(keep->saves, keep->saves_count, sizeof *keep->saves);
+    prune(store);
 }
 
 /* Makes room for `coming` among the unsealed saves of its step, or of all steps. A worker that was
@@ -205,7 +179,8 @@ static void limit_unsealed(struct store *store, struct save_id coming, bool same
     struct save *save;
     unsigned count = 0;
     DL_FOREACH (store->saves, save) {
-        if (save->arena == NULL || (same_step && save->id.state.step != coming.state.step))
+        if (save->arena == NULL || save_is_sealed(save) ||
+            (same_step && save->id.state.step != coming.state.step))
             continue;
         count++;
         if (save_is_older(save->id, oldest == NULL ? coming : oldest->id))
@@ -215,105 +190,104 @@ static void limit_unsealed(struct store *store, struct save_id coming, bool same
         remove_save(store, oldest);
 }
 
+/* Over a copy that has a flaw, or else into the first folder. */
+static struct save *choose_folder(struct store *store, struct share_id id)
+{
+    struct save *own = NULL;
+    struct save *save;
+    DL_FOREACH (store->saves, save) {
+        const struct holding *holding = save_holding(save, id);
+        if (holding != NULL && !holding_is_usable(holding))
+            return save;
+        if (save->folder == 0 && saves_equal(save->id, id.save))
+            own = save;
+    }
+    if (own != NULL)
+        return own;
+    limit_unsealed(store, id.save, true, MAX_ATTEMPTS);
+    limit_unsealed(store, id.save, false, MAX_UNSEALED);
+    own = save_new(store->disk, store->inventory.folders[0].path, 0, id.save);
+    DL_APPEND(store->saves, own);
+    return own;
+}
+
 static bool write_share(struct store *store, const struct message *request, struct arena **arena,
                         struct error *error)
 {
-    struct holding holding = {.id = request->snapshot};
-    struct share_id id = holding.id;
+    struct share_id id = request->snapshot;
     struct snapshot snapshot;
+    if (is_obsolete(&store->keep, id.save))
+        return true;
     if (!snapshot_open(request->data, &snapshot, *arena, error))
         return false;
-    if (id.share >= id.shares || id.shares > MAX_SHARES ||
+    if (!share_id_is_valid(id) ||
         snapshot.begin != share_begin(snapshot.image_size, id.share, id.shares) ||
         snapshot.end != share_begin(snapshot.image_size, id.share + 1, id.shares))
         return FAIL(error, "a worker copied another share than the one asked of it");
-    struct save *save = find_unsealed(store, id.save);
-    if (save == NULL) {
-        limit_unsealed(store, id.save, true, MAX_ATTEMPTS);
-        limit_unsealed(store, id.save, false, MAX_UNSEALED);
-        save = add_save(store, store->own_folder, id.save);
-        save->tree = snapshot.tree;
-        save->image_size = snapshot.image_size;
-        save->arena = *arena;
-        *arena = NULL;
-    }
-    holding.layout = tree_layout_digest(&snapshot.tree);
-    if (!store->disk->make_folder(store->disk, save->folder, error) ||
-        !share_write(store->disk, save->folder, id, &snapshot, &holding.file, error))
-        return false;
-    *APPEND(save, holdings) = holding;
-    return true;
+    return save_write(choose_folder(store, id), id, &snapshot, arena, error);
 }
 
 static bool seal(struct store *store, const struct seal *seal, struct error *error)
 {
-    struct save *save = find_unsealed(store, seal->checkpoint.id);
-    if (save == NULL)
-        return true;
-    EACH (holding, save, holdings)
-        if (holding->id.shares != seal->checkpoint.files_count)
-            return FAIL(error, "the coordinator named other shares than those in %s", save->folder);
-    if (save->holdings_count == 0 ||
-        !manifest_write(store->disk, save->folder, seal, &save->tree, save->image_size, error)) {
-        /* After a failed sync nothing in the folder can be trusted. */
-        remove_save(store, save);
-        return false;
-    }
-    EACH (holding, save, holdings)
-        holding->sealed = true;
-    arena_free(save->arena);
-    save->arena = NULL;
-    return true;
+    struct save *save;
+    bool ok = true;
+    DL_FOREACH (store->saves, save)
+        if (saves_equal(save->id, seal->checkpoint.id))
+            ok &= save_seal(save, seal, error);
+    if (store->kind == DEPOT_VOLUME)
+        prune(store);
+    return ok;
 }
 
-static bool read_share(struct store *store, struct share_id id, struct arena *arena,
-                       struct span *out, struct error *error)
+static void read_share(struct store *store, struct share_id id, struct span *out)
+{
+    struct save *save;
+    DL_FOREACH (store->saves, save) {
+        struct holding *holding = save_holding(save, id);
+        if (holding != NULL && holding_is_usable(holding) &&
+            save_read(save, holding, store->pool, out))
+            return;
+    }
+}
+
+static void tell_manifest(struct store *store, struct save_id id, struct arena *arena)
 {
     struct save *save;
     struct manifest manifest;
-    error_set(error, "share %u of the checkpoint of step %" PRIu64 " is not here", id.share,
-              id.save.state.step);
     DL_FOREACH (store->saves, save) {
-        EACH (holding, save, holdings) {
-            if (!shares_equal(holding->id, id) || holding->damaged)
-                continue;
-            enum reading reading =
-                manifest_read(store->disk, save->folder, &manifest, arena, error);
-            if (reading == READ_SOUND)
-                reading = id.share >= manifest.shares_count
-                              ? READ_DAMAGED
-                              : share_read(store->disk, save->folder, &manifest, id.share,
-                                           store->pool, out, error);
-            holding->damaged = reading == READ_DAMAGED;
-            if (reading == READ_SOUND)
-                return true;
+        if (saves_equal(save->id, id) && save_read_manifest(save, &manifest, arena)) {
+            tell(store,
+                 &(struct message){
+                     MSG_MANIFEST,
+                     .manifest = {store->kind, {manifest.id}, manifest.job, manifest.threads}});
+            return;
         }
     }
-    return false;
 }
 
 void store_handle(struct store *store, const struct message *request)
 {
     struct arena *arena = must(arena_new());
-    struct message answer = {.type = MSG_COUNT};
-    struct error error = {"the save was abandoned"};
+    struct message receipt = {.type = MSG_RECEIPT};
+    struct error error;
     bool ok = true;
-    if (request->type == MSG_SNAPSHOT) {
-        answer = (struct message){MSG_WRITTEN, .written.id = request->snapshot};
+    if (request->type == MSG_SNAPSHOT)
         ok = write_share(store, request, &arena, &error);
-    } else if (request->type == MSG_SEAL) {
-        answer = (struct message){MSG_SEALED, .sealed.id.save = request->seal.checkpoint.id};
+    if (request->type == MSG_SEAL)
         ok = seal(store, &request->seal, &error);
-    } else if (request->type == MSG_READ) {
-        answer = (struct message){MSG_SHARE, .share.id = request->read};
-        ok = read_share(store, request->read, arena, &answer.data, &error);
-    } else if (request->type == MSG_PRUNE) {
-        prune(store, &request->prune);
-    }
-    answer.written.error = ok ? NULL : error.text;
-    if (answer.type != MSG_COUNT)
-        tell(store, &answer);
-    tell_holdings(store);
-    span_drop(&answer.data);
+    if (request->type == MSG_PATROL)
+        ok = patrol(store, request->patrol.verification, &error);
+    if (request->type == MSG_READ)
+        read_share(store, request->read, &receipt.data);
+    if (request->type == MSG_PRUNE)
+        take_keep(store, &request->prune);
+    if (request->type == MSG_SCRUB)
+        scrub(store);
+    if (request->type == MSG_ASK_MANIFEST)
+        tell_manifest(store, request->ask_manifest.id, arena);
+    receipt.receipt.error = ok ? NULL : error.text;
+    tell_inventory(store);
+    tell(store, &receipt);
+    span_drop(&receipt.data);
     arena_free(arena);
 }

@@ -1,7 +1,7 @@
 /* store.h: the checkpoint service's decisions: a request in, answers out.
  *
- * It reaches files only through its disk, and has no socket, clock or thread. After each change it
- * tells the broker everything that it holds. */
+ * It reaches files only through its disk, and has no socket, clock or thread. It answers each
+ * request with all that it holds, and then with a receipt. */
 #ifndef PACE_STORE_H
 #define PACE_STORE_H
 
@@ -11,9 +11,9 @@
 
 struct store;
 
-/* Looks through the nodes' folders. It writes to the first, and serves and prunes all. */
-struct store *store_new(struct disk *disk, char *const *node_folders, struct pool *pool,
-                        struct outbox *outbox);
+/* Borrows the folders, which end in NULL. It looks through them at its first PATROL. */
+struct store *store_new(struct disk *disk, enum depot_kind kind, char *const *folders,
+                        struct pool *pool, struct outbox *outbox);
 void store_free(struct store *store);
 
 void store_handle(struct store *store, const struct message *request);

@@ -112,6 +112,7 @@ struct message *client_ask(struct client *client, const struct message *request,
 static void mark_as_past(struct status *status, bool live)
 {
     status->samples_per_second = 0;
+    status->saving = false;
     if (!job_has_ended(status->state)) {
         status->state = live ? JOB_WAITING : JOB_STOPPED;
         status->reason = live ? "the coordinator does not answer; this is what it last stored"

@@ -10,5 +10,9 @@ int command_events(const struct options *options);
 int command_logs(const struct options *options);
 int command_stop(const struct options *options);
 int command_drain(const struct options *options);
+int command_save(const struct options *options);
+int command_list(const struct options *options);
+int command_verify(const struct options *options);
+int command_export(const struct options *options);
 
 #endif

@@ -73,9 +73,12 @@ void describe_status(FILE *out, const struct status *status)
         if (!isnan(status->lr))
             fprintf(out, "lr          %g\n", status->lr);
         if (status->checkpoints > 0)
-            fprintf(out, "checkpoint  step %" PRIu64 "\n", status->checkpoint.step);
+            fprintf(out, "checkpoint  step %" PRIu64, status->checkpoint.step);
         else
-            fputs("checkpoint  none yet\n", out);
+            fputs("checkpoint  none yet", out);
+        fputs(status->saving ? ", and one is being saved\n" : "\n", out);
+        if (status->state != JOB_RUNNING && text_is_set(status->checkpoint_problem))
+            fprintf(out, "problem     %s\n", status->checkpoint_problem);
     }
     int width = 0;
     EACH (node, status, nodes)

@@ -9,10 +9,11 @@
 #include "checkpoint/service.h"
 #include "cli/commands.h"
 #include "common/folder.h"
+#include "common/text.h"
 #include "coord/server.h"
 #include "worker/paceline.h"
 
-enum operands { NO_OPERANDS, ONE_AT_MOST, NODE, PROGRAM };
+enum operands { NO_OPERANDS, ONE_AT_MOST, NODE, OUTPUT, PROGRAM };
 
 struct command {
     const char *name;
@@ -34,8 +35,13 @@ static int command_coord(const struct options *options)
     if (options->listen.host[0] == '\0')
         return wrong_usage("coord",
                            "coord needs --listen HOST:PORT, as in --listen 127.0.0.1:7400");
+    struct path volume =
+        path_absolute(options->checkpoint_dir == NULL ? "" : options->checkpoint_dir);
+    if (!text_is_utf8(volume.text) && options->checkpoint_dir != NULL)
+        return wrong_usage("coord", "the path of --checkpoint-dir must be UTF-8");
     return server_main(&(struct server_options){
         .dir = options_dir(options),
+        .volume = options->checkpoint_dir == NULL ? NULL : volume.text,
         .listen = options->listen,
         .insecure = options->insecure,
         .new_cluster = options->new_cluster,
@@ -48,7 +54,9 @@ static int command_coord(const struct options *options)
                 .patience_ms = options->patience_ms,
                 .hang_timeout_ms = options->hang_timeout_ms,
                 .checkpoint_every = options->checkpoint_every,
-                .checkpoint_interval_ms = options->checkpoint_interval * 1000}});
+                .checkpoint_interval_ms = options->checkpoint_interval * 1000,
+                .resume_from = options->resume_from,
+                .one_machine = options->supervised}});
 }
 
 static int command_node(const struct options *options)
@@ -88,6 +96,11 @@ static int command_node(const struct options *options)
 
 #define FINDS_JOB "It finds the job through --dir or --coord."
 #define WORKS_OFFLINE FINDS_JOB " With --dir it also works after the job has ended.\n"
+#define READS_FOLDERS                                                                              \
+    FINDS_JOB " --dir may also be the folder of a job that has\nended, or a --checkpoint-dir.\n"
+
+#define CHECKPOINT "checkpoint"
+#define FLAGS_STORED (FLAGS_DIR | FLAGS_CLIENT | FLAGS_VOLUME)
 
 static const struct command commands[] = {
     {"run", command_run, FLAGS_DIR | FLAGS_JOB | FLAGS_RUN, PROGRAM,
@@ -121,18 +134,35 @@ static const struct command commands[] = {
      "[flags] NODE",
      "The node hands its work on and exits, as on SIGTERM, and no step is lost. It returns when\n"
      "the node has left. " FINDS_JOB "\n"},
+    {CHECKPOINT " save", command_save, FLAGS_DIR | FLAGS_CLIENT, NO_OPERANDS,
+     "Save a checkpoint of a running job", "[flags]",
+     "Training goes on. It returns when the checkpoint is safe on the disks.\n" FINDS_JOB "\n"},
+    {CHECKPOINT " list", command_list, FLAGS_STORED | FLAGS_JSON, NO_OPERANDS,
+     "List the checkpoints, and where their copies are", "[flags]", READS_FOLDERS},
+    {CHECKPOINT " verify", command_verify, FLAGS_STORED, NO_OPERANDS,
+     "Read every copy, and name each damaged file", "[flags]",
+     "The exit status is 1 if it finds damage. A running job then repairs what it "
+     "can.\n" READS_FOLDERS},
+    {CHECKPOINT " export", command_export, FLAGS_STORED | FLAGS_EXPORT, OUTPUT,
+     "Write a checkpoint's model as one safetensors file", "[flags] OUT.safetensors",
+     READS_FOLDERS "\nExample: paceline checkpoint export --dir job model.safetensors\n"},
 };
 
-static void print_overview(FILE *out)
+/* Of the commands whose names start with `prefix`. */
+static void print_overview(FILE *out, const char *prefix)
 {
-    fputs("Paceline trains one model on many machines, and goes on when any of them fails.\n\n"
-          "Usage: paceline COMMAND [flags]\n\nCommands:\n",
-          out);
+    if (prefix[0] == '\0')
+        fputs("Paceline trains one model on many machines, and goes on when any of them fails.\n\n",
+              out);
+    fprintf(out, "Usage: paceline %sCOMMAND [flags]\n\nCommands:\n", prefix);
     for (size_t i = 0; i < COUNT_OF(commands); i++)
-        fprintf(out, "  %-8s%s\n", commands[i].name, commands[i].summary);
-    fputs(
-        "\n`paceline COMMAND --help` describes each, and `paceline --version` gives the version.\n",
-        out);
+        if (strncmp(commands[i].name, prefix, strlen(prefix)) == 0)
+            fprintf(out, "  %-*s%s\n", 19 - (int)strlen(prefix), commands[i].name + strlen(prefix),
+                    commands[i].summary);
+    fprintf(out,
+            "\n`paceline %sCOMMAND --help` describes each, and `paceline --version` gives the "
+            "version.\n",
+            prefix);
 }
 
 static int print_help(const struct command *command)
@@ -155,6 +185,9 @@ static bool check_operands(const struct command *command, const struct options *
                     command->name, command->name);
     if (command->operands == NODE && operands[0] == NULL)
         return FAIL(error, "%s needs a node's name; `paceline status` lists them", command->name);
+    if (command->operands == OUTPUT && operands[0] == NULL)
+        return FAIL(error, "%s needs a file to write, as in: paceline %s model.safetensors",
+                    command->name, command->name);
     if (command->operands != NO_OPERANDS && operands[0] != NULL)
         operands++;
     return operands[0] == NULL || FAIL(error, "%s does not take '%s'", command->name, operands[0]);
@@ -174,33 +207,46 @@ static int dispatch(const struct command *command, char **words)
     return status;
 }
 
+static bool asks_for_help(const char *word)
+{
+    return strcmp(word, "help") == 0 || strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0;
+}
+
+/* `words` are those after the command's name. */
+static int choose(const char *prefix, const char *name, char **words, bool help)
+{
+    struct error text;
+    if (name == NULL || asks_for_help(name)) {
+        help |= name != NULL;
+        if (name != NULL && words[0] != NULL && !asks_for_help(words[0]))
+            return choose(prefix, words[0], words + 1, true);
+        print_overview(help ? stdout : stderr, prefix);
+        return help ? 0 : EXIT_USAGE;
+    }
+    if (prefix[0] == '\0' && strcmp(name, CHECKPOINT) == 0)
+        return choose(CHECKPOINT " ", words[0], words + 1, help);
+    error_set(&text, "%s%s", prefix, name);
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        if (strcmp(text.text, commands[i].name) == 0)
+            return help ? print_help(&commands[i]) : dispatch(&commands[i], words);
+    error_set(&text, "there is no command '%s'%s", text.text,
+              name[0] == '-' ? "; flags come after the command" : "");
+    return wrong_usage(prefix[0] == '\0' ? "" : CHECKPOINT, text.text);
+}
+
 int main(int count, char **words)
 {
-    struct error error;
     /* Started through /proc/self/exe, a process would be called "exe". */
     prctl(PR_SET_NAME, "paceline");
-    if (count < 2) {
-        print_overview(stderr);
-        return EXIT_USAGE;
-    }
-    if (strcmp(words[1], KEEPER_COMMAND) == 0 && count > 4)
+    if (count > 4 && strcmp(words[1], KEEPER_COMMAND) == 0)
         return keeper_main(words[2], words[3], words + 4);
-    if (strcmp(words[1], SERVICE_COMMAND) == 0 && count > 2)
-        return service_main(words + 2);
-    if (strcmp(words[1], "--version") == 0) {
+    if (count > 3 && strcmp(words[1], SERVICE_COMMAND) == 0)
+        return service_main(strcmp(words[2], depot_kind_names[DEPOT_VOLUME]) == 0 ? DEPOT_VOLUME
+                                                                                  : DEPOT_NODE,
+                            words + 3);
+    if (count > 1 && strcmp(words[1], "--version") == 0) {
         puts("paceline " PACE_VERSION);
         return 0;
     }
-    bool help = strcmp(words[1], "help") == 0 || strcmp(words[1], "--help") == 0 ||
-                strcmp(words[1], "-h") == 0;
-    if (help && count == 2) {
-        print_overview(stdout);
-        return 0;
-    }
-    const char *name = words[help ? 2 : 1];
-    for (size_t i = 0; i < COUNT_OF(commands); i++)
-        if (strcmp(name, commands[i].name) == 0)
-            return help ? print_help(&commands[i]) : dispatch(&commands[i], words + 2);
-    error_set(&error, "there is no command '%s'", name);
-    return wrong_usage("", error.text);
+    return choose("", count > 1 ? words[1] : NULL, words + 2, false);
 }

@@ -27,8 +27,8 @@ static const struct flag flags[] = {
     {"nodes", "N", FLAGS_RUN, NUMBER, AT(nodes), "nodes with workers", 1, MAX_NODES / 2, 1},
     {"workers-per-node", "M", FLAGS_RUN, NUMBER, AT(workers_per_node), "workers on each of them", 1,
      MAX_NODE_WORKERS, 1},
-    {"servers", "S", FLAGS_RUN, NUMBER, AT(servers), "further nodes that only sum gradients", 0,
-     MAX_NODES / 2, 0},
+    {"servers", "S", FLAGS_RUN, NUMBER, AT(servers),
+     "further nodes that only sum gradients and hold checkpoints", 0, MAX_NODES / 2, 0},
     {"chaos", "SECONDS", FLAGS_RUN, SECONDS, AT(chaos_ms),
      "kill or freeze a random process at this mean interval", 10},
     {"coord", "HOST:PORT", FLAGS_NODE | FLAGS_CLIENT, ADDRESS, AT(coord),
@@ -55,13 +55,23 @@ static const struct flag flags[] = {
     {"checkpoint-interval", "SECONDS", FLAGS_JOB, NUMBER, AT(checkpoint_interval),
      "save after this long without a save; 0 for never", 0, UINT32_MAX, 300},
     {"keep", "N", FLAGS_JOB, NUMBER, AT(keep), "checkpoints to keep", 1, 1000, 3},
+    {"checkpoint-dir", "DIR", FLAGS_JOB, TEXT, AT(checkpoint_dir),
+     .help = "keep a further, complete copy here, such as on a shared volume"},
+    {"checkpoint-dir", "DIR", FLAGS_VOLUME, TEXT, AT(checkpoint_dir),
+     .help = "the job's further copy; without --dir, only that is read"},
+    {"resume-from", "STEP", FLAGS_JOB, NUMBER, AT(resume_from),
+     "go back to that checkpoint, and give up the later; 0 for the newest", 0, MAX_BYTES, 0},
+    {"state", "NAME", FLAGS_EXPORT, TEXT, AT(state),
+     .help = "the part of the state, such as optimizer (default: model)"},
+    {"step", "STEP", FLAGS_EXPORT, NUMBER, AT(step), "the checkpoint's step; 0 for the newest", 0,
+     MAX_BYTES, 0},
     {"max-restarts", "N", FLAGS_JOB, NUMBER, AT(max_restarts),
      "restarts of each worker after its own errors", 0, INT32_MAX, 3},
     {"patience", "SECONDS", FLAGS_JOB, SECONDS, AT(patience_ms),
      "wait this long for a late worker (default: 4 steps' time, at least 1)", 1},
     {"hang-timeout", "SECONDS", FLAGS_JOB, SECONDS, AT(hang_timeout_ms),
      "replace a worker that is stuck for this long; 0 for never", .initial = 1800000},
-    {"json", NULL, FLAGS_JSON, SWITCH, AT(json), .help = "print JSON, one object a line"},
+    {"json", NULL, FLAGS_JSON, SWITCH, AT(json), .help = "print JSON"},
     {"watch", NULL, FLAGS_WATCH, SWITCH, AT(watch), .help = "print it again until the job ends"},
     {"supervised", NULL, FLAGS_COORD | FLAGS_NODE, SWITCH, .offset = AT(supervised)},
     {"new-cluster", NULL, FLAGS_COORD, SWITCH, .offset = AT(new_cluster)},
@@ -243,6 +253,8 @@ void options_forward(const struct options *options, unsigned sets, struct string
         const void *member = (const char *)options + flag->offset;
         if ((flag->sets & sets) != 0 && flag->kind == SWITCH && *(const bool *)member)
             strings_add(arguments, "--%s", flag->name);
+        if ((flag->sets & sets) != 0 && flag->kind == TEXT && *(const char *const *)member != NULL)
+            strings_add(arguments, "--%s=%s", flag->name, *(const char *const *)member);
         if ((flag->sets & sets) != 0 && flag->kind == NUMBER)
             strings_add(arguments, "--%s=%" PRIu64, flag->name, *(const uint64_t *)member);
         if ((flag->sets & sets) != 0 && flag->kind == SECONDS &&

@@ -19,14 +19,16 @@ enum flag_set {
     FLAGS_CLIENT = 1 << 5,
     FLAGS_JSON = 1 << 6,
     FLAGS_WATCH = 1 << 7,
+    FLAGS_VOLUME = 1 << 8,
+    FLAGS_EXPORT = 1 << 9,
 };
 
 struct options {
-    const char *dir, *name;                  /* NULL unless given. */
-    struct address coord, listen, advertise; /* No host unless given. */
+    const char *dir, *name, *checkpoint_dir, *state; /* NULL unless given. */
+    struct address coord, listen, advertise;         /* No host unless given. */
     bool exact, insecure, json, watch, help;
     uint64_t nodes, workers_per_node, servers, workers, min_nodes;
-    uint64_t max_restarts, keep, checkpoint_every, checkpoint_interval;
+    uint64_t max_restarts, keep, checkpoint_every, checkpoint_interval, resume_from, step;
     uint64_t patience_ms, hang_timeout_ms, chaos_ms;
     /* From `run` to the processes that it starts. */
     bool supervised, new_cluster;

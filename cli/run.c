@@ -26,6 +26,7 @@ struct run {
     struct net *net;
     struct net_socket *socket;
     struct database *database;
+    pid_t database_owner;
     uint64_t last_event;
     bool interrupted, abandoned;
 };
@@ -34,6 +35,14 @@ struct run {
 static void show_events(struct run *run)
 {
     struct error error;
+    /* A coordinator that restarts without its database makes a new one. */
+    if (run->database != NULL && run->cluster.coord.pid != run->database_owner &&
+        database_has_moved(run->database)) {
+        database_close(run->database);
+        run->database = NULL;
+        run->last_event = 0;
+    }
+    run->database_owner = run->cluster.coord.pid;
     if (run->database == NULL && run->cluster.address.port != 0)
         run->database = database_open(run->dir, false, &error);
     for (bool more = run->database != NULL; more;) {

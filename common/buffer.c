@@ -76,11 +76,12 @@ static bool fits_in_memory(size_t size)
     return false;
 }
 
-struct buffer *buffer_new_shared(size_t size, struct error *error)
+static struct buffer *new_memfd(size_t size, bool lazy, struct error *error)
 {
     size = max_u64(size, 1);
     int fd = memfd_create("paceline", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (fd < 0 || !fits_in_memory(size) || !reserve(fd, size) ||
+    if (fd < 0 || !fits_in_memory(size) ||
+        !(lazy ? ftruncate(fd, (off_t)size) == 0 : reserve(fd, size)) ||
         fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
         error_set(error,
                   "cannot make %zu bytes of shared memory: %s; free some memory, or raise the "
@@ -91,6 +92,16 @@ struct buffer *buffer_new_shared(size_t size, struct error *error)
         return NULL;
     }
     return map(fd, size, PROT_READ | PROT_WRITE, error);
+}
+
+struct buffer *buffer_new_shared(size_t size, struct error *error)
+{
+    return new_memfd(size, false, error);
+}
+
+struct buffer *buffer_new_lazy(size_t size, struct error *error)
+{
+    return new_memfd(size, true, error);
 }
 
 struct buffer *buffer_map(int fd, struct error *error)

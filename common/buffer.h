@@ -34,6 +34,10 @@ struct span {
 struct buffer *buffer_new_private(size_t size);
 struct buffer *buffer_new_shared(size_t size, struct error *error);
 
+/* The same, but its pages are taken as they are first written. That spreads the cost, and is only
+ * for daemons: a lack of memory is then a signal, not an error. */
+struct buffer *buffer_new_lazy(size_t size, struct error *error);
+
 /* Maps another process's shared buffer for reading. Takes `fd`, on failure too. */
 struct buffer *buffer_map(int fd, struct error *error);
 

@@ -32,6 +32,7 @@ const char *const event_kind_names[] = {
     [EVENT_GRADIENT_NOT_FINITE] = "gradient_not_finite",
     [EVENT_REPLICA_DRIFT] = "replica_drift",
     [EVENT_WARNING] = "warning",
+    [EVENT_CHECKPOINT_REPAIRED] = "checkpoint_repaired",
     NULL,
 };
 
@@ -43,22 +44,6 @@ SCHEMA(lane, PLAIN(size), ENUM(dtype, dtype_names), ENUM(op, reduce_op_names));
 #undef SELF
 #define SELF struct table
 SCHEMA(table, LIST(lanes, lane), PLAIN(has_rows));
-#undef SELF
-#define SELF struct save_id
-SCHEMA(save_id, HEX(epoch), PLAIN(attempt), STRUCT(state, state_name));
-#undef SELF
-#define SELF struct share_id
-SCHEMA(share_id, STRUCT(save, save_id), PLAIN(share), PLAIN(shares));
-#undef SELF
-#define SELF struct share_file
-SCHEMA(share_file, PLAIN(size), HEX(hash));
-#undef SELF
-#define SELF struct checkpoint
-SCHEMA(checkpoint, STRUCT(id, save_id), LIST(files, share_file));
-#undef SELF
-#define SELF struct holding
-SCHEMA(holding, STRUCT(id, share_id), STRUCT(file, share_file), HEX(layout), PLAIN(sealed),
-       PLAIN(damaged));
 #undef SELF
 #define SELF struct progress
 SCHEMA(progress, STRUCT(state, state_name), MEASURE(loss), MEASURE(lr));
@@ -92,19 +77,16 @@ SCHEMA(report, PLAIN(number), PLAIN(name), PLAIN(address), PLAIN(pid), PLAIN(che
        PLAIN(frozen), PLAIN(plan), ENUM(outcome, job_state_names), PLAIN(reason), PLAIN(head),
        STRUCT(progress, progress), PLAIN(wants_stop), PLAIN(draining), PLAIN(exiting), PLAIN(deaf),
        LIST(silent_peers, silent_peer), LIST(workers, worker_report), LIST(log, state_name),
-       PLAIN(scanned), LIST(holdings, holding), PLAIN(failed_save), PLAIN(skipped_save),
-       LIST(notes, note));
+       LIST(depots, inventory), PLAIN(skipped_save), PLAIN(lagged_save), LIST(notes, note));
 #undef SELF
 #define SELF struct guide
 SCHEMA(guide, PLAIN(answers), PLAIN(freeze), HEX(spec_digest), PLAIN(notes_taken),
        PLAIN(max_restarts), PLAIN(threads), PLAIN(patience_ms), PLAIN(hang_timeout_ms),
-       LIST(keep, save_id), PLAIN(drain), PLAIN(dismissed), PLAIN(name_taken));
+       STRUCT(keep, keep), LIST(chores, chore), PLAIN(volume), HEX(verification), PLAIN(drain),
+       PLAIN(dismissed), PLAIN(name_taken));
 #undef SELF
 #define SELF struct refusal
 SCHEMA(refusal, HEX(spec_digest), PLAIN(reason));
-#undef SELF
-#define SELF struct seal
-SCHEMA(seal, STRUCT(checkpoint, checkpoint), STRUCT(spec, spec));
 #undef SELF
 #define SELF struct plan_worker
 SCHEMA(plan_worker, PLAIN(start), STRUCT(slots, cover), PLAIN(share), PLAIN(founder), PLAIN(leader),
@@ -121,14 +103,17 @@ SCHEMA(world_member, HEX(incarnation), STRUCT(ranks, cover));
 SCHEMA(world, PLAIN(generation), PLAIN(size), LIST(members, world_member), PLAIN(limit),
        PLAIN(reason), PLAIN(refusal));
 #undef SELF
+#define SELF struct source_share
+SCHEMA(source_share, STRUCT(file, share_file), HEX(holder));
+#undef SELF
 #define SELF struct source
-SCHEMA(source, STRUCT(id, save_id), LIST(holders, u64));
+SCHEMA(source, STRUCT(id, save_id), LIST(shares, source_share));
 #undef SELF
 #define SELF struct plan
 SCHEMA(plan, PLAIN(number), STRUCT(base, state_name), STRUCT(lineage, lineage),
-       STRUCT(source, source), PLAIN(stop_at), PLAIN(save_at), PLAIN(save_every), PLAIN(slots),
-       PLAIN(shares), PLAIN(exact), PLAIN(stopping), STRUCT(table, table), LIST(nodes, plan_node),
-       STRUCT(world, world), ENUM(outcome, job_state_names), PLAIN(reason));
+       STRUCT(source, source), HEX(job), PLAIN(stop_at), PLAIN(save_at), PLAIN(save_every),
+       PLAIN(slots), PLAIN(shares), PLAIN(exact), PLAIN(stopping), STRUCT(table, table),
+       LIST(nodes, plan_node), STRUCT(world, world), ENUM(outcome, job_state_names), PLAIN(reason));
 #undef SELF
 
 bool node_name_is_valid(const char *name)
@@ -185,6 +170,6 @@ bool plan_is_valid(const struct plan *plan)
     }
     return (next == 0 || next == plan->slots) && plan->slots <= MAX_SLOTS &&
            plan->nodes_count <= MAX_NODES && plan->shares <= MAX_SHARES &&
-           plan->source.holders_count <= MAX_SHARES && table_is_valid(&plan->table) &&
+           plan->source.shares_count <= MAX_SHARES && table_is_valid(&plan->table) &&
            world_is_valid(&plan->world);
 }

@@ -5,8 +5,7 @@
 #ifndef PACE_CONTROL_H
 #define PACE_CONTROL_H
 
-#include "common/lineage.h"
-#include "common/spec.h"
+#include "common/saves.h"
 
 enum {
     HEARTBEAT_MS = 200,
@@ -48,6 +47,7 @@ enum event_kind {
     EVENT_GRADIENT_NOT_FINITE,
     EVENT_REPLICA_DRIFT,
     EVENT_WARNING,
+    EVENT_CHECKPOINT_REPAIRED,
 };
 
 extern const char *const job_state_names[], *const worker_state_names[], *const event_kind_names[];
@@ -64,52 +64,6 @@ static inline bool same_folder(uint64_t incarnation, uint64_t other)
 {
     return incarnation >> INCARNATION_START_BITS == other >> INCARNATION_START_BITS;
 }
-
-/* One attempt to save one state. */
-struct save_id {
-    uint64_t epoch;
-    uint32_t attempt; /* The plan under which the shares were cut. */
-    struct state_name state;
-};
-
-static inline bool saves_equal(struct save_id a, struct save_id b)
-{
-    return a.epoch == b.epoch && a.attempt == b.attempt && a.state.step == b.state.step;
-}
-
-static inline bool save_is_older(struct save_id a, struct save_id b)
-{
-    return a.attempt != b.attempt ? a.attempt < b.attempt : a.state.step < b.state.step;
-}
-
-struct share_id {
-    struct save_id save;
-    uint32_t share, shares;
-};
-
-static inline bool shares_equal(struct share_id a, struct share_id b)
-{
-    return saves_equal(a.save, b.save) && a.share == b.share && a.shares == b.shares;
-}
-
-struct share_file {
-    uint64_t size, hash;
-};
-
-struct checkpoint {
-    struct save_id id;
-    struct share_file *files;
-    uint32_t files_count;
-};
-
-/* A share on a node's disk. */
-struct holding {
-    struct share_id id;
-    struct share_file file;
-    uint64_t layout; /* tree_layout_digest() of its state. */
-    bool sealed;     /* The manifest is beside it. */
-    bool damaged;
-};
 
 /* How far a worker's own loop has come. */
 struct progress {
@@ -196,11 +150,10 @@ struct report {
     uint32_t workers_count;
     struct state_name *log; /* Only while frozen. */
     uint32_t log_count;
-    bool scanned; /* The holdings are known. */
-    struct holding *holdings;
-    uint32_t holdings_count;
-    uint32_t failed_save;  /* The last plan under which a share of its own was lost. */
-    uint32_t skipped_save; /* And the last under which its disk was too busy for one. */
+    struct inventory *depots; /* By their kind. The volume's only on the node that keeps it. */
+    uint32_t depots_count;
+    uint32_t skipped_save; /* The last plan under which it skipped a save, */
+    uint32_t lagged_save;  /* and the last under which that was because saves come too often. */
     struct note *notes;
     uint32_t notes_count;
 };
@@ -214,8 +167,11 @@ struct guide {
     uint32_t max_restarts;
     uint32_t threads; /* For each worker, in exact mode. */
     uint64_t patience_ms, hang_timeout_ms;
-    struct save_id *keep; /* The published checkpoints, oldest first. */
-    uint32_t keep_count;
+    struct keep keep;
+    struct chore *chores; /* Most urgent first. */
+    uint32_t chores_count;
+    const char *volume;    /* Its path, for the node that is to keep it. */
+    uint64_t verification; /* Every copy is checked again when this changes. */
     bool drain, dismissed;
     bool name_taken;
 };
@@ -223,12 +179,6 @@ struct guide {
 struct refusal {
     uint64_t spec_digest;
     const char *reason;
-};
-
-/* Tells the holders of a complete set of shares to write its manifest. */
-struct seal {
-    struct checkpoint checkpoint;
-    struct spec spec;
 };
 
 struct plan_worker {
@@ -267,11 +217,16 @@ struct world {
     const char *refusal; /* Why no new group can form. */
 };
 
-/* The checkpoint that is the base, and for each share an incarnation that holds it, or 0. */
+struct source_share {
+    struct share_file file;
+    uint64_t holder; /* An incarnation, or 0. */
+};
+
+/* The checkpoint that is the base. */
 struct source {
     struct save_id id;
-    uint64_t *holders;
-    uint32_t holders_count;
+    struct source_share *shares;
+    uint32_t shares_count;
 };
 
 struct plan {
@@ -279,6 +234,7 @@ struct plan {
     struct state_name base; /* No state if its plan is 0. */
     struct lineage lineage;
     struct source source;
+    uint64_t job;        /* The id that its saves get. */
     uint64_t stop_at;    /* No step starts from this state, which is saved. */
     uint64_t save_at;    /* This state is saved too. */
     uint64_t save_every; /* 0 for never. */
@@ -292,9 +248,8 @@ struct plan {
     const char *reason;
 };
 
-extern const struct schema cover_schema, save_id_schema, share_id_schema, checkpoint_schema,
-    holding_schema, progress_schema, check_schema, whereabouts_schema, report_schema, guide_schema,
-    refusal_schema, seal_schema, plan_schema;
+extern const struct schema cover_schema, progress_schema, check_schema, whereabouts_schema,
+    report_schema, guide_schema, refusal_schema, plan_schema;
 
 /* A node's name may be a folder's and is shown in logs: letters, digits, '.', '_' and '-'. */
 bool node_name_is_valid(const char *name);

@@ -24,6 +24,17 @@ struct path path_format(const char *format, ...)
     return path;
 }
 
+struct path path_absolute(const char *path)
+{
+    char here[PATH_MAX];
+    struct path whole = path[0] == '/' || getcwd(here, sizeof here) == NULL
+                            ? path_format("%s", path)
+                            : path_format("%s/%s", here, path);
+    for (size_t length = strlen(whole.text); length > 1 && whole.text[length - 1] == '/';)
+        whole.text[--length] = '\0';
+    return whole;
+}
+
 bool folder_sync(const char *path, struct error *error)
 {
     int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -39,14 +50,15 @@ bool folder_make(const char *path, struct error *error)
     struct stat status;
     if (stat(path, &status) == 0)
         return S_ISDIR(status.st_mode) ||
-               FAIL(error, "%s is a file, not a folder; choose another --dir", path);
+               FAIL(error, "%s is a file, not a folder; move it, or choose another folder", path);
     struct path copy = path_format("%s", path);
     const char *parent = dirname(copy.text);
     if (errno == ENOENT && strcmp(parent, path) != 0 && !folder_make(parent, error))
         return false;
     if (mkdir(path, 0777) != 0 && errno != EEXIST)
-        return FAIL(error, "cannot make the folder %s: %s; check the disk, or choose another --dir",
-                    path, strerror(errno));
+        return FAIL(error,
+                    "cannot make the folder %s: %s; check the disk, or choose another folder", path,
+                    strerror(errno));
     return folder_sync(parent, error);
 }
 

@@ -13,6 +13,7 @@
 #define COORD_LOCK "coord.lock"
 #define NODE_LOCK "node.lock"
 #define NODES_FOLDER "nodes"
+#define IDENTITY_FILE "identity"
 #define LOGS_FOLDER "logs"
 
 struct path {
@@ -21,6 +22,9 @@ struct path {
 
 /* A path that is too long comes out empty, so that using it fails. */
 struct path path_format(const char *format, ...) PRINTF_LIKE(1, 2);
+
+/* From the root, without following links. It need not exist. */
+struct path path_absolute(const char *path);
 
 /* Makes the folder and its parents, durably. */
 bool folder_make(const char *path, struct error *error);

@@ -24,7 +24,7 @@ SCHEMA(hello, HEX(token), ENUM(role, link_role_names), STRUCT(spec, spec));
 #undef SELF
 #define SELF struct assign
 SCHEMA(assign, STRUCT(state, state_name), PLAIN(plan), STRUCT(slots, cover), PLAIN(exact),
-       PLAIN(leader));
+       PLAIN(leader), PLAIN(shares));
 #undef SELF
 #define SELF struct contribute
 SCHEMA(contribute, STRUCT(state, state_name), PLAIN(plan), STRUCT(slots, cover));
@@ -67,14 +67,24 @@ SCHEMA(fetch, PLAIN(ticket), ENUM(kind, blob_kind_names), STRUCT(share, share_id
 SCHEMA(piece, PLAIN(ticket), ENUM(status, piece_status_names), STRUCT(name, state_name),
        STRUCT(parent, state_name), PLAIN(data_size), PLAIN(rows_size), PLAIN(offset));
 #undef SELF
-#define SELF struct holdings
-SCHEMA(holdings, LIST(holdings, holding));
-#undef SELF
-#define SELF struct keep
-SCHEMA(keep, LIST(saves, save_id));
-#undef SELF
 #define SELF struct receipt
-SCHEMA(receipt, STRUCT(id, share_id), PLAIN(error));
+SCHEMA(receipt, PLAIN(error));
+#undef SELF
+#define SELF struct patrol
+SCHEMA(patrol, HEX(verification));
+#undef SELF
+#define SELF struct ask_manifest
+SCHEMA(ask_manifest, ENUM(depot, depot_kind_names), STRUCT(id, save_id));
+#undef SELF
+#define SELF struct ask_save
+SCHEMA(ask_save, PLAIN(step));
+#undef SELF
+#define SELF struct ask_catalog
+SCHEMA(ask_catalog, HEX(verification), STRUCT(pin, save_id), PLAIN(pin_newest));
+#undef SELF
+#define SELF struct excerpt
+SCHEMA(excerpt, HEX(client), HEX(holder), STRUCT(id, share_id), PLAIN(offset),
+       ENUM(status, piece_status_names), PLAIN(size), BYTES(bytes));
 #undef SELF
 #define SELF struct ask_events
 SCHEMA(ask_events, PLAIN(after));

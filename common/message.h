@@ -50,6 +50,7 @@ struct assign {
     uint32_t plan;
     struct cover slots;
     bool exact, leader;
+    uint32_t shares; /* Into which saves are cut, or 0 if this worker has no part in them. */
 };
 
 struct contribute {
@@ -135,21 +136,46 @@ struct piece {
     uint64_t offset;
 };
 
-struct holdings {
-    struct holding *holdings;
-    uint32_t holdings_count;
-};
-
-struct keep {
-    struct save_id *saves;
-    uint32_t saves_count;
-};
-
-/* How a request to the checkpoint service went. */
+/* Every request to a checkpoint service gets one of these, after any news of its inventory. */
 struct receipt {
-    struct share_id id;
     const char *error;
 };
+
+/* Has a checkpoint service look whether its files are still there. With a new verification, none
+ * counts as checked any more. */
+struct patrol {
+    uint64_t verification;
+};
+
+struct ask_manifest {
+    enum depot_kind depot;
+    struct save_id id;
+};
+
+/* For a checkpoint of at least this step. */
+struct ask_save {
+    uint64_t step;
+};
+
+/* Both last for a few seconds after each request. */
+struct ask_catalog {
+    uint64_t verification; /* Unless it is 0, every copy is checked, and none is repaired. */
+    struct save_id pin;    /* Is not pruned. */
+    bool pin_newest;       /* In its place. */
+};
+
+/* A client's request for a part of a share, as a snapshot, and then the answer. */
+struct excerpt {
+    uint64_t client, holder;
+    struct share_id id;
+    uint64_t offset;
+    enum piece_status status;
+    uint64_t size; /* Of the whole. */
+    const uint8_t *bytes;
+    uint32_t bytes_count;
+};
+
+#define EXCERPT_SIZE (256 * KIB)
 
 struct ask_events {
     uint64_t after;
@@ -207,13 +233,15 @@ struct empty {
     X(PIECE, piece, piece)                                                                         \
     X(PROBE, probe, empty)                                                                         \
     X(CREDIT, credit, empty)                                                                       \
-    /* Broker and checkpoint service. */                                                           \
+    /* Broker and checkpoint service. The coordinator may ask for a manifest too. */               \
     X(READ, read, share_id)                                                                        \
     X(PRUNE, prune, keep)                                                                          \
-    X(HOLDINGS, holdings, holdings)                                                                \
-    X(WRITTEN, written, receipt)                                                                   \
-    X(SEALED, sealed, receipt)                                                                     \
-    X(SHARE, share, receipt)                                                                       \
+    X(PATROL, patrol, patrol)                                                                      \
+    X(SCRUB, scrub, empty)                                                                         \
+    X(ASK_MANIFEST, ask_manifest, ask_manifest)                                                    \
+    X(MANIFEST, manifest, seal)                                                                    \
+    X(INVENTORY, inventory, inventory)                                                             \
+    X(RECEIPT, receipt, receipt)                                                                   \
     X(DISK_PROBLEM, disk_problem, words)                                                           \
     /* Client and coordinator. STOP is answered with STATUS. */                                    \
     X(ASK_STATUS, ask_status, empty)                                                               \
@@ -233,8 +261,13 @@ struct empty {
     X(CHECK, check, check)                                                                         \
     X(MAP_ASK, map_ask, map_ask)                                                                   \
     X(MAP_ANSWER, map_answer, map_answer)                                                          \
-    /* From a client, with a node's name. It is answered with STATUS. */                           \
-    X(DRAIN, drain, words)
+    /* From a client. DRAIN has a node's name. The first two are answered with STATUS. */          \
+    X(DRAIN, drain, words)                                                                         \
+    X(ASK_SAVE, ask_save, ask_save)                                                                \
+    X(ASK_CATALOG, ask_catalog, ask_catalog)                                                       \
+    X(CATALOG, catalog, catalog)                                                                   \
+    X(ASK_EXCERPT, ask_excerpt, excerpt)                                                           \
+    X(EXCERPT, excerpt, excerpt)
 
 #define MESSAGE_TYPE(type, member, body) MSG_##type,
 #define MESSAGE_MEMBER(type, member, body) struct body member;

@@ -10,9 +10,9 @@ enum action_kind {
     TO_NODE,   /* From the coordinator. The target is an incarnation. */
     TO_CLIENT, /* The target is the client's id. */
     TO_DATABASE,
-    TO_PEER,   /* Between brokers. The target is an incarnation. */
-    TO_WORKER, /* The target is worker_link(). */
-    TO_SERVICE,
+    TO_PEER,    /* Between brokers. The target is an incarnation. */
+    TO_WORKER,  /* The target is worker_link(). */
+    TO_SERVICE, /* The target is the kind of its depot. */
     TO_BROKER,
     /* `bytes` is text. */
     DO_CONNECT,    /* To the target peer, at this address, in place of any older connection. */
@@ -21,7 +21,8 @@ enum action_kind {
     DO_START_WORKER,
     DO_TERMINATE_WORKER,
     DO_KILL_WORKER,
-    DO_START_SERVICE,
+    DO_START_SERVICE, /* For the volume, the text is its path. */
+    DO_KILL_SERVICE,
     DO_SAY,  /* Tell the operator. */
     DO_EXIT, /* The target is the exit status. The text, if any, is why the job failed. */
 };

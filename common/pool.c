@@ -13,7 +13,7 @@ struct pool_entry {
 };
 
 /* Sizes come in eight classes per power of two, so that varying sizes find each other. */
-static size_t size_class(size_t size)
+size_t pool_capacity(size_t size)
 {
     size_t grain = 4 * KIB;
     while (grain < MIB && grain * 16 <= size)
@@ -42,21 +42,50 @@ static struct pool_entry *take_idle(struct pool *pool, size_t capacity)
     return NULL;
 }
 
+static struct pool_entry *find(const struct pool *pool, size_t size)
+{
+    struct pool_entry *entry;
+    DL_SEARCH_SCALAR(pool->entries, entry, buffer->size, pool_capacity(size));
+    return entry;
+}
+
+bool pool_has(const struct pool *pool, size_t size)
+{
+    return find(pool, size) != NULL;
+}
+
+static bool is_reserved(const struct pool *pool, const struct pool_entry *entry)
+{
+    return pool->reserved != 0 && entry == find(pool, pool->reserved);
+}
+
+bool pool_adopt(struct pool *pool, struct buffer *buffer)
+{
+    struct pool_entry *entry = calloc(1, sizeof *entry);
+    if (entry == NULL)
+        return false;
+    entry->buffer = buffer;
+    buffer_keep(buffer);
+    DL_PREPEND(pool->entries, entry);
+    return true;
+}
+
 static struct pool_entry *take_new(struct pool *pool, size_t capacity, struct error *error)
 {
     struct pool_entry *entry;
     struct pool_entry *following;
     unsigned spare = 0;
     DL_FOREACH_SAFE (pool->entries, entry, following)
-        if (buffer_is_idle(entry->buffer) && ++spare > SPARE_BUFFERS)
+        if (buffer_is_idle(entry->buffer) && !is_reserved(pool, entry) && ++spare > SPARE_BUFFERS)
             retire(pool, entry);
 
     error_set(error, "cannot allocate %zu bytes; free some memory", capacity);
     entry = calloc(1, sizeof *entry);
     if (entry == NULL)
         return NULL;
-    entry->buffer =
-        pool->shared ? buffer_new_shared(capacity, error) : buffer_new_private(capacity);
+    entry->buffer = !pool->shared
+                        ? buffer_new_private(capacity)
+                        : (pool->lazy ? buffer_new_lazy : buffer_new_shared)(capacity, error);
     if (entry->buffer == NULL) {
         free(entry);
         return NULL;
@@ -69,9 +98,10 @@ bool pool_take(struct pool *pool, size_t size, struct span *span, struct error *
 {
     if (size > MAX_BYTES)
         return FAIL(error, "%zu bytes is more than a buffer can hold", size);
-    struct pool_entry *entry = take_idle(pool, size_class(size));
+    size_t capacity = pool_capacity(max_u64(size, pool->reserved));
+    struct pool_entry *entry = take_idle(pool, capacity);
     if (entry == NULL)
-        entry = take_new(pool, size_class(size), error);
+        entry = take_new(pool, capacity, error);
     if (entry == NULL)
         return false;
     entry->used = true;
@@ -86,7 +116,7 @@ void pool_trim(struct pool *pool)
     struct pool_entry *following;
     DL_FOREACH_SAFE (pool->entries, entry, following) {
         bool idle = buffer_is_idle(entry->buffer);
-        if (idle && !entry->used)
+        if (idle && !entry->used && !is_reserved(pool, entry))
             retire(pool, entry);
         else
             entry->used = !idle;

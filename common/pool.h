@@ -11,11 +11,21 @@ struct pool_entry;
 
 struct pool {
     bool shared;
+    bool lazy;       /* See buffer_new_lazy(). */
+    size_t reserved; /* Requests up to this size get it, and trimming spares one such buffer. */
     struct pool_entry *entries; /* Most recently taken first. */
 };
 
 /* Gives `size` bytes with unspecified contents, and a reference to them. */
 bool pool_take(struct pool *pool, size_t size, struct span *span, struct error *error);
+
+/* The size of the buffer that a pool uses for `size` bytes. */
+size_t pool_capacity(size_t size);
+
+/* Adds a buffer of such a size, with a reference of the pool's own. False without memory. */
+bool pool_adopt(struct pool *pool, struct buffer *buffer);
+
+bool pool_has(const struct pool *pool, size_t size);
 
 /* Frees buffers that have been idle since the previous call. */
 void pool_trim(struct pool *pool);

@@ -12,6 +12,7 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -107,6 +108,22 @@ pid_t spawn_self(const struct spawn *spawn, struct error *error)
     strings_clear(&arguments);
     strings_clear(&environment);
     return pid;
+}
+
+int spawn_with_socket(struct spawn spawn, int type, pid_t *pid)
+{
+    struct error error;
+    int ends[2];
+    if (socketpair(AF_UNIX, type | SOCK_CLOEXEC, 0, ends) != 0)
+        return -1;
+    spawn.parent = ends[1];
+    *pid = spawn_self(&spawn, &error);
+    close(ends[1]);
+    if (*pid > 0)
+        return ends[0];
+    close(ends[0]);
+    errno = EAGAIN;
+    return -1;
 }
 
 int signals_open(void)

@@ -8,7 +8,7 @@
 
 enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
 
-/* Runs a checkpoint service: `paceline internal-checkpoint-service FOLDER...`. */
+/* Runs a checkpoint service: `paceline internal-checkpoint-service KIND FOLDER...`. */
 #define SERVICE_COMMAND "internal-checkpoint-service"
 
 /* Where a child finds the socket to its parent. */
@@ -34,6 +34,9 @@ struct spawn {
 /* Runs this program again in a process group of its own, out of reach of the terminal's Ctrl-C.
  * Call it on the main thread. Returns the pid, or -1. */
 pid_t spawn_self(const struct spawn *spawn, struct error *error);
+
+/* The same, with a socket of this type as its PARENT_FD. Returns our end, or -1 with errno set. */
+int spawn_with_socket(struct spawn spawn, int type, pid_t *pid);
 
 /* Call before any thread starts. Returns a descriptor on which SIGINT, SIGTERM, SIGHUP and SIGCHLD
  * arrive. Ignores SIGPIPE, and raises the limit on open files. */

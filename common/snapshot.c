@@ -155,6 +155,19 @@ uint64_t share_begin(uint64_t image_size, uint32_t share, uint32_t shares)
     return share >= shares ? image_size : image_size * share / shares / 8 * 8;
 }
 
+static size_t padded(size_t head_size, const struct snapshot *snapshot)
+{
+    return round_up(head_size, share_alignment(snapshot->end - snapshot->begin));
+}
+
+size_t snapshot_size(const struct snapshot *snapshot)
+{
+    struct bytes head = {0};
+    bool ok = codec_write(&snapshot_schema, snapshot, &head);
+    free(head.data);
+    return ok ? padded(head.size, snapshot) + (snapshot->end - snapshot->begin) : 0;
+}
+
 bool snapshot_create(struct snapshot *snapshot, struct pool *pool, struct span *whole,
                      struct error *error)
 {
@@ -162,7 +175,7 @@ bool snapshot_create(struct snapshot *snapshot, struct pool *pool, struct span *
     size_t size = snapshot->end - snapshot->begin;
     bool ok = codec_write(&snapshot_schema, snapshot, &head) ||
               FAIL(error, "out of memory while describing the state");
-    size_t start = round_up(head.size, 64);
+    size_t start = padded(head.size, snapshot);
     ok = ok && pool_take(pool, start + size, whole, error);
     if (ok) {
         memset(span_bytes(*whole), 0, start);
@@ -182,7 +195,7 @@ bool snapshot_open(struct span whole, struct snapshot *snapshot, struct arena *a
                     error) ||
         !tree_check(&snapshot->tree, &snapshot->image_size, error))
         return false;
-    start = round_up(start, 64);
+    start = padded(start, snapshot);
     if (snapshot->begin > snapshot->end || snapshot->end > snapshot->image_size ||
         start + (snapshot->end - snapshot->begin) != whole.size)
         return FAIL(error, "a copy of the state does not have the size that it states");

@@ -4,7 +4,7 @@
  * type first, so that any multiple of 8 falls between two elements. A share is the whole tree
  * and one range of the image. In a buffer it is:
  *
- *     the msgpack of `struct snapshot`, padding to a multiple of 64, the range's bytes */
+ *     the msgpack of `struct snapshot`, padding (see share_alignment), the range's bytes */
 #ifndef PACE_SNAPSHOT_H
 #define PACE_SNAPSHOT_H
 
@@ -87,6 +87,15 @@ char *tree_path(const struct tree *tree, uint32_t id);
 
 /* Where share `share` of `shares` starts. Share `shares` starts at the end. */
 uint64_t share_begin(uint64_t image_size, uint32_t share, uint32_t shares);
+
+/* Large shares start on a page, in memory and on disk, so that they can bypass the page cache. */
+static inline size_t share_alignment(uint64_t size)
+{
+    return size >= MIB ? 4 * KIB : 8;
+}
+
+/* The size of the buffer that snapshot_create() would take. 0 without memory. */
+size_t snapshot_size(const struct snapshot *snapshot);
 
 /* Makes a buffer with the tree and range of `snapshot`, whose `bytes` are then to be filled. */
 bool snapshot_create(struct snapshot *snapshot, struct pool *pool, struct span *whole,

@@ -20,7 +20,8 @@ SCHEMA(checkpoint_status, PLAIN(step));
 SCHEMA(status, ENUM(state, job_state_names), PLAIN(reason), PLAIN(step), PLAIN(total_steps),
        PLAIN(epoch), MEASURE(loss), MEASURE(lr), MEASURE(samples_per_second), MEASURE(seconds_left),
        PLAIN(plan), STRUCT(coordinator, coordinator_status), PLAIN(checkpoints),
-       STRUCT(checkpoint, checkpoint_status), LIST(nodes, node_status));
+       STRUCT(checkpoint, checkpoint_status), PLAIN(saving), PLAIN(checkpoint_problem),
+       LIST(nodes, node_status));
 #undef SELF
 #define SELF struct event
 SCHEMA(event, PLAIN(id), PLAIN(time), ENUM(kind, event_kind_names), PLAIN(step), PLAIN(node),

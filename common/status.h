@@ -42,6 +42,8 @@ struct status {
     struct coordinator_status coordinator;
     uint32_t checkpoints; /* How many are published. `checkpoint` is the newest. */
     struct checkpoint_status checkpoint;
+    bool saving; /* A checkpoint is on its way to the disks. */
+    const char *checkpoint_problem;
     struct node_status *nodes;
     uint32_t nodes_count;
 };

@@ -15,6 +15,22 @@ void admission_adopt(struct coord *coord, const struct spec *spec)
     coord->spec_arena = arena;
 }
 
+bool admission_can_resume(const struct coord *coord, const struct spec *job,
+                          const struct spec *spec, uint64_t step, struct error *error)
+{
+    if (coord->options.resume_from != 0)
+        step = min_u64(step, coord->options.resume_from);
+    if (!spec_matches(job, spec, error))
+        return FAIL(error,
+                    "%s; resume with the job's own settings, or start anew with another --dir%s",
+                    error->text, coord->record.volume == NULL ? "" : " and " VOLUME_NAME);
+    return spec->total_steps >= step ||
+           FAIL(error,
+                "it has %" PRIu64 " steps, but the job has done %" PRIu64
+                "; ask for more, or start anew with another --dir",
+                spec->total_steps, step);
+}
+
 static bool fits(const struct coord *coord, const struct spec *spec, struct error *error)
 {
     const struct spec *job = &coord->record.spec;
@@ -29,17 +45,7 @@ static bool fits(const struct coord *coord, const struct spec *spec, struct erro
                     error->text);
     }
     /* Until something has been saved, there is nothing to differ from. */
-    if (newest == NULL)
-        return true;
-    if (!spec_matches(job, spec, error))
-        return FAIL(error,
-                    "%s; resume with the job's own settings, or start anew with another --dir",
-                    error->text);
-    return spec->total_steps >= newest->id.state.step ||
-           FAIL(error,
-                "it has %" PRIu64 " steps, but the job has done %" PRIu64
-                "; ask for more, or start anew with another --dir",
-                spec->total_steps, newest->id.state.step);
+    return newest == NULL || admission_can_resume(coord, job, spec, newest->id.state.step, error);
 }
 
 void admission_on_spec(struct coord *coord, const struct message *message)
@@ -69,11 +75,12 @@ bool admission_may_start(struct coord *coord, struct error *why_not)
     if (up < wanted)
         return FAIL(why_not, "waiting for %u more node%s to join", wanted - up,
                     plural(wanted - up));
+    if (!census_is_complete(coord, publish_newest(coord) != NULL, why_not))
+        return false;
     EACH (node, coord, nodes) {
         if (!node_is_up(node))
             continue;
-        if (!node->report->scanned)
-            return FAIL(why_not, "waiting for %s to say which checkpoints it holds", node->name);
+
         EACH (worker, node->report, workers) {
             any |= worker->admitted;
             if (late == NULL && !worker->admitted && !worker->gone) {
@@ -91,22 +98,26 @@ bool admission_may_start(struct coord *coord, struct error *why_not)
     return FAIL(why_not, "waiting for %s.%u to reach its first step", late->name, late_index);
 }
 
-/* Starting from nothing beside another database's checkpoints would look like a resume. */
-static void refuse_foreign_checkpoints(struct coord *coord)
+/* A coordinator that restarts within a run does not go back again. */
+static void take_up_resume_from(struct coord *coord)
 {
-    struct error error;
-    EACH (node, coord, nodes) {
-        EACH (holding, node->report, holdings) {
-            if (holding->id.save.epoch == coord->record.epoch || publish_newest(coord) != NULL)
-                continue;
-            error_set(&error,
-                      "the folder of %s holds a checkpoint of step %" PRIu64
-                      " that this job's database does not know; restore job.db, or start anew with "
-                      "another --dir",
-                      node->name, holding->id.save.state.step);
-            coord_conclude(coord, JOB_FAILED, false, error.text);
-        }
+    uint64_t step = coord->options.resume_from;
+    struct error choices = {""};
+    bool found = false;
+    if (step == 0 || step == coord->record.resumed_from)
+        return;
+    EACH (checkpoint, &coord->record, checkpoints) {
+        found |= checkpoint->id.state.step == step;
+        error_set(&choices, "%s%s%" PRIu64, choices.text, choices.text[0] == '\0' ? "" : ", ",
+                  checkpoint->id.state.step);
     }
+    error_set(&choices,
+              "there is no checkpoint of step %" PRIu64 " for --resume-from; the job has %s%s",
+              step, choices.text[0] == '\0' ? "none" : "those of step ", choices.text);
+    if (found)
+        coord->resume_from = step;
+    else
+        coord_conclude(coord, JOB_FAILED, false, choices.text);
 }
 
 static void end_if_deserted(struct coord *coord)
@@ -136,11 +147,13 @@ void admission_advance(struct coord *coord)
     struct error why_not;
     if (job_has_ended(coord->outcome) || !members_have_all_reported(coord))
         return;
-    if (!coord->started && admission_may_start(coord, &why_not)) {
-        refuse_foreign_checkpoints(coord);
+    if (!coord->started && admission_may_start(coord, &why_not) && adoption_settle(coord)) {
+        take_up_resume_from(coord);
         coord->started = true;
         coord->must_change = true;
     }
-    if (coord->started || members_up(coord) >= coord->options.min_nodes)
+    /* Workers that have gone may have left all their shares behind. */
+    if ((coord->started || members_up(coord) >= coord->options.min_nodes) &&
+        coord->outlook.saving == NEVER)
         end_if_deserted(coord);
 }

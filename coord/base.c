@@ -18,7 +18,7 @@ enum circle {
 static bool node_is_in(const struct node *node, enum circle circle)
 {
     return node_is_member(node) && (circle < CONNECTED || !node->excluded) &&
-           (circle < STAYING || node->state != NODE_DRAINING);
+           (circle < STAYING || !node_is_leaving(node));
 }
 
 static bool is_logged(const struct coord *coord, uint64_t step, enum circle circle)
@@ -105,7 +105,7 @@ static void weigh_exclusions(struct coord *coord, struct base *base)
 static bool anyone_is_leaving(const struct coord *coord)
 {
     EACH (node, coord, nodes) {
-        if (node_is_member(node) && node->state == NODE_DRAINING)
+        if (node_is_member(node) && node_is_leaving(node))
             return true;
         EACH (worker, node->report, workers)
             if (node_is_member(node) && worker->admitted && worker->attendance.retiring)
@@ -129,7 +129,7 @@ static void weigh_leavers(struct coord *coord, struct base *base)
     base->name = live_base(coord, STAYING);
     base->releases = true;
     EACH (node, coord, nodes)
-        node->dismissed |= node->state == NODE_DRAINING;
+        node->dismissed |= node_is_leaving(node);
 }
 
 enum soundness { SOUND, ABSENT, DAMAGED };
@@ -138,17 +138,13 @@ static enum soundness inspect(struct coord *coord, const struct checkpoint *chec
 {
     enum soundness soundness = SOUND;
     for (uint32_t share = 0; share < checkpoint->files_count; share++) {
-        bool damaged;
-        if (publish_holder(coord, checkpoint, share, &damaged) != NULL)
+        struct error reason;
+        if (census_holder(coord, checkpoint, share, 0) != 0)
             continue;
-        if (damaged)
+        if (!placements_explain_absence(coord, checkpoint, share, &reason))
             return DAMAGED;
         soundness = ABSENT;
-        must_replace(
-            &coord->waiting_for,
-            "waiting for a node that holds share %u of %u of the checkpoint of step %" PRIu64
-            "; start the node that wrote it, or restore that node's folder",
-            share, checkpoint->files_count, checkpoint->id.state.step);
+        must_replace(&coord->waiting_for, "%s", reason.text);
     }
     return soundness;
 }
@@ -176,10 +172,45 @@ static bool weigh_checkpoints(struct coord *coord, struct base *base)
                     "the checkpoint of step %" PRIu64 " is damaged, and cannot be used",
                     record->checkpoints[i - 1].id.state.step);
     if (base->name.plan == 0 && record->checkpoints_count > 0)
-        coord_conclude(
-            coord, JOB_FAILED, false,
-            "every checkpoint is damaged; restore the job's folder from a backup, or start "
-            "anew with another --dir");
+        coord_conclude(coord, JOB_FAILED, false,
+                       "every checkpoint is damaged; `paceline checkpoint verify` names the files. "
+                       "Restore them from a backup, or start anew with another --dir");
+    return true;
+}
+
+static bool go_back(struct coord *coord, struct base *base)
+{
+    struct error text;
+    const struct checkpoint *chosen = coord->record.checkpoints;
+    while (chosen < publish_newest(coord) && chosen->id.state.step < coord->resume_from)
+        chosen++;
+    enum soundness soundness = inspect(coord, chosen);
+    if (soundness == ABSENT)
+        return false;
+    error_set(&text, "the checkpoint of step %" PRIu64 " is damaged; give --resume-from another",
+              coord->resume_from);
+    if (soundness == DAMAGED)
+        coord_conclude(coord, JOB_FAILED, false, text.text);
+    else if (chosen != publish_newest(coord))
+        coord_event(
+            coord, EVENT_WARNING, NULL, NULL,
+            "going back to step %" PRIu64
+            " for --resume-from; the later checkpoints are given up, and removed at the next save",
+            coord->resume_from);
+    *base = (struct base){chosen->id.state, .checkpoint = chosen};
+    coord->record.resumed_from = coord->resume_from;
+    coord->resume_from = 0;
+    return true;
+}
+
+/* The workers may have gone, but not their shares. */
+static bool awaits_save(struct coord *coord, struct state_name live)
+{
+    uint64_t step = coord->outlook.saving;
+    if (step == NEVER || (live.plan != 0 && live.step >= step))
+        return false;
+    must_replace(&coord->waiting_for, "waiting for the checkpoint of step %" PRIu64 " to be stored",
+                 step);
     return true;
 }
 
@@ -197,6 +228,8 @@ static bool choose_while_running(struct coord *coord, struct base *base)
     *base = (struct base){.name = live_base(coord, MEMBERS)};
     if (awaits_holder(coord, base->name))
         return false;
+    if (awaits_save(coord, base->name))
+        return false;
     weigh_exclusions(coord, base);
     weigh_leavers(coord, base);
     const struct checkpoint *newest = publish_newest(coord);
@@ -207,6 +240,8 @@ static bool choose_while_running(struct coord *coord, struct base *base)
                        lost ? "the workers went before the last steps could be saved" : NULL);
         return true;
     }
+    if (coord->resume_from != 0)
+        return go_back(coord, base);
     if (!weigh_checkpoints(coord, base))
         return false;
     if ((base->checkpoint != NULL || base->name.plan == 0) && base->name.step < coord->head)

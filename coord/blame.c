@@ -107,12 +107,10 @@ void blame_advance(struct coord *coord)
     if (strikes == NULL && blame->slots_count > 0 && blame_guard(coord, coord->head) == NEVER)
         blame_clear(blame);
     /* Training goes on without the save if a disk fails. */
-    EACH (node, coord, nodes) {
-        if (coord->phase == PHASE_STEADY && coord->current.pause == PAUSE_TO_GUARD &&
-            node_is_member(node) && node->report->failed_save == coord->current.plan.number) {
-            blame->guard_step = NEVER;
-            coord->must_change = true;
-        }
+    if (coord->phase == PHASE_STEADY && coord->current.pause == PAUSE_TO_GUARD &&
+        coord->outlook.stuck == coord->current.plan.stop_at && coord->outlook.saving == NEVER) {
+        blame->guard_step = NEVER;
+        coord->must_change = true;
     }
     if (strikes == NULL || strikes->count < MOST_STRIKES || awaits_second_opinion(coord, strikes) ||
         blame_guard(coord, coord->head) != NEVER)

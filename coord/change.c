@@ -5,8 +5,6 @@
 #include "common/must.h"
 #include "coord/core.h"
 
-enum { FIRST_RETRY_MS = 250, LONGEST_RETRY_MS = 30000 };
-
 uint32_t plan_holders(const struct plan *plan)
 {
     uint32_t count = 0;
@@ -86,7 +84,7 @@ static bool someone_would_leave(const struct coord *coord)
     if (coord->current.pause == PAUSE_TO_LEAVE)
         return false;
     EACH (node, coord, nodes) {
-        if (node->state == NODE_DRAINING && !node->dismissed)
+        if (node_is_leaving(node) && !node->dismissed)
             return true;
         for (uint32_t i = 0; node_is_member(node) && i < node->report->workers_count; i++) {
             const struct worker_report *worker = &node->report->workers[i];
@@ -107,37 +105,12 @@ static bool source_is_broken(const struct coord *coord)
     if (newest == NULL || !saves_equal(newest->id, plan->source.id) ||
         coord->head > plan->base.step)
         return false;
-    for (uint32_t share = 0; share < plan->source.holders_count; share++) {
-        bool damaged;
-        const struct node *holder = publish_holder(coord, newest, share, &damaged);
-        if ((holder == NULL ? 0 : holder->incarnation) != plan->source.holders[share])
+    for (uint32_t share = 0; share < plan->source.shares_count; share++) {
+        uint64_t holder = plan->source.shares[share].holder;
+        if (census_holder(coord, newest, share, holder) != holder)
             return true;
     }
     return false;
-}
-
-/* The last state is saved again and again, ever more slowly, for as long as it fails. */
-static bool save_is_due(struct coord *coord)
-{
-    const struct plan *plan = &coord->current.plan;
-    const struct checkpoint *newest = publish_newest(coord);
-    if (plan->shares == 0)
-        return false;
-    if (coord->head < plan->stop_at) {
-        coord->save_wanted = coord->options.checkpoint_interval_ms > 0 &&
-                             coord->head > (newest == NULL ? 0 : newest->id.state.step) &&
-                             coord_is_due(coord, coord->save_due_ms);
-        return coord->save_wanted || coord->save_every != plan->save_every;
-    }
-    bool failed = false;
-    EACH (node, coord, nodes)
-        failed |= node_is_member(node) && node->report->failed_save == plan->number;
-    if (failed && coord->retry_save_ms == NEVER) {
-        coord->retry_pause_ms =
-            min_u64(max_u64(2 * coord->retry_pause_ms, FIRST_RETRY_MS), LONGEST_RETRY_MS);
-        coord->retry_save_ms = coord->now_ms + coord->retry_pause_ms;
-    }
-    return coord_is_due(coord, coord->retry_save_ms);
 }
 
 /* The job is over when the state at which it stops is published. If that state came from the
@@ -169,9 +142,9 @@ static bool needs_change(struct coord *coord)
         return true;
     if (job_has_ended(coord->outcome))
         return members_differ(coord);
-    return coord->started &&
-           (members_differ(coord) || holders_differ(coord) || pause_is_over(coord) ||
-            someone_would_leave(coord) || patience_has_run_out(coord) || save_is_due(coord));
+    return coord->started && (members_differ(coord) || holders_differ(coord) ||
+                              pause_is_over(coord) || someone_would_leave(coord) ||
+                              patience_has_run_out(coord) || schedule_needs_change(coord));
 }
 
 static void begin(struct coord *coord)
@@ -194,8 +167,7 @@ static void freeze(struct coord *coord)
 static bool everyone_has_answered(struct coord *coord)
 {
     EACH (node, coord, nodes) {
-        if (node_is_member(node) &&
-            (node->report->frozen != coord->freeze || !node->report->scanned)) {
+        if (node_is_member(node) && node->report->frozen != coord->freeze) {
             must_replace(&coord->waiting_for, "waiting for %s to answer", node->name);
             return false;
         }
@@ -238,10 +210,7 @@ static void decide(struct coord *coord)
         out_of_memory();
     story_tell(coord, base);
     overview_on_plan(coord);
-    if (coord->save_wanted || coord->save_due_ms == 0)
-        coord->save_due_ms = coord->now_ms + coord->options.checkpoint_interval_ms;
-    coord->must_change = coord->save_wanted = false;
-    coord->retry_save_ms = NEVER;
+    coord->must_change = false;
     coord->phase = PHASE_STORING;
     coord->phase_revision = coord_revise(coord);
 }
@@ -253,6 +222,7 @@ static void announce(struct coord *coord)
     coord->current.announced_at_ms = coord->now_ms;
     coord->next = (struct owned_plan){0};
     coord->phase = PHASE_STEADY;
+    coord->outlook.due_ms = coord->wake_at_ms = coord->now_ms;
     EACH (node, coord, nodes) {
         if (plan_find_node(&coord->current.plan, node->incarnation) != NULL)
             coord_send(coord, TO_NODE, node->incarnation,

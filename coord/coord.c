@@ -35,13 +35,18 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
     const struct record *record = config->record;
     struct coord *coord = must_alloc(1, sizeof *coord);
     coord->options = config->job;
-    coord->save_every = config->job.checkpoint_every;
+    coord->schedule = (struct schedule){.owed = NEVER, .every = config->job.checkpoint_every};
+    coord->outlook = (struct outlook){.saving = NEVER, .stuck = NEVER};
     coord->pid = config->pid;
     coord->outbox = outbox;
     coord->now_ms = now_ms;
     coord->first_admitted_ms = NEVER;
     coord->progress = (struct progress){.loss = NAN, .lr = NAN};
     coord->record = (struct record){.epoch = record->epoch,
+                                    .job = record->job == 0 ? record->epoch : record->job,
+                                    .adopted_plan = record->adopted_plan,
+                                    .volume = config->volume,
+                                    .one_machine = config->job.one_machine,
                                     .plan = record->plan,
                                     .first_map = record->first_map,
                                     .forgotten_map = record->forgotten_map};
@@ -51,10 +56,7 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
         if (coord->record.lineage.starts_count < LINEAGE_MAX)
             coord->starts[coord->record.lineage.starts_count++] = *start;
     EACH (checkpoint, record, checkpoints) {
-        *APPEND(&coord->record, checkpoints) = (struct checkpoint){
-            checkpoint->id,
-            must_copy(checkpoint->files, checkpoint->files_count, sizeof *checkpoint->files),
-            checkpoint->files_count};
+        publish_append(coord, checkpoint);
         coord->head = checkpoint->id.state.step;
     }
     admission_adopt(coord, &record->spec);
@@ -71,17 +73,18 @@ void coord_free(struct coord *coord)
 {
     EACH (node, coord, nodes)
         message_unref(node->message);
-    EACH (checkpoint, &coord->record, checkpoints)
-        free(checkpoint->files);
-    free(coord->record.checkpoints);
+    publish_clear(coord);
+    free(coord->census.items);
+    free(coord->adoption.waiting_for);
+    free(coord->database_problem);
     blame_clear(&coord->blame);
     maps_clear(&coord->maps);
     free(coord->nodes);
     arena_free(coord->spec_arena);
     arena_free(coord->current.arena);
     arena_free(coord->next.arena);
-    free(coord->stored.keep);
-    free(coord->storing.keep);
+    free(coord->stored.keep.saves);
+    free(coord->storing.keep.saves);
     free(coord->waiting_for);
     free(coord->reason);
     free(coord->first_error);
@@ -146,7 +149,7 @@ static void store_if_changed(struct coord *coord)
         return;
     struct arena *arena = must(arena_new());
     struct record record = coord->record;
-    record.status = overview_status(coord, arena);
+    record.status = overview_status(coord, true, arena);
     EACH (node, coord, nodes)
         if (node_is_up(node) || node->holder)
             *APPEND(&record, members) =
@@ -155,22 +158,26 @@ static void store_if_changed(struct coord *coord)
     free(record.members);
     arena_free(arena);
 
-    coord->storing = (struct stored){record.revision, .spec_digest = coord->spec_digest};
+    coord->storing = (struct stored){record.revision,
+                                     coord->spec_digest,
+                                     {.job = record.job, .adopted_plan = record.adopted_plan}};
     EACH (checkpoint, &record, checkpoints)
-        *APPEND(&coord->storing, keep) = checkpoint->id;
+        *APPEND(&coord->storing.keep, saves) = checkpoint->id;
     coord->store_in_flight = true;
 }
 
 static void on_stored(struct coord *coord)
 {
-    bool admits = coord->storing.spec_digest != coord->stored.spec_digest;
-    free(coord->stored.keep);
+    bool news = coord->storing.spec_digest != coord->stored.spec_digest ||
+                codec_digest(&keep_schema, &coord->storing.keep) !=
+                    codec_digest(&keep_schema, &coord->stored.keep);
+    free(coord->stored.keep.saves);
     coord->stored = coord->storing;
     coord->storing = (struct stored){0};
     coord->store_in_flight = false;
     maps_on_stored(coord);
     EACH (node, coord, nodes)
-        if (admits && node_is_up(node))
+        if (news && node_is_up(node))
             members_guide(coord, node);
 }
 
@@ -178,7 +185,7 @@ static void send_status(struct coord *coord, uint64_t client)
 {
     struct arena *arena = must(arena_new());
     coord_send(coord, TO_CLIENT, client,
-               (struct message){MSG_STATUS, .status = overview_status(coord, arena)});
+               (struct message){MSG_STATUS, .status = overview_status(coord, false, arena)});
     arena_free(arena);
 }
 
@@ -219,7 +226,13 @@ static void on_message(struct coord *coord, struct message *message, uint64_t fr
         maps_take_ask(coord, message);
     if (message->type == MSG_DRAIN)
         members_drain(coord, message->drain.text);
-    if (message->type == MSG_ASK_STATUS || message->type == MSG_DRAIN)
+    if (message->type == MSG_MANIFEST && message->envelope.epoch == coord->record.epoch)
+        adoption_on_manifest(coord, &message->manifest);
+    catalog_on_message(coord, message, from);
+    if (message->type == MSG_ASK_SAVE)
+        schedule_ask(coord, message->ask_save.step);
+    if (message->type == MSG_ASK_STATUS || message->type == MSG_DRAIN ||
+        message->type == MSG_ASK_SAVE)
         send_status(coord, from);
     if (message->type == MSG_STOP)
         on_stop_client(coord, from);
@@ -259,8 +272,12 @@ static void dismiss_when_done(struct coord *coord)
             if (!worker->gone)
                 return;
     }
-    if (members_up(coord) > 0 && fail_on_late_error(coord))
+    if (members_up(coord) > 0 &&
+        (fail_on_late_error(coord) || !(coord->outlook.closed || copies_are_at_rest(coord))))
         return;
+    /* Nodes that go now do not take their copies out of the record. */
+    coord->outlook.closed = true;
+    coord->leases.pinned_until_ms = 0;
     EACH (node, coord, nodes) {
         if (node_is_member(node)) {
             node->dismissed = true;
@@ -302,7 +319,13 @@ uint64_t coord_step(struct coord *coord, const struct coord_event *event)
         coord_event(coord, EVENT_NODE_REFUSED, NULL, NULL, "%s", event->text);
     if (event->kind == COORD_HANGUP)
         members_on_hangup(coord, event->from);
+    if (event->kind == COORD_DATABASE_PROBLEM) {
+        free(coord->database_problem);
+        coord->database_problem = event->text == NULL ? NULL : must_format("%s", event->text);
+    }
     members_advance(coord, last_step_ms);
+    volume_advance(coord);
+    copies_advance(coord);
     blame_advance(coord);
     admission_advance(coord);
     routes_advance(coord);

@@ -17,6 +17,8 @@ struct job_options {
     uint64_t hang_timeout_ms;        /* 0 for never. */
     uint64_t checkpoint_every;       /* Steps. 0 for never. */
     uint64_t checkpoint_interval_ms; /* 0 for never. */
+    uint64_t resume_from;            /* The step of a checkpoint, or 0 for the newest. */
+    bool one_machine;                /* Every node's folder is here, so none is waited for. */
 };
 
 struct coord_config {
@@ -25,6 +27,7 @@ struct coord_config {
     const struct message *maps;  /* The stored ones, oldest first. */
     bool new_cluster;            /* The record's members are known to be dead. */
     uint32_t pid;
+    const char *volume; /* The absolute path of the --checkpoint-dir, or NULL. Borrowed. */
 };
 
 enum coord_event_kind {
@@ -32,8 +35,10 @@ enum coord_event_kind {
     COORD_MESSAGE,
     COORD_STORED, /* The last record that it sent to the database is durable. */
     COORD_STOP,
-    COORD_HANGUP,  /* The connection of `from` has closed. */
-    COORD_REFUSED, /* A caller was turned away, as `text` says. */
+    COORD_HANGUP,           /* The connection of `from` has closed. */
+    COORD_DATABASE_PROBLEM, /* It cannot be written, as `text` says, or can be again if that is
+                               NULL. */
+    COORD_REFUSED,          /* A caller was turned away, as `text` says. */
 };
 
 struct coord_event {

@@ -2,10 +2,25 @@
 #ifndef PACE_COORD_CORE_H
 #define PACE_COORD_CORE_H
 
+#include "common/text.h"
 #include "coord/coord.h"
 
 /* How long to wait for what is probably coming: a starting worker, or a silent node with state. */
 enum { LONG_DEADLINE_MS = 60000 };
+
+enum { MAX_CHORES = 16 };
+
+/* What a node has been told to do about copies of shares. */
+struct duties {
+    struct chore chores[MAX_CHORES];
+    uint32_t chores_count;
+    uint64_t told; /* A digest of those in its last guide. */
+    struct {
+        struct save_id id;
+        uint64_t at_ms;
+        bool due; /* In the round that is under way. */
+    } seals[DEPOT_KINDS];
+};
 
 struct node {
     char name[MAX_NODE_NAME + 1];
@@ -19,6 +34,10 @@ struct node {
     uint64_t notes_taken;
     bool holder; /* It had slots in the last plan with a base, and may still have that state. */
     bool drain, dismissed;
+    bool handed_on; /* It is draining, and no share would go with it. */
+    uint64_t stock; /* A digest of its depots. */
+    bool warned_of_strangers;
+    struct duties duties;
     bool excluded; /* For its broken links. */
     uint32_t exclusions;
     uint64_t excluded_until_ms;
@@ -75,8 +94,53 @@ struct maps {
 struct stored {
     uint64_t revision;
     uint64_t spec_digest;
-    struct save_id *keep;
-    uint32_t keep_count;
+    struct keep keep;
+};
+
+/* A holding, and whose it is. It has no flaw's text. */
+struct copy {
+    struct holding holding;
+    uint64_t incarnation;
+    enum depot_kind depot;
+};
+
+struct copies {
+    struct copy *items;
+    uint32_t items_count;
+};
+
+/* What the last round over all checkpoints found. */
+struct outlook {
+    uint64_t due_ms;
+    uint64_t
+        saving;     /* The highest step whose shares are all on their way to the disks, or NEVER. */
+    uint64_t stuck; /* The same, but no disk takes them. */
+    bool mending, closed;
+};
+
+struct schedule {
+    uint64_t due_ms;
+    uint64_t owed;    /* A checkpoint of at least this step is wanted, or NEVER. */
+    uint64_t every;   /* A multiple of the option, while the disks cannot keep up with that. */
+    uint32_t in_time; /* Checkpoints since it last changed. */
+};
+
+struct volume {
+    uint64_t keeper; /* An incarnation, or 0. */
+    uint64_t sound_at_ms;
+};
+
+/* What clients have asked for, and until when. */
+struct leases {
+    struct save_id pin;
+    uint64_t pinned_until_ms;
+    uint64_t verification, verifying_until_ms;
+};
+
+struct adoption {
+    struct save_id asked, matched; /* The checkpoint whose manifest is compared with the workers. */
+    uint64_t ask_at_ms, began_ms;
+    char *waiting_for;
 };
 
 enum { RATE_SAMPLES = 20, MAX_STOP_CLIENTS = 16 };
@@ -118,10 +182,14 @@ struct coord {
     char *reason, *first_error;
     bool closing, exited;
 
-    uint64_t save_due_ms, retry_save_ms, retry_pause_ms;
-    bool save_wanted;
-    uint64_t save_every; /* A multiple of the option, while the disks cannot keep up with that. */
-    uint32_t saves_in_time; /* Since it last changed. */
+    struct copies census; /* Sorted by shares_compare(). */
+    struct outlook outlook;
+    struct schedule schedule;
+    struct volume volume;
+    struct leases leases;
+    struct adoption adoption;
+    uint64_t resume_from; /* The step that the next base is to have, or 0. */
+    char *database_problem;
 
     struct blame blame;
     struct maps maps;
@@ -177,6 +245,11 @@ static inline bool node_is_member(const struct node *node)
 static inline bool node_is_connected(const struct node *node)
 {
     return node_is_member(node) && !node->excluded;
+}
+
+static inline bool node_is_leaving(const struct node *node)
+{
+    return node->state == NODE_DRAINING && node->handed_on;
 }
 
 /* patience.c: who has kept the others waiting for too long. */
@@ -240,6 +313,15 @@ void admission_on_spec(struct coord *coord, const struct message *message);
 bool admission_may_start(struct coord *coord, struct error *why_not);
 void admission_advance(struct coord *coord);
 
+/* Whether workers with `spec` can go on from that step of a job. */
+bool admission_can_resume(const struct coord *coord, const struct spec *job,
+                          const struct spec *spec, uint64_t step, struct error *error);
+
+/* adoption.c: checkpoints that the database does not know. */
+bool adoption_settle(struct coord *coord); /* False while the job must not start. */
+void adoption_on_manifest(struct coord *coord, const struct seal *manifest);
+void adoption_warn_of_strangers(struct coord *coord, struct node *node);
+
 /* change.c: the one path for every change of plan. */
 void change_advance(struct coord *coord);
 
@@ -279,18 +361,72 @@ void planner_fill(struct coord *coord, struct base base, struct plan *plan, stru
 bool world_needs_change(const struct coord *coord);
 void world_fill(const struct coord *coord, struct plan *plan, struct arena *arena);
 
-/* publish.c: checkpoints. */
-const struct checkpoint *publish_newest(const struct coord *coord);
-void publish_on_report(struct coord *coord, const struct node *node);
-void publish_withdraw_above(struct coord *coord, uint64_t step);
+/* census.c: the copies that the nodes have reported. */
+void census_on_report(struct coord *coord, struct node *node);
+struct copies census_of(const struct coord *coord, struct share_id id);
 
-/* A member with a sound copy of the share, or NULL. Sets `*damaged` if there are only others. */
-const struct node *publish_holder(const struct coord *coord, const struct checkpoint *checkpoint,
-                                  uint32_t share, bool *damaged);
+/* NULL unless the node is a member, and has that depot. */
+const struct inventory *census_depot(const struct coord *coord, const struct node *node,
+                                     enum depot_kind kind);
+struct node *census_node(const struct coord *coord, const struct copy *copy);
+
+static inline bool inventory_is_sound(const struct inventory *inventory)
+{
+    return inventory != NULL && !text_is_set(inventory->problem);
+}
+
+/* Whether the copy is a sealed one of the checkpoint's share, and can be asked for. */
+bool census_counts(const struct coord *coord, const struct copy *copy,
+                   const struct checkpoint *checkpoint);
+
+/* The best node from which to load a share, which is `preferred` if that is as good. Or 0. */
+uint64_t census_holder(const struct coord *coord, const struct checkpoint *checkpoint,
+                       uint32_t share, uint64_t preferred);
+
+/* False, naming one, unless every member has looked through its folders. With `lenient`, a depot
+ * that has failed to is not waited for. */
+bool census_is_complete(const struct coord *coord, bool lenient, struct error *why_not);
+
+/* copies.c: orders copies and manifests until each checkpoint is whole, and then publishes it. */
+void copies_advance(struct coord *coord);
+bool copies_are_at_rest(const struct coord *coord); /* The nodes may go. */
+
+/* placements.c: where the record says that a checkpoint's copies are. */
+void placements_update(struct coord *coord, struct checkpoint *checkpoint);
+void placements_tell_losses(struct coord *coord, struct checkpoint *checkpoint, bool mending);
+
+/* For a share without a sound copy. False if it is damaged wherever it may be. */
+bool placements_explain_absence(const struct coord *coord, const struct checkpoint *checkpoint,
+                                uint32_t share, struct error *reason);
+
+/* publish.c: the record's checkpoints. */
+const struct checkpoint *publish_newest(const struct coord *coord);
+struct checkpoint *publish_append(struct coord *coord,
+                                  const struct checkpoint *checkpoint); /* A copy. */
+void publish(struct coord *coord, const struct checkpoint *checkpoint, const char *shortfall);
+void publish_withdraw_above(struct coord *coord, uint64_t step);
+void publish_clear(struct coord *coord);
+void checkpoint_forget_placements(struct checkpoint *checkpoint);
+
+/* schedule.c: when to save. */
+void schedule_ask(struct coord *coord, uint64_t step);
+void schedule_on_report(struct coord *coord, const struct node *node);
+void schedule_on_publish(struct coord *coord);
+bool schedule_needs_change(struct coord *coord);
+void schedule_fill(struct coord *coord, struct plan *plan, bool writer_lost);
+
+/* volume.c: which node keeps the --checkpoint-dir. */
+void volume_advance(struct coord *coord);
+
+/* catalog.c: the `paceline checkpoint` commands. */
+void catalog_on_message(struct coord *coord, const struct message *message, uint64_t from);
+
+/* The stored list, and any that a client has pinned. The caller frees its saves. */
+struct keep catalog_keep(const struct coord *coord);
 
 /* overview.c: the status. */
 void overview_on_report(struct coord *coord, const struct report *report);
 void overview_on_plan(struct coord *coord);
-struct status overview_status(struct coord *coord, struct arena *arena);
+struct status overview_status(struct coord *coord, bool for_record, struct arena *arena);
 
 #endif

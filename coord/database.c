@@ -16,6 +16,8 @@
 #define APPLICATION_ID 1346454341 /* "PACE" */
 #define MAX_EVENTS 100000
 
+#define REMEDY "move it away, and the job goes on from its checkpoints"
+
 #define QUOTE(number) #number
 #define TEXT_OF(number) QUOTE(number)
 
@@ -37,8 +39,10 @@ struct database {
 
 static bool failed(const struct database *database, struct error *error)
 {
-    return FAIL(error, "cannot use %s: %s; check the file and its disk", database->path.text,
-                sqlite3_errmsg(database->handle));
+    int code = sqlite3_errcode(database->handle);
+    return FAIL(
+        error, "cannot use %s: %s; %s", database->path.text, sqlite3_errmsg(database->handle),
+        code == SQLITE_CORRUPT || code == SQLITE_NOTADB ? REMEDY : "check the file and its disk");
 }
 
 static bool execute(const struct database *database, const char *sql, struct error *error)
@@ -107,9 +111,20 @@ struct database *database_open(const char *dir, bool writer, struct error *error
 
 void database_close(struct database *database)
 {
-    if (database != NULL)
-        sqlite3_close(database->handle);
+    if (database == NULL)
+        return;
+    /* Leaves everything in the one file, even while a reader has it open. */
+    if (database->handle != NULL && sqlite3_db_readonly(database->handle, "main") == 0)
+        sqlite3_wal_checkpoint_v2(database->handle, NULL, SQLITE_CHECKPOINT_TRUNCATE, NULL, NULL);
+    sqlite3_close(database->handle);
     free(database);
+}
+
+bool database_has_moved(struct database *database)
+{
+    int moved = 0;
+    sqlite3_file_control(database->handle, "main", SQLITE_FCNTL_HAS_MOVED, &moved);
+    return moved != 0;
 }
 
 static bool record_is_sound(const struct record *record, struct error *error)
@@ -133,8 +148,8 @@ bool database_read_record(struct database *database, struct record *record, stru
         error_set(error, "it is not JSON");
         ok = (json != NULL && json_to_struct(&record_schema, json, record, arena, error) &&
               record_is_sound(record, error)) ||
-             FAIL(error, "the record in %s is damaged: %s; restore it from a backup",
-                  database->path.text, error->text);
+             FAIL(error, "the record in %s is damaged: %s; " REMEDY, database->path.text,
+                  error->text);
         json_decref(json);
     }
     sqlite3_finalize(statement);

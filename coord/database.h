@@ -10,6 +10,9 @@ struct database;
 struct database *database_open(const char *dir, bool writer, struct error *error);
 void database_close(struct database *database); /* Accepts NULL. */
 
+/* Whether its file has been removed or replaced. */
+bool database_has_moved(struct database *database);
+
 /* `record` is zeroed if none has been stored, and points into `arena` otherwise. */
 bool database_read_record(struct database *database, struct record *record, struct arena *arena,
                           struct error *error);

@@ -1,5 +1,6 @@
 /* Which nodes are there, as their reports and their silence tell. */
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/must.h"
@@ -90,6 +91,7 @@ void members_recall(struct coord *coord, const struct record *record)
     }
     if (record->members_count == 0)
         return;
+    coord->record.resumed_from = record->resumed_from;
     /* The last coordinator may have died with the brokers frozen. */
     coord->must_change = true;
     coord_event(coord, EVENT_COORDINATOR_RESTARTED, NULL, NULL, "the coordinator has restarted");
@@ -97,6 +99,8 @@ void members_recall(struct coord *coord, const struct record *record)
 
 void members_guide(struct coord *coord, const struct node *node)
 {
+    bool keeps_volume = coord->volume.keeper == 0 ? node->report->depots_count > DEPOT_VOLUME
+                                                  : node->incarnation == coord->volume.keeper;
     struct guide guide = {.answers = node->report->number,
                           .freeze = coord->freeze,
                           .spec_digest = coord->stored.spec_digest,
@@ -106,10 +110,14 @@ void members_guide(struct coord *coord, const struct node *node)
                           .patience_ms = patience_ms(coord),
                           .hang_timeout_ms = coord->options.hang_timeout_ms,
                           .drain = node->drain,
-                          .keep = coord->stored.keep,
-                          .keep_count = coord->stored.keep_count,
+                          .keep = catalog_keep(coord),
+                          .chores = (struct chore *)node->duties.chores,
+                          .chores_count = node->duties.chores_count,
+                          .volume = keeps_volume ? coord->record.volume : NULL,
+                          .verification = coord->leases.verification,
                           .dismissed = node->dismissed};
     coord_send(coord, TO_NODE, node->incarnation, (struct message){MSG_GUIDE, .guide = guide});
+    free(guide.keep.saves);
 }
 
 void members_drain(struct coord *coord, const char *name)
@@ -229,7 +237,8 @@ static bool is_credible(const struct coord *coord, const struct report *report)
     EACH (worker, report, workers)
         if ((worker->admitted || worker->holds.plan != 0) && coord->record.spec.samples == 0)
             return false;
-    return node_name_is_valid(report->name) && report->workers_count <= MAX_NODE_WORKERS;
+    return node_name_is_valid(report->name) && report->workers_count <= MAX_NODE_WORKERS &&
+           report->depots_count <= DEPOT_KINDS;
 }
 
 void members_on_report(struct coord *coord, struct message *message)
@@ -255,7 +264,9 @@ void members_on_report(struct coord *coord, struct message *message)
     take_notes(coord, node);
     learn_from(coord, report);
     update_state(coord, node);
-    publish_on_report(coord, node);
+    census_on_report(coord, node);
+    schedule_on_report(coord, node);
+    adoption_warn_of_strangers(coord, node);
     drift_on_report(coord);
     members_guide(coord, node);
     const struct plan *plan = &coord->current.plan;
@@ -267,6 +278,7 @@ void members_on_report(struct coord *coord, struct message *message)
 static void give_up_on(struct coord *coord, struct node *node)
 {
     node->state = node->dismissed ? NODE_LEFT : NODE_DOWN;
+    node->stock = coord->outlook.due_ms = 0;
     if (node->dismissed)
         return;
     if (node->hung_up_ms != 0)

@@ -31,7 +31,7 @@ void overview_on_plan(struct coord *coord)
     const struct plan *plan = &coord->next.plan;
     if (plan->base.plan == 0 && (job_has_ended(plan->outcome) || !coord->started))
         return;
-    if (plan->base.step + 1 < coord->head || plan->source.holders_count > 0) {
+    if (plan->base.step + 1 < coord->head || plan->source.shares_count > 0) {
         coord->samples_count = 0;
         coord->progress.state.step = min_u64(coord->progress.state.step, plan->base.step);
     }
@@ -86,7 +86,7 @@ static bool explain_awaited(const struct coord *coord, struct error *reason)
 static void explain_stall(const struct coord *coord, struct error *reason)
 {
     const struct plan *plan = &coord->current.plan;
-    bool loaded = plan->source.holders_count == 0 || coord->head > plan->base.step ||
+    bool loaded = plan->source.shares_count == 0 || coord->head > plan->base.step ||
                   members_have_applied(coord, plan->base);
     if (maps_explain_wait(coord, reason) || explain_awaited(coord, reason))
         return;
@@ -102,6 +102,8 @@ static void explain_stall(const struct coord *coord, struct error *reason)
 
 static void explain_end(const struct coord *coord, struct error *reason)
 {
+    if (!coord->outlook.closed && !copies_are_at_rest(coord))
+        error_set(reason, "checking the checkpoints, and completing their copies");
     EACH (node, coord, nodes)
         EACH (worker, node->report, workers)
             if (node_is_member(node) && !worker->gone)
@@ -128,8 +130,26 @@ static enum job_state judge(struct coord *coord, struct error *reason)
     if (plan->shares > 0 || plan->world.generation != 0 || job_has_ended(plan->outcome))
         return JOB_RUNNING;
     if (coord->started || admission_may_start(coord, reason))
-        error_set(reason, "waiting for a worker to reach its first step");
+        error_set(reason, "%s",
+                  !coord->started && coord->adoption.waiting_for != NULL
+                      ? coord->adoption.waiting_for
+                      : "waiting for a worker to reach its first step");
     return JOB_WAITING;
+}
+
+static struct error find_problem(const struct coord *coord)
+{
+    struct error problem = {""};
+    EACH (node, coord, nodes) {
+        for (enum depot_kind kind = 0; problem.text[0] == '\0' && kind < DEPOT_KINDS; kind++) {
+            const struct inventory *depot = census_depot(coord, node, kind);
+            if (depot != NULL && !inventory_is_sound(depot))
+                error_set(&problem, "%s: %s", node->name, depot->problem);
+        }
+    }
+    if (coord->database_problem != NULL)
+        error_set(&problem, "%s", coord->database_problem);
+    return problem;
 }
 
 static const char *keep_text(struct arena *arena, const char *text)
@@ -165,9 +185,10 @@ static struct node_status describe(const struct coord *coord, const struct node 
     return status;
 }
 
-struct status overview_status(struct coord *coord, struct arena *arena)
+struct status overview_status(struct coord *coord, bool for_record, struct arena *arena)
 {
     const struct spec *spec = &coord->record.spec;
+    const struct keep *stored = &coord->stored.keep;
     const struct checkpoint *newest = publish_newest(coord);
     struct error reason = {{0}};
     struct status status = {.state = judge(coord, &reason),
@@ -180,6 +201,17 @@ struct status overview_status(struct coord *coord, struct arena *arena)
                             .coordinator.pid = coord->pid,
                             .checkpoints = coord->record.checkpoints_count,
                             .checkpoint.step = newest == NULL ? 0 : newest->id.state.step};
+    /* Clients may act on a checkpoint only once it would survive the coordinator. */
+    if (!for_record && coord->stored.revision != 0) {
+        status.checkpoints = stored->saves_count;
+        status.checkpoint.step =
+            stored->saves_count == 0 ? 0 : stored->saves[stored->saves_count - 1].state.step;
+    }
+    status.saving = coord->outlook.saving != NEVER && coord->database_problem == NULL;
+    status.checkpoint_problem = keep_text(arena, find_problem(coord).text);
+    if (status.state == JOB_RUNNING && text_is_set(status.checkpoint_problem))
+        error_set(&reason, "%s%scheckpoints have a problem: %s", reason.text,
+                  reason.text[0] == '\0' ? "" : "; ", status.checkpoint_problem);
     status.reason = keep_text(arena, reason.text);
     if (spec->total_steps > 0) {
         status.epoch = min_u64(coord->head, spec->total_steps - 1) / spec_steps_per_epoch(spec);

@@ -21,7 +21,7 @@ struct candidate {
     struct plan_worker *entry;
     const struct worker_report *report;
     enum claim claim;
-    bool reaches_base, late, was_leader, chosen;
+    bool reaches_base, late, had_slots, was_leader, chosen;
 };
 
 struct candidates {
@@ -38,7 +38,9 @@ static struct candidate judge(const struct coord *coord, struct base base,
 {
     const struct worker_report *worker = &node->report->workers[index];
     const struct plan_worker *before = change_planned(coord, node, index);
-    struct candidate candidate = {.report = worker, .was_leader = before != NULL && before->leader};
+    struct candidate candidate = {.report = worker,
+                                  .had_slots = change_has_slots(coord, node, index),
+                                  .was_leader = before != NULL && before->leader};
     bool live = base.checkpoint == NULL && base.name.plan != 0;
     candidate.reaches_base = lineage_holds(&coord->record.lineage, worker->holds) &&
                              base_reach(coord, worker->holds.step) == base.name.step;
@@ -174,12 +176,19 @@ static void name_source(const struct coord *coord, const struct checkpoint *chec
                         struct source *source, struct arena *arena)
 {
     source->id = checkpoint->id;
-    source->holders = must(arena_alloc(arena, checkpoint->files_count, sizeof *source->holders));
-    for (bool damaged; source->holders_count < checkpoint->files_count; source->holders_count++) {
-        const struct node *holder =
-            publish_holder(coord, checkpoint, source->holders_count, &damaged);
-        source->holders[source->holders_count] = holder == NULL ? 0 : holder->incarnation;
-    }
+    source->shares = must(arena_alloc(arena, checkpoint->files_count, sizeof *source->shares));
+    source->shares_count = checkpoint->files_count;
+    for (uint32_t share = 0; share < source->shares_count; share++)
+        source->shares[share] = (struct source_share){checkpoint->files[share],
+                                                      census_holder(coord, checkpoint, share, 0)};
+}
+
+static bool writer_is_lost(const struct coord *coord, const struct candidates *candidates)
+{
+    uint32_t kept = 0;
+    EACH (candidate, candidates, items)
+        kept += candidate->chosen && candidate->had_slots;
+    return kept < plan_holders(&coord->current.plan);
 }
 
 /* Workers may already be inside the step after the base, and a step is never left half done. */
@@ -208,9 +217,7 @@ static void fill_steps(struct coord *coord, struct base base, struct candidates 
         plan->base = (struct state_name){0, plan->number};
     }
     plan->stop_at = choose_stop(coord, base);
-    plan->save_every = coord->save_every;
-    if (coord->save_wanted)
-        plan->save_at = base.name.step;
+    schedule_fill(coord, plan, writer_is_lost(coord, candidates));
     if (!spec_table(&coord->record.spec, &plan->table))
         out_of_memory();
     struct lane *lanes = plan->table.lanes;
@@ -223,6 +230,7 @@ static void fill_steps(struct coord *coord, struct base base, struct candidates 
 void planner_fill(struct coord *coord, struct base base, struct plan *plan, struct arena *arena)
 {
     plan->base = base.name;
+    plan->job = coord->record.job;
     plan->save_at = NEVER;
     plan->exact = coord->options.exact;
     plan->stopping = coord->stopping;

@@ -23,7 +23,15 @@ struct scribe {
     struct message *queue;
     unsigned queued;
     bool closing;
+    struct error problem; /* Empty while writes succeed. */
 };
+
+static void set_problem(struct scribe *scribe, const char *text)
+{
+    pthread_mutex_lock(&scribe->lock);
+    error_set(&scribe->problem, "%s", text);
+    pthread_mutex_unlock(&scribe->lock);
+}
 
 static void write_until_stored(struct scribe *scribe, struct message *batch)
 {
@@ -32,8 +40,10 @@ static void write_until_stored(struct scribe *scribe, struct message *batch)
     for (bool said = false; !database_write(scribe->database, batch, &error); said = true) {
         if (!said)
             say("%s. Steps go on, but no fault can be handled until it can be written", error.text);
+        set_problem(scribe, error.text);
         sleep(RETRY_SECONDS);
     }
+    set_problem(scribe, "");
     DL_SEARCH_SCALAR(batch, record, type, MSG_RECORD);
     if (record != NULL)
         eventfd_write(scribe->stored_fd, 1);
@@ -111,4 +121,14 @@ bool scribe_take_stored(struct scribe *scribe)
 {
     eventfd_t count;
     return eventfd_read(scribe->stored_fd, &count) == 0;
+}
+
+bool scribe_is_failing(struct scribe *scribe, struct error *problem)
+{
+    pthread_mutex_lock(&scribe->lock);
+    bool failing = scribe->problem.text[0] != '\0';
+    if (failing)
+        *problem = scribe->problem;
+    pthread_mutex_unlock(&scribe->lock);
+    return failing;
 }

@@ -19,4 +19,7 @@ void scribe_add(struct scribe *scribe, struct message *message);
 int scribe_fd(const struct scribe *scribe);
 bool scribe_take_stored(struct scribe *scribe);
 
+/* Whether its last attempt to write has failed, and why. */
+bool scribe_is_failing(struct scribe *scribe, struct error *problem);
+
 #endif

@@ -27,7 +27,7 @@ struct server {
     struct outbox outbox;
     struct coord *coord;
     uint64_t wake_at_ms;
-    bool interrupted;
+    bool interrupted, database_failing;
     uint64_t refused_at_ms;
     int exit_status; /* -1 while it runs. */
 };
@@ -113,6 +113,16 @@ static void read_signals(struct server *server)
     }
 }
 
+static void watch_database(struct server *server)
+{
+    struct error problem;
+    bool failing = scribe_is_failing(server->scribe, &problem);
+    if (failing != server->database_failing)
+        step(server,
+             (struct coord_event){COORD_DATABASE_PROBLEM, .text = failing ? problem.text : NULL});
+    server->database_failing = failing;
+}
+
 static void serve(struct server *server)
 {
     while (server->exit_status < 0) {
@@ -127,6 +137,7 @@ static void serve(struct server *server)
             read_hangups(server);
         if (items[1].revents != 0 && scribe_take_stored(server->scribe))
             step(server, (struct coord_event){.kind = COORD_STORED});
+        watch_database(server);
         if (items[2].revents != 0)
             read_signals(server);
         if (clock_now_ms() >= server->wake_at_ms)
@@ -155,7 +166,8 @@ static bool open_job(struct server *server, struct error *error)
         database_close(writer);
     if (ok)
         server->coord = coord_new(&(struct coord_config){options->job, &stored.record, maps,
-                                                         options->new_cluster, (uint32_t)getpid()},
+                                                         options->new_cluster, (uint32_t)getpid(),
+                                                         options->volume},
                                   &server->outbox, clock_now_ms());
     messages_clear(&maps);
     arena_free(arena);

@@ -8,6 +8,7 @@
 
 struct server_options {
     const char *dir;
+    const char *volume; /* Absolute, or NULL. */
     struct address listen;
     bool insecure;
     bool new_cluster; /* Every node of the last run is known to be dead. */

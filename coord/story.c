@@ -9,7 +9,7 @@ static void tell_start(struct coord *coord, const struct plan *plan)
 {
     uint32_t holders = plan_holders(plan);
     uint64_t total = coord->record.spec.total_steps;
-    if (plan->source.holders_count > 0)
+    if (plan->source.shares_count > 0)
         coord_event(coord, EVENT_JOB_RESUMED, NULL, NULL,
                     "resuming from the checkpoint of step %" PRIu64 " of %" PRIu64
                     ", on %u worker%s",

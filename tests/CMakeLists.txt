@@ -8,7 +8,7 @@ add_executable(unit-tests ${unit_sources})
 target_link_libraries(unit-tests PRIVATE paceline test_support PkgConfig::CHECK)
 
 add_executable(simulator sim/faults.c sim/hosts.c sim/ledger.c sim/main.c sim/queue.c
-  sim/reference.c sim/trainer.c)
+  sim/reference.c sim/services.c sim/trainer.c)
 target_link_libraries(simulator PRIVATE test_support)
 target_compile_options(simulator PRIVATE -O3)
 
@@ -20,7 +20,8 @@ foreach(program counter growing summer)
 endforeach()
 
 # The paceline program, with some of its own calls passing through tripwires.
-add_executable(test-paceline ../cli/main.c programs/tripwires.c programs/script.c)
+add_executable(test-paceline ../cli/main.c programs/faulty_disk.c programs/tripwires.c
+  programs/script.c)
 target_link_libraries(test-paceline PRIVATE pace_cli)
 target_link_options(test-paceline PRIVATE
-  LINKER:--wrap=net_send,--wrap=net_receive,--wrap=disk_publish,--wrap=node_main)
+  LINKER:--wrap=net_send,--wrap=net_receive,--wrap=disk_real,--wrap=fsync,--wrap=node_main)

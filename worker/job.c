@@ -128,6 +128,7 @@ void pace_job_free(pace_job *job)
 {
     if (job == NULL || uplink_is_forked(&job->uplink))
         return;
+    standby_finish(&job->standby, &job->loop.share_pool);
     loop_clear(&job->loop);
     uplink_clear(&job->uplink);
     state_clear(&job->state);

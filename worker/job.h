@@ -3,6 +3,7 @@
 #define PACE_JOB_H
 
 #include "worker/solo.h"
+#include "worker/standby.h"
 #include "worker/uplink.h"
 
 struct pace_job {
@@ -14,6 +15,7 @@ struct pace_job {
     struct loop loop;
     struct uplink uplink;
     struct solo solo;
+    struct standby standby;
     uint64_t *indices;
     bool started;
     bool in_batch;

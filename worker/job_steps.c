@@ -68,6 +68,8 @@ static pace_status save(pace_job *job)
 {
     if (caller_goes_first(job, PACE_SAVE_STATE))
         return PACE_SAVE_STATE;
+    if (job->loop.inbox->type == MSG_SAVE)
+        standby_finish(&job->standby, &job->loop.share_pool);
     if (!loop_save(&job->loop, &job->state))
         return JOB_FAIL(job, PACE_NO_MEMORY, "%s", job->loop.error.text);
     return job_send(job, true);
@@ -156,8 +158,10 @@ pace_status pace_next_step(pace_job *job, pace_step *step)
     /* A worker with slots reports its progress along with its contribution. */
     if ((returns || job->loop.replaying) && job_send(job, true) != PACE_OK)
         return job->failure;
+    standby_prepare(&job->standby, &job->state, job->loop.assign.shares, &job->loop.share_pool);
     if (clock_now_ms() >= job->trim_at_ms) {
         pool_trim(&job->loop.pool);
+        pool_trim(&job->loop.share_pool);
         job->trim_at_ms = clock_now_ms() + TRIM_MS;
     }
     uint64_t number = job->loop.progress.state.step;

@@ -8,7 +8,7 @@
 
 bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory)
 {
-    loop->pool.shared = shared_memory;
+    loop->pool.shared = loop->share_pool.shared = shared_memory;
     loop->progress.loss = NAN;
     if (!pool_take(&loop->pool, sizeof(struct beacon), &loop->beacon, &loop->error))
         return false;
@@ -66,6 +66,7 @@ void loop_clear(struct loop *loop)
     accumulator_clear(&loop->accumulator);
     layout_clear(&loop->layout);
     pool_clear(&loop->pool);
+    pool_clear(&loop->share_pool);
 }
 
 static void consume(struct loop *loop)
@@ -98,9 +99,10 @@ bool loop_save(struct loop *loop, struct state *state)
     struct message answer = {MSG_CHECK, .check.state = loop->progress.state};
     if (loop->inbox->type == MSG_SAVE)
         answer = (struct message){MSG_SNAPSHOT, .snapshot = loop->inbox->save};
+    struct pool *pool = answer.snapshot.save.attempt == 0 ? &loop->pool : &loop->share_pool;
     if (answer.type == MSG_CHECK
             ? !state_digest(state, &answer.check.digest, &loop->error)
-            : !state_snapshot(state, answer.snapshot.share, answer.snapshot.shares, &loop->pool,
+            : !state_snapshot(state, answer.snapshot.share, answer.snapshot.shares, pool,
                               &answer.data, &loop->error))
         return false;
     tell(loop, answer);
@@ -182,8 +184,10 @@ static enum loop_turn begin_step(struct loop *loop)
     loop->replaying = loop->totals.data.buffer != NULL;
     DL_FOREACH (loop->inbox, message) {
         loop->replaying |= message->type == MSG_RESULT;
-        if (message->type == MSG_ASSIGN)
+        if (message->type == MSG_ASSIGN) {
             loop->assign.leader = message->assign.leader;
+            loop->assign.shares = message->assign.shares;
+        }
     }
     loop->assign.leader &= !loop->replaying;
     loop->phase = PHASE_INNER;

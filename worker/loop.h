@@ -48,7 +48,7 @@ struct loop {
     struct layout layout;
     struct accumulator accumulator;
     struct incoming incoming;
-    struct pool pool;
+    struct pool pool, share_pool;
 
     enum loop_phase phase;
     struct progress progress;

@@ -141,6 +141,14 @@ bool state_digest(struct state *state, uint64_t *digest, struct error *error)
     return true;
 }
 
+size_t state_share_size(struct state *state, uint32_t shares)
+{
+    uint64_t size = tree_lay_out(&state->tree);
+    return size == NEVER
+               ? 0
+               : snapshot_size(&(struct snapshot){state->tree, 0, share_begin(size, 1, shares)});
+}
+
 bool state_snapshot(struct state *state, uint32_t share, uint32_t shares, struct pool *pool,
                     struct span *out, struct error *error)
 {

@@ -27,6 +27,9 @@ uint32_t state_find_twin(const struct state *state, const struct entry *like, co
 bool state_snapshot(struct state *state, uint32_t share, uint32_t shares, struct pool *pool,
                     struct span *out, struct error *error);
 
+/* About the size of each of that many snapshots. 0 on failure. */
+size_t state_share_size(struct state *state, uint32_t shares);
+
 /* Equal for states with the same entries and bits. */
 bool state_digest(struct state *state, uint64_t *digest, struct error *error);
 

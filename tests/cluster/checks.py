@@ -40,6 +40,16 @@ def files_of(folder, step, pattern):
     return sorted(path for path in folder.rglob(pattern) if f"step-{step:09}-" in path.parent.name)
 
 
+def flip_byte(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-9])
+
+
 def read_checkpoint(folder, step):
     """Reads it as docs/checkpoints.md says, with the official safetensors package."""
     texts = {path.read_bytes() for path in files_of(folder, step, "manifest.json")}
@@ -49,10 +59,11 @@ def read_checkpoint(folder, step):
     assert manifest["checksum"] == xxhash.xxh3_64_hexdigest(text[:-20])
     pieces = {}
     for share in manifest["shares"]:
-        (path,) = files_of(folder, step, share["file"])
-        assert path.stat().st_size == share["size"]
-        assert xxhash.xxh3_64_hexdigest(path.read_bytes()) == share["hash"]
-        for name, values in load_file(path).items():
+        copies = files_of(folder, step, share["file"])
+        for path in copies:
+            assert path.stat().st_size == share["size"]
+            assert xxhash.xxh3_64_hexdigest(path.read_bytes()) == share["hash"]
+        for name, values in load_file(copies[0]).items():
             whole, begin = re.fullmatch(r"([^[]*)(?:\[(\d+):\d+\])?", name).groups()
             flat = pieces.setdefault(whole, [])
             assert int(begin or 0) == sum(piece.size for piece in flat)

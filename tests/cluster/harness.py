@@ -165,6 +165,29 @@ class Lab:
         lines = self.ask("events", "--json", "--dir", self.dir).stdout.splitlines()
         return [event for event in map(json.loads, lines) if kind in (None, event["kind"])]
 
+    def checkpoints(self):
+        answer = self.ask("checkpoint", "list", "--json", "--dir", self.dir)
+        assert answer.returncode == 0, answer.stderr
+        return json.loads(answer.stdout)
+
+    def verify(self, expected=0):
+        answer = self.ask("checkpoint", "verify", "--dir", self.dir)
+        assert answer.returncode == expected, answer.stdout + answer.stderr
+        return answer.stdout
+
+    def wait_checkpoint(self, step):
+        return self.wait_status(
+            lambda s: s["checkpoint"] and s["checkpoint"]["step"] >= step, f"step {step} saved"
+        )
+
+    def kill_everything(self):
+        """All are stopped first, so that none can act on another's death."""
+        while pids := self.live_pids():
+            for number in (signal.SIGSTOP, signal.SIGKILL):
+                for pid in pids:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(pid, number)
+
     def wait_event(self, kind, count=1):
         return wait_for(lambda: self.events(kind)[count - 1 :], f"the event {kind}")[0]
 
@@ -220,10 +243,7 @@ class Lab:
         os.kill(pid, number)
 
     def close(self):
-        while pids := self.live_pids():
-            for pid in pids:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+        self.kill_everything()
         for process in self.processes:
             process.popen.wait()
             print(f"--- {process.popen.args}\n{process.err}")

@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 from checks import LONG, STEPS_PER_EPOCH, assert_same_run, files_of, read_checkpoint, saved_steps
-from harness import TRIPWIRED, wait_for
+from harness import GROWING, ROOT
 
 
 @pytest.mark.parametrize("how", ["ctrl-c", "sigterm", "stop"])
@@ -38,19 +38,6 @@ def test_a_stopped_job_resumes_on_another_layout(lab, how):
     resumed = lab.run("--exact", nodes=2, **LONG).wait()
     assert f"resuming from the checkpoint of step {status['step']} " in resumed.err
     assert_same_run(lab.take_finals(), reference, True, ["n0.0", "n1.0"])
-
-
-def test_a_killed_cluster_resumes_from_its_last_checkpoint(lab):
-    reference = lab.alone(PACELINE_EXACT=1)
-    run = lab.run("--exact", "--checkpoint-every", 20, nodes=2, workers=2, hold="n0.0:47")
-    lab.wait_status(lambda s: s["checkpoint"] == {"step": 40}, "the checkpoint")
-    lab.kill(run.pid)
-    wait_for(lambda: not lab.live_pids(), "everything end")
-    status = lab.status()
-    assert (status["state"], status["coordinator"]["pid"]) == ("stopped", None)
-    resumed = lab.run("--exact", workers=3).wait()
-    assert "resuming from the checkpoint of step 40 " in resumed.err
-    assert_same_run(lab.take_finals(), reference, True)
 
 
 def test_a_finished_job_gives_its_final_state_and_takes_more_epochs(lab):
@@ -120,59 +107,50 @@ def test_a_job_is_saved_by_time(lab):
     run.wait()
 
 
-def flip_last_byte(path):
-    data = bytearray(path.read_bytes())
-    data[-1] ^= 1
-    path.write_bytes(data)
+def test_a_job_goes_back_to_an_older_checkpoint_on_request(lab):
+    lab.run("--exact", "--checkpoint-every", 30, nodes=2, epochs=3).wait()
+    refused = lab.run("--exact", "--resume-from", 31, epochs=3).wait(1)
+    assert (
+        "no checkpoint of step 31 for --resume-from; the job has those of step 30, 60, 78"
+        in refused.err
+    )
+    lab.take_finals()
+    run = lab.run("--exact", "--resume-from", 30, "--checkpoint-every", 20, epochs=2, hold="*:45")
+    lab.wait_held("n0.0")
+    status = lab.wait_status(lambda s: s["checkpoint"] == {"step": 40}, "the next checkpoint")
+    assert [checkpoint["step"] for checkpoint in lab.checkpoints()] == [30, 40]
+    # A coordinator that restarts with the same flags does not go back again.
+    lab.kill(status["coordinator"]["pid"], signal.SIGSTOP)
+    lab.kill(status["nodes"][0]["workers"][0]["pid"])
+    lab.kill(status["coordinator"]["pid"])
+    finals = lab.finish(run, epochs=2)
+    assert run.err.count("going back to step 30 for --resume-from") == 1
+    assert finals["n0.0"]["computed"] <= 12 * 8
+    assert saved_steps(lab.dir) == [30, 40, 52]
 
 
-@pytest.mark.parametrize("name", ["share-00001-of-00002.safetensors", "manifest.json"])
-def test_damage_goes_back_one_checkpoint_and_never_to_nothing(lab, name):
-    reference = lab.alone(epochs=3, PACELINE_EXACT=1)
-    lab.run("--exact", "--checkpoint-every", 30, nodes=2, epochs=2).wait()
-    assert saved_steps(lab.dir) == [30, 52]
-    flip_last_byte(files_of(lab.dir, 52, name)[0])
-    damaged = shutil.copytree(lab.dir, lab.folder / "damaged")
-    resumed = lab.run("--exact", nodes=2, epochs=3).wait()
-    assert f"{name} is damaged" in resumed.err
-    assert "the checkpoint of step 52 is damaged" in resumed.err
-    assert_same_run(lab.take_finals(), reference, True)
-
-    lab.dir = damaged
-    flip_last_byte(files_of(lab.dir, 30, name)[0])
-    assert "every checkpoint is damaged" in lab.run(nodes=2, epochs=3).wait(1).err
-    assert saved_steps(lab.dir) == [30, 52]
+def test_a_copied_folder_is_a_job_of_its_own(lab, other_lab):
+    lab.run("--exact", nodes=2, epochs=1).wait()
+    lab.take_finals()
+    other_lab.dir = shutil.copytree(lab.dir, other_lab.folder / "côpy of a job")
+    other_lab.finish(other_lab.run("--exact", "--keep", 1, nodes=3, epochs=2), epochs=2)
+    assert (saved_steps(lab.dir), saved_steps(other_lab.dir)) == ([26], [52])
+    assert lab.verify() == "step 26: sound, in 4 files\n"
 
 
-def test_a_missing_share_is_named_and_waited_for(lab):
-    lab.run(nodes=2, epochs=1).wait()
-    shutil.rmtree(lab.dir / "nodes/n1")
-    run = lab.run(nodes=2, epochs=2)
-    status = lab.wait_status(lambda s: "share" in (s["reason"] or ""), "the reason")
-    assert status["state"] == "waiting"
-    assert "share 1 of 2 of the checkpoint of step 26" in status["reason"]
-    run.press_ctrl_c()
-    run.wait()
-
-
-def test_checkpoints_without_their_database_are_not_a_fresh_start(lab):
-    lab.run(epochs=1).wait()
-    for path in lab.dir.glob("job.db*"):
-        path.unlink()
-    assert "restore job.db" in lab.run(epochs=2).wait(1).err
-    assert saved_steps(lab.dir) == [26]
-
-
-def test_the_last_save_is_tried_until_the_disk_works(lab):
-    blocker = lab.dir / "nodes/n0/checkpoints"
-    blocker.parent.mkdir(parents=True)
-    blocker.touch()
-    run = lab.run(epochs=1)
-    wait_for(lambda: "cannot make the folder" in run.err or "is a file" in run.err, "the problem")
-    assert lab.status()["state"] == "running"
-    blocker.unlink()
-    run.wait()
-    assert saved_steps(lab.dir) == [26]
+def test_the_first_format_still_opens(lab):
+    shutil.copytree(ROOT / "tests/fixtures/format-1", lab.dir)
+    assert [(c["step"], c["copies"]) for c in lab.checkpoints()] == [(20, 2), (30, 2)]
+    assert lab.status()["state"] == "finished"
+    assert len(lab.events("checkpoint")) == 2
+    lost = files_of(lab.dir, 20, "*")
+    before = {path: path.read_bytes() for path in lost}
+    shutil.rmtree(lost[0].parent)
+    reference = lab.alone(GROWING, steps=60, PACELINE_EXACT=1)
+    run = lab.run("--exact", nodes=2, program=[GROWING], steps=60).wait()
+    assert "resuming from the checkpoint of step 30 " in run.err
+    assert lab.take_finals()["n0.0"]["values"] == reference["values"]
+    assert {path: path.read_bytes() for path in lost} == before, "a repair gives the same bytes"
 
 
 def test_the_database_is_versioned(lab):
@@ -191,41 +169,3 @@ def test_a_state_with_other_entries_is_refused_without_restarts(lab):
     status = lab.status()
     assert "extra is in this worker's state, but not in the job's" in status["reason"]
     assert status["nodes"][0]["workers"][0]["restarts"] == 0
-
-
-@pytest.mark.parametrize("name", ["share-00001-of-00002.safetensors", "manifest.json"])
-def test_a_file_that_cannot_be_read_is_not_taken_for_damaged(lab, name):
-    reference = lab.alone(epochs=3, PACELINE_EXACT=1)
-    lab.run("--exact", "--checkpoint-every", 30, nodes=2, epochs=2).wait()
-    path = files_of(lab.dir, 52, name)[0]
-    hidden = path.rename(lab.folder / "hidden")
-    path.symlink_to(path)
-    run = lab.run("--exact", nodes=2, epochs=3)
-    wait_for(lambda: "Too many levels of symbolic links" in run.err, "the problem")
-    lab.wait_status(lambda s: "step 52" in (s["reason"] or ""), "the job wait for it")
-    run.press_ctrl_c()
-    run.wait()
-    hidden.replace(path)
-    assert "checkpoint of step 52 " in lab.run("--exact", nodes=2, epochs=3).wait().err
-    assert_same_run(lab.take_finals(), reference, True)
-
-
-def test_slow_disks_still_complete_checkpoints(lab):
-    lab.paceline = TRIPWIRED
-    lab.slow_down()
-    run = lab.run("--checkpoint-every", 1, nodes=2, slow_disk_ms=100, **LONG)
-    slowed = lab.wait_event("checkpoint_problem")
-    assert "cannot keep up" in slowed["text"]
-    lab.wait_status(lambda s: s["checkpoint"]["step"] > slowed["step"], "a later checkpoint")
-    lab.kill(run.pid)
-
-
-def test_a_final_save_that_keeps_failing_does_not_fill_the_other_disks(lab):
-    blocker = lab.dir / "nodes/n1/checkpoints"
-    blocker.parent.mkdir(parents=True)
-    blocker.touch()
-    run = lab.run(nodes=2, epochs=1)
-    lab.wait_event("plan", count=5)
-    assert len(list((lab.dir / "nodes/n0/checkpoints").iterdir())) <= 2
-    blocker.unlink()
-    run.wait()

@@ -11,11 +11,12 @@ from checks import LONG
 from harness import BUILD, COUNTER, DEADLINE, PACELINE, ROOT, wait_for, workers_of
 
 COMMANDS = ["run", "coord", "node", "status", "events", "logs", "stop", "drain"]
+COMMANDS += [f"checkpoint {name}" for name in ("save", "list", "verify", "export")]
 
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_command_has_help(lab, command):
-    answer = lab.ask(command, "--help")
+    answer = lab.ask(*command.split(), "--help")
     assert answer.returncode == 0
     assert f"Usage: paceline {command} " in answer.stdout
     assert "--dir DIR" in answer.stdout
@@ -42,6 +43,9 @@ def test_each_command_has_help(lab, command):
         ("run --chaos nan true", "'nan' is not a number of seconds"),
         ("run --hang-timeout 99999999999 true", "it must be at most"),
         ("drain", "drain needs a node's name"),
+        ("checkpoint", "Usage: paceline checkpoint COMMAND"),
+        ("checkpoint lst", "there is no command 'checkpoint lst'"),
+        ("checkpoint export", "checkpoint export needs a file to write"),
         ("drain a b", "drain does not take 'b'"),
         ("coord", "coord needs --listen"),
         ("coord --listen 7400", "'7400' is not HOST:PORT"),

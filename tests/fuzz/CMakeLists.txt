@@ -19,8 +19,8 @@ foreach(source ${fuzz_sources})
   add_executable(fuzz-${name} ${source})
   target_link_libraries(fuzz-${name} PRIVATE fuzz_support)
   target_link_options(fuzz-${name} PRIVATE -fsanitize=fuzzer)
-  # Its input is a plain message, for libFuzzer's own mutator. The others' is a scene.
-  if(NOT name STREQUAL message)
+  # These take plain bytes, from libFuzzer's own mutator. The others take a scene.
+  if(NOT name MATCHES "^(message|manifest)$")
     target_link_libraries(fuzz-${name} PRIVATE fuzz_mutator)
   endif()
   add_dependencies(fuzzers fuzz-${name})

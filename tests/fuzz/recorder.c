@@ -130,9 +130,11 @@ struct coord *__wrap_coord_new(const struct coord_config *config, struct outbox 
     struct buffer options = {.bytes = (uint8_t *)&config->job};
     const struct message *map;
     record_begin("coord", coord);
-    record_setup(coord, (struct cue){.delay_ms = delay_until(coord, now_ms)},
-                 &(struct message){MSG_RECORD, .record = *config->record,
-                                   .data = {&options, 0, sizeof config->job}});
+    record_setup(
+        coord,
+        (struct cue){.detail = config->volume != NULL, .delay_ms = delay_until(coord, now_ms)},
+        &(struct message){MSG_RECORD, .record = *config->record,
+                          .data = {&options, 0, sizeof config->job}});
     DL_FOREACH (config->maps, map)
         record_setup(coord, (struct cue){0}, map);
     return coord;
@@ -159,15 +161,17 @@ uint64_t __wrap_broker_step(struct broker *broker, const struct broker_event *ev
 {
     record_cue(broker,
                (struct cue){event->kind, event->exit, delay_until(broker, event->now_ms),
-                            worker_link(event->worker, event->role)},
+                            event->kind >= ON_SERVICE_MESSAGE
+                                ? event->depot
+                                : worker_link(event->worker, event->role)},
                event->message);
     return __real_broker_step(broker, event);
 }
 
-struct store *__wrap_store_new(struct disk *disk, char *const *node_folders, struct pool *pool,
-                               struct outbox *outbox)
+struct store *__wrap_store_new(struct disk *disk, enum depot_kind kind, char *const *folders,
+                               struct pool *pool, struct outbox *outbox)
 {
-    struct store *store = __real_store_new(disk, node_folders, pool, outbox);
+    struct store *store = __real_store_new(disk, kind, folders, pool, outbox);
     record_begin("store", store);
     return store;
 }

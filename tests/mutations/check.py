@@ -28,7 +28,7 @@ MUTATIONS = {
         ("broker/steps.c", "if (!lineage_holds(lineage, trainee->holds))", "if (false)"),
     ],
     "2: publish a checkpoint that does not stand": [
-        ("coord/publish.c", "lineage_holds(&coord->record.lineage, id.state) &&", ""),
+        ("coord/copies.c", "lineage_holds(&coord->record.lineage, id.state) &&", ""),
     ],
     "2: keep checkpoints above a lower base": [
         ("coord/change.c", "publish_withdraw_above(coord, plan->base.step);", ""),

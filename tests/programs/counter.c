@@ -232,6 +232,8 @@ static void after_step(pace_job *job, uint64_t step)
         state.table[0][1] += 1;
     if (cue("EVALUATE", step))
         hold();
+    if (cue("EXIT_AFTER_STEP", step))
+        exit(0);
     evaluates_away(job, "LEAVE", step, true);
 }
 

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "broker/node.h"
-#include "checkpoint/disk.h"
+
 #include "common/must.h"
 #include "common/net.h"
 #include "script.h"
@@ -15,7 +15,6 @@
  */
 __typeof__(net_send) __real_net_send, __wrap_net_send;
 __typeof__(net_receive) __real_net_receive, __wrap_net_receive;
-__typeof__(disk_publish) __real_disk_publish, __wrap_disk_publish;
 
 __typeof__(node_main) __real_node_main, __wrap_node_main;
 
@@ -86,10 +85,4 @@ bool __wrap_net_receive(struct net_socket *socket, struct arrival *arrival)
     return true;
 }
 
-bool __wrap_disk_publish(struct disk *disk, const char *folder, const char *name,
-                         const struct iovec *parts, size_t count, struct error *error)
-{
-    usleep((useconds_t)setting("SLOW_DISK_MS", 0) * 1000);
-    return __real_disk_publish(disk, folder, name, parts, count, error);
-}
 /* NOLINTEND(*-reserved-identifier,cert-dcl*,readability-identifier-naming) */

@@ -8,6 +8,8 @@
 struct target {
     struct sim_node *node, *peer;
     struct sim_worker *worker; /* Not alive on a node without workers. */
+    enum depot_kind depot;
+    struct memory_disk *disk;
 };
 
 /* Half of them outlast the coordinator's patience. */
@@ -44,7 +46,11 @@ static void pause_coord(struct sim *sim, struct target at)
 
 static void pause_service(struct sim *sim, struct target at)
 {
-    prolong(sim, &at.node->service_life.paused_until_ms);
+    struct life *life = &at.node->services[at.depot].life;
+    sim->save_was_hindered = true;
+    prolong(sim, &life->paused_until_ms);
+    if (chance_percent(&sim->chance, 30))
+        life->paused_until_ms = NEVER - 3 * SILENCE_MS;
 }
 
 static void partition(struct sim *sim, struct target at)
@@ -90,16 +96,21 @@ static void stick_worker(struct sim *sim, struct target at)
     at.worker->life.paused_until_ms = NEVER;
 }
 
-static void fill_disk(struct sim *sim, struct target at)
+static void break_disk(struct sim *sim, struct target at)
 {
-    at.node->disk.full = sim->save_was_hindered = true;
-    sim_after(sim, duration(sim), (struct sim_event){.kind = SIM_DISK_MENDED, .node = at.node});
+    *(chance_percent(&sim->chance, 50) ? &at.disk->full : &at.disk->sync_fails) =
+        sim->save_was_hindered = true;
+    /* With another node there, a disk need never recover. */
+    if (sim->severity == LASTING && !sim->has_lasting_fault && sim->nodes_count > 1)
+        sim->has_lasting_fault = true;
+    else
+        sim_after(sim, duration(sim), (struct sim_event){.kind = SIM_DISK_MENDED, .disk = at.disk});
 }
 
 static void kill_service(struct sim *sim, struct target at)
 {
     sim->save_was_hindered = true;
-    hosts_kill_service(sim, at.node);
+    services_kill(sim, at.node, at.depot);
 }
 
 static void kill_coord(struct sim *sim, struct target at)
@@ -134,6 +145,18 @@ static void kill_node(struct sim *sim, struct target at)
     hosts_kill_node(sim, at.node);
 }
 
+void faults_cut_power(struct sim *sim, struct sim_node *node)
+{
+    kill_node(sim, (struct target){node});
+    memory_disk_cut_power(&node->disk, &sim->chance);
+    ledger_check_checkpoints(sim);
+}
+
+static void crash_in_file(struct sim *sim, struct target at)
+{
+    at.node->crashes_in = chance_in(&sim->chance, 1, 25);
+}
+
 static void kill_workers(struct sim *sim, struct target at)
 {
     (void)at;
@@ -155,7 +178,23 @@ static void kill_everything(struct sim *sim, struct target at)
 {
     kill_coord(sim, at);
     EACH (node, sim, nodes)
-        kill_node(sim, (struct target){node});
+        faults_cut_power(sim, node);
+}
+
+static void lose_database(struct sim *sim, struct target at)
+{
+    const struct record *record = ledger_record(sim);
+    if (record->checkpoints_count == 0 || sim->coord_knows_end)
+        return;
+    kill_everything(sim, at);
+    sim->step_of_lost_database = record->checkpoints[record->checkpoints_count - 1].id.state.step;
+    message_unref(sim->record);
+    messages_clear(&sim->maps);
+    sim->record = NULL;
+    sim->seen_maps_count = 0;
+    sim->epoch += 1 + ((uint64_t)1 << JOB_DATABASE_BITS);
+    sim->options.min_nodes = sim->nodes_count;
+    sim->options.one_machine = sim->save_was_hindered = true;
 }
 
 static void crash_worker(struct sim *sim, struct target at)
@@ -165,21 +204,42 @@ static void crash_worker(struct sim *sim, struct target at)
     trainer_exit(sim, at.worker, EXIT_OWN_ERROR);
 }
 
+static void rot_files(struct memory_disk *disk, struct save_id id, const char *kind)
+{
+    EACH (file, disk, files)
+        if (strstr(file->path, save_folder_name(id).text) != NULL &&
+            strstr(file->path, kind) != NULL && file->contents.size > 0)
+            file->contents.data[file->contents.size - 1]++;
+}
+
+/* In one place, or in all. */
 static void rot_checkpoint(struct sim *sim, struct target at)
 {
-    const struct record *record = sim->record == NULL ? NULL : &sim->record->record;
-    if (record == NULL || record->checkpoints_count == 0)
+    const struct record *record = ledger_record(sim);
+    const char *kind = chance_percent(&sim->chance, 70) ? ".safetensors" : MANIFEST_FILE;
+    if (record->checkpoints_count == 0)
         return;
-    struct save_id id = record->checkpoints[record->checkpoints_count - 1].id;
-    if (at.node->disk.files_count == 0 ||
-        (sim->rotten_count > 0 && saves_equal(sim->rotten[sim->rotten_count - 1], id)))
+    const struct checkpoint *newest = &record->checkpoints[record->checkpoints_count - 1];
+    bool everywhere = chance_percent(&sim->chance, 50);
+    rot_files(everywhere ? &sim->volume : at.disk, newest->id, kind);
+    EACH (node, sim, nodes)
+        if (everywhere)
+            rot_files(&node->disk, newest->id, kind);
+
+    if (ledger_copies(sim, newest, NULL, true) > 0)
         return;
     sim->may_fail = true;
-    *APPEND(sim, rotten) = id;
-    EACH (file, &at.node->disk, files)
-        if (strstr(file->path, save_folder_name(id).text) != NULL &&
-            strstr(file->path, ".safetensors") != NULL && file->contents.size > 0)
-            file->contents.data[file->contents.size - 1] ^= 1;
+    *APPEND(sim, rotten) = newest->id;
+}
+
+/* Only such as the job can do without, since it would wait for the others. */
+static void lose_copies(struct sim *sim, struct target at)
+{
+    EACH (checkpoint, ledger_record(sim), checkpoints)
+        if (ledger_copies(sim, checkpoint, at.node, true) > 0)
+            memory_disk_erase(&at.node->disk, save_folder_name(checkpoint->id).text);
+    services_kill(sim, at.node, DEPOT_NODE);
+    sim->save_was_hindered = true;
 }
 
 struct fault {
@@ -195,16 +255,18 @@ struct fault {
     }
 
 static const struct fault faults[] = {
-    FAULT(pause_worker, LASTING, 3),    FAULT(slow_worker, LASTING, 1),
-    FAULT(stick_worker, LASTING, 1),    FAULT(pause_node, LASTING, 2),
-    FAULT(pause_coord, LASTING, 1),     FAULT(pause_service, LASTING, 1),
-    FAULT(partition, LASTING, 4),       FAULT(cut_link, LASTING, 2),
-    FAULT(fill_disk, LASTING, 1),       FAULT(kill_service, LASTING, 1),
-    FAULT(kill_coord, LASTING, 2),      FAULT(drain_node, HARMLESS, 2),
-    FAULT(preempt_worker, HARMLESS, 2), FAULT(kill_worker, LETHAL, 9),
-    FAULT(kill_node, LETHAL, 2),        FAULT(kill_workers, LETHAL, 1),
-    FAULT(kill_the_others, LETHAL, 2),  FAULT(kill_everything, LETHAL, 1),
-    FAULT(crash_worker, CORRUPTING, 2), FAULT(rot_checkpoint, CORRUPTING, 5),
+    FAULT(pause_worker, LASTING, 3),      FAULT(slow_worker, LASTING, 1),
+    FAULT(stick_worker, LASTING, 1),      FAULT(pause_node, LASTING, 2),
+    FAULT(pause_coord, LASTING, 1),       FAULT(pause_service, LASTING, 1),
+    FAULT(partition, LASTING, 4),         FAULT(cut_link, LASTING, 2),
+    FAULT(break_disk, LASTING, 2),        FAULT(kill_service, LASTING, 1),
+    FAULT(kill_coord, LASTING, 2),        FAULT(drain_node, HARMLESS, 2),
+    FAULT(preempt_worker, HARMLESS, 2),   FAULT(kill_worker, LETHAL, 9),
+    FAULT(kill_node, LETHAL, 2),          FAULT(kill_workers, LETHAL, 1),
+    FAULT(kill_the_others, LETHAL, 2),    FAULT(kill_everything, LETHAL, 1),
+    FAULT(crash_in_file, LETHAL, 2),      FAULT(lose_copies, CORRUPTING, 2),
+    FAULT(lose_database, CORRUPTING, 1),  FAULT(crash_worker, CORRUPTING, 2),
+    FAULT(rot_checkpoint, CORRUPTING, 5),
 };
 
 static const struct fault *choose(struct sim *sim)
@@ -228,7 +290,11 @@ void faults_strike(struct sim *sim)
     at.worker =
         &at.node
              ->workers[chance_in(chance, 0, at.node->workers_count - (at.node->workers_count > 0))];
+    at.depot = sim->has_volume && chance_percent(chance, 30) ? DEPOT_VOLUME : DEPOT_NODE;
+    at.disk = at.depot == DEPOT_VOLUME ? &sim->volume : &at.node->disk;
     const struct fault *fault = choose(sim);
+    sim->nodes_were_troubled |=
+        strstr(fault->name, "worker") == NULL && fault->strike != lose_copies;
     sim_trace(sim, "FAULT %s at %s.%u (peer %s)", fault->name, at.node->name, at.worker->index,
               at.peer->name);
     fault->strike(sim, at);

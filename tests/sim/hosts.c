@@ -1,4 +1,4 @@
-/* Drivers for the coordinator, the brokers and the stores, over a network that misbehaves. */
+/* Drivers for the coordinator and the brokers, over a network that misbehaves. */
 #include <string.h>
 
 #include "common/must.h"
@@ -69,6 +69,10 @@ static void on_event_logged(struct sim *sim, const struct event *event)
     sim->failed |= event->kind == EVENT_JOB_FAILED;
     sim->coord_knows_end |= event->kind == EVENT_JOB_FINISHED || event->kind == EVENT_JOB_STOPPED ||
                             event->kind == EVENT_JOB_FAILED;
+    if ((event->kind == EVENT_JOB_STARTED || event->kind == EVENT_JOB_RESUMED) &&
+        event->step < sim->step_of_lost_database && sim->rotten_count == 0)
+        sim_fail(sim, "the checkpoint of step %" PRIu64 " went with the database",
+                 sim->step_of_lost_database);
     if ((event->kind == EVENT_JOB_FAILED && !sim->may_fail && !sim->poison.in_slot) ||
         (event->kind == EVENT_JOB_STOPPED && !sim->may_stop) ||
         event->kind == EVENT_WORKER_REFUSED || event->kind == EVENT_REPLICA_DRIFT ||
@@ -108,12 +112,13 @@ static void step_coord(struct sim *sim, struct coord_event event)
 
 static void start_coord(struct sim *sim)
 {
-    struct record fresh = {.epoch = 77};
+    struct record fresh = {.epoch = sim->epoch};
     be_born(&sim->coord_life);
     sim->coord = coord_new(
         &(struct coord_config){.job = sim->options,
                                .record = sim->record == NULL ? &fresh : &sim->record->record,
-                               .maps = sim->maps},
+                               .maps = sim->maps,
+                               .volume = sim->has_volume ? "depot" : NULL},
         &sim->coord_outbox, sim->now_ms);
     step_coord(sim, (struct coord_event){.kind = COORD_TIME});
 }
@@ -136,44 +141,6 @@ void hosts_tell_broker(struct sim *sim, struct sim_node *node, uint64_t delay_ms
                                  .broker = event});
 }
 
-static void drain_store(struct sim *sim, struct sim_node *node)
-{
-    for (struct action *action; (action = outbox_take(&node->store_outbox)) != NULL;
-         action_free(action))
-        hosts_tell_broker(
-            sim, node, sim_local_delay(sim, &node->service_life.last_out_ms),
-            (struct broker_event){ON_SERVICE_MESSAGE, .message = sim_decode(sim, action)});
-}
-
-static void step_store(struct sim *sim, struct sim_node *node, const struct message *request)
-{
-    uint32_t files = node->disk.files_count;
-    store_handle(node->store, request);
-    drain_store(sim, node);
-    if (node->disk.files_count < files)
-        ledger_check_checkpoints(sim);
-}
-
-static void start_service(struct sim *sim, struct sim_node *node)
-{
-    be_born(&node->service_life);
-    hosts_tell_broker(sim, node, 0, (struct broker_event){ON_SERVICE_STARTED, .pid = 1});
-    node->store = store_new(&node->disk.disk, (char *[]){"node", NULL}, &node->store_pool,
-                            &node->store_outbox);
-    drain_store(sim, node);
-}
-
-void hosts_kill_service(struct sim *sim, struct sim_node *node)
-{
-    if (!node->service_life.alive)
-        return;
-    node->service_life.alive = false;
-    store_free(node->store);
-    pool_clear(&node->store_pool);
-    hosts_tell_broker(sim, node, sim_local_delay(sim, &node->service_life.last_out_ms),
-                      (struct broker_event){ON_SERVICE_EXITED, .how = "was killed"});
-}
-
 void hosts_kill_node(struct sim *sim, struct sim_node *node)
 {
     if (!node->life.alive)
@@ -182,7 +149,8 @@ void hosts_kill_node(struct sim *sim, struct sim_node *node)
         trainer_exit(sim, worker, EXIT_KILLED);
         worker->link_life = 0;
     }
-    hosts_kill_service(sim, node);
+    services_kill(sim, node, DEPOT_NODE);
+    services_kill(sim, node, DEPOT_VOLUME);
     broker_free(node->broker);
     outbox_clear(&node->outbox);
     node->life.alive = false;
@@ -212,7 +180,8 @@ static void act_on_worker(struct sim *sim, struct sim_node *node, const struct a
 
 static void on_node_exit(struct sim *sim, struct sim_node *node, uint64_t status)
 {
-    if (status != 0 && !sim->failed)
+    /* A late message of the last database may have reached it first. */
+    if (status != 0 && !sim->failed && sim->epoch == FIRST_EPOCH)
         sim_fail(sim, "%s failed", node->name);
     sim_trace(sim, "%s exits", node->name);
     hosts_kill_node(sim, node);
@@ -233,15 +202,9 @@ static void perform(struct sim *sim, struct sim_node *node, const struct action 
         transmit(sim, node, node_of(sim, action->target), action);
         break;
     case TO_SERVICE:
-        sim_after(sim, sim_local_delay(sim, &node->service_life.last_in_ms),
-                  (struct sim_event){.kind = SIM_SERVICE_MESSAGE,
-                                     .life = &node->service_life,
-                                     .node = node,
-                                     .message = sim_decode(sim, action)});
-        break;
     case DO_START_SERVICE:
-        sim_after(sim, 1,
-                  (struct sim_event){.kind = SIM_SERVICE_START, .life = &node->life, .node = node});
+    case DO_KILL_SERVICE:
+        services_act(sim, node, action);
         break;
     case TO_WORKER:
     case DO_START_WORKER:
@@ -317,13 +280,12 @@ void hosts_handle(struct sim *sim, struct sim_event *event)
             step_broker(sim, event->node, event->broker);
         break;
     case SIM_SERVICE_START:
-        start_service(sim, event->node);
-        break;
     case SIM_SERVICE_MESSAGE:
-        step_store(sim, event->node, event->message);
+    case SIM_SERVICE_KILL:
+        services_handle(sim, event);
         break;
     case SIM_DISK_MENDED:
-        event->node->disk.full = false;
+        event->disk->full = event->disk->sync_fails = false;
         break;
     case SIM_FAULT:
         faults_strike(sim);

@@ -1,5 +1,6 @@
 /* The coordinator's database, and what must hold of the checkpoints that it publishes. */
 #include <stdlib.h>
+#include <string.h>
 #include <utlist.h>
 
 #include "checkpoint/format.h"
@@ -7,7 +8,7 @@
 #include "common/must.h"
 #include "tests/sim/sim.h"
 
-static bool is_rotten(const struct sim *sim, struct save_id id)
+bool ledger_is_rotten(const struct sim *sim, struct save_id id)
 {
     EACH (rotten, sim, rotten)
         if (saves_equal(*rotten, id))
@@ -15,25 +16,75 @@ static bool is_rotten(const struct sim *sim, struct save_id id)
     return false;
 }
 
-static bool read_share(struct sim *sim, struct share_id id, struct incoming *incoming)
+/* Gives no buffer unless the disk has a sound copy. */
+static struct span read_copy(struct memory_disk *disk, struct share_id id, struct pool *pool)
 {
     struct path folder =
-        path_format("node/" CHECKPOINTS_FOLDER "/%s", save_folder_name(id.save).text);
-    struct arena *arena = must(arena_new());
-    struct pool pool = {0};
+        path_format("depot/" CHECKPOINTS_FOLDER "/%s", save_folder_name(id.save).text);
+    struct path file = path_format("%s/%s", folder.text, share_file_name(id.share, id.shares).text);
     struct span share = {0};
     struct manifest manifest;
     struct error error;
+    uint64_t size;
+    if (!disk->disk.size(&disk->disk, file.text, &size, &error) || size == NEVER)
+        return share;
+    struct arena *arena = must(arena_new());
+    if (manifest_read(&disk->disk, folder.text, &manifest, arena, &error) == COPY_SEALED)
+        share_read(&disk->disk, folder.text,
+                   &(struct holding){id, manifest_file(&manifest.shares[id.share])},
+                   (struct snapshot){manifest.state, .image_size = manifest.image_size}, pool,
+                   &share, &error);
+    arena_free(arena);
+    return share;
+}
+
+static bool read_share(struct sim *sim, struct share_id id, struct incoming *incoming)
+{
+    struct pool pool = {0};
+    struct error error;
+    struct span share = read_copy(&sim->volume, id, &pool);
     EACH (node, sim, nodes)
-        if (share.buffer == NULL &&
-            manifest_read(&node->disk.disk, folder.text, &manifest, arena, &error) == READ_SOUND)
-            share_read(&node->disk.disk, folder.text, &manifest, id.share, &pool, &share, &error);
+        if (share.buffer == NULL)
+            share = read_copy(&node->disk, id, &pool);
     bool ok =
         share.buffer != NULL && incoming_add(incoming, share, id.share + 1 == id.shares, &error);
     span_drop(&share);
     pool_clear(&pool);
-    arena_free(arena);
     return ok;
+}
+
+static bool has_copy(struct memory_disk *disk, struct share_id id)
+{
+    struct pool pool = {0};
+    struct span share = read_copy(disk, id, &pool);
+    bool found = share.buffer != NULL;
+    span_drop(&share);
+    pool_clear(&pool);
+    return found;
+}
+
+static bool is_recorded(const struct checkpoint *checkpoint, const char *name, uint32_t share)
+{
+    EACH (placement, checkpoint, placements)
+        if (strcmp(placement->name, name) == 0)
+            return (placement->shares >> share & 1) != 0;
+    return false;
+}
+
+uint32_t ledger_copies(struct sim *sim, const struct checkpoint *checkpoint,
+                       const struct sim_node *without, bool with_volume)
+{
+    uint32_t fewest = UINT32_MAX;
+    for (struct share_id id = {checkpoint->id, 0, checkpoint->files_count}; id.share < id.shares;
+         id.share++) {
+        uint32_t count = with_volume && is_recorded(checkpoint, VOLUME_NAME, id.share) &&
+                         has_copy(&sim->volume, id);
+        EACH (node, sim, nodes)
+            count += node != without && is_recorded(checkpoint, node->name, id.share) &&
+                     has_copy(&node->disk, id);
+        fewest = min_u64(fewest, count);
+    }
+    return fewest;
 }
 
 static void check_restores(struct sim *sim, const struct checkpoint *checkpoint)
@@ -56,7 +107,7 @@ static void check_restores(struct sim *sim, const struct checkpoint *checkpoint)
     free(ballast);
 }
 
-static const struct record *stored(const struct sim *sim)
+const struct record *ledger_record(const struct sim *sim)
 {
     static const struct record none;
     return sim->record == NULL ? &none : &sim->record->record;
@@ -64,8 +115,8 @@ static const struct record *stored(const struct sim *sim)
 
 void ledger_check_checkpoints(struct sim *sim)
 {
-    EACH (checkpoint, stored(sim), checkpoints)
-        if (!is_rotten(sim, checkpoint->id))
+    EACH (checkpoint, ledger_record(sim), checkpoints)
+        if (!ledger_is_rotten(sim, checkpoint->id))
             check_restores(sim, checkpoint);
 }
 
@@ -91,7 +142,7 @@ static void check_base(const struct sim *sim, const struct lineage *lineage)
     uint64_t base =
         lineage->starts_count == 0 ? 0 : lineage->starts[lineage->starts_count - 1].step - 1;
     if (sim->severity < LETHAL && base + 1 < sim->furthest &&
-        lineage_at(lineage, NEVER).plan != lineage_at(&stored(sim)->lineage, NEVER).plan)
+        lineage_at(lineage, NEVER).plan != lineage_at(&ledger_record(sim)->lineage, NEVER).plan)
         sim_fail(sim, "nothing was killed, yet the job went back from step %" PRIu64 " to %" PRIu64,
                  sim->furthest, base);
 }
@@ -105,11 +156,11 @@ static void check_record(struct sim *sim, const struct record *record)
         if (plan != 0 && plan != state.plan)
             sim_fail(sim, "the published checkpoint of step %" PRIu64 " does not stand",
                      state.step);
-        if (!has(stored(sim), checkpoint->id))
+        if (!has(ledger_record(sim), checkpoint->id))
             check_restores(sim, checkpoint);
     }
-    EACH (old, stored(sim), checkpoints)
-        if (old->id.state.step > newest_step(record) && !is_rotten(sim, old->id))
+    EACH (old, ledger_record(sim), checkpoints)
+        if (old->id.state.step > newest_step(record) && !ledger_is_rotten(sim, old->id))
             sim_fail(sim, "the sound checkpoint of step %" PRIu64 " was given up",
                      old->id.state.step);
 }
@@ -134,15 +185,33 @@ void ledger_store(struct sim *sim, struct message *message)
                   .kind = SIM_COORD_EVENT, .life = &sim->coord_life, .coord.kind = COORD_STORED});
 }
 
-void ledger_check_end(const struct sim *sim)
+/* A job that has finished, with nothing wrong with its nodes, leaves every copy sound. */
+static void check_copies(struct sim *sim)
 {
+    uint32_t present = 0;
+    EACH (node, sim, nodes)
+        present += node->finished;
+    if (sim->nodes_were_troubled || sim->failed || present < sim->nodes_count ||
+        newest_step(ledger_record(sim)) != SIM_STEPS)
+        return;
+    EACH (checkpoint, ledger_record(sim), checkpoints)
+        if (!ledger_is_rotten(sim, checkpoint->id) &&
+            ledger_copies(sim, checkpoint, NULL, true) < min_u64(2, present) + sim->has_volume)
+            sim_fail(sim, "the checkpoint of step %" PRIu64 " lacks copies",
+                     checkpoint->id.state.step);
+}
+
+void ledger_check_end(struct sim *sim)
+{
+    check_copies(sim);
     uint64_t wanted = sim->may_stop ? sim->last_step : SIM_STEPS;
     if (sim->poison.in_slot && !sim->failed && !sim->may_stop)
         sim_fail(sim, "the job got past a slot that always crashes");
     if (sim->failed)
         wanted = sim->poison.in_slot && !sim->may_fail && !sim->save_was_hindered ? sim->poison.step
                                                                                   : NEVER;
-    /* A stop can find the job without any state. */
-    if (wanted != NEVER && newest_step(stored(sim)) != wanted)
+    /* A stop can find the job without any state, or before it has adopted its checkpoints. */
+    if (wanted != NEVER && (sim->epoch == FIRST_EPOCH || !sim->may_stop) &&
+        newest_step(ledger_record(sim)) != wanted)
         sim_fail(sim, "the job ended without its checkpoint of step %" PRIu64, wanted);
 }

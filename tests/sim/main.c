@@ -56,6 +56,9 @@ static void build_cluster(struct sim *sim)
         sim->poison = (struct whereabouts){true, true, chance_in(chance, 0, SIM_STEPS - 1), 0};
     sim->may_stop = chance_percent(chance, 15);
     sim->last_step = NEVER;
+    sim->epoch = FIRST_EPOCH;
+    sim->has_volume = chance_percent(chance, 30);
+    sim->volume = memory_disk_new();
     sim->summer = summer_inline();
     EACH (node, sim, nodes) {
         uint32_t number = (uint32_t)(node - sim->nodes);
@@ -82,6 +85,7 @@ static void tear_down(struct sim *sim)
     }
     EACH (event, sim, heap)
         message_unref(event->message);
+    memory_disk_clear(&sim->volume);
     message_unref(sim->record);
     messages_clear(&sim->maps);
     free(sim->ballast_gradient);

@@ -14,6 +14,8 @@
 
 enum { SIM_NODES = 5, SIM_WORKERS = 3, SIM_STEPS = 40, SIM_ROWS = 11 };
 
+#define FIRST_EPOCH ((uint64_t)77 << JOB_DATABASE_BITS)
+
 /* The state of the toy model that is trained. */
 struct model {
     float dense[4], rows[SIM_ROWS];
@@ -40,19 +42,26 @@ struct sim_worker {
     uint64_t link_life; /* The life that the broker has a link to, or 0. */
 };
 
+struct sim_service {
+    struct life life;
+    struct store *store;
+    struct pool pool;
+    struct outbox outbox;
+};
+
 struct sim_node {
-    struct life life, service_life;
+    struct life life;
+    struct sim_service services[DEPOT_KINDS];
     char name[8];
     uint64_t incarnation;
     uint64_t deaf_until_ms, mute_until_ms, drained_life;
+    uint64_t crashes_in;              /* File operations, unless it is 0. */
     uint64_t cut_until_ms[SIM_NODES]; /* What it sends to each peer is lost. */
     struct broker *broker;
     struct sim_worker workers[SIM_WORKERS];
     uint32_t workers_count;
-    struct store *store;
-    struct pool store_pool;
     struct memory_disk disk;
-    struct outbox outbox, store_outbox;
+    struct outbox outbox;
     bool finished;
 };
 
@@ -64,6 +73,7 @@ enum sim_event_kind {
     SIM_BROKER_EVENT,
     SIM_SERVICE_START,
     SIM_SERVICE_MESSAGE,
+    SIM_SERVICE_KILL,
     SIM_WORKER_START,
     SIM_WORKER_MESSAGE,
     SIM_WORKER_COMPUTED,
@@ -80,6 +90,8 @@ struct sim_event {
     uint64_t life_number;
     struct sim_node *node;
     struct sim_worker *worker;
+    struct memory_disk *disk;
+    enum depot_kind depot;
     struct message *message; /* Owned. */
     struct broker_event broker;
     struct coord_event coord;
@@ -121,6 +133,10 @@ struct sim {
     struct message *record, *maps; /* What the database holds. */
     struct sim_node nodes[SIM_NODES];
     uint32_t nodes_count;
+    bool has_volume;
+    struct memory_disk volume; /* Which all nodes share. */
+    uint64_t epoch;
+    uint64_t step_of_lost_database; /* Its newest checkpoint's, until another database has one. */
 
     uint64_t calm_at_ms; /* Faults end. */
     uint32_t loss_percent;
@@ -128,7 +144,7 @@ struct sim {
     bool may_stop, has_lasting_fault;
     uint32_t leave_percent, map_every;
     struct whereabouts poison; /* A slot that crashes whoever gets it. */
-    bool may_fail, failed, save_was_hindered;
+    bool may_fail, failed, save_was_hindered, nodes_were_troubled;
     struct save_id *rotten;
     uint32_t rotten_count;
     struct seen_map *seen_maps;
@@ -158,12 +174,23 @@ void hosts_tell_broker(struct sim *sim, struct sim_node *node, uint64_t delay_ms
                        struct broker_event event);
 void hosts_kill_coord(struct sim *sim);
 void hosts_kill_node(struct sim *sim, struct sim_node *node);
-void hosts_kill_service(struct sim *sim, struct sim_node *node);
+
+/* services.c */
+void services_act(struct sim *sim, struct sim_node *node, const struct action *action);
+void services_handle(struct sim *sim, const struct sim_event *event);
+void services_kill(struct sim *sim, struct sim_node *node, enum depot_kind kind);
 
 /* ledger.c: the database, and what must hold of it. */
 void ledger_store(struct sim *sim, struct message *message);
 void ledger_check_checkpoints(struct sim *sim);
-void ledger_check_end(const struct sim *sim);
+void ledger_check_end(struct sim *sim);
+const struct record *ledger_record(const struct sim *sim);
+
+/* The fewest sound copies that any share has: on the nodes but `without`, and then on the volume.
+ */
+uint32_t ledger_copies(struct sim *sim, const struct checkpoint *checkpoint,
+                       const struct sim_node *without, bool with_volume);
+bool ledger_is_rotten(const struct sim *sim, struct save_id id);
 
 /* reference.c: the toy model, and what it must be after each step. */
 enum { DENSE, ROWS, BALLAST };
@@ -189,5 +216,6 @@ void trainer_preempt(struct sim *sim, struct sim_worker *worker);
 
 /* faults.c */
 void faults_strike(struct sim *sim);
+void faults_cut_power(struct sim *sim, struct sim_node *node);
 
 #endif

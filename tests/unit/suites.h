@@ -11,7 +11,8 @@
 #define SUITES(X)                                                                                  \
     X(kernels)                                                                                     \
     X(fold)                                                                                        \
-    X(exchange) X(broker) X(coord) X(codec) X(lineage) X(sampler) X(channel) X(manifest) X(api)
+    X(exchange)                                                                                    \
+    X(broker) X(coord) X(codec) X(lineage) X(sampler) X(channel) X(manifest) X(store) X(api)
 
 #define DECLARE_SUITE(name) void add_##name##_tests(TCase *tests);
 SUITES(DECLARE_SUITE)

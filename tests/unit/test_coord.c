@@ -48,13 +48,16 @@ static void finish_storing(void)
 static void report(uint64_t holds_step, bool share_is_damaged)
 {
     struct worker_report worker = {.start = 1, .admitted = true, .holds = {holds_step, 1}};
-    struct holding share = {{saved, 0, 1}, {.hash = SHARE_HASH}, .sealed = true, share_is_damaged};
+    struct holding share = {{saved, 0, 1},
+                            {.hash = SHARE_HASH},
+                            .condition = share_is_damaged ? COPY_DAMAGED : COPY_SEALED};
+    struct inventory depot = {&(struct depot_folder){"a"}, 1, &share, 1, .scanned = true};
     struct outbox wire = {0};
     struct error error;
     outbox_send(&wire, TO_COORD, 0,
                 &(struct message){MSG_REPORT,
                                   .report = {++reports, "a", .frozen = freeze, .plan = 1,
-                                             .workers = &worker, 1, .scanned = true, &share, 1},
+                                             .workers = &worker, 1, .depots = &depot, 1},
                                   .envelope = {EPOCH, NODE_ID}});
     struct message *message = must(action_message(must(wire.actions), &error));
     step((struct coord_event){COORD_MESSAGE, .message = message});
@@ -93,7 +96,7 @@ START_TEST(a_restart_changes_the_plan_and_tells_only_what_is_stored)
     ck_assert_ptr_null(plan);
     finish_storing();
     ck_assert(plan->plan.number == 3 && names_equal(plan->plan.base, (struct state_name){25, 1}));
-    ck_assert_uint_eq(plan->plan.source.holders_count, 0);
+    ck_assert_uint_eq(plan->plan.source.shares_count, 0);
 }
 END_TEST
 

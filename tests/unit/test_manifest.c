@@ -1,4 +1,6 @@
 #include <math.h>
+#include <stdio.h>
+#include <xxhash.h>
 
 #include "checkpoint/format.h"
 #include "common/must.h"
@@ -71,10 +73,14 @@ static bool load(struct disk *disk, struct state *state)
     struct incoming incoming = {0};
     struct pool pool = {0};
     struct manifest manifest;
-    bool ok = manifest_read(disk, "save", &manifest, arena, &error) == READ_SOUND;
+    bool ok = manifest_read(disk, "save", &manifest, arena, &error) == COPY_SEALED;
     for (uint32_t i = 0; ok && i < manifest.shares_count; i++) {
         struct span whole = {0};
-        ok = share_read(disk, "save", &manifest, i, &pool, &whole, &error) == READ_SOUND &&
+        ok = share_read(disk, "save",
+                        &(struct holding){{manifest.id, i, manifest.shares_count},
+                                          manifest_file(&manifest.shares[i])},
+                        (struct snapshot){manifest.state, .image_size = manifest.image_size}, &pool,
+                        &whole, &error) == COPY_SEALED &&
              incoming_add(&incoming, whole, i + 1 == manifest.shares_count, &error);
         span_drop(&whole);
     }
@@ -142,6 +148,44 @@ START_TEST(any_flipped_or_missing_byte_is_found_and_its_file_named)
 }
 END_TEST
 
+/* With a checksum that holds, as one who meant harm would write it. */
+static void edit_manifest(const char *old, const char *new)
+{
+    struct bytes *contents = NULL;
+    EACH (file, &disk, files)
+        if (strstr(file->path, MANIFEST_FILE) != NULL)
+            contents = &file->contents;
+    char *text =
+        must_format("%.*s", (int)((struct bytes *)must(contents))->size - 20, contents->data);
+    char *at = must(strstr(text, old));
+    must_replace(&text, "%.*s%s%s", (int)(at - text), text, new, at + strlen(old));
+    must_replace(&text, "%s%016" PRIx64 "\"\n}\n", text, XXH3_64bits(text, strlen(text)));
+    free(contents->data);
+    *contents = (struct bytes){(uint8_t *)text, strlen(text), strlen(text)};
+}
+
+static const char *const hostile_edits[][3] = {
+    {"\"share-00000", "\"../share-00000", "a file name that is not Paceline's"},
+    {"\"share-00000-of-00001.safetensors", "\"/dev/zero", "a file name that is not Paceline's"},
+    {"\"size\": ", "\"size\": 99999999999", "size that does not fit"},
+    {"\"size\": ", "\"size\": -", "a value that it cannot have"},
+    {"\"size\": ", "\"size\": 1", "bytes, not"},
+    {"\"end\": ", "\"end\": 99999999999", "range or size that does not fit"},
+    {"     13\n", "     9223372036854775807\n", "too large"},
+    {"\"version\": 1", "\"version\": 2", "from a newer Paceline"},
+};
+
+START_TEST(a_hostile_manifest_is_refused_before_any_share_is_read)
+{
+    save(&disk.disk, &from, 1);
+    edit_manifest(hostile_edits[_i][0], hostile_edits[_i][1]);
+    disk.operations = 0;
+    ck_assert(!load(&disk.disk, &into));
+    ck_assert_msg(strstr(error.text, hostile_edits[_i][2]) != NULL, "%s", error.text);
+    ck_assert_uint_le(disk.operations, 3);
+}
+END_TEST
+
 START_TEST(a_different_tree_is_named_and_left_alone)
 {
     save(&disk.disk, &from, 1);
@@ -154,6 +198,26 @@ START_TEST(a_different_tree_is_named_and_left_alone)
     ck_assert(!load(&disk.disk, &into));
     ck_assert_str_eq(error.text, "extra is in this worker's state, but not in the job's");
     ck_assert_int_eq(loaded.integer, 0);
+}
+END_TEST
+
+/* Copies are made from snapshots, so a later version must still write these very bytes. The
+ * fixtures hold only small shares, which are padded differently. */
+START_TEST(a_large_share_has_the_bytes_of_the_first_format)
+{
+    struct entry entries[] = {{ENTRY_DICT},
+                              {ENTRY_TENSOR, .key = "w", .dtype = DTYPE_U8, (uint64_t[]){MIB}, 1}};
+    struct span zeros = {must(buffer_new_shared(MIB, &error)), 0, MIB};
+    char *expected = must_alloc(4 * KIB + MIB, 1);
+    memcpy(expected, &(uint64_t){4 * KIB - 8}, 8);
+    snprintf(expected + 8, 4 * KIB, "%-4088s",
+             "{\"__metadata__\":{\"format\":\"pt\"},\"w\":{\"dtype\":\"U8\",\"shape\":[1048576],"
+             "\"data_offsets\":[0,1048576]}}");
+    ck_assert(
+        files_equal(share_measure(&(struct snapshot){{entries, 2}, 0, MIB, MIB, zeros}),
+                    (struct share_file){4 * KIB + MIB, XXH3_64bits(expected, 4 * KIB + MIB)}));
+    free(expected);
+    span_drop(&zeros);
 }
 END_TEST
 
@@ -173,6 +237,9 @@ void add_manifest_tests(TCase *tests)
     tcase_add_checked_fixture(tests, set_up, tear_down);
     tcase_add_loop_test(tests, a_state_comes_back_from_any_number_of_shares, 1, 13);
     tcase_add_test(tests, any_flipped_or_missing_byte_is_found_and_its_file_named);
+    tcase_add_loop_test(tests, a_hostile_manifest_is_refused_before_any_share_is_read, 0,
+                        COUNT_OF(hostile_edits));
     tcase_add_test(tests, a_different_tree_is_named_and_left_alone);
+    tcase_add_test(tests, a_large_share_has_the_bytes_of_the_first_format);
     tcase_add_test(tests, no_two_entries_share_a_path);
 }

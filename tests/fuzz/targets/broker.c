@@ -11,7 +11,7 @@ struct node {
     struct {
         bool running, linked[LINK_ROLES];
     } workers[MAX_NODE_WORKERS];
-    bool service_starting, service_running;
+    bool service_starting[DEPOT_KINDS], service_running[DEPOT_KINDS];
 };
 
 static void step(struct node *node, uint64_t delay_ms, struct broker_event event)
@@ -25,7 +25,8 @@ static void step(struct node *node, uint64_t delay_ms, struct broker_event event
             expect(action->target / LINK_ROLES < node->workers_count, "the worker exists");
         if (action->kind == DO_START_WORKER)
             node->workers[action->target].running = true;
-        node->service_starting |= action->kind == DO_START_SERVICE;
+        if (action->kind == DO_START_SERVICE)
+            node->service_starting[action->target] = true;
     }
 }
 
@@ -62,12 +63,12 @@ static bool admit(struct node *node, const struct broker_event *event)
     case ON_WORKER_EXITED:
         return !linked[LINK_JOB] && !linked[LINK_GROUP] && take(running);
     case ON_SERVICE_MESSAGE:
-        return message != NULL && node->service_running;
+        return message != NULL && node->service_running[event->depot];
     case ON_SERVICE_STARTED:
-        node->service_running |= node->service_starting;
-        return take(&node->service_starting);
+        node->service_running[event->depot] |= node->service_starting[event->depot];
+        return take(&node->service_starting[event->depot]);
     case ON_SERVICE_EXITED:
-        return take(&node->service_running);
+        return take(&node->service_running[event->depot]);
     default:
         return true;
     }
@@ -79,6 +80,7 @@ static void take_cue(struct node *node, const struct cue *cue)
                                  .message = cue_message(cue),
                                  .worker = cue->who / LINK_ROLES % max_u64(node->workers_count, 1),
                                  .role = cue->who % LINK_ROLES,
+                                 .depot = cue->who % DEPOT_KINDS,
                                  .pid = 1,
                                  .exit = cue->detail % (EXIT_CANNOT_START + 1),
                                  .how = "died",

@@ -58,6 +58,7 @@ static void play(const struct scene *scene)
     }
     struct coord_config config = {.record = &stored->record,
                                   .maps = ((struct message *)must(stored))->next};
+    config.volume = scene->setup->detail != 0 ? "volume" : NULL;
     memcpy(&config.job, scene->setup->data.bytes, sizeof config.job);
     server.coord = coord_new(&config, &server.outbox, server.now_ms);
     messages_clear(&stored);

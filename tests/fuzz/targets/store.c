@@ -15,8 +15,10 @@ static void restart(struct service *service)
 {
     if (service->store != NULL)
         store_free(service->store);
+    static char *const folders[] = {"depot", NULL};
     service->store =
-        store_new(&service->disk.disk, (char *[]){"node", NULL}, &service->pool, &service->outbox);
+        store_new(&service->disk.disk, DEPOT_VOLUME, folders, &service->pool, &service->outbox);
+    store_handle(service->store, &(struct message){.type = MSG_PATROL});
 }
 
 static void rot(const struct memory_disk *disk, const struct cue *cue)
@@ -47,8 +49,8 @@ static void read_everything(struct service *service)
 {
     struct error error;
     restart(service);
-    struct message *last = must(action_message(service->outbox.actions->prev, &error));
-    EACH (holding, &last->holdings, holdings)
+    struct message *last = must(action_message(service->outbox.actions->prev->prev, &error));
+    EACH (holding, &last->inventory, holdings)
         store_handle(service->store, &(struct message){MSG_READ, .read = holding->id});
     message_unref(last);
     expect_all_readable(&service->outbox);

@@ -1,0 +1,71 @@
+#include "broker/services.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <utlist.h>
+
+#include "common/folder.h"
+#include "common/must.h"
+
+static void start(struct service *service, const char *volume, const struct node_options *options)
+{
+    struct strings arguments = {0};
+    strings_add(&arguments, SERVICE_COMMAND);
+    strings_add(&arguments, "%s", depot_kind_names[service->kind]);
+    strings_add(&arguments, "%s", path_absolute(volume != NULL ? volume : options->dir).text);
+    EACH (folder, &options->also_hold, items)
+        if (volume == NULL)
+            strings_add(&arguments, "%s", path_absolute(*folder).text);
+    int fd = spawn_with_socket((struct spawn){.arguments = &arguments, .dies_with_parent = true},
+                               SOCK_STREAM, &service->pid);
+    service->channel = fd < 0 ? NULL : must(channel_new(fd));
+    service->is_new = fd >= 0;
+    service->has_failed = fd < 0;
+    strings_clear(&arguments);
+}
+
+void service_act(struct service *service, const struct action *action,
+                 const struct node_options *options)
+{
+    struct error error;
+    if (action->kind == DO_START_SERVICE)
+        start(service, action_text(action), options);
+    else if (service->channel != NULL)
+        service->has_failed |=
+            action->kind == DO_KILL_SERVICE || !channel_send(service->channel, action, &error);
+}
+
+void service_flush(struct service *service, bool eager)
+{
+    struct error error;
+    if (service->channel != NULL && !channel_flush(service->channel, eager, &error))
+        service->has_failed = true;
+}
+
+void service_handle(struct service *service, bool readable, struct event_sink sink)
+{
+    struct message *messages = NULL;
+    struct error error;
+    struct broker_event event = {ON_SERVICE_STARTED, .depot = service->kind,
+                                 .pid = (uint32_t)service->pid, .how = "has died"};
+    if (service->is_new) {
+        service->is_new = false;
+        sink.take(sink.context, &event);
+    }
+    if (readable && channel_receive(service->channel, &messages, &error) != CHANNEL_OPEN)
+        service->has_failed = true;
+    for (event.kind = ON_SERVICE_MESSAGE; (event.message = messages) != NULL;
+         message_unref(event.message)) {
+        DL_DELETE(messages, event.message);
+        sink.take(sink.context, &event);
+    }
+    if (!service->has_failed)
+        return;
+    /* One that is stuck in its disk dies later, and is not waited for. */
+    if (service->pid > 0)
+        kill(service->pid, SIGKILL);
+    channel_free(service->channel);
+    *service = (struct service){service->kind};
+    event.kind = ON_SERVICE_EXITED;
+    sink.take(sink.context, &event);
+}

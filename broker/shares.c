@@ -1,0 +1,117 @@
+/* Shares in memory, for whoever asks: a worker that loads, a peer that makes a copy, or a client.
+ */
+#include <stdlib.h>
+#include <utlist.h>
+
+#include "broker/core.h"
+#include "common/must.h"
+
+enum { LIFETIME_MS = 2000, MAX_READ = 2 * MAX_SHARES };
+
+struct open_share *shares_find(struct open_share *list, struct share_id id)
+{
+    struct open_share *share;
+    DL_FOREACH (list, share)
+        if (shares_equal(share->id, id))
+            return share;
+    return NULL;
+}
+
+struct open_share *shares_open(struct open_share **list, struct share_id id, struct span data)
+{
+    struct open_share *share = must_alloc(1, sizeof *share);
+    *share = (struct open_share){id, span_ref(data)};
+    DL_APPEND(*list, share);
+    return share;
+}
+
+void shares_close(struct open_share **list, struct open_share *share)
+{
+    DL_DELETE(*list, share);
+    span_drop(&share->data);
+    free(share);
+}
+
+void shares_clear(struct saves *saves)
+{
+    while (saves->fresh != NULL)
+        shares_close(&saves->fresh, saves->fresh);
+    while (saves->read != NULL)
+        shares_close(&saves->read, saves->read);
+}
+
+/* NULL if no disk here has it. */
+static struct depot *choose_depot(struct broker *broker, struct share_id id)
+{
+    struct depot *chosen = NULL;
+    for (struct depot *depot = broker->depots; depot < broker->depots + DEPOT_KINDS; depot++)
+        if (depot_copy(depot, id, NULL) != NULL &&
+            (chosen == NULL || (chosen->problem != NULL && depot->problem == NULL)))
+            chosen = depot;
+    return chosen;
+}
+
+static bool make_room(struct saves *saves)
+{
+    struct open_share *share;
+    struct open_share *idlest = NULL;
+    uint32_t count = 0;
+    DL_FOREACH (saves->read, share) {
+        count++;
+        if (share->data.buffer != NULL &&
+            (idlest == NULL || share->used_at_ms < idlest->used_at_ms))
+            idlest = share;
+    }
+    if (count >= MAX_READ && idlest != NULL)
+        shares_close(&saves->read, idlest);
+    return count < MAX_READ || idlest != NULL;
+}
+
+struct blob shares_read(struct broker *broker, struct share_id id)
+{
+    struct open_share *share = shares_find(broker->saves.fresh, id);
+    if (share == NULL)
+        share = shares_find(broker->saves.read, id);
+    if (share != NULL && share->data.buffer != NULL) {
+        share->used_at_ms = broker->now_ms;
+        return (struct blob){PIECE_DATA, .names.name = id.save.state, .data = share->data};
+    }
+    struct depot *depot = share == NULL ? choose_depot(broker, id) : NULL;
+    if (depot != NULL && depot_is_running(depot) && make_room(&broker->saves)) {
+        shares_open(&broker->saves.read, id, (struct span){0});
+        depot_ask(broker, depot, &(struct message){MSG_READ, .read = id},
+                  depot_copy(depot, id, NULL)->file.size);
+    }
+    return (struct blob){.status = share == NULL && depot == NULL ? PIECE_GONE : PIECE_LATER};
+}
+
+void shares_on_read(struct broker *broker, struct share_id id, struct span data)
+{
+    struct open_share *share = shares_find(broker->saves.read, id);
+    if (share != NULL)
+        shares_close(&broker->saves.read, share);
+    if (data.buffer != NULL)
+        shares_open(&broker->saves.read, id, data)->used_at_ms = broker->now_ms;
+}
+
+void shares_on_excerpt(struct broker *broker, struct excerpt excerpt)
+{
+    struct blob blob = shares_read(broker, excerpt.id);
+    excerpt.status = blob.status;
+    excerpt.size = blob.data.size;
+    excerpt.bytes_count = 0;
+    if (excerpt.offset < excerpt.size) {
+        excerpt.bytes = span_bytes(blob.data) + excerpt.offset;
+        excerpt.bytes_count = (uint32_t)min_u64(EXCERPT_SIZE, excerpt.size - excerpt.offset);
+    }
+    report_to_coord(broker, &(struct message){MSG_EXCERPT, .excerpt = excerpt});
+}
+
+void shares_advance(struct broker *broker)
+{
+    struct open_share *share;
+    struct open_share *following;
+    DL_FOREACH_SAFE (broker->saves.read, share, following)
+        if (share->data.buffer != NULL && broker->now_ms - share->used_at_ms > LIFETIME_MS)
+            shares_close(&broker->saves.read, share);
+}

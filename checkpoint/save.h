@@ -1,0 +1,60 @@
+/* save.h: one checkpoint's folder, and the copies of shares in it.
+ *
+ * Shares are written first and the manifest last, each under a temporary name. So whatever a crash
+ * leaves is either without a manifest, and counts for nothing, or has whole files. */
+#ifndef PACE_SAVE_H
+#define PACE_SAVE_H
+
+#include "checkpoint/format.h"
+
+struct save {
+    struct disk *disk;
+    struct save_id id;
+    uint32_t folder; /* Of its depot. */
+    char *path;
+    struct holding *holdings; /* They own their flaws. */
+    uint32_t holdings_count;
+    struct strings news; /* Flaws that have been found since its owner last cleared this. */
+    /* While it has shares that are only written. */
+    struct arena *arena;
+    struct snapshot state;
+    struct save *prev, *next;
+};
+
+/* Touches no file. */
+struct save *save_new(struct disk *disk, const char *depot_folder, uint32_t folder,
+                      struct save_id id);
+void save_free(struct save *save);
+
+/* Appends those in a folder that the list lacks, as save_scan() finds them. */
+bool saves_find(struct disk *disk, const char *depot_folder, uint32_t folder, struct save **list,
+                struct error *error);
+
+/* Learns anew what is there, from the manifest and the files' sizes. */
+void save_scan(struct save *save);
+
+/* Looks whether the files that it knows are still there. */
+void save_patrol(struct save *save);
+
+/* NULL if it has none. */
+struct holding *save_holding(const struct save *save, struct share_id id);
+
+bool save_is_sealed(const struct save *save); /* Ever, in any part. */
+bool save_is_complete(const struct save *save);
+
+/* Takes `*arena`, which holds the snapshot's tree, if it needs that. */
+bool save_write(struct save *save, struct share_id id, const struct snapshot *snapshot,
+                struct arena **arena, struct error *error);
+
+/* Makes the written shares durable, with the manifest. On failure they count as never written. */
+bool save_seal(struct save *save, const struct seal *seal, struct error *error);
+
+/* These note what they find in the holdings. */
+bool save_read_manifest(struct save *save, struct manifest *manifest, struct arena *arena);
+bool save_read(struct save *save, struct holding *holding, struct pool *pool, struct span *out);
+void save_check(struct save *save, struct holding *holding);
+
+/* A file that is not Paceline's stays, and so does its folder. */
+bool save_remove(struct save *save, struct error *error);
+
+#endif

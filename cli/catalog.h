@@ -1,0 +1,56 @@
+/* catalog.h: a job's checkpoints and their copies, from its coordinator or else from its folders.
+ */
+#ifndef PACE_CATALOG_H
+#define PACE_CATALOG_H
+
+#include "checkpoint/save.h"
+#include "cli/client.h"
+#include "common/folder.h"
+
+struct survey {
+    struct client client;
+    struct catalog catalog;
+    struct message *answer; /* Holds the catalog, if the job is running. */
+    bool all_here;          /* A node's folder that is not among the sites is lost. */
+    bool one_node;          /* The folder is a node's, which has only some of the shares. */
+    /* These hold it otherwise. */
+    struct disk disk;
+    struct arena *arena;
+    struct save *saves;
+    struct strings texts;
+};
+
+/* With a `verification` in the request, the copies of a job that is not running are checked here.
+ * Call survey_close() on failure too. */
+bool survey_open(struct survey *survey, const struct options *options, struct ask_catalog request);
+
+/* Asks the coordinator again. */
+bool survey_refresh(struct survey *survey, struct ask_catalog request);
+
+/* As client_close(). */
+int survey_close(struct survey *survey, bool ok);
+
+struct found {
+    const struct site *site;
+    const struct holding *holding;
+};
+
+/* The copies of one share that are on a disk, or should be. The caller frees the items. */
+struct founds {
+    struct found *items;
+    uint32_t items_count;
+};
+
+struct founds survey_find(const struct survey *survey, const struct checkpoint *checkpoint,
+                          uint32_t share);
+
+bool found_is_sound(struct found found, const struct checkpoint *checkpoint);
+const char *found_place(struct found found);
+struct path found_folder(struct found found);
+
+/* The fewest sound copies that any of its shares has. */
+uint32_t survey_copies(const struct survey *survey, const struct checkpoint *checkpoint);
+
+struct path checkpoint_folder(const char *depot_folder, struct save_id id);
+
+#endif

@@ -1,0 +1,155 @@
+/* `paceline checkpoint save` and `paceline checkpoint list`. */
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/catalog.h"
+#include "cli/commands.h"
+#include "common/clock.h"
+#include "common/json.h"
+#include "common/must.h"
+#include "common/text.h"
+
+enum {
+    POLL_MS = 20,
+    /* A problem that lasts this long, with no save under way, is the answer. */
+    PROBLEM_MS = 5000,
+    TELL_MS = 2000,
+};
+
+struct wish {
+    uint64_t step; /* NEVER until the job has said where it is. */
+    uint64_t began_ms, hopeful_ms;
+    struct error said;
+    bool granted;
+};
+
+static bool follow(struct wish *wish, const struct status *status, struct error *error)
+{
+    uint64_t now_ms = clock_now_ms();
+    if (wish->step == NEVER)
+        wish->step = status->step;
+    wish->granted = status->checkpoints > 0 && status->checkpoint.step >= wish->step;
+    if (wish->granted) {
+        printf("the checkpoint of step %" PRIu64 " is saved\n", status->checkpoint.step);
+        if (text_is_set(status->checkpoint_problem))
+            say("but not everywhere: %s", status->checkpoint_problem);
+        return true;
+    }
+    if (job_has_ended(status->state))
+        return FAIL(error,
+                    "the job has %s at step %" PRIu64
+                    " without a checkpoint there; only a running job can be saved",
+                    job_state_names[status->state], status->step);
+    if (status->state == JOB_WAITING && status->step == 0)
+        return FAIL(error, "the job has not begun, so there is nothing to save: %s",
+                    status->reason);
+    if (status->saving || !text_is_set(status->checkpoint_problem))
+        wish->hopeful_ms = now_ms;
+    if (now_ms - wish->hopeful_ms > PROBLEM_MS)
+        return FAIL(error, "the checkpoint cannot be saved now, and the job keeps trying: %s",
+                    status->checkpoint_problem);
+    if (now_ms - wish->began_ms > TELL_MS && text_is_set(status->reason) &&
+        strcmp(status->reason, wish->said.text) != 0) {
+        error_set(&wish->said, "%s", status->reason);
+        say("saving: %s", wish->said.text);
+    }
+    return true;
+}
+
+int command_save(const struct options *options)
+{
+    struct client client;
+    struct wish wish = {NEVER, clock_now_ms(), clock_now_ms()};
+    bool ok = true;
+    client_open(&client, options);
+    while (ok && !wish.granted) {
+        struct message *message = client_ask(
+            &client, &(struct message){MSG_ASK_SAVE, .ask_save = {wish.step}}, MSG_STATUS);
+        if (message == NULL && !client_is_live(&client))
+            message = client_status(&client);
+        ok = message != NULL && follow(&wish, &message->status, &client.error);
+        message_unref(message);
+        poll(NULL, 0, ok && !wish.granted ? POLL_MS : 0);
+    }
+    return client_close(&client, ok);
+}
+
+static void add_once(json_t *list, const char *text)
+{
+    size_t index;
+    json_t *known;
+    char *mended = must_format("%s", text);
+    text_mend_utf8(mended);
+    bool is_new = true;
+    json_array_foreach (list, index, known)
+        is_new &= strcmp(json_string_value(known), mended) != 0;
+    if (is_new)
+        json_array_append_new(list, json_string(mended));
+    free(mended);
+}
+
+static json_t *describe(const struct survey *survey, const struct checkpoint *checkpoint)
+{
+    json_t *files = must(json_array());
+    json_t *manifests = must(json_array());
+    json_t *places = must(json_array());
+    uint64_t bytes = 0;
+    for (uint32_t share = 0; share < checkpoint->files_count; share++) {
+        struct founds founds = survey_find(survey, checkpoint, share);
+        bytes += checkpoint->files[share].size;
+        EACH (found, &founds, items) {
+            struct path folder = found_folder(*found);
+            if (found->holding->condition == COPY_MISSING)
+                continue;
+            add_once(files, path_format("%s/%s", folder.text,
+                                        share_file_name(share, checkpoint->files_count).text)
+                                .text);
+            add_once(manifests, path_format("%s/" MANIFEST_FILE, folder.text).text);
+            add_once(places, found_place(*found));
+        }
+        free(founds.items);
+    }
+    return must(json_pack("{s:I, s:I, s:i, s:i, s:o, s:o, s:o}", "step",
+                          (json_int_t)checkpoint->id.state.step, "bytes", (json_int_t)bytes,
+                          "shares", (int)checkpoint->files_count, "copies",
+                          (int)survey_copies(survey, checkpoint), "places", places, "files", files,
+                          "manifests", manifests));
+}
+
+static void print_table(const json_t *list)
+{
+    size_t index;
+    size_t place_index;
+    json_t *row;
+    json_t *place;
+    puts(json_array_size(list) == 0 ? "there is no checkpoint yet"
+                                    : "     STEP         MiB  SHARES  COPIES  WHERE");
+    json_array_foreach (list, index, row) {
+        printf("%9lld  %10.1f  %6lld  %6lld ", json_integer_value(json_object_get(row, "step")),
+               json_number_value(json_object_get(row, "bytes")) / (double)MIB,
+               json_integer_value(json_object_get(row, "shares")),
+               json_integer_value(json_object_get(row, "copies")));
+        json_array_foreach (json_object_get(row, "places"), place_index, place)
+            printf("%s %s", place_index == 0 ? "" : ",", json_string_value(place));
+        puts(place_index == 0 ? " in no folder that is here" : "");
+    }
+}
+
+int command_list(const struct options *options)
+{
+    struct survey survey;
+    if (!survey_open(&survey, options, (struct ask_catalog){0}))
+        return survey_close(&survey, false);
+    json_t *list = must(json_array());
+    EACH (checkpoint, &survey.catalog, checkpoints)
+        json_array_append_new(list, describe(&survey, checkpoint));
+    if (options->json) {
+        json_dumpf(list, stdout, 0);
+        putchar('\n');
+    } else {
+        print_table(list);
+    }
+    json_decref(list);
+    return survey_close(&survey, true);
+}

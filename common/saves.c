@@ -1,0 +1,72 @@
+#include "common/saves.h"
+
+#include <string.h>
+
+const char *const depot_kind_names[] = {"node", "volume", NULL};
+static const char *const condition_names[] = {"in memory", "written", "sealed", "unreadable",
+                                              "missing",   "damaged", NULL};
+
+#define SELF struct save_id
+SCHEMA(save_id, HEX(job), PLAIN(attempt), STRUCT(state, state_name));
+#undef SELF
+#define SELF struct share_id
+SCHEMA(share_id, STRUCT(save, save_id), PLAIN(share), PLAIN(shares));
+#undef SELF
+#define SELF struct share_file
+SCHEMA(share_file, PLAIN(size), HEX(hash));
+#undef SELF
+#define SELF struct placement
+SCHEMA(placement, PLAIN(name), HEX(shares));
+#undef SELF
+#define SELF struct checkpoint
+SCHEMA(checkpoint, STRUCT(id, save_id), LIST(files, share_file), LIST(placements, placement));
+#undef SELF
+#define SELF struct holding
+SCHEMA(holding, STRUCT(id, share_id), STRUCT(file, share_file), HEX(layout),
+       ENUM(condition, condition_names), PLAIN(checked), PLAIN(folder), PLAIN(flaw));
+#undef SELF
+#define SELF struct depot_folder
+SCHEMA(depot_folder, PLAIN(path));
+#undef SELF
+#define SELF struct inventory
+SCHEMA(inventory, LIST(folders, depot_folder), LIST(holdings, holding), PLAIN(scanned),
+       HEX(verification), PLAIN(problem));
+#undef SELF
+#define SELF struct chore
+SCHEMA(chore, STRUCT(id, share_id), HEX(source), ENUM(depot, depot_kind_names));
+#undef SELF
+#define SELF struct keep
+SCHEMA(keep, LIST(saves, save_id), HEX(job), PLAIN(adopted_plan));
+#undef SELF
+#define SELF struct seal
+SCHEMA(seal, ENUM(depot, depot_kind_names), STRUCT(checkpoint, checkpoint), STRUCT(spec, spec),
+       PLAIN(threads));
+#undef SELF
+#define SELF struct site
+SCHEMA(site, PLAIN(node), HEX(incarnation), ENUM(kind, depot_kind_names),
+       STRUCT(inventory, inventory));
+#undef SELF
+#define SELF struct catalog
+SCHEMA(catalog, LIST(checkpoints, checkpoint), LIST(sites, site));
+#undef SELF
+
+int shares_compare(struct share_id a, struct share_id b)
+{
+    const uint64_t left[] = {a.save.attempt, a.save.state.step, a.save.job, a.shares, a.share};
+    const uint64_t right[] = {b.save.attempt, b.save.state.step, b.save.job, b.shares, b.share};
+    for (size_t i = 0; i < COUNT_OF(left); i++)
+        if (left[i] != right[i])
+            return left[i] < right[i] ? -1 : 1;
+    return 0;
+}
+
+const char *placement_name(const char *node, enum depot_kind kind,
+                           const struct inventory *inventory, uint32_t folder)
+{
+    if (kind == DEPOT_VOLUME)
+        return VOLUME_NAME;
+    if (folder == 0 || folder >= inventory->folders_count)
+        return node;
+    const char *slash = strrchr(inventory->folders[folder].path, '/');
+    return slash == NULL ? inventory->folders[folder].path : slash + 1;
+}

@@ -1,0 +1,171 @@
+/* saves.h: what brokers, checkpoint services and the coordinator say about checkpoints. */
+#ifndef PACE_SAVES_H
+#define PACE_SAVES_H
+
+#include "common/lineage.h"
+#include "common/spec.h"
+
+/* A job's id is its first database's epoch. A later database keeps only the upper half. */
+enum { JOB_DATABASE_BITS = 32 };
+
+static inline bool same_job(uint64_t job, uint64_t other)
+{
+    return job >> JOB_DATABASE_BITS == other >> JOB_DATABASE_BITS;
+}
+
+/* One attempt to save one state. */
+struct save_id {
+    uint64_t job;
+    uint32_t attempt; /* The plan under which the shares were cut. */
+    struct state_name state;
+};
+
+static inline bool saves_equal(struct save_id a, struct save_id b)
+{
+    return a.job == b.job && a.attempt == b.attempt && a.state.step == b.state.step;
+}
+
+static inline bool save_is_older(struct save_id a, struct save_id b)
+{
+    return a.attempt != b.attempt ? a.attempt < b.attempt : a.state.step < b.state.step;
+}
+
+struct share_id {
+    struct save_id save;
+    uint32_t share, shares;
+};
+
+static inline bool shares_equal(struct share_id a, struct share_id b)
+{
+    return saves_equal(a.save, b.save) && a.share == b.share && a.shares == b.shares;
+}
+
+static inline bool share_id_is_valid(struct share_id id)
+{
+    return id.share < id.shares && id.shares <= MAX_SHARES;
+}
+
+/* Oldest first, and the shares of a save in order. */
+int shares_compare(struct share_id a, struct share_id b);
+
+struct share_file {
+    uint64_t size, hash;
+};
+
+static inline bool files_equal(struct share_file a, struct share_file b)
+{
+    return a.size == b.size && a.hash == b.hash;
+}
+
+/* Where some shares of a checkpoint were last seen: with a node, or on the volume. */
+#define VOLUME_NAME "--checkpoint-dir"
+
+struct placement {
+    const char *name;
+    uint64_t shares; /* A bit for each. */
+};
+
+struct checkpoint {
+    struct save_id id;
+    struct share_file *files;
+    uint32_t files_count;
+    struct placement *placements;
+    uint32_t placements_count;
+    bool mending; /* Not encoded: its lost copies have been told of. */
+};
+
+/* Each has a checkpoint service of its own, so that one that hangs does not hold up the other. */
+enum depot_kind {
+    DEPOT_NODE,   /* The node's folder, and those of nodes that no longer run. */
+    DEPOT_VOLUME, /* --checkpoint-dir, which one node keeps. */
+    DEPOT_KINDS,
+};
+
+enum condition {
+    COPY_IN_MEMORY,
+    COPY_WRITTEN,
+    COPY_SEALED, /* The manifest is beside it, and both are durable. */
+    COPY_UNREADABLE,
+    COPY_MISSING,
+    COPY_DAMAGED,
+};
+
+/* One copy of a share. */
+struct holding {
+    struct share_id id;
+    struct share_file file; /* Unless it is in memory. */
+    uint64_t layout;        /* tree_layout_digest() of its state. */
+    enum condition condition;
+    bool checked;     /* It has been written or read whole since the last request to verify. */
+    uint32_t folder;  /* Of its depot. */
+    const char *flaw; /* Names the file, if the copy is not usable. */
+};
+
+static inline bool holding_is_usable(const struct holding *holding)
+{
+    return holding->condition <= COPY_SEALED;
+}
+
+struct depot_folder {
+    const char *path;
+};
+
+/* All that a depot holds. */
+struct inventory {
+    struct depot_folder *folders; /* New copies go to the first. */
+    uint32_t folders_count;
+    struct holding *holdings;
+    uint32_t holdings_count;
+    bool scanned;          /* Every folder has been looked through. */
+    uint64_t verification; /* The last request to verify that it has taken up. */
+    const char *problem;   /* From the broker: why it takes no copies. Nobody waits for it then. */
+};
+
+/* The name under which a folder's copies are recorded. It points into the arguments. */
+const char *placement_name(const char *node, enum depot_kind kind,
+                           const struct inventory *inventory, uint32_t folder);
+
+/* An order to a node, to get a share and write it. */
+struct chore {
+    struct share_id id;
+    uint64_t source; /* An incarnation, which may be its own. */
+    enum depot_kind depot;
+};
+
+/* What is not to be pruned. */
+struct keep {
+    struct save_id *saves; /* Oldest first. */
+    uint32_t saves_count;
+    uint64_t job;
+    uint32_t adopted_plan; /* Saves of the job's earlier databases are ours, up to this attempt. */
+};
+
+/* What a manifest says, but for the state's tree. */
+struct seal {
+    enum depot_kind depot;
+    struct checkpoint checkpoint;
+    struct spec spec;
+    uint32_t threads;
+};
+
+/* A depot of a node, as a client sees it. */
+struct site {
+    const char *node;
+    uint64_t incarnation; /* 0 if the client has looked for itself. */
+    enum depot_kind kind;
+    struct inventory inventory;
+};
+
+/* The published checkpoints, and where their copies are. */
+struct catalog {
+    struct checkpoint *checkpoints;
+    uint32_t checkpoints_count;
+    struct site *sites;
+    uint32_t sites_count;
+};
+
+extern const char *const depot_kind_names[];
+extern const struct schema save_id_schema, share_id_schema, share_file_schema, checkpoint_schema,
+    inventory_schema, chore_schema, keep_schema, seal_schema, catalog_schema;
+
+#endif

@@ -1,0 +1,228 @@
+/* Checkpoints that the database does not know: it has been lost, or this cluster has only the
+ * --checkpoint-dir. A new database adopts those that are complete, and never starts afresh beside
+ * any. */
+#include <stdlib.h>
+
+#include "common/must.h"
+#include "coord/core.h"
+
+enum wholeness { COMPLETE, LACKING, UNREADABLE, DAMAGED };
+
+struct finding {
+    struct checkpoint checkpoint;
+    struct share_file files[MAX_SHARES];
+    enum wholeness wholeness;
+    const struct copy *witness; /* A sealed one. */
+};
+
+struct findings {
+    struct finding *items;
+    uint32_t items_count;
+};
+
+/* A save of this database that it never published is no stranger, only unfinished. */
+static bool is_stranger(const struct coord *coord, const struct holding *holding)
+{
+    struct save_id id = holding->id.save;
+    if (holding->condition < COPY_SEALED)
+        return false;
+    if (id.job == coord->record.job)
+        return id.attempt > coord->record.plan;
+    return !same_job(id.job, coord->record.job) || id.attempt > coord->record.adopted_plan;
+}
+
+static enum wholeness examine_share(const struct coord *coord, struct finding *finding,
+                                    struct share_id id)
+{
+    struct copies copies = census_of(coord, id);
+    enum wholeness wholeness = LACKING;
+    EACH (copy, &copies, items) {
+        if (census_node(coord, copy) == NULL)
+            continue;
+        if (copy->holding.condition == COPY_SEALED) {
+            finding->checkpoint.id = copy->holding.id.save;
+            finding->files[id.share] = copy->holding.file;
+            finding->witness = copy;
+            return COMPLETE;
+        }
+        if (copy->holding.condition == COPY_UNREADABLE)
+            wholeness = UNREADABLE;
+        if (copy->holding.condition == COPY_DAMAGED && wholeness == LACKING)
+            wholeness = DAMAGED;
+    }
+    return wholeness;
+}
+
+/* Oldest first. */
+static struct findings look(const struct coord *coord)
+{
+    struct findings findings = {0};
+    struct share_id last = {0};
+    EACH (copy, &coord->census, items) {
+        struct share_id id = {copy->holding.id.save, 0, copy->holding.id.shares};
+        if (shares_equal(id, last) || census_node(coord, copy) == NULL ||
+            !is_stranger(coord, &copy->holding))
+            continue;
+        struct finding *finding = APPEND(&findings, items);
+        finding->checkpoint = (struct checkpoint){id.save, .files_count = id.shares};
+        for (last = id; id.share < id.shares; id.share++)
+            finding->wholeness = max_u64(finding->wholeness, examine_share(coord, finding, id));
+    }
+    return findings;
+}
+
+static bool refuse(struct coord *coord, const char *reason)
+{
+    coord_conclude(coord, JOB_FAILED, false, reason);
+    return false;
+}
+
+static void adopt(struct coord *coord, const struct findings *findings,
+                  const struct finding *newest)
+{
+    struct record *record = &coord->record;
+    uint64_t own_half = ((uint64_t)1 << JOB_DATABASE_BITS) - 1;
+    record->job = (newest->checkpoint.id.job & ~own_half) | (record->epoch & own_half);
+    EACH (finding, findings, items) {
+        finding->checkpoint.files = finding->files;
+        if (finding->wholeness == COMPLETE)
+            placements_update(coord, publish_append(coord, &finding->checkpoint));
+        else if (finding > newest)
+            coord_event(coord, EVENT_CHECKPOINT_PROBLEM, NULL, NULL,
+                        "the checkpoint of step %" PRIu64 " is %s, and cannot be used",
+                        finding->checkpoint.id.state.step,
+                        finding->wholeness == DAMAGED ? "damaged" : "incomplete");
+    }
+    /* Attempts go on rising, so that they still say which save is the newer. */
+    EACH (copy, &coord->census, items)
+        if (same_job(copy->holding.id.save.job, record->job))
+            record->adopted_plan =
+                max_u64(record->adopted_plan, min_u64(copy->holding.id.save.attempt, INT32_MAX));
+    record->plan = max_u64(record->plan, record->adopted_plan);
+    coord->head = newest->checkpoint.id.state.step;
+    coord_revise(coord);
+    coord_event(coord, EVENT_WARNING, NULL, NULL,
+                "the job's database is new or was lost; adopted the %u complete checkpoint%s that "
+                "it found, up to step %" PRIu64,
+                record->checkpoints_count, plural(record->checkpoints_count), coord->head);
+}
+
+static void ask_manifest(struct coord *coord, const struct finding *finding)
+{
+    struct adoption *adoption = &coord->adoption;
+    must_replace(&adoption->waiting_for, "reading the manifest of the checkpoint of step %" PRIu64,
+                 finding->checkpoint.id.state.step);
+    if (!coord_is_due(coord, adoption->ask_at_ms))
+        return;
+    adoption->asked = finding->checkpoint.id;
+    adoption->ask_at_ms = coord->now_ms + HEARTBEAT_MS;
+    coord_send(coord, TO_NODE, finding->witness->incarnation,
+               (struct message){MSG_ASK_MANIFEST,
+                                .ask_manifest = {finding->witness->depot, adoption->asked}});
+}
+
+/* The shares that a newer one lacks may be on a node that is yet to join. */
+static bool awaits_shares(struct coord *coord, const struct findings *findings,
+                          const struct finding *newest)
+{
+    struct adoption *adoption = &coord->adoption;
+    if (adoption->began_ms == 0)
+        adoption->began_ms = coord->now_ms;
+    bool patient = !coord->options.one_machine &&
+                   (newest == NULL || !coord_is_due(coord, adoption->began_ms + LONG_DEADLINE_MS));
+    bool waits = false;
+    EACH (finding, findings, items) {
+        if ((newest != NULL && finding <= newest) ||
+            !(finding->wholeness == UNREADABLE || (finding->wholeness == LACKING && patient)))
+            continue;
+        waits = true;
+        must_replace(&adoption->waiting_for,
+                     "the job's database is new, and the checkpoint of step %" PRIu64 " %s",
+                     finding->checkpoint.id.state.step,
+                     finding->wholeness == UNREADABLE
+                         ? "cannot be read; see `paceline events`"
+                         : "is not complete; start the nodes that have its other shares");
+    }
+    return waits;
+}
+
+static bool settle(struct coord *coord, const struct findings *findings)
+{
+    const struct finding *newest = NULL;
+    EACH (finding, findings, items) {
+        if (!same_job(finding->checkpoint.id.job, findings->items->checkpoint.id.job))
+            return refuse(coord,
+                          "the folders hold checkpoints of different jobs, and the job's database "
+                          "is new; give each job a --dir and a --checkpoint-dir of its own");
+        if (finding->wholeness == COMPLETE)
+            newest = finding;
+    }
+    if (awaits_shares(coord, findings, newest))
+        return false;
+    if (newest == NULL)
+        return refuse(coord, "the job's database is new, and every checkpoint in its folders is "
+                             "damaged or incomplete; `paceline checkpoint verify` names the files. "
+                             "Restore them, or start anew with other folders");
+    if (!saves_equal(coord->adoption.matched, newest->checkpoint.id) ||
+        coord->phase != PHASE_STEADY) {
+        ask_manifest(coord, newest);
+        return false;
+    }
+    adopt(coord, findings, newest);
+    return true;
+}
+
+bool adoption_settle(struct coord *coord)
+{
+    struct findings findings = look(coord);
+    bool settled = true;
+    if (publish_newest(coord) == NULL && findings.items_count > 0) {
+        settled = settle(coord, &findings);
+    } else {
+        EACH (finding, &findings, items)
+            if (finding->checkpoint.id.job == coord->record.job)
+                settled = refuse(coord, "job.db is older than the job's checkpoints; remove it, "
+                                        "and the job goes on from them");
+    }
+    free(findings.items);
+    return settled;
+}
+
+void adoption_on_manifest(struct coord *coord, const struct seal *manifest)
+{
+    struct error error;
+    struct save_id id = manifest->checkpoint.id;
+    if (coord->started || id.attempt == 0 || !saves_equal(id, coord->adoption.asked))
+        return;
+    if (!admission_can_resume(coord, &manifest->spec, &coord->record.spec, id.state.step, &error)) {
+        error_set(&error, "the checkpoint of step %" PRIu64 " that was found does not fit: %s",
+                  id.state.step, error.text);
+        refuse(coord, error.text);
+    } else if (coord->options.exact && manifest->threads != 0 &&
+               manifest->threads != coord->record.threads) {
+        error_set(&error,
+                  "the checkpoints that were found are of an exact job with %u thread%s; start the "
+                  "coordinator with OMP_NUM_THREADS=%u",
+                  manifest->threads, plural(manifest->threads), manifest->threads);
+        refuse(coord, error.text);
+    } else {
+        coord->adoption.matched = id;
+    }
+}
+
+void adoption_warn_of_strangers(struct coord *coord, struct node *node)
+{
+    EACH (depot, node->report, depots) {
+        EACH (holding, depot, holdings) {
+            if (!coord->started || node->warned_of_strangers || !is_stranger(coord, holding))
+                continue;
+            node->warned_of_strangers = true;
+            coord_event(coord, EVENT_WARNING, node->name, NULL,
+                        "%s%s holds a checkpoint of step %" PRIu64
+                        " that this job's database does not know; it is neither used nor removed",
+                        depot == node->report->depots ? "the folder of " : "the " VOLUME_NAME,
+                        depot == node->report->depots ? node->name : "",
+                        holding->id.save.state.step);
+        }
+    }
+}

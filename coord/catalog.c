@@ -1,0 +1,83 @@
+/* The coordinator's side of the `paceline checkpoint` commands. */
+#include <stdlib.h>
+
+#include "common/must.h"
+#include "coord/core.h"
+
+enum { PIN_MS = 10000, VERIFYING_MS = 1000 };
+
+struct keep catalog_keep(const struct coord *coord)
+{
+    struct keep keep = {.job = coord->stored.keep.job,
+                        .adopted_plan = coord->stored.keep.adopted_plan};
+    /* The last of the list is the newest, which says what is obsolete. */
+    if (coord->now_ms < coord->leases.pinned_until_ms && coord->stored.keep.saves_count > 0)
+        *APPEND(&keep, saves) = coord->leases.pin;
+    EACH (id, &coord->stored.keep, saves)
+        *APPEND(&keep, saves) = *id;
+    return keep;
+}
+
+static void take_leases(struct coord *coord, const struct ask_catalog *ask)
+{
+    struct leases *leases = &coord->leases;
+    const struct checkpoint *newest = publish_newest(coord);
+    struct save_id pin = ask->pin_newest && newest != NULL ? newest->id : ask->pin;
+    if (pin.attempt != 0) {
+        leases->pin = pin;
+        leases->pinned_until_ms = coord->now_ms + PIN_MS;
+    }
+    bool same = ask->verification == leases->verification;
+    /* A second client waits for the first. */
+    if (ask->verification == 0 || (!same && coord->now_ms < leases->verifying_until_ms))
+        return;
+    leases->verification = ask->verification;
+    leases->verifying_until_ms = coord->now_ms + VERIFYING_MS;
+    EACH (node, coord, nodes)
+        if (!same && node_is_member(node))
+            members_guide(coord, node);
+}
+
+static void send_catalog(struct coord *coord, uint64_t client)
+{
+    struct catalog catalog = {coord->record.checkpoints, coord->record.checkpoints_count};
+    EACH (node, coord, nodes) {
+        enum depot_kind last =
+            node->incarnation == coord->volume.keeper ? DEPOT_VOLUME : DEPOT_NODE;
+        for (enum depot_kind kind = 0; node_is_member(node) && kind <= last; kind++) {
+            const struct inventory *depot = census_depot(coord, node, kind);
+            *APPEND(&catalog, sites) =
+                (struct site){node->name, node->incarnation, kind,
+                              depot == NULL ? (struct inventory){0} : *depot};
+        }
+    }
+    coord_send(coord, TO_CLIENT, client, (struct message){MSG_CATALOG, .catalog = catalog});
+    free(catalog.sites);
+}
+
+/* A client may be unable to reach the nodes, so an export passes through here in small parts. */
+static void pass_on(struct coord *coord, struct excerpt excerpt, uint64_t client)
+{
+    const struct node *node = members_find(coord, excerpt.holder);
+    excerpt.client = client;
+    excerpt.status = PIECE_GONE;
+    if (saves_equal(excerpt.id.save, coord->leases.pin))
+        coord->leases.pinned_until_ms = coord->now_ms + PIN_MS;
+    if (node != NULL && node_is_member(node))
+        coord_send(coord, TO_NODE, excerpt.holder,
+                   (struct message){MSG_ASK_EXCERPT, .ask_excerpt = excerpt});
+    else
+        coord_send(coord, TO_CLIENT, client, (struct message){MSG_EXCERPT, .excerpt = excerpt});
+}
+
+void catalog_on_message(struct coord *coord, const struct message *message, uint64_t from)
+{
+    if (message->type == MSG_ASK_CATALOG) {
+        take_leases(coord, &message->ask_catalog);
+        send_catalog(coord, from);
+    }
+    if (message->type == MSG_ASK_EXCERPT)
+        pass_on(coord, message->ask_excerpt, from);
+    if (message->type == MSG_EXCERPT)
+        coord_send(coord, TO_CLIENT, message->excerpt.client, *message);
+}

@@ -1,0 +1,147 @@
+/* Where the record says that a checkpoint's copies are. It tells a copy that is lost from one that
+ * never was, and a share that is damaged everywhere from one whose other node is yet to come. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/must.h"
+#include "coord/core.h"
+
+static const char *name_of(const struct coord *coord, const struct copy *copy)
+{
+    const struct node *node = census_node(coord, copy);
+    return placement_name(node->name, copy->depot, &node->report->depots[copy->depot],
+                          copy->holding.folder);
+}
+
+static struct placement *find(const struct checkpoint *checkpoint, const char *name)
+{
+    EACH (placement, checkpoint, placements)
+        if (strcmp(placement->name, name) == 0)
+            return placement;
+    return NULL;
+}
+
+/* Only its placements are set. */
+static struct checkpoint survey(const struct coord *coord, const struct checkpoint *checkpoint)
+{
+    struct checkpoint found = {0};
+    for (struct share_id id = {checkpoint->id, 0, checkpoint->files_count}; id.share < id.shares;
+         id.share++) {
+        struct copies copies = census_of(coord, id);
+        EACH (copy, &copies, items) {
+            if (!census_counts(coord, copy, checkpoint))
+                continue;
+            struct placement *placement = find(&found, name_of(coord, copy));
+            if (placement == NULL)
+                (placement = APPEND(&found, placements))->name =
+                    must_format("%s", name_of(coord, copy));
+            placement->shares |= (uint64_t)1 << id.share;
+        }
+    }
+    return found;
+}
+
+static uint64_t shares_at(const struct checkpoint *checkpoint, const char *name)
+{
+    const struct placement *placement = find(checkpoint, name);
+    return placement == NULL ? 0 : placement->shares;
+}
+
+void placements_update(struct coord *coord, struct checkpoint *checkpoint)
+{
+    struct checkpoint found = survey(coord, checkpoint);
+    bool same = found.placements_count == checkpoint->placements_count;
+    EACH (placement, &found, placements)
+        same &= shares_at(checkpoint, placement->name) == placement->shares;
+    checkpoint_forget_placements(checkpoint);
+    checkpoint->placements = found.placements;
+    checkpoint->placements_count = found.placements_count;
+    if (!same)
+        coord_revise(coord);
+}
+
+static bool was_meant_to_go(const struct coord *coord, const char *name)
+{
+    EACH (node, coord, nodes)
+        if (strcmp(node->name, name) == 0)
+            return node->state == NODE_LEFT || node->state == NODE_DRAINING;
+    return strcmp(name, VOLUME_NAME) == 0 && coord->record.volume == NULL;
+}
+
+static void list_name(struct error *list, const char *name)
+{
+    error_set(list, "%s%s%s%s", list->text, list->text[0] == '\0' ? "" : " and ",
+              name[0] == '-' ? "the " : "", name);
+}
+
+void placements_tell_losses(struct coord *coord, struct checkpoint *checkpoint, bool mending)
+{
+    uint64_t step = checkpoint->id.state.step;
+    struct checkpoint found = survey(coord, checkpoint);
+    struct error names = {""};
+    unsigned lost = 0;
+    EACH (placement, checkpoint, placements) {
+        uint64_t shares = placement->shares & ~shares_at(&found, placement->name);
+        if (shares == 0 || was_meant_to_go(coord, placement->name))
+            continue;
+        lost += (unsigned)__builtin_popcountll(shares);
+        list_name(&names, placement->name);
+    }
+    checkpoint_forget_placements(&found);
+    if (lost > 0 && !checkpoint->mending)
+        coord_event(coord, EVENT_CHECKPOINT_PROBLEM, NULL, NULL,
+                    "the checkpoint of step %" PRIu64 " has lost %u cop%s of shares, with %s; %s",
+                    step, lost, lost == 1 ? "y" : "ies", names.text,
+                    mending ? "repairing it from the others" : "the others are enough");
+    if (checkpoint->mending && !mending)
+        coord_event(coord, EVENT_CHECKPOINT_REPAIRED, NULL, NULL,
+                    "the checkpoint of step %" PRIu64 " has been repaired%s", step,
+                    lost == 0 ? "" : ", as far as the disks allow");
+    checkpoint->mending = mending && (checkpoint->mending || lost > 0);
+}
+
+static bool has_been_searched(const struct coord *coord, const char *name)
+{
+    EACH (node, coord, nodes) {
+        for (enum depot_kind kind = 0; kind < DEPOT_KINDS; kind++) {
+            const struct inventory *depot = census_depot(coord, node, kind);
+            for (uint32_t i = 0; depot != NULL && depot->scanned && i < depot->folders_count; i++)
+                if (strcmp(name, placement_name(node->name, kind, depot, i)) == 0)
+                    return true;
+        }
+    }
+    return false;
+}
+
+bool placements_explain_absence(const struct coord *coord, const struct checkpoint *checkpoint,
+                                uint32_t share, struct error *reason)
+{
+    struct copies copies =
+        census_of(coord, (struct share_id){checkpoint->id, share, checkpoint->files_count});
+    struct error names = {""};
+    bool damaged = false;
+    bool may_turn_up = false;
+    EACH (copy, &copies, items) {
+        if (census_node(coord, copy) == NULL)
+            continue;
+        damaged |=
+            copy->holding.condition == COPY_DAMAGED || copy->holding.condition == COPY_SEALED;
+        may_turn_up |=
+            copy->holding.condition == COPY_UNREADABLE || copy->holding.condition == COPY_WRITTEN;
+    }
+    EACH (placement, checkpoint, placements) {
+        if ((placement->shares >> share & 1) == 0)
+            continue;
+        may_turn_up |= !has_been_searched(coord, placement->name);
+        list_name(&names, placement->name);
+    }
+    error_set(reason,
+              "waiting for share %u of %u of the checkpoint of step %" PRIu64
+              "%s%s; start a node whose folder has it",
+              share, checkpoint->files_count, checkpoint->id.state.step,
+              names.text[0] == '\0' ? "" : ", last seen with ", names.text);
+    if (checkpoint > coord->record.checkpoints)
+        error_set(reason, "%s, or start the job again with --resume-from %" PRIu64, reason->text,
+                  checkpoint[-1].id.state.step);
+    return may_turn_up || !damaged;
+}

@@ -1,0 +1,99 @@
+/* When to save. Brokers save by steps on their own. Any other save takes a plan that names its
+ * step. */
+#include "coord/core.h"
+
+enum {
+    /* After this many checkpoints without a skip, saves are tried twice as often again. */
+    SAVES_BEFORE_SPEEDING_UP = 4,
+    SKIPPED_PAUSE_MS = 1000,
+};
+
+static bool is_published(const struct coord *coord, uint64_t step)
+{
+    const struct checkpoint *newest = publish_newest(coord);
+    return newest != NULL && newest->id.state.step >= step;
+}
+
+static bool is_on_its_way(const struct coord *coord, uint64_t step)
+{
+    return coord->outlook.saving != NEVER && coord->outlook.saving >= step;
+}
+
+void schedule_ask(struct coord *coord, uint64_t step)
+{
+    struct schedule *schedule = &coord->schedule;
+    if (step <= coord->head && !is_published(coord, step))
+        schedule->owed = schedule->owed == NEVER ? step : max_u64(schedule->owed, step);
+}
+
+/* Nodes that each skipped by themselves might never all write their shares of one step. */
+void schedule_on_report(struct coord *coord, const struct node *node)
+{
+    const struct plan *plan = &coord->current.plan;
+    struct schedule *schedule = &coord->schedule;
+    if (plan->save_every == 0 || plan->save_every != schedule->every ||
+        node->report->lagged_save != plan->number || schedule->every > MAX_BYTES)
+        return;
+    schedule->every *= 2;
+    schedule->in_time = 0;
+    coord_event(
+        coord, EVENT_CHECKPOINT_PROBLEM, node->name, NULL,
+        "the disks cannot keep up, so checkpoints are skipped: for now one is saved every %" PRIu64
+        " steps",
+        schedule->every);
+}
+
+void schedule_on_publish(struct coord *coord)
+{
+    struct schedule *schedule = &coord->schedule;
+    schedule->due_ms = coord->now_ms + coord->options.checkpoint_interval_ms;
+    if (is_published(coord, schedule->owed))
+        schedule->owed = NEVER;
+    if (schedule->every > coord->options.checkpoint_every &&
+        ++schedule->in_time == SAVES_BEFORE_SPEEDING_UP) {
+        schedule->every /= 2;
+        schedule->in_time = 0;
+    }
+}
+
+static bool was_skipped(struct coord *coord)
+{
+    EACH (node, coord, nodes)
+        if (node_is_member(node) && node->report->skipped_save == coord->current.plan.number)
+            return coord_is_due(coord, coord->current.announced_at_ms + SKIPPED_PAUSE_MS);
+    return false;
+}
+
+bool schedule_needs_change(struct coord *coord)
+{
+    const struct plan *plan = &coord->current.plan;
+    struct schedule *schedule = &coord->schedule;
+    bool idle = coord->outlook.saving == NEVER;
+    if (plan->shares == 0 || coord->head >= plan->stop_at)
+        return false;
+    if (coord->options.checkpoint_interval_ms > 0 && idle && coord->head > 0 &&
+        !is_published(coord, coord->head) && coord_is_due(coord, schedule->due_ms)) {
+        schedule->due_ms = coord->now_ms + coord->options.checkpoint_interval_ms;
+        schedule->owed = coord->head;
+    }
+    bool ordered = plan->save_at != NEVER && plan->save_at >= schedule->owed;
+    return schedule->every != plan->save_every ||
+           (schedule->owed <= coord->head && idle && (!ordered || was_skipped(coord)));
+}
+
+void schedule_fill(struct coord *coord, struct plan *plan, bool writer_lost)
+{
+    struct schedule *schedule = &coord->schedule;
+    const struct plan *before = &coord->current.plan;
+    uint64_t base = plan->base.step;
+    uint64_t last_due = before->save_every == 0 ? 0 : base - base % before->save_every;
+    if (schedule->due_ms == 0)
+        schedule->due_ms = coord->now_ms + coord->options.checkpoint_interval_ms;
+    /* A save that has lost one of its workers is made up for at once. */
+    if (writer_lost && last_due > 0 && last_due >= before->base.step && schedule->owed == NEVER &&
+        !is_published(coord, last_due))
+        schedule->owed = last_due;
+    plan->save_every = schedule->every;
+    if (schedule->owed <= base && !is_on_its_way(coord, schedule->owed))
+        plan->save_at = base;
+}

@@ -1,0 +1,235 @@
+"""Files that are lost or damaged, and the copies that stand in for them."""
+
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from checks import LONG, files_of, flip_byte, read_checkpoint, saved_steps, truncate
+from harness import nodes_of, wait_for
+
+SHARE = "share-00001-of-00002.safetensors"
+DAMAGE = [
+    (SHARE, flip_byte),
+    (SHARE, truncate),
+    ("manifest.json", flip_byte),
+    pytest.param("manifest.json", truncate, marks=pytest.mark.full),
+]
+
+
+def train(lab, *flags, nodes=2):
+    """Leaves the checkpoints of steps 30 and 52."""
+    lab.run("--exact", "--checkpoint-every", 30, *flags, nodes=nodes, epochs=2).wait()
+    lab.take_finals()
+
+
+def resume(lab, step, *flags, **layout):
+    run = lab.run("--exact", *flags, epochs=3, **layout)
+    lab.finish(run, epochs=3)
+    assert f"resuming from the checkpoint of step {step} " in run.err
+    return run.err
+
+
+def remove_database(lab):
+    for path in lab.dir.glob("job.db*"):
+        path.unlink()
+
+
+def test_each_share_is_on_two_nodes_and_the_volume(lab):
+    volume = lab.folder / "volume"
+    lab.run(
+        "--checkpoint-every",
+        20,
+        "--keep",
+        2,
+        "--checkpoint-dir",
+        volume,
+        "--servers",
+        1,
+        nodes=2,
+        workers=2,
+        ballast=1_500_000,
+        epochs=2,
+    ).wait()
+    assert saved_steps(lab.dir) == saved_steps(volume) == [40, 52]
+    for listed in lab.checkpoints():
+        assert (listed["shares"], listed["copies"], len(listed["files"])) == (4, 3, 12)
+        assert sorted(map(Path, listed["files"])) == files_of(lab.folder, listed["step"], "share-*")
+    assert read_checkpoint(volume, 52)[0] == read_checkpoint(lab.dir, 52)[0]
+
+
+@pytest.mark.parametrize("nodes", [3, 1])
+def test_a_deleted_node_folder_is_made_up_for(lab, nodes):
+    train(lab, nodes=3)
+    shutil.rmtree(lab.dir / "nodes/n1")
+    assert "the folder of n1 is missing" in lab.verify(1)
+    said = resume(lab, 52, nodes=nodes)
+    assert "the checkpoint of step 52 has lost 2 copies of shares, with n1" in said
+    lab.verify()
+    assert nodes == 1 or {checkpoint["copies"] for checkpoint in lab.checkpoints()} == {2}
+
+
+def test_files_that_are_deleted_while_the_job_runs_come_back(lab):
+    run = lab.run("--exact", "--checkpoint-every", 20, nodes=2, hold="n0.0:25")
+    lab.wait_checkpoint(20)
+    shutil.rmtree(lab.dir / "nodes/n1")
+    assert (
+        lab.wait_event("checkpoint_repaired")["text"]
+        == "the checkpoint of step 20 has been repaired"
+    )
+    assert "is missing" in lab.events("checkpoint_problem")[0]["text"]
+    assert len(files_of(lab.dir, 20, "*")) == 6
+    lab.release()
+    lab.finish(run)
+
+
+@pytest.mark.parametrize(("name", "harm"), DAMAGE)
+def test_one_damaged_copy_is_named_and_repaired(lab, name, harm):
+    train(lab)
+    harmed = [files_of(lab.dir, 52, name)[0], files_of(lab.dir, 30, name)[1]]
+    before = [path.read_bytes() for path in harmed]
+    for path in harmed:
+        harm(path)
+    found = lab.verify(1)
+    assert found.count(" is damaged") == 2
+    said = resume(lab, 52, nodes=2 if harm is flip_byte else 1)
+    assert all(f"{path} is damaged" in text for path in harmed for text in (found, said))
+    assert [path.read_bytes() for path in harmed] == before
+    lab.verify()
+
+
+@pytest.mark.parametrize(("name", "harm"), DAMAGE)
+def test_damage_in_all_copies_goes_back_one_checkpoint_and_never_to_nothing(lab, name, harm):
+    train(lab)
+    for path in files_of(lab.dir, 52, name):
+        harm(path)
+    assert "step 52: cannot be loaded" in lab.verify(1)
+    damaged = shutil.copytree(lab.dir, lab.folder / "damaged")
+    assert "the checkpoint of step 52 is damaged" in resume(lab, 30, nodes=2)
+
+    lab.dir = damaged
+    for path in files_of(lab.dir, 30, name):
+        harm(path)
+    assert "every checkpoint is damaged" in lab.run(nodes=2, epochs=3).wait(1).err
+    remove_database(lab)
+    for _ in range(2):
+        assert "is damaged" in lab.run(nodes=2, epochs=3).wait(1).err
+    assert saved_steps(lab.dir) == [30, 52]
+
+
+def test_a_damaged_copy_waits_for_the_node_with_the_other(lab):
+    coord = lab.coord("--exact", "--checkpoint-every", 30, "--min-nodes", 2)
+    for process in [lab.node(coord.address, name, epochs=2) for name in "ab"] + [coord]:
+        process.wait()
+    lab.take_finals()
+    flip_byte(files_of(lab.folder / "a", 52, SHARE)[0])
+    coord = lab.coord("--exact")
+    first = lab.node(coord.address, "a", epochs=3)
+    wanted = "waiting for share 1 of 2 of the checkpoint of step 52, last seen with a and b"
+    lab.wait_status(lambda s: wanted in (s["reason"] or ""), "the reason")
+    lab.finish(coord, first, lab.node(coord.address, "b", workers=0), epochs=3)
+    assert "resuming from the checkpoint of step 52 " in coord.err
+
+
+def test_an_absent_share_is_waited_for_until_the_operator_goes_back(lab):
+    train(lab)
+    for path in files_of(lab.dir, 52, SHARE):
+        path.unlink()
+    assert lab.verify(1).count(f"{SHARE} is missing") == 2
+    run = lab.run(nodes=2, epochs=3)
+    status = lab.wait_status(lambda s: "--resume-from 30" in (s["reason"] or ""), "the reason")
+    assert status["state"] == "waiting"
+    assert "share 1 of 2 of the checkpoint of step 52" in status["reason"]
+    run.press_ctrl_c()
+    run.wait()
+    resume(lab, 30, "--resume-from", 30)
+
+
+@pytest.mark.parametrize("name", ["share-00000-of-00001.safetensors", "manifest.json"])
+def test_a_file_that_cannot_be_read_is_not_taken_for_damaged(lab, name):
+    train(lab, nodes=1)
+    (path,) = files_of(lab.dir, 52, name)
+    hidden = path.rename(lab.folder / "hidden")
+    path.symlink_to(path)
+    run = lab.run("--exact", epochs=3)
+    wait_for(lambda: "Too many levels of symbolic links" in run.err, "the problem")
+    lab.wait_status(lambda s: "step 52" in (s["reason"] or ""), "the job wait for it")
+    hidden.replace(path)
+    lab.finish(run, epochs=3)
+    assert "resuming from the checkpoint of step 52 " in run.err
+
+
+def test_a_new_database_adopts_the_complete_checkpoints(lab):
+    train(lab)
+    remove_database(lab)
+    assert [checkpoint["step"] for checkpoint in lab.checkpoints()] == [30, 52]
+    assert "the seed is 2, but the job's is 1" in lab.run(seed=2).wait(1).err
+    partial = shutil.copytree(lab.dir, lab.folder / "partial")
+    assert "adopted the 2 complete checkpoints" in resume(lab, 52, "--keep", 2, nodes=3)
+    assert saved_steps(lab.dir) == [52, 78]
+    remove_database(lab)
+    resume(lab, 78)
+
+    lab.dir = partial
+    for path in files_of(lab.dir, 52, SHARE):
+        path.unlink()
+    assert "the checkpoint of step 52 is incomplete" in resume(lab, 30)
+
+
+def test_a_database_that_is_lost_within_a_run(lab):
+    run = lab.run("--exact", "--checkpoint-every", 20, nodes=2, hold="n0.0:45")
+    coordinator = lab.wait_checkpoint(40)["coordinator"]["pid"]
+    lab.wait_held("n0.0")
+    lab.kill(coordinator, signal.SIGSTOP)
+    remove_database(lab)
+    lab.kill(coordinator)
+    lab.finish(run)
+    assert "resuming from the checkpoint of step 40 " in run.err
+
+
+def test_an_old_database_is_not_trusted(lab):
+    lab.run(epochs=1).wait()
+    old = shutil.copytree(lab.dir, lab.folder / "old")
+    lab.run("--keep", 1, epochs=2).wait()
+    remove_database(lab)
+    for path in old.glob("job.db*"):
+        shutil.copy(path, lab.dir)
+    assert "job.db is older than the job's checkpoints" in lab.run(epochs=3).wait(1).err
+
+
+def test_the_volume_alone_is_enough(lab):
+    volume = lab.folder / "a volüme"
+    train(lab, "--checkpoint-dir", volume, nodes=3)
+    shutil.rmtree(lab.dir)
+    moved = volume.rename(lab.folder / "moved")
+    assert lab.ask("checkpoint", "verify", "--checkpoint-dir", moved).returncode == 0
+    resume(lab, 52, "--checkpoint-dir", moved, "--keep", 2, nodes=2, workers=2)
+    assert saved_steps(moved) == saved_steps(lab.dir) == [52, 78]
+
+
+def test_two_jobs_in_one_volume_are_not_mixed(lab, other_lab):
+    volume = lab.folder / "volume"
+    train(lab, "--checkpoint-dir", volume)
+    other_lab.run(epochs=1, seed=2).wait()
+    said = other_lab.run("--checkpoint-dir", volume, "--keep", 1, epochs=3, seed=2).wait().err
+    assert "it is neither used nor removed" in said
+    assert saved_steps(volume) == [30, 52, 78]
+    shutil.rmtree(lab.dir)
+    assert "of different jobs" in lab.run("--checkpoint-dir", volume).wait(1).err
+
+
+def test_nodes_that_drain_hand_their_shares_on(lab):
+    lab.slow_down()
+    coord = lab.coord("--exact", "--min-nodes", 4)
+    nodes = [lab.node(coord.address, name, **LONG) for name in "abcd"]
+    status = lab.wait_training(4)
+    assert lab.ask("checkpoint", "save", "--dir", lab.dir).returncode == 0
+    (step,) = (checkpoint["step"] for checkpoint in lab.checkpoints())
+    for name in "abc":
+        lab.kill(nodes_of(status)[name]["pid"], signal.SIGTERM)
+    for node in nodes[:3]:
+        node.wait()
+    lab.kill_everything()
+    coord = lab.coord("--exact")
+    lab.finish(coord, lab.node(coord.address, "d", **LONG), **LONG)
+    assert f"resuming from the checkpoint of step {step} " in coord.err
