@@ -1,5 +1,7 @@
 add_executable(sum-paceline sum.c sum_paceline.c)
 target_link_libraries(sum-paceline PRIVATE paceline)
+add_executable(saver saver.c)
+target_link_libraries(saver PRIVATE paceline)
 if(PACELINE_BENCH)
   find_package(MPI REQUIRED COMPONENTS C)
   add_executable(sum-mpi sum.c sum_mpi.c)

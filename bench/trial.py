@@ -1,4 +1,4 @@
-"""One method for timing the pause after a fault, shared by Paceline's trials and its peer's."""
+"""Running a trial, and one method for timing the pause after a fault, for Paceline and its peer."""
 
 import contextlib
 import itertools

@@ -9,7 +9,7 @@
 #include "common/clock.h"
 #include "common/text.h"
 
-enum { POLL_MS = 50, TELL_MS = 3000 };
+enum { POLL_MS = 50, TELL_MS = 3000, PROBLEM_MS = 15000 };
 
 static bool is_through(const struct site *site, uint64_t verification)
 {
@@ -20,10 +20,12 @@ static bool is_through(const struct site *site, uint64_t verification)
 }
 
 /* A depot with a problem may never get through its files. */
-static const struct site *find_busy(const struct catalog *catalog, uint64_t verification)
+static const struct site *find_busy(const struct catalog *catalog, uint64_t verification,
+                                    uint64_t began_ms)
 {
     EACH (site, catalog, sites)
-        if (!is_through(site, verification) && !text_is_set(site->inventory.problem))
+        if (!is_through(site, verification) &&
+            (!text_is_set(site->inventory.problem) || clock_now_ms() - began_ms < PROBLEM_MS))
             return site;
     return NULL;
 }
@@ -31,9 +33,10 @@ static const struct site *find_busy(const struct catalog *catalog, uint64_t veri
 /* False if the coordinator has gone. */
 static bool await_nodes(struct survey *survey, struct ask_catalog request)
 {
-    uint64_t tell_at_ms = clock_now_ms() + TELL_MS;
+    uint64_t began_ms = clock_now_ms();
+    uint64_t tell_at_ms = began_ms + TELL_MS;
     for (const struct site *busy;
-         (busy = find_busy(&survey->catalog, request.verification)) != NULL;) {
+         (busy = find_busy(&survey->catalog, request.verification, began_ms)) != NULL;) {
         if (clock_now_ms() >= tell_at_ms) {
             say("waiting for %s to read its files", busy->node);
             tell_at_ms = NEVER;

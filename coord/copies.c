@@ -269,7 +269,7 @@ static void tend_published(const struct round *round, struct checkpoint *checkpo
     if (!round->may_mend || task.in_doubt)
         return;
     if (busy || task.unsealed == 0)
-        placements_tell_losses(coord, checkpoint, busy);
+        placements_tell_losses(coord, checkpoint, busy, !task.lacks_second && !task.lacks_volume);
     if (!busy && task.unsealed == 0)
         placements_update(coord, checkpoint);
 }
@@ -338,6 +338,7 @@ static void tend_candidates(const struct round *round)
     struct save_id last = {0};
     /* The final plan rests on the newest checkpoint, which must stay the newest. */
     if (coord->current.plan.number == 0 || coord->resume_from != 0 ||
+        coord->database_problem != NULL ||
         (job_has_ended(coord->outcome) && coord->ends_with_state))
         return;
     EACH (copy, &coord->census, items) {

@@ -393,7 +393,8 @@ bool copies_are_at_rest(const struct coord *coord); /* The nodes may go. */
 
 /* placements.c: where the record says that a checkpoint's copies are. */
 void placements_update(struct coord *coord, struct checkpoint *checkpoint);
-void placements_tell_losses(struct coord *coord, struct checkpoint *checkpoint, bool mending);
+void placements_tell_losses(struct coord *coord, struct checkpoint *checkpoint, bool mending,
+                            bool whole);
 
 /* For a share without a sound copy. False if it is damaged wherever it may be. */
 bool placements_explain_absence(const struct coord *coord, const struct checkpoint *checkpoint,

@@ -207,7 +207,7 @@ struct status overview_status(struct coord *coord, bool for_record, struct arena
         status.checkpoint.step =
             stored->saves_count == 0 ? 0 : stored->saves[stored->saves_count - 1].state.step;
     }
-    status.saving = coord->outlook.saving != NEVER && coord->database_problem == NULL;
+    status.saving = coord->outlook.saving != NEVER;
     status.checkpoint_problem = keep_text(arena, find_problem(coord).text);
     if (status.state == JOB_RUNNING && text_is_set(status.checkpoint_problem))
         error_set(&reason, "%s%scheckpoints have a problem: %s", reason.text,

@@ -47,9 +47,56 @@ static uint64_t shares_at(const struct checkpoint *checkpoint, const char *name)
     return placement == NULL ? 0 : placement->shares;
 }
 
+static bool was_meant_to_go(const struct coord *coord, const char *name)
+{
+    EACH (node, coord, nodes)
+        if (strcmp(node->name, name) == 0)
+            return node->state == NODE_LEFT || node->state == NODE_DRAINING;
+    return strcmp(name, VOLUME_NAME) == 0 && coord->record.volume == NULL;
+}
+
+static bool has_been_searched(const struct coord *coord, const char *name)
+{
+    EACH (node, coord, nodes) {
+        for (enum depot_kind kind = 0; kind < DEPOT_KINDS; kind++) {
+            const struct inventory *depot = census_depot(coord, node, kind);
+            for (uint32_t i = 0; depot != NULL && depot->scanned && i < depot->folders_count; i++)
+                if (strcmp(name, placement_name(node->name, kind, depot, i)) == 0)
+                    return true;
+        }
+    }
+    return false;
+}
+
+static bool may_come_back(const struct coord *coord, const char *name)
+{
+    bool known = false;
+    EACH (node, coord, nodes)
+        known |= strcmp(node->name, name) == 0;
+    return !has_been_searched(coord, name) && !was_meant_to_go(coord, name) &&
+           (known || !coord->options.one_machine);
+}
+
+/* A node that is away stays in the record for the shares that have not got two other copies. */
+static void keep_absent(const struct coord *coord, const struct checkpoint *checkpoint,
+                        struct checkpoint *found)
+{
+    uint64_t once = 0;
+    uint64_t twice = 0;
+    EACH (placement, found, placements) {
+        twice |= once & placement->shares;
+        once |= placement->shares;
+    }
+    EACH (placement, checkpoint, placements)
+        if ((placement->shares & ~twice) != 0 && may_come_back(coord, placement->name))
+            *APPEND(found, placements) =
+                (struct placement){must_format("%s", placement->name), placement->shares & ~twice};
+}
+
 void placements_update(struct coord *coord, struct checkpoint *checkpoint)
 {
     struct checkpoint found = survey(coord, checkpoint);
+    keep_absent(coord, checkpoint, &found);
     bool same = found.placements_count == checkpoint->placements_count;
     EACH (placement, &found, placements)
         same &= shares_at(checkpoint, placement->name) == placement->shares;
@@ -60,26 +107,21 @@ void placements_update(struct coord *coord, struct checkpoint *checkpoint)
         coord_revise(coord);
 }
 
-static bool was_meant_to_go(const struct coord *coord, const char *name)
-{
-    EACH (node, coord, nodes)
-        if (strcmp(node->name, name) == 0)
-            return node->state == NODE_LEFT || node->state == NODE_DRAINING;
-    return strcmp(name, VOLUME_NAME) == 0 && coord->record.volume == NULL;
-}
-
 static void list_name(struct error *list, const char *name)
 {
     error_set(list, "%s%s%s%s", list->text, list->text[0] == '\0' ? "" : " and ",
               name[0] == '-' ? "the " : "", name);
 }
 
-void placements_tell_losses(struct coord *coord, struct checkpoint *checkpoint, bool mending)
+void placements_tell_losses(struct coord *coord, struct checkpoint *checkpoint, bool mending,
+                            bool whole)
 {
     uint64_t step = checkpoint->id.state.step;
     struct checkpoint found = survey(coord, checkpoint);
     struct error names = {""};
     unsigned lost = 0;
+    if (!mending)
+        keep_absent(coord, checkpoint, &found);
     EACH (placement, checkpoint, placements) {
         uint64_t shares = placement->shares & ~shares_at(&found, placement->name);
         if (shares == 0 || was_meant_to_go(coord, placement->name))
@@ -96,21 +138,8 @@ void placements_tell_losses(struct coord *coord, struct checkpoint *checkpoint, 
     if (checkpoint->mending && !mending)
         coord_event(coord, EVENT_CHECKPOINT_REPAIRED, NULL, NULL,
                     "the checkpoint of step %" PRIu64 " has been repaired%s", step,
-                    lost == 0 ? "" : ", as far as the disks allow");
+                    whole ? "" : ", as far as the disks allow");
     checkpoint->mending = mending && (checkpoint->mending || lost > 0);
-}
-
-static bool has_been_searched(const struct coord *coord, const char *name)
-{
-    EACH (node, coord, nodes) {
-        for (enum depot_kind kind = 0; kind < DEPOT_KINDS; kind++) {
-            const struct inventory *depot = census_depot(coord, node, kind);
-            for (uint32_t i = 0; depot != NULL && depot->scanned && i < depot->folders_count; i++)
-                if (strcmp(name, placement_name(node->name, kind, depot, i)) == 0)
-                    return true;
-        }
-    }
-    return false;
 }
 
 bool placements_explain_absence(const struct coord *coord, const struct checkpoint *checkpoint,

@@ -99,7 +99,9 @@ void story_tell(struct coord *coord, struct base base)
                     "no worker has the state of step %" PRIu64
                     " any more; going back to step %" PRIu64,
                     coord->head, plan->base.step);
-    if (holders > 0 && from_nothing && (!coord->trained || plan_holders(before) == 0)) {
+    if (holders > 0 && from_nothing &&
+        (!coord->trained || plan_holders(before) == 0 ||
+         (before->source.shares_count > 0 && plan->base.step < before->base.step))) {
         tell_start(coord, plan);
     } else if (holders > 0 && before->number != 0) {
         tell_difference(coord, before, plan);

@@ -229,6 +229,19 @@ class Lab:
         assert not self.events("replica_drift")
         return finals
 
+    def stop(self, *processes, **settings):
+        """Stops an exact job, which must then be where one undisturbed process is at that step."""
+        assert self.ask("stop", "--dir", self.dir).returncode == 0
+        for process in processes:
+            process.wait()
+        finals = list(self.take_finals().values())
+        status = self.status()
+        assert status["checkpoint"]["step"] == status["step"] == finals[0]["steps"]
+        (self.folder / "slow").unlink(missing_ok=True)
+        reference = self.alone(**settings, stop=f"*:{status['step'] - 1}", PACELINE_EXACT=1)
+        for final in finals:
+            assert (final["values"], final["counts"]) == (reference["values"], reference["counts"])
+
     def live_pids(self):
         """Every descendant of what this lab started, wherever it has moved."""
         pids = set()

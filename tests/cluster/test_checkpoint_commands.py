@@ -77,7 +77,7 @@ def test_a_running_job_is_saved_verified_and_repaired(lab):
     assert f"{saved['files'][2]} is damaged" in lab.verify(1)
     lab.wait_event("checkpoint_repaired")
     lab.verify()
-    lab.finish(run, **LONG)
+    lab.stop(run, **LONG)
     assert "n0, n1" in lab.ask("checkpoint", "list", "--dir", lab.dir).stdout
     assert lab.ask("checkpoint", "save", "--dir", lab.dir).returncode == 0
 

@@ -13,7 +13,6 @@ from harness import GROWING, ROOT
 
 @pytest.mark.parametrize("how", ["ctrl-c", "sigterm", "stop"])
 def test_a_stopped_job_resumes_on_another_layout(lab, how):
-    reference = lab.alone(**LONG, PACELINE_EXACT=1)
     lab.slow_down()
     run = lab.run("--exact", nodes=3, workers=2, **LONG)
     lab.wait_training(6, step=3)
@@ -32,12 +31,11 @@ def test_a_stopped_job_resumes_on_another_layout(lab, how):
     assert status["checkpoint"]["step"] == status["step"] < status["total_steps"]
     assert {final["steps"] for final in lab.take_finals().values()} == {status["step"]}
 
-    lab.speed_up()
-    moved = lab.folder / "moved"
-    lab.dir = lab.dir.rename(moved)
-    resumed = lab.run("--exact", nodes=2, **LONG).wait()
+    lab.dir = lab.dir.rename(lab.folder / "moved")
+    resumed = lab.run("--exact", nodes=2, **LONG)
+    lab.wait_training(2, step=status["step"] + STEPS_PER_EPOCH)
+    lab.stop(resumed, **LONG)
     assert f"resuming from the checkpoint of step {status['step']} " in resumed.err
-    assert_same_run(lab.take_finals(), reference, True, ["n0.0", "n1.0"])
 
 
 def test_a_finished_job_gives_its_final_state_and_takes_more_epochs(lab):
@@ -100,11 +98,10 @@ def test_pruning_keeps_the_newest_and_files_that_are_not_ours(lab):
 
 def test_a_job_is_saved_by_time(lab):
     lab.slow_down()
-    run = lab.run("--checkpoint-interval", 1, workers=2, **LONG)
+    run = lab.run("--exact", "--checkpoint-interval", 1, workers=2, **LONG)
     saved = lab.wait_status(lambda s: s["checkpoint"], "a checkpoint")
     assert 0 < saved["checkpoint"]["step"] < saved["total_steps"]
-    lab.speed_up()
-    run.wait()
+    lab.stop(run, **LONG)
 
 
 def test_a_job_goes_back_to_an_older_checkpoint_on_request(lab):

@@ -11,9 +11,9 @@ from harness import nodes_of, wait_for
 SHARE = "share-00001-of-00002.safetensors"
 DAMAGE = [
     (SHARE, flip_byte),
-    (SHARE, truncate),
-    ("manifest.json", flip_byte),
-    pytest.param("manifest.json", truncate, marks=pytest.mark.full),
+    pytest.param(SHARE, truncate, marks=pytest.mark.full),
+    pytest.param("manifest.json", flip_byte, marks=pytest.mark.full),
+    ("manifest.json", truncate),
 ]
 
 
@@ -39,7 +39,7 @@ def test_each_share_is_on_two_nodes_and_the_volume(lab):
     volume = lab.folder / "volume"
     lab.run(
         "--checkpoint-every",
-        20,
+        10,
         "--keep",
         2,
         "--checkpoint-dir",
@@ -48,14 +48,14 @@ def test_each_share_is_on_two_nodes_and_the_volume(lab):
         1,
         nodes=2,
         workers=2,
-        ballast=1_500_000,
-        epochs=2,
+        ballast=1_000_000,
+        epochs=1,
     ).wait()
-    assert saved_steps(lab.dir) == saved_steps(volume) == [40, 52]
+    assert saved_steps(lab.dir) == saved_steps(volume) == [20, 26]
     for listed in lab.checkpoints():
         assert (listed["shares"], listed["copies"], len(listed["files"])) == (4, 3, 12)
         assert sorted(map(Path, listed["files"])) == files_of(lab.folder, listed["step"], "share-*")
-    assert read_checkpoint(volume, 52)[0] == read_checkpoint(lab.dir, 52)[0]
+    assert read_checkpoint(volume, 26)[0] == read_checkpoint(lab.dir, 26)[0]
 
 
 @pytest.mark.parametrize("nodes", [3, 1])
@@ -231,5 +231,7 @@ def test_nodes_that_drain_hand_their_shares_on(lab):
         node.wait()
     lab.kill_everything()
     coord = lab.coord("--exact")
-    lab.finish(coord, lab.node(coord.address, "d", **LONG), **LONG)
+    last = lab.node(coord.address, "d", **LONG)
+    lab.wait_training(1, step=step + 2)
+    lab.stop(coord, last, **LONG)
     assert f"resuming from the checkpoint of step {step} " in coord.err

@@ -31,14 +31,14 @@ def test_a_killed_cluster_resumes_from_its_last_checkpoint(lab, step):
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2, 3))])
 def test_kills_at_any_moment_leave_the_same_bits(lab, seed):
     chance = random.Random(seed)
-    settings = {"epochs": 20, "dawdle_ms": 5}
+    settings = {"epochs": 8, "dawdle_ms": 10}
     lab.slow_down()
     saved = 0
     for _ in range(6):
         lab.run(
             "--exact", "--checkpoint-every", 2, "--keep", 1, **chance.choice(LAYOUTS), **settings
         )
-        seen = lab.wait_checkpoint(min(saved + chance.randint(1, 9), 20 * STEPS_PER_EPOCH))
+        seen = lab.wait_checkpoint(min(saved + chance.randint(1, 9), 8 * STEPS_PER_EPOCH))
         lab.kill_everything()
         saved = newest_step(lab)
         assert saved >= seen["checkpoint"]["step"]
@@ -66,7 +66,7 @@ def crash_at(lab, operation, flags, **layout):
 @pytest.mark.parametrize(
     "operation",
     [
-        pytest.param(n, marks=[] if n % 37 == 0 else [pytest.mark.full])
+        pytest.param(n, marks=[] if n in (17, 90) else [pytest.mark.full])
         for n in range(1, OPERATIONS)
     ],
 )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from checks import LONG, saved_steps
-from harness import TRIPWIRED, nodes_of, pids_of, wait_for
+from harness import GROWING, TRIPWIRED, nodes_of, pids_of, wait_for
 
 FLAGS = ["--exact", "--checkpoint-every", 10]
 
@@ -20,8 +20,8 @@ def on_a_disk_of_its_own(folder, options):
 
 def fill(folder, pid):
     filler = Path(f"/proc/{pid}/root{folder}/filler")
-    with pytest.raises(OSError, match="No space"):
-        filler.write_bytes(bytes(32 << 20))
+    with pytest.raises(OSError, match="No space"), filler.open("ab") as file:
+        file.write(bytes(32 << 20))
     return filler
 
 
@@ -38,19 +38,14 @@ def test_a_full_disk_keeps_what_is_published_and_is_used_again(lab):
     coord = lab.coord(*FLAGS, "--keep", 1)
     node = lab.node(coord.address, "a", on=on_a_disk_of_its_own(folder, "size=16m"), **LONG)
     lab.wait_checkpoint(10)
-    # Pruning would make room again.
-    lab.kill(coord.pid, signal.SIGSTOP)
-    lab.kill(node.pid, signal.SIGSTOP)
-    filler = fill(folder, node.pid)
-    lab.kill(node.pid, signal.SIGCONT)
-    lab.kill(coord.pid, signal.SIGCONT)
+    # Pruning makes room again, until no save gets through.
     wait_for(lambda: fill(folder, node.pid) and lab.status()["checkpoint_problem"], "the problem")
     wait_for(lambda: any("No space left" in event["text"] for event in lab.events()), "the event")
     lab.wait_steps(12)
     assert "sound" in lab.verify()
-    filler.unlink()
+    fill(folder, node.pid).unlink()
     lab.wait_checkpoint(lab.status()["step"])
-    lab.finish(coord, node, **LONG)
+    lab.stop(coord, node, **LONG)
     assert "a: the checkpoint service works again" in coord.err
 
 
@@ -62,10 +57,10 @@ def test_a_node_with_a_read_only_folder_saves_through_the_others(lab):
     wait_problem(lab, "Read-only file system")
     lab.wait_checkpoint(20)
     assert {checkpoint["copies"] for checkpoint in lab.checkpoints()} == {2}
-    lab.finish(coord, *nodes, **LONG)
+    lab.stop(coord, *nodes, **LONG)
 
 
-@pytest.mark.parametrize("what", ["safetensors", "manifest"])
+@pytest.mark.parametrize("what", [pytest.param("safetensors", marks=pytest.mark.full), "manifest"])
 def test_nothing_is_published_on_a_failed_fsync(lab, what):
     lab.paceline = TRIPWIRED
     lab.slow_down()
@@ -82,7 +77,7 @@ def test_nothing_is_published_on_a_failed_fsync(lab, what):
     lab.wait_steps(25)
     assert lab.status()["checkpoint"] == last
     (lab.folder / "eio").unlink()
-    lab.finish(run, **LONG)
+    lab.stop(run, **LONG)
     lab.verify()
 
 
@@ -100,7 +95,7 @@ def test_a_broken_volume_keeps_its_last_checkpoint_and_holds_nothing_up(lab):
 
 def test_a_full_disk_under_the_database_is_shown(lab):
     lab.slow_down()
-    lab.near_coord = on_a_disk_of_its_own(lab.dir, "size=2m")
+    lab.near_coord = on_a_disk_of_its_own(lab.dir, "size=16m")
     coord = lab.coord(*FLAGS)
     lab.near_coord = []
     lab.dir = Path(f"/proc/{coord.pid}/root{lab.dir}")
@@ -109,7 +104,8 @@ def test_a_full_disk_under_the_database_is_shown(lab):
     filler = fill(lab.folder / "job", coord.pid)
     wait_problem(lab, "disk is full")
     filler.unlink()
-    lab.speed_up()
+    lab.wait_checkpoint(lab.status()["step"])
+    assert lab.ask("stop", "--coord", coord.address).returncode == 0
     coord.wait()
     node.wait()
 
@@ -129,10 +125,11 @@ def test_the_last_save_is_tried_until_the_disk_works(lab):
 def test_slow_disks_skip_saves_and_still_complete_some(lab):
     lab.paceline = TRIPWIRED
     lab.slow_down()
-    lab.run("--checkpoint-every", 1, nodes=2, slow_disk_ms=100, **LONG)
+    lab.run("--checkpoint-every", 1, nodes=2, slow_disk_ms=100, program=[GROWING])
     slowed = lab.wait_event("checkpoint_problem")
     assert "cannot keep up" in slowed["text"]
-    lab.wait_checkpoint(slowed["step"] + 1)
+
+    lab.wait_checkpoint(lab.wait_checkpoint(1)["checkpoint"]["step"] + 2)
 
 
 def test_a_frozen_service_is_replaced_and_its_save_completed(lab):

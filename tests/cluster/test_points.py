@@ -103,7 +103,7 @@ def wait_until_noticed(lab, run, point, victim):
     if victim == "coordinator":
         wait_for(lambda: "the coordinator is silent" in run.err, "the nodes notice")
     elif victim == "service" and point == "last-step":
-        lab.wait_status(lambda s: "saving the state" in (s["reason"] or ""), "the job wait")
+        lab.wait_status(lambda s: s["saving"] or s["state"] == "finished", "the last save")
     elif victim == "broker":
         assert lab.wait_event("node_lost")["node"] == "n0"
         lab.wait_status(has_gone_on, "the others go on")
