@@ -1,4 +1,4 @@
-"""Times saving and loading on two workers, beside a plain copy, the disk and PyTorch's async_save."""
+"""Times saving and loading on two workers, beside a plain copy, the disk and async_save."""
 
 import argparse
 import json
@@ -190,7 +190,8 @@ def print_comparison(results: dict[str, Figures], pytorch: list[float]) -> None:
 
 def print_growth(results: dict[int, Figures]) -> None:
     print(
-        "\n| MiB of state, on 2 nodes | Pause, ms per GiB | Save, s per GiB | Load, s per GiB | Memory, in states |"
+        "\n| MiB of state, on 2 nodes | Pause, ms per GiB "
+        "| Save, s per GiB | Load, s per GiB | Memory, in states |"
     )
     print("|---|---|---|---|---|")
     for mib, figures in sorted(results.items()):
@@ -198,7 +199,8 @@ def print_growth(results: dict[int, Figures]) -> None:
             statistics.median(figures[key]) / mib for key in ("pause", "save", "load", "memory")
         )
         print(
-            f"| {mib} | {pause * 1024000:.0f} | {save * 1024:.1f} | {load * 1024:.1f} | {memory:.1f} |"
+            f"| {mib} | {pause * 1024000:.0f} | {save * 1024:.1f} "
+            f"| {load * 1024:.1f} | {memory:.1f} |"
         )
 
 

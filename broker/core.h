@@ -89,8 +89,8 @@ struct ranked {
 struct worker {
     char *name;
     uint32_t index;
-    uint32_t start; /* Counts its job links. */
-    bool completed; /* This process was told that the job is complete. */
+    uint32_t start;      /* Counts its job links. */
+    bool completed, led; /* This process was told that the job is complete, and that it leads. */
     struct process process;
     struct trainee trainee;
     struct bench bench;

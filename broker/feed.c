@@ -16,6 +16,7 @@ void feed_end(struct broker *broker, struct worker *worker, enum ending ending, 
         &(struct message){MSG_END, .end = {ending, planned != NULL && planned->leader, reason}});
     worker->trainee.ended = true;
     worker->completed = ending == END_COMPLETE;
+    worker->led = worker->completed && planned != NULL && planned->leader;
     report_soon(broker);
 }
 

@@ -55,6 +55,7 @@ static struct worker_report describe(const struct broker *broker, const struct w
         .gone = worker->process.gone,
         .admitted = trainee_is_active(trainee),
         .ready = trainee->ready,
+        .led = worker->led,
         .attached = trainee->hello != NULL,
         .attendance = attendance_of(broker, worker),
         .check = trainee->check,

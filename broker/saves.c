@@ -52,7 +52,7 @@ void saves_offer(struct broker *broker, struct worker *worker)
     if (!is_due(plan, trainee->holds.step))
         return;
     const struct plan_worker *planned = broker_planned(broker, worker);
-    struct save_id id = {plan->job, plan->number, trainee->holds};
+    struct save_id id = {plan->series, plan->number, trainee->holds};
     if (planned == NULL || planned->share >= plan->shares || saves_equal(id, trainee->saved) ||
         decide_to_skip(broker, id))
         return;

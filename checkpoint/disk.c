@@ -185,7 +185,8 @@ static bool list_folder(struct disk *disk, const char *path, struct strings *nam
 static bool remove_path(struct disk *disk, const char *path, struct error *error)
 {
     (void)disk;
-    return remove(path) == 0 || errno == ENOENT || failed("remove", path, error);
+    return remove(path) == 0 || errno == ENOENT || errno == ENOTEMPTY ||
+           failed("remove", path, error);
 }
 
 struct disk disk_real(void)

@@ -22,7 +22,7 @@ struct disk {
                  struct error *error);
     /* Appends the names in a folder, in order. One that does not exist has none. */
     bool (*list)(struct disk *disk, const char *path, struct strings *names, struct error *error);
-    /* A file, or an empty folder. */
+    /* A file, or a folder if it is empty. */
     bool (*remove)(struct disk *disk, const char *path, struct error *error);
     /* Keeps apart the temporary files of two who write to one volume. */
     uint32_t writer;

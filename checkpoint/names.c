@@ -10,7 +10,7 @@ struct file_name save_folder_name(struct save_id id)
 {
     struct file_name name;
     snprintf(name.text, sizeof name.text, "step-%09" PRIu64 "-plan-%u-job-%016" PRIx64,
-             id.state.step, id.attempt, id.job);
+             id.state.step, id.attempt, id.series);
     return name;
 }
 
@@ -37,7 +37,7 @@ bool save_folder_parse(const char *name, struct save_id *id)
     const char *at = name;
     *id = (struct save_id){.state.step = number_after(&at, "step-", 10)};
     id->attempt = (uint32_t)number_after(&at, "-plan-", 10);
-    id->job = number_after(&at, "-job-", 16);
+    id->series = number_after(&at, "-job-", 16);
     return strcmp(name, save_folder_name(*id).text) == 0;
 }
 

@@ -116,6 +116,13 @@ static void take_from_manifest(struct save *save, struct holding *holding,
     note(save, holding, share_glance(save->disk, save->path, holding, &error), &error);
 }
 
+static bool is_ours(const char *name)
+{
+    struct path lasting = path_format("%.*s", (int)lasting_name_length(name), name);
+    return strcmp(lasting.text, MANIFEST_FILE) == 0 ||
+           share_file_parse(lasting.text, &(struct share_id){0});
+}
+
 void save_scan(struct save *save)
 {
     struct arena *arena = must(arena_new());
@@ -123,13 +130,14 @@ void save_scan(struct save *save)
     struct manifest manifest;
     struct error error;
     enum condition condition = read_manifest(save, &manifest, arena, &error);
-    if (condition != COPY_MISSING && !save->disk->list(save->disk, save->path, &names, &error)) {
+    if (!save->disk->list(save->disk, save->path, &names, &error)) {
         add_news(save, error.text);
         condition = COPY_UNREADABLE;
     }
     EACH (name, &names, items) {
         struct share_id id = {.save = save->id};
-        if (share_file_parse(*name, &id) &&
+        save->had_files |= is_ours(*name);
+        if (condition != COPY_MISSING && share_file_parse(*name, &id) &&
             (condition != COPY_SEALED || id.shares == manifest.shares_count))
             find_or_add(save, id);
     }
@@ -281,13 +289,6 @@ void save_check(struct save *save, struct holding *holding)
     struct error error;
     note(save, holding, share_check(save->disk, save->path, holding, &error), &error);
     holding->checked = true;
-}
-
-static bool is_ours(const char *name)
-{
-    struct path lasting = path_format("%.*s", (int)lasting_name_length(name), name);
-    return strcmp(lasting.text, MANIFEST_FILE) == 0 ||
-           share_file_parse(lasting.text, &(struct share_id){0});
 }
 
 bool save_remove(struct save *save, struct error *error)

@@ -15,7 +15,8 @@ struct save {
     struct holding *holdings; /* They own their flaws. */
     uint32_t holdings_count;
     struct strings news; /* Flaws that have been found since its owner last cleared this. */
-    /* While it has shares that are only written. */
+    bool had_files;      /* Of Paceline's, when it was scanned. */
+                         /* While it has shares that are only written. */
     struct arena *arena;
     struct snapshot state;
     struct save *prev, *next;
@@ -41,6 +42,12 @@ struct holding *save_holding(const struct save *save, struct share_id id);
 
 bool save_is_sealed(const struct save *save); /* Ever, in any part. */
 bool save_is_complete(const struct save *save);
+
+/* It has shares without a manifest, or a manifest without shares. */
+static inline bool save_is_remnant(const struct save *save)
+{
+    return save->had_files && save->holdings_count == 0;
+}
 
 /* Takes `*arena`, which holds the snapshot's tree, if it needs that. */
 bool save_write(struct save *save, struct share_id id, const struct snapshot *snapshot,

@@ -39,6 +39,8 @@ static void tell_inventory(struct store *store)
         EACH (text, &save->news, items)
             tell_problem(store, *text);
         strings_clear(&save->news);
+        if (save_is_remnant(save) && !save_is_older(save->id, message.inventory.remnant))
+            message.inventory.remnant = save->id;
         EACH (holding, save, holdings)
             *APPEND(&message.inventory, holdings) = *holding;
     }
@@ -68,6 +70,7 @@ void store_free(struct store *store)
         forget(store, store->saves);
     free(store->inventory.folders);
     free(store->keep.saves);
+    free(store->keep.earlier);
     free(store);
 }
 
@@ -132,12 +135,14 @@ static void remove_save(struct store *store, struct save *save)
 
 static bool is_obsolete(const struct keep *keep, struct save_id id)
 {
-    bool ours =
-        id.job == keep->job || (same_job(id.job, keep->job) && id.attempt <= keep->adopted_plan);
     EACH (kept, keep, saves)
         if (saves_equal(*kept, id))
             return false;
-    return ours && keep->saves_count > 0 && save_is_older(id, keep->saves[keep->saves_count - 1]);
+    if (keep->saves_count == 0 || !keep_knows(keep, id.series))
+        return false;
+    struct save_id newest = keep->saves[keep->saves_count - 1];
+    return id.series == keep->series ? save_is_older(id, newest)
+                                     : id.state.step <= newest.state.step;
 }
 
 /* The volume may lack the newer checkpoints, and must still be enough to resume from. */
@@ -146,7 +151,7 @@ static const struct save *last_resort(const struct store *store)
     const struct save *newest = NULL;
     const struct save *save;
     DL_FOREACH (store->saves, save)
-        if (store->kind == DEPOT_VOLUME && same_job(save->id.job, store->keep.job) &&
+        if (store->kind == DEPOT_VOLUME && keep_knows(&store->keep, save->id.series) &&
             save_is_complete(save) && (newest == NULL || save_is_older(newest->id, save->id)))
             newest = save;
     return newest;
@@ -165,8 +170,10 @@ static void prune(struct store *store)
 static void take_keep(struct store *store, const struct keep *keep)
 {
     free(store->keep.saves);
+    free(store->keep.earlier);
     store->keep = *keep;
     store->keep.saves = must_copy(keep->saves, keep->saves_count, sizeof *keep->saves);
+    store->keep.earlier = must_copy(keep->earlier, keep->earlier_count, sizeof *keep->earlier);
     prune(store);
 }
 

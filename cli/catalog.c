@@ -6,6 +6,7 @@
 #include <utlist.h>
 
 #include "common/must.h"
+#include "common/text.h"
 #include "coord/database.h"
 
 struct path checkpoint_folder(const char *depot_folder, struct save_id id)
@@ -128,6 +129,8 @@ static bool look_in_folders(struct survey *survey, const char *dir, const char *
     bool recorded = dir != NULL && exists(dir, DATABASE_FILE);
     if (recorded && !read_record(survey, dir, &record))
         return false;
+    if (volume != NULL && !exists(volume, "."))
+        return FAIL(&survey->client.error, "the " VOLUME_NAME " %s does not exist", volume);
     if (!add_sites(survey, dir, volume != NULL ? volume : record.volume))
         return false;
     if (!recorded && survey->catalog.sites_count == 0)
@@ -138,6 +141,13 @@ static bool look_in_folders(struct survey *survey, const char *dir, const char *
     /* A database that has adopted nothing yet is as good as none. */
     if (record.checkpoints_count == 0 && record.lineage.starts_count == 0)
         infer_checkpoints(survey);
+    const struct save *save;
+    DL_FOREACH (survey->saves, save)
+        if (record.lineage.starts_count == 0 && survey->catalog.checkpoints_count == 0 &&
+            save_is_remnant(save))
+            return FAIL(&survey->client.error,
+                        "%s lacks its manifest or its shares, and there is no other checkpoint",
+                        save->path);
     take_holdings(survey, check);
     return true;
 }
@@ -252,4 +262,33 @@ uint32_t survey_copies(const struct survey *survey, const struct checkpoint *che
         free(founds.items);
     }
     return fewest;
+}
+
+static bool holds_saves(const char *folder)
+{
+    struct disk disk = disk_real();
+    struct strings names = {0};
+    struct error error;
+    bool found = false;
+    disk.list(&disk, folder, &names, &error);
+    EACH (name, &names, items)
+        found |= save_folder_parse(*name, &(struct save_id){0});
+    strings_clear(&names);
+    return found;
+}
+
+bool folders_are_in_place(const struct options *options, struct error *error)
+{
+    const char *dir = options_dir(options);
+    const char *volume = options->checkpoint_dir;
+    if (volume != NULL && !text_is_utf8(path_absolute(volume).text))
+        return FAIL(error, "the path of " VOLUME_NAME " must be UTF-8");
+    if (volume != NULL && holds_saves(volume))
+        return FAIL(error, "%s holds checkpoints itself; give the folder above it as " VOLUME_NAME,
+                    volume);
+    return exists(dir, DATABASE_FILE) || exists(dir, IDENTITY_FILE) || volume != NULL ||
+           !holds_saves(path_format("%s/" CHECKPOINTS_FOLDER, dir).text) ||
+           FAIL(error,
+                "%s holds checkpoints but no job; give it as " VOLUME_NAME ", with a new --dir",
+                dir);
 }

@@ -66,7 +66,8 @@ int command_save(const struct options *options)
     while (ok && !wish.granted) {
         struct message *message = client_ask(
             &client, &(struct message){MSG_ASK_SAVE, .ask_save = {wish.step}}, MSG_STATUS);
-        if (message == NULL && !client_is_live(&client))
+        /* The job may have ended meanwhile, with its last save. */
+        if (message == NULL && wish.step != NEVER && !client_is_live(&client))
             message = client_status(&client);
         ok = message != NULL && follow(&wish, &message->status, &client.error);
         message_unref(message);

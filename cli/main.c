@@ -7,9 +7,10 @@
 #include "broker/keeper.h"
 #include "broker/node.h"
 #include "checkpoint/service.h"
+#include "cli/catalog.h"
 #include "cli/commands.h"
 #include "common/folder.h"
-#include "common/text.h"
+
 #include "coord/server.h"
 #include "worker/paceline.h"
 
@@ -37,8 +38,6 @@ static int command_coord(const struct options *options)
                            "coord needs --listen HOST:PORT, as in --listen 127.0.0.1:7400");
     struct path volume =
         path_absolute(options->checkpoint_dir == NULL ? "" : options->checkpoint_dir);
-    if (!text_is_utf8(volume.text) && options->checkpoint_dir != NULL)
-        return wrong_usage("coord", "the path of --checkpoint-dir must be UTF-8");
     return server_main(&(struct server_options){
         .dir = options_dir(options),
         .volume = options->checkpoint_dir == NULL ? NULL : volume.text,
@@ -199,7 +198,9 @@ static int dispatch(const struct command *command, char **words)
     struct error error;
     int status;
     if (!options_parse(&options, command->flag_sets, command->operands == PROGRAM, words, &error) ||
-        (!options.help && !check_operands(command, &options, &error)))
+        (!options.help &&
+         (!check_operands(command, &options, &error) ||
+          ((command->flag_sets & FLAGS_JOB) != 0 && !folders_are_in_place(&options, &error)))))
         status = wrong_usage(command->name, error.text);
     else
         status = options.help ? print_help(command) : command->run(&options);

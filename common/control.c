@@ -67,10 +67,10 @@ SCHEMA(note, PLAIN(number), ENUM(kind, event_kind_names), PLAIN(worker), PLAIN(t
 #undef SELF
 #define SELF struct worker_report
 SCHEMA(worker_report, PLAIN(start), PLAIN(pid), PLAIN(restarts), ENUM(state, worker_state_names),
-       PLAIN(gone), PLAIN(admitted), PLAIN(ready), PLAIN(attached), STRUCT(attendance, attendance),
-       STRUCT(check, check), STRUCT(holds, state_name), STRUCT(applied, state_name), PLAIN(step),
-       PLAIN(error), PLAIN(late_error), PLAIN(wants_group), PLAIN(generation), PLAIN(left_group),
-       PLAIN(submitted));
+       PLAIN(gone), PLAIN(admitted), PLAIN(ready), PLAIN(led), PLAIN(attached),
+       STRUCT(attendance, attendance), STRUCT(check, check), STRUCT(holds, state_name),
+       STRUCT(applied, state_name), PLAIN(step), PLAIN(error), PLAIN(late_error),
+       PLAIN(wants_group), PLAIN(generation), PLAIN(left_group), PLAIN(submitted));
 #undef SELF
 #define SELF struct report
 SCHEMA(report, PLAIN(number), PLAIN(name), PLAIN(address), PLAIN(pid), PLAIN(checkpoint_pid),
@@ -111,7 +111,7 @@ SCHEMA(source, STRUCT(id, save_id), LIST(shares, source_share));
 #undef SELF
 #define SELF struct plan
 SCHEMA(plan, PLAIN(number), STRUCT(base, state_name), STRUCT(lineage, lineage),
-       STRUCT(source, source), HEX(job), PLAIN(stop_at), PLAIN(save_at), PLAIN(save_every),
+       STRUCT(source, source), HEX(series), PLAIN(stop_at), PLAIN(save_at), PLAIN(save_every),
        PLAIN(slots), PLAIN(shares), PLAIN(exact), PLAIN(stopping), STRUCT(table, table),
        LIST(nodes, plan_node), STRUCT(world, world), ENUM(outcome, job_state_names), PLAIN(reason));
 #undef SELF

@@ -113,6 +113,7 @@ struct worker_report {
     bool gone;     /* Its process has ended and will not be started again. */
     bool admitted; /* It is in the step loop, with the job's spec. */
     bool ready;    /* It has caught up, or never will unless the job waits for it. */
+    bool led;      /* It has been told that the job is complete, as the leader. */
     bool attached; /* Its link for the step loop is open. */
     struct attendance attendance;
     struct check check;      /* Its latest. */
@@ -234,7 +235,7 @@ struct plan {
     struct state_name base; /* No state if its plan is 0. */
     struct lineage lineage;
     struct source source;
-    uint64_t job;        /* The id that its saves get. */
+    uint64_t series;     /* Of its saves. */
     uint64_t stop_at;    /* No step starts from this state, which is saved. */
     uint64_t save_at;    /* This state is saved too. */
     uint64_t save_every; /* 0 for never. */

@@ -14,8 +14,9 @@ struct member {
 struct record {
     uint64_t revision;
     uint64_t epoch;
-    uint64_t job;          /* The id of its saves. */
-    uint32_t adopted_plan; /* The highest attempt among the checkpoints that it has adopted. */
+    uint64_t series;
+    uint64_t *earlier; /* See struct keep. */
+    uint32_t earlier_count;
     uint64_t resumed_from; /* The step that this run has gone back to on request, or 0. */
     const char *volume;    /* The last run's --checkpoint-dir, for clients. */
     bool one_machine;      /* The last run kept every node's folder under the job's. */

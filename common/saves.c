@@ -6,8 +6,11 @@ const char *const depot_kind_names[] = {"node", "volume", NULL};
 static const char *const condition_names[] = {"in memory", "written", "sealed", "unreadable",
                                               "missing",   "damaged", NULL};
 
+static const struct field id_field = {.kind = FIELD_HEX};
+const struct schema id_schema = {sizeof(uint64_t), &id_field, 1};
+
 #define SELF struct save_id
-SCHEMA(save_id, HEX(job), PLAIN(attempt), STRUCT(state, state_name));
+SCHEMA(save_id, HEX(series), PLAIN(attempt), STRUCT(state, state_name));
 #undef SELF
 #define SELF struct share_id
 SCHEMA(share_id, STRUCT(save, save_id), PLAIN(share), PLAIN(shares));
@@ -29,14 +32,14 @@ SCHEMA(holding, STRUCT(id, share_id), STRUCT(file, share_file), HEX(layout),
 SCHEMA(depot_folder, PLAIN(path));
 #undef SELF
 #define SELF struct inventory
-SCHEMA(inventory, LIST(folders, depot_folder), LIST(holdings, holding), PLAIN(scanned),
-       HEX(verification), PLAIN(problem));
+SCHEMA(inventory, LIST(folders, depot_folder), LIST(holdings, holding), STRUCT(remnant, save_id),
+       PLAIN(scanned), HEX(verification), PLAIN(problem));
 #undef SELF
 #define SELF struct chore
 SCHEMA(chore, STRUCT(id, share_id), HEX(source), ENUM(depot, depot_kind_names));
 #undef SELF
 #define SELF struct keep
-SCHEMA(keep, LIST(saves, save_id), HEX(job), PLAIN(adopted_plan));
+SCHEMA(keep, LIST(saves, save_id), HEX(series), LIST(earlier, id));
 #undef SELF
 #define SELF struct seal
 SCHEMA(seal, ENUM(depot, depot_kind_names), STRUCT(checkpoint, checkpoint), STRUCT(spec, spec),
@@ -52,12 +55,20 @@ SCHEMA(catalog, LIST(checkpoints, checkpoint), LIST(sites, site));
 
 int shares_compare(struct share_id a, struct share_id b)
 {
-    const uint64_t left[] = {a.save.attempt, a.save.state.step, a.save.job, a.shares, a.share};
-    const uint64_t right[] = {b.save.attempt, b.save.state.step, b.save.job, b.shares, b.share};
+    const uint64_t left[] = {a.save.attempt, a.save.state.step, a.save.series, a.shares, a.share};
+    const uint64_t right[] = {b.save.attempt, b.save.state.step, b.save.series, b.shares, b.share};
     for (size_t i = 0; i < COUNT_OF(left); i++)
         if (left[i] != right[i])
             return left[i] < right[i] ? -1 : 1;
     return 0;
+}
+
+bool keep_knows(const struct keep *keep, uint64_t series)
+{
+    EACH (earlier, keep, earlier)
+        if (*earlier == series)
+            return true;
+    return series == keep->series;
 }
 
 const char *placement_name(const char *node, enum depot_kind kind,

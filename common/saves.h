@@ -5,24 +5,25 @@
 #include "common/lineage.h"
 #include "common/spec.h"
 
-/* A job's id is its first database's epoch. A later database keeps only the upper half. */
-enum { JOB_DATABASE_BITS = 32 };
+/* Each start of a cluster begins a series of saves, with a random id whose upper half stays for the
+ * job's life. So copies of a job's folder never give one name to two states. */
+enum { SERIES_BITS = 32 };
 
-static inline bool same_job(uint64_t job, uint64_t other)
+static inline bool same_job(uint64_t series, uint64_t other)
 {
-    return job >> JOB_DATABASE_BITS == other >> JOB_DATABASE_BITS;
+    return series >> SERIES_BITS == other >> SERIES_BITS;
 }
 
 /* One attempt to save one state. */
 struct save_id {
-    uint64_t job;
+    uint64_t series;
     uint32_t attempt; /* The plan under which the shares were cut. */
     struct state_name state;
 };
 
 static inline bool saves_equal(struct save_id a, struct save_id b)
 {
-    return a.job == b.job && a.attempt == b.attempt && a.state.step == b.state.step;
+    return a.series == b.series && a.attempt == b.attempt && a.state.step == b.state.step;
 }
 
 static inline bool save_is_older(struct save_id a, struct save_id b)
@@ -116,9 +117,10 @@ struct inventory {
     uint32_t folders_count;
     struct holding *holdings;
     uint32_t holdings_count;
-    bool scanned;          /* Every folder has been looked through. */
-    uint64_t verification; /* The last request to verify that it has taken up. */
-    const char *problem;   /* From the broker: why it takes no copies. Nobody waits for it then. */
+    struct save_id remnant; /* The newest folder that has files of a save, but no copy. */
+    bool scanned;           /* Every folder has been looked through. */
+    uint64_t verification;  /* The last request to verify that it has taken up. */
+    const char *problem;    /* From the broker: why it takes no copies. Nobody waits for it then. */
 };
 
 /* The name under which a folder's copies are recorded. It points into the arguments. */
@@ -136,9 +138,12 @@ struct chore {
 struct keep {
     struct save_id *saves; /* Oldest first. */
     uint32_t saves_count;
-    uint64_t job;
-    uint32_t adopted_plan; /* Saves of the job's earlier databases are ours, up to this attempt. */
+    uint64_t series;
+    uint64_t *earlier; /* Series whose saves go once the job has passed their step. */
+    uint32_t earlier_count;
 };
+
+bool keep_knows(const struct keep *keep, uint64_t series);
 
 /* What a manifest says, but for the state's tree. */
 struct seal {
@@ -165,7 +170,7 @@ struct catalog {
 };
 
 extern const char *const depot_kind_names[];
-extern const struct schema save_id_schema, share_id_schema, share_file_schema, checkpoint_schema,
-    inventory_schema, chore_schema, keep_schema, seal_schema, catalog_schema;
+extern const struct schema id_schema, save_id_schema, share_id_schema, share_file_schema,
+    checkpoint_schema, inventory_schema, chore_schema, keep_schema, seal_schema, catalog_schema;
 
 #endif

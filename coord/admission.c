@@ -149,6 +149,8 @@ void admission_advance(struct coord *coord)
         return;
     if (!coord->started && admission_may_start(coord, &why_not) && adoption_settle(coord)) {
         take_up_resume_from(coord);
+        if (!job_has_ended(coord->outcome))
+            publish_begin_series(coord);
         coord->started = true;
         coord->must_change = true;
     }

@@ -23,12 +23,8 @@ struct findings {
 /* A save of this database that it never published is no stranger, only unfinished. */
 static bool is_stranger(const struct coord *coord, const struct holding *holding)
 {
-    struct save_id id = holding->id.save;
-    if (holding->condition < COPY_SEALED)
-        return false;
-    if (id.job == coord->record.job)
-        return id.attempt > coord->record.plan;
-    return !same_job(id.job, coord->record.job) || id.attempt > coord->record.adopted_plan;
+    return holding->condition >= COPY_SEALED &&
+           !publish_knows_series(coord, holding->id.save.series);
 }
 
 static enum wholeness examine_share(const struct coord *coord, struct finding *finding,
@@ -81,8 +77,7 @@ static void adopt(struct coord *coord, const struct findings *findings,
                   const struct finding *newest)
 {
     struct record *record = &coord->record;
-    uint64_t own_half = ((uint64_t)1 << JOB_DATABASE_BITS) - 1;
-    record->job = (newest->checkpoint.id.job & ~own_half) | (record->epoch & own_half);
+    record->series = newest->checkpoint.id.series;
     EACH (finding, findings, items) {
         finding->checkpoint.files = finding->files;
         if (finding->wholeness == COMPLETE)
@@ -94,11 +89,12 @@ static void adopt(struct coord *coord, const struct findings *findings,
                         finding->wholeness == DAMAGED ? "damaged" : "incomplete");
     }
     /* Attempts go on rising, so that they still say which save is the newer. */
-    EACH (copy, &coord->census, items)
-        if (same_job(copy->holding.id.save.job, record->job))
-            record->adopted_plan =
-                max_u64(record->adopted_plan, min_u64(copy->holding.id.save.attempt, INT32_MAX));
-    record->plan = max_u64(record->plan, record->adopted_plan);
+    EACH (copy, &coord->census, items) {
+        if (!same_job(copy->holding.id.save.series, record->series))
+            continue;
+        publish_remember_series(coord, copy->holding.id.save.series);
+        record->plan = max_u64(record->plan, min_u64(copy->holding.id.save.attempt, INT32_MAX));
+    }
     coord->head = newest->checkpoint.id.state.step;
     coord_revise(coord);
     coord_event(coord, EVENT_WARNING, NULL, NULL,
@@ -150,7 +146,7 @@ static bool settle(struct coord *coord, const struct findings *findings)
 {
     const struct finding *newest = NULL;
     EACH (finding, findings, items) {
-        if (!same_job(finding->checkpoint.id.job, findings->items->checkpoint.id.job))
+        if (!same_job(finding->checkpoint.id.series, findings->items->checkpoint.id.series))
             return refuse(coord,
                           "the folders hold checkpoints of different jobs, and the job's database "
                           "is new; give each job a --dir and a --checkpoint-dir of its own");
@@ -172,18 +168,53 @@ static bool settle(struct coord *coord, const struct findings *findings)
     return true;
 }
 
+/* This database has been restored from a backup, or another has carried the job further. */
+static bool refuse_later_run(struct coord *coord, const struct findings *findings)
+{
+    struct error text;
+    uint64_t own = publish_newest(coord)->id.state.step;
+    EACH (finding, findings, items) {
+        struct save_id id = finding->checkpoint.id;
+        if (!same_job(id.series, coord->record.series) || id.state.step <= own ||
+            coord->options.resume_from != 0)
+            continue;
+        error_set(
+            &text,
+            "job.db ends at step %" PRIu64 ", but another run of this job has saved step %" PRIu64
+            " in its folders; remove job.db to go on from there, or give --resume-from %" PRIu64,
+            own, id.state.step, own);
+        return refuse(coord, text.text);
+    }
+    return true;
+}
+
+static bool refuse_remnants(struct coord *coord)
+{
+    struct error text;
+    EACH (node, coord, nodes) {
+        for (enum depot_kind kind = 0; kind < DEPOT_KINDS; kind++) {
+            const struct inventory *depot = census_depot(coord, node, kind);
+            if (depot == NULL || depot->remnant.attempt == 0 ||
+                publish_knows_series(coord, depot->remnant.series))
+                continue;
+            error_set(&text,
+                      "the job's database is new, and %s has a checkpoint of step %" PRIu64
+                      " that lacks its manifest or its shares; restore them, or start anew with "
+                      "other folders",
+                      kind == DEPOT_NODE ? node->name : "the " VOLUME_NAME,
+                      depot->remnant.state.step);
+            return refuse(coord, text.text);
+        }
+    }
+    return true;
+}
+
 bool adoption_settle(struct coord *coord)
 {
     struct findings findings = look(coord);
-    bool settled = true;
-    if (publish_newest(coord) == NULL && findings.items_count > 0) {
-        settled = settle(coord, &findings);
-    } else {
-        EACH (finding, &findings, items)
-            if (finding->checkpoint.id.job == coord->record.job)
-                settled = refuse(coord, "job.db is older than the job's checkpoints; remove it, "
-                                        "and the job goes on from them");
-    }
+    bool settled = publish_newest(coord) != NULL ? refuse_later_run(coord, &findings)
+                   : findings.items_count > 0    ? settle(coord, &findings)
+                                                 : refuse_remnants(coord);
     free(findings.items);
     return settled;
 }
@@ -214,15 +245,21 @@ void adoption_warn_of_strangers(struct coord *coord, struct node *node)
 {
     EACH (depot, node->report, depots) {
         EACH (holding, depot, holdings) {
-            if (!coord->started || node->warned_of_strangers || !is_stranger(coord, holding))
+            struct save_id id = holding->id.save;
+            bool known = publish_knows_series(coord, id.series);
+            /* One that is further than the job, from an earlier start: it is pruned once passed. */
+            bool further = id.series != coord->record.series && holding->condition == COPY_SEALED &&
+                           id.state.step > coord->head && coord->record.resumed_from == 0;
+            if (!coord->trained || node->warned_of_strangers ||
+                !(is_stranger(coord, holding) || further))
                 continue;
             node->warned_of_strangers = true;
             coord_event(coord, EVENT_WARNING, node->name, NULL,
                         "%s%s holds a checkpoint of step %" PRIu64
-                        " that this job's database does not know; it is neither used nor removed",
+                        " that is not among this job's; it is not used, and %s",
                         depot == node->report->depots ? "the folder of " : "the " VOLUME_NAME,
-                        depot == node->report->depots ? node->name : "",
-                        holding->id.save.state.step);
+                        depot == node->report->depots ? node->name : "", id.state.step,
+                        known ? "is removed once the job has passed it" : "never removed");
         }
     }
 }

@@ -195,7 +195,7 @@ static bool go_back(struct coord *coord, struct base *base)
         coord_event(
             coord, EVENT_WARNING, NULL, NULL,
             "going back to step %" PRIu64
-            " for --resume-from; the later checkpoints are given up, and removed at the next save",
+            " for --resume-from; the later checkpoints are given up, and removed once passed",
             coord->resume_from);
     *base = (struct base){chosen->id.state, .checkpoint = chosen};
     coord->record.resumed_from = coord->resume_from;

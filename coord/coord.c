@@ -43,8 +43,8 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
     coord->first_admitted_ms = NEVER;
     coord->progress = (struct progress){.loss = NAN, .lr = NAN};
     coord->record = (struct record){.epoch = record->epoch,
-                                    .job = record->job == 0 ? record->epoch : record->job,
-                                    .adopted_plan = record->adopted_plan,
+                                    .series = record->series == 0 ? record->epoch : record->series,
+                                    .earlier = coord->earlier,
                                     .volume = config->volume,
                                     .one_machine = config->job.one_machine,
                                     .plan = record->plan,
@@ -59,6 +59,14 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
         publish_append(coord, checkpoint);
         coord->head = checkpoint->id.state.step;
     }
+    coord->random = config->random;
+    EACH (series, record, earlier)
+        publish_remember_series(coord, *series);
+    if (text_is_set(record->volume) && config->volume == NULL)
+        coord_event(coord, EVENT_WARNING, NULL, NULL,
+                    "the last run had " VOLUME_NAME
+                    " %s, and this one has none, so that copy falls behind",
+                    record->volume);
     admission_adopt(coord, &record->spec);
     settle_threads(coord, record);
     /* A new run may be of another program, whose maps mean something else. */
@@ -158,9 +166,8 @@ static void store_if_changed(struct coord *coord)
     free(record.members);
     arena_free(arena);
 
-    coord->storing = (struct stored){record.revision,
-                                     coord->spec_digest,
-                                     {.job = record.job, .adopted_plan = record.adopted_plan}};
+    coord->storing =
+        (struct stored){record.revision, coord->spec_digest, {.series = record.series}};
     EACH (checkpoint, &record, checkpoints)
         *APPEND(&coord->storing.keep, saves) = checkpoint->id;
     coord->store_in_flight = true;

@@ -28,6 +28,7 @@ struct coord_config {
     bool new_cluster;            /* The record's members are known to be dead. */
     uint32_t pid;
     const char *volume; /* The absolute path of the --checkpoint-dir, or NULL. Borrowed. */
+    uint64_t random;
 };
 
 enum coord_event_kind {

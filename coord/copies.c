@@ -278,7 +278,7 @@ static bool is_candidate(const struct coord *coord, const struct holding *holdin
 {
     const struct checkpoint *newest = publish_newest(coord);
     struct save_id id = holding->id.save;
-    return id.job == coord->record.job && holding_is_usable(holding) &&
+    return id.series == coord->record.series && holding_is_usable(holding) &&
            lineage_holds(&coord->record.lineage, id.state) &&
            (newest == NULL ||
             (save_is_older(newest->id, id) && newest->id.state.step <= id.state.step));
@@ -378,6 +378,10 @@ void copies_advance(struct coord *coord)
 {
     if (coord->outlook.closed || !coord_is_due(coord, coord->outlook.due_ms))
         return;
+    const struct checkpoint *newest = publish_newest(coord);
+    /* A lower --keep takes effect once the newest is known to load, even if no disk has room. */
+    if (newest != NULL && (coord->head > newest->id.state.step || coord->outcome == JOB_FINISHED))
+        publish_trim(coord);
     struct round round = begin_round(coord);
     tend_candidates(&round);
     for (uint32_t i = coord->record.checkpoints_count; i > 0; i--)

@@ -94,7 +94,7 @@ struct maps {
 struct stored {
     uint64_t revision;
     uint64_t spec_digest;
-    struct keep keep;
+    struct keep keep; /* Without its earlier series. */
 };
 
 /* A holding, and whose it is. It has no flaw's text. */
@@ -143,7 +143,7 @@ struct adoption {
     char *waiting_for;
 };
 
-enum { RATE_SAMPLES = 20, MAX_STOP_CLIENTS = 16 };
+enum { RATE_SAMPLES = 20, MAX_STOP_CLIENTS = 16, MAX_EARLIER = 64 };
 
 struct rate_sample {
     uint64_t at_ms, step;
@@ -157,6 +157,8 @@ struct coord {
 
     struct record record; /* Its members and status are filled in when it is stored. */
     struct state_name starts[LINEAGE_MAX];
+    uint64_t earlier[MAX_EARLIER];
+    uint64_t random;
     struct arena *spec_arena;
     uint64_t spec_digest; /* 0 until this run has settled on a spec. */
     struct stored stored, storing;
@@ -406,6 +408,10 @@ struct checkpoint *publish_append(struct coord *coord,
                                   const struct checkpoint *checkpoint); /* A copy. */
 void publish(struct coord *coord, const struct checkpoint *checkpoint, const char *shortfall);
 void publish_withdraw_above(struct coord *coord, uint64_t step);
+void publish_trim(struct coord *coord); /* To --keep. */
+void publish_remember_series(struct coord *coord, uint64_t series);
+void publish_begin_series(struct coord *coord);
+bool publish_knows_series(const struct coord *coord, uint64_t series);
 void publish_clear(struct coord *coord);
 void checkpoint_forget_placements(struct checkpoint *checkpoint);
 

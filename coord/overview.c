@@ -90,7 +90,12 @@ static void explain_stall(const struct coord *coord, struct error *reason)
                   members_have_applied(coord, plan->base);
     if (maps_explain_wait(coord, reason) || explain_awaited(coord, reason))
         return;
-    if (!loaded || coord->head >= plan->stop_at)
+    if (loaded && coord->outlook.stuck == plan->stop_at && coord->outlook.saving == NEVER)
+        error_set(reason,
+                  "saving the state of step %" PRIu64
+                  " fails, and is tried until a disk works; a second Ctrl-C gives it up",
+                  coord->head);
+    else if (!loaded || coord->head >= plan->stop_at)
         error_set(reason, "%s the state of step %" PRIu64 "; see `paceline events` if it lasts",
                   loaded ? "saving" : "loading", coord->head);
     else

@@ -172,6 +172,16 @@ static struct candidate *choose_leader(struct candidates *candidates, bool among
     return leader;
 }
 
+/* A worker that comes late to the end must not do the leader's work a second time. */
+static bool has_had_last_leader(const struct coord *coord)
+{
+    EACH (node, coord, nodes)
+        EACH (worker, node->report, workers)
+            if (worker->led)
+                return true;
+    return false;
+}
+
 static void name_source(const struct coord *coord, const struct checkpoint *checkpoint,
                         struct source *source, struct arena *arena)
 {
@@ -230,7 +240,7 @@ static void fill_steps(struct coord *coord, struct base base, struct candidates 
 void planner_fill(struct coord *coord, struct base base, struct plan *plan, struct arena *arena)
 {
     plan->base = base.name;
-    plan->job = coord->record.job;
+    plan->series = coord->record.series;
     plan->save_at = NEVER;
     plan->exact = coord->options.exact;
     plan->stopping = coord->stopping;
@@ -239,9 +249,9 @@ void planner_fill(struct coord *coord, struct base base, struct plan *plan, stru
     if (base.checkpoint != NULL)
         name_source(coord, base.checkpoint, &plan->source, arena);
     struct candidates candidates = list_nodes(coord, base, plan, arena);
-    if (job_has_ended(coord->outcome))
+    if (job_has_ended(coord->outcome) && !has_had_last_leader(coord))
         choose_leader(&candidates, false);
-    else if (coord->started)
+    if (!job_has_ended(coord->outcome) && coord->started)
         fill_steps(coord, base, &candidates, plan, arena);
     free(candidates.items);
     world_fill(coord, plan, arena);

@@ -60,14 +60,60 @@ struct checkpoint *publish_append(struct coord *coord, const struct checkpoint *
     return copy;
 }
 
+void publish_trim(struct coord *coord)
+{
+    while (coord->record.checkpoints_count > max_u64(coord->options.keep, 1)) {
+        drop(&coord->record, 0);
+        coord_revise(coord);
+    }
+}
+
+bool publish_knows_series(const struct coord *coord, uint64_t series)
+{
+    const struct record *record = &coord->record;
+    EACH (checkpoint, record, checkpoints)
+        if (checkpoint->id.series == series)
+            return true;
+    return keep_knows(
+        &(struct keep){.series = record->series, record->earlier, record->earlier_count}, series);
+}
+
+/* What is left of a forgotten series is never pruned, so one without checkpoints goes first. */
+void publish_remember_series(struct coord *coord, uint64_t series)
+{
+    struct record *record = &coord->record;
+    uint32_t going = 0;
+    EACH (known, record, earlier)
+        if (*known == series)
+            return;
+    if (record->earlier_count == MAX_EARLIER) {
+        for (bool used = true; used && going + 1 < MAX_EARLIER; going += used) {
+            used = false;
+            EACH (checkpoint, record, checkpoints)
+                used |= checkpoint->id.series == record->earlier[going];
+        }
+        memmove(record->earlier + going, record->earlier + going + 1,
+                (--record->earlier_count - going) * sizeof series);
+    }
+    record->earlier[record->earlier_count++] = series;
+}
+
+void publish_begin_series(struct coord *coord)
+{
+    struct record *record = &coord->record;
+    uint64_t own_half = ((uint64_t)1 << SERIES_BITS) - 1;
+    publish_remember_series(coord, record->series);
+    record->series = (record->series & ~own_half) | (coord->random & own_half);
+    coord_revise(coord);
+}
+
 void publish(struct coord *coord, const struct checkpoint *checkpoint, const char *shortfall)
 {
     uint64_t step = checkpoint->id.state.step;
     const struct checkpoint *newest = publish_newest(coord);
     bool again = newest != NULL && newest->id.state.step == step;
     placements_update(coord, publish_append(coord, checkpoint));
-    while (coord->record.checkpoints_count > max_u64(coord->options.keep, 1))
-        drop(&coord->record, 0);
+    publish_trim(coord);
     coord_revise(coord);
     schedule_on_publish(coord);
     if (!again)

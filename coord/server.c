@@ -167,7 +167,7 @@ static bool open_job(struct server *server, struct error *error)
     if (ok)
         server->coord = coord_new(&(struct coord_config){options->job, &stored.record, maps,
                                                          options->new_cluster, (uint32_t)getpid(),
-                                                         options->volume},
+                                                         options->volume, random_id()},
                                   &server->outbox, clock_now_ms());
     messages_clear(&maps);
     arena_free(arena);

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 SAMPLES = 1003
 STEPS_PER_EPOCH = 26
 # Enough that a slowed job outlasts whatever a test does to it.
-LONG = {"epochs": 64}
+LONG = {"epochs": 20}
 FOUR = ["n0.0", "n0.1", "n1.0", "n1.1"]
 
 

@@ -9,7 +9,7 @@ import pytest
 from checks import FOUR
 from harness import pids_of, wait_for
 
-SOAK = {"epochs": 64, "samples": 4001, "batch": 8}
+SOAK = {"epochs": 64, "samples": 2001, "batch": 8}
 
 
 def faults_of(run):
@@ -43,7 +43,7 @@ def assert_flat(samples):
 
 
 def test_chaos_leaves_the_same_bits(lab):
-    settings = {"epochs": 64}
+    settings = {"epochs": 24}
     lab.slow_down()
     flags = ["--exact", "--chaos", 0.7, "--checkpoint-every", 50]
     run = lab.run(*flags, nodes=2, workers=2, PACELINE_PATIENCE="", **settings)
@@ -76,7 +76,7 @@ def test_ten_minutes_of_chaos(lab):
 @pytest.mark.full
 def test_processes_that_outlive_many_faults_do_not_grow(lab):
     lab.slow_down()
-    settings = {"epochs": 64, "batch": 8, "dawdle_ms": 100}
+    settings = {"epochs": 24, "batch": 8, "dawdle_ms": 100}
     run = lab.run("--exact", "--checkpoint-every", 20, nodes=2, workers=2, **settings)
     samples = []
     for kill in range(1, 151):

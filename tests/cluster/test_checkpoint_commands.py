@@ -79,7 +79,7 @@ def test_a_running_job_is_saved_verified_and_repaired(lab):
     lab.verify()
     lab.stop(run, **LONG)
     assert "n0, n1" in lab.ask("checkpoint", "list", "--dir", lab.dir).stdout
-    assert lab.ask("checkpoint", "save", "--dir", lab.dir).returncode == 0
+    assert "no job is running" in lab.ask("checkpoint", "save", "--dir", lab.dir).stderr
 
 
 def test_the_commands_need_no_shared_file_system(lab):

@@ -123,7 +123,13 @@ def test_a_job_goes_back_to_an_older_checkpoint_on_request(lab):
     finals = lab.finish(run, epochs=2)
     assert run.err.count("going back to step 30 for --resume-from") == 1
     assert finals["n0.0"]["computed"] <= 12 * 8
-    assert saved_steps(lab.dir) == [30, 40, 52]
+    assert saved_steps(lab.dir) == [
+        30,
+        40,
+        52,
+        60,
+        78,
+    ], "those that were given up stay until passed"
 
 
 def test_a_copied_folder_is_a_job_of_its_own(lab, other_lab):

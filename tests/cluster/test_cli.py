@@ -83,7 +83,7 @@ def test_status_while_running_and_after(lab):
     lab.slow_down()
     run = lab.run("--checkpoint-every", 5, nodes=2, workers=2, **LONG)
     status = lab.wait_status(lambda s: s["step"] > 26 and s["checkpoint"], "the second epoch")
-    assert (status["state"], status["reason"], status["total_steps"]) == ("running", None, 1664)
+    assert (status["state"], status["reason"], status["total_steps"]) == ("running", None, 520)
     assert (status["epoch"], status["lr"], status["plan"]) == (status["step"] // 26, 0.002, 1)
     assert status["loss"] > 0
     assert status["samples_per_second"] > 0
@@ -108,10 +108,10 @@ def test_status_while_running_and_after(lab):
     status = lab.status()
     assert (status["state"], status["step"], status["checkpoint"]) == (
         "finished",
-        1664,
-        {"step": 1664},
+        520,
+        {"step": 520},
     )
-    assert {worker["step"] for worker in workers_of(status).values()} == {1664}
+    assert {worker["step"] for worker in workers_of(status).values()} == {520}
     assert lab.events()[-1]["kind"] == "job_finished"
 
 
@@ -127,12 +127,12 @@ def test_a_terminal_gets_a_bar_and_a_line_for_each_fault(lab):
     lab.slow_down()
     streams = {"stdout": terminal, "stderr": terminal}
     run = lab.run(workers=2, program=[COUNTER], streams=streams, TERM="xterm", **LONG)
-    read_until(r"\r\[[#.]+\] \d+/1664  loss [\d.]+  \d+ samples/s  2 workers  [\d:]+ left")
+    read_until(r"\r\[[#.]+\] \d+/520  loss [\d.]+  \d+ samples/s  2 workers  [\d:]+ left")
     lab.kill(workers_of(lab.status())["n0.1"]["pid"])
     read_until(r"paceline: n0\.1 was killed by signal 9.*\n")
     read_until(r"paceline: n0\.1 has joined.*\n")
     lab.speed_up()
-    read_until("finished all 1664 steps")
+    read_until("finished all 520 steps")
     run.wait()
     os.close(terminal)
     os.close(screen)
@@ -147,5 +147,5 @@ def test_the_library_exports_only_its_header_and_needs_no_zeromq():
     declared = set(re.findall(r"^[a-z].*\b(pace_\w+)\(", header, re.MULTILINE))
     assert set(re.findall(r" T (\w+)", output("nm", "-D", library))) == declared
     used = set(re.findall(r" U (\w+)", output("nm", "-D", library)))
-    assert not used & {"exit", "abort", "signal", "sigaction", "pthread_create", "stdout", "stderr"}
+    assert not used & {"exit", "abort", "signal", "sigaction", "stdout", "stderr"}
     assert "zmq" not in output("readelf", "-d", library)

@@ -194,7 +194,28 @@ def test_an_old_database_is_not_trusted(lab):
     remove_database(lab)
     for path in old.glob("job.db*"):
         shutil.copy(path, lab.dir)
-    assert "job.db is older than the job's checkpoints" in lab.run(epochs=3).wait(1).err
+    for _ in range(2):
+        assert "job.db ends at step 26, but another run" in lab.run(epochs=3).wait(1).err
+    assert saved_steps(lab.dir) == [52]
+
+
+@pytest.mark.parametrize("lost", ["manifest.json", "share-*"])
+def test_what_is_left_of_checkpoints_is_no_fresh_start(lab, lost):
+    lab.run(epochs=1).wait()
+    remove_database(lab)
+    files_of(lab.dir, 26, lost)[0].unlink()
+    assert "lacks its manifest or its shares" in lab.run().wait(1).err
+    assert "lacks its manifest" in lab.ask("checkpoint", "verify", "--dir", lab.dir).stderr
+
+
+def test_copies_of_a_job_name_their_checkpoints_apart(lab, other_lab):
+    lab.run(epochs=1).wait()
+    shutil.copytree(lab.dir, other_lab.dir)
+    for one in (lab, other_lab):
+        one.run("--keep", 1, epochs=2).wait()
+    names = [{path.name for path in one.dir.rglob("step-*")} for one in (lab, other_lab)]
+    assert len(names[0]) == 1
+    assert names[0] != names[1]
 
 
 def test_the_volume_alone_is_enough(lab):
@@ -203,8 +224,12 @@ def test_the_volume_alone_is_enough(lab):
     shutil.rmtree(lab.dir)
     moved = volume.rename(lab.folder / "moved")
     assert lab.ask("checkpoint", "verify", "--checkpoint-dir", moved).returncode == 0
+    assert "give the folder above" in lab.run("--checkpoint-dir", moved / "checkpoints").wait(2).err
+    assert "give it as --checkpoint-dir" in lab.run("--dir", moved).wait(2).err
     resume(lab, 52, "--checkpoint-dir", moved, "--keep", 2, nodes=2, workers=2)
     assert saved_steps(moved) == saved_steps(lab.dir) == [52, 78]
+    assert "that copy falls behind" in resume(lab, 78, "--keep", 1)
+    assert saved_steps(lab.dir) == [78]
 
 
 def test_two_jobs_in_one_volume_are_not_mixed(lab, other_lab):
@@ -212,7 +237,7 @@ def test_two_jobs_in_one_volume_are_not_mixed(lab, other_lab):
     train(lab, "--checkpoint-dir", volume)
     other_lab.run(epochs=1, seed=2).wait()
     said = other_lab.run("--checkpoint-dir", volume, "--keep", 1, epochs=3, seed=2).wait().err
-    assert "it is neither used nor removed" in said
+    assert "it is not used, and never removed" in said
     assert saved_steps(volume) == [30, 52, 78]
     shutil.rmtree(lab.dir)
     assert "of different jobs" in lab.run("--checkpoint-dir", volume).wait(1).err

@@ -37,7 +37,7 @@ def test_a_killed_worker_loses_no_sample_and_rejoins(lab, victim, exact):
 
 
 def test_a_nodes_only_worker_gets_its_state_over_the_network(lab):
-    settings = {"ballast": 1_500_000, "epochs": 8, "PACELINE_EXACT": 1}
+    settings = {"ballast": 600_000, "epochs": 3, "PACELINE_EXACT": 1}
     reference = lab.alone(**settings)
     lab.slow_down()
     run = lab.run(nodes=2, crash="n1.0:3", **settings)

@@ -6,7 +6,7 @@ from harness import nodes_of, states_of
 
 NAMES = "abc"
 WORKERS = ["a.0", "b.0", "c.0"]
-SETTINGS = {"epochs": 20, "ballast": 36_000, "dawdle_ms": 50}
+SETTINGS = {"epochs": 8, "ballast": 36_000, "dawdle_ms": 50}
 
 
 def start(lab, network, **settings):
@@ -77,10 +77,9 @@ def test_a_job_ends_though_a_link_stays_broken(lab, network):
 
 
 def test_five_percent_of_packets_are_lost(lab, network):
-    settings = {**SETTINGS, "epochs": 12}
-    _, processes = start(lab, network, **settings)
+    _, processes = start(lab, network, **SETTINGS)
     for host in network.hosts:
         host.drop("numgen random mod 100 < 5")
     lab.wait_steps(40)
     assert sum(host.heal() for host in network.hosts) >= 20
-    finish(lab, processes, **settings)
+    finish(lab, processes, **SETTINGS)

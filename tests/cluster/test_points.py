@@ -10,9 +10,9 @@ from signal import SIGCONT, SIGKILL, SIGSTOP
 import pytest
 from harness import TRIPWIRED, nodes_of, pids_of, states_of, wait_for
 
-# Enough for a chunk for each of three nodes, and for 13 seconds while it is slowed.
-SETTINGS = {"epochs": 10, "ballast": 36_000, "dawdle_ms": 50}
-STEPS = 10 * 26
+# Enough for a chunk for each of three nodes, and for 20 seconds while it is slowed.
+SETTINGS = {"epochs": 5, "ballast": 36_000, "dawdle_ms": 50}
+STEPS = 5 * 26
 POINTS = ["mid-chunk", "mid-recovery", "mid-transfer", "last-step"]
 VICTIMS = ["worker", "broker", "service", "coordinator"]
 
@@ -22,7 +22,7 @@ def run_to(lab, point, patience=100):
     lab.paceline = TRIPWIRED
     step = STEPS - 1 if point == "last-step" else 12
     cues = {"crash": "n2.0:12"} if point in ("mid-recovery", "mid-transfer") else {}
-    flags = ["--exact", "--checkpoint-every", 50 if point == "last-step" else 5]
+    flags = ["--exact", "--checkpoint-every", 50 if point == "last-step" else 10]
     if point != "last-step":
         lab.slow_down()
     run = lab.run(

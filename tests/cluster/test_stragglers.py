@@ -24,7 +24,7 @@ def only(worker):
 def test_three_evaluate_while_the_fourth_trains(lab, how):
     lab.slow_down()
     cue = {how: f"{','.join(THREE)}:10"}
-    run = lab.run(*PATIENT, "--servers", 2, nodes=2, workers=2, dawdle_ms=10, **cue, **LONG)
+    run = lab.run(*PATIENT, "--servers", 2, nodes=2, workers=2, dawdle_ms=10, epochs=32, **cue)
     lab.wait_held(*THREE)
     before = pids_of(lab.wait_status(only("n1.0"), "the fourth train alone"))
     # More than the log keeps, in at least 15 times the patience.
@@ -32,7 +32,7 @@ def test_three_evaluate_while_the_fourth_trains(lab, how):
     lab.release()
     assert pids_of(lab.wait_training(4)) == before
     lab.wait_steps(5)
-    finals = lab.finish(run, workers=FOUR, **LONG)
+    finals = lab.finish(run, workers=FOUR, epochs=32)
     assert all(finals[name]["computed"] > 2 * 11 for name in THREE), "they had slots again"
     assert not lab.events("worker_died")
     assert not lab.events("state_lost")

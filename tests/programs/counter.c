@@ -241,6 +241,7 @@ static void take_step(pace_job *job, const pace_step *step)
 {
     pace_batch batch = PACE_BATCH_INIT;
     replayed += step->replaying;
+    dawdle_by_progress(step->number, pace_job_total_steps(job));
     for (bool first = true; pace_next_batch(job, &batch) == PACE_OK; first = false) {
         compute(job, step, &batch);
         computed++;

@@ -81,10 +81,19 @@ bool file_exists(const char *name)
     return access(path_of(name, false).bytes, F_OK) == 0;
 }
 
+static useconds_t stretch = 1;
+
+void dawdle_by_progress(uint64_t step, uint64_t total_steps)
+{
+    for (stretch = 1; stretch < 16 && (total_steps - step) * stretch * 2 <= total_steps;)
+        stretch *= 2;
+}
+
 void dawdle(void)
 {
     if (file_exists("slow"))
-        usleep((useconds_t)setting("DAWDLE_MS", 25) * (cue("STRAGGLE", 0) ? 10000 : 1000));
+        usleep(stretch * (useconds_t)setting("DAWDLE_MS", 25) *
+               (cue("STRAGGLE", 0) ? 10000 : 1000));
 }
 
 FILE *open_final(void)

@@ -31,6 +31,9 @@ void hold_on_cue(uint64_t number);
  * On the cue STRAGGLE, ten times as long. */
 void dawdle(void);
 
+/* Dawdling doubles each time that the steps left have halved, so that a short job can last long. */
+void dawdle_by_progress(uint64_t step, uint64_t total_steps);
+
 /* Opens final-WORKER for writing. */
 FILE *open_final(void);
 

@@ -192,7 +192,7 @@ static void lose_database(struct sim *sim, struct target at)
     messages_clear(&sim->maps);
     sim->record = NULL;
     sim->seen_maps_count = 0;
-    sim->epoch += 1 + ((uint64_t)1 << JOB_DATABASE_BITS);
+    sim->epoch += 1 + ((uint64_t)1 << SERIES_BITS);
     sim->options.min_nodes = sim->nodes_count;
     sim->options.one_machine = sim->save_was_hindered = true;
 }

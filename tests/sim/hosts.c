@@ -118,6 +118,7 @@ static void start_coord(struct sim *sim)
         &(struct coord_config){.job = sim->options,
                                .record = sim->record == NULL ? &fresh : &sim->record->record,
                                .maps = sim->maps,
+                               .random = chance_next(&sim->chance),
                                .volume = sim->has_volume ? "depot" : NULL},
         &sim->coord_outbox, sim->now_ms);
     step_coord(sim, (struct coord_event){.kind = COORD_TIME});

@@ -14,7 +14,7 @@
 
 enum { SIM_NODES = 5, SIM_WORKERS = 3, SIM_STEPS = 40, SIM_ROWS = 11 };
 
-#define FIRST_EPOCH ((uint64_t)77 << JOB_DATABASE_BITS)
+#define FIRST_EPOCH ((uint64_t)77 << SERIES_BITS)
 
 /* The state of the toy model that is trained. */
 struct model {

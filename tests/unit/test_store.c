@@ -168,18 +168,17 @@ START_TEST(the_volume_keeps_its_last_complete_checkpoint_until_it_has_another)
 }
 END_TEST
 
-START_TEST(only_the_jobs_own_checkpoints_are_pruned)
+START_TEST(another_series_is_pruned_only_if_it_is_known_and_has_been_passed)
 {
     begin(DEPOT_NODE);
-    struct save_id first = published;
-    struct save_id newer[] = {{(uint64_t)1 << JOB_DATABASE_BITS, 99, {9, 1}},
-                              {JOB + 1, 99, {9, 1}}};
-    ck_assert(ask((struct message){MSG_PRUNE, .prune = {&newer[0], 1, newer[0].job, 98}}) &&
-              loads(first));
-    ck_assert(ask((struct message){MSG_PRUNE, .prune = {&newer[1], 1, newer[1].job, 0}}) &&
-              loads(first));
-    ck_assert(ask((struct message){MSG_PRUNE, .prune = {&newer[1], 1, newer[1].job, 98}}) &&
-              !loads(first));
+    uint64_t earlier = JOB;
+    struct save_id newest = {JOB + 1, 99, {9, 1}};
+    ck_assert(ask((struct message){MSG_PRUNE, .prune = {&newest, 1, JOB + 1}}) && loads(published));
+    struct message prune_earlier = {MSG_PRUNE, .prune = {&newest, 1, JOB + 1, &earlier, 1}};
+    newest.state.step = 0;
+    ck_assert(ask(prune_earlier) && loads(published));
+    newest.state.step = 1;
+    ck_assert(ask(prune_earlier) && !loads(published));
 }
 END_TEST
 
@@ -209,5 +208,5 @@ void add_store_tests(TCase *tests)
         tests, a_fault_at_any_operation_of_a_save_and_of_the_recovery_loses_nothing_published, 0,
         2 * DEPOT_KINDS * POWER_CUTS);
     tcase_add_test(tests, the_volume_keeps_its_last_complete_checkpoint_until_it_has_another);
-    tcase_add_test(tests, only_the_jobs_own_checkpoints_are_pruned);
+    tcase_add_test(tests, another_series_is_pruned_only_if_it_is_known_and_has_been_passed);
 }
