@@ -32,7 +32,7 @@ def wait_for(condition, what):
     while not (value := condition()):
         waited = time.monotonic() - began
         assert waited < DEADLINE, f"never saw {what}"
-        time.sleep(min(0.01 + waited / 5, 0.15))
+        time.sleep(min(0.02 + waited / 3, 0.4))
     return value
 
 
