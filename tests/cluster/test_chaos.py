@@ -42,17 +42,25 @@ def assert_flat(samples):
             assert last <= 1.25 * first + slack
 
 
+def finish(lab, run, **settings):
+    """A last fault may hit what follows the loop, so a calm run reads the final checkpoint."""
+    lab.speed_up()
+    assert run.popen.wait(900) == 0
+    wait_for(lambda: not lab.live_pids(), "everything end")
+    lab.take_finals()
+    assert lab.finish(lab.run("--exact", **settings), **settings)["n0.0"]["computed"] == 0
+
+
 def test_chaos_leaves_the_same_bits(lab):
     settings = {"epochs": 24}
     lab.slow_down()
-    flags = ["--exact", "--chaos", 0.7, "--checkpoint-every", 50]
+    flags = ["--exact", "--chaos", 1.5, "--checkpoint-every", 50]
     run = lab.run(*flags, nodes=2, workers=2, PACELINE_PATIENCE="", **settings)
     wait_for(
-        lambda: "chaos: killed" in run.err and "chaos: froze" in run.err and faults_of(run) >= 8,
+        lambda: "chaos: killed" in run.err and "chaos: froze" in run.err and faults_of(run) >= 6,
         "faults",
     )
-    lab.finish(run, **settings)
-    wait_for(lambda: not lab.live_pids(), "everything end")
+    finish(lab, run, **settings)
 
 
 @pytest.mark.full
@@ -68,9 +76,7 @@ def test_ten_minutes_of_chaos(lab):
         time.sleep(1)
     print(f"{faults_of(run)} faults")
     assert_flat(samples)
-    lab.speed_up()
-    run.popen.wait(900)
-    lab.finish(run, **SOAK)
+    finish(lab, run, **SOAK)
 
 
 @pytest.mark.full

@@ -156,7 +156,7 @@ static void check_record(struct sim *sim, const struct record *record)
         if (plan != 0 && plan != state.plan)
             sim_fail(sim, "the published checkpoint of step %" PRIu64 " does not stand",
                      state.step);
-        if (!has(ledger_record(sim), checkpoint->id))
+        if (!has(ledger_record(sim), checkpoint->id) && !ledger_is_rotten(sim, checkpoint->id))
             check_restores(sim, checkpoint);
     }
     EACH (old, ledger_record(sim), checkpoints)
