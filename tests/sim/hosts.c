@@ -73,6 +73,8 @@ static void on_event_logged(struct sim *sim, const struct event *event)
         event->step < sim->step_of_lost_database && sim->rotten_count == 0)
         sim_fail(sim, "the checkpoint of step %" PRIu64 " went with the database",
                  sim->step_of_lost_database);
+    /* A crash after the last step fails the job at once. */
+    sim->may_fail |= sim->crashes > 0 && strstr(event->text, "is done and saved") != NULL;
     if ((event->kind == EVENT_JOB_FAILED && !sim->may_fail && !sim->poison.in_slot) ||
         (event->kind == EVENT_JOB_STOPPED && !sim->may_stop) ||
         event->kind == EVENT_WORKER_REFUSED || event->kind == EVENT_REPLICA_DRIFT ||

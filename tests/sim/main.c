@@ -95,6 +95,24 @@ static void tear_down(struct sim *sim)
     free(sim);
 }
 
+/* The others' states may have been given up since it got stuck. Then only the hang time-out helps.
+ */
+static bool only_a_stuck_worker_has_the_state(const struct sim *sim)
+{
+    bool stuck = false;
+    EACH (node, sim, nodes) {
+        EACH (worker, node, workers) {
+            if (sim->record == NULL || !worker->life.alive ||
+                !lineage_holds(&sim->record->record.lineage, worker->loop.progress.state))
+                continue;
+            if (worker->life.paused_until_ms != NEVER)
+                return false;
+            stuck = true;
+        }
+    }
+    return stuck && sim->options.hang_timeout_ms > FINISH_MS;
+}
+
 /* Returns the number of faults. */
 static uint64_t simulate(uint64_t seed, bool verbose)
 {
@@ -109,10 +127,14 @@ static uint64_t simulate(uint64_t seed, bool verbose)
         /* To a coordinator that starts after a node has been seen off, this is a new run. */
         EACH (node, sim, nodes)
             sim->ended |= node->finished && !node->life.alive && !sim->coord_knows_end;
-        if (sim->now_ms > sim->calm_at_ms + FINISH_MS)
+        if (sim->now_ms <= sim->calm_at_ms + FINISH_MS)
+            continue;
+        if (!only_a_stuck_worker_has_the_state(sim))
             sim_fail(sim, "the job hangs");
+        sim->ended = true;
     }
-    ledger_check_end(sim);
+    if (sim->now_ms <= sim->calm_at_ms + FINISH_MS)
+        ledger_check_end(sim);
     uint64_t faults = sim->faults;
     tear_down(sim);
     return faults;
