@@ -278,9 +278,9 @@ static bool is_ours(pid_t pid, const void *context)
 void children_reap(struct children *children)
 {
     for (pid_t pid; (pid = waitpid(-1, NULL, WNOHANG)) > 0;) {
-        EACH (service, children, services)
-            if (service->pid == pid)
-                service->pid = 0;
+        for (enum depot_kind kind = 0; kind < DEPOT_KINDS; kind++)
+            if (children->services[kind].pid == pid)
+                children->services[kind].pid = 0;
         EACH (child, children, workers)
             if (child->keeper == pid)
                 child->keeper = 0;

@@ -5,12 +5,19 @@ from network import Network
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the long tests too")
+    parser.addoption(
+        "--one-case", action="store_true", help="without --full, one case of each test"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[i for i in items if "full" in i.keywords])
-        items[:] = [item for item in items if "full" not in item.keywords]
+    if config.getoption("--full"):
+        return
+    kept = [item for item in items if "full" not in item.keywords]
+    if config.getoption("--one-case"):
+        kept = list({(item.path, item.originalname): item for item in kept}.values())
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = kept
 
 
 @pytest.fixture

@@ -51,8 +51,9 @@ static void stage_snapshot(uint32_t shares)
         span_drop(&share);
     }
     struct share_file files[MAX_SHARES] = {0};
-    record_cue(&share, (struct cue){STORE_REQUEST},
-               &(struct message){MSG_SEAL, .seal = {{.files = files, shares}, specimen_spec}});
+    record_cue(
+        &share, (struct cue){STORE_REQUEST},
+        &(struct message){MSG_SEAL, .seal = {DEPOT_NODE, {.files = files, shares}, specimen_spec}});
     state_clear(&state);
 }
 
