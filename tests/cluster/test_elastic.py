@@ -114,9 +114,9 @@ def test_a_program_that_runs_alone_can_be_preempted(lab):
 def test_a_worker_that_keeps_dying_does_not_keep_a_long_step_from_ending(lab):
     run = lab.run("--exact", nodes=2, hold="n0.0:5")
     lab.wait_held("n0.0")
-    pid = pids_of(lab.wait_training(2, step=5))["n1.0"]
-    lab.kill(pid)
-    plan = lab.wait_training(1)["plan"]
+    before = lab.wait_training(2, step=5)
+    lab.kill(pid := pids_of(before)["n1.0"])
+    plan = lab.wait_status(lambda s: s["plan"] > before["plan"], "the slots move")["plan"]
     for deaths in (2, 3):
         worker = wait_for(
             lambda old=pid: (w := workers_of(lab.status())["n1.0"])["state"] == "following"

@@ -72,8 +72,8 @@ def test_a_worker_whose_maps_are_forgotten_is_replaced(lab):
     lab.kill(holder, signal.SIGSTOP)
     lab.release()
     wait_for(lambda: "the values of its map are gone" in run.err, "the warning")
-    lab.kill(holder, signal.SIGCONT)
     wait_for(lambda: run.err.count("the first map gave") == 3, "the new worker's first map")
+    lab.kill(holder, signal.SIGCONT)
     assert len(set(re.findall(r"the first map gave (\d+)", run.err))) == 1
     lab.finish(run, **settings)
 
