@@ -381,8 +381,10 @@ static void discount_absence(struct broker *broker, uint64_t now_ms)
     uint64_t absence_ms = now_ms - broker->now_ms;
     if (absence_ms < 2 * (uint64_t)HEARTBEAT_MS)
         return;
-    EACH (worker, broker, workers)
+    EACH (worker, broker, workers) {
         worker->trainee.timesheet.quiet_since_ms += absence_ms;
+        worker->trainee.timesheet.assigned_at_ms += absence_ms;
+    }
     EACH (link, &broker->links, items)
         link->heard_at_ms += absence_ms;
     for (enum depot_kind kind = 0; kind < DEPOT_KINDS; kind++)

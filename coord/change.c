@@ -97,14 +97,16 @@ static bool someone_would_leave(const struct coord *coord)
     return false;
 }
 
-/* A share turns out to be damaged only when it is read. */
+/* A share turns out to be damaged only when it is read. A later save of the same state may also
+ * take the checkpoint's place, which is then pruned. */
 static bool source_is_broken(const struct coord *coord)
 {
     const struct plan *plan = &coord->current.plan;
     const struct checkpoint *newest = publish_newest(coord);
-    if (newest == NULL || !saves_equal(newest->id, plan->source.id) ||
-        coord->head > plan->base.step)
+    if (newest == NULL || plan->source.shares_count == 0 || coord->head > plan->base.step)
         return false;
+    if (!saves_equal(newest->id, plan->source.id))
+        return true;
     for (uint32_t share = 0; share < plan->source.shares_count; share++) {
         uint64_t holder = plan->source.shares[share].holder;
         if (census_holder(coord, newest, share, holder) != holder)

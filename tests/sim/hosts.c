@@ -233,6 +233,8 @@ static void step_broker(struct sim *sim, struct sim_node *node, struct broker_ev
         node->workers[event.worker].link_life = event.message->hello.token;
     if (event.kind == ON_LINK_CLOSED)
         node->workers[event.worker].link_life = 0;
+    if (event.kind == ON_COORD_MESSAGE && event.message->type == MSG_GUIDE)
+        sim->patience_ms = max_u64(sim->patience_ms, event.message->guide.patience_ms);
     if (event.kind == ON_COORD_MESSAGE && event.message->type == MSG_PLAN)
         node->finished |= job_has_ended(event.message->plan.outcome);
     uint64_t wake_at = broker_step(node->broker, &event);

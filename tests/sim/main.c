@@ -95,6 +95,13 @@ static void tear_down(struct sim *sim)
     free(sim);
 }
 
+/* A pause in the first steps can make the patience long, and a stuck worker may get ten times that.
+ */
+static bool is_overdue(const struct sim *sim)
+{
+    return sim->now_ms > sim->calm_at_ms + FINISH_MS + (uint64_t)LENIENCE * sim->patience_ms;
+}
+
 /* The others' states may have been given up since it got stuck. Then only the hang time-out helps.
  */
 static bool only_a_stuck_worker_has_the_state(const struct sim *sim)
@@ -127,13 +134,13 @@ static uint64_t simulate(uint64_t seed, bool verbose)
         /* To a coordinator that starts after a node has been seen off, this is a new run. */
         EACH (node, sim, nodes)
             sim->ended |= node->finished && !node->life.alive && !sim->coord_knows_end;
-        if (sim->now_ms <= sim->calm_at_ms + FINISH_MS)
+        if (!is_overdue(sim))
             continue;
         if (!only_a_stuck_worker_has_the_state(sim))
             sim_fail(sim, "the job hangs");
         sim->ended = true;
     }
-    if (sim->now_ms <= sim->calm_at_ms + FINISH_MS)
+    if (!is_overdue(sim))
         ledger_check_end(sim);
     uint64_t faults = sim->faults;
     tear_down(sim);

@@ -153,6 +153,7 @@ struct sim {
     uint64_t furthest;  /* The most steps that a worker has applied. */
     uint64_t faults, crashes;
     bool coord_knows_end, ended;
+    uint32_t patience_ms; /* The longest that a broker has been told. */
 };
 
 /* main.c */

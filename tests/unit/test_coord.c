@@ -6,12 +6,13 @@
 
 enum { EPOCH = 9, NODE_ID = 1 << INCARNATION_START_BITS, SHARE_HASH = 5 };
 
-static const struct save_id saved = {EPOCH, 1, {20, 1}};
+static struct save_id saved = {EPOCH, 1, {20, 1}};
 static struct outbox outbox;
 static struct coord *coord;
 static struct message *stored, *plan;
 static uint32_t freeze, reports;
 static bool storing;
+static const struct save_id *also_held;
 
 static void keep(struct message **place, struct message *message)
 {
@@ -51,7 +52,11 @@ static void report(uint64_t holds_step, bool share_is_damaged)
     struct holding share = {{saved, 0, 1},
                             {.hash = SHARE_HASH},
                             .condition = share_is_damaged ? COPY_DAMAGED : COPY_SEALED};
-    struct inventory depot = {&(struct depot_folder){"a"}, 1, &share, 1, .scanned = true};
+    struct holding shares[] = {share, share};
+    if (also_held != NULL)
+        shares[1].id.save = *also_held;
+    struct inventory depot = {&(struct depot_folder){"a"}, 1, shares, 1 + (also_held != NULL),
+                              .scanned = true};
     struct outbox wire = {0};
     struct error error;
     outbox_send(&wire, TO_COORD, 0,
@@ -121,10 +126,28 @@ START_TEST(the_record_of_a_lower_base_withdraws_the_checkpoints_above_it)
 }
 END_TEST
 
+START_TEST(the_plan_changes_when_a_later_save_replaces_the_checkpoint_that_is_being_loaded)
+{
+    finish_storing();
+    report(15, false);
+    finish_storing();
+    struct save_id first = saved;
+    also_held = &first;
+    saved.attempt = 2;
+    report(15, false);
+    finish_storing();
+    report(15, false);
+    finish_storing();
+    ck_assert(plan->plan.number == 4 && plan->plan.source.id.attempt == 2);
+}
+END_TEST
+
 void add_coord_tests(TCase *tests)
 {
     tcase_add_checked_fixture(tests, restart, leave);
     tcase_add_test(tests, a_restart_changes_the_plan_and_tells_only_what_is_stored);
+    tcase_add_test(tests,
+                   the_plan_changes_when_a_later_save_replaces_the_checkpoint_that_is_being_loaded);
     tcase_add_test(tests, a_stale_worker_does_not_beat_a_newer_checkpoint);
     tcase_add_test(tests, the_record_of_a_lower_base_withdraws_the_checkpoints_above_it);
 }
