@@ -181,7 +181,7 @@ def print_comparison(results: dict[str, Figures], pytorch: list[float]) -> None:
         f"Pause, of async_save's {summary(pytorch)} ms",
         [f"{pause / statistics.median(pytorch):.2f}" for pause in pauses],
     )
-    row("Longest delay of a later step, ms", column("after"))
+    row("Longest delay of one of the next 90 steps, ms", column("after"))
     row("The disk writes, MiB/s", column("disk writes", 1))
     row("Saving, % of that", column("save share", 100))
     row("The disk reads, MiB/s", column("disk reads", 1))
@@ -215,7 +215,7 @@ def main() -> None:
         nargs="*",
         default=[200, 2048],
         metavar="MIB",
-        help="further sizes, which need 6 times that in memory (default: 200 2048)",
+        help="further sizes, which need 7 times that in memory (default: 200 2048)",
     )
     options = parser.parse_args()
     if options.runs < 1 or any(size < 1 for size in options.sizes):
@@ -226,7 +226,7 @@ def main() -> None:
         for name, nodes in LAYOUTS.items()
     }
     print_comparison(compared, time_pytorch(options.python, options.runs))
-    grown = {mib: time_paceline(build, 2, mib, min(options.runs, 2)) for mib in options.sizes}
+    grown = {mib: time_paceline(build, 2, mib, 1) for mib in options.sizes}
     print_growth({**grown, COMPARED_MIB: list(compared.values())[1]})
 
 

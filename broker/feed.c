@@ -2,8 +2,6 @@
 #include "broker/core.h"
 
 enum {
-    /* Replicas are compared after steps 1, 2, 4 and so on up to this, and then at its multiples. */
-    CHECK_EVERY = 100,
     /* After the job's end no plan mends a broken link, so a worker waits only this long for one. */
     LAST_LINK_MS = 10000,
 };

@@ -16,6 +16,8 @@ enum {
     LENIENCE = 10,
     /* A follower that is at most this many steps behind has caught up. */
     CLOSE_ENOUGH = 2,
+    /* Replicas are compared after steps 1, 2, 4 and so on up to this, and then at its multiples. */
+    CHECK_EVERY = 100,
 };
 
 enum job_state { JOB_WAITING, JOB_RUNNING, JOB_FINISHED, JOB_STOPPED, JOB_FAILED };

@@ -99,9 +99,11 @@ bool loop_save(struct loop *loop, struct state *state)
     struct message answer = {MSG_CHECK, .check.state = loop->progress.state};
     if (loop->inbox->type == MSG_SAVE)
         answer = (struct message){MSG_SNAPSHOT, .snapshot = loop->inbox->save};
+    uint64_t step = loop->progress.state.step;
+    uint64_t turn = step == loop->layout.spec->total_steps ? NEVER : step / CHECK_EVERY;
     struct pool *pool = answer.snapshot.save.attempt == 0 ? &loop->pool : &loop->share_pool;
     if (answer.type == MSG_CHECK
-            ? !state_digest(state, &answer.check.digest, &loop->error)
+            ? !state_digest(state, turn, &answer.check.digest, &loop->error)
             : !state_snapshot(state, answer.snapshot.share, answer.snapshot.shares, pool,
                               &answer.data, &loop->error))
         return false;

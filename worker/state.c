@@ -6,6 +6,10 @@
 
 #include "common/codec.h"
 
+/* Training stands still for a digest, so it reads about this much, in blocks from every tensor. */
+#define DIGEST_BYTES (16 * MIB)
+#define DIGEST_BLOCK (64 * KIB)
+
 void state_clear(struct state *state)
 {
     free(state->tree.entries);
@@ -128,16 +132,21 @@ static bool refresh(struct state *state, uint64_t *image_size, struct error *err
            FAIL(error, "the state's tensors are too large together; check their shapes");
 }
 
-bool state_digest(struct state *state, uint64_t *digest, struct error *error)
+bool state_digest(struct state *state, uint64_t turn, uint64_t *digest, struct error *error)
 {
     uint64_t size;
     if (!refresh(state, &size, error))
         return false;
     if ((*digest = codec_digest(&tree_schema, &state->tree)) == 0)
         return FAIL(error, "out of memory while checking the state");
-    for (uint32_t id = 1; id < state->tree.entries_count; id++)
-        if ((size = entry_size(&state->tree.entries[id])) > 0)
-            *digest = XXH3_64bits_withSeed(state->data[id], size, *digest);
+    uint64_t stride = turn == NEVER ? 1 : max_u64(1, divide_up(size, DIGEST_BYTES));
+    for (uint32_t id = 1; id < state->tree.entries_count; id++) {
+        size = entry_size(&state->tree.entries[id]);
+        uint64_t first = size <= DIGEST_BLOCK ? 0 : (turn + id) % stride * DIGEST_BLOCK;
+        for (uint64_t at = first; at < size; at += stride * DIGEST_BLOCK)
+            *digest = XXH3_64bits_withSeed((const uint8_t *)state->data[id] + at,
+                                           min_u64(DIGEST_BLOCK, size - at), *digest);
+    }
     return true;
 }
 

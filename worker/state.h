@@ -30,8 +30,9 @@ bool state_snapshot(struct state *state, uint32_t share, uint32_t shares, struct
 /* About the size of each of that many snapshots. 0 on failure. */
 size_t state_share_size(struct state *state, uint32_t shares);
 
-/* Equal for states with the same entries and bits. */
-bool state_digest(struct state *state, uint64_t *digest, struct error *error);
+/* Equal for states with the same entries and bits. Of a large state it reads only a sample, which
+ * moves on with `turn`, unless that is NEVER. */
+bool state_digest(struct state *state, uint64_t turn, uint64_t *digest, struct error *error);
 
 /* Zeroed when empty. */
 struct incoming {

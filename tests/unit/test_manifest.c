@@ -221,6 +221,30 @@ START_TEST(a_large_share_has_the_bytes_of_the_first_format)
 }
 END_TEST
 
+START_TEST(sampled_digests_come_to_every_byte_in_turn)
+{
+    enum { TURNS = 3 };
+    size_t size = 16 * MIB * TURNS - MIB - 1;
+    uint8_t *bytes = must_alloc(size, 1);
+    add(&from,
+        (struct entry){ENTRY_TENSOR, .key = "large", .dtype = DTYPE_U8, &(uint64_t){size}, 1},
+        bytes);
+    const uint64_t turns[] = {0, 1, 2, NEVER};
+    uint64_t before[COUNT_OF(turns)];
+    for (size_t i = 0; i < COUNT_OF(turns); i++)
+        ck_assert(state_digest(&from, turns[i], &before[i], &error));
+    bytes[_i == 0 ? size - 1 : (size_t)_i * 70000]++;
+    unsigned noticed = 0;
+    for (size_t i = 0; i < COUNT_OF(turns); i++) {
+        uint64_t after;
+        ck_assert(state_digest(&from, turns[i], &after, &error));
+        noticed += after != before[i];
+    }
+    ck_assert_uint_eq(noticed, 2);
+    free(bytes);
+}
+END_TEST
+
 START_TEST(no_two_entries_share_a_path)
 {
     static const char *const expected[] = {"a%2Fb", "a", "a/%30", "a/0", "a/empty", "a/-4"};
@@ -241,5 +265,6 @@ void add_manifest_tests(TCase *tests)
                         COUNT_OF(hostile_edits));
     tcase_add_test(tests, a_different_tree_is_named_and_left_alone);
     tcase_add_test(tests, a_large_share_has_the_bytes_of_the_first_format);
+    tcase_add_loop_test(tests, sampled_digests_come_to_every_byte_in_turn, 0, 3);
     tcase_add_test(tests, no_two_entries_share_a_path);
 }
