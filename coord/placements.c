@@ -73,11 +73,13 @@ static bool may_come_back(const struct coord *coord, const char *name)
     bool known = false;
     EACH (node, coord, nodes)
         known |= strcmp(node->name, name) == 0;
-    return !has_been_searched(coord, name) && !was_meant_to_go(coord, name) &&
+    bool dropped_volume = !known && was_meant_to_go(coord, name);
+    return !has_been_searched(coord, name) && !dropped_volume &&
            (known || !coord->options.one_machine);
 }
 
-/* A node that is away stays in the record for the shares that have not got two other copies. */
+/* A node that is away, or has drained, stays in the record for the shares that have not got two
+ * other copies: the one that is left may turn out to be damaged. */
 static void keep_absent(const struct coord *coord, const struct checkpoint *checkpoint,
                         struct checkpoint *found)
 {
