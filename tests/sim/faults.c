@@ -239,6 +239,8 @@ static void lose_copies(struct sim *sim, struct target at)
         if (ledger_copies(sim, checkpoint, at.node, true) > 0)
             memory_disk_erase(&at.node->disk, save_folder_name(checkpoint->id).text);
     services_kill(sim, at.node, DEPOT_NODE);
+    /* The job may end before the new service has looked. */
+    sim->nodes_were_troubled |= sim->furthest + 10 > SIM_STEPS;
     sim->save_was_hindered = true;
 }
 
