@@ -42,9 +42,7 @@ static void send_catalog(struct coord *coord, uint64_t client)
 {
     struct catalog catalog = {coord->record.checkpoints, coord->record.checkpoints_count};
     EACH (node, coord, nodes) {
-        enum depot_kind last =
-            node->incarnation == coord->volume.keeper ? DEPOT_VOLUME : DEPOT_NODE;
-        for (enum depot_kind kind = 0; node_is_member(node) && kind <= last; kind++) {
+        for (enum depot_kind kind = 0; kind < volume_depots_expected(coord, node); kind++) {
             const struct inventory *depot = census_depot(coord, node, kind);
             *APPEND(&catalog, sites) =
                 (struct site){node->name, node->incarnation, kind,

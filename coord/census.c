@@ -112,9 +112,7 @@ uint64_t census_holder(const struct coord *coord, const struct checkpoint *check
 bool census_is_complete(const struct coord *coord, bool lenient, struct error *why_not)
 {
     EACH (node, coord, nodes) {
-        enum depot_kind last =
-            node->incarnation == coord->volume.keeper ? DEPOT_VOLUME : DEPOT_NODE;
-        for (enum depot_kind kind = 0; node_is_member(node) && kind <= last; kind++) {
+        for (enum depot_kind kind = 0; kind < volume_depots_expected(coord, node); kind++) {
             const struct inventory *depot = census_depot(coord, node, kind);
             bool failed = depot != NULL && !inventory_is_sound(depot);
             if ((depot == NULL || !depot->scanned) && !(lenient && failed))

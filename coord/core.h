@@ -425,6 +425,12 @@ void schedule_fill(struct coord *coord, struct plan *plan, bool writer_lost);
 /* volume.c: which node keeps the --checkpoint-dir. */
 void volume_advance(struct coord *coord);
 
+/* Until one is chosen, as after a restart, a node that has the volume open keeps it. */
+bool volume_is_kept_by(const struct coord *coord, const struct node *node);
+
+/* How many kinds of depot a node should report: none unless it is a member. */
+uint32_t volume_depots_expected(const struct coord *coord, const struct node *node);
+
 /* catalog.c: the `paceline checkpoint` commands. */
 void catalog_on_message(struct coord *coord, const struct message *message, uint64_t from);
 

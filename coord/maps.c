@@ -175,7 +175,7 @@ static struct open_map *open_map(struct maps *maps, const struct map_ask *ask)
             oldest = map;
     if (oldest != NULL && count >= MAX_OPEN)
         close_map(maps, oldest);
-    map = must(malloc(sizeof *map));
+    map = must_alloc(1, sizeof *map);
     *map = (struct open_map){ask->key, must_alloc(ask->calls, sizeof *map->values), ask->calls};
     DL_APPEND(maps->open, map);
     return map;

@@ -99,8 +99,7 @@ void members_recall(struct coord *coord, const struct record *record)
 
 void members_guide(struct coord *coord, const struct node *node)
 {
-    bool keeps_volume = coord->volume.keeper == 0 ? node->report->depots_count > DEPOT_VOLUME
-                                                  : node->incarnation == coord->volume.keeper;
+    bool keeps_volume = volume_is_kept_by(coord, node);
     struct guide guide = {.answers = node->report->number,
                           .freeze = coord->freeze,
                           .spec_digest = coord->stored.spec_digest,

@@ -5,13 +5,23 @@
 /* After this long with a problem another node tries, since the volume may be mounted there. */
 enum { TURN_MS = 60000 };
 
+bool volume_is_kept_by(const struct coord *coord, const struct node *node)
+{
+    return coord->volume.keeper == 0 ? node->report->depots_count > DEPOT_VOLUME
+                                     : node->incarnation == coord->volume.keeper;
+}
+
+uint32_t volume_depots_expected(const struct coord *coord, const struct node *node)
+{
+    return node_is_member(node) ? 1 + (node->incarnation == coord->volume.keeper) : 0;
+}
+
 /* Those who stay and are in touch, and of them the servers, which have time to spare. */
 static int fitness(const struct coord *coord, const struct node *node, bool in_trouble)
 {
     if (!node_is_member(node) || node->message == NULL)
         return 0;
-    bool keeps = coord->volume.keeper == 0 ? node->report->depots_count > DEPOT_VOLUME
-                                           : node->incarnation == coord->volume.keeper;
+    bool keeps = volume_is_kept_by(coord, node);
     if (in_trouble)
         return 1 + 8 * !node->excluded + 4 * (node->state == NODE_UP) + !keeps;
     return 1 + 8 * !node->excluded + 4 * (node->state == NODE_UP) + 2 * keeps +
