@@ -60,12 +60,16 @@ static struct state_name live_base(const struct coord *coord, enum circle circle
     return best;
 }
 
+static uint64_t last_base(const struct coord *coord)
+{
+    const struct lineage *lineage = &coord->record.lineage;
+    return lineage->starts_count == 0 ? 0 : lineage->starts[lineage->starts_count - 1].step - 1;
+}
+
 /* The most steps that the last plan is known to have built on or completed. */
 static uint64_t known_head(const struct coord *coord)
 {
-    const struct lineage *lineage = &coord->record.lineage;
-    uint64_t head =
-        lineage->starts_count == 0 ? 0 : lineage->starts[lineage->starts_count - 1].step - 1;
+    uint64_t head = last_base(coord);
     EACH (node, coord, nodes)
         if (node_is_member(node) && node->report->plan == base_last_plan(coord))
             head = max_u64(head, node->report->head);
@@ -77,8 +81,10 @@ static bool awaits_holder(struct coord *coord, struct state_name live)
 {
     const struct node *silent = NULL;
     bool answered = false;
+    /* A holder that is still catching up with the last base needs the logs of other nodes. */
+    bool lacks_results = live.plan != 0 && live.step < last_base(coord);
     EACH (node, coord, nodes) {
-        if (node->holder && node->state == NODE_DOWN &&
+        if ((node->holder || lacks_results) && node->state == NODE_DOWN &&
             !coord_is_due(coord,
                           max_u64(node->heard_at_ms, coord->change_began_ms) + LONG_DEADLINE_MS))
             silent = node;

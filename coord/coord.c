@@ -158,8 +158,12 @@ static void store_if_changed(struct coord *coord)
     struct arena *arena = must(arena_new());
     struct record record = coord->record;
     record.status = overview_status(coord, true, arena);
+    /* A change that is under way may be waiting for a silent node. */
+    bool undecided = coord->phase == PHASE_DRAWING || coord->phase == PHASE_FREEZING;
     EACH (node, coord, nodes)
-        if (node_is_up(node) || node->holder)
+        if (node_is_up(node) || node->holder ||
+            (undecided && node->state == NODE_DOWN &&
+             coord->now_ms < node->heard_at_ms + LONG_DEADLINE_MS))
             *APPEND(&record, members) =
                 (struct member){node->name, node->incarnation, node->holder};
     coord_send(coord, TO_DATABASE, 0, (struct message){MSG_RECORD, .record = record});
