@@ -66,7 +66,8 @@ paceline_part(pace_broker broker
   USES pace_daemon)
 paceline_part(pace_coord coord
   FILES admission adoption base blame catalog census change coord copies database drift maps members
-        overview patience placements planner publish routes schedule scribe server story volume world
+        overview patience placements planner publish ranks routes schedule scribe server story streams
+        volume world
   USES pace_daemon PkgConfig::SQLITE)
 paceline_part(pace_checkpoint checkpoint FILES disk export manifest names save service share store
   USES pace_daemon)
@@ -85,8 +86,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   paceline_kernels(avx512 -mavx512f -mavx512bw -mavx512vl -mf16c -mprefer-vector-width=512)
 endif()
 
-add_library(paceline SHARED worker/group.c worker/job.c worker/job_map.c worker/job_state.c
-  worker/job_steps.c)
+add_library(paceline SHARED worker/group.c worker/job.c worker/job_map.c worker/job_segments.c
+  worker/job_state.c worker/job_steps.c)
 target_link_libraries(paceline PRIVATE pace_worker)
 target_link_options(paceline PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 target_include_directories(paceline INTERFACE ${PROJECT_SOURCE_DIR}/worker)

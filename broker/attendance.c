@@ -36,7 +36,7 @@ static bool owes(const struct worker *worker)
         return false;
     return trainee->ended || trainee->snapshots > 0 ||
            !names_equal(trainee->progress.state, trainee->given) ||
-           (names_equal(trainee->assigned.state, trainee->given) &&
+           (!trainee->dry && names_equal(trainee->assigned.state, trainee->given) &&
             trainee->delivered < cover_length(trainee->assigned.slots));
 }
 
@@ -169,6 +169,7 @@ struct attendance attendance_of(const struct broker *broker, const struct worker
         /* Slots that came back within one step could keep that step from ever ending. */
         .resting = broker->head == worker->bench.step || broker->now_ms < worker->bench.until_ms,
         .retiring = trainee->retiring,
+        .dry = trainee->dry,
         .awaited = is_awaited(broker, worker),
         .excused = sheet->pace_ms == 0 || trainee->snapshots > 0 || trainee->loading,
         .quiet_ms = quiet_ms(broker, trainee),

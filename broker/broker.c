@@ -46,6 +46,7 @@ void broker_free(struct broker *broker)
 {
     EACH (worker, broker, workers) {
         message_unref(worker->trainee.hello);
+        message_unref(worker->trainee.check);
         maps_forget(worker);
         free(worker->process.error);
         free(worker->process.late_error);
@@ -72,9 +73,9 @@ void broker_free(struct broker *broker)
     free(broker);
 }
 
-uint32_t broker_threads(const struct broker *broker)
+struct launch broker_launch(const struct broker *broker)
 {
-    return broker->guide->threads;
+    return (struct launch){broker->guide->threads, broker->ranking};
 }
 
 bool broker_is_due(struct broker *broker, uint64_t at_ms)
@@ -259,6 +260,8 @@ static void on_guide(struct broker *broker, struct message *message)
     broker->guide = guide;
     broker->keep_digest = codec_digest(&keep_schema, &guide->keep);
     broker->name_taken_since_ms = NEVER;
+    if (guide->ranking.world_size != 0)
+        broker->ranking = guide->ranking;
     report_forget_notes(broker, guide->notes_taken);
     if (guide->freeze > broker->frozen)
         freeze(broker, guide->freeze);

@@ -59,7 +59,12 @@ void broker_free(struct broker *broker);
 /* Returns the time by which it wants the next event. */
 uint64_t broker_step(struct broker *broker, const struct broker_event *event);
 
-/* The threads that each worker must have, or 0 for any. Known before any worker is started. */
-uint32_t broker_threads(const struct broker *broker);
+/* What a worker is started with. */
+struct launch {
+    uint32_t threads; /* That it must have, or 0 for any. */
+    struct ranking ranking;
+};
+
+struct launch broker_launch(const struct broker *broker);
 
 #endif

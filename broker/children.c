@@ -105,7 +105,7 @@ static void add_default(struct strings *variables, const char *name, unsigned va
         strings_add(variables, "%s=%u", name, value);
 }
 
-static void start_worker(struct children *children, uint32_t index, uint32_t threads)
+static void start_worker(struct children *children, uint32_t index, struct launch launch)
 {
     const struct node_options *options = children->options;
     struct child *child = &children->workers[index];
@@ -119,11 +119,13 @@ static void start_worker(struct children *children, uint32_t index, uint32_t thr
     strings_add(&variables, ENV_BROKER "=%s", children->lobby.name);
     strings_add(&variables, ENV_TOKEN "=%" PRIx64, child->token);
     strings_add(&variables, ENV_WORKER "=%s.%u", options->name, index);
+    strings_add(&variables, ENV_RANK "=%u", launch.ranking.ranks.begin + index);
+    strings_add(&variables, ENV_WORLD_SIZE "=%u", launch.ranking.world_size);
     /* The number of threads changes the bits, so in exact mode it must not follow the layout. */
     static const char *const libraries[] = {"OMP", "MKL", "OPENBLAS"};
-    for (size_t i = 0; threads > 0 && i < COUNT_OF(libraries); i++)
-        strings_add(&variables, "%s_NUM_THREADS=%u", libraries[i], threads);
-    if (threads == 0)
+    for (size_t i = 0; launch.threads > 0 && i < COUNT_OF(libraries); i++)
+        strings_add(&variables, "%s_NUM_THREADS=%u", libraries[i], launch.threads);
+    if (launch.threads == 0)
         add_default(&variables, "OMP_NUM_THREADS",
                     (unsigned)max_u64(1, usable_cores() / options->machine_workers));
     add_default(&variables, "PYTHONUNBUFFERED", 1);
@@ -147,7 +149,7 @@ static void break_link(struct children *children, struct child *child, enum link
     child->broken[role] = true;
 }
 
-void children_act(struct children *children, const struct action *action, uint32_t threads)
+void children_act(struct children *children, const struct action *action, struct launch launch)
 {
     if (action->kind == TO_WORKER) {
         struct child *child = &children->workers[action->target / LINK_ROLES];
@@ -157,7 +159,7 @@ void children_act(struct children *children, const struct action *action, uint32
             break_link(children, child, role);
     }
     if (action->kind == DO_START_WORKER)
-        start_worker(children, (uint32_t)action->target, threads);
+        start_worker(children, (uint32_t)action->target, launch);
     if (action->kind == DO_TERMINATE_WORKER || action->kind == DO_KILL_WORKER)
         signal_worker(&children->workers[action->target],
                       action->kind == DO_KILL_WORKER ? SIGKILL : SIGTERM);

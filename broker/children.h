@@ -24,7 +24,7 @@ void children_free(struct children *children);
 
 /* Carries out an action that concerns a child. It makes no event. `threads` as from
  * broker_threads(). */
-void children_act(struct children *children, const struct action *action, uint32_t threads);
+void children_act(struct children *children, const struct action *action, struct launch launch);
 
 /* Writes what is queued. `eager` as in channel_flush(). */
 void children_flush(struct children *children, bool eager);

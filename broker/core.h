@@ -12,6 +12,7 @@ struct process {
     uint32_t pid, starts, failures;
     uint32_t idle_deaths;           /* In a row, each before it had applied a step. */
     uint64_t step;                  /* The last that it applied. */
+    uint64_t failed_in;             /* As in the report. */
     uint64_t lowest_head;           /* Since its last start. Steps up to it are only replayed. */
     bool has_stepped, was_admitted; /* Since its last start. */
     bool running, gone, failed, refused;
@@ -48,7 +49,7 @@ struct trainee {
     struct message *hello;
     uint64_t digest;
     bool admitted, ended;
-    bool away, retiring;
+    bool away, dry, retiring, for_good;
     bool has_had_state;
     /* Its state once it has obeyed what it has been sent. */
     struct state_name given;
@@ -67,7 +68,7 @@ struct trainee {
     uint32_t snapshots; /* That it has been asked for, and has not given. */
     bool copying;       /* One of them is for a joiner. */
     struct state_name check_ordered;
-    struct check check;
+    struct message *check;
     struct timesheet timesheet;
     struct question question;
 };
@@ -186,7 +187,8 @@ struct broker {
     struct message *guide_message, *plan_message;
     const struct guide *guide; /* Both are zeroed ones until the first arrives. */
     const struct plan *plan;
-    uint64_t keep_digest; /* Of the guide's. */
+    struct ranking ranking; /* Workers are started once it is settled. */
+    uint64_t keep_digest;   /* Of the guide's. */
     uint32_t frozen;
     uint64_t heard_at_ms, redial_at_ms, report_at_ms, reports;
     bool said_waiting;

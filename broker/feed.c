@@ -9,9 +9,9 @@ enum {
 void feed_end(struct broker *broker, struct worker *worker, enum ending ending, const char *reason)
 {
     const struct plan_worker *planned = broker_planned(broker, worker);
-    broker_tell(
-        broker, worker, LINK_JOB,
-        &(struct message){MSG_END, .end = {ending, planned != NULL && planned->leader, reason}});
+    broker_tell(broker, worker, LINK_JOB,
+                &(struct message){MSG_END, .end = {ending, planned != NULL && planned->leader,
+                                                   reason, broker->plan->outcome == JOB_FINISHED}});
     worker->trainee.ended = true;
     worker->completed = ending == END_COMPLETE;
     worker->led = worker->completed && planned != NULL && planned->leader;
@@ -163,7 +163,7 @@ void feed(struct broker *broker, struct worker *worker)
         feed_end(broker, worker, END_FAILED, "the job has failed; `paceline status` says why");
     } else if (worker->trainee.retiring && may_retire(broker, worker)) {
         feed_end(broker, worker, END_WITHOUT_STATE, "this worker was preempted");
-        worker->process.released = true;
+        worker->process.released = !worker->trainee.for_good;
     } else if (worker->trainee.admitted && !broker_is_frozen(broker)) {
         feed_admitted(broker, worker);
     }

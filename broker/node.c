@@ -128,7 +128,7 @@ static void perform(struct node *node, const struct action *action)
             action_text(action) != NULL && node->options->supervised ? 0 : (int)action->target;
         break;
     default:
-        children_act(node->children, action, broker_threads(node->broker));
+        children_act(node->children, action, broker_launch(node->broker));
     }
 }
 

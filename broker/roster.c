@@ -79,6 +79,7 @@ static bool judge_death(struct broker *broker, struct worker *worker,
     }
     if (event->exit != EXIT_KILLED) {
         remember(&process->error, worker, event);
+        process->failed_in = broker->head + 1;
         if (event->exit == EXIT_CANNOT_START)
             return true;
         if (++process->failures > allowed)
@@ -189,7 +190,7 @@ static void start_if_due(struct broker *broker, struct worker *worker)
     if (is_leaving(broker) || broker->draining || job_has_ended(broker->plan->outcome)) {
         process->gone = true;
         report_soon(broker);
-    } else if (broker->guide_message != NULL && broker_is_due(broker, process->start_at_ms)) {
+    } else if (broker->ranking.world_size != 0 && broker_is_due(broker, process->start_at_ms)) {
         process->running = true;
         process->starts++;
         process->has_stepped = process->was_admitted = process->hung = process->released = false;

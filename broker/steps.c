@@ -79,6 +79,7 @@ void steps_detach(struct broker *broker, struct worker *worker)
     worker->process.last_seen = read_beacon(worker->trainee.hello);
     maps_forget(worker);
     message_unref(worker->trainee.hello);
+    message_unref(worker->trainee.check);
     worker->trainee = (struct trainee){0};
     broker->report_at_ms = min_u64(broker->report_at_ms, broker->now_ms + EXIT_NEWS_MS);
 }
@@ -149,15 +150,21 @@ void steps_on_message(struct broker *broker, struct worker *worker, struct messa
         on_hello(broker, worker, message);
     worker->trainee.timesheet.owing = false;
     broker->wants_stop |= message->type == MSG_STOP;
-    worker->trainee.retiring |= message->type == MSG_RETIRE;
-    if (message->type == MSG_CHECK)
-        worker->trainee.check = message->check;
+    worker->trainee.dry |= message->type == MSG_DRY;
+    if (message->type == MSG_RETIRE) {
+        worker->trainee.retiring = true;
+        worker->trainee.for_good = message->retire.for_good;
+    }
+    if (message->type == MSG_CHECK && message->check.parts_count <= MAX_CHECK_PARTS) {
+        message_unref(worker->trainee.check);
+        worker->trainee.check = message_ref(message);
+    }
     if (message->type == MSG_LEAVE) {
         worker->trainee.away = message->leave.away;
         maps_forget(worker);
     }
     if (message->type == MSG_STOP || message->type == MSG_RETIRE || message->type == MSG_CHECK ||
-        message->type == MSG_LEAVE)
+        message->type == MSG_LEAVE || message->type == MSG_DRY)
         report_soon(broker);
     if (message->type == MSG_MAP_ASK)
         maps_on_ask(worker, message);

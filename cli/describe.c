@@ -64,10 +64,12 @@ void describe_status(FILE *out, const struct status *status)
     fprintf(out, "state       %s%s%s\n", job_state_names[status->state],
             text_is_set(status->reason) ? ": " : "",
             text_is_set(status->reason) ? status->reason : "");
-    if (status->total_steps > 0) {
+    if (status_has_steps(status)) {
         struct phrase pace = describe_pace(status);
-        fprintf(out, "step        %" PRIu64 " of %" PRIu64 ", in epoch %" PRIu64 "\n", status->step,
-                status->total_steps, status->epoch);
+        fprintf(out, "step        %" PRIu64, status->step);
+        if (status->total_steps > 0)
+            fprintf(out, " of %" PRIu64 ", in epoch %" PRIu64, status->total_steps, status->epoch);
+        fputc('\n', out);
         if (pace.text[0] != '\0')
             fprintf(out, "progress    %s\n", pace.text);
         if (!isnan(status->lr))

@@ -77,18 +77,26 @@ static int columns(void)
     return (int)min_u64(size.ws_col, MAX_COLUMNS);
 }
 
+static struct error describe_progress(const struct status *status)
+{
+    struct error words;
+    error_set(&words, "%" PRIu64, status->step);
+    if (status->total_steps > 0)
+        error_set(&words, "%s/%" PRIu64, words.text, status->total_steps);
+    error_set(&words, "%s  %s", words.text, describe_pace(status).text);
+    return words;
+}
+
 static void draw_bar(struct display *display)
 {
     const struct status *status = &display->status->status;
     char line[MAX_COLUMNS];
-    struct error words;
+    struct error words = describe_progress(status);
     /* The line must not wrap, even after the terminal has echoed "^C". */
     int room = (int)max_u64((uint64_t)columns(), 4) - 3;
-    error_set(&words, "%" PRIu64 "/%" PRIu64 "  %s", status->step, status->total_steps,
-              describe_pace(status).text);
     int width = room - (int)strlen(words.text) - (int)strlen("[] ");
     size_t length = 0;
-    if (width >= NARROWEST_BAR) {
+    if (width >= NARROWEST_BAR && status->total_steps > 0) {
         uint64_t cells = min_u64((uint64_t)width, WIDEST_BAR);
         line[length++] = '[';
         for (uint64_t i = 0; i < cells; i++)
@@ -104,8 +112,9 @@ static void draw_bar(struct display *display)
 
 static bool has_progress(const struct display *display)
 {
-    return display->status != NULL && !display->ended && display->status->status.total_steps > 0 &&
-           display->status->status.plan > 0 && !job_has_ended(display->status->status.state);
+    return display->status != NULL && !display->ended &&
+           status_has_steps(&display->status->status) && display->status->status.plan > 0 &&
+           !job_has_ended(display->status->status.state);
 }
 
 void display_refresh(struct display *display)
@@ -141,10 +150,10 @@ void display_status(struct display *display, struct message *message, uint64_t n
     } else if (display->terminal) {
         if (!display->mid_line)
             draw_bar(display);
-    } else if (status->samples_per_second > 0 && now_ms >= display->next_line_ms) {
+    } else if ((status->samples_per_second > 0 || status->total_steps == 0) &&
+               now_ms >= display->next_line_ms) {
         struct error line;
-        error_set(&line, "step %" PRIu64 "/%" PRIu64 "  %s", status->step, status->total_steps,
-                  describe_pace(status).text);
+        error_set(&line, "step %s", describe_progress(status).text);
         display_say(display, line.text);
         display->next_line_ms = now_ms + PLAIN_LINE_MS;
     }

@@ -48,15 +48,21 @@ SCHEMA(table, LIST(lanes, lane), PLAIN(has_rows));
 #define SELF struct progress
 SCHEMA(progress, STRUCT(state, state_name), MEASURE(loss), MEASURE(lr));
 #undef SELF
+#define SELF struct check_part
+SCHEMA(check_part, PLAIN(name), HEX(digest));
+#undef SELF
 #define SELF struct check
-SCHEMA(check, STRUCT(state, state_name), HEX(digest));
+SCHEMA(check, STRUCT(state, state_name), HEX(digest), LIST(parts, check_part));
+#undef SELF
+#define SELF struct ranking
+SCHEMA(ranking, STRUCT(ranks, cover), PLAIN(world_size));
 #undef SELF
 #define SELF struct whereabouts
 SCHEMA(whereabouts, PLAIN(in_step), PLAIN(in_slot), PLAIN(step), PLAIN(slot));
 #undef SELF
 #define SELF struct attendance
-SCHEMA(attendance, PLAIN(away), PLAIN(resting), PLAIN(retiring), PLAIN(awaited), PLAIN(excused),
-       PLAIN(quiet_ms), PLAIN(done_ms), PLAIN(pace_ms));
+SCHEMA(attendance, PLAIN(away), PLAIN(resting), PLAIN(retiring), PLAIN(dry), PLAIN(awaited),
+       PLAIN(excused), PLAIN(quiet_ms), PLAIN(done_ms), PLAIN(pace_ms));
 #undef SELF
 #define SELF struct silent_peer
 SCHEMA(silent_peer, HEX(incarnation), PLAIN(silent_ms));
@@ -69,21 +75,22 @@ SCHEMA(note, PLAIN(number), ENUM(kind, event_kind_names), PLAIN(worker), PLAIN(t
 SCHEMA(worker_report, PLAIN(start), PLAIN(pid), PLAIN(restarts), ENUM(state, worker_state_names),
        PLAIN(gone), PLAIN(admitted), PLAIN(ready), PLAIN(led), PLAIN(attached),
        STRUCT(attendance, attendance), STRUCT(check, check), STRUCT(holds, state_name),
-       STRUCT(applied, state_name), PLAIN(step), PLAIN(error), PLAIN(late_error),
+       STRUCT(applied, state_name), PLAIN(step), PLAIN(failed_in), PLAIN(error), PLAIN(late_error),
        PLAIN(wants_group), PLAIN(generation), PLAIN(left_group), PLAIN(submitted));
 #undef SELF
 #define SELF struct report
 SCHEMA(report, PLAIN(number), PLAIN(name), PLAIN(address), PLAIN(pid), PLAIN(checkpoint_pid),
        PLAIN(frozen), PLAIN(plan), ENUM(outcome, job_state_names), PLAIN(reason), PLAIN(head),
        STRUCT(progress, progress), PLAIN(wants_stop), PLAIN(draining), PLAIN(exiting), PLAIN(deaf),
-       LIST(silent_peers, silent_peer), LIST(workers, worker_report), LIST(log, state_name),
-       LIST(depots, inventory), PLAIN(skipped_save), PLAIN(lagged_save), LIST(notes, note));
+       STRUCT(ranking, ranking), LIST(silent_peers, silent_peer), LIST(workers, worker_report),
+       LIST(log, state_name), LIST(depots, inventory), PLAIN(skipped_save), PLAIN(lagged_save),
+       LIST(notes, note));
 #undef SELF
 #define SELF struct guide
 SCHEMA(guide, PLAIN(answers), PLAIN(freeze), HEX(spec_digest), PLAIN(notes_taken),
-       PLAIN(max_restarts), PLAIN(threads), PLAIN(patience_ms), PLAIN(hang_timeout_ms),
-       STRUCT(keep, keep), LIST(chores, chore), PLAIN(volume), HEX(verification), PLAIN(drain),
-       PLAIN(dismissed), PLAIN(name_taken));
+       PLAIN(max_restarts), PLAIN(threads), STRUCT(ranking, ranking), PLAIN(patience_ms),
+       PLAIN(hang_timeout_ms), STRUCT(keep, keep), LIST(chores, chore), PLAIN(volume),
+       HEX(verification), PLAIN(drain), PLAIN(dismissed), PLAIN(name_taken));
 #undef SELF
 #define SELF struct refusal
 SCHEMA(refusal, HEX(spec_digest), PLAIN(reason));

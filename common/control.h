@@ -73,10 +73,26 @@ struct progress {
     double loss, lr;
 };
 
+enum { MAX_CHECK_PARTS = 12 };
+
+/* One of the state's first top-level entries. */
+struct check_part {
+    const char *name;
+    uint64_t digest;
+};
+
 /* A digest of a worker's whole state, for comparing replicas. */
 struct check {
     struct state_name state;
     uint64_t digest;
+    struct check_part *parts;
+    uint32_t parts_count;
+};
+
+/* Where a node's workers stand among all that were started. The size is 0 until that is settled. */
+struct ranking {
+    struct cover ranks;
+    uint32_t world_size;
 };
 
 /* Where a worker is in its loop. */
@@ -101,6 +117,7 @@ struct attendance {
     bool away;         /* It has left the loop, and may come back. */
     bool resting;      /* It lost its slots too recently to get new ones. */
     bool retiring;     /* It is about to be ended, and waits until no work would go with it. */
+    bool dry;          /* Its stream has no more batches. */
     bool awaited;      /* The node lacks its contribution, or its share of the last state. */
     bool excused;      /* It is at its first slots, or copying a state. */
     uint64_t quiet_ms; /* For how long it has had something to do, and said nothing. */
@@ -122,6 +139,7 @@ struct worker_report {
     struct state_name holds; /* Its state, once it has applied what it has been given. */
     struct state_name applied;
     uint64_t step;
+    uint64_t failed_in;     /* One more than the step of its last own error, or 0. */
     const char *error;      /* The first that was its own. */
     const char *late_error; /* Its own, after it had been given the final state. */
     bool wants_group;
@@ -147,6 +165,7 @@ struct report {
     struct progress progress;
     bool wants_stop, draining, exiting;
     bool deaf; /* It has long heard nothing from the coordinator. */
+    struct ranking ranking;
     struct silent_peer *silent_peers;
     uint32_t silent_peers_count;
     struct worker_report *workers;
@@ -169,6 +188,7 @@ struct guide {
     uint64_t notes_taken;
     uint32_t max_restarts;
     uint32_t threads; /* For each worker, in exact mode. */
+    struct ranking ranking;
     uint64_t patience_ms, hang_timeout_ms;
     struct keep keep;
     struct chore *chores; /* Most urgent first. */

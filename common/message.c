@@ -38,11 +38,14 @@ SCHEMA(load, STRUCT(name, state_name), PLAIN(share), PLAIN(shares));
 #define SELF struct leave
 SCHEMA(leave, PLAIN(away));
 #undef SELF
+#define SELF struct retire
+SCHEMA(retire, PLAIN(for_good));
+#undef SELF
 #define SELF struct not_finite
 SCHEMA(not_finite, STRUCT(where, whereabouts), PLAIN(segment), PLAIN(count));
 #undef SELF
 #define SELF struct end
-SCHEMA(end, ENUM(ending, ending_names), PLAIN(leader), PLAIN(reason));
+SCHEMA(end, ENUM(ending, ending_names), PLAIN(leader), PLAIN(reason), PLAIN(finished));
 #undef SELF
 #define SELF struct rank
 SCHEMA(rank, PLAIN(rank), PLAIN(size));

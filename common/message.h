@@ -31,6 +31,8 @@ enum link_role { LINK_JOB, LINK_GROUP, LINK_ROLES };
 #define ENV_TOKEN "PACELINE_TOKEN"
 #define ENV_WORKER "PACELINE_WORKER"
 #define ENV_EXACT "PACELINE_EXACT"
+#define ENV_RANK "PACELINE_RANK"
+#define ENV_WORLD_SIZE "PACELINE_WORLD_SIZE"
 
 /* Lent with a HELLO. The worker keeps it up to date, which costs no message, and the broker reads
  * it when the worker has gone. Each number is one more than the step or slot, or 0 outside one. */
@@ -73,6 +75,10 @@ struct leave {
     bool away; /* False on coming back. */
 };
 
+struct retire {
+    bool for_good; /* It is not to be started again. */
+};
+
 struct not_finite {
     struct whereabouts where;
     uint32_t segment;
@@ -85,6 +91,7 @@ struct end {
     enum ending ending;
     bool leader;
     const char *reason;
+    bool finished; /* Rather than stopped. */
 };
 
 struct rank {
@@ -256,7 +263,8 @@ struct empty {
     X(MAPPED, mapped, mapped)                                                                      \
     /* From a worker, and back. CHECK is first the broker's order. */                              \
     X(LEAVE, leave, leave)                                                                         \
-    X(RETIRE, retire, empty)                                                                       \
+    X(RETIRE, retire, retire)                                                                      \
+    X(DRY, dry, empty)                                                                             \
     X(NOT_FINITE, not_finite, not_finite)                                                          \
     X(CHECK, check, check)                                                                         \
     X(MAP_ASK, map_ask, map_ask)                                                                   \

@@ -22,7 +22,7 @@ struct record {
     bool one_machine;      /* The last run kept every node's folder under the job's. */
     uint32_t plan;         /* The highest number drawn, with or without a base. */
     struct lineage lineage;
-    struct spec spec; /* No samples until a worker has brought one. */
+    struct spec spec; /* No steps until a worker has brought one. */
     struct checkpoint *checkpoints;
     uint32_t checkpoints_count;
     struct member *members; /* Of the last plan, until the job has ended. */

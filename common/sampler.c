@@ -42,6 +42,8 @@ static uint64_t step_position(const struct spec *spec, uint64_t step)
 
 uint32_t sampler_count(const struct spec *spec, uint64_t step, uint32_t slot)
 {
+    if (spec->stream)
+        return 0;
     uint64_t in_step = min_u64(spec->batch_size, spec->samples - step_position(spec, step));
     uint64_t before = (uint64_t)slot * spec->micro_batch;
     return before >= in_step ? 0 : (uint32_t)min_u64(spec->micro_batch, in_step - before);
@@ -66,7 +68,9 @@ struct error sampler_describe(const struct spec *spec, uint64_t step, uint32_t s
     uint64_t indices[MOST_DESCRIBED];
     uint32_t count = sampler_count(spec, step, slot);
     uint32_t shown = (uint32_t)min_u64(count, MOST_DESCRIBED);
-    struct error list;
+    struct error list = {"a batch of its own"};
+    if (spec->stream)
+        return list;
     fill_first(spec, step, slot, shown, indices);
     error_set(&list, "sample%s", plural(count));
     for (uint32_t i = 0; i < shown; i++)

@@ -6,7 +6,7 @@
 
 #include "common/spec.h"
 
-/* 0 for a slot past the end of an epoch's short last step. */
+/* 0 for a slot past the end of an epoch's short last step, and in a stream. */
 uint32_t sampler_count(const struct spec *spec, uint64_t step, uint32_t slot);
 
 void sampler_fill(const struct spec *spec, uint64_t step, uint32_t slot, uint64_t *indices);

@@ -12,7 +12,7 @@ SCHEMA(segment, PLAIN(name), ENUM(role, role_names), ENUM(dtype, dtype_names), L
 #undef SELF
 #define SELF struct spec
 SCHEMA(spec, HEX(seed), PLAIN(samples), PLAIN(total_steps), PLAIN(batch_size), PLAIN(micro_batch),
-       PLAIN(shuffle), PLAIN(drop_last), LIST(segments, segment));
+       PLAIN(shuffle), PLAIN(drop_last), PLAIN(stream), LIST(segments, segment));
 #undef SELF
 
 bool segment_check(const struct segment *segment, struct error *error)
@@ -35,8 +35,11 @@ bool segment_check(const struct segment *segment, struct error *error)
     return true;
 }
 
-bool spec_check(const struct spec *spec, struct error *error)
+static bool check_sampling(const struct spec *spec, struct error *error)
 {
+    if (spec->stream)
+        return (spec->samples == 0 && spec->batch_size == 0 && spec->micro_batch == 0) ||
+               FAIL(error, "a stream has no samples, batch_size or micro_batch; leave them 0");
     if (spec->samples == 0 || spec->samples > MAX_BYTES)
         return FAIL(error, "the data has %" PRIu64 " samples; give its length, from 1 to 2^46",
                     spec->samples);
@@ -53,6 +56,13 @@ bool spec_check(const struct spec *spec, struct error *error)
                     "drop_last leaves nothing of %" PRIu64 " samples in batches of %u; lower "
                     "batch_size",
                     spec->samples, spec->batch_size);
+    return true;
+}
+
+bool spec_check(const struct spec *spec, struct error *error)
+{
+    if (!check_sampling(spec, error))
+        return false;
     if (spec->total_steps > MAX_BYTES)
         return FAIL(error, "the job would have over 2^46 steps; lower epochs or steps");
     uint64_t size = 0;
@@ -68,11 +78,13 @@ bool spec_check(const struct spec *spec, struct error *error)
 
 uint32_t spec_slots(const struct spec *spec)
 {
-    return (uint32_t)divide_up(spec->batch_size, spec->micro_batch);
+    return spec->stream ? MAX_SLOTS : (uint32_t)divide_up(spec->batch_size, spec->micro_batch);
 }
 
 uint64_t spec_steps_per_epoch(const struct spec *spec)
 {
+    if (spec->stream)
+        return NEVER;
     return spec->drop_last ? spec->samples / spec->batch_size
                            : divide_up(spec->samples, spec->batch_size);
 }
@@ -145,6 +157,9 @@ static bool segment_matches(const struct segment *job, const struct segment *wor
 
 bool spec_matches(const struct spec *job, const struct spec *worker, struct error *error)
 {
+    if (job->stream != worker->stream)
+        return FAIL(error, "its data is %s, but the job's is not",
+                    worker->stream ? "a stream" : "indexable");
     if (!same("the seed", job->seed, worker->seed, error) ||
         !same("the data length", job->samples, worker->samples, error) ||
         !same("the batch size", job->batch_size, worker->batch_size, error) ||

@@ -25,9 +25,15 @@ struct spec {
     uint32_t batch_size;
     uint32_t micro_batch;
     bool shuffle, drop_last;
+    /* Each worker brings its own batches, so there are no samples. Its one batch of a step stands
+     * for all the slots that it has. */
+    bool stream;
     struct segment *segments;
     uint32_t segments_count;
 };
+
+/* The steps of a job that goes on until every stream has run dry. */
+#define OPEN_ENDED MAX_BYTES
 
 extern const struct schema spec_schema;
 

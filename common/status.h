@@ -36,7 +36,8 @@ struct checkpoint_status {
 struct status {
     enum job_state state;
     const char *reason;
-    uint64_t step, total_steps, epoch;
+    uint64_t step, epoch;
+    uint64_t total_steps; /* 0 if it is not known. */
     double loss, lr, samples_per_second, seconds_left;
     uint32_t plan;
     struct coordinator_status coordinator;
@@ -47,6 +48,11 @@ struct status {
     struct node_status *nodes;
     uint32_t nodes_count;
 };
+
+static inline bool status_has_steps(const struct status *status)
+{
+    return status->total_steps > 0 || status->step > 0;
+}
 
 struct event {
     uint64_t id; /* The database adds this and the time. */

@@ -62,6 +62,10 @@ void admission_on_spec(struct coord *coord, const struct message *message)
     }
     admission_adopt(coord, &message->spec);
     coord->spec_digest = digest;
+    if (message->spec.stream && coord->options.exact)
+        coord_event(coord, EVENT_WARNING, NULL, NULL,
+                    "--exact has no effect, since each worker brings its own batches; exactness "
+                    "needs indexable data");
     coord_revise(coord);
 }
 
@@ -120,6 +124,20 @@ static void take_up_resume_from(struct coord *coord)
         coord_conclude(coord, JOB_FAILED, false, choices.text);
 }
 
+/* A stream's job has no length to fall short of, so it is enough that it outlived the dead. */
+static bool has_outlived_its_dead(const struct coord *coord)
+{
+    bool any_survivor = false;
+    EACH (node, coord, nodes) {
+        EACH (worker, node->report, workers) {
+            if (worker->state == WORKER_DEAD && worker->failed_in > coord->head)
+                return false;
+            any_survivor |= worker->state == WORKER_LEFT && worker->step == coord->head;
+        }
+    }
+    return coord->record.spec.stream && coord->head > 0 && any_survivor;
+}
+
 static void end_if_deserted(struct coord *coord)
 {
     bool any = false;
@@ -134,6 +152,7 @@ static void end_if_deserted(struct coord *coord)
             any_dead |= node->state == NODE_UP && worker->state == WORKER_DEAD;
         }
     }
+    any_dead = any_dead && !has_outlived_its_dead(coord);
     char *blamed = any_dead ? blame_describe(coord) : NULL;
     if (any_dead)
         coord_conclude(coord, JOB_FAILED, false, blamed != NULL ? blamed : coord->first_error);

@@ -61,8 +61,9 @@ static bool holders_differ(const struct coord *coord)
     EACH (node, coord, nodes) {
         for (uint32_t i = 0; node_is_connected(node) && i < node->report->workers_count; i++) {
             const struct worker_report *worker = &node->report->workers[i];
-            bool ready = worker->ready && node->report->plan == plan->number &&
-                         !worker->attendance.resting && !worker_is_absent(worker, patience);
+            bool ready = worker->ready && !worker->attendance.dry &&
+                         node->report->plan == plan->number && !worker->attendance.resting &&
+                         !worker_is_absent(worker, patience);
             if (change_has_slots(coord, node, i))
                 present++;
             else if (worker->admitted && !worker->attendance.retiring)
@@ -124,7 +125,8 @@ static void conclude_if_saved(struct coord *coord)
     if (plan->shares == 0 || newest == NULL || newest->id.state.step != plan->stop_at ||
         (saves_equal(newest->id, plan->source.id) && !members_have_applied(coord, plan->base)))
         return;
-    if (plan->stop_at == coord->record.spec.total_steps)
+    if (plan->stop_at == coord->record.spec.total_steps ||
+        (coord->current.exhausted && !plan->stopping))
         coord_conclude(coord, JOB_FINISHED, true, NULL);
     else if (coord->current.pause == NO_PAUSE)
         coord_conclude(coord, JOB_STOPPED, true, NULL);
@@ -145,6 +147,7 @@ static bool needs_change(struct coord *coord)
     if (job_has_ended(coord->outcome))
         return members_differ(coord);
     return coord->started && (members_differ(coord) || holders_differ(coord) ||
+                              (coord->streams.exhausted && !coord->current.exhausted) ||
                               pause_is_over(coord) || someone_would_leave(coord) ||
                               patience_has_run_out(coord) || schedule_needs_change(coord));
 }
@@ -204,8 +207,10 @@ static void decide(struct coord *coord)
     free(coord->waiting_for);
     coord->waiting_for = NULL;
     struct owned_plan *next = &coord->next;
-    *next = (struct owned_plan){
-        .plan.number = coord->freeze, .arena = must(arena_new()), .pause = base.pause};
+    *next = (struct owned_plan){.plan.number = coord->freeze,
+                                .arena = must(arena_new()),
+                                .pause = base.pause,
+                                .exhausted = coord->streams.exhausted};
     planner_fill(coord, base, &next->plan, next->arena);
     record_base(coord, &next->plan);
     if (!schema_own(&plan_schema, &next->plan, next->arena))

@@ -335,11 +335,13 @@ uint64_t coord_step(struct coord *coord, const struct coord_event *event)
         coord->database_problem = event->text == NULL ? NULL : must_format("%s", event->text);
     }
     members_advance(coord, last_step_ms);
+    ranks_advance(coord);
     volume_advance(coord);
     copies_advance(coord);
     blame_advance(coord);
     admission_advance(coord);
     routes_advance(coord);
+    streams_advance(coord);
     change_advance(coord);
     if (job_has_ended(coord->current.plan.outcome) && coord->phase == PHASE_STEADY)
         wind_down(coord);

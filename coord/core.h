@@ -33,6 +33,8 @@ struct node {
     uint64_t hung_up_ms;  /* When its connection closed, or 0 if it has been heard since. */
     uint64_t notes_taken;
     bool holder; /* It had slots in the last plan with a base, and may still have that state. */
+    struct cover ranks;
+    bool ranked; /* Until then, `ranks` are those of its last start. */
     bool drain, dismissed;
     bool handed_on; /* It is draining, and no share would go with it. */
     uint64_t stock; /* A digest of its depots. */
@@ -63,6 +65,7 @@ struct owned_plan {
     struct plan plan;
     struct arena *arena;
     enum pause pause;
+    bool exhausted; /* It stops because every stream has run dry. */
     uint64_t announced_at_ms;
 };
 
@@ -143,6 +146,13 @@ struct adoption {
     char *waiting_for;
 };
 
+struct streams {
+    bool idle; /* Every worker in the loop has run dry. */
+    uint64_t idle_since_ms;
+    struct error awaited; /* The name of one that has not. */
+    bool exhausted;       /* And none is waited for. */
+};
+
 enum { RATE_SAMPLES = 20, MAX_STOP_CLIENTS = 16, MAX_EARLIER = 64 };
 
 struct rate_sample {
@@ -166,6 +176,7 @@ struct coord {
 
     struct node *nodes; /* By name. */
     uint32_t nodes_count;
+    uint32_t world_size;
 
     enum phase phase;
     uint64_t phase_revision, change_began_ms;
@@ -195,6 +206,7 @@ struct coord {
 
     struct blame blame;
     struct maps maps;
+    struct streams streams;
     uint64_t swap_step; /* In which a follower last took over from a sole holder, and how often. */
     uint32_t swaps;
     uint64_t routes_due_ms;
@@ -272,7 +284,7 @@ struct standing patience_standing(const struct coord *coord);
 uint64_t patience_deadline(const struct coord *coord, const struct standing *standing,
                            const struct node *node, uint32_t index);
 
-/* Whether some slot holder is late, or has left the loop while another worker could go on. */
+/* Whether some slot holder is late, or has left the loop or run dry while another could go on. */
 bool patience_has_run_out(struct coord *coord);
 
 /* It has left the loop, or is leaving commands unanswered. */
@@ -280,6 +292,14 @@ static inline bool worker_is_absent(const struct worker_report *worker, uint64_t
 {
     return worker->attendance.away || worker->attendance.quiet_ms > patience_ms;
 }
+
+/* ranks.c: the number with which each worker is started. */
+void ranks_on_report(struct coord *coord, struct node *node);
+void ranks_advance(struct coord *coord);
+
+/* streams.c: workers that bring their own batches. */
+void streams_advance(struct coord *coord);
+bool streams_explain_wait(const struct coord *coord, struct error *reason);
 
 /* routes.c: nodes that cannot reach each other. */
 void routes_advance(struct coord *coord);

@@ -51,6 +51,17 @@ static bool is_majority(const struct coord *coord, struct check check)
     return lead > 0;
 }
 
+/* As in " in 'model', 'optimizer'". Empty if the states do not have the same parts. */
+static struct error name_parts(const struct check *one, const struct check *other)
+{
+    struct error names = {""};
+    for (uint32_t i = 0; one->parts_count == other->parts_count && i < one->parts_count; i++)
+        if (one->parts[i].digest != other->parts[i].digest)
+            error_set(&names, "%s%s '%s'", names.text, names.text[0] == '\0' ? " in" : ",",
+                      one->parts[i].name);
+    return names;
+}
+
 void drift_on_report(struct coord *coord)
 {
     struct state_name state = common_check(coord);
@@ -67,13 +78,16 @@ void drift_on_report(struct coord *coord)
             node->drifted[i] = worker->start;
             error_set(&name, "%s.%u", node->name, i);
             bool outvoted = is_majority(coord, most.worker->check);
-            coord_event(
-                coord, EVENT_REPLICA_DRIFT, outvoted ? node->name : NULL,
-                outvoted ? name.text : NULL,
-                "after %" PRIu64 " steps the state of %s differs from that of %s.%td%s; change the "
-                "state in the same way on every worker, and check their hardware",
-                state.step, name.text, most.node->name, most.worker - most.node->report->workers,
-                outvoted ? " and most others" : ", and no majority says which is right");
+            coord_event(coord, EVENT_REPLICA_DRIFT, outvoted ? node->name : NULL,
+                        outvoted ? name.text : NULL,
+                        "after %" PRIu64
+                        " steps the state of %s differs from that of %s.%td%s%s%s; change the "
+                        "state in the same way on every worker, and check their hardware",
+                        state.step, name.text, most.node->name,
+                        most.worker - most.node->report->workers,
+                        outvoted ? " and most others" : "",
+                        name_parts(&worker->check, &most.worker->check).text,
+                        outvoted ? "" : ", and no majority says which is right");
         }
     }
 }

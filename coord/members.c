@@ -106,6 +106,7 @@ void members_guide(struct coord *coord, const struct node *node)
                           .notes_taken = node->notes_taken,
                           .max_restarts = coord->options.max_restarts,
                           .threads = coord->options.exact ? coord->record.threads : 0,
+                          .ranking = {node->ranks, node->ranked ? coord->world_size : 0},
                           .patience_ms = patience_ms(coord),
                           .hang_timeout_ms = coord->options.hang_timeout_ms,
                           .drain = node->drain,
@@ -166,8 +167,10 @@ static struct node *seat(struct coord *coord, const struct report *report, uint6
             coord_event(coord, EVENT_NODE_LOST, node->name, NULL, "%s died and has been restarted",
                         node->name);
         message_unref(node->message);
-        *node = (struct node){
-            .incarnation = incarnation, .report = &no_report, .heard_at_ms = coord->now_ms};
+        *node = (struct node){.incarnation = incarnation,
+                              .report = &no_report,
+                              .heard_at_ms = coord->now_ms,
+                              .ranks = node->ranks};
         snprintf(node->name, sizeof node->name, "%s", report->name);
     }
     announce_arrival(coord, node->name, report);
@@ -234,7 +237,7 @@ static void update_state(struct coord *coord, struct node *node)
 static bool is_credible(const struct coord *coord, const struct report *report)
 {
     EACH (worker, report, workers)
-        if ((worker->admitted || worker->holds.plan != 0) && coord->record.spec.samples == 0)
+        if ((worker->admitted || worker->holds.plan != 0) && coord->record.spec.total_steps == 0)
             return false;
     return node_name_is_valid(report->name) && report->workers_count <= MAX_NODE_WORKERS &&
            report->depots_count <= DEPOT_KINDS;
@@ -263,6 +266,7 @@ void members_on_report(struct coord *coord, struct message *message)
     take_notes(coord, node);
     learn_from(coord, report);
     update_state(coord, node);
+    ranks_on_report(coord, node);
     census_on_report(coord, node);
     schedule_on_report(coord, node);
     adoption_warn_of_strangers(coord, node);

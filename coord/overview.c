@@ -59,11 +59,13 @@ static void fill_rates(const struct coord *coord, struct status *status)
         coord->head_moved_ms <= oldest->at_ms || is_stalled(coord))
         return;
     double seconds = (double)(coord->head_moved_ms - oldest->at_ms) / 1000;
-    status->samples_per_second =
-        (double)(spec_samples_before(spec, coord->head) - spec_samples_before(spec, oldest->step)) /
-        seconds;
-    status->seconds_left =
-        (double)(spec->total_steps - coord->head) * seconds / (double)(coord->head - oldest->step);
+    if (!spec->stream)
+        status->samples_per_second = (double)(spec_samples_before(spec, coord->head) -
+                                              spec_samples_before(spec, oldest->step)) /
+                                     seconds;
+    if (spec->total_steps != OPEN_ENDED)
+        status->seconds_left = (double)(spec->total_steps - coord->head) * seconds /
+                               (double)(coord->head - oldest->step);
 }
 
 /* The holder that has been quiet for longest, if any has something to do. */
@@ -73,7 +75,8 @@ static bool explain_awaited(const struct coord *coord, struct error *reason)
     EACH (node, coord, nodes) {
         EACH (worker, node->report, workers) {
             const struct attendance *its = &worker->attendance;
-            if (!node_is_member(node) || !its->awaited || its->quiet_ms + its->away <= longest_ms)
+            if (!node_is_member(node) || !its->awaited || (its->dry && its->quiet_ms == 0) ||
+                its->quiet_ms + its->away <= longest_ms)
                 continue;
             longest_ms = its->quiet_ms + its->away;
             error_set(reason, "step %" PRIu64 " is waiting for %s.%td%s", coord->head, node->name,
@@ -88,7 +91,8 @@ static void explain_stall(const struct coord *coord, struct error *reason)
     const struct plan *plan = &coord->current.plan;
     bool loaded = plan->source.shares_count == 0 || coord->head > plan->base.step ||
                   members_have_applied(coord, plan->base);
-    if (maps_explain_wait(coord, reason) || explain_awaited(coord, reason))
+    if (maps_explain_wait(coord, reason) || streams_explain_wait(coord, reason) ||
+        explain_awaited(coord, reason))
         return;
     if (loaded && coord->outlook.stuck == plan->stop_at && coord->outlook.saving == NEVER)
         error_set(reason,
@@ -177,13 +181,14 @@ static struct node_status describe(const struct coord *coord, const struct node 
     for (uint32_t i = 0; i < report->workers_count; i++) {
         const struct worker_report *worker = &report->workers[i];
         const struct plan_worker *planned = change_planned(coord, node, i);
+        uint32_t slots = planned == NULL ? 0 : cover_length(planned->slots);
         char *name = must_format("%s.%u", node->name, i);
         status.workers[i] =
             (struct worker_status){.name = keep_text(arena, name),
                                    .state = node->state == NODE_DOWN ? WORKER_DEAD : worker->state,
                                    .pid = worker->pid,
                                    .step = worker->step,
-                                   .slots = planned == NULL ? 0 : cover_length(planned->slots),
+                                   .slots = coord->record.spec.stream ? slots > 0 : slots,
                                    .restarts = worker->restarts};
         free(name);
     }
@@ -198,7 +203,7 @@ struct status overview_status(struct coord *coord, bool for_record, struct arena
     struct error reason = {{0}};
     struct status status = {.state = judge(coord, &reason),
                             .step = coord->head,
-                            .total_steps = spec->total_steps,
+                            .total_steps = spec->total_steps == OPEN_ENDED ? 0 : spec->total_steps,
                             .loss = coord->progress.loss,
                             .lr = coord->progress.lr,
                             .seconds_left = NAN,

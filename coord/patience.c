@@ -73,8 +73,9 @@ static uint64_t ago(const struct node *node, uint64_t age_ms)
 static bool is_spare(const struct coord *coord, const struct worker_report *worker)
 {
     return worker->admitted && !worker->attendance.away && !worker->attendance.retiring &&
-           worker->attendance.quiet_ms == 0 && names_equal(worker->applied, worker->holds) &&
-           worker->holds.plan != 0 && worker->holds.step == coord->head;
+           !worker->attendance.dry && worker->attendance.quiet_ms == 0 &&
+           names_equal(worker->applied, worker->holds) && worker->holds.plan != 0 &&
+           worker->holds.step == coord->head;
 }
 
 struct standing patience_standing(const struct coord *coord)
@@ -124,7 +125,7 @@ uint64_t patience_deadline(const struct coord *coord, const struct standing *sta
 bool patience_has_run_out(struct coord *coord)
 {
     struct standing standing = patience_standing(coord);
-    bool away = false;
+    bool idle = false;
     bool heir = false;
     EACH (node, coord, nodes) {
         for (uint32_t i = 0; is_in_step(coord, node) && i < node->report->workers_count; i++) {
@@ -132,12 +133,13 @@ bool patience_has_run_out(struct coord *coord)
             bool holder = change_has_slots(coord, node, i);
             if (coord_is_due(coord, patience_deadline(coord, &standing, node, i)))
                 return true;
-            away |= holder && worker->attendance.away;
-            heir |= worker->admitted && !worker->attendance.retiring && worker->holds.plan != 0 &&
-                    worker->holds.step == coord->head &&
+            bool dry = worker->attendance.dry && coord->head < coord->current.plan.stop_at;
+            idle |= holder && (worker->attendance.away || dry);
+            heir |= worker->admitted && !dry && !worker->attendance.retiring &&
+                    worker->holds.plan != 0 && worker->holds.step == coord->head &&
                     (holder ? !worker->attendance.away
                             : !worker_is_absent(worker, standing.patience_ms));
         }
     }
-    return away && heir;
+    return idle && heir;
 }

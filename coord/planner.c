@@ -13,6 +13,8 @@ enum claim {
     CLAIM_RESTING,
     CLAIM_BEHIND,
     CLAIM_ABSENT,
+    CLAIM_DRY, /* It can only keep the state, until a worker with batches has it. */
+    CLAIM_DRY_AND_ABSENT,
     CLAIM_NONE,
 };
 
@@ -48,8 +50,11 @@ static struct candidate judge(const struct coord *coord, struct base base,
         patience_deadline(coord, standing, node, index) <= coord->now_ms + LATENESS_SLACK_MS;
     bool current = candidate.reaches_base && worker->applied.step + CLOSE_ENOUGH >= base.name.step;
     bool ready = worker->ready && node->report->plan == base_last_plan(coord);
+    if (worker->attendance.dry && !coord->streams.exhausted)
+        candidate.claim =
+            worker_is_absent(worker, standing->patience_ms) ? CLAIM_DRY_AND_ABSENT : CLAIM_DRY;
     /* A coordinator that has restarted knows only what the brokers say of the last plan. */
-    if (worker->state == WORKER_TRAINING && node->report->plan == base_last_plan(coord))
+    else if (worker->state == WORKER_TRAINING && node->report->plan == base_last_plan(coord))
         candidate.claim = candidate.late || worker->attendance.away ? CLAIM_ABSENT : CLAIM_HOLDER;
     else if (worker_is_absent(worker, standing->patience_ms))
         candidate.claim = CLAIM_ABSENT;
@@ -96,10 +101,17 @@ static struct candidates list_nodes(const struct coord *coord, struct base base,
     return candidates;
 }
 
+static int fitness_to_carry(const struct candidate *candidate)
+{
+    if (candidate->claim == CLAIM_DRY_AND_ABSENT)
+        return 0;
+    return candidate->claim == CLAIM_ABSENT ? 1 : candidate->claim == CLAIM_DRY ? 2 : 3;
+}
+
 static bool carries_better(const struct candidate *one, const struct candidate *other)
 {
-    if ((one->claim == CLAIM_ABSENT) != (other->claim == CLAIM_ABSENT))
-        return other->claim == CLAIM_ABSENT;
+    if (fitness_to_carry(one) != fitness_to_carry(other))
+        return fitness_to_carry(one) > fitness_to_carry(other);
     if (one->report->holds.step != other->report->holds.step)
         return one->report->holds.step > other->report->holds.step;
     return one->claim < other->claim;
@@ -206,6 +218,8 @@ static uint64_t choose_stop(const struct coord *coord, struct base base)
 {
     const struct owned_plan *before = &coord->current;
     uint64_t stop_at = coord->record.spec.total_steps;
+    if (coord->streams.exhausted)
+        return base.name.step;
     if (base.pause != NO_PAUSE)
         return base.pause == PAUSE_TO_LEAVE ? base.name.step : blame_guard(coord, base.name.step);
     if (coord->stopping)
@@ -242,7 +256,7 @@ void planner_fill(struct coord *coord, struct base base, struct plan *plan, stru
     plan->base = base.name;
     plan->series = coord->record.series;
     plan->save_at = NEVER;
-    plan->exact = coord->options.exact;
+    plan->exact = coord->options.exact && !coord->record.spec.stream;
     plan->stopping = coord->stopping;
     plan->outcome = coord->outcome;
     plan->reason = coord->reason;

@@ -9,15 +9,16 @@ static void tell_start(struct coord *coord, const struct plan *plan)
 {
     uint32_t holders = plan_holders(plan);
     uint64_t total = coord->record.spec.total_steps;
-    if (plan->source.shares_count > 0)
-        coord_event(coord, EVENT_JOB_RESUMED, NULL, NULL,
-                    "resuming from the checkpoint of step %" PRIu64 " of %" PRIu64
-                    ", on %u worker%s",
-                    plan->base.step, total, holders, plural(holders));
-    else
-        coord_event(coord, EVENT_JOB_STARTED, NULL, NULL,
-                    "training for %" PRIu64 " steps, on %u worker%s", total, holders,
-                    plural(holders));
+    bool resumed = plan->source.shares_count > 0;
+    struct error what = {"training until the streams run dry"};
+    if (resumed)
+        error_set(&what, "resuming from the checkpoint of step %" PRIu64, plan->base.step);
+    if (total != OPEN_ENDED && resumed)
+        error_set(&what, "%s of %" PRIu64, what.text, total);
+    else if (total != OPEN_ENDED)
+        error_set(&what, "training for %" PRIu64 " steps", total);
+    coord_event(coord, resumed ? EVENT_JOB_RESUMED : EVENT_JOB_STARTED, NULL, NULL,
+                "%s, on %u worker%s", what.text, holders, plural(holders));
 }
 
 /* What became of a worker that had slots, and has none in the next plan. */
@@ -28,6 +29,8 @@ static const char *describe_loss(const struct coord *coord, uint64_t incarnation
         return "has kept the others waiting, and follows until it has caught up";
     if (next != NULL && members_find(coord, incarnation)->report->workers[index].attendance.away)
         return "has left the loop, and its slots move";
+    if (next != NULL && members_find(coord, incarnation)->report->workers[index].attendance.dry)
+        return "has no more batches, and follows";
     return "is out, and its slots move";
 }
 
@@ -103,7 +106,7 @@ void story_tell(struct coord *coord, struct base base)
         (!coord->trained || plan_holders(before) == 0 ||
          (before->source.shares_count > 0 && plan->base.step < before->base.step))) {
         tell_start(coord, plan);
-    } else if (holders > 0 && before->number != 0) {
+    } else if (holders > 0 && before->number != 0 && !coord->next.exhausted) {
         tell_difference(coord, before, plan);
         tell_difference(coord, plan, before);
     }

@@ -19,7 +19,7 @@ SAME(PACE_ALIAS, ENTRY_ALIAS);
 ENDS_WITH(pace_options, wait_ms);
 ENDS_WITH(pace_entry, reserved);
 ENDS_WITH(pace_step, reserved);
-ENDS_WITH(pace_batch, seed);
+ENDS_WITH(pace_batch, end_slot);
 ENDS_WITH(pace_result, reserved);
 
 enum { DEFAULT_SLOTS = 8, MAX_STRUCT_SIZE = 4096 };
@@ -88,7 +88,14 @@ static pace_status make_spec(pace_job *job)
                           .batch_size = options->batch_size,
                           .micro_batch = options->micro_batch,
                           .shuffle = !options->in_order,
-                          .drop_last = options->drop_last};
+                          .drop_last = options->drop_last,
+                          .stream = options->stream};
+    if (spec->stream && options->epochs != 0)
+        return JOB_FAIL(job, PACE_INVALID, "a stream has no epochs; leave them 0");
+    if (spec->stream) {
+        spec->total_steps = options->steps == 0 ? OPEN_ENDED : options->steps;
+        return spec_check(spec, &job->error) ? PACE_OK : job_settle(job, PACE_INVALID);
+    }
     if (spec->micro_batch == 0)
         spec->micro_batch = (uint32_t)divide_up(spec->batch_size, DEFAULT_SLOTS);
     if (!spec_check(spec, &job->error))
@@ -135,6 +142,7 @@ void pace_job_free(pace_job *job)
     arena_free(job->arena);
     free(job->spec.segments);
     free(job->indices);
+    free(job->peeked);
     free(job);
 }
 
@@ -152,7 +160,7 @@ const char *pace_job_name(const pace_job *job)
 
 uint64_t pace_job_total_steps(const pace_job *job)
 {
-    return job == NULL ? 0 : job->spec.total_steps;
+    return job == NULL || job->spec.total_steps == OPEN_ENDED ? 0 : job->spec.total_steps;
 }
 
 bool pace_job_is_leader(const pace_job *job)
@@ -167,7 +175,7 @@ bool pace_job_is_leader(const pace_job *job)
 bool pace_job_is_finished(const pace_job *job)
 {
     return job != NULL && job->loop.end != NULL && job->loop.end->ending == END_COMPLETE &&
-           job->loop.progress.state.step >= job->spec.total_steps;
+           job->loop.end->finished;
 }
 
 pace_status pace_job_set_lr(pace_job *job, double lr)

@@ -16,7 +16,7 @@ struct pace_job {
     struct uplink uplink;
     struct solo solo;
     struct standby standby;
-    uint64_t *indices;
+    uint64_t *indices, *peeked;
     bool started;
     bool in_batch;
     size_t mapped_bytes; /* Of this worker's calls in the current map. */

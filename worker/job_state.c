@@ -94,6 +94,21 @@ pace_status pace_state_clear(pace_job *job)
     return status;
 }
 
+pace_status pace_state_digest(pace_job *job, uint64_t *digest)
+{
+    struct check_part parts[MAX_CHECK_PARTS];
+    struct check check = {.parts = parts};
+    pace_status status = job_check(job);
+    if (status != PACE_OK)
+        return status;
+    if (digest == NULL)
+        return JOB_FAIL(job, PACE_INVALID, "the pointer for the digest is NULL");
+    if (!state_digest(&job->state, 0, &check, &job->error))
+        return job_settle(job, PACE_NO_MEMORY);
+    *digest = check.digest;
+    return PACE_OK;
+}
+
 static pace_status find_incoming(pace_job *job, uint32_t id, struct entry **entry)
 {
     pace_status status = job_check(job);

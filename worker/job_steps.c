@@ -1,5 +1,4 @@
 /* The public calls of the step loop: the driver of worker/loop.h. */
-#include <math.h>
 #include <stdlib.h>
 
 #include "common/clock.h"
@@ -25,7 +24,7 @@ pace_status job_start(pace_job *job)
         !job->options.manual_state)
         return JOB_FAIL(job, PACE_INVALID,
                         "the job has no state; add its weights with pace_state_add_tensor()");
-    job->indices = calloc(job->spec.micro_batch, sizeof *job->indices);
+    job->indices = calloc(job->spec.micro_batch + 1, sizeof *job->indices);
     if (job->indices == NULL || !loop_init(&job->loop, &job->spec, uplink_has_broker()))
         return JOB_FAIL(job, PACE_NO_MEMORY, "out of memory while starting the job");
     struct message hello = {MSG_HELLO, .hello = {.role = LINK_JOB, .spec = job->spec},
@@ -75,6 +74,25 @@ static pace_status save(pace_job *job)
     return job_send(job, true);
 }
 
+static pace_status refuse(pace_job *job)
+{
+    outbox_send(&job->loop.outbox, TO_BROKER, 0,
+                &(struct message){MSG_END, .end = {END_REFUSED, .reason = job->error.text}});
+    job_send(job, true);
+    return job_settle(job, PACE_MISMATCH);
+}
+
+pace_status pace_incoming_refuse(pace_job *job, const char *reason)
+{
+    pace_status status = job_check(job);
+    if (status != PACE_OK)
+        return status;
+    if (job->asked != PACE_LOAD_STATE || reason == NULL)
+        return JOB_FAIL(job, PACE_INVALID, "no state is incoming, or the reason is NULL");
+    error_set(&job->error, "%s", reason);
+    return refuse(job);
+}
+
 static pace_status load(pace_job *job)
 {
     if (caller_goes_first(job, PACE_LOAD_STATE))
@@ -83,10 +101,7 @@ static pace_status load(pace_job *job)
         error_set(&job->error,
                   "%s; run the job's own program, or start a new job with another --dir",
                   job->error.text);
-        outbox_send(&job->loop.outbox, TO_BROKER, 0,
-                    &(struct message){MSG_END, .end = {END_REFUSED, .reason = job->error.text}});
-        job_send(job, true);
-        return job_settle(job, PACE_MISMATCH);
+        return refuse(job);
     }
     loop_loaded(&job->loop);
     return PACE_OK;
@@ -143,6 +158,8 @@ pace_status pace_next_step(pace_job *job, pace_step *step)
     pace_status status = job_start(job);
     if (status != PACE_OK)
         return status;
+    if (job->loop.departing)
+        return JOB_FAIL(job, PACE_INVALID, "this worker has departed; free its job");
     if (job->loop.phase == PHASE_INNER)
         return JOB_FAIL(job, PACE_INVALID,
                         "the last step is unfinished; call pace_next_batch() until PACE_END");
@@ -175,6 +192,19 @@ pace_status pace_next_step(pace_job *job, pace_step *step)
     return job_give_struct(job, &out, sizeof out, step);
 }
 
+static pace_status give_batch(pace_job *job, uint64_t step, uint32_t slot, uint64_t *indices,
+                              pace_batch *batch)
+{
+    sampler_fill(&job->spec, step, slot, indices);
+    pace_batch out = {.slot = slot,
+                      .count = sampler_count(&job->spec, step, slot),
+                      .indices = indices,
+                      .seed = sampler_slot_seed(&job->spec, step, slot),
+                      .first_slot = job->loop.assign.slots.begin,
+                      .end_slot = job->loop.assign.slots.end};
+    return job_give_struct(job, &out, sizeof out, batch);
+}
+
 pace_status pace_next_batch(pace_job *job, pace_batch *batch)
 {
     enum loop_turn turn = TURN_WAIT;
@@ -196,14 +226,32 @@ pace_status pace_next_batch(pace_job *job, pace_batch *batch)
         return PACE_END;
     }
     job->in_batch = true;
-    uint64_t step = job->loop.progress.state.step;
-    uint32_t slot = job->loop.slot;
-    sampler_fill(&job->spec, step, slot, job->indices);
-    pace_batch out = {.slot = slot,
-                      .count = sampler_count(&job->spec, step, slot),
-                      .indices = job->indices,
-                      .seed = sampler_slot_seed(&job->spec, step, slot)};
-    return job_give_struct(job, &out, sizeof out, batch);
+    return give_batch(job, job->loop.progress.state.step, job->loop.slot, job->indices, batch);
+}
+
+pace_status pace_peek_batch(pace_job *job, uint64_t step, uint32_t slot, pace_batch *batch)
+{
+    pace_status status = job_check(job);
+    if (status != PACE_OK)
+        return status;
+    if (job->spec.stream || step >= job->spec.total_steps ||
+        sampler_count(&job->spec, step, slot) == 0)
+        return PACE_END;
+    if (job->peeked == NULL &&
+        (job->peeked = calloc(job->spec.micro_batch, sizeof *job->peeked)) == NULL)
+        return JOB_FAIL(job, PACE_NO_MEMORY, "out of memory while listing a slot's samples");
+    return give_batch(job, step, slot, job->peeked, batch);
+}
+
+pace_status pace_job_run_dry(pace_job *job)
+{
+    pace_status status = job_start(job);
+    if (status != PACE_OK)
+        return status;
+    if (!job->spec.stream || job->loop.phase == PHASE_INNER)
+        return JOB_FAIL(job, PACE_INVALID, "only a stream can run dry, and only between steps");
+    loop_run_dry(&job->loop);
+    return job_send(job, true);
 }
 
 pace_status pace_job_stop(pace_job *job)
@@ -226,125 +274,17 @@ pace_status pace_job_leave(pace_job *job, bool applied)
     return job_send(job, true);
 }
 
-static pace_status check_in_batch(pace_job *job)
+pace_status pace_job_depart(pace_job *job)
 {
+    enum loop_turn turn;
     pace_status status = job_check(job);
-    if (status == PACE_OK && !job->in_batch)
-        return JOB_FAIL(job, PACE_INVALID, "no batch is open; add gradients inside the inner loop");
-    return status;
-}
-
-static pace_status check_result(pace_job *job)
-{
-    pace_status status = job_check(job);
-    if (status == PACE_OK && job->loop.phase != PHASE_APPLY)
-        return JOB_FAIL(job, PACE_INVALID, "there is no result; read it after the inner loop");
-    return status;
-}
-
-pace_status pace_backward(pace_job *job, double loss, double weight)
-{
-    pace_status status = check_in_batch(job);
-    if (status != PACE_OK)
+    if (status != PACE_OK || !job->started || job->loop.end != NULL)
         return status;
-    struct accumulator *accumulator = &job->loop.accumulator;
-    if (!isfinite(weight) || weight < 0)
-        return JOB_FAIL(job, PACE_INVALID, "a batch's weight is %g; it must be 0 or more", weight);
-    if (accumulator->weighed && weight != accumulator->weight)
-        return JOB_FAIL(job, PACE_INVALID, "a batch was given the weights %g and %g; give it one",
-                        accumulator->weight, weight);
-    accumulator_weigh(accumulator, loss, weight);
-    return PACE_OK;
-}
-
-enum storage { DENSE, SPARSE, EITHER };
-
-static pace_status check_segment(pace_job *job, uint32_t segment, enum storage storage,
-                                 bool lacks_data)
-{
-    if (segment >= job->spec.segments_count)
-        return JOB_FAIL(job, PACE_INVALID, "there is no segment %u; the job has %u", segment,
-                        job->spec.segments_count);
-    const struct segment *about = &job->spec.segments[segment];
-    bool sparse = about->role == ROLE_SPARSE_GRADIENT;
-    if (storage != EITHER && sparse != (storage == SPARSE))
-        return JOB_FAIL(job, PACE_INVALID, "segment %s is %s; use the calls %s _rows", about->name,
-                        sparse ? "sparse" : "dense", sparse ? "with" : "without");
-    if (lacks_data && segment_elements(about) > 0)
-        return JOB_FAIL(job, PACE_INVALID, "a pointer for segment %s is NULL", about->name);
-    return PACE_OK;
-}
-
-static pace_status check_addition(pace_job *job, uint32_t segment, enum storage storage,
-                                  bool lacks_data)
-{
-    pace_status status = check_in_batch(job);
-    if (status == PACE_OK && !job->loop.accumulator.weighed)
-        return JOB_FAIL(job, PACE_INVALID, "the batch has no weight; call pace_backward() first");
-    return status == PACE_OK ? check_segment(job, segment, storage, lacks_data) : status;
-}
-
-pace_status pace_add(pace_job *job, uint32_t segment, const void *data)
-{
-    pace_status status = check_addition(job, segment, DENSE, data == NULL);
-    if (status == PACE_OK)
-        accumulator_add(&job->loop.accumulator, segment, data);
-    return status;
-}
-
-pace_status pace_add_rows(pace_job *job, uint32_t segment, size_t count, const uint64_t *rows,
-                          const void *data)
-{
-    pace_status status =
-        check_addition(job, segment, SPARSE, count > 0 && (rows == NULL || data == NULL));
-    if (status != PACE_OK)
-        return status;
-    const struct segment *about = &job->spec.segments[segment];
-    for (size_t i = 0; rows != NULL && i < count; i++)
-        if (rows[i] >= about->shape[0])
-            return JOB_FAIL(job, PACE_INVALID,
-                            "segment %s has %" PRIu64 " rows, so no row %" PRIu64, about->name,
-                            about->shape[0], rows[i]);
-    if (!accumulator_add_rows(&job->loop.accumulator, segment, count, rows, data))
-        return JOB_FAIL(job, PACE_NO_MEMORY, "out of memory while adding rows to %s", about->name);
-    return PACE_OK;
-}
-
-pace_status pace_step_result(pace_job *job, pace_result *result)
-{
-    pace_status status = check_result(job);
-    if (status != PACE_OK)
-        return status;
-    const struct loop *loop = &job->loop;
-    bool discarded = loop_step_is_discarded(loop);
-    pace_result out = {.loss = discarded ? NAN : loop->progress.loss,
-                       .weight = totals_tally(&loop->layout, loop->totals, TALLY_WEIGHT),
-                       .discarded = discarded};
-    return job_give_struct(job, &out, sizeof out, result);
-}
-
-pace_status pace_read(pace_job *job, uint32_t segment, void *data, bool *touched)
-{
-    pace_status status = check_result(job);
-    if (status == PACE_OK)
-        status = check_segment(job, segment, EITHER, data == NULL);
-    bool was_touched =
-        status == PACE_OK && totals_read(&job->loop.layout, job->loop.totals, segment, data);
-    if (touched != NULL)
-        *touched = was_touched;
-    return status;
-}
-
-pace_status pace_read_rows(pace_job *job, uint32_t segment, size_t capacity, uint64_t *rows,
-                           void *data, size_t *count)
-{
-    pace_status status = check_result(job);
-    if (status == PACE_OK)
-        status = check_segment(job, segment, SPARSE,
-                               count == NULL || (capacity > 0 && (rows == NULL || data == NULL)));
-    if (count != NULL)
-        *count = status != PACE_OK ? 0
-                                   : totals_read_rows(&job->loop.layout, job->loop.totals, segment,
-                                                      capacity, rows, data);
-    return status;
+    if (!job->loop.departing) {
+        job->in_batch = false;
+        job->asked = PACE_OK;
+        job->retiring = true;
+        loop_depart(&job->loop);
+    }
+    return job_drive(job, loop_next_farewell, &turn);
 }

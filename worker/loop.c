@@ -23,7 +23,9 @@ static enum loop_turn shine(const struct loop *loop, enum loop_turn turn)
     atomic_store_explicit(&beacon->step,
                           loop->phase == PHASE_BETWEEN ? 0 : loop->progress.state.step + 1,
                           memory_order_relaxed);
-    atomic_store_explicit(&beacon->slot, turn == TURN_SLOT ? loop->slot + 1 : 0,
+    /* A stream's slot has no samples that a crash could be blamed on. */
+    atomic_store_explicit(&beacon->slot,
+                          turn == TURN_SLOT && !loop->layout.spec->stream ? loop->slot + 1 : 0,
                           memory_order_relaxed);
     return turn;
 }
@@ -96,14 +98,15 @@ static void arrive(struct loop *loop, struct state_name state)
 
 bool loop_save(struct loop *loop, struct state *state)
 {
-    struct message answer = {MSG_CHECK, .check.state = loop->progress.state};
+    struct check_part parts[MAX_CHECK_PARTS];
+    struct message answer = {MSG_CHECK, .check = {loop->progress.state, .parts = parts}};
     if (loop->inbox->type == MSG_SAVE)
         answer = (struct message){MSG_SNAPSHOT, .snapshot = loop->inbox->save};
     uint64_t step = loop->progress.state.step;
     uint64_t turn = step == loop->layout.spec->total_steps ? NEVER : step / CHECK_EVERY;
     struct pool *pool = answer.snapshot.save.attempt == 0 ? &loop->pool : &loop->share_pool;
     if (answer.type == MSG_CHECK
-            ? !state_digest(state, turn, &answer.check.digest, &loop->error)
+            ? !state_digest(state, turn, &answer.check, &loop->error)
             : !state_snapshot(state, answer.snapshot.share, answer.snapshot.shares, pool,
                               &answer.data, &loop->error))
         return false;
@@ -215,11 +218,12 @@ static enum loop_turn next_step(struct loop *loop)
     if (loop->unfinished)
         return begin_step(loop);
     for (const struct message *message; !loop->loading && (message = next_command(loop)) != NULL;) {
-        if (message->type == MSG_ASSIGN || message->type == MSG_RESULT)
+        bool is_assignment = message->type == MSG_ASSIGN;
+        if (message->type == MSG_RESULT || (is_assignment && !loop->dry))
             return begin_step(loop);
-        if (message->type != MSG_LOAD)
+        if (!is_assignment && message->type != MSG_LOAD)
             return obey_in_place(loop, message);
-        if (!take_share(loop, message))
+        if (!is_assignment && !take_share(loop, message))
             return TURN_BROKEN;
         consume(loop);
     }
@@ -229,6 +233,36 @@ static enum loop_turn next_step(struct loop *loop)
 enum loop_turn loop_next_step(struct loop *loop)
 {
     return shine(loop, next_step(loop));
+}
+
+void loop_run_dry(struct loop *loop)
+{
+    if (!loop->dry)
+        tell(loop, (struct message){.type = MSG_DRY});
+    loop->dry = true;
+    loop->unfinished = loop->unfinished && loop->totals.data.buffer != NULL;
+}
+
+void loop_depart(struct loop *loop)
+{
+    loop_leave(loop, false);
+    loop->departing = true;
+    tell(loop, (struct message){MSG_RETIRE, .retire.for_good = true});
+    tell(loop, (struct message){MSG_LEAVE, .leave.away = false});
+}
+
+/* Only the caller's own loop could take the state further, and then it is not the newest. */
+enum loop_turn loop_next_farewell(struct loop *loop)
+{
+    if (loop->totals.data.buffer != NULL || loop->loading)
+        return TURN_GONE;
+    for (const struct message *message; (message = next_command(loop)) != NULL; consume(loop)) {
+        if (message->type == MSG_SAVE || message->type == MSG_CHECK)
+            return obey_in_place(loop, message);
+        if (message->type != MSG_ASSIGN)
+            return TURN_GONE;
+    }
+    return TURN_WAIT;
 }
 
 static int by_slots(const struct contribution *a, const struct contribution *b)
@@ -274,9 +308,12 @@ static bool take_assignment(struct loop *loop, const struct assign *assign)
     struct contribution *following;
     if (!close_open(loop))
         return false;
-    DL_FOREACH_SAFE (loop->parts, part, following)
+    DL_FOREACH_SAFE (loop->parts, part, following) {
+        if (loop->layout.spec->stream)
+            part->slots = assign->slots;
         if (!cover_contains(assign->slots, part->slots))
             drop_part(loop, part);
+    }
     loop->assign = *assign;
     return true;
 }
@@ -326,7 +363,7 @@ static void deliver(struct loop *loop)
 
 static enum loop_turn work(struct loop *loop)
 {
-    for (;;) {
+    while (!loop->dry) {
         const struct contribution *open = loop->accumulator.open;
         loop->slot = first_missing_slot(loop);
         bool done = loop->slot >= loop->assign.slots.end;
@@ -339,9 +376,13 @@ static enum loop_turn work(struct loop *loop)
         }
         if (!accumulator_begin_slot(&loop->accumulator, loop->slot, &loop->pool, &loop->error))
             return starved(loop);
-        if (sampler_count(loop->layout.spec, loop->progress.state.step, loop->slot) > 0)
+        bool stream = loop->layout.spec->stream;
+        if (stream)
+            loop->accumulator.open->slots = loop->assign.slots;
+        if (stream || sampler_count(loop->layout.spec, loop->progress.state.step, loop->slot) > 0)
             return TURN_SLOT;
     }
+    return TURN_WAIT;
 }
 
 /* Once the weights are spoilt every slot is, so it is said ever more rarely. */
@@ -371,6 +412,8 @@ static enum loop_turn next_slot(struct loop *loop)
     for (const struct message *message; (message = next_command(loop)) != NULL;) {
         if (message->type == MSG_RESULT || message->type == MSG_LOAD ||
             (message->type == MSG_END && message->end.ending == END_COMPLETE)) {
+            loop->counted = message->type == MSG_RESULT && loop->parts != NULL &&
+                            loop->parts->delivered == message->result.name.plan;
             forget_step(loop);
             loop->phase = PHASE_APPLY;
             return message->type == MSG_RESULT ? take_result(loop, message) : TURN_RESULT;

@@ -25,6 +25,7 @@ enum loop_turn {
     TURN_RESULT, /* Apply `totals`. */
     TURN_CALL,   /* Run the call `map.index`, and give it a value. */
     TURN_MAPPED, /* See `map.done`. */
+    TURN_GONE,   /* The worker has departed. */
     TURN_END,    /* See `end`. */
     TURN_BROKEN, /* See `error`. */
 };
@@ -59,7 +60,8 @@ struct loop {
     struct totals totals;
     struct state_name arriving; /* The state that `totals` or `incoming` leads to. */
     bool loading;
-    bool away;
+    bool counted; /* `totals` hold a contribution of this worker. */
+    bool away, dry, departing;
     bool unfinished; /* It left in a step, which is offered again. */
     struct span beacon;
     uint64_t not_finite; /* Slots so far. */
@@ -92,6 +94,13 @@ static inline bool loop_step_is_discarded(const struct loop *loop)
 
 /* Until the next loop_next_step(). `applied` says what has become of a result that is held. */
 void loop_leave(struct loop *loop, bool applied);
+
+/* Not in PHASE_INNER. From now on the worker only follows. */
+void loop_run_dry(struct loop *loop);
+
+/* Leaves for good. loop_next_farewell() then stays only as long as the state has to be saved. */
+void loop_depart(struct loop *loop);
+enum loop_turn loop_next_farewell(struct loop *loop);
 
 /* For loop_map.c. The first says that the broker sent `what`, and returns TURN_BROKEN. */
 enum loop_turn loop_broken(struct loop *loop, const char *what);

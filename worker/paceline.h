@@ -84,7 +84,8 @@ typedef struct pace_options {
     bool in_order;     /* Do not shuffle. */
     bool drop_last;    /* Leave out an epoch's last step if it would be short. */
     bool manual_state; /* For states whose layout changes: see PACE_SAVE_STATE, PACE_LOAD_STATE. */
-    uint32_t wait_ms;  /* If not 0, waits return PACE_AGAIN after this long, or on a signal. */
+    bool stream; /* Each worker brings its own batches. Give only `seed`, and perhaps `steps`. */
+    uint32_t wait_ms; /* If not 0, waits return PACE_AGAIN after this long, or on a signal. */
 } pace_options;
 #define PACE_OPTIONS_INIT                                                                          \
     {                                                                                              \
@@ -106,6 +107,7 @@ const char *pace_job_error(const pace_job *job);
 /* As in "n0.1": the node, then the worker's number on it. */
 const char *pace_job_name(const pace_job *job);
 
+/* 0 for a stream without a limit. */
 uint64_t pace_job_total_steps(const pace_job *job);
 
 /* True on one worker at a time, after the loop too. It can move to another. */
@@ -193,11 +195,18 @@ pace_status pace_state_add_tensor(pace_job *job, const char *path, pace_dtype dt
 /* Forgets every entry but the root, so that the tree can be described anew. */
 pace_status pace_state_clear(pace_job *job);
 
+/* Tells whether the state has changed. Of a large state it reads 16 MiB, from all its tensors. */
+pace_status pace_state_digest(pace_job *job, uint64_t *digest);
+
 /* These work from PACE_LOAD_STATE until the next pace_next_step(). Entries are numbered from 1,
  * each after its parent, and the one past the last is PACE_END. A tensor's `data` is NULL: copy it
  * out with pace_incoming_read(). */
 pace_status pace_incoming_entry(pace_job *job, uint32_t id, pace_entry *entry);
 pace_status pace_incoming_read(pace_job *job, uint32_t id, void *data);
+
+/* Says why this worker cannot take the incoming state, and returns PACE_MISMATCH. The job goes on
+ * without the worker, which is not started again. */
+pace_status pace_incoming_refuse(pace_job *job, const char *reason);
 
 /* ---- The loop ---- */
 
@@ -220,8 +229,9 @@ typedef struct pace_batch {
     size_t size;
     uint32_t slot;
     uint32_t count;
-    const uint64_t *indices; /* Of its samples. Valid until the next batch. */
-    uint64_t seed;           /* For its random choices. The same whoever computes it. */
+    const uint64_t *indices;       /* Of its samples. Valid until the next batch. */
+    uint64_t seed;                 /* For its random choices. The same whoever computes it. */
+    uint32_t first_slot, end_slot; /* This worker has the slots from the one up to the other. */
 } pace_batch;
 #define PACE_BATCH_INIT                                                                            \
     {                                                                                              \
@@ -233,7 +243,8 @@ typedef struct pace_result {
     double loss;    /* The weighted mean. NaN if the weight is 0. */
     double weight;  /* Of the whole batch. */
     bool discarded; /* The step does not stand: nothing is touched, and a state is loaded next. */
-    uint8_t reserved[7];
+    bool counted;   /* It holds what this worker added. If not, keep a stream's batch. */
+    uint8_t reserved[6];
 } pace_result;
 #define PACE_RESULT_INIT                                                                           \
     {                                                                                              \
@@ -247,6 +258,10 @@ pace_status pace_next_step(pace_job *job, pace_step *step);
 /* Gives this worker's next slot: more come if a peer fails, and none while it is catching up.
  * After the last it waits for the step's result, and returns PACE_END. */
 pace_status pace_next_batch(pace_job *job, pace_batch *batch);
+
+/* Gives any slot of any step, so that its samples can be loaded ahead of time. Its indices are
+ * valid until the next such call. PACE_END if there is no such slot, or it is empty. */
+pace_status pace_peek_batch(pace_job *job, uint64_t step, uint32_t slot, pace_batch *batch);
 
 /* States the batch's mean loss and its weight, usually its count. Call it before adding. In a
  * further call the loss adds up and the weight, which must be the same, counts once. With a weight
@@ -275,6 +290,14 @@ pace_status pace_read_rows(pace_job *job, uint32_t segment, size_t capacity, uin
  * pace_next_step() catches up and rejoins. After the inner loop, `applied` says whether the result
  * has been applied to the state. If not, and from inside the inner loop, the step comes again. */
 pace_status pace_job_leave(pace_job *job, bool applied);
+
+/* Leaves for good, before the program exits. If no other worker has the newest state, this waits
+ * until that is in a checkpoint. After the inner loop, call pace_job_leave() first. */
+pace_status pace_job_depart(pace_job *job);
+
+/* Says, between steps, that this worker's stream has no more batches. Keep looping: the worker
+ * follows until every stream has run dry, which finishes the job. */
+pace_status pace_job_run_dry(pace_job *job);
 
 /* ---- Maps: work that the workers share between steps ----
  *

@@ -18,10 +18,12 @@ static void go_on(const struct solo *solo, const struct spec *spec, struct state
     struct assign assign = {.state = state,
                             .plan = ONLY_PLAN,
                             .slots = {0, spec_slots(spec)},
-                            .exact = exact != NULL && strcmp(exact, "1") == 0,
+                            .exact = !spec->stream && exact != NULL && strcmp(exact, "1") == 0,
                             .leader = true};
     if (solo->stopping || state.step >= spec->total_steps)
-        reply(replies, &(struct message){MSG_END, .end = {END_COMPLETE, .leader = true}});
+        reply(replies,
+              &(struct message){MSG_END, .end = {END_COMPLETE, .leader = true,
+                                                 .finished = state.step >= spec->total_steps}});
     else
         reply(replies, &(struct message){MSG_ASSIGN, .assign = assign});
 }
@@ -31,6 +33,9 @@ static void answer(struct solo *solo, const struct spec *spec, const struct mess
 {
     if (message->type == MSG_STOP)
         solo->stopping = true;
+    if (message->type == MSG_DRY)
+        reply(replies,
+              &(struct message){MSG_END, .end = {END_COMPLETE, .leader = true, .finished = true}});
     if (message->type == MSG_RETIRE)
         reply(replies, &(struct message){MSG_END, .end = {END_WITHOUT_STATE,
                                                           .reason = "this worker was preempted"}});

@@ -132,21 +132,54 @@ static bool refresh(struct state *state, uint64_t *image_size, struct error *err
            FAIL(error, "the state's tensors are too large together; check their shapes");
 }
 
-bool state_digest(struct state *state, uint64_t turn, uint64_t *digest, struct error *error)
+/* Continues `digest` over the entry's value, or every `stride`th block of it. */
+static uint64_t digest_entry(const struct state *state, uint32_t id, uint64_t turn, uint64_t stride,
+                             uint64_t digest)
 {
+    const struct entry *entry = &state->tree.entries[id];
+    uint64_t size = entry_size(entry);
+    digest =
+        XXH3_64bits_withSeed(&entry->real, sizeof entry->real, digest + (uint64_t)entry->integer);
+    digest = XXH3_64bits_withSeed(entry->text, strlen(entry->text), digest);
+    uint64_t first = size <= DIGEST_BLOCK ? 0 : (turn + id) % stride * DIGEST_BLOCK;
+    for (uint64_t at = first; at < size; at += stride * DIGEST_BLOCK)
+        digest = XXH3_64bits_withSeed((const uint8_t *)state->data[id] + at,
+                                      min_u64(DIGEST_BLOCK, size - at), digest);
+    return digest;
+}
+
+static uint32_t top_of(const struct tree *tree, uint32_t id)
+{
+    while (tree->entries[id].parent != 0)
+        id = tree->entries[id].parent;
+    return id;
+}
+
+bool state_digest(struct state *state, uint64_t turn, struct check *check, struct error *error)
+{
+    const struct tree *tree = &state->tree;
+    uint32_t tops[MAX_CHECK_PARTS];
     uint64_t size;
     if (!refresh(state, &size, error))
         return false;
-    if ((*digest = codec_digest(&tree_schema, &state->tree)) == 0)
+    if ((check->digest = codec_digest(&tree_schema, tree)) == 0)
         return FAIL(error, "out of memory while checking the state");
     uint64_t stride = turn == NEVER ? 1 : max_u64(1, divide_up(size, DIGEST_BYTES));
-    for (uint32_t id = 1; id < state->tree.entries_count; id++) {
-        size = entry_size(&state->tree.entries[id]);
-        uint64_t first = size <= DIGEST_BLOCK ? 0 : (turn + id) % stride * DIGEST_BLOCK;
-        for (uint64_t at = first; at < size; at += stride * DIGEST_BLOCK)
-            *digest = XXH3_64bits_withSeed((const uint8_t *)state->data[id] + at,
-                                           min_u64(DIGEST_BLOCK, size - at), *digest);
+    check->parts_count = 0;
+    for (uint32_t id = 1; id < tree->entries_count; id++) {
+        uint32_t top = top_of(tree, id);
+        if (top == id && check->parts_count < MAX_CHECK_PARTS) {
+            tops[check->parts_count] = id;
+            check->parts[check->parts_count++] = (struct check_part){tree->entries[id].key};
+        }
+        uint64_t *digest = &check->digest;
+        for (uint32_t part = 0; part < check->parts_count; part++)
+            if (tops[part] == top)
+                digest = &check->parts[part].digest;
+        *digest = digest_entry(state, id, turn, stride, *digest);
     }
+    EACH (part, check, parts)
+        check->digest = XXH3_64bits_withSeed(&part->digest, sizeof part->digest, check->digest);
     return true;
 }
 

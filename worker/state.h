@@ -2,6 +2,7 @@
 #ifndef PACE_STATE_H
 #define PACE_STATE_H
 
+#include "common/control.h"
 #include "common/snapshot.h"
 
 /* Zeroed when empty. */
@@ -31,8 +32,8 @@ bool state_snapshot(struct state *state, uint32_t share, uint32_t shares, struct
 size_t state_share_size(struct state *state, uint32_t shares);
 
 /* Equal for states with the same entries and bits. Of a large state it reads only a sample, which
- * moves on with `turn`, unless that is NEVER. */
-bool state_digest(struct state *state, uint64_t turn, uint64_t *digest, struct error *error);
+ * moves on with `turn`, unless that is NEVER. `check->parts` has room for MAX_CHECK_PARTS. */
+bool state_digest(struct state *state, uint64_t turn, struct check *check, struct error *error);
 
 /* Zeroed when empty. */
 struct incoming {

@@ -167,7 +167,8 @@ static void stage_allreduce(void)
     struct plan plan = {.number = 1, .nodes = nodes, .nodes_count = 2};
     plan.world = (struct world){
         .generation = 1, .size = 2, .members = members, .members_count = 2, .limit = NEVER};
-    tell_both(&pair, ON_COORD_MESSAGE, (struct message){MSG_GUIDE, .guide.freeze = 1}, 0);
+    tell_both(&pair, ON_COORD_MESSAGE,
+              (struct message){MSG_GUIDE, .guide = {.freeze = 1, .ranking = {{0, 1}, 2}}}, 0);
     tell_both(&pair, ON_WORKER_MESSAGE, (struct message){MSG_HELLO, .hello.role = LINK_GROUP}, 0);
     tell_both(&pair, ON_COORD_MESSAGE, (struct message){MSG_PLAN, .plan = plan}, 0);
     for (uint32_t i = 0; i < 3; i++)

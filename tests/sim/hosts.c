@@ -67,12 +67,17 @@ static void on_event_logged(struct sim *sim, const struct event *event)
 {
     sim_trace(sim, "%s", event->text);
     sim->failed |= event->kind == EVENT_JOB_FAILED;
+    if (event->kind == EVENT_JOB_FINISHED)
+        sim->finished_at = event->step;
     sim->coord_knows_end |= event->kind == EVENT_JOB_FINISHED || event->kind == EVENT_JOB_STOPPED ||
                             event->kind == EVENT_JOB_FAILED;
     if ((event->kind == EVENT_JOB_STARTED || event->kind == EVENT_JOB_RESUMED) &&
         event->step < sim->step_of_lost_database && sim->rotten_count == 0)
         sim_fail(sim, "the checkpoint of step %" PRIu64 " went with the database",
                  sim->step_of_lost_database);
+    /* The node of the worker that stays may have drained. */
+    sim->may_stop |= sim->depart_percent > 0 && sim->nodes_were_troubled &&
+                     strstr(event->text, "every worker has left") != NULL;
     /* A crash after the last step fails the job at once. */
     sim->may_fail |= sim->crashes > 0 && strstr(event->text, "is done and saved") != NULL;
     if ((event->kind == EVENT_JOB_FAILED && !sim->may_fail && !sim->poison.in_slot) ||

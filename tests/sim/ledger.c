@@ -204,7 +204,8 @@ static void check_copies(struct sim *sim)
 void ledger_check_end(struct sim *sim)
 {
     check_copies(sim);
-    uint64_t wanted = sim->may_stop ? sim->last_step : SIM_STEPS;
+    uint64_t length = sim->spec.stream ? sim->finished_at : SIM_STEPS;
+    uint64_t wanted = sim->may_stop ? sim->last_step : length;
     if (sim->poison.in_slot && !sim->failed && !sim->may_stop)
         sim_fail(sim, "the job got past a slot that always crashes");
     if (sim->failed)

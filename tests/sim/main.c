@@ -54,6 +54,10 @@ static void build_cluster(struct sim *sim)
     sim->map_every = chance_percent(chance, 25) ? chance_in(chance, 1, 12) : 0;
     if (sim->severity == CORRUPTING && chance_percent(chance, 15))
         sim->poison = (struct whereabouts){true, true, chance_in(chance, 0, SIM_STEPS - 1), 0};
+    /* From the seed alone, so that other seeds keep their stories. */
+    sim->spec.stream = sim->seed % 8 == 3 && !sim->poison.in_slot;
+    sim->depart_percent = sim->seed % 7 == 3 && sim->severity != LASTING ? 3 : 0;
+    sim->finished_at = NEVER;
     sim->may_stop = chance_percent(chance, 15);
     sim->last_step = NEVER;
     sim->epoch = FIRST_EPOCH;

@@ -10,17 +10,19 @@
 
 enum { MAX_MICRO_BATCH = 4 };
 
-/* Without --exact the values are whole numbers, which add up alike in any order. */
+/* Without --exact the values are whole numbers, which add up alike in any order. All
+ * batches of streams give the same, since any number of them may be in a step. */
 struct gradient reference_gradient(const struct sim *sim, const struct model *model, uint64_t step,
                                    uint32_t slot)
 {
     uint64_t indices[MAX_MICRO_BATCH] = {0};
+    bool stream = sim->spec.stream;
     sampler_fill(&sim->spec, step, slot, indices);
     struct chance values = {
         XXH3_64bits_withSeed(indices, sizeof indices, XXH3_64bits(model, sizeof *model))};
-    struct gradient gradient = {.weight = (float)sampler_count(&sim->spec, step, slot),
+    struct gradient gradient = {.weight = stream ? 1 : (float)sampler_count(&sim->spec, step, slot),
                                 .row = chance_in(&values, 0, SIM_ROWS - 1)};
-    float unit = sim->options.exact ? 0.001F : 1;
+    float unit = sim->options.exact && !stream ? 0.001F : 1;
     for (size_t i = 0; i < COUNT_OF(model->dense); i++)
         gradient.sum.dense[i] = unit * (float)chance_in(&values, 1, 9999);
     gradient.sum.rows[gradient.row] = unit * (float)chance_in(&values, 1, 9999);
@@ -75,11 +77,14 @@ void reference_prepare(struct sim *sim)
                               .total_steps = SIM_STEPS,
                               .micro_batch = chance_in(chance, 1, MAX_MICRO_BATCH),
                               .shuffle = true,
+                              .stream = sim->spec.stream,
                               .segments = sim->segments,
                               .segments_count = COUNT_OF(sim->segments)};
     sim->spec.batch_size = chance_in(chance, sim->spec.micro_batch, 12 * sim->spec.micro_batch);
+    if (sim->spec.stream)
+        sim->spec.samples = sim->spec.batch_size = sim->spec.micro_batch = 0;
     for (uint64_t step = 0; step < SIM_STEPS; step++) {
-        struct gradient sum = sum_of(sim, step, 0, 16);
+        struct gradient sum = sum_of(sim, step, 0, sim->spec.stream ? 1 : 16);
         sim->reference[step + 1] = sim->reference[step];
         model_add(&sim->reference[step + 1], &sum.sum, 1, sum.weight);
     }

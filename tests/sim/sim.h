@@ -38,6 +38,8 @@ struct sim_worker {
     struct model model;
     float *ballast;
     bool computing;
+    uint32_t batches_left;     /* Of its stream. */
+    bool offered, was_counted; /* Its next batch in this step, and any so far. */
     uint64_t slow_until_ms;
     uint64_t link_life; /* The life that the broker has a link to, or 0. */
 };
@@ -142,7 +144,7 @@ struct sim {
     uint32_t loss_percent;
     enum severity severity;
     bool may_stop, has_lasting_fault;
-    uint32_t leave_percent, map_every;
+    uint32_t leave_percent, depart_percent, map_every;
     struct whereabouts poison; /* A slot that crashes whoever gets it. */
     bool may_fail, failed, save_was_hindered, nodes_were_troubled;
     struct save_id *rotten;
@@ -152,6 +154,7 @@ struct sim {
     uint64_t last_step; /* At which workers were told that the job is complete, or NEVER. */
     uint64_t furthest;  /* The most steps that a worker has applied. */
     uint64_t faults, crashes;
+    uint64_t finished_at; /* The step at which the job has finished, or NEVER. */
     bool coord_knows_end, ended;
     uint32_t patience_ms; /* The longest that a broker has been told. */
 };

@@ -1,4 +1,5 @@
-/* The simulated workers' program. Now and then it leaves its loop, or shares out a map. */
+/* The simulated workers' program. Now and then it leaves its loop, for a while or for good, or
+ * shares out a map. */
 #include <stdlib.h>
 #include <string.h>
 #include <utlist.h>
@@ -29,7 +30,7 @@ void trainer_exit(struct sim *sim, struct sim_worker *worker, enum exit_kind exi
 
 void trainer_preempt(struct sim *sim, struct sim_worker *worker)
 {
-    if (!worker->life.alive)
+    if (!worker->life.alive || worker->loop.departing)
         return;
     outbox_send(&worker->loop.outbox, TO_BROKER, 0, &(struct message){.type = MSG_RETIRE});
     sim_after(
@@ -85,12 +86,46 @@ static bool maybe_leave(struct sim *sim, struct sim_worker *worker, bool applied
     return true;
 }
 
+/* One worker stays, to finish the job. */
+static void maybe_depart(struct sim *sim, struct sim_worker *worker)
+{
+    if (sim->depart_percent == 0 || worker == sim->nodes[0].workers || worker->loop.replaying ||
+        !chance_percent(&sim->chance, sim->depart_percent))
+        return;
+    sim_trace(sim, "%s.%u departs", worker->node->name, worker->index);
+    loop_leave(&worker->loop, true);
+    loop_depart(&worker->loop);
+}
+
+/* As its loss, so that a result's loss says whose batches it holds. */
+static uint32_t bit_of(const struct sim *sim, const struct sim_worker *worker)
+{
+    return 1U << ((worker->node - sim->nodes) * SIM_WORKERS + worker->index);
+}
+
+static void settle_batch(struct sim *sim, struct sim_worker *worker)
+{
+    const struct loop *loop = &worker->loop;
+    uint32_t bits = (uint32_t)totals_tally(&loop->layout, loop->totals, TALLY_LOSS);
+    if (!sim->spec.stream || !worker->offered || loop_step_is_discarded(loop))
+        return;
+    if (__builtin_popcount(bits) != totals_tally(&loop->layout, loop->totals, TALLY_WEIGHT))
+        sim_fail(sim, "a step holds two batches of one worker");
+    if (loop->counted && (bits & bit_of(sim, worker)) == 0)
+        sim_fail(sim, "a batch was called counted, and is not in the result");
+    if (!loop->counted && (bits & bit_of(sim, worker)) != 0)
+        sim_fail(sim, "a batch is in the result, and would be offered again");
+    worker->batches_left -= loop->counted;
+    worker->was_counted |= loop->counted;
+}
+
 static void compute(const struct sim *sim, struct sim_worker *worker)
 {
     struct loop *loop = &worker->loop;
     struct gradient gradient =
         reference_gradient(sim, &worker->model, loop->progress.state.step, loop->slot);
-    accumulator_weigh(&loop->accumulator, 1, gradient.weight);
+    worker->offered = true;
+    accumulator_weigh(&loop->accumulator, bit_of(sim, worker), gradient.weight);
     accumulator_add(&loop->accumulator, DENSE, gradient.sum.dense);
     accumulator_add(&loop->accumulator, BALLAST, sim->ballast_gradient);
     accumulator_add_rows(&loop->accumulator, ROWS, 1, &gradient.row,
@@ -125,6 +160,9 @@ static void on_end(struct sim *sim, struct sim_worker *worker)
         if (sim->last_step == NEVER)
             sim->last_step = worker->loop.progress.state.step;
         reference_check(sim, &worker->model, worker->ballast, sim->last_step);
+        if (worker->batches_left > 0 && worker->was_counted && worker->loop.end->finished &&
+            sim->last_step < SIM_STEPS && !sim->nodes_were_troubled)
+            sim_fail(sim, "the job finished before a stream had run dry");
     } else if (worker->loop.end->ending == END_REFUSED) {
         sim_fail(sim, "a worker was told: %s", worker->loop.end->reason);
     }
@@ -133,27 +171,36 @@ static void on_end(struct sim *sim, struct sim_worker *worker)
 
 static void on_result(struct sim *sim, struct sim_worker *worker)
 {
+    settle_batch(sim, worker);
+    worker->offered = false;
     if (maybe_leave(sim, worker, false))
         return;
     apply(sim, worker);
     if (sim->map_every > 0 && worker->loop.progress.state.step % sim->map_every == 0)
         loop_open_map(&worker->loop, MAP_CALLS, false);
-    else
-        maybe_leave(sim, worker, true);
+    else if (!maybe_leave(sim, worker, true))
+        maybe_depart(sim, worker);
 }
 
-static enum loop_turn next_turn(struct loop *loop)
+static enum loop_turn next_turn(const struct sim *sim, struct sim_worker *worker)
 {
+    struct loop *loop = &worker->loop;
+    if (loop->departing)
+        return loop_next_farewell(loop);
     if (loop->map.open)
         return loop_next_call(loop);
-    return loop->phase == PHASE_INNER ? loop_next_slot(loop) : loop_next_step(loop);
+    if (loop->phase == PHASE_INNER)
+        return loop_next_slot(loop);
+    if (sim->spec.stream && worker->batches_left == 0)
+        loop_run_dry(loop);
+    return loop_next_step(loop);
 }
 
 /* False when the worker has to wait, or has ended. */
 static bool take_turn(struct sim *sim, struct sim_worker *worker)
 {
     struct loop *loop = &worker->loop;
-    enum loop_turn turn = next_turn(loop);
+    enum loop_turn turn = next_turn(sim, worker);
     if (turn == TURN_BROKEN || (turn == TURN_SAVE && !loop_save(loop, &worker->state)) ||
         (turn == TURN_LOAD && !state_load(&worker->state, &loop->incoming, &loop->error)))
         sim_fail(sim, "%s.%u: %s", worker->node->name, worker->index, loop->error.text);
@@ -176,6 +223,8 @@ static bool take_turn(struct sim *sim, struct sim_worker *worker)
              (struct broker_event){ON_WORKER_MESSAGE, .message = sim_decode(sim, action)});
     if (turn == TURN_END)
         on_end(sim, worker);
+    if (turn == TURN_GONE)
+        trainer_exit(sim, worker, EXIT_CLEAN);
     if (turn == TURN_SLOT && !loop->away && sim->poison.in_slot &&
         sim->poison.step == loop->progress.state.step && sim->poison.slot == loop->slot)
         trainer_exit(sim, worker, EXIT_OWN_ERROR);
@@ -188,6 +237,8 @@ static void start(struct sim *sim, struct sim_worker *worker)
                                   .node = worker->node,
                                   .index = worker->index,
                                   .ballast = must_alloc(sim->shapes[BALLAST], sizeof(float))};
+    if (sim->spec.stream && chance_percent(&sim->chance, 80))
+        worker->batches_left = chance_in(&sim->chance, 1, SIM_STEPS);
     loop_init(&worker->loop, &sim->spec, false);
     model_describe(sim, &worker->state, &worker->model, worker->ballast);
     outbox_send(&worker->loop.outbox, TO_BROKER, 0,

@@ -55,6 +55,7 @@ static void change_plan(struct state_name base)
         {"b", "", PEER_ID, true, true, .workers = &(struct plan_worker){.slots = {0, 1}}, 1}};
     tell(ON_COORD_MESSAGE,
          (struct message){MSG_GUIDE, .guide = {.freeze = plan_number,
+                                               .ranking = {{0, 1}, 2},
                                                .spec_digest = codec_digest(&spec_schema, &spec)}});
     tell(ON_COORD_MESSAGE, (struct message){MSG_PLAN, .plan = {plan_number,
                                                                base,

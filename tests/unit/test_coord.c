@@ -11,6 +11,7 @@ static struct outbox outbox;
 static struct coord *coord;
 static struct message *stored, *plan;
 static uint32_t freeze, reports;
+static uint64_t now_ms;
 static bool storing;
 static const struct save_id *also_held;
 
@@ -23,6 +24,7 @@ static void keep(struct message **place, struct message *message)
 static void step(struct coord_event event)
 {
     struct error error;
+    event.now_ms = now_ms;
     coord_step(coord, &event);
     for (struct action *action; (action = outbox_take(&outbox)) != NULL; action_free(action)) {
         struct message *message = must(action_message(action, &error));
@@ -71,20 +73,25 @@ static void report(uint64_t holds_step, bool share_is_damaged)
 }
 
 /* The coordinator before this one drew the number 2, and died before it chose a base. */
-static void restart(void)
+static void restart_with(uint64_t base_step, uint32_t members)
 {
     struct record record = {
         .epoch = EPOCH,
         .plan = 2,
-        .lineage = {(struct state_name[]){{0, 1}, {1, 1}}, 2},
+        .lineage = {(struct state_name[]){{0, 1}, {base_step + 1, 1}}, 2},
         .spec = {.samples = 10, .total_steps = 99, .batch_size = 1, .micro_batch = 1},
         &(struct checkpoint){saved, &(struct share_file){.hash = SHARE_HASH}, 1},
         1,
-        &(struct member){"a", NODE_ID, true},
-        1};
+        (struct member[]){{"a", NODE_ID, true}, {"b", 2 * (uint64_t)NODE_ID}},
+        members};
     coord = coord_new(&(struct coord_config){{.min_nodes = 1, .keep = 3}, &record}, &outbox, 0);
     step((struct coord_event){.kind = COORD_TIME});
     report(25, false);
+}
+
+static void restart(void)
+{
+    restart_with(0, 1);
 }
 
 static void leave(void)
@@ -102,6 +109,22 @@ START_TEST(a_restart_changes_the_plan_and_tells_only_what_is_stored)
     finish_storing();
     ck_assert(plan->plan.number == 3 && names_equal(plan->plan.base, (struct state_name){25, 1}));
     ck_assert_uint_eq(plan->plan.source.shares_count, 0);
+}
+END_TEST
+
+/* Node b has no slots, but its log may be what leads from step 25 to the last base. */
+START_TEST(a_silent_node_is_waited_for_while_the_holder_is_behind_the_last_base)
+{
+    const uint64_t base_step = _i == 0 ? 25 : 30;
+    leave();
+    freeze = reports = 0;
+    restart_with(base_step, 2);
+    for (; plan == NULL; now_ms += HEARTBEAT_MS) {
+        ck_assert_uint_lt(now_ms, 100000);
+        report(25, false);
+        finish_storing();
+    }
+    ck_assert((now_ms > 60000) == (base_step > 25));
 }
 END_TEST
 
@@ -148,6 +171,8 @@ void add_coord_tests(TCase *tests)
     tcase_add_test(tests, a_restart_changes_the_plan_and_tells_only_what_is_stored);
     tcase_add_test(tests,
                    the_plan_changes_when_a_later_save_replaces_the_checkpoint_that_is_being_loaded);
+    tcase_add_loop_test(tests, a_silent_node_is_waited_for_while_the_holder_is_behind_the_last_base,
+                        0, 2);
     tcase_add_test(tests, a_stale_worker_does_not_beat_a_newer_checkpoint);
     tcase_add_test(tests, the_record_of_a_lower_base_withdraws_the_checkpoints_above_it);
 }

@@ -221,6 +221,14 @@ START_TEST(a_large_share_has_the_bytes_of_the_first_format)
 }
 END_TEST
 
+static uint64_t digest_at(uint64_t turn)
+{
+    struct check_part parts[MAX_CHECK_PARTS];
+    struct check check = {.parts = parts};
+    ck_assert(state_digest(&from, turn, &check, &error));
+    return check.digest;
+}
+
 START_TEST(sampled_digests_come_to_every_byte_in_turn)
 {
     enum { TURNS = 3 };
@@ -232,14 +240,11 @@ START_TEST(sampled_digests_come_to_every_byte_in_turn)
     const uint64_t turns[] = {0, 1, 2, NEVER};
     uint64_t before[COUNT_OF(turns)];
     for (size_t i = 0; i < COUNT_OF(turns); i++)
-        ck_assert(state_digest(&from, turns[i], &before[i], &error));
+        before[i] = digest_at(turns[i]);
     bytes[_i == 0 ? size - 1 : (size_t)_i * 70000]++;
     unsigned noticed = 0;
-    for (size_t i = 0; i < COUNT_OF(turns); i++) {
-        uint64_t after;
-        ck_assert(state_digest(&from, turns[i], &after, &error));
-        noticed += after != before[i];
-    }
+    for (size_t i = 0; i < COUNT_OF(turns); i++)
+        noticed += digest_at(turns[i]) != before[i];
     ck_assert_uint_eq(noticed, 2);
     free(bytes);
 }
