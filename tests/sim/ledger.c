@@ -213,6 +213,7 @@ void ledger_check_end(struct sim *sim)
                                                                                   : NEVER;
     /* A stop can find the job without any state, or before it has adopted its checkpoints. */
     if (wanted != NEVER && (sim->epoch == FIRST_EPOCH || !sim->may_stop) &&
-        newest_step(ledger_record(sim)) != wanted)
+        (sim->record == NULL ? sim->step_of_lost_database : newest_step(ledger_record(sim))) !=
+            wanted)
         sim_fail(sim, "the job ended without its checkpoint of step %" PRIu64, wanted);
 }

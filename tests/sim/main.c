@@ -124,6 +124,22 @@ static bool only_a_stuck_worker_has_the_state(const struct sim *sim)
     return stuck && sim->options.hang_timeout_ms > FINISH_MS;
 }
 
+/* Nobody can tell whether it has more batches, so here too only the hang time-out helps. */
+static bool only_stuck_workers_have_a_stream(const struct sim *sim)
+{
+    bool stuck = false;
+    EACH (node, sim, nodes) {
+        EACH (worker, node, workers) {
+            if (!worker->life.alive || worker->loop.dry)
+                continue;
+            if (worker->life.paused_until_ms != NEVER && worker->batches_left > 0)
+                return false;
+            stuck |= worker->life.paused_until_ms == NEVER;
+        }
+    }
+    return sim->spec.stream && stuck && sim->options.hang_timeout_ms > FINISH_MS;
+}
+
 /* Returns the number of faults. */
 static uint64_t simulate(uint64_t seed, bool verbose)
 {
@@ -140,7 +156,7 @@ static uint64_t simulate(uint64_t seed, bool verbose)
             sim->ended |= node->finished && !node->life.alive && !sim->coord_knows_end;
         if (!is_overdue(sim))
             continue;
-        if (!only_a_stuck_worker_has_the_state(sim))
+        if (!only_a_stuck_worker_has_the_state(sim) && !only_stuck_workers_have_a_stream(sim))
             sim_fail(sim, "the job hangs");
         sim->ended = true;
     }
