@@ -141,6 +141,7 @@ struct request {
 struct depot {
     enum depot_kind kind;
     char *path; /* Of the volume, while this node keeps it. */
+    uint64_t term;
     uint32_t pid;
     bool started, dying; /* Until the news of its exit. */
     uint64_t start_at_ms, patrol_at_ms, busy_since_ms;

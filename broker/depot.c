@@ -241,7 +241,11 @@ void depot_clear(struct depot *depot)
 static void follow_volume(struct broker *broker, struct depot *depot)
 {
     const char *wanted = text_is_set(broker->guide->volume) ? broker->guide->volume : "";
-    if (strcmp(wanted, depot->path == NULL ? "" : depot->path) == 0)
+    uint64_t term = broker->guide->volume_term == 0 ? depot->term : broker->guide->volume_term;
+    /* While this node was out of touch, another may have kept the volume and written to it. */
+    bool is_stale = term != depot->term && depot->path != NULL;
+    depot->term = term;
+    if (!is_stale && strcmp(wanted, depot->path == NULL ? "" : depot->path) == 0)
         return;
     end_service(broker, depot);
     forget_folder(depot);

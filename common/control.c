@@ -90,7 +90,7 @@ SCHEMA(report, PLAIN(number), PLAIN(name), PLAIN(address), PLAIN(pid), PLAIN(che
 SCHEMA(guide, PLAIN(answers), PLAIN(freeze), HEX(spec_digest), PLAIN(notes_taken),
        PLAIN(max_restarts), PLAIN(threads), STRUCT(ranking, ranking), PLAIN(patience_ms),
        PLAIN(hang_timeout_ms), STRUCT(keep, keep), LIST(chores, chore), PLAIN(volume),
-       HEX(verification), PLAIN(drain), PLAIN(dismissed), PLAIN(name_taken));
+       HEX(volume_term), HEX(verification), PLAIN(drain), PLAIN(dismissed), PLAIN(name_taken));
 #undef SELF
 #define SELF struct refusal
 SCHEMA(refusal, HEX(spec_digest), PLAIN(reason));

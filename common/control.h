@@ -194,6 +194,7 @@ struct guide {
     struct chore *chores; /* Most urgent first. */
     uint32_t chores_count;
     const char *volume;    /* Its path, for the node that is to keep it. */
+    uint64_t volume_term;  /* Changes whenever a keeper is chosen. 0 until then. */
     uint64_t verification; /* Every copy is checked again when this changes. */
     bool drain, dismissed;
     bool name_taken;

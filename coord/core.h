@@ -131,6 +131,7 @@ struct schedule {
 struct volume {
     uint64_t keeper; /* An incarnation, or 0. */
     uint64_t sound_at_ms;
+    uint64_t term;
 };
 
 /* What clients have asked for, and until when. */

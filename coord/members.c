@@ -114,6 +114,7 @@ void members_guide(struct coord *coord, const struct node *node)
                           .chores = (struct chore *)node->duties.chores,
                           .chores_count = node->duties.chores_count,
                           .volume = keeps_volume ? coord->record.volume : NULL,
+                          .volume_term = coord->volume.term,
                           .verification = coord->leases.verification,
                           .dismissed = node->dismissed};
     coord_send(coord, TO_NODE, node->incarnation, (struct message){MSG_GUIDE, .guide = guide});

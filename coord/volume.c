@@ -48,7 +48,8 @@ void volume_advance(struct coord *coord)
     }
     if (best == keeper)
         return;
-    *volume = (struct volume){best == NULL ? 0 : best->incarnation, coord->now_ms};
+    *volume =
+        (struct volume){best == NULL ? 0 : best->incarnation, coord->now_ms, coord->now_ms + 1};
     coord->outlook.due_ms = 0;
     if (best != NULL)
         members_guide(coord, best);

@@ -363,6 +363,43 @@ START_TEST(a_misused_map_is_named)
 }
 END_TEST
 
+START_TEST(a_peek_gives_the_slot_that_the_loop_will)
+{
+    pace_batch peeked = PACE_BATCH_INIT;
+    ck_assert_int_eq(pace_next_step(job, &step), PACE_OK);
+    ck_assert_int_eq(pace_peek_batch(job, 0, 3, &peeked), PACE_END);
+    ck_assert_int_eq(pace_peek_batch(job, 2, 0, &peeked), PACE_END);
+    ck_assert_int_eq(pace_peek_batch(job, 0, 1, &peeked), PACE_OK);
+    next_batch(1, 1);
+    ck_assert(batch.first_slot == 0 && batch.end_slot == 3 && batch.seed != peeked.seed);
+    next_batch(1, 1);
+    ck_assert(batch.seed == peeked.seed && peeked.count == 2 && peeked.indices[1] == 3);
+}
+END_TEST
+
+START_TEST(a_stream_has_one_batch_a_step_until_it_runs_dry)
+{
+    pace_options options = {sizeof options, .stream = true};
+    uint64_t before, after;
+    free_job();
+    ck_assert_int_eq(pace_job_new(&options, &job), PACE_OK);
+    pace_state_add_tensor(job, "weight", PACE_F32, 0, NULL, &weight_of_model);
+    segment(PACE_GRADIENT, PACE_F32, 1);
+    ck_assert_int_eq(pace_state_digest(job, &before), PACE_OK);
+    for (uint64_t number = 0; number < 3; number++) {
+        ck_assert(pace_next_step(job, &step) == PACE_OK && step.number == number);
+        next_batch(2, 7);
+        end_inner_loop();
+        ck_assert(result.counted && result.loss == 2 && result.weight == 7);
+        weight_of_model++;
+    }
+    ck_assert(pace_state_digest(job, &after) == PACE_OK && after != before);
+    ck_assert_int_eq(pace_job_run_dry(job), PACE_OK);
+    ck_assert_int_eq(pace_next_step(job, &step), PACE_END);
+    ck_assert(pace_job_is_finished(job) && pace_job_total_steps(job) == 0);
+}
+END_TEST
+
 void add_api_tests(TCase *tests)
 {
     tcase_add_checked_fixture(tests, make_job, free_job);
@@ -375,6 +412,8 @@ void add_api_tests(TCase *tests)
     tcase_add_loop_test(tests, a_step_that_is_left_before_it_is_applied_comes_again, 0, 2);
     tcase_add_loop_test(tests, a_map_gives_each_calls_bytes, 0, 5);
     tcase_add_loop_test(tests, a_misused_map_is_named, 0, 7);
+    tcase_add_test(tests, a_peek_gives_the_slot_that_the_loop_will);
+    tcase_add_test(tests, a_stream_has_one_batch_a_step_until_it_runs_dry);
     tcase_add_test(tests, wrong_options_are_named);
     tcase_add_test(tests, structs_of_other_versions_work);
     tcase_add_test(tests, a_forked_child_cannot_use_the_job);
