@@ -32,13 +32,20 @@ if(PACELINE_FUZZ)
 endif()
 
 find_package(Threads REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_search_module(MSGPACK REQUIRED IMPORTED_TARGET msgpack-c msgpack)
-pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
-pkg_check_modules(ZMQ REQUIRED IMPORTED_TARGET libczmq libzmq)
-pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
-pkg_check_modules(SQLITE REQUIRED IMPORTED_TARGET sqlite3)
-find_path(UTLIST_INCLUDE_DIR utlist.h REQUIRED)
+find_package(PkgConfig)
+pkg_search_module(MSGPACK IMPORTED_TARGET msgpack-c msgpack)
+pkg_check_modules(XXHASH IMPORTED_TARGET libxxhash)
+pkg_check_modules(ZMQ IMPORTED_TARGET libczmq libzmq)
+pkg_check_modules(JANSSON IMPORTED_TARGET jansson)
+pkg_check_modules(SQLITE IMPORTED_TARGET sqlite3)
+find_path(UTLIST_INCLUDE_DIR utlist.h)
+foreach(found MSGPACK_FOUND XXHASH_FOUND ZMQ_FOUND JANSSON_FOUND SQLITE_FOUND UTLIST_INCLUDE_DIR)
+  if(NOT ${found})
+    message(FATAL_ERROR "A library that Paceline needs is missing. On Debian or Ubuntu, run:\n"
+      "  apt-get install pkg-config libzmq3-dev libczmq-dev libmsgpack-dev libsqlite3-dev "
+      "libjansson-dev libxxhash-dev uthash-dev")
+  endif()
+endforeach()
 
 # A static library of the named files of one folder.
 function(paceline_part name folder)
@@ -90,9 +97,7 @@ add_library(paceline SHARED worker/group.c worker/job.c worker/job_map.c worker/
   worker/job_state.c worker/job_steps.c)
 target_link_libraries(paceline PRIVATE pace_worker)
 target_link_options(paceline PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
-target_include_directories(paceline INTERFACE ${PROJECT_SOURCE_DIR}/worker)
-set_target_properties(paceline PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
-  PUBLIC_HEADER worker/paceline.h)
+target_include_directories(paceline INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/worker>)
 
 paceline_part(pace_cli cli
   FILES catalog chaos checkpoint client cluster describe display drain export history options outlet
@@ -102,8 +107,12 @@ add_executable(paceline_cli cli/main.c)
 target_link_libraries(paceline_cli PRIVATE pace_cli)
 set_target_properties(paceline_cli PROPERTIES OUTPUT_NAME paceline)
 
+if(SKBUILD)
+  include(cmake/wheel.cmake)
+  return()
+endif()
 include(GNUInstallDirs)
-install(TARGETS paceline paceline_cli)
+include(cmake/install.cmake)
 
 if(PACELINE_EXAMPLES)
   pkg_check_modules(EXAMPLE REQUIRED IMPORTED_TARGET openblas zlib)

@@ -1,29 +1,15 @@
 """The example trainer in PyTorch DDP. Run it under torchrun, with a folder for its files."""
 
-import gzip
 import os
 import sys
 import time
 from pathlib import Path
 
 import torch
+from mlp import BATCH_SIZE, EPOCHS, load, make_model, make_optimizer, open_clock, print_accuracy
 from torch import distributed, nn
 
-DATA = Path("/usr/share/datasets/fashion-mnist")
-EPOCHS = 4
-BATCH_SIZE = 256
-LEARNING_RATE = 0.001
 CHECKPOINT_EVERY = 100
-
-
-def read_idx(name: str, header_size: int) -> torch.Tensor:
-    content = bytearray(gzip.decompress((DATA / f"{name}-ubyte.gz").read_bytes()))
-    return torch.frombuffer(content, dtype=torch.uint8, offset=header_size)
-
-
-def load(part: str) -> tuple[torch.Tensor, torch.Tensor]:
-    images = read_idx(f"{part}-images-idx3", 16).view(-1, 784)
-    return images, read_idx(f"{part}-labels-idx1", 8).long()
 
 
 def resume(checkpoint: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> int:
@@ -47,12 +33,11 @@ def train(model: nn.Module, folder: Path) -> None:
     images, labels = load("train")
     torch.manual_seed(0)
     batches = [b for _ in range(EPOCHS) for b in torch.randperm(len(labels)).split(BATCH_SIZE)]
-    optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
+    optimizer = make_optimizer(model)
     checkpoint = folder / "checkpoint"
     done = resume(checkpoint, model, optimizer)
     parallel = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    # Written line by line, because a restart ends the survivors too.
-    with (folder / f"{rank}@{os.getpid()}").open("w", buffering=1) as clock:
+    with open_clock(rank) as clock:
         for steps, batch in enumerate(batches[done:], done + 1):
             share = batch[rank::size]
             optimizer.zero_grad()
@@ -68,13 +53,10 @@ def main() -> None:
     store = folder / f"store-{os.environ['TORCHELASTIC_RESTART_COUNT']}"
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
-    model = nn.Sequential(
-        nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10)
-    )
+    model = make_model()
     train(model, folder)
     if rank == 0:
-        images, labels = load("t10k")
-        print(f"test accuracy {(model(images / 255).argmax(1) == labels).float().mean():.3f}")
+        print_accuracy(model)
     distributed.destroy_process_group()
 
 

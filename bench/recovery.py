@@ -27,7 +27,7 @@ def fraction(part: float, whole: float) -> str:
     return f"1/{whole / part:.{0 if whole >= 10 * part else 1}f}"
 
 
-def measure(build: Path, torchrun: Path, runs: int) -> tuple[dict[Fault, list[float]], list[float]]:
+def measure(build: Path, python: Path, runs: int) -> tuple[dict[Fault, list[float]], list[float]]:
     ours: dict[Fault, list[float]] = {fault: [] for fault in FAULTS}
     theirs = []
     accuracies = []
@@ -41,7 +41,7 @@ def measure(build: Path, torchrun: Path, runs: int) -> tuple[dict[Fault, list[fl
             if accuracy != accuracies[0]:
                 sys.exit(f"the test accuracy is {accuracy}, but {accuracies[0]} with no fault")
         print(f"== run {run} of {runs}: torchrun", file=sys.stderr)
-        theirs.append(time_torchrun(torchrun))
+        theirs.append(time_torchrun(python))
     print(f"Median and range of {runs} run(s). A freeze lasts {FREEZE_SECONDS} s.")
     print(f"Every Paceline run reached test accuracy {accuracies[0]:.3f} in {epochs} epochs.\n")
     return ours, theirs
@@ -63,12 +63,12 @@ def print_table(ours: dict[Fault, list[float]], theirs: list[float]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench recovery", description=__doc__)
     parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
-    parser.add_argument("--torchrun", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--python", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--runs", type=int, default=5, metavar="N", help="repeats (default: 5)")
     options = parser.parse_args()
     if options.runs < 1:
         parser.error("--runs must be at least 1")
-    print_table(*measure(options.build.resolve(), options.torchrun, options.runs))
+    print_table(*measure(options.build.resolve(), options.python, options.runs))
 
 
 if __name__ == "__main__":

@@ -13,14 +13,14 @@ VICTIM = "2"
 LOWEST_ACCURACY = 0.8
 
 
-def start(trial: Trial, torchrun: Path) -> None:
+def start(trial: Trial, python: Path) -> None:
     flags = ["--nproc-per-node", 4, "--max-restarts", 3, "--monitor-interval", 0.01]
     # The workers meet through files, because PyTorch's TCP store listens beyond loopback.
     flags += ["--rdzv-backend", "c10d", "--rdzv-conf", "store_type=file", "--rdzv-id", "bench"]
     flags += ["--rdzv-endpoint", trial.folder / "rendezvous", "--local-addr", "127.0.0.1"]
     flags += ["--log-dir", trial.folder / "logs"]
     trial.start(
-        torchrun,
+        python.with_name("torchrun"),
         *flags,
         TRAINER,
         trial.folder,
@@ -30,14 +30,14 @@ def start(trial: Trial, torchrun: Path) -> None:
     )
 
 
-def time_torchrun(torchrun: Path) -> float:
+def time_torchrun(python: Path) -> float:
     """Returns the longest pause in seconds. Steps redone since the checkpoint count as progress."""
     with new_trial(signal.SIGTERM) as trial:
 
         def victims_beyond(steps: int) -> set[int]:
             return {pid for pid, times in trial.clocks(VICTIM).items() if len(times) > steps}
 
-        start(trial, torchrun)
+        start(trial, python)
         (pid,) = trial.wait_for(lambda: victims_beyond(FAULT_STEP), f"step {FAULT_STEP}")
         struck = time.monotonic()
         os.kill(pid, signal.SIGKILL)

@@ -66,3 +66,22 @@ build() {
     note "building build/$1"
     quietly cmake --build "build/$1"
 }
+
+# Makes build/frameworks a virtual environment with PyTorch, PaddlePaddle and this checkout's wheel.
+install_wheel() {
+    install_packages "${BUILD_PACKAGES[@]}"
+    install_python_tools
+    # pip takes several times as long for these gigabytes.
+    local uv=(env UV_SYSTEM_CERTS=1 build/venv/bin/uv) wheel
+    note "building the wheel into build/dist"
+    rm -rf build/dist
+    quietly "${uv[@]}" build --wheel --python build/venv --out-dir build/dist \
+        --config-setting build-dir=build/wheel
+    note "installing it into build/frameworks, with PyTorch and PaddlePaddle (6 GB)"
+    [[ -d build/frameworks ]] || quietly "${uv[@]}" venv --python build/venv build/frameworks
+    wheel=$(echo build/dist/*.whl)
+    quietly "${uv[@]}" pip install --python build/frameworks --reinstall-package paceline \
+        "${wheel}[torch,paddle]" transformers --requirements tests/requirements.txt
+    # Without its bytecode, each worker would compile PyTorch again.
+    unset PYTHONDONTWRITEBYTECODE
+}

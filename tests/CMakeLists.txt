@@ -12,7 +12,7 @@ add_executable(simulator sim/faults.c sim/hosts.c sim/ledger.c sim/main.c sim/qu
 target_link_libraries(simulator PRIVATE test_support)
 target_compile_options(simulator PRIVATE -O3)
 
-foreach(program counter growing summer)
+foreach(program counter growing slots summer)
   add_executable(test-${program} programs/${program}.c programs/script.c)
   target_link_libraries(test-${program} PRIVATE paceline m)
   # Their own arithmetic is not under test, and sanitizers would triple the run time.

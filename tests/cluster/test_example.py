@@ -2,33 +2,14 @@
 
 import gzip
 import re
-import struct
 
 import numpy as np
 import pytest
 from checks import read_checkpoint
 from harness import EXAMPLE, workers_of
+from images import idx
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
-
-
-def idx(array):
-    return struct.pack(f">{1 + array.ndim}I", 0x800 + array.ndim, *array.shape) + array.tobytes()
-
-
-@pytest.fixture
-def data(tmp_path):
-    """Noisy images, each with one bright row that gives its class away."""
-    folder = tmp_path / "data"
-    folder.mkdir()
-    chance = np.random.default_rng(0)
-    for part, count in (("train", 700), ("t10k", 100)):
-        labels = chance.integers(10, size=count, dtype=np.uint8)
-        images = chance.integers(60, size=(count, 28, 28), dtype=np.uint8)
-        images[np.arange(count), 2 * labels] = 255
-        (folder / f"{part}-images-idx3-ubyte").write_bytes(idx(images))
-        (folder / f"{part}-labels-idx1-ubyte").write_bytes(idx(labels))
-    return folder
 
 
 def test_plain_and_gzipped_files_train_to_the_same_bits(lab, other_lab, data):

@@ -1,5 +1,6 @@
 import pytest
 from harness import Lab
+from images import write_images
 from network import Network
 
 
@@ -37,3 +38,8 @@ def other_lab(tmp_path):
 @pytest.fixture
 def network(lab):
     return Network(lab)
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_images(tmp_path / "data")

@@ -1,0 +1,16 @@
+# Copies the libraries that `program` needs, with their licences, except those of every Linux.
+set(folder "${CMAKE_INSTALL_PREFIX}/paceline/_native")
+file(GET_RUNTIME_DEPENDENCIES EXECUTABLES "${program}" RESOLVED_DEPENDENCIES_VAR libraries
+  PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\\+\\+)\\.so")
+foreach(library IN LISTS libraries)
+  cmake_path(GET library FILENAME name)
+  file(REAL_PATH "${library}" file)
+  file(INSTALL "${file}" DESTINATION "${folder}" RENAME "${name}")
+  cmake_path(GET file FILENAME file_name)
+  execute_process(COMMAND dpkg-query --search "*/${file_name}" OUTPUT_VARIABLE owner ERROR_QUIET)
+  string(REGEX MATCH "^[^:]+" package "${owner}")
+  if(EXISTS "/usr/share/doc/${package}/copyright")
+    file(REAL_PATH "/usr/share/doc/${package}/copyright" licence)
+    file(INSTALL "${licence}" DESTINATION "${folder}/licenses" RENAME "${package}")
+  endif()
+endforeach()

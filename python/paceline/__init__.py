@@ -1,0 +1,6 @@
+"""Fault-tolerant data-parallel training. Import `paceline.torch` or `paceline.paddle`."""
+
+from paceline._errors import Error, Stopped
+
+__all__ = ["Error", "Stopped", "__version__"]
+__version__ = "0.1.0"

@@ -1,0 +1,173 @@
+"""What an adapter tells the shared code about its framework."""
+
+import ctypes
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from paceline import _abi
+
+# The frameworks' own types. A tensor has `shape`, `dtype`, `data_ptr()` and `is_contiguous()`.
+Tensor = Any
+Model = Any
+Optimizer = Any
+
+
+class Holder(NamedTuple):
+    """Reads and replaces one object's part of the state."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+class Buffer(NamedTuple):
+    """A tensor that a forward pass may change, or replace with another."""
+
+    name: str
+    owner: Model
+    attribute: str
+
+
+def memory_at(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address) if size else b"").cast("B")
+
+
+class Framework(ABC):
+    zero_grad_names: tuple[str, ...]
+    load_names: tuple[str, ...]
+    hooks_may_raise: bool
+
+    # Tensors
+
+    @abstractmethod
+    def is_tensor(self, value: object) -> bool: ...
+
+    @abstractmethod
+    def device_problem(self, tensor: Tensor) -> str | None:
+        """Why the library cannot read the tensor's memory, as in "is on cuda:0"."""
+
+    @abstractmethod
+    def empty(self, dtype: str, shape: tuple[int, ...]) -> Tensor: ...
+
+    @abstractmethod
+    def assign(self, tensor: Tensor, value: Tensor) -> None: ...
+
+    @abstractmethod
+    def take_apart(self, tensor: Tensor) -> dict[str, Any] | None:
+        """The dense parts of a tensor that is not dense itself."""
+
+    @abstractmethod
+    def put_together(self, parts: dict[str, Any]) -> Tensor: ...
+
+    def dtype_of(self, tensor: Tensor) -> str:
+        return str(tensor.dtype).rpartition(".")[2].lower()
+
+    def row_major(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+
+    def problem_with(self, tensor: Tensor) -> str | None:
+        if self.dtype_of(tensor) not in _abi.ITEM_SIZES:
+            return f"has the type {self.dtype_of(tensor)}; keep it in a real type"
+        problem = self.device_problem(tensor)
+        return problem and f"{problem}; move it to device(), since Paceline trains on CPUs"
+
+    def memory_of(self, tensor: Tensor) -> memoryview:
+        """Of a row-major tensor, which the caller keeps alive."""
+        size = math.prod(tensor.shape) * _abi.ITEM_SIZES[self.dtype_of(tensor)]
+        return memory_at(tensor.data_ptr() if size else 0, size)
+
+    # Gradients
+
+    @abstractmethod
+    def take_gradient(self, parameter: Tensor) -> Tensor | None: ...
+
+    @abstractmethod
+    def give_gradient(self, parameter: Tensor, gradient: Tensor) -> None: ...
+
+    @abstractmethod
+    def is_sparse(self, gradient: Tensor) -> bool: ...
+
+    @abstractmethod
+    def is_finite(self, gradient: Tensor) -> bool: ...
+
+    @abstractmethod
+    def rows_of(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """The int64 numbers and the values of its rows, without those of a dense one that are 0."""
+
+    @abstractmethod
+    def from_rows(self, parameter: Tensor, rows: Tensor, values: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def to_dense(self, parameter: Tensor, gradient: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def requires_grad(self, parameter: Tensor) -> bool: ...
+
+    @abstractmethod
+    def on_backward(self, parameter: Tensor, hook: Callable[[], None]) -> None:
+        """The hook runs when a backward pass has added to the parameter's gradient."""
+
+    # Models and optimizers
+
+    @abstractmethod
+    def unwrap(self, model: object) -> Model:
+        """Raises if it is not a model that can be trained."""
+
+    @abstractmethod
+    def modules(self, model: Model) -> Iterator[Model]: ...
+
+    @abstractmethod
+    def parameters(self, model: Model) -> Iterator[tuple[str, Tensor]]: ...
+
+    @abstractmethod
+    def buffers(self, model: Model) -> Iterator[Buffer]: ...
+
+    @abstractmethod
+    def has_sparse_gradients(self, module: Model) -> bool: ...
+
+    @abstractmethod
+    def optimized(self, optimizer: Optimizer) -> Iterator[Tensor]:
+        """Raises if it is not an optimizer."""
+
+    @abstractmethod
+    def learning_rate(self, optimizer: Optimizer) -> float: ...
+
+    @abstractmethod
+    def before_step(self, optimizer: Optimizer, hook: Callable[[], None]) -> None: ...
+
+    @abstractmethod
+    def settings_of(self, optimizer: Optimizer) -> Holder:
+        """What a scheduler can change in it."""
+
+    @abstractmethod
+    def reset_scaler(self, scaler: Any) -> None:
+        """Readies it for a step, whatever it has seen of this one."""
+
+    def holder(self, owner: Any) -> Holder:
+        loads = [getattr(owner, name) for name in self.load_names if hasattr(owner, name)]
+        if not loads or not hasattr(owner, "state_dict"):
+            raise TypeError(f"give it the methods state_dict() and {self.load_names[0]}()")
+        return Holder(owner.state_dict, loads[0])
+
+    # Data
+
+    @abstractmethod
+    def is_loader(self, data: object) -> bool: ...
+
+    @abstractmethod
+    def is_iterable_dataset(self, data: object) -> bool: ...
+
+    @abstractmethod
+    def collate(self, samples: list[Any]) -> Any: ...
+
+    @abstractmethod
+    def seed(self, seed: int) -> None: ...
+
+    @abstractmethod
+    def generator(self) -> Holder:
+        """Of the default random generator's state."""
+
+    @abstractmethod
+    def use_one_thread(self) -> None:
+        """A forked child that used its parent's thread pool would hang."""

@@ -1,0 +1,38 @@
+"""Watching calls on the user's own objects, without keeping the job alive or ending up in copies."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+
+def weakly(method: Callable[..., None], *first: Any) -> Callable[..., None]:
+    reference = weakref.WeakMethod(method)
+
+    def call(*more: Any) -> None:
+        if (alive := reference()) is not None:
+            alive(*first, *more)
+
+    return call
+
+
+class _Guarded:
+    def __init__(self, owner: Any, name: str, hook: Callable[..., None]) -> None:
+        self._owner = owner
+        self._name = name
+        self._hook = hook
+        self.__wrapped__ = getattr(owner, name)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        self._hook(*arguments, *keywords.values())
+        return self.__wrapped__(*arguments, **keywords)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the owner gets its own plain method."""
+        return functools.partial, (getattr(type(self._owner), self._name), self._owner)
+
+
+def before_call(owner: Any, name: str, hook: Callable[..., None]) -> None:
+    """The hook gets the call's arguments."""
+    if hasattr(owner, name):
+        setattr(owner, name, _Guarded(owner, name, hook))

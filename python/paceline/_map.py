@@ -1,0 +1,52 @@
+"""Calls that the workers share out."""
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from paceline import _chance, _tree
+from paceline._abi import lib
+from paceline._replica import Replica
+
+
+@contextlib.contextmanager
+def _without_trace(replica: Replica) -> Iterator[None]:
+    """Workers run different calls, or none, and must still be alike afterwards."""
+    framework = replica.framework
+    modes = [(module, module.training) for module in framework.modules(replica.model)]
+    buffers = replica.buffers.copies()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+        for buffer, value in buffers:
+            framework.assign(getattr(buffer.owner, buffer.attribute), value)
+
+
+def run_map(
+    replica: Replica, function: Callable[[int], Any], count: int, seed: int, alone: bool
+) -> list[Any]:
+    framework, call = replica.framework, replica.handle.call
+
+    def run(index: int) -> bytes:
+        _chance.seed_all(framework, seed, index)
+        with _without_trace(replica):
+            return _tree.encode(f"the value of call {index}", function(index), framework)
+
+    def fetch(index: int) -> bytes:
+        data, size = ctypes.c_void_p(), ctypes.c_size_t()
+        call(lib.pace_map_get, index, data, size)
+        return ctypes.string_at(data, size.value)
+
+    with _chance.kept(framework):
+        if not alone:
+            index = ctypes.c_uint32()
+            call(lib.pace_map_begin, count)
+            while replica.wait(lib.pace_map_next, index):
+                value = run(index.value)
+                call(lib.pace_map_put, value, len(value))
+        return [
+            _tree.decode(each, framework) for each in map(run if alone else fetch, range(count))
+        ]

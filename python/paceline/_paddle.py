@@ -1,0 +1,250 @@
+"""PaddlePaddle's spellings."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import core
+from paddle.io.dataloader.collate import default_collate_fn
+
+from paceline._framework import Buffer, Framework, Holder, Model, Optimizer, Tensor
+from paceline._guards import before_call
+from paceline._parallel import DataParallelMethods
+
+# Paddle keeps running statistics among the parameters.
+_STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
+
+
+def _is_statistic(name: str, parameter: Tensor) -> bool:
+    return name.rpartition(".")[2] in _STATISTICS and bool(parameter.stop_gradient)
+
+
+def _to_tensors(data: Any) -> Any:
+    if isinstance(data, np.ndarray):
+        return paddle.to_tensor(data)
+    if isinstance(data, Mapping):
+        return {key: _to_tensors(item) for key, item in data.items()}
+    return [_to_tensors(item) for item in data] if isinstance(data, list | tuple) else data
+
+
+class Paddle(Framework):
+    zero_grad_names = ("clear_grad", "clear_gradients")
+    hooks_may_raise = False
+    load_names = ("set_state_dict", "load_state_dict")
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, paddle.Tensor)
+
+    def device_problem(self, tensor: Tensor) -> str | None:
+        return None if tensor.place.is_cpu_place() else f"is on {tensor.place}"
+
+    def problem_with(self, tensor: Tensor) -> str | None:
+        return super().problem_with(tensor) if tensor.is_dense() else "is not dense; make it so"
+
+    def empty(self, dtype: str, shape: tuple[int, ...]) -> Tensor:
+        return paddle.empty(shape, dtype)
+
+    def assign(self, tensor: Tensor, value: Tensor) -> None:
+        with paddle.no_grad():
+            if tensor.is_contiguous():
+                value = self.row_major(value)
+                if 0 not in tensor.shape:
+                    self.memory_of(tensor)[:] = self.memory_of(value)
+            else:
+                tensor[...] = value
+
+    def take_apart(self, tensor: Tensor) -> None:
+        return None
+
+    def put_together(self, parts: dict[str, Any]) -> Tensor:
+        raise ValueError("it holds a sparse tensor of PyTorch")
+
+    def take_gradient(self, parameter: Tensor) -> Tensor | None:
+        gradient = parameter._grad_ivar()
+        if gradient is None or not gradient._is_initialized():
+            return None
+        # Clearing empties the very object that .grad gives, so its memory is shared first.
+        if gradient.is_selected_rows():
+            taken = self.from_rows(parameter, *self.rows_of(gradient))
+        else:
+            gradient = self.row_major(gradient)
+            taken = paddle.empty(gradient.shape, gradient.dtype)
+            gradient._share_buffer_to(taken)
+        parameter.clear_gradient(False)
+        return taken
+
+    def give_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
+        if gradient.is_selected_rows():
+            parameter._set_grad_type(core.VarDesc.VarType.SELECTED_ROWS)
+            parameter.grad = gradient
+        else:
+            # Unlike assigning to .grad, this shares the memory.
+            parameter._copy_gradient_from(gradient)
+
+    def is_sparse(self, gradient: Tensor) -> bool:
+        return bool(gradient.is_selected_rows())
+
+    def is_finite(self, gradient: Tensor) -> bool:
+        values = self.rows_of(gradient)[1] if gradient.is_selected_rows() else gradient
+        return bool(values.astype("float32").isfinite().all())
+
+    def rows_of(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        if gradient.is_selected_rows():
+            return paddle.to_tensor(gradient.rows(), "int64"), paddle.to_tensor(gradient.numpy())
+        values = gradient.numpy()
+        rows = np.flatnonzero(values.reshape(len(values), -1).any(axis=1))
+        return paddle.to_tensor(rows, "int64"), paddle.to_tensor(values[rows])
+
+    def from_rows(self, parameter: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+        kinds = core.VarDesc.VarType
+        gradient = core.eager.Tensor(kinds.FP32, [], "", kinds.SELECTED_ROWS, False)
+        selected = gradient.value().get_selected_rows()
+        selected.set_height(parameter.shape[0])
+        selected.set_rows(rows.tolist())
+        selected.get_tensor()._share_data_with(values.value().get_tensor())
+        return gradient
+
+    def to_dense(self, parameter: Tensor, gradient: Tensor) -> Tensor:
+        rows, values = self.rows_of(gradient)
+        return paddle.zeros(parameter.shape, values.dtype).index_add(rows, 0, values)
+
+    def requires_grad(self, parameter: Tensor) -> bool:
+        return not parameter.stop_gradient
+
+    def on_backward(self, parameter: Tensor, hook: Callable[[], None]) -> None:
+        if not parameter.stop_gradient:
+            parameter._register_backward_hook(hook)
+
+    def unwrap(self, model: object) -> Model:
+        if not isinstance(model, paddle.nn.Layer):
+            raise TypeError(f"model is a {type(model).__name__}; give a paddle.nn.Layer")
+        for layer in self.modules(model):
+            if isinstance(layer, paddle.DataParallel | DataParallelMethods):
+                raise TypeError(
+                    "the model is wrapped in DataParallel, which would combine the gradients a "
+                    "second time; remove the wrapper"
+                )
+        return model
+
+    def modules(self, model: Model) -> Iterator[Model]:
+        yield from model.sublayers(include_self=True)
+
+    def parameters(self, model: Model) -> Iterator[tuple[str, Tensor]]:
+        return (pair for pair in model.named_parameters() if not _is_statistic(*pair))
+
+    def buffers(self, model: Model) -> Iterator[Buffer]:
+        saved = model.state_dict().keys()
+        for path, layer in model.named_sublayers(include_self=True):
+            parameters = layer.named_parameters(include_sublayers=False)
+            statistics = [pair for pair in parameters if _is_statistic(*pair)]
+            for attribute, _ in (*statistics, *layer.named_buffers(include_sublayers=False)):
+                name = f"{path}.{attribute}".lstrip(".")
+                if name in saved:
+                    yield Buffer(name, layer, attribute)
+
+    def has_sparse_gradients(self, module: Model) -> bool:
+        return isinstance(module, paddle.nn.Embedding) and bool(module._sparse)
+
+    def optimized(self, optimizer: Optimizer) -> Iterator[Tensor]:
+        if not isinstance(optimizer, paddle.optimizer.Optimizer):
+            kind = type(optimizer).__name__
+            raise TypeError(f"optimizer is a {kind}; give one of paddle.optimizer")
+        items = optimizer._parameter_list
+        groups = optimizer._param_groups if isinstance(items[0], dict) else [{"params": items}]
+        return (parameter for group in groups for parameter in group["params"])
+
+    def learning_rate(self, optimizer: Optimizer) -> float:
+        rate = optimizer._learning_rate
+        return float(rate() if callable(rate) else rate)
+
+    def before_step(self, optimizer: Optimizer, hook: Callable[[], None]) -> None:
+        before_call(optimizer, "step", lambda *_: hook())
+        before_call(optimizer, "minimize", lambda *_: hook())
+
+    def settings_of(self, optimizer: Optimizer) -> Holder:
+        if isinstance(optimizer._learning_rate, paddle.optimizer.lr.LRScheduler):
+            return super().holder(optimizer._learning_rate)
+        return Holder(optimizer.get_lr, optimizer.set_lr)
+
+    def reset_scaler(self, scaler: Any) -> None:
+        getattr(scaler, "_optimizer_states", {}).clear()
+
+    def holder(self, owner: Any) -> Holder:
+        if isinstance(owner, paddle.nn.Layer):
+            return Holder(owner.state_dict, lambda values: self._load_layer(owner, values))
+        plain = paddle.optimizer.Optimizer
+        if isinstance(owner, plain) and type(owner).state_dict is plain.state_dict:
+            return Holder(lambda: self._describe(owner), lambda values: self._load(owner, values))
+        return super().holder(owner)
+
+    def _load_layer(self, layer: Model, values: dict[str, Tensor]) -> None:
+        """set_state_dict() only warns of what does not fit."""
+        own = layer.state_dict()
+        for name in own.keys() | values.keys():
+            mine, theirs = (
+                f"{self.dtype_of(side[name])} {list(side[name].shape)}"
+                if name in side
+                else "absent"
+                for side in (own, values)
+            )
+            if mine != theirs:
+                raise ValueError(f"{name} is {mine} here, but {theirs} there")
+        layer.set_state_dict(values)
+
+    # An optimizer's own state_dict() names things by the order in which the process has made
+    # them, and cannot be loaded while some parameter has had no gradient. So it goes by position.
+
+    def _describe(self, optimizer: Optimizer) -> dict[str, Any]:
+        if optimizer._accumulators_holder:
+            raise TypeError(
+                "the optimizer holds a state that it has not used yet; make the job with a new "
+                "optimizer, since Paceline resumes it by itself"
+            )
+        parameters: dict[int, dict[str, Tensor]] = {}
+        for number, parameter in enumerate(self.optimized(optimizer)):
+            master = optimizer._master_weights.get(parameter.name)
+            name = parameter.name if master is None else master.name
+            kinds = sorted(optimizer._accumulators.items())
+            own = {kind: tensors[name] for kind, tensors in kinds if name in tensors}
+            parameters[number] = own if master is None else own | {"master": master}
+        return {"state": parameters, "learning_rate": self.settings_of(optimizer).get()}
+
+    def _load(self, optimizer: Optimizer, values: dict[str, Any]) -> None:
+        old = self._describe(optimizer)["state"]
+        if len(old) != len(values["state"]):
+            raise ValueError(f"it has {len(values['state'])} parameters, not {len(old)}")
+        optimizer._accumulators.clear()
+        optimizer._master_weights.clear()
+        optimizer._already_create_accumulator.clear()
+        for number, parameter in enumerate(self.optimized(optimizer)):
+            tensors = values["state"][number]
+            # Fused updates keep lists of these tensors.
+            for kind in tensors.keys() & old[number].keys():
+                self.assign(old[number][kind], tensors[kind])
+                tensors[kind] = old[number][kind]
+            name = parameter.name
+            if (master := tensors.pop("master", None)) is not None:
+                optimizer._master_weights[name] = master
+                name = master.name
+            for kind, tensor in tensors.items():
+                optimizer._accumulators[kind][name] = tensor
+        self.settings_of(optimizer).set(values["learning_rate"])
+
+    def is_loader(self, data: object) -> bool:
+        return isinstance(data, paddle.io.DataLoader)
+
+    def is_iterable_dataset(self, data: object) -> bool:
+        return isinstance(data, paddle.io.IterableDataset)
+
+    def collate(self, samples: list[Any]) -> Any:
+        return _to_tensors(default_collate_fn(samples))
+
+    def seed(self, seed: int) -> None:
+        paddle.seed(seed)
+
+    def generator(self) -> Holder:
+        return Holder(paddle.get_rng_state, paddle.set_rng_state)
+
+    def use_one_thread(self) -> None:
+        core.set_num_threads(1)

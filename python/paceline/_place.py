@@ -1,0 +1,17 @@
+"""Where this worker stands among the others."""
+
+import os
+
+
+def is_supervised() -> bool:
+    return bool(os.environ.get("PACELINE_BROKER"))
+
+
+def rank() -> int:
+    """This worker's number, from 0. It stays the same when the worker is restarted."""
+    return int(os.environ.get("PACELINE_RANK", "0")) if is_supervised() else 0
+
+
+def world_size() -> int:
+    """How many workers the job had when this one was started."""
+    return int(os.environ.get("PACELINE_WORLD_SIZE", "1")) if is_supervised() else 1

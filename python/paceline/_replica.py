@@ -1,0 +1,160 @@
+"""One worker's model and optimizers, tied to a pace_job. Job and DataParallel both stand on it."""
+
+import atexit
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from paceline import _abi
+from paceline._abi import lib
+from paceline._errors import Error, Stopped
+from paceline._framework import Framework, Holder, Tensor
+from paceline._handle import Handle
+from paceline._place import is_supervised
+from paceline._segments import Buffers, Gradients
+from paceline._state import State, as_list, holder_of
+
+# These are in the state only to be compared, so that a resumed script may set them anew.
+_COMPARED = ("requires_grad", "train_mode")
+_RESERVED = ("model", "optimizer", "scheduler", "scaler", "parameters", *_COMPARED)
+
+
+class _Preemption:
+    """Turns the first SIGTERM into a handover, unless the script has its own handler."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        os.register_at_fork(after_in_child=self.disarm)
+
+    def _on_signal(self, *_: object) -> None:
+        self._handle.ask(lib.pace_job_preempt)
+        self.disarm()
+
+    def _swap(self, old: Any, new: Any) -> None:
+        in_main = threading.current_thread() is threading.main_thread()
+        if in_main and signal.getsignal(signal.SIGTERM) == old:
+            signal.signal(signal.SIGTERM, new)
+
+    def arm(self) -> None:
+        self._swap(signal.SIG_DFL, self._on_signal)
+
+    def disarm(self) -> None:
+        self._swap(self._on_signal, signal.SIG_DFL)
+
+
+class Replica:
+    def __init__(
+        self,
+        handle: Handle,
+        framework: Framework,
+        model: object,
+        optimizer: Any,
+        scheduler: Any,
+        scaler: Any,
+        state: Mapping[str, Any] | None,
+    ) -> None:
+        self.handle = handle
+        self.framework = framework
+        self.model = framework.unwrap(model)
+        self.optimizers = as_list(optimizer)
+        self._named = dict(framework.parameters(self.model))
+        trained, outside = self._find_trained()
+        given = {"model": self.model, "optimizer": optimizer}
+        given |= {"scheduler": scheduler, "scaler": scaler}
+        given = {name: owner for name, owner in given.items() if as_list(owner)}
+        holders = {
+            name: holder_of(name, owner, framework)
+            for name, owner in (given | _check_names(state)).items()
+        }
+        if outside:
+            holders["parameters"] = Holder(lambda: outside, lambda new: self._assign(outside, new))
+        self.state = State(handle, framework, holders)
+        self.gradients = Gradients(handle, framework, self.model, trained)
+        self.buffers = Buffers(handle, framework, self.model)
+        self.on_load: Callable[[], None] = self.load
+        self._preemption = _Preemption(handle) if is_supervised() else None
+
+    def _find_trained(self) -> tuple[dict[str, Tensor], list[Tensor]]:
+        """What may get a gradient, and which of that is not in the model."""
+        framework = self.framework
+        optimized = {id(t): t for each in self.optimizers for t in framework.optimized(each)}
+        own = {id(tensor) for tensor in self._named.values()}
+        own |= {id(getattr(b.owner, b.attribute)) for b in framework.buffers(self.model)}
+        if optimized and own.isdisjoint(optimized):
+            raise ValueError("the optimizer has none of the model's parameters; give it those")
+        outside = [tensor for key, tensor in optimized.items() if key not in own]
+        trained = {
+            name: tensor
+            for name, tensor in self._named.items()
+            if framework.dtype_of(tensor) in _abi.FLOATS
+            and (framework.requires_grad(tensor) or id(tensor) in optimized)
+        }
+        return trained | {f"(parameter {i})": t for i, t in enumerate(outside)}, outside
+
+    def _assign(self, tensors: list[Tensor], values: list[Tensor]) -> None:
+        for tensor, value in zip(tensors, values, strict=True):
+            self.framework.assign(tensor, value)
+
+    def _modes(self) -> dict[str, str]:
+        flags = (
+            map(self.framework.requires_grad, self._named.values()),
+            (module.training for module in self.framework.modules(self.model)),
+        )
+        texts = ("".join("1" if flag else "0" for flag in each) for each in flags)
+        return dict(zip(_COMPARED, texts, strict=True))
+
+    def load(self) -> None:
+        self.state.load(ignored=_COMPARED)
+
+    def wait(self, function: Callable[..., int], *arguments: Any) -> bool:
+        """Repeats a call that waits, and serves the state meanwhile. False for PACE_END."""
+        try:
+            while (status := self.handle.call(function, *arguments)) > _abi.END:
+                self.state.hide()
+                if status == _abi.SAVE_STATE:
+                    self.state.show(self._modes())
+                elif status == _abi.LOAD_STATE:
+                    self.on_load()
+        finally:
+            self.state.hide()
+        return status == _abi.OK
+
+    def result(self) -> _abi.Result:
+        result = _abi.Result()
+        self.handle.call(lib.pace_step_result, result)
+        return result
+
+    def report_learning_rate(self) -> float:
+        rate = self.framework.learning_rate(self.optimizers[0])
+        self.handle.call(lib.pace_job_set_lr, rate)
+        return rate
+
+    def handle_preemption(self, wanted: bool) -> None:
+        if self._preemption is not None:
+            (self._preemption.arm if wanted else self._preemption.disarm)()
+
+    def depart(self) -> None:
+        """If the job has failed meanwhile, `paceline run` says so."""
+        with contextlib.suppress(Error, Stopped):
+            self.wait(lib.pace_job_depart)
+
+    def at_clean_exit(self, function: Callable[[], None]) -> None:
+        def call_if_clean() -> None:
+            if not self.handle.is_forked and getattr(sys, "last_value", None) is None:
+                function()
+
+        if is_supervised():
+            atexit.register(call_if_clean)
+
+
+def _check_names(state: Mapping[str, Any] | None) -> dict[str, Any]:
+    if state is not None and not isinstance(state, Mapping):
+        raise TypeError(f'state is a {type(state).__name__}; give a dict such as {{"ema": ema}}')
+    for name in state or ():
+        if not isinstance(name, str) or name in _RESERVED:
+            raise ValueError(f"state has the name {name!r}; use a string other than {_RESERVED}")
+    return dict(state or {})

@@ -1,0 +1,207 @@
+"""Moving gradients and buffers into a slot's contribution, and out of a step's result."""
+
+import ctypes
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from paceline import _abi
+from paceline._abi import Role, lib
+from paceline._errors import Error
+from paceline._framework import Buffer, Framework, Model, Tensor
+from paceline._handle import Handle
+
+# The maximum over the slots, so a gradient comes back sparse only if it was in all of them.
+_UNTOUCHED, _SPARSE, _DENSE = range(3)
+
+
+class Parameter(NamedTuple):
+    name: str
+    tensor: Tensor
+    dtype: str
+    shape: tuple[int, ...]
+    by_rows: bool
+    segment: int
+
+
+def _sparse_only(model: Model, framework: Framework) -> set[int]:
+    """A table that is tied to a dense layer gets dense gradients."""
+    sparse: set[int] = set()
+    dense: set[int] = set()
+    for module in framework.modules(model):
+        own = {id(tensor) for name, tensor in framework.parameters(module) if "." not in name}
+        (sparse if framework.has_sparse_gradients(module) else dense).update(own)
+    return sparse - dense
+
+
+class Gradients:
+    def __init__(
+        self, handle: Handle, framework: Framework, model: Model, trained: dict[str, Tensor]
+    ) -> None:
+        self._handle = handle
+        self._framework = framework
+        self.parameters: list[Parameter] = []
+        sparse = _sparse_only(model, framework)
+        for name, tensor in trained.items():
+            dtype, shape = framework.dtype_of(tensor), tuple(tensor.shape)
+            by_rows = id(tensor) in sparse
+            role = Role.SPARSE_GRADIENT if by_rows else Role.GRADIENT
+            segment = handle.add_segment(name, role, dtype, shape)
+            self.parameters.append(Parameter(name, tensor, dtype, shape, by_rows, segment))
+        known = {id(tensor) for tensor in trained.values()}
+        self._frozen = [pair for pair in framework.parameters(model) if id(pair[1]) not in known]
+        self._layouts = (ctypes.c_int8 * len(trained))()
+        self._layouts_segment = handle.add_segment(
+            "(sparse or dense)", Role.MAXIMUM, "int8", (len(trained),)
+        )
+
+    def clear(self) -> bool:
+        """Returns whether there was any."""
+        take = self._framework.take_gradient
+        return sum(take(parameter.tensor) is not None for parameter in self.parameters) > 0
+
+    def take(self) -> list[Tensor | None]:
+        for name, tensor in self._frozen:
+            if self._framework.take_gradient(tensor) is not None:
+                raise Error(
+                    f"{name} has a gradient, but was frozen and in no optimizer when the job was "
+                    "made; give the optimizer every parameter that will be trained, from the start"
+                )
+        return [self._framework.take_gradient(parameter.tensor) for parameter in self.parameters]
+
+    def add(self, gradients: list[Tensor | None]) -> None:
+        for index, gradient in enumerate(gradients):
+            layout = _UNTOUCHED if gradient is None else self._add(self.parameters[index], gradient)
+            self._layouts[index] = layout
+        self._handle.call(lib.pace_add, self._layouts_segment, self._layouts)
+
+    def _add(self, parameter: Parameter, gradient: Tensor) -> int:
+        framework = self._framework
+        sparse = framework.is_sparse(gradient)
+        if parameter.by_rows:
+            rows, values = map(framework.row_major, framework.rows_of(gradient))
+            count = rows.shape[0]
+            self._check(parameter, values, (count, *parameter.shape[1:]))
+            addresses = (rows.data_ptr(), values.data_ptr()) if count else (None, None)
+            self._handle.call(lib.pace_add_rows, parameter.segment, count, *addresses)
+        else:
+            dense = framework.to_dense(parameter.tensor, gradient) if sparse else gradient
+            dense = framework.row_major(dense)
+            self._check(parameter, dense, parameter.shape)
+            self._handle.call(lib.pace_add, parameter.segment, dense.data_ptr())
+        return _SPARSE if sparse else _DENSE
+
+    def _check(self, parameter: Parameter, values: Tensor, shape: tuple[int, ...]) -> None:
+        """The library reads as many bytes as the segment was said to have."""
+        framework = self._framework
+        if (
+            tuple(values.shape) != shape
+            or framework.dtype_of(values) != parameter.dtype
+            or framework.device_problem(values)
+        ):
+            raise Error(
+                f"the shape, type or device of {parameter.name} has changed since the job was "
+                "made; convert the model before that"
+            )
+
+    def give_result(self) -> None:
+        ctypes.memset(self._layouts, _UNTOUCHED, len(self._layouts))
+        self._handle.call(lib.pace_read, self._layouts_segment, self._layouts, None)
+        for parameter, layout in zip(self.parameters, self._layouts, strict=True):
+            if layout != _UNTOUCHED:
+                self._framework.give_gradient(parameter.tensor, self._read(parameter, layout))
+
+    def _read(self, parameter: Parameter, layout: int) -> Tensor:
+        framework, call, segment = self._framework, self._handle.call, parameter.segment
+        if parameter.by_rows and layout == _SPARSE:
+            count = ctypes.c_size_t()
+            call(lib.pace_read_rows, segment, 0, None, None, count)
+            rows = framework.empty("int64", (count.value,))
+            values = framework.empty(parameter.dtype, (count.value, *parameter.shape[1:]))
+            if count.value > 0:
+                call(lib.pace_read_rows, segment, count, rows.data_ptr(), values.data_ptr(), count)
+            return framework.from_rows(parameter.tensor, rows, values)
+        dense = framework.empty(parameter.dtype, parameter.shape)
+        call(lib.pace_read, segment, dense.data_ptr(), None)
+        if layout == _DENSE:
+            return dense
+        return framework.from_rows(parameter.tensor, *framework.rows_of(dense))
+
+    def give_zeros(self) -> None:
+        for parameter in self.parameters:
+            if self._framework.requires_grad(parameter.tensor):
+                dtype = self._framework.dtype_of(parameter.tensor)
+                zeros = self._framework.empty(dtype, tuple(parameter.tensor.shape))
+                size = len(self._framework.memory_of(zeros))
+                ctypes.memset(zeros.data_ptr(), 0, size)
+                self._framework.give_gradient(parameter.tensor, zeros)
+
+    def are_finite(self) -> bool:
+        gradients = (parameter.tensor.grad for parameter in self.parameters)
+        return all(self._framework.is_finite(each) for each in gradients if each is not None)
+
+
+class _Kept(NamedTuple):
+    buffer: Buffer
+    segment: int
+    copy: Tensor
+    memory: memoryview  # Of the copy.
+
+
+class Buffers:
+    """Keeps the values that the buffers had when the step began."""
+
+    def __init__(self, handle: Handle, framework: Framework, model: Model) -> None:
+        self._handle = handle
+        self._framework = framework
+        self._kept: list[_Kept] = []
+        for buffer in framework.buffers(model):
+            tensor = getattr(buffer.owner, buffer.attribute)
+            dtype, shape = framework.dtype_of(tensor), tuple(tensor.shape)
+            is_combined = not dtype.startswith(("float8", "uint64"))
+            if is_combined and 0 not in shape and framework.take_apart(tensor) is None:
+                role = Role.AVERAGE if dtype in _abi.FLOATS else Role.MAXIMUM
+                segment = handle.add_segment(buffer.name, role, dtype, shape)
+                copy = framework.empty(dtype, shape)
+                self._kept.append(_Kept(buffer, segment, copy, framework.memory_of(copy)))
+
+    def _current(self, kept: _Kept) -> Tensor:
+        tensor = getattr(kept.buffer.owner, kept.buffer.attribute)
+        if tensor is None or (tensor.shape, tensor.dtype) != (kept.copy.shape, kept.copy.dtype):
+            raise Error(
+                f"the shape or type of the buffer {kept.buffer.name} has changed since the job "
+                "was made; keep them fixed, or register it as not persistent"
+            )
+        return tensor
+
+    def remember(self) -> None:
+        for kept in self._kept:
+            self._framework.assign(kept.copy, self._current(kept))
+
+    def _changed(self) -> Iterator[tuple[_Kept, Tensor]]:
+        for kept in self._kept:
+            tensor = self._framework.row_major(self._current(kept))
+            if ctypes.string_at(tensor.data_ptr(), len(kept.memory)) != kept.memory.tobytes():
+                yield kept, tensor
+
+    def take(self) -> list[tuple[int, bytes]]:
+        """Puts back the remembered values, and returns those that they replace."""
+        taken = []
+        for kept, tensor in self._changed():
+            taken.append((kept.segment, ctypes.string_at(tensor.data_ptr(), len(kept.memory))))
+            self._framework.assign(self._current(kept), kept.copy)
+        return taken
+
+    def add(self, taken: list[tuple[int, bytes]]) -> None:
+        for segment, value in taken:
+            self._handle.call(lib.pace_add, segment, value)
+
+    def give_result(self) -> None:
+        touched = ctypes.c_bool()
+        for kept in self._kept:
+            value = self._framework.empty(self._framework.dtype_of(kept.copy), kept.copy.shape)
+            self._handle.call(lib.pace_read, kept.segment, value.data_ptr(), touched)
+            if touched:
+                self._framework.assign(self._current(kept), value)
+
+    def copies(self) -> list[tuple[Buffer, Tensor]]:
+        return [(kept.buffer, self._current(kept).clone()) for kept in self._kept]

@@ -1,0 +1,52 @@
+"""Fault-tolerant training for PaddlePaddle."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import paddle
+
+from paceline import _job
+from paceline._handle import total_steps
+from paceline._paddle import Paddle
+from paceline._parallel import Collective, DataParallelMethods
+from paceline._place import rank, world_size
+from paceline._step import Batch, Step
+
+__all__ = ["Batch", "DataParallel", "Job", "Step", "device", "rank", "total_steps", "world_size"]
+
+
+def device() -> str:
+    """Where this worker's model and data belong, for `paddle.set_device()`."""
+    return "cpu"
+
+
+class Job(_job.Job):
+    __doc__ = _job.Job.__doc__
+    _framework = Paddle()
+
+
+class DataParallel(DataParallelMethods, paddle.nn.Layer):
+    """For a script with its own loop over its own batches. It takes the job's initial weights.
+
+    A restarted worker is readmitted only if `optimizer` is given.
+    """
+
+    def __init__(
+        self,
+        model: paddle.nn.Layer,
+        optimizer: paddle.optimizer.Optimizer | list[paddle.optimizer.Optimizer] | None = None,
+        *,
+        state: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self._collective = Collective(Paddle(), model, optimizer, None, state)
+        self._layers = model
+
+    @property
+    def _wrapped(self) -> paddle.nn.Layer:
+        return self._layers
+
+    def set_state_dict(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._layers.set_state_dict(*arguments, **keywords)
+
+    set_dict = load_dict = set_state_dict

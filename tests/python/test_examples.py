@@ -1,0 +1,83 @@
+"""The examples, run as their docstrings say."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from checks import read_checkpoint
+from harness import ROOT, pids_of, wait_for
+
+FOREVER = 10**6
+
+
+def cnn(name, data, epochs=FOREVER, patience=FOREVER):
+    flags = ["--data", data, "--batch-size", 64, "--epochs", epochs, "--patience", patience]
+    return [sys.executable, ROOT / f"examples/{name}_cnn.py", *flags]
+
+
+def bits_at(lab, step):
+    manifest, tensors = read_checkpoint(lab.dir, step)
+    return manifest["state"], {name: values.tobytes() for name, values in tensors.items()}
+
+
+def suffer(lab, program, nodes):
+    """Runs four workers until chaos has killed one of them and an epoch has passed since."""
+    flags = ["--exact", "--chaos", 5, "--checkpoint-every", 20]
+    process = lab.run(*flags, nodes=nodes, workers=4 // nodes, program=program, PACELINE_PATIENCE=2)
+    wait_for(lambda: "training for" in process.err or "resum" in process.err, "the job begin")
+    lab.wait_steps(3)
+    before = len(process.err)
+    wait_for(lambda: re.search(r"chaos: killed (worker|node)", process.err[before:]), "a kill")
+    lab.wait_steps(12)
+    process.press_ctrl_c()
+    process.wait()
+    assert not lab.events("replica_drift")
+    return lab.status()["step"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["torch", "paddle"])
+def test_chaos_and_a_resume_change_no_bit_of_the_cnn(lab, other_lab, data, name):
+    first = suffer(lab, cnn(name, data), nodes=2)
+    last = suffer(lab, cnn(name, data), nodes=4)
+    assert last > first
+    flags = ["--exact", "--checkpoint-every", last, "--keep", 1000]
+    other_lab.run(*flags, program=cnn(name, data))
+    other_lab.wait_checkpoint(last)
+    assert bits_at(lab, last) == bits_at(other_lab, last)
+
+
+@pytest.mark.parametrize("name", ["torch", pytest.param("paddle", marks=pytest.mark.full)])
+def test_the_cnn_learns_and_stops_early(lab, data, name):
+    out = lab.run(program=cnn(name, data, epochs=100, patience=2)).wait().out
+    scores = [float(score) for score in re.findall(r", validation accuracy (.*)", out)]
+    assert lab.status()["state"] == "stopped"
+    assert max(scores[-2:]) <= scores[-3] == max(scores) > 0.3
+    assert out.endswith(f"best validation accuracy {max(scores):.3f}\n")
+
+
+@pytest.mark.full
+def test_distilgpt2_survives_a_kill_learns_and_is_exported(lab):
+    import torch
+    import transformers
+
+    text = Path("/usr/share/common-licenses/Apache-2.0")
+    flags = ["--output", "tuned", "--epochs", 2, "--batch-size", 4, "--micro-batch", 2]
+    program = [sys.executable, ROOT / "examples/torch_gpt2.py", text, *flags, "--length", 48]
+    process = lab.run(workers=2, program=program)
+    lab.kill(pids_of(lab.wait_training(2))["n0.1"])
+    lab.wait_event("worker_joined")
+    losses = re.findall(r"held-out loss (.*)", process.wait().out)
+    assert float(losses[-1]) < float(losses[0]) - 0.1
+    assert not lab.events("replica_drift")
+
+    export = lab.ask("checkpoint", "export", "--dir", lab.dir, "tuned/model.safetensors")
+    assert export.returncode == 0, export.stderr
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    tuned, problems = load(lab.folder / "tuned", output_loading_info=True)
+    assert not any(problems.values())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(lab.folder / "tuned")
+    tokens = torch.tensor([tokenizer(" ".join(text.read_text().split()[100:200])).input_ids])
+    original = load("distilbert/distilgpt2")
+    assert tuned(tokens, labels=tokens).loss < original(tokens, labels=tokens).loss - 0.1

@@ -1,0 +1,140 @@
+"""What travels, and what leaving the loop does to it."""
+
+import collections
+import math
+import random
+
+import numpy as np
+import pytest
+from jobs import run_inner, small_job, square_loss
+from kits import weights_of
+from trainer import Trainer
+
+import paceline
+from paceline import _tree
+
+
+class Box:
+    def __init__(self, value):
+        self.value = value
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
+def random_value(chance, kit, depth=0):
+    shape = [chance.randrange(4) for _ in range(chance.randrange(3))]
+    array = np.arange(math.prod(shape)).reshape(shape)
+    leaves = [
+        *(None, True, -(2**63), 2**63, -(3**99), math.inf, -0.0, math.nan, 1 + 2j),
+        *("", "naïve", "a\0b", "\udc80", np.float64(0.1), np.uint32(7), np.bool_(True)),
+        np.asarray(array.astype(chance.choice(["u2", ">f4", "?", "u8"]))).T,
+        kit.tensor(np.asarray(array.astype(chance.choice(["f2", "f8", "i1", "?"])))),
+    ]
+    if depth == 3 or chance.random() < 0.3:
+        return chance.choice(leaves)
+    items = [random_value(chance, kit, depth + 1) for _ in range(chance.randrange(5))]
+    keys = chance.sample([0, -1, 7, "0", "a/b", "", "é"], len(items))
+    return chance.choice([items, tuple(items), dict(zip(keys, items, strict=True))])
+
+
+def spell(value):
+    if isinstance(value, dict):
+        return [(key, spell(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return type(value), [spell(item) for item in value]
+    if hasattr(value, "shape"):
+        array = value.numpy() if hasattr(value, "numpy") else value
+        return type(value), array.dtype.name, array.shape, array.tolist()
+    return repr(value)
+
+
+def test_every_allowed_value_comes_back_the_same(kit):
+    values = [random_value(random.Random(seed), kit) for seed in range(150)]
+    job, _, _ = small_job(kit, state={"box": Box(values)})
+    assert spell(job.map(values.__getitem__, len(values))) == spell(values)
+
+
+def test_containers_get_their_classes_back():
+    pair = collections.namedtuple("Pair", "a b")
+    own = {"counts": collections.Counter([1]), "pairs": [pair(1, 2)]}
+    styled = _tree.restyle({"counts": {5: 2}, "pairs": [(3, 4)]}, own)
+    assert (list(styled["counts"].elements()), styled["pairs"][0].b) == ([5, 5], 4)
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        ({"box": Box([1, {"f": print}])}, r"box\['value'\]\[1\]\['f'\] is a builtin_function"),
+        ({"box": Box({1.5: 0})}, "has the key 1.5"),
+        ({"box": Box(np.array(["a"]))}, "ndarray of <U1, which cannot travel"),
+        ({"box": Box({1})}, "is a set"),
+        ({"best": 0.5}, "best is a float; give it the methods state_dict"),
+        ({"model": Box(1)}, "the name 'model'"),
+    ],
+)
+def test_the_job_checks_the_state_when_it_is_made(kit, state, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        small_job(kit, state=state)
+
+
+def test_a_map_leaves_no_trace_and_is_seeded(kit):
+    def call(number):
+        model.train() if number else model.eval()
+        model(kit.core.rand([4, 3]))
+        return number, random.random()
+
+    results = []
+    for count in (3, 1):
+        job, model, optimizer = small_job(
+            kit, kit.nn.Sequential(kit.BatchNorm(3), kit.nn.Linear(3, 2))
+        )
+        for step in job.steps():
+            for _ in step:
+                with pytest.raises(paceline.Error, match="inside the inner loop"):
+                    job.map(call, 1)
+            before = weights_of(kit, model)
+            values = job.map(call, count)
+            assert [value[0] for value in values] == list(range(count))
+            assert (model[0].training, weights_of(kit, model)) == (True, before)
+            optimizer.step()
+        results.append((values[0], random.random()))
+    assert results[0] == results[1]
+    assert job.map(call, 0) == []
+
+
+@pytest.mark.parametrize("way", ["break_both", "break_inner", "break_unapplied", "evaluate"])
+def test_no_way_of_leaving_changes_the_result(kit, way, tmp_path, monkeypatch):
+    undisturbed = Trainer(kit, steps=7).run()
+    monkeypatch.setenv("TEST_DIR", str(tmp_path))
+    monkeypatch.setenv(f"TEST_{way.upper()}", "solo:4")
+    (tmp_path / "release").touch()
+    assert Trainer(kit, steps=7).run() == undisturbed
+    assert (tmp_path / f"{way}-solo").exists()
+
+
+def test_a_step_is_applied_once_the_optimizer_has_stepped(kit):
+    job, model, optimizer = small_job(kit, steps=4)
+    numbers, slots = [], []
+    for steps_too in (False, True, True, False):
+        for step in job.steps():
+            numbers.append(step.number)
+            slots.append(len([b.backward(square_loss(model, b.data)) for b in step]))
+            assert model.weight.grad is not None
+            if steps_too:
+                optimizer.step()
+            break
+    assert (numbers, slots) == ([0, 0, 1, 2], [3, 0, 3, 3])
+
+
+def test_stop_ends_the_loop_and_it_stays_ended(kit):
+    job, model, optimizer = small_job(kit, steps=9)
+    for step in job.steps():
+        run_inner(step, model)
+        optimizer.step()
+        if step.number == 2:
+            job.stop()
+    assert (step.number, job.finished, job.leader, list(job.steps())) == (2, False, True, [])

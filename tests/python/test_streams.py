@@ -1,0 +1,90 @@
+"""Real jobs whose workers bring their own batches."""
+
+import pytest
+import streamer
+from harness import states_of
+from jobs import ON_BOTH, ON_ONE, assert_close, program
+from kits import weights_of
+
+COUNTS = (10, 7, 0)
+
+
+def run(lab, kit, counts, *flags, **settings):
+    settings = {"nodes": len(counts), "counts": ",".join(map(str, counts)), **settings}
+    return lab.run(*flags, program=program("streamer"), kit=kit.name, **settings)
+
+
+def plain_training(kit, seed, by_samples):
+    """The weights after each step."""
+    model, optimizer = streamer.make(kit, seed)
+    history = [weights_of(kit, model)]
+    for number in range(max(COUNTS)):
+        batches = [streamer.batch_of(kit, r, number) for r, n in enumerate(COUNTS) if number < n]
+        weights = [len(batch[0]) if by_samples else 1 for batch in batches]
+        losses = [streamer.loss_of(model, batch) for batch in batches]
+        kit.zero_grad(optimizer)
+        (sum(w * loss for w, loss in zip(weights, losses, strict=True)) / sum(weights)).backward()
+        optimizer.step()
+        history.append(weights_of(kit, model))
+    return history
+
+
+@ON_ONE
+def test_uneven_streams_use_every_batch_and_agree(lab, kit):
+    err = run(lab, kit, COUNTS, "--exact").wait().err
+    assert "--exact has no effect" in err
+    status, finals = lab.status(), lab.take_finals()
+    assert (status["state"], status["step"], status["checkpoint"]["step"]) == ("finished", 10, 10)
+    assert [finals[f"n{r}.0"]["used"] for r in range(3)] == [list(range(n)) for n in COUNTS]
+    assert finals["n0.0"]["weights"] == finals["n1.0"]["weights"] == finals["n2.0"]["weights"]
+    assert_close(finals["n0.0"]["weights"], plain_training(kit, 0, by_samples=True)[-1])
+
+
+@ON_BOTH
+def test_the_wrapper_takes_the_mean_over_those_that_contribute(lab, kit):
+    run(lab, kit, COUNTS, wrapper=1).wait()
+    finals, history = lab.take_finals(), plain_training(kit, 0, by_samples=False)
+    for rank, count in enumerate(COUNTS):
+        final = finals[f"n{rank}.0"]
+        assert (final["place"], final["used"]) == ([rank, 3], list(range(count)))
+        assert_close(final["weights"], history[count])
+    assert lab.status()["checkpoint"]["step"] == 10
+    assert not lab.events("replica_drift")
+
+
+@ON_ONE
+def test_a_benched_worker_keeps_its_batch_and_the_others_wait_for_its_stream(lab, kit):
+    process = run(lab, kit, (6, 5), "--patience", 0.5, freeze="n1.0:2")
+    lab.wait_status(lambda s: s["step"] == 6, "the first stream run dry")
+    lab.release()
+    process.wait()
+    finals = lab.take_finals()
+    assert (lab.status()["step"], finals["n1.0"]["used"]) == (9, [0, 1, 2, 2, 3, 4])
+    assert finals["n0.0"]["weights"] == finals["n1.0"]["weights"]
+
+
+@ON_ONE
+def test_a_stream_starts_again_on_resume(lab, kit):
+    for steps in (3, 6):
+        run(lab, kit, (3,)).wait()
+        assert (lab.status()["step"], lab.take_finals()["n0.0"]["used"]) == (steps, [0, 1, 2])
+
+
+@ON_ONE
+@pytest.mark.parametrize("give_optimizer", ["yes", ""])
+def test_a_restarted_worker_is_readmitted_only_with_its_optimizer(lab, kit, give_optimizer):
+    lab.slow_down()
+    settings = dict(wrapper=1, give_optimizer=give_optimizer, kill="n1.0:3")
+    process = run(lab, kit, (10**6, 10**6), **settings)
+    if give_optimizer:
+        lab.wait_event("worker_joined")
+        # Replicas are compared at this step.
+        lab.wait_training(2, step=(lab.status()["step"] // 100 + 1) * 100 + 20)
+    else:
+        assert "give the optimizer to DataParallel" in lab.wait_event("worker_refused")["text"]
+        assert states_of(lab.wait_steps(3))["n0.0"] == "training"
+    (lab.folder / "enough").touch()
+    process.wait()
+    places = sorted(final["place"] for final in lab.take_finals().values())
+    assert places == [[0, 2], [1, 2]][: 1 + bool(give_optimizer)]
+    assert not lab.events("replica_drift")

@@ -1,0 +1,105 @@
+"""What only PyTorch has."""
+
+import math
+
+import pytest
+from jobs import assert_close, points, run_inner, small_job, square_loss, stacked
+from kits import weights_of
+
+import paceline
+
+
+@pytest.fixture
+def kit(torch_kit):
+    return torch_kit
+
+
+def test_channels_last_and_transposed_parameters(kit):
+    torch = kit.core
+    model = torch.nn.Sequential(
+        torch.nn.Conv2d(3, 4, 2), torch.nn.Flatten(), torch.nn.Linear(16, 2)
+    )
+    model.to(memory_format=torch.channels_last)
+    model[2].weight.data = torch.randn(16, 2).t()
+    images = torch.randn(8, 3, 3, 3)
+    model(images).square().mean().backward()
+    expected = [each.grad.clone() for each in model.parameters()]
+    job, _, _ = small_job(kit, model, data=images, steps=1)
+    for step in job.steps():
+        for batch in step:
+            batch.backward(model(batch.data).square().mean())
+    for parameter, gradient in zip(model.parameters(), expected, strict=True):
+        assert parameter.grad.stride() == parameter.stride()
+        assert_close(parameter.grad, gradient)
+
+
+def test_a_scaler_takes_the_unscaled_loss_and_skips_an_overflow(kit):
+    scaler = kit.core.amp.GradScaler("cpu", init_scale=1024.0)
+    job, model, optimizer = small_job(kit, scaler=scaler)
+    for step in job.steps():
+        for batch in step:
+            batch.backward(square_loss(model, batch.data) * (math.inf if step.number == 1 else 1))
+        assert step.number == 1 or step.loss < 10
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    job, plain, optimizer = small_job(kit)
+    for step in job.steps():
+        run_inner(step, plain)
+        if step.number != 1:
+            optimizer.step()
+    assert scaler.get_scale() == 512
+    assert weights_of(kit, model) == weights_of(kit, plain)
+
+
+def test_a_plain_backward_raises_at_once_but_autograd_grad_works(kit):
+    job, model, _ = small_job(kit, steps=1)
+    for step in job.steps():
+        for batch in step:
+            loss = square_loss(model, batch.data)
+            (slope,) = kit.core.autograd.grad(loss, model.weight, create_graph=True)
+            batch.backward(loss + slope.square().sum())
+        with pytest.raises(paceline.Error, match="plain loss.backward"):
+            square_loss(model, stacked(kit, [0])).backward()
+
+
+def test_compile_wrappers_are_unwrapped(kit):
+    inner = kit.core.compile(kit.nn.Linear(3, 2), backend="eager")
+    model = kit.core.compile(kit.nn.Sequential(inner), backend="eager")
+    job, _, optimizer = small_job(kit, model, steps=1)
+    holder = job._replica.state.holders["model"]
+    assert list(holder.get()) == ["0.weight", "0.bias"]
+    holder.set({name: value * 0 for name, value in holder.get().items()})
+    assert not inner.weight.any()
+    for step in job.steps():
+        run_inner(step, model)
+        optimizer.step()
+    assert inner.weight.any()
+
+
+def test_a_ddp_wrapper_is_refused(kit):
+    distributed = kit.core.distributed
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model = kit.nn.parallel.DistributedDataParallel(kit.nn.Linear(3, 2))
+        with pytest.raises(TypeError, match="DistributedDataParallel.*remove the wrapper"):
+            small_job(kit, model)
+    finally:
+        distributed.destroy_process_group()
+
+
+def test_models_that_cannot_be_read_are_refused(kit):
+    nn = kit.nn
+    with pytest.raises(TypeError, match=r"model\['weight'\] is on meta"):
+        small_job(kit, nn.Linear(3, 2, device="meta"))
+    with pytest.raises(ValueError, match="run one forward pass"):
+        small_job(kit, nn.LazyLinear(2))
+    with pytest.raises(ValueError, match="none of the model's parameters"):
+        other = kit.sgd(nn.Linear(3, 2).parameters())
+        kit.api.Job(nn.Linear(3, 2), other, data=points(), batch_size=8, steps=1)
+    job, model, _ = small_job(kit)
+    model.half()
+    with pytest.raises(paceline.Error, match="type or device of weight has changed"):
+        [run_inner(step, lambda x: model(x.half())) for step in job.steps()]
