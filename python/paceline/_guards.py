@@ -1,4 +1,4 @@
-"""Watching calls on the user's own objects, without keeping the job alive or ending up in copies."""
+"""Watching calls on the user's objects, without keeping the job alive or ending up in copies."""
 
 import functools
 import weakref

@@ -81,3 +81,12 @@ def test_distilgpt2_survives_a_kill_learns_and_is_exported(lab):
     tokens = torch.tensor([tokenizer(" ".join(text.read_text().split()[100:200])).input_ids])
     original = load("distilbert/distilgpt2")
     assert tuned(tokens, labels=tokens).loss < original(tokens, labels=tokens).loss - 0.1
+
+
+@pytest.mark.full
+def test_the_script_that_the_diff_from_ddp_gives_learns(lab):
+    diff = re.search("```diff\n(.*?)```", (ROOT / "docs/from-ddp.md").read_text(), re.S)[1]
+    lines = [line[1:] for line in diff.splitlines() if not line.startswith("-")]
+    (lab.folder / "train.py").write_text("\n".join(lines))
+    out = lab.run(workers=2, program=[sys.executable, "train.py"]).wait().out
+    assert re.fullmatch(r"epoch 0: .*\nepoch 1: .*\nepoch 2: loss 0\.0\d\d\n", out)

@@ -96,8 +96,8 @@ def test_models_that_cannot_be_read_are_refused(kit):
         small_job(kit, nn.Linear(3, 2, device="meta"))
     with pytest.raises(ValueError, match="run one forward pass"):
         small_job(kit, nn.LazyLinear(2))
+    other = kit.sgd(nn.Linear(3, 2).parameters())
     with pytest.raises(ValueError, match="none of the model's parameters"):
-        other = kit.sgd(nn.Linear(3, 2).parameters())
         kit.api.Job(nn.Linear(3, 2), other, data=points(), batch_size=8, steps=1)
     job, model, _ = small_job(kit)
     model.half()
