@@ -36,7 +36,7 @@ static bool owes(const struct worker *worker)
         return false;
     return trainee->ended || trainee->snapshots > 0 ||
            !names_equal(trainee->progress.state, trainee->given) ||
-           (!trainee->dry && names_equal(trainee->assigned.state, trainee->given) &&
+           (trainee_enters_step_after(trainee, trainee->given) &&
             trainee->delivered < cover_length(trainee->assigned.slots));
 }
 

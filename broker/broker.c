@@ -209,6 +209,8 @@ static void on_plan(struct broker *broker, struct message *message)
     broker->plan_message = message_ref(message);
     broker->plan = plan;
     broker->wants_stop |= plan->stopping;
+    if (plan->asked_stop_at != 0)
+        broker->stop_at = plan->asked_stop_at;
     steps_on_plan(broker);
     collective_on_plan(broker);
     report_soon(broker);

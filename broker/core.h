@@ -50,6 +50,7 @@ struct trainee {
     uint64_t digest;
     bool admitted, ended;
     bool away, dry, retiring, for_good;
+    struct stop stop;
     bool has_had_state;
     /* Its state once it has obeyed what it has been sent. */
     struct state_name given;
@@ -216,6 +217,7 @@ struct broker {
     struct world_state world;
 
     bool wants_stop, draining;
+    uint64_t stop_at;
     uint64_t leave_at_ms; /* When it ends its workers, and then itself. */
     bool failed, exited;
 };
@@ -283,6 +285,13 @@ static inline bool trainee_awaits_state(const struct trainee *trainee)
 {
     return trainee_needs_state(trainee) && !trainee->away &&
            names_equal(trainee->progress.state, trainee->given);
+}
+
+/* Whether it takes its latest assignment, and so may be inside the step after that state. */
+static inline bool trainee_enters_step_after(const struct trainee *trainee, struct state_name state)
+{
+    return names_equal(trainee->assigned.state, state) && !trainee->dry &&
+           !stop_forbids(trainee->stop, &trainee->assigned);
 }
 
 /* attendance.c: who keeps up, who is late, and who may have slots. */

@@ -108,7 +108,8 @@ static void assign(struct broker *broker, struct worker *worker)
         trainee->timesheet.assigned_at_ms = broker->now_ms;
     trainee->assigned = (struct assign){
         trainee->holds, plan->number,    planned->slots,
-        plan->exact,    planned->leader, planned->share < plan->shares ? plan->shares : 0};
+        plan->exact,    planned->leader, planned->share < plan->shares ? plan->shares : 0,
+        plan->stopping};
     trainee->delivered = 0;
     broker_tell(broker, worker, LINK_JOB,
                 &(struct message){MSG_ASSIGN, .assign = trainee->assigned});
@@ -130,6 +131,11 @@ static void feed_admitted(struct broker *broker, struct worker *worker)
     const struct plan_worker *planned = broker_planned(broker, worker);
     struct trainee *trainee = &worker->trainee;
     bool job_ended = job_has_ended(plan->outcome);
+    /* A step that has begun is discarded, after which the program has to load its state. */
+    if (job_ended && plan->base.plan != 0 && trainee_enters_step_after(trainee, plan->base)) {
+        trainee->holds = (struct state_name){0};
+        trainee->assigned = (struct assign){0};
+    }
     if (trainee_needs_state(trainee) && job_ended && final_state_is_out_of_reach(broker)) {
         feed_end(broker, worker, END_WITHOUT_STATE, "the job ended while this worker was behind");
         return;

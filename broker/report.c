@@ -126,6 +126,7 @@ void report_send(struct broker *broker)
                    .head = broker->head,
                    .progress = broker->progress,
                    .wants_stop = broker->wants_stop,
+                   .stop_at = broker->stop_at,
                    .draining = broker->draining,
                    .exiting = broker->exited,
                    .deaf = broker->now_ms - broker->heard_at_ms >= SILENCE_MS,

@@ -149,7 +149,11 @@ void steps_on_message(struct broker *broker, struct worker *worker, struct messa
     if (message->type == MSG_HELLO && worker->trainee.hello == NULL)
         on_hello(broker, worker, message);
     worker->trainee.timesheet.owing = false;
-    broker->wants_stop |= message->type == MSG_STOP;
+    if (message->type == MSG_STOP) {
+        broker->wants_stop = true;
+        broker->stop_at = broker->stop_at == 0 ? message->stop.at : broker->stop_at;
+        worker->trainee.stop = message->stop;
+    }
     worker->trainee.dry |= message->type == MSG_DRY;
     if (message->type == MSG_RETIRE) {
         worker->trainee.retiring = true;

@@ -81,10 +81,10 @@ SCHEMA(worker_report, PLAIN(start), PLAIN(pid), PLAIN(restarts), ENUM(state, wor
 #define SELF struct report
 SCHEMA(report, PLAIN(number), PLAIN(name), PLAIN(address), PLAIN(pid), PLAIN(checkpoint_pid),
        PLAIN(frozen), PLAIN(plan), ENUM(outcome, job_state_names), PLAIN(reason), PLAIN(head),
-       STRUCT(progress, progress), PLAIN(wants_stop), PLAIN(draining), PLAIN(exiting), PLAIN(deaf),
-       STRUCT(ranking, ranking), LIST(silent_peers, silent_peer), LIST(workers, worker_report),
-       LIST(log, state_name), LIST(depots, inventory), PLAIN(skipped_save), PLAIN(lagged_save),
-       LIST(notes, note));
+       STRUCT(progress, progress), PLAIN(wants_stop), PLAIN(stop_at), PLAIN(draining),
+       PLAIN(exiting), PLAIN(deaf), STRUCT(ranking, ranking), LIST(silent_peers, silent_peer),
+       LIST(workers, worker_report), LIST(log, state_name), LIST(depots, inventory),
+       PLAIN(skipped_save), PLAIN(lagged_save), LIST(notes, note));
 #undef SELF
 #define SELF struct guide
 SCHEMA(guide, PLAIN(answers), PLAIN(freeze), HEX(spec_digest), PLAIN(notes_taken),
@@ -119,8 +119,9 @@ SCHEMA(source, STRUCT(id, save_id), LIST(shares, source_share));
 #define SELF struct plan
 SCHEMA(plan, PLAIN(number), STRUCT(base, state_name), STRUCT(lineage, lineage),
        STRUCT(source, source), HEX(series), PLAIN(stop_at), PLAIN(save_at), PLAIN(save_every),
-       PLAIN(slots), PLAIN(shares), PLAIN(exact), PLAIN(stopping), STRUCT(table, table),
-       LIST(nodes, plan_node), STRUCT(world, world), ENUM(outcome, job_state_names), PLAIN(reason));
+       PLAIN(slots), PLAIN(shares), PLAIN(exact), PLAIN(stopping), PLAIN(asked_stop_at),
+       STRUCT(table, table), LIST(nodes, plan_node), STRUCT(world, world),
+       ENUM(outcome, job_state_names), PLAIN(reason));
 #undef SELF
 
 bool node_name_is_valid(const char *name)

@@ -164,7 +164,8 @@ struct report {
     uint64_t head; /* The most steps that it knows to be complete. */
     struct progress progress;
     bool wants_stop, draining, exiting;
-    bool deaf; /* It has long heard nothing from the coordinator. */
+    uint64_t stop_at; /* Where a worker has first asked for the job to stop, or 0. */
+    bool deaf;        /* It has long heard nothing from the coordinator. */
     struct ranking ranking;
     struct silent_peer *silent_peers;
     uint32_t silent_peers_count;
@@ -263,6 +264,7 @@ struct plan {
     uint64_t save_at;    /* This state is saved too. */
     uint64_t save_every; /* 0 for never. */
     uint32_t slots, shares;
+    uint64_t asked_stop_at; /* Brokers keep it for a coordinator that restarts. */
     bool exact, stopping;
     struct table table;
     struct plan_node *nodes;

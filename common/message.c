@@ -24,7 +24,10 @@ SCHEMA(hello, HEX(token), ENUM(role, link_role_names), STRUCT(spec, spec));
 #undef SELF
 #define SELF struct assign
 SCHEMA(assign, STRUCT(state, state_name), PLAIN(plan), STRUCT(slots, cover), PLAIN(exact),
-       PLAIN(leader), PLAIN(shares));
+       PLAIN(leader), PLAIN(shares), PLAIN(stopping));
+#undef SELF
+#define SELF struct stop
+SCHEMA(stop, PLAIN(at));
 #undef SELF
 #define SELF struct contribute
 SCHEMA(contribute, STRUCT(state, state_name), PLAIN(plan), STRUCT(slots, cover));

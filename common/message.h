@@ -53,7 +53,19 @@ struct assign {
     struct cover slots;
     bool exact, leader;
     uint32_t shares; /* Into which saves are cut, or 0 if this worker has no part in them. */
+    bool stopping;   /* The job is stopping, and does this step all the same. */
 };
+
+struct stop {
+    uint64_t at; /* The steps that the job should have done by then, or 0 for any number. */
+};
+
+/* A worker that has asked for a stop goes no further unbidden, so where the job ends does not
+ * depend on how soon the coordinator hears of it. */
+static inline bool stop_forbids(struct stop stop, const struct assign *assign)
+{
+    return stop.at != 0 && assign->state.step >= stop.at && !assign->stopping;
+}
 
 struct contribute {
     struct state_name state;
@@ -222,7 +234,7 @@ struct empty {
     X(PROGRESS, progress, progress)                                                                \
     X(SNAPSHOT, snapshot, share_id)                                                                \
     X(SUBMIT, submit, submit)                                                                      \
-    X(STOP, stop, empty)                                                                           \
+    X(STOP, stop, stop)                                                                            \
     /* Broker to worker. A SAVE with no attempt is a whole copy for a joiner. A worker sends END   \
      * itself if the job's state does not fit it. */                                               \
     X(ASSIGN, assign, assign)                                                                      \

@@ -189,6 +189,7 @@ struct coord {
     bool started, trained;
     uint64_t first_admitted_ms;
     bool stopping;
+    uint64_t stop_at; /* Where a worker has first asked for that, or 0. */
     uint64_t stop_clients[MAX_STOP_CLIENTS];
     uint32_t stop_clients_count;
     enum job_state outcome;

@@ -200,6 +200,8 @@ static void learn_from(struct coord *coord, const struct report *report)
                        report->reason);
     if (report->wants_stop)
         coord_request_stop(coord);
+    if (coord->stop_at == 0)
+        coord->stop_at = report->stop_at;
     EACH (worker, report, workers) {
         if (worker->holds.plan != 0)
             coord->started = coord->trained = true;

@@ -213,7 +213,8 @@ static bool writer_is_lost(const struct coord *coord, const struct candidates *c
     return kept < plan_holders(&coord->current.plan);
 }
 
-/* Workers may already be inside the step after the base, and a step is never left half done. */
+/* Workers may already be inside the step after the base. That is finished, unless the program
+ * itself has asked to stop before it. */
 static uint64_t choose_stop(const struct coord *coord, struct base base)
 {
     const struct owned_plan *before = &coord->current;
@@ -222,8 +223,9 @@ static uint64_t choose_stop(const struct coord *coord, struct base base)
         return base.name.step;
     if (base.pause != NO_PAUSE)
         return base.pause == PAUSE_TO_LEAVE ? base.name.step : blame_guard(coord, base.name.step);
+    bool is_there = coord->stop_at != 0 && coord->stop_at == base.name.step;
     if (coord->stopping)
-        stop_at = min_u64(stop_at, base.name.step + 1);
+        stop_at = min_u64(stop_at, base.name.step + !is_there);
     if (before->plan.stopping && before->plan.base.plan != 0 && before->pause == NO_PAUSE)
         stop_at = min_u64(stop_at, max_u64(before->plan.stop_at, base.name.step));
     return stop_at;
@@ -258,6 +260,7 @@ void planner_fill(struct coord *coord, struct base base, struct plan *plan, stru
     plan->save_at = NEVER;
     plan->exact = coord->options.exact && !coord->record.spec.stream;
     plan->stopping = coord->stopping;
+    plan->asked_stop_at = coord->stop_at;
     plan->outcome = coord->outcome;
     plan->reason = coord->reason;
     if (base.checkpoint != NULL)

@@ -259,7 +259,7 @@ pace_status pace_job_stop(pace_job *job)
     pace_status status = job_start(job);
     if (status != PACE_OK)
         return status;
-    outbox_send(&job->loop.outbox, TO_BROKER, 0, &(struct message){.type = MSG_STOP});
+    loop_stop(&job->loop);
     return job_send(job, true);
 }
 

@@ -219,7 +219,8 @@ static enum loop_turn next_step(struct loop *loop)
         return begin_step(loop);
     for (const struct message *message; !loop->loading && (message = next_command(loop)) != NULL;) {
         bool is_assignment = message->type == MSG_ASSIGN;
-        if (message->type == MSG_RESULT || (is_assignment && !loop->dry))
+        if (message->type == MSG_RESULT ||
+            (is_assignment && !loop->dry && !stop_forbids(loop->stop, &message->assign)))
             return begin_step(loop);
         if (!is_assignment && message->type != MSG_LOAD)
             return obey_in_place(loop, message);
@@ -241,6 +242,14 @@ void loop_run_dry(struct loop *loop)
         tell(loop, (struct message){.type = MSG_DRY});
     loop->dry = true;
     loop->unfinished = loop->unfinished && loop->totals.data.buffer != NULL;
+}
+
+void loop_stop(struct loop *loop)
+{
+    bool in_step = loop->phase != PHASE_BETWEEN || loop->unfinished;
+    if (loop->stop.at == 0 && !loop_step_is_discarded(loop))
+        loop->stop.at = loop->progress.state.step + in_step;
+    tell(loop, (struct message){MSG_STOP, .stop = loop->stop});
 }
 
 void loop_depart(struct loop *loop)

@@ -62,6 +62,7 @@ struct loop {
     bool loading;
     bool counted; /* `totals` hold a contribution of this worker. */
     bool away, dry, departing;
+    struct stop stop;
     bool unfinished; /* It left in a step, which is offered again. */
     struct span beacon;
     uint64_t not_finite; /* Slots so far. */
@@ -97,6 +98,9 @@ void loop_leave(struct loop *loop, bool applied);
 
 /* Not in PHASE_INNER. From now on the worker only follows. */
 void loop_run_dry(struct loop *loop);
+
+/* Asks for the job to end once the open step, if any, is done. */
+void loop_stop(struct loop *loop);
 
 /* Leaves for good. loop_next_farewell() then stays only as long as the state has to be saved. */
 void loop_depart(struct loop *loop);

@@ -119,7 +119,8 @@ bool pace_job_is_finished(const pace_job *job);
 /* Tells `paceline status` the learning rate of the current step. */
 pace_status pace_job_set_lr(pace_job *job, double lr);
 
-/* Asks for the job to end for everyone, at one step, with a checkpoint. Keep looping until then. */
+/* Ends the job for everyone, with a checkpoint. Keep looping until then. The current step is the
+ * last, unless the others are beyond it because this worker has no slots. */
 pace_status pace_job_stop(pace_job *job);
 
 /* Makes the current or the next wait return PACE_AGAIN. Safe in signal handlers and threads. */

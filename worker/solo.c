@@ -11,9 +11,9 @@ static void reply(struct outbox *replies, const struct message *message)
     outbox_send(replies, TO_WORKER, 0, message);
 }
 
-static void go_on(const struct solo *solo, const struct spec *spec, struct state_name state,
-                  struct outbox *replies)
+static void go_on(const struct solo *solo, const struct spec *spec, struct outbox *replies)
 {
+    struct state_name state = solo->state;
     const char *exact = getenv(ENV_EXACT);
     struct assign assign = {.state = state,
                             .plan = ONLY_PLAN,
@@ -40,7 +40,10 @@ static void answer(struct solo *solo, const struct spec *spec, const struct mess
         reply(replies, &(struct message){MSG_END, .end = {END_WITHOUT_STATE,
                                                           .reason = "this worker was preempted"}});
     if (message->type == MSG_PROGRESS)
-        go_on(solo, spec, message->progress.state, replies);
+        solo->state = message->progress.state;
+    if (message->type == MSG_PROGRESS || (message->type == MSG_STOP && message->stop.at != 0 &&
+                                          message->stop.at == solo->state.step))
+        go_on(solo, spec, replies);
     if (message->type == MSG_CONTRIBUTE) {
         struct state_name parent = message->contribute.state;
         reply(replies,

@@ -8,6 +8,7 @@
 /* Zeroed at first. */
 struct solo {
     bool started, stopping;
+    struct state_name state;
 };
 
 /* Answers what is in the loop's outbox. False without memory. */

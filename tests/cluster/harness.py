@@ -26,12 +26,12 @@ DEADLINE = 120
 REFERENCES = {}
 
 
-def wait_for(condition, what):
+def wait_for(condition, what, deadline=DEADLINE):
     """Returns the first true value of `condition`."""
     began = time.monotonic()
     while not (value := condition()):
         waited = time.monotonic() - began
-        assert waited < DEADLINE, f"never saw {what}"
+        assert waited < deadline, f"never saw {what}"
         time.sleep(min(0.02 + waited / 3, 0.4))
     return value
 

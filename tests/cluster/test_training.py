@@ -51,13 +51,13 @@ def test_two_jobs_run_side_by_side(lab, other_lab):
     assert references[1]["values"] != references[2]["values"]
 
 
-def test_a_worker_can_stop_the_job_for_everyone(lab):
-    lab.slow_down()
-    lab.run(nodes=2, workers=2, stop="n1.1:3", epochs=64).wait()
-    status = lab.status()
-    assert status["state"] == "stopped"
-    assert 4 <= status["step"] == status["checkpoint"]["step"] < status["total_steps"]
-    assert [final["steps"] for final in lab.take_finals().values()] == [status["step"]] * 4
+@pytest.mark.parametrize("who", ["*", "n1.1"])
+def test_a_worker_can_stop_the_job_for_everyone_after_its_step(lab, who):
+    lab.run("--exact", nodes=2, workers=2, stop=f"{who}:3").wait()
+    status, finals = lab.status(), lab.take_finals()
+    reference = lab.alone(stop="*:3", PACELINE_EXACT=1)
+    assert [final["values"] for final in finals.values()] == [reference["values"]] * 4
+    assert (status["state"], status["step"], status["checkpoint"]["step"]) == ("stopped", 4, 4)
 
 
 def test_a_worker_that_exits_0_has_left(lab):

@@ -22,13 +22,11 @@ def bits_at(lab, step):
 
 
 def suffer(lab, program, nodes):
-    """Runs four workers until chaos has killed one of them and an epoch has passed since."""
+    """Runs four workers until one that chaos has killed is back, and for an epoch more."""
     flags = ["--exact", "--chaos", 5, "--checkpoint-every", 20]
     process = lab.run(*flags, nodes=nodes, workers=4 // nodes, program=program, PACELINE_PATIENCE=2)
-    wait_for(lambda: "training for" in process.err or "resum" in process.err, "the job begin")
-    lab.wait_steps(3)
-    before = len(process.err)
-    wait_for(lambda: re.search(r"chaos: killed (worker|node)", process.err[before:]), "a kill")
+    comeback = re.compile(r"chaos: killed (?:worker|node) (n\d).*?\1\.\d has joined", re.S)
+    wait_for(lambda: comeback.search(process.err), "a killed worker come back", deadline=600)
     lab.wait_steps(12)
     process.press_ctrl_c()
     process.wait()
@@ -42,6 +40,7 @@ def test_chaos_and_a_resume_change_no_bit_of_the_cnn(lab, other_lab, data, name)
     first = suffer(lab, cnn(name, data), nodes=2)
     last = suffer(lab, cnn(name, data), nodes=4)
     assert last > first
+    assert lab.status()["loss"] < 1.5
     flags = ["--exact", "--checkpoint-every", last, "--keep", 1000]
     other_lab.run(*flags, program=cnn(name, data))
     other_lab.wait_checkpoint(last)
@@ -49,11 +48,11 @@ def test_chaos_and_a_resume_change_no_bit_of_the_cnn(lab, other_lab, data, name)
 
 
 @pytest.mark.parametrize("name", ["torch", pytest.param("paddle", marks=pytest.mark.full)])
-def test_the_cnn_learns_and_stops_early(lab, data, name):
-    out = lab.run(program=cnn(name, data, epochs=100, patience=2)).wait().out
+def test_the_cnn_stops_with_the_first_epoch_that_is_no_better(lab, data, name):
+    out = lab.run("--exact", program=cnn(name, data, epochs=100, patience=1)).wait().out
     scores = [float(score) for score in re.findall(r", validation accuracy (.*)", out)]
-    assert lab.status()["state"] == "stopped"
-    assert max(scores[-2:]) <= scores[-3] == max(scores) > 0.3
+    assert (lab.status()["state"], lab.status()["step"]) == ("stopped", 11 * len(scores))
+    assert scores[-1] <= scores[-2] == max(scores)
     assert out.endswith(f"best validation accuracy {max(scores):.3f}\n")
 
 

@@ -89,7 +89,7 @@ def test_a_state_that_was_changed_after_leaving_is_not_saved(lab, kit):
 @ON_ONE
 def test_stop_ends_the_job_at_one_step_for_followers_too(lab, kit):
     run(lab, kit, workers=4, stop="n0.1:6", break_unapplied="n0.3:2").wait()
-    assert lab.status()["state"] == "stopped"
+    assert (lab.status()["state"], lab.status()["step"]) == ("stopped", 7)
     assert_undisturbed(lab, kit, workers=4)
 
 

@@ -188,6 +188,10 @@ static void lose_database(struct sim *sim, struct target at)
         return;
     kill_everything(sim, at);
     sim->step_of_lost_database = record->checkpoints[record->checkpoints_count - 1].id.state.step;
+    /* Of one that has been pruned, an absent node may have kept just the damaged copies. */
+    EACH (id, sim, blemished)
+        if (id->state.step < record->checkpoints[0].id.state.step)
+            *APPEND(sim, rotten) = *id;
     message_unref(sim->record);
     messages_clear(&sim->maps);
     sim->record = NULL;
@@ -225,7 +229,7 @@ static void rot_checkpoint(struct sim *sim, struct target at)
     EACH (node, sim, nodes)
         if (everywhere)
             rot_files(&node->disk, newest->id, kind);
-
+    *APPEND(sim, blemished) = newest->id;
     if (ledger_copies(sim, newest, NULL, true) > 0)
         return;
     sim->may_fail = true;

@@ -59,6 +59,11 @@ static void build_cluster(struct sim *sim)
     sim->depart_percent = sim->seed % 7 == 3 && sim->severity != LASTING ? 3 : 0;
     sim->finished_at = NEVER;
     sim->may_stop = chance_percent(chance, 15);
+    if (sim->seed % 11 == 5 && !sim->poison.in_slot) {
+        sim->stop_at = 1 + sim->seed / 22 % SIM_STEPS;
+        sim->all_stop = sim->seed % 2 == 0 && !sim->may_stop;
+        sim->may_stop = true;
+    }
     sim->last_step = NEVER;
     sim->epoch = FIRST_EPOCH;
     sim->has_volume = chance_percent(chance, 30);
@@ -94,6 +99,7 @@ static void tear_down(struct sim *sim)
     messages_clear(&sim->maps);
     free(sim->ballast_gradient);
     free(sim->rotten);
+    free(sim->blemished);
     free(sim->seen_maps);
     free(sim->heap);
     free(sim);

@@ -145,10 +145,14 @@ struct sim {
     enum severity severity;
     bool may_stop, has_lasting_fault;
     uint32_t leave_percent, depart_percent, map_every;
+    uint64_t stop_at; /* Where the leader, or with `all_stop` each worker, stops the job. */
+    bool all_stop;
     struct whereabouts poison; /* A slot that crashes whoever gets it. */
     bool may_fail, failed, save_was_hindered, nodes_were_troubled;
     struct save_id *rotten;
     uint32_t rotten_count;
+    struct save_id *blemished; /* In some copies. */
+    uint32_t blemished_count;
     struct seen_map *seen_maps;
     uint32_t seen_maps_count;
     uint64_t last_step; /* At which workers were told that the job is complete, or NEVER. */

@@ -97,6 +97,16 @@ static void maybe_depart(struct sim *sim, struct sim_worker *worker)
     loop_depart(&worker->loop);
 }
 
+static void maybe_stop(struct sim *sim, struct sim_worker *worker)
+{
+    struct loop *loop = &worker->loop;
+    if (loop->progress.state.step + 1 != sim->stop_at || loop_step_is_discarded(loop) ||
+        !(sim->all_stop || loop->assign.leader))
+        return;
+    sim_trace(sim, "%s.%u asks for a stop", worker->node->name, worker->index);
+    loop_stop(loop);
+}
+
 /* As its loss, so that a result's loss says whose batches it holds. */
 static uint32_t bit_of(const struct sim *sim, const struct sim_worker *worker)
 {
@@ -160,6 +170,8 @@ static void on_end(struct sim *sim, struct sim_worker *worker)
         if (sim->last_step == NEVER)
             sim->last_step = worker->loop.progress.state.step;
         reference_check(sim, &worker->model, worker->ballast, sim->last_step);
+        if (sim->all_stop && sim->last_step > sim->stop_at && sim->severity < LETHAL)
+            sim_fail(sim, "the job went past the step at which every worker stops it");
         if (worker->batches_left > 0 && worker->was_counted && worker->loop.end->finished &&
             sim->last_step < SIM_STEPS && !sim->nodes_were_troubled)
             sim_fail(sim, "the job finished before a stream had run dry");
@@ -176,6 +188,7 @@ static void on_result(struct sim *sim, struct sim_worker *worker)
     if (maybe_leave(sim, worker, false))
         return;
     apply(sim, worker);
+    maybe_stop(sim, worker);
     if (sim->map_every > 0 && worker->loop.progress.state.step % sim->map_every == 0)
         loop_open_map(&worker->loop, MAP_CALLS, false);
     else if (!maybe_leave(sim, worker, true))

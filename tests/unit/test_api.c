@@ -141,10 +141,12 @@ START_TEST(the_loop_ends_after_its_epochs_or_a_stop)
             continue;
         end_inner_loop();
         ck_assert(isnan(result.loss) && result.weight == 0);
-        if (_i == 1)
+        if (_i == 2)
+            pace_job_leave(job, true);
+        if (_i > 0)
             pace_job_stop(job);
     }
-    ck_assert_uint_eq(steps, _i == 1 ? 1 : 2);
+    ck_assert_uint_eq(steps, _i > 0 ? 1 : 2);
     ck_assert_int_eq(pace_next_step(job, &step), PACE_END);
     ck_assert(pace_job_is_leader(job));
     ck_assert(pace_job_is_finished(job) == (_i == 0));
@@ -406,7 +408,7 @@ void add_api_tests(TCase *tests)
     tcase_add_loop_test(tests, each_role_is_combined_as_stated, 0, 2);
     tcase_add_loop_test(tests, halves_are_weighted_in_float32, 0, 2);
     tcase_add_loop_test(tests, sparse_rows_add_up_and_come_back_sparse, 0, 2);
-    tcase_add_loop_test(tests, the_loop_ends_after_its_epochs_or_a_stop, 0, 2);
+    tcase_add_loop_test(tests, the_loop_ends_after_its_epochs_or_a_stop, 0, 3);
     tcase_add_loop_test(tests, a_misuse_is_named_and_is_final, 0, 16);
     tcase_add_loop_test(tests, a_job_needs_a_state_and_distinct_segments, 0, 2);
     tcase_add_loop_test(tests, a_step_that_is_left_before_it_is_applied_comes_again, 0, 2);
