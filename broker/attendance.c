@@ -169,6 +169,7 @@ struct attendance attendance_of(const struct broker *broker, const struct worker
         /* Slots that came back within one step could keep that step from ever ending. */
         .resting = broker->head == worker->bench.step || broker->now_ms < worker->bench.until_ms,
         .retiring = trainee->retiring,
+        .departing = trainee->departing,
         .dry = trainee->dry,
         .awaited = is_awaited(broker, worker),
         .excused = sheet->pace_ms == 0 || trainee->snapshots > 0 || trainee->loading,

@@ -371,8 +371,8 @@ static void read_caller(struct children *children, struct channel **place)
     enum link_role role = messages->hello.role;
     /* A worker's own children inherit its token. */
     if (child == NULL || is_connected(child->links[role])) {
-        lobby_turn_away(caller, "this worker is already connected, or has ended; unset " ENV_BROKER
-                                " to run a second program alone");
+        lobby_turn_away(caller, "this worker has had its job; give each job its own `paceline "
+                                "run`, or unset " ENV_BROKER " to run a second program alone");
         messages_clear(&messages);
         return;
     }

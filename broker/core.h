@@ -49,7 +49,7 @@ struct trainee {
     struct message *hello;
     uint64_t digest;
     bool admitted, ended;
-    bool away, dry, retiring, for_good;
+    bool away, dry, retiring, departing;
     struct stop stop;
     bool has_had_state;
     /* Its state once it has obeyed what it has been sent. */

@@ -160,7 +160,8 @@ static bool may_retire(const struct broker *broker, const struct worker *worker)
 {
     const struct plan_worker *planned = broker_planned(broker, worker);
     return (planned != NULL && planned->released) || worker->trainee.holds.plan == 0 ||
-           worker->process.told_to_end;
+           worker->process.told_to_end ||
+           (worker->trainee.departing && job_has_ended(broker->plan->outcome));
 }
 
 void feed(struct broker *broker, struct worker *worker)
@@ -169,8 +170,8 @@ void feed(struct broker *broker, struct worker *worker)
         feed_end(broker, worker, END_FAILED, "the job has failed; `paceline status` says why");
     } else if (worker->trainee.retiring && may_retire(broker, worker)) {
         feed_end(broker, worker, END_WITHOUT_STATE, "this worker was preempted");
-        worker->process.released = !worker->trainee.for_good;
+        worker->process.released = !worker->trainee.departing;
     } else if (worker->trainee.admitted && !broker_is_frozen(broker)) {
-        feed_admitted(broker, worker);
+        (worker->trainee.departing ? saves_offer : feed_admitted)(broker, worker);
     }
 }

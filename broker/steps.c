@@ -144,6 +144,20 @@ static void on_snapshot(struct broker *broker, struct worker *worker, const stru
     donor_keep(broker, message->snapshot.save.state, message->data);
 }
 
+/* It will apply none of the results that it has been sent, nor save the states they lead to. */
+static void on_departure(const struct broker *broker, struct trainee *trainee)
+{
+    struct state_name state = trainee->progress.state;
+    trainee->departing = true;
+    trainee->stranded = false;
+    if (trainee->holds.plan == 0 || names_equal(state, trainee->given))
+        return;
+    bool stands = !trainee->loading && lineage_holds(&broker->plan->lineage, state);
+    trainee->holds = stands ? state : (struct state_name){0};
+    trainee->given = state;
+    trainee->snapshots = 0;
+}
+
 void steps_on_message(struct broker *broker, struct worker *worker, struct message *message)
 {
     if (message->type == MSG_HELLO && worker->trainee.hello == NULL)
@@ -155,10 +169,9 @@ void steps_on_message(struct broker *broker, struct worker *worker, struct messa
         worker->trainee.stop = message->stop;
     }
     worker->trainee.dry |= message->type == MSG_DRY;
-    if (message->type == MSG_RETIRE) {
-        worker->trainee.retiring = true;
-        worker->trainee.for_good = message->retire.for_good;
-    }
+    worker->trainee.retiring |= message->type == MSG_RETIRE;
+    if (message->type == MSG_RETIRE && message->retire.for_good && !worker->trainee.departing)
+        on_departure(broker, &worker->trainee);
     if (message->type == MSG_CHECK && message->check.parts_count <= MAX_CHECK_PARTS) {
         message_unref(worker->trainee.check);
         worker->trainee.check = message_ref(message);

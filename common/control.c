@@ -61,8 +61,8 @@ SCHEMA(ranking, STRUCT(ranks, cover), PLAIN(world_size));
 SCHEMA(whereabouts, PLAIN(in_step), PLAIN(in_slot), PLAIN(step), PLAIN(slot));
 #undef SELF
 #define SELF struct attendance
-SCHEMA(attendance, PLAIN(away), PLAIN(resting), PLAIN(retiring), PLAIN(dry), PLAIN(awaited),
-       PLAIN(excused), PLAIN(quiet_ms), PLAIN(done_ms), PLAIN(pace_ms));
+SCHEMA(attendance, PLAIN(away), PLAIN(resting), PLAIN(retiring), PLAIN(departing), PLAIN(dry),
+       PLAIN(awaited), PLAIN(excused), PLAIN(quiet_ms), PLAIN(done_ms), PLAIN(pace_ms));
 #undef SELF
 #define SELF struct silent_peer
 SCHEMA(silent_peer, HEX(incarnation), PLAIN(silent_ms));

@@ -117,6 +117,7 @@ struct attendance {
     bool away;         /* It has left the loop, and may come back. */
     bool resting;      /* It lost its slots too recently to get new ones. */
     bool retiring;     /* It is about to be ended, and waits until no work would go with it. */
+    bool departing;    /* The same, and its loop is over: it can be saved, but not replay. */
     bool dry;          /* Its stream has no more batches. */
     bool awaited;      /* The node lacks its contribution, or its share of the last state. */
     bool excused;      /* It is at its first slots, or copying a state. */

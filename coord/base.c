@@ -32,16 +32,18 @@ static bool is_logged(const struct coord *coord, uint64_t step, enum circle circ
     return false;
 }
 
-static uint64_t reach(const struct coord *coord, uint64_t step, enum circle circle)
+static uint64_t reach(const struct coord *coord, const struct worker_report *worker,
+                      enum circle circle)
 {
-    while (is_logged(coord, step + 1, circle))
+    uint64_t step = worker->holds.step;
+    while (!worker->attendance.departing && is_logged(coord, step + 1, circle))
         step++;
     return step;
 }
 
-uint64_t base_reach(const struct coord *coord, uint64_t step)
+uint64_t base_reach(const struct coord *coord, const struct worker_report *worker)
 {
-    return reach(coord, step, CONNECTED);
+    return reach(coord, worker, CONNECTED);
 }
 
 /* The furthest state that a live worker can reach. Its plan is 0 if none has a valid one. */
@@ -55,8 +57,8 @@ static struct state_name live_base(const struct coord *coord, enum circle circle
             if (node_is_in(node, circle) && lineage_holds(lineage, worker->holds) &&
                 (circle < STAYING || !worker->attendance.retiring) &&
                 (circle < DEPENDABLE || !worker_is_absent(worker, patience)) &&
-                (best.plan == 0 || worker->holds.step > best.step))
-                best = lineage_at(lineage, reach(coord, worker->holds.step, circle));
+                (best.plan == 0 || reach(coord, worker, circle) > best.step))
+                best = lineage_at(lineage, reach(coord, worker, circle));
     return best;
 }
 

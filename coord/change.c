@@ -32,6 +32,11 @@ const struct plan_worker *change_planned(const struct coord *coord, const struct
                : NULL;
 }
 
+bool change_can_use(const struct worker_report *worker, struct state_name base)
+{
+    return !worker->attendance.departing || names_equal(worker->holds, base);
+}
+
 bool change_has_slots(const struct coord *coord, const struct node *node, uint32_t index)
 {
     const struct plan_worker *planned = change_planned(coord, node, index);
@@ -65,7 +70,7 @@ static bool holders_differ(const struct coord *coord)
                          node->report->plan == plan->number && !worker->attendance.resting &&
                          !worker_is_absent(worker, patience);
             if (change_has_slots(coord, node, i))
-                present++;
+                present += change_can_use(worker, plan->base);
             else if (worker->admitted && !worker->attendance.retiring)
                 wanting |= planned == 0 || (coord->head < plan->stop_at && ready);
         }

@@ -355,6 +355,7 @@ const struct plan_worker *change_planned(const struct coord *coord, const struct
 const struct plan_worker *planned_in(const struct plan *plan, uint64_t incarnation, uint32_t index,
                                      uint32_t start);
 uint32_t plan_holders(const struct plan *plan);
+bool change_can_use(const struct worker_report *worker, struct state_name base);
 bool change_has_slots(const struct coord *coord, const struct node *node, uint32_t index);
 
 /* story.c: tells how `next` differs from `current`. */
@@ -373,7 +374,7 @@ struct base {
 bool base_choose(struct coord *coord, struct base *base);
 
 /* The highest step that replay can reach from a valid state. */
-uint64_t base_reach(const struct coord *coord, uint64_t step);
+uint64_t base_reach(const struct coord *coord, const struct worker_report *worker);
 
 /* The number of the last plan that had a base, or 0. */
 uint32_t base_last_plan(const struct coord *coord);

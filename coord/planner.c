@@ -45,7 +45,7 @@ static struct candidate judge(const struct coord *coord, struct base base,
                                   .was_leader = before != NULL && before->leader};
     bool live = base.checkpoint == NULL && base.name.plan != 0;
     candidate.reaches_base = lineage_holds(&coord->record.lineage, worker->holds) &&
-                             base_reach(coord, worker->holds.step) == base.name.step;
+                             base_reach(coord, worker) == base.name.step;
     candidate.late =
         patience_deadline(coord, standing, node, index) <= coord->now_ms + LATENESS_SLACK_MS;
     bool current = candidate.reaches_base && worker->applied.step + CLOSE_ENOUGH >= base.name.step;
@@ -90,7 +90,8 @@ static struct candidates list_nodes(const struct coord *coord, struct base base,
                 (struct plan_worker){.start = worker->start,
                                      .share = UINT32_MAX,
                                      .released = base.releases && worker->attendance.retiring};
-            if (!worker->admitted || node->excluded || planned->workers[i].released)
+            if (!worker->admitted || node->excluded || planned->workers[i].released ||
+                !change_can_use(worker, base.name))
                 continue;
             struct candidate *candidate = APPEND(&candidates, items);
             *candidate = judge(coord, base, &standing, node, i);

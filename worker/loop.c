@@ -260,15 +260,16 @@ void loop_depart(struct loop *loop)
     tell(loop, (struct message){MSG_LEAVE, .leave.away = false});
 }
 
-/* Only the caller's own loop could take the state further, and then it is not the newest. */
+/* The state stays as it is, so whatever was sent for a later one is void. */
 enum loop_turn loop_next_farewell(struct loop *loop)
 {
-    if (loop->totals.data.buffer != NULL || loop->loading)
+    if (loop->loading)
         return TURN_GONE;
     for (const struct message *message; (message = next_command(loop)) != NULL; consume(loop)) {
-        if (message->type == MSG_SAVE || message->type == MSG_CHECK)
+        if (message->type == MSG_SAVE &&
+            names_equal(message->save.save.state, loop->progress.state))
             return obey_in_place(loop, message);
-        if (message->type != MSG_ASSIGN)
+        if (message->type == MSG_LOAD || message->type == MSG_END)
             return TURN_GONE;
     }
     return TURN_WAIT;

@@ -293,7 +293,8 @@ pace_status pace_read_rows(pace_job *job, uint32_t segment, size_t capacity, uin
 pace_status pace_job_leave(pace_job *job, bool applied);
 
 /* Leaves for good, before the program exits. If no other worker has the newest state, this waits
- * until that is in a checkpoint. After the inner loop, call pace_job_leave() first. */
+ * until that is in a checkpoint. If the last result has been applied, say so first, with
+ * pace_job_leave(). */
 pace_status pace_job_depart(pace_job *job);
 
 /* Says, between steps, that this worker's stream has no more batches. Keep looping: the worker

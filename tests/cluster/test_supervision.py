@@ -202,7 +202,7 @@ def test_a_workers_child_cannot_take_its_place(lab):
         exec "$0"
     """
     run = lab.run(program=["sh", "-c", script, COUNTER], hold="n0.0:3").wait()
-    assert "this worker is already connected" in run.err
+    assert "this worker has had its job" in run.err
     assert not lab.events("worker_died")
     assert lab.take_finals()["n0.0"]["steps"] == 104
 

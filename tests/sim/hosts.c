@@ -78,12 +78,14 @@ static void on_event_logged(struct sim *sim, const struct event *event)
     /* The node of the worker that stays may have drained. */
     sim->may_stop |= sim->depart_percent > 0 && sim->nodes_were_troubled &&
                      strstr(event->text, "every worker has left") != NULL;
+    const struct record *record = ledger_record(sim);
+    bool only_unapplied = sim->quit_at != 0 && ledger_newest_step(record) + 1 >= sim->quit_at;
     /* A crash after the last step fails the job at once. */
     sim->may_fail |= sim->crashes > 0 && strstr(event->text, "is done and saved") != NULL;
     if ((event->kind == EVENT_JOB_FAILED && !sim->may_fail && !sim->poison.in_slot) ||
         (event->kind == EVENT_JOB_STOPPED && !sim->may_stop) ||
         event->kind == EVENT_WORKER_REFUSED || event->kind == EVENT_REPLICA_DRIFT ||
-        (event->kind == EVENT_STATE_LOST && sim->severity < LETHAL))
+        (event->kind == EVENT_STATE_LOST && sim->severity < LETHAL && !only_unapplied))
         sim_fail(sim, "%s", event->text);
 }
 

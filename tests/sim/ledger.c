@@ -128,8 +128,7 @@ static bool has(const struct record *record, struct save_id id)
     return false;
 }
 
-/* 0 if there is none. */
-static uint64_t newest_step(const struct record *record)
+uint64_t ledger_newest_step(const struct record *record)
 {
     return record->checkpoints_count == 0
                ? 0
@@ -160,7 +159,7 @@ static void check_record(struct sim *sim, const struct record *record)
             check_restores(sim, checkpoint);
     }
     EACH (old, ledger_record(sim), checkpoints)
-        if (old->id.state.step > newest_step(record) && !ledger_is_rotten(sim, old->id))
+        if (old->id.state.step > ledger_newest_step(record) && !ledger_is_rotten(sim, old->id))
             sim_fail(sim, "the sound checkpoint of step %" PRIu64 " was given up",
                      old->id.state.step);
 }
@@ -192,7 +191,7 @@ static void check_copies(struct sim *sim)
     EACH (node, sim, nodes)
         present += node->finished;
     if (sim->nodes_were_troubled || sim->failed || present < sim->nodes_count ||
-        newest_step(ledger_record(sim)) != SIM_STEPS)
+        ledger_newest_step(ledger_record(sim)) != SIM_STEPS)
         return;
     EACH (checkpoint, ledger_record(sim), checkpoints)
         if (!ledger_is_rotten(sim, checkpoint->id) &&
@@ -213,7 +212,7 @@ void ledger_check_end(struct sim *sim)
                                                                                   : NEVER;
     /* A stop can find the job without any state, or before it has adopted its checkpoints. */
     if (wanted != NEVER && (sim->epoch == FIRST_EPOCH || !sim->may_stop) &&
-        (sim->record == NULL ? sim->step_of_lost_database : newest_step(ledger_record(sim))) !=
-            wanted)
+        (sim->record == NULL ? sim->step_of_lost_database
+                             : ledger_newest_step(ledger_record(sim))) != wanted)
         sim_fail(sim, "the job ended without its checkpoint of step %" PRIu64, wanted);
 }

@@ -64,6 +64,10 @@ static void build_cluster(struct sim *sim)
         sim->all_stop = sim->seed % 2 == 0 && !sim->may_stop;
         sim->may_stop = true;
     }
+    if (sim->seed % 23 == 7 && !sim->poison.in_slot && sim->severity != LASTING) {
+        sim->quit_at = 1 + sim->seed / 23 % SIM_STEPS;
+        sim->may_stop = true;
+    }
     sim->last_step = NEVER;
     sim->epoch = FIRST_EPOCH;
     sim->has_volume = chance_percent(chance, 30);

@@ -37,6 +37,7 @@ struct sim_worker {
     struct state state;
     struct model model;
     float *ballast;
+    bool quitting;
     bool computing;
     uint32_t batches_left;     /* Of its stream. */
     bool offered, was_counted; /* Its next batch in this step, and any so far. */
@@ -147,6 +148,7 @@ struct sim {
     uint32_t leave_percent, depart_percent, map_every;
     uint64_t stop_at; /* Where the leader, or with `all_stop` each worker, stops the job. */
     bool all_stop;
+    uint64_t quit_at; /* Each worker departs instead of applying the result that leads here. */
     struct whereabouts poison; /* A slot that crashes whoever gets it. */
     bool may_fail, failed, save_was_hindered, nodes_were_troubled;
     struct save_id *rotten;
@@ -192,6 +194,7 @@ void services_kill(struct sim *sim, struct sim_node *node, enum depot_kind kind)
 void ledger_store(struct sim *sim, struct message *message);
 void ledger_check_checkpoints(struct sim *sim);
 void ledger_check_end(struct sim *sim);
+uint64_t ledger_newest_step(const struct record *record); /* 0 if it has no checkpoint. */
 const struct record *ledger_record(const struct sim *sim);
 
 /* The fewest sound copies that any share has: on the nodes but `without`, and then on the volume.

@@ -181,11 +181,24 @@ static void on_end(struct sim *sim, struct sim_worker *worker)
     trainer_exit(sim, worker, EXIT_CLEAN);
 }
 
+/* As a script does that breaks off between the inner loop and its update. */
+static bool maybe_quit(struct sim *sim, struct sim_worker *worker)
+{
+    if (worker->loop.progress.state.step + 1 != sim->quit_at ||
+        loop_step_is_discarded(&worker->loop))
+        return false;
+    sim_trace(sim, "%s.%u quits", worker->node->name, worker->index);
+    loop_leave(&worker->loop, false);
+    worker->quitting = true;
+    be_busy(sim, worker, chance_in(&sim->chance, 1, 500));
+    return true;
+}
+
 static void on_result(struct sim *sim, struct sim_worker *worker)
 {
     settle_batch(sim, worker);
     worker->offered = false;
-    if (maybe_leave(sim, worker, false))
+    if (maybe_leave(sim, worker, false) || maybe_quit(sim, worker))
         return;
     apply(sim, worker);
     maybe_stop(sim, worker);
@@ -198,6 +211,8 @@ static void on_result(struct sim *sim, struct sim_worker *worker)
 static enum loop_turn next_turn(const struct sim *sim, struct sim_worker *worker)
 {
     struct loop *loop = &worker->loop;
+    if (worker->quitting && !loop->departing)
+        loop_depart(loop);
     if (loop->departing)
         return loop_next_farewell(loop);
     if (loop->map.open)
