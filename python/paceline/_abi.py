@@ -16,7 +16,7 @@ from ctypes import (
     c_void_p,
 )
 from enum import IntEnum
-from typing import Any
+from typing import Any, ClassVar
 
 OK, END, AGAIN, SAVE_STATE, LOAD_STATE, STOPPED = range(6)
 INVALID, NO_MEMORY = -1, -2
@@ -47,7 +47,7 @@ FLOATS = DTYPES[:4]
 
 
 class Sized(ctypes.Structure):
-    _fields_ = (("size", c_size_t),)
+    _fields_: ClassVar[Any] = (("size", c_size_t),)
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(size=ctypes.sizeof(self), **fields)

@@ -36,7 +36,7 @@ class Source:
     def prepare(self) -> None:
         """Before each step."""
 
-    def fetch(self, step: int, batch: _abi.Batch) -> tuple[Any, list[int] | None]:
+    def fetch(self, step: _abi.Step, batch: _abi.Batch) -> tuple[Any, list[int] | None]:
         raise NotImplementedError
 
     def settle(self, counted: bool) -> None:
@@ -62,23 +62,28 @@ class Samples(Source):
 
         self._handle = handle
         self._load = load
+        self._epoch = 0
         self._loaders = Loaders(loaders, load, framework)
 
-    def fetch(self, step: int, batch: _abi.Batch) -> tuple[Any, list[int] | None]:
-        order = _order_of(step, batch)
+    def fetch(self, step: _abi.Step, batch: _abi.Batch) -> tuple[Any, list[int] | None]:
+        order = _order_of(step.number, batch)
         if self._loaders.count == 0:
             return self._load(order), order.indices
+        # As with a DataLoader, each epoch sees what the script has changed in the dataset.
+        if step.epoch != self._epoch:
+            self._loaders.close()
+            self._epoch = step.epoch
         return self._loaders.get([order, *self._following(step, batch)]), order.indices
 
-    def _following(self, step: int, batch: _abi.Batch) -> Iterator[Order]:
+    def _following(self, step: _abi.Step, batch: _abi.Batch) -> Iterator[Order]:
         """A worker usually keeps its slots from step to step."""
-        peeked, slot = _abi.Batch(), batch.slot
+        peeked, number, slot = _abi.Batch(), step.number, batch.slot
         for _ in range(DEPTH * self._loaders.count):
             slot += 1
             if slot == batch.end_slot:
-                step, slot = step + 1, batch.first_slot
-            if self._handle.call(lib.pace_peek_batch, step, slot, peeked) == _abi.OK:
-                yield _order_of(step, peeked)
+                number, slot = number + 1, batch.first_slot
+            if self._handle.call(lib.pace_peek_batch, number, slot, peeked) == _abi.OK:
+                yield _order_of(number, peeked)
 
     def close(self) -> None:
         self._loaders.close()
@@ -123,7 +128,7 @@ class Stream(Source):
             self._handle.call(lib.pace_job_run_dry)
         self._generators = _chance.get_states(self._framework)
 
-    def fetch(self, step: int, batch: _abi.Batch) -> tuple[Any, list[int] | None]:
+    def fetch(self, step: _abi.Step, batch: _abi.Batch) -> tuple[Any, list[int] | None]:
         self._offered = True
         return self._next[0], None
 

@@ -44,6 +44,10 @@ class Framework(ABC):
     def is_tensor(self, value: object) -> bool: ...
 
     @abstractmethod
+    def is_plain_tensor(self, value: object) -> bool:
+        """Not of a subclass, and without a gradient."""
+
+    @abstractmethod
     def device_problem(self, tensor: Tensor) -> str | None:
         """Why the library cannot read the tensor's memory, as in "is on cuda:0"."""
 
@@ -115,6 +119,9 @@ class Framework(ABC):
         """Raises if it is not a model that can be trained."""
 
     @abstractmethod
+    def is_module(self, value: object) -> bool: ...
+
+    @abstractmethod
     def modules(self, model: Model) -> Iterator[Model]: ...
 
     @abstractmethod
@@ -134,7 +141,16 @@ class Framework(ABC):
     def learning_rate(self, optimizer: Optimizer) -> float: ...
 
     @abstractmethod
-    def before_step(self, optimizer: Optimizer, hook: Callable[[], None]) -> None: ...
+    def around_step(
+        self, optimizer: Optimizer, before: Callable[[], None], after: Callable[[], None]
+    ) -> None: ...
+
+    @abstractmethod
+    def own_scheduler(self, optimizer: Optimizer) -> Any:
+        """The one that is part of its state, or None."""
+
+    @abstractmethod
+    def has_outer_scheduler(self, optimizer: Optimizer) -> bool: ...
 
     @abstractmethod
     def settings_of(self, optimizer: Optimizer) -> Holder:

@@ -17,22 +17,29 @@ def weakly(method: Callable[..., None], *first: Any) -> Callable[..., None]:
 
 
 class _Guarded:
-    def __init__(self, owner: Any, name: str, hook: Callable[..., None]) -> None:
+    def __init__(
+        self, owner: Any, name: str, before: Callable[..., None], after: Callable[[], None]
+    ) -> None:
         self._owner = owner
         self._name = name
-        self._hook = hook
+        self._before = before
+        self._after = after
         self.__wrapped__ = getattr(owner, name)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        self._hook(*arguments, *keywords.values())
-        return self.__wrapped__(*arguments, **keywords)
+        self._before(*arguments, *keywords.values())
+        result = self.__wrapped__(*arguments, **keywords)
+        self._after()
+        return result
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the owner gets its own plain method."""
         return functools.partial, (getattr(type(self._owner), self._name), self._owner)
 
 
-def before_call(owner: Any, name: str, hook: Callable[..., None]) -> None:
-    """The hook gets the call's arguments."""
+def guard_call(
+    owner: Any, name: str, before: Callable[..., None], after: Callable[[], None] = lambda: None
+) -> None:
+    """`before` gets the call's arguments."""
     if hasattr(owner, name):
-        setattr(owner, name, _Guarded(owner, name, hook))
+        setattr(owner, name, _Guarded(owner, name, before, after))

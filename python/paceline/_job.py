@@ -13,7 +13,7 @@ from paceline._chance import Purpose
 from paceline._data import Collate, Samples, Source, Stream, is_stream
 from paceline._errors import Error, Stopped
 from paceline._framework import Framework, Model, Optimizer
-from paceline._guards import before_call, weakly
+from paceline._guards import guard_call, weakly
 from paceline._handle import Handle, whole_number
 from paceline._map import run_map
 from paceline._place import is_supervised
@@ -29,6 +29,37 @@ _MOST_PAUSES = 8
 
 def _count(name: str, value: int | None, bits: int = 64) -> int:
     return 0 if value is None else whole_number(name, value, bits=bits)
+
+
+def _warn_of_lone_samples(replica: Replica, samples: int, batch_size: int, drop_last: bool) -> None:
+    """BatchNorm raises on one sample, and an epoch's short last step may be hours away."""
+    modules = replica.framework.modules(replica.model)
+    if not any(type(each).__name__.lower() == "batchnorm1d" for each in modules):
+        return
+    first = _abi.Batch()
+    replica.handle.call(lib.pace_peek_batch, 0, 0, first)
+    sizes = (min(samples, batch_size), 0 if drop_last else samples % batch_size)
+    if first.count == 1 or any(size % first.count == 1 for size in sizes):
+        warnings.warn(
+            "some slots hold one sample, which BatchNorm cannot normalise; give another "
+            "micro_batch, or drop_last=True",
+            stacklevel=3,
+        )
+
+
+class _Steps(Iterator[Step]):
+    """Each `for` gets its own generator, so a `break` is noticed even if tqdm keeps this."""
+
+    def __init__(self, begin: Callable[[], Generator[Step, None, None]]) -> None:
+        self._begin = begin
+        self._kept: Generator[Step, None, None] | None = None
+
+    def __iter__(self) -> Iterator[Step]:
+        return self._kept or self._begin()
+
+    def __next__(self) -> Step:
+        self._kept = self._kept or self._begin()
+        return next(self._kept)
 
 
 class Job:
@@ -95,6 +126,8 @@ class Job:
             self._source = Samples(handle, framework, data, collate or framework.collate, loaders)
         self._handle = handle
         self._replica = Replica(handle, framework, model, optimizer, scheduler, scaler, state)
+        if isinstance(self._source, Samples):
+            _warn_of_lone_samples(self._replica, len(data), batch_size or 0, drop_last)
         self._scaler = scaler
         self._run: StepRun | None = None
         self._loop: weakref.ref[Generator[Step, None, None]] | None = None
@@ -128,9 +161,8 @@ class Job:
     def steps(self) -> Iterator[Step]:
         """The steps that remain. After a `break`, calling it again catches up and rejoins."""
         self._close_loop()
-        loop = self._run_steps()
-        self._loop = weakref.ref(loop)
-        return loop
+        self._replica.check_schedulers()
+        return _Steps(self._begin_loop)
 
     def stop(self) -> None:
         """Ends the job for everyone at one step, with a checkpoint. Keep looping until then."""
@@ -164,6 +196,12 @@ class Job:
             raise
         finally:
             self._in_map = False
+
+    def _begin_loop(self) -> Generator[Step, None, None]:
+        self._close_loop()
+        loop = self._run_steps()
+        self._loop = weakref.ref(loop)
+        return loop
 
     def _run_steps(self) -> Generator[Step, None, None]:
         replica, about = self._replica, _abi.Step()
@@ -225,10 +263,17 @@ class Job:
 
     def _depart(self) -> None:
         """A state that the script has changed since it left is not that of any step."""
-        self._close_loop()
-        left_with = self._digest_on_leaving
-        if left_with is not None and left_with == self._replica.state.digest():
+        if self._run is not None:
+            self._close_loop()
+            self._replica.refuse_to_save(
+                "has kept the iterator of job.steps()", "`del` that after the `break`"
+            )
+        elif self._digest_on_leaving is None:
+            return
+        elif self._digest_on_leaving == self._replica.state.digest():
             self._replica.depart()
+        else:
+            self._replica.refuse_to_save("has changed it since its `break`", "use job.stop()")
 
     def _watch(self) -> None:
         replica, framework = self._replica, self._framework
@@ -238,11 +283,12 @@ class Job:
         for owner, optimizers in (*owners, (replica.model, replica.optimizers)):
             hook = weakly(self._tell, StepRun.on_zero_grad, optimizers)
             for name in framework.zero_grad_names:
-                before_call(owner, name, hook)
+                guard_call(owner, name, hook)
         for each in replica.optimizers:
-            framework.before_step(each, weakly(self._tell, StepRun.on_optimizer_step, each))
+            before = weakly(self._tell, StepRun.on_optimizer_step, each)
+            framework.around_step(each, before, weakly(self._tell, StepRun.refuse_late_strays))
         if self._scaler is not None:
-            before_call(self._scaler, "step", weakly(self._tell, StepRun.on_scaler_step))
+            guard_call(self._scaler, "step", weakly(self._tell, StepRun.on_scaler_step))
 
     def _tell(self, event: Callable[..., None], *arguments: Any) -> None:
         if self._run is not None:

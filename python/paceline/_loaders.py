@@ -47,7 +47,7 @@ class _Line:
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, item: Any) -> Any:
-                if not framework.is_tensor(item) or framework.take_apart(item) is not None:
+                if not framework.is_plain_tensor(item) or framework.take_apart(item) is not None:
                     return None
                 if framework.problem_with(item) or not item.is_contiguous():
                     return None
@@ -140,7 +140,7 @@ class _Loader:
             finally:
                 os._exit(1)
         theirs.close()
-        self.line = _Line(ours, framework)
+        self.line: _Line = _Line(ours, framework)
         self.asked: deque[Order] = deque()
         self.end = weakref.finalize(self, _end, pid, os.getpid(), ours)
 

@@ -14,7 +14,7 @@ from paceline._replica import Replica
 def _without_trace(replica: Replica) -> Iterator[None]:
     """Workers run different calls, or none, and must still be alike afterwards."""
     framework = replica.framework
-    modes = [(module, module.training) for module in framework.modules(replica.model)]
+    modes = [(each, each.training) for top in replica.modules for each in framework.modules(top)]
     buffers = replica.buffers.copies()
     try:
         yield

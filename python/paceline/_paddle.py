@@ -9,7 +9,7 @@ from paddle.base import core
 from paddle.io.dataloader.collate import default_collate_fn
 
 from paceline._framework import Buffer, Framework, Holder, Model, Optimizer, Tensor
-from paceline._guards import before_call
+from paceline._guards import guard_call
 from paceline._parallel import DataParallelMethods
 
 # Paddle keeps running statistics among the parameters.
@@ -35,6 +35,9 @@ class Paddle(Framework):
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, paddle.Tensor)
+
+    def is_plain_tensor(self, value: Any) -> bool:
+        return type(value) is paddle.Tensor and bool(value.stop_gradient)
 
     def device_problem(self, tensor: Tensor) -> str | None:
         return None if tensor.place.is_cpu_place() else f"is on {tensor.place}"
@@ -127,6 +130,9 @@ class Paddle(Framework):
                 )
         return model
 
+    def is_module(self, value: object) -> bool:
+        return isinstance(value, paddle.nn.Layer)
+
     def modules(self, model: Model) -> Iterator[Model]:
         yield from model.sublayers(include_self=True)
 
@@ -150,6 +156,9 @@ class Paddle(Framework):
         if not isinstance(optimizer, paddle.optimizer.Optimizer):
             kind = type(optimizer).__name__
             raise TypeError(f"optimizer is a {kind}; give one of paddle.optimizer")
+        if hasattr(optimizer, "inner_optimizer"):
+            kind = type(optimizer).__name__
+            raise TypeError(f"{kind} keeps its state out of state_dict(); use another optimizer")
         items = optimizer._parameter_list
         groups = optimizer._param_groups if isinstance(items[0], dict) else [{"params": items}]
         return (parameter for group in groups for parameter in group["params"])
@@ -158,14 +167,33 @@ class Paddle(Framework):
         rate = optimizer._learning_rate
         return float(rate() if callable(rate) else rate)
 
-    def before_step(self, optimizer: Optimizer, hook: Callable[[], None]) -> None:
-        before_call(optimizer, "step", lambda *_: hook())
-        before_call(optimizer, "minimize", lambda *_: hook())
+    def around_step(
+        self, optimizer: Optimizer, before: Callable[[], None], after: Callable[[], None]
+    ) -> None:
+        for name in ("step", "minimize"):
+            guard_call(optimizer, name, lambda *_: before(), after)
+
+    def own_scheduler(self, optimizer: Optimizer) -> Any:
+        rate = optimizer._learning_rate
+        return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) else None
+
+    def has_outer_scheduler(self, optimizer: Optimizer) -> bool:
+        return False
 
     def settings_of(self, optimizer: Optimizer) -> Holder:
-        if isinstance(optimizer._learning_rate, paddle.optimizer.lr.LRScheduler):
-            return super().holder(optimizer._learning_rate)
-        return Holder(optimizer.get_lr, optimizer.set_lr)
+        scheduler = self.own_scheduler(optimizer)
+        if scheduler is None:
+            return Holder(optimizer.get_lr, optimizer.set_lr)
+        # CosineAnnealingWarmRestarts leaves these out of its state_dict().
+        names = [name for name in ("T_cur", "T_i") if hasattr(scheduler, name)]
+
+        def load(values: dict[str, Any]) -> None:
+            scheduler.set_state_dict({k: v for k, v in values.items() if k not in names})
+            vars(scheduler).update({name: values[name] for name in names})
+
+        return Holder(
+            lambda: scheduler.state_dict() | {name: vars(scheduler)[name] for name in names}, load
+        )
 
     def reset_scaler(self, scaler: Any) -> None:
         getattr(scaler, "_optimizer_states", {}).clear()

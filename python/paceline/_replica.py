@@ -2,17 +2,19 @@
 
 import atexit
 import contextlib
+import math
 import os
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from paceline import _abi
 from paceline._abi import lib
 from paceline._errors import Error, Stopped
-from paceline._framework import Framework, Holder, Tensor
+from paceline._framework import Buffer, Framework, Holder, Tensor
 from paceline._handle import Handle
 from paceline._place import is_supervised
 from paceline._segments import Buffers, Gradients
@@ -66,15 +68,17 @@ class Replica:
         given = {"model": self.model, "optimizer": optimizer}
         given |= {"scheduler": scheduler, "scaler": scaler}
         given = {name: owner for name, owner in given.items() if as_list(owner)}
-        holders = {
-            name: holder_of(name, owner, framework)
-            for name, owner in (given | _check_names(state)).items()
-        }
+        given |= _check_names(state)
+        holders = {name: holder_of(name, owner, framework) for name, owner in given.items()}
+        owners = [each for owner in given.values() for each in as_list(owner)]
+        self.modules = [each for each in owners if framework.is_module(each)]
+        self._schedulers = as_list(scheduler) + [o for o in owners if hasattr(o, "last_epoch")]
         if outside:
             holders["parameters"] = Holder(lambda: outside, lambda new: self._assign(outside, new))
         self.state = State(handle, framework, holders)
         self.gradients = Gradients(handle, framework, self.model, trained)
-        self.buffers = Buffers(handle, framework, self.model)
+        self.buffers = Buffers(handle, framework, self._find_buffers())
+        self.last_loss = math.nan
         self.on_load: Callable[[], None] = self.load
         self._preemption = _Preemption(handle) if is_supervised() else None
 
@@ -94,6 +98,26 @@ class Replica:
             and (framework.requires_grad(tensor) or id(tensor) in optimized)
         }
         return trained | {f"(parameter {i})": t for i, t in enumerate(outside)}, outside
+
+    def _find_buffers(self) -> list[Buffer]:
+        found: dict[tuple[int, str], Buffer] = {}
+        for number, module in enumerate(self.modules):
+            for buffer in self.framework.buffers(module):
+                name = f"(module {number}).{buffer.name}" if number else buffer.name
+                found.setdefault((id(buffer.owner), buffer.attribute), buffer._replace(name=name))
+        return list(found.values())
+
+    def schedule_positions(self) -> list[object]:
+        inner = map(self.framework.own_scheduler, self.optimizers)
+        return [getattr(each, "last_epoch", None) for each in (*self._schedulers, *inner)]
+
+    def check_schedulers(self) -> None:
+        if not self._schedulers and any(map(self.framework.has_outer_scheduler, self.optimizers)):
+            warnings.warn(
+                "the optimizer has a scheduler that Paceline was not given, so that will start "
+                "again in a restarted worker; make it first, and pass it as `scheduler`",
+                stacklevel=3,
+            )
 
     def _assign(self, tensors: list[Tensor], values: list[Tensor]) -> None:
         for tensor, value in zip(tensors, values, strict=True):
@@ -141,6 +165,13 @@ class Replica:
         """If the job has failed meanwhile, `paceline run` says so."""
         with contextlib.suppress(Error, Stopped):
             self.wait(lib.pace_job_depart)
+
+    def refuse_to_save(self, cause: str, remedy: str) -> None:
+        warnings.warn(
+            f"this worker leaves without saving its state, since the script {cause}; to have the "
+            f"last steps saved, {remedy}",
+            stacklevel=1,
+        )
 
     def at_clean_exit(self, function: Callable[[], None]) -> None:
         def call_if_clean() -> None:

@@ -12,6 +12,7 @@ from paceline._handle import Handle
 
 # The maximum over the slots, so a gradient comes back sparse only if it was in all of them.
 _UNTOUCHED, _SPARSE, _DENSE = range(3)
+_GLIMPSED, _GLIMPSE_BYTES = 8, 4096
 
 
 class Parameter(NamedTuple):
@@ -135,6 +136,12 @@ class Gradients:
                 ctypes.memset(zeros.data_ptr(), 0, size)
                 self._framework.give_gradient(parameter.tensor, zeros)
 
+    def glimpse(self) -> list[bytes]:
+        """A few of the weights: enough to notice an update or a load, and cheap in every step."""
+        chosen = self.parameters[:: 1 + len(self.parameters) // _GLIMPSED]
+        tensors = [each.tensor for each in chosen if each.tensor.is_contiguous()]
+        return [bytes(self._framework.memory_of(each)[:_GLIMPSE_BYTES]) for each in tensors]
+
     def are_finite(self) -> bool:
         gradients = (parameter.tensor.grad for parameter in self.parameters)
         return all(self._framework.is_finite(each) for each in gradients if each is not None)
@@ -150,11 +157,11 @@ class _Kept(NamedTuple):
 class Buffers:
     """Keeps the values that the buffers had when the step began."""
 
-    def __init__(self, handle: Handle, framework: Framework, model: Model) -> None:
+    def __init__(self, handle: Handle, framework: Framework, buffers: list[Buffer]) -> None:
         self._handle = handle
         self._framework = framework
         self._kept: list[_Kept] = []
-        for buffer in framework.buffers(model):
+        for buffer in buffers:
             tensor = getattr(buffer.owner, buffer.attribute)
             dtype, shape = framework.dtype_of(tensor), tuple(tensor.shape)
             is_combined = not dtype.startswith(("float8", "uint64"))

@@ -83,6 +83,11 @@ class Step:
         return self._run.batches()
 
     @property
+    def discarded(self) -> bool:
+        """After the inner loop: the step has no result, and what the script does is undone."""
+        return self._run.is_void
+
+    @property
     def loss(self) -> float:
         """The weighted mean over the global batch. NaN if nothing was added."""
         if self._run.loss is None:
@@ -97,6 +102,7 @@ class Step:
 
 class StepRun:
     def __init__(self, replica: Replica, source: Source, scaler: Any, about: _abi.Step) -> None:
+        self._about = about
         self.number: int = about.number
         self.seed: int = about.seed
         self.phase = Phase.BEFORE
@@ -112,6 +118,7 @@ class StepRun:
         self._in_backward = self._has_strays = False
         self._stepped: set[int] = set()
         self._excused: set[int] = set()
+        self._schedule_positions: list[object] = []
         self._undo: list[tuple[Holder, Any]] = []
         replica.gradients.clear()
         _chance.seed_all(replica.framework, self.seed, Purpose.BEFORE)
@@ -128,20 +135,23 @@ class StepRun:
     def batches(self) -> Iterator[Batch]:
         if self.phase is Phase.INNER and self._inner and (inner := self._inner()):
             return inner
+        if self.phase is not Phase.BEFORE:
+            raise Error(
+                "a step has only one inner loop; for several losses, call batch.backward() for "
+                "each in that loop, or give them alternate steps"
+            )
         inner = self._run_inner()
         self._inner = weakref.ref(inner)
         return inner
 
     def _run_inner(self) -> Generator[Batch, None, None]:
-        if self.phase is not Phase.BEFORE:
-            return
         replica, slot = self._replica, _abi.Batch()
         self._refuse_strays()
         replica.buffers.remember()
         self.phase = Phase.INNER
         try:
             while replica.wait(lib.pace_next_batch, slot):
-                self._batch = Batch(self, *self._source.fetch(self.number, slot))
+                self._batch = Batch(self, *self._source.fetch(self._about, slot))
                 self._weight = None
                 _chance.seed_all(replica.framework, slot.seed, Purpose.COMPUTE)
                 yield self._batch
@@ -206,6 +216,8 @@ class StepRun:
         replica.gradients.give_result()
         replica.buffers.give_result()
         self._end_inner(Phase.AFTER, result.loss)
+        replica.last_loss = result.loss
+        self._schedule_positions = replica.schedule_positions()
         self._rate = replica.report_learning_rate()
 
     def _end_inner(self, phase: Phase, loss: float) -> None:
@@ -226,10 +238,12 @@ class StepRun:
         """The rest of the body runs on zeros, which the optimizers never see."""
         replica = self._replica
         holders = [replica.framework.settings_of(each) for each in replica.optimizers]
-        untouched = ("model", "optimizer", "parameters")
+        # A load follows a discarded step, and mends the rest.
+        untouched = ["optimizer", *(("model", "parameters") if phase is Phase.DISCARDED else ())]
         holders += [each for name, each in replica.state.holders.items() if name not in untouched]
         self._undo = [(holder, copy.deepcopy(holder.get())) for holder in holders]
-        self._end_inner(phase, math.nan)
+        # Many scripts exit on a NaN, and a peer's fault must not make them.
+        self._end_inner(phase, replica.last_loss)
         replica.gradients.clear()
         replica.gradients.give_zeros()
 
@@ -247,7 +261,10 @@ class StepRun:
 
     def leave(self) -> None:
         has_result = self.close() is Phase.AFTER
-        applied = has_result and bool(self._stepped)
+        # A script that skips an update still steps its schedule.
+        applied = has_result and (
+            bool(self._stepped) or self._schedule_positions != self._replica.schedule_positions()
+        )
         if has_result and not applied:
             self._replica.buffers.take()
         self._replica.handle.call(lib.pace_job_leave, applied)
@@ -256,11 +273,16 @@ class StepRun:
         return self.phase is Phase.AFTER and id(optimizer) not in self._stepped | self._excused
 
     def on_plain_backward(self) -> None:
+        """After the last update it is harmless, so it raises only if another follows."""
+        self._has_strays |= self.phase is Phase.AFTER
         is_early = self.phase in (Phase.BEFORE, Phase.INNER) and not self._in_backward
-        if is_early or (self.phase is Phase.AFTER and not self._stepped):
-            if self._replica.framework.hooks_may_raise:
-                raise Error(_PLAIN_BACKWARD)
-            self._has_strays = self.phase is Phase.AFTER
+        is_wrong = is_early or (self.phase is Phase.AFTER and not self._stepped)
+        if is_wrong and self._replica.framework.hooks_may_raise:
+            raise Error(_PLAIN_BACKWARD)
+
+    def refuse_late_strays(self) -> None:
+        if self._has_strays:
+            raise Error(_PLAIN_BACKWARD)
 
     def on_zero_grad(self, optimizers: list[Optimizer], *_: object) -> None:
         if not any(map(self._awaits, optimizers)):
@@ -281,8 +303,7 @@ class StepRun:
         replica = self._replica
         if self.phase in (Phase.BEFORE, Phase.INNER):
             raise Error("optimizer.step() has no gradients yet; call it after the inner loop")
-        if self._has_strays:
-            raise Error(_PLAIN_BACKWARD)
+        self.refuse_late_strays()
         if self.is_void:
             for parameter in replica.framework.optimized(optimizer):
                 replica.framework.take_gradient(parameter)

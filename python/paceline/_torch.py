@@ -62,6 +62,9 @@ class Torch(Framework):
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
 
+    def is_plain_tensor(self, value: Any) -> bool:
+        return type(value) is torch.Tensor and not value.requires_grad
+
     def device_problem(self, tensor: Tensor) -> str | None:
         return None if tensor.is_cpu else f"is on {tensor.device}"
 
@@ -141,6 +144,9 @@ class Torch(Framework):
                 raise ValueError(f"{name} has no shape yet; run one forward pass before the job")
         return model
 
+    def is_module(self, value: object) -> bool:
+        return isinstance(value, nn.Module)
+
     def modules(self, model: Model) -> Iterator[Model]:
         yield from model.modules()
 
@@ -167,8 +173,17 @@ class Torch(Framework):
         rate = optimizer.param_groups[0].get("lr")
         return float("nan" if rate is None else rate)
 
-    def before_step(self, optimizer: Optimizer, hook: Callable[[], None]) -> None:
-        optimizer.register_step_pre_hook(lambda *_: hook())
+    def around_step(
+        self, optimizer: Optimizer, before: Callable[[], None], after: Callable[[], None]
+    ) -> None:
+        optimizer.register_step_pre_hook(lambda *_: before())
+        optimizer.register_step_post_hook(lambda *_: after())
+
+    def own_scheduler(self, optimizer: Optimizer) -> None:
+        return None
+
+    def has_outer_scheduler(self, optimizer: Optimizer) -> bool:
+        return any("initial_lr" in group for group in optimizer.param_groups)
 
     def settings_of(self, optimizer: Optimizer) -> Holder:
         def get() -> list[dict[str, Any]]:

@@ -189,7 +189,8 @@ def encode(name: str, value: Any, framework: Framework) -> bytes:
 
 def decode(data: bytes, framework: Framework) -> Any:
     head, _, body = data.partition(b"\n")
-    nodes, pieces, offset = [], {}, 0
+    nodes: list[Node] = []
+    pieces, offset = {}, 0
     for node in map(Node._make, json.loads(head)):
         if node.kind == Kind.TENSOR:
             node = node._replace(value=Array(node.value[0], tuple(node.value[1])))

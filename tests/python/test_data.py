@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import subprocess
+import warnings
 
 import numpy as np
 import pytest
@@ -120,7 +121,7 @@ def test_chance_depends_only_on_the_slot_with_or_without_loaders(kit):
     in_loaders, pids = record(kit, loaders=2, waste=3)
     assert in_loaders == values
     assert len({number for value in values for number in value}) == sum(map(len, values))
-    assert len(pids - {os.getpid()}) == len(pids) == 2
+    assert len(pids - {os.getpid()}) == len(pids) == 2 * 2
     assert not any(os.path.exists(f"/proc/{pid}") for pid in pids)
 
 
@@ -134,6 +135,22 @@ def test_loaders_work_ahead_of_the_script(kit, tmp_path):
     for step in job.steps():
         for _ in step:
             wait_for((tmp_path / "8").exists, "a sample of the next step loaded")
+
+
+def test_loaders_see_each_epochs_changes_to_the_dataset(kit):
+    data = [0] * 16
+    job, _, _ = small_job(kit, data=data, loaders=2, steps=6, collate=set)
+    for step in job.steps():
+        data[:] = [step.epoch] * 16
+        assert [batch.data for batch in step] == [{step.epoch}] * 3
+
+
+def test_a_slot_of_one_sample_is_announced_to_batch_norm(kit):
+    with pytest.warns(UserWarning, match="hold one sample"):
+        small_job(kit, kit.BatchNorm(3), data=range(20))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        small_job(kit, kit.BatchNorm(3), data=range(20), drop_last=True)
 
 
 def test_a_loader_that_dies_costs_nothing(kit):

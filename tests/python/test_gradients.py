@@ -197,6 +197,7 @@ def many_losses(step, model, optimizer):
         (late_backward, "this batch is over"),
         (many_losses, "mean loss"),
         (lambda step, *_: step.loss, "read it after the inner loop"),
+        (lambda step, *_: [*step, *step], "only one inner loop"),
         (lambda *_: None, "without its inner loop"),
         (lambda step, *_: next(iter(step)), "is left each time"),
     ],
@@ -207,10 +208,13 @@ def test_mistakes_raise_with_the_remedy(kit, body, message):
         [body(step, model, optimizer) for step in job.steps()]
 
 
-def test_a_plain_backward_after_the_inner_loop_raises(kit):
+@pytest.mark.parametrize("updates_before", [0, 1])
+def test_a_plain_backward_after_the_inner_loop_raises(kit, updates_before):
     def train():
         for step in job.steps():
             run_inner(step, model)
+            for _ in range(updates_before):
+                optimizer.step()
             (model.weight**2).sum().backward()
             optimizer.step()
 
@@ -316,3 +320,30 @@ def test_the_wrapper_alone_is_the_plain_framework(kit):
             kit.zero_grad(optimizer)
         models.append(weights_of(kit, used))
     assert models[0] == models[1]
+
+
+@pytest.mark.parametrize("give_optimizer", [False, True])
+def test_the_wrapper_refuses_an_update_without_an_exchange(kit, give_optimizer):
+    def train():
+        for _ in range(2):
+            square_loss(parallel, stacked(kit, [0, 1])).backward()
+            optimizer.step()
+
+    model = kit.nn.Linear(3, 2)
+    optimizer = kit.sgd(model.parameters())
+    parallel = kit.api.DataParallel(model, optimizer if give_optimizer else None)
+    twin = copy.deepcopy(parallel)
+    data = stacked(kit, [0])
+    assert square_loss(twin, data).item() == square_loss(model, data).item()
+    with pytest.raises(paceline.Error, match="call apply_collective_grads"):
+        train()
+
+
+def test_buffers_of_a_module_in_the_state_start_each_slot_alike(kit):
+    outside, inside = kit.BatchNorm(3), kit.nn.Sequential(kit.BatchNorm(3), kit.nn.Linear(3, 2))
+    job, _, _ = small_job(kit, inside, state={"outside": outside})
+    for step in job.steps():
+        for batch in step:
+            outside(batch.data[0])
+            batch.backward(square_loss(inside, batch.data))
+    assert_close(kit.statistics(outside), kit.statistics(inside[0]), 0)

@@ -71,6 +71,13 @@ def test_the_last_to_leave_saves_and_the_job_resumes_from_there(lab, kit):
 
 
 @ON_ONE
+def test_workers_that_all_leave_before_their_update_save_the_step_before(lab, kit):
+    run(lab, kit, workers=2, quit_unapplied="*:5").wait()
+    assert lab.status()["step"] == 5
+    assert_undisturbed(lab, kit, workers=2)
+
+
+@ON_ONE
 def test_a_finished_job_yields_nothing_and_another_model_is_refused(lab, kit):
     run(lab, kit, steps=3).wait()
     lab.take_finals()
@@ -81,7 +88,7 @@ def test_a_finished_job_yields_nothing_and_another_model_is_refused(lab, kit):
 
 @ON_ONE
 def test_a_state_that_was_changed_after_leaving_is_not_saved(lab, kit):
-    run(lab, kit, quit="*:4", spoil=1).wait()
+    assert "has changed it since" in run(lab, kit, quit="*:4", spoil=1).wait().err
     assert lab.checkpoints() == []
     assert lab.events("state_lost")
 

@@ -6,8 +6,9 @@ import random
 
 import numpy as np
 import pytest
-from jobs import run_inner, small_job, square_loss
-from kits import weights_of
+import tqdm
+from jobs import assert_close, points, run_inner, small_job, square_loss
+from kits import kit_of, weights_of
 from trainer import Trainer
 
 import paceline
@@ -138,3 +139,62 @@ def test_stop_ends_the_loop_and_it_stays_ended(kit):
         if step.number == 2:
             job.stop()
     assert (step.number, job.finished, job.leader, list(job.steps())) == (2, False, True, [])
+
+
+def test_a_break_is_noticed_while_a_progress_bar_is_kept(kit):
+    job, model, optimizer = small_job(kit)
+    bar = tqdm.tqdm(job.steps(), disable=True)
+    for step in bar:
+        run_inner(step, model)
+        optimizer.step()
+        break
+    assert job._run is None
+    assert next(job.steps()).number == 1
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_a_skipped_step_is_applied_once_the_scheduler_has_stepped(kit):
+    model = kit.nn.Linear(3, 2)
+    optimizer, scheduler, given = kit.adam(model.parameters())
+    job = kit.api.Job(model, optimizer, given, data=points(), batch_size=8, steps=3)
+    for number in range(2):
+        for step in job.steps():
+            assert step.number == number
+            run_inner(step, model)
+            scheduler.step()
+            break
+
+
+def test_a_step_whose_inner_loop_is_left_undoes_changes_to_the_model(kit):
+    job, model, _ = small_job(kit, steps=2)
+    before, losses = kit.array(model.bias), []
+    for step in job.steps():
+        for batch in step:
+            batch.backward(square_loss(model, batch.data))
+            if len(losses) == 1:
+                break
+        assert step.discarded == (len(losses) == 1)
+        losses.append(step.loss)
+        model.bias.detach().add_(kit.core.ones([2]))
+    assert losses[0] == losses[1] != losses[2]
+    assert_close(kit.array(model.bias), before + 2)
+
+
+def test_paddles_warm_restarts_keep_their_place_in_the_cycle():
+    kit = kit_of("paddle")
+
+    def make():
+        model = kit.nn.Linear(3, 2)
+        scheduler = kit.core.optimizer.lr.CosineAnnealingWarmRestarts(0.1, T_0=2, T_mult=2)
+        job = kit.api.Job(
+            model, kit.sgd(model.parameters(), scheduler), data=[0], batch_size=1, steps=1
+        )
+        return scheduler, job._replica.state.holders["optimizer"]
+
+    (first, saved), (second, loaded) = make(), make()
+    for _ in range(3):
+        first.step()
+    loaded.set(saved.get())
+    first.step()
+    second.step()
+    assert first() == second()

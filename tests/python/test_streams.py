@@ -88,3 +88,10 @@ def test_a_restarted_worker_is_readmitted_only_with_its_optimizer(lab, kit, give
     places = sorted(final["place"] for final in lab.take_finals().values())
     assert places == [[0, 2], [1, 2]][: 1 + bool(give_optimizer)]
     assert not lab.events("replica_drift")
+
+
+@ON_ONE
+def test_the_wrapper_saves_no_weights_that_were_changed_after_training(lab, kit):
+    err = run(lab, kit, (3,), wrapper=1, give_optimizer=1, spoil=1).wait().err
+    assert "call close() after the last" in err
+    assert lab.checkpoints() == []

@@ -103,3 +103,21 @@ def test_models_that_cannot_be_read_are_refused(kit):
     model.half()
     with pytest.raises(paceline.Error, match="type or device of weight has changed"):
         [run_inner(step, lambda x: model(x.half())) for step in job.steps()]
+
+
+def test_a_scheduler_that_the_job_was_not_given_is_named(kit):
+    job, _, optimizer = small_job(kit)
+    kit.core.optim.lr_scheduler.StepLR(optimizer, 1)
+    with pytest.warns(UserWarning, match="pass it as `scheduler`"):
+        job.steps()
+
+
+def test_an_optimizers_closure_is_refused(kit):
+    def train():
+        for step in job.steps():
+            run_inner(step, model)
+            optimizer.step(lambda: square_loss(model, stacked(kit, [0])).backward())
+
+    job, model, optimizer = small_job(kit)
+    with pytest.raises(paceline.Error, match="plain loss.backward"):
+        train()

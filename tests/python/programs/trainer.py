@@ -121,6 +121,8 @@ class Trainer:
                     break
             if leaves or cue("break_unapplied", step.number):
                 return True
+            if cue("quit_unapplied", step.number):
+                return False
             self.update(step)
             self.drift(step.number)
             if cue("stop", step.number):
