@@ -1,8 +1,9 @@
-/* format.h: a checkpoint's names, manifest and share files. docs/checkpoints.md specifies them. */
+/* format.h: a checkpoint's names, manifest and share files. See docs/checkpoint-format.md. */
 #ifndef PACE_FORMAT_H
 #define PACE_FORMAT_H
 
 #include "checkpoint/disk.h"
+#include "common/folder.h"
 #include "common/saves.h"
 #include "common/snapshot.h"
 
@@ -15,6 +16,9 @@ struct file_name {
 
 struct file_name save_folder_name(struct save_id id);
 struct file_name share_file_name(uint32_t share, uint32_t shares);
+
+struct path save_path(const char *depot_folder, struct save_id id);
+struct path share_path(const char *save_folder, uint32_t share, uint32_t shares);
 
 /* False for a name that is not Paceline's. A folder's name does not hold the state's plan. */
 bool save_folder_parse(const char *name, struct save_id *id);

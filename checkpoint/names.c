@@ -21,6 +21,16 @@ struct file_name share_file_name(uint32_t share, uint32_t shares)
     return name;
 }
 
+struct path save_path(const char *depot_folder, struct save_id id)
+{
+    return path_format("%s/" CHECKPOINTS_FOLDER "/%s", depot_folder, save_folder_name(id).text);
+}
+
+struct path share_path(const char *save_folder, uint32_t share, uint32_t shares)
+{
+    return path_format("%s/%s", save_folder, share_file_name(share, shares).text);
+}
+
 /* Reads the number after `label`, and moves past it. Gives 0 if the label is not there. */
 static uint64_t number_after(const char **at, const char *label, int base)
 {

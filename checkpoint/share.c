@@ -122,7 +122,7 @@ bool share_write(struct disk *disk, const char *folder, struct share_id id,
 
 static struct path path_of(const char *folder, const struct holding *share)
 {
-    return path_format("%s/%s", folder, share_file_name(share->id.share, share->id.shares).text);
+    return share_path(folder, share->id.share, share->id.shares);
 }
 
 enum condition share_glance(struct disk *disk, const char *folder, const struct holding *share,

@@ -9,11 +9,6 @@
 #include "common/text.h"
 #include "coord/database.h"
 
-struct path checkpoint_folder(const char *depot_folder, struct save_id id)
-{
-    return path_format("%s/" CHECKPOINTS_FOLDER "/%s", depot_folder, save_folder_name(id).text);
-}
-
 static const char *keep_text(struct survey *survey, const char *text)
 {
     strings_add(&survey->texts, "%s", text);
@@ -246,8 +241,8 @@ const char *found_place(struct found found)
 
 struct path found_folder(struct found found)
 {
-    return checkpoint_folder(found.site->inventory.folders[found.holding->folder].path,
-                             found.holding->id.save);
+    return save_path(found.site->inventory.folders[found.holding->folder].path,
+                     found.holding->id.save);
 }
 
 uint32_t survey_copies(const struct survey *survey, const struct checkpoint *checkpoint)

@@ -54,6 +54,4 @@ uint32_t survey_copies(const struct survey *survey, const struct checkpoint *che
 /* False where a job would start afresh because its checkpoints were given under the wrong flag. */
 bool folders_are_in_place(const struct options *options, struct error *error);
 
-struct path checkpoint_folder(const char *depot_folder, struct save_id id);
-
 #endif

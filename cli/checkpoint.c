@@ -64,11 +64,8 @@ int command_save(const struct options *options)
     bool ok = true;
     client_open(&client, options);
     while (ok && !wish.granted) {
-        struct message *message = client_ask(
-            &client, &(struct message){MSG_ASK_SAVE, .ask_save = {wish.step}}, MSG_STATUS);
-        /* The job may have ended meanwhile, with its last save. */
-        if (message == NULL && wish.step != NEVER && !client_is_live(&client))
-            message = client_status(&client);
+        struct message *message = client_ask_status(
+            &client, &(struct message){MSG_ASK_SAVE, .ask_save = {wish.step}}, wish.step != NEVER);
         ok = message != NULL && follow(&wish, &message->status, &client.error);
         message_unref(message);
         poll(NULL, 0, ok && !wish.granted ? POLL_MS : 0);
@@ -103,9 +100,7 @@ static json_t *describe(const struct survey *survey, const struct checkpoint *ch
             struct path folder = found_folder(*found);
             if (found->holding->condition == COPY_MISSING)
                 continue;
-            add_once(files, path_format("%s/%s", folder.text,
-                                        share_file_name(share, checkpoint->files_count).text)
-                                .text);
+            add_once(files, share_path(folder.text, share, checkpoint->files_count).text);
             add_once(manifests, path_format("%s/" MANIFEST_FILE, folder.text).text);
             add_once(places, found_place(*found));
         }

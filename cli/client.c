@@ -157,3 +157,12 @@ struct message *client_status(struct client *client)
     database_close(database);
     return message;
 }
+
+struct message *client_ask_status(struct client *client, const struct message *request,
+                                  bool seen_running)
+{
+    struct message *message = client_ask(client, request, MSG_STATUS);
+    if (message == NULL && seen_running && !client_is_live(client))
+        message = client_status(client);
+    return message;
+}

@@ -33,4 +33,9 @@ struct message *client_listen(struct client *client, enum message_type answer,
 /* A STATUS message, from the coordinator or else from the job's database. NULL on failure. */
 struct message *client_status(struct client *client);
 
+/* The STATUS that answers a request. A job that was `seen_running` may have ended since, perhaps
+ * because of that request, and then its last status is the answer. NULL on failure. */
+struct message *client_ask_status(struct client *client, const struct message *request,
+                                  bool seen_running);
+
 #endif

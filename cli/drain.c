@@ -58,10 +58,7 @@ int command_drain(const struct options *options)
     bool ok = true;
     client_open(&client, options);
     while (ok && !drain.over) {
-        struct message *message = client_ask(&client, &request, MSG_STATUS);
-        /* `paceline run` ends with its last node. */
-        if (message == NULL && drain.pid != 0 && !client_is_live(&client))
-            message = client_status(&client);
+        struct message *message = client_ask_status(&client, &request, drain.pid != 0);
         ok = message != NULL && follow(&drain, &message->status, &client.error);
         const struct node_status *node = ok ? find_node(&message->status, drain.name) : NULL;
         if (node != NULL && node->state == NODE_DRAINING)

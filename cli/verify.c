@@ -80,9 +80,8 @@ static void note_absence(struct verdict *verdict, const struct survey *survey,
         for (uint32_t i = 0; i < site->inventory.folders_count; i++) {
             if (strcmp(place, placement_name(site->node, site->kind, &site->inventory, i)) != 0)
                 continue;
-            struct path folder = checkpoint_folder(site->inventory.folders[i].path, checkpoint->id);
-            struct path file = path_format("%s/%s", folder.text,
-                                           share_file_name(share, checkpoint->files_count).text);
+            struct path folder = save_path(site->inventory.folders[i].path, checkpoint->id);
+            struct path file = share_path(folder.text, share, checkpoint->files_count);
             if (access(file.text, F_OK) == 0)
                 file = path_format("%s/" MANIFEST_FILE, folder.text);
             error_set(&line, "%s is missing", file.text);
@@ -105,8 +104,8 @@ static void judge_share(struct verdict *verdict, const struct survey *survey,
     uint32_t before = verdict->sound;
     EACH (found, &founds, items) {
         struct error foreign;
-        error_set(&foreign, "%s/%s is damaged: it is not the share that was published",
-                  found_folder(*found).text, share_file_name(share, checkpoint->files_count).text);
+        error_set(&foreign, "%s is damaged: it is not the share that was published",
+                  share_path(found_folder(*found).text, share, checkpoint->files_count).text);
         if (found_is_sound(*found, checkpoint))
             verdict->sound++;
         else

@@ -19,9 +19,8 @@ bool ledger_is_rotten(const struct sim *sim, struct save_id id)
 /* Gives no buffer unless the disk has a sound copy. */
 static struct span read_copy(struct memory_disk *disk, struct share_id id, struct pool *pool)
 {
-    struct path folder =
-        path_format("depot/" CHECKPOINTS_FOLDER "/%s", save_folder_name(id.save).text);
-    struct path file = path_format("%s/%s", folder.text, share_file_name(id.share, id.shares).text);
+    struct path folder = save_path("depot", id.save);
+    struct path file = share_path(folder.text, id.share, id.shares);
     struct span share = {0};
     struct manifest manifest;
     struct error error;
