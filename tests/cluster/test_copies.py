@@ -249,12 +249,13 @@ def test_nodes_that_drain_hand_their_shares_on(lab):
     nodes = [lab.node(coord.address, name, **LONG) for name in "abcd"]
     status = lab.wait_training(4)
     assert lab.ask("checkpoint", "save", "--dir", lab.dir).returncode == 0
-    (step,) = (checkpoint["step"] for checkpoint in lab.checkpoints())
     for name in "abc":
         lab.kill(nodes_of(status)[name]["pid"], signal.SIGTERM)
     for node in nodes[:3]:
         node.wait()
     lab.kill_everything()
+    # If d was a step behind, the others saved again before they left.
+    step = max(checkpoint["step"] for checkpoint in lab.checkpoints())
     coord = lab.coord("--exact")
     last = lab.node(coord.address, "d", **LONG)
     lab.wait_training(1, step=step + 2)
