@@ -7,16 +7,24 @@ from network import Network
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the long tests too")
     parser.addoption(
-        "--one-case", action="store_true", help="without --full, one case of each test"
+        "--sample", action="store_true", help="without --full, a third of each file's tests"
     )
+
+
+def sample_of(items):
+    """One case of every third test in each file."""
+    files = {}
+    for item in items:
+        files.setdefault(item.path, {})[item.originalname] = item
+    return [item for tests in files.values() for item in list(tests.values())[::3]]
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--full"):
         return
     kept = [item for item in items if "full" not in item.keywords]
-    if config.getoption("--one-case"):
-        kept = list({(item.path, item.originalname): item for item in kept}.values())
+    if config.getoption("--sample"):
+        kept = sample_of(kept)
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = kept
 
