@@ -115,12 +115,25 @@ void routes_readmit_all(struct coord *coord)
     }
 }
 
+/* The connected nodes have no workers left, so the excluded ones are the only way on. */
+static void readmit_when_idle(struct coord *coord)
+{
+    EACH (node, coord, nodes)
+        coord->must_change |= node_is_member(node) && node->excluded;
+    routes_readmit_all(coord);
+}
+
 void routes_advance(struct coord *coord)
 {
     const struct plan *plan = &coord->current.plan;
     bool any = false;
-    if (coord->phase != PHASE_STEADY || coord->must_change || plan->shares == 0 ||
-        coord->now_ms < max_u64(coord->routes_due_ms, coord->current.announced_at_ms + SETTLING_MS))
+    if (coord->phase != PHASE_STEADY || coord->must_change)
+        return;
+    if (plan->shares == 0) {
+        readmit_when_idle(coord);
+        return;
+    }
+    if (coord->now_ms < max_u64(coord->routes_due_ms, coord->current.announced_at_ms + SETTLING_MS))
         return;
     EACH (node, coord, nodes) {
         /* A node that is silent all round is the heartbeat's business. */
