@@ -145,6 +145,9 @@ static void end_if_deserted(struct coord *coord)
     EACH (node, coord, nodes) {
         bool may_return =
             node->state == NODE_DOWN && coord->now_ms < node->heard_at_ms + LONG_DEADLINE_MS;
+        /* A coordinator that has restarted has yet to hear of this node's workers. */
+        if (may_return && node->holder && node->message == NULL)
+            return;
         EACH (worker, node->report, workers) {
             if (!worker->gone && (node_is_member(node) || may_return))
                 return;

@@ -160,9 +160,11 @@ static void store_if_changed(struct coord *coord)
     record.status = overview_status(coord, true, arena);
     /* A change that is under way may be waiting for a silent node. */
     bool undecided = coord->phase == PHASE_DRAWING || coord->phase == PHASE_FREEZING;
+    /* Without any member, the next coordinator would take this run for one that has ended. */
+    bool all_silent = members_up(coord) == 0 && !job_has_ended(coord->outcome);
     EACH (node, coord, nodes)
         if (node_is_up(node) || node->holder ||
-            (undecided && node->state == NODE_DOWN &&
+            ((undecided || all_silent) && node->state == NODE_DOWN &&
              coord->now_ms < node->heard_at_ms + LONG_DEADLINE_MS))
             *APPEND(&record, members) =
                 (struct member){node->name, node->incarnation, node->holder};

@@ -122,6 +122,9 @@ static void step_coord(struct sim *sim, struct coord_event event)
 static void start_coord(struct sim *sim)
 {
     struct record fresh = {.epoch = sim->epoch};
+    /* The last coordinator had closed the run, and its maps went with it. */
+    if (ledger_record(sim)->members_count == 0 && job_has_ended(ledger_record(sim)->status.state))
+        sim->seen_maps_count = 0;
     be_born(&sim->coord_life);
     sim->coord = coord_new(
         &(struct coord_config){.job = sim->options,
