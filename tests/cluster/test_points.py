@@ -1,6 +1,6 @@
 """Each kind of process is killed, or frozen and thawed, at named points of the protocol.
 
-Node n0 stops at the point (see tests/programs/tripwires.c) until the signal has been sent.
+Node n0 sends the signals when it comes to the point: see tests/programs/tripwires.c.
 """
 
 import contextlib
@@ -15,10 +15,11 @@ SETTINGS = {"epochs": 5, "ballast": 36_000, "dawdle_ms": 50}
 STEPS = 5 * 26
 POINTS = ["mid-chunk", "mid-recovery", "mid-transfer", "last-step"]
 VICTIMS = ["worker", "broker", "service", "coordinator"]
+ALL_WORKERS = ["worker", "other worker", "third worker"]
 
 
-def run_to(lab, point, patience=100):
-    """Returns the run and its processes, with n0 standing at the point."""
+def strike_at(lab, point, kill=(), freeze=(), patience=100):
+    """Returns the run and its processes, once n0 has reached the point."""
     lab.paceline = TRIPWIRED
     step = STEPS - 1 if point == "last-step" else 12
     cues = {"crash": "n2.0:12"} if point in ("mid-recovery", "mid-transfer") else {}
@@ -41,10 +42,8 @@ def run_to(lab, point, patience=100):
         lambda s: all(n["checkpoint_pid"] for n in s["nodes"]) and all(pids_of(s).values()),
         "every process",
     )
-    lab.release()
-    wait_for((lab.folder / "reached-solo").exists, f"n0 reach {point}")
     nodes = nodes_of(status)
-    return run, {
+    pids = {
         "worker": pids_of(status)["n0.0"],
         "broker": nodes["n0"]["pid"],
         "service": nodes["n0"]["checkpoint_pid"],
@@ -53,12 +52,13 @@ def run_to(lab, point, patience=100):
         "other broker": nodes["n1"]["pid"],
         "third worker": pids_of(status)["n2.0"],
     }
-
-
-def strike(lab, number, *pids):
-    for pid in pids:
-        lab.kill(pid, number)
-    (lab.folder / "proceed").touch()
+    assert set(pids.values()) <= lab.live_pids()
+    signals = dict.fromkeys(freeze, SIGSTOP) | dict.fromkeys(kill, SIGKILL)
+    sender_last = sorted(signals, key=lambda victim: victim == "broker")
+    (lab.folder / "signals").write_text("".join(f"{signals[v]:d} {pids[v]}\n" for v in sender_last))
+    lab.release()
+    wait_for((lab.folder / "reached-solo").exists, f"n0 reach {point}")
+    return run, pids
 
 
 def thaw(*pids):
@@ -79,8 +79,7 @@ def cases(shift):
 
 @pytest.mark.parametrize(("point", "victim"), cases(1))
 def test_a_kill(lab, point, victim):
-    run, pids = run_to(lab, point)
-    strike(lab, SIGKILL, pids[victim])
+    run, pids = strike_at(lab, point, kill=[victim])
     if point != "last-step":
         lab.wait_steps(5)
         assert pids_of(lab.wait_training(3))["n1.0"] == pids["other worker"]
@@ -114,8 +113,7 @@ def wait_until_noticed(lab, run, point, victim):
 
 @pytest.mark.parametrize(("point", "victim"), cases(2))
 def test_a_freeze(lab, point, victim):
-    run, pids = run_to(lab, point, patience=1 if victim == "worker" else 100)
-    strike(lab, SIGSTOP, pids[victim])
+    run, pids = strike_at(lab, point, freeze=[victim], patience=1 if victim == "worker" else 100)
     wait_until_noticed(lab, run, point, victim)
     thaw(pids[victim])
     if point != "last-step":
@@ -136,8 +134,7 @@ def test_a_freeze(lab, point, victim):
     ids="+".join,
 )
 def test_two_kills_at_once(lab, victims):
-    run, pids = run_to(lab, "mid-chunk")
-    strike(lab, SIGKILL, *(pids[victim] for victim in victims))
+    run, pids = strike_at(lab, "mid-chunk", kill=victims)
     lab.wait_steps(5)
     assert pids_of(lab.wait_training(3))["n2.0"] == pids["third worker"]
     lab.finish(run, workers=["n0.0", "n1.0", "n2.0"], **SETTINGS)
@@ -145,9 +142,7 @@ def test_two_kills_at_once(lab, victims):
 
 
 def test_a_kill_and_a_freeze_at_once(lab):
-    run, pids = run_to(lab, "mid-chunk")
-    lab.kill(pids["other broker"], SIGSTOP)
-    strike(lab, SIGKILL, pids["worker"])
+    run, pids = strike_at(lab, "mid-chunk", kill=["worker"], freeze=["other broker"])
     lab.wait_steps(20)
     thaw(pids["other broker"])
     lab.wait_training(3)
@@ -157,19 +152,16 @@ def test_a_kill_and_a_freeze_at_once(lab):
 
 @pytest.mark.parametrize("point", ["mid-chunk", "last-step"])
 def test_all_workers_are_killed_at_once(lab, point):
-    run, pids = run_to(lab, point)
-    strike(lab, SIGKILL, pids["worker"], pids["other worker"], pids["third worker"])
+    run, _ = strike_at(lab, point, kill=ALL_WORKERS)
     lab.finish(run, **SETTINGS)
     assert lab.events("state_lost")
     assert len(lab.events("worker_died")) == 3
 
 
 def test_all_workers_are_frozen_at_once(lab):
-    run, pids = run_to(lab, "mid-chunk", patience=1)
-    workers = pids["worker"], pids["other worker"], pids["third worker"]
-    strike(lab, SIGSTOP, *workers)
+    run, pids = strike_at(lab, "mid-chunk", freeze=ALL_WORKERS, patience=1)
     lab.wait_status(lambda s: "is waiting for n" in (s["reason"] or ""), "the job wait")
-    thaw(*workers)
+    thaw(*(pids[worker] for worker in ALL_WORKERS))
     lab.wait_training(3, step=20)
     lab.finish(run, workers=["n0.0", "n1.0", "n2.0"], **SETTINGS)
     assert not lab.events("worker_died")

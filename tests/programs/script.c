@@ -1,6 +1,7 @@
 #include "script.h"
 
 #include <fcntl.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -62,6 +63,21 @@ void await_file(const char *name)
 {
     while (access(path_of(name, false).bytes, F_OK) != 0)
         usleep(2000);
+}
+
+void send_signals(const char *name)
+{
+    FILE *file = fopen(path_of(name, false).bytes, "r");
+    if (file == NULL)
+        abort();
+    for (char line[64]; fgets(line, sizeof line, file) != NULL;) {
+        char *rest = NULL;
+        long number = strtol(line, &rest, 10);
+        long pid = strtol(rest, NULL, 10);
+        if (pid <= 1 || kill((pid_t)pid, (int)number) != 0)
+            abort();
+    }
+    fclose(file);
 }
 
 void hold(void)

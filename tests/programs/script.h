@@ -23,6 +23,9 @@ bool file_exists(const char *name);
 /* Waits for the file NAME. */
 void await_file(const char *name);
 
+/* The file NAME has a signal's number and a process id on each line. */
+void send_signals(const char *name);
+
 /* Once: makes held-WORKER and waits for the file "release". The second, on the cue HOLD. */
 void hold(void);
 void hold_on_cue(uint64_t number);

@@ -1,9 +1,9 @@
 /* Linked into a copy of the paceline program, whose calls the linker sends through here.
  *
  * TEST_POINT names a point of the protocol. When node n0 first comes to it, in or after step
- * TEST_POINT_STEP, it makes the file "reached-solo" and stays until the file "proceed" exists. */
+ * TEST_POINT_STEP, it makes the file "reached-solo" and sends the signals that the file "signals"
+ * lists. It sends them itself: were it to wait for the test, it could be left out as silent. */
 #include <string.h>
-#include <unistd.h>
 
 #include "broker/node.h"
 
@@ -29,7 +29,7 @@ int __wrap_node_main(const struct node_options *options)
 static void pass(const char *point, bool here)
 {
     if (here && is_n0 && setting_is("POINT", point) && first_time("reached"))
-        await_file("proceed");
+        send_signals("signals");
 }
 
 static bool is_mid_transfer(const struct message *message)
