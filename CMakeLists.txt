@@ -60,7 +60,7 @@ endfunction()
 # What may run in a user's process: no ZeroMQ, no exit, no output.
 paceline_part(pace_common common
   FILES buffer channel clock codec control dtype error fold kernels lineage map message outbox
-        pool record rows sampler saves schema snapshot spec status text
+        pages pool record rows sampler saves schema snapshot spec status text
   USES PkgConfig::MSGPACK PkgConfig::XXHASH m)
 paceline_part(pace_daemon common FILES address folder json lines must net process
   USES pace_common PkgConfig::ZMQ PkgConfig::JANSSON Threads::Threads)
@@ -78,6 +78,12 @@ paceline_part(pace_coord coord
   USES pace_daemon PkgConfig::SQLITE)
 paceline_part(pace_checkpoint checkpoint FILES disk export manifest names save service share store
   USES pace_daemon)
+# Some builds of xxHash can choose the processor's widest vectors. The checksums are the same.
+include(CheckSymbolExists)
+set(CMAKE_REQUIRED_LIBRARIES PkgConfig::XXHASH)
+check_symbol_exists(XXH3_64bits_update_dispatch xxh_x86dispatch.h HAVE_XXH_DISPATCH)
+unset(CMAKE_REQUIRED_LIBRARIES)
+target_compile_definitions(pace_checkpoint PRIVATE $<$<BOOL:${HAVE_XXH_DISPATCH}>:HAVE_XXH_DISPATCH>)
 
 function(paceline_kernels isa)
   add_library(kernels_${isa} OBJECT common/kernels_isa.c)

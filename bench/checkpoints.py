@@ -226,7 +226,7 @@ def main() -> None:
         for name, nodes in LAYOUTS.items()
     }
     print_comparison(compared, time_pytorch(options.python, options.runs))
-    grown = {mib: time_paceline(build, 2, mib, 1) for mib in options.sizes}
+    grown = {mib: time_paceline(build, 2, mib, options.runs) for mib in options.sizes}
     print_growth({**grown, COMPARED_MIB: list(compared.values())[1]})
 
 

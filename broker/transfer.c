@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "common/pages.h"
+
 #define PIECE_SIZE (512 * KIB)
 #define WINDOW (8 * PIECE_SIZE)
 
@@ -47,6 +49,14 @@ static bool take_first(struct transfer *transfer, const struct piece *piece, str
     return true;
 }
 
+/* Takes the huge pages that begin in the piece, so that no one call stalls the broker. */
+static void store_piece(struct span blob, uint64_t offset, struct span data)
+{
+    uint8_t *place = span_bytes(blob) + offset;
+    pages_enlarge(place, min_u64(data.size + HUGE_PAGE - 1, blob.size - offset));
+    memcpy(place, span_bytes(data), data.size);
+}
+
 void transfer_receive(struct transfer *transfer, const struct message *message, struct pool *pool,
                       uint64_t now_ms)
 {
@@ -67,8 +77,7 @@ void transfer_receive(struct transfer *transfer, const struct message *message, 
         message->data.size != size_at(transfer, piece->offset))
         return;
     if (message->data.size > 0)
-        memcpy(span_bytes(transfer->blob) + piece->offset, span_bytes(message->data),
-               message->data.size);
+        store_piece(transfer->blob, piece->offset, message->data);
     transfer->received += message->data.size;
     transfer->asked = max_u64(transfer->asked, transfer->received);
     transfer->retry_at_ms = now_ms + RETRY_MS;

@@ -14,12 +14,13 @@
 
 #include "common/clock.h"
 #include "common/folder.h"
+#include "common/pages.h"
 
 #define TEMPORARY_ENDING ".%08x.tmp"
 
 /* Large aligned ranges bypass the page cache, which would cost a copy and push out the data set. */
 #define PAGE (4 * KIB)
-#define READ_PIECE (4 * MIB)
+#define READ_PIECE (2 * HUGE_PAGE)
 
 /* While one reader waits for the disk, another takes fresh pages. */
 enum { READERS = 4 };
@@ -123,13 +124,21 @@ struct direct_read {
     atomic_bool failed;
 };
 
+/* Pieces meet at multiples of their size in memory, so that no two readers share a huge page. */
 static void *read_pieces(void *argument)
 {
     struct direct_read *job = argument;
-    for (size_t at; !job->failed && (at = atomic_fetch_add(&job->next, READ_PIECE)) < job->size;)
-        if (!read_all(job->fd, job->bytes + at, job->offset + at,
-                      min_u64(READ_PIECE, job->size - at)))
+    size_t skew = (uintptr_t)job->bytes % READ_PIECE;
+    while (!job->failed) {
+        size_t turn = atomic_fetch_add(&job->next, READ_PIECE);
+        size_t begin = max_u64(turn, skew) - skew;
+        size_t end = min_u64(turn + READ_PIECE - skew, job->size);
+        if (begin >= end)
+            break;
+        pages_enlarge(job->bytes + begin, end - begin);
+        if (!read_all(job->fd, job->bytes + begin, job->offset + begin, end - begin))
             job->failed = true;
+    }
     return NULL;
 }
 

@@ -8,6 +8,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/pages.h"
+
 static void destroy_private(struct buffer *buffer)
 {
     free(buffer->bytes);
@@ -38,7 +40,7 @@ static void destroy_shared(struct buffer *buffer)
 static struct buffer *map(int fd, size_t size, int protection, struct error *error)
 {
     struct buffer *buffer = malloc(sizeof *buffer);
-    void *bytes = buffer == NULL ? MAP_FAILED : mmap(NULL, size, protection, MAP_SHARED, fd, 0);
+    void *bytes = buffer == NULL ? MAP_FAILED : pages_map(fd, size, protection);
     if (bytes == MAP_FAILED) {
         error_set(error, "cannot map %zu bytes of shared memory: %s; raise the memory limit", size,
                   strerror(errno));
@@ -56,11 +58,13 @@ static struct buffer *map(int fd, size_t size, int protection, struct error *err
 
 /* Touching a page that cannot be backed raises SIGBUS, so back them all now. In pieces, because
  * a signal undoes the whole call. */
-static bool reserve(int fd, size_t size)
+static bool reserve(struct buffer *buffer)
 {
-    for (size_t done = 0; done < size;) {
-        size_t piece = min_u64(size - done, 4 * MIB);
-        if (fallocate(fd, 0, (off_t)done, (off_t)piece) == 0)
+    bool huge = true;
+    for (size_t done = 0; done < buffer->size;) {
+        size_t piece = min_u64(buffer->size - done, 2 * HUGE_PAGE);
+        huge = huge && pages_enlarge(buffer->bytes + done, piece);
+        if (fallocate(buffer->fd, 0, (off_t)done, (off_t)piece) == 0)
             done += piece;
         else if (errno != EINTR)
             return false;
@@ -76,32 +80,35 @@ static bool fits_in_memory(size_t size)
     return false;
 }
 
-static struct buffer *new_memfd(size_t size, bool lazy, struct error *error)
+static void explain_refusal(size_t size, struct error *error)
 {
-    size = max_u64(size, 1);
-    int fd = memfd_create("paceline", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (fd < 0 || !fits_in_memory(size) ||
-        !(lazy ? ftruncate(fd, (off_t)size) == 0 : reserve(fd, size)) ||
-        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
-        error_set(error,
-                  "cannot make %zu bytes of shared memory: %s; free some memory, or raise the "
-                  "limits on memory and open files",
-                  size, strerror(errno));
-        if (fd >= 0)
-            close(fd);
-        return NULL;
-    }
-    return map(fd, size, PROT_READ | PROT_WRITE, error);
-}
-
-struct buffer *buffer_new_shared(size_t size, struct error *error)
-{
-    return new_memfd(size, false, error);
+    error_set(error,
+              "cannot make %zu bytes of shared memory: %s; free some memory, or raise the limits "
+              "on memory and open files",
+              size, strerror(errno));
 }
 
 struct buffer *buffer_new_lazy(size_t size, struct error *error)
 {
-    return new_memfd(size, true, error);
+    size = max_u64(size, 1);
+    int fd = memfd_create("paceline", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd >= 0 && fits_in_memory(size) && ftruncate(fd, (off_t)size) == 0 &&
+        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0)
+        return map(fd, size, PROT_READ | PROT_WRITE, error);
+    explain_refusal(size, error);
+    if (fd >= 0)
+        close(fd);
+    return NULL;
+}
+
+struct buffer *buffer_new_shared(size_t size, struct error *error)
+{
+    struct buffer *buffer = buffer_new_lazy(size, error);
+    if (buffer == NULL || reserve(buffer))
+        return buffer;
+    explain_refusal(size, error);
+    buffer_unref(buffer);
+    return NULL;
 }
 
 struct buffer *buffer_map(int fd, struct error *error)

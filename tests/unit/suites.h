@@ -12,7 +12,8 @@
     X(kernels)                                                                                     \
     X(fold)                                                                                        \
     X(exchange)                                                                                    \
-    X(broker) X(coord) X(codec) X(lineage) X(sampler) X(channel) X(manifest) X(store) X(api)
+    X(broker)                                                                                      \
+    X(coord) X(codec) X(lineage) X(sampler) X(channel) X(manifest) X(store) X(pages) X(api)
 
 #define DECLARE_SUITE(name) void add_##name##_tests(TCase *tests);
 SUITES(DECLARE_SUITE)

@@ -1,0 +1,79 @@
+#include <unistd.h>
+
+#include "checkpoint/disk.h"
+#include "common/buffer.h"
+#include "common/must.h"
+#include "common/pages.h"
+#include "tests/unit/suites.h"
+
+static const size_t sizes[] = {HUGE_PAGE, HUGE_PAGE + 1, 3 * HUGE_PAGE - 1, 5 * HUGE_PAGE + 4099};
+static const size_t skews[] = {0, 4 * KIB, HUGE_PAGE, 2 * HUGE_PAGE - 4 * KIB, 8};
+static struct error error;
+
+static struct buffer *patterned(size_t size)
+{
+    struct buffer *buffer = must(buffer_new_private(size));
+    for (size_t i = 0; i < size; i++)
+        buffer->bytes[i] = (uint8_t)(1 + i % 251);
+    return buffer;
+}
+
+START_TEST(a_large_buffer_is_aligned_whole_and_shared)
+{
+    struct buffer *pattern = patterned(sizes[_i]);
+    struct buffer *own = must(buffer_new_shared(sizes[_i], &error));
+    struct buffer *lent = must(buffer_map(dup(own->fd), &error));
+    ck_assert_uint_eq(((uintptr_t)own->bytes | (uintptr_t)lent->bytes) % HUGE_PAGE, 0);
+    ck_assert_uint_eq(lent->size, sizes[_i]);
+    memcpy(own->bytes, pattern->bytes, own->size);
+    ck_assert_int_eq(memcmp(lent->bytes, pattern->bytes, lent->size), 0);
+    buffer_unref(lent);
+    buffer_unref(own);
+    buffer_unref(pattern);
+}
+END_TEST
+
+START_TEST(enlarging_pages_keeps_what_they_hold)
+{
+    struct buffer *pattern = patterned(sizes[_i]);
+    struct buffer *buffer = must(buffer_new_lazy(sizes[_i], &error));
+    size_t half = buffer->size / 2;
+    memcpy(buffer->bytes, pattern->bytes, half);
+    memset(pattern->bytes + half, 0, buffer->size - half);
+    pages_enlarge(buffer->bytes, buffer->size);
+    ck_assert_int_eq(memcmp(buffer->bytes, pattern->bytes, buffer->size), 0);
+    buffer_unref(buffer);
+    buffer_unref(pattern);
+}
+END_TEST
+
+START_TEST(a_large_file_is_read_to_any_address_and_no_further)
+{
+    char path[] = "/tmp/paceline-pages-XXXXXX";
+    size_t size = sizes[COUNT_OF(sizes) - 1];
+    struct disk disk = disk_real();
+    struct buffer *pattern = patterned(size);
+    struct buffer *buffer = must(buffer_new_lazy(size + 3 * HUGE_PAGE, &error));
+    uint8_t *place = buffer->bytes + skews[_i];
+    close(mkstemp(path));
+    bool ok = disk.write(&disk, path, &(struct iovec){pattern->bytes, size}, 1, &error) &&
+              disk.read(&disk, path, 4 * KIB, place, size - 8 * KIB, &error);
+    unlink(path);
+    ck_assert_msg(ok, "%s", error.text);
+    ck_assert_int_eq(memcmp(place, pattern->bytes + 4 * KIB, size - 8 * KIB), 0);
+    size_t written = 0;
+    for (size_t i = 0; i < buffer->size; i++)
+        written += buffer->bytes[i] != 0;
+    ck_assert_uint_eq(written, size - 8 * KIB);
+    buffer_unref(buffer);
+    buffer_unref(pattern);
+}
+END_TEST
+
+void add_pages_tests(TCase *tests)
+{
+    tcase_add_loop_test(tests, a_large_buffer_is_aligned_whole_and_shared, 0, COUNT_OF(sizes));
+    tcase_add_loop_test(tests, enlarging_pages_keeps_what_they_hold, 0, COUNT_OF(sizes));
+    tcase_add_loop_test(tests, a_large_file_is_read_to_any_address_and_no_further, 0,
+                        COUNT_OF(skews));
+}
