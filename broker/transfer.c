@@ -43,6 +43,7 @@ static bool take_first(struct transfer *transfer, const struct piece *piece, str
         transfer->state = TRANSFER_FAILED;
         return false;
     }
+    transfer->enlarging = pool->shared && pool->lazy;
     transfer->first = *piece;
     transfer->fetch.share.save.state = piece->name;
     transfer->asked = size_at(transfer, 0);
@@ -50,10 +51,11 @@ static bool take_first(struct transfer *transfer, const struct piece *piece, str
 }
 
 /* Takes the huge pages that begin in the piece, so that no one call stalls the broker. */
-static void store_piece(struct span blob, uint64_t offset, struct span data)
+static void store_piece(struct transfer *transfer, uint64_t offset, struct span data)
 {
-    uint8_t *place = span_bytes(blob) + offset;
-    pages_enlarge(place, min_u64(data.size + HUGE_PAGE - 1, blob.size - offset));
+    uint8_t *place = span_bytes(transfer->blob) + offset;
+    size_t reach = min_u64(data.size + HUGE_PAGE - 1, transfer->blob.size - offset);
+    transfer->enlarging = transfer->enlarging && pages_enlarge(place, reach);
     memcpy(place, span_bytes(data), data.size);
 }
 
@@ -77,7 +79,7 @@ void transfer_receive(struct transfer *transfer, const struct message *message, 
         message->data.size != size_at(transfer, piece->offset))
         return;
     if (message->data.size > 0)
-        store_piece(transfer->blob, piece->offset, message->data);
+        store_piece(transfer, piece->offset, message->data);
     transfer->received += message->data.size;
     transfer->asked = max_u64(transfer->asked, transfer->received);
     transfer->retry_at_ms = now_ms + RETRY_MS;

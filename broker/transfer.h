@@ -23,6 +23,7 @@ struct transfer {
     struct fetch fetch;
     struct piece first; /* Names and sizes. */
     struct span blob;
+    bool enlarging; /* The blob's pages are yet to be taken, and huge ones have not been refused. */
     uint64_t received, asked;
     uint64_t retry_at_ms, give_up_at_ms;
     uint32_t pause_ms;

@@ -129,13 +129,14 @@ static void *read_pieces(void *argument)
 {
     struct direct_read *job = argument;
     size_t skew = (uintptr_t)job->bytes % READ_PIECE;
+    bool huge = true;
     while (!job->failed) {
         size_t turn = atomic_fetch_add(&job->next, READ_PIECE);
         size_t begin = max_u64(turn, skew) - skew;
         size_t end = min_u64(turn + READ_PIECE - skew, job->size);
         if (begin >= end)
             break;
-        pages_enlarge(job->bytes + begin, end - begin);
+        huge = huge && pages_enlarge(job->bytes + begin, end - begin);
         if (!read_all(job->fd, job->bytes + begin, job->offset + begin, end - begin))
             job->failed = true;
     }

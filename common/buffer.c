@@ -58,9 +58,8 @@ static struct buffer *map(int fd, size_t size, int protection, struct error *err
 
 /* Touching a page that cannot be backed raises SIGBUS, so back them all now. In pieces, because
  * a signal undoes the whole call. */
-static bool reserve(struct buffer *buffer)
+static bool reserve(struct buffer *buffer, bool huge)
 {
-    bool huge = true;
     for (size_t done = 0; done < buffer->size;) {
         size_t piece = min_u64(buffer->size - done, 2 * HUGE_PAGE);
         huge = huge && pages_enlarge(buffer->bytes + done, piece);
@@ -101,14 +100,24 @@ struct buffer *buffer_new_lazy(size_t size, struct error *error)
     return NULL;
 }
 
-struct buffer *buffer_new_shared(size_t size, struct error *error)
+static struct buffer *new_reserved(size_t size, bool huge, struct error *error)
 {
     struct buffer *buffer = buffer_new_lazy(size, error);
-    if (buffer == NULL || reserve(buffer))
+    if (buffer == NULL || reserve(buffer, huge))
         return buffer;
     explain_refusal(size, error);
     buffer_unref(buffer);
     return NULL;
+}
+
+struct buffer *buffer_new_shared(size_t size, struct error *error)
+{
+    return new_reserved(size, false, error);
+}
+
+struct buffer *buffer_new_huge(size_t size, struct error *error)
+{
+    return new_reserved(size, true, error);
 }
 
 struct buffer *buffer_map(int fd, struct error *error)

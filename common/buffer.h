@@ -34,7 +34,11 @@ struct span {
 struct buffer *buffer_new_private(size_t size);
 struct buffer *buffer_new_shared(size_t size, struct error *error);
 
-/* The same, but its pages are taken as they are first written. That spreads the cost, and is only
+/* Shared, with huge pages if there are any. The kernel may take long to find them, so this is not
+ * for a thread that owes heartbeats or steps. */
+struct buffer *buffer_new_huge(size_t size, struct error *error);
+
+/* Shared, but its pages are taken as they are first written. That spreads the cost, and is only
  * for daemons: a lack of memory is then a signal, not an error. */
 struct buffer *buffer_new_lazy(size_t size, struct error *error);
 

@@ -45,5 +45,5 @@ bool pages_enlarge(void *bytes, size_t size)
     for (size_t at = 0; at < size; at += HUGE_PAGE)
         if (madvise(first + at, 1, MADV_POPULATE_WRITE) != 0)
             return false;
-    return madvise(first, size, MADV_COLLAPSE) == 0;
+    return madvise(first, size, MADV_COLLAPSE) == 0 || errno == EAGAIN;
 }

@@ -13,7 +13,8 @@
 void *pages_map(int fd, size_t size, int protection);
 
 /* Asks for the huge pages that lie wholly in this writable range, best before it is written. Its
- * contents stay as they are. False if the kernel declines, which only costs time. */
+ * contents stay as they are. False if the kernel has none to give: stop asking, as each refusal
+ * costs time. */
 bool pages_enlarge(void *bytes, size_t size);
 
 #endif

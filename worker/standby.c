@@ -7,7 +7,7 @@ static void *warm_up(void *argument)
 {
     struct standby *standby = argument;
     struct error error;
-    struct buffer *buffer = buffer_new_shared(standby->capacity, &error);
+    struct buffer *buffer = buffer_new_huge(standby->capacity, &error);
     /* In pieces, since each call keeps the program's other threads from mapping memory. */
     for (size_t at = 0; buffer != NULL && at < buffer->size; at += 2 * MIB) {
         size_t size = min_u64(2 * MIB, buffer->size - at);

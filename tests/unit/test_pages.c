@@ -21,7 +21,7 @@ static struct buffer *patterned(size_t size)
 START_TEST(a_large_buffer_is_aligned_whole_and_shared)
 {
     struct buffer *pattern = patterned(sizes[_i]);
-    struct buffer *own = must(buffer_new_shared(sizes[_i], &error));
+    struct buffer *own = must(buffer_new_huge(sizes[_i], &error));
     struct buffer *lent = must(buffer_map(dup(own->fd), &error));
     ck_assert_uint_eq(((uintptr_t)own->bytes | (uintptr_t)lent->bytes) % HUGE_PAGE, 0);
     ck_assert_uint_eq(lent->size, sizes[_i]);
