@@ -1,5 +1,6 @@
 """One of two ranks that hold the same state. Prints how long each async_save holds it up."""
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -22,7 +23,8 @@ def main(rank: int, mib: int, saves: int, folder: Path) -> None:
         dist.barrier()
         began = time.perf_counter()
         pending = dcp.async_save(state, checkpoint_id=folder / f"save-{number}")
-        print("pause", number, time.perf_counter() - began, flush=True)
+        # In one write, since both ranks append to one file.
+        os.write(1, f"pause {number} {time.perf_counter() - began}\n".encode())
         pending.result()
     dist.destroy_process_group()
 
