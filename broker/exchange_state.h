@@ -62,9 +62,6 @@ struct group {
     char *failure;
 };
 
-/* A result of this size would only push its own inputs out of the cache. */
-#define STREAM_FROM (8 * MIB)
-
 /* How many exchanges a passive member may fall behind before it and the others give them up. */
 enum { PASSIVE_LAG = 4 };
 

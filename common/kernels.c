@@ -1,5 +1,7 @@
 #include "common/kernels.h"
 
+#include <string.h>
+
 const char *const reduce_op_names[] = {"sum", "max", NULL};
 
 extern const struct kernels kernels_portable, kernels_avx2, kernels_avx512;
@@ -24,4 +26,15 @@ const struct kernels *kernels_best(void)
     const struct kernels *sets[KERNEL_SETS_MAX];
     kernels_supported(sets);
     return sets[0];
+}
+
+void copy_part(void *out, const void *in, size_t size, size_t whole)
+{
+    if (whole < STREAM_FROM || size < 4 * KIB) {
+        memcpy(out, in, size);
+        return;
+    }
+    size_t head = round_up((uintptr_t)out, STREAM_ALIGNMENT) - (uintptr_t)out;
+    memcpy(out, in, head);
+    kernels_best()->stream_copy((uint8_t *)out + head, (const uint8_t *)in + head, size - head);
 }

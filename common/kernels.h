@@ -33,11 +33,18 @@ struct kernels {
     scale_fn *narrow[DTYPE_COUNT];
 };
 
+/* An output of this size would only push its own inputs out of the cache. */
+#define STREAM_FROM (8 * MIB)
+
 enum { KERNEL_SETS_MAX = 3, STREAM_ALIGNMENT = 64 };
 
 /* The sets that this processor can run, best first. Returns their number. */
 size_t kernels_supported(const struct kernels *sets[KERNEL_SETS_MAX]);
 
 const struct kernels *kernels_best(void);
+
+/* memcpy() for one part of `whole` bytes. memcpy() itself sees only the part, and so would drag a
+ * large whole through the cache. */
+void copy_part(void *out, const void *in, size_t size, size_t whole);
 
 #endif

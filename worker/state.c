@@ -5,6 +5,7 @@
 #include <xxhash.h>
 
 #include "common/codec.h"
+#include "common/kernels.h"
 
 /* Training stands still for a digest, so it reads about this much, in blocks from every tensor. */
 #define DIGEST_BYTES (16 * MIB)
@@ -205,8 +206,9 @@ bool state_snapshot(struct state *state, uint32_t share, uint32_t shares, struct
     for (uint32_t id = 1; id < state->tree.entries_count; id++) {
         struct overlap part = overlap_of(&state->tree.entries[id], &snapshot);
         if (part.size > 0)
-            memcpy(span_bytes(snapshot.bytes) + part.in_share,
-                   (const uint8_t *)state->data[id] + part.in_tensor, part.size);
+            copy_part(span_bytes(snapshot.bytes) + part.in_share,
+                      (const uint8_t *)state->data[id] + part.in_tensor, part.size,
+                      snapshot.bytes.size);
     }
     return true;
 }
@@ -244,8 +246,9 @@ void incoming_read(struct incoming *incoming, uint32_t id, void *data)
     for (uint32_t i = 0; i < incoming->shares_count; i++) {
         struct overlap part = overlap_of(tensor, &incoming->shares[i]);
         if (part.size > 0)
-            memcpy((uint8_t *)data + part.in_tensor,
-                   span_bytes(incoming->shares[i].bytes) + part.in_share, part.size);
+            copy_part((uint8_t *)data + part.in_tensor,
+                      span_bytes(incoming->shares[i].bytes) + part.in_share, part.size,
+                      incoming->shares[i].image_size);
     }
 }
 

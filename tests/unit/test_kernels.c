@@ -144,8 +144,24 @@ START_TEST(integers_take_the_maximum)
 }
 END_TEST
 
+START_TEST(a_part_of_a_large_whole_is_copied_to_any_address_and_no_further)
+{
+    _Alignas(STREAM_ALIGNMENT) uint8_t actual[5 * KIB] = {0};
+    uint8_t expected[sizeof actual] = {0};
+    uint8_t in[sizeof actual];
+    size_t size = 4 * KIB - 8 + 3 * (size_t)_i;
+    for (size_t i = 0; i < sizeof in; i++)
+        in[i] = (uint8_t)(1 + i % 251);
+    memcpy(expected + _i, in + 5, size);
+    copy_part(actual + _i, in + 5, size, STREAM_FROM);
+    ck_assert_mem_eq(actual, expected, sizeof actual);
+}
+END_TEST
+
 void add_kernels_tests(TCase *tests)
 {
+    tcase_add_loop_test(tests, a_part_of_a_large_whole_is_copied_to_any_address_and_no_further, 0,
+                        STREAM_ALIGNMENT + 1);
     tcase_add_loop_test(tests, every_set_gives_the_portable_bits_at_any_address, 0, 24);
     tcase_add_loop_test(tests, every_half_converts_exactly_and_rounds_to_even, 0, 2);
     tcase_add_test(tests, integers_take_the_maximum);
