@@ -3,12 +3,14 @@
 #include <dirent.h>
 #include <errno.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "common/clock.h"
 #include "common/folder.h"
 #include "common/must.h"
 
@@ -106,12 +108,22 @@ static void start_node(struct cluster *cluster, uint32_t index)
     start(cluster, &cluster->nodes[index], &arguments, cluster->out_fd);
 }
 
+/* On 127.0.0.1, another job could take the coordinator's port while it restarts. */
+static struct address draw_loopback_host(void)
+{
+    struct address address = {0};
+    unsigned bits = (unsigned)random_id();
+    snprintf(address.host, sizeof address.host, "127.%u.%u.%u", 1 + (bits >> 16) % 254,
+             (bits >> 8) % 256, 1 + bits % 254);
+    return address;
+}
+
 bool cluster_open(struct cluster *cluster, const struct options *options, struct display *display,
                   struct error *error)
 {
     *cluster = (struct cluster){.options = options,
                                 .display = display,
-                                .address = {"127.0.0.1", 0},
+                                .address = draw_loopback_host(),
                                 .nodes_count = (uint32_t)(options->nodes + options->servers),
                                 .exit_status = -1};
     cluster->nodes = must_alloc(cluster->nodes_count, sizeof *cluster->nodes);

@@ -89,6 +89,8 @@ class Lab:
         self.folder = folder
         self.dir = folder / "job"
         self.mark = uuid.uuid4().hex
+        # Nobody else takes a port here while the coordinator is down.
+        self.host = "127." + ".".join(str(1 + byte % 254) for byte in os.urandom(3))
         self.processes = []
         self.paceline = PACELINE
         self.near_coord = []  # What runs a command on the coordinator's host.
@@ -119,7 +121,8 @@ class Lab:
             self.paceline, "run", "--dir", self.dir, *layout, *flags, "--", *program, **settings
         )
 
-    def coord(self, *flags, listen="127.0.0.1:0", **settings):
+    def coord(self, *flags, listen=None, **settings):
+        listen = listen or f"{self.host}:0"
         words = [self.paceline, "coord", "--dir", self.dir, "--listen", listen, *flags]
         process = self.start(*self.near_coord, *words, **settings)
         wait_for(lambda: "listening on" in process.err, "the coordinator listen")

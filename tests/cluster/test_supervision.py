@@ -80,11 +80,12 @@ def sleepers(lab):
     return {pid for pid in lab.live_pids() if fact_of(pid, "comm") == "sleep\n"}
 
 
-def is_free(port):
+def is_free(address):
+    host, port = address.rsplit(":", 1)
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind(("127.0.0.1", port))
+            probe.bind((host, int(port)))
         except OSError:
             return False
         return True
@@ -95,8 +96,8 @@ class Footprint:
 
     def __init__(self, lab, addresses):
         self.lab = lab
-        self.ports = [int(address.rsplit(":", 1)[1]) for address in addresses]
-        assert not any(map(is_free, self.ports))
+        self.addresses = addresses
+        assert not any(map(is_free, self.addresses))
         mappings = "".join(fact_of(pid, "maps") for pid in lab.live_pids())
         # A memfd has no name to leave behind: it is gone with the last process that holds it.
         self.uses_memfds = "/memfd:paceline" in mappings
@@ -105,7 +106,7 @@ class Footprint:
 
     def assert_gone(self, but=()):
         assert self.lab.live_pids() == set(but)
-        wait_for(lambda: all(map(is_free, self.ports)), "the ports close")
+        wait_for(lambda: all(map(is_free, self.addresses)), "the ports close")
 
 
 @pytest.mark.parametrize("how", ["ctrl-c", "sigkill"])

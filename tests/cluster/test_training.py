@@ -43,6 +43,10 @@ def test_two_jobs_run_side_by_side(lab, other_lab):
     runs = [one.run(nodes=2, seed=seed, hold="n0.0:5") for seed, one in labs.items()]
     for one in labs.values():
         one.wait_held("n0.0")
+    # So neither job can take the port of the other's coordinator while that restarts.
+    coordinators = {(one.dir / "address").read_text().split(":")[0] for one in labs.values()}
+    nodes = {n["address"].split(":")[0] for one in labs.values() for n in one.status()["nodes"]}
+    assert len(coordinators - nodes) == 2
     for one in labs.values():
         one.release()
     for run, (seed, one) in zip(runs, labs.items(), strict=True):
