@@ -1,7 +1,6 @@
 #include "common/fold.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 /* Partial sums of this size stay in the first-level cache. */
 enum { BLOCK = 4096 };
@@ -94,12 +93,8 @@ void fold_range(const struct fold *fold, size_t begin, size_t end)
     if (begin >= end)
         return;
     if (fold->inputs_count == 1) {
-        uint8_t *out = span_bytes(fold->out) + begin;
-        const uint8_t *in = span_bytes(fold->inputs[0].span) + begin;
-        if (may_stream(fold, begin))
-            kernels_best()->stream_copy(out, in, end - begin);
-        else
-            memcpy(out, in, end - begin);
+        copy_part(span_bytes(fold->out) + begin, span_bytes(fold->inputs[0].span) + begin,
+                  end - begin, fold->stream);
         return;
     }
     uint64_t lane_begin = 0;

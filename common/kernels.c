@@ -28,9 +28,9 @@ const struct kernels *kernels_best(void)
     return sets[0];
 }
 
-void copy_part(void *out, const void *in, size_t size, size_t whole)
+void copy_part(void *out, const void *in, size_t size, bool stream)
 {
-    if (whole < STREAM_FROM || size < 4 * KIB) {
+    if (!stream || size < 4 * KIB) {
         memcpy(out, in, size);
         return;
     }

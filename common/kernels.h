@@ -43,8 +43,8 @@ size_t kernels_supported(const struct kernels *sets[KERNEL_SETS_MAX]);
 
 const struct kernels *kernels_best(void);
 
-/* memcpy() for one part of `whole` bytes. memcpy() itself sees only the part, and so would drag a
- * large whole through the cache. */
-void copy_part(void *out, const void *in, size_t size, size_t whole);
+/* memcpy() for one part of an output, past the cache if `stream`. memcpy() itself sees only the
+ * part, and so would drag a large output through the cache. */
+void copy_part(void *out, const void *in, size_t size, bool stream);
 
 #endif

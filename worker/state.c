@@ -208,7 +208,7 @@ bool state_snapshot(struct state *state, uint32_t share, uint32_t shares, struct
         if (part.size > 0)
             copy_part(span_bytes(snapshot.bytes) + part.in_share,
                       (const uint8_t *)state->data[id] + part.in_tensor, part.size,
-                      snapshot.bytes.size);
+                      snapshot.bytes.size >= STREAM_FROM);
     }
     return true;
 }
@@ -248,7 +248,7 @@ void incoming_read(struct incoming *incoming, uint32_t id, void *data)
         if (part.size > 0)
             copy_part((uint8_t *)data + part.in_tensor,
                       span_bytes(incoming->shares[i].bytes) + part.in_share, part.size,
-                      incoming->shares[i].image_size);
+                      incoming->shares[i].image_size >= STREAM_FROM);
     }
 }
 

@@ -153,7 +153,7 @@ START_TEST(a_part_of_a_large_whole_is_copied_to_any_address_and_no_further)
     for (size_t i = 0; i < sizeof in; i++)
         in[i] = (uint8_t)(1 + i % 251);
     memcpy(expected + _i, in + 5, size);
-    copy_part(actual + _i, in + 5, size, STREAM_FROM);
+    copy_part(actual + _i, in + 5, size, true);
     ck_assert_mem_eq(actual, expected, sizeof actual);
 }
 END_TEST
