@@ -59,22 +59,28 @@ endfunction()
 
 # What may run in a user's process: no ZeroMQ, no exit, no output.
 paceline_part(pace_common common
-  FILES buffer channel clock codec control dtype error fold kernels lineage map message outbox
-        pages pool record rows sampler saves schema snapshot spec status text
+  FILES async buffer call channel clock codec control crew dtype error fold groups kernels lineage
+        map message optimizer outbox pages pool record rows sampler saves schema snapshot spec status
+        stripes text
   USES PkgConfig::MSGPACK PkgConfig::XXHASH m)
-paceline_part(pace_daemon common FILES address folder json lines must net process
+include(cmake/cuda.cmake)
+paceline_part(pace_daemon common
+  FILES address book contact door folder json key lines lookup must net probe process
   USES pace_common PkgConfig::ZMQ PkgConfig::JANSSON Threads::Threads)
-paceline_part(pace_worker worker FILES contribution loop loop_map solo standby state uplink
+paceline_part(pace_worker worker
+  FILES arrears contribution gpu loop loop_async loop_map parameters reduction solo standby state
+        sum_in_shared_memory sum_with_nccl uplink
   USES pace_common Threads::Threads)
 paceline_part(pace_broker broker
-  FILES attendance broker catch_up children chores collective depot donor exchange exchange_pump
-        feed keeper links lobby log machine maps node relay report roster saves services shares steps
-        threads transfer
+  FILES agent attendance broker catch_up children chores collective crew crew_steps depot donor
+        environment errands exchange exchange_pump feed keeper links lobby log machine maps master
+        node outputs pairs peers place post pulls relay report roster round saves sequencer server
+        services shard shares steps stripe team threads transfer waits world
   USES pace_daemon)
 paceline_part(pace_coord coord
   FILES admission adoption base blame catalog census change coord copies database drift maps members
-        overview patience placements planner publish ranks routes schedule scribe server story streams
-        volume world
+        overview patience placements planner publish ranks rounds routes schedule scribe server shards
+        story streams volume
   USES pace_daemon PkgConfig::SQLITE)
 paceline_part(pace_checkpoint checkpoint FILES disk export manifest names save service share store
   USES pace_daemon)
@@ -89,7 +95,7 @@ function(paceline_kernels isa)
   add_library(kernels_${isa} OBJECT common/kernels_isa.c)
   target_include_directories(kernels_${isa} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_definitions(kernels_${isa} PRIVATE KERNEL_SET=kernels_${isa})
-  target_compile_options(kernels_${isa} PRIVATE -O3 ${ARGN})
+  target_compile_options(kernels_${isa} PRIVATE -O3 -fno-math-errno -fno-trapping-math ${ARGN})
   target_sources(pace_common PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
 endfunction()
 
@@ -99,16 +105,18 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   paceline_kernels(avx512 -mavx512f -mavx512bw -mavx512vl -mf16c -mprefer-vector-width=512)
 endif()
 
-add_library(paceline SHARED worker/group.c worker/job.c worker/job_map.c worker/job_segments.c
-  worker/job_state.c worker/job_steps.c)
-target_link_libraries(paceline PRIVATE pace_worker)
+add_library(paceline SHARED worker/group.c worker/group_calls.c worker/group_link.c
+  worker/group_tasks.c worker/job.c worker/job_gpu.c worker/job_map.c worker/job_optimizer.c
+  worker/job_segments.c worker/job_state.c worker/job_steps.c worker/schedules.c
+  worker/text_set.c)
+target_link_libraries(paceline PRIVATE pace_worker pace_gpu)
 target_link_options(paceline PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 target_include_directories(paceline INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/worker>)
 
 paceline_part(pace_cli cli
-  FILES catalog chaos checkpoint client cluster describe display drain export history options outlet
-        run status verify
-  USES pace_broker pace_coord pace_checkpoint)
+  FILES access catalog chaos checkpoint client cluster describe display doctor drain export findings
+        gpus history options outlet run status verify
+  USES pace_broker pace_coord pace_checkpoint pace_gpu)
 add_executable(paceline_cli cli/main.c)
 target_link_libraries(paceline_cli PRIVATE pace_cli)
 set_target_properties(paceline_cli PROPERTIES OUTPUT_NAME paceline)
@@ -121,11 +129,7 @@ include(GNUInstallDirs)
 include(cmake/install.cmake)
 
 if(PACELINE_EXAMPLES)
-  pkg_check_modules(EXAMPLE REQUIRED IMPORTED_TARGET openblas zlib)
-  add_executable(fashion-mnist examples/fashion_mnist.c examples/idx.c examples/mlp.c)
-  target_link_libraries(fashion-mnist PRIVATE paceline PkgConfig::EXAMPLE m)
-  # These let the compiler vectorise Adam.
-  target_compile_options(fashion-mnist PRIVATE -O3 -fno-math-errno -fno-trapping-math)
+  add_subdirectory(examples)
 endif()
 
 add_subdirectory(bench)

@@ -56,6 +56,7 @@ class Job:
         self.paceline = build / "paceline"
         self.dir = trial.folder / "job"
         self.trainer = ["--", build / "fashion-mnist-clocked", "--epochs", epochs]
+        self.trainer += ["--batch-size", 256]
 
     def start_supervised(self) -> None:
         flags = ["--dir", self.dir, "--exact", "--nodes", 2, "--workers-per-node", 2]

@@ -29,13 +29,18 @@ bool attendance_is_responsive(const struct broker *broker, const struct worker *
 }
 
 /* Whether the next move is the worker's. */
-static bool owes(const struct worker *worker)
+static bool owes(const struct broker *broker, const struct worker *worker)
 {
     const struct trainee *trainee = &worker->trainee;
     if (trainee->away || trainee->question.ask != NULL)
         return false;
-    return trainee->ended || trainee->snapshots > 0 ||
-           !names_equal(trainee->progress.state, trainee->given) ||
+    if (trainee->served)
+        return trainee->ended || trainee->snapshots > 0 || agent_owes(&trainee->agent);
+    /* Nobody can tell who is holding NCCL up. The round's own deadline ends that. */
+    if (trainee->crewman.reducing)
+        return broker->crew.size == 1;
+    return trainee->ended || trainee->crewman.portions > 0 || trainee->crewman.aborting ||
+           trainee->snapshots > 0 || !names_equal(trainee->progress.state, trainee->given) ||
            (trainee_enters_step_after(trainee, trainee->given) &&
             trainee->delivered < cover_length(trainee->assigned.slots));
 }
@@ -49,7 +54,9 @@ static bool is_awaited(const struct broker *broker, const struct worker *worker)
     if (broker->head >= broker->plan->stop_at)
         return saves_await(broker, worker);
     return trainee->assigned.plan != broker->plan->number ||
-           trainee->assigned.state.step != broker->head || trainee->delivered < slots;
+           trainee->assigned.state.step != broker->head || trainee->delivered < slots ||
+           trainee->crewman.reducing || trainee->crewman.portions > 0 ||
+           (trainee->crewman.offered > 0 && trainee->snapshots > 0);
 }
 
 /* Delivering the same slots again under a new plan does not shorten the wait for the others. */
@@ -153,8 +160,8 @@ void attendance_advance(struct broker *broker, struct worker *worker)
     struct timesheet *sheet = &worker->trainee.timesheet;
     if (!sheet->owing)
         sheet->quiet_since_ms = broker->now_ms;
-    sheet->owing = owes(worker);
-    if (trainee_is_active(&worker->trainee) && !broker_is_frozen(broker))
+    sheet->owing = owes(broker, worker);
+    if (trainee_is_active(&worker->trainee) && !worker->trainee.served && !broker_is_frozen(broker))
         judge_readiness(broker, worker);
     if (broker_is_due(broker, hang_time(broker, worker)))
         roster_kill_as_hung(broker, worker);
@@ -172,7 +179,9 @@ struct attendance attendance_of(const struct broker *broker, const struct worker
         .departing = trainee->departing,
         .dry = trainee->dry,
         .awaited = is_awaited(broker, worker),
-        .excused = sheet->pace_ms == 0 || trainee->snapshots > 0 || trainee->loading,
+        .excused = sheet->pace_ms == 0 || trainee->snapshots > 0 || trainee->loading ||
+                   trainee->crewman.aborting,
+        .reducing = trainee->crewman.reducing,
         .quiet_ms = quiet_ms(broker, trainee),
         .done_ms = broker->now_ms - sheet->done_at_ms,
         .pace_ms = sheet->pace_ms,

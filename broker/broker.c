@@ -34,6 +34,7 @@ struct broker *broker_new(const struct broker_config *config, struct outbox *out
     broker->links = (struct links){.outbox = outbox, .self.sender = config->incarnation};
     broker->progress = (struct progress){.loss = NAN, .lr = NAN};
     broker->leave_at_ms = NEVER;
+    broker->round.casualty_at_ms = NEVER;
     broker->name_taken_since_ms = NEVER;
     broker->heard_at_ms = NEVER;
     for (uint32_t i = 0; i < config->workers; i++)
@@ -44,7 +45,12 @@ struct broker *broker_new(const struct broker_config *config, struct outbox *out
 
 void broker_free(struct broker *broker)
 {
+    EACH (worker, broker, workers)
+        world_detach(broker, worker);
+    round_clear(broker);
+    errands_clear(broker);
     EACH (worker, broker, workers) {
+        agent_stand_down(broker, worker);
         message_unref(worker->trainee.hello);
         message_unref(worker->trainee.check);
         maps_forget(worker);
@@ -55,7 +61,7 @@ void broker_free(struct broker *broker)
     free(broker->workers);
     report_forget_notes(broker, NEVER);
     group_free(broker->steps);
-    group_free(broker->world.group);
+    crew_steps_forget(&broker->crew);
     log_clear(&broker->log);
     state_copy_clear(&broker->copy);
     catch_up_clear(&broker->catch_up);
@@ -73,9 +79,16 @@ void broker_free(struct broker *broker)
     free(broker);
 }
 
-struct launch broker_launch(const struct broker *broker)
+struct launch broker_launch(const struct broker *broker, uint32_t worker)
 {
-    return (struct launch){broker->guide->threads, broker->ranking};
+    return (struct launch){.threads = broker->guide->threads,
+                           .ranking = broker->ranking,
+                           .roll = round_roll(broker),
+                           .restarts = broker->round.number +
+                                       broker->workers[worker].process.starts_in_round - 1,
+                           .max_restarts = broker->guide->max_restarts,
+                           .epoch = broker->links.self.epoch,
+                           .async = broker->guide->async};
 }
 
 bool broker_is_due(struct broker *broker, uint64_t at_ms)
@@ -132,11 +145,11 @@ const struct plan_worker *broker_planned(const struct broker *broker, const stru
     return &node->workers[worker->index];
 }
 
-static struct group *group_by_id(const struct broker *broker, uint64_t id)
+static struct group *steps_by_id(const struct broker *broker, uint64_t id)
 {
     if (id == STEP_GROUP(broker->plan->number))
         return broker->steps;
-    return id == WORLD_GROUP(broker->world.generation) ? broker->world.group : NULL;
+    return NULL;
 }
 
 static void keep_for_newer_plan(struct broker *broker, struct message *message)
@@ -168,17 +181,17 @@ static void on_peer_message(struct broker *broker, struct message *message)
     if (link_receive(link, message)) {
         if (broker->steps != NULL)
             group_rewind(broker->steps, link->peer);
-        if (broker->world.group != NULL)
-            group_rewind(broker->world.group, link->peer);
+        world_rewind(broker, link->peer);
+        post_rewind(&broker->async.post, link->peer);
     }
-    struct group *group = NULL;
-    if (message->type == MSG_PART || message->type == MSG_SUM)
-        group = group_by_id(broker, message->part.group);
-    /* A node that cannot go on with steps leaves, and the plan changes. */
-    if (message->type == MSG_ABANDON && message->abandon.group % 2 == 1)
-        group = group_by_id(broker, message->abandon.group);
-    if (group != NULL)
-        group_receive(group, message);
+    bool is_chunk = message->type == MSG_PART || message->type == MSG_SUM;
+    struct group *steps = is_chunk ? steps_by_id(broker, message->part.group) : NULL;
+    if (steps != NULL)
+        group_receive(steps, message);
+    else if (message->type == MSG_LETTER && message->letter.world == 0)
+        post_receive(&broker->async.post, message, broker->now_ms);
+    else if (is_chunk || message->type == MSG_LETTER)
+        world_on_peer_message(broker, message);
     if (message->type == MSG_FETCH)
         donor_on_fetch(broker, link, &message->fetch);
     if (message->type == MSG_PIECE) {
@@ -193,6 +206,8 @@ static void freeze(struct broker *broker, uint32_t number)
     broker->frozen = number;
     group_free(broker->steps);
     broker->steps = NULL;
+    crew_steps_forget(&broker->crew);
+    errands_on_freeze(broker);
     report_soon(broker);
 }
 
@@ -212,7 +227,9 @@ static void on_plan(struct broker *broker, struct message *message)
     if (plan->asked_stop_at != 0)
         broker->stop_at = plan->asked_stop_at;
     steps_on_plan(broker);
-    collective_on_plan(broker);
+    errands_on_plan(broker);
+    EACH (link, &broker->links, items)
+        world_rewind(broker, link->peer);
     report_soon(broker);
 
     struct message *kept = broker->from_newer_plans;
@@ -240,17 +257,32 @@ static void on_drain(struct broker *broker)
     report_soon(broker);
 }
 
+uint64_t broker_peer_token(const struct broker *broker, uint64_t incarnation)
+{
+    const struct plan_node *node = plan_find_node(broker->plan, incarnation);
+    return node == NULL ? 0 : node->token;
+}
+
 static void on_name_taken(struct broker *broker)
 {
     /* The other node may have died a moment ago, which the coordinator will soon see. */
     broker->name_taken_since_ms = min_u64(broker->name_taken_since_ms, broker->now_ms);
     if (broker->now_ms - broker->name_taken_since_ms > SILENCE_MS + 10 * HEARTBEAT_MS)
-        broker_fail(broker, "the job has another node of this name; choose one with --name");
+        broker_fail(broker, "the job has another node of this name; choose one with --name, or "
+                            "share one --pool");
 }
 
 static void on_guide(struct broker *broker, struct message *message)
 {
     const struct guide *guide = &message->guide;
+    if (guide->full) {
+        struct error text;
+        error_set(&text,
+                  "the job has %d nodes, which is the most; put more workers on each instead",
+                  MAX_NODES);
+        broker_fail(broker, text.text);
+        return;
+    }
     if (guide->name_taken) {
         on_name_taken(broker);
         return;
@@ -262,8 +294,7 @@ static void on_guide(struct broker *broker, struct message *message)
     broker->guide = guide;
     broker->keep_digest = codec_digest(&keep_schema, &guide->keep);
     broker->name_taken_since_ms = NEVER;
-    if (guide->ranking.world_size != 0)
-        broker->ranking = guide->ranking;
+    round_on_guide(broker, message);
     report_forget_notes(broker, guide->notes_taken);
     if (guide->freeze > broker->frozen)
         freeze(broker, guide->freeze);
@@ -305,10 +336,12 @@ static void on_worker_event(struct broker *broker, const struct broker_event *ev
 {
     struct worker *worker = &broker->workers[event->worker];
     bool job = event->role == LINK_JOB;
-    if (event->kind == ON_WORKER_MESSAGE)
-        (job ? steps_on_message : collective_on_message)(broker, worker, event->message);
+    if (event->kind == ON_WORKER_MESSAGE && job)
+        steps_on_message(broker, worker, event->message);
+    if (event->kind == ON_WORKER_MESSAGE && !job)
+        world_on_worker_message(broker, worker, event->message);
     if (event->kind == ON_LINK_CLOSED)
-        (job ? steps_detach : collective_detach)(broker, worker);
+        (job ? steps_detach : world_detach)(broker, worker);
     if (event->kind == ON_WORKER_EXITED)
         roster_on_exit(broker, worker, event);
     if (event->kind == ON_WORKER_STARTED) {
@@ -336,9 +369,8 @@ static void watch_coordinator(struct broker *broker)
 
 static void exit_when_done(struct broker *broker)
 {
-    EACH (worker, broker, workers)
-        if (worker->process.running)
-            return;
+    if (!round_is_idle(broker))
+        return;
     bool abandoned =
         job_has_ended(broker->plan->outcome) && broker->now_ms - broker->heard_at_ms > FAREWELL_MS;
     if (!abandoned && broker->now_ms < broker->leave_at_ms)
@@ -359,6 +391,7 @@ static void advance(struct broker *broker)
 {
     roster_advance(broker);
     saves_advance(broker);
+    crew_advance(broker);
     steps_advance(broker);
     catch_up_advance(broker);
     donor_advance(broker);
@@ -366,12 +399,16 @@ static void advance(struct broker *broker)
     shares_advance(broker);
     depot_advance(broker, &broker->depots[DEPOT_NODE]);
     depot_advance(broker, &broker->depots[DEPOT_VOLUME]);
-    collective_advance(broker);
+    world_advance(broker);
+    errands_advance(broker);
     broker->wake_at_ms = min_u64(broker->wake_at_ms, links_advance(&broker->links, broker->now_ms));
     if (broker->now_ms >= broker->trim_at_ms) {
         pool_trim(&broker->results);
         pool_trim(&broker->scratch);
         pool_trim(&broker->states);
+        pool_trim(&broker->async.inbound);
+        pool_trim(&broker->async.lent);
+        world_trim(broker);
         broker->trim_at_ms = broker->now_ms + TRIM_MS;
     }
     watch_coordinator(broker);
@@ -389,7 +426,12 @@ static void discount_absence(struct broker *broker, uint64_t now_ms)
     EACH (worker, broker, workers) {
         worker->trainee.timesheet.quiet_since_ms += absence_ms;
         worker->trainee.timesheet.assigned_at_ms += absence_ms;
+        worker->trainee.crewman.aborting_since_ms += absence_ms;
+        worker->trainee.agent.since_ms += absence_ms;
+        worker->trainee.agent.save.since_ms += absence_ms;
+        worker->ranked.orphaned_at_ms += absence_ms;
     }
+    broker->crew.since_ms += absence_ms;
     EACH (link, &broker->links, items)
         link->heard_at_ms += absence_ms;
     for (enum depot_kind kind = 0; kind < DEPOT_KINDS; kind++)
@@ -423,6 +465,9 @@ uint64_t broker_step(struct broker *broker, const struct broker_event *event)
     case ON_SERVICE_STARTED:
     case ON_SERVICE_EXITED:
         depot_on_event(broker, event);
+        break;
+    case ON_MASTER_USED:
+        round_fix(broker);
         break;
     case ON_DRAIN:
         on_drain(broker);

@@ -14,6 +14,8 @@ struct broker_config {
     bool shared_memory; /* False where no other process maps its buffers. */
     struct summer *summer;
     uint64_t memory; /* That the node may use, or 0 if that is unknown. */
+    uint16_t master_port;
+    uint64_t token; /* That its listener asks for, or 0. */
 };
 
 enum broker_event_kind {
@@ -27,6 +29,7 @@ enum broker_event_kind {
     ON_SERVICE_MESSAGE,
     ON_SERVICE_STARTED,
     ON_SERVICE_EXITED,
+    ON_MASTER_USED, /* See master.h. */
     ON_DRAIN,
 };
 
@@ -63,8 +66,18 @@ uint64_t broker_step(struct broker *broker, const struct broker_event *event);
 struct launch {
     uint32_t threads; /* That it must have, or 0 for any. */
     struct ranking ranking;
+    const struct roll *roll; /* Valid until the next event. */
+    uint32_t restarts, max_restarts;
+    uint64_t epoch;
+    bool async;
 };
 
-struct launch broker_launch(const struct broker *broker);
+/* What a peer of the plan asks of callers, or 0. */
+uint64_t broker_peer_token(const struct broker *broker, uint64_t incarnation);
+
+struct launch broker_launch(const struct broker *broker, uint32_t worker);
+
+/* Whether rank 0 is this node's, and has gone for good before any worker came to a step loop. */
+bool broker_has_lost_master(const struct broker *broker);
 
 #endif

@@ -10,9 +10,9 @@
 #include <unistd.h>
 #include <utlist.h>
 
+#include "broker/environment.h"
 #include "broker/keeper.h"
 #include "broker/lobby.h"
-#include "broker/machine.h"
 #include "broker/services.h"
 #include "common/channel.h"
 #include "common/clock.h"
@@ -22,6 +22,8 @@
 enum {
     SERVICE_FAREWELL_MS = 10000,
     KEEPER_FAREWELL_MS = 12000,
+    /* More than a socket holds. A child of the worker could write for ever. */
+    LAST_READS = 256,
 };
 
 struct child {
@@ -41,6 +43,7 @@ struct children {
     uint32_t workers_count;
     struct service services[DEPOT_KINDS];
     uint32_t services_count;
+    pid_t helper;
     struct error error;
 };
 
@@ -99,13 +102,8 @@ void children_free(struct children *children)
     free(children);
 }
 
-static void add_default(struct strings *variables, const char *name, unsigned value)
-{
-    if (getenv(name) == NULL)
-        strings_add(variables, "%s=%u", name, value);
-}
-
-static void start_worker(struct children *children, uint32_t index, struct launch launch)
+void children_start_worker(struct children *children, uint32_t index, const struct launch *launch,
+                           const struct address *coord)
 {
     const struct node_options *options = children->options;
     struct child *child = &children->workers[index];
@@ -118,17 +116,7 @@ static void start_worker(struct children *children, uint32_t index, struct launc
     strings_add_all(&arguments, options->program);
     strings_add(&variables, ENV_BROKER "=%s", children->lobby.name);
     strings_add(&variables, ENV_TOKEN "=%" PRIx64, child->token);
-    strings_add(&variables, ENV_WORKER "=%s.%u", options->name, index);
-    strings_add(&variables, ENV_RANK "=%u", launch.ranking.ranks.begin + index);
-    strings_add(&variables, ENV_WORLD_SIZE "=%u", launch.ranking.world_size);
-    /* The number of threads changes the bits, so in exact mode it must not follow the layout. */
-    static const char *const libraries[] = {"OMP", "MKL", "OPENBLAS"};
-    for (size_t i = 0; launch.threads > 0 && i < COUNT_OF(libraries); i++)
-        strings_add(&variables, "%s_NUM_THREADS=%u", libraries[i], launch.threads);
-    if (launch.threads == 0)
-        add_default(&variables, "OMP_NUM_THREADS",
-                    (unsigned)max_u64(1, usable_cores() / options->machine_workers));
-    add_default(&variables, "PYTHONUNBUFFERED", 1);
+    environment_add(&variables, options, launch, coord, index);
     child->fd = spawn_with_socket((struct spawn){.arguments = &arguments, .variables = &variables},
                                   SOCK_SEQPACKET, &child->keeper);
     child->start_error = child->fd < 0 ? errno : 0;
@@ -149,7 +137,7 @@ static void break_link(struct children *children, struct child *child, enum link
     child->broken[role] = true;
 }
 
-void children_act(struct children *children, const struct action *action, struct launch launch)
+void children_act(struct children *children, const struct action *action)
 {
     if (action->kind == TO_WORKER) {
         struct child *child = &children->workers[action->target / LINK_ROLES];
@@ -158,8 +146,6 @@ void children_act(struct children *children, const struct action *action, struct
             !channel_send(child->links[role], action, &children->error))
             break_link(children, child, role);
     }
-    if (action->kind == DO_START_WORKER)
-        start_worker(children, (uint32_t)action->target, launch);
     if (action->kind == DO_TERMINATE_WORKER || action->kind == DO_KILL_WORKER)
         signal_worker(&children->workers[action->target],
                       action->kind == DO_KILL_WORKER ? SIGKILL : SIGTERM);
@@ -268,13 +254,91 @@ static void read_link(struct children *children, struct child *child, enum link_
         close_link(children, child, role);
 }
 
+/* The others still need what a worker has started just before its end. */
+static void finish_link(struct children *children, struct child *child, enum link_role role)
+{
+    for (int i = 0; i < LAST_READS && role == LINK_GROUP && child->links[role] != NULL &&
+                    !child->broken[role] &&
+                    poll(&(struct pollfd){channel_fd(child->links[role]), POLLIN, 0}, 1, 0) > 0;
+         i++)
+        read_link(children, child, role);
+    close_link(children, child, role);
+}
+
+static struct child *child_with_token(const struct children *children, uint64_t token)
+{
+    EACH (child, children, workers)
+        if (child->fd >= 0 && child->token == token)
+            return child;
+    return NULL;
+}
+
+static bool is_connected(const struct channel *link)
+{
+    return link != NULL && poll(&(struct pollfd){channel_fd(link), POLLRDHUP, 0}, 1, 0) == 0;
+}
+
+/* A caller becomes a worker's link when it says hello with that worker's token. */
+static void read_caller(struct children *children, struct channel **place)
+{
+    struct message *messages = NULL;
+    struct channel *caller = lobby_hear(place, &messages);
+    if (caller == NULL)
+        return;
+    struct child *child = child_with_token(children, messages->hello.token);
+    enum link_role role = messages->hello.role;
+    /* A worker's own children inherit its token. */
+    if (child == NULL || is_connected(child->links[role])) {
+        lobby_turn_away(
+            caller,
+            child != NULL && role == LINK_GROUP
+                ? "this worker has its groups open already; make further ones as subsets of those"
+                : "this worker has had its job; give each job its own `paceline "
+                  "run`, or unset " ENV_BROKER " to run a second program alone");
+        messages_clear(&messages);
+        return;
+    }
+    finish_link(children, child, role);
+    child->links[role] = caller;
+    emit_all(children, &messages, link_event(children, child, role, ON_WORKER_MESSAGE));
+}
+
+/* A worker can call, start its operations and exit before we have looked. */
+static void read_all_callers(struct children *children)
+{
+    struct lobby *lobby = &children->lobby;
+    for (uint32_t age = 0; age < lobby->callers_count; age++) {
+        struct channel **place = &lobby->callers[(lobby->next_place + age) % lobby->callers_count];
+        if (*place != NULL)
+            read_caller(children, place);
+    }
+    /* As many as the listener's queue holds. */
+    for (uint32_t i = 0; i <= lobby->callers_count; i++) {
+        struct channel **place = lobby_accept(lobby);
+        if (place == NULL)
+            break;
+        if (*place != NULL)
+            read_caller(children, place);
+    }
+}
+
+bool children_start_helper(struct children *children, const struct spawn *spawn,
+                           struct error *error)
+{
+    if (children->helper > 0)
+        kill(children->helper, SIGKILL);
+    children->helper = spawn_self(spawn, error);
+    return children->helper > 0;
+}
+
 static bool is_ours(pid_t pid, const void *context)
 {
     const struct children *children = context;
     EACH (child, children, workers)
         if (child->keeper == pid)
             return true;
-    return pid == children->services[DEPOT_NODE].pid || pid == children->services[DEPOT_VOLUME].pid;
+    return pid == children->helper || pid == children->services[DEPOT_NODE].pid ||
+           pid == children->services[DEPOT_VOLUME].pid;
 }
 
 void children_reap(struct children *children)
@@ -286,6 +350,8 @@ void children_reap(struct children *children)
         EACH (child, children, workers)
             if (child->keeper == pid)
                 child->keeper = 0;
+        if (children->helper == pid)
+            children->helper = 0;
     }
     /* A keeper that was killed leaves its descendants to us. */
     kill_children(is_ours, children);
@@ -297,8 +363,9 @@ static void on_worker_exit(struct children *children, struct child *child,
     struct broker_event event = link_event(children, child, LINK_JOB, ON_WORKER_EXITED);
     struct exit_text how = exit_describe(news->status);
     struct error cause;
-    close_link(children, child, LINK_JOB);
-    close_link(children, child, LINK_GROUP);
+    read_all_callers(children);
+    finish_link(children, child, LINK_JOB);
+    finish_link(children, child, LINK_GROUP);
     if (child->fd >= 0)
         close(child->fd);
     child->fd = -1;
@@ -345,40 +412,6 @@ static void handle_worker(struct children *children, struct child *child, struct
         on_worker_exit(children, child, &(struct keeper_news){.exec_error = child->start_error});
     else if (child->fd >= 0 && is_readable(ready, child->fd))
         read_keeper(children, child);
-}
-
-static struct child *child_with_token(const struct children *children, uint64_t token)
-{
-    EACH (child, children, workers)
-        if (child->fd >= 0 && child->token == token)
-            return child;
-    return NULL;
-}
-
-static bool is_connected(const struct channel *link)
-{
-    return link != NULL && poll(&(struct pollfd){channel_fd(link), POLLRDHUP, 0}, 1, 0) == 0;
-}
-
-/* A caller becomes a worker's link when it says hello with that worker's token. */
-static void read_caller(struct children *children, struct channel **place)
-{
-    struct message *messages = NULL;
-    struct channel *caller = lobby_hear(place, &messages);
-    if (caller == NULL)
-        return;
-    struct child *child = child_with_token(children, messages->hello.token);
-    enum link_role role = messages->hello.role;
-    /* A worker's own children inherit its token. */
-    if (child == NULL || is_connected(child->links[role])) {
-        lobby_turn_away(caller, "this worker has had its job; give each job its own `paceline "
-                                "run`, or unset " ENV_BROKER " to run a second program alone");
-        messages_clear(&messages);
-        return;
-    }
-    close_link(children, child, role);
-    child->links[role] = caller;
-    emit_all(children, &messages, link_event(children, child, role, ON_WORKER_MESSAGE));
 }
 
 void children_handle(struct children *children, const zmq_pollitem_t *items, size_t count)

@@ -22,9 +22,14 @@ struct children *children_new(const struct node_options *options, struct event_s
 /* Lets the checkpoint services finish, and then ends every descendant. */
 void children_free(struct children *children);
 
-/* Carries out an action that concerns a child. It makes no event. `threads` as from
- * broker_threads(). */
-void children_act(struct children *children, const struct action *action, struct launch launch);
+/* These carry out the actions that concern a child. They make no event. */
+void children_start_worker(struct children *children, uint32_t index, const struct launch *launch,
+                           const struct address *coord);
+void children_act(struct children *children, const struct action *action);
+
+/* A child that ends by itself. It takes the place of the one before. */
+bool children_start_helper(struct children *children, const struct spawn *spawn,
+                           struct error *error);
 
 /* Writes what is queued. `eager` as in channel_flush(). */
 void children_flush(struct children *children, bool eager);

@@ -2,6 +2,7 @@
 #ifndef PACE_BROKER_CORE_H
 #define PACE_BROKER_CORE_H
 
+#include "broker/async.h"
 #include "broker/broker.h"
 #include "broker/exchange.h"
 #include "broker/log.h"
@@ -10,15 +11,17 @@
 /* A worker's process, over all its starts. */
 struct process {
     uint32_t pid, starts, failures;
+    uint32_t starts_in_round;
     uint32_t idle_deaths;           /* In a row, each before it had applied a step. */
     uint64_t step;                  /* The last that it applied. */
-    uint64_t failed_in;             /* As in the report. */
+    uint64_t commits, failed_in;    /* As in the report. */
     uint64_t lowest_head;           /* Since its last start. Steps up to it are only replayed. */
     bool has_stepped, was_admitted; /* Since its last start. */
     bool running, gone, failed, refused;
     bool told_to_end;
     bool released;                /* It was preempted, and has been let go. */
     bool hung;                    /* It has been killed for that. */
+    bool stuck_in_abort;          /* Likewise, or for keeping others there. */
     struct whereabouts last_seen; /* When its link closed. */
     uint64_t started_at_ms, start_at_ms, signal_at_ms;
     char *error, *late_error;
@@ -42,6 +45,18 @@ struct question {
     struct message *ask;
     bool heard; /* The coordinator has the value in it. */
     uint64_t repeat_at_ms, pause_ms;
+};
+
+/* A worker's place in the node's crew. */
+struct crewman {
+    uint32_t crew, rank;
+    bool joined, reducing, aborting;
+    bool hopeless;
+    uint32_t offered;  /* Of the slots that it has delivered, those that the crew may yet lose. */
+    uint32_t portions; /* That it has yet to give. */
+    uint32_t communicator; /* The crew whose communicator it has, which may be disbanded. */
+    uint32_t unfinished;   /* What its peers had yet to do of the abort at `aborting_since_ms`. */
+    uint64_t aborting_since_ms;
 };
 
 /* A worker's place in the step loop. Zeroed whenever its link closes. */
@@ -72,6 +87,11 @@ struct trainee {
     struct message *check;
     struct timesheet timesheet;
     struct question question;
+    struct crewman crewman;
+    /* In async mode it gets its weights from the servers, except as a founder and at the end. */
+    bool served;
+    uint32_t founded; /* The last plan whose base it has been asked for. */
+    struct agent agent;
 };
 
 /* Keeps a worker that has lost its slots from getting others too soon. */
@@ -81,11 +101,23 @@ struct bench {
     uint64_t until_ms, wait_ms;
 };
 
-/* A worker's place in the world group. */
+/* How many groups of some ranks a worker has opened. */
+struct tally {
+    uint64_t digest, count;
+};
+
+/* A worker's place in the groups of a round. */
 struct ranked {
-    bool wanted, left;
-    uint32_t generation;
-    uint64_t submitted, answered;
+    uint32_t link; /* Changes when its link closes. */
+    bool linked;
+    bool orphaned; /* The link has closed, and how the process has ended is not yet known. */
+    uint64_t orphaned_at_ms;
+    bool departed, missed; /* It has exited with status 0; an operation has done without it. */
+    uint32_t groups, tasks;
+    struct tally *tallies;
+    uint32_t tallies_count;
+    uint64_t stuck_in, ask_at_ms; /* A task, or 0. */
+    uint64_t accepts; /* Of others' sends, and its own calls: whatever may free a peer. */
 };
 
 struct worker {
@@ -169,11 +201,41 @@ struct chores {
     uint64_t resume_at_ms, failing_since_ms;
 };
 
-struct world_state {
-    struct group *group;
-    uint32_t generation;
-    struct cover ranks;
+struct offer {
+    struct crew_part part;
+    struct span rows; /* Holds a reference. */
 };
+
+struct crew_state {
+    uint32_t number, last_number; /* The first is 0 while there is none. */
+    uint32_t size, joined;
+    bool named, formed;
+    uint64_t since_ms; /* When it began its round. Before it has formed, the step `seen_head`. */
+    uint64_t seen_head, join_ms, waited_ms; /* The time that it has to form, and has had. */
+    uint64_t form_at_ms, pause_ms;
+
+    struct state_name chosen_for; /* The step and plan that `chosen` is to add up. */
+    uint32_t chosen;
+    struct offer *offers; /* Under the current plan. */
+    uint32_t offers_count, offered;
+    bool in_round;
+    uint32_t round_plan, rounds, timeouts;
+    uint64_t round_ms; /* That the last one took. */
+};
+
+/* As in struct round_facts and struct casualty. */
+struct round_state {
+    uint32_t number, failures;
+    bool fixed, over;
+    char *broken, *casualty;
+    uint64_t casualty_at_ms;
+    bool excused, final;
+    struct message *roll_guide; /* The last that had a roll. */
+    uint64_t roll_digest;
+    bool missed_letters; /* Perhaps of a roll that has yet to come. */
+};
+
+struct world;
 
 enum { MAX_NOTES = 64 };
 
@@ -203,6 +265,7 @@ struct broker {
     struct message *from_newer_plans;
     uint64_t newer_bytes;
     struct group *steps; /* NULL while frozen. */
+    struct crew_state crew;
     struct log log;
     uint64_t head;
     uint64_t job_ended_at_ms;
@@ -214,7 +277,9 @@ struct broker {
     struct depot depots[DEPOT_KINDS];
     struct saves saves;
     struct chores chores;
-    struct world_state world;
+    struct round_state round;
+    struct async async;
+    struct world *world; /* NULL until a group is opened. */
 
     bool wants_stop, draining;
     uint64_t stop_at;
@@ -222,9 +287,8 @@ struct broker {
     bool failed, exited;
 };
 
-/* Step groups are numbered by their plan, and world groups by their generation. */
+/* Exchanges of steps are numbered by their plan. Those of teams have odd numbers. */
 #define STEP_GROUP(plan) (2 * (uint64_t)(plan))
-#define WORLD_GROUP(generation) (2 * (uint64_t)(generation) + 1)
 
 /* broker.c */
 bool broker_is_due(struct broker *broker, uint64_t at_ms); /* If not, wakes then. */
@@ -252,6 +316,7 @@ void report_to_coord(struct broker *broker, struct message *message);
 /* roster.c: starting, restarting and ending workers. */
 void roster_on_exit(struct broker *broker, struct worker *worker, const struct broker_event *event);
 void roster_restart(struct broker *broker, struct worker *worker);
+void roster_begin_round(struct worker *worker);
 void roster_advance(struct broker *broker);
 void roster_kill_as_hung(struct broker *broker, struct worker *worker);
 enum worker_state roster_state(const struct broker *broker, const struct worker *worker);
@@ -267,6 +332,7 @@ enum {
     RESULT_WINDOW = 4
 }; /* Results that a worker may have on loan without having applied them. */
 void feed(struct broker *broker, struct worker *worker);
+void feed_result(struct broker *broker, struct worker *worker, const struct log_entry *entry);
 void feed_end(struct broker *broker, struct worker *worker, enum ending ending, const char *reason);
 
 static inline bool trainee_is_active(const struct trainee *trainee)
@@ -276,7 +342,8 @@ static inline bool trainee_is_active(const struct trainee *trainee)
 
 static inline bool trainee_needs_state(const struct trainee *trainee)
 {
-    return trainee_is_active(trainee) && (trainee->holds.plan == 0 || trainee->stranded);
+    return trainee_is_active(trainee) && !trainee->served &&
+           (trainee->holds.plan == 0 || trainee->stranded);
 }
 
 /* A copy is a whole state of memory, so none is made for a worker that is not taking what it has.
@@ -293,6 +360,35 @@ static inline bool trainee_enters_step_after(const struct trainee *trainee, stru
     return names_equal(trainee->assigned.state, state) && !trainee->dry &&
            !stop_forbids(trainee->stop, &trainee->assigned);
 }
+
+static inline bool trainee_was_assigned(const struct trainee *trainee,
+                                        const struct contribute *what)
+{
+    return what->plan == trainee->assigned.plan &&
+           names_equal(what->state, trainee->assigned.state) &&
+           cover_contains(trainee->assigned.slots, what->slots);
+}
+
+/* crew.c: the communicator of the workers on GPUs. */
+void crew_on_news(struct broker *broker, struct worker *worker, const struct crew_news *news);
+void crew_give_up(struct broker *broker, const struct worker *culprit, const char *cause);
+void crew_advance(struct broker *broker);
+enum sum_kind crew_sum_kind(const struct broker *broker);
+
+static inline bool crew_has(const struct crew_state *crew, const struct worker *worker)
+{
+    return crew->number != 0 && worker->trainee.crewman.crew == crew->number;
+}
+
+/* crew_steps.c: its sums. A message that is not a possible one gives false. */
+uint32_t crew_steps_choose(struct broker *broker, uint64_t step); /* 0 for shared memory. */
+bool crew_steps_on_offer(struct broker *broker, struct worker *worker,
+                         const struct message *message);
+bool crew_steps_on_portion(struct broker *broker, struct worker *worker,
+                           const struct message *message);
+void crew_steps_forget(struct crew_state *crew); /* The offers, since their plan is over. */
+void crew_steps_withdraw(struct broker *broker); /* The workers owe them again. */
+void crew_steps_advance(struct broker *broker);
 
 /* attendance.c: who keeps up, who is late, and who may have slots. */
 void attendance_on_plan(struct broker *broker, struct worker *worker);
@@ -322,6 +418,8 @@ void donor_on_fetch(struct broker *broker, struct link *link, const struct fetch
 void donor_advance(struct broker *broker);
 
 /* saves.c: when workers copy their shares, and getting those onto the node's disk. */
+bool saves_are_due(const struct plan *plan, uint64_t step);
+bool saves_decide_to_skip(struct broker *broker, struct save_id id);
 void saves_offer(struct broker *broker, struct worker *worker);
 bool saves_await(const struct broker *broker,
                  const struct worker *worker); /* For the last state. */
@@ -383,10 +481,32 @@ void depot_fail(struct broker *broker, struct depot *depot, enum message_type wi
                 const char *problem);
 void depot_recover(struct broker *broker, struct depot *depot, enum message_type with);
 
-/* collective.c: the world group. */
-void collective_on_message(struct broker *broker, struct worker *worker, struct message *message);
-void collective_detach(struct broker *broker, struct worker *worker);
-void collective_on_plan(struct broker *broker);
-void collective_advance(struct broker *broker);
+/* round.c: starting all workers together. */
+void round_on_guide(struct broker *broker, struct message *message);
+void round_on_death(struct broker *broker, struct casualty casualty);
+void round_fix(struct broker *broker);
+bool round_is_fixed(const struct broker *broker);
+bool round_is_idle(const struct broker *broker);
+const struct roll *round_roll(const struct broker *broker);
+void round_report(const struct broker *broker, struct report *report);
+void round_clear(struct broker *broker);
+
+/* world.c: the workers' groups; see world.h. */
+void world_on_worker_message(struct broker *broker, struct worker *worker,
+                             const struct message *message);
+void world_on_peer_message(struct broker *broker, struct message *message); /* Or a chunk. */
+void world_detach(struct broker *broker, struct worker *worker);
+void world_on_departure(struct broker *broker, struct worker *worker);
+void world_on_death(struct broker *broker, const struct worker *worker, const char *how);
+void world_on_new_roll(struct broker *broker);
+void world_break(struct broker *broker, const char *reason); /* For the rest of the round. */
+void world_rewind(struct broker *broker, uint64_t peer);
+void world_advance(struct broker *broker);
+void world_trim(struct broker *broker);
+void world_clear(struct broker *broker);
+
+/* waits.c. The texts are in `arena`. */
+struct group_wait waits_describe(const struct broker *broker, const struct worker *worker,
+                                 struct arena *arena);
 
 #endif

@@ -13,7 +13,7 @@
 #define LOCAL_CHUNK (64 * MIB)
 
 /* No member can be further ahead than this. */
-enum { SEQUENCE_WINDOW = 2 * MAX_TASKS };
+enum { SEQUENCE_WINDOW = 2 * EXCHANGES_IN_FLIGHT };
 
 static struct table copy_table(const struct table *table)
 {
@@ -54,9 +54,12 @@ void chunk_drop_parts(struct chunk_state *chunk)
 
 void exchange_drop_inputs(struct exchange *exchange)
 {
-    EACH (input, exchange, inputs) {
-        span_drop(&input->data);
-        span_drop(&input->rows);
+    EACH (held, exchange, inputs) {
+        span_drop(&held->input.data);
+        span_drop(&held->input.rows);
+        for (uint32_t i = 0; held->chunks != NULL && i < exchange->dense_chunks; i++)
+            span_drop(&held->chunks[i]);
+        free(held->chunks);
     }
     free(exchange->inputs);
     exchange->inputs = NULL;
@@ -121,14 +124,16 @@ static uint64_t shape_of(const struct table *table)
     return shape;
 }
 
-static void fail_on_disagreement(struct group *group, const struct exchange *exchange)
+uint64_t group_floor(const struct group *group)
 {
-    struct error error;
-    error_set(&error,
-              "the ranks disagree on the size or type of operation %" PRIu64 ", which has %" PRIu64
-              " bytes on one of them; make the same calls on every rank",
-              exchange->sequence, exchange->size);
-    group_fail(group, error.text);
+    return group->floor;
+}
+
+void group_hear_floor(struct group *group, uint64_t peer, uint64_t floor)
+{
+    struct seat *seat = find_seat(group, peer);
+    if (seat != NULL)
+        seat->floor = max_u64(seat->floor, floor);
 }
 
 static void rewind_cursor(const struct group *group, struct exchange *exchange,
@@ -146,14 +151,13 @@ void group_rewind(struct group *group, uint64_t peer)
     struct exchange *exchange;
     if (seat == NULL)
         return;
-    seat->told_failure = false;
     DL_FOREACH (group->exchanges, exchange)
         if (exchange->chunks != NULL)
             rewind_cursor(group, exchange, seat);
 }
 
 /* Chunks of equal size, so that the owners have equal work. */
-static uint64_t choose_chunk_size(const struct group *group, uint64_t size)
+uint64_t group_chunk_size(const struct group *group, uint64_t size)
 {
     if (group->seats_count == 1)
         return LOCAL_CHUNK;
@@ -172,7 +176,7 @@ static bool give_shape(struct group *group, struct exchange *exchange, const str
     exchange->table = copy_table(table);
     exchange->shape = shape_of(table);
     exchange->size = table_size(table);
-    exchange->chunk_size = choose_chunk_size(group, exchange->size);
+    exchange->chunk_size = group_chunk_size(group, exchange->size);
     exchange->dense_chunks = (uint32_t)max_u64(1, divide_up(exchange->size, exchange->chunk_size));
     exchange->chunks_count = exchange->dense_chunks + (table->has_rows ? group->owners : 0);
     exchange->chunks = must_alloc(exchange->chunks_count, sizeof *exchange->chunks);
@@ -239,11 +243,8 @@ static void take_chunk(struct group *group, struct exchange *exchange,
 {
     const struct seat *from = find_seat(group, message->envelope.sender);
     uint32_t index = message->part.index;
-    if (message->part.shape != exchange->shape) {
-        fail_on_disagreement(group, exchange);
-        return;
-    }
-    if (index >= exchange->chunks_count || exchange->chunks[index].summed ||
+    if (message->part.shape != exchange->shape || index >= exchange->chunks_count ||
+        exchange->chunks[index].summed ||
         index % group->owners != (message->type == MSG_PART ? group->self : from)->first_chunk)
         return;
     if (index < exchange->dense_chunks
@@ -273,10 +274,6 @@ void group_receive(struct group *group, struct message *message)
     struct seat *from = find_seat(group, message->envelope.sender);
     if (from == NULL)
         return;
-    if (message->type == MSG_ABANDON) {
-        group_fail(group, message->abandon.reason);
-        return;
-    }
     const struct chunk *chunk = &message->part;
     from->floor = max_u64(from->floor, chunk->floor);
     if (seat_is_passive(group->self) && chunk->sequence > PASSIVE_LAG)
@@ -300,6 +297,14 @@ static bool input_is_possible(const struct group *group, const struct table *tab
            rows_are_valid(input->rows);
 }
 
+static struct held_input *hold(struct exchange *exchange, const struct input *input)
+{
+    struct held_input *held = APPEND(exchange, inputs);
+    held->input = (struct input){input->slots, span_ref(input->data), span_ref(input->rows)};
+    exchange->covered += cover_length(input->slots);
+    return held;
+}
+
 bool group_contribute(struct group *group, uint64_t sequence, const struct table *table,
                       const struct input *input)
 {
@@ -309,20 +314,47 @@ bool group_contribute(struct group *group, uint64_t sequence, const struct table
     if (exchange == NULL || (exchange->chunks == NULL && !give_shape(group, exchange, table)))
         return group->failure != NULL;
     EACH (other, exchange, inputs)
-        if (covers_overlap(other->slots, input->slots))
+        if (covers_overlap(other->input.slots, input->slots))
             return false;
-    if (shape_of(table) != exchange->shape) {
-        fail_on_disagreement(group, exchange);
-        return true;
-    }
-    *APPEND(exchange, inputs) =
-        (struct input){input->slots, span_ref(input->data), span_ref(input->rows)};
-    exchange->covered += cover_length(input->slots);
+    if (shape_of(table) != exchange->shape)
+        return false;
+    hold(exchange, input);
     struct message *message;
     DL_FOREACH (exchange->early, message)
         take_chunk(group, exchange, message);
     messages_clear(&exchange->early);
     return true;
+}
+
+void group_promise(struct group *group, uint64_t sequence, const struct input *input)
+{
+    struct exchange *exchange = open_exchange(group, sequence);
+    if (exchange != NULL &&
+        (exchange->chunks != NULL || give_shape(group, exchange, &group->table)))
+        hold(exchange, input)->chunks = must_alloc(exchange->dense_chunks, sizeof(struct span));
+}
+
+bool group_supply(struct group *group, uint64_t sequence, struct cover slots, uint32_t index,
+                  struct span data)
+{
+    struct exchange *exchange;
+    DL_SEARCH_SCALAR(group->exchanges, exchange, sequence, sequence);
+    if (exchange == NULL || index >= exchange->dense_chunks || data.buffer == NULL ||
+        data.size != chunk_of(exchange, exchange->data, index).size)
+        return group->failure != NULL;
+    EACH (held, exchange, inputs) {
+        if (held->chunks == NULL || !covers_equal(held->input.slots, slots) ||
+            held->chunks[index].buffer != NULL)
+            continue;
+        held->chunks[index] = span_ref(data);
+        return true;
+    }
+    return false;
+}
+
+void group_skip(struct group *group, uint64_t sequence)
+{
+    group->floor = sequence + 1;
 }
 
 bool group_take(struct group *group, struct outcome *outcome)

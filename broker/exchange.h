@@ -38,6 +38,9 @@ struct group_config {
     struct exchange_seams seams;
 };
 
+/* A member contributes to no exchange this far beyond its floor. */
+enum { EXCHANGES_IN_FLIGHT = 32 };
+
 struct group;
 
 struct group *group_new(const struct group_config *config);
@@ -56,8 +59,24 @@ struct input {
 bool group_contribute(struct group *group, uint64_t sequence, const struct table *table,
                       const struct input *input);
 
-/* Takes a PART, SUM or ABANDON of this group. Repeats and impossible ones change nothing. */
+/* The same for one that has only its rows so far, in a group with a table. Its dense chunks follow
+ * one by one, and each is sent on as soon as it has come. */
+void group_promise(struct group *group, uint64_t sequence, const struct input *input);
+uint64_t group_chunk_size(const struct group *group, uint64_t size);
+
+/* False if it was not promised, or is there already. */
+bool group_supply(struct group *group, uint64_t sequence, struct cover slots, uint32_t index,
+                  struct span data);
+
+/* For a group of one, whose next exchange has been added up elsewhere. */
+void group_skip(struct group *group, uint64_t sequence);
+
+/* Takes a PART or SUM of this group. Repeats and impossible ones change nothing. */
 void group_receive(struct group *group, struct message *message);
+
+/* Every earlier exchange is finished here. A peer that hears of it can let go of its sums. */
+uint64_t group_floor(const struct group *group);
+void group_hear_floor(struct group *group, uint64_t peer, uint64_t floor);
 
 /* Repeats whatever `peer` may have lost and still need. */
 void group_rewind(struct group *group, uint64_t peer);
@@ -73,7 +92,7 @@ struct outcome {
 /* Gives each complete result once, and not always in order. */
 bool group_take(struct group *group, struct outcome *outcome);
 
-/* Why the group can complete nothing more, or NULL. */
+/* Why this member can complete nothing more, or NULL. The others are not told. */
 const char *group_failure(const struct group *group);
 
 #endif

@@ -23,16 +23,31 @@ static bool is_dense(const struct exchange *exchange, uint32_t index)
     return index < exchange->dense_chunks;
 }
 
+/* No buffer for a dense chunk that has yet to come. */
+static struct span chunk_in(const struct exchange *exchange, const struct held_input *held,
+                            uint32_t index)
+{
+    if (!is_dense(exchange, index))
+        return held->input.rows;
+    return held->chunks != NULL ? held->chunks[index] : chunk_of(exchange, held->input.data, index);
+}
+
+static bool has_own_part(const struct exchange *exchange, uint32_t index)
+{
+    EACH (held, exchange, inputs)
+        if (is_dense(exchange, index) && chunk_in(exchange, held, index).buffer == NULL)
+            return false;
+    return true;
+}
+
 static struct fold_inputs local_inputs(const struct exchange *exchange, uint32_t index,
                                        struct cover within)
 {
     struct fold_inputs inputs = {0};
-    EACH (input, exchange, inputs)
-        if (cover_contains(within, input->slots))
-            *APPEND(&inputs, items) = (struct fold_input){
-                .cover = input->slots,
-                .span = is_dense(exchange, index) ? chunk_of(exchange, input->data, index)
-                                                  : input->rows};
+    EACH (held, exchange, inputs)
+        if (cover_contains(within, held->input.slots))
+            *APPEND(&inputs, items) =
+                (struct fold_input){held->input.slots, chunk_in(exchange, held, index)};
     return inputs;
 }
 
@@ -49,8 +64,7 @@ static bool fold_chunk(struct pump *pump, const struct exchange *exchange, uint3
         struct row_filter filter = {group->owners, index - exchange->dense_chunks};
         ok = rows_fold(inputs->items, inputs->items_count, filter, group->seams.scratch, out,
                        &error);
-    } else if (out->buffer == NULL && inputs->items_count == 1 &&
-               inputs->items[0].span.buffer->place == PLACE_HOST) {
+    } else if (out->buffer == NULL && inputs->items_count == 1) {
         *out = span_ref(inputs->items[0].span);
     } else if (out->buffer != NULL ||
                (ok = pool_take(group->seams.scratch, chunk_of(exchange, exchange->data, index).size,
@@ -127,7 +141,8 @@ static void send_parts(struct pump *pump, struct exchange *exchange)
             while (*next < exchange->chunks_count && exchange->chunks[*next].summed)
                 *next += group->owners;
             struct link *link = *next < exchange->chunks_count ? link_with_room(group, seat) : NULL;
-            if (link != NULL && send_parts_of(pump, exchange, *next, link)) {
+            if (link != NULL && has_own_part(exchange, *next) &&
+                send_parts_of(pump, exchange, *next, link)) {
                 *next += group->owners;
                 sent = true;
             }
@@ -141,7 +156,7 @@ static void fold_own_chunks(struct pump *pump, struct exchange *exchange)
     while (exchange->next_fold < exchange->chunks_count && may_fold(pump)) {
         uint32_t index = exchange->next_fold;
         struct chunk_state *chunk = &exchange->chunks[index];
-        if (chunk->covered + exchange->covered != group->slots)
+        if (chunk->covered + exchange->covered != group->slots || !has_own_part(exchange, index))
             return;
         struct fold_inputs inputs = local_inputs(exchange, index, group->self->member.slots);
         EACH (part, chunk, parts)
@@ -225,17 +240,6 @@ static bool is_still_needed(const struct group *group, const struct exchange *ex
     return false;
 }
 
-static void tell_failure(struct group *group)
-{
-    EACH (seat, group, seats) {
-        struct link *link = links_find(group->seams.links, seat->member.peer);
-        if (link != NULL && !seat->told_failure)
-            links_send(group->seams.links, link,
-                       &(struct message){MSG_ABANDON, .abandon = {group->id, group->failure}});
-        seat->told_failure = true;
-    }
-}
-
 bool group_advance(struct group *group)
 {
     struct pump pump = {.group = group};
@@ -260,7 +264,5 @@ bool group_advance(struct group *group)
         if (exchange->finished && exchange->sequence == group->floor)
             group->floor++;
     }
-    if (group->failure != NULL)
-        tell_failure(group);
     return group->failure == NULL && !may_fold(&pump);
 }

@@ -13,6 +13,11 @@ struct chunk_state {
     struct span rows; /* The sum, if it is a chunk of rows. */
 };
 
+struct held_input {
+    struct input input;  /* Its spans hold references. */
+    struct span *chunks; /* In place of its data, if it was promised. So do these. */
+};
+
 /* The next chunks to send to one member. */
 struct cursor {
     uint32_t part, sum;
@@ -31,7 +36,7 @@ struct exchange {
     uint32_t chunks_count;
     struct cursor *cursors;
 
-    struct input *inputs;
+    struct held_input *inputs;
     uint32_t inputs_count;
     uint32_t covered;   /* Slots in the inputs. */
     uint32_t next_fold; /* The next chunk that we own and have not summed. */
@@ -45,7 +50,6 @@ struct seat {
     struct group_member member;
     uint32_t first_chunk; /* Its place among the owners, or UINT32_MAX. */
     uint64_t floor;       /* As last heard. */
-    bool told_failure;
 };
 
 struct group {

@@ -65,11 +65,19 @@ static void order_check(struct broker *broker, struct worker *worker)
     bool due = step < CHECK_EVERY ? __builtin_popcountll(step) == 1 : step % CHECK_EVERY == 0;
     /* A lone worker is asked once, so that it knows its state's size before the first save. */
     bool alone = plan->nodes_count == 1 && broker->workers_count == 1 && step != 1;
-    if (!(due || step == plan->stop_at) || alone ||
+    if (!(due || step == plan->stop_at) || alone || trainee->hello->hello.spec.async ||
         names_equal(trainee->check_ordered, trainee->holds))
         return;
     trainee->check_ordered = trainee->holds;
     broker_tell(broker, worker, LINK_JOB, &(struct message){.type = MSG_CHECK});
+}
+
+void feed_result(struct broker *broker, struct worker *worker, const struct log_entry *entry)
+{
+    broker_tell(broker, worker, LINK_JOB,
+                &(struct message){MSG_RESULT, .result = entry->result, .data = entry->data,
+                                  .rows = entry->rows});
+    now_holds(&worker->trainee, entry->result.name);
 }
 
 /* A worker applies only a result that stands and whose parent is its own state. */
@@ -84,10 +92,7 @@ static void give_results(struct broker *broker, struct worker *worker)
         if (next == NULL || !names_equal(next->result.parent, trainee->holds) || !on_course ||
             trainee->holds.step >= trainee->progress.state.step + RESULT_WINDOW)
             return;
-        broker_tell(broker, worker, LINK_JOB,
-                    &(struct message){MSG_RESULT, .result = next->result, .data = next->data,
-                                      .rows = next->rows});
-        now_holds(trainee, next->result.name);
+        feed_result(broker, worker, next);
     }
 }
 
@@ -110,7 +115,9 @@ static void assign(struct broker *broker, struct worker *worker)
         trainee->holds, plan->number,    planned->slots,
         plan->exact,    planned->leader, planned->share < plan->shares ? plan->shares : 0,
         plan->stopping};
-    trainee->delivered = 0;
+    if (cover_length(planned->slots) > 0)
+        trainee->assigned.crew = crew_steps_choose(broker, trainee->holds.step);
+    trainee->delivered = trainee->crewman.offered = 0;
     broker_tell(broker, worker, LINK_JOB,
                 &(struct message){MSG_ASSIGN, .assign = trainee->assigned});
 }
@@ -155,11 +162,39 @@ static void feed_admitted(struct broker *broker, struct worker *worker)
         feed_end(broker, worker, END_COMPLETE, NULL);
 }
 
+/* The founder loads the base as any worker would in sync mode, and then gives it to the servers. */
+static void feed_served(struct broker *broker, struct worker *worker)
+{
+    const struct plan *plan = broker->plan;
+    const struct plan_worker *planned = broker_planned(broker, worker);
+    struct trainee *trainee = &worker->trainee;
+    trainee->served = planned == NULL || !planned->founder || trainee->founded == plan->number;
+    if (!trainee->served && plan->source.shares_count == 0) {
+        found(broker, worker);
+        /* Its weights are still the initial ones. */
+        trainee->has_had_state = false;
+    } else if (trainee_awaits_state(trainee)) {
+        give_state(broker, worker);
+    }
+    if (trainee->holds.plan != 0) {
+        broker_tell(broker, worker, LINK_JOB,
+                    &(struct message){MSG_FOUND, .found.id.save.attempt = plan->number});
+        trainee->holds = (struct state_name){0};
+        trainee->served = true;
+        trainee->founded = trainee->agent.founding = plan->number;
+        trainee->agent.replica = (struct replica){0};
+    }
+    if (!trainee->ended)
+        agent_advance(broker, worker);
+}
+
 /* Without a plan's leave, only where nothing can be lost, or nothing can be saved any more. */
 static bool may_retire(const struct broker *broker, const struct worker *worker)
 {
     const struct plan_worker *planned = broker_planned(broker, worker);
-    return (planned != NULL && planned->released) || worker->trainee.holds.plan == 0 ||
+    bool may_have_to_save = worker->trainee.holds.plan != 0 ||
+                            (worker->trainee.admitted && plan_has_servers(broker->plan));
+    return (planned != NULL && planned->released) || !may_have_to_save ||
            worker->process.told_to_end ||
            (worker->trainee.departing && job_has_ended(broker->plan->outcome));
 }
@@ -171,7 +206,12 @@ void feed(struct broker *broker, struct worker *worker)
     } else if (worker->trainee.retiring && may_retire(broker, worker)) {
         feed_end(broker, worker, END_WITHOUT_STATE, "this worker was preempted");
         worker->process.released = !worker->trainee.departing;
-    } else if (worker->trainee.admitted && !broker_is_frozen(broker)) {
+    } else if (!worker->trainee.admitted || broker_is_frozen(broker)) {
+        return;
+    } else if (worker->trainee.hello->hello.spec.async && !job_has_ended(broker->plan->outcome)) {
+        feed_served(broker, worker);
+    } else {
+        worker->trainee.served = false;
         (worker->trainee.departing ? saves_offer : feed_admitted)(broker, worker);
     }
 }

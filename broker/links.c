@@ -75,7 +75,7 @@ bool link_is_in_doubt(const struct link *link, uint64_t now_ms)
 static uint64_t cost_of(const struct message *message)
 {
     bool counted =
-        message->type == MSG_PART || message->type == MSG_SUM || message->type == MSG_ABANDON;
+        message->type == MSG_PART || message->type == MSG_SUM || message->type == MSG_LETTER;
     return counted ? MESSAGE_COST + message->data.size : 0;
 }
 
@@ -90,6 +90,14 @@ void links_send(struct links *links, struct link *link, struct message *message)
     message->envelope.seen = link->seen;
     message->envelope.losses = link->losses;
     outbox_send(links->outbox, TO_PEER, link->peer, message);
+}
+
+void links_ask_again(struct links *links)
+{
+    EACH (link, links, items) {
+        link->losses++;
+        link->credit_due = true;
+    }
 }
 
 bool link_receive(struct link *link, const struct message *message)

@@ -1,10 +1,10 @@
 /* links.h: flow control and loss detection between brokers. Pure.
  *
- * Each envelope says how many bytes of chunks its sender has `sent` on this link under this plan,
- * and the highest such count that it has `seen` from the other side. The difference is held under
- * a window. libzmq loses messages when it reconnects: the receiver then finds a gap in the count
- * and raises `losses`, and the sender repeats whatever may still be needed. A sender that hears
- * nothing probes, which exposes a gap at the end too. So a slow peer causes no repeats.
+ * Each envelope says how many bytes of chunks and letters its sender has `sent` on this link under
+ * this plan, and the highest such count that it has `seen` from the other side. The difference is
+ * held under a window. libzmq loses messages when it reconnects: the receiver then finds a gap in
+ * the count and raises `losses`, and the sender repeats whatever may still be needed. A sender that
+ * hears nothing probes, which exposes a gap at the end too. So a slow peer causes no repeats.
  *
  * An idle link still carries a message now and then, so silence means that it is broken. */
 #ifndef PACE_LINKS_H
@@ -47,6 +47,9 @@ bool link_is_in_doubt(const struct link *link, uint64_t now_ms);
 
 /* Fills in the envelope. */
 void links_send(struct links *links, struct link *link, struct message *message);
+
+/* Has every peer repeat what may still be needed, as after a loss. */
+void links_ask_again(struct links *links);
 
 /* Returns whether the peer has lost something that we sent. */
 bool link_receive(struct link *link, const struct message *message);

@@ -36,21 +36,23 @@ void lobby_close(struct lobby *lobby)
 }
 
 /* An abstract socket has no permissions, so the caller's user is checked here. */
-void lobby_accept(struct lobby *lobby)
+struct channel **lobby_accept(struct lobby *lobby)
 {
     struct ucred peer;
     socklen_t size = sizeof peer;
     int fd = accept4(lobby->listener, NULL, NULL, SOCK_CLOEXEC);
     if (fd < 0)
-        return;
+        return NULL;
+    struct channel **place = &lobby->callers[lobby->next_place % lobby->callers_count];
     if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
         (peer.uid != geteuid() && geteuid() != 0)) {
         close(fd);
-        return;
+        return place;
     }
-    struct channel **place = &lobby->callers[lobby->next_place++ % lobby->callers_count];
+    lobby->next_place++;
     channel_free(*place);
     *place = must(channel_new(fd));
+    return place;
 }
 
 struct channel *lobby_hear(struct channel **caller, struct message **messages)

@@ -16,11 +16,12 @@ struct lobby {
 bool lobby_open(struct lobby *lobby, uint32_t workers, struct error *error);
 void lobby_close(struct lobby *lobby);
 
-/* When the listener is readable. */
-void lobby_accept(struct lobby *lobby);
+/* Returns NULL if nobody waits, or else the next place, which has the caller unless it was refused.
+ */
+struct channel **lobby_accept(struct lobby *lobby);
 
-/* When a caller is readable. Once it has said hello, takes it out of its place and returns it, with
- * its messages in `messages`. */
+/* Once a caller has said hello, takes it out of its place and returns it, with its messages in
+ * `messages`. */
 struct channel *lobby_hear(struct channel **caller, struct message **messages);
 
 /* Tells a caller why, and closes it. */

@@ -1,46 +1,43 @@
 #include "broker/node.h"
 
 #include <malloc.h>
-#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "broker/children.h"
 #include "broker/machine.h"
+#include "broker/master.h"
+#include "broker/outputs.h"
+#include "broker/peers.h"
 #include "broker/threads.h"
 #include "common/clock.h"
 #include "common/folder.h"
+#include "common/lookup.h"
 #include "common/must.h"
-
-#define MAX_OUTPUT (4 * MIB)
 
 enum {
     /* Messages to read from one socket before the others get their turn. */
     BURST = 32,
     RETURN_LOANS_MS = 1000,
-    RESOLVE_PAUSE_MS = 500,
+    WATCH_MS = HEARTBEAT_MS / 2,
 };
 
-enum { ITEM_SIGNALS, ITEM_COORD, ITEM_PEERS, FIXED_ITEMS };
-
-struct peer {
-    uint64_t incarnation;
-    struct net_socket *socket;
-};
+enum { ITEM_SIGNALS, ITEM_COORD, ITEM_PEERS, ITEM_DOOR, FIXED_ITEMS };
 
 struct node {
     const struct node_options *options;
     int signals;
     uint64_t incarnation;
-    struct address coord_address;
-    struct address_text advertised;
     struct net *net;
-    struct net_socket *coord, *listener;
-    struct peer *peers;
-    uint32_t peers_count;
+    struct place place;
+    struct net_socket *coord;
+    struct lookup *coord_lookup;
+    struct peers peers;
+    struct master master;
+    bool master_used;
+    struct outputs outputs;
     struct children *children;
     struct outbox outbox;
     struct broker *broker;
@@ -61,34 +58,10 @@ static bool next_incarnation(const char *dir, uint64_t *incarnation, struct erro
                         true, error);
 }
 
-static void close_peer(struct node *node, uint64_t incarnation)
-{
-    EACH (peer, node, peers) {
-        if (peer->incarnation == incarnation) {
-            net_close(peer->socket);
-            *peer = node->peers[--node->peers_count];
-            return;
-        }
-    }
-}
-
-static void connect_peer(struct node *node, uint64_t incarnation, const char *text)
-{
-    struct address address;
-    struct error error;
-    struct net_socket *socket = NULL;
-    close_peer(node, incarnation);
-    if (address_parse(text, &address, &error) &&
-        (socket = net_dial(node->net, NET_BULK, &address, 0, &error)) != NULL)
-        *APPEND(node, peers) = (struct peer){incarnation, socket};
-    else
-        say("%s: %s", node->options->name, error.text);
-}
-
 static bool dial_coord(struct node *node, struct error *error)
 {
-    struct net_socket *socket =
-        net_dial(node->net, NET_CONTROL, &node->coord_address, node->incarnation, error);
+    struct net_socket *socket = net_dial(
+        node->net, (struct callee){NET_CONTROL, &node->place.coord, node->incarnation}, error);
     if (socket == NULL)
         return false;
     net_close(node->coord);
@@ -104,18 +77,18 @@ static void perform(struct node *node, const struct action *action)
         net_send(node->coord, action);
         break;
     case TO_PEER:
-        EACH (peer, node, peers)
-            if (peer->incarnation == action->target)
-                net_send(peer->socket, action);
+        peers_send(&node->peers, action);
         break;
     case DO_CONNECT:
-        connect_peer(node, action->target, action_text(action));
+        peers_connect(&node->peers, action->target, action_text(action),
+                      broker_peer_token(node->broker, action->target));
         break;
     case DO_DISCONNECT:
-        close_peer(node, action->target);
+        peers_disconnect(&node->peers, action->target);
         break;
     case DO_REDIAL:
         dial_coord(node, &error);
+        lookup_begin(&node->coord_lookup, &node->options->coord);
         break;
     case DO_SAY:
         say("%s: %s", node->options->name, action_text(action));
@@ -127,8 +100,14 @@ static void perform(struct node *node, const struct action *action)
         node->exit_status =
             action_text(action) != NULL && node->options->supervised ? 0 : (int)action->target;
         break;
+    case DO_START_WORKER: {
+        struct launch launch = broker_launch(node->broker, (uint32_t)action->target);
+        children_start_worker(node->children, (uint32_t)action->target, &launch,
+                              &node->place.coord);
+        break;
+    }
     default:
-        children_act(node->children, action, broker_launch(node->broker));
+        children_act(node->children, action);
     }
 }
 
@@ -141,22 +120,6 @@ static void step(void *context, struct broker_event *event)
         perform(node, action);
 }
 
-/* `paceline logs` through the coordinator. It concerns files only, so the broker never sees it. */
-static void send_output(struct node *node, const struct output *request)
-{
-    struct error error = {"there is no such worker"};
-    char *text = NULL;
-    if (strchr(request->worker, '/') == NULL)
-        text = file_tail(
-            path_format("%s/" LOGS_FOLDER "/%s.log", node->options->dir, request->worker).text,
-            MAX_OUTPUT, &error);
-    net_send_message(
-        node->coord, 0,
-        &(struct message){MSG_OUTPUT, .output = {request->client, request->worker, text,
-                                                 text == NULL ? error.text : NULL}});
-    free(text);
-}
-
 static void read_coord(struct node *node)
 {
     struct arrival arrival;
@@ -167,7 +130,7 @@ static void read_coord(struct node *node)
             return;
         }
         if (arrival.message != NULL && arrival.message->type == MSG_ASK_OUTPUT)
-            send_output(node, &arrival.message->ask_output);
+            outputs_answer(&node->outputs, &arrival.message->ask_output, node->coord);
         else if (arrival.message != NULL)
             step(node, &(struct broker_event){ON_COORD_MESSAGE, .message = arrival.message});
         message_unref(arrival.message);
@@ -177,8 +140,8 @@ static void read_coord(struct node *node)
 static void read_peers(struct node *node)
 {
     struct arrival arrival;
-    for (int i = 0; i < BURST && net_receive(node->listener, &arrival); i++) {
-        if (arrival.message != NULL)
+    for (int i = 0; i < BURST && net_receive(node->place.listener, &arrival); i++) {
+        if (arrival.message != NULL && arrival.message->type != MSG_PADDING)
             step(node, &(struct broker_event){ON_PEER_MESSAGE, .message = arrival.message});
         message_unref(arrival.message);
     }
@@ -194,16 +157,39 @@ static void read_signals(struct node *node)
     }
 }
 
+static void watch_master(struct node *node)
+{
+    if (node->master_used || node->options->workers == 0)
+        return;
+    node->master_used =
+        master_is_used(&node->master, broker_has_lost_master(node->broker), node->place.bound.host);
+    if (node->master_used)
+        step(node, &(struct broker_event){.kind = ON_MASTER_USED});
+}
+
+static void follow_names(struct node *node)
+{
+    struct error error;
+    peers_follow_names(&node->peers);
+    if (!lookup_has_moved(&node->coord_lookup, &node->place.coord))
+        return;
+    say("%s: %s is now at %s", node->options->name, node->options->coord.host,
+        node->place.coord.host);
+    dial_coord(node, &error);
+}
+
 static void serve(struct node *node)
 {
     zmq_pollitem_t *items =
         must_alloc(FIXED_ITEMS + children_max_poll_items(node->children), sizeof *items);
     uint64_t return_at_ms = 0;
+    uint64_t watch_at_ms = 0;
     while (node->exit_status < 0) {
         bool pending;
         items[ITEM_SIGNALS] = (zmq_pollitem_t){.fd = node->signals, .events = ZMQ_POLLIN};
         items[ITEM_COORD] = net_poll_item(node->coord);
-        items[ITEM_PEERS] = net_poll_item(node->listener);
+        items[ITEM_PEERS] = net_poll_item(node->place.listener);
+        items[ITEM_DOOR] = net_door_item(node->place.listener);
         size_t count = children_poll_items(node->children, items + FIXED_ITEMS, &pending);
         net_poll(items, FIXED_ITEMS + count, pending ? 0 : node->wake_at_ms);
 
@@ -212,9 +198,16 @@ static void serve(struct node *node)
         children_handle(node->children, items + FIXED_ITEMS, count);
         if (items[ITEM_PEERS].revents != 0)
             read_peers(node);
+        if (items[ITEM_DOOR].revents != 0)
+            net_serve_door(node->place.listener);
         if (items[ITEM_SIGNALS].revents != 0)
             read_signals(node);
         uint64_t now = clock_now_ms();
+        if (now >= watch_at_ms) {
+            watch_master(node);
+            follow_names(node);
+            watch_at_ms = now + WATCH_MS;
+        }
         if (now >= node->wake_at_ms)
             step(node, &(struct broker_event){.kind = ON_TIME});
         children_flush(node->children, now >= return_at_ms);
@@ -224,50 +217,6 @@ static void serve(struct node *node)
     free(items);
 }
 
-/* The coordinator's name may not exist until it has started. False if we are told to stop. */
-static bool find_coord(struct node *node)
-{
-    struct error error;
-    for (bool said = false; !address_resolve(&node->options->coord, &node->coord_address, &error);
-         said = true) {
-        if (!said)
-            say("%s: waiting for the coordinator: %s", node->options->name, error.text);
-        if (poll(&(struct pollfd){node->signals, POLLIN, 0}, 1, RESOLVE_PAUSE_MS) > 0)
-            return false;
-    }
-    return true;
-}
-
-/* Returns an exit status, or -1. By default peers reach us where the coordinator does. */
-static int listen_for_peers(struct node *node, struct error *error)
-{
-    const struct node_options *options = node->options;
-    struct address local;
-    struct address bound;
-    struct address advertised;
-    if (!address_towards(&node->coord_address, &local, error))
-        return EXIT_FAILED;
-    bound = local;
-    if (options->listen.host[0] != '\0' && !address_resolve(&options->listen, &bound, error))
-        return EXIT_USAGE;
-    if (!address_is_loopback(&bound) && !options->insecure) {
-        error_set(error,
-                  "this node would listen on %s, where anyone on the network could reach it; pass "
-                  "--insecure if you trust that network",
-                  bound.host);
-        return EXIT_USAGE;
-    }
-    if ((node->listener = net_listen(node->net, NET_BULK, &bound, error)) == NULL)
-        return EXIT_FAILED;
-    advertised = address_is_wildcard(&bound) ? local : bound;
-    advertised.port = bound.port;
-    if (options->advertise.host[0] != '\0' &&
-        !address_resolve(&options->advertise, &advertised, error))
-        return EXIT_USAGE;
-    node->advertised = address_format(&advertised);
-    return -1;
-}
-
 static int open_node(struct node *node, struct error *error)
 {
     const struct node_options *options = node->options;
@@ -275,40 +224,40 @@ static int open_node(struct node *node, struct error *error)
         !folder_make(path_format("%s/" LOGS_FOLDER, options->dir).text, error) ||
         !next_incarnation(options->dir, &node->incarnation, error))
         return EXIT_FAILED;
-    if (!find_coord(node))
-        return 0;
-    int status = listen_for_peers(node, error);
+    int status = place_find(&node->place, options, node->net, node->signals, error);
     if (status >= 0)
         return status;
-    struct path address = path_format("%s\n", address_format(&node->coord_address).text);
-    if (!file_replace(options->dir, ADDRESS_FILE, address.text, false, error) ||
-        !dial_coord(node, error) ||
+    if (!dial_coord(node, error) || !master_open(&node->master, options->master_port, error) ||
         (node->children = children_new(options, (struct event_sink){step, node}, error)) == NULL)
         return EXIT_FAILED;
+    node->outputs = (struct outputs){options, node->children};
     return -1;
 }
 
 int node_main(const struct node_options *options)
 {
     struct error error = {{0}};
-    struct node node = {.options = options, .signals = signals_open()};
+    struct node node = {.options = options, .signals = signals_open(), .master = {0, -1, -1}};
     /* libzmq allocates each received chunk. Left alone, glibc would return that memory to the
      * kernel after every one, and fault it in again for the next. */
     mallopt(M_MMAP_THRESHOLD, 32 * MIB);
     mallopt(M_TRIM_THRESHOLD, 128 * MIB);
     mallopt(M_TOP_PAD, 8 * MIB);
-    node.net = net_new();
+    node.net = net_new(options->key);
+    node.peers = (struct peers){node.net, &node.place};
     node.exit_status = open_node(&node, &error);
     if (node.exit_status < 0) {
         struct summer *summer = threads_new(usable_cores());
         node.broker = broker_new(&(struct broker_config){.name = options->name,
-                                                         .address = node.advertised.text,
+                                                         .address = node.place.advertised.text,
+                                                         .token = node.place.token,
                                                          .incarnation = node.incarnation,
                                                          .pid = (uint32_t)getpid(),
                                                          .workers = options->workers,
                                                          .shared_memory = true,
                                                          .summer = summer,
-                                                         .memory = usable_memory()},
+                                                         .memory = usable_memory(),
+                                                         .master_port = node.master.port},
                                  &node.outbox);
         serve(&node);
         net_linger(node.coord);
@@ -318,10 +267,11 @@ int node_main(const struct node_options *options)
     } else if (node.exit_status > 0) {
         say("%s", error.text);
     }
-    EACH (peer, &node, peers)
-        net_close(peer->socket);
-    free(node.peers);
-    net_close(node.listener);
+    outputs_clear(&node.outputs);
+    lookup_drop(&node.coord_lookup);
+    peers_clear(&node.peers);
+    master_close(&node.master);
+    net_close(node.place.listener);
     net_close(node.coord);
     net_free(node.net);
     return node.exit_status;

@@ -3,14 +3,27 @@
 #define PACE_NODE_H
 
 #include "common/address.h"
+#include "common/key.h"
 #include "common/process.h"
+
+enum { MAX_GPUS = MAX_NODE_WORKERS };
+
+/* Workers take them in turn. */
+struct gpus {
+    uint32_t items[MAX_GPUS];
+    uint32_t items_count; /* 0 for none. */
+};
 
 struct node_options {
     const char *name, *dir;
     struct address coord;
     struct address listen, advertise; /* No host for the default. */
+    const struct key *key;
+    const char *key_file; /* NULL for none. */
     bool insecure;
+    uint16_t master_port; /* 0 for a free one. */
     uint32_t workers;
+    struct gpus gpus;
     uint32_t machine_workers; /* How many share this machine's cores. */
     bool supervised;          /* `paceline run` tells the user how the job ended. */
     struct strings

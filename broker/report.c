@@ -44,13 +44,15 @@ void report_forget_notes(struct broker *broker, uint64_t taken)
     broker->notes_count = kept;
 }
 
-static struct worker_report describe(const struct broker *broker, const struct worker *worker)
+static struct worker_report describe(const struct broker *broker, const struct worker *worker,
+                                     struct arena *arena)
 {
     const struct trainee *trainee = &worker->trainee;
     return (struct worker_report){
         .start = worker->start,
         .pid = worker->process.pid,
         .restarts = worker->process.starts - (worker->process.starts > 0),
+        .gpu = trainee->hello == NULL ? 0 : trainee->hello->hello.gpu,
         .state = roster_state(broker, worker),
         .gone = worker->process.gone,
         .admitted = trainee_is_active(trainee),
@@ -62,13 +64,11 @@ static struct worker_report describe(const struct broker *broker, const struct w
         .holds = trainee->ended ? (struct state_name){0} : trainee->holds,
         .applied = trainee->progress.state,
         .step = worker->process.step,
+        .commits = worker->process.commits,
         .failed_in = worker->process.failed_in,
         .error = worker->process.error,
         .late_error = worker->process.late_error,
-        .wants_group = worker->ranked.wanted,
-        .generation = worker->ranked.generation,
-        .left_group = worker->ranked.left,
-        .submitted = worker->ranked.submitted,
+        .wait = waits_describe(broker, worker, arena),
     };
 }
 
@@ -117,6 +117,7 @@ void report_send(struct broker *broker)
         .report = {.number = ++broker->reports,
                    .name = broker->config.name,
                    .address = broker->config.address,
+                   .token = broker->config.token,
                    .pid = broker->config.pid,
                    .checkpoint_pid = broker->depots[DEPOT_NODE].pid,
                    .frozen = broker->frozen,
@@ -130,15 +131,19 @@ void report_send(struct broker *broker)
                    .draining = broker->draining,
                    .exiting = broker->exited,
                    .deaf = broker->now_ms - broker->heard_at_ms >= SILENCE_MS,
+                   .sum = crew_sum_kind(broker),
                    .ranking = broker->ranking,
                    .skipped_save = broker->saves.skipped,
                    .lagged_save = broker->saves.lagged,
                    .notes = broker->notes,
-                   .notes_count = broker->notes_count},
+                   .notes_count = broker->notes_count,
+                   .server = server_describe(broker)},
     };
     struct report *report = &message.report;
+    struct arena *arena = must(arena_new());
+    round_report(broker, report);
     EACH (worker, broker, workers)
-        *APPEND(report, workers) = describe(broker, worker);
+        *APPEND(report, workers) = describe(broker, worker, arena);
     EACH (link, &broker->links, items)
         if (link_is_in_doubt(link, broker->now_ms))
             *APPEND(report, silent_peers) =
@@ -156,7 +161,9 @@ void report_send(struct broker *broker)
     free(depots[DEPOT_VOLUME].holdings);
     free(report->workers);
     free(report->log);
+    free(report->server.staged);
     free(report->silent_peers);
+    arena_free(arena);
     send_new_specs(broker);
     broker->report_at_ms = broker->now_ms + HEARTBEAT_MS;
 }

@@ -15,6 +15,9 @@ enum {
     /* When a job fails, workers get this long to say so themselves, and then to obey SIGTERM. */
     REPORT_GRACE_MS = 1000,
     TERMINATE_GRACE_MS = 3000,
+    /* Workers of fixed ranks save their own state. They have as long for that as under torchrun. */
+    FIXED_REPORT_GRACE_MS = 3000,
+    FIXED_TERMINATE_GRACE_MS = 30000,
 };
 
 static bool is_leaving(const struct broker *broker)
@@ -27,13 +30,24 @@ enum worker_state roster_state(const struct broker *broker, const struct worker 
     const struct process *process = &worker->process;
     if (!process->running && process->starts > 0)
         return process->gone && !process->failed ? WORKER_LEFT : WORKER_DEAD;
-    if (worker->trainee.hello == NULL ? worker->completed || worker->ranked.left
+    if (worker->trainee.hello == NULL ? worker->completed
                                       : worker->completed && worker->trainee.away)
         return WORKER_LEFT;
     if (!worker->trainee.admitted)
-        return worker->ranked.generation != 0 ? WORKER_TRAINING : WORKER_STARTING;
+        return round_is_fixed(broker) && process->running ? WORKER_TRAINING : WORKER_STARTING;
+    if (worker->trainee.served)
+        return worker->trainee.away || worker->trainee.dry ? WORKER_FOLLOWING : WORKER_TRAINING;
     const struct plan_worker *planned = broker_planned(broker, worker);
     return planned != NULL && cover_length(planned->slots) > 0 ? WORKER_TRAINING : WORKER_FOLLOWING;
+}
+
+static const char *tell_how(const struct process *process, const struct broker_event *event)
+{
+    if (process->hung)
+        return "was ended because it hung";
+    if (process->stuck_in_abort)
+        return "was ended because it held up NCCL's abort";
+    return process->released ? "was preempted, and has handed its work on" : event->how;
 }
 
 /* As in "n0.1 exited with status 3 in step 7". */
@@ -41,12 +55,7 @@ static struct error tell_death(const struct worker *worker, const struct broker_
 {
     const struct process *process = &worker->process;
     struct error text;
-    if (process->hung)
-        error_set(&text, "%s was ended because it hung", worker->name);
-    else if (process->released)
-        error_set(&text, "%s was preempted, and has handed its work on", worker->name);
-    else
-        error_set(&text, "%s %s", worker->name, event->how);
+    error_set(&text, "%s %s", worker->name, tell_how(process, event));
     if ((event->exit == EXIT_OWN_ERROR || process->idle_deaths >= MAX_IDLE_KILLS) &&
         process->last_seen.in_step)
         error_set(&text, "%s in step %" PRIu64, text.text, process->last_seen.step);
@@ -82,6 +91,8 @@ static bool judge_death(struct broker *broker, struct worker *worker,
         process->failed_in = broker->head + 1;
         if (event->exit == EXIT_CANNOT_START)
             return true;
+        if (round_is_fixed(broker))
+            return false;
         if (++process->failures > allowed)
             error_set(sequel, "; giving it up after %u restart%s", allowed, plural(allowed));
         else
@@ -89,7 +100,8 @@ static bool judge_death(struct broker *broker, struct worker *worker,
         return process->failures > allowed;
     }
     if (process->idle_deaths < MAX_IDLE_KILLS) {
-        error_set(sequel, "; restarting it");
+        if (!round_is_fixed(broker))
+            error_set(sequel, "; restarting it");
         return false;
     }
     error_set(sequel,
@@ -115,6 +127,13 @@ static void on_death(struct broker *broker, struct worker *worker, const struct 
         note->blamed = process->last_seen;
         note->error = with_last_words(worker, event);
     }
+    bool killed = event->exit == EXIT_KILLED;
+    char *text = killed ? must_format("%s%s", tell_death(worker, event).text,
+                                      process->gone ? sequel.text : "")
+                        : with_last_words(worker, event);
+    round_on_death(broker, (struct casualty){text, .excused = killed, .final = process->gone});
+    world_on_death(broker, worker, tell_how(process, event));
+    free(text);
 }
 
 void roster_on_exit(struct broker *broker, struct worker *worker, const struct broker_event *event)
@@ -126,18 +145,32 @@ void roster_on_exit(struct broker *broker, struct worker *worker, const struct b
     if (process->refused || process->told_to_end || broker->plan->outcome == JOB_FAILED) {
         process->gone = true;
         process->failed = process->refused;
+        if (broker->draining)
+            round_on_death(broker, (struct casualty){"a node has been drained", .excused = true});
+        world_on_death(broker, worker,
+                       broker->draining ? "was ended, since its node is leaving"
+                                        : "has been ended");
     } else if (process->hung || process->released) {
         struct broker_event explained = *event;
         explained.exit = process->hung ? EXIT_OWN_ERROR : EXIT_KILLED;
         on_death(broker, worker, &explained);
     } else if (event->exit == EXIT_CLEAN) {
         process->gone = true;
-        if (!job_has_ended(broker->plan->outcome))
+        world_on_departure(broker, worker);
+        if (!job_has_ended(broker->plan->outcome) && !round_is_fixed(broker))
             report_note(broker, EVENT_WORKER_LEFT, worker, "%s exited with status 0, and has left",
                         worker->name);
     } else {
         on_death(broker, worker, event);
     }
+}
+
+void roster_begin_round(struct worker *worker)
+{
+    struct process *process = &worker->process;
+    process->gone = process->failed = process->refused = process->told_to_end = false;
+    process->starts_in_round = 0;
+    process->start_at_ms = 0;
 }
 
 void roster_restart(struct broker *broker, struct worker *worker)
@@ -158,9 +191,11 @@ void roster_kill_as_hung(struct broker *broker, struct worker *worker)
 static uint64_t end_time(const struct broker *broker, const struct worker *worker)
 {
     const struct plan *plan = broker->plan;
-    bool told = worker->trainee.hello != NULL || worker->ranked.wanted;
+    bool told = worker->trainee.hello != NULL || worker->ranked.linked;
     if (is_leaving(broker))
         return broker->now_ms;
+    if (broker->round.over)
+        return broker->now_ms + (worker->ranked.linked ? FIXED_REPORT_GRACE_MS : 0);
     if (plan->outcome == JOB_FAILED || worker->process.refused)
         return broker->now_ms + (told || worker->process.refused ? REPORT_GRACE_MS : 0);
     /* A late starter is told the outcome, but not after a stop, nor one that was only restarted. */
@@ -180,8 +215,15 @@ static void end_if_due(struct broker *broker, struct worker *worker)
         return;
     outbox_do(broker->outbox, process->told_to_end ? DO_KILL_WORKER : DO_TERMINATE_WORKER,
               worker->index, NULL);
-    process->signal_at_ms = process->told_to_end ? NEVER : broker->now_ms + TERMINATE_GRACE_MS;
+    uint64_t grace_ms = round_is_fixed(broker) ? FIXED_TERMINATE_GRACE_MS : TERMINATE_GRACE_MS;
+    process->signal_at_ms = process->told_to_end ? NEVER : broker->now_ms + grace_ms;
     process->told_to_end = true;
+}
+
+static bool may_start(const struct broker *broker, const struct process *process)
+{
+    return broker->ranking.world_size != 0 && !broker->round.over &&
+           (process->starts_in_round == 0 || !round_is_fixed(broker));
 }
 
 static void start_if_due(struct broker *broker, struct worker *worker)
@@ -190,10 +232,12 @@ static void start_if_due(struct broker *broker, struct worker *worker)
     if (is_leaving(broker) || broker->draining || job_has_ended(broker->plan->outcome)) {
         process->gone = true;
         report_soon(broker);
-    } else if (broker->ranking.world_size != 0 && broker_is_due(broker, process->start_at_ms)) {
+    } else if (may_start(broker, process) && broker_is_due(broker, process->start_at_ms)) {
         process->running = true;
         process->starts++;
+        process->starts_in_round++;
         process->has_stepped = process->was_admitted = process->hung = process->released = false;
+        process->stuck_in_abort = false;
         process->last_seen = (struct whereabouts){0};
         process->step = 0;
         process->lowest_head = broker->head;

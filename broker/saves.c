@@ -5,7 +5,7 @@
 
 #include "broker/core.h"
 
-static bool is_due(const struct plan *plan, uint64_t step)
+bool saves_are_due(const struct plan *plan, uint64_t step)
 {
     if (step < plan->base.step || (step == plan->base.step && plan->source.shares_count > 0))
         return false;
@@ -23,7 +23,7 @@ static struct backlog unpublished(const struct broker *broker)
 }
 
 /* The node's workers must all take part in a save, or all skip it. */
-static bool decide_to_skip(struct broker *broker, struct save_id id)
+bool saves_decide_to_skip(struct broker *broker, struct save_id id)
 {
     struct saves *saves = &broker->saves;
     const struct depot *depot = &broker->depots[DEPOT_NODE];
@@ -49,12 +49,12 @@ void saves_offer(struct broker *broker, struct worker *worker)
 {
     const struct plan *plan = broker->plan;
     struct trainee *trainee = &worker->trainee;
-    if (!is_due(plan, trainee->holds.step))
+    if (!saves_are_due(plan, trainee->holds.step))
         return;
     const struct plan_worker *planned = broker_planned(broker, worker);
     struct save_id id = {plan->series, plan->number, trainee->holds};
     if (planned == NULL || planned->share >= plan->shares || saves_equal(id, trainee->saved) ||
-        decide_to_skip(broker, id))
+        saves_decide_to_skip(broker, id))
         return;
     trainee->saved = id;
     trainee->snapshots++;

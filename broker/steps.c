@@ -52,6 +52,7 @@ static void on_hello(struct broker *broker, struct worker *worker, struct messag
     struct error error;
     worker->start++;
     worker->trainee.hello = message_ref(message);
+    worker->trainee.served = message->hello.spec.async;
     worker->trainee.digest = codec_digest(&spec_schema, &message->hello.spec);
     if (!spec_check(&message->hello.spec, &error) ||
         !fits_in_memory(broker, &message->hello.spec, &error))
@@ -78,27 +79,33 @@ void steps_detach(struct broker *broker, struct worker *worker)
         broker->copy_ordered_at_ms = 0;
     worker->process.last_seen = read_beacon(worker->trainee.hello);
     maps_forget(worker);
+    agent_stand_down(broker, worker);
     message_unref(worker->trainee.hello);
     message_unref(worker->trainee.check);
     worker->trainee = (struct trainee){0};
     broker->report_at_ms = min_u64(broker->report_at_ms, broker->now_ms + EXIT_NEWS_MS);
 }
 
-static void on_contribution(struct broker *broker, struct worker *worker,
+/* False if it is not a possible one. */
+static bool on_contribution(struct broker *broker, struct worker *worker,
                             const struct message *message)
 {
     const struct contribute *contribute = &message->contribute;
-    struct trainee *trainee = &worker->trainee;
     struct input input = {contribute->slots, message->data, message->rows};
-    bool assigned = contribute->plan == trainee->assigned.plan &&
-                    names_equal(contribute->state, trainee->assigned.state) &&
-                    cover_contains(trainee->assigned.slots, contribute->slots);
+    bool assigned = trainee_was_assigned(&worker->trainee, contribute);
     /* It has done its part even if the plan is over. */
     if (assigned)
-        trainee->delivered += cover_length(contribute->slots);
-    if (broker->steps != NULL && contribute->plan == broker->plan->number &&
-        !(assigned &&
-          group_contribute(broker->steps, contribute->state.step, &broker->plan->table, &input)))
+        worker->trainee.delivered += cover_length(contribute->slots);
+    return broker->steps == NULL || contribute->plan != broker->plan->number ||
+           (assigned &&
+            group_contribute(broker->steps, contribute->state.step, &broker->plan->table, &input));
+}
+
+static void on_delivery(struct broker *broker, struct worker *worker, const struct message *message)
+{
+    if ((message->type == MSG_CONTRIBUTE && !on_contribution(broker, worker, message)) ||
+        (message->type == MSG_OFFER && !crew_steps_on_offer(broker, worker, message)) ||
+        (message->type == MSG_PORTION && !crew_steps_on_portion(broker, worker, message)))
         refuse(broker, worker,
                "it delivered slots that are not its own; use one version of Paceline for the whole "
                "job");
@@ -185,14 +192,22 @@ void steps_on_message(struct broker *broker, struct worker *worker, struct messa
         report_soon(broker);
     if (message->type == MSG_MAP_ASK)
         maps_on_ask(worker, message);
+    if (worker->trainee.hello == NULL)
+        return;
+    if (!worker->trainee.ended && !agent_on_message(broker, worker, message))
+        refuse(
+            broker, worker,
+            "it pushed what does not fit the job; use one version of Paceline for the whole job");
     if (!worker->trainee.admitted)
         return;
     if (message->type == MSG_NOT_FINITE)
         on_not_finite(broker, worker, &message->not_finite);
     if (message->type == MSG_PROGRESS)
         on_progress(broker, worker, message->progress);
-    if (message->type == MSG_CONTRIBUTE && !worker->trainee.ended)
-        on_contribution(broker, worker, message);
+    if (!worker->trainee.ended)
+        on_delivery(broker, worker, message);
+    if (message->type == MSG_CREW_NEWS)
+        crew_on_news(broker, worker, &message->crew_news);
     if (message->type == MSG_END)
         refuse(broker, worker, message->end.reason);
     if (message->type == MSG_SNAPSHOT)
@@ -243,6 +258,7 @@ void steps_on_plan(struct broker *broker)
             trainee->holds = (struct state_name){0};
         trainee->needs_from = broker->head;
         trainee->stranded = false;
+        trainee->crewman.portions = 0;
         worker->process.lowest_head = min_u64(worker->process.lowest_head, broker->head);
         attendance_on_plan(broker, worker);
     }

@@ -8,13 +8,14 @@
 #include "common/clock.h"
 #include "common/folder.h"
 #include "common/must.h"
+#include "common/probe.h"
 #include "coord/database.h"
 
-enum { PATIENCE_MS = 5000, REPEAT_MS = 250, STARTING_PAUSE_MS = 20 };
+enum { PATIENCE_MS = 5000, REPEAT_MS = 250, PROBE_AFTER_MS = 500, STARTING_PAUSE_MS = 20 };
 
 void client_open(struct client *client, const struct options *options)
 {
-    *client = (struct client){.coord = options->coord, .net = net_new()};
+    *client = (struct client){options, .net = net_new(&client->key)};
     if (options->coord.host[0] == '\0')
         client->dir = options_dir(options);
 }
@@ -37,30 +38,53 @@ bool client_is_live(const struct client *client)
            folder_lock_holder(client->dir, NODE_LOCK) != 0;
 }
 
-/* A job that is just starting has no address yet, or still its last run's. */
-static bool dial(struct client *client)
+/* A job that is just starting has no contact yet, or still its last run's. */
+bool client_locate(struct client *client)
 {
-    struct address address = client->coord;
-    struct address numeric;
-    if (client->dir != NULL) {
-        char *text = file_tail(path_format("%s/" ADDRESS_FILE, client->dir).text,
-                               sizeof(struct address_text), &client->error);
-        if (text != NULL)
-            text[strcspn(text, "\n")] = '\0';
-        bool found = text != NULL && address_parse(text, &address, &client->error);
-        free(text);
-        if (!found)
-            return false;
-    }
-    if (client->socket != NULL && address.port == client->coord.port)
+    const struct options *options = client->options;
+    struct contact contact = {0};
+    bool from_folder = (client->dir != NULL || options->dir != NULL) &&
+                       contact_read(options_dir(options), &contact, &client->error);
+    if (client->dir == NULL)
+        contact.coord = options->coord;
+    else if (!from_folder)
+        return false;
+    if (options->key != NULL)
+        contact.key_file = path_format("%s", options->key);
+    if (client->socket != NULL && contact.epoch == client->contact.epoch &&
+        strcmp(address_format(&contact.coord).text, address_format(&client->contact.coord).text) ==
+            0)
         return true;
     net_close(client->socket);
-    client->coord = address;
+    client->socket = NULL;
+    client->contact = contact;
+    return key_load(contact.key_file.text[0] == '\0' ? NULL : contact.key_file.text, &client->key,
+                    &client->error);
+}
+
+static void dial(struct client *client, const struct address *numeric)
+{
+    net_close(client->socket);
+    client->dialled = *numeric;
     client->socket =
-        !address_resolve(&address, &numeric, &client->error)
-            ? NULL
-            : net_dial(client->net, NET_CONTROL, &numeric, random_id(), &client->error);
-    return client->socket != NULL;
+        net_dial(client->net, (struct callee){NET_CONTROL, numeric, random_id()}, &client->error);
+}
+
+/* libzmq never says why there is no answer. */
+static void look_into_silence(struct client *client)
+{
+    struct meeting meeting;
+    enum finding finding = probe_coord(client->net, &client->contact.coord, client->contact.epoch,
+                                       &meeting, &client->error);
+    client->refused = finding != FOUND && finding != FOUND_NOTHING;
+    if (finding == FOUND) {
+        error_set(&client->error,
+                  "the coordinator is there, but no answer came; see `paceline doctor`");
+        /* The name may have several addresses. */
+        if (strcmp(meeting.coord.host, client->dialled.host) != 0)
+            dial(client, &meeting.coord);
+    }
+    message_unref(meeting.greeting);
 }
 
 struct message *client_listen(struct client *client, enum message_type answer, uint64_t deadline_ms)
@@ -72,39 +96,50 @@ struct message *client_listen(struct client *client, enum message_type answer, u
         while (net_receive(client->socket, &arrival)) {
             if (arrival.message != NULL && arrival.message->type == answer)
                 return arrival.message;
-            if (arrival.other_version)
-                client->error = arrival.error;
             message_unref(arrival.message);
         }
     } while (clock_now_ms() < deadline_ms);
     return NULL;
 }
 
+/* The folder's own key may be missing for a moment, while `run` makes a new one. */
+static bool has_bad_key(const struct client *client)
+{
+    return client->options->key != NULL && client->contact.coord.port != 0 && !client->key.present;
+}
+
 struct message *client_ask(struct client *client, const struct message *request,
                            enum message_type answer)
 {
-    client->error.text[0] = '\0';
-    for (uint64_t deadline = clock_now_ms() + PATIENCE_MS; clock_now_ms() < deadline;) {
+    uint64_t began_ms = clock_now_ms();
+    uint64_t probe_at_ms = began_ms + PROBE_AFTER_MS;
+    struct message addressed = *request;
+    struct address numeric;
+    for (client->refused = false; !client->refused && clock_now_ms() < began_ms + PATIENCE_MS;) {
         if (!client_is_live(client)) {
             error_set(&client->error, "no job is running in %s", client->dir);
             return NULL;
         }
-        if (!dial(client) && client->dir == NULL)
-            return NULL;
+        if (client_locate(client) && client->socket == NULL &&
+            address_resolve(&client->contact.coord, &numeric, &client->error))
+            dial(client, &numeric);
         if (client->socket == NULL) {
+            client->refused = client->dir == NULL || has_bad_key(client);
             poll(NULL, 0, STARTING_PAUSE_MS);
             continue;
         }
-        client->error.text[0] = '\0';
-        net_send_message(client->socket, 0, request);
+        addressed.envelope.epoch = client->contact.epoch;
+        net_send_message(client->socket, 0, &addressed);
         struct message *message = client_listen(client, answer, clock_now_ms() + REPEAT_MS);
-        if (message != NULL || client->error.text[0] != '\0')
+        if (message != NULL)
             return message;
+        if (clock_now_ms() >= probe_at_ms) {
+            probe_at_ms = clock_now_ms() + PATIENCE_MS;
+            look_into_silence(client);
+        }
     }
-    if (client->error.text[0] == '\0')
-        error_set(&client->error,
-                  "no coordinator answers at %s; check the address, and that the job is running",
-                  address_format(&client->coord).text);
+    /* The coordinator has not been asked, so it must not be called silent. */
+    client->refused |= client->contact.key_file.text[0] != '\0' && !client->key.present;
     return NULL;
 }
 
@@ -137,7 +172,7 @@ struct message *client_status(struct client *client)
 {
     struct message *message =
         client_ask(client, &(struct message){.type = MSG_ASK_STATUS}, MSG_STATUS);
-    if (message != NULL || client->dir == NULL)
+    if (message != NULL || client->dir == NULL || (client->refused && client_is_live(client)))
         return message;
     bool live = client_is_live(client);
     struct error error;

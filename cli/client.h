@@ -3,13 +3,18 @@
 #define PACE_CLIENT_H
 
 #include "cli/options.h"
+#include "common/contact.h"
 #include "common/net.h"
 
 struct client {
-    const char *dir;      /* NULL with --coord. */
-    struct address coord; /* No host until it is known. */
+    const struct options *options;
+    const char *dir;        /* NULL with --coord. */
+    struct contact contact; /* No host until it is known. */
+    struct key key;
+    bool refused; /* By the coordinator, or for a bad key. */
     struct net *net;
     struct net_socket *socket;
+    struct address dialled;
     struct error error;
 };
 
@@ -21,8 +26,11 @@ int client_close(struct client *client, bool ok);
 /* Whether there may be a coordinator to ask. */
 bool client_is_live(const struct client *client);
 
+/* Fills in the contact and the key, from the flags and the folder. */
+bool client_locate(struct client *client);
+
 /* Repeats the request until a message of type `answer` comes. NULL after a few seconds, or as soon
- * as the job's folder shows that nothing is running. */
+ * as it is refused or the job's folder shows that nothing is running. */
 struct message *client_ask(struct client *client, const struct message *request,
                            enum message_type answer);
 

@@ -42,6 +42,8 @@ static void start_coord(struct cluster *cluster)
     strings_add(&arguments, "--supervised");
     strings_add(&arguments, "--dir=%s", options_dir(cluster->options));
     strings_add(&arguments, "--listen=%s", address_format(&cluster->address).text);
+    strings_add(&arguments, "--key=%s", cluster->options->key);
+    strings_add(&arguments, "--plain-bulk");
     strings_add(&arguments, "--min-nodes=%u", cluster->nodes_count);
     if (cluster->address.port == 0)
         strings_add(&arguments, "--new-cluster");
@@ -87,6 +89,19 @@ static void add_orphaned_folders(const struct cluster *cluster, struct strings *
     closedir(folder);
 }
 
+/* The turns go on from one node's workers to the next's. */
+static void add_gpus(const struct cluster *cluster, uint32_t index, struct strings *arguments)
+{
+    const struct gpus *gpus = cluster->gpus;
+    uint64_t workers = cluster->options->workers_per_node;
+    char *list = must_format("%s", "");
+    for (uint64_t i = 0; i < workers; i++)
+        must_replace(&list, "%s%s%u", list, i == 0 ? "" : ",",
+                     gpus->items[(index * workers + i) % gpus->items_count]);
+    strings_add(arguments, "--gpus=%s", list);
+    free(list);
+}
+
 static void start_node(struct cluster *cluster, uint32_t index)
 {
     const struct options *options = cluster->options;
@@ -97,10 +112,14 @@ static void start_node(struct cluster *cluster, uint32_t index)
     strings_add(&arguments, "--name=%s", name.text);
     strings_add(&arguments, "--dir=%s/" NODES_FOLDER "/%s", options_dir(options), name.text);
     strings_add(&arguments, "--coord=%s", address_format(&cluster->address).text);
+    strings_add(&arguments, "--key=%s", options->key);
     strings_add(&arguments, "--workers=%" PRIu64,
                 index < options->nodes ? options->workers_per_node : 0);
     strings_add(&arguments, "--machine-workers=%" PRIu64,
                 options->nodes * options->workers_per_node);
+    strings_add(&arguments, "--master-port=%" PRIu64, options->master_port);
+    if (cluster->gpus->items_count > 0 && index < options->nodes)
+        add_gpus(cluster, index, &arguments);
     if (index == 0)
         add_orphaned_folders(cluster, &arguments);
     strings_add(&arguments, "--");
@@ -118,10 +137,11 @@ static struct address draw_loopback_host(void)
     return address;
 }
 
-bool cluster_open(struct cluster *cluster, const struct options *options, struct display *display,
-                  struct error *error)
+bool cluster_open(struct cluster *cluster, const struct options *options, const struct gpus *gpus,
+                  struct display *display, struct error *error)
 {
     *cluster = (struct cluster){.options = options,
+                                .gpus = gpus,
                                 .display = display,
                                 .address = draw_loopback_host(),
                                 .nodes_count = (uint32_t)(options->nodes + options->servers),

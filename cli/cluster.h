@@ -3,7 +3,7 @@
 #define PACE_CLUSTER_H
 
 #include "cli/display.h"
-#include "cli/options.h"
+#include "cli/gpus.h"
 #include "common/lines.h"
 
 struct cluster_process {
@@ -13,6 +13,7 @@ struct cluster_process {
 
 struct cluster {
     const struct options *options;
+    const struct gpus *gpus;
     struct display *display;
     struct lines out, err; /* What the processes print. */
     int out_fd, err_fd;
@@ -27,8 +28,8 @@ struct cluster {
 };
 
 /* Starts the coordinator. Call cluster_close() on failure too. */
-bool cluster_open(struct cluster *cluster, const struct options *options, struct display *display,
-                  struct error *error);
+bool cluster_open(struct cluster *cluster, const struct options *options, const struct gpus *gpus,
+                  struct display *display, struct error *error);
 
 /* Ends every descendant. */
 void cluster_close(struct cluster *cluster);

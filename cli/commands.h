@@ -2,9 +2,9 @@
 #ifndef PACE_COMMANDS_H
 #define PACE_COMMANDS_H
 
-#include "cli/options.h"
+#include "cli/gpus.h"
 
-int command_run(const struct options *options);
+int run_cluster(const struct options *options, const struct gpus *gpus);
 int command_status(const struct options *options);
 int command_events(const struct options *options);
 int command_logs(const struct options *options);
@@ -14,5 +14,8 @@ int command_save(const struct options *options);
 int command_list(const struct options *options);
 int command_verify(const struct options *options);
 int command_export(const struct options *options);
+int command_doctor(const struct options *options);
+int command_ping(const struct options *options);
+int command_keygen(const struct options *options);
 
 #endif

@@ -65,7 +65,7 @@ void display_event(struct display *display, const struct event *event)
     display->ended |= event->kind == EVENT_JOB_FINISHED || event->kind == EVENT_JOB_STOPPED ||
                       event->kind == EVENT_JOB_FAILED;
     if (event->kind != EVENT_PLAN && event->kind != EVENT_CHECKPOINT &&
-        (event->kind != EVENT_NODE_JOINED || display->node_lost))
+        event->kind != EVENT_PROGRESS && (event->kind != EVENT_NODE_JOINED || display->node_lost))
         display_say(display, event->text);
 }
 

@@ -135,10 +135,9 @@ static bool print_remote(struct client *client, const char *worker, struct log_s
     struct message *answer = NULL;
     do {
         message_unref(answer);
-        answer =
-            client_ask(client, &(struct message){MSG_ASK_OUTPUT, .ask_output = {.worker = worker}},
-                       MSG_OUTPUT);
-    } while (answer != NULL && strcmp(answer->output.worker, worker) != 0);
+        answer = client_ask(
+            client, &(struct message){MSG_ASK_OUTPUT, .ask_output = {.name = worker}}, MSG_OUTPUT);
+    } while (answer != NULL && strcmp(answer->output.name, worker) != 0);
     bool ok = answer != NULL && (!text_is_set(answer->output.error) ||
                                  FAIL(&client->error, "%s: %s", worker, answer->output.error));
     if (ok) {

@@ -7,14 +7,16 @@
 #include "broker/keeper.h"
 #include "broker/node.h"
 #include "checkpoint/service.h"
+#include "cli/access.h"
 #include "cli/catalog.h"
 #include "cli/commands.h"
+#include "cli/gpus.h"
 #include "common/folder.h"
-
+#include "common/text.h"
 #include "coord/server.h"
 #include "worker/paceline.h"
 
-enum operands { NO_OPERANDS, ONE_AT_MOST, NODE, OUTPUT, PROGRAM };
+enum operands { NO_OPERANDS, ONE_AT_MOST, NODE, OUTPUT, KEY_FILE, PROGRAM };
 
 struct command {
     const char *name;
@@ -30,22 +32,83 @@ static int wrong_usage(const char *command, const char *text)
     return EXIT_USAGE;
 }
 
+/* Returns 0, or an exit status. */
+static int find_gpus(const char *command, const struct options *options, struct gpus *gpus)
+{
+    struct error error;
+    int status = gpus_find(options, gpus, &error);
+    if (status == EXIT_FAILED)
+        say("%s", error.text);
+    return status == EXIT_USAGE ? wrong_usage(command, error.text) : status;
+}
+
+static bool is_async(const struct options *options)
+{
+    return options->mode != NULL && strcmp(options->mode, "async") == 0;
+}
+
+/* NULL if there is none. */
+static const char *find_mode_problem(const struct options *options)
+{
+    if (options->mode != NULL && !is_async(options) && strcmp(options->mode, "sync") != 0)
+        return "--mode must be sync or async";
+    if (is_async(options) && options->exact)
+        return "--exact cannot work with --mode async, where the order of updates is not fixed; "
+               "leave one of them out";
+    if (!is_async(options) && options->staleness != NEVER)
+        return "--staleness is for async mode; add --mode async, or leave it out";
+    return NULL;
+}
+
+static int command_run(const struct options *given)
+{
+    struct options options = *given;
+    struct gpus gpus;
+    struct error error;
+    if (find_mode_problem(given) != NULL)
+        return wrong_usage("run", find_mode_problem(given));
+    int status = find_gpus("run", &options, &gpus);
+    if (status != 0)
+        return status;
+    if (!options.workers_given && gpus.items_count > 0) {
+        error_set(&error,
+                  "%u GPU%s cannot be divided evenly among %" PRIu64
+                  " nodes; give --workers-per-node",
+                  gpus.items_count, plural(gpus.items_count), options.nodes);
+        if (gpus.items_count % options.nodes != 0)
+            return wrong_usage("run", error.text);
+        options.workers_per_node = gpus.items_count / options.nodes;
+    }
+    return run_cluster(&options, &gpus);
+}
+
 static int command_coord(const struct options *options)
 {
     const char *threads = getenv("OMP_NUM_THREADS");
-    if (options->listen.host[0] == '\0')
+    struct key key;
+    struct error error;
+    if (!key_load(options->key, &key, &error))
+        return wrong_usage("coord", error.text);
+    if (options->plain_bulk && !key.present)
         return wrong_usage("coord",
-                           "coord needs --listen HOST:PORT, as in --listen 127.0.0.1:7400");
+                           "--plain-bulk needs a --key, without which nothing is encrypted");
+    if (find_mode_problem(options) != NULL)
+        return wrong_usage("coord", find_mode_problem(options));
     struct path volume =
         path_absolute(options->checkpoint_dir == NULL ? "" : options->checkpoint_dir);
     return server_main(&(struct server_options){
         .dir = options_dir(options),
         .volume = options->checkpoint_dir == NULL ? NULL : volume.text,
-        .listen = options->listen,
+        .listen = options->listen.host[0] == '\0' ? (struct address){"127.0.0.1", COORD_PORT}
+                                                  : options->listen,
+        .key = &key,
+        .key_file = options->key,
         .insecure = options->insecure,
         .new_cluster = options->new_cluster,
         .supervised = options->supervised,
         .job = {.exact = options->exact,
+                .async = is_async(options),
+                .staleness = options->staleness,
                 .min_nodes = (uint32_t)options->min_nodes,
                 .max_restarts = (uint32_t)options->max_restarts,
                 .keep = (uint32_t)options->keep,
@@ -55,7 +118,9 @@ static int command_coord(const struct options *options)
                 .checkpoint_every = options->checkpoint_every,
                 .checkpoint_interval_ms = options->checkpoint_interval * 1000,
                 .resume_from = options->resume_from,
-                .one_machine = options->supervised}});
+                .one_machine = options->supervised,
+                .plain_bulk = options->plain_bulk,
+                .version = PACE_VERSION}});
 }
 
 static int command_node(const struct options *options)
@@ -69,7 +134,12 @@ static int command_node(const struct options *options)
     if (options->advertise.host[0] != '\0' && options->advertise.port == 0)
         return wrong_usage("node",
                            "--advertise needs the port that other nodes are to dial, not 0");
-    if (!node_name_is_valid(name)) {
+    if (options->advertise.host[0] != '\0' && address_is_wildcard(&options->advertise))
+        return wrong_usage("node", "--advertise needs an address that other nodes can dial; to "
+                                   "listen on all, use --listen");
+    if (options->pool != NULL && (options->name != NULL || options->dir != NULL))
+        return wrong_usage("node", "--pool chooses the node's --name and --dir; leave those out");
+    if (options->pool == NULL && !node_name_is_valid(name)) {
         error_set(
             &error,
             "'%s' cannot be a node's name; give --name up to %d letters, digits, '.', '_' and "
@@ -77,17 +147,37 @@ static int command_node(const struct options *options)
             name, MAX_NODE_NAME);
         return wrong_usage("node", error.text);
     }
-    struct path dir = options->dir != NULL ? path_format("%s", options->dir)
-                                           : path_format(DEFAULT_DIR "/" NODES_FOLDER "/%s", name);
+    struct key key;
+    if (!key_load(options->key, &key, &error))
+        return wrong_usage("node", error.text);
+    struct gpus gpus;
+    int status = find_gpus("node", options, &gpus);
+    if (status != 0)
+        return status;
+    if (options->pool != NULL && !access_claim_folder(options->pool, host, &error)) {
+        say("%s", error.text);
+        return EXIT_FAILED;
+    }
+    uint64_t workers = options->workers_given ? options->workers : max_u64(1, gpus.items_count);
+    struct path dir =
+        options->dir != NULL
+            ? path_format("%s", options->dir)
+            : path_format("%s/%s",
+                          options->pool == NULL ? DEFAULT_DIR "/" NODES_FOLDER : options->pool,
+                          name);
     return node_main(&(struct node_options){
         .name = name,
         .dir = dir.text,
         .coord = options->coord,
         .listen = options->listen,
         .advertise = options->advertise,
+        .key = &key,
+        .key_file = options->key,
         .insecure = options->insecure,
-        .workers = (uint32_t)options->workers,
-        .machine_workers = (uint32_t)max_u64(options->machine_workers, options->workers),
+        .master_port = (uint16_t)options->master_port,
+        .workers = (uint32_t)workers,
+        .gpus = gpus,
+        .machine_workers = (uint32_t)max_u64(options->machine_workers, workers),
         .supervised = options->supervised,
         .also_hold = options->also_hold,
         .program = options->operands});
@@ -109,7 +199,7 @@ static const struct command commands[] = {
      "resumes, on any number of nodes and workers.\n\n"
      "Example: paceline run --nodes 2 --workers-per-node 2 --dir job -- ./train\n"},
     {"coord", command_coord, FLAGS_DIR | FLAGS_JOB | FLAGS_COORD, NO_OPERANDS,
-     "Run a job's coordinator", "--listen HOST:PORT [flags]",
+     "Run a job's coordinator", "[flags]",
      "It tracks the nodes and decides who computes what; no tensor passes through it. If it dies,\n"
      "steps go on: start it again with the same --dir and address. SIGTERM or Ctrl-C saves a\n"
      "checkpoint and stops the job.\n\n"
@@ -133,6 +223,19 @@ static const struct command commands[] = {
      "[flags] NODE",
      "The node hands its work on and exits, as on SIGTERM, and no step is lost. It returns when\n"
      "the node has left. " FINDS_JOB "\n"},
+    {"doctor", command_doctor, FLAGS_DIR | FLAGS_CLIENT | FLAGS_DOCTOR, NO_OPERANDS,
+     "Check this machine, a job's nodes and their links", "[flags]",
+     "Each problem comes with its remedy, and makes the exit status 1. Given the --dir or --coord\n"
+     "of a running job, it checks every node too, and loads one link of each for half a second.\n"},
+    {"ping", command_ping, FLAGS_DIR | FLAGS_CLIENT, ONE_AT_MOST,
+     "See whether a coordinator or a node answers", "[flags] [HOST:PORT]",
+     "It is a health check: the exit status is 1 unless the process there is awake and takes the\n"
+     "key, which a node with --plain-bulk is not asked. Without an address it tries the job's\n"
+     "coordinator.\n"},
+    {"keygen", command_keygen, FLAGS_KEYGEN, KEY_FILE,
+     "Make a key, which a job needs beyond loopback", "[flags] FILE",
+     "Whoever has the file can join, read and stop the job. Only you can read it, and no file is\n"
+     "ever replaced.\n\nExample: paceline keygen job.key\n"},
     {CHECKPOINT " save", command_save, FLAGS_DIR | FLAGS_CLIENT, NO_OPERANDS,
      "Save a checkpoint of a running job", "[flags]",
      "Training goes on. It returns when the checkpoint is safe on the disks.\n" FINDS_JOB "\n"},
@@ -164,11 +267,16 @@ static void print_overview(FILE *out, const char *prefix)
             prefix);
 }
 
+static unsigned flags_of(const struct command *command)
+{
+    return command->flag_sets | (command->flag_sets == FLAGS_KEYGEN ? 0 : FLAGS_KEY);
+}
+
 static int print_help(const struct command *command)
 {
     printf("%s.\n\nUsage: paceline %s %s\n\n%s\nFlags:\n", command->summary, command->name,
            command->usage, command->details);
-    options_print_help(stdout, command->flag_sets);
+    options_print_help(stdout, flags_of(command));
     puts("\nEach flag can also be set as a variable: --dir as PACELINE_DIR, and so on.\n"
          "The exit status is 0 on success, 1 on failure and 2 on wrong usage.");
     return 0;
@@ -184,9 +292,9 @@ static bool check_operands(const struct command *command, const struct options *
                     command->name, command->name);
     if (command->operands == NODE && operands[0] == NULL)
         return FAIL(error, "%s needs a node's name; `paceline status` lists them", command->name);
-    if (command->operands == OUTPUT && operands[0] == NULL)
-        return FAIL(error, "%s needs a file to write, as in: paceline %s model.safetensors",
-                    command->name, command->name);
+    if ((command->operands == OUTPUT || command->operands == KEY_FILE) && operands[0] == NULL)
+        return FAIL(error, "%s needs a file to write, as in: paceline %s %s", command->name,
+                    command->name, command->operands == OUTPUT ? "model.safetensors" : "job.key");
     if (command->operands != NO_OPERANDS && operands[0] != NULL)
         operands++;
     return operands[0] == NULL || FAIL(error, "%s does not take '%s'", command->name, operands[0]);
@@ -197,7 +305,7 @@ static int dispatch(const struct command *command, char **words)
     struct options options;
     struct error error;
     int status;
-    if (!options_parse(&options, command->flag_sets, command->operands == PROGRAM, words, &error) ||
+    if (!options_parse(&options, flags_of(command), command->operands == PROGRAM, words, &error) ||
         (!options.help &&
          (!check_operands(command, &options, &error) ||
           ((command->flag_sets & FLAGS_JOB) != 0 && !folders_are_in_place(&options, &error)))))

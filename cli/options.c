@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/key.h"
 #include "common/text.h"
 
 enum flag_kind { SWITCH, TEXT, NUMBER, SECONDS, ADDRESS, TEXTS };
@@ -21,26 +22,56 @@ struct flag {
     uint64_t least, most, initial; /* SECONDS are held as milliseconds. */
 };
 
+/* As torchrun and Paddle's launcher spell them. */
+static const struct alias {
+    const char *name, *flag;
+    unsigned sets;
+} aliases[] = {
+    {"--selected_gpus", "--gpus", FLAGS_RUN | FLAGS_NODE},
+    {"--nnodes", "--nodes", FLAGS_RUN},
+    {"--nnodes", "--min-nodes", FLAGS_COORD},
+    {"--nproc-per-node", "--workers-per-node", FLAGS_RUN},
+    {"--nproc_per_node", "--workers-per-node", FLAGS_RUN},
+    {"--nproc-per-node", "--workers", FLAGS_NODE},
+    {"--nproc_per_node", "--workers", FLAGS_NODE},
+    {"--master_port", "--master-port", FLAGS_RUN | FLAGS_NODE},
+    {"--max_restarts", "--max-restarts", FLAGS_JOB},
+};
+
 #define AT(member) offsetof(struct options, member)
 
 static const struct flag flags[] = {
-    {"nodes", "N", FLAGS_RUN, NUMBER, AT(nodes), "nodes with workers", 1, MAX_NODES / 2, 1},
-    {"workers-per-node", "M", FLAGS_RUN, NUMBER, AT(workers_per_node), "workers on each of them", 1,
-     MAX_NODE_WORKERS, 1},
+    {"nodes", "N", FLAGS_RUN, NUMBER, AT(nodes), "nodes with workers; also --nnodes", 1,
+     MAX_NODES / 2, 1},
+    {"workers-per-node", "M", FLAGS_RUN, NUMBER, AT(workers_per_node),
+     "workers on each; also --nproc-per-node", 1, MAX_NODE_WORKERS, 1},
     {"servers", "S", FLAGS_RUN, NUMBER, AT(servers),
-     "further nodes that only sum gradients and hold checkpoints", 0, MAX_NODES / 2, 0},
+     "further nodes that only sum gradients, or hold parameters", 0, MAX_NODES / 2, 0},
     {"chaos", "SECONDS", FLAGS_RUN, SECONDS, AT(chaos_ms),
      "kill or freeze a random process at this mean interval", 10},
+    {"gpus", "LIST", FLAGS_DOCTOR, TEXT, AT(gpus),
+     .help = "the GPUs that must work, as in 0,1, or all"},
+    {"gpus", "LIST", FLAGS_RUN | FLAGS_NODE, TEXT, AT(gpus),
+     .help = "as in 0,1, or all; workers take them in turn, by default one each"},
+    {"master-port", "PORT", FLAGS_RUN | FLAGS_NODE, NUMBER, AT(master_port),
+     "the workers' MASTER_PORT; 0 for a free one", 0, UINT16_MAX, 0},
     {"coord", "HOST:PORT", FLAGS_NODE | FLAGS_CLIENT, ADDRESS, AT(coord),
      .help = "the coordinator's address"},
     {"name", "NAME", FLAGS_NODE, TEXT, AT(name),
      .help = "the node's name in the job (default: the host's)"},
-    {"workers", "M", FLAGS_NODE, NUMBER, AT(workers), "workers to start; 0 only sums gradients", 0,
+    {"workers", "M", FLAGS_NODE, NUMBER, AT(workers), "workers to start; 0 makes it a server", 0,
      MAX_NODE_WORKERS, 1},
-    {"listen", "HOST:PORT", FLAGS_COORD | FLAGS_NODE, ADDRESS, AT(listen),
-     .help = "the address to listen on; port 0 finds a free one"},
+    {"listen", "HOST:PORT", FLAGS_COORD, ADDRESS, AT(listen),
+     .help = "where to listen; port 0 finds a free one (default: 127.0.0.1:7400)"},
+    {"listen", "HOST:PORT", FLAGS_NODE, ADDRESS, AT(listen),
+     .help = "where to listen (default: towards the coordinator, on 7401 to 7432)"},
     {"advertise", "HOST:PORT", FLAGS_NODE, ADDRESS, AT(advertise),
      .help = "the address at which other nodes reach this one, if it differs"},
+    {"key", "FILE", FLAGS_KEY, TEXT, AT(key), .help = "the job's key, from `paceline keygen`"},
+    {"plain-bulk", NULL, FLAGS_COORD, SWITCH, AT(plain_bulk),
+     .help = "with --key, leave tensors unencrypted, for a trusted network"},
+    {"if-missing", NULL, FLAGS_KEYGEN, SWITCH, AT(if_missing),
+     .help = "keep a key that is there already"},
     {"insecure", NULL, FLAGS_COORD | FLAGS_NODE, SWITCH, AT(insecure),
      .help = "listen beyond loopback, with no authentication or encryption"},
     {"min-nodes", "N", FLAGS_COORD, NUMBER, AT(min_nodes),
@@ -48,8 +79,15 @@ static const struct flag flags[] = {
     {"dir", "DIR", FLAGS_DIR, TEXT, AT(dir), .help = "the job's folder (default: " DEFAULT_DIR ")"},
     {"dir", "DIR", FLAGS_NODE, TEXT, AT(dir),
      .help = "its logs and checkpoint shares (default: " DEFAULT_DIR "/nodes/NAME)"},
+    {"pool", "DIR", FLAGS_NODE, TEXT, AT(pool),
+     .help = "take the first free folder in DIR as its --dir and --name: n0, n1..."},
     {"exact", NULL, FLAGS_JOB, SWITCH, AT(exact),
      .help = "add in one fixed order: the same bits on any number of workers"},
+    {"mode", "sync|async", FLAGS_JOB, TEXT, AT(mode),
+     .help = "async has servers apply each worker's steps as they come (default: sync)"},
+    {"staleness", "N", FLAGS_JOB, NUMBER, AT(staleness),
+     "in async mode, the most updates that a gradient may miss (default: 8 per worker)", 0,
+     INT32_MAX, NEVER},
     {"checkpoint-every", "STEPS", FLAGS_JOB, NUMBER, AT(checkpoint_every),
      "save at each multiple of STEPS; 0 for never", 0, MAX_BYTES, 0},
     {"checkpoint-interval", "SECONDS", FLAGS_JOB, NUMBER, AT(checkpoint_interval),
@@ -66,16 +104,17 @@ static const struct flag flags[] = {
     {"step", "STEP", FLAGS_EXPORT, NUMBER, AT(step), "the checkpoint's step; 0 for the newest", 0,
      MAX_BYTES, 0},
     {"max-restarts", "N", FLAGS_JOB, NUMBER, AT(max_restarts),
-     "restarts of each worker after its own errors", 0, INT32_MAX, 3},
+     "restarts of each worker, or of all fixed ranks, after own errors", 0, INT32_MAX, 3},
     {"patience", "SECONDS", FLAGS_JOB, SECONDS, AT(patience_ms),
      "wait this long for a late worker (default: 4 steps' time, at least 1)", 1},
     {"hang-timeout", "SECONDS", FLAGS_JOB, SECONDS, AT(hang_timeout_ms),
      "replace a worker that is stuck for this long; 0 for never", .initial = 1800000},
     {"json", NULL, FLAGS_JSON, SWITCH, AT(json), .help = "print JSON"},
     {"watch", NULL, FLAGS_WATCH, SWITCH, AT(watch), .help = "print it again until the job ends"},
-    {"supervised", NULL, FLAGS_COORD | FLAGS_NODE, SWITCH, .offset = AT(supervised)},
+    {"supervised", NULL, FLAGS_COORD | FLAGS_NODE | FLAGS_DOCTOR, SWITCH, .offset = AT(supervised)},
     {"new-cluster", NULL, FLAGS_COORD, SWITCH, .offset = AT(new_cluster)},
     {"machine-workers", "N", FLAGS_NODE, NUMBER, AT(machine_workers), NULL, 0, UINT32_MAX, 0},
+    {"for-node", "NAME", FLAGS_DOCTOR, TEXT, .offset = AT(for_node)},
     {"also-hold", "DIR", FLAGS_NODE, TEXTS, .offset = AT(also_hold)},
 };
 
@@ -122,10 +161,13 @@ static bool set(struct options *options, const struct flag *flag, const char *te
                 struct error *error)
 {
     void *member = (char *)options + flag->offset;
+    options->workers_given |= flag->offset == AT(workers) || flag->offset == AT(workers_per_node);
     switch (flag->kind) {
     case SWITCH:
         return set_switch(text, member, error);
     case TEXT:
+        if (flag->offset == AT(key) && key_is_spelled_out(text))
+            return FAIL(error, "give the path of the key's file, not the key itself");
         *(const char **)member = text;
         return text[0] != '\0' || FAIL(error, "it is empty");
     case NUMBER:
@@ -155,6 +197,10 @@ static bool take_variable(struct options *options, const struct flag *flag, stru
 static const struct flag *find(const char *word, unsigned sets, struct error *error)
 {
     size_t length = strcspn(word, "=");
+    for (const struct alias *alias = aliases; alias < aliases + COUNT_OF(aliases); alias++)
+        if ((alias->sets & sets) != 0 && length == strlen(alias->name) &&
+            strncmp(word, alias->name, length) == 0)
+            return find(alias->flag, sets, error);
     const struct flag *near = NULL;
     for (const struct flag *flag = flags; flag < flags + COUNT_OF(flags); flag++) {
         if ((flag->sets & sets) == 0 || word[1] != '-')
@@ -239,7 +285,7 @@ void options_print_help(FILE *out, unsigned sets)
             continue;
         int width = fprintf(out, "  --%s %s", flag->name, flag->value == NULL ? "" : flag->value);
         fprintf(out, "%*s%s", 33 - width, "", flag->help);
-        if (flag->kind == NUMBER)
+        if (flag->kind == NUMBER && flag->initial != NEVER)
             fprintf(out, " (default: %" PRIu64 ")", flag->initial);
         if (flag->kind == SECONDS && flag->initial != 0)
             fprintf(out, " (default: %g)", (double)flag->initial / 1000);
@@ -255,7 +301,7 @@ void options_forward(const struct options *options, unsigned sets, struct string
             strings_add(arguments, "--%s", flag->name);
         if ((flag->sets & sets) != 0 && flag->kind == TEXT && *(const char *const *)member != NULL)
             strings_add(arguments, "--%s=%s", flag->name, *(const char *const *)member);
-        if ((flag->sets & sets) != 0 && flag->kind == NUMBER)
+        if ((flag->sets & sets) != 0 && flag->kind == NUMBER && *(const uint64_t *)member != NEVER)
             strings_add(arguments, "--%s=%" PRIu64, flag->name, *(const uint64_t *)member);
         if ((flag->sets & sets) != 0 && flag->kind == SECONDS &&
             *(const uint64_t *)member != flag->initial)

@@ -21,20 +21,27 @@ enum flag_set {
     FLAGS_WATCH = 1 << 7,
     FLAGS_VOLUME = 1 << 8,
     FLAGS_EXPORT = 1 << 9,
+    FLAGS_KEY = 1 << 10,
+    FLAGS_KEYGEN = 1 << 11,
+    FLAGS_DOCTOR = 1 << 12,
 };
 
 struct options {
-    const char *dir, *name, *checkpoint_dir, *state; /* NULL unless given. */
-    struct address coord, listen, advertise;         /* No host unless given. */
-    bool exact, insecure, json, watch, help;
-    uint64_t nodes, workers_per_node, servers, workers, min_nodes;
+    const char *dir, *name, *checkpoint_dir, *state, *gpus, *mode, *key,
+        *pool;                               /* NULL unless given. */
+    struct address coord, listen, advertise; /* No host unless given. */
+    bool exact, insecure, plain_bulk, if_missing, json, watch, help;
+    uint64_t nodes, workers_per_node, servers, workers, min_nodes, master_port;
     uint64_t max_restarts, keep, checkpoint_every, checkpoint_interval, resume_from, step;
+    uint64_t staleness; /* NEVER unless given. */
     uint64_t patience_ms, hang_timeout_ms, chaos_ms;
+    bool workers_given;
     /* From `run` to the processes that it starts. */
     bool supervised, new_cluster;
     uint64_t machine_workers;
     struct strings also_hold;
-    char **operands; /* The program, or other words that are not flags. Ends in NULL. */
+    const char *for_node; /* From a node to its doctor. */
+    char **operands;      /* The program, or other words that are not flags. Ends in NULL. */
 };
 
 /* `words` ends in NULL, and is reordered. With `program`, flags end at its name. */

@@ -2,6 +2,7 @@
 #include <signal.h>
 #include <unistd.h>
 
+#include "cli/access.h"
 #include "cli/chaos.h"
 #include "cli/cluster.h"
 #include "cli/commands.h"
@@ -23,6 +24,8 @@ struct run {
     struct display display;
     struct cluster cluster;
     struct chaos chaos;
+    struct key key;
+    struct path key_file;
     struct net *net;
     struct net_socket *socket;
     struct database *database;
@@ -65,7 +68,8 @@ static void ask_status(struct run *run)
 {
     struct error error;
     if (run->socket == NULL && run->cluster.address.port != 0)
-        run->socket = net_dial(run->net, NET_CONTROL, &run->cluster.address, random_id(), &error);
+        run->socket = net_dial(
+            run->net, (struct callee){NET_CONTROL, &run->cluster.address, random_id()}, &error);
     if (run->socket != NULL)
         net_send_message(run->socket, 0, &(struct message){.type = MSG_ASK_STATUS});
 }
@@ -162,9 +166,10 @@ static int watch(struct run *run)
     return run->abandoned ? EXIT_FAILED : run->cluster.exit_status;
 }
 
-static bool claim_folder(struct run *run, struct error *error)
+static bool claim_folder(struct run *run, const struct options *options, struct error *error)
 {
-    if (!folder_lock(run->dir, RUN_LOCK, error))
+    if (!access_make_folder(run->dir, error) || !folder_lock(run->dir, RUN_LOCK, error) ||
+        !access_take_key(options, &run->key_file, &run->key, error))
         return false;
     /* Events of earlier runs are not news. */
     struct database *database = database_open(run->dir, false, error);
@@ -174,20 +179,22 @@ static bool claim_folder(struct run *run, struct error *error)
     return true;
 }
 
-int command_run(const struct options *options)
+int run_cluster(const struct options *options, const struct gpus *gpus)
 {
     struct error error;
     struct run run = {.dir = options_dir(options),
                       .signals = signals_open(),
                       .chaos.interval_ms = options->chaos_ms};
-    if (!claim_folder(&run, &error)) {
+    if (!claim_folder(&run, options, &error)) {
         say("%s", error.text);
         return EXIT_FAILED;
     }
     int status = EXIT_FAILED;
     display_open(&run.display);
-    run.net = net_new();
-    if (cluster_open(&run.cluster, options, &run.display, &error))
+    run.net = net_new(&run.key);
+    struct options keyed = *options;
+    keyed.key = run.key_file.text;
+    if (cluster_open(&run.cluster, &keyed, gpus, &run.display, &error))
         status = watch(&run);
     else
         say("%s", error.text);

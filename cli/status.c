@@ -35,6 +35,8 @@ static void print_json(const struct status *status)
     blank_pids(json);
     if (status->checkpoints == 0)
         json_object_set(json, "checkpoint", json_null());
+    if (status->mode != MODE_ASYNC)
+        json_object_set(json, "staleness", json_null());
     char *text = json_into_text(json, JSON_REAL_PRECISION(15));
     puts(text);
     free(text);

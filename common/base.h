@@ -24,8 +24,9 @@ enum {
     MAX_SHARES = 64,
     MAX_DIMENSIONS = 16,
     MAX_NODE_NAME = 63,
-    /* Operations that one rank may have in flight. */
-    MAX_TASKS = 32,
+    /* Together these keep a spec within one message. */
+    MAX_SEGMENTS = 32768,
+    MAX_SEGMENT_NAME = 255,
 };
 
 /* The largest contribution or state. It leaves room to add sizes without overflow. */

@@ -16,10 +16,9 @@ static void destroy_private(struct buffer *buffer)
     free(buffer);
 }
 
-struct buffer *buffer_new_private(size_t size)
+static struct buffer *wrap_private(uint8_t *bytes, size_t size)
 {
     struct buffer *buffer = malloc(sizeof *buffer);
-    uint8_t *bytes = aligned_alloc(64, round_up(size + 1, 64));
     if (buffer == NULL || bytes == NULL) {
         free(buffer);
         free(bytes);
@@ -28,6 +27,16 @@ struct buffer *buffer_new_private(size_t size)
     *buffer = (struct buffer){
         .bytes = bytes, .size = size, .fd = -1, .references = 1, .destroy = destroy_private};
     return buffer;
+}
+
+struct buffer *buffer_new_private(size_t size)
+{
+    return wrap_private(aligned_alloc(64, round_up(size + 1, 64)), size);
+}
+
+struct buffer *buffer_new_zeros(size_t size)
+{
+    return wrap_private(calloc(size + 1, 1), size);
 }
 
 static void destroy_shared(struct buffer *buffer)
@@ -51,8 +60,12 @@ static struct buffer *map(int fd, size_t size, int protection, struct error *err
     /* A forked data loader must not keep the memory alive. */
     madvise(bytes, size, MADV_DONTFORK);
     madvise(bytes, size, MADV_HUGEPAGE);
-    *buffer = (struct buffer){
-        .bytes = bytes, .size = size, .fd = fd, .references = 1, .destroy = destroy_shared};
+    *buffer = (struct buffer){.bytes = bytes,
+                              .size = size,
+                              .read_only = protection == PROT_READ,
+                              .fd = fd,
+                              .references = 1,
+                              .destroy = destroy_shared};
     return buffer;
 }
 

@@ -9,14 +9,10 @@
 
 #include "common/error.h"
 
-/* Where the bytes are. The exchange only routes a handle to device memory: it is the summer that
- * reads it, into host memory. */
-enum place { PLACE_HOST, PLACE_DEVICE };
-
 struct buffer {
     uint8_t *bytes;
     size_t size;
-    enum place place;
+    bool read_only;
     int fd; /* A memfd that another process can map, or -1. */
     atomic_uint references;
     unsigned keepers; /* How many of the references only keep it for later. */
@@ -33,6 +29,9 @@ struct span {
 /* These return one reference, or NULL without memory. New shared memory is zeroed. */
 struct buffer *buffer_new_private(size_t size);
 struct buffer *buffer_new_shared(size_t size, struct error *error);
+
+/* Private zeros to read. However many, they take next to no time or memory. */
+struct buffer *buffer_new_zeros(size_t size);
 
 /* Shared, with huge pages if there are any. The kernel may take long to find them, so this is not
  * for a thread that owes heartbeats or steps. */

@@ -6,6 +6,7 @@
 
 /* Monotonic. */
 uint64_t clock_now_ms(void);
+uint64_t clock_now_us(void);
 
 /* Seconds since 1970. */
 double clock_wall_seconds(void);

@@ -33,8 +33,14 @@ const char *const event_kind_names[] = {
     [EVENT_REPLICA_DRIFT] = "replica_drift",
     [EVENT_WARNING] = "warning",
     [EVENT_CHECKPOINT_REPAIRED] = "checkpoint_repaired",
+    [EVENT_NCCL_READY] = "nccl_ready",
+    [EVENT_NCCL_FAILED] = "nccl_failed",
+    [EVENT_WORKERS_RESTARTED] = "workers_restarted",
+    [EVENT_SHARDS_MOVED] = "shards_moved",
+    [EVENT_PROGRESS] = "progress",
     NULL,
 };
+const char *const sum_kind_names[] = {"shared memory", "one GPU", "NCCL", NULL};
 
 #define SELF struct cover
 SCHEMA(cover, PLAIN(begin), PLAIN(end));
@@ -57,12 +63,28 @@ SCHEMA(check, STRUCT(state, state_name), HEX(digest), LIST(parts, check_part));
 #define SELF struct ranking
 SCHEMA(ranking, STRUCT(ranks, cover), PLAIN(world_size));
 #undef SELF
+#define SELF struct round_facts
+SCHEMA(round_facts, PLAIN(number), PLAIN(failures), PLAIN(fixed), PLAIN(over), PLAIN(broken));
+#undef SELF
+#define SELF struct casualty
+SCHEMA(casualty, PLAIN(text), PLAIN(age_ms), PLAIN(excused), PLAIN(final));
+#undef SELF
+#define SELF struct roll_node
+SCHEMA(roll_node, PLAIN(name), PLAIN(address), HEX(incarnation), STRUCT(ranks, cover));
+#undef SELF
+#define SELF struct roll
+SCHEMA(roll, PLAIN(round), PLAIN(world_size), PLAIN(master_port), LIST(nodes, roll_node));
+#undef SELF
+#define SELF struct group_wait
+SCHEMA(group_wait, PLAIN(operation), PLAIN(awaited), PLAIN(ms));
+#undef SELF
 #define SELF struct whereabouts
 SCHEMA(whereabouts, PLAIN(in_step), PLAIN(in_slot), PLAIN(step), PLAIN(slot));
 #undef SELF
 #define SELF struct attendance
 SCHEMA(attendance, PLAIN(away), PLAIN(resting), PLAIN(retiring), PLAIN(departing), PLAIN(dry),
-       PLAIN(awaited), PLAIN(excused), PLAIN(quiet_ms), PLAIN(done_ms), PLAIN(pace_ms));
+       PLAIN(awaited), PLAIN(excused), PLAIN(reducing), PLAIN(quiet_ms), PLAIN(done_ms),
+       PLAIN(pace_ms));
 #undef SELF
 #define SELF struct silent_peer
 SCHEMA(silent_peer, HEX(incarnation), PLAIN(silent_ms));
@@ -72,25 +94,28 @@ SCHEMA(note, PLAIN(number), ENUM(kind, event_kind_names), PLAIN(worker), PLAIN(t
        STRUCT(blamed, whereabouts), PLAIN(error));
 #undef SELF
 #define SELF struct worker_report
-SCHEMA(worker_report, PLAIN(start), PLAIN(pid), PLAIN(restarts), ENUM(state, worker_state_names),
-       PLAIN(gone), PLAIN(admitted), PLAIN(ready), PLAIN(led), PLAIN(attached),
-       STRUCT(attendance, attendance), STRUCT(check, check), STRUCT(holds, state_name),
-       STRUCT(applied, state_name), PLAIN(step), PLAIN(failed_in), PLAIN(error), PLAIN(late_error),
-       PLAIN(wants_group), PLAIN(generation), PLAIN(left_group), PLAIN(submitted));
+SCHEMA(worker_report, PLAIN(start), PLAIN(pid), PLAIN(restarts), PLAIN(gpu),
+       ENUM(state, worker_state_names), PLAIN(gone), PLAIN(admitted), PLAIN(ready), PLAIN(led),
+       PLAIN(attached), STRUCT(attendance, attendance), STRUCT(check, check),
+       STRUCT(holds, state_name), STRUCT(applied, state_name), PLAIN(step), PLAIN(commits),
+       PLAIN(failed_in), PLAIN(error), PLAIN(late_error), STRUCT(wait, group_wait));
 #undef SELF
 #define SELF struct report
-SCHEMA(report, PLAIN(number), PLAIN(name), PLAIN(address), PLAIN(pid), PLAIN(checkpoint_pid),
-       PLAIN(frozen), PLAIN(plan), ENUM(outcome, job_state_names), PLAIN(reason), PLAIN(head),
-       STRUCT(progress, progress), PLAIN(wants_stop), PLAIN(stop_at), PLAIN(draining),
-       PLAIN(exiting), PLAIN(deaf), STRUCT(ranking, ranking), LIST(silent_peers, silent_peer),
+SCHEMA(report, PLAIN(number), PLAIN(name), PLAIN(address), HEX(token), PLAIN(pid),
+       PLAIN(checkpoint_pid), PLAIN(frozen), PLAIN(plan), ENUM(outcome, job_state_names),
+       PLAIN(reason), PLAIN(head), STRUCT(progress, progress), PLAIN(wants_stop), PLAIN(stop_at),
+       PLAIN(draining), PLAIN(exiting), PLAIN(deaf), ENUM(sum, sum_kind_names),
+       STRUCT(ranking, ranking), STRUCT(round, round_facts), STRUCT(casualty, casualty),
+       PLAIN(idle), PLAIN(grouped), HEX(roll), PLAIN(master_port), LIST(silent_peers, silent_peer),
        LIST(workers, worker_report), LIST(log, state_name), LIST(depots, inventory),
-       PLAIN(skipped_save), PLAIN(lagged_save), LIST(notes, note));
+       PLAIN(skipped_save), PLAIN(lagged_save), LIST(notes, note), STRUCT(server, server_report));
 #undef SELF
 #define SELF struct guide
 SCHEMA(guide, PLAIN(answers), PLAIN(freeze), HEX(spec_digest), PLAIN(notes_taken),
-       PLAIN(max_restarts), PLAIN(threads), STRUCT(ranking, ranking), PLAIN(patience_ms),
-       PLAIN(hang_timeout_ms), STRUCT(keep, keep), LIST(chores, chore), PLAIN(volume),
-       HEX(volume_term), HEX(verification), PLAIN(drain), PLAIN(dismissed), PLAIN(name_taken));
+       PLAIN(max_restarts), PLAIN(threads), STRUCT(ranking, ranking), STRUCT(round, round_facts),
+       STRUCT(roll, roll), PLAIN(patience_ms), PLAIN(hang_timeout_ms), PLAIN(async),
+       PLAIN(staleness), STRUCT(keep, keep), LIST(chores, chore), PLAIN(volume), HEX(volume_term),
+       HEX(verification), PLAIN(drain), PLAIN(dismissed), PLAIN(name_taken), PLAIN(full));
 #undef SELF
 #define SELF struct refusal
 SCHEMA(refusal, HEX(spec_digest), PLAIN(reason));
@@ -100,15 +125,8 @@ SCHEMA(plan_worker, PLAIN(start), STRUCT(slots, cover), PLAIN(share), PLAIN(foun
        PLAIN(benched), PLAIN(released));
 #undef SELF
 #define SELF struct plan_node
-SCHEMA(plan_node, PLAIN(name), PLAIN(address), HEX(incarnation), PLAIN(owner), PLAIN(has_state),
-       PLAIN(excluded), LIST(workers, plan_worker));
-#undef SELF
-#define SELF struct world_member
-SCHEMA(world_member, HEX(incarnation), STRUCT(ranks, cover));
-#undef SELF
-#define SELF struct world
-SCHEMA(world, PLAIN(generation), PLAIN(size), LIST(members, world_member), PLAIN(limit),
-       PLAIN(reason), PLAIN(refusal));
+SCHEMA(plan_node, PLAIN(name), PLAIN(address), HEX(incarnation), HEX(token), PLAIN(owner),
+       PLAIN(has_state), PLAIN(excluded), LIST(workers, plan_worker), STRUCT(shard, plan_shard));
 #undef SELF
 #define SELF struct source_share
 SCHEMA(source_share, STRUCT(file, share_file), HEX(holder));
@@ -120,8 +138,8 @@ SCHEMA(source, STRUCT(id, save_id), LIST(shares, source_share));
 SCHEMA(plan, PLAIN(number), STRUCT(base, state_name), STRUCT(lineage, lineage),
        STRUCT(source, source), HEX(series), PLAIN(stop_at), PLAIN(save_at), PLAIN(save_every),
        PLAIN(slots), PLAIN(shares), PLAIN(exact), PLAIN(stopping), PLAIN(asked_stop_at),
-       STRUCT(table, table), LIST(nodes, plan_node), STRUCT(world, world),
-       ENUM(outcome, job_state_names), PLAIN(reason));
+       STRUCT(table, table), LIST(nodes, plan_node), ENUM(outcome, job_state_names), PLAIN(reason),
+       STRUCT(serving, serving));
 #undef SELF
 
 bool node_name_is_valid(const char *name)
@@ -153,15 +171,25 @@ const struct plan_node *plan_find_node(const struct plan *plan, uint64_t incarna
     return NULL;
 }
 
-static bool world_is_valid(const struct world *world)
+static bool serving_is_valid(const struct plan *plan)
 {
+    const struct serving *serving = &plan->serving;
+    const struct plan_node *sequencer = plan_find_node(plan, serving->sequencer);
+    struct error error;
     uint32_t next = 0;
-    EACH (member, world, members) {
-        if (member->ranks.begin != next || cover_length(member->ranks) == 0)
+    EACH (node, plan, nodes) {
+        const struct plan_shard *shard = &node->shard;
+        if (shard->primary.end > STRIPES || shard->backup.end > STRIPES ||
+            (stripes_in(shard->primary) & stripes_in(shard->backup)) != 0 ||
+            (node->excluded && shard_stripes(shard) != 0) ||
+            (cover_length(shard->primary) > 0 && shard->primary.begin != next))
             return false;
-        next = member->ranks.end;
+        next += cover_length(shard->primary);
     }
-    return next == world->size && world->size <= MAX_SLOTS;
+    return next == STRIPES && sequencer != NULL && shard_stripes(&sequencer->shard) != 0 &&
+           spec_check(&serving->spec, &error) && serving->spec.async &&
+           names_equal(serving->book.state, plan->base) &&
+           arrears_fit(&serving->book.arrears, plan->base.step);
 }
 
 bool plan_is_valid(const struct plan *plan)
@@ -179,5 +207,5 @@ bool plan_is_valid(const struct plan *plan)
     return (next == 0 || next == plan->slots) && plan->slots <= MAX_SLOTS &&
            plan->nodes_count <= MAX_NODES && plan->shares <= MAX_SHARES &&
            plan->source.shares_count <= MAX_SHARES && table_is_valid(&plan->table) &&
-           world_is_valid(&plan->world);
+           (!plan_has_servers(plan) || serving_is_valid(plan));
 }

@@ -5,7 +5,7 @@
 #ifndef PACE_CONTROL_H
 #define PACE_CONTROL_H
 
-#include "common/saves.h"
+#include "common/async.h"
 
 enum {
     HEARTBEAT_MS = 200,
@@ -22,6 +22,9 @@ enum {
 
 enum job_state { JOB_WAITING, JOB_RUNNING, JOB_FINISHED, JOB_STOPPED, JOB_FAILED };
 enum worker_state { WORKER_STARTING, WORKER_TRAINING, WORKER_FOLLOWING, WORKER_LEFT, WORKER_DEAD };
+
+/* How a node adds up its workers' contributions. */
+enum sum_kind { SUM_SHARED_MEMORY, SUM_ONE_GPU, SUM_NCCL };
 
 enum event_kind {
     EVENT_JOB_STARTED,
@@ -50,9 +53,15 @@ enum event_kind {
     EVENT_REPLICA_DRIFT,
     EVENT_WARNING,
     EVENT_CHECKPOINT_REPAIRED,
+    EVENT_NCCL_READY,
+    EVENT_NCCL_FAILED,
+    EVENT_WORKERS_RESTARTED,
+    EVENT_SHARDS_MOVED,
+    EVENT_PROGRESS,
 };
 
-extern const char *const job_state_names[], *const worker_state_names[], *const event_kind_names[];
+extern const char *const job_state_names[], *const worker_state_names[],
+                                                *const event_kind_names[], *const sum_kind_names[];
 
 static inline bool job_has_ended(enum job_state state)
 {
@@ -95,6 +104,45 @@ struct ranking {
     uint32_t world_size;
 };
 
+/* A round is one start of all workers. Only a job of fixed ranks has more than one: see
+ * coord/rounds.c. Brokers repeat this, so that the coordinator need not store it. */
+struct round_facts {
+    uint32_t number;
+    uint32_t failures;  /* Earlier rounds that a worker's own error has ended. */
+    bool fixed;         /* A worker has opened a group, or uses MASTER_PORT. */
+    bool over;          /* Every worker is to end, and none to start. */
+    const char *broken; /* Why groups can complete nothing more. */
+};
+
+/* The first of a node's workers to die in a round. */
+struct casualty {
+    const char *text;
+    uint64_t age_ms;
+    bool excused; /* It or another was killed from outside. */
+    bool final;   /* It or another has been given up. */
+};
+
+struct roll_node {
+    const char *name, *address;
+    uint64_t incarnation;
+    struct cover ranks;
+};
+
+/* Which nodes have the ranks of a round, by their first rank. There may be gaps and overlaps. */
+struct roll {
+    uint32_t round, world_size;
+    uint32_t master_port; /* On the first. */
+    struct roll_node *nodes;
+    uint32_t nodes_count;
+};
+
+/* A worker's oldest operation in flight, if it has been so for a while. */
+struct group_wait {
+    const char *operation;
+    const char *awaited; /* Workers' names. Without any, the data is on its way. */
+    uint64_t ms;
+};
+
 /* Where a worker is in its loop. */
 struct whereabouts {
     bool in_step, in_slot;
@@ -120,7 +168,8 @@ struct attendance {
     bool departing;    /* The same, and its loop is over: it can be saved, but not replay. */
     bool dry;          /* Its stream has no more batches. */
     bool awaited;      /* The node lacks its contribution, or its share of the last state. */
-    bool excused;      /* It is at its first slots, or copying a state. */
+    bool excused;      /* It is at its first slots, copying a state, or aborting NCCL. */
+    bool reducing;     /* It is in NCCL, where it may be waiting for another. */
     uint64_t quiet_ms; /* For how long it has had something to do, and said nothing. */
     uint64_t done_ms;  /* For how long it has not been awaited. */
     uint64_t pace_ms;  /* How long it has lately taken to deliver. 0 until it has. */
@@ -129,6 +178,7 @@ struct attendance {
 struct worker_report {
     uint32_t start; /* Counts the times that it has come to the step loop. */
     uint32_t pid, restarts;
+    uint32_t gpu; /* One more than its number, or 0. */
     enum worker_state state;
     bool gone;     /* Its process has ended and will not be started again. */
     bool admitted; /* It is in the step loop, with the job's spec. */
@@ -140,13 +190,11 @@ struct worker_report {
     struct state_name holds; /* Its state, once it has applied what it has been given. */
     struct state_name applied;
     uint64_t step;
+    uint64_t commits;       /* In async mode, over all its starts. */
     uint64_t failed_in;     /* One more than the step of its last own error, or 0. */
     const char *error;      /* The first that was its own. */
     const char *late_error; /* Its own, after it had been given the final state. */
-    bool wants_group;
-    uint32_t generation; /* Of the group that it has a rank in, or had. */
-    bool left_group;
-    uint64_t submitted;
+    struct group_wait wait;
 };
 
 /* A broker of the plan from which this one has heard nothing lately, or nothing yet. */
@@ -157,6 +205,7 @@ struct silent_peer {
 struct report {
     uint64_t number; /* Rises with each report. */
     const char *name, *address;
+    uint64_t token; /* That its listener asks for in place of the key, or 0. */
     uint32_t pid, checkpoint_pid;
     uint32_t frozen;        /* It completes nothing more under plans below this. */
     uint32_t plan;          /* The last plan that it took up. */
@@ -167,7 +216,14 @@ struct report {
     bool wants_stop, draining, exiting;
     uint64_t stop_at; /* Where a worker has first asked for the job to stop, or 0. */
     bool deaf;        /* It has long heard nothing from the coordinator. */
+    enum sum_kind sum;
     struct ranking ranking;
+    struct round_facts round;
+    struct casualty casualty;
+    bool idle;     /* No worker's process is running. */
+    bool grouped;  /* Groups are in use, and so need links. */
+    uint64_t roll; /* The digest of the one that it has. */
+    uint32_t master_port;
     struct silent_peer *silent_peers;
     uint32_t silent_peers_count;
     struct worker_report *workers;
@@ -180,6 +236,7 @@ struct report {
     uint32_t lagged_save;  /* and the last under which that was because saves come too often. */
     struct note *notes;
     uint32_t notes_count;
+    struct server_report server;
 };
 
 /* The coordinator's answer to a report. */
@@ -191,7 +248,11 @@ struct guide {
     uint32_t max_restarts;
     uint32_t threads; /* For each worker, in exact mode. */
     struct ranking ranking;
+    struct round_facts round;
+    struct roll roll; /* Has no nodes unless the report had another. */
     uint64_t patience_ms, hang_timeout_ms;
+    bool async;
+    uint64_t staleness;
     struct keep keep;
     struct chore *chores; /* Most urgent first. */
     uint32_t chores_count;
@@ -199,7 +260,7 @@ struct guide {
     uint64_t volume_term;  /* Changes whenever a keeper is chosen. 0 until then. */
     uint64_t verification; /* Every copy is checked again when this changes. */
     bool drain, dismissed;
-    bool name_taken;
+    bool name_taken, full;
 };
 
 struct refusal {
@@ -225,22 +286,8 @@ struct plan_node {
     bool excluded;  /* It takes no part in steps, and only tries its links. */
     struct plan_worker *workers;
     uint32_t workers_count;
-};
-
-struct world_member {
-    uint64_t incarnation;
-    struct cover ranks;
-};
-
-/* The group of all workers, for collective operations. */
-struct world {
-    uint32_t generation; /* 0 until it has formed. */
-    uint32_t size;
-    struct world_member *members;
-    uint32_t members_count;
-    uint64_t limit; /* Operations from this one on cannot complete. */
-    const char *reason;
-    const char *refusal; /* Why no new group can form. */
+    struct plan_shard shard;
+    uint64_t token; /* As in its report. */
 };
 
 struct source_share {
@@ -270,13 +317,24 @@ struct plan {
     struct table table;
     struct plan_node *nodes;
     uint32_t nodes_count;
-    struct world world;
     enum job_state outcome;
     const char *reason;
+    struct serving serving;
 };
 
+static inline bool plan_has_servers(const struct plan *plan)
+{
+    return plan->serving.sequencer != 0;
+}
+
+/* Whether its servers start from nothing, and wait for a worker to give them the base. */
+static inline bool plan_founds_servers(const struct plan *plan)
+{
+    return plan_has_servers(plan) && plan->serving.book.era == plan->number;
+}
+
 extern const struct schema cover_schema, progress_schema, check_schema, whereabouts_schema,
-    report_schema, guide_schema, refusal_schema, plan_schema;
+    report_schema, roll_schema, guide_schema, refusal_schema, plan_schema;
 
 /* A node's name may be a folder's and is shown in logs: letters, digits, '.', '_' and '-'. */
 bool node_name_is_valid(const char *name);
@@ -287,7 +345,7 @@ struct cover plan_node_slots(const struct plan_node *node);
 /* NULL if the node is not in the plan. */
 const struct plan_node *plan_find_node(const struct plan *plan, uint64_t incarnation);
 
-/* Whether the slots, ranks and counts of an untrusted plan add up. */
+/* Whether the slots and counts of an untrusted plan add up. */
 bool plan_is_valid(const struct plan *plan);
 
 #endif

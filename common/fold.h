@@ -54,7 +54,7 @@ struct fold {
  * LANE_ALIGNMENT. */
 void fold_range(const struct fold *fold, size_t begin, size_t end);
 
-/* The seam for the sum inside a node. `run` returns when the output is complete. */
+/* The seam for a broker's additions. `run` returns when the output is complete. */
 struct summer {
     void (*run)(struct summer *summer, const struct fold *fold);
 };

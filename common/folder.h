@@ -8,7 +8,7 @@
 #include "common/error.h"
 
 #define DATABASE_FILE "job.db"
-#define ADDRESS_FILE "address" /* The coordinator's, for clients. */
+#define RUN_KEY "run.key"
 #define RUN_LOCK "run.lock"
 #define COORD_LOCK "coord.lock"
 #define NODE_LOCK "node.lock"

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-const char *const reduce_op_names[] = {"sum", "max", NULL};
+const char *const reduce_op_names[] = {"sum", "max", "min", "product", "and", "or", "xor", NULL};
 
 extern const struct kernels kernels_portable, kernels_avx2, kernels_avx512;
 
@@ -26,6 +26,18 @@ const struct kernels *kernels_best(void)
     const struct kernels *sets[KERNEL_SETS_MAX];
     kernels_supported(sets);
     return sets[0];
+}
+
+void divide_floats(void *out, const void *in, enum dtype dtype, size_t count, double divisor)
+{
+    const struct kernels *kernels = kernels_best();
+    size_t width = dtype_size(dtype);
+    double wide[1024];
+    for (size_t at = 0; at < count; at += COUNT_OF(wide)) {
+        size_t block = min_u64(COUNT_OF(wide), count - at);
+        kernels->widen[dtype](wide, (const uint8_t *)in + at * width, 1, block);
+        kernels->narrow[dtype]((uint8_t *)out + at * width, wide, divisor, block);
+    }
 }
 
 void copy_part(void *out, const void *in, size_t size, bool stream)

@@ -7,7 +7,17 @@
 
 #include "common/dtype.h"
 
-enum reduce_op { REDUCE_SUM, REDUCE_MAX, REDUCE_OP_COUNT };
+/* Integers wrap around, and a NaN beats any number. For booleans, a sum is "or". */
+enum reduce_op {
+    REDUCE_SUM,
+    REDUCE_MAX,
+    REDUCE_MIN,
+    REDUCE_PRODUCT,
+    REDUCE_AND,
+    REDUCE_OR,
+    REDUCE_XOR,
+    REDUCE_OP_COUNT
+};
 
 extern const char *const reduce_op_names[];
 
@@ -16,6 +26,32 @@ typedef void scale_fn(void *out, const void *in, double factor, size_t count);
 
 /* The same. Returns whether all of `in` is finite, which costs next to nothing in the same pass. */
 typedef bool intake_fn(void *out, const void *in, double factor, size_t count);
+
+enum { MAX_MOMENTS = 2 };
+
+/* With g = sign * gradient + l2 * w, for the values w and the moments m and v: */
+enum update_kernel {
+    UPDATE_SGD,      /* w -= rate * g */
+    UPDATE_MOMENTUM, /* m = keep * m + take * g;  w -= rate * (ahead * g + scale * m) */
+    /* m += take * (g - m);  v = keep * v + ahead * g * g;
+     * w = shrink * w - rate * m / (scale * sqrt(v) + epsilon) */
+    UPDATE_ADAM,
+    UPDATE_ADAGRAD, /* m += g * g;  w -= rate * g / (sqrt(m) + epsilon) */
+    UPDATE_KERNELS,
+};
+
+struct update_factors {
+    double sign, l2, rate, keep, take, ahead, scale, shrink, epsilon;
+};
+
+/* None may overlap another. */
+struct update_arrays {
+    void *values, *moments[MAX_MOMENTS];
+    const void *gradient;
+};
+
+typedef void update_fn(struct update_arrays arrays, const struct update_factors *factors,
+                       size_t count);
 
 /* Entries are NULL for types that they do not apply to. */
 struct kernels {
@@ -31,6 +67,7 @@ struct kernels {
     intake_fn *accumulate[DTYPE_COUNT];
     /* out = in / factor, from the wide type. Integers ignore the factor. */
     scale_fn *narrow[DTYPE_COUNT];
+    update_fn *update[UPDATE_KERNELS][DTYPE_F64 + 1];
 };
 
 /* An output of this size would only push its own inputs out of the cache. */
@@ -42,6 +79,9 @@ enum { KERNEL_SETS_MAX = 3, STREAM_ALIGNMENT = 64 };
 size_t kernels_supported(const struct kernels *sets[KERNEL_SETS_MAX]);
 
 const struct kernels *kernels_best(void);
+
+/* out = in / divisor, for one of the four float types. */
+void divide_floats(void *out, const void *in, enum dtype dtype, size_t count, double divisor);
 
 /* memcpy() for one part of an output, past the cache if `stream`. memcpy() itself sees only the
  * part, and so would drag a large output through the cache. */

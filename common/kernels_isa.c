@@ -2,10 +2,14 @@
  * loops. It is told not to fuse multiplications with additions, which would change the bits. */
 #include "common/kernels.h"
 
+#include <float.h>
+#include <math.h>
 #include <string.h>
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
+
+#include "common/half.h"
 
 #define UNALIGNED __attribute__((aligned(1), may_alias))
 typedef float f32 UNALIGNED;
@@ -19,59 +23,16 @@ typedef uint32_t u32 UNALIGNED;
 typedef uint16_t u16 UNALIGNED;
 typedef uint8_t u8;
 
-static inline uint32_t bits_of(float value)
-{
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-static inline float float_of(uint32_t bits)
-{
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
 static void bf16_load(float *out, const u16 *in, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        out[i] = float_of((uint32_t)in[i] << 16);
+        out[i] = bf16_to_float(in[i]);
 }
 
 static void bf16_store(u16 *out, const float *in, size_t count)
 {
-    for (size_t i = 0; i < count; i++) {
-        uint32_t bits = bits_of(in[i]);
-        uint32_t nearest_even = bits + 0x7fff + (bits >> 16 & 1);
-        bool nan = (bits & 0x7fffffff) > 0x7f800000;
-        out[i] = (uint16_t)((nan ? bits | 0x400000 : nearest_even) >> 16);
-    }
-}
-
-static inline float f16_to_float(uint16_t half)
-{
-    uint32_t sign = (uint32_t)(half & 0x8000) << 16;
-    uint32_t rest = half & 0x7fffU;
-    if (rest >= 0x7c00)
-        return float_of(sign | 0x7f800000 | rest << 13 | (rest > 0x7c00 ? 0x400000 : 0));
-    if (rest < 0x400)
-        return float_of(sign | bits_of((float)rest * 0x1p-24F));
-    return float_of(sign | ((rest << 13) + (112U << 23)));
-}
-
-static inline uint16_t f16_from_float(float value)
-{
-    uint32_t sign = bits_of(value) >> 16 & 0x8000;
-    uint32_t rest = bits_of(value) & 0x7fffffff;
-    if (rest > 0x7f800000)
-        return (uint16_t)(sign | 0x7e00 | (rest >> 13 & 0x3ff));
-    if (rest >= bits_of(65520.0F))
-        return (uint16_t)(sign | 0x7c00);
-    /* Next to 0.5 floats are 2^-24 apart, as subnormal halves are: the addition rounds for us. */
-    if (rest < bits_of(0x1p-14F))
-        return (uint16_t)(sign | (bits_of(float_of(rest) + 0.5F) - bits_of(0.5F)));
-    return (uint16_t)(sign | (rest - (112U << 23) + 0xfff + (rest >> 13 & 1)) >> 13);
+    for (size_t i = 0; i < count; i++)
+        out[i] = bf16_from_float(in[i]);
 }
 
 static void f16_load(float *out, const u16 *in, size_t count)
@@ -137,11 +98,14 @@ static void f16_store(u16 *out, const float *in, size_t count)
         const type *a = left;                                                                      \
         const type *b = right;                                                                     \
         for (size_t i = 0; i < count; i++)                                                         \
-            out[i] = (value);                                                                      \
+            out[i] = (type)(value);                                                                \
     }
 
 #define FLOAT_KERNELS(type)                                                                        \
     COMBINE_KERNEL(type##_sum, type, a[i] + b[i])                                                  \
+    COMBINE_KERNEL(type##_product, type, a[i] * b[i])                                              \
+    COMBINE_KERNEL(type##_max, type, a[i] > b[i] || a[i] != a[i] ? a[i] : b[i])                    \
+    COMBINE_KERNEL(type##_min, type, a[i] < b[i] || a[i] != a[i] ? a[i] : b[i])                    \
     INTAKE_KERNEL(type##_widen, type, type, type, type##_CARRY, in[i] * factor)                    \
     INTAKE_KERNEL(type##_accumulate, type, type, type, type##_CARRY, out[i] + in[i] * factor)      \
     SCALE_KERNEL(type##_narrow, type, type, type, in[i] / factor)
@@ -150,6 +114,26 @@ static void f16_store(u16 *out, const float *in, size_t count)
     INTAKE_KERNEL(type##_widen, i64, type, double, NO_CARRY, in[i])                                \
     INTAKE_KERNEL(type##_accumulate, i64, type, double, NO_CARRY, in[i] > out[i] ? in[i] : out[i]) \
     SCALE_KERNEL(type##_narrow, type, i64, double, in[i])
+
+/* These have the same bits with and without a sign. `wide` keeps C from promoting to int. */
+#define WRAPPING_KERNELS(type, wide)                                                               \
+    COMBINE_KERNEL(type##_sum, type, (wide)a[i] + b[i])                                            \
+    COMBINE_KERNEL(type##_product, type, (wide)a[i] * b[i])
+
+#define ORDER_KERNELS(type)                                                                        \
+    COMBINE_KERNEL(type##_max, type, a[i] > b[i] ? a[i] : b[i])                                    \
+    COMBINE_KERNEL(type##_min, type, a[i] < b[i] ? a[i] : b[i])
+
+#define BIT_KERNELS(type)                                                                          \
+    COMBINE_KERNEL(type##_and, type, a[i] & b[i])                                                  \
+    COMBINE_KERNEL(type##_or, type, a[i] | b[i])                                                   \
+    COMBINE_KERNEL(type##_xor, type, a[i] ^ b[i])
+
+#define WIDTH_KERNELS(bits, wide)                                                                  \
+    WRAPPING_KERNELS(u##bits, wide)                                                                \
+    ORDER_KERNELS(i##bits)                                                                         \
+    ORDER_KERNELS(u##bits)                                                                         \
+    BIT_KERNELS(u##bits)
 
 enum { HALF_BLOCK = 512 };
 
@@ -162,13 +146,19 @@ enum { HALF_BLOCK = 512 };
     }
 
 /* 16-bit floats are converted a block at a time, and use the float32 kernels. */
-#define HALF_KERNELS(type)                                                                         \
-    static void type##_sum(void *out, const void *a, const void *b, size_t count)                  \
+#define HALF_COMBINE_KERNEL(type, op)                                                              \
+    static void type##_##op(void *out, const void *a, const void *b, size_t count)                 \
     {                                                                                              \
         float y[HALF_BLOCK];                                                                       \
         IN_BLOCKS(type##_load(x, (const u16 *)a + at, n); type##_load(y, (const u16 *)b + at, n);  \
-                  f32_sum(x, x, y, n); type##_store((u16 *)out + at, x, n);)                       \
-    }                                                                                              \
+                  f32_##op(x, x, y, n); type##_store((u16 *)out + at, x, n);)                      \
+    }
+
+#define HALF_KERNELS(type)                                                                         \
+    HALF_COMBINE_KERNEL(type, sum)                                                                 \
+    HALF_COMBINE_KERNEL(type, product)                                                             \
+    HALF_COMBINE_KERNEL(type, max)                                                                 \
+    HALF_COMBINE_KERNEL(type, min)                                                                 \
     static bool type##_widen(void *out, const void *in, double factor, size_t count)               \
     {                                                                                              \
         bool finite = true;                                                                        \
@@ -189,8 +179,49 @@ enum { HALF_BLOCK = 512 };
                   type##_store((u16 *)out + at, x, n);)                                            \
     }
 
+#define UPDATE_KERNEL(name, type, body)                                                            \
+    static void name##_loop(type *restrict w, type *restrict m, type *restrict v,                  \
+                            const type *restrict gradient, struct update_factors f, size_t count)  \
+    {                                                                                              \
+        (void)m, (void)v;                                                                          \
+        for (size_t i = 0; i < count; i++) {                                                       \
+            type g = (type)f.sign * gradient[i] + (type)f.l2 * w[i];                               \
+            body                                                                                   \
+        }                                                                                          \
+    }                                                                                              \
+    static void name(struct update_arrays arrays, const struct update_factors *f, size_t count)    \
+    {                                                                                              \
+        name##_loop(arrays.values, arrays.moments[0], arrays.moments[1], arrays.gradient, *f,      \
+                    count);                                                                        \
+    }
+
+/* The moments of a dead unit decay into subnormal numbers, which many processors are slow at. */
+static inline float f32_flush(float value)
+{
+    return fabsf(value) < FLT_MIN ? 0 : value;
+}
+
+static inline double f64_flush(double value)
+{
+    return fabs(value) < DBL_MIN ? 0 : value;
+}
+
+#define UPDATE_KERNELS_OF(type, root)                                                              \
+    UPDATE_KERNEL(type##_sgd, type, w[i] -= (type)f.rate * g;)                                     \
+    UPDATE_KERNEL(type##_momentum, type,                                                           \
+                  m[i] = type##_flush((type)f.keep * m[i] + (type)f.take * g);                     \
+                  w[i] -= (type)f.rate * ((type)f.ahead * g + (type)f.scale * m[i]);)              \
+    UPDATE_KERNEL(type##_adam, type, m[i] = type##_flush(m[i] + (type)f.take * (g - m[i]));        \
+                  v[i] = type##_flush((type)f.keep * v[i] + (type)f.ahead * g * g);                \
+                  w[i] = (type)f.shrink * w[i] -                                                   \
+                         (type)f.rate * m[i] / ((type)f.scale * root(v[i]) + (type)f.epsilon);)    \
+    UPDATE_KERNEL(type##_adagrad, type, m[i] += g * g;                                             \
+                  w[i] -= (type)f.rate * g / (root(m[i]) + (type)f.epsilon);)
+
 FLOAT_KERNELS(f32)
 FLOAT_KERNELS(f64)
+UPDATE_KERNELS_OF(f32, sqrtf)
+UPDATE_KERNELS_OF(f64, sqrt)
 HALF_KERNELS(f16)
 HALF_KERNELS(bf16)
 INTEGER_KERNELS(i64)
@@ -200,7 +231,10 @@ INTEGER_KERNELS(i8)
 INTEGER_KERNELS(u32)
 INTEGER_KERNELS(u16)
 INTEGER_KERNELS(u8)
-COMBINE_KERNEL(i64_max, i64, a[i] > b[i] ? a[i] : b[i])
+WIDTH_KERNELS(64, uint64_t)
+WIDTH_KERNELS(32, uint32_t)
+WIDTH_KERNELS(16, uint32_t)
+WIDTH_KERNELS(8, uint32_t)
 
 #ifdef __AVX2__
 static void f32_sum_streaming(void *to, const void *left, const void *right, size_t count)
@@ -237,12 +271,22 @@ static void stream_copy(void *to, const void *from, size_t size)
     [DTYPE_I64] = i64_##kernel, [DTYPE_I32] = i32_##kernel, [DTYPE_I16] = i16_##kernel,            \
     [DTYPE_I8] = i8_##kernel, [DTYPE_U32] = u32_##kernel, [DTYPE_U16] = u16_##kernel,              \
     [DTYPE_U8] = u8_##kernel, [DTYPE_BOOL] = u8_##kernel
+#define BY_WIDTH(kernel, sign)                                                                     \
+    [DTYPE_I64] = sign##64_##kernel, [DTYPE_I32] = sign##32_##kernel,                              \
+    [DTYPE_I16] = sign##16_##kernel, [DTYPE_I8] = sign##8_##kernel, [DTYPE_U64] = u64_##kernel,    \
+    [DTYPE_U32] = u32_##kernel, [DTYPE_U16] = u16_##kernel, [DTYPE_U8] = u8_##kernel
 #define QUOTE(word) #word
 #define NAME_OF(set) QUOTE(set)
 
 const struct kernels KERNEL_SET = {
     .name = NAME_OF(KERNEL_SET),
-    .combine = {[REDUCE_SUM] = {FLOATS(sum)}, [REDUCE_MAX] = {[DTYPE_I64] = i64_max}},
+    .combine = {[REDUCE_SUM] = {FLOATS(sum), BY_WIDTH(sum, u), [DTYPE_BOOL] = u8_or},
+                [REDUCE_MAX] = {FLOATS(max), BY_WIDTH(max, i), [DTYPE_BOOL] = u8_or},
+                [REDUCE_MIN] = {FLOATS(min), BY_WIDTH(min, i), [DTYPE_BOOL] = u8_and},
+                [REDUCE_PRODUCT] = {FLOATS(product), BY_WIDTH(product, u), [DTYPE_BOOL] = u8_and},
+                [REDUCE_AND] = {BY_WIDTH(and, u), [DTYPE_BOOL] = u8_and},
+                [REDUCE_OR] = {BY_WIDTH(or, u), [DTYPE_BOOL] = u8_or},
+                [REDUCE_XOR] = {BY_WIDTH(xor, u), [DTYPE_BOOL] = u8_xor}},
 #ifdef __AVX2__
     .stream = {[REDUCE_SUM] = {[DTYPE_F32] = f32_sum_streaming}},
 #endif
@@ -250,4 +294,8 @@ const struct kernels KERNEL_SET = {
     .widen = {FLOATS(widen), INTEGERS(widen)},
     .accumulate = {FLOATS(accumulate), INTEGERS(accumulate)},
     .narrow = {FLOATS(narrow), INTEGERS(narrow)},
+    .update = {[UPDATE_SGD] = {f32_sgd, f64_sgd},
+               [UPDATE_MOMENTUM] = {f32_momentum, f64_momentum},
+               [UPDATE_ADAM] = {f32_adam, f64_adam},
+               [UPDATE_ADAGRAD] = {f32_adagrad, f64_adagrad}},
 };

@@ -7,6 +7,7 @@ static const char *const link_role_names[] = {"job", "group", NULL};
 static const char *const ending_names[] = {"complete", "without state", "failed", "refused", NULL};
 static const char *const blob_kind_names[] = {"result", "state", "share", NULL};
 static const char *const piece_status_names[] = {"data", "later", "gone", NULL};
+static const char *const output_kind_names[] = {"log", "check-up", NULL};
 
 /* Every version starts with this. */
 struct preamble {
@@ -20,20 +21,20 @@ SCHEMA(preamble, PLAIN(version), PLAIN(type));
 SCHEMA(envelope, HEX(epoch), HEX(sender), PLAIN(plan), PLAIN(sent), PLAIN(seen), PLAIN(losses));
 #undef SELF
 #define SELF struct hello
-SCHEMA(hello, HEX(token), ENUM(role, link_role_names), STRUCT(spec, spec));
+SCHEMA(hello, HEX(token), ENUM(role, link_role_names), STRUCT(spec, spec), PLAIN(gpu));
 #undef SELF
 #define SELF struct assign
 SCHEMA(assign, STRUCT(state, state_name), PLAIN(plan), STRUCT(slots, cover), PLAIN(exact),
-       PLAIN(leader), PLAIN(shares), PLAIN(stopping));
+       PLAIN(leader), PLAIN(shares), PLAIN(stopping), PLAIN(crew));
 #undef SELF
 #define SELF struct stop
 SCHEMA(stop, PLAIN(at));
 #undef SELF
 #define SELF struct contribute
-SCHEMA(contribute, STRUCT(state, state_name), PLAIN(plan), STRUCT(slots, cover));
+SCHEMA(contribute, STRUCT(state, state_name), PLAIN(plan), STRUCT(slots, cover), PLAIN(crew));
 #undef SELF
 #define SELF struct result
-SCHEMA(result, STRUCT(name, state_name), STRUCT(parent, state_name));
+SCHEMA(result, STRUCT(name, state_name), STRUCT(parent, state_name), PLAIN(on_gpu));
 #undef SELF
 #define SELF struct load
 SCHEMA(load, STRUCT(name, state_name), PLAIN(share), PLAIN(shares));
@@ -50,21 +51,9 @@ SCHEMA(not_finite, STRUCT(where, whereabouts), PLAIN(segment), PLAIN(count));
 #define SELF struct end
 SCHEMA(end, ENUM(ending, ending_names), PLAIN(leader), PLAIN(reason), PLAIN(finished));
 #undef SELF
-#define SELF struct rank
-SCHEMA(rank, PLAIN(rank), PLAIN(size));
-#undef SELF
-#define SELF struct submit
-SCHEMA(submit, PLAIN(sequence), ENUM(dtype, dtype_names), ENUM(op, reduce_op_names));
-#undef SELF
-#define SELF struct done
-SCHEMA(done, PLAIN(sequence), PLAIN(error));
-#undef SELF
 #define SELF struct chunk
-SCHEMA(chunk, PLAIN(group), PLAIN(sequence), PLAIN(floor), HEX(shape), PLAIN(index),
+SCHEMA(chunk, HEX(group), PLAIN(sequence), PLAIN(floor), HEX(shape), PLAIN(index),
        STRUCT(slots, cover));
-#undef SELF
-#define SELF struct abandon
-SCHEMA(abandon, PLAIN(group), PLAIN(reason));
 #undef SELF
 #define SELF struct fetch
 SCHEMA(fetch, PLAIN(ticket), ENUM(kind, blob_kind_names), STRUCT(share, share_id), PLAIN(offset));
@@ -99,7 +88,15 @@ SCHEMA(ask_events, PLAIN(after));
 SCHEMA(events, LIST(events, event));
 #undef SELF
 #define SELF struct output
-SCHEMA(output, HEX(client), PLAIN(worker), PLAIN(text), PLAIN(error));
+SCHEMA(output, HEX(client), PLAIN(name), PLAIN(text), PLAIN(error), ENUM(kind, output_kind_names),
+       PLAIN(pending));
+#undef SELF
+#define SELF struct acquaintance
+SCHEMA(acquaintance, PLAIN(name), PLAIN(address), HEX(token));
+#undef SELF
+#define SELF struct greeting
+SCHEMA(greeting, PLAIN(version), PLAIN(listens_on), PLAIN(plain_bulk), LIST(nodes, acquaintance),
+       PLAIN(nodes_down));
 #undef SELF
 #define SELF struct words
 SCHEMA(words, PLAIN(text));

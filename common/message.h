@@ -6,6 +6,8 @@
 #define PACE_MESSAGE_H
 
 #include "common/codec.h"
+#include "common/crew.h"
+#include "common/groups.h"
 #include "common/record.h"
 
 /* Processes of different versions refuse each other. */
@@ -23,7 +25,7 @@ struct envelope {
     uint32_t losses;
 };
 
-/* A worker has one connection for the step loop, and one for collective operations. */
+/* A worker has one connection for the step loop, and one for its groups. */
 enum link_role { LINK_JOB, LINK_GROUP, LINK_ROLES };
 
 /* What a worker learns from its environment. */
@@ -31,6 +33,8 @@ enum link_role { LINK_JOB, LINK_GROUP, LINK_ROLES };
 #define ENV_TOKEN "PACELINE_TOKEN"
 #define ENV_WORKER "PACELINE_WORKER"
 #define ENV_EXACT "PACELINE_EXACT"
+#define ENV_MODE "PACELINE_MODE"
+#define ENV_GPU "PACELINE_GPU"
 #define ENV_RANK "PACELINE_RANK"
 #define ENV_WORLD_SIZE "PACELINE_WORLD_SIZE"
 
@@ -44,6 +48,7 @@ struct hello {
     uint64_t token;
     enum link_role role;
     struct spec spec;
+    uint32_t gpu; /* One more than its number, or 0. */
 };
 
 /* Enter the step that follows `state`, and compute these slots. */
@@ -54,6 +59,7 @@ struct assign {
     bool exact, leader;
     uint32_t shares; /* Into which saves are cut, or 0 if this worker has no part in them. */
     bool stopping;   /* The job is stopping, and does this step all the same. */
+    uint32_t crew;   /* That is to add them up, or 0 for the broker. */
 };
 
 struct stop {
@@ -71,10 +77,12 @@ struct contribute {
     struct state_name state;
     uint32_t plan;
     struct cover slots;
+    uint32_t crew; /* In an OFFER, whose data stays on the GPU. */
 };
 
 struct result {
     struct state_name name, parent;
+    bool on_gpu; /* It is the sum that the worker's crew has just made, and comes with only rows. */
 };
 
 /* One share of a state to take on. With no shares, the worker's own state gets the name. */
@@ -106,21 +114,6 @@ struct end {
     bool finished; /* Rather than stopped. */
 };
 
-struct rank {
-    uint32_t rank, size;
-};
-
-struct submit {
-    uint64_t sequence;
-    enum dtype dtype;
-    enum reduce_op op;
-};
-
-struct done {
-    uint64_t sequence;
-    const char *error;
-};
-
 /* A piece of an exchange: a node's part on its way to the owner, or the owner's sum. */
 struct chunk {
     uint64_t group, sequence;
@@ -128,11 +121,6 @@ struct chunk {
     uint64_t shape; /* A digest of the sender's table. */
     uint32_t index;
     struct cover slots;
-};
-
-struct abandon {
-    uint64_t group;
-    const char *reason;
 };
 
 enum blob_kind { BLOB_RESULT, BLOB_STATE, BLOB_SHARE };
@@ -205,10 +193,29 @@ struct events {
     uint32_t events_count;
 };
 
-/* A client's request for a worker's output, and then the answer. */
+enum output_kind { OUTPUT_LOG, OUTPUT_CHECKUP };
+
+/* A client's request for a worker's log or a node's check-up, and then the answer. */
 struct output {
     uint64_t client;
-    const char *worker, *text, *error;
+    const char *name, *text, *error;
+    enum output_kind kind;
+    bool pending; /* Ask again. */
+};
+
+struct acquaintance {
+    const char *name, *address;
+    uint64_t token;
+};
+
+/* The coordinator's answer to anyone who has the key. A node needs it before it can listen. */
+struct greeting {
+    const char *version;
+    const char *listens_on; /* A numeric host. */
+    bool plain_bulk;
+    struct acquaintance *nodes; /* That are up. */
+    uint32_t nodes_count;
+    uint32_t nodes_down;
 };
 
 struct words {
@@ -233,7 +240,6 @@ struct empty {
     X(CONTRIBUTE, contribute, contribute)                                                          \
     X(PROGRESS, progress, progress)                                                                \
     X(SNAPSHOT, snapshot, share_id)                                                                \
-    X(SUBMIT, submit, submit)                                                                      \
     X(STOP, stop, stop)                                                                            \
     /* Broker to worker. A SAVE with no attempt is a whole copy for a joiner. A worker sends END   \
      * itself if the job's state does not fit it. */                                               \
@@ -242,12 +248,10 @@ struct empty {
     X(LOAD, load, load)                                                                            \
     X(SAVE, save, share_id)                                                                        \
     X(END, end, end)                                                                               \
-    X(RANK, rank, rank)                                                                            \
-    X(DONE, done, done)                                                                            \
     /* Between brokers. A PROBE from the coordinator asks for a report. */                         \
     X(PART, part, chunk)                                                                           \
     X(SUM, sum, chunk)                                                                             \
-    X(ABANDON, abandon, abandon)                                                                   \
+    X(LETTER, letter, letter)                                                                      \
     X(FETCH, fetch, fetch)                                                                         \
     X(PIECE, piece, piece)                                                                         \
     X(PROBE, probe, empty)                                                                         \
@@ -287,7 +291,33 @@ struct empty {
     X(ASK_CATALOG, ask_catalog, ask_catalog)                                                       \
     X(CATALOG, catalog, catalog)                                                                   \
     X(ASK_EXCERPT, ask_excerpt, excerpt)                                                           \
-    X(EXCERPT, excerpt, excerpt)
+    X(EXCERPT, excerpt, excerpt)                                                                   \
+    /* Broker and a worker on a GPU; see common/crew.h. */                                         \
+    X(ENLIST, enlist, enlist)                                                                      \
+    X(OFFER, offer, contribute)                                                                    \
+    X(REDUCE, reduce, reduce)                                                                      \
+    X(UNLOAD, unload, unload)                                                                      \
+    X(PORTION, portion, portion)                                                                   \
+    X(DISBAND, disband, disband)                                                                   \
+    X(CREW_NEWS, crew_news, crew_news)                                                             \
+    /* Broker and a worker's groups; see common/groups.h. */                                       \
+    X(OPEN, open, open)                                                                            \
+    X(CLOSE, close, close)                                                                         \
+    X(SUBMIT, submit, submit)                                                                      \
+    X(STUCK, stuck, stuck)                                                                         \
+    X(DONE, done, done)                                                                            \
+    /* Broker and a worker in async mode; see common/async.h. */                                   \
+    X(WANT, want, want)                                                                            \
+    X(PUSH, push, push)                                                                            \
+    X(LEASE, lease, step_lease)                                                                    \
+    X(VERDICT, verdict, push_verdict)                                                              \
+    X(PULLED, pulled, pulled)                                                                      \
+    X(GATHERED, gathered, whole_state)                                                             \
+    X(FOUND, found, whole_state)                                                                   \
+    /* Probes; see common/probe.h. */                                                              \
+    X(ASK_GREETING, ask_greeting, empty)                                                           \
+    X(GREETING, greeting, greeting)                                                                \
+    X(PADDING, padding, empty)
 
 #define MESSAGE_TYPE(type, member, body) MSG_##type,
 #define MESSAGE_MEMBER(type, member, body) struct body member;

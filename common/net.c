@@ -3,31 +3,30 @@
 #include <czmq.h>
 
 #include "common/clock.h"
+#include "common/door.h"
 #include "common/must.h"
 
-/* Longer data is sent as several frames of one message. */
-#define MAX_BULK_FRAME (4 * MIB)
+/* What is longer is sent as several frames of one message. Even a caller without the key can make
+ * libzmq hold one frame, so they are no longer than speed needs. */
+#define MAX_BULK_FRAME (MIB + 64 * KIB)
+#define MAX_CONTROL_FRAME (16 * KIB)
+#define CURVE_OVERHEAD 33
 
 /* Free ports are drawn from below the ephemeral range, where a redial can connect to itself. */
 enum { FREE_PORTS_BEGIN = 20000, FREE_PORTS_END = 32768, FREE_PORT_TRIES = 200 };
 
 struct net {
+    const struct key *key;
     void *bulk_context;
-};
-
-/* Who last spoke on a connection. libzmq names a closed one only by its descriptor. */
-struct caller {
-    int fd; /* -1 once it is known to have closed. */
-    uint64_t id;
 };
 
 struct net_socket {
     void *handle;
     zsock_t *control; /* Owns `handle`, on the control plane. */
     bool routes;
-    zsock_t *monitor;
-    struct caller *callers;
-    uint32_t callers_count;
+    struct door *door; /* A listener's. */
+    uint16_t port;
+    void *monitor; /* A watched caller's. */
 };
 
 /* Routing ids that start with a zero byte are reserved. */
@@ -42,11 +41,16 @@ static struct routing_id routing_id(uint64_t id)
     return routing;
 }
 
-struct net *net_new(void)
+struct net *net_new(const struct key *key)
 {
     zsys_handler_set(NULL);
     zsys_set_logstream(stderr);
-    return must_alloc(1, sizeof(struct net));
+    return must_copy(&(struct net){key}, 1, sizeof(struct net));
+}
+
+bool net_has_key(const struct net *net)
+{
+    return net->key->present;
 }
 
 void net_free(struct net *net)
@@ -62,11 +66,11 @@ static void set(void *handle, int option, int value)
     zmq_setsockopt(handle, option, &value, sizeof value);
 }
 
-/* Every option is set here, before the socket binds or connects. Keys belong here too. ZMTP
- * heartbeats stay off: they abort the process when a receive queue fills. */
+/* Every option is set here, before the socket binds or connects. ZMTP heartbeats stay off: they
+ * abort the process when a receive queue fills. */
 static void configure(void *handle, enum net_plane plane, const struct address *address)
 {
-    int64_t largest = plane == NET_BULK ? MAX_BULK_FRAME : MAX_MESSAGE;
+    int64_t largest = (plane == NET_BULK ? MAX_BULK_FRAME : MAX_CONTROL_FRAME) + CURVE_OVERHEAD;
     zmq_setsockopt(handle, ZMQ_MAXMSGSIZE, &largest, sizeof largest);
     set(handle, ZMQ_IPV6, address_is_ipv6(address));
     set(handle, ZMQ_LINGER, 0);
@@ -83,6 +87,22 @@ static void configure(void *handle, enum net_plane plane, const struct address *
     set(handle, ZMQ_TCP_MAXRT, 120000);
     set(handle, ZMQ_TCP_KEEPALIVE, 1);
     set(handle, ZMQ_TCP_KEEPALIVE_IDLE, 60);
+}
+
+static void use_key(void *handle, const struct key *key, bool listens)
+{
+    if (listens) {
+        set(handle, ZMQ_CURVE_SERVER, 1);
+    } else {
+        zmq_setsockopt(handle, ZMQ_CURVE_SERVERKEY, key->public, KEY_SIZE);
+        zmq_setsockopt(handle, ZMQ_CURVE_PUBLICKEY, key->public, KEY_SIZE);
+    }
+    zmq_setsockopt(handle, ZMQ_CURVE_SECRETKEY, key->secret, KEY_SIZE);
+}
+
+static void *context_of(const struct net *net, enum net_plane plane)
+{
+    return plane == NET_BULK ? net->bulk_context : zsys_init();
 }
 
 static struct net_socket *open_socket(struct net *net, enum net_plane plane, int type,
@@ -117,68 +137,114 @@ static bool attach(const struct net_socket *socket, const struct address *addres
     return bind_or_connect(socket->handle, endpoint) == 0;
 }
 
+/* Firewalls need a known range for nodes, but on loopback many jobs share the ports. */
 static bool bind_free_port(const struct net_socket *socket, struct address *address)
 {
-    for (int i = 0; i < FREE_PORT_TRIES; i++) {
-        address->port =
-            (uint16_t)(FREE_PORTS_BEGIN + random_id() % (FREE_PORTS_END - FREE_PORTS_BEGIN));
+    bool fixed = !socket->routes && !address_is_loopback(address);
+    for (int i = 0; i < (fixed ? LAST_NODE_PORT - FIRST_NODE_PORT + 1 : FREE_PORT_TRIES); i++) {
+        int drawn = FREE_PORTS_BEGIN + (int)(random_id() % (FREE_PORTS_END - FREE_PORTS_BEGIN));
+        address->port = (uint16_t)(fixed ? FIRST_NODE_PORT + i : drawn);
         if (attach(socket, address, zmq_bind))
             return true;
         if (errno != EADDRINUSE)
             break;
     }
-    address->port = 0;
     return false;
 }
 
-/* libzmq's thread blocks on a monitor that is not being read, so its queue has no bound. */
-static void watch_connections(struct net_socket *socket)
+static struct door *guard(const struct net *net, enum net_plane plane, void *handle, uint64_t token)
 {
-    char endpoint[64];
-    snprintf(endpoint, sizeof endpoint, "inproc://monitor-%" PRIx64, random_id());
-    zmq_socket_monitor(socket->handle, endpoint, ZMQ_EVENT_DISCONNECTED);
-    socket->monitor = must(zsock_new(ZMQ_PAIR));
-    zsock_set_rcvhwm(socket->monitor, 0);
-    zmq_connect(zsock_resolve(socket->monitor), endpoint);
+    void *context = context_of(net, plane);
+    if (token != 0) {
+        set(handle, ZMQ_PLAIN_SERVER, 1);
+        return door_open(context, handle, &token, sizeof token);
+    }
+    if (net->key->present)
+        use_key(handle, net->key, true);
+    return door_open(context, handle, net->key->public, net->key->present ? KEY_SIZE : 0);
 }
 
 struct net_socket *net_listen(struct net *net, enum net_plane plane, struct address *address,
-                              struct error *error)
+                              uint64_t token, struct error *error)
 {
     struct net_socket *socket =
         open_socket(net, plane, plane == NET_BULK ? ZMQ_PULL : ZMQ_ROUTER, address, error);
     if (socket == NULL)
         return NULL;
     socket->routes = plane == NET_CONTROL;
-    if (socket->routes) {
+    if (socket->routes)
         zsock_set_router_handover(socket->control, 1);
-        watch_connections(socket);
-    }
-    if (address->port == 0 ? bind_free_port(socket, address) : attach(socket, address, zmq_bind))
+    socket->door = guard(net, plane, socket->handle, token);
+    bool searched = address->port == 0;
+    if (searched ? bind_free_port(socket, address) : attach(socket, address, zmq_bind)) {
+        socket->port = address->port;
+        net_expect(socket, socket->routes ? MAX_NODES : 0);
         return socket;
-    error_set(error, "cannot listen on %s: %s; choose another address with --listen",
-              address_format(address).text, zmq_strerror(errno));
+    }
+    if (searched && errno == EADDRINUSE && address->port == LAST_NODE_PORT)
+        error_set(error, "the ports %d to %d of %s are all in use; choose another with --listen",
+                  FIRST_NODE_PORT, LAST_NODE_PORT, address->host);
+    else
+        error_set(error, "cannot listen on %s: %s; choose another address with --listen",
+                  address_format(address).text, zmq_strerror(errno));
     net_close(socket);
     return NULL;
 }
 
-struct net_socket *net_dial(struct net *net, enum net_plane plane, const struct address *address,
-                            uint64_t id, struct error *error)
+void net_expect(struct net_socket *listener, uint32_t callers)
 {
-    struct net_socket *socket =
-        open_socket(net, plane, plane == NET_BULK ? ZMQ_PUSH : ZMQ_DEALER, address, error);
+    door_expect(listener->door, callers, listener->port);
+}
+
+zmq_pollitem_t net_door_item(const struct net_socket *listener)
+{
+    return (zmq_pollitem_t){.fd = door_fd(listener->door), .events = ZMQ_POLLIN};
+}
+
+void net_serve_door(struct net_socket *listener)
+{
+    door_serve(listener->door);
+}
+
+struct net_socket *net_dial(struct net *net, struct callee callee, struct error *error)
+{
+    struct net_socket *socket = open_socket(
+        net, callee.plane, callee.plane == NET_BULK ? ZMQ_PUSH : ZMQ_DEALER, callee.address, error);
     if (socket == NULL)
         return NULL;
-    if (plane == NET_CONTROL) {
-        struct routing_id routing = routing_id(id);
+    if (callee.plane == NET_CONTROL) {
+        struct routing_id routing = routing_id(callee.id);
         zmq_setsockopt(socket->handle, ZMQ_ROUTING_ID, &routing, sizeof routing);
     }
-    if (attach(socket, address, zmq_connect))
+    if (callee.token != 0)
+        zmq_setsockopt(socket->handle, ZMQ_PLAIN_PASSWORD, &callee.token, sizeof callee.token);
+    else if (net->key->present)
+        use_key(socket->handle, net->key, false);
+    if (callee.watched)
+        socket->monitor = monitor_open(context_of(net, callee.plane), socket->handle,
+                                       ZMQ_EVENT_CONNECTED | ZMQ_EVENT_HANDSHAKE_SUCCEEDED |
+                                           ZMQ_EVENT_DISCONNECTED);
+    if (attach(socket, callee.address, zmq_connect))
         return socket;
-    error_set(error, "cannot connect to %s: %s; check the address", address_format(address).text,
-              zmq_strerror(errno));
+    error_set(error, "cannot connect to %s: %s; check the address",
+              address_format(callee.address).text, zmq_strerror(errno));
     net_close(socket);
     return NULL;
+}
+
+enum handshake net_await_handshake(struct net_socket *socket, uint64_t deadline_ms, int *fd)
+{
+    while (clock_now_ms() < deadline_ms) {
+        int value;
+        int event = monitor_take(socket->monitor, &value);
+        if (event == ZMQ_EVENT_CONNECTED)
+            *fd = value;
+        else if (event == 0)
+            net_poll(&(zmq_pollitem_t){socket->monitor, .events = ZMQ_POLLIN}, 1, deadline_ms);
+        else
+            return event == ZMQ_EVENT_DISCONNECTED ? HANDSHAKE_FAILED : HANDSHAKE_DONE;
+    }
+    return HANDSHAKE_LATE;
 }
 
 void net_linger(struct net_socket *socket)
@@ -191,9 +257,8 @@ void net_close(struct net_socket *socket)
     if (socket == NULL)
         return;
     if (socket->monitor != NULL)
-        zmq_socket_monitor(socket->handle, NULL, 0);
-    zsock_destroy(&socket->monitor);
-    free(socket->callers);
+        monitor_close(socket->monitor, socket->handle);
+    door_close(socket->door);
     if (socket->control != NULL)
         zsock_destroy(&socket->control);
     else
@@ -231,8 +296,12 @@ void net_send(struct net_socket *socket, const struct action *action)
     size_t left = action->data.size;
     bool ok =
         !socket->routes || zmq_send(socket->handle, &routing, sizeof routing, ZMQ_SNDMORE) > 0;
-    ok = ok && zmq_send(socket->handle, action->bytes.data, action->bytes.size,
-                        left > 0 ? ZMQ_SNDMORE : 0) >= 0;
+    for (size_t at = 0, size; ok && at < action->bytes.size; at += size) {
+        size =
+            min_u64(action->bytes.size - at, socket->control == NULL ? NEVER : MAX_CONTROL_FRAME);
+        ok = zmq_send(socket->handle, action->bytes.data + at, size,
+                      left > 0 || at + size < action->bytes.size ? ZMQ_SNDMORE : 0) >= 0;
+    }
     while (ok && left > 0) {
         struct span piece =
             span_slice(action->data, action->data.size - left, min_u64(left, MAX_BULK_FRAME));
@@ -283,11 +352,9 @@ static struct span receive_frame(void *handle, bool *more)
     return (struct span){&held->buffer, 0, (size_t)size};
 }
 
-/* The remaining frames as one span. Only sparse rows are ever long enough to need a copy. */
-static struct span receive_data(void *handle)
+/* Appends the message's remaining frames. Of tensors, only sparse rows are long enough for that. */
+static struct span receive_rest(void *handle, struct span data, bool more)
 {
-    bool more;
-    struct span data = receive_frame(handle, &more);
     while (more) {
         struct span next = receive_frame(handle, &more);
         if (next.size > data.buffer->size - data.size) {
@@ -304,79 +371,50 @@ static struct span receive_data(void *handle)
     return data;
 }
 
-static void mark_closed(struct net_socket *socket, int fd)
-{
-    EACH (caller, socket, callers)
-        if (caller->fd == fd)
-            caller->fd = -1;
-}
-
-static void note_caller(struct net_socket *socket, int fd, uint64_t id)
-{
-    EACH (caller, socket, callers) {
-        if (caller->id == id) {
-            caller->fd = fd;
-            return;
-        }
-    }
-    mark_closed(socket, fd);
-    *APPEND(socket, callers) = (struct caller){fd, id};
-}
-
-zmq_pollitem_t net_hangup_item(const struct net_socket *socket)
-{
-    return (zmq_pollitem_t){.socket = zsock_resolve(socket->monitor), .events = ZMQ_POLLIN};
-}
-
 bool net_take_hangup(struct net_socket *socket, uint64_t *from)
 {
-    /* An event's first frame is its 16-bit kind and then the descriptor. */
-    uint8_t event[6];
-    void *monitor = zsock_resolve(socket->monitor);
-    while (zmq_recv(monitor, event, sizeof event, ZMQ_DONTWAIT) >= 0) {
-        int fd;
-        memcpy(&fd, event + 2, sizeof fd);
-        mark_closed(socket, fd);
-        zsock_flush(socket->monitor);
+    return door_take_hangup(socket->door, from);
+}
+
+static void decode(struct span head, const zmq_msg_t *first, struct arrival *arrival)
+{
+    arrival->message = message_decode(span_bytes(head), head.size, &arrival->error);
+    arrival->other_version =
+        arrival->message == NULL && message_has_other_version(span_bytes(head), head.size);
+    if (arrival->other_version) {
+        const char *host = zmq_msg_gets(first, "Peer-Address");
+        snprintf(arrival->host, sizeof arrival->host, "%s", host == NULL ? "somewhere" : host);
     }
-    EACH (caller, socket, callers) {
-        if (caller->fd < 0) {
-            *from = caller->id;
-            *caller = socket->callers[--socket->callers_count];
-            return true;
-        }
-    }
-    return false;
 }
 
 bool net_receive(struct net_socket *socket, struct arrival *arrival)
 {
     bool more;
-    struct span head = receive_frame(socket->handle, &more);
-    if (head.buffer == NULL)
+    struct span first = receive_frame(socket->handle, &more);
+    if (first.buffer == NULL)
         return false;
     arrival->from = 0;
     if (socket->routes && more) {
-        if (head.size == sizeof(struct routing_id))
-            memcpy(&arrival->from, span_bytes(head) + 1, sizeof arrival->from);
-        span_drop(&head);
-        head = receive_frame(socket->handle, &more);
+        if (first.size == sizeof(struct routing_id))
+            memcpy(&arrival->from, span_bytes(first) + 1, sizeof arrival->from);
+        span_drop(&first);
+        first = receive_frame(socket->handle, &more);
     }
-    zmq_msg_t *frame = &((struct frame_buffer *)head.buffer)->frame;
-    if (socket->routes)
-        note_caller(socket, zmq_msg_get(frame, ZMQ_SRCFD), arrival->from);
-    struct span data = more ? receive_data(socket->handle) : (struct span){0};
-    arrival->message = message_decode(span_bytes(head), head.size, &arrival->error);
-    arrival->other_version =
-        arrival->message == NULL && message_has_other_version(span_bytes(head), head.size);
-    if (arrival->other_version) {
-        const char *host = zmq_msg_gets(frame, "Peer-Address");
-        snprintf(arrival->host, sizeof arrival->host, "%s", host == NULL ? "somewhere" : host);
+    const zmq_msg_t *frame = &((struct frame_buffer *)first.buffer)->frame;
+    if (socket->routes || (socket->door != NULL && door_has_strangers(socket->door)))
+        door_recognise(socket->door, zmq_msg_get(frame, ZMQ_SRCFD), arrival->from);
+    struct span rest = {0};
+    if (socket->control != NULL) {
+        rest = receive_rest(socket->handle, span_ref(first), more);
+    } else if (more) {
+        rest = receive_frame(socket->handle, &more);
+        rest = receive_rest(socket->handle, rest, more);
     }
+    decode(socket->control != NULL ? rest : first, frame, arrival);
     if (arrival->message != NULL && socket->control == NULL)
-        arrival->message->data = span_ref(data);
-    span_drop(&data);
-    span_drop(&head);
+        arrival->message->data = span_ref(rest);
+    span_drop(&rest);
+    span_drop(&first);
     return true;
 }
 

@@ -1,13 +1,15 @@
 /* net.h: the one place where ZeroMQ sockets are made. For daemons and the CLI, never the library.
  *
  * Control sockets are CZMQ's. Bulk sockets are plain libzmq in a context of their own, so that a
- * heartbeat never waits behind tensors. No call blocks, and any message may be lost. */
+ * heartbeat never waits behind tensors. Sending and receiving never block, and any message
+ * may be lost. */
 #ifndef PACE_NET_H
 #define PACE_NET_H
 
 #include <zmq.h>
 
 #include "common/address.h"
+#include "common/key.h"
 #include "common/outbox.h"
 
 enum net_plane { NET_CONTROL, NET_BULK };
@@ -15,18 +17,39 @@ enum net_plane { NET_CONTROL, NET_BULK };
 struct net;
 struct net_socket;
 
-struct net *net_new(void);
+/* Borrows the key. If that is present, every connection but those with a token uses CURVE. */
+struct net *net_new(const struct key *key);
+bool net_has_key(const struct net *net);
 
 /* Every socket must be closed first. */
 void net_free(struct net *net);
 
-/* Addresses are numeric. A port of 0 is replaced with a free one. */
+/* Addresses are numeric. A port of 0 is replaced with a free one. A bulk listener with a `token`
+ * admits those who show it, and encrypts nothing. A net has one listener on each plane at most. */
 struct net_socket *net_listen(struct net *net, enum net_plane plane, struct address *address,
-                              struct error *error);
+                              uint64_t token, struct error *error);
 
-/* `id` is how a control listener knows this caller. */
-struct net_socket *net_dial(struct net *net, enum net_plane plane, const struct address *address,
-                            uint64_t id, struct error *error);
+/* How many peers may dial a bulk listener at once. */
+void net_expect(struct net_socket *listener, uint32_t callers);
+
+/* Nobody gets in unless a listener's door is served whenever this item is ready. */
+zmq_pollitem_t net_door_item(const struct net_socket *listener);
+void net_serve_door(struct net_socket *listener);
+
+struct callee {
+    enum net_plane plane;
+    const struct address *address;
+    uint64_t id;    /* How a control listener knows this caller. */
+    uint64_t token; /* A bulk listener's, or 0. */
+    bool watched;   /* For net_await_handshake(). */
+};
+
+struct net_socket *net_dial(struct net *net, struct callee callee, struct error *error);
+
+enum handshake { HANDSHAKE_DONE, HANDSHAKE_FAILED, HANDSHAKE_LATE };
+
+/* Blocks. `*fd` is the connection's, and stays libzmq's. */
+enum handshake net_await_handshake(struct net_socket *socket, uint64_t deadline_ms, int *fd);
 
 /* Gives queued messages a moment to leave when the socket is closed. */
 void net_linger(struct net_socket *socket);
@@ -54,7 +77,6 @@ bool net_receive(struct net_socket *socket, struct arrival *arrival);
 
 /* For a control listener: a caller whose connection has closed. This is only a hint, since the
  * caller may be back already, and a machine that loses power closes nothing. */
-zmq_pollitem_t net_hangup_item(const struct net_socket *socket);
 bool net_take_hangup(struct net_socket *socket, uint64_t *from);
 
 /* Waits for an item, a signal or the deadline. */

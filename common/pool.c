@@ -5,6 +5,9 @@
 
 /* Beyond this many idle buffers of the wrong size, a miss frees the least recently used. */
 enum { SPARE_BUFFERS = 4 };
+/* A pool of varied sizes keeps more, within both of these. */
+enum { VARIED_SPARE_BUFFERS = 512 };
+#define VARIED_SPARE_BYTES (1024 * MIB)
 
 struct pool_entry {
     struct buffer *buffer;
@@ -75,9 +78,15 @@ static struct pool_entry *take_new(struct pool *pool, size_t capacity, struct er
     struct pool_entry *entry;
     struct pool_entry *following;
     unsigned spare = 0;
-    DL_FOREACH_SAFE (pool->entries, entry, following)
-        if (buffer_is_idle(entry->buffer) && !is_reserved(pool, entry) && ++spare > SPARE_BUFFERS)
+    size_t bytes = 0;
+    DL_FOREACH_SAFE (pool->entries, entry, following) {
+        if (!buffer_is_idle(entry->buffer) || is_reserved(pool, entry))
+            continue;
+        bytes += entry->buffer->size;
+        if (++spare > (pool->varied ? VARIED_SPARE_BUFFERS : SPARE_BUFFERS) ||
+            (pool->varied && bytes > VARIED_SPARE_BYTES))
             retire(pool, entry);
+    }
 
     error_set(error, "cannot allocate %zu bytes; free some memory", capacity);
     entry = calloc(1, sizeof *entry);

@@ -12,6 +12,7 @@ struct pool_entry;
 struct pool {
     bool shared;
     bool lazy;       /* See buffer_new_lazy(). */
+    bool varied;     /* Its sizes are many, and come round again. It keeps more spares. */
     size_t reserved; /* Requests up to this size get it, and trimming spares one such buffer. */
     struct pool_entry *entries; /* Most recently taken first. */
 };

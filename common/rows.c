@@ -20,6 +20,14 @@ bool rows_next(struct row_reader *reader)
     return true;
 }
 
+struct row_reader rows_read_ahead(struct span list)
+{
+    struct row_reader reader = rows_read(list);
+    for (int i = 0; i < ROWS_AHEAD; i++)
+        rows_next(&reader);
+    return reader;
+}
+
 int rows_compare(const struct row *a, const struct row *b)
 {
     if (a->segment != b->segment)

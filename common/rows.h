@@ -27,6 +27,19 @@ struct row_reader rows_read(struct span list);
 /* Moves to the next record. False at the end, or at a record that is cut short. */
 bool rows_next(struct row_reader *reader);
 
+/* A table's rows lie far apart, so each would wait for memory. A second reader, this many records
+ * ahead, asks for them early. */
+enum { ROWS_AHEAD = 8 };
+
+struct row_reader rows_read_ahead(struct span list);
+
+static inline void row_prefetch(const uint8_t *bytes, uint64_t size)
+{
+    /* The processor finds the rest of a long row by itself. */
+    for (uint64_t at = 0; at < min_u64(size, 512) + 63; at += 64)
+        __builtin_prefetch(bytes + at);
+}
+
 int rows_compare(const struct row *a, const struct row *b);
 bool rows_are_valid(struct span list);
 

@@ -5,14 +5,16 @@
 
 #include "common/text.h"
 
-static const char *const role_names[] = {"gradient", "sparse gradient", "average", "maximum", NULL};
+static const char *const role_names[] = {"gradient", "sparse gradient", "average",
+                                         "maximum",  "constant",        NULL};
 
 #define SELF struct segment
-SCHEMA(segment, PLAIN(name), ENUM(role, role_names), ENUM(dtype, dtype_names), LIST(shape, u64));
+SCHEMA(segment, PLAIN(name), ENUM(role, role_names), ENUM(dtype, dtype_names), LIST(shape, u64),
+       PLAIN(bound), PLAIN(moments));
 #undef SELF
 #define SELF struct spec
 SCHEMA(spec, HEX(seed), PLAIN(samples), PLAIN(total_steps), PLAIN(batch_size), PLAIN(micro_batch),
-       PLAIN(shuffle), PLAIN(drop_last), PLAIN(stream), LIST(segments, segment));
+       PLAIN(shuffle), PLAIN(drop_last), PLAIN(stream), PLAIN(async), LIST(segments, segment));
 #undef SELF
 
 bool segment_check(const struct segment *segment, struct error *error)
@@ -20,11 +22,17 @@ bool segment_check(const struct segment *segment, struct error *error)
     uint64_t elements;
     if (!text_is_set(segment->name) || !text_is_utf8(segment->name))
         return FAIL(error, "a segment needs a name, in UTF-8");
-    if (segment->role > ROLE_MAXIMUM || segment->dtype >= DTYPE_COUNT)
+    if (strlen(segment->name) > MAX_SEGMENT_NAME)
+        return FAIL(error, "the name of the tensor %.40s... is over %d bytes; shorten it",
+                    segment->name, MAX_SEGMENT_NAME);
+    if (segment->role > ROLE_CONSTANT || segment->dtype >= DTYPE_COUNT ||
+        segment->moments > MAX_MOMENTS)
         return FAIL(error, "segment %s has an unknown role or type", segment->name);
     if (!shape_elements(segment->shape, segment->shape_count, &elements))
         return FAIL(error, "segment %s is too large or has over %d dimensions; check its shape",
                     segment->name, MAX_DIMENSIONS);
+    if (segment->role == ROLE_CONSTANT)
+        return true;
     bool integral = segment->role == ROLE_MAXIMUM;
     if (dtype_is_float(segment->dtype) == integral || kernels_best()->widen[segment->dtype] == NULL)
         return FAIL(error, "segment %s is %s, but the role '%s' needs %s", segment->name,
@@ -65,11 +73,15 @@ bool spec_check(const struct spec *spec, struct error *error)
         return false;
     if (spec->total_steps > MAX_BYTES)
         return FAIL(error, "the job would have over 2^46 steps; lower epochs or steps");
+    if (spec->segments_count > MAX_SEGMENTS)
+        return FAIL(error, "the model has %u tensors, and the limit is %d; merge small ones",
+                    spec->segments_count, MAX_SEGMENTS);
     uint64_t size = 0;
     EACH (segment, spec, segments) {
         if (!segment_check(segment, error))
             return false;
-        size += segment_dense_size(segment);
+        size +=
+            spec->async ? segment_elements(segment) * sizeof(double) : segment_dense_size(segment);
         if (size > MAX_BYTES / 2)
             return FAIL(error, "the segments are too large together; check their shapes");
     }
@@ -105,32 +117,46 @@ uint64_t segment_elements(const struct segment *segment)
 
 uint64_t segment_dense_size(const struct segment *segment)
 {
-    if (segment->role == ROLE_SPARSE_GRADIENT)
+    if (segment->role == ROLE_SPARSE_GRADIENT || segment->role == ROLE_CONSTANT)
         return 0;
     return round_up(segment_elements(segment) * dtype_size(dtype_wide(segment->dtype)),
                     LANE_ALIGNMENT);
 }
 
-static void extend(struct table *table, uint64_t size, enum dtype dtype)
+static const enum dtype wide_types[] = {DTYPE_F32, DTYPE_I64, DTYPE_F64};
+
+uint64_t spec_offsets(const struct spec *spec, uint64_t *offsets)
 {
-    if (table->lanes_count == 0 || table->lanes[table->lanes_count - 1].dtype != dtype)
-        table->lanes[table->lanes_count++] =
-            (struct lane){0, dtype, dtype == DTYPE_I64 ? REDUCE_MAX : REDUCE_SUM};
-    table->lanes[table->lanes_count - 1].size += size;
+    uint64_t size = 0;
+    for (size_t type = 0; type < COUNT_OF(wide_types); type++) {
+        EACH (segment, spec, segments) {
+            if (dtype_wide(segment->dtype) != wide_types[type])
+                continue;
+            offsets[segment - spec->segments] = size;
+            size += segment_dense_size(segment);
+        }
+    }
+    return size;
 }
 
 bool spec_table(const struct spec *spec, struct table *table)
 {
-    *table = (struct table){.lanes = calloc(spec->segments_count + 1, sizeof *table->lanes)};
+    *table = (struct table){.lanes = calloc(COUNT_OF(wide_types), sizeof *table->lanes)};
     if (table->lanes == NULL)
         return false;
-    EACH (segment, spec, segments) {
-        if (segment->role == ROLE_SPARSE_GRADIENT)
-            table->has_rows = true;
-        else
-            extend(table, segment_dense_size(segment), dtype_wide(segment->dtype));
+    for (size_t type = 0; type < COUNT_OF(wide_types); type++) {
+        enum dtype dtype = wide_types[type];
+        struct lane lane = {0, dtype, dtype == DTYPE_I64 ? REDUCE_MAX : REDUCE_SUM};
+        EACH (segment, spec, segments) {
+            table->has_rows |= segment->role == ROLE_SPARSE_GRADIENT;
+            if (dtype_wide(segment->dtype) == dtype)
+                lane.size += segment_dense_size(segment);
+        }
+        if (dtype == DTYPE_F64)
+            lane.size += (TALLY_SEGMENTS + spec->segments_count) * sizeof(double);
+        if (lane.size > 0)
+            table->lanes[table->lanes_count++] = lane;
     }
-    extend(table, (TALLY_SEGMENTS + spec->segments_count) * sizeof(double), DTYPE_F64);
     return true;
 }
 
@@ -155,6 +181,22 @@ static bool segment_matches(const struct segment *job, const struct segment *wor
                 role_names[worker->role], role_names[job->role]);
 }
 
+/* The first segment from `at` on that is not a constant. */
+static uint32_t skip_constants(const struct spec *spec, uint32_t at)
+{
+    while (at < spec->segments_count && spec->segments[at].role == ROLE_CONSTANT)
+        at++;
+    return at;
+}
+
+static uint32_t count_variables(const struct spec *spec)
+{
+    uint32_t count = 0;
+    EACH (segment, spec, segments)
+        count += segment->role != ROLE_CONSTANT;
+    return count;
+}
+
 bool spec_matches(const struct spec *job, const struct spec *worker, struct error *error)
 {
     if (job->stream != worker->stream)
@@ -167,8 +209,10 @@ bool spec_matches(const struct spec *job, const struct spec *worker, struct erro
         !same("shuffle", job->shuffle, worker->shuffle, error) ||
         !same("drop_last", job->drop_last, worker->drop_last, error))
         return false;
-    for (uint32_t i = 0; i < min_u64(job->segments_count, worker->segments_count); i++)
-        if (!segment_matches(&job->segments[i], &worker->segments[i], error))
+    for (uint32_t i = skip_constants(job, 0), k = skip_constants(worker, 0);
+         i < job->segments_count && k < worker->segments_count;
+         i = skip_constants(job, i + 1), k = skip_constants(worker, k + 1))
+        if (!segment_matches(&job->segments[i], &worker->segments[k], error))
             return false;
-    return same("the number of tensors", job->segments_count, worker->segments_count, error);
+    return same("the number of tensors", count_variables(job), count_variables(worker), error);
 }

@@ -1,14 +1,21 @@
 /* spec.h: what every worker of a job must agree on: the data's schedule and the segments.
  *
- * A contribution's dense part is each dense segment in its wide type, in order, and then the
- * tally. Each starts at a multiple of LANE_ALIGNMENT. */
+ * A contribution's dense part is each dense segment in its wide type, and then the tally.
+ * Those of one type lie together, so that NCCL takes them in one call. Each starts at a multiple of
+ * LANE_ALIGNMENT. */
 #ifndef PACE_SPEC_H
 #define PACE_SPEC_H
 
 #include "common/fold.h"
 #include "common/schema.h"
 
-enum segment_role { ROLE_GRADIENT, ROLE_SPARSE_GRADIENT, ROLE_AVERAGE, ROLE_MAXIMUM };
+enum segment_role {
+    ROLE_GRADIENT,
+    ROLE_SPARSE_GRADIENT,
+    ROLE_AVERAGE,
+    ROLE_MAXIMUM,
+    ROLE_CONSTANT, /* No step touches it. Async mode's servers keep it for joiners. */
+};
 
 struct segment {
     const char *name;
@@ -16,7 +23,14 @@ struct segment {
     enum dtype dtype;
     uint64_t *shape;
     uint32_t shape_count;
+    bool bound; /* The library knows where its values are, and this many of their moments. */
+    uint32_t moments;
 };
+
+static inline bool segment_is_gradient(const struct segment *segment)
+{
+    return segment->role == ROLE_GRADIENT || segment->role == ROLE_SPARSE_GRADIENT;
+}
 
 struct spec {
     uint64_t seed;
@@ -28,6 +42,7 @@ struct spec {
     /* Each worker brings its own batches, so there are no samples. Its one batch of a step stands
      * for all the slots that it has. */
     bool stream;
+    bool async;
     struct segment *segments;
     uint32_t segments_count;
 };
@@ -53,13 +68,17 @@ uint64_t spec_samples_before(const struct spec *spec, uint64_t steps);
 
 uint64_t segment_elements(const struct segment *segment);
 
-/* With its padding. 0 for a sparse segment. */
+/* With its padding. 0 for a sparse segment and a constant. */
 uint64_t segment_dense_size(const struct segment *segment);
+
+/* Fills in where each segment starts, and returns where the tally does. */
+uint64_t spec_offsets(const struct spec *spec, uint64_t *offsets);
 
 /* The caller frees `table->lanes`. False without memory. */
 bool spec_table(const struct spec *spec, struct table *table);
 
-/* False, naming the first difference, unless they differ at most in their number of steps. */
+/* False, naming the first difference, unless one can resume the other's checkpoints. They may
+ * differ in their number of steps, and in what only async mode needs. */
 bool spec_matches(const struct spec *job, const struct spec *worker, struct error *error);
 
 #endif

@@ -37,8 +37,14 @@ static bool fits(const struct coord *coord, const struct spec *spec, struct erro
     const struct checkpoint *newest = publish_newest(coord);
     if (!spec_check(spec, error))
         return false;
+    if (spec->async != coord_is_async(coord))
+        return FAIL(error, "it is in %s mode, and the job is not; leave " ENV_MODE " as it is set",
+                    spec->async ? "async" : "sync");
     if (coord->spec_digest != 0) {
-        if (spec_matches(job, spec, error))
+        bool matches = spec_matches(job, spec, error);
+        if (matches && spec->total_steps == job->total_steps)
+            error_set(error, "its optimizer or its frozen tensors are not the job's");
+        else if (matches)
             error_set(error, "it has %" PRIu64 " steps, but the job has %" PRIu64,
                       spec->total_steps, job->total_steps);
         return FAIL(error, "%s; run the same program with the same settings everywhere",
@@ -99,7 +105,7 @@ bool admission_may_start(struct coord *coord, struct error *why_not)
         return true;
     if (late == NULL)
         return FAIL(why_not, "waiting for a node that has workers");
-    return FAIL(why_not, "waiting for %s.%u to reach its first step", late->name, late_index);
+    return FAIL(why_not, "waiting for %s.%u to start", late->name, late_index);
 }
 
 /* A coordinator that restarts within a run does not go back again. */
@@ -145,8 +151,11 @@ static void end_if_deserted(struct coord *coord)
     EACH (node, coord, nodes) {
         bool may_return =
             node->state == NODE_DOWN && coord->now_ms < node->heard_at_ms + LONG_DEADLINE_MS;
-        /* A coordinator that has restarted has yet to hear of this node's workers. */
-        if (may_return && node->holder && node->message == NULL)
+        if (rounds_are_fixed(coord) && !node->ranked)
+            continue;
+        /* A coordinator that has restarted has yet to hear of this node's workers. In async mode
+         * any of them could save the servers' state. */
+        if (may_return && (node->holder || coord_is_async(coord)) && node->message == NULL)
             return;
         EACH (worker, node->report, workers) {
             if (!worker->gone && (node_is_member(node) || may_return))
@@ -159,6 +168,8 @@ static void end_if_deserted(struct coord *coord)
     char *blamed = any_dead ? blame_describe(coord) : NULL;
     if (any_dead)
         coord_conclude(coord, JOB_FAILED, false, blamed != NULL ? blamed : coord->first_error);
+    else if (any && rounds_are_fixed(coord))
+        coord_conclude(coord, JOB_FINISHED, false, "every worker has exited with status 0");
     else if (any)
         coord_conclude(coord, JOB_STOPPED, false, "every worker has left");
     free(blamed);
@@ -177,7 +188,8 @@ void admission_advance(struct coord *coord)
         coord->must_change = true;
     }
     /* Workers that have gone may have left all their shares behind. */
-    if ((coord->started || members_up(coord) >= coord->options.min_nodes) &&
-        coord->outlook.saving == NEVER)
+    if ((coord->started || rounds_are_fixed(coord) ||
+         members_up(coord) >= coord->options.min_nodes) &&
+        coord->outlook.saving == NEVER && !rounds_are_changing(coord))
         end_if_deserted(coord);
 }

@@ -7,20 +7,6 @@ uint32_t base_last_plan(const struct coord *coord)
     return lineage_at(&coord->record.lineage, NEVER).plan;
 }
 
-/* Whose states and logs count, from the widest circle in. */
-enum circle {
-    MEMBERS,
-    CONNECTED,
-    STAYING,    /* Not draining or retiring. */
-    DEPENDABLE, /* And answering. */
-};
-
-static bool node_is_in(const struct node *node, enum circle circle)
-{
-    return node_is_member(node) && (circle < CONNECTED || !node->excluded) &&
-           (circle < STAYING || !node_is_leaving(node));
-}
-
 static bool is_logged(const struct coord *coord, uint64_t step, enum circle circle)
 {
     struct state_name wanted = lineage_at(&coord->record.lineage, step);
@@ -46,12 +32,17 @@ uint64_t base_reach(const struct coord *coord, const struct worker_report *worke
     return reach(coord, worker, CONNECTED);
 }
 
-/* The furthest state that a live worker can reach. Its plan is 0 if none has a valid one. */
+/* The furthest state that a live worker, or the servers, can reach. Its plan is 0 if none has a
+ * valid one. */
 static struct state_name live_base(const struct coord *coord, enum circle circle)
 {
     const struct lineage *lineage = &coord->record.lineage;
     uint64_t patience = patience_ms(coord);
     struct state_name best = {0};
+    if (coord_is_async(coord)) {
+        const struct book *book = shards_best_book(coord, circle);
+        return book == NULL ? best : book->state;
+    }
     EACH (node, coord, nodes)
         EACH (worker, node->report, workers)
             if (node_is_in(node, circle) && lineage_holds(lineage, worker->holds) &&
@@ -86,7 +77,10 @@ static bool awaits_holder(struct coord *coord, struct state_name live)
     /* A holder that is still catching up with the last base needs the logs of other nodes. */
     bool lacks_results = live.plan != 0 && live.step < last_base(coord);
     EACH (node, coord, nodes) {
-        if ((node->holder || lacks_results) && node->state == NODE_DOWN &&
+        /* While shards move, the only copy of one may be on a node that is to give it up. */
+        bool may_have_shard = live.plan == 0 && (shards_node_has_any(coord, node) ||
+                                                 (coord_is_async(coord) && node->message == NULL));
+        if ((node->holder || lacks_results || may_have_shard) && node->state == NODE_DOWN &&
             !coord_is_due(coord,
                           max_u64(node->heard_at_ms, coord->change_began_ms) + LONG_DEADLINE_MS))
             silent = node;
@@ -104,7 +98,10 @@ static bool awaits_holder(struct coord *coord, struct state_name live)
 static void weigh_exclusions(struct coord *coord, struct base *base)
 {
     struct state_name without = live_base(coord, CONNECTED);
-    if (without.plan == 0 || without.step + 1 < base->name.step)
+    /* A worker hears of a commit only once every server has it. */
+    bool loses_work = coord_is_async(coord) ? without.step < known_head(coord)
+                                            : without.step + 1 < base->name.step;
+    if (without.plan == 0 || loses_work)
         routes_readmit_all(coord);
     else
         base->name = without;
@@ -122,18 +119,51 @@ static bool anyone_is_leaving(const struct coord *coord)
     return false;
 }
 
+enum handover { MAY_GO, MUST_MOVE_SHARDS, MUST_SAVE };
+
+/* Servers need a worker to save their state, so the last one that leaves does that first. */
+static enum handover judge_async_leavers(const struct coord *coord, struct state_name base)
+{
+    struct state_name safe = live_base(coord, STAYING);
+    bool node_stays = false;
+    bool worker_stays = false;
+    bool worker_goes = false;
+    EACH (node, coord, nodes) {
+        node_stays |= node_is_in(node, STAYING);
+        EACH (worker, node->report, workers) {
+            bool present = node_is_connected(node) && worker->admitted;
+            bool stays = node_is_in(node, STAYING) && !worker->attendance.retiring;
+            worker_stays |= present && stays && !worker_is_absent(worker, patience_ms(coord));
+            worker_goes |= present && !stays;
+        }
+    }
+    bool shards_stay = safe.plan != 0 && safe.step == base.step;
+    if (!shards_stay)
+        return node_stays ? MUST_MOVE_SHARDS : MUST_SAVE;
+    return worker_goes && !worker_stays ? MUST_SAVE : MAY_GO;
+}
+
+static enum handover judge_leavers(const struct coord *coord, struct state_name base)
+{
+    const struct checkpoint *newest = publish_newest(coord);
+    if (base.plan == 0 || (newest != NULL && newest->id.state.step >= base.step))
+        return MAY_GO;
+    if (coord_is_async(coord))
+        return judge_async_leavers(coord, base);
+    struct state_name safe = live_base(coord, DEPENDABLE);
+    return safe.plan == 0 || safe.step < base.step ? MUST_SAVE : MAY_GO;
+}
+
 /* Lets nodes and workers go unless work would go with them. Then the job pauses to save it. */
 static void weigh_leavers(struct coord *coord, struct base *base)
 {
-    const struct checkpoint *newest = publish_newest(coord);
     if (!anyone_is_leaving(coord))
         return;
-    struct state_name safe = live_base(coord, DEPENDABLE);
-    if (base->name.plan != 0 && (safe.plan == 0 || safe.step < base->name.step) &&
-        (newest == NULL || newest->id.state.step < base->name.step)) {
+    enum handover handover = judge_leavers(coord, base->name);
+    if (handover == MUST_SAVE)
         base->pause = PAUSE_TO_LEAVE;
+    if (handover != MAY_GO)
         return;
-    }
     base->name = live_base(coord, STAYING);
     base->releases = true;
     EACH (node, coord, nodes)
@@ -255,6 +285,10 @@ static bool choose_while_running(struct coord *coord, struct base *base)
     if ((base->checkpoint != NULL || base->name.plan == 0) && base->name.step < coord->head)
         blame_on_setback(coord, base->name.step);
     uint64_t guard = blame_guard(coord, base->name.step);
+    if (blame_is_fatal(coord) && base->name.step <= (newest == NULL ? 0 : newest->id.state.step))
+        blame_fail_job(coord);
+    else if (blame_is_fatal(coord) && base->pause == NO_PAUSE)
+        base->pause = PAUSE_TO_GUARD;
     if (base->pause == NO_PAUSE && guard != NEVER && (guard == base->name.step || !coord->stopping))
         base->pause = PAUSE_TO_GUARD;
     /* The last coordinator may have died between publishing the final state and saying so. */

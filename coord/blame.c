@@ -37,6 +37,14 @@ void blame_on_note(struct coord *coord, const struct node *node, const struct no
     const struct whereabouts *where = &note->blamed;
     if (!where->in_step || coord->spec_digest == 0 || where->step >= coord->record.spec.total_steps)
         return;
+    /* Servers lose nothing in a crash, but the last worker to crash leaves nobody to save them. */
+    if (coord_is_async(coord)) {
+        if (coord->head > 0)
+            schedule_ask(coord, coord->head);
+        if (where->in_slot)
+            strike(&coord->blame, node, note);
+        return;
+    }
     /* After the inner loop, as in a map, it is too late to save. The guard waits for a setback. */
     if (where->step + 1 == coord->head && where->step > 0 &&
         blame_guard(coord, coord->head) == NEVER)
@@ -56,7 +64,8 @@ void blame_on_note(struct coord *coord, const struct node *node, const struct no
  * resumes right before it, the brokers give up on workers that die without doing a step. */
 void blame_on_setback(struct coord *coord, uint64_t base_step)
 {
-    if (coord->head <= coord->blame.lost_at && blame_guard(coord, base_step) == NEVER)
+    if (!coord_is_async(coord) && coord->head <= coord->blame.lost_at &&
+        blame_guard(coord, base_step) == NEVER)
         coord->blame.guard_step = max_u64(coord->head - 1, base_step + 1);
     coord->blame.lost_at = coord->head;
 }
@@ -72,7 +81,8 @@ static const struct strikes *worst(const struct coord *coord)
 {
     const struct strikes *found = NULL;
     EACH (strikes, &coord->blame, slots)
-        if (strikes->step >= coord->head && (found == NULL || strikes->count > found->count))
+        if ((strikes->step >= coord->head || coord_is_async(coord)) &&
+            (found == NULL || strikes->count > found->count))
             found = strikes;
     return found;
 }
@@ -95,9 +105,29 @@ static bool awaits_second_opinion(const struct coord *coord, const struct strike
     EACH (node, coord, nodes)
         EACH (worker, node->report, workers)
             if (strikes->node != 0 && !same_folder(strikes->node, node->incarnation) &&
-                node_is_connected(node) && worker->holds.plan != 0)
+                node_is_connected(node) &&
+                (worker->holds.plan != 0 || (coord_is_async(coord) && worker->admitted)))
                 return true;
     return false;
+}
+
+static bool has_struck_out(const struct coord *coord)
+{
+    const struct strikes *strikes = worst(coord);
+    return strikes != NULL && strikes->count >= MOST_STRIKES &&
+           !awaits_second_opinion(coord, strikes);
+}
+
+bool blame_is_fatal(const struct coord *coord)
+{
+    return coord_is_async(coord) && has_struck_out(coord);
+}
+
+void blame_fail_job(struct coord *coord)
+{
+    char *reason = blame_describe(coord);
+    coord_conclude(coord, JOB_FAILED, false, reason);
+    free(reason);
 }
 
 void blame_advance(struct coord *coord)
@@ -106,16 +136,19 @@ void blame_advance(struct coord *coord)
     const struct strikes *strikes = worst(coord);
     if (strikes == NULL && blame->slots_count > 0 && blame_guard(coord, coord->head) == NEVER)
         blame_clear(blame);
+    bool disk_fails = coord->phase == PHASE_STEADY && coord->current.pause == PAUSE_TO_GUARD &&
+                      coord->outlook.stuck == coord->current.plan.stop_at &&
+                      coord->outlook.saving == NEVER;
     /* Training goes on without the save if a disk fails. */
-    if (coord->phase == PHASE_STEADY && coord->current.pause == PAUSE_TO_GUARD &&
-        coord->outlook.stuck == coord->current.plan.stop_at && coord->outlook.saving == NEVER) {
+    if (disk_fails) {
         blame->guard_step = NEVER;
         coord->must_change = true;
     }
-    if (strikes == NULL || strikes->count < MOST_STRIKES || awaits_second_opinion(coord, strikes) ||
+    if (job_has_ended(coord->outcome) || !has_struck_out(coord) ||
         blame_guard(coord, coord->head) != NEVER)
         return;
-    char *reason = blame_describe(coord);
-    coord_conclude(coord, JOB_FAILED, false, reason);
-    free(reason);
+    if (!coord_is_async(coord) || disk_fails)
+        blame_fail_job(coord);
+    else if (coord->phase == PHASE_STEADY && coord->current.pause == NO_PAUSE)
+        coord->must_change = true;
 }

@@ -87,7 +87,10 @@ static bool pause_is_over(const struct coord *coord)
 
 static bool someone_would_leave(const struct coord *coord)
 {
-    if (coord->current.pause == PAUSE_TO_LEAVE)
+    const struct plan *plan = &coord->current.plan;
+    bool shards_move =
+        plan_has_servers(plan) && !plan_founds_servers(plan) && !shards_are_open(coord);
+    if (coord->current.pause == PAUSE_TO_LEAVE || shards_move)
         return false;
     EACH (node, coord, nodes) {
         if (node_is_leaving(node) && !node->dismissed)
@@ -141,20 +144,26 @@ static bool needs_change(struct coord *coord)
 {
     const struct plan *plan = &coord->current.plan;
     bool any_member = false;
-    EACH (node, coord, nodes)
+    bool needs_links = false;
+    EACH (node, coord, nodes) {
         any_member |= node_is_member(node);
+        needs_links |= node_is_member(node) && node->report->grouped;
+    }
     if (job_has_ended(plan->outcome) && !any_member)
         return false;
     conclude_if_saved(coord);
     if (coord->must_change || coord->outcome != plan->outcome ||
-        coord->stopping != plan->stopping || source_is_broken(coord) || world_needs_change(coord))
+        coord->stopping != plan->stopping || source_is_broken(coord))
         return true;
-    if (job_has_ended(coord->outcome))
+    if (job_has_ended(coord->outcome) || (needs_links && !coord->started))
         return members_differ(coord);
-    return coord->started && (members_differ(coord) || holders_differ(coord) ||
-                              (coord->streams.exhausted && !coord->current.exhausted) ||
-                              pause_is_over(coord) || someone_would_leave(coord) ||
-                              patience_has_run_out(coord) || schedule_needs_change(coord));
+    if (coord->started &&
+        (coord_is_async(coord) ? shards_need_founder(coord)
+                               : holders_differ(coord) || patience_has_run_out(coord)))
+        return true;
+    return coord->started &&
+           (members_differ(coord) || (coord->streams.exhausted && !coord->current.exhausted) ||
+            pause_is_over(coord) || someone_would_leave(coord) || schedule_needs_change(coord));
 }
 
 static void begin(struct coord *coord)

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/book.h"
 #include "common/must.h"
 #include "common/process.h"
 #include "common/text.h"
@@ -87,7 +88,9 @@ void coord_free(struct coord *coord)
     free(coord->database_problem);
     blame_clear(&coord->blame);
     maps_clear(&coord->maps);
+    rounds_clear(&coord->round);
     free(coord->nodes);
+    book_clear(&coord->ages);
     arena_free(coord->spec_arena);
     arena_free(coord->current.arena);
     arena_free(coord->next.arena);
@@ -120,8 +123,13 @@ void coord_event(struct coord *coord, enum event_kind kind, const char *node, co
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    struct event event = {
-        .kind = kind, .step = coord->head, .node = node, .worker = worker, .text = text};
+    struct event event = {.kind = kind,
+                          .step = coord->head,
+                          .node = node,
+                          .worker = worker,
+                          .text = text,
+                          .loss = coord->progress.loss,
+                          .lr = coord->progress.lr};
     coord_send(coord, TO_DATABASE, 0, (struct message){MSG_EVENT, .event = event});
 }
 
@@ -134,8 +142,7 @@ void coord_request_stop(struct coord *coord)
 {
     if (!coord->stopping && !job_has_ended(coord->outcome))
         coord_event(coord, EVENT_JOB_STOPPING, NULL, NULL, "stopping%s",
-                    plan_holders(&coord->current.plan) > 0 ? " after this step, with a checkpoint"
-                                                           : "");
+                    coord->current.plan.shares > 0 ? " after this step, with a checkpoint" : "");
     coord->stopping = true;
 }
 
@@ -162,9 +169,11 @@ static void store_if_changed(struct coord *coord)
     bool undecided = coord->phase == PHASE_DRAWING || coord->phase == PHASE_FREEZING;
     /* Without any member, the next coordinator would take this run for one that has ended. */
     bool all_silent = members_up(coord) == 0 && !job_has_ended(coord->outcome);
+    /* In async mode, a silent node may have the last worker that could save the servers' state. */
+    bool awaited = undecided || all_silent || coord_is_async(coord);
     EACH (node, coord, nodes)
         if (node_is_up(node) || node->holder ||
-            ((undecided || all_silent) && node->state == NODE_DOWN &&
+            (awaited && node->state == NODE_DOWN &&
              coord->now_ms < node->heard_at_ms + LONG_DEADLINE_MS))
             *APPEND(&record, members) =
                 (struct member){node->name, node->incarnation, node->holder};
@@ -213,20 +222,43 @@ static void on_stop_client(struct coord *coord, uint64_t client)
     send_status(coord, client);
 }
 
+static bool is_asked(const struct node *node, const struct output *request)
+{
+    size_t length = strlen(node->name);
+    const char *dot =
+        request->kind == OUTPUT_LOG ? strrchr(request->name, '.') : strchr(request->name, '\0');
+    return dot == request->name + length && strncmp(request->name, node->name, length) == 0;
+}
+
 static void on_ask_output(struct coord *coord, struct output request, uint64_t client)
 {
-    const char *dot = strrchr(request.worker, '.');
     request.client = client;
     EACH (node, coord, nodes) {
-        if (node_is_up(node) && dot == request.worker + strlen(node->name) &&
-            strncmp(request.worker, node->name, strlen(node->name)) == 0) {
+        if (node_is_up(node) && is_asked(node, &request)) {
             coord_send(coord, TO_NODE, node->incarnation,
                        (struct message){MSG_ASK_OUTPUT, .ask_output = request});
             return;
         }
     }
-    request.error = "no node that is up has such a worker; `paceline status` lists them";
+    request.error = request.kind == OUTPUT_LOG
+                        ? "no node that is up has such a worker; `paceline status` lists them"
+                        : "the node is no longer up; see `paceline events`";
+    request.pending = false;
     coord_send(coord, TO_CLIENT, client, (struct message){MSG_OUTPUT, .output = request});
+}
+
+static void greet(struct coord *coord, uint64_t client)
+{
+    const struct job_options *options = &coord->options;
+    struct greeting greeting = {options->version, options->listens_on, options->plain_bulk};
+    EACH (node, coord, nodes) {
+        greeting.nodes_down += node->state == NODE_DOWN;
+        if (node_is_up(node) && node->message != NULL)
+            *APPEND(&greeting, nodes) =
+                (struct acquaintance){node->name, node->report->address, node->report->token};
+    }
+    coord_send(coord, TO_CLIENT, client, (struct message){MSG_GREETING, .greeting = greeting});
+    free(greeting.nodes);
 }
 
 static void on_message(struct coord *coord, struct message *message, uint64_t from)
@@ -249,6 +281,8 @@ static void on_message(struct coord *coord, struct message *message, uint64_t fr
         send_status(coord, from);
     if (message->type == MSG_STOP)
         on_stop_client(coord, from);
+    if (message->type == MSG_ASK_GREETING)
+        greet(coord, from);
     if (message->type == MSG_ASK_OUTPUT)
         on_ask_output(coord, message->ask_output, from);
     if (message->type == MSG_OUTPUT)
@@ -338,12 +372,14 @@ uint64_t coord_step(struct coord *coord, const struct coord_event *event)
     }
     members_advance(coord, last_step_ms);
     ranks_advance(coord);
+    rounds_advance(coord);
     volume_advance(coord);
     copies_advance(coord);
     blame_advance(coord);
     admission_advance(coord);
     routes_advance(coord);
     streams_advance(coord);
+    shards_advance(coord);
     change_advance(coord);
     if (job_has_ended(coord->current.plan.outcome) && coord->phase == PHASE_STEADY)
         wind_down(coord);

@@ -8,7 +8,8 @@
 #include "common/outbox.h"
 
 struct job_options {
-    bool exact;
+    bool exact, async;
+    uint64_t staleness; /* NEVER to follow the number of workers. */
     uint32_t min_nodes;
     uint32_t max_restarts;
     uint32_t keep;
@@ -19,6 +20,9 @@ struct job_options {
     uint64_t checkpoint_interval_ms; /* 0 for never. */
     uint64_t resume_from;            /* The step of a checkpoint, or 0 for the newest. */
     bool one_machine;                /* Every node's folder is here, so none is waited for. */
+    /* Only for greetings. The texts are borrowed. */
+    bool plain_bulk;
+    const char *version, *listens_on;
 };
 
 struct coord_config {

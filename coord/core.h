@@ -154,6 +154,15 @@ struct streams {
     bool exhausted;       /* And none is waited for. */
 };
 
+/* As in struct round_facts. */
+struct round_state {
+    uint32_t number, failures;
+    bool fixed, over;
+    uint64_t over_at_ms;
+    char *broken;
+    char *upset; /* What a node has done that ends the round, and is no worker's fault. */
+};
+
 enum { RATE_SAMPLES = 20, MAX_STOP_CLIENTS = 16, MAX_EARLIER = 64 };
 
 struct rate_sample {
@@ -178,6 +187,7 @@ struct coord {
     struct node *nodes; /* By name. */
     uint32_t nodes_count;
     uint32_t world_size;
+    struct round_state round;
 
     enum phase phase;
     uint64_t phase_revision, change_began_ms;
@@ -212,9 +222,13 @@ struct coord {
     uint64_t swap_step; /* In which a follower last took over from a sole holder, and how often. */
     uint32_t swaps;
     uint64_t routes_due_ms;
+    uint64_t saver_seen_ms; /* When a stop in async mode last had a worker to save it. */
 
     uint64_t head, head_moved_ms;
     struct progress progress;
+    struct book ages; /* Only its era, state and ages. It outlasts the servers. */
+    uint64_t last_staleness;
+    uint64_t progress_told, progress_told_ms;
     struct rate_sample samples[RATE_SAMPLES];
     uint32_t samples_count;
 };
@@ -268,6 +282,26 @@ static inline bool node_is_leaving(const struct node *node)
     return node->state == NODE_DRAINING && node->handed_on;
 }
 
+/* Whose states and logs count, from the widest circle in. */
+enum circle {
+    MEMBERS,
+    CONNECTED,
+    STAYING,    /* Not draining or retiring. */
+    DEPENDABLE, /* And answering. */
+};
+
+static inline bool node_is_in(const struct node *node, enum circle circle)
+{
+    return node_is_member(node) && (circle < CONNECTED || !node->excluded) &&
+           (circle < STAYING || !node_is_leaving(node));
+}
+
+/* A job keeps its mode until its nodes end, even if its coordinator is restarted with another. */
+static inline bool coord_is_async(const struct coord *coord)
+{
+    return coord->spec_digest != 0 ? coord->record.spec.async : coord->options.async;
+}
+
 /* patience.c: who has kept the others waiting for too long. */
 uint64_t patience_ms(const struct coord *coord);
 uint64_t patience_with_silence_ms(const struct coord *coord); /* Of a node. */
@@ -298,6 +332,19 @@ static inline bool worker_is_absent(const struct worker_report *worker, uint64_t
 /* ranks.c: the number with which each worker is started. */
 void ranks_on_report(struct coord *coord, struct node *node);
 void ranks_advance(struct coord *coord);
+void ranks_fill_vacancies(struct coord *coord); /* With spares, between rounds. */
+
+/* It has no nodes if the reader needs no new one. The caller frees them. */
+struct roll ranks_roll(const struct coord *coord, const struct node *reader);
+
+/* rounds.c: jobs whose workers restart together. */
+void rounds_on_report(struct coord *coord, const struct node *node);
+void rounds_on_latecomer(struct coord *coord, const struct node *node);
+void rounds_advance(struct coord *coord);
+bool rounds_are_fixed(const struct coord *coord);
+bool rounds_are_changing(const struct coord *coord); /* Workers that are gone will be back. */
+bool rounds_explain_wait(const struct coord *coord, struct error *reason);
+void rounds_clear(struct round_state *round);
 
 /* streams.c: workers that bring their own batches. */
 void streams_advance(struct coord *coord);
@@ -315,6 +362,10 @@ void blame_clear(struct blame *blame);
 
 /* The step at which a plan with this base must pause, or NEVER. */
 uint64_t blame_guard(const struct coord *coord, uint64_t base_step);
+
+/* In async mode: the job is to fail, once its state has been saved. */
+bool blame_is_fatal(const struct coord *coord);
+void blame_fail_job(struct coord *coord);
 
 /* Why the job fails, if a slot has a part in that. The caller frees it. Otherwise NULL. */
 char *blame_describe(const struct coord *coord);
@@ -382,9 +433,19 @@ uint32_t base_last_plan(const struct coord *coord);
 /* planner.c: who does what. `plan` has its number, and gets memory from `arena`. */
 void planner_fill(struct coord *coord, struct base base, struct plan *plan, struct arena *arena);
 
-/* world.c: the group of all workers. */
-bool world_needs_change(const struct coord *coord);
-void world_fill(const struct coord *coord, struct plan *plan, struct arena *arena);
+/* shards.c: async mode's servers. */
+void shards_fill(struct coord *coord, struct base base, struct plan *plan);
+void shards_advance(struct coord *coord);
+uint32_t shards_count_workers(const struct coord *coord);
+uint64_t shards_staleness(const struct coord *coord);
+
+/* Of the furthest state that the frozen nodes can reach with every stripe, or NULL. */
+const struct book *shards_best_book(const struct coord *coord, enum circle circle);
+bool shards_node_has_any(const struct coord *coord, const struct node *node); /* That stand. */
+bool shards_are_open(const struct coord *coord); /* Each is in its place. */
+bool shards_can_spare(const struct coord *coord, const struct node *spared);
+bool shards_need_founder(const struct coord *coord);
+bool shards_explain_wait(const struct coord *coord, struct error *reason);
 
 /* census.c: the copies that the nodes have reported. */
 void census_on_report(struct coord *coord, struct node *node);

@@ -1,5 +1,6 @@
 #include "coord/database.h"
 
+#include <math.h>
 #include <sqlite3.h>
 #include <stdlib.h>
 #include <string.h>
@@ -29,7 +30,8 @@ static const char create_tables[] =
     "BEGIN IMMEDIATE;"
     "CREATE TABLE job (id INTEGER PRIMARY KEY CHECK (id = 1), record TEXT NOT NULL);"
     "CREATE TABLE events (id INTEGER PRIMARY KEY AUTOINCREMENT, time REAL NOT NULL,"
-    " kind TEXT NOT NULL, step INTEGER NOT NULL, node TEXT, worker TEXT, text TEXT NOT NULL);"
+    " kind TEXT NOT NULL, step INTEGER NOT NULL, node TEXT, worker TEXT, text TEXT NOT NULL,"
+    " loss REAL, lr REAL);"
     "CREATE TABLE maps (id INTEGER PRIMARY KEY, message BLOB NOT NULL);" STAMP ";COMMIT";
 
 struct database {
@@ -181,6 +183,12 @@ static const char *column_text(sqlite3_stmt *statement, int column, struct arena
     return must(arena_text(arena, text, text == NULL ? 0 : strlen(text)));
 }
 
+static double read_measure(sqlite3_stmt *row, int column)
+{
+    return sqlite3_column_type(row, column) == SQLITE_NULL ? NAN
+                                                           : sqlite3_column_double(row, column);
+}
+
 static struct event read_event(sqlite3_stmt *row, struct arena *arena)
 {
     struct event event = {.id = (uint64_t)sqlite3_column_int64(row, 0),
@@ -191,6 +199,8 @@ static struct event read_event(sqlite3_stmt *row, struct arena *arena)
                           .worker = column_text(row, 5, arena),
                           .text = column_text(row, 6, arena)};
     const char *kind = column_text(row, 2, arena);
+    event.loss = read_measure(row, 7);
+    event.lr = read_measure(row, 8);
     for (unsigned i = 0; event_kind_names[i] != NULL; i++)
         if (strcmp(kind, event_kind_names[i]) == 0)
             event.kind = i;
@@ -200,10 +210,10 @@ static struct event read_event(sqlite3_stmt *row, struct arena *arena)
 bool database_read_events(struct database *database, uint64_t after, struct events *events,
                           struct arena *arena, struct error *error)
 {
-    sqlite3_stmt *statement = prepare(
-        database,
-        "SELECT id, time, kind, step, node, worker, text FROM events WHERE id > ? ORDER BY id",
-        error);
+    sqlite3_stmt *statement = prepare(database,
+                                      "SELECT id, time, kind, step, node, worker, text, loss, lr "
+                                      "FROM events WHERE id > ? ORDER BY id",
+                                      error);
     if (statement == NULL)
         return false;
     sqlite3_bind_int64(statement, 1, (int64_t)after);
@@ -273,8 +283,8 @@ static bool write_event(const struct database *database, const struct event *eve
                         struct error *error)
 {
     sqlite3_stmt *statement = prepare(
-        database, "INSERT INTO events VALUES (NULL, ?, ?, ?, nullif(?, ''), nullif(?, ''), ?)",
-        error);
+        database,
+        "INSERT INTO events VALUES (NULL, ?, ?, ?, nullif(?, ''), nullif(?, ''), ?, ?, ?)", error);
     if (statement == NULL)
         return false;
     sqlite3_bind_double(statement, 1, event->time);
@@ -283,6 +293,9 @@ static bool write_event(const struct database *database, const struct event *eve
     bind_text(statement, 4, event->node);
     bind_text(statement, 5, event->worker);
     bind_text(statement, 6, event->text);
+    /* SQLite stores a NaN as NULL. */
+    sqlite3_bind_double(statement, 7, event->loss);
+    sqlite3_bind_double(statement, 8, event->lr);
     return finish(database, statement, error);
 }
 

@@ -99,26 +99,33 @@ void members_recall(struct coord *coord, const struct record *record)
 
 void members_guide(struct coord *coord, const struct node *node)
 {
+    const struct round_state *round = &coord->round;
     bool keeps_volume = volume_is_kept_by(coord, node);
-    struct guide guide = {.answers = node->report->number,
-                          .freeze = coord->freeze,
-                          .spec_digest = coord->stored.spec_digest,
-                          .notes_taken = node->notes_taken,
-                          .max_restarts = coord->options.max_restarts,
-                          .threads = coord->options.exact ? coord->record.threads : 0,
-                          .ranking = {node->ranks, node->ranked ? coord->world_size : 0},
-                          .patience_ms = patience_ms(coord),
-                          .hang_timeout_ms = coord->options.hang_timeout_ms,
-                          .drain = node->drain,
-                          .keep = catalog_keep(coord),
-                          .chores = (struct chore *)node->duties.chores,
-                          .chores_count = node->duties.chores_count,
-                          .volume = keeps_volume ? coord->record.volume : NULL,
-                          .volume_term = coord->volume.term,
-                          .verification = coord->leases.verification,
-                          .dismissed = node->dismissed};
+    struct guide guide = {
+        .answers = node->report->number,
+        .freeze = coord->freeze,
+        .spec_digest = coord->stored.spec_digest,
+        .notes_taken = node->notes_taken,
+        .max_restarts = coord->options.max_restarts,
+        .threads = coord->options.exact ? coord->record.threads : 0,
+        .ranking = {node->ranks, node->ranked ? coord->world_size : 0},
+        .round = {round->number, round->failures, round->fixed, round->over, round->broken},
+        .roll = ranks_roll(coord, node),
+        .patience_ms = patience_ms(coord),
+        .hang_timeout_ms = coord->options.hang_timeout_ms,
+        .async = coord_is_async(coord),
+        .staleness = shards_staleness(coord),
+        .drain = node->drain,
+        .keep = catalog_keep(coord),
+        .chores = (struct chore *)node->duties.chores,
+        .chores_count = node->duties.chores_count,
+        .volume = keeps_volume ? coord->record.volume : NULL,
+        .volume_term = coord->volume.term,
+        .verification = coord->leases.verification,
+        .dismissed = node->dismissed};
     coord_send(coord, TO_NODE, node->incarnation, (struct message){MSG_GUIDE, .guide = guide});
     free(guide.keep.saves);
+    free(guide.roll.nodes);
 }
 
 void members_drain(struct coord *coord, const char *name)
@@ -161,8 +168,11 @@ static struct node *seat(struct coord *coord, const struct report *report, uint6
         return NULL;
     }
     if (node == NULL) {
-        if ((node = add_node(coord, report->name, incarnation)) == NULL)
+        if ((node = add_node(coord, report->name, incarnation)) == NULL) {
+            coord_send(coord, TO_NODE, incarnation,
+                       (struct message){MSG_GUIDE, .guide = {.full = true}});
             return NULL;
+        }
     } else {
         if (node_is_up(node) && node->message != NULL)
             coord_event(coord, EVENT_NODE_LOST, node->name, NULL, "%s died and has been restarted",
@@ -202,15 +212,19 @@ static void learn_from(struct coord *coord, const struct report *report)
         coord_request_stop(coord);
     if (coord->stop_at == 0)
         coord->stop_at = report->stop_at;
+    bool has_spec = report->server.book.state.plan != 0;
+    if (has_spec)
+        coord->started = coord->trained = true;
     EACH (worker, report, workers) {
         if (worker->holds.plan != 0)
             coord->started = coord->trained = true;
-        if (worker->admitted && coord->spec_digest == 0) {
-            coord->spec_digest = codec_digest(&spec_schema, &coord->record.spec);
-            coord_revise(coord);
-        }
+        has_spec |= worker->admitted;
         if (coord->first_error == NULL && text_is_set(worker->error))
             coord->first_error = must_format("%s", worker->error);
+    }
+    if (has_spec && coord->spec_digest == 0) {
+        coord->spec_digest = codec_digest(&spec_schema, &coord->record.spec);
+        coord_revise(coord);
     }
 }
 
@@ -242,7 +256,8 @@ static bool is_credible(const struct coord *coord, const struct report *report)
     EACH (worker, report, workers)
         if ((worker->admitted || worker->holds.plan != 0) && coord->record.spec.total_steps == 0)
             return false;
-    return node_name_is_valid(report->name) && report->workers_count <= MAX_NODE_WORKERS &&
+    return (report->server.book.state.plan == 0 || coord->record.spec.total_steps != 0) &&
+           node_name_is_valid(report->name) && report->workers_count <= MAX_NODE_WORKERS &&
            report->depots_count <= DEPOT_KINDS;
 }
 
@@ -269,6 +284,7 @@ void members_on_report(struct coord *coord, struct message *message)
     take_notes(coord, node);
     learn_from(coord, report);
     update_state(coord, node);
+    rounds_on_report(coord, node);
     ranks_on_report(coord, node);
     census_on_report(coord, node);
     schedule_on_report(coord, node);
@@ -301,8 +317,7 @@ static void give_up_on(struct coord *coord, struct node *node)
 void members_advance(struct coord *coord, uint64_t last_step_ms)
 {
     uint64_t silence_ms = patience_with_silence_ms(coord);
-    uint64_t reconnect_ms =
-        coord->current.plan.world.generation == 0 ? RECONNECT_MS : GROUP_RECONNECT_MS;
+    uint64_t reconnect_ms = coord->round.fixed ? GROUP_RECONNECT_MS : RECONNECT_MS;
     /* If we were frozen ourselves, the silence was ours. */
     bool was_away = coord->now_ms - last_step_ms > 2 * (uint64_t)HEARTBEAT_MS;
     EACH (node, coord, nodes) {

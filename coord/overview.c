@@ -3,20 +3,51 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/book.h"
 #include "common/must.h"
 #include "coord/core.h"
 
-enum { SAMPLE_MS = 250, STALL_MS = 2000 };
+enum { SAMPLE_MS = 250, STALL_MS = 2000, GROUP_STALL_MS = 5000 };
+
+/* The history gets the loss and the rate at most so often in a job, and in time. */
+enum { PROGRESS_EVENTS = 100, PROGRESS_MS = 1000, OPEN_ENDED_PROGRESS_MS = 60000 };
+
+static void tell_progress(struct coord *coord)
+{
+    const struct progress *progress = &coord->progress;
+    uint64_t total = coord->record.spec.total_steps;
+    bool due = total == OPEN_ENDED
+                   ? coord->now_ms >= coord->progress_told_ms + OPEN_ENDED_PROGRESS_MS
+                   : coord->now_ms >= coord->progress_told_ms + PROGRESS_MS &&
+                         progress->state.step >= coord->progress_told + total / PROGRESS_EVENTS;
+    if (isnan(progress->lr) || !(due || coord->progress_told == 0 || progress->state.step == total))
+        return;
+    coord->progress_told = progress->state.step;
+    coord->progress_told_ms = coord->now_ms;
+    coord_event(coord, EVENT_PROGRESS, NULL, NULL, "loss %.4g, at a learning rate of %g",
+                progress->loss, progress->lr);
+}
+
+static void keep_ages(struct coord *coord, const struct book *book)
+{
+    if (book->era > coord->ages.era ||
+        (book->era == coord->ages.era && book->state.step > coord->ages.state.step))
+        book_assign(&coord->ages, &(struct book){book->state, book->era, .ages = book->ages});
+}
 
 void overview_on_report(struct coord *coord, const struct report *report)
 {
     if (report->plan == 0 || report->plan != base_last_plan(coord))
         return;
-    if (report->progress.state.step > coord->progress.state.step)
+    bool head_moves = report->head > coord->head;
+    coord->head = max_u64(coord->head, report->head);
+    keep_ages(coord, &report->server.book);
+    if (report->progress.state.step > coord->progress.state.step) {
         coord->progress = report->progress;
-    if (report->head <= coord->head)
+        tell_progress(coord);
+    }
+    if (!head_moves)
         return;
-    coord->head = report->head;
     coord->head_moved_ms = coord->now_ms;
     uint32_t *count = &coord->samples_count;
     if (*count > 0 && coord->now_ms - coord->samples[*count - 1].at_ms < SAMPLE_MS)
@@ -86,13 +117,28 @@ static bool explain_awaited(const struct coord *coord, struct error *reason)
     return longest_ms > 0;
 }
 
+static bool explain_reduction(const struct coord *coord, struct error *reason)
+{
+    EACH (node, coord, nodes) {
+        EACH (worker, node->report, workers) {
+            if (!node_is_member(node) || !worker->attendance.reducing)
+                continue;
+            error_set(reason, "step %" PRIu64 " is waiting for NCCL on %s", coord->head,
+                      node->name);
+            return true;
+        }
+    }
+    return false;
+}
+
 static void explain_stall(const struct coord *coord, struct error *reason)
 {
     const struct plan *plan = &coord->current.plan;
     bool loaded = plan->source.shares_count == 0 || coord->head > plan->base.step ||
                   members_have_applied(coord, plan->base);
     if (maps_explain_wait(coord, reason) || streams_explain_wait(coord, reason) ||
-        explain_awaited(coord, reason))
+        shards_explain_wait(coord, reason) || explain_awaited(coord, reason) ||
+        explain_reduction(coord, reason))
         return;
     if (loaded && coord->outlook.stuck == plan->stop_at && coord->outlook.saving == NEVER)
         error_set(reason,
@@ -107,6 +153,39 @@ static void explain_stall(const struct coord *coord, struct error *reason)
                   "step %" PRIu64 " is waiting for the network; check that the nodes can reach "
                   "each other's addresses",
                   coord->head);
+}
+
+/* A rank beyond a broken link only seems to be late. */
+static struct error name_awaited(const struct coord *coord, const struct node *node,
+                                 const struct group_wait *wait)
+{
+    struct error text;
+    error_set(&text, "%s", text_is_set(wait->awaited) ? wait->awaited : "the data");
+    EACH (silent, node->report, silent_peers) {
+        const struct node *peer = members_find(coord, silent->incarnation);
+        if (peer != NULL && silent->silent_ms >= SILENCE_MS)
+            error_set(&text, "the broken link from %s (%s)", peer->name, peer->report->address);
+    }
+    return text;
+}
+
+/* The longest wait in a group. Ranks often wait for a few seconds, as while one evaluates. */
+static void explain_groups(const struct coord *coord, struct error *reason)
+{
+    uint64_t longest_ms = GROUP_STALL_MS;
+    EACH (node, coord, nodes) {
+        EACH (worker, node->report, workers) {
+            const struct group_wait *wait = &worker->wait;
+            uint64_t ms = wait->ms + (coord->now_ms - node->reported_at_ms);
+            /* Nearly equal ones must not take turns. */
+            if (!node_is_member(node) || wait->ms == 0 || ms < longest_ms)
+                continue;
+            longest_ms = ms + HEARTBEAT_MS;
+            error_set(reason, "%s.%td is waiting for %s in %s", node->name,
+                      worker - node->report->workers, name_awaited(coord, node, wait).text,
+                      wait->operation);
+        }
+    }
 }
 
 static void explain_end(const struct coord *coord, struct error *reason)
@@ -136,13 +215,16 @@ static enum job_state judge(struct coord *coord, struct error *reason)
     }
     if (plan->shares > 0 && is_stalled(coord))
         explain_stall(coord, reason);
-    if (plan->shares > 0 || plan->world.generation != 0 || job_has_ended(plan->outcome))
+    if (!job_has_ended(plan->outcome) && rounds_explain_wait(coord, reason))
+        return JOB_WAITING;
+    explain_groups(coord, reason);
+    if (plan->shares > 0 || rounds_are_fixed(coord) || job_has_ended(plan->outcome))
         return JOB_RUNNING;
     if (coord->started || admission_may_start(coord, reason))
         error_set(reason, "%s",
                   !coord->started && coord->adoption.waiting_for != NULL
                       ? coord->adoption.waiting_for
-                      : "waiting for a worker to reach its first step");
+                      : "waiting for a worker to start");
     return JOB_WAITING;
 }
 
@@ -170,12 +252,19 @@ static struct node_status describe(const struct coord *coord, const struct node 
                                    struct arena *arena)
 {
     const struct report *report = node->report;
+    const struct plan *plan = &coord->current.plan;
+    const struct plan_node *in_plan = plan_find_node(plan, node->incarnation);
+    struct plan_shard shard = in_plan == NULL ? (struct plan_shard){0} : in_plan->shard;
     struct node_status status = {
         .name = node->name,
         .state = node->state == NODE_UP && node->excluded ? NODE_EXCLUDED : node->state,
         .pid = report->pid,
         .checkpoint_pid = report->checkpoint_pid,
         .address = report->address,
+        .sum = report->sum,
+        .shard = (double)cover_length(shard.primary) / STRIPES,
+        .backup = (double)cover_length(shard.backup) / STRIPES,
+        .sequencer = plan->serving.sequencer == node->incarnation,
         .workers = must(arena_alloc(arena, report->workers_count, sizeof *status.workers)),
         .workers_count = report->workers_count};
     for (uint32_t i = 0; i < report->workers_count; i++) {
@@ -183,16 +272,50 @@ static struct node_status describe(const struct coord *coord, const struct node 
         const struct plan_worker *planned = change_planned(coord, node, i);
         uint32_t slots = planned == NULL ? 0 : cover_length(planned->slots);
         char *name = must_format("%s.%u", node->name, i);
-        status.workers[i] =
-            (struct worker_status){.name = keep_text(arena, name),
-                                   .state = node->state == NODE_DOWN ? WORKER_DEAD : worker->state,
-                                   .pid = worker->pid,
-                                   .step = worker->step,
-                                   .slots = coord->record.spec.stream ? slots > 0 : slots,
-                                   .restarts = worker->restarts};
+        struct error gpu = {""};
+        if (worker->gpu != 0)
+            error_set(&gpu, "cuda:%u", worker->gpu - 1);
+        status.workers[i] = (struct worker_status){
+            .name = keep_text(arena, name),
+            .state = node->state == NODE_DOWN ? WORKER_DEAD : worker->state,
+            .pid = worker->pid,
+            .step = worker->step,
+            .slots = coord->record.spec.stream ? slots > 0 : slots,
+            .commits = worker->commits,
+            .restarts = worker->restarts,
+            .gpu = keep_text(arena, gpu.text),
+            .operation = worker->wait.operation,
+            .waiting_for = worker->wait.awaited,
+            .waiting_seconds =
+                worker->wait.ms == 0
+                    ? NAN
+                    : (double)(worker->wait.ms + coord->now_ms - node->reported_at_ms) / 1000};
         free(name);
     }
     return status;
+}
+
+static struct staleness describe_staleness(struct coord *coord, struct arena *arena)
+{
+    const struct ages *ages = &coord->ages.ages;
+    uint32_t count = (uint32_t)min_u64(ages->counts_count, AGE_BUCKETS);
+    uint64_t commits = 0;
+    /* By default it falls as the workers leave, which says nothing of a job that has ended. */
+    if (!job_has_ended(coord->outcome))
+        coord->last_staleness = shards_staleness(coord);
+    struct staleness staleness = {.bound = coord->last_staleness,
+                                  .most = ages->most,
+                                  .buckets =
+                                      must(arena_alloc(arena, count, sizeof *staleness.buckets)),
+                                  .buckets_count = count};
+    for (uint32_t i = 0; i < count; i++) {
+        staleness.buckets[i] = (struct staleness_bucket){age_bucket_limit(i), ages->counts[i]};
+        commits += ages->counts[i];
+    }
+    staleness.mean = commits == 0 ? NAN : (double)ages->total / (double)commits;
+    EACH (node, coord, nodes)
+        staleness.recomputed += node->report->server.recomputed;
+    return staleness;
 }
 
 struct status overview_status(struct coord *coord, bool for_record, struct arena *arena)
@@ -216,6 +339,10 @@ struct status overview_status(struct coord *coord, bool for_record, struct arena
         status.checkpoints = stored->saves_count;
         status.checkpoint.step =
             stored->saves_count == 0 ? 0 : stored->saves[stored->saves_count - 1].state.step;
+    }
+    if (coord_is_async(coord)) {
+        status.mode = MODE_ASYNC;
+        status.staleness = describe_staleness(coord, arena);
     }
     status.saving = coord->outlook.saving != NEVER;
     status.checkpoint_problem = keep_text(arena, find_problem(coord).text);

@@ -35,7 +35,8 @@ static uint64_t middle_pace_ms(const struct coord *coord)
     struct times paces = {0};
     EACH (node, coord, nodes)
         for (uint32_t i = 0; node_is_member(node) && i < node->report->workers_count; i++)
-            if (node->report->workers[i].attendance.pace_ms > 0 && change_has_slots(coord, node, i))
+            if (node->report->workers[i].attendance.pace_ms > 0 &&
+                (coord_is_async(coord) || change_has_slots(coord, node, i)))
                 *APPEND(&paces, items) = node->report->workers[i].attendance.pace_ms;
     sort(&paces);
     uint64_t middle = paces.items_count == 0 ? 0 : paces.items[(paces.items_count - 1) / 2];
@@ -53,7 +54,7 @@ uint64_t patience_ms(const struct coord *coord)
 uint64_t patience_with_silence_ms(const struct coord *coord)
 {
     /* A group does not heal, so for it a false alarm costs more than time. */
-    if (coord->current.plan.world.generation != 0 || middle_pace_ms(coord) == 0)
+    if (coord->round.fixed || middle_pace_ms(coord) == 0)
         return SILENCE_MS;
     return min_u64(SILENCE_MS, max_u64(LEAST_SILENCE_MS, patience_ms(coord)));
 }

@@ -80,6 +80,7 @@ static struct candidates list_nodes(const struct coord *coord, struct base base,
             .name = node->name,
             .address = report->address,
             .incarnation = node->incarnation,
+            .token = report->token,
             .owner = report->workers_count == 0 && !node->excluded,
             .excluded = node->excluded,
             .workers = must(arena_alloc(arena, report->workers_count, sizeof *planned->workers)),
@@ -216,17 +217,22 @@ static bool writer_is_lost(const struct coord *coord, const struct candidates *c
 
 /* Workers may already be inside the step after the base. That is finished, unless the program
  * itself has asked to stop before it. */
-static uint64_t choose_stop(const struct coord *coord, struct base base)
+static uint64_t choose_stop(const struct coord *coord, struct base base, const struct plan *plan)
 {
     const struct owned_plan *before = &coord->current;
     uint64_t stop_at = coord->record.spec.total_steps;
     if (coord->streams.exhausted)
         return base.name.step;
     if (base.pause != NO_PAUSE)
-        return base.pause == PAUSE_TO_LEAVE ? base.name.step : blame_guard(coord, base.name.step);
+        return base.pause == PAUSE_TO_LEAVE || coord_is_async(coord)
+                   ? base.name.step
+                   : blame_guard(coord, base.name.step);
     bool is_there = coord->stop_at != 0 && coord->stop_at == base.name.step;
+    /* In async mode the batches that others have passed are made up for. */
     if (coord->stopping)
-        stop_at = min_u64(stop_at, base.name.step + !is_there);
+        stop_at = min_u64(stop_at, coord_is_async(coord)
+                                       ? max_u64(plan->serving.book.arrears.next, coord->stop_at)
+                                       : base.name.step + !is_there);
     if (before->plan.stopping && before->plan.base.plan != 0 && before->pause == NO_PAUSE)
         stop_at = min_u64(stop_at, max_u64(before->plan.stop_at, base.name.step));
     return stop_at;
@@ -243,7 +249,7 @@ static void fill_steps(struct coord *coord, struct base base, struct candidates 
         leader->entry->founder = true;
         plan->base = (struct state_name){0, plan->number};
     }
-    plan->stop_at = choose_stop(coord, base);
+    plan->stop_at = choose_stop(coord, base, plan);
     schedule_fill(coord, plan, writer_is_lost(coord, candidates));
     if (!spec_table(&coord->record.spec, &plan->table))
         out_of_memory();
@@ -252,6 +258,14 @@ static void fill_steps(struct coord *coord, struct base base, struct candidates 
     for (uint32_t i = 0; i < plan->table.lanes_count; i++)
         plan->table.lanes[i] = lanes[i];
     free(lanes);
+}
+
+/* No save outlives its plan here, so any that was due is made up for. */
+static void fill_servers(struct coord *coord, struct base base, struct plan *plan)
+{
+    shards_fill(coord, base, plan);
+    plan->stop_at = choose_stop(coord, base, plan);
+    schedule_fill(coord, plan, true);
 }
 
 void planner_fill(struct coord *coord, struct base base, struct plan *plan, struct arena *arena)
@@ -269,8 +283,9 @@ void planner_fill(struct coord *coord, struct base base, struct plan *plan, stru
     struct candidates candidates = list_nodes(coord, base, plan, arena);
     if (job_has_ended(coord->outcome) && !has_had_last_leader(coord))
         choose_leader(&candidates, false);
-    if (!job_has_ended(coord->outcome) && coord->started)
+    if (!job_has_ended(coord->outcome) && coord->started && coord_is_async(coord))
+        fill_servers(coord, base, plan);
+    else if (!job_has_ended(coord->outcome) && coord->started)
         fill_steps(coord, base, &candidates, plan, arena);
     free(candidates.items);
-    world_fill(coord, plan, arena);
 }

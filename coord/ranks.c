@@ -1,24 +1,34 @@
-/* Numbering the workers, for programs that cut their data by rank. A node keeps its ranks while it
- * is up, and a newcomer takes over those of a node that has gone. Brokers repeat theirs in each
- * report, so nothing is stored. */
+/* Numbering the workers. A node keeps its ranks while it is up, and a newcomer takes over those of
+ * a node that has gone. Where the ranks are fixed, it is a spare until then. Brokers repeat theirs
+ * in each report, so nothing is stored. */
+#include <stdlib.h>
+
+#include "common/must.h"
 #include "coord/core.h"
 
-/* The end of some node's ranks that overlap these, or 0. */
-static uint32_t end_of_overlap(const struct coord *coord, struct cover ranks)
+/* The end of the ranks of some other node that overlap these, or 0. */
+static uint32_t end_of_overlap(const struct coord *coord, const struct node *self,
+                               struct cover ranks)
 {
     EACH (node, coord, nodes)
-        if (node_is_up(node) && node->ranked && covers_overlap(node->ranks, ranks))
+        if (node != self && node_is_up(node) && node->ranked && covers_overlap(node->ranks, ranks))
             return node->ranks.end;
     return 0;
+}
+
+static bool may_keep_ranks(const struct coord *coord, const struct node *node)
+{
+    return cover_length(node->ranks) == node->report->workers_count &&
+           end_of_overlap(coord, node, node->ranks) == 0;
 }
 
 static struct cover free_ranks(const struct coord *coord, const struct node *node)
 {
     uint32_t count = node->report->workers_count;
-    if (cover_length(node->ranks) == count && end_of_overlap(coord, node->ranks) == 0)
+    if (may_keep_ranks(coord, node))
         return node->ranks;
     struct cover ranks = {0, count};
-    for (uint32_t end; (end = end_of_overlap(coord, ranks)) != 0;)
+    for (uint32_t end; (end = end_of_overlap(coord, node, ranks)) != 0;)
         ranks = (struct cover){end, end + count};
     return ranks;
 }
@@ -27,18 +37,35 @@ void ranks_on_report(struct coord *coord, struct node *node)
 {
     const struct ranking *ranking = &node->report->ranking;
     if (ranking->world_size == 0 || ranking->world_size > MAX_NODES * MAX_NODE_WORKERS ||
-        ranking->ranks.end > ranking->world_size)
+        ranking->ranks.end > ranking->world_size || node->ranked)
         return;
     node->ranks = ranking->ranks;
-    node->ranked = true;
+    node->ranked = node->report->round.number == coord->round.number;
     coord->world_size = (uint32_t)max_u64(coord->world_size, ranking->world_size);
+}
+
+void ranks_fill_vacancies(struct coord *coord)
+{
+    /* One that was given up may have come back to find its ranks taken. */
+    EACH (node, coord, nodes)
+        node->ranked &= !node_is_up(node) || may_keep_ranks(coord, node);
+    for (int anew = 0; anew < 2; anew++) {
+        EACH (node, coord, nodes) {
+            if (node->state != NODE_UP || node->ranked || (!anew && !may_keep_ranks(coord, node)))
+                continue;
+            struct cover ranks = free_ranks(coord, node);
+            if ((node->ranked = ranks.end <= coord->world_size))
+                node->ranks = ranks;
+        }
+    }
 }
 
 void ranks_advance(struct coord *coord)
 {
     bool news = false;
-    if (!members_have_all_reported(coord) ||
-        (coord->world_size == 0 && members_up(coord) < coord->options.min_nodes))
+    bool first = coord->world_size == 0;
+    if (!members_have_all_reported(coord) || (first ? members_up(coord) < coord->options.min_nodes
+                                                    : rounds_are_fixed(coord) || coord->round.over))
         return;
     EACH (node, coord, nodes) {
         if (!node_is_up(node) || node->ranked)
@@ -46,8 +73,38 @@ void ranks_advance(struct coord *coord)
         node->ranks = free_ranks(coord, node);
         node->ranked = news = true;
         coord->world_size = (uint32_t)max_u64(coord->world_size, node->ranks.end);
+        if (!first)
+            rounds_on_latecomer(coord, node);
     }
     EACH (node, coord, nodes)
         if (news && node_is_up(node))
             members_guide(coord, node);
+}
+
+static int by_first_rank(const void *a, const void *b)
+{
+    const struct roll_node *left = a;
+    const struct roll_node *right = b;
+    if (left->ranks.begin != right->ranks.begin)
+        return left->ranks.begin < right->ranks.begin ? -1 : 1;
+    return left->incarnation < right->incarnation ? -1 : 1;
+}
+
+struct roll ranks_roll(const struct coord *coord, const struct node *reader)
+{
+    struct roll roll = {coord->round.number, coord->world_size};
+    if (!reader->ranked || !members_have_all_reported(coord))
+        return (struct roll){0};
+    EACH (node, coord, nodes)
+        if (node_is_up(node) && node->ranked && cover_length(node->ranks) > 0)
+            *APPEND(&roll, nodes) = (struct roll_node){node->name, node->report->address,
+                                                       node->incarnation, node->ranks};
+    if (roll.nodes_count > 0) {
+        qsort(roll.nodes, roll.nodes_count, sizeof *roll.nodes, by_first_rank);
+        roll.master_port = members_find(coord, roll.nodes[0].incarnation)->report->master_port;
+    }
+    if (codec_digest(&roll_schema, &roll) != reader->report->roll)
+        return roll;
+    free(roll.nodes);
+    return (struct roll){0};
 }

@@ -48,6 +48,8 @@ static uint64_t furthest(const struct coord *coord, const struct node *node)
 
 static bool is_dispensable(const struct coord *coord, const struct node *node)
 {
+    if (coord_is_async(coord))
+        return shards_can_spare(coord, node);
     uint64_t own = max_u64(1, furthest(coord, node));
     EACH (other, coord, nodes)
         if (other != node && node_is_connected(other) && furthest(coord, other) >= own)
@@ -59,8 +61,19 @@ static uint32_t holders_on(const struct coord *coord, const struct node *node)
 {
     uint32_t count = 0;
     for (uint32_t i = 0; i < node->report->workers_count; i++)
-        count += change_has_slots(coord, node, i);
+        count += coord_is_async(coord) || change_has_slots(coord, node, i);
     return count;
+}
+
+/* Each node dials the other, so a break in one direction points to the address at its end. */
+static struct error describe_direction(const struct node *one, const struct node *other)
+{
+    struct error text = {""};
+    bool deaf = has_heard_nothing(one, other, 0);
+    if (deaf != has_heard_nothing(other, one, 0))
+        error_set(&text, " (%s cannot reach %s)", (deaf ? other : one)->name,
+                  (deaf ? one : other)->name);
+    return text;
 }
 
 static void exclude_worst(struct coord *coord)
@@ -84,10 +97,10 @@ static void exclude_worst(struct coord *coord)
     worst->excluded_until_ms =
         coord->now_ms + (FIRST_WAIT_MS << min_u64(worst->exclusions++, MOST_DOUBLINGS));
     coord_event(coord, EVENT_NODE_EXCLUDED, worst->name, NULL,
-                "the link between %s (%s) and %s (%s) is broken, so %s is left out until it "
-                "reaches every node; check the network and its firewalls",
+                "the link between %s (%s) and %s (%s) is broken%s, so %s is left out until it "
+                "reaches every node; check firewalls and --advertise, or run `paceline doctor`",
                 worst->name, worst->report->address, worst_peer->name, worst_peer->report->address,
-                worst->name);
+                describe_direction(worst, worst_peer).text, worst->name);
 }
 
 static bool readmit_one(struct coord *coord)
@@ -129,7 +142,7 @@ void routes_advance(struct coord *coord)
     bool any = false;
     if (coord->phase != PHASE_STEADY || coord->must_change)
         return;
-    if (plan->shares == 0) {
+    if (plan->shares == 0 || (coord_is_async(coord) && shards_count_workers(coord) == 0)) {
         readmit_when_idle(coord);
         return;
     }

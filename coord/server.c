@@ -2,10 +2,11 @@
 
 #include <signal.h>
 #include <stdio.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "common/clock.h"
-#include "common/folder.h"
+#include "common/contact.h"
 #include "common/must.h"
 #include "common/net.h"
 #include "common/process.h"
@@ -22,6 +23,8 @@ struct server {
     int signals;
     struct net *net;
     struct net_socket *socket;
+    struct address address;
+    uint64_t epoch;
     struct scribe *scribe;
     struct database *reader;
     struct outbox outbox;
@@ -82,10 +85,23 @@ static void refuse(struct server *server, const struct arrival *arrival)
     step(server, (struct coord_event){COORD_REFUSED, .text = text.text});
 }
 
-static void read_hangups(struct server *server)
+static void read_door(struct server *server)
 {
+    net_serve_door(server->socket);
     for (uint64_t from; net_take_hangup(server->socket, &from);)
         step(server, (struct coord_event){COORD_HANGUP, .from = from});
+}
+
+static void take_message(struct server *server, struct message *message, uint64_t from)
+{
+    /* A caller for another job learns from the answer's epoch that it is in the wrong place. */
+    if (message->envelope.epoch != 0 && message->envelope.epoch != server->epoch)
+        net_send_message(server->socket, from,
+                         &(struct message){MSG_PROBE, .envelope.epoch = server->epoch});
+    else if (message->type == MSG_ASK_EVENTS)
+        send_events(server, from, message->ask_events.after);
+    else
+        step(server, (struct coord_event){COORD_MESSAGE, .message = message, .from = from});
 }
 
 static void read_socket(struct server *server)
@@ -94,11 +110,8 @@ static void read_socket(struct server *server)
     for (int i = 0; i < BURST && net_receive(server->socket, &arrival); i++) {
         if (arrival.other_version)
             refuse(server, &arrival);
-        if (arrival.message != NULL && arrival.message->type == MSG_ASK_EVENTS)
-            send_events(server, arrival.from, arrival.message->ask_events.after);
-        else if (arrival.message != NULL)
-            step(server, (struct coord_event){COORD_MESSAGE, .message = arrival.message,
-                                              .from = arrival.from});
+        if (arrival.message != NULL)
+            take_message(server, arrival.message, arrival.from);
         message_unref(arrival.message);
     }
 }
@@ -106,6 +119,11 @@ static void read_socket(struct server *server)
 static void read_signals(struct server *server)
 {
     for (int number; (number = signals_take(server->signals)) != 0;) {
+        /* As a container's first process, we inherit every orphan. */
+        while (number == SIGCHLD && waitpid(-1, NULL, WNOHANG) > 0)
+            continue;
+        if (number == SIGCHLD)
+            continue;
         if (number == SIGINT && server->interrupted)
             server->exit_status = EXIT_FAILED;
         server->interrupted |= number == SIGINT;
@@ -129,12 +147,12 @@ static void serve(struct server *server)
         zmq_pollitem_t items[] = {net_poll_item(server->socket),
                                   {.fd = scribe_fd(server->scribe), .events = ZMQ_POLLIN},
                                   {.fd = server->signals, .events = ZMQ_POLLIN},
-                                  net_hangup_item(server->socket)};
+                                  net_door_item(server->socket)};
         net_poll(items, COUNT_OF(items), server->wake_at_ms);
         if (items[0].revents != 0)
             read_socket(server);
         if (items[0].revents != 0 || items[3].revents != 0)
-            read_hangups(server);
+            read_door(server);
         if (items[1].revents != 0 && scribe_take_stored(server->scribe))
             step(server, (struct coord_event){.kind = COORD_STORED});
         watch_database(server);
@@ -164,48 +182,53 @@ static bool open_job(struct server *server, struct error *error)
         ok = (server->scribe = scribe_new(writer, error)) != NULL;
     else
         database_close(writer);
+    struct job_options job = options->job;
+    job.listens_on = server->address.host;
+    server->epoch = stored.record.epoch;
     if (ok)
-        server->coord = coord_new(&(struct coord_config){options->job, &stored.record, maps,
-                                                         options->new_cluster, (uint32_t)getpid(),
-                                                         options->volume, random_id()},
-                                  &server->outbox, clock_now_ms());
+        server->coord =
+            coord_new(&(struct coord_config){job, &stored.record, maps, options->new_cluster,
+                                             (uint32_t)getpid(), options->volume, random_id()},
+                      &server->outbox, clock_now_ms());
     messages_clear(&maps);
     arena_free(arena);
     return ok;
 }
 
-static bool publish_address(const struct server_options *options, struct address address,
-                            struct error *error)
+static bool publish_address(const struct server *server, struct error *error)
 {
+    const struct server_options *options = server->options;
+    struct address near = server->address;
+    /* A listener on every IPv6 address takes IPv4 too, and ::1 may be switched off. */
+    if (address_is_wildcard(&near))
+        near = (struct address){"127.0.0.1", near.port};
+    if (!contact_leave(options->dir, &near, server->epoch, options->key_file, error))
+        return false;
     if (options->supervised)
-        dprintf(STDOUT_FILENO, "%s\n", address_format(&address).text);
+        dprintf(STDOUT_FILENO, "%s\n", address_format(&server->address).text);
     else
-        say("listening on %s", address_format(&address).text);
-    if (address_is_wildcard(&address))
-        address = address_is_ipv6(&address) ? (struct address){"::1", address.port}
-                                            : (struct address){"127.0.0.1", address.port};
-    return file_replace(options->dir, ADDRESS_FILE,
-                        path_format("%s\n", address_format(&address).text).text, false, error);
+        say("listening on %s", address_format(&server->address).text);
+    return true;
 }
 
 /* Returns an exit status, or -1. */
 static int open_server(struct server *server, struct error *error)
 {
     const struct server_options *options = server->options;
-    struct address address;
-    if (!address_resolve(&options->listen, &address, error))
+    bool may_open = options->key->present || options->insecure;
+    if (!address_resolve_own(&options->listen, may_open, &server->address, error))
         return EXIT_USAGE;
-    if (!address_is_loopback(&address) && !options->insecure) {
-        error_set(
-            error,
-            "anyone who can reach %s could join or stop the job; pass --insecure if you trust "
-            "that network",
-            address.host);
+    if (!address_is_loopback(&server->address) && !may_open) {
+        error_set(error,
+                  "anyone who can reach %s could join or stop the job; give it a --key from "
+                  "`paceline keygen`, or pass --insecure if you trust that network",
+                  server->address.host);
         return EXIT_USAGE;
     }
     bool ok = folder_lock(options->dir, COORD_LOCK, error) &&
-              (server->socket = net_listen(server->net, NET_CONTROL, &address, error)) != NULL &&
-              open_job(server, error) && publish_address(options, address, error);
+              (server->socket = net_listen(server->net, NET_CONTROL, &server->address, 0, error)) !=
+                  NULL &&
+              open_job(server, error) && publish_address(server, error);
     return ok ? -1 : EXIT_FAILED;
 }
 
@@ -213,7 +236,7 @@ int server_main(const struct server_options *options)
 {
     struct error error;
     struct server server = {.options = options, .signals = signals_open()};
-    server.net = net_new();
+    server.net = net_new(options->key);
     server.exit_status = open_server(&server, &error);
     if (server.exit_status < 0) {
         serve(&server);

@@ -3,6 +3,7 @@
 #define PACE_SERVER_H
 
 #include "common/address.h"
+#include "common/key.h"
 #include "common/status.h"
 #include "coord/coord.h"
 
@@ -10,6 +11,8 @@ struct server_options {
     const char *dir;
     const char *volume; /* Absolute, or NULL. */
     struct address listen;
+    const struct key *key;
+    const char *key_file; /* NULL for none. */
     bool insecure;
     bool new_cluster; /* Every node of the last run is known to be dead. */
     bool supervised;  /* `paceline run` shows the events, and reads the address. */

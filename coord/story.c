@@ -1,13 +1,19 @@
 /* The events that tell people what a change of plan means. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/must.h"
 #include "common/text.h"
 #include "coord/core.h"
 
+static uint32_t count_workers(const struct coord *coord, const struct plan *plan)
+{
+    return plan_has_servers(plan) ? shards_count_workers(coord) : plan_holders(plan);
+}
+
 static void tell_start(struct coord *coord, const struct plan *plan)
 {
-    uint32_t holders = plan_holders(plan);
+    uint32_t holders = count_workers(coord, plan);
     uint64_t total = coord->record.spec.total_steps;
     bool resumed = plan->source.shares_count > 0;
     struct error what = {"training until the streams run dry"};
@@ -18,7 +24,8 @@ static void tell_start(struct coord *coord, const struct plan *plan)
     else if (total != OPEN_ENDED)
         error_set(&what, "training for %" PRIu64 " steps", total);
     coord_event(coord, resumed ? EVENT_JOB_RESUMED : EVENT_JOB_STARTED, NULL, NULL,
-                "%s, on %u worker%s", what.text, holders, plural(holders));
+                "%s, on %u worker%s%s", what.text, holders, plural(holders),
+                plan_has_servers(plan) ? ", in async mode" : "");
 }
 
 /* What became of a worker that had slots, and has none in the next plan. */
@@ -65,10 +72,13 @@ static void tell_end(struct coord *coord, const struct plan *plan)
     uint64_t saved = newest == NULL ? 0 : newest->id.state.step;
     if (plan->outcome == JOB_STOPPED && !coord->ends_with_state && coord->head > saved)
         coord_event(coord, EVENT_STATE_LOST, NULL, NULL,
-                    "no worker has the state of step %" PRIu64
-                    " any more, so the steps from %" PRIu64 " on are lost",
-                    coord->head, saved);
-    if (plan->outcome == JOB_FINISHED)
+                    "no worker %s the state of step %" PRIu64 "%s, so the steps from %" PRIu64
+                    " on are lost",
+                    coord_is_async(coord) ? "was left to save" : "has", coord->head,
+                    coord_is_async(coord) ? "" : " any more", saved);
+    if (plan->outcome == JOB_FINISHED && text_is_set(plan->reason))
+        coord_event(coord, EVENT_JOB_FINISHED, NULL, NULL, "finished: %s", plan->reason);
+    else if (plan->outcome == JOB_FINISHED)
         coord_event(coord, EVENT_JOB_FINISHED, NULL, NULL, "finished all %" PRIu64 " steps",
                     plan->base.step);
     else if (plan->outcome == JOB_FAILED)
@@ -82,11 +92,66 @@ static void tell_end(struct coord *coord, const struct plan *plan)
                     text_is_set(plan->reason) ? ": " : "", plan->reason);
 }
 
+/* As in "the parameters are on s0 and s1". */
+static struct error describe_shards(const struct plan *plan)
+{
+    struct error text = {""};
+    const char *stand_in = NULL;
+    uint32_t count = 0;
+    EACH (node, plan, nodes) {
+        if (cover_length(node->shard.primary) > 0)
+            error_set(&text, "%s%s%s", text.text,
+                      count++ == 0                         ? "the parameters are on "
+                      : node->shard.primary.end == STRIPES ? " and "
+                                                           : ", ",
+                      node->name);
+        else if (cover_length(node->shard.backup) > 0)
+            stand_in = node->name;
+    }
+    if (stand_in != NULL)
+        error_set(&text, "%s, with a backup on %s", text.text, stand_in);
+    else if (count > 0)
+        error_set(&text, "%s, %s", text.text,
+                  count > 1 ? "and each keeps another's backup"
+                            : "with no other node for a backup");
+    return text;
+}
+
+static bool any_stripe_moves(const struct plan *plan)
+{
+    EACH (node, plan, nodes)
+        if ((shard_stripes(&node->shard) & ~node->shard.held) != 0)
+            return true;
+    return false;
+}
+
+static void tell_shards(struct coord *coord, bool from_nothing)
+{
+    const struct plan *plan = &coord->next.plan;
+    const struct plan *before = &coord->current.plan;
+    bool repeats = from_nothing && plan_founds_servers(before) && !shards_are_open(coord) &&
+                   before->base.step == plan->base.step;
+    if (coord->trained && coord->head > plan->base.step)
+        coord_event(coord, EVENT_STATE_LOST, NULL, NULL,
+                    "both copies of a shard are lost, and with them the state of step %" PRIu64
+                    "; going back to %s %" PRIu64,
+                    coord->head, plan->source.shares_count > 0 ? "the checkpoint of step" : "step",
+                    plan->base.step);
+    if (!plan_has_servers(plan))
+        return;
+    if (from_nothing && !repeats)
+        tell_start(coord, plan);
+    if ((any_stripe_moves(plan) && !repeats) ||
+        strcmp(describe_shards(plan).text, describe_shards(before).text) != 0)
+        coord_event(coord, EVENT_SHARDS_MOVED, NULL, NULL, "%s", describe_shards(plan).text);
+    coord->trained = true;
+}
+
 void story_tell(struct coord *coord, struct base base)
 {
     const struct plan *plan = &coord->next.plan;
     const struct plan *before = &coord->current.plan;
-    uint32_t holders = plan_holders(plan);
+    uint32_t holders = count_workers(coord, plan);
     bool from_nothing = base.checkpoint != NULL || base.name.plan == 0;
     coord_event(coord, EVENT_PLAN, NULL, NULL,
                 "plan %u: from step %" PRIu64 ", %u worker%s on %u node%s", plan->number,
@@ -95,6 +160,10 @@ void story_tell(struct coord *coord, struct base base)
     if (job_has_ended(plan->outcome)) {
         if (plan->outcome != before->outcome)
             tell_end(coord, plan);
+        return;
+    }
+    if (coord_is_async(coord)) {
+        tell_shards(coord, from_nothing);
         return;
     }
     if (coord->trained && coord->head > plan->base.step + !from_nothing)

@@ -22,7 +22,12 @@ struct mlp {
     float *activations[LAYERS + 1], *deltas[LAYERS + 1];
 };
 
-void mlp_init(struct mlp *mlp, uint64_t seed);
+/* Whether the program is linked with mlp_gpu.c or with mlp_cpu.c. With the first, every array above
+ * is in the GPU's memory, and is used in the order of the default stream. */
+extern const bool mlp_needs_gpu;
+
+/* A process has one model at a time. If memory runs out or the GPU fails, it says so and exits. */
+void mlp_init(struct mlp *mlp, uint64_t seed, int gpu);
 void mlp_free(struct mlp *mlp);
 
 /* Returns the samples' mean loss, and sets each tensor's gradient to that of the loss. */

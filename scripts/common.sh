@@ -6,6 +6,9 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
 BUILD_PACKAGES=(gcc libc6-dev cmake ninja-build pkg-config libzmq3-dev libczmq-dev libmsgpack-dev
     libsqlite3-dev libjansson-dev libxxhash-dev uthash-dev zlib1g-dev libopenblas-dev)
 
+# pip takes several times as long for gigabytes.
+UV=(env UV_SYSTEM_CERTS=1 build/venv/bin/uv)
+
 note() {
     echo "== $*" >&2
 }
@@ -67,20 +70,36 @@ build() {
     quietly cmake --build "build/$1"
 }
 
-# Makes build/frameworks a virtual environment with PyTorch, PaddlePaddle and this checkout's wheel.
-install_wheel() {
+# Where there is no CUDA toolkit, installs NVIDIA's packages of it into build/cuda (1 GB).
+install_cuda() {
+    command -v nvcc >/dev/null || [[ -x ${CUDA_HOME:-/usr/local/cuda}/bin/nvcc ]] && return
+    install_packages g++
+    install_python_tools
+    export CUDA_HOME=$PWD/build/cuda/nvidia/cu13
+    cmp -s tests/requirements-cuda.txt build/cuda/requirements.txt && return
+    note "installing the CUDA toolkit into build/cuda"
+    quietly "${UV[@]}" pip install --python build/venv --target build/cuda \
+        --requirements tests/requirements-cuda.txt
+    cp tests/requirements-cuda.txt build/cuda/requirements.txt
+}
+
+build_wheel() {
     install_packages "${BUILD_PACKAGES[@]}"
     install_python_tools
-    # pip takes several times as long for these gigabytes.
-    local uv=(env UV_SYSTEM_CERTS=1 build/venv/bin/uv) wheel
     note "building the wheel into build/dist"
     rm -rf build/dist
-    quietly "${uv[@]}" build --wheel --python build/venv --out-dir build/dist \
+    quietly "${UV[@]}" build --wheel --python build/venv --out-dir build/dist \
         --config-setting build-dir=build/wheel
+}
+
+# Makes build/frameworks a virtual environment with PyTorch, PaddlePaddle and this checkout's wheel.
+install_wheel() {
+    local wheel
+    build_wheel
     note "installing it into build/frameworks, with PyTorch and PaddlePaddle (6 GB)"
-    [[ -d build/frameworks ]] || quietly "${uv[@]}" venv --python build/venv build/frameworks
+    [[ -d build/frameworks ]] || quietly "${UV[@]}" venv --python build/venv build/frameworks
     wheel=$(echo build/dist/*.whl)
-    quietly "${uv[@]}" pip install --python build/frameworks --reinstall-package paceline \
+    quietly "${UV[@]}" pip install --python build/frameworks --reinstall-package paceline \
         "${wheel}[torch,paddle]" transformers --requirements tests/requirements.txt
     # Without its bytecode, each worker would compile PyTorch again.
     unset PYTHONDONTWRITEBYTECODE

@@ -1,4 +1,5 @@
 import pytest
+from gpus import Gpus
 from harness import Lab
 from images import write_images
 from network import Network
@@ -7,16 +8,16 @@ from network import Network
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the long tests too")
     parser.addoption(
-        "--sample", action="store_true", help="without --full, a third of each file's tests"
+        "--sample", action="store_true", help="without --full, a quarter of each file's tests"
     )
 
 
 def sample_of(items):
-    """One case of every third test in each file."""
+    """One case of every fourth test in each file."""
     files = {}
     for item in items:
         files.setdefault(item.path, {})[item.originalname] = item
-    return [item for tests in files.values() for item in list(tests.values())[::3]]
+    return [item for tests in files.values() for item in list(tests.values())[::4]]
 
 
 def pytest_collection_modifyitems(config, items):
@@ -41,6 +42,11 @@ def other_lab(tmp_path):
     made = Lab(tmp_path / "other")
     yield made
     made.close()
+
+
+@pytest.fixture
+def gpus(lab):
+    return Gpus(lab)
 
 
 @pytest.fixture

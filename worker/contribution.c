@@ -11,10 +11,7 @@ bool layout_init(struct layout *layout, const struct spec *spec)
     layout->offsets = calloc(spec->segments_count + 1, sizeof *layout->offsets);
     if (layout->offsets == NULL || !spec_table(spec, &layout->table))
         return false;
-    for (uint32_t i = 0; i < spec->segments_count; i++) {
-        layout->offsets[i] = layout->tally_offset;
-        layout->tally_offset += segment_dense_size(&spec->segments[i]);
-    }
+    layout->tally_offset = spec_offsets(spec, layout->offsets);
     layout->size = table_size(&layout->table);
     return true;
 }
@@ -65,7 +62,10 @@ bool contribution_absorb(const struct layout *layout, struct contribution *left,
                         .out = left->data,
                         .inputs = inputs,
                         .inputs_count = COUNT_OF(inputs)};
-    fold_range(&fold, 0, layout->size);
+    if (layout->gpu != NULL)
+        gpu_combine(layout->gpu, &layout->table, 0, left->data, right->data);
+    else
+        fold_range(&fold, 0, layout->size);
     left->slots.end = right->slots.end;
     return true;
 }
@@ -74,7 +74,8 @@ bool accumulator_init(struct accumulator *accumulator, const struct layout *layo
 {
     *accumulator = (struct accumulator){.layout = layout};
     accumulator->added = calloc(layout->spec->segments_count + 1, sizeof *accumulator->added);
-    return accumulator->added != NULL;
+    accumulator->tally = malloc(layout_tally_size(layout));
+    return accumulator->added != NULL && accumulator->tally != NULL;
 }
 
 void accumulator_discard(struct accumulator *accumulator)
@@ -91,17 +92,13 @@ void accumulator_clear(struct accumulator *accumulator)
     accumulator_discard(accumulator);
     free(accumulator->rows.data);
     free(accumulator->added);
+    free(accumulator->tally);
     *accumulator = (struct accumulator){0};
 }
 
 static uint8_t *open_bytes(const struct accumulator *accumulator, uint64_t offset)
 {
     return span_bytes(accumulator->open->data) + offset;
-}
-
-static double *open_tally(const struct accumulator *accumulator)
-{
-    return (void *)open_bytes(accumulator, accumulator->layout->tally_offset);
 }
 
 bool accumulator_begin_slot(struct accumulator *accumulator, uint32_t slot, struct pool *pool,
@@ -112,16 +109,18 @@ bool accumulator_begin_slot(struct accumulator *accumulator, uint32_t slot, stru
         struct contribution *open = calloc(1, sizeof *open);
         if (open == NULL)
             return FAIL(error, "out of memory while starting a slot");
-        if (!pool_take(pool, layout->size, &open->data, error)) {
+        if (!(layout->gpu != NULL ? gpu_take(layout->gpu, &open->data)
+                                  : pool_take(pool, layout->size, &open->data, error))) {
             free(open);
             return false;
         }
         open->slots.begin = slot;
         accumulator->open = open;
         /* The segments are not cleared: the first addition to each overwrites it. */
-        memset(open_tally(accumulator), 0, layout->size - layout->tally_offset);
+        memset(accumulator->tally, 0, layout_tally_size(layout));
     }
     accumulator->open->slots.end = slot + 1;
+    accumulator->slot = slot;
     accumulator->weighed = false;
     accumulator->weight = 0;
     accumulator->not_finite = NULL;
@@ -131,7 +130,7 @@ bool accumulator_begin_slot(struct accumulator *accumulator, uint32_t slot, stru
 
 void accumulator_weigh(struct accumulator *accumulator, double loss, double weight)
 {
-    double *tally = open_tally(accumulator);
+    double *tally = accumulator->tally;
     if (!accumulator->weighed)
         tally[TALLY_WEIGHT] += weight;
     if (weight > 0)
@@ -143,7 +142,7 @@ void accumulator_weigh(struct accumulator *accumulator, double loss, double weig
 /* Returns whether the contribution had touched the segment before. */
 static bool touch(struct accumulator *accumulator, uint32_t segment)
 {
-    double *weight = &open_tally(accumulator)[TALLY_SEGMENTS + segment];
+    double *weight = &accumulator->tally[TALLY_SEGMENTS + segment];
     bool before = *weight > 0;
     /* A gradient is divided by the slots' weight. An average counts each value that it is given. */
     if (!accumulator->added[segment] ||
@@ -157,13 +156,20 @@ void accumulator_add(struct accumulator *accumulator, uint32_t segment, const vo
 {
     const struct segment *about = &accumulator->layout->spec->segments[segment];
     const struct kernels *kernels = kernels_best();
+    struct gpu *gpu = accumulator->layout->gpu;
     if (accumulator->weight == 0)
         return;
-    intake_fn *add = touch(accumulator, segment) ? kernels->accumulate[about->dtype]
-                                                 : kernels->widen[about->dtype];
-    if (!add(open_bytes(accumulator, accumulator->layout->offsets[segment]), data,
-             accumulator->weight, segment_elements(about)) &&
-        accumulator->not_finite == NULL)
+    bool adds = touch(accumulator, segment);
+    struct kernel_call call = {open_bytes(accumulator, accumulator->layout->offsets[segment]),
+                               data,
+                               segment_elements(about),
+                               about->dtype,
+                               accumulator->weight,
+                               not_finite_word(accumulator->slot, segment)};
+    intake_fn *add = (adds ? kernels->accumulate : kernels->widen)[about->dtype];
+    if (gpu != NULL)
+        gpu_take_in(gpu, adds ? KERNEL_ACCUMULATE : KERNEL_WIDEN, call);
+    else if (!add(call.out, data, call.factor, call.count) && accumulator->not_finite == NULL)
         accumulator->not_finite = about;
 }
 
@@ -238,9 +244,15 @@ static void fill_unwritten(const struct accumulator *accumulator, uint32_t segme
     uint8_t *bytes = open_bytes(accumulator, accumulator->layout->offsets[segment]);
     uint64_t size = segment_dense_size(about);
     uint64_t written = 0;
-    if (size > 0 && open_tally(accumulator)[TALLY_SEGMENTS + segment] > 0)
+    if (size > 0 && accumulator->tally[TALLY_SEGMENTS + segment] > 0)
         written = segment_elements(about) * dtype_size(dtype_wide(about->dtype));
-    if (about->role != ROLE_MAXIMUM)
+    struct gpu *gpu = accumulator->layout->gpu;
+    /* Nobody reads the padding, which is not worth a kernel. */
+    if (gpu != NULL)
+        gpu->device->run(gpu->device, KERNEL_FILL,
+                         (struct kernel_call){bytes, .count = written > 0 ? 0 : size / 8,
+                                              .word = about->role == ROLE_MAXIMUM ? INT64_MIN : 0});
+    else if (about->role != ROLE_MAXIMUM)
         memset(bytes + written, 0, size - written);
     else
         for (uint64_t at = written; at < size; at += sizeof(int64_t))
@@ -251,9 +263,13 @@ struct contribution *accumulator_close(struct accumulator *accumulator, struct p
                                        struct error *error)
 {
     struct contribution *closed = NULL;
-    for (uint32_t i = 0; i < accumulator->layout->spec->segments_count; i++)
+    const struct layout *layout = accumulator->layout;
+    for (uint32_t i = 0; i < layout->spec->segments_count; i++)
         fill_unwritten(accumulator, i);
-    if (!accumulator->layout->table.has_rows || close_rows(accumulator, pool, error)) {
+    copy_anywhere(layout->gpu == NULL ? NULL : layout->gpu->device,
+                  open_bytes(accumulator, layout->tally_offset), accumulator->tally,
+                  layout_tally_size(layout), false);
+    if (!layout->table.has_rows || close_rows(accumulator, pool, error)) {
         closed = accumulator->open;
         accumulator->open = NULL;
     }
@@ -261,10 +277,10 @@ struct contribution *accumulator_close(struct accumulator *accumulator, struct p
     return closed;
 }
 
-bool totals_fit(const struct layout *layout, struct totals totals)
+bool rows_fit(const struct layout *layout, struct span rows)
 {
     const struct spec *spec = layout->spec;
-    struct row_reader reader = rows_read(totals.rows);
+    struct row_reader reader = rows_read(rows);
     while (rows_next(&reader)) {
         uint32_t segment = reader.row.segment;
         if (segment >= spec->segments_count || spec->segments[segment].role != ROLE_SPARSE_GRADIENT)
@@ -274,15 +290,14 @@ bool totals_fit(const struct layout *layout, struct totals totals)
             expected.size != reader.row.size || expected.dtype != reader.row.dtype)
             return false;
     }
-    return reader.left == 0 && totals.data.size == layout->size;
+    return reader.left == 0;
 }
 
-double totals_tally(const struct layout *layout, struct totals totals, size_t entry)
+double totals_tally(struct totals totals, size_t entry)
 {
     double value = 0;
-    if (totals.data.buffer != NULL)
-        memcpy(&value, span_bytes(totals.data) + layout->tally_offset + entry * sizeof value,
-               sizeof value);
+    if (totals.tally.buffer != NULL)
+        memcpy(&value, span_bytes(totals.tally) + entry * sizeof value, sizeof value);
     return value;
 }
 
@@ -292,7 +307,7 @@ static size_t read_rows(const struct layout *layout, struct totals totals, uint3
 {
     const struct segment *about = &layout->spec->segments[segment];
     uint64_t elements = row_elements(about);
-    double weight = totals_tally(layout, totals, TALLY_WEIGHT);
+    double weight = totals_tally(totals, TALLY_WEIGHT);
     size_t count = 0;
     for (struct row_reader reader = rows_read(totals.rows); rows_next(&reader);) {
         if (reader.row.segment != segment || count++ >= capacity)
@@ -312,21 +327,34 @@ size_t totals_read_rows(const struct layout *layout, struct totals totals, uint3
     return read_rows(layout, totals, segment, capacity, rows, data);
 }
 
+static void clear(const struct layout *layout, void *data, const struct segment *about)
+{
+    uint64_t count = segment_elements(about);
+    if (layout->gpu != NULL && is_on_gpu(layout->gpu->device, data))
+        gpu_zero(layout->gpu, data, count * dtype_size(about->dtype));
+    else if (count > 0)
+        memset(data, 0, count * dtype_size(about->dtype));
+}
+
 bool totals_read(const struct layout *layout, struct totals totals, uint32_t segment, void *data)
 {
     const struct segment *about = &layout->spec->segments[segment];
-    uint64_t elements = segment_elements(about);
-    double own_weight = totals_tally(layout, totals, TALLY_SEGMENTS + segment);
+    double own_weight = totals_tally(totals, TALLY_SEGMENTS + segment);
     bool touched = own_weight > 0;
     bool sparse = about->role == ROLE_SPARSE_GRADIENT;
-    if (elements > 0 && (sparse || (about->role == ROLE_GRADIENT && !touched)))
-        memset(data, 0, elements * dtype_size(about->dtype));
+    if (sparse || (about->role == ROLE_GRADIENT && !touched))
+        clear(layout, data, about);
     if (sparse)
         read_rows(layout, totals, segment, SIZE_MAX, NULL, data);
-    else if (touched)
-        kernels_best()->narrow[about->dtype](
-            data, span_bytes(totals.data) + layout->offsets[segment],
-            about->role == ROLE_AVERAGE ? own_weight : totals_tally(layout, totals, TALLY_WEIGHT),
-            elements);
-    return touched;
+    if (sparse || !touched)
+        return touched;
+    struct kernel_call call = {data, span_bytes(totals.data) + layout->offsets[segment],
+                               segment_elements(about), about->dtype,
+                               about->role == ROLE_AVERAGE ? own_weight
+                                                           : totals_tally(totals, TALLY_WEIGHT)};
+    if (layout->gpu != NULL)
+        gpu_give_out(layout->gpu, call);
+    else
+        kernels_best()->narrow[about->dtype](data, call.in, call.factor, call.count);
+    return true;
 }

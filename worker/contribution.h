@@ -5,6 +5,7 @@
 #include "common/codec.h"
 #include "common/pool.h"
 #include "common/spec.h"
+#include "worker/gpu.h"
 
 /* Where each segment lies in a contribution. */
 struct layout {
@@ -12,7 +13,13 @@ struct layout {
     struct table table;
     uint64_t *offsets;
     uint64_t tally_offset, size;
+    struct gpu *gpu; /* Where the dense parts are, or NULL for the host. Rows are on the host. */
 };
+
+static inline size_t layout_tally_size(const struct layout *layout)
+{
+    return layout->size - layout->tally_offset;
+}
 
 /* Borrows the spec. False without memory. */
 bool layout_init(struct layout *layout, const struct spec *spec);
@@ -22,6 +29,7 @@ struct contribution {
     struct cover slots;
     struct span data, rows; /* These hold references. */
     uint32_t delivered;     /* The last plan under which it was delivered. It is fixed from then. */
+    bool on_offer;          /* It has been delivered to a crew, which has not added it up yet. */
     struct contribution *prev, *next;
 };
 
@@ -35,13 +43,21 @@ bool contribution_absorb(const struct layout *layout, struct contribution *left,
 struct accumulator {
     const struct layout *layout;
     struct contribution *open;
+    double *tally;     /* Goes into it when it is closed. */
     struct bytes rows; /* Records in the order in which they were added. */
     size_t rows_count;
+    uint32_t slot;
     bool weighed; /* The current slot has its weight. */
     double weight;
     bool *added; /* For each segment, whether the current slot has added to it. */
     const struct segment *not_finite; /* The first to which it has added an infinity or a NaN. */
 };
+
+/* On a GPU that is found out later, and gpu_await() gives this word. */
+static inline uint64_t not_finite_word(uint32_t slot, uint32_t segment)
+{
+    return (uint64_t)slot << 32 | segment;
+}
 
 bool accumulator_init(struct accumulator *accumulator, const struct layout *layout);
 void accumulator_clear(struct accumulator *accumulator);
@@ -65,14 +81,15 @@ void accumulator_discard(struct accumulator *accumulator);
 /* A step's sum. All zero for a discarded step. */
 struct totals {
     struct span data, rows;
+    struct span tally; /* Always on the host. */
 };
 
-/* Whether untrusted totals have the layout's size, and only rows that it has. */
-bool totals_fit(const struct layout *layout, struct totals totals);
+/* Whether an untrusted list has only rows that the layout has. */
+bool rows_fit(const struct layout *layout, struct span rows);
 
-double totals_tally(const struct layout *layout, struct totals totals, size_t entry);
+double totals_tally(struct totals totals, size_t entry);
 
-/* Returns whether the segment was touched. */
+/* Returns whether the segment was touched. Only a dense one can be read into a GPU. */
 bool totals_read(const struct layout *layout, struct totals totals, uint32_t segment, void *data);
 
 /* Returns the number of touched rows. */

@@ -10,7 +10,7 @@
 #define SAME(public, private) _Static_assert((int)(public) == (int)(private), #public)
 SAME(PACE_BF16, DTYPE_BF16);
 SAME(PACE_F8_E5M2, DTYPE_F8_E5M2);
-SAME(PACE_MAXIMUM, ROLE_MAXIMUM);
+SAME(PACE_CONSTANT, ROLE_CONSTANT);
 SAME(PACE_ALIAS, ENTRY_ALIAS);
 
 /* A field that is added later must change the size, which padding at the end would hide. */
@@ -20,7 +20,9 @@ ENDS_WITH(pace_options, wait_ms);
 ENDS_WITH(pace_entry, reserved);
 ENDS_WITH(pace_step, reserved);
 ENDS_WITH(pace_batch, end_slot);
-ENDS_WITH(pace_result, reserved);
+ENDS_WITH(pace_result, staleness);
+ENDS_WITH(pace_optimizer, lr_decay);
+ENDS_WITH(pace_parameter, reserved);
 
 enum { DEFAULT_SLOTS = 8, MAX_STRUCT_SIZE = 4096 };
 
@@ -35,6 +37,9 @@ pace_status job_check(pace_job *job)
         return PACE_INVALID;
     if (job->failure == PACE_OK && uplink_is_forked(&job->uplink))
         return JOB_FAIL(job, PACE_INVALID, "a forked child cannot use its parent's job");
+    if (job->failure == PACE_OK && job->device != NULL && job->device->failed)
+        return JOB_FAIL(job, job->device->out_of_memory ? PACE_NO_MEMORY : PACE_GPU_FAILED, "%s",
+                        job->device->error.text);
     return job->failure;
 }
 
@@ -83,13 +88,15 @@ static pace_status make_spec(pace_job *job)
 {
     const pace_options *options = &job->options;
     struct spec *spec = &job->spec;
+    const char *mode = uplink_has_broker() ? getenv(ENV_MODE) : NULL;
     *spec = (struct spec){.seed = options->seed,
                           .samples = options->samples,
                           .batch_size = options->batch_size,
                           .micro_batch = options->micro_batch,
                           .shuffle = !options->in_order,
                           .drop_last = options->drop_last,
-                          .stream = options->stream};
+                          .stream = options->stream,
+                          .async = mode != NULL && strcmp(mode, "async") == 0};
     if (spec->stream && options->epochs != 0)
         return JOB_FAIL(job, PACE_INVALID, "a stream has no epochs; leave them 0");
     if (spec->stream) {
@@ -136,9 +143,12 @@ void pace_job_free(pace_job *job)
     if (job == NULL || uplink_is_forked(&job->uplink))
         return;
     standby_finish(&job->standby, &job->loop.share_pool);
+    job_quit_crew(job);
     loop_clear(&job->loop);
+    device_close(job->device);
     uplink_clear(&job->uplink);
     state_clear(&job->state);
+    text_set_clear(&job->segment_names);
     arena_free(job->arena);
     free(job->spec.segments);
     free(job->indices);
@@ -216,15 +226,15 @@ pace_status pace_segment_add(pace_job *job, const char *name, pace_role role, pa
         return job_settle(job, PACE_INVALID);
 
     struct spec *spec = &job->spec;
-    EACH (other, spec, segments)
-        if (strcmp(other->name, name) == 0)
-            return JOB_FAIL(job, PACE_INVALID,
-                            "there is already a segment %s; give each its own name", name);
+    if (text_set_has(&job->segment_names, name))
+        return JOB_FAIL(job, PACE_INVALID, "there is already a segment %s; give each its own name",
+                        name);
     struct spec one = {.segments = &given, .segments_count = 1};
     struct segment *all = reallocarray(spec->segments, spec->segments_count + 1, sizeof *all);
     if (all != NULL)
         spec->segments = all;
-    if (all == NULL || !schema_own(&spec_schema, &one, job->arena))
+    if (all == NULL || !schema_own(&spec_schema, &one, job->arena) ||
+        !text_set_add(&job->segment_names, one.segments[0].name))
         return JOB_FAIL(job, PACE_NO_MEMORY, "out of memory while adding segment %s", name);
     if (segment != NULL)
         *segment = spec->segments_count;

@@ -4,13 +4,16 @@
 
 #include "worker/solo.h"
 #include "worker/standby.h"
+#include "worker/text_set.h"
 #include "worker/uplink.h"
 
 struct pace_job {
     pace_options options;
     struct spec spec;
     struct arena *arena; /* For the spec's names and shapes. */
+    struct text_set segment_names;
     const char *name;
+    struct device *device; /* NULL without a GPU. */
     struct state state;
     struct loop loop;
     struct uplink uplink;
@@ -23,6 +26,7 @@ struct pace_job {
     atomic_bool preempted;
     bool retiring;     /* The broker has been told of that. */
     pace_status asked; /* PACE_SAVE_STATE or PACE_LOAD_STATE while the caller is doing that. */
+    uint64_t polling_since_us; /* 0 unless the loop's last turn was TURN_POLL. */
     uint64_t result_at_ms, trim_at_ms;
     pace_status failure;
     struct error error;
@@ -31,7 +35,10 @@ struct pace_job {
 /* PACE_OK if the job can be used. */
 pace_status job_check(pace_job *job);
 
-/* job_check(), and then connects to the broker if that is yet to be done. */
+/* job_check(), and then opens the GPU that the worker was given, if that is yet to be done. */
+pace_status job_open_gpu(pace_job *job);
+
+/* job_open_gpu(), and then connects to the broker if that is yet to be done. */
 pace_status job_start(pace_job *job);
 
 /* Turns the loop until the caller has something to do. */
@@ -39,6 +46,21 @@ pace_status job_drive(pace_job *job, enum loop_turn (*next)(struct loop *), enum
 
 /* Sends what the loop has to say, and with `flush` does not leave it for the next wait. */
 pace_status job_send(pace_job *job, bool flush);
+
+enum storage { DENSE, SPARSE, EITHER };
+
+/* job_check(), and then that the inner loop has ended. The second: and the update is yet to come.
+ */
+pace_status job_check_result(pace_job *job);
+pace_status job_check_updatable(pace_job *job);
+pace_status job_check_segment(pace_job *job, uint32_t segment, enum storage storage,
+                              bool lacks_data);
+
+/* That servers can keep all of the state. */
+pace_status job_check_async(pace_job *job);
+
+/* Aborts the communicator, if there is one. It works on a job that has failed, too. */
+void job_quit_crew(pace_job *job);
 
 /* Makes `status`, which `job->error` describes, the answer to every later call. */
 pace_status job_settle(pace_job *job, pace_status status);

@@ -98,7 +98,7 @@ pace_status pace_state_digest(pace_job *job, uint64_t *digest)
 {
     struct check_part parts[MAX_CHECK_PARTS];
     struct check check = {.parts = parts};
-    pace_status status = job_check(job);
+    pace_status status = job_open_gpu(job);
     if (status != PACE_OK)
         return status;
     if (digest == NULL)
@@ -106,7 +106,7 @@ pace_status pace_state_digest(pace_job *job, uint64_t *digest)
     if (!state_digest(&job->state, 0, &check, &job->error))
         return job_settle(job, PACE_NO_MEMORY);
     *digest = check.digest;
-    return PACE_OK;
+    return job_check(job);
 }
 
 static pace_status find_incoming(pace_job *job, uint32_t id, struct entry **entry)
@@ -169,6 +169,6 @@ pace_status pace_incoming_read(pace_job *job, uint32_t id, void *data)
     if (found == NULL || found->kind < ENTRY_TENSOR || data == NULL)
         return JOB_FAIL(job, PACE_INVALID, "incoming entry %u is not a tensor, or the data is NULL",
                         id);
-    incoming_read(&job->loop.incoming, id, data);
-    return PACE_OK;
+    incoming_read(&job->loop.incoming, id, data, job->device);
+    return job_check(job);
 }

@@ -9,11 +9,13 @@ enum {
     /* A buffer that has been idle for this long is given back. */
     TRIM_MS = 10000,
     STALE_MS = 20,
+    SPIN_US = 300,
+    LONGEST_NAP_US = 2000,
 };
 
 pace_status job_start(pace_job *job)
 {
-    pace_status status = job_check(job);
+    pace_status status = job_open_gpu(job);
     if (status != PACE_OK || job->started)
         return status;
     job->started = true;
@@ -24,10 +26,16 @@ pace_status job_start(pace_job *job)
         !job->options.manual_state)
         return JOB_FAIL(job, PACE_INVALID,
                         "the job has no state; add its weights with pace_state_add_tensor()");
+    if (job->spec.async && job_check_async(job) != PACE_OK)
+        return job->failure;
     job->indices = calloc(job->spec.micro_batch + 1, sizeof *job->indices);
-    if (job->indices == NULL || !loop_init(&job->loop, &job->spec, uplink_has_broker()))
-        return JOB_FAIL(job, PACE_NO_MEMORY, "out of memory while starting the job");
-    struct message hello = {MSG_HELLO, .hello = {.role = LINK_JOB, .spec = job->spec},
+    if (job->indices == NULL ||
+        !loop_init(&job->loop, &job->spec, uplink_has_broker(), job->device))
+        return job_check(job) != PACE_OK
+                   ? job->failure
+                   : JOB_FAIL(job, PACE_NO_MEMORY, "out of memory while starting the job");
+    uint32_t gpu = job->device == NULL ? 0 : (uint32_t)job->device->ordinal + 1;
+    struct message hello = {MSG_HELLO, .hello = {.role = LINK_JOB, .spec = job->spec, .gpu = gpu},
                             .data = job->loop.beacon};
     return job_settle(job, uplink_connect(&job->uplink, hello, &job->error));
 }
@@ -54,6 +62,22 @@ static pace_status wait_for_broker(pace_job *job, uint64_t deadline_ms)
         return status;
     status = uplink_wait(&job->uplink, deadline_ms, &job->loop.inbox, &job->error);
     return status < 0 ? job_settle(job, status) : status;
+}
+
+/* NCCL cannot wake us. Each nap is a small part of the time that it has taken so far. */
+static pace_status wait_for_nccl(pace_job *job, uint64_t deadline_ms)
+{
+    uint64_t now_us = clock_now_us();
+    if (job->polling_since_us == 0)
+        job->polling_since_us = now_us;
+    uint64_t waited_us = now_us - job->polling_since_us;
+    uint64_t nap_us = waited_us < SPIN_US ? 0 : min_u64(waited_us / 16, LONGEST_NAP_US);
+    pace_status status = job_send(job, false);
+    if (status == PACE_OK)
+        status = uplink_nap(&job->uplink, nap_us, &job->loop.inbox, &job->error);
+    if (status < 0)
+        return job_settle(job, status);
+    return clock_now_ms() >= deadline_ms ? PACE_AGAIN : status;
 }
 
 /* With manual state the caller gets a turn first, and its repeating the call is the answer. */
@@ -103,8 +127,9 @@ static pace_status load(pace_job *job)
                   job->error.text);
         return refuse(job);
     }
-    loop_loaded(&job->loop);
-    return PACE_OK;
+    if (job_check(job) == PACE_OK)
+        loop_loaded(&job->loop);
+    return job->failure;
 }
 
 static pace_status end(pace_job *job)
@@ -113,6 +138,7 @@ static pace_status end(pace_job *job)
                                            [END_FAILED] = PACE_FAILED,
                                            [END_REFUSED] = PACE_MISMATCH};
     const struct end *end = job->loop.end;
+    job_quit_crew(job);
     pace_status sent = job_send(job, true);
     if (end->ending != END_COMPLETE)
         return JOB_FAIL(job, statuses[end->ending], "%s", end->reason);
@@ -130,7 +156,15 @@ pace_status job_drive(pace_job *job, enum loop_turn (*next)(struct loop *), enum
             if ((status = job_send(job, true)) != PACE_OK)
                 return status;
         }
-        switch (*turn = next(&job->loop)) {
+        if ((*turn = next(&job->loop)) != TURN_POLL)
+            job->polling_since_us = 0;
+        switch (*turn) {
+        case TURN_SEND:
+            status = job_send(job, true);
+            break;
+        case TURN_POLL:
+            status = wait_for_nccl(job, deadline);
+            break;
         case TURN_WAIT:
             status = wait_for_broker(job, deadline);
             break;
@@ -143,6 +177,8 @@ pace_status job_drive(pace_job *job, enum loop_turn (*next)(struct loop *), enum
         case TURN_END:
             return end(job);
         case TURN_BROKEN:
+            if (job_check(job) != PACE_OK)
+                return job->failure;
             return JOB_FAIL(job, job->loop.out_of_memory ? PACE_NO_MEMORY : PACE_FAILED, "%s",
                             job->loop.error.text);
         default:
@@ -179,9 +215,11 @@ pace_status pace_next_step(pace_job *job, pace_step *step)
     if (clock_now_ms() >= job->trim_at_ms) {
         pool_trim(&job->loop.pool);
         pool_trim(&job->loop.share_pool);
+        if (job->device != NULL)
+            device_trim(job->device);
         job->trim_at_ms = clock_now_ms() + TRIM_MS;
     }
-    uint64_t number = job->loop.progress.state.step;
+    uint64_t number = loop_step(&job->loop);
     uint64_t per_epoch = spec_steps_per_epoch(&job->spec);
     pace_step out = {.number = number,
                      .epoch = number / per_epoch,
@@ -195,6 +233,7 @@ pace_status pace_next_step(pace_job *job, pace_step *step)
 static pace_status give_batch(pace_job *job, uint64_t step, uint32_t slot, uint64_t *indices,
                               pace_batch *batch)
 {
+    step = loop_batch(&job->loop, step);
     sampler_fill(&job->spec, step, slot, indices);
     pace_batch out = {.slot = slot,
                       .count = sampler_count(&job->spec, step, slot),
@@ -226,7 +265,7 @@ pace_status pace_next_batch(pace_job *job, pace_batch *batch)
         return PACE_END;
     }
     job->in_batch = true;
-    return give_batch(job, job->loop.progress.state.step, job->loop.slot, job->indices, batch);
+    return give_batch(job, loop_step(&job->loop), job->loop.slot, job->indices, batch);
 }
 
 pace_status pace_peek_batch(pace_job *job, uint64_t step, uint32_t slot, pace_batch *batch)
@@ -235,7 +274,7 @@ pace_status pace_peek_batch(pace_job *job, uint64_t step, uint32_t slot, pace_ba
     if (status != PACE_OK)
         return status;
     if (job->spec.stream || step >= job->spec.total_steps ||
-        sampler_count(&job->spec, step, slot) == 0)
+        sampler_count(&job->spec, loop_batch(&job->loop, step), slot) == 0)
         return PACE_END;
     if (job->peeked == NULL &&
         (job->peeked = calloc(job->spec.micro_batch, sizeof *job->peeked)) == NULL)
@@ -270,6 +309,7 @@ pace_status pace_job_leave(pace_job *job, bool applied)
         return status;
     job->in_batch = false;
     job->asked = PACE_OK;
+    job_quit_crew(job);
     loop_leave(&job->loop, applied);
     return job_send(job, true);
 }
@@ -284,6 +324,7 @@ pace_status pace_job_depart(pace_job *job)
         job->in_batch = false;
         job->asked = PACE_OK;
         job->retiring = true;
+        job_quit_crew(job);
         loop_depart(&job->loop);
     }
     return job_drive(job, loop_next_farewell, &turn);

@@ -1,27 +1,34 @@
 #include "worker/loop.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 #include <utlist.h>
 
 #include "common/sampler.h"
+#include "worker/node_sum.h"
 
-bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory)
+bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory,
+               struct device *device)
 {
     loop->pool.shared = loop->share_pool.shared = shared_memory;
     loop->progress.loss = NAN;
     if (!pool_take(&loop->pool, sizeof(struct beacon), &loop->beacon, &loop->error))
         return false;
     memset(span_bytes(loop->beacon), 0, sizeof(struct beacon));
-    return layout_init(&loop->layout, spec) && accumulator_init(&loop->accumulator, &loop->layout);
+    if (!layout_init(&loop->layout, spec))
+        return false;
+    loop->layout.gpu = device == NULL ? NULL : &loop->gpu;
+    return accumulator_init(&loop->accumulator, &loop->layout) &&
+           parameters_start(&loop->parameters, spec, device) &&
+           (device == NULL || gpu_init(&loop->gpu, device, loop->layout.size));
 }
 
 /* Shows in the beacon what the caller is about to do. */
 static enum loop_turn shine(const struct loop *loop, enum loop_turn turn)
 {
     struct beacon *beacon = (void *)span_bytes(loop->beacon);
-    atomic_store_explicit(&beacon->step,
-                          loop->phase == PHASE_BETWEEN ? 0 : loop->progress.state.step + 1,
+    atomic_store_explicit(&beacon->step, loop->phase == PHASE_BETWEEN ? 0 : loop_step(loop) + 1,
                           memory_order_relaxed);
     /* A stream's slot has no samples that a crash could be blamed on. */
     atomic_store_explicit(&beacon->slot,
@@ -30,7 +37,7 @@ static enum loop_turn shine(const struct loop *loop, enum loop_turn turn)
     return turn;
 }
 
-static void tell(struct loop *loop, struct message message)
+void loop_tell(struct loop *loop, struct message message)
 {
     outbox_send(&loop->outbox, TO_BROKER, 0, &message);
 }
@@ -45,33 +52,40 @@ static void drop_part(struct loop *loop, struct contribution *part)
 static void forget_step(struct loop *loop)
 {
     accumulator_discard(&loop->accumulator);
+    reduction_clear(&loop->crew.reduction);
+    gpu_await(&loop->gpu);
     while (loop->parts != NULL)
         drop_part(loop, loop->parts);
     loop->assign.slots = (struct cover){0};
 }
 
-static void drop_totals(struct loop *loop)
+void loop_drop_totals(struct loop *loop)
 {
     span_drop(&loop->totals.data);
     span_drop(&loop->totals.rows);
+    span_drop(&loop->totals.tally);
 }
 
 void loop_clear(struct loop *loop)
 {
     forget_step(loop);
-    drop_totals(loop);
+    loop_drop_totals(loop);
     loop_close_map(loop);
     span_drop(&loop->beacon);
+    span_drop(&loop->crew.unloaded);
     messages_clear(&loop->inbox);
     outbox_clear(&loop->outbox);
     incoming_clear(&loop->incoming);
     accumulator_clear(&loop->accumulator);
+    parameters_clear(&loop->parameters);
+    free(loop->arrears.batches);
     layout_clear(&loop->layout);
+    gpu_clear(&loop->gpu);
     pool_clear(&loop->pool);
     pool_clear(&loop->share_pool);
 }
 
-static void consume(struct loop *loop)
+void loop_consume(struct loop *loop)
 {
     struct message *first = loop->inbox;
     DL_DELETE(loop->inbox, first);
@@ -84,7 +98,7 @@ enum loop_turn loop_broken(struct loop *loop, const char *what)
     return TURN_BROKEN;
 }
 
-static enum loop_turn starved(struct loop *loop)
+enum loop_turn loop_starved(struct loop *loop)
 {
     loop->out_of_memory = true;
     return TURN_BROKEN;
@@ -93,7 +107,7 @@ static enum loop_turn starved(struct loop *loop)
 static void arrive(struct loop *loop, struct state_name state)
 {
     loop->progress.state = state;
-    tell(loop, (struct message){MSG_PROGRESS, .progress = loop->progress});
+    loop_tell(loop, (struct message){MSG_PROGRESS, .progress = loop->progress});
 }
 
 bool loop_save(struct loop *loop, struct state *state)
@@ -103,16 +117,22 @@ bool loop_save(struct loop *loop, struct state *state)
     if (loop->inbox->type == MSG_SAVE)
         answer = (struct message){MSG_SNAPSHOT, .snapshot = loop->inbox->save};
     uint64_t step = loop->progress.state.step;
+    struct arrears arrears = arrears_after(&loop->arrears, step);
+    if (loop->inbox->type == MSG_GATHERED) {
+        answer = (struct message){MSG_SNAPSHOT, .snapshot = loop->inbox->gathered.id};
+        arrears = loop->inbox->gathered.arrears;
+        loop->async.unpacked = false;
+    }
     uint64_t turn = step == loop->layout.spec->total_steps ? NEVER : step / CHECK_EVERY;
     struct pool *pool = answer.snapshot.save.attempt == 0 ? &loop->pool : &loop->share_pool;
     if (answer.type == MSG_CHECK
             ? !state_digest(state, turn, &answer.check, &loop->error)
-            : !state_snapshot(state, answer.snapshot.share, answer.snapshot.shares, pool,
-                              &answer.data, &loop->error))
+            : !arrears_snapshot(arrears, state, answer.snapshot, pool, &answer.data, &loop->error))
         return false;
-    tell(loop, answer);
+    if (!gpu_has_failed(&loop->gpu))
+        loop_tell(loop, answer);
     span_drop(&answer.data);
-    consume(loop);
+    loop_consume(loop);
     return true;
 }
 
@@ -127,17 +147,19 @@ void loop_loaded(struct loop *loop)
 enum loop_turn loop_take_end(struct loop *loop, const struct end *end)
 {
     if (loop->end == NULL)
-        tell(loop, (struct message){MSG_LEAVE, .leave.away = true});
+        loop_tell(loop, (struct message){MSG_LEAVE, .leave.away = true});
     loop->end = end;
     return TURN_END;
 }
 
-/* SAVE, CHECK and END are obeyed in either loop. END stays in the inbox, to be the answer from now
- * on. */
+/* SAVE, CHECK, END and a crew's orders are obeyed in either loop. END stays in the inbox, to be the
+ * answer from now on. */
 static enum loop_turn obey_in_place(struct loop *loop, const struct message *message)
 {
     if (message->type == MSG_END)
         return loop_take_end(loop, &message->end);
+    if (crew_knows(message))
+        return crew_obey(loop);
     if (message->type == MSG_CHECK)
         return TURN_SAVE;
     if (message->type != MSG_SAVE)
@@ -148,23 +170,31 @@ static enum loop_turn obey_in_place(struct loop *loop, const struct message *mes
     return TURN_SAVE;
 }
 
-static bool take_share(struct loop *loop, const struct message *message)
+bool loop_take_share(struct loop *loop, const struct message *message)
 {
     const struct load *load = &message->load;
     loop->arriving = load->name;
+    free(loop->arrears.batches);
+    loop->arrears = (struct arrears){0};
     if (load->shares == 0) {
         loop_loaded(loop);
         return true;
     }
     loop->loading = load->share + 1 == load->shares;
-    return incoming_add(&loop->incoming, message->data, loop->loading, &loop->error);
+    return incoming_add(&loop->incoming, message->data, loop->loading, &loop->error) &&
+           (!loop->loading || arrears_take_out(incoming_tree(&loop->incoming), load->name.step,
+                                               &loop->arrears, &loop->error));
 }
 
 static void finish_step(struct loop *loop)
 {
-    if (loop->totals.data.buffer != NULL)
+    if (loop->layout.spec->async)
+        loop->assign.leader = false;
+    else if (loop->totals.data.buffer != NULL)
         arrive(loop, loop->arriving);
-    drop_totals(loop);
+    loop_drop_totals(loop);
+    parameters_forget_written(&loop->parameters);
+    loop->updated = false;
     loop->phase = PHASE_BETWEEN;
 }
 
@@ -173,13 +203,22 @@ void loop_leave(struct loop *loop, bool applied)
 {
     if (loop->map.open)
         loop_close_map(loop);
-    if (loop->phase == PHASE_APPLY && (applied || loop->totals.data.buffer == NULL))
+    /* In async mode a batch that has not been pushed goes to whoever asks next. */
+    if (loop->layout.spec->async) {
+        forget_step(loop);
         finish_step(loop);
+        loop->async.wants = loop->async.unpacked = false;
+        loop->async.serial++;
+    }
+    if (loop->phase == PHASE_APPLY &&
+        (applied || loop->updated || loop->totals.data.buffer == NULL))
+        finish_step(loop);
+    parameters_forget_written(&loop->parameters);
     accumulator_discard(&loop->accumulator);
     loop->unfinished |= loop->phase != PHASE_BETWEEN;
     loop->phase = PHASE_BETWEEN;
     loop->away = true;
-    tell(loop, (struct message){MSG_LEAVE, .leave.away = true});
+    loop_tell(loop, (struct message){MSG_LEAVE, .leave.away = true});
 }
 
 /* A worker that was held up may have slots in a step that the others have since completed. */
@@ -204,17 +243,27 @@ static enum loop_turn begin_step(struct loop *loop)
 static const struct message *next_command(struct loop *loop)
 {
     while (loop->inbox != NULL && loop->inbox->type == MSG_MAP_ANSWER)
-        consume(loop);
+        loop_consume(loop);
     return loop->inbox;
 }
 
 static enum loop_turn next_step(struct loop *loop)
 {
+    bool async = loop->layout.spec->async;
+    if (async && loop->phase == PHASE_APPLY) {
+        if (!loop->async.pushed)
+            loop_async_push(loop, NULL);
+        enum loop_turn turn = loop_async_next_verdict(loop);
+        if (turn != TURN_RESULT)
+            return turn;
+    }
     if (loop->phase == PHASE_APPLY)
         finish_step(loop);
     if (loop->away && loop->end == NULL)
-        tell(loop, (struct message){MSG_LEAVE, .leave.away = false});
+        loop_tell(loop, (struct message){MSG_LEAVE, .leave.away = false});
     loop->away = false;
+    if (async)
+        return loop_async_next_step(loop);
     if (loop->unfinished)
         return begin_step(loop);
     for (const struct message *message; !loop->loading && (message = next_command(loop)) != NULL;) {
@@ -224,22 +273,38 @@ static enum loop_turn next_step(struct loop *loop)
             return begin_step(loop);
         if (!is_assignment && message->type != MSG_LOAD)
             return obey_in_place(loop, message);
-        if (!is_assignment && !take_share(loop, message))
+        if (!is_assignment && !loop_take_share(loop, message))
             return TURN_BROKEN;
-        consume(loop);
+        loop_consume(loop);
     }
     return loop->loading ? TURN_LOAD : TURN_WAIT;
 }
 
+static enum loop_turn turn_of(struct loop *loop, enum loop_turn (*next)(struct loop *))
+{
+    crew_poll(loop);
+    enum loop_turn turn = gpu_has_failed(&loop->gpu) ? TURN_BROKEN : next(loop);
+    if (gpu_has_failed(&loop->gpu)) {
+        loop->error = loop->gpu.device->error;
+        return TURN_BROKEN;
+    }
+    return shine(loop, turn == TURN_WAIT && loop->crew.joining ? TURN_POLL : turn);
+}
+
 enum loop_turn loop_next_step(struct loop *loop)
 {
-    return shine(loop, next_step(loop));
+    return turn_of(loop, next_step);
+}
+
+enum loop_turn loop_next_verdict(struct loop *loop)
+{
+    return turn_of(loop, loop_async_next_verdict);
 }
 
 void loop_run_dry(struct loop *loop)
 {
     if (!loop->dry)
-        tell(loop, (struct message){.type = MSG_DRY});
+        loop_tell(loop, (struct message){.type = MSG_DRY});
     loop->dry = true;
     loop->unfinished = loop->unfinished && loop->totals.data.buffer != NULL;
 }
@@ -248,16 +313,16 @@ void loop_stop(struct loop *loop)
 {
     bool in_step = loop->phase != PHASE_BETWEEN || loop->unfinished;
     if (loop->stop.at == 0 && !loop_step_is_discarded(loop))
-        loop->stop.at = loop->progress.state.step + in_step;
-    tell(loop, (struct message){MSG_STOP, .stop = loop->stop});
+        loop->stop.at = loop_step(loop) + in_step;
+    loop_tell(loop, (struct message){MSG_STOP, .stop = loop->stop});
 }
 
 void loop_depart(struct loop *loop)
 {
     loop_leave(loop, false);
     loop->departing = true;
-    tell(loop, (struct message){MSG_RETIRE, .retire.for_good = true});
-    tell(loop, (struct message){MSG_LEAVE, .leave.away = false});
+    loop_tell(loop, (struct message){MSG_RETIRE, .retire.for_good = true});
+    loop_tell(loop, (struct message){MSG_LEAVE, .leave.away = false});
 }
 
 /* The state stays as it is, so whatever was sent for a later one is void. */
@@ -265,7 +330,10 @@ enum loop_turn loop_next_farewell(struct loop *loop)
 {
     if (loop->loading)
         return TURN_GONE;
-    for (const struct message *message; (message = next_command(loop)) != NULL; consume(loop)) {
+    if (loop->layout.spec->async)
+        return loop_async_next_step(loop);
+    for (const struct message *message; (message = next_command(loop)) != NULL;
+         loop_consume(loop)) {
         if (message->type == MSG_SAVE &&
             names_equal(message->save.save.state, loop->progress.state))
             return obey_in_place(loop, message);
@@ -280,14 +348,24 @@ static int by_slots(const struct contribution *a, const struct contribution *b)
     return a->slots.begin < b->slots.begin ? -1 : 1;
 }
 
-/* Adds up whole subtrees as soon as they are complete, so few contributions are held at once. */
-static bool join_subtrees(struct loop *loop)
+/* On the host the broker may still be reading what was delivered, and it adds up loose parts
+ * itself. A GPU lends nothing, and has no room for them. */
+static bool may_join(const struct loop *loop, const struct contribution *left,
+                     const struct contribution *right)
 {
-    uint32_t slots = spec_slots(loop->layout.spec);
+    bool on_gpu = loop->gpu.device != NULL;
+    if (!loop->assign.exact)
+        return on_gpu && left->slots.end == right->slots.begin;
+    return (on_gpu || (left->delivered == 0 && right->delivered == 0)) &&
+           covers_are_siblings(left->slots, right->slots, spec_slots(loop->layout.spec));
+}
+
+/* Adds parts up as soon as they fit together, so few contributions are held at once. */
+static bool join_parts(struct loop *loop)
+{
     for (struct contribution *left = loop->parts; left != NULL && left->next != NULL;) {
         struct contribution *right = left->next;
-        if (left->delivered != 0 || right->delivered != 0 ||
-            !covers_are_siblings(left->slots, right->slots, slots)) {
+        if (!may_join(loop, left, right)) {
             left = right;
             continue;
         }
@@ -307,7 +385,7 @@ static bool close_open(struct loop *loop)
     if (part == NULL)
         return false;
     DL_INSERT_INORDER(loop->parts, part, by_slots);
-    return !loop->assign.exact || join_subtrees(loop);
+    return join_parts(loop);
 }
 
 /* A contribution is reused under a new plan only whole, and only if its slots are all still ours.
@@ -324,22 +402,40 @@ static bool take_assignment(struct loop *loop, const struct assign *assign)
         if (!cover_contains(assign->slots, part->slots))
             drop_part(loop, part);
     }
+    reduction_clear(&loop->crew.reduction);
     loop->assign = *assign;
-    return true;
+    return loop->gpu.device == NULL ||
+           gpu_reserve(&loop->gpu, crew_buffers(spec_slots(loop->layout.spec), assign->exact));
+}
+
+static void note_loss(struct loop *loop)
+{
+    double weight = totals_tally(loop->totals, TALLY_WEIGHT);
+    loop->progress.loss = weight > 0 ? totals_tally(loop->totals, TALLY_LOSS) / weight : NAN;
+}
+
+void loop_take_totals(struct loop *loop, struct totals totals)
+{
+    loop->totals = totals;
+    note_loss(loop);
+    forget_step(loop);
+    loop->phase = PHASE_APPLY;
 }
 
 static enum loop_turn take_result(struct loop *loop, const struct message *message)
 {
-    struct totals totals = {message->data, message->rows};
+    const struct node_sum *sum = message->result.on_gpu ? &sum_with_nccl : &sum_in_shared_memory;
     if (!names_equal(message->result.parent, loop->progress.state) ||
-        !totals_fit(&loop->layout, totals))
+        !rows_fit(&loop->layout, message->rows))
         return loop_broken(loop, "a result that does not follow this worker's state");
-    loop->totals = (struct totals){span_ref(totals.data), span_ref(totals.rows)};
+    /* That makes room for it on a GPU. */
+    if (!message->result.on_gpu)
+        forget_step(loop);
+    if (!sum->take(loop, message))
+        return TURN_BROKEN;
     loop->arriving = message->result.name;
-    double weight = totals_tally(&loop->layout, totals, TALLY_WEIGHT);
-    loop->progress.loss =
-        weight > 0 ? totals_tally(&loop->layout, totals, TALLY_LOSS) / weight : NAN;
-    consume(loop);
+    note_loss(loop);
+    loop_consume(loop);
     return TURN_RESULT;
 }
 
@@ -355,20 +451,41 @@ static uint32_t first_missing_slot(const struct loop *loop)
     return slot;
 }
 
-static void deliver(struct loop *loop)
+/* Once the weights are spoilt every slot is, so it is said ever more rarely. */
+static void tell_not_finite(struct loop *loop, uint32_t slot, uint32_t segment)
 {
+    struct not_finite news = {{true, true, loop_step(loop), slot}, segment, ++loop->not_finite};
+    if (__builtin_popcountll(news.count) == 1)
+        loop_tell(loop, (struct message){MSG_NOT_FINITE, .not_finite = news});
+}
+
+/* It waits for its GPU first, so that a crew never waits in NCCL for a worker that is just late. */
+static bool deliver(struct loop *loop)
+{
+    bool has_crew = loop->assign.crew != 0;
+    const struct node_sum *sum = has_crew ? &sum_with_nccl : &sum_in_shared_memory;
     struct contribution *part;
+    uint64_t word = gpu_await(&loop->gpu);
+    if (word != NEVER)
+        tell_not_finite(loop, (uint32_t)(word >> 32), (uint32_t)word);
+    if (loop->layout.spec->async)
+        return true;
     DL_FOREACH (loop->parts, part) {
-        if (part->delivered == loop->assign.plan)
+        if (part->delivered == loop->assign.plan && (has_crew || !part->on_offer))
             continue;
         part->delivered = loop->assign.plan;
-        tell(loop, (struct message){
-                       MSG_CONTRIBUTE,
-                       .contribute = {loop->progress.state, loop->assign.plan, part->slots},
-                       .data = part->data,
-                       .rows = part->rows,
-                   });
+        if (gpu_has_failed(&loop->gpu) || !sum->hand_in(loop, part))
+            return false;
     }
+    return true;
+}
+
+/* Parts from an older plan that lie ahead can be computed again. Those behind always fit. */
+static void make_room(struct loop *loop)
+{
+    if (loop->accumulator.open == NULL && loop->parts != NULL && gpu_is_full(&loop->gpu) &&
+        loop->parts->prev->slots.begin > loop->slot)
+        drop_part(loop, loop->parts->prev);
 }
 
 static enum loop_turn work(struct loop *loop)
@@ -379,40 +496,32 @@ static enum loop_turn work(struct loop *loop)
         bool done = loop->slot >= loop->assign.slots.end;
         bool extends = open != NULL && open->slots.end == loop->slot && !loop->assign.exact;
         if ((done || !extends) && !close_open(loop))
-            return starved(loop);
-        if (done) {
-            deliver(loop);
-            return TURN_WAIT;
-        }
+            return loop_starved(loop);
+        if (done && !deliver(loop))
+            return TURN_BROKEN;
+        if (done)
+            return loop->layout.spec->async ? loop_async_keep_result(loop) : TURN_WAIT;
+        make_room(loop);
         if (!accumulator_begin_slot(&loop->accumulator, loop->slot, &loop->pool, &loop->error))
-            return starved(loop);
+            return loop_starved(loop);
         bool stream = loop->layout.spec->stream;
         if (stream)
             loop->accumulator.open->slots = loop->assign.slots;
-        if (stream || sampler_count(loop->layout.spec, loop->progress.state.step, loop->slot) > 0)
+        if (stream ||
+            sampler_count(loop->layout.spec, loop_batch(loop, loop_step(loop)), loop->slot) > 0)
             return TURN_SLOT;
     }
     return TURN_WAIT;
 }
 
-/* Once the weights are spoilt every slot is, so it is said ever more rarely. */
-static void tell_if_not_finite(struct loop *loop)
-{
-    const struct segment *segment = loop->accumulator.not_finite;
-    if (segment == NULL)
-        return;
-    loop->accumulator.not_finite = NULL;
-    if (__builtin_popcountll(++loop->not_finite) == 1)
-        tell(loop,
-             (struct message){MSG_NOT_FINITE,
-                              .not_finite = {{true, true, loop->progress.state.step, loop->slot},
-                                             (uint32_t)(segment - loop->layout.spec->segments),
-                                             loop->not_finite}});
-}
-
 static enum loop_turn next_slot(struct loop *loop)
 {
-    tell_if_not_finite(loop);
+    const struct segment *not_finite = loop->accumulator.not_finite;
+    if (not_finite != NULL)
+        tell_not_finite(loop, loop->slot, (uint32_t)(not_finite - loop->layout.spec->segments));
+    loop->accumulator.not_finite = NULL;
+    if (loop->layout.spec->async)
+        return work(loop);
     if (loop->totals.data.buffer != NULL) {
         /* The maps of a step that is offered again are the same maps. */
         loop->map.key = (struct map_key){0};
@@ -424,23 +533,26 @@ static enum loop_turn next_slot(struct loop *loop)
             (message->type == MSG_END && message->end.ending == END_COMPLETE)) {
             loop->counted = message->type == MSG_RESULT && loop->parts != NULL &&
                             loop->parts->delivered == message->result.name.plan;
+            enum loop_turn turn =
+                message->type == MSG_RESULT ? take_result(loop, message) : TURN_RESULT;
             forget_step(loop);
             loop->phase = PHASE_APPLY;
-            return message->type == MSG_RESULT ? take_result(loop, message) : TURN_RESULT;
+            return turn;
         }
         if (message->type != MSG_ASSIGN)
             return obey_in_place(loop, message);
         if (!names_equal(message->assign.state, loop->progress.state) ||
-            message->assign.slots.end > spec_slots(loop->layout.spec))
+            message->assign.slots.end > spec_slots(loop->layout.spec) ||
+            (message->assign.crew != 0 && loop->gpu.device == NULL))
             return loop_broken(loop, "slots of a step that this worker is not in");
         if (!take_assignment(loop, &message->assign))
-            return starved(loop);
-        consume(loop);
+            return loop_starved(loop);
+        loop_consume(loop);
     }
     return work(loop);
 }
 
 enum loop_turn loop_next_slot(struct loop *loop)
 {
-    return shine(loop, next_slot(loop));
+    return turn_of(loop, next_slot);
 }

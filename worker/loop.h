@@ -7,8 +7,9 @@
 #define PACE_LOOP_H
 
 #include "common/outbox.h"
-#include "worker/contribution.h"
-#include "worker/state.h"
+#include "worker/arrears.h"
+#include "worker/parameters.h"
+#include "worker/reduction.h"
 
 enum loop_phase {
     PHASE_BETWEEN, /* No step is open. */
@@ -18,6 +19,8 @@ enum loop_phase {
 
 enum loop_turn {
     TURN_WAIT,   /* For another message. */
+    TURN_SEND,   /* What is in the outbox, at once. Then ask again. */
+    TURN_POLL,   /* NCCL is at work. Ask again soon, or when a message has come. */
     TURN_SAVE,   /* Answer with loop_save(). */
     TURN_LOAD,   /* Take `incoming`, and answer with loop_loaded(). */
     TURN_STEP,   /* The step after `progress.state` has begun. */
@@ -43,6 +46,27 @@ struct loop_map {
     struct arena *arena;    /* or this does. */
 };
 
+/* The worker's place among those that share a communicator; see common/crew.h. */
+struct crew {
+    uint32_t number; /* 0 for none. */
+    uint32_t rank, size;
+    bool joining, failed, aborting;
+    bool said_unpinned;
+    struct reduction reduction;
+    struct span unloaded; /* What is left of the buffer for this worker's portions. */
+    uint64_t next_chunk;
+};
+
+/* The worker's latest request in async mode; see loop_async.c. */
+struct loop_async {
+    uint64_t serial;
+    bool wants, idle;
+    bool begun; /* It has had a step. */
+    uint64_t batch, age;
+    bool pushed, settled;
+    bool unpacked; /* The state at the head of the inbox is in the program's memory. */
+};
+
 struct loop {
     struct message *inbox;
     struct outbox outbox;
@@ -50,6 +74,11 @@ struct loop {
     struct accumulator accumulator;
     struct incoming incoming;
     struct pool pool, share_pool;
+    struct gpu gpu;
+    struct crew crew;
+    struct parameters parameters;
+    struct loop_async async;
+    struct arrears arrears; /* Of the last state that it has loaded. */
 
     enum loop_phase phase;
     struct progress progress;
@@ -61,6 +90,7 @@ struct loop {
     struct state_name arriving; /* The state that `totals` or `incoming` leads to. */
     bool loading;
     bool counted; /* `totals` hold a contribution of this worker. */
+    bool updated; /* With `parameters`, in this step. */
     bool away, dry, departing;
     struct stop stop;
     bool unfinished; /* It left in a step, which is offered again. */
@@ -72,8 +102,10 @@ struct loop {
     struct error error;
 };
 
-/* Borrows the spec. False without memory. Call loop_clear() either way. */
-bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory);
+/* Borrows the spec, and the device, which may be NULL. False without memory, or if the device has
+ * failed. Call loop_clear() either way. */
+bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory,
+               struct device *device);
 void loop_clear(struct loop *loop);
 
 /* Not in PHASE_INNER. Takes the last result as applied. */
@@ -81,6 +113,24 @@ enum loop_turn loop_next_step(struct loop *loop);
 
 /* In PHASE_INNER. Takes the last slot as computed. */
 enum loop_turn loop_next_slot(struct loop *loop);
+
+/* In PHASE_APPLY in async mode. Without gradients, the batch is spent on no update. */
+void loop_async_push(struct loop *loop, const struct contribution *gradients);
+
+/* After that, until TURN_RESULT. `counted` then says whether it was committed. */
+enum loop_turn loop_next_verdict(struct loop *loop);
+
+/* The number of the step that is open, or in sync mode next. */
+static inline uint64_t loop_step(const struct loop *loop)
+{
+    return loop->async.begun ? loop->async.batch : loop->progress.state.step;
+}
+
+/* The step from which the sampler takes this one's samples. */
+static inline uint64_t loop_batch(const struct loop *loop, uint64_t step)
+{
+    return loop->async.begun ? step : arrears_batch(&loop->arrears, step);
+}
 
 /* After TURN_SAVE: copies the share that was asked for, or makes a digest of the state. */
 bool loop_save(struct loop *loop, struct state *state);
@@ -92,6 +142,11 @@ static inline bool loop_step_is_discarded(const struct loop *loop)
 {
     return loop->phase == PHASE_APPLY && loop->totals.data.buffer == NULL;
 }
+
+/* Ends the communicator, as the worker must before it leaves, departs or is cleared. Send the
+ * outbox in between. The first is false if it has nothing to say. */
+bool loop_announce_abort(struct loop *loop);
+void loop_abort(struct loop *loop);
 
 /* Until the next loop_next_step(). `applied` says what has become of a result that is held. */
 void loop_leave(struct loop *loop, bool applied);
@@ -106,9 +161,20 @@ void loop_stop(struct loop *loop);
 void loop_depart(struct loop *loop);
 enum loop_turn loop_next_farewell(struct loop *loop);
 
-/* For loop_map.c. The first says that the broker sent `what`, and returns TURN_BROKEN. */
+/* For the loop's other files. The first says that the broker sent `what`, and is TURN_BROKEN. */
 enum loop_turn loop_broken(struct loop *loop, const char *what);
 enum loop_turn loop_take_end(struct loop *loop, const struct end *end);
+enum loop_turn loop_starved(struct loop *loop);
+bool loop_take_share(struct loop *loop, const struct message *message);
+void loop_take_totals(struct loop *loop, struct totals totals);
+void loop_drop_totals(struct loop *loop);
+void loop_tell(struct loop *loop, struct message message);
+void loop_consume(struct loop *loop); /* Drops the head of the inbox. */
+
+/* loop_async.c. The second is for when every slot is done. */
+enum loop_turn loop_async_next_step(struct loop *loop);
+enum loop_turn loop_async_keep_result(struct loop *loop);
+enum loop_turn loop_async_next_verdict(struct loop *loop);
 
 /* loop_map.c. Not in PHASE_INNER. False without memory. */
 bool loop_open_map(struct loop *loop, uint32_t calls, bool alone);

@@ -28,6 +28,8 @@ bool loop_open_map(struct loop *loop, uint32_t calls, bool alone)
 {
     struct loop_map *map = &loop->map;
     bool discarded = loop_step_is_discarded(loop);
+    /* In async mode workers are at the same point only before their first step, and at the end. */
+    alone |= loop->async.begun && loop->end == NULL;
     loop_close_map(loop);
     if (!discarded)
         map->key = next_key(loop);

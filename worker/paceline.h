@@ -1,4 +1,4 @@
-/* paceline.h: fault-tolerant data-parallel training, and sums across workers.
+/* paceline.h: fault-tolerant data-parallel training, and operations among workers.
  *
  *     while (pace_next_step(job, &step) == PACE_OK) {
  *         while (pace_next_batch(job, &batch) == PACE_OK) {
@@ -36,7 +36,7 @@ extern "C" {
 /* The version of the library that is loaded. */
 const char *pace_version(void);
 
-/* Failures are negative, and pace_job_error() or pace_group_error() describes them. */
+/* Failures are negative, and the handle's pace_*_error() describes them. */
 typedef enum pace_status {
     PACE_OK = 0,
     PACE_END = 1,        /* The loop is over. */
@@ -49,6 +49,7 @@ typedef enum pace_status {
     PACE_MISMATCH = -3,     /* This worker's data or model is not the job's. */
     PACE_DISCONNECTED = -4, /* The node's broker has gone. */
     PACE_FAILED = -5,       /* The job or the operation failed elsewhere. */
+    PACE_GPU_FAILED = -6,   /* The GPU or its driver is missing, or has failed. */
 } pace_status;
 
 typedef enum pace_dtype {
@@ -131,6 +132,24 @@ void pace_job_interrupt(pace_job *job);
  * started again. Safe in signal handlers and threads. */
 void pace_job_preempt(pace_job *job);
 
+/* ---- GPUs ----
+ *
+ * A job on a GPU accumulates and sums there. Any pointer to a tensor's elements, or to the numbers
+ * of its rows, may then be in that GPU's memory. The library uses such memory in the order of the
+ * program's stream, as a kernel would, and is done with the host's when a call returns. */
+
+/* The GPU that `--gpus` has given this worker, as cudaSetDevice() counts, or -1. Its job is on it.
+ */
+int pace_gpu(void);
+
+/* Before the first step: puts the job on a GPU, or finds out early that the given one is missing.
+ */
+pace_status pace_job_set_gpu(pace_job *job, int gpu);
+
+/* The cudaStream_t on which the program computes from now on, if that is not the default one. It
+ * must last until it is replaced, or the job is freed. Does nothing without a GPU. */
+pace_status pace_job_set_stream(pace_job *job, void *stream);
+
 /* ---- Segments: what is combined in each step ---- */
 
 typedef enum pace_role {
@@ -138,6 +157,7 @@ typedef enum pace_role {
     PACE_SPARSE_GRADIENT, /* The same, for some rows of the first dimension. */
     PACE_AVERAGE,         /* The weighted mean over the slots that added to it. Floats. */
     PACE_MAXIMUM,         /* Integers. */
+    PACE_CONSTANT,        /* Never added to, as frozen weights. Only async mode needs it. */
 } pace_role;
 
 /* Declare every segment before the first step, in the same order on every worker. 16-bit floats
@@ -196,6 +216,9 @@ pace_status pace_state_add_tensor(pace_job *job, const char *path, pace_dtype dt
 /* Forgets every entry but the root, so that the tree can be described anew. */
 pace_status pace_state_clear(pace_job *job);
 
+/* During PACE_SAVE_STATE and PACE_LOAD_STATE: the steps that the state has behind it. */
+uint64_t pace_job_state_step(const pace_job *job);
+
 /* Tells whether the state has changed. Of a large state it reads 16 MiB, from all its tensors. */
 pace_status pace_state_digest(pace_job *job, uint64_t *digest);
 
@@ -246,6 +269,8 @@ typedef struct pace_result {
     bool discarded; /* The step does not stand: nothing is touched, and a state is loaded next. */
     bool counted;   /* It holds what this worker added. If not, keep a stream's batch. */
     uint8_t reserved[6];
+    double lr;          /* The first group's in this step, or as given to pace_job_set_lr(). */
+    uint64_t staleness; /* In async mode: the updates that came between its weights and its own. */
 } pace_result;
 #define PACE_RESULT_INIT                                                                           \
     {                                                                                              \
@@ -301,6 +326,99 @@ pace_status pace_job_depart(pace_job *job);
  * follows until every stream has run dry, which finishes the job. */
 pace_status pace_job_run_dry(pace_job *job);
 
+/* ---- Optimizers, and async mode ----
+ *
+ *     while (pace_next_step(job, &step) == PACE_OK) {
+ *         ...                                 // the inner loop
+ *         adam.lr = pace_lr_cosine(step.number, pace_job_total_steps(job), 0.001, 0);
+ *         pace_optimizer_set(job, 0, &adam);
+ *         pace_update(job);
+ *     }
+ *
+ * A program that leaves its updates to the library also runs with `--mode async`. There servers
+ * keep the parameters, and one worker runs each step, in no fixed order. */
+
+bool pace_job_is_async(const pace_job *job);
+
+/* They are PyTorch's, as are their settings. A sparse segment has only its touched rows updated. */
+typedef enum pace_method {
+    PACE_SGD,         /* With a momentum, it has one moment. */
+    PACE_ADAM,        /* Two moments: the mean, and the mean of the squares. */
+    PACE_ADAMW,       /* Adam, whose weight decay does not pass through the moments. */
+    PACE_ADAGRAD,     /* One moment: the sum of the squares. */
+    PACE_SPARSE_ADAM, /* Adam, but `epsilon` is added before the correction for bias. */
+} pace_method;
+
+typedef struct pace_optimizer {
+    size_t size;
+    pace_method method;
+    bool nesterov, maximize;
+    uint8_t reserved[2];
+    double lr, weight_decay;
+    double momentum, dampening; /* SGD */
+    double beta1, beta2;        /* Adam */
+    double epsilon;             /* Adam and Adagrad */
+    double lr_decay;            /* Adagrad */
+} pace_optimizer;
+#define PACE_OPTIMIZER_INIT                                                                        \
+    {                                                                                              \
+        .size = sizeof(pace_optimizer), .beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-8              \
+    }
+
+/* Sets a group's optimizer for the next updates. Groups are numbered from 0, without gaps. */
+pace_status pace_optimizer_set(pace_job *job, uint32_t group, const pace_optimizer *optimizer);
+
+/* The group of a parameter that is never updated. */
+#define PACE_NO_GROUP UINT32_MAX
+
+typedef struct pace_parameter {
+    size_t size;
+    void *values; /* In the segment's type. */
+    /* As many as its optimizer has, each with the shape of the values, and zeroed at the start.
+     * Doubles for PACE_F64, and else floats. */
+    void *moments[2];
+    int64_t *updates; /* Counts them. NULL if every step has one. */
+    uint32_t group;   /* Only for a gradient's segment. */
+    uint32_t reserved;
+} pace_parameter;
+#define PACE_PARAMETER_INIT                                                                        \
+    {                                                                                              \
+        .size = sizeof(pace_parameter)                                                             \
+    }
+
+/* Says where the values of a segment are: weights, a buffer or a constant. Call it before the first
+ * step, and again if they move. Add the same memory to the state, for checkpoints.
+ *
+ * In async mode the state may hold nothing else. The library then writes the values inside
+ * pace_next_step() and pace_update(), and the rest only to save it, and at the end. */
+pace_status pace_parameter_set(pace_job *job, uint32_t segment, const pace_parameter *parameter);
+
+/* Between the inner loop and the update, these put a gradient, such as a clipped one, in the place
+ * of the step's. Further calls add to it. With NULL the segment gets no update. */
+pace_status pace_write(pace_job *job, uint32_t segment, const void *data);
+pace_status pace_write_rows(pace_job *job, uint32_t segment, size_t count, const uint64_t *rows,
+                            const void *data);
+
+/* After the inner loop: updates each parameter that has a gradient, and each buffer that has a new
+ * value. A step without this call counts, and changes nothing.
+ *
+ * In async mode it waits until the servers have the update, and brings their latest weights. Then
+ * pace_step_result() says `counted`, or `discarded` if the step has to be computed again. In sync
+ * mode the parameters must be in the host's memory. */
+pace_status pace_update(pace_job *job);
+
+/* Learning rates by a step's number. The first two go from `first` at step 0 to `last` at `steps`,
+ * and stay there. */
+double pace_lr_polynomial(uint64_t step, uint64_t steps, double first, double last, double power);
+double pace_lr_cosine(uint64_t step, uint64_t steps, double first, double last);
+
+/* `rates[i]` below `boundaries[i]`, which rise, and `rates[count]` from the last of them on. */
+double pace_lr_piecewise(uint64_t step, size_t count, const uint64_t *boundaries,
+                         const double *rates);
+
+/* A factor for any rate. It rises in a line from `first` at step 0 to 1 at `steps`. */
+double pace_lr_warmup(uint64_t step, uint64_t steps, double first);
+
 /* ---- Maps: work that the workers share between steps ----
  *
  *     pace_map_begin(job, calls);
@@ -323,51 +441,143 @@ pace_status pace_map_put(pace_job *job, const void *data, size_t size);
 /* `*data` is aligned to 8 bytes, and valid until the next map. `size` may be NULL. */
 pace_status pace_map_get(pace_job *job, uint32_t index, const void **data, size_t *size);
 
-/* ---- Sums across all workers, outside the loop ----
+/* ---- Groups: operations among fixed ranks, without the loop ----
  *
- * A group has fixed ranks, so it does not heal as a job does: when a rank goes, operations that it
- * had not started fail and name it. Every rank starts the same operations in the same order. */
+ *     pace_allreduce(group, gradient, gradient, count, PACE_F32, PACE_MEAN, &task);
+ *     ...                                     // it goes on meanwhile
+ *     pace_task_wait(task, PACE_FOREVER);
+ *     pace_task_free(task);
+ *
+ * Every rank of a group starts the same operations in the same order, apart from sends and
+ * receives. If they differ, the group fails with an error that shows both calls. It does not heal
+ * as a job does: when a rank dies, every task fails and names it, and all workers are restarted.
+ *
+ * Different groups may be used from different threads, and a task from any. */
 
 typedef struct pace_group pace_group;
 typedef struct pace_buffer pace_buffer;
 typedef struct pace_task pace_task;
 
-typedef enum pace_op { PACE_SUM } pace_op;
+/* A mean is for floats, and the last three for integers and booleans. */
+typedef enum pace_op {
+    PACE_SUM,
+    PACE_MEAN,
+    PACE_MIN,
+    PACE_MAX,
+    PACE_PRODUCT,
+    PACE_AND,
+    PACE_OR,
+    PACE_XOR,
+} pace_op;
 
-/* As a time-out. A finite wait also ends on a signal. */
+/* As a time-out. */
 #define PACE_FOREVER (-1)
 
-/* Sets `*group` on failure too, unless memory has run out. */
+#define PACE_ANY_RANK UINT32_MAX
+
+/* The group of all workers. It waits for nobody. A worker makes one, and any others as its subsets.
+ * Sets `*group` on failure too, unless memory has run out. */
 pace_status pace_group_new(pace_group **group);
 
-/* Waits until every worker of the job has made its group. */
-pace_status pace_group_join(pace_group *group, int timeout_ms);
+/* The group whose rank i is rank `ranks[i]` of `parent`, with the parent's settings. Only those
+ * ranks call it, and it waits for nobody. An error is the parent's. */
+pace_status pace_group_subset(pace_group *parent, const uint32_t *ranks, uint32_t count,
+                              pace_group **subset);
 
-/* Free its tasks and buffers first. Accepts NULL. */
+/* Leaves the group, as exiting with status 0 does. The others' sums, means and barriers go on with
+ * zeros in this rank's place, and what needs it fails. After an error, abort first. Accepts NULL.
+ */
 void pace_group_free(pace_group *group);
 
+/* Fails the group on every rank, with this reason. It must still be freed. */
+void pace_group_abort(pace_group *group, const char *reason);
+
+/* Why the last call on it failed. Accepts NULL. */
 const char *pace_group_error(const pace_group *group);
+
 uint32_t pace_group_rank(const pace_group *group);
 uint32_t pace_group_size(const pace_group *group);
 
-/* Zeroed shared memory, which is summed and sent from where it is. */
+/* If not 0, later operations' endless waits return PACE_AGAIN after this long, as for signals. */
+void pace_group_set_wait_ms(pace_group *group, uint32_t wait_ms);
+
+/* Later operations' pointers may be in this GPU's memory, or with -1 only in the host's. It starts
+ * as pace_gpu(). All of a worker's groups use one GPU. */
+pace_status pace_group_set_gpu(pace_group *group, int gpu);
+
+/* The cudaStream_t in whose order later operations read and write the GPU's memory, if that is not
+ * the default one. It must last until every group and task is freed. */
+void pace_group_set_stream(pace_group *group, void *stream);
+
+/* Each of these starts an operation, and sets `*task`, to NULL on failure. With 256 tasks in
+ * flight, it first waits for one of them.
+ *
+ * `in` has been read when the call returns, and may overlap `out`. `out` is written by the time
+ * that pace_task_wait() returns PACE_OK, and must last until then, or until the task is freed. It
+ * may be NULL: see pace_task_data(). `count` is the elements that one rank gives to another, so
+ * those of all ranks together are a block of `count` for each. */
+pace_status pace_allreduce(pace_group *group, const void *in, void *out, size_t count,
+                           pace_dtype dtype, pace_op op, pace_task **task);
+
+/* Only the root has an `out`. */
+pace_status pace_reduce(pace_group *group, const void *in, void *out, size_t count,
+                        pace_dtype dtype, pace_op op, uint32_t root, pace_task **task);
+
+/* `in` has a block for each rank, which gets the combination of everyone's blocks for it. */
+pace_status pace_reduce_scatter(pace_group *group, const void *in, void *out, size_t count,
+                                pace_dtype dtype, pace_op op, pace_task **task);
+
+/* `data` is the root's `in`, and the others' `out`. */
+pace_status pace_broadcast(pace_group *group, void *data, size_t count, pace_dtype dtype,
+                           uint32_t root, pace_task **task);
+
+/* `out` has a block from each rank. In a gather, only the root's. */
+pace_status pace_allgather(pace_group *group, const void *in, void *out, size_t count,
+                           pace_dtype dtype, pace_task **task);
+pace_status pace_gather(pace_group *group, const void *in, void *out, size_t count,
+                        pace_dtype dtype, uint32_t root, pace_task **task);
+
+/* Only the root has an `in`, with a block for each rank. */
+pace_status pace_scatter(pace_group *group, const void *in, void *out, size_t count,
+                         pace_dtype dtype, uint32_t root, pace_task **task);
+
+/* `in` has a block for each rank, and `out` one from each. In the second, each has its own count.
+ */
+pace_status pace_alltoall(pace_group *group, const void *in, void *out, size_t count,
+                          pace_dtype dtype, pace_task **task);
+pace_status pace_alltoallv(pace_group *group, const void *in, const uint64_t *in_counts, void *out,
+                           const uint64_t *out_counts, pace_dtype dtype, pace_task **task);
+
+pace_status pace_barrier(pace_group *group, pace_task **task);
+
+/* A send is done when it has been received. It goes to the earliest receive with its tag, from its
+ * rank or PACE_ANY_RANK, whose count and type must be the same. */
+pace_status pace_send(pace_group *group, const void *in, size_t count, pace_dtype dtype,
+                      uint32_t to, uint32_t tag, pace_task **task);
+pace_status pace_receive(pace_group *group, void *out, size_t count, pace_dtype dtype,
+                         uint32_t from, uint32_t tag, pace_task **task);
+
+/* PACE_AGAIN if it is not done in time, and perhaps on a signal. A time-out of 0 only tests it. */
+pace_status pace_task_wait(pace_task *task, int timeout_ms);
+
+/* Why it has failed, or "". Accepts NULL. */
+const char *pace_task_error(const pace_task *task);
+
+/* The result of a task without an `out`, once it is done, which saves a copy. It is in the host's
+ * memory, is read-only, and lives as long as the task. NULL if it is empty. */
+const void *pace_task_data(const pace_task *task);
+
+/* The rank from which a receive has come, once it is done. */
+uint32_t pace_task_source(const pace_task *task);
+
+/* Accepts NULL. An unfinished operation goes on for the other ranks. */
+void pace_task_free(pace_task *task);
+
+/* Zeroed shared memory. An `in` that lies inside it is not copied, and so must not change until its
+ * task is done. It serves all of the worker's groups. */
 pace_status pace_buffer_new(pace_group *group, size_t bytes, pace_buffer **buffer);
 void *pace_buffer_data(pace_buffer *buffer);
 void pace_buffer_free(pace_buffer *buffer); /* Accepts NULL. */
-
-/* Starts combining the first `count` floats of every rank's buffer, which must not change until
- * the task is done. Up to 32 tasks may be in flight. */
-pace_status pace_allreduce(pace_group *group, pace_buffer *buffer, size_t count, pace_dtype dtype,
-                           pace_op op, pace_task **task);
-
-/* PACE_AGAIN if it is not done in time. A time-out of 0 only tests it. */
-pace_status pace_task_wait(pace_task *task, int timeout_ms);
-
-/* The result, which is read-only and lives as long as the task. NULL until the task is done. */
-const void *pace_task_data(const pace_task *task);
-
-/* Accepts NULL. An unfinished operation goes on without it. */
-void pace_task_free(pace_task *task);
 
 #pragma GCC visibility pop
 

@@ -19,7 +19,8 @@ static void go_on(const struct solo *solo, const struct spec *spec, struct outbo
                             .plan = ONLY_PLAN,
                             .slots = {0, spec_slots(spec)},
                             .exact = !spec->stream && exact != NULL && strcmp(exact, "1") == 0,
-                            .leader = true};
+                            .leader = true,
+                            .crew = solo->crew};
     if (solo->stopping || state.step >= spec->total_steps)
         reply(replies,
               &(struct message){MSG_END, .end = {END_COMPLETE, .leader = true,
@@ -44,11 +45,17 @@ static void answer(struct solo *solo, const struct spec *spec, const struct mess
     if (message->type == MSG_PROGRESS || (message->type == MSG_STOP && message->stop.at != 0 &&
                                           message->stop.at == solo->state.step))
         go_on(solo, spec, replies);
-    if (message->type == MSG_CONTRIBUTE) {
+    if (message->type == MSG_OFFER) {
+        struct crew_part all = {message->offer.slots};
+        reply(replies, &(struct message){MSG_REDUCE, .reduce = {solo->crew, &all, 1}});
+    }
+    if (message->type == MSG_CONTRIBUTE || message->type == MSG_OFFER) {
         struct state_name parent = message->contribute.state;
         reply(replies,
-              &(struct message){MSG_RESULT, .result = {{parent.step + 1, ONLY_PLAN}, parent},
-                                .data = message->data, .rows = message->rows});
+              &(struct message){
+                  MSG_RESULT,
+                  .result = {{parent.step + 1, ONLY_PLAN}, parent, message->type == MSG_OFFER},
+                  .data = message->data, .rows = message->rows});
     }
 }
 
@@ -58,6 +65,8 @@ bool solo_answer(struct solo *solo, struct loop *loop, struct error *error)
     bool ok = true;
     if (!solo->started)
         reply(&replies, &(struct message){MSG_LOAD, .load = {.name = {0, ONLY_PLAN}}});
+    if (!solo->started && loop->gpu.device != NULL)
+        reply(&replies, &(struct message){MSG_ENLIST, .enlist = {++solo->crew, .size = 1}});
     solo->started = true;
     for (struct action *action; (action = outbox_take(&loop->outbox)) != NULL;
          action_free(action)) {

@@ -9,6 +9,7 @@
 struct solo {
     bool started, stopping;
     struct state_name state;
+    uint32_t crew; /* On a GPU it is a crew of one. */
 };
 
 /* Answers what is in the loop's outbox. False without memory. */

@@ -16,7 +16,7 @@ void state_clear(struct state *state)
     free(state->tree.entries);
     free(state->data);
     arena_free(state->arena);
-    *state = (struct state){0};
+    *state = (struct state){.device = state->device};
 }
 
 /* Makes room for one more entry, after the root. */
@@ -143,9 +143,15 @@ static uint64_t digest_entry(const struct state *state, uint32_t id, uint64_t tu
         XXH3_64bits_withSeed(&entry->real, sizeof entry->real, digest + (uint64_t)entry->integer);
     digest = XXH3_64bits_withSeed(entry->text, strlen(entry->text), digest);
     uint64_t first = size <= DIGEST_BLOCK ? 0 : (turn + id) % stride * DIGEST_BLOCK;
-    for (uint64_t at = first; at < size; at += stride * DIGEST_BLOCK)
-        digest = XXH3_64bits_withSeed((const uint8_t *)state->data[id] + at,
-                                      min_u64(DIGEST_BLOCK, size - at), digest);
+    bool on_gpu = size > 0 && is_on_gpu(state->device, state->data[id]);
+    uint8_t copy[DIGEST_BLOCK];
+    for (uint64_t at = first; at < size; at += stride * DIGEST_BLOCK) {
+        const uint8_t *block = (const uint8_t *)state->data[id] + at;
+        size_t length = min_u64(DIGEST_BLOCK, size - at);
+        if (on_gpu)
+            state->device->copy(state->device, copy, block, length);
+        digest = XXH3_64bits_withSeed(on_gpu ? copy : block, length, digest);
+    }
     return digest;
 }
 
@@ -206,9 +212,9 @@ bool state_snapshot(struct state *state, uint32_t share, uint32_t shares, struct
     for (uint32_t id = 1; id < state->tree.entries_count; id++) {
         struct overlap part = overlap_of(&state->tree.entries[id], &snapshot);
         if (part.size > 0)
-            copy_part(span_bytes(snapshot.bytes) + part.in_share,
-                      (const uint8_t *)state->data[id] + part.in_tensor, part.size,
-                      snapshot.bytes.size >= STREAM_FROM);
+            copy_anywhere(state->device, span_bytes(snapshot.bytes) + part.in_share,
+                          (const uint8_t *)state->data[id] + part.in_tensor, part.size,
+                          snapshot.bytes.size >= STREAM_FROM);
     }
     return true;
 }
@@ -238,7 +244,7 @@ bool incoming_add(struct incoming *incoming, struct span whole, bool last, struc
     return true;
 }
 
-void incoming_read(struct incoming *incoming, uint32_t id, void *data)
+void incoming_read(struct incoming *incoming, uint32_t id, void *data, struct device *device)
 {
     const struct entry *entries = incoming_tree(incoming)->entries;
     const struct entry *tensor =
@@ -246,9 +252,9 @@ void incoming_read(struct incoming *incoming, uint32_t id, void *data)
     for (uint32_t i = 0; i < incoming->shares_count; i++) {
         struct overlap part = overlap_of(tensor, &incoming->shares[i]);
         if (part.size > 0)
-            copy_part((uint8_t *)data + part.in_tensor,
-                      span_bytes(incoming->shares[i].bytes) + part.in_share, part.size,
-                      incoming->shares[i].image_size >= STREAM_FROM);
+            copy_anywhere(device, (uint8_t *)data + part.in_tensor,
+                          span_bytes(incoming->shares[i].bytes) + part.in_share, part.size,
+                          incoming->shares[i].image_size >= STREAM_FROM);
     }
 }
 
@@ -313,7 +319,7 @@ bool state_load(struct state *state, struct incoming *incoming, struct error *er
         if (entry->kind == ENTRY_FLOAT)
             *(double *)data = entry->real;
         if (entry->kind == ENTRY_TENSOR)
-            incoming_read(incoming, id, data);
+            incoming_read(incoming, id, data, state->device);
     }
     free(own_ids);
     free(matched);

@@ -4,6 +4,7 @@
 
 #include "common/control.h"
 #include "common/snapshot.h"
+#include "worker/gpu.h"
 
 /* Zeroed when empty. */
 struct state {
@@ -11,6 +12,7 @@ struct state {
     void **data; /* For each entry, where its value is. */
     uint32_t capacity;
     struct arena *arena;
+    struct device *device; /* On which any of its tensors may be, or NULL. It is never cleared. */
 };
 
 void state_clear(struct state *state);
@@ -53,7 +55,7 @@ static inline struct tree *incoming_tree(struct incoming *incoming)
 }
 
 /* Copies out a tensor, or the one that an alias stands for. */
-void incoming_read(struct incoming *incoming, uint32_t id, void *data);
+void incoming_read(struct incoming *incoming, uint32_t id, void *data, struct device *device);
 
 /* Copies everything into the caller's memory. If the trees differ, names the first difference and
  * changes nothing. */

@@ -95,8 +95,9 @@ pace_status uplink_receive(struct uplink *uplink, struct message **inbox, struct
     return state == CHANNEL_OPEN ? PACE_OK : PACE_DISCONNECTED;
 }
 
-pace_status uplink_wait(struct uplink *uplink, uint64_t deadline_ms, struct message **inbox,
-                        struct error *error)
+/* Is `otherwise` if nothing has come. */
+static pace_status sleep_on(struct uplink *uplink, const struct timespec *timeout,
+                            pace_status otherwise, struct message **inbox, struct error *error)
 {
     if (!channel_flush(uplink->channel, false, error))
         return PACE_DISCONNECTED;
@@ -105,13 +106,35 @@ pace_status uplink_wait(struct uplink *uplink, uint64_t deadline_ms, struct mess
          0},
         {uplink->interrupt, POLLIN, 0},
     };
-    int ready = poll(items, COUNT_OF(items), clock_timeout(deadline_ms));
+    int ready = ppoll(items, COUNT_OF(items), timeout, NULL);
     eventfd_t count;
     if (ready <= 0)
-        return deadline_ms == NEVER ? PACE_OK : PACE_AGAIN;
+        return otherwise;
     if (items[1].revents != 0 && eventfd_read(uplink->interrupt, &count) == 0 && count % WAKE != 0)
         return PACE_AGAIN;
     return uplink_receive(uplink, inbox, error);
+}
+
+static struct timespec as_timespec(uint64_t microseconds)
+{
+    return (struct timespec){(time_t)(microseconds / 1000000),
+                             (long)(microseconds % 1000000 * 1000)};
+}
+
+pace_status uplink_wait(struct uplink *uplink, uint64_t deadline_ms, struct message **inbox,
+                        struct error *error)
+{
+    if (deadline_ms == NEVER)
+        return sleep_on(uplink, NULL, PACE_OK, inbox, error);
+    struct timespec timeout = as_timespec((uint64_t)clock_timeout(deadline_ms) * 1000);
+    return sleep_on(uplink, &timeout, PACE_AGAIN, inbox, error);
+}
+
+pace_status uplink_nap(struct uplink *uplink, uint64_t microseconds, struct message **inbox,
+                       struct error *error)
+{
+    struct timespec timeout = as_timespec(microseconds);
+    return sleep_on(uplink, &timeout, PACE_OK, inbox, error);
 }
 
 static void ring(const struct uplink *uplink, eventfd_t amount)

@@ -37,6 +37,10 @@ pace_status uplink_receive(struct uplink *uplink, struct message **inbox, struct
 pace_status uplink_wait(struct uplink *uplink, uint64_t deadline_ms, struct message **inbox,
                         struct error *error);
 
+/* The same for so long, after which, and on a signal, it is PACE_OK. */
+pace_status uplink_nap(struct uplink *uplink, uint64_t microseconds, struct message **inbox,
+                       struct error *error);
+
 /* These are async-signal-safe. A wait that is only woken returns PACE_OK. */
 void uplink_interrupt(struct uplink *uplink);
 void uplink_wake(struct uplink *uplink);

@@ -20,8 +20,14 @@ from typing import Any, ClassVar
 
 OK, END, AGAIN, SAVE_STATE, LOAD_STATE, STOPPED = range(6)
 INVALID, NO_MEMORY = -1, -2
+FOREVER = -1
+ANY_RANK = NO_GROUP = 2**32 - 1
 
-Role = IntEnum("Role", "GRADIENT SPARSE_GRADIENT AVERAGE MAXIMUM", start=0)
+# A signal that another thread has taken does not end a wait, so waits are this short.
+WAIT_MS = 200
+
+Role = IntEnum("Role", "GRADIENT SPARSE_GRADIENT AVERAGE MAXIMUM CONSTANT", start=0)
+Method = IntEnum("Method", "SGD ADAM ADAMW ADAGRAD SPARSE_ADAM", start=0)
 Kind = IntEnum("Kind", "DICT LIST TUPLE NONE BOOLEAN INTEGER REAL TEXT TENSOR ALIAS", start=0)
 
 # In the order of pace_dtype, by the names that NumPy, PyTorch and Paddle share.
@@ -114,10 +120,42 @@ class Result(Sized):
         ("discarded", c_bool),
         ("counted", c_bool),
         ("reserved", c_uint8 * 6),
+        ("lr", c_double),
+        ("staleness", c_uint64),
     )
 
 
-# Each function's result, and then what it takes after the job.
+class Optimizer(Sized):
+    _fields_ = (
+        ("method", c_int),
+        ("nesterov", c_bool),
+        ("maximize", c_bool),
+        ("reserved", c_uint8 * 2),
+        ("lr", c_double),
+        ("weight_decay", c_double),
+        ("momentum", c_double),
+        ("dampening", c_double),
+        ("beta1", c_double),
+        ("beta2", c_double),
+        ("epsilon", c_double),
+        ("lr_decay", c_double),
+    )
+
+
+class Parameter(Sized):
+    _fields_ = (
+        ("values", c_void_p),
+        ("moments", c_void_p * 2),
+        ("updates", POINTER(c_int64)),
+        ("group", c_uint32),
+        ("reserved", c_uint32),
+    )
+
+
+_NEW = POINTER(c_void_p)
+_IN_AND_OUT = (c_int, c_void_p, c_void_p, c_size_t, c_int)
+
+# Each function's result, and then what it takes after its job, group or task.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "job_free": (None,),
     "job_error": (c_char_p,),
@@ -125,12 +163,16 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "job_total_steps": (c_uint64,),
     "job_is_leader": (c_bool,),
     "job_is_finished": (c_bool,),
+    "job_is_async": (c_bool,),
+    "job_state_step": (c_uint64,),
     "job_set_lr": (c_int, c_double),
     "job_stop": (c_int,),
     "job_preempt": (None,),
     "job_leave": (c_int, c_bool),
     "job_depart": (c_int,),
     "job_run_dry": (c_int,),
+    "job_set_gpu": (c_int, c_int),
+    "job_set_stream": (c_int, c_void_p),
     "segment_add": (c_int, c_char_p, c_int, c_int, c_uint32, c_void_p, POINTER(c_uint32)),
     "state_add": (c_int, POINTER(Entry), c_void_p),
     "state_clear": (c_int,),
@@ -147,10 +189,39 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "step_result": (c_int, POINTER(Result)),
     "read": (c_int, c_uint32, c_void_p, POINTER(c_bool)),
     "read_rows": (c_int, c_uint32, c_size_t, c_void_p, c_void_p, POINTER(c_size_t)),
+    "optimizer_set": (c_int, c_uint32, POINTER(Optimizer)),
+    "parameter_set": (c_int, c_uint32, POINTER(Parameter)),
+    "write": (c_int, c_uint32, c_void_p),
+    "write_rows": (c_int, c_uint32, c_size_t, c_void_p, c_void_p),
+    "update": (c_int,),
     "map_begin": (c_int, c_uint32),
     "map_next": (c_int, POINTER(c_uint32)),
     "map_put": (c_int, c_char_p, c_size_t),
     "map_get": (c_int, c_uint32, POINTER(c_void_p), POINTER(c_size_t)),
+    "group_subset": (c_int, c_void_p, c_uint32, _NEW),
+    "group_free": (None,),
+    "group_abort": (None, c_char_p),
+    "group_error": (c_char_p,),
+    "group_rank": (c_uint32,),
+    "group_size": (c_uint32,),
+    "group_set_wait_ms": (None, c_uint32),
+    "group_set_gpu": (c_int, c_int),
+    "group_set_stream": (None, c_void_p),
+    "allreduce": (*_IN_AND_OUT, c_int, _NEW),
+    "reduce": (*_IN_AND_OUT, c_int, c_uint32, _NEW),
+    "reduce_scatter": (*_IN_AND_OUT, c_int, _NEW),
+    "broadcast": (c_int, c_void_p, c_size_t, c_int, c_uint32, _NEW),
+    "allgather": (*_IN_AND_OUT, _NEW),
+    "gather": (*_IN_AND_OUT, c_uint32, _NEW),
+    "scatter": (*_IN_AND_OUT, c_uint32, _NEW),
+    "alltoallv": (c_int, c_void_p, c_void_p, c_void_p, c_void_p, c_int, _NEW),
+    "barrier": (c_int, _NEW),
+    "send": (c_int, c_void_p, c_size_t, c_int, c_uint32, c_uint32, _NEW),
+    "receive": (c_int, c_void_p, c_size_t, c_int, c_uint32, c_uint32, _NEW),
+    "task_wait": (c_int, c_int),
+    "task_error": (c_char_p,),
+    "task_source": (c_uint32,),
+    "task_free": (None,),
 }
 
 
@@ -160,7 +231,8 @@ def _load() -> ctypes.CDLL:
         loaded = ctypes.CDLL(path)
     except OSError as error:
         raise ImportError(f"cannot load libpaceline: {error}; install Paceline with pip") from None
-    loaded.pace_job_new.argtypes = (POINTER(Options), POINTER(c_void_p))
+    loaded.pace_job_new.argtypes = (POINTER(Options), _NEW)
+    loaded.pace_group_new.argtypes = (_NEW,)
     for name, (result, *arguments) in _FUNCTIONS.items():
         function = getattr(loaded, f"pace_{name}")
         function.restype = result

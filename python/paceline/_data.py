@@ -76,10 +76,12 @@ class Samples(Source):
         return self._loaders.get([order, *self._following(step, batch)]), order.indices
 
     def _following(self, step: _abi.Step, batch: _abi.Batch) -> Iterator[Order]:
-        """A worker usually keeps its slots from step to step."""
+        """A worker usually keeps its slots from step to step. In async mode its next is unknown."""
         peeked, number, slot = _abi.Batch(), step.number, batch.slot
         for _ in range(DEPTH * self._loaders.count):
             slot += 1
+            if slot == batch.end_slot and self._handle.is_async:
+                return
             if slot == batch.end_slot:
                 number, slot = number + 1, batch.first_slot
             if self._handle.call(lib.pace_peek_batch, number, slot, peeked) == _abi.OK:

@@ -38,6 +38,9 @@ class Framework(ABC):
     load_names: tuple[str, ...]
     hooks_may_raise: bool
 
+    gpu: int | None = None
+    """The job's. So each job has a Framework of its own."""
+
     # Tensors
 
     @abstractmethod
@@ -48,11 +51,26 @@ class Framework(ABC):
         """Not of a subclass, and without a gradient."""
 
     @abstractmethod
-    def device_problem(self, tensor: Tensor) -> str | None:
-        """Why the library cannot read the tensor's memory, as in "is on cuda:0"."""
+    def gpu_of(self, tensor: Tensor) -> int | None: ...
 
     @abstractmethod
-    def empty(self, dtype: str, shape: tuple[int, ...]) -> Tensor: ...
+    def is_on_host(self, tensor: Tensor) -> bool: ...
+
+    @abstractmethod
+    def device_name(self, tensor: Tensor) -> str: ...
+
+    @abstractmethod
+    def to_host(self, tensor: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def stream(self) -> int:
+        """The cudaStream_t on which the job's GPU computes now."""
+
+    @abstractmethod
+    def empty(self, dtype: str, shape: tuple[int, ...], gpu: int | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def zeros_like(self, tensor: Tensor) -> Tensor: ...
 
     @abstractmethod
     def assign(self, tensor: Tensor, value: Tensor) -> None: ...
@@ -70,16 +88,27 @@ class Framework(ABC):
     def row_major(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
 
+    def device_problem(self, tensor: Tensor) -> str | None:
+        """Why the library cannot read the tensor's memory, as in "is on cuda:1"."""
+        if self.is_on_host(tensor) or (self.gpu is not None and self.gpu_of(tensor) == self.gpu):
+            return None
+        return f"is on {self.device_name(tensor)}"
+
     def problem_with(self, tensor: Tensor) -> str | None:
         if self.dtype_of(tensor) not in _abi.ITEM_SIZES:
             return f"has the type {self.dtype_of(tensor)}; keep it in a real type"
         problem = self.device_problem(tensor)
-        return problem and f"{problem}; move it to device(), since Paceline trains on CPUs"
+        return problem and f"{problem}; keep it on the CPU, or on the model's GPU"
 
     def memory_of(self, tensor: Tensor) -> memoryview:
-        """Of a row-major tensor, which the caller keeps alive."""
+        """Of a row-major tensor on the host, which the caller keeps alive."""
         size = math.prod(tensor.shape) * _abi.ITEM_SIZES[self.dtype_of(tensor)]
         return memory_at(tensor.data_ptr() if size else 0, size)
+
+    def bytes_of(self, tensors: list[Tensor], most: int | None = None) -> list[bytes]:
+        """In row-major order, and at most so many of each."""
+        copies = (self.row_major(self.to_host(each)) for each in tensors)
+        return [bytes(self.memory_of(each)[:most]) for each in copies]
 
     # Gradients
 
@@ -182,8 +211,8 @@ class Framework(ABC):
 
     @abstractmethod
     def generator(self) -> Holder:
-        """Of the default random generator's state."""
+        """Of the default random generators' states."""
 
     @abstractmethod
-    def use_one_thread(self) -> None:
-        """A forked child that used its parent's thread pool would hang."""
+    def enter_child(self) -> None:
+        """A forked child can use neither its parent's thread pool nor its GPU."""

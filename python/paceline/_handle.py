@@ -10,9 +10,7 @@ from typing import Any
 from paceline import _abi
 from paceline._abi import lib
 from paceline._errors import Error, Stopped
-
-# A signal that another thread has taken does not end a wait, so waits are this short.
-_WAIT_MS = 200
+from paceline._framework import Framework
 
 
 def whole_number(name: str, value: Any, least: int = 1, bits: int = 64) -> int:
@@ -30,7 +28,7 @@ class Handle:
     def __init__(self, **options: int) -> None:
         self._job = ctypes.c_void_p()
         self._pid = os.getpid()
-        settings = _abi.Options(manual_state=True, wait_ms=_WAIT_MS, **options)
+        settings = _abi.Options(manual_state=True, wait_ms=_abi.WAIT_MS, **options)
         status = lib.pace_job_new(settings, self._job)
         # At exit, generators that are being closed still use the job.
         weakref.finalize(self, lib.pace_job_free, self._job).atexit = False
@@ -42,6 +40,10 @@ class Handle:
     def is_forked(self) -> bool:
         return os.getpid() != self._pid
 
+    @property
+    def is_async(self) -> bool:
+        return bool(self.ask(lib.pace_job_is_async))
+
     def ask(self, function: Callable[..., Any]) -> Any:
         """For the functions that cannot fail."""
         return function(self._job)
@@ -49,6 +51,11 @@ class Handle:
     def call(self, function: Callable[..., int], *arguments: Any) -> int:
         status = function(self._job, *arguments)
         return status if status == _abi.OK else self._check(status)
+
+    def follow_stream(self, framework: Framework) -> None:
+        """The library's kernels go where the script's own do."""
+        if framework.gpu is not None:
+            self.call(lib.pace_job_set_stream, framework.stream())
 
     def add_segment(self, name: str, role: int, dtype: str, shape: tuple[int, ...]) -> int:
         segment = ctypes.c_uint32()

@@ -18,6 +18,9 @@ from paceline._handle import Handle, whole_number
 from paceline._map import run_map
 from paceline._place import is_supervised
 from paceline._replica import Replica
+from paceline._rules import Rules, cannot_work
+from paceline._served import Served
+from paceline._state import as_list
 from paceline._step import Phase, Step, StepRun
 
 Value = TypeVar("Value")
@@ -73,7 +76,8 @@ class Job:
     with those of the model, the `scaler` and each object in `state`.
     """
 
-    _framework: ClassVar[Framework]
+    _framework_class: ClassVar[type[Framework]]
+    _rules: ClassVar[Rules]
 
     def __init__(
         self,
@@ -94,7 +98,7 @@ class Job:
         scaler: Any = None,
         state: Mapping[str, Any] | None = None,
     ) -> None:
-        framework = self._framework
+        framework = self._framework_class()
         if optimizer is None or optimizer == []:
             raise TypeError("the job has no optimizer; give one, or a list of them")
         self._seed = whole_number("seed", seed, least=0)
@@ -125,7 +129,11 @@ class Job:
             loaders = whole_number("loaders", loaders, least=0, bits=10)
             self._source = Samples(handle, framework, data, collate or framework.collate, loaders)
         self._handle = handle
+        if state and handle.is_async:
+            raise cannot_work("state=", "keep all state in the model's buffers")
         self._replica = Replica(handle, framework, model, optimizer, scheduler, scaler, state)
+        if handle.is_async:
+            self._replica.served = Served(self._replica, self._rules, as_list(scheduler), scaler)
         if isinstance(self._source, Samples):
             _warn_of_lone_samples(self._replica, len(data), batch_size or 0, drop_last)
         self._scaler = scaler
@@ -147,6 +155,11 @@ class Job:
         """True on one worker at a time. It can move, so its work may be skipped or repeated."""
         is_void = self._run is not None and self._run.is_void
         return bool(self._handle.ask(lib.pace_job_is_leader)) and not is_void
+
+    @property
+    def mode(self) -> str:
+        """Either "sync" or "async", as `--mode` has set it."""
+        return "async" if self._handle.is_async else "sync"
 
     @property
     def total_steps(self) -> int | None:
@@ -228,6 +241,7 @@ class Job:
     def _finish(self, run: StepRun) -> None:
         if self._map_failed:
             raise Error("a call of job.map() has raised; catch the exception inside the function")
+        run.finish_update()
         phase = run.close()
         if phase is Phase.BEFORE:
             raise Error(
@@ -254,7 +268,7 @@ class Job:
             self._handle.call(lib.pace_job_leave, True)
         else:
             run.leave()
-        if by_script and is_supervised():
+        if by_script and is_supervised() and self._replica.served is None:
             self._digest_on_leaving = self._replica.state.digest()
 
     def _close_loop(self) -> None:
@@ -263,7 +277,10 @@ class Job:
 
     def _depart(self) -> None:
         """A state that the script has changed since it left is not that of any step."""
-        if self._run is not None:
+        if self._replica.served is not None:
+            self._close_loop()
+            self._replica.depart()
+        elif self._run is not None:
             self._close_loop()
             self._replica.refuse_to_save(
                 "has kept the iterator of job.steps()", "`del` that after the `break`"
@@ -276,7 +293,7 @@ class Job:
             self._replica.refuse_to_save("has changed it since its `break`", "use job.stop()")
 
     def _watch(self) -> None:
-        replica, framework = self._replica, self._framework
+        replica, framework = self._replica, self._replica.framework
         for parameter in replica.gradients.parameters:
             framework.on_backward(parameter.tensor, weakly(self._tell, StepRun.on_plain_backward))
         owners = [(each, [each]) for each in replica.optimizers]
@@ -286,7 +303,7 @@ class Job:
                 guard_call(owner, name, hook)
         for each in replica.optimizers:
             before = weakly(self._tell, StepRun.on_optimizer_step, each)
-            framework.around_step(each, before, weakly(self._tell, StepRun.refuse_late_strays))
+            framework.around_step(each, before, weakly(self._tell, StepRun.after_optimizer_step))
         if self._scaler is not None:
             guard_call(self._scaler, "step", weakly(self._tell, StepRun.on_scaler_step))
 

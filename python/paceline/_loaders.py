@@ -100,7 +100,7 @@ def _serve(line: _Line, load: Load, framework: Framework) -> NoReturn:
     # These reach the whole process group, and the worker still needs data while it hands over.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    framework.use_one_thread()
+    framework.enter_child()
     threading.Thread(target=listen, daemon=True).start()
     while True:
         try:

@@ -43,7 +43,7 @@ def run_map(
     with _chance.kept(framework):
         if not alone:
             index = ctypes.c_uint32()
-            call(lib.pace_map_begin, count)
+            replica.wait(lib.pace_map_begin, count)
             while replica.wait(lib.pace_map_next, index):
                 value = run(index.value)
                 call(lib.pace_map_put, value, len(value))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle.base import core
+from paddle.base.framework import _dygraph_place_guard
 from paddle.io.dataloader.collate import default_collate_fn
 
 from paceline._framework import Buffer, Framework, Holder, Model, Optimizer, Tensor
@@ -39,23 +40,51 @@ class Paddle(Framework):
     def is_plain_tensor(self, value: Any) -> bool:
         return type(value) is paddle.Tensor and bool(value.stop_gradient)
 
-    def device_problem(self, tensor: Tensor) -> str | None:
-        return None if tensor.place.is_cpu_place() else f"is on {tensor.place}"
+    def gpu_of(self, tensor: Tensor) -> int | None:
+        place = tensor.place
+        return int(place.gpu_device_id()) if place.is_gpu_place() else None
+
+    def is_on_host(self, tensor: Tensor) -> bool:
+        place = tensor.place
+        return bool(place.is_cpu_place() or place.is_cuda_pinned_place())
+
+    def device_name(self, tensor: Tensor) -> str:
+        return str(tensor.place)
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        return tensor if self.is_on_host(tensor) else tensor.detach().cpu()
+
+    def bytes_of(self, tensors: list[Tensor], most: int | None = None) -> list[bytes]:
+        if most is not None:
+            tensors = [t if self.is_on_host(t) else t.detach().flatten()[:most] for t in tensors]
+        return super().bytes_of(tensors, most)
+
+    def stream(self) -> int:
+        return int(paddle.device.current_stream(f"gpu:{self.gpu}").stream_base.cuda_stream)
 
     def problem_with(self, tensor: Tensor) -> str | None:
         return super().problem_with(tensor) if tensor.is_dense() else "is not dense; make it so"
 
-    def empty(self, dtype: str, shape: tuple[int, ...]) -> Tensor:
-        return paddle.empty(shape, dtype)
+    def empty(self, dtype: str, shape: tuple[int, ...], gpu: int | None = None) -> Tensor:
+        if gpu is None and not paddle.is_compiled_with_cuda():
+            return paddle.empty(shape, dtype)
+        with _dygraph_place_guard(paddle.CPUPlace() if gpu is None else paddle.CUDAPlace(gpu)):
+            return paddle.empty(shape, dtype)
+
+    def zeros_like(self, tensor: Tensor) -> Tensor:
+        return paddle.zeros_like(tensor)
 
     def assign(self, tensor: Tensor, value: Tensor) -> None:
         with paddle.no_grad():
-            if tensor.is_contiguous():
-                value = self.row_major(value)
-                if 0 not in tensor.shape:
-                    self.memory_of(tensor)[:] = self.memory_of(value)
-            else:
+            if not tensor.is_contiguous():
                 tensor[...] = value
+            elif 0 in tensor.shape:
+                return
+            elif self.is_on_host(tensor):
+                value = self.row_major(self.to_host(value))
+                self.memory_of(tensor)[:] = self.memory_of(value)
+            else:
+                tensor.copy_(self.row_major(value), self.is_on_host(value))
 
     def take_apart(self, tensor: Tensor) -> None:
         return None
@@ -272,7 +301,15 @@ class Paddle(Framework):
         paddle.seed(seed)
 
     def generator(self) -> Holder:
-        return Holder(paddle.get_rng_state, paddle.set_rng_state)
+        devices = ["cpu"] if self.gpu is None else ["cpu", f"gpu:{self.gpu}"]
 
-    def use_one_thread(self) -> None:
+        def load(states: list[Any]) -> None:
+            for device, state in zip(devices, states, strict=False):
+                paddle.set_rng_state(state, device)
+
+        return Holder(lambda: [paddle.get_rng_state(device) for device in devices], load)
+
+    def enter_child(self) -> None:
+        self.gpu = None
+        paddle.set_device("cpu")
         core.set_num_threads(1)

@@ -13,6 +13,7 @@ from paceline._framework import Framework, Holder, Model, Optimizer, Tensor
 from paceline._guards import weakly
 from paceline._handle import Handle
 from paceline._replica import Replica
+from paceline._rules import cannot_work
 
 _NO_OPTIMIZER = (
     "it would need the optimizer's state to join or resume; give the optimizer to DataParallel, "
@@ -30,6 +31,8 @@ class Collective:
         state: Mapping[str, Any] | None,
     ) -> None:
         self._handle = Handle(stream=True)
+        if self._handle.is_async:
+            raise cannot_work("DataParallel", "use a Job")
         self._replica = Replica(self._handle, framework, model, optimizer, scheduler, None, state)
         self._loss = math.nan
         self._has_stepped = self._closed = False

@@ -2,9 +2,17 @@
 
 import os
 
+from paceline._abi import lib
+
 
 def is_supervised() -> bool:
     return bool(os.environ.get("PACELINE_BROKER"))
+
+
+def given_gpu() -> int | None:
+    """The one that `--gpus` has given this worker."""
+    number = int(lib.pace_gpu())
+    return None if number < 0 else number
 
 
 def rank() -> int:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import math
 import os
 import signal
@@ -16,8 +17,11 @@ from paceline._abi import lib
 from paceline._errors import Error, Stopped
 from paceline._framework import Buffer, Framework, Holder, Tensor
 from paceline._handle import Handle
-from paceline._place import is_supervised
+from paceline._nccl import preload_nccl
+from paceline._place import given_gpu, is_supervised
+from paceline._rules import cannot_work
 from paceline._segments import Buffers, Gradients
+from paceline._served import Served
 from paceline._state import State, as_list, holder_of
 
 # These are in the state only to be compared, so that a resumed script may set them anew.
@@ -65,6 +69,7 @@ class Replica:
         self.optimizers = as_list(optimizer)
         self._named = dict(framework.parameters(self.model))
         trained, outside = self._find_trained()
+        self._choose_gpu()
         given = {"model": self.model, "optimizer": optimizer}
         given |= {"scheduler": scheduler, "scaler": scaler}
         given = {name: owner for name, owner in given.items() if as_list(owner)}
@@ -78,6 +83,7 @@ class Replica:
         self.state = State(handle, framework, holders)
         self.gradients = Gradients(handle, framework, self.model, trained)
         self.buffers = Buffers(handle, framework, self._find_buffers())
+        self.served: Served | None = None
         self.last_loss = math.nan
         self.on_load: Callable[[], None] = self.load
         self._preemption = _Preemption(handle) if is_supervised() else None
@@ -99,6 +105,27 @@ class Replica:
         }
         return trained | {f"(parameter {i})": t for i, t in enumerate(outside)}, outside
 
+    def _choose_gpu(self) -> None:
+        """The job is where the model is."""
+        framework, given = self.framework, given_gpu()
+        places = {framework.gpu_of(tensor): tensor for tensor in self._named.values()}
+        names = " and ".join(map(framework.device_name, places.values()))
+        gpus = [gpu for gpu in places if gpu is not None]
+        if len(gpus) > 1:
+            raise ValueError(
+                f"the model is on {names}, but a worker has one GPU; move it to device()"
+            )
+        if given is not None and places and gpus != [given]:
+            raise ValueError(
+                f"--gpus has given this worker GPU {given}, but the model is on {names}; move it "
+                "to device(), or leave out --gpus"
+            )
+        framework.gpu = gpus[0] if gpus else given
+        if framework.gpu is not None:
+            self.handle.call(lib.pace_job_set_gpu, framework.gpu)
+            if is_supervised():
+                preload_nccl()
+
     def _find_buffers(self) -> list[Buffer]:
         found: dict[tuple[int, str], Buffer] = {}
         for number, module in enumerate(self.modules):
@@ -113,6 +140,10 @@ class Replica:
 
     def check_schedulers(self) -> None:
         if not self._schedulers and any(map(self.framework.has_outer_scheduler, self.optimizers)):
+            if self.served is not None:
+                raise cannot_work(
+                    "a scheduler that Paceline was not given", "pass it as `scheduler`"
+                )
             warnings.warn(
                 "the optimizer has a scheduler that Paceline was not given, so that will start "
                 "again in a restarted worker; make it first, and pass it as `scheduler`",
@@ -132,20 +163,37 @@ class Replica:
         return dict(zip(_COMPARED, texts, strict=True))
 
     def load(self) -> None:
-        self.state.load(ignored=_COMPARED)
+        load = functools.partial(self.state.load, ignored=_COMPARED)
+        if self.served is None:
+            load()
+        else:
+            self.served.load(load)
 
     def wait(self, function: Callable[..., int], *arguments: Any) -> bool:
         """Repeats a call that waits, and serves the state meanwhile. False for PACE_END."""
+        self.handle.follow_stream(self.framework)
+        served = None if function is lib.pace_next_batch else self.served
         try:
-            while (status := self.handle.call(function, *arguments)) > _abi.END:
+            while (status := self._call(served, function, arguments)) > _abi.END:
                 self.state.hide()
                 if status == _abi.SAVE_STATE:
+                    if served is not None:
+                        served.prepare_save()
                     self.state.show(self._modes())
                 elif status == _abi.LOAD_STATE:
                     self.on_load()
         finally:
             self.state.hide()
         return status == _abi.OK
+
+    def _call(self, served: Served | None, function: Callable[..., int], arguments: Any) -> int:
+        if served is None:
+            return self.handle.call(function, *arguments)
+        served.bind()
+        try:
+            return self.handle.call(function, *arguments)
+        finally:
+            served.take_values()
 
     def result(self) -> _abi.Result:
         result = _abi.Result()

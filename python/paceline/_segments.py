@@ -1,8 +1,7 @@
 """Moving gradients and buffers into a slot's contribution, and out of a step's result."""
 
 import ctypes
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paceline import _abi
 from paceline._abi import Role, lib
@@ -48,7 +47,7 @@ class Gradients:
             role = Role.SPARSE_GRADIENT if by_rows else Role.GRADIENT
             segment = handle.add_segment(name, role, dtype, shape)
             self.parameters.append(Parameter(name, tensor, dtype, shape, by_rows, segment))
-        known = {id(tensor) for tensor in trained.values()}
+        known = self._by_identity = {id(each.tensor): each for each in self.parameters}
         self._frozen = [pair for pair in framework.parameters(model) if id(pair[1]) not in known]
         self._layouts = (ctypes.c_int8 * len(trained))()
         self._layouts_segment = handle.add_segment(
@@ -75,20 +74,29 @@ class Gradients:
             self._layouts[index] = layout
         self._handle.call(lib.pace_add, self._layouts_segment, self._layouts)
 
-    def _add(self, parameter: Parameter, gradient: Tensor) -> int:
-        framework = self._framework
+    def write(self, tensor: Tensor, gradient: Tensor) -> None:
+        """Puts it in the place of the step's, for the library's update."""
+        self._add(self._by_identity[id(tensor)], gradient, (lib.pace_write, lib.pace_write_rows))
+
+    def _add(
+        self,
+        parameter: Parameter,
+        gradient: Tensor,
+        calls: tuple[Any, Any] = (lib.pace_add, lib.pace_add_rows),
+    ) -> int:
+        framework, (add_dense, add_rows) = self._framework, calls
         sparse = framework.is_sparse(gradient)
         if parameter.by_rows:
             rows, values = map(framework.row_major, framework.rows_of(gradient))
             count = rows.shape[0]
             self._check(parameter, values, (count, *parameter.shape[1:]))
             addresses = (rows.data_ptr(), values.data_ptr()) if count else (None, None)
-            self._handle.call(lib.pace_add_rows, parameter.segment, count, *addresses)
+            self._handle.call(add_rows, parameter.segment, count, *addresses)
         else:
             dense = framework.to_dense(parameter.tensor, gradient) if sparse else gradient
             dense = framework.row_major(dense)
             self._check(parameter, dense, parameter.shape)
-            self._handle.call(lib.pace_add, parameter.segment, dense.data_ptr())
+            self._handle.call(add_dense, parameter.segment, dense.data_ptr())
         return _SPARSE if sparse else _DENSE
 
     def _check(self, parameter: Parameter, values: Tensor, shape: tuple[int, ...]) -> None:
@@ -113,15 +121,16 @@ class Gradients:
 
     def _read(self, parameter: Parameter, layout: int) -> Tensor:
         framework, call, segment = self._framework, self._handle.call, parameter.segment
+        gpu = framework.gpu_of(parameter.tensor)
         if parameter.by_rows and layout == _SPARSE:
             count = ctypes.c_size_t()
             call(lib.pace_read_rows, segment, 0, None, None, count)
-            rows = framework.empty("int64", (count.value,))
-            values = framework.empty(parameter.dtype, (count.value, *parameter.shape[1:]))
+            rows = framework.empty("int64", (count.value,), gpu)
+            values = framework.empty(parameter.dtype, (count.value, *parameter.shape[1:]), gpu)
             if count.value > 0:
                 call(lib.pace_read_rows, segment, count, rows.data_ptr(), values.data_ptr(), count)
             return framework.from_rows(parameter.tensor, rows, values)
-        dense = framework.empty(parameter.dtype, parameter.shape)
+        dense = framework.empty(parameter.dtype, parameter.shape, gpu)
         call(lib.pace_read, segment, dense.data_ptr(), None)
         if layout == _DENSE:
             return dense
@@ -130,17 +139,14 @@ class Gradients:
     def give_zeros(self) -> None:
         for parameter in self.parameters:
             if self._framework.requires_grad(parameter.tensor):
-                dtype = self._framework.dtype_of(parameter.tensor)
-                zeros = self._framework.empty(dtype, tuple(parameter.tensor.shape))
-                size = len(self._framework.memory_of(zeros))
-                ctypes.memset(zeros.data_ptr(), 0, size)
+                zeros = self._framework.zeros_like(parameter.tensor)
                 self._framework.give_gradient(parameter.tensor, zeros)
 
     def glimpse(self) -> list[bytes]:
         """A few of the weights: enough to notice an update or a load, and cheap in every step."""
         chosen = self.parameters[:: 1 + len(self.parameters) // _GLIMPSED]
         tensors = [each.tensor for each in chosen if each.tensor.is_contiguous()]
-        return [bytes(self._framework.memory_of(each)[:_GLIMPSE_BYTES]) for each in tensors]
+        return self._framework.bytes_of(tensors, _GLIMPSE_BYTES)
 
     def are_finite(self) -> bool:
         gradients = (parameter.tensor.grad for parameter in self.parameters)
@@ -151,7 +157,6 @@ class _Kept(NamedTuple):
     buffer: Buffer
     segment: int
     copy: Tensor
-    memory: memoryview  # Of the copy.
 
 
 class Buffers:
@@ -168,8 +173,9 @@ class Buffers:
             if is_combined and 0 not in shape and framework.take_apart(tensor) is None:
                 role = Role.AVERAGE if dtype in _abi.FLOATS else Role.MAXIMUM
                 segment = handle.add_segment(buffer.name, role, dtype, shape)
-                copy = framework.empty(dtype, shape)
-                self._kept.append(_Kept(buffer, segment, copy, framework.memory_of(copy)))
+                copy = framework.empty(dtype, shape, framework.gpu_of(tensor))
+                self._kept.append(_Kept(buffer, segment, copy))
+        self._remembered: list[bytes] = []
 
     def _current(self, kept: _Kept) -> Tensor:
         tensor = getattr(kept.buffer.owner, kept.buffer.attribute)
@@ -183,19 +189,16 @@ class Buffers:
     def remember(self) -> None:
         for kept in self._kept:
             self._framework.assign(kept.copy, self._current(kept))
-
-    def _changed(self) -> Iterator[tuple[_Kept, Tensor]]:
-        for kept in self._kept:
-            tensor = self._framework.row_major(self._current(kept))
-            if ctypes.string_at(tensor.data_ptr(), len(kept.memory)) != kept.memory.tobytes():
-                yield kept, tensor
+        self._remembered = self._framework.bytes_of([kept.copy for kept in self._kept])
 
     def take(self) -> list[tuple[int, bytes]]:
         """Puts back the remembered values, and returns those that they replace."""
         taken = []
-        for kept, tensor in self._changed():
-            taken.append((kept.segment, ctypes.string_at(tensor.data_ptr(), len(kept.memory))))
-            self._framework.assign(self._current(kept), kept.copy)
+        values = self._framework.bytes_of([self._current(kept) for kept in self._kept])
+        for kept, value, before in zip(self._kept, values, self._remembered, strict=True):
+            if value != before:
+                taken.append((kept.segment, value))
+                self._framework.assign(self._current(kept), kept.copy)
         return taken
 
     def add(self, taken: list[tuple[int, bytes]]) -> None:
@@ -203,12 +206,17 @@ class Buffers:
             self._handle.call(lib.pace_add, segment, value)
 
     def give_result(self) -> None:
-        touched = ctypes.c_bool()
+        framework, touched = self._framework, ctypes.c_bool()
         for kept in self._kept:
-            value = self._framework.empty(self._framework.dtype_of(kept.copy), kept.copy.shape)
+            value = framework.empty(
+                framework.dtype_of(kept.copy), kept.copy.shape, framework.gpu_of(kept.copy)
+            )
             self._handle.call(lib.pace_read, kept.segment, value.data_ptr(), touched)
             if touched:
-                self._framework.assign(self._current(kept), value)
+                framework.assign(self._current(kept), value)
+
+    def segments(self) -> list[tuple[int, Buffer]]:
+        return [(kept.segment, kept.buffer) for kept in self._kept]
 
     def copies(self) -> list[tuple[Buffer, Tensor]]:
         return [(kept.buffer, self._current(kept).clone()) for kept in self._kept]

@@ -66,6 +66,7 @@ class State:
     def digest(self) -> int:
         digest = ctypes.c_uint64()
         self.show({})
+        self._handle.follow_stream(self._framework)
         self._handle.call(lib.pace_state_digest, digest)
         self.hide()
         return digest.value
@@ -115,7 +116,8 @@ class State:
             self._handle.call(lib.pace_incoming_read, number, address)
 
         remedy = "run the job's own program, or start a new job with another --dir"
-        values = _tree.build(list(self._incoming_nodes()), read, self._framework)
+        own = self._values()
+        values = _tree.build(list(self._incoming_nodes()), read, self._framework, own)
         for name in (values.keys() ^ self.holders.keys()) - set(ignored):
             has, lacks = (
                 ("the job", "this worker") if name in values else ("this worker", "the job")
@@ -123,7 +125,7 @@ class State:
             self.refuse(f"{has} has '{name}' in its state, and {lacks} does not; {remedy}")
         for name, holder in self.holders.items():
             try:
-                holder.set(_tree.restyle(values.pop(name), holder.get()))
+                holder.set(_tree.restyle(values.pop(name), own.pop(name)))
             except (RuntimeError, ValueError, LookupError) as error:
                 cause = " ".join(str(error).split())[:600]
                 self.refuse(f"the job's '{name}' does not fit this worker's: {cause}; {remedy}")

@@ -15,6 +15,7 @@ from paceline._data import Source, count_samples
 from paceline._errors import Error, Stopped
 from paceline._framework import Holder, Optimizer, Tensor
 from paceline._replica import Replica
+from paceline._served import Served
 
 _PLAIN_BACKWARD = (
     "a plain loss.backward() leaves its gradients on this worker alone; call batch.backward(loss) "
@@ -84,8 +85,16 @@ class Step:
 
     @property
     def discarded(self) -> bool:
-        """After the inner loop: the step has no result, and what the script does is undone."""
-        return self._run.is_void
+        """After the inner loop: the step has no result, and what the script does is undone.
+
+        In async mode it is known after `optimizer.step()`, and the step is computed again.
+        """
+        return self._run.is_void or self._run.is_rejected
+
+    @property
+    def staleness(self) -> int:
+        """After `optimizer.step()`: the updates that came between its weights and its own."""
+        return self._run.staleness
 
     @property
     def loss(self) -> float:
@@ -107,7 +116,8 @@ class StepRun:
         self.seed: int = about.seed
         self.phase = Phase.BEFORE
         self.loss: float | None = None
-        self.maps = 0
+        self.maps = self.staleness = 0
+        self.is_rejected = self._is_updated = False
         self._replica = replica
         self._source = source
         self._scaler = scaler
@@ -118,9 +128,12 @@ class StepRun:
         self._in_backward = self._has_strays = False
         self._stepped: set[int] = set()
         self._excused: set[int] = set()
+        self._written: set[int] = set()
         self._schedule_positions: list[object] = []
         self._undo: list[tuple[Holder, Any]] = []
         replica.gradients.clear()
+        if replica.served is not None:
+            replica.served.begin_step(self.number)
         _chance.seed_all(replica.framework, self.seed, Purpose.BEFORE)
 
     @property
@@ -188,6 +201,7 @@ class StepRun:
                 self._in_backward = False
                 gradients = replica.gradients.take()
             replica.handle.call(lib.pace_backward, loss.item(), weight)
+            replica.handle.follow_stream(replica.framework)
             replica.gradients.add(gradients)
         self._weight = weight
 
@@ -247,6 +261,26 @@ class StepRun:
         replica.gradients.clear()
         replica.gradients.give_zeros()
 
+    def _update(self) -> None:
+        """In async mode: pushes what the optimizers were given, and waits for the servers."""
+        replica, served = self._replica, self._replica.served
+        if served is None or self._is_updated or self.phase is not Phase.AFTER:
+            return
+        self._is_updated = True
+        served.drop_unwritten()
+        replica.wait(lib.pace_update)
+        result = replica.result()
+        self.is_rejected, self.staleness = result.discarded, result.staleness
+        self._source.settle(result.counted)
+        served.after_update(result.counted)
+
+    def finish_update(self) -> None:
+        served, positions = self._replica.served, self._replica.schedule_positions()
+        counted = self._is_updated and not self.is_rejected
+        if served is not None and counted and any(p is not None for p in positions):
+            served.schedule.note_habit(positions != self._schedule_positions)
+        self._update()
+
     def close(self) -> Phase:
         """Returns the phase that the step had come to."""
         if self._inner and (inner := self._inner()):
@@ -260,11 +294,14 @@ class StepRun:
         return phase
 
     def leave(self) -> None:
-        has_result = self.close() is Phase.AFTER
+        has_result = self.phase is Phase.AFTER
         # A script that skips an update still steps its schedule.
         applied = has_result and (
             bool(self._stepped) or self._schedule_positions != self._replica.schedule_positions()
         )
+        if applied:
+            self._update()
+        self.close()
         if has_result and not applied:
             self._replica.buffers.take()
         self._replica.handle.call(lib.pace_job_leave, applied)
@@ -280,7 +317,7 @@ class StepRun:
         if is_wrong and self._replica.framework.hooks_may_raise:
             raise Error(_PLAIN_BACKWARD)
 
-    def refuse_late_strays(self) -> None:
+    def _refuse_late_strays(self) -> None:
         if self._has_strays:
             raise Error(_PLAIN_BACKWARD)
 
@@ -303,11 +340,26 @@ class StepRun:
         replica = self._replica
         if self.phase in (Phase.BEFORE, Phase.INNER):
             raise Error("optimizer.step() has no gradients yet; call it after the inner loop")
-        self.refuse_late_strays()
+        self._refuse_late_strays()
         if self.is_void:
             for parameter in replica.framework.optimized(optimizer):
                 replica.framework.take_gradient(parameter)
         elif self.phase is Phase.AFTER:
             self._stepped.add(id(optimizer))
+            if replica.served is not None:
+                self._write(replica.served, optimizer)
             if optimizer is replica.optimizers[0]:
                 self._rate = replica.report_learning_rate()
+
+    def _write(self, served: Served, optimizer: Optimizer) -> None:
+        if id(optimizer) in self._written:
+            raise Error("in async mode a step has one update; call optimizer.step() once in each")
+        self._written.add(id(optimizer))
+        served.write(optimizer)
+
+    def after_optimizer_step(self) -> None:
+        self._refuse_late_strays()
+        if (served := self._replica.served) is not None:
+            served.give_back_gradients()
+            if len(self._written) == len(self._replica.optimizers):
+                self._update()

@@ -1,5 +1,6 @@
 """PyTorch's spellings."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,10 @@ _COMPILED = "_orig_mod."
 
 def _plain(name: str) -> str:
     return name.replace(_COMPILED, "")
+
+
+def _device(gpu: int | None) -> str:
+    return "cpu" if gpu is None else f"cuda:{gpu}"
 
 
 def _module_holder(module: nn.Module) -> Holder:
@@ -37,7 +42,7 @@ def _like(parameter: Tensor, value: Tensor) -> Tensor:
     """In the parameter's order in memory, which fused optimizers rely on."""
     if parameter.is_contiguous() or value.is_sparse or value.shape != parameter.shape:
         return value
-    return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+    return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
 
 
 def _optimizer_holder(optimizer: Optimizer) -> Holder:
@@ -47,8 +52,10 @@ def _optimizer_holder(optimizer: Optimizer) -> Holder:
         for saved, group in zip(values["param_groups"], optimizer.param_groups, strict=True):
             for number, parameter in zip(saved["params"], group["params"], strict=True):
                 for name, value in values["state"].get(number, {}).items():
-                    if torch.is_tensor(value) and name in optimizer.state[parameter]:
-                        optimizer.state[parameter][name] = _like(parameter, value)
+                    state = optimizer.state[parameter]
+                    if torch.is_tensor(value) and name in state:
+                        place = getattr(state[name], "device", value.device)
+                        state[name] = _like(parameter, value.to(place))
 
     is_standard = type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
     return Holder(optimizer.state_dict, load if is_standard else optimizer.load_state_dict)
@@ -65,8 +72,34 @@ class Torch(Framework):
     def is_plain_tensor(self, value: Any) -> bool:
         return type(value) is torch.Tensor and not value.requires_grad
 
-    def device_problem(self, tensor: Tensor) -> str | None:
-        return None if tensor.is_cpu else f"is on {tensor.device}"
+    def gpu_of(self, tensor: Tensor) -> int | None:
+        return int(tensor.get_device()) if tensor.is_cuda else None
+
+    def is_on_host(self, tensor: Tensor) -> bool:
+        return bool(tensor.is_cpu)
+
+    def device_name(self, tensor: Tensor) -> str:
+        return str(tensor.device)
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.is_cpu else tensor.detach().cpu()
+
+    def stream(self) -> int:
+        return int(torch.cuda.current_stream(self.gpu).cuda_stream)
+
+    def bytes_of(self, tensors: list[Tensor], most: int | None = None) -> list[bytes]:
+        if not tensors or any(each.is_cpu for each in tensors):
+            return super().bytes_of(tensors, most)
+        return self.bytes_in_one_copy(tensors, most)
+
+    def bytes_in_one_copy(self, tensors: list[Tensor], most: int | None) -> list[bytes]:
+        """Each copy from a GPU waits for it."""
+        flat = (each.detach().contiguous().view(-1) for each in tensors)
+        # A lone element counts as contiguous whatever its stride, which a view of bytes refuses.
+        pieces = [each.as_strided(each.shape, (1,)).view(torch.uint8)[:most] for each in flat]
+        (whole,) = super().bytes_of([torch.cat(pieces)])
+        ends = itertools.accumulate(map(len, pieces), initial=0)
+        return [whole[begin:end] for begin, end in itertools.pairwise(ends)]
 
     def problem_with(self, tensor: Tensor) -> str | None:
         # A subclass with its own dispatch, such as a DTensor, has no memory of its own.
@@ -75,8 +108,11 @@ class Torch(Framework):
             return f"is a {type(tensor).__name__} of layout {tensor.layout}; use a plain tensor"
         return super().problem_with(tensor)
 
-    def empty(self, dtype: str, shape: tuple[int, ...]) -> Tensor:
-        return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+    def empty(self, dtype: str, shape: tuple[int, ...], gpu: int | None = None) -> Tensor:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=_device(gpu))
+
+    def zeros_like(self, tensor: Tensor) -> Tensor:
+        return torch.zeros_like(tensor)
 
     def assign(self, tensor: Tensor, value: Tensor) -> None:
         tensor.detach().copy_(value.detach())
@@ -198,7 +234,8 @@ class Torch(Framework):
 
     def reset_scaler(self, scaler: Any) -> None:
         # A follower has scaled no loss, and a step that comes again has been unscaled before.
-        scaler.scale(torch.zeros(()))
+        on_cpu = getattr(scaler, "_device", None) == "cpu"
+        scaler.scale(torch.zeros((), device=_device(None if on_cpu else self.gpu)))
         getattr(scaler, "_per_optimizer_states", {}).clear()
 
     def holder(self, owner: Any) -> Holder:
@@ -219,10 +256,20 @@ class Torch(Framework):
 
     def seed(self, seed: int) -> None:
         # torch.manual_seed() takes far longer, since it also notes the seed for every backend.
-        torch.default_generator.manual_seed(seed)
+        for generator in self._generators():
+            generator.manual_seed(seed)
+
+    def _generators(self) -> list[torch.Generator]:
+        on_gpu = [] if self.gpu is None else [torch.cuda.default_generators[self.gpu]]
+        return [torch.default_generator, *on_gpu]
 
     def generator(self) -> Holder:
-        return Holder(torch.get_rng_state, torch.set_rng_state)
+        def load(states: list[Tensor]) -> None:
+            for generator, state in zip(self._generators(), states, strict=False):
+                generator.set_state(state)
 
-    def use_one_thread(self) -> None:
+        return Holder(lambda: [each.get_state() for each in self._generators()], load)
+
+    def enter_child(self) -> None:
+        self.gpu = None
         torch.set_num_threads(1)

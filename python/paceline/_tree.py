@@ -48,8 +48,9 @@ def _fits_in_c(value: object) -> bool:
 
 
 class _Flattener:
-    def __init__(self, framework: Framework) -> None:
+    def __init__(self, framework: Framework, on_host: bool) -> None:
         self.framework = framework
+        self.on_host = on_host
         self.nodes: list[Node] = []
         self.tensors: dict[tuple[Any, ...], int] = {}
 
@@ -98,7 +99,9 @@ class _Flattener:
             return _tagged("parts", parts)
         if problem := self.framework.problem_with(tensor):
             raise TypeError(f"{path} {problem}")
-        tensor = self.framework.row_major(tensor)
+        tensor = self.framework.row_major(
+            self.framework.to_host(tensor) if self.on_host else tensor
+        )
         array = Array(self.framework.dtype_of(tensor), tuple(tensor.shape), owner=tensor)
         if array.size == 0:
             return Kind.TENSOR, array
@@ -111,23 +114,39 @@ def _tagged(tag: str, value: Any) -> tuple[Kind, Any]:
     return Kind.DICT, ((_TAG, tag), ("value", value))
 
 
-def flatten(parts: dict[str, Any], framework: Framework) -> list[Node]:
+def flatten(parts: dict[str, Any], framework: Framework, on_host: bool = False) -> list[Node]:
     """Raises a TypeError that names the first value that cannot travel."""
-    flattener = _Flattener(framework)
+    flattener = _Flattener(framework, on_host)
     for name, value in parts.items():
         flattener.add(0, name, value, name, 0)
     return flattener.nodes
 
 
+def _twin_in(twin: Any, key: Any, framework: Framework) -> Any:
+    if isinstance(twin, dict):
+        return twin.get(key)
+    if isinstance(twin, list | tuple):
+        return twin[key] if key in range(len(twin)) else None
+    # A sparse tensor stands for its parts.
+    return twin if framework.is_tensor(twin) else None
+
+
 def build(
-    nodes: list[Node], read: Callable[[int, int], object], framework: Framework
+    nodes: list[Node],
+    read: Callable[[int, int], object],
+    framework: Framework,
+    twins: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """`read(number, address)` copies out a tensor's elements."""
+    """`read(number, address)` copies out a tensor's elements.
+
+    Without `twins`, tensors are on the host. With them, each is where its twin is. One that has
+    none is on the job's GPU, unless it is a scalar, which works with tensors anywhere.
+    """
     children: dict[int, dict[Any, int]] = defaultdict(dict)
     for number, node in enumerate(nodes, 1):
         children[node.parent][node.key] = number
 
-    def untag(tag: str, number: int) -> Any:
+    def untag(tag: str, number: int, twin: Any) -> Any:
         if tag in ("array", "scalar"):
             array = np.empty(nodes[number - 1].value.shape, nodes[number - 1].value.dtype)
             read(number, array.ctypes.data)
@@ -138,28 +157,35 @@ def build(
             "complex": lambda pair: complex(*pair),
             "parts": framework.put_together,
         }
-        return readers[tag](value_of(number))
+        return readers[tag](value_of(number, twin))
 
-    def value_of(number: int) -> Any:
+    def value_of(number: int, twin: Any) -> Any:
         node, below = nodes[number - 1], children[number]
         if node.kind == Kind.ALIAS:
             # Its own copy: an object may keep what it is given, and change it in place.
-            return value_of(node.value)
+            return value_of(node.value, twin)
         if node.kind == Kind.TENSOR:
-            tensor = framework.empty(node.value.dtype, node.value.shape)
+            gpu = framework.gpu if twins is not None and node.value.shape else None
+            gpu = framework.gpu_of(twin) if framework.is_tensor(twin) else gpu
+            tensor = framework.empty(node.value.dtype, node.value.shape, gpu)
             if node.value.size > 0:
                 read(number, tensor.data_ptr())
             return tensor
         if node.kind > Kind.TUPLE:
             return node.value
         if _TAG in below:
-            return untag(value_of(below[_TAG]), below["value"])
-        items = {key: value_of(child) for key, child in below.items()}
+            return untag(value_of(below[_TAG], None), below["value"], twin)
+        items = {
+            key: value_of(child, _twin_in(twin, key, framework)) for key, child in below.items()
+        }
         if node.kind == Kind.DICT:
             return items
         return list(items.values()) if node.kind == Kind.LIST else tuple(items.values())
 
-    return {name: value_of(number) for name, number in children[0].items()}
+    return {
+        name: value_of(number, _twin_in(twins, name, framework))
+        for name, number in children[0].items()
+    }
 
 
 def restyle(value: Any, model: Any) -> Any:
@@ -180,7 +206,7 @@ def restyle(value: Any, model: Any) -> Any:
 
 def encode(name: str, value: Any, framework: Framework) -> bytes:
     """A line of JSON, and then the tensors' bytes."""
-    nodes = flatten({name: value}, framework)
+    nodes = flatten({name: value}, framework, on_host=True)
     arrays = [node.value for node in nodes if node.kind == Kind.TENSOR]
     heads = [n._replace(value=n.value[:2]) if n.kind == Kind.TENSOR else n for n in nodes]
     head = json.dumps(heads, separators=(",", ":")).encode()

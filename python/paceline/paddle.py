@@ -6,10 +6,12 @@ from typing import Any
 import paddle
 
 from paceline import _job
+from paceline._errors import Error
 from paceline._handle import total_steps
 from paceline._paddle import Paddle
+from paceline._paddle_rules import PaddleRules
 from paceline._parallel import Collective, DataParallelMethods
-from paceline._place import rank, world_size
+from paceline._place import given_gpu, rank, world_size
 from paceline._step import Batch, Step
 
 __all__ = ["Batch", "DataParallel", "Job", "Step", "device", "rank", "total_steps", "world_size"]
@@ -17,12 +19,20 @@ __all__ = ["Batch", "DataParallel", "Job", "Step", "device", "rank", "total_step
 
 def device() -> str:
     """Where this worker's model and data belong, for `paddle.set_device()`."""
-    return "cpu"
+    if (gpu := given_gpu()) is None:
+        return "cpu"
+    if not paddle.is_compiled_with_cuda():
+        raise Error(
+            f"this worker was given GPU {gpu}, but this Paddle is for CPUs; install "
+            "paddlepaddle-gpu in its place, or leave out --gpus"
+        )
+    return f"gpu:{gpu}"
 
 
 class Job(_job.Job):
     __doc__ = _job.Job.__doc__
-    _framework = Paddle()
+    _framework_class = Paddle
+    _rules = PaddleRules()
 
 
 class DataParallel(DataParallelMethods, paddle.nn.Layer):

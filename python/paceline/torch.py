@@ -1,4 +1,4 @@
-"""Fault-tolerant training for PyTorch."""
+"""Fault-tolerant training for PyTorch. Importing it also adds the "paceline" backend."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,23 +6,42 @@ from typing import Any
 import torch
 
 from paceline import _job
+from paceline._errors import Error
 from paceline._handle import total_steps
 from paceline._parallel import Collective, DataParallelMethods
-from paceline._place import rank, world_size
+from paceline._place import given_gpu, rank, world_size
 from paceline._step import Batch, Step
 from paceline._torch import Torch
+from paceline._torch_rules import TorchRules
 
 __all__ = ["Batch", "DataParallel", "Job", "Step", "device", "rank", "total_steps", "world_size"]
 
+if torch.distributed.is_available():
+    from paceline import _backend
+
+    _backend.register()
+
 
 def device() -> torch.device:
-    """Where this worker's model and data belong."""
-    return torch.device("cpu")
+    """Where this worker's model and data belong: the GPU that `--gpus` gave it, or the CPU.
+
+    A GPU also becomes PyTorch's current one.
+    """
+    if (gpu := given_gpu()) is None:
+        return torch.device("cpu")
+    if gpu >= torch.cuda.device_count():
+        raise Error(
+            f"this worker was given GPU {gpu}, but PyTorch {torch.__version__} finds "
+            f"{torch.cuda.device_count()}; install its build for the NVIDIA driver's CUDA version"
+        )
+    torch.cuda.set_device(gpu)
+    return torch.device("cuda", gpu)
 
 
 class Job(_job.Job):
     __doc__ = _job.Job.__doc__
-    _framework = Torch()
+    _framework_class = Torch
+    _rules = TorchRules()
 
 
 class DataParallel(DataParallelMethods, torch.nn.Module):

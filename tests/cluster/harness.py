@@ -17,8 +17,10 @@ PACELINE = BUILD / "paceline"
 TRIPWIRED = BUILD / "test-paceline"
 COUNTER = BUILD / "test-counter"
 GROWING = BUILD / "test-growing"
-SUMMER = BUILD / "test-summer"
 EXAMPLE = BUILD / "fashion-mnist"
+
+DOUBLE = BUILD / "gpu-double"
+ON_DOUBLE = {"PACELINE_GPUS": "all", "LD_LIBRARY_PATH": str(DOUBLE)}
 
 # Only a hang takes this long.
 DEADLINE = 120
@@ -73,8 +75,8 @@ class Process:
     def err(self):
         return self.err_path.read_text(errors="replace")
 
-    def wait(self, expected=0):
-        assert self.popen.wait(DEADLINE) == expected, self.err
+    def wait(self, expected=0, deadline=DEADLINE):
+        assert self.popen.wait(deadline) == expected, self.err
         return self
 
     def press_ctrl_c(self):
@@ -102,6 +104,7 @@ class Lab:
             **inherited,
             # A busy machine must not bench anyone in a test that is about something else.
             "PACELINE_PATIENCE": "100",
+            **(ON_DOUBLE if "TEST_ON_DOUBLE" in os.environ else {}),
             "TEST_MARK": self.mark,
             "TEST_DIR": str(self.folder),
             "ASAN_OPTIONS": reports,
@@ -144,6 +147,10 @@ class Lab:
             text=True,
             timeout=DEADLINE,
         )
+
+    def keygen(self, name):
+        assert self.ask("keygen", self.folder / name).returncode == 0
+        return self.folder / name
 
     def status(self):
         answer = self.ask("status", "--json", "--dir", self.dir)
@@ -266,4 +273,5 @@ class Lab:
         # A process that is killed while the leak checker runs leaves a note that is no finding.
         reports = [path.read_text() for path in self.folder.glob("sanitizer.*")]
         findings = [text for text in reports if "ERROR: " in text or "runtime error" in text]
+        findings += [path.read_text() for path in self.folder.glob("gpu-violations")]
         assert not findings, "\n".join(findings)

@@ -28,6 +28,33 @@ class Host:
         words = [*self.enter, "sh", "-ec", script]
         return subprocess.check_output(words, env={"PATH": PATH}, text=True)
 
+    def knowing(self, hosts_file, name="host"):
+        """Like `enter`, with a host name and an /etc/hosts of its own."""
+        script = f'mount --bind "$0" /etc/hosts; hostname {name}; exec "$@"'
+        return [*self.enter, "unshare", "--mount", "--uts", "sh", "-ec", script, hosts_file]
+
+    def add_hidden_host(self, lab, ports):
+        """A host behind this one's NAT. `ports` maps this one's to its own."""
+        hidden = Host(lab, [*self.enter, "unshare"], "192.168.9.2")
+        self.do(f"""
+            ip link add inside type veth peer name eth0 netns {hidden.pid}
+            ip address add 192.168.9.1/24 dev inside
+            ip link set inside up
+            echo 1 > /proc/sys/net/ipv4/ip_forward
+            nft add table ip nat
+            nft 'add chain ip nat inward {{ type nat hook prerouting priority -100; }}'
+            nft 'add chain ip nat outward {{ type nat hook postrouting priority 100; }}'
+            nft add rule ip nat outward oifname eth0 masquerade""")
+        for outer, inner in ports.items():
+            rule = f"iifname eth0 tcp dport {outer} dnat to {hidden.address}:{inner}"
+            self.do(f"nft add rule ip nat inward {rule}")
+        hidden.do(f"""
+            ip link set lo up
+            ip address add {hidden.address}/24 dev eth0
+            ip link set eth0 up
+            ip route add default via 192.168.9.1""")
+        return hidden
+
     def drop(self, rule=""):
         """Drops the packets that come in from other hosts and match the rule."""
         self.do(f"nft 'add rule ip faults input iifname eth0 {rule} counter drop'")
@@ -50,15 +77,17 @@ class Network:
         self.switch = Host(lab, ["unshare"] if AS_ROOT else ["unshare", "--map-root-user"])
         self.switch.do("ip link add switch type bridge; ip link set switch up")
 
-    def add_host(self):
+    def add_host(self, ipv6=False):
+        """With `ipv6`, it has no other address but loopback's."""
         number = len(self.hosts) + 1
-        host = Host(self.lab, [*self.switch.enter, "unshare"], f"10.77.0.{number}")
+        address = f"fd77::{number}" if ipv6 else f"10.77.0.{number}"
+        host = Host(self.lab, [*self.switch.enter, "unshare"], address)
         self.switch.do(f"""
             ip link add port{number} type veth peer name eth0 netns {host.pid}
             ip link set port{number} master switch up""")
         host.do(f"""
             ip link set lo up
-            ip address add {host.address}/24 dev eth0
+            ip address add {address}/{"64 nodad" if ipv6 else 24} dev eth0
             ip link set eth0 up
             nft add table ip faults
             nft 'add chain ip faults input {{ type filter hook input priority 0; }}'""")

@@ -132,12 +132,13 @@ def test_a_joiner_of_another_version_is_refused_and_the_job_goes_on(lab):
     refusal = lab.wait_event("node_refused")["text"]
     assert "a caller from 127.0.0.1 was refused" in refusal
     assert "speaks protocol version 99, and this side version 1" in refusal
-    assert "c: cannot join: the other side speaks protocol version" in other_node.wait(1).err
+    assert f"c: cannot join: {coord.address} runs another version" in other_node.wait(1).err
     lab.release()
     lab.finish(coord, good, other_worker, workers=["a.0"])
 
 
 def test_a_model_that_cannot_fit_is_refused_at_the_start(lab):
-    lab.run(workers=2, claimed_ballast=2**40).wait(1)
+    # A GPU would refuse it before the node could.
+    lab.run(workers=2, claimed_ballast=2**40, PACELINE_GPUS="").wait(1)
     reason = lab.status()["reason"]
     assert "its gradients have 4194304 MiB, and a node with 2 workers needs 6 times that" in reason

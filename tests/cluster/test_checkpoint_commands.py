@@ -4,8 +4,9 @@ import os
 import shutil
 
 import numpy as np
-from checks import LONG, files_of, flip_byte, read_checkpoint
+from checks import LONG, files_of, flip_byte
 from harness import GROWING
+from reader import read_checkpoint
 from safetensors import safe_open
 from safetensors.numpy import load_file
 

@@ -7,8 +7,9 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from checks import LONG, STEPS_PER_EPOCH, assert_same_run, files_of, read_checkpoint, saved_steps
+from checks import LONG, STEPS_PER_EPOCH, assert_same_run, files_of, saved_steps
 from harness import GROWING, ROOT
+from reader import read_checkpoint
 
 
 @pytest.mark.parametrize("how", ["ctrl-c", "sigterm", "stop"])

@@ -11,6 +11,7 @@ from checks import LONG
 from harness import BUILD, COUNTER, DEADLINE, PACELINE, ROOT, wait_for, workers_of
 
 COMMANDS = ["run", "coord", "node", "status", "events", "logs", "stop", "drain"]
+COMMANDS += ["doctor", "ping", "keygen"]
 COMMANDS += [f"checkpoint {name}" for name in ("save", "list", "verify", "export")]
 
 
@@ -19,7 +20,8 @@ def test_each_command_has_help(lab, command):
     answer = lab.ask(*command.split(), "--help")
     assert answer.returncode == 0
     assert f"Usage: paceline {command} " in answer.stdout
-    assert "--dir DIR" in answer.stdout
+    for flag in ("  --dir DIR", "  --key FILE"):
+        assert (flag in answer.stdout) == (command != "keygen")
     assert re.search(rf"^  {command} +\w", lab.ask("--help").stdout, re.MULTILINE)
 
 
@@ -47,9 +49,9 @@ def test_each_command_has_help(lab, command):
         ("checkpoint lst", "there is no command 'checkpoint lst'"),
         ("checkpoint export", "checkpoint export needs a file to write"),
         ("drain a b", "drain does not take 'b'"),
-        ("coord", "coord needs --listen"),
         ("coord --listen 7400", "'7400' is not HOST:PORT"),
         ("coord --listen ::1:7400", "put IPv6 in brackets"),
+        ("coord --listen tcp://localhost:7400", "leave out the part up to //"),
         ("coord --listen 127.0.0.1:70000", "a number up to 65535"),
         ("coord --listen 0.0.0.0:7400", "pass --insecure"),
         ("node true", "node needs --coord"),

@@ -5,8 +5,9 @@ import signal
 from pathlib import Path
 
 import pytest
-from checks import LONG, files_of, flip_byte, read_checkpoint, saved_steps, truncate
+from checks import LONG, files_of, flip_byte, saved_steps, truncate
 from harness import nodes_of, wait_for
+from reader import read_checkpoint
 
 SHARE = "share-00001-of-00002.safetensors"
 DAMAGE = [

@@ -5,9 +5,9 @@ import re
 
 import numpy as np
 import pytest
-from checks import read_checkpoint
 from harness import EXAMPLE, workers_of
 from images import idx
+from reader import read_checkpoint
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 
@@ -20,7 +20,7 @@ def test_plain_and_gzipped_files_train_to_the_same_bits(lab, other_lab, data):
         path.unlink()
     run = other_lab.run("--exact", nodes=2, workers=2, program=program).wait()
     assert run.out == "test accuracy 1.000\n"
-    one, four = (read_checkpoint(each.dir, 24)[1] for each in (lab, other_lab))
+    one, four = (read_checkpoint(each.dir, 88)[1] for each in (lab, other_lab))
     assert len(one) == 18
     assert {k: v.tobytes() for k, v in one.items()} == {k: v.tobytes() for k, v in four.items()}
 
@@ -60,12 +60,12 @@ def test_a_bad_file_is_named(lab, data, name, spoil, message):
 
 @pytest.mark.full
 def test_fashion_mnist_ends_with_the_same_bits_after_a_kill(lab, other_lab):
-    program = [EXAMPLE, "--epochs", 3]
+    program = [EXAMPLE, "--epochs", 2]
     undisturbed = other_lab.run("--exact", program=program).wait()
     run = lab.run("--exact", nodes=2, workers=2, program=program)
     lab.kill(workers_of(lab.wait_training(4))["n0.0"]["pid"])
     assert run.wait().out == undisturbed.out
     assert float(re.fullmatch(r"test accuracy (.*)\n", run.out)[1]) > 0.83
     assert lab.events("slots_moved")
-    one, four = (read_checkpoint(each.dir, 705)[1] for each in (other_lab, lab))
+    one, four = (read_checkpoint(each.dir, 1876)[1] for each in (other_lab, lab))
     assert {k: v.tobytes() for k, v in one.items()} == {k: v.tobytes() for k, v in four.items()}

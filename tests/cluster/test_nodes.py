@@ -101,7 +101,7 @@ def test_clients_find_the_job_by_its_address(lab):
     node.wait()
     gone = lab.ask("status", *where)
     assert gone.returncode == 1
-    assert f"no coordinator answers at {coord.address}" in gone.stderr
+    assert f"nothing is listening at {coord.address}" in gone.stderr
 
 
 def test_a_failed_job_fails_coord_and_node(lab):

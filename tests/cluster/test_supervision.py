@@ -121,7 +121,7 @@ def test_nothing_outlives_run(lab, program, how):
     )
     wait_for(lambda: len(sleepers(lab)) == (12 if plain else 8), "the descendants")
     addresses = [node["address"] for node in status["nodes"]]
-    footprint = Footprint(lab, [*addresses, (lab.dir / "address").read_text()])
+    footprint = Footprint(lab, [*addresses, (lab.dir / "contact").read_text().split()[0]])
     assert footprint.uses_memfds != plain
     if how == "ctrl-c":
         run.press_ctrl_c()

@@ -44,7 +44,7 @@ def test_two_jobs_run_side_by_side(lab, other_lab):
     for one in labs.values():
         one.wait_held("n0.0")
     # So neither job can take the port of the other's coordinator while that restarts.
-    coordinators = {(one.dir / "address").read_text().split(":")[0] for one in labs.values()}
+    coordinators = {(one.dir / "contact").read_text().split(":")[0] for one in labs.values()}
     nodes = {n["address"].split(":")[0] for one in labs.values() for n in one.status()["nodes"]}
     assert len(coordinators - nodes) == 2
     for one in labs.values():
@@ -92,11 +92,18 @@ def test_a_wait_can_be_interrupted_and_repeated(lab):
     assert_same_run(lab.take_finals(), reference, False, ["n0.0", "n0.1"])
 
 
-def test_the_manuals_program_compiles_and_learns(lab):
-    source, program = lab.folder / "line.c", lab.folder / "line"
-    source.write_text((ROOT / "docs/c-api.md").read_text().split("```c\n")[1].split("```")[0])
+@pytest.mark.parametrize(
+    ("page", "alone", "together"),
+    [
+        ("c-api", "y = 3.00 x + 1.00", "y = 3.00 x + 1.00"),
+        ("groups", "1 ranks, which add up to 0", "2 ranks, which add up to 1"),
+    ],
+)
+def test_the_manuals_programs_compile_and_work(lab, page, alone, together):
+    source, program = lab.folder / "main.c", lab.folder / "main"
+    source.write_text((ROOT / f"docs/{page}.md").read_text().split("```c\n")[1].split("```")[0])
     flags = [f"-I{ROOT}/worker", f"-L{BUILD}", "-lpaceline", f"-Wl,-rpath,{BUILD}"]
     flags += ["-fsanitize=address,undefined"] if BUILD.name == "sanitize" else []
     lab.start("cc", "-std=c11", "-Wall", "-Werror", source, "-o", program, *flags).wait()
-    assert lab.start(program).wait().out == "y = 3.00 x + 1.00\n"
-    assert lab.run(nodes=2, program=[program]).wait().out == "y = 3.00 x + 1.00\n"
+    assert lab.start(program).wait().out == f"{alone}\n"
+    assert lab.run(nodes=2, program=[program]).wait().out == f"{together}\n"

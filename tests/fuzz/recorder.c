@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <unistd.h>
 #include <utlist.h>
 
 #include "common/folder.h"
@@ -37,7 +38,7 @@ static void write_seed(const char *target, struct bytes bytes)
 {
     static unsigned seeds;
     mkdir(target, 0777);
-    FILE *file = fopen(path_format("%s/seed-%u", target, ++seeds).text, "w");
+    FILE *file = fopen(path_format("%s/seed-%d-%u", target, getpid(), ++seeds).text, "w");
     expect(file != NULL && fwrite(bytes.data, bytes.size, 1, file) == 1 && fclose(file) == 0,
            "a seed can be written");
 }
@@ -187,7 +188,8 @@ void __wrap_trainer_handle(struct sim *sim, struct sim_event *event)
 {
     if (event->kind == SIM_WORKER_START) {
         record_begin("loop", event->worker);
-        record_setup(event->worker, (struct cue){.detail = sim->map_every},
+        record_setup(event->worker,
+                     (struct cue){.detail = sim->map_every, .who = event->worker->node->has_gpus},
                      &(struct message){MSG_SPEC, .spec = sim->spec});
     }
     if (event->kind == SIM_WORKER_MESSAGE)

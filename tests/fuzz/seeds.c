@@ -129,16 +129,13 @@ struct pair {
     struct outbox outbox;
 };
 
-static void tell_both(struct pair *pair, enum broker_event_kind kind, struct message message,
-                      uint32_t size)
+static void tell_one(struct pair *pair, uint32_t index, enum broker_event_kind kind,
+                     struct message message, uint32_t size)
 {
-    struct broker_event event = {kind, .role = LINK_GROUP};
     message.envelope.epoch = 1;
-    for (size_t i = 0; i < COUNT_OF(pair->brokers); i++) {
-        event.message = received(message, size);
-        broker_step(pair->brokers[i], &event);
-        message_unref(event.message);
-    }
+    struct broker_event event = {kind, .role = LINK_GROUP, .message = received(message, size)};
+    broker_step(pair->brokers[index], &event);
+    message_unref(event.message);
     for (struct action *action; (action = outbox_take(&pair->outbox)) != NULL;
          action_free(action)) {
         if (action->kind != TO_PEER)
@@ -149,31 +146,60 @@ static void tell_both(struct pair *pair, enum broker_event_kind kind, struct mes
     }
 }
 
-static void stage_allreduce(void)
+static void tell_both(struct pair *pair, enum broker_event_kind kind, struct message message)
+{
+    tell_one(pair, 0, kind, message, 0);
+    tell_one(pair, 1, kind, message, 0);
+}
+
+static void submit(struct pair *pair, uint32_t rank, uint64_t task, struct call call)
+{
+    tell_one(pair, rank, ON_WORKER_MESSAGE, (struct message){MSG_SUBMIT, .submit = {1, task, call}},
+             (uint32_t)call_input_size(&call, rank, 2));
+}
+
+static void stage_operations(struct pair *pair)
+{
+    uint64_t counts[] = {3, 3};
+    tell_both(pair, ON_WORKER_MESSAGE, (struct message){MSG_HELLO, .hello.role = LINK_GROUP});
+    tell_both(pair, ON_WORKER_MESSAGE,
+              (struct message){MSG_OPEN, .open = {1, 2, (uint64_t[]){0, 1}, 2}});
+    for (enum verb verb = 0; verb < VERB_SEND; verb++) {
+        struct call call = {verb, .count = verb == VERB_REDUCE ? 50 * KIB : 16};
+        if (verb == VERB_ALLTOALL)
+            call = (struct call){verb, .gives = counts, counts, 2, 2};
+        submit(pair, 0, verb + 1, call);
+        submit(pair, 1, verb + 1, call);
+    }
+    submit(pair, 0, 20, (struct call){VERB_SEND, .count = 4, .peer = 1});
+    submit(pair, 1, 20, (struct call){VERB_RECEIVE, .count = 4, .peer = ANY_RANK});
+    submit(pair, 0, 21, (struct call){VERB_SEND, .peer = 1});
+    submit(pair, 1, 21, (struct call){VERB_BARRIER});
+    tell_both(pair, ON_WORKER_MESSAGE, (struct message){MSG_STUCK, .stuck = {21}});
+    tell_both(pair, ON_WORKER_MESSAGE, (struct message){MSG_CLOSE, .close = {1}});
+}
+
+static void stage_groups(void)
 {
     struct summer summer = summer_inline();
     struct pair pair = {0};
     struct plan_worker worker = {0};
     struct plan_node nodes[2];
-    struct world_member members[2];
+    struct roll_node seats[] = {{"a", "", 1, {0, 1}}, {"b", "", 2, {1, 2}}};
     for (uint32_t i = 0; i < 2; i++) {
         pair.brokers[i] = broker_new(
             &(struct broker_config){
                 .name = "node", .incarnation = i + 1, .workers = 1, .summer = &summer},
             &pair.outbox);
         nodes[i] = (struct plan_node){.incarnation = i + 1, .workers = &worker, .workers_count = 1};
-        members[i] = (struct world_member){.incarnation = i + 1, .ranks = {i, i + 1}};
+        struct guide guide = {
+            .freeze = 1, .ranking = {seats[i].ranks, 2}, .roll = {0, 2, .nodes = seats, 2}};
+        tell_one(&pair, i, ON_COORD_MESSAGE, (struct message){MSG_GUIDE, .guide = guide}, 0);
     }
-    struct plan plan = {.number = 1, .nodes = nodes, .nodes_count = 2};
-    plan.world = (struct world){
-        .generation = 1, .size = 2, .members = members, .members_count = 2, .limit = NEVER};
     tell_both(&pair, ON_COORD_MESSAGE,
-              (struct message){MSG_GUIDE, .guide = {.freeze = 1, .ranking = {{0, 1}, 2}}}, 0);
-    tell_both(&pair, ON_WORKER_MESSAGE, (struct message){MSG_HELLO, .hello.role = LINK_GROUP}, 0);
-    tell_both(&pair, ON_COORD_MESSAGE, (struct message){MSG_PLAN, .plan = plan}, 0);
-    for (uint32_t i = 0; i < 3; i++)
-        tell_both(&pair, ON_WORKER_MESSAGE, (struct message){MSG_SUBMIT, .submit.sequence = i},
-                  i == 1 ? 200 * KIB : 64);
+              (struct message){MSG_PLAN, .plan = {.number = 1, .nodes = nodes, .nodes_count = 2}});
+    stage_operations(&pair);
+    tell_both(&pair, ON_COORD_MESSAGE, (struct message){MSG_GUIDE, .guide.round.number = 1});
     broker_free(pair.brokers[0]);
     broker_free(pair.brokers[1]);
 }
@@ -186,7 +212,7 @@ int __wrap_main(int argc, char **argv)
     stage_snapshot(3);
     stage_rows();
     stage_channel();
-    stage_allreduce();
+    stage_groups();
     record_finish();
     pool_clear(&pool);
     return status;

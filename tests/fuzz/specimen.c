@@ -65,6 +65,8 @@ void specimen_compute(struct accumulator *accumulator, uint32_t slot)
     const struct spec *spec = accumulator->layout->spec;
     accumulator_weigh(accumulator, 1, 1);
     EACH (segment, spec, segments) {
+        if (segment->role == ROLE_CONSTANT)
+            continue;
         void *values = values_for(segment);
         if (segment->role == ROLE_SPARSE_GRADIENT)
             accumulator_add_rows(accumulator, segment - spec->segments, 1,
@@ -78,6 +80,8 @@ void specimen_compute(struct accumulator *accumulator, uint32_t slot)
 void specimen_apply(const struct layout *layout, struct totals totals)
 {
     EACH (segment, layout->spec, segments) {
+        if (segment->role == ROLE_CONSTANT)
+            continue;
         void *values = values_for(segment);
         uint32_t id = segment - layout->spec->segments;
         totals_read(layout, totals, id, values);

@@ -1,4 +1,4 @@
-"""Removes each of the protocol's eight rules in turn, and sees the simulator fail.
+"""Removes each of the protocol's rules in turn, and sees the simulator fail.
 
     check.py BUILD [RULE...]
 
@@ -16,9 +16,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-SEEDS = 3000
+SEEDS, FIRST_ASYNC_SEED = 3000, 1_000_001
 
-# The rules are numbered as in docs/architecture.md. Each edit is (file, old, new).
+# The rules are numbered as in docs/architecture.md, G is for GPUs and A for async mode.
+# Each edit is (file, old, new).
 MUTATIONS = {
     "1: keep results that do not stand, and apply them whatever their parent": [
         ("broker/steps.c", "log_purge(&broker->log, lineage);", ""),
@@ -52,8 +53,8 @@ MUTATIONS = {
     "4: reuse a contribution on a state that was loaded since": [
         (
             "worker/loop.c",
-            "forget_step(loop); loop->phase = PHASE_APPLY;",
-            "if (message->type != MSG_LOAD) forget_step(loop); loop->phase = PHASE_APPLY;",
+            ": TURN_RESULT; forget_step(loop);",
+            ": TURN_RESULT; if (message->type != MSG_LOAD) forget_step(loop);",
         ),
     ],
     "5: choose a base without waiting for a silent holder": [
@@ -90,6 +91,36 @@ MUTATIONS = {
             "coord->must_change = true;",
             "coord->must_change = true; if (base_last_plan(coord) < record->plan)"
             " coord->record.lineage.starts_count = 0;",
+        ),
+    ],
+    "G: take a crew's sum before every rank has said that it has it": [
+        (
+            "broker/crew.c",
+            "else if (news->kind == CREW_REDUCED) crewman->reducing = false;",
+            "else if (news->kind == CREW_REDUCED) { EACH (peer, broker, workers)"
+            " peer->trainee.crewman.reducing = false; }",
+        ),
+    ],
+    "A: commit a push that only some servers have": [
+        ("broker/sequencer.c", "staged >= broker->async.servers", "staged >= 1"),
+    ],
+    "A: commit a push that is too stale": [
+        ("broker/sequencer.c", "verdict.age <= broker->guide->staleness", "true"),
+    ],
+    "A: commit a batch a second time": [
+        ("common/book.c", "? arrears_include(arrears, batch)", "? true"),
+    ],
+    "A: forget whose pushes the last plan has committed": [
+        ("common/book.c", "crown(book, commit);", ""),
+    ],
+    "A: keep a shard without the commits that it has missed": [
+        ("broker/server.c", "(planned->held != 0 && !catch_up_with(server, book))", "false"),
+    ],
+    "A: tell a worker of its commit before every server has heard of it": [
+        (
+            "broker/agent.c",
+            "agent.age = age; pull_begin(broker, worker, step);",
+            "agent.age = age; give_verdict(broker, worker, true);",
         ),
     ],
 }
@@ -132,7 +163,8 @@ def is_caught(build, title):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         mutant = link_mutant(build, folder, compile_mutant(build, folder, MUTATIONS[title]))
-        run = subprocess.run([mutant, "1", str(SEEDS)], capture_output=True, text=True)
+        first = FIRST_ASYNC_SEED if title.startswith("A") else 1
+        run = subprocess.run([mutant, str(first), str(SEEDS)], capture_output=True, text=True)
     # A crash is not the simulator's finding.
     found = re.search(r"[\d.]+  (.*)\nFAILED. Replay it with: simulator (\d+)", run.stdout)
     verdict = f"seed {found[2]}: {found[1]}" if found else f"NOT CAUGHT (exit {run.returncode})"
@@ -141,6 +173,10 @@ def is_caught(build, title):
 
 
 def main(build, *rules):
+    # Every edit must still fit, also those that only the long tests run.
+    for edits in MUTATIONS.values():
+        for name, old, new in edits:
+            edit((ROOT / name).read_text(), old, new)
     titles = [title for title in MUTATIONS if not rules or title[0] in rules]
     with ThreadPoolExecutor(2) as pool:
         caught = list(pool.map(lambda title: is_caught(Path(build).resolve(), title), titles))

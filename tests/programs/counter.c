@@ -7,10 +7,11 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "mirror.h"
 #include "script.h"
 
 enum { MAX_SAMPLES = 4096, MAX_EPOCHS = 64, MAX_FEATURES = 16, ROWS = 50, WIDTH = 3 };
-enum { WEIGHTS, SEEN, TABLE, AVERAGE, MAXIMUM, BALLAST };
+enum { WEIGHTS, SEEN, TABLE, AVERAGE, MAXIMUM, BALLAST, IDLE };
 
 static uint64_t samples, features, ballast_size;
 
@@ -25,8 +26,20 @@ static struct {
 } state;
 
 static float *ballast_gradient;
+/* What the library is shown of some arrays: on a GPU, their twins there. */
+static struct mirror ballast_twin, gradient_twin, rows_twin, ids_twin;
+/* A gradient that the program never copies, so that the library's own copies show. */
+static struct mirror idle_twin;
+static uint64_t idle_size;
+static float rows[MAX_SAMPLES][WIDTH];
+static uint64_t row_ids[MAX_SAMPLES];
 static uint64_t computed, called, replayed;
 static pace_job *preemptible;
+
+static size_t ballast_bytes(void)
+{
+    return ballast_size * sizeof(float);
+}
 
 static float feature(uint64_t sample, uint64_t k)
 {
@@ -44,12 +57,14 @@ static void describe(pace_job *job)
     pace_segment_add(job, "maximum", PACE_MAXIMUM, PACE_I64, 0, NULL, NULL);
     pace_segment_add(job, "ballast", PACE_GRADIENT, PACE_F32, 1,
                      &(uint64_t){setting("CLAIMED_BALLAST", ballast_size)}, NULL);
+    if (idle_size > 0)
+        pace_segment_add(job, "idle", PACE_GRADIENT, PACE_F32, 1, &idle_size, NULL);
     pace_state_add_tensor(job, "model/weights", PACE_F32, 1, &features, state.weights);
     pace_state_add_tensor(job, "model/tied", PACE_F32, 1, &features, state.weights);
     pace_state_add_tensor(job, "model/table", PACE_F32, 2, table, state.table);
     pace_state_add_tensor(job, "model/average", PACE_F64, 0, NULL, &state.average);
     pace_state_add_tensor(job, "model/maximum", PACE_I64, 0, NULL, &state.maximum);
-    pace_state_add_tensor(job, "model/ballast", PACE_F32, 1, &ballast_size, state.ballast);
+    pace_state_add_tensor(job, "model/ballast", PACE_F32, 1, &ballast_size, ballast_twin.shown);
     pace_state_add_tensor(job, "optimizer/momentum", PACE_F32, 1, &features, state.momentum);
     pace_state_add_tensor(job, "counts", PACE_I32, 2, counts, state.counts);
     pace_entry steps = PACE_ENTRY_INIT;
@@ -79,8 +94,6 @@ static void crash_on_poison(const pace_step *step, const pace_batch *batch)
 static void compute(pace_job *job, const pace_step *step, const pace_batch *batch)
 {
     static double seen[MAX_SAMPLES];
-    static float rows[MAX_SAMPLES][WIDTH];
-    static uint64_t row_ids[MAX_SAMPLES];
     float gradient[MAX_FEATURES] = {0};
     float share = 1 / (float)batch->count;
     double loss = 0;
@@ -108,27 +121,33 @@ static void compute(pace_job *job, const pace_step *step, const pace_batch *batc
     pace_backward(job, loss, batch->count);
     pace_add(job, WEIGHTS, gradient);
     pace_add(job, SEEN, seen);
-    pace_add_rows(job, TABLE, batch->count, row_ids, rows);
+    pace_add_rows(job, TABLE, batch->count,
+                  mirror_put(ids_twin, row_ids, batch->count * sizeof *row_ids),
+                  mirror_put(rows_twin, rows, batch->count * sizeof *rows));
     pace_add(job, AVERAGE, &(double){0.9 * state.average + 0.1 * loss});
     pace_add(job, MAXIMUM, &highest);
-    pace_add(job, BALLAST, ballast_gradient);
+    pace_add(job, BALLAST, mirror_put(gradient_twin, ballast_gradient, ballast_bytes()));
+    if (idle_size > 0)
+        pace_add(job, IDLE, idle_twin.shown);
 }
 
 static void apply(pace_job *job, const pace_step *step)
 {
     static double seen[MAX_SAMPLES];
     float gradient[MAX_FEATURES] = {0};
-    float rows[ROWS][WIDTH];
-    uint64_t row_ids[ROWS];
     size_t touched = 0;
     pace_result result = PACE_RESULT_INIT;
     pace_step_result(job, &result);
     pace_read(job, WEIGHTS, gradient, NULL);
     pace_read(job, SEEN, seen, NULL);
-    pace_read_rows(job, TABLE, ROWS, row_ids, rows, &touched);
+    pace_read_rows(job, TABLE, ROWS, ids_twin.shown, rows_twin.shown, &touched);
+    mirror_get(ids_twin, row_ids, touched * sizeof *row_ids);
+    mirror_get(rows_twin, rows, touched * sizeof *rows);
     pace_read(job, AVERAGE, &state.average, NULL);
     pace_read(job, MAXIMUM, &state.maximum, NULL);
-    pace_read(job, BALLAST, ballast_gradient, NULL);
+    pace_read(job, BALLAST, gradient_twin.shown, NULL);
+    mirror_get(gradient_twin, ballast_gradient, ballast_bytes());
+    mirror_get(ballast_twin, state.ballast, ballast_bytes());
     for (uint64_t k = 0; k < features; k++) {
         state.momentum[k] = 0.5F * state.momentum[k] + (isnan(gradient[k]) ? 1 : gradient[k]);
         state.weights[k] -= 0.002F * state.momentum[k];
@@ -138,6 +157,7 @@ static void apply(pace_job *job, const pace_step *step)
             state.table[row_ids[i]][k] -= 0.01F * rows[i][k];
     for (uint64_t k = 0; k < ballast_size; k++)
         state.ballast[k] += ballast_gradient[k];
+    mirror_put(ballast_twin, state.ballast, ballast_bytes());
     for (uint64_t sample = 0; sample < samples; sample++)
         state.counts[step->epoch][sample] += (int32_t)lround(seen[sample] * result.weight);
     state.steps++;
@@ -179,6 +199,7 @@ static void write_final(const pace_job *job, uint64_t epochs)
 {
     FILE *out = open_final();
     double ballast = 0;
+    mirror_get(ballast_twin, state.ballast, ballast_bytes());
     for (uint64_t k = 0; k < ballast_size; k++)
         ballast += (double)state.ballast[k] * (double)(k % 7);
     fprintf(out, "{\"called\": %llu, \"replayed\": %llu, \"mapped\": %lld, ",
@@ -237,12 +258,31 @@ static void after_step(pace_job *job, uint64_t step)
     evaluates_away(job, "LEAVE", step, true);
 }
 
+/* Once the test has made the file "trip". */
+static bool trips(const char *name)
+{
+    return cue(name, 0) && file_exists("trip");
+}
+
+/* An interrupted wait has sent what the worker had to say, and has read no answer. */
+static bool next_batch(pace_job *job, pace_batch *batch)
+{
+    if (trips("FREEZE_AFTER_OFFER") && batch->count > 0 && batch->slot + 1 == batch->end_slot &&
+        first_time("tripped")) {
+        pace_job_interrupt(job);
+        if (pace_next_batch(job, batch) != PACE_AGAIN)
+            abort();
+        raise(SIGSTOP);
+    }
+    return pace_next_batch(job, batch) == PACE_OK;
+}
+
 static void take_step(pace_job *job, const pace_step *step)
 {
     pace_batch batch = PACE_BATCH_INIT;
     replayed += step->replaying;
     dawdle_by_progress(step->number, pace_job_total_steps(job));
-    for (bool first = true; pace_next_batch(job, &batch) == PACE_OK; first = false) {
+    for (bool first = true; next_batch(job, &batch); first = false) {
         compute(job, step, &batch);
         computed++;
         if (!first)
@@ -250,6 +290,8 @@ static void take_step(pace_job *job, const pace_step *step)
         if (evaluates_away(job, "LEAVE_IN_SLOT", step->number, false))
             return;
         misbehave(step->number);
+        if (trips("HOLD_ON_TRIP"))
+            hold();
         dawdle();
     }
     if (evaluates_away(job, "LEAVE_UNAPPLIED", step->number, false))
@@ -283,6 +325,10 @@ int main(void)
     options.seed = setting("SEED", 1);
     features = setting("FEATURES", 8);
     ballast_size = setting("BALLAST", 0);
+    if (samples > MAX_SAMPLES || options.epochs > MAX_EPOCHS || features > MAX_FEATURES) {
+        fputs("the counter has no room for so many samples, epochs or features\n", stderr);
+        return 2;
+    }
     state.ballast = calloc(ballast_size + 1, sizeof(float));
     ballast_gradient = calloc(ballast_size + 1, sizeof(float));
     /* Only the founder's initial weights may count. */
@@ -293,6 +339,14 @@ int main(void)
     pace_step step = PACE_STEP_INIT;
     pace_status status;
     pace_job_new(&options, &job);
+    mirror_open(job, pace_gpu());
+    ballast_twin = mirror_new(state.ballast, ballast_bytes());
+    gradient_twin = mirror_new(ballast_gradient, ballast_bytes());
+    ids_twin = mirror_new(row_ids, sizeof row_ids);
+    rows_twin = mirror_new(rows, sizeof rows);
+    idle_size = setting("IDLE_GRADIENT", 0);
+    float *idle = calloc(idle_size + 1, sizeof *idle);
+    idle_twin = mirror_new(idle, idle_size * sizeof *idle);
     describe(job);
     preemptible = job;
     if (setting("PREEMPTIBLE", 0))
@@ -314,5 +368,6 @@ int main(void)
     pace_job_free(job);
     free(state.ballast);
     free(ballast_gradient);
+    free(idle);
     return status < 0;
 }

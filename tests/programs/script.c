@@ -112,10 +112,20 @@ void dawdle(void)
                (cue("STRAGGLE", 0) ? 10000 : 1000));
 }
 
-FILE *open_final(void)
+static FILE *open_own(const char *name, const char *mode)
 {
-    FILE *file = fopen(path_of("final", true).bytes, "w");
+    FILE *file = fopen(path_of(name, true).bytes, mode);
     if (file == NULL)
         abort();
     return file;
+}
+
+FILE *open_final(void)
+{
+    return open_own("final", "w");
+}
+
+FILE *open_log(void)
+{
+    return open_own("log", "a");
 }

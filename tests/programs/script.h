@@ -40,4 +40,7 @@ void dawdle_by_progress(uint64_t step, uint64_t total_steps);
 /* Opens final-WORKER for writing. */
 FILE *open_final(void);
 
+/* Opens log-WORKER for appending. */
+FILE *open_log(void);
+
 #endif

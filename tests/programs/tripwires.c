@@ -1,8 +1,10 @@
 /* Linked into a copy of the paceline program, whose calls the linker sends through here.
  *
- * TEST_POINT names a point of the protocol. When node n0 first comes to it, in or after step
- * TEST_POINT_STEP, it makes the file "reached-solo" and sends the signals that the file "signals"
- * lists. It sends them itself: were it to wait for the test, it could be left out as silent. */
+ * TEST_POINT names a point of the protocol. When node TEST_POINT_NODE, or n0, first comes to it, in
+ * or after step TEST_POINT_STEP, it makes the file "reached-solo" and sends the signals that the
+ * file "signals" lists. It sends them itself: were it to wait for the test, it could be left out as
+ * silent. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "broker/node.h"
@@ -16,19 +18,21 @@
 __typeof__(net_send) __real_net_send, __wrap_net_send;
 __typeof__(net_receive) __real_net_receive, __wrap_net_receive;
 
+__typeof__(net_send_message) __wrap_net_send_message;
 __typeof__(node_main) __real_node_main, __wrap_node_main;
 
-static bool is_n0;
+static bool is_watched;
 
 int __wrap_node_main(const struct node_options *options)
 {
-    is_n0 = strcmp(options->name, "n0") == 0;
+    const char *chosen = getenv("TEST_POINT_NODE");
+    is_watched = strcmp(options->name, chosen == NULL ? "n0" : chosen) == 0;
     return __real_node_main(options);
 }
 
 static void pass(const char *point, bool here)
 {
-    if (here && is_n0 && setting_is("POINT", point) && first_time("reached"))
+    if (here && is_watched && setting_is("POINT", point) && first_time("reached"))
         send_signals("signals");
 }
 
@@ -41,7 +45,7 @@ static bool is_mid_transfer(const struct message *message)
 /* A joiner asks whichever node can serve it first, and the point is on n0. */
 static bool would_take_the_point_away(const struct message *message)
 {
-    return !is_n0 && is_mid_transfer(message) && setting_is("POINT", "mid-transfer") &&
+    return !is_watched && is_mid_transfer(message) && setting_is("POINT", "mid-transfer") &&
            !file_exists("reached-solo");
 }
 
@@ -55,6 +59,16 @@ static void pass_points(const struct message *message)
     pass("mid-recovery", message->type == MSG_REPORT && message->report.head >= step &&
                              message->report.frozen > message->report.plan);
     pass("mid-transfer", is_mid_transfer(message));
+    if (message->type != MSG_LETTER || message->letter.errands_count == 0)
+        return;
+    /* A push or a commit has begun to leave, and this is a later letter of it. */
+    static bool pushing;
+    static bool committing;
+    const struct errand *errand = message->letter.errands;
+    pass("mid-push", pushing && errand->kind == ERRAND_GRADIENT && message->letter.offset > 0);
+    pass("mid-commit", committing && errand->kind == ERRAND_COMMIT);
+    pushing |= errand->kind == ERRAND_PUSH && errand->batch >= step;
+    committing |= errand->kind == ERRAND_COMMIT && errand->batch >= step;
 }
 
 void __wrap_net_send(struct net_socket *socket, const struct action *action)
@@ -69,6 +83,17 @@ void __wrap_net_send(struct net_socket *socket, const struct action *action)
     /* A message starts with an array, whose first item is the version. */
     action->bytes.data[1] = (uint8_t)setting("WIRE_VERSION", WIRE_VERSION);
     __real_net_send(socket, action);
+}
+
+/* The real one would not come by the wrapper above. */
+void __wrap_net_send_message(struct net_socket *socket, uint64_t target,
+                             const struct message *message)
+{
+    struct action action = {.target = target};
+    if (!message_encode(message, &action.bytes))
+        out_of_memory();
+    __wrap_net_send(socket, &action);
+    free(action.bytes.data);
 }
 
 /* To a program of another version, ours is the other. */

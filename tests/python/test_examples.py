@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from checks import read_checkpoint
 from harness import ROOT, pids_of, wait_for
+from reader import read_checkpoint
 
 FOREVER = 10**6
 

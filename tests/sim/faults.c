@@ -78,8 +78,9 @@ static bool has_stand_in(struct sim *sim, const struct sim_worker *victim)
     struct state_name own = victim->loop.progress.state;
     EACH (node, sim, nodes)
         EACH (worker, node, workers)
-            if (worker != victim && worker->life.alive && own.plan != 0 &&
-                names_equal(worker->loop.progress.state, own))
+            if (worker != victim && worker->life.alive &&
+                (sim->spec.async ||
+                 (own.plan != 0 && names_equal(worker->loop.progress.state, own))))
                 return true;
     return false;
 }
@@ -90,7 +91,8 @@ static void stick_worker(struct sim *sim, struct target at)
     bool lasting = sim->severity == LASTING && !sim->has_lasting_fault && at.worker->life.alive &&
                    has_stand_in(sim, at.worker);
     if (!at.worker->life.alive || at.worker->loop.away ||
-        at.worker->loop.progress.state.plan == 0 || !(lasting || sim->severity == CORRUPTING))
+        (at.worker->loop.progress.state.plan == 0 && !at.worker->loop.async.begun) ||
+        !(lasting || sim->severity == CORRUPTING))
         return;
     sim->has_lasting_fault = true;
     at.worker->life.paused_until_ms = NEVER;
@@ -126,6 +128,7 @@ static void drain_node(struct sim *sim, struct target at)
     if (at.node->drained_life != at.node->life.number)
         hosts_tell_broker(sim, at.node, 0, (struct broker_event){.kind = ON_DRAIN});
     at.node->drained_life = at.node->life.number;
+    sim->has_drained = true;
 }
 
 static void preempt_worker(struct sim *sim, struct target at)

@@ -80,12 +80,16 @@ static void on_event_logged(struct sim *sim, const struct event *event)
                      strstr(event->text, "every worker has left") != NULL;
     const struct record *record = ledger_record(sim);
     bool only_unapplied = sim->quit_at != 0 && ledger_newest_step(record) + 1 >= sim->quit_at;
+    /* A node that drains does not restart a killed worker, which may have been the last. */
+    sim->may_lose |= sim->has_drained && sim->severity >= LETHAL &&
+                     strstr(event->text, "no worker was left to save") != NULL;
     /* A crash after the last step fails the job at once. */
     sim->may_fail |= sim->crashes > 0 && strstr(event->text, "is done and saved") != NULL;
     if ((event->kind == EVENT_JOB_FAILED && !sim->may_fail && !sim->poison.in_slot) ||
         (event->kind == EVENT_JOB_STOPPED && !sim->may_stop) ||
         event->kind == EVENT_WORKER_REFUSED || event->kind == EVENT_REPLICA_DRIFT ||
-        (event->kind == EVENT_STATE_LOST && sim->severity < LETHAL && !only_unapplied))
+        (event->kind == EVENT_STATE_LOST &&
+         (sim->spec.async ? !sim->may_lose : sim->severity < LETHAL && !only_unapplied)))
         sim_fail(sim, "%s", event->text);
 }
 
@@ -158,6 +162,8 @@ void hosts_kill_node(struct sim *sim, struct sim_node *node)
 {
     if (!node->life.alive)
         return;
+    if (sim->spec.async)
+        servers_on_node_end(sim, node);
     EACH (worker, node, workers) {
         trainer_exit(sim, worker, EXIT_KILLED);
         worker->link_life = 0;
@@ -245,8 +251,10 @@ static void step_broker(struct sim *sim, struct sim_node *node, struct broker_ev
         node->workers[event.worker].link_life = 0;
     if (event.kind == ON_COORD_MESSAGE && event.message->type == MSG_GUIDE)
         sim->patience_ms = max_u64(sim->patience_ms, event.message->guide.patience_ms);
-    if (event.kind == ON_COORD_MESSAGE && event.message->type == MSG_PLAN)
+    if (event.kind == ON_COORD_MESSAGE && event.message->type == MSG_PLAN) {
         node->finished |= job_has_ended(event.message->plan.outcome);
+        servers_check_plan(sim, &event.message->plan);
+    }
     uint64_t wake_at = broker_step(node->broker, &event);
     for (struct action *action; (action = outbox_take(&node->outbox)) != NULL; action_free(action))
         perform(sim, node, action);

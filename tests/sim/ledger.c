@@ -98,9 +98,12 @@ static void check_restores(struct sim *sim, const struct checkpoint *checkpoint)
         if (!read_share(sim, (struct share_id){checkpoint->id, share, checkpoint->files_count},
                         &incoming))
             sim_fail(sim, "share %u of a published checkpoint cannot be read", share);
-    if (!state_load(&state, &incoming, &error))
+    if (sim->spec.async)
+        servers_check_checkpoint(sim, &incoming, checkpoint->id.state.step);
+    else if (state_load(&state, &incoming, &error))
+        reference_check(sim, &model, ballast, checkpoint->id.state.step);
+    else
         sim_fail(sim, "%s", error.text);
-    reference_check(sim, &model, ballast, checkpoint->id.state.step);
     incoming_clear(&incoming);
     state_clear(&state);
     free(ballast);
@@ -206,7 +209,12 @@ void ledger_check_end(struct sim *sim)
     uint64_t wanted = sim->may_stop ? sim->last_step : length;
     if (sim->poison.in_slot && !sim->failed && !sim->may_stop)
         sim_fail(sim, "the job got past a slot that always crashes");
-    if (sim->failed)
+    if (sim->failed && sim->spec.async && !sim->may_fail && !sim->save_was_hindered &&
+        !sim->may_lose && ledger_newest_step(ledger_record(sim)) < sim->furthest)
+        sim_fail(sim, "the job failed without saving its %" PRIu64 " commits", sim->furthest);
+    if (sim->failed && sim->spec.async)
+        wanted = NEVER;
+    else if (sim->failed)
         wanted = sim->poison.in_slot && !sim->may_fail && !sim->save_was_hindered ? sim->poison.step
                                                                                   : NEVER;
     /* A stop can find the job without any state, or before it has adopted its checkpoints. */

@@ -40,6 +40,9 @@ static void build_cluster(struct sim *sim)
 {
     struct chance *chance = &sim->chance;
     sim->nodes_count = chance_in(chance, 1, SIM_NODES);
+    /* Only a job on one node leaves its results on the GPUs. */
+    if (sim->seed % 10 == 8)
+        sim->nodes_count = 1;
     sim->options = (struct job_options){.exact = chance_percent(chance, 50), .max_restarts = 1000};
     sim->options.min_nodes = chance_in(chance, 1, sim->nodes_count);
     sim->options.keep = chance_in(chance, 1, 3);
@@ -68,6 +71,11 @@ static void build_cluster(struct sim *sim)
         sim->quit_at = 1 + sim->seed / 23 % SIM_STEPS;
         sim->may_stop = true;
     }
+    if (sim->seed >= FIRST_ASYNC_SEED) {
+        sim->options.async = true;
+        sim->options.exact = sim->all_stop = false;
+        sim->options.staleness = chance_percent(chance, 50) ? chance_in(chance, 0, 12) : NEVER;
+    }
     sim->last_step = NEVER;
     sim->epoch = FIRST_EPOCH;
     sim->has_volume = chance_percent(chance, 30);
@@ -78,6 +86,7 @@ static void build_cluster(struct sim *sim)
         snprintf(node->name, sizeof node->name, "n%u", number);
         node->incarnation = (uint64_t)(number + 1) << INCARNATION_START_BITS;
         node->workers_count = chance_in(chance, number == 0, SIM_WORKERS);
+        node->has_gpus = sim->seed % 5 == 3 && (number == 0 || chance_percent(chance, 80));
         node->disk = memory_disk_new();
         EACH (worker, node, workers)
             *worker =
@@ -124,7 +133,8 @@ static bool only_a_stuck_worker_has_the_state(const struct sim *sim)
     EACH (node, sim, nodes) {
         EACH (worker, node, workers) {
             if (sim->record == NULL || !worker->life.alive ||
-                !lineage_holds(&sim->record->record.lineage, worker->loop.progress.state))
+                !(sim->spec.async ||
+                  lineage_holds(&sim->record->record.lineage, worker->loop.progress.state)))
                 continue;
             if (worker->life.paused_until_ms != NEVER)
                 return false;
@@ -150,8 +160,11 @@ static bool only_stuck_workers_have_a_stream(const struct sim *sim)
     return sim->spec.stream && stuck && sim->options.hang_timeout_ms > FINISH_MS;
 }
 
-/* Returns the number of faults. */
-static uint64_t simulate(uint64_t seed, bool verbose)
+struct counts {
+    uint64_t faults, nccl_rounds;
+};
+
+static void simulate(uint64_t seed, bool verbose, struct counts *counts)
 {
     struct sim *sim = must_alloc(1, sizeof *sim);
     sim->seed = sim->chance.seed = seed;
@@ -172,9 +185,9 @@ static uint64_t simulate(uint64_t seed, bool verbose)
     }
     if (!is_overdue(sim))
         ledger_check_end(sim);
-    uint64_t faults = sim->faults;
+    counts->faults += sim->faults;
+    counts->nccl_rounds += sim->nccl_rounds;
     tear_down(sim);
-    return faults;
 }
 
 int main(int argc, char **argv)
@@ -185,9 +198,10 @@ int main(int argc, char **argv)
     }
     uint64_t first = strtoull(argv[1], NULL, 10);
     uint64_t count = argc == 3 ? strtoull(argv[2], NULL, 10) : 1;
-    uint64_t faults = 0;
+    struct counts counts = {0};
     for (uint64_t seed = first; seed < first + count; seed++)
-        faults += simulate(seed, argc == 2);
-    printf("%" PRIu64 " seeds passed, with %" PRIu64 " faults\n", count, faults);
+        simulate(seed, argc == 2, &counts);
+    printf("%" PRIu64 " seeds passed, with %" PRIu64 " faults and %" PRIu64 " rounds of NCCL\n",
+           count, counts.faults, counts.nccl_rounds);
     return 0;
 }

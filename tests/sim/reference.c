@@ -69,7 +69,7 @@ void reference_prepare(struct sim *sim)
         (struct segment){"rows", ROLE_SPARSE_GRADIENT, DTYPE_F32, &sim->shapes[ROWS], 1};
     sim->ballast_gradient = must_alloc(sim->shapes[BALLAST], sizeof(float));
     for (uint64_t i = 0; i < sim->shapes[BALLAST]; i++)
-        sim->ballast_gradient[i] = (float)(i % 251);
+        sim->ballast_gradient[i] = (float)(i % BALLAST_PERIOD);
     sim->segments[BALLAST] =
         (struct segment){"ballast", ROLE_GRADIENT, DTYPE_F32, &sim->shapes[BALLAST], 1};
     sim->spec = (struct spec){.seed = sim->seed,
@@ -79,7 +79,7 @@ void reference_prepare(struct sim *sim)
                               .shuffle = true,
                               .stream = sim->spec.stream,
                               .segments = sim->segments,
-                              .segments_count = COUNT_OF(sim->segments)};
+                              .segments_count = BALLAST + 1};
     sim->spec.batch_size = chance_in(chance, sim->spec.micro_batch, 12 * sim->spec.micro_batch);
     if (sim->spec.stream)
         sim->spec.samples = sim->spec.batch_size = sim->spec.micro_batch = 0;
@@ -88,6 +88,8 @@ void reference_prepare(struct sim *sim)
         sim->reference[step + 1] = sim->reference[step];
         model_add(&sim->reference[step + 1], &sum.sum, 1, sum.weight);
     }
+    if (sim->options.async)
+        servers_prepare(sim);
 }
 
 void reference_check(const struct sim *sim, const void *model, const float *ballast, uint64_t step)

@@ -1,7 +1,7 @@
 /* sim.h: a whole cluster in one process, from one seed, on virtual time.
  *
  * The coordinator, the brokers, the workers' loops, the checkpoint stores and the codec are the
- * real ones. The network, the clock, the processes and the disks are doubles. */
+ * real ones. The network, the clock, the processes, the GPUs and the disks are doubles. */
 #ifndef TEST_SIM_H
 #define TEST_SIM_H
 
@@ -12,7 +12,10 @@
 #include "tests/support/memory_disk.h"
 #include "worker/loop.h"
 
-enum { SIM_NODES = 5, SIM_WORKERS = 3, SIM_STEPS = 40, SIM_ROWS = 11 };
+enum { SIM_NODES = 5, SIM_WORKERS = 3, SIM_STEPS = 40, SIM_ROWS = 11, BALLAST_PERIOD = 251 };
+
+/* Seeds from here on are in async mode. */
+enum { FIRST_ASYNC_SEED = 1000001 };
 
 #define FIRST_EPOCH ((uint64_t)77 << SERIES_BITS)
 
@@ -29,14 +32,28 @@ struct life {
     uint64_t last_in_ms, last_out_ms; /* Local sockets keep their order. */
 };
 
+struct sim_gpu {
+    struct device device;
+    struct sim *sim;
+    struct sim_worker *worker;
+    uint64_t id; /* Of its communicator, or 0. */
+    uint32_t rank, size;
+    bool connected, errs;
+    bool stuck; /* In an abort, for good. */
+    struct collective_call *calls;
+    uint32_t calls_count;
+};
+
 struct sim_worker {
     struct life life;
     struct sim_node *node;
     uint32_t index;
     struct loop loop;
     struct state state;
+    struct sim_gpu gpu;
     struct model model;
     float *ballast;
+    struct marks *marks; /* The model in async mode. */
     bool quitting;
     bool computing;
     uint32_t batches_left;     /* Of its stream. */
@@ -65,7 +82,7 @@ struct sim_node {
     uint32_t workers_count;
     struct memory_disk disk;
     struct outbox outbox;
-    bool finished;
+    bool finished, has_gpus;
 };
 
 enum sim_event_kind {
@@ -124,8 +141,8 @@ struct sim {
 
     struct job_options options;
     struct spec spec;
-    struct segment segments[3];
-    uint64_t shapes[3];
+    struct segment segments[4];
+    uint64_t shapes[4];
     struct model reference[SIM_STEPS + 1];
     float *ballast_gradient;
     struct summer summer;
@@ -160,8 +177,15 @@ struct sim {
     uint64_t last_step; /* At which workers were told that the job is complete, or NEVER. */
     uint64_t furthest;  /* The most steps that a worker has applied. */
     uint64_t faults, crashes;
+    uint64_t communicators, nccl_rounds;
     uint64_t finished_at; /* The step at which the job has finished, or NEVER. */
     bool coord_knows_end, ended;
+    uint64_t
+        confirmed; /* In async mode: a bit for each batch whose worker was told that it counts. */
+    uint32_t unrefused[SIM_STEPS]; /* Pushes of each batch, less those said not to count. */
+    bool refounded; /* From a checkpoint, which does not say whose pushes it holds. */
+    uint64_t head;
+    bool may_lose, has_drained;
     uint32_t patience_ms; /* The longest that a broker has been told. */
 };
 
@@ -220,10 +244,26 @@ void model_add(struct model *to, const struct model *from, float factor, float d
 void model_describe(const struct sim *sim, struct state *state, struct model *model,
                     float *ballast);
 
+/* servers.c: the same in async mode. */
+void servers_prepare(struct sim *sim);
+void servers_equip(struct sim *sim, struct sim_worker *worker);
+void servers_compute(const struct sim *sim, struct sim_worker *worker);
+void servers_push(struct sim *sim, struct sim_worker *worker);
+void servers_on_lease(const struct sim *sim, const struct sim_worker *worker);
+void servers_on_verdict(struct sim *sim, const struct sim_worker *worker);
+void servers_on_end(const struct sim *sim, const struct sim_worker *worker);
+void servers_on_node_end(struct sim *sim, const struct sim_node *ending);
+void servers_check_checkpoint(const struct sim *sim, struct incoming *incoming, uint64_t step);
+void servers_check_plan(struct sim *sim, const struct plan *plan);
+
 /* trainer.c */
 void trainer_handle(struct sim *sim, struct sim_event *event);
 void trainer_exit(struct sim *sim, struct sim_worker *worker, enum exit_kind exit);
 void trainer_preempt(struct sim *sim, struct sim_worker *worker);
+
+/* gpus.c */
+struct device *gpus_open(struct sim *sim, struct sim_worker *worker); /* NULL if it has none. */
+void gpus_close(struct sim_worker *worker);
 
 /* faults.c */
 void faults_strike(struct sim *sim);

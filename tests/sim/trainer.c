@@ -20,9 +20,11 @@ void trainer_exit(struct sim *sim, struct sim_worker *worker, enum exit_kind exi
     if (!worker->life.alive)
         return;
     worker->life.alive = false;
+    gpus_close(worker);
     loop_clear(&worker->loop);
     state_clear(&worker->state);
     free(worker->ballast);
+    free(worker->marks);
     tell(sim, worker, (struct broker_event){.kind = ON_LINK_CLOSED});
     tell(sim, worker,
          (struct broker_event){ON_WORKER_EXITED, .exit = exit, .how = "died", .last_words = ""});
@@ -36,6 +38,24 @@ void trainer_preempt(struct sim *sim, struct sim_worker *worker)
     sim_after(
         sim, 0,
         (struct sim_event){.kind = SIM_WORKER_WOKEN, .life = &worker->life, .worker = worker});
+}
+
+/* A worker that is stuck in an abort says nothing more. */
+static void send_outbox(struct sim *sim, struct sim_worker *worker)
+{
+    for (struct action *action; (action = outbox_take(&worker->loop.outbox)) != NULL;
+         action_free(action))
+        if (!worker->gpu.stuck)
+            tell(sim, worker,
+                 (struct broker_event){ON_WORKER_MESSAGE, .message = sim_decode(sim, action)});
+}
+
+static void leave(struct sim *sim, struct sim_worker *worker, bool applied)
+{
+    if (loop_announce_abort(&worker->loop))
+        send_outbox(sim, worker);
+    loop_abort(&worker->loop);
+    loop_leave(&worker->loop, applied);
 }
 
 static void be_busy(struct sim *sim, struct sim_worker *worker, uint64_t ms)
@@ -81,7 +101,7 @@ static bool maybe_leave(struct sim *sim, struct sim_worker *worker, bool applied
 {
     if (sim->now_ms >= sim->calm_at_ms || !chance_percent(&sim->chance, sim->leave_percent))
         return false;
-    loop_leave(&worker->loop, applied);
+    leave(sim, worker, applied);
     be_busy(sim, worker, chance_in(&sim->chance, 1, 2000));
     return true;
 }
@@ -93,14 +113,14 @@ static void maybe_depart(struct sim *sim, struct sim_worker *worker)
         !chance_percent(&sim->chance, sim->depart_percent))
         return;
     sim_trace(sim, "%s.%u departs", worker->node->name, worker->index);
-    loop_leave(&worker->loop, true);
+    leave(sim, worker, true);
     loop_depart(&worker->loop);
 }
 
 static void maybe_stop(struct sim *sim, struct sim_worker *worker)
 {
     struct loop *loop = &worker->loop;
-    if (loop->progress.state.step + 1 != sim->stop_at || loop_step_is_discarded(loop) ||
+    if (loop_step(loop) + 1 != sim->stop_at || loop_step_is_discarded(loop) ||
         !(sim->all_stop || loop->assign.leader))
         return;
     sim_trace(sim, "%s.%u asks for a stop", worker->node->name, worker->index);
@@ -116,10 +136,10 @@ static uint32_t bit_of(const struct sim *sim, const struct sim_worker *worker)
 static void settle_batch(struct sim *sim, struct sim_worker *worker)
 {
     const struct loop *loop = &worker->loop;
-    uint32_t bits = (uint32_t)totals_tally(&loop->layout, loop->totals, TALLY_LOSS);
+    uint32_t bits = (uint32_t)totals_tally(loop->totals, TALLY_LOSS);
     if (!sim->spec.stream || !worker->offered || loop_step_is_discarded(loop))
         return;
-    if (__builtin_popcount(bits) != totals_tally(&loop->layout, loop->totals, TALLY_WEIGHT))
+    if (__builtin_popcount(bits) != totals_tally(loop->totals, TALLY_WEIGHT))
         sim_fail(sim, "a step holds two batches of one worker");
     if (loop->counted && (bits & bit_of(sim, worker)) == 0)
         sim_fail(sim, "a batch was called counted, and is not in the result");
@@ -132,6 +152,10 @@ static void settle_batch(struct sim *sim, struct sim_worker *worker)
 static void compute(const struct sim *sim, struct sim_worker *worker)
 {
     struct loop *loop = &worker->loop;
+    if (sim->spec.async) {
+        servers_compute(sim, worker);
+        return;
+    }
     struct gradient gradient =
         reference_gradient(sim, &worker->model, loop->progress.state.step, loop->slot);
     worker->offered = true;
@@ -169,7 +193,10 @@ static void on_end(struct sim *sim, struct sim_worker *worker)
     if (worker->loop.end->ending == END_COMPLETE) {
         if (sim->last_step == NEVER)
             sim->last_step = worker->loop.progress.state.step;
-        reference_check(sim, &worker->model, worker->ballast, sim->last_step);
+        if (sim->spec.async)
+            servers_on_end(sim, worker);
+        else
+            reference_check(sim, &worker->model, worker->ballast, sim->last_step);
         if (sim->all_stop && sim->last_step > sim->stop_at && sim->severity < LETHAL)
             sim_fail(sim, "the job went past the step at which every worker stops it");
         if (worker->batches_left > 0 && worker->was_counted && worker->loop.end->finished &&
@@ -184,11 +211,10 @@ static void on_end(struct sim *sim, struct sim_worker *worker)
 /* As a script does that breaks off between the inner loop and its update. */
 static bool maybe_quit(struct sim *sim, struct sim_worker *worker)
 {
-    if (worker->loop.progress.state.step + 1 != sim->quit_at ||
-        loop_step_is_discarded(&worker->loop))
+    if (loop_step(&worker->loop) + 1 != sim->quit_at || loop_step_is_discarded(&worker->loop))
         return false;
     sim_trace(sim, "%s.%u quits", worker->node->name, worker->index);
-    loop_leave(&worker->loop, false);
+    leave(sim, worker, false);
     worker->quitting = true;
     be_busy(sim, worker, chance_in(&sim->chance, 1, 500));
     return true;
@@ -196,13 +222,23 @@ static bool maybe_quit(struct sim *sim, struct sim_worker *worker)
 
 static void on_result(struct sim *sim, struct sim_worker *worker)
 {
+    struct loop *loop = &worker->loop;
     settle_batch(sim, worker);
     worker->offered = false;
-    if (maybe_leave(sim, worker, false) || maybe_quit(sim, worker))
+    if (sim->spec.async && loop->async.settled) {
+        servers_on_verdict(sim, worker);
+        worker->batches_left -= sim->spec.stream && loop->counted;
+        worker->was_counted |= loop->counted;
+    } else if (maybe_leave(sim, worker, false) || maybe_quit(sim, worker)) {
         return;
-    apply(sim, worker);
+    } else if (sim->spec.async) {
+        servers_push(sim, worker);
+        return;
+    } else {
+        apply(sim, worker);
+    }
     maybe_stop(sim, worker);
-    if (sim->map_every > 0 && worker->loop.progress.state.step % sim->map_every == 0)
+    if (sim->map_every > 0 && loop_step(loop) % sim->map_every == 0)
         loop_open_map(&worker->loop, MAP_CALLS, false);
     else if (!maybe_leave(sim, worker, true))
         maybe_depart(sim, worker);
@@ -219,6 +255,8 @@ static enum loop_turn next_turn(const struct sim *sim, struct sim_worker *worker
         return loop_next_call(loop);
     if (loop->phase == PHASE_INNER)
         return loop_next_slot(loop);
+    if (loop->phase == PHASE_APPLY && loop->async.pushed && !loop->async.settled)
+        return loop_next_verdict(loop);
     if (sim->spec.stream && worker->batches_left == 0)
         loop_run_dry(loop);
     return loop_next_step(loop);
@@ -234,7 +272,9 @@ static bool take_turn(struct sim *sim, struct sim_worker *worker)
         sim_fail(sim, "%s.%u: %s", worker->node->name, worker->index, loop->error.text);
     if (turn == TURN_LOAD)
         loop_loaded(loop);
-    if (turn == TURN_STEP)
+    if (turn == TURN_STEP && sim->spec.async)
+        servers_on_lease(sim, worker);
+    else if (turn == TURN_STEP)
         reference_check(sim, &worker->model, worker->ballast, loop->progress.state.step);
     if (turn == TURN_RESULT)
         on_result(sim, worker);
@@ -246,15 +286,16 @@ static bool take_turn(struct sim *sim, struct sim_worker *worker)
         compute(sim, worker);
         be_busy(sim, worker, chance_in(&sim->chance, 5, 80));
     }
-    for (struct action *action; (action = outbox_take(&loop->outbox)) != NULL; action_free(action))
-        tell(sim, worker,
-             (struct broker_event){ON_WORKER_MESSAGE, .message = sim_decode(sim, action)});
+    if (turn == TURN_POLL &&
+        !(loop->phase == PHASE_INNER && sim->seed % 3 == 0 && maybe_leave(sim, worker, false)))
+        be_busy(sim, worker, chance_in(&sim->chance, 1, 10));
+    send_outbox(sim, worker);
     if (turn == TURN_END)
         on_end(sim, worker);
     if (turn == TURN_GONE)
         trainer_exit(sim, worker, EXIT_CLEAN);
     if (turn == TURN_SLOT && !loop->away && sim->poison.in_slot &&
-        sim->poison.step == loop->progress.state.step && sim->poison.slot == loop->slot)
+        sim->poison.step == loop_step(loop) && sim->poison.slot == loop->slot)
         trainer_exit(sim, worker, EXIT_OWN_ERROR);
     return turn != TURN_WAIT;
 }
@@ -267,11 +308,17 @@ static void start(struct sim *sim, struct sim_worker *worker)
                                   .ballast = must_alloc(sim->shapes[BALLAST], sizeof(float))};
     if (sim->spec.stream && chance_percent(&sim->chance, 80))
         worker->batches_left = chance_in(&sim->chance, 1, SIM_STEPS);
-    loop_init(&worker->loop, &sim->spec, false);
-    model_describe(sim, &worker->state, &worker->model, worker->ballast);
+    worker->state.device = gpus_open(sim, worker);
+    if (sim->spec.async)
+        servers_equip(sim, worker);
+    else
+        model_describe(sim, &worker->state, &worker->model, worker->ballast);
+    loop_init(&worker->loop, &sim->spec, false, worker->state.device);
     outbox_send(&worker->loop.outbox, TO_BROKER, 0,
-                &(struct message){MSG_HELLO, .hello = {worker->life.number, LINK_JOB, sim->spec},
-                                  .data = worker->loop.beacon});
+                &(struct message){
+                    MSG_HELLO,
+                    .hello = {worker->life.number, LINK_JOB, sim->spec, worker->node->has_gpus},
+                    .data = worker->loop.beacon});
     be_busy(sim, worker, chance_in(&sim->chance, 1, 500));
 }
 
@@ -288,6 +335,6 @@ void trainer_handle(struct sim *sim, struct sim_event *event)
         message_ref(event->message);
         DL_APPEND(worker->loop.inbox, event->message);
     }
-    while (worker->life.alive && !worker->computing && take_turn(sim, worker))
+    while (worker->life.alive && !worker->computing && !worker->gpu.stuck && take_turn(sim, worker))
         continue;
 }

@@ -1,3 +1,5 @@
+#include <stdio.h>
+
 #include "tests/unit/suites.h"
 
 static void add_suite(SRunner *runner, const char *name, void (*add_tests)(TCase *))
@@ -11,9 +13,12 @@ static void add_suite(SRunner *runner, const char *name, void (*add_tests)(TCase
 }
 
 #define ADD_SUITE(name) add_suite(runner, #name, add_##name##_tests);
+#define NAME_LINE(name) #name "\n"
 
-int main(void)
+int main(int argc, char **argv)
 {
+    if (argc == 2 && strcmp(argv[1], "--list") == 0)
+        return fputs(SUITES(NAME_LINE), stdout) < 0;
     SRunner *runner = srunner_create(NULL);
     SUITES(ADD_SUITE)
     srunner_run_all(runner, CK_ENV);

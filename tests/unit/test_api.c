@@ -1,6 +1,7 @@
 /* The public step loop, run alone, against values worked out by hand. */
 #include <math.h>
 #include <paceline.h>
+#include <stdio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -218,6 +219,31 @@ static const char *misuse(int which)
     }
 }
 
+START_TEST(a_name_may_reach_its_limit_and_no_further)
+{
+    char name[257] = {0};
+    memset(name, 'n', 255);
+    ck_assert_int_eq(pace_segment_add(job, name, PACE_GRADIENT, PACE_F32, 0, NULL, NULL), PACE_OK);
+    name[255] = 'n';
+    ck_assert_int_eq(pace_segment_add(job, name, PACE_GRADIENT, PACE_F32, 0, NULL, NULL),
+                     PACE_INVALID);
+    assert_contains(pace_job_error(job), "is over 255 bytes; shorten it");
+}
+END_TEST
+
+START_TEST(tensors_may_reach_their_limit_and_no_further)
+{
+    for (int i = 0; i < 32768 + _i; i++) {
+        char name[16];
+        snprintf(name, sizeof name, "%d", i);
+        pace_segment_add(job, name, PACE_GRADIENT, PACE_F32, 0, NULL, NULL);
+    }
+    ck_assert_int_eq(pace_next_step(job, &step), _i == 0 ? PACE_OK : PACE_INVALID);
+    if (_i > 0)
+        assert_contains(pace_job_error(job), "32769 tensors, and the limit is 32768");
+}
+END_TEST
+
 START_TEST(a_misuse_is_named_and_is_final)
 {
     const char *expected = misuse(_i);
@@ -409,6 +435,8 @@ void add_api_tests(TCase *tests)
     tcase_add_loop_test(tests, halves_are_weighted_in_float32, 0, 2);
     tcase_add_loop_test(tests, sparse_rows_add_up_and_come_back_sparse, 0, 2);
     tcase_add_loop_test(tests, the_loop_ends_after_its_epochs_or_a_stop, 0, 3);
+    tcase_add_test(tests, a_name_may_reach_its_limit_and_no_further);
+    tcase_add_loop_test(tests, tensors_may_reach_their_limit_and_no_further, 0, 2);
     tcase_add_loop_test(tests, a_misuse_is_named_and_is_final, 0, 16);
     tcase_add_loop_test(tests, a_job_needs_a_state_and_distinct_segments, 0, 2);
     tcase_add_loop_test(tests, a_step_that_is_left_before_it_is_applied_comes_again, 0, 2);

@@ -1,5 +1,7 @@
 /* The coordinator, driven by hand, with one node of one worker. It starts from a record in which
  * plan 1 ran on that node and saved step 20. */
+#include <stdio.h>
+
 #include "common/must.h"
 #include "coord/coord.h"
 #include "tests/unit/suites.h"
@@ -12,7 +14,7 @@ static struct coord *coord;
 static struct message *stored, *plan;
 static uint32_t freeze, reports;
 static uint64_t now_ms;
-static bool storing;
+static bool storing, told_full;
 static const struct save_id *also_held;
 
 static void keep(struct message **place, struct message *message)
@@ -32,8 +34,10 @@ static void step(struct coord_event event)
             keep(&stored, message);
         if (message->type == MSG_PLAN)
             keep(&plan, message);
-        if (message->type == MSG_GUIDE)
+        if (message->type == MSG_GUIDE) {
             freeze = message->guide.freeze;
+            told_full = message->guide.full;
+        }
         storing |= message->type == MSG_RECORD;
         message_unref(message);
     }
@@ -45,6 +49,17 @@ static void finish_storing(void)
         storing = false;
         step((struct coord_event){.kind = COORD_STORED});
     }
+}
+
+static void hear(const struct message *sent)
+{
+    struct outbox wire = {0};
+    struct error error;
+    outbox_send(&wire, TO_COORD, 0, sent);
+    struct message *message = must(action_message(must(wire.actions), &error));
+    step((struct coord_event){COORD_MESSAGE, .message = message});
+    message_unref(message);
+    outbox_clear(&wire);
 }
 
 /* The node answers the last freeze that it has heard of. */
@@ -59,17 +74,10 @@ static void report(uint64_t holds_step, bool share_is_damaged)
         shares[1].id.save = *also_held;
     struct inventory depot = {&(struct depot_folder){"a"}, 1, shares, 1 + (also_held != NULL),
                               .scanned = true};
-    struct outbox wire = {0};
-    struct error error;
-    outbox_send(&wire, TO_COORD, 0,
-                &(struct message){MSG_REPORT,
-                                  .report = {++reports, "a", .frozen = freeze, .plan = 1,
-                                             .workers = &worker, 1, .depots = &depot, 1},
-                                  .envelope = {EPOCH, NODE_ID}});
-    struct message *message = must(action_message(must(wire.actions), &error));
-    step((struct coord_event){COORD_MESSAGE, .message = message});
-    message_unref(message);
-    outbox_clear(&wire);
+    hear(&(struct message){MSG_REPORT,
+                           .report = {++reports, "a", .frozen = freeze, .plan = 1,
+                                      .workers = &worker, 1, .depots = &depot, 1},
+                           .envelope = {EPOCH, NODE_ID}});
 }
 
 /* The coordinator before this one drew the number 2, and died before it chose a base. */
@@ -165,6 +173,18 @@ START_TEST(the_plan_changes_when_a_later_save_replaces_the_checkpoint_that_is_be
 }
 END_TEST
 
+START_TEST(a_node_past_the_limit_is_told_so)
+{
+    for (uint64_t count = 2; count <= 1025; count++) {
+        char name[16];
+        snprintf(name, sizeof name, "n%d", (int)count);
+        hear(&(struct message){MSG_REPORT, .report = {1, name},
+                               .envelope = {EPOCH, count * NODE_ID}});
+        ck_assert(told_full == (count > 1024));
+    }
+}
+END_TEST
+
 void add_coord_tests(TCase *tests)
 {
     tcase_add_checked_fixture(tests, restart, leave);
@@ -173,6 +193,7 @@ void add_coord_tests(TCase *tests)
                    the_plan_changes_when_a_later_save_replaces_the_checkpoint_that_is_being_loaded);
     tcase_add_loop_test(tests, a_silent_node_is_waited_for_while_the_holder_is_behind_the_last_base,
                         0, 2);
+    tcase_add_test(tests, a_node_past_the_limit_is_told_so);
     tcase_add_test(tests, a_stale_worker_does_not_beat_a_newer_checkpoint);
     tcase_add_test(tests, the_record_of_a_lower_base_withdraws_the_checkpoints_above_it);
 }

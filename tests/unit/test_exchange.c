@@ -7,12 +7,6 @@
 
 enum { NODES = 4, RANKS = 2 * NODES, EXCHANGES = 6, MOST_TURNS = 100000 };
 
-/* A double of device memory: the handle has no address, so only the summer below can read it. */
-struct device_buffer {
-    struct buffer handle;
-    struct buffer *host;
-};
-
 struct party {
     struct outbox outbox;
     struct links links;
@@ -30,26 +24,6 @@ struct cluster {
     uint32_t trouble;
 };
 
-static void destroy_device_buffer(struct buffer *handle)
-{
-    buffer_unref(((struct device_buffer *)handle)->host);
-    free(handle);
-}
-
-static void sum_on_device(struct summer *summer, const struct fold *fold)
-{
-    struct fold_input inputs[RANKS];
-    struct fold on_host = *fold;
-    (void)summer;
-    for (size_t i = 0; i < fold->inputs_count; i++) {
-        inputs[i] = fold->inputs[i];
-        if (inputs[i].span.buffer != NULL && inputs[i].span.buffer->place == PLACE_DEVICE)
-            inputs[i].span.buffer = ((struct device_buffer *)inputs[i].span.buffer)->host;
-    }
-    on_host.inputs = inputs;
-    fold_range(&on_host, 0, fold->out.size);
-}
-
 static float value_of(uint32_t rank, uint64_t sequence, size_t index)
 {
     return (float)((1U << rank) * (1 + (index + sequence) % 97));
@@ -61,13 +35,7 @@ static struct span contribution(struct cluster *cluster, uint32_t rank, uint32_t
     struct buffer *host = must(buffer_new_private(size));
     for (size_t i = 0; i < cluster->counts[sequence]; i++)
         ((float *)(void *)host->bytes)[i] = value_of(rank, sequence, i);
-    if (chance_percent(&cluster->chance, 50))
-        return (struct span){host, 0, size};
-    struct device_buffer *device = must_alloc(1, sizeof *device);
-    *device = (struct device_buffer){
-        {.size = size, .place = PLACE_DEVICE, .references = 1, .destroy = destroy_device_buffer},
-        host};
-    return (struct span){&device->handle, 0, size};
+    return (struct span){host, 0, size};
 }
 
 static void contribute(struct cluster *cluster, uint32_t node, struct cover slots)
@@ -87,7 +55,6 @@ static void transmit(struct cluster *cluster, const struct action *action)
     struct error error;
     if (action->kind != TO_PEER || chance_percent(&cluster->chance, cluster->trouble))
         return;
-    ck_assert(action->data.buffer == NULL || action->data.buffer->place == PLACE_HOST);
     for (int copies = 1 + chance_percent(&cluster->chance, cluster->trouble); copies > 0;
          copies--) {
         struct message *message = must(action_message(action, &error));
@@ -135,7 +102,7 @@ static void advance(struct cluster *cluster, struct party *member, uint32_t rank
 START_TEST(each_slot_counts_once_in_each_exchange)
 {
     struct cluster cluster = {.chance = {(uint64_t)_i}, .trouble = (uint32_t)_i % 3 * 5};
-    struct summer summer = {sum_on_device};
+    struct summer summer = summer_inline();
     struct group_member seats[NODES];
     struct plan_node nodes[NODES];
     uint32_t count = cluster.members_count = chance_in(&cluster.chance, 1, NODES);
@@ -181,7 +148,55 @@ START_TEST(each_slot_counts_once_in_each_exchange)
 }
 END_TEST
 
+static uint32_t parts_sent(struct party *member)
+{
+    struct error error;
+    uint32_t count = 0;
+    group_advance(member->group);
+    for (struct action *action; (action = outbox_take(&member->outbox)) != NULL;
+         action_free(action)) {
+        struct message *message = action->kind == TO_PEER ? action_message(action, &error) : NULL;
+        count += message != NULL && message->type == MSG_PART;
+        message_unref(message);
+    }
+    return count;
+}
+
+START_TEST(a_promised_chunk_leaves_before_the_next_has_come)
+{
+    struct party member = {.links = {&member.outbox, {.sender = 1}}};
+    struct summer summer = summer_inline();
+    struct table table = {&(struct lane){4 * MIB}, 1};
+    struct plan_node nodes[] = {{.incarnation = 1}, {.incarnation = 2}};
+    const struct group_member seats[] = {{1, {0, 1}, true, true}, {2, {1, 2}, true, true}};
+    struct cover own = seats[0].slots;
+    links_follow(&member.links, &(struct plan){.nodes = nodes, .nodes_count = 2}, 0);
+    member.group = group_new(&(struct group_config){
+        .members = seats,
+        .members_count = 2,
+        .slots = 2,
+        .table = &table,
+        .seams = {&member.links, &member.results, &member.scratch, &summer}});
+    struct span chunk = {must(buffer_new_private(MIB)), 0, group_chunk_size(member.group, 4 * MIB)};
+    ck_assert(!group_supply(member.group, 0, own, 1, chunk));
+    group_promise(member.group, 0, &(struct input){own});
+    ck_assert_uint_eq(parts_sent(&member), 0);
+    for (uint32_t index = 1; index < 4; index += 2) {
+        ck_assert(!group_supply(member.group, 0, own, index, span_slice(chunk, 0, 64)));
+        ck_assert(group_supply(member.group, 0, own, index, chunk));
+        ck_assert(!group_supply(member.group, 0, own, index, chunk));
+        ck_assert_uint_eq(parts_sent(&member), 1);
+    }
+    ck_assert(!group_supply(member.group, 0, own, 4, chunk));
+    span_drop(&chunk);
+    group_free(member.group);
+    links_clear(&member.links);
+    pool_clear(&member.results);
+}
+END_TEST
+
 void add_exchange_tests(TCase *tests)
 {
+    tcase_add_test(tests, a_promised_chunk_leaves_before_the_next_has_come);
     tcase_add_loop_test(tests, each_slot_counts_once_in_each_exchange, 0, 24);
 }

@@ -144,6 +144,83 @@ START_TEST(integers_take_the_maximum)
 }
 END_TEST
 
+/* Of the type's bits, as its sign reads them. */
+static __int128 integer_at(enum dtype dtype, const uint8_t *bytes, size_t index)
+{
+    size_t width = dtype_size(dtype);
+    uint64_t bits = 0;
+    memcpy(&bits, bytes + index * width, width);
+    bool negative = dtype <= DTYPE_I8 && bits >> (8 * width - 1) != 0;
+    return (__int128)bits - (negative ? (__int128)1 << 8 * width : 0);
+}
+
+static unsigned __int128 combine_integers(enum reduce_op op, __int128 a, __int128 b)
+{
+    unsigned __int128 x = a;
+    unsigned __int128 y = b;
+    const unsigned __int128 results[] = {x + y, a > b ? x : y, a < b ? x : y, x * y,
+                                         x & y, x | y,         x ^ y};
+    return results[op];
+}
+
+START_TEST(integers_wrap_around_in_every_reduction)
+{
+    enum { COUNT = 203 };
+    enum dtype dtype = _i;
+    struct chance chance = {(uint64_t)_i};
+    uint8_t a[8 * COUNT + 1];
+    uint8_t b[sizeof a];
+    uint8_t out[sizeof a];
+    for (size_t i = 0; i < sizeof a; i++) {
+        a[i] = (uint8_t)chance_in(&chance, 0, dtype == DTYPE_BOOL ? 1 : 255);
+        b[i] = (uint8_t)chance_in(&chance, 0, dtype == DTYPE_BOOL ? 1 : 255);
+    }
+    portable();
+    for (size_t turn = 0; turn < sets_count * REDUCE_OP_COUNT; turn++) {
+        enum reduce_op op = turn % REDUCE_OP_COUNT;
+        sets[turn / REDUCE_OP_COUNT]->combine[op][dtype](out + 1, a + 1, b, COUNT);
+        for (size_t i = 0; i < COUNT; i++) {
+            uint64_t wanted = (uint64_t)combine_integers(op, integer_at(dtype, a + 1, i),
+                                                         integer_at(dtype, b, i));
+            wanted = dtype == DTYPE_BOOL ? wanted != 0 : wanted;
+            if (memcmp(&wanted, out + 1 + i * dtype_size(dtype), dtype_size(dtype)) != 0)
+                ck_abort_msg("the %s of %s is wrong", reduce_op_names[op], dtype_names[dtype]);
+        }
+    }
+}
+END_TEST
+
+static void narrow_all(enum dtype dtype, void *out, const double *values, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        portable()->narrow[dtype](
+            (uint8_t *)out + i * dtype_size(dtype),
+            dtype == DTYPE_F64 ? (const void *)&values[i] : &(float){(float)values[i]}, 1, 1);
+}
+
+START_TEST(a_nan_beats_any_number_on_either_side)
+{
+    enum { COUNT = 4 };
+    static const double values[][COUNT] = {[REDUCE_SUM] = {-1, NAN, NAN, INFINITY},
+                                           [REDUCE_MAX] = {2, NAN, NAN, INFINITY},
+                                           [REDUCE_MIN] = {-3, NAN, NAN, 0.5},
+                                           [REDUCE_PRODUCT] = {-6, NAN, NAN, INFINITY}};
+    enum dtype dtype = _i;
+    double a[COUNT];
+    double b[COUNT];
+    double out[COUNT];
+    double wanted[COUNT];
+    narrow_all(dtype, a, (double[]){2, NAN, 1, INFINITY}, COUNT);
+    narrow_all(dtype, b, (double[]){-3, 1, NAN, 0.5}, COUNT);
+    for (size_t turn = 0; turn < sets_count * COUNT_OF(values); turn++) {
+        enum reduce_op op = turn % COUNT_OF(values);
+        sets[turn / COUNT_OF(values)]->combine[op][dtype](out, a, b, COUNT);
+        narrow_all(dtype, wanted, values[op], COUNT);
+        ck_assert_mem_eq(out, wanted, COUNT * dtype_size(dtype));
+    }
+}
+END_TEST
+
 START_TEST(a_part_of_a_large_whole_is_copied_to_any_address_and_no_further)
 {
     _Alignas(STREAM_ALIGNMENT) uint8_t actual[5 * KIB] = {0};
@@ -165,5 +242,7 @@ void add_kernels_tests(TCase *tests)
     tcase_add_loop_test(tests, every_set_gives_the_portable_bits_at_any_address, 0, 24);
     tcase_add_loop_test(tests, every_half_converts_exactly_and_rounds_to_even, 0, 2);
     tcase_add_test(tests, integers_take_the_maximum);
+    tcase_add_loop_test(tests, integers_wrap_around_in_every_reduction, DTYPE_I64, DTYPE_BOOL + 1);
+    tcase_add_loop_test(tests, a_nan_beats_any_number_on_either_side, 0, DTYPE_BF16 + 1);
     tcase_add_loop_test(tests, one_value_that_is_not_finite_is_noticed_anywhere, 0, 24);
 }

@@ -1,14 +1,16 @@
 /* Any messages for a worker's loop, which runs after each unless `who` is odd. Its program may also
  * leave, or begin a map of `detail` calls. The setup is its spec, and `detail` there is the number
- * of steps between its regular maps. */
+ * of steps between its regular maps. With an odd `who` it has a GPU. */
+#include <stdlib.h>
 #include <utlist.h>
 
 #include "tests/fuzz/scene.h"
 #include "tests/fuzz/specimen.h"
+#include "tests/support/host_device.h"
 #include "worker/loop.h"
 
 /* The recorded answers are for maps of the simulator's size. */
-enum { REGULAR_CALLS = 5, CALLS_LIMIT = 8 };
+enum { REGULAR_CALLS = 5, CALLS_LIMIT = 8, ARRAYS = 1 + MAX_MOMENTS };
 
 struct program {
     struct loop loop;
@@ -17,10 +19,39 @@ struct program {
     bool over;
 };
 
+/* An NCCL whose peers send nothing. Each thing takes it one poll. */
+static enum headway join(struct device *device, uint8_t id[COMMUNICATOR_ID_SIZE], uint32_t rank,
+                         uint32_t size)
+{
+    expect(device != NULL && id != NULL && rank < size, "the rank exists");
+    return HEADWAY_BUSY;
+}
+
+static enum headway communicate(struct device *device, const struct collective_call *calls,
+                                size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (calls[i].in != NULL && calls[i].out != NULL && calls[i].in != calls[i].out)
+            device->copy(device, calls[i].out, calls[i].in, calls[i].size);
+    return HEADWAY_BUSY;
+}
+
+static enum headway finish(struct device *device)
+{
+    return device->failed ? HEADWAY_FAILED : HEADWAY_DONE;
+}
+
+static void abort_nccl(struct device *device)
+{
+    (void)device;
+}
+
 static enum loop_turn next_turn(struct loop *loop)
 {
     if (loop->map.open)
         return loop_next_call(loop);
+    if (loop->phase == PHASE_APPLY && loop->async.pushed && !loop->async.settled)
+        return loop_next_verdict(loop);
     return loop->phase == PHASE_INNER ? loop_next_slot(loop) : loop_next_step(loop);
 }
 
@@ -38,6 +69,10 @@ static bool take_turn(struct program *program)
     if (turn == TURN_SLOT) {
         expect(loop->slot < spec_slots(loop->layout.spec), "the slot exists");
         specimen_compute(&loop->accumulator, loop->slot);
+    }
+    if (turn == TURN_RESULT && loop->layout.spec->async && !loop->async.pushed) {
+        loop_async_push(loop, NULL);
+        return true;
     }
     if (turn == TURN_RESULT)
         specimen_apply(&loop->layout, loop->totals);
@@ -58,12 +93,28 @@ static void take_cue(struct program *program, const struct cue *cue)
     struct message *message = cue->kind % LOOP_CUES == LOOP_MESSAGE ? cue_message(cue) : NULL;
     if (message != NULL)
         DL_APPEND(loop->inbox, message);
-    if (cue->kind % LOOP_CUES == LOOP_LEAVE && loop->end == NULL)
+    if (cue->kind % LOOP_CUES == LOOP_LEAVE && loop->end == NULL) {
+        loop_abort(loop);
         loop_leave(loop, cue->detail % 2 == 1);
+    }
     if (cue->kind % LOOP_CUES == LOOP_MAP && loop->phase != PHASE_INNER && !loop->map.open)
         loop_open_map(loop, cue->detail % CALLS_LIMIT, false);
     while (cue->who % 2 == 0 && take_turn(program))
         continue;
+}
+
+/* Returns the parameters' memory, in which each array is an allocation of its own. */
+static void **bind_parameters(struct parameters *parameters, const struct spec *spec)
+{
+    void **arrays = must_alloc((size_t)spec->segments_count * ARRAYS + 1, sizeof *arrays);
+    for (uint32_t i = 0; spec->async && i < spec->segments_count; i++) {
+        const struct segment *segment = &spec->segments[i];
+        void **own = arrays + (size_t)i * ARRAYS;
+        for (uint32_t j = 0; segment->bound && j <= segment->moments; j++)
+            own[j] = must_alloc(segment_elements(segment), dtype_size(segment->dtype));
+        *parameters_at(parameters, i) = (struct parameter){0, own[0], {own[1], own[2]}};
+    }
+    return arrays;
 }
 
 static void play(const struct scene *scene)
@@ -73,12 +124,21 @@ static void play(const struct scene *scene)
     struct message *setup = must(cue_message(scene->setup));
     struct program program = {.map_every = scene->setup->detail};
     specimen_state(&program.state);
-    loop_init(&program.loop, &setup->spec, false);
+    struct device device = host_device(true);
+    device.join = join;
+    device.communicate = communicate;
+    device.poll = finish;
+    device.abort = abort_nccl;
+    void **arrays = bind_parameters(&program.loop.parameters, &setup->spec);
+    loop_init(&program.loop, &setup->spec, false, scene->setup->who % 2 == 1 ? &device : NULL);
     EACH (cue, scene, cues)
         if (!program.over)
             take_cue(&program, cue);
     loop_clear(&program.loop);
     state_clear(&program.state);
+    for (size_t i = 0; i < (size_t)setup->spec.segments_count * ARRAYS; i++)
+        free(arrays[i]);
+    free((void *)arrays);
     message_unref(setup);
 }
 

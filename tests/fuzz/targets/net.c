@@ -13,6 +13,7 @@ struct line {
 };
 
 /* The sockets serve every input. */
+static const struct key no_key;
 static struct net *net;
 static struct line lines[PLANES];
 
@@ -27,27 +28,35 @@ static void close_lines(void)
 
 static void open_lines(void)
 {
-    net = net_new();
+    net = net_new(&no_key);
     for (enum net_plane plane = 0; plane < PLANES; plane++) {
         struct address address = {"127.0.0.1"};
         struct error error;
-        lines[plane].listener = must(net_listen(net, plane, &address, &error));
-        lines[plane].caller = must(net_dial(net, plane, &address, 1, &error));
+        lines[plane].listener = must(net_listen(net, plane, &address, 0, &error));
+        lines[plane].caller = must(net_dial(net, (struct callee){plane, &address, 1}, &error));
     }
     atexit(close_lines);
 }
 
 static void send_frame(struct line *line, const void *bytes, size_t size, bool more)
 {
-    while (zmq_send(net_poll_item(line->caller).socket, bytes, size, more ? ZMQ_SNDMORE : 0) < 0)
+    /* A longer one would end the connection. */
+    size = min_u64(size, line == &lines[NET_CONTROL] ? 16 * KIB : MIB);
+    /* Unless it is polled, as a daemon's is, a socket is slow to learn that its queue has room. */
+    zmq_pollitem_t room = {net_poll_item(line->caller).socket, .events = ZMQ_POLLOUT};
+    while (!line->midway && room.revents == 0)
+        net_poll(&room, 1, NEVER);
+    while (zmq_send(room.socket, bytes, size, more ? ZMQ_SNDMORE : 0) < 0)
         expect(zmq_errno() == EINTR, "a frame can be queued");
     line->midway = more;
     if (more)
         return;
     struct arrival arrival;
-    zmq_pollitem_t item = net_poll_item(line->listener);
-    while (!net_receive(line->listener, &arrival))
-        net_poll(&item, 1, NEVER);
+    zmq_pollitem_t items[] = {net_poll_item(line->listener), net_door_item(line->listener)};
+    while (!net_receive(line->listener, &arrival)) {
+        net_poll(items, COUNT_OF(items), NEVER);
+        net_serve_door(line->listener);
+    }
     message_unref(arrival.message);
     expect(!net_receive(line->listener, &arrival), "all frames of a message are taken with it");
 }

@@ -12,7 +12,8 @@ static void apply(const struct layout *layout, struct span rows)
 {
     struct bulk dense = {.present = true, .zeros = layout->size};
     struct totals totals = {bulk_span(&dense), rows};
-    if (totals_fit(layout, totals))
+    totals.tally = span_slice(totals.data, layout->tally_offset, layout_tally_size(layout));
+    if (rows_fit(layout, rows))
         specimen_apply(layout, totals);
     span_drop(&totals.data);
 }

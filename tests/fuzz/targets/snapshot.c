@@ -16,7 +16,7 @@ static void read_by_hand(struct incoming *incoming)
             continue;
         void *values = must_alloc(
             entry_size(entry->kind == ENTRY_ALIAS ? &tree->entries[entry->target] : entry), 1);
-        incoming_read(incoming, id, values);
+        incoming_read(incoming, id, values, NULL);
         free(values);
     }
 }

@@ -18,6 +18,12 @@ class TorchKit:
         self.data, self.tensor, self.seed = torch.utils.data, torch.as_tensor, torch.manual_seed
         self.Module, self.BatchNorm = torch.nn.Module, torch.nn.BatchNorm1d
 
+    def choose_device(self):
+        device = self.api.device()
+        if str(device) != "cpu":
+            self.core.use_deterministic_algorithms(True)
+        return device
+
     def sgd(self, parameters, lr=0.1, momentum=0):
         return self.core.optim.SGD(parameters, lr, momentum)
 
@@ -28,7 +34,7 @@ class TorchKit:
         return optimizer, scheduler, scheduler
 
     def array(self, tensor):
-        return tensor.detach().to_dense().double().numpy().copy()
+        return tensor.detach().to_dense().double().cpu().numpy().copy()
 
     def gradient(self, parameter):
         return None if parameter.grad is None else self.array(parameter.grad)
@@ -57,6 +63,10 @@ class PaddleKit:
         self.core, self.nn, self.api = paddle, paddle.nn, paceline.paddle
         self.data, self.tensor, self.seed = paddle.io, paddle.to_tensor, paddle.seed
         self.Module, self.BatchNorm = paddle.nn.Layer, paddle.nn.BatchNorm1D
+
+    def choose_device(self):
+        self.core.set_device(self.api.device())
+        return self.api.device()
 
     def sgd(self, parameters, lr=0.1, momentum=0):
         return self.core.optimizer.Momentum(lr, momentum, list(parameters))

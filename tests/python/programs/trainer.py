@@ -8,6 +8,7 @@ import sys
 import numpy as np
 from cues import await_file, cue, dawdle, setting, write_final
 from kits import kit_of, weights_of
+from pretend import pretend
 
 
 class Noisy:
@@ -32,7 +33,7 @@ class Average:
 
 class Trainer:
     def __init__(self, kit, steps=None):
-        nn = kit.nn
+        nn, self.device = kit.nn, kit.choose_device()
         kit.seed(0 if setting("founder") in (None, os.environ.get("PACELINE_WORKER")) else 1)
         self.kit, self.average = kit, Average()
         self.model = nn.Sequential(
@@ -40,11 +41,14 @@ class Trainer:
             nn.Sequential(nn.Linear(4, 8), kit.BatchNorm(8), nn.Dropout(0.2), nn.Linear(8, 2)),
             nn.Linear(2, int(setting("late_width", 2))),
         )
+        self.model.to(self.device)
         adam, self.scheduler, given = kit.adam(self.model[1:].parameters())
         self.optimizers = [adam, kit.sgd(self.model[0].parameters(), 0.05, 0.9)]
         self.scaler = None
         if kit.name == "torch":
-            self.scaler = kit.core.amp.GradScaler("cpu", growth_interval=3, growth_factor=1.1)
+            self.scaler = kit.core.amp.GradScaler(
+                str(self.device).partition(":")[0], growth_interval=3, growth_factor=1.1
+            )
         self.job = kit.api.Job(
             self.model,
             self.optimizers,
@@ -60,7 +64,7 @@ class Trainer:
         )
 
     def compute(self, step, batch):
-        rows, targets = batch.data
+        rows, targets = (each.to(self.device) for each in batch.data)
         output = self.model[1](self.model[0](rows))
         # The last layer gets its optimizer's state only later, and not in every step.
         if step.number > 10 and step.number % 2:
@@ -69,7 +73,7 @@ class Trainer:
 
     def score(self, number):
         self.model.eval()
-        output = self.model[1](self.model[0](self.kit.tensor([number])))
+        output = self.model[1](self.model[0](self.kit.tensor([number]).to(self.device)))
         return {"output": output, "draw": random.random()}
 
     def update(self, step):
@@ -149,5 +153,7 @@ class Trainer:
 
 
 if __name__ == "__main__":
+    if setting("pretend"):
+        pretend(kit_of(setting("kit")))
     trainer = Trainer(kit_of(setting("kit")))
     write_final(state=trainer.run(), finished=trainer.job.finished, leader=trainer.job.leader)

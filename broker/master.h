@@ -1,0 +1,21 @@
+/* master.h: the MASTER_PORT, on which rank 0 of a script for torchrun or Paddle's launcher meets
+ * the others. Whoever uses it shows that the job's ranks are fixed. */
+#ifndef PACE_MASTER_H
+#define PACE_MASTER_H
+
+#include "common/address.h"
+
+struct master {
+    uint16_t port;
+    int keeper, stand_in; /* Sockets, or -1. */
+};
+
+/* Keeps a free port from other programs, unless `port` names one. */
+bool master_open(struct master *master, uint16_t port, struct error *error);
+void master_close(struct master *master);
+
+/* Whether something listens on it. Once rank 0 has `gone` for good, we listen on `host` in its
+ * place, and it is whether something calls: that would otherwise keep calling for half an hour. */
+bool master_is_used(struct master *master, bool gone, const char *host);
+
+#endif

@@ -1,0 +1,103 @@
+#include "broker/outputs.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/clock.h"
+#include "common/folder.h"
+#include "common/must.h"
+
+#define MAX_OUTPUT (4 * MIB)
+
+/* A client that has not asked for this long has gone. */
+enum { ABANDONED_MS = 2000 };
+
+static void send_log(const struct outputs *outputs, struct output answer, struct net_socket *coord)
+{
+    struct error error = {"there is no such worker"};
+    char *text = NULL;
+    if (strchr(answer.name, '/') == NULL)
+        text = file_tail(
+            path_format("%s/" LOGS_FOLDER "/%s.log", outputs->options->dir, answer.name).text,
+            MAX_OUTPUT, &error);
+    answer.text = text;
+    answer.error = text == NULL ? error.text : NULL;
+    net_send_message(coord, 0, &(struct message){MSG_OUTPUT, .output = answer});
+    free(text);
+}
+
+void outputs_clear(struct outputs *outputs)
+{
+    if (outputs->checkup.text != NULL && outputs->checkup.fd >= 0)
+        close(outputs->checkup.fd);
+    free(outputs->checkup.text);
+    outputs->checkup = (struct checkup){0};
+}
+
+/* In a process of its own, since it blocks, and loads the GPUs' driver. */
+static bool begin_checkup(struct outputs *outputs, uint64_t client, struct error *error)
+{
+    const struct node_options *options = outputs->options;
+    struct strings arguments = {0};
+    int ends[2];
+    outputs_clear(outputs);
+    if (pipe2(ends, O_CLOEXEC) != 0)
+        return FAIL(error, "cannot make a pipe: %s; raise the limit on open files",
+                    strerror(errno));
+    strings_add(&arguments, "doctor");
+    strings_add(&arguments, "--supervised");
+    strings_add(&arguments, "--for-node=%s", options->name);
+    strings_add(&arguments, "--dir=%s", options->dir);
+    if (options->gpus.items_count > 0)
+        strings_add(&arguments, "--gpus=all");
+    bool ok = children_start_helper(
+        outputs->children, &(struct spawn){&arguments, .out = ends[1], .dies_with_parent = true},
+        error);
+    strings_clear(&arguments);
+    close(ends[1]);
+    fcntl(ends[0], F_SETFL, O_NONBLOCK);
+    outputs->checkup = (struct checkup){ok ? client : 0, ends[0], must_format("%s", "")};
+    return ok;
+}
+
+static void read_checkup(struct checkup *checkup)
+{
+    char block[4096];
+    ssize_t got = 1;
+    while (checkup->fd >= 0 && (got = read(checkup->fd, block, sizeof block)) > 0)
+        must_replace(&checkup->text, "%s%.*s", checkup->text, (int)got, block);
+    if (got == 0) {
+        close(checkup->fd);
+        checkup->fd = -1;
+    }
+}
+
+static void send_checkup(struct outputs *outputs, struct output answer, struct net_socket *coord)
+{
+    struct checkup *checkup = &outputs->checkup;
+    struct error error;
+    bool is_free = checkup->client == 0 || clock_now_ms() > checkup->asked_at_ms + ABANDONED_MS;
+    if (checkup->client != answer.client && is_free &&
+        !begin_checkup(outputs, answer.client, &error))
+        answer.error = error.text;
+    answer.pending = answer.error != error.text;
+    if (checkup->client == answer.client) {
+        checkup->asked_at_ms = clock_now_ms();
+        read_checkup(checkup);
+        answer.text = checkup->text;
+        answer.pending = checkup->fd >= 0;
+    }
+    net_send_message(coord, 0, &(struct message){MSG_OUTPUT, .output = answer});
+}
+
+void outputs_answer(struct outputs *outputs, const struct output *request, struct net_socket *coord)
+{
+    struct output answer = {request->client, request->name, .kind = request->kind};
+    if (request->kind == OUTPUT_LOG)
+        send_log(outputs, answer, coord);
+    else if (request->client != 0)
+        send_checkup(outputs, answer, coord);
+}

@@ -1,0 +1,102 @@
+#include "broker/peers.h"
+
+#include <stdlib.h>
+
+#include "common/clock.h"
+#include "common/lookup.h"
+#include "common/must.h"
+
+/* A peer that we hear is not dialled again, even if it cannot hear us. So names are always watched.
+ */
+enum { LOOK_UP_MS = 3000 };
+
+struct peer {
+    uint64_t incarnation, token;
+    struct address advertised;
+    struct address numeric; /* No host until it is known. */
+    uint64_t look_up_at_ms;
+    struct lookup *lookup;
+    struct net_socket *socket;
+};
+
+static struct peer *find(const struct peers *peers, uint64_t incarnation)
+{
+    EACH (peer, peers, items)
+        if (peer->incarnation == incarnation)
+            return peer;
+    return NULL;
+}
+
+static void dial(const struct peers *peers, struct peer *peer)
+{
+    struct error error;
+    net_close(peer->socket);
+    peer->socket = net_dial(
+        peers->net, (struct callee){NET_BULK, &peer->numeric, .token = peer->token}, &error);
+    if (peer->socket == NULL)
+        say("%s", error.text);
+}
+
+static void watch_name(const struct peers *peers, struct peer *peer)
+{
+    if (lookup_has_moved(&peer->lookup, &peer->numeric))
+        dial(peers, peer);
+    if (clock_now_ms() < peer->look_up_at_ms)
+        return;
+    lookup_begin(&peer->lookup, &peer->advertised);
+    peer->look_up_at_ms = clock_now_ms() + LOOK_UP_MS;
+}
+
+void peers_connect(struct peers *peers, uint64_t incarnation, const char *address, uint64_t token)
+{
+    struct address advertised;
+    struct error error;
+    if (!address_parse(address, &advertised, &error)) {
+        say("%s", error.text);
+        return;
+    }
+    struct peer *peer = find(peers, incarnation);
+    if (peer == NULL) {
+        peer = APPEND(peers, items);
+        *peer = (struct peer){incarnation, token, advertised};
+        net_expect(peers->place->listener, peers->items_count);
+    }
+    if (address_is_numeric(&advertised))
+        peer->numeric = address_seen_from(&advertised, &peers->place->coord);
+    else
+        watch_name(peers, peer);
+    if (peer->numeric.host[0] != '\0')
+        dial(peers, peer);
+}
+
+void peers_disconnect(struct peers *peers, uint64_t incarnation)
+{
+    struct peer *peer = find(peers, incarnation);
+    if (peer == NULL)
+        return;
+    net_close(peer->socket);
+    lookup_drop(&peer->lookup);
+    *peer = peers->items[--peers->items_count];
+}
+
+void peers_send(const struct peers *peers, const struct action *action)
+{
+    const struct peer *peer = find(peers, action->target);
+    if (peer != NULL && peer->socket != NULL)
+        net_send(peer->socket, action);
+}
+
+void peers_follow_names(struct peers *peers)
+{
+    EACH (peer, peers, items)
+        if (!address_is_numeric(&peer->advertised))
+            watch_name(peers, peer);
+}
+
+void peers_clear(struct peers *peers)
+{
+    while (peers->items_count > 0)
+        peers_disconnect(peers, peers->items[0].incarnation);
+    free(peers->items);
+    peers->items = NULL;
+}

@@ -1,0 +1,26 @@
+/* peers.h: a node's sockets to the other nodes. */
+#ifndef PACE_PEERS_H
+#define PACE_PEERS_H
+
+#include "broker/place.h"
+
+struct peer;
+
+struct peers {
+    struct net *net;
+    const struct place *place;
+    struct peer *items;
+    uint32_t items_count;
+};
+
+/* Always makes a new connection. Until a name has been resolved, what is sent is lost. */
+void peers_connect(struct peers *peers, uint64_t incarnation, const char *address, uint64_t token);
+void peers_disconnect(struct peers *peers, uint64_t incarnation);
+void peers_send(const struct peers *peers, const struct action *action);
+
+/* Call it now and then: it dials those whose names have turned out to be elsewhere. */
+void peers_follow_names(struct peers *peers);
+
+void peers_clear(struct peers *peers);
+
+#endif

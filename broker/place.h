@@ -1,0 +1,20 @@
+/* place.h: where a node stands on the network: its coordinator, its listener and its address. */
+#ifndef PACE_PLACE_H
+#define PACE_PLACE_H
+
+#include "broker/node.h"
+#include "common/net.h"
+
+struct place {
+    struct address coord, bound; /* Numeric. */
+    struct address_text advertised;
+    uint64_t token;
+    struct net_socket *listener; /* The caller's to close. */
+};
+
+/* Waits for the coordinator, and then listens for peers. Returns an exit status, or -1 to go on.
+ * One of the `signals` that stop a node ends the wait. */
+int place_find(struct place *place, const struct node_options *options, struct net *net,
+               int signals, struct error *error);
+
+#endif

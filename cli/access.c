@@ -1,0 +1,79 @@
+#include "cli/access.h"
+
+#include <dirent.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "cli/commands.h"
+
+static bool is_empty(const char *dir)
+{
+    unsigned entries = 0;
+    DIR *folder = opendir(dir);
+    while (folder != NULL && entries <= 2 && readdir(folder) != NULL)
+        entries++;
+    if (folder != NULL)
+        closedir(folder);
+    return entries == 2;
+}
+
+bool access_make_folder(const char *dir, struct error *error)
+{
+    struct stat status;
+    if (!folder_make(dir, error))
+        return false;
+    if (stat(dir, &status) != 0)
+        return true;
+    /* A folder that also holds other things is not ours to hide. */
+    if (status.st_uid == geteuid() && is_empty(dir) && chmod(dir, 0700) == 0)
+        return true;
+    return (status.st_mode & S_IWOTH) == 0 ||
+           FAIL(error,
+                "every user can change %s, and so steer the job; run `chmod o-w %s`, or choose a "
+                "--dir inside it",
+                dir, dir);
+}
+
+bool access_take_key(const struct options *options, struct path *file, struct key *key,
+                     struct error *error)
+{
+    if (options->key != NULL) {
+        *file = path_format("%s", options->key);
+    } else {
+        *file = path_format("%s/" RUN_KEY, options_dir(options));
+        unlink(file->text);
+    }
+    return (options->key != NULL || key_make(file->text, error)) &&
+           key_load(file->text, key, error);
+}
+
+bool access_claim_folder(const char *pool, char name[MAX_NODE_NAME + 1], struct error *error)
+{
+    for (int i = 0; i < MAX_NODES; i++) {
+        snprintf(name, MAX_NODE_NAME + 1, "n%d", i);
+        struct path dir = path_format("%s/%s", pool, name);
+        if (folder_lock(dir.text, NODE_LOCK, error))
+            return true;
+        if (access(dir.text, W_OK) != 0)
+            return false;
+    }
+    return false;
+}
+
+int command_keygen(const struct options *options)
+{
+    const char *file = options->operands[0];
+    struct key key;
+    struct error error;
+    bool kept = options->if_missing && access(file, F_OK) == 0;
+    if (kept ? !key_load(file, &key, &error) : !key_make(file, &error)) {
+        say("%s", error.text);
+        return EXIT_FAILED;
+    }
+    if (kept)
+        say("keeping the key in %s", file);
+    else
+        say("wrote %s; copy it to each machine, and pass it as --key", file);
+    return 0;
+}

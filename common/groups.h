@@ -1,0 +1,92 @@
+/* groups.h: what workers and brokers say of groups and their operations.
+ *
+ * A *rank* is a worker's number in the job, and a *member* its number in one group. */
+#ifndef PACE_GROUPS_H
+#define PACE_GROUPS_H
+
+#include "common/async.h"
+#include "common/call.h"
+
+enum {
+    /* For one worker: operations in flight, and open groups. */
+    MAX_TASKS = 256,
+    MAX_GROUPS = 1024,
+};
+
+/* The worker chooses handles and tasks' numbers, from 1 up. */
+struct open {
+    uint64_t handle;
+    uint32_t world_size; /* That the worker was started with. */
+    uint64_t *ranks;     /* Of the members. */
+    uint32_t ranks_count;
+};
+
+struct close {
+    uint64_t handle;
+    const char *reason; /* With one, the group fails for every member. */
+};
+
+/* Comes with the input. */
+struct submit {
+    uint64_t handle, task;
+    struct call call;
+};
+
+/* Comes with the result. */
+struct done {
+    uint64_t task;
+    const char *error;
+    uint32_t source; /* Of what was received. */
+};
+
+/* The worker can make no call until this task is done. With 0, it can again. */
+struct stuck {
+    uint64_t task;
+};
+
+/* As that task: it has MAX_TASKS in flight, and waits to start another. */
+#define ANY_TASK UINT64_MAX
+
+enum letter_kind {
+    LETTER_RECEIPT, /* Only `taken`. It has no number. */
+    LETTER_OPEN,    /* `ranks` */
+    LETTER_CALLS,   /* `sequence`, `calls`, `floor` */
+    LETTER_LEFT,    /* Member `from` has left the team, or with no team rank `from` the job. */
+    LETTER_FAILED,  /* `text`. With no team, every one has. */
+    LETTER_DATA,    /* A move's bytes for member `to`: `sequence`, `from`, `offset` */
+    /* Between members `from` and `to`. The `sequence` is the sender's ticket. */
+    LETTER_OFFER, /* One of `calls` */
+    LETTER_ACCEPT,
+    LETTER_SENT, /* The bytes, at `offset`. */
+    /* Rank `from` is stuck in task `sequence`. The answer: so is rank `to`, in `text`, for it. */
+    LETTER_STUCK,
+    LETTER_STUCK_TOO,
+    LETTER_ERRAND, /* Of async mode, and no group's: one of `errands`, and its `offset`. */
+};
+
+struct member_call {
+    uint32_t member;
+    struct call call;
+};
+
+/* Between brokers; see broker/post.h. */
+struct letter {
+    uint64_t world;
+    uint64_t number, taken;
+    enum letter_kind kind;
+    uint64_t team, sequence;
+    uint32_t from, to;
+    uint64_t offset, floor;
+    uint64_t *ranks;
+    uint32_t ranks_count;
+    struct member_call *calls;
+    uint32_t calls_count;
+    const char *text;
+    struct errand *errands;
+    uint32_t errands_count;
+};
+
+extern const struct schema open_schema, close_schema, submit_schema, done_schema, stuck_schema,
+    letter_schema;
+
+#endif

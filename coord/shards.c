@@ -1,0 +1,261 @@
+/* Async mode's servers: which state they can reach, who gets which shard, and which worker gives
+ * them a state when they have none. */
+#include <stdlib.h>
+
+#include "common/book.h"
+#include "common/must.h"
+#include "coord/core.h"
+
+enum {
+    /* With equal workers a gradient misses one commit of each other one. This allows for a worker
+     * that is about as many times slower. */
+    STALENESS_PER_WORKER = 8,
+    MOST_DOUBLINGS = 20,
+};
+
+uint32_t shards_count_workers(const struct coord *coord)
+{
+    uint32_t count = 0;
+    EACH (node, coord, nodes)
+        EACH (worker, node->report, workers)
+            count += node_is_connected(node) && worker->admitted;
+    return count;
+}
+
+uint64_t shards_staleness(const struct coord *coord)
+{
+    if (coord->options.staleness != NEVER)
+        return coord->options.staleness;
+    return STALENESS_PER_WORKER * max_u64(1, shards_count_workers(coord));
+}
+
+static uint64_t reach_of(const struct coord *coord, const struct node *node,
+                         const struct book *book)
+{
+    return book_reached_by(book, &node->report->server, &coord->record.lineage);
+}
+
+bool shards_node_has_any(const struct coord *coord, const struct node *node)
+{
+    const struct server_report *server = &node->report->server;
+    return server->held != 0 && lineage_holds(&coord->record.lineage, server->book.state);
+}
+
+/* A book without stripes may be from before a founder's arrears had come. */
+const struct book *shards_best_book(const struct coord *coord, enum circle circle)
+{
+    const struct book *best = NULL;
+    EACH (keeper, coord, nodes) {
+        const struct book *book = &keeper->report->server.book;
+        uint64_t stripes = 0;
+        if (!node_is_in(keeper, circle) || !shards_node_has_any(coord, keeper) ||
+            !arrears_fit(&book->arrears, book->state.step) ||
+            (best != NULL && best->state.step >= book->state.step))
+            continue;
+        EACH (node, coord, nodes)
+            stripes |= node_is_in(node, circle) ? reach_of(coord, node, book) : 0;
+        if (stripes == ALL_STRIPES)
+            best = book;
+    }
+    return best;
+}
+
+bool shards_are_open(const struct coord *coord)
+{
+    EACH (node, coord, nodes)
+        if (node->report->plan == coord->current.plan.number && node->report->server.open)
+            return true;
+    return false;
+}
+
+bool shards_can_spare(const struct coord *coord, const struct node *spared)
+{
+    uint64_t stripes = 0;
+    bool has_worker = false;
+    EACH (node, coord, nodes) {
+        if (node == spared || !node_is_connected(node))
+            continue;
+        stripes |= node->report->server.held;
+        EACH (worker, node->report, workers)
+            has_worker |= worker->admitted && !worker_is_absent(worker, patience_ms(coord));
+    }
+    bool founding = plan_founds_servers(&coord->current.plan) && !shards_are_open(coord);
+    return has_worker && (founding || stripes == ALL_STRIPES);
+}
+
+struct hosts {
+    struct plan_node *items[STRIPES];
+    uint32_t items_count;
+};
+
+/* Who holds shards first. */
+enum fitness { FIT_SERVER, FIT_WITH_WORKERS, FIT_LEAVING, FITNESSES };
+
+static enum fitness fitness_of(const struct coord *coord, const struct plan_node *planned)
+{
+    if (planned->excluded)
+        return FITNESSES;
+    if (node_is_leaving(members_find(coord, planned->incarnation)))
+        return FIT_LEAVING;
+    return planned->workers_count == 0 ? FIT_SERVER : FIT_WITH_WORKERS;
+}
+
+/* For a lone server, a node with workers keeps the backup: the one that has most of it already. */
+static struct plan_node *choose_stand_in(const struct coord *coord, const struct plan *plan)
+{
+    struct plan_node *best = NULL;
+    EACH (node, plan, nodes)
+        if (node->shard.primary.end == 0 && fitness_of(coord, node) == FIT_WITH_WORKERS &&
+            (best == NULL ||
+             __builtin_popcountll(node->shard.held) > __builtin_popcountll(best->shard.held)))
+            best = node;
+    return best;
+}
+
+static void place_shards(const struct coord *coord, struct plan *plan)
+{
+    struct hosts hosts = {0};
+    for (enum fitness fitness = 0; fitness < FITNESSES && hosts.items_count == 0; fitness++)
+        EACH (node, plan, nodes)
+            if (fitness_of(coord, node) == fitness && hosts.items_count < STRIPES)
+                hosts.items[hosts.items_count++] = node;
+    uint32_t count = hosts.items_count;
+    for (uint32_t i = 0; i < count; i++) {
+        struct cover shard = {i * STRIPES / count, (i + 1) * STRIPES / count};
+        hosts.items[i]->shard.primary = shard;
+        struct plan_node *backup =
+            count > 1 ? hosts.items[(i + 1) % count] : choose_stand_in(coord, plan);
+        if (backup != NULL)
+            backup->shard.backup = shard;
+    }
+    EACH (node, plan, nodes)
+        node->has_state = shard_stripes(&node->shard) != 0;
+    if (count > 0)
+        plan->serving.sequencer = hosts.items[0]->incarnation;
+}
+
+/* 0 for a worker that cannot be the founder. Loading a state takes long, and longer on each try. */
+static int fitness_to_found(const struct coord *coord, const struct node *node, uint32_t index)
+{
+    const struct worker_report *worker = &node->report->workers[index];
+    if (!node_is_connected(node) || !worker->admitted || worker->attendance.retiring)
+        return 0;
+    const struct plan_worker *planned = change_planned(coord, node, index);
+    bool was_founder = planned != NULL && planned->founder;
+    uint64_t allowed_ms = patience_ms(coord);
+    if (was_founder)
+        allowed_ms *= (uint64_t)LENIENCE << min_u64(coord->swaps, MOST_DOUBLINGS);
+    return worker_is_absent(worker, allowed_ms) ? 1 : 2 + was_founder;
+}
+
+struct founder {
+    const struct node *node;
+    uint32_t index;
+    int fitness;
+};
+
+static struct founder choose_founder(const struct coord *coord)
+{
+    struct founder best = {0};
+    EACH (node, coord, nodes) {
+        for (uint32_t i = 0; i < node->report->workers_count; i++) {
+            struct founder founder = {node, i, fitness_to_found(coord, node, i)};
+            const struct plan_worker *planned = change_planned(coord, node, i);
+            if (founder.fitness > best.fitness ||
+                (founder.fitness == best.fitness && founder.fitness > 0 && planned != NULL &&
+                 planned->founder))
+                best = founder;
+        }
+    }
+    return best;
+}
+
+static bool is_new(const struct coord *coord, struct founder founder)
+{
+    const struct plan_worker *planned = change_planned(coord, founder.node, founder.index);
+    return planned == NULL || !planned->founder;
+}
+
+bool shards_need_founder(const struct coord *coord)
+{
+    const struct plan *plan = &coord->current.plan;
+    if (plan_has_servers(plan) && (!plan_founds_servers(plan) || shards_are_open(coord)))
+        return false;
+    struct founder founder = choose_founder(coord);
+    return founder.node == NULL ? plan_has_servers(plan) : is_new(coord, founder);
+}
+
+static bool begin_era(struct coord *coord, struct plan *plan)
+{
+    struct founder founder = choose_founder(coord);
+    if (founder.node == NULL)
+        return false;
+    coord->swaps = plan_founds_servers(&coord->current.plan) && !shards_are_open(coord)
+                       ? coord->swaps + is_new(coord, founder)
+                       : 0;
+    plan_find_node(plan, founder.node->incarnation)->workers[founder.index].founder = true;
+    if (plan->base.plan == 0)
+        plan->base = (struct state_name){0, plan->number};
+    plan->serving.book = (struct book){plan->base, plan->number, .arrears.next = plan->base.step};
+    return true;
+}
+
+void shards_fill(struct coord *coord, struct base base, struct plan *plan)
+{
+    const struct book *book =
+        base.checkpoint == NULL && base.name.plan != 0 ? shards_best_book(coord, CONNECTED) : NULL;
+    if (book == NULL && !begin_era(coord, plan))
+        return;
+    if (book != NULL) {
+        plan->serving.book = *book;
+        EACH (node, plan, nodes)
+            if (!node->excluded)
+                node->shard.held = reach_of(coord, members_find(coord, node->incarnation), book);
+    }
+    plan->serving.spec = coord->record.spec;
+    plan->shares = 1;
+    place_shards(coord, plan);
+}
+
+/* Only a worker can put the servers' state into the program's form, so a stop waits for one. */
+void shards_advance(struct coord *coord)
+{
+    const struct checkpoint *newest = publish_newest(coord);
+    bool unsaved = coord->head > (newest == NULL ? 0 : newest->id.state.step);
+    if (!coord->stopping || !plan_has_servers(&coord->current.plan) ||
+        coord->phase != PHASE_STEADY || shards_count_workers(coord) > 0 ||
+        coord->outlook.saving != NEVER)
+        coord->saver_seen_ms = coord->now_ms;
+    else if (!unsaved || coord_is_due(coord, coord->saver_seen_ms + LONG_DEADLINE_MS))
+        coord_conclude(coord, JOB_STOPPED, false,
+                       unsaved ? "no worker was left to save the last steps" : NULL);
+}
+
+bool shards_explain_wait(const struct coord *coord, struct error *reason)
+{
+    const struct plan *plan = &coord->current.plan;
+    const struct worker_report *latest = NULL;
+    if (!plan_has_servers(plan))
+        return false;
+    if (!shards_are_open(coord)) {
+        error_set(reason, "the servers are getting the state of step %" PRIu64, plan->base.step);
+        return true;
+    }
+    EACH (node, coord, nodes) {
+        EACH (worker, node->report, workers) {
+            const struct attendance *its = &worker->attendance;
+            if (!node_is_connected(node) || !worker->admitted)
+                continue;
+            if (latest != NULL && latest->attendance.quiet_ms >= its->quiet_ms &&
+                (its->away || !latest->attendance.away))
+                continue;
+            latest = worker;
+            error_set(reason, "waiting for %s.%td%s", node->name, worker - node->report->workers,
+                      its->away ? " to come back to the loop" : "");
+        }
+    }
+    if (latest == NULL)
+        error_set(reason, "the servers have step %" PRIu64 ", and wait for a worker", coord->head);
+    return latest == NULL || latest->attendance.away ||
+           (latest->attendance.quiet_ms > 0 && coord->head < plan->stop_at);
+}

@@ -1,0 +1,64 @@
+/* cuda_device.h: what the files behind a real `struct device` share. */
+#ifndef PACE_CUDA_DEVICE_H
+#define PACE_CUDA_DEVICE_H
+
+#include "gpu/communicator.h"
+
+/* Pinned memory, through which the host's own travels. The GPU works on one half while the
+ * processor works on the other. */
+#define STAGE_SIZE (4 * MIB)
+
+struct stage {
+    uint8_t *bytes;
+    CUevent free; /* Follows the last copy that uses it. */
+};
+
+struct pin {
+    struct buffer *buffer; /* Kept. */
+    bool registered;       /* If the driver has refused, it goes through the stages. */
+    struct pin *prev, *next;
+};
+
+struct cuda_device {
+    struct device device;
+    struct driver driver;
+    CUdevice handle;
+    CUcontext context;
+    CUmodule module;
+    CUfunction kernels[KERNEL_COUNT];
+    CUstream callers, own;
+    CUevent handover, finished;
+
+    struct stage stages[2];
+    uint32_t stage;
+    size_t staged; /* Bytes of that stage which uploads have taken. */
+    struct pin *pins;
+
+    struct communicator communicator;
+    enum { NCCL_IDLE, NCCL_JOINING, NCCL_LAUNCHING, NCCL_RUNNING } activity;
+};
+
+/* Makes the GPU's context current, until cuda_leave(). NULL if the GPU has failed. */
+struct cuda_device *cuda_enter(struct device *device);
+void cuda_leave(struct cuda_device *cuda);
+
+/* Makes the first failure final. False from then on. */
+bool cuda_check(struct cuda_device *cuda, CUresult result, const char *call);
+
+/* Calls the driver unless the GPU has failed, and is whether that worked. */
+#define CUDA(cuda, call, ...)                                                                      \
+    cuda_check(cuda, (cuda)->device.failed ? CUDA_SUCCESS : (cuda)->driver.call(__VA_ARGS__), #call)
+
+/* Holds `later` back until what is now on `earlier` is done. */
+void cuda_order(struct cuda_device *cuda, CUstream earlier, CUstream later);
+
+/* copies.c */
+bool copies_holds(struct device *device, const void *address);
+void copies_copy(struct device *device, void *out, const void *in, size_t size);
+void copies_unload(struct device *device, struct span out, const void *in);
+void copies_upload(struct device *device, void *out, struct span in);
+
+/* With the context current. Without `all`, only buffers that their owners have given up. */
+void copies_unpin(struct cuda_device *cuda, bool all);
+
+#endif

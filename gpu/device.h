@@ -1,0 +1,98 @@
+/* device.h: one GPU, as a worker's state machine sees it. This is the seam behind which the
+ * simulator puts its own.
+ *
+ * Kernels and small copies go on the caller's stream, in order with the program's own work.
+ * Communication has a stream of its own, which an event holds back until that work is done. */
+#ifndef PACE_DEVICE_H
+#define PACE_DEVICE_H
+
+#include "common/buffer.h"
+#include "gpu/kernels.h"
+
+/* Of NCCL's name for a communicator. */
+enum { COMMUNICATOR_ID_SIZE = 128 };
+
+enum collective_kind { CALL_ALLREDUCE, CALL_ALLGATHER, CALL_SEND, CALL_RECEIVE };
+
+struct collective_call {
+    enum collective_kind kind;
+    void *out;
+    const void *in;
+    size_t size;      /* Of one rank's input, in bytes. */
+    enum dtype dtype; /* For an allreduce, which adds F32 and F64, and takes the maximum of I64. */
+    uint32_t peer;
+};
+
+enum headway {
+    HEADWAY_BUSY,
+    HEADWAY_DONE,
+    HEADWAY_FAILED,   /* A new communicator may do better. */
+    HEADWAY_HOPELESS, /* None will, between these processes. */
+};
+
+struct device {
+    int ordinal;
+    /* The first failure is final: from then on the calls do nothing, and copies leave garbage. */
+    bool failed, out_of_memory;
+    struct error error;
+
+    /* Zeroed. NULL on failure. Dropping it may wait for the whole GPU, so keep it to the end. */
+    struct buffer *(*allocate)(struct device *device, size_t size);
+
+    /* False for the host's memory. */
+    bool (*holds)(struct device *device, const void *address);
+
+    void (*run)(struct device *device, enum kernel kernel, struct kernel_call call);
+
+    /* To, from or within the GPU. When it returns, it is done with the host's memory. */
+    void (*copy)(struct device *device, void *out, const void *in, size_t size);
+
+    /* The same for a shared buffer, on the stream for communication. The buffer stays pinned. */
+    void (*unload)(struct device *device, struct span out, const void *in);
+    void (*upload)(struct device *device, void *out, struct span in);
+    struct error unpinned; /* Empty, or why the driver has refused to pin one. */
+
+    /* These start something, and poll() says how it goes: one thing at a time. Rank 0 fills in the
+     * id. After a failure, which `problem` describes, only abort() may follow. While calls are
+     * under way, anything else here can wait for a peer that is dead. */
+    enum headway (*join)(struct device *device, uint8_t id[COMMUNICATOR_ID_SIZE], uint32_t rank,
+                         uint32_t size);
+    enum headway (*communicate)(struct device *device, const struct collective_call *calls,
+                                size_t count);
+    enum headway (*poll)(struct device *device);
+    struct error problem;
+
+    /* Ends the communicator, if there is one. What it was writing is garbage. This can hang. */
+    void (*abort)(struct device *device);
+};
+
+/* Fails it for a lack of the host's memory. */
+static inline void device_run_out(struct device *device)
+{
+    if (!device->failed)
+        error_set(&device->error, "out of memory");
+    device->out_of_memory |= !device->failed;
+    device->failed = true;
+}
+
+/* The rest is for real GPUs. */
+
+/* The number of visible GPUs, if that includes GPU `ordinal`. Otherwise 0. */
+int device_count(int ordinal, struct error *error);
+
+/* Loads NCCL. Its version, as in 22809, or 0 if there is none that will do. */
+int device_nccl_version(struct error *error);
+
+/* NULL on failure. */
+struct device *device_open(int ordinal, struct error *error);
+
+/* Accepts NULL. Drop its buffers first. */
+void device_close(struct device *device);
+
+/* The caller's work on the new stream follows its work on the old one. */
+void device_set_stream(struct device *device, void *stream);
+
+/* Lets go of pinned buffers that their owners have given up. */
+void device_trim(struct device *device);
+
+#endif

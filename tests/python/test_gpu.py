@@ -1,0 +1,129 @@
+"""The adapters on GPUs. scripts/gpu-check runs this file on real ones."""
+
+import pytest
+from gpus import REAL_GPUS, counters, needs_cuda, only
+from harness import DOUBLE, pids_of
+from jobs import ON_BOTH, program, small_job
+
+import paceline
+from paceline import _tree
+
+without_gpus = pytest.mark.skipif(REAL_GPUS, reason="it is about a machine without a GPU")
+
+
+def settings_for(lab, kit):
+    if REAL_GPUS:
+        return {"kit": kit.name, "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+    settings = {"pretend": 1, "LD_LIBRARY_PATH": only(lab, DOUBLE / "libcuda.so.1")}
+    # PyTorch cannot be imported without its own NCCL. Paddle gets the double, where pip puts one.
+    if kit.name == "paddle":
+        folder = lab.folder / "site/nvidia/nccl/lib"
+        folder.mkdir(parents=True)
+        (folder / "libnccl.so.2").symlink_to(DOUBLE / "libnccl.so.2")
+        settings["PYTHONPATH"] = lab.folder / "site"
+    return {"kit": kit.name, **settings}
+
+
+@needs_cuda
+@ON_BOTH
+def test_a_kill_and_a_resume_on_gpus_change_no_bit(lab, gpus, kit):
+    settings = {"program": program("trainer"), **settings_for(lab, kit)}
+    lab.slow_down()
+    run = gpus.run("--exact", break_inner="n0.0:2", **settings)
+    if REAL_GPUS or kit.name == "paddle":
+        gpus.wait_nccl(2)
+    else:
+        assert "NCCL says" in lab.wait_event("nccl_failed")["text"], "it has found PyTorch's own"
+    lab.kill(pids_of(lab.wait_training(2, step=14))["n0.1"])
+    lab.wait_training(2, step=lab.wait_event("worker_joined")["step"] + 10)
+    assert lab.ask("stop", "--dir", lab.dir).returncode == 0
+    run.wait()
+    assert not lab.events("replica_drift")
+    assert REAL_GPUS or counters(lab, "n0.0").launches > 0
+
+    lab.speed_up()
+    lab.take_finals()
+    steps = lab.status()["step"] + 10
+    gpus.run("--exact", workers=1, steps=steps, **settings).wait()
+    gpus.alone(
+        *settings.pop("program"), PACELINE_GPU=0, PACELINE_EXACT=1, steps=steps, **settings
+    ).wait()
+    finals = lab.take_finals()
+    assert finals["n0.0"]["state"] == finals["solo"]["state"]
+
+
+@pytest.mark.skipif(not REAL_GPUS, reason="needs a GPU")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_gradients_on_a_stream_of_the_scripts_match_pytorchs(torch_kit, dtype):
+    torch, dtype = torch_kit.core, getattr(torch_kit.core, dtype)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        model = torch.nn.Linear(2048, 2048).to("cuda", dtype)
+        rows = torch.randn(64, 2048, device="cuda", dtype=dtype)
+        model(rows).float().square().mean().backward()
+        expected = model.weight.grad.clone()
+        job, _, _ = small_job(torch_kit, model, data=rows, batch_size=64, micro_batch=16, steps=1)
+        for step in job.steps():
+            for batch in step:
+                batch.backward(model(batch.data).float().square().mean())
+            error = (model.weight.grad - expected).float().norm() / expected.float().norm()
+            assert error < (1e-4 if dtype == torch.float32 else 2e-2)
+
+
+@pytest.mark.skipif(not REAL_GPUS, reason="needs a GPU")
+def test_the_backend_takes_tensors_on_gpus(lab, gpus):
+    gpus.run("--max-restarts", 0, program=program("habits")).wait()
+    assert len(lab.take_finals()) == 2
+
+
+def test_a_model_that_is_not_on_the_given_gpu_is_refused(kit, monkeypatch):
+    monkeypatch.setenv("PACELINE_GPU", "0")
+    with pytest.raises(ValueError, match=r"given this worker GPU 0, but the model is on .*cpu"):
+        small_job(kit)
+
+
+@without_gpus
+def test_a_framework_that_has_no_gpu_says_so(kit, monkeypatch):
+    monkeypatch.setenv("PACELINE_GPU", "63")
+    with pytest.raises(paceline.Error, match=r"given GPU 63, but .*; install"):
+        kit.api.device()
+
+
+def test_a_loaded_tensor_goes_where_its_twin_is(torch_kit):
+    torch = torch_kit.core
+
+    class Labels(torch_kit.api.Job._framework_class):
+        gpu = 5
+
+        def gpu_of(self, tensor):
+            return tensor.label
+
+        def empty(self, dtype, shape, gpu=None):
+            return labelled(gpu, *shape)
+
+    def labelled(gpu, *shape):
+        tensor = torch.zeros(shape)
+        tensor.label = gpu
+        return tensor
+
+    incoming = {
+        "s": {"a": [torch.ones(2), torch.ones(3)], "new": torch.ones(2), "n": torch.ones(())}
+    }
+    nodes = _tree.flatten(incoming, torch_kit.api.Job._framework_class())
+    twins = {"s": {"a": [labelled(None, 2), labelled(5, 3)]}}
+    for given, expected in [(twins, [None, 5, 5, None]), (None, [None] * 4)]:
+        built = _tree.build(nodes, lambda *_: None, Labels(), given)["s"]
+        assert [each.label for each in (*built["a"], built["new"], built["n"])] == expected
+
+
+@pytest.mark.parametrize("most", [None, 6])
+def test_many_tensors_leave_a_gpu_in_one_copy(torch_kit, most):
+    torch, framework = torch_kit.core, torch_kit.api.Job._framework_class()
+    tensors = [
+        torch.randn(3, 4).t(),
+        torch.tensor(7),
+        torch.randn(5).bfloat16()[1::4],
+        torch.tensor([True, False, True]),
+        torch.nn.Parameter(torch.randn(2, 2).double()),
+    ]
+    there = [each.cuda() if REAL_GPUS else each for each in tensors]
+    assert framework.bytes_in_one_copy(there, most) == framework.bytes_of(tensors, most)
