@@ -38,12 +38,14 @@ pkg_check_modules(XXHASH IMPORTED_TARGET libxxhash)
 pkg_check_modules(ZMQ IMPORTED_TARGET libczmq libzmq)
 pkg_check_modules(JANSSON IMPORTED_TARGET jansson)
 pkg_check_modules(SQLITE IMPORTED_TARGET sqlite3)
+pkg_check_modules(HTTP IMPORTED_TARGET libmicrohttpd)
 find_path(UTLIST_INCLUDE_DIR utlist.h)
-foreach(found MSGPACK_FOUND XXHASH_FOUND ZMQ_FOUND JANSSON_FOUND SQLITE_FOUND UTLIST_INCLUDE_DIR)
+foreach(found MSGPACK_FOUND XXHASH_FOUND ZMQ_FOUND JANSSON_FOUND SQLITE_FOUND HTTP_FOUND
+    UTLIST_INCLUDE_DIR)
   if(NOT ${found})
     message(FATAL_ERROR "A library that Paceline needs is missing. On Debian or Ubuntu, run:\n"
       "  apt-get install pkg-config libzmq3-dev libczmq-dev libmsgpack-dev libsqlite3-dev "
-      "libjansson-dev libxxhash-dev uthash-dev")
+      "libjansson-dev libxxhash-dev libmicrohttpd-dev uthash-dev")
   endif()
 endforeach()
 
@@ -60,28 +62,32 @@ endfunction()
 # What may run in a user's process: no ZeroMQ, no exit, no output.
 paceline_part(pace_common common
   FILES async buffer call channel clock codec control crew dtype error fold groups kernels lineage
-        map message optimizer outbox pages pool record rows sampler saves schema snapshot spec status
+        map measures message optimizer outbox pages pool record rows sampler saves schema snapshot spec status
         stripes text
   USES PkgConfig::MSGPACK PkgConfig::XXHASH m)
 include(cmake/cuda.cmake)
 paceline_part(pace_daemon common
-  FILES address book contact door folder json key lines lookup must net probe process
+  FILES address book contact curves door folder json key lines lookup must net probe process
   USES pace_common PkgConfig::ZMQ PkgConfig::JANSSON Threads::Threads)
 paceline_part(pace_worker worker
   FILES arrears contribution gpu loop loop_async loop_map parameters reduction solo standby state
         sum_in_shared_memory sum_with_nccl uplink
   USES pace_common Threads::Threads)
 paceline_part(pace_broker broker
-  FILES agent attendance broker catch_up children chores collective crew crew_steps depot donor
+  FILES activity agent attendance broker catch_up children chores collective crew crew_steps depot donor
         environment errands exchange exchange_pump feed keeper links lobby log machine maps master
-        node outputs pairs peers place post pulls relay report roster round saves sequencer server
-        services shard shares steps stripe team threads transfer waits world
+        node outputs pairs peers place post pulls readings relay report roster round saves sequencer
+        server services shard shares steps stripe team threads traces transfer waits world
   USES pace_daemon)
+paceline_part(pace_database coord FILES annals database USES pace_daemon PkgConfig::SQLITE)
+paceline_part(pace_dashboard dashboard FILES page prometheus views web
+  USES pace_database PkgConfig::HTTP)
+include(cmake/page.cmake)
 paceline_part(pace_coord coord
-  FILES admission adoption base blame catalog census change coord copies database drift maps members
-        overview patience placements planner publish ranks rounds routes schedule scribe server shards
-        story streams volume
-  USES pace_daemon PkgConfig::SQLITE)
+  FILES admission adoption base blame bottleneck catalog census change chronicle coord copies drift
+        faults goodput maps members overview patience placements planner publish ranks rounds routes
+        schedule scribe server shards story streams volume
+  USES pace_database pace_dashboard)
 paceline_part(pace_checkpoint checkpoint FILES disk export manifest names save service share store
   USES pace_daemon)
 # Some builds of xxHash can choose the processor's widest vectors. The checksums are the same.
@@ -106,16 +112,16 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 add_library(paceline SHARED worker/group.c worker/group_calls.c worker/group_link.c
-  worker/group_tasks.c worker/job.c worker/job_gpu.c worker/job_map.c worker/job_optimizer.c
-  worker/job_segments.c worker/job_state.c worker/job_steps.c worker/schedules.c
-  worker/text_set.c)
+  worker/group_tasks.c worker/job.c worker/job_gpu.c worker/job_log.c worker/job_map.c
+  worker/job_optimizer.c worker/job_segments.c worker/job_state.c worker/job_steps.c
+  worker/schedules.c worker/text_set.c)
 target_link_libraries(paceline PRIVATE pace_worker pace_gpu)
 target_link_options(paceline PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 target_include_directories(paceline INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/worker>)
 
 paceline_part(pace_cli cli
-  FILES access catalog chaos checkpoint client cluster describe display doctor drain export findings
-        gpus history options outlet run status verify
+  FILES access catalog chaos checkpoint client cluster describe display doctor drain events export
+        findings gpus logs options outlet perfetto report run stack status trace verify
   USES pace_broker pace_coord pace_checkpoint pace_gpu)
 add_executable(paceline_cli cli/main.c)
 target_link_libraries(paceline_cli PRIVATE pace_cli)

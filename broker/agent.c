@@ -160,6 +160,7 @@ static void give_verdict(struct broker *broker, struct worker *worker, bool coun
         worker->process.commits++;
         broker->progress = (struct progress){
             lineage_at(&broker->plan->lineage, agent->replica.oldest), push->loss, push->lr};
+        readings_on_progress(broker);
     }
     end_request(agent, AGENT_IDLE);
 }

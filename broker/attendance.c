@@ -28,8 +28,7 @@ bool attendance_is_responsive(const struct broker *broker, const struct worker *
            quiet_ms(broker, &worker->trainee) <= broker->guide->patience_ms;
 }
 
-/* Whether the next move is the worker's. */
-static bool owes(const struct broker *broker, const struct worker *worker)
+bool attendance_owes(const struct broker *broker, const struct worker *worker)
 {
     const struct trainee *trainee = &worker->trainee;
     if (trainee->away || trainee->question.ask != NULL)
@@ -160,7 +159,7 @@ void attendance_advance(struct broker *broker, struct worker *worker)
     struct timesheet *sheet = &worker->trainee.timesheet;
     if (!sheet->owing)
         sheet->quiet_since_ms = broker->now_ms;
-    sheet->owing = owes(broker, worker);
+    sheet->owing = attendance_owes(broker, worker);
     if (trainee_is_active(&worker->trainee) && !worker->trainee.served && !broker_is_frozen(broker))
         judge_readiness(broker, worker);
     if (broker_is_due(broker, hang_time(broker, worker)))

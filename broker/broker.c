@@ -34,6 +34,7 @@ struct broker *broker_new(const struct broker_config *config, struct outbox *out
     broker->links = (struct links){.outbox = outbox, .self.sender = config->incarnation};
     broker->progress = (struct progress){.loss = NAN, .lr = NAN};
     broker->leave_at_ms = NEVER;
+    broker->readings.gathered.most_points = READING_POINTS;
     broker->round.casualty_at_ms = NEVER;
     broker->name_taken_since_ms = NEVER;
     broker->heard_at_ms = NEVER;
@@ -63,6 +64,9 @@ void broker_free(struct broker *broker)
     group_free(broker->steps);
     crew_steps_forget(&broker->crew);
     log_clear(&broker->log);
+    curves_clear(&broker->readings.sent);
+    curves_clear(&broker->readings.gathered);
+    free(broker->timeline.stints);
     state_copy_clear(&broker->copy);
     catch_up_clear(&broker->catch_up);
     shares_clear(&broker->saves);
@@ -226,7 +230,9 @@ static void on_plan(struct broker *broker, struct message *message)
     broker->wants_stop |= plan->stopping;
     if (plan->asked_stop_at != 0)
         broker->stop_at = plan->asked_stop_at;
+    readings_on_plan(broker);
     steps_on_plan(broker);
+    activity_on_plan(broker);
     errands_on_plan(broker);
     EACH (link, &broker->links, items)
         world_rewind(broker, link->peer);
@@ -336,6 +342,7 @@ static void on_worker_event(struct broker *broker, const struct broker_event *ev
 {
     struct worker *worker = &broker->workers[event->worker];
     bool job = event->role == LINK_JOB;
+    worker->occupation.heard_at_ms = broker->now_ms;
     if (event->kind == ON_WORKER_MESSAGE && job)
         steps_on_message(broker, worker, event->message);
     if (event->kind == ON_WORKER_MESSAGE && !job)
@@ -401,6 +408,7 @@ static void advance(struct broker *broker)
     depot_advance(broker, &broker->depots[DEPOT_VOLUME]);
     world_advance(broker);
     errands_advance(broker);
+    activity_observe(broker);
     broker->wake_at_ms = min_u64(broker->wake_at_ms, links_advance(&broker->links, broker->now_ms));
     if (broker->now_ms >= broker->trim_at_ms) {
         pool_trim(&broker->results);
@@ -445,6 +453,8 @@ uint64_t broker_step(struct broker *broker, const struct broker_event *event)
         return NEVER;
     discount_absence(broker, event->now_ms);
     broker->now_ms = event->now_ms;
+    broker->now_us = event->now_ms * 1000 + event->and_us;
+    broker->links.self.at_us = (int64_t)broker->now_us;
     broker->wake_at_ms = NEVER;
     switch (event->kind) {
     case ON_TIME:
@@ -453,6 +463,7 @@ uint64_t broker_step(struct broker *broker, const struct broker_event *event)
         on_coord_message(broker, event->message);
         break;
     case ON_PEER_MESSAGE:
+        links_time_arrival(&broker->links, event->message);
         on_peer_message(broker, event->message);
         break;
     case ON_WORKER_MESSAGE:
@@ -460,6 +471,7 @@ uint64_t broker_step(struct broker *broker, const struct broker_event *event)
     case ON_WORKER_STARTED:
     case ON_WORKER_EXITED:
         on_worker_event(broker, event);
+        activity_observe(broker);
         break;
     case ON_SERVICE_MESSAGE:
     case ON_SERVICE_STARTED:

@@ -43,6 +43,7 @@ enum exit_kind {
 struct broker_event {
     enum broker_event_kind kind;
     uint64_t now_ms;
+    uint32_t and_us;         /* Beyond that. Only measures use it. */
     struct message *message; /* Borrowed. The broker may take a reference. */
     uint32_t worker;
     enum link_role role;
@@ -76,6 +77,9 @@ struct launch {
 uint64_t broker_peer_token(const struct broker *broker, uint64_t incarnation);
 
 struct launch broker_launch(const struct broker *broker, uint32_t worker);
+
+/* Answers a request, but for the clocks. The caller frees the stints. */
+void broker_trace(const struct broker *broker, struct trace *trace);
 
 /* Whether rank 0 is this node's, and has gone for good before any worker came to a step loop. */
 bool broker_has_lost_master(const struct broker *broker);

@@ -7,6 +7,7 @@
 #include "broker/exchange.h"
 #include "broker/log.h"
 #include "broker/transfer.h"
+#include "common/curves.h"
 
 /* A worker's process, over all its starts. */
 struct process {
@@ -129,6 +130,7 @@ struct worker {
     struct trainee trainee;
     struct bench bench;
     struct ranked ranked;
+    struct occupation occupation;
 };
 
 /* A whole state, as one snapshot or as the shares of a checkpoint. */
@@ -237,12 +239,18 @@ struct round_state {
 
 struct world;
 
-enum { MAX_NOTES = 64 };
+enum { MAX_NOTES = 64, READING_POINTS = 32 };
+
+struct pending_readings {
+    struct curves sent, gathered;
+    uint64_t number; /* Of the first. */
+    bool warned;
+};
 
 struct broker {
     struct broker_config config;
     struct outbox *outbox;
-    uint64_t now_ms, wake_at_ms;
+    uint64_t now_ms, now_us, wake_at_ms;
     struct pool results, scratch, states;
     uint64_t trim_at_ms;
     struct worker *workers;
@@ -271,6 +279,8 @@ struct broker {
     uint64_t job_ended_at_ms;
     struct progress progress;
     struct state_copy copy;
+    struct pending_readings readings;
+    struct timeline timeline;
     uint64_t copy_ordered_at_ms;
     uint64_t tickets;
     struct catch_up catch_up;
@@ -312,6 +322,12 @@ struct note *report_note(struct broker *broker, enum event_kind kind, const stru
 void report_forget_notes(struct broker *broker, uint64_t taken);
 void report_send(struct broker *broker);
 void report_to_coord(struct broker *broker, struct message *message);
+
+/* readings.c */
+void readings_on_progress(struct broker *broker);
+void readings_on_metrics(struct broker *broker, const struct metrics *metrics);
+void readings_on_plan(struct broker *broker); /* Before the head is set to its base. */
+struct readings readings_to_report(struct broker *broker);
 
 /* roster.c: starting, restarting and ending workers. */
 void roster_on_exit(struct broker *broker, struct worker *worker, const struct broker_event *event);
@@ -395,6 +411,9 @@ void attendance_on_plan(struct broker *broker, struct worker *worker);
 void attendance_on_delivery(struct broker *broker, struct worker *worker); /* Of anything. */
 void attendance_advance(struct broker *broker, struct worker *worker);
 struct attendance attendance_of(const struct broker *broker, const struct worker *worker);
+
+/* Whether the next move is the worker's. */
+bool attendance_owes(const struct broker *broker, const struct worker *worker);
 
 /* Whether it is in the loop, and has not lately left a command unanswered. */
 bool attendance_is_responsive(const struct broker *broker, const struct worker *worker);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "broker/machine.h"
+#include "common/folder.h"
 #include "common/must.h"
 
 enum {
@@ -155,6 +156,8 @@ void environment_add(struct strings *variables, const struct node_options *optio
     strings_add(variables, ENV_RANK "=%u", launch->ranking.ranks.begin + index);
     strings_add(variables, ENV_WORLD_SIZE "=%u", launch->ranking.world_size);
     strings_add(variables, ENV_MODE "=%s", launch->async ? "async" : "sync");
+    strings_add(variables, ENV_STACK "=%s/" LOGS_FOLDER "/%s.%u" STACK_SUFFIX,
+                path_absolute(options->dir).text, options->name, index);
     add_threads(variables, options, launch->threads);
     add_default(variables, "PYTHONUNBUFFERED", 1);
     add_gpu(variables, options, index);

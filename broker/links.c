@@ -1,10 +1,12 @@
 #include "broker/links.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "common/must.h"
 
 #define WINDOW (8 * MIB)
+#define UNKNOWN_LAG INT64_MIN
 
 enum {
     MESSAGE_COST = 512, /* So that empty messages are counted and bounded too. */
@@ -40,8 +42,10 @@ void links_follow(struct links *links, const struct plan *plan, uint64_t now_ms)
             continue;
         const struct link *before = links_find(&old, node->incarnation);
         struct link *link = APPEND(links, items);
-        *link = (struct link){
-            .peer = node->incarnation, .address = node->address, .heard_at_ms = now_ms};
+        *link = (struct link){.peer = node->incarnation,
+                              .address = node->address,
+                              .heard_at_ms = now_ms,
+                              .their_lag_us = UNKNOWN_LAG};
         if (before == NULL) {
             dial(links, link, now_ms);
             continue;
@@ -79,6 +83,42 @@ static uint64_t cost_of(const struct message *message)
     return counted ? MESSAGE_COST + message->data.size : 0;
 }
 
+static int64_t lag_us(const struct link *link)
+{
+    const struct arrivals *recent = &link->since[OLDER];
+    double mean = recent->bytes > 0 ? recent->lag_us / recent->bytes : INFINITY;
+    return fabs(mean) < 1e18 ? (int64_t)mean : UNKNOWN_LAG;
+}
+
+void links_time_arrival(struct links *links, const struct message *message)
+{
+    const struct envelope *envelope = &message->envelope;
+    struct link *link = links_find(links, envelope->sender);
+    if (link == NULL || envelope->plan != links->self.plan)
+        return;
+    double bytes = (double)(MESSAGE_COST + message->data.size);
+    for (int i = 0; i < RECENT_MARKS; i++) {
+        link->since[i].bytes += bytes;
+        link->since[i].lag_us += bytes * ((double)links->self.at_us - (double)envelope->at_us);
+    }
+    link->their_lag_us = envelope->lag_us;
+}
+
+void links_set_mark(struct links *links)
+{
+    EACH (link, links, items) {
+        link->since[OLDER] = link->since[NEWER];
+        link->since[NEWER] = (struct arrivals){0};
+    }
+}
+
+uint64_t link_delay_us(const struct link *link)
+{
+    if (lag_us(link) == UNKNOWN_LAG || link->their_lag_us == UNKNOWN_LAG)
+        return NEVER;
+    return (uint64_t)fmax(0, (double)lag_us(link) + (double)link->their_lag_us);
+}
+
 void links_send(struct links *links, struct link *link, struct message *message)
 {
     link->sent += cost_of(message);
@@ -89,6 +129,7 @@ void links_send(struct links *links, struct link *link, struct message *message)
     message->envelope.sent = link->sent;
     message->envelope.seen = link->seen;
     message->envelope.losses = link->losses;
+    message->envelope.lag_us = lag_us(link);
     outbox_send(links->outbox, TO_PEER, link->peer, message);
 }
 

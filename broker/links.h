@@ -6,11 +6,21 @@
  * the count and raises `losses`, and the sender repeats whatever may still be needed. A sender that
  * hears nothing probes, which exposes a gap at the end too. So a slow peer causes no repeats.
  *
- * An idle link still carries a message now and then, so silence means that it is broken. */
+ * An idle link still carries a message now and then, so silence means that it is broken.
+ *
+ * An envelope also has its sender's clock, `at_us`, and the recent mean `lag_us` of what came the
+ * other way: arrival minus `at_us`. In the sum of the two lags, the clocks' difference cancels. */
 #ifndef PACE_LINKS_H
 #define PACE_LINKS_H
 
+#include "broker/activity.h"
 #include "common/outbox.h"
+
+/* Of what has come on a link. */
+struct arrivals {
+    double bytes;
+    double lag_us; /* Each message's, times its bytes. */
+};
 
 struct link {
     uint64_t peer;
@@ -23,11 +33,13 @@ struct link {
     bool heard;                         /* Ever. Until then, `heard_at_ms` is when it was made. */
     uint64_t ping_at_ms, heard_at_ms, dialled_at_ms;
     const char *address; /* In the plan. */
+    struct arrivals since[RECENT_MARKS];
+    int64_t their_lag_us;
 };
 
 struct links {
     struct outbox *outbox;
-    struct envelope self; /* The epoch, sender and plan of what is sent. */
+    struct envelope self; /* The epoch, sender, plan and time of what is sent. */
     struct link *items;
     uint32_t items_count;
 };
@@ -53,6 +65,17 @@ void links_ask_again(struct links *links);
 
 /* Returns whether the peer has lost something that we sent. */
 bool link_receive(struct link *link, const struct message *message);
+
+void links_time_arrival(struct links *links, const struct message *message);
+void links_set_mark(struct links *links);
+
+/* There and back, or NEVER if that is not known. */
+uint64_t link_delay_us(const struct link *link);
+
+static inline double link_recent_bytes(const struct link *link)
+{
+    return link->since[OLDER].bytes;
+}
 
 /* Sends credit and probes. Returns when to call it again. */
 uint64_t links_advance(struct links *links, uint64_t now_ms);

@@ -12,10 +12,12 @@
 #include "broker/outputs.h"
 #include "broker/peers.h"
 #include "broker/threads.h"
+#include "broker/traces.h"
 #include "common/clock.h"
 #include "common/folder.h"
 #include "common/lookup.h"
 #include "common/must.h"
+#include "common/text.h"
 
 enum {
     /* Messages to read from one socket before the others get their turn. */
@@ -95,7 +97,7 @@ static void perform(struct node *node, const struct action *action)
         break;
     case DO_EXIT:
         if (action_text(action) != NULL && !node->options->supervised)
-            say("the job failed: %s", action_text(action));
+            say("the job failed: %s", text_tamed(action_text(action)).text);
         /* `paceline run` restarts a node that has failed, but not one whose job has. */
         node->exit_status =
             action_text(action) != NULL && node->options->supervised ? 0 : (int)action->target;
@@ -114,7 +116,9 @@ static void perform(struct node *node, const struct action *action)
 static void step(void *context, struct broker_event *event)
 {
     struct node *node = context;
-    event->now_ms = clock_now_ms();
+    uint64_t now_us = clock_now_us();
+    event->now_ms = now_us / 1000;
+    event->and_us = (uint32_t)(now_us % 1000);
     node->wake_at_ms = broker_step(node->broker, event);
     for (struct action *action; (action = outbox_take(&node->outbox)) != NULL; action_free(action))
         perform(node, action);
@@ -131,6 +135,8 @@ static void read_coord(struct node *node)
         }
         if (arrival.message != NULL && arrival.message->type == MSG_ASK_OUTPUT)
             outputs_answer(&node->outputs, &arrival.message->ask_output, node->coord);
+        else if (arrival.message != NULL && arrival.message->type == MSG_ASK_TRACE)
+            traces_answer(node->broker, &arrival.message->ask_trace, node->coord);
         else if (arrival.message != NULL)
             step(node, &(struct broker_event){ON_COORD_MESSAGE, .message = arrival.message});
         message_unref(arrival.message);
@@ -261,6 +267,7 @@ int node_main(const struct node_options *options)
                                  &node.outbox);
         serve(&node);
         net_linger(node.coord);
+        traces_leave(node.broker, options->dir);
         children_free(node.children);
         broker_free(node.broker);
         threads_free(summer);

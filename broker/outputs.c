@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -23,6 +24,27 @@ static void send_log(const struct outputs *outputs, struct output answer, struct
         text = file_tail(
             path_format("%s/" LOGS_FOLDER "/%s.log", outputs->options->dir, answer.name).text,
             MAX_OUTPUT, &error);
+    answer.text = text;
+    answer.error = text == NULL ? error.text : NULL;
+    net_send_message(coord, 0, &(struct message){MSG_OUTPUT, .output = answer});
+    free(text);
+}
+
+/* A Python worker locks this file, and writes its stack there on a signal that is otherwise
+ * ignored. See python/paceline/_stack.py. */
+static void send_stack(const struct outputs *outputs, struct output answer, bool asked,
+                       struct net_socket *coord)
+{
+    struct path folder = path_format("%s/" LOGS_FOLDER, outputs->options->dir);
+    struct path name = path_format("%s" STACK_SUFFIX, answer.name);
+    struct path path = path_format("%s/%s", folder.text, name.text);
+    struct error error = {"it is not running, or is not a Python program that has imported "
+                          "paceline; a debugger can attach to the pid in `paceline status`"};
+    pid_t pid = strchr(answer.name, '/') == NULL ? folder_lock_holder(folder.text, name.text) : 0;
+    char *text = NULL;
+    if (pid > 0 && (asked || (truncate(path.text, 0) == 0 && kill(pid, SIGURG) == 0) ||
+                    FAIL(&error, "cannot ask it: %s", strerror(errno))))
+        text = file_tail(path.text, MAX_OUTPUT, &error);
     answer.text = text;
     answer.error = text == NULL ? error.text : NULL;
     net_send_message(coord, 0, &(struct message){MSG_OUTPUT, .output = answer});
@@ -98,6 +120,8 @@ void outputs_answer(struct outputs *outputs, const struct output *request, struc
     struct output answer = {request->client, request->name, .kind = request->kind};
     if (request->kind == OUTPUT_LOG)
         send_log(outputs, answer, coord);
+    else if (request->kind == OUTPUT_STACK)
+        send_stack(outputs, answer, request->pending, coord);
     else if (request->client != 0)
         send_checkup(outputs, answer, coord);
 }

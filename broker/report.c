@@ -37,6 +37,7 @@ void report_forget_notes(struct broker *broker, uint64_t taken)
         if (broker->notes[i].number <= taken) {
             free((char *)broker->notes[i].text);
             free((char *)broker->notes[i].error);
+            free((char *)broker->notes[i].cause);
         } else {
             broker->notes[kept++] = broker->notes[i];
         }
@@ -69,6 +70,7 @@ static struct worker_report describe(const struct broker *broker, const struct w
         .error = worker->process.error,
         .late_error = worker->process.late_error,
         .wait = waits_describe(broker, worker, arena),
+        .workload = activity_workload(broker, worker),
     };
 }
 
@@ -125,6 +127,7 @@ void report_send(struct broker *broker)
                    .outcome = broker->plan->outcome,
                    .reason = broker->plan->reason,
                    .head = broker->head,
+                   .head_age_ms = broker->now_ms - broker->timeline.moved_ms,
                    .progress = broker->progress,
                    .wants_stop = broker->wants_stop,
                    .stop_at = broker->stop_at,
@@ -137,7 +140,9 @@ void report_send(struct broker *broker)
                    .lagged_save = broker->saves.lagged,
                    .notes = broker->notes,
                    .notes_count = broker->notes_count,
-                   .server = server_describe(broker)},
+                   .server = server_describe(broker),
+                   .readings = readings_to_report(broker),
+                   .traffic = activity_traffic(broker)},
     };
     struct report *report = &message.report;
     struct arena *arena = must(arena_new());

@@ -131,6 +131,8 @@ static void on_death(struct broker *broker, struct worker *worker, const struct 
     char *text = killed ? must_format("%s%s", tell_death(worker, event).text,
                                       process->gone ? sequel.text : "")
                         : with_last_words(worker, event);
+    if (note != NULL)
+        note->cause = must_format("%s", text);
     round_on_death(broker, (struct casualty){text, .excused = killed, .final = process->gone});
     world_on_death(broker, worker, tell_how(process, event));
     free(text);

@@ -135,8 +135,11 @@ static void on_progress(struct broker *broker, struct worker *worker, struct pro
     worker->trainee.progress = progress;
     worker->trainee.loading &= !names_equal(progress.state, worker->trainee.given);
     if (progress.state.step > broker->progress.state.step &&
-        lineage_holds(&broker->plan->lineage, progress.state))
+        lineage_holds(&broker->plan->lineage, progress.state)) {
         broker->progress = progress;
+        if (!worker->trainee.hello->hello.spec.async)
+            readings_on_progress(broker);
+    }
 }
 
 static void on_snapshot(struct broker *broker, struct worker *worker, const struct message *message)
@@ -192,6 +195,8 @@ void steps_on_message(struct broker *broker, struct worker *worker, struct messa
         report_soon(broker);
     if (message->type == MSG_MAP_ASK)
         maps_on_ask(worker, message);
+    if (message->type == MSG_METRICS)
+        readings_on_metrics(broker, &message->metrics);
     if (worker->trainee.hello == NULL)
         return;
     if (!worker->trainee.ended && !agent_on_message(broker, worker, message))

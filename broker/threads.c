@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "common/clock.h"
 #include "common/must.h"
 
 /* Threads take slices as they get to them, so one that wakes late delays nobody. */
@@ -54,9 +55,8 @@ static void *help(void *argument)
     return NULL;
 }
 
-static void run(struct summer *summer, const struct fold *fold)
+static void share_out(struct threads *threads, const struct fold *fold)
 {
-    struct threads *threads = (struct threads *)summer;
     if (fold->out.size < PARALLEL_FROM || threads->helpers_count == 0) {
         fold_range(fold, 0, fold->out.size);
         return;
@@ -72,6 +72,13 @@ static void run(struct summer *summer, const struct fold *fold)
     while (threads->busy > 0)
         pthread_cond_wait(&threads->idle, &threads->lock);
     pthread_mutex_unlock(&threads->lock);
+}
+
+static void run(struct summer *summer, const struct fold *fold)
+{
+    uint64_t began_us = clock_now_us();
+    share_out((struct threads *)summer, fold);
+    summer->busy_us += clock_now_us() - began_us;
 }
 
 struct summer *threads_new(unsigned threads)

@@ -1,6 +1,7 @@
 #include "cli/client.h"
 
 #include <errno.h>
+#include <math.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
@@ -29,6 +30,15 @@ int client_close(struct client *client, bool ok)
     if (!ok)
         say("%s", client->error.text);
     return ok ? 0 : EXIT_FAILED;
+}
+
+bool client_write(struct client *client, const char *path, const char *text)
+{
+    FILE *file = fopen(path, "we");
+    bool ok = file != NULL && fputs(text, file) >= 0;
+    ok = (file == NULL || fclose(file) == 0) && ok;
+    return ok ||
+           FAIL(&client->error, "cannot write %s: %s; choose another place", path, strerror(errno));
 }
 
 bool client_is_live(const struct client *client)
@@ -146,7 +156,7 @@ struct message *client_ask(struct client *client, const struct message *request,
 /* The stored status is from a moment at which there still were processes. */
 static void mark_as_past(struct status *status, bool live)
 {
-    status->samples_per_second = 0;
+    status->samples_per_second = status->steps_per_second = 0;
     status->saving = false;
     if (!job_has_ended(status->state)) {
         status->state = live ? JOB_WAITING : JOB_STOPPED;
@@ -158,10 +168,12 @@ static void mark_as_past(struct status *status, bool live)
     status->coordinator.pid = 0;
     EACH (node, status, nodes) {
         node->pid = node->checkpoint_pid = 0;
+        node->heartbeat_seconds = NAN;
         if (node->state != NODE_LEFT)
             node->state = NODE_DOWN;
         EACH (worker, node, workers) {
             worker->pid = worker->slots = 0;
+            worker->busy = worker->heartbeat_seconds = NAN;
             if (worker->state != WORKER_LEFT)
                 worker->state = WORKER_DEAD;
         }

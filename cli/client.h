@@ -23,6 +23,9 @@ void client_open(struct client *client, const struct options *options);
 /* Says the error unless `ok`. Returns the exit status. */
 int client_close(struct client *client, bool ok);
 
+/* Makes or replaces a file with a command's result. */
+bool client_write(struct client *client, const char *path, const char *text);
+
 /* Whether there may be a coordinator to ask. */
 bool client_is_live(const struct client *client);
 

@@ -20,15 +20,43 @@ PRINTF_LIKE(2, 3) static void add(struct phrase *phrase, const char *format, ...
     va_end(arguments);
 }
 
-static void add_time_left(struct phrase *phrase, double seconds_left)
+struct figure {
+    char text[24];
+};
+
+static struct figure as_clock(double seconds_up)
 {
-    if (!(seconds_left >= 0 && seconds_left < 1e9))
-        return;
-    unsigned seconds = (unsigned)ceil(seconds_left);
+    struct figure figure;
+    unsigned seconds = (unsigned)ceil(seconds_up);
     if (seconds >= 3600)
-        add(phrase, "%u:%02u:%02u left", seconds / 3600, seconds / 60 % 60, seconds % 60);
+        snprintf(figure.text, sizeof figure.text, "%u:%02u:%02u", seconds / 3600, seconds / 60 % 60,
+                 seconds % 60);
     else
-        add(phrase, "%u:%02u left", seconds / 60, seconds % 60);
+        snprintf(figure.text, sizeof figure.text, "%u:%02u", seconds / 60, seconds % 60);
+    return figure;
+}
+
+static bool is_duration(double seconds)
+{
+    return seconds >= 0 && seconds < 1e9;
+}
+
+static struct figure as_duration(double seconds)
+{
+    struct figure figure = {"-"};
+    if (is_duration(seconds) && seconds >= 60)
+        return as_clock(seconds);
+    if (is_duration(seconds))
+        snprintf(figure.text, sizeof figure.text, "%.1f s", seconds);
+    return figure;
+}
+
+static struct figure as_percent(double share)
+{
+    struct figure figure = {"-"};
+    if (share >= 0 && share <= 1)
+        snprintf(figure.text, sizeof figure.text, "%.0f%%", 100 * share);
+    return figure;
 }
 
 struct phrase describe_pace(const struct status *status)
@@ -45,8 +73,11 @@ struct phrase describe_pace(const struct status *status)
     if (status->samples_per_second > 0)
         add(&phrase, "%.*f samples/s", status->samples_per_second < 100,
             status->samples_per_second);
+    else if (status->steps_per_second > 0)
+        add(&phrase, "%.*f steps/s", status->steps_per_second < 100, status->steps_per_second);
     add(&phrase, "%u worker%s", training, plural(training));
-    add_time_left(&phrase, status->seconds_left);
+    if (is_duration(status->seconds_left))
+        add(&phrase, "%s left", as_clock(status->seconds_left).text);
     return phrase;
 }
 
@@ -54,28 +85,29 @@ static void describe_wait(FILE *out, const struct worker_status *worker, int wid
 {
     char since[16] = "";
     struct tm local;
-    if (!(worker->waiting_seconds >= 0 && worker->waiting_seconds < 1e9))
+    if (!is_duration(worker->operation_seconds))
         return;
-    time_t began = (time_t)(clock_wall_seconds() - worker->waiting_seconds);
+    time_t began = (time_t)(clock_wall_seconds() - worker->operation_seconds);
     if (localtime_r(&began, &local) != NULL)
         strftime(since, sizeof since, "%T", &local);
     fprintf(out, "%*s  waits for %s in %s, since %s (%.0f s)\n", width, "",
-            text_is_set(worker->waiting_for) ? worker->waiting_for : "the data", worker->operation,
-            since, worker->waiting_seconds);
+            text_is_set(worker->waiting_for) ? worker->waiting_for : "the data",
+            text_tamed(worker->operation).text, since, worker->operation_seconds);
 }
 
 static void describe_worker(FILE *out, const struct worker_status *worker,
                             const struct status *status, int width)
 {
-    fprintf(out, "  %-*s  %-9s  %7.0u  ", width - 2, worker->name,
-            worker_state_names[worker->state], worker->pid);
+    fprintf(out, "  %-*s  %-9s  %7.0u", width - 2, worker->name, worker_state_names[worker->state],
+            worker->pid);
     if (status->mode == MODE_ASYNC)
-        fprintf(out, "%" PRIu64 " step%s done, ", worker->commits, plural(worker->commits));
+        fprintf(out, "  %7" PRIu64, worker->commits);
     else if (status_has_steps(status))
-        fprintf(out, "step %" PRIu64 ", %u slot%s, ", worker->step, worker->slots,
-                plural(worker->slots));
-    fprintf(out, "%u restart%s%s%s\n", worker->restarts, plural(worker->restarts),
-            text_is_set(worker->gpu) ? ", on " : "", text_is_set(worker->gpu) ? worker->gpu : "");
+        fprintf(out, "  %7" PRIu64 "  %5u", worker->step, worker->slots);
+    fprintf(out, "  %9s  %8s  %4s  %6s  %8u%s%s\n", as_duration(worker->computing_seconds).text,
+            as_duration(worker->waiting_seconds).text, as_percent(worker->busy).text,
+            as_duration(worker->heartbeat_seconds).text, worker->restarts,
+            text_is_set(worker->gpu) ? "  on " : "", text_is_set(worker->gpu) ? worker->gpu : "");
     if (text_is_set(worker->operation))
         describe_wait(out, worker, width);
 }
@@ -85,7 +117,7 @@ static void describe_node(FILE *out, const struct node_status *node, const struc
 {
     fprintf(out, "%-*s  %-9s  ", width, node->name, node_state_names[node->state]);
     /* A precision of 0 prints nothing for a process that has no pid. */
-    fprintf(out, "%7.0u  %s%s", node->pid, node->address,
+    fprintf(out, "%7.0u  %s%s", node->pid, text_tamed(node->address).text,
             node->sum == SUM_NCCL ? ", sums with NCCL" : "");
     if (node->shard > 0)
         fprintf(out, ", %.0f%% of the parameters", 100 * node->shard);
@@ -120,35 +152,54 @@ static void describe_staleness(FILE *out, const struct staleness *staleness)
     fputc('\n', out);
 }
 
+static void describe_progress(FILE *out, const struct status *status)
+{
+    struct phrase pace = describe_pace(status);
+    fprintf(out, "step        %" PRIu64, status->step);
+    if (status->total_steps > 0)
+        fprintf(out, " of %" PRIu64 ", in epoch %" PRIu64, status->total_steps, status->epoch);
+    fputc('\n', out);
+    if (pace.text[0] != '\0')
+        fprintf(out, "progress    %s\n", pace.text);
+    if (!isnan(status->lr))
+        fprintf(out, "lr          %g\n", status->lr);
+    EACH (metric, status, metrics)
+        fprintf(out, "%-12s%s %.6g, at step %" PRIu64 "\n",
+                metric == status->metrics ? "logged" : "", text_tamed(metric->name).text,
+                metric->value, metric->step);
+    if (!isnan(status->goodput))
+        fprintf(out, "goodput     %.1f%%: %s lost of %s\n", 100 * status->goodput,
+                as_duration(status->lost_seconds).text, as_duration(status->seconds).text);
+    describe_staleness(out, &status->staleness);
+    if (status->checkpoints > 0)
+        fprintf(out, "checkpoint  step %" PRIu64, status->checkpoint.step);
+    else
+        fputs("checkpoint  none yet", out);
+    fputs(status->saving ? ", and one is being saved\n" : "\n", out);
+    if (status->state != JOB_RUNNING && text_is_set(status->checkpoint_problem))
+        fprintf(out, "problem     %s\n", text_tamed(status->checkpoint_problem).text);
+}
+
 void describe_status(FILE *out, const struct status *status)
 {
     fprintf(out, "state       %s%s%s\n", job_state_names[status->state],
-            text_is_set(status->reason) ? ": " : "",
-            text_is_set(status->reason) ? status->reason : "");
-    if (status_has_steps(status)) {
-        struct phrase pace = describe_pace(status);
-        fprintf(out, "step        %" PRIu64, status->step);
-        if (status->total_steps > 0)
-            fprintf(out, " of %" PRIu64 ", in epoch %" PRIu64, status->total_steps, status->epoch);
-        fputc('\n', out);
-        if (pace.text[0] != '\0')
-            fprintf(out, "progress    %s\n", pace.text);
-        if (!isnan(status->lr))
-            fprintf(out, "lr          %g\n", status->lr);
-        describe_staleness(out, &status->staleness);
-        if (status->checkpoints > 0)
-            fprintf(out, "checkpoint  step %" PRIu64, status->checkpoint.step);
-        else
-            fputs("checkpoint  none yet", out);
-        fputs(status->saving ? ", and one is being saved\n" : "\n", out);
-        if (status->state != JOB_RUNNING && text_is_set(status->checkpoint_problem))
-            fprintf(out, "problem     %s\n", status->checkpoint_problem);
-    }
+            text_is_set(status->reason) ? ": " : "", text_tamed(status->reason).text);
+    if (status_has_steps(status))
+        describe_progress(out, status);
+    if (status->bottleneck.kind != BOTTLENECK_NONE)
+        fprintf(out, "bottleneck  %s\n", text_tamed(status->bottleneck.text).text);
+    if (status->faults > 0)
+        fprintf(out, "faults      %" PRIu64 "%s: %s\n", status->faults,
+                status->faults > 1 ? ", the first" : "", text_tamed(status->first_fault).text);
     int width = 0;
     EACH (node, status, nodes)
-        width = (int)max_u64((uint64_t)width, strlen(node->name) + strlen("  .000"));
+        width = (int)max_u64((uint64_t)width, strlen(node->name) + strlen("  .00"));
     if (status->nodes_count > 0)
-        fprintf(out, "\n%-*s  %-9s  %7s\n", width, "NAME", "STATE", "PID");
+        fprintf(out, "\n%-*s  %-9s  %7s%s  COMPUTING   WAITING  BUSY   HEARD  RESTARTS\n", width,
+                "NAME", "STATE", "PID",
+                status->mode == MODE_ASYNC ? "    STEPS"
+                : status_has_steps(status) ? "     STEP  SLOTS"
+                                           : "");
     EACH (node, status, nodes)
         describe_node(out, node, status, width);
 }

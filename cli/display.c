@@ -54,7 +54,7 @@ void display_output(struct display *display, int fd, const char *line, size_t si
 
 void display_say(struct display *display, const char *text)
 {
-    char *line = must_format("paceline: %s\n", text);
+    char *line = must_format("paceline: %s\n", text_tamed(text).text);
     display_output(display, STDERR_FILENO, line, strlen(line));
     free(line);
 }

@@ -16,7 +16,7 @@
 #include "coord/server.h"
 #include "worker/paceline.h"
 
-enum operands { NO_OPERANDS, ONE_AT_MOST, NODE, OUTPUT, KEY_FILE, PROGRAM };
+enum operands { NO_OPERANDS, ONE_AT_MOST, NODE, WORKER, OUTPUT, PROGRAM };
 
 struct command {
     const char *name;
@@ -24,6 +24,7 @@ struct command {
     unsigned flag_sets;
     enum operands operands;
     const char *summary, *usage, *details;
+    const char *file; /* An example of its OUTPUT. */
 };
 
 static int wrong_usage(const char *command, const char *text)
@@ -105,6 +106,7 @@ static int command_coord(const struct options *options)
         .key_file = options->key,
         .insecure = options->insecure,
         .new_cluster = options->new_cluster,
+        .http = options->http,
         .supervised = options->supervised,
         .job = {.exact = options->exact,
                 .async = is_async(options),
@@ -210,12 +212,24 @@ static const struct command commands[] = {
      "Ctrl-C hands its work to the other nodes, and leaves.\n\n"
      "Example: paceline node --coord 127.0.0.1:7400 --name a --workers 2 -- ./train\n"},
     {"status", command_status, FLAGS_DIR | FLAGS_CLIENT | FLAGS_JSON | FLAGS_WATCH, NO_OPERANDS,
-     "Show a job's progress and workers", "[flags]", WORKS_OFFLINE},
-    {"events", command_events, FLAGS_DIR | FLAGS_CLIENT | FLAGS_JSON, NO_OPERANDS,
-     "Show what has happened to a job", "[flags]", WORKS_OFFLINE},
+     "Show a job's progress, and what holds it up", "[flags]", WORKS_OFFLINE},
+    {"events", command_events, FLAGS_DIR | FLAGS_CLIENT | FLAGS_JSON | FLAGS_FOLLOW, NO_OPERANDS,
+     "Show what has happened to a job", "[flags]",
+     "Each fault is told with its cause, what was done about it, and its cost.\n" WORKS_OFFLINE},
     {"logs", command_logs, FLAGS_DIR | FLAGS_CLIENT, ONE_AT_MOST, "Show the output of workers",
      "[flags] [WORKER]",
      "WORKER is a name such as n0.1. Without one, it shows each in turn.\n" WORKS_OFFLINE},
+    {"stack", command_stack, FLAGS_DIR | FLAGS_CLIENT, WORKER, "Show where a Python worker is",
+     "[flags] WORKER",
+     "It prints the stack of each thread, even if the worker is stuck, and the worker goes "
+     "on.\n" FINDS_JOB "\n\nExample: paceline stack --dir job n0.1\n"},
+    {"report", command_report, FLAGS_DIR | FLAGS_CLIENT, OUTPUT, "Write the dashboard as one file",
+     "[flags] OUT.html", WORKS_OFFLINE, "report.html"},
+    {"trace", command_trace, FLAGS_DIR | FLAGS_CLIENT | FLAGS_TRACE, OUTPUT,
+     "Write a timeline of some steps, for Perfetto", "[flags] OUT.json",
+     "It shows when each worker computed and waited, and what the sums and the network "
+     "took.\n" WORKS_OFFLINE "\nExample: paceline trace --dir job --steps 100-120 trace.json\n",
+     "trace.json"},
     {"stop", command_stop, FLAGS_DIR | FLAGS_CLIENT, NO_OPERANDS,
      "Save a checkpoint and stop a job", "[flags]",
      "It returns when the job has stopped. " FINDS_JOB "\n"},
@@ -232,10 +246,11 @@ static const struct command commands[] = {
      "It is a health check: the exit status is 1 unless the process there is awake and takes the\n"
      "key, which a node with --plain-bulk is not asked. Without an address it tries the job's\n"
      "coordinator.\n"},
-    {"keygen", command_keygen, FLAGS_KEYGEN, KEY_FILE,
+    {"keygen", command_keygen, FLAGS_KEYGEN, OUTPUT,
      "Make a key, which a job needs beyond loopback", "[flags] FILE",
      "Whoever has the file can join, read and stop the job. Only you can read it, and no file is\n"
-     "ever replaced.\n\nExample: paceline keygen job.key\n"},
+     "ever replaced.\n\nExample: paceline keygen job.key\n",
+     "job.key"},
     {CHECKPOINT " save", command_save, FLAGS_DIR | FLAGS_CLIENT, NO_OPERANDS,
      "Save a checkpoint of a running job", "[flags]",
      "Training goes on. It returns when the checkpoint is safe on the disks.\n" FINDS_JOB "\n"},
@@ -247,7 +262,8 @@ static const struct command commands[] = {
      "can.\n" READS_FOLDERS},
     {CHECKPOINT " export", command_export, FLAGS_STORED | FLAGS_EXPORT, OUTPUT,
      "Write a checkpoint's model as one safetensors file", "[flags] OUT.safetensors",
-     READS_FOLDERS "\nExample: paceline checkpoint export --dir job model.safetensors\n"},
+     READS_FOLDERS "\nExample: paceline checkpoint export --dir job model.safetensors\n",
+     "model.safetensors"},
 };
 
 /* Of the commands whose names start with `prefix`. */
@@ -290,11 +306,12 @@ static bool check_operands(const struct command *command, const struct options *
         return operands[0] != NULL || (command->run == command_node && options->workers == 0) ||
                FAIL(error, "%s needs a program for its workers, as in: paceline %s ... -- ./train",
                     command->name, command->name);
-    if (command->operands == NODE && operands[0] == NULL)
-        return FAIL(error, "%s needs a node's name; `paceline status` lists them", command->name);
-    if ((command->operands == OUTPUT || command->operands == KEY_FILE) && operands[0] == NULL)
+    if ((command->operands == NODE || command->operands == WORKER) && operands[0] == NULL)
+        return FAIL(error, "%s needs a %s's name; `paceline status` lists them", command->name,
+                    command->operands == NODE ? "node" : "worker");
+    if (command->operands == OUTPUT && operands[0] == NULL)
         return FAIL(error, "%s needs a file to write, as in: paceline %s %s", command->name,
-                    command->name, command->operands == OUTPUT ? "model.safetensors" : "job.key");
+                    command->name, command->file);
     if (command->operands != NO_OPERANDS && operands[0] != NULL)
         operands++;
     return operands[0] == NULL || FAIL(error, "%s does not take '%s'", command->name, operands[0]);

@@ -109,8 +109,13 @@ static const struct flag flags[] = {
      "wait this long for a late worker (default: 4 steps' time, at least 1)", 1},
     {"hang-timeout", "SECONDS", FLAGS_JOB, SECONDS, AT(hang_timeout_ms),
      "replace a worker that is stuck for this long; 0 for never", .initial = 1800000},
+    {"http", "[HOST:]PORT", FLAGS_JOB, ADDRESS, AT(http),
+     .help = "serve a dashboard and /metrics; the host is 127.0.0.1 unless given"},
     {"json", NULL, FLAGS_JSON, SWITCH, AT(json), .help = "print JSON"},
     {"watch", NULL, FLAGS_WATCH, SWITCH, AT(watch), .help = "print it again until the job ends"},
+    {"follow", NULL, FLAGS_FOLLOW, SWITCH, AT(follow), .help = "print new ones until the job ends"},
+    {"steps", "FIRST-LAST", FLAGS_TRACE, TEXT, AT(steps),
+     .help = "as in 100-120; it waits for those to come (default: the latest 50)"},
     {"supervised", NULL, FLAGS_COORD | FLAGS_NODE | FLAGS_DOCTOR, SWITCH, .offset = AT(supervised)},
     {"new-cluster", NULL, FLAGS_COORD, SWITCH, .offset = AT(new_cluster)},
     {"machine-workers", "N", FLAGS_NODE, NUMBER, AT(machine_workers), NULL, 0, UINT32_MAX, 0},
@@ -157,6 +162,15 @@ static bool set_switch(const char *text, bool *on, struct error *error)
     return FAIL(error, "'%s' is neither 1 nor 0", text);
 }
 
+static bool set_http(const char *text, struct address *address, struct error *error)
+{
+    const char *port = text + (text[0] == ':');
+    struct error whole;
+    error_set(&whole, "127.0.0.1:%s", port);
+    bool only_port = port[0] != '\0' && port[strspn(port, "0123456789")] == '\0';
+    return address_parse(only_port ? whole.text : text, address, error);
+}
+
 static bool set(struct options *options, const struct flag *flag, const char *text,
                 struct error *error)
 {
@@ -175,7 +189,8 @@ static bool set(struct options *options, const struct flag *flag, const char *te
     case SECONDS:
         return set_seconds(flag, text, member, error);
     case ADDRESS:
-        return address_parse(text, member, error);
+        return flag->offset == AT(http) ? set_http(text, member, error)
+                                        : address_parse(text, member, error);
     case TEXTS:
         strings_add(member, "%s", text);
         return true;
@@ -301,6 +316,9 @@ void options_forward(const struct options *options, unsigned sets, struct string
             strings_add(arguments, "--%s", flag->name);
         if ((flag->sets & sets) != 0 && flag->kind == TEXT && *(const char *const *)member != NULL)
             strings_add(arguments, "--%s=%s", flag->name, *(const char *const *)member);
+        if ((flag->sets & sets) != 0 && flag->kind == ADDRESS &&
+            ((const struct address *)member)->host[0] != '\0')
+            strings_add(arguments, "--%s=%s", flag->name, address_format(member).text);
         if ((flag->sets & sets) != 0 && flag->kind == NUMBER && *(const uint64_t *)member != NEVER)
             strings_add(arguments, "--%s=%" PRIu64, flag->name, *(const uint64_t *)member);
         if ((flag->sets & sets) != 0 && flag->kind == SECONDS &&

@@ -24,13 +24,15 @@ enum flag_set {
     FLAGS_KEY = 1 << 10,
     FLAGS_KEYGEN = 1 << 11,
     FLAGS_DOCTOR = 1 << 12,
+    FLAGS_FOLLOW = 1 << 13,
+    FLAGS_TRACE = 1 << 14,
 };
 
 struct options {
-    const char *dir, *name, *checkpoint_dir, *state, *gpus, *mode, *key,
-        *pool;                               /* NULL unless given. */
-    struct address coord, listen, advertise; /* No host unless given. */
-    bool exact, insecure, plain_bulk, if_missing, json, watch, help;
+    const char *dir, *name, *checkpoint_dir, *state, *gpus, *mode, *key, *steps,
+        *pool;                                     /* NULL unless given. */
+    struct address coord, listen, advertise, http; /* No host unless given. */
+    bool exact, insecure, plain_bulk, if_missing, json, watch, follow, help;
     uint64_t nodes, workers_per_node, servers, workers, min_nodes, master_port;
     uint64_t max_restarts, keep, checkpoint_every, checkpoint_interval, resume_from, step;
     uint64_t staleness; /* NEVER unless given. */

@@ -9,35 +9,14 @@
 #include "cli/describe.h"
 #include "common/clock.h"
 #include "common/folder.h"
-#include "common/json.h"
 #include "common/text.h"
+#include "dashboard/views.h"
 
 enum { WATCH_MS = 1000, STOP_POLL_MS = 250, EXIT_POLL_MS = 20, LONG_EXIT_MS = 2000 };
 
-/* A process that is not there has no pid, and 0 would be a dangerous thing to pass to kill. */
-static void blank_pids(json_t *json)
-{
-    const char *key;
-    json_t *value;
-    size_t index;
-    json_array_foreach (json, index, value)
-        blank_pids(value);
-    json_object_foreach (json, key, value) {
-        blank_pids(value);
-        if (strstr(key, "pid") != NULL && json_integer_value(value) == 0)
-            json_object_set(json, key, json_null());
-    }
-}
-
 static void print_json(const struct status *status)
 {
-    json_t *json = json_from_struct(&status_schema, status, JSON_ALL_FIELDS);
-    blank_pids(json);
-    if (status->checkpoints == 0)
-        json_object_set(json, "checkpoint", json_null());
-    if (status->mode != MODE_ASYNC)
-        json_object_set(json, "staleness", json_null());
-    char *text = json_into_text(json, JSON_REAL_PRECISION(15));
+    char *text = view_text(view_status(status));
     puts(text);
     free(text);
 }
@@ -108,7 +87,7 @@ int command_stop(const struct options *options)
             tell_outcome(status);
         } else if (text_is_set(status->reason) && strcmp(status->reason, said.text) != 0) {
             error_set(&said, "%s", status->reason);
-            say("stopping: %s", said.text);
+            say("stopping: %s", text_tamed(said.text).text);
         }
         message_unref(message);
         if (ended)

@@ -38,6 +38,7 @@ const char *const event_kind_names[] = {
     [EVENT_WORKERS_RESTARTED] = "workers_restarted",
     [EVENT_SHARDS_MOVED] = "shards_moved",
     [EVENT_PROGRESS] = "progress",
+    [EVENT_FAULT] = "fault",
     NULL,
 };
 const char *const sum_kind_names[] = {"shared memory", "one GPU", "NCCL", NULL};
@@ -91,14 +92,15 @@ SCHEMA(silent_peer, HEX(incarnation), PLAIN(silent_ms));
 #undef SELF
 #define SELF struct note
 SCHEMA(note, PLAIN(number), ENUM(kind, event_kind_names), PLAIN(worker), PLAIN(text),
-       STRUCT(blamed, whereabouts), PLAIN(error));
+       STRUCT(blamed, whereabouts), PLAIN(error), PLAIN(cause));
 #undef SELF
 #define SELF struct worker_report
 SCHEMA(worker_report, PLAIN(start), PLAIN(pid), PLAIN(restarts), PLAIN(gpu),
        ENUM(state, worker_state_names), PLAIN(gone), PLAIN(admitted), PLAIN(ready), PLAIN(led),
        PLAIN(attached), STRUCT(attendance, attendance), STRUCT(check, check),
        STRUCT(holds, state_name), STRUCT(applied, state_name), PLAIN(step), PLAIN(commits),
-       PLAIN(failed_in), PLAIN(error), PLAIN(late_error), STRUCT(wait, group_wait));
+       PLAIN(failed_in), PLAIN(error), PLAIN(late_error), STRUCT(wait, group_wait),
+       STRUCT(workload, workload));
 #undef SELF
 #define SELF struct report
 SCHEMA(report, PLAIN(number), PLAIN(name), PLAIN(address), HEX(token), PLAIN(pid),
@@ -108,14 +110,16 @@ SCHEMA(report, PLAIN(number), PLAIN(name), PLAIN(address), HEX(token), PLAIN(pid
        STRUCT(ranking, ranking), STRUCT(round, round_facts), STRUCT(casualty, casualty),
        PLAIN(idle), PLAIN(grouped), HEX(roll), PLAIN(master_port), LIST(silent_peers, silent_peer),
        LIST(workers, worker_report), LIST(log, state_name), LIST(depots, inventory),
-       PLAIN(skipped_save), PLAIN(lagged_save), LIST(notes, note), STRUCT(server, server_report));
+       PLAIN(skipped_save), PLAIN(lagged_save), LIST(notes, note), STRUCT(server, server_report),
+       PLAIN(head_age_ms), STRUCT(readings, readings), STRUCT(traffic, traffic));
 #undef SELF
 #define SELF struct guide
 SCHEMA(guide, PLAIN(answers), PLAIN(freeze), HEX(spec_digest), PLAIN(notes_taken),
-       PLAIN(max_restarts), PLAIN(threads), STRUCT(ranking, ranking), STRUCT(round, round_facts),
-       STRUCT(roll, roll), PLAIN(patience_ms), PLAIN(hang_timeout_ms), PLAIN(async),
-       PLAIN(staleness), STRUCT(keep, keep), LIST(chores, chore), PLAIN(volume), HEX(volume_term),
-       HEX(verification), PLAIN(drain), PLAIN(dismissed), PLAIN(name_taken), PLAIN(full));
+       PLAIN(readings_taken), PLAIN(max_restarts), PLAIN(threads), STRUCT(ranking, ranking),
+       STRUCT(round, round_facts), STRUCT(roll, roll), PLAIN(patience_ms), PLAIN(hang_timeout_ms),
+       PLAIN(async), PLAIN(staleness), STRUCT(keep, keep), LIST(chores, chore), PLAIN(volume),
+       HEX(volume_term), HEX(verification), PLAIN(drain), PLAIN(dismissed), PLAIN(name_taken),
+       PLAIN(full));
 #undef SELF
 #define SELF struct refusal
 SCHEMA(refusal, HEX(spec_digest), PLAIN(reason));

@@ -6,6 +6,7 @@
 #define PACE_CONTROL_H
 
 #include "common/async.h"
+#include "common/measures.h"
 
 enum {
     HEARTBEAT_MS = 200,
@@ -58,6 +59,7 @@ enum event_kind {
     EVENT_WORKERS_RESTARTED,
     EVENT_SHARDS_MOVED,
     EVENT_PROGRESS,
+    EVENT_FAULT,
 };
 
 extern const char *const job_state_names[], *const worker_state_names[],
@@ -158,6 +160,7 @@ struct note {
     /* Where a worker failed by its own error, and that error. */
     struct whereabouts blamed;
     const char *error;
+    const char *cause; /* Of a death: the text without its sequel, and with any last words. */
 };
 
 /* Whether a worker keeps up, and whether others can count on it. */
@@ -195,6 +198,7 @@ struct worker_report {
     const char *error;      /* The first that was its own. */
     const char *late_error; /* Its own, after it had been given the final state. */
     struct group_wait wait;
+    struct workload workload;
 };
 
 /* A broker of the plan from which this one has heard nothing lately, or nothing yet. */
@@ -211,7 +215,8 @@ struct report {
     uint32_t plan;          /* The last plan that it took up. */
     enum job_state outcome; /* Of that plan. */
     const char *reason;
-    uint64_t head; /* The most steps that it knows to be complete. */
+    uint64_t head;        /* The most steps that it knows to be complete. */
+    uint64_t head_age_ms; /* Since it last rose. */
     struct progress progress;
     bool wants_stop, draining, exiting;
     uint64_t stop_at; /* Where a worker has first asked for the job to stop, or 0. */
@@ -237,6 +242,8 @@ struct report {
     struct note *notes;
     uint32_t notes_count;
     struct server_report server;
+    struct readings readings;
+    struct traffic traffic;
 };
 
 /* The coordinator's answer to a report. */
@@ -244,7 +251,7 @@ struct guide {
     uint64_t answers; /* The number of that report. */
     uint32_t freeze;
     uint64_t spec_digest; /* Workers with this spec are admitted. */
-    uint64_t notes_taken;
+    uint64_t notes_taken, readings_taken;
     uint32_t max_restarts;
     uint32_t threads; /* For each worker, in exact mode. */
     struct ranking ranking;

@@ -57,6 +57,7 @@ void fold_range(const struct fold *fold, size_t begin, size_t end);
 /* The seam for a broker's additions. `run` returns when the output is complete. */
 struct summer {
     void (*run)(struct summer *summer, const struct fold *fold);
+    uint64_t busy_us; /* In all its runs, if it has a clock. */
 };
 
 /* Runs on the caller's thread. */

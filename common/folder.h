@@ -15,6 +15,8 @@
 #define NODES_FOLDER "nodes"
 #define IDENTITY_FILE "identity"
 #define LOGS_FOLDER "logs"
+#define STACK_SUFFIX ".stack"
+#define TRACE_FILE "trace"
 
 struct path {
     char text[PATH_MAX];

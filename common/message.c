@@ -7,7 +7,7 @@ static const char *const link_role_names[] = {"job", "group", NULL};
 static const char *const ending_names[] = {"complete", "without state", "failed", "refused", NULL};
 static const char *const blob_kind_names[] = {"result", "state", "share", NULL};
 static const char *const piece_status_names[] = {"data", "later", "gone", NULL};
-static const char *const output_kind_names[] = {"log", "check-up", NULL};
+static const char *const output_kind_names[] = {"log", "check-up", "stack", NULL};
 
 /* Every version starts with this. */
 struct preamble {
@@ -18,7 +18,8 @@ struct preamble {
 SCHEMA(preamble, PLAIN(version), PLAIN(type));
 #undef SELF
 #define SELF struct envelope
-SCHEMA(envelope, HEX(epoch), HEX(sender), PLAIN(plan), PLAIN(sent), PLAIN(seen), PLAIN(losses));
+SCHEMA(envelope, HEX(epoch), HEX(sender), PLAIN(plan), PLAIN(sent), PLAIN(seen), PLAIN(losses),
+       PLAIN(at_us), PLAIN(lag_us));
 #undef SELF
 #define SELF struct hello
 SCHEMA(hello, HEX(token), ENUM(role, link_role_names), STRUCT(spec, spec), PLAIN(gpu));

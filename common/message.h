@@ -23,6 +23,7 @@ struct envelope {
     /* Between brokers; see broker/links.h. */
     uint64_t sent, seen;
     uint32_t losses;
+    int64_t at_us, lag_us;
 };
 
 /* A worker has one connection for the step loop, and one for its groups. */
@@ -37,6 +38,7 @@ enum link_role { LINK_JOB, LINK_GROUP, LINK_ROLES };
 #define ENV_GPU "PACELINE_GPU"
 #define ENV_RANK "PACELINE_RANK"
 #define ENV_WORLD_SIZE "PACELINE_WORLD_SIZE"
+#define ENV_STACK "PACELINE_STACK"
 
 /* Lent with a HELLO. The worker keeps it up to date, which costs no message, and the broker reads
  * it when the worker has gone. Each number is one more than the step or slot, or 0 outside one. */
@@ -193,14 +195,14 @@ struct events {
     uint32_t events_count;
 };
 
-enum output_kind { OUTPUT_LOG, OUTPUT_CHECKUP };
+enum output_kind { OUTPUT_LOG, OUTPUT_CHECKUP, OUTPUT_STACK };
 
-/* A client's request for a worker's log or a node's check-up, and then the answer. */
+/* A client's request for a worker's log or stack, or a node's check-up, and then the answer. */
 struct output {
     uint64_t client;
     const char *name, *text, *error;
     enum output_kind kind;
-    bool pending; /* Ask again. */
+    bool pending; /* Ask again. In a request for a stack: one has been made already. */
 };
 
 struct acquaintance {
@@ -317,7 +319,15 @@ struct empty {
     /* Probes; see common/probe.h. */                                                              \
     X(ASK_GREETING, ask_greeting, empty)                                                           \
     X(GREETING, greeting, greeting)                                                                \
-    X(PADDING, padding, empty)
+    X(PADDING, padding, empty)                                                                     \
+    /* Measures; see common/measures.h. CURVE and SHIFT go to the database. */                     \
+    X(METRICS, metrics, metrics)                                                                   \
+    X(CURVE, curve, curve)                                                                         \
+    X(SHIFT, shift, shift)                                                                         \
+    X(ASK_HISTORY, ask_history, empty)                                                             \
+    X(HISTORY, history, history)                                                                   \
+    X(ASK_TRACE, ask_trace, trace)                                                                 \
+    X(TRACE, trace, trace)
 
 #define MESSAGE_TYPE(type, member, body) MSG_##type,
 #define MESSAGE_MEMBER(type, member, body) struct body member;

@@ -19,6 +19,7 @@
 #include "common/clock.h"
 #include "common/folder.h"
 #include "common/must.h"
+#include "common/text.h"
 
 /* A process stuck in the kernel cannot be killed, and must not hold up its parent for good. */
 enum { REAP_DEADLINE_MS = 5000 };
@@ -239,6 +240,7 @@ void say(const char *format, ...)
     va_start(arguments, format);
     vsnprintf(line + length, sizeof line - length - 1, format, arguments);
     va_end(arguments);
+    text_tame(line, true);
     length = strlen(line);
     line[length++] = '\n';
     if (poll(&(struct pollfd){STDERR_FILENO, POLLOUT, 0}, 1, SAY_DEADLINE_MS) > 0)

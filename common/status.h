@@ -6,7 +6,7 @@
 
 enum node_state { NODE_UP, NODE_DRAINING, NODE_DOWN, NODE_LEFT, NODE_EXCLUDED };
 
-extern const char *const node_state_names[];
+extern const char *const node_state_names[], *const bottleneck_kind_names[];
 
 struct worker_status {
     const char *name;
@@ -17,7 +17,10 @@ struct worker_status {
     uint64_t commits;                    /* In async mode. */
     const char *gpu;                     /* As in "cuda:1". */
     const char *operation, *waiting_for; /* As in struct group_wait. */
-    double waiting_seconds;
+    double operation_seconds;
+    double computing_seconds, waiting_seconds; /* Since its node started. */
+    double busy;                               /* The recent share of the first. */
+    double heartbeat_seconds;                  /* Since it was last known to be well. */
 };
 
 struct node_status {
@@ -28,6 +31,7 @@ struct node_status {
     enum sum_kind sum;
     double shard, backup; /* In async mode: its parts of the parameters, from 0 to 1. */
     bool sequencer;
+    double heartbeat_seconds;
     struct worker_status *workers;
     uint32_t workers_count;
 };
@@ -54,6 +58,23 @@ struct staleness {
 
 enum mode { MODE_SYNC, MODE_ASYNC };
 
+enum bottleneck_kind {
+    BOTTLENECK_NONE,
+    BOTTLENECK_WORKER,
+    BOTTLENECK_SLOTS,
+    BOTTLENECK_LINK,
+    BOTTLENECK_NODE, /* All of its links. */
+    BOTTLENECK_NETWORK,
+    BOTTLENECK_SUM,
+};
+
+/* What holds up a job that is moving. */
+struct bottleneck {
+    enum bottleneck_kind kind;
+    const char *name, *peer; /* A worker, a node, or the two ends of a link. */
+    const char *text;
+};
+
 struct status {
     enum job_state state;
     const char *reason;
@@ -61,6 +82,13 @@ struct status {
     uint64_t step, epoch;
     uint64_t total_steps; /* 0 if it is not known. */
     double loss, lr, samples_per_second, seconds_left;
+    double steps_per_second;
+    double goodput, seconds, lost_seconds; /* See coord/goodput.c. */
+    struct bottleneck bottleneck;
+    struct metric *metrics; /* The latest of each. */
+    uint32_t metrics_count;
+    uint64_t faults;         /* In this run. */
+    const char *first_fault; /* Its cause. */
     struct staleness staleness;
     uint32_t plan;
     struct coordinator_status coordinator;
@@ -84,8 +112,29 @@ struct event {
     uint64_t step;
     const char *node, *worker, *text;
     double loss, lr; /* The latest that were known. */
+    /* Only of a fault. */
+    const char *cause, *action;
+    double lost_seconds;
+    uint64_t lost_steps;
 };
 
-extern const struct schema status_schema, event_schema;
+/* A worker has a new state. Without a worker, a run begins. */
+struct shift {
+    double time; /* The database adds it. */
+    const char *worker;
+    enum worker_state state;
+};
+
+/* What the dashboard draws. Each list is oldest first. */
+struct history {
+    struct curve *curves;
+    uint32_t curves_count;
+    struct shift *shifts;
+    uint32_t shifts_count;
+    struct event *events;
+    uint32_t events_count;
+};
+
+extern const struct schema status_schema, event_schema, shift_schema, history_schema;
 
 #endif

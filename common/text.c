@@ -1,5 +1,8 @@
 #include "common/text.h"
 
+#include <stdio.h>
+#include <string.h>
+
 /* The length of the valid character at `text`, or 0. */
 static size_t character_length(const char *text)
 {
@@ -39,4 +42,41 @@ void text_mend_utf8(char *text)
             *text = '?';
         text += max_u64(length, 1);
     }
+}
+
+static bool is_control(const uint8_t *bytes, size_t length)
+{
+    if (length == 1)
+        return bytes[0] < ' ' || bytes[0] == 0x7f;
+    if (length == 2)
+        return bytes[0] == 0xc2 && bytes[1] < 0xa0;
+    /* Line separators and changes of direction: U+2028 to U+202E, and U+2066 to U+2069. */
+    return bytes[0] == 0xe2 && ((bytes[1] == 0x80 && bytes[2] >= 0xa8 && bytes[2] <= 0xae) ||
+                                (bytes[1] == 0x81 && bytes[2] >= 0xa6 && bytes[2] <= 0xa9));
+}
+
+void text_tame(char *text, bool lines)
+{
+    char *out = text;
+    while (*text != '\0') {
+        size_t length = character_length(text);
+        if (*text == '\t' || *text == '\n') {
+            *out++ = lines && *text == '\n' ? '\n' : ' ';
+        } else if (length == 0 || is_control((const uint8_t *)text, length)) {
+            *out++ = '?';
+        } else {
+            memmove(out, text, length);
+            out += length;
+        }
+        text += max_u64(length, 1);
+    }
+    *out = '\0';
+}
+
+struct tamed text_tamed(const char *text)
+{
+    struct tamed tamed;
+    snprintf(tamed.text, sizeof tamed.text, "%s", text == NULL ? "" : text);
+    text_tame(tamed.text, false);
+    return tamed;
 }

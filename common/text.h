@@ -1,4 +1,4 @@
-/* text.h: UTF-8 checks. JSON holds only valid UTF-8, while programs print any bytes. */
+/* text.h: programs print any bytes, while JSON holds only UTF-8 and terminals obey some. */
 #ifndef PACE_TEXT_H
 #define PACE_TEXT_H
 
@@ -8,6 +8,17 @@ bool text_is_utf8(const char *text);
 
 /* Replaces with '?' each byte that is not part of a valid character. */
 void text_mend_utf8(char *text);
+
+/* The same, and also for each character that would steer a terminal or reorder what it shows. A
+ * tab becomes a space, as does a newline unless `lines` are wanted. */
+void text_tame(char *text, bool lines);
+
+struct tamed {
+    char text[4200];
+};
+
+/* A copy as one line, cut short if need be. Accepts NULL. */
+struct tamed text_tamed(const char *text);
 
 static inline bool text_is_set(const char *text)
 {

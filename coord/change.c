@@ -229,7 +229,9 @@ static void decide(struct coord *coord)
     record_base(coord, &next->plan);
     if (!schema_own(&plan_schema, &next->plan, next->arena))
         out_of_memory();
+    chronicle_on_plan(coord, base.checkpoint != NULL || base.name.plan == 0);
     story_tell(coord, base);
+    goodput_on_plan(coord);
     overview_on_plan(coord);
     coord->must_change = false;
     coord->phase = PHASE_STORING;

@@ -68,6 +68,8 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
                     "the last run had " VOLUME_NAME
                     " %s, and this one has none, so that copy falls behind",
                     record->volume);
+    chronicle_begin(coord, config->history, config->new_cluster || record->members_count == 0);
+    goodput_recall(coord);
     admission_adopt(coord, &record->spec);
     settle_threads(coord, record);
     /* A new run may be of another program, whose maps mean something else. */
@@ -99,6 +101,8 @@ void coord_free(struct coord *coord)
     free(coord->waiting_for);
     free(coord->reason);
     free(coord->first_error);
+    free(coord->first_fault);
+    curves_clear(&coord->chronicle.curves);
     free(coord);
 }
 
@@ -115,6 +119,15 @@ void coord_send(struct coord *coord, enum action_kind kind, uint64_t target, str
     outbox_send(coord->outbox, kind, target, &message);
 }
 
+void coord_tell(struct coord *coord, struct event event)
+{
+    event.step = coord->head;
+    event.loss = coord->progress.loss;
+    event.lr = coord->progress.lr;
+    coord_send(coord, TO_DATABASE, 0, (struct message){MSG_EVENT, .event = event});
+    faults_on_event(coord, &event);
+}
+
 void coord_event(struct coord *coord, enum event_kind kind, const char *node, const char *worker,
                  const char *format, ...)
 {
@@ -123,14 +136,7 @@ void coord_event(struct coord *coord, enum event_kind kind, const char *node, co
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    struct event event = {.kind = kind,
-                          .step = coord->head,
-                          .node = node,
-                          .worker = worker,
-                          .text = text,
-                          .loss = coord->progress.loss,
-                          .lr = coord->progress.lr};
-    coord_send(coord, TO_DATABASE, 0, (struct message){MSG_EVENT, .event = event});
+    coord_tell(coord, (struct event){.kind = kind, .node = node, .worker = worker, .text = text});
 }
 
 uint64_t coord_revise(struct coord *coord)
@@ -203,11 +209,16 @@ static void on_stored(struct coord *coord)
             members_guide(coord, node);
 }
 
+struct status coord_status(struct coord *coord, struct arena *arena)
+{
+    return overview_status(coord, false, arena);
+}
+
 static void send_status(struct coord *coord, uint64_t client)
 {
     struct arena *arena = must(arena_new());
     coord_send(coord, TO_CLIENT, client,
-               (struct message){MSG_STATUS, .status = overview_status(coord, false, arena)});
+               (struct message){MSG_STATUS, .status = coord_status(coord, arena)});
     arena_free(arena);
 }
 
@@ -226,7 +237,7 @@ static bool is_asked(const struct node *node, const struct output *request)
 {
     size_t length = strlen(node->name);
     const char *dot =
-        request->kind == OUTPUT_LOG ? strrchr(request->name, '.') : strchr(request->name, '\0');
+        request->kind != OUTPUT_CHECKUP ? strrchr(request->name, '.') : strchr(request->name, '\0');
     return dot == request->name + length && strncmp(request->name, node->name, length) == 0;
 }
 
@@ -240,11 +251,26 @@ static void on_ask_output(struct coord *coord, struct output request, uint64_t c
             return;
         }
     }
-    request.error = request.kind == OUTPUT_LOG
+    request.error = request.kind != OUTPUT_CHECKUP
                         ? "no node that is up has such a worker; `paceline status` lists them"
                         : "the node is no longer up; see `paceline events`";
     request.pending = false;
     coord_send(coord, TO_CLIENT, client, (struct message){MSG_OUTPUT, .output = request});
+}
+
+static void on_ask_trace(struct coord *coord, struct trace request, uint64_t client)
+{
+    request.client = client;
+    request.stints_count = 0;
+    EACH (node, coord, nodes) {
+        if (node_is_up(node) && strcmp(node->name, request.node) == 0) {
+            coord_send(coord, TO_NODE, node->incarnation,
+                       (struct message){MSG_ASK_TRACE, .ask_trace = request});
+            return;
+        }
+    }
+    request.error = "it is no longer up";
+    coord_send(coord, TO_CLIENT, client, (struct message){MSG_TRACE, .trace = request});
 }
 
 static void greet(struct coord *coord, uint64_t client)
@@ -287,6 +313,10 @@ static void on_message(struct coord *coord, struct message *message, uint64_t fr
         on_ask_output(coord, message->ask_output, from);
     if (message->type == MSG_OUTPUT)
         coord_send(coord, TO_CLIENT, message->output.client, *message);
+    if (message->type == MSG_ASK_TRACE)
+        on_ask_trace(coord, message->ask_trace, from);
+    if (message->type == MSG_TRACE)
+        coord_send(coord, TO_CLIENT, message->trace.client, *message);
 }
 
 /* A program that could not evaluate or export its model must not pass for a success. */
@@ -381,6 +411,8 @@ uint64_t coord_step(struct coord *coord, const struct coord_event *event)
     streams_advance(coord);
     shards_advance(coord);
     change_advance(coord);
+    faults_advance(coord);
+    chronicle_advance(coord);
     if (job_has_ended(coord->current.plan.outcome) && coord->phase == PHASE_STEADY)
         wind_down(coord);
     store_if_changed(coord);

@@ -33,6 +33,7 @@ struct coord_config {
     uint32_t pid;
     const char *volume; /* The absolute path of the --checkpoint-dir, or NULL. Borrowed. */
     uint64_t random;
+    const struct history *history; /* The stored curves, or NULL. */
 };
 
 enum coord_event_kind {
@@ -59,6 +60,9 @@ struct coord;
 /* Every action goes to `outbox`. */
 struct coord *coord_new(const struct coord_config *config, struct outbox *outbox, uint64_t now_ms);
 void coord_free(struct coord *coord);
+
+/* It points into `arena` and the coordinator, until the next event. */
+struct status coord_status(struct coord *coord, struct arena *arena);
 
 /* Returns the time by which it wants the next event. */
 uint64_t coord_step(struct coord *coord, const struct coord_event *event);

@@ -2,11 +2,15 @@
 #ifndef PACE_COORD_CORE_H
 #define PACE_COORD_CORE_H
 
+#include "common/curves.h"
 #include "common/text.h"
 #include "coord/coord.h"
 
 /* How long to wait for what is probably coming: a starting worker, or a silent node with state. */
 enum { LONG_DEADLINE_MS = 60000 };
+
+/* A step that takes so much longer than twice the usual has stalled. */
+enum { STALL_MS = 2000 };
 
 enum { MAX_CHORES = 16 };
 
@@ -31,7 +35,7 @@ struct node {
     uint64_t reported_at_ms;
     uint64_t heard_at_ms; /* The last report that showed that it hears us too. */
     uint64_t hung_up_ms;  /* When its connection closed, or 0 if it has been heard since. */
-    uint64_t notes_taken;
+    uint64_t notes_taken, readings_taken;
     bool holder; /* It had slots in the last plan with a base, and may still have that state. */
     struct cover ranks;
     bool ranked; /* Until then, `ranks` are those of its last start. */
@@ -44,6 +48,7 @@ struct node {
     uint32_t exclusions;
     uint64_t excluded_until_ms;
     uint32_t drifted[MAX_NODE_WORKERS]; /* The start of each worker whose drift has been told. */
+    uint8_t shown[MAX_NODE_WORKERS];    /* One more than each one's last stored state. */
 };
 
 /* Every change of plan goes through these in turn. */
@@ -169,6 +174,32 @@ struct rate_sample {
     uint64_t at_ms, step;
 };
 
+/* See goodput.c. */
+struct account {
+    bool running, closed;
+    bool resuming, stalled;   /* The stretch that is open, and the last. */
+    uint64_t step, at_ms;     /* The last known end of a step. */
+    double total_ms, lost_ms; /* Until then. */
+    double usual_ms, usual_steps;
+    uint64_t stretches;
+};
+
+struct fault {
+    bool open;
+    uint64_t since_ms; /* When it was opened, or closed without a cause. */
+    uint32_t causes, round;
+    struct error cause, node, worker;
+    bool slots_moved, shards_moved;
+    uint64_t back_to, lost_steps;
+    double lost_ms;
+};
+
+struct chronicle {
+    struct curves curves;
+    uint64_t store_at_ms;
+    bool warned;
+};
+
 struct coord {
     struct job_options options;
     uint32_t pid;
@@ -231,6 +262,11 @@ struct coord {
     uint64_t progress_told, progress_told_ms;
     struct rate_sample samples[RATE_SAMPLES];
     uint32_t samples_count;
+    struct chronicle chronicle;
+    struct account account;
+    struct fault fault;
+    uint64_t faults;
+    char *first_fault;
 };
 
 /* coord.c */
@@ -239,6 +275,7 @@ void coord_send(struct coord *coord, enum action_kind kind, uint64_t target,
                 struct message message);
 void coord_event(struct coord *coord, enum event_kind kind, const char *node, const char *worker,
                  const char *format, ...) PRINTF_LIKE(5, 6);
+void coord_tell(struct coord *coord, struct event event); /* It adds the step, loss and rate. */
 void coord_request_stop(struct coord *coord);
 
 /* Settles how the job ends, unless that is settled. It takes effect with the next plan. */
@@ -412,6 +449,7 @@ bool change_has_slots(const struct coord *coord, const struct node *node, uint32
 /* story.c: tells how `next` differs from `current`. */
 struct base;
 void story_tell(struct coord *coord, struct base base);
+uint32_t story_count_workers(const struct coord *coord, const struct plan *plan);
 
 /* base.c: the last step that stands. */
 struct base {
@@ -525,5 +563,32 @@ struct keep catalog_keep(const struct coord *coord);
 void overview_on_report(struct coord *coord, const struct report *report);
 void overview_on_plan(struct coord *coord);
 struct status overview_status(struct coord *coord, bool for_record, struct arena *arena);
+enum worker_state overview_worker_state(const struct node *node, uint32_t index);
+const char *overview_keep(struct arena *arena, const char *text);
+
+/* bottleneck.c: what holds up a job that is moving. */
+struct bottleneck bottleneck_find(const struct coord *coord, struct arena *arena);
+double busy_share(struct spent spent); /* NaN without any. */
+
+/* goodput.c: the time that went into steps that stood. */
+void goodput_recall(struct coord *coord); /* From the chronicle. */
+void goodput_on_plan(struct coord *coord);
+void goodput_on_step(struct coord *coord, const struct report *report); /* That moves the head. */
+void goodput_close(struct coord *coord, uint64_t step);                 /* The last that stands. */
+void goodput_describe(const struct coord *coord, struct status *status);
+
+/* faults.c: cause, action and cost. */
+void faults_on_event(struct coord *coord, const struct event *event);
+void faults_on_recovery(struct coord *coord, double lost_ms);
+void faults_on_end(struct coord *coord);
+void faults_advance(struct coord *coord);
+
+/* chronicle.c: the curves, and the workers' changes of state. */
+void chronicle_begin(struct coord *coord, const struct history *stored, bool new_run);
+void chronicle_on_report(struct coord *coord, struct node *node);
+void chronicle_on_node(struct coord *coord, struct node *node); /* Whose state may have changed. */
+void chronicle_on_plan(struct coord *coord, bool from_nothing);
+void chronicle_advance(struct coord *coord);
+void chronicle_describe(const struct coord *coord, struct status *status, struct arena *arena);
 
 #endif

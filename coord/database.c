@@ -1,21 +1,17 @@
 #include "coord/database.h"
 
-#include <math.h>
-#include <sqlite3.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 #include <utlist.h>
 
-#include "common/folder.h"
 #include "common/json.h"
 #include "common/must.h"
-#include "common/text.h"
+#include "coord/tables.h"
 
 /* A later format gets the next number, and a migration from this one. */
 #define FORMAT_VERSION 1
 #define APPLICATION_ID 1346454341 /* "PACE" */
-#define MAX_EVENTS 100000
 
 #define REMEDY "move it away, and the job goes on from its checkpoints"
 
@@ -31,15 +27,14 @@ static const char create_tables[] =
     "CREATE TABLE job (id INTEGER PRIMARY KEY CHECK (id = 1), record TEXT NOT NULL);"
     "CREATE TABLE events (id INTEGER PRIMARY KEY AUTOINCREMENT, time REAL NOT NULL,"
     " kind TEXT NOT NULL, step INTEGER NOT NULL, node TEXT, worker TEXT, text TEXT NOT NULL,"
-    " loss REAL, lr REAL);"
+    " loss REAL, lr REAL, cause TEXT, action TEXT, lost_seconds REAL, lost_steps INTEGER);"
+    "CREATE TABLE points (logged INTEGER, name TEXT, step INTEGER, value REAL NOT NULL,"
+    " count INTEGER NOT NULL, PRIMARY KEY (logged, name, step)) WITHOUT ROWID;"
+    "CREATE TABLE shifts (id INTEGER PRIMARY KEY, time REAL NOT NULL, worker TEXT,"
+    " state TEXT NOT NULL);"
     "CREATE TABLE maps (id INTEGER PRIMARY KEY, message BLOB NOT NULL);" STAMP ";COMMIT";
 
-struct database {
-    sqlite3 *handle;
-    struct path path;
-};
-
-static bool failed(const struct database *database, struct error *error)
+bool sql_failed(const struct database *database, struct error *error)
 {
     int code = sqlite3_errcode(database->handle);
     return FAIL(
@@ -47,26 +42,25 @@ static bool failed(const struct database *database, struct error *error)
         code == SQLITE_CORRUPT || code == SQLITE_NOTADB ? REMEDY : "check the file and its disk");
 }
 
-static bool execute(const struct database *database, const char *sql, struct error *error)
+bool sql_execute(const struct database *database, const char *sql, struct error *error)
 {
     return sqlite3_exec(database->handle, sql, NULL, NULL, NULL) == SQLITE_OK ||
-           failed(database, error);
+           sql_failed(database, error);
 }
 
-static sqlite3_stmt *prepare(const struct database *database, const char *sql, struct error *error)
+sqlite3_stmt *sql_prepare(const struct database *database, const char *sql, struct error *error)
 {
     sqlite3_stmt *statement = NULL;
     if (sqlite3_prepare_v2(database->handle, sql, -1, &statement, NULL) != SQLITE_OK)
-        failed(database, error);
+        sql_failed(database, error);
     return statement;
 }
 
-/* -1 on failure. */
-static int64_t query_number(const struct database *database, const char *sql, struct error *error)
+int64_t sql_number(const struct database *database, const char *sql, struct error *error)
 {
-    sqlite3_stmt *statement = prepare(database, sql, error);
+    sqlite3_stmt *statement = sql_prepare(database, sql, error);
     int64_t number = -1;
-    if (statement != NULL && (sqlite3_step(statement) == SQLITE_ROW || failed(database, error)))
+    if (statement != NULL && (sqlite3_step(statement) == SQLITE_ROW || sql_failed(database, error)))
         number = sqlite3_column_int64(statement, 0);
     sqlite3_finalize(statement);
     return number;
@@ -74,9 +68,9 @@ static int64_t query_number(const struct database *database, const char *sql, st
 
 static bool check_format(const struct database *database, bool writer, struct error *error)
 {
-    int64_t tables = query_number(database, "SELECT count(*) FROM sqlite_master", error);
-    int64_t version = query_number(database, "PRAGMA user_version", error);
-    int64_t application = query_number(database, "PRAGMA application_id", error);
+    int64_t tables = sql_number(database, "SELECT count(*) FROM sqlite_master", error);
+    int64_t version = sql_number(database, "PRAGMA user_version", error);
+    int64_t application = sql_number(database, "PRAGMA application_id", error);
     if (tables < 0 || version < 0)
         return false;
     if (tables > 0 && application != APPLICATION_ID)
@@ -89,8 +83,8 @@ static bool check_format(const struct database *database, bool writer, struct er
     if (!writer)
         return tables > 0 || FAIL(error, "%s holds no job yet", database->path.text);
     /* A plan that has been announced must survive a power cut. */
-    return execute(database, "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL", error) &&
-           (tables > 0 || execute(database, create_tables, error));
+    return sql_execute(database, "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL", error) &&
+           (tables > 0 || sql_execute(database, create_tables, error));
 }
 
 struct database *database_open(const char *dir, bool writer, struct error *error)
@@ -103,7 +97,7 @@ struct database *database_open(const char *dir, bool writer, struct error *error
     if (!writer && access(database->path.text, F_OK) != 0)
         error_set(error, "there is no job in %s; name its folder with --dir, or use --coord", dir);
     else if (sqlite3_open_v2(database->path.text, &database->handle, flags, NULL) != SQLITE_OK)
-        failed(database, error);
+        sql_failed(database, error);
     else if (sqlite3_busy_timeout(database->handle, 2000) == SQLITE_OK &&
              check_format(database, writer, error))
         return database;
@@ -141,9 +135,9 @@ static bool record_is_sound(const struct record *record, struct error *error)
 bool database_read_record(struct database *database, struct record *record, struct arena *arena,
                           struct error *error)
 {
-    sqlite3_stmt *statement = prepare(database, "SELECT record FROM job", error);
+    sqlite3_stmt *statement = sql_prepare(database, "SELECT record FROM job", error);
     int status = statement == NULL ? SQLITE_ERROR : sqlite3_step(statement);
-    bool ok = status == SQLITE_DONE || status == SQLITE_ROW || failed(database, error);
+    bool ok = status == SQLITE_DONE || status == SQLITE_ROW || sql_failed(database, error);
     *record = (struct record){0};
     if (status == SQLITE_ROW) {
         json_t *json = json_loads((const char *)sqlite3_column_text(statement, 0), 0, NULL);
@@ -160,7 +154,7 @@ bool database_read_record(struct database *database, struct record *record, stru
 
 bool database_read_maps(struct database *database, struct message **list, struct error *error)
 {
-    sqlite3_stmt *statement = prepare(database, "SELECT message FROM maps ORDER BY id", error);
+    sqlite3_stmt *statement = sql_prepare(database, "SELECT message FROM maps ORDER BY id", error);
     int status = SQLITE_ERROR;
     while (statement != NULL && (status = sqlite3_step(statement)) == SQLITE_ROW) {
         const uint8_t *bytes = sqlite3_column_blob(statement, 0);
@@ -172,71 +166,14 @@ bool database_read_maps(struct database *database, struct message **list, struct
         else
             message_unref(message);
     }
-    bool ok = status == SQLITE_DONE || failed(database, error);
+    bool ok = status == SQLITE_DONE || sql_failed(database, error);
     sqlite3_finalize(statement);
     return ok;
 }
 
-static const char *column_text(sqlite3_stmt *statement, int column, struct arena *arena)
+bool sql_finish(const struct database *database, sqlite3_stmt *statement, struct error *error)
 {
-    const char *text = (const char *)sqlite3_column_text(statement, column);
-    return must(arena_text(arena, text, text == NULL ? 0 : strlen(text)));
-}
-
-static double read_measure(sqlite3_stmt *row, int column)
-{
-    return sqlite3_column_type(row, column) == SQLITE_NULL ? NAN
-                                                           : sqlite3_column_double(row, column);
-}
-
-static struct event read_event(sqlite3_stmt *row, struct arena *arena)
-{
-    struct event event = {.id = (uint64_t)sqlite3_column_int64(row, 0),
-                          .time = sqlite3_column_double(row, 1),
-                          .kind = EVENT_PLAN,
-                          .step = (uint64_t)sqlite3_column_int64(row, 3),
-                          .node = column_text(row, 4, arena),
-                          .worker = column_text(row, 5, arena),
-                          .text = column_text(row, 6, arena)};
-    const char *kind = column_text(row, 2, arena);
-    event.loss = read_measure(row, 7);
-    event.lr = read_measure(row, 8);
-    for (unsigned i = 0; event_kind_names[i] != NULL; i++)
-        if (strcmp(kind, event_kind_names[i]) == 0)
-            event.kind = i;
-    return event;
-}
-
-bool database_read_events(struct database *database, uint64_t after, struct events *events,
-                          struct arena *arena, struct error *error)
-{
-    sqlite3_stmt *statement = prepare(database,
-                                      "SELECT id, time, kind, step, node, worker, text, loss, lr "
-                                      "FROM events WHERE id > ? ORDER BY id",
-                                      error);
-    if (statement == NULL)
-        return false;
-    sqlite3_bind_int64(statement, 1, (int64_t)after);
-    *events = (struct events){must(arena_alloc(arena, EVENTS_PER_PAGE, sizeof(struct event))), 0};
-    int status = SQLITE_DONE;
-    while (events->events_count < EVENTS_PER_PAGE &&
-           (status = sqlite3_step(statement)) == SQLITE_ROW)
-        events->events[events->events_count++] = read_event(statement, arena);
-    bool ok = status == SQLITE_ROW || status == SQLITE_DONE || failed(database, error);
-    sqlite3_finalize(statement);
-    return ok;
-}
-
-uint64_t database_last_event(struct database *database)
-{
-    struct error error;
-    int64_t id = query_number(database, "SELECT max(id) FROM events", &error);
-    return id < 0 ? 0 : (uint64_t)id;
-}
-
-static bool finish(const struct database *database, sqlite3_stmt *statement, struct error *error)
-{
-    bool ok = sqlite3_step(statement) == SQLITE_DONE || failed(database, error);
+    bool ok = sqlite3_step(statement) == SQLITE_DONE || sql_failed(database, error);
     sqlite3_finalize(statement);
     return ok;
 }
@@ -244,79 +181,59 @@ static bool finish(const struct database *database, sqlite3_stmt *statement, str
 static bool write_record(const struct database *database, const struct record *record,
                          struct error *error)
 {
-    sqlite3_stmt *statement = prepare(database, "REPLACE INTO job VALUES (1, ?)", error);
+    sqlite3_stmt *statement = sql_prepare(database, "REPLACE INTO job VALUES (1, ?)", error);
     if (statement == NULL)
         return false;
     sqlite3_bind_text(
         statement, 1,
         json_into_text(json_from_struct(&record_schema, record, JSON_SKIP_ZEROS), JSON_COMPACT), -1,
         free);
-    if (!finish(database, statement, error) ||
-        (statement = prepare(database, "DELETE FROM maps WHERE id < ?", error)) == NULL)
+    if (!sql_finish(database, statement, error) ||
+        (statement = sql_prepare(database, "DELETE FROM maps WHERE id < ?", error)) == NULL)
         return false;
     sqlite3_bind_int64(statement, 1, (int64_t)record->first_map);
-    return finish(database, statement, error);
+    return sql_finish(database, statement, error);
 }
 
 static bool write_map(const struct database *database, const struct message *message,
                       struct error *error)
 {
     struct bytes bytes = {0};
-    sqlite3_stmt *statement = prepare(database, "REPLACE INTO maps VALUES (?, ?)", error);
+    sqlite3_stmt *statement = sql_prepare(database, "REPLACE INTO maps VALUES (?, ?)", error);
     if (statement == NULL)
         return false;
     if (!message_encode(message, &bytes))
         out_of_memory();
     sqlite3_bind_int64(statement, 1, (int64_t)message->mapped.id);
     sqlite3_bind_blob(statement, 2, bytes.data, (int)bytes.size, free);
-    return finish(database, statement, error);
+    return sql_finish(database, statement, error);
 }
 
-static void bind_text(sqlite3_stmt *statement, int column, const char *text)
+/* A power cut may take the last of the curves and states, which then need not wait for the disk. */
+static bool must_last(const struct message *list)
 {
-    char *copy = must_format("%s", text);
-    text_mend_utf8(copy);
-    sqlite3_bind_text(statement, column, copy, -1, free);
-}
-
-static bool write_event(const struct database *database, const struct event *event,
-                        struct error *error)
-{
-    sqlite3_stmt *statement = prepare(
-        database,
-        "INSERT INTO events VALUES (NULL, ?, ?, ?, nullif(?, ''), nullif(?, ''), ?, ?, ?)", error);
-    if (statement == NULL)
-        return false;
-    sqlite3_bind_double(statement, 1, event->time);
-    bind_text(statement, 2, event_kind_names[event->kind]);
-    sqlite3_bind_int64(statement, 3, (int64_t)event->step);
-    bind_text(statement, 4, event->node);
-    bind_text(statement, 5, event->worker);
-    bind_text(statement, 6, event->text);
-    /* SQLite stores a NaN as NULL. */
-    sqlite3_bind_double(statement, 7, event->loss);
-    sqlite3_bind_double(statement, 8, event->lr);
-    return finish(database, statement, error);
+    for (; list != NULL; list = list->next)
+        if (list->type != MSG_CURVE && list->type != MSG_SHIFT)
+            return true;
+    return false;
 }
 
 bool database_write(struct database *database, const struct message *list, struct error *error)
 {
     const struct message *message;
-    bool ok = execute(database, "BEGIN IMMEDIATE", error);
+    bool ok = sql_execute(database,
+                          must_last(list) ? "PRAGMA synchronous = FULL; BEGIN IMMEDIATE"
+                                          : "PRAGMA synchronous = NORMAL; BEGIN IMMEDIATE",
+                          error);
     DL_FOREACH (list, message) {
         if (message->type == MSG_RECORD)
             ok = ok && write_record(database, &message->record, error);
         else if (message->type == MSG_MAPPED)
             ok = ok && write_map(database, message, error);
         else
-            ok = ok && write_event(database, &message->event, error);
+            ok = ok && annals_write(database, message, error);
     }
-    ok = ok &&
-         execute(
-             database,
-             "DELETE FROM events WHERE id <= (SELECT max(id) FROM events) - " TEXT_OF(MAX_EVENTS),
-             error) &&
-         execute(database, "COMMIT", error);
+    ok = ok && annals_trim(database, error) && sql_execute(database, "COMMIT", error);
     if (!ok)
         sqlite3_exec(database->handle, "ROLLBACK", NULL, NULL, NULL);
     return ok;

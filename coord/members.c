@@ -106,6 +106,7 @@ void members_guide(struct coord *coord, const struct node *node)
         .freeze = coord->freeze,
         .spec_digest = coord->stored.spec_digest,
         .notes_taken = node->notes_taken,
+        .readings_taken = node->readings_taken,
         .max_restarts = coord->options.max_restarts,
         .threads = coord->options.exact ? coord->record.threads : 0,
         .ranking = {node->ranks, node->ranked ? coord->world_size : 0},
@@ -177,6 +178,8 @@ static struct node *seat(struct coord *coord, const struct report *report, uint6
         if (node_is_up(node) && node->message != NULL)
             coord_event(coord, EVENT_NODE_LOST, node->name, NULL, "%s died and has been restarted",
                         node->name);
+        node->state = NODE_DOWN;
+        chronicle_on_node(coord, node);
         message_unref(node->message);
         *node = (struct node){.incarnation = incarnation,
                               .report = &no_report,
@@ -194,7 +197,11 @@ static void take_notes(struct coord *coord, struct node *node)
         if (note->number <= node->notes_taken)
             continue;
         node->notes_taken = note->number;
-        coord_event(coord, note->kind, node->name, note->worker, "%s", note->text);
+        coord_tell(coord, (struct event){.kind = note->kind,
+                                         .node = node->name,
+                                         .worker = note->worker,
+                                         .text = note->text,
+                                         .cause = note->cause});
         blame_on_note(coord, node, note);
     }
 }
@@ -284,6 +291,8 @@ void members_on_report(struct coord *coord, struct message *message)
     take_notes(coord, node);
     learn_from(coord, report);
     update_state(coord, node);
+    chronicle_on_report(coord, node);
+    chronicle_on_node(coord, node);
     rounds_on_report(coord, node);
     ranks_on_report(coord, node);
     census_on_report(coord, node);
@@ -301,6 +310,7 @@ static void give_up_on(struct coord *coord, struct node *node)
 {
     node->state = node->dismissed ? NODE_LEFT : NODE_DOWN;
     node->stock = coord->outlook.due_ms = 0;
+    chronicle_on_node(coord, node);
     if (node->dismissed)
         return;
     if (node->hung_up_ms != 0)

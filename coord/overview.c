@@ -7,7 +7,7 @@
 #include "common/must.h"
 #include "coord/core.h"
 
-enum { SAMPLE_MS = 250, STALL_MS = 2000, GROUP_STALL_MS = 5000 };
+enum { SAMPLE_MS = 250, GROUP_STALL_MS = 5000 };
 
 /* The history gets the loss and the rate at most so often in a job, and in time. */
 enum { PROGRESS_EVENTS = 100, PROGRESS_MS = 1000, OPEN_ENDED_PROGRESS_MS = 60000 };
@@ -48,6 +48,7 @@ void overview_on_report(struct coord *coord, const struct report *report)
     }
     if (!head_moves)
         return;
+    goodput_on_step(coord, report);
     coord->head_moved_ms = coord->now_ms;
     uint32_t *count = &coord->samples_count;
     if (*count > 0 && coord->now_ms - coord->samples[*count - 1].at_ms < SAMPLE_MS)
@@ -90,6 +91,7 @@ static void fill_rates(const struct coord *coord, struct status *status)
         coord->head_moved_ms <= oldest->at_ms || is_stalled(coord))
         return;
     double seconds = (double)(coord->head_moved_ms - oldest->at_ms) / 1000;
+    status->steps_per_second = (double)(coord->head - oldest->step) / seconds;
     if (!spec->stream)
         status->samples_per_second = (double)(spec_samples_before(spec, coord->head) -
                                               spec_samples_before(spec, oldest->step)) /
@@ -243,9 +245,14 @@ static struct error find_problem(const struct coord *coord)
     return problem;
 }
 
-static const char *keep_text(struct arena *arena, const char *text)
+const char *overview_keep(struct arena *arena, const char *text)
 {
     return must(arena_text(arena, text, strlen(text)));
+}
+
+enum worker_state overview_worker_state(const struct node *node, uint32_t index)
+{
+    return node->state == NODE_DOWN ? WORKER_DEAD : node->report->workers[index].state;
 }
 
 static struct node_status describe(const struct coord *coord, const struct node *node,
@@ -265,6 +272,9 @@ static struct node_status describe(const struct coord *coord, const struct node 
         .shard = (double)cover_length(shard.primary) / STRIPES,
         .backup = (double)cover_length(shard.backup) / STRIPES,
         .sequencer = plan->serving.sequencer == node->incarnation,
+        .heartbeat_seconds = node->message == NULL || node->state == NODE_LEFT
+                                 ? NAN
+                                 : (double)(coord->now_ms - node->reported_at_ms) / 1000,
         .workers = must(arena_alloc(arena, report->workers_count, sizeof *status.workers)),
         .workers_count = report->workers_count};
     for (uint32_t i = 0; i < report->workers_count; i++) {
@@ -276,17 +286,24 @@ static struct node_status describe(const struct coord *coord, const struct node 
         if (worker->gpu != 0)
             error_set(&gpu, "cuda:%u", worker->gpu - 1);
         status.workers[i] = (struct worker_status){
-            .name = keep_text(arena, name),
-            .state = node->state == NODE_DOWN ? WORKER_DEAD : worker->state,
+            .name = overview_keep(arena, name),
+            .state = overview_worker_state(node, i),
             .pid = worker->pid,
             .step = worker->step,
             .slots = coord->record.spec.stream ? slots > 0 : slots,
             .commits = worker->commits,
             .restarts = worker->restarts,
-            .gpu = keep_text(arena, gpu.text),
+            .gpu = overview_keep(arena, gpu.text),
             .operation = worker->wait.operation,
             .waiting_for = worker->wait.awaited,
-            .waiting_seconds =
+            .computing_seconds = (double)worker->workload.total.computing_us / 1e6,
+            .waiting_seconds = (double)worker->workload.total.waiting_us / 1e6,
+            .busy =
+                worker->pid == 0 || !node_is_up(node) ? NAN : busy_share(worker->workload.recent),
+            .heartbeat_seconds = worker->pid == 0 ? NAN
+                                                  : status.heartbeat_seconds +
+                                                        (double)worker->workload.silent_ms / 1000,
+            .operation_seconds =
                 worker->wait.ms == 0
                     ? NAN
                     : (double)(worker->wait.ms + coord->now_ms - node->reported_at_ms) / 1000};
@@ -330,6 +347,8 @@ struct status overview_status(struct coord *coord, bool for_record, struct arena
                             .loss = coord->progress.loss,
                             .lr = coord->progress.lr,
                             .seconds_left = NAN,
+                            .faults = coord->faults,
+                            .first_fault = coord->first_fault,
                             .plan = coord->current.plan.number,
                             .coordinator.pid = coord->pid,
                             .checkpoints = coord->record.checkpoints_count,
@@ -345,15 +364,20 @@ struct status overview_status(struct coord *coord, bool for_record, struct arena
         status.staleness = describe_staleness(coord, arena);
     }
     status.saving = coord->outlook.saving != NEVER;
-    status.checkpoint_problem = keep_text(arena, find_problem(coord).text);
+    status.checkpoint_problem = overview_keep(arena, find_problem(coord).text);
     if (status.state == JOB_RUNNING && text_is_set(status.checkpoint_problem))
         error_set(&reason, "%s%scheckpoints have a problem: %s", reason.text,
                   reason.text[0] == '\0' ? "" : "; ", status.checkpoint_problem);
-    status.reason = keep_text(arena, reason.text);
+    status.reason = overview_keep(arena, reason.text);
     if (spec->total_steps > 0) {
         status.epoch = min_u64(coord->head, spec->total_steps - 1) / spec_steps_per_epoch(spec);
         fill_rates(coord, &status);
     }
+    goodput_describe(coord, &status);
+    chronicle_describe(coord, &status, arena);
+    if (status.state == JOB_RUNNING && !for_record && !job_has_ended(coord->outcome) &&
+        !(coord->started && is_stalled(coord)))
+        status.bottleneck = bottleneck_find(coord, arena);
     status.nodes = must(arena_alloc(arena, coord->nodes_count, sizeof *status.nodes));
     EACH (node, coord, nodes)
         status.nodes[status.nodes_count++] = describe(coord, node, arena);

@@ -10,8 +10,8 @@
 #include "common/must.h"
 #include "common/process.h"
 
-/* Events beyond this are dropped while the disk is stuck. There is only ever one record, and
- * workers wait for the maps. */
+/* Events beyond this, and likewise curves and shifts, are dropped while the disk is stuck. There is
+ * only ever one record, and workers wait for the maps. */
 enum { MAX_QUEUED = 4096, RETRY_SECONDS = 1, FAREWELL_SECONDS = 10 };
 
 struct scribe {
@@ -21,7 +21,7 @@ struct scribe {
     pthread_mutex_t lock;
     pthread_cond_t wake;
     struct message *queue;
-    unsigned queued;
+    unsigned events, measures; /* In it. */
     bool closing;
     struct error problem; /* Empty while writes succeed. */
 };
@@ -61,7 +61,7 @@ static void *run(void *argument)
             continue;
         }
         scribe->queue = NULL;
-        scribe->queued = 0;
+        scribe->events = scribe->measures = 0;
         pthread_mutex_unlock(&scribe->lock);
         write_until_stored(scribe, batch);
         pthread_mutex_lock(&scribe->lock);
@@ -104,7 +104,9 @@ void scribe_free(struct scribe *scribe)
 void scribe_add(struct scribe *scribe, struct message *message)
 {
     pthread_mutex_lock(&scribe->lock);
-    if (message->type != MSG_EVENT || scribe->queued++ < MAX_QUEUED)
+    bool is_measure = message->type == MSG_CURVE || message->type == MSG_SHIFT;
+    if (is_measure ? scribe->measures++ < MAX_QUEUED
+                   : message->type != MSG_EVENT || scribe->events++ < MAX_QUEUED)
         DL_APPEND(scribe->queue, message);
     else
         message_unref(message);

@@ -12,7 +12,7 @@ struct scribe *scribe_new(struct database *database, struct error *error);
 /* Waits a while for what is queued. A thread that is stuck is abandoned, so exit afterwards. */
 void scribe_free(struct scribe *scribe);
 
-/* Takes a RECORD or an EVENT. A write that fails is tried until it succeeds. */
+/* Takes what database_write() does. A write that fails is tried until it succeeds. */
 void scribe_add(struct scribe *scribe, struct message *message);
 
 /* Readable when a record has been stored. */

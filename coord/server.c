@@ -10,13 +10,27 @@
 #include "common/must.h"
 #include "common/net.h"
 #include "common/process.h"
+#include "common/text.h"
 #include "coord/scribe.h"
+#include "dashboard/web.h"
 
 /* Messages to read before the clock and the database get their turn. */
 enum { BURST = 256 };
 
+/* How old the status may be that the dashboard has. */
+enum { SHOW_MS = 400 };
+
 /* Between two events about callers of another version, which may try again and again. */
 enum { REFUSAL_PAUSE_MS = 5000 };
+
+enum { MAX_WATCHERS = 16 };
+
+/* A client's latest question about the status or the events. */
+struct watcher {
+    uint64_t client, asked_at_ms;
+    bool of_events;
+    uint64_t after;
+};
 
 struct server {
     const struct server_options *options;
@@ -27,6 +41,9 @@ struct server {
     uint64_t epoch;
     struct scribe *scribe;
     struct database *reader;
+    struct web *web; /* NULL without --http. */
+    uint64_t show_at_ms;
+    struct watcher watchers[MAX_WATCHERS];
     struct outbox outbox;
     struct coord *coord;
     uint64_t wake_at_ms;
@@ -39,10 +56,12 @@ static void to_database(struct server *server, const struct action *action)
 {
     struct error error;
     struct message *message = must(action_message(action, &error));
+    if (message->type == MSG_SHIFT)
+        message->shift.time = clock_wall_seconds();
     if (message->type == MSG_EVENT) {
         message->event.time = clock_wall_seconds();
         if (!server->options->supervised && message->event.kind != EVENT_PLAN)
-            say("%s", message->event.text);
+            say("%s", text_tamed(message->event.text).text);
     }
     scribe_add(server->scribe, message);
 }
@@ -62,7 +81,7 @@ static void step(struct server *server, struct coord_event event)
     }
 }
 
-/* History is no part of any decision, so the state machine never sees this request. */
+/* History is no part of any decision, so the state machine never sees these requests. */
 static void send_events(struct server *server, uint64_t client, uint64_t after)
 {
     struct arena *arena = must(arena_new());
@@ -70,6 +89,45 @@ static void send_events(struct server *server, uint64_t client, uint64_t after)
     struct error error;
     if (database_read_events(server->reader, after, &answer.events, arena, &error))
         net_send_message(server->socket, client, &answer);
+    arena_free(arena);
+}
+
+static void send_history(struct server *server, uint64_t client)
+{
+    struct arena *arena = must(arena_new());
+    struct message answer = {.type = MSG_HISTORY};
+    struct error error;
+    if (database_read_history(server->reader, WHOLE_HISTORY, &answer.history, arena, &error))
+        net_send_message(server->socket, client, &answer);
+    arena_free(arena);
+}
+
+static void note_watcher(struct server *server, const struct message *message, uint64_t client)
+{
+    struct watcher *place = server->watchers;
+    bool of_events = message->type == MSG_ASK_EVENTS;
+    for (struct watcher *other = place; other < server->watchers + MAX_WATCHERS; other++)
+        if (place->client != client &&
+            (other->client == client || other->asked_at_ms < place->asked_at_ms))
+            place = other;
+    *place = (struct watcher){client, clock_now_ms(), of_events,
+                              of_events ? message->ask_events.after : 0};
+}
+
+/* Those who ask now and then would otherwise miss how the job has ended. */
+static void answer_watchers(struct server *server)
+{
+    struct arena *arena = must(arena_new());
+    struct message status = {MSG_STATUS, .status = coord_status(server->coord, arena)};
+    for (const struct watcher *watcher = server->watchers;
+         watcher < server->watchers + MAX_WATCHERS; watcher++) {
+        if (watcher->client == 0 || clock_now_ms() > watcher->asked_at_ms + SILENCE_MS)
+            continue;
+        if (watcher->of_events)
+            send_events(server, watcher->client, watcher->after);
+        else
+            net_send_message(server->socket, watcher->client, &status);
+    }
     arena_free(arena);
 }
 
@@ -94,12 +152,16 @@ static void read_door(struct server *server)
 
 static void take_message(struct server *server, struct message *message, uint64_t from)
 {
+    if (message->type == MSG_ASK_STATUS || message->type == MSG_ASK_EVENTS)
+        note_watcher(server, message, from);
     /* A caller for another job learns from the answer's epoch that it is in the wrong place. */
     if (message->envelope.epoch != 0 && message->envelope.epoch != server->epoch)
         net_send_message(server->socket, from,
                          &(struct message){MSG_PROBE, .envelope.epoch = server->epoch});
     else if (message->type == MSG_ASK_EVENTS)
         send_events(server, from, message->ask_events.after);
+    else if (message->type == MSG_ASK_HISTORY)
+        send_history(server, from);
     else
         step(server, (struct coord_event){COORD_MESSAGE, .message = message, .from = from});
 }
@@ -141,6 +203,19 @@ static void watch_database(struct server *server)
     server->database_failing = failing;
 }
 
+static void show_status(struct server *server)
+{
+    struct error error;
+    struct outbox outbox = {0};
+    struct arena *arena = must(arena_new());
+    outbox_send(&outbox, TO_CLIENT, 0,
+                &(struct message){MSG_STATUS, .status = coord_status(server->coord, arena)});
+    web_show(server->web, must(action_message(must(outbox.actions), &error)));
+    outbox_clear(&outbox);
+    arena_free(arena);
+    server->show_at_ms = clock_now_ms() + SHOW_MS;
+}
+
 static void serve(struct server *server)
 {
     while (server->exit_status < 0) {
@@ -160,6 +235,8 @@ static void serve(struct server *server)
             read_signals(server);
         if (clock_now_ms() >= server->wake_at_ms)
             step(server, (struct coord_event){.kind = COORD_TIME});
+        if (server->web != NULL && clock_now_ms() >= server->show_at_ms)
+            show_status(server);
     }
 }
 
@@ -171,8 +248,10 @@ static bool open_job(struct server *server, struct error *error)
     struct arena *arena = must(arena_new());
     struct message stored = {.type = MSG_RECORD};
     struct message *maps = NULL;
+    struct history history;
     bool ok = writer != NULL && database_read_record(writer, &stored.record, arena, error) &&
-              database_read_maps(writer, &maps, error);
+              database_read_maps(writer, &maps, error) &&
+              database_read_history(writer, ONLY_CURVES, &history, arena, error);
     if (ok && stored.record.epoch == 0) {
         stored.record.epoch = random_id();
         ok = database_write(writer, &stored, error);
@@ -186,10 +265,10 @@ static bool open_job(struct server *server, struct error *error)
     job.listens_on = server->address.host;
     server->epoch = stored.record.epoch;
     if (ok)
-        server->coord =
-            coord_new(&(struct coord_config){job, &stored.record, maps, options->new_cluster,
-                                             (uint32_t)getpid(), options->volume, random_id()},
-                      &server->outbox, clock_now_ms());
+        server->coord = coord_new(&(struct coord_config){job, &stored.record, maps,
+                                                         options->new_cluster, (uint32_t)getpid(),
+                                                         options->volume, random_id(), &history},
+                                  &server->outbox, clock_now_ms());
     messages_clear(&maps);
     arena_free(arena);
     return ok;
@@ -211,6 +290,13 @@ static bool publish_address(const struct server *server, struct error *error)
     return true;
 }
 
+static bool open_web(struct server *server, struct error *error)
+{
+    const struct server_options *options = server->options;
+    return options->http.host[0] == '\0' ||
+           (server->web = web_open(&options->http, options->dir, error)) != NULL;
+}
+
 /* Returns an exit status, or -1. */
 static int open_server(struct server *server, struct error *error)
 {
@@ -228,7 +314,7 @@ static int open_server(struct server *server, struct error *error)
     bool ok = folder_lock(options->dir, COORD_LOCK, error) &&
               (server->socket = net_listen(server->net, NET_CONTROL, &server->address, 0, error)) !=
                   NULL &&
-              open_job(server, error) && publish_address(server, error);
+              open_web(server, error) && open_job(server, error) && publish_address(server, error);
     return ok ? -1 : EXIT_FAILED;
 }
 
@@ -240,10 +326,12 @@ int server_main(const struct server_options *options)
     server.exit_status = open_server(&server, &error);
     if (server.exit_status < 0) {
         serve(&server);
+        answer_watchers(&server);
         net_linger(server.socket);
     } else {
         say("%s", error.text);
     }
+    web_close(server.web);
     database_close(server.reader);
     if (server.scribe != NULL)
         scribe_free(server.scribe);

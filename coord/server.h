@@ -11,6 +11,7 @@ struct server_options {
     const char *dir;
     const char *volume; /* Absolute, or NULL. */
     struct address listen;
+    struct address http; /* No host for none. */
     const struct key *key;
     const char *key_file; /* NULL for none. */
     bool insecure;

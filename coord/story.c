@@ -6,14 +6,14 @@
 #include "common/text.h"
 #include "coord/core.h"
 
-static uint32_t count_workers(const struct coord *coord, const struct plan *plan)
+uint32_t story_count_workers(const struct coord *coord, const struct plan *plan)
 {
     return plan_has_servers(plan) ? shards_count_workers(coord) : plan_holders(plan);
 }
 
 static void tell_start(struct coord *coord, const struct plan *plan)
 {
-    uint32_t holders = count_workers(coord, plan);
+    uint32_t holders = story_count_workers(coord, plan);
     uint64_t total = coord->record.spec.total_steps;
     bool resumed = plan->source.shares_count > 0;
     struct error what = {"training until the streams run dry"};
@@ -76,6 +76,7 @@ static void tell_end(struct coord *coord, const struct plan *plan)
                     " on are lost",
                     coord_is_async(coord) ? "was left to save" : "has", coord->head,
                     coord_is_async(coord) ? "" : " any more", saved);
+    faults_on_end(coord);
     if (plan->outcome == JOB_FINISHED && text_is_set(plan->reason))
         coord_event(coord, EVENT_JOB_FINISHED, NULL, NULL, "finished: %s", plan->reason);
     else if (plan->outcome == JOB_FINISHED)
@@ -151,7 +152,7 @@ void story_tell(struct coord *coord, struct base base)
 {
     const struct plan *plan = &coord->next.plan;
     const struct plan *before = &coord->current.plan;
-    uint32_t holders = count_workers(coord, plan);
+    uint32_t holders = story_count_workers(coord, plan);
     bool from_nothing = base.checkpoint != NULL || base.name.plan == 0;
     coord_event(coord, EVENT_PLAN, NULL, NULL,
                 "plan %u: from step %" PRIu64 ", %u worker%s on %u node%s", plan->number,

@@ -8,7 +8,8 @@ ARG BUILD_IMAGE=$BASE_IMAGE
 
 FROM $BUILD_IMAGE AS build
 ARG BUILD_PACKAGES="gcc libc6-dev cmake ninja-build pkg-config libzmq3-dev libczmq-dev \
-    libmsgpack-dev libsqlite3-dev libjansson-dev libxxhash-dev uthash-dev zlib1g-dev libopenblas-dev"
+    libmsgpack-dev libsqlite3-dev libjansson-dev libxxhash-dev libmicrohttpd-dev uthash-dev \
+    zlib1g-dev libopenblas-dev"
 COPY deploy/install-packages /usr/local/sbin/
 RUN install-packages $BUILD_PACKAGES
 

@@ -4,7 +4,8 @@
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
 
 BUILD_PACKAGES=(gcc libc6-dev cmake ninja-build pkg-config libzmq3-dev libczmq-dev libmsgpack-dev
-    libsqlite3-dev libjansson-dev libxxhash-dev uthash-dev zlib1g-dev libopenblas-dev)
+    libsqlite3-dev libjansson-dev libxxhash-dev libmicrohttpd-dev uthash-dev zlib1g-dev
+    libopenblas-dev)
 
 # pip takes several times as long for gigabytes.
 UV=(env UV_SYSTEM_CERTS=1 build/venv/bin/uv)

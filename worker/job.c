@@ -153,6 +153,7 @@ void pace_job_free(pace_job *job)
     free(job->spec.segments);
     free(job->indices);
     free(job->peeked);
+    free(job->logbook);
     free(job);
 }
 

@@ -20,6 +20,7 @@ struct pace_job {
     struct solo solo;
     struct standby standby;
     uint64_t *indices, *peeked;
+    struct logbook *logbook; /* NULL until the first metric. */
     bool started;
     bool in_batch;
     size_t mapped_bytes; /* Of this worker's calls in the current map. */
@@ -46,6 +47,9 @@ pace_status job_drive(pace_job *job, enum loop_turn (*next)(struct loop *), enum
 
 /* Sends what the loop has to say, and with `flush` does not leave it for the next wait. */
 pace_status job_send(pace_job *job, bool flush);
+
+/* Puts what has been logged into the outbox. */
+void job_post_metrics(pace_job *job);
 
 enum storage { DENSE, SPARSE, EITHER };
 

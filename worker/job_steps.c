@@ -45,6 +45,7 @@ pace_status job_send(pace_job *job, bool flush)
     if (job->uplink.channel == NULL)
         return solo_answer(&job->solo, &job->loop, &job->error) ? PACE_OK
                                                                 : job_settle(job, PACE_NO_MEMORY);
+    job_post_metrics(job);
     return job_settle(job, uplink_send(&job->uplink, &job->loop.outbox, flush, &job->error));
 }
 

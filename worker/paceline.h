@@ -120,6 +120,11 @@ bool pace_job_is_finished(const pace_job *job);
 /* Tells `paceline status` the learning rate of the current step. */
 pace_status pace_job_set_lr(pace_job *job, double lr);
 
+/* Records a value of the current step, for `paceline status` and the dashboard. The values that
+ * any workers give one name in one step are averaged. The name has 1 to 100 bytes of UTF-8, and a
+ * job keeps 100 names. A value that is not finite is left out, as is one from a replayed step. */
+pace_status pace_job_log(pace_job *job, const char *name, double value);
+
 /* Ends the job for everyone, with a checkpoint. Keep looping until then. The current step is the
  * last, unless the others are beyond it because this worker has no slots. */
 pace_status pace_job_stop(pace_job *job);

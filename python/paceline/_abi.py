@@ -166,6 +166,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "job_is_async": (c_bool,),
     "job_state_step": (c_uint64,),
     "job_set_lr": (c_int, c_double),
+    "job_log": (c_int, c_char_p, c_double),
     "job_stop": (c_int,),
     "job_preempt": (None,),
     "job_leave": (c_int, c_bool),

@@ -1,6 +1,7 @@
 """The Job that both adapters offer."""
 
 import contextlib
+import math
 import time
 import warnings
 import weakref
@@ -28,10 +29,27 @@ Value = TypeVar("Value")
 # A worker that keeps leaving one inner loop stays away ever longer, so that others can finish it.
 _FIRST_PAUSE_SECONDS = 0.05
 _MOST_PAUSES = 8
+_LONGEST_METRIC_NAME = 100
 
 
 def _count(name: str, value: int | None, bits: int = 64) -> int:
     return 0 if value is None else whole_number(name, value, bits=bits)
+
+
+def _metric(name: Any, value: Any) -> tuple[bytes, float]:
+    """Checked here, since the library's first failure would be the job's last."""
+    encoded = name.encode(errors="replace") if isinstance(name, str) else b""
+    if not 0 < len(encoded) <= _LONGEST_METRIC_NAME or b"\0" in encoded:
+        raise ValueError(
+            f"{name!r} cannot be a metric's name; give text of 1 to {_LONGEST_METRIC_NAME} bytes"
+        )
+    try:
+        number = value.item() if hasattr(value, "item") else value
+        return encoded, math.ldexp(number, 0)
+    except (TypeError, ValueError, RuntimeError, AssertionError):
+        raise TypeError(
+            f"the metric {name!r} is a {type(value).__name__}; give one number, or a tensor of one"
+        ) from None
 
 
 def _warn_of_lone_samples(replica: Replica, samples: int, batch_size: int, drop_last: bool) -> None:
@@ -182,6 +200,19 @@ class Job:
         # What the script has concluded from a discarded step means nothing.
         if self._run is None or self._run.phase is not Phase.DISCARDED:
             self._handle.call(lib.pace_job_stop)
+
+    def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Records numbers of the current step, for `paceline status` and the dashboard.
+
+        As in `job.log(accuracy=0.9)` or `job.log({"val/accuracy": 0.9})`. The values that any
+        workers give one name in one step are averaged.
+        """
+        if values is not None and not isinstance(values, Mapping):
+            raise TypeError("job.log() takes names with values, as in job.log(accuracy=0.9)")
+        metrics = [_metric(*each) for each in {**(values or {}), **named}.items()]
+        if self._run is None or not self._run.is_void:
+            for name, value in metrics:
+                self._handle.call(lib.pace_job_log, name, value)
 
     def map(self, fn: Callable[[int], Value], n: int) -> list[Value]:
         """Runs `fn(0)` to `fn(n - 1)` spread over the workers, and gives each all the values.

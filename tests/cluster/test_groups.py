@@ -134,7 +134,7 @@ def test_a_wait_for_room_that_a_third_rank_will_end_is_no_deadlock(lab):
         lines += [f"{rank} receive peer={1 - rank} times=255", f"2 receive peer={rank}"]
     run = play(lab, *lines, "* wait", workers=3)
     lab.wait_status(
-        lambda s: sum((w["waiting_seconds"] or 0) > 1 for w in workers_of(s).values()) == 2,
+        lambda s: sum((w["operation_seconds"] or 0) > 1 for w in workers_of(s).values()) == 2,
         "both wait",
     )
     lab.release()
@@ -152,7 +152,7 @@ def test_a_wait_that_another_thread_will_end_is_no_deadlock(lab):
     ]
     run = play(lab, *lines, nodes=2)
     lab.wait_status(
-        lambda s: [(w["waiting_seconds"] or 0) > 1 for w in workers_of(s).values()] == [True] * 2,
+        lambda s: [(w["operation_seconds"] or 0) > 1 for w in workers_of(s).values()] == [True] * 2,
         "both wait",
     )
     lab.release()
@@ -235,7 +235,7 @@ def test_a_slow_rank_is_waited_for_and_the_status_says_so(lab):
     assert "is waiting for n0.1, n1.0 in operation 1, allreduce(sum of 9 I32)" in status["reason"]
     waiter, slow = (workers_of(status)[name] for name in ("n1.1", "n0.1"))
     assert (waiter["waiting_for"], slow["waiting_for"]) == ("n0.1, n1.0", None)
-    assert waiter["waiting_seconds"] > 1
+    assert waiter["operation_seconds"] > 1
     shown = lab.ask("status", "--dir", lab.dir).stdout
     assert "waits for n0.1, n1.0 in operation 1, allreduce(sum of 9 I32), since " in shown
     lab.kill(frozen, signal.SIGCONT)

@@ -97,8 +97,9 @@ static void to_database(struct sim *sim, const struct action *action)
 {
     struct message *message = sim_decode(sim, action);
     uint64_t *last_ms = &sim->coord_life.last_out_ms;
-    if (message->type == MSG_EVENT) {
+    if (message->type == MSG_EVENT)
         on_event_logged(sim, &message->event);
+    if (message->type != MSG_RECORD && message->type != MSG_MAPPED) {
         message_unref(message);
         return;
     }

@@ -1,80 +1,16 @@
-/* `paceline events` and `paceline logs`. */
+/* `paceline logs`. */
 #include <dirent.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "cli/client.h"
 #include "cli/commands.h"
 #include "common/folder.h"
-#include "common/json.h"
-#include "common/must.h"
 #include "common/text.h"
-#include "coord/database.h"
 
 #define LOG_SUFFIX ".log"
-
-static void print_event(const struct event *event, bool json)
-{
-    if (json) {
-        char *text = json_into_text(json_from_struct(&event_schema, event, JSON_ALL_FIELDS),
-                                    JSON_REAL_PRECISION(15));
-        puts(text);
-        free(text);
-        return;
-    }
-    char when[32] = "";
-    struct tm local;
-    time_t seconds = event->time >= 0 && event->time < 1e11 ? (time_t)event->time : 0;
-    if (localtime_r(&seconds, &local) != NULL)
-        strftime(when, sizeof when, "%F %T", &local);
-    printf("%s  step %-7" PRIu64 " %s\n", when, event->step, event->text);
-}
-
-/* Prints those after `*after`, and moves it on. Returns how many, or -1. */
-static int print_page(struct client *client, struct database *database, uint64_t *after, bool json)
-{
-    struct arena *arena = must(arena_new());
-    struct message *answer = NULL;
-    struct events page = {0};
-    bool ok;
-    if (database != NULL) {
-        ok = database_read_events(database, *after, &page, arena, &client->error);
-    } else {
-        answer = client_ask(client, &(struct message){MSG_ASK_EVENTS, .ask_events = {*after}},
-                            MSG_EVENTS);
-        ok = answer != NULL;
-        page = ok ? answer->events : page;
-    }
-    /* A request that was repeated is answered twice, so a page can be an old one. */
-    EACH (event, &page, events) {
-        if (event->id > *after)
-            print_event(event, json);
-        *after = max_u64(*after, event->id);
-    }
-    message_unref(answer);
-    arena_free(arena);
-    return ok ? (int)page.events_count : -1;
-}
-
-int command_events(const struct options *options)
-{
-    struct client client;
-    client_open(&client, options);
-    struct database *database =
-        client.dir == NULL ? NULL : database_open(client.dir, false, &client.error);
-    if (database == NULL && !client_is_live(&client))
-        return client_close(&client, false);
-    uint64_t after = 0;
-    int count;
-    do
-        count = print_page(&client, database, &after, options->json);
-    while (count == EVENTS_PER_PAGE);
-    database_close(database);
-    return client_close(&client, count >= 0);
-}
 
 struct log_search {
     const char *worker; /* NULL for all. */

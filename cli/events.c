@@ -1,0 +1,127 @@
+/* `paceline events`. */
+#include <poll.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "cli/client.h"
+#include "cli/commands.h"
+#include "common/must.h"
+#include "common/text.h"
+#include "coord/database.h"
+#include "dashboard/views.h"
+
+enum { FOLLOW_MS = 200 };
+
+struct reader {
+    struct client client;
+    struct database *database; /* NULL if the coordinator is asked. */
+    uint64_t after;
+    bool ended; /* The last run that has been read of. */
+};
+
+static void print_fault(const struct event *event, int indent)
+{
+    printf("cause   %s\n", text_tamed(event->cause).text);
+    printf("%*saction  %s\n", indent, "", text_tamed(event->action).text);
+    printf("%*scost    %.2f s, ", indent, "", event->lost_seconds);
+    if (event->lost_steps == 0)
+        puts("and no finished step");
+    else
+        printf("with %" PRIu64 " step%s to do again\n", event->lost_steps,
+               plural(event->lost_steps));
+}
+
+static void print_event(const struct event *event, bool json)
+{
+    if (json) {
+        char *text = view_text(view_event(event));
+        puts(text);
+        free(text);
+        return;
+    }
+    char when[32] = "";
+    struct tm local;
+    time_t seconds = event->time >= 0 && event->time < 1e11 ? (time_t)event->time : 0;
+    if (localtime_r(&seconds, &local) != NULL)
+        strftime(when, sizeof when, "%F %T", &local);
+    int indent = printf("%s  step %-7" PRIu64 " ", when, event->step);
+    if (event->kind == EVENT_FAULT)
+        print_fault(event, indent);
+    else
+        puts(text_tamed(event->text).text);
+}
+
+static void take(struct reader *reader, const struct event *event)
+{
+    /* A request that was repeated is answered twice, so a page can be an old one. */
+    if (event->id <= reader->after)
+        return;
+    print_event(event, reader->client.options->json);
+    reader->after = event->id;
+    if (event->kind == EVENT_JOB_FINISHED || event->kind == EVENT_JOB_STOPPED ||
+        event->kind == EVENT_JOB_FAILED)
+        reader->ended = true;
+    if (event->kind == EVENT_NODE_JOINED)
+        reader->ended = false;
+}
+
+/* Returns how many the page had, or -1. */
+static int print_page(struct reader *reader)
+{
+    struct client *client = &reader->client;
+    struct arena *arena = must(arena_new());
+    struct message *answer = NULL;
+    struct events page = {0};
+    bool ok;
+    if (reader->database != NULL) {
+        ok = database_read_events(reader->database, reader->after, &page, arena, &client->error);
+    } else {
+        answer = client_ask(
+            client, &(struct message){MSG_ASK_EVENTS, .ask_events = {reader->after}}, MSG_EVENTS);
+        ok = answer != NULL;
+        page = ok ? answer->events : page;
+    }
+    EACH (event, &page, events)
+        take(reader, event);
+    message_unref(answer);
+    arena_free(arena);
+    return ok ? (int)page.events_count : -1;
+}
+
+static bool print_news(struct reader *reader)
+{
+    int count;
+    do
+        count = print_page(reader);
+    while (count == EVENTS_PER_PAGE);
+    return count >= 0;
+}
+
+/* An end that is there at first may be that of an earlier run. */
+static bool follow(struct reader *reader)
+{
+    bool ended_before = reader->ended;
+    uint64_t first = reader->after;
+    for (bool live = true; live && fflush(stdout) == 0;) {
+        poll(NULL, 0, FOLLOW_MS);
+        live = client_is_live(&reader->client);
+        if (!print_news(reader))
+            return reader->ended;
+        if (reader->ended && (!ended_before || reader->after > first))
+            break;
+    }
+    return true;
+}
+
+int command_events(const struct options *options)
+{
+    struct reader reader = {0};
+    struct client *client = &reader.client;
+    client_open(client, options);
+    if (client->dir != NULL)
+        reader.database = database_open(client->dir, false, &client->error);
+    bool ok = (reader.database != NULL || client_is_live(client)) && print_news(&reader) &&
+              (!options->follow || follow(&reader));
+    database_close(reader.database);
+    return client_close(client, ok);
+}

@@ -1,0 +1,48 @@
+#include "common/measures.h"
+
+#include <string.h>
+
+#include "common/text.h"
+
+static const char *const activity_names[] = {"none",    "compute", "follow",   "sum",
+                                             "network", "wait",    "exchange", NULL};
+
+#define SELF struct point
+SCHEMA(point, PLAIN(step), MEASURE(value), PLAIN(count));
+#undef SELF
+#define SELF struct curve
+SCHEMA(curve, PLAIN(name), PLAIN(logged), PLAIN(from), LIST(points, point));
+#undef SELF
+#define SELF struct readings
+SCHEMA(readings, PLAIN(number), LIST(curves, curve));
+#undef SELF
+#define SELF struct metric
+SCHEMA(metric, PLAIN(name), PLAIN(step), MEASURE(value));
+#undef SELF
+#define SELF struct metrics
+SCHEMA(metrics, LIST(items, metric));
+#undef SELF
+#define SELF struct spent
+SCHEMA(spent, PLAIN(computing_us), PLAIN(waiting_us));
+#undef SELF
+#define SELF struct workload
+SCHEMA(workload, STRUCT(total, spent), STRUCT(recent, spent), PLAIN(silent_ms));
+#undef SELF
+#define SELF struct traffic
+SCHEMA(traffic, MEASURE(summing), PLAIN(links), HEX(slowest_peer), PLAIN(slowest_us),
+       PLAIN(fastest_us), MEASURE(bytes_per_second));
+#undef SELF
+#define SELF struct stint
+SCHEMA(stint, PLAIN(step), PLAIN(begin_us), PLAIN(end_us), PLAIN(lane),
+       ENUM(activity, activity_names));
+#undef SELF
+#define SELF struct trace
+SCHEMA(trace, HEX(client), PLAIN(ticket), PLAIN(node), PLAIN(error), PLAIN(first_step),
+       PLAIN(last_step), PLAIN(now_us), MEASURE(wall_seconds), PLAIN(oldest_step), PLAIN(has_steps),
+       LIST(stints, stint));
+#undef SELF
+
+bool metric_name_is_valid(const char *name)
+{
+    return text_is_set(name) && strlen(name) <= MAX_METRIC_NAME && text_is_utf8(name);
+}

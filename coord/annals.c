@@ -1,0 +1,248 @@
+/* The database's tables for people: events, curves and the workers' states. Each has a bound. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/must.h"
+#include "common/text.h"
+#include "coord/tables.h"
+
+#define MAX_EVENTS "100000"
+#define MAX_SHIFTS "20000"
+
+#define EVENT_COLUMNS                                                                              \
+    "id, time, kind, step, node, worker, text, loss, lr, cause, action, lost_seconds, lost_steps"
+
+/* Checkpoints are many, and must not crowd out the faults. */
+static const char notable_events[] =
+    "SELECT * FROM (SELECT " EVENT_COLUMNS " FROM events WHERE kind = 'checkpoint'"
+    " ORDER BY id DESC LIMIT 200) UNION ALL "
+    "SELECT * FROM (SELECT " EVENT_COLUMNS " FROM events"
+    " WHERE kind NOT IN ('checkpoint', 'plan', 'progress') ORDER BY id DESC LIMIT 1000) ORDER BY "
+    "id";
+
+static const char *column_text(sqlite3_stmt *row, int column, struct arena *arena)
+{
+    const char *text = (const char *)sqlite3_column_text(row, column);
+    return must(arena_text(arena, text, text == NULL ? 0 : strlen(text)));
+}
+
+static uint64_t column_count(sqlite3_stmt *row, int column)
+{
+    return (uint64_t)sqlite3_column_int64(row, column);
+}
+
+static double column_measure(sqlite3_stmt *row, int column)
+{
+    return sqlite3_column_type(row, column) == SQLITE_NULL ? NAN
+                                                           : sqlite3_column_double(row, column);
+}
+
+static unsigned column_choice(sqlite3_stmt *row, int column, const char *const *names,
+                              unsigned unknown)
+{
+    const char *text = (const char *)sqlite3_column_text(row, column);
+    for (unsigned i = 0; text != NULL && names[i] != NULL; i++)
+        if (strcmp(text, names[i]) == 0)
+            return i;
+    return unknown;
+}
+
+static struct event read_event(sqlite3_stmt *row, struct arena *arena)
+{
+    return (struct event){.id = column_count(row, 0),
+                          .time = sqlite3_column_double(row, 1),
+                          .kind = column_choice(row, 2, event_kind_names, EVENT_PLAN),
+                          .step = column_count(row, 3),
+                          .node = column_text(row, 4, arena),
+                          .worker = column_text(row, 5, arena),
+                          .text = column_text(row, 6, arena),
+                          .loss = column_measure(row, 7),
+                          .lr = column_measure(row, 8),
+                          .cause = column_text(row, 9, arena),
+                          .action = column_text(row, 10, arena),
+                          .lost_seconds = column_measure(row, 11),
+                          .lost_steps = column_count(row, 12)};
+}
+
+bool database_read_events(struct database *database, uint64_t after, struct events *events,
+                          struct arena *arena, struct error *error)
+{
+    sqlite3_stmt *statement = sql_prepare(
+        database, "SELECT " EVENT_COLUMNS " FROM events WHERE id > ? ORDER BY id", error);
+    if (statement == NULL)
+        return false;
+    sqlite3_bind_int64(statement, 1, (int64_t)after);
+    *events = (struct events){must(arena_alloc(arena, EVENTS_PER_PAGE, sizeof(struct event))), 0};
+    int status = SQLITE_DONE;
+    while (events->events_count < EVENTS_PER_PAGE &&
+           (status = sqlite3_step(statement)) == SQLITE_ROW)
+        events->events[events->events_count++] = read_event(statement, arena);
+    bool ok = status == SQLITE_ROW || status == SQLITE_DONE || sql_failed(database, error);
+    sqlite3_finalize(statement);
+    return ok;
+}
+
+uint64_t database_last_event(struct database *database)
+{
+    struct error error;
+    int64_t id = sql_number(database, "SELECT max(id) FROM events", &error);
+    return id < 0 ? 0 : (uint64_t)id;
+}
+
+static void take_event(sqlite3_stmt *row, struct history *history, struct arena *arena)
+{
+    *APPEND(history, events) = read_event(row, arena);
+}
+
+static void take_shift(sqlite3_stmt *row, struct history *history, struct arena *arena)
+{
+    *APPEND(history, shifts) =
+        (struct shift){sqlite3_column_double(row, 0), column_text(row, 1, arena),
+                       column_choice(row, 2, worker_state_names, WORKER_STARTING)};
+}
+
+static void take_point(sqlite3_stmt *row, struct history *history, struct arena *arena)
+{
+    const char *name = (const char *)sqlite3_column_text(row, 1);
+    bool logged = sqlite3_column_int(row, 0) != 0;
+    struct curve *curve =
+        history->curves_count == 0 ? NULL : &history->curves[history->curves_count - 1];
+    if (curve == NULL || curve->logged != logged || name == NULL || strcmp(curve->name, name) != 0)
+        *(curve = APPEND(history, curves)) = (struct curve){column_text(row, 1, arena), logged};
+    *APPEND(curve, points) =
+        (struct point){column_count(row, 2), column_measure(row, 3), column_count(row, 4)};
+}
+
+static bool read_rows(const struct database *database, const char *sql,
+                      void (*take)(sqlite3_stmt *, struct history *, struct arena *),
+                      struct history *history, struct arena *arena, struct error *error)
+{
+    sqlite3_stmt *statement = sql_prepare(database, sql, error);
+    int status = SQLITE_ERROR;
+    while (statement != NULL && (status = sqlite3_step(statement)) == SQLITE_ROW)
+        take(statement, history, arena);
+    bool ok = status == SQLITE_DONE || sql_failed(database, error);
+    sqlite3_finalize(statement);
+    return ok;
+}
+
+bool database_read_history(struct database *database, enum history_part part,
+                           struct history *history, struct arena *arena, struct error *error)
+{
+    struct history read = {0};
+    bool ok =
+        read_rows(database, "SELECT logged, name, step, value, count FROM points ORDER BY 1, 2, 3",
+                  take_point, &read, arena, error) &&
+        (part == ONLY_CURVES ||
+         (read_rows(database, "SELECT time, worker, state FROM shifts ORDER BY id", take_shift,
+                    &read, arena, error) &&
+          read_rows(database, notable_events, take_event, &read, arena, error)));
+    *history = read;
+    if (!schema_own(&history_schema, history, arena))
+        out_of_memory();
+    EACH (curve, &read, curves)
+        free(curve->points);
+    free(read.curves);
+    free(read.shifts);
+    free(read.events);
+    return ok;
+}
+
+/* Empty text is NULL, unless it is `needed`. */
+static void bind_text(sqlite3_stmt *statement, int column, const char *text, bool needed)
+{
+    if (!text_is_set(text) && !needed)
+        return;
+    char *copy = must_format("%s", text);
+    text_mend_utf8(copy);
+    sqlite3_bind_text(statement, column, copy, -1, free);
+}
+
+static bool write_event(const struct database *database, const struct event *event,
+                        struct error *error)
+{
+    sqlite3_stmt *statement = sql_prepare(
+        database, "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", error);
+    if (statement == NULL)
+        return false;
+    sqlite3_bind_double(statement, 1, event->time);
+    bind_text(statement, 2, event_kind_names[event->kind], true);
+    sqlite3_bind_int64(statement, 3, (int64_t)event->step);
+    bind_text(statement, 4, event->node, false);
+    bind_text(statement, 5, event->worker, false);
+    bind_text(statement, 6, event->text, true);
+    /* SQLite stores a NaN as NULL. */
+    sqlite3_bind_double(statement, 7, event->loss);
+    sqlite3_bind_double(statement, 8, event->lr);
+    bind_text(statement, 9, event->cause, false);
+    bind_text(statement, 10, event->action, false);
+    if (event->kind == EVENT_FAULT) {
+        sqlite3_bind_double(statement, 11, event->lost_seconds);
+        sqlite3_bind_int64(statement, 12, (int64_t)event->lost_steps);
+    }
+    return sql_finish(database, statement, error);
+}
+
+static bool write_shift(const struct database *database, const struct shift *shift,
+                        struct error *error)
+{
+    sqlite3_stmt *statement =
+        sql_prepare(database, "INSERT INTO shifts VALUES (NULL, ?, ?, ?)", error);
+    if (statement == NULL)
+        return false;
+    sqlite3_bind_double(statement, 1, shift->time);
+    bind_text(statement, 2, shift->worker, false);
+    bind_text(statement, 3, worker_state_names[shift->state], true);
+    return sql_finish(database, statement, error);
+}
+
+static sqlite3_stmt *prepare_for(const struct database *database, const struct curve *curve,
+                                 const char *sql, struct error *error)
+{
+    sqlite3_stmt *statement = sql_prepare(database, sql, error);
+    if (statement != NULL) {
+        sqlite3_bind_int(statement, 1, curve->logged);
+        bind_text(statement, 2, curve->name, true);
+        sqlite3_bind_int64(statement, 3, (int64_t)curve->from);
+    }
+    return statement;
+}
+
+static bool write_curve(const struct database *database, const struct curve *curve,
+                        struct error *error)
+{
+    sqlite3_stmt *statement = prepare_for(
+        database, curve, "DELETE FROM points WHERE logged = ? AND name = ? AND step >= ?", error);
+    if (statement == NULL || !sql_finish(database, statement, error) ||
+        (statement = prepare_for(database, curve, "REPLACE INTO points VALUES (?, ?, ?, ?, ?)",
+                                 error)) == NULL)
+        return false;
+    bool ok = true;
+    for (uint32_t i = 0; ok && i < curve->points_count; i++) {
+        sqlite3_bind_int64(statement, 3, (int64_t)curve->points[i].step);
+        sqlite3_bind_double(statement, 4, curve->points[i].value);
+        sqlite3_bind_int64(statement, 5, (int64_t)curve->points[i].count);
+        ok = sqlite3_step(statement) == SQLITE_DONE || sql_failed(database, error);
+        sqlite3_reset(statement);
+    }
+    sqlite3_finalize(statement);
+    return ok;
+}
+
+bool annals_write(const struct database *database, const struct message *message,
+                  struct error *error)
+{
+    if (message->type == MSG_CURVE)
+        return write_curve(database, &message->curve, error);
+    return message->type == MSG_SHIFT ? write_shift(database, &message->shift, error)
+                                      : write_event(database, &message->event, error);
+}
+
+bool annals_trim(const struct database *database, struct error *error)
+{
+    return sql_execute(database,
+                       "DELETE FROM events WHERE id <= (SELECT max(id) FROM events) - " MAX_EVENTS
+                       ";DELETE FROM shifts WHERE id <= (SELECT max(id) FROM shifts) - " MAX_SHIFTS,
+                       error);
+}

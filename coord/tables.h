@@ -1,0 +1,34 @@
+/* tables.h: what the two halves of the database share. database.c has the file, the record and the
+ * maps; annals.c has the events, the curves and the workers' states. */
+#ifndef PACE_TABLES_H
+#define PACE_TABLES_H
+
+#include <sqlite3.h>
+
+#include "common/folder.h"
+#include "coord/database.h"
+
+struct database {
+    sqlite3 *handle;
+    struct path path;
+};
+
+/* Describes the last failure, and is false. */
+bool sql_failed(const struct database *database, struct error *error);
+bool sql_execute(const struct database *database, const char *sql, struct error *error);
+
+/* NULL on failure. */
+sqlite3_stmt *sql_prepare(const struct database *database, const char *sql, struct error *error);
+
+/* Runs a statement, and frees it. */
+bool sql_finish(const struct database *database, sqlite3_stmt *statement, struct error *error);
+
+/* -1 on failure. */
+int64_t sql_number(const struct database *database, const char *sql, struct error *error);
+
+/* Within a transaction: writes an EVENT, a CURVE or a SHIFT, and drops the oldest rows. */
+bool annals_write(const struct database *database, const struct message *message,
+                  struct error *error);
+bool annals_trim(const struct database *database, struct error *error);
+
+#endif

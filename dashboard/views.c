@@ -1,0 +1,89 @@
+#include "dashboard/views.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/clock.h"
+#include "common/must.h"
+
+#define DELETE "\x7f"
+
+/* A process that is not there has no pid, and 0 would be a dangerous thing to pass to kill. */
+static void blank_pids(json_t *json)
+{
+    const char *key;
+    json_t *value;
+    size_t index;
+    json_array_foreach (json, index, value)
+        blank_pids(value);
+    json_object_foreach (json, key, value) {
+        blank_pids(value);
+        if (strstr(key, "pid") != NULL && json_integer_value(value) == 0)
+            json_object_set(json, key, json_null());
+    }
+}
+
+json_t *view_status(const struct status *status)
+{
+    json_t *json = json_from_struct(&status_schema, status, JSON_ALL_FIELDS);
+    json_t *metrics = must(json_object());
+    blank_pids(json);
+    if (status->checkpoints == 0)
+        json_object_set(json, "checkpoint", json_null());
+    if (status->mode != MODE_ASYNC)
+        json_object_set(json, "staleness", json_null());
+    if (status->bottleneck.kind == BOTTLENECK_NONE)
+        json_object_set(json, "bottleneck", json_null());
+    EACH (metric, status, metrics)
+        json_object_set_new(
+            metrics, metric->name,
+            json_pack("{sI,sf}", "step", (json_int_t)metric->step, "value", metric->value));
+    json_object_set_new(json, "metrics", metrics);
+    return json;
+}
+
+json_t *view_event(const struct event *event)
+{
+    json_t *json = json_from_struct(&event_schema, event, JSON_ALL_FIELDS);
+    if (event->kind != EVENT_FAULT)
+        json_object_set(json, "lost_steps", json_null());
+    return json;
+}
+
+static json_t *view_curve(const struct curve *curve)
+{
+    json_t *steps = must(json_array());
+    json_t *values = must(json_array());
+    EACH (point, curve, points) {
+        json_t *value = json_real(point->value);
+        if (value == NULL)
+            continue;
+        json_array_append_new(steps, json_integer((json_int_t)point->step));
+        json_array_append_new(values, value);
+    }
+    return json_pack("{ss,sb,so,so}", "name", curve->name, "logged", curve->logged, "steps", steps,
+                     "values", values);
+}
+
+json_t *view_history(const struct history *history)
+{
+    json_t *curves = must(json_array());
+    json_t *shifts = must(json_array());
+    json_t *events = must(json_array());
+    EACH (curve, history, curves)
+        json_array_append_new(curves, view_curve(curve));
+    EACH (shift, history, shifts)
+        json_array_append_new(shifts, json_from_struct(&shift_schema, shift, JSON_ALL_FIELDS));
+    EACH (event, history, events)
+        json_array_append_new(events, view_event(event));
+    return must(json_pack("{sf,so,so,so}", "time", clock_wall_seconds(), "curves", curves, "shifts",
+                          shifts, "events", events));
+}
+
+char *view_text(json_t *json)
+{
+    char *text = json_into_text(json, JSON_REAL_PRECISION(15) | JSON_ENSURE_ASCII);
+    for (const char *at; (at = strstr(text, DELETE)) != NULL;)
+        must_replace(&text, "%.*s\\u007F%s", (int)(at - text), text, at + 1);
+    return text;
+}

@@ -1,0 +1,20 @@
+/* web.h: the coordinator's read-only HTTP server.
+ *
+ * It has its own thread and its own reader of the database. The coordinator only ever leaves it a
+ * status, and so never waits for a client. */
+#ifndef PACE_WEB_H
+#define PACE_WEB_H
+
+#include "common/address.h"
+#include "common/message.h"
+
+struct web;
+
+/* Says where it listens. Borrows `dir`. NULL on failure. */
+struct web *web_open(const struct address *address, const char *dir, struct error *error);
+void web_close(struct web *web); /* Accepts NULL. */
+
+/* Takes a STATUS message that nobody else refers to. */
+void web_show(struct web *web, struct message *status);
+
+#endif
