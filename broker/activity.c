@@ -201,6 +201,8 @@ struct traffic activity_traffic(const struct broker *broker)
         return (struct traffic){0};
     double window_us = (double)(broker->now_us - mark->at_us);
     traffic.summing = (double)(timeline->summed_us - mark->summed_us) / window_us;
+    if (has_steps(broker))
+        traffic.step_us = (broker->now_us - mark->at_us) / (broker->head - mark->head);
     EACH (link, &broker->links, items) {
         uint64_t delay_us = link_delay_us(link);
         if (delay_us == NEVER)

@@ -29,8 +29,8 @@ SCHEMA(spent, PLAIN(computing_us), PLAIN(waiting_us));
 SCHEMA(workload, STRUCT(total, spent), STRUCT(recent, spent), PLAIN(silent_ms));
 #undef SELF
 #define SELF struct traffic
-SCHEMA(traffic, MEASURE(summing), PLAIN(links), HEX(slowest_peer), PLAIN(slowest_us),
-       PLAIN(fastest_us), MEASURE(bytes_per_second));
+SCHEMA(traffic, MEASURE(summing), PLAIN(step_us), PLAIN(links), HEX(slowest_peer),
+       PLAIN(slowest_us), PLAIN(fastest_us), MEASURE(bytes_per_second));
 #undef SELF
 #define SELF struct stint
 SCHEMA(stint, PLAIN(step), PLAIN(begin_us), PLAIN(end_us), PLAIN(lane),

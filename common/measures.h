@@ -68,8 +68,9 @@ struct workload {
 
 /* A node's last few seconds. A delay is that of both directions together, under the job's load. */
 struct traffic {
-    double summing; /* The share of the time in which the broker was adding. */
-    uint32_t links; /* That have been measured. */
+    double summing;   /* The share of the time in which the broker was adding. */
+    uint64_t step_us; /* 0 without steps. */
+    uint32_t links;   /* That have been measured. */
     uint64_t slowest_peer, slowest_us, fastest_us;
     double bytes_per_second; /* From the slowest peer. */
 };

@@ -2,8 +2,8 @@
 
 const char *const node_state_names[] = {"up", "draining", "down", "left", "excluded", NULL};
 static const char *const mode_names[] = {"sync", "async", NULL};
-const char *const bottleneck_kind_names[] = {"none", "worker",  "slots", "link",
-                                             "node", "network", "sum",   NULL};
+const char *const bottleneck_kind_names[] = {"none",    "worker", "slots",  "link", "node",
+                                             "network", "sum",    "spread", NULL};
 
 #define SELF struct worker_status
 SCHEMA(worker_status, PLAIN(name), ENUM(state, worker_state_names), PLAIN(pid), PLAIN(step),

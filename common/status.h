@@ -66,6 +66,7 @@ enum bottleneck_kind {
     BOTTLENECK_NODE, /* All of its links. */
     BOTTLENECK_NETWORK,
     BOTTLENECK_SUM,
+    BOTTLENECK_SPREAD, /* Much waiting, and for nothing in particular. */
 };
 
 /* What holds up a job that is moving. */
@@ -111,9 +112,10 @@ struct event {
     enum event_kind kind;
     uint64_t step;
     const char *node, *worker, *text;
-    double loss, lr; /* The latest that were known. */
+    double loss, lr;   /* The latest that were known. */
+    const char *cause; /* Of a fault, or of a part of one if the text says more. */
     /* Only of a fault. */
-    const char *cause, *action;
+    const char *action;
     double lost_seconds;
     uint64_t lost_steps;
 };

@@ -167,6 +167,16 @@ static void name_link(struct verdict *verdict, const struct survey *survey)
               others.text, traffic->bytes_per_second / 1e6);
 }
 
+/* Workers also wait when they take turns at being late, while the links are idle. A step with more
+ * data than a link's window takes many times the link's delay, and shows in what is under way. */
+static bool can_explain(const struct traffic *traffic, double share)
+{
+    double delay_us = (double)traffic->slowest_us;
+    return traffic->slowest_us >= LEAST_DELAY_US &&
+           (delay_us >= share * (double)traffic->step_us / 3 ||
+            delay_us / 1e6 * traffic->bytes_per_second >= (double)MIB);
+}
+
 static struct verdict judge_network(const struct coord *coord, const struct field_of_runners *field)
 {
     struct survey survey = survey_links(coord);
@@ -180,7 +190,7 @@ static struct verdict judge_network(const struct coord *coord, const struct fiel
     double idle = field->items_count == 0 ? 0 : 1 - (coord_is_async(coord) ? least : most);
     verdict.share = idle - survey.summing;
     const struct traffic *worst = survey.peer == NULL ? NULL : &survey.worst->report->traffic;
-    bool slow = worst != NULL && worst->slowest_us >= LEAST_DELAY_US;
+    bool slow = worst != NULL && can_explain(worst, verdict.share);
     if (slow &&
         (worst->links == 1 ? verdict.share >= GENERAL_SHARE
                            : verdict.share >= CULPRITS_SHARE &&
@@ -192,11 +202,17 @@ static struct verdict judge_network(const struct coord *coord, const struct fiel
                   "the network keeps workers waiting %.0f%% of the time, alike on all links; "
                   "larger batches make up for that",
                   100 * verdict.share);
-    } else if (idle >= GENERAL_SHARE) {
+    } else if (idle >= GENERAL_SHARE && survey.summing >= idle / 2) {
         verdict.kind = BOTTLENECK_SUM;
         error_set(&verdict.text,
-                  "workers wait for their sums %.0f%% of the time; larger batches make up for that",
-                  100 * idle);
+                  "adding up gradients takes %.0f%% of the time; larger batches make up for that",
+                  100 * survey.summing);
+    } else if (idle >= GENERAL_SHARE) {
+        verdict.kind = BOTTLENECK_SPREAD;
+        error_set(
+            &verdict.text,
+            "workers wait %.0f%% of the time, but for no one worker or link; see `paceline trace`",
+            100 * idle);
     }
     return verdict;
 }

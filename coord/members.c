@@ -313,15 +313,20 @@ static void give_up_on(struct coord *coord, struct node *node)
     chronicle_on_node(coord, node);
     if (node->dismissed)
         return;
+    struct error cause;
+    struct error text;
+    uint64_t silent_ms = coord->now_ms - node->heard_at_ms + (node->report->deaf ? SILENCE_MS : 0);
     if (node->hung_up_ms != 0)
-        coord_event(coord, EVENT_NODE_LOST, node->name, NULL,
-                    "%s has died or lost its connection, and is left out", node->name);
+        error_set(&cause, "%s has died or lost its connection", node->name);
     else
-        coord_event(
-            coord, EVENT_NODE_LOST, node->name, NULL, "%s has %s for %.1f seconds, and is left out",
-            node->name, node->report->deaf ? "not heard the coordinator" : "been silent",
-            (double)(coord->now_ms - node->heard_at_ms + (node->report->deaf ? SILENCE_MS : 0)) /
-                1000);
+        error_set(&cause, "%s has %s for %.1f seconds", node->name,
+                  node->report->deaf ? "not heard the coordinator" : "been silent",
+                  (double)silent_ms / 1000);
+    error_set(&text, "%s, and is left out", cause.text);
+    coord_tell(coord, (struct event){.kind = EVENT_NODE_LOST,
+                                     .node = node->name,
+                                     .text = text.text,
+                                     .cause = cause.text});
 }
 
 void members_advance(struct coord *coord, uint64_t last_step_ms)

@@ -56,11 +56,19 @@ static void tell_difference(struct coord *coord, const struct plan *plan, const 
             enum event_kind kind =
                 there != NULL && there->benched ? EVENT_WORKER_BENCHED : EVENT_SLOTS_MOVED;
             char *name = must_format("%s.%u", node->name, i);
-            coord_event(coord, plan == next ? EVENT_WORKER_JOINED : kind, node->name, name,
-                        "%s %s: step %" PRIu64 " runs on %u worker%s", name,
-                        plan == next ? "has joined"
-                                     : describe_loss(coord, node->incarnation, i, there),
-                        next->base.step, holders, plural(holders));
+            struct error text;
+            struct error cause = {""};
+            error_set(&text, "%s %s: step %" PRIu64 " runs on %u worker%s", name,
+                      plan == next ? "has joined"
+                                   : describe_loss(coord, node->incarnation, i, there),
+                      next->base.step, holders, plural(holders));
+            if (plan != next && kind == EVENT_WORKER_BENCHED)
+                error_set(&cause, "%s kept the others waiting", name);
+            coord_tell(coord, (struct event){.kind = plan == next ? EVENT_WORKER_JOINED : kind,
+                                             .node = node->name,
+                                             .worker = name,
+                                             .text = text.text,
+                                             .cause = cause.text});
             free(name);
         }
     }

@@ -28,7 +28,7 @@ function drawNotices(status) {
   const notices = [
     ["No answer", view.silent && !hasEnded(status) ? silence : null, "bad"],
     [status.state === "failed" ? "Failed" : "Why", status.reason, status.state === "failed" ? "bad" : ""],
-    ["Held up by", status.bottleneck?.text, ""],
+    ["Bottleneck", status.bottleneck?.text, ""],
     [status.faults > 1 ? `First of ${status.faults} faults` : "Fault", status.first_fault, "bad"],
   ];
   show("notices", notices.filter(([, text]) => text).map(([title, text, kind]) =>
@@ -52,8 +52,8 @@ function drawFigures(status) {
 
 function describeEvent(event) {
   if (event.kind !== "fault") return event.text;
-  const steps = event.lost_steps ? `${count(event.lost_steps)} to do again` : "none lost";
-  const cost = `${event.lost_seconds.toFixed(2)} s; of the finished steps, ${steps}`;
+  const steps = `with ${count(event.lost_steps)} step${event.lost_steps === 1 ? "" : "s"} to do again`;
+  const cost = `${event.lost_seconds.toFixed(2)} s, ${event.lost_steps ? steps : "and no finished step"}`;
   return [["Cause", event.cause], ["Action", event.action], ["Cost", cost]].map(([title, text]) =>
     html("div", {}, html("b", {}, title), text));
 }
