@@ -12,7 +12,7 @@ add_executable(simulator sim/faults.c sim/gpus.c sim/hosts.c sim/ledger.c sim/ma
 target_link_libraries(simulator PRIVATE test_support)
 target_compile_options(simulator PRIVATE -O3)
 
-foreach(program counter growing ranks served slots)
+foreach(program counter growing ranks served slots ticker)
   add_executable(test-${program} programs/${program}.c programs/script.c)
   target_link_libraries(test-${program} PRIVATE paceline m)
   # Their own arithmetic is not under test, and sanitizers would triple the run time.

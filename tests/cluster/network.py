@@ -62,6 +62,15 @@ class Host:
     def drop_from(self, other):
         self.drop(f"ip saddr {other.address}")
 
+    def throttle(self, rate, others):
+        """Limits what this host sends to each of the others."""
+        self.do("tc qdisc add dev eth0 root handle 1: htb")
+        for number, other in enumerate(others, 1):
+            match = f"protocol ip u32 match ip dst {other.address}"
+            self.do(f"""
+                tc class add dev eth0 parent 1: classid 1:{number} htb rate {rate} quantum 1514
+                tc filter add dev eth0 parent 1: {match} flowid 1:{number}""")
+
     def heal(self):
         """Returns how many packets were dropped."""
         items = json.loads(self.do("nft --json list chain ip faults input"))["nftables"]
