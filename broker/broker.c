@@ -34,7 +34,7 @@ struct broker *broker_new(const struct broker_config *config, struct outbox *out
     broker->links = (struct links){.outbox = outbox, .self.sender = config->incarnation};
     broker->progress = (struct progress){.loss = NAN, .lr = NAN};
     broker->leave_at_ms = NEVER;
-    broker->readings.gathered.most_points = READING_POINTS;
+    broker->readings.gathered = NO_READINGS;
     broker->round.casualty_at_ms = NEVER;
     broker->name_taken_since_ms = NEVER;
     broker->heard_at_ms = NEVER;

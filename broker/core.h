@@ -239,12 +239,14 @@ struct round_state {
 
 struct world;
 
-enum { MAX_NOTES = 64, READING_POINTS = 32 };
+enum { MAX_NOTES = 64 };
+
+/* One name too many gets through, so that the coordinator can warn of it. */
+#define NO_READINGS ((struct curves){.most_points = 32, .most_logged = MAX_METRICS + 1})
 
 struct pending_readings {
     struct curves sent, gathered;
     uint64_t number; /* Of the first. */
-    bool warned;
 };
 
 struct broker {

@@ -13,14 +13,9 @@ void readings_on_progress(struct broker *broker)
 
 void readings_on_metrics(struct broker *broker, const struct metrics *metrics)
 {
-    EACH (metric, metrics, items) {
-        struct point point = {metric->step, metric->value, 1};
-        if (curves_add(&broker->readings.gathered, metric->name, true, point) ||
-            broker->readings.warned)
-            continue;
-        broker->readings.warned = true;
-        report_note(broker, EVENT_WARNING, NULL, TOO_MANY_METRICS, metric->name, MAX_METRICS);
-    }
+    EACH (metric, metrics, items)
+        curves_add(&broker->readings.gathered, metric->name, true,
+                   (struct point){metric->step, metric->value, 1});
 }
 
 void readings_on_plan(struct broker *broker)
@@ -38,7 +33,7 @@ struct readings readings_to_report(struct broker *broker)
         curves_clear(&pending->sent);
     if (pending->sent.items_count == 0 && pending->gathered.items_count > 0) {
         pending->sent = pending->gathered;
-        pending->gathered = (struct curves){READING_POINTS};
+        pending->gathered = NO_READINGS;
         pending->number++;
     }
     return (struct readings){pending->number, pending->sent.items, pending->sent.items_count};

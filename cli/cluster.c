@@ -13,6 +13,7 @@
 #include "common/clock.h"
 #include "common/folder.h"
 #include "common/must.h"
+#include "coord/server.h"
 
 /* For a coordinator or a node, after its own errors. Kills from outside are not counted. */
 enum { MAX_FAILURES = 3 };
@@ -48,6 +49,8 @@ static void start_coord(struct cluster *cluster)
     if (cluster->address.port == 0)
         strings_add(&arguments, "--new-cluster");
     options_forward(cluster->options, FLAGS_JOB, &arguments);
+    if (cluster->dashboard.port != 0)
+        strings_add(&arguments, "--http=%s", address_format(&cluster->dashboard).text);
     start(cluster, &cluster->coord, &arguments, cluster->announcements_fd);
     if (cluster->stopping && cluster->coord.pid > 0)
         kill(cluster->coord.pid, SIGTERM);
@@ -178,9 +181,14 @@ void cluster_read(struct cluster *cluster)
     show(cluster, &cluster->out, STDOUT_FILENO);
     while (lines_next(&cluster->announcements, &line, &size)) {
         struct error error;
+        struct path said = path_format("%.*s", (int)size - 1, line);
+        size_t prefix = strlen(DASHBOARD_ANNOUNCEMENT);
+        if (strncmp(said.text, DASHBOARD_ANNOUNCEMENT, prefix) == 0) {
+            address_parse(said.text + prefix, &cluster->dashboard, &error);
+            continue;
+        }
         if (cluster->address.port != 0 || cluster->exit_status >= 0 ||
-            !address_parse(path_format("%.*s", (int)size - 1, line).text, &cluster->address,
-                           &error))
+            !address_parse(said.text, &cluster->address, &error))
             continue;
         for (uint32_t i = 0; i < cluster->nodes_count && !cluster->stopping; i++)
             start_node(cluster, i);

@@ -19,7 +19,8 @@ struct cluster {
     int out_fd, err_fd;
     struct lines announcements; /* The coordinator's address. */
     int announcements_fd;
-    struct address address; /* Its port is 0 until the coordinator has found one. */
+    struct address address;   /* Its port is 0 until the coordinator has found one. */
+    struct address dashboard; /* Likewise. */
     struct cluster_process coord;
     struct cluster_process *nodes;
     uint32_t nodes_count;

@@ -15,6 +15,7 @@
 #include "cli/gpus.h"
 #include "common/folder.h"
 #include "common/message.h"
+#include "common/must.h"
 #include "common/text.h"
 #include "worker/paceline.h"
 
@@ -25,12 +26,13 @@ enum { ENOUGH_FILES = 4096, ENOUGH_PROCESSES = 512 };
 
 void findings_add(struct findings *findings, const char *verdict, const char *format, ...)
 {
+    struct tamed line;
     va_list arguments;
     va_start(arguments, format);
-    fputs(verdict, stdout);
-    vprintf(format, arguments);
+    vsnprintf(line.text, sizeof line.text, format, arguments);
     va_end(arguments);
-    putchar('\n');
+    text_tame(line.text, true);
+    printf("%s%s\n", verdict, line.text);
     fflush(stdout);
     findings->problems += strcmp(verdict, FINDING_PROBLEM) == 0;
 }
@@ -39,7 +41,10 @@ void findings_pass_on(struct findings *findings, const char *lines)
 {
     for (const char *at = lines; (at = strstr(at, FINDING_PROBLEM)) != NULL; at++)
         findings->problems++;
-    fputs(lines, stdout);
+    char *copy = must_format("%s", lines);
+    text_tame(copy, true);
+    fputs(copy, stdout);
+    free(copy);
     fflush(stdout);
 }
 

@@ -1,6 +1,5 @@
 /* `paceline logs`. */
 #include <dirent.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -8,6 +7,7 @@
 #include "cli/client.h"
 #include "cli/commands.h"
 #include "common/folder.h"
+#include "common/must.h"
 #include "common/text.h"
 
 #define LOG_SUFFIX ".log"
@@ -24,15 +24,36 @@ static void print_heading(struct log_search *search, const char *worker, size_t 
     search->shown++;
 }
 
+/* A file or a pipe gets the very bytes. A terminal gets nothing that would steer it. */
+static void print_output(const char *bytes, size_t size)
+{
+    if (!isatty(STDOUT_FILENO)) {
+        fwrite(bytes, 1, size, stdout);
+        return;
+    }
+    char *text = must_alloc(size + 1, 1);
+    for (size_t i = 0, length = 0; i < size; i++) {
+        if (bytes[i] == '\r' && i + 1 < size && bytes[i + 1] != '\n')
+            text[length++] = '\n';
+        else if (bytes[i] != '\r' && bytes[i] != '\0')
+            text[length++] = bytes[i];
+    }
+    text_tame(text, true);
+    fputs(text, stdout);
+    free(text);
+}
+
 static void print_file(const char *path)
 {
-    char block[16384];
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0)
+    FILE *file = fopen(path, "re");
+    char *line = NULL;
+    size_t room = 0;
+    if (file == NULL)
         return;
-    for (ssize_t got; (got = read(fd, block, sizeof block)) > 0;)
-        fwrite(block, 1, (size_t)got, stdout);
-    close(fd);
+    for (ssize_t got; (got = getline(&line, &room, file)) > 0;)
+        print_output(line, (size_t)got);
+    free(line);
+    fclose(file);
 }
 
 static void visit_each(const char *folder, struct log_search *search,
@@ -78,7 +99,7 @@ static bool print_remote(struct client *client, const char *worker, struct log_s
                                  FAIL(&client->error, "%s: %s", worker, answer->output.error));
     if (ok) {
         print_heading(search, worker, strlen(worker));
-        fputs(answer->output.text, stdout);
+        print_output(answer->output.text, strlen(answer->output.text));
     }
     message_unref(answer);
     return ok;

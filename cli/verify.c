@@ -139,7 +139,7 @@ static bool judge(const struct survey *survey, const struct checkpoint *checkpoi
     else
         printf("sound, in %u file%s\n", verdict.sound, plural(verdict.sound));
     EACH (line, &verdict.lines, items)
-        printf("  %s\n", *line);
+        printf("  %s\n", text_tamed(*line).text);
     strings_clear(&verdict.lines);
     return !verdict.flawed && verdict.lost_shares == 0;
 }
@@ -164,7 +164,7 @@ int command_verify(const struct options *options)
     EACH (site, &survey.catalog, sites) {
         if (survey.answer == NULL || is_through(site, request.verification))
             continue;
-        printf("%s could not check all its files: %s\n", site->node, site->inventory.problem);
+        printf("%s could not check all its files: %s\n", site->node, text_tamed(site->inventory.problem).text);
         sound = false;
     }
     if (survey.catalog.checkpoints_count == 0)

@@ -27,7 +27,7 @@ static struct curve *open_curve(struct curves *curves, const char *name, bool lo
     uint32_t alike = 0;
     EACH (other, curves, items)
         alike += other->logged == logged;
-    if (alike >= (logged ? MAX_METRICS : MAX_OWN_CURVES))
+    if (alike >= (logged ? curves->most_logged : MAX_OWN_CURVES))
         return NULL;
     curve = APPEND(curves, items);
     *curve = (struct curve){must_format("%s", name), logged, NEVER, .stride = 1};
@@ -114,7 +114,7 @@ void curves_clear(struct curves *curves)
         free(curve->points);
     }
     free(curves->items);
-    *curves = (struct curves){curves->most_points};
+    *curves = (struct curves){curves->most_points, curves->most_logged};
 }
 
 struct curve curve_take_changes(struct curve *curve)

@@ -11,6 +11,7 @@ enum { JOB_CURVE_POINTS = 512 };
 
 struct curves {
     uint32_t most_points; /* Of each. At least 4. */
+    uint32_t most_logged; /* Names. */
     struct curve *items;
     uint32_t items_count;
 };

@@ -52,10 +52,6 @@ struct metrics {
 
 bool metric_name_is_valid(const char *name);
 
-#define TOO_MANY_METRICS                                                                           \
-    "the metric '%s' and others are not kept, since a job has at most %d; keep steps and the "     \
-    "like out of their names"
-
 struct spent {
     uint64_t computing_us, waiting_us;
 };

@@ -14,13 +14,16 @@ static void take_curve(struct coord *coord, const struct curve *curve)
         if (curves_add(&chronicle->curves, curve->name, curve->logged, *point) || chronicle->warned)
             continue;
         chronicle->warned = true;
-        coord_event(coord, EVENT_WARNING, NULL, NULL, TOO_MANY_METRICS, curve->name, MAX_METRICS);
+        coord_event(coord, EVENT_WARNING, NULL, NULL,
+                    "the metric '%s' and others are not kept, since a job has at most %d; keep "
+                    "steps and the like out of their names",
+                    curve->name, MAX_METRICS);
     }
 }
 
 void chronicle_begin(struct coord *coord, const struct history *stored, bool new_run)
 {
-    coord->chronicle.curves.most_points = JOB_CURVE_POINTS;
+    coord->chronicle.curves = (struct curves){JOB_CURVE_POINTS, MAX_METRICS};
     if (stored != NULL)
         EACH (curve, stored, curves)
             take_curve(coord, curve);

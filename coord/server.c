@@ -283,6 +283,10 @@ static bool publish_address(const struct server *server, struct error *error)
         near = (struct address){"127.0.0.1", near.port};
     if (!contact_leave(options->dir, &near, server->epoch, options->key_file, error))
         return false;
+    if (options->supervised && server->web != NULL) {
+        struct address web = web_address(server->web);
+        dprintf(STDOUT_FILENO, DASHBOARD_ANNOUNCEMENT "%s\n", address_format(&web).text);
+    }
     if (options->supervised)
         dprintf(STDOUT_FILENO, "%s\n", address_format(&server->address).text);
     else
@@ -293,8 +297,14 @@ static bool publish_address(const struct server *server, struct error *error)
 static bool open_web(struct server *server, struct error *error)
 {
     const struct server_options *options = server->options;
-    return options->http.host[0] == '\0' ||
-           (server->web = web_open(&options->http, options->dir, error)) != NULL;
+    if (options->http.host[0] == '\0' ||
+        (server->web = web_open(&options->http, options->dir, error)) != NULL)
+        return true;
+    /* Somebody has taken the port during a restart, which is no reason to lose a running job. */
+    bool restarted = options->supervised && !options->new_cluster;
+    if (restarted)
+        say("the job goes on, but: %s", error->text);
+    return restarted;
 }
 
 /* Returns an exit status, or -1. */

@@ -7,6 +7,9 @@
 #include "common/status.h"
 #include "coord/coord.h"
 
+/* A supervised coordinator prints its address, after this and the dashboard's if it has one. */
+#define DASHBOARD_ANNOUNCEMENT "dashboard "
+
 struct server_options {
     const char *dir;
     const char *volume; /* Absolute, or NULL. */

@@ -238,6 +238,13 @@ struct web *web_open(const struct address *address, const char *dir, struct erro
     return web;
 }
 
+struct address web_address(const struct web *web)
+{
+    struct address address = web->asked;
+    address.port = web->bound.port;
+    return address;
+}
+
 void web_close(struct web *web)
 {
     if (web == NULL)

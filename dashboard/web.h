@@ -12,7 +12,8 @@ struct web;
 
 /* Says where it listens. Borrows `dir`. NULL on failure. */
 struct web *web_open(const struct address *address, const char *dir, struct error *error);
-void web_close(struct web *web); /* Accepts NULL. */
+struct address web_address(const struct web *web); /* As asked for, but with the real port. */
+void web_close(struct web *web);                   /* Accepts NULL. */
 
 /* Takes a STATUS message that nobody else refers to. */
 void web_show(struct web *web, struct message *status);

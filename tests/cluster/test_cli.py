@@ -98,7 +98,7 @@ def test_status_while_running_and_after(lab):
     pids += [status["coordinator"]["pid"], *(w["pid"] for w in workers_of(status).values())]
     assert len(set(pids) & lab.live_pids()) == 9
     assert re.search(
-        r"n1\.1 +training +\d+ +step \d+, 2 slots", lab.ask("status", "--dir", lab.dir).stdout
+        r"n1\.1 +training +\d+ +\d+ +2 +\d+\.\d s", lab.ask("status", "--dir", lab.dir).stdout
     )
 
     watch = lab.start(PACELINE, "status", "--watch", "--dir", lab.dir)

@@ -2,13 +2,15 @@
 
 import contextlib
 import json
+import os
 import signal
 import socket
 import time
+from pathlib import Path
 
 import pytest
 from browser import Browser
-from harness import nodes_of, pids_of, wait_for
+from harness import PACELINE, nodes_of, pids_of, wait_for
 from watching import TICKER, Dashboard, curves_of, report_of, stop, tick
 
 HTTP = ["--http", 0]
@@ -110,10 +112,20 @@ def test_text_from_users_stays_text(lab, browser):
         shown = lab.ask(*words, "--dir", lab.dir).stdout
         assert "window.ran=1" in shown
         assert not set(shown) & set(STEERING)
-    stop(lab, run)
-    own = [line for line in run.err.split("\n") if line.startswith("paceline")]
-    assert any("window.ran=1" in line for line in own)
-    assert not set("".join(own)) & set(STEERING)
+    assert ODD_WORDS in lab.ask("logs", "--dir", lab.dir).stdout
+    screen, terminal = os.openpty()
+    lab.start(PACELINE, "logs", "--dir", lab.dir, streams={"stdout": terminal}).wait()
+    with open(screen, "rb", buffering=0) as reader, open(terminal, "wb"):
+        shown = reader.read(4096).decode()
+    assert "window.ran=1" in shown
+    assert not set(shown) & set(STEERING)
+
+
+def test_the_last_words_of_a_failed_job_do_not_steer_the_terminal(lab):
+    tick(lab, "--max-restarts", 0, fail="n0.0:5", last_words=ODD_WORDS).wait(1)
+    shown = lab.ask("status", "--dir", lab.dir).stdout
+    assert "window.ran=1" in shown.split("\n")[0]
+    assert not set(shown) & set(STEERING)
 
 
 def test_the_server_only_reads_and_only_for_its_own_name(lab):
@@ -173,16 +185,14 @@ def test_stuck_clients_hold_up_nothing(lab):
 def test_a_report_is_the_same_from_afar_and_after_the_end(lab):
     lab.slow_down()
     coord = lab.coord()
-    node = lab.node(coord.address, "a", program=[TICKER], dawdle_ms=1, steps=40, hold="a.0:30")
-    expected = {step: 2 * step for step in range(1, 41)}
+    node = lab.node(coord.address, "a", program=[TICKER], dawdle_ms=1, steps=30, hold="a.0:20")
+    expected = {step: 2 * step for step in range(1, 31)}
 
     def from_afar():
         return curves_of(report_of(lab, "--coord", coord.address)["history"]).get("twice", {})
 
-    lab.wait_held("a.0")
-    assert wait_for(lambda: 30 in (seen := from_afar()) and seen, "step 30").items() <= (
-        expected.items()
-    )
+    seen = wait_for(lambda: 19 in (curve := from_afar()) and curve, "step 19")
+    assert seen.items() <= expected.items()
     lab.release()
     coord.wait()
     node.wait()
@@ -196,12 +206,12 @@ def test_a_report_is_the_same_from_afar_and_after_the_end(lab):
 
 @pytest.mark.full
 def test_history_stays_bounded_over_a_million_steps(lab):
-    run = tick(lab, *HTTP, slots=1, steps=1_000_000, unsteered=1, hold="")
+    run = tick(lab, *HTTP, slots=1, steps=1_000_000, unsteered=1)
     early = lab.wait_training(1, step=100_000)
     pids = [early["coordinator"]["pid"], nodes_of(early)["n0"]["pid"], pids_of(early)["n0.0"]]
 
     def resident():
-        return [int(open(f"/proc/{pid}/statm").read().split()[1]) * 4096 for pid in pids]  # noqa: SIM115
+        return [int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * 4096 for pid in pids]
 
     before = resident()
     wait_for(lambda: lab.status()["step"] > 900_000, "step 900,000", deadline=1200)

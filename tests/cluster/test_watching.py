@@ -86,19 +86,19 @@ def test_a_fault_is_told_with_cause_action_and_cost(lab):
 
 
 def test_steps_that_are_done_again_count_against_goodput_and_leave_the_curves(lab):
-    tick(lab, "--checkpoint-every", 20, slots=1, dawdle_ms=20, steps=60, hold="n0.0:39")
+    tick(lab, "--checkpoint-every", 10, slots=1, dawdle_ms=40, steps=30, hold="n0.0:19")
     lab.wait_held("n0.0")
-    status = lab.wait_status(lambda s: s["step"] == 39 and s["checkpoint"], "step 39")
+    status = lab.wait_status(lambda s: s["step"] == 19 and s["checkpoint"], "step 19")
     lab.kill(pids_of(status)["n0.0"])
     fault = lab.wait_event("fault")
-    assert fault["lost_steps"] == 19
-    assert fault["action"].startswith("the job went back to step 20")
+    assert fault["lost_steps"] == 9
+    assert fault["action"].startswith("the job went back to step 10")
     assert fault["lost_seconds"] > 0
     status = lab.wait_status(lambda s: s["state"] == "finished", "the end")
     assert status["lost_seconds"] >= fault["lost_seconds"] - 1e-6
     assert status["goodput"] == pytest.approx(1 - status["lost_seconds"] / status["seconds"])
     lab.processes[0].wait()
-    assert curves_of(report_of(lab)["history"])["twice"] == {n: 2 * n for n in range(1, 61)}
+    assert curves_of(report_of(lab)["history"])["twice"] == {n: 2 * n for n in range(1, 31)}
 
 
 def test_a_stall_is_named_and_counts_against_goodput(lab):
@@ -115,17 +115,20 @@ def test_a_stall_is_named_and_counts_against_goodput(lab):
 
 def test_history_and_goodput_outlast_the_coordinator_and_the_run(lab):
     run = tick(lab, nodes=2)
-    lab.kill(lab.wait_training(2, step=50)["coordinator"]["pid"])
+    coordinator = lab.wait_training(2)["coordinator"]["pid"]
+    stored = wait_for(lambda: curves_of(report_of(lab)["history"]).get("twice"), "a curve")
+    lab.kill(coordinator)
     assert "coordinator" in lab.wait_event("fault")["cause"]
     stop(lab, run)
     first = lab.status()
-    tick(lab, nodes=2)
+    run = tick(lab, nodes=2)
     later = lab.wait_training(2, step=first["step"] + 50)
     assert later["seconds"] > first["seconds"] > 0
     assert later["faults"] == 0
+    stop(lab, run)
     twice = curves_of(report_of(lab)["history"])["twice"]
-    assert min(twice) < 20
-    assert max(twice) >= first["step"]
+    assert min(twice) <= max(stored)
+    assert max(twice) == lab.status()["step"]
 
 
 def test_too_many_metrics_bring_one_warning(lab):

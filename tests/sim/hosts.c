@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "common/must.h"
+#include "common/text.h"
 #include "tests/sim/sim.h"
 
 static struct sim_node *node_of(struct sim *sim, uint64_t incarnation)
@@ -67,6 +68,9 @@ static void on_event_logged(struct sim *sim, const struct event *event)
 {
     sim_trace(sim, "%s", event->text);
     sim->failed |= event->kind == EVENT_JOB_FAILED;
+    if (event->kind == EVENT_FAULT &&
+        !(text_is_set(event->cause) && text_is_set(event->action) && event->lost_seconds >= 0))
+        sim_fail(sim, "a fault lacks its cause, action or cost: %s", event->text);
     if (event->kind == EVENT_JOB_FINISHED)
         sim->finished_at = event->step;
     sim->coord_knows_end |= event->kind == EVENT_JOB_FINISHED || event->kind == EVENT_JOB_STOPPED ||

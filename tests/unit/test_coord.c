@@ -185,6 +185,55 @@ START_TEST(a_node_past_the_limit_is_told_so)
 }
 END_TEST
 
+static void train_until(uint64_t head, uint64_t step_ms)
+{
+    static uint64_t reached = 25;
+    for (uint64_t began_ms = now_ms; reached < head;) {
+        now_ms += 100;
+        if (now_ms - began_ms >= step_ms) {
+            began_ms = now_ms;
+            reached++;
+        }
+        struct worker_report worker = {.start = 1, .state = WORKER_TRAINING, .admitted = true,
+                                       .attached = true, .holds = {reached, 3}};
+        hear(&(struct message){MSG_REPORT,
+                               .report = {++reports, "a", .frozen = freeze, .plan = 3,
+                                          .head = reached, .head_age_ms = now_ms - began_ms,
+                                          .workers = &worker, 1},
+                               .envelope = {EPOCH, NODE_ID}});
+        finish_storing();
+    }
+}
+
+static double lost_seconds(void)
+{
+    struct arena *arena = must(arena_new());
+    struct status status = coord_status(coord, arena);
+    ck_assert_double_eq_tol(status.goodput, 1 - status.lost_seconds / status.seconds, 1e-9);
+    arena_free(arena);
+    return status.lost_seconds;
+}
+
+START_TEST(goodput_loses_a_stall_but_not_jitter_or_a_new_pace)
+{
+    finish_storing();
+    report(25, false);
+    finish_storing();
+    train_until(35, 200);
+    double at_first = lost_seconds();
+    train_until(36, 600);
+    train_until(70, 200);
+    ck_assert_double_eq(lost_seconds(), at_first);
+    train_until(71, 10200);
+    train_until(80, 200);
+    ck_assert_double_eq_tol(lost_seconds(), at_first + 10, 0.02);
+    train_until(90, 5000);
+    double at_new_pace = lost_seconds();
+    train_until(98, 5000);
+    ck_assert_double_eq(lost_seconds(), at_new_pace);
+}
+END_TEST
+
 void add_coord_tests(TCase *tests)
 {
     tcase_add_checked_fixture(tests, restart, leave);
@@ -194,6 +243,7 @@ void add_coord_tests(TCase *tests)
     tcase_add_loop_test(tests, a_silent_node_is_waited_for_while_the_holder_is_behind_the_last_base,
                         0, 2);
     tcase_add_test(tests, a_node_past_the_limit_is_told_so);
+    tcase_add_test(tests, goodput_loses_a_stall_but_not_jitter_or_a_new_pace);
     tcase_add_test(tests, a_stale_worker_does_not_beat_a_newer_checkpoint);
     tcase_add_test(tests, the_record_of_a_lower_base_withdraws_the_checkpoints_above_it);
 }
