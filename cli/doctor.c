@@ -138,7 +138,7 @@ static void check_nodes(struct findings *findings, struct client *client,
         findings_add(findings, FINDING_NOTE,
                      "it has no key, so whoever reaches it can steer it; see `paceline keygen`");
     EACH (node, greeting, nodes) {
-        printf("Node %s, at %s\n", node->name, node->address);
+        printf("Node %s, at %s\n", node->name, text_tamed(node->address).text);
         check_address(findings, greeting, node);
         ask_node(findings, client, node->name);
     }

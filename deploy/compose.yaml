@@ -25,6 +25,7 @@ services:
     environment:
       PACELINE_KEY: /key/job.key
       PACELINE_LISTEN: 0.0.0.0:7400
+      PACELINE_HTTP: 0.0.0.0:7480
       PACELINE_DIR: /job
       # A complete copy, from which any number of nodes can resume.
       PACELINE_CHECKPOINT_DIR: /checkpoints
@@ -35,6 +36,8 @@ services:
       PACELINE_CHECKPOINT_EVERY:
       PACELINE_PATIENCE:
       PACELINE_PLAIN_BULK:
+    # The dashboard has no password, so only this machine may see it.
+    ports: ["127.0.0.1:${DASHBOARD_PORT:-7480}:7480"]
     volumes:
       - key:/key
       - job:/job

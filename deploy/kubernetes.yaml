@@ -41,6 +41,8 @@ spec:
             - {name: PACELINE_KEY, value: /key/job.key}
             - {name: PACELINE_LISTEN, value: "0.0.0.0:7400"}
             - {name: PACELINE_DIR, value: /job/coord}
+            # For `kubectl port-forward`. Make it 0.0.0.0:7480 for Prometheus.
+            - {name: PACELINE_HTTP, value: "127.0.0.1:7480"}
           ports:
             - {name: coord, containerPort: 7400}
           livenessProbe:

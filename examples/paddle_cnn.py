@@ -51,6 +51,7 @@ for step in job.steps():
     scheduler.step()
     if step.ends_epoch:
         accuracy = sum(job.map(count_correct, VALIDATION_PARTS)) / len(validation)
+        job.log(accuracy=accuracy)
         if job.leader:
             print(f"epoch {step.epoch}: loss {step.loss:.3f}, validation accuracy {accuracy:.3f}")
         if stopping.has_had_enough(accuracy):

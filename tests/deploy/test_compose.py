@@ -1,6 +1,7 @@
 """The image and the Compose files, on a real engine."""
 
 import json
+import sys
 
 import pytest
 from engine import BUILD_DEADLINE, Compose
@@ -69,6 +70,9 @@ def test_no_disturbance_changes_a_bit(engine, compose, tmp_path):
     compose.do("up", "--wait")
     compose.wait_training(2)
     assert "n1.0" in compose.paceline("status")
+    fetch = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1]).read().decode())"
+    metrics = engine.do(sys.executable, "-c", fetch, "http://127.0.0.1:7480/metrics", no_proxy="*")
+    assert "paceline_step " in metrics
 
     crash(engine, compose.containers("node")[0])
     assert wait_event(compose, "node_lost")["step"] > 0
