@@ -10,7 +10,7 @@ from harness import DEADLINE, wait_for
 FLAGS = [
     *("--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--remote-debugging-pipe"),
     # It can reach nothing but loopback.
-    *("--no-proxy-server", "--disable-background-networking"),
+    *("--hide-scrollbars", "--no-proxy-server", "--disable-background-networking"),
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.*",
 ]
 

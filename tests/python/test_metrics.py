@@ -21,7 +21,7 @@ def test_metrics_are_averaged_and_a_stuck_worker_shows_its_stack(lab, kit):
     run.wait()
     curves = curves_of(report_of(lab)["history"])
     assert curves["val/twice"] == {step: 2 * step for step in range(1, 21)}
-    assert curves["slot"] == dict.fromkeys(range(1, 21), 0.5)
+    assert curves["rank"] == dict.fromkeys(range(1, 21), 0.5)
     assert lab.status()["metrics"]["final"] == {"step": 20, "value": 0.5}
     assert "nothing" not in curves
     assert not lab.events("worker_died")

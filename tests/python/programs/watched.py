@@ -20,7 +20,7 @@ job = kit.api.Job(model, optimizer, data=np.ones((40, 3), "float32"), batch_size
 for step in job.steps():
     for batch in step:
         batch.backward(model(batch.data).mean())
-        job.log(slot=batch.slot)
+        job.log(rank=kit.api.rank())
         dawdle()
         if cue("hold", step.number):
             stuck_in_here()
