@@ -48,7 +48,9 @@ def figure(value: float) -> str:
 def spread(values: Sequence[float]) -> str:
     """The median and the range."""
     median = figure(statistics.median(values))
-    return median if len(values) == 1 else f"{median} ({figure(min(values))} to {figure(max(values))})"
+    return (
+        median if len(values) == 1 else f"{median} ({figure(min(values))} to {figure(max(values))})"
+    )
 
 
 def ratio(values: Sequence[float], others: Sequence[float]) -> str:

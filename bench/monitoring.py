@@ -28,7 +28,13 @@ def measuring_functions(build: Path) -> set[str]:
 
 
 def status_of(trial: Trial, build: Path) -> dict[str, dict[str, int]]:
-    words: list[str | Path] = [build / "paceline", "status", "--json", "--dir", trial.folder / "job"]
+    words: list[str | Path] = [
+        build / "paceline",
+        "status",
+        "--json",
+        "--dir",
+        trial.folder / "job",
+    ]
     return dict(json.loads(subprocess.check_output(words)))
 
 
@@ -49,7 +55,9 @@ def profile(trial: Trial, build: Path) -> list[list[str]]:
     coordinator = str(status_of(trial, build)["coordinator"]["pid"])
     subprocess.run([build / "paceline", "stop", "--dir", trial.folder / "job"], capture_output=True)
     job.wait()
-    script = subprocess.check_output(["perf", "script", "-F", "pid,ip,sym,dso", "-i", data], text=True)
+    script = subprocess.check_output(
+        ["perf", "script", "-F", "pid,ip,sym,dso", "-i", data], text=True
+    )
     samples = [line.split() for line in script.splitlines()]
     return [["coord" if each[0] == coordinator else "", each[2], each[-1]] for each in samples]
 

@@ -164,7 +164,8 @@ int command_verify(const struct options *options)
     EACH (site, &survey.catalog, sites) {
         if (survey.answer == NULL || is_through(site, request.verification))
             continue;
-        printf("%s could not check all its files: %s\n", site->node, text_tamed(site->inventory.problem).text);
+        printf("%s could not check all its files: %s\n", site->node,
+               text_tamed(site->inventory.problem).text);
         sound = false;
     }
     if (survey.catalog.checkpoints_count == 0)

@@ -1,5 +1,6 @@
 """Is it learning, who holds it up, and what went wrong first: `status`, `events` and `trace`."""
 
+import itertools
 import json
 import signal
 
@@ -82,7 +83,9 @@ def test_a_fault_is_told_with_cause_action_and_cost(lab):
     assert following.wait().out == lab.ask("events", "--dir", lab.dir).stdout
     status = lab.status()
     assert (status["faults"], status["first_fault"]) == (2, fault["cause"])
-    assert f"faults      2, the first: {fault['cause']}" in lab.ask("status", "--dir", lab.dir).stdout
+    assert (
+        f"faults      2, the first: {fault['cause']}" in lab.ask("status", "--dir", lab.dir).stdout
+    )
 
 
 def test_steps_that_are_done_again_count_against_goodput_and_leave_the_curves(lab):
@@ -145,8 +148,10 @@ def trace_of(lab, *flags):
     names = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
     lanes = {}
     for tid, name in names.items():
-        own = sorted((e for e in events if e["ph"] == "X" and e["tid"] == tid), key=lambda e: e["ts"])
-        assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in zip(own, own[1:], strict=False))
+        own = sorted(
+            (e for e in events if e["ph"] == "X" and e["tid"] == tid), key=lambda e: e["ts"]
+        )
+        assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(own))
         lanes.setdefault(name, []).extend(own)
     return lanes
 

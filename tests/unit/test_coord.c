@@ -194,8 +194,11 @@ static void train_until(uint64_t head, uint64_t step_ms)
             began_ms = now_ms;
             reached++;
         }
-        struct worker_report worker = {.start = 1, .state = WORKER_TRAINING, .admitted = true,
-                                       .attached = true, .holds = {reached, 3}};
+        struct worker_report worker = {.start = 1,
+                                       .state = WORKER_TRAINING,
+                                       .admitted = true,
+                                       .attached = true,
+                                       .holds = {reached, 3}};
         hear(&(struct message){MSG_REPORT,
                                .report = {++reports, "a", .frozen = freeze, .plan = 3,
                                           .head = reached, .head_age_ms = now_ms - began_ms,
