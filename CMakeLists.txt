@@ -70,21 +70,22 @@ paceline_part(pace_daemon common
   FILES address book contact curves door folder json key lines lookup must net probe process
   USES pace_common PkgConfig::ZMQ PkgConfig::JANSSON Threads::Threads)
 paceline_part(pace_worker worker
-  FILES arrears contribution gpu loop loop_async loop_map parameters reduction solo standby state
+  FILES arrears contribution draft gpu loop loop_async loop_map parameters reduction solo standby state
         sum_in_shared_memory sum_with_nccl uplink
   USES pace_common Threads::Threads)
 paceline_part(pace_broker broker
   FILES activity agent attendance broker catch_up children chores collective crew crew_steps depot donor
-        environment errands exchange exchange_pump feed keeper links lobby log machine maps master
-        node outputs pairs peers place post pulls readings relay report roster round saves sequencer
-        server services shard shares steps stripe team threads traces transfer waits world
+        environment errands exchange exchange_inputs exchange_pump exchange_wire feed keeper links
+        lobby log machine maps master node outputs pairs peers place post pulls readings relay
+        report roster round saves sequencer server services shard shares steps stripe team threads
+        traces transfer waits world
   USES pace_daemon)
 paceline_part(pace_database coord FILES annals database USES pace_daemon PkgConfig::SQLITE)
 paceline_part(pace_dashboard dashboard FILES page prometheus views web
   USES pace_database PkgConfig::HTTP)
 include(cmake/page.cmake)
 paceline_part(pace_coord coord
-  FILES admission adoption base blame bottleneck catalog census change chronicle coord copies drift
+  FILES admission adoption balance base blame bottleneck catalog census change chronicle coord copies drift
         faults goodput maps members overview patience placements planner publish ranks rounds routes
         schedule scribe server shards story streams volume
   USES pace_database pace_dashboard)

@@ -21,7 +21,7 @@ static bool has_steps(const struct broker *broker)
 
 static void keep(struct timeline *timeline, struct stint stint)
 {
-    if (timeline->stints_count < MAX_STINTS) {
+    if (timeline->stints == NULL || timeline->stints_count < MAX_STINTS) {
         *APPEND(timeline, stints) = stint;
     } else {
         timeline->oldest_step = timeline->stints[timeline->next].step + 1;
@@ -38,7 +38,7 @@ static uint64_t keep_sums(struct broker *broker)
     if (took_us == 0)
         return broker->now_us;
     struct stint sum = {timeline->head, broker->now_us, broker->now_us + took_us, 0, ACTIVITY_SUM};
-    struct stint *last = timeline->stints_count == 0
+    struct stint *last = timeline->stints == NULL
                              ? NULL
                              : &timeline->stints[(timeline->next + MAX_STINTS - 1) % MAX_STINTS];
     timeline->summed_us += took_us;

@@ -83,6 +83,27 @@ void attendance_on_delivery(struct broker *broker, struct worker *worker)
         note_delivery(broker, worker);
 }
 
+void attendance_on_progress(struct worker *worker)
+{
+    struct timesheet *sheet = &worker->trainee.timesheet;
+    if (worker->trainee.progress.slot_us > 0)
+        sheet->slot_us[sheet->timed_steps++ % SLOT_TIMES] = worker->trainee.progress.slot_us;
+}
+
+/* The median, which a pause now and then does not move. */
+static uint64_t usual_slot_us(const struct timesheet *sheet)
+{
+    uint64_t median = NEVER;
+    for (int i = 0; i < SLOT_TIMES; i++) {
+        int not_longer = 0;
+        for (int k = 0; k < SLOT_TIMES; k++)
+            not_longer += sheet->slot_us[k] <= sheet->slot_us[i];
+        if (not_longer > SLOT_TIMES / 2)
+            median = min_u64(median, sheet->slot_us[i]);
+    }
+    return sheet->timed_steps < SLOT_TIMES ? 0 : median;
+}
+
 static uint64_t lag_of(const struct broker *broker, const struct trainee *trainee)
 {
     struct state_name applied = trainee->progress.state;
@@ -184,5 +205,6 @@ struct attendance attendance_of(const struct broker *broker, const struct worker
         .quiet_ms = quiet_ms(broker, trainee),
         .done_ms = broker->now_ms - sheet->done_at_ms,
         .pace_ms = sheet->pace_ms,
+        .slot_us = usual_slot_us(sheet),
     };
 }

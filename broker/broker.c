@@ -129,8 +129,9 @@ void broker_tell(struct broker *broker, const struct worker *worker, enum link_r
 
 struct exchange_seams broker_seams(struct broker *broker)
 {
-    return (struct exchange_seams){&broker->links, &broker->results, &broker->scratch,
-                                   broker->config.summer};
+    return (struct exchange_seams){&broker->links,        &broker->results,
+                                   &broker->scratch,      broker->config.summer,
+                                   broker->guide->rounds, broker->config.largest_chunk};
 }
 
 void broker_fetch(struct broker *broker, struct transfer *transfer, uint64_t peer,

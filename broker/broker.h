@@ -15,7 +15,8 @@ struct broker_config {
     struct summer *summer;
     uint64_t memory; /* That the node may use, or 0 if that is unknown. */
     uint16_t master_port;
-    uint64_t token; /* That its listener asks for, or 0. */
+    uint64_t token;         /* That its listener asks for, or 0. */
+    uint64_t largest_chunk; /* 0 for the usual. */
 };
 
 enum broker_event_kind {

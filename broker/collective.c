@@ -9,6 +9,9 @@
 /* A node's calls of one operation travel together, unless they are further apart than this. */
 enum { TELL_MS = 100 };
 
+/* A smaller sum gains nothing from rounding, and is more likely of counts than of gradients. */
+#define COARSE_FROM (64 * KIB)
+
 static const struct call *call_of(const struct operation *operation)
 {
     return &operation->parts[operation->first].call;
@@ -145,6 +148,8 @@ static void contribute(struct broker *broker, struct team *team, struct operatio
 {
     const struct call *call = call_of(operation);
     struct lane lane = {call_input_size(call, 0, team->members_count), call->dtype, call->op};
+    bool coarse = lane.dtype == DTYPE_F32 && lane.op == REDUCE_SUM && lane.size >= COARSE_FROM;
+    struct table table = {&lane, 1, .coarse = coarse ? lane.size : 0};
     EACH (local, team, locals) {
         struct part *part = &operation->parts[*local];
         uint32_t slot = team->members[*local].slot;
@@ -152,7 +157,7 @@ static void contribute(struct broker *broker, struct team *team, struct operatio
             continue;
         if (!part->called)
             part->input = (struct span){buffer_new_zeros(lane.size), 0, lane.size};
-        if (!group_contribute(team->exchange, operation->exchange, &(struct table){&lane, 1},
+        if (!group_contribute(team->exchange, operation->exchange, &table,
                               &(struct input){{slot, slot + 1}, part->input}))
             team_fail(broker, team, "a broker has no memory for a sum; free some");
         part->contributed = true;

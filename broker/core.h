@@ -34,11 +34,15 @@ struct chase {
     bool copied;            /* It has had a copy of the state. */
 };
 
+enum { SLOT_TIMES = 7 };
+
 /* The times from which attendance is judged. */
 struct timesheet {
     bool owing; /* It has had something to do since `quiet_since_ms`. */
     uint64_t quiet_since_ms, assigned_at_ms, done_at_ms, pace_ms;
-    struct assign done; /* What it had last delivered in full, at `done_at_ms`. */
+    struct assign done;           /* What it had last delivered in full, at `done_at_ms`. */
+    uint64_t slot_us[SLOT_TIMES]; /* Of its last steps with slots, in a ring. */
+    uint64_t timed_steps;
 };
 
 /* A worker's question about a map, until it has its answer. */
@@ -409,6 +413,7 @@ void crew_steps_withdraw(struct broker *broker); /* The workers owe them again. 
 void crew_steps_advance(struct broker *broker);
 
 /* attendance.c: who keeps up, who is late, and who may have slots. */
+void attendance_on_progress(struct worker *worker);
 void attendance_on_plan(struct broker *broker, struct worker *worker);
 void attendance_on_delivery(struct broker *broker, struct worker *worker); /* Of anything. */
 void attendance_advance(struct broker *broker, struct worker *worker);

@@ -1,6 +1,5 @@
 #include <stdlib.h>
 #include <utlist.h>
-#include <xxhash.h>
 
 #include "broker/exchange_state.h"
 #include "common/must.h"
@@ -8,7 +7,7 @@
 
 /* Small enough to pipeline and to stay in the cache, large enough that a message's cost fades. */
 #define LARGEST_CHUNK (1 * MIB)
-#define SMALLEST_CHUNK (64 * KIB)
+enum { SMALLEST_PART_OF_CHUNK = 16 };
 /* Without a network, chunks only keep the broker responsive during a huge sum. */
 #define LOCAL_CHUNK (64 * MIB)
 
@@ -52,33 +51,21 @@ void chunk_drop_parts(struct chunk_state *chunk)
     chunk->parts_count = 0;
 }
 
-void exchange_drop_inputs(struct exchange *exchange)
-{
-    EACH (held, exchange, inputs) {
-        span_drop(&held->input.data);
-        span_drop(&held->input.rows);
-        for (uint32_t i = 0; held->chunks != NULL && i < exchange->dense_chunks; i++)
-            span_drop(&held->chunks[i]);
-        free(held->chunks);
-    }
-    free(exchange->inputs);
-    exchange->inputs = NULL;
-    exchange->inputs_count = 0;
-}
-
 void group_drop(struct group *group, struct exchange *exchange)
 {
     DL_DELETE(group->exchanges, exchange);
     messages_clear(&exchange->early);
-    exchange_drop_inputs(exchange);
+    inputs_drop(exchange);
     EACH (chunk, exchange, chunks) {
         chunk_drop_parts(chunk);
-        span_drop(&chunk->rows);
+        span_drop(&chunk->sum);
     }
     span_drop(&exchange->data);
     span_drop(&exchange->rows);
     free(exchange->chunks);
     free(exchange->cursors);
+    free(exchange->ready.indices);
+    free(exchange->complete.indices);
     free(exchange->table.lanes);
     free(exchange);
 }
@@ -114,14 +101,13 @@ static struct seat *find_seat(const struct group *group, uint64_t peer)
     return NULL;
 }
 
-static uint64_t shape_of(const struct table *table)
+bool group_take_scratch(struct group *group, uint64_t size, struct span *span)
 {
-    uint64_t shape = table->has_rows;
-    EACH (lane, table, lanes) {
-        const uint64_t facts[] = {lane->size, lane->dtype, lane->op};
-        shape = XXH3_64bits_withSeed(facts, sizeof facts, shape);
-    }
-    return shape;
+    struct error error;
+    bool ok = pool_take(group->seams.scratch, size, span, &error);
+    if (!ok)
+        group_fail(group, error.text);
+    return ok;
 }
 
 uint64_t group_floor(const struct group *group)
@@ -141,8 +127,8 @@ static void rewind_cursor(const struct group *group, struct exchange *exchange,
 {
     bool other = seat != group->self;
     exchange->cursors[seat - group->seats] = (struct cursor){
-        .part = other && !seat_is_passive(group->self) ? seat->first_chunk : UINT32_MAX,
-        .sum = other && seat->member.receiver ? group->self->first_chunk : UINT32_MAX};
+        .part = other && !seat_is_passive(group->self) && seat->member.owner ? 0 : UINT32_MAX,
+        .sum = other && seat->member.receiver ? 0 : UINT32_MAX};
 }
 
 void group_rewind(struct group *group, uint64_t peer)
@@ -161,9 +147,42 @@ uint64_t group_chunk_size(const struct group *group, uint64_t size)
 {
     if (group->seats_count == 1)
         return LOCAL_CHUNK;
+    uint64_t largest = group->seams.largest_chunk == 0 ? LARGEST_CHUNK : group->seams.largest_chunk;
     uint64_t shard = divide_up(size, group->owners);
-    uint64_t even = divide_up(shard, max_u64(1, divide_up(shard, LARGEST_CHUNK)));
-    return max_u64(SMALLEST_CHUNK, round_up(even, LANE_ALIGNMENT));
+    uint64_t even = divide_up(shard, max_u64(1, divide_up(shard, largest)));
+    return round_up(max_u64(largest / SMALLEST_PART_OF_CHUNK, even), LANE_ALIGNMENT);
+}
+
+void exchange_review(const struct group *group, struct exchange *exchange, uint32_t index)
+{
+    struct chunk_state *chunk = &exchange->chunks[index];
+    if (!chunk->ready && (chunk->ready = inputs_have(group, exchange, index)))
+        exchange->ready.indices[exchange->ready.count++] = index;
+    if (!chunk->ready || chunk->complete || index % group->owners != group->self->first_chunk)
+        return;
+    if ((chunk->complete = chunk->covered + exchange->covered == group->slots))
+        exchange->complete.indices[exchange->complete.count++] = index;
+}
+
+void exchange_review_all(const struct group *group, struct exchange *exchange)
+{
+    for (uint32_t index = 0; index < exchange->chunks_count; index++)
+        exchange_review(group, exchange, index);
+}
+
+void exchange_restart(const struct group *group, struct exchange *exchange, uint32_t attempt)
+{
+    EACH (chunk, exchange, chunks) {
+        chunk_drop_parts(chunk);
+        span_drop(&chunk->sum);
+        *chunk = (struct chunk_state){0};
+    }
+    exchange->attempt = attempt;
+    exchange->missing = exchange->chunks_count;
+    exchange->ready.count = exchange->complete.count = exchange->folded = 0;
+    EACH (seat, group, seats)
+        rewind_cursor(group, exchange, seat);
+    exchange_review_all(group, exchange);
 }
 
 static bool give_shape(struct group *group, struct exchange *exchange, const struct table *table)
@@ -174,17 +193,16 @@ static bool give_shape(struct group *group, struct exchange *exchange, const str
         return false;
     }
     exchange->table = copy_table(table);
-    exchange->shape = shape_of(table);
+    exchange->shape = table_digest(table);
     exchange->size = table_size(table);
     exchange->chunk_size = group_chunk_size(group, exchange->size);
     exchange->dense_chunks = (uint32_t)max_u64(1, divide_up(exchange->size, exchange->chunk_size));
     exchange->chunks_count = exchange->dense_chunks + (table->has_rows ? group->owners : 0);
     exchange->chunks = must_alloc(exchange->chunks_count, sizeof *exchange->chunks);
     exchange->cursors = must_alloc(group->seats_count, sizeof *exchange->cursors);
-    exchange->missing = exchange->chunks_count;
-    exchange->next_fold = group->self->first_chunk;
-    EACH (seat, group, seats)
-        rewind_cursor(group, exchange, seat);
+    exchange->ready.indices = must_alloc(exchange->chunks_count, sizeof(uint32_t));
+    exchange->complete.indices = must_alloc(exchange->chunks_count, sizeof(uint32_t));
+    exchange_restart(group, exchange, 0);
     return true;
 }
 
@@ -193,8 +211,7 @@ static int by_sequence(const struct exchange *a, const struct exchange *b)
     return a->sequence < b->sequence ? -1 : 1;
 }
 
-/* NULL if it is over, or too far ahead. */
-static struct exchange *open_exchange(struct group *group, uint64_t sequence)
+struct exchange *exchange_open(struct group *group, uint64_t sequence, const struct table *table)
 {
     struct exchange *exchange;
     if (group->failure != NULL || sequence < group->floor ||
@@ -206,27 +223,41 @@ static struct exchange *open_exchange(struct group *group, uint64_t sequence)
         exchange->sequence = sequence;
         DL_INSERT_INORDER(group->exchanges, exchange, by_sequence);
     }
-    return exchange->finished ? NULL : exchange;
+    bool lacks_shape = exchange->chunks == NULL && table->lanes != NULL;
+    return exchange->finished || (lacks_shape && !give_shape(group, exchange, table)) ? NULL
+                                                                                      : exchange;
 }
 
-static void take_part(const struct group *group, struct chunk_state *chunk, const struct seat *from,
+static void take_part(struct group *group, struct exchange *exchange, const struct seat *from,
                       const struct message *message)
 {
+    uint32_t index = message->part.index;
+    struct chunk_state *chunk = &exchange->chunks[index];
     struct cover slots = message->part.slots;
+    struct span data = message->data;
     if (!cover_contains(from->member.slots, slots) ||
         (group->exact && !cover_is_subtree(slots, group->slots)))
         return;
     EACH (part, chunk, parts)
         if (covers_overlap(part->cover, slots))
             return;
-    *APPEND(chunk, parts) = (struct fold_input){.cover = slots, .span = span_ref(message->data)};
+    if (!wire_is_rounded(exchange, index, data))
+        span_ref(data);
+    else if (group_take_scratch(group, chunk_of(exchange, exchange->data, index).size, &data))
+        wire_restore(exchange, index, message->data, data);
+    else
+        return;
+    *APPEND(chunk, parts) = (struct fold_input){.cover = slots, .span = data};
     chunk->covered += cover_length(slots);
+    exchange_review(group, exchange, index);
 }
 
 static void take_sum(struct exchange *exchange, uint32_t index, struct span data)
 {
     if (index >= exchange->dense_chunks) {
-        exchange->chunks[index].rows = span_ref(data);
+        exchange->chunks[index].sum = span_ref(data);
+    } else if (wire_is_rounded(exchange, index, data)) {
+        wire_restore(exchange, index, data, chunk_of(exchange, exchange->data, index));
     } else {
         struct fold copy = {.out = chunk_of(exchange, exchange->data, index),
                             .inputs = &(struct fold_input){.span = data},
@@ -243,16 +274,21 @@ static void take_chunk(struct group *group, struct exchange *exchange,
 {
     const struct seat *from = find_seat(group, message->envelope.sender);
     uint32_t index = message->part.index;
+    if (message->part.attempt > exchange->attempt)
+        exchange_restart(group, exchange, message->part.attempt);
+    if (message->part.attempt < exchange->attempt)
+        return;
     if (message->part.shape != exchange->shape || index >= exchange->chunks_count ||
         exchange->chunks[index].summed ||
         index % group->owners != (message->type == MSG_PART ? group->self : from)->first_chunk)
         return;
     if (index < exchange->dense_chunks
-            ? message->data.size != chunk_of(exchange, exchange->data, index).size
+            ? message->data.size != chunk_of(exchange, exchange->data, index).size &&
+                  !wire_is_rounded(exchange, index, message->data)
             : !rows_are_valid(message->data))
         return;
     if (message->type == MSG_PART)
-        take_part(group, &exchange->chunks[index], from, message);
+        take_part(group, exchange, from, message);
     else
         take_sum(exchange, index, message->data);
 }
@@ -278,78 +314,19 @@ void group_receive(struct group *group, struct message *message)
     from->floor = max_u64(from->floor, chunk->floor);
     if (seat_is_passive(group->self) && chunk->sequence > PASSIVE_LAG)
         group->floor = max_u64(group->floor, chunk->sequence - PASSIVE_LAG);
-    struct exchange *exchange = open_exchange(group, chunk->sequence);
-    if (exchange == NULL)
-        return;
-    if (exchange->chunks == NULL && group->table.lanes == NULL) {
+    struct exchange *exchange = exchange_open(group, chunk->sequence, &group->table);
+    if (exchange != NULL && exchange->chunks == NULL)
         keep_early(exchange, message);
-    } else if (exchange->chunks != NULL || give_shape(group, exchange, &group->table)) {
+    else if (exchange != NULL)
         take_chunk(group, exchange, message);
-    }
 }
 
-static bool input_is_possible(const struct group *group, const struct table *table,
-                              const struct input *input)
+void exchange_take_early(struct group *group, struct exchange *exchange)
 {
-    return cover_contains(group->self->member.slots, input->slots) &&
-           (!group->exact || cover_is_subtree(input->slots, group->slots)) &&
-           input->data.buffer != NULL && input->data.size == table_size(table) &&
-           rows_are_valid(input->rows);
-}
-
-static struct held_input *hold(struct exchange *exchange, const struct input *input)
-{
-    struct held_input *held = APPEND(exchange, inputs);
-    held->input = (struct input){input->slots, span_ref(input->data), span_ref(input->rows)};
-    exchange->covered += cover_length(input->slots);
-    return held;
-}
-
-bool group_contribute(struct group *group, uint64_t sequence, const struct table *table,
-                      const struct input *input)
-{
-    if (!input_is_possible(group, table, input))
-        return false;
-    struct exchange *exchange = open_exchange(group, sequence);
-    if (exchange == NULL || (exchange->chunks == NULL && !give_shape(group, exchange, table)))
-        return group->failure != NULL;
-    EACH (other, exchange, inputs)
-        if (covers_overlap(other->input.slots, input->slots))
-            return false;
-    if (shape_of(table) != exchange->shape)
-        return false;
-    hold(exchange, input);
     struct message *message;
     DL_FOREACH (exchange->early, message)
         take_chunk(group, exchange, message);
     messages_clear(&exchange->early);
-    return true;
-}
-
-void group_promise(struct group *group, uint64_t sequence, const struct input *input)
-{
-    struct exchange *exchange = open_exchange(group, sequence);
-    if (exchange != NULL &&
-        (exchange->chunks != NULL || give_shape(group, exchange, &group->table)))
-        hold(exchange, input)->chunks = must_alloc(exchange->dense_chunks, sizeof(struct span));
-}
-
-bool group_supply(struct group *group, uint64_t sequence, struct cover slots, uint32_t index,
-                  struct span data)
-{
-    struct exchange *exchange;
-    DL_SEARCH_SCALAR(group->exchanges, exchange, sequence, sequence);
-    if (exchange == NULL || index >= exchange->dense_chunks || data.buffer == NULL ||
-        data.size != chunk_of(exchange, exchange->data, index).size)
-        return group->failure != NULL;
-    EACH (held, exchange, inputs) {
-        if (held->chunks == NULL || !covers_equal(held->input.slots, slots) ||
-            held->chunks[index].buffer != NULL)
-            continue;
-        held->chunks[index] = span_ref(data);
-        return true;
-    }
-    return false;
 }
 
 void group_skip(struct group *group, uint64_t sequence)

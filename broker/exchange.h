@@ -5,7 +5,11 @@
  *
  *     node: sum of its own slots --PART--> owner: sum of all slots --SUM--> every receiver
  *
- * An owner adds up a chunk only when its parts cover every slot exactly once. */
+ * An owner adds up a chunk only when its parts cover every slot exactly once.
+ *
+ * Chunks leave in the order in which they become ready, and those of a draft before its
+ * contribution is complete. A node whose draft is withdrawn begins a new attempt at the exchange.
+ * Whoever hears of a later attempt forgets all parts and sums, and sends its own again. */
 #ifndef PACE_EXCHANGE_H
 #define PACE_EXCHANGE_H
 
@@ -25,6 +29,8 @@ struct exchange_seams {
     struct pool *results; /* Workers map these. */
     struct pool *scratch;
     struct summer *summer;
+    bool rounds;            /* What a table allows to is sent as bfloat16. */
+    uint64_t largest_chunk; /* 0 for the usual. The same on every member. */
 };
 
 struct group_config {
@@ -52,6 +58,7 @@ void group_free(struct group *group);
 struct input {
     struct cover slots;
     struct span data, rows;
+    uint64_t draft; /* That it is, or completes, or 0. */
 };
 
 /* False, changing nothing, if it is not a possible one: its slots are not ours or are covered
@@ -59,8 +66,16 @@ struct input {
 bool group_contribute(struct group *group, uint64_t sequence, const struct table *table,
                       const struct input *input);
 
-/* The same for one that has only its rows so far, in a group with a table. Its dense chunks follow
- * one by one, and each is sent on as soon as it has come. */
+/* The same for one that is still being made, in a group with a table: these ranges, which overlap
+ * no earlier ones of the draft, are final. Any other input for its slots withdraws it. */
+bool group_draft(struct group *group, uint64_t sequence, const struct input *input,
+                 const struct byte_range *ranges, uint32_t count);
+
+/* How many bytes are worth a call of that, or 0 if nothing could leave early. */
+uint64_t group_draft_size(const struct group *group);
+
+/* For a contribution that has only its rows so far, in a group with a table. Its dense chunks
+ * follow one by one, and each is sent on as soon as it has come. */
 void group_promise(struct group *group, uint64_t sequence, const struct input *input);
 uint64_t group_chunk_size(const struct group *group, uint64_t size);
 

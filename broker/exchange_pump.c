@@ -23,21 +23,12 @@ static bool is_dense(const struct exchange *exchange, uint32_t index)
     return index < exchange->dense_chunks;
 }
 
-/* No buffer for a dense chunk that has yet to come. */
 static struct span chunk_in(const struct exchange *exchange, const struct held_input *held,
                             uint32_t index)
 {
     if (!is_dense(exchange, index))
         return held->input.rows;
     return held->chunks != NULL ? held->chunks[index] : chunk_of(exchange, held->input.data, index);
-}
-
-static bool has_own_part(const struct exchange *exchange, uint32_t index)
-{
-    EACH (held, exchange, inputs)
-        if (is_dense(exchange, index) && chunk_in(exchange, held, index).buffer == NULL)
-            return false;
-    return true;
 }
 
 static struct fold_inputs local_inputs(const struct exchange *exchange, uint32_t index,
@@ -91,6 +82,7 @@ static void send_chunk(const struct group *group, const struct exchange *exchang
     message.part.sequence = exchange->sequence;
     message.part.floor = group->floor;
     message.part.shape = exchange->shape;
+    message.part.attempt = exchange->attempt;
     links_send(group->seams.links, link, &message);
 }
 
@@ -98,13 +90,20 @@ static void send_chunk(const struct group *group, const struct exchange *exchang
 static bool send_parts_of(struct pump *pump, const struct exchange *exchange, uint32_t index,
                           struct link *link)
 {
-    const struct group *group = pump->group;
+    struct group *group = pump->group;
     for (struct cover left = group->self->member.slots; cover_length(left) > 0;) {
         struct cover slots = group->exact ? cover_first_subtree(left, group->slots) : left;
         struct fold_inputs inputs = local_inputs(exchange, index, slots);
         struct span sum = {0};
         if (!fold_chunk(pump, exchange, index, &inputs, &sum))
             return false;
+        if (wire_rounds(group, exchange, index)) {
+            struct span precise = sum;
+            bool ok = wire_round(group, exchange, index, precise, &sum);
+            span_drop(&precise);
+            if (!ok)
+                return false;
+        }
         send_chunk(
             group, exchange, link,
             (struct message){MSG_PART, .part = {.index = index, .slots = slots}, .data = sum});
@@ -112,11 +111,6 @@ static bool send_parts_of(struct pump *pump, const struct exchange *exchange, ui
         left.begin = slots.end;
     }
     return true;
-}
-
-static bool has_all_inputs(const struct group *group, const struct exchange *exchange)
-{
-    return exchange->covered == cover_length(group->self->member.slots);
 }
 
 static bool may_fold(const struct pump *pump)
@@ -138,12 +132,14 @@ static void send_parts(struct pump *pump, struct exchange *exchange)
         sent = false;
         EACH (seat, group, seats) {
             uint32_t *next = &exchange->cursors[seat - group->seats].part;
-            while (*next < exchange->chunks_count && exchange->chunks[*next].summed)
-                *next += group->owners;
-            struct link *link = *next < exchange->chunks_count ? link_with_room(group, seat) : NULL;
-            if (link != NULL && has_own_part(exchange, *next) &&
-                send_parts_of(pump, exchange, *next, link)) {
-                *next += group->owners;
+            const struct chunk_list *ready = &exchange->ready;
+            while (*next < ready->count &&
+                   (ready->indices[*next] % group->owners != seat->first_chunk ||
+                    exchange->chunks[ready->indices[*next]].summed))
+                ++*next;
+            struct link *link = *next < ready->count ? link_with_room(group, seat) : NULL;
+            if (link != NULL && send_parts_of(pump, exchange, ready->indices[*next], link)) {
+                ++*next;
                 sent = true;
             }
         }
@@ -152,16 +148,14 @@ static void send_parts(struct pump *pump, struct exchange *exchange)
 
 static void fold_own_chunks(struct pump *pump, struct exchange *exchange)
 {
-    const struct group *group = pump->group;
-    while (exchange->next_fold < exchange->chunks_count && may_fold(pump)) {
-        uint32_t index = exchange->next_fold;
+    struct group *group = pump->group;
+    while (exchange->folded < exchange->complete.count && may_fold(pump)) {
+        uint32_t index = exchange->complete.indices[exchange->folded];
         struct chunk_state *chunk = &exchange->chunks[index];
-        if (chunk->covered + exchange->covered != group->slots || !has_own_part(exchange, index))
-            return;
         struct fold_inputs inputs = local_inputs(exchange, index, group->self->member.slots);
         EACH (part, chunk, parts)
             *APPEND(&inputs, items) = *part;
-        struct span *out = &chunk->rows;
+        struct span *out = &chunk->sum;
         struct span dense;
         if (is_dense(exchange, index)) {
             dense = chunk_of(exchange, exchange->data, index);
@@ -169,10 +163,16 @@ static void fold_own_chunks(struct pump *pump, struct exchange *exchange)
         }
         if (!fold_chunk(pump, exchange, index, &inputs, out))
             return;
+        /* Every node must end up with the same bits. */
+        if (wire_rounds(group, exchange, index)) {
+            if (!wire_round(group, exchange, index, *out, &chunk->sum))
+                return;
+            wire_restore(exchange, index, chunk->sum, *out);
+        }
         chunk_drop_parts(chunk);
         chunk->summed = true;
         exchange->missing--;
-        exchange->next_fold += group->owners;
+        exchange->folded++;
     }
 }
 
@@ -181,14 +181,15 @@ static void send_sums(const struct group *group, struct exchange *exchange)
     EACH (seat, group, seats) {
         uint32_t *next = &exchange->cursors[seat - group->seats].sum;
         struct link *link;
-        for (; *next < exchange->next_fold && *next < exchange->chunks_count &&
-               seat->floor <= exchange->sequence && (link = link_with_room(group, seat)) != NULL;
-             *next += group->owners)
+        while (*next < exchange->folded && seat->floor <= exchange->sequence &&
+               (link = link_with_room(group, seat)) != NULL) {
+            uint32_t index = exchange->complete.indices[(*next)++];
+            struct span sum = exchange->chunks[index].sum;
+            if (is_dense(exchange, index) && sum.buffer == NULL)
+                sum = chunk_of(exchange, exchange->data, index);
             send_chunk(group, exchange, link,
-                       (struct message){MSG_SUM, .sum = {.index = *next},
-                                        .data = is_dense(exchange, *next)
-                                                    ? chunk_of(exchange, exchange->data, *next)
-                                                    : exchange->chunks[*next].rows});
+                       (struct message){MSG_SUM, .sum = {.index = index}, .data = sum});
+        }
     }
 }
 
@@ -198,7 +199,7 @@ static bool gather_rows(struct group *group, struct exchange *exchange)
     struct fold_inputs lists = {0};
     struct error error;
     for (uint32_t i = exchange->dense_chunks; i < exchange->chunks_count; i++)
-        *APPEND(&lists, items) = (struct fold_input){.span = exchange->chunks[i].rows,
+        *APPEND(&lists, items) = (struct fold_input){.span = exchange->chunks[i].sum,
                                                      .combines = i > exchange->dense_chunks};
     bool ok = rows_fold(lists.items, lists.items_count, ALL_ROWS, group->seams.results,
                         &exchange->rows, &error);
@@ -211,12 +212,13 @@ static bool gather_rows(struct group *group, struct exchange *exchange)
 static void finish_if_complete(struct group *group, struct exchange *exchange)
 {
     bool receiver = group->self->member.receiver;
-    if (receiver ? exchange->missing > 0 : exchange->next_fold < exchange->chunks_count)
+    uint64_t next_own = group->self->first_chunk + (uint64_t)exchange->folded * group->owners;
+    if (receiver ? exchange->missing > 0 : next_own < exchange->chunks_count)
         return;
     if (receiver && exchange->table.has_rows && !gather_rows(group, exchange))
         return;
     /* Every sum has our part in it, so no part will be sent again. */
-    exchange_drop_inputs(exchange);
+    inputs_drop(exchange);
     exchange->finished = true;
     exchange->taken = !receiver;
 }
@@ -233,7 +235,7 @@ static bool is_still_needed(const struct group *group, const struct exchange *ex
             continue;
         if (!seat_is_passive(seat)
                 ? seat->floor <= exchange->sequence
-                : exchange->cursors[seat - group->seats].sum < exchange->chunks_count &&
+                : exchange->cursors[seat - group->seats].sum < exchange->folded &&
                       exchange->sequence + PASSIVE_LAG >= group->floor)
             return true;
     }
@@ -253,7 +255,7 @@ bool group_advance(struct group *group)
         if (exchange->chunks == NULL)
             continue;
         /* Sums go first: they are still in the cache, and free their receiver's memory. */
-        bool working = !exchange->finished && has_all_inputs(group, exchange);
+        bool working = !exchange->finished && exchange->ready.count > 0;
         if (working)
             fold_own_chunks(&pump, exchange);
         send_sums(group, exchange);

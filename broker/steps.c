@@ -91,7 +91,7 @@ static bool on_contribution(struct broker *broker, struct worker *worker,
                             const struct message *message)
 {
     const struct contribute *contribute = &message->contribute;
-    struct input input = {contribute->slots, message->data, message->rows};
+    struct input input = {contribute->slots, message->data, message->rows, contribute->draft};
     bool assigned = trainee_was_assigned(&worker->trainee, contribute);
     /* It has done its part even if the plan is over. */
     if (assigned)
@@ -101,9 +101,22 @@ static bool on_contribution(struct broker *broker, struct worker *worker,
             group_contribute(broker->steps, contribute->state.step, &broker->plan->table, &input));
 }
 
+static bool on_draft(struct broker *broker, const struct worker *worker,
+                     const struct message *message)
+{
+    const struct draft *draft = &message->draft;
+    struct input input = {draft->of.slots, message->data, .draft = draft->of.draft};
+    return broker->steps == NULL || draft->of.plan != broker->plan->number ||
+           (trainee_was_assigned(&worker->trainee, &draft->of) &&
+            worker->trainee.assigned.draft_size > 0 &&
+            group_draft(broker->steps, draft->of.state.step, &input, draft->ranges,
+                        draft->ranges_count));
+}
+
 static void on_delivery(struct broker *broker, struct worker *worker, const struct message *message)
 {
     if ((message->type == MSG_CONTRIBUTE && !on_contribution(broker, worker, message)) ||
+        (message->type == MSG_DRAFT && !on_draft(broker, worker, message)) ||
         (message->type == MSG_OFFER && !crew_steps_on_offer(broker, worker, message)) ||
         (message->type == MSG_PORTION && !crew_steps_on_portion(broker, worker, message)))
         refuse(broker, worker,
@@ -133,6 +146,7 @@ static void on_progress(struct broker *broker, struct worker *worker, struct pro
                                    progress.state.step > worker->process.lowest_head;
     worker->process.step = progress.state.step;
     worker->trainee.progress = progress;
+    attendance_on_progress(worker);
     worker->trainee.loading &= !names_equal(progress.state, worker->trainee.given);
     if (progress.state.step > broker->progress.state.step &&
         lineage_holds(&broker->plan->lineage, progress.state)) {

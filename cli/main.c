@@ -48,6 +48,11 @@ static bool is_async(const struct options *options)
     return options->mode != NULL && strcmp(options->mode, "async") == 0;
 }
 
+static bool rounds(const struct options *options)
+{
+    return options->wire != NULL && strcmp(options->wire, "bfloat16") == 0;
+}
+
 /* NULL if there is none. */
 static const char *find_mode_problem(const struct options *options)
 {
@@ -56,6 +61,13 @@ static const char *find_mode_problem(const struct options *options)
     if (is_async(options) && options->exact)
         return "--exact cannot work with --mode async, where the order of updates is not fixed; "
                "leave one of them out";
+    if (options->wire != NULL && !rounds(options) && strcmp(options->wire, "float32") != 0)
+        return "--wire must be float32 or bfloat16";
+    if (rounds(options) && options->exact)
+        return "--exact cannot work with --wire bfloat16, whose rounding depends on which node has "
+               "which slots; leave one of them out";
+    if (rounds(options) && is_async(options))
+        return "--wire bfloat16 is for sync mode; leave it out";
     if (!is_async(options) && options->staleness != NEVER)
         return "--staleness is for async mode; add --mode async, or leave it out";
     return NULL;
@@ -110,6 +122,7 @@ static int command_coord(const struct options *options)
         .supervised = options->supervised,
         .job = {.exact = options->exact,
                 .async = is_async(options),
+                .rounds = rounds(options),
                 .staleness = options->staleness,
                 .min_nodes = (uint32_t)options->min_nodes,
                 .max_restarts = (uint32_t)options->max_restarts,

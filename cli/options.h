@@ -29,7 +29,7 @@ enum flag_set {
 };
 
 struct options {
-    const char *dir, *name, *checkpoint_dir, *state, *gpus, *mode, *key, *steps,
+    const char *dir, *name, *checkpoint_dir, *state, *gpus, *mode, *wire, *key, *steps,
         *pool;                                     /* NULL unless given. */
     struct address coord, listen, advertise, http; /* No host unless given. */
     bool exact, insecure, plain_bulk, if_missing, json, watch, follow, help;

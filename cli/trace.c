@@ -167,10 +167,11 @@ static bool gather(struct client *client, bool chosen, struct node_traces *trace
          ended && client->dir != NULL && turn < SILENCE_MS / LOOK_MS && client_is_live(client);
          turn++)
         poll(NULL, 0, LOOK_MS);
-    bool ok = message != NULL || !client_is_live(client);
-    if (!client_is_live(client))
+    bool live = client_is_live(client);
+    bool ok = message != NULL || !live;
+    if (!live)
         read_folders(client->dir, chosen, traces);
-    else if (ok)
+    else if (message != NULL)
         ask_nodes(client, &message->status, traces);
     message_unref(message);
     return ok && (traces->items_count > 0 ||

@@ -39,6 +39,7 @@ const char *const event_kind_names[] = {
     [EVENT_SHARDS_MOVED] = "shards_moved",
     [EVENT_PROGRESS] = "progress",
     [EVENT_FAULT] = "fault",
+    "slots_balanced",
     NULL,
 };
 const char *const sum_kind_names[] = {"shared memory", "one GPU", "NCCL", NULL};
@@ -50,10 +51,10 @@ SCHEMA(cover, PLAIN(begin), PLAIN(end));
 SCHEMA(lane, PLAIN(size), ENUM(dtype, dtype_names), ENUM(op, reduce_op_names));
 #undef SELF
 #define SELF struct table
-SCHEMA(table, LIST(lanes, lane), PLAIN(has_rows));
+SCHEMA(table, LIST(lanes, lane), PLAIN(has_rows), PLAIN(coarse));
 #undef SELF
 #define SELF struct progress
-SCHEMA(progress, STRUCT(state, state_name), MEASURE(loss), MEASURE(lr));
+SCHEMA(progress, STRUCT(state, state_name), MEASURE(loss), MEASURE(lr), PLAIN(slot_us));
 #undef SELF
 #define SELF struct check_part
 SCHEMA(check_part, PLAIN(name), HEX(digest));
@@ -85,7 +86,7 @@ SCHEMA(whereabouts, PLAIN(in_step), PLAIN(in_slot), PLAIN(step), PLAIN(slot));
 #define SELF struct attendance
 SCHEMA(attendance, PLAIN(away), PLAIN(resting), PLAIN(retiring), PLAIN(departing), PLAIN(dry),
        PLAIN(awaited), PLAIN(excused), PLAIN(reducing), PLAIN(quiet_ms), PLAIN(done_ms),
-       PLAIN(pace_ms));
+       PLAIN(pace_ms), PLAIN(slot_us));
 #undef SELF
 #define SELF struct silent_peer
 SCHEMA(silent_peer, HEX(incarnation), PLAIN(silent_ms));
@@ -117,9 +118,9 @@ SCHEMA(report, PLAIN(number), PLAIN(name), PLAIN(address), HEX(token), PLAIN(pid
 SCHEMA(guide, PLAIN(answers), PLAIN(freeze), HEX(spec_digest), PLAIN(notes_taken),
        PLAIN(readings_taken), PLAIN(max_restarts), PLAIN(threads), STRUCT(ranking, ranking),
        STRUCT(round, round_facts), STRUCT(roll, roll), PLAIN(patience_ms), PLAIN(hang_timeout_ms),
-       PLAIN(async), PLAIN(staleness), STRUCT(keep, keep), LIST(chores, chore), PLAIN(volume),
-       HEX(volume_term), HEX(verification), PLAIN(drain), PLAIN(dismissed), PLAIN(name_taken),
-       PLAIN(full));
+       PLAIN(async), PLAIN(rounds), PLAIN(staleness), STRUCT(keep, keep), LIST(chores, chore),
+       PLAIN(volume), HEX(volume_term), HEX(verification), PLAIN(drain), PLAIN(dismissed),
+       PLAIN(name_taken), PLAIN(full));
 #undef SELF
 #define SELF struct refusal
 SCHEMA(refusal, HEX(spec_digest), PLAIN(reason));

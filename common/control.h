@@ -60,6 +60,7 @@ enum event_kind {
     EVENT_SHARDS_MOVED,
     EVENT_PROGRESS,
     EVENT_FAULT,
+    EVENT_SLOTS_BALANCED,
 };
 
 extern const char *const job_state_names[], *const worker_state_names[],
@@ -82,6 +83,7 @@ static inline bool same_folder(uint64_t incarnation, uint64_t other)
 struct progress {
     struct state_name state;
     double loss, lr;
+    uint64_t slot_us; /* The mean over its slots of the last step, or 0. */
 };
 
 enum { MAX_CHECK_PARTS = 12 };
@@ -176,6 +178,7 @@ struct attendance {
     uint64_t quiet_ms; /* For how long it has had something to do, and said nothing. */
     uint64_t done_ms;  /* For how long it has not been awaited. */
     uint64_t pace_ms;  /* How long it has lately taken to deliver. 0 until it has. */
+    uint64_t slot_us;  /* How long a slot has lately taken it. 0 until that is known. */
 };
 
 struct worker_report {
@@ -259,6 +262,7 @@ struct guide {
     struct roll roll; /* Has no nodes unless the report had another. */
     uint64_t patience_ms, hang_timeout_ms;
     bool async;
+    bool rounds; /* Gradients travel as bfloat16. */
     uint64_t staleness;
     struct keep keep;
     struct chore *chores; /* Most urgent first. */

@@ -1,6 +1,7 @@
 #include "common/fold.h"
 
 #include <stdlib.h>
+#include <xxhash.h>
 
 /* Partial sums of this size stay in the first-level cache. */
 enum { BLOCK = 4096 };
@@ -15,7 +16,9 @@ bool table_is_valid(const struct table *table)
             return false;
         size += lane->size;
     }
-    return true;
+    return table->coarse == 0 ||
+           (table->lanes_count > 0 && table->lanes->dtype == DTYPE_F32 &&
+            table->coarse <= table->lanes->size && table->coarse % sizeof(float) == 0);
 }
 
 uint64_t table_size(const struct table *table)
@@ -24,6 +27,16 @@ uint64_t table_size(const struct table *table)
     EACH (lane, table, lanes)
         size += lane->size;
     return size;
+}
+
+uint64_t table_digest(const struct table *table)
+{
+    uint64_t digest = 2 * table->coarse + table->has_rows;
+    EACH (lane, table, lanes) {
+        const uint64_t facts[] = {lane->size, lane->dtype, lane->op};
+        digest = XXH3_64bits_withSeed(facts, sizeof facts, digest);
+    }
+    return digest;
 }
 
 static int by_first_slot(const void *a, const void *b)

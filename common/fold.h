@@ -18,13 +18,15 @@ struct lane {
 struct table {
     struct lane *lanes;
     uint32_t lanes_count;
-    bool has_rows; /* Sparse rows come with it; see rows.h. */
+    bool has_rows;   /* Sparse rows come with it; see rows.h. */
+    uint64_t coarse; /* So many of its first bytes are float32 sums that may travel as bfloat16. */
 };
 
 enum { LANE_ALIGNMENT = 64 };
 
 bool table_is_valid(const struct table *table);
 uint64_t table_size(const struct table *table);
+uint64_t table_digest(const struct table *table);
 
 /* Inputs are pushed on a stack in turn. After each, the top two are combined `combines` times. */
 struct fold_input {

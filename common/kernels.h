@@ -67,6 +67,9 @@ struct kernels {
     intake_fn *accumulate[DTYPE_COUNT];
     /* out = in / factor, from the wide type. Integers ignore the factor. */
     scale_fn *narrow[DTYPE_COUNT];
+    /* Between float32 and bfloat16. */
+    void (*to_bf16)(void *out, const void *in, size_t count);
+    void (*from_bf16)(void *out, const void *in, size_t count);
     update_fn *update[UPDATE_KERNELS][DTYPE_F64 + 1];
 };
 

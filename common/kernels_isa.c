@@ -23,16 +23,16 @@ typedef uint32_t u32 UNALIGNED;
 typedef uint16_t u16 UNALIGNED;
 typedef uint8_t u8;
 
-static void bf16_load(float *out, const u16 *in, size_t count)
+static void bf16_store(void *out, const void *in, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        out[i] = bf16_to_float(in[i]);
+        ((u16 *)out)[i] = bf16_from_float(((const f32 *)in)[i]);
 }
 
-static void bf16_store(u16 *out, const float *in, size_t count)
+static void bf16_load(void *out, const void *in, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        out[i] = bf16_from_float(in[i]);
+        ((f32 *)out)[i] = bf16_to_float(((const u16 *)in)[i]);
 }
 
 static void f16_load(float *out, const u16 *in, size_t count)
@@ -294,6 +294,8 @@ const struct kernels KERNEL_SET = {
     .widen = {FLOATS(widen), INTEGERS(widen)},
     .accumulate = {FLOATS(accumulate), INTEGERS(accumulate)},
     .narrow = {FLOATS(narrow), INTEGERS(narrow)},
+    .to_bf16 = bf16_store,
+    .from_bf16 = bf16_load,
     .update = {[UPDATE_SGD] = {f32_sgd, f64_sgd},
                [UPDATE_MOMENTUM] = {f32_momentum, f64_momentum},
                [UPDATE_ADAM] = {f32_adam, f64_adam},

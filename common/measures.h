@@ -1,4 +1,4 @@
-/* measures.h: what a job measures of itself. No decision of the protocol depends on any of it. */
+/* measures.h: what a job measures of itself. Its safety depends on none of it. */
 #ifndef PACE_MEASURES_H
 #define PACE_MEASURES_H
 

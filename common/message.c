@@ -26,13 +26,20 @@ SCHEMA(hello, HEX(token), ENUM(role, link_role_names), STRUCT(spec, spec), PLAIN
 #undef SELF
 #define SELF struct assign
 SCHEMA(assign, STRUCT(state, state_name), PLAIN(plan), STRUCT(slots, cover), PLAIN(exact),
-       PLAIN(leader), PLAIN(shares), PLAIN(stopping), PLAIN(crew));
+       PLAIN(leader), PLAIN(shares), PLAIN(stopping), PLAIN(crew), PLAIN(draft_size));
 #undef SELF
 #define SELF struct stop
 SCHEMA(stop, PLAIN(at));
 #undef SELF
 #define SELF struct contribute
-SCHEMA(contribute, STRUCT(state, state_name), PLAIN(plan), STRUCT(slots, cover), PLAIN(crew));
+SCHEMA(contribute, STRUCT(state, state_name), PLAIN(plan), STRUCT(slots, cover), PLAIN(crew),
+       PLAIN(draft));
+#undef SELF
+#define SELF struct byte_range
+SCHEMA(byte_range, PLAIN(offset), PLAIN(size));
+#undef SELF
+#define SELF struct draft
+SCHEMA(draft, STRUCT(of, contribute), LIST(ranges, byte_range));
 #undef SELF
 #define SELF struct result
 SCHEMA(result, STRUCT(name, state_name), STRUCT(parent, state_name), PLAIN(on_gpu));
@@ -54,7 +61,7 @@ SCHEMA(end, ENUM(ending, ending_names), PLAIN(leader), PLAIN(reason), PLAIN(fini
 #undef SELF
 #define SELF struct chunk
 SCHEMA(chunk, HEX(group), PLAIN(sequence), PLAIN(floor), HEX(shape), PLAIN(index),
-       STRUCT(slots, cover));
+       STRUCT(slots, cover), PLAIN(attempt));
 #undef SELF
 #define SELF struct fetch
 SCHEMA(fetch, PLAIN(ticket), ENUM(kind, blob_kind_names), STRUCT(share, share_id), PLAIN(offset));

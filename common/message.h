@@ -59,9 +59,10 @@ struct assign {
     uint32_t plan;
     struct cover slots;
     bool exact, leader;
-    uint32_t shares; /* Into which saves are cut, or 0 if this worker has no part in them. */
-    bool stopping;   /* The job is stopping, and does this step all the same. */
-    uint32_t crew;   /* That is to add them up, or 0 for the broker. */
+    uint32_t shares;     /* Into which saves are cut, or 0 if this worker has no part in them. */
+    bool stopping;       /* The job is stopping, and does this step all the same. */
+    uint32_t crew;       /* That is to add them up, or 0 for the broker. */
+    uint64_t draft_size; /* Bytes that are worth a DRAFT, or 0 if none is wanted. */
 };
 
 struct stop {
@@ -79,7 +80,19 @@ struct contribute {
     struct state_name state;
     uint32_t plan;
     struct cover slots;
-    uint32_t crew; /* In an OFFER, whose data stays on the GPU. */
+    uint32_t crew;  /* In an OFFER, whose data stays on the GPU. */
+    uint64_t draft; /* Whose ranges are still what they were, or 0. */
+};
+
+struct byte_range {
+    uint64_t offset, size;
+};
+
+/* Further bytes that are probably final, of a contribution that is still being made. */
+struct draft {
+    struct contribute of;
+    struct byte_range *ranges;
+    uint32_t ranges_count;
 };
 
 struct result {
@@ -123,6 +136,7 @@ struct chunk {
     uint64_t shape; /* A digest of the sender's table. */
     uint32_t index;
     struct cover slots;
+    uint32_t attempt;
 };
 
 enum blob_kind { BLOB_RESULT, BLOB_STATE, BLOB_SHARE };
@@ -240,6 +254,7 @@ struct empty {
     /* Worker to broker. SNAPSHOT goes on to the checkpoint service. */                            \
     X(HELLO, hello, hello)                                                                         \
     X(CONTRIBUTE, contribute, contribute)                                                          \
+    X(DRAFT, draft, draft)                                                                         \
     X(PROGRESS, progress, progress)                                                                \
     X(SNAPSHOT, snapshot, share_id)                                                                \
     X(STOP, stop, stop)                                                                            \

@@ -128,9 +128,10 @@ static const enum dtype wide_types[] = {DTYPE_F32, DTYPE_I64, DTYPE_F64};
 uint64_t spec_offsets(const struct spec *spec, uint64_t *offsets)
 {
     uint64_t size = 0;
-    for (size_t type = 0; type < COUNT_OF(wide_types); type++) {
+    for (size_t turn = 0; turn < 2 * COUNT_OF(wide_types); turn++) {
         EACH (segment, spec, segments) {
-            if (dtype_wide(segment->dtype) != wide_types[type])
+            if (dtype_wide(segment->dtype) != wide_types[turn / 2] ||
+                segment_is_gradient(segment) != (turn % 2 == 0))
                 continue;
             offsets[segment - spec->segments] = size;
             size += segment_dense_size(segment);
@@ -149,8 +150,11 @@ bool spec_table(const struct spec *spec, struct table *table)
         struct lane lane = {0, dtype, dtype == DTYPE_I64 ? REDUCE_MAX : REDUCE_SUM};
         EACH (segment, spec, segments) {
             table->has_rows |= segment->role == ROLE_SPARSE_GRADIENT;
-            if (dtype_wide(segment->dtype) == dtype)
-                lane.size += segment_dense_size(segment);
+            if (dtype_wide(segment->dtype) != dtype)
+                continue;
+            lane.size += segment_dense_size(segment);
+            if (dtype == DTYPE_F32 && segment_is_gradient(segment))
+                table->coarse += segment_dense_size(segment);
         }
         if (dtype == DTYPE_F64)
             lane.size += (TALLY_SEGMENTS + spec->segments_count) * sizeof(double);

@@ -1,8 +1,8 @@
 /* spec.h: what every worker of a job must agree on: the data's schedule and the segments.
  *
  * A contribution's dense part is each dense segment in its wide type, and then the tally.
- * Those of one type lie together, so that NCCL takes them in one call. Each starts at a multiple of
- * LANE_ALIGNMENT. */
+ * Those of one type lie together, so that NCCL takes them in one call, and the gradients come
+ * first among them. Each starts at a multiple of LANE_ALIGNMENT. */
 #ifndef PACE_SPEC_H
 #define PACE_SPEC_H
 

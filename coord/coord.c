@@ -410,6 +410,7 @@ uint64_t coord_step(struct coord *coord, const struct coord_event *event)
     routes_advance(coord);
     streams_advance(coord);
     shards_advance(coord);
+    balance_advance(coord);
     change_advance(coord);
     faults_advance(coord);
     chronicle_advance(coord);

@@ -9,6 +9,7 @@
 
 struct job_options {
     bool exact, async;
+    bool rounds;        /* Gradients travel as bfloat16. */
     uint64_t staleness; /* NEVER to follow the number of workers. */
     uint32_t min_nodes;
     uint32_t max_restarts;

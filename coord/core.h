@@ -49,6 +49,7 @@ struct node {
     uint64_t excluded_until_ms;
     uint32_t drifted[MAX_NODE_WORKERS]; /* The start of each worker whose drift has been told. */
     uint8_t shown[MAX_NODE_WORKERS];    /* One more than each one's last stored state. */
+    uint16_t slowness[MAX_NODE_WORKERS], slowness_before[MAX_NODE_WORKERS]; /* 0 for the usual. */
 };
 
 /* Every change of plan goes through these in turn. */
@@ -194,6 +195,14 @@ struct fault {
     double lost_ms;
 };
 
+struct balance {
+    uint64_t look_at_ms, changed_at_ms;
+    uint64_t uneven_since_ms, uneven_since_step; /* The first is 0 while no deal is much better. */
+    uint32_t changes;
+    uint32_t trial_plan;      /* That the last change led to, */
+    uint64_t step_to_beat_us; /* and 0 once it has been judged. */
+};
+
 struct chronicle {
     struct curves curves;
     uint64_t store_at_ms;
@@ -250,6 +259,7 @@ struct coord {
     struct blame blame;
     struct maps maps;
     struct streams streams;
+    struct balance balance;
     uint64_t swap_step; /* In which a follower last took over from a sole holder, and how often. */
     uint32_t swaps;
     uint64_t routes_due_ms;
@@ -284,6 +294,18 @@ void coord_conclude(struct coord *coord, enum job_state outcome, bool with_state
 
 /* Marks the record as changed. Returns the revision that will hold the change. */
 uint64_t coord_revise(struct coord *coord);
+
+/* balance.c: how many slots each worker gets. */
+enum { USUAL_SLOWNESS = 100 };
+
+struct hand {
+    uint16_t slowness; /* The time that it takes for a slot. Not 0. */
+    uint32_t slots;
+};
+
+/* So that the last is done soonest. Each gets at least one, and the first get what is left over. */
+void balance_deal(struct hand *hands, uint32_t count, uint32_t slots);
+void balance_advance(struct coord *coord);
 
 /* members.c: who is there. */
 void members_recall(struct coord *coord, const struct record *record);

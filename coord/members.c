@@ -115,6 +115,7 @@ void members_guide(struct coord *coord, const struct node *node)
         .patience_ms = patience_ms(coord),
         .hang_timeout_ms = coord->options.hang_timeout_ms,
         .async = coord_is_async(coord),
+        .rounds = coord->options.rounds,
         .staleness = shards_staleness(coord),
         .drain = node->drain,
         .keep = catalog_keep(coord),

@@ -23,6 +23,7 @@ struct candidate {
     struct plan_worker *entry;
     const struct worker_report *report;
     enum claim claim;
+    uint16_t slowness;
     bool reaches_base, late, had_slots, was_leader, chosen;
 };
 
@@ -41,6 +42,8 @@ static struct candidate judge(const struct coord *coord, struct base base,
     const struct worker_report *worker = &node->report->workers[index];
     const struct plan_worker *before = change_planned(coord, node, index);
     struct candidate candidate = {.report = worker,
+                                  .slowness = node->slowness[index] == 0 ? USUAL_SLOWNESS
+                                                                         : node->slowness[index],
                                   .had_slots = change_has_slots(coord, node, index),
                                   .was_leader = before != NULL && before->leader};
     bool live = base.checkpoint == NULL && base.name.plan != 0;
@@ -156,17 +159,24 @@ static void deal_slots(struct candidates *candidates, uint32_t holders, struct p
 {
     uint32_t dealt = 0;
     uint32_t next = 0;
+    struct hand *hands = must_alloc(holders, sizeof *hands);
+    EACH (candidate, candidates, items)
+        if (candidate->chosen)
+            hands[dealt++].slowness = candidate->slowness;
+    balance_deal(hands, holders, plan->slots);
     plan->shares = (uint32_t)min_u64(holders, MAX_SHARES);
+    dealt = 0;
     EACH (candidate, candidates, items) {
-        if (!candidate->chosen || holders == 0)
+        if (!candidate->chosen)
             continue;
-        uint32_t count = plan->slots / holders + (dealt < plan->slots % holders);
+        uint32_t count = hands[dealt].slots;
         candidate->entry->slots = (struct cover){next, next + count};
         candidate->entry->share = dealt++;
         candidate->node->owner = true;
         candidate->node->has_state = true;
         next += count;
     }
+    free(hands);
 }
 
 static int fitness_to_lead(const struct candidate *candidate)

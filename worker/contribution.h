@@ -30,6 +30,7 @@ struct contribution {
     struct span data, rows; /* These hold references. */
     uint32_t delivered;     /* The last plan under which it was delivered. It is fixed from then. */
     bool on_offer;          /* It has been delivered to a crew, which has not added it up yet. */
+    uint64_t draft;         /* That the broker has had of it, and that is still true, or 0. */
     struct contribution *prev, *next;
 };
 

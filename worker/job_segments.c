@@ -73,9 +73,19 @@ static pace_status check_addition(pace_job *job, uint32_t segment, enum storage 
 pace_status pace_add(pace_job *job, uint32_t segment, const void *data)
 {
     pace_status status = check_addition(job, segment, DENSE, data == NULL);
-    if (status == PACE_OK)
-        accumulator_add(&job->loop.accumulator, segment, data);
+    if (status == PACE_OK && loop_add(&job->loop, segment, data))
+        return job_send(job, true);
     return job_check(job);
+}
+
+pace_status pace_batch_retract(pace_job *job)
+{
+    pace_status status = check_in_batch(job);
+    if (status != PACE_OK)
+        return status;
+    accumulator_discard(&job->loop.accumulator);
+    job->in_batch = false;
+    return PACE_OK;
 }
 
 /* Rows are summed on the host, so those in a GPU go through a copy. */

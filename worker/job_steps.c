@@ -255,6 +255,10 @@ pace_status pace_next_batch(pace_job *job, pace_batch *batch)
         return PACE_END;
     if (job->loop.phase != PHASE_INNER)
         return JOB_FAIL(job, PACE_INVALID, "no step is open; call pace_next_step() first");
+    if (job->in_batch) {
+        job->slots_us += clock_now_us() - job->slot_began_us;
+        job->loop.progress.slot_us = job->slots_us / ++job->slots_timed;
+    }
     /* The plan may have changed during the last slot. */
     if (job->in_batch && job->loop.inbox == NULL && receive(job) != PACE_OK)
         return job->failure;
@@ -263,9 +267,11 @@ pace_status pace_next_batch(pace_job *job, pace_batch *batch)
         return status;
     if (turn == TURN_RESULT) {
         job->result_at_ms = clock_now_ms();
+        job->slots_us = job->slots_timed = 0;
         return PACE_END;
     }
     job->in_batch = true;
+    job->slot_began_us = clock_now_us();
     return give_batch(job, loop_step(&job->loop), job->loop.slot, job->indices, batch);
 }
 

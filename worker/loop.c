@@ -20,6 +20,7 @@ bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory,
         return false;
     loop->layout.gpu = device == NULL ? NULL : &loop->gpu;
     return accumulator_init(&loop->accumulator, &loop->layout) &&
+           drafter_init(&loop->drafter, &loop->layout) &&
            parameters_start(&loop->parameters, spec, device) &&
            (device == NULL || gpu_init(&loop->gpu, device, loop->layout.size));
 }
@@ -77,6 +78,7 @@ void loop_clear(struct loop *loop)
     outbox_clear(&loop->outbox);
     incoming_clear(&loop->incoming);
     accumulator_clear(&loop->accumulator);
+    drafter_clear(&loop->drafter);
     parameters_clear(&loop->parameters);
     free(loop->arrears.batches);
     layout_clear(&loop->layout);
@@ -108,6 +110,7 @@ static void arrive(struct loop *loop, struct state_name state)
 {
     loop->progress.state = state;
     loop_tell(loop, (struct message){MSG_PROGRESS, .progress = loop->progress});
+    loop->progress.slot_us = 0;
 }
 
 bool loop_save(struct loop *loop, struct state *state)
@@ -397,6 +400,7 @@ static bool take_assignment(struct loop *loop, const struct assign *assign)
     if (!close_open(loop))
         return false;
     DL_FOREACH_SAFE (loop->parts, part, following) {
+        part->draft = 0;
         if (loop->layout.spec->stream)
             part->slots = assign->slots;
         if (!cover_contains(assign->slots, part->slots))
@@ -480,6 +484,28 @@ static bool deliver(struct loop *loop)
     return true;
 }
 
+bool loop_add(struct loop *loop, uint32_t segment, const void *data)
+{
+    struct contribution *open = loop->accumulator.open;
+    struct drafter *drafter = &loop->drafter;
+    accumulator_add(&loop->accumulator, segment, data);
+    if (loop->accumulator.weight > 0)
+        drafter_note_addition(drafter, &loop->layout, segment);
+    if (drafter->number == 0)
+        open->draft = 0;
+    /* A node sends nothing until all its slots are accounted for. */
+    if (drafter->number == 0 || drafter->bytes < loop->assign.draft_size || !deliver(loop))
+        return false;
+    open->draft = drafter->number;
+    struct contribute of = {loop->progress.state, loop->assign.plan, open->slots,
+                            .draft = open->draft};
+    loop_tell(loop,
+              (struct message){MSG_DRAFT, .draft = {of, drafter->ranges, drafter->ranges_count},
+                               .data = open->data});
+    drafter->bytes = drafter->ranges_count = 0;
+    return true;
+}
+
 /* Parts from an older plan that lie ahead can be computed again. Those behind always fit. */
 static void make_room(struct loop *loop)
 {
@@ -507,6 +533,9 @@ static enum loop_turn work(struct loop *loop)
         bool stream = loop->layout.spec->stream;
         if (stream)
             loop->accumulator.open->slots = loop->assign.slots;
+        drafter_begin_slot(&loop->drafter, &loop->layout,
+                           loop->assign.draft_size > 0 &&
+                               loop->accumulator.open->slots.end == loop->assign.slots.end);
         if (stream ||
             sampler_count(loop->layout.spec, loop_batch(loop, loop_step(loop)), loop->slot) > 0)
             return TURN_SLOT;

@@ -8,6 +8,7 @@
 
 #include "common/outbox.h"
 #include "worker/arrears.h"
+#include "worker/draft.h"
 #include "worker/parameters.h"
 #include "worker/reduction.h"
 
@@ -72,6 +73,7 @@ struct loop {
     struct outbox outbox;
     struct layout layout;
     struct accumulator accumulator;
+    struct drafter drafter;
     struct incoming incoming;
     struct pool pool, share_pool;
     struct gpu gpu;
@@ -113,6 +115,9 @@ enum loop_turn loop_next_step(struct loop *loop);
 
 /* In PHASE_INNER. Takes the last slot as computed. */
 enum loop_turn loop_next_slot(struct loop *loop);
+
+/* After TURN_SLOT. True if the outbox should be sent at once. */
+bool loop_add(struct loop *loop, uint32_t segment, const void *data);
 
 /* In PHASE_APPLY in async mode. Without gradients, the batch is spent on no update. */
 void loop_async_push(struct loop *loop, const struct contribution *gradients);

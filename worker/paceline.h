@@ -299,12 +299,17 @@ pace_status pace_peek_batch(pace_job *job, uint64_t step, uint32_t slot, pace_ba
  * of 0, or no call, the slot counts as done and adds nothing. */
 pace_status pace_backward(pace_job *job, double loss, double weight);
 
-/* Adds the gradient of the batch's mean loss, or a buffer's new value, in the segment's type. */
+/* Adds the gradient of the batch's mean loss, or a buffer's new value, in the segment's type. Add
+ * each as soon as it is known: on the CPU, the last slot's leave while the rest is computed. */
 pace_status pace_add(pace_job *job, uint32_t segment, const void *data);
 
 /* The same for `count` rows of a sparse segment, in any order and with repeats. */
 pace_status pace_add_rows(pace_job *job, uint32_t segment, size_t count, const uint64_t *rows,
                           const void *data);
+
+/* Takes back what the batch has added, as after a backward pass that has failed half-way. The loop
+ * gives it again, perhaps after some earlier slots that had been added up with it. */
+pace_status pace_batch_retract(pace_job *job);
 
 /* These work from the end of the inner loop until the next step. */
 pace_status pace_step_result(pace_job *job, pace_result *result);

@@ -11,10 +11,10 @@ static bool hand_in(struct loop *loop, struct contribution *part)
     else
         device->unload(device, data, span_bytes(part->data));
     if (!gpu_has_failed(&loop->gpu))
-        loop_tell(loop, (struct message){
-                            MSG_CONTRIBUTE,
-                            .contribute = {loop->progress.state, loop->assign.plan, part->slots},
-                            .data = data, .rows = part->rows});
+        loop_tell(loop, (struct message){MSG_CONTRIBUTE,
+                                         .contribute = {loop->progress.state, loop->assign.plan,
+                                                        part->slots, .draft = part->draft},
+                                         .data = data, .rows = part->rows});
     span_drop(&data);
     part->on_offer = false;
     return !gpu_has_failed(&loop->gpu);

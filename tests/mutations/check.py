@@ -18,7 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 SEEDS, FIRST_ASYNC_SEED = 3000, 1_000_001
 
-# The rules are numbered as in docs/architecture.md, G is for GPUs and A for async mode.
+# The rules are numbered as in docs/architecture.md, D is for drafts, G for GPUs and A for async.
 # Each edit is (file, old, new).
 MUTATIONS = {
     "1: keep results that do not stand, and apply them whatever their parent": [
@@ -92,6 +92,15 @@ MUTATIONS = {
             "coord->must_change = true; if (base_last_plan(coord) < record->plan)"
             " coord->record.lineage.starts_count = 0;",
         ),
+    ],
+    "D: keep what has come of a draft that is withdrawn": [
+        ("broker/exchange_inputs.c", "if (withdrawn && exchange->ready.count > 0)", "if (false)"),
+    ],
+    "D: let an owner finish on drafts alone": [
+        ("broker/exchange_inputs.c", "index >= group->owners &&", ""),
+    ],
+    "D: take a chunk of an earlier attempt": [
+        ("broker/exchange.c", "if (message->part.attempt < exchange->attempt)", "if (false)"),
     ],
     "G: take a crew's sum before every rank has said that it has it": [
         (

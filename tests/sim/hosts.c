@@ -274,7 +274,8 @@ static void start_node(struct sim *sim, struct sim_node *node)
                                                       .address = node->name,
                                                       .incarnation = ++node->incarnation,
                                                       .workers = node->workers_count,
-                                                      .summer = &sim->summer},
+                                                      .summer = &sim->summer,
+                                                      .largest_chunk = sim->largest_chunk},
                               &node->outbox);
     step_broker(sim, node, (struct broker_event){.kind = ON_TIME});
 }

@@ -63,6 +63,8 @@ void reference_prepare(struct sim *sim)
     sim->shapes[ROWS] = SIM_ROWS;
     /* Now and then, enough for several chunks and for several pieces of a transfer. */
     sim->shapes[BALLAST] = chance_percent(chance, 4) ? chance_in(chance, 20000, 150000) : 1;
+    if (sim->largest_chunk != 0)
+        sim->shapes[BALLAST] = chance_in(chance, 100, 600);
     sim->segments[DENSE] =
         (struct segment){"dense", ROLE_GRADIENT, DTYPE_F32, &sim->shapes[DENSE], 1};
     sim->segments[ROWS] =

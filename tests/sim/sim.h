@@ -56,6 +56,8 @@ struct sim_worker {
     struct marks *marks; /* The model in async mode. */
     bool quitting;
     bool computing;
+    bool overshot; /* It has added too much in this slot. */
+    uint32_t corrections;
     uint32_t batches_left;     /* Of its stream. */
     bool offered, was_counted; /* Its next batch in this step, and any so far. */
     uint64_t slow_until_ms;
@@ -162,6 +164,8 @@ struct sim {
     uint32_t loss_percent;
     enum severity severity;
     bool may_stop, has_lasting_fault;
+    uint64_t largest_chunk; /* If not 0, so small that there are drafts. */
+    bool has_slow_worker;
     uint32_t leave_percent, depart_percent, map_every;
     uint64_t stop_at; /* Where the leader, or with `all_stop` each worker, stops the job. */
     bool all_stop;

@@ -149,7 +149,38 @@ static void settle_batch(struct sim *sim, struct sim_worker *worker)
     worker->was_counted |= loop->counted;
 }
 
-static void compute(const struct sim *sim, struct sim_worker *worker)
+static void add_ballast(const struct sim *sim, struct sim_worker *worker, float times)
+{
+    float *gradient = must_alloc(sim->shapes[BALLAST], sizeof *gradient);
+    for (uint64_t i = 0; i < sim->shapes[BALLAST]; i++)
+        gradient[i] = times * sim->ballast_gradient[i];
+    loop_add(&worker->loop, BALLAST, gradient);
+    free(gradient);
+}
+
+/* A wrong draft has left. Later slots add once more, as the drafts then expect. */
+static void correct(struct sim *sim, struct sim_worker *worker)
+{
+    worker->overshot = false;
+    if (chance_percent(&sim->chance, 30)) {
+        accumulator_discard(&worker->loop.accumulator);
+        return;
+    }
+    worker->corrections++;
+    add_ballast(sim, worker, -1);
+}
+
+static uint64_t time_slot(struct sim *sim, struct sim_worker *worker)
+{
+    uint64_t ms = chance_in(&sim->chance, 5, 80);
+    if (!sim->has_slow_worker)
+        return ms;
+    ms *= worker == sim->nodes[0].workers ? 5 : 1;
+    worker->loop.progress.slot_us = 1000 * ms;
+    return ms;
+}
+
+static void compute(struct sim *sim, struct sim_worker *worker)
 {
     struct loop *loop = &worker->loop;
     if (sim->spec.async) {
@@ -160,8 +191,11 @@ static void compute(const struct sim *sim, struct sim_worker *worker)
         reference_gradient(sim, &worker->model, loop->progress.state.step, loop->slot);
     worker->offered = true;
     accumulator_weigh(&loop->accumulator, bit_of(sim, worker), gradient.weight);
-    accumulator_add(&loop->accumulator, DENSE, gradient.sum.dense);
-    accumulator_add(&loop->accumulator, BALLAST, sim->ballast_gradient);
+    loop_add(loop, DENSE, gradient.sum.dense);
+    worker->overshot = sim->largest_chunk != 0 && chance_percent(&sim->chance, 4);
+    for (uint32_t i = 0; i < worker->corrections; i++)
+        add_ballast(sim, worker, 0);
+    add_ballast(sim, worker, worker->overshot ? 2 : 1);
     accumulator_add_rows(&loop->accumulator, ROWS, 1, &gradient.row,
                          &gradient.sum.rows[gradient.row]);
 }
@@ -266,6 +300,8 @@ static enum loop_turn next_turn(const struct sim *sim, struct sim_worker *worker
 static bool take_turn(struct sim *sim, struct sim_worker *worker)
 {
     struct loop *loop = &worker->loop;
+    if (worker->overshot)
+        correct(sim, worker);
     enum loop_turn turn = next_turn(sim, worker);
     if (turn == TURN_BROKEN || (turn == TURN_SAVE && !loop_save(loop, &worker->state)) ||
         (turn == TURN_LOAD && !state_load(&worker->state, &loop->incoming, &loop->error)))
@@ -284,7 +320,7 @@ static bool take_turn(struct sim *sim, struct sim_worker *worker)
         check_map(sim, &loop->map);
     if (turn == TURN_SLOT && !maybe_leave(sim, worker, false)) {
         compute(sim, worker);
-        be_busy(sim, worker, chance_in(&sim->chance, 5, 80));
+        be_busy(sim, worker, time_slot(sim, worker));
     }
     if (turn == TURN_POLL &&
         !(loop->phase == PHASE_INNER && sim->seed % 3 == 0 && maybe_leave(sim, worker, false)))
