@@ -229,6 +229,7 @@ void broker_trace(const struct broker *broker, struct trace *trace)
     const struct timeline *timeline = &broker->timeline;
     trace->node = broker->config.name;
     trace->oldest_step = timeline->oldest_step;
+    trace->series = broker->plan->series;
     trace->has_steps = broker->head > 0 || has_steps(broker);
     if (trace->first_step > trace->last_step)
         return;

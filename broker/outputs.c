@@ -42,6 +42,8 @@ static void send_stack(const struct outputs *outputs, struct output answer, bool
                           "paceline; a debugger can attach to the pid in `paceline status`"};
     pid_t pid = strchr(answer.name, '/') == NULL ? folder_lock_holder(folder.text, name.text) : 0;
     char *text = NULL;
+    if (access(path_format("%s/%s.log", folder.text, answer.name).text, F_OK) != 0)
+        error_set(&error, "there is no such worker; `paceline status` lists them");
     if (pid > 0 && (asked || (truncate(path.text, 0) == 0 && kill(pid, SIGURG) == 0) ||
                     FAIL(&error, "cannot ask it: %s", strerror(errno))))
         text = file_tail(path.text, MAX_OUTPUT, &error);

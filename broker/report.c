@@ -127,6 +127,7 @@ void report_send(struct broker *broker)
                    .outcome = broker->plan->outcome,
                    .reason = broker->plan->reason,
                    .head = broker->head,
+                   .clock_ms = broker->now_ms,
                    .head_age_ms = broker->now_ms - broker->timeline.moved_ms,
                    .progress = broker->progress,
                    .wants_stop = broker->wants_stop,

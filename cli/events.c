@@ -23,11 +23,11 @@ static void print_fault(const struct event *event, int indent)
 {
     printf("cause   %s\n", text_tamed(event->cause).text);
     printf("%*saction  %s\n", indent, "", text_tamed(event->action).text);
-    printf("%*scost    %.2f s, ", indent, "", event->lost_seconds);
+    printf("%*scost    %.2f s", indent, "", event->lost_seconds);
     if (event->lost_steps == 0)
-        puts("and no finished step");
+        puts(event->step == 0 ? "" : "; no step was lost");
     else
-        printf("with %" PRIu64 " step%s to do again\n", event->lost_steps,
+        printf(", with %" PRIu64 " step%s to do again\n", event->lost_steps,
                plural(event->lost_steps));
 }
 
@@ -110,7 +110,10 @@ static bool follow(struct reader *reader)
         if (reader->ended && (!ended_before || reader->after > first))
             break;
     }
-    return true;
+    return reader->ended || ferror(stdout) ||
+           FAIL(&reader->client.error,
+                "the job has not ended, but nothing runs in %s any more; start it again to resume",
+                reader->client.dir);
 }
 
 int command_events(const struct options *options)

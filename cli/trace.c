@@ -111,6 +111,23 @@ static void read_folder(const char *dir, struct node_traces *traces)
         add(traces, message, message->trace.wall_seconds * 1e6 - (double)message->trace.now_us);
 }
 
+/* An earlier run may have had more nodes. */
+static void keep_latest_run(struct node_traces *traces)
+{
+    struct trace latest = {.wall_seconds = -INFINITY};
+    uint32_t kept = 0;
+    EACH (node, traces, items)
+        if (node->message->trace.wall_seconds > latest.wall_seconds)
+            latest = node->message->trace;
+    EACH (node, traces, items) {
+        if (node->message->trace.series == latest.series)
+            traces->items[kept++] = *node;
+        else
+            message_unref(node->message);
+    }
+    traces->items_count = kept;
+}
+
 static void read_folders(const char *dir, bool chosen, struct node_traces *traces)
 {
     struct dirent **entries;
@@ -124,6 +141,7 @@ static void read_folders(const char *dir, bool chosen, struct node_traces *trace
     }
     if (count >= 0)
         free(entries);
+    keep_latest_run(traces);
     double latest_us = -INFINITY;
     EACH (node, traces, items) {
         EACH (stint, &node->message->trace, stints) {
@@ -199,6 +217,10 @@ static bool narrow(struct node_traces *traces, struct error *error)
                     "the nodes only remember the steps from %" PRIu64 " on; choose --steps "
                     "from there, or ahead of the job",
                     oldest);
+    if (first == NEVER && !traces->items[0].message->trace.has_steps)
+        return FAIL(error,
+                    "the workers have made no call to Paceline, so there is nothing to show; "
+                    "a DDP script needs the backend \"paceline\"");
     if (first == NEVER)
         return FAIL(error, "these nodes have done none of those steps; leave out --steps for the "
                            "latest");

@@ -112,7 +112,7 @@ SCHEMA(report, PLAIN(number), PLAIN(name), PLAIN(address), HEX(token), PLAIN(pid
        PLAIN(idle), PLAIN(grouped), HEX(roll), PLAIN(master_port), LIST(silent_peers, silent_peer),
        LIST(workers, worker_report), LIST(log, state_name), LIST(depots, inventory),
        PLAIN(skipped_save), PLAIN(lagged_save), LIST(notes, note), STRUCT(server, server_report),
-       PLAIN(head_age_ms), STRUCT(readings, readings), STRUCT(traffic, traffic));
+       PLAIN(head_age_ms), PLAIN(clock_ms), STRUCT(readings, readings), STRUCT(traffic, traffic));
 #undef SELF
 #define SELF struct guide
 SCHEMA(guide, PLAIN(answers), PLAIN(freeze), HEX(spec_digest), PLAIN(notes_taken),

@@ -220,6 +220,7 @@ struct report {
     const char *reason;
     uint64_t head;        /* The most steps that it knows to be complete. */
     uint64_t head_age_ms; /* Since it last rose. */
+    uint64_t clock_ms;    /* The node's own. */
     struct progress progress;
     bool wants_stop, draining, exiting;
     uint64_t stop_at; /* Where a worker has first asked for the job to stop, or 0. */

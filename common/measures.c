@@ -38,8 +38,8 @@ SCHEMA(stint, PLAIN(step), PLAIN(begin_us), PLAIN(end_us), PLAIN(lane),
 #undef SELF
 #define SELF struct trace
 SCHEMA(trace, HEX(client), PLAIN(ticket), PLAIN(node), PLAIN(error), PLAIN(first_step),
-       PLAIN(last_step), PLAIN(now_us), MEASURE(wall_seconds), PLAIN(oldest_step), PLAIN(has_steps),
-       LIST(stints, stint));
+       PLAIN(last_step), PLAIN(now_us), MEASURE(wall_seconds), PLAIN(oldest_step), HEX(series),
+       PLAIN(has_steps), LIST(stints, stint));
 #undef SELF
 
 bool metric_name_is_valid(const char *name)

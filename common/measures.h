@@ -95,6 +95,7 @@ struct trace {
     uint64_t now_us; /* On the clock of the stints. */
     double wall_seconds;
     uint64_t oldest_step; /* That the node remembers in full. */
+    uint64_t series;      /* Tells the job's runs apart. */
     bool has_steps;
     struct stint *stints; /* By their end. */
     uint32_t stints_count;

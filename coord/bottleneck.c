@@ -190,7 +190,8 @@ static struct verdict judge_network(const struct coord *coord, const struct fiel
     double idle = field->items_count == 0 ? 0 : 1 - (coord_is_async(coord) ? least : most);
     verdict.share = idle - survey.summing;
     const struct traffic *worst = survey.peer == NULL ? NULL : &survey.worst->report->traffic;
-    bool slow = worst != NULL && can_explain(worst, verdict.share);
+    /* On one machine a link is only as slow as the processors are busy. */
+    bool slow = worst != NULL && !coord->options.one_machine && can_explain(worst, verdict.share);
     if (slow &&
         (worst->links == 1 ? verdict.share >= GENERAL_SHARE
                            : verdict.share >= CULPRITS_SHARE &&
@@ -209,10 +210,12 @@ static struct verdict judge_network(const struct coord *coord, const struct fiel
                   100 * survey.summing);
     } else if (idle >= GENERAL_SHARE) {
         verdict.kind = BOTTLENECK_SPREAD;
-        error_set(
-            &verdict.text,
-            "workers wait %.0f%% of the time, but for no one worker or link; see `paceline trace`",
-            100 * idle);
+        error_set(&verdict.text,
+                  "workers wait %.0f%% of the time, but for no one worker or link; %ssee `paceline "
+                  "trace`",
+                  100 * idle,
+                  coord->options.one_machine ? "check that the machine has enough cores, and "
+                                             : "");
     }
     return verdict;
 }
@@ -227,9 +230,10 @@ static struct verdict judge_absent(const struct coord *coord)
             const struct worker_report *worker = &node->report->workers[i];
             const struct plan_worker *planned = change_planned(coord, node, i);
             bool stuck = worker->attendance.quiet_ms > longest_ms;
-            if (worker->state != WORKER_FOLLOWING ||
-                !(stuck ||
-                  (verdict.kind == BOTTLENECK_NONE && planned != NULL && planned->benched)))
+            bool spared = worker->state == WORKER_FOLLOWING ||
+                          (worker->state == WORKER_TRAINING && coord_is_async(coord));
+            if (!spared || !(stuck || (verdict.kind == BOTTLENECK_NONE && planned != NULL &&
+                                       planned->benched)))
                 continue;
             verdict.kind = BOTTLENECK_WORKER;
             error_set(&verdict.name, "%s.%u", node->name, i);

@@ -33,6 +33,7 @@ struct node {
     struct message *message;
     const struct report *report; /* A zeroed one until it has reported to this coordinator. */
     uint64_t reported_at_ms;
+    uint64_t sent_at_ms;  /* That report may have waited for us. */
     uint64_t heard_at_ms; /* The last report that showed that it hears us too. */
     uint64_t hung_up_ms;  /* When its connection closed, or 0 if it has been heard since. */
     uint64_t notes_taken, readings_taken;
@@ -582,7 +583,7 @@ void catalog_on_message(struct coord *coord, const struct message *message, uint
 struct keep catalog_keep(const struct coord *coord);
 
 /* overview.c: the status. */
-void overview_on_report(struct coord *coord, const struct report *report);
+void overview_on_report(struct coord *coord, const struct node *node);
 void overview_on_plan(struct coord *coord);
 struct status overview_status(struct coord *coord, bool for_record, struct arena *arena);
 enum worker_state overview_worker_state(const struct node *node, uint32_t index);
@@ -595,8 +596,8 @@ double busy_share(struct spent spent); /* NaN without any. */
 /* goodput.c: the time that went into steps that stood. */
 void goodput_recall(struct coord *coord); /* From the chronicle. */
 void goodput_on_plan(struct coord *coord);
-void goodput_on_step(struct coord *coord, const struct report *report); /* That moves the head. */
-void goodput_close(struct coord *coord, uint64_t step);                 /* The last that stands. */
+void goodput_on_step(struct coord *coord, const struct node *node); /* That moves the head. */
+void goodput_close(struct coord *coord, uint64_t step);             /* The last that stands. */
 void goodput_describe(const struct coord *coord, struct status *status);
 
 /* faults.c: cause, action and cost. */

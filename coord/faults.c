@@ -75,10 +75,23 @@ void faults_on_event(struct coord *coord, const struct event *event)
     }
 }
 
+/* In async mode they stay in the plan. */
+static uint32_t count_stuck(const struct coord *coord)
+{
+    uint32_t count = 0;
+    uint64_t patience = patience_ms(coord);
+    EACH (node, coord, nodes)
+        EACH (worker, node->report, workers)
+            count += coord_is_async(coord) && node_is_connected(node) &&
+                     worker->state == WORKER_TRAINING && worker->attendance.quiet_ms >= patience;
+    return count;
+}
+
 static struct error describe_action(const struct coord *coord)
 {
     const struct fault *fault = &coord->fault;
     uint32_t workers = story_count_workers(coord, &coord->current.plan);
+    workers -= (uint32_t)min_u64(workers, count_stuck(coord));
     struct error action = {""};
     if (job_has_ended(coord->outcome)) {
         error_set(&action, "the job has %s", job_state_names[coord->outcome]);
@@ -133,9 +146,16 @@ void faults_on_recovery(struct coord *coord, double lost_ms)
 
 void faults_on_end(struct coord *coord)
 {
-    const struct fault *fault = &coord->fault;
-    goodput_close(coord, fault->lost_steps > 0 ? min_u64(coord->head, last_step_that_stands(coord))
-                                               : coord->head);
+    struct fault *fault = &coord->fault;
+    const struct checkpoint *newest = publish_newest(coord);
+    uint64_t stands =
+        fault->lost_steps > 0 ? min_u64(coord->head, last_step_that_stands(coord)) : coord->head;
+    if (coord->outcome == JOB_FAILED && fault->open) {
+        uint64_t saved = min_u64(stands, newest == NULL ? 0 : newest->id.state.step);
+        fault->lost_steps += stands - saved;
+        stands = saved;
+    }
+    goodput_close(coord, stands);
     if (fault->open)
         faults_on_recovery(coord, (double)(coord->now_ms - fault->since_ms));
 }
@@ -147,6 +167,6 @@ void faults_advance(struct coord *coord)
     if (!fault->open || coord->account.running || coord->started || job_has_ended(coord->outcome) ||
         !members_have_all_reported(coord) || rounds_are_changing(coord))
         return;
-    bool restarted = coord->round.number != fault->round && coord->round.over_at_ms != 0;
+    bool restarted = coord->round.number != fault->round;
     faults_on_recovery(coord, restarted ? (double)(coord->now_ms - fault->since_ms) : 0);
 }

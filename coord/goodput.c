@@ -114,11 +114,12 @@ static void end_stretch(struct coord *coord, uint64_t step, uint64_t at_ms)
         faults_on_recovery(coord, lost_ms);
 }
 
-void goodput_on_step(struct coord *coord, const struct report *report)
+void goodput_on_step(struct coord *coord, const struct node *node)
 {
+    const struct report *report = node->report;
     struct account *account = &coord->account;
     const struct plan *plan = &coord->current.plan;
-    uint64_t at_ms = coord->now_ms - min_u64(coord->now_ms, report->head_age_ms);
+    uint64_t at_ms = node->sent_at_ms - min_u64(node->sent_at_ms, report->head_age_ms);
     if (account->closed)
         return;
     /* Only a coordinator that has restarted finds steps under way. */

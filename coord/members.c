@@ -92,6 +92,9 @@ void members_recall(struct coord *coord, const struct record *record)
     if (record->members_count == 0)
         return;
     coord->record.resumed_from = record->resumed_from;
+    coord->faults = record->status.faults;
+    if (text_is_set(record->status.first_fault))
+        coord->first_fault = must_format("%s", record->status.first_fault);
     /* The last coordinator may have died with the brokers frozen. */
     coord->must_change = true;
     coord_event(coord, EVENT_COORDINATOR_RESTARTED, NULL, NULL, "the coordinator has restarted");
@@ -284,11 +287,15 @@ void members_on_report(struct coord *coord, struct message *message)
     if (node == NULL ||
         (node->message != NULL && report->workers_count != node->report->workers_count))
         return;
+    /* The millisecond makes up for clocks that run at different speeds. */
+    uint64_t since_ms = min_u64(report->clock_ms - node->report->clock_ms, coord->now_ms) + 1;
+    node->sent_at_ms =
+        node->message == NULL ? coord->now_ms : min_u64(coord->now_ms, node->sent_at_ms + since_ms);
     message_unref(node->message);
     node->message = message_ref(message);
     node->report = report;
     node->reported_at_ms = coord->now_ms;
-    overview_on_report(coord, report);
+    overview_on_report(coord, node);
     take_notes(coord, node);
     learn_from(coord, report);
     update_state(coord, node);

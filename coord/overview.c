@@ -35,8 +35,9 @@ static void keep_ages(struct coord *coord, const struct book *book)
         book_assign(&coord->ages, &(struct book){book->state, book->era, .ages = book->ages});
 }
 
-void overview_on_report(struct coord *coord, const struct report *report)
+void overview_on_report(struct coord *coord, const struct node *node)
 {
+    const struct report *report = node->report;
     if (report->plan == 0 || report->plan != base_last_plan(coord))
         return;
     bool head_moves = report->head > coord->head;
@@ -48,7 +49,7 @@ void overview_on_report(struct coord *coord, const struct report *report)
     }
     if (!head_moves)
         return;
-    goodput_on_step(coord, report);
+    goodput_on_step(coord, node);
     coord->head_moved_ms = coord->now_ms;
     uint32_t *count = &coord->samples_count;
     if (*count > 0 && coord->now_ms - coord->samples[*count - 1].at_ms < SAMPLE_MS)
@@ -283,6 +284,10 @@ static struct node_status describe(const struct coord *coord, const struct node 
         uint32_t slots = planned == NULL ? 0 : cover_length(planned->slots);
         char *name = must_format("%s.%u", node->name, i);
         struct error gpu = {""};
+        struct spent spent = worker->workload.total;
+        /* As one that uses Gloo, it never speaks to its broker. */
+        bool mute = worker->state == WORKER_TRAINING && rounds_are_fixed(coord) &&
+                    spent.computing_us + spent.waiting_us == 0;
         if (worker->gpu != 0)
             error_set(&gpu, "cuda:%u", worker->gpu - 1);
         status.workers[i] = (struct worker_status){
@@ -296,13 +301,14 @@ static struct node_status describe(const struct coord *coord, const struct node 
             .gpu = overview_keep(arena, gpu.text),
             .operation = worker->wait.operation,
             .waiting_for = worker->wait.awaited,
-            .computing_seconds = (double)worker->workload.total.computing_us / 1e6,
-            .waiting_seconds = (double)worker->workload.total.waiting_us / 1e6,
+            .computing_seconds = mute ? NAN : (double)spent.computing_us / 1e6,
+            .waiting_seconds = mute ? NAN : (double)spent.waiting_us / 1e6,
             .busy =
                 worker->pid == 0 || !node_is_up(node) ? NAN : busy_share(worker->workload.recent),
-            .heartbeat_seconds = worker->pid == 0 ? NAN
-                                                  : status.heartbeat_seconds +
-                                                        (double)worker->workload.silent_ms / 1000,
+            .heartbeat_seconds =
+                worker->pid == 0 || mute
+                    ? NAN
+                    : status.heartbeat_seconds + (double)worker->workload.silent_ms / 1000,
             .operation_seconds =
                 worker->wait.ms == 0
                     ? NAN

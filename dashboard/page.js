@@ -36,12 +36,12 @@ function drawNotices(status) {
 }
 
 function drawFigures(status) {
-  const streams = !status.samples_per_second && status.steps_per_second;
-  const rate = status.samples_per_second || status.steps_per_second || null;
+  const mean = hasEnded(status) && status.seconds && status.step / status.seconds;
+  const rate = status.samples_per_second || status.steps_per_second || mean || null;
   const figures = [
     ["Loss", number(status.loss)],
     ["Learning rate", number(status.lr)],
-    ["Throughput", number(rate, 3), rate && (streams ? "steps/s" : "samples/s")],
+    ["Throughput", number(rate, 3), rate && (status.samples_per_second ? "samples/s" : "steps/s")],
     hasEnded(status) ? ["Time taken", duration(status.seconds)] : ["Time left", duration(status.seconds_left)],
     ["Goodput", percent(status.goodput, 1), status.lost_seconds >= 0.05 && `${duration(status.lost_seconds)} lost`],
     ["Last checkpoint", status.checkpoint ? `step ${count(status.checkpoint.step)}` : "none yet"],
@@ -53,7 +53,8 @@ function drawFigures(status) {
 function describeEvent(event) {
   if (event.kind !== "fault") return event.text;
   const steps = `with ${count(event.lost_steps)} step${event.lost_steps === 1 ? "" : "s"} to do again`;
-  const cost = `${event.lost_seconds.toFixed(2)} s, ${event.lost_steps ? steps : "and no finished step"}`;
+  const none = event.step ? "; no step was lost" : "";
+  const cost = `${event.lost_seconds.toFixed(2)} s${event.lost_steps ? `, ${steps}` : none}`;
   return [["Cause", event.cause], ["Action", event.action], ["Cost", cost]].map(([title, text]) =>
     html("div", {}, html("b", {}, title), text));
 }

@@ -82,7 +82,7 @@ static void write_job(struct writer *writer, const struct status *status)
            "The share of the job's time that went into steps that stood.");
     single(writer, "elapsed_seconds", status->seconds, "The job's time, over all its runs.");
     single(writer, "lost_seconds", status->lost_seconds, "Of that, what faults and stalls took.");
-    single(writer, "faults_total", (double)status->faults, "Faults since the coordinator started.");
+    single(writer, "faults_total", (double)status->faults, "Faults in this run of the job.");
     single(writer, "checkpoint_step",
            status->checkpoints == 0 ? NAN : (double)status->checkpoint.step,
            "The step of the newest checkpoint.");
@@ -97,6 +97,9 @@ static void write_job(struct writer *writer, const struct status *status)
     begin(writer, "logged", "The latest value that the program has logged under this name.");
     EACH (metric, status, metrics)
         sample(writer, LABELS({"name", metric->name}), metric->value);
+    begin(writer, "logged_step", "The step of that value.");
+    EACH (metric, status, metrics)
+        sample(writer, LABELS({"name", metric->name}), (double)metric->step);
 }
 
 enum worker_figure { SLOTS, RESTARTS, COMPUTING, WAITING, HEARTBEAT, WORKER_FIGURES };

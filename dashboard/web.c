@@ -22,7 +22,8 @@ enum {
     MAX_CONNECTIONS = 64,
     IDLE_SECONDS = 10,
     /* An answer is reused for so many times the CPU time that it took, whoever asks how often. */
-    REUSE = 500,
+    REUSE = 300,
+    LONGEST_REUSE_MS = 4000,
 };
 
 #define PLAIN_TYPE "text/plain; charset=utf-8"
@@ -127,7 +128,9 @@ static enum MHD_Result answer_route(struct web *web, struct MHD_Connection *conn
         if (web->kept[id].response != NULL)
             MHD_destroy_response(web->kept[id].response);
         web->kept[id].response = make_response(text, routes[id].type);
-        web->kept[id].until_ms = clock_now_ms() + REUSE * (thread_time_us() - began_us) / 1000;
+        web->kept[id].until_ms =
+            clock_now_ms() +
+            min_u64(LONGEST_REUSE_MS, REUSE * (thread_time_us() - began_us) / 1000);
     }
     return MHD_queue_response(connection, MHD_HTTP_OK, web->kept[id].response);
 }

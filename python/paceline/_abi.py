@@ -185,6 +185,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "next_batch": (c_int, POINTER(Batch)),
     "peek_batch": (c_int, c_uint64, c_uint32, POINTER(Batch)),
     "backward": (c_int, c_double, c_double),
+    "batch_retract": (c_int,),
     "add": (c_int, c_uint32, c_void_p),
     "add_rows": (c_int, c_uint32, c_size_t, c_void_p, c_void_p),
     "step_result": (c_int, POINTER(Result)),

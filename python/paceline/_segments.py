@@ -1,6 +1,7 @@
 """Moving gradients and buffers into a slot's contribution, and out of a step's result."""
 
 import ctypes
+import math
 from typing import Any, NamedTuple
 
 from paceline import _abi
@@ -12,6 +13,8 @@ from paceline._handle import Handle
 # The maximum over the slots, so a gradient comes back sparse only if it was in all of them.
 _UNTOUCHED, _SPARSE, _DENSE = range(3)
 _GLIMPSED, _GLIMPSE_BYTES = 8, 4096
+# The gradients of a smaller model are sent too quickly to gain from an early start.
+_EAGER_FROM_ELEMENTS = 1 << 20
 
 
 class Parameter(NamedTuple):
@@ -53,6 +56,10 @@ class Gradients:
         self._layouts_segment = handle.add_segment(
             "(sparse or dense)", Role.MAXIMUM, "int8", (len(trained),)
         )
+        elements = sum(math.prod(each.shape) for each in self.parameters if not each.by_rows)
+        # It depends only on the model, as it can change the rounding.
+        self.are_eager = framework.gpu is None and elements >= _EAGER_FROM_ELEMENTS
+        self._added_early: dict[int, int] = {}
 
     def clear(self) -> bool:
         """Returns whether there was any."""
@@ -68,10 +75,22 @@ class Gradients:
                 )
         return [self._framework.take_gradient(parameter.tensor) for parameter in self.parameters]
 
+    def add_early(self, index: int) -> None:
+        """From inside the backward pass, so that it can be sent while the rest is computed."""
+        parameter = self.parameters[index]
+        if self._framework.has_other_hooks(parameter.tensor):
+            return
+        if (gradient := self._framework.take_gradient(parameter.tensor)) is not None:
+            layout = self._add(parameter, gradient)
+            self._added_early[index] = max(layout, self._added_early.get(index, _UNTOUCHED))
+
+    def forget_early(self) -> None:
+        self._added_early.clear()
+
     def add(self, gradients: list[Tensor | None]) -> None:
         for index, gradient in enumerate(gradients):
             layout = _UNTOUCHED if gradient is None else self._add(self.parameters[index], gradient)
-            self._layouts[index] = layout
+            self._layouts[index] = max(layout, self._added_early.pop(index, _UNTOUCHED))
         self._handle.call(lib.pace_add, self._layouts_segment, self._layouts)
 
     def write(self, tensor: Tensor, gradient: Tensor) -> None:

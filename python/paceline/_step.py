@@ -125,7 +125,8 @@ class StepRun:
         self._inner: weakref.ref[Generator[Batch, None, None]] | None = None
         self._batch: Batch | None = None
         self._weight: float | None = None
-        self._in_backward = self._has_strays = False
+        self._in_backward = self._has_strays = self._is_spoilt = False
+        self._hook_error: Exception | None = None
         self._stepped: set[int] = set()
         self._excused: set[int] = set()
         self._written: set[int] = set()
@@ -171,7 +172,10 @@ class StepRun:
                 self._batch = None
                 self._refuse_strays()
                 changed = replica.buffers.take()
-                if self._weight:
+                if self._is_spoilt:
+                    self._is_spoilt = False
+                    replica.handle.call(lib.pace_batch_retract)
+                elif self._weight:
                     replica.buffers.add(changed)
         except BaseException:
             # The script's own exception may be on its way, and must be the one that is shown.
@@ -192,18 +196,39 @@ class StepRun:
             raise TypeError("the loss is not a tensor of one element; give the batch's mean loss")
         weight = self._choose_weight(batch, weight)
         self._refuse_strays()
-        if weight > 0:
-            self._in_backward = True
-            try:
-                scaled = loss if self._scaler is None else self._scaler.scale(loss)
-                scaled.backward(retain_graph=retain_graph)
-            finally:
-                self._in_backward = False
-                gradients = replica.gradients.take()
-            replica.handle.call(lib.pace_backward, loss.item(), weight)
-            replica.handle.follow_stream(replica.framework)
-            replica.gradients.add(gradients)
+        if weight > 0 and replica.gradients.are_eager:
+            self._backward_eagerly(loss, weight, retain_graph)
+        elif weight > 0:
+            gradients = self._differentiate(loss, retain_graph)
+            if not self._is_spoilt:
+                replica.handle.call(lib.pace_backward, loss.item(), weight)
+                replica.handle.follow_stream(replica.framework)
+                replica.gradients.add(gradients)
         self._weight = weight
+
+    def _differentiate(self, loss: Tensor, retain_graph: bool) -> list[Tensor | None]:
+        self._in_backward = True
+        try:
+            scaled = loss if self._scaler is None else self._scaler.scale(loss)
+            scaled.backward(retain_graph=retain_graph)
+        finally:
+            self._in_backward = False
+            gradients = self._replica.gradients.take()
+        return gradients
+
+    def _backward_eagerly(self, loss: Tensor, weight: float, retain_graph: bool) -> None:
+        replica = self._replica
+        replica.handle.call(lib.pace_backward, loss.item(), weight)
+        try:
+            gradients = self._differentiate(loss, retain_graph)
+        except BaseException:
+            # A script may catch that, and expects the pass to have added nothing.
+            self._is_spoilt, replica.gradients.are_eager = True, False
+            replica.gradients.forget_early()
+            raise
+        if self._hook_error is not None:
+            raise self._hook_error
+        replica.gradients.add(gradients)
 
     def _choose_weight(self, batch: Batch, given: Any) -> float:
         if given is None and self._weight is not None:
@@ -309,10 +334,20 @@ class StepRun:
     def _awaits(self, optimizer: Optimizer) -> bool:
         return self.phase is Phase.AFTER and id(optimizer) not in self._stepped | self._excused
 
-    def on_plain_backward(self) -> None:
+    def on_gradient(self, index: int) -> None:
+        if not self._in_backward:
+            self._on_plain_backward()
+        elif self._replica.gradients.are_eager:
+            try:
+                self._replica.gradients.add_early(index)
+            except (Error, MemoryError) as error:
+                # Paddle would not survive an exception in a hook.
+                self._hook_error = error
+
+    def _on_plain_backward(self) -> None:
         """After the last update it is harmless, so it raises only if another follows."""
         self._has_strays |= self.phase is Phase.AFTER
-        is_early = self.phase in (Phase.BEFORE, Phase.INNER) and not self._in_backward
+        is_early = self.phase in (Phase.BEFORE, Phase.INNER)
         is_wrong = is_early or (self.phase is Phase.AFTER and not self._stepped)
         if is_wrong and self._replica.framework.hooks_may_raise:
             raise Error(_PLAIN_BACKWARD)

@@ -164,6 +164,9 @@ class Torch(Framework):
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(lambda _: hook())
 
+    def has_other_hooks(self, parameter: Tensor) -> bool:
+        return len(getattr(parameter, "_post_accumulate_grad_hooks", None) or ()) != 1
+
     def unwrap(self, model: object) -> Model:
         model = getattr(model, "_orig_mod", model)
         if not isinstance(model, nn.Module):

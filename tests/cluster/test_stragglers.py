@@ -6,6 +6,7 @@ import time
 import pytest
 from checks import FOUR, LONG
 from harness import nodes_of, pids_of, states_of, wait_for, workers_of
+from watching import tick
 
 THREE = ["n0.0", "n0.1", "n1.1"]
 PATIENCE = 0.2
@@ -158,3 +159,29 @@ def test_a_frozen_node_is_left_out_after_the_patience(lab):
     lab.wait_training(4)
     lab.finish(run, workers=FOUR, **LONG)
     assert not lab.events("worker_died")
+
+
+def slots_of(status):
+    return [worker["slots"] for worker in workers_of(status).values()]
+
+
+def test_a_steadily_slow_worker_gets_fewer_slots_until_it_recovers(lab):
+    tick(lab, nodes=2, workers=2, slots=16, straggle="n0.1:0", straggle_times=3, dawdle_ms=15)
+    status = lab.wait_status(lambda s: slots_of(s) == [5, 1, 5, 5], "the slots move")
+    assert lab.wait_steps(50)["plan"] == status["plan"]
+    (lab.folder / "recovered").touch()
+    lab.wait_status(lambda s: slots_of(s) == [4, 4, 4, 4], "the slots come back")
+    first, second = lab.events("slots_balanced")
+    assert first["text"].startswith("n0.1 takes ")
+    assert first["text"].endswith(" times as long for a slot as the fastest, so its 4 slots become 1")
+    assert second["text"].endswith("is no faster than the others, so its 5 slots become 4")
+    assert not lab.events("fault")
+
+
+def test_uneven_slots_change_no_bit(lab):
+    lab.slow_down()
+    settings = {"micro": 3, **LONG}
+    run = lab.run("--exact", nodes=2, workers=2, straggle="n0.1:0", dawdle_ms=10, **settings)
+    lab.wait_event("slots_balanced")
+    lab.wait_steps(5)
+    lab.finish(run, workers=FOUR, **settings)

@@ -107,3 +107,33 @@ def test_the_manuals_programs_compile_and_work(lab, page, alone, together):
     lab.start("cc", "-std=c11", "-Wall", "-Werror", source, "-o", program, *flags).wait()
     assert lab.start(program).wait().out == f"{alone}\n"
     assert lab.run(nodes=2, program=[program]).wait().out == f"{together}\n"
+
+
+@pytest.mark.parametrize("servers", [0, 1])
+def test_a_late_addition_supersedes_what_has_been_sent(lab, servers):
+    settings = {"ballast": 1_500_000, "epochs": 1, "samples": 400, "adds_again": 5}
+    run = lab.run("--exact", "--servers", servers, nodes=2, workers=2, **settings)
+    lab.finish(run, workers=FOUR, **settings)
+
+
+def test_bfloat16_on_the_wire_keeps_replicas_equal_and_close(lab):
+    settings = {"ballast": 700_000, "epochs": 1}
+    lab.run("--wire", "bfloat16", nodes=3, **settings).wait()
+    values = [final["values"] for final in lab.take_finals().values()]
+    reference = lab.alone(**settings)["values"]
+    assert values == [values[0]] * 3
+    assert values[0] == pytest.approx(reference, rel=0.02, abs=0.003)
+    assert values[0] != pytest.approx(reference, rel=1e-4, abs=1e-5)
+    assert not lab.events("replica_drift")
+
+
+@pytest.mark.parametrize(
+    ("flags", "error"),
+    [
+        (["int8"], "--wire must be float32 or bfloat16"),
+        (["bfloat16", "--exact"], "--exact cannot work with --wire bfloat16"),
+        (["bfloat16", "--mode", "async"], "--wire bfloat16 is for sync mode"),
+    ],
+)
+def test_a_wire_type_that_cannot_work_is_refused(lab, flags, error):
+    assert error in lab.run("--wire", *flags).wait(2).err

@@ -40,7 +40,11 @@ def test_status_blames_no_worker_for_an_uneven_share(lab):
 def test_status_names_a_slow_worker_in_async_mode(lab):
     lab.slow_down()
     run_async(lab, nodes=3, servers=1, straggle="n2.0:0", dawdle_ms=20, epochs=30)
-    assert wait_bottleneck(lab, "worker")["bottleneck"]["name"] == "n2.0"
+    status = wait_bottleneck(lab, "worker")
+    assert status["bottleneck"]["name"] == "n2.0"
+    lab.kill(pids_of(status)["n2.0"])
+    lab.kill(pids_of(status)["n1.0"], signal.SIGSTOP)
+    lab.wait_status(lambda s: "n1.0 has been stuck" in str(s["bottleneck"]), "the frozen one")
 
 
 @pytest.mark.parametrize(
@@ -118,20 +122,58 @@ def test_a_stall_is_named_and_counts_against_goodput(lab):
 
 def test_history_and_goodput_outlast_the_coordinator_and_the_run(lab):
     run = tick(lab, nodes=2)
+    lab.kill(pids_of(lab.wait_training(2, step=5))["n1.0"])
+    cause = lab.wait_event("fault")["cause"]
     coordinator = lab.wait_training(2)["coordinator"]["pid"]
     stored = wait_for(lambda: curves_of(report_of(lab)["history"]).get("twice"), "a curve")
     lab.kill(coordinator)
-    assert "coordinator" in lab.wait_event("fault")["cause"]
+    assert "coordinator" in lab.wait_event("fault", 2)["cause"]
     stop(lab, run)
     first = lab.status()
-    run = tick(lab, nodes=2)
-    later = lab.wait_training(2, step=first["step"] + 50)
+    assert (first["faults"], first["first_fault"]) == (2, cause)
+    run = tick(lab)
+    later = lab.wait_training(1, step=first["step"] + 50)
     assert later["seconds"] > first["seconds"] > 0
     assert later["faults"] == 0
     stop(lab, run)
     twice = curves_of(report_of(lab)["history"])["twice"]
     assert min(twice) <= max(stored)
     assert max(twice) == lab.status()["step"]
+    assert "of 1 node " in lab.ask("trace", "--dir", lab.dir, "trace.json").stdout
+
+
+def test_steps_that_go_on_without_the_coordinator_are_not_lost(lab):
+    run = tick(lab, nodes=2)
+    coordinator = lab.wait_training(2, step=50)["coordinator"]["pid"]
+    lab.kill(coordinator, signal.SIGSTOP)
+    wait_for(lambda: "the coordinator is silent" in run.err, "the nodes miss it")
+    lab.kill(coordinator, signal.SIGCONT)
+    lab.wait_steps(50)
+    stop(lab, run)
+    assert lab.status()["lost_seconds"] < 2
+
+
+def test_a_failed_job_has_lost_what_it_had_not_saved(lab):
+    tick(lab, "--max-restarts", 0, fail="n0.0:25", last_words="").wait(1)
+    assert lab.events("fault")[0]["lost_steps"] == 25
+
+
+def test_following_ends_in_an_error_when_the_job_is_killed(lab):
+    tick(lab)
+    lab.wait_training(1)
+    lab.kill_everything()
+    answer = lab.ask("events", "--follow", "--dir", lab.dir)
+    assert answer.returncode == 1
+    assert "the job has not ended, but nothing runs" in answer.stderr
+
+
+def test_the_restart_of_a_group_has_a_cost(lab):
+    play(lab, "* barrier", "1 hold", "* barrier", nodes=2)
+    lab.wait_held("n1.0")
+    lab.kill(pids_of(lab.wait_training(2, step=0))["n1.0"])
+    fault = lab.wait_event("fault")
+    assert "all workers start again" in fault["action"]
+    assert fault["lost_seconds"] > 0
 
 
 def test_too_many_metrics_bring_one_warning(lab):
@@ -196,7 +238,7 @@ def test_a_group_has_a_trace_too(lab):
     ("words", "status", "error"),
     [
         (["stack", "n0.0"], 1, "n0.0 has no stack to show"),
-        (["stack", "n7.0"], 1, "n7"),
+        (["stack", "n0.9"], 1, "there is no such worker"),
         (["stack"], 2, "stack needs a worker's name"),
         (["trace", "--steps", "9-2", "out.json"], 2, "'9-2' is not FIRST-LAST"),
         (["report", "no/such/folder.html"], 1, "No such file or directory"),

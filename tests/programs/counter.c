@@ -127,6 +127,9 @@ static void compute(pace_job *job, const pace_step *step, const pace_batch *batc
     pace_add(job, AVERAGE, &(double){0.9 * state.average + 0.1 * loss});
     pace_add(job, MAXIMUM, &highest);
     pace_add(job, BALLAST, mirror_put(gradient_twin, ballast_gradient, ballast_bytes()));
+    /* After the first addition has been taken for the last, and sent. */
+    if (setting("ADDS_AGAIN", UINT64_MAX) == step->number)
+        pace_add(job, BALLAST, gradient_twin.shown);
     if (idle_size > 0)
         pace_add(job, IDLE, idle_twin.shown);
 }

@@ -107,9 +107,10 @@ void dawdle_by_progress(uint64_t step, uint64_t total_steps)
 
 void dawdle(void)
 {
+    uint64_t times =
+        cue("STRAGGLE", 0) && !file_exists("recovered") ? setting("STRAGGLE_TIMES", 10) : 1;
     if (file_exists("slow"))
-        usleep(stretch * (useconds_t)setting("DAWDLE_MS", 25) *
-               (cue("STRAGGLE", 0) ? 10000 : 1000));
+        usleep(stretch * (useconds_t)(setting("DAWDLE_MS", 25) * times * 1000));
 }
 
 static FILE *open_own(const char *name, const char *mode)

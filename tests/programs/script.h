@@ -31,7 +31,7 @@ void hold(void);
 void hold_on_cue(uint64_t number);
 
 /* Takes a while for as long as the file "slow" exists, so that the job outlasts the test's steps.
- * On the cue STRAGGLE, ten times as long. */
+ * On the cue STRAGGLE, ten times as long, or STRAGGLE_TIMES, until there is a file "recovered". */
 void dawdle(void);
 
 /* Dawdling doubles each time that the steps left have halved, so that a short job can last long. */

@@ -1,5 +1,6 @@
 """The mathematics of a step against the plain framework, and the rules around it."""
 
+import contextlib
 import copy
 import math
 import pickle
@@ -347,3 +348,58 @@ def test_buffers_of_a_module_in_the_state_start_each_slot_alike(kit):
             outside(batch.data[0])
             batch.backward(square_loss(inside, batch.data))
     assert_close(kit.statistics(outside), kit.statistics(inside[0]), 0)
+
+
+def wide_model(kit):
+    """So large that its gradients are taken while the backward pass runs."""
+    kit.seed(3)
+    layers = [kit.nn.Linear(3, 1100), kit.nn.Tanh(), kit.nn.Linear(1100, 1100)]
+    return kit.nn.Sequential(*layers, kit.nn.Linear(1100, 2))
+
+
+def assert_plain_gradients(kit, model, indices, times=1):
+    plain = wide_model(kit)
+    (times * square_loss(plain, stacked(kit, indices))).backward()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        assert_close(kit.gradient(ours), kit.gradient(theirs))
+
+
+def test_a_large_model_gives_up_its_gradients_one_by_one(kit):
+    job, model, _ = small_job(kit, wide_model(kit), steps=1, shuffle=False)
+    first, *_, last = model.parameters()
+    left = []
+    first.register_hook(lambda _: left.append(last.grad))
+    for step in job.steps():
+        for batch in step:
+            for _ in range(2):
+                batch.backward(square_loss(model, batch.data))
+    assert left == [None] * 6
+    assert_plain_gradients(kit, model, range(8), times=2)
+
+
+def test_a_backward_pass_that_fails_half_way_adds_nothing(kit):
+    job, model, _ = small_job(kit, wide_model(kit), steps=1, shuffle=False)
+
+    def fail(_):
+        raise OverflowError
+
+    for step in job.steps():
+        for batch in step:
+            hidden = model[0](batch.data[0])
+            if 3 in batch.indices:
+                hidden.register_hook(fail)
+            # Paddle turns the exception into one of its own.
+            with contextlib.suppress(OverflowError, OSError):
+                batch.backward(square_loss(model[1:], [hidden, batch.data[1]]))
+    assert_plain_gradients(kit, model, [0, 1, 2, 6, 7])
+
+
+@pytest.mark.parametrize("kit", ["torch"], indirect=True)
+def test_a_hook_of_the_script_finds_the_gradient_in_place(kit):
+    job, model, _ = small_job(kit, wide_model(kit), steps=1, shuffle=False)
+    norms = []
+    model[2].weight.register_post_accumulate_grad_hook(lambda p: norms.append(p.grad.norm()))
+    for step in job.steps():
+        run_inner(step, model)
+    assert len(norms) == 3
+    assert_plain_gradients(kit, model, range(8))

@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "common/must.h"
-#include "coord/coord.h"
+#include "coord/core.h"
 #include "tests/unit/suites.h"
 
 enum { EPOCH = 9, NODE_ID = 1 << INCARNATION_START_BITS, SHARE_HASH = 5 };
@@ -202,7 +202,7 @@ static void train_until(uint64_t head, uint64_t step_ms)
         hear(&(struct message){MSG_REPORT,
                                .report = {++reports, "a", .frozen = freeze, .plan = 3,
                                           .head = reached, .head_age_ms = now_ms - began_ms,
-                                          .workers = &worker, 1},
+                                          .clock_ms = now_ms, .workers = &worker, 1},
                                .envelope = {EPOCH, NODE_ID}});
         finish_storing();
     }
@@ -237,6 +237,32 @@ START_TEST(goodput_loses_a_stall_but_not_jitter_or_a_new_pace)
 }
 END_TEST
 
+START_TEST(no_slot_could_be_moved_to_end_a_step_sooner)
+{
+    struct chance chance = {(uint64_t)_i};
+    struct hand hands[9];
+    uint32_t count = chance_in(&chance, 1, COUNT_OF(hands));
+    uint32_t slots = chance_in(&chance, count, _i % 2 == 0 ? 40 : MAX_SLOTS);
+    uint64_t dealt = 0;
+    uint64_t longest = 0;
+    for (uint32_t i = 0; i < count; i++)
+        hands[i].slowness =
+            (uint16_t)(_i % 3 == 0 ? USUAL_SLOWNESS
+                                   : chance_in(&chance, 1, _i % 3 == 1 ? 400 : UINT16_MAX));
+    balance_deal(hands, count, slots);
+    for (uint32_t i = 0; i < count; i++) {
+        ck_assert_uint_ge(hands[i].slots, 1);
+        ck_assert(_i % 3 != 0 || hands[i].slots == slots / count + (i < slots % count));
+        dealt += hands[i].slots;
+        if (hands[i].slots > 1)
+            longest = max_u64(longest, (uint64_t)hands[i].slots * hands[i].slowness);
+    }
+    ck_assert_uint_eq(dealt, slots);
+    for (uint32_t i = 0; i < count; i++)
+        ck_assert_uint_ge((uint64_t)(hands[i].slots + 1) * hands[i].slowness, longest);
+}
+END_TEST
+
 void add_coord_tests(TCase *tests)
 {
     tcase_add_checked_fixture(tests, restart, leave);
@@ -246,6 +272,7 @@ void add_coord_tests(TCase *tests)
     tcase_add_loop_test(tests, a_silent_node_is_waited_for_while_the_holder_is_behind_the_last_base,
                         0, 2);
     tcase_add_test(tests, a_node_past_the_limit_is_told_so);
+    tcase_add_loop_test(tests, no_slot_could_be_moved_to_end_a_step_sooner, 0, 30);
     tcase_add_test(tests, goodput_loses_a_stall_but_not_jitter_or_a_new_pace);
     tcase_add_test(tests, a_stale_worker_does_not_beat_a_newer_checkpoint);
     tcase_add_test(tests, the_record_of_a_lower_base_withdraws_the_checkpoints_above_it);

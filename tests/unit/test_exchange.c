@@ -1,4 +1,5 @@
 /* Groups on a network that loses, repeats and reorders, with several exchanges in flight. */
+#include <math.h>
 #include <utlist.h>
 
 #include "broker/exchange.h"
@@ -195,8 +196,130 @@ START_TEST(a_promised_chunk_leaves_before_the_next_has_come)
 }
 END_TEST
 
+/* Two members with one slot each, in a group with a table. */
+static void pair_up(struct cluster *cluster, const struct table *table, struct summer *summer,
+                    bool rounds)
+{
+    static struct plan_node nodes[] = {{.incarnation = 1}, {.incarnation = 2}};
+    const struct group_member seats[] = {{1, {0, 1}, true, true}, {2, {1, 2}, true, true}};
+    cluster->members_count = 2;
+    EACH (member, cluster, members) {
+        member->links =
+            (struct links){&member->outbox, {.sender = (uint64_t)(member - cluster->members) + 1}};
+        links_follow(&member->links, &(struct plan){.nodes = nodes, .nodes_count = 2}, 0);
+        member->group = group_new(
+            &(struct group_config){.members = seats,
+                                   .members_count = 2,
+                                   .slots = 2,
+                                   .table = table,
+                                   .seams = {&member->links, &member->results, &member->scratch,
+                                             summer, rounds, 64 * KIB}});
+    }
+}
+
+/* Returns the bytes that were sent until nothing more could be. */
+static uint64_t run_dry(struct cluster *cluster)
+{
+    uint64_t bytes = 0;
+    for (int turn = 0; turn < 20; turn++) {
+        EACH (member, cluster, members) {
+            group_advance(member->group);
+            for (struct action *action; (action = outbox_take(&member->outbox)) != NULL;
+                 action_free(action)) {
+                bytes += action->data.size;
+                transmit(cluster, action);
+            }
+        }
+        while (cluster->network != NULL)
+            deliver_one(cluster);
+    }
+    return bytes;
+}
+
+/* Returns the result, which must be the same on both. */
+static struct span part_ways(struct cluster *cluster)
+{
+    struct outcome outcomes[2];
+    for (int i = 0; i < 2; i++) {
+        struct party *member = &cluster->members[i];
+        ck_assert(group_take(member->group, &outcomes[i]));
+        group_free(member->group);
+        links_clear(&member->links);
+        pool_clear(&member->results);
+        pool_clear(&member->scratch);
+    }
+    ck_assert(memcmp(span_bytes(outcomes[0].data), span_bytes(outcomes[1].data),
+                     outcomes[0].data.size) == 0);
+    span_drop(&outcomes[1].data);
+    return outcomes[0].data;
+}
+
+START_TEST(drafts_leave_early_and_again_only_if_withdrawn)
+{
+    const bool withdrawn = _i == 1;
+    const uint64_t early = MIB / 2 - 128 * KIB;
+    struct cluster cluster = {.counts = {MIB / sizeof(float)}};
+    struct table table = {&(struct lane){MIB}, 1};
+    struct summer summer = summer_inline();
+    struct input inputs[2];
+    pair_up(&cluster, &table, &summer, false);
+    for (uint32_t i = 0; i < 2; i++) {
+        inputs[i] = (struct input){{i, i + 1}, contribution(&cluster, i, 0), .draft = 7};
+        const struct byte_range ranges[] = {{100, MIB / 2}, {0, 100}};
+        ck_assert(
+            !group_draft(cluster.members[i].group, 0, &inputs[i], &(struct byte_range){MIB, 1}, 1));
+        ck_assert(group_draft(cluster.members[i].group, 0, &inputs[i], ranges, 2));
+    }
+    ck_assert_uint_eq(run_dry(&cluster), 2 * early);
+    float *late = (float *)(void *)(span_bytes(inputs[1].data) + MIB / 4);
+    *late += (float)withdrawn;
+    inputs[1].draft = withdrawn ? 0 : 7;
+    for (uint32_t i = 0; i < 2; i++) {
+        ck_assert(group_contribute(cluster.members[i].group, 0, &table, &inputs[i]));
+        ck_assert(!group_draft(cluster.members[i].group, 0, &inputs[i], NULL, 0));
+    }
+    uint64_t rest = run_dry(&cluster);
+    ck_assert(withdrawn ? rest >= 2 * MIB : rest == 2 * (MIB - early));
+    struct span result = part_ways(&cluster);
+    const float *sum = (const void *)span_bytes(result);
+    for (size_t i = 0; i < cluster.counts[0]; i++)
+        if (sum[i] != 3 * value_of(0, 0, i) + (float)(withdrawn && i == MIB / 16))
+            ck_abort_msg("element %zu is wrong", i);
+    span_drop(&result);
+    span_drop(&inputs[0].data);
+    span_drop(&inputs[1].data);
+}
+END_TEST
+
+START_TEST(rounding_halves_what_the_table_allows_and_leaves_the_rest_alone)
+{
+    struct cluster cluster = {.counts = {MIB / sizeof(float)}};
+    struct table table = {&(struct lane){MIB}, 1, .coarse = MIB / 2 + 192};
+    struct summer summer = summer_inline();
+    pair_up(&cluster, &table, &summer, true);
+    for (uint32_t i = 0; i < 2; i++) {
+        struct input input = {{i, i + 1}, contribution(&cluster, i, 0)};
+        for (size_t k = 0; k < cluster.counts[0]; k++)
+            ((float *)(void *)span_bytes(input.data))[k] += 0x1p-12F;
+        ck_assert(group_contribute(cluster.members[i].group, 0, &table, &input));
+        span_drop(&input.data);
+    }
+    ck_assert_uint_eq(run_dry(&cluster), 2 * MIB - table.coarse);
+    struct span result = part_ways(&cluster);
+    const float *sum = (const void *)span_bytes(result);
+    for (size_t i = 0; i < cluster.counts[0]; i++) {
+        float exact = 3 * value_of(0, 0, i) + 0x1p-11F;
+        if (fabsf(sum[i] - exact) > (i < table.coarse / sizeof(float) ? exact / 128 : 0))
+            ck_abort_msg("element %zu is %g, and should be %g", i, sum[i], exact);
+    }
+    span_drop(&result);
+}
+END_TEST
+
 void add_exchange_tests(TCase *tests)
 {
+    tcase_add_loop_test(tests, drafts_leave_early_and_again_only_if_withdrawn, 0, 2);
+    tcase_add_test(tests, rounding_halves_what_the_table_allows_and_leaves_the_rest_alone);
     tcase_add_test(tests, a_promised_chunk_leaves_before_the_next_has_come);
     tcase_add_loop_test(tests, each_slot_counts_once_in_each_exchange, 0, 24);
 }
