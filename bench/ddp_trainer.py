@@ -1,12 +1,12 @@
-"""The example trainer in PyTorch DDP. Run it under torchrun, with a folder for its files."""
+"""The benchmarks' trainer in PyTorch DDP. With --alone, each worker keeps its gradients."""
 
 import os
 import sys
-import time
 from pathlib import Path
 
+import mlp
 import torch
-from mlp import BATCH_SIZE, EPOCHS, load, make_model, make_optimizer, open_clock, print_accuracy
+from step_clock import StepClock
 from torch import distributed, nn
 
 CHECKPOINT_EVERY = 100
@@ -30,33 +30,37 @@ def save(checkpoint: Path, model: nn.Module, optimizer: torch.optim.Optimizer, s
 
 def train(model: nn.Module, folder: Path) -> None:
     rank, size = distributed.get_rank(), distributed.get_world_size()
-    images, labels = load("train")
-    torch.manual_seed(0)
-    batches = [b for _ in range(EPOCHS) for b in torch.randperm(len(labels)).split(BATCH_SIZE)]
-    optimizer = make_optimizer(model)
+    images, labels = mlp.load("train")
+    optimizer = mlp.make_optimizer(model)
     checkpoint = folder / "checkpoint"
     done = resume(checkpoint, model, optimizer)
-    parallel = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    with open_clock(rank) as clock:
-        for steps, batch in enumerate(batches[done:], done + 1):
-            share = batch[rank::size]
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(parallel(images[share] / 255), labels[share]).backward()
-            optimizer.step()
-            clock.write(f"{time.monotonic()}\n")
-            if rank == 0 and steps % CHECKPOINT_EVERY == 0:
-                save(checkpoint, model, optimizer, steps)
+    parallel = model
+    if "--alone" not in sys.argv:
+        parallel = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    clock = StepClock(rank)
+    orders: dict[int, torch.Tensor] = {}
+    distributed.barrier()
+    for step in range(done, mlp.STEPS):
+        share = mlp.draw_batch(step, len(labels), orders)[rank::size]
+        optimizer.zero_grad()
+        mlp.sleep(rank, mlp.SLOTS // size)
+        nn.functional.cross_entropy(parallel(images[share] / 255), labels[share]).backward()
+        optimizer.step()
+        clock.tick((step + 1) * mlp.BATCH_SIZE)
+        if rank == 0 and (step + 1) % CHECKPOINT_EVERY == 0:
+            save(checkpoint, model, optimizer, step + 1)
+    distributed.barrier()
 
 
 def main() -> None:
-    folder = Path(sys.argv[1]).resolve()
-    store = folder / f"store-{os.environ['TORCHELASTIC_RESTART_COUNT']}"
+    folder = Path(os.environ["STEP_CLOCKS"])
+    store = folder / f"store-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
-    model = make_model()
+    model = mlp.make_model()
     train(model, folder)
     if rank == 0:
-        print_accuracy(model)
+        mlp.print_accuracy(model)
     distributed.destroy_process_group()
 
 

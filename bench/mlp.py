@@ -1,16 +1,21 @@
-"""The example's model and data in PyTorch, for the trainers that are compared."""
+"""The model and data that the compared trainers share. `Workload` in trainers.py steers it."""
 
 import gzip
+import itertools
 import os
+import time
 from pathlib import Path
-from typing import TextIO
 
 import torch
 from torch import nn
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
-EPOCHS = 4
-BATCH_SIZE = 256
+WIDTHS = [784, *map(int, os.environ.get("BENCH_WIDTHS", "256 128").split()), 10]
+STEPS = int(os.environ.get("BENCH_STEPS", "940"))
+BATCH_SIZE = int(os.environ.get("BENCH_BATCH_SIZE", "256"))
+SLOTS = int(os.environ.get("BENCH_SLOTS", "4"))
+SLEEP_SECONDS = float(os.environ.get("BENCH_SLEEP_SECONDS", "0"))
+SLOW_RANK, SLOWNESS = 1, 3
 
 
 def read_idx(name: str, header_size: int) -> torch.Tensor:
@@ -24,20 +29,35 @@ def load(part: str) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def make_model() -> nn.Module:
-    return nn.Sequential(
-        nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10)
-    )
+    torch.manual_seed(0)
+    pairs = itertools.pairwise(WIDTHS)
+    layers = [layer for pair in pairs for layer in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
 
 
 def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.Adam(model.parameters(), 0.001, fused=True)
+    return torch.optim.Adam(model.parameters(), 0.001 if WIDTHS[1] < 1000 else 0.0002, fused=True)
 
 
-def open_clock(rank: int) -> TextIO:
-    """Written line by line, because a restart ends the survivors too."""
-    return (Path(os.environ["STEP_CLOCKS"]) / f"{rank}@{os.getpid()}").open("w", buffering=1)
+def draw_batch(step: int, samples: int, orders: dict[int, torch.Tensor]) -> torch.Tensor:
+    """For the peers, which leave the order of the samples to the script."""
+    epoch, index = divmod(step, samples // BATCH_SIZE)
+    if epoch not in orders:
+        orders.clear()
+        orders[epoch] = torch.randperm(samples, generator=torch.Generator().manual_seed(epoch))
+    return orders[epoch][index * BATCH_SIZE : (index + 1) * BATCH_SIZE]
+
+
+def sleep(rank: int, slots: int = 1) -> None:
+    if SLEEP_SECONDS:
+        time.sleep(SLEEP_SECONDS * slots * (SLOWNESS if rank == SLOW_RANK else 1))
 
 
 def print_accuracy(model: nn.Module) -> None:
     images, labels = load("t10k")
-    print(f"test accuracy {(model(images / 255).argmax(1) == labels).float().mean():.3f}")
+    with torch.no_grad():
+        right = sum(
+            (model(some / 255).argmax(1) == theirs).sum()
+            for some, theirs in zip(images.split(500), labels.split(500), strict=True)
+        )
+    print(f"test accuracy {right / len(labels):.3f}", flush=True)

@@ -1,30 +1,33 @@
-"""ddp_trainer.py under Paceline. As there, each worker has one micro-batch in a step."""
+"""The benchmarks' trainer under Paceline."""
 
-import time
-
+import mlp
 import torch
-from mlp import BATCH_SIZE, EPOCHS, load, make_model, make_optimizer, open_clock, print_accuracy
+from step_clock import StepClock
 
 import paceline.torch
 
-images, labels = load("train")
-model = make_model()
-optimizer = make_optimizer(model)
+images, labels = mlp.load("train")
+model = mlp.make_model()
+optimizer = mlp.make_optimizer(model)
 job = paceline.torch.Job(
     model,
     optimizer,
     data=range(len(labels)),
     collate=torch.tensor,
-    batch_size=BATCH_SIZE,
-    micro_batch=BATCH_SIZE // paceline.torch.world_size(),
-    epochs=EPOCHS,
+    batch_size=mlp.BATCH_SIZE,
+    micro_batch=mlp.BATCH_SIZE // mlp.SLOTS,
+    steps=mlp.STEPS,
+    drop_last=True,
 )
-with open_clock(paceline.torch.rank()) as clock:
-    for step in job.steps():
-        for batch in step:
-            output = model(images[batch.data] / 255)
-            batch.backward(torch.nn.functional.cross_entropy(output, labels[batch.data]))
-        optimizer.step()
-        clock.write(f"{time.monotonic()}\n")
+rank = paceline.torch.rank()
+clock = StepClock(rank)
+for step in job.steps():
+    for batch in step:
+        mlp.sleep(rank)
+        output = model(images[batch.data] / 255)
+        batch.backward(torch.nn.functional.cross_entropy(output, labels[batch.data]))
+    optimizer.step()
+    if not step.discarded:
+        clock.tick((step.number + 1) * mlp.BATCH_SIZE)
 if job.leader:
-    print_accuracy(model)
+    mlp.print_accuracy(model)

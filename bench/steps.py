@@ -1,63 +1,50 @@
-"""Times a step of the example's model in PyTorch on four workers, in turns with DDP."""
+"""Times a step of a small model on four workers, in turns with the peers."""
 
-import argparse
 import functools
-import signal
-import statistics
-import sys
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Mapping
 
-import recovery_torchrun
-from trial import Trial, new_trial
-
-TRAINER = Path(__file__).with_name("paceline_trainer.py")
-WARM_UP_STEPS = 50
-
-
-def start_paceline(trial: Trial, build: Path, python: Path) -> None:
-    layout = ["--dir", trial.folder / "job", "--nodes", 2, "--workers-per-node", 2]
-    trial.start(build / "paceline", "run", *layout, "--", python, TRAINER, OMP_NUM_THREADS="1")
+from command import in_turns, parse_options, print_table, ratio, spread
+from trainers import (
+    TWO_BY_TWO,
+    Ddp,
+    Paceline,
+    PacelineWithPaddle,
+    PaddleLauncher,
+    Torchft,
+    Trainer,
+    Workload,
+)
 
 
-def time_steps(start: Callable[[Trial], None]) -> tuple[float, float]:
-    """The mean step in milliseconds, and the test accuracy."""
-    with new_trial(signal.SIGTERM) as trial:
-        start(trial)
-        if (accuracy := trial.finish()) < recovery_torchrun.LOWEST_ACCURACY:
-            trial.fail(f"the test accuracy is only {accuracy}")
-        if "is out" in trial.output() or "benched" in trial.output():
-            trial.fail("some steps ran on fewer than four workers")
-        (times,) = trial.clocks("0").values()
-        times = times[WARM_UP_STEPS:]
-        return (times[-1] - times[0]) / (len(times) - 1) * 1000, accuracy
+def compare(trainers: Mapping[str, Trainer], workload: Workload, warm_up: int, runs: int) -> None:
+    """Speeds are relative to the first."""
+    timers = {
+        name: functools.partial(trainer.time_steps, workload, warm_up)
+        for name, trainer in trainers.items()
+    }
+    results = {name: list(zip(*its, strict=True)) for name, its in in_turns(timers, runs).items()}
+    first = next(iter(results.values()))[0]
+    print_table(
+        ["", "Step, ms", "Speed", "Lowest test accuracy"],
+        (
+            [name, spread(steps), ratio(first, steps), f"{min(accuracies):.3f}"]
+            for name, (steps, accuracies) in results.items()
+        ),
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/bench steps", description=__doc__)
-    parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
-    parser.add_argument("--python", type=Path, required=True, help=argparse.SUPPRESS)
-    parser.add_argument("--runs", type=int, default=5, metavar="N", help="repeats (default: 5)")
-    options = parser.parse_args()
-    if options.runs < 1:
-        parser.error("--runs must be at least 1")
-    starts: dict[str, Callable[[Trial], None]] = {
-        "DDP": functools.partial(recovery_torchrun.start, python=options.python),
-        "Paceline": functools.partial(start_paceline, build=options.build, python=options.python),
+    options = parse_options("steps", __doc__, runs=5)
+    in_torch = {
+        "DDP": Ddp(options),
+        "torchft": Torchft(options),
+        "Paceline": Paceline(options),
+        "Paceline, `--exact`": Paceline(options, TWO_BY_TWO, "--exact"),
+        "No communication at all": Ddp(options, TWO_BY_TWO, "--alone"),
     }
-    results: dict[str, list[tuple[float, float]]] = {name: [] for name in starts}
-    for run in range(1, options.runs + 1):
-        for name, start in starts.items():
-            print(f"== run {run} of {options.runs}: {name}", file=sys.stderr)
-            results[name].append(time_steps(start))
-    print(f"Median and range of {options.runs} run(s).\n")
-    print("| | Step, ms | Speed | Test accuracy |\n|---|---|---|---|")
-    peer = statistics.median(step for step, _ in results["DDP"])
-    for name, runs in results.items():
-        steps, accuracies = zip(*runs, strict=True)
-        step, accuracy = statistics.median(steps), statistics.median(accuracies)
-        spread = f"{min(steps):.1f} to {max(steps):.1f}"
-        print(f"| {name} | {step:.1f} ({spread}) | {peer / step:.2f}x | {accuracy:.3f} |")
+    compare(in_torch, Workload(), 50, options.runs)
+    in_paddle = {"Paddle's launcher": PaddleLauncher(options), "Paceline": PacelineWithPaddle(options)}
+    compare(in_paddle, Workload(), 50, options.runs)
 
 
 if __name__ == "__main__":

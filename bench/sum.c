@@ -1,11 +1,14 @@
 #include "sum.h"
 
+#include <math.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 
 enum { WARM_UP = 4, FEWEST_ROUNDS = 15, MOST_ROUNDS = 1000, SPOT_CHECKS = 16 };
+
+static float tolerance;
 
 static double now_ms(void)
 {
@@ -32,7 +35,7 @@ static bool is_right(const struct contender *contender, const float *result, siz
     float expected = 0;
     for (int rank = 0; rank < contender->size; rank++)
         expected += value_of(rank, index, stride, round);
-    return result[index] == expected;
+    return fabsf(result[index] - expected) <= tolerance * expected;
 }
 
 /* Checks a few elements of every result, and all of the last. Negative if one is wrong. */
@@ -63,6 +66,8 @@ static double median_ms(struct contender *contender, size_t count)
 
 int time_sums(struct contender *contender, char **sizes)
 {
+    const char *given = getenv("SUM_TOLERANCE");
+    tolerance = given == NULL ? 0 : strtof(given, NULL);
     for (; *sizes != NULL; sizes++) {
         size_t bytes = strtoull(*sizes, NULL, 10);
         if (bytes < sizeof(float) || bytes > LARGEST_SUM) {
@@ -75,7 +80,7 @@ int time_sums(struct contender *contender, char **sizes)
             return 1;
         }
         if (contender->rank == 0)
-            printf("%zu %.6f\n", bytes, median);
+            printf("sum %zu %.6f\n", bytes, median);
     }
     return 0;
 }

@@ -1,46 +1,66 @@
-"""Times Paceline's float32 sum beside Open MPI's, in turns, and prints medians and ratios."""
+"""Times Paceline's float32 sum in turns with Gloo's, Open MPI's and PCCL's."""
 
-import argparse
+import functools
 import os
+import re
+import signal
 import statistics
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
+from argparse import Namespace
+from collections.abc import Callable
+
+import launchers
+from command import in_turns, make_parser, print_table, spread
+from launchers import HERE, Layout
+from trial import Trial, new_trial
 
 KIB = 1024
 MIB = 1024 * KIB
 SIZES = [KIB, 64 * KIB, MIB, 16 * MIB, 128 * MIB]
 
 Timings = dict[int, float]
+Start = Callable[[Trial, Namespace, Layout], None]
 
 
-def timings_of(command: list[str], sizes: list[int]) -> Timings:
-    done = subprocess.run(
-        [*command, *map(str, sizes)], capture_output=True, text=True, timeout=900, check=False
-    )
-    rows = [line.split() for line in done.stdout.splitlines()]
-    if done.returncode != 0 or len(rows) != len(sizes):
-        sys.exit(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")
-    return {int(size): float(milliseconds) for size, milliseconds in rows}
+def own_buffers(trial: Trial, options: Namespace, layout: Layout, *flags: object) -> None:
+    program = [options.build / "sum-paceline", *options.sizes]
+    launchers.under_paceline(trial, options, layout, program, "--max-restarts", 0, *flags)
 
 
-def time_paceline(build: Path, processes: int, across: bool, sizes: list[int]) -> Timings:
-    layout = "--nodes" if across else "--workers-per-node"
-    with tempfile.TemporaryDirectory() as folder:
-        command = [str(build / "paceline"), "run", "--dir", folder, "--max-restarts", "0"]
-        return timings_of(
-            [*command, layout, str(processes), "--", str(build / "sum-paceline")], sizes
-        )
+def users_tensor(trial: Trial, options: Namespace, layout: Layout) -> None:
+    program = [options.python, HERE / "sum_torch.py", "paceline", *options.sizes]
+    launchers.under_paceline(trial, options, layout, program, "--max-restarts", 0)
 
 
-def time_mpi(build: Path, processes: int, across: bool, sizes: list[int]) -> Timings:
-    command = ["mpirun", "--allow-run-as-root", "-np", str(processes), "--mca", "pml", "ob1"]
+def gloo(trial: Trial, options: Namespace, layout: Layout) -> None:
+    program = [options.python, HERE / "sum_torch.py", "gloo", *options.sizes]
+    launchers.unsupervised(trial, layout, program)
+
+
+def pccl(trial: Trial, options: Namespace, layout: Layout) -> None:
+    program = [options.peers / "pccl/bin/python", HERE / "sum_pccl.py"]
+    trial.services.append(trial.start(*program))
+    trial.wait_for(lambda: "the master runs" in trial.output(), "PCCL's master ran")
+    launchers.unsupervised(trial, layout, [*program, *options.sizes])
+
+
+def mpi(trial: Trial, options: Namespace, layout: Layout) -> None:
+    command = ["mpirun", "--allow-run-as-root", "-np", layout.size, "--mca", "pml", "ob1"]
     command += ["--mca", "oob_tcp_if_include", "lo", "--mca", "btl_tcp_if_include", "lo"]
-    command += ["--mca", "btl", "self,tcp" if across else "self,vader"]
-    if processes > len(os.sched_getaffinity(0)):
+    command += ["--mca", "btl", "self,tcp" if layout.nodes > 1 else "self,vader"]
+    if layout.size > len(os.sched_getaffinity(0)):
         command += ["--oversubscribe", "--mca", "mpi_yield_when_idle", "1"]
-    return timings_of([*command, str(build / "sum-mpi")], sizes)
+    trial.start(*command, options.build / "sum-mpi", *options.sizes)
+
+
+def time_sums(start: Start, options: Namespace, layout: Layout) -> Timings:
+    with new_trial(signal.SIGTERM) as trial:
+        trial.variables["OMP_NUM_THREADS"] = "1"
+        start(trial, options, layout)
+        trial.wait()
+        rows = re.findall(r"^sum (\d+) (\S+)$", trial.output(), re.MULTILINE)
+        if len(rows) != len(options.sizes):
+            trial.fail("some sizes were not timed")
+        return {int(size): float(milliseconds) for size, milliseconds in rows}
 
 
 def size_name(size: int) -> str:
@@ -49,38 +69,37 @@ def size_name(size: int) -> str:
     return f"{size // MIB} MiB" if size % MIB == 0 else f"{size // KIB} KiB"
 
 
-def summary(runs: list[Timings], size: int) -> tuple[float, str]:
-    values = [run[size] for run in runs]
-    median = statistics.median(values)
-    return median, f"{median:.3g} ({min(values):.3g} to {max(values):.3g})"
+def compare(starts: dict[str, Start], options: Namespace, layout: Layout, base: str) -> None:
+    """Each cell has the milliseconds, and the speed relative to `base`."""
+    timers = {name: functools.partial(time_sums, its, options, layout) for name, its in starts.items()}
+    results = in_turns(timers, options.runs)
 
+    def cell(name: str, size: int) -> str:
+        own, other = ([run[size] for run in results[each]] for each in (name, base))
+        speed = statistics.median(other) / statistics.median(own)
+        return spread(own) if name == base else f"{spread(own)}, **{speed:.2f}x**"
 
-def compare(build: Path, processes: int, across: bool, sizes: list[int], runs: int) -> None:
-    ours, theirs = [], []
-    for _ in range(runs):
-        ours.append(time_paceline(build, processes, across, sizes))
-        theirs.append(time_mpi(build, processes, across, sizes))
-    where = "across nodes, over TCP" if across else "inside a node, over shared memory"
-    print(f"\n{processes} processes {where}\n")
-    print("| Size | Paceline, ms | Open MPI, ms | Paceline's speed |\n|---|---|---|---|")
-    for size in sizes:
-        our_median, our_text = summary(ours, size)
-        their_median, their_text = summary(theirs, size)
-        ratio = their_median / our_median
-        print(f"| {size_name(size)} | {our_text} | {their_text} | {ratio:.2f}x |", flush=True)
+    print_table(
+        [f"{layout.nodes} node(s) of {layout.workers}, ms", *map(size_name, options.sizes)],
+        ([name, *(cell(name, size) for size in options.sizes)] for name in results),
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/bench sums", description=__doc__)
-    parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
+    parser = make_parser("sums", __doc__, runs=5)
     parser.add_argument("--processes", type=int, nargs="+", default=[2, 4], metavar="N")
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, metavar="BYTES")
-    parser.add_argument("--runs", type=int, default=5, metavar="N")
     options = parser.parse_args()
-    print(f"Median of {options.runs} runs' medians, and their range. Every result is checked.")
+    across: dict[str, Start] = {"Gloo": gloo, "Open MPI": mpi, "PCCL": pccl}
+    across |= {"Paceline, its own buffers": own_buffers, "Paceline, the user's tensor": users_tensor}
+    if not (options.peers / "pccl/bin/python").exists():
+        print("PCCL is left out: it needs python3.12 or micromamba on the PATH")
+        del across["PCCL"]
     for processes in options.processes:
-        for across in (True, False):
-            compare(options.build, processes, across, options.sizes, options.runs)
+        compare(across, options, Layout(processes, 1), "Gloo")
+    for processes in options.processes:
+        inside: dict[str, Start] = {"Open MPI": mpi, "Paceline, its own buffers": own_buffers}
+        compare(inside, options, Layout(1, processes), "Open MPI")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
 FAULT_STEP = 150
 SETTLE_SECONDS = 1
@@ -22,19 +22,26 @@ DEADLINE_SECONDS = 300
 Value = TypeVar("Value")
 
 
+class Tick(NamedTuple):
+    time: float
+    samples: int = 0
+
+
 class Trial:
     """One training run: its folder, its processes and its workers' step clocks."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.processes: list[subprocess.Popen[bytes]] = []
+        self.services: list[subprocess.Popen[bytes]] = []  # Of those, the ones that never end.
+        self.variables = {"STEP_CLOCKS": str(folder)}
 
     def start(self, *words: object, **variables: str) -> subprocess.Popen[bytes]:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PACELINE_")}
         with (self.folder / "output").open("a") as output:
             process = subprocess.Popen(
                 [str(word) for word in words],
-                env={**inherited, "STEP_CLOCKS": str(self.folder), **variables},
+                env={**inherited, **self.variables, **variables},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -64,22 +71,31 @@ class Trial:
             time.sleep(POLL_SECONDS)
         return value
 
-    def finish(self) -> float:
-        """Waits for every process to succeed, and returns the test accuracy."""
+    def wait(self) -> None:
+        """Until every process has succeeded."""
         for process in self.processes:
-            if process.wait(DEADLINE_SECONDS) != 0:
+            if process not in self.services and process.wait(DEADLINE_SECONDS) != 0:
                 self.fail(f"{process.args!r} ended with status {process.returncode}")
+
+    def finish(self) -> float:
+        """The same, and returns the test accuracy."""
+        self.wait()
         _, found, rest = self.output().rpartition("test accuracy ")
         if not found:
             self.fail("no worker printed the test accuracy")
         return float(rest.split()[0])
 
+    def ticks(self, worker: str) -> dict[int, list[Tick]]:
+        """The steps of each process that has been this worker, by its pid."""
+        ticks = {}
+        for path in self.folder.glob(f"{worker}@*"):
+            rows = map(str.split, path.read_text().split("\n")[:-1])
+            pid = int(path.name.partition("@")[2])
+            ticks[pid] = [Tick(float(time), *map(int, rest)) for time, *rest in rows]
+        return ticks
+
     def clocks(self, worker: str) -> dict[int, list[float]]:
-        """When each process that has been this worker completed its steps, by its pid."""
-        return {
-            int(path.name.partition("@")[2]): list(map(float, path.read_text().split()))
-            for path in self.folder.glob(f"{worker}@*")
-        }
+        return {pid: [tick.time for tick in its] for pid, its in self.ticks(worker).items()}
 
     def longest_pause(self, survivors: Iterable[str], fault: float, back: float) -> float:
         """From the last step before the fault to the first after the job has settled again."""
@@ -103,4 +119,5 @@ def new_trial(ending: signal.Signals) -> Iterator[Trial]:
         finally:
             for process in trial.processes:
                 process.send_signal(ending)
+            for process in trial.processes:
                 process.wait()

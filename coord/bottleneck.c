@@ -113,6 +113,7 @@ struct survey {
     const struct node *worst, *peer; /* The ends of the slowest link. */
     uint64_t best_us;
     double summing;
+    bool partial; /* Some node has yet to measure its links. */
 };
 
 static struct survey survey_links(const struct coord *coord)
@@ -120,6 +121,8 @@ static struct survey survey_links(const struct coord *coord)
     struct survey survey = {.best_us = NEVER};
     EACH (node, coord, nodes) {
         const struct traffic *traffic = &node->report->traffic;
+        survey.partial |= node_is_connected(node) && coord->current.plan.nodes_count > 1 &&
+                          (!is_current(coord, node) || traffic->links == 0);
         if (!is_current(coord, node))
             continue;
         survey.summing = fmax(survey.summing, traffic->summing);
@@ -181,6 +184,8 @@ static struct verdict judge_network(const struct coord *coord, const struct fiel
 {
     struct survey survey = survey_links(coord);
     struct verdict verdict = {0};
+    if (survey.partial)
+        return verdict;
     double most = 0;
     double least = 1;
     EACH (runner, field, items) {

@@ -1,7 +1,7 @@
 """Undisturbed jobs compute what one process computes."""
 
 import pytest
-from checks import SAMPLES, STEPS_PER_EPOCH, assert_same_run
+from checks import FOUR, SAMPLES, STEPS_PER_EPOCH, assert_same_run
 from harness import BUILD, COUNTER, ROOT, workers_of
 
 

@@ -39,10 +39,10 @@ def test_status_blames_no_worker_for_an_uneven_share(lab):
 
 def test_status_names_a_slow_worker_in_async_mode(lab):
     lab.slow_down()
-    run_async(lab, nodes=3, servers=1, straggle="n2.0:0", dawdle_ms=20, epochs=30)
+    run_async(lab, "--patience", 2, nodes=3, straggle="n2.0:0", dawdle_ms=50, epochs=30)
     status = wait_bottleneck(lab, "worker")
     assert status["bottleneck"]["name"] == "n2.0"
-    lab.kill(pids_of(status)["n2.0"])
+    (lab.folder / "recovered").touch()
     lab.kill(pids_of(status)["n1.0"], signal.SIGSTOP)
     lab.wait_status(lambda s: "n1.0 has been stuck" in str(s["bottleneck"]), "the frozen one")
 
