@@ -1,6 +1,5 @@
 """Times saving and loading on two workers, beside a plain copy, the disk and async_save."""
 
-import argparse
 import json
 import mmap
 import os
@@ -12,6 +11,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+from command import make_parser
 from trial import Trial, new_trial
 
 MIB = 1 << 20
@@ -205,10 +205,7 @@ def print_growth(results: dict[int, Figures]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/bench checkpoints", description=__doc__)
-    parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
-    parser.add_argument("--python", type=Path, required=True, help=argparse.SUPPRESS)
-    parser.add_argument("--runs", type=int, default=5, metavar="N", help="repeats (default: 5)")
+    parser = make_parser("checkpoints", __doc__, runs=5)
     parser.add_argument(
         "--sizes",
         type=int,
@@ -218,8 +215,8 @@ def main() -> None:
         help="further sizes, which need 7 times that in memory (default: 200 2048)",
     )
     options = parser.parse_args()
-    if options.runs < 1 or any(size < 1 for size in options.sizes):
-        parser.error("--runs and --sizes must be at least 1")
+    if any(size < 1 for size in options.sizes):
+        parser.error("--sizes must be at least 1")
     build = options.build.resolve()
     compared = {
         name: time_paceline(build, nodes, COMPARED_MIB, options.runs)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from mlp import open_clock
+from step_clock import StepClock
 from torch import distributed, nn
 
 import paceline.torch
@@ -77,9 +77,9 @@ def under_paceline() -> Iterator[int]:
 
 def main() -> None:
     steps = under_ddp(Path(sys.argv[2])) if sys.argv[1] == "DDP" else under_paceline()
-    with open_clock(next(steps)) as clock:
-        for _ in steps:
-            clock.write(f"{time.monotonic()}\n")
+    clock = StepClock(next(steps))
+    for _ in steps:
+        clock.tick()
 
 
 if __name__ == "__main__":

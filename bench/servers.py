@@ -1,6 +1,5 @@
 """Times async mode with one slow worker, and with a table of ten times the rows."""
 
-import argparse
 import re
 import signal
 import statistics
@@ -8,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from command import parse_options
 from trial import DEADLINE_SECONDS, new_trial
 
 # As in pusher.c.
@@ -16,8 +16,6 @@ WORKERS, ROWS = 4, 400_000
 BATCHES_MS = (20, 100)
 UNEVEN_STEPS, SPARSE_STEPS = 800, 8000
 NOBODY = -1
-# With a loopback of its own, its count of bytes is the job's.
-PRIVATE_NETWORK = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 class Commit(NamedTuple):
@@ -32,7 +30,7 @@ def run_job(build: Path, steps: int, sleep_us: int, slow_rank: int, rows: int) -
         flags = ["--dir", trial.folder / "job", "--mode", "async", "--servers", 2, "--nodes", 2]
         program = [build / "pusher", steps, sleep_us, slow_rank, rows]
         words = [build / "paceline", "run", *flags, "--workers-per-node", 2, "--", *program]
-        status = trial.start(*PRIVATE_NETWORK, *words).wait(DEADLINE_SECONDS)
+        status = trial.start(*words).wait(DEADLINE_SECONDS)
         found = re.findall(r"^commit (\S+) (\d+) (\d+)$", trial.output(), re.MULTILINE)
         if status != 0 or len(found) != steps:
             trial.fail(f"{len(found)} of {steps} steps were committed")
@@ -69,12 +67,7 @@ def measure_sparse(build: Path) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/bench servers", description=__doc__)
-    parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
-    parser.add_argument("--runs", type=int, default=5, metavar="N", help="repeats (default: 5)")
-    options = parser.parse_args()
-    if options.runs < 1:
-        parser.error("--runs must be at least 1")
+    options = parse_options("servers", __doc__, runs=5)
     runs = []
     for run in range(1, options.runs + 1):
         print(f"== run {run} of {options.runs}", file=sys.stderr)
