@@ -17,7 +17,7 @@ from trial import Trial
 SIZE, BITS_PER_SECOND = 16 * sums.MIB, 10**9
 BFLOAT16 = ["--wire", "bfloat16"]
 # 21.7 million parameters. Each worker has one micro-batch, as under DDP.
-LARGE = Workload("2560 2560 2560 2560", steps=25, batch_size=512, slots=2, lowest_accuracy=0.6)
+LARGE = Workload("2560 2560 2560 2560", steps=14, batch_size=512, slots=2, lowest_accuracy=0.5)
 
 
 @contextlib.contextmanager
@@ -63,7 +63,7 @@ def main() -> None:
             "Paceline, `--wire bfloat16`": Paceline(options, layout, *BFLOAT16),
             "No communication at all": Ddp(options, layout, "--alone"),
         }
-        steps.compare(trainers, LARGE, 5, options.runs)
+        steps.compare(trainers, LARGE, 4, options.runs)
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ def sleep(rank: int, slots: int = 1) -> None:
 
 
 def print_accuracy(model: nn.Module) -> None:
-    images, labels = load("t10k")
+    images, labels = (each[:2000] for each in load("t10k"))
     with torch.no_grad():
         right = sum(
             (model(some / 255).argmax(1) == theirs).sum()

@@ -39,7 +39,7 @@ def gloo(trial: Trial, options: Namespace, layout: Layout) -> None:
 
 def pccl(trial: Trial, options: Namespace, layout: Layout) -> None:
     program = [options.peers / "pccl/bin/python", HERE / "sum_pccl.py"]
-    trial.variables["LD_LIBRARY_PATH"] = str(options.peers / "pccl/stubs")
+    trial.variables["LD_LIBRARY_PATH"] = str(options.peers / "pccl/lib")
     trial.services.append(trial.start(*program))
     trial.wait_for(lambda: "the master runs" in trial.output(), "PCCL's master ran")
     launchers.unsupervised(trial, layout, [*program, *options.sizes])
@@ -95,7 +95,7 @@ def main() -> None:
     across: dict[str, Start] = {"Gloo": gloo, "Open MPI": mpi, "PCCL": pccl}
     across |= {"Paceline, its own buffers": own_buffers, "Paceline, the user's tensor": users_tensor}
     probe = [options.peers / "pccl/bin/python", "-c", "import importlib.util, pccl"]
-    if subprocess.run(["env", f"LD_LIBRARY_PATH={options.peers}/pccl/stubs", *probe]).returncode:
+    if subprocess.run(["env", f"LD_LIBRARY_PATH={options.peers}/pccl/lib", *probe]).returncode:
         print("PCCL does not run: it needs python3.12 or micromamba, and CUDA's driver or toolkit")
         del across["PCCL"]
     for processes in options.processes:
