@@ -86,8 +86,9 @@ struct trainee {
     struct assign assigned;
     uint32_t delivered; /* Slots of that assignment. */
     struct save_id saved;
-    uint32_t snapshots; /* That it has been asked for, and has not given. */
-    bool copying;       /* One of them is for a joiner. */
+    uint32_t snapshots;  /* That it has been asked for, and has not given. */
+    bool copying;        /* One of them is for a joiner. */
+    uint64_t warm_by_ms; /* Until then it makes room for such a copy. */
     struct state_name check_ordered;
     struct message *check;
     struct timesheet timesheet;

@@ -28,13 +28,28 @@ void donor_keep(struct broker *broker, struct state_name name, struct span snaps
     copy->used_at_ms = broker->now_ms;
 }
 
+enum { WARM_UP_MS = 10000, STANDSTILL_MS = 2000 };
+
 static bool is_better_donor(const struct broker *broker, const struct worker *one,
                             const struct worker *other)
 {
     bool responsive = attendance_is_responsive(broker, one);
     if (responsive != attendance_is_responsive(broker, other))
         return responsive;
+    if (one->trainee.warm_by_ms != other->trainee.warm_by_ms)
+        return one->trainee.warm_by_ms > other->trainee.warm_by_ms;
     return one->trainee.progress.state.step > other->trainee.progress.state.step;
+}
+
+/* Fresh pages cost more than the copy. While steps go on, the worker takes them on the side. */
+static bool is_warming_up(struct broker *broker, struct trainee *trainee)
+{
+    if (!trainee->progress.cold || cover_length(trainee->assigned.slots) == 0 ||
+        broker_is_due(broker, broker->timeline.moved_ms + STANDSTILL_MS))
+        return false;
+    if (broker->now_ms > trainee->warm_by_ms + WARM_UP_MS || trainee->warm_by_ms == 0)
+        trainee->warm_by_ms = broker->now_ms + WARM_UP_MS;
+    return !broker_is_due(broker, trainee->warm_by_ms);
 }
 
 bool donor_order_copy(struct broker *broker, uint64_t from_step)
@@ -53,6 +68,9 @@ bool donor_order_copy(struct broker *broker, uint64_t from_step)
     }
     if (best == NULL)
         return false;
+    if (is_warming_up(broker, &best->trainee))
+        return true;
+    best->trainee.warm_by_ms = 0;
     struct share_id whole = {.save.state = best->trainee.holds, .shares = 1};
     broker_tell(broker, best, LINK_JOB, &(struct message){MSG_SAVE, .save = whole});
     best->trainee.copying = true;

@@ -117,6 +117,7 @@ static void assign(struct broker *broker, struct worker *worker)
         plan->stopping};
     if (cover_length(planned->slots) > 0)
         trainee->assigned.crew = crew_steps_choose(broker, trainee->holds.step);
+    trainee->assigned.donates = broker->now_ms < trainee->warm_by_ms;
     if (broker->steps != NULL && trainee->hello->hello.gpu == 0)
         trainee->assigned.draft_size = group_draft_size(broker->steps);
     trainee->delivered = trainee->crewman.offered = 0;

@@ -5,7 +5,9 @@
 
 #include "common/must.h"
 
-#define WINDOW (8 * MIB)
+/* A node's links share one network card, and what waits in their queues falls out of the cache. */
+#define NODE_WINDOW (8 * MIB)
+#define LEAST_WINDOW (2 * MIB)
 #define UNKNOWN_LAG INT64_MIN
 
 enum {
@@ -42,10 +44,12 @@ void links_follow(struct links *links, const struct plan *plan, uint64_t now_ms)
             continue;
         const struct link *before = links_find(&old, node->incarnation);
         struct link *link = APPEND(links, items);
-        *link = (struct link){.peer = node->incarnation,
-                              .address = node->address,
-                              .heard_at_ms = now_ms,
-                              .their_lag_us = UNKNOWN_LAG};
+        *link = (struct link){
+            .peer = node->incarnation,
+            .address = node->address,
+            .window = max_u64(LEAST_WINDOW, NODE_WINDOW / max_u64(1, plan->nodes_count - 1)),
+            .heard_at_ms = now_ms,
+            .their_lag_us = UNKNOWN_LAG};
         if (before == NULL) {
             dial(links, link, now_ms);
             continue;
@@ -67,7 +71,7 @@ struct link *links_find(const struct links *links, uint64_t peer)
 
 bool link_has_room(const struct link *link)
 {
-    return link->sent - link->acknowledged < WINDOW;
+    return link->sent - link->acknowledged < link->window;
 }
 
 bool link_is_in_doubt(const struct link *link, uint64_t now_ms)
@@ -147,7 +151,9 @@ bool link_receive(struct link *link, const struct message *message)
     bool gap = envelope->sent > link->seen + cost_of(message);
     link->losses += gap;
     link->seen = max_u64(link->seen, envelope->sent);
-    link->credit_due |= gap || message->type == MSG_PROBE || link->seen - link->told >= WINDOW / 2;
+    /* Credit queues behind our own data, so it is given early. */
+    link->credit_due |=
+        gap || message->type == MSG_PROBE || link->seen - link->told >= link->window / 4;
     if (envelope->seen > link->acknowledged && envelope->seen <= link->sent) {
         link->acknowledged = envelope->seen;
         link->probe_at_ms = 0;

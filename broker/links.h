@@ -24,7 +24,7 @@ struct arrivals {
 
 struct link {
     uint64_t peer;
-    uint64_t sent, acknowledged;
+    uint64_t sent, acknowledged, window;
     uint64_t seen, told; /* Received, and as last told to the peer. */
     uint32_t losses, their_losses;
     bool credit_due;

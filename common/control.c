@@ -54,7 +54,8 @@ SCHEMA(lane, PLAIN(size), ENUM(dtype, dtype_names), ENUM(op, reduce_op_names));
 SCHEMA(table, LIST(lanes, lane), PLAIN(has_rows), PLAIN(coarse));
 #undef SELF
 #define SELF struct progress
-SCHEMA(progress, STRUCT(state, state_name), MEASURE(loss), MEASURE(lr), PLAIN(slot_us));
+SCHEMA(progress, STRUCT(state, state_name), MEASURE(loss), MEASURE(lr), PLAIN(slot_us),
+       PLAIN(cold));
 #undef SELF
 #define SELF struct check_part
 SCHEMA(check_part, PLAIN(name), HEX(digest));

@@ -84,6 +84,7 @@ struct progress {
     struct state_name state;
     double loss, lr;
     uint64_t slot_us; /* The mean over its slots of the last step, or 0. */
+    bool cold;        /* A copy of its state would take much longer now than after a warning. */
 };
 
 enum { MAX_CHECK_PARTS = 12 };

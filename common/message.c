@@ -26,7 +26,8 @@ SCHEMA(hello, HEX(token), ENUM(role, link_role_names), STRUCT(spec, spec), PLAIN
 #undef SELF
 #define SELF struct assign
 SCHEMA(assign, STRUCT(state, state_name), PLAIN(plan), STRUCT(slots, cover), PLAIN(exact),
-       PLAIN(leader), PLAIN(shares), PLAIN(stopping), PLAIN(crew), PLAIN(draft_size));
+       PLAIN(leader), PLAIN(shares), PLAIN(stopping), PLAIN(crew), PLAIN(draft_size),
+       PLAIN(donates));
 #undef SELF
 #define SELF struct stop
 SCHEMA(stop, PLAIN(at));

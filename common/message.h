@@ -63,6 +63,7 @@ struct assign {
     bool stopping;       /* The job is stopping, and does this step all the same. */
     uint32_t crew;       /* That is to add them up, or 0 for the broker. */
     uint64_t draft_size; /* Bytes that are worth a DRAFT, or 0 if none is wanted. */
+    bool donates;        /* It will soon be asked for a copy of its state. */
 };
 
 struct stop {

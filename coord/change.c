@@ -1,6 +1,7 @@
 /* A death, a silence, a straggler, a join, a drain, a save and the end all take this one path:
  * store a new number, freeze the brokers, choose a base, store the plan, announce it. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/must.h"
 #include "coord/core.h"
@@ -14,10 +15,24 @@ uint32_t plan_holders(const struct plan *plan)
     return count;
 }
 
-const struct plan_worker *planned_in(const struct plan *plan, uint64_t incarnation, uint32_t index,
-                                     uint32_t start)
+static int by_name(const void *name, const void *node)
 {
-    const struct plan_node *node = plan_find_node(plan, incarnation);
+    return strverscmp(name, ((const struct plan_node *)node)->name);
+}
+
+const struct plan_node *planned_node(const struct plan *plan, const char *name,
+                                     uint64_t incarnation)
+{
+    const struct plan_node *node =
+        plan->nodes_count == 0
+            ? NULL
+            : bsearch(name, plan->nodes, plan->nodes_count, sizeof *node, by_name);
+    return node != NULL && node->incarnation == incarnation ? node : NULL;
+}
+
+const struct plan_worker *planned_worker(const struct plan_node *node, uint32_t index,
+                                         uint32_t start)
+{
     if (node == NULL || index >= node->workers_count || node->workers[index].start != start)
         return NULL;
     return &node->workers[index];
@@ -28,7 +43,8 @@ const struct plan_worker *change_planned(const struct coord *coord, const struct
 {
     const struct worker_report *worker = &node->report->workers[index];
     return worker->admitted
-               ? planned_in(&coord->current.plan, node->incarnation, index, worker->start)
+               ? planned_worker(planned_node(&coord->current.plan, node->name, node->incarnation),
+                                index, worker->start)
                : NULL;
 }
 
@@ -48,7 +64,7 @@ static bool members_differ(const struct coord *coord)
     const struct plan *plan = &coord->current.plan;
     uint32_t found = 0;
     EACH (node, coord, nodes) {
-        bool planned = plan_find_node(plan, node->incarnation) != NULL;
+        bool planned = planned_node(plan, node->name, node->incarnation) != NULL;
         if (node_is_member(node) && !planned)
             return true;
         found += planned && (node_is_member(node) || node->dismissed);
@@ -207,7 +223,7 @@ static void record_base(struct coord *coord, struct plan *plan)
     }
     if (coord->started || job_has_ended(plan->outcome)) {
         EACH (node, coord, nodes) {
-            const struct plan_node *planned = plan_find_node(plan, node->incarnation);
+            const struct plan_node *planned = planned_node(plan, node->name, node->incarnation);
             node->holder = planned != NULL && planned->has_state;
         }
     }
@@ -238,6 +254,16 @@ static void decide(struct coord *coord)
     coord->phase_revision = coord_revise(coord);
 }
 
+bool change_send_plan(struct coord *coord, struct node *node)
+{
+    const struct plan *plan = &coord->current.plan;
+    if (planned_node(plan, node->name, node->incarnation) == NULL)
+        return false;
+    node->plan_sent_ms = coord->now_ms;
+    coord_send(coord, TO_NODE, node->incarnation, (struct message){MSG_PLAN, .plan = *plan});
+    return true;
+}
+
 static void announce(struct coord *coord)
 {
     arena_free(coord->current.arena);
@@ -246,13 +272,9 @@ static void announce(struct coord *coord)
     coord->next = (struct owned_plan){0};
     coord->phase = PHASE_STEADY;
     coord->outlook.due_ms = coord->wake_at_ms = coord->now_ms;
-    EACH (node, coord, nodes) {
-        if (plan_find_node(&coord->current.plan, node->incarnation) != NULL)
-            coord_send(coord, TO_NODE, node->incarnation,
-                       (struct message){MSG_PLAN, .plan = coord->current.plan});
-        else if (node_is_up(node))
+    EACH (node, coord, nodes)
+        if (!change_send_plan(coord, node) && node_is_up(node))
             members_guide(coord, node);
-    }
 }
 
 void change_advance(struct coord *coord)

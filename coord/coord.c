@@ -11,6 +11,8 @@
 #include "common/text.h"
 #include "coord/core.h"
 
+enum { NODES_PER_PAUSE_MS = 20 };
+
 /* The number of threads changes the bits, so a job keeps the one that it has begun with. */
 static void settle_threads(struct coord *coord, const struct record *record)
 {
@@ -379,6 +381,11 @@ static void wind_down(struct coord *coord)
     }
 }
 
+uint64_t coord_pause_ms(const struct coord *coord)
+{
+    return max_u64(coord->options.least_pause_ms, coord->nodes_count / NODES_PER_PAUSE_MS);
+}
+
 uint64_t coord_step(struct coord *coord, const struct coord_event *event)
 {
     if (coord->exited)
@@ -386,8 +393,15 @@ uint64_t coord_step(struct coord *coord, const struct coord_event *event)
     uint64_t last_step_ms = coord->now_ms;
     coord->now_ms = event->now_ms;
     coord->wake_at_ms = event->now_ms + HEARTBEAT_MS;
+    members_excuse_silence(coord, last_step_ms);
+    uint64_t due_ms = coord->advanced_ms + coord_pause_ms(coord);
+    bool early = event->kind == COORD_MESSAGE && coord->now_ms < due_ms;
+    coord->advice.fresh &= early;
     if (event->kind == COORD_MESSAGE)
         on_message(coord, event->message, event->from);
+    if (early)
+        return due_ms;
+    coord->advanced_ms = coord->now_ms;
     if (event->kind == COORD_STORED)
         on_stored(coord);
     if (event->kind == COORD_STOP)
@@ -400,7 +414,9 @@ uint64_t coord_step(struct coord *coord, const struct coord_event *event)
         free(coord->database_problem);
         coord->database_problem = event->text == NULL ? NULL : must_format("%s", event->text);
     }
-    members_advance(coord, last_step_ms);
+    members_advance(coord);
+    coord->advice.fresh = false;
+    drift_advance(coord);
     ranks_advance(coord);
     rounds_advance(coord);
     volume_advance(coord);

@@ -45,7 +45,8 @@ static bool is_going(const struct round *round, const struct node *node)
 
 static bool is_linked(const struct coord *coord, const struct node *node)
 {
-    const struct plan_node *planned = plan_find_node(&coord->current.plan, node->incarnation);
+    const struct plan_node *planned =
+        planned_node(&coord->current.plan, node->name, node->incarnation);
     return node_is_connected(node) && planned != NULL && !planned->excluded;
 }
 
@@ -202,7 +203,7 @@ static uint32_t count_staying(const struct round *round)
     uint32_t count = 0;
     EACH (node, round->coord, nodes)
         count += node_is_member(node) && !is_going(round, node) &&
-                 plan_find_node(&round->coord->current.plan, node->incarnation) != NULL;
+                 planned_node(&round->coord->current.plan, node->name, node->incarnation) != NULL;
     return count;
 }
 

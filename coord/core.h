@@ -33,6 +33,7 @@ struct node {
     struct message *message;
     const struct report *report; /* A zeroed one until it has reported to this coordinator. */
     uint64_t reported_at_ms;
+    uint64_t plan_sent_ms;
     uint64_t sent_at_ms;  /* That report may have waited for us. */
     uint64_t heard_at_ms; /* The last report that showed that it hears us too. */
     uint64_t hung_up_ms;  /* When its connection closed, or 0 if it has been heard since. */
@@ -204,6 +205,12 @@ struct balance {
     uint64_t step_to_beat_us; /* and 0 once it has been judged. */
 };
 
+/* What every guide has, and takes a look at all nodes to work out. */
+struct advice {
+    bool fresh;
+    uint64_t patience_ms, staleness, roll_digest;
+};
+
 struct chronicle {
     struct curves curves;
     uint64_t store_at_ms;
@@ -215,6 +222,8 @@ struct coord {
     uint32_t pid;
     struct outbox *outbox;
     uint64_t now_ms, wake_at_ms;
+    uint64_t advanced_ms;
+    struct advice advice;
 
     struct record record; /* Its members and status are filled in when it is stored. */
     struct state_name starts[LINEAGE_MAX];
@@ -287,6 +296,8 @@ void coord_send(struct coord *coord, enum action_kind kind, uint64_t target,
 void coord_event(struct coord *coord, enum event_kind kind, const char *node, const char *worker,
                  const char *format, ...) PRINTF_LIKE(5, 6);
 void coord_tell(struct coord *coord, struct event event); /* It adds the step, loss and rate. */
+/* For how long heartbeats are only taken in, before all that follows from them is worked out. */
+uint64_t coord_pause_ms(const struct coord *coord);
 void coord_request_stop(struct coord *coord);
 
 /* Settles how the job ends, unless that is settled. It takes effect with the next plan. */
@@ -315,7 +326,8 @@ void members_on_hangup(struct coord *coord, uint64_t incarnation);
 void members_drain(struct coord *coord, const char *name);
 bool members_have_all_reported(const struct coord *coord);
 void members_guide(struct coord *coord, const struct node *node);
-void members_advance(struct coord *coord, uint64_t last_step_ms);
+void members_excuse_silence(struct coord *coord, uint64_t last_step_ms);
+void members_advance(struct coord *coord);
 struct node *members_find(const struct coord *coord, uint64_t incarnation);
 uint32_t members_up(const struct coord *coord);
 bool members_have_applied(const struct coord *coord, struct state_name name); /* Any worker. */
@@ -395,7 +407,7 @@ void ranks_advance(struct coord *coord);
 void ranks_fill_vacancies(struct coord *coord); /* With spares, between rounds. */
 
 /* It has no nodes if the reader needs no new one. The caller frees them. */
-struct roll ranks_roll(const struct coord *coord, const struct node *reader);
+struct roll ranks_roll(const struct coord *coord);
 
 /* rounds.c: jobs whose workers restart together. */
 void rounds_on_report(struct coord *coord, const struct node *node);
@@ -431,7 +443,7 @@ void blame_fail_job(struct coord *coord);
 char *blame_describe(const struct coord *coord);
 
 /* drift.c: replicas that differ. */
-void drift_on_report(struct coord *coord);
+void drift_advance(struct coord *coord);
 
 /* maps.c: see common/map.h. */
 void maps_recall(struct coord *coord, const struct message *stored, bool forget);
@@ -463,8 +475,12 @@ void change_advance(struct coord *coord);
 /* What the current plan says of a worker as it is now, or NULL. */
 const struct plan_worker *change_planned(const struct coord *coord, const struct node *node,
                                          uint32_t index);
-const struct plan_worker *planned_in(const struct plan *plan, uint64_t incarnation, uint32_t index,
-                                     uint32_t start);
+/* The coordinator's plans have their nodes by name. The second accepts NULL. */
+const struct plan_node *planned_node(const struct plan *plan, const char *name,
+                                     uint64_t incarnation);
+const struct plan_worker *planned_worker(const struct plan_node *node, uint32_t index,
+                                         uint32_t start);
+bool change_send_plan(struct coord *coord, struct node *node); /* False if it is not in it. */
 uint32_t plan_holders(const struct plan *plan);
 bool change_can_use(const struct worker_report *worker, struct state_name base);
 bool change_has_slots(const struct coord *coord, const struct node *node, uint32_t index);

@@ -62,7 +62,7 @@ static struct error name_parts(const struct check *one, const struct check *othe
     return names;
 }
 
-void drift_on_report(struct coord *coord)
+void drift_advance(struct coord *coord)
 {
     struct state_name state = common_check(coord);
     struct majority most = state.plan == 0 ? (struct majority){0} : vote(coord, state);

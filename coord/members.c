@@ -11,6 +11,8 @@
  * would end a group. */
 enum { RECONNECT_MS = 40, GROUP_RECONNECT_MS = 3 * HEARTBEAT_MS };
 
+enum { RESEND_PAUSES = 30 };
+
 static const struct report no_report;
 
 struct node *members_find(const struct coord *coord, uint64_t incarnation)
@@ -46,12 +48,16 @@ bool members_have_applied(const struct coord *coord, struct state_name name)
     return false;
 }
 
+static int by_name(const void *name, const void *node)
+{
+    return strverscmp(name, ((const struct node *)node)->name);
+}
+
 static struct node *find_by_name(const struct coord *coord, const char *name)
 {
-    EACH (node, coord, nodes)
-        if (strcmp(node->name, name) == 0)
-            return node;
-    return NULL;
+    return coord->nodes_count == 0
+               ? NULL
+               : bsearch(name, coord->nodes, coord->nodes_count, sizeof *coord->nodes, by_name);
 }
 
 static bool forget_one(struct coord *coord)
@@ -104,6 +110,13 @@ void members_guide(struct coord *coord, const struct node *node)
 {
     const struct round_state *round = &coord->round;
     bool keeps_volume = volume_is_kept_by(coord, node);
+    struct advice *advice = &coord->advice;
+    if (!advice->fresh) {
+        struct roll roll = ranks_roll(coord);
+        *advice = (struct advice){coord_pause_ms(coord) > 0, patience_ms(coord),
+                                  shards_staleness(coord), codec_digest(&roll_schema, &roll)};
+        free(roll.nodes);
+    }
     struct guide guide = {
         .answers = node->report->number,
         .freeze = coord->freeze,
@@ -114,12 +127,13 @@ void members_guide(struct coord *coord, const struct node *node)
         .threads = coord->options.exact ? coord->record.threads : 0,
         .ranking = {node->ranks, node->ranked ? coord->world_size : 0},
         .round = {round->number, round->failures, round->fixed, round->over, round->broken},
-        .roll = ranks_roll(coord, node),
-        .patience_ms = patience_ms(coord),
+        .roll = node->ranked && node->report->roll != advice->roll_digest ? ranks_roll(coord)
+                                                                          : (struct roll){0},
+        .patience_ms = advice->patience_ms,
         .hang_timeout_ms = coord->options.hang_timeout_ms,
         .async = coord_is_async(coord),
         .rounds = coord->options.rounds,
-        .staleness = shards_staleness(coord),
+        .staleness = advice->staleness,
         .drain = node->drain,
         .keep = catalog_keep(coord),
         .chores = (struct chore *)node->duties.chores,
@@ -306,12 +320,12 @@ void members_on_report(struct coord *coord, struct message *message)
     census_on_report(coord, node);
     schedule_on_report(coord, node);
     adoption_warn_of_strangers(coord, node);
-    drift_on_report(coord);
     members_guide(coord, node);
     const struct plan *plan = &coord->current.plan;
+    /* A large plan may still be on its way. */
     if (report->frozen == plan->number && report->plan < plan->number &&
-        plan_find_node(plan, node->incarnation) != NULL)
-        coord_send(coord, TO_NODE, node->incarnation, (struct message){MSG_PLAN, .plan = *plan});
+        coord->now_ms >= node->plan_sent_ms + RESEND_PAUSES * coord_pause_ms(coord))
+        change_send_plan(coord, node);
 }
 
 static void give_up_on(struct coord *coord, struct node *node)
@@ -337,17 +351,23 @@ static void give_up_on(struct coord *coord, struct node *node)
                                      .cause = cause.text});
 }
 
-void members_advance(struct coord *coord, uint64_t last_step_ms)
+/* If we were frozen ourselves, the silence was ours. */
+void members_excuse_silence(struct coord *coord, uint64_t last_step_ms)
+{
+    if (coord->now_ms - last_step_ms <= 2 * (uint64_t)HEARTBEAT_MS)
+        return;
+    EACH (node, coord, nodes)
+        if (node_is_up(node))
+            node->heard_at_ms = node->reported_at_ms = coord->now_ms;
+}
+
+void members_advance(struct coord *coord)
 {
     uint64_t silence_ms = patience_with_silence_ms(coord);
     uint64_t reconnect_ms = coord->round.fixed ? GROUP_RECONNECT_MS : RECONNECT_MS;
-    /* If we were frozen ourselves, the silence was ours. */
-    bool was_away = coord->now_ms - last_step_ms > 2 * (uint64_t)HEARTBEAT_MS;
     EACH (node, coord, nodes) {
         if (!node_is_up(node))
             continue;
-        if (was_away)
-            node->heard_at_ms = node->reported_at_ms = coord->now_ms;
         if (coord_is_due(coord, node->heard_at_ms + silence_ms) ||
             (node->hung_up_ms != 0 && coord_is_due(coord, node->hung_up_ms + reconnect_ms)))
             give_up_on(coord, node);

@@ -261,7 +261,7 @@ static struct node_status describe(const struct coord *coord, const struct node 
 {
     const struct report *report = node->report;
     const struct plan *plan = &coord->current.plan;
-    const struct plan_node *in_plan = plan_find_node(plan, node->incarnation);
+    const struct plan_node *in_plan = planned_node(plan, node->name, node->incarnation);
     struct plan_shard shard = in_plan == NULL ? (struct plan_shard){0} : in_plan->shard;
     struct node_status status = {
         .name = node->name,

@@ -70,12 +70,16 @@ void ranks_advance(struct coord *coord)
     EACH (node, coord, nodes) {
         if (!node_is_up(node) || node->ranked)
             continue;
-        node->ranks = free_ranks(coord, node);
+        uint32_t count = node->report->workers_count;
+        node->ranks = first && count > 0
+                          ? (struct cover){coord->world_size, coord->world_size + count}
+                          : free_ranks(coord, node);
         node->ranked = news = true;
         coord->world_size = (uint32_t)max_u64(coord->world_size, node->ranks.end);
         if (!first)
             rounds_on_latecomer(coord, node);
     }
+    coord->advice.fresh &= !news;
     EACH (node, coord, nodes)
         if (news && node_is_up(node))
             members_guide(coord, node);
@@ -90,10 +94,10 @@ static int by_first_rank(const void *a, const void *b)
     return left->incarnation < right->incarnation ? -1 : 1;
 }
 
-struct roll ranks_roll(const struct coord *coord, const struct node *reader)
+struct roll ranks_roll(const struct coord *coord)
 {
     struct roll roll = {coord->round.number, coord->world_size};
-    if (!reader->ranked || !members_have_all_reported(coord))
+    if (!members_have_all_reported(coord))
         return (struct roll){0};
     EACH (node, coord, nodes)
         if (node_is_up(node) && node->ranked && cover_length(node->ranks) > 0)
@@ -103,8 +107,5 @@ struct roll ranks_roll(const struct coord *coord, const struct node *reader)
         qsort(roll.nodes, roll.nodes_count, sizeof *roll.nodes, by_first_rank);
         roll.master_port = members_find(coord, roll.nodes[0].incarnation)->report->master_port;
     }
-    if (codec_digest(&roll_schema, &roll) != reader->report->roll)
-        return roll;
-    free(roll.nodes);
-    return (struct roll){0};
+    return roll;
 }

@@ -48,8 +48,8 @@ static void tell_difference(struct coord *coord, const struct plan *plan, const 
     uint32_t holders = plan_holders(next);
     EACH (node, plan, nodes) {
         for (uint32_t i = 0; i < node->workers_count; i++) {
-            const struct plan_worker *there =
-                planned_in(other, node->incarnation, i, node->workers[i].start);
+            const struct plan_worker *there = planned_worker(
+                planned_node(other, node->name, node->incarnation), i, node->workers[i].start);
             if (cover_length(node->workers[i].slots) == 0 ||
                 (there != NULL && cover_length(there->slots) > 0))
                 continue;

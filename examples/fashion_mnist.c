@@ -85,7 +85,8 @@ static pace_status train(pace_job *job, struct mlp *mlp, const struct dataset *d
 static int usage(FILE *out)
 {
     fprintf(out,
-            "Usage: fashion-mnist%s [--data FOLDER] [--epochs N] [--batch-size N] [--seed N]\n"
+            "Usage: fashion-mnist%s [--data FOLDER] [--epochs N] [--batch-size N] [--micro-batch "
+            "N] [--seed N]\n"
             "FOLDER has the four IDX files, gzipped or plain. The batch size is at most %d.\n",
             mlp_needs_gpu ? "-gpu" : "", 8 * MAX_BATCH);
     return out == stdout ? 0 : 2;
@@ -103,9 +104,13 @@ static uint64_t whole_number(const char *text, uint64_t most)
 
 static const char *parse(int argc, char **argv, pace_options *options)
 {
-    static const struct option flags[] = {{"data", 1, 0, 'd'},       {"epochs", 1, 0, 'e'},
-                                          {"batch-size", 1, 0, 'b'}, {"seed", 1, 0, 's'},
-                                          {"help", 0, 0, 'h'},       {0}};
+    static const struct option flags[] = {{"data", 1, 0, 'd'},
+                                          {"epochs", 1, 0, 'e'},
+                                          {"batch-size", 1, 0, 'b'},
+                                          {"seed", 1, 0, 's'},
+                                          {"micro-batch", 1, 0, 'm'},
+                                          {"help", 0, 0, 'h'},
+                                          {0}};
     const char *folder = "/usr/share/datasets/fashion-mnist";
     for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
         if (flag == 'd')
@@ -114,6 +119,8 @@ static const char *parse(int argc, char **argv, pace_options *options)
             options->epochs = whole_number(optarg, UINT32_MAX);
         else if (flag == 'b')
             options->batch_size = (uint32_t)whole_number(optarg, (uint64_t)8 * MAX_BATCH);
+        else if (flag == 'm')
+            options->micro_batch = (uint32_t)whole_number(optarg, MAX_BATCH);
         else if (flag == 's')
             options->seed = whole_number(optarg, UINT32_MAX);
         else

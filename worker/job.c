@@ -143,6 +143,7 @@ void pace_job_free(pace_job *job)
     if (job == NULL || uplink_is_forked(&job->uplink))
         return;
     standby_finish(&job->standby, &job->loop.share_pool);
+    standby_finish(&job->copy_standby, &job->loop.copy_pool);
     job_quit_crew(job);
     loop_clear(&job->loop);
     device_close(job->device);

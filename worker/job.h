@@ -18,7 +18,7 @@ struct pace_job {
     struct loop loop;
     struct uplink uplink;
     struct solo solo;
-    struct standby standby;
+    struct standby standby, copy_standby;
     uint64_t *indices, *peeked;
     struct logbook *logbook; /* NULL until the first metric. */
     bool started;

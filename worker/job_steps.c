@@ -13,6 +13,9 @@ enum {
     LONGEST_NAP_US = 2000,
 };
 
+/* A smaller state is copied into fresh pages sooner than a warning would reach the worker. */
+#define COLD_FROM (32 * MIB)
+
 pace_status job_start(pace_job *job)
 {
     pace_status status = job_open_gpu(job);
@@ -92,8 +95,10 @@ static pace_status save(pace_job *job)
 {
     if (caller_goes_first(job, PACE_SAVE_STATE))
         return PACE_SAVE_STATE;
-    if (job->loop.inbox->type == MSG_SAVE)
+    if (job->loop.inbox->type == MSG_SAVE) {
         standby_finish(&job->standby, &job->loop.share_pool);
+        standby_finish(&job->copy_standby, &job->loop.copy_pool);
+    }
     if (!loop_save(&job->loop, &job->state))
         return JOB_FAIL(job, PACE_NO_MEMORY, "%s", job->loop.error.text);
     return job_send(job, true);
@@ -189,6 +194,17 @@ pace_status job_drive(pace_job *job, enum loop_turn (*next)(struct loop *), enum
     return status;
 }
 
+static void prepare_for_copies(pace_job *job)
+{
+    struct loop *loop = &job->loop;
+    standby_prepare(&job->standby, &job->state, loop->assign.shares, &loop->share_pool);
+    standby_prepare(&job->copy_standby, &job->state, loop->assign.donates, &loop->copy_pool);
+    if (!loop->assign.donates)
+        loop->copy_pool.reserved = job->copy_standby.shares = 0;
+    loop->progress.cold = loop->share_pool.reserved * loop->assign.shares >= COLD_FROM &&
+                          (!loop->assign.donates || job->copy_standby.running);
+}
+
 pace_status pace_next_step(pace_job *job, pace_step *step)
 {
     enum loop_turn turn = TURN_WAIT;
@@ -212,10 +228,11 @@ pace_status pace_next_step(pace_job *job, pace_step *step)
     /* A worker with slots reports its progress along with its contribution. */
     if ((returns || job->loop.replaying) && job_send(job, true) != PACE_OK)
         return job->failure;
-    standby_prepare(&job->standby, &job->state, job->loop.assign.shares, &job->loop.share_pool);
+    prepare_for_copies(job);
     if (clock_now_ms() >= job->trim_at_ms) {
         pool_trim(&job->loop.pool);
         pool_trim(&job->loop.share_pool);
+        pool_trim(&job->loop.copy_pool);
         if (job->device != NULL)
             device_trim(job->device);
         job->trim_at_ms = clock_now_ms() + TRIM_MS;

@@ -11,7 +11,7 @@
 bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory,
                struct device *device)
 {
-    loop->pool.shared = loop->share_pool.shared = shared_memory;
+    loop->pool.shared = loop->share_pool.shared = loop->copy_pool.shared = shared_memory;
     loop->progress.loss = NAN;
     if (!pool_take(&loop->pool, sizeof(struct beacon), &loop->beacon, &loop->error))
         return false;
@@ -85,6 +85,7 @@ void loop_clear(struct loop *loop)
     gpu_clear(&loop->gpu);
     pool_clear(&loop->pool);
     pool_clear(&loop->share_pool);
+    pool_clear(&loop->copy_pool);
 }
 
 void loop_consume(struct loop *loop)
@@ -127,7 +128,7 @@ bool loop_save(struct loop *loop, struct state *state)
         loop->async.unpacked = false;
     }
     uint64_t turn = step == loop->layout.spec->total_steps ? NEVER : step / CHECK_EVERY;
-    struct pool *pool = answer.snapshot.save.attempt == 0 ? &loop->pool : &loop->share_pool;
+    struct pool *pool = answer.snapshot.save.attempt == 0 ? &loop->copy_pool : &loop->share_pool;
     if (answer.type == MSG_CHECK
             ? !state_digest(state, turn, &answer.check, &loop->error)
             : !arrears_snapshot(arrears, state, answer.snapshot, pool, &answer.data, &loop->error))
@@ -234,6 +235,7 @@ static enum loop_turn begin_step(struct loop *loop)
         if (message->type == MSG_ASSIGN) {
             loop->assign.leader = message->assign.leader;
             loop->assign.shares = message->assign.shares;
+            loop->assign.donates = message->assign.donates;
         }
     }
     loop->assign.leader &= !loop->replaying;

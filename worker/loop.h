@@ -75,7 +75,7 @@ struct loop {
     struct accumulator accumulator;
     struct drafter drafter;
     struct incoming incoming;
-    struct pool pool, share_pool;
+    struct pool pool, share_pool, copy_pool;
     struct gpu gpu;
     struct crew crew;
     struct parameters parameters;

@@ -1,4 +1,4 @@
-/* standby.h: keeps a buffer ready for this worker's share of the next save.
+/* standby.h: keeps a buffer ready for this worker's share of the next save, or for a joiner's copy.
  *
  * Fresh pages cost several times the copy into them, so a thread takes and touches them ahead of
  * time. The thread ends when it has done so. */
