@@ -11,7 +11,7 @@ from torch import nn
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
 WIDTHS = [784, *map(int, os.environ.get("BENCH_WIDTHS", "256 128").split()), 10]
-STEPS = int(os.environ.get("BENCH_STEPS", "940"))
+STEPS = int(os.environ.get("BENCH_STEPS", "500"))
 BATCH_SIZE = int(os.environ.get("BENCH_BATCH_SIZE", "256"))
 SLOTS = int(os.environ.get("BENCH_SLOTS", "4"))
 SLEEP_SECONDS = float(os.environ.get("BENCH_SLEEP_SECONDS", "0"))

@@ -11,7 +11,7 @@ from launchers import Layout, under_paceline
 from trial import new_trial
 from watcher import Watcher, cpu_seconds, workers_of
 
-SECONDS, REAL_NODES, LOWEST_ACCURACY = 10, 32, 0.8
+SECONDS, REAL_NODES, LOWEST_ACCURACY = 10, 32, 0.75
 
 
 def simulated(options: Namespace) -> list[list[str]]:

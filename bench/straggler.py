@@ -17,7 +17,7 @@ class Balanced(Paceline):
 
 def main() -> None:
     options = parse_options("straggler", __doc__, runs=3)
-    workload = Workload(steps=300, slots=16, sleep_seconds=0.015, lowest_accuracy=0.75)
+    workload = Workload(steps=250, slots=16, sleep_seconds=0.01, lowest_accuracy=0.75)
     # The steps before the slots move count too.
     compare({"DDP": Ddp(options), "Paceline": Balanced(options)}, workload, 1, options.runs)
 

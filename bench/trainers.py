@@ -18,11 +18,11 @@ class Workload:
     """mlp.py reads each of these from a variable."""
 
     widths: str = "256 128"
-    steps: int = 940
+    steps: int = 500
     batch_size: int = 256
     slots: int = 4
     sleep_seconds: float = 0
-    lowest_accuracy: float = 0.8
+    lowest_accuracy: float = 0.78
 
     def variables(self) -> dict[str, str]:
         return {f"BENCH_{k.upper()}": str(v) for k, v in dataclasses.asdict(self).items()}

@@ -11,7 +11,7 @@
 #include "common/text.h"
 #include "coord/core.h"
 
-enum { NODES_PER_PAUSE_MS = 20 };
+enum { NODES_PER_PAUSE_MS = 12 };
 
 /* The number of threads changes the bits, so a job keeps the one that it has begun with. */
 static void settle_threads(struct coord *coord, const struct record *record)

@@ -66,6 +66,9 @@ void coord_free(struct coord *coord);
 /* It points into `arena` and the coordinator, until the next event. */
 struct status coord_status(struct coord *coord, struct arena *arena);
 
+/* For how long messages are only taken in, before all that follows from them is worked out. */
+uint64_t coord_pause_ms(const struct coord *coord);
+
 /* Returns the time by which it wants the next event. */
 uint64_t coord_step(struct coord *coord, const struct coord_event *event);
 

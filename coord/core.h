@@ -296,8 +296,6 @@ void coord_send(struct coord *coord, enum action_kind kind, uint64_t target,
 void coord_event(struct coord *coord, enum event_kind kind, const char *node, const char *worker,
                  const char *format, ...) PRINTF_LIKE(5, 6);
 void coord_tell(struct coord *coord, struct event event); /* It adds the step, loss and rate. */
-/* For how long heartbeats are only taken in, before all that follows from them is worked out. */
-uint64_t coord_pause_ms(const struct coord *coord);
 void coord_request_stop(struct coord *coord);
 
 /* Settles how the job ends, unless that is settled. It takes effect with the next plan. */

@@ -11,7 +11,7 @@
  * would end a group. */
 enum { RECONNECT_MS = 40, GROUP_RECONNECT_MS = 3 * HEARTBEAT_MS };
 
-enum { RESEND_PAUSES = 30 };
+enum { RESEND_PAUSES = 15 };
 
 static const struct report no_report;
 

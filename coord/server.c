@@ -1,5 +1,6 @@
 #include "coord/server.h"
 
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/wait.h>
@@ -16,6 +17,8 @@
 
 /* Messages to read before the clock and the database get their turn. */
 enum { BURST = 256 };
+
+enum { NAPS_PER_PAUSE = 6 };
 
 /* How old the status may be that the dashboard has. */
 enum { SHOW_MS = 400 };
@@ -169,13 +172,17 @@ static void take_message(struct server *server, struct message *message, uint64_
 static void read_socket(struct server *server)
 {
     struct arrival arrival;
-    for (int i = 0; i < BURST && net_receive(server->socket, &arrival); i++) {
+    int count = 0;
+    for (; count < BURST && net_receive(server->socket, &arrival); count++) {
         if (arrival.other_version)
             refuse(server, &arrival);
         if (arrival.message != NULL)
             take_message(server, arrival.message, arrival.from);
         message_unref(arrival.message);
     }
+    /* Waking up for each heartbeat of a large job would cost more than reading it. */
+    if (count < BURST && coord_pause_ms(server->coord) >= NAPS_PER_PAUSE)
+        poll(NULL, 0, (int)(coord_pause_ms(server->coord) / NAPS_PER_PAUSE));
 }
 
 static void read_signals(struct server *server)
