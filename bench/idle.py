@@ -11,7 +11,7 @@ from trainers import TWO_BY_TWO, Paceline, Workload
 from trial import Trial, new_trial
 from watcher import Status, Watcher, cpu_seconds, descendants, workers_of
 
-SECONDS = 15
+SECONDS = 10
 
 
 def role_of(pid: int) -> str:

@@ -7,13 +7,12 @@ import time
 from pathlib import Path
 
 from command import parse_options, print_table
-from launchers import Layout
 from trainers import TWO_BY_TWO, Ddp, Paceline, Trainer, Workload
 from trial import new_trial
 from watcher import descendants
 
 SMALL, LARGE = "16", "2560 2560 2560 2560"
-SECONDS, WARM_UP_STEPS = 6, 12
+SECONDS, WARM_UP_STEPS = 5, 6
 
 
 def model_bytes(widths: str) -> int:
@@ -34,8 +33,8 @@ def peaks(trainer: Trainer, widths: str) -> tuple[int, int]:
         trial.wait_for(lambda: any(its[WARM_UP_STEPS:] for its in trial.ticks("0").values()), "it ran")
         workers = [pid for rank in range(trainer.layout.size) for pid in trial.ticks(str(rank))]
         others = [pid for pid in descendants(trial.processes[0].pid) if pid not in workers]
-        samples = []
-        for _ in range(10 * SECONDS):
+        samples, until = [], time.monotonic() + SECONDS
+        while time.monotonic() < until:
             samples.append((own := resident_bytes(workers), own + resident_bytes(others)))
             time.sleep(0.1)
         return max(own for own, _ in samples), max(whole for _, whole in samples)
@@ -45,14 +44,15 @@ def main() -> None:
     options = parse_options("memory", __doc__)
     trainers = {
         "DDP": Ddp(options),
-        "Paceline, 1 node of 4": Paceline(options, Layout(1, 4)),
-        "Paceline, 2 nodes of 2": Paceline(options),
-        "The same with `--exact`": Paceline(options, TWO_BY_TWO, "--exact"),
+        "Paceline": Paceline(options),
+        "Paceline, `--exact`": Paceline(options, TWO_BY_TWO, "--exact"),
     }
     size = model_bytes(LARGE) - model_bytes(SMALL)
     rows = []
+    tiny = {type(each): each for each in trainers.values()}
+    baselines = {kind: peaks(trainer, SMALL) for kind, trainer in tiny.items()}
     for name, trainer in trainers.items():
-        small, large = peaks(trainer, SMALL), peaks(trainer, LARGE)
+        small, large = baselines[type(trainer)], peaks(trainer, LARGE)
         workers, whole = ((more - less) / size for less, more in zip(small, large, strict=True))
         per_node = (whole - workers) / trainer.layout.nodes
         rows.append([name, f"{workers / 4:.1f}", f"{per_node:.1f}", f"{whole:.1f}"])

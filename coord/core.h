@@ -33,7 +33,7 @@ struct node {
     struct message *message;
     const struct report *report; /* A zeroed one until it has reported to this coordinator. */
     uint64_t reported_at_ms;
-    uint64_t plan_sent_ms;
+    uint64_t answered_ms, plan_sent_ms;
     uint64_t sent_at_ms;  /* That report may have waited for us. */
     uint64_t heard_at_ms; /* The last report that showed that it hears us too. */
     uint64_t hung_up_ms;  /* When its connection closed, or 0 if it has been heard since. */

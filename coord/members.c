@@ -11,7 +11,8 @@
  * would end a group. */
 enum { RECONNECT_MS = 40, GROUP_RECONNECT_MS = 3 * HEARTBEAT_MS };
 
-enum { RESEND_PAUSES = 15 };
+/* In times coord_pause_ms(). */
+enum { ANSWER_PAUSES = 8, RESEND_PAUSES = 15 };
 
 static const struct report no_report;
 
@@ -320,7 +321,11 @@ void members_on_report(struct coord *coord, struct message *message)
     census_on_report(coord, node);
     schedule_on_report(coord, node);
     adoption_warn_of_strangers(coord, node);
-    members_guide(coord, node);
+    /* In a large job the answers cost the most. News does not wait for them. */
+    if (coord->now_ms >= node->answered_ms + ANSWER_PAUSES * coord_pause_ms(coord)) {
+        node->answered_ms = coord->now_ms;
+        members_guide(coord, node);
+    }
     const struct plan *plan = &coord->current.plan;
     /* A large plan may still be on its way. */
     if (report->frozen == plan->number && report->plan < plan->number &&
