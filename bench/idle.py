@@ -39,7 +39,9 @@ def measure(options: Namespace, from_the_start: bool) -> dict[str, float]:
         Paceline(options, TWO_BY_TWO, "--patience", 1000).start(trial, Workload(steps=10**6))
         watcher = Watcher(trial, options.build)
         os.kill(workers_of(watcher.wait_status(is_time, "it began"))["n1.1"]["pid"], signal.SIGSTOP)
-        watcher.wait_status(lambda s: "n1.1" in (s["reason"] or "") or "3 of 4" in (s["reason"] or ""), "all waited")
+        watcher.wait_status(
+            lambda s: "n1.1" in (s["reason"] or "") or "3 of 4" in (s["reason"] or ""), "all waited"
+        )
         return busiest_of_each_role(trial)
 
 

@@ -17,7 +17,9 @@ def start(keyed: bool, flags: list[str], trial: Trial, options: Namespace, layou
     key = ["--key", folder / "key"] if keyed else []
     job = ["--dir", folder / "job", "--listen", "127.0.0.1:0", "--min-nodes", layout.nodes]
     trial.start(paceline, "coord", *job, "--max-restarts", 0, *key, *flags)
-    found = trial.wait_for(lambda: re.search(r"listening on (\S+)\n", trial.output()), "it listened")
+    found = trial.wait_for(
+        lambda: re.search(r"listening on (\S+)\n", trial.output()), "it listened"
+    )
     place = ["--coord", found[1], "--pool", folder / "nodes", *key]
     for _ in range(layout.nodes):
         trial.start(paceline, "node", *place, "--", options.build / "sum-paceline", *options.sizes)

@@ -81,13 +81,18 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("docs/kills.svg"), metavar="FILE")
     options = parser.parse_args()
     seconds, calm_seconds = max(options.seconds, KILL_SECONDS), max(options.seconds // 10, 5)
-    trainers = {"Paceline": Paceline(options), "torchft": Torchft(options), "torchrun": Ddp(options)}
+    trainers = {
+        "Paceline": Paceline(options),
+        "torchft": Torchft(options),
+        "torchrun": Ddp(options),
+    }
     rows, curves = [], {}
     for name, trainer in trainers.items():
         print(f"== {name}", file=sys.stderr)
         # The machine's speed drifts, so it is measured undisturbed both before and after.
         before, run, after = (
-            measure(trainer, seconds if kills else calm_seconds, kills) for kills in (False, True, False)
+            measure(trainer, seconds if kills else calm_seconds, kills)
+            for kills in (False, True, False)
         )
         calm = statistics.mean(each.per_second(0, calm_seconds) for each in (before, after))
         pace = run.per_second(0, seconds)

@@ -32,7 +32,9 @@ def two_hosts() -> Iterator[Layout]:
             while Path(f"/proc/{process.pid}/comm").read_text() != "sleep\n":
                 time.sleep(0.01)
         ends = [[INTERFACE, "netns", pid] for pid in pids]
-        subprocess.run(["ip", "link", "add", *ends[0], "type", "veth", "peer", *ends[1]], check=True)
+        subprocess.run(
+            ["ip", "link", "add", *ends[0], "type", "veth", "peer", *ends[1]], check=True
+        )
         hosts = [["nsenter", "--target", pid, "--net"] for pid in pids]
         for number, host in enumerate(hosts, 1):
             script = f"""

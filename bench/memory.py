@@ -30,7 +30,9 @@ def peaks(trainer: Trainer, widths: str) -> tuple[int, int]:
     """Of the four workers, and of all processes."""
     with new_trial(signal.SIGTERM) as trial:
         trainer.start(trial, Workload(widths, steps=10**6, batch_size=32, slots=8))
-        trial.wait_for(lambda: any(its[WARM_UP_STEPS:] for its in trial.ticks("0").values()), "it ran")
+        trial.wait_for(
+            lambda: any(its[WARM_UP_STEPS:] for its in trial.ticks("0").values()), "it ran"
+        )
         workers = [pid for rank in range(trainer.layout.size) for pid in trial.ticks(str(rank))]
         others = [pid for pid in descendants(trial.processes[0].pid) if pid not in workers]
         samples, until = [], time.monotonic() + SECONDS

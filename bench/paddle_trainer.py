@@ -16,7 +16,9 @@ STEPS, BATCH_SIZE, SLOTS = (int(os.environ[f"BENCH_{n}"]) for n in ("STEPS", "BA
 
 def load(part: str) -> tuple[Any, Any]:
     images, labels = (
-        np.frombuffer(gzip.decompress((DATA / f"{part}-{name}-ubyte.gz").read_bytes())[header:], "u1")
+        np.frombuffer(
+            gzip.decompress((DATA / f"{part}-{name}-ubyte.gz").read_bytes())[header:], "u1"
+        )
         for name, header in (("images-idx3", 16), ("labels-idx1", 8))
     )
     return images.reshape(-1, 784), labels.astype("int64")

@@ -25,15 +25,21 @@ def write_plot(path: Path, curves: Mapping[str, Sequence[float]], kills: Iterabl
     parts += ['<text x="8" y="22">Samples a second. A worker is killed at each red line.</text>']
     for value in (line * grid for line in range(lines + 1)):
         parts += [f'<path d="M{LEFT} {y(value)}H{RIGHT}" stroke="#ddd"/>']
-        parts += [f'<text x="{LEFT - 6}" y="{y(value)}" dy="4" text-anchor="end">{value:,.0f}</text>']
+        parts += [
+            f'<text x="{LEFT - 6}" y="{y(value)}" dy="4" text-anchor="end">{value:,.0f}</text>'
+        ]
     for second in kills:
         parts += [f'<path d="M{x(second)} {TOP}V{BOTTOM}" stroke="#f0b4b4"/>']
     for second in range(0, seconds, 60):
         parts += [f'<text x="{x(second)}" y="{BOTTOM + 22}" text-anchor="middle">{second} s</text>']
     for index, (name, values) in enumerate(curves.items()):
         points = " ".join(f"{x(at + 0.5)},{y(value)}" for at, value in enumerate(values))
-        parts += [f'<polyline points="{points}" fill="none" stroke="{COLOURS[index]}" stroke-width="1.6"/>']
+        parts += [
+            f'<polyline points="{points}" fill="none" stroke="{COLOURS[index]}" stroke-width="1.6"/>'
+        ]
         place = f'x="{RIGHT - 90 * (len(curves) - index)}" y="22"'
         parts += [f'<text {place} fill="{COLOURS[index]}" font-weight="bold">{name}</text>']
     size = f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="13"'
-    path.write_text("\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"]))
+    path.write_text(
+        "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])
+    )

@@ -10,7 +10,9 @@ from recovery_paceline import FAULTS, choose_epochs, time_paceline
 def main() -> None:
     options = parse_options("recovery", __doc__, runs=5)
     epochs = choose_epochs(options.build)
-    timers = {each.name: functools.partial(time_paceline, options.build, epochs, each) for each in FAULTS}
+    timers = {
+        each.name: functools.partial(time_paceline, options.build, epochs, each) for each in FAULTS
+    }
     results = in_turns(timers, options.runs)
     accuracies = {accuracy for runs in results.values() for _, accuracy in runs}
     if len(accuracies) > 1:

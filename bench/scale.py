@@ -27,7 +27,9 @@ def simulated(options: Namespace) -> list[list[str]]:
         share = (cpu_seconds(coord.pid) - before) / SECONDS
         plans = trial.output().count("all have plan")
         crowd.send_signal(signal.SIGUSR1)
-        took = trial.wait_for(lambda: re.search(r"(\d+) ms after the death", trial.output()), "a plan")
+        took = trial.wait_for(
+            lambda: re.search(r"(\d+) ms after the death", trial.output()), "a plan"
+        )
         if plans != 1 or "is left out" in trial.output():
             trial.fail("the coordinator changed the plan for no reason")
     return [
@@ -53,7 +55,10 @@ def real(options: Namespace) -> list[list[str]]:
         (times,) = trial.clocks("n0.0").values()
         pause = trial.longest_pause([name for name, _ in survivors], struck, back)
     return [
-        [f"{REAL_NODES} real nodes: a step, ms", figure(1000 * (times[-1] - times[0]) / len(times))],
+        [
+            f"{REAL_NODES} real nodes: a step, ms",
+            figure(1000 * (times[-1] - times[0]) / len(times)),
+        ],
         ["Their longest step around a kill and the rejoining, ms", figure(1000 * pause)],
         ["Test accuracy after one epoch", f"{accuracy:.3f}"],
     ]

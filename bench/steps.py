@@ -43,7 +43,10 @@ def main() -> None:
         "No communication at all": Ddp(options, TWO_BY_TWO, "--alone"),
     }
     compare(in_torch, Workload(), 50, options.runs)
-    in_paddle = {"Paddle's launcher": PaddleLauncher(options), "Paceline": PacelineWithPaddle(options)}
+    in_paddle = {
+        "Paddle's launcher": PaddleLauncher(options),
+        "Paceline": PacelineWithPaddle(options),
+    }
     compare(in_paddle, Workload(), 50, options.runs)
 
 

@@ -14,7 +14,9 @@ BYTES_PER_SIZE = 1 << 30
 Array = np.ndarray[Any, np.dtype[np.float32]]
 
 
-def median_ms(prepare: Callable[[Array], Callable[[], object]], rank: int, size: int, count: int) -> float:
+def median_ms(
+    prepare: Callable[[Array], Callable[[], object]], rank: int, size: int, count: int
+) -> float:
     """Checks a few elements of every result, and all of the last. The others stay 0 until then."""
     rounds = min(max(BYTES_PER_SIZE // (4 * count), FEWEST_ROUNDS), MOST_ROUNDS)
     values = np.full(count, 0, np.float32)
@@ -34,7 +36,9 @@ def median_ms(prepare: Callable[[Array], Callable[[], object]], rank: int, size:
     return 1000 * float(statistics.median(np.diff(times)[WARM_UP:]))
 
 
-def time_sums(prepare: Callable[[Array], Callable[[], object]], rank: int, size: int, sizes: list[str]) -> None:
+def time_sums(
+    prepare: Callable[[Array], Callable[[], object]], rank: int, size: int, sizes: list[str]
+) -> None:
     for text in sizes:
         median = median_ms(prepare, rank, size, int(text) // 4)
         if rank == 0:

@@ -73,7 +73,9 @@ def size_name(size: int) -> str:
 
 def compare(starts: dict[str, Start], options: Namespace, layout: Layout, base: str) -> None:
     """Each cell has the milliseconds, and the speed relative to `base`."""
-    timers = {name: functools.partial(time_sums, its, options, layout) for name, its in starts.items()}
+    timers = {
+        name: functools.partial(time_sums, its, options, layout) for name, its in starts.items()
+    }
     results = in_turns(timers, options.runs)
 
     def cell(name: str, size: int) -> str:
@@ -93,7 +95,10 @@ def main() -> None:
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, metavar="BYTES")
     options = parser.parse_args()
     across: dict[str, Start] = {"Gloo": gloo, "Open MPI": mpi, "PCCL": pccl}
-    across |= {"Paceline, its own buffers": own_buffers, "Paceline, the user's tensor": users_tensor}
+    across |= {
+        "Paceline, its own buffers": own_buffers,
+        "Paceline, the user's tensor": users_tensor,
+    }
     probe = [options.peers / "pccl/bin/python", "-c", "import importlib.util, pccl"]
     if subprocess.run(["env", f"LD_LIBRARY_PATH={options.peers}/pccl/lib", *probe]).returncode:
         print("PCCL does not run: it needs python3.12 or micromamba, and CUDA's driver or toolkit")

@@ -41,7 +41,9 @@ class Watcher:
         return dict(json.loads(answer.stdout)) if answer.returncode == 0 else None
 
     def wait_status(self, condition: Callable[[Status], object], what: str) -> Status:
-        return self.trial.wait_for(lambda: s if (s := self.status()) and condition(s) else None, what)
+        return self.trial.wait_for(
+            lambda: s if (s := self.status()) and condition(s) else None, what
+        )
 
     def wait_training(self, workers: int, step: int, gone: int = -1) -> Status:
         """Until so many train, all beyond `step`, and none has the pid `gone`."""

@@ -173,7 +173,9 @@ def test_a_steadily_slow_worker_gets_fewer_slots_until_it_recovers(lab):
     lab.wait_status(lambda s: slots_of(s) == [4, 4, 4, 4], "the slots come back")
     first, second = lab.events("slots_balanced")
     assert first["text"].startswith("n0.1 takes ")
-    assert first["text"].endswith(" times as long for a slot as the fastest, so its 4 slots become 1")
+    assert first["text"].endswith(
+        " times as long for a slot as the fastest, so its 4 slots become 1"
+    )
     assert second["text"].endswith("is no faster than the others, so its 5 slots become 4")
     assert not lab.events("fault")
 
