@@ -1,4 +1,4 @@
-"""Measures each process's CPU time while a PyTorch job stands still, and while one waits to start."""
+"""Measures each process's CPU time while a PyTorch job stands still, or waits to start."""
 
 import os
 import signal

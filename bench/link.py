@@ -15,6 +15,7 @@ from trainers import Ddp, Paceline, Workload
 from trial import Trial
 
 SIZE, BITS_PER_SECOND = 16 * sums.MIB, 10**9
+SHAPE = f"tbf rate {BITS_PER_SECOND} burst 512kb latency 20ms"
 BFLOAT16 = ["--wire", "bfloat16"]
 # 21.7 million parameters. Each worker has one micro-batch, as under DDP.
 LARGE = Workload("2560 2560 2560 2560", steps=14, batch_size=512, slots=2, lowest_accuracy=0.5)
@@ -41,7 +42,7 @@ def two_hosts() -> Iterator[Layout]:
                 ip link set lo up
                 ip address add 10.77.0.{number}/24 dev {INTERFACE}
                 ip link set {INTERFACE} up
-                tc qdisc add dev {INTERFACE} root tbf rate {BITS_PER_SECOND} burst 512kb latency 20ms"""
+                tc qdisc add dev {INTERFACE} root {SHAPE}"""
             subprocess.run([*host, "sh", "-ec", script], check=True)
         yield Layout(2, 1, hosts)
 

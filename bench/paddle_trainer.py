@@ -36,8 +36,10 @@ def loss_of(model: nn.Layer, indices: Any) -> paddle.Tensor:
 def train_with_paceline() -> bool:
     import paceline.paddle
 
-    sizes = {"batch_size": BATCH_SIZE, "micro_batch": BATCH_SIZE // SLOTS, "steps": STEPS}
-    job = paceline.paddle.Job(model, optimizer, data=range(len(labels)), collate=np.array, **sizes)
+    sizes: dict[str, Any] = {"batch_size": BATCH_SIZE, "micro_batch": BATCH_SIZE // SLOTS}
+    job = paceline.paddle.Job(
+        model, optimizer, data=range(len(labels)), collate=np.array, steps=STEPS, **sizes
+    )
     clock = StepClock(paceline.paddle.rank())
     for step in job.steps():
         for batch in step:

@@ -34,9 +34,8 @@ def write_plot(path: Path, curves: Mapping[str, Sequence[float]], kills: Iterabl
         parts += [f'<text x="{x(second)}" y="{BOTTOM + 22}" text-anchor="middle">{second} s</text>']
     for index, (name, values) in enumerate(curves.items()):
         points = " ".join(f"{x(at + 0.5)},{y(value)}" for at, value in enumerate(values))
-        parts += [
-            f'<polyline points="{points}" fill="none" stroke="{COLOURS[index]}" stroke-width="1.6"/>'
-        ]
+        stroke = f'stroke="{COLOURS[index]}" stroke-width="1.6"'
+        parts += [f'<polyline points="{points}" fill="none" {stroke}/>']
         place = f'x="{RIGHT - 90 * (len(curves) - index)}" y="22"'
         parts += [f'<text {place} fill="{COLOURS[index]}" font-weight="bold">{name}</text>']
     size = f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="13"'
