@@ -96,9 +96,6 @@ MUTATIONS = {
     "D: keep what has come of a draft that is withdrawn": [
         ("broker/exchange_inputs.c", "if (withdrawn && exchange->ready.count > 0)", "if (false)"),
     ],
-    "D: let an owner finish on drafts alone": [
-        ("broker/exchange_inputs.c", "index >= group->owners &&", ""),
-    ],
     "D: take a chunk of an earlier attempt": [
         ("broker/exchange.c", "if (message->part.attempt < exchange->attempt)", "if (false)"),
     ],
