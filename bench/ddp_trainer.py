@@ -1,4 +1,4 @@
-"""The benchmarks' trainer in PyTorch DDP. With --alone, each worker keeps its gradients."""
+"""The benchmarks' trainer in PyTorch DDP. See `train` for its flags."""
 
 import os
 import sys
@@ -8,8 +8,9 @@ import mlp
 import torch
 from step_clock import StepClock
 from torch import distributed, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-CHECKPOINT_EVERY = 100
+CHECKPOINT_EVERY = 100 if "--save" in sys.argv else sys.maxsize
 
 
 def resume(checkpoint: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> int:
@@ -37,6 +38,8 @@ def train(model: nn.Module, folder: Path) -> None:
     parallel = model
     if "--alone" not in sys.argv:
         parallel = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if "--halve" in sys.argv:
+        parallel.register_comm_hook(None, default_hooks.fp16_compress_hook)
     clock = StepClock(rank)
     orders: dict[int, torch.Tensor] = {}
     distributed.barrier()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from command import figure, make_parser, positive, print_table, spread
 from plot import write_plot
-from trainers import Ddp, Paceline, Torchft, Trainer, Workload
+from trainers import TWO_BY_TWO, Ddp, Paceline, Torchft, Trainer, Workload
 from trial import Tick, Trial, new_trial
 
 WORKERS, KILL_SECONDS, WARM_UP_SECONDS = 4, 15, 5
@@ -84,7 +84,7 @@ def main() -> None:
     trainers = {
         "Paceline": Paceline(options),
         "torchft": Torchft(options),
-        "torchrun": Ddp(options),
+        "torchrun": Ddp(options, TWO_BY_TWO, "--save"),
     }
     rows, curves = [], {}
     for name, trainer in trainers.items():

@@ -62,8 +62,8 @@ def main() -> None:
         trainers = {
             "DDP": Ddp(options, layout),
             "Paceline": Paceline(options, layout),
-            "Paceline, `--exact`": Paceline(options, layout, "--exact"),
             "Paceline, `--wire bfloat16`": Paceline(options, layout, *BFLOAT16),
+            "DDP, with its float16 hook": Ddp(options, layout, "--halve"),
             "No communication at all": Ddp(options, layout, "--alone"),
         }
         steps.compare(trainers, LARGE, 4, options.runs)

@@ -86,7 +86,7 @@ static const struct flag flags[] = {
     {"mode", "sync|async", FLAGS_JOB, TEXT, AT(mode),
      .help = "async has servers apply each worker's steps as they come (default: sync)"},
     {"wire", "TYPE", FLAGS_JOB, TEXT, AT(wire),
-     .help = "bfloat16 halves the gradients' bytes between nodes (default: float32)"},
+     .help = "bfloat16 rounds gradients and large sums between nodes (default: float32)"},
     {"staleness", "N", FLAGS_JOB, NUMBER, AT(staleness),
      "in async mode, the most updates that a gradient may miss (default: 8 per worker)", 0,
      INT32_MAX, NEVER},

@@ -133,7 +133,7 @@ static void order_change(struct coord *coord, uint64_t step_to_beat_us)
     coord->must_change = true;
     coord->balance = (struct balance){.changes = coord->balance.changes + 1,
                                       .changed_at_ms = coord->now_ms,
-                                      .trial_plan = coord->record.plan + 1,
+                                      .trial_holders = plan_holders(&coord->current.plan),
                                       .step_to_beat_us = step_to_beat_us};
 }
 
@@ -172,15 +172,15 @@ static void judge(struct coord *coord, const struct survey *survey)
 {
     struct balance *balance = &coord->balance;
     uint64_t calm_ms = coord->now_ms - balance->changed_at_ms;
-    if (balance->step_to_beat_us != 0 && balance->trial_plan == coord->current.plan.number) {
+    if (balance->step_to_beat_us != 0 && balance->trial_holders == survey->holders_count) {
         if (calm_ms < FIRST_HOLD_MS)
             return;
         if (survey->step_us >= balance->step_to_beat_us) {
             take_back(coord);
             return;
         }
+        balance->step_to_beat_us = 0;
     }
-    balance->step_to_beat_us = 0;
     if (calm_ms > CALM_HOLDS * hold_ms(balance))
         balance->changes = 0;
     const struct holder *last = find_overloaded(survey);

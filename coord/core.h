@@ -201,8 +201,8 @@ struct balance {
     uint64_t look_at_ms, changed_at_ms;
     uint64_t uneven_since_ms, uneven_since_step; /* The first is 0 while no deal is much better. */
     uint32_t changes;
-    uint32_t trial_plan;      /* That the last change led to, */
-    uint64_t step_to_beat_us; /* and 0 once it has been judged. */
+    uint32_t trial_holders;   /* At the last change, which is judged with as many. */
+    uint64_t step_to_beat_us; /* 0 once it has been. */
 };
 
 /* What every guide has, and takes a look at all nodes to work out. */

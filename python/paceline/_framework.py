@@ -141,9 +141,10 @@ class Framework(ABC):
     def on_backward(self, parameter: Tensor, hook: Callable[[], None]) -> None:
         """The hook runs when a backward pass has added to the parameter's gradient."""
 
-    def has_other_hooks(self, parameter: Tensor) -> bool:
-        """Whether the script has one like that too, which must find the gradient in place."""
-        return False
+    def after_hooks(self, parameter: Tensor, hook: Callable[[], None]) -> object:
+        """The same, after all the hooks that it has so far. Keep what is returned."""
+        self.on_backward(parameter, hook)
+        return None
 
     # Models and optimizers
 

@@ -325,8 +325,8 @@ class Job:
 
     def _watch(self) -> None:
         replica, framework = self._replica, self._replica.framework
-        for index, parameter in enumerate(replica.gradients.parameters):
-            framework.on_backward(parameter.tensor, weakly(self._tell, StepRun.on_gradient, index))
+        for parameter in replica.gradients.parameters:
+            framework.on_backward(parameter.tensor, weakly(self._tell, StepRun.on_plain_backward))
         owners = [(each, [each]) for each in replica.optimizers]
         for owner, optimizers in (*owners, (replica.model, replica.optimizers)):
             hook = weakly(self._tell, StepRun.on_zero_grad, optimizers)

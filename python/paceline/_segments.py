@@ -1,13 +1,16 @@
 """Moving gradients and buffers into a slot's contribution, and out of a step's result."""
 
+import contextlib
 import ctypes
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from paceline import _abi
 from paceline._abi import Role, lib
 from paceline._errors import Error
 from paceline._framework import Buffer, Framework, Model, Tensor
+from paceline._guards import weakly
 from paceline._handle import Handle
 
 # The maximum over the slots, so a gradient comes back sparse only if it was in all of them.
@@ -60,6 +63,10 @@ class Gradients:
         # It depends only on the model, as it can change the rounding.
         self.are_eager = framework.gpu is None and elements >= _EAGER_FROM_ELEMENTS
         self._added_early: dict[int, int] = {}
+        self._unhooked = dict(enumerate(self.parameters))
+        self._hooks: list[object] = []
+        self._is_adding = False
+        self._hook_error: BaseException | None = None
 
     def clear(self) -> bool:
         """Returns whether there was any."""
@@ -75,17 +82,36 @@ class Gradients:
                 )
         return [self._framework.take_gradient(parameter.tensor) for parameter in self.parameters]
 
-    def add_early(self, index: int) -> None:
-        """From inside the backward pass, so that it can be sent while the rest is computed."""
-        parameter = self.parameters[index]
-        if self._framework.has_other_hooks(parameter.tensor):
-            return
-        if (gradient := self._framework.take_gradient(parameter.tensor)) is not None:
-            layout = self._add(parameter, gradient)
-            self._added_early[index] = max(layout, self._added_early.get(index, _UNTOUCHED))
+    @contextlib.contextmanager
+    def adding_early(self) -> Iterator[None]:
+        """Around a backward pass, whose gradients can then be sent while the rest is computed."""
+        # The hooks come as late as can be, so that the script's own run first.
+        for index, parameter in list(self._unhooked.items()):
+            if self._framework.requires_grad(parameter.tensor):
+                del self._unhooked[index]
+                hook = weakly(self._add_early, index)
+                self._hooks.append(self._framework.after_hooks(parameter.tensor, hook))
+        self._is_adding = True
+        try:
+            yield
+            if self._hook_error is not None:
+                raise self._hook_error
+        except BaseException:
+            self._added_early.clear()
+            raise
+        finally:
+            self._is_adding, self._hook_error = False, None
 
-    def forget_early(self) -> None:
-        self._added_early.clear()
+    def _add_early(self, index: int) -> None:
+        parameter = self.parameters[index]
+        try:
+            gradient = self._framework.take_gradient(parameter.tensor) if self._is_adding else None
+            if gradient is not None:
+                layout = self._add(parameter, gradient)
+                self._added_early[index] = max(layout, self._added_early.get(index, _UNTOUCHED))
+        except BaseException as error:
+            # Paddle would not survive an exception in a hook.
+            self._hook_error = error
 
     def add(self, gradients: list[Tensor | None]) -> None:
         for index, gradient in enumerate(gradients):

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import weakref
+from collections import Counter
 from collections.abc import Generator, Iterator
 from enum import Enum, auto
 from typing import Any
@@ -126,7 +127,8 @@ class StepRun:
         self._batch: Batch | None = None
         self._weight: float | None = None
         self._in_backward = self._has_strays = self._is_spoilt = False
-        self._hook_error: Exception | None = None
+        self._slot = 0
+        self._failures: Counter[int] = Counter()
         self._stepped: set[int] = set()
         self._excused: set[int] = set()
         self._written: set[int] = set()
@@ -166,7 +168,7 @@ class StepRun:
         try:
             while replica.wait(lib.pace_next_batch, slot):
                 self._batch = Batch(self, *self._source.fetch(self._about, slot))
-                self._weight = None
+                self._weight, self._slot = None, slot.slot
                 _chance.seed_all(replica.framework, slot.seed, Purpose.COMPUTE)
                 yield self._batch
                 self._batch = None
@@ -196,7 +198,8 @@ class StepRun:
             raise TypeError("the loss is not a tensor of one element; give the batch's mean loss")
         weight = self._choose_weight(batch, weight)
         self._refuse_strays()
-        if weight > 0 and replica.gradients.are_eager:
+        # A slot that keeps failing goes the way that adds nothing before the pass has ended.
+        if weight > 0 and replica.gradients.are_eager and self._failures[self._slot] < 2:
             self._backward_eagerly(loss, weight, retain_graph)
         elif weight > 0:
             gradients = self._differentiate(loss, retain_graph)
@@ -220,15 +223,14 @@ class StepRun:
         replica = self._replica
         replica.handle.call(lib.pace_backward, loss.item(), weight)
         try:
-            gradients = self._differentiate(loss, retain_graph)
+            with replica.gradients.adding_early():
+                gradients = self._differentiate(loss, retain_graph)
+            replica.gradients.add(gradients)
         except BaseException:
             # A script may catch that, and expects the pass to have added nothing.
-            self._is_spoilt, replica.gradients.are_eager = True, False
-            replica.gradients.forget_early()
+            self._is_spoilt = True
+            self._failures[self._slot] += 1
             raise
-        if self._hook_error is not None:
-            raise self._hook_error
-        replica.gradients.add(gradients)
 
     def _choose_weight(self, batch: Batch, given: Any) -> float:
         if given is None and self._weight is not None:
@@ -334,20 +336,10 @@ class StepRun:
     def _awaits(self, optimizer: Optimizer) -> bool:
         return self.phase is Phase.AFTER and id(optimizer) not in self._stepped | self._excused
 
-    def on_gradient(self, index: int) -> None:
-        if not self._in_backward:
-            self._on_plain_backward()
-        elif self._replica.gradients.are_eager:
-            try:
-                self._replica.gradients.add_early(index)
-            except (Error, MemoryError) as error:
-                # Paddle would not survive an exception in a hook.
-                self._hook_error = error
-
-    def _on_plain_backward(self) -> None:
+    def on_plain_backward(self) -> None:
         """After the last update it is harmless, so it raises only if another follows."""
         self._has_strays |= self.phase is Phase.AFTER
-        is_early = self.phase in (Phase.BEFORE, Phase.INNER)
+        is_early = self.phase in (Phase.BEFORE, Phase.INNER) and not self._in_backward
         is_wrong = is_early or (self.phase is Phase.AFTER and not self._stepped)
         if is_wrong and self._replica.framework.hooks_may_raise:
             raise Error(_PLAIN_BACKWARD)

@@ -164,8 +164,11 @@ class Torch(Framework):
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(lambda _: hook())
 
-    def has_other_hooks(self, parameter: Tensor) -> bool:
-        return len(getattr(parameter, "_post_accumulate_grad_hooks", None) or ()) != 1
+    def after_hooks(self, parameter: Tensor, hook: Callable[[], None]) -> object:
+        # The hooks of this node follow those of the tensor.
+        node = torch.autograd.graph.get_gradient_edge(parameter).node
+        node.register_hook(lambda *_: hook())
+        return node
 
     def unwrap(self, model: object) -> Model:
         model = getattr(model, "_orig_mod", model)

@@ -394,12 +394,20 @@ def test_a_backward_pass_that_fails_half_way_adds_nothing(kit):
     assert_plain_gradients(kit, model, [0, 1, 2, 6, 7])
 
 
-@pytest.mark.parametrize("kit", ["torch"], indirect=True)
-def test_a_hook_of_the_script_finds_the_gradient_in_place(kit):
+def test_the_hooks_of_the_script_find_the_gradient_in_place(kit):
     job, model, _ = small_job(kit, wide_model(kit), steps=1, shuffle=False)
-    norms = []
-    model[2].weight.register_post_accumulate_grad_hook(lambda p: norms.append(p.grad.norm()))
+    weight, found = model[2].weight, []
+
+    def look(*_):
+        found.append(weight.grad is not None)
+
+    if kit.name == "torch":
+        weight.register_post_accumulate_grad_hook(look)
+        node = kit.core.autograd.graph.get_gradient_edge(weight).node
+        node.register_hook(look)
+    else:
+        weight._register_backward_hook(look)
     for step in job.steps():
         run_inner(step, model)
-    assert len(norms) == 3
+    assert set(found) == {True}
     assert_plain_gradients(kit, model, range(8))
