@@ -264,4 +264,4 @@ def test_a_sum_and_a_broadcast_of_over_2_gib(lab, nodes, workers):
 
 def test_the_benchmark_runs_and_checks_its_results(lab):
     run = lab.run(nodes=2, program=[BUILD / "sum-paceline", 16 << 20]).wait()
-    assert run.out.split()[0] == str(16 << 20)
+    assert run.out.split()[:2] == ["sum", str(16 << 20)]
