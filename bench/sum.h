@@ -13,7 +13,9 @@ struct contender {
     const float *(*sum)(struct contender *contender, size_t count);
 };
 
-/* `sizes` are in bytes, and end in NULL. Rank 0 prints "sum BYTES MILLISECONDS" for each: the median time from one completed sum to the next. Returns an exit status, which is 1 for a result that is wrong by more than the share SUM_TOLERANCE, if that is set. */
+/* `sizes` are in bytes, and end in NULL. Rank 0 prints "sum BYTES MILLISECONDS" for each: the
+ * median time from one completed sum to the next. Returns an exit status, which is 1 for a result
+ * that is wrong by more than the share SUM_TOLERANCE, if that is set. */
 int time_sums(struct contender *contender, char **sizes);
 
 #endif
