@@ -62,9 +62,7 @@ def test_a_death_fails_every_task_by_name_and_all_restart_together(lab, nodes, w
     lines += ["0 receive async=1 round=0", "* allreduce async=1", "* wait", "* barrier"]
     run = play(lab, *lines, flags=["--max-restarts", 0], nodes=nodes, workers=workers)
     name = "n0.1" if nodes == 1 else "n1.0"
-    status = lab.wait_status(
-        lambda s: s["nodes"] and "receive" in str(workers_of(s)["n0.0"]), "rank 0 wait"
-    )
+    status = lab.wait_status(lambda s: "receive" in str(workers_of(s).get("n0.0")), "rank 0 wait")
     lab.kill(pids_of(status)[name])
     run.wait()
     assert errors(lab, 0) == ["", *[f"rank 1 ({name}) was killed by signal 9 (Killed)"] * 3]
