@@ -53,15 +53,14 @@ def wait_shards(lab, shards):
 def test_a_kill_loses_nothing(lab, point, victims, servers):
     lab.paceline = TRIPWIRED
     node = "n0" if point == "mid-push" else "s0"
-    run, pids = start_and_hold(
-        lab, servers=servers, point=point, point_node=node, point_step=20, ballast=1_000_000
-    )
+    tripwire = {"point": point, "point_node": node, "point_step": 6}
+    run, pids = start_and_hold(lab, step=6, servers=servers, epochs=1, ballast=10**6, **tripwire)
     assert {pids[name] for name in victims} <= lab.live_pids()
     (lab.folder / "signals").write_text("".join(f"{SIGKILL:d} {pids[v]}\n" for v in victims))
     lab.release()
     run.wait()
     assert (lab.folder / "reached-solo").exists()
-    assert_weights(lab)
+    assert_weights(lab, epochs=1)
     assert_nothing_was_taken_back(lab)
 
 

@@ -45,7 +45,7 @@ def test_the_page_follows_a_job_through_a_kill_and_a_benching(lab, browser):
     lab.wait_event("fault")
     lab.wait_training(4)
     lab.kill(pids["n0.1"], signal.SIGSTOP)
-    lab.wait_status(lambda s: (s["bottleneck"] or {}).get("name") == "n0.1", "n0.1 be benched")
+    wait_for(lambda: "n0.1" in [e["worker"] for e in lab.events("worker_benched")], "its benching")
     lab.kill(pids["n0.1"], signal.SIGCONT)
     for worker, mark in [("n1.0", "death"), ("n0.1", "benching")]:
         browser.wait_for(lane(worker, f".mark.{mark}"))
