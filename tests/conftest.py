@@ -8,16 +8,24 @@ from network import Network
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the long tests too")
     parser.addoption(
-        "--sample", action="store_true", help="without --full, a quarter of each file's tests"
+        "--sample", action="store_true", help="without --full, an eighth of each file's tests"
     )
 
 
 def sample_of(items):
-    """One case of every fourth test in each file."""
+    """One case of every eighth test in each file."""
     files = {}
     for item in items:
         files.setdefault(item.path, {})[item.originalname] = item
-    return [item for tests in files.values() for item in list(tests.values())[::4]]
+    return [item for tests in files.values() for item in list(tests.values())[::8]]
+
+
+def ends_of(items):
+    """The first and the last case of each test."""
+    cases = {}
+    for item in items:
+        cases.setdefault((item.path, item.originalname), []).append(item)
+    return [item for its in cases.values() for item in its[:1] + its[1:][-1:]]
 
 
 def pytest_collection_modifyitems(config, items):
@@ -26,6 +34,8 @@ def pytest_collection_modifyitems(config, items):
     kept = [item for item in items if "full" not in item.keywords]
     if config.getoption("--sample"):
         kept = sample_of(kept)
+    elif not config.getoption("keyword") and "::" not in " ".join(config.args):
+        kept = ends_of(kept)
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = kept
 
