@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import os
 import signal
 import statistics
 import sys
@@ -25,6 +26,7 @@ class Run:
     seconds: int
     progress: list[Tick]  # Steps that are done again do not raise it.
     pauses_ms: list[float]
+    restarts_cpu_seconds: float
 
     def samples_at(self, second: float) -> int:
         index = bisect.bisect(self.progress, Tick(self.began + second, 0))
@@ -60,6 +62,7 @@ def measure(trainer: Trainer, seconds: int, kills: bool) -> Run:
         trial.wait_for(lambda: all(all_ticks(trial, r) for r in range(WORKERS)), "all had trained")
         began = time.monotonic() + WARM_UP_SECONDS
         struck = []
+        first_starts = set(trial.folder.glob("start-cpu-*"))
         for number in range(seconds // KILL_SECONDS if kills else 0):
             time.sleep(max(0, began + number * KILL_SECONDS - time.monotonic()))
             rank = number % WORKERS
@@ -67,12 +70,17 @@ def measure(trainer: Trainer, seconds: int, kills: bool) -> Run:
                 struck.append((rank, time.monotonic()))
                 trainer.kill(trial, rank, pid)
         time.sleep(max(0, began + seconds - time.monotonic()))
-        trial.wait_for(lambda: all_ticks(trial, 0)[-1].time > began + seconds, "it trained on")
+        trial.wait_for(
+            lambda: all(all_ticks(trial, r)[-1].time > began + seconds for r in range(WORKERS)),
+            "all trained on",
+        )
+        restarts = set(trial.folder.glob("start-cpu-*")) - first_starts
+        cpu_seconds = sum(float(path.read_text()) for path in restarts)
         ticks = [all_ticks(trial, rank) for rank in range(WORKERS)]
     merged = sorted(itertools.chain(*ticks))
     furthest = itertools.accumulate((tick.samples for tick in merged), max)
     progress = [Tick(tick.time, most) for tick, most in zip(merged, furthest, strict=True)]
-    return Run(began, seconds, progress, [pause_ms(ticks, *each) for each in struck])
+    return Run(began, seconds, progress, [pause_ms(ticks, *each) for each in struck], cpu_seconds)
 
 
 def main() -> None:
@@ -97,9 +105,11 @@ def main() -> None:
         calm = statistics.mean(each.per_second(0, calm_seconds) for each in (before, after))
         pace = run.per_second(0, seconds)
         curves[name] = [run.per_second(second, second + 1) for second in range(seconds)]
-        paces = [figure(calm), figure(pace), f"{pace / calm:.0%}"]
+        left = 1 - run.restarts_cpu_seconds / (seconds * len(os.sched_getaffinity(0)))
+        paces = [figure(calm), figure(pace), f"{pace / calm:.0%}", f"{left:.0%}"]
         rows.append([name, *paces, str(len(run.pauses_ms)), spread(run.pauses_ms)])
-    heads = ["Undisturbed, samples/s", "With kills", "Goodput", "Kills", "Survivors' pause, ms"]
+    heads = ["Undisturbed, samples/s", "With kills", "Goodput", "CPU that the restarts leave"]
+    heads += ["Kills", "Survivors' pause, ms"]
     print_table(["", *heads], rows)
     write_plot(options.plot, curves, range(0, seconds, KILL_SECONDS))
 

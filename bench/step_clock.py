@@ -7,8 +7,10 @@ from pathlib import Path
 
 class StepClock:
     def __init__(self, rank: int) -> None:
+        folder = Path(os.environ["STEP_CLOCKS"])
+        (folder / f"start-cpu-{os.getpid()}").write_text(str(time.process_time()))
         # Line by line, because workers get killed.
-        self.file = (Path(os.environ["STEP_CLOCKS"]) / f"{rank}@{os.getpid()}").open("w", 1)
+        self.file = (folder / f"{rank}@{os.getpid()}").open("w", 1)
 
     def tick(self, samples: int = 0) -> None:
         self.file.write(f"{time.monotonic()} {samples}\n")

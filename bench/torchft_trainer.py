@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 import mlp
+import torch
 import torchft
 from step_clock import StepClock
 from torch import Tensor, distributed, nn
@@ -38,15 +39,20 @@ manager = torchft.Manager(
     replica_id=f"replica_{rank}",
     init_sync=False,
 )
-parallel = torchft.DistributedDataParallel(manager, model)
+# torchft's wrapper for DDP fails an assertion when a peer dies on Gloo, so one buffer is summed.
+sizes = [parameter.numel() for parameter in model.parameters()]
+gradients = torch.zeros(sum(sizes))
+for parameter, gradient in zip(model.parameters(), gradients.split(sizes), strict=True):
+    parameter.grad = gradient.view_as(parameter)
 optimizer = torchft.Optimizer(manager, adam)
 clock = StepClock(rank)
 orders: dict[int, Tensor] = {}
 while (step := manager.current_step()) < mlp.STEPS:
     share = mlp.draw_batch(step, len(labels), orders)[rank::size]
-    optimizer.zero_grad()
+    optimizer.zero_grad(set_to_none=False)
     mlp.sleep(rank, mlp.SLOTS // size)
-    nn.functional.cross_entropy(parallel(images[share] / 255), labels[share]).backward()
+    nn.functional.cross_entropy(model(images[share] / 255), labels[share]).backward()
+    manager.allreduce(gradients).wait()
     optimizer.step()
     if manager.current_step() > step:
         clock.tick(manager.batches_committed() * len(share))
