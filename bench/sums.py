@@ -38,8 +38,7 @@ def gloo(trial: Trial, options: Namespace, layout: Layout) -> None:
 
 
 def pccl(trial: Trial, options: Namespace, layout: Layout) -> None:
-    program = [options.peers / "pccl/bin/python", HERE / "sum_pccl.py"]
-    trial.variables["LD_LIBRARY_PATH"] = str(options.peers / "pccl/lib")
+    program = [options.peers / "pccl/python", HERE / "sum_pccl.py"]
     trial.services.append(trial.start(*program))
     trial.wait_for(lambda: "the master runs" in trial.output(), "PCCL's master ran")
     launchers.unsupervised(trial, layout, [*program, *options.sizes])
@@ -99,9 +98,12 @@ def main() -> None:
         "Paceline, its own buffers": own_buffers,
         "Paceline, the user's tensor": users_tensor,
     }
-    probe = [options.peers / "pccl/bin/python", "-c", "import importlib.util, pccl"]
-    if subprocess.run(["env", f"LD_LIBRARY_PATH={options.peers}/pccl/lib", *probe]).returncode:
-        print("PCCL does not run: it needs python3.12 or micromamba, and CUDA's driver or toolkit")
+    python = options.peers / "pccl/python"
+    if (
+        not python.exists()
+        or subprocess.run([python, "-c", "import importlib.util, pccl"]).returncode
+    ):
+        print("PCCL does not run: it needs x86-64, micromamba, and CUDA's driver or toolkit")
         del across["PCCL"]
     for processes in options.processes:
         compare(across, options, Layout(processes, 1), "Gloo")
