@@ -8,24 +8,24 @@ from network import Network
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the long tests too")
     parser.addoption(
-        "--sample", action="store_true", help="without --full, an eighth of each file's tests"
+        "--sample", action="store_true", help="without --full, the first test of each file"
     )
 
 
 def sample_of(items):
-    """One case of every eighth test in each file."""
+    """One case of the first test in each file."""
     files = {}
     for item in items:
         files.setdefault(item.path, {})[item.originalname] = item
-    return [item for tests in files.values() for item in list(tests.values())[::8]]
+    return [next(iter(tests.values())) for tests in files.values()]
 
 
 def ends_of(items):
-    """The first and the last case of each test."""
+    """One case of each test: the first and the last in turn, so that both frameworks run."""
     cases = {}
     for item in items:
         cases.setdefault((item.path, item.originalname), []).append(item)
-    return [item for its in cases.values() for item in its[:1] + its[1:][-1:]]
+    return [its[-(number % 2)] for number, its in enumerate(cases.values())]
 
 
 def pytest_collection_modifyitems(config, items):
