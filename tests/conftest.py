@@ -12,20 +12,24 @@ def pytest_addoption(parser):
     )
 
 
-def sample_of(items):
-    """One case of the first test in each file."""
+def cases_by_test(items):
+    tests = {}
+    for item in items:
+        tests.setdefault((item.path, item.originalname), []).append(item)
+    return list(tests.values())
+
+
+def one_of_each_file(items):
+    """The last case of its first test."""
     files = {}
-    for item in items:
-        files.setdefault(item.path, {})[item.originalname] = item
-    return [next(iter(tests.values())) for tests in files.values()]
+    for cases in cases_by_test(items):
+        files.setdefault(cases[0].path, cases[-1])
+    return list(files.values())
 
 
-def ends_of(items):
-    """One case of each test: the first and the last in turn, so that both frameworks run."""
-    cases = {}
-    for item in items:
-        cases.setdefault((item.path, item.originalname), []).append(item)
-    return [its[-(number % 2)] for number, its in enumerate(cases.values())]
+def one_of_each_test(items):
+    """The first and the last case in turn, so that both frameworks run."""
+    return [cases[-(number % 2)] for number, cases in enumerate(cases_by_test(items))]
 
 
 def pytest_collection_modifyitems(config, items):
@@ -33,9 +37,9 @@ def pytest_collection_modifyitems(config, items):
         return
     kept = [item for item in items if "full" not in item.keywords]
     if config.getoption("--sample"):
-        kept = sample_of(kept)
+        kept = one_of_each_file(kept)
     elif not config.getoption("keyword") and "::" not in " ".join(config.args):
-        kept = ends_of(kept)
+        kept = one_of_each_test(kept)
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = kept
 
