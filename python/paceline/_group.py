@@ -41,6 +41,7 @@ class Group:
     def __init__(self, pointer: ctypes.c_void_p) -> None:
         self._pointer: ctypes.c_void_p | None = pointer
         self._lock = threading.RLock()
+        self._is_on_host = False  # Known to be, which saves a small operation two calls.
         self.rank = int(lib.pace_group_rank(pointer))
         self.size = int(lib.pace_group_size(pointer))
 
@@ -67,8 +68,11 @@ class Group:
         with self._lock:
             if self._pointer is None:
                 raise Error("this group has been destroyed; make a new one")
-            self._check(lib.pace_group_set_gpu(self._pointer, -1 if place is None else place[0]))
-            lib.pace_group_set_stream(self._pointer, None if place is None else place[1])
+            if place is not None or not self._is_on_host:
+                gpu, stream = place or (-1, None)
+                self._check(lib.pace_group_set_gpu(self._pointer, gpu))
+                lib.pace_group_set_stream(self._pointer, stream)
+                self._is_on_host = place is None
             while (status := function(self._pointer, *arguments, pointer)) == _abi.AGAIN:
                 if time.monotonic() > deadline:
                     raise Error("no earlier operation ends; `paceline status` shows who is late")

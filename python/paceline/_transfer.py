@@ -41,7 +41,7 @@ class Transfer:
     def __init__(self, group: Group, effort: Effort, like: Tensor) -> None:
         self._group, self._effort, self._like = group, effort, like
         self._inputs: list[Tensor] = []
-        self._check(like)
+        self._check_anew(like)
         if like.is_cuda:
             effort.stream = torch.cuda.current_stream(like.device)
         # What the library does not know, it can still move as bytes.
@@ -50,6 +50,10 @@ class Transfer:
         self._parts = like.element_size() // _abi.ITEM_SIZES[_abi.DTYPES[self.dtype]]
 
     def _check(self, tensor: Tensor) -> None:
+        if tensor is not self._like:
+            self._check_anew(tensor)
+
+    def _check_anew(self, tensor: Tensor) -> None:
         like, name = self._like, self._effort.name
         has_memory = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         if not has_memory or tensor.layout != torch.strided or not (like.is_cpu or like.is_cuda):
