@@ -6,6 +6,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdlib.h>
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "tensors travel and are stored as little-endian bytes"
@@ -58,6 +59,14 @@ static inline uint64_t divide_up(uint64_t value, uint64_t divisor)
 static inline uint64_t round_up(uint64_t value, uint64_t multiple)
 {
     return divide_up(value, multiple) * multiple;
+}
+
+/* `items` with room for one more than `count`, or NULL without memory. Capacities are powers of
+ * two. */
+static inline void *room_for_one_more(void *items, size_t count, size_t size)
+{
+    bool is_full = (count & (count - 1)) == 0;
+    return is_full ? reallocarray(items, max_u64(2 * count, 1), size) : items;
 }
 
 #endif

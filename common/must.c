@@ -53,8 +53,7 @@ void must_replace(char **text, const char *format, ...)
 
 void *must_grow(void *items, size_t count, size_t size)
 {
-    if ((count & (count - 1)) == 0)
-        items = must(reallocarray(items, max_u64(2 * count, 1), size));
+    items = must(room_for_one_more(items, count, size));
     memset((char *)items + count * size, 0, size);
     return items;
 }

@@ -22,7 +22,7 @@ char *must_format(const char *format, ...) PRINTF_LIKE(1, 2);
 /* Frees `*text` and puts a formatted one in its place. The arguments may include the old one. */
 void must_replace(char **text, const char *format, ...) PRINTF_LIKE(2, 3);
 
-/* Returns `items` with room for one more than `count`, zeroed. Capacities are powers of two. */
+/* Returns `items` with room for one more than `count`, zeroed. */
 void *must_grow(void *items, size_t count, size_t size);
 
 /* Appends a zeroed item to `owner->list` and is its address. */

@@ -232,10 +232,7 @@ pace_status pace_segment_add(pace_job *job, const char *name, pace_role role, pa
         return JOB_FAIL(job, PACE_INVALID, "there is already a segment %s; give each its own name",
                         name);
     struct spec one = {.segments = &given, .segments_count = 1};
-    struct segment *all = spec->segments;
-    /* The room doubles whenever the count reaches a power of two. */
-    if ((spec->segments_count & (spec->segments_count - 1)) == 0)
-        all = reallocarray(all, max_u64(2 * spec->segments_count, 1), sizeof *all);
+    struct segment *all = room_for_one_more(spec->segments, spec->segments_count, sizeof *all);
     if (all != NULL)
         spec->segments = all;
     if (all == NULL || !schema_own(&spec_schema, &one, job->arena) ||
