@@ -26,6 +26,7 @@ struct broker *broker_new(const struct broker_config *config, struct outbox *out
     struct broker *broker = must_alloc(1, sizeof *broker);
     broker->config = *config;
     broker->outbox = outbox;
+    broker->log.usual_bytes = config->log_bytes;
     broker->results.shared = config->shared_memory;
     broker->states = (struct pool){.shared = config->shared_memory, .lazy = true};
     broker->depots[DEPOT_VOLUME].kind = DEPOT_VOLUME;

@@ -17,6 +17,7 @@ struct broker_config {
     uint16_t master_port;
     uint64_t token;         /* That its listener asks for, or 0. */
     uint64_t largest_chunk; /* 0 for the usual. */
+    uint64_t log_bytes;     /* The same. */
 };
 
 enum broker_event_kind {

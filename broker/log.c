@@ -10,8 +10,7 @@ struct budget {
     uint64_t bytes;
 };
 
-static const struct budget usual = {2, 4, 64 * MIB};
-static const struct budget while_wanted = {4, 256, 256 * MIB};
+#define USUAL_BYTES (64 * MIB)
 
 static int by_step(const struct log_entry *a, const struct log_entry *b)
 {
@@ -46,8 +45,12 @@ static void drop(struct log *log, struct log_entry *entry)
     free(entry);
 }
 
-void log_trim(struct log *log, uint64_t wanted_after)
+void log_trim(struct log *log, uint64_t wanted_after, bool has_followers)
 {
+    uint64_t bytes = log->usual_bytes == 0 ? USUAL_BYTES : log->usual_bytes;
+    /* Whoever has contributed to a result has applied the one before. */
+    const struct budget usual = {has_followers ? 2 : 1, 4, bytes};
+    const struct budget while_wanted = {4, 256, 4 * bytes};
     while (log->entries != NULL) {
         const struct budget *budget =
             log->entries->result.name.step > wanted_after ? &while_wanted : &usual;

@@ -14,6 +14,7 @@ struct log {
     struct log_entry *entries; /* Oldest first. There may be gaps. */
     uint32_t count;
     uint64_t bytes;
+    uint64_t usual_bytes; /* Its budget, or 0 for the default. */
 };
 
 /* Does nothing if the log has that step. */
@@ -22,8 +23,9 @@ void log_add(struct log *log, struct result result, struct span data, struct spa
 /* The result that leads to the state after `step` steps, or NULL. */
 const struct log_entry *log_find(const struct log *log, uint64_t step);
 
-/* Drops old results. Those after `wanted_after` get a larger budget. Two are always kept. */
-void log_trim(struct log *log, uint64_t wanted_after);
+/* Drops old results. Those after `wanted_after` get a larger budget. The newest is always kept, and
+ * the one before it if the job has followers. */
+void log_trim(struct log *log, uint64_t wanted_after, bool has_followers);
 
 /* Drops the results that do not stand. */
 void log_purge(struct log *log, const struct lineage *lineage);

@@ -300,6 +300,15 @@ static uint64_t oldest_wanted(const struct broker *broker)
     return oldest;
 }
 
+static bool has_followers(const struct plan *plan)
+{
+    EACH (node, plan, nodes)
+        EACH (worker, node, workers)
+            if (cover_length(worker->slots) == 0)
+                return true;
+    return false;
+}
+
 static void take_results(struct broker *broker)
 {
     const struct plan *plan = broker->plan;
@@ -311,7 +320,7 @@ static void take_results(struct broker *broker)
         struct result result = {{outcome.sequence + 1, plan->number},
                                 lineage_at(&plan->lineage, outcome.sequence)};
         log_add(&broker->log, result, outcome.data, outcome.rows);
-        log_trim(&broker->log, oldest_wanted(broker));
+        log_trim(&broker->log, oldest_wanted(broker), has_followers(plan));
         broker->head = max_u64(broker->head, result.name.step);
         span_drop(&outcome.data);
         span_drop(&outcome.rows);

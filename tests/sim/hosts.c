@@ -275,7 +275,8 @@ static void start_node(struct sim *sim, struct sim_node *node)
                                                       .incarnation = ++node->incarnation,
                                                       .workers = node->workers_count,
                                                       .summer = &sim->summer,
-                                                      .largest_chunk = sim->largest_chunk},
+                                                      .largest_chunk = sim->largest_chunk,
+                                                      .log_bytes = sim->log_bytes},
                               &node->outbox);
     step_broker(sim, node, (struct broker_event){.kind = ON_TIME});
 }

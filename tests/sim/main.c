@@ -61,6 +61,7 @@ static void build_cluster(struct sim *sim)
     sim->spec.stream = sim->seed % 8 == 3 && !sim->poison.in_slot;
     sim->depart_percent = sim->seed % 7 == 3 && sim->severity != LASTING ? 3 : 0;
     sim->largest_chunk = sim->seed % 13 % 9 == 0 && sim->seed < FIRST_ASYNC_SEED ? 256 : 0;
+    sim->log_bytes = sim->seed % 31 >= 27;
     sim->options.least_pause_ms = sim->seed % 19 == 2 ? 40 : 0;
     sim->has_slow_worker = sim->seed % 17 == 15;
     sim->finished_at = NEVER;

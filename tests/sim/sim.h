@@ -164,6 +164,7 @@ struct sim {
     uint32_t loss_percent;
     enum severity severity;
     bool may_stop, has_lasting_fault;
+    uint64_t log_bytes;     /* If not 0, so few that logs are as short as a large model's. */
     uint64_t largest_chunk; /* If not 0, so small that there are drafts. */
     bool has_slow_worker;
     uint32_t leave_percent, depart_percent, map_every;

@@ -1,5 +1,6 @@
 /* One broker with one follower, driven by hand. The other node of the plan has the slots. */
 #include "broker/broker.h"
+#include "broker/log.h"
 #include "common/must.h"
 #include "tests/unit/suites.h"
 
@@ -118,9 +119,33 @@ START_TEST(a_state_above_the_new_base_is_replaced)
 }
 END_TEST
 
+static uint32_t results_kept(size_t size, uint64_t wanted_after, bool has_followers)
+{
+    struct log log = {0};
+    for (uint64_t step = 1; step <= 10; step++) {
+        log_add(&log, (struct result){{step, 1}}, (struct span){.size = size}, (struct span){0});
+        log_trim(&log, wanted_after, has_followers);
+    }
+    uint32_t count = log.count;
+    ck_assert_ptr_nonnull(log_find(&log, 10));
+    log_clear(&log);
+    return count;
+}
+
+START_TEST(a_log_of_large_results_keeps_only_what_somebody_may_want)
+{
+    ck_assert_uint_eq(results_kept(MIB, NEVER, false), 4);
+    ck_assert_uint_eq(results_kept(100 * MIB, NEVER, false), 1);
+    ck_assert_uint_eq(results_kept(100 * MIB, NEVER, true), 2);
+    ck_assert_uint_eq(results_kept(100 * MIB, 0, true), 4);
+    ck_assert_uint_eq(results_kept(MIB, 0, true), 10);
+}
+END_TEST
+
 void add_broker_tests(TCase *tests)
 {
     tcase_add_checked_fixture(tests, join_at_step_10, leave);
     tcase_add_test(tests, a_gap_in_every_log_calls_for_a_newer_copy_not_the_old_one);
     tcase_add_test(tests, a_state_above_the_new_base_is_replaced);
+    tcase_add_test(tests, a_log_of_large_results_keeps_only_what_somebody_may_want);
 }
