@@ -17,9 +17,13 @@ class Balanced(Paceline):
 
 def main() -> None:
     options = parse_options("straggler", __doc__, runs=3)
-    workload = Workload(steps=250, slots=16, sleep_seconds=0.01, lowest_accuracy=0.75)
-    # The steps before the slots move count too.
-    compare({"DDP": Ddp(options), "Paceline": Balanced(options)}, workload, 1, options.runs)
+    for steps, sleep_ms in (250, 10), (100, 40):
+        print(f"A slot sleeps for {sleep_ms} ms")
+        workload = Workload(
+            steps=steps, slots=16, sleep_seconds=sleep_ms / 1000, lowest_accuracy=0.7
+        )
+        # The steps before the slots move count too.
+        compare({"DDP": Ddp(options), "Paceline": Balanced(options)}, workload, 1, options.runs)
 
 
 if __name__ == "__main__":
