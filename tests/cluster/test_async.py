@@ -1,9 +1,10 @@
 """Async mode without faults: what is applied, what is shown, and how a job is resumed."""
 
 import re
+import shutil
 
 import pytest
-from harness import COUNTER, EXAMPLE, ON_DOUBLE, nodes_of, states_of, wait_for, workers_of
+from harness import COUNTER, EXAMPLE, ON_DOUBLE, ROOT, nodes_of, states_of, wait_for, workers_of
 from reader import read_checkpoint
 from served import (
     SERVED,
@@ -148,6 +149,13 @@ def test_batches_that_a_checkpoint_lacks_are_made_up_for(lab, servers):
         pytest.fail("the held worker had no batch")
     run_as(lab, servers)
     assert_weights(lab, in_order=servers is not None)
+
+
+def test_the_first_format_of_a_killed_job_with_unfinished_batches_still_opens(lab):
+    shutil.copytree(ROOT / "tests/fixtures/format-1-async", lab.dir)
+    assert "resuming from the checkpoint of step 60" in run_as(lab, 3).err
+    assert len(lab.events("job_started")) == 1
+    assert_weights(lab)
 
 
 def test_the_last_worker_to_leave_saves_what_the_servers_have(lab):

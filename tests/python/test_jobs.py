@@ -1,12 +1,13 @@
 """Python workers in real jobs. Each exact one must end as one undisturbed process does."""
 
 import json
+import shutil
 import signal
 
 import numpy as np
 import pytest
-from harness import pids_of, states_of, wait_for
-from jobs import ON_BOTH, ON_ONE, program
+from harness import ROOT, pids_of, states_of, wait_for
+from jobs import ON_BOTH, ON_ONE, assert_close, program
 from safetensors.numpy import load_file
 from trainer import Trainer
 
@@ -68,6 +69,19 @@ def test_the_last_to_leave_saves_and_the_job_resumes_from_there(lab, kit):
     assert lab.ask("checkpoint", "export", "--dir", lab.dir, "model.safetensors").returncode == 0
     exported = load_file(lab.folder / "model.safetensors")
     assert {k: np.float64(v).tolist() for k, v in exported.items()} == final["state"]["weights"]
+
+
+@ON_BOTH
+def test_the_first_format_still_opens(lab, kit):
+    shutil.copytree(ROOT / f"tests/fixtures/format-1-{kit.name}", lab.dir)
+    process = lab.run(program=TRAINER, kit=kit.name, steps=18).wait()
+    assert "resuming from the checkpoint of step 14" in process.err
+    resumed, expected = lab.take_finals()["n0.0"]["state"], undisturbed(kit, 18)
+    # Its rounding was another's. The gradient of a bias before a norm is nothing but rounding.
+    for name in expected["weights"].keys() - {"1.0.bias", "1.1.running_mean", "1.1._mean"}:
+        assert_close(resumed["weights"][name], expected["weights"][name], 1e-4)
+    assert resumed["scale"] == expected["scale"]
+    assert str(2**100) in resumed["average"]
 
 
 @ON_ONE
