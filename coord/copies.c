@@ -396,10 +396,10 @@ void copies_advance(struct coord *coord)
 }
 
 /* A job that has finished leaves every checkpoint checked and whole. A stop does not wait for that.
- */
+ * Nor does a job without a base, such as a group: brokers check nothing for it. */
 bool copies_are_at_rest(const struct coord *coord)
 {
-    if (coord->outcome != JOB_FINISHED)
+    if (coord->outcome != JOB_FINISHED || coord->current.plan.base.plan == 0)
         return coord->outlook.saving == NEVER;
     EACH (copy, &coord->census, items)
         if (!copy->holding.checked && is_sound(coord, census_node(coord, copy), copy->depot))

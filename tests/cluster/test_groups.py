@@ -17,7 +17,17 @@ def test_every_operation_in_flight_at_once(lab, nodes, workers):
     for rank in range(nodes * workers):
         assert errors(lab, rank) == [""] * count
     assert "finished: every worker has exited with status 0" in run.err
+    assert lab.status()["total_steps"] is None
     assert not lab.events("warning")
+
+
+def test_a_group_ends_in_a_folder_with_a_job_s_checkpoints_and_leaves_them(lab):
+    lab.run(epochs=1).wait()
+    before = lab.checkpoints()
+    play(lab, "* allreduce", workers=2).wait()
+    assert errors(lab, 0) == [""]
+    assert lab.checkpoints() == before
+    assert "resuming from the checkpoint of step 26 " in lab.run(epochs=2).wait().err
 
 
 def test_a_group_of_one_without_a_broker(lab):
