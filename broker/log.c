@@ -48,7 +48,8 @@ static void drop(struct log *log, struct log_entry *entry)
 void log_trim(struct log *log, uint64_t wanted_after, bool has_followers)
 {
     uint64_t bytes = log->usual_bytes == 0 ? USUAL_BYTES : log->usual_bytes;
-    /* Whoever has contributed to a result has applied the one before. */
+    /* Whoever has contributed to a result has applied the one before. A node that is not in the
+     * plan needs a copy of the state once it has missed more than the log holds. */
     const struct budget usual = {has_followers ? 2 : 1, 4, bytes};
     const struct budget while_wanted = {4, 256, 4 * bytes};
     while (log->entries != NULL) {

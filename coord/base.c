@@ -69,6 +69,17 @@ static uint64_t known_head(const struct coord *coord)
     return head;
 }
 
+/* Left out for its silence, and so no holder any more, but perhaps alive. */
+static bool is_ahead_of_checkpoints(const struct coord *coord, const struct node *node)
+{
+    const struct checkpoint *newest = publish_newest(coord);
+    EACH (worker, node->report, workers)
+        if (node->hung_up_ms == 0 && lineage_holds(&coord->record.lineage, worker->holds) &&
+            worker->holds.step > (newest == NULL ? 0 : newest->id.state.step))
+            return true;
+    return false;
+}
+
 /* A short deadline may exclude a node, but must never discard state. */
 static bool awaits_holder(struct coord *coord, struct state_name live)
 {
@@ -83,6 +94,10 @@ static bool awaits_holder(struct coord *coord, struct state_name live)
         if ((node->holder || lacks_results || may_have_shard) && node->state == NODE_DOWN &&
             !coord_is_due(coord,
                           max_u64(node->heard_at_ms, coord->change_began_ms) + LONG_DEADLINE_MS))
+            silent = node;
+        if (live.plan == 0 && node->state == NODE_DOWN && !coord_is_async(coord) &&
+            is_ahead_of_checkpoints(coord, node) &&
+            !coord_is_due(coord, node->heard_at_ms + LONG_DEADLINE_MS))
             silent = node;
         answered |= node->holder && node_is_member(node);
     }

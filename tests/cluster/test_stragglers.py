@@ -1,5 +1,6 @@
 """Workers that are alive but late. Nobody waits for them, and they come back."""
 
+import re
 import signal
 import time
 
@@ -159,6 +160,24 @@ def test_a_frozen_node_is_left_out_after_the_patience(lab):
     lab.wait_training(4)
     lab.finish(run, workers=FOUR, **LONG)
     assert not lab.events("worker_died")
+
+
+def test_a_node_that_was_left_out_is_awaited_before_going_back_to_a_checkpoint(lab):
+    lab.slow_down()
+    run = lab.run("--exact", "--patience", 1, nodes=2, **LONG)
+    status = lab.wait_status(lambda s: all_beyond(s, 5), "both workers pass step 5")
+    frozen = nodes_of(status)["n0"]["pid"]
+    lab.kill(frozen, signal.SIGSTOP)
+    lab.wait_training(1, step=lab.wait_event("node_lost")["step"] + 10)
+    lab.kill(pids_of(status)["n1.0"])
+    lab.wait_status(lambda s: "60 seconds for n0" in (s["reason"] or ""), "it wait for n0")
+    lab.kill(frozen, signal.SIGCONT)
+    lab.finish(run, **LONG)
+    assert int(re.search(r"going back to step (\d+)", run.err)[1]) > 5
+
+
+def all_beyond(status, step):
+    return [worker["step"] > step for worker in workers_of(status).values()] == [True, True]
 
 
 def slots_of(status):
