@@ -23,6 +23,17 @@ static void blank_pids(json_t *json)
     }
 }
 
+static void blank_commits(const json_t *nodes)
+{
+    json_t *node;
+    json_t *worker;
+    size_t i;
+    size_t k;
+    json_array_foreach (nodes, i, node)
+        json_array_foreach (json_object_get(node, "workers"), k, worker)
+            json_object_set(worker, "commits", json_null());
+}
+
 json_t *view_status(const struct status *status)
 {
     json_t *json = json_from_struct(&status_schema, status, JSON_ALL_FIELDS);
@@ -30,8 +41,12 @@ json_t *view_status(const struct status *status)
     blank_pids(json);
     if (status->checkpoints == 0)
         json_object_set(json, "checkpoint", json_null());
-    if (status->mode != MODE_ASYNC)
+    if (status->total_steps == 0)
+        json_object_set(json, "total_steps", json_null());
+    if (status->mode != MODE_ASYNC) {
         json_object_set(json, "staleness", json_null());
+        blank_commits(json_object_get(json, "nodes"));
+    }
     if (status->bottleneck.kind == BOTTLENECK_NONE)
         json_object_set(json, "bottleneck", json_null());
     EACH (metric, status, metrics)

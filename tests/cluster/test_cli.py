@@ -87,6 +87,7 @@ def test_status_while_running_and_after(lab):
     status = lab.wait_status(lambda s: s["step"] > 26 and s["checkpoint"], "the second epoch")
     assert (status["state"], status["reason"], status["total_steps"]) == ("running", None, 520)
     assert (status["epoch"], status["lr"], status["plan"]) == (status["step"] // 26, 0.002, 1)
+    assert {worker["commits"] for worker in workers_of(status).values()} == {None}
     assert status["loss"] > 0
     assert status["samples_per_second"] > 0
     assert status["checkpoint"]["step"] % 5 == 0
