@@ -127,8 +127,8 @@ static bool load_share(struct survey *survey, const struct checkpoint *checkpoin
     free(founds.items);
     return ok || FAIL(&survey->client.error,
                       "no sound copy of share %u of the checkpoint of step %" PRIu64
-                      " is within reach; export while the job runs, "
-                      "from its --checkpoint-dir, or another checkpoint with --step",
+                      " is within reach; copy each node's --dir into nodes/ of the job's, "
+                      "export from the job's --checkpoint-dir, or choose another with --step",
                       share, checkpoint->id.state.step);
 }
 
