@@ -255,10 +255,11 @@ class Lab:
     def live_pids(self):
         """Every descendant of what this lab started, wherever it has moved."""
         pids = set()
-        for path in Path("/proc").glob("[0-9]*/environ"):
+        # A glob would raise for a process that ends meanwhile.
+        for pid in filter(str.isdigit, os.listdir("/proc")):
             with contextlib.suppress(OSError):
-                if self.mark.encode() in path.read_bytes():
-                    pids.add(int(path.parent.name))
+                if self.mark.encode() in Path(f"/proc/{pid}/environ").read_bytes():
+                    pids.add(int(pid))
         return pids
 
     def kill(self, pid, number=signal.SIGKILL):
