@@ -29,4 +29,5 @@ time_sums(
     rank,
     size,
     sys.argv[1:],
+    most_rounds=50,  # Even its smallest sums take tens of milliseconds.
 )

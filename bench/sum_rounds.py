@@ -12,13 +12,12 @@ WARM_UP, FEWEST_ROUNDS, MOST_ROUNDS, SPOT_CHECKS = 4, 15, 1000, 16
 BYTES_PER_SIZE = 1 << 30
 
 Array = np.ndarray[Any, np.dtype[np.float32]]
+Prepare = Callable[[Array], Callable[[], object]]
 
 
-def median_ms(
-    prepare: Callable[[Array], Callable[[], object]], rank: int, size: int, count: int
-) -> float:
+def median_ms(prepare: Prepare, rank: int, size: int, count: int, most_rounds: int) -> float:
     """Checks a few elements of every result, and all of the last. The others stay 0 until then."""
-    rounds = min(max(BYTES_PER_SIZE // (4 * count), FEWEST_ROUNDS), MOST_ROUNDS)
+    rounds = min(max(BYTES_PER_SIZE // (4 * count), FEWEST_ROUNDS), most_rounds)
     values = np.full(count, 0, np.float32)
     spots, add_up = values[:: count // SPOT_CHECKS + 1], prepare(values)
     times, ranks = [time.perf_counter()], size * (size - 1) // 2
@@ -37,9 +36,9 @@ def median_ms(
 
 
 def time_sums(
-    prepare: Callable[[Array], Callable[[], object]], rank: int, size: int, sizes: list[str]
+    prepare: Prepare, rank: int, size: int, sizes: list[str], most_rounds: int = MOST_ROUNDS
 ) -> None:
     for text in sizes:
-        median = median_ms(prepare, rank, size, int(text) // 4)
+        median = median_ms(prepare, rank, size, int(text) // 4, most_rounds)
         if rank == 0:
             print(f"sum {text} {median:.6f}", flush=True)
