@@ -7,6 +7,7 @@
 
 /* Bytes to add up before the driver gets to send what is ready and to read what has come. */
 #define BYTES_PER_TURN (1 * MIB)
+enum { LAST_SUMS = 2 };
 
 struct pump {
     struct group *group;
@@ -176,14 +177,24 @@ static void fold_own_chunks(struct pump *pump, struct exchange *exchange)
     }
 }
 
+/* Were a part the last thing on a slow link, the link would stand idle while its sum came back. */
+static bool sum_waits_for_parts(const struct group *group, const struct exchange *exchange,
+                                const struct cursor *cursor)
+{
+    uint64_t later = group->self->first_chunk + ((uint64_t)cursor->sum + LAST_SUMS) * group->owners;
+    return later >= exchange->chunks_count && !exchange->finished &&
+           cursor->part < exchange->ready.count;
+}
+
 static void send_sums(const struct group *group, struct exchange *exchange)
 {
     EACH (seat, group, seats) {
-        uint32_t *next = &exchange->cursors[seat - group->seats].sum;
+        struct cursor *cursor = &exchange->cursors[seat - group->seats];
         struct link *link;
-        while (*next < exchange->folded && seat->floor <= exchange->sequence &&
+        while (cursor->sum < exchange->folded && seat->floor <= exchange->sequence &&
+               !sum_waits_for_parts(group, exchange, cursor) &&
                (link = link_with_room(group, seat)) != NULL) {
-            uint32_t index = exchange->complete.indices[(*next)++];
+            uint32_t index = exchange->complete.indices[cursor->sum++];
             struct span sum = exchange->chunks[index].sum;
             if (is_dense(exchange, index) && sum.buffer == NULL)
                 sum = chunk_of(exchange, exchange->data, index);
@@ -262,6 +273,7 @@ bool group_advance(struct group *group)
         if (working) {
             send_parts(&pump, exchange);
             finish_if_complete(group, exchange);
+            send_sums(group, exchange);
         }
         if (exchange->finished && exchange->sequence == group->floor)
             group->floor++;

@@ -14,6 +14,7 @@ struct party {
     struct pool results, scratch;
     struct group *group;
     uint32_t started, done;
+    bool last_heard_a_sum;
 };
 
 struct cluster {
@@ -77,6 +78,7 @@ static void deliver_one(struct cluster *cluster)
         group_rewind(to->group, message->envelope.sender);
     if (message->type == MSG_PART || message->type == MSG_SUM)
         group_receive(to->group, message);
+    to->last_heard_a_sum = message->type == MSG_SUM;
     message_unref(message);
 }
 
@@ -316,8 +318,25 @@ START_TEST(rounding_halves_what_the_table_allows_and_leaves_the_rest_alone)
 }
 END_TEST
 
+START_TEST(the_later_node_ends_with_sums_which_need_no_answer)
+{
+    struct cluster cluster = {.counts = {4 * MIB / sizeof(float)}};
+    struct table table = {&(struct lane){4 * MIB}, 1};
+    struct summer summer = summer_inline();
+    pair_up(&cluster, &table, &summer, false);
+    for (uint32_t i = 0; i < 2; i++) {
+        contribute(&cluster, i, (struct cover){i, i + 1});
+        run_dry(&cluster);
+    }
+    ck_assert(cluster.members[0].last_heard_a_sum);
+    struct span result = part_ways(&cluster);
+    span_drop(&result);
+}
+END_TEST
+
 void add_exchange_tests(TCase *tests)
 {
+    tcase_add_test(tests, the_later_node_ends_with_sums_which_need_no_answer);
     tcase_add_loop_test(tests, drafts_leave_early_and_again_only_if_withdrawn, 0, 2);
     tcase_add_test(tests, rounding_halves_what_the_table_allows_and_leaves_the_rest_alone);
     tcase_add_test(tests, a_promised_chunk_leaves_before_the_next_has_come);
