@@ -67,6 +67,7 @@ def test_one_end_of_a_broken_link_is_left_out_until_it_heals(lab, network, ways)
     assert not lab.events("node_lost"), "both always reached the coordinator"
 
 
+@pytest.mark.full
 def test_a_job_ends_though_a_link_stays_broken(lab, network):
     hosts, processes = start(lab, network, **LONG)
     for other in "ac":

@@ -54,7 +54,7 @@ def assert_schedule(lab):
     return finals
 
 
-@ON_ONE
+@pytest.mark.full
 def test_with_four_workers_the_rate_is_the_schedules_also_after_a_resume(lab, kit):
     run_rates(lab, kit, "--servers", 2, nodes=2, workers=2, stop=25).wait()
     assert lab.status()["state"] == "stopped"

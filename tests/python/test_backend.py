@@ -63,6 +63,7 @@ def test_a_script_on_gloo_is_restarted_as_under_torchrun(lab):
     assert [final["restarts"] for final in finals.values()] == ["1", "1"]
 
 
+@pytest.mark.full
 def test_ranks_with_10_7_and_3_batches_finish(lab):
     finals_of(lab, "stock_ddp", workers=3, backend="paceline", batches="10,7,3")
     assert lab.status()["state"] == "finished"
