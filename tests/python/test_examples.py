@@ -67,6 +67,9 @@ def test_distilgpt2_survives_a_kill_learns_and_is_exported(lab):
     process = lab.run(workers=2, program=program)
     lab.kill(pids_of(lab.wait_training(2))["n0.1"])
     lab.wait_event("worker_joined")
+    # Beside other tests a step takes seconds, so the deadline is for each and not for all.
+    for goal in range(lab.status()["total_steps"]):
+        lab.wait_status(lambda status, goal=goal: status["step"] >= goal, f"step {goal}")
     losses = re.findall(r"held-out loss (.*)", process.wait().out)
     assert float(losses[-1]) < float(losses[0]) - 0.1
     assert not lab.events("replica_drift")
