@@ -1,0 +1,292 @@
+/* state.h: all that the coordinator's state machine knows. */
+#ifndef PACE_COORD_STATE_H
+#define PACE_COORD_STATE_H
+
+#include "common/curves.h"
+#include "common/text.h"
+#include "coord/coord.h"
+
+/* How long to wait for what is probably coming: a starting worker, or a silent node with state. */
+enum { LONG_DEADLINE_MS = 60000 };
+
+/* A step that takes so much longer than twice the usual has stalled. */
+enum { STALL_MS = 2000 };
+
+enum { MAX_CHORES = 16 };
+
+/* What a node has been told to do about copies of shares. */
+struct duties {
+    struct chore chores[MAX_CHORES];
+    uint32_t chores_count;
+    uint64_t told; /* A digest of those in its last guide. */
+    struct {
+        struct save_id id;
+        uint64_t at_ms;
+        bool due; /* In the round that is under way. */
+    } seals[DEPOT_KINDS];
+};
+
+struct node {
+    char name[MAX_NODE_NAME + 1];
+    uint64_t incarnation;
+    enum node_state state;
+    struct message *message;
+    const struct report *report; /* A zeroed one until it has reported to this coordinator. */
+    uint64_t reported_at_ms;
+    uint64_t answered_ms, plan_sent_ms;
+    uint64_t sent_at_ms;  /* That report may have waited for us. */
+    uint64_t heard_at_ms; /* The last report that showed that it hears us too. */
+    uint64_t hung_up_ms;  /* When its connection closed, or 0 if it has been heard since. */
+    uint64_t notes_taken, readings_taken;
+    bool holder; /* It had slots in the last plan with a base, and may still have that state. */
+    struct cover ranks;
+    bool ranked; /* Until then, `ranks` are those of its last start. */
+    bool drain, dismissed;
+    bool handed_on; /* It is draining, and no share would go with it. */
+    uint64_t stock; /* A digest of its depots. */
+    bool warned_of_strangers;
+    struct duties duties;
+    bool excluded; /* For its broken links. */
+    uint32_t exclusions;
+    uint64_t excluded_until_ms;
+    uint32_t drifted[MAX_NODE_WORKERS]; /* The start of each worker whose drift has been told. */
+    uint8_t shown[MAX_NODE_WORKERS];    /* One more than each one's last stored state. */
+    uint16_t slowness[MAX_NODE_WORKERS], slowness_before[MAX_NODE_WORKERS]; /* 0 for the usual. */
+};
+
+/* Every change of plan goes through these in turn. */
+enum phase {
+    PHASE_STEADY,
+    PHASE_DRAWING,  /* A new number is being stored. */
+    PHASE_FREEZING, /* The brokers are answering. */
+    PHASE_STORING,  /* The plan is being stored. */
+};
+
+/* Why a plan stops short of the job's end, until that state has been saved. */
+enum pause {
+    NO_PAUSE,
+    PAUSE_TO_LEAVE, /* Those who have the state are about to go. */
+    PAUSE_TO_GUARD, /* The next step may crash all who have it. */
+};
+
+struct owned_plan {
+    struct plan plan;
+    struct arena *arena;
+    enum pause pause;
+    bool exhausted; /* It stops because every stream has run dry. */
+    uint64_t announced_at_ms;
+};
+
+/* The workers' own errors in one slot. */
+struct strikes {
+    uint64_t step;
+    uint32_t slot, count;
+    uint64_t node; /* On which they all were, or 0. */
+    char *first_error;
+};
+
+struct blame {
+    struct strikes *slots;
+    uint32_t slots_count;
+    uint64_t guard_step; /* To be saved before it is run again, or NEVER. */
+    uint64_t lost_at;    /* The step at which every copy of the state was last lost. */
+};
+
+struct open_map;
+
+struct maps {
+    struct open_map *open;
+    struct message *kept; /* MAPPED, oldest first. */
+    uint32_t kept_count;
+    uint64_t kept_bytes;
+};
+
+/* What a record held, of the things that are told to brokers. */
+struct stored {
+    uint64_t revision;
+    uint64_t spec_digest;
+    struct keep keep; /* Without its earlier series. */
+};
+
+/* A holding, and whose it is. It has no flaw's text. */
+struct copy {
+    struct holding holding;
+    uint64_t incarnation;
+    enum depot_kind depot;
+};
+
+struct copies {
+    struct copy *items;
+    uint32_t items_count;
+};
+
+/* What the last round over all checkpoints found. */
+struct outlook {
+    uint64_t due_ms;
+    uint64_t
+        saving;     /* The highest step whose shares are all on their way to the disks, or NEVER. */
+    uint64_t stuck; /* The same, but no disk takes them. */
+    bool mending, closed;
+};
+
+struct schedule {
+    uint64_t due_ms;
+    uint64_t owed;    /* A checkpoint of at least this step is wanted, or NEVER. */
+    uint64_t every;   /* A multiple of the option, while the disks cannot keep up with that. */
+    uint32_t in_time; /* Checkpoints since it last changed. */
+};
+
+struct volume {
+    uint64_t keeper; /* An incarnation, or 0. */
+    uint64_t sound_at_ms;
+    uint64_t term;
+};
+
+/* What clients have asked for, and until when. */
+struct leases {
+    struct save_id pin;
+    uint64_t pinned_until_ms;
+    uint64_t verification, verifying_until_ms;
+};
+
+struct adoption {
+    struct save_id asked, matched; /* The checkpoint whose manifest is compared with the workers. */
+    uint64_t ask_at_ms, began_ms;
+    char *waiting_for;
+};
+
+struct streams {
+    bool idle; /* Every worker in the loop has run dry. */
+    uint64_t idle_since_ms;
+    struct error awaited; /* The name of one that has not. */
+    bool exhausted;       /* And none is waited for. */
+};
+
+/* As in struct round_facts. */
+struct round_state {
+    uint32_t number, failures;
+    bool fixed, over;
+    uint64_t over_at_ms;
+    char *broken;
+    char *upset; /* What a node has done that ends the round, and is no worker's fault. */
+};
+
+enum { RATE_SAMPLES = 20, MAX_STOP_CLIENTS = 16, MAX_EARLIER = 64 };
+
+struct rate_sample {
+    uint64_t at_ms, step;
+};
+
+/* See goodput.c. */
+struct account {
+    bool running, closed;
+    bool resuming, stalled;   /* The stretch that is open, and the last. */
+    uint64_t step, at_ms;     /* The last known end of a step. */
+    double total_ms, lost_ms; /* Until then. */
+    double usual_ms, usual_steps;
+    uint64_t stretches;
+};
+
+struct fault {
+    bool open;
+    uint64_t since_ms; /* When it was opened, or closed without a cause. */
+    uint32_t causes, round;
+    struct error cause, node, worker;
+    bool slots_moved, shards_moved;
+    uint64_t back_to, lost_steps;
+    double lost_ms;
+};
+
+struct balance {
+    uint64_t look_at_ms, changed_at_ms;
+    uint64_t uneven_since_ms, uneven_since_step; /* The first is 0 while no deal is much better. */
+    uint32_t changes;
+    uint32_t trial_holders;   /* At the last change, which is judged with as many. */
+    uint64_t step_to_beat_us; /* 0 once it has been. */
+};
+
+/* What every guide has, and takes a look at all nodes to work out. */
+struct advice {
+    bool fresh;
+    uint64_t patience_ms, staleness, roll_digest;
+};
+
+struct chronicle {
+    struct curves curves;
+    uint64_t store_at_ms;
+    bool warned;
+};
+
+struct coord {
+    struct job_options options;
+    uint32_t pid;
+    struct outbox *outbox;
+    uint64_t now_ms, wake_at_ms;
+    uint64_t advanced_ms;
+    struct advice advice;
+
+    struct record record; /* Its members and status are filled in when it is stored. */
+    struct state_name starts[LINEAGE_MAX];
+    uint64_t earlier[MAX_EARLIER];
+    uint64_t random;
+    struct arena *spec_arena;
+    uint64_t spec_digest; /* 0 until this run has settled on a spec. */
+    struct stored stored, storing;
+    bool store_in_flight;
+
+    struct node *nodes; /* By name. */
+    uint32_t nodes_count;
+    uint32_t world_size;
+    struct round_state round;
+
+    enum phase phase;
+    uint64_t phase_revision, change_began_ms;
+    uint32_t freeze;
+    struct owned_plan current, next;
+    bool must_change;
+    char *waiting_for; /* What holds up the change. */
+
+    bool started, trained;
+    uint64_t first_admitted_ms;
+    bool stopping;
+    uint64_t stop_at; /* Where a worker has first asked for that, or 0. */
+    uint64_t stop_clients[MAX_STOP_CLIENTS];
+    uint32_t stop_clients_count;
+    enum job_state outcome;
+    bool ends_with_state; /* The newest checkpoint is the final state. */
+    char *reason, *first_error;
+    bool closing, exited;
+
+    struct copies census; /* Sorted by shares_compare(). */
+    struct outlook outlook;
+    struct schedule schedule;
+    struct volume volume;
+    struct leases leases;
+    struct adoption adoption;
+    uint64_t resume_from; /* The step that the next base is to have, or 0. */
+    char *database_problem;
+
+    struct blame blame;
+    struct maps maps;
+    struct streams streams;
+    struct balance balance;
+    uint64_t swap_step; /* In which a follower last took over from a sole holder, and how often. */
+    uint32_t swaps;
+    uint64_t routes_due_ms;
+    uint64_t saver_seen_ms; /* When a stop in async mode last had a worker to save it. */
+
+    uint64_t head, head_moved_ms;
+    struct progress progress;
+    struct book ages; /* Only its era, state and ages. It outlasts the servers. */
+    uint64_t last_staleness;
+    uint64_t progress_told, progress_told_ms;
+    struct rate_sample samples[RATE_SAMPLES];
+    uint32_t samples_count;
+    struct chronicle chronicle;
+    struct account account;
+    struct fault fault;
+    uint64_t faults;
+    char *first_fault;
+};
+
+#endif
