@@ -273,7 +273,7 @@ bool group_advance(struct group *group)
         if (working) {
             send_parts(&pump, exchange);
             finish_if_complete(group, exchange);
-            send_sums(group, exchange);
+            send_sums(group, exchange); /* Those that waited for the parts. */
         }
         if (exchange->finished && exchange->sequence == group->floor)
             group->floor++;
