@@ -125,7 +125,6 @@ def test_nothing_of_nvidias_is_linked(name):
     assert not re.search(r"lib(cuda|nccl|cublas)", needed)
 
 
-@pytest.mark.full
 def test_a_build_without_cuda_trains_and_refuses_gpus(lab, tmp_path):
     build = tmp_path / "build"
     options = ["-DPACELINE_CUDA=OFF", "-DPACELINE_TESTS=ON", "-DCMAKE_BUILD_TYPE=None"]
