@@ -70,8 +70,11 @@ static void check_limits(struct findings *findings)
     struct error error;
     getrlimit(RLIMIT_NOFILE, &files);
     getrlimit(RLIMIT_NPROC, &processes);
-    findings_add(findings, FINDING_OK, "%u core%s and %.1f GiB of memory to use", usable_cores(),
-                 plural(usable_cores()), (double)usable_memory() / GIB);
+    uint64_t memory = usable_memory();
+    findings_add(findings, FINDING_OK,
+                 "%u core%s and %.1f GiB of memory to use, of which %.1f are free", usable_cores(),
+                 plural(usable_cores()), (double)memory / GIB,
+                 (double)min_u64(memory, machine_memory_available()) / GIB);
     if (files.rlim_max < ENOUGH_FILES)
         findings_add(findings, FINDING_PROBLEM,
                      "at most %" PRIu64 " files can be open; raise the hard limit to %d or more, "
