@@ -80,7 +80,8 @@ paceline_part(pace_broker broker
         report roster round saves sequencer server services shard shares steps stripe team threads
         traces transfer waits world
   USES pace_daemon)
-paceline_part(pace_database coord FILES annals database USES pace_daemon PkgConfig::SQLITE)
+paceline_part(pace_database coord FILES annals database database_copy
+  USES pace_daemon PkgConfig::SQLITE)
 paceline_part(pace_dashboard dashboard FILES page prometheus views web
   USES pace_database PkgConfig::HTTP)
 include(cmake/page.cmake)
