@@ -142,9 +142,6 @@ static void check_disk(struct findings *findings, const char *dir)
             free_gib * 1024, path.text);
     else
         findings_add(findings, FINDING_OK, "%.1f GiB free for %s", free_gib, path.text);
-    if (disk.f_type == NFS_SUPER_MAGIC)
-        findings_add(findings, FINDING_NOTE,
-                     "%s is on NFS; give the coordinator a --dir on a local disk", path.text);
     if (disk.f_type == TMPFS_MAGIC || disk.f_type == OVERLAYFS_SUPER_MAGIC)
         findings_add(
             findings, FINDING_NOTE,

@@ -68,6 +68,8 @@ static struct event read_event(sqlite3_stmt *row, struct arena *arena)
 bool database_read_events(struct database *database, uint64_t after, struct events *events,
                           struct arena *arena, struct error *error)
 {
+    if (!sql_catch_up(database, error))
+        return false;
     sqlite3_stmt *statement = sql_prepare(
         database, "SELECT " EVENT_COLUMNS " FROM events WHERE id > ? ORDER BY id", error);
     if (statement == NULL)
@@ -86,7 +88,9 @@ bool database_read_events(struct database *database, uint64_t after, struct even
 uint64_t database_last_event(struct database *database)
 {
     struct error error;
-    int64_t id = sql_number(database, "SELECT max(id) FROM events", &error);
+    int64_t id = sql_catch_up(database, &error)
+                     ? sql_number(database, "SELECT max(id) FROM events", &error)
+                     : -1;
     return id < 0 ? 0 : (uint64_t)id;
 }
 
@@ -132,6 +136,7 @@ bool database_read_history(struct database *database, enum history_part part,
 {
     struct history read = {0};
     bool ok =
+        sql_catch_up(database, error) &&
         read_rows(database, "SELECT logged, name, step, value, count FROM points ORDER BY 1, 2, 3",
                   take_point, &read, arena, error) &&
         (part == ONLY_CURVES ||

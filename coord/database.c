@@ -1,7 +1,9 @@
 #include "coord/database.h"
 
+#include <linux/magic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 #include <utlist.h>
 
@@ -12,6 +14,8 @@
 /* A later format gets the next number, and a migration from this one. */
 #define FORMAT_VERSION 1
 #define APPLICATION_ID 1346454341 /* "PACE" */
+
+#define ZFS_SUPER_MAGIC 0x2fc12fc1
 
 #define REMEDY "move it away, and the job goes on from its checkpoints"
 
@@ -37,9 +41,17 @@ static const char create_tables[] =
 bool sql_failed(const struct database *database, struct error *error)
 {
     int code = sqlite3_errcode(database->handle);
-    return FAIL(
-        error, "cannot use %s: %s; %s", database->path.text, sqlite3_errmsg(database->handle),
-        code == SQLITE_CORRUPT || code == SQLITE_NOTADB ? REMEDY : "check the file and its disk");
+    int cause = code == SQLITE_CANTOPEN || code == SQLITE_IOERR
+                    ? sqlite3_system_errno(database->handle)
+                    : 0;
+    const char *remedy = "check the file and its disk";
+    if (code == SQLITE_CORRUPT || code == SQLITE_NOTADB)
+        remedy = REMEDY;
+    if (code == SQLITE_BUSY)
+        remedy = "close the other program that has it open";
+    return FAIL(error, "cannot use %s: %s%s%s; %s", database->path.text,
+                sqlite3_errmsg(database->handle), cause == 0 ? "" : ": ",
+                cause == 0 ? "" : strerror(cause), remedy);
 }
 
 bool sql_execute(const struct database *database, const char *sql, struct error *error)
@@ -87,19 +99,80 @@ static bool check_format(const struct database *database, bool writer, struct er
            (tables > 0 || sql_execute(database, create_tables, error));
 }
 
-struct database *database_open(const char *dir, bool writer, struct error *error)
+/* SQLite shares the index of its log through a mapped file, which works only within one host, and
+ * not on every file system. Where that is in doubt, "unix-excl" keeps the index in this process's
+ * memory, and locks other SQLite programs out. Paceline's readers need neither. */
+static const char *choose_vfs(const char *dir)
+{
+    static const uint32_t local[] = {EXT4_SUPER_MAGIC,     XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,
+                                     F2FS_SUPER_MAGIC,     ZFS_SUPER_MAGIC, TMPFS_MAGIC,
+                                     OVERLAYFS_SUPER_MAGIC};
+    struct statfs disk = {0};
+    statfs(dir, &disk);
+    for (size_t i = 0; i < COUNT_OF(local); i++)
+        if ((uint32_t)disk.f_type == local[i])
+            return "unix";
+    return "unix-excl";
+}
+
+static struct database *database_new(const char *dir)
 {
     struct database *database = must_alloc(1, sizeof *database);
     /* Debian's SQLite takes a name that starts with "file:" for a URI. */
     database->path =
         path_format("%s%s/" DATABASE_FILE, strncmp(dir, "file:", 5) == 0 ? "./" : "", dir);
-    int flags = writer ? SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE : SQLITE_OPEN_READONLY;
-    if (!writer && access(database->path.text, F_OK) != 0)
-        error_set(error, "there is no job in %s; name its folder with --dir, or use --coord", dir);
-    else if (sqlite3_open_v2(database->path.text, &database->handle, flags, NULL) != SQLITE_OK)
-        sql_failed(database, error);
-    else if (sqlite3_busy_timeout(database->handle, 2000) == SQLITE_OK &&
-             check_format(database, writer, error))
+    return database;
+}
+
+static bool open_file(struct database *database, const char *dir, int flags, struct error *error)
+{
+    return (sqlite3_open_v2(database->path.text, &database->handle, flags, choose_vfs(dir)) ==
+                SQLITE_OK &&
+            sqlite3_busy_timeout(database->handle, 2000) == SQLITE_OK) ||
+           sql_failed(database, error);
+}
+
+bool sql_catch_up(struct database *database, struct error *error)
+{
+    uint8_t *bytes;
+    size_t size;
+    return database->copy == NULL ||
+           (database_copy_update(database->copy, &bytes, &size, error) &&
+            (sqlite3_deserialize(database->handle, "main", bytes, (int64_t)size, (int64_t)size,
+                                 SQLITE_DESERIALIZE_READONLY) == SQLITE_OK ||
+             sql_failed(database, error)));
+}
+
+static bool open_copy(struct database *database, const char *dir, struct error *error)
+{
+    if (access(database->path.text, F_OK) != 0)
+        return FAIL(error, "there is no job in %s; name its folder with --dir, or use --coord",
+                    dir);
+    database->copy = database_copy_new(database->path.text);
+    return (sqlite3_open(":memory:", &database->handle) == SQLITE_OK ||
+            sql_failed(database, error)) &&
+           sql_catch_up(database, error);
+}
+
+struct database *database_open(const char *dir, bool writer, struct error *error)
+{
+    struct database *database = database_new(dir);
+    database->writer = writer;
+    if ((writer ? open_file(database, dir, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE, error)
+                : open_copy(database, dir, error)) &&
+        check_format(database, writer, error))
+        return database;
+    database_close(database);
+    return NULL;
+}
+
+struct database *database_open_beside_writer(const char *dir, struct error *error)
+{
+    struct database *database = database_new(dir);
+    /* Under "unix-excl", a connection that is opened read-only would change the writer's lock. */
+    if (open_file(database, dir, SQLITE_OPEN_READWRITE, error) &&
+        sql_execute(database, "PRAGMA query_only = ON", error) &&
+        check_format(database, false, error))
         return database;
     database_close(database);
     return NULL;
@@ -110,17 +183,16 @@ void database_close(struct database *database)
     if (database == NULL)
         return;
     /* Leaves everything in the one file, even while a reader has it open. */
-    if (database->handle != NULL && sqlite3_db_readonly(database->handle, "main") == 0)
+    if (database->handle != NULL && database->writer)
         sqlite3_wal_checkpoint_v2(database->handle, NULL, SQLITE_CHECKPOINT_TRUNCATE, NULL, NULL);
     sqlite3_close(database->handle);
+    database_copy_free(database->copy);
     free(database);
 }
 
 bool database_has_moved(struct database *database)
 {
-    int moved = 0;
-    sqlite3_file_control(database->handle, "main", SQLITE_FCNTL_HAS_MOVED, &moved);
-    return moved != 0;
+    return database->copy != NULL && database_copy_has_moved(database->copy);
 }
 
 static bool record_is_sound(const struct record *record, struct error *error)

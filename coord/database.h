@@ -6,11 +6,17 @@
 
 struct database;
 
-/* There is one writer at a time, which makes the file if need be. NULL on failure. */
+/* There is one writer at a time, which makes the file if need be. A reader may be on any host, and
+ * changes and locks nothing. It follows the events and the history, and has the rest as it was at
+ * its last look at those. NULL on failure. */
 struct database *database_open(const char *dir, bool writer, struct error *error);
+
+/* A reader for the writer's own process, which must use no other. */
+struct database *database_open_beside_writer(const char *dir, struct error *error);
+
 void database_close(struct database *database); /* Accepts NULL. */
 
-/* Whether its file has been removed or replaced. */
+/* Whether a reader's file has been removed or replaced. */
 bool database_has_moved(struct database *database);
 
 /* `record` is zeroed if none has been stored, and points into `arena` otherwise. */

@@ -263,7 +263,7 @@ static bool open_job(struct server *server, struct error *error)
         stored.record.epoch = random_id();
         ok = database_write(writer, &stored, error);
     }
-    ok = ok && (server->reader = database_open(options->dir, false, error)) != NULL;
+    ok = ok && (server->reader = database_open_beside_writer(options->dir, error)) != NULL;
     if (ok)
         ok = (server->scribe = scribe_new(writer, error)) != NULL;
     else

@@ -7,11 +7,17 @@
 
 #include "common/folder.h"
 #include "coord/database.h"
+#include "coord/database_copy.h"
 
 struct database {
     sqlite3 *handle;
     struct path path;
+    bool writer;
+    struct database_copy *copy; /* What `handle` reads, outside the writer's process. */
 };
+
+/* Brings a copy up to date. */
+bool sql_catch_up(struct database *database, struct error *error);
 
 /* Describes the last failure, and is false. */
 bool sql_failed(const struct database *database, struct error *error);

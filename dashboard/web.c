@@ -68,7 +68,8 @@ static char *make_metrics(struct web *web, struct error *error)
 static char *make_history(struct web *web, struct error *error)
 {
     struct history history;
-    if (web->database == NULL && (web->database = database_open(web->dir, false, error)) == NULL)
+    if (web->database == NULL &&
+        (web->database = database_open_beside_writer(web->dir, error)) == NULL)
         return NULL;
     struct arena *arena = must(arena_new());
     char *text = database_read_history(web->database, WHOLE_HISTORY, &history, arena, error)
