@@ -38,7 +38,8 @@ struct path path_absolute(const char *path)
 bool folder_sync(const char *path, struct error *error)
 {
     int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    bool ok = (fd >= 0 && fsync(fd) == 0) ||
+    /* Some file systems, such as CIFS, have no such call, since their server stores each name. */
+    bool ok = (fd >= 0 && (fsync(fd) == 0 || errno == EINVAL || errno == EOPNOTSUPP)) ||
               FAIL(error, "cannot sync %s: %s; check the disk", path, strerror(errno));
     if (fd >= 0)
         close(fd);
@@ -77,8 +78,9 @@ bool folder_lock(const char *folder, const char *lock, struct error *error)
             "%s is in use by another job (process %d); stop that one, or choose another --dir",
             folder, (int)folder_lock_holder(folder, lock));
     else
-        error_set(error, "cannot lock %s/%s: %s; choose a --dir that you can write to", folder,
-                  lock, strerror(errno));
+        error_set(error, "cannot lock %s/%s: %s; %s", folder, lock, strerror(errno),
+                  fd < 0 ? "choose a --dir that you can write to"
+                         : "mount its file system with locks, or choose another --dir");
     if (fd >= 0)
         close(fd);
     return false;

@@ -2,6 +2,7 @@
  *
  * TEST_SLOW_DISK_MS slows each write. While the file "hang" exists, a write whose path holds the
  * file's text does not return. While "eio" does, syncing such a file fails.
+ * With TEST_NO_FOLDER_SYNC, no process can sync a folder, as on some network file systems.
  *
  * With TEST_FREEZE_AT, the services count their changes to files together. The one that comes to
  * that number makes the file "frozen", and from then on no service changes anything. */
@@ -9,6 +10,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "checkpoint/disk.h"
@@ -106,6 +108,11 @@ struct disk __wrap_disk_real(void)
 int __wrap_fsync(int fd)
 {
     char path[PATH_MAX] = "";
+    struct stat status;
+    if (setting("NO_FOLDER_SYNC", 0) != 0 && fstat(fd, &status) == 0 && S_ISDIR(status.st_mode)) {
+        errno = EINVAL;
+        return -1;
+    }
     if (real.write == NULL ||
         readlink(path_format("/proc/self/fd/%d", fd).text, path, sizeof path - 1) < 0 ||
         !is_named_in("eio", path))
