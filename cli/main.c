@@ -119,6 +119,7 @@ static int command_coord(const struct options *options)
         .insecure = options->insecure,
         .new_cluster = options->new_cluster,
         .http = options->http,
+        .http_names = options->http_names,
         .supervised = options->supervised,
         .job = {.exact = options->exact,
                 .async = is_async(options),

@@ -113,6 +113,8 @@ static const struct flag flags[] = {
      "replace a worker that is stuck for this long; 0 for never", .initial = 1800000},
     {"http", "[HOST:]PORT", FLAGS_JOB, ADDRESS, AT(http),
      .help = "serve a dashboard and /metrics; the host is 127.0.0.1 unless given"},
+    {"http-names", "LIST", FLAGS_JOB, TEXT, AT(http_names),
+     .help = "the host names that the dashboard answers to, as in a,b.example.com"},
     {"json", NULL, FLAGS_JSON, SWITCH, AT(json), .help = "print JSON"},
     {"watch", NULL, FLAGS_WATCH, SWITCH, AT(watch), .help = "print it again until the job ends"},
     {"follow", NULL, FLAGS_FOLLOW, SWITCH, AT(follow), .help = "print new ones until the job ends"},

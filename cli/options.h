@@ -29,8 +29,8 @@ enum flag_set {
 };
 
 struct options {
-    const char *dir, *name, *checkpoint_dir, *state, *gpus, *mode, *wire, *key, *steps,
-        *pool;                                     /* NULL unless given. */
+    const char *dir, *name, *checkpoint_dir, *state, *gpus, *mode, *wire, *key, *steps, *pool,
+        *http_names;                               /* NULL unless given. */
     struct address coord, listen, advertise, http; /* No host unless given. */
     bool exact, insecure, plain_bulk, if_missing, json, watch, follow, help;
     uint64_t nodes, workers_per_node, servers, workers, min_nodes, master_port;

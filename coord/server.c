@@ -305,7 +305,7 @@ static bool open_web(struct server *server, struct error *error)
 {
     const struct server_options *options = server->options;
     if (options->http.host[0] == '\0' ||
-        (server->web = web_open(&options->http, options->dir, error)) != NULL)
+        (server->web = web_open(&options->http, options->http_names, options->dir, error)) != NULL)
         return true;
     /* Somebody has taken the port during a restart, which is no reason to lose a running job. */
     bool restarted = options->supervised && !options->new_cluster;

@@ -15,6 +15,7 @@ struct server_options {
     const char *volume; /* Absolute, or NULL. */
     struct address listen;
     struct address http; /* No host for none. */
+    const char *http_names;
     const struct key *key;
     const char *key_file; /* NULL for none. */
     bool insecure;

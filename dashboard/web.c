@@ -1,6 +1,7 @@
 #include "dashboard/web.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <microhttpd.h>
 #include <netdb.h>
 #include <stdio.h>
@@ -34,6 +35,7 @@ enum route_id { ROUTE_PAGE, ROUTE_STATUS, ROUTE_HISTORY, ROUTE_METRICS, ROUTES }
 struct web {
     struct MHD_Daemon *daemon;
     struct address asked, bound;
+    const char *names; /* NULL unless given. */
     const char *dir;
     struct message *_Atomic fresh;
     _Atomic uint64_t shown_at_ms;
@@ -136,20 +138,66 @@ static enum MHD_Result answer_route(struct web *web, struct MHD_Connection *conn
     return MHD_queue_response(connection, MHD_HTTP_OK, web->kept[id].response);
 }
 
-/* Any site can point a name of its own at 127.0.0.1, and have a visitor's browser read from it. */
+static bool is_listed(const char *name, const char *list)
+{
+    for (; *list != '\0'; list += strspn(list, ", ")) {
+        size_t length = strcspn(list, ", ");
+        if ((length == 1 && list[0] == '*') ||
+            (length == strlen(name) && strncasecmp(list, name, length) == 0))
+            return true;
+        list += length;
+    }
+    return false;
+}
+
+/* Nobody can register these in the public DNS. */
+static bool is_private(const char *name)
+{
+    static const char *const endings[] = {".internal", ".local", ".svc"};
+    const char *ending = strrchr(name, '.');
+    for (size_t i = 0; ending != NULL && i < COUNT_OF(endings); i++)
+        if (strcasecmp(ending, endings[i]) == 0)
+            return true;
+    return ending == NULL;
+}
+
+/* As `hostname` or `hostname --fqdn` has it. The caller's name is never looked up. */
+static bool is_this_machine(const char *name)
+{
+    char own[HOST_NAME_MAX + 1] = "";
+    struct addrinfo *found;
+    gethostname(own, sizeof own - 1);
+    if (strcasecmp(name, own) == 0)
+        return true;
+    if (strncasecmp(name, own, strlen(own)) != 0 ||
+        getaddrinfo(own, NULL, &(struct addrinfo){.ai_flags = AI_CANONNAME}, &found) != 0)
+        return false;
+    bool same = strcasecmp(name, found->ai_canonname) == 0;
+    freeaddrinfo(found);
+    return same;
+}
+
+/* Any site can point a name of its own at our address, and have a visitor's browser read from it.
+ * A port that is published from a container is no safer, though it is not on loopback here. */
 static bool is_meant_for_us(const struct web *web, struct MHD_Connection *connection)
 {
     const char *host =
         MHD_lookup_connection_value(connection, MHD_HEADER_KIND, MHD_HTTP_HEADER_HOST);
     struct address named;
     struct error text;
-    if (host == NULL || !address_is_loopback(&web->bound))
+    if (host == NULL)
         return true;
     error_set(&text, "%s:80", host);
-    return (address_parse(host, &named, &(struct error){""}) ||
-            address_parse(text.text, &named, &(struct error){""})) &&
-           (address_is_numeric(&named) || strcasecmp(named.host, "localhost") == 0 ||
-            strcasecmp(named.host, web->asked.host) == 0);
+    if (!address_parse(host, &named, &(struct error){""}) &&
+        !address_parse(text.text, &named, &(struct error){""}))
+        return false;
+    if (address_is_numeric(&named) || strcasecmp(named.host, "localhost") == 0 ||
+        strcasecmp(named.host, web->asked.host) == 0)
+        return true;
+    if (web->names != NULL)
+        return is_listed(named.host, web->names);
+    return !address_is_loopback(&web->bound) &&
+           (is_private(named.host) || is_this_machine(named.host));
 }
 
 /* NOLINTBEGIN(readability-non-const-parameter): the library sets the type. */
@@ -168,10 +216,11 @@ static enum MHD_Result answer(void *context, struct MHD_Connection *connection, 
     if (strcmp(method, MHD_HTTP_METHOD_GET) != 0 && strcmp(method, MHD_HTTP_METHOD_HEAD) != 0)
         return answer_plainly(connection, MHD_HTTP_METHOD_NOT_ALLOWED,
                               "the dashboard is read-only; use GET");
-    if (!is_meant_for_us(web, connection))
+    /* A load balancer's probe may bear any name, and learns nothing of the job. */
+    if (strcmp(path, "/healthz") != 0 && !is_meant_for_us(web, connection))
         return answer_plainly(connection, MHD_HTTP_FORBIDDEN,
-                              "the dashboard listens on loopback; call it localhost or 127.0.0.1, "
-                              "or give --http the name that you use");
+                              "the dashboard does not know that name; call it by its address, or "
+                              "add the name to --http-names");
     if (web->status == NULL || clock_now_ms() > web->shown_at_ms + SILENCE_MS)
         return answer_plainly(connection, MHD_HTTP_SERVICE_UNAVAILABLE,
                               "the coordinator is starting, or is stuck");
@@ -228,10 +277,12 @@ static bool start(struct web *web, struct error *error)
            FAIL(error, "cannot start the dashboard; raise the limits on processes and open files");
 }
 
-struct web *web_open(const struct address *address, const char *dir, struct error *error)
+struct web *web_open(const struct address *address, const char *names, const char *dir,
+                     struct error *error)
 {
     struct web *web = must_alloc(1, sizeof *web);
     web->asked = *address;
+    web->names = names;
     web->dir = dir;
     if (!start(web, error)) {
         free(web);

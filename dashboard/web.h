@@ -10,8 +10,10 @@
 
 struct web;
 
-/* Says where it listens. Borrows `dir`. NULL on failure. */
-struct web *web_open(const struct address *address, const char *dir, struct error *error);
+/* Says where it listens. Borrows `dir`, and `names`, which is --http-names or NULL. NULL on
+ * failure. */
+struct web *web_open(const struct address *address, const char *names, const char *dir,
+                     struct error *error);
 struct address web_address(const struct web *web); /* As asked for, but with the real port. */
 void web_close(struct web *web);                   /* Accepts NULL. */
 

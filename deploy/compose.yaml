@@ -26,6 +26,8 @@ services:
       PACELINE_KEY: /key/job.key
       PACELINE_LISTEN: 0.0.0.0:7400
       PACELINE_HTTP: 0.0.0.0:7480
+      # No web site may read the dashboard through your browser, under a name of its own.
+      PACELINE_HTTP_NAMES: coord,${COMPOSE_PROJECT_NAME:-paceline}-coord-1,${DASHBOARD_NAMES:-}
       PACELINE_DIR: /job
       # A complete copy, from which any number of nodes can resume.
       PACELINE_CHECKPOINT_DIR: /checkpoints

@@ -65,6 +65,25 @@ def test_up_trains_the_example_to_its_end(compose):
     assert "finished" in compose.do("run", "--rm", "coord", "paceline", "status")
 
 
+def test_the_dashboard_answers_only_to_its_own_names(engine, compose):
+    compose.variables |= {"TRAINER": " ".join(ENDLESS), "DASHBOARD_NAMES": "proxy.example"}
+    compose.do("up", "--wait")
+    ask = """if True:
+        import http.client, sys
+        for name in sys.argv[2:]:
+            connection = http.client.HTTPConnection(sys.argv[1])
+            connection.request("GET", "/metrics", headers={"Host": f"{name}:7480"})
+            print(connection.getresponse().status)
+    """
+    names = ["localhost", "proxy.example", "elsewhere.example", "elsewhere"]
+    published = engine.do(sys.executable, "-c", ask, "127.0.0.1:7480", *names)
+    assert published.split() == ["200", "200", "403", "403"]
+    names = ["coord", "paceline-coord-1"]
+    assert (
+        compose.do("exec", "node", "python", "-c", ask, "coord:7480", *names).split() == ["200"] * 2
+    )
+
+
 def test_no_disturbance_changes_a_bit(engine, compose, tmp_path):
     compose.variables |= {"TRAINER": " ".join(ENDLESS), "PACELINE_EXACT": 1}
     compose.do("up", "--wait")
