@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "broker/machine.h"
+#include "broker/master.h"
 #include "common/folder.h"
 #include "common/must.h"
 
@@ -54,20 +55,16 @@ static struct address host_of(const struct roll_node *node, const struct address
     return address_seen_from(&address, coord);
 }
 
-/* The one that leads to the other machines, if there are any. */
-static void find_interface(const struct roll *roll, const struct address *coord,
-                           char name[IF_NAMESIZE])
+/* Another machine of the job, or loopback if it has no other. */
+static struct address find_far(const struct roll *roll, const struct address *coord)
 {
     struct address far = *coord;
-    struct address local;
-    struct error ignored;
     EACH (node, roll, nodes) {
         struct address host = host_of(node, coord, coord->port);
         if (address_is_loopback(&far) && address_is_numeric(&host))
             far = host;
     }
-    if (!address_towards(&far, &local, &ignored) || !address_interface(&local, name))
-        snprintf(name, IF_NAMESIZE, "lo");
+    return far;
 }
 
 /* These libraries listen on sockets of their own, without the key, and Gloo would go by the host's
@@ -76,7 +73,12 @@ static void add_interfaces(struct strings *variables, const struct node_options 
                            const struct roll *roll, const struct address *coord)
 {
     char name[IF_NAMESIZE];
-    find_interface(roll, coord, name);
+    struct address far = find_far(roll, coord);
+    struct address local;
+    struct error ignored;
+    if (!address_towards(&far, &local, &ignored) || !address_interface(&local, name))
+        snprintf(name, IF_NAMESIZE, "lo");
+    strings_add(variables, ENV_ALL_LOCAL "=%d", address_is_loopback(&far));
     if (getenv("GLOO_SOCKET_IFNAME") == NULL)
         strings_add(variables, "GLOO_SOCKET_IFNAME=%s", name);
     if (getenv("NCCL_SOCKET_IFNAME") == NULL)

@@ -10,6 +10,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "broker/master.h"
 #include "broker/relay.h"
 #include "common/folder.h"
 #include "common/process.h"
@@ -68,8 +69,9 @@ static bool reap(struct keeper_news *news)
 static void watch(int signals, struct keeper_news *news)
 {
     struct pollfd items[] = {{signals, POLLIN, 0}, {PARENT_FD, POLLIN, 0}};
+    struct master_guard guard = master_guard_new();
     while (!reap(news)) {
-        poll(items, COUNT_OF(items), -1);
+        poll(items, COUNT_OF(items), master_guard_look(&guard));
         while (signals_take(signals) != 0)
             continue;
         uint8_t number;

@@ -2,7 +2,8 @@
  *
  * It adopts every descendant of the worker, and ends them all when the worker exits or the broker
  * dies, even by SIGKILL. It also passes on and logs the worker's output, so that a terminal that
- * has stopped reading blocks the worker and never the broker. */
+ * has stopped reading blocks the worker and never the broker. Rank 0's keeper guards the
+ * MASTER_PORT (master.h). */
 #ifndef PACE_KEEPER_H
 #define PACE_KEEPER_H
 

@@ -17,9 +17,10 @@ from paceline._torch_rules import TorchRules
 __all__ = ["Batch", "DataParallel", "Job", "Step", "device", "rank", "total_steps", "world_size"]
 
 if torch.distributed.is_available():
-    from paceline import _backend
+    from paceline import _backend, _rendezvous
 
     _backend.register()
+    _rendezvous.keep_on_loopback()
 
 
 def device() -> torch.device:

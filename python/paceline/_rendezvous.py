@@ -1,0 +1,45 @@
+"""Keeps the store of `init_process_group` on loopback, in a job that has only one machine.
+
+PyTorch's store takes any caller, and listens on every interface whatever address it is given.
+"""
+
+import contextlib
+import importlib
+import ipaddress
+import os
+import socket
+from typing import Any
+
+from torch.distributed import TCPStore
+
+
+def _listen_on_loopback(host: str, port: int) -> socket.socket | None:
+    """None for another address, or for a port that is taken, as by a store that is to be shared."""
+    with contextlib.suppress(ValueError, OSError):
+        address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
+        family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
+        if address.is_loopback:
+            return socket.create_server(
+                (str(address), port), family=family, backlog=socket.SOMAXCONN
+            )
+    return None
+
+
+def _open_store(
+    host_name: str,
+    port: int,
+    world_size: int | None = None,
+    is_master: bool = False,
+    *more: Any,
+    **keywords: Any,
+) -> Any:
+    if is_master and (listener := _listen_on_loopback(host_name, port)):
+        port = listener.getsockname()[1]
+        keywords["master_listen_fd"] = listener.detach()
+    return TCPStore(host_name, port, world_size, is_master, *more, **keywords)
+
+
+def keep_on_loopback() -> None:
+    if os.environ.get("PACELINE_ALL_LOCAL") == "1":
+        # In torch.distributed, a function of the same name hides this module.
+        vars(importlib.import_module("torch.distributed.rendezvous"))["TCPStore"] = _open_store
