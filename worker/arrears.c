@@ -61,7 +61,8 @@ bool arrears_snapshot(struct arrears arrears, struct state *state, struct share_
     bool added =
         state_add(state, &(struct entry){ENTRY_TEXT, .key = KEY, .text = text}, NULL, error) != 0;
     bool ok = added && state_snapshot(state, id.share, id.shares, pool, out, error);
-    state->tree.entries_count -= added;
+    if (added)
+        state_remove_last(state);
     free(text);
     return ok;
 }

@@ -75,38 +75,61 @@ pace_status pace_parameter_set(pace_job *job, uint32_t segment, const pace_param
     return PACE_OK;
 }
 
-static bool is_served(const pace_job *job, const void *data)
+static int by_address(const void *left, const void *right)
 {
-    EACH (parameter, &job->loop.parameters, items)
-        if (data == parameter->values || data == parameter->moments[0] ||
-            data == parameter->moments[1] || data == parameter->updates)
-            return true;
-    return false;
+    uintptr_t one = *(const uintptr_t *)left;
+    uintptr_t other = *(const uintptr_t *)right;
+    return (one > other) - (one < other);
+}
+
+/* Sets `id` to the first entry that changes but is no parameter's, or to 0. False without memory.
+ */
+static bool find_unserved(const pace_job *job, uint32_t *id)
+{
+    const struct tree *tree = &job->state.tree;
+    size_t count = 0;
+    uintptr_t *served = calloc(4 * (size_t)job->loop.parameters.items_count + 1, sizeof *served);
+    if (served == NULL)
+        return false;
+    EACH (parameter, &job->loop.parameters, items) {
+        served[count++] = (uintptr_t)parameter->values;
+        served[count++] = (uintptr_t)parameter->moments[0];
+        served[count++] = (uintptr_t)parameter->moments[1];
+        served[count++] = (uintptr_t)parameter->updates;
+    }
+    qsort(served, count, sizeof *served, by_address);
+    *id = 0;
+    for (uint32_t at = 1; *id == 0 && at < tree->entries_count; at++) {
+        enum entry_kind kind = tree->entries[at].kind;
+        uintptr_t data = (uintptr_t)job->state.data[at];
+        bool changes = kind == ENTRY_TENSOR || (kind >= ENTRY_BOOL && kind <= ENTRY_FLOAT);
+        if (changes && bsearch(&data, served, count, sizeof *served, by_address) == NULL)
+            *id = at;
+    }
+    free(served);
+    return true;
 }
 
 pace_status job_check_async(pace_job *job)
 {
-    const struct tree *tree = &job->state.tree;
+    uint32_t id = 0;
     EACH (segment, &job->spec, segments)
         if (segment_is_gradient(segment) && !segment->bound)
             return JOB_FAIL(job, PACE_INVALID,
                             "in async mode the servers update %s, but the program has not said "
                             "how; call pace_parameter_set() and pace_update(), or use --mode sync",
                             segment->name);
-    for (uint32_t id = 1; !job->options.manual_state && id < tree->entries_count; id++) {
-        enum entry_kind kind = tree->entries[id].kind;
-        bool changes = kind == ENTRY_TENSOR || (kind >= ENTRY_BOOL && kind <= ENTRY_FLOAT);
-        if (!changes || is_served(job, job->state.data[id]))
-            continue;
-        char *path = tree_path(tree, id);
-        JOB_FAIL(job, PACE_INVALID,
-                 "in async mode the state is the servers', but %s is no parameter's; give it a "
-                 "segment and call pace_parameter_set(), or use --mode sync",
-                 path == NULL ? "an entry" : path);
-        free(path);
-        return job->failure;
-    }
-    return PACE_OK;
+    if (!job->options.manual_state && !find_unserved(job, &id))
+        return JOB_FAIL(job, PACE_NO_MEMORY, "out of memory while checking the state");
+    if (id == 0)
+        return PACE_OK;
+    char *path = tree_path(&job->state.tree, id);
+    JOB_FAIL(job, PACE_INVALID,
+             "in async mode the state is the servers', but %s is no parameter's; give it a "
+             "segment and call pace_parameter_set(), or use --mode sync",
+             path == NULL ? "an entry" : path);
+    free(path);
+    return job->failure;
 }
 
 pace_status job_check_updatable(pace_job *job)

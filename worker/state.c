@@ -15,32 +15,10 @@ void state_clear(struct state *state)
 {
     free(state->tree.entries);
     free(state->data);
+    free(state->by_key);
+    free(state->by_data);
     arena_free(state->arena);
     *state = (struct state){.device = state->device};
-}
-
-/* Makes room for one more entry, after the root. */
-static bool reserve(struct state *state)
-{
-    if (state->arena == NULL && (state->arena = arena_new()) == NULL)
-        return false;
-    if (state->tree.entries_count + 2 > state->capacity) {
-        uint32_t capacity = 2 * state->capacity + 16;
-        struct entry *entries = reallocarray(state->tree.entries, capacity, sizeof *entries);
-        if (entries == NULL)
-            return false;
-        state->tree.entries = entries;
-        void **data = reallocarray(state->data, capacity, sizeof *data);
-        if (data == NULL)
-            return false;
-        state->data = data;
-        state->capacity = capacity;
-    }
-    if (state->tree.entries_count == 0) {
-        state->tree.entries[0] = (struct entry){.kind = ENTRY_DICT, .key = "", .text = ""};
-        state->data[state->tree.entries_count++] = NULL;
-    }
-    return true;
 }
 
 static bool has_key(const struct entry *entry, uint32_t parent, const struct entry *like)
@@ -49,26 +27,101 @@ static bool has_key(const struct entry *entry, uint32_t parent, const struct ent
            (like->indexed ? entry->index == like->index : strcmp(entry->key, like->key) == 0);
 }
 
-uint32_t state_find(const struct state *state, uint32_t parent, const struct entry *like)
-{
-    for (uint32_t id = parent + 1; id < state->tree.entries_count; id++)
-        if (has_key(&state->tree.entries[id], parent, like))
-            return id;
-    return 0;
-}
-
 static bool same_tensor_type(const struct entry *a, const struct entry *b)
 {
     return a->dtype == b->dtype && shapes_equal(a->shape, a->shape_count, b->shape, b->shape_count);
 }
 
+/* The tables are at most half full, so each search ends soon: at the id, or at a free place. */
+static size_t places_of(const struct state *state)
+{
+    return 2 * (size_t)state->capacity;
+}
+
+static uint32_t *place_by_key(const struct state *state, uint32_t parent, const struct entry *like)
+{
+    uint64_t at = like->indexed ? XXH3_64bits_withSeed(&like->index, sizeof like->index, parent)
+                                : XXH3_64bits_withSeed(like->key, strlen(like->key), parent);
+    for (;; at++) {
+        uint32_t *place = &state->by_key[at % places_of(state)];
+        if (*place == 0 || has_key(&state->tree.entries[*place], parent, like))
+            return place;
+    }
+}
+
+static uint32_t *place_by_data(const struct state *state, const struct entry *like,
+                               const void *data)
+{
+    /* A shape that is too long has not been refused yet, and must not be read. */
+    size_t shape_size =
+        like->shape_count > MAX_DIMENSIONS ? 0 : like->shape_count * sizeof *like->shape;
+    for (uint64_t at = XXH3_64bits_withSeed(like->shape, shape_size, (uintptr_t)data);; at++) {
+        uint32_t *place = &state->by_data[at % places_of(state)];
+        if (*place == 0 ||
+            (state->data[*place] == data && same_tensor_type(&state->tree.entries[*place], like)))
+            return place;
+    }
+}
+
+static void index_entry(struct state *state, uint32_t id)
+{
+    const struct entry *entry = &state->tree.entries[id];
+    *place_by_key(state, entry->parent, entry) = id;
+    if (entry->kind == ENTRY_TENSOR && state_find_twin(state, entry, state->data[id]) == 0)
+        *place_by_data(state, entry, state->data[id]) = id;
+}
+
+static bool grow(struct state *state)
+{
+    uint32_t capacity = state->capacity == 0 ? 16 : 2 * state->capacity;
+    struct entry *entries =
+        capacity == 0 ? NULL : reallocarray(state->tree.entries, capacity, sizeof *entries);
+    if (entries == NULL)
+        return false;
+    state->tree.entries = entries;
+    void **data = reallocarray(state->data, capacity, sizeof *data);
+    if (data == NULL)
+        return false;
+    state->data = data;
+    uint32_t *by_key = calloc(2 * (size_t)capacity, sizeof *by_key);
+    uint32_t *by_data = calloc(2 * (size_t)capacity, sizeof *by_data);
+    if (by_key == NULL || by_data == NULL) {
+        free(by_key);
+        free(by_data);
+        return false;
+    }
+    free(state->by_key);
+    free(state->by_data);
+    state->by_key = by_key;
+    state->by_data = by_data;
+    state->capacity = capacity;
+    for (uint32_t id = 1; id < state->tree.entries_count; id++)
+        index_entry(state, id);
+    return true;
+}
+
+/* Makes room for one more entry, after the root. */
+static bool reserve(struct state *state)
+{
+    if (state->arena == NULL && (state->arena = arena_new()) == NULL)
+        return false;
+    if (state->tree.entries_count + 2 > state->capacity && !grow(state))
+        return false;
+    if (state->tree.entries_count == 0) {
+        state->tree.entries[0] = (struct entry){.kind = ENTRY_DICT, .key = "", .text = ""};
+        state->data[state->tree.entries_count++] = NULL;
+    }
+    return true;
+}
+
+uint32_t state_find(const struct state *state, uint32_t parent, const struct entry *like)
+{
+    return state->capacity == 0 ? 0 : *place_by_key(state, parent, like);
+}
+
 uint32_t state_find_twin(const struct state *state, const struct entry *like, const void *data)
 {
-    for (uint32_t id = 1; data != NULL && id < state->tree.entries_count; id++)
-        if (state->data[id] == data && state->tree.entries[id].kind == ENTRY_TENSOR &&
-            same_tensor_type(&state->tree.entries[id], like))
-            return id;
-    return 0;
+    return state->capacity == 0 || data == NULL ? 0 : *place_by_data(state, like, data);
 }
 
 static bool check_new(struct state *state, uint32_t id, const void *data, struct error *error)
@@ -97,7 +150,21 @@ uint32_t state_add(struct state *state, const struct entry *entry, void *data, s
     uint32_t id = state->tree.entries_count;
     state->tree.entries[id] = one.entries[0];
     state->data[id] = data;
-    return check_new(state, id, data, error) ? state->tree.entries_count++ : 0;
+    if (!check_new(state, id, data, error))
+        return 0;
+    index_entry(state, id);
+    return state->tree.entries_count++;
+}
+
+/* No search for an earlier entry passes its places, so they can simply be freed. */
+void state_remove_last(struct state *state)
+{
+    uint32_t id = --state->tree.entries_count;
+    const struct entry *entry = &state->tree.entries[id];
+    *place_by_key(state, entry->parent, entry) = 0;
+    uint32_t *place = place_by_data(state, entry, state->data[id]);
+    if (*place == id)
+        *place = 0;
 }
 
 /* The part of a tensor that lies in a share. */
@@ -283,10 +350,7 @@ static bool match(const struct state *state, const struct tree *theirs, uint32_t
 {
     for (uint32_t id = 1; id < theirs->entries_count; id++) {
         const struct entry *entry = &theirs->entries[id];
-        uint32_t parent = own_ids[entry->parent];
-        bool in_place =
-            id < state->tree.entries_count && has_key(&state->tree.entries[id], parent, entry);
-        own_ids[id] = in_place ? id : state_find(state, parent, entry);
+        own_ids[id] = state_find(state, own_ids[entry->parent], entry);
         if (own_ids[id] == 0)
             error_set(error, "is in the job's state, but not in this worker's");
         if (own_ids[id] == 0 || !entries_match(&state->tree.entries[own_ids[id]], entry, error))

@@ -11,6 +11,9 @@ struct state {
     struct tree tree;
     void **data; /* For each entry, where its value is. */
     uint32_t capacity;
+    /* Hash tables of ids, with 0 for a free place: of all entries, and of tensors without a twin.
+     */
+    uint32_t *by_key, *by_data;
     struct arena *arena;
     struct device *device; /* On which any of its tensors may be, or NULL. It is never cleared. */
 };
@@ -19,6 +22,9 @@ void state_clear(struct state *state);
 
 /* Copies the entry. Its key and text are not NULL. Returns its id, or 0 on failure. */
 uint32_t state_add(struct state *state, const struct entry *entry, void *data, struct error *error);
+
+/* Takes back the last entry that was added. */
+void state_remove_last(struct state *state);
 
 /* The child of `parent` with the key of `like`, or 0. */
 uint32_t state_find(const struct state *state, uint32_t parent, const struct entry *like);

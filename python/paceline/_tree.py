@@ -126,7 +126,7 @@ def _twin_in(twin: Any, key: Any, framework: Framework) -> Any:
     if isinstance(twin, dict):
         return twin.get(key)
     if isinstance(twin, list | tuple):
-        return twin[key] if key in range(len(twin)) else None
+        return twin[key] if isinstance(key, int) and 0 <= key < len(twin) else None
     # A sparse tensor stands for its parts.
     return twin if framework.is_tensor(twin) else None
 
