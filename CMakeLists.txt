@@ -67,7 +67,7 @@ paceline_part(pace_common common
   USES PkgConfig::MSGPACK PkgConfig::XXHASH m)
 include(cmake/cuda.cmake)
 paceline_part(pace_daemon common
-  FILES address book contact curves door folder json key lines lookup must net probe process
+  FILES address book contact curves door folder inflow json key lines lookup must net probe process
   USES pace_common PkgConfig::ZMQ PkgConfig::JANSSON Threads::Threads)
 paceline_part(pace_worker worker
   FILES arrears contribution draft gpu loop loop_async loop_map parameters reduction solo standby state
@@ -78,7 +78,7 @@ paceline_part(pace_broker broker
         environment errands exchange exchange_inputs exchange_pump exchange_wire feed keeper links
         lobby log machine maps master node outputs pairs peers place post pulls readings relay
         report roster round saves sequencer server services shard shares steps stripe team threads
-        traces transfer waits world
+        traces transfer transfers waits world
   USES pace_daemon)
 paceline_part(pace_database coord FILES annals database database_copy
   USES pace_daemon PkgConfig::SQLITE)
@@ -86,8 +86,8 @@ paceline_part(pace_dashboard dashboard FILES page prometheus views web
   USES pace_database PkgConfig::HTTP)
 include(cmake/page.cmake)
 paceline_part(pace_coord coord
-  FILES admission adoption balance base blame bottleneck catalog census change chronicle coord copies drift
-        faults goodput maps members overview patience placements planner publish ranks rounds routes
+  FILES admission adoption archive archiver balance base blame bottleneck catalog census change
+        chronicle coord copies downloads drift faults goodput maps members overview patience placements planner publish ranks rounds routes
         schedule scribe server shards story streams volume
   USES pace_database pace_dashboard)
 paceline_part(pace_checkpoint checkpoint FILES disk export manifest names save service share store
@@ -122,7 +122,7 @@ target_link_options(paceline PRIVATE LINKER:--no-undefined LINKER:--exclude-libs
 target_include_directories(paceline INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/worker>)
 
 paceline_part(pace_cli cli
-  FILES access catalog chaos checkpoint client cluster describe display doctor drain events export
+  FILES access catalog chaos checkpoint client cluster describe display doctor download drain events export
         findings gpus logs options outlet perfetto report run stack status trace verify
   USES pace_broker pace_coord pace_checkpoint pace_gpu)
 add_executable(paceline_cli cli/main.c)

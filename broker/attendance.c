@@ -122,7 +122,8 @@ static bool chase_is_over(struct broker *broker, struct trainee *trainee)
 {
     struct chase *chase = &trainee->chase;
     uint64_t lag = lag_of(broker, trainee);
-    if (lag <= CLOSE_ENOUGH || (trainee->stranded && chase->copied))
+    if (lag <= CLOSE_ENOUGH || (trainee->stranded && chase->copied) ||
+        (trainee_awaits_state(trainee) && catch_up_is_outrun(broker)))
         return true;
     if (trainee_needs_state(trainee) || !broker_is_due(broker, chase->since_ms + CHASE_MS))
         return false;

@@ -32,7 +32,10 @@ struct broker *broker_new(const struct broker_config *config, struct outbox *out
     broker->depots[DEPOT_VOLUME].kind = DEPOT_VOLUME;
     broker->guide = &no_guide;
     broker->plan = &no_plan;
-    broker->links = (struct links){.outbox = outbox, .self.sender = config->incarnation};
+    broker->links = (struct links){
+        .outbox = outbox, .self.sender = config->incarnation, .node_window = config->window};
+    broker->relayed = broker->links;
+    broker->relayed.relayed = true;
     broker->progress = (struct progress){.loss = NAN, .lr = NAN};
     broker->leave_at_ms = NEVER;
     broker->readings.gathered = NO_READINGS;
@@ -75,6 +78,7 @@ void broker_free(struct broker *broker)
     depot_clear(&broker->depots[DEPOT_NODE]);
     depot_clear(&broker->depots[DEPOT_VOLUME]);
     messages_clear(&broker->from_newer_plans);
+    transfers_clear(broker);
     links_clear(&broker->links);
     message_unref(broker->guide_message);
     message_unref(broker->plan_message);
@@ -135,13 +139,6 @@ struct exchange_seams broker_seams(struct broker *broker)
                                    broker->guide->rounds, broker->config.largest_chunk};
 }
 
-void broker_fetch(struct broker *broker, struct transfer *transfer, uint64_t peer,
-                  struct fetch fetch)
-{
-    fetch.ticket = broker->config.incarnation + ++broker->tickets * 0x9e3779b97f4a7c15U;
-    transfer_start(transfer, peer, fetch, broker->now_ms);
-}
-
 const struct plan_worker *broker_planned(const struct broker *broker, const struct worker *worker)
 {
     const struct plan_node *node = plan_find_node(broker->plan, broker->config.incarnation);
@@ -174,17 +171,18 @@ static void on_peer_message(struct broker *broker, struct message *message)
     struct link *link = links_find(&broker->links, envelope->sender);
     if (envelope->epoch != broker->links.self.epoch)
         return;
-    if (link != NULL) {
-        link->heard = true;
-        link->heard_at_ms = broker->now_ms;
-    }
+    if (link != NULL)
+        link_hear(link, envelope, broker->now_ms);
     if (envelope->plan > broker->plan->number) {
         keep_for_newer_plan(broker, message);
         return;
     }
-    if (link == NULL || envelope->plan < broker->plan->number)
+    if (link == NULL)
         return;
-    if (link_receive(link, message)) {
+    transfers_on_message(broker, &broker->links, link, message);
+    if (envelope->plan < broker->plan->number)
+        return;
+    if (links_receive(&broker->links, link, message)) {
         if (broker->steps != NULL)
             group_rewind(broker->steps, link->peer);
         world_rewind(broker, link->peer);
@@ -198,12 +196,13 @@ static void on_peer_message(struct broker *broker, struct message *message)
         post_receive(&broker->async.post, message, broker->now_ms);
     else if (is_chunk || message->type == MSG_LETTER)
         world_on_peer_message(broker, message);
-    if (message->type == MSG_FETCH)
-        donor_on_fetch(broker, link, &message->fetch);
-    if (message->type == MSG_PIECE) {
-        catch_up_on_piece(broker, message);
-        chores_on_piece(broker, message);
-    }
+}
+
+static void on_peer_bytes(struct broker *broker, uint64_t peer)
+{
+    struct link *link = links_find(&broker->links, peer);
+    if (link != NULL)
+        link_hear(link, NULL, broker->now_ms);
 }
 
 /* No sum outlives its plan. */
@@ -234,6 +233,7 @@ static void on_plan(struct broker *broker, struct message *message)
         broker->stop_at = plan->asked_stop_at;
     readings_on_plan(broker);
     steps_on_plan(broker);
+    catch_up_on_plan(broker);
     activity_on_plan(broker);
     errands_on_plan(broker);
     EACH (link, &broker->links, items)
@@ -304,6 +304,7 @@ static void on_guide(struct broker *broker, struct message *message)
     broker->name_taken_since_ms = NEVER;
     round_on_guide(broker, message);
     report_forget_notes(broker, guide->notes_taken);
+    report_on_answer(broker, guide->answers);
     if (guide->freeze > broker->frozen)
         freeze(broker, guide->freeze);
     if (guide->drain && !broker->draining)
@@ -336,8 +337,6 @@ static void on_coord_message(struct broker *broker, struct message *message)
         steps_on_refusal(broker, &message->refusal);
     if (message->type == MSG_SEAL || message->type == MSG_ASK_MANIFEST)
         depot_pass_on(broker, message);
-    if (message->type == MSG_ASK_EXCERPT)
-        shares_on_excerpt(broker, message->ask_excerpt);
 }
 
 static void on_worker_event(struct broker *broker, const struct broker_event *event)
@@ -364,7 +363,7 @@ static void watch_coordinator(struct broker *broker)
     broker->heard_at_ms = min_u64(broker->heard_at_ms, broker->now_ms);
     if (broker->now_ms - broker->heard_at_ms < SILENCE_MS)
         return;
-    if (!broker->said_waiting)
+    if (!broker->said_waiting && !broker->config.archive)
         outbox_do(broker->outbox, DO_SAY, 0,
                   broker->guide_message == NULL
                       ? "waiting for the coordinator to appear"
@@ -401,6 +400,8 @@ static void advance(struct broker *broker)
     roster_advance(broker);
     saves_advance(broker);
     crew_advance(broker);
+    /* Before the steps, which would take all the room that a link has. */
+    transfers_advance(broker);
     steps_advance(broker);
     catch_up_advance(broker);
     donor_advance(broker);
@@ -412,6 +413,8 @@ static void advance(struct broker *broker)
     errands_advance(broker);
     activity_observe(broker);
     broker->wake_at_ms = min_u64(broker->wake_at_ms, links_advance(&broker->links, broker->now_ms));
+    broker->wake_at_ms =
+        min_u64(broker->wake_at_ms, links_advance(&broker->relayed, broker->now_ms));
     if (broker->now_ms >= broker->trim_at_ms) {
         pool_trim(&broker->results);
         pool_trim(&broker->scratch);
@@ -444,6 +447,8 @@ static void discount_absence(struct broker *broker, uint64_t now_ms)
     broker->crew.since_ms += absence_ms;
     EACH (link, &broker->links, items)
         link->heard_at_ms += absence_ms;
+    EACH (link, &broker->relayed, items)
+        link->heard_at_ms += absence_ms;
     for (enum depot_kind kind = 0; kind < DEPOT_KINDS; kind++)
         broker->depots[kind].busy_since_ms += absence_ms;
     broker->chores.failing_since_ms = 0;
@@ -456,13 +461,19 @@ uint64_t broker_step(struct broker *broker, const struct broker_event *event)
     discount_absence(broker, event->now_ms);
     broker->now_ms = event->now_ms;
     broker->now_us = event->now_ms * 1000 + event->and_us;
-    broker->links.self.at_us = (int64_t)broker->now_us;
+    broker->links.self.at_us = broker->relayed.self.at_us = (int64_t)broker->now_us;
     broker->wake_at_ms = NEVER;
     switch (event->kind) {
     case ON_TIME:
         break;
     case ON_COORD_MESSAGE:
-        on_coord_message(broker, event->message);
+        if (event->message->envelope.to != 0)
+            transfers_on_relayed(broker, event->message);
+        else
+            on_coord_message(broker, event->message);
+        break;
+    case ON_PEER_BYTES:
+        on_peer_bytes(broker, event->peer);
         break;
     case ON_PEER_MESSAGE:
         links_time_arrival(&broker->links, event->message);
@@ -484,7 +495,9 @@ uint64_t broker_step(struct broker *broker, const struct broker_event *event)
         round_fix(broker);
         break;
     case ON_DRAIN:
-        on_drain(broker);
+        /* A signal to the whole machine must leave the archive there for the last save. */
+        if (!broker->config.archive)
+            on_drain(broker);
         break;
     }
     advance(broker);

@@ -18,6 +18,8 @@ struct broker_config {
     uint64_t token;         /* That its listener asks for, or 0. */
     uint64_t largest_chunk; /* 0 for the usual. */
     uint64_t log_bytes;     /* The same. */
+    uint64_t window;        /* The same. */
+    bool archive; /* It only keeps the coordinator's copy of the checkpoints, and is in no plan. */
 };
 
 enum broker_event_kind {
@@ -33,6 +35,7 @@ enum broker_event_kind {
     ON_SERVICE_EXITED,
     ON_MASTER_USED, /* See master.h. */
     ON_DRAIN,
+    ON_PEER_BYTES, /* A part of a message has come from `peer`. */
 };
 
 enum exit_kind {
@@ -47,6 +50,7 @@ struct broker_event {
     uint64_t now_ms;
     uint32_t and_us;         /* Beyond that. Only measures use it. */
     struct message *message; /* Borrowed. The broker may take a reference. */
+    uint64_t peer;
     uint32_t worker;
     enum link_role role;
     enum depot_kind depot;

@@ -1,10 +1,24 @@
 /* Getting what a worker that is behind needs and this node lacks. Missing results come from a
  * peer's log. If none reaches back far enough, a copy of the state comes from the base checkpoint,
- * from a worker here or from a peer, while the log keeps the results that follow it. */
+ * from a worker here or from a peer, while the log keeps the results that follow it.
+ *
+ * That cannot work if results come more slowly than they are made, or are more than the log holds.
+ * Such a node is outrun: it asks for slots, so that the job waits while it gets the state once. */
 #include "broker/core.h"
+#include "common/must.h"
+#include "common/text.h"
 
-/* After every peer has refused. */
-enum { SEARCH_PAUSE_MS = 100 };
+enum {
+    SEARCH_PAUSE_MS = 100, /* After every peer has refused. */
+    NO_MEMORY_PAUSE_MS = 2000,
+    /* Results that come this much later than they are made come too slowly. */
+    RESULTS_LATE_MS = 3000,
+    /* The speed of a transfer is judged after this long, and this part of it. */
+    JUDGE_AFTER_MS = 500,
+    JUDGE_AFTER_PART = 32,
+    /* A node that has been outrun, and is given no slots, then tries again. */
+    OUTRUN_MS = 30000,
+};
 
 void catch_up_clear(struct catch_up *catch_up)
 {
@@ -13,19 +27,26 @@ void catch_up_clear(struct catch_up *catch_up)
     state_copy_clear(&catch_up->partial);
 }
 
-void catch_up_on_piece(struct broker *broker, const struct message *message)
+void catch_up_on_plan(struct broker *broker)
 {
-    struct transfer *transfers[] = {&broker->catch_up.result.transfer,
-                                    &broker->catch_up.state.transfer};
-    if (message->piece.ticket == broker->catch_up.state.transfer.fetch.ticket)
-        broker->catch_up.unanswered_since_ms = 0;
-    for (size_t i = 0; i < COUNT_OF(transfers); i++) {
-        transfer_receive(transfers[i], message, i == 0 ? &broker->results : &broker->states,
-                         broker->now_ms);
-        if (transfers[i]->state == TRANSFER_FAILED)
-            broker_fail(broker, transfers[i]->error.text);
+    struct catch_up *catch_up = &broker->catch_up;
+    catch_up->unanswered_since_ms = catch_up->outrun_until_ms = catch_up->goal = 0;
+}
+
+bool catch_up_on_piece(struct broker *broker, const struct message *message)
+{
+    struct catch_up *catch_up = &broker->catch_up;
+    struct transfer *result = &catch_up->result.transfer;
+    struct transfer *state = &catch_up->state.transfer;
+    bool wanted = transfer_receive(result, message, &broker->results, broker->now_ms) ||
+                  transfer_receive(state, message, &broker->states, broker->now_ms);
+    if (message->piece.ticket == state->fetch.ticket) {
+        catch_up->unanswered_since_ms = 0;
+        if (state->fetch.offset > 0)
+            catch_up->moved_at_ms = state->moved_at_ms;
+        if (state->fetch.offset > 0 || text_is_set(state->problem.text))
+            catch_up->problem = state->problem;
     }
-    struct transfer *result = transfers[0];
     if (result->state == TRANSFER_DONE) {
         /* The answer to a freeze must stay true, so nothing is dropped here. */
         if (lineage_holds(&broker->plan->lineage, result->first.name))
@@ -34,11 +55,12 @@ void catch_up_on_piece(struct broker *broker, const struct message *message)
         transfer_reset(result);
         broker->catch_up.result.refusals = 0;
     }
-    struct transfer *state = transfers[1];
+
     if (state->state == TRANSFER_DONE && state->fetch.kind == BLOB_STATE) {
         donor_keep(broker, state->first.name, transfer_data(state));
         transfer_reset(state);
     }
+    return wanted;
 }
 
 static bool may_start(struct broker *broker, const struct search *search)
@@ -63,7 +85,7 @@ static bool ask_around(struct broker *broker, struct search *search, struct fetc
         const struct plan_node *node = &plan->nodes[search->turn % plan->nodes_count];
         if (node->incarnation != broker->config.incarnation && !node->excluded &&
             (fetch.kind == BLOB_RESULT ? node->workers_count > 0 : node->has_state)) {
-            broker_fetch(broker, &search->transfer, node->incarnation, fetch);
+            transfers_start(broker, &search->transfer, node->incarnation, fetch);
             return true;
         }
     }
@@ -121,12 +143,16 @@ static struct span obtain_share(struct broker *broker, struct share_id id)
     struct search *search = &broker->catch_up.state;
     struct transfer *transfer = &search->transfer;
     uint64_t holder = broker->plan->source.shares[id.share].holder;
-    if (is_here(broker, id))
+    if (is_here(broker, id) || shares_in_memory(broker, id).buffer != NULL)
         return span_ref(shares_read(broker, id).data);
+    if (chores_are_fetching(broker, id))
+        return (struct span){0};
     if (transfer->fetch.kind != BLOB_SHARE || !shares_equal(transfer->fetch.share, id))
         transfer_reset(transfer);
     if (transfer->state == TRANSFER_DONE) {
         struct span share = span_ref(transfer_data(transfer));
+        /* This node may be about to get the order to keep a copy. */
+        shares_on_read(broker, id, share);
         transfer_reset(transfer);
         return share;
     }
@@ -135,7 +161,7 @@ static struct span obtain_share(struct broker *broker, struct share_id id)
     if (search->refusals > 0)
         pause_search(broker, search);
     else if (may_start(broker, search))
-        broker_fetch(broker, transfer, holder, (struct fetch){.kind = BLOB_SHARE, .share = id});
+        transfers_start(broker, transfer, holder, (struct fetch){.kind = BLOB_SHARE, .share = id});
     return (struct span){0};
 }
 
@@ -157,6 +183,7 @@ static void load_checkpoint(struct broker *broker)
         if (share.buffer == NULL)
             return;
         partial->shares[partial->shares_count++] = share;
+        broker->catch_up.moved_at_ms = broker->now_ms;
     }
     state_copy_clear(&broker->copy);
     broker->copy = *partial;
@@ -166,48 +193,156 @@ static void load_checkpoint(struct broker *broker)
     broker->wake_at_ms = broker->now_ms;
 }
 
-static void seek_state(struct broker *broker)
+/* The step from which a worker here needs a state, or NEVER. */
+static uint64_t wanted_from(const struct broker *broker)
 {
-    const struct plan *plan = broker->plan;
-    struct search *search = &broker->catch_up.state;
     uint64_t from = NEVER;
     EACH (worker, broker, workers)
         if (trainee_awaits_state(&worker->trainee))
             from = min_u64(from, worker->trainee.needs_from);
-    if (from != NEVER && plan->source.shares_count > 0 && broker->head == plan->base.step) {
+    return from;
+}
+
+bool catch_up_is_loading(const struct broker *broker, struct save_id id)
+{
+    const struct plan *plan = broker->plan;
+    return plan->source.shares_count > 0 && saves_equal(id, plan->source.id) &&
+           broker->head == plan->base.step && !broker_is_excluded(broker) &&
+           wanted_from(broker) != NEVER;
+}
+
+static bool results_are_late(struct broker *broker)
+{
+    struct catch_up *catch_up = &broker->catch_up;
+    bool connected = true;
+    EACH (link, &broker->links, items)
+        connected &= link->heard;
+    if (broker->head >= catch_up->goal || !connected) {
+        catch_up->goal = broker->guide->head;
+        catch_up->goal_since_ms = broker->now_ms;
+    }
+    return broker->guide->head > broker->head + CLOSE_ENOUGH &&
+           broker->now_ms >= catch_up->goal_since_ms + RESULTS_LATE_MS;
+}
+
+/* Whether the results after the state that is arriving will be there to replay. */
+static bool can_be_replayed(const struct broker *broker, const struct transfer *transfer)
+{
+    uint64_t step = transfer->first.name.step;
+    uint64_t received = transfer->fetch.offset;
+    if (transfer->blob.buffer == NULL || step >= broker->head)
+        return true;
+    /* The newest can still be had from a peer's log. */
+    uint64_t own = broker->head - min_u64(broker->head - step, LOG_USUAL_RESULTS);
+    if (log_count_between(&broker->log, step, own) < own - step)
+        return false;
+    return broker->head == broker->plan->base.step ||
+           broker->now_ms < transfer->began_ms + JUDGE_AFTER_MS ||
+           received < transfer->blob.size / JUDGE_AFTER_PART ||
+           (double)(broker->head - step) * (double)transfer->blob.size <=
+               (double)log_capacity(&broker->log) * (double)received;
+}
+
+bool catch_up_is_outrun(const struct broker *broker)
+{
+    return broker->now_ms < broker->catch_up.outrun_until_ms;
+}
+
+static bool has_slots(const struct broker *broker)
+{
+    const struct plan_node *node = plan_find_node(broker->plan, broker->config.incarnation);
+    return node != NULL && cover_length(plan_node_slots(node)) > 0;
+}
+
+static void fetch_state(struct broker *broker, uint64_t from)
+{
+    struct catch_up *catch_up = &broker->catch_up;
+    struct transfer *transfer = &catch_up->state.transfer;
+    bool void_state = transfer->blob.buffer != NULL &&
+                      !lineage_holds(&broker->plan->lineage, transfer->first.name);
+    bool futile = !void_state && !can_be_replayed(broker, transfer);
+    bool job_goes_on = !has_slots(broker) || broker->head > broker->plan->base.step;
+    if (job_goes_on && (futile || (!has_slots(broker) && results_are_late(broker)))) {
+        if (!catch_up_is_outrun(broker))
+            broker->wake_at_ms = broker->now_ms;
+        catch_up->outrun_until_ms = broker->now_ms + OUTRUN_MS;
+        error_set(&catch_up->problem, "its link is too slow to catch up while the others go on");
+    }
+    if (void_state || futile || catch_up_is_outrun(broker))
+        transfer_reset(transfer);
+    struct fetch fetch = {.kind = BLOB_STATE};
+    fetch.share.save.state.step = from;
+    if (!catch_up_is_outrun(broker))
+        ask_around(broker, &catch_up->state, fetch);
+}
+
+static void seek_state(struct broker *broker)
+{
+    struct catch_up *catch_up = &broker->catch_up;
+    uint64_t from = wanted_from(broker);
+    if (from == NEVER)
+        catch_up->problem.text[0] = '\0';
+    if (from == NEVER || catch_up->moved_at_ms == 0)
+        catch_up->moved_at_ms = from == NEVER ? 0 : broker->now_ms;
+    if (catch_up_is_loading(broker, broker->plan->source.id)) {
         load_checkpoint(broker);
         return;
     }
-    state_copy_clear(&broker->catch_up.partial);
-    if (from == NEVER || search->transfer.fetch.kind == BLOB_SHARE)
-        transfer_reset(&search->transfer);
-    if (from == NEVER || donor_order_copy(broker, from))
-        return;
-    struct fetch fetch = {.kind = BLOB_STATE};
-    fetch.share.save.state.step = from;
-    ask_around(broker, search, fetch);
+    state_copy_clear(&catch_up->partial);
+    if (from == NEVER || catch_up->state.transfer.fetch.kind == BLOB_SHARE)
+        transfer_reset(&catch_up->state.transfer);
+    if (from != NEVER && !donor_order_copy(broker, from))
+        fetch_state(broker, from);
 }
 
-static void count_refusal(struct search *search)
+/* A lack of memory is waited out, since this node's other workers may hold the state. */
+static void count_setback(struct broker *broker, struct search *search)
 {
-    if (search->transfer.state != TRANSFER_REFUSED)
+    if (search->transfer.state == TRANSFER_FAILED) {
+        broker->catch_up.problem = search->transfer.problem;
+        search->resume_at_ms = broker->now_ms + NO_MEMORY_PAUSE_MS;
+    } else if (search->transfer.state == TRANSFER_REFUSED) {
+        search->turn++;
+        search->refusals++;
+    } else {
         return;
+    }
     transfer_reset(&search->transfer);
-    search->turn++;
-    search->refusals++;
 }
 
 void catch_up_advance(struct broker *broker)
 {
-    struct search *searches[] = {&broker->catch_up.result, &broker->catch_up.state};
+    struct catch_up *catch_up = &broker->catch_up;
     if (broker_is_frozen(broker) || broker_is_excluded(broker) || broker->plan->base.plan == 0)
         return;
-    count_refusal(searches[0]);
-    count_refusal(searches[1]);
+    count_setback(broker, &catch_up->result);
+    count_setback(broker, &catch_up->state);
     seek_result(broker);
     seek_state(broker);
-    for (size_t i = 0; i < COUNT_OF(searches); i++)
-        broker->wake_at_ms =
-            min_u64(broker->wake_at_ms,
-                    transfer_advance(&searches[i]->transfer, &broker->links, broker->now_ms));
+    transfers_drive(broker, &catch_up->result.transfer);
+    transfers_drive(broker, &catch_up->state.transfer);
+}
+
+void catch_up_report(const struct broker *broker, struct report *report)
+{
+    const struct catch_up *catch_up = &broker->catch_up;
+    const struct transfer *transfer = &catch_up->state.transfer;
+    if (catch_up->moved_at_ms == 0 || wanted_from(broker) == NEVER)
+        return;
+    struct download *download = APPEND(report, downloads);
+    *download = (struct download){DOWNLOAD_STATE,
+                                  transfer->peer,
+                                  transfer->fetch.offset,
+                                  transfer->blob.size,
+                                  broker->now_ms - catch_up->moved_at_ms,
+                                  text_is_set(catch_up->problem.text) ? catch_up->problem.text
+                                                                      : donor_problem(broker)};
+    if (!catch_up_is_loading(broker, broker->plan->source.id))
+        return;
+    download->size = 0;
+    EACH (share, &broker->plan->source, shares)
+        download->size += share->file.size;
+    for (uint32_t i = 0; i < catch_up->partial.shares_count; i++)
+        download->received += catch_up->partial.shares[i].size;
+    download->received = min_u64(download->received, download->size);
 }

@@ -2,9 +2,12 @@
  * in place of what is damaged or lost. One share is fetched at a time, while the last is written.
  */
 #include "broker/core.h"
+#include "common/must.h"
+#include "common/text.h"
 
 enum {
     RETRY_MS = 50,
+    NO_MEMORY_RETRY_MS = 2000,
     /* After this long without a share to be had, nobody is to wait for this node's copies. */
     GIVE_UP_MS = 10000,
 };
@@ -36,9 +39,27 @@ static void deliver(struct broker *broker, struct share_id id, struct span data)
     broker->chores.failing_since_ms = 0;
 }
 
-void chores_on_piece(struct broker *broker, const struct message *message)
+bool chores_on_piece(struct broker *broker, const struct message *message)
 {
-    transfer_receive(&broker->chores.transfer, message, &broker->states, broker->now_ms);
+    return transfer_receive(&broker->chores.transfer, message, &broker->states, broker->now_ms);
+}
+
+bool chores_are_fetching(const struct broker *broker, struct share_id id)
+{
+    const struct transfer *transfer = &broker->chores.transfer;
+    return transfer->state != TRANSFER_IDLE && shares_equal(transfer->fetch.share, id);
+}
+
+void chores_report(const struct broker *broker, struct report *report)
+{
+    const struct transfer *transfer = &broker->chores.transfer;
+    if (transfer->state == TRANSFER_RUNNING)
+        *APPEND(report, downloads) = (struct download){DOWNLOAD_COPY,
+                                                       transfer->peer,
+                                                       transfer->fetch.offset,
+                                                       transfer->blob.size,
+                                                       broker->now_ms - transfer->moved_at_ms,
+                                                       transfer->problem.text};
 }
 
 /* The next one is tried, so that a share that cannot be had does not hold up the rest. */
@@ -61,15 +82,22 @@ static void follow_transfer(struct broker *broker)
 {
     struct transfer *transfer = &broker->chores.transfer;
     const struct chore *current = NULL;
+    /* A transfer that has begun goes on, even if another source has become the better one. */
     EACH (chore, broker->guide, chores)
-        if (chore->source == transfer->peer && shares_equal(chore->id, transfer->fetch.share))
+        if ((chore->source == transfer->peer || transfer->fetch.offset > 0) &&
+            shares_equal(chore->id, transfer->fetch.share))
             current = chore;
+    if (transfer->fetch.offset > 0)
+        broker->chores.failing_since_ms = 0;
+    if (transfer->state == TRANSFER_DONE && catch_up_is_loading(broker, transfer->fetch.share.save))
+        shares_on_read(broker, transfer->fetch.share, transfer_data(transfer));
     if (transfer->state == TRANSFER_DONE)
         deliver(broker, transfer->fetch.share, transfer_data(transfer));
-    if (current != NULL && transfer->state == TRANSFER_REFUSED)
-        fail(broker, current, "it is not given; check the network");
-    if (current != NULL && transfer->state == TRANSFER_FAILED)
-        fail(broker, current, transfer->error.text);
+    if (current != NULL && transfer->state >= TRANSFER_REFUSED)
+        fail(broker, current,
+             text_is_set(transfer->problem.text) ? transfer->problem.text : "it is gone");
+    if (transfer->state == TRANSFER_FAILED)
+        broker->chores.resume_at_ms = broker->now_ms + NO_MEMORY_RETRY_MS;
     if (current == NULL || transfer->state != TRANSFER_RUNNING)
         transfer_reset(transfer);
 }
@@ -77,10 +105,14 @@ static void follow_transfer(struct broker *broker)
 /* False if it has to be waited for before the next is begun. */
 static bool begin(struct broker *broker, const struct chore *chore)
 {
-    if (chore->source != broker->config.incarnation) {
-        if (broker->chores.transfer.state == TRANSFER_IDLE)
-            broker_fetch(broker, &broker->chores.transfer, chore->source,
-                         (struct fetch){.kind = BLOB_SHARE, .share = chore->id});
+    bool at_hand = chore->source == broker->config.incarnation ||
+                   shares_in_memory(broker, chore->id).buffer != NULL;
+    if (!at_hand) {
+        /* The shares that are being loaded for a worker will be at hand. */
+        if (broker->chores.transfer.state == TRANSFER_IDLE &&
+            !catch_up_is_loading(broker, chore->id.save))
+            transfers_start(broker, &broker->chores.transfer, chore->source,
+                            (struct fetch){.kind = BLOB_SHARE, .share = chore->id});
         return true;
     }
     struct blob blob = shares_read(broker, chore->id);
@@ -109,6 +141,5 @@ void chores_advance(struct broker *broker)
         if (is_open(broker, chore) && has_room(broker, chore) && !begin(broker, chore))
             break;
     }
-    broker->wake_at_ms = min_u64(
-        broker->wake_at_ms, transfer_advance(&chores->transfer, &broker->links, broker->now_ms));
+    transfers_drive(broker, &chores->transfer);
 }

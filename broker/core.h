@@ -159,6 +159,10 @@ struct catch_up {
     struct state_copy partial;
 
     uint64_t unanswered_since_ms; /* When a share was first asked for in vain, or 0. */
+    uint64_t moved_at_ms;         /* When a worker last got closer to a state. 0 if none waits. */
+    struct error problem;         /* What has kept it from that since. May be empty. */
+    uint64_t goal, goal_since_ms; /* The job's head at some moment, which results are to reach. */
+    uint64_t outrun_until_ms;
 };
 
 /* A share in memory: one that a worker here has copied, or that has been asked of a depot. */
@@ -254,6 +258,12 @@ struct pending_readings {
     uint64_t number; /* Of the first. */
 };
 
+/* To the coordinator. */
+struct round_trip {
+    uint64_t ms;                 /* 0 until it is known. */
+    uint64_t report, sent_at_ms; /* The one that is being timed, or 0. */
+};
+
 struct broker {
     struct broker_config config;
     struct outbox *outbox;
@@ -270,13 +280,15 @@ struct broker {
     uint64_t keep_digest;   /* Of the guide's. */
     uint32_t frozen;
     uint64_t heard_at_ms, redial_at_ms, report_at_ms, reports;
+    struct round_trip round_trip;
     bool said_waiting;
     uint64_t name_taken_since_ms;
     struct note notes[MAX_NOTES];
     uint32_t notes_count;
     uint64_t notes_made;
 
-    struct links links;
+    struct links links, relayed;
+    struct upload *uploads;
     struct message *from_newer_plans;
     uint64_t newer_bytes;
     struct group *steps; /* NULL while frozen. */
@@ -315,8 +327,6 @@ void broker_fail(struct broker *broker, const char *reason);
 void broker_tell(struct broker *broker, const struct worker *worker, enum link_role role,
                  const struct message *message);
 struct exchange_seams broker_seams(struct broker *broker);
-void broker_fetch(struct broker *broker, struct transfer *transfer, uint64_t peer,
-                  struct fetch fetch);
 
 /* NULL if the plan does not know the worker as it is now. */
 const struct plan_worker *broker_planned(const struct broker *broker, const struct worker *worker);
@@ -327,6 +337,7 @@ void report_soon(struct broker *broker);
 struct note *report_note(struct broker *broker, enum event_kind kind, const struct worker *worker,
                          const char *format, ...) PRINTF_LIKE(4, 5);
 void report_forget_notes(struct broker *broker, uint64_t taken);
+void report_on_answer(struct broker *broker, uint64_t number);
 void report_send(struct broker *broker);
 void report_to_coord(struct broker *broker, struct message *message);
 
@@ -432,8 +443,22 @@ void maps_on_answer(struct broker *broker, const struct message *message);
 void maps_forget(struct worker *worker);
 void maps_advance(struct broker *broker, struct worker *worker);
 
+/* transfers.c: results, states and shares on their way from and to this node. */
+void transfers_start(struct broker *broker, struct transfer *transfer, uint64_t peer,
+                     struct fetch fetch);
+void transfers_drive(struct broker *broker, struct transfer *transfer);
+void transfers_on_message(struct broker *broker, struct links *links, struct link *link,
+                          const struct message *message);
+void transfers_on_relayed(struct broker *broker, const struct message *message);
+void transfers_advance(struct broker *broker); /* The uploads. */
+void transfers_clear(struct broker *broker);
+
 /* catch_up.c: getting results and states that this node lacks. */
-void catch_up_on_piece(struct broker *broker, const struct message *message);
+bool catch_up_on_piece(struct broker *broker, const struct message *message); /* Wants more. */
+void catch_up_on_plan(struct broker *broker);
+bool catch_up_is_outrun(const struct broker *broker); /* It can only succeed if the job waits. */
+bool catch_up_is_loading(const struct broker *broker, struct save_id id);
+void catch_up_report(const struct broker *broker, struct report *report);
 void catch_up_advance(struct broker *broker);
 void catch_up_clear(struct catch_up *catch_up);
 
@@ -441,7 +466,8 @@ void catch_up_clear(struct catch_up *catch_up);
 void state_copy_clear(struct state_copy *copy);
 void donor_keep(struct broker *broker, struct state_name name, struct span snapshot);
 bool donor_order_copy(struct broker *broker, uint64_t from_step); /* False if nobody here can. */
-void donor_on_fetch(struct broker *broker, struct link *link, const struct fetch *fetch);
+struct blob donor_find(struct broker *broker, const struct fetch *fetch);
+const char *donor_problem(const struct broker *broker); /* Why it makes no copy, or NULL. */
 void donor_advance(struct broker *broker);
 
 /* saves.c: when workers copy their shares, and getting those onto the node's disk. */
@@ -459,12 +485,14 @@ struct open_share *shares_open(struct open_share **list, struct share_id id, str
 void shares_close(struct open_share **list, struct open_share *share);
 struct blob shares_read(struct broker *broker, struct share_id id);
 void shares_on_read(struct broker *broker, struct share_id id, struct span data); /* Or none. */
-void shares_on_excerpt(struct broker *broker, struct excerpt excerpt);
+struct span shares_in_memory(struct broker *broker, struct share_id id);          /* Or none. */
 void shares_advance(struct broker *broker);
 void shares_clear(struct saves *saves);
 
 /* chores.c: making the copies that the coordinator orders. */
-void chores_on_piece(struct broker *broker, const struct message *message);
+bool chores_on_piece(struct broker *broker, const struct message *message); /* Wants more. */
+bool chores_are_fetching(const struct broker *broker, struct share_id id);
+void chores_report(const struct broker *broker, struct report *report);
 void chores_advance(struct broker *broker);
 
 /* depot.c: the checkpoint services. */

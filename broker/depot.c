@@ -280,7 +280,7 @@ static void scrub(struct broker *broker, struct depot *depot)
     EACH (holding, depot_inventory(depot), holdings)
         if (!holding->checked)
             largest = max_u64(largest, max_u64(holding->file.size, 1));
-    if (largest > 0 && (asked || broker->plan->base.plan != 0))
+    if (largest > 0 && (asked || broker->plan->base.plan != 0 || broker->config.archive))
         depot_ask(broker, depot, &(struct message){.type = MSG_SCRUB}, largest);
 }
 

@@ -100,16 +100,13 @@ static struct blob find_result(const struct broker *broker, struct state_name wa
     return (struct blob){PIECE_DATA, entry->result, entry->data, entry->rows};
 }
 
-void donor_on_fetch(struct broker *broker, struct link *link, const struct fetch *fetch)
+struct blob donor_find(struct broker *broker, const struct fetch *fetch)
 {
-    struct blob blob;
     if (fetch->kind == BLOB_RESULT)
-        blob = find_result(broker, fetch->share.save.state);
-    else if (fetch->kind == BLOB_STATE)
-        blob = find_state(broker, fetch->share.save.state);
-    else
-        blob = shares_read(broker, fetch->share);
-    transfer_answer(&broker->links, link, fetch, &blob);
+        return find_result(broker, fetch->share.save.state);
+    if (fetch->kind == BLOB_STATE)
+        return find_state(broker, fetch->share.save.state);
+    return shares_read(broker, fetch->share);
 }
 
 void donor_advance(struct broker *broker)
@@ -117,4 +114,10 @@ void donor_advance(struct broker *broker)
     if (broker->copy.shares_count > 0 && !broker_is_frozen(broker) &&
         broker->now_ms - broker->copy.used_at_ms > COPY_LIFETIME_MS)
         state_copy_clear(&broker->copy);
+}
+
+const char *donor_problem(const struct broker *broker)
+{
+    (void)broker;
+    return NULL;
 }

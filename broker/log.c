@@ -45,13 +45,38 @@ static void drop(struct log *log, struct log_entry *entry)
     free(entry);
 }
 
+uint64_t log_count_between(const struct log *log, uint64_t after, uint64_t last)
+{
+    const struct log_entry *entry;
+    uint64_t count = 0;
+    DL_FOREACH (log->entries, entry)
+        count += entry->result.name.step > after && entry->result.name.step <= last;
+    return count;
+}
+
+static uint64_t usual_bytes(const struct log *log)
+{
+    return log->usual_bytes == 0 ? USUAL_BYTES : log->usual_bytes;
+}
+
+static struct budget budget_while_wanted(const struct log *log)
+{
+    return (struct budget){LOG_USUAL_RESULTS, 256, 4 * usual_bytes(log)};
+}
+
+uint64_t log_capacity(const struct log *log)
+{
+    struct budget budget = budget_while_wanted(log);
+    uint64_t fitting = log->bytes == 0 ? NEVER : budget.bytes * log->count / log->bytes;
+    return max_u64(budget.always, min_u64(budget.at_most, fitting));
+}
+
 void log_trim(struct log *log, uint64_t wanted_after, bool has_followers)
 {
-    uint64_t bytes = log->usual_bytes == 0 ? USUAL_BYTES : log->usual_bytes;
     /* Whoever has contributed to a result has applied the one before. A node that is not in the
      * plan needs a copy of the state once it has missed more than the log holds. */
-    const struct budget usual = {has_followers ? 2 : 1, 4, bytes};
-    const struct budget while_wanted = {4, 256, 4 * bytes};
+    const struct budget usual = {has_followers ? 2 : 1, LOG_USUAL_RESULTS, usual_bytes(log)};
+    const struct budget while_wanted = budget_while_wanted(log);
     while (log->entries != NULL) {
         const struct budget *budget =
             log->entries->result.name.step > wanted_after ? &while_wanted : &usual;

@@ -4,6 +4,9 @@
 
 #include "common/message.h"
 
+/* The most that a log holds while no worker of its node is behind. */
+enum { LOG_USUAL_RESULTS = 4 };
+
 struct log_entry {
     struct result result;
     struct span data, rows; /* These hold references. */
@@ -22,6 +25,12 @@ void log_add(struct log *log, struct result result, struct span data, struct spa
 
 /* The result that leads to the state after `step` steps, or NULL. */
 const struct log_entry *log_find(const struct log *log, uint64_t step);
+
+/* How many it has of the steps after `after`, up to `last`. */
+uint64_t log_count_between(const struct log *log, uint64_t after, uint64_t last);
+
+/* How many results like those that it has it would keep for a worker that is behind. */
+uint64_t log_capacity(const struct log *log);
 
 /* Drops old results. Those after `wanted_after` get a larger budget. The newest is always kept, and
  * the one before it if the job has followers. */

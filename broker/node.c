@@ -17,6 +17,7 @@
 #include "common/folder.h"
 #include "common/lookup.h"
 #include "common/must.h"
+#include "common/relay.h"
 #include "common/text.h"
 
 enum {
@@ -26,7 +27,7 @@ enum {
     WATCH_MS = HEARTBEAT_MS / 2,
 };
 
-enum { ITEM_SIGNALS, ITEM_COORD, ITEM_PEERS, ITEM_DOOR, FIXED_ITEMS };
+enum { ITEM_SIGNALS, ITEM_COORD, ITEM_RELAY, ITEM_PEERS, ITEM_DOOR, FIXED_ITEMS };
 
 struct node {
     const struct node_options *options;
@@ -35,6 +36,7 @@ struct node {
     struct net *net;
     struct place place;
     struct net_socket *coord;
+    struct net_socket *relay; /* NULL until it is needed. */
     struct lookup *coord_lookup;
     struct peers peers;
     struct master master;
@@ -67,8 +69,22 @@ static bool dial_coord(struct node *node, struct error *error)
     if (socket == NULL)
         return false;
     net_close(node->coord);
+    net_close(node->relay);
     node->coord = socket;
+    node->relay = NULL;
     return true;
+}
+
+static void send_relayed(struct node *node, const struct action *action)
+{
+    struct error error;
+    if (node->relay == NULL)
+        node->relay = net_dial(node->net,
+                               (struct callee){NET_CONTROL, &node->place.coord,
+                                               relay_id(node->incarnation), .relays = true},
+                               &error);
+    if (node->relay != NULL)
+        net_send(node->relay, action);
 }
 
 static void perform(struct node *node, const struct action *action)
@@ -80,6 +96,9 @@ static void perform(struct node *node, const struct action *action)
         break;
     case TO_PEER:
         peers_send(&node->peers, action);
+        break;
+    case TO_RELAY:
+        send_relayed(node, action);
         break;
     case DO_CONNECT:
         peers_connect(&node->peers, action->target, action_text(action),
@@ -143,12 +162,24 @@ static void read_coord(struct node *node)
     }
 }
 
+static void read_relay(struct node *node)
+{
+    struct arrival arrival;
+    for (int i = 0; i < BURST && node->relay != NULL && net_receive(node->relay, &arrival); i++) {
+        if (arrival.message != NULL && arrival.message->envelope.to != 0)
+            step(node, &(struct broker_event){ON_COORD_MESSAGE, .message = arrival.message});
+        message_unref(arrival.message);
+    }
+}
+
 static void read_peers(struct node *node)
 {
     struct arrival arrival;
     for (int i = 0; i < BURST && net_receive(node->place.listener, &arrival); i++) {
-        if (arrival.message != NULL && arrival.message->type != MSG_PADDING)
+        if (arrival.message != NULL && arrival.message->type != MSG_PADDING) {
             step(node, &(struct broker_event){ON_PEER_MESSAGE, .message = arrival.message});
+            peers_on_arrival(&node->peers, &arrival);
+        }
         message_unref(arrival.message);
     }
 }
@@ -173,6 +204,12 @@ static void watch_master(struct node *node)
         step(node, &(struct broker_event){.kind = ON_MASTER_USED});
 }
 
+static void watch_connections(struct node *node)
+{
+    for (uint64_t peer; peers_take_progress(&node->peers, &peer);)
+        step(node, &(struct broker_event){ON_PEER_BYTES, .peer = peer});
+}
+
 static void follow_names(struct node *node)
 {
     struct error error;
@@ -194,6 +231,7 @@ static void serve(struct node *node)
         bool pending;
         items[ITEM_SIGNALS] = (zmq_pollitem_t){.fd = node->signals, .events = ZMQ_POLLIN};
         items[ITEM_COORD] = net_poll_item(node->coord);
+        items[ITEM_RELAY] = net_poll_item(node->relay);
         items[ITEM_PEERS] = net_poll_item(node->place.listener);
         items[ITEM_DOOR] = net_door_item(node->place.listener);
         size_t count = children_poll_items(node->children, items + FIXED_ITEMS, &pending);
@@ -201,6 +239,8 @@ static void serve(struct node *node)
 
         if (items[ITEM_COORD].revents != 0)
             read_coord(node);
+        if (items[ITEM_RELAY].revents != 0)
+            read_relay(node);
         children_handle(node->children, items + FIXED_ITEMS, count);
         if (items[ITEM_PEERS].revents != 0)
             read_peers(node);
@@ -212,6 +252,7 @@ static void serve(struct node *node)
         if (now >= watch_at_ms) {
             watch_master(node);
             follow_names(node);
+            watch_connections(node);
             watch_at_ms = now + WATCH_MS;
         }
         if (now >= node->wake_at_ms)
@@ -263,7 +304,8 @@ int node_main(const struct node_options *options)
                                                          .shared_memory = true,
                                                          .summer = summer,
                                                          .memory = usable_memory(),
-                                                         .master_port = node.master.port},
+                                                         .master_port = node.master.port,
+                                                         .archive = node_is_archive(options)},
                                  &node.outbox);
         serve(&node);
         net_linger(node.coord);
@@ -279,6 +321,7 @@ int node_main(const struct node_options *options)
     peers_clear(&node.peers);
     master_close(&node.master);
     net_close(node.place.listener);
+    net_close(node.relay);
     net_close(node.coord);
     net_free(node.net);
     return node.exit_status;

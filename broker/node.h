@@ -2,9 +2,12 @@
 #ifndef PACE_NODE_H
 #define PACE_NODE_H
 
+#include <string.h>
+
 #include "common/address.h"
 #include "common/key.h"
 #include "common/process.h"
+#include "common/saves.h"
 
 enum { MAX_GPUS = MAX_NODE_WORKERS };
 
@@ -30,6 +33,11 @@ struct node_options {
         also_hold; /* Folders of nodes that no longer run, whose checkpoints it serves. */
     char **program;
 };
+
+static inline bool node_is_archive(const struct node_options *options)
+{
+    return options->supervised && strcmp(options->name, ARCHIVE_NAME) == 0;
+}
 
 /* Returns the exit status. */
 int node_main(const struct node_options *options);

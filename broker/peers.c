@@ -3,12 +3,16 @@
 #include <stdlib.h>
 
 #include "common/clock.h"
+#include "common/inflow.h"
 #include "common/lookup.h"
 #include "common/must.h"
 
 /* A peer that we hear is not dialled again, even if it cannot hear us. So names are always watched.
  */
 enum { LOOK_UP_MS = 3000 };
+
+/* Longer than the pause between the messages of an idle link. */
+enum { QUIET_MS = 400 };
 
 struct peer {
     uint64_t incarnation, token;
@@ -17,6 +21,8 @@ struct peer {
     uint64_t look_up_at_ms;
     struct lookup *lookup;
     struct net_socket *socket;
+    struct inflow inflow; /* Its connection to us. */
+    uint64_t look_at_ms;
 };
 
 static struct peer *find(const struct peers *peers, uint64_t incarnation)
@@ -84,6 +90,29 @@ void peers_send(const struct peers *peers, const struct action *action)
     const struct peer *peer = find(peers, action->target);
     if (peer != NULL && peer->socket != NULL)
         net_send(peer->socket, action);
+}
+
+void peers_on_arrival(struct peers *peers, const struct arrival *arrival)
+{
+    struct peer *peer = find(peers, arrival->message->envelope.sender);
+    if (peer == NULL)
+        return;
+    inflow_follow(&peer->inflow, arrival->fd);
+    peer->look_at_ms = clock_now_ms() + QUIET_MS;
+}
+
+bool peers_take_progress(struct peers *peers, uint64_t *incarnation)
+{
+    uint64_t now_ms = clock_now_ms();
+    EACH (peer, peers, items) {
+        if (now_ms < peer->look_at_ms)
+            continue;
+        peer->look_at_ms = now_ms + QUIET_MS / 2;
+        *incarnation = peer->incarnation;
+        if (inflow_has_moved(&peer->inflow))
+            return true;
+    }
+    return false;
 }
 
 void peers_follow_names(struct peers *peers)

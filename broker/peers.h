@@ -18,6 +18,12 @@ void peers_connect(struct peers *peers, uint64_t incarnation, const char *addres
 void peers_disconnect(struct peers *peers, uint64_t incarnation);
 void peers_send(const struct peers *peers, const struct action *action);
 
+/* Notes on which connection the sender's messages come. */
+void peers_on_arrival(struct peers *peers, const struct arrival *arrival);
+
+/* A peer that has sent no whole message for a while, but further bytes of one. */
+bool peers_take_progress(struct peers *peers, uint64_t *incarnation);
+
 /* Call it now and then: it dials those whose names have turned out to be elsewhere. */
 void peers_follow_names(struct peers *peers);
 

@@ -101,7 +101,8 @@ int place_find(struct place *place, const struct node_options *options, struct n
     if (status >= 0)
         return status;
     place->coord = meeting.coord;
-    status = listen_for_peers(place, options, net, &meeting, error);
+    if (!node_is_archive(options))
+        status = listen_for_peers(place, options, net, &meeting, error);
     if (status < 0 && !contact_leave(options->dir, &options->coord,
                                      meeting.greeting->envelope.epoch, options->key_file, error))
         status = EXIT_FAILED;

@@ -45,6 +45,15 @@ void report_forget_notes(struct broker *broker, uint64_t taken)
     broker->notes_count = kept;
 }
 
+/* Only the shortest counts, since an answer may have waited for a coordinator that was away. */
+void report_on_answer(struct broker *broker, uint64_t number)
+{
+    struct round_trip *trip = &broker->round_trip;
+    if (trip->report != 0 && number >= trip->report)
+        *trip = (struct round_trip){min_u64(trip->ms == 0 ? NEVER : trip->ms,
+                                            max_u64(1, broker->now_ms - trip->sent_at_ms))};
+}
+
 static struct worker_report describe(const struct broker *broker, const struct worker *worker,
                                      struct arena *arena)
 {
@@ -143,11 +152,14 @@ void report_send(struct broker *broker)
                    .notes_count = broker->notes_count,
                    .server = server_describe(broker),
                    .readings = readings_to_report(broker),
-                   .traffic = activity_traffic(broker)},
+                   .traffic = activity_traffic(broker),
+                   .round_trip_ms = broker->round_trip.ms},
     };
     struct report *report = &message.report;
     struct arena *arena = must(arena_new());
     round_report(broker, report);
+    catch_up_report(broker, report);
+    chores_report(broker, report);
     EACH (worker, broker, workers)
         *APPEND(report, workers) = describe(broker, worker, arena);
     EACH (link, &broker->links, items)
@@ -169,7 +181,11 @@ void report_send(struct broker *broker)
     free(report->log);
     free(report->server.staged);
     free(report->silent_peers);
+    free(report->downloads);
     arena_free(arena);
     send_new_specs(broker);
+    if (broker->round_trip.report == 0)
+        broker->round_trip =
+            (struct round_trip){broker->round_trip.ms, broker->reports, broker->now_ms};
     broker->report_at_ms = broker->now_ms + HEARTBEAT_MS;
 }

@@ -11,7 +11,9 @@ static void start(struct service *service, const char *volume, const struct node
 {
     struct strings arguments = {0};
     strings_add(&arguments, SERVICE_COMMAND);
-    strings_add(&arguments, "%s", depot_kind_names[service->kind]);
+    /* Like a volume, the archive keeps its last complete checkpoint if it lacks the newer ones. */
+    strings_add(&arguments, "%s",
+                depot_kind_names[node_is_archive(options) ? DEPOT_VOLUME : service->kind]);
     strings_add(&arguments, "%s", path_absolute(volume != NULL ? volume : options->dir).text);
     EACH (folder, &options->also_hold, items)
         if (volume == NULL)

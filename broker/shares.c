@@ -67,15 +67,23 @@ static bool make_room(struct saves *saves)
     return count < MAX_READ || idlest != NULL;
 }
 
-struct blob shares_read(struct broker *broker, struct share_id id)
+struct span shares_in_memory(struct broker *broker, struct share_id id)
 {
     struct open_share *share = shares_find(broker->saves.fresh, id);
     if (share == NULL)
         share = shares_find(broker->saves.read, id);
-    if (share != NULL && share->data.buffer != NULL) {
-        share->used_at_ms = broker->now_ms;
-        return (struct blob){PIECE_DATA, .names.name = id.save.state, .data = share->data};
-    }
+    if (share == NULL)
+        return (struct span){0};
+    share->used_at_ms = broker->now_ms;
+    return share->data;
+}
+
+struct blob shares_read(struct broker *broker, struct share_id id)
+{
+    struct span data = shares_in_memory(broker, id);
+    if (data.buffer != NULL)
+        return (struct blob){PIECE_DATA, .names.name = id.save.state, .data = data};
+    const struct open_share *share = shares_find(broker->saves.read, id);
     struct depot *depot = share == NULL ? choose_depot(broker, id) : NULL;
     if (depot != NULL && depot_is_running(depot) && make_room(&broker->saves)) {
         shares_open(&broker->saves.read, id, (struct span){0});
@@ -92,19 +100,6 @@ void shares_on_read(struct broker *broker, struct share_id id, struct span data)
         shares_close(&broker->saves.read, share);
     if (data.buffer != NULL)
         shares_open(&broker->saves.read, id, data)->used_at_ms = broker->now_ms;
-}
-
-void shares_on_excerpt(struct broker *broker, struct excerpt excerpt)
-{
-    struct blob blob = shares_read(broker, excerpt.id);
-    excerpt.status = blob.status;
-    excerpt.size = blob.data.size;
-    excerpt.bytes_count = 0;
-    if (excerpt.offset < excerpt.size) {
-        excerpt.bytes = span_bytes(blob.data) + excerpt.offset;
-        excerpt.bytes_count = (uint32_t)min_u64(EXCERPT_SIZE, excerpt.size - excerpt.offset);
-    }
-    report_to_coord(broker, &(struct message){MSG_EXCERPT, .excerpt = excerpt});
 }
 
 void shares_advance(struct broker *broker)

@@ -270,7 +270,7 @@ void steps_on_plan(struct broker *broker)
     if (!lineage_holds(lineage, broker->progress.state))
         broker->progress.state = (struct state_name){0};
     broker->head = broker->plan->base.step;
-    broker->catch_up.unanswered_since_ms = 0;
+
     EACH (worker, broker, workers) {
         struct trainee *trainee = &worker->trainee;
         if (!lineage_holds(lineage, trainee->holds))

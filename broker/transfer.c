@@ -1,13 +1,18 @@
 #include "broker/transfer.h"
 
 #include <string.h>
+#include <utlist.h>
 
+#include "common/must.h"
 #include "common/pages.h"
 
-#define PIECE_SIZE (512 * KIB)
-#define WINDOW (8 * PIECE_SIZE)
-
-enum { RETRY_MS = 500, GIVE_UP_MS = 3000, LONGEST_PAUSE_MS = 100 };
+enum {
+    REPEAT_MS = 500,
+    /* For a transfer that has begun, or whose two connections may have yet to be made. */
+    LONG_GIVE_UP_MS = 10000,
+    /* A peer runs three transfers at most. Those that it has given up soon end. */
+    MAX_UPLOADS_PER_PEER = 8,
+};
 
 void transfer_reset(struct transfer *transfer)
 {
@@ -21,101 +26,100 @@ void transfer_start(struct transfer *transfer, uint64_t peer, struct fetch fetch
     transfer->state = TRANSFER_RUNNING;
     transfer->peer = peer;
     transfer->fetch = fetch;
-    transfer->give_up_at_ms = now_ms + GIVE_UP_MS;
+    transfer->began_ms = transfer->moved_at_ms = now_ms;
 }
 
-/* A piece never spans the data and the rows, which the sender keeps apart. */
-static uint64_t piece_size(uint64_t data_size, uint64_t rows_size, uint64_t offset)
+static void take_first(struct transfer *transfer, const struct piece *piece, struct pool *pool)
 {
-    return min_u64(PIECE_SIZE, (offset < data_size ? data_size : data_size + rows_size) - offset);
-}
-
-static uint64_t size_at(const struct transfer *transfer, uint64_t offset)
-{
-    return piece_size(transfer->first.data_size, transfer->first.rows_size, offset);
-}
-
-static bool take_first(struct transfer *transfer, const struct piece *piece, struct pool *pool)
-{
-    if (piece->data_size > MAX_BYTES || piece->rows_size > MAX_BYTES)
-        return false;
-    if (!pool_take(pool, piece->data_size + piece->rows_size, &transfer->blob, &transfer->error)) {
+    if (piece->data_size > MAX_BYTES || piece->rows_size > MAX_BYTES) {
+        transfer->state = TRANSFER_REFUSED;
+    } else if (!pool_take(pool, piece->data_size + piece->rows_size, &transfer->blob,
+                          &transfer->problem)) {
         transfer->state = TRANSFER_FAILED;
-        return false;
+    } else {
+        transfer->enlarging = pool->shared && pool->lazy;
+        transfer->first = *piece;
+        transfer->first.problem = NULL;
+        transfer->fetch.share.save.state = piece->name;
+        transfer->problem.text[0] = '\0';
     }
-    transfer->enlarging = pool->shared && pool->lazy;
-    transfer->first = *piece;
-    transfer->fetch.share.save.state = piece->name;
-    transfer->asked = size_at(transfer, 0);
-    return true;
 }
 
 /* Takes the huge pages that begin in the piece, so that no one call stalls the broker. */
-static void store_piece(struct transfer *transfer, uint64_t offset, struct span data)
+static void store(struct transfer *transfer, struct span data)
 {
-    uint8_t *place = span_bytes(transfer->blob) + offset;
-    size_t reach = min_u64(data.size + HUGE_PAGE - 1, transfer->blob.size - offset);
+    uint64_t *received = &transfer->fetch.offset;
+    uint8_t *place = span_bytes(transfer->blob) + *received;
+    size_t reach = min_u64(data.size + HUGE_PAGE - 1, transfer->blob.size - *received);
     transfer->enlarging = transfer->enlarging && pages_enlarge(place, reach);
     memcpy(place, span_bytes(data), data.size);
+    *received += data.size;
 }
 
-void transfer_receive(struct transfer *transfer, const struct message *message, struct pool *pool,
+static void take_data(struct transfer *transfer, const struct piece *piece, struct span data,
                       uint64_t now_ms)
 {
-    const struct piece *piece = &message->piece;
-    bool begun = transfer->blob.buffer != NULL;
-    if (transfer->state != TRANSFER_RUNNING || piece->ticket != transfer->fetch.ticket ||
-        piece->offset != transfer->received)
-        return;
-    if (piece->status == PIECE_GONE)
+    uint64_t received = transfer->fetch.offset;
+    if (!names_equal(piece->name, transfer->first.name) || piece->offset > transfer->blob.size ||
+        data.size > transfer->blob.size - piece->offset) {
         transfer->state = TRANSFER_REFUSED;
-    if (piece->status == PIECE_LATER) {
-        transfer->pause_ms = (uint32_t)min_u64(2 * transfer->pause_ms + 1, LONGEST_PAUSE_MS);
-        transfer->retry_at_ms = now_ms + transfer->pause_ms;
-        transfer->give_up_at_ms = now_ms + GIVE_UP_MS;
-    }
-    if (piece->status != PIECE_DATA || (!begun && !take_first(transfer, piece, pool)) ||
-        !names_equal(piece->name, transfer->first.name) ||
-        message->data.size != size_at(transfer, piece->offset))
         return;
-    if (message->data.size > 0)
-        store_piece(transfer, piece->offset, message->data);
-    transfer->received += message->data.size;
-    transfer->asked = max_u64(transfer->asked, transfer->received);
-    transfer->retry_at_ms = now_ms + RETRY_MS;
-    transfer->give_up_at_ms = now_ms + GIVE_UP_MS;
-    if (transfer->received == transfer->blob.size)
+    }
+    if (piece->offset > received && piece->attempt == transfer->fetch.attempt) {
+        transfer->fetch.attempt++;
+        transfer->ask_at_ms = now_ms;
+    } else if (piece->offset <= received && received < piece->offset + data.size) {
+        uint64_t known = received - piece->offset;
+        store(transfer, span_slice(data, known, data.size - known));
+        transfer->moved_at_ms = now_ms;
+        transfer->ask_at_ms = now_ms + REPEAT_MS;
+    }
+    if (transfer->fetch.offset == transfer->blob.size)
         transfer->state = TRANSFER_DONE;
 }
 
-static void ask(const struct transfer *transfer, struct links *links, struct link *link,
-                uint64_t offset)
+bool transfer_receive(struct transfer *transfer, const struct message *message, struct pool *pool,
+                      uint64_t now_ms)
 {
-    struct message message = {MSG_FETCH, .fetch = transfer->fetch};
-    message.fetch.offset = offset;
-    links_send(links, link, &message);
+    const struct piece *piece = &message->piece;
+    if (transfer->state != TRANSFER_RUNNING || piece->ticket != transfer->fetch.ticket)
+        return false;
+    if (piece->status != PIECE_DATA)
+        error_set(&transfer->problem, "%s", piece->problem);
+    if (piece->status == PIECE_GONE)
+        transfer->state = TRANSFER_REFUSED;
+    if (piece->status == PIECE_DATA && transfer->blob.buffer == NULL)
+        take_first(transfer, piece, pool);
+    if (piece->status == PIECE_DATA && transfer->state == TRANSFER_RUNNING)
+        take_data(transfer, piece, message->data, now_ms);
+    return transfer->state == TRANSFER_RUNNING;
 }
 
-uint64_t transfer_advance(struct transfer *transfer, struct links *links, uint64_t now_ms)
+uint64_t transfer_advance(struct transfer *transfer, struct links *links, struct link *link,
+                          uint64_t now_ms)
 {
     if (transfer->state != TRANSFER_RUNNING)
         return NEVER;
-    struct link *link = links_find(links, transfer->peer);
-    if (link == NULL || now_ms >= transfer->give_up_at_ms) {
+    uint64_t patience_ms =
+        transfer->fetch.offset > 0 || links->relayed ? LONG_GIVE_UP_MS : SILENCE_MS;
+    if (link == NULL ||
+        min_u64(link_broken_ms(link, now_ms), now_ms - transfer->began_ms) >= patience_ms) {
         transfer->state = TRANSFER_REFUSED;
+        error_set(&transfer->problem, "the link to it is broken; check the network");
         return now_ms;
     }
-    if (now_ms >= transfer->retry_at_ms) {
-        transfer->retry_at_ms = now_ms + RETRY_MS;
-        transfer->asked = transfer->received;
-        if (transfer->blob.buffer == NULL)
-            ask(transfer, links, link, 0);
+    if (now_ms >= transfer->ask_at_ms) {
+        transfer->ask_at_ms = now_ms + REPEAT_MS;
+        links_send(links, link, &(struct message){MSG_FETCH, .fetch = transfer->fetch});
     }
-    while (transfer->asked < min_u64(transfer->blob.size, transfer->received + WINDOW)) {
-        ask(transfer, links, link, transfer->asked);
-        transfer->asked += size_at(transfer, transfer->asked);
-    }
-    return min_u64(transfer->retry_at_ms, transfer->give_up_at_ms);
+    return transfer->ask_at_ms;
+}
+
+void transfer_decline(struct links *links, struct link *link, const struct piece *piece)
+{
+    if (piece->status != PIECE_GONE)
+        links_send(links, link,
+                   &(struct message){MSG_FETCH, .fetch = {piece->ticket, .done = true}});
 }
 
 struct span transfer_data(const struct transfer *transfer)
@@ -128,20 +132,69 @@ struct span transfer_rows(const struct transfer *transfer)
     return span_slice(transfer->blob, transfer->first.data_size, transfer->first.rows_size);
 }
 
-void transfer_answer(struct links *links, struct link *link, const struct fetch *fetch,
-                     const struct blob *blob)
+void upload_end(struct upload **list, struct upload *upload)
 {
-    uint64_t offset = fetch->offset;
-    struct message answer = {MSG_PIECE, .piece = {fetch->ticket, blob->status, blob->names.name,
-                                                  blob->names.parent, blob->data.size,
-                                                  blob->rows.size, offset}};
-    if (blob->status == PIECE_DATA && offset > blob->data.size + blob->rows.size)
-        answer.piece.status = PIECE_GONE;
-    if (answer.piece.status == PIECE_DATA) {
-        uint64_t size = piece_size(blob->data.size, blob->rows.size, offset);
-        answer.data = offset < blob->data.size
-                          ? span_slice(blob->data, offset, size)
-                          : span_slice(blob->rows, offset - blob->data.size, size);
+    DL_DELETE(*list, upload);
+    span_drop(&upload->blob.data);
+    span_drop(&upload->blob.rows);
+    free(upload);
+}
+
+void uploads_on_fetch(struct upload **list, uint64_t peer, const struct fetch *fetch)
+{
+    struct upload *upload;
+    uint32_t count = 0;
+    DL_FOREACH (*list, upload) {
+        if (upload->peer == peer && upload->fetch.ticket == fetch->ticket)
+            break;
+        count += upload->peer == peer;
     }
-    links_send(links, link, &answer);
+    if (upload != NULL && fetch->done) {
+        upload_end(list, upload);
+    } else if (upload != NULL && fetch->attempt > upload->fetch.attempt) {
+        upload->fetch = *fetch;
+    } else if (upload == NULL && !fetch->done && count < MAX_UPLOADS_PER_PEER) {
+        upload = must_alloc(1, sizeof *upload);
+        *upload = (struct upload){peer, *fetch, {PIECE_LATER}};
+        DL_APPEND(*list, upload);
+    }
+}
+
+static void send_piece(struct upload *upload, struct links *links, struct link *link,
+                       struct span data, uint64_t now_ms)
+{
+    const struct blob *blob = &upload->blob;
+    struct fetch *fetch = &upload->fetch;
+    links_send(links, link,
+               &(struct message){MSG_PIECE,
+                                 .piece = {fetch->ticket, blob->status, blob->names.name,
+                                           blob->names.parent, blob->data.size, blob->rows.size,
+                                           fetch->offset, fetch->attempt, blob->problem},
+                                 .data = data});
+    fetch->offset += data.size;
+    upload->remind_at_ms = now_ms + REPEAT_MS;
+}
+
+/* A piece never spans the data and the rows, which the sender keeps apart. */
+bool upload_send_piece(struct upload *upload, struct links *links, struct link *link,
+                       uint64_t now_ms)
+{
+    const struct blob *blob = &upload->blob;
+    bool in_rows = upload->fetch.offset >= blob->data.size;
+    struct span whole = in_rows ? blob->rows : blob->data;
+    uint64_t offset = upload->fetch.offset - (in_rows ? blob->data.size : 0);
+    uint64_t room = links_room_for_piece(links, link);
+    if (offset >= whole.size || room == 0)
+        return false;
+    send_piece(upload, links, link, span_slice(whole, offset, min_u64(room, whole.size - offset)),
+               now_ms);
+    return true;
+}
+
+uint64_t upload_remind(struct upload *upload, struct links *links, struct link *link,
+                       uint64_t now_ms)
+{
+    if (now_ms >= upload->remind_at_ms || upload->blob.status == PIECE_GONE)
+        send_piece(upload, links, link, (struct span){0}, now_ms);
+    return upload->remind_at_ms;
 }

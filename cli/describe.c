@@ -180,12 +180,31 @@ static void describe_progress(FILE *out, const struct status *status)
         fprintf(out, "problem     %s\n", text_tamed(status->checkpoint_problem).text);
 }
 
+static void describe_transfer(FILE *out, const struct transfer_status *transfer)
+{
+    fprintf(out, "transfer    %s to %s",
+            transfer->kind == DOWNLOAD_STATE ? "the state" : "a share of a checkpoint",
+            transfer->to);
+    if (text_is_set(transfer->from))
+        fprintf(out, ", from %s", transfer->from);
+    if (transfer->total_bytes > 0)
+        fprintf(out, ": %.1f of %.1f MiB", (double)transfer->bytes / MIB,
+                (double)transfer->total_bytes / MIB);
+    if (transfer->stalled_seconds >= 2)
+        fprintf(out, ", no progress for %s", as_duration(transfer->stalled_seconds).text);
+    if (text_is_set(transfer->problem))
+        fprintf(out, ": %s", text_tamed(transfer->problem).text);
+    fputc('\n', out);
+}
+
 void describe_status(FILE *out, const struct status *status)
 {
     fprintf(out, "state       %s%s%s\n", job_state_names[status->state],
             text_is_set(status->reason) ? ": " : "", text_tamed(status->reason).text);
     if (status_has_steps(status))
         describe_progress(out, status);
+    EACH (transfer, status, transfers)
+        describe_transfer(out, transfer);
     if (status->bottleneck.kind != BOTTLENECK_NONE)
         fprintf(out, "bottleneck  %s\n", text_tamed(status->bottleneck.text).text);
     if (status->faults > 0)
@@ -202,4 +221,7 @@ void describe_status(FILE *out, const struct status *status)
                                            : "");
     EACH (node, status, nodes)
         describe_node(out, node, status, width);
+    if (status->departed_nodes > 0)
+        fprintf(out, "and %" PRIu64 " earlier node%s; see `paceline events`\n",
+                status->departed_nodes, plural(status->departed_nodes));
 }

@@ -2,75 +2,13 @@
  * reach, and otherwise from a node. */
 #include "checkpoint/export.h"
 
-#include <poll.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "cli/catalog.h"
 #include "cli/commands.h"
-#include "common/clock.h"
+#include "cli/download.h"
 #include "common/must.h"
 #include "common/text.h"
-
-enum {
-    PARTS_IN_FLIGHT = 8,
-    REPEAT_MS = 500,
-    READING_PAUSE_MS = 10,
-    SILENT_NODE_MS = 10000,
-};
-
-struct download {
-    struct excerpt request; /* Its offset is the next to ask for. */
-    struct span whole;
-    uint64_t received;
-};
-
-static bool take_part(struct download *download, const struct excerpt *part, struct pool *pool,
-                      struct error *error)
-{
-    if (part->status == PIECE_GONE)
-        return FAIL(error, "it no longer has a sound copy");
-    if (download->whole.buffer == NULL && !pool_take(pool, part->size, &download->whole, error))
-        return false;
-    if (part->bytes_count != min_u64(EXCERPT_SIZE, download->whole.size - download->received))
-        return FAIL(error, "it sent a part of the wrong size");
-    if (part->bytes_count > 0)
-        memcpy(span_bytes(download->whole) + download->received, part->bytes, part->bytes_count);
-    download->received += part->bytes_count;
-    download->request.offset = max_u64(download->request.offset, download->received);
-    return true;
-}
-
-static bool download_share(struct client *client, struct download *download, struct pool *pool,
-                           struct error *error)
-{
-    struct excerpt *request = &download->request;
-    uint64_t heard_ms = clock_now_ms();
-    bool ok = true;
-    while (ok && (download->whole.buffer == NULL || download->received < download->whole.size)) {
-        uint64_t end = max_u64(
-            1, min_u64(download->whole.size, download->received + PARTS_IN_FLIGHT * EXCERPT_SIZE));
-        for (; request->offset < end; request->offset += EXCERPT_SIZE)
-            net_send_message(client->socket, 0,
-                             &(struct message){MSG_ASK_EXCERPT, .ask_excerpt = *request});
-        struct message *answer = client_listen(client, MSG_EXCERPT, clock_now_ms() + REPEAT_MS);
-        const struct excerpt *part = answer == NULL ? NULL : &answer->excerpt;
-        bool awaited = part != NULL && shares_equal(part->id, request->id) &&
-                       part->holder == request->holder && part->offset == download->received;
-        if (awaited)
-            heard_ms = clock_now_ms();
-        if (part == NULL || (awaited && part->status == PIECE_LATER)) {
-            request->offset = download->received;
-            poll(NULL, 0, READING_PAUSE_MS);
-        } else if (awaited) {
-            ok = take_part(download, part, pool, error);
-        }
-        ok =
-            ok && (clock_now_ms() - heard_ms < SILENT_NODE_MS || FAIL(error, "it does not answer"));
-        message_unref(answer);
-    }
-    return ok;
-}
 
 /* One share, with what holds it. */
 struct loaded {
@@ -99,9 +37,8 @@ static bool load_copy(struct survey *survey, struct found found, struct pool *po
         return snapshot_open(loaded->whole, &loaded->snapshot, loaded->arena, error);
     if (survey->answer == NULL)
         return false;
-    struct download download = {{.holder = found.site->incarnation, .id = found.holding->id}};
-    bool ok = download_share(&survey->client, &download, pool, error);
-    loaded->whole = download.whole;
+    bool ok = download_share(&survey->client, found.site->incarnation, found.holding->id, pool,
+                             &loaded->whole, error);
     return (ok && snapshot_open(loaded->whole, &loaded->snapshot, loaded->arena, error) &&
             (files_equal(share_measure(&loaded->snapshot), found.holding->file) ||
              FAIL(error, "it arrived damaged"))) ||

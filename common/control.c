@@ -44,6 +44,8 @@ const char *const event_kind_names[] = {
 };
 const char *const sum_kind_names[] = {"shared memory", "one GPU", "NCCL", NULL};
 
+const char *const download_kind_names[] = {"state", "checkpoint", NULL};
+
 #define SELF struct cover
 SCHEMA(cover, PLAIN(begin), PLAIN(end));
 #undef SELF
@@ -104,6 +106,10 @@ SCHEMA(worker_report, PLAIN(start), PLAIN(pid), PLAIN(restarts), PLAIN(gpu),
        PLAIN(failed_in), PLAIN(error), PLAIN(late_error), STRUCT(wait, group_wait),
        STRUCT(workload, workload));
 #undef SELF
+#define SELF struct download
+SCHEMA(download, ENUM(kind, download_kind_names), HEX(from), PLAIN(received), PLAIN(size),
+       PLAIN(stalled_ms), PLAIN(problem));
+#undef SELF
 #define SELF struct report
 SCHEMA(report, PLAIN(number), PLAIN(name), PLAIN(address), HEX(token), PLAIN(pid),
        PLAIN(checkpoint_pid), PLAIN(frozen), PLAIN(plan), ENUM(outcome, job_state_names),
@@ -113,7 +119,8 @@ SCHEMA(report, PLAIN(number), PLAIN(name), PLAIN(address), HEX(token), PLAIN(pid
        PLAIN(idle), PLAIN(grouped), HEX(roll), PLAIN(master_port), LIST(silent_peers, silent_peer),
        LIST(workers, worker_report), LIST(log, state_name), LIST(depots, inventory),
        PLAIN(skipped_save), PLAIN(lagged_save), LIST(notes, note), STRUCT(server, server_report),
-       PLAIN(head_age_ms), PLAIN(clock_ms), STRUCT(readings, readings), STRUCT(traffic, traffic));
+       PLAIN(head_age_ms), PLAIN(clock_ms), STRUCT(readings, readings), STRUCT(traffic, traffic),
+       LIST(downloads, download), PLAIN(round_trip_ms));
 #undef SELF
 #define SELF struct guide
 SCHEMA(guide, PLAIN(answers), PLAIN(freeze), HEX(spec_digest), PLAIN(notes_taken),
@@ -121,7 +128,7 @@ SCHEMA(guide, PLAIN(answers), PLAIN(freeze), HEX(spec_digest), PLAIN(notes_taken
        STRUCT(round, round_facts), STRUCT(roll, roll), PLAIN(patience_ms), PLAIN(hang_timeout_ms),
        PLAIN(async), PLAIN(rounds), PLAIN(staleness), STRUCT(keep, keep), LIST(chores, chore),
        PLAIN(volume), HEX(volume_term), HEX(verification), PLAIN(drain), PLAIN(dismissed),
-       PLAIN(name_taken), PLAIN(full));
+       PLAIN(name_taken), PLAIN(full), PLAIN(head), HEX(archive));
 #undef SELF
 #define SELF struct refusal
 SCHEMA(refusal, HEX(spec_digest), PLAIN(reason));

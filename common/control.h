@@ -210,6 +210,22 @@ struct silent_peer {
     uint64_t incarnation, silent_ms;
 };
 
+enum download_kind {
+    DOWNLOAD_STATE, /* For a worker that waits for it. */
+    DOWNLOAD_COPY,  /* Of a share, for the node's disk. */
+};
+
+extern const char *const download_kind_names[];
+
+/* Something large that a node is getting, or trying to. */
+struct download {
+    enum download_kind kind;
+    uint64_t from;           /* An incarnation, or 0. */
+    uint64_t received, size; /* The size is 0 until it is known. */
+    uint64_t stalled_ms;     /* Since it last made progress. */
+    const char *problem;
+};
+
 struct report {
     uint64_t number; /* Rises with each report. */
     const char *name, *address;
@@ -249,6 +265,9 @@ struct report {
     struct server_report server;
     struct readings readings;
     struct traffic traffic;
+    struct download *downloads;
+    uint32_t downloads_count;
+    uint64_t round_trip_ms; /* To the coordinator. */
 };
 
 /* The coordinator's answer to a report. */
@@ -274,6 +293,8 @@ struct guide {
     uint64_t verification; /* Every copy is checked again when this changes. */
     bool drain, dismissed;
     bool name_taken, full;
+    uint64_t head;    /* The job's, if this node has its latest plan. */
+    uint64_t archive; /* Its incarnation, or 0. */
 };
 
 struct refusal {

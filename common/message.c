@@ -19,7 +19,7 @@ SCHEMA(preamble, PLAIN(version), PLAIN(type));
 #undef SELF
 #define SELF struct envelope
 SCHEMA(envelope, HEX(epoch), HEX(sender), PLAIN(plan), PLAIN(sent), PLAIN(seen), PLAIN(losses),
-       PLAIN(at_us), PLAIN(lag_us));
+       PLAIN(at_us), PLAIN(lag_us), PLAIN(deaf), HEX(to));
 #undef SELF
 #define SELF struct hello
 SCHEMA(hello, HEX(token), ENUM(role, link_role_names), STRUCT(spec, spec), PLAIN(gpu));
@@ -65,11 +65,13 @@ SCHEMA(chunk, HEX(group), PLAIN(sequence), PLAIN(floor), HEX(shape), PLAIN(index
        STRUCT(slots, cover), PLAIN(attempt));
 #undef SELF
 #define SELF struct fetch
-SCHEMA(fetch, PLAIN(ticket), ENUM(kind, blob_kind_names), STRUCT(share, share_id), PLAIN(offset));
+SCHEMA(fetch, PLAIN(ticket), ENUM(kind, blob_kind_names), STRUCT(share, share_id), PLAIN(offset),
+       PLAIN(attempt), PLAIN(done));
 #undef SELF
 #define SELF struct piece
 SCHEMA(piece, PLAIN(ticket), ENUM(status, piece_status_names), STRUCT(name, state_name),
-       STRUCT(parent, state_name), PLAIN(data_size), PLAIN(rows_size), PLAIN(offset));
+       STRUCT(parent, state_name), PLAIN(data_size), PLAIN(rows_size), PLAIN(offset),
+       PLAIN(attempt), PLAIN(problem));
 #undef SELF
 #define SELF struct receipt
 SCHEMA(receipt, PLAIN(error));
@@ -85,10 +87,6 @@ SCHEMA(ask_save, PLAIN(step));
 #undef SELF
 #define SELF struct ask_catalog
 SCHEMA(ask_catalog, HEX(verification), STRUCT(pin, save_id), PLAIN(pin_newest));
-#undef SELF
-#define SELF struct excerpt
-SCHEMA(excerpt, HEX(client), HEX(holder), STRUCT(id, share_id), PLAIN(offset),
-       ENUM(status, piece_status_names), PLAIN(size), BYTES(bytes));
 #undef SELF
 #define SELF struct ask_events
 SCHEMA(ask_events, PLAIN(after));

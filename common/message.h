@@ -11,7 +11,7 @@
 #include "common/record.h"
 
 /* Processes of different versions refuse each other. */
-enum { WIRE_VERSION = 1 };
+enum { WIRE_VERSION = 2 };
 
 /* The most that an encoded message may have. */
 #define MAX_MESSAGE (16 * MIB)
@@ -24,6 +24,8 @@ struct envelope {
     uint64_t sent, seen;
     uint32_t losses;
     int64_t at_us, lag_us;
+    bool deaf;   /* The sender has long heard nothing on this link. */
+    uint64_t to; /* Whom the coordinator is to pass it on to, or 0. See common/relay.h. */
 };
 
 /* A worker has one connection for the step loop, and one for its groups. */
@@ -142,22 +144,28 @@ struct chunk {
 
 enum blob_kind { BLOB_RESULT, BLOB_STATE, BLOB_SHARE };
 
-/* A result or state is `share.save.state`. A state with no plan is any from that step on. */
+/* See broker/transfer.h. A result or state is `share.save.state`. A state with no plan is any from
+ * that step on. */
 struct fetch {
     uint64_t ticket;
     enum blob_kind kind;
     struct share_id share;
     uint64_t offset;
+    uint32_t attempt; /* Rises when the sender is to go back to `offset`. */
+    bool done;        /* The receiver wants no more. */
 };
 
 enum piece_status { PIECE_DATA, PIECE_LATER, PIECE_GONE };
 
+/* Without data, it says how far the sender has come. */
 struct piece {
     uint64_t ticket;
     enum piece_status status;
     struct state_name name, parent;
     uint64_t data_size, rows_size; /* A blob is its data, then its rows. */
     uint64_t offset;
+    uint32_t attempt;
+    const char *problem; /* Why there is no data, if something is wrong. */
 };
 
 /* Every request to a checkpoint service gets one of these, after any news of its inventory. */
@@ -187,19 +195,6 @@ struct ask_catalog {
     struct save_id pin;    /* Is not pruned. */
     bool pin_newest;       /* In its place. */
 };
-
-/* A client's request for a part of a share, as a snapshot, and then the answer. */
-struct excerpt {
-    uint64_t client, holder;
-    struct share_id id;
-    uint64_t offset;
-    enum piece_status status;
-    uint64_t size; /* Of the whole. */
-    const uint8_t *bytes;
-    uint32_t bytes_count;
-};
-
-#define EXCERPT_SIZE (256 * KIB)
 
 struct ask_events {
     uint64_t after;
@@ -308,8 +303,6 @@ struct empty {
     X(ASK_SAVE, ask_save, ask_save)                                                                \
     X(ASK_CATALOG, ask_catalog, ask_catalog)                                                       \
     X(CATALOG, catalog, catalog)                                                                   \
-    X(ASK_EXCERPT, ask_excerpt, excerpt)                                                           \
-    X(EXCERPT, excerpt, excerpt)                                                                   \
     /* Broker and a worker on a GPU; see common/crew.h. */                                         \
     X(ENLIST, enlist, enlist)                                                                      \
     X(OFFER, offer, contribute)                                                                    \

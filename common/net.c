@@ -12,6 +12,9 @@
 #define MAX_CONTROL_FRAME (16 * KIB)
 #define CURVE_OVERHEAD 33
 
+/* Where the credit window is the bound on a queue, these are a backstop. */
+enum { BULK_SEND_QUEUE = 16384, BULK_RECEIVE_QUEUE = 1024, CONTROL_QUEUE = 64 };
+
 /* Free ports are drawn from below the ephemeral range, where a redial can connect to itself. */
 enum { FREE_PORTS_BEGIN = 20000, FREE_PORTS_END = 32768, FREE_PORT_TRIES = 200 };
 
@@ -76,9 +79,8 @@ static void configure(void *handle, enum net_plane plane, const struct address *
     set(handle, ZMQ_LINGER, 0);
     set(handle, ZMQ_SNDTIMEO, 0);
     set(handle, ZMQ_RCVTIMEO, 0);
-    /* On the bulk plane the credit window is the bound, and these are a backstop. */
-    set(handle, ZMQ_SNDHWM, plane == NET_BULK ? 16384 : 64);
-    set(handle, ZMQ_RCVHWM, plane == NET_BULK ? 1024 : 64);
+    set(handle, ZMQ_SNDHWM, plane == NET_BULK ? BULK_SEND_QUEUE : CONTROL_QUEUE);
+    set(handle, ZMQ_RCVHWM, plane == NET_BULK ? BULK_RECEIVE_QUEUE : CONTROL_QUEUE);
     set(handle, ZMQ_BACKLOG, MAX_NODES);
     set(handle, ZMQ_RECONNECT_IVL, 20);
     set(handle, ZMQ_RECONNECT_IVL_MAX, 200);
@@ -198,7 +200,8 @@ void net_expect(struct net_socket *listener, uint32_t callers)
 
 zmq_pollitem_t net_door_item(const struct net_socket *listener)
 {
-    return (zmq_pollitem_t){.fd = door_fd(listener->door), .events = ZMQ_POLLIN};
+    return (zmq_pollitem_t){.fd = listener == NULL ? -1 : door_fd(listener->door),
+                            .events = ZMQ_POLLIN};
 }
 
 void net_serve_door(struct net_socket *listener)
@@ -216,6 +219,8 @@ struct net_socket *net_dial(struct net *net, struct callee callee, struct error 
         struct routing_id routing = routing_id(callee.id);
         zmq_setsockopt(socket->handle, ZMQ_ROUTING_ID, &routing, sizeof routing);
     }
+    if (callee.relays)
+        set(socket->handle, ZMQ_SNDHWM, BULK_SEND_QUEUE);
     if (callee.token != 0)
         zmq_setsockopt(socket->handle, ZMQ_PLAIN_PASSWORD, &callee.token, sizeof callee.token);
     else if (net->key->present)
@@ -268,7 +273,7 @@ void net_close(struct net_socket *socket)
 
 zmq_pollitem_t net_poll_item(const struct net_socket *socket)
 {
-    return (zmq_pollitem_t){.socket = socket->handle, .events = ZMQ_POLLIN};
+    return (zmq_pollitem_t){socket == NULL ? NULL : socket->handle, -1, ZMQ_POLLIN};
 }
 
 /* Runs on libzmq's thread. */
@@ -302,9 +307,13 @@ void net_send(struct net_socket *socket, const struct action *action)
         ok = zmq_send(socket->handle, action->bytes.data + at, size,
                       left > 0 || at + size < action->bytes.size ? ZMQ_SNDMORE : 0) >= 0;
     }
+    /* A control message has any number of frames, so an empty one stands before its data. */
+    if (ok && left > 0 && socket->control != NULL)
+        ok = zmq_send(socket->handle, "", 0, ZMQ_SNDMORE) >= 0;
+    size_t largest = socket->control == NULL ? MAX_BULK_FRAME : MAX_CONTROL_FRAME;
     while (ok && left > 0) {
         struct span piece =
-            span_slice(action->data, action->data.size - left, min_u64(left, MAX_BULK_FRAME));
+            span_slice(action->data, action->data.size - left, min_u64(left, largest));
         left -= piece.size;
         ok = send_data(socket->handle, piece, left > 0 ? ZMQ_SNDMORE : 0);
     }
@@ -312,7 +321,7 @@ void net_send(struct net_socket *socket, const struct action *action)
 
 void net_send_message(struct net_socket *socket, uint64_t target, const struct message *message)
 {
-    struct action action = {.target = target};
+    struct action action = {.target = target, .data = message->data};
     if (!message_encode(message, &action.bytes))
         out_of_memory();
     net_send(socket, &action);
@@ -352,11 +361,12 @@ static struct span receive_frame(void *handle, bool *more)
     return (struct span){&held->buffer, 0, (size_t)size};
 }
 
-/* Appends the message's remaining frames. Of tensors, only sparse rows are long enough for that. */
-static struct span receive_rest(void *handle, struct span data, bool more)
+/* Appends the message's further frames, up to an empty one. */
+static struct span receive_rest(void *handle, struct span data, bool *more)
 {
-    while (more) {
-        struct span next = receive_frame(handle, &more);
+    for (bool empty = false; *more && !empty;) {
+        struct span next = receive_frame(handle, more);
+        empty = next.size == 0;
         if (next.size > data.buffer->size - data.size) {
             struct buffer *larger = must(buffer_new_private(2 * (data.size + next.size)));
             memcpy(larger->bytes, span_bytes(data), data.size);
@@ -401,19 +411,22 @@ bool net_receive(struct net_socket *socket, struct arrival *arrival)
         first = receive_frame(socket->handle, &more);
     }
     const zmq_msg_t *frame = &((struct frame_buffer *)first.buffer)->frame;
+    arrival->fd = socket->door == NULL ? -1 : zmq_msg_get(frame, ZMQ_SRCFD);
     if (socket->routes || (socket->door != NULL && door_has_strangers(socket->door)))
-        door_recognise(socket->door, zmq_msg_get(frame, ZMQ_SRCFD), arrival->from);
-    struct span rest = {0};
-    if (socket->control != NULL) {
-        rest = receive_rest(socket->handle, span_ref(first), more);
-    } else if (more) {
-        rest = receive_frame(socket->handle, &more);
-        rest = receive_rest(socket->handle, rest, more);
-    }
-    decode(socket->control != NULL ? rest : first, frame, arrival);
-    if (arrival->message != NULL && socket->control == NULL)
-        arrival->message->data = span_ref(rest);
-    span_drop(&rest);
+        door_recognise(socket->door, arrival->fd, arrival->from);
+    struct span head = span_ref(first);
+    struct span data = {0};
+    if (socket->control != NULL)
+        head = receive_rest(socket->handle, head, &more);
+    if (more)
+        data = receive_frame(socket->handle, &more);
+    while (more)
+        data = receive_rest(socket->handle, data, &more);
+    decode(head, frame, arrival);
+    if (arrival->message != NULL)
+        arrival->message->data = span_ref(data);
+    span_drop(&data);
+    span_drop(&head);
     span_drop(&first);
     return true;
 }

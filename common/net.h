@@ -42,6 +42,7 @@ struct callee {
     uint64_t id;    /* How a control listener knows this caller. */
     uint64_t token; /* A bulk listener's, or 0. */
     bool watched;   /* For net_await_handshake(). */
+    bool relays;    /* It carries transfers through a control listener; see common/relay.h. */
 };
 
 struct net_socket *net_dial(struct net *net, struct callee callee, struct error *error);
@@ -57,16 +58,18 @@ void net_linger(struct net_socket *socket);
 /* Accepts NULL. Drops what is queued. */
 void net_close(struct net_socket *socket);
 
+/* For NULL, this and net_door_item() give one that is never ready. */
 zmq_pollitem_t net_poll_item(const struct net_socket *socket);
 
-/* A control listener sends to the action's target. A bulk socket lends out the action's data
- * without copying it. */
+/* A control listener sends to the action's target. The action's data is lent out, and not
+ * copied. */
 void net_send(struct net_socket *socket, const struct action *action);
 void net_send_message(struct net_socket *socket, uint64_t target, const struct message *message);
 
 struct arrival {
     struct message *message; /* The caller's. NULL if it was malformed, as `error` says. */
     uint64_t from;           /* On a control listener. */
+    int fd;                  /* Of the connection, on a listener. It stays libzmq's. */
     bool other_version;
     char host[64]; /* Of a caller of another version. */
     struct error error;

@@ -11,6 +11,7 @@ enum action_kind {
     TO_CLIENT, /* The target is the client's id. */
     TO_DATABASE,
     TO_PEER,    /* Between brokers. The target is an incarnation. */
+    TO_RELAY,   /* The same, through the coordinator; see common/relay.h. */
     TO_WORKER,  /* The target is worker_link(). */
     TO_SERVICE, /* The target is the kind of its depot. */
     TO_BROKER,

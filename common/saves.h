@@ -61,6 +61,10 @@ static inline bool files_equal(struct share_file a, struct share_file b)
 /* Where some shares of a checkpoint were last seen: with a node, or on the volume. */
 #define VOLUME_NAME "--checkpoint-dir"
 
+/* The name of the node, without workers and in no plan, that keeps a whole copy on the
+ * coordinator's machine. See coord/archive.c. */
+#define ARCHIVE_NAME "coordinator-copy"
+
 struct placement {
     const char *name;
     uint64_t shares; /* A bit for each. */

@@ -32,6 +32,10 @@ SCHEMA(staleness, PLAIN(bound), MEASURE(mean), PLAIN(most), PLAIN(recomputed),
 #define SELF struct bottleneck
 SCHEMA(bottleneck, ENUM(kind, bottleneck_kind_names), PLAIN(name), PLAIN(peer), PLAIN(text));
 #undef SELF
+#define SELF struct transfer_status
+SCHEMA(transfer_status, ENUM(kind, download_kind_names), PLAIN(from), PLAIN(to), PLAIN(bytes),
+       PLAIN(total_bytes), MEASURE(stalled_seconds), PLAIN(problem));
+#undef SELF
 #define SELF struct status
 SCHEMA(status, ENUM(state, job_state_names), PLAIN(reason), ENUM(mode, mode_names), PLAIN(step),
        PLAIN(total_steps), PLAIN(epoch), MEASURE(loss), MEASURE(lr), MEASURE(samples_per_second),
@@ -40,7 +44,7 @@ SCHEMA(status, ENUM(state, job_state_names), PLAIN(reason), ENUM(mode, mode_name
        PLAIN(first_fault), STRUCT(staleness, staleness), PLAIN(plan),
        STRUCT(coordinator, coordinator_status), PLAIN(checkpoints),
        STRUCT(checkpoint, checkpoint_status), PLAIN(saving), PLAIN(checkpoint_problem),
-       LIST(nodes, node_status));
+       LIST(transfers, transfer_status), PLAIN(departed_nodes), LIST(nodes, node_status));
 #undef SELF
 #define SELF struct event
 SCHEMA(event, PLAIN(id), PLAIN(time), ENUM(kind, event_kind_names), PLAIN(step), PLAIN(node),

@@ -76,6 +76,15 @@ struct bottleneck {
     const char *text;
 };
 
+/* As in struct download. */
+struct transfer_status {
+    enum download_kind kind;
+    const char *from, *to;
+    uint64_t bytes, total_bytes;
+    double stalled_seconds;
+    const char *problem;
+};
+
 struct status {
     enum job_state state;
     const char *reason;
@@ -97,6 +106,9 @@ struct status {
     struct checkpoint_status checkpoint;
     bool saving; /* A checkpoint is on its way to the disks. */
     const char *checkpoint_problem;
+    struct transfer_status *transfers;
+    uint32_t transfers_count;
+    uint64_t departed_nodes; /* That are no longer listed. */
     struct node_status *nodes;
     uint32_t nodes_count;
 };

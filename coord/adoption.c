@@ -191,7 +191,7 @@ static bool refuse_later_run(struct coord *coord, const struct findings *finding
 static bool refuse_remnants(struct coord *coord)
 {
     struct error text;
-    EACH (node, coord, nodes) {
+    EACH_WITH_DISK (node, coord) {
         for (enum depot_kind kind = 0; kind < DEPOT_KINDS; kind++) {
             const struct inventory *depot = census_depot(coord, node, kind);
             if (depot == NULL || depot->remnant.attempt == 0 ||

@@ -33,7 +33,7 @@ static void take_leases(struct coord *coord, const struct ask_catalog *ask)
         return;
     leases->verification = ask->verification;
     leases->verifying_until_ms = coord->now_ms + VERIFYING_MS;
-    EACH (node, coord, nodes)
+    EACH_WITH_DISK (node, coord)
         if (!same && node_is_member(node))
             members_guide(coord, node);
 }
@@ -41,7 +41,7 @@ static void take_leases(struct coord *coord, const struct ask_catalog *ask)
 static void send_catalog(struct coord *coord, uint64_t client)
 {
     struct catalog catalog = {coord->record.checkpoints, coord->record.checkpoints_count};
-    EACH (node, coord, nodes) {
+    EACH_WITH_DISK (node, coord) {
         for (enum depot_kind kind = 0; kind < volume_depots_expected(coord, node); kind++) {
             const struct inventory *depot = census_depot(coord, node, kind);
             *APPEND(&catalog, sites) =
@@ -53,29 +53,10 @@ static void send_catalog(struct coord *coord, uint64_t client)
     free(catalog.sites);
 }
 
-/* A client may be unable to reach the nodes, so an export passes through here in small parts. */
-static void pass_on(struct coord *coord, struct excerpt excerpt, uint64_t client)
-{
-    const struct node *node = members_find(coord, excerpt.holder);
-    excerpt.client = client;
-    excerpt.status = PIECE_GONE;
-    if (saves_equal(excerpt.id.save, coord->leases.pin))
-        coord->leases.pinned_until_ms = coord->now_ms + PIN_MS;
-    if (node != NULL && node_is_member(node))
-        coord_send(coord, TO_NODE, excerpt.holder,
-                   (struct message){MSG_ASK_EXCERPT, .ask_excerpt = excerpt});
-    else
-        coord_send(coord, TO_CLIENT, client, (struct message){MSG_EXCERPT, .excerpt = excerpt});
-}
-
 void catalog_on_message(struct coord *coord, const struct message *message, uint64_t from)
 {
     if (message->type == MSG_ASK_CATALOG) {
         take_leases(coord, &message->ask_catalog);
         send_catalog(coord, from);
     }
-    if (message->type == MSG_ASK_EXCERPT)
-        pass_on(coord, message->ask_excerpt, from);
-    if (message->type == MSG_EXCERPT)
-        coord_send(coord, TO_CLIENT, message->excerpt.client, *message);
 }

@@ -20,7 +20,7 @@ static void take(struct coord *coord)
 {
     struct copies *census = &coord->census;
     census->items_count = 0;
-    EACH (node, coord, nodes) {
+    EACH_WITH_DISK (node, coord) {
         EACH (depot, node->report, depots) {
             EACH (holding, depot, holdings) {
                 if (!share_id_is_valid(holding->id))
@@ -98,9 +98,10 @@ uint64_t census_holder(const struct coord *coord, const struct checkpoint *check
         if (!census_counts(coord, copy, checkpoint))
             continue;
         const struct node *node = census_node(coord, copy);
-        int rank = 1 + 4 * !node->excluded +
-                   2 * inventory_is_sound(&node->report->depots[copy->depot]) +
-                   (copy->incarnation == preferred);
+        /* The way through the coordinator is the slower one. */
+        int rank = 1 + 8 * !node->excluded +
+                   4 * inventory_is_sound(&node->report->depots[copy->depot]) +
+                   2 * (copy->incarnation == preferred) + (node != &coord->archive);
         if (rank > best_rank) {
             best = copy->incarnation;
             best_rank = rank;
@@ -111,7 +112,9 @@ uint64_t census_holder(const struct coord *coord, const struct checkpoint *check
 
 bool census_is_complete(const struct coord *coord, bool lenient, struct error *why_not)
 {
-    EACH (node, coord, nodes) {
+    if (archive_is_expected(coord))
+        return FAIL(why_not, "looking through the coordinator's copy of the checkpoints");
+    EACH_WITH_DISK (node, coord) {
         for (enum depot_kind kind = 0; kind < volume_depots_expected(coord, node); kind++) {
             const struct inventory *depot = census_depot(coord, node, kind);
             bool failed = depot != NULL && !inventory_is_sound(depot);

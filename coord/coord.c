@@ -44,6 +44,7 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
     coord->outbox = outbox;
     coord->now_ms = now_ms;
     coord->first_admitted_ms = NEVER;
+    archive_begin(coord);
     coord->progress = (struct progress){.loss = NAN, .lr = NAN};
     coord->record = (struct record){.epoch = record->epoch,
                                     .series = record->series == 0 ? record->epoch : record->series,
@@ -84,7 +85,7 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
 
 void coord_free(struct coord *coord)
 {
-    EACH (node, coord, nodes)
+    EACH_WITH_DISK (node, coord)
         message_unref(node->message);
     publish_clear(coord);
     free(coord->census.items);
@@ -206,7 +207,7 @@ static void on_stored(struct coord *coord)
     coord->storing = (struct stored){0};
     coord->store_in_flight = false;
     maps_on_stored(coord);
-    EACH (node, coord, nodes)
+    EACH_WITH_DISK (node, coord)
         if (news && node_is_up(node))
             members_guide(coord, node);
 }
@@ -357,7 +358,7 @@ static void dismiss_when_done(struct coord *coord)
     /* Nodes that go now do not take their copies out of the record. */
     coord->outlook.closed = true;
     coord->leases.pinned_until_ms = 0;
-    EACH (node, coord, nodes) {
+    EACH_WITH_DISK (node, coord) {
         if (node_is_member(node)) {
             node->dismissed = true;
             members_guide(coord, node);
@@ -415,6 +416,7 @@ uint64_t coord_step(struct coord *coord, const struct coord_event *event)
         coord->database_problem = event->text == NULL ? NULL : must_format("%s", event->text);
     }
     members_advance(coord);
+    archive_advance(coord);
     coord->advice.fresh = false;
     drift_advance(coord);
     ranks_advance(coord);

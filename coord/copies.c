@@ -1,4 +1,5 @@
-/* Orders copies and manifests until each share of each checkpoint is on two nodes and the volume.
+/* Orders copies and manifests until each share of each checkpoint is on two nodes, and on the
+ * volume or in the archive.
  *
  * Each round starts afresh from what the nodes hold, so saving, repairing and draining are one
  * thing. A depot with a problem is still given its chores, but nobody waits for it. */
@@ -25,7 +26,7 @@ struct task {
     bool published;
     uint32_t absent, unwritten, unsealed; /* Shares without any copy that has come so far. */
     uint32_t copies_awaited, seals_awaited;
-    bool lacks_second, lacks_volume, in_doubt;
+    bool lacks_second, lacks_volume, lacks_archive, in_doubt;
 };
 
 /* One share of it. */
@@ -34,7 +35,7 @@ struct spread {
     struct copies copies;
     uint32_t held; /* Copies on nodes that stay, or that are on their way there. */
     uint32_t safe; /* Those that are sealed. */
-    bool on_volume;
+    bool on_volume, in_archive;
     const struct node *first; /* Others are asked in turn, from here. */
 };
 
@@ -99,7 +100,7 @@ static bool is_good(const struct task *task, const struct copy *copy)
 static bool may_return(const struct coord *coord, const struct copy *copy)
 {
     const struct node *node = members_find(coord, copy->incarnation);
-    return node != NULL && node->state == NODE_DOWN &&
+    return node != NULL && node != &coord->archive && node->state == NODE_DOWN &&
            coord->now_ms < node->heard_at_ms + GRACE_MS && copy->depot == DEPOT_NODE &&
            copy->holding.condition == COPY_SEALED;
 }
@@ -124,7 +125,8 @@ static void count_copies(const struct round *round, struct task *task, struct sp
         task->copies_awaited += condition == COPY_IN_MEMORY;
         task->seals_awaited += condition == COPY_WRITTEN;
         spread->on_volume |= copy->depot == DEPOT_VOLUME;
-        if (copy->depot == DEPOT_VOLUME || is_going(round, node))
+        spread->in_archive |= node == &coord->archive;
+        if (copy->depot == DEPOT_VOLUME || node == &coord->archive || is_going(round, node))
             continue;
         spread->held++;
         spread->safe += condition == COPY_SEALED;
@@ -147,11 +149,13 @@ static struct supplier find_supplier(const struct coord *coord, const struct tas
     int best_rank = 0;
     EACH (copy, &spread->copies, items) {
         const struct node *node = census_node(coord, copy);
+        bool relayed = node == &coord->archive || target == &coord->archive;
         if (node == NULL || !is_good(task, copy) ||
-            (node != target && !(is_linked(coord, node) && is_linked(coord, target))))
+            (node != target && !relayed && !(is_linked(coord, node) && is_linked(coord, target))))
             continue;
         bool dependable = !is_on_disk(copy) || is_sound(coord, node, copy->depot);
-        int rank = 1 + 4 * dependable + 2 * !is_on_disk(copy) + (node == target);
+        int rank = 1 + 8 * dependable + 4 * !is_on_disk(copy) + 2 * (node == target) +
+                   (node != &coord->archive);
         if (rank > best_rank) {
             best = (struct supplier){node->incarnation, dependable};
             best_rank = rank;
@@ -196,6 +200,10 @@ static void order_copies(const struct round *round, struct task *task, struct sp
     struct node *keeper = members_find(coord, coord->volume.keeper);
     if (keeper != NULL && !has(spread, keeper, DEPOT_VOLUME, COPY_WRITTEN, COPY_SEALED))
         order(round, task, spread, keeper, DEPOT_VOLUME);
+    struct node *archive = &coord->archive;
+    if (node_is_member(archive) && !has(spread, archive, DEPOT_NODE, COPY_WRITTEN, COPY_SEALED))
+        order(round, task, spread, archive, DEPOT_NODE);
+    task->copies_awaited += !task->published && archive_is_expected(coord);
 }
 
 static uint32_t count_staying(const struct round *round)
@@ -216,6 +224,7 @@ static void tend_share(const struct round *round, struct task *task, uint32_t sh
     order_copies(round, task, &spread);
     task->lacks_second |= spread.held < NODE_COPIES && spread.held < count_staying(round);
     task->lacks_volume |= coord->record.volume != NULL && !spread.on_volume;
+    task->lacks_archive |= coord->options.archive && !spread.in_archive;
     if (!task->published || spread.safe > 0 || (spread.held == 0 && round->may_mend))
         return;
     EACH (node, coord, nodes)
@@ -270,7 +279,8 @@ static void tend_published(const struct round *round, struct checkpoint *checkpo
     if (!round->may_mend || task.in_doubt)
         return;
     if (busy || task.unsealed == 0)
-        placements_tell_losses(coord, checkpoint, busy, !task.lacks_second && !task.lacks_volume);
+        placements_tell_losses(coord, checkpoint, busy,
+                               !task.lacks_second && !task.lacks_volume && !task.lacks_archive);
     if (!busy && task.unsealed == 0)
         placements_update(coord, checkpoint);
 }
@@ -328,9 +338,10 @@ static void tend_candidate(const struct round *round, const struct copy *first)
         raise_to(&outlook->stuck, checkpoint.id.state.step);
     else
         publish(coord, &checkpoint,
-                task.lacks_second   ? ", with only one copy of some shares on the nodes"
-                : task.lacks_volume ? ", but not in the " VOLUME_NAME
-                                    : "");
+                task.lacks_second    ? ", with only one copy of some shares on the nodes"
+                : task.lacks_volume  ? ", but not in the " VOLUME_NAME
+                : task.lacks_archive ? ", but not on the coordinator's machine"
+                                     : "");
 }
 
 static void tend_candidates(const struct round *round)
@@ -364,8 +375,9 @@ static struct round begin_round(struct coord *coord)
     bool known = coord->current.plan.number != 0 && census_is_complete(coord, true, &why_not);
     struct round round = {coord, .may_mend = known && coord->started &&
                                              coord->now_ms >= coord->leases.verifying_until_ms};
-    EACH (node, coord, nodes) {
-        round.anyone_stays |= node_is_member(node) && node->state == NODE_UP;
+    EACH_WITH_DISK (node, coord) {
+        round.anyone_stays |=
+            node_is_member(node) && node->state == NODE_UP && node != &coord->archive;
         node->handed_on = node->state == NODE_DRAINING;
         node->duties.chores_count = 0;
         node->duties.seals[DEPOT_NODE].due = node->duties.seals[DEPOT_VOLUME].due = false;
@@ -387,7 +399,7 @@ void copies_advance(struct coord *coord)
     tend_candidates(&round);
     for (uint32_t i = coord->record.checkpoints_count; i > 0; i--)
         tend_published(&round, &coord->record.checkpoints[i - 1]);
-    EACH (node, coord, nodes) {
+    EACH_WITH_DISK (node, coord) {
         uint64_t digest = digest_chores(&node->duties);
         if (node_is_member(node) && digest != node->duties.told)
             members_guide(coord, node);

@@ -35,6 +35,7 @@ void balance_advance(struct coord *coord);
 /* members.c: who is there. */
 void members_recall(struct coord *coord, const struct record *record);
 void members_on_report(struct coord *coord, struct message *message);
+void members_take_notes(struct coord *coord, struct node *node);
 void members_on_hangup(struct coord *coord, uint64_t incarnation);
 void members_drain(struct coord *coord, const char *name);
 bool members_have_all_reported(const struct coord *coord);
@@ -86,6 +87,26 @@ static inline bool coord_is_async(const struct coord *coord)
 {
     return coord->spec_digest != 0 ? coord->record.spec.async : coord->options.async;
 }
+
+/* archive.c: the coordinator's own copy of the checkpoints. */
+void archive_begin(struct coord *coord);
+void archive_on_report(struct coord *coord, struct message *message);
+void archive_advance(struct coord *coord);
+bool archive_is_expected(const struct coord *coord);    /* It is away, and is waited for. */
+const char *archive_problem(const struct coord *coord); /* NULL unless it stays away. */
+
+static inline struct node *next_with_disk(const struct coord *coord, const struct node *node)
+{
+    if (node == &coord->archive)
+        return NULL;
+    uint32_t index = node == NULL ? 0 : (uint32_t)(node - coord->nodes) + 1;
+    return index < coord->nodes_count ? &coord->nodes[index] : (struct node *)&coord->archive;
+}
+
+/* Loops over the nodes, and then the archive. */
+#define EACH_WITH_DISK(node, coord)                                                                \
+    for (struct node *node = next_with_disk(coord, NULL); node != NULL;                            \
+         node = next_with_disk(coord, node))
 
 /* patience.c: who has kept the others waiting for too long. */
 uint64_t patience_ms(const struct coord *coord);
@@ -317,6 +338,11 @@ void overview_on_plan(struct coord *coord);
 struct status overview_status(struct coord *coord, bool for_record, struct arena *arena);
 enum worker_state overview_worker_state(const struct node *node, uint32_t index);
 const char *overview_keep(struct arena *arena, const char *text);
+
+/* downloads.c: states and shares on their way to nodes, for the status. */
+void downloads_describe(const struct coord *coord, struct status *status, struct arena *arena);
+bool downloads_explain_wait(const struct coord *coord, struct error *reason);  /* Of the step. */
+void downloads_explain_stall(const struct coord *coord, struct error *reason); /* Of a joiner. */
 
 /* bottleneck.c: what holds up a job that is moving. */
 struct bottleneck bottleneck_find(const struct coord *coord, struct arena *arena);

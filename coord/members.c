@@ -11,6 +11,9 @@
  * would end a group. */
 enum { RECONNECT_MS = 40, GROUP_RECONNECT_MS = 3 * HEARTBEAT_MS };
 
+/* A heartbeat that TCP has to send again, perhaps twice, is late by some round trips. */
+enum { RESEND_TRIPS = 8 };
+
 /* In times coord_pause_ms(). */
 enum { ANSWER_PAUSES = 8, RESEND_PAUSES = 15 };
 
@@ -18,8 +21,8 @@ static const struct report no_report;
 
 struct node *members_find(const struct coord *coord, uint64_t incarnation)
 {
-    EACH (node, coord, nodes)
-        if (node->incarnation == incarnation)
+    EACH_WITH_DISK (node, coord)
+        if (node->incarnation == incarnation && incarnation != 0)
             return node;
     return NULL;
 }
@@ -142,7 +145,9 @@ void members_guide(struct coord *coord, const struct node *node)
         .volume = keeps_volume ? coord->record.volume : NULL,
         .volume_term = coord->volume.term,
         .verification = coord->leases.verification,
-        .dismissed = node->dismissed};
+        .dismissed = node->dismissed,
+        .head = node->report->plan == base_last_plan(coord) ? coord->head : 0,
+        .archive = coord->archive.incarnation};
     coord_send(coord, TO_NODE, node->incarnation, (struct message){MSG_GUIDE, .guide = guide});
     free(guide.keep.saves);
     free(guide.roll.nodes);
@@ -160,7 +165,7 @@ void members_drain(struct coord *coord, const char *name)
 void members_on_hangup(struct coord *coord, uint64_t incarnation)
 {
     struct node *node = members_find(coord, incarnation);
-    if (node == NULL || !node_is_up(node) || node->hung_up_ms != 0)
+    if (node == NULL || node == &coord->archive || !node_is_up(node) || node->hung_up_ms != 0)
         return;
     node->hung_up_ms = coord->now_ms;
     coord_send(coord, TO_NODE, incarnation, (struct message){.type = MSG_PROBE});
@@ -210,7 +215,7 @@ static struct node *seat(struct coord *coord, const struct report *report, uint6
     return node;
 }
 
-static void take_notes(struct coord *coord, struct node *node)
+void members_take_notes(struct coord *coord, struct node *node)
 {
     EACH (note, node->report, notes) {
         if (note->number <= node->notes_taken)
@@ -296,6 +301,10 @@ void members_on_report(struct coord *coord, struct message *message)
         coord_send(coord, TO_NODE, envelope->sender, (struct message){.type = MSG_GUIDE});
         return;
     }
+    if (strcmp(report->name, ARCHIVE_NAME) == 0) {
+        archive_on_report(coord, message);
+        return;
+    }
     if (!is_credible(coord, report))
         return;
     struct node *node = seat(coord, report, envelope->sender);
@@ -311,7 +320,7 @@ void members_on_report(struct coord *coord, struct message *message)
     node->report = report;
     node->reported_at_ms = coord->now_ms;
     overview_on_report(coord, node);
-    take_notes(coord, node);
+    members_take_notes(coord, node);
     learn_from(coord, report);
     update_state(coord, node);
     chronicle_on_report(coord, node);
@@ -361,7 +370,7 @@ void members_excuse_silence(struct coord *coord, uint64_t last_step_ms)
 {
     if (coord->now_ms - last_step_ms <= 2 * (uint64_t)HEARTBEAT_MS)
         return;
-    EACH (node, coord, nodes)
+    EACH_WITH_DISK (node, coord)
         if (node_is_up(node))
             node->heard_at_ms = node->reported_at_ms = coord->now_ms;
 }
@@ -373,7 +382,9 @@ void members_advance(struct coord *coord)
     EACH (node, coord, nodes) {
         if (!node_is_up(node))
             continue;
-        if (coord_is_due(coord, node->heard_at_ms + silence_ms) ||
+        uint64_t delay_ms =
+            min_u64(RESEND_TRIPS * min_u64(node->report->round_trip_ms, SILENCE_MS), SILENCE_MS);
+        if (coord_is_due(coord, node->heard_at_ms + silence_ms + delay_ms) ||
             (node->hung_up_ms != 0 && coord_is_due(coord, node->hung_up_ms + reconnect_ms)))
             give_up_on(coord, node);
     }

@@ -140,8 +140,8 @@ static void explain_stall(const struct coord *coord, struct error *reason)
     bool loaded = plan->source.shares_count == 0 || coord->head > plan->base.step ||
                   members_have_applied(coord, plan->base);
     if (maps_explain_wait(coord, reason) || streams_explain_wait(coord, reason) ||
-        shards_explain_wait(coord, reason) || explain_awaited(coord, reason) ||
-        explain_reduction(coord, reason))
+        shards_explain_wait(coord, reason) || downloads_explain_wait(coord, reason) ||
+        explain_awaited(coord, reason) || explain_reduction(coord, reason))
         return;
     if (loaded && coord->outlook.stuck == plan->stop_at && coord->outlook.saving == NEVER)
         error_set(reason,
@@ -221,6 +221,8 @@ static enum job_state judge(struct coord *coord, struct error *reason)
     if (!job_has_ended(plan->outcome) && rounds_explain_wait(coord, reason))
         return JOB_WAITING;
     explain_groups(coord, reason);
+    if (reason->text[0] == '\0')
+        downloads_explain_stall(coord, reason);
     if (plan->shares > 0 || rounds_are_fixed(coord) || job_has_ended(plan->outcome))
         return JOB_RUNNING;
     if (coord->started || admission_may_start(coord, reason))
@@ -234,13 +236,15 @@ static enum job_state judge(struct coord *coord, struct error *reason)
 static struct error find_problem(const struct coord *coord)
 {
     struct error problem = {""};
-    EACH (node, coord, nodes) {
+    EACH_WITH_DISK (node, coord) {
         for (enum depot_kind kind = 0; problem.text[0] == '\0' && kind < DEPOT_KINDS; kind++) {
             const struct inventory *depot = census_depot(coord, node, kind);
             if (depot != NULL && !inventory_is_sound(depot))
                 error_set(&problem, "%s: %s", node->name, depot->problem);
         }
     }
+    if (archive_problem(coord) != NULL)
+        error_set(&problem, "%s", archive_problem(coord));
     if (coord->database_problem != NULL)
         error_set(&problem, "%s", coord->database_problem);
     return problem;
@@ -384,6 +388,8 @@ struct status overview_status(struct coord *coord, bool for_record, struct arena
     if (status.state == JOB_RUNNING && !for_record && !job_has_ended(coord->outcome) &&
         !(coord->started && is_stalled(coord)))
         status.bottleneck = bottleneck_find(coord, arena);
+    if (!for_record)
+        downloads_describe(coord, &status, arena);
     status.nodes = must(arena_alloc(arena, coord->nodes_count, sizeof *status.nodes));
     EACH (node, coord, nodes)
         status.nodes[status.nodes_count++] = describe(coord, node, arena);

@@ -52,12 +52,13 @@ static bool was_meant_to_go(const struct coord *coord, const char *name)
     EACH (node, coord, nodes)
         if (strcmp(node->name, name) == 0)
             return node->state == NODE_LEFT || node->state == NODE_DRAINING;
-    return strcmp(name, VOLUME_NAME) == 0 && coord->record.volume == NULL;
+    return (strcmp(name, VOLUME_NAME) == 0 && coord->record.volume == NULL) ||
+           (strcmp(name, ARCHIVE_NAME) == 0 && !coord->options.archive);
 }
 
 static bool has_been_searched(const struct coord *coord, const char *name)
 {
-    EACH (node, coord, nodes) {
+    EACH_WITH_DISK (node, coord) {
         for (enum depot_kind kind = 0; kind < DEPOT_KINDS; kind++) {
             const struct inventory *depot = census_depot(coord, node, kind);
             for (uint32_t i = 0; depot != NULL && depot->scanned && i < depot->folders_count; i++)

@@ -11,7 +11,9 @@
 #include "common/must.h"
 #include "common/net.h"
 #include "common/process.h"
+#include "common/relay.h"
 #include "common/text.h"
+#include "coord/archiver.h"
 #include "coord/scribe.h"
 #include "dashboard/web.h"
 
@@ -43,6 +45,7 @@ struct server {
     struct address address;
     uint64_t epoch;
     struct scribe *scribe;
+    struct archiver archiver;
     struct database *reader;
     struct web *web; /* NULL without --http. */
     uint64_t show_at_ms;
@@ -50,7 +53,7 @@ struct server {
     struct outbox outbox;
     struct coord *coord;
     uint64_t wake_at_ms;
-    bool interrupted, database_failing;
+    bool interrupted, database_failing, job_ended;
     uint64_t refused_at_ms;
     int exit_status; /* -1 while it runs. */
 };
@@ -81,6 +84,7 @@ static void step(struct server *server, struct coord_event event)
             server->exit_status = (int)action->target;
         else
             net_send(server->socket, action);
+        server->job_ended |= action->kind == DO_EXIT;
     }
 }
 
@@ -157,8 +161,10 @@ static void take_message(struct server *server, struct message *message, uint64_
 {
     if (message->type == MSG_ASK_STATUS || message->type == MSG_ASK_EVENTS)
         note_watcher(server, message, from);
+    if (message->envelope.to != 0)
+        net_send_message(server->socket, relay_route(message), message);
     /* A caller for another job learns from the answer's epoch that it is in the wrong place. */
-    if (message->envelope.epoch != 0 && message->envelope.epoch != server->epoch)
+    else if (message->envelope.epoch != 0 && message->envelope.epoch != server->epoch)
         net_send_message(server->socket, from,
                          &(struct message){MSG_PROBE, .envelope.epoch = server->epoch});
     else if (message->type == MSG_ASK_EVENTS)
@@ -189,8 +195,8 @@ static void read_signals(struct server *server)
 {
     for (int number; (number = signals_take(server->signals)) != 0;) {
         /* As a container's first process, we inherit every orphan. */
-        while (number == SIGCHLD && waitpid(-1, NULL, WNOHANG) > 0)
-            continue;
+        for (pid_t pid; number == SIGCHLD && (pid = waitpid(-1, NULL, WNOHANG)) > 0;)
+            archiver_on_exit(&server->archiver, pid);
         if (number == SIGCHLD)
             continue;
         if (number == SIGINT && server->interrupted)
@@ -226,6 +232,7 @@ static void show_status(struct server *server)
 static void serve(struct server *server)
 {
     while (server->exit_status < 0) {
+        archiver_advance(&server->archiver);
         zmq_pollitem_t items[] = {net_poll_item(server->socket),
                                   {.fd = scribe_fd(server->scribe), .events = ZMQ_POLLIN},
                                   {.fd = server->signals, .events = ZMQ_POLLIN},
@@ -245,6 +252,12 @@ static void serve(struct server *server)
         if (server->web != NULL && clock_now_ms() >= server->show_at_ms)
             show_status(server);
     }
+}
+
+/* Under `paceline run` the nodes' own copies are on this machine. */
+static bool keeps_archive(const struct server_options *options)
+{
+    return options->volume == NULL && !options->job.one_machine;
 }
 
 /* The epoch is stored before any node hears it. */
@@ -270,6 +283,7 @@ static bool open_job(struct server *server, struct error *error)
         database_close(writer);
     struct job_options job = options->job;
     job.listens_on = server->address.host;
+    job.archive = keeps_archive(options);
     server->epoch = stored.record.epoch;
     if (ok)
         server->coord = coord_new(&(struct coord_config){job, &stored.record, maps,
@@ -281,7 +295,7 @@ static bool open_job(struct server *server, struct error *error)
     return ok;
 }
 
-static bool publish_address(const struct server *server, struct error *error)
+static bool publish_address(struct server *server, struct error *error)
 {
     const struct server_options *options = server->options;
     struct address near = server->address;
@@ -290,6 +304,8 @@ static bool publish_address(const struct server *server, struct error *error)
         near = (struct address){"127.0.0.1", near.port};
     if (!contact_leave(options->dir, &near, server->epoch, options->key_file, error))
         return false;
+    if (keeps_archive(options))
+        archiver_open(&server->archiver, options->dir, &near, options->key_file);
     if (options->supervised && server->web != NULL) {
         struct address web = web_address(server->web);
         dprintf(STDOUT_FILENO, DASHBOARD_ANNOUNCEMENT "%s\n", address_format(&web).text);
@@ -348,6 +364,7 @@ int server_main(const struct server_options *options)
     } else {
         say("%s", error.text);
     }
+    archiver_close(&server.archiver, server.job_ended);
     web_close(server.web);
     database_close(server.reader);
     if (server.scribe != NULL)

@@ -236,6 +236,7 @@ struct coord {
 
     struct node *nodes; /* By name. */
     uint32_t nodes_count;
+    struct node archive;
     uint32_t world_size;
     struct round_state round;
 

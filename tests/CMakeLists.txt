@@ -8,7 +8,7 @@ add_executable(unit-tests ${unit_sources})
 target_link_libraries(unit-tests PRIVATE paceline test_support PkgConfig::CHECK)
 
 add_executable(simulator sim/faults.c sim/gpus.c sim/hosts.c sim/ledger.c sim/main.c
-  sim/queue.c sim/reference.c sim/servers.c sim/services.c sim/trainer.c)
+  sim/network.c sim/queue.c sim/reference.c sim/servers.c sim/services.c sim/trainer.c)
 target_link_libraries(simulator PRIVATE test_support)
 target_compile_options(simulator PRIVATE -O3)
 

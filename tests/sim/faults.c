@@ -228,7 +228,7 @@ static void rot_checkpoint(struct sim *sim, struct target at)
         return;
     const struct checkpoint *newest = &record->checkpoints[record->checkpoints_count - 1];
     bool everywhere = chance_percent(&sim->chance, 50);
-    rot_files(everywhere ? &sim->volume : at.disk, newest->id, kind);
+    rot_files(everywhere ? ledger_whole_copy(sim) : at.disk, newest->id, kind);
     EACH (node, sim, nodes)
         if (everywhere)
             rot_files(&node->disk, newest->id, kind);
@@ -299,8 +299,9 @@ void faults_strike(struct sim *sim)
     at.worker =
         &at.node
              ->workers[chance_in(chance, 0, at.node->workers_count - (at.node->workers_count > 0))];
-    at.depot = sim->has_volume && chance_percent(chance, 30) ? DEPOT_VOLUME : DEPOT_NODE;
-    at.disk = at.depot == DEPOT_VOLUME ? &sim->volume : &at.node->disk;
+    bool whole = chance_percent(chance, 30) && (sim->has_volume || sim->options.archive);
+    at.depot = whole && sim->has_volume ? DEPOT_VOLUME : DEPOT_NODE;
+    at.disk = whole ? ledger_whole_copy(sim) : &at.node->disk;
     const struct fault *fault = choose(sim);
     sim->nodes_were_troubled |=
         strstr(fault->name, "worker") == NULL && fault->strike != lose_copies;

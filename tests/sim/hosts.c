@@ -1,53 +1,9 @@
-/* Drivers for the coordinator and the brokers, over a network that misbehaves. */
+/* Drivers for the coordinator and the brokers. */
 #include <string.h>
 
 #include "common/must.h"
 #include "common/text.h"
 #include "tests/sim/sim.h"
-
-static struct sim_node *node_of(struct sim *sim, uint64_t incarnation)
-{
-    EACH (node, sim, nodes)
-        if (same_folder(node->incarnation, incarnation))
-            return node;
-    sim_fail(sim, "a message went to a node that never was");
-}
-
-/* Received bytes are the receiver's own, and lie at an odd address. */
-static void copy_data(struct message *message)
-{
-    if (message->data.size == 0) {
-        span_drop(&message->data);
-        return;
-    }
-    struct span copy = {must(buffer_new_private(message->data.size + 1)), 1, message->data.size};
-    memcpy(span_bytes(copy), span_bytes(message->data), copy.size);
-    span_drop(&message->data);
-    message->data = copy;
-}
-
-/* `from` and `to` are NULL for the coordinator. */
-static void transmit(struct sim *sim, const struct sim_node *from, struct sim_node *to,
-                     const struct action *action)
-{
-    struct chance *chance = &sim->chance;
-    uint32_t trouble = sim->now_ms < sim->calm_at_ms ? sim->loss_percent : 0;
-    if ((from != NULL && from->mute_until_ms > sim->now_ms) ||
-        (to != NULL && to->deaf_until_ms > sim->now_ms) ||
-        (from != NULL && to != NULL && from->cut_until_ms[to - sim->nodes] > sim->now_ms) ||
-        chance_percent(chance, trouble))
-        return;
-    for (int copies = 1 + chance_percent(chance, trouble); copies > 0; copies--) {
-        struct sim_event event = {.node = to, .message = sim_decode(sim, action)};
-        copy_data(event.message);
-        event.kind = to == NULL ? SIM_COORD_EVENT : SIM_BROKER_EVENT;
-        event.life = to == NULL ? &sim->coord_life : &to->life;
-        event.coord =
-            (struct coord_event){COORD_MESSAGE, .from = from == NULL ? 0 : from->incarnation};
-        event.broker.kind = from == NULL ? ON_COORD_MESSAGE : ON_PEER_MESSAGE;
-        sim_after(sim, chance_percent(chance, trouble) ? chance_in(chance, 1, 400) : 1, event);
-    }
-}
 
 /* Only the earliest timer matters, so a later one is not queued. */
 static void set_timer(struct sim *sim, uint64_t at_ms, struct sim_event event)
@@ -68,6 +24,9 @@ static void on_event_logged(struct sim *sim, const struct event *event)
 {
     sim_trace(sim, "%s", event->text);
     sim->failed |= event->kind == EVENT_JOB_FAILED;
+    if (sim->calm_at_ms == 0 &&
+        (event->kind == EVENT_NODE_LOST || event->kind == EVENT_NODE_EXCLUDED))
+        sim_fail(sim, "nothing is wrong, yet %s", event->text);
     if (event->kind == EVENT_FAULT &&
         !(text_is_set(event->cause) && text_is_set(event->action) && event->lost_seconds >= 0))
         sim_fail(sim, "a fault lacks its cause, action or cost: %s", event->text);
@@ -121,8 +80,8 @@ static void step_coord(struct sim *sim, struct coord_event event)
          action_free(action)) {
         if (action->kind == TO_DATABASE)
             to_database(sim, action);
-        if (action->kind == TO_NODE && node_of(sim, action->target)->incarnation == action->target)
-            transmit(sim, NULL, node_of(sim, action->target), action);
+        if (action->kind == TO_NODE)
+            network_from_coord(sim, action);
         sim->ended |= action->kind == DO_EXIT;
     }
     set_timer(sim, wake_at, (struct sim_event){.kind = SIM_COORD_EVENT, .life = &sim->coord_life});
@@ -143,6 +102,10 @@ static void start_coord(struct sim *sim)
                                .volume = sim->has_volume ? "depot" : NULL},
         &sim->coord_outbox, sim->now_ms);
     step_coord(sim, (struct coord_event){.kind = COORD_TIME});
+    if (sim->options.archive)
+        sim_after(sim, chance_in(&sim->chance, 1, 100),
+                  (struct sim_event){
+                      .kind = SIM_NODE_START, .life = &sim->coord_life, .node = &sim->archive});
 }
 
 void hosts_kill_coord(struct sim *sim)
@@ -150,6 +113,7 @@ void hosts_kill_coord(struct sim *sim)
     if (sim->coord_life.alive)
         coord_free(sim->coord);
     sim->coord_life.alive = sim->coord_knows_end = false;
+    hosts_kill_node(sim, &sim->archive);
 }
 
 void hosts_tell_broker(struct sim *sim, struct sim_node *node, uint64_t delay_ms,
@@ -167,7 +131,7 @@ void hosts_kill_node(struct sim *sim, struct sim_node *node)
 {
     if (!node->life.alive)
         return;
-    if (sim->spec.async)
+    if (sim->spec.async && node != &sim->archive)
         servers_on_node_end(sim, node);
     EACH (worker, node, workers) {
         trainer_exit(sim, worker, EXIT_KILLED);
@@ -210,7 +174,7 @@ static void on_node_exit(struct sim *sim, struct sim_node *node, uint64_t status
     sim_trace(sim, "%s exits", node->name);
     hosts_kill_node(sim, node);
     /* A node that has drained comes back, since its disk holds shares. */
-    if (!node->finished)
+    if (!node->finished && node != &sim->archive)
         sim_after(sim, chance_in(&sim->chance, 1, 3000),
                   (struct sim_event){.kind = SIM_NODE_START, .node = node});
 }
@@ -219,11 +183,11 @@ static void perform(struct sim *sim, struct sim_node *node, const struct action 
 {
     switch (action->kind) {
     case TO_COORD:
-        transmit(sim, node, NULL, action);
-        break;
     case TO_PEER:
-        /* A new incarnation at the old address gets what was meant for the old one. */
-        transmit(sim, node, node_of(sim, action->target), action);
+    case TO_RELAY:
+    case DO_CONNECT:
+    case DO_DISCONNECT:
+        network_from_node(sim, node, action);
         break;
     case TO_SERVICE:
     case DO_START_SERVICE:
@@ -276,7 +240,9 @@ static void start_node(struct sim *sim, struct sim_node *node)
                                                       .workers = node->workers_count,
                                                       .summer = &sim->summer,
                                                       .largest_chunk = sim->largest_chunk,
-                                                      .log_bytes = sim->log_bytes},
+                                                      .log_bytes = sim->log_bytes,
+                                                      .window = sim->window,
+                                                      .archive = node == &sim->archive},
                               &node->outbox);
     step_broker(sim, node, (struct broker_event){.kind = ON_TIME});
 }

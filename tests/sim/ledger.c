@@ -37,11 +37,16 @@ static struct span read_copy(struct memory_disk *disk, struct share_id id, struc
     return share;
 }
 
+struct memory_disk *ledger_whole_copy(struct sim *sim)
+{
+    return sim->has_volume ? &sim->volume : &sim->archive.disk;
+}
+
 static bool read_share(struct sim *sim, struct share_id id, struct incoming *incoming)
 {
     struct pool pool = {0};
     struct error error;
-    struct span share = read_copy(&sim->volume, id, &pool);
+    struct span share = read_copy(ledger_whole_copy(sim), id, &pool);
     EACH (node, sim, nodes)
         if (share.buffer == NULL)
             share = read_copy(&node->disk, id, &pool);
@@ -76,8 +81,10 @@ uint32_t ledger_copies(struct sim *sim, const struct checkpoint *checkpoint,
     uint32_t fewest = UINT32_MAX;
     for (struct share_id id = {checkpoint->id, 0, checkpoint->files_count}; id.share < id.shares;
          id.share++) {
-        uint32_t count = with_volume && is_recorded(checkpoint, VOLUME_NAME, id.share) &&
-                         has_copy(&sim->volume, id);
+        uint32_t count =
+            with_volume &&
+            is_recorded(checkpoint, sim->has_volume ? VOLUME_NAME : ARCHIVE_NAME, id.share) &&
+            has_copy(ledger_whole_copy(sim), id);
         EACH (node, sim, nodes)
             count += node != without && is_recorded(checkpoint, node->name, id.share) &&
                      has_copy(&node->disk, id);
@@ -197,7 +204,8 @@ static void check_copies(struct sim *sim)
         return;
     EACH (checkpoint, ledger_record(sim), checkpoints)
         if (!ledger_is_rotten(sim, checkpoint->id) &&
-            ledger_copies(sim, checkpoint, NULL, true) < min_u64(2, present) + sim->has_volume)
+            ledger_copies(sim, checkpoint, NULL, true) <
+                min_u64(2, present) + (sim->has_volume || sim->options.archive))
             sim_fail(sim, "the checkpoint of step %" PRIu64 " lacks copies",
                      checkpoint->id.state.step);
 }

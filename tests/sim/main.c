@@ -7,7 +7,7 @@
 #include "tests/sim/sim.h"
 
 /* After the faults have ended, a job has this long to finish. */
-enum { FINISH_MS = 180000 };
+enum { FINISH_MS = 180000, SLOW_LINK_TIMES = 9 };
 
 static void tell(const struct sim *sim, const char *format, va_list arguments)
 {
@@ -34,6 +34,19 @@ void sim_trace(const struct sim *sim, const char *format, ...)
     if (sim->verbose)
         tell(sim, format, arguments);
     va_end(arguments);
+}
+
+/* A window takes up to 7 seconds, as 8 MiB do at 10 Mbit/s, and a state is up to four windows. */
+static void slow_the_links(struct sim *sim)
+{
+    struct chance *chance = &sim->chance;
+    sim->window = 64 * KIB;
+    sim->bytes_per_second = sim->window * 1000 / chance_in(chance, 500, 7000);
+    sim->latency_ms = chance_in(chance, 0, 150);
+    sim->largest_chunk = 0;
+    sim->padding_size = sim->options.async ? 0 : chance_in(chance, 0, 4 * sim->window);
+    if (chance_percent(chance, 50))
+        sim->calm_at_ms = 0;
 }
 
 static void build_cluster(struct sim *sim)
@@ -83,6 +96,13 @@ static void build_cluster(struct sim *sim)
     sim->last_step = NEVER;
     sim->epoch = FIRST_EPOCH;
     sim->has_volume = chance_percent(chance, 30);
+    sim->options.archive = !sim->has_volume && sim->seed % 3 != 1;
+    sim->archive =
+        (struct sim_node){.name = ARCHIVE_NAME,
+                          .incarnation = (uint64_t)(SIM_NODES + 1) << INCARNATION_START_BITS,
+                          .disk = memory_disk_new()};
+    if (sim->seed % 29 == 4)
+        slow_the_links(sim);
     sim->volume = memory_disk_new();
     sim->summer = summer_inline();
     EACH (node, sim, nodes) {
@@ -112,6 +132,9 @@ static void tear_down(struct sim *sim)
     EACH (event, sim, heap)
         message_unref(event->message);
     memory_disk_clear(&sim->volume);
+    memory_disk_clear(&sim->archive.disk);
+    free(sim->padding);
+    free(sim->tickets);
     message_unref(sim->record);
     messages_clear(&sim->maps);
     free(sim->ballast_gradient);
@@ -126,7 +149,8 @@ static void tear_down(struct sim *sim)
  */
 static bool is_overdue(const struct sim *sim)
 {
-    return sim->now_ms > sim->calm_at_ms + FINISH_MS + (uint64_t)LENIENCE * sim->patience_ms;
+    uint64_t allowed_ms = (sim->bytes_per_second == 0 ? 1 : SLOW_LINK_TIMES) * (uint64_t)FINISH_MS;
+    return sim->now_ms > sim->calm_at_ms + allowed_ms + (uint64_t)LENIENCE * sim->patience_ms;
 }
 
 /* The others' states may have been given up since it got stuck. Then only the hang time-out helps.

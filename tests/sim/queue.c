@@ -36,6 +36,7 @@ void sim_after(struct sim *sim, uint64_t delay_ms, struct sim_event event)
     event.at_ms = sim->now_ms + delay_ms;
     event.order = ++sim->orders;
     event.life_number = event.life == NULL ? 0 : event.life->number;
+    event.connection_number = event.connection == NULL ? 0 : event.connection->number;
     push(sim, event);
 }
 
@@ -45,7 +46,8 @@ bool sim_next(struct sim *sim, struct sim_event *event)
         *event = pop(sim);
         sim->now_ms = event->at_ms;
         const struct life *life = event->life;
-        if (life != NULL && (!life->alive || life->number != event->life_number)) {
+        if ((life != NULL && (!life->alive || life->number != event->life_number)) ||
+            (event->connection != NULL && event->connection->number != event->connection_number)) {
             message_unref(event->message);
         } else if (life != NULL && life->paused_until_ms > sim->now_ms) {
             event->at_ms = life->paused_until_ms;

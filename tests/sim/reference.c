@@ -65,6 +65,10 @@ void reference_prepare(struct sim *sim)
     sim->shapes[BALLAST] = chance_percent(chance, 4) ? chance_in(chance, 20000, 150000) : 1;
     if (sim->largest_chunk != 0)
         sim->shapes[BALLAST] = chance_in(chance, 100, 600);
+    if (sim->window != 0)
+        sim->shapes[BALLAST] =
+            chance_percent(chance, 50) ? 1 : chance_in(chance, 1, sim->window / 8);
+    sim->padding = must_alloc(sim->padding_size, 1);
     sim->segments[DENSE] =
         (struct segment){"dense", ROLE_GRADIENT, DTYPE_F32, &sim->shapes[DENSE], 1};
     sim->segments[ROWS] =
@@ -115,4 +119,8 @@ void model_describe(const struct sim *sim, struct state *state, struct model *mo
     entry.key = "ballast";
     entry.shape = (uint64_t *)&sim->shapes[BALLAST];
     state_add(state, &entry, ballast, &error);
+    entry.key = "padding";
+    entry.dtype = DTYPE_U8;
+    entry.shape = (uint64_t *)&sim->padding_size;
+    state_add(state, &entry, sim->padding, &error);
 }

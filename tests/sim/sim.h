@@ -71,10 +71,21 @@ struct sim_service {
     struct outbox outbox;
 };
 
+/* One direction of a TCP connection. Making a new one drops what is queued. */
+struct connection {
+    uint64_t number, busy_until_us;
+};
+
+/* How far a transfer's sender has come. */
+struct sim_ticket {
+    uint64_t id, sent;
+};
+
 struct sim_node {
     struct life life;
+    struct connection to_coord, from_coord, to_peers[SIM_NODES + 1]; /* The last: the archive. */
     struct sim_service services[DEPOT_KINDS];
-    char name[8];
+    char name[MAX_NODE_NAME + 1];
     uint64_t incarnation;
     uint64_t deaf_until_ms, mute_until_ms, drained_life;
     uint64_t crashes_in;              /* File operations, unless it is 0. */
@@ -110,6 +121,8 @@ struct sim_event {
     enum sim_event_kind kind;
     struct life *life; /* NULL if it is for no process. */
     uint64_t life_number;
+    struct connection *connection; /* On which it comes, or NULL. */
+    uint64_t connection_number;
     struct sim_node *node;
     struct sim_worker *worker;
     struct memory_disk *disk;
@@ -147,6 +160,8 @@ struct sim {
     uint64_t shapes[4];
     struct model reference[SIM_STEPS + 1];
     float *ballast_gradient;
+    uint8_t *padding; /* State that no step changes, shared by all workers. */
+    uint64_t padding_size;
     struct summer summer;
 
     struct life coord_life;
@@ -155,6 +170,7 @@ struct sim {
     struct message *record, *maps; /* What the database holds. */
     struct sim_node nodes[SIM_NODES];
     uint32_t nodes_count;
+    struct sim_node archive; /* It lives and dies with the coordinator. */
     bool has_volume;
     struct memory_disk volume; /* Which all nodes share. */
     uint64_t epoch;
@@ -162,6 +178,10 @@ struct sim {
 
     uint64_t calm_at_ms; /* Faults end. */
     uint32_t loss_percent;
+    uint64_t bytes_per_second, latency_ms; /* Of each node's link. 0 for no limit. */
+    uint64_t window;
+    struct sim_ticket *tickets;
+    uint32_t tickets_count;
     enum severity severity;
     bool may_stop, has_lasting_fault;
     uint64_t log_bytes;     /* If not 0, so few that logs are as short as a large model's. */
@@ -207,6 +227,11 @@ struct message *sim_decode(const struct sim *sim, const struct action *action);
 /* The delay on a local socket, whose last delivery is at `*last_ms`. */
 uint64_t sim_local_delay(struct sim *sim, uint64_t *last_ms);
 
+/* network.c */
+struct sim_node *network_node(struct sim *sim, uint64_t incarnation);
+void network_from_coord(struct sim *sim, const struct action *action);
+void network_from_node(struct sim *sim, struct sim_node *node, const struct action *action);
+
 /* hosts.c */
 void hosts_handle(struct sim *sim, struct sim_event *event);
 void hosts_tell_broker(struct sim *sim, struct sim_node *node, uint64_t delay_ms,
@@ -221,6 +246,7 @@ void services_kill(struct sim *sim, struct sim_node *node, enum depot_kind kind)
 
 /* ledger.c: the database, and what must hold of it. */
 void ledger_store(struct sim *sim, struct message *message);
+struct memory_disk *ledger_whole_copy(struct sim *sim); /* The volume, or the archive's disk. */
 void ledger_check_checkpoints(struct sim *sim);
 void ledger_check_end(struct sim *sim);
 uint64_t ledger_newest_step(const struct record *record); /* 0 if it has no checkpoint. */

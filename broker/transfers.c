@@ -1,0 +1,127 @@
+/* The broker's transfers in both directions, and the link that each takes: that of the plan, or one
+ * through the coordinator. */
+#include <utlist.h>
+
+#include "broker/core.h"
+
+enum {
+    /* A relayed link outlasts its transfer by this much, since another often follows. */
+    LINGER_MS = 3000,
+    /* A client or an archive that has been silent for this long has gone. */
+    GONE_MS = 10000,
+    MAX_RELAYED_LINKS = 2 * MAX_NODES,
+};
+
+struct peer_link {
+    struct links *links;
+    struct link *link; /* NULL if there is none. */
+};
+
+static struct peer_link link_to(struct broker *broker, uint64_t peer)
+{
+    struct link *direct = links_find(&broker->links, peer);
+    if (direct != NULL)
+        return (struct peer_link){&broker->links, direct};
+    return (struct peer_link){&broker->relayed, links_find(&broker->relayed, peer)};
+}
+
+void transfers_start(struct broker *broker, struct transfer *transfer, uint64_t peer,
+                     struct fetch fetch)
+{
+    fetch.ticket = broker->config.incarnation + ++broker->tickets * 0x9e3779b97f4a7c15U;
+    transfer_start(transfer, peer, fetch, broker->now_ms);
+}
+
+void transfers_drive(struct broker *broker, struct transfer *transfer)
+{
+    if (transfer->state != TRANSFER_RUNNING)
+        return;
+    if (broker->config.archive || transfer->peer == broker->guide->archive)
+        links_open(&broker->relayed, transfer->peer, broker->now_ms);
+    struct peer_link way = link_to(broker, transfer->peer);
+    broker->wake_at_ms = min_u64(broker->wake_at_ms,
+                                 transfer_advance(transfer, way.links, way.link, broker->now_ms));
+}
+
+void transfers_on_message(struct broker *broker, struct links *links, struct link *link,
+                          const struct message *message)
+{
+    if (message->type == MSG_FETCH)
+        uploads_on_fetch(&broker->uploads, link->peer, &message->fetch);
+    if (message->type == MSG_PIECE && !catch_up_on_piece(broker, message) &&
+        !chores_on_piece(broker, message))
+        transfer_decline(links, link, &message->piece);
+}
+
+void transfers_on_relayed(struct broker *broker, const struct message *message)
+{
+    struct links *links = &broker->relayed;
+    uint64_t peer = message->envelope.sender;
+    if (message->type == MSG_FETCH && links->items_count < MAX_RELAYED_LINKS)
+        links_open(links, peer, broker->now_ms);
+    struct link *link = links_find(links, peer);
+    if (link == NULL)
+        return;
+    link_hear(link, &message->envelope, broker->now_ms);
+    links_receive(links, link, message);
+    transfers_on_message(broker, links, link, message);
+}
+
+static void close_relayed_links(struct broker *broker)
+{
+    struct links *links = &broker->relayed;
+    for (uint32_t i = links->items_count; i > 0; i--) {
+        struct link *link = &links->items[i - 1];
+        const struct upload *upload;
+        DL_SEARCH_SCALAR(broker->uploads, upload, peer, link->peer);
+        if (upload != NULL && broker->now_ms < link->heard_at_ms + GONE_MS)
+            link->needed_at_ms = broker->now_ms;
+        if (broker->now_ms >= link->needed_at_ms + LINGER_MS)
+            links_close(links, link);
+    }
+}
+
+/* One piece of each in turn. Whoever has sent one goes to the back, for the next time there is
+ * room. */
+static void send_pieces(struct broker *broker)
+{
+    struct upload *following;
+    for (struct upload *upload = broker->uploads; upload != NULL; upload = following) {
+        struct peer_link way = link_to(broker, upload->peer);
+        following = upload->next;
+        if (way.link == NULL || !upload_send_piece(upload, way.links, way.link, broker->now_ms))
+            continue;
+        DL_DELETE(broker->uploads, upload);
+        DL_APPEND(broker->uploads, upload);
+        following = following == NULL ? upload : following;
+    }
+}
+
+void transfers_advance(struct broker *broker)
+{
+    struct upload *upload;
+    struct upload *following;
+    close_relayed_links(broker);
+    DL_FOREACH (broker->uploads, upload) {
+        if (upload->blob.status != PIECE_LATER)
+            continue;
+        upload->blob = donor_find(broker, &upload->fetch);
+        span_ref(upload->blob.data);
+        span_ref(upload->blob.rows);
+    }
+    send_pieces(broker);
+    DL_FOREACH_SAFE (broker->uploads, upload, following) {
+        struct peer_link way = link_to(broker, upload->peer);
+        if (way.link != NULL)
+            broker_is_due(broker, upload_remind(upload, way.links, way.link, broker->now_ms));
+        if (way.link == NULL || upload->blob.status == PIECE_GONE)
+            upload_end(&broker->uploads, upload);
+    }
+}
+
+void transfers_clear(struct broker *broker)
+{
+    while (broker->uploads != NULL)
+        upload_end(&broker->uploads, broker->uploads);
+    links_clear(&broker->relayed);
+}

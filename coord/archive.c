@@ -1,0 +1,62 @@
+/* The whole copy of each checkpoint that is kept on the coordinator's machine.
+ *
+ * It is held by a broker of its own, the archive, which has no workers and is in no plan. To the
+ * census and the copies it is a node like any other, and to all else it does not exist. */
+#include "coord/core.h"
+
+/* Its process is started again at once, so an absence is short unless something is wrong. */
+enum { ABSENCE_MS = 10000 };
+
+static const struct report no_report;
+
+void archive_begin(struct coord *coord)
+{
+    coord->archive = (struct node){ARCHIVE_NAME, .state = NODE_DOWN, .report = &no_report,
+                                   .heard_at_ms = coord->now_ms};
+}
+
+void archive_on_report(struct coord *coord, struct message *message)
+{
+    struct node *archive = &coord->archive;
+    const struct report *report = &message->report;
+    uint64_t incarnation = message->envelope.sender;
+    if (!coord->options.archive || report->depots_count != 1 || report->exiting ||
+        (incarnation == archive->incarnation && report->number <= archive->report->number) ||
+        (same_folder(incarnation, archive->incarnation) && incarnation < archive->incarnation))
+        return;
+    message_unref(archive->message);
+    if (incarnation != archive->incarnation)
+        archive_begin(coord);
+    archive->incarnation = incarnation;
+    archive->state = NODE_UP;
+    archive->message = message_ref(message);
+    archive->report = report;
+    archive->heard_at_ms = coord->now_ms;
+    members_take_notes(coord, archive);
+    census_on_report(coord, archive);
+    members_guide(coord, archive);
+}
+
+void archive_advance(struct coord *coord)
+{
+    struct node *archive = &coord->archive;
+    if (!node_is_member(archive) || !coord_is_due(coord, archive->heard_at_ms + SILENCE_MS))
+        return;
+    archive->state = NODE_DOWN;
+    archive->stock = coord->outlook.due_ms = 0;
+}
+
+bool archive_is_expected(const struct coord *coord)
+{
+    return coord->options.archive && coord->archive.state == NODE_DOWN &&
+           coord->now_ms < coord->archive.heard_at_ms + ABSENCE_MS;
+}
+
+const char *archive_problem(const struct coord *coord)
+{
+    bool absent = coord->options.archive && coord->archive.state == NODE_DOWN;
+    return absent && !archive_is_expected(coord)
+               ? "the process that keeps the coordinator's copy does not run; see the "
+                 "coordinator's output"
+               : NULL;
+}

@@ -1,0 +1,146 @@
+/* The network. It loses, delays and repeats messages, and in some seeds has a bandwidth.
+ *
+ * Then each connection is a queue, and those of one node share its rate. The windows of such a seed
+ * are small, so that a few kilobytes take as long as megabytes do on a real slow link. */
+#include <string.h>
+
+#include "common/must.h"
+#include "tests/sim/sim.h"
+
+enum {
+    /* How often a receiver is told that further bytes of a message have come. */
+    BYTES_NEWS_MS = 500,
+    /* A message's head shrinks as the windows do. */
+    HEAD_SCALE = 64,
+};
+
+/* NULL for the coordinator. */
+struct ends {
+    struct sim_node *from, *to;
+};
+
+struct sim_node *network_node(struct sim *sim, uint64_t incarnation)
+{
+    if (same_folder(sim->archive.incarnation, incarnation))
+        return &sim->archive;
+    EACH (node, sim, nodes)
+        if (same_folder(node->incarnation, incarnation))
+            return node;
+    sim_fail(sim, "a message went to a node that never was");
+}
+
+/* Received bytes are the receiver's own, and lie at an odd address. */
+static void copy_data(struct message *message)
+{
+    if (message->data.size == 0) {
+        span_drop(&message->data);
+        return;
+    }
+    struct span copy = {must(buffer_new_private(message->data.size + 1)), 1, message->data.size};
+    memcpy(span_bytes(copy), span_bytes(message->data), copy.size);
+    span_drop(&message->data);
+    message->data = copy;
+}
+
+static bool is_cut(const struct sim *sim, struct ends ends, bool direct)
+{
+    return (ends.from != NULL && ends.from->mute_until_ms > sim->now_ms) ||
+           (ends.to != NULL && ends.to->deaf_until_ms > sim->now_ms) ||
+           (direct && ends.from->cut_until_ms[ends.to - sim->nodes] > sim->now_ms);
+}
+
+static struct connection *connection_of(struct sim *sim, struct ends ends, enum action_kind kind)
+{
+    if (kind == TO_NODE)
+        return &ends.to->from_coord;
+    if (kind == TO_COORD)
+        return &ends.from->to_coord;
+    return &ends.from->to_peers[ends.to == &sim->archive ? SIM_NODES : ends.to - sim->nodes];
+}
+
+/* Returns the delay until the message has arrived. */
+static uint64_t enqueue(struct sim *sim, struct ends ends, struct connection *connection,
+                        const struct action *action)
+{
+    uint64_t sharers = 1;
+    for (uint32_t i = 0; ends.from != NULL && i <= SIM_NODES; i++)
+        sharers += &ends.from->to_peers[i] != connection &&
+                   ends.from->to_peers[i].busy_until_us > 1000 * sim->now_ms;
+    uint64_t bytes = action->data.size + action->bytes.size / HEAD_SCALE;
+    uint64_t start_us = max_u64(connection->busy_until_us, 1000 * sim->now_ms);
+    connection->busy_until_us = start_us + bytes * sharers * 1000000 / sim->bytes_per_second;
+    for (uint64_t at_ms = start_us / 1000 + BYTES_NEWS_MS;
+         action->kind == TO_PEER && at_ms < connection->busy_until_us / 1000;
+         at_ms += BYTES_NEWS_MS)
+        sim_after(sim, at_ms + sim->latency_ms - sim->now_ms,
+                  (struct sim_event){.kind = SIM_BROKER_EVENT,
+                                     .life = &ends.to->life,
+                                     .node = ends.to,
+                                     .connection = connection,
+                                     .broker = {ON_PEER_BYTES, .peer = ends.from->incarnation}});
+    return connection->busy_until_us / 1000 + sim->latency_ms - sim->now_ms;
+}
+
+/* Where nothing goes wrong, no byte of a transfer is sent twice. */
+static void count_piece(struct sim *sim, const struct message *message)
+{
+    const struct piece *piece = &message->piece;
+    if (message->type != MSG_PIECE || message->data.size == 0 || sim->calm_at_ms > 0)
+        return;
+    EACH (ticket, sim, tickets) {
+        if (ticket->id != piece->ticket)
+            continue;
+        if (piece->offset < ticket->sent)
+            sim_fail(sim, "a piece was sent again, though the link has lost nothing");
+        ticket->sent = piece->offset + message->data.size;
+        return;
+    }
+    *APPEND(sim, tickets) = (struct sim_ticket){piece->ticket, piece->offset + message->data.size};
+}
+
+static void transmit(struct sim *sim, struct ends ends, const struct action *action)
+{
+    struct chance *chance = &sim->chance;
+    uint32_t trouble = sim->now_ms < sim->calm_at_ms ? sim->loss_percent : 0;
+    if (is_cut(sim, ends, action->kind == TO_PEER) || chance_percent(chance, trouble) ||
+        (action->kind == TO_RELAY &&
+         (!sim->coord_life.alive || sim->coord_life.paused_until_ms > sim->now_ms)))
+        return;
+    for (int copies = 1 + chance_percent(chance, trouble); copies > 0; copies--) {
+        struct sim_event event = {.node = ends.to, .message = sim_decode(sim, action)};
+        uint64_t delay_ms = chance_percent(chance, trouble) ? chance_in(chance, 1, 400) : 1;
+        copy_data(event.message);
+        count_piece(sim, event.message);
+        event.kind = ends.to == NULL ? SIM_COORD_EVENT : SIM_BROKER_EVENT;
+        event.life = ends.to == NULL ? &sim->coord_life : &ends.to->life;
+        event.coord = (struct coord_event){COORD_MESSAGE,
+                                           .from = ends.from == NULL ? 0 : ends.from->incarnation};
+        event.broker.kind = action->kind == TO_PEER ? ON_PEER_MESSAGE : ON_COORD_MESSAGE;
+        if (sim->bytes_per_second != 0) {
+            event.connection = connection_of(sim, ends, action->kind);
+            delay_ms += enqueue(sim, ends, event.connection, action);
+        }
+        sim_after(sim, delay_ms, event);
+    }
+}
+
+void network_from_coord(struct sim *sim, const struct action *action)
+{
+    struct sim_node *to = network_node(sim, action->target);
+    if (to->incarnation == action->target)
+        transmit(sim, (struct ends){NULL, to}, action);
+}
+
+void network_from_node(struct sim *sim, struct sim_node *node, const struct action *action)
+{
+    struct sim_node *to = action->kind == TO_COORD ? NULL : network_node(sim, action->target);
+    struct ends ends = {node, to};
+    if (action->kind == DO_CONNECT || action->kind == DO_DISCONNECT) {
+        struct connection *connection = connection_of(sim, ends, TO_PEER);
+        *connection = (struct connection){.number = connection->number + 1};
+        return;
+    }
+    /* A new incarnation at the old address gets what was meant for the old one. */
+    if (action->kind != TO_RELAY || to->incarnation == action->target)
+        transmit(sim, ends, action);
+}
