@@ -21,9 +21,7 @@ Counters = namedtuple(
 
 def counters(lab, worker):
     """What the double has counted, over all of a worker's starts."""
-    path = lab.folder / f"gpu-counters-{worker}"
-    words = path.read_bytes() if path.exists() else b""
-    return Counters(*struct.unpack("<10Q", words.ljust(80, b"\0")))
+    return Counters(*struct.unpack("<10Q", (lab.folder / f"gpu-counters-{worker}").read_bytes()))
 
 
 def path_with(folder):

@@ -38,6 +38,10 @@ def wait_for(condition, what, deadline=DEADLINE):
     return value
 
 
+def failure_of(answer):
+    return f"{answer.args} ended with status {answer.returncode}: {answer.stdout}{answer.stderr}"
+
+
 def workers_of(status):
     return {worker["name"]: worker for node in status["nodes"] for worker in node["workers"]}
 
@@ -139,6 +143,7 @@ class Lab:
         )
 
     def ask(self, *words, **settings):
+        """For a command that may fail. The caller must look at its status."""
         return subprocess.run(
             [str(word) for word in (*self.near_coord, PACELINE, *words)],
             env=self.environment(settings),
@@ -148,16 +153,39 @@ class Lab:
             timeout=DEADLINE,
         )
 
+    def do(self, *words, **settings):
+        """What a command prints. It must succeed, so that no failure reads as an empty answer."""
+        answer = self.ask(*words, **settings)
+        assert answer.returncode == 0, failure_of(answer)
+        return answer.stdout
+
+    def wait_answer(self, words, condition, what):
+        """Repeats a command, which may fail meanwhile, until `condition` of its output is true."""
+        answer = None
+
+        def look():
+            nonlocal answer
+            answer = self.ask(*words)
+            # A crash or a wrong flag is nothing to wait for.
+            assert answer.returncode in (0, 1), failure_of(answer)
+            return answer.returncode == 0 and condition(answer.stdout)
+
+        try:
+            return wait_for(look, what)
+        except AssertionError as error:
+            raise AssertionError(f"{error}; last: {answer.stdout}{answer.stderr}") from None
+
     def keygen(self, name):
-        assert self.ask("keygen", self.folder / name).returncode == 0
+        self.do("keygen", self.folder / name)
         return self.folder / name
 
     def status(self):
-        answer = self.ask("status", "--json", "--dir", self.dir)
-        return json.loads(answer.stdout) if answer.returncode == 0 else None
+        return json.loads(self.do("status", "--json", "--dir", self.dir))
 
     def wait_status(self, condition, what):
-        return wait_for(lambda: (s := self.status()) and condition(s) and s, what)
+        """There may be no status before the job exists, or while its coordinator restarts."""
+        words = ["status", "--json", "--dir", self.dir]
+        return self.wait_answer(words, lambda out: condition(s := json.loads(out)) and s, what)
 
     def wait_training(self, count, step=1):
         def enough(status):
@@ -171,14 +199,16 @@ class Lab:
         goal = self.wait_status(bool, "a status")["step"] + count
         return self.wait_status(lambda s: s["step"] >= goal, f"step {goal}")
 
+    def wait_job(self):
+        """A job that has just been started has no events to ask for until this returns."""
+        self.wait_answer(["events", "--dir", self.dir], lambda _: True, "the job exist")
+
     def events(self, kind=None):
-        lines = self.ask("events", "--json", "--dir", self.dir).stdout.splitlines()
+        lines = self.do("events", "--json", "--dir", self.dir).splitlines()
         return [event for event in map(json.loads, lines) if kind in (None, event["kind"])]
 
     def checkpoints(self):
-        answer = self.ask("checkpoint", "list", "--json", "--dir", self.dir)
-        assert answer.returncode == 0, answer.stderr
-        return json.loads(answer.stdout)
+        return json.loads(self.do("checkpoint", "list", "--json", "--dir", self.dir))
 
     def verify(self, expected=0):
         answer = self.ask("checkpoint", "verify", "--dir", self.dir)
@@ -199,6 +229,7 @@ class Lab:
                         os.kill(pid, number)
 
     def wait_event(self, kind, count=1):
+        self.wait_job()
         return wait_for(lambda: self.events(kind)[count - 1 :], f"the event {kind}")[0]
 
     def wait_held(self, *names):
@@ -215,12 +246,16 @@ class Lab:
         (self.folder / "slow").unlink()
 
     def take_finals(self):
-        """What each worker wrote after its loop."""
-        finals = {}
-        for path in self.folder.glob("final-*"):
-            finals[path.name.removeprefix("final-")] = json.loads(path.read_text())
-            path.unlink()
+        """What each worker wrote after its loop. A check of each would pass if there were none."""
+        paths = self.folder.glob("final-*")
+        finals = {path.name.removeprefix("final-"): json.loads(path.read_text()) for path in paths}
+        assert finals, "no worker has come to the end of its program"
+        self.drop_finals()
         return finals
+
+    def drop_finals(self):
+        for path in self.folder.glob("final-*"):
+            path.unlink()
 
     def alone(self, program=COUNTER, **settings):
         self.start(program, **settings).wait()
@@ -241,7 +276,7 @@ class Lab:
 
     def stop(self, *processes, **settings):
         """Stops an exact job, which must then be where one undisturbed process is at that step."""
-        assert self.ask("stop", "--dir", self.dir).returncode == 0
+        self.do("stop", "--dir", self.dir)
         for process in processes:
             process.wait()
         finals = list(self.take_finals().values())

@@ -51,7 +51,7 @@ def test_status_and_history_show_the_shards_the_rate_and_the_staleness(lab):
     shards = {name: (node["shard"], node["backup"]) for name, node in nodes_of(status).items()}
     third = pytest.approx((1 / 3, 1 / 3))
     assert shards == {"n0": (0, 0), "n1": (0, 0), "s0": third, "s1": third, "s2": third}
-    text = lab.ask("status", "--dir", lab.dir).stdout
+    text = lab.do("status", "--dir", lab.dir)
     assert "33% of the parameters, a backup of 33%, the sequencer" in text
     assert re.search(r"staleness +mean [\d.]+, most \d+, bound 32", text)
     lab.speed_up()
@@ -126,7 +126,7 @@ def test_a_job_resumes_on_other_servers_and_in_the_other_mode(lab, layouts):
         status = lab.status()
         assert (status["state"], status["checkpoint"]["step"]) == ("stopped", status["step"])
         assert step < status["step"] < 120 or servers is not None
-        lab.take_finals()
+        lab.drop_finals()
     run_as(lab, layouts[2], epochs=5)
     assert_weights(lab, epochs=5)
     assert len(lab.events("job_resumed")) == 2
@@ -172,9 +172,9 @@ def test_a_checkpoint_on_request_can_be_exported(lab):
     lab.slow_down()
     run = run_async(lab, workers=2, epochs=30)
     lab.wait_training(2, step=5)
-    assert lab.ask("checkpoint", "save", "--dir", lab.dir).returncode == 0
+    lab.do("checkpoint", "save", "--dir", lab.dir)
     out = lab.folder / "model.safetensors"
-    assert lab.ask("checkpoint", "export", "--dir", lab.dir, out).returncode == 0
+    lab.do("checkpoint", "export", "--dir", lab.dir, out)
     assert out.stat().st_size > 8000
     run.press_ctrl_c()
     run.wait()

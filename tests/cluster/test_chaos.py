@@ -47,7 +47,7 @@ def finish(lab, run, **settings):
     lab.speed_up()
     assert run.popen.wait(900) == 0
     wait_for(lambda: not lab.live_pids(), "everything end")
-    lab.take_finals()
+    lab.drop_finals()
     assert lab.finish(lab.run("--exact", **settings), **settings)["n0.0"]["computed"] == 0
 
 

@@ -79,7 +79,7 @@ def test_a_running_job_is_saved_verified_and_repaired(lab):
     lab.wait_event("checkpoint_repaired")
     lab.verify()
     lab.stop(run, **LONG)
-    assert "n0, n1" in lab.ask("checkpoint", "list", "--dir", lab.dir).stdout
+    assert "n0, n1" in lab.do("checkpoint", "list", "--dir", lab.dir)
     assert "no job is running" in lab.ask("checkpoint", "save", "--dir", lab.dir).stderr
 
 
@@ -92,16 +92,16 @@ def test_the_commands_need_no_shared_file_system(lab):
     unshare = ["unshare", "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
     hide = 'mount -t tmpfs none a; mount -t tmpfs none b; exec "$@"'
     lab.near_coord = [*unshare, "sh", "-ec", hide, "sh"]
-    assert lab.ask("checkpoint", "save", "--coord", coord.address).returncode == 0
+    lab.do("checkpoint", "save", "--coord", coord.address)
     (saved,) = lab.checkpoints()
     assert "sound, in 4 files" in lab.verify()
     assert_is_model_of(export(lab, "--coord", coord.address), lab.folder, saved["step"])
     lab.near_coord = []
-    lab.ask("stop", "--dir", lab.dir)
+    lab.do("stop", "--dir", lab.dir)
     for process in (*nodes, coord):
         process.wait()
     assert "the folder of a is not here" in lab.verify(1)
-    assert lab.ask("checkpoint", "verify", "--dir", lab.folder / "a").returncode == 0
+    lab.do("checkpoint", "verify", "--dir", lab.folder / "a")
     assert sorted(export(lab, "--dir", lab.folder / "a")) == MODEL
 
 

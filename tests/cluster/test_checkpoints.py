@@ -42,7 +42,7 @@ def test_a_stopped_job_resumes_on_another_layout(lab, how):
 def test_a_finished_job_gives_its_final_state_and_takes_more_epochs(lab):
     references = [lab.alone(epochs=epochs, PACELINE_EXACT=1) for epochs in (2, 3)]
     lab.run("--exact", nodes=2, epochs=2).wait()
-    lab.take_finals()
+    lab.drop_finals()
     lab.run("--exact", workers=2, epochs=2).wait()
     again = lab.take_finals()
     assert_same_run(again, references[0], True, ["n0.0", "n0.1"])
@@ -112,7 +112,7 @@ def test_a_job_goes_back_to_an_older_checkpoint_on_request(lab):
         "no checkpoint of step 31 for --resume-from; the job has those of step 30, 60, 78"
         in refused.err
     )
-    lab.take_finals()
+    lab.drop_finals()
     run = lab.run("--exact", "--resume-from", 30, "--checkpoint-every", 20, epochs=2, hold="*:45")
     lab.wait_held("n0.0")
     status = lab.wait_status(lambda s: s["checkpoint"] == {"step": 40}, "the next checkpoint")
@@ -135,7 +135,7 @@ def test_a_job_goes_back_to_an_older_checkpoint_on_request(lab):
 
 def test_a_copied_folder_is_a_job_of_its_own(lab, other_lab):
     lab.run("--exact", nodes=2, epochs=1).wait()
-    lab.take_finals()
+    lab.drop_finals()
     other_lab.dir = shutil.copytree(lab.dir, other_lab.folder / "côpy of a job")
     other_lab.finish(other_lab.run("--exact", "--keep", 1, nodes=3, epochs=2), epochs=2)
     assert (saved_steps(lab.dir), saved_steps(other_lab.dir)) == ([26], [52])

@@ -22,7 +22,7 @@ def test_each_command_has_help(lab, command):
     assert f"Usage: paceline {command} " in answer.stdout
     for flag in ("  --dir DIR", "  --key FILE"):
         assert (flag in answer.stdout) == (command != "keygen")
-    assert re.search(rf"^  {command} +\w", lab.ask("--help").stdout, re.MULTILINE)
+    assert re.search(rf"^  {command} +\w", lab.do("--help"), re.MULTILINE)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_wrong_usage_exits_2_and_leaves_nothing(lab, line, message):
 def test_flags_come_from_variables_and_the_command_line_wins(lab):
     assert "PACELINE_NODES: 'x' is not" in lab.ask("run", "true", PACELINE_NODES="x").stderr
     variables = {"PACELINE_DIR": lab.dir, "PACELINE_NODES": 3, "PACELINE_WORKERS_PER_NODE": 2}
-    assert lab.ask("run", "--nodes=1", "true", "--help", **variables).returncode == 0
+    lab.do("run", "--nodes=1", "true", "--help", **variables)
     assert list(workers_of(lab.status())) == ["n0.0", "n0.1"]
 
 
@@ -98,9 +98,7 @@ def test_status_while_running_and_after(lab):
     pids = [node[key] for node in status["nodes"] for key in ("pid", "checkpoint_pid")]
     pids += [status["coordinator"]["pid"], *(w["pid"] for w in workers_of(status).values())]
     assert len(set(pids) & lab.live_pids()) == 9
-    assert re.search(
-        r"n1\.1 +training +\d+ +\d+ +2 +\d+\.\d s", lab.ask("status", "--dir", lab.dir).stdout
-    )
+    assert re.search(r"n1\.1 +training +\d+ +\d+ +2 +\d+\.\d s", lab.do("status", "--dir", lab.dir))
 
     watch = lab.start(PACELINE, "status", "--watch", "--dir", lab.dir)
     wait_for(lambda: "running" in watch.out and "samples/s" in run.err, "progress")

@@ -21,7 +21,7 @@ DAMAGE = [
 def train(lab, *flags, nodes=2):
     """Leaves the checkpoints of steps 30 and 52."""
     lab.run("--exact", "--checkpoint-every", 30, *flags, nodes=nodes, epochs=2).wait()
-    lab.take_finals()
+    lab.drop_finals()
 
 
 def resume(lab, step, *flags, **layout):
@@ -122,7 +122,7 @@ def test_a_damaged_copy_waits_for_the_node_with_the_other(lab):
     coord = lab.coord("--exact", "--checkpoint-every", 30, "--min-nodes", 2)
     for process in [lab.node(coord.address, name, epochs=2) for name in "ab"] + [coord]:
         process.wait()
-    lab.take_finals()
+    lab.drop_finals()
     flip_byte(files_of(lab.folder / "a", 52, SHARE)[0])
     coord = lab.coord("--exact")
     first = lab.node(coord.address, "a", epochs=3)
@@ -224,7 +224,7 @@ def test_the_volume_alone_is_enough(lab):
     train(lab, "--checkpoint-dir", volume, nodes=3)
     shutil.rmtree(lab.dir)
     moved = volume.rename(lab.folder / "moved")
-    assert lab.ask("checkpoint", "verify", "--checkpoint-dir", moved).returncode == 0
+    lab.do("checkpoint", "verify", "--checkpoint-dir", moved)
     assert "give the folder above" in lab.run("--checkpoint-dir", moved / "checkpoints").wait(2).err
     assert "give it as --checkpoint-dir" in lab.run("--dir", moved).wait(2).err
     resume(lab, 52, "--checkpoint-dir", moved, "--keep", 2, nodes=2, workers=2)
@@ -249,7 +249,7 @@ def test_nodes_that_drain_hand_their_shares_on(lab):
     coord = lab.coord("--exact", "--min-nodes", 4)
     nodes = [lab.node(coord.address, name, **LONG) for name in "abcd"]
     status = lab.wait_training(4)
-    assert lab.ask("checkpoint", "save", "--dir", lab.dir).returncode == 0
+    lab.do("checkpoint", "save", "--dir", lab.dir)
     for name in "abc":
         lab.kill(nodes_of(status)[name]["pid"], signal.SIGTERM)
     for node in nodes[:3]:

@@ -42,7 +42,7 @@ def test_kills_at_any_moment_leave_the_same_bits(lab, seed):
         lab.kill_everything()
         saved = newest_step(lab)
         assert saved >= seen["checkpoint"]["step"]
-    lab.take_finals()
+    lab.drop_finals()
     lab.finish(lab.run("--exact", nodes=2, **settings), **settings)
 
 
@@ -59,7 +59,10 @@ def crash_at(lab, operation, flags, **layout):
     saved = [event["text"] for event in lab.events("checkpoint")]
     published = int(saved[-1].split()[5].rstrip(",")) if saved else 0
     assert newest_step(lab) == published
-    assert "cannot be loaded" not in lab.ask("checkpoint", "verify", "--dir", lab.dir).stdout
+    # A copy may be missing, which makes the command fail.
+    verdict = lab.do("checkpoint", "verify", "--dir", lab.dir)
+    assert (f"step {published}: " if published else "there is no checkpoint yet") in verdict
+    assert "cannot be loaded" not in verdict
     return published
 
 
@@ -75,7 +78,7 @@ def test_a_crash_at_each_file_operation_and_again_in_the_recovery(lab, operation
     first = crash_at(lab, operation, flags, nodes=2)
     second = crash_at(lab, 1 + operation * 7 % 40, flags, nodes=3)
     assert second >= first
-    lab.take_finals()
+    lab.drop_finals()
     resumed = lab.run(*flags, **SETTINGS)
     lab.finish(resumed, **SETTINGS)
     assert second == 0 or f"resuming from the checkpoint of step {second} " in resumed.err

@@ -109,10 +109,10 @@ def test_text_from_users_stays_text(lab, browser):
     assert not browser.errors()
 
     for words in [["status"], ["events"], ["status", "--json"], ["events", "--json"]]:
-        shown = lab.ask(*words, "--dir", lab.dir).stdout
+        shown = lab.do(*words, "--dir", lab.dir)
         assert "window.ran=1" in shown
         assert not set(shown) & set(STEERING)
-    assert ODD_WORDS in lab.ask("logs", "--dir", lab.dir).stdout
+    assert ODD_WORDS in lab.do("logs", "--dir", lab.dir)
     screen, terminal = os.openpty()
     lab.start(PACELINE, "logs", "--dir", lab.dir, streams={"stdout": terminal}).wait()
     with open(screen, "rb", buffering=0) as reader, open(terminal, "wb"):
@@ -123,7 +123,7 @@ def test_text_from_users_stays_text(lab, browser):
 
 def test_the_last_words_of_a_failed_job_do_not_steer_the_terminal(lab):
     tick(lab, "--max-restarts", 0, fail="n0.0:5", last_words=ODD_WORDS).wait(1)
-    shown = lab.ask("status", "--dir", lab.dir).stdout
+    shown = lab.do("status", "--dir", lab.dir)
     assert "window.ran=1" in shown.split("\n")[0]
     assert not set(shown) & set(STEERING)
 

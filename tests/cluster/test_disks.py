@@ -90,7 +90,7 @@ def test_a_broken_volume_keeps_its_last_checkpoint_and_holds_nothing_up(lab):
     lab.release()
     lab.finish(run)
     assert lab.events("checkpoint")[-1]["text"].endswith("but not in the --checkpoint-dir")
-    assert lab.ask("checkpoint", "verify", "--dir", volume).stdout == "step 10: sound, in 1 file\n"
+    assert lab.do("checkpoint", "verify", "--dir", volume) == "step 10: sound, in 1 file\n"
 
 
 def test_a_full_disk_under_the_database_is_shown(lab):
@@ -105,7 +105,7 @@ def test_a_full_disk_under_the_database_is_shown(lab):
     wait_problem(lab, "disk is full")
     filler.unlink()
     lab.wait_checkpoint(lab.status()["step"])
-    assert lab.ask("stop", "--coord", coord.address).returncode == 0
+    lab.do("stop", "--coord", coord.address)
     coord.wait()
     node.wait()
 
@@ -172,7 +172,7 @@ def test_a_save_that_loses_a_worker_is_made_up_for(lab, fate):
         lab.kill(pids_of(lab.wait_status(lambda s: s["step"] == 20, "step 20"))["n1.0"])
     if fate == "exits":
         lab.release()
-    wait_for(lambda: lab.events("checkpoint"), "the checkpoint")
+    lab.wait_event("checkpoint")
     assert lab.checkpoints()[0]["step"] == 20
     lab.release()
     lab.finish(run)

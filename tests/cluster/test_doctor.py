@@ -87,8 +87,8 @@ def test_it_checks_every_node_and_times_a_link_of_each(lab, flags):
     assert answer.stdout.count("reaches the 2 other nodes") == 3
     assert answer.stdout.count("GiB free for") == 4
 
-    assert "a coordinator answers" in lab.ask("ping", "--dir", lab.dir).stdout
-    assert "a node answers" in lab.ask("ping", nodes["a"]["address"], "--key", key).stdout
+    assert "a coordinator answers" in lab.do("ping", "--dir", lab.dir)
+    assert "a node answers" in lab.do("ping", nodes["a"]["address"], "--key", key)
     lab.kill(nodes["a"]["pid"], signal.SIGSTOP)
     assert lab.ask("ping", nodes["a"]["address"], "--key", key).returncode == 1
 
@@ -108,10 +108,10 @@ def test_it_finds_two_nodes_that_advertise_one_address(lab):
 def test_it_says_that_a_lost_node_is_not_checked(lab):
     node = lab.node(lab.coord().address, "a", workers=0)
     lab.wait_status(nodes_of, "a node")
-    assert "has lost" not in lab.ask("doctor", "--dir", lab.dir).stdout
+    assert "has lost" not in lab.do("doctor", "--dir", lab.dir)
     lab.kill(node.pid)
     lab.wait_status(lambda s: nodes_of(s)["a"]["state"] == "down", "it lost")
-    assert "it has lost 1 node, which" in lab.ask("doctor", "--dir", lab.dir).stdout
+    assert "it has lost 1 node, which" in lab.do("doctor", "--dir", lab.dir)
 
 
 def test_a_node_whose_check_dies_does_not_pass(lab):
@@ -154,5 +154,5 @@ def test_it_checks_this_machine(lab):
 
 @needs_cuda
 def test_it_checks_gpus(lab):
-    assert re.search(r"ok +\d+ GPUs\n +ok +NCCL 2\.\d+", lab.ask("doctor", **ON_DOUBLE).stdout)
+    assert re.search(r"ok +\d+ GPUs\n +ok +NCCL 2\.\d+", lab.do("doctor", **ON_DOUBLE))
     assert "--gpus 200" in problems_of(lab.ask("doctor", "--gpus", 200, **ON_DOUBLE))[0]

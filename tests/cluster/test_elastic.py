@@ -35,7 +35,7 @@ def test_drain_names_what_is_wrong_and_saves_with_the_last_node(lab):
     lab.wait_training(1, step=3)
     assert lab.ask("drain", "--dir", lab.dir).returncode == 2
     assert "the job has no node n7" in lab.ask("drain", "n7", "--dir", lab.dir).stderr
-    assert lab.ask("drain", "n0", "--dir", lab.dir).stdout == "n0 has left\n"
+    assert lab.do("drain", "n0", "--dir", lab.dir) == "n0 has left\n"
     run.wait()
     status = lab.status()
     assert status["checkpoint"]["step"] == status["step"] >= 3

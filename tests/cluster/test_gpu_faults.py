@@ -96,7 +96,7 @@ def test_the_documented_memory_lasts_through_changes_of_plan(lab, gpus, flags, b
     lab.kill(victim)
     lab.wait_event("worker_joined")
     gpus.wait_nccl(4)
-    assert lab.ask("stop", "--dir", lab.dir).returncode == 0
+    lab.do("stop", "--dir", lab.dir)
     assert "out of memory" not in run.wait().err
     assert [event["worker"] for event in lab.events("worker_died")] == ["n0.1"]
 

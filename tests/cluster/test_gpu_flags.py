@@ -84,7 +84,7 @@ def test_a_machine_without_a_gpu_gets_a_clean_error(lab):
     assert re.search(
         NO_GPU, lab.start(COUNTER, PACELINE_GPU=0, CUDA_VISIBLE_DEVICES="").wait(1).err
     )
-    assert not lab.take_finals()
+    assert not list(lab.folder.glob("final-*"))
 
 
 @needs_cuda

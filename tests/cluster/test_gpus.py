@@ -20,7 +20,7 @@ def stop(lab, run, flags, workers):
     if flags:
         return lab.stop(run, **ENDLESS)
     step = lab.status()["step"]
-    assert lab.ask("stop", "--dir", lab.dir).returncode == 0
+    lab.do("stop", "--dir", lab.dir)
     run.wait()
     first, *others = lab.take_finals().values()
     lab.speed_up()
@@ -65,7 +65,7 @@ def test_a_checkpoint_moves_between_gpus_and_cpus(lab, gpus):
     settings = {"ballast": 1_200_000, "epochs": 1}
     gpus.run("--exact", stop="*:3", **settings).wait()
     lab.run("--exact", nodes=2, stop="*:20", **settings).wait()
-    lab.take_finals()
+    lab.drop_finals()
     finals = lab.finish(gpus.run("--exact", workers=1, **settings), **settings)
     assert 0 < finals["n0.0"]["computed"] <= 5 * 8
 

@@ -246,7 +246,7 @@ def test_a_slow_rank_is_waited_for_and_the_status_says_so(lab):
     waiter, slow = (workers_of(status)[name] for name in ("n1.1", "n0.1"))
     assert (waiter["waiting_for"], slow["waiting_for"]) == ("n0.1, n1.0", None)
     assert waiter["operation_seconds"] > 1
-    shown = lab.ask("status", "--dir", lab.dir).stdout
+    shown = lab.do("status", "--dir", lab.dir)
     assert "waits for n0.1, n1.0 in operation 1, allreduce(sum of 9 I32), since " in shown
     lab.kill(frozen, signal.SIGCONT)
     lab.release()

@@ -75,7 +75,7 @@ def test_keygen_makes_a_private_file_and_replaces_none(lab):
     assert text != lab.keygen("other").read_text()
     again = lab.ask("keygen", key)
     assert (again.returncode, "exists" in again.stderr) == (1, True)
-    assert lab.ask("keygen", "--if-missing", key).returncode == 0
+    lab.do("keygen", "--if-missing", key)
     assert key.read_text() == text
 
 
@@ -159,7 +159,7 @@ def test_run_keeps_its_job_from_other_users(lab):
     assert stat.S_IMODE(key.stat().st_mode) == 0o600
     address = (lab.dir / "contact").read_text().split()[0]
     assert "asks for a key" in lab.ask("stop", "--coord", address).stderr
-    assert lab.ask("status", "--coord", address, "--key", key).returncode == 0
+    lab.do("status", "--coord", address, "--key", key)
     assert mechanism_of(nodes_of(lab.status())["n0"]["address"]) == b"PLAIN"
     secret = key.read_text().split()[1]
     shown = [

@@ -90,13 +90,13 @@ def test_clients_find_the_job_by_its_address(lab):
     node = lab.node(coord.address, "a", program=program, **LONG)
     lab.wait_training(1)
     where = ["--coord", coord.address]
-    assert json.loads(lab.ask("status", "--json", *where).stdout)["state"] == "running"
-    assert "running" in lab.ask("status", "--dir", lab.folder / "a").stdout
-    assert "a joined, with 1 worker" in lab.ask("events", *where).stdout
-    assert lab.ask("logs", "a.0", *where).stdout == "hello\n"
-    assert lab.ask("logs", *where).stdout == "==> a.0 <==\nhello\n"
+    assert json.loads(lab.do("status", "--json", *where))["state"] == "running"
+    assert "running" in lab.do("status", "--dir", lab.folder / "a")
+    assert "a joined, with 1 worker" in lab.do("events", *where)
+    assert lab.do("logs", "a.0", *where) == "hello\n"
+    assert lab.do("logs", *where) == "==> a.0 <==\nhello\n"
     assert lab.ask("logs", "z.0", *where).returncode == 1
-    assert lab.ask("stop", *where).returncode == 0
+    lab.do("stop", *where)
     coord.wait()
     node.wait()
     gone = lab.ask("status", *where)

@@ -42,7 +42,7 @@ def test_workers_get_the_variables_of_torchrun_and_of_paddle(lab):
     words = ["run", "--dir", lab.dir, "--nnodes", 2, "--nproc-per-node=2", "--master_port", 29555]
     lab.start(lab.paceline, *words, sys.executable, "-c", show, RANK=7).wait()
     for rank, name in enumerate(["n0.0", "n0.1", "n1.0", "n1.1"]):
-        out = lab.ask("logs", "--dir", lab.dir, name).stdout
+        out = lab.do("logs", "--dir", lab.dir, name)
         found = json.loads(out[out.index("{") :])
         wanted = {
             **{"RANK": rank, "LOCAL_RANK": rank % 2, "GROUP_RANK": rank // 2, "WORLD_SIZE": 4},
@@ -152,14 +152,14 @@ def test_a_missing_node_is_waited_for_until_the_hang_timeout(lab):
 def test_a_drained_node_fails_a_job_on_one_machine(lab):
     run = play(lab, *HOLDS, nodes=2)
     wait_done(lab, range(2), 1)
-    lab.ask("drain", "--dir", lab.dir, "n1")
+    lab.do("drain", "--dir", lab.dir, "n1")
     assert "no other has taken its place" in run.wait(1).err
 
 
 def test_a_node_whose_ranks_are_done_may_leave(lab):
     run = play(lab, "* barrier", "0 hold", nodes=2)
     lab.wait_status(lambda s: states_of(s).get("n1.0") == "left", "rank 1 end")
-    assert lab.ask("drain", "--dir", lab.dir, "n1").returncode == 0
+    lab.do("drain", "--dir", lab.dir, "n1")
     lab.release()
     assert "finished" in run.wait().err
     assert not restarts(lab)

@@ -113,6 +113,7 @@ def test_a_ten_times_slower_worker_is_benched_for_ever_longer(lab):
     def own(kind):
         return [event for event in lab.events(kind) if event["worker"] == "n1.0"]
 
+    lab.wait_job()
     joins = wait_for(lambda: (found := own("worker_joined"))[3:] and found, "four returns")
     for times, (benched, joined) in enumerate(zip(own("worker_benched"), joins, strict=False)):
         assert joined["time"] - benched["time"] >= PATIENCE * 2**times

@@ -45,9 +45,9 @@ def test_a_plain_program_is_supervised_and_its_output_kept(lab):
     assert sorted(run.out.splitlines()) == ["out of n0.0", "out of n1.0"]
     assert "[n1.0] err of n1.0\n" in run.err
     assert lab.status()["state"] == "stopped"
-    one = lab.ask("logs", "--dir", lab.dir, "n1.0").stdout
+    one = lab.do("logs", "--dir", lab.dir, "n1.0")
     assert sorted(one.splitlines()) == ["err of n1.0", "out of n1.0"]
-    assert lab.ask("logs", "--dir", lab.dir).stdout.count("==> ") == 2
+    assert lab.do("logs", "--dir", lab.dir).count("==> ") == 2
     assert lab.ask("logs", "--dir", lab.dir, "n7.0").returncode == 1
 
 

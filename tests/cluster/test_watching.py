@@ -27,7 +27,7 @@ def test_status_names_a_slow_worker_while_it_is_slow(lab):
     for other in workers.values():
         assert slow["computing_seconds"] > other["computing_seconds"]
         assert slow["waiting_seconds"] < other["waiting_seconds"]
-    assert "\nbottleneck  n1.0 computes " in lab.ask("status", "--dir", lab.dir).stdout
+    assert "\nbottleneck  n1.0 computes " in lab.do("status", "--dir", lab.dir)
     lab.speed_up()
     lab.wait_status(lambda s: (s["bottleneck"] or {}).get("name") != "n1.0", "n1.0 be cleared")
 
@@ -84,12 +84,10 @@ def test_a_fault_is_told_with_cause_action_and_cost(lab):
     lab.kill(pids["n0.0"])
     lab.wait_event("fault", 2)
     stop(lab, run)
-    assert following.wait().out == lab.ask("events", "--dir", lab.dir).stdout
+    assert following.wait().out == lab.do("events", "--dir", lab.dir)
     status = lab.status()
     assert (status["faults"], status["first_fault"]) == (2, fault["cause"])
-    assert (
-        f"faults      2, the first: {fault['cause']}" in lab.ask("status", "--dir", lab.dir).stdout
-    )
+    assert f"faults      2, the first: {fault['cause']}" in lab.do("status", "--dir", lab.dir)
 
 
 def test_steps_that_are_done_again_count_against_goodput_and_leave_the_curves(lab):
@@ -139,7 +137,7 @@ def test_history_and_goodput_outlast_the_coordinator_and_the_run(lab):
     twice = curves_of(report_of(lab)["history"])["twice"]
     assert min(twice) <= max(stored)
     assert max(twice) == lab.status()["step"]
-    assert "of 1 node " in lab.ask("trace", "--dir", lab.dir, "trace.json").stdout
+    assert "of 1 node " in lab.do("trace", "--dir", lab.dir, "trace.json")
 
 
 def test_steps_that_go_on_without_the_coordinator_are_not_lost(lab):

@@ -18,7 +18,7 @@ def tick(lab, *flags, **settings):
 
 
 def stop(lab, *processes):
-    assert lab.ask("stop", "--dir", lab.dir).returncode == 0
+    lab.do("stop", "--dir", lab.dir)
     for process in processes:
         process.wait()
 

@@ -58,7 +58,7 @@ def assert_schedule(lab):
 def test_with_four_workers_the_rate_is_the_schedules_also_after_a_resume(lab, kit):
     run_rates(lab, kit, "--servers", 2, nodes=2, workers=2, stop=25).wait()
     assert lab.status()["state"] == "stopped"
-    lab.take_finals()
+    lab.drop_finals()
     run_rates(lab, kit, "--servers", 1, workers=4).wait()
     assert len(assert_schedule(lab)) > 3
     assert any(lab.status()["lr"] == pytest.approx(rate) for rate in SCHEDULE[30:])
@@ -68,7 +68,7 @@ def test_with_four_workers_the_rate_is_the_schedules_also_after_a_resume(lab, ki
 def test_workers_that_break_off_leave_a_checkpoint(lab, kit):
     run_rates(lab, kit, workers=2, **{"break": 20}).wait()
     assert lab.status()["checkpoint"]["step"] == 22
-    lab.take_finals()
+    lab.drop_finals()
     run_rates(lab, kit).wait()
     assert_schedule(lab)
 

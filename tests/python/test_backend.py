@@ -53,7 +53,7 @@ def test_a_stock_ddp_script_gives_gloos_weights_also_after_a_kill(lab, other_lab
     for name, final in found.items():
         assert_close(final["state"], wanted[name]["state"])
         assert (final["objects"], final["restarts"]) == (wanted[name]["objects"], "1")
-    assert "(n1.0) was killed by signal 9" in lab.ask("logs", "--dir", lab.dir, "n0.0").stdout
+    assert "(n1.0) was killed by signal 9" in lab.do("logs", "--dir", lab.dir, "n0.0")
     assert lab.status()["state"] == other_lab.status()["state"] == "finished"
 
 

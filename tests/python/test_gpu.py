@@ -36,13 +36,13 @@ def test_a_kill_and_a_resume_on_gpus_change_no_bit(lab, gpus, kit):
         assert "NCCL says" in lab.wait_event("nccl_failed")["text"], "it has found PyTorch's own"
     lab.kill(pids_of(lab.wait_training(2, step=14))["n0.1"])
     lab.wait_training(2, step=lab.wait_event("worker_joined")["step"] + 10)
-    assert lab.ask("stop", "--dir", lab.dir).returncode == 0
+    lab.do("stop", "--dir", lab.dir)
     run.wait()
     assert not lab.events("replica_drift")
     assert REAL_GPUS or counters(lab, "n0.0").launches > 0
 
     lab.speed_up()
-    lab.take_finals()
+    lab.drop_finals()
     steps = lab.status()["step"] + 10
     gpus.run("--exact", workers=1, steps=steps, **settings).wait()
     gpus.alone(

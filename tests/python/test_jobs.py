@@ -35,7 +35,7 @@ def assert_undisturbed(lab, kit, workers):
 
 def stop(lab, process):
     lab.speed_up()
-    assert lab.ask("stop", "--dir", lab.dir).returncode == 0
+    lab.do("stop", "--dir", lab.dir)
     process.wait()
 
 
@@ -66,7 +66,7 @@ def test_the_last_to_leave_saves_and_the_job_resumes_from_there(lab, kit):
     run(lab, kit, steps=16).wait()
     (final,) = assert_undisturbed(lab, kit, workers=1)
     assert final["finished"]
-    assert lab.ask("checkpoint", "export", "--dir", lab.dir, "model.safetensors").returncode == 0
+    lab.do("checkpoint", "export", "--dir", lab.dir, "model.safetensors")
     exported = load_file(lab.folder / "model.safetensors")
     assert {k: np.float64(v).tolist() for k, v in exported.items()} == final["state"]["weights"]
 
@@ -94,7 +94,7 @@ def test_workers_that_all_leave_before_their_update_save_the_step_before(lab, ki
 @ON_ONE
 def test_a_finished_job_yields_nothing_and_another_model_is_refused(lab, kit):
     run(lab, kit, steps=3).wait()
-    lab.take_finals()
+    lab.drop_finals()
     run(lab, kit, steps=3, founder="nobody").wait()
     assert_undisturbed(lab, kit, workers=1)
     assert "the shape of 2.weight is" in run(lab, kit, steps=5, late_width=3).wait(1).err

@@ -12,12 +12,12 @@ def test_metrics_are_averaged_and_a_stuck_worker_shows_its_stack(lab, kit):
     run = lab.run(nodes=2, program=program("watched"), kit=kit.name, hold="n1.0:5")
     wait_for((lab.folder / "stuck").exists, "n1.0 get stuck")
     for _ in range(2):
-        stack = lab.ask("stack", "--dir", lab.dir, "n1.0").stdout
+        stack = lab.do("stack", "--dir", lab.dir, "n1.0")
         assert stack.count("in stuck_in_here") == 1
         assert "watched.py" in stack
     lab.release()
     # The signal ends the sleep.
-    assert lab.ask("stack", "--dir", lab.dir, "n1.0").returncode == 0
+    lab.do("stack", "--dir", lab.dir, "n1.0")
     run.wait()
     curves = curves_of(report_of(lab)["history"])
     assert curves["val/twice"] == {step: 2 * step for step in range(1, 21)}
