@@ -8,40 +8,25 @@ from network import Network
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the long tests too")
     parser.addoption(
-        "--sample", action="store_true", help="without --full, the first test of each file"
+        "--sample",
+        action="store_true",
+        help="only the tests marked `sample`, unless there is --full, -k or a test's name",
     )
 
 
-def cases_by_test(items):
-    tests = {}
-    for item in items:
-        tests.setdefault((item.path, item.originalname), []).append(item)
-    return list(tests.values())
-
-
-def one_of_each_file(items):
-    """The last case of its first test."""
-    files = {}
-    for cases in cases_by_test(items):
-        files.setdefault(cases[0].path, cases[-1])
-    return list(files.values())
-
-
-def one_of_each_test(items):
-    """The first and the last case in turn, so that both frameworks run."""
-    return [cases[-(number % 2)] for number, cases in enumerate(cases_by_test(items))]
-
-
 def pytest_collection_modifyitems(config, items):
+    """Only marks leave a case out, so adding or moving a test never changes what else runs."""
     if config.getoption("--full"):
         return
-    kept = [item for item in items if "full" not in item.keywords]
-    if config.getoption("--sample"):
-        kept = one_of_each_file(kept)
-    elif not config.getoption("keyword") and "::" not in " ".join(config.args):
-        kept = one_of_each_test(kept)
-    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
-    items[:] = kept
+    named = config.getoption("keyword") or any("::" in each for each in config.args)
+    only_samples = config.getoption("--sample") and not named
+
+    def runs(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        return "full" not in marks and ("sample" in marks or not only_samples)
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
+    items[:] = filter(runs, items)
 
 
 @pytest.fixture

@@ -40,7 +40,7 @@ def only(lab, *libraries):
 class Gpus:
     def __init__(self, lab):
         self.lab = lab
-        self.count = REAL_GPUS or 8
+        self.count = REAL_GPUS or int(os.environ.get("TEST_GPUS", 8))
         self.variables = {"NCCL_RAS_ENABLE": 0}
         if not REAL_GPUS:
             self.variables |= {"LD_LIBRARY_PATH": path_with(DOUBLE)}
@@ -65,6 +65,8 @@ class Gpus:
             return status["plan"] == plan and all_use_nccl(status) and status
 
         def all_use_nccl(status):
+            for event in self.lab.events("nccl_failed"):
+                assert "slower than NCCL" not in event["text"], "it will not be tried again"
             return all(node["sum"] == "NCCL" for node in nodes_of(status).values())
 
         return wait_for(look, "NCCL at work")

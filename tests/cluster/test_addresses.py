@@ -45,7 +45,7 @@ def debian_hosts(lab, network):
     )
 
 
-@pytest.mark.parametrize("listen", ["a:7400", pytest.param("0.0.0.0:7400", marks=pytest.mark.full)])
+@pytest.mark.parametrize("listen", ["a:7400", "0.0.0.0:7400"])
 def test_a_host_name_that_resolves_to_loopback(lab, network, key, listen):
     a, b = debian_hosts(lab, network)
     coord = start_coord(lab, a, listen, key)
@@ -92,6 +92,7 @@ def test_nodes_of_one_host_take_its_ports_in_turn(lab, network, key):
     finish(lab, coord, *nodes)
 
 
+@pytest.mark.sample
 def test_behind_a_port_mapping(lab, network, key):
     hub, gate = network.add_host(), network.add_host()
     hidden = gate.add_hidden_host(lab, {17401: 7401})

@@ -18,7 +18,13 @@ from served import (
 
 @pytest.mark.parametrize(
     ("servers", "nodes", "workers", "ballast"),
-    [(0, 1, 1, 1), (0, 3, 1, 1000), (1, 2, 2, 1000), (2, 2, 2, 700_000), (7, 1, 4, 1000)],
+    [
+        (0, 1, 1, 1),
+        (0, 3, 1, 1000),
+        (1, 2, 2, 1000),
+        pytest.param(2, 2, 2, 700_000, marks=pytest.mark.sample),
+        (7, 1, 4, 1000),
+    ],
 )
 def test_each_step_is_applied_once_at_its_own_rate(lab, servers, nodes, workers, ballast):
     run_async(lab, servers=servers, nodes=nodes, workers=workers, ballast=ballast).wait()
@@ -168,6 +174,7 @@ def test_the_last_worker_to_leave_saves_what_the_servers_have(lab):
     assert_nothing_was_taken_back(lab)
 
 
+@pytest.mark.sample
 def test_a_checkpoint_on_request_can_be_exported(lab):
     lab.slow_down()
     run = run_async(lab, workers=2, epochs=30)

@@ -45,11 +45,11 @@ def wait_shards(lab, shards):
         ("mid-commit", ["s0"]),
         ("mid-commit", ["s1"]),
         ("mid-commit", ["coordinator"]),
-        ("mid-commit", ["coordinator", "s0"]),
+        pytest.param("mid-commit", ["coordinator", "s0"], marks=pytest.mark.sample),
     ],
     ids=str,
 )
-@pytest.mark.parametrize("servers", [3, pytest.param(2, marks=pytest.mark.full)])
+@pytest.mark.parametrize("servers", [3, 2])
 def test_a_kill_loses_nothing(lab, point, victims, servers):
     lab.paceline = TRIPWIRED
     node = "n0" if point == "mid-push" else "s0"

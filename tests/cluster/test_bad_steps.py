@@ -21,7 +21,9 @@ def blame_of(status):
     return int(found[1]), int(found[2]), found[4]
 
 
-@pytest.mark.parametrize(("nodes", "workers"), [(1, 1), (2, 1), (2, 2)])
+@pytest.mark.parametrize(
+    ("nodes", "workers"), [(1, 1), (2, 1), pytest.param(2, 2, marks=pytest.mark.sample)]
+)
 def test_a_sample_that_crashes_everyone_fails_the_job_with_a_checkpoint(lab, nodes, workers):
     run = lab.run("--exact", nodes=nodes, workers=workers, poison=POISON).wait(1)
     status = lab.status()
@@ -40,7 +42,6 @@ def test_the_sample_is_named_when_restarts_run_out_first(lab):
     assert blame_of(lab.status())[1] == 2
 
 
-@pytest.mark.full
 def test_a_sample_that_hangs_everyone_fails_the_job_with_a_checkpoint(lab):
     flags = ["--patience", 0.2, "--hang-timeout", 3]
     lab.run(*flags, nodes=2, workers=2, poison=POISON, poison_hangs=1).wait(1)

@@ -51,6 +51,7 @@ def finish(lab, run, **settings):
     assert lab.finish(lab.run("--exact", **settings), **settings)["n0.0"]["computed"] == 0
 
 
+@pytest.mark.sample
 def test_chaos_leaves_the_same_bits(lab):
     settings = {"epochs": 24}
     lab.slow_down()

@@ -4,6 +4,7 @@ import os
 import shutil
 
 import numpy as np
+import pytest
 from checks import LONG, files_of, flip_byte
 from harness import GROWING
 from reader import read_checkpoint
@@ -31,6 +32,7 @@ def assert_is_model_of(tensors, folder, step):
         np.testing.assert_array_equal(values.ravel(), wanted)
 
 
+@pytest.mark.sample
 def test_export_joins_the_shares_and_spells_out_tied_weights(lab):
     volume = lab.folder / "volume"
     flags = ["--checkpoint-every", 20, "--checkpoint-dir", volume]
@@ -64,6 +66,7 @@ def test_a_state_without_a_model_is_exported_whole(lab):
         }
 
 
+@pytest.mark.sample
 def test_a_running_job_is_saved_verified_and_repaired(lab):
     lab.slow_down()
     run = lab.run("--exact", nodes=2, **LONG)

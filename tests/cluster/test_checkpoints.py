@@ -12,7 +12,9 @@ from harness import GROWING, ROOT
 from reader import read_checkpoint
 
 
-@pytest.mark.parametrize("how", ["ctrl-c", "sigterm", "stop"])
+@pytest.mark.parametrize(
+    "how", ["ctrl-c", "sigterm", pytest.param("stop", marks=pytest.mark.sample)]
+)
 def test_a_stopped_job_resumes_on_another_layout(lab, how):
     lab.slow_down()
     run = lab.run("--exact", nodes=3, workers=2, **LONG)
@@ -142,6 +144,7 @@ def test_a_copied_folder_is_a_job_of_its_own(lab, other_lab):
     assert lab.verify() == "step 26: sound, in 4 files\n"
 
 
+@pytest.mark.sample
 def test_the_first_format_still_opens(lab):
     shutil.copytree(ROOT / "tests/fixtures/format-1", lab.dir)
     assert [(c["step"], c["copies"]) for c in lab.checkpoints()] == [(20, 2), (30, 2)]

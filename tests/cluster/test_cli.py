@@ -25,6 +25,7 @@ def test_each_command_has_help(lab, command):
     assert re.search(rf"^  {command} +\w", lab.do("--help"), re.MULTILINE)
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -81,6 +82,7 @@ def test_a_folder_without_a_job_is_named(lab, command):
     assert "nowhere" in answer.stderr
 
 
+@pytest.mark.sample
 def test_status_while_running_and_after(lab):
     lab.slow_down()
     run = lab.run("--checkpoint-every", 5, nodes=2, workers=2, **LONG)

@@ -12,8 +12,8 @@ from reader import read_checkpoint
 SHARE = "share-00001-of-00002.safetensors"
 DAMAGE = [
     (SHARE, flip_byte),
-    pytest.param(SHARE, truncate, marks=pytest.mark.full),
-    pytest.param("manifest.json", flip_byte, marks=pytest.mark.full),
+    (SHARE, truncate),
+    ("manifest.json", flip_byte),
     ("manifest.json", truncate),
 ]
 
@@ -84,6 +84,7 @@ def test_files_that_are_deleted_while_the_job_runs_come_back(lab):
     lab.finish(run)
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(("name", "harm"), DAMAGE)
 def test_one_damaged_copy_is_named_and_repaired(lab, name, harm):
     train(lab)
@@ -219,6 +220,7 @@ def test_copies_of_a_job_name_their_checkpoints_apart(lab, other_lab):
     assert names[0] != names[1]
 
 
+@pytest.mark.sample
 def test_the_volume_alone_is_enough(lab):
     volume = lab.folder / "a volüme"
     train(lab, "--checkpoint-dir", volume, nodes=3)

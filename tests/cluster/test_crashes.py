@@ -16,6 +16,7 @@ def newest_step(lab):
     return max((checkpoint["step"] for checkpoint in lab.checkpoints()), default=0)
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("step", [20, STEPS_PER_EPOCH], ids=["mid-epoch", "at-an-epochs-edge"])
 def test_a_killed_cluster_resumes_from_its_last_checkpoint(lab, step):
     lab.run("--exact", "--checkpoint-every", step, nodes=2, workers=2, hold="n0.0:33", **SETTINGS)
@@ -28,7 +29,7 @@ def test_a_killed_cluster_resumes_from_its_last_checkpoint(lab, step):
     assert f"resuming from the checkpoint of step {step} " in resumed.err
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2, 3))])
+@pytest.mark.parametrize("seed", range(4))
 def test_kills_at_any_moment_leave_the_same_bits(lab, seed):
     chance = random.Random(seed)
     settings = {"epochs": 8, "dawdle_ms": 10}
@@ -66,13 +67,7 @@ def crash_at(lab, operation, flags, **layout):
     return published
 
 
-@pytest.mark.parametrize(
-    "operation",
-    [
-        pytest.param(n, marks=[] if n in (17, 90) else [pytest.mark.full])
-        for n in range(1, OPERATIONS)
-    ],
-)
+@pytest.mark.parametrize("operation", range(1, OPERATIONS))
 def test_a_crash_at_each_file_operation_and_again_in_the_recovery(lab, operation):
     flags = ["--exact", "--checkpoint-every", 13, "--keep", 1, "--checkpoint-dir", lab.folder / "v"]
     first = crash_at(lab, operation, flags, nodes=2)

@@ -30,6 +30,7 @@ def lane(worker, part):
     return f'tr[data-worker="{worker}"] {part}'
 
 
+@pytest.mark.sample
 def test_the_page_follows_a_job_through_a_kill_and_a_benching(lab, browser):
     run = tick(lab, *HTTP, "--patience", 1, "--checkpoint-every", 50, nodes=2, workers=2)
     dashboard = Dashboard(run)
@@ -86,6 +87,7 @@ def test_prometheus_accepts_the_metrics(lab):
     assert metrics['state{state="running"}'] == 1
 
 
+@pytest.mark.sample
 def test_text_from_users_stays_text(lab, browser):
     odd = {"metric": ODD_NAME, "last_words": ODD_WORDS}
     run = tick(lab, *HTTP, "--max-restarts", 0, workers=2, fail="n0.1:5", **odd)

@@ -32,6 +32,7 @@ def wait_problem(lab, words):
     lab.wait_steps(12)
 
 
+@pytest.mark.sample
 def test_a_full_disk_keeps_what_is_published_and_is_used_again(lab):
     folder = lab.folder / "a/checkpoints"
     lab.slow_down()
@@ -60,7 +61,7 @@ def test_a_node_with_a_read_only_folder_saves_through_the_others(lab):
     lab.stop(coord, *nodes, **LONG)
 
 
-@pytest.mark.parametrize("what", [pytest.param("safetensors", marks=pytest.mark.full), "manifest"])
+@pytest.mark.parametrize("what", ["safetensors", "manifest"])
 def test_nothing_is_published_on_a_failed_fsync(lab, what):
     lab.paceline = TRIPWIRED
     lab.slow_down()

@@ -27,6 +27,7 @@ def problems_of(answer):
     return problems
 
 
+@pytest.mark.sample
 def test_each_wrong_thing_at_an_address_has_its_own_message(lab, web_server):
     key = lab.keygen("key")
     coord = lab.coord("--key", key)

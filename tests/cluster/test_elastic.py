@@ -11,6 +11,7 @@ def slots_of(status):
     return [w["slots"] for w in workers_of(status).values() if w["state"] == "training"]
 
 
+@pytest.mark.sample
 def test_a_job_grows_from_one_node_to_four_and_shrinks_back(lab):
     lab.slow_down()
     coord = lab.coord("--exact")

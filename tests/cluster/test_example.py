@@ -12,6 +12,7 @@ from reader import read_checkpoint
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 
 
+@pytest.mark.sample
 def test_plain_and_gzipped_files_train_to_the_same_bits(lab, other_lab, data):
     program = [EXAMPLE, "--data", data, "--epochs", 8]
     assert lab.run("--exact", program=program).wait().out == "test accuracy 1.000\n"
@@ -30,6 +31,7 @@ def flip_middle(data):
     return data[:middle] + bytes([data[middle] ^ 0xFF]) + data[middle + 1 :]
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(
     ("name", "spoil", "message"),
     [

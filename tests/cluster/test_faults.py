@@ -8,7 +8,7 @@ from harness import GROWING, nodes_of, pids_of
 
 
 @pytest.mark.parametrize("exact", [False, True])
-@pytest.mark.parametrize("victim", ["n0.0", "n1.1"])
+@pytest.mark.parametrize("victim", [pytest.param("n0.0", marks=pytest.mark.sample), "n1.1"])
 def test_a_killed_worker_loses_no_sample_and_rejoins(lab, victim, exact):
     settings = {**LONG, "PACELINE_EXACT": int(exact)}
     reference = lab.alone(**settings)
@@ -48,6 +48,7 @@ def test_a_nodes_only_worker_gets_its_state_over_the_network(lab):
     assert "crashed with signal 6" in lab.events("worker_died")[0]["text"]
 
 
+@pytest.mark.sample
 def test_a_state_that_has_grown_reaches_a_joiner_and_a_resume(lab):
     reference = lab.alone(GROWING, PACELINE_EXACT=1)
     assert reference["values"][:2] == ["gröwn", "inf"]
@@ -106,7 +107,7 @@ def test_run_restarts_its_own_processes(lab, victim):
 
 
 @pytest.mark.parametrize(
-    "kills", [6, pytest.param(60, marks=pytest.mark.full)], ids=lambda kills: f"{kills}-kills"
+    "kills", [pytest.param(6, marks=pytest.mark.sample), 60], ids=lambda kills: f"{kills}-kills"
 )
 def test_random_kills_leave_the_same_bits(lab, kills):
     settings = {**LONG, "samples": 4001 if kills > 10 else 1003, "PACELINE_EXACT": 1}

@@ -77,6 +77,7 @@ def is_stopped(process):
     return Path(f"/proc/{process.pid}/stat").read_text().rpartition(") ")[2][0] == "T"
 
 
+@pytest.mark.sample
 def test_each_misuse_is_rejected_and_its_twin_is_not(lab):
     for case, words in MISUSES.items():
         start_rank(lab, MISUSE, case).wait()

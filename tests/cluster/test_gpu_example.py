@@ -26,7 +26,7 @@ def exported(lab):
     ("batch_size", "epochs"),
     [
         pytest.param(233, 2, id="a last batch of one sample"),
-        pytest.param(256, 2, id="a short last batch"),
+        pytest.param(256, 2, id="a short last batch", marks=pytest.mark.sample),
         pytest.param(8192, 6, id="a slot of several blocks of threads"),
     ],
 )

@@ -113,9 +113,9 @@ def test_exact_mode_takes_at_once_what_a_later_plan_may_need(lab, gpus):
     ("cue", "nodes"),
     [
         ("nccl_kill", 1),
-        ("nccl_kill", 2),
+        pytest.param("nccl_kill", 2, marks=pytest.mark.sample),
         ("nccl_kill_in_init", 1),
-        pytest.param("nccl_kill_in_init", 2, marks=pytest.mark.full),
+        ("nccl_kill_in_init", 2),
     ],
 )
 def test_a_death_inside_nccl_costs_only_that_worker(lab, gpus, cue, nodes):

@@ -27,6 +27,7 @@ def assigned(lab, gpus, *flags, **variables):
     return " ".join(sorted(re.findall(r"n\d\.\d=\d*", run.out)))
 
 
+@pytest.mark.sample
 @needs_cuda
 @pytest.mark.parametrize(
     ("flags", "variables", "expected"),
@@ -68,6 +69,7 @@ def test_a_gpu_that_is_not_there_is_named(lab, gpus, flags, visible, status, wor
     assert not lab.dir.exists()
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("text", ["0,", ",1", "a", "0 1", "-1", "0;1", "256", "1" * 30])
 def test_a_list_that_is_none_is_wrong_usage(lab, text):
     answer = lab.ask("run", f"--gpus={text}", "--", "true")

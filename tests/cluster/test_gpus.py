@@ -31,6 +31,7 @@ def stop(lab, run, flags, workers):
     assert [other["values"] for other in others] == [first["values"]] * (workers - 1)
 
 
+@pytest.mark.sample
 def test_the_kernels_give_the_bits_of_the_cpus(gpus):
     assert gpus.alone(BUILD / "test-gpu-bits", PACELINE_EXACT=1).wait().out == "all equal\n"
     assert gpus.alone(BUILD / "test-gpu-bits").wait().out == "all equal\n"
@@ -50,7 +51,9 @@ def test_the_driver_pins_shared_memory(lab, gpus):
     assert [event["text"] for event in lab.events("warning")] == []
 
 
-@pytest.mark.parametrize(("nodes", "workers", "micro"), [(1, 3, 5), (2, 2, 6)])
+@pytest.mark.parametrize(
+    ("nodes", "workers", "micro"), [(1, 3, 5), pytest.param(2, 2, 6, marks=pytest.mark.sample)]
+)
 def test_exact_mode_gives_the_bits_of_one_cpu(lab, gpus, nodes, workers, micro):
     lab.slow_down()
     flags = ["--exact", "--checkpoint-every", 5]

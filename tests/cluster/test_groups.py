@@ -10,7 +10,10 @@ from harness import BUILD, wait_for, workers_of
 LAYOUTS = pytest.mark.parametrize(("nodes", "workers"), [(1, 2), (2, 1)])
 
 
-@pytest.mark.parametrize(("nodes", "workers"), [(1, 1), (1, 3), (2, 1), (5, 1), (3, 2)])
+@pytest.mark.parametrize(
+    ("nodes", "workers"),
+    [(1, 1), (1, 3), (2, 1), (5, 1), pytest.param(3, 2, marks=pytest.mark.sample)],
+)
 def test_every_operation_in_flight_at_once(lab, nodes, workers):
     lines, count = everything(nodes * workers)
     run = play(lab, *lines, flags=["--servers", 1], nodes=nodes, workers=workers).wait()
@@ -94,6 +97,7 @@ DISAGREEMENTS = [
 ]
 
 
+@pytest.mark.sample
 @LAYOUTS
 def test_ranks_that_disagree_get_both_calls(lab, nodes, workers):
     lines = []

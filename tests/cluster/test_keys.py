@@ -79,6 +79,7 @@ def test_keygen_makes_a_private_file_and_replaces_none(lab):
     assert key.read_text() == text
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -138,6 +139,7 @@ def test_a_stranger_can_neither_join_nor_read_nor_command(lab, wrong):
     assert_undisturbed(lab, coord, *nodes)
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(("flags", "bulk"), [([], b"CURVE"), (["--plain-bulk"], b"PLAIN")])
 def test_only_tensors_may_go_unencrypted(lab, flags, bulk):
     coord, nodes = start(lab, *flags)
@@ -198,7 +200,7 @@ def frame_heading(size):
     return b"\x06" + size.to_bytes(8, "big")
 
 
-@pytest.mark.parametrize("flags", [[], pytest.param(["--plain-bulk"], marks=pytest.mark.full)])
+@pytest.mark.parametrize("flags", [[], ["--plain-bulk"]])
 def test_noise_on_the_ports_leaves_training_and_memory_alone(lab, flags):
     coord, nodes = start(lab, *flags)
     status = lab.wait_steps(5)

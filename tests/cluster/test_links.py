@@ -36,7 +36,7 @@ def finish(lab, processes, **settings):
     assert not lab.events("worker_died")
 
 
-@pytest.mark.parametrize("ways", ["both", "in", pytest.param("out", marks=pytest.mark.full)])
+@pytest.mark.parametrize("ways", ["both", pytest.param("in", marks=pytest.mark.sample), "out"])
 def test_a_partition_heals(lab, network, ways):
     hosts, processes = start(lab, network, **SETTINGS)
     cut = hosts["a"]
@@ -52,7 +52,7 @@ def test_a_partition_heals(lab, network, ways):
     finish(lab, processes, **SETTINGS)
 
 
-@pytest.mark.parametrize("ways", ["both", pytest.param("one", marks=pytest.mark.full)])
+@pytest.mark.parametrize("ways", ["both", "one"])
 def test_one_end_of_a_broken_link_is_left_out_until_it_heals(lab, network, ways):
     hosts, processes = start(lab, network, **SETTINGS)
     hosts["a"].drop_from(hosts["b"])
@@ -67,7 +67,6 @@ def test_one_end_of_a_broken_link_is_left_out_until_it_heals(lab, network, ways)
     assert not lab.events("node_lost"), "both always reached the coordinator"
 
 
-@pytest.mark.full
 def test_a_job_ends_though_a_link_stays_broken(lab, network):
     hosts, processes = start(lab, network, **LONG)
     for other in "ac":

@@ -30,7 +30,9 @@ def held_in_a_map(lab, *flags):
     return run, lab.status()
 
 
-@pytest.mark.parametrize("victim", ["worker", "node", "coordinator"])
+@pytest.mark.parametrize(
+    "victim", ["worker", pytest.param("node", marks=pytest.mark.sample), "coordinator"]
+)
 def test_a_lost_call_is_run_again(lab, victim):
     run, status = held_in_a_map(lab)
     pids = {

@@ -3,10 +3,12 @@
 import json
 import signal
 
+import pytest
 from checks import LONG, assert_same_run
 from harness import COUNTER, PACELINE, nodes_of, wait_for, workers_of
 
 
+@pytest.mark.sample
 def test_a_node_waits_for_its_coordinator_and_outlives_it(lab):
     reference = lab.alone(**LONG, PACELINE_EXACT=1)
     first = lab.coord()

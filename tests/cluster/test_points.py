@@ -68,16 +68,8 @@ def thaw(*pids):
             os.kill(pid, SIGCONT)
 
 
-def cases(shift):
-    """Every point with every victim. One of each is not left to the full run."""
-    return [
-        pytest.param(point, victim, marks=[] if (i + shift) % 4 == k else [pytest.mark.full])
-        for i, point in enumerate(POINTS)
-        for k, victim in enumerate(VICTIMS)
-    ]
-
-
-@pytest.mark.parametrize(("point", "victim"), cases(1))
+@pytest.mark.parametrize("victim", VICTIMS)
+@pytest.mark.parametrize("point", POINTS)
 def test_a_kill(lab, point, victim):
     run, pids = strike_at(lab, point, kill=[victim])
     if point != "last-step":
@@ -111,7 +103,8 @@ def wait_until_noticed(lab, run, point, victim):
         assert victim == "service" or states_of(status)["n0.0"] == "following"
 
 
-@pytest.mark.parametrize(("point", "victim"), cases(2))
+@pytest.mark.parametrize("victim", VICTIMS)
+@pytest.mark.parametrize("point", POINTS)
 def test_a_freeze(lab, point, victim):
     run, pids = strike_at(lab, point, freeze=[victim], patience=1 if victim == "worker" else 100)
     wait_until_noticed(lab, run, point, victim)
@@ -127,9 +120,9 @@ def test_a_freeze(lab, point, victim):
     "victims",
     [
         ("worker", "coordinator"),
-        ("broker", "other broker"),
-        pytest.param(("broker", "coordinator"), marks=pytest.mark.full),
-        pytest.param(("service", "other worker"), marks=pytest.mark.full),
+        pytest.param(("broker", "other broker"), marks=pytest.mark.sample),
+        ("broker", "coordinator"),
+        ("service", "other worker"),
     ],
     ids="+".join,
 )

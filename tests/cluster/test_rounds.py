@@ -93,6 +93,7 @@ def test_a_rank_that_ignores_the_failure_is_ended(lab):
     assert errors(lab, 0, start=1) == ["", ""]
 
 
+@pytest.mark.sample
 def test_a_killed_node_comes_back_with_its_ranks(lab):
     run = play(lab, *HOLDS, flags=["--max-restarts", 0], nodes=3, strict=1)
     lab.wait_held("n1.0")

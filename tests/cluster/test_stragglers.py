@@ -22,7 +22,7 @@ def only(worker):
     return lambda s: [w for w, its in states_of(s).items() if its == "training"] == [worker]
 
 
-@pytest.mark.parametrize("how", ["leave", "evaluate"])
+@pytest.mark.parametrize("how", ["leave", pytest.param("evaluate", marks=pytest.mark.sample)])
 def test_three_evaluate_while_the_fourth_trains(lab, how):
     lab.slow_down()
     cue = {how: f"{','.join(THREE)}:10"}
@@ -88,7 +88,6 @@ def test_a_stuck_worker_is_benched_and_at_last_replaced(lab):
     lab.finish(run, workers=FOUR, **LONG)
 
 
-@pytest.mark.full
 def test_a_worker_that_stays_stuck_does_not_keep_the_job_from_ending(lab):
     run = lab.run(*PATIENT, nodes=2, hold="n0.0:9")
     lab.finish(run, workers=["n1.0"])

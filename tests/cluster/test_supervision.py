@@ -23,6 +23,7 @@ def test_a_program_that_cannot_start_fails_the_job_at_once(lab):
     assert [worker["restarts"] for worker in workers_of(status).values()] == [0] * 4
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(
     ("ending", "how"),
     [("exit 3", "exited with status 3"), ("kill -SEGV $$", "crashed with signal 11")],

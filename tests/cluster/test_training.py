@@ -7,7 +7,8 @@ from harness import BUILD, COUNTER, ROOT, workers_of
 
 @pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize(
-    ("nodes", "workers", "servers"), [(1, 1, 0), (1, 3, 0), (2, 2, 0), (3, 1, 0), (2, 1, 2)]
+    ("nodes", "workers", "servers"),
+    [(1, 1, 0), (1, 3, 0), pytest.param(2, 2, 0, marks=pytest.mark.sample), (3, 1, 0), (2, 1, 2)],
 )
 def test_any_layout_matches_one_process(lab, nodes, workers, servers, exact):
     settings = {"ballast": 700_001, "epochs": 1, "PACELINE_EXACT": int(exact)}

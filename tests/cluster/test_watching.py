@@ -51,7 +51,7 @@ def test_status_names_a_slow_worker_in_async_mode(lab):
     ("slowed", "culprit"),
     [
         ("c", {"kind": "link", "name": "b", "peer": "c"}),
-        pytest.param("ac", {"kind": "node", "name": "b", "peer": None}, marks=pytest.mark.full),
+        ("ac", {"kind": "node", "name": "b", "peer": None}),
     ],
 )
 def test_status_names_a_slow_link(lab, network, slowed, culprit):
@@ -70,6 +70,7 @@ def test_status_names_a_slow_link(lab, network, slowed, culprit):
     assert culprit.items() <= found.items(), found["text"]
 
 
+@pytest.mark.sample
 def test_a_fault_is_told_with_cause_action_and_cost(lab):
     run = tick(lab, nodes=2)
     pids = pids_of(lab.wait_training(2, step=10))
@@ -200,6 +201,7 @@ def time_in(lane, name):
     return sum(each["dur"] for each in lane if each["name"] == name)
 
 
+@pytest.mark.sample
 def test_a_trace_shows_who_waited_for_whom(lab):
     run = tick(lab, nodes=2, workers=2, straggle="n1.1:0", dawdle_ms=10, size=300_000)
     first = lab.wait_training(4, step=2)["step"] + 2

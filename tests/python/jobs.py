@@ -4,15 +4,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 PROGRAMS = Path(__file__).parent / "programs"
-
-# Starting PyTorch takes seconds, so a job that tests only shared code runs on it under --full.
-ON_BOTH = pytest.mark.parametrize("kit", ["torch", "paddle"], indirect=True)
-ON_ONE = pytest.mark.parametrize(
-    "kit", [pytest.param("torch", marks=pytest.mark.full), "paddle"], indirect=True
-)
 
 
 def program(name):

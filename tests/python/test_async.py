@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 from harness import ROOT
-from jobs import ON_BOTH, ON_ONE, assert_close, points, program, run_inner, small_job
+from jobs import assert_close, points, program, run_inner, small_job
 
 from paceline import Error
 from paceline._framework import Holder
@@ -23,14 +23,12 @@ def plain_weights(lab, kit):
     return lab.take_finals()["plain"]
 
 
-@ON_BOTH
 def test_with_one_worker_each_optimizer_and_schedule_is_the_frameworks(lab, kit):
     flags = [*ASYNC, "--servers", 2, "--checkpoint-every", 7]
     lab.run(*flags, program=program("optimizers"), kit=kit.name).wait()
     assert_close(lab.take_finals()["n0.0"], plain_weights(lab, kit), 2e-5)
 
 
-@ON_ONE
 def test_the_optimizers_state_goes_from_mode_to_mode(lab, kit):
     legs = [([*ASYNC, "--servers", 3], {"stop": 7}), ([], {"stop": 15}), (ASYNC, {})]
     for seed, (flags, settings) in enumerate(legs):
@@ -64,7 +62,6 @@ def test_with_four_workers_the_rate_is_the_schedules_also_after_a_resume(lab, ki
     assert any(lab.status()["lr"] == pytest.approx(rate) for rate in SCHEDULE[30:])
 
 
-@ON_ONE
 def test_workers_that_break_off_leave_a_checkpoint(lab, kit):
     run_rates(lab, kit, workers=2, **{"break": 20}).wait()
     assert lab.status()["checkpoint"]["step"] == 22
@@ -73,7 +70,6 @@ def test_workers_that_break_off_leave_a_checkpoint(lab, kit):
     assert_schedule(lab)
 
 
-@ON_ONE
 def test_each_batch_of_each_stream_is_a_step(lab, kit):
     run_rates(lab, kit, "--servers", 2, workers=2, habit="stream").wait()
     assert (lab.status()["state"], lab.status()["step"]) == ("finished", 20)
@@ -81,14 +77,12 @@ def test_each_batch_of_each_stream_is_a_step(lab, kit):
         assert np.count_nonzero(final["rates"]) == 20
 
 
-@ON_ONE
 def test_a_scheduler_for_epochs_is_found_out(lab, kit):
     error = run_rates(lab, kit, "--max-restarts", 0, habit="epochs").wait(1).err
     assert "has not stepped its scheduler" in error
     assert "steps its scheduler in only some steps" in error
 
 
-@ON_ONE
 def test_a_discarded_step_need_not_step_the_scheduler(lab, kit):
     flags = ["--staleness", 4, "--max-restarts", 0]
     assert "scheduler" not in run_rates(lab, kit, *flags, workers=2, habit="skips").wait().err

@@ -24,10 +24,10 @@ def finals_of(lab, name, nodes=1, workers=1, deadline=DEADLINE, **settings):
 @pytest.mark.parametrize(
     ("nodes", "workers", "groups"),
     [
-        (2, 1, []),
+        (2, 2, [[1, 2, 3]]),
         *(
             pytest.param(*layout, marks=pytest.mark.full)
-            for layout in [(1, 1, []), (1, 3, []), (2, 2, [[1, 2, 3]]), (5, 1, [])]
+            for layout in [(1, 1, []), (1, 3, []), (2, 1, []), (5, 1, [])]
         ),
     ],
 )
@@ -39,13 +39,13 @@ def test_every_operation_and_type_matches_gloo(lab, nodes, workers, groups):
         assert all(re.search("int16|complex", name) for name in final["refused"])
 
 
-@pytest.mark.parametrize(("nodes", "workers"), [(2, 1), pytest.param(1, 3, marks=pytest.mark.full)])
+@pytest.mark.parametrize(("nodes", "workers"), [(2, 1), (1, 3)])
 def test_what_scripts_do_beside_plain_operations(lab, nodes, workers):
     finals = finals_of(lab, "habits", nodes=nodes, workers=workers)
     assert all(final["habits"] > 10 for final in finals.values())
 
 
-@pytest.mark.parametrize(("nodes", "workers"), [(2, 1), pytest.param(2, 2, marks=pytest.mark.full)])
+@pytest.mark.parametrize(("nodes", "workers"), [pytest.param(2, 1, marks=pytest.mark.full), (2, 2)])
 def test_a_stock_ddp_script_gives_gloos_weights_also_after_a_kill(lab, other_lab, nodes, workers):
     layout = {"nodes": nodes, "workers": workers}
     wanted = finals_of(other_lab, "stock_ddp", backend="gloo", **layout)
@@ -63,7 +63,6 @@ def test_a_script_on_gloo_is_restarted_as_under_torchrun(lab):
     assert [final["restarts"] for final in finals.values()] == ["1", "1"]
 
 
-@pytest.mark.full
 def test_ranks_with_10_7_and_3_batches_finish(lab):
     finals_of(lab, "stock_ddp", workers=3, backend="paceline", batches="10,7,3")
     assert lab.status()["state"] == "finished"

@@ -47,7 +47,7 @@ def test_chaos_and_a_resume_change_no_bit_of_the_cnn(lab, other_lab, data, name)
     assert bits_at(lab, last) == bits_at(other_lab, last)
 
 
-@pytest.mark.parametrize("name", ["torch", pytest.param("paddle", marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", ["torch", "paddle"])
 def test_the_cnn_stops_with_the_first_epoch_that_is_no_better(lab, data, name):
     out = lab.run("--exact", program=cnn(name, data, epochs=100, patience=1)).wait().out
     scores = [float(score) for score in re.findall(r", validation accuracy (.*)", out)]
@@ -85,7 +85,6 @@ def test_distilgpt2_survives_a_kill_learns_and_is_exported(lab):
     assert tuned(tokens, labels=tokens).loss < original(tokens, labels=tokens).loss - 0.1
 
 
-@pytest.mark.full
 def test_the_script_that_the_diff_from_ddp_gives_learns(lab):
     diff = re.search("```diff\n(.*?)```", (ROOT / "docs/from-ddp.md").read_text(), re.S)[1]
     lines = [line[1:] for line in diff.splitlines() if not line.startswith("-")]

@@ -3,7 +3,7 @@
 import pytest
 from gpus import REAL_GPUS, counters, needs_cuda, only
 from harness import DOUBLE, pids_of
-from jobs import ON_ONE, program, small_job
+from jobs import program, small_job
 
 import paceline
 from paceline import _tree
@@ -25,7 +25,6 @@ def settings_for(lab, kit):
 
 
 @needs_cuda
-@ON_ONE
 def test_a_kill_and_a_resume_on_gpus_change_no_bit(lab, gpus, kit):
     settings = {"program": program("trainer"), **settings_for(lab, kit)}
     lab.slow_down()

@@ -41,7 +41,11 @@ def repository(folder):
 
 @pytest.mark.parametrize(
     ("source", "name"),
-    [(built_wheel, "paddle"), pytest.param(repository, "torch", marks=pytest.mark.full)],
+    [
+        (built_wheel, "torch"),
+        (built_wheel, "paddle"),
+        pytest.param(repository, "torch", marks=pytest.mark.full),
+    ],
 )
 def test_a_fresh_environment_trains_and_survives_a_kill(lab, tmp_path, data, source, name):
     home = tmp_path / "environment"

@@ -7,7 +7,7 @@ import signal
 import numpy as np
 import pytest
 from harness import ROOT, pids_of, states_of, wait_for
-from jobs import ON_BOTH, ON_ONE, assert_close, program
+from jobs import assert_close, program
 from safetensors.numpy import load_file
 from trainer import Trainer
 
@@ -39,7 +39,6 @@ def stop(lab, process):
     process.wait()
 
 
-@ON_BOTH
 def test_leaving_forking_and_a_kill_change_no_bit(lab, kit):
     lab.slow_down()
     cues = dict(break_inner="n0.0:2", fork="n1.0:3", break_both="n1.0:5", evaluate="n0.0:9")
@@ -58,7 +57,6 @@ def test_leaving_forking_and_a_kill_change_no_bit(lab, kit):
     assert not lab.live_pids()
 
 
-@ON_BOTH
 def test_the_last_to_leave_saves_and_the_job_resumes_from_there(lab, kit):
     run(lab, kit, steps=16, quit="*:8").wait()
     assert (lab.status()["state"], lab.status()["step"]) == ("stopped", 9)
@@ -71,7 +69,6 @@ def test_the_last_to_leave_saves_and_the_job_resumes_from_there(lab, kit):
     assert {k: np.float64(v).tolist() for k, v in exported.items()} == final["state"]["weights"]
 
 
-@ON_BOTH
 def test_the_first_format_still_opens(lab, kit):
     shutil.copytree(ROOT / f"tests/fixtures/format-1-{kit.name}", lab.dir)
     process = lab.run(program=TRAINER, kit=kit.name, steps=18).wait()
@@ -84,14 +81,12 @@ def test_the_first_format_still_opens(lab, kit):
     assert str(2**100) in resumed["average"]
 
 
-@ON_ONE
 def test_workers_that_all_leave_before_their_update_save_the_step_before(lab, kit):
     run(lab, kit, workers=2, quit_unapplied="*:5").wait()
     assert lab.status()["step"] == 5
     assert_undisturbed(lab, kit, workers=2)
 
 
-@ON_ONE
 def test_a_finished_job_yields_nothing_and_another_model_is_refused(lab, kit):
     run(lab, kit, steps=3).wait()
     lab.drop_finals()
@@ -100,21 +95,18 @@ def test_a_finished_job_yields_nothing_and_another_model_is_refused(lab, kit):
     assert "the shape of 2.weight is" in run(lab, kit, steps=5, late_width=3).wait(1).err
 
 
-@ON_ONE
 def test_a_state_that_was_changed_after_leaving_is_not_saved(lab, kit):
     assert "has changed it since" in run(lab, kit, quit="*:4", spoil=1).wait().err
     assert lab.checkpoints() == []
     assert lab.events("state_lost")
 
 
-@ON_ONE
 def test_stop_ends_the_job_at_one_step_for_followers_too(lab, kit):
     run(lab, kit, workers=4, stop="n0.1:6", break_unapplied="n0.3:2").wait()
     assert (lab.status()["state"], lab.status()["step"]) == ("stopped", 7)
     assert_undisturbed(lab, kit, workers=4)
 
 
-@ON_ONE
 def test_preempting_every_worker_loses_no_step(lab, kit):
     process = run(lab, kit, "--max-restarts", 0, steps=12, loaders=1, preempt="*:6").wait()
     assert "was preempted" in process.err
@@ -123,7 +115,6 @@ def test_preempting_every_worker_loses_no_step(lab, kit):
     assert_undisturbed(lab, kit, workers=1)
 
 
-@ON_ONE
 def test_a_worker_that_wakes_far_behind_sees_no_fault(lab, kit):
     lab.slow_down()
     process = run(lab, kit, "--patience", 0.5, workers=2, freeze="n0.1:3")
@@ -136,7 +127,6 @@ def test_a_worker_that_wakes_far_behind_sees_no_fault(lab, kit):
     assert_undisturbed(lab, kit, workers=2)
 
 
-@ON_ONE
 def test_an_exception_shows_its_own_traceback_first(lab, kit):
     err = run(lab, kit, "--max-restarts", 0, loaders=1, **{"raise": "*:2"}).wait(1).err
     assert err.count("Traceback") == 1
@@ -147,14 +137,13 @@ def test_an_exception_shows_its_own_traceback_first(lab, kit):
     assert not lab.live_pids()
 
 
-@ON_ONE
 @pytest.mark.parametrize(
     ("way", "part"),
     [
         ("frozen", "requires_grad"),
-        pytest.param("mode", "train_mode", marks=pytest.mark.full),
-        pytest.param("weights", "model", marks=pytest.mark.full),
-        pytest.param("settings", "optimizer", marks=pytest.mark.full),
+        ("mode", "train_mode"),
+        ("weights", "model"),
+        ("settings", "optimizer"),
     ],
 )
 def test_workers_that_differ_are_reported(lab, kit, way, part):
@@ -162,7 +151,6 @@ def test_workers_that_differ_are_reported(lab, kit, way, part):
     assert f" in '{part}'" in lab.wait_event("replica_drift")["text"]
 
 
-@ON_ONE
 def test_ctrl_c_reaches_a_worker_that_is_waiting(lab, kit):
     run(lab, kit, workers=2, freeze="n0.1:3")
     status = lab.wait_status(lambda s: "waiting for n0.1" in (s["reason"] or ""), "the wait")
@@ -171,7 +159,6 @@ def test_ctrl_c_reaches_a_worker_that_is_waiting(lab, kit):
     assert "KeyboardInterrupt" in lab.processes[0].err
 
 
-@ON_ONE
 def test_loaders_end_with_a_script_that_is_killed_alone(lab, kit):
     process = lab.start(*TRAINER, kit=kit.name, loaders=2, freeze="solo:3")
     wait_for((lab.folder / "freeze-solo").exists, "the script stand still")

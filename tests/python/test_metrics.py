@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 from harness import wait_for
-from jobs import ON_ONE, program, small_job
+from jobs import program, small_job
 from watching import curves_of, report_of
 
 
-@ON_ONE
 def test_metrics_are_averaged_and_a_stuck_worker_shows_its_stack(lab, kit):
     run = lab.run(nodes=2, program=program("watched"), kit=kit.name, hold="n1.0:5")
     wait_for((lab.folder / "stuck").exists, "n1.0 get stuck")

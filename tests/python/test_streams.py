@@ -3,7 +3,7 @@
 import pytest
 import streamer
 from harness import states_of
-from jobs import ON_BOTH, ON_ONE, assert_close, program
+from jobs import assert_close, program
 from kits import weights_of
 
 COUNTS = (10, 7, 0)
@@ -29,7 +29,6 @@ def plain_training(kit, seed, by_samples):
     return history
 
 
-@ON_ONE
 def test_uneven_streams_use_every_batch_and_agree(lab, kit):
     err = run(lab, kit, COUNTS, "--exact").wait().err
     assert "--exact has no effect" in err
@@ -40,7 +39,6 @@ def test_uneven_streams_use_every_batch_and_agree(lab, kit):
     assert_close(finals["n0.0"]["weights"], plain_training(kit, 0, by_samples=True)[-1])
 
 
-@ON_BOTH
 def test_the_wrapper_takes_the_mean_over_those_that_contribute(lab, kit):
     run(lab, kit, COUNTS, wrapper=1).wait()
     finals, history = lab.take_finals(), plain_training(kit, 0, by_samples=False)
@@ -52,7 +50,6 @@ def test_the_wrapper_takes_the_mean_over_those_that_contribute(lab, kit):
     assert not lab.events("replica_drift")
 
 
-@ON_ONE
 def test_a_benched_worker_keeps_its_batch_and_the_others_wait_for_its_stream(lab, kit):
     process = run(lab, kit, (6, 5), "--patience", 0.5, freeze="n1.0:2")
     lab.wait_status(lambda s: s["step"] == 6, "the first stream run dry")
@@ -63,14 +60,12 @@ def test_a_benched_worker_keeps_its_batch_and_the_others_wait_for_its_stream(lab
     assert finals["n0.0"]["weights"] == finals["n1.0"]["weights"]
 
 
-@ON_ONE
 def test_a_stream_starts_again_on_resume(lab, kit):
     for steps in (3, 6):
         run(lab, kit, (3,)).wait()
         assert (lab.status()["step"], lab.take_finals()["n0.0"]["used"]) == (steps, [0, 1, 2])
 
 
-@ON_ONE
 @pytest.mark.parametrize("give_optimizer", ["yes", ""])
 def test_a_restarted_worker_is_readmitted_only_with_its_optimizer(lab, kit, give_optimizer):
     lab.slow_down()
@@ -90,7 +85,6 @@ def test_a_restarted_worker_is_readmitted_only_with_its_optimizer(lab, kit, give
     assert not lab.events("replica_drift")
 
 
-@ON_ONE
 def test_the_wrapper_saves_no_weights_that_were_changed_after_training(lab, kit):
     err = run(lab, kit, (3,), wrapper=1, give_optimizer=1, spoil=1).wait().err
     assert "call close() after the last" in err
