@@ -33,6 +33,7 @@ struct child {
     uint64_t token;
     struct channel *links[LINK_ROLES];
     bool broken[LINK_ROLES];
+    char *breakage; /* Why we have cut this worker off, or NULL. */
 };
 
 struct children {
@@ -89,6 +90,7 @@ void children_free(struct children *children)
             close(child->fd);
         channel_free(child->links[LINK_JOB]);
         channel_free(child->links[LINK_GROUP]);
+        free(child->breakage);
     }
     EACH (child, children, workers)
         wait_for_exit(child->keeper, now + KEEPER_FAREWELL_MS);
@@ -110,6 +112,8 @@ void children_start_worker(struct children *children, uint32_t index, const stru
     struct strings arguments = {0};
     struct strings variables = {0};
     child->token = random_id();
+    free(child->breakage);
+    child->breakage = NULL;
     strings_add(&arguments, KEEPER_COMMAND);
     strings_add(&arguments, "%s.%u", options->name, index);
     strings_add(&arguments, "%s/" LOGS_FOLDER "/%s.%u.log", options->dir, options->name, index);
@@ -132,8 +136,10 @@ static void signal_worker(const struct child *child, uint8_t number)
 
 static void break_link(struct children *children, struct child *child, enum link_role role)
 {
-    if (!child->broken[role])
-        say("%s.%td: %s", children->options->name, child - children->workers, children->error.text);
+    if (child->broken[role])
+        return;
+    say("%s.%td: %s", children->options->name, child - children->workers, children->error.text);
+    must_replace(&child->breakage, "its broker has cut it off: %s", children->error.text);
     child->broken[role] = true;
 }
 
@@ -142,7 +148,8 @@ void children_act(struct children *children, const struct action *action)
     if (action->kind == TO_WORKER) {
         struct child *child = &children->workers[action->target / LINK_ROLES];
         enum link_role role = action->target % LINK_ROLES;
-        if (child->links[role] != NULL &&
+        /* After a message that was lost, later ones would only mislead. */
+        if (child->links[role] != NULL && !child->broken[role] &&
             !channel_send(child->links[role], action, &children->error))
             break_link(children, child, role);
     }
@@ -371,7 +378,7 @@ static void on_worker_exit(struct children *children, struct child *child,
     child->fd = -1;
     child->start_error = 0;
     event.how = how.text;
-    event.last_words = news->last_words;
+    event.last_words = child->breakage != NULL ? child->breakage : news->last_words;
     if (news->exec_error != 0) {
         error_set(&cause, "cannot start %s: %s; check its path, its permissions and any #! line",
                   children->options->program[0], strerror(news->exec_error));

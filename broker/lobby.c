@@ -67,9 +67,11 @@ struct channel *lobby_hear(struct channel **caller, struct message **messages)
         return channel;
     if (state == CHANNEL_BROKEN)
         say("turned a worker away: %s", error.text);
+    error_set(&error, "the broker could not read this worker's first message%s%s",
+              state == CHANNEL_BROKEN ? ": " : "", state == CHANNEL_BROKEN ? error.text : "");
     messages_clear(messages);
     /* A worker of another version learns ours from any answer. */
-    lobby_turn_away(channel, "the broker could not read this worker's first message");
+    lobby_turn_away(channel, error.text);
     return NULL;
 }
 

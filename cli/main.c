@@ -16,6 +16,10 @@
 #include "coord/server.h"
 #include "worker/paceline.h"
 
+/* What any command may have open at once, what a node has more, and what it has for each worker
+ * and each peer. These are measured on a small model that saves often. */
+enum { BASE_DESCRIPTORS = 40, NODE_DESCRIPTORS = 56, WORKER_DESCRIPTORS = 5, PEER_DESCRIPTORS = 3 };
+
 enum operands { NO_OPERANDS, ONE_AT_MOST, NODE, WORKER, OUTPUT, PROGRAM };
 
 struct command {
@@ -31,6 +35,22 @@ static int wrong_usage(const char *command, const char *text)
 {
     say("%s\nSee `paceline %s%s--help`.", text, command, command[0] == '\0' ? "" : " ");
     return EXIT_USAGE;
+}
+
+/* libzmq aborts if it cannot set itself up, and a lock that cannot be opened looks free. */
+static bool has_descriptors(uint64_t count)
+{
+    struct error error;
+    if (descriptors_are_spare((unsigned)count, &error))
+        return true;
+    say("cannot start with fewer than %" PRIu64 " free descriptors: %s", count, error.text);
+    return false;
+}
+
+static uint64_t descriptors_of_node(uint64_t workers, uint64_t peers)
+{
+    return BASE_DESCRIPTORS + NODE_DESCRIPTORS + WORKER_DESCRIPTORS * workers +
+           PEER_DESCRIPTORS * peers;
 }
 
 /* Returns 0, or an exit status. */
@@ -92,6 +112,10 @@ static int command_run(const struct options *given)
             return wrong_usage("run", error.text);
         options.workers_per_node = gpus.items_count / options.nodes;
     }
+    if (!has_descriptors(
+            descriptors_of_node(options.workers_per_node, options.nodes + options.servers - 1)))
+        return EXIT_FAILED;
+    descriptors_watch("`paceline run`");
     return run_cluster(&options, &gpus);
 }
 
@@ -109,6 +133,7 @@ static int command_coord(const struct options *options)
         return wrong_usage("coord", find_mode_problem(options));
     struct path volume =
         path_absolute(options->checkpoint_dir == NULL ? "" : options->checkpoint_dir);
+    descriptors_watch("the coordinator");
     return server_main(&(struct server_options){
         .dir = options_dir(options),
         .volume = options->checkpoint_dir == NULL ? NULL : volume.text,
@@ -181,6 +206,9 @@ static int command_node(const struct options *options)
             : path_format("%s/%s",
                           options->pool == NULL ? DEFAULT_DIR "/" NODES_FOLDER : options->pool,
                           name);
+    if (!has_descriptors(descriptors_of_node(workers, 0)))
+        return EXIT_FAILED;
+    descriptors_watch(name);
     return node_main(&(struct node_options){
         .name = name,
         .dir = dir.text,
@@ -336,13 +364,16 @@ static int dispatch(const struct command *command, char **words)
     struct options options;
     struct error error;
     int status;
+    descriptors_raise_limit();
     if (!options_parse(&options, flags_of(command), command->operands == PROGRAM, words, &error) ||
         (!options.help &&
          (!check_operands(command, &options, &error) ||
           ((command->flag_sets & FLAGS_JOB) != 0 && !folders_are_in_place(&options, &error)))))
         status = wrong_usage(command->name, error.text);
+    else if (options.help)
+        status = print_help(command);
     else
-        status = options.help ? print_help(command) : command->run(&options);
+        status = has_descriptors(BASE_DESCRIPTORS) ? command->run(&options) : EXIT_FAILED;
     strings_clear(&options.also_hold);
     return status;
 }

@@ -53,10 +53,13 @@ static struct addrinfo *look_up(const struct address *address, struct error *err
     struct addrinfo *found = NULL;
     char port[8];
     snprintf(port, sizeof port, "%u", address->port);
+    errno = 0;
     int status = getaddrinfo(address->host, port, &hints, &found);
+    /* If it cannot open /etc/hosts or a socket, it may call the name unknown. */
+    bool has_errno = status == EAI_SYSTEM || errno == EMFILE || errno == ENFILE;
     if (status != 0)
         error_set(error, "cannot find the host '%s': %s; check its name", address->host,
-                  gai_strerror(status));
+                  has_errno ? strerror(errno) : gai_strerror(status));
     return status == 0 ? found : NULL;
 }
 

@@ -164,8 +164,7 @@ bool channel_send(struct channel *channel, const struct action *action, struct e
             continue;
         struct loan *loan = lend(channel, spans[i].buffer);
         if (loan == NULL)
-            return FAIL(error, "cannot lend shared memory: %s; raise the limit on open files",
-                        strerror(errno));
+            return FAIL(error, "cannot lend shared memory: %s", strerror(errno));
         frame.spans[i].id = loan->id;
         frame.spans[i].offset = spans[i].offset;
         frame.spans[i].size = spans[i].size;
@@ -232,6 +231,9 @@ bool channel_flush(struct channel *channel, bool eager, struct error *error)
     while (channel->out.size > 0) {
         if (write_some(channel) || errno == EINTR)
             continue;
+        /* Descriptors that are on their way count against the same limit. */
+        if (errno == ETOOMANYREFS)
+            errno = EMFILE;
         /* A peer that has gone is noticed on reading, after its last words. */
         if (errno == EPIPE || errno == ECONNRESET)
             channel->out.size = 0;
@@ -330,9 +332,11 @@ static bool accept_fds(struct channel *channel, const struct msghdr *header,
         !bytes_append(&channel->fds_in, control->space + CMSG_LEN(0),
                       control->header.cmsg_len - CMSG_LEN(0)))
         return FAIL(error, "out of memory while reading a message");
-    return ((header->msg_flags & MSG_CTRUNC) == 0 &&
-            channel->fds_in.size <= MAX_LOANS * sizeof(int)) ||
-           FAIL(error, "cannot take more shared memory; raise the limit on open files");
+    /* The kernel drops the descriptors for which there is no room. */
+    if ((header->msg_flags & MSG_CTRUNC) != 0)
+        return FAIL(error, "cannot take more shared memory: %s", strerror(EMFILE));
+    return channel->fds_in.size <= MAX_LOANS * sizeof(int) ||
+           FAIL(error, "the other process lent too much memory");
 }
 
 enum channel_state channel_receive(struct channel *channel, struct message **list,

@@ -8,7 +8,9 @@ struct error {
     char text[1024];
 };
 
-/* The arguments may include the error's own text, to add context to it. */
+/* The arguments may include the error's own text, to add context to it. Any call can run out of
+ * descriptors, so where that is the cause, as in "WHAT: CAUSE; REMEDY", its own remedy is put in.
+ */
 void error_set(struct error *error, const char *format, ...) PRINTF_LIKE(2, 3);
 
 /* Sets the error and is false, for `return FAIL(error, ...)`. */

@@ -4,11 +4,13 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
@@ -26,6 +28,9 @@ enum { REAP_DEADLINE_MS = 5000 };
 
 /* A reader that has stopped must not cost a daemon its heartbeats. */
 enum { SAY_DEADLINE_MS = 500 };
+
+/* Starting a process or dialling a peer takes several descriptors at once. */
+enum { FEW_DESCRIPTORS = 4, WATCH_MS = 500, REMIND_MS = 60000 };
 
 void strings_add(struct strings *strings, const char *format, ...)
 {
@@ -127,13 +132,59 @@ int spawn_with_socket(struct spawn spawn, int type, pid_t *pid)
     return -1;
 }
 
-int signals_open(void)
+void descriptors_raise_limit(void)
 {
     struct rlimit files;
     if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
         files.rlim_cur = max_u64(files.rlim_cur, min_u64(files.rlim_max, 65536));
         setrlimit(RLIMIT_NOFILE, &files);
     }
+}
+
+/* The lowest free number is always taken, so the highest are the last to go. */
+bool descriptors_are_spare(unsigned count, struct error *error)
+{
+    struct rlimit files = {0};
+    getrlimit(RLIMIT_NOFILE, &files);
+    for (int fd = (int)min_u64(files.rlim_cur, INT_MAX); count > 0 && fd-- > 0;)
+        count -= fcntl(fd, F_GETFD) < 0;
+    if (count > 0)
+        return FAIL(error, "%s", strerror(EMFILE));
+    /* The whole machine has a limit too. */
+    int fd = eventfd(0, EFD_CLOEXEC);
+    if (fd >= 0)
+        close(fd);
+    return fd >= 0 || errno != ENFILE || FAIL(error, "%s", strerror(ENFILE));
+}
+
+static void *watch_descriptors(void *who)
+{
+    for (uint64_t quiet_until_ms = 0;; poll(NULL, 0, WATCH_MS)) {
+        struct error error;
+        if (clock_now_ms() < quiet_until_ms || descriptors_are_spare(FEW_DESCRIPTORS, &error))
+            continue;
+        say("%s is out of descriptors, so its connections and saves may fail: %s",
+            (const char *)who, error.text);
+        quiet_until_ms = clock_now_ms() + REMIND_MS;
+    }
+    return NULL;
+}
+
+/* The process's signals must not land on this thread. */
+void descriptors_watch(const char *who)
+{
+    pthread_t thread;
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    if (pthread_create(&thread, NULL, watch_descriptors, (void *)who) == 0)
+        pthread_detach(thread);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+int signals_open(void)
+{
     signal(SIGPIPE, SIG_IGN);
     signal(SIGTTOU, SIG_IGN);
     signal(SIGCHLD, SIG_DFL);

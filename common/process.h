@@ -39,8 +39,18 @@ pid_t spawn_self(const struct spawn *spawn, struct error *error);
 int spawn_with_socket(struct spawn spawn, int type, pid_t *pid);
 
 /* Call before any thread starts. Returns a descriptor on which SIGINT, SIGTERM, SIGHUP and SIGCHLD
- * arrive. Ignores SIGPIPE, and raises the limit on open files. */
+ * arrive. Ignores SIGPIPE. */
 int signals_open(void);
+
+/* Raises the soft limit on open files, which children inherit. */
+void descriptors_raise_limit(void);
+
+/* Whether that many more files can be opened. It takes none away from other threads. */
+bool descriptors_are_spare(unsigned count, struct error *error);
+
+/* Says so whenever this process runs out of them. libzmq does not: it keeps trying to accept or
+ * to connect. Borrows `who`, as in "the coordinator", for good. */
+void descriptors_watch(const char *who);
 
 /* The next signal, or 0. */
 int signals_take(int fd);

@@ -1,7 +1,9 @@
 #include "coord/scribe.h"
 
+#include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <time.h>
 #include <unistd.h>
@@ -78,9 +80,10 @@ struct scribe *scribe_new(struct database *database, struct error *error)
     scribe->stored_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     pthread_mutex_init(&scribe->lock, NULL);
     pthread_cond_init(&scribe->wake, NULL);
-    if (scribe->stored_fd >= 0 && pthread_create(&scribe->thread, NULL, run, scribe) == 0)
+    int cause = scribe->stored_fd < 0 ? errno : pthread_create(&scribe->thread, NULL, run, scribe);
+    if (cause == 0)
         return scribe;
-    error_set(error, "cannot start a thread; raise the limits on processes and open files");
+    error_set(error, "cannot start a thread: %s; raise the limit on processes", strerror(cause));
     database_close(database);
     free(scribe);
     return NULL;

@@ -274,7 +274,8 @@ static bool start(struct web *web, struct error *error)
         MHD_OPTION_LISTEN_SOCKET, fd, MHD_OPTION_CONNECTION_LIMIT, (unsigned)MAX_CONNECTIONS,
         MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)IDLE_SECONDS, MHD_OPTION_END);
     return web->daemon != NULL ||
-           FAIL(error, "cannot start the dashboard; raise the limits on processes and open files");
+           FAIL(error, "cannot start the dashboard: %s; raise the limit on processes",
+                strerror(errno));
 }
 
 struct web *web_open(const struct address *address, const char *names, const char *dir,

@@ -18,7 +18,7 @@ pace_status uplink_init(struct uplink *uplink, struct error *error)
     *uplink = (struct uplink){.interrupt = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), .pid = getpid()};
     if (uplink->interrupt >= 0)
         return PACE_OK;
-    error_set(error, "cannot make an eventfd: %s; raise the limit on open files", strerror(errno));
+    error_set(error, "cannot make an eventfd: %s", strerror(errno));
     return PACE_NO_MEMORY;
 }
 
