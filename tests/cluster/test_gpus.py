@@ -1,4 +1,4 @@
-"""Jobs on GPUs. scripts/gpu-check runs this file on real ones."""
+"""Jobs on GPUs. scripts/gpu-check names each of these, and runs them on real ones."""
 
 import signal
 
@@ -8,6 +8,9 @@ from gpus import REAL_GPUS, needs_cuda
 from harness import BUILD, COUNTER, nodes_of, pids_of, states_of, wait_for, workers_of
 
 pytestmark = needs_cuda
+needs_cublas = pytest.mark.skipif(
+    not (BUILD / "fashion-mnist-gpu").exists(), reason="built without cuBLAS"
+)
 
 # Long enough to be stopped part-way. The ballast, which is on the GPU, spans several chunks.
 ENDLESS = {"epochs": 64, "ballast": 70_001}
@@ -37,7 +40,12 @@ def test_the_kernels_give_the_bits_of_the_cpus(gpus):
     assert gpus.alone(BUILD / "test-gpu-bits").wait().out == "all equal\n"
 
 
-@pytest.mark.parametrize(("nodes", "workers"), [(1, 3), (2, 2)])
+def test_one_gpu_gives_the_bits_of_one_cpu(lab, gpus):
+    settings = {"ballast": 1_200_000, "epochs": 1}
+    lab.finish(gpus.run("--exact", "--checkpoint-every", 5, workers=1, **settings), **settings)
+
+
+@pytest.mark.parametrize(("nodes", "workers"), [(1, 2), (1, 3), (2, 2)])
 def test_nccl_counts_each_sample_once(lab, gpus, nodes, workers):
     lab.slow_down()
     run = gpus.run(nodes=nodes, workers=workers, **ENDLESS)
@@ -66,7 +74,7 @@ def test_exact_mode_gives_the_bits_of_one_cpu(lab, gpus, nodes, workers, micro):
 
 def test_a_checkpoint_moves_between_gpus_and_cpus(lab, gpus):
     settings = {"ballast": 1_200_000, "epochs": 1}
-    gpus.run("--exact", stop="*:3", **settings).wait()
+    gpus.run("--exact", nodes=2, workers=1, stop="*:3", **settings).wait()
     lab.run("--exact", nodes=2, stop="*:20", **settings).wait()
     lab.drop_finals()
     finals = lab.finish(gpus.run("--exact", workers=1, **settings), **settings)
@@ -87,12 +95,22 @@ def test_workers_on_gpus_and_on_cpus_share_a_job(lab, gpus):
     assert not lab.events("nccl_failed")
 
 
-@pytest.mark.skipif(not REAL_GPUS, reason="cuBLAS needs a GPU")
-def test_the_c_example_learns_as_on_one_gpu(lab, gpus, data):
-    program = [BUILD / "fashion-mnist-gpu", "--data", data, "--epochs", 5]
-    alone = gpus.alone(*program, PACELINE_EXACT=1).wait().out
-    assert gpus.run("--exact", program=program).wait().out == alone
-    assert float(alone.removeprefix("test accuracy")) > 0.8
+def example(data):
+    """The real cuBLAS does not run on the double, so its own double stands in."""
+    name = "fashion-mnist-gpu" if REAL_GPUS else "test-fashion-mnist-on-host"
+    return [BUILD / name, "--data", data, "--epochs", 8]
+
+
+@needs_cublas
+def test_the_c_example_learns(gpus, data):
+    assert gpus.alone(*example(data)).wait().out == "test accuracy 1.000\n"
+
+
+@needs_cublas
+def test_the_c_example_learns_on_two_nodes_as_alone(lab, gpus, data):
+    alone = gpus.alone(*example(data), PACELINE_EXACT=1).wait().out
+    assert alone.startswith("test accuracy")
+    assert gpus.run("--exact", nodes=2, workers=1, program=example(data)).wait().out == alone
     assert not lab.events("replica_drift")
 
 

@@ -1,12 +1,17 @@
-"""The adapters on GPUs. scripts/gpu-check runs this file on real ones."""
+"""The adapters on GPUs. scripts/gpu-check runs some of these on real ones."""
+
+import contextlib
 
 import pytest
 from gpus import REAL_GPUS, counters, needs_cuda, only
-from harness import DOUBLE, pids_of
+from harness import DOUBLE, pids_of, wait_for
 from jobs import program, small_job
 
 import paceline
 from paceline import _tree
+
+# A worker that does without its loaders gets the same bits.
+LOADER_FAILED = "has loaded a slot itself"
 
 without_gpus = pytest.mark.skipif(REAL_GPUS, reason="it is about a machine without a GPU")
 
@@ -24,40 +29,73 @@ def settings_for(lab, kit):
     return {"kit": kit.name, **settings}
 
 
+def state_alone(lab, gpus, program, **settings):
+    process = gpus.alone(*program, PACELINE_GPU=0, PACELINE_EXACT=1, **settings).wait()
+    assert LOADER_FAILED not in process.err
+    return lab.take_finals()["solo"]["state"]
+
+
 @needs_cuda
-def test_a_kill_and_a_resume_on_gpus_change_no_bit(lab, gpus, kit):
+def test_one_process_gives_the_same_bits_with_and_without_loaders(lab, gpus, torch_kit):
+    """If it does not, no recovery can."""
+    settings = {"program": program("trainer"), "steps": 30, **settings_for(lab, torch_kit)}
+    plain, loaded = (state_alone(lab, gpus, loaders=count, **settings) for count in (0, 2))
+    assert loaded == plain
+
+
+@needs_cuda
+@pytest.mark.parametrize(
+    ("kit", "nodes"),
+    [
+        pytest.param("torch", 2, id="torch-two-nodes"),
+        pytest.param("torch", 1, id="torch-one-node"),
+        pytest.param("paddle", 1, id="paddle-one-node"),
+    ],
+    indirect=["kit"],
+)
+def test_a_kill_and_a_resume_on_gpus_change_no_bit(lab, gpus, kit, nodes):
+    """Nodes of one worker each need no NCCL."""
     settings = {"program": program("trainer"), **settings_for(lab, kit)}
     lab.slow_down()
-    run = gpus.run("--exact", break_inner="n0.0:2", **settings)
-    if REAL_GPUS or kit.name == "paddle":
+    layout = {"nodes": nodes, "workers": 2 // nodes}
+    run = gpus.run("--exact", loaders=1, break_inner="n0.0:2", **layout, **settings)
+    if nodes == 2:
+        lab.wait_status(lambda s: [n["sum"] for n in s["nodes"]] == ["one GPU"] * 2, "the GPUs sum")
+    elif REAL_GPUS or kit.name == "paddle":
         gpus.wait_nccl(2)
     else:
         assert "NCCL says" in lab.wait_event("nccl_failed")["text"], "it has found PyTorch's own"
-    lab.kill(pids_of(lab.wait_training(2, step=14))["n0.1"])
-    lab.wait_training(2, step=lab.wait_event("worker_joined")["step"] + 10)
+    victim = "n1.0" if nodes == 2 else "n0.1"
+    lab.kill(pids_of(lab.wait_training(2, step=14))[victim])
+    # The worker that left its inner loop has joined too.
+    (back,) = wait_for(
+        lambda: [each for each in lab.events("worker_joined") if each["worker"] == victim],
+        f"{victim} come back",
+    )
+    lab.wait_training(2, step=back["step"] + 10)
     lab.do("stop", "--dir", lab.dir)
     run.wait()
     assert not lab.events("replica_drift")
     assert REAL_GPUS or counters(lab, "n0.0").launches > 0
+    stopped = lab.take_finals()
+    assert stopped[victim]["state"] == stopped["n0.0"]["state"]
 
     lab.speed_up()
-    lab.drop_finals()
     steps = lab.status()["step"] + 10
-    gpus.run("--exact", workers=1, steps=steps, **settings).wait()
-    gpus.alone(
-        *settings.pop("program"), PACELINE_GPU=0, PACELINE_EXACT=1, steps=steps, **settings
-    ).wait()
-    finals = lab.take_finals()
-    assert finals["n0.0"]["state"] == finals["solo"]["state"]
+    resumed = gpus.run("--exact", workers=1, loaders=2, steps=steps, **settings).wait()
+    assert f"resuming from the checkpoint of step {steps - 10} " in resumed.err
+    assert LOADER_FAILED not in run.err + resumed.err
+    state = lab.take_finals()["n0.0"]["state"]
+    assert state == state_alone(lab, gpus, steps=steps, **settings)
 
 
-@pytest.mark.skipif(not REAL_GPUS, reason="needs a GPU")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_gradients_on_a_stream_of_the_scripts_match_pytorchs(torch_kit, dtype):
     torch, dtype = torch_kit.core, getattr(torch_kit.core, dtype)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        model = torch.nn.Linear(2048, 2048).to("cuda", dtype)
-        rows = torch.randn(64, 2048, device="cuda", dtype=dtype)
+    device = "cuda" if REAL_GPUS else "cpu"
+    with torch.cuda.stream(torch.cuda.Stream()) if REAL_GPUS else contextlib.nullcontext():
+        model = torch.nn.Linear(2048, 2048).to(device, dtype)
+        rows = torch.randn(64, 2048, device=device, dtype=dtype)
         model(rows).float().square().mean().backward()
         expected = model.weight.grad.clone()
         job, _, _ = small_job(torch_kit, model, data=rows, batch_size=64, micro_batch=16, steps=1)
@@ -65,13 +103,15 @@ def test_gradients_on_a_stream_of_the_scripts_match_pytorchs(torch_kit, dtype):
             for batch in step:
                 batch.backward(model(batch.data).float().square().mean())
             error = (model.weight.grad - expected).float().norm() / expected.float().norm()
-            assert error < (1e-4 if dtype == torch.float32 else 2e-2)
+        assert error < (1e-4 if dtype == torch.float32 else 2e-2)
 
 
-@pytest.mark.skipif(not REAL_GPUS, reason="needs a GPU")
+@pytest.mark.full
 def test_the_backend_takes_tensors_on_gpus(lab, gpus):
-    gpus.run("--max-restarts", 0, program=program("habits")).wait()
-    assert len(lab.take_finals()) == 2
+    """Without a GPU it shows only that the program suits this version of PyTorch."""
+    run = gpus.run if REAL_GPUS else lab.run
+    run("--max-restarts", 0, nodes=2, workers=1, program=program("habits")).wait(deadline=300)
+    assert [final["habits"] > 10 for final in lab.take_finals().values()] == [True, True]
 
 
 def test_a_model_that_is_not_on_the_given_gpu_is_refused(kit, monkeypatch):
