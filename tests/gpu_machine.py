@@ -1,6 +1,7 @@
 """Says what this machine lacks to run the bundle of scripts/gpu-check.
 
 gpu_machine.py GLIBC CUDA CAPABILITY, the least of each, as in: 2.34 13 75
+gpu_machine.py --count, which only prints the number of GPUs
 """
 
 import ctypes
@@ -32,20 +33,28 @@ def ask(call, *arguments):
     return answer.value
 
 
-def check_gpus(cuda, capability):
+def load_driver():
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        return ctypes.CDLL("libcuda.so.1")
     except OSError as error:
         sys.exit(f"there is no NVIDIA driver ({error}); check that `nvidia-smi` works")
+
+
+def count_gpus(driver):
+    if (status := driver.cuInit(0)) != 0 or (count := ask(driver.cuDeviceGetCount)) == 0:
+        sys.exit(f"the driver finds no GPU (CUDA error {status}); check that `nvidia-smi` works")
+    return count
+
+
+def check_gpus(cuda, capability):
+    driver = load_driver()
     major, minor = divmod(ask(driver.cuDriverGetVersion) // 10, 100)
     if major < cuda:
         sys.exit(
             f"the bundle needs a driver for CUDA {cuda}, and this one is for {major}.{minor}; "
             "upgrade it, or make the bundle with an older toolkit"
         )
-    if (status := driver.cuInit(0)) != 0:
-        sys.exit(f"the driver finds no GPU (CUDA error {status}); check that `nvidia-smi` works")
-    for gpu in range(ask(driver.cuDeviceGetCount)):
+    for gpu in range(count_gpus(driver)):
         handle = ask(driver.cuDeviceGet, gpu)
         found = 10 * ask(driver.cuDeviceGetAttribute, CAPABILITY_MAJOR, handle)
         found += ask(driver.cuDeviceGetAttribute, CAPABILITY_MINOR, handle)
@@ -54,6 +63,7 @@ def check_gpus(cuda, capability):
                 f"the bundle needs sm_{capability} or later, and GPU {gpu} is sm_{found}; "
                 "leave it out of CUDA_VISIBLE_DEVICES, or make the bundle with an older toolkit"
             )
+        print(f"GPU {gpu} is sm_{found}, with a driver for CUDA {major}.{minor}")
 
 
 def check_cublas(cuda):
@@ -75,4 +85,7 @@ def main(glibc, cuda, capability):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if sys.argv[1:] == ["--count"]:
+        print(count_gpus(load_driver()))
+    else:
+        main(*sys.argv[1:])
