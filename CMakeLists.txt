@@ -61,22 +61,22 @@ endfunction()
 
 # What may run in a user's process: no ZeroMQ, no exit, no output.
 paceline_part(pace_common common
-  FILES async buffer call channel clock codec control crew dtype error fold groups kernels lineage
-        map measures message optimizer outbox pages pool record rows sampler saves schema snapshot spec status
-        stripes text
+  FILES async buffer call channel clock codec control crew dtype error fingerprint fold groups kernels lineage
+        machine map measures message optimizer outbox pages path pool record rows sampler saves schema snapshot spec
+        status stripes text
   USES PkgConfig::MSGPACK PkgConfig::XXHASH m)
 include(cmake/cuda.cmake)
 paceline_part(pace_daemon common
   FILES address book contact curves door folder inflow json key lines lookup must net probe process
   USES pace_common PkgConfig::ZMQ PkgConfig::JANSSON Threads::Threads)
 paceline_part(pace_worker worker
-  FILES arrears contribution draft gpu loop loop_async loop_map parameters reduction solo standby state
-        sum_in_shared_memory sum_with_nccl uplink
+  FILES arrears contribution draft gpu loop loop_async loop_map loop_state parameters reduction solo standby state state_check
+        sum_in_shared_memory sum_with_nccl uplink weights
   USES pace_common Threads::Threads)
 paceline_part(pace_broker broker
-  FILES activity agent attendance broker catch_up children chores collective crew crew_steps depot donor
+  FILES activity agent attendance broker catch_up checks children chores collective crew crew_steps depot donor
         environment errands exchange exchange_inputs exchange_pump exchange_wire feed keeper links
-        lobby log machine maps master node outputs pairs peers place post pulls readings relay
+        lobby log maps master node outputs pairs parting peers place post pulls readings relay
         report roster round saves sequencer server services shard shares steps stripe team threads
         traces transfer transfers waits world
   USES pace_daemon)
@@ -87,17 +87,20 @@ paceline_part(pace_dashboard dashboard FILES page prometheus views web
 include(cmake/page.cmake)
 paceline_part(pace_coord coord
   FILES admission adoption archive archiver balance base blame bottleneck catalog census change
-        chronicle coord copies downloads drift faults goodput maps members overview patience placements planner publish ranks rounds routes
+        chronicle coord copies downloads drift faults goodput leavers maps members outcome overview patience placements planner publish
+        ranks recovery rollback rounds routes
         schedule scribe server shards story streams volume
   USES pace_database pace_dashboard)
-paceline_part(pace_checkpoint checkpoint FILES disk export manifest names save service share store
+paceline_part(pace_checkpoint checkpoint FILES disk export manifest mark names save service share store
   USES pace_daemon)
 # Some builds of xxHash can choose the processor's widest vectors. The checksums are the same.
 include(CheckSymbolExists)
 set(CMAKE_REQUIRED_LIBRARIES PkgConfig::XXHASH)
 check_symbol_exists(XXH3_64bits_update_dispatch xxh_x86dispatch.h HAVE_XXH_DISPATCH)
 unset(CMAKE_REQUIRED_LIBRARIES)
-target_compile_definitions(pace_checkpoint PRIVATE $<$<BOOL:${HAVE_XXH_DISPATCH}>:HAVE_XXH_DISPATCH>)
+foreach(part pace_checkpoint pace_worker)
+  target_compile_definitions(${part} PRIVATE $<$<BOOL:${HAVE_XXH_DISPATCH}>:HAVE_XXH_DISPATCH>)
+endforeach()
 
 function(paceline_kernels isa)
   add_library(kernels_${isa} OBJECT common/kernels_isa.c)
@@ -116,7 +119,7 @@ endif()
 add_library(paceline SHARED worker/group.c worker/group_calls.c worker/group_link.c
   worker/group_tasks.c worker/job.c worker/job_gpu.c worker/job_log.c worker/job_map.c
   worker/job_optimizer.c worker/job_segments.c worker/job_state.c worker/job_steps.c
-  worker/schedules.c worker/text_set.c)
+  worker/schedules.c worker/sigterm.c worker/text_set.c)
 target_link_libraries(paceline PRIVATE pace_worker pace_gpu)
 target_link_options(paceline PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 target_include_directories(paceline INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/worker>)

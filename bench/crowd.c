@@ -80,7 +80,6 @@ static void report(struct mock_node *member)
         .attached = !member->dead,
         .ready = training,
         .attendance = {.pace_ms = STEP_MS, .slot_us = 1000 * (uint64_t)STEP_MS},
-        .check = {{state.step / 4, state.plan}, .digest = 1},
         .holds = state,
         .applied = state,
         .step = state.step};

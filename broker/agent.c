@@ -125,12 +125,20 @@ static bool on_found(struct broker *broker, struct worker *worker, const struct 
 
 static void on_snapshot(struct broker *broker, struct agent *agent, struct share_id id)
 {
-    if (agent->save.attempt.ticket == 0 || id.save.attempt != broker->plan->number ||
+    if (agent->save.attempt.ticket == 0 ||
+        (id.save.attempt != broker->plan->number && !save_is_parting(id.save)) ||
         id.save.state.step != agent->save.step)
         return;
     tell_sequencer(broker,
                    (struct errand){ERRAND_SAVED, agent->save.attempt, .step = agent->save.step});
     agent->save.attempt.ticket = 0;
+}
+
+bool agent_ask_for_save(struct broker *broker, const struct worker *worker)
+{
+    if (async_is_on(&broker->async))
+        tell_sequencer(broker, (struct errand){ERRAND_PARTING, attempt_of(broker, worker)});
+    return async_is_on(&broker->async);
 }
 
 bool agent_on_message(struct broker *broker, struct worker *worker, struct message *message)
@@ -141,6 +149,8 @@ bool agent_on_message(struct broker *broker, struct worker *worker, struct messa
         agent_stand_down(broker, worker);
     if (message->type == MSG_SNAPSHOT)
         on_snapshot(broker, &worker->trainee.agent, message->snapshot);
+    if (message->type == MSG_NO_SNAPSHOT)
+        on_snapshot(broker, &worker->trainee.agent, message->no_snapshot.id);
     if (message->type == MSG_FOUND && worker->trainee.admitted)
         return on_found(broker, worker, message);
     return message->type != MSG_PUSH || on_push(broker, worker, message);
@@ -302,6 +312,7 @@ static void ask(struct broker *broker, struct worker *worker)
     struct agent *agent = &worker->trainee.agent;
     /* Where a job stops must not depend on how soon the coordinator hears of it. */
     bool held_back = worker->trainee.stop.at != 0 && !broker->plan->stopping;
+    held_back |= parting_holds_back(broker, worker);
     if (agent->phase == AGENT_PUSHING) {
         send_push(broker, worker);
     } else if (agent->phase == AGENT_WORKING) {
@@ -326,7 +337,11 @@ static bool begin_save(struct broker *broker, struct worker *worker)
     struct agent *agent = &worker->trainee.agent;
     uint64_t step = agent->pull.oldest;
     struct save_id id = {plan->series, plan->number, lineage_at(&plan->lineage, step)};
-    bool skipped = saves_decide_to_skip(broker, id);
+    bool parts = broker_coord_is_silent(broker) &&
+                 (parting_holds_back(broker, worker) || !saves_are_due(plan, step));
+    bool skipped = !parts && saves_decide_to_skip(broker, id);
+    if (parts)
+        id = parting_save_id(plan->series, id.state);
     if (skipped && step == plan->stop_at)
         return false;
     agent->age = agent->pull.age;

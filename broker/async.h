@@ -177,6 +177,8 @@ void sequencer_take(struct broker *broker, const struct delivery *delivery);
 void sequencer_advance(struct broker *broker);
 
 /* agent.c. A message that is not a possible one gives false. */
+bool agent_ask_for_save(struct broker *broker,
+                        const struct worker *worker); /* False if it cannot. */
 bool agent_on_message(struct broker *broker, struct worker *worker, struct message *message);
 void agent_take(struct broker *broker, const struct delivery *delivery);
 void agent_on_freeze(struct agent *agent);

@@ -107,7 +107,7 @@ static uint64_t usual_slot_us(const struct timesheet *sheet)
 static uint64_t lag_of(const struct broker *broker, const struct trainee *trainee)
 {
     struct state_name applied = trainee->progress.state;
-    if (!lineage_holds(&broker->plan->lineage, applied))
+    if (trainee->holds.plan == 0 || !lineage_holds(&broker->plan->lineage, applied))
         return NEVER;
     return broker->head - min_u64(broker->head, applied.step);
 }
@@ -201,7 +201,7 @@ struct attendance attendance_of(const struct broker *broker, const struct worker
         .dry = trainee->dry,
         .awaited = is_awaited(broker, worker),
         .excused = sheet->pace_ms == 0 || trainee->snapshots > 0 || trainee->loading ||
-                   trainee->crewman.aborting,
+                   trainee->parting_until_ms != 0 || trainee->crewman.aborting,
         .reducing = trainee->crewman.reducing,
         .quiet_ms = quiet_ms(broker, trainee),
         .done_ms = broker->now_ms - sheet->done_at_ms,

@@ -28,7 +28,8 @@ struct broker *broker_new(const struct broker_config *config, struct outbox *out
     broker->outbox = outbox;
     broker->log.usual_bytes = config->log_bytes;
     broker->results.shared = config->shared_memory;
-    broker->states = (struct pool){.shared = config->shared_memory, .lazy = true};
+    broker->states = (struct pool){
+        .shared = config->shared_memory, .lazy = true, .available = config->memory_available};
     broker->depots[DEPOT_VOLUME].kind = DEPOT_VOLUME;
     broker->guide = &no_guide;
     broker->plan = &no_plan;
@@ -57,7 +58,7 @@ void broker_free(struct broker *broker)
     EACH (worker, broker, workers) {
         agent_stand_down(broker, worker);
         message_unref(worker->trainee.hello);
-        message_unref(worker->trainee.check);
+
         maps_forget(worker);
         free(worker->process.error);
         free(worker->process.late_error);
@@ -79,6 +80,11 @@ void broker_free(struct broker *broker)
     depot_clear(&broker->depots[DEPOT_VOLUME]);
     messages_clear(&broker->from_newer_plans);
     transfers_clear(broker);
+    checks_clear(broker);
+    message_unref(broker->parting.hello);
+    free(broker->saves.problem);
+    free(broker->copy_problem);
+    free(broker->mark.path);
     links_clear(&broker->links);
     message_unref(broker->guide_message);
     message_unref(broker->plan_message);
@@ -110,6 +116,12 @@ bool broker_is_due(struct broker *broker, uint64_t at_ms)
 bool broker_is_frozen(const struct broker *broker)
 {
     return broker->frozen > broker->plan->number;
+}
+
+bool broker_coord_is_silent(const struct broker *broker)
+{
+    return broker->disowned ||
+           (broker->heard_at_ms != NEVER && broker->now_ms - broker->heard_at_ms >= SILENCE_MS);
 }
 
 bool broker_is_excluded(const struct broker *broker)
@@ -297,6 +309,7 @@ static void on_guide(struct broker *broker, struct message *message)
     }
     if (guide->answers < broker->guide->answers)
         return;
+    bool new_coordinator = guide->coordinator != broker->guide->coordinator;
     message_unref(broker->guide_message);
     broker->guide_message = message_ref(message);
     broker->guide = guide;
@@ -305,6 +318,7 @@ static void on_guide(struct broker *broker, struct message *message)
     round_on_guide(broker, message);
     report_forget_notes(broker, guide->notes_taken);
     report_on_answer(broker, guide->answers);
+    checks_on_guide(broker, new_coordinator);
     if (guide->freeze > broker->frozen)
         freeze(broker, guide->freeze);
     if (guide->drain && !broker->draining)
@@ -313,13 +327,51 @@ static void on_guide(struct broker *broker, struct message *message)
         broker->leave_at_ms = 0;
 }
 
+static void describe_job(struct broker *broker)
+{
+    struct running_job job = {*broker->plan,
+                              broker->plan->serving.spec,
+                              broker->guide->keep,
+                              broker->guide->threads,
+                              broker->guide->resumed_from,
+                              broker->plan->base.plan != 0 || round_is_fixed(broker)};
+    EACH (worker, broker, workers)
+        if (worker->trainee.admitted)
+            job.spec = worker->trainee.hello->hello.spec;
+    report_to_coord(broker, &(struct message){MSG_JOB, .job = job});
+}
+
+/* A node that has had no part in a job yet takes up the coordinator's. Any other saves and leaves.
+ */
+static void on_other_job(struct broker *broker, uint64_t epoch)
+{
+    if (broker->frozen == 0 && !round_is_fixed(broker)) {
+        broker->links.self.epoch = epoch;
+        EACH (worker, broker, workers)
+            if (worker->trainee.admitted)
+                roster_restart(broker, worker);
+    } else if (!broker->disowned) {
+        outbox_do(
+            broker->outbox, DO_SAY, 0,
+            "the coordinator runs another job, so this node saves its state and leaves; start "
+            "its own coordinator to go on from there, or give it another --dir to join this one");
+        broker->disowned = broker->draining = broker->failed = true;
+        broker->leave_at_ms = min_u64(broker->leave_at_ms, broker->now_ms + DRAIN_MS);
+    }
+}
+
 static void on_coord_message(struct broker *broker, struct message *message)
 {
+    if (message->type == MSG_ASK_JOB) {
+        describe_job(broker);
+        report_soon(broker);
+        return;
+    }
     if (broker->links.self.epoch == 0)
         broker->links.self.epoch = message->envelope.epoch;
     if (message->envelope.epoch != broker->links.self.epoch) {
-        broker_fail(broker, "the coordinator has lost its database, or runs another job; start "
-                            "this node again to join it");
+        if (message->type == MSG_GUIDE && message->guide.other_job_than == broker->links.self.epoch)
+            on_other_job(broker, message->envelope.epoch);
         return;
     }
     /* The coordinator does not count on a node that has said that it cannot hear. */
@@ -333,6 +385,8 @@ static void on_coord_message(struct broker *broker, struct message *message)
         on_guide(broker, message);
     if (message->type == MSG_PLAN)
         on_plan(broker, message);
+    if (message->type == MSG_SECURE)
+        parting_on_verdict(broker, &message->secure);
     if (message->type == MSG_REFUSAL)
         steps_on_refusal(broker, &message->refusal);
     if (message->type == MSG_SEAL || message->type == MSG_ASK_MANIFEST)
@@ -375,23 +429,40 @@ static void watch_coordinator(struct broker *broker)
     }
 }
 
+/* Unless it is dismissed, a node can count only on others that a coordinator still watches. */
+static bool takes_work_along(const struct broker *broker)
+{
+    bool others_have_state = false;
+    EACH (node, broker->plan, nodes)
+        others_have_state |= node->has_state && node->incarnation != broker->config.incarnation;
+    return broker->draining && !broker->guide->dismissed && !job_has_ended(broker->plan->outcome) &&
+           !parting_is_safe(broker) && (!others_have_state || broker_coord_is_silent(broker));
+}
+
 static void exit_when_done(struct broker *broker)
 {
+    if (broker->disowned && parting_is_safe(broker))
+        broker->leave_at_ms = 0;
     if (!round_is_idle(broker))
         return;
     bool abandoned =
         job_has_ended(broker->plan->outcome) && broker->now_ms - broker->heard_at_ms > FAREWELL_MS;
     if (!abandoned && broker->now_ms < broker->leave_at_ms)
         return;
+    bool loses_work = takes_work_along(broker);
     if (broker->draining && !broker->guide->dismissed && broker->head > 0 &&
         !job_has_ended(broker->plan->outcome))
-        outbox_do(broker->outbox, DO_SAY, 0,
-                  "left without handing its work on; if no other node has the state, the job goes "
+        outbox_do(
+            broker->outbox, DO_SAY, 0,
+            parting_is_safe(broker)
+                ? "left without handing its work on; its folder has a checkpoint of its last "
+                  "step, so start it again with the same --dir"
+                : "left without handing its work on; if no other node has the state, the job goes "
                   "back to its last checkpoint");
     broker->exited = true;
     report_send(broker);
     bool job_failed = broker->plan->outcome == JOB_FAILED;
-    outbox_do(broker->outbox, DO_EXIT, job_failed || broker->failed ? EXIT_FAILED : 0,
+    outbox_do(broker->outbox, DO_EXIT, job_failed || broker->failed || loses_work ? EXIT_FAILED : 0,
               job_failed ? broker->plan->reason : NULL);
 }
 
@@ -403,6 +474,7 @@ static void advance(struct broker *broker)
     /* Before the steps, which would take all the room that a link has. */
     transfers_advance(broker);
     steps_advance(broker);
+    parting_advance(broker);
     catch_up_advance(broker);
     donor_advance(broker);
     chores_advance(broker);
@@ -452,6 +524,8 @@ static void discount_absence(struct broker *broker, uint64_t now_ms)
     for (enum depot_kind kind = 0; kind < DEPOT_KINDS; kind++)
         broker->depots[kind].busy_since_ms += absence_ms;
     broker->chores.failing_since_ms = 0;
+    if (broker->heard_at_ms != NEVER)
+        broker->heard_at_ms += absence_ms;
 }
 
 uint64_t broker_step(struct broker *broker, const struct broker_event *event)

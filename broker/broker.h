@@ -13,7 +13,8 @@ struct broker_config {
     uint32_t workers;
     bool shared_memory; /* False where no other process maps its buffers. */
     struct summer *summer;
-    uint64_t memory; /* That the node may use, or 0 if that is unknown. */
+    uint64_t memory;                    /* That the node may use, or 0 if that is unknown. */
+    uint64_t (*memory_available)(void); /* As in struct pool. */
     uint16_t master_port;
     uint64_t token;         /* That its listener asks for, or 0. */
     uint64_t largest_chunk; /* 0 for the usual. */

@@ -83,8 +83,10 @@ static bool ask_around(struct broker *broker, struct search *search, struct fetc
         return true;
     for (; search->refusals < plan->nodes_count; search->refusals++, search->turn++) {
         const struct plan_node *node = &plan->nodes[search->turn % plan->nodes_count];
+        /* While the job stands still, even a follower may have the state. */
+        bool any = fetch.kind == BLOB_RESULT || broker->head == plan->base.step;
         if (node->incarnation != broker->config.incarnation && !node->excluded &&
-            (fetch.kind == BLOB_RESULT ? node->workers_count > 0 : node->has_state)) {
+            (any ? node->workers_count > 0 : node->has_state)) {
             transfers_start(broker, &search->transfer, node->incarnation, fetch);
             return true;
         }
@@ -160,7 +162,7 @@ static struct span obtain_share(struct broker *broker, struct share_id id)
         broker->catch_up.unanswered_since_ms = broker->now_ms;
     if (search->refusals > 0)
         pause_search(broker, search);
-    else if (may_start(broker, search))
+    else if (holder != 0 && may_start(broker, search))
         transfers_start(broker, transfer, holder, (struct fetch){.kind = BLOB_SHARE, .share = id});
     return (struct span){0};
 }

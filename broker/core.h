@@ -86,11 +86,15 @@ struct trainee {
     struct assign assigned;
     uint32_t delivered; /* Slots of that assignment. */
     struct save_id saved;
-    uint32_t snapshots;  /* That it has been asked for, and has not given. */
-    bool copying;        /* One of them is for a joiner. */
-    uint64_t warm_by_ms; /* Until then it makes room for such a copy. */
-    struct state_name check_ordered;
-    struct message *check;
+    uint32_t snapshots;               /* That it has been asked for, and has not given. */
+    bool copying;                     /* One of them is for a joiner. */
+    uint64_t warm_by_ms;              /* Until then it makes room for such a copy. */
+    struct check_order check_ordered; /* The last. */
+    uint64_t suspect_step;        /* Whose state follows a gradient that was not finite, or 0. */
+    struct state_name not_finite; /* The last state whose weights were not. */
+    uint64_t securing, securing_since_ms; /* As in the report. */
+    bool has_verdict, must_save;          /* From the coordinator, on that. */
+    uint64_t parting_until_ms; /* While it owes a parting save: until when that holds others up. */
     struct timesheet timesheet;
     struct question question;
     struct crewman crewman;
@@ -204,6 +208,28 @@ struct saves {
     struct save_id decided; /* The last save that was due, and whether it was skipped. */
     bool skipping;
     uint32_t skipped, lagged; /* As in the report. */
+    char *problem;            /* The same. */
+};
+
+/* A FINGERPRINT for the coordinator. */
+struct kept_check {
+    struct message *message;
+    uint64_t first_report; /* That had it, or 0. */
+    struct kept_check *prev, *next;
+};
+
+struct parting {
+    struct state_name state, tried; /* Of the last that was copied, and that was answered at all. */
+    struct message *hello;          /* Has the spec for its manifest. */
+    uint64_t ask_at_ms;
+};
+
+/* The node's mark in the --checkpoint-dir; see struct volume_mark. */
+struct own_mark {
+    char *path; /* While the file may be there. */
+    uint64_t token;
+    enum volume_sight sight;
+    uint64_t look_at_ms, seen_at_ms;
 };
 
 struct chores {
@@ -301,16 +327,22 @@ struct broker {
     struct pending_readings readings;
     struct timeline timeline;
     uint64_t copy_ordered_at_ms;
+    char *copy_problem; /* Why the last could not be made. */
+    uint64_t copy_failed_at_ms;
     uint64_t tickets;
     struct catch_up catch_up;
     struct depot depots[DEPOT_KINDS];
     struct saves saves;
+    struct kept_check *checks;
+    struct parting parting;
+    struct own_mark mark;
     struct chores chores;
     struct round_state round;
     struct async async;
     struct world *world; /* NULL until a group is opened. */
 
     bool wants_stop, draining;
+    bool disowned; /* The coordinator runs another job. */
     uint64_t stop_at;
     uint64_t leave_at_ms; /* When it ends its workers, and then itself. */
     bool failed, exited;
@@ -322,6 +354,7 @@ struct broker {
 /* broker.c */
 bool broker_is_due(struct broker *broker, uint64_t at_ms); /* If not, wakes then. */
 bool broker_is_frozen(const struct broker *broker);
+bool broker_coord_is_silent(const struct broker *broker);
 bool broker_is_excluded(const struct broker *broker);
 void broker_fail(struct broker *broker, const char *reason);
 void broker_tell(struct broker *broker, const struct worker *worker, enum link_role role,
@@ -437,6 +470,28 @@ bool attendance_owes(const struct broker *broker, const struct worker *worker);
 /* Whether it is in the loop, and has not lately left a command unanswered. */
 bool attendance_is_responsive(const struct broker *broker, const struct worker *worker);
 
+/* checks.c: fingerprints of the workers' states. */
+struct check_order checks_order(const struct broker *broker, const struct worker *worker,
+                                enum check_kind kind); /* For the state that it holds. */
+void checks_ask(struct broker *broker, struct worker *worker, enum check_kind kind);
+void checks_offer(struct broker *broker, struct worker *worker); /* Asks for any that is due. */
+void checks_on_fingerprint(struct broker *broker, struct worker *worker, struct message *message);
+void checks_on_guide(struct broker *broker, bool new_coordinator);
+void checks_report(struct broker *broker, struct report *report);
+void checks_clear(struct broker *broker);
+
+/* parting.c: saves of the whole state by those who leave. */
+bool parting_holds_back(const struct broker *broker, const struct worker *worker); /* From steps. */
+void parting_on_secure(struct broker *broker, struct worker *worker, uint64_t serial);
+void parting_on_verdict(struct broker *broker, const struct secure *verdict);
+bool parting_is_done_with(const struct broker *broker, struct share_id id);
+bool parting_is_safe(const struct broker *broker); /* No step would go with this node. */
+void parting_advance(struct broker *broker);
+
+/* Returns whether it is to be written. */
+bool parting_on_snapshot(struct broker *broker, struct worker *worker, struct share_id id,
+                         bool made);
+
 /* maps.c: between a worker's map and the coordinator. */
 void maps_on_ask(struct worker *worker, struct message *message);
 void maps_on_answer(struct broker *broker, const struct message *message);
@@ -467,6 +522,7 @@ void state_copy_clear(struct state_copy *copy);
 void donor_keep(struct broker *broker, struct state_name name, struct span snapshot);
 bool donor_order_copy(struct broker *broker, uint64_t from_step); /* False if nobody here can. */
 struct blob donor_find(struct broker *broker, const struct fetch *fetch);
+void donor_on_failure(struct broker *broker, const struct worker *worker, const char *problem);
 const char *donor_problem(const struct broker *broker); /* Why it makes no copy, or NULL. */
 void donor_advance(struct broker *broker);
 
@@ -476,7 +532,10 @@ bool saves_decide_to_skip(struct broker *broker, struct save_id id);
 void saves_offer(struct broker *broker, struct worker *worker);
 bool saves_await(const struct broker *broker,
                  const struct worker *worker); /* For the last state. */
+bool saves_is_skipping(const struct broker *broker, uint64_t step);
 void saves_on_snapshot(struct broker *broker, const struct message *message);
+void saves_on_failure(struct broker *broker, const struct worker *worker,
+                      const struct no_snapshot *failure);
 void saves_advance(struct broker *broker);
 
 /* shares.c: shares in memory, for whoever asks. */

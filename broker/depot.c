@@ -162,6 +162,19 @@ static void on_receipt(struct broker *broker, struct depot *depot, const struct 
     depot->busy_since_ms = broker->now_ms;
     if (request.type == MSG_READ)
         shares_on_read(broker, request.id, message->data);
+    if (request.type == MSG_MARK) {
+        broker->mark.seen_at_ms =
+            broker->mark.look_at_ms - min_u64(broker->mark.look_at_ms, MARK_LOOK_MS);
+        if (broker->mark.path != NULL)
+            broker->mark.sight = message->receipt.sees_others          ? SIGHT_SHARED
+                                 : text_is_set(message->receipt.error) ? SIGHT_FAILED
+                                                                       : SIGHT_ALONE;
+        return;
+    }
+    if (message->unmapped != NULL) {
+        depot_fail(broker, depot, request.type, message->unmapped);
+        return;
+    }
     if (text_is_set(message->receipt.error)) {
         depot_fail(broker, depot, request.type, message->receipt.error);
         return;
@@ -263,7 +276,10 @@ static void watch(struct broker *broker, struct depot *depot)
         return;
     error_set(&text, "the %s has hung for %" PRIu64 " seconds, and is replaced; check its disk",
               title(depot), allowed_ms / 1000);
-    depot_fail(broker, depot, depot->requests->type, text.text);
+    if (depot->requests->type == MSG_MARK)
+        broker->mark.look_at_ms = NEVER;
+    else
+        depot_fail(broker, depot, depot->requests->type, text.text);
     depot->hangs += depot->hangs < MOST_DOUBLINGS;
     end_service(broker, depot);
 }
@@ -284,6 +300,35 @@ static void scrub(struct broker *broker, struct depot *depot)
         depot_ask(broker, depot, &(struct message){.type = MSG_SCRUB}, largest);
 }
 
+/* It looks again and again, unless the volume has made the service hang. */
+static void follow_mark(struct broker *broker, struct depot *depot)
+{
+    struct own_mark *mark = &broker->mark;
+    const struct volume_mark *wanted = &broker->guide->mark;
+    bool is_wanted = text_is_set(wanted->path) && broker->now_ms < broker->leave_at_ms;
+    bool is_over = mark->path != NULL && (!is_wanted || wanted->token != mark->token);
+    if (mark->look_at_ms == NEVER) {
+        mark->sight = SIGHT_FAILED;
+        mark->token = wanted->token;
+        mark->seen_at_ms = broker->now_ms;
+        return;
+    }
+    if (!is_over && (!is_wanted || count_requests(depot, MSG_MARK) > 0 ||
+                     !broker_is_due(broker, mark->look_at_ms)))
+        return;
+    if (mark->path == NULL)
+        *mark = (struct own_mark){must_format("%s", wanted->path), wanted->token};
+    depot_ask(broker, depot,
+              &(struct message){
+                  MSG_MARK, .mark = {mark->path, mark->token, broker->config.incarnation, is_over}},
+              0);
+    mark->look_at_ms = broker->now_ms + MARK_LOOK_MS;
+    if (is_over) {
+        free(mark->path);
+        *mark = (struct own_mark){0};
+    }
+}
+
 static void keep_house(struct broker *broker, struct depot *depot)
 {
     const struct guide *guide = broker->guide;
@@ -298,6 +343,8 @@ static void keep_house(struct broker *broker, struct depot *depot)
         depot->pruned_for = broker->keep_digest;
         depot_ask(broker, depot, &(struct message){MSG_PRUNE, .prune = guide->keep}, 0);
     }
+    if (depot->kind == DEPOT_NODE)
+        follow_mark(broker, depot);
     if (depot->requests == NULL && !guide->dismissed)
         scrub(broker, depot);
 }

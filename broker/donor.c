@@ -1,5 +1,6 @@
 /* Giving results, copies of the state and shares of checkpoints to those who are behind. */
 #include "broker/core.h"
+#include "common/must.h"
 
 enum {
     /* A copy is a whole state of memory, so it is kept only while it is being used. */
@@ -7,6 +8,8 @@ enum {
     /* A worker that takes longer than this and the job's patience to make one may be stuck. Then
      * another is asked. */
     COPY_PATIENCE_MS = 2000,
+    /* After a copy for which there was no memory, other nodes are asked for this long. */
+    NO_MEMORY_PAUSE_MS = 3000,
 };
 
 void state_copy_clear(struct state_copy *copy)
@@ -22,6 +25,8 @@ void donor_keep(struct broker *broker, struct state_name name, struct span snaps
     if (!lineage_holds(&broker->plan->lineage, name) || snapshot.buffer == NULL ||
         name.step < copy->name.step)
         return;
+    free(broker->copy_problem);
+    broker->copy_problem = NULL;
     state_copy_clear(copy);
     copy->name = name;
     copy->shares[copy->shares_count++] = span_ref(snapshot);
@@ -55,6 +60,8 @@ static bool is_warming_up(struct broker *broker, struct trainee *trainee)
 bool donor_order_copy(struct broker *broker, uint64_t from_step)
 {
     struct worker *best = NULL;
+    if (donor_problem(broker) != NULL)
+        return false;
     if (broker->copy_ordered_at_ms != 0 &&
         !broker_is_due(broker, broker->copy_ordered_at_ms +
                                    max_u64(COPY_PATIENCE_MS, broker->guide->patience_ms)))
@@ -89,7 +96,8 @@ static struct blob find_state(struct broker *broker, struct state_name wanted)
         return (struct blob){PIECE_DATA, .names.name = copy->name, .data = copy->shares[0]};
     }
     return (struct blob){.status = any && donor_order_copy(broker, wanted.step) ? PIECE_LATER
-                                                                                : PIECE_GONE};
+                                                                                : PIECE_GONE,
+                         .problem = donor_problem(broker)};
 }
 
 static struct blob find_result(const struct broker *broker, struct state_name wanted)
@@ -116,8 +124,19 @@ void donor_advance(struct broker *broker)
         state_copy_clear(&broker->copy);
 }
 
+void donor_on_failure(struct broker *broker, const struct worker *worker, const char *problem)
+{
+    bool is_news = broker->copy_problem == NULL;
+    must_replace(&broker->copy_problem, "%s has no memory for a copy of the state: %s",
+                 worker->name, problem);
+    broker->copy_failed_at_ms = broker->now_ms;
+    if (is_news)
+        report_note(broker, EVENT_WARNING, worker, "a joiner has to wait, because %s",
+                    broker->copy_problem);
+}
+
 const char *donor_problem(const struct broker *broker)
 {
-    (void)broker;
-    return NULL;
+    return broker->now_ms < broker->copy_failed_at_ms + NO_MEMORY_PAUSE_MS ? broker->copy_problem
+                                                                           : NULL;
 }

@@ -3,9 +3,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "broker/machine.h"
 #include "broker/master.h"
 #include "common/folder.h"
+#include "common/machine.h"
 #include "common/must.h"
 
 enum {

@@ -54,22 +54,8 @@ static void give_state(struct broker *broker, struct worker *worker)
     copy->used_at_ms = broker->now_ms;
     now_holds(trainee, copy->name);
     trainee->loading = true;
+    trainee->check_ordered = (struct check_order){0};
     trainee->chase = (struct chase){broker->now_ms, broker->head - copy->name.step, true};
-}
-
-static void order_check(struct broker *broker, struct worker *worker)
-{
-    struct trainee *trainee = &worker->trainee;
-    const struct plan *plan = broker->plan;
-    uint64_t step = trainee->holds.step;
-    bool due = step < CHECK_EVERY ? __builtin_popcountll(step) == 1 : step % CHECK_EVERY == 0;
-    /* A lone worker is asked once, so that it knows its state's size before the first save. */
-    bool alone = plan->nodes_count == 1 && broker->workers_count == 1 && step != 1;
-    if (!(due || step == plan->stop_at) || alone || trainee->hello->hello.spec.async ||
-        names_equal(trainee->check_ordered, trainee->holds))
-        return;
-    trainee->check_ordered = trainee->holds;
-    broker_tell(broker, worker, LINK_JOB, &(struct message){.type = MSG_CHECK});
 }
 
 void feed_result(struct broker *broker, struct worker *worker, const struct log_entry *entry)
@@ -85,8 +71,8 @@ static void give_results(struct broker *broker, struct worker *worker)
 {
     struct trainee *trainee = &worker->trainee;
     for (;;) {
-        order_check(broker, worker);
         saves_offer(broker, worker);
+        checks_offer(broker, worker);
         const struct log_entry *next = log_find(&broker->log, trainee->holds.step + 1);
         bool on_course = lineage_holds(&broker->plan->lineage, trainee->progress.state);
         if (next == NULL || !names_equal(next->result.parent, trainee->holds) || !on_course ||
@@ -101,7 +87,8 @@ static void assign(struct broker *broker, struct worker *worker)
     const struct plan *plan = broker->plan;
     const struct plan_worker *planned = broker_planned(broker, worker);
     struct trainee *trainee = &worker->trainee;
-    if (planned == NULL || trainee->holds.step < broker->head || broker->head >= plan->stop_at)
+    if (planned == NULL || trainee->holds.step < broker->head || broker->head >= plan->stop_at ||
+        parting_holds_back(broker, worker))
         return;
     bool in_step = names_equal(trainee->assigned.state, trainee->holds);
     bool had_none = cover_length(trainee->assigned.slots) == 0;
@@ -191,6 +178,14 @@ static void feed_served(struct broker *broker, struct worker *worker)
         agent_advance(broker, worker);
 }
 
+static void feed_departing(struct broker *broker, struct worker *worker)
+{
+    if (worker->trainee.holds.plan == 0)
+        return;
+    saves_offer(broker, worker);
+    checks_offer(broker, worker);
+}
+
 /* Without a plan's leave, only where nothing can be lost, or nothing can be saved any more. */
 static bool may_retire(const struct broker *broker, const struct worker *worker)
 {
@@ -215,6 +210,6 @@ void feed(struct broker *broker, struct worker *worker)
         feed_served(broker, worker);
     } else {
         worker->trainee.served = false;
-        (worker->trainee.departing ? saves_offer : feed_admitted)(broker, worker);
+        (worker->trainee.departing ? feed_departing : feed_admitted)(broker, worker);
     }
 }

@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include "broker/children.h"
-#include "broker/machine.h"
 #include "broker/master.h"
 #include "broker/outputs.h"
 #include "broker/peers.h"
@@ -16,6 +15,7 @@
 #include "common/clock.h"
 #include "common/folder.h"
 #include "common/lookup.h"
+#include "common/machine.h"
 #include "common/must.h"
 #include "common/relay.h"
 #include "common/text.h"
@@ -295,18 +295,20 @@ int node_main(const struct node_options *options)
     node.exit_status = open_node(&node, &error);
     if (node.exit_status < 0) {
         struct summer *summer = threads_new(usable_cores());
-        node.broker = broker_new(&(struct broker_config){.name = options->name,
-                                                         .address = node.place.advertised.text,
-                                                         .token = node.place.token,
-                                                         .incarnation = node.incarnation,
-                                                         .pid = (uint32_t)getpid(),
-                                                         .workers = options->workers,
-                                                         .shared_memory = true,
-                                                         .summer = summer,
-                                                         .memory = usable_memory(),
-                                                         .master_port = node.master.port,
-                                                         .archive = node_is_archive(options)},
-                                 &node.outbox);
+        node.broker =
+            broker_new(&(struct broker_config){.name = options->name,
+                                               .address = node.place.advertised.text,
+                                               .token = node.place.token,
+                                               .incarnation = node.incarnation,
+                                               .pid = (uint32_t)getpid(),
+                                               .workers = options->workers,
+                                               .shared_memory = true,
+                                               .summer = summer,
+                                               .memory = usable_memory(),
+                                               .memory_available = machine_memory_available,
+                                               .master_port = node.master.port,
+                                               .archive = node_is_archive(options)},
+                       &node.outbox);
         serve(&node);
         net_linger(node.coord);
         traces_leave(node.broker, options->dir);

@@ -70,7 +70,7 @@ static struct worker_report describe(const struct broker *broker, const struct w
         .led = worker->led,
         .attached = trainee->hello != NULL,
         .attendance = attendance_of(broker, worker),
-        .check = trainee->check == NULL ? (struct check){0} : trainee->check->check,
+        .securing = trainee->has_verdict ? 0 : trainee->securing,
         .holds = trainee->ended ? (struct state_name){0} : trainee->holds,
         .applied = trainee->progress.state,
         .step = worker->process.step,
@@ -153,6 +153,10 @@ void report_send(struct broker *broker)
                    .server = server_describe(broker),
                    .readings = readings_to_report(broker),
                    .traffic = activity_traffic(broker),
+                   .save_problem = broker->saves.problem,
+                   .volume_sight = broker->mark.sight,
+                   .mark_token = broker->mark.token,
+                   .mark_age_ms = broker->now_ms - broker->mark.seen_at_ms,
                    .round_trip_ms = broker->round_trip.ms},
     };
     struct report *report = &message.report;
@@ -160,6 +164,7 @@ void report_send(struct broker *broker)
     round_report(broker, report);
     catch_up_report(broker, report);
     chores_report(broker, report);
+    checks_report(broker, report);
     EACH (worker, broker, workers)
         *APPEND(report, workers) = describe(broker, worker, arena);
     EACH (link, &broker->links, items)
@@ -182,6 +187,7 @@ void report_send(struct broker *broker)
     free(report->server.staged);
     free(report->silent_peers);
     free(report->downloads);
+    free(report->fingerprints);
     arena_free(arena);
     send_new_specs(broker);
     if (broker->round_trip.report == 0)

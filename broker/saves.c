@@ -4,6 +4,7 @@
 #include <utlist.h>
 
 #include "broker/core.h"
+#include "common/must.h"
 
 bool saves_are_due(const struct plan *plan, uint64_t step)
 {
@@ -45,6 +46,13 @@ bool saves_decide_to_skip(struct broker *broker, struct save_id id)
     return true;
 }
 
+bool saves_is_skipping(const struct broker *broker, uint64_t step)
+{
+    const struct saves *saves = &broker->saves;
+    return saves->skipping && saves->decided.attempt == broker->plan->number &&
+           saves->decided.state.step == step;
+}
+
 void saves_offer(struct broker *broker, struct worker *worker)
 {
     const struct plan *plan = broker->plan;
@@ -58,6 +66,7 @@ void saves_offer(struct broker *broker, struct worker *worker)
         return;
     trainee->saved = id;
     trainee->snapshots++;
+    checks_ask(broker, worker, CHECK_WHOLE);
     broker_tell(broker, worker, LINK_JOB,
                 &(struct message){MSG_SAVE, .save = {id, planned->share, plan->shares}});
 }
@@ -77,9 +86,26 @@ void saves_on_snapshot(struct broker *broker, const struct message *message)
     struct depot *depot = &broker->depots[DEPOT_NODE];
     if (message->data.buffer == NULL || shares_find(broker->saves.fresh, message->snapshot) != NULL)
         return;
+    free(broker->saves.problem);
+    broker->saves.problem = NULL;
     shares_open(&broker->saves.fresh, message->snapshot, message->data);
     if (depot_may_write(broker, depot))
         depot_write(broker, depot, message->snapshot, message->data);
+    report_soon(broker);
+}
+
+void saves_on_failure(struct broker *broker, const struct worker *worker,
+                      const struct no_snapshot *failure)
+{
+    struct saves *saves = &broker->saves;
+    bool is_news = saves->problem == NULL;
+    must_replace(&saves->problem,
+                 "%s has no memory for a copy of its share, so the save is skipped: %s",
+                 worker->name, failure->problem);
+    if (is_news)
+        report_note(broker, EVENT_CHECKPOINT_PROBLEM, worker, "%s", saves->problem);
+    if (failure->id.save.attempt == broker->plan->number)
+        saves->skipped = broker->plan->number;
     report_soon(broker);
 }
 
@@ -87,6 +113,8 @@ void saves_on_snapshot(struct broker *broker, const struct message *message)
 static bool is_done_with(const struct broker *broker, struct share_id id)
 {
     const struct keep *keep = &broker->guide->keep;
+    if (save_is_parting(id.save))
+        return parting_is_done_with(broker, id);
     return (keep->saves_count > 0 && !save_is_older(keep->saves[keep->saves_count - 1], id.save)) ||
            (id.save.attempt != broker->plan->number &&
             !depot_is_writing(&broker->depots[DEPOT_NODE], id));

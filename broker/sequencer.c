@@ -33,6 +33,7 @@ struct sequencer {
     struct book book;
     struct claims wants, leases, pushes;
     uint64_t save_from; /* A state of at least this step is to be saved, or NEVER. */
+    uint64_t parted_at; /* The last that was saved for a node that leaves. */
     struct attempt saver;
 };
 
@@ -101,6 +102,8 @@ void sequencer_take(struct broker *broker, const struct delivery *delivery)
     peer->ready |= errand->kind == ERRAND_READY;
     if (errand->kind == ERRAND_WANT || errand->kind == ERRAND_CLAIM)
         enter(errand->kind == ERRAND_WANT ? &sequencer->wants : &sequencer->leases, errand);
+    if (errand->kind == ERRAND_PARTING && sequencer->book.state.step > sequencer->parted_at)
+        sequencer->save_from = sequencer->parted_at = sequencer->book.state.step;
     if (errand->kind == ERRAND_SAVED && errand->step >= sequencer->save_from)
         sequencer->save_from = NEVER;
     if (errand->kind == ERRAND_RELEASE || errand->kind == ERRAND_SAVED)

@@ -1,11 +1,21 @@
 #include "broker/services.h"
 
+#include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <utlist.h>
 
 #include "common/folder.h"
 #include "common/must.h"
+
+/* The broker hears only that the service has died. */
+static void give_up(struct service *service, const struct error *error)
+{
+    if (!service->has_failed)
+        say("cannot use a checkpoint service: %s", error->text);
+    service->has_failed = true;
+}
 
 static void start(struct service *service, const char *volume, const struct node_options *options)
 {
@@ -22,7 +32,12 @@ static void start(struct service *service, const char *volume, const struct node
                                SOCK_STREAM, &service->pid);
     service->channel = fd < 0 ? NULL : must(channel_new(fd));
     service->is_new = fd >= 0;
-    service->has_failed = fd < 0;
+    service->has_failed = false;
+    if (fd < 0) {
+        struct error error;
+        error_set(&error, "%s", strerror(errno));
+        give_up(service, &error);
+    }
     strings_clear(&arguments);
 }
 
@@ -32,16 +47,17 @@ void service_act(struct service *service, const struct action *action,
     struct error error;
     if (action->kind == DO_START_SERVICE)
         start(service, action_text(action), options);
-    else if (service->channel != NULL)
-        service->has_failed |=
-            action->kind == DO_KILL_SERVICE || !channel_send(service->channel, action, &error);
+    else if (service->channel != NULL && action->kind == DO_KILL_SERVICE)
+        service->has_failed = true;
+    else if (service->channel != NULL && !channel_send(service->channel, action, &error))
+        give_up(service, &error);
 }
 
 void service_flush(struct service *service, bool eager)
 {
     struct error error;
     if (service->channel != NULL && !channel_flush(service->channel, eager, &error))
-        service->has_failed = true;
+        give_up(service, &error);
 }
 
 void service_handle(struct service *service, bool readable, struct event_sink sink)
@@ -54,8 +70,11 @@ void service_handle(struct service *service, bool readable, struct event_sink si
         service->is_new = false;
         sink.take(sink.context, &event);
     }
-    if (readable && channel_receive(service->channel, &messages, &error) != CHANNEL_OPEN)
-        service->has_failed = true;
+    enum channel_state state =
+        readable ? channel_receive(service->channel, &messages, &error) : CHANNEL_OPEN;
+    if (state == CHANNEL_BROKEN)
+        give_up(service, &error);
+    service->has_failed |= state == CHANNEL_CLOSED;
     for (event.kind = ON_SERVICE_MESSAGE; (event.message = messages) != NULL;
          message_unref(event.message)) {
         DL_DELETE(messages, event.message);

@@ -31,20 +31,24 @@ void steps_on_refusal(struct broker *broker, const struct refusal *refusal)
 }
 
 /* Better said now than found out from the kernel, one kill at a time. */
-static bool fits_in_memory(const struct broker *broker, const struct spec *spec,
+static bool fits_in_memory(const struct broker *broker, const struct hello *hello,
                            struct error *error)
 {
-    uint64_t size = 0;
-    EACH (segment, spec, segments)
-        size += segment_dense_size(segment);
+    uint64_t gradients = 0;
+    uint64_t state = min_u64(hello->state_size, MAX_BYTES);
+    EACH (segment, &hello->spec, segments)
+        gradients += segment_dense_size(segment);
     uint32_t copies = broker->workers_count + BROKER_BUDGET;
-    return broker->config.memory == 0 || size * copies <= broker->config.memory ||
+    /* One more is for a save or a joiner. */
+    uint32_t states = 1 + (hello->gpu == 0 ? broker->workers_count : 0);
+    return broker->config.memory == 0 ||
+           gradients * copies + state * states <= broker->config.memory ||
            FAIL(error,
-                "its gradients have %" PRIu64
-                " MiB, and a node with %u worker%s needs %u times that, but %s has %" PRIu64
-                " MiB of memory; give it more memory or fewer workers",
-                size / MIB, broker->workers_count, plural(broker->workers_count), copies,
-                broker->config.name, broker->config.memory / MIB);
+                "its gradients have %" PRIu64 " MiB and its state %" PRIu64
+                " MiB, and a node with %u worker%s needs %u times the one and %u times the other, "
+                "but %s has %" PRIu64 " MiB of memory; give it more memory or fewer workers",
+                gradients / MIB, state / MIB, broker->workers_count, plural(broker->workers_count),
+                copies, states, broker->config.name, broker->config.memory / MIB);
 }
 
 static void on_hello(struct broker *broker, struct worker *worker, struct message *message)
@@ -55,7 +59,7 @@ static void on_hello(struct broker *broker, struct worker *worker, struct messag
     worker->trainee.served = message->hello.spec.async;
     worker->trainee.digest = codec_digest(&spec_schema, &message->hello.spec);
     if (!spec_check(&message->hello.spec, &error) ||
-        !fits_in_memory(broker, &message->hello.spec, &error))
+        !fits_in_memory(broker, &message->hello, &error))
         refuse(broker, worker, error.text);
     report_soon(broker);
 }
@@ -81,7 +85,6 @@ void steps_detach(struct broker *broker, struct worker *worker)
     maps_forget(worker);
     agent_stand_down(broker, worker);
     message_unref(worker->trainee.hello);
-    message_unref(worker->trainee.check);
     worker->trainee = (struct trainee){0};
     broker->report_at_ms = min_u64(broker->report_at_ms, broker->now_ms + EXIT_NEWS_MS);
 }
@@ -124,7 +127,7 @@ static void on_delivery(struct broker *broker, struct worker *worker, const stru
                "job");
 }
 
-static void on_not_finite(struct broker *broker, const struct worker *worker,
+static void on_not_finite(struct broker *broker, struct worker *worker,
                           const struct not_finite *news)
 {
     const struct spec *spec = &worker->trainee.hello->hello.spec;
@@ -133,11 +136,14 @@ static void on_not_finite(struct broker *broker, const struct worker *worker,
         return;
     if (news->count > 1)
         error_set(&so_far, " (%" PRIu64 " such slots there so far)", news->count);
-    report_note(
+    worker->trainee.suspect_step = news->where.step + 1;
+    struct note *note = report_note(
         broker, EVENT_GRADIENT_NOT_FINITE, worker,
         "slot %u of step %" PRIu64 " gave a NaN or an infinity for %s, on %s%s; it holds %s",
         news->where.slot, news->where.step, spec->segments[news->segment].name, worker->name,
         so_far.text, sampler_describe(spec, news->where.step, news->where.slot).text);
+    if (note != NULL)
+        note->blamed = news->where;
 }
 
 static void on_progress(struct broker *broker, struct worker *worker, struct progress progress)
@@ -156,16 +162,32 @@ static void on_progress(struct broker *broker, struct worker *worker, struct pro
     }
 }
 
+/* A SNAPSHOT, or the news that there is none. */
 static void on_snapshot(struct broker *broker, struct worker *worker, const struct message *message)
 {
-    worker->trainee.snapshots -= worker->trainee.snapshots > 0;
-    if (message->snapshot.save.attempt != 0) {
-        saves_on_snapshot(broker, message);
+    struct trainee *trainee = &worker->trainee;
+    struct no_snapshot failure = message->type == MSG_NO_SNAPSHOT
+                                     ? message->no_snapshot
+                                     : (struct no_snapshot){message->snapshot, message->unmapped};
+    bool made = message->data.buffer != NULL;
+    bool parts = save_is_parting(failure.id.save);
+    trainee->snapshots -= trainee->snapshots > 0 && (!parts || trainee->served);
+    if (failure.problem == NULL)
+        failure.problem = "it sent none";
+    if (failure.id.save.attempt == 0) {
+        trainee->copying = false;
+        broker->copy_ordered_at_ms = 0;
+        if (made)
+            donor_keep(broker, failure.id.save.state, message->data);
+        else
+            donor_on_failure(broker, worker, failure.problem);
         return;
     }
-    worker->trainee.copying = false;
-    broker->copy_ordered_at_ms = 0;
-    donor_keep(broker, message->snapshot.save.state, message->data);
+    bool wanted = !parts || parting_on_snapshot(broker, worker, failure.id, made);
+    if (!made)
+        saves_on_failure(broker, worker, &failure);
+    else if (wanted)
+        saves_on_snapshot(broker, message);
 }
 
 /* It will apply none of the results that it has been sent, nor save the states they lead to. */
@@ -180,6 +202,7 @@ static void on_departure(const struct broker *broker, struct trainee *trainee)
     trainee->holds = stands ? state : (struct state_name){0};
     trainee->given = state;
     trainee->snapshots = 0;
+    trainee->parting_until_ms = 0;
 }
 
 void steps_on_message(struct broker *broker, struct worker *worker, struct message *message)
@@ -196,16 +219,17 @@ void steps_on_message(struct broker *broker, struct worker *worker, struct messa
     worker->trainee.retiring |= message->type == MSG_RETIRE;
     if (message->type == MSG_RETIRE && message->retire.for_good && !worker->trainee.departing)
         on_departure(broker, &worker->trainee);
-    if (message->type == MSG_CHECK && message->check.parts_count <= MAX_CHECK_PARTS) {
-        message_unref(worker->trainee.check);
-        worker->trainee.check = message_ref(message);
-    }
+    if (message->type == MSG_SECURE)
+        parting_on_secure(broker, worker, message->secure.serial);
     if (message->type == MSG_LEAVE) {
         worker->trainee.away = message->leave.away;
+        worker->trainee.securing = 0;
+        if (!message->leave.away)
+            worker->trainee.parting_until_ms = 0;
         maps_forget(worker);
     }
-    if (message->type == MSG_STOP || message->type == MSG_RETIRE || message->type == MSG_CHECK ||
-        message->type == MSG_LEAVE || message->type == MSG_DRY)
+    if (message->type == MSG_STOP || message->type == MSG_RETIRE || message->type == MSG_LEAVE ||
+        message->type == MSG_DRY)
         report_soon(broker);
     if (message->type == MSG_MAP_ASK)
         maps_on_ask(worker, message);
@@ -229,7 +253,9 @@ void steps_on_message(struct broker *broker, struct worker *worker, struct messa
         crew_on_news(broker, worker, &message->crew_news);
     if (message->type == MSG_END)
         refuse(broker, worker, message->end.reason);
-    if (message->type == MSG_SNAPSHOT)
+    if (message->type == MSG_FINGERPRINT)
+        checks_on_fingerprint(broker, worker, message);
+    if (message->type == MSG_SNAPSHOT || message->type == MSG_NO_SNAPSHOT)
         on_snapshot(broker, worker, message);
     attendance_on_delivery(broker, worker);
 }
@@ -273,8 +299,17 @@ void steps_on_plan(struct broker *broker)
 
     EACH (worker, broker, workers) {
         struct trainee *trainee = &worker->trainee;
+        const struct plan_worker *planned = broker_planned(broker, worker);
         if (!lineage_holds(lineage, trainee->holds))
             trainee->holds = (struct state_name){0};
+        if (planned != NULL && planned->reloads) {
+            trainee->holds = (struct state_name){0};
+            state_copy_clear(&broker->copy);
+        }
+        if (planned != NULL && planned->given_up && !trainee->ended)
+            refuse(broker, worker,
+                   "its state has twice differed from the other workers'; check its machine's "
+                   "memory and processors");
         trainee->needs_from = broker->head;
         trainee->stranded = false;
         trainee->crewman.portions = 0;

@@ -44,6 +44,7 @@ struct manifest {
     struct manifest_share *shares;
     uint32_t shares_count;
     struct tree state;
+    uint64_t resumed_from;
     uint64_t image_size; /* Not stored. */
 };
 

@@ -24,7 +24,7 @@ SCHEMA(manifest_share, PLAIN(file), PLAIN(size), HEX(hash), PLAIN(begin), PLAIN(
 #undef SELF
 #define SELF struct manifest
 SCHEMA(manifest, PLAIN(format), PLAIN(version), STRUCT(id, save_id), STRUCT(job, spec),
-       PLAIN(threads), LIST(shares, manifest_share), STRUCT(state, tree));
+       PLAIN(threads), LIST(shares, manifest_share), STRUCT(state, tree), PLAIN(resumed_from));
 #undef SELF
 
 static json_t *describe(const struct manifest *manifest)
@@ -50,8 +50,9 @@ bool manifest_write(struct disk *disk, const char *folder, const struct seal *se
             names[i].text, checkpoint->files[i].size, checkpoint->files[i].hash,
             share_begin(image_size, i, count), share_begin(image_size, i + 1, count)};
     }
-    struct manifest manifest = {FORMAT_NAME,   FORMAT_VERSION, checkpoint->id, seal->spec,
-                                seal->threads, shares,         count,          *state};
+    struct manifest manifest = {FORMAT_NAME, FORMAT_VERSION, checkpoint->id,
+                                seal->spec,  seal->threads,  shares,
+                                count,       *state,         seal->resumed_from};
     /* A resume may change it, and every copy is to be the same. */
     manifest.job.total_steps = 0;
     char *text = json_into_text(describe(&manifest), JSON_INDENT(1));

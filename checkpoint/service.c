@@ -8,6 +8,7 @@
 
 #include "checkpoint/store.h"
 #include "common/channel.h"
+#include "common/machine.h"
 #include "common/must.h"
 
 /* How soon memory is given back once the broker has returned it. */
@@ -31,7 +32,7 @@ int service_main(enum depot_kind kind, char *const *folders)
     /* Being woken must not take a core from a worker that is still copying its share. */
     sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0});
     struct disk disk = disk_real();
-    struct pool pool = {.shared = true, .lazy = true};
+    struct pool pool = {.shared = true, .lazy = true, .available = machine_memory_available};
     struct outbox outbox = {0};
     struct error error;
     struct channel *channel = must(channel_new(PARENT_FD));

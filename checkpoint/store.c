@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <utlist.h>
 
+#include "checkpoint/mark.h"
 #include "checkpoint/save.h"
 #include "common/must.h"
 
@@ -225,6 +226,8 @@ static bool write_share(struct store *store, const struct message *request, stru
     struct snapshot snapshot;
     if (is_obsolete(&store->keep, id.save))
         return true;
+    if (request->unmapped != NULL)
+        return FAIL(error, "%s", request->unmapped);
     if (!snapshot_open(request->data, &snapshot, *arena, error))
         return false;
     if (!share_id_is_valid(id) ||
@@ -263,10 +266,11 @@ static void tell_manifest(struct store *store, struct save_id id, struct arena *
     struct manifest manifest;
     DL_FOREACH (store->saves, save) {
         if (saves_equal(save->id, id) && save_read_manifest(save, &manifest, arena)) {
-            tell(store,
-                 &(struct message){
-                     MSG_MANIFEST,
-                     .manifest = {store->kind, {manifest.id}, manifest.job, manifest.threads}});
+            tell(store, &(struct message){MSG_MANIFEST, .manifest = {store->kind,
+                                                                     {manifest.id},
+                                                                     manifest.job,
+                                                                     manifest.threads,
+                                                                     manifest.resumed_from}});
             return;
         }
     }
@@ -288,6 +292,8 @@ void store_handle(struct store *store, const struct message *request)
         read_share(store, request->read, &receipt.data);
     if (request->type == MSG_PRUNE)
         take_keep(store, &request->prune);
+    if (request->type == MSG_MARK)
+        ok = mark_place(store->disk, &request->mark, &receipt.receipt.sees_others, &error);
     if (request->type == MSG_SCRUB)
         scrub(store);
     if (request->type == MSG_ASK_MANIFEST)

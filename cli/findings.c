@@ -12,9 +12,9 @@
 #include <unistd.h>
 #include <zmq.h>
 
-#include "broker/machine.h"
 #include "cli/gpus.h"
 #include "common/folder.h"
+#include "common/machine.h"
 #include "common/message.h"
 #include "common/must.h"
 #include "common/text.h"

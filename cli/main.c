@@ -244,9 +244,10 @@ static const struct command commands[] = {
      "Example: paceline run --nodes 2 --workers-per-node 2 --dir job -- ./train\n"},
     {"coord", command_coord, FLAGS_DIR | FLAGS_JOB | FLAGS_COORD, NO_OPERANDS,
      "Run a job's coordinator", "[flags]",
-     "It tracks the nodes and decides who computes what; no tensor passes through it. If it dies,\n"
-     "steps go on: start it again with the same --dir and address. SIGTERM or Ctrl-C saves a\n"
-     "checkpoint and stops the job.\n\n"
+     "It tracks the nodes and decides who computes what. Without --checkpoint-dir it keeps a "
+     "whole\n"
+     "copy of each checkpoint in its --dir. If it dies, steps go on: start it again with the same\n"
+     "address. SIGTERM or Ctrl-C saves a checkpoint and stops the job.\n\n"
      "Example: paceline coord --listen 127.0.0.1:7400 --min-nodes 2 --dir job\n"},
     {"node", command_node, FLAGS_NODE, PROGRAM, "Run one node's workers, and join a job",
      "--coord HOST:PORT [flags] -- PROGRAM [ARGUMENT...]",

@@ -68,6 +68,7 @@ int command_stop(const struct options *options)
 {
     struct client client;
     struct error said = {""};
+    bool ok = true;
     client_open(&client, options);
     for (;;) {
         /* The coordinator also writes to us unasked when the job ends, just before it exits. */
@@ -85,6 +86,8 @@ int command_stop(const struct options *options)
         bool ended = job_has_ended(status->state);
         if (ended) {
             tell_outcome(status);
+            ok = status->state != JOB_FAILED ||
+                 FAIL(&client.error, "%s", text_tamed(status->reason).text);
         } else if (text_is_set(status->reason) && strcmp(status->reason, said.text) != 0) {
             error_set(&said, "%s", status->reason);
             say("stopping: %s", text_tamed(said.text).text);
@@ -94,5 +97,5 @@ int command_stop(const struct options *options)
             break;
     }
     wait_until_free(client.dir);
-    return client_close(&client, true);
+    return client_close(&client, ok);
 }

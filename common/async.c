@@ -4,8 +4,8 @@
 
 static const char *const depth_names[] = {"changes", "values", "state", "all", NULL};
 static const char *const errand_kind_names[] = {
-    "ready",  "want",   "claim", "release",  "staged", "heard",  "saved",  "open", "lease",
-    "commit", "reject", "push",  "gradient", "pull",   "stripe", "pulled", NULL};
+    "ready", "want",   "claim",  "release", "staged",   "heard", "saved",  "parting", "open",
+    "lease", "commit", "reject", "push",    "gradient", "pull",  "stripe", "pulled",  NULL};
 
 #define SELF struct arrears
 SCHEMA(arrears, PLAIN(next), LIST(batches, u64));

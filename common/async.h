@@ -116,7 +116,8 @@ enum errand_kind {
     ERRAND_STAGED,  /* For `batch`, on weights `since` a state. The server has heard of `step`. */
     ERRAND_HEARD,   /* Only that. */
     ERRAND_SAVED,   /* `step` */
-    /* From the sequencer. */
+    ERRAND_PARTING, /* A node is leaving without the coordinator, so the state is to be saved. */
+                    /* From the sequencer. */
     ERRAND_OPEN,
     ERRAND_LEASE,  /* `batch`, after `step` commits. */
     ERRAND_COMMIT, /* To servers and the origin: `batch`, `age`, and the `step` that it makes. */

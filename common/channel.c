@@ -29,6 +29,7 @@ struct loan {
     uint64_t id;
     struct buffer *buffer; /* Kept. A lender also has one reference for each of `count`. */
     uint32_t count;
+    int fd; /* A borrower has this in place of the buffer until it has been able to map it. */
     struct loan *prev, *next;
 };
 
@@ -77,13 +78,17 @@ static void end_loans(struct loan *loan, uint32_t count)
 static void drop(struct loan **list, struct loan *loan)
 {
     DL_DELETE(*list, loan);
-    buffer_unkeep(loan->buffer);
+    if (loan->buffer != NULL)
+        buffer_unkeep(loan->buffer);
+    else
+        close(loan->fd);
     free(loan);
 }
 
 static void drop_borrowed(struct channel *channel, struct loan *loan)
 {
-    loan->buffer->retired = true;
+    if (loan->buffer != NULL)
+        loan->buffer->retired = true;
     channel->borrowed_count--;
     drop(&channel->borrowed, loan);
 }
@@ -179,7 +184,7 @@ static bool queue_notices(struct channel *channel)
     struct loan *loan;
     struct loan *following;
     DL_FOREACH (channel->borrowed, loan) {
-        if (loan->count == 0 || !buffer_is_idle(loan->buffer))
+        if (loan->count == 0 || (loan->buffer != NULL && !buffer_is_idle(loan->buffer)))
             continue;
         if (!queue_notice(channel, FRAME_RETURN, loan->id, loan->count))
             return false;
@@ -247,18 +252,50 @@ static bool accept_map(struct channel *channel, uint64_t id, struct error *error
 {
     if (channel->borrowed_count == MAX_LOANS || channel->fds_in.size == 0)
         return FAIL(error, "the other process lent too much memory, or none where it said so");
-    struct buffer *buffer = buffer_map(take_fd(&channel->fds_in), error);
-    if (buffer == NULL)
-        return false;
     struct loan *loan = malloc(sizeof *loan);
-    if (loan == NULL) {
-        buffer_unref(buffer);
+    if (loan == NULL)
         return FAIL(error, "out of memory while reading a message");
-    }
-    *loan = (struct loan){.id = id, .buffer = buffer};
-    buffer->keepers = 1;
+    *loan = (struct loan){.id = id, .fd = take_fd(&channel->fds_in)};
     DL_PREPEND(channel->borrowed, loan);
     channel->borrowed_count++;
+    return true;
+}
+
+static bool map_loan(struct loan *loan, struct error *error)
+{
+    if (loan->buffer != NULL)
+        return true;
+    int fd = fcntl(loan->fd, F_DUPFD_CLOEXEC, 0);
+    if (fd < 0)
+        return FAIL(error, "cannot take more shared memory: %s", strerror(errno));
+    if ((loan->buffer = buffer_map(fd, error)) == NULL)
+        return false;
+    loan->buffer->keepers = 1;
+    close(loan->fd);
+    return true;
+}
+
+static bool attach(struct channel *channel, const struct frame *frame, size_t which,
+                   struct message *message, struct error *error)
+{
+    struct loan *loan;
+    struct span span = {NULL, frame->spans[which].offset, frame->spans[which].size};
+    if (frame->spans[which].id == 0)
+        return true;
+    DL_SEARCH_SCALAR(channel->borrowed, loan, id, frame->spans[which].id);
+    if (loan == NULL)
+        return FAIL(error, "a message points outside the memory that was lent");
+    loan->count++;
+    if (!map_loan(loan, error)) {
+        /* The receiver can do without a copy of the state, and must outlive the lack of one. */
+        message->unmapped = "a process cannot map a copy of the state; raise its limits on "
+                            "memory (`ulimit -v`) and open files";
+        return message->type == MSG_SNAPSHOT || message->type == MSG_RECEIPT;
+    }
+    span.buffer = loan->buffer;
+    if (span.offset > span.buffer->size || span.size > span.buffer->size - span.offset)
+        return FAIL(error, "a message points outside the memory that was lent");
+    *(which == 0 ? &message->data : &message->rows) = span_ref(span);
     return true;
 }
 
@@ -268,20 +305,9 @@ static bool accept_message(struct channel *channel, const struct frame *frame, c
     struct message *message = message_decode(body, frame->size, error);
     if (message == NULL)
         return false;
-    struct span *spans[] = {&message->data, &message->rows};
-    for (size_t i = 0; i < COUNT_OF(spans); i++) {
-        struct loan *loan;
-        uint64_t offset = frame->spans[i].offset;
-        if (frame->spans[i].id == 0)
-            continue;
-        DL_SEARCH_SCALAR(channel->borrowed, loan, id, frame->spans[i].id);
-        if (loan == NULL || offset > loan->buffer->size ||
-            frame->spans[i].size > loan->buffer->size - offset) {
-            message_unref(message);
-            return FAIL(error, "a message points outside the memory that was lent");
-        }
-        loan->count++;
-        *spans[i] = span_ref((struct span){loan->buffer, offset, frame->spans[i].size});
+    if (!attach(channel, frame, 0, message, error) || !attach(channel, frame, 1, message, error)) {
+        message_unref(message);
+        return false;
     }
     DL_APPEND(*list, message);
     return true;

@@ -59,12 +59,6 @@ SCHEMA(table, LIST(lanes, lane), PLAIN(has_rows), PLAIN(coarse));
 SCHEMA(progress, STRUCT(state, state_name), MEASURE(loss), MEASURE(lr), PLAIN(slot_us),
        PLAIN(cold));
 #undef SELF
-#define SELF struct check_part
-SCHEMA(check_part, PLAIN(name), HEX(digest));
-#undef SELF
-#define SELF struct check
-SCHEMA(check, STRUCT(state, state_name), HEX(digest), LIST(parts, check_part));
-#undef SELF
 #define SELF struct ranking
 SCHEMA(ranking, STRUCT(ranks, cover), PLAIN(world_size));
 #undef SELF
@@ -101,10 +95,9 @@ SCHEMA(note, PLAIN(number), ENUM(kind, event_kind_names), PLAIN(worker), PLAIN(t
 #define SELF struct worker_report
 SCHEMA(worker_report, PLAIN(start), PLAIN(pid), PLAIN(restarts), PLAIN(gpu),
        ENUM(state, worker_state_names), PLAIN(gone), PLAIN(admitted), PLAIN(ready), PLAIN(led),
-       PLAIN(attached), STRUCT(attendance, attendance), STRUCT(check, check),
-       STRUCT(holds, state_name), STRUCT(applied, state_name), PLAIN(step), PLAIN(commits),
-       PLAIN(failed_in), PLAIN(error), PLAIN(late_error), STRUCT(wait, group_wait),
-       STRUCT(workload, workload));
+       PLAIN(attached), STRUCT(attendance, attendance), PLAIN(securing), STRUCT(holds, state_name),
+       STRUCT(applied, state_name), PLAIN(step), PLAIN(commits), PLAIN(failed_in), PLAIN(error),
+       PLAIN(late_error), STRUCT(wait, group_wait), STRUCT(workload, workload));
 #undef SELF
 #define SELF struct download
 SCHEMA(download, ENUM(kind, download_kind_names), HEX(from), PLAIN(received), PLAIN(size),
@@ -120,7 +113,9 @@ SCHEMA(report, PLAIN(number), PLAIN(name), PLAIN(address), HEX(token), PLAIN(pid
        LIST(workers, worker_report), LIST(log, state_name), LIST(depots, inventory),
        PLAIN(skipped_save), PLAIN(lagged_save), LIST(notes, note), STRUCT(server, server_report),
        PLAIN(head_age_ms), PLAIN(clock_ms), STRUCT(readings, readings), STRUCT(traffic, traffic),
-       LIST(downloads, download), PLAIN(round_trip_ms));
+       LIST(downloads, download), PLAIN(round_trip_ms), LIST(fingerprints, fingerprint),
+       PLAIN(save_problem), ENUM(volume_sight, volume_sight_names), HEX(mark_token),
+       PLAIN(mark_age_ms));
 #undef SELF
 #define SELF struct guide
 SCHEMA(guide, PLAIN(answers), PLAIN(freeze), HEX(spec_digest), PLAIN(notes_taken),
@@ -128,14 +123,15 @@ SCHEMA(guide, PLAIN(answers), PLAIN(freeze), HEX(spec_digest), PLAIN(notes_taken
        STRUCT(round, round_facts), STRUCT(roll, roll), PLAIN(patience_ms), PLAIN(hang_timeout_ms),
        PLAIN(async), PLAIN(rounds), PLAIN(staleness), STRUCT(keep, keep), LIST(chores, chore),
        PLAIN(volume), HEX(volume_term), HEX(verification), PLAIN(drain), PLAIN(dismissed),
-       PLAIN(name_taken), PLAIN(full), PLAIN(head), HEX(archive));
+       PLAIN(name_taken), PLAIN(full), PLAIN(head), HEX(archive), HEX(other_job_than),
+       HEX(coordinator), PLAIN(resumed_from), STRUCT(mark, volume_mark));
 #undef SELF
 #define SELF struct refusal
 SCHEMA(refusal, HEX(spec_digest), PLAIN(reason));
 #undef SELF
 #define SELF struct plan_worker
 SCHEMA(plan_worker, PLAIN(start), STRUCT(slots, cover), PLAIN(share), PLAIN(founder), PLAIN(leader),
-       PLAIN(benched), PLAIN(released));
+       PLAIN(benched), PLAIN(released), PLAIN(reloads), PLAIN(given_up));
 #undef SELF
 #define SELF struct plan_node
 SCHEMA(plan_node, PLAIN(name), PLAIN(address), HEX(incarnation), HEX(token), PLAIN(owner),
@@ -147,12 +143,15 @@ SCHEMA(source_share, STRUCT(file, share_file), HEX(holder));
 #define SELF struct source
 SCHEMA(source, STRUCT(id, save_id), LIST(shares, source_share));
 #undef SELF
+#define SELF struct retrial
+SCHEMA(retrial, PLAIN(compare_at), PLAIN(watch_until), STRUCT(focus, cover));
+#undef SELF
 #define SELF struct plan
 SCHEMA(plan, PLAIN(number), STRUCT(base, state_name), STRUCT(lineage, lineage),
        STRUCT(source, source), HEX(series), PLAIN(stop_at), PLAIN(save_at), PLAIN(save_every),
        PLAIN(slots), PLAIN(shares), PLAIN(exact), PLAIN(stopping), PLAIN(asked_stop_at),
        STRUCT(table, table), LIST(nodes, plan_node), ENUM(outcome, job_state_names), PLAIN(reason),
-       STRUCT(serving, serving));
+       STRUCT(serving, serving), STRUCT(retrial, retrial), PLAIN(holders));
 #undef SELF
 
 bool node_name_is_valid(const char *name)

@@ -6,6 +6,7 @@
 #define PACE_CONTROL_H
 
 #include "common/async.h"
+#include "common/fingerprint.h"
 #include "common/measures.h"
 
 enum {
@@ -85,22 +86,6 @@ struct progress {
     double loss, lr;
     uint64_t slot_us; /* The mean over its slots of the last step, or 0. */
     bool cold;        /* A copy of its state would take much longer now than after a warning. */
-};
-
-enum { MAX_CHECK_PARTS = 12 };
-
-/* One of the state's first top-level entries. */
-struct check_part {
-    const char *name;
-    uint64_t digest;
-};
-
-/* A digest of a worker's whole state, for comparing replicas. */
-struct check {
-    struct state_name state;
-    uint64_t digest;
-    struct check_part *parts;
-    uint32_t parts_count;
 };
 
 /* Where a node's workers stand among all that were started. The size is 0 until that is settled. */
@@ -193,7 +178,7 @@ struct worker_report {
     bool led;      /* It has been told that the job is complete, as the leader. */
     bool attached; /* Its link for the step loop is open. */
     struct attendance attendance;
-    struct check check;      /* Its latest. */
+    uint64_t securing;       /* The serial of its open request; see struct secure. */
     struct state_name holds; /* Its state, once it has applied what it has been given. */
     struct state_name applied;
     uint64_t step;
@@ -267,6 +252,11 @@ struct report {
     struct traffic traffic;
     struct download *downloads;
     uint32_t downloads_count;
+    struct fingerprint *fingerprints; /* Those that the coordinator has yet to answer. */
+    uint32_t fingerprints_count;
+    const char *save_problem;       /* Why its last share could not be copied. */
+    enum volume_sight volume_sight; /* Of the marks with this token. */
+    uint64_t mark_token, mark_age_ms;
     uint64_t round_trip_ms; /* To the coordinator. */
 };
 
@@ -293,8 +283,12 @@ struct guide {
     uint64_t verification; /* Every copy is checked again when this changes. */
     bool drain, dismissed;
     bool name_taken, full;
-    uint64_t head;    /* The job's, if this node has its latest plan. */
-    uint64_t archive; /* Its incarnation, or 0. */
+    uint64_t other_job_than; /* The report's epoch, if that is not the coordinator's. */
+    uint64_t coordinator;    /* Changes with each of its starts. */
+    uint64_t resumed_from;   /* As in struct seal. */
+    struct volume_mark mark; /* No path unless the node is to leave one. */
+    uint64_t head;           /* The job's, if this node has its latest plan. */
+    uint64_t archive;        /* Its incarnation, or 0. */
 };
 
 struct refusal {
@@ -310,6 +304,8 @@ struct plan_worker {
     bool leader;
     bool benched;  /* It lost its slots to this plan for being late. */
     bool released; /* It asked to retire, and may go. */
+    bool reloads;  /* Its state is not quite the job's, so it is to take a copy. */
+    bool given_up; /* Its state has differed too often. */
 };
 
 struct plan_node {
@@ -336,6 +332,13 @@ struct source {
     uint32_t shares_count;
 };
 
+/* Checks beyond the usual, after the job has gone back to see whether a fault comes again. */
+struct retrial {
+    uint64_t compare_at;  /* The whole state is compared here, unless it is 0. */
+    uint64_t watch_until; /* The weights are checked after each step up to here. */
+    struct cover focus;   /* As in struct check_order. */
+};
+
 struct plan {
     uint32_t number;
     struct state_name base; /* No state if its plan is 0. */
@@ -354,6 +357,8 @@ struct plan {
     enum job_state outcome;
     const char *reason;
     struct serving serving;
+    struct retrial retrial;
+    uint32_t holders; /* Workers with slots. */
 };
 
 static inline bool plan_has_servers(const struct plan *plan)
@@ -367,8 +372,8 @@ static inline bool plan_founds_servers(const struct plan *plan)
     return plan_has_servers(plan) && plan->serving.book.era == plan->number;
 }
 
-extern const struct schema cover_schema, progress_schema, check_schema, whereabouts_schema,
-    report_schema, roll_schema, guide_schema, refusal_schema, plan_schema;
+extern const struct schema cover_schema, progress_schema, whereabouts_schema, report_schema,
+    roll_schema, guide_schema, refusal_schema, plan_schema;
 
 /* A node's name may be a folder's and is shown in logs: letters, digits, '.', '_' and '-'. */
 bool node_name_is_valid(const char *name);

@@ -2,10 +2,10 @@
 #ifndef PACE_FOLDER_H
 #define PACE_FOLDER_H
 
-#include <limits.h>
 #include <sys/types.h>
 
 #include "common/error.h"
+#include "common/path.h"
 
 #define DATABASE_FILE "job.db"
 #define RUN_KEY "run.key"
@@ -17,16 +17,6 @@
 #define LOGS_FOLDER "logs"
 #define STACK_SUFFIX ".stack"
 #define TRACE_FILE "trace"
-
-struct path {
-    char text[PATH_MAX];
-};
-
-/* A path that is too long comes out empty, so that using it fails. */
-struct path path_format(const char *format, ...) PRINTF_LIKE(1, 2);
-
-/* From the root, without following links. It need not exist. */
-struct path path_absolute(const char *path);
 
 /* Makes the folder and its parents, durably. */
 bool folder_make(const char *path, struct error *error);

@@ -27,6 +27,15 @@ typedef void scale_fn(void *out, const void *in, double factor, size_t count);
 /* The same. Returns whether all of `in` is finite, which costs next to nothing in the same pass. */
 typedef bool intake_fn(void *out, const void *in, double factor, size_t count);
 
+/* Of a run of floats. The sums mean nothing if the peak is near the largest float. */
+struct gauge {
+    float signed_sum, absolute_sum;
+    uint32_t peak; /* The bits of the largest magnitude. Those of a NaN are the highest. */
+};
+
+/* Each of `signs` is a float's sign bit, or 0. */
+typedef struct gauge gauge_fn(const void *in, const uint32_t *signs, size_t count);
+
 enum { MAX_MOMENTS = 2 };
 
 /* With g = sign * gradient + l2 * w, for the values w and the moments m and v: */
@@ -70,6 +79,7 @@ struct kernels {
     /* Between float32 and bfloat16. */
     void (*to_bf16)(void *out, const void *in, size_t count);
     void (*from_bf16)(void *out, const void *in, size_t count);
+    gauge_fn *gauge; /* For float32. */
     update_fn *update[UPDATE_KERNELS][DTYPE_F64 + 1];
 };
 

@@ -58,6 +58,39 @@ static void f16_store(u16 *out, const float *in, size_t count)
         out[i] = f16_from_float(in[i]);
 }
 
+enum { GAUGE_LANES = 32 };
+
+/* Nothing is multiplied, which would be slow for the denormal numbers in an optimizer's moments. */
+static struct gauge f32_gauge(const void *in, const uint32_t *signs, size_t count)
+{
+    const u32 *bits = in;
+    float signed_sums[GAUGE_LANES] = {0};
+    float absolute_sums[GAUGE_LANES] = {0};
+    uint32_t peaks[GAUGE_LANES] = {0};
+    struct gauge gauge = {0};
+    size_t i = 0;
+    for (; i + GAUGE_LANES <= count; i += GAUGE_LANES) {
+        for (size_t lane = 0; lane < GAUGE_LANES; lane++) {
+            uint32_t magnitude = bits[i + lane] & INT32_MAX;
+            signed_sums[lane] += float_of(bits[i + lane] ^ signs[i + lane]);
+            absolute_sums[lane] += float_of(magnitude);
+            peaks[lane] = magnitude > peaks[lane] ? magnitude : peaks[lane];
+        }
+    }
+    for (size_t lane = 0; lane < GAUGE_LANES; lane++) {
+        gauge.signed_sum += signed_sums[lane];
+        gauge.absolute_sum += absolute_sums[lane];
+        gauge.peak = peaks[lane] > gauge.peak ? peaks[lane] : gauge.peak;
+    }
+    for (; i < count; i++) {
+        uint32_t magnitude = bits[i] & INT32_MAX;
+        gauge.signed_sum += float_of(bits[i] ^ signs[i]);
+        gauge.absolute_sum += float_of(magnitude);
+        gauge.peak = magnitude > gauge.peak ? magnitude : gauge.peak;
+    }
+    return gauge;
+}
+
 /* Defines a scale_fn that sets each out[i] to `value`. */
 #define SCALE_KERNEL(name, out_type, in_type, factor_type, value)                                  \
     static void name(void *to, const void *from, double by, size_t count)                          \
@@ -296,6 +329,7 @@ const struct kernels KERNEL_SET = {
     .narrow = {FLOATS(narrow), INTEGERS(narrow)},
     .to_bf16 = bf16_store,
     .from_bf16 = bf16_load,
+    .gauge = f32_gauge,
     .update = {[UPDATE_SGD] = {f32_sgd, f64_sgd},
                [UPDATE_MOMENTUM] = {f32_momentum, f64_momentum},
                [UPDATE_ADAM] = {f32_adam, f64_adam},

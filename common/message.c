@@ -22,7 +22,8 @@ SCHEMA(envelope, HEX(epoch), HEX(sender), PLAIN(plan), PLAIN(sent), PLAIN(seen),
        PLAIN(at_us), PLAIN(lag_us), PLAIN(deaf), HEX(to));
 #undef SELF
 #define SELF struct hello
-SCHEMA(hello, HEX(token), ENUM(role, link_role_names), STRUCT(spec, spec), PLAIN(gpu));
+SCHEMA(hello, HEX(token), ENUM(role, link_role_names), STRUCT(spec, spec), PLAIN(gpu),
+       PLAIN(state_size));
 #undef SELF
 #define SELF struct assign
 SCHEMA(assign, STRUCT(state, state_name), PLAIN(plan), STRUCT(slots, cover), PLAIN(exact),
@@ -54,6 +55,17 @@ SCHEMA(leave, PLAIN(away));
 #define SELF struct retire
 SCHEMA(retire, PLAIN(for_good));
 #undef SELF
+#define SELF struct secure
+SCHEMA(secure, PLAIN(serial), PLAIN(worker), PLAIN(must_save), STRUCT(check, check_order),
+       STRUCT(share, share_id));
+#undef SELF
+#define SELF struct no_snapshot
+SCHEMA(no_snapshot, STRUCT(id, share_id), PLAIN(problem));
+#undef SELF
+#define SELF struct running_job
+SCHEMA(running_job, STRUCT(plan, plan), STRUCT(spec, spec), STRUCT(keep, keep), PLAIN(threads),
+       PLAIN(resumed_from), PLAIN(has_begun));
+#undef SELF
 #define SELF struct not_finite
 SCHEMA(not_finite, STRUCT(where, whereabouts), PLAIN(segment), PLAIN(count));
 #undef SELF
@@ -74,7 +86,7 @@ SCHEMA(piece, PLAIN(ticket), ENUM(status, piece_status_names), STRUCT(name, stat
        PLAIN(attempt), PLAIN(problem));
 #undef SELF
 #define SELF struct receipt
-SCHEMA(receipt, PLAIN(error));
+SCHEMA(receipt, PLAIN(error), PLAIN(sees_others));
 #undef SELF
 #define SELF struct patrol
 SCHEMA(patrol, HEX(verification));

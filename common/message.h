@@ -52,7 +52,8 @@ struct hello {
     uint64_t token;
     enum link_role role;
     struct spec spec;
-    uint32_t gpu; /* One more than its number, or 0. */
+    uint32_t gpu;        /* One more than its number, or 0. */
+    uint64_t state_size; /* As far as the program has described it. */
 };
 
 /* Enter the step that follows `state`, and compute these slots. */
@@ -117,6 +118,21 @@ struct retire {
     bool for_good; /* It is not to be started again. */
 };
 
+/* A worker that has left the loop asks whether its state is safe, with only the serial. Its broker
+ * asks the coordinator, and answers with a check, and with a share to copy if it is not. */
+struct secure {
+    uint64_t serial;
+    uint32_t worker; /* From the coordinator, */
+    bool must_save;  /* with its verdict. */
+    struct check_order check;
+    struct share_id share;
+};
+
+struct no_snapshot {
+    struct share_id id;
+    const char *problem;
+};
+
 struct not_finite {
     struct whereabouts where;
     uint32_t segment;
@@ -171,12 +187,23 @@ struct piece {
 /* Every request to a checkpoint service gets one of these, after any news of its inventory. */
 struct receipt {
     const char *error;
+    bool sees_others; /* For a MARK. */
 };
 
 /* Has a checkpoint service look whether its files are still there. With a new verification, none
  * counts as checked any more. */
 struct patrol {
     uint64_t verification;
+};
+
+/* What a node knows of its job, for a coordinator whose database does not. */
+struct running_job {
+    struct plan plan;
+    struct spec spec; /* No steps if none of its workers has been admitted. */
+    struct keep keep;
+    uint32_t threads;
+    uint64_t resumed_from;
+    bool has_begun; /* Its workers have a state, or fixed ranks. */
 };
 
 struct ask_manifest {
@@ -247,6 +274,8 @@ struct empty {
     X(REFUSAL, refusal, refusal)                                                                   \
     X(PLAN, plan, plan)                                                                            \
     X(SEAL, seal, seal)                                                                            \
+    X(ASK_JOB, ask_job, empty)                                                                     \
+    X(JOB, job, running_job)                                                                       \
     /* Worker to broker. SNAPSHOT goes on to the checkpoint service. */                            \
     X(HELLO, hello, hello)                                                                         \
     X(CONTRIBUTE, contribute, contribute)                                                          \
@@ -274,6 +303,7 @@ struct empty {
     X(PRUNE, prune, keep)                                                                          \
     X(PATROL, patrol, patrol)                                                                      \
     X(SCRUB, scrub, empty)                                                                         \
+    X(MARK, mark, volume_mark)                                                                     \
     X(ASK_MANIFEST, ask_manifest, ask_manifest)                                                    \
     X(MANIFEST, manifest, seal)                                                                    \
     X(INVENTORY, inventory, inventory)                                                             \
@@ -290,12 +320,15 @@ struct empty {
     X(RECORD, record, record)                                                                      \
     X(EVENT, event, event)                                                                         \
     X(MAPPED, mapped, mapped)                                                                      \
-    /* From a worker, and back. CHECK is first the broker's order. */                              \
+    /* From a worker, and back. CHECK is the broker's order for a FINGERPRINT. */                  \
     X(LEAVE, leave, leave)                                                                         \
     X(RETIRE, retire, retire)                                                                      \
     X(DRY, dry, empty)                                                                             \
     X(NOT_FINITE, not_finite, not_finite)                                                          \
-    X(CHECK, check, check)                                                                         \
+    X(CHECK, check, check_order)                                                                   \
+    X(FINGERPRINT, fingerprint, fingerprint)                                                       \
+    X(SECURE, secure, secure)                                                                      \
+    X(NO_SNAPSHOT, no_snapshot, no_snapshot)                                                       \
     X(MAP_ASK, map_ask, map_ask)                                                                   \
     X(MAP_ANSWER, map_answer, map_answer)                                                          \
     /* From a client. DRAIN has a node's name. The first two are answered with STATUS. */          \
@@ -352,6 +385,7 @@ struct message {
     struct span data, rows;
     /* Only in a decoded message, which also holds references to its spans. */
     struct arena *arena;
+    const char *unmapped; /* Why it lacks memory that was lent with it, or NULL. */
     unsigned references;
     struct message *prev, *next; /* For one list at a time. */
 };

@@ -5,6 +5,7 @@
 #include "common/clock.h"
 #include "common/door.h"
 #include "common/must.h"
+#include "common/process.h"
 
 /* What is longer is sent as several frames of one message. Even a caller without the key can make
  * libzmq hold one frame, so they are no longer than speed needs. */
@@ -17,6 +18,8 @@ enum { BULK_SEND_QUEUE = 16384, BULK_RECEIVE_QUEUE = 1024, CONTROL_QUEUE = 64 };
 
 /* Free ports are drawn from below the ephemeral range, where a redial can connect to itself. */
 enum { FREE_PORTS_BEGIN = 20000, FREE_PORTS_END = 32768, FREE_PORT_TRIES = 200 };
+
+enum { SOCKET_DESCRIPTORS = 10 };
 
 struct net {
     const struct key *key;
@@ -110,6 +113,11 @@ static void *context_of(const struct net *net, enum net_plane plane)
 static struct net_socket *open_socket(struct net *net, enum net_plane plane, int type,
                                       const struct address *address, struct error *error)
 {
+    /* CZMQ and libzmq abort if they cannot make a socket, its monitor or a context. */
+    if (!descriptors_are_spare(SOCKET_DESCRIPTORS, error)) {
+        error_set(error, "cannot make a socket: %s", error->text);
+        return NULL;
+    }
     struct net_socket *socket = must_alloc(1, sizeof *socket);
     if (plane == NET_CONTROL) {
         socket->control = must(zsock_new(type));

@@ -8,6 +8,7 @@ enum { SPARE_BUFFERS = 4 };
 /* A pool of varied sizes keeps more, within both of these. */
 enum { VARIED_SPARE_BUFFERS = 512 };
 #define VARIED_SPARE_BYTES (1024 * MIB)
+#define HEADROOM (32 * MIB)
 
 struct pool_entry {
     struct buffer *buffer;
@@ -57,6 +58,16 @@ bool pool_has(const struct pool *pool, size_t size)
     return find(pool, size) != NULL;
 }
 
+bool pool_has_room(const struct pool *pool, size_t capacity, struct error *error)
+{
+    uint64_t left = pool->available == NULL ? NEVER : pool->available();
+    return left >= capacity + min_u64(capacity, HEADROOM) ||
+           FAIL(error,
+                "%zu MiB are needed, and %" PRIu64
+                " MiB of memory are left; raise the limit, or run fewer workers there",
+                (size_t)divide_up(capacity, MIB), left / MIB);
+}
+
 static bool is_reserved(const struct pool *pool, const struct pool_entry *entry)
 {
     return pool->reserved != 0 && entry == find(pool, pool->reserved);
@@ -88,6 +99,8 @@ static struct pool_entry *take_new(struct pool *pool, size_t capacity, struct er
             retire(pool, entry);
     }
 
+    if (!pool_has_room(pool, capacity, error))
+        return NULL;
     error_set(error, "cannot allocate %zu bytes; free some memory", capacity);
     entry = calloc(1, sizeof *entry);
     if (entry == NULL)

@@ -11,9 +11,13 @@ struct pool_entry;
 
 struct pool {
     bool shared;
-    bool lazy;       /* See buffer_new_lazy(). */
+    bool lazy; /* See buffer_new_lazy(). */
+
     bool varied;     /* Its sizes are many, and come round again. It keeps more spares. */
     size_t reserved; /* Requests up to this size get it, and trimming spares one such buffer. */
+    /* For an owner that can do without a buffer: how much memory is left. Past a cgroup's limit,
+     * taking more does not fail, but has the kernel kill some process. May be NULL. */
+    uint64_t (*available)(void);
     struct pool_entry *entries; /* Most recently taken first. */
 };
 
@@ -25,6 +29,9 @@ size_t pool_capacity(size_t size);
 
 /* Adds a buffer of such a size, with a reference of the pool's own. False without memory. */
 bool pool_adopt(struct pool *pool, struct buffer *buffer);
+
+/* Whether a new buffer would leave enough memory to go on with. */
+bool pool_has_room(const struct pool *pool, size_t capacity, struct error *error);
 
 bool pool_has(const struct pool *pool, size_t size);
 

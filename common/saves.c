@@ -3,6 +3,7 @@
 #include <string.h>
 
 const char *const depot_kind_names[] = {"node", "volume", NULL};
+const char *const volume_sight_names[] = {"unknown", "failed", "alone", "shared", NULL};
 static const char *const condition_names[] = {"in memory", "written", "sealed", "unreadable",
                                               "missing",   "damaged", NULL};
 
@@ -43,7 +44,10 @@ SCHEMA(keep, LIST(saves, save_id), HEX(series), LIST(earlier, id));
 #undef SELF
 #define SELF struct seal
 SCHEMA(seal, ENUM(depot, depot_kind_names), STRUCT(checkpoint, checkpoint), STRUCT(spec, spec),
-       PLAIN(threads));
+       PLAIN(threads), PLAIN(resumed_from));
+#undef SELF
+#define SELF struct volume_mark
+SCHEMA(volume_mark, PLAIN(path), HEX(token), HEX(node), PLAIN(remove));
 #undef SELF
 #define SELF struct site
 SCHEMA(site, PLAIN(node), HEX(incarnation), ENUM(kind, depot_kind_names),
@@ -66,9 +70,9 @@ int shares_compare(struct share_id a, struct share_id b)
 bool keep_knows(const struct keep *keep, uint64_t series)
 {
     EACH (earlier, keep, earlier)
-        if (*earlier == series)
+        if (*earlier == series || parting_series(*earlier) == series)
             return true;
-    return series == keep->series;
+    return series == keep->series || series == parting_series(keep->series);
 }
 
 const char *placement_name(const char *node, enum depot_kind kind,

@@ -21,6 +21,26 @@ struct save_id {
     struct state_name state;
 };
 
+/* A worker or node that leaves may save the whole state by itself, and seal that without the
+ * coordinator. Such a parting save has a series of its own beside the run's, so that it never
+ * shares a folder with an ordinary save. */
+#define PARTING_MARK 0xffU
+
+static inline uint64_t parting_series(uint64_t series)
+{
+    return series | PARTING_MARK;
+}
+
+static inline bool save_is_parting(struct save_id id)
+{
+    return (id.series & PARTING_MARK) == PARTING_MARK;
+}
+
+static inline struct save_id parting_save_id(uint64_t series, struct state_name state)
+{
+    return (struct save_id){parting_series(series), state.plan, state};
+}
+
 static inline bool saves_equal(struct save_id a, struct save_id b)
 {
     return a.series == b.series && a.attempt == b.attempt && a.state.step == b.state.step;
@@ -76,7 +96,10 @@ struct checkpoint {
     uint32_t files_count;
     struct placement *placements;
     uint32_t placements_count;
-    bool mending; /* Not encoded: its lost copies have been told of. */
+    /* These are not encoded. */
+    bool mending;           /* Its lost copies have been told of. */
+    uint64_t gone_since_ms; /* Since a share has had no copy while the job went on, or 0. */
+    bool told_gone;
 };
 
 /* Each has a checkpoint service of its own, so that one that hangs does not hold up the other. */
@@ -155,7 +178,20 @@ struct seal {
     struct checkpoint checkpoint;
     struct spec spec;
     uint32_t threads;
+    uint64_t resumed_from; /* The --resume-from that the job has obeyed, or 0. */
 };
+
+/* Each node leaves a file in the --checkpoint-dir, and looks for those of the others. */
+struct volume_mark {
+    const char *path;
+    uint64_t token; /* The same for all marks of one run. */
+    uint64_t node;  /* An incarnation. Its broker adds this and the next. */
+    bool remove;
+};
+
+enum { MARK_LOOK_MS = 1000 };
+
+enum volume_sight { SIGHT_UNKNOWN, SIGHT_FAILED, SIGHT_ALONE, SIGHT_SHARED };
 
 /* A depot of a node, as a client sees it. */
 struct site {
@@ -173,8 +209,9 @@ struct catalog {
     uint32_t sites_count;
 };
 
-extern const char *const depot_kind_names[];
+extern const char *const depot_kind_names[], *const volume_sight_names[];
 extern const struct schema id_schema, save_id_schema, share_id_schema, share_file_schema,
-    checkpoint_schema, inventory_schema, chore_schema, keep_schema, seal_schema, catalog_schema;
+    checkpoint_schema, inventory_schema, chore_schema, keep_schema, seal_schema, catalog_schema,
+    volume_mark_schema;
 
 #endif

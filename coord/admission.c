@@ -15,10 +15,16 @@ void admission_adopt(struct coord *coord, const struct spec *spec)
     coord->spec_arena = arena;
 }
 
+uint64_t admission_resume_from(const struct coord *coord)
+{
+    return coord->options.resume_from == coord->record.resumed_from ? 0
+                                                                    : coord->options.resume_from;
+}
+
 bool admission_can_resume(const struct coord *coord, const struct spec *job,
                           const struct spec *spec, uint64_t step, struct error *error)
 {
-    if (coord->options.resume_from != 0)
+    if (admission_resume_from(coord) != 0)
         step = min_u64(step, coord->options.resume_from);
     if (!spec_matches(job, spec, error))
         return FAIL(error,
@@ -85,7 +91,8 @@ bool admission_may_start(struct coord *coord, struct error *why_not)
     if (up < wanted)
         return FAIL(why_not, "waiting for %u more node%s to join", wanted - up,
                     plural(wanted - up));
-    if (!census_is_complete(coord, publish_newest(coord) != NULL, why_not))
+    if (!census_is_complete(coord, publish_newest(coord) != NULL, why_not) ||
+        !volume_is_checked(coord, why_not))
         return false;
     EACH (node, coord, nodes) {
         if (!node_is_up(node))
@@ -108,18 +115,19 @@ bool admission_may_start(struct coord *coord, struct error *why_not)
     return FAIL(why_not, "waiting for %s.%u to start", late->name, late_index);
 }
 
-/* A coordinator that restarts within a run does not go back again. */
+/* It is obeyed once, however often the command is repeated. */
 static void take_up_resume_from(struct coord *coord)
 {
-    uint64_t step = coord->options.resume_from;
+    uint64_t step = admission_resume_from(coord);
     struct error choices = {""};
     bool found = false;
-    if (step == 0 || step == coord->record.resumed_from)
+    if (step == 0)
         return;
     EACH (checkpoint, &coord->record, checkpoints) {
         found |= checkpoint->id.state.step == step;
-        error_set(&choices, "%s%s%" PRIu64, choices.text, choices.text[0] == '\0' ? "" : ", ",
-                  checkpoint->id.state.step);
+        if (census_has_whole(coord, checkpoint))
+            error_set(&choices, "%s%s%" PRIu64, choices.text, choices.text[0] == '\0' ? "" : ", ",
+                      checkpoint->id.state.step);
     }
     error_set(&choices,
               "there is no checkpoint of step %" PRIu64 " for --resume-from; the job has %s%s",
@@ -185,11 +193,12 @@ void admission_advance(struct coord *coord)
         if (!job_has_ended(coord->outcome))
             publish_begin_series(coord);
         coord->started = true;
+        coord->started_at_ms = coord->now_ms;
         coord->must_change = true;
     }
     /* Workers that have gone may have left all their shares behind. */
     if ((coord->started || rounds_are_fixed(coord) ||
          members_up(coord) >= coord->options.min_nodes) &&
-        coord->outlook.saving == NEVER && !rounds_are_changing(coord))
+        coord->outlook.saving == NEVER && coord->outlook.due_ms != 0 && !rounds_are_changing(coord))
         end_if_deserted(coord);
 }

@@ -1,6 +1,6 @@
-/* Checkpoints that the database does not know: it has been lost, or this cluster has only the
- * --checkpoint-dir. A new database adopts those that are complete, and never starts afresh beside
- * any. */
+/* Checkpoints that the database does not know: it has been lost or is from a backup, this
+ * cluster has only the --checkpoint-dir, or a node has saved by itself. The database adopts those
+ * that are complete and further than its own, and never starts afresh beside any. */
 #include <stdlib.h>
 
 #include "common/must.h"
@@ -24,7 +24,28 @@ struct findings {
 static bool is_stranger(const struct coord *coord, const struct holding *holding)
 {
     return holding->condition >= COPY_SEALED &&
-           !publish_knows_series(coord, holding->id.save.series);
+           (!publish_knows_series(coord, holding->id.save.series) ||
+            holding->id.save.attempt > coord->record.plan);
+}
+
+/* Beside checkpoints of its own, the database cares only for those that have carried it further. */
+static bool is_of_interest(const struct coord *coord, const struct holding *holding)
+{
+    const struct checkpoint *own = publish_newest(coord);
+    struct save_id id = holding->id.save;
+    return is_stranger(coord, holding) &&
+           (own == NULL ||
+            (same_job(id.series, coord->record.series) && id.state.step > own->id.state.step));
+}
+
+/* One that this job has sealed, and that stands, but whose publishing the database lacks. */
+static bool is_unrecorded(const struct coord *coord, const struct holding *holding)
+{
+    struct save_id id = holding->id.save;
+    const struct checkpoint *newest = publish_newest(coord);
+    return holding->condition == COPY_SEALED && !is_stranger(coord, holding) &&
+           lineage_holds(&coord->record.lineage, id.state) && !drift_doubts(coord, id.state.step) &&
+           (newest == NULL || id.state.step > newest->id.state.step) && !drift_approves(coord, id);
 }
 
 static enum wholeness examine_share(const struct coord *coord, struct finding *finding,
@@ -50,14 +71,15 @@ static enum wholeness examine_share(const struct coord *coord, struct finding *f
 }
 
 /* Oldest first. */
-static struct findings look(const struct coord *coord)
+static struct findings look(const struct coord *coord,
+                            bool (*wanted)(const struct coord *, const struct holding *))
 {
     struct findings findings = {0};
     struct share_id last = {0};
     EACH (copy, &coord->census, items) {
         struct share_id id = {copy->holding.id.save, 0, copy->holding.id.shares};
         if (shares_equal(id, last) || census_node(coord, copy) == NULL ||
-            !is_stranger(coord, &copy->holding))
+            !wanted(coord, &copy->holding))
             continue;
         struct finding *finding = APPEND(&findings, items);
         finding->checkpoint = (struct checkpoint){id.save, .files_count = id.shares};
@@ -77,7 +99,12 @@ static void adopt(struct coord *coord, const struct findings *findings,
                   const struct finding *newest)
 {
     struct record *record = &coord->record;
+    bool had_any = record->checkpoints_count > 0;
+    if (same_job(record->series, newest->checkpoint.id.series))
+        publish_remember_series(coord, record->series);
     record->series = newest->checkpoint.id.series;
+    record->lineage.starts_count = 0;
+    record->spoilt_from = 0;
     EACH (finding, findings, items) {
         finding->checkpoint.files = finding->files;
         if (finding->wholeness == COMPLETE)
@@ -97,10 +124,17 @@ static void adopt(struct coord *coord, const struct findings *findings,
     }
     coord->head = newest->checkpoint.id.state.step;
     coord_revise(coord);
-    coord_event(coord, EVENT_WARNING, NULL, NULL,
-                "the job's database is new or was lost; adopted the %u complete checkpoint%s that "
-                "it found, up to step %" PRIu64,
-                record->checkpoints_count, plural(record->checkpoints_count), coord->head);
+    if (had_any)
+        coord_event(coord, EVENT_WARNING, NULL, NULL,
+                    "the job's database is older than its checkpoints; going on from the newest, "
+                    "of step %" PRIu64,
+                    coord->head);
+    else
+        coord_event(
+            coord, EVENT_WARNING, NULL, NULL,
+            "the job's database is new or was lost; adopted the %u complete checkpoint%s that "
+            "it found, up to step %" PRIu64,
+            record->checkpoints_count, plural(record->checkpoints_count), coord->head);
 }
 
 static void ask_manifest(struct coord *coord, const struct finding *finding)
@@ -125,7 +159,8 @@ static bool awaits_shares(struct coord *coord, const struct findings *findings,
     if (adoption->began_ms == 0)
         adoption->began_ms = coord->now_ms;
     bool patient = !coord->options.one_machine &&
-                   (newest == NULL || !coord_is_due(coord, adoption->began_ms + LONG_DEADLINE_MS));
+                   ((newest == NULL && publish_newest(coord) == NULL) ||
+                    !coord_is_due(coord, adoption->began_ms + LONG_DEADLINE_MS));
     bool waits = false;
     EACH (finding, findings, items) {
         if ((newest != NULL && finding <= newest) ||
@@ -133,7 +168,8 @@ static bool awaits_shares(struct coord *coord, const struct findings *findings,
             continue;
         waits = true;
         must_replace(&adoption->waiting_for,
-                     "the job's database is new, and the checkpoint of step %" PRIu64 " %s",
+                     "the job's database is %s, and the checkpoint of step %" PRIu64 " %s",
+                     publish_newest(coord) == NULL ? "new" : "older than its folders",
                      finding->checkpoint.id.state.step,
                      finding->wholeness == UNREADABLE
                          ? "cannot be read; see `paceline events`"
@@ -155,6 +191,8 @@ static bool settle(struct coord *coord, const struct findings *findings)
     }
     if (awaits_shares(coord, findings, newest))
         return false;
+    if (newest == NULL && publish_newest(coord) != NULL)
+        return true;
     if (newest == NULL)
         return refuse(coord, "the job's database is new, and every checkpoint in its folders is "
                              "damaged or incomplete; `paceline checkpoint verify` names the files. "
@@ -165,26 +203,6 @@ static bool settle(struct coord *coord, const struct findings *findings)
         return false;
     }
     adopt(coord, findings, newest);
-    return true;
-}
-
-/* This database has been restored from a backup, or another has carried the job further. */
-static bool refuse_later_run(struct coord *coord, const struct findings *findings)
-{
-    struct error text;
-    uint64_t own = publish_newest(coord)->id.state.step;
-    EACH (finding, findings, items) {
-        struct save_id id = finding->checkpoint.id;
-        if (!same_job(id.series, coord->record.series) || id.state.step <= own ||
-            coord->options.resume_from != 0)
-            continue;
-        error_set(
-            &text,
-            "job.db ends at step %" PRIu64 ", but another run of this job has saved step %" PRIu64
-            " in its folders; remove job.db to go on from there, or give --resume-from %" PRIu64,
-            own, id.state.step, own);
-        return refuse(coord, text.text);
-    }
     return true;
 }
 
@@ -211,12 +229,32 @@ static bool refuse_remnants(struct coord *coord)
 
 bool adoption_settle(struct coord *coord)
 {
-    struct findings findings = look(coord);
-    bool settled = publish_newest(coord) != NULL ? refuse_later_run(coord, &findings)
-                   : findings.items_count > 0    ? settle(coord, &findings)
-                                                 : refuse_remnants(coord);
+    struct findings findings = look(coord, is_of_interest);
+    bool settled = findings.items_count > 0
+                       ? settle(coord, &findings)
+                       : publish_newest(coord) != NULL || refuse_remnants(coord);
     free(findings.items);
     return settled;
+}
+
+void adoption_take_sealed(struct coord *coord)
+{
+    struct error why_not;
+    if (coord->database_problem != NULL || coord->resume_from != 0 ||
+        (!coord->started && admission_resume_from(coord) != 0) ||
+        (job_has_ended(coord->outcome) && (coord->ends_with_state || !coord->started)) ||
+        !members_have_all_reported(coord) || !census_is_complete(coord, true, &why_not))
+        return;
+    struct findings findings = look(coord, is_unrecorded);
+    EACH (finding, &findings, items) {
+        finding->checkpoint.files = finding->files;
+        if (finding->wholeness != COMPLETE || !is_unrecorded(coord, &finding->witness->holding))
+            continue;
+        publish(coord, &finding->checkpoint, "");
+        if (!coord->started)
+            coord->head = finding->checkpoint.id.state.step;
+    }
+    free(findings.items);
 }
 
 void adoption_on_manifest(struct coord *coord, const struct seal *manifest)
@@ -225,6 +263,9 @@ void adoption_on_manifest(struct coord *coord, const struct seal *manifest)
     struct save_id id = manifest->checkpoint.id;
     if (coord->started || id.attempt == 0 || !saves_equal(id, coord->adoption.asked))
         return;
+    /* The database that knew this is gone, as under Slurm, and the flag is still there. */
+    if (manifest->resumed_from == coord->options.resume_from)
+        coord->record.resumed_from = manifest->resumed_from;
     if (!admission_can_resume(coord, &manifest->spec, &coord->record.spec, id.state.step, &error)) {
         error_set(&error, "the checkpoint of step %" PRIu64 " that was found does not fit: %s",
                   id.state.step, error.text);

@@ -39,6 +39,8 @@ static struct state_name live_base(const struct coord *coord, enum circle circle
     const struct lineage *lineage = &coord->record.lineage;
     uint64_t patience = patience_ms(coord);
     struct state_name best = {0};
+    if (coord->record.spoilt_from != 0)
+        return best;
     if (coord_is_async(coord)) {
         const struct book *book = shards_best_book(coord, circle);
         return book == NULL ? best : book->state;
@@ -160,7 +162,7 @@ static enum handover judge_async_leavers(const struct coord *coord, struct state
 
 static enum handover judge_leavers(const struct coord *coord, struct state_name base)
 {
-    const struct checkpoint *newest = publish_newest(coord);
+    const struct checkpoint *newest = publish_newest_whole(coord);
     if (base.plan == 0 || (newest != NULL && newest->id.state.step >= base.step))
         return MAY_GO;
     if (coord_is_async(coord))
@@ -267,6 +269,17 @@ static bool awaits_save(struct coord *coord, struct state_name live)
     return true;
 }
 
+/* A node that has just come back may have saved the state that went with it. */
+static bool awaits_census(struct coord *coord, struct state_name live)
+{
+    struct error why_not;
+    if ((live.plan != 0 && live.step >= known_head(coord)) ||
+        census_is_complete(coord, true, &why_not))
+        return false;
+    must_replace(&coord->waiting_for, "%s", why_not.text);
+    return true;
+}
+
 static void choose_final(struct coord *coord, struct base *base)
 {
     const struct checkpoint *newest = publish_newest(coord);
@@ -278,26 +291,26 @@ static void choose_final(struct coord *coord, struct base *base)
 
 static bool choose_while_running(struct coord *coord, struct base *base)
 {
-    *base = (struct base){.name = live_base(coord, MEMBERS)};
-    if (awaits_holder(coord, base->name))
+    *base = (struct base){.name = live_base(coord, MEMBERS),
+                          .rolls_back = coord->record.spoilt_from != 0};
+    if (!base->rolls_back && awaits_holder(coord, base->name))
         return false;
-    if (awaits_save(coord, base->name))
+    if (awaits_census(coord, base->name) || awaits_save(coord, base->name))
         return false;
     weigh_exclusions(coord, base);
     weigh_leavers(coord, base);
     const struct checkpoint *newest = publish_newest(coord);
     if (coord->stopping &&
         (base->name.plan == 0 || (newest != NULL && newest->id.state.step > base->name.step))) {
-        bool lost = coord->head > (newest == NULL ? 0 : newest->id.state.step);
-        coord_conclude(coord, JOB_STOPPED, false,
-                       lost ? "the workers went before the last steps could be saved" : NULL);
+        coord_conclude(coord, JOB_STOPPED, false, NULL);
         return true;
     }
     if (coord->resume_from != 0)
         return go_back(coord, base);
     if (!weigh_checkpoints(coord, base))
         return false;
-    if ((base->checkpoint != NULL || base->name.plan == 0) && base->name.step < coord->head)
+    if ((base->checkpoint != NULL || base->name.plan == 0) && base->name.step < coord->head &&
+        !base->rolls_back)
         blame_on_setback(coord, base->name.step);
     uint64_t guard = blame_guard(coord, base->name.step);
     if (blame_is_fatal(coord) && base->name.step <= (newest == NULL ? 0 : newest->id.state.step))
@@ -307,7 +320,7 @@ static bool choose_while_running(struct coord *coord, struct base *base)
     if (base->pause == NO_PAUSE && guard != NEVER && (guard == base->name.step || !coord->stopping))
         base->pause = PAUSE_TO_GUARD;
     /* The last coordinator may have died between publishing the final state and saying so. */
-    if (base->checkpoint == NULL && newest != NULL &&
+    if (base->checkpoint == NULL && newest != NULL && newest->gone_since_ms == 0 &&
         newest->id.state.step >= coord->record.spec.total_steps)
         coord_conclude(coord, JOB_FINISHED, true, NULL);
     return true;
@@ -324,6 +337,7 @@ bool base_choose(struct coord *coord, struct base *base)
     }
     if (coord->started && !job_has_ended(coord->outcome) && !choose_while_running(coord, base))
         return false;
+    outcome_review(coord);
     if (job_has_ended(coord->outcome))
         choose_final(coord, base);
     return true;

@@ -110,6 +110,14 @@ uint64_t census_holder(const struct coord *coord, const struct checkpoint *check
     return best;
 }
 
+bool census_has_whole(const struct coord *coord, const struct checkpoint *checkpoint)
+{
+    for (uint32_t share = 0; share < checkpoint->files_count; share++)
+        if (census_holder(coord, checkpoint, share, 0) == 0)
+            return false;
+    return true;
+}
+
 bool census_is_complete(const struct coord *coord, bool lenient, struct error *why_not)
 {
     if (archive_is_expected(coord))

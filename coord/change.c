@@ -96,7 +96,7 @@ static bool holders_differ(const struct coord *coord)
 
 static bool pause_is_over(const struct coord *coord)
 {
-    const struct checkpoint *newest = publish_newest(coord);
+    const struct checkpoint *newest = publish_newest_whole(coord);
     return coord->current.pause != NO_PAUSE && newest != NULL &&
            newest->id.state.step >= coord->current.plan.stop_at;
 }
@@ -145,7 +145,7 @@ static bool source_is_broken(const struct coord *coord)
 static void conclude_if_saved(struct coord *coord)
 {
     const struct plan *plan = &coord->current.plan;
-    const struct checkpoint *newest = publish_newest(coord);
+    const struct checkpoint *newest = publish_newest_whole(coord);
     if (plan->shares == 0 || newest == NULL || newest->id.state.step != plan->stop_at ||
         (saves_equal(newest->id, plan->source.id) && !members_have_applied(coord, plan->base)))
         return;
@@ -221,6 +221,10 @@ static void record_base(struct coord *coord, struct plan *plan)
     } else if (coord->started && !job_has_ended(plan->outcome)) {
         lineage->starts_count = 0;
     }
+    if (coord->started && !job_has_ended(plan->outcome)) {
+        coord->record.spoilt_from = 0;
+        coord->recovery.closed = true;
+    }
     if (coord->started || job_has_ended(plan->outcome)) {
         EACH (node, coord, nodes) {
             const struct plan_node *planned = planned_node(plan, node->name, node->incarnation);
@@ -232,7 +236,7 @@ static void record_base(struct coord *coord, struct plan *plan)
 static void decide(struct coord *coord)
 {
     struct base base;
-    if (!everyone_has_answered(coord) || !base_choose(coord, &base))
+    if (recovery_is_asking(coord) || !everyone_has_answered(coord) || !base_choose(coord, &base))
         return;
     free(coord->waiting_for);
     coord->waiting_for = NULL;
@@ -247,6 +251,7 @@ static void decide(struct coord *coord)
         out_of_memory();
     chronicle_on_plan(coord, base.checkpoint != NULL || base.name.plan == 0);
     story_tell(coord, base);
+    outcome_on_plan(coord, base);
     goodput_on_plan(coord);
     overview_on_plan(coord);
     coord->must_change = false;

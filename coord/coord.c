@@ -33,6 +33,35 @@ static void settle_threads(struct coord *coord, const struct record *record)
             coord->record.threads, plural(coord->record.threads), wanted);
 }
 
+/* A start that is refused, or never gets going, must not change what is known of the job. */
+static void remember_former(struct coord *coord, const struct record *record)
+{
+    if (record->checkpoints_count == 0)
+        return;
+    coord->former = (struct former){must(arena_new()), *record};
+    if (!schema_own(&record_schema, &coord->former.record, coord->former.arena))
+        out_of_memory();
+}
+
+static void keep_former(struct coord *coord, struct record *record)
+{
+    const struct record *former = &coord->former.record;
+    if (coord->trained || publish_saved_step(coord) != former->status.checkpoint.step) {
+        arena_free(coord->former.arena);
+        coord->former = (struct former){0};
+    }
+    if (coord->former.arena == NULL)
+        return;
+    record->status = former->status;
+    record->volume = former->volume;
+    record->one_machine = former->one_machine;
+    record->threads = former->threads;
+    if (coord->outcome == JOB_FAILED) {
+        record->spec = former->spec;
+        record->resumed_from = former->resumed_from;
+    }
+}
+
 struct coord *coord_new(const struct coord_config *config, struct outbox *outbox, uint64_t now_ms)
 {
     const struct record *record = config->record;
@@ -46,15 +75,20 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
     coord->first_admitted_ms = NEVER;
     archive_begin(coord);
     coord->progress = (struct progress){.loss = NAN, .lr = NAN};
-    coord->record = (struct record){.epoch = record->epoch,
-                                    .series = record->series == 0 ? record->epoch : record->series,
-                                    .earlier = coord->earlier,
-                                    .volume = config->volume,
-                                    .one_machine = config->job.one_machine,
-                                    .plan = record->plan,
-                                    .first_map = record->first_map,
-                                    .forgotten_map = record->forgotten_map};
+    coord->record = (struct record){
+        .epoch = record->epoch,
+        .series = record->series == 0 ? record->epoch : record->series,
+        .earlier = coord->earlier,
+        .volume = config->volume,
+        .one_machine = config->job.one_machine,
+        .plan = record->plan,
+        .resumed_from = config->job.resume_from == record->resumed_from ? record->resumed_from : 0,
+        .spoilt_from = record->spoilt_from,
+        .first_map = record->first_map,
+        .forgotten_map = record->forgotten_map};
     coord->blame.guard_step = NEVER;
+    coord->recovery.known_plan = record->plan;
+    remember_former(coord, record);
     coord->record.lineage.starts = coord->starts;
     EACH (start, &record->lineage, starts)
         if (coord->record.lineage.starts_count < LINEAGE_MAX)
@@ -92,6 +126,9 @@ void coord_free(struct coord *coord)
     free(coord->adoption.waiting_for);
     free(coord->database_problem);
     blame_clear(&coord->blame);
+    drift_clear(&coord->drift);
+    arena_free(coord->former.arena);
+    free(coord->failure_after_stop);
     maps_clear(&coord->maps);
     rounds_clear(&coord->round);
     free(coord->nodes);
@@ -174,6 +211,7 @@ static void store_if_changed(struct coord *coord)
     struct arena *arena = must(arena_new());
     struct record record = coord->record;
     record.status = overview_status(coord, true, arena);
+    keep_former(coord, &record);
     /* A change that is under way may be waiting for a silent node. */
     bool undecided = coord->phase == PHASE_DRAWING || coord->phase == PHASE_FREEZING;
     /* Without any member, the next coordinator would take this run for one that has ended. */
@@ -298,6 +336,8 @@ static void on_message(struct coord *coord, struct message *message, uint64_t fr
         admission_on_spec(coord, message);
     if (message->type == MSG_MAP_ASK && message->envelope.epoch == coord->record.epoch)
         maps_take_ask(coord, message);
+    if (message->type == MSG_JOB)
+        recovery_on_job(coord, message);
     if (message->type == MSG_DRAIN)
         members_drain(coord, message->drain.text);
     if (message->type == MSG_MANIFEST && message->envelope.epoch == coord->record.epoch)
@@ -322,24 +362,6 @@ static void on_message(struct coord *coord, struct message *message, uint64_t fr
         coord_send(coord, TO_CLIENT, message->trace.client, *message);
 }
 
-/* A program that could not evaluate or export its model must not pass for a success. */
-static bool fail_on_late_error(struct coord *coord)
-{
-    EACH (node, coord, nodes) {
-        EACH (worker, node->report, workers) {
-            if (coord->outcome == JOB_FAILED || !text_is_set(worker->late_error))
-                continue;
-            must_replace(&coord->reason, "step %" PRIu64 " is done and saved, but then %s",
-                         coord->head, worker->late_error);
-            coord->outcome = JOB_FAILED;
-            coord->ends_with_state = false;
-            coord->wake_at_ms = coord->now_ms;
-            return true;
-        }
-    }
-    return false;
-}
-
 /* Brokers serve each other until no worker is left anywhere. */
 static void dismiss_when_done(struct coord *coord)
 {
@@ -352,8 +374,7 @@ static void dismiss_when_done(struct coord *coord)
             if (!worker->gone)
                 return;
     }
-    if (members_up(coord) > 0 &&
-        (fail_on_late_error(coord) || !(coord->outlook.closed || copies_are_at_rest(coord))))
+    if (!outcome_is_final(coord))
         return;
     /* Nodes that go now do not take their copies out of the record. */
     coord->outlook.closed = true;
@@ -380,6 +401,11 @@ static void wind_down(struct coord *coord)
         coord->exited = true;
         outbox_do(coord->outbox, DO_EXIT, coord->outcome == JOB_FAILED ? EXIT_FAILED : 0, NULL);
     }
+}
+
+uint64_t coord_epoch(const struct coord *coord)
+{
+    return coord->record.epoch;
 }
 
 uint64_t coord_pause_ms(const struct coord *coord)

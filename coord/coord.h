@@ -67,6 +67,9 @@ void coord_free(struct coord *coord);
 /* It points into `arena` and the coordinator, until the next event. */
 struct status coord_status(struct coord *coord, struct arena *arena);
 
+/* It changes if the coordinator takes up a job that its database did not know. */
+uint64_t coord_epoch(const struct coord *coord);
+
 /* For how long messages are only taken in, before all that follows from them is worked out. */
 uint64_t coord_pause_ms(const struct coord *coord);
 

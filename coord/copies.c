@@ -8,11 +8,7 @@
 #include "common/must.h"
 #include "coord/core.h"
 
-enum {
-    NODE_COPIES = 2,
-    /* A node that has died is usually back soon, with its copies. */
-    GRACE_MS = 10000,
-};
+enum { NODE_COPIES = 2 };
 
 struct round {
     struct coord *coord;
@@ -26,7 +22,7 @@ struct task {
     bool published;
     uint32_t absent, unwritten, unsealed; /* Shares without any copy that has come so far. */
     uint32_t copies_awaited, seals_awaited;
-    bool lacks_second, lacks_volume, lacks_archive, in_doubt;
+    bool lacks_second, lacks_volume, lacks_archive, volume_unsealed, in_doubt;
 };
 
 /* One share of it. */
@@ -101,7 +97,7 @@ static bool may_return(const struct coord *coord, const struct copy *copy)
 {
     const struct node *node = members_find(coord, copy->incarnation);
     return node != NULL && node != &coord->archive && node->state == NODE_DOWN &&
-           coord->now_ms < node->heard_at_ms + GRACE_MS && copy->depot == DEPOT_NODE &&
+           coord->now_ms < node->heard_at_ms + ABSENCE_GRACE_MS && copy->depot == DEPOT_NODE &&
            copy->holding.condition == COPY_SEALED;
 }
 
@@ -125,6 +121,7 @@ static void count_copies(const struct round *round, struct task *task, struct sp
         task->copies_awaited += condition == COPY_IN_MEMORY;
         task->seals_awaited += condition == COPY_WRITTEN;
         spread->on_volume |= copy->depot == DEPOT_VOLUME;
+        task->volume_unsealed |= copy->depot == DEPOT_VOLUME && condition != COPY_SEALED;
         spread->in_archive |= node == &coord->archive;
         if (copy->depot == DEPOT_VOLUME || node == &coord->archive || is_going(round, node))
             continue;
@@ -255,7 +252,8 @@ static void order_seals(struct coord *coord, const struct checkpoint *checkpoint
                                                            {checkpoint->id, checkpoint->files,
                                                             checkpoint->files_count},
                                                            coord->record.spec,
-                                                           coord->record.threads}});
+                                                           coord->record.threads,
+                                                           coord->record.resumed_from}});
         }
     }
 }
@@ -276,6 +274,10 @@ static void tend_published(const struct round *round, struct checkpoint *checkpo
     struct task task = {checkpoint, .published = true};
     bool busy = tend(round, &task);
     coord->outlook.mending |= busy;
+    if (checkpoint == publish_newest(coord))
+        coord->outlook.lacks_volume = task.lacks_volume || task.volume_unsealed;
+    if (round->may_mend)
+        placements_note_absence(coord, checkpoint, task.unsealed > 0 && task.seals_awaited == 0);
     if (!round->may_mend || task.in_doubt)
         return;
     if (busy || task.unsealed == 0)
@@ -295,17 +297,14 @@ static bool is_candidate(const struct coord *coord, const struct holding *holdin
             (save_is_older(newest->id, id) && newest->id.state.step <= id.state.step));
 }
 
-static bool layouts_differ(const struct copy *copy, const struct copy *end)
+/* Its node seals it unbidden, and adoption.c then publishes it. */
+static bool is_parting_candidate(const struct coord *coord, const struct copy *copy)
 {
-    const struct copy *first = NULL;
-    for (struct save_id id = copy->holding.id.save;
-         copy < end && saves_equal(copy->holding.id.save, id); copy++) {
-        if (is_on_disk(copy) && first != NULL && copy->holding.layout != first->holding.layout)
-            return true;
-        if (is_on_disk(copy))
-            first = copy;
-    }
-    return false;
+    struct save_id id = copy->holding.id.save;
+    return save_is_parting(id) && copy->holding.condition <= COPY_WRITTEN &&
+           is_sound(coord, census_node(coord, copy), copy->depot) &&
+           lineage_holds(&coord->record.lineage, id.state) &&
+           id.state.step > publish_saved_step(coord);
 }
 
 static void raise_to(uint64_t *highest, uint64_t step)
@@ -324,14 +323,8 @@ static void tend_candidate(const struct round *round, const struct copy *first)
     for (struct share_id id = {checkpoint.id, 0, checkpoint.files_count}; id.share < id.shares;
          id.share++)
         learn_file(coord, &task, &(struct spread){id, census_of(coord, id)});
-    if (task.absent > 0)
+    if (task.absent > 0 || !drift_approves(coord, checkpoint.id))
         return;
-    if (layouts_differ(first, coord->census.items + coord->census.items_count)) {
-        coord_conclude(coord, JOB_FAILED, false,
-                       "the workers' states hold different tensors, so they cannot be saved; "
-                       "describe the same state on every worker");
-        return;
-    }
     if (tend(round, &task) || (task.unsealed == 0 && outlook->saving != NEVER))
         raise_to(&outlook->saving, checkpoint.id.state.step);
     else if (task.unsealed > 0)
@@ -354,6 +347,8 @@ static void tend_candidates(const struct round *round)
         (job_has_ended(coord->outcome) && coord->ends_with_state))
         return;
     EACH (copy, &coord->census, items) {
+        if (is_parting_candidate(coord, copy))
+            raise_to(&coord->outlook.saving, copy->holding.id.save.state.step);
         if (saves_equal(copy->holding.id.save, last) || !is_candidate(coord, &copy->holding))
             continue;
         last = copy->holding.id.save;
@@ -397,8 +392,13 @@ void copies_advance(struct coord *coord)
         publish_trim(coord);
     struct round round = begin_round(coord);
     tend_candidates(&round);
-    for (uint32_t i = coord->record.checkpoints_count; i > 0; i--)
-        tend_published(&round, &coord->record.checkpoints[i - 1]);
+    adoption_take_sealed(coord);
+    for (uint32_t i = coord->record.checkpoints_count; i > 0; i--) {
+        struct checkpoint *checkpoint = &coord->record.checkpoints[i - 1];
+        tend_published(&round, checkpoint);
+        if (checkpoint->told_gone && publish_saved_step(coord) > checkpoint->id.state.step)
+            publish_drop(coord, checkpoint);
+    }
     EACH_WITH_DISK (node, coord) {
         uint64_t digest = digest_chores(&node->duties);
         if (node_is_member(node) && digest != node->duties.told)

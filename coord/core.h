@@ -4,6 +4,8 @@
 
 #include "coord/state.h"
 
+struct base;
+
 /* coord.c */
 bool coord_is_due(struct coord *coord, uint64_t at_ms); /* If not, wakes then. */
 void coord_send(struct coord *coord, enum action_kind kind, uint64_t target,
@@ -35,6 +37,8 @@ void balance_advance(struct coord *coord);
 /* members.c: who is there. */
 void members_recall(struct coord *coord, const struct record *record);
 void members_on_report(struct coord *coord, struct message *message);
+void members_expect(struct coord *coord, struct member member); /* As up until it is silent. */
+void members_forget_all(struct coord *coord);
 void members_take_notes(struct coord *coord, struct node *node);
 void members_on_hangup(struct coord *coord, uint64_t incarnation);
 void members_drain(struct coord *coord, const char *name);
@@ -177,7 +181,41 @@ void blame_fail_job(struct coord *coord);
 char *blame_describe(const struct coord *coord);
 
 /* drift.c: replicas that differ. */
+void drift_on_report(struct coord *coord, const struct node *node);
 void drift_advance(struct coord *coord);
+void drift_clear(struct drift *drift);
+
+/* Whether all who had slots have been seen to hold the state that was saved. */
+bool drift_approves(const struct coord *coord, struct save_id id);
+bool drift_doubts(const struct coord *coord, uint64_t step); /* It, or one before it, is spoilt. */
+
+/* rollback.c: going back from states that are spoilt. */
+struct damage {
+    uint64_t step;
+    struct cover entries;
+    const char *text; /* Who differs, and in what. */
+};
+
+void rollback_on_damage(struct coord *coord, const struct damage *damage);
+void rollback_on_not_finite(struct coord *coord, const struct node *node,
+                            const struct fingerprint *fingerprint);
+void rollback_on_note(struct coord *coord, const struct note *note);
+void rollback_on_publish(struct coord *coord);
+
+/* recovery.c: nodes that know more of the job than the database does. */
+bool recovery_admits(struct coord *coord, const struct message *message); /* A report. */
+void recovery_on_job(struct coord *coord, const struct message *message);
+bool recovery_is_asking(const struct coord *coord);
+
+/* outcome.c: whether an ended job may count as a success. */
+void outcome_on_progress(struct coord *coord);
+void outcome_on_plan(struct coord *coord, struct base base);
+void outcome_review(struct coord *coord); /* Before the plan that announces it. */
+bool outcome_awaits_volume(const struct coord *coord);
+bool outcome_is_final(struct coord *coord); /* After the workers have gone. */
+
+/* leavers.c: workers that leave the loop, and may be the last with the state. */
+void leavers_on_report(struct coord *coord, const struct node *node);
 
 /* maps.c: see common/map.h. */
 void maps_recall(struct coord *coord, const struct message *stored, bool forget);
@@ -192,6 +230,7 @@ bool maps_explain_wait(const struct coord *coord, struct error *reason);
 void admission_adopt(struct coord *coord, const struct spec *spec);
 void admission_on_spec(struct coord *coord, const struct message *message);
 bool admission_may_start(struct coord *coord, struct error *why_not);
+uint64_t admission_resume_from(const struct coord *coord); /* If it is yet to be obeyed, or 0. */
 void admission_advance(struct coord *coord);
 
 /* Whether workers with `spec` can go on from that step of a job. */
@@ -200,6 +239,7 @@ bool admission_can_resume(const struct coord *coord, const struct spec *job,
 
 /* adoption.c: checkpoints that the database does not know. */
 bool adoption_settle(struct coord *coord); /* False while the job must not start. */
+void adoption_take_sealed(struct coord *coord);
 void adoption_on_manifest(struct coord *coord, const struct seal *manifest);
 void adoption_warn_of_strangers(struct coord *coord, struct node *node);
 
@@ -220,7 +260,6 @@ bool change_can_use(const struct worker_report *worker, struct state_name base);
 bool change_has_slots(const struct coord *coord, const struct node *node, uint32_t index);
 
 /* story.c: tells how `next` differs from `current`. */
-struct base;
 void story_tell(struct coord *coord, struct base base);
 uint32_t story_count_workers(const struct coord *coord, const struct plan *plan);
 
@@ -229,7 +268,8 @@ struct base {
     struct state_name name;              /* No state if its plan is 0. */
     const struct checkpoint *checkpoint; /* If no live worker can reach it. */
     enum pause pause;
-    bool releases; /* Workers that are retiring may go. */
+    bool releases;   /* Workers that are retiring may go. */
+    bool rolls_back; /* Every live state is taken for spoilt. */
 };
 
 /* False if it must wait, as `waiting_for` then says. May conclude the job. */
@@ -280,6 +320,8 @@ bool census_counts(const struct coord *coord, const struct copy *copy,
 uint64_t census_holder(const struct coord *coord, const struct checkpoint *checkpoint,
                        uint32_t share, uint64_t preferred);
 
+bool census_has_whole(const struct coord *coord, const struct checkpoint *checkpoint);
+
 /* False, naming one, unless every member has looked through its folders. With `lenient`, a depot
  * that has failed to is not waited for. */
 bool census_is_complete(const struct coord *coord, bool lenient, struct error *why_not);
@@ -289,6 +331,8 @@ void copies_advance(struct coord *coord);
 bool copies_are_at_rest(const struct coord *coord); /* The nodes may go. */
 
 /* placements.c: where the record says that a checkpoint's copies are. */
+bool placements_are_on_volume(const struct checkpoint *checkpoint);
+void placements_note_absence(struct coord *coord, struct checkpoint *checkpoint, bool absent);
 void placements_update(struct coord *coord, struct checkpoint *checkpoint);
 void placements_tell_losses(struct coord *coord, struct checkpoint *checkpoint, bool mending,
                             bool whole);
@@ -302,6 +346,9 @@ const struct checkpoint *publish_newest(const struct coord *coord);
 struct checkpoint *publish_append(struct coord *coord,
                                   const struct checkpoint *checkpoint); /* A copy. */
 void publish(struct coord *coord, const struct checkpoint *checkpoint, const char *shortfall);
+const struct checkpoint *publish_newest_whole(const struct coord *coord); /* Not gone. */
+uint64_t publish_saved_step(const struct coord *coord);                   /* That one's, or 0. */
+void publish_drop(struct coord *coord, const struct checkpoint *checkpoint);
 void publish_withdraw_above(struct coord *coord, uint64_t step);
 void publish_trim(struct coord *coord); /* To --keep. */
 void publish_remember_series(struct coord *coord, uint64_t series);
@@ -314,11 +361,14 @@ void checkpoint_forget_placements(struct checkpoint *checkpoint);
 void schedule_ask(struct coord *coord, uint64_t step);
 void schedule_on_report(struct coord *coord, const struct node *node);
 void schedule_on_publish(struct coord *coord);
+bool schedule_lacks_memory(const struct coord *coord); /* For a save of the current plan. */
 bool schedule_needs_change(struct coord *coord);
 void schedule_fill(struct coord *coord, struct plan *plan, bool writer_lost);
 
 /* volume.c: which node keeps the --checkpoint-dir. */
 void volume_advance(struct coord *coord);
+struct volume_mark volume_mark(const struct coord *coord); /* For a node's guide. */
+bool volume_is_checked(const struct coord *coord, struct error *why_not);
 
 /* Until one is chosen, as after a restart, a node that has the volume open keeps it. */
 bool volume_is_kept_by(const struct coord *coord, const struct node *node);

@@ -1,93 +1,277 @@
-/* Replicas whose states differ, as the digests that they make at the same steps show. */
+/* Comparing the replicas' fingerprints.
+ *
+ * A replica with a wrong weight feeds wrong gradients to all the others, whichever share of a
+ * checkpoint it writes. So a checkpoint is published only once everyone with slots has been seen to
+ * hold all of its state. Damage sends the job back; see rollback.c. Replicas that only round
+ * differently are brought together with a copy now and then. */
+#include <stdlib.h>
+#include <utlist.h>
+
 #include "common/must.h"
 #include "coord/core.h"
 
-/* The latest state that every slot holder has checked. Its plan is 0 if they are not together. */
-static struct state_name common_check(const struct coord *coord)
-{
-    struct state_name common = {0};
-    EACH (node, coord, nodes) {
-        for (uint32_t i = 0; node_is_member(node) && i < node->report->workers_count; i++) {
-            struct state_name state = node->report->workers[i].check.state;
-            if (!change_has_slots(coord, node, i) || state.plan == 0)
-                continue;
-            if (common.plan != 0 && !names_equal(common, state))
-                return (struct state_name){0};
-            common = state;
-        }
-    }
-    return common;
-}
-
-struct majority {
-    const struct node *node;
-    const struct worker_report *worker;
+enum {
+    /* After a difference, the votes that are still to come are awaited for this long. */
+    VOTING_MS = 2000,
+    MAX_COMPARISONS = 256,
+    /* The least distance between two copies for rounding's sake. */
+    COPY_STEPS = 1000,
+    COPY_MS = 60000,
 };
 
-/* A worker with the digest that most have, by Boyer and Moore's vote. */
-static struct majority vote(const struct coord *coord, struct state_name state)
+static void forget(struct drift *drift, struct comparison *comparison)
 {
-    struct majority leading = {0};
-    uint32_t lead = 0;
-    EACH (node, coord, nodes) {
-        EACH (worker, node->report, workers) {
-            if (!node_is_member(node) || !names_equal(worker->check.state, state))
-                continue;
-            if (lead == 0)
-                leading = (struct majority){node, worker};
-            lead = worker->check.digest == leading.worker->check.digest ? lead + 1 : lead - 1;
+    DL_DELETE(drift->comparisons, comparison);
+    EACH (variant, comparison, variants)
+        message_unref(variant->report);
+    free(comparison->variants);
+    free(comparison->votes);
+    free(comparison);
+}
+
+void drift_clear(struct drift *drift)
+{
+    while (drift->comparisons != NULL)
+        forget(drift, drift->comparisons);
+}
+
+static struct comparison *find_or_add(struct drift *drift, const struct check_order *order)
+{
+    struct comparison *comparison;
+    struct comparison *least_needed = NULL;
+    uint32_t count = 0;
+    DL_FOREACH (drift->comparisons, comparison) {
+        if (check_orders_match(&comparison->order, order))
+            return comparison;
+        if (least_needed == NULL ||
+            (least_needed->order.kind == CHECK_WHOLE && comparison->order.kind != CHECK_WHOLE))
+            least_needed = comparison;
+        count++;
+    }
+    if (count >= MAX_COMPARISONS)
+        forget(drift, least_needed);
+    comparison = must_alloc(1, sizeof *comparison);
+    comparison->order = *order;
+    DL_APPEND(drift->comparisons, comparison);
+    return comparison;
+}
+
+static const struct fingerprint_part *damage_between(const struct coord *coord,
+                                                     const struct comparison *comparison,
+                                                     uint32_t variant, uint32_t other)
+{
+    uint64_t step = comparison->order.state.step;
+    return fingerprint_damage(
+        comparison->variants[variant].fingerprint, comparison->variants[other].fingerprint,
+        step - (coord->drift.together_at <= step ? coord->drift.together_at : 0));
+}
+
+static bool has_all_holders(const struct comparison *comparison)
+{
+    uint32_t count = 0;
+    EACH (vote, comparison, votes)
+        count += vote->holder < comparison->order.holders;
+    return count >= comparison->order.holders;
+}
+
+static void take_vote(struct coord *coord, const struct node *node,
+                      const struct fingerprint *fingerprint)
+{
+    struct comparison *comparison = find_or_add(&coord->drift, &fingerprint->order);
+    struct vote cast = {node->incarnation, fingerprint->worker, fingerprint->order.holder};
+    while (cast.variant < comparison->variants_count &&
+           comparison->variants[cast.variant].fingerprint->digest != fingerprint->digest)
+        cast.variant++;
+    bool is_new = cast.variant == comparison->variants_count;
+    EACH (vote, comparison, votes) {
+        bool same_worker = vote->node == cast.node && vote->worker == cast.worker;
+        if (same_worker && vote->variant == cast.variant)
+            return;
+        if (vote->holder == cast.holder)
+            cast.holder = UINT32_MAX;
+    }
+    if (is_new)
+        *APPEND(comparison, variants) = (struct variant){message_ref(node->message), fingerprint};
+    *APPEND(comparison, votes) = cast;
+    comparison->spoilt |=
+        text_is_set(fingerprint->not_finite) ||
+        (is_new && cast.variant > 0 && damage_between(coord, comparison, cast.variant, 0) != NULL);
+    if (cast.variant > 0 && comparison->judge_at_ms == 0 && (is_new || comparison->spoilt))
+        comparison->judge_at_ms = coord->now_ms + VOTING_MS;
+    if (comparison->order.kind == CHECK_WHOLE && comparison->variants_count == 1 &&
+        has_all_holders(comparison))
+        coord->drift.together_at =
+            coord->drift.mixed ? coord->drift.together_at : comparison->order.state.step;
+    if (comparison->order.kind != CHECK_SAMPLE)
+        coord->outlook.due_ms = 0;
+}
+
+void drift_on_report(struct coord *coord, const struct node *node)
+{
+    EACH (fingerprint, node->report, fingerprints) {
+        const struct check_order *order = &fingerprint->order;
+        if (!lineage_holds(&coord->record.lineage, order->state) ||
+            fingerprint->worker >= node->report->workers_count)
+            continue;
+        if (order->kind != CHECK_WEIGHTS)
+            take_vote(coord, node, fingerprint);
+        if (text_is_set(fingerprint->not_finite))
+            rollback_on_not_finite(coord, node, fingerprint);
+    }
+}
+
+/* Votes for the variant, and with `roughly` for those that only round differently. */
+static uint32_t count_votes(const struct coord *coord, const struct comparison *comparison,
+                            uint32_t variant, bool roughly)
+{
+    uint32_t count = 0;
+    EACH (vote, comparison, votes)
+        count += vote->variant == variant ||
+                 (roughly && damage_between(coord, comparison, vote->variant, variant) == NULL);
+    return count;
+}
+
+static const struct vote *find_winner(const struct coord *coord,
+                                      const struct comparison *comparison)
+{
+    const struct vote *winner = comparison->votes;
+    uint32_t most = 0;
+    for (uint32_t variant = 0; variant < comparison->variants_count; variant++) {
+        uint32_t count = count_votes(coord, comparison, variant, comparison->spoilt);
+        if (count <= most)
+            continue;
+        most = count;
+        for (winner = comparison->votes; winner->variant != variant; winner++)
+            continue;
+    }
+    return winner;
+}
+
+static struct error name_voter(const struct coord *coord, const struct vote *vote)
+{
+    const struct node *node = members_find(coord, vote->node);
+    struct error name = {"a worker that has gone"};
+    if (node != NULL)
+        error_set(&name, "%s.%u", node->name, vote->worker);
+    return name;
+}
+
+static struct error name_part(const struct fingerprint_part *part)
+{
+    struct error name;
+    error_set(&name, "'%s'", part->name);
+    if (part->leaves > 1)
+        error_set(&name, "%s or one of the %u entries after it", name.text, part->leaves - 1);
+    return name;
+}
+
+static void order_reload(struct coord *coord, const struct vote *vote)
+{
+    struct node *node = members_find(coord, vote->node);
+    if (node != NULL)
+        node->reloads[vote->worker] = coord->must_change = true;
+}
+
+static void judge_damage(struct coord *coord, const struct comparison *comparison)
+{
+    const struct vote *winner = find_winner(coord, comparison);
+    uint64_t step = comparison->order.state.step;
+    bool has_majority =
+        2 * count_votes(coord, comparison, winner->variant, true) > comparison->votes_count;
+    struct error first = {""};
+    struct cover entries = {0};
+    EACH (vote, comparison, votes) {
+        const struct fingerprint_part *part =
+            damage_between(coord, comparison, vote->variant, winner->variant);
+        struct node *node = has_majority ? members_find(coord, vote->node) : NULL;
+        struct error name = name_voter(coord, vote);
+        struct error text;
+        if (part == NULL || (!has_majority && first.text[0] != '\0'))
+            continue;
+        error_set(
+            &text, "after %" PRIu64 " steps the state of %s differs from that of %s%s, in %s%s",
+            step, name.text, name_voter(coord, winner).text, has_majority ? " and most others" : "",
+            name_part(part).text, has_majority ? "" : ", and no majority says which is right");
+        coord_event(coord, EVENT_REPLICA_DRIFT, node == NULL ? NULL : node->name,
+                    node == NULL ? NULL : name.text, "%s", text.text);
+        if (node != NULL && node->outvoted[vote->worker] < UINT8_MAX)
+            node->outvoted[vote->worker]++;
+        order_reload(coord, vote);
+        if (first.text[0] == '\0') {
+            first = text;
+            entries = part->entries;
         }
     }
-    return leading;
+    /* Otherwise it is a follower's late word on a state that the others have since agreed on. */
+    if (first.text[0] != '\0' && step > publish_saved_step(coord))
+        rollback_on_damage(coord, &(struct damage){step, entries, first.text});
 }
 
-static bool is_majority(const struct coord *coord, struct check check)
+static void judge_rounding(struct coord *coord, const struct comparison *comparison)
 {
-    int lead = 0;
-    EACH (node, coord, nodes)
-        EACH (worker, node->report, workers)
-            if (node_is_member(node) && names_equal(worker->check.state, check.state))
-                lead += worker->check.digest == check.digest ? 1 : -1;
-    return lead > 0;
+    struct drift *drift = &coord->drift;
+    const struct vote *winner = find_winner(coord, comparison);
+    if (drift->mixed && (coord->head < drift->copied_at + COPY_STEPS ||
+                         coord->now_ms < drift->copied_at_ms + COPY_MS))
+        return;
+    if (!drift->mixed)
+        coord_event(coord, EVENT_WARNING, NULL, NULL,
+                    "after %" PRIu64 " steps the workers' states differ by rounding, as on unlike "
+                    "processors; a copy brings them together now and then",
+                    comparison->order.state.step);
+    drift->mixed = true;
+    drift->together_at = drift->copied_at;
+    drift->copied_at = coord->head;
+    drift->copied_at_ms = coord->now_ms;
+    EACH (vote, comparison, votes)
+        if (vote->variant != winner->variant && coord->head < coord->current.plan.stop_at)
+            order_reload(coord, vote);
 }
 
-/* As in " in 'model', 'optimizer'". Empty if the states do not have the same parts. */
-static struct error name_parts(const struct check *one, const struct check *other)
+static bool is_obsolete(const struct coord *coord, const struct comparison *comparison)
 {
-    struct error names = {""};
-    for (uint32_t i = 0; one->parts_count == other->parts_count && i < one->parts_count; i++)
-        if (one->parts[i].digest != other->parts[i].digest)
-            error_set(&names, "%s%s '%s'", names.text, names.text[0] == '\0' ? " in" : ",",
-                      one->parts[i].name);
-    return names;
+    return !lineage_holds(&coord->record.lineage, comparison->order.state) ||
+           (comparison->judge_at_ms == 0 &&
+            comparison->order.state.step < publish_saved_step(coord));
 }
 
 void drift_advance(struct coord *coord)
 {
-    struct state_name state = common_check(coord);
-    struct majority most = state.plan == 0 ? (struct majority){0} : vote(coord, state);
-    EACH (node, coord, nodes) {
-        for (uint32_t i = 0;
-             most.worker != NULL && node_is_member(node) && i < node->report->workers_count; i++) {
-            const struct worker_report *worker = &node->report->workers[i];
-            if (!names_equal(worker->check.state, state) ||
-                worker->check.digest == most.worker->check.digest ||
-                node->drifted[i] == worker->start)
-                continue;
-            struct error name;
-            node->drifted[i] = worker->start;
-            error_set(&name, "%s.%u", node->name, i);
-            bool outvoted = is_majority(coord, most.worker->check);
-            coord_event(coord, EVENT_REPLICA_DRIFT, outvoted ? node->name : NULL,
-                        outvoted ? name.text : NULL,
-                        "after %" PRIu64
-                        " steps the state of %s differs from that of %s.%td%s%s%s; change the "
-                        "state in the same way on every worker, and check their hardware",
-                        state.step, name.text, most.node->name,
-                        most.worker - most.node->report->workers,
-                        outvoted ? " and most others" : "",
-                        name_parts(&worker->check, &most.worker->check).text,
-                        outvoted ? "" : ", and no majority says which is right");
+    struct comparison *comparison;
+    struct comparison *following;
+    DL_FOREACH_SAFE (coord->drift.comparisons, comparison, following) {
+        if (is_obsolete(coord, comparison)) {
+            forget(&coord->drift, comparison);
+            continue;
         }
+        if (comparison->judge_at_ms == 0 ||
+            !(has_all_holders(comparison) || coord_is_due(coord, comparison->judge_at_ms)))
+            continue;
+        comparison->judge_at_ms = 0;
+        if (coord->record.spoilt_from != 0 || job_has_ended(coord->outcome))
+            continue;
+        (comparison->spoilt ? judge_damage : judge_rounding)(coord, comparison);
     }
+}
+
+bool drift_doubts(const struct coord *coord, uint64_t step)
+{
+    const struct comparison *comparison;
+    DL_FOREACH (coord->drift.comparisons, comparison)
+        if (comparison->spoilt && comparison->order.state.step <= step &&
+            comparison->order.state.step > publish_saved_step(coord) &&
+            lineage_holds(&coord->record.lineage, comparison->order.state))
+            return true;
+    return coord->record.spoilt_from != 0 && coord->record.spoilt_from <= step;
+}
+
+bool drift_approves(const struct coord *coord, struct save_id id)
+{
+    const struct comparison *comparison;
+    DL_FOREACH (coord->drift.comparisons, comparison)
+        if (comparison->order.kind == CHECK_WHOLE && comparison->order.plan == id.attempt &&
+            names_equal(comparison->order.state, id.state) && has_all_holders(comparison) &&
+            comparison->judge_at_ms == 0)
+            return !drift_doubts(coord, id.state.step);
+    return false;
 }

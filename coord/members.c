@@ -40,7 +40,7 @@ bool members_have_all_reported(const struct coord *coord)
     EACH (node, coord, nodes)
         if (node_is_up(node) && node->message == NULL)
             return false;
-    return true;
+    return !recovery_is_asking(coord);
 }
 
 bool members_have_applied(const struct coord *coord, struct state_name name)
@@ -64,23 +64,48 @@ static struct node *find_by_name(const struct coord *coord, const char *name)
                : bsearch(name, coord->nodes, coord->nodes_count, sizeof *coord->nodes, by_name);
 }
 
-static bool forget_one(struct coord *coord)
+static bool has_departed(const struct node *node)
 {
-    EACH (node, coord, nodes) {
-        if (node_is_up(node) || node->holder)
-            continue;
+    return !node_is_up(node) && !node->holder;
+}
+
+static bool forget_oldest(struct coord *coord, uint64_t heard_before_ms)
+{
+    struct node *oldest = NULL;
+    EACH (node, coord, nodes)
+        if (has_departed(node) && (oldest == NULL || node->heard_at_ms < oldest->heard_at_ms))
+            oldest = node;
+    if (oldest == NULL || oldest->heard_at_ms >= heard_before_ms)
+        return false;
+    message_unref(oldest->message);
+    size_t after = (size_t)(coord->nodes + --coord->nodes_count - oldest);
+    memmove(oldest, oldest + 1, after * sizeof *oldest);
+    coord->departed_nodes++;
+    return true;
+}
+
+/* Until the long deadline, one may still be waited for. */
+static void forget_departed(struct coord *coord)
+{
+    uint32_t count = 0;
+    EACH (node, coord, nodes)
+        count += has_departed(node);
+    while (count-- > DEPARTED_SHOWN && coord->now_ms > LONG_DEADLINE_MS &&
+           !rounds_are_fixed(coord) && forget_oldest(coord, coord->now_ms - LONG_DEADLINE_MS))
+        continue;
+}
+
+void members_forget_all(struct coord *coord)
+{
+    EACH (node, coord, nodes)
         message_unref(node->message);
-        size_t after = (size_t)(coord->nodes + --coord->nodes_count - node);
-        memmove(node, node + 1, after * sizeof *node);
-        return true;
-    }
-    return false;
+    coord->nodes_count = coord->world_size = 0;
 }
 
 /* NULL if the job is full. */
 static struct node *add_node(struct coord *coord, const char *name, uint64_t incarnation)
 {
-    if (coord->nodes_count == MAX_NODES && !forget_one(coord))
+    if (coord->nodes_count == MAX_NODES && !forget_oldest(coord, NEVER))
         return NULL;
     struct node *node = APPEND(coord, nodes);
     for (; node > coord->nodes && strverscmp(node[-1].name, name) > 0; node--)
@@ -91,17 +116,25 @@ static struct node *add_node(struct coord *coord, const char *name, uint64_t inc
     return node;
 }
 
+void members_expect(struct coord *coord, struct member member)
+{
+    struct node *node = find_by_name(coord, member.name);
+    if (node == NULL)
+        node = add_node(coord, member.name, member.incarnation);
+    else if (node->message == NULL)
+        node->incarnation = member.incarnation;
+    if (node != NULL && node->incarnation == member.incarnation)
+        node->holder = member.holder;
+}
+
 /* They count as up until they have been silent, so that the first plan leaves nobody out. */
 void members_recall(struct coord *coord, const struct record *record)
 {
-    EACH (member, record, members) {
-        struct node *node = add_node(coord, member->name, member->incarnation);
-        if (node != NULL)
-            node->holder = member->holder;
-    }
+    EACH (member, record, members)
+        members_expect(coord, *member);
     if (record->members_count == 0)
         return;
-    coord->record.resumed_from = record->resumed_from;
+
     coord->faults = record->status.faults;
     if (text_is_set(record->status.first_fault))
         coord->first_fault = must_format("%s", record->status.first_fault);
@@ -147,7 +180,10 @@ void members_guide(struct coord *coord, const struct node *node)
         .verification = coord->leases.verification,
         .dismissed = node->dismissed,
         .head = node->report->plan == base_last_plan(coord) ? coord->head : 0,
-        .archive = coord->archive.incarnation};
+        .archive = coord->archive.incarnation,
+        .coordinator = coord->random,
+        .resumed_from = coord->record.resumed_from,
+        .mark = node == &coord->archive ? (struct volume_mark){0} : volume_mark(coord)};
     coord_send(coord, TO_NODE, node->incarnation, (struct message){MSG_GUIDE, .guide = guide});
     free(guide.keep.saves);
     free(guide.roll.nodes);
@@ -226,7 +262,9 @@ void members_take_notes(struct coord *coord, struct node *node)
                                          .worker = note->worker,
                                          .text = note->text,
                                          .cause = note->cause});
-        blame_on_note(coord, node, note);
+        rollback_on_note(coord, note);
+        if (note->kind == EVENT_WORKER_DIED)
+            blame_on_note(coord, node, note);
     }
 }
 
@@ -296,11 +334,8 @@ void members_on_report(struct coord *coord, struct message *message)
 {
     const struct report *report = &message->report;
     const struct envelope *envelope = &message->envelope;
-    /* A node of another job learns from the answer's epoch that it is in the wrong place. */
-    if (envelope->epoch != 0 && envelope->epoch != coord->record.epoch) {
-        coord_send(coord, TO_NODE, envelope->sender, (struct message){.type = MSG_GUIDE});
+    if (!recovery_admits(coord, message))
         return;
-    }
     if (strcmp(report->name, ARCHIVE_NAME) == 0) {
         archive_on_report(coord, message);
         return;
@@ -328,6 +363,9 @@ void members_on_report(struct coord *coord, struct message *message)
     rounds_on_report(coord, node);
     ranks_on_report(coord, node);
     census_on_report(coord, node);
+    outcome_on_progress(coord);
+    drift_on_report(coord, node);
+    leavers_on_report(coord, node);
     schedule_on_report(coord, node);
     adoption_warn_of_strangers(coord, node);
     /* In a large job the answers cost the most. News does not wait for them. */
@@ -377,6 +415,7 @@ void members_excuse_silence(struct coord *coord, uint64_t last_step_ms)
 
 void members_advance(struct coord *coord)
 {
+    forget_departed(coord);
     uint64_t silence_ms = patience_with_silence_ms(coord);
     uint64_t reconnect_ms = coord->round.fixed ? GROUP_RECONNECT_MS : RECONNECT_MS;
     EACH (node, coord, nodes) {

@@ -148,6 +148,11 @@ static void explain_stall(const struct coord *coord, struct error *reason)
                   "saving the state of step %" PRIu64
                   " fails, and is tried until a disk works; a second Ctrl-C gives it up",
                   coord->head);
+    else if (loaded && coord->head >= plan->stop_at && schedule_lacks_memory(coord))
+        error_set(reason,
+                  "saving the state of step %" PRIu64
+                  " is tried until there is memory for it; a second Ctrl-C gives it up",
+                  coord->head);
     else if (!loaded || coord->head >= plan->stop_at)
         error_set(reason, "%s the state of step %" PRIu64 "; see `paceline events` if it lasts",
                   loaded ? "saving" : "loading", coord->head);
@@ -208,9 +213,13 @@ static enum job_state judge(struct coord *coord, struct error *reason)
 {
     const struct plan *plan =
         coord->phase == PHASE_STORING ? &coord->next.plan : &coord->current.plan;
+    if (job_has_ended(coord->current.plan.outcome) && outcome_awaits_volume(coord)) {
+        error_set(reason, "copying the last checkpoint to the " VOLUME_NAME);
+        return JOB_RUNNING;
+    }
     if (job_has_ended(coord->current.plan.outcome)) {
         explain_end(coord, reason);
-        return coord->current.plan.outcome;
+        return coord->outcome;
     }
     if (coord->waiting_for != NULL && coord->now_ms - coord->change_began_ms > HEARTBEAT_MS) {
         error_set(reason, "%s", coord->waiting_for);
@@ -243,6 +252,9 @@ static struct error find_problem(const struct coord *coord)
                 error_set(&problem, "%s: %s", node->name, depot->problem);
         }
     }
+    EACH (node, coord, nodes)
+        if (node_is_member(node) && text_is_set(node->report->save_problem))
+            error_set(&problem, "%s", node->report->save_problem);
     if (archive_problem(coord) != NULL)
         error_set(&problem, "%s", archive_problem(coord));
     if (coord->database_problem != NULL)
@@ -345,11 +357,44 @@ static struct staleness describe_staleness(struct coord *coord, struct arena *ar
     return staleness;
 }
 
+/* Those that took part in the end are all listed, and of the others only the latest to go. */
+static bool is_listed(const struct coord *coord, const struct node *node)
+{
+    uint32_t later = 0;
+    if (node_is_up(node) || node->holder ||
+        (coord->ended_at_ms != 0 && node->heard_at_ms >= coord->ended_at_ms))
+        return true;
+    EACH (other, coord, nodes) {
+        bool took_part = coord->ended_at_ms != 0 && other->heard_at_ms >= coord->ended_at_ms;
+        later += !node_is_up(other) && !took_part &&
+                 (other->heard_at_ms > node->heard_at_ms ||
+                  (other->heard_at_ms == node->heard_at_ms && other > node));
+        if (later == DEPARTED_SHOWN)
+            return false;
+    }
+    return true;
+}
+
+static bool is_gone(const struct coord *coord, struct save_id id)
+{
+    EACH (checkpoint, &coord->record, checkpoints)
+        if (saves_equal(checkpoint->id, id))
+            return checkpoint->gone_since_ms != 0;
+    return false;
+}
+
+static void count_checkpoint(const struct coord *coord, struct save_id id, struct status *status)
+{
+    if (is_gone(coord, id))
+        return;
+    status->checkpoints++;
+    status->checkpoint.step = id.state.step;
+}
+
 struct status overview_status(struct coord *coord, bool for_record, struct arena *arena)
 {
     const struct spec *spec = &coord->record.spec;
     const struct keep *stored = &coord->stored.keep;
-    const struct checkpoint *newest = publish_newest(coord);
     struct error reason = {{0}};
     struct status status = {.state = judge(coord, &reason),
                             .step = coord->head,
@@ -360,15 +405,14 @@ struct status overview_status(struct coord *coord, bool for_record, struct arena
                             .faults = coord->faults,
                             .first_fault = coord->first_fault,
                             .plan = coord->current.plan.number,
-                            .coordinator.pid = coord->pid,
-                            .checkpoints = coord->record.checkpoints_count,
-                            .checkpoint.step = newest == NULL ? 0 : newest->id.state.step};
+                            .coordinator.pid = coord->pid};
     /* Clients may act on a checkpoint only once it would survive the coordinator. */
-    if (!for_record && coord->stored.revision != 0) {
-        status.checkpoints = stored->saves_count;
-        status.checkpoint.step =
-            stored->saves_count == 0 ? 0 : stored->saves[stored->saves_count - 1].state.step;
-    }
+    if (!for_record && coord->stored.revision != 0)
+        EACH (id, stored, saves)
+            count_checkpoint(coord, *id, &status);
+    else
+        EACH (checkpoint, &coord->record, checkpoints)
+            count_checkpoint(coord, checkpoint->id, &status);
     if (coord_is_async(coord)) {
         status.mode = MODE_ASYNC;
         status.staleness = describe_staleness(coord, arena);
@@ -392,6 +436,8 @@ struct status overview_status(struct coord *coord, bool for_record, struct arena
         downloads_describe(coord, &status, arena);
     status.nodes = must(arena_alloc(arena, coord->nodes_count, sizeof *status.nodes));
     EACH (node, coord, nodes)
-        status.nodes[status.nodes_count++] = describe(coord, node, arena);
+        if (is_listed(coord, node))
+            status.nodes[status.nodes_count++] = describe(coord, node, arena);
+    status.departed_nodes = coord->departed_nodes + coord->nodes_count - status.nodes_count;
     return status;
 }

@@ -110,6 +110,47 @@ void placements_update(struct coord *coord, struct checkpoint *checkpoint)
         coord_revise(coord);
 }
 
+bool placements_are_on_volume(const struct checkpoint *checkpoint)
+{
+    return (uint32_t)__builtin_popcountll(shares_at(checkpoint, VOLUME_NAME)) ==
+           checkpoint->files_count;
+}
+
+static bool anyone_has_state(const struct coord *coord)
+{
+    EACH (node, coord, nodes) {
+        if (node_is_member(node) && coord_is_async(coord) && shards_are_open(coord))
+            return true;
+        EACH (worker, node->report, workers)
+            if (node_is_member(node) && lineage_holds(&coord->record.lineage, worker->holds))
+                return true;
+    }
+    return false;
+}
+
+/* A job without a live state waits for the share instead; see placements_explain_absence(). */
+void placements_note_absence(struct coord *coord, struct checkpoint *checkpoint, bool absent)
+{
+    if (!absent) {
+        checkpoint->gone_since_ms = 0;
+        checkpoint->told_gone = false;
+        return;
+    }
+    if (job_has_ended(coord->outcome) || !anyone_has_state(coord))
+        return;
+    if (checkpoint->gone_since_ms == 0)
+        checkpoint->gone_since_ms = coord->now_ms;
+    if (checkpoint->told_gone || !coord_is_due(coord, checkpoint->gone_since_ms + ABSENCE_GRACE_MS))
+        return;
+    checkpoint->told_gone = true;
+    coord_event(
+        coord, EVENT_CHECKPOINT_PROBLEM, NULL, NULL,
+        "the checkpoint of step %" PRIu64 " is gone: a share is lost or damaged in every copy%s",
+        checkpoint->id.state.step,
+        publish_saved_step(coord) >= checkpoint->id.state.step ? ". A later one takes its place"
+                                                               : ". A new one is being saved");
+}
+
 static void list_name(struct error *list, const char *name)
 {
     error_set(list, "%s%s%s%s", list->text, list->text[0] == '\0' ? "" : " and ",
@@ -172,8 +213,12 @@ bool placements_explain_absence(const struct coord *coord, const struct checkpoi
               "%s%s; start a node whose folder has it",
               share, checkpoint->files_count, checkpoint->id.state.step,
               names.text[0] == '\0' ? "" : ", last seen with ", names.text);
-    if (checkpoint > coord->record.checkpoints)
+    const struct checkpoint *older = NULL;
+    EACH (other, &coord->record, checkpoints)
+        if (other < checkpoint && census_has_whole(coord, other))
+            older = other;
+    if (older != NULL)
         error_set(reason, "%s, or start the job again with --resume-from %" PRIu64, reason->text,
-                  checkpoint[-1].id.state.step);
+                  older->id.state.step);
     return may_turn_up || !damaged;
 }

@@ -1,5 +1,6 @@
 /* Filling in a plan once its base is known: who has which slots, and where it stops and saves. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/must.h"
 #include "coord/core.h"
@@ -24,13 +25,15 @@ struct candidate {
     const struct worker_report *report;
     enum claim claim;
     uint16_t slowness;
-    bool reaches_base, late, had_slots, was_leader, chosen;
+    bool reloads, reaches_base, late, had_slots, was_leader, chosen;
 };
 
 struct candidates {
     struct candidate *items;
     uint32_t items_count;
 };
+
+enum { MOST_OUTVOTED = 2 };
 
 /* The answers to the freeze travelled at another speed than the reports that led to it. */
 enum { LATENESS_SLACK_MS = 50 };
@@ -90,20 +93,45 @@ static struct candidates list_nodes(const struct coord *coord, struct base base,
             .workers_count = report->workers_count};
         for (uint32_t i = 0; i < report->workers_count; i++) {
             const struct worker_report *worker = &report->workers[i];
-            planned->workers[i] =
-                (struct plan_worker){.start = worker->start,
-                                     .share = UINT32_MAX,
-                                     .released = base.releases && worker->attendance.retiring};
+            planned->workers[i] = (struct plan_worker){
+                .start = worker->start,
+                .share = UINT32_MAX,
+                .released = base.releases && worker->attendance.retiring,
+                .reloads =
+                    base.rolls_back || (job_has_ended(coord->outcome) && coord->drift.mixed &&
+                                        !job_has_ended(coord->current.plan.outcome)),
+                .given_up = node->outvoted[i] >= MOST_OUTVOTED};
             if (!worker->admitted || node->excluded || planned->workers[i].released ||
-                !change_can_use(worker, base.name))
+                planned->workers[i].given_up || !change_can_use(worker, base.name) ||
+                (base.rolls_back && worker->attendance.departing))
                 continue;
             struct candidate *candidate = APPEND(&candidates, items);
             *candidate = judge(coord, base, &standing, node, i);
+            candidate->reloads = node->reloads[i] && !worker->attendance.departing;
+            candidate->reaches_base &= !base.rolls_back;
             candidate->node = planned;
             candidate->entry = &planned->workers[i];
         }
     }
     return candidates;
+}
+
+/* Workers give up a state that is a little off only while another with slots has the right one. */
+static void order_reloads(struct coord *coord, struct candidates *candidates)
+{
+    bool has_donor = false;
+    EACH (candidate, candidates, items)
+        has_donor |= !candidate->reloads && candidate->reaches_base &&
+                     candidate->claim == CLAIM_HOLDER && !candidate->report->attendance.retiring;
+    EACH (candidate, candidates, items) {
+        if (!has_donor || !candidate->reloads)
+            continue;
+        candidate->entry->reloads = true;
+        candidate->reaches_base = false;
+        candidate->claim = CLAIM_BEHIND;
+    }
+    EACH (node, coord, nodes)
+        memset(node->reloads, 0, sizeof node->reloads);
 }
 
 static int fitness_to_carry(const struct candidate *candidate)
@@ -252,7 +280,10 @@ static void fill_steps(struct coord *coord, struct base base, struct candidates 
                        struct plan *plan, struct arena *arena)
 {
     plan->slots = spec_slots(&coord->record.spec);
-    deal_slots(candidates, choose_holders(candidates, plan->slots), plan);
+    plan->retrial = coord->rollback.retrial;
+    order_reloads(coord, candidates);
+    plan->holders = choose_holders(candidates, plan->slots);
+    deal_slots(candidates, plan->holders, plan);
     bench_the_late(coord, candidates);
     struct candidate *leader = choose_leader(candidates, true);
     if (base.name.plan == 0 && leader != NULL) {

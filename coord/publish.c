@@ -12,6 +12,21 @@ const struct checkpoint *publish_newest(const struct coord *coord)
                                           : &record->checkpoints[record->checkpoints_count - 1];
 }
 
+const struct checkpoint *publish_newest_whole(const struct coord *coord)
+{
+    const struct checkpoint *newest = NULL;
+    EACH (checkpoint, &coord->record, checkpoints)
+        if (checkpoint->gone_since_ms == 0)
+            newest = checkpoint;
+    return newest;
+}
+
+uint64_t publish_saved_step(const struct coord *coord)
+{
+    const struct checkpoint *newest = publish_newest_whole(coord);
+    return newest == NULL ? 0 : newest->id.state.step;
+}
+
 void checkpoint_forget_placements(struct checkpoint *checkpoint)
 {
     EACH (placement, checkpoint, placements)
@@ -27,6 +42,12 @@ static void drop(struct record *record, uint32_t index)
     checkpoint_forget_placements(checkpoint);
     free(checkpoint->files);
     memmove(checkpoint, checkpoint + 1, (--record->checkpoints_count - index) * sizeof *checkpoint);
+}
+
+void publish_drop(struct coord *coord, const struct checkpoint *checkpoint)
+{
+    drop(&coord->record, (uint32_t)(checkpoint - coord->record.checkpoints));
+    coord_revise(coord);
 }
 
 void publish_clear(struct coord *coord)
@@ -63,8 +84,10 @@ struct checkpoint *publish_append(struct coord *coord, const struct checkpoint *
 void publish_trim(struct coord *coord)
 {
     while (coord->record.checkpoints_count > max_u64(coord->options.keep, 1)) {
-        drop(&coord->record, 0);
-        coord_revise(coord);
+        const struct checkpoint *going = coord->record.checkpoints;
+        while (going < publish_newest(coord) && going->gone_since_ms == 0)
+            going++;
+        publish_drop(coord, going == publish_newest(coord) ? coord->record.checkpoints : going);
     }
 }
 
@@ -104,18 +127,21 @@ void publish_begin_series(struct coord *coord)
     uint64_t own_half = ((uint64_t)1 << SERIES_BITS) - 1;
     publish_remember_series(coord, record->series);
     record->series = (record->series & ~own_half) | (coord->random & own_half);
+    if (parting_series(record->series) == record->series)
+        record->series--;
     coord_revise(coord);
 }
 
 void publish(struct coord *coord, const struct checkpoint *checkpoint, const char *shortfall)
 {
     uint64_t step = checkpoint->id.state.step;
-    const struct checkpoint *newest = publish_newest(coord);
+    const struct checkpoint *newest = publish_newest_whole(coord);
     bool again = newest != NULL && newest->id.state.step == step;
     placements_update(coord, publish_append(coord, checkpoint));
     publish_trim(coord);
     coord_revise(coord);
     schedule_on_publish(coord);
+    rollback_on_publish(coord);
     if (!again)
         coord_event(coord, EVENT_CHECKPOINT, NULL, NULL, "saved a checkpoint at step %" PRIu64 "%s",
                     step, shortfall);

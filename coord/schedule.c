@@ -6,11 +6,12 @@ enum {
     /* After this many checkpoints without a skip, saves are tried twice as often again. */
     SAVES_BEFORE_SPEEDING_UP = 4,
     SKIPPED_PAUSE_MS = 1000,
+    NO_MEMORY_PAUSE_MS = 5000,
 };
 
 static bool is_published(const struct coord *coord, uint64_t step)
 {
-    const struct checkpoint *newest = publish_newest(coord);
+    const struct checkpoint *newest = publish_newest_whole(coord);
     return newest != NULL && newest->id.state.step >= step;
 }
 
@@ -56,6 +57,15 @@ void schedule_on_publish(struct coord *coord)
     }
 }
 
+bool schedule_lacks_memory(const struct coord *coord)
+{
+    EACH (node, coord, nodes)
+        if (node_is_member(node) && node->report->skipped_save == coord->current.plan.number &&
+            text_is_set(node->report->save_problem))
+            return true;
+    return false;
+}
+
 static bool was_skipped(struct coord *coord)
 {
     EACH (node, coord, nodes)
@@ -69,8 +79,14 @@ bool schedule_needs_change(struct coord *coord)
     const struct plan *plan = &coord->current.plan;
     struct schedule *schedule = &coord->schedule;
     bool idle = coord->outlook.saving == NEVER;
+    if (schedule_lacks_memory(coord) && idle &&
+        (coord->head >= plan->stop_at || schedule->owed <= coord->head))
+        return coord_is_due(coord, coord->current.announced_at_ms + NO_MEMORY_PAUSE_MS);
     if (plan->shares == 0 || coord->head >= plan->stop_at)
         return false;
+    /* Nothing else protects the steps since the checkpoint before it. */
+    if (publish_newest(coord) != publish_newest_whole(coord) && schedule->owed == NEVER)
+        schedule->owed = coord->head;
     if (coord->options.checkpoint_interval_ms > 0 && idle && coord->head > 0 &&
         !is_published(coord, coord->head) && coord_is_due(coord, schedule->due_ms)) {
         schedule->due_ms = coord->now_ms + coord->options.checkpoint_interval_ms;

@@ -164,7 +164,8 @@ static void take_message(struct server *server, struct message *message, uint64_
     if (message->envelope.to != 0)
         net_send_message(server->socket, relay_route(message), message);
     /* A caller for another job learns from the answer's epoch that it is in the wrong place. */
-    else if (message->envelope.epoch != 0 && message->envelope.epoch != server->epoch)
+    else if (message->envelope.epoch != 0 && message->envelope.epoch != server->epoch &&
+             message->type != MSG_REPORT && message->type != MSG_JOB)
         net_send_message(server->socket, from,
                          &(struct message){MSG_PROBE, .envelope.epoch = server->epoch});
     else if (message->type == MSG_ASK_EVENTS)
@@ -229,6 +230,22 @@ static void show_status(struct server *server)
     server->show_at_ms = clock_now_ms() + SHOW_MS;
 }
 
+static struct address near_address(const struct server *server)
+{
+    /* A listener on every IPv6 address takes IPv4 too, and ::1 may be switched off. */
+    return address_is_wildcard(&server->address)
+               ? (struct address){"127.0.0.1", server->address.port}
+               : server->address;
+}
+
+static bool leave_contact(struct server *server, struct error *error)
+{
+    struct address near = near_address(server);
+    server->epoch = coord_epoch(server->coord);
+    return contact_leave(server->options->dir, &near, server->epoch, server->options->key_file,
+                         error);
+}
+
 static void serve(struct server *server)
 {
     while (server->exit_status < 0) {
@@ -245,6 +262,9 @@ static void serve(struct server *server)
         if (items[1].revents != 0 && scribe_take_stored(server->scribe))
             step(server, (struct coord_event){.kind = COORD_STORED});
         watch_database(server);
+        struct error error;
+        if (coord_epoch(server->coord) != server->epoch && !leave_contact(server, &error))
+            say("%s", error.text);
         if (items[2].revents != 0)
             read_signals(server);
         if (clock_now_ms() >= server->wake_at_ms)
@@ -284,7 +304,7 @@ static bool open_job(struct server *server, struct error *error)
     struct job_options job = options->job;
     job.listens_on = server->address.host;
     job.archive = keeps_archive(options);
-    server->epoch = stored.record.epoch;
+
     if (ok)
         server->coord = coord_new(&(struct coord_config){job, &stored.record, maps,
                                                          options->new_cluster, (uint32_t)getpid(),
@@ -298,11 +318,8 @@ static bool open_job(struct server *server, struct error *error)
 static bool publish_address(struct server *server, struct error *error)
 {
     const struct server_options *options = server->options;
-    struct address near = server->address;
-    /* A listener on every IPv6 address takes IPv4 too, and ::1 may be switched off. */
-    if (address_is_wildcard(&near))
-        near = (struct address){"127.0.0.1", near.port};
-    if (!contact_leave(options->dir, &near, server->epoch, options->key_file, error))
+    struct address near = near_address(server);
+    if (!leave_contact(server, error))
         return false;
     if (keeps_archive(options))
         archiver_open(&server->archiver, options->dir, &near, options->key_file);

@@ -14,6 +14,12 @@ enum { STALL_MS = 2000 };
 
 enum { MAX_CHORES = 16 };
 
+/* A node that has died is usually back this soon, with its copies. */
+enum { ABSENCE_GRACE_MS = 10000 };
+
+/* The status lists this many of the nodes that have gone. */
+enum { DEPARTED_SHOWN = 8 };
+
 /* What a node has been told to do about copies of shares. */
 struct duties {
     struct chore chores[MAX_CHORES];
@@ -49,7 +55,8 @@ struct node {
     bool excluded; /* For its broken links. */
     uint32_t exclusions;
     uint64_t excluded_until_ms;
-    uint32_t drifted[MAX_NODE_WORKERS]; /* The start of each worker whose drift has been told. */
+    uint8_t outvoted[MAX_NODE_WORKERS]; /* How often each one's state has differed from most. */
+    bool reloads[MAX_NODE_WORKERS];     /* With the next plan, for its rounding. */
     uint8_t shown[MAX_NODE_WORKERS];    /* One more than each one's last stored state. */
     uint16_t slowness[MAX_NODE_WORKERS], slowness_before[MAX_NODE_WORKERS]; /* 0 for the usual. */
 };
@@ -92,6 +99,59 @@ struct blame {
     uint64_t lost_at;    /* The step at which every copy of the state was last lost. */
 };
 
+/* One worker's fingerprint in a comparison. */
+struct vote {
+    uint64_t node; /* An incarnation. */
+    uint32_t worker, holder;
+    uint32_t variant;
+};
+
+/* What some workers have, to the bit. */
+struct variant {
+    struct message *report; /* Holds the fingerprint. */
+    const struct fingerprint *fingerprint;
+};
+
+/* The fingerprints of one state. */
+struct comparison {
+    struct check_order order;
+    struct vote *votes;
+    uint32_t votes_count;
+    struct variant *variants;
+    uint32_t variants_count;
+    uint64_t judge_at_ms; /* While its variants wait for a verdict. Otherwise 0. */
+    bool spoilt;          /* They differ by more than rounding, or are not finite. */
+    struct comparison *prev, *next;
+};
+
+struct drift {
+    struct comparison *comparisons; /* Oldest first. */
+    uint64_t together_at; /* A step since which the replicas may have rounded differently. */
+    uint64_t copied_at, copied_at_ms; /* When they were last brought together. */
+    bool mixed;                       /* That has been needed. */
+};
+
+/* Why the job has gone back to a checkpoint of its own accord, and what it then looks for. */
+struct rollback {
+    struct retrial retrial;
+    uint32_t fruitless;          /* Since the last checkpoint. */
+    uint32_t not_finite;         /* In this run. */
+    uint64_t first_bad_gradient; /* One more than its step, since the last checkpoint. Or 0. */
+};
+
+/* See recovery.c. */
+struct recovery {
+    uint32_t known_plan; /* The highest number of which the record has the whole story. */
+    uint64_t asked_until_ms;
+    bool closed; /* This coordinator has chosen a base. */
+};
+
+/* What the database held when this run began. It is stored again until the run has a base. */
+struct former {
+    struct arena *arena; /* NULL once it is no longer needed. */
+    struct record record;
+};
+
 struct open_map;
 
 struct maps {
@@ -127,6 +187,7 @@ struct outlook {
         saving;     /* The highest step whose shares are all on their way to the disks, or NEVER. */
     uint64_t stuck; /* The same, but no disk takes them. */
     bool mending, closed;
+    bool lacks_volume; /* The newest checkpoint does. */
 };
 
 struct schedule {
@@ -256,17 +317,25 @@ struct coord {
     enum job_state outcome;
     bool ends_with_state; /* The newest checkpoint is the final state. */
     char *reason, *first_error;
+    char *failure_after_stop; /* Why the job is to fail once it has saved. */
     bool closing, exited;
 
     struct copies census; /* Sorted by shares_compare(). */
     struct outlook outlook;
     struct schedule schedule;
     struct volume volume;
+    bool volume_is_settled;     /* Whether nodes share it. */
+    uint64_t volume_doubted_ms; /* Since they seem not to, or 0. */
+
     struct leases leases;
     struct adoption adoption;
     uint64_t resume_from; /* The step that the next base is to have, or 0. */
     char *database_problem;
 
+    struct drift drift;
+    struct rollback rollback;
+    struct recovery recovery;
+    struct former former;
     struct blame blame;
     struct maps maps;
     struct streams streams;
@@ -276,6 +345,9 @@ struct coord {
     uint64_t routes_due_ms;
     uint64_t saver_seen_ms; /* When a stop in async mode last had a worker to save it. */
 
+    uint64_t started_at_ms, ended_at_ms;
+    uint64_t departed_nodes;                  /* That have been forgotten. */
+    uint64_t furthest_head, furthest_applied; /* Since a plan last began from a live state. */
     uint64_t head, head_moved_ms;
     struct progress progress;
     struct book ages; /* Only its era, state and ages. It outlasts the servers. */

@@ -32,6 +32,8 @@ static void tell_start(struct coord *coord, const struct plan *plan)
 static const char *describe_loss(const struct coord *coord, uint64_t incarnation, uint32_t index,
                                  const struct plan_worker *next)
 {
+    if (next != NULL && next->reloads)
+        return "takes a copy of the state, and follows until it has caught up";
     if (next != NULL && next->benched)
         return "has kept the others waiting, and follows until it has caught up";
     if (next != NULL && members_find(coord, incarnation)->report->workers[index].attendance.away)
@@ -76,14 +78,7 @@ static void tell_difference(struct coord *coord, const struct plan *plan, const 
 
 static void tell_end(struct coord *coord, const struct plan *plan)
 {
-    const struct checkpoint *newest = publish_newest(coord);
-    uint64_t saved = newest == NULL ? 0 : newest->id.state.step;
-    if (plan->outcome == JOB_STOPPED && !coord->ends_with_state && coord->head > saved)
-        coord_event(coord, EVENT_STATE_LOST, NULL, NULL,
-                    "no worker %s the state of step %" PRIu64 "%s, so the steps from %" PRIu64
-                    " on are lost",
-                    coord_is_async(coord) ? "was left to save" : "has", coord->head,
-                    coord_is_async(coord) ? "" : " any more", saved);
+    const struct checkpoint *newest = publish_newest_whole(coord);
     faults_on_end(coord);
     if (plan->outcome == JOB_FINISHED && text_is_set(plan->reason))
         coord_event(coord, EVENT_JOB_FINISHED, NULL, NULL, "finished: %s", plan->reason);
@@ -175,7 +170,11 @@ void story_tell(struct coord *coord, struct base base)
         tell_shards(coord, from_nothing);
         return;
     }
-    if (coord->trained && coord->head > plan->base.step + !from_nothing)
+    if (base.rolls_back && coord->trained)
+        coord_event(coord, EVENT_STATE_LOST, NULL, NULL,
+                    "the state of step %" PRIu64 " cannot be trusted; going back to step %" PRIu64,
+                    coord->head, plan->base.step);
+    else if (coord->trained && coord->head > plan->base.step + !from_nothing)
         coord_event(coord, EVENT_STATE_LOST, NULL, NULL,
                     "no worker has the state of step %" PRIu64
                     " any more; going back to step %" PRIu64,

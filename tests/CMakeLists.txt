@@ -9,7 +9,10 @@ target_link_libraries(unit-tests PRIVATE paceline test_support PkgConfig::CHECK)
 
 add_executable(simulator sim/faults.c sim/gpus.c sim/hosts.c sim/ledger.c sim/main.c
   sim/network.c sim/queue.c sim/reference.c sim/servers.c sim/services.c sim/trainer.c)
-target_link_libraries(simulator PRIVATE test_support)
+add_library(sim_carrier OBJECT sim/carrier.c)
+target_link_libraries(sim_carrier PRIVATE test_support)
+target_link_libraries(simulator PRIVATE test_support sim_carrier)
+target_link_options(simulator PRIVATE LINKER:--wrap=message_encode,--wrap=message_decode)
 target_compile_options(simulator PRIVATE -O3)
 
 foreach(program counter growing ranks served slots ticker)

@@ -47,11 +47,8 @@ bool arrears_take_out(struct tree *tree, uint64_t step, struct arrears *arrears,
                        "checkpoint");
 }
 
-bool arrears_snapshot(struct arrears arrears, struct state *state, struct share_id id,
-                      struct pool *pool, struct span *out, struct error *error)
+bool arrears_put_in(struct arrears arrears, struct state *state, struct error *error)
 {
-    if (arrears.batches_count == 0)
-        return state_snapshot(state, id.share, id.shares, pool, out, error);
     char *text = malloc((size_t)arrears.batches_count * (MOST_DIGITS + 1) + 1);
     size_t length = 0;
     if (text == NULL)
@@ -60,9 +57,6 @@ bool arrears_snapshot(struct arrears arrears, struct state *state, struct share_
         length += (size_t)snprintf(text + length, MOST_DIGITS + 2, "%" PRIu64 " ", *batch);
     bool added =
         state_add(state, &(struct entry){ENTRY_TEXT, .key = KEY, .text = text}, NULL, error) != 0;
-    bool ok = added && state_snapshot(state, id.share, id.shares, pool, out, error);
-    if (added)
-        state_remove_last(state);
     free(text);
-    return ok;
+    return added;
 }

@@ -19,8 +19,7 @@ uint64_t arrears_batch(const struct arrears *arrears, uint64_t step);
 bool arrears_take_out(struct tree *tree, uint64_t step, struct arrears *arrears,
                       struct error *error);
 
-/* state_snapshot(), with their entry if there are any. */
-bool arrears_snapshot(struct arrears arrears, struct state *state, struct share_id id,
-                      struct pool *pool, struct span *out, struct error *error);
+/* Adds their entry to the state, as its last. */
+bool arrears_put_in(struct arrears arrears, struct state *state, struct error *error);
 
 #endif

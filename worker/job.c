@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/text.h"
+#include "worker/sigterm.h"
 
 #define SAME(public, private) _Static_assert((int)(public) == (int)(private), #public)
 SAME(PACE_BF16, DTYPE_BF16);
@@ -46,6 +47,8 @@ pace_status job_check(pace_job *job)
 pace_status job_settle(pace_job *job, pace_status status)
 {
     job->failure = status;
+    if (status < 0)
+        sigterm_release(job);
     return status;
 }
 
@@ -142,6 +145,7 @@ void pace_job_free(pace_job *job)
 {
     if (job == NULL || uplink_is_forked(&job->uplink))
         return;
+    sigterm_release(job);
     standby_finish(&job->standby, &job->loop.share_pool);
     standby_finish(&job->copy_standby, &job->loop.copy_pool);
     job_quit_crew(job);

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "worker/job.h"
+#include "worker/state_check.h"
 
 static struct entry to_entry(const pace_job *job, const pace_entry *given)
 {
@@ -96,17 +97,16 @@ pace_status pace_state_clear(pace_job *job)
 
 pace_status pace_state_digest(pace_job *job, uint64_t *digest)
 {
-    struct check_part parts[MAX_CHECK_PARTS];
-    struct check check = {.parts = parts};
+    struct check check = {.fingerprint.order = {.kind = CHECK_SAMPLE, .exact = true}};
     pace_status status = job_open_gpu(job);
     if (status != PACE_OK)
         return status;
     if (digest == NULL)
         return JOB_FAIL(job, PACE_INVALID, "the pointer for the digest is NULL");
-    if (!state_digest(&job->state, 0, &check, &job->error))
-        return job_settle(job, PACE_NO_MEMORY);
-    *digest = check.digest;
-    return job_check(job);
+    bool ok = check_state(&job->state, &job->spec, NULL, &check, &job->error);
+    arena_free(check.arena);
+    *digest = check.fingerprint.digest;
+    return ok ? job_check(job) : job_settle(job, PACE_NO_MEMORY);
 }
 
 static pace_status find_incoming(pace_job *job, uint32_t id, struct entry **entry)

@@ -2,8 +2,10 @@
 #include <stdlib.h>
 
 #include "common/clock.h"
+#include "common/machine.h"
 #include "common/sampler.h"
 #include "worker/job.h"
+#include "worker/sigterm.h"
 
 enum {
     /* A buffer that has been idle for this long is given back. */
@@ -34,13 +36,24 @@ pace_status job_start(pace_job *job)
     job->indices = calloc(job->spec.micro_batch + 1, sizeof *job->indices);
     if (job->indices == NULL ||
         !loop_init(&job->loop, &job->spec, uplink_has_broker(), job->device))
-        return job_check(job) != PACE_OK
-                   ? job->failure
-                   : JOB_FAIL(job, PACE_NO_MEMORY, "out of memory while starting the job");
+        return job_check(job) != PACE_OK ? job->failure
+                                         : JOB_FAIL(job, PACE_NO_MEMORY, "%s",
+                                                    job->loop.error.text[0] != '\0'
+                                                        ? job->loop.error.text
+                                                        : "out of memory while starting the job");
+    job->loop.share_pool.available = job->loop.copy_pool.available = machine_memory_available;
     uint32_t gpu = job->device == NULL ? 0 : (uint32_t)job->device->ordinal + 1;
-    struct message hello = {MSG_HELLO, .hello = {.role = LINK_JOB, .spec = job->spec, .gpu = gpu},
+    struct message hello = {MSG_HELLO,
+                            .hello = {.role = LINK_JOB,
+                                      .spec = job->spec,
+                                      .gpu = gpu,
+                                      .state_size = tree_lay_out(&job->state.tree)},
                             .data = job->loop.beacon};
-    return job_settle(job, uplink_connect(&job->uplink, hello, &job->error));
+    if (job_settle(job, uplink_connect(&job->uplink, hello, &job->error)) != PACE_OK)
+        return job->failure;
+    if (job->uplink.channel != NULL && !loop_note_initial_weights(&job->loop, &job->state))
+        return JOB_FAIL(job, PACE_NO_MEMORY, "%s", job->loop.error.text);
+    return job_check(job);
 }
 
 pace_status job_send(pace_job *job, bool flush)
@@ -95,7 +108,7 @@ static pace_status save(pace_job *job)
 {
     if (caller_goes_first(job, PACE_SAVE_STATE))
         return PACE_SAVE_STATE;
-    if (job->loop.inbox->type == MSG_SAVE) {
+    if (loop_is_about_to_copy(&job->loop)) {
         standby_finish(&job->standby, &job->loop.share_pool);
         standby_finish(&job->copy_standby, &job->loop.copy_pool);
     }
@@ -146,6 +159,7 @@ static pace_status end(pace_job *job)
     const struct end *end = job->loop.end;
     job_quit_crew(job);
     pace_status sent = job_send(job, true);
+    sigterm_release(job);
     if (end->ending != END_COMPLETE)
         return JOB_FAIL(job, statuses[end->ending], "%s", end->reason);
     return sent == PACE_OK ? PACE_END : sent;
@@ -220,6 +234,11 @@ pace_status pace_next_step(pace_job *job, pace_step *step)
         return JOB_FAIL(job, PACE_INVALID,
                         "a map is unfinished; call pace_map_next() until PACE_END");
     bool returns = job->loop.away;
+    /* A request of pace_job_secure() may have been left unanswered. */
+    if (returns)
+        job->asked = PACE_OK;
+    if (job->uplink.channel != NULL && job->loop.end == NULL)
+        sigterm_catch(job);
     /* After a long time outside the library, the news may be that the step is done. */
     if ((returns || clock_now_ms() - job->result_at_ms > STALE_MS) && receive(job) != PACE_OK)
         return job->failure;
@@ -333,9 +352,34 @@ pace_status pace_job_leave(pace_job *job, bool applied)
         return status;
     job->in_batch = false;
     job->asked = PACE_OK;
+    if (job->options.manual_state)
+        sigterm_release(job);
     job_quit_crew(job);
     loop_leave(&job->loop, applied);
-    return job_send(job, true);
+    status = job->options.manual_state ? job_send(job, true) : pace_job_secure(job);
+    /* The program does not expect to repeat this call. */
+    while (status == PACE_AGAIN)
+        status = pace_job_secure(job);
+    return status;
+}
+
+pace_status pace_job_secure(pace_job *job)
+{
+    enum loop_turn turn;
+    pace_status status = job_check(job);
+    if (status != PACE_OK || !job->started || job->loop.end != NULL)
+        return status;
+    if (!job->loop.away)
+        return JOB_FAIL(job, PACE_INVALID,
+                        "the worker is in the loop; call pace_job_leave() first");
+    if (job->loop.securing == 0 && job->uplink.channel != NULL)
+        loop_secure(&job->loop);
+    status = job_drive(job, loop_next_securing, &turn);
+    if (status == PACE_OK)
+        status = job_send(job, true);
+    if (status <= PACE_OK)
+        sigterm_release(job);
+    return status;
 }
 
 pace_status pace_job_depart(pace_job *job)
@@ -351,5 +395,8 @@ pace_status pace_job_depart(pace_job *job)
         job_quit_crew(job);
         loop_depart(&job->loop);
     }
-    return job_drive(job, loop_next_farewell, &turn);
+    status = job_drive(job, loop_next_farewell, &turn);
+    if (status <= PACE_OK)
+        sigterm_release(job);
+    return status;
 }

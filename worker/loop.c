@@ -12,6 +12,7 @@ bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory,
                struct device *device)
 {
     loop->pool.shared = loop->share_pool.shared = loop->copy_pool.shared = shared_memory;
+
     loop->progress.loss = NAN;
     if (!pool_take(&loop->pool, sizeof(struct beacon), &loop->beacon, &loop->error))
         return false;
@@ -114,32 +115,6 @@ static void arrive(struct loop *loop, struct state_name state)
     loop->progress.slot_us = 0;
 }
 
-bool loop_save(struct loop *loop, struct state *state)
-{
-    struct check_part parts[MAX_CHECK_PARTS];
-    struct message answer = {MSG_CHECK, .check = {loop->progress.state, .parts = parts}};
-    if (loop->inbox->type == MSG_SAVE)
-        answer = (struct message){MSG_SNAPSHOT, .snapshot = loop->inbox->save};
-    uint64_t step = loop->progress.state.step;
-    struct arrears arrears = arrears_after(&loop->arrears, step);
-    if (loop->inbox->type == MSG_GATHERED) {
-        answer = (struct message){MSG_SNAPSHOT, .snapshot = loop->inbox->gathered.id};
-        arrears = loop->inbox->gathered.arrears;
-        loop->async.unpacked = false;
-    }
-    uint64_t turn = step == loop->layout.spec->total_steps ? NEVER : step / CHECK_EVERY;
-    struct pool *pool = answer.snapshot.save.attempt == 0 ? &loop->copy_pool : &loop->share_pool;
-    if (answer.type == MSG_CHECK
-            ? !state_digest(state, turn, &answer.check, &loop->error)
-            : !arrears_snapshot(arrears, state, answer.snapshot, pool, &answer.data, &loop->error))
-        return false;
-    if (!gpu_has_failed(&loop->gpu))
-        loop_tell(loop, answer);
-    span_drop(&answer.data);
-    loop_consume(loop);
-    return true;
-}
-
 void loop_loaded(struct loop *loop)
 {
     incoming_clear(&loop->incoming);
@@ -164,14 +139,11 @@ static enum loop_turn obey_in_place(struct loop *loop, const struct message *mes
         return loop_take_end(loop, &message->end);
     if (crew_knows(message))
         return crew_obey(loop);
-    if (message->type == MSG_CHECK)
-        return TURN_SAVE;
-    if (message->type != MSG_SAVE)
+    if (message->type != MSG_CHECK && message->type != MSG_SAVE)
         return loop_broken(loop, "a message that is not for workers");
-    if (!names_equal(message->save.save.state, loop->progress.state) ||
-        message->save.share >= message->save.shares || message->save.shares > MAX_SHARES)
-        return loop_broken(loop, "an order to save a state that this worker does not have");
-    return TURN_SAVE;
+    return loop_owes_copy(loop, message)
+               ? TURN_SAVE
+               : loop_broken(loop, "an order about a state that this worker does not have");
 }
 
 bool loop_take_share(struct loop *loop, const struct message *message)
@@ -244,10 +216,11 @@ static enum loop_turn begin_step(struct loop *loop)
     return TURN_STEP;
 }
 
-/* The answer to a map that was given up can still come. */
+/* The answer to a question that was given up can still come. */
 static const struct message *next_command(struct loop *loop)
 {
-    while (loop->inbox != NULL && loop->inbox->type == MSG_MAP_ANSWER)
+    while (loop->inbox != NULL &&
+           (loop->inbox->type == MSG_MAP_ANSWER || loop->inbox->type == MSG_SECURE))
         loop_consume(loop);
     return loop->inbox;
 }
@@ -267,6 +240,7 @@ static enum loop_turn next_step(struct loop *loop)
     if (loop->away && loop->end == NULL)
         loop_tell(loop, (struct message){MSG_LEAVE, .leave.away = false});
     loop->away = false;
+    loop->securing = 0;
     if (async)
         return loop_async_next_step(loop);
     if (loop->unfinished)
@@ -339,9 +313,8 @@ enum loop_turn loop_next_farewell(struct loop *loop)
         return loop_async_next_step(loop);
     for (const struct message *message; (message = next_command(loop)) != NULL;
          loop_consume(loop)) {
-        if (message->type == MSG_SAVE &&
-            names_equal(message->save.save.state, loop->progress.state))
-            return obey_in_place(loop, message);
+        if (loop_owes_copy(loop, message))
+            return TURN_SAVE;
         if (message->type == MSG_LOAD || message->type == MSG_END)
             return TURN_GONE;
     }

@@ -29,7 +29,7 @@ enum loop_turn {
     TURN_RESULT, /* Apply `totals`. */
     TURN_CALL,   /* Run the call `map.index`, and give it a value. */
     TURN_MAPPED, /* See `map.done`. */
-    TURN_GONE,   /* The worker has departed. */
+    TURN_GONE,   /* The worker has departed, or its state is secured. */
     TURN_END,    /* See `end`. */
     TURN_BROKEN, /* See `error`. */
 };
@@ -97,7 +97,9 @@ struct loop {
     struct stop stop;
     bool unfinished; /* It left in a step, which is offered again. */
     struct span beacon;
-    uint64_t not_finite; /* Slots so far. */
+    uint64_t not_finite;           /* Slots so far. */
+    uint64_t initially_not_finite; /* Values among the weights, such as a mask's. */
+    uint64_t securing, securings;  /* The open request's serial or 0, and the last. */
     struct loop_map map;
     const struct end *end;
     bool out_of_memory;
@@ -137,8 +139,14 @@ static inline uint64_t loop_batch(const struct loop *loop, uint64_t step)
     return loop->async.begun ? step : arrears_batch(&loop->arrears, step);
 }
 
-/* After TURN_SAVE: copies the share that was asked for, or makes a digest of the state. */
+/* After TURN_SAVE: copies the share that was asked for, or makes a fingerprint, or both. */
 bool loop_save(struct loop *loop, struct state *state);
+
+/* After TURN_SAVE: whether it is more than a check. */
+bool loop_is_about_to_copy(const struct loop *loop);
+
+/* Before the first state is loaded. False without memory. */
+bool loop_note_initial_weights(struct loop *loop, struct state *state);
 
 void loop_loaded(struct loop *loop);
 
@@ -156,6 +164,10 @@ void loop_abort(struct loop *loop);
 /* Until the next loop_next_step(). `applied` says what has become of a result that is held. */
 void loop_leave(struct loop *loop, bool applied);
 
+/* After loop_leave(). The second goes on until another worker or a save has the state. */
+void loop_secure(struct loop *loop);
+enum loop_turn loop_next_securing(struct loop *loop);
+
 /* Not in PHASE_INNER. From now on the worker only follows. */
 void loop_run_dry(struct loop *loop);
 
@@ -172,6 +184,7 @@ enum loop_turn loop_take_end(struct loop *loop, const struct end *end);
 enum loop_turn loop_starved(struct loop *loop);
 bool loop_take_share(struct loop *loop, const struct message *message);
 void loop_take_totals(struct loop *loop, struct totals totals);
+bool loop_owes_copy(const struct loop *loop, const struct message *message); /* Or a check. */
 void loop_drop_totals(struct loop *loop);
 void loop_tell(struct loop *loop, struct message message);
 void loop_consume(struct loop *loop); /* Drops the head of the inbox. */

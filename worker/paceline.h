@@ -134,7 +134,8 @@ void pace_job_interrupt(pace_job *job);
 
 /* Says that this process has to end soon, as on SIGTERM. Keep looping: the loop ends with
  * PACE_STOPPED once another worker or a checkpoint has the state. Then exit, and the worker is
- * started again. Safe in signal handlers and threads. */
+ * started again. Safe in signal handlers and threads. Inside the loop, a SIGTERM for which the
+ * program has no handler does this by itself, and then ends the process. */
 void pace_job_preempt(pace_job *job);
 
 /* ---- GPUs ----
@@ -324,8 +325,13 @@ pace_status pace_read_rows(pace_job *job, uint32_t segment, size_t capacity, uin
 
 /* Leaves the loop, as to evaluate: the other workers take this one's slots at once. The next
  * pace_next_step() catches up and rejoins. After the inner loop, `applied` says whether the result
- * has been applied to the state. If not, and from inside the inner loop, the step comes again. */
+ * has been applied to the state. If not, and from inside the inner loop, the step comes again.
+ * Unless the state is manual, this goes on to pace_job_secure(). */
 pace_status pace_job_leave(pace_job *job, bool applied);
+
+/* After pace_job_leave(): copies the state for a checkpoint, unless a worker that is still in the
+ * loop has it. Then the program may change its state and exit, and no step is lost. */
+pace_status pace_job_secure(pace_job *job);
 
 /* Leaves for good, before the program exits. If no other worker has the newest state, this waits
  * until that is in a checkpoint. If the last result has been applied, say so first, with

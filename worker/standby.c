@@ -57,6 +57,8 @@ void standby_prepare(struct standby *standby, struct state *state, uint32_t shar
     size_t size = state_share_size(state, shares);
     pool->reserved = size < MIB ? 0 : size + 64 * KIB;
     standby->capacity = pool_capacity(pool->reserved);
-    if (pool->reserved != 0 && !pool_has(pool, pool->reserved))
+    struct error error;
+    if (pool->reserved != 0 && !pool_has(pool, pool->reserved) &&
+        pool_has_room(pool, standby->capacity, &error))
         start(standby);
 }

@@ -4,12 +4,7 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "common/codec.h"
 #include "common/kernels.h"
-
-/* Training stands still for a digest, so it reads about this much, in blocks from every tensor. */
-#define DIGEST_BYTES (16 * MIB)
-#define DIGEST_BLOCK (64 * KIB)
 
 void state_clear(struct state *state)
 {
@@ -181,8 +176,7 @@ static struct overlap overlap_of(const struct entry *tensor, const struct snapsh
     return (struct overlap){begin - tensor->offset, begin - share->begin, end - begin};
 }
 
-/* Gives the tree the scalars' current values and the tensors' offsets. */
-static bool refresh(struct state *state, uint64_t *image_size, struct error *error)
+bool state_refresh(struct state *state, uint64_t *image_size, struct error *error)
 {
     if (!reserve(state))
         return FAIL(error, "out of memory while describing the state");
@@ -200,63 +194,6 @@ static bool refresh(struct state *state, uint64_t *image_size, struct error *err
            FAIL(error, "the state's tensors are too large together; check their shapes");
 }
 
-/* Continues `digest` over the entry's value, or every `stride`th block of it. */
-static uint64_t digest_entry(const struct state *state, uint32_t id, uint64_t turn, uint64_t stride,
-                             uint64_t digest)
-{
-    const struct entry *entry = &state->tree.entries[id];
-    uint64_t size = entry_size(entry);
-    digest =
-        XXH3_64bits_withSeed(&entry->real, sizeof entry->real, digest + (uint64_t)entry->integer);
-    digest = XXH3_64bits_withSeed(entry->text, strlen(entry->text), digest);
-    uint64_t first = size <= DIGEST_BLOCK ? 0 : (turn + id) % stride * DIGEST_BLOCK;
-    bool on_gpu = size > 0 && is_on_gpu(state->device, state->data[id]);
-    uint8_t copy[DIGEST_BLOCK];
-    for (uint64_t at = first; at < size; at += stride * DIGEST_BLOCK) {
-        const uint8_t *block = (const uint8_t *)state->data[id] + at;
-        size_t length = min_u64(DIGEST_BLOCK, size - at);
-        if (on_gpu)
-            state->device->copy(state->device, copy, block, length);
-        digest = XXH3_64bits_withSeed(on_gpu ? copy : block, length, digest);
-    }
-    return digest;
-}
-
-static uint32_t top_of(const struct tree *tree, uint32_t id)
-{
-    while (tree->entries[id].parent != 0)
-        id = tree->entries[id].parent;
-    return id;
-}
-
-bool state_digest(struct state *state, uint64_t turn, struct check *check, struct error *error)
-{
-    const struct tree *tree = &state->tree;
-    uint32_t tops[MAX_CHECK_PARTS];
-    uint64_t size;
-    if (!refresh(state, &size, error))
-        return false;
-    if ((check->digest = codec_digest(&tree_schema, tree)) == 0)
-        return FAIL(error, "out of memory while checking the state");
-    uint64_t stride = turn == NEVER ? 1 : max_u64(1, divide_up(size, DIGEST_BYTES));
-    check->parts_count = 0;
-    for (uint32_t id = 1; id < tree->entries_count; id++) {
-        uint32_t top = top_of(tree, id);
-        if (top == id && check->parts_count < MAX_CHECK_PARTS) {
-            tops[check->parts_count] = id;
-            check->parts[check->parts_count++] = (struct check_part){tree->entries[id].key};
-        }
-        uint64_t *digest = &check->digest;
-        for (uint32_t part = 0; part < check->parts_count; part++)
-            if (tops[part] == top)
-                digest = &check->parts[part].digest;
-        *digest = digest_entry(state, id, turn, stride, *digest);
-    }
-    EACH (part, check, parts)
-        check->digest = XXH3_64bits_withSeed(&part->digest, sizeof part->digest, check->digest);
-    return true;
-}
-
 size_t state_share_size(struct state *state, uint32_t shares)
 {
     uint64_t size = tree_lay_out(&state->tree);
@@ -265,25 +202,27 @@ size_t state_share_size(struct state *state, uint32_t shares)
                : snapshot_size(&(struct snapshot){state->tree, 0, share_begin(size, 1, shares)});
 }
 
-bool state_snapshot(struct state *state, uint32_t share, uint32_t shares, struct pool *pool,
-                    struct span *out, struct error *error)
+bool state_begin_snapshot(struct state *state, uint32_t share, uint32_t shares, struct pool *pool,
+                          struct snapshot *snapshot, struct span *whole, struct error *error)
 {
     uint64_t size;
-    if (!refresh(state, &size, error))
+    if (!state_refresh(state, &size, error))
         return false;
-    struct snapshot snapshot = {.tree = state->tree,
-                                .begin = share_begin(size, share, shares),
-                                .end = share_begin(size, share + 1, shares)};
-    if (!snapshot_create(&snapshot, pool, out, error))
-        return false;
+    *snapshot = (struct snapshot){.tree = state->tree,
+                                  .begin = share_begin(size, share, shares),
+                                  .end = share_begin(size, share + 1, shares)};
+    return snapshot_create(snapshot, pool, whole, error);
+}
+
+void state_fill_snapshot(const struct state *state, const struct snapshot *snapshot)
+{
     for (uint32_t id = 1; id < state->tree.entries_count; id++) {
-        struct overlap part = overlap_of(&state->tree.entries[id], &snapshot);
+        struct overlap part = overlap_of(&state->tree.entries[id], snapshot);
         if (part.size > 0)
-            copy_anywhere(state->device, span_bytes(snapshot.bytes) + part.in_share,
+            copy_anywhere(state->device, span_bytes(snapshot->bytes) + part.in_share,
                           (const uint8_t *)state->data[id] + part.in_tensor, part.size,
-                          snapshot.bytes.size >= STREAM_FROM);
+                          snapshot->bytes.size >= STREAM_FROM);
     }
-    return true;
 }
 
 void incoming_clear(struct incoming *incoming)

@@ -32,16 +32,16 @@ uint32_t state_find(const struct state *state, uint32_t parent, const struct ent
 /* The tensor with this data, and the type and shape of `like`, or 0. */
 uint32_t state_find_twin(const struct state *state, const struct entry *like, const void *data);
 
-/* Copies one share into a snapshot buffer. `out` holds a reference. */
-bool state_snapshot(struct state *state, uint32_t share, uint32_t shares, struct pool *pool,
-                    struct span *out, struct error *error);
+/* Gives the tree the scalars' current values and the tensors' offsets. */
+bool state_refresh(struct state *state, uint64_t *image_size, struct error *error);
+
+/* Makes a snapshot buffer for one share, which the second fills. `whole` holds a reference. */
+bool state_begin_snapshot(struct state *state, uint32_t share, uint32_t shares, struct pool *pool,
+                          struct snapshot *snapshot, struct span *whole, struct error *error);
+void state_fill_snapshot(const struct state *state, const struct snapshot *snapshot);
 
 /* About the size of each of that many snapshots. 0 on failure. */
 size_t state_share_size(struct state *state, uint32_t shares);
-
-/* Equal for states with the same entries and bits. Of a large state it reads only a sample, which
- * moves on with `turn`, unless that is NEVER. `check->parts` has room for MAX_CHECK_PARTS. */
-bool state_digest(struct state *state, uint64_t turn, struct check *check, struct error *error);
 
 /* Zeroed when empty. */
 struct incoming {

@@ -77,7 +77,7 @@ def test_a_checkpoint_service_names_it_as_its_problem(lab):
     assert "check the disk" not in run.err
 
 
-@pytest.mark.parametrize("limit", [5, 6])
+@pytest.mark.parametrize("limit", [4, 5, 6])
 def test_a_worker_names_it_as_its_error(lab, limit):
     lab.run("--max-restarts", 0, program=[*limited(limit), COUNTER]).wait(1)
     assert re.search(NAMED, lab.status()["reason"])

@@ -7,6 +7,7 @@
 #include "common/net.h"
 #include "tests/fuzz/recorder.h"
 #include "tests/fuzz/specimen.h"
+#include "tests/support/snapshot.h"
 
 int __real_main(int argc, char **argv);
 

@@ -5,6 +5,9 @@
 #include "common/must.h"
 #include "tests/sim/sim.h"
 
+/* Longer than a draining node waits. */
+enum { LONG_OUTAGE_MS = 70000 };
+
 struct target {
     struct sim_node *node, *peer;
     struct sim_worker *worker; /* Not alive on a node without workers. */
@@ -123,12 +126,118 @@ static void kill_coord(struct sim *sim, struct target at)
     hosts_kill_coord(sim);
 }
 
+/* Every node is there, and can be heard. */
+static bool is_in_order(const struct sim *sim)
+{
+    EACH (node, sim, nodes)
+        if (!node->life.alive || node->finished || node->drained_life == node->life.number ||
+            max_u64(max_u64(node->deaf_until_ms, node->mute_until_ms), node->life.paused_until_ms) >
+                sim->now_ms)
+            return false;
+    return true;
+}
+
 static void drain_node(struct sim *sim, struct target at)
 {
     if (at.node->drained_life != at.node->life.number)
         hosts_tell_broker(sim, at.node, 0, (struct broker_event){.kind = ON_DRAIN});
     at.node->drained_life = at.node->life.number;
     sim->has_drained = true;
+}
+
+/* As when a whole allocation is taken back, and the coordinator goes first. A worker that waits
+ * for a map's answer cannot save. */
+static void drain_all_unwatched(struct sim *sim, struct target at)
+{
+    if (!sim->coord_life.alive || !is_in_order(sim) || sim->spec.async || sim->map_every != 0)
+        return;
+    hosts_kill_coord(sim);
+    sim_after(sim, LONG_OUTAGE_MS, (struct sim_event){.kind = SIM_COORD_START});
+    sim->calm_at_ms = sim->now_ms + 1;
+    EACH (node, sim, nodes) {
+        at.node = node;
+        drain_node(sim, at);
+    }
+}
+
+/* The nodes go on running, and know more than the next coordinator does. */
+static void replace_database(struct sim *sim, struct message *record)
+{
+    hosts_kill_coord(sim);
+    uint64_t outage_ms = duration(sim);
+    sim_after(sim, outage_ms, (struct sim_event){.kind = SIM_COORD_START});
+    sim->quiet_until_ms = sim->now_ms + outage_ms + 2 * SILENCE_MS;
+    /* Its checkpoints may have been pruned since. */
+    if (record != NULL)
+        EACH (checkpoint, &record->record, checkpoints)
+            *APPEND(sim, rotten) = checkpoint->id;
+    message_unref(sim->record);
+    messages_clear(&sim->maps);
+    sim->record = message_ref(record);
+    sim->map_every = 0;
+    sim->forgot = sim->save_was_hindered = true;
+    sim->epoch += 1 + ((uint64_t)1 << SERIES_BITS);
+}
+
+static bool can_lose_database_alone(const struct sim *sim)
+{
+    return sim->coord_life.alive && !sim->coord_knows_end && is_in_order(sim) &&
+           sim->furthest > 0 && sim->map_every == 0;
+}
+
+static void lose_database_alone(struct sim *sim, struct target at)
+{
+    (void)at;
+    if (can_lose_database_alone(sim))
+        replace_database(sim, NULL);
+}
+
+/* Makes a backup, or goes back to the last. */
+static void restore_database(struct sim *sim, struct target at)
+{
+    (void)at;
+    if (sim->backup == NULL)
+        sim->backup = message_ref(sim->record);
+    else if (can_lose_database_alone(sim))
+        replace_database(sim, sim->backup);
+}
+
+static bool is_short_of_memory;
+
+uint64_t faults_memory_available(void)
+{
+    return is_short_of_memory ? 0 : NEVER;
+}
+
+void faults_watch(const struct sim *sim)
+{
+    is_short_of_memory = sim->now_ms < sim->short_of_memory_until_ms;
+}
+
+static void run_short_of_memory(struct sim *sim, struct target at)
+{
+    (void)at;
+    prolong(sim, &sim->short_of_memory_until_ms);
+    sim->save_was_hindered = true;
+}
+
+static uint32_t count_slot_holders(const struct sim *sim)
+{
+    uint32_t count = 0;
+    EACH (node, sim, nodes)
+        EACH (worker, node, workers)
+            count += worker->life.alive && cover_length(worker->loop.assign.slots) > 0;
+    return count;
+}
+
+static void damage_replica(struct sim *sim, struct target at)
+{
+    if (sim->damage == NO_DAMAGE || !at.worker->life.alive || count_slot_holders(sim) < 2 ||
+        cover_length(at.worker->loop.assign.slots) == 0 || at.worker->loop.assign.shares == 0 ||
+        at.worker->loop.phase != PHASE_INNER || (sim->damage == DAMAGE_ALONE && sim->damages > 0))
+        return;
+    sim->damages++;
+    at.worker->model.rows[chance_in(&sim->chance, 0, SIM_ROWS - 1)] += 1e6F * (float)sim->damages;
 }
 
 static void preempt_worker(struct sim *sim, struct target at)
@@ -201,7 +310,9 @@ static void lose_database(struct sim *sim, struct target at)
     sim->seen_maps_count = 0;
     sim->epoch += 1 + ((uint64_t)1 << SERIES_BITS);
     sim->options.min_nodes = sim->nodes_count;
-    sim->options.one_machine = sim->save_was_hindered = true;
+    sim->options.one_machine = sim->save_was_hindered = sim->wiped = true;
+    message_unref(sim->backup);
+    sim->backup = NULL;
 }
 
 static void crash_worker(struct sim *sim, struct target at)
@@ -264,22 +375,46 @@ struct fault {
     }
 
 static const struct fault faults[] = {
-    FAULT(pause_worker, LASTING, 3),      FAULT(slow_worker, LASTING, 1),
-    FAULT(stick_worker, LASTING, 1),      FAULT(pause_node, LASTING, 2),
-    FAULT(pause_coord, LASTING, 1),       FAULT(pause_service, LASTING, 1),
-    FAULT(partition, LASTING, 4),         FAULT(cut_link, LASTING, 2),
-    FAULT(break_disk, LASTING, 2),        FAULT(kill_service, LASTING, 1),
-    FAULT(kill_coord, LASTING, 2),        FAULT(drain_node, HARMLESS, 2),
-    FAULT(preempt_worker, HARMLESS, 2),   FAULT(kill_worker, LETHAL, 9),
-    FAULT(kill_node, LETHAL, 2),          FAULT(kill_workers, LETHAL, 1),
-    FAULT(kill_the_others, LETHAL, 2),    FAULT(kill_everything, LETHAL, 1),
-    FAULT(crash_in_file, LETHAL, 2),      FAULT(lose_copies, CORRUPTING, 2),
-    FAULT(lose_database, CORRUPTING, 1),  FAULT(crash_worker, CORRUPTING, 2),
+    FAULT(pause_worker, LASTING, 3),
+    FAULT(slow_worker, LASTING, 1),
+    FAULT(stick_worker, LASTING, 1),
+    FAULT(pause_node, LASTING, 2),
+    FAULT(pause_coord, LASTING, 1),
+    FAULT(pause_service, LASTING, 1),
+    FAULT(partition, LASTING, 4),
+    FAULT(cut_link, LASTING, 2),
+    FAULT(break_disk, LASTING, 2),
+    FAULT(kill_service, LASTING, 1),
+    FAULT(kill_coord, LASTING, 2),
+    FAULT(run_short_of_memory, LASTING, 1),
+    FAULT(lose_database_alone, HARMLESS, 1),
+    FAULT(restore_database, HARMLESS, 2),
+    FAULT(drain_all_unwatched, HARMLESS, 1),
+    FAULT(drain_node, HARMLESS, 2),
+    FAULT(preempt_worker, HARMLESS, 2),
+    FAULT(kill_worker, LETHAL, 9),
+    FAULT(kill_node, LETHAL, 2),
+    FAULT(kill_workers, LETHAL, 1),
+    FAULT(kill_the_others, LETHAL, 2),
+    FAULT(kill_everything, LETHAL, 1),
+    FAULT(crash_in_file, LETHAL, 2),
+    FAULT(lose_copies, CORRUPTING, 2),
+    FAULT(lose_database, CORRUPTING, 1),
+    FAULT(crash_worker, CORRUPTING, 2),
     FAULT(rot_checkpoint, CORRUPTING, 5),
 };
 
+/* These take no worker's slots, and so leave a damaged replica there to be found. */
+static const struct fault beside_damage[] = {
+    FAULT(damage_replica, LASTING, 0), FAULT(break_disk, LASTING, 0),
+    FAULT(kill_service, LASTING, 0), FAULT(pause_coord, LASTING, 0)};
+
 static const struct fault *choose(struct sim *sim)
 {
+    if (sim->damage != NO_DAMAGE && chance_percent(&sim->chance, 30))
+        return beside_damage;
+    if (sim->damage == DAMAGE_ALONE)
+        return &beside_damage[chance_in(&sim->chance, 0, COUNT_OF(beside_damage) - 1)];
     const struct fault *chosen = faults;
     uint32_t total = 0;
     for (const struct fault *fault = faults;
@@ -294,6 +429,10 @@ void faults_strike(struct sim *sim)
     struct chance *chance = &sim->chance;
     if (sim->now_ms >= sim->calm_at_ms)
         return;
+    if (sim->now_ms < sim->quiet_until_ms) {
+        sim_after(sim, sim->quiet_until_ms - sim->now_ms, (struct sim_event){.kind = SIM_FAULT});
+        return;
+    }
     struct target at = {&sim->nodes[chance_in(chance, 0, sim->nodes_count - 1)]};
     at.peer = &sim->nodes[chance_in(chance, 0, sim->nodes_count - 1)];
     at.worker =

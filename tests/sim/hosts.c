@@ -20,10 +20,30 @@ static void be_born(struct life *life)
     *life = (struct life){.alive = true, .number = life->number + 1};
 }
 
+static bool is_fair_failure(const struct sim *sim, const char *text)
+{
+    struct error first_bad;
+    error_set(&first_bad, "finite in step %" PRIu64 ":", sim->blow_up_at - 1);
+    if (strstr(text, "stopped being finite") != NULL)
+        return sim->blow_up_at != 0 &&
+               (sim->faults > 0 || sim->spec.stream || sim->leave_percent > 0 ||
+                strstr(text, first_bad.text) != NULL);
+    if (strstr(text, "but not in the " VOLUME_NAME) != NULL)
+        return sim->save_was_hindered || sim->nodes_were_troubled;
+    /* The loss itself has been judged, as an event of its own. */
+    if (strstr(text, "on are lost") != NULL)
+        return true;
+    return sim->damages > 1 &&
+           (strstr(text, "has come back") != NULL || strstr(text, "twice differed") != NULL);
+}
+
 static void on_event_logged(struct sim *sim, const struct event *event)
 {
     sim_trace(sim, "%s", event->text);
     sim->failed |= event->kind == EVENT_JOB_FAILED;
+    sim->coord_trained |= event->kind == EVENT_JOB_STARTED || event->kind == EVENT_JOB_RESUMED;
+    if (event->kind == EVENT_JOB_FAILED && is_fair_failure(sim, event->text))
+        sim->may_fail = true;
     if (sim->calm_at_ms == 0 &&
         (event->kind == EVENT_NODE_LOST || event->kind == EVENT_NODE_EXCLUDED))
         sim_fail(sim, "nothing is wrong, yet %s", event->text);
@@ -50,8 +70,9 @@ static void on_event_logged(struct sim *sim, const struct event *event)
     sim->may_fail |= sim->crashes > 0 && strstr(event->text, "is done and saved") != NULL;
     if ((event->kind == EVENT_JOB_FAILED && !sim->may_fail && !sim->poison.in_slot) ||
         (event->kind == EVENT_JOB_STOPPED && !sim->may_stop) ||
-        event->kind == EVENT_WORKER_REFUSED || event->kind == EVENT_REPLICA_DRIFT ||
-        (event->kind == EVENT_STATE_LOST &&
+        (event->kind == EVENT_WORKER_REFUSED && sim->damages < 2) ||
+        (event->kind == EVENT_REPLICA_DRIFT && sim->damages == 0 && sim->blow_up_at == 0) ||
+        (event->kind == EVENT_STATE_LOST && !sim_may_go_back(sim) &&
          (sim->spec.async ? !sim->may_lose : sim->severity < LETHAL && !only_unapplied)))
         sim_fail(sim, "%s", event->text);
 }
@@ -74,6 +95,10 @@ static void to_database(struct sim *sim, const struct action *action)
 
 static void step_coord(struct sim *sim, struct coord_event event)
 {
+    if (event.kind == COORD_MESSAGE && event.message->type == MSG_REPORT &&
+        event.message->report.plan == lineage_at(&ledger_record(sim)->lineage, NEVER).plan &&
+        event.message->report.progress.state.step > 0)
+        sim->applied_in_run = event.message->report.progress.state.step;
     event.now_ms = sim->now_ms;
     uint64_t wake_at = coord_step(sim->coord, &event);
     for (struct action *action; (action = outbox_take(&sim->coord_outbox)) != NULL;
@@ -82,7 +107,12 @@ static void step_coord(struct sim *sim, struct coord_event event)
             to_database(sim, action);
         if (action->kind == TO_NODE)
             network_from_coord(sim, action);
-        sim->ended |= action->kind == DO_EXIT;
+        sim->coord_has_exited |= action->kind == DO_EXIT;
+        sim->ended |= sim->coord_has_exited;
+        if (action->kind == DO_EXIT && action->target == 0 &&
+            ledger_newest_step(ledger_record(sim)) + 1 < sim->applied_in_run &&
+            sim->severity < CORRUPTING && sim->last_step == NEVER)
+            sim_fail(sim, "the job has lost steps, and exits with 0");
     }
     set_timer(sim, wake_at, (struct sim_event){.kind = SIM_COORD_EVENT, .life = &sim->coord_life});
 }
@@ -112,7 +142,8 @@ void hosts_kill_coord(struct sim *sim)
 {
     if (sim->coord_life.alive)
         coord_free(sim->coord);
-    sim->coord_life.alive = sim->coord_knows_end = false;
+    sim->coord_life.alive = sim->coord_knows_end = sim->coord_trained = false;
+    sim->applied_in_run = 0;
     hosts_kill_node(sim, &sim->archive);
 }
 
@@ -169,7 +200,10 @@ static void act_on_worker(struct sim *sim, struct sim_node *node, const struct a
 static void on_node_exit(struct sim *sim, struct sim_node *node, uint64_t status)
 {
     /* A late message of the last database may have reached it first. */
-    if (status != 0 && !sim->failed && sim->epoch == FIRST_EPOCH)
+    bool may_have_lost = node->drained_life == node->life.number &&
+                         (sim->spec.async || sim->save_was_hindered || sim->severity >= LETHAL ||
+                          sim->leave_percent > 0 || sim_may_go_back(sim));
+    if (status != 0 && !sim->failed && !sim->wiped && !may_have_lost)
         sim_fail(sim, "%s failed", node->name);
     sim_trace(sim, "%s exits", node->name);
     hosts_kill_node(sim, node);
@@ -234,16 +268,19 @@ static void step_broker(struct sim *sim, struct sim_node *node, struct broker_ev
 static void start_node(struct sim *sim, struct sim_node *node)
 {
     be_born(&node->life);
-    node->broker = broker_new(&(struct broker_config){.name = node->name,
-                                                      .address = node->name,
-                                                      .incarnation = ++node->incarnation,
-                                                      .workers = node->workers_count,
-                                                      .summer = &sim->summer,
-                                                      .largest_chunk = sim->largest_chunk,
-                                                      .log_bytes = sim->log_bytes,
-                                                      .window = sim->window,
-                                                      .archive = node == &sim->archive},
-                              &node->outbox);
+    node->broker =
+        broker_new(&(struct broker_config){.name = node->name,
+                                           .address = node->name,
+                                           .incarnation = ++node->incarnation,
+                                           .workers = node->workers_count,
+                                           .summer = &sim->summer,
+                                           .largest_chunk = sim->largest_chunk,
+                                           .log_bytes = sim->log_bytes,
+                                           .window = sim->window,
+                                           .memory_available =
+                                               sim->spec.async ? NULL : faults_memory_available,
+                                           .archive = node == &sim->archive},
+                   &node->outbox);
     step_broker(sim, node, (struct broker_event){.kind = ON_TIME});
 }
 
@@ -256,6 +293,7 @@ static bool is_stale_timer(const struct sim *sim, const struct sim_event *event)
 
 void hosts_handle(struct sim *sim, struct sim_event *event)
 {
+    faults_watch(sim);
     event->coord.message = event->broker.message = event->message;
     switch (event->kind) {
     case SIM_COORD_START:

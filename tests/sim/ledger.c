@@ -1,4 +1,5 @@
 /* The coordinator's database, and what must hold of the checkpoints that it publishes. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <utlist.h>
@@ -99,7 +100,7 @@ static void check_restores(struct sim *sim, const struct checkpoint *checkpoint)
     struct state state = {0};
     struct model model;
     struct error error;
-    float *ballast = must_alloc(sim->shapes[BALLAST], sizeof *ballast);
+    float *ballast = ballast_new(sim);
     model_describe(sim, &state, &model, ballast);
     for (uint32_t share = 0; share < checkpoint->files_count; share++)
         if (!read_share(sim, (struct share_id){checkpoint->id, share, checkpoint->files_count},
@@ -107,10 +108,13 @@ static void check_restores(struct sim *sim, const struct checkpoint *checkpoint)
             sim_fail(sim, "share %u of a published checkpoint cannot be read", share);
     if (sim->spec.async)
         servers_check_checkpoint(sim, &incoming, checkpoint->id.state.step);
-    else if (state_load(&state, &incoming, &error))
-        reference_check(sim, &model, ballast, checkpoint->id.state.step);
-    else
+    else if (!state_load(&state, &incoming, &error))
         sim_fail(sim, "%s", error.text);
+    else if (isnan(ballast[0]))
+        sim_fail(sim, "the published checkpoint of step %" PRIu64 " is not finite",
+                 checkpoint->id.state.step);
+    else if (reference_is_trusted(sim, true))
+        reference_check(sim, &model, ballast, checkpoint->id.state.step);
     incoming_clear(&incoming);
     state_clear(&state);
     free(ballast);
@@ -145,19 +149,22 @@ uint64_t ledger_newest_step(const struct record *record)
 }
 
 /* Only the last result may go with a node that is left out: the others never had it. */
-static void check_base(const struct sim *sim, const struct lineage *lineage)
+static void check_base(const struct sim *sim, const struct record *record)
 {
+    const struct lineage *lineage = &record->lineage;
     uint64_t base =
         lineage->starts_count == 0 ? 0 : lineage->starts[lineage->starts_count - 1].step - 1;
-    if (sim->severity < LETHAL && base + 1 < sim->furthest &&
-        lineage_at(lineage, NEVER).plan != lineage_at(&ledger_record(sim)->lineage, NEVER).plan)
+    if (sim->severity < LETHAL && base + 1 < sim->furthest && !sim_may_go_back(sim) &&
+        lineage_at(lineage, NEVER).plan != lineage_at(&ledger_record(sim)->lineage, NEVER).plan &&
+        !(sim->forgot && lineage_at(lineage, NEVER).plan <= sim->highest_plan))
         sim_fail(sim, "nothing was killed, yet the job went back from step %" PRIu64 " to %" PRIu64,
                  sim->furthest, base);
 }
 
 static void check_record(struct sim *sim, const struct record *record)
 {
-    check_base(sim, &record->lineage);
+    check_base(sim, record);
+    sim->highest_plan = max_u64(sim->highest_plan, lineage_at(&record->lineage, NEVER).plan);
     EACH (checkpoint, record, checkpoints) {
         struct state_name state = checkpoint->id.state;
         uint32_t plan = lineage_at(&record->lineage, state.step).plan;
@@ -210,9 +217,26 @@ static void check_copies(struct sim *sim)
                      checkpoint->id.state.step);
 }
 
+static void check_success(struct sim *sim)
+{
+    const struct record *record = ledger_record(sim);
+    if (sim->failed || record->checkpoints_count == 0)
+        return;
+    const struct checkpoint *newest = &record->checkpoints[record->checkpoints_count - 1];
+    for (struct share_id id = {newest->id, 0, newest->files_count}; id.share < id.shares;
+         id.share++)
+        if (sim->coord_has_exited && sim->has_volume && sim->blemished_count == 0 &&
+            sim->coord_trained && !has_copy(&sim->volume, id))
+            sim_fail(sim, "the job succeeded without its last checkpoint on the volume");
+}
+
 void ledger_check_end(struct sim *sim)
 {
     check_copies(sim);
+    check_success(sim);
+    if (sim->blow_up_at != 0 && !sim->failed && !sim->may_stop &&
+        sim->finished_at >= sim->blow_up_at)
+        sim_fail(sim, "the job succeeded with weights that are not finite");
     uint64_t length = sim->spec.stream ? sim->finished_at : SIM_STEPS;
     uint64_t wanted = sim->may_stop ? sim->last_step : length;
     if (sim->poison.in_slot && !sim->failed && !sim->may_stop)
@@ -226,7 +250,7 @@ void ledger_check_end(struct sim *sim)
         wanted = sim->poison.in_slot && !sim->may_fail && !sim->save_was_hindered ? sim->poison.step
                                                                                   : NEVER;
     /* A stop can find the job without any state, or before it has adopted its checkpoints. */
-    if (wanted != NEVER && (sim->epoch == FIRST_EPOCH || !sim->may_stop) &&
+    if (wanted != NEVER && (!sim->wiped || !sim->may_stop) &&
         (sim->record == NULL ? sim->step_of_lost_database
                              : ledger_newest_step(ledger_record(sim))) != wanted)
         sim_fail(sim, "the job ended without its checkpoint of step %" PRIu64, wanted);

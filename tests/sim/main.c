@@ -9,6 +9,8 @@
 /* After the faults have ended, a job has this long to finish. */
 enum { FINISH_MS = 180000, SLOW_LINK_TIMES = 9 };
 
+bool sim_uses_codec;
+
 static void tell(const struct sim *sim, const char *format, va_list arguments)
 {
     printf("%8.3f  ", (double)sim->now_ms / 1000);
@@ -47,6 +49,23 @@ static void slow_the_links(struct sim *sim)
     sim->padding_size = sim->options.async ? 0 : chance_in(chance, 0, 4 * sim->window);
     if (chance_percent(chance, 50))
         sim->calm_at_ms = 0;
+}
+
+static void spoil_states(struct sim *sim)
+{
+    if (sim->seed % 37 == 1 || sim->seed % 37 == 2) {
+        sim->damage = DAMAGE_ALONE;
+        sim->severity = HARMLESS;
+        sim->options.patience_ms = FINISH_MS;
+        sim->loss_percent = sim->leave_percent = sim->depart_percent = 0;
+        sim->spec.stream = sim->may_stop = sim->all_stop = sim->poison.in_slot = false;
+        sim->stop_at = sim->quit_at = 0;
+    }
+    if (sim->seed % 37 == 3 && !sim->poison.in_slot)
+        sim->damage = DAMAGE_AMONG_FAULTS;
+    if (sim->seed % 37 == 4 && !sim->poison.in_slot)
+        sim->blow_up_at = 1 + sim->seed / 37 % SIM_STEPS;
+    sim->rounds_unevenly = sim->seed % 37 >= 32 && !sim->options.exact;
 }
 
 static void build_cluster(struct sim *sim)
@@ -93,6 +112,8 @@ static void build_cluster(struct sim *sim)
         sim->options.exact = sim->all_stop = false;
         sim->options.staleness = chance_percent(chance, 50) ? chance_in(chance, 0, 12) : NEVER;
     }
+    if (!sim->options.async)
+        spoil_states(sim);
     sim->last_step = NEVER;
     sim->epoch = FIRST_EPOCH;
     sim->has_volume = chance_percent(chance, 30);
@@ -136,6 +157,7 @@ static void tear_down(struct sim *sim)
     free(sim->padding);
     free(sim->tickets);
     message_unref(sim->record);
+    message_unref(sim->backup);
     messages_clear(&sim->maps);
     free(sim->ballast_gradient);
     free(sim->rotten);
@@ -197,6 +219,7 @@ static void simulate(uint64_t seed, bool verbose, struct counts *counts)
     struct sim *sim = must_alloc(1, sizeof *sim);
     sim->seed = sim->chance.seed = seed;
     sim->verbose = verbose;
+    sim_uses_codec = seed % 41 < 6;
     build_cluster(sim);
     reference_prepare(sim);
     for (struct sim_event event; !sim->ended && sim_next(sim, &event);

@@ -98,13 +98,24 @@ void reference_prepare(struct sim *sim)
         servers_prepare(sim);
 }
 
+bool reference_is_trusted(const struct sim *sim, bool saved)
+{
+    return sim->damages == 0 || (saved && sim->damage == DAMAGE_ALONE);
+}
+
+float *ballast_new(const struct sim *sim)
+{
+    return must_alloc(sim->shapes[BALLAST] + 1, sizeof(float));
+}
+
 void reference_check(const struct sim *sim, const void *model, const float *ballast, uint64_t step)
 {
     if (step > SIM_STEPS ||
         memcmp(model, (const void *)&sim->reference[step], sizeof(struct model)) != 0)
         sim_fail(sim, "the state after %" PRIu64 " steps is not the reference's", step);
     uint32_t wrong = 0;
-    for (uint64_t i = 0; i < sim->shapes[BALLAST]; i++)
+    for (uint64_t i = sim->blow_up_at != 0 && step >= sim->blow_up_at; i < sim->shapes[BALLAST];
+         i++)
         wrong += ballast[i] != (float)step * sim->ballast_gradient[i];
     if (wrong > 0)
         sim_fail(sim, "%u elements of the ballast are wrong after %" PRIu64 " steps", wrong, step);
@@ -119,6 +130,9 @@ void model_describe(const struct sim *sim, struct state *state, struct model *mo
     entry.key = "ballast";
     entry.shape = (uint64_t *)&sim->shapes[BALLAST];
     state_add(state, &entry, ballast, &error);
+    entry.key = "rounded";
+    entry.shape = &(uint64_t){1};
+    state_add(state, &entry, ballast + sim->shapes[BALLAST], &error);
     entry.key = "padding";
     entry.dtype = DTYPE_U8;
     entry.shape = (uint64_t *)&sim->padding_size;

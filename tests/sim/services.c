@@ -1,4 +1,5 @@
 /* Drivers for the checkpoint stores. A disk that is set to crash takes its node along. */
+#include "checkpoint/mark.h"
 #include "tests/sim/sim.h"
 
 static char *const folders[] = {"depot", NULL};
@@ -36,10 +37,29 @@ void services_kill(struct sim *sim, struct sim_node *node, enum depot_kind kind)
                 (struct broker_event){ON_SERVICE_EXITED, .depot = kind, .how = "was killed"});
 }
 
+/* A node's own service does this, and here reaches only that node's disk. */
+static void place_mark(struct sim *sim, struct sim_node *node, const struct volume_mark *mark)
+{
+    struct error error;
+    struct message receipt = {.type = MSG_RECEIPT};
+    struct outbox *outbox = &node->services[DEPOT_NODE].outbox;
+    if (!mark_place(&sim->volume.disk, mark, &receipt.receipt.sees_others, &error))
+        receipt.receipt.error = error.text;
+    outbox_send(outbox, TO_BROKER, 0, &receipt);
+    tell_broker(
+        sim, node,
+        (struct broker_event){ON_SERVICE_MESSAGE, .message = sim_decode(sim, outbox->actions)});
+    outbox_clear(outbox);
+}
+
 static void serve(struct sim *sim, struct sim_node *node, enum depot_kind kind,
                   const struct message *request)
 {
     struct sim_service *service = &node->services[kind];
+    if (request->type == MSG_MARK) {
+        place_mark(sim, node, &request->mark);
+        return;
+    }
     struct memory_disk *disk = disk_of(sim, node, kind);
     uint32_t files = disk->files_count;
     disk->fails_at =

@@ -54,7 +54,7 @@ struct sim_worker {
     struct model model;
     float *ballast;
     struct marks *marks; /* The model in async mode. */
-    bool quitting;
+    bool quitting, securing;
     bool computing;
     bool overshot; /* It has added too much in this slot. */
     uint32_t corrections;
@@ -191,6 +191,18 @@ struct sim {
     uint64_t stop_at; /* Where the leader, or with `all_stop` each worker, stops the job. */
     bool all_stop;
     uint64_t quit_at; /* Each worker departs instead of applying the result that leads here. */
+    /* Values are checked after every step until a replica is damaged, and then only those that are
+     * saved. If the damaged one may be lost before it is found out, not even those. */
+    enum { NO_DAMAGE, DAMAGE_ALONE, DAMAGE_AMONG_FAULTS } damage;
+    uint32_t damages;
+    bool rounds_unevenly;
+    float final_rounded;       /* As the first worker to end had it. */
+    uint64_t blow_up_at;       /* The first state whose weights are not finite, or 0. */
+    uint64_t quiet_until_ms;   /* No fault strikes. */
+    struct message *backup;    /* Of the record. */
+    uint64_t highest_plan;     /* With a base. */
+    bool wiped;                /* The database has been lost, and every process with it. */
+    bool forgot;               /* The database has been lost or restored. */
     struct whereabouts poison; /* A slot that crashes whoever gets it. */
     bool may_fail, failed, save_was_hindered, nodes_were_troubled;
     struct save_id *rotten;
@@ -199,22 +211,30 @@ struct sim {
     uint32_t blemished_count;
     struct seen_map *seen_maps;
     uint32_t seen_maps_count;
-    uint64_t last_step; /* At which workers were told that the job is complete, or NEVER. */
-    uint64_t furthest;  /* The most steps that a worker has applied. */
+    uint64_t last_step;      /* At which workers were told that the job is complete, or NEVER. */
+    uint64_t applied_in_run; /* The most steps that this coordinator has been told of. */
+    uint64_t furthest;       /* The most steps that a worker has applied. */
     uint64_t faults, crashes;
     uint64_t communicators, nccl_rounds;
     uint64_t finished_at; /* The step at which the job has finished, or NEVER. */
-    bool coord_knows_end, ended;
+    bool coord_knows_end, coord_trained, coord_has_exited, ended;
     uint64_t
         confirmed; /* In async mode: a bit for each batch whose worker was told that it counts. */
     uint32_t unrefused[SIM_STEPS]; /* Pushes of each batch, less those said not to count. */
     bool refounded; /* From a checkpoint, which does not say whose pushes it holds. */
     uint64_t head;
     bool may_lose, has_drained;
+    uint64_t short_of_memory_until_ms;
     uint32_t patience_ms; /* The longest that a broker has been told. */
 };
 
+static inline bool sim_may_go_back(const struct sim *sim)
+{
+    return sim->damages > 0 || sim->blow_up_at != 0;
+}
+
 /* main.c */
+extern bool sim_uses_codec; /* See carrier.c. */
 __attribute__((noreturn)) void sim_fail(const struct sim *sim, const char *format, ...)
     PRINTF_LIKE(2, 3);
 void sim_trace(const struct sim *sim, const char *format, ...) PRINTF_LIKE(2, 3);
@@ -270,6 +290,8 @@ struct gradient {
 void reference_prepare(struct sim *sim);
 struct gradient reference_gradient(const struct sim *sim, const struct model *model, uint64_t step,
                                    uint32_t slot);
+bool reference_is_trusted(const struct sim *sim, bool saved);
+float *ballast_new(const struct sim *sim); /* With one more float, which workers round unevenly. */
 void reference_check(const struct sim *sim, const void *model, const float *ballast, uint64_t step);
 void model_add(struct model *to, const struct model *from, float factor, float divisor);
 void model_describe(const struct sim *sim, struct state *state, struct model *model,
@@ -298,6 +320,8 @@ void gpus_close(struct sim_worker *worker);
 
 /* faults.c */
 void faults_strike(struct sim *sim);
+uint64_t faults_memory_available(void);
+void faults_watch(const struct sim *sim); /* Before each event. */
 void faults_cut_power(struct sim *sim, struct sim_node *node);
 
 #endif

@@ -1,5 +1,6 @@
 /* The simulated workers' program. Now and then it leaves its loop, for a while or for good, or
  * shares out a map. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <utlist.h>
@@ -58,6 +59,12 @@ static void leave(struct sim *sim, struct sim_worker *worker, bool applied)
     loop_leave(&worker->loop, applied);
 }
 
+static void secure(struct sim_worker *worker)
+{
+    loop_secure(&worker->loop);
+    worker->securing = true;
+}
+
 static void be_busy(struct sim *sim, struct sim_worker *worker, uint64_t ms)
 {
     worker->computing = true;
@@ -102,7 +109,7 @@ static bool maybe_leave(struct sim *sim, struct sim_worker *worker, bool applied
     if (sim->now_ms >= sim->calm_at_ms || !chance_percent(&sim->chance, sim->leave_percent))
         return false;
     leave(sim, worker, applied);
-    be_busy(sim, worker, chance_in(&sim->chance, 1, 2000));
+    secure(worker);
     return true;
 }
 
@@ -217,8 +224,25 @@ static void apply(struct sim *sim, struct sim_worker *worker)
     for (uint64_t i = 0; i < sim->shapes[BALLAST]; i++)
         worker->ballast[i] += ballast[i];
     free(ballast);
-    reference_check(sim, &worker->model, worker->ballast, loop->arriving.step);
+    float *rounded = &worker->ballast[sim->shapes[BALLAST]];
+    *rounded += 1;
+    if (sim->rounds_unevenly && (worker->node - sim->nodes + worker->index) % 2 == 1)
+        *rounded = nextafterf(*rounded, 0);
+    if (loop->arriving.step == sim->blow_up_at)
+        worker->ballast[0] = NAN;
+    if (reference_is_trusted(sim, false))
+        reference_check(sim, &worker->model, worker->ballast, loop->arriving.step);
     sim->furthest = max_u64(sim->furthest, loop->arriving.step);
+}
+
+static void check_final_state(struct sim *sim, const struct sim_worker *worker)
+{
+    float rounded = worker->ballast[sim->shapes[BALLAST]];
+    if (reference_is_trusted(sim, true))
+        reference_check(sim, &worker->model, worker->ballast, sim->last_step);
+    if (sim->final_rounded != 0 && rounded != sim->final_rounded && sim->faults == 0)
+        sim_fail(sim, "the workers end with states that differ by rounding");
+    sim->final_rounded = rounded;
 }
 
 static void on_end(struct sim *sim, struct sim_worker *worker)
@@ -230,13 +254,13 @@ static void on_end(struct sim *sim, struct sim_worker *worker)
         if (sim->spec.async)
             servers_on_end(sim, worker);
         else
-            reference_check(sim, &worker->model, worker->ballast, sim->last_step);
+            check_final_state(sim, worker);
         if (sim->all_stop && sim->last_step > sim->stop_at && sim->severity < LETHAL)
             sim_fail(sim, "the job went past the step at which every worker stops it");
         if (worker->batches_left > 0 && worker->was_counted && worker->loop.end->finished &&
             sim->last_step < SIM_STEPS && !sim->nodes_were_troubled)
             sim_fail(sim, "the job finished before a stream had run dry");
-    } else if (worker->loop.end->ending == END_REFUSED) {
+    } else if (worker->loop.end->ending == END_REFUSED && sim->damages < 2) {
         sim_fail(sim, "a worker was told: %s", worker->loop.end->reason);
     }
     trainer_exit(sim, worker, EXIT_CLEAN);
@@ -250,7 +274,7 @@ static bool maybe_quit(struct sim *sim, struct sim_worker *worker)
     sim_trace(sim, "%s.%u quits", worker->node->name, worker->index);
     leave(sim, worker, false);
     worker->quitting = true;
-    be_busy(sim, worker, chance_in(&sim->chance, 1, 500));
+    secure(worker);
     return true;
 }
 
@@ -281,6 +305,8 @@ static void on_result(struct sim *sim, struct sim_worker *worker)
 static enum loop_turn next_turn(const struct sim *sim, struct sim_worker *worker)
 {
     struct loop *loop = &worker->loop;
+    if (worker->securing)
+        return loop_next_securing(loop);
     if (worker->quitting && !loop->departing)
         loop_depart(loop);
     if (loop->departing)
@@ -294,6 +320,17 @@ static enum loop_turn next_turn(const struct sim *sim, struct sim_worker *worker
     if (sim->spec.stream && worker->batches_left == 0)
         loop_run_dry(loop);
     return loop_next_step(loop);
+}
+
+/* Some scripts change their state once they have left, and so cannot depart. */
+static void on_gone(struct sim *sim, struct sim_worker *worker)
+{
+    bool stays = worker->securing && !(worker->quitting && !sim->spec.async && sim->seed % 2 == 0);
+    worker->securing = false;
+    if (stays)
+        be_busy(sim, worker, chance_in(&sim->chance, 1, worker->quitting ? 500 : 2000));
+    else
+        trainer_exit(sim, worker, EXIT_CLEAN);
 }
 
 /* False when the worker has to wait, or has ended. */
@@ -310,7 +347,7 @@ static bool take_turn(struct sim *sim, struct sim_worker *worker)
         loop_loaded(loop);
     if (turn == TURN_STEP && sim->spec.async)
         servers_on_lease(sim, worker);
-    else if (turn == TURN_STEP)
+    else if (turn == TURN_STEP && reference_is_trusted(sim, false))
         reference_check(sim, &worker->model, worker->ballast, loop->progress.state.step);
     if (turn == TURN_RESULT)
         on_result(sim, worker);
@@ -329,7 +366,7 @@ static bool take_turn(struct sim *sim, struct sim_worker *worker)
     if (turn == TURN_END)
         on_end(sim, worker);
     if (turn == TURN_GONE)
-        trainer_exit(sim, worker, EXIT_CLEAN);
+        on_gone(sim, worker);
     if (turn == TURN_SLOT && !loop->away && sim->poison.in_slot &&
         sim->poison.step == loop_step(loop) && sim->poison.slot == loop->slot)
         trainer_exit(sim, worker, EXIT_OWN_ERROR);
@@ -341,7 +378,7 @@ static void start(struct sim *sim, struct sim_worker *worker)
     *worker = (struct sim_worker){.life = {.alive = true, .number = worker->life.number + 1},
                                   .node = worker->node,
                                   .index = worker->index,
-                                  .ballast = must_alloc(sim->shapes[BALLAST], sizeof(float))};
+                                  .ballast = ballast_new(sim)};
     if (sim->spec.stream && chance_percent(&sim->chance, 80))
         worker->batches_left = chance_in(&sim->chance, 1, SIM_STEPS);
     worker->state.device = gpus_open(sim, worker);
@@ -350,6 +387,7 @@ static void start(struct sim *sim, struct sim_worker *worker)
     else
         model_describe(sim, &worker->state, &worker->model, worker->ballast);
     loop_init(&worker->loop, &sim->spec, false, worker->state.device);
+    worker->loop.share_pool.available = worker->loop.copy_pool.available = faults_memory_available;
     outbox_send(&worker->loop.outbox, TO_BROKER, 0,
                 &(struct message){
                     MSG_HELLO,

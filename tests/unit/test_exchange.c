@@ -74,7 +74,7 @@ static void deliver_one(struct cluster *cluster)
     struct message *message = cluster->network;
     DL_DELETE(cluster->network, message);
     struct party *to = &cluster->members[message->envelope.epoch - 1];
-    if (link_receive(links_find(&to->links, message->envelope.sender), message))
+    if (links_receive(&to->links, links_find(&to->links, message->envelope.sender), message))
         group_rewind(to->group, message->envelope.sender);
     if (message->type == MSG_PART || message->type == MSG_SUM)
         group_receive(to->group, message);

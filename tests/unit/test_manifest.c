@@ -5,8 +5,9 @@
 #include "checkpoint/format.h"
 #include "common/must.h"
 #include "tests/support/memory_disk.h"
+#include "tests/support/snapshot.h"
 #include "tests/unit/suites.h"
-#include "worker/state.h"
+#include "worker/state_check.h"
 
 struct values {
     uint8_t bytes[13];
@@ -223,10 +224,11 @@ END_TEST
 
 static uint64_t digest_at(uint64_t turn)
 {
-    struct check_part parts[MAX_CHECK_PARTS];
-    struct check check = {.parts = parts};
-    ck_assert(state_digest(&from, turn, &check, &error));
-    return check.digest;
+    struct check check = {
+        .fingerprint.order = {{turn * CHECK_EVERY}, turn == NEVER ? CHECK_WHOLE : CHECK_SAMPLE}};
+    ck_assert(check_state(&from, &(struct spec){0}, NULL, &check, &error));
+    arena_free(check.arena);
+    return check.fingerprint.digest;
 }
 
 START_TEST(sampled_digests_come_to_every_byte_in_turn)

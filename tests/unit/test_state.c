@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "common/must.h"
+#include "tests/support/snapshot.h"
 #include "tests/unit/suites.h"
 #include "worker/state.h"
 

@@ -4,6 +4,7 @@
 #include "checkpoint/store.h"
 #include "common/must.h"
 #include "tests/support/memory_disk.h"
+#include "tests/support/snapshot.h"
 #include "tests/unit/suites.h"
 #include "worker/state.h"
 

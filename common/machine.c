@@ -1,4 +1,4 @@
-#include "broker/machine.h"
+#include "common/machine.h"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/folder.h"
+#include "common/path.h"
 
 /* A cgroup's folder. Its first `top` bytes name the highest one that this process can see. */
 struct cgroup {

@@ -1,0 +1,186 @@
+/* Saving the whole state here, for those who leave when nobody else may have it: a worker that
+ * leaves the loop last, and a worker or node that must go while there is no coordinator.
+ *
+ * The broker seals such a save itself. A coordinator publishes it if it still stands. */
+#include <utlist.h>
+
+#include "broker/core.h"
+
+enum {
+    /* A worker that leaves the loop waits this long for the coordinator's word. */
+    VERDICT_MS = 2000,
+    /* A worker that has not made its copy by then may be stuck, and another is asked. */
+    COPY_MS = 10000,
+    /* A node that has not been dismissed saves this long before it leaves regardless. */
+    LAST_CHANCE_MS = 20000,
+    /* In async mode commits may go on, so the state is saved again and again. */
+    ASYNC_REPEAT_MS = 5000,
+};
+
+static bool node_must_save(const struct broker *broker)
+{
+    return broker->draining && !broker->guide->dismissed &&
+           (broker_coord_is_silent(broker) ||
+            broker->now_ms + LAST_CHANCE_MS >= broker->leave_at_ms);
+}
+
+bool parting_holds_back(const struct broker *broker, const struct worker *worker)
+{
+    return node_must_save(broker) || (worker->trainee.retiring && broker_coord_is_silent(broker));
+}
+
+static uint64_t newest_saved_step(const struct broker *broker)
+{
+    const struct keep *keep = &broker->guide->keep;
+    struct state_name parted = broker->parting.state;
+    return max_u64(keep->saves_count == 0 ? 0 : keep->saves[keep->saves_count - 1].state.step,
+                   lineage_holds(&broker->plan->lineage, parted) ? parted.step : 0);
+}
+
+static bool is_being_written(const struct broker *broker)
+{
+    const struct open_share *share;
+    DL_FOREACH (broker->saves.fresh, share)
+        if (save_is_parting(share->id.save))
+            return true;
+    return false;
+}
+
+/* One at a time, for the memory's sake. If the disk fails, a newer one replaces the last. */
+static bool may_begin(const struct broker *broker, const struct worker *asker)
+{
+    EACH (worker, broker, workers)
+        if (worker != asker && broker->now_ms < worker->trainee.parting_until_ms)
+            return false;
+    return !is_being_written(broker) || broker->depots[DEPOT_NODE].problem != NULL;
+}
+
+static struct share_id begin(struct broker *broker, struct worker *worker, struct state_name state)
+{
+    worker->trainee.parting_until_ms = broker->now_ms + COPY_MS;
+    return (struct share_id){parting_save_id(broker->plan->series, state), 0, 1};
+}
+
+void parting_on_secure(struct broker *broker, struct worker *worker, uint64_t serial)
+{
+    worker->trainee.securing = serial;
+    worker->trainee.securing_since_ms = broker->now_ms;
+    worker->trainee.has_verdict = false;
+    report_soon(broker);
+}
+
+void parting_on_verdict(struct broker *broker, const struct secure *verdict)
+{
+    struct trainee *trainee =
+        verdict->worker < broker->workers_count ? &broker->workers[verdict->worker].trainee : NULL;
+    if (trainee == NULL || trainee->securing != verdict->serial || trainee->has_verdict)
+        return;
+    trainee->has_verdict = true;
+    trainee->must_save = verdict->must_save;
+}
+
+static void answer(struct broker *broker, struct worker *worker)
+{
+    struct trainee *trainee = &worker->trainee;
+    struct state_name state = trainee->progress.state;
+    if (!trainee->has_verdict && !broker_coord_is_silent(broker) &&
+        !broker_is_due(broker, trainee->securing_since_ms + VERDICT_MS))
+        return;
+    bool stands = trainee_is_active(trainee) && trainee->holds.plan != 0 && !trainee->loading &&
+                  lineage_holds(&broker->plan->lineage, state);
+    bool saves = stands && (!trainee->has_verdict || trainee->must_save) &&
+                 state.step > newest_saved_step(broker);
+    if (saves && !may_begin(broker, worker))
+        return;
+    struct secure secure = {trainee->securing,
+                            .check = checks_order(broker, worker, CHECK_PARTING)};
+    secure.check.state = stands && (saves || !secure.check.alone) ? state : (struct state_name){0};
+    secure.check.every_step = false;
+    if (saves)
+        secure.share = begin(broker, worker, state);
+    broker_tell(broker, worker, LINK_JOB, &(struct message){MSG_SECURE, .secure = secure});
+    trainee->securing = 0;
+}
+
+bool parting_on_snapshot(struct broker *broker, struct worker *worker, struct share_id id,
+                         bool made)
+{
+    struct parting *parting = &broker->parting;
+    worker->trainee.parting_until_ms = 0;
+    parting->tried = id.save.state;
+    if (!made || names_equal(worker->trainee.not_finite, id.save.state))
+        return false;
+    parting->state = id.save.state;
+    message_unref(parting->hello);
+    parting->hello = message_ref(worker->trainee.hello);
+    return true;
+}
+
+bool parting_is_done_with(const struct broker *broker, struct share_id id)
+{
+    const struct holding *copy = depot_copy(&broker->depots[DEPOT_NODE], id, NULL);
+    return (copy != NULL && copy->condition == COPY_SEALED) ||
+           !names_equal(id.save.state, broker->parting.state) ||
+           !lineage_holds(&broker->plan->lineage, id.save.state);
+}
+
+static void seal(struct broker *broker)
+{
+    const struct open_share *share;
+    DL_FOREACH (broker->saves.fresh, share) {
+        const struct holding *copy = depot_copy(&broker->depots[DEPOT_NODE], share->id, NULL);
+        if (!save_is_parting(share->id.save) || copy == NULL || broker->parting.hello == NULL)
+            continue;
+        struct share_file file = copy->file;
+        depot_pass_on(broker,
+                      &(struct message){MSG_SEAL, .seal = {DEPOT_NODE,
+                                                           {share->id.save, &file, 1},
+                                                           broker->parting.hello->hello.spec,
+                                                           broker->guide->threads,
+                                                           broker->guide->resumed_from}});
+    }
+}
+
+/* Of those that are held back, and can be asked. */
+static struct worker *furthest(struct broker *broker)
+{
+    struct worker *best = NULL;
+    EACH (worker, broker, workers) {
+        const struct trainee *trainee = &worker->trainee;
+        if (parting_holds_back(broker, worker) && trainee_is_active(trainee) && !trainee->away &&
+            trainee->parting_until_ms == 0 && (trainee->served || trainee->holds.plan != 0) &&
+            (best == NULL || trainee->holds.step > best->trainee.holds.step))
+            best = worker;
+    }
+    return best;
+}
+
+void parting_advance(struct broker *broker)
+{
+    struct parting *parting = &broker->parting;
+    EACH (worker, broker, workers)
+        if (worker->trainee.securing != 0)
+            answer(broker, worker);
+    seal(broker);
+    struct worker *worker = job_has_ended(broker->plan->outcome) ? NULL : furthest(broker);
+    if (worker == NULL || !may_begin(broker, worker))
+        return;
+    struct state_name state = worker->trainee.holds;
+    if (worker->trainee.served) {
+        if (broker_coord_is_silent(broker) && broker_is_due(broker, parting->ask_at_ms) &&
+            agent_ask_for_save(broker, worker))
+            parting->ask_at_ms = broker->now_ms + ASYNC_REPEAT_MS;
+    } else if (state.step > newest_saved_step(broker) && !names_equal(state, parting->tried)) {
+        checks_ask(broker, worker, CHECK_PARTING);
+        broker_tell(broker, worker, LINK_JOB,
+                    &(struct message){MSG_SAVE, .save = begin(broker, worker, state)});
+    }
+}
+
+bool parting_is_safe(const struct broker *broker)
+{
+    uint64_t furthest_step = broker->progress.state.step;
+    EACH (worker, broker, workers)
+        furthest_step = max_u64(furthest_step, worker->trainee.holds.step);
+    return !is_being_written(broker) && furthest_step <= newest_saved_step(broker);
+}

@@ -1,0 +1,33 @@
+/* Workers that leave the loop. Such a worker may never come back, and may change its state, so the
+ * last one that has the state saves it. The answers are given one by one, so of two that leave
+ * together, the second is not told to count on the first. */
+#include "coord/core.h"
+
+static bool another_stays_with(const struct coord *coord, uint64_t step)
+{
+    EACH (node, coord, nodes) {
+        for (uint32_t i = 0;
+             node_is_connected(node) && node->state == NODE_UP && i < node->report->workers_count;
+             i++) {
+            const struct worker_report *worker = &node->report->workers[i];
+            /* The last report of one with slots may be some steps old. */
+            if (worker->admitted && !worker->attendance.away && !worker->attendance.retiring &&
+                lineage_holds(&coord->record.lineage, worker->holds) &&
+                (worker->holds.step >= step || change_has_slots(coord, node, i)))
+                return true;
+        }
+    }
+    return false;
+}
+
+void leavers_on_report(struct coord *coord, const struct node *node)
+{
+    EACH (worker, node->report, workers) {
+        if (worker->securing == 0)
+            continue;
+        struct secure verdict = {worker->securing, (uint32_t)(worker - node->report->workers),
+                                 !another_stays_with(coord, worker->applied.step)};
+        coord_send(coord, TO_NODE, node->incarnation,
+                   (struct message){MSG_SECURE, .secure = verdict});
+    }
+}

@@ -1,0 +1,101 @@
+/* Going back to the newest checkpoint, because the states since then are spoilt.
+ *
+ * A fault of the hardware does not come again, and one of the program does. So the job tries the
+ * same steps once more, with closer checks, and fails if it meets the same fault. That also goes
+ * for weights that are not finite: one damaged replica can make them so on all, and leave no trace.
+ */
+#include "common/must.h"
+#include "coord/core.h"
+
+enum { MOST_FRUITLESS = 3, MOST_NOT_FINITE = 3 };
+
+static void spoil(struct coord *coord, uint64_t step)
+{
+    coord->record.spoilt_from = step;
+    coord->rollback.fruitless++;
+    coord->must_change = true;
+    coord_revise(coord);
+}
+
+static void fail(struct coord *coord, uint64_t step, struct error text)
+{
+    if (publish_newest_whole(coord) != NULL)
+        error_set(&text, "%s. The newest checkpoint is from before that", text.text);
+    spoil(coord, step);
+    coord_conclude(coord, JOB_FAILED, false, text.text);
+}
+
+void rollback_on_damage(struct coord *coord, const struct damage *damage)
+{
+    struct retrial *retrial = &coord->rollback.retrial;
+    struct error text;
+    bool has_come_back =
+        damage->step <= retrial->compare_at &&
+        (covers_overlap(damage->entries, retrial->focus) || cover_length(damage->entries) == 0);
+    if (has_come_back || coord->rollback.fruitless >= MOST_FRUITLESS) {
+        error_set(&text,
+                  "%s. That has come back after the job went back, so it is the program's doing: "
+                  "change the state only after the inner loop and in the same way on every worker, "
+                  "and draw random numbers for that from the step's seed%s",
+                  damage->text,
+                  coord->current.plan.exact ? ". --exact also needs processors of one kind" : "");
+        fail(coord, damage->step, text);
+        return;
+    }
+    *retrial = (struct retrial){damage->step, retrial->watch_until, damage->entries};
+    spoil(coord, damage->step);
+}
+
+void rollback_on_note(struct coord *coord, const struct note *note)
+{
+    if (note->kind != EVENT_GRADIENT_NOT_FINITE)
+        return;
+    if (coord->rollback.first_bad_gradient == 0 && note->blamed.step >= publish_saved_step(coord))
+        coord->rollback.first_bad_gradient = note->blamed.step + 1;
+    /* Only a save shows what the servers have. */
+    if (coord_is_async(coord) && coord->head > 0)
+        schedule_ask(coord, coord->head);
+}
+
+void rollback_on_publish(struct coord *coord)
+{
+    coord->rollback.fruitless = 0;
+    if (coord->rollback.first_bad_gradient + COMMIT_WINDOW * coord_is_async(coord) <=
+        publish_saved_step(coord))
+        coord->rollback.first_bad_gradient = 0;
+}
+
+void rollback_on_not_finite(struct coord *coord, const struct node *node,
+                            const struct fingerprint *fingerprint)
+{
+    struct rollback *rollback = &coord->rollback;
+    const struct check_order *order = &fingerprint->order;
+    uint64_t step = max_u64(order->state.step, 1);
+    struct error text;
+    if (coord->record.spoilt_from != 0 && !job_has_ended(coord->outcome))
+        coord->record.spoilt_from = min_u64(coord->record.spoilt_from, step);
+    if (coord->record.spoilt_from != 0 || job_has_ended(coord->outcome))
+        return;
+    error_set(&text,
+              "the weights stopped being finite %s step %" PRIu64
+              ": '%s' has a NaN or an infinity on %s.%u",
+              order->every_step ? "in" : "by the end of", step - 1, fingerprint->not_finite,
+              node->name, fingerprint->worker);
+    /* Only a sync job with indexable data can do the same steps again. */
+    if (!order->every_step && !coord_is_async(coord) && !coord->record.spec.stream &&
+        ++rollback->not_finite <= MOST_NOT_FINITE) {
+        coord_event(coord, EVENT_WARNING, node->name, NULL,
+                    "%s; doing those steps again, to find the first", text.text);
+        rollback->retrial.watch_until = step;
+        spoil(coord, step);
+        return;
+    }
+    if (!order->every_step && rollback->first_bad_gradient != 0)
+        error_set(&text, "%s, after a gradient of step %" PRIu64 " was not finite", text.text,
+                  rollback->first_bad_gradient - 1);
+    error_set(&text,
+              "%s. Lower the learning rate, clip the gradients, or skip steps whose gradients are "
+              "not finite",
+              text.text);
+    fail(coord, step, text);
+}

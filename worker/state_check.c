@@ -1,0 +1,261 @@
+#include "worker/state_check.h"
+
+#include <math.h>
+#include <string.h>
+#include <xxhash.h>
+#ifdef HAVE_XXH_DISPATCH
+#include <xxh_x86dispatch.h>
+#endif
+
+#include "common/kernels.h"
+#include "worker/weights.h"
+
+/* Training stands still for a sample, so it reads about this much, in blocks from every tensor. */
+#define SAMPLE_BYTES (16 * MIB)
+/* It stays in the cache while it is hashed, gauged and copied. */
+#define BLOCK (64 * KIB)
+/* Each copy from a GPU costs a wait. */
+#define STAGING (4 * MIB)
+/* The bits of 2^100. Up to there, the sum of a run cannot overflow. */
+#define LARGEST_SAFE_PEAK 0x71800000U
+
+enum { RUN = 2048 };
+
+struct reader {
+    const struct state *state;
+    const struct snapshot *share;
+    struct check *check;
+    const struct kernels *kernels;
+    const bool *weights;
+    bool compares, needs_values;
+    uint64_t stride;
+    struct fingerprint_part *part, unused_part;
+    uint32_t signs[RUN];
+    float floats[RUN];
+    uint8_t *staging; /* NULL without a GPU. */
+};
+
+static uint64_t mix(uint64_t digest, uint64_t value)
+{
+    return XXH3_64bits_withSeed(&value, sizeof value, digest);
+}
+
+/* Returns whether it is finite. */
+static bool add_value(struct fingerprint_part *part, double value, bool negated, double *squares)
+{
+    if (!isfinite(value)) {
+        part->discrete = mix(part->discrete, isnan(value) ? 0 : 1 + (value < 0));
+        return false;
+    }
+    part->projection += negated ? -value : value;
+    *squares += value * value;
+    return true;
+}
+
+/* Returns how many are not finite. The signs repeat, so each run has another one of its own. */
+static uint64_t gauge_run(struct reader *reader, enum dtype dtype, const uint8_t *bytes,
+                          size_t count, bool negated)
+{
+    struct fingerprint_part *part = reader->part;
+    double *squares = dtype_size(dtype) == 2 ? &part->coarse_squares : &part->squares;
+    uint64_t not_finite = 0;
+    if (dtype_size(dtype) == 2) {
+        reader->kernels->widen[dtype](reader->floats, bytes, 1, count);
+        bytes = (const uint8_t *)reader->floats;
+    }
+    struct gauge gauge = {.peak = UINT32_MAX};
+    if (dtype != DTYPE_F64)
+        gauge = reader->kernels->gauge(bytes, reader->signs, count);
+    if (gauge.peak <= LARGEST_SAFE_PEAK) {
+        float peak;
+        memcpy(&peak, &gauge.peak, sizeof peak);
+        part->projection += negated ? -gauge.signed_sum : gauge.signed_sum;
+        *squares += (double)peak * gauge.absolute_sum;
+        return 0;
+    }
+    for (size_t i = 0; i < count; i++) {
+        union {
+            float narrow;
+            double wide;
+        } value = {0};
+        size_t width = dtype == DTYPE_F64 ? sizeof value.wide : sizeof value.narrow;
+        memcpy(&value, bytes + i * width, width);
+        not_finite += !add_value(part, dtype == DTYPE_F64 ? value.wide : value.narrow,
+                                 negated != (reader->signs[i] != 0), squares);
+    }
+    return not_finite;
+}
+
+static const char *keep_path(const struct reader *reader, uint32_t id)
+{
+    char *path = tree_path(&reader->state->tree, id);
+    const char *kept =
+        path == NULL ? NULL
+                     : arena_text(reader->check->arena, path, strnlen(path, MAX_SEGMENT_NAME));
+    free(path);
+    return kept == NULL ? "an entry" : kept;
+}
+
+static void read_block(struct reader *reader, uint32_t id, uint64_t at, const uint8_t *bytes,
+                       size_t size)
+{
+    const struct entry *entry = &reader->state->tree.entries[id];
+    struct check *check = reader->check;
+    size_t width = dtype_size(entry->dtype);
+    if (reader->compares)
+        reader->part->digest = XXH3_64bits_withSeed(bytes, size, reader->part->digest);
+    if (reader->needs_values && !dtype_is_float(entry->dtype))
+        reader->part->discrete = XXH3_64bits_withSeed(bytes, size, reader->part->discrete);
+    if (!reader->weights[id] && !(reader->needs_values && dtype_is_float(entry->dtype)))
+        return;
+    for (size_t done = 0; done < size; done += RUN * width) {
+        uint64_t not_finite =
+            gauge_run(reader, entry->dtype, bytes + done, min_u64(RUN, (size - done) / width),
+                      mix(id, at + done) & 1);
+        check->not_finite += reader->weights[id] ? not_finite : 0;
+    }
+    if (check->not_finite > 0 && check->first_not_finite == NULL)
+        check->first_not_finite = keep_path(reader, id);
+}
+
+static void copy_block(const struct reader *reader, uint64_t in_image, const uint8_t *bytes,
+                       size_t size)
+{
+    const struct snapshot *share = reader->share;
+    uint64_t begin = max_u64(in_image, share->begin);
+    uint64_t end = min_u64(in_image + size, share->end);
+    if (begin < end)
+        copy_part(span_bytes(share->bytes) + (begin - share->begin), bytes + (begin - in_image),
+                  end - begin, share->bytes.size >= STREAM_FROM);
+}
+
+static void read_tensor(struct reader *reader, uint32_t id)
+{
+    const struct state *state = reader->state;
+    const struct entry *entry = &state->tree.entries[id];
+    const struct snapshot *share = reader->share;
+    uint64_t size = entry_size(entry);
+    uint64_t turn = reader->check->fingerprint.order.state.step / CHECK_EVERY;
+    uint64_t first = size <= BLOCK ? 0 : (turn + id) % reader->stride * BLOCK;
+    bool in_share =
+        share != NULL && entry->offset < share->end && entry->offset + size > share->begin;
+    if (size == 0 || !(reader->compares || reader->weights[id] || in_share))
+        return;
+    bool on_gpu = is_on_gpu(state->device, state->data[id]);
+    uint64_t staged_from = 0;
+    uint64_t staged_to = 0;
+    for (uint64_t at = first; at < size; at += reader->stride * BLOCK) {
+        const uint8_t *bytes = (const uint8_t *)state->data[id] + at;
+        if (on_gpu && at >= staged_to) {
+            staged_from = at;
+            staged_to = min_u64(size, at + (reader->stride == 1 ? STAGING : BLOCK));
+            state->device->copy(state->device, reader->staging, bytes, staged_to - at);
+        }
+        if (on_gpu)
+            bytes = reader->staging + (at - staged_from);
+        read_block(reader, id, at, bytes, min_u64(BLOCK, size - at));
+        if (in_share)
+            copy_block(reader, entry->offset + at, bytes, min_u64(BLOCK, size - at));
+    }
+}
+
+/* All but a tensor's values. */
+static void read_description(struct reader *reader, uint32_t id)
+{
+    const struct entry *entry = &reader->state->tree.entries[id];
+    struct fingerprint_part *part = reader->part;
+    const uint64_t facts[] = {
+        entry->kind,  entry->parent, (uint64_t)entry->index, (uint64_t)entry->integer,
+        entry->dtype, entry->target};
+    uint64_t digest = XXH3_64bits(facts, sizeof facts);
+    digest = XXH3_64bits_withSeed(entry->shape, entry->shape_count * sizeof *entry->shape, digest);
+    digest = XXH3_64bits_withSeed(entry->key, strlen(entry->key), digest);
+    digest = XXH3_64bits_withSeed(entry->text, strlen(entry->text), digest);
+    part->discrete = mix(part->discrete, digest);
+    part->digest =
+        XXH3_64bits_withSeed(&entry->real, sizeof entry->real, mix(part->digest, digest));
+    if (entry->kind == ENTRY_FLOAT)
+        add_value(part, entry->real, digest & 1, &part->squares);
+}
+
+static bool begins_part(const struct reader *reader, uint32_t id)
+{
+    const struct fingerprint *fingerprint = &reader->check->fingerprint;
+    const struct fingerprint_part *part = reader->part;
+    struct cover focus = fingerprint->order.focus;
+    bool in_focus = id >= focus.begin && id < focus.end;
+    uint64_t length = in_focus ? divide_up(cover_length(focus), FOCUS_PARTS)
+                               : divide_up(reader->state->tree.entries_count, USUAL_PARTS);
+    return fingerprint->parts_count == 0 ||
+           (part->leaves > 0 && fingerprint->parts_count < MAX_PARTS &&
+            (id - part->entries.begin >= length || id == focus.begin || id == focus.end));
+}
+
+static void read_entry(struct reader *reader, uint32_t id)
+{
+    struct fingerprint *fingerprint = &reader->check->fingerprint;
+    const struct entry *entry = &reader->state->tree.entries[id];
+    if (reader->compares) {
+        if (begins_part(reader, id))
+            *(reader->part = &fingerprint->parts[fingerprint->parts_count++]) =
+                (struct fingerprint_part){"the state", {id}};
+        reader->part->entries.end = id + 1;
+        if (!entry_is_container(entry) && reader->part->leaves++ == 0)
+            reader->part->name = keep_path(reader, id);
+        read_description(reader, id);
+    }
+    if (entry->kind == ENTRY_TENSOR)
+        read_tensor(reader, id);
+}
+
+static void read_state(struct reader *reader, uint64_t image_size)
+{
+    struct fingerprint *fingerprint = &reader->check->fingerprint;
+    const struct check_order *order = &fingerprint->order;
+    reader->kernels = kernels_best();
+    reader->compares = order->kind != CHECK_WEIGHTS && !order->alone;
+    reader->needs_values = reader->compares && !order->exact;
+    reader->stride =
+        order->kind == CHECK_SAMPLE ? max_u64(1, divide_up(image_size, SAMPLE_BYTES)) : 1;
+    reader->part = &reader->unused_part;
+    for (uint32_t i = 0; i < RUN; i += 64) {
+        uint64_t bits = mix(0, i);
+        for (uint32_t k = 0; k < 64; k++)
+            reader->signs[i + k] = (uint32_t)(bits >> k) << 31;
+    }
+    for (uint32_t id = 1; id < reader->state->tree.entries_count; id++)
+        read_entry(reader, id);
+    EACH (part, fingerprint, parts)
+        fingerprint->digest = mix(fingerprint->digest, part->digest);
+}
+
+bool check_state(struct state *state, const struct spec *spec, const struct snapshot *share,
+                 struct check *check, struct error *error)
+{
+    uint64_t image_size;
+    if (!state_refresh(state, &image_size, error))
+        return false;
+    struct fingerprint *fingerprint = &check->fingerprint;
+    struct reader *reader = calloc(1, sizeof *reader);
+    bool *weights = weights_find(state, spec);
+    uint8_t *staging = state->device == NULL ? NULL : malloc(STAGING);
+    if ((check->arena = arena_new()) != NULL)
+        fingerprint->parts =
+            arena_alloc(check->arena, min_u64(MAX_PARTS, state->tree.entries_count),
+                        sizeof *fingerprint->parts);
+    bool ok = (reader != NULL && weights != NULL && fingerprint->parts != NULL &&
+               (staging != NULL || state->device == NULL)) ||
+              FAIL(error, "out of memory while checking the state");
+    if (ok) {
+        reader->state = state;
+        reader->share = share;
+        reader->check = check;
+        reader->weights = weights;
+        reader->staging = staging;
+        read_state(reader, image_size);
+    }
+    free(staging);
+    free(weights);
+    free(reader);
+    return ok;
+}

@@ -1,0 +1,19 @@
+/* state_check.h: reading the worker's state to make its fingerprint. */
+#ifndef PACE_STATE_CHECK_H
+#define PACE_STATE_CHECK_H
+
+#include "common/fingerprint.h"
+#include "worker/state.h"
+
+struct check {
+    struct fingerprint fingerprint; /* Its order is the caller's to set. */
+    struct arena *arena;            /* Holds the fingerprint's parts. The caller frees it. */
+    uint64_t not_finite;            /* Values among the weights that it has read. */
+    const char *first_not_finite;   /* The path of their first tensor. */
+};
+
+/* With a `share`, also fills that, so that its bytes are read only once. False without memory. */
+bool check_state(struct state *state, const struct spec *spec, const struct snapshot *share,
+                 struct check *check, struct error *error);
+
+#endif
