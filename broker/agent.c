@@ -359,9 +359,30 @@ static bool begin_save(struct broker *broker, struct worker *worker)
     return true;
 }
 
+/* There was no memory for the state. The last one must be saved, so it is offered again. */
+static void give_up_save(struct broker *broker, struct worker *worker)
+{
+    struct agent *agent = &worker->trainee.agent;
+    uint64_t step = agent->pull.oldest;
+    uint64_t age = agent->pull.age;
+    pull_clear(&agent->pull);
+    tell_sequencer(broker,
+                   (struct errand){step == broker->plan->stop_at ? ERRAND_RELEASE : ERRAND_SAVED,
+                                   attempt_of(broker, worker), .step = step});
+    if (agent->phase == AGENT_PUSHING)
+        on_commit(broker, worker, step, age);
+    else
+        agent->asked = false;
+}
+
 static void finish_pull(struct broker *broker, struct worker *worker)
 {
     struct agent *agent = &worker->trainee.agent;
+    if (agent->pull.depth != DEPTH_CHANGES && agent->pull.stripes.buffer == NULL) {
+        give_up_save(broker, worker);
+        return;
+    }
+
     if (agent->pull.depth != DEPTH_STATE)
         pull_hand_over(broker, worker, (struct share_id){0});
     else if (!begin_save(broker, worker))

@@ -13,8 +13,8 @@ enum {
     COPY_MS = 10000,
     /* A node that has not been dismissed saves this long before it leaves regardless. */
     LAST_CHANCE_MS = 20000,
-    /* In async mode commits may go on, so the state is saved again and again. */
-    ASYNC_REPEAT_MS = 5000,
+    /* It is tried again after a lack of memory, and in async mode, where commits may go on. */
+    REPEAT_MS = 5000,
 };
 
 static bool node_must_save(const struct broker *broker)
@@ -107,13 +107,16 @@ bool parting_on_snapshot(struct broker *broker, struct worker *worker, struct sh
 {
     struct parting *parting = &broker->parting;
     worker->trainee.parting_until_ms = 0;
-    parting->tried = id.save.state;
+    if (made)
+        parting->tried = id.save.state;
+    else
+        parting->ask_at_ms = broker->now_ms + REPEAT_MS;
     if (!made || names_equal(worker->trainee.not_finite, id.save.state))
         return false;
     parting->state = id.save.state;
     message_unref(parting->hello);
     parting->hello = message_ref(worker->trainee.hello);
-    return true;
+    return !parting_is_done_with(broker, id);
 }
 
 bool parting_is_done_with(const struct broker *broker, struct share_id id)
@@ -126,15 +129,15 @@ bool parting_is_done_with(const struct broker *broker, struct share_id id)
 
 static void seal(struct broker *broker)
 {
-    const struct open_share *share;
-    DL_FOREACH (broker->saves.fresh, share) {
-        const struct holding *copy = depot_copy(&broker->depots[DEPOT_NODE], share->id, NULL);
-        if (!save_is_parting(share->id.save) || copy == NULL || broker->parting.hello == NULL)
+    EACH (copy, depot_inventory(&broker->depots[DEPOT_NODE]), holdings) {
+        if (!save_is_parting(copy->id.save) || copy->condition != COPY_WRITTEN ||
+            broker->parting.hello == NULL ||
+            !lineage_holds(&broker->plan->lineage, copy->id.save.state))
             continue;
         struct share_file file = copy->file;
         depot_pass_on(broker,
                       &(struct message){MSG_SEAL, .seal = {DEPOT_NODE,
-                                                           {share->id.save, &file, 1},
+                                                           {copy->id.save, &file, 1},
                                                            broker->parting.hello->hello.spec,
                                                            broker->guide->threads,
                                                            broker->guide->resumed_from}});
@@ -169,8 +172,9 @@ void parting_advance(struct broker *broker)
     if (worker->trainee.served) {
         if (broker_coord_is_silent(broker) && broker_is_due(broker, parting->ask_at_ms) &&
             agent_ask_for_save(broker, worker))
-            parting->ask_at_ms = broker->now_ms + ASYNC_REPEAT_MS;
-    } else if (state.step > newest_saved_step(broker) && !names_equal(state, parting->tried)) {
+            parting->ask_at_ms = broker->now_ms + REPEAT_MS;
+    } else if (state.step > newest_saved_step(broker) && !names_equal(state, parting->tried) &&
+               broker_is_due(broker, parting->ask_at_ms)) {
         checks_ask(broker, worker, CHECK_PARTING);
         broker_tell(broker, worker, LINK_JOB,
                     &(struct message){MSG_SAVE, .save = begin(broker, worker, state)});

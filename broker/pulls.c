@@ -49,13 +49,20 @@ static void take_stripe(struct broker *broker, struct pull *pull, const struct d
     if (pull->depth == DEPTH_CHANGES || delivery->errand->index >= STRIPES || piece.size == 0 ||
         delivery->offset > size || piece.size > size - delivery->offset)
         return;
-    if (pull->stripes.buffer == NULL &&
-        !pool_take(&broker->states, STRIPES * size, &pull->stripes, &error)) {
-        broker_fail(broker, error.text);
-        return;
+    /* This node may be a server, and must not die for a save. */
+    bool for_save = pull->depth == DEPTH_STATE;
+    if (pull->stripes_received == 0 && !pool_take(for_save ? &broker->states : &broker->results,
+                                                  STRIPES * size, &pull->stripes, &error)) {
+        struct no_snapshot failure = {.id.save.attempt = broker->plan->number,
+                                      .problem = error.text};
+        if (for_save)
+            saves_on_failure(broker, &broker->workers[delivery->errand->attempt.worker], &failure);
+        else
+            broker_fail(broker, error.text);
     }
-    memcpy(span_bytes(pull->stripes) + delivery->errand->index * size + delivery->offset,
-           span_bytes(piece), piece.size);
+    if (pull->stripes.buffer != NULL)
+        memcpy(span_bytes(pull->stripes) + delivery->errand->index * size + delivery->offset,
+               span_bytes(piece), piece.size);
     pull->stripes_received += piece.size;
 }
 

@@ -16,6 +16,7 @@ from paceline._errors import Error, Stopped
 from paceline._framework import Framework, Model, Optimizer
 from paceline._guards import guard_call, weakly
 from paceline._handle import Handle, whole_number
+from paceline._leaving import is_left_on_purpose
 from paceline._map import run_map
 from paceline._place import is_supervised
 from paceline._replica import Replica
@@ -159,7 +160,7 @@ class Job:
         self._loop: weakref.ref[Generator[Step, None, None]] | None = None
         self._digest_on_leaving: int | None = None
         self._abandoned = (-1, 0)
-        self._in_map = self._map_failed = False
+        self._in_map = self._map_failed = self._is_secured = False
         self._watch()
         self._replica.at_clean_exit(self._depart)
 
@@ -249,7 +250,7 @@ class Job:
 
     def _run_steps(self) -> Generator[Step, None, None]:
         replica, about = self._replica, _abi.Step()
-        self._digest_on_leaving = None
+        self._digest_on_leaving, self._is_secured = None, False
         replica.handle_preemption(True)
         try:
             while True:
@@ -264,6 +265,8 @@ class Job:
             # The script's own exception may be on its way, and must be the one that is shown.
             with contextlib.suppress(Error, Stopped, TypeError):
                 self._leave(by_script=isinstance(reason, GeneratorExit))
+                if isinstance(reason, GeneratorExit) and is_left_on_purpose():
+                    self._is_secured = replica.secure()
             raise
         finally:
             replica.handle_preemption(False)
@@ -320,8 +323,10 @@ class Job:
             return
         elif self._digest_on_leaving == self._replica.state.digest():
             self._replica.depart()
-        else:
-            self._replica.refuse_to_save("has changed it since its `break`", "use job.stop()")
+        elif not self._is_secured:
+            self._replica.refuse_to_save(
+                "has changed it since an exception ended its loop", "leave the loop with `break`"
+            )
 
     def _watch(self) -> None:
         replica, framework = self._replica, self._replica.framework

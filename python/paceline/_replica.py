@@ -85,6 +85,7 @@ class Replica:
         self.buffers = Buffers(handle, framework, self._find_buffers())
         self.served: Served | None = None
         self.last_loss = math.nan
+        self._is_new = True
         self.on_load: Callable[[], None] = self.load
         self._preemption = _Preemption(handle) if is_supervised() else None
 
@@ -174,6 +175,10 @@ class Replica:
         self.handle.follow_stream(self.framework)
         served = None if function is lib.pace_next_batch else self.served
         try:
+            # The first call measures the state, and counts the weights that are not finite.
+            if self._is_new and self._preemption is not None:
+                self.state.show({})
+            self._is_new = False
             while (status := self._call(served, function, arguments)) > _abi.END:
                 self.state.hide()
                 if status == _abi.SAVE_STATE:
@@ -208,6 +213,12 @@ class Replica:
     def handle_preemption(self, wanted: bool) -> None:
         if self._preemption is not None:
             (self._preemption.arm if wanted else self._preemption.disarm)()
+
+    def secure(self) -> bool:
+        """After leaving the loop: saves the state, unless a worker in the loop has it."""
+        if self._preemption is None or self.served is not None or self.handle.is_forked:
+            return False
+        return self.wait(lib.pace_job_secure)
 
     def depart(self) -> None:
         """If the job has failed meanwhile, `paceline run` says so."""

@@ -268,19 +268,17 @@ static void step_broker(struct sim *sim, struct sim_node *node, struct broker_ev
 static void start_node(struct sim *sim, struct sim_node *node)
 {
     be_born(&node->life);
-    node->broker =
-        broker_new(&(struct broker_config){.name = node->name,
-                                           .address = node->name,
-                                           .incarnation = ++node->incarnation,
-                                           .workers = node->workers_count,
-                                           .summer = &sim->summer,
-                                           .largest_chunk = sim->largest_chunk,
-                                           .log_bytes = sim->log_bytes,
-                                           .window = sim->window,
-                                           .memory_available =
-                                               sim->spec.async ? NULL : faults_memory_available,
-                                           .archive = node == &sim->archive},
-                   &node->outbox);
+    node->broker = broker_new(&(struct broker_config){.name = node->name,
+                                                      .address = node->name,
+                                                      .incarnation = ++node->incarnation,
+                                                      .workers = node->workers_count,
+                                                      .summer = &sim->summer,
+                                                      .largest_chunk = sim->largest_chunk,
+                                                      .log_bytes = sim->log_bytes,
+                                                      .window = sim->window,
+                                                      .memory_available = faults_memory_available,
+                                                      .archive = node == &sim->archive},
+                              &node->outbox);
     step_broker(sim, node, (struct broker_event){.kind = ON_TIME});
 }
 

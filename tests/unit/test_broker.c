@@ -28,7 +28,8 @@ static void tell(enum broker_event_kind kind, struct message message)
 
 static struct message *unless_routine(struct message *message)
 {
-    if (message->type != MSG_CREDIT)
+    if (message->type != MSG_CREDIT && message->type != MSG_CHECK &&
+        !(message->type == MSG_FETCH && message->fetch.done))
         return message;
     message_unref(message);
     return NULL;

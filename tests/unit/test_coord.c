@@ -74,9 +74,11 @@ static void report(uint64_t holds_step, bool share_is_damaged)
         shares[1].id.save = *also_held;
     struct inventory depot = {&(struct depot_folder){"a"}, 1, shares, 1 + (also_held != NULL),
                               .scanned = true};
+    struct fingerprint fingerprint = {{saved.state, CHECK_WHOLE, saved.attempt, .holders = 1}};
     hear(&(struct message){MSG_REPORT,
                            .report = {++reports, "a", .frozen = freeze, .plan = 1,
-                                      .workers = &worker, 1, .depots = &depot, 1},
+                                      .workers = &worker, 1, .depots = &depot, 1,
+                                      .fingerprints = &fingerprint, 1},
                            .envelope = {EPOCH, NODE_ID}});
 }
 

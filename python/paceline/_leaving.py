@@ -1,0 +1,18 @@
+"""Tells a `break` from an exception, which close a generator in the same way."""
+
+import dis
+import inspect
+import sys
+from types import FrameType
+
+# The instructions that drop a loop's iterator or the last name of it. None of them can raise.
+_DROPS = ("POP_TOP", "POP_ITER", "RETURN_VALUE", "RETURN_CONST", "DELETE_FAST", "DELETE_NAME")
+
+
+def is_left_on_purpose() -> bool:
+    """For a generator that is being closed. After an exception the update may be half done."""
+    frame: FrameType | None = sys._getframe(1)
+    # Progress bars and the like are generators between ours and the script's loop.
+    while frame is not None and frame.f_code.co_flags & inspect.CO_GENERATOR:
+        frame = frame.f_back
+    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] in _DROPS
