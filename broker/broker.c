@@ -341,16 +341,16 @@ static void describe_job(struct broker *broker)
     report_to_coord(broker, &(struct message){MSG_JOB, .job = job});
 }
 
-/* A node that has had no part in a job yet takes up the coordinator's. Any other saves and leaves.
- */
-static void on_other_job(struct broker *broker, uint64_t epoch)
+/* A node that has had no part in a job yet takes up the coordinator's. Any other saves and leaves,
+ * unless the coordinator has no job, and will take up this one. */
+static void on_other_job(struct broker *broker, uint64_t epoch, bool dismissed)
 {
-    if (broker->frozen == 0 && !round_is_fixed(broker)) {
+    if (broker->plan->number == 0 && !round_is_fixed(broker)) {
         broker->links.self.epoch = epoch;
         EACH (worker, broker, workers)
             if (worker->trainee.admitted)
                 roster_restart(broker, worker);
-    } else if (!broker->disowned) {
+    } else if (dismissed && !broker->disowned) {
         outbox_do(
             broker->outbox, DO_SAY, 0,
             "the coordinator runs another job, so this node saves its state and leaves; start "
@@ -371,7 +371,7 @@ static void on_coord_message(struct broker *broker, struct message *message)
         broker->links.self.epoch = message->envelope.epoch;
     if (message->envelope.epoch != broker->links.self.epoch) {
         if (message->type == MSG_GUIDE && message->guide.other_job_than == broker->links.self.epoch)
-            on_other_job(broker, message->envelope.epoch);
+            on_other_job(broker, message->envelope.epoch, message->guide.dismissed);
         return;
     }
     /* The coordinator does not count on a node that has said that it cannot hear. */

@@ -205,6 +205,7 @@ struct depot {
 struct saves {
     struct open_share *fresh; /* From the workers. They stay until they are published. */
     struct open_share *read;
+    struct save_id failed;  /* The last for which there was no memory. */
     struct save_id decided; /* The last save that was due, and whether it was skipped. */
     bool skipping;
     uint32_t skipped, lagged; /* As in the report. */

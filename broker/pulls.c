@@ -53,8 +53,9 @@ static void take_stripe(struct broker *broker, struct pull *pull, const struct d
     bool for_save = pull->depth == DEPTH_STATE;
     if (pull->stripes_received == 0 && !pool_take(for_save ? &broker->states : &broker->results,
                                                   STRIPES * size, &pull->stripes, &error)) {
-        struct no_snapshot failure = {.id.save.attempt = broker->plan->number,
-                                      .problem = error.text};
+        struct no_snapshot failure = {
+            .id.save = {.attempt = broker->plan->number, .state.step = delivery->errand->step},
+            .problem = error.text};
         if (for_save)
             saves_on_failure(broker, &broker->workers[delivery->errand->attempt.worker], &failure);
         else

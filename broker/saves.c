@@ -86,8 +86,11 @@ void saves_on_snapshot(struct broker *broker, const struct message *message)
     struct depot *depot = &broker->depots[DEPOT_NODE];
     if (message->data.buffer == NULL || shares_find(broker->saves.fresh, message->snapshot) != NULL)
         return;
-    free(broker->saves.problem);
-    broker->saves.problem = NULL;
+    /* Another worker's share of the same save does not make up for the one that failed. */
+    if (save_is_older(broker->saves.failed, message->snapshot.save)) {
+        free(broker->saves.problem);
+        broker->saves.problem = NULL;
+    }
     shares_open(&broker->saves.fresh, message->snapshot, message->data);
     if (depot_may_write(broker, depot))
         depot_write(broker, depot, message->snapshot, message->data);
@@ -99,6 +102,7 @@ void saves_on_failure(struct broker *broker, const struct worker *worker,
 {
     struct saves *saves = &broker->saves;
     bool is_news = saves->problem == NULL;
+    saves->failed = failure->id.save;
     must_replace(&saves->problem,
                  "%s has no memory for a copy of its share, so the save is skipped: %s",
                  worker->name, failure->problem);

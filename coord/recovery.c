@@ -64,7 +64,8 @@ static uint32_t plan_of_newest_state(const struct report *report)
 static void disown(struct coord *coord, const struct envelope *envelope)
 {
     coord_send(coord, TO_NODE, envelope->sender,
-               (struct message){MSG_GUIDE, .guide.other_job_than = envelope->epoch});
+               (struct message){MSG_GUIDE, .guide = {.other_job_than = envelope->epoch,
+                                                     .dismissed = !is_blank(coord)}});
 }
 
 bool recovery_admits(struct coord *coord, const struct message *message)

@@ -30,8 +30,13 @@ export PACELINE_KEY=$folder/job.key PACELINE_COORD=$host:$port
 mkdir -p "$folder"
 paceline keygen --if-missing "$PACELINE_KEY"
 on_each_machine=(srun --ntasks-per-node=1 --cpu-bind=none --no-kill --kill-on-bad-exit=0 --wait=0)
-# The coordinator's database needs a local disk. The next run needs only FOLDER.
-scratch=$(mktemp -d -t paceline.XXXXXXXX)
+# Each machine saves on its own disk first. A run that fails leaves that to the next one.
+[[ -s $folder/scratch ]] || mktemp -d -t paceline.XXXXXXXX >"$folder/scratch"
+scratch=$(<"$folder/scratch")
+if [[ $scratch != /*/paceline.???????? ]]; then
+    echo "paceline.sbatch: $folder/scratch names no folder of this script's; remove that file" >&2
+    exit 2
+fi
 "${on_each_machine[@]}" install -d -m 700 "$scratch"
 
 # Slurm restarts no single process, and nothing ends without a coordinator.
@@ -84,5 +89,10 @@ fi
 wait $coord || status=$?
 ends_soon $nodes || kill $nodes
 wait $nodes || true
+if ((status != 0)); then
+    echo "paceline.sbatch: $scratch on $SLURM_JOB_NODELIST may have the newest checkpoint, and" \
+        "is kept; submit the same again with --nodelist=$SLURM_JOB_NODELIST" >&2
+    exit $status
+fi
 "${on_each_machine[@]}" rm -rf "$scratch" || true
-exit $status
+rm "$folder/scratch"

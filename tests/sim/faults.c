@@ -146,10 +146,11 @@ static void drain_node(struct sim *sim, struct target at)
 }
 
 /* As when a whole allocation is taken back, and the coordinator goes first. A worker that waits
- * for a map's answer cannot save. */
+ * for a map's answer cannot save, and the next start goes on after a stop. */
 static void drain_all_unwatched(struct sim *sim, struct target at)
 {
-    if (!sim->coord_life.alive || !is_in_order(sim) || sim->spec.async || sim->map_every != 0)
+    if (!sim->coord_life.alive || !is_in_order(sim) || sim->spec.async || sim->map_every != 0 ||
+        sim->all_stop)
         return;
     hosts_kill_coord(sim);
     sim_after(sim, LONG_OUTAGE_MS, (struct sim_event){.kind = SIM_COORD_START});
