@@ -240,6 +240,7 @@ static void on_plan(struct broker *broker, struct message *message)
     message_unref(broker->plan_message);
     broker->plan_message = message_ref(message);
     broker->plan = plan;
+    broker->plan_is_foreign = false;
     broker->wants_stop |= plan->stopping;
     if (plan->asked_stop_at != 0)
         broker->stop_at = plan->asked_stop_at;
@@ -345,7 +346,8 @@ static void describe_job(struct broker *broker)
  * unless the coordinator has no job, and will take up this one. */
 static void on_other_job(struct broker *broker, uint64_t epoch, bool dismissed)
 {
-    if (broker->plan->number == 0 && !round_is_fixed(broker)) {
+    if (broker->plan->base.plan == 0 && broker->head == 0 && !round_is_fixed(broker)) {
+        broker->plan_is_foreign = true;
         broker->links.self.epoch = epoch;
         EACH (worker, broker, workers)
             if (worker->trainee.admitted)

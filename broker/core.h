@@ -343,7 +343,8 @@ struct broker {
     struct world *world; /* NULL until a group is opened. */
 
     bool wants_stop, draining;
-    bool disowned; /* The coordinator runs another job. */
+    bool disowned;        /* The coordinator runs another job. */
+    bool plan_is_foreign; /* Its plan, which has no base, is from before it took up this job. */
     uint64_t stop_at;
     uint64_t leave_at_ms; /* When it ends its workers, and then itself. */
     bool failed, exited;

@@ -81,6 +81,9 @@ static void add_interfaces(struct strings *variables, const struct node_options 
     strings_add(variables, ENV_ALL_LOCAL "=%d", address_is_loopback(&far));
     if (getenv("GLOO_SOCKET_IFNAME") == NULL)
         strings_add(variables, "GLOO_SOCKET_IFNAME=%s", name);
+    /* NCCL would answer anyone who asks for its diagnostics. */
+    if (getenv("NCCL_RAS_ENABLE") == NULL)
+        strings_add(variables, "NCCL_RAS_ENABLE=0");
     if (getenv("NCCL_SOCKET_IFNAME") == NULL)
         strings_add(variables, "NCCL_SOCKET_IFNAME=%s", options->insecure ? name : "lo");
 }

@@ -130,8 +130,8 @@ bool parting_is_done_with(const struct broker *broker, struct share_id id)
 static void seal(struct broker *broker)
 {
     EACH (copy, depot_inventory(&broker->depots[DEPOT_NODE]), holdings) {
-        if (!save_is_parting(copy->id.save) || copy->condition != COPY_WRITTEN ||
-            broker->parting.hello == NULL ||
+        if (!save_is_parting(copy->id.save) || copy->id.shares != 1 ||
+            copy->condition != COPY_WRITTEN || broker->parting.hello == NULL ||
             !lineage_holds(&broker->plan->lineage, copy->id.save.state))
             continue;
         struct share_file file = copy->file;

@@ -132,7 +132,7 @@ void report_send(struct broker *broker)
                    .pid = broker->config.pid,
                    .checkpoint_pid = broker->depots[DEPOT_NODE].pid,
                    .frozen = broker->frozen,
-                   .plan = broker->plan->number,
+                   .plan = broker->plan_is_foreign ? 0 : broker->plan->number,
                    .outcome = broker->plan->outcome,
                    .reason = broker->plan->reason,
                    .head = broker->head,

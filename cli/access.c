@@ -18,15 +18,23 @@ static bool is_empty(const char *dir)
     return entries == 2;
 }
 
-bool access_make_folder(const char *dir, struct error *error)
+bool access_close_new_folder(const char *dir, struct error *error)
 {
     struct stat status;
     if (!folder_make(dir, error))
         return false;
-    if (stat(dir, &status) != 0)
-        return true;
     /* A folder that also holds other things is not ours to hide. */
-    if (status.st_uid == geteuid() && is_empty(dir) && chmod(dir, 0700) == 0)
+    if (stat(dir, &status) == 0 && status.st_uid == geteuid() && is_empty(dir))
+        chmod(dir, 0700);
+    return true;
+}
+
+bool access_make_folder(const char *dir, struct error *error)
+{
+    struct stat status;
+    if (!access_close_new_folder(dir, error))
+        return false;
+    if (stat(dir, &status) != 0)
         return true;
     return (status.st_mode & S_IWOTH) == 0 ||
            FAIL(error,
@@ -53,7 +61,7 @@ bool access_claim_folder(const char *pool, char name[MAX_NODE_NAME + 1], struct 
     for (int i = 0; i < MAX_NODES; i++) {
         snprintf(name, MAX_NODE_NAME + 1, "n%d", i);
         struct path dir = path_format("%s/%s", pool, name);
-        if (folder_lock(dir.text, NODE_LOCK, error))
+        if (access_close_new_folder(dir.text, error) && folder_lock(dir.text, NODE_LOCK, error))
             return true;
         if (access(dir.text, W_OK) != 0)
             return false;

@@ -6,7 +6,11 @@
 #include "common/folder.h"
 #include "common/key.h"
 
-/* Makes the folder of `paceline run`, closed to other users. */
+/* Makes a folder for checkpoints and logs. If it is empty, closes it to other users. */
+bool access_close_new_folder(const char *dir, struct error *error);
+
+/* The same for `paceline run`, which keeps a key there, and so refuses one that anyone can change.
+ */
 bool access_make_folder(const char *dir, struct error *error);
 
 /* Loads the --key, or else makes a new one in the folder, which must be locked. */

@@ -133,6 +133,10 @@ static int command_coord(const struct options *options)
         return wrong_usage("coord", find_mode_problem(options));
     struct path volume =
         path_absolute(options->checkpoint_dir == NULL ? "" : options->checkpoint_dir);
+    if (!access_close_new_folder(options_dir(options), &error)) {
+        say("%s", error.text);
+        return EXIT_FAILED;
+    }
     descriptors_watch("the coordinator");
     return server_main(&(struct server_options){
         .dir = options_dir(options),
@@ -180,6 +184,11 @@ static int command_node(const struct options *options)
                                    "listen on all, use --listen");
     if (options->pool != NULL && (options->name != NULL || options->dir != NULL))
         return wrong_usage("node", "--pool chooses the node's --name and --dir; leave those out");
+    if (strcmp(name, ARCHIVE_NAME) == 0 && !options->supervised)
+        return wrong_usage(
+            "node",
+            "'" ARCHIVE_NAME
+            "' is the name of the coordinator's copy of the checkpoints; give another --name");
     if (options->pool == NULL && !node_name_is_valid(name)) {
         error_set(
             &error,
@@ -208,6 +217,10 @@ static int command_node(const struct options *options)
                           name);
     if (!has_descriptors(descriptors_of_node(workers, 0)))
         return EXIT_FAILED;
+    if (!access_close_new_folder(dir.text, &error)) {
+        say("%s", error.text);
+        return EXIT_FAILED;
+    }
     descriptors_watch(name);
     return node_main(&(struct node_options){
         .name = name,

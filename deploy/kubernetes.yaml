@@ -51,7 +51,7 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 6
           resources:
-            requests: {cpu: 100m, memory: 128Mi}
+            requests: {cpu: 100m, memory: 512Mi}
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
@@ -67,7 +67,7 @@ spec:
       spec:
         accessModes: [ReadWriteOnce]
         resources:
-          requests: {storage: 1Gi}
+          requests: {storage: 10Gi}
 ---
 apiVersion: apps/v1
 kind: StatefulSet

@@ -87,6 +87,7 @@ void loop_clear(struct loop *loop)
     pool_clear(&loop->pool);
     pool_clear(&loop->share_pool);
     pool_clear(&loop->copy_pool);
+    free(loop->never_finite.data);
 }
 
 void loop_consume(struct loop *loop)

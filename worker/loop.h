@@ -97,9 +97,9 @@ struct loop {
     struct stop stop;
     bool unfinished; /* It left in a step, which is offered again. */
     struct span beacon;
-    uint64_t not_finite;           /* Slots so far. */
-    uint64_t initially_not_finite; /* Values among the weights, such as a mask's. */
-    uint64_t securing, securings;  /* The open request's serial or 0, and the last. */
+    uint64_t not_finite;          /* Slots so far. */
+    struct bytes never_finite;    /* See `exempt` in state_check.h. */
+    uint64_t securing, securings; /* The open request's serial or 0, and the last. */
     struct loop_map map;
     const struct end *end;
     bool out_of_memory;

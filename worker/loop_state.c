@@ -68,10 +68,9 @@ static bool take_buffer(struct loop *loop, struct state *state, struct share_id 
 static bool tell_fingerprint(struct loop *loop, struct state *state,
                              const struct check_order *order, const struct snapshot *share)
 {
-    struct check check = {.fingerprint.order = *order};
+    struct check check = {.fingerprint.order = *order, .exempt = &loop->never_finite};
     bool ok = check_state(state, loop->layout.spec, share, &check, &loop->error);
-    if (check.not_finite > loop->initially_not_finite)
-        check.fingerprint.not_finite = check.first_not_finite;
+
     if (ok && !gpu_has_failed(&loop->gpu))
         loop_tell(loop, (struct message){MSG_FINGERPRINT, .fingerprint = check.fingerprint});
     arena_free(check.arena);
@@ -116,9 +115,10 @@ bool loop_save(struct loop *loop, struct state *state)
 
 bool loop_note_initial_weights(struct loop *loop, struct state *state)
 {
-    struct check check = {.fingerprint.order.kind = CHECK_WEIGHTS};
+    struct check check = {
+        .fingerprint.order.kind = CHECK_WEIGHTS, .exempt = &loop->never_finite, .exempts = true};
     bool ok = check_state(state, loop->layout.spec, NULL, &check, &loop->error);
-    loop->initially_not_finite = check.not_finite;
+
     arena_free(check.arena);
     return ok;
 }

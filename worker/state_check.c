@@ -29,6 +29,7 @@ struct reader {
     const bool *weights;
     bool compares, needs_values;
     uint64_t stride;
+    uint32_t noted; /* The last entry in which a weight was not finite. */
     struct fingerprint_part *part, unused_part;
     uint32_t signs[RUN];
     float floats[RUN];
@@ -96,11 +97,25 @@ static const char *keep_path(const struct reader *reader, uint32_t id)
     return kept == NULL ? "an entry" : kept;
 }
 
+static void note_not_finite(struct reader *reader, uint32_t id)
+{
+    struct check *check = reader->check;
+    if (reader->noted == id || check->fingerprint.not_finite != NULL)
+        return;
+    reader->noted = id;
+    const char *path = keep_path(reader, id);
+    uint64_t hash = XXH3_64bits(path, strlen(path));
+    if (check->exempts)
+        bytes_append(check->exempt, &hash, sizeof hash);
+    else if (check->exempt->size == 0 ||
+             memmem(check->exempt->data, check->exempt->size, &hash, sizeof hash) == NULL)
+        check->fingerprint.not_finite = path;
+}
+
 static void read_block(struct reader *reader, uint32_t id, uint64_t at, const uint8_t *bytes,
                        size_t size)
 {
     const struct entry *entry = &reader->state->tree.entries[id];
-    struct check *check = reader->check;
     size_t width = dtype_size(entry->dtype);
     if (reader->compares)
         reader->part->digest = XXH3_64bits_withSeed(bytes, size, reader->part->digest);
@@ -112,10 +127,9 @@ static void read_block(struct reader *reader, uint32_t id, uint64_t at, const ui
         uint64_t not_finite =
             gauge_run(reader, entry->dtype, bytes + done, min_u64(RUN, (size - done) / width),
                       mix(id, at + done) & 1);
-        check->not_finite += reader->weights[id] ? not_finite : 0;
+        if (not_finite > 0 && reader->weights[id])
+            note_not_finite(reader, id);
     }
-    if (check->not_finite > 0 && check->first_not_finite == NULL)
-        check->first_not_finite = keep_path(reader, id);
 }
 
 static void copy_block(const struct reader *reader, uint64_t in_image, const uint8_t *bytes,

@@ -2,14 +2,16 @@
 #ifndef PACE_STATE_CHECK_H
 #define PACE_STATE_CHECK_H
 
+#include "common/codec.h"
 #include "common/fingerprint.h"
 #include "worker/state.h"
 
 struct check {
     struct fingerprint fingerprint; /* Its order is the caller's to set. */
     struct arena *arena;            /* Holds the fingerprint's parts. The caller frees it. */
-    uint64_t not_finite;            /* Values among the weights that it has read. */
-    const char *first_not_finite;   /* The path of their first tensor. */
+    /* The hashes of the paths of weights that were not finite from the start, such as masks. */
+    struct bytes *exempt;
+    bool exempts; /* Such weights are added to those, and not reported. */
 };
 
 /* With a `share`, also fills that, so that its bytes are read only once. False without memory. */

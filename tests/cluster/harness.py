@@ -38,6 +38,13 @@ def wait_for(condition, what, deadline=DEADLINE):
     return value
 
 
+def on_a_disk_of_its_own(folder, options):
+    """Words that run a command in a mount namespace, with a small file system at the folder."""
+    folder.mkdir(parents=True)
+    unshare = ["unshare", "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
+    return [*unshare, "sh", "-ec", f'mount -t tmpfs -o {options} none "$0"; exec "$@"', folder]
+
+
 def failure_of(answer):
     return f"{answer.args} ended with status {answer.returncode}: {answer.stdout}{answer.stderr}"
 

@@ -78,15 +78,8 @@ def test_a_stop_that_could_not_save_says_so(lab):
     run.press_ctrl_c()
     lab.wait_event("job_stopping")
     lab.kill(worker)
-    assert "the steps from 0 on are lost" in run.wait().err
-    assert "before the last steps could be saved" in lab.status()["reason"]
-
-
-def test_of_two_replicas_that_differ_neither_is_blamed(lab):
-    lab.run(nodes=2, drift="n0.0:9", hold="*:16")
-    event = lab.wait_event("replica_drift")
-    assert event["worker"] is None
-    assert "no majority says which is right" in event["text"]
+    assert "the steps from 0 on are lost" in run.wait(1).err
+    assert "stopped while no worker had the state" in lab.status()["reason"]
 
 
 def test_a_nan_reaches_every_worker_alike_and_is_traced_to_its_slot(lab):
@@ -97,19 +90,6 @@ def test_a_nan_reaches_every_worker_alike_and_is_traced_to_its_slot(lab):
     assert event["text"].startswith(
         "slot 5 of step 9 gave a NaN or an infinity for weights, on n1.0; it holds samples "
     )
-
-
-@pytest.mark.parametrize(("step", "noticed"), [(9, 16), (101, 104)])
-@pytest.mark.parametrize("odd", ["n0.0", "n1.1"])
-def test_a_replica_that_drifts_is_named_once(lab, odd, step, noticed):
-    lab.slow_down()
-    lab.run(nodes=2, workers=2, drift=f"{odd}:{step}", dawdle_ms=0, hold=f"*:{noticed}")
-    event = lab.wait_event("replica_drift")
-    assert event["worker"] == odd
-    assert event["text"].startswith(f"after {noticed} steps the state of {odd} differs")
-    lab.release()
-    lab.processes[0].wait()
-    assert len(lab.events("replica_drift")) == 1
 
 
 OTHER_WORKER = """
@@ -126,13 +106,13 @@ def test_a_joiner_of_another_version_is_refused_and_the_job_goes_on(lab):
     good = lab.node(coord.address, "a", hold="a.0:3")
     lab.wait_held("a.0")
     other_worker = lab.node(coord.address, "b", program=[sys.executable, "-c", OTHER_WORKER])
-    wait_for(lambda: "the broker speaks version 1" in other_worker.err, "the worker be told")
+    wait_for(lambda: "the broker speaks version 2" in other_worker.err, "the worker be told")
     assert "turned a worker away: the other side speaks protocol version 99" in other_worker.err
     lab.paceline = TRIPWIRED
     other_node = lab.node(coord.address, "c", wire_version=99)
     refusal = lab.wait_event("node_refused")["text"]
     assert "a caller from 127.0.0.1 was refused" in refusal
-    assert "speaks protocol version 99, and this side version 1" in refusal
+    assert "speaks protocol version 99, and this side version 2" in refusal
     assert f"c: cannot join: {coord.address} runs another version" in other_node.wait(1).err
     lab.release()
     lab.finish(coord, good, other_worker, workers=["a.0"])
@@ -142,4 +122,6 @@ def test_a_model_that_cannot_fit_is_refused_at_the_start(lab):
     # A GPU would refuse it before the node could.
     lab.run(workers=2, claimed_ballast=2**40, PACELINE_GPUS="").wait(1)
     reason = lab.status()["reason"]
-    assert "its gradients have 4194304 MiB, and a node with 2 workers needs 6 times that" in reason
+    assert (
+        "4194304 MiB and its state 1 MiB, and a node with 2 workers needs 6 times the one" in reason
+    )

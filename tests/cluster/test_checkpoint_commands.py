@@ -97,7 +97,7 @@ def test_the_commands_need_no_shared_file_system(lab):
     lab.near_coord = [*unshare, "sh", "-ec", hide, "sh"]
     lab.do("checkpoint", "save", "--coord", coord.address)
     (saved,) = lab.checkpoints()
-    assert "sound, in 4 files" in lab.verify()
+    assert "sound, in 6 files" in lab.verify()
     assert_is_model_of(export(lab, "--coord", coord.address), lab.folder, saved["step"])
     lab.near_coord = []
     lab.do("stop", "--dir", lab.dir)

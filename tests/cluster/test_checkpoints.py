@@ -67,7 +67,7 @@ def test_a_changed_job_is_refused_by_name_and_nothing_is_lost(lab, change, named
     lab.run(epochs=2).wait()
     refused = lab.run(nodes=2, **{"epochs": 2, **change}).wait(1)
     assert named in refused.err
-    assert named in lab.status()["reason"]
+    assert lab.status()["state"] == "finished"
     assert "resuming from the checkpoint of step 52 " in lab.run(epochs=3).wait().err
 
 

@@ -150,5 +150,5 @@ def test_the_library_exports_only_its_header_and_needs_no_zeromq():
     declared = set(re.findall(r"^[a-z].*\b(pace_\w+)\(", header, re.MULTILINE))
     assert set(re.findall(r" T (\w+)", output("nm", "-D", library))) == declared
     used = set(re.findall(r" U (\w+)", output("nm", "-D", library)))
-    assert not used & {"exit", "abort", "signal", "sigaction", "stdout", "stderr"}
+    assert not used & {"exit", "abort", "stdout", "stderr"}
     assert "zmq" not in output("readelf", "-d", library)

@@ -125,6 +125,7 @@ def test_a_damaged_copy_waits_for_the_node_with_the_other(lab):
         process.wait()
     lab.drop_finals()
     flip_byte(files_of(lab.folder / "a", 52, SHARE)[0])
+    shutil.rmtree(lab.dir / "nodes/coordinator-copy")
     coord = lab.coord("--exact")
     first = lab.node(coord.address, "a", epochs=3)
     wanted = "waiting for share 1 of 2 of the checkpoint of step 52, last seen with a and b"
@@ -185,20 +186,21 @@ def test_a_database_that_is_lost_within_a_run(lab):
     lab.kill(coordinator, signal.SIGSTOP)
     remove_database(lab)
     lab.kill(coordinator)
+    wait_for(lambda: "going on with the job that the nodes are running" in run.err, "the recovery")
+    lab.release()
     lab.finish(run)
-    assert "resuming from the checkpoint of step 40 " in run.err
+    assert "resuming from" not in run.err
 
 
-def test_an_old_database_is_not_trusted(lab):
+def test_an_old_database_gives_way_to_newer_checkpoints(lab):
     lab.run(epochs=1).wait()
     old = shutil.copytree(lab.dir, lab.folder / "old")
     lab.run("--keep", 1, epochs=2).wait()
     remove_database(lab)
     for path in old.glob("job.db*"):
         shutil.copy(path, lab.dir)
-    for _ in range(2):
-        assert "job.db ends at step 26, but another run" in lab.run(epochs=3).wait(1).err
-    assert saved_steps(lab.dir) == [52]
+    assert "resuming from the checkpoint of step 52 " in lab.run(epochs=3).wait().err
+    assert saved_steps(lab.dir) == [52, 78]
 
 
 @pytest.mark.parametrize("lost", ["manifest.json", "share-*"])

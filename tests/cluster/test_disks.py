@@ -1,21 +1,13 @@
 """Disks, checkpoint services and workers that fail during a save. Training goes on."""
 
-import os
 import signal
 from pathlib import Path
 
 import pytest
 from checks import LONG, saved_steps
-from harness import GROWING, TRIPWIRED, nodes_of, pids_of, wait_for
+from harness import GROWING, TRIPWIRED, nodes_of, on_a_disk_of_its_own, pids_of, wait_for
 
 FLAGS = ["--exact", "--checkpoint-every", 10]
-
-
-def on_a_disk_of_its_own(folder, options):
-    """Words that run a command in a mount namespace, with a small file system at the folder."""
-    folder.mkdir(parents=True)
-    unshare = ["unshare", "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
-    return [*unshare, "sh", "-ec", f'mount -t tmpfs -o {options} none "$0"; exec "$@"', folder]
 
 
 def fill(folder, pid):
@@ -57,7 +49,8 @@ def test_a_node_with_a_read_only_folder_saves_through_the_others(lab):
     nodes = [lab.node(coord.address, n, on=read_only if n == "b" else (), **LONG) for n in "abc"]
     wait_problem(lab, "Read-only file system")
     lab.wait_checkpoint(20)
-    assert {checkpoint["copies"] for checkpoint in lab.checkpoints()} == {2}
+    # The third is the coordinator's.
+    assert {checkpoint["copies"] for checkpoint in lab.checkpoints()} == {3}
     lab.stop(coord, *nodes, **LONG)
 
 
@@ -89,7 +82,7 @@ def test_a_broken_volume_keeps_its_last_checkpoint_and_holds_nothing_up(lab):
     lab.wait_checkpoint(10)
     (lab.folder / "eio").write_text("/volume/")
     lab.release()
-    lab.finish(run)
+    assert "step 104 is saved in the nodes' folders, but not in the" in run.wait(1).err
     assert lab.events("checkpoint")[-1]["text"].endswith("but not in the --checkpoint-dir")
     assert lab.do("checkpoint", "verify", "--dir", volume) == "step 10: sound, in 1 file\n"
 

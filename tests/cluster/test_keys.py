@@ -244,9 +244,21 @@ def test_the_first_process_of_a_container_reaps_orphans_and_goes_on(lab):
     lab.near_coord = []
     first = Path(f"/proc/{coord.pid}/task/{coord.pid}/children").read_text().strip()
     children = Path(f"/proc/{first}/task/{first}/children")
-    assert children.read_text()
+    orphan = children.read_text().split()[0]
+    assert Path(f"/proc/{orphan}/comm").read_text() == "sh\n"
     (lab.folder / "go").touch()
-    wait_for(lambda: not children.read_text(), "the orphan be reaped")
+    wait_for(lambda: orphan not in children.read_text().split(), "the orphan be reaped")
     lab.node(coord.address, "a").wait()
     coord.wait()
     assert lab.status()["state"] == "finished"
+
+
+def test_new_folders_are_closed_to_other_users(lab):
+    coord = lab.coord()
+    lab.node(coord.address, "a").wait()
+    coord.wait()
+    assert [path.stat().st_mode & 0o077 for path in (lab.dir, lab.folder / "a")] == [0, 0]
+
+
+def test_no_node_can_pass_for_the_coordinators_copy(lab):
+    assert "give another --name" in lab.node("127.0.0.1:1", "coordinator-copy").wait(2).err

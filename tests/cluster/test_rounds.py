@@ -49,6 +49,7 @@ def test_workers_get_the_variables_of_torchrun_and_of_paddle(lab):
             **{"LOCAL_WORLD_SIZE": 2, "MASTER_PORT": 29555, "TORCHELASTIC_RESTART_COUNT": 0},
             **{"PADDLE_TRAINER_ID": rank, "PADDLE_TRAINERS_NUM": 4, "GLOO_SOCKET_IFNAME": "lo"},
             **{"PADDLE_RANK_IN_NODE": rank % 2, "NCCL_SOCKET_IFNAME": "lo"},
+            "NCCL_RAS_ENABLE": 0,
         }
         assert {key: found[key] for key in wanted} == {k: str(v) for k, v in wanted.items()}
         endpoints = found["PADDLE_TRAINER_ENDPOINTS"].split(",")

@@ -135,7 +135,7 @@ def test_nothing_outlives_run(lab, program, how):
 
 def test_nothing_outlives_a_killed_node(lab):
     lab.slow_down()
-    coord = lab.coord()
+    coord = lab.coord("--checkpoint-dir", lab.folder / "volume")
     node = lab.node(coord.address, "a", 2, [*WITH_DESCENDANTS, COUNTER], **LONG)
     footprint = Footprint(lab, [nodes_of(lab.wait_training(2))["a"]["address"]])
     wait_for(lambda: len(sleepers(lab)) == 4, "the descendants")

@@ -95,6 +95,23 @@ def test_a_job_trains_on_two_hosts_and_cleans_up(slurm):
     slurm.machine.do("paceline", "checkpoint", "verify", "--dir", slurm.folder / "checkpoints")
 
 
+def test_a_full_shared_folder_fails_the_job_and_the_next_run_completes_the_copy(slurm):
+    volume = slurm.folder / "checkpoints"
+    volume.mkdir(parents=True)
+    slurm.machine.do("mount", "-t", "tmpfs", "-o", "size=64k", "none", volume)
+    slurm.submit(2, "fashion-mnist", "--epochs", 1)
+    assert slurm.wait_end() == "FAILED"
+    assert "may have the newest checkpoint, and is kept" in slurm.log
+    slurm.machine.do("umount", volume)
+    slurm.submit(2, "fashion-mnist", "--epochs", 1)
+    assert slurm.wait_end() == "COMPLETED"
+    assert "training for" not in slurm.log
+    assert "step 938: sound" in slurm.machine.do(
+        "paceline", "checkpoint", "verify", "--dir", volume
+    )
+    assert not list(slurm.scratch.iterdir())
+
+
 def test_a_job_outlives_its_processes_saves_on_the_warning_and_resumes(slurm):
     slurm.submit(2, *ENDLESS)
     first = slurm.wait_training(2)

@@ -245,6 +245,28 @@ static bool evaluates_away(pace_job *job, const char *name, uint64_t step, bool 
     return true;
 }
 
+/* As faulty memory would, once: the weight is that of the ballast, if there is any. */
+static void damage_a_weight(void)
+{
+    float *weight = ballast_size > 0 ? &state.ballast[setting("DAMAGED_WEIGHT", 0)] : state.weights;
+    *weight = setting_is("DAMAGE_BY", "last bit") ? nextafterf(*weight, INFINITY)
+              : setting_is("DAMAGE_BY", "nan")    ? NAN
+                                                  : 1e30F;
+    mirror_put(ballast_twin, state.ballast, ballast_bytes());
+}
+
+static void spoil_state(uint64_t step)
+{
+    if (cue("DRIFT", step))
+        state.table[0][1] += 1;
+    if (cue("DAMAGE", step) && first_time("damaged"))
+        damage_a_weight();
+    if (cue("BLOW_UP", step))
+        state.weights[1] = INFINITY;
+    for (uint64_t k = 0; cue("ROUNDS_UP", 0) && k < features; k++)
+        state.weights[k] = nextafterf(state.weights[k], (step + k) % 3 == 0 ? -INFINITY : INFINITY);
+}
+
 static void after_step(pace_job *job, uint64_t step)
 {
     uint64_t map_every = setting("MAP_EVERY", 0);
@@ -252,8 +274,12 @@ static void after_step(pace_job *job, uint64_t step)
         map(job, step);
     if (cue("STOP", step))
         pace_job_stop(job);
-    if (cue("DRIFT", step))
-        state.table[0][1] += 1;
+    spoil_state(step);
+    if (cue("QUIT", step)) {
+        pace_job_leave(job, true);
+        memset(state.weights, 0, sizeof state.weights);
+        exit(0);
+    }
     if (cue("EVALUATE", step))
         hold();
     if (cue("EXIT_AFTER_STEP", step))

@@ -95,10 +95,19 @@ def test_a_finished_job_yields_nothing_and_another_model_is_refused(lab, kit):
     assert "the shape of 2.weight is" in run(lab, kit, steps=5, late_width=3).wait(1).err
 
 
-def test_a_state_that_was_changed_after_leaving_is_not_saved(lab, kit):
-    assert "has changed it since" in run(lab, kit, quit="*:4", spoil=1).wait().err
-    assert lab.checkpoints() == []
-    assert lab.events("state_lost")
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_state_that_is_changed_after_a_break_has_been_saved_before(lab, kit, workers):
+    assert "without saving" not in run(lab, kit, workers=workers, quit="*:4", spoil=1).wait().err
+    assert lab.status()["checkpoint"]["step"] == 5
+    lab.drop_finals()
+    run(lab, kit, steps=9).wait()
+    assert_undisturbed(lab, kit, workers=1)
+
+
+def test_an_exception_between_two_updates_saves_no_half_step(lab, kit):
+    process = run(lab, kit, steps=9, raise_in_update="*:4").wait()
+    assert "resuming from" not in process.err
+    assert_undisturbed(lab, kit, workers=1)
 
 
 def test_stop_ends_the_job_at_one_step_for_followers_too(lab, kit):

@@ -96,9 +96,14 @@ static void to_database(struct sim *sim, const struct action *action)
 static void step_coord(struct sim *sim, struct coord_event event)
 {
     if (event.kind == COORD_MESSAGE && event.message->type == MSG_REPORT &&
-        event.message->report.plan == lineage_at(&ledger_record(sim)->lineage, NEVER).plan &&
-        event.message->report.progress.state.step > 0)
-        sim->applied_in_run = event.message->report.progress.state.step;
+        event.message->report.plan == lineage_at(&ledger_record(sim)->lineage, NEVER).plan) {
+        const struct report *report = &event.message->report;
+        bool has_state = report->progress.state.step > 0;
+        EACH (worker, report, workers)
+            has_state |= worker->holds.plan != 0;
+        if (has_state)
+            sim->applied_in_run = report->progress.state.step;
+    }
     event.now_ms = sim->now_ms;
     uint64_t wake_at = coord_step(sim->coord, &event);
     for (struct action *action; (action = outbox_take(&sim->coord_outbox)) != NULL;

@@ -80,6 +80,8 @@ class Trainer:
         for optimizer in self.optimizers:
             self.scaler.step(optimizer) if self.scaler else optimizer.step()
             self.kit.zero_grad(optimizer)
+        if cue("raise_in_update", step.number):
+            raise KeyError("a mistake in the script")
         if self.scaler:
             self.scaler.update()
         self.scheduler.step()

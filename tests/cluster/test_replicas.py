@@ -1,0 +1,112 @@
+"""Replicas that differ, and weights that stop being finite."""
+
+import re
+
+import numpy as np
+import pytest
+from checks import assert_same_run
+from safetensors.numpy import load_file
+
+BALLAST = 300_000
+SAVES = ["--checkpoint-every", 20, "--keep", 9]
+
+
+def export(lab, step):
+    lab.do("checkpoint", "export", "--dir", lab.dir, "--step", step, f"{step}.safetensors")
+    return load_file(lab.folder / f"{step}.safetensors")
+
+
+def saved(lab):
+    return sorted(each["step"] for each in lab.checkpoints())
+
+
+def assert_ends_undisturbed(lab, run, **settings):
+    run.wait()
+    finals = lab.take_finals()
+    assert_same_run(finals, lab.alone(**settings, PACELINE_EXACT=1), exact=True)
+    assert lab.status()["state"] == "finished"
+
+
+@pytest.mark.parametrize("by", ["last bit", "much"])
+@pytest.mark.parametrize(
+    ("nodes", "odd", "weight"),
+    [
+        pytest.param(3, "n0.0", BALLAST - 1, marks=pytest.mark.sample),
+        (3, "n1.0", 0),
+        (3, "n2.0", BALLAST // 2),
+        (2, "n0.0", BALLAST - 1),
+        (2, "n1.0", 1),
+    ],
+)
+def test_one_changed_weight_reaches_no_checkpoint_and_changes_no_final_bit(
+    lab, nodes, odd, weight, by
+):
+    """Each weight lies outside the share that its worker writes."""
+    damage = dict(damage=f"{odd}:44", damaged_weight=weight, damage_by=by)
+    run = lab.run("--exact", *SAVES, nodes=nodes, ballast=BALLAST, **damage)
+    assert_ends_undisturbed(lab, run, ballast=BALLAST)
+    (event,) = lab.events("replica_drift")
+    assert "model/ballast" in event["text"]
+    assert event["worker"] == (odd if nodes == 3 else None)
+    assert ("no majority says which is right" in event["text"]) == (nodes == 2)
+    assert all(export(lab, step)["ballast"].max() < 1e20 for step in saved(lab))
+
+
+@pytest.mark.parametrize("step", [3, 103])
+@pytest.mark.parametrize("by", ["much", "nan"])
+def test_a_weight_that_spoils_every_gradient_is_undone_without_a_checkpoint_too(lab, by, step):
+    run = lab.run("--exact", workers=3, damage=f"n0.1:{step}", damage_by=by)
+    assert_ends_undisturbed(lab, run)
+    assert (lab.folder / "damaged-n0.1").exists()
+
+
+def test_a_joiner_never_keeps_the_state_of_a_damaged_replica(lab):
+    coord = lab.coord("--exact", "--min-nodes", 2, *SAVES)
+    cues = dict(ballast=BALLAST, damage="a.0:41", damaged_weight=7, hold="*:43")
+    nodes = [lab.node(coord.address, name, **cues) for name in "ab"]
+    lab.wait_held("a.0", "b.0")
+    nodes.append(lab.node(coord.address, "c", ballast=BALLAST))
+    lab.wait_event("node_joined", 3)
+    lab.release()
+    for node in nodes:
+        node.wait()
+    assert_ends_undisturbed(lab, coord, ballast=BALLAST)
+
+
+@pytest.mark.parametrize("nodes", [2, 3])
+def test_a_difference_that_comes_back_fails_the_job_with_a_sound_checkpoint(lab, nodes):
+    run = lab.run(*SAVES, nodes=nodes, drift="n1.0:44").wait(1)
+    status = lab.status()
+    assert status["state"] == "failed"
+    assert "model/table" in status["reason"]
+    assert "it is the program's doing" in run.err
+    assert max(saved(lab)) <= 44
+
+
+def test_replicas_that_only_round_differently_finish_with_no_step_redone(lab):
+    lab.run(*SAVES, nodes=3, rounds_up="n1.0:0").wait()
+    finals = lab.take_finals()
+    reference = lab.alone()
+    assert sum(final["computed"] for final in finals.values()) >= reference["steps"]
+    for final in finals.values():
+        np.testing.assert_allclose(final["values"], reference["values"], rtol=1e-3, atol=1e-4)
+        assert set(final["counts"]) == {1}
+    (warning,) = [event for event in lab.events("warning") if "rounding" in event["text"]]
+    assert "a copy brings them together" in warning["text"]
+    assert not lab.events("replica_drift")
+    assert not lab.events("state_lost")
+    assert len(lab.events("job_started")) == 1
+
+
+@pytest.mark.parametrize(("nodes", "workers"), [(1, 1), (2, 2)])
+def test_weights_that_stop_being_finite_fail_the_job_and_prune_nothing(lab, nodes, workers):
+    flags = ["--checkpoint-every", 20, "--keep", 1]
+    lab.slow_down()
+    run = lab.run(*flags, nodes=nodes, workers=workers, blow_up="*:35", dawdle_ms=2).wait(1)
+    assert re.search(r"stopped being finite in step 35: 'model/(weights|tied)'", run.err)
+    assert lab.status()["state"] == "failed"
+    assert saved(lab) == [20]
+    assert all(np.isfinite(tensor).all() for tensor in export(lab, 20).values())
+    lab.speed_up()
+    lab.run(*flags).wait()
+    assert set(lab.take_finals()["n0.0"]["counts"]) == {1}
