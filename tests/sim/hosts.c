@@ -73,6 +73,7 @@ static void on_event_logged(struct sim *sim, const struct event *event)
         (event->kind == EVENT_WORKER_REFUSED && sim->damages < 2) ||
         (event->kind == EVENT_REPLICA_DRIFT && sim->damages == 0 && sim->blow_up_at == 0) ||
         (event->kind == EVENT_STATE_LOST && !sim_may_go_back(sim) &&
+         !(sim->quit_at != 0 && sim->short_of_memory_until_ms != 0) &&
          (sim->spec.async ? !sim->may_lose : sim->severity < LETHAL && !only_unapplied)))
         sim_fail(sim, "%s", event->text);
 }
@@ -207,7 +208,8 @@ static void on_node_exit(struct sim *sim, struct sim_node *node, uint64_t status
     /* A late message of the last database may have reached it first. */
     bool may_have_lost = node->drained_life == node->life.number &&
                          (sim->spec.async || sim->save_was_hindered || sim->severity >= LETHAL ||
-                          sim->leave_percent > 0 || sim_may_go_back(sim));
+                          sim->leave_percent > 0 || sim->depart_percent > 0 || sim->quit_at != 0 ||
+                          sim_may_go_back(sim));
     if (status != 0 && !sim->failed && !sim->wiped && !may_have_lost)
         sim_fail(sim, "%s failed", node->name);
     sim_trace(sim, "%s exits", node->name);
