@@ -425,6 +425,15 @@ static const struct fault *choose(struct sim *sim)
     return chosen;
 }
 
+void faults_inflict(struct sim *sim, const char *name, struct sim_node *node)
+{
+    const struct fault *fault = beside_damage;
+    for (size_t i = 0; strcmp(fault->name, name) != 0; fault = &faults[i++])
+        if (i == COUNT_OF(faults))
+            sim_fail(sim, "there is no fault called %s", name);
+    fault->strike(sim, (struct target){node, node, node->workers, DEPOT_NODE, &node->disk});
+}
+
 void faults_strike(struct sim *sim)
 {
     struct chance *chance = &sim->chance;

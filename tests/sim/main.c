@@ -1,7 +1,10 @@
-/* simulator FIRST_SEED COUNT runs many seeds. simulator SEED replays one, and tells its story. */
+/* simulator FIRST_SEED COUNT runs many seeds. simulator SEED replays one, and tells its story.
+ * With a scenario's name in front, or `scenarios` for all, the seeds only vary its timing. */
+#include <ctype.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/must.h"
 #include "tests/sim/sim.h"
@@ -24,14 +27,23 @@ void sim_fail(const struct sim *sim, const char *format, ...)
     va_start(arguments, format);
     tell(sim, format, arguments);
     va_end(arguments);
-    printf("FAILED. Replay it with: simulator %" PRIu64 "\n", sim->seed);
+    printf("FAILED. Replay it with: simulator %s%s%" PRIu64 "\n",
+           sim->scenario == NULL ? "" : sim->scenario->name, sim->scenario == NULL ? "" : " ",
+           sim->seed);
     fflush(stdout);
     _Exit(1);
 }
 
-void sim_trace(const struct sim *sim, const char *format, ...)
+void sim_trace(struct sim *sim, const char *format, ...)
 {
     va_list arguments;
+    if (sim->story != NULL) {
+        struct error line;
+        va_start(arguments, format);
+        vsnprintf(line.text, sizeof line.text, format, arguments);
+        va_end(arguments);
+        must_replace(&sim->story, "%s%s\n", sim->story, line.text);
+    }
     va_start(arguments, format);
     if (sim->verbose)
         tell(sim, format, arguments);
@@ -68,7 +80,7 @@ static void spoil_states(struct sim *sim)
     sim->rounds_unevenly = sim->seed % 37 >= 32 && !sim->options.exact;
 }
 
-static void build_cluster(struct sim *sim)
+static void choose_settings(struct sim *sim)
 {
     struct chance *chance = &sim->chance;
     sim->nodes_count = chance_in(chance, 1, SIM_NODES);
@@ -96,7 +108,6 @@ static void build_cluster(struct sim *sim)
     sim->log_bytes = sim->seed % 31 >= 27;
     sim->options.least_pause_ms = sim->seed % 19 == 2 ? 40 : 0;
     sim->has_slow_worker = sim->seed % 17 == 15;
-    sim->finished_at = NEVER;
     sim->may_stop = chance_percent(chance, 15);
     if (sim->seed % 11 == 5 && !sim->poison.in_slot) {
         sim->stop_at = 1 + sim->seed / 22 % SIM_STEPS;
@@ -114,24 +125,31 @@ static void build_cluster(struct sim *sim)
     }
     if (!sim->options.async)
         spoil_states(sim);
-    sim->last_step = NEVER;
-    sim->epoch = FIRST_EPOCH;
     sim->has_volume = chance_percent(chance, 30);
     sim->options.archive = !sim->has_volume && sim->seed % 3 != 1;
+    if (sim->seed % 29 == 4)
+        slow_the_links(sim);
+}
+
+void sim_build_cluster(struct sim *sim)
+{
+    struct chance *chance = &sim->chance;
+    sim->finished_at = sim->last_step = NEVER;
+    sim->epoch = FIRST_EPOCH;
     sim->archive =
         (struct sim_node){.name = ARCHIVE_NAME,
                           .incarnation = (uint64_t)(SIM_NODES + 1) << INCARNATION_START_BITS,
                           .disk = memory_disk_new()};
-    if (sim->seed % 29 == 4)
-        slow_the_links(sim);
     sim->volume = memory_disk_new();
     sim->summer = summer_inline();
     EACH (node, sim, nodes) {
         uint32_t number = (uint32_t)(node - sim->nodes);
         snprintf(node->name, sizeof node->name, "n%u", number);
         node->incarnation = (uint64_t)(number + 1) << INCARNATION_START_BITS;
-        node->workers_count = chance_in(chance, number == 0, SIM_WORKERS);
-        node->has_gpus = sim->seed % 5 == 3 && (number == 0 || chance_percent(chance, 80));
+        if (sim->scenario == NULL) {
+            node->workers_count = chance_in(chance, number == 0, SIM_WORKERS);
+            node->has_gpus = sim->seed % 5 == 3 && (number == 0 || chance_percent(chance, 80));
+        }
         node->disk = memory_disk_new();
         EACH (worker, node, workers)
             *worker =
@@ -140,7 +158,9 @@ static void build_cluster(struct sim *sim)
                   (struct sim_event){.kind = SIM_NODE_START, .node = node});
     }
     sim_after(sim, chance_in(chance, 0, 500), (struct sim_event){.kind = SIM_COORD_START});
-    sim_after(sim, chance_in(chance, 0, 3000), (struct sim_event){.kind = SIM_FAULT});
+    if (sim->scenario == NULL)
+        sim_after(sim, chance_in(chance, 0, 3000), (struct sim_event){.kind = SIM_FAULT});
+    reference_prepare(sim);
 }
 
 static void tear_down(struct sim *sim)
@@ -164,6 +184,7 @@ static void tear_down(struct sim *sim)
     free(sim->blemished);
     free(sim->seen_maps);
     free(sim->heap);
+    free(sim->story);
     free(sim);
 }
 
@@ -210,49 +231,86 @@ static bool only_stuck_workers_have_a_stream(const struct sim *sim)
     return sim->spec.stream && stuck && sim->options.hang_timeout_ms > FINISH_MS;
 }
 
+bool sim_step(struct sim *sim)
+{
+    struct sim_event event;
+    if (sim->ended || !sim_next(sim, &event))
+        return false;
+    hosts_handle(sim, &event);
+    message_unref(event.message);
+    /* To a coordinator that starts after a node has been seen off, this is a new run. */
+    EACH (node, sim, nodes)
+        sim->ended |= node->finished && !node->life.alive && !sim->coord_knows_end;
+    if (!is_overdue(sim))
+        return true;
+    if (!only_a_stuck_worker_has_the_state(sim) && !only_stuck_workers_have_a_stream(sim))
+        sim_fail(sim, "the job hangs");
+    sim->ended = true;
+    return true;
+}
+
 struct counts {
-    uint64_t faults, nccl_rounds;
+    uint64_t runs, faults, nccl_rounds;
 };
 
-static void simulate(uint64_t seed, bool verbose, struct counts *counts)
+static void simulate(const struct scenario *scenario, uint64_t seed, bool verbose,
+                     struct counts *counts)
 {
     struct sim *sim = must_alloc(1, sizeof *sim);
     sim->seed = sim->chance.seed = seed;
+    sim->scenario = scenario;
     sim->verbose = verbose;
     sim_uses_codec = seed % 41 < 6;
-    build_cluster(sim);
-    reference_prepare(sim);
-    for (struct sim_event event; !sim->ended && sim_next(sim, &event);
-         message_unref(event.message)) {
-        hosts_handle(sim, &event);
-        /* To a coordinator that starts after a node has been seen off, this is a new run. */
-        EACH (node, sim, nodes)
-            sim->ended |= node->finished && !node->life.alive && !sim->coord_knows_end;
-        if (!is_overdue(sim))
-            continue;
-        if (!only_a_stuck_worker_has_the_state(sim) && !only_stuck_workers_have_a_stream(sim))
-            sim_fail(sim, "the job hangs");
-        sim->ended = true;
+    if (scenario != NULL) {
+        scenario->play(sim);
+    } else {
+        choose_settings(sim);
+        sim_build_cluster(sim);
     }
+    while (sim_step(sim))
+        continue;
     if (!is_overdue(sim))
         ledger_check_end(sim);
+    counts->runs++;
     counts->faults += sim->faults;
     counts->nccl_rounds += sim->nccl_rounds;
     tear_down(sim);
 }
 
+static int show_usage(void)
+{
+    fputs("usage: simulator SEED [COUNT]\n"
+          "       simulator SCENARIO [SEED [COUNT]]\n"
+          "SCENARIO is `scenarios` for all, or one of:\n",
+          stderr);
+    for (const struct scenario *scenario = scenarios; scenario->name != NULL; scenario++)
+        fprintf(stderr, "  %s\n", scenario->name);
+    return 2;
+}
+
 int main(int argc, char **argv)
 {
-    if (argc < 2 || argc > 3) {
-        fputs("usage: simulator SEED [COUNT]\n", stderr);
-        return 2;
-    }
-    uint64_t first = strtoull(argv[1], NULL, 10);
-    uint64_t count = argc == 3 ? strtoull(argv[2], NULL, 10) : 1;
+    const char *name = argc > 1 && !isdigit((unsigned char)argv[1][0]) ? argv[1] : NULL;
+    bool all = name != NULL && strcmp(name, "scenarios") == 0;
+    char **numbers = argv + 1 + (name != NULL);
+    int numbers_count = argc - 1 - (name != NULL);
+    if (argc < 2 || numbers_count > 2)
+        return show_usage();
+    uint64_t first = numbers_count > 0 ? strtoull(numbers[0], NULL, 10) : 1;
+    uint64_t count = numbers_count > 1 ? strtoull(numbers[1], NULL, 10) : 1;
+    bool verbose = numbers_count < 2 && !all;
     struct counts counts = {0};
-    for (uint64_t seed = first; seed < first + count; seed++)
-        simulate(seed, argc == 2, &counts);
-    printf("%" PRIu64 " seeds passed, with %" PRIu64 " faults and %" PRIu64 " rounds of NCCL\n",
-           count, counts.faults, counts.nccl_rounds);
+    for (uint64_t seed = first; seed < first + count; seed++) {
+        if (name == NULL)
+            simulate(NULL, seed, verbose, &counts);
+        for (const struct scenario *one = scenarios; name != NULL && one->name != NULL; one++)
+            if (all || strcmp(name, one->name) == 0)
+                simulate(one, seed, verbose, &counts);
+    }
+    if (counts.runs == 0)
+        return show_usage();
+    printf("%" PRIu64 " %s passed, with %" PRIu64 " faults and %" PRIu64 " rounds of NCCL\n",
+           counts.runs, name == NULL ? "seeds" : "runs of scenarios", counts.faults,
+           counts.nccl_rounds);
     return 0;
 }

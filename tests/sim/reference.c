@@ -68,6 +68,8 @@ void reference_prepare(struct sim *sim)
     if (sim->window != 0)
         sim->shapes[BALLAST] =
             chance_percent(chance, 50) ? 1 : chance_in(chance, 1, sim->window / 8);
+    if (sim->scenario != NULL)
+        sim->shapes[BALLAST] = sim->ballast_size;
     sim->padding = must_alloc(sim->padding_size, 1);
     sim->segments[DENSE] =
         (struct segment){"dense", ROLE_GRADIENT, DTYPE_F32, &sim->shapes[DENSE], 1};
@@ -87,6 +89,9 @@ void reference_prepare(struct sim *sim)
                               .segments = sim->segments,
                               .segments_count = BALLAST + 1};
     sim->spec.batch_size = chance_in(chance, sim->spec.micro_batch, 12 * sim->spec.micro_batch);
+    /* So that each of a scenario's workers has slots. */
+    if (sim->scenario != NULL)
+        sim->spec.batch_size = SIM_NODES * sim->spec.micro_batch;
     if (sim->spec.stream)
         sim->spec.samples = sim->spec.batch_size = sim->spec.micro_batch = 0;
     for (uint64_t step = 0; step < SIM_STEPS; step++) {

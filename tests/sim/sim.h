@@ -146,8 +146,16 @@ struct seen_map {
     uint64_t digest;
 };
 
+struct scenario {
+    const char *name;
+    void (*play)(struct sim *sim);
+};
+
 struct sim {
     uint64_t seed;
+    const struct scenario *scenario; /* NULL if the cluster and its faults are random. */
+    char *story;                     /* What has been traced since a scenario last struck. */
+    uint64_t ballast_size;           /* In a scenario. */
     struct chance chance;
     bool verbose;
     uint64_t now_ms, orders;
@@ -237,7 +245,12 @@ static inline bool sim_may_go_back(const struct sim *sim)
 extern bool sim_uses_codec; /* See carrier.c. */
 __attribute__((noreturn)) void sim_fail(const struct sim *sim, const char *format, ...)
     PRINTF_LIKE(2, 3);
-void sim_trace(const struct sim *sim, const char *format, ...) PRINTF_LIKE(2, 3);
+void sim_trace(struct sim *sim, const char *format, ...) PRINTF_LIKE(2, 3);
+void sim_build_cluster(struct sim *sim); /* From the settings. */
+bool sim_step(struct sim *sim);          /* Handles an event. False once the job is over. */
+
+/* scenarios.c */
+extern const struct scenario scenarios[]; /* The last has no name. */
 
 /* queue.c */
 void sim_after(struct sim *sim, uint64_t delay_ms, struct sim_event event);
@@ -320,6 +333,7 @@ void gpus_close(struct sim_worker *worker);
 
 /* faults.c */
 void faults_strike(struct sim *sim);
+void faults_inflict(struct sim *sim, const char *name, struct sim_node *node);
 uint64_t faults_memory_available(void);
 void faults_watch(const struct sim *sim); /* Before each event. */
 void faults_cut_power(struct sim *sim, struct sim_node *node);

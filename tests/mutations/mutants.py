@@ -1,0 +1,325 @@
+"""What the mutation check takes out of the protocol. Each edit is (file, old, new)."""
+
+# The rules are numbered as in docs/architecture.md, D is for drafts, G for GPUs and A for async.
+BY_SEEDS = {
+    "1: keep results that do not stand, and apply them whatever their parent": [
+        ("broker/steps.c", "log_purge(&broker->log, lineage);", ""),
+        ("broker/feed.c", "!names_equal(next->result.parent, trainee->holds) ||", ""),
+    ],
+    "1: keep a state that does not stand": [
+        ("broker/steps.c", "if (!lineage_holds(lineage, trainee->holds))", "if (false)"),
+    ],
+    "2: publish a checkpoint that does not stand": [
+        (
+            "coord/copies.c",
+            "lineage_holds(&coord->record.lineage, id.state) && (newest == NULL",
+            "(newest == NULL",
+        ),
+    ],
+    "2: keep checkpoints above a lower base": [
+        ("coord/change.c", "publish_withdraw_above(coord, plan->base.step);", ""),
+    ],
+    "3: reuse a contribution that has only some of its slots left": [
+        (
+            "worker/loop.c",
+            "if (!cover_contains(assign->slots, part->slots))",
+            "if (!covers_overlap(assign->slots, part->slots))",
+        ),
+    ],
+    "3: let a node's sum outlive its plan": [
+        ("broker/broker.c", "if (envelope->plan < broker->plan->number) return;", ""),
+        ("broker/broker.c", "if (id == STEP_GROUP(broker->plan->number))", "if (id % 2 == 0)"),
+        (
+            "broker/broker.c",
+            "if (links_receive(",
+            "if (envelope->plan == broker->plan->number && links_receive(",
+        ),
+    ],
+    "4: reuse a contribution on a state that was loaded since": [
+        (
+            "worker/loop.c",
+            ": TURN_RESULT; forget_step(loop);",
+            ": TURN_RESULT; if (message->type != MSG_LOAD) forget_step(loop);",
+        ),
+    ],
+    "5: choose a base without waiting for a silent holder": [
+        (
+            "coord/base.c",
+            "if (!base->rolls_back && awaits_holder(coord, base->name))",
+            "if (false)",
+        ),
+    ],
+    "6: let a stale follower beat a newer checkpoint": [
+        (
+            "coord/base.c",
+            "if (base->name.plan != 0 && base->name.step >= checkpoint->id.state.step)",
+            "if (base->name.plan != 0)",
+        ),
+    ],
+    "7: never repeat lost chunks": [
+        ("broker/links.c", "return lost;", "return false;"),
+    ],
+    "7: forget the last step's sums at once": [
+        (
+            "broker/exchange_pump.c",
+            "if (!exchange->finished || group->self->first_chunk >= exchange->chunks_count)",
+            "if (true)",
+        ),
+    ],
+    "8: go on under the old plan after a restart, until a node is lost": [
+        (
+            "coord/change.c",
+            "bool any_member = false;",
+            "bool any_member = false; if (plan->number == 0 && coord->record.plan != 0 &&"
+            " members_up(coord) == coord->nodes_count) return false;",
+        ),
+    ],
+    "8: count a plan number that never got a base": [
+        (
+            "coord/members.c",
+            "coord->must_change = true;",
+            "coord->must_change = true; if (base_last_plan(coord) < record->plan)"
+            " coord->record.lineage.starts_count = 0;",
+        ),
+    ],
+    "D: keep what has come of a draft that is withdrawn": [
+        ("broker/exchange_inputs.c", "if (withdrawn && exchange->ready.count > 0)", "if (false)"),
+    ],
+    "D: take a chunk of an earlier attempt": [
+        ("broker/exchange.c", "if (message->part.attempt < exchange->attempt)", "if (false)"),
+    ],
+    "G: take a crew's sum before every rank has said that it has it": [
+        (
+            "broker/crew.c",
+            "else if (news->kind == CREW_REDUCED) crewman->reducing = false;",
+            "else if (news->kind == CREW_REDUCED) { EACH (peer, broker, workers)"
+            " peer->trainee.crewman.reducing = false; }",
+        ),
+    ],
+    "A: commit a push that only some servers have": [
+        ("broker/sequencer.c", "staged >= broker->async.servers", "staged >= 1"),
+    ],
+    "A: commit a push that is too stale": [
+        ("broker/sequencer.c", "verdict.age <= broker->guide->staleness", "true"),
+    ],
+    "A: commit a batch a second time": [
+        ("common/book.c", "? arrears_include(arrears, batch)", "? true"),
+    ],
+    "A: forget whose pushes the last plan has committed": [
+        ("common/book.c", "crown(book, commit);", ""),
+    ],
+    "A: keep a shard without the commits that it has missed": [
+        ("broker/server.c", "(planned->held != 0 && !catch_up_with(server, book))", "false"),
+    ],
+    "A: tell a worker of its commit before every server has heard of it": [
+        (
+            "broker/agent.c",
+            "agent.age = age; pull_begin(broker, worker, step);",
+            "agent.age = age; give_verdict(broker, worker, true);",
+        ),
+    ],
+}
+
+# What random seeds would take too long to find, under the scenario that finds it.
+BY_SCENARIO = {
+    "silent-node-has-the-only-log": {
+        "wait only for holders, and not for a log": [
+            ("coord/base.c", "node->holder || lacks_results ||", "node->holder ||"),
+        ],
+    },
+    "volume-changes-hands-twice": {
+        "trust an earlier look at the volume": [
+            ("broker/depot.c", "term != depot->term && depot->path != NULL", "false"),
+        ],
+    },
+    "only-excluded-node-has-workers": {
+        "leave the last workers out": [
+            ("coord/routes.c", "readmit_when_idle(coord);", ""),
+            ("coord/base.c", "if (without.plan == 0 || loses_work)", "if (false)"),
+        ],
+    },
+    "restart-while-only-node-is-silent": {
+        "store a run without its silent nodes": [
+            ("coord/coord.c", "undecided || all_silent ||", "undecided ||"),
+        ],
+    },
+    "restart-while-last-holder-is-silent": {
+        "take a job for deserted before its holder has been heard": [
+            (
+                "coord/admission.c",
+                "if (may_return && (node->holder || coord_is_async(coord)) &&",
+                "if (may_return && coord_is_async(coord) &&",
+            ),
+        ],
+    },
+    "only-server-drains": {
+        "let the last server go without a save": [
+            ("coord/base.c", "MUST_MOVE_SHARDS : MUST_SAVE", "MUST_MOVE_SHARDS : MAY_GO"),
+        ],
+    },
+    "stop-before-workers-are-heard": {
+        "stop without waiting for the nodes": [
+            (
+                "coord/base.c",
+                "if (!job_has_ended(coord->outcome) && awaits_holder(coord, base->name))",
+                "if (false)",
+            ),
+        ],
+    },
+    "stop-during-pause": {
+        "take old reports for news": [
+            ("coord/shards.c", "!unsaved && reports_are_fresh(coord)", "!unsaved"),
+        ],
+    },
+    "join-on-slow-link": {
+        "ask for the rest of a transfer again on a timer": [
+            (
+                "broker/transfer.c",
+                "if (now_ms >= transfer->ask_at_ms) {",
+                "if (now_ms >= transfer->ask_at_ms) { transfer->fetch.attempt++;",
+            ),
+            (
+                "broker/transfer.c",
+                "transfer->moved_at_ms = now_ms; transfer->ask_at_ms = now_ms + REPEAT_MS;",
+                "transfer->moved_at_ms = now_ms;",
+            ),
+        ],
+        "send pieces outside the link's flow control": [
+            (
+                "broker/links.c",
+                "if (!link_has_room(link) || (in_flight(link) >= allowed && budget->earned == 0))",
+                "if (false)",
+            ),
+        ],
+    },
+    "chunk-outlasts-silence": {
+        "take only whole messages for a sign of life": [
+            ("broker/broker.c", "link_hear(link, NULL, broker->now_ms);", ";"),
+        ],
+    },
+    "joiner-is-outrun": {
+        "let a joiner chase the others for ever": [
+            ("broker/catch_up.c", "if (job_goes_on &&", "if (false &&"),
+        ],
+    },
+    "replica-is-damaged": {
+        "publish without the fingerprints' approval": [
+            ("coord/copies.c", "|| !drift_approves(coord, checkpoint.id)", ""),
+        ],
+        "reload a damaged replica, and do not go back": [
+            ("coord/drift.c", "&& step > publish_saved_step(coord))", "&& false)"),
+        ],
+        "go back to a live state": [
+            ("coord/base.c", "if (coord->record.spoilt_from != 0) return best;", ""),
+        ],
+    },
+    "weights-blow-up": {
+        "go on with weights that are not finite": [
+            ("worker/state_check.c", "note_not_finite(reader, id);", ";"),
+        ],
+        "fail without looking for the first bad step": [
+            ("coord/rollback.c", "++rollback->not_finite <= MOST_NOT_FINITE", "false"),
+        ],
+    },
+    "replicas-round-unevenly": {
+        "take rounding for damage": [
+            (
+                "coord/drift.c",
+                "return fingerprint_damage(",
+                "if (variant != other) return comparison->variants[variant].fingerprint->parts;"
+                " return fingerprint_damage(",
+            ),
+        ],
+    },
+    "last-holders-leave": {
+        "count on a worker that has left the loop": [
+            ("coord/leavers.c", "!worker->attendance.away &&", ""),
+        ],
+        "leave without the save that the coordinator has asked for": [
+            ("broker/parting.c", "trainee->must_save = verdict->must_save;", ""),
+        ],
+    },
+    "nodes-leave-without-coordinator": {
+        "leave without a save": [
+            (
+                "broker/parting.c",
+                "return broker->draining && !broker->guide->dismissed &&",
+                "return false &&",
+            ),
+        ],
+        "never publish what a node has saved by itself": [
+            ("coord/copies.c", "adoption_take_sealed(coord);", ""),
+        ],
+    },
+    "database-is-empty": {
+        "turn the running nodes away": [
+            ("coord/recovery.c", "if (foreign && !is_blank(coord)) {", "if (foreign) {"),
+        ],
+    },
+    "database-is-older": {
+        "believe the database, though the nodes have a later plan": [
+            ("coord/recovery.c", "return plan > coord->recovery.known_plan ||", "return"),
+        ],
+    },
+    "database-is-older-than-folders": {
+        "pass over checkpoints that are further than the database's": [
+            (
+                "coord/adoption.c",
+                "same_job(id.series, coord->record.series) && id.state.step > own->id.state.step",
+                "false",
+            ),
+        ],
+    },
+    "checkpoint-is-gone": {
+        "count on a checkpoint that is gone": [
+            ("coord/placements.c", "|| !anyone_has_state(coord)", "|| true"),
+        ],
+        "wait for the next regular save": [
+            ("coord/schedule.c", "publish_newest(coord) != publish_newest_whole(coord)", "false"),
+        ],
+    },
+    "stop-loses-steps": {
+        "succeed after lost steps": [
+            ("coord/outcome.c", "if (!has_lost_steps(coord))", "if (true)"),
+        ],
+    },
+    "volume-is-full-at-the-end": {
+        "succeed without the volume's copy": [
+            ("coord/outcome.c", "if (!lacks_volume(coord))", "if (true)"),
+        ],
+    },
+    "no-memory-for-last-save": {
+        "end a worker that has no memory for a copy": [
+            (
+                "worker/loop_state.c",
+                "problem.text}}); return true;",
+                "problem.text}}); loop->error = problem; return false;",
+            ),
+        ],
+        "never try a skipped save again": [
+            ("broker/saves.c", "if (failure->id.save.attempt == broker->plan->number)", "if (0)"),
+        ],
+    },
+    "no-memory-for-joiner": {
+        "never try a copy for a joiner again": [
+            (
+                "broker/donor.c",
+                "broker->now_ms < broker->copy_failed_at_ms + NO_MEMORY_PAUSE_MS",
+                "true",
+            ),
+        ],
+    },
+    "every-disk-is-lost": {
+        "keep no copy at the coordinator": [
+            ("coord/copies.c", "order(round, task, spread, archive, DEPOT_NODE);", ";"),
+        ],
+    },
+    "archive-restarts": {
+        "publish while the coordinator's copy is away": [
+            ("coord/copies.c", "!task->published && archive_is_expected(coord)", "0"),
+        ],
+        "give the coordinator's copy no time to come back": [
+            ("coord/archive.c", "ABSENCE_MS = 10000", "ABSENCE_MS = 0"),
+        ],
+    },
+}

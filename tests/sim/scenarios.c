@@ -1,0 +1,587 @@
+/* Situations that random faults seldom bring about, each as a timeline.
+ *
+ * A scenario sets up a cluster and strikes at chosen moments. Then the job runs to its end under
+ * the simulator's usual checks. The seed only varies the timing. */
+#include <string.h>
+
+#include "broker/core.h"
+#include "checkpoint/format.h"
+#include "common/must.h"
+#include "tests/sim/sim.h"
+
+/* Runs the cluster until the scenario's next moment. If that never comes, the scenario is at fault,
+ * and the mutation check does not count it as a finding. */
+#define REACH(condition) RUN_UNTIL(condition, "the scenario never reached")
+
+/* The same, for what the cluster owes. */
+#define EXPECT(condition) RUN_UNTIL(condition, "the job ended before")
+
+#define RUN_UNTIL(condition, complaint)                                                            \
+    while (!(condition))                                                                           \
+    step_or_fail(sim, complaint ": " #condition)
+
+static void step_or_fail(struct sim *sim, const char *complaint)
+{
+    if (!sim_step(sim))
+        sim_fail(sim, "%s", complaint);
+}
+
+/* The job must not end meanwhile. */
+static void pass(struct sim *sim, uint64_t ms)
+{
+    for (uint64_t end_ms = sim->now_ms + ms; sim->now_ms < end_ms;)
+        step_or_fail(sim, "the job ended while it had to wait");
+}
+
+/* `layout` has a digit for each node: its number of workers. */
+static void start(struct sim *sim, const char *layout)
+{
+    sim->nodes_count = (uint32_t)strlen(layout);
+    EACH (node, sim, nodes)
+        node->workers_count = (uint32_t)(layout[node - sim->nodes] - '0');
+    sim->options.min_nodes =
+        sim->options.min_nodes == 0 ? sim->nodes_count : sim->options.min_nodes;
+    sim->options.max_restarts = 1000;
+    sim->options.keep = 2;
+    sim->options.staleness = NEVER;
+    sim->severity = max_u64(sim->severity, HARMLESS);
+    sim->ballast_size = max_u64(sim->ballast_size, 1);
+    must_replace(&sim->story, "%s", "");
+    sim_build_cluster(sim);
+}
+
+/* Since the last strike. */
+static bool said(const struct sim *sim, const char *text)
+{
+    return strstr(sim->story, text) != NULL;
+}
+
+static uint64_t saved_step(const struct sim *sim)
+{
+    return ledger_newest_step(ledger_record(sim));
+}
+
+static uint64_t step_of(const struct sim_node *node)
+{
+    return node->workers[0].loop.progress.state.step;
+}
+
+static bool has_slots(const struct sim_node *node)
+{
+    return node->workers[0].life.alive && cover_length(node->workers[0].loop.assign.slots) > 0;
+}
+
+/* The time in which the job must end begins again. `node` may be NULL. */
+static void strike(struct sim *sim, const char *what, const struct sim_node *node)
+{
+    sim_trace(sim, "STRIKE %s %s", what, node == NULL ? "" : node->name);
+    sim->story[0] = '\0';
+    sim->calm_at_ms = sim->now_ms + 1;
+    sim->nodes_were_troubled = true;
+    sim->faults++;
+}
+
+/* One of faults.c. */
+static void inflict(struct sim *sim, const char *fault, struct sim_node *node)
+{
+    strike(sim, fault, node);
+    faults_inflict(sim, fault, node == NULL ? sim->nodes : node);
+}
+
+static void silence(struct sim *sim, struct sim_node *node)
+{
+    strike(sim, "silence", node);
+    node->deaf_until_ms = node->mute_until_ms = NEVER;
+}
+
+static void reconnect(struct sim *sim, struct sim_node *node)
+{
+    strike(sim, "reconnect", node);
+    node->deaf_until_ms = node->mute_until_ms = 0;
+}
+
+static void restart_coord(struct sim *sim)
+{
+    strike(sim, "restart the coordinator", NULL);
+    hosts_kill_coord(sim);
+    sim_after(sim, chance_in(&sim->chance, 1, 300), (struct sim_event){.kind = SIM_COORD_START});
+    REACH(sim->coord_life.alive);
+}
+
+static void stop(struct sim *sim)
+{
+    strike(sim, "stop", NULL);
+    sim->may_stop = true;
+    sim_after(sim, 0,
+              (struct sim_event){
+                  .kind = SIM_COORD_EVENT, .life = &sim->coord_life, .coord.kind = COORD_STOP});
+}
+
+/* For good, as a program does that has nothing more to do. */
+static void end_worker(struct sim *sim, struct sim_node *node)
+{
+    strike(sim, "end the worker of", node);
+    trainer_exit(sim, node->workers, EXIT_CLEAN);
+}
+
+/* So that the job outlasts the time-outs that a scenario is about. */
+static void slow_down(struct sim *sim)
+{
+    EACH (node, sim, nodes)
+        EACH (worker, node, workers)
+            worker->slow_until_ms = NEVER;
+}
+
+/* n0 gets the slots while it still lacks results, which only n1 has logged. */
+static void silent_node_has_the_only_log(struct sim *sim)
+{
+    struct sim_node *behind = &sim->nodes[0];
+    struct sim_node *logger = &sim->nodes[1];
+    start(sim, "11");
+    REACH(sim->furthest == 10);
+    silence(sim, behind);
+    REACH(logger->broker->head == step_of(behind) + 3);
+    uint64_t head = logger->broker->head;
+    end_worker(sim, logger);
+    logger->cut_until_ms[0] = NEVER;
+    reconnect(sim, behind);
+    REACH(behind->broker->plan->base.step == head && step_of(behind) + 1 < head);
+    silence(sim, logger);
+    REACH(said(sim, "n1 has been silent"));
+    pass(sim, 5000);
+    logger->cut_until_ms[0] = 0;
+    reconnect(sim, logger);
+}
+
+static bool keeps_volume(const struct sim_node *node)
+{
+    return node->life.alive && node->broker->depots[DEPOT_VOLUME].path != NULL;
+}
+
+static bool lists_on_volume(const struct sim_node *node, uint64_t step)
+{
+    EACH (holding, depot_inventory(&node->broker->depots[DEPOT_VOLUME]), holdings)
+        if (holding->id.save.state.step == step)
+            return true;
+    return false;
+}
+
+/* The first keeper never hears that another has had the volume, and has written to it. */
+static void volume_changes_hands_twice(struct sim *sim)
+{
+    struct sim_node *first = &sim->nodes[0];
+    struct sim_node *second = &sim->nodes[1];
+    sim->has_volume = true;
+    sim->options.checkpoint_every = 10;
+    /* The node that is heard first gets the volume. */
+    second->mute_until_ms = 2000;
+    start(sim, "01");
+    REACH(saved_step(sim) == 10 && keeps_volume(first));
+    silence(sim, first);
+    REACH(keeps_volume(second) && saved_step(sim) == 30 && lists_on_volume(second, 30));
+    silence(sim, second);
+    REACH(said(sim, "n1 has been silent") && keeps_volume(first));
+    reconnect(sim, first);
+    pass(sim, 2000);
+    if (!lists_on_volume(first, 30))
+        sim_fail(sim, "n0 does not know what the volume has got meanwhile");
+    reconnect(sim, second);
+}
+
+/* The link never heals, so the excluded node cannot earn its way back. */
+static void only_excluded_node_has_workers(struct sim *sim)
+{
+    struct sim_node *nodes = sim->nodes;
+    sim->options.archive = true;
+    sim->options.checkpoint_every = 5;
+    sim->severity = LETHAL;
+    start(sim, "11");
+    REACH(sim->furthest == 12);
+    strike(sim, "cut the link", NULL);
+    nodes[0].cut_until_ms[1] = nodes[1].cut_until_ms[0] = NEVER;
+    REACH(sim->furthest == 22 && said(sim, "is left out until it reaches every node"));
+    bool first_is_out = broker_is_excluded(nodes[0].broker);
+    end_worker(sim, &nodes[first_is_out]);
+    EXPECT(sim->furthest > 23);
+}
+
+static void restart_while_only_node_is_silent(struct sim *sim)
+{
+    struct sim_node *node = sim->nodes;
+    sim->severity = LETHAL;
+    start(sim, "1");
+    REACH(sim->furthest == 10);
+    /* With no state and no checkpoint to wait for, only its silence keeps it in the record. */
+    inflict(sim, "kill_worker", node);
+    REACH(node->workers[0].life.alive);
+    node->workers[0].life.paused_until_ms = sim->now_ms + 1000;
+    REACH(ledger_record(sim)->members_count == 1 && !ledger_record(sim)->members[0].holder);
+    silence(sim, node);
+    REACH(said(sim, "n0 has been silent"));
+    pass(sim, 1000);
+    restart_coord(sim);
+    pass(sim, 5000);
+    if (!said(sim, "the coordinator has restarted"))
+        sim_fail(sim, "a run whose only node is silent was taken for one that has ended");
+    reconnect(sim, node);
+}
+
+/* All that the new coordinator hears is that a worker has left. */
+static void restart_while_last_holder_is_silent(struct sim *sim)
+{
+    start(sim, "11");
+    REACH(sim->furthest == 5);
+    end_worker(sim, &sim->nodes[1]);
+    REACH(sim->furthest == 15);
+    silence(sim, &sim->nodes[0]);
+    sim->options.min_nodes = 1;
+    restart_coord(sim);
+    REACH(said(sim, "n0 has been silent"));
+    pass(sim, 5000);
+    reconnect(sim, &sim->nodes[0]);
+}
+
+static void only_server_drains(struct sim *sim)
+{
+    sim->options.async = true;
+    start(sim, "11");
+    REACH(sim->furthest >= 5);
+    silence(sim, &sim->nodes[1]);
+    REACH(said(sim, "n1 has been silent") && sim->furthest >= 15);
+    inflict(sim, "drain_node", &sim->nodes[0]);
+    REACH(said(sim, "n0 exits") && sim->furthest < SIM_STEPS);
+    if (saved_step(sim) < sim->furthest)
+        sim_fail(sim, "the only server in reach has left with commits that are not saved");
+    reconnect(sim, &sim->nodes[1]);
+}
+
+/* At first it hears nobody, and then only a server without workers. */
+static void stop_before_workers_are_heard(struct sim *sim)
+{
+    sim->options.async = true;
+    start(sim, "01");
+    REACH(sim->furthest >= 10);
+    silence(sim, &sim->nodes[0]);
+    silence(sim, &sim->nodes[1]);
+    restart_coord(sim);
+    stop(sim);
+    pass(sim, 2 * (uint64_t)SILENCE_MS);
+    reconnect(sim, &sim->nodes[0]);
+    pass(sim, 2 * (uint64_t)SILENCE_MS);
+    reconnect(sim, &sim->nodes[1]);
+    EXPECT(saved_step(sim) >= 10);
+}
+
+/* The coordinator last heard that there is no worker, and nothing to save. */
+static void stop_during_pause(struct sim *sim)
+{
+    struct sim_node *node = sim->nodes;
+    sim->options.async = true;
+    start(sim, "1");
+    REACH(node->workers[0].loop.async.begun);
+    inflict(sim, "kill_worker", node);
+    REACH(said(sim, "n0.0 died") && sim->furthest == 0);
+    sim->coord_life.paused_until_ms = sim->now_ms + 2500;
+    stop(sim);
+    REACH(sim->furthest > 0 && sim->now_ms < sim->coord_life.paused_until_ms);
+    EXPECT(saved_step(sim) > 0);
+}
+
+/* As in main.c, a window stands for the real one of 8 MiB. */
+static void slow_the_links(struct sim *sim, uint64_t window_ms)
+{
+    sim->window = 64 * KIB;
+    sim->bytes_per_second = sim->window * 1000 / window_ms;
+    sim->latency_ms = chance_in(&sim->chance, 0, 150);
+}
+
+/* Its broker waits for the coordinator, so nothing has gone wrong. */
+static void join_late(struct sim *sim, const char *layout, uint64_t step)
+{
+    struct sim_node *joiner = &sim->nodes[strlen(layout) - 1];
+    sim->options.min_nodes = (uint32_t)strlen(layout) - 1;
+    joiner->deaf_until_ms = joiner->mute_until_ms = NEVER;
+    start(sim, layout);
+    REACH(sim->furthest == step);
+    joiner->deaf_until_ms = joiner->mute_until_ms = 0;
+}
+
+/* The state is several windows. The network checks that no byte of it is sent twice. */
+static void join_on_slow_link(struct sim *sim)
+{
+    struct sim_node *joiner = &sim->nodes[1];
+    const uint64_t window_ms = 3000;
+    slow_the_links(sim, window_ms);
+    sim->padding_size = 4 * sim->window;
+    join_late(sim, "11", 2);
+    slow_down(sim);
+    REACH(joiner->broker->catch_up.state.transfer.fetch.offset > 0);
+    if (sim->nodes[0].to_peers[1].busy_until_us / 1000 > sim->now_ms + window_ms)
+        sim_fail(sim, "more than a window of the state waits in the link's queue");
+    EXPECT(has_slots(joiner) && step_of(joiner) > 0 && sim->furthest < SIM_STEPS);
+}
+
+/* One chunk takes longer than a link may be silent. */
+static void chunk_outlasts_silence(struct sim *sim)
+{
+    slow_the_links(sim, 14000);
+    sim->ballast_size = sim->window / 2 / sizeof(float);
+    sim->stop_at = 3;
+    sim->may_stop = true;
+    start(sim, "11");
+    REACH(sim->furthest == 1);
+    uint64_t began_ms = sim->now_ms;
+    REACH(sim->furthest == 2 && sim->now_ms > began_ms + 2 * (uint64_t)SILENCE_MS);
+}
+
+/* The others make more results during one transfer of the state than a log holds. */
+static void joiner_is_outrun(struct sim *sim)
+{
+    struct sim_node *joiner = &sim->nodes[1];
+    slow_the_links(sim, 7000);
+    sim->padding_size = 4 * sim->window;
+    sim->log_bytes = 1;
+    join_late(sim, "11", 2);
+    slow_down(sim);
+    REACH(joiner->broker->catch_up.state.transfer.fetch.offset > 0);
+    EXPECT(has_slots(joiner) && step_of(joiner) > 0 && sim->furthest < SIM_STEPS);
+}
+
+/* In the step before a save, which is then the first to show the damage. */
+static void replica_is_damaged(struct sim *sim)
+{
+    struct sim_node *victim = &sim->nodes[sim->seed % 3];
+    sim->options.exact = true;
+    sim->options.checkpoint_every = 7;
+    sim->damage = DAMAGE_ALONE;
+    start(sim, "111");
+    REACH(step_of(victim) == 20 && victim->workers[0].loop.phase == PHASE_INNER);
+    inflict(sim, "damage_replica", victim);
+    REACH(sim->damages == 1);
+    EXPECT(said(sim, "differs from that of"));
+}
+
+static void weights_blow_up(struct sim *sim)
+{
+    sim->options.checkpoint_every = 5;
+    sim->blow_up_at = 13;
+    start(sim, "11");
+    REACH(sim->furthest == sim->blow_up_at);
+    EXPECT(sim->failed && said(sim, "stopped being finite in step 12:") && saved_step(sim) == 10);
+}
+
+static void replicas_round_unevenly(struct sim *sim)
+{
+    sim->options.checkpoint_every = 5;
+    sim->rounds_unevenly = true;
+    start(sim, "11");
+    EXPECT(said(sim, "differ by rounding"));
+}
+
+/* Both leave in the same step. With an even seed they exit at once, and otherwise depart. */
+static void last_holders_leave(struct sim *sim)
+{
+    sim->quit_at = 13;
+    sim->may_stop = true;
+    start(sim, "11");
+    REACH(said(sim, "n0.0 quits") && said(sim, "n1.0 quits"));
+    EXPECT(saved_step(sim) == 12);
+}
+
+static void nodes_leave_without_coordinator(struct sim *sim)
+{
+    start(sim, "11");
+    REACH(sim->furthest == 5);
+    slow_down(sim);
+    inflict(sim, "drain_all_unwatched", NULL);
+    REACH(said(sim, "n0 exits") && said(sim, "n1 exits") && !sim->coord_life.alive);
+    uint64_t left_at = sim->furthest;
+    EXPECT(saved_step(sim) + 1 >= left_at && sim->furthest == left_at);
+}
+
+static void database_is_empty(struct sim *sim)
+{
+    start(sim, "11");
+    REACH(sim->furthest == 10);
+    slow_down(sim);
+    inflict(sim, "lose_database_alone", NULL);
+    REACH(sim->forgot);
+    EXPECT(said(sim, "going on with the job that the nodes are running"));
+}
+
+static void back_up_database(struct sim *sim, uint64_t step)
+{
+    sim->options.checkpoint_every = 5;
+    start(sim, "111");
+    REACH(saved_step(sim) == step);
+    inflict(sim, "restore_database", NULL);
+    REACH(sim->backup != NULL);
+}
+
+/* It lacks the last plan. */
+static void database_is_older(struct sim *sim)
+{
+    back_up_database(sim, 5);
+    end_worker(sim, &sim->nodes[2]);
+    REACH(sim->furthest == 20);
+    slow_down(sim);
+    inflict(sim, "restore_database", NULL);
+    REACH(sim->forgot);
+    EXPECT(said(sim, "going on with the job that the nodes are running"));
+}
+
+/* No process is left, so only the nodes' folders tell of the later plans. */
+static void database_is_older_than_folders(struct sim *sim)
+{
+    sim->severity = LETHAL;
+    back_up_database(sim, 5);
+    for (uint32_t i = 0; i < 2; i++) {
+        inflict(sim, "kill_worker", &sim->nodes[i]);
+        REACH(said(sim, "has joined"));
+    }
+    REACH(saved_step(sim) == 30);
+    inflict(sim, "restore_database", NULL);
+    REACH(sim->forgot);
+    EACH (node, sim, nodes)
+        inflict(sim, "kill_node", node);
+    EXPECT(said(sim, "going on from the newest, of step 30"));
+}
+
+static void erase_copies(struct sim *sim, struct sim_node *node, struct save_id id)
+{
+    memory_disk_erase(&node->disk, save_folder_name(id).text);
+    services_kill(sim, node, DEPOT_NODE);
+}
+
+/* No further save is due before the end. */
+static void checkpoint_is_gone(struct sim *sim)
+{
+    sim->options.checkpoint_every = 21;
+    start(sim, "11");
+    REACH(saved_step(sim) == 21);
+    slow_down(sim);
+    REACH(sim->furthest >= 23);
+    strike(sim, "erase every copy", NULL);
+    struct save_id id = ledger_record(sim)->checkpoints[0].id;
+    *APPEND(sim, rotten) = id;
+    EACH (node, sim, nodes)
+        erase_copies(sim, node, id);
+    EXPECT(saved_step(sim) > 21 && saved_step(sim) < 30);
+    EXPECT(said(sim, "the checkpoint of step 21 is gone"));
+}
+
+static void stop_loses_steps(struct sim *sim)
+{
+    sim->severity = LETHAL;
+    sim->options.checkpoint_every = 10;
+    start(sim, "11");
+    REACH(sim->applied_in_run >= 15);
+    inflict(sim, "kill_workers", NULL);
+    stop(sim);
+    EXPECT(sim->failed && said(sim, "the steps from 10 on are lost"));
+}
+
+static void volume_is_full_at_the_end(struct sim *sim)
+{
+    sim->has_volume = true;
+    start(sim, "11");
+    REACH(sim->furthest == 30);
+    strike(sim, "fill the volume", NULL);
+    sim->volume.full = sim->save_was_hindered = true;
+    EXPECT(sim->failed && saved_step(sim) == SIM_STEPS);
+}
+
+static void set_memory(struct sim *sim, bool is_short)
+{
+    strike(sim, is_short ? "take all memory" : "free the memory", NULL);
+    sim->short_of_memory_until_ms = is_short ? NEVER : 0;
+    sim->save_was_hindered = true;
+}
+
+/* No later save makes up for the last. */
+static void no_memory_for_last_save(struct sim *sim)
+{
+    sim->padding_size = 64 * KIB;
+    start(sim, "11");
+    REACH(sim->furthest == 30);
+    set_memory(sim, true);
+    REACH(sim->furthest == SIM_STEPS);
+    EXPECT(said(sim, "has no memory for a copy of its share"));
+    pass(sim, 3000);
+    set_memory(sim, false);
+}
+
+static void no_memory_for_joiner(struct sim *sim)
+{
+    sim->padding_size = 64 * KIB;
+    join_late(sim, "11", 5);
+    slow_down(sim);
+    set_memory(sim, true);
+    EXPECT(said(sim, "a joiner has to wait, because n0.0 has no memory"));
+    set_memory(sim, false);
+    EXPECT(has_slots(&sim->nodes[1]) && sim->furthest < SIM_STEPS);
+}
+
+/* They go at the very moment of publishing, and the job resumes from the coordinator's copy. */
+static void every_disk_is_lost(struct sim *sim)
+{
+    sim->severity = LETHAL;
+    sim->options.archive = true;
+    sim->options.checkpoint_every = 15;
+    start(sim, "11");
+    REACH(saved_step(sim) == 15);
+    EACH (node, sim, nodes) {
+        inflict(sim, "kill_node", node);
+        memory_disk_erase(&node->disk, "depot/");
+    }
+    ledger_check_checkpoints(sim);
+    EXPECT(said(sim, "from step 15"));
+}
+
+/* Its process dies just before a save, which must wait for the next one. */
+static void archive_restarts(struct sim *sim)
+{
+    sim->options.archive = true;
+    sim->options.checkpoint_every = 25;
+    start(sim, "11");
+    REACH(sim->furthest == 10);
+    slow_down(sim);
+    REACH(sim->furthest == 24);
+    strike(sim, "kill the archive", NULL);
+    hosts_kill_node(sim, &sim->archive);
+    sim_after(sim, 2 * (uint64_t)SILENCE_MS,
+              (struct sim_event){.kind = SIM_NODE_START, .node = &sim->archive});
+    REACH(saved_step(sim) >= 25);
+    if (said(sim, "but not on the coordinator's machine"))
+        sim_fail(sim, "a checkpoint was published without the coordinator's copy");
+}
+
+const struct scenario scenarios[] = {
+    {"silent-node-has-the-only-log", silent_node_has_the_only_log},
+    {"volume-changes-hands-twice", volume_changes_hands_twice},
+    {"only-excluded-node-has-workers", only_excluded_node_has_workers},
+    {"restart-while-only-node-is-silent", restart_while_only_node_is_silent},
+    {"restart-while-last-holder-is-silent", restart_while_last_holder_is_silent},
+    {"only-server-drains", only_server_drains},
+    {"stop-before-workers-are-heard", stop_before_workers_are_heard},
+    {"stop-during-pause", stop_during_pause},
+    {"join-on-slow-link", join_on_slow_link},
+    {"chunk-outlasts-silence", chunk_outlasts_silence},
+    {"joiner-is-outrun", joiner_is_outrun},
+    {"replica-is-damaged", replica_is_damaged},
+    {"weights-blow-up", weights_blow_up},
+    {"replicas-round-unevenly", replicas_round_unevenly},
+    {"last-holders-leave", last_holders_leave},
+    {"nodes-leave-without-coordinator", nodes_leave_without_coordinator},
+    {"database-is-empty", database_is_empty},
+    {"database-is-older", database_is_older},
+    {"database-is-older-than-folders", database_is_older_than_folders},
+    {"checkpoint-is-gone", checkpoint_is_gone},
+    {"stop-loses-steps", stop_loses_steps},
+    {"volume-is-full-at-the-end", volume_is_full_at_the_end},
+    {"no-memory-for-last-save", no_memory_for_last_save},
+    {"no-memory-for-joiner", no_memory_for_joiner},
+    {"every-disk-is-lost", every_disk_is_lost},
+    {"archive-restarts", archive_restarts},
+    {NULL},
+};
