@@ -13,7 +13,7 @@
 enum { MAX_SAMPLES = 4096, MAX_EPOCHS = 64, MAX_FEATURES = 16, ROWS = 50, WIDTH = 3 };
 enum { WEIGHTS, SEEN, TABLE, AVERAGE, MAXIMUM, BALLAST, IDLE };
 
-static uint64_t samples, features, ballast_size;
+static uint64_t samples, features, ballast_size, bulk_size;
 
 static struct {
     float weights[MAX_FEATURES], momentum[MAX_FEATURES];
@@ -23,6 +23,7 @@ static struct {
     int64_t maximum, steps;
     int64_t mapped; /* A digest of map values that depend on who has run the calls. */
     float *ballast; /* Makes contributions and states span many chunks. */
+    float *bulk;    /* Makes only the state large. */
 } state;
 
 static float *ballast_gradient;
@@ -74,6 +75,8 @@ static void describe(pace_job *job)
     pace_state_add(job, &steps, NULL);
     if (setting("MAP_EVERY", 0))
         pace_state_add_tensor(job, "mapped", PACE_I64, 0, NULL, &state.mapped);
+    if (bulk_size > 0)
+        pace_state_add_tensor(job, "bulk", PACE_F32, 1, &bulk_size, state.bulk);
     if (setting("EXTRA_STATE", 0))
         pace_state_add_tensor(job, "extra", PACE_I64, 0, NULL, &state.steps);
 }
@@ -163,6 +166,8 @@ static void apply(pace_job *job, const pace_step *step)
     mirror_put(ballast_twin, state.ballast, ballast_bytes());
     for (uint64_t sample = 0; sample < samples; sample++)
         state.counts[step->epoch][sample] += (int32_t)lround(seen[sample] * result.weight);
+    if (bulk_size > 0)
+        state.bulk[step->number * 1000003 % bulk_size] += state.weights[1];
     state.steps++;
     pace_job_set_lr(job, 0.002);
 }
@@ -205,6 +210,8 @@ static void write_final(const pace_job *job, uint64_t epochs)
     mirror_get(ballast_twin, state.ballast, ballast_bytes());
     for (uint64_t k = 0; k < ballast_size; k++)
         ballast += (double)state.ballast[k] * (double)(k % 7);
+    for (uint64_t k = 0; k < bulk_size; k++)
+        ballast += (double)state.bulk[k] * (double)(k % 7);
     fprintf(out, "{\"called\": %llu, \"replayed\": %llu, \"mapped\": %lld, ",
             (unsigned long long)called, (unsigned long long)replayed, (long long)state.mapped);
     fprintf(out,
@@ -360,6 +367,10 @@ int main(void)
     }
     state.ballast = calloc(ballast_size + 1, sizeof(float));
     ballast_gradient = calloc(ballast_size + 1, sizeof(float));
+    bulk_size = setting("BULK_MIB", 0) * 1024 * 1024 / sizeof(float);
+    state.bulk = malloc((bulk_size + 1) * sizeof(float));
+    for (uint64_t k = 0; k < bulk_size; k++)
+        state.bulk[k] = (float)(k % 3);
     /* Only the founder's initial weights may count. */
     if (cue("ODD_START", 0))
         state.weights[0] = 100;
@@ -380,6 +391,8 @@ int main(void)
     preemptible = job;
     if (setting("PREEMPTIBLE", 0))
         signal(SIGTERM, on_sigterm);
+    if (cue("HOLD_AT_START", 0))
+        hold();
     if (cue("INTERRUPT", 0))
         interrupt_first_wait(job);
     if (setting("MAP_FIRST", 0))
@@ -396,6 +409,7 @@ int main(void)
                 pace_job_is_leader(job) ? ", as the leader" : "");
     pace_job_free(job);
     free(state.ballast);
+    free(state.bulk);
     free(ballast_gradient);
     free(idle);
     return status < 0;
