@@ -150,6 +150,21 @@ static void seal(struct broker *broker)
     }
 }
 
+/* The node still waits for its coordinator, and its operator may not want to. */
+static void tell_of_save(struct broker *broker)
+{
+    struct parting *parting = &broker->parting;
+    struct error text;
+    if (parting->hello == NULL || !node_must_save(broker) || !parting_is_safe(broker))
+        return;
+    message_unref(parting->hello);
+    parting->hello = NULL;
+    error_set(&text,
+              "this node has saved the state of step %" PRIu64 ", so a second signal loses nothing",
+              newest_saved_step(broker));
+    outbox_do(broker->outbox, DO_SAY, 0, text.text);
+}
+
 /* Of those that are held back, and can be asked. */
 static struct worker *furthest(struct broker *broker)
 {
@@ -171,6 +186,7 @@ void parting_advance(struct broker *broker)
         if (worker->trainee.securing != 0)
             answer(broker, worker);
     seal(broker);
+    tell_of_save(broker);
     struct worker *worker = job_has_ended(broker->plan->outcome) ? NULL : furthest(broker);
     if (worker == NULL || !may_begin(broker, worker))
         return;
