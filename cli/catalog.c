@@ -259,6 +259,14 @@ uint32_t survey_copies(const struct survey *survey, const struct checkpoint *che
     return fewest;
 }
 
+bool survey_is_gone(const struct survey *survey, const struct checkpoint *checkpoint)
+{
+    EACH (id, &survey->catalog, gone)
+        if (saves_equal(*id, checkpoint->id))
+            return true;
+    return false;
+}
+
 static bool holds_saves(const char *folder)
 {
     struct disk disk = disk_real();

@@ -51,6 +51,9 @@ struct path found_folder(struct found found);
 /* The fewest sound copies that any of its shares has. */
 uint32_t survey_copies(const struct survey *survey, const struct checkpoint *checkpoint);
 
+/* Only a running job can say so. Otherwise a share that is not here may be on another machine. */
+bool survey_is_gone(const struct survey *survey, const struct checkpoint *checkpoint);
+
 /* False where a job would start afresh because its checkpoints were given under the wrong flag. */
 bool folders_are_in_place(const struct options *options, struct error *error);
 

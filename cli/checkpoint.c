@@ -106,11 +106,11 @@ static json_t *describe(const struct survey *survey, const struct checkpoint *ch
         }
         free(founds.items);
     }
-    return must(json_pack("{s:I, s:I, s:i, s:i, s:o, s:o, s:o}", "step",
-                          (json_int_t)checkpoint->id.state.step, "bytes", (json_int_t)bytes,
-                          "shares", (int)checkpoint->files_count, "copies",
-                          (int)survey_copies(survey, checkpoint), "places", places, "files", files,
-                          "manifests", manifests));
+    return must(json_pack(
+        "{s:I, s:I, s:i, s:i, s:b, s:o, s:o, s:o}", "step", (json_int_t)checkpoint->id.state.step,
+        "bytes", (json_int_t)bytes, "shares", (int)checkpoint->files_count, "copies",
+        (int)survey_copies(survey, checkpoint), "gone", survey_is_gone(survey, checkpoint),
+        "places", places, "files", files, "manifests", manifests));
 }
 
 static void print_table(const json_t *list)
@@ -126,9 +126,16 @@ static void print_table(const json_t *list)
                json_number_value(json_object_get(row, "bytes")) / (double)MIB,
                json_integer_value(json_object_get(row, "shares")),
                json_integer_value(json_object_get(row, "copies")));
+        if (json_is_true(json_object_get(row, "gone"))) {
+            puts(" gone: a share is lost or damaged in every copy");
+            continue;
+        }
         json_array_foreach (json_object_get(row, "places"), place_index, place)
             printf("%s %s", place_index == 0 ? "" : ",", json_string_value(place));
-        puts(place_index == 0 ? " in no folder that is here" : "");
+        bool whole = json_integer_value(json_object_get(row, "copies")) > 0;
+        puts(place_index == 0 ? " in no folder that is here"
+             : whole          ? ""
+                              : "; some shares are in no folder that is here");
     }
 }
 

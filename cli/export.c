@@ -102,11 +102,12 @@ static const struct checkpoint *choose(struct survey *survey, uint64_t step)
 {
     const struct checkpoint *chosen = NULL;
     EACH (checkpoint, &survey->catalog, checkpoints)
-        if (step == 0 || checkpoint->id.state.step == step)
+        if (step == 0 ? !survey_is_gone(survey, checkpoint) : checkpoint->id.state.step == step)
             chosen = checkpoint;
     if (step == 0)
-        error_set(&survey->client.error,
-                  "there is no checkpoint yet; `paceline checkpoint save` makes one");
+        error_set(&survey->client.error, "%s; `paceline checkpoint save` makes one",
+                  survey->catalog.gone_count > 0 ? "every checkpoint is gone"
+                                                 : "there is no checkpoint yet");
     else
         error_set(&survey->client.error,
                   "there is no checkpoint of step %" PRIu64

@@ -54,7 +54,7 @@ SCHEMA(site, PLAIN(node), HEX(incarnation), ENUM(kind, depot_kind_names),
        STRUCT(inventory, inventory));
 #undef SELF
 #define SELF struct catalog
-SCHEMA(catalog, LIST(checkpoints, checkpoint), LIST(sites, site));
+SCHEMA(catalog, LIST(checkpoints, checkpoint), LIST(sites, site), LIST(gone, save_id));
 #undef SELF
 
 int shares_compare(struct share_id a, struct share_id b)

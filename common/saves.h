@@ -207,6 +207,8 @@ struct catalog {
     uint32_t checkpoints_count;
     struct site *sites;
     uint32_t sites_count;
+    struct save_id *gone; /* Those of which a share is lost or damaged in every copy. */
+    uint32_t gone_count;
 };
 
 extern const char *const depot_kind_names[], *const volume_sight_names[];

@@ -21,7 +21,7 @@ struct keep catalog_keep(const struct coord *coord)
 static void take_leases(struct coord *coord, const struct ask_catalog *ask)
 {
     struct leases *leases = &coord->leases;
-    const struct checkpoint *newest = publish_newest(coord);
+    const struct checkpoint *newest = publish_newest_whole(coord);
     struct save_id pin = ask->pin_newest && newest != NULL ? newest->id : ask->pin;
     if (pin.attempt != 0) {
         leases->pin = pin;
@@ -49,8 +49,12 @@ static void send_catalog(struct coord *coord, uint64_t client)
                               depot == NULL ? (struct inventory){0} : *depot};
         }
     }
+    EACH (checkpoint, &coord->record, checkpoints)
+        if (checkpoint->gone_since_ms != 0)
+            *APPEND(&catalog, gone) = checkpoint->id;
     coord_send(coord, TO_CLIENT, client, (struct message){MSG_CATALOG, .catalog = catalog});
     free(catalog.sites);
+    free(catalog.gone);
 }
 
 void catalog_on_message(struct coord *coord, const struct message *message, uint64_t from)
