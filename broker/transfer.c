@@ -90,8 +90,12 @@ bool transfer_receive(struct transfer *transfer, const struct message *message, 
         transfer->state = TRANSFER_REFUSED;
     if (piece->status == PIECE_DATA && transfer->blob.buffer == NULL)
         take_first(transfer, piece, pool);
+    uint64_t looks = transfer->fetch.offset / POOL_LOOK_BYTES;
     if (piece->status == PIECE_DATA && transfer->state == TRANSFER_RUNNING)
         take_data(transfer, piece, message->data, now_ms);
+    if (transfer->state == TRANSFER_RUNNING && transfer->fetch.offset / POOL_LOOK_BYTES > looks &&
+        !pool_may_fill(pool, transfer->blob.buffer, &transfer->problem))
+        transfer->state = TRANSFER_FAILED;
     return transfer->state == TRANSFER_RUNNING;
 }
 

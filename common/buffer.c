@@ -69,21 +69,6 @@ static struct buffer *map(int fd, size_t size, int protection, struct error *err
     return buffer;
 }
 
-/* Touching a page that cannot be backed raises SIGBUS, so back them all now. In pieces, because
- * a signal undoes the whole call. */
-static bool reserve(struct buffer *buffer, bool huge)
-{
-    for (size_t done = 0; done < buffer->size;) {
-        size_t piece = min_u64(buffer->size - done, 2 * HUGE_PAGE);
-        huge = huge && pages_enlarge(buffer->bytes + done, piece);
-        if (fallocate(buffer->fd, 0, (off_t)done, (off_t)piece) == 0)
-            done += piece;
-        else if (errno != EINTR)
-            return false;
-    }
-    return true;
-}
-
 static bool fits_in_memory(size_t size)
 {
     if (size / (size_t)sysconf(_SC_PAGESIZE) < (size_t)sysconf(_SC_PHYS_PAGES))
@@ -113,24 +98,37 @@ struct buffer *buffer_new_lazy(size_t size, struct error *error)
     return NULL;
 }
 
-static struct buffer *new_reserved(size_t size, bool huge, struct error *error)
+/* In pieces, because a signal undoes the whole call. */
+bool buffer_back(struct buffer *buffer, size_t from, size_t to, bool *huge, struct error *error)
 {
-    struct buffer *buffer = buffer_new_lazy(size, error);
-    if (buffer == NULL || reserve(buffer, huge))
-        return buffer;
-    explain_refusal(size, error);
-    buffer_unref(buffer);
-    return NULL;
+    while (from < to) {
+        size_t piece = min_u64(to - from, 2 * HUGE_PAGE);
+        *huge = *huge && pages_enlarge(buffer->bytes + from, piece);
+        if (fallocate(buffer->fd, 0, (off_t)from, (off_t)piece) == 0) {
+            from += piece;
+        } else if (errno != EINTR) {
+            explain_refusal(buffer->size, error);
+            return false;
+        }
+    }
+    return true;
+}
+
+size_t buffer_unbacked(const struct buffer *buffer)
+{
+    struct stat status;
+    if (fstat(buffer->fd, &status) != 0)
+        return 0;
+    return buffer->size - min_u64(buffer->size, (uint64_t)status.st_blocks * S_BLKSIZE);
 }
 
 struct buffer *buffer_new_shared(size_t size, struct error *error)
 {
-    return new_reserved(size, false, error);
-}
-
-struct buffer *buffer_new_huge(size_t size, struct error *error)
-{
-    return new_reserved(size, true, error);
+    struct buffer *buffer = buffer_new_lazy(size, error);
+    if (buffer == NULL || buffer_back(buffer, 0, buffer->size, &(bool){false}, error))
+        return buffer;
+    buffer_unref(buffer);
+    return NULL;
 }
 
 struct buffer *buffer_map(int fd, struct error *error)

@@ -33,13 +33,17 @@ struct buffer *buffer_new_shared(size_t size, struct error *error);
 /* Private zeros to read. However many, they take next to no time or memory. */
 struct buffer *buffer_new_zeros(size_t size);
 
-/* Shared, with huge pages if there are any. The kernel may take long to find them, so this is not
- * for a thread that owes heartbeats or steps. */
-struct buffer *buffer_new_huge(size_t size, struct error *error);
-
 /* Shared, but its pages are taken as they are first written. That spreads the cost, and is only
  * for daemons: a lack of memory is then a signal, not an error. */
 struct buffer *buffer_new_lazy(size_t size, struct error *error);
+
+/* Takes pages of a lazy buffer now, so that touching them cannot raise SIGBUS. `*huge` asks for
+ * huge ones, and is cleared when there are none. The kernel may take long to find those, so they
+ * are not for a thread that owes heartbeats or steps. */
+bool buffer_back(struct buffer *buffer, size_t from, size_t to, bool *huge, struct error *error);
+
+/* How many bytes of a lazy buffer have no page yet. */
+size_t buffer_unbacked(const struct buffer *buffer);
 
 /* Maps another process's shared buffer for reading. Takes `fd`, on failure too. */
 struct buffer *buffer_map(int fd, struct error *error);

@@ -58,14 +58,36 @@ bool pool_has(const struct pool *pool, size_t size)
     return find(pool, size) != NULL;
 }
 
-bool pool_has_room(const struct pool *pool, size_t capacity, struct error *error)
+static bool has_room(const struct pool *pool, size_t capacity, size_t taken, struct error *error)
 {
     uint64_t left = pool->available == NULL ? NEVER : pool->available();
-    return left >= capacity + min_u64(capacity, HEADROOM) ||
+    size_t needed = capacity + min_u64(capacity, HEADROOM);
+    return left >= needed - taken ||
            FAIL(error,
                 "%zu MiB are needed, and %" PRIu64
                 " MiB of memory are left; raise the limit, or run fewer workers there",
-                (size_t)divide_up(capacity, MIB), left / MIB);
+                (size_t)divide_up(needed, MIB), (left + taken) / MIB);
+}
+
+bool pool_may_fill(const struct pool *pool, const struct buffer *buffer, struct error *error)
+{
+    size_t unbacked = pool->shared && pool->available != NULL ? buffer_unbacked(buffer) : 0;
+    return unbacked < POOL_LOOK_BYTES ||
+           has_room(pool, buffer->size, buffer->size - unbacked, error);
+}
+
+struct buffer *pool_new_buffer(const struct pool *pool, size_t capacity, bool huge,
+                               struct error *error)
+{
+    struct buffer *buffer = buffer_new_lazy(capacity, error);
+    for (size_t at = 0; buffer != NULL && at < capacity; at += POOL_LOOK_BYTES) {
+        if (!has_room(pool, capacity, at, error) ||
+            !buffer_back(buffer, at, min_u64(at + POOL_LOOK_BYTES, capacity), &huge, error)) {
+            buffer_unref(buffer);
+            return NULL;
+        }
+    }
+    return buffer;
 }
 
 static bool is_reserved(const struct pool *pool, const struct pool_entry *entry)
@@ -99,15 +121,15 @@ static struct pool_entry *take_new(struct pool *pool, size_t capacity, struct er
             retire(pool, entry);
     }
 
-    if (!pool_has_room(pool, capacity, error))
+    if (!has_room(pool, capacity, 0, error))
         return NULL;
     error_set(error, "cannot allocate %zu bytes; free some memory", capacity);
     entry = calloc(1, sizeof *entry);
     if (entry == NULL)
         return NULL;
-    entry->buffer = !pool->shared
-                        ? buffer_new_private(capacity)
-                        : (pool->lazy ? buffer_new_lazy : buffer_new_shared)(capacity, error);
+    entry->buffer = !pool->shared ? buffer_new_private(capacity)
+                    : pool->lazy  ? buffer_new_lazy(capacity, error)
+                                  : pool_new_buffer(pool, capacity, false, error);
     if (entry->buffer == NULL) {
         free(entry);
         return NULL;
@@ -122,6 +144,13 @@ bool pool_take(struct pool *pool, size_t size, struct span *span, struct error *
         return FAIL(error, "%zu bytes is more than a buffer can hold", size);
     size_t capacity = pool_capacity(max_u64(size, pool->reserved));
     struct pool_entry *entry = take_idle(pool, capacity);
+    /* One that was given up half filled must not hold on to its memory. */
+    if (entry != NULL && pool->lazy && !pool_may_fill(pool, entry->buffer, error)) {
+        buffer_unref(entry->buffer);
+        DL_PREPEND(pool->entries, entry);
+        retire(pool, entry);
+        return false;
+    }
     if (entry == NULL)
         entry = take_new(pool, capacity, error);
     if (entry == NULL)

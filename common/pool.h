@@ -30,8 +30,17 @@ size_t pool_capacity(size_t size);
 /* Adds a buffer of such a size, with a reference of the pool's own. False without memory. */
 bool pool_adopt(struct pool *pool, struct buffer *buffer);
 
-/* Whether a new buffer would leave enough memory to go on with. */
-bool pool_has_room(const struct pool *pool, size_t capacity, struct error *error);
+/* Other processes count on the same free memory, so whoever fills a buffer looks again this often.
+ */
+#define POOL_LOOK_BYTES (4 * MIB)
+
+/* Whether filling the rest of one of the pool's buffers would leave enough memory to go on with. */
+bool pool_may_fill(const struct pool *pool, const struct buffer *buffer, struct error *error);
+
+/* A shared buffer with all its pages, for pool_adopt(), or NULL if too little would be left. Any
+ * thread may call it. For `huge`, see buffer_back(). */
+struct buffer *pool_new_buffer(const struct pool *pool, size_t capacity, bool huge,
+                               struct error *error);
 
 bool pool_has(const struct pool *pool, size_t size);
 

@@ -7,7 +7,7 @@ static void *warm_up(void *argument)
 {
     struct standby *standby = argument;
     struct error error;
-    struct buffer *buffer = buffer_new_huge(standby->capacity, &error);
+    struct buffer *buffer = pool_new_buffer(standby->pool, standby->capacity, true, &error);
     /* In pieces, since each call keeps the program's other threads from mapping memory. */
     for (size_t at = 0; buffer != NULL && at < buffer->size; at += 2 * MIB) {
         size_t size = min_u64(2 * MIB, buffer->size - at);
@@ -57,8 +57,7 @@ void standby_prepare(struct standby *standby, struct state *state, uint32_t shar
     size_t size = state_share_size(state, shares);
     pool->reserved = size < MIB ? 0 : size + 64 * KIB;
     standby->capacity = pool_capacity(pool->reserved);
-    struct error error;
-    if (pool->reserved != 0 && !pool_has(pool, pool->reserved) &&
-        pool_has_room(pool, standby->capacity, &error))
+    standby->pool = pool;
+    if (pool->reserved != 0 && !pool_has(pool, pool->reserved))
         start(standby);
 }

@@ -15,6 +15,7 @@ struct standby {
     bool running;
     atomic_bool done;
     pthread_t thread;
+    const struct pool *pool;
     size_t capacity;
     struct buffer *buffer;
 };

@@ -4,6 +4,7 @@
 #include "common/buffer.h"
 #include "common/must.h"
 #include "common/pages.h"
+#include "common/pool.h"
 #include "tests/unit/suites.h"
 
 static const size_t sizes[] = {HUGE_PAGE, HUGE_PAGE + 1, 3 * HUGE_PAGE - 1, 5 * HUGE_PAGE + 4099};
@@ -21,7 +22,7 @@ static struct buffer *patterned(size_t size)
 START_TEST(a_large_buffer_is_aligned_whole_and_shared)
 {
     struct buffer *pattern = patterned(sizes[_i]);
-    struct buffer *own = must(buffer_new_huge(sizes[_i], &error));
+    struct buffer *own = must(pool_new_buffer(&(struct pool){0}, sizes[_i], true, &error));
     struct buffer *lent = must(buffer_map(dup(own->fd), &error));
     ck_assert_uint_eq(((uintptr_t)own->bytes | (uintptr_t)lent->bytes) % HUGE_PAGE, 0);
     ck_assert_uint_eq(lent->size, sizes[_i]);
@@ -30,6 +31,35 @@ START_TEST(a_large_buffer_is_aligned_whole_and_shared)
     buffer_unref(lent);
     buffer_unref(own);
     buffer_unref(pattern);
+}
+END_TEST
+
+/* Another process takes memory from the moment that we have looked. */
+static uint64_t memory_left;
+
+static uint64_t dwindling_memory(void)
+{
+    uint64_t left = memory_left;
+    memory_left -= min_u64(left, 2 * POOL_LOOK_BYTES);
+    return left;
+}
+
+START_TEST(a_buffer_is_given_up_when_another_process_takes_the_memory)
+{
+    struct pool pool = {.shared = true, .available = dwindling_memory};
+    struct span span = {0};
+    memory_left = 80 * MIB;
+    ck_assert(!pool_take(&pool, 32 * MIB, &span, &error));
+    ck_assert_ptr_nonnull(strstr(error.text, "64 MiB are needed"));
+
+    pool.lazy = true;
+    memory_left = 64 * MIB;
+    ck_assert(pool_take(&pool, 32 * MIB, &span, &error));
+    ck_assert(!pool_may_fill(&pool, span.buffer, &error));
+    memset(span_bytes(span), 1, span.size);
+    ck_assert(pool_may_fill(&pool, span.buffer, &error));
+    span_drop(&span);
+    pool_clear(&pool);
 }
 END_TEST
 
@@ -73,6 +103,7 @@ END_TEST
 void add_pages_tests(TCase *tests)
 {
     tcase_add_loop_test(tests, a_large_buffer_is_aligned_whole_and_shared, 0, COUNT_OF(sizes));
+    tcase_add_test(tests, a_buffer_is_given_up_when_another_process_takes_the_memory);
     tcase_add_loop_test(tests, enlarging_pages_keeps_what_they_hold, 0, COUNT_OF(sizes));
     tcase_add_loop_test(tests, a_large_file_is_read_to_any_address_and_no_further, 0,
                         COUNT_OF(skews));
