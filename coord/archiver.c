@@ -50,10 +50,14 @@ void archiver_advance(struct archiver *archiver)
     plan_restart(archiver);
 }
 
-void archiver_on_exit(struct archiver *archiver, pid_t pid)
+void archiver_on_exit(struct archiver *archiver, pid_t pid, int status)
 {
-    if (pid == archiver->pid)
-        plan_restart(archiver);
+    if (pid != archiver->pid)
+        return;
+    plan_restart(archiver);
+    /* It was dismissed. Another would only hold up the coordinator, which is about to exit. */
+    if (WIFEXITED(status) && WEXITSTATUS(status) == 0)
+        archiver->start_at_ms += FAREWELL_MS;
 }
 
 void archiver_close(struct archiver *archiver, bool dismissed)

@@ -196,8 +196,9 @@ static void read_signals(struct server *server)
 {
     for (int number; (number = signals_take(server->signals)) != 0;) {
         /* As a container's first process, we inherit every orphan. */
-        for (pid_t pid; number == SIGCHLD && (pid = waitpid(-1, NULL, WNOHANG)) > 0;)
-            archiver_on_exit(&server->archiver, pid);
+        int status;
+        for (pid_t pid; number == SIGCHLD && (pid = waitpid(-1, &status, WNOHANG)) > 0;)
+            archiver_on_exit(&server->archiver, pid, status);
         if (number == SIGCHLD)
             continue;
         if (number == SIGINT && server->interrupted)
