@@ -71,10 +71,10 @@ static bool has_slots(const struct sim_node *node)
     return node->workers[0].life.alive && cover_length(node->workers[0].loop.assign.slots) > 0;
 }
 
-/* The time in which the job must end begins again. `node` may be NULL. */
-static void strike(struct sim *sim, const char *what, const struct sim_node *node)
+/* The time in which the job must end begins again. */
+static void strike(struct sim *sim, const char *what, const char *whom)
 {
-    sim_trace(sim, "STRIKE %s %s", what, node == NULL ? "" : node->name);
+    sim_trace(sim, "STRIKE %s %s", what, whom);
     sim->story[0] = '\0';
     sim->calm_at_ms = sim->now_ms + 1;
     sim->nodes_were_troubled = true;
@@ -84,25 +84,25 @@ static void strike(struct sim *sim, const char *what, const struct sim_node *nod
 /* One of faults.c. */
 static void inflict(struct sim *sim, const char *fault, struct sim_node *node)
 {
-    strike(sim, fault, node);
-    faults_inflict(sim, fault, node == NULL ? sim->nodes : node);
+    strike(sim, fault, node->name);
+    faults_inflict(sim, fault, node);
 }
 
 static void silence(struct sim *sim, struct sim_node *node)
 {
-    strike(sim, "silence", node);
+    strike(sim, "silence", node->name);
     node->deaf_until_ms = node->mute_until_ms = NEVER;
 }
 
 static void reconnect(struct sim *sim, struct sim_node *node)
 {
-    strike(sim, "reconnect", node);
+    strike(sim, "reconnect", node->name);
     node->deaf_until_ms = node->mute_until_ms = 0;
 }
 
 static void restart_coord(struct sim *sim)
 {
-    strike(sim, "restart the coordinator", NULL);
+    strike(sim, "restart the coordinator", "");
     hosts_kill_coord(sim);
     sim_after(sim, chance_in(&sim->chance, 1, 300), (struct sim_event){.kind = SIM_COORD_START});
     REACH(sim->coord_life.alive);
@@ -110,7 +110,7 @@ static void restart_coord(struct sim *sim)
 
 static void stop(struct sim *sim)
 {
-    strike(sim, "stop", NULL);
+    strike(sim, "stop", "");
     sim->may_stop = true;
     sim_after(sim, 0,
               (struct sim_event){
@@ -120,7 +120,7 @@ static void stop(struct sim *sim)
 /* For good, as a program does that has nothing more to do. */
 static void end_worker(struct sim *sim, struct sim_node *node)
 {
-    strike(sim, "end the worker of", node);
+    strike(sim, "end the worker of", node->name);
     trainer_exit(sim, node->workers, EXIT_CLEAN);
 }
 
@@ -197,7 +197,7 @@ static void only_excluded_node_has_workers(struct sim *sim)
     sim->severity = LETHAL;
     start(sim, "11");
     REACH(sim->furthest == 12);
-    strike(sim, "cut the link", NULL);
+    strike(sim, "cut the link", "");
     nodes[0].cut_until_ms[1] = nodes[1].cut_until_ms[0] = NEVER;
     REACH(sim->furthest == 22 && said(sim, "is left out until it reaches every node"));
     bool first_is_out = broker_is_excluded(nodes[0].broker);
@@ -355,7 +355,8 @@ static void replica_is_damaged(struct sim *sim)
     sim->options.checkpoint_every = 7;
     sim->damage = DAMAGE_ALONE;
     start(sim, "111");
-    REACH(step_of(victim) == 20 && victim->workers[0].loop.phase == PHASE_INNER);
+    REACH(step_of(victim) == 20 && victim->workers[0].loop.phase == PHASE_INNER &&
+          has_slots(&sim->nodes[0]) && has_slots(&sim->nodes[1]) && has_slots(&sim->nodes[2]));
     inflict(sim, "damage_replica", victim);
     REACH(sim->damages == 1);
     EXPECT(said(sim, "differs from that of"));
@@ -393,7 +394,7 @@ static void nodes_leave_without_coordinator(struct sim *sim)
     start(sim, "11");
     REACH(sim->furthest == 5);
     slow_down(sim);
-    inflict(sim, "drain_all_unwatched", NULL);
+    inflict(sim, "drain_all_unwatched", sim->nodes);
     REACH(said(sim, "n0 exits") && said(sim, "n1 exits") && !sim->coord_life.alive);
     uint64_t left_at = sim->furthest;
     EXPECT(saved_step(sim) + 1 >= left_at && sim->furthest == left_at);
@@ -404,7 +405,7 @@ static void database_is_empty(struct sim *sim)
     start(sim, "11");
     REACH(sim->furthest == 10);
     slow_down(sim);
-    inflict(sim, "lose_database_alone", NULL);
+    inflict(sim, "lose_database_alone", sim->nodes);
     REACH(sim->forgot);
     EXPECT(said(sim, "going on with the job that the nodes are running"));
 }
@@ -414,7 +415,7 @@ static void back_up_database(struct sim *sim, uint64_t step)
     sim->options.checkpoint_every = 5;
     start(sim, "111");
     REACH(saved_step(sim) == step);
-    inflict(sim, "restore_database", NULL);
+    inflict(sim, "restore_database", sim->nodes);
     REACH(sim->backup != NULL);
 }
 
@@ -425,7 +426,7 @@ static void database_is_older(struct sim *sim)
     end_worker(sim, &sim->nodes[2]);
     REACH(sim->furthest == 20);
     slow_down(sim);
-    inflict(sim, "restore_database", NULL);
+    inflict(sim, "restore_database", sim->nodes);
     REACH(sim->forgot);
     EXPECT(said(sim, "going on with the job that the nodes are running"));
 }
@@ -440,7 +441,7 @@ static void database_is_older_than_folders(struct sim *sim)
         REACH(said(sim, "has joined"));
     }
     REACH(saved_step(sim) == 30);
-    inflict(sim, "restore_database", NULL);
+    inflict(sim, "restore_database", sim->nodes);
     REACH(sim->forgot);
     EACH (node, sim, nodes)
         inflict(sim, "kill_node", node);
@@ -461,7 +462,7 @@ static void checkpoint_is_gone(struct sim *sim)
     REACH(saved_step(sim) == 21);
     slow_down(sim);
     REACH(sim->furthest >= 23);
-    strike(sim, "erase every copy", NULL);
+    strike(sim, "erase every copy", "");
     struct save_id id = ledger_record(sim)->checkpoints[0].id;
     *APPEND(sim, rotten) = id;
     EACH (node, sim, nodes)
@@ -476,7 +477,7 @@ static void stop_loses_steps(struct sim *sim)
     sim->options.checkpoint_every = 10;
     start(sim, "11");
     REACH(sim->applied_in_run >= 15);
-    inflict(sim, "kill_workers", NULL);
+    inflict(sim, "kill_workers", sim->nodes);
     stop(sim);
     EXPECT(sim->failed && said(sim, "the steps from 10 on are lost"));
 }
@@ -486,14 +487,14 @@ static void volume_is_full_at_the_end(struct sim *sim)
     sim->has_volume = true;
     start(sim, "11");
     REACH(sim->furthest == 30);
-    strike(sim, "fill the volume", NULL);
+    strike(sim, "fill the volume", "");
     sim->volume.full = sim->save_was_hindered = true;
     EXPECT(sim->failed && saved_step(sim) == SIM_STEPS);
 }
 
 static void set_memory(struct sim *sim, bool is_short)
 {
-    strike(sim, is_short ? "take all memory" : "free the memory", NULL);
+    strike(sim, is_short ? "take all memory" : "free the memory", "");
     sim->short_of_memory_until_ms = is_short ? NEVER : 0;
     sim->save_was_hindered = true;
 }
@@ -547,7 +548,7 @@ static void archive_restarts(struct sim *sim)
     REACH(sim->furthest == 10);
     slow_down(sim);
     REACH(sim->furthest == 24);
-    strike(sim, "kill the archive", NULL);
+    strike(sim, "kill the archive", "");
     hosts_kill_node(sim, &sim->archive);
     sim_after(sim, 2 * (uint64_t)SILENCE_MS,
               (struct sim_event){.kind = SIM_NODE_START, .node = &sim->archive});
