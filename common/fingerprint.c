@@ -24,7 +24,7 @@ SCHEMA(fingerprint_part, PLAIN(name), STRUCT(entries, cover), PLAIN(leaves), HEX
 #undef SELF
 #define SELF struct fingerprint
 SCHEMA(fingerprint, STRUCT(order, check_order), PLAIN(worker), HEX(digest),
-       LIST(parts, fingerprint_part), PLAIN(not_finite));
+       LIST(parts, fingerprint_part), PLAIN(not_finite), HEX(frozen), HEX(modes));
 #undef SELF
 
 bool check_orders_match(const struct check_order *a, const struct check_order *b)
@@ -45,12 +45,13 @@ static bool is_rounding(const struct fingerprint_part *a, const struct fingerpri
 }
 
 const struct fingerprint_part *fingerprint_damage(const struct fingerprint *a,
-                                                  const struct fingerprint *b, uint64_t steps)
+                                                  const struct fingerprint *b, uint64_t steps,
+                                                  bool strict)
 {
     static const struct fingerprint_part whole = {"the state"};
     for (uint32_t i = 0; i < min_u64(a->parts_count, b->parts_count); i++)
         if (a->parts[i].digest != b->parts[i].digest &&
-            (a->order.exact || !is_rounding(&a->parts[i], &b->parts[i], steps)))
+            (a->order.exact || strict || !is_rounding(&a->parts[i], &b->parts[i], steps)))
             return &a->parts[i];
     return a->parts_count == b->parts_count ? NULL : &whole;
 }

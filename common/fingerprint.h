@@ -22,9 +22,9 @@ struct check_order {
     enum check_kind kind;
     uint32_t plan;      /* Of the save, for CHECK_WHOLE. */
     struct cover focus; /* Entries of the state that get finer parts. */
+    bool exact;         /* Any difference is damage, so the values are not needed. */
+    bool alone;         /* There is no other replica, so only the weights matter. */
     /* These may differ between the orders. */
-    bool exact;               /* Any difference is damage, so the values are not needed. */
-    bool alone;               /* There is no other replica, so only the weights matter. */
     bool every_step;          /* The state before this one was checked too. */
     uint32_t holder, holders; /* The worker's place among those with slots, if it is below. */
 };
@@ -49,15 +49,22 @@ struct fingerprint {
     struct fingerprint_part *parts;
     uint32_t parts_count;
     const char *not_finite; /* A weight that has stopped being finite. */
+    uint64_t frozen, modes; /* Digests of FROZEN_KEY and MODES_KEY, which are in no part. */
 };
+
+/* The Python package shows which parameters are frozen, and which modules train. A script may set
+ * those anew in each step, so a difference is only reported. */
+#define FROZEN_KEY "requires_grad"
+#define MODES_KEY "train_mode"
 
 extern const struct schema check_order_schema, fingerprint_schema;
 
 bool check_orders_match(const struct check_order *a, const struct check_order *b);
 
 /* The first part of `a` in which it differs from `b` by more than rounding could in that many
- * steps, or NULL. With an exact order, any difference is more. */
+ * steps, or NULL. With an exact order, or if `strict`, any difference is more. */
 const struct fingerprint_part *fingerprint_damage(const struct fingerprint *a,
-                                                  const struct fingerprint *b, uint64_t steps);
+                                                  const struct fingerprint *b, uint64_t steps,
+                                                  bool strict);
 
 #endif

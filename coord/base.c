@@ -254,7 +254,7 @@ static bool go_back(struct coord *coord, struct base *base)
             coord->resume_from);
     *base = (struct base){chosen->id.state, .checkpoint = chosen};
     coord->record.resumed_from = coord->resume_from;
-    coord->resume_from = 0;
+    coord->resume_from = coord->furthest_head = coord->furthest_applied = 0;
     return true;
 }
 

@@ -17,6 +17,8 @@ enum {
     /* The least distance between two copies for rounding's sake. */
     COPY_STEPS = 1000,
     COPY_MS = 60000,
+    /* Workers that round differently do so from their first steps together. */
+    ENOUGH_AGREEMENTS = 4,
 };
 
 static void forget(struct drift *drift, struct comparison *comparison)
@@ -52,6 +54,7 @@ static struct comparison *find_or_add(struct drift *drift, const struct check_or
         forget(drift, least_needed);
     comparison = must_alloc(1, sizeof *comparison);
     comparison->order = *order;
+    comparison->strict = true;
     DL_APPEND(drift->comparisons, comparison);
     return comparison;
 }
@@ -63,7 +66,8 @@ static const struct fingerprint_part *damage_between(const struct coord *coord,
     uint64_t step = comparison->order.state.step;
     return fingerprint_damage(
         comparison->variants[variant].fingerprint, comparison->variants[other].fingerprint,
-        step - (coord->drift.together_at <= step ? coord->drift.together_at : 0));
+        step - (coord->drift.together_at <= step ? coord->drift.together_at : 0),
+        comparison->strict);
 }
 
 static bool has_all_holders(const struct comparison *comparison)
@@ -72,6 +76,44 @@ static bool has_all_holders(const struct comparison *comparison)
     EACH (vote, comparison, votes)
         count += vote->holder < comparison->order.holders;
     return count >= comparison->order.holders;
+}
+
+/* A small difference may still be rounding. Then it comes back, and is let pass that time. */
+static bool rounds_alike(const struct coord *coord, const struct node *node,
+                         const struct fingerprint *fingerprint)
+{
+    return !coord->drift.mixed && !coord->record.spec.stream &&
+           node->agreements[fingerprint->worker] >= ENOUGH_AGREEMENTS &&
+           fingerprint->order.state.step > coord->rollback.retrial.compare_at;
+}
+
+static void count_agreement(struct coord *coord, const struct comparison *comparison)
+{
+    uint64_t step = comparison->order.state.step;
+    if (comparison->order.kind == CHECK_WHOLE && !coord->drift.mixed)
+        coord->drift.together_at = step;
+    if (comparison->votes_count < 2 || step <= coord->drift.agreed_at)
+        return;
+    coord->drift.agreed_at = step;
+    EACH (vote, comparison, votes) {
+        struct node *node = members_find(coord, vote->node);
+        if (node != NULL && node->agreements[vote->worker] < ENOUGH_AGREEMENTS)
+            node->agreements[vote->worker]++;
+    }
+}
+
+static void compare_modes(struct coord *coord, const struct node *node,
+                          const struct fingerprint *fingerprint, const struct fingerprint *first)
+{
+    bool frozen = fingerprint->frozen != first->frozen;
+    if (coord->drift.told_of_modes || !(frozen || fingerprint->modes != first->modes))
+        return;
+    coord->drift.told_of_modes = true;
+    coord_event(coord, EVENT_REPLICA_DRIFT, node->name, NULL,
+                "after %" PRIu64 " steps %s.%u differs from another worker in '%s'; that does harm "
+                "only if they also differ while they compute",
+                fingerprint->order.state.step, node->name, fingerprint->worker,
+                frozen ? FROZEN_KEY : MODES_KEY);
 }
 
 static void take_vote(struct coord *coord, const struct node *node,
@@ -93,15 +135,15 @@ static void take_vote(struct coord *coord, const struct node *node,
     if (is_new)
         *APPEND(comparison, variants) = (struct variant){message_ref(node->message), fingerprint};
     *APPEND(comparison, votes) = cast;
+    compare_modes(coord, node, fingerprint, comparison->variants->fingerprint);
+    comparison->strict &= rounds_alike(coord, node, fingerprint);
     comparison->spoilt |=
         text_is_set(fingerprint->not_finite) ||
         (is_new && cast.variant > 0 && damage_between(coord, comparison, cast.variant, 0) != NULL);
     if (cast.variant > 0 && comparison->judge_at_ms == 0 && (is_new || comparison->spoilt))
         comparison->judge_at_ms = coord->now_ms + VOTING_MS;
-    if (comparison->order.kind == CHECK_WHOLE && comparison->variants_count == 1 &&
-        has_all_holders(comparison))
-        coord->drift.together_at =
-            coord->drift.mixed ? coord->drift.together_at : comparison->order.state.step;
+    if (comparison->variants_count == 1 && has_all_holders(comparison))
+        count_agreement(coord, comparison);
     if (comparison->order.kind != CHECK_SAMPLE)
         coord->outlook.due_ms = 0;
 }
@@ -170,6 +212,17 @@ static void order_reload(struct coord *coord, const struct vote *vote)
     struct node *node = members_find(coord, vote->node);
     if (node != NULL)
         node->reloads[vote->worker] = coord->must_change = true;
+}
+
+/* Two variants that are too far apart may both be close to the winner. */
+static bool has_damage(const struct coord *coord, const struct comparison *comparison)
+{
+    const struct vote *winner = find_winner(coord, comparison);
+    for (uint32_t i = 0; i < comparison->variants_count; i++)
+        if (text_is_set(comparison->variants[i].fingerprint->not_finite) ||
+            damage_between(coord, comparison, i, winner->variant) != NULL)
+            return true;
+    return false;
 }
 
 static void judge_damage(struct coord *coord, const struct comparison *comparison)
@@ -250,6 +303,7 @@ void drift_advance(struct coord *coord)
         comparison->judge_at_ms = 0;
         if (coord->record.spoilt_from != 0 || job_has_ended(coord->outcome))
             continue;
+        comparison->spoilt = comparison->spoilt && has_damage(coord, comparison);
         (comparison->spoilt ? judge_damage : judge_rounding)(coord, comparison);
     }
 }

@@ -16,7 +16,7 @@ void outcome_on_plan(struct coord *coord, struct base base)
 {
     if (job_has_ended(coord->outcome) && coord->ended_at_ms == 0)
         coord->ended_at_ms = coord->now_ms;
-    if (base.checkpoint == NULL && base.name.plan != 0)
+    if (base.rolls_back || (base.checkpoint == NULL && base.name.plan != 0))
         coord->furthest_head = coord->furthest_applied = base.name.step;
 }
 
@@ -33,8 +33,7 @@ static bool has_lost_steps(const struct coord *coord)
 static bool lacks_volume(const struct coord *coord)
 {
     const struct checkpoint *newest = publish_newest(coord);
-    if (coord->record.volume == NULL || newest == NULL || !coord->trained ||
-        coord->outcome == JOB_FAILED)
+    if (coord->record.volume == NULL || newest == NULL || coord->outcome == JOB_FAILED)
         return false;
     return coord->volume.keeper != 0 && members_up(coord) > 0 && !coord->outlook.closed
                ? coord->outlook.lacks_volume

@@ -42,6 +42,14 @@ void rollback_on_damage(struct coord *coord, const struct damage *damage)
         fail(coord, damage->step, text);
         return;
     }
+    if (coord->record.spec.stream) {
+        error_set(&text,
+                  "%s. A stream's batches cannot be done again, so the job ends here; change the "
+                  "state in the same way on every worker, or check the hardware",
+                  damage->text);
+        fail(coord, damage->step, text);
+        return;
+    }
     *retrial = (struct retrial){damage->step, retrial->watch_until, damage->entries};
     spoil(coord, damage->step);
 }

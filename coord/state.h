@@ -55,9 +55,10 @@ struct node {
     bool excluded; /* For its broken links. */
     uint32_t exclusions;
     uint64_t excluded_until_ms;
-    uint8_t outvoted[MAX_NODE_WORKERS]; /* How often each one's state has differed from most. */
-    bool reloads[MAX_NODE_WORKERS];     /* With the next plan, for its rounding. */
-    uint8_t shown[MAX_NODE_WORKERS];    /* One more than each one's last stored state. */
+    uint8_t outvoted[MAX_NODE_WORKERS];   /* How often each one's state has differed from most. */
+    bool reloads[MAX_NODE_WORKERS];       /* With the next plan, since its state differs. */
+    uint8_t agreements[MAX_NODE_WORKERS]; /* At how many steps all have had each one's very bits. */
+    uint8_t shown[MAX_NODE_WORKERS];      /* One more than each one's last stored state. */
     uint16_t slowness[MAX_NODE_WORKERS], slowness_before[MAX_NODE_WORKERS]; /* 0 for the usual. */
 };
 
@@ -120,6 +121,7 @@ struct comparison {
     struct variant *variants;
     uint32_t variants_count;
     uint64_t judge_at_ms; /* While its variants wait for a verdict. Otherwise 0. */
+    bool strict;          /* Its voters are known to round alike. */
     bool spoilt;          /* They differ by more than rounding, or are not finite. */
     struct comparison *prev, *next;
 };
@@ -129,6 +131,8 @@ struct drift {
     uint64_t together_at; /* A step since which the replicas may have rounded differently. */
     uint64_t copied_at, copied_at_ms; /* When they were last brought together. */
     bool mixed;                       /* That has been needed. */
+    uint64_t agreed_at; /* The last step that counts among the workers' `agreements`. */
+    bool told_of_modes;
 };
 
 /* Why the job has gone back to a checkpoint of its own accord, and what it then looks for. */
@@ -146,7 +150,7 @@ struct recovery {
     bool closed; /* This coordinator has chosen a base. */
 };
 
-/* What the database held when this run began. It is stored again until the run has a base. */
+/* What the database held when this run began. It is stored again until the run has trained. */
 struct former {
     struct arena *arena; /* NULL once it is no longer needed. */
     struct record record;

@@ -31,7 +31,11 @@ mkdir -p "$folder"
 paceline keygen --if-missing "$PACELINE_KEY"
 on_each_machine=(srun --ntasks-per-node=1 --cpu-bind=none --no-kill --kill-on-bad-exit=0 --wait=0)
 # Each machine saves on its own disk first. A run that fails leaves that to the next one.
-[[ -s $folder/scratch ]] || mktemp -d -t paceline.XXXXXXXX >"$folder/scratch"
+inherited=true
+if [[ ! -s $folder/scratch ]]; then
+    inherited=false
+    mktemp -d -t paceline.XXXXXXXX >"$folder/scratch"
+fi
 scratch=$(<"$folder/scratch")
 if [[ $scratch != /*/paceline.???????? ]]; then
     echo "paceline.sbatch: $folder/scratch names no folder of this script's; remove that file" >&2
@@ -93,6 +97,10 @@ if ((status != 0)); then
     echo "paceline.sbatch: $scratch on $SLURM_JOB_NODELIST may have the newest checkpoint, and" \
         "is kept; submit the same again with --nodelist=$SLURM_JOB_NODELIST" >&2
     exit $status
+fi
+# An early warning may have come before the job took up what the last run had left.
+if $inherited && $warned; then
+    exit 0
 fi
 "${on_each_machine[@]}" rm -rf "$scratch" || true
 rm "$folder/scratch"

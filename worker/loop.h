@@ -98,7 +98,7 @@ struct loop {
     bool unfinished; /* It left in a step, which is offered again. */
     struct span beacon;
     uint64_t not_finite;          /* Slots so far. */
-    struct bytes never_finite;    /* See `exempt` in state_check.h. */
+    struct bytes never_finite;    /* See `exemptions` in state_check.h. */
     uint64_t securing, securings; /* The open request's serial or 0, and the last. */
     struct loop_map map;
     const struct end *end;

@@ -68,7 +68,7 @@ static bool take_buffer(struct loop *loop, struct state *state, struct share_id 
 static bool tell_fingerprint(struct loop *loop, struct state *state,
                              const struct check_order *order, const struct snapshot *share)
 {
-    struct check check = {.fingerprint.order = *order, .exempt = &loop->never_finite};
+    struct check check = {.fingerprint.order = *order, .exemptions = &loop->never_finite};
     bool ok = check_state(state, loop->layout.spec, share, &check, &loop->error);
 
     if (ok && !gpu_has_failed(&loop->gpu))
@@ -115,8 +115,9 @@ bool loop_save(struct loop *loop, struct state *state)
 
 bool loop_note_initial_weights(struct loop *loop, struct state *state)
 {
-    struct check check = {
-        .fingerprint.order.kind = CHECK_WEIGHTS, .exempt = &loop->never_finite, .exempts = true};
+    struct check check = {.fingerprint.order.kind = CHECK_WEIGHTS,
+                          .exemptions = &loop->never_finite,
+                          .exempts = true};
     bool ok = check_state(state, loop->layout.spec, NULL, &check, &loop->error);
 
     arena_free(check.arena);

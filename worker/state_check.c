@@ -21,15 +21,21 @@
 
 enum { RUN = 2048 };
 
+/* The values of one tensor that are not finite. */
+struct exemption {
+    uint64_t path; /* Its hash. */
+    uint64_t nans, infinities;
+};
+
 struct reader {
     const struct state *state;
     const struct snapshot *share;
     struct check *check;
     const struct kernels *kernels;
     const bool *weights;
-    bool compares, needs_values;
+    bool compares, needs_values, is_scalar;
     uint64_t stride;
-    uint32_t noted; /* The last entry in which a weight was not finite. */
+    struct exemption found; /* In the tensor that is being read. */
     struct fingerprint_part *part, unused_part;
     uint32_t signs[RUN];
     float floats[RUN];
@@ -41,38 +47,40 @@ static uint64_t mix(uint64_t digest, uint64_t value)
     return XXH3_64bits_withSeed(&value, sizeof value, digest);
 }
 
-/* Returns whether it is finite. */
-static bool add_value(struct fingerprint_part *part, double value, bool negated, double *squares)
+static void add_value(struct reader *reader, double value, bool negated, double *squares)
 {
+    struct fingerprint_part *part = reader->part;
     if (!isfinite(value)) {
         part->discrete = mix(part->discrete, isnan(value) ? 0 : 1 + (value < 0));
-        return false;
+        ++*(isnan(value) ? &reader->found.nans : &reader->found.infinities);
+        return;
     }
+    /* A step's count or a scale must not make the part's other values look small. */
+    if (reader->is_scalar)
+        value = asinh(value);
     part->projection += negated ? -value : value;
     *squares += value * value;
-    return true;
 }
 
-/* Returns how many are not finite. The signs repeat, so each run has another one of its own. */
-static uint64_t gauge_run(struct reader *reader, enum dtype dtype, const uint8_t *bytes,
-                          size_t count, bool negated)
+/* The signs repeat, so each run has another one of its own. */
+static void gauge_run(struct reader *reader, enum dtype dtype, const uint8_t *bytes, size_t count,
+                      bool negated)
 {
     struct fingerprint_part *part = reader->part;
     double *squares = dtype_size(dtype) == 2 ? &part->coarse_squares : &part->squares;
-    uint64_t not_finite = 0;
     if (dtype_size(dtype) == 2) {
         reader->kernels->widen[dtype](reader->floats, bytes, 1, count);
         bytes = (const uint8_t *)reader->floats;
     }
     struct gauge gauge = {.peak = UINT32_MAX};
-    if (dtype != DTYPE_F64)
+    if (dtype != DTYPE_F64 && !reader->is_scalar)
         gauge = reader->kernels->gauge(bytes, reader->signs, count);
     if (gauge.peak <= LARGEST_SAFE_PEAK) {
         float peak;
         memcpy(&peak, &gauge.peak, sizeof peak);
         part->projection += negated ? -gauge.signed_sum : gauge.signed_sum;
         *squares += (double)peak * gauge.absolute_sum;
-        return 0;
+        return;
     }
     for (size_t i = 0; i < count; i++) {
         union {
@@ -81,10 +89,9 @@ static uint64_t gauge_run(struct reader *reader, enum dtype dtype, const uint8_t
         } value = {0};
         size_t width = dtype == DTYPE_F64 ? sizeof value.wide : sizeof value.narrow;
         memcpy(&value, bytes + i * width, width);
-        not_finite += !add_value(part, dtype == DTYPE_F64 ? value.wide : value.narrow,
-                                 negated != (reader->signs[i] != 0), squares);
+        add_value(reader, dtype == DTYPE_F64 ? value.wide : value.narrow,
+                  negated != (reader->signs[i] != 0), squares);
     }
-    return not_finite;
 }
 
 static const char *keep_path(const struct reader *reader, uint32_t id)
@@ -97,19 +104,26 @@ static const char *keep_path(const struct reader *reader, uint32_t id)
     return kept == NULL ? "an entry" : kept;
 }
 
-static void note_not_finite(struct reader *reader, uint32_t id)
+/* A sample has no more of them than the whole. */
+static void judge_weight(struct reader *reader, uint32_t id)
 {
     struct check *check = reader->check;
-    if (reader->noted == id || check->fingerprint.not_finite != NULL)
+    struct exemption found = reader->found;
+    if (found.nans + found.infinities == 0 || check->exemptions == NULL ||
+        check->fingerprint.not_finite != NULL)
         return;
-    reader->noted = id;
     const char *path = keep_path(reader, id);
-    uint64_t hash = XXH3_64bits(path, strlen(path));
-    if (check->exempts)
-        bytes_append(check->exempt, &hash, sizeof hash);
-    else if (check->exempt->size == 0 ||
-             memmem(check->exempt->data, check->exempt->size, &hash, sizeof hash) == NULL)
-        check->fingerprint.not_finite = path;
+    found.path = XXH3_64bits(path, strlen(path));
+    if (check->exempts) {
+        bytes_append(check->exemptions, &found, sizeof found);
+        return;
+    }
+    const struct exemption *known = (const struct exemption *)check->exemptions->data;
+    for (size_t i = 0; i < check->exemptions->size / sizeof *known; i++)
+        if (known[i].path == found.path && found.nans <= known[i].nans &&
+            found.infinities <= known[i].infinities)
+            return;
+    check->fingerprint.not_finite = path;
 }
 
 static void read_block(struct reader *reader, uint32_t id, uint64_t at, const uint8_t *bytes,
@@ -123,13 +137,9 @@ static void read_block(struct reader *reader, uint32_t id, uint64_t at, const ui
         reader->part->discrete = XXH3_64bits_withSeed(bytes, size, reader->part->discrete);
     if (!reader->weights[id] && !(reader->needs_values && dtype_is_float(entry->dtype)))
         return;
-    for (size_t done = 0; done < size; done += RUN * width) {
-        uint64_t not_finite =
-            gauge_run(reader, entry->dtype, bytes + done, min_u64(RUN, (size - done) / width),
-                      mix(id, at + done) & 1);
-        if (not_finite > 0 && reader->weights[id])
-            note_not_finite(reader, id);
-    }
+    for (size_t done = 0; done < size; done += RUN * width)
+        gauge_run(reader, entry->dtype, bytes + done, min_u64(RUN, (size - done) / width),
+                  mix(id, at + done) & 1);
 }
 
 static void copy_block(const struct reader *reader, uint64_t in_image, const uint8_t *bytes,
@@ -189,7 +199,7 @@ static void read_description(struct reader *reader, uint32_t id)
     part->digest =
         XXH3_64bits_withSeed(&entry->real, sizeof entry->real, mix(part->digest, digest));
     if (entry->kind == ENTRY_FLOAT)
-        add_value(part, entry->real, digest & 1, &part->squares);
+        add_value(reader, entry->real, digest & 1, &part->squares);
 }
 
 static bool begins_part(const struct reader *reader, uint32_t id)
@@ -209,6 +219,15 @@ static void read_entry(struct reader *reader, uint32_t id)
 {
     struct fingerprint *fingerprint = &reader->check->fingerprint;
     const struct entry *entry = &reader->state->tree.entries[id];
+    if (entry->kind == ENTRY_TEXT && entry->parent == 0 &&
+        (strcmp(entry->key, FROZEN_KEY) == 0 || strcmp(entry->key, MODES_KEY) == 0)) {
+        *(strcmp(entry->key, FROZEN_KEY) == 0 ? &fingerprint->frozen : &fingerprint->modes) =
+            XXH3_64bits(entry->text, strlen(entry->text));
+        return;
+    }
+    reader->is_scalar =
+        entry->kind != ENTRY_TENSOR || entry_size(entry) == dtype_size(entry->dtype);
+    reader->found = (struct exemption){0};
     if (reader->compares) {
         if (begins_part(reader, id))
             *(reader->part = &fingerprint->parts[fingerprint->parts_count++]) =
@@ -220,6 +239,8 @@ static void read_entry(struct reader *reader, uint32_t id)
     }
     if (entry->kind == ENTRY_TENSOR)
         read_tensor(reader, id);
+    if (reader->weights[id])
+        judge_weight(reader, id);
 }
 
 static void read_state(struct reader *reader, uint64_t image_size)

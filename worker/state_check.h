@@ -9,9 +9,9 @@
 struct check {
     struct fingerprint fingerprint; /* Its order is the caller's to set. */
     struct arena *arena;            /* Holds the fingerprint's parts. The caller frees it. */
-    /* The hashes of the paths of weights that were not finite from the start, such as masks. */
-    struct bytes *exempt;
-    bool exempts; /* Such weights are added to those, and not reported. */
+    /* Weights that were not finite from the start, such as masks. If NULL, none is judged. */
+    struct bytes *exemptions;
+    bool exempts; /* Those that are found are added to these, and not reported. */
 };
 
 /* With a `share`, also fills that, so that its bytes are read only once. False without memory. */

@@ -5,8 +5,10 @@ import inspect
 import sys
 from types import FrameType
 
-# The instructions that drop a loop's iterator or the last name of it. None of them can raise.
-_DROPS = ("POP_TOP", "POP_ITER", "RETURN_VALUE", "RETURN_CONST", "DELETE_FAST", "DELETE_NAME")
+# The instructions that drop a loop's iterator or the last name of it. Only FOR_ITER can raise, and
+# then the loop's body has run to its end.
+_DROPS = {"POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR", "RETURN_VALUE", "RETURN_CONST"}
+_DROPS |= {"DELETE_FAST", "DELETE_NAME"}
 
 
 def is_left_on_purpose() -> bool:

@@ -49,6 +49,12 @@ def test_resume_from_applies_once(lab):
     assert "resuming from the checkpoint of step 50" in again.err
 
 
+def test_steps_that_were_given_up_on_purpose_are_not_lost(lab):
+    lab.run("--checkpoint-every", 20, "--keep", 9).wait()
+    lab.run("--keep", 9, "--resume-from", 40, quit="*:50").wait()
+    assert lab.status()["checkpoint"]["step"] == 51
+
+
 @pytest.mark.parametrize(("stop", "state"), [("*:29", "stopped"), ("", "finished")])
 @pytest.mark.parametrize("wrong", [{"features": 9}, {"flags": ["--resume-from", 7]}])
 def test_a_refused_start_leaves_the_record_as_it_was(lab, stop, state, wrong):
@@ -86,3 +92,12 @@ def test_a_volume_that_is_one_nodes_own_disk_is_an_error_at_the_start(lab):
     assert lab.status()["step"] == 0
     for node in nodes:
         node.wait(1)
+
+
+def test_a_run_that_never_trains_does_not_pass_for_one_that_filled_the_volume(lab):
+    coord = lab.coord()
+    lab.node(coord.address, "a", stop="*:9").wait()
+    coord.wait()
+    coord = lab.coord("--checkpoint-dir", lab.folder / "volume")
+    lab.kill(coord.pid, signal.SIGTERM)
+    assert "but not in the --checkpoint-dir" in coord.wait(1).err

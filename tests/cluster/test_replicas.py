@@ -60,6 +60,13 @@ def test_a_weight_that_spoils_every_gradient_is_undone_without_a_checkpoint_too(
     assert (lab.folder / "damaged-n0.1").exists()
 
 
+def test_workers_that_have_always_agreed_allow_no_rounding_without_exact_either(lab):
+    damage = dict(damage="n0.1:44", damaged_weight=0, damage_by="last bit")
+    lab.run(*SAVES, workers=3, ballast=BALLAST, **damage).wait()
+    assert lab.events("replica_drift")[0]["worker"] == "n0.1"
+    assert not [event for event in lab.events("warning") if "rounding" in event["text"]]
+
+
 def test_a_joiner_never_keeps_the_state_of_a_damaged_replica(lab):
     coord = lab.coord("--exact", "--min-nodes", 2, *SAVES)
     cues = dict(ballast=BALLAST, damage="a.0:41", damaged_weight=7, hold="*:43")
@@ -110,3 +117,10 @@ def test_weights_that_stop_being_finite_fail_the_job_and_prune_nothing(lab, node
     lab.speed_up()
     lab.run(*flags).wait()
     assert set(lab.take_finals()["n0.0"]["counts"]) == {1}
+
+
+def test_a_mask_may_be_infinite_but_hides_no_other_weight(lab):
+    mask = dict(workers=2, ballast=100, masked=1)
+    lab.run(*SAVES, **mask, stop="*:29").wait()
+    run = lab.run(*SAVES, **mask, blow_up="*:50").wait(1)
+    assert "stopped being finite in step 50: 'model/ballast'" in run.err

@@ -13,7 +13,7 @@
 enum { MAX_SAMPLES = 4096, MAX_EPOCHS = 64, MAX_FEATURES = 16, ROWS = 50, WIDTH = 3 };
 enum { WEIGHTS, SEEN, TABLE, AVERAGE, MAXIMUM, BALLAST, IDLE };
 
-static uint64_t samples, features, ballast_size, bulk_size;
+static uint64_t samples, features, ballast_size, masked, bulk_size;
 
 static struct {
     float weights[MAX_FEATURES], momentum[MAX_FEATURES];
@@ -208,7 +208,7 @@ static void write_final(const pace_job *job, uint64_t epochs)
     FILE *out = open_final();
     double ballast = 0;
     mirror_get(ballast_twin, state.ballast, ballast_bytes());
-    for (uint64_t k = 0; k < ballast_size; k++)
+    for (uint64_t k = 0; k < ballast_size - masked; k++)
         ballast += (double)state.ballast[k] * (double)(k % 7);
     for (uint64_t k = 0; k < bulk_size; k++)
         ballast += (double)state.bulk[k] * (double)(k % 7);
@@ -269,7 +269,7 @@ static void spoil_state(uint64_t step)
     if (cue("DAMAGE", step) && first_time("damaged"))
         damage_a_weight();
     if (cue("BLOW_UP", step))
-        state.weights[1] = INFINITY;
+        *(ballast_size > 0 ? state.ballast : &state.weights[1]) = INFINITY;
     for (uint64_t k = 0; cue("ROUNDS_UP", 0) && k < features; k++)
         state.weights[k] = nextafterf(state.weights[k], (step + k) % 3 == 0 ? -INFINITY : INFINITY);
 }
@@ -371,6 +371,8 @@ int main(void)
     state.bulk = malloc((bulk_size + 1) * sizeof(float));
     for (uint64_t k = 0; k < bulk_size; k++)
         state.bulk[k] = (float)(k % 3);
+    if ((masked = setting("MASKED", 0)) > 0)
+        state.ballast[ballast_size - 1] = -INFINITY;
     /* Only the founder's initial weights may count. */
     if (cue("ODD_START", 0))
         state.weights[0] = 100;

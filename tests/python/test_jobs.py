@@ -146,18 +146,19 @@ def test_an_exception_shows_its_own_traceback_first(lab, kit):
     assert not lab.live_pids()
 
 
-@pytest.mark.parametrize(
-    ("way", "part"),
-    [
-        ("frozen", "requires_grad"),
-        ("mode", "train_mode"),
-        ("weights", "model"),
-        ("settings", "optimizer"),
-    ],
-)
-def test_workers_that_differ_are_reported(lab, kit, way, part):
-    run(lab, kit, workers=2, steps=4, **{f"drift_{way}": "n0.1:3"}).wait()
+@pytest.mark.parametrize(("way", "part"), [("frozen", "requires_grad"), ("mode", "train_mode")])
+def test_workers_in_different_modes_are_only_reported(lab, kit, way, part):
+    process = run(lab, kit, workers=2, steps=4, **{f"drift_{way}": "n0.1:3"}).wait()
     assert f" in '{part}'" in lab.wait_event("replica_drift")["text"]
+    assert "going back" not in process.err
+
+
+@pytest.mark.parametrize(("way", "part"), [("weights", "model/"), ("settings", "optimizer/")])
+def test_workers_that_differ_go_back_and_end_undisturbed(lab, kit, way, part):
+    run(lab, kit, workers=2, steps=4, **{f"drift_{way}": "n0.1:3"}).wait()
+    assert f" in '{part}" in lab.wait_event("replica_drift")["text"]
+    expected = undisturbed(kit, 4)
+    assert [final["state"] for final in lab.take_finals().values()] == [expected] * 2
 
 
 def test_ctrl_c_reaches_a_worker_that_is_waiting(lab, kit):

@@ -175,6 +175,25 @@ START_TEST(the_plan_changes_when_a_later_save_replaces_the_checkpoint_that_is_be
 }
 END_TEST
 
+/* The outer two are too far apart, but each is within rounding of the middle one. */
+START_TEST(replicas_that_all_round_like_the_winner_hold_up_no_save)
+{
+    struct worker_report worker = {.start = 1};
+    struct fingerprint_part parts[3];
+    struct fingerprint prints[3];
+    for (uint32_t i = 0; i < 3; i++) {
+        parts[i] =
+            (struct fingerprint_part){"w", .digest = i, .projection = i * 1.2e-4, .squares = 1};
+        prints[i] = (struct fingerprint){{{25, 1}, .holder = i, .holders = 3}, 0, i, &parts[i], 1};
+    }
+    hear(&(struct message){
+        MSG_REPORT,
+        .report = {++reports, "a", .plan = 1, .workers = &worker, 1, .fingerprints = prints, 3},
+        .envelope = {EPOCH, NODE_ID}});
+    ck_assert(coord->drift.mixed && !drift_doubts(coord, 30));
+}
+END_TEST
+
 START_TEST(a_node_past_the_limit_is_told_so)
 {
     for (uint64_t count = 2; count <= 1025; count++) {
@@ -273,6 +292,7 @@ void add_coord_tests(TCase *tests)
                    the_plan_changes_when_a_later_save_replaces_the_checkpoint_that_is_being_loaded);
     tcase_add_loop_test(tests, a_silent_node_is_waited_for_while_the_holder_is_behind_the_last_base,
                         0, 2);
+    tcase_add_test(tests, replicas_that_all_round_like_the_winner_hold_up_no_save);
     tcase_add_test(tests, a_node_past_the_limit_is_told_so);
     tcase_add_loop_test(tests, no_slot_could_be_moved_to_end_a_step_sooner, 0, 30);
     tcase_add_test(tests, goodput_loses_a_stall_but_not_jitter_or_a_new_pace);

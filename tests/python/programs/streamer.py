@@ -44,6 +44,8 @@ def with_job(kit, model, optimizer, used):
             batch.backward(loss_of(model, batch.data))
             used.append(batch.data[2])
         optimizer.step()
+        if cue("damage", step.number):
+            model.bias.detach().add_(kit.core.ones([2]))
     assert job.finished
 
 
