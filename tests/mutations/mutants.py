@@ -6,15 +6,14 @@ BY_SEEDS = {
         ("broker/steps.c", "log_purge(&broker->log, lineage);", ""),
         ("broker/feed.c", "!names_equal(next->result.parent, trainee->holds) ||", ""),
     ],
-    "1: keep a state that does not stand": [
-        ("broker/steps.c", "if (!lineage_holds(lineage, trainee->holds))", "if (false)"),
-    ],
     "2: publish a checkpoint that does not stand": [
         (
             "coord/copies.c",
             "lineage_holds(&coord->record.lineage, id.state) && (newest == NULL",
             "(newest == NULL",
         ),
+        ("coord/drift.c", "!lineage_holds(&coord->record.lineage, order->state) ||", ""),
+        ("coord/drift.c", "!lineage_holds(&coord->record.lineage, comparison->order.state) ||", ""),
     ],
     "2: keep checkpoints above a lower base": [
         ("coord/change.c", "publish_withdraw_above(coord, plan->base.step);", ""),
@@ -125,6 +124,11 @@ BY_SCENARIO = {
     "silent-node-has-the-only-log": {
         "wait only for holders, and not for a log": [
             ("coord/base.c", "node->holder || lacks_results ||", "node->holder ||"),
+        ],
+    },
+    "node-returns-with-void-state": {
+        "keep a state that does not stand (rule 1)": [
+            ("broker/steps.c", "if (!lineage_holds(lineage, trainee->holds))", "if (false)"),
         ],
     },
     "volume-changes-hands-twice": {

@@ -153,6 +153,21 @@ static void silent_node_has_the_only_log(struct sim *sim)
     reconnect(sim, logger);
 }
 
+/* The job has given up waiting for n1, and has gone back below the state that n1 has. */
+static void node_returns_with_void_state(struct sim *sim)
+{
+    struct sim_node *absent = &sim->nodes[1];
+    sim->severity = LETHAL;
+    sim->options.checkpoint_every = 10;
+    start(sim, "11");
+    REACH(saved_step(sim) == 10 && step_of(absent) == 17);
+    silence(sim, absent);
+    inflict(sim, "kill_worker", &sim->nodes[0]);
+    REACH(said(sim, "going back to step 10") && step_of(&sim->nodes[0]) == 12);
+    reconnect(sim, absent);
+    EXPECT(absent->workers[0].loop.progress.state.plan > 1 && sim->furthest < SIM_STEPS);
+}
+
 static bool keeps_volume(const struct sim_node *node)
 {
     return node->life.alive && node->broker->depots[DEPOT_VOLUME].path != NULL;
@@ -559,6 +574,7 @@ static void archive_restarts(struct sim *sim)
 
 const struct scenario scenarios[] = {
     {"silent-node-has-the-only-log", silent_node_has_the_only_log},
+    {"node-returns-with-void-state", node_returns_with_void_state},
     {"volume-changes-hands-twice", volume_changes_hands_twice},
     {"only-excluded-node-has-workers", only_excluded_node_has_workers},
     {"restart-while-only-node-is-silent", restart_while_only_node_is_silent},
