@@ -17,6 +17,9 @@ enum {
     PIECES_IN_FLIGHT = 4,
     /* Pieces may double the round trip, and add this much. */
     QUEUE_MS = 100,
+    /* A link's first piece is timed for its bare round trip. A new TCP connection needs several
+     * for a large one, and a queue that is sized by those would never drain to show the error. */
+    FIRST_PIECE = 1024,
     MESSAGE_COST = 512, /* So that empty messages are counted and bounded too. */
     PROBE_MS = 100,
     PING_MS = 300,
@@ -123,14 +126,21 @@ bool link_has_room(const struct link *link)
     return in_flight(link) < link->window;
 }
 
+static bool is_untimed(const struct piece_budget *budget)
+{
+    return budget->least_round_trip_ms == NEVER && budget->timed_count == 0;
+}
+
 uint64_t links_room_for_piece(const struct links *links, const struct link *link)
 {
     const struct piece_budget *budget = &link->budget;
     /* The rest of the window is always left to steps. */
     uint64_t allowed = min_u64(budget->in_flight, link->window - link->window / 4);
-    if (!link_has_room(link) || (in_flight(link) >= allowed && budget->earned == 0))
-        return 0;
-    return min_u64(budget->in_flight / PIECES_IN_FLIGHT, node_window(links) / LARGEST_PIECE_PART);
+    uint64_t size =
+        min_u64(budget->in_flight / PIECES_IN_FLIGHT,
+                is_untimed(budget) ? FIRST_PIECE : node_window(links) / LARGEST_PIECE_PART);
+    /* If each small message earned a whole piece, quick steps would fill the window with pieces. */
+    return link_has_room(link) && (in_flight(link) < allowed || budget->earned >= size) ? size : 0;
 }
 
 static void charge(const struct links *links, struct link *link, const struct message *message)
@@ -142,7 +152,7 @@ static void charge(const struct links *links, struct link *link, const struct me
     }
     budget->earned -= min_u64(budget->earned, message->data.size);
     if (budget->timed_count == 0 && message->data.size > 0 &&
-        in_flight(link) >= budget->in_flight / 2) {
+        (is_untimed(budget) || in_flight(link) >= budget->in_flight / 2)) {
         budget->timed_count = link->sent;
         budget->timed_in_flight = in_flight(link);
         budget->timed_at_ms = now_of(links);
