@@ -16,6 +16,8 @@ enum {
     /* The speed of a transfer is judged after this long, and this part of it. */
     JUDGE_AFTER_MS = 500,
     JUDGE_AFTER_PART = 32,
+    /* A long link is slow to get up to speed, so this part of the log fills first too. */
+    JUDGE_AFTER_LOG_PART = 4,
     /* A node that has been outrun, and is given no slots, then tries again. */
     OUTRUN_MS = 30000,
 };
@@ -27,10 +29,39 @@ void catch_up_clear(struct catch_up *catch_up)
     state_copy_clear(&catch_up->partial);
 }
 
+/* The steps that have been taken since the state that is arriving. */
+static uint64_t steps_to_replay(const struct broker *broker, const struct transfer *transfer)
+{
+    if (transfer->blob.buffer == NULL || transfer->fetch.kind != BLOB_STATE)
+        return 0;
+    return broker->head - min_u64(broker->head, transfer->first.name.step);
+}
+
+/* No older state will do, and the log keeps the results after it. */
+static void want_state_from(struct broker *broker, uint64_t step)
+{
+    EACH (worker, broker, workers)
+        if (trainee_awaits_state(&worker->trainee))
+            worker->trainee.needs_from = step;
+}
+
+static bool is_outvoted(const struct plan *plan, uint64_t peer)
+{
+    const struct plan_node *node = plan_find_node(plan, peer);
+    for (uint32_t i = 0; node != NULL && i < node->workers_count; i++)
+        if (node->workers[i].reloads)
+            return true;
+    return false;
+}
+
 void catch_up_on_plan(struct broker *broker)
 {
     struct catch_up *catch_up = &broker->catch_up;
+    struct transfer *transfer = &catch_up->state.transfer;
     catch_up->unanswered_since_ms = catch_up->outrun_until_ms = catch_up->goal = 0;
+    if (transfer->fetch.kind == BLOB_STATE && is_outvoted(broker->plan, transfer->peer))
+        transfer_reset(transfer);
+    want_state_from(broker, broker->head - steps_to_replay(broker, transfer));
 }
 
 bool catch_up_on_piece(struct broker *broker, const struct message *message)
@@ -103,6 +134,17 @@ static bool lacks_next_result(const struct broker *broker, const struct trainee 
            log_find(&broker->log, trainee->holds.step + 1) == NULL;
 }
 
+/* A change of plan drops the results that are on their way, and peers keep only the newest. Returns
+ * the first of those that the arriving state will need and the log lacks, or 0. */
+static uint64_t find_recent_gap(const struct broker *broker)
+{
+    uint64_t steps = steps_to_replay(broker, &broker->catch_up.state.transfer);
+    for (uint64_t back = min_u64(steps, LOG_USUAL_RESULTS); back > 0; back--)
+        if (log_find(&broker->log, broker->head - back + 1) == NULL)
+            return broker->head - back + 1;
+    return 0;
+}
+
 static void seek_result(struct broker *broker)
 {
     /* The most advanced goes first: it may be the only way to reach the base. */
@@ -111,13 +153,14 @@ static void seek_result(struct broker *broker)
         if (lacks_next_result(broker, &worker->trainee) &&
             (best == NULL || worker->trainee.holds.step > best->holds.step))
             best = &worker->trainee;
-    if (best == NULL) {
+    uint64_t step = best == NULL ? find_recent_gap(broker) : best->holds.step + 1;
+    if (step == 0) {
         transfer_reset(&broker->catch_up.result.transfer);
         broker->catch_up.result.refusals = 0;
         return;
     }
     struct fetch fetch = {.kind = BLOB_RESULT};
-    fetch.share.save.state = lineage_at(&broker->plan->lineage, best->holds.step + 1);
+    fetch.share.save.state = lineage_at(&broker->plan->lineage, step);
     if (ask_around(broker, &broker->catch_up.result, fetch))
         return;
     EACH (worker, broker, workers) {
@@ -213,12 +256,13 @@ bool catch_up_is_loading(const struct broker *broker, struct save_id id)
            wanted_from(broker) != NEVER;
 }
 
+/* A silent link is broken rather than slow, and the job must not wait for a node behind it. */
 static bool results_are_late(struct broker *broker)
 {
     struct catch_up *catch_up = &broker->catch_up;
     bool connected = true;
     EACH (link, &broker->links, items)
-        connected &= link->heard;
+        connected &= !link_is_in_doubt(link, broker->now_ms);
     if (broker->head >= catch_up->goal || !connected) {
         catch_up->goal = broker->guide->head;
         catch_up->goal_since_ms = broker->now_ms;
@@ -227,22 +271,26 @@ static bool results_are_late(struct broker *broker)
            broker->now_ms >= catch_up->goal_since_ms + RESULTS_LATE_MS;
 }
 
-/* Whether the results after the state that is arriving will be there to replay. */
 static bool can_be_replayed(const struct broker *broker, const struct transfer *transfer)
 {
     uint64_t step = transfer->first.name.step;
-    uint64_t received = transfer->fetch.offset;
-    if (transfer->blob.buffer == NULL || step >= broker->head)
-        return true;
+    uint64_t steps = steps_to_replay(broker, transfer);
     /* The newest can still be had from a peer's log. */
-    uint64_t own = broker->head - min_u64(broker->head - step, LOG_USUAL_RESULTS);
-    if (log_count_between(&broker->log, step, own) < own - step)
-        return false;
-    return broker->head == broker->plan->base.step ||
-           broker->now_ms < transfer->began_ms + JUDGE_AFTER_MS ||
-           received < transfer->blob.size / JUDGE_AFTER_PART ||
-           (double)(broker->head - step) * (double)transfer->blob.size <=
-               (double)log_capacity(&broker->log) * (double)received;
+    uint64_t own = steps - min_u64(steps, LOG_USUAL_RESULTS);
+    return own == 0 || log_count_between(&broker->log, step, step + own) >= own;
+}
+
+/* Whether the log will overflow before the state has come, if the job goes on. */
+static bool is_losing_race(const struct broker *broker, const struct transfer *transfer)
+{
+    uint64_t steps = steps_to_replay(broker, transfer);
+    uint64_t capacity = log_capacity(&broker->log);
+    uint64_t received = transfer->fetch.offset;
+    return broker->head > broker->plan->base.step &&
+           broker->now_ms >= transfer->began_ms + JUDGE_AFTER_MS &&
+           received >= transfer->blob.size / JUDGE_AFTER_PART &&
+           steps >= capacity / JUDGE_AFTER_LOG_PART &&
+           (double)steps * (double)transfer->blob.size > (double)capacity * (double)received;
 }
 
 bool catch_up_is_outrun(const struct broker *broker)
@@ -256,7 +304,7 @@ static bool has_slots(const struct broker *broker)
     return node != NULL && cover_length(plan_node_slots(node)) > 0;
 }
 
-static void fetch_state(struct broker *broker, uint64_t from)
+static void fetch_state(struct broker *broker)
 {
     struct catch_up *catch_up = &broker->catch_up;
     struct transfer *transfer = &catch_up->state.transfer;
@@ -264,16 +312,21 @@ static void fetch_state(struct broker *broker, uint64_t from)
                       !lineage_holds(&broker->plan->lineage, transfer->first.name);
     bool futile = !void_state && !can_be_replayed(broker, transfer);
     bool job_goes_on = !has_slots(broker) || broker->head > broker->plan->base.step;
-    if (job_goes_on && (futile || (!has_slots(broker) && results_are_late(broker)))) {
+    bool late = !has_slots(broker) && results_are_late(broker);
+    if (job_goes_on && (futile || late || (!void_state && is_losing_race(broker, transfer)))) {
         if (!catch_up_is_outrun(broker))
             broker->wake_at_ms = broker->now_ms;
         catch_up->outrun_until_ms = broker->now_ms + OUTRUN_MS;
         error_set(&catch_up->problem, "its link is too slow to catch up while the others go on");
     }
-    if (void_state || futile || catch_up_is_outrun(broker))
+    /* A transfer that only loses the race goes on, since the job stops before the log is full. */
+    if (void_state || futile || late)
         transfer_reset(transfer);
+    /* The peer may still have the same copy. */
+    if (void_state || futile)
+        want_state_from(broker, broker->head);
     struct fetch fetch = {.kind = BLOB_STATE};
-    fetch.share.save.state.step = from;
+    fetch.share.save.state.step = wanted_from(broker);
     if (!catch_up_is_outrun(broker))
         ask_around(broker, &catch_up->state, fetch);
 }
@@ -294,7 +347,7 @@ static void seek_state(struct broker *broker)
     if (from == NEVER || catch_up->state.transfer.fetch.kind == BLOB_SHARE)
         transfer_reset(&catch_up->state.transfer);
     if (from != NEVER && !donor_order_copy(broker, from))
-        fetch_state(broker, from);
+        fetch_state(broker);
 }
 
 /* A lack of memory is waited out, since this node's other workers may hold the state. */
