@@ -65,8 +65,12 @@ void archiver_close(struct archiver *archiver, bool dismissed)
     strings_clear(&archiver->arguments);
     if (archiver->pid == 0)
         return;
-    /* One that has yet to meet the coordinator obeys this. */
-    kill(archiver->pid, SIGTERM);
+    /* One that was dismissed before the last nodes left has been started again. It has nothing to
+     * prune, and would wait for a coordinator that no longer answers. */
+    bool just_restarted =
+        archiver->pause_ms > 0 && clock_now_ms() < archiver->start_at_ms + FAREWELL_MS;
+    /* One that has yet to meet the coordinator obeys SIGTERM. */
+    kill(archiver->pid, just_restarted ? SIGKILL : SIGTERM);
     uint64_t deadline_ms = dismissed ? clock_now_ms() + FAREWELL_MS : 0;
     while (waitpid(archiver->pid, NULL, WNOHANG) == 0) {
         if (clock_now_ms() >= deadline_ms) {
