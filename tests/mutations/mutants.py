@@ -191,8 +191,8 @@ BY_SCENARIO = {
         "send pieces outside the link's flow control": [
             (
                 "broker/links.c",
-                "if (!link_has_room(link) || (in_flight(link) >= allowed && budget->earned == 0))",
-                "if (false)",
+                "link_has_room(link) && (in_flight(link) < allowed || budget->earned >= size)",
+                "true",
             ),
         ],
     },
@@ -219,7 +219,7 @@ BY_SCENARIO = {
     },
     "weights-blow-up": {
         "go on with weights that are not finite": [
-            ("worker/state_check.c", "note_not_finite(reader, id);", ";"),
+            ("worker/state_check.c", "check->fingerprint.not_finite = path;", ""),
         ],
         "fail without looking for the first bad step": [
             ("coord/rollback.c", "++rollback->not_finite <= MOST_NOT_FINITE", "false"),
