@@ -100,7 +100,7 @@ void checks_on_fingerprint(struct broker *broker, struct worker *worker, struct 
 void checks_on_guide(struct broker *broker, bool new_coordinator)
 {
     const struct keep *keep = &broker->guide->keep;
-    uint64_t saved = keep->saves_count == 0 ? 0 : keep->saves[keep->saves_count - 1].state.step;
+    uint64_t saved = saves_published_step(broker);
     struct kept_check *kept;
     struct kept_check *following;
     DL_FOREACH_SAFE (broker->checks, kept, following) {

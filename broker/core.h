@@ -536,6 +536,7 @@ bool saves_await(const struct broker *broker,
                  const struct worker *worker); /* For the last state. */
 bool saves_is_skipping(const struct broker *broker, uint64_t step);
 void saves_on_snapshot(struct broker *broker, const struct message *message);
+uint64_t saves_published_step(const struct broker *broker);
 void saves_on_failure(struct broker *broker, const struct worker *worker,
                       const struct no_snapshot *failure);
 void saves_advance(struct broker *broker);

@@ -29,16 +29,10 @@ bool parting_holds_back(const struct broker *broker, const struct worker *worker
     return node_must_save(broker) || (worker->trainee.retiring && broker_coord_is_silent(broker));
 }
 
-static uint64_t published_step(const struct broker *broker)
-{
-    const struct keep *keep = &broker->guide->keep;
-    return keep->saves_count == 0 ? 0 : keep->saves[keep->saves_count - 1].state.step;
-}
-
 static uint64_t newest_saved_step(const struct broker *broker)
 {
     struct state_name parted = broker->parting.state;
-    return max_u64(published_step(broker),
+    return max_u64(saves_published_step(broker),
                    lineage_holds(&broker->plan->lineage, parted) ? parted.step : 0);
 }
 
@@ -128,7 +122,7 @@ bool parting_is_done_with(const struct broker *broker, struct share_id id)
 {
     const struct holding *copy = depot_copy(&broker->depots[DEPOT_NODE], id, NULL);
     return (copy != NULL && copy->condition == COPY_SEALED) ||
-           id.save.state.step <= published_step(broker) ||
+           id.save.state.step <= saves_published_step(broker) ||
            !names_equal(id.save.state, broker->parting.state) ||
            !lineage_holds(&broker->plan->lineage, id.save.state);
 }

@@ -14,6 +14,12 @@ bool saves_are_due(const struct plan *plan, uint64_t step)
            (plan->save_every > 0 && step > 0 && step % plan->save_every == 0);
 }
 
+uint64_t saves_published_step(const struct broker *broker)
+{
+    const struct keep *keep = &broker->guide->keep;
+    return keep->saves_count == 0 ? 0 : keep->saves[keep->saves_count - 1].state.step;
+}
+
 static struct backlog unpublished(const struct broker *broker)
 {
     struct backlog backlog = {0};

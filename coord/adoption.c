@@ -20,12 +20,14 @@ struct findings {
     uint32_t items_count;
 };
 
-/* A save of this database that it never published is no stranger, only unfinished. */
+/* A save of this database that it never published is no stranger, only unfinished. The plans
+ * that this run has made before its start have saved nothing. */
 static bool is_stranger(const struct coord *coord, const struct holding *holding)
 {
     return holding->condition >= COPY_SEALED &&
            (!publish_knows_series(coord, holding->id.save.series) ||
-            holding->id.save.attempt > coord->record.plan);
+            holding->id.save.attempt >
+                (coord->started ? coord->record.plan : coord->recovery.known_plan));
 }
 
 /* Beside checkpoints of its own, the database cares only for those that have carried it further. */

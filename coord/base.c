@@ -326,9 +326,19 @@ static bool choose_while_running(struct coord *coord, struct base *base)
     return true;
 }
 
+/* In async mode a worker may have come back and made commits before the nodes froze. */
+static bool has_stopped_too_soon(const struct coord *coord)
+{
+    return coord->outcome == JOB_STOPPED && coord->stopping && !coord->ends_with_state &&
+           !text_is_set(coord->reason) && plan_has_servers(&coord->current.plan) &&
+           !job_has_ended(coord->current.plan.outcome) && coord->head > publish_saved_step(coord);
+}
+
 bool base_choose(struct coord *coord, struct base *base)
 {
     *base = (struct base){0};
+    if (has_stopped_too_soon(coord))
+        coord->outcome = JOB_WAITING;
     if (coord->stopping && !coord->started) {
         /* A coordinator that has restarted may not have heard from those with the state yet. */
         if (!job_has_ended(coord->outcome) && awaits_holder(coord, base->name))

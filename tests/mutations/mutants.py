@@ -313,6 +313,16 @@ BY_SCENARIO = {
             ),
         ],
     },
+    "database-lacks-one-plan": {
+        "take the lost database's saves for this run's": [
+            ("coord/adoption.c", "coord->recovery.known_plan", "coord->record.plan"),
+        ],
+    },
+    "pause-after-stop": {
+        "stop although commits came before the freeze": [
+            ("coord/base.c", "if (has_stopped_too_soon(coord))", "if (0)"),
+        ],
+    },
     "every-disk-is-lost": {
         "keep no copy at the coordinator": [
             ("coord/copies.c", "order(round, task, spread, archive, DEPOT_NODE);", ";"),

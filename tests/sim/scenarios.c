@@ -572,7 +572,39 @@ static void archive_restarts(struct sim *sim)
         sim_fail(sim, "a checkpoint was published without the coordinator's copy");
 }
 
+/* The restarted coordinator draws the very plan number that its database has lost. */
+static void database_lacks_one_plan(struct sim *sim)
+{
+    sim->severity = LETHAL;
+    back_up_database(sim, 5);
+    end_worker(sim, &sim->nodes[2]);
+    REACH(saved_step(sim) == 20);
+    inflict(sim, "restore_database", sim->nodes);
+    REACH(sim->forgot);
+    EACH (node, sim, nodes)
+        inflict(sim, "kill_node", node);
+    EXPECT(saved_step(sim) == 20);
+}
+
+/* The coordinator has found nothing to save, and the worker returns before the freeze. */
+static void pause_after_stop(struct sim *sim)
+{
+    struct sim_node *node = sim->nodes;
+    sim->options.async = true;
+    start(sim, "1");
+    REACH(node->workers[0].loop.async.begun);
+    inflict(sim, "kill_worker", node);
+    REACH(said(sim, "n0.0 died") && sim->furthest == 0);
+    stop(sim);
+    REACH(said(sim, "stopping"));
+    sim->coord_life.paused_until_ms = sim->now_ms + 2500;
+    REACH(sim->furthest > 0);
+    EXPECT(saved_step(sim) > 0);
+}
+
 const struct scenario scenarios[] = {
+    {"database-lacks-one-plan", database_lacks_one_plan},
+    {"pause-after-stop", pause_after_stop},
     {"silent-node-has-the-only-log", silent_node_has_the_only_log},
     {"node-returns-with-void-state", node_returns_with_void_state},
     {"volume-changes-hands-twice", volume_changes_hands_twice},
