@@ -10,6 +10,8 @@
 #define FIRST_ULPS 1024.0
 #define ULPS_PER_STEP 8.0
 #define MOST_ROUNDING (1.0 / 32)
+/* Zeros of different signs move a projection by a little. */
+#define NEGLIGIBLE 1e-30
 
 static const char *const check_kind_names[] = {"sample", "whole", "parting", "weights", NULL};
 
@@ -41,7 +43,7 @@ static bool is_rounding(const struct fingerprint_part *a, const struct fingerpri
     return a->discrete == b->discrete &&
            fabs(a->projection - b->projection) <=
                fine * sqrt(fmin(a->squares, b->squares)) +
-                   MOST_ROUNDING * sqrt(fmin(a->coarse_squares, b->coarse_squares)) + FLT_MIN;
+                   MOST_ROUNDING * sqrt(fmin(a->coarse_squares, b->coarse_squares)) + NEGLIGIBLE;
 }
 
 const struct fingerprint_part *fingerprint_damage(const struct fingerprint *a,

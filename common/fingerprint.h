@@ -1,7 +1,7 @@
 /* fingerprint.h: a summary of a worker's state, by which replicas are compared.
  *
  * Equal digests mean equal bits. Where they differ, the values tell rounding from damage: each part
- * of the state has a sum of its floats under fixed random signs, which a difference moves by about
+ * of the state has a sum of its floats with fixed random factors, which a difference moves by about
  * its own length. */
 #ifndef PACE_FINGERPRINT_H
 #define PACE_FINGERPRINT_H

@@ -33,8 +33,8 @@ struct gauge {
     uint32_t peak; /* The bits of the largest magnitude. Those of a NaN are the highest. */
 };
 
-/* Each of `signs` is a float's sign bit, or 0. */
-typedef struct gauge gauge_fn(const void *in, const uint32_t *signs, size_t count);
+/* Each of `factors` is added to a float's bits, so it can flip the sign and raise the exponent. */
+typedef struct gauge gauge_fn(const void *in, const uint32_t *factors, size_t count);
 
 enum { MAX_MOMENTS = 2 };
 

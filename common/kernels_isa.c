@@ -61,7 +61,7 @@ static void f16_store(u16 *out, const float *in, size_t count)
 enum { GAUGE_LANES = 32 };
 
 /* Nothing is multiplied, which would be slow for the denormal numbers in an optimizer's moments. */
-static struct gauge f32_gauge(const void *in, const uint32_t *signs, size_t count)
+static struct gauge f32_gauge(const void *in, const uint32_t *factors, size_t count)
 {
     const u32 *bits = in;
     float signed_sums[GAUGE_LANES] = {0};
@@ -72,7 +72,7 @@ static struct gauge f32_gauge(const void *in, const uint32_t *signs, size_t coun
     for (; i + GAUGE_LANES <= count; i += GAUGE_LANES) {
         for (size_t lane = 0; lane < GAUGE_LANES; lane++) {
             uint32_t magnitude = bits[i + lane] & INT32_MAX;
-            signed_sums[lane] += float_of(bits[i + lane] ^ signs[i + lane]);
+            signed_sums[lane] += float_of(bits[i + lane] + factors[i + lane]);
             absolute_sums[lane] += float_of(magnitude);
             peaks[lane] = magnitude > peaks[lane] ? magnitude : peaks[lane];
         }
@@ -84,7 +84,7 @@ static struct gauge f32_gauge(const void *in, const uint32_t *signs, size_t coun
     }
     for (; i < count; i++) {
         uint32_t magnitude = bits[i] & INT32_MAX;
-        gauge.signed_sum += float_of(bits[i] ^ signs[i]);
+        gauge.signed_sum += float_of(bits[i] + factors[i]);
         gauge.absolute_sum += float_of(magnitude);
         gauge.peak = magnitude > gauge.peak ? magnitude : gauge.peak;
     }

@@ -23,6 +23,8 @@ static bool another_stays_with(const struct coord *coord, uint64_t step)
 void leavers_on_report(struct coord *coord, const struct node *node)
 {
     EACH (worker, node->report, workers) {
+        if (worker->securing != 0 || worker->attendance.departing)
+            coord->left_at = worker->applied.step;
         if (worker->securing == 0)
             continue;
         struct secure verdict = {worker->securing, (uint32_t)(worker - node->report->workers),

@@ -27,7 +27,8 @@ static bool has_lost_steps(const struct coord *coord)
     uint64_t saved = publish_saved_step(coord);
     return !coord->ends_with_state &&
            (coord->furthest_applied > saved ||
-            coord->furthest_head > saved + (newest != NULL && save_is_parting(newest->id)));
+            coord->furthest_head > saved + (newest != NULL && (save_is_parting(newest->id) ||
+                                                               coord->left_at == saved)));
 }
 
 static bool lacks_volume(const struct coord *coord)

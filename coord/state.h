@@ -352,6 +352,7 @@ struct coord {
     uint64_t started_at_ms, ended_at_ms;
     uint64_t departed_nodes;                  /* That have been forgotten. */
     uint64_t furthest_head, furthest_applied; /* Since a plan last began from a live state. */
+    uint64_t left_at; /* The step whose state a worker last had as it left the loop. */
     uint64_t head, head_moved_ms;
     struct progress progress;
     struct book ages; /* Only its era, state and ages. It outlasts the servers. */

@@ -19,7 +19,11 @@
 /* The bits of 2^100. Up to there, the sum of a run cannot overflow. */
 #define LARGEST_SAFE_PEAK 0x71800000U
 
-enum { RUN = 2048 };
+enum {
+    RUN = 2048,
+    FEW = 256, /* So few values get a finer factor each than the kernel has. */
+    USUAL_FACTOR = 5,
+};
 
 /* The values of one tensor that are not finite. */
 struct exemption {
@@ -37,7 +41,7 @@ struct reader {
     uint64_t stride;
     struct exemption found; /* In the tensor that is being read. */
     struct fingerprint_part *part, unused_part;
-    uint32_t signs[RUN];
+    uint32_t factors[RUN]; /* As gauge_fn takes them: plus or minus 1, 2, 4 or 8. */
     float floats[RUN];
     uint8_t *staging; /* NULL without a GPU. */
 };
@@ -47,7 +51,14 @@ static uint64_t mix(uint64_t digest, uint64_t value)
     return XXH3_64bits_withSeed(&value, sizeof value, digest);
 }
 
-static void add_value(struct reader *reader, double value, bool negated, double *squares)
+/* Between 0.5 and 1.5, with either sign. With signs alone, equal changes would often cancel. */
+static double random_factor(uint64_t bits)
+{
+    double size = 0.5 + (double)(bits >> 11) * 0x1p-53;
+    return (bits & 1) != 0 ? -size : size;
+}
+
+static void add_value(struct reader *reader, double value, double factor, double *squares)
 {
     struct fingerprint_part *part = reader->part;
     if (!isfinite(value)) {
@@ -58,13 +69,13 @@ static void add_value(struct reader *reader, double value, bool negated, double 
     /* A step's count or a scale must not make the part's other values look small. */
     if (reader->is_scalar)
         value = asinh(value);
-    part->projection += negated ? -value : value;
+    part->projection += factor * value;
     *squares += value * value;
 }
 
-/* The signs repeat, so each run has another one of its own. */
+/* The kernel's factors repeat, so each run has another one of its own. */
 static void gauge_run(struct reader *reader, enum dtype dtype, const uint8_t *bytes, size_t count,
-                      bool negated)
+                      uint64_t seed)
 {
     struct fingerprint_part *part = reader->part;
     double *squares = dtype_size(dtype) == 2 ? &part->coarse_squares : &part->squares;
@@ -73,12 +84,12 @@ static void gauge_run(struct reader *reader, enum dtype dtype, const uint8_t *by
         bytes = (const uint8_t *)reader->floats;
     }
     struct gauge gauge = {.peak = UINT32_MAX};
-    if (dtype != DTYPE_F64 && !reader->is_scalar)
-        gauge = reader->kernels->gauge(bytes, reader->signs, count);
+    if (dtype != DTYPE_F64 && count > FEW)
+        gauge = reader->kernels->gauge(bytes, reader->factors, count);
     if (gauge.peak <= LARGEST_SAFE_PEAK) {
         float peak;
         memcpy(&peak, &gauge.peak, sizeof peak);
-        part->projection += negated ? -gauge.signed_sum : gauge.signed_sum;
+        part->projection += random_factor(seed) * gauge.signed_sum / USUAL_FACTOR;
         *squares += (double)peak * gauge.absolute_sum;
         return;
     }
@@ -90,7 +101,7 @@ static void gauge_run(struct reader *reader, enum dtype dtype, const uint8_t *by
         size_t width = dtype == DTYPE_F64 ? sizeof value.wide : sizeof value.narrow;
         memcpy(&value, bytes + i * width, width);
         add_value(reader, dtype == DTYPE_F64 ? value.wide : value.narrow,
-                  negated != (reader->signs[i] != 0), squares);
+                  random_factor(mix(seed, i)), squares);
     }
 }
 
@@ -139,7 +150,7 @@ static void read_block(struct reader *reader, uint32_t id, uint64_t at, const ui
         return;
     for (size_t done = 0; done < size; done += RUN * width)
         gauge_run(reader, entry->dtype, bytes + done, min_u64(RUN, (size - done) / width),
-                  mix(id, at + done) & 1);
+                  mix(id, at + done));
 }
 
 static void copy_block(const struct reader *reader, uint64_t in_image, const uint8_t *bytes,
@@ -199,7 +210,7 @@ static void read_description(struct reader *reader, uint32_t id)
     part->digest =
         XXH3_64bits_withSeed(&entry->real, sizeof entry->real, mix(part->digest, digest));
     if (entry->kind == ENTRY_FLOAT)
-        add_value(reader, entry->real, digest & 1, &part->squares);
+        add_value(reader, entry->real, random_factor(digest), &part->squares);
 }
 
 static bool begins_part(const struct reader *reader, uint32_t id)
@@ -253,10 +264,10 @@ static void read_state(struct reader *reader, uint64_t image_size)
     reader->stride =
         order->kind == CHECK_SAMPLE ? max_u64(1, divide_up(image_size, SAMPLE_BYTES)) : 1;
     reader->part = &reader->unused_part;
-    for (uint32_t i = 0; i < RUN; i += 64) {
+    for (uint32_t i = 0; i < RUN; i += 16) {
         uint64_t bits = mix(0, i);
-        for (uint32_t k = 0; k < 64; k++)
-            reader->signs[i + k] = (uint32_t)(bits >> k) << 31;
+        for (uint32_t k = 0; k < 16; k++, bits >>= 3)
+            reader->factors[i + k] = (uint32_t)(bits & 4) << 29 | (uint32_t)(bits & 3) << 23;
     }
     for (uint32_t id = 1; id < reader->state->tree.entries_count; id++)
         read_entry(reader, id);

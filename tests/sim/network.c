@@ -46,7 +46,8 @@ static bool is_cut(const struct sim *sim, struct ends ends, bool direct)
 {
     return (ends.from != NULL && ends.from->mute_until_ms > sim->now_ms) ||
            (ends.to != NULL && ends.to->deaf_until_ms > sim->now_ms) ||
-           (direct && ends.from->cut_until_ms[ends.to - sim->nodes] > sim->now_ms);
+           (direct && ends.from != NULL &&
+            ends.from->cut_until_ms[ends.to - sim->nodes] > sim->now_ms);
 }
 
 static struct connection *connection_of(struct sim *sim, struct ends ends, enum action_kind kind)
