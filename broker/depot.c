@@ -338,7 +338,8 @@ static void keep_house(struct broker *broker, struct depot *depot)
         depot->patrol_at_ms = broker->now_ms + PATROL_MS;
         depot_ask(broker, depot, &(struct message){MSG_PATROL, .patrol = {guide->verification}}, 0);
     }
-    if (guide->keep.saves_count > 0 && depot->pruned_for != broker->keep_digest &&
+    if ((guide->keep.saves_count > 0 || guide->keep.spoilt.plan != 0) &&
+        depot->pruned_for != broker->keep_digest &&
         count_requests(depot, MSG_PRUNE) <= guide->dismissed) {
         depot->pruned_for = broker->keep_digest;
         depot_ask(broker, depot, &(struct message){MSG_PRUNE, .prune = guide->keep}, 0);

@@ -139,6 +139,9 @@ static bool is_obsolete(const struct keep *keep, struct save_id id)
     EACH (kept, keep, saves)
         if (saves_equal(*kept, id))
             return false;
+    if (id.series == parting_series(keep->series) && id.state.step >= keep->spoilt.step &&
+        id.state.plan <= keep->spoilt.plan)
+        return true;
     if (keep->saves_count == 0 || !keep_knows(keep, id.series))
         return false;
     struct save_id newest = keep->saves[keep->saves_count - 1];

@@ -40,7 +40,7 @@ SCHEMA(inventory, LIST(folders, depot_folder), LIST(holdings, holding), STRUCT(r
 SCHEMA(chore, STRUCT(id, share_id), HEX(source), ENUM(depot, depot_kind_names));
 #undef SELF
 #define SELF struct keep
-SCHEMA(keep, LIST(saves, save_id), HEX(series), LIST(earlier, id));
+SCHEMA(keep, LIST(saves, save_id), HEX(series), LIST(earlier, id), STRUCT(spoilt, state_name));
 #undef SELF
 #define SELF struct seal
 SCHEMA(seal, ENUM(depot, depot_kind_names), STRUCT(checkpoint, checkpoint), STRUCT(spec, spec),

@@ -168,6 +168,9 @@ struct keep {
     uint64_t series;
     uint64_t *earlier; /* Series whose saves go once the job has passed their step. */
     uint32_t earlier_count;
+    /* Parting saves from this step on, of plans up to this one, go at once. A later coordinator
+     * would not know that they are spoilt. */
+    struct state_name spoilt;
 };
 
 bool keep_knows(const struct keep *keep, uint64_t series);

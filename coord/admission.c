@@ -121,6 +121,11 @@ static void take_up_resume_from(struct coord *coord)
     uint64_t step = admission_resume_from(coord);
     struct error choices = {""};
     bool found = false;
+    if (step == 0 && coord->options.resume_from != 0)
+        coord_event(coord, EVENT_WARNING, NULL, NULL,
+                    "--resume-from %" PRIu64
+                    " has been applied already; to go back there again, start once without it",
+                    coord->options.resume_from);
     if (step == 0)
         return;
     EACH (checkpoint, &coord->record, checkpoints) {

@@ -47,7 +47,8 @@ static bool is_unrecorded(const struct coord *coord, const struct holding *holdi
     const struct checkpoint *newest = publish_newest(coord);
     return holding->condition == COPY_SEALED && !is_stranger(coord, holding) &&
            lineage_holds(&coord->record.lineage, id.state) && !drift_doubts(coord, id.state.step) &&
-           (newest == NULL || id.state.step > newest->id.state.step) && !drift_approves(coord, id);
+           (newest == NULL || id.state.step > newest->id.state.step) &&
+           (save_is_parting(id) || !drift_approves(coord, id));
 }
 
 static enum wholeness examine_share(const struct coord *coord, struct finding *finding,

@@ -303,7 +303,7 @@ static bool is_parting_candidate(const struct coord *coord, const struct copy *c
     struct save_id id = copy->holding.id.save;
     return save_is_parting(id) && copy->holding.condition <= COPY_WRITTEN &&
            is_sound(coord, census_node(coord, copy), copy->depot) &&
-           lineage_holds(&coord->record.lineage, id.state) &&
+           lineage_holds(&coord->record.lineage, id.state) && !drift_doubts(coord, id.state.step) &&
            id.state.step > publish_saved_step(coord);
 }
 

@@ -196,6 +196,9 @@ struct damage {
     const char *text; /* Who differs, and in what. */
 };
 
+/* Nothing since the newest checkpoint may be kept, and the job may not end before it has gone on.
+ */
+void rollback_distrust(struct coord *coord);
 void rollback_on_damage(struct coord *coord, const struct damage *damage);
 void rollback_on_not_finite(struct coord *coord, const struct node *node,
                             const struct fingerprint *fingerprint);

@@ -203,7 +203,7 @@ static struct error name_part(const struct fingerprint_part *part)
     struct error name;
     error_set(&name, "'%s'", part->name);
     if (part->leaves > 1)
-        error_set(&name, "%s or one of the %u entries after it", name.text, part->leaves - 1);
+        error_set(&name, "the %u entries from %s on", part->leaves, name.text);
     return name;
 }
 
@@ -301,9 +301,12 @@ void drift_advance(struct coord *coord)
             !(has_all_holders(comparison) || coord_is_due(coord, comparison->judge_at_ms)))
             continue;
         comparison->judge_at_ms = 0;
+        comparison->spoilt = comparison->spoilt && has_damage(coord, comparison);
+        if (job_has_ended(coord->outcome) && comparison->spoilt &&
+            comparison->order.state.step > publish_saved_step(coord))
+            rollback_distrust(coord);
         if (coord->record.spoilt_from != 0 || job_has_ended(coord->outcome))
             continue;
-        comparison->spoilt = comparison->spoilt && has_damage(coord, comparison);
         (comparison->spoilt ? judge_damage : judge_rounding)(coord, comparison);
     }
 }

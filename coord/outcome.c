@@ -8,6 +8,9 @@ enum { VOLUME_MS = 3000 };
 
 void outcome_on_progress(struct coord *coord)
 {
+    if (coord->record.spoilt_from == 0 && coord->phase == PHASE_STEADY &&
+        coord->head >= coord->rollback.redo_from)
+        coord->rollback.redo_from = 0;
     coord->furthest_head = max_u64(coord->furthest_head, coord->head);
     coord->furthest_applied = max_u64(coord->furthest_applied, coord->progress.state.step);
 }
@@ -26,7 +29,7 @@ static bool has_lost_steps(const struct coord *coord)
     const struct checkpoint *newest = publish_newest_whole(coord);
     uint64_t saved = publish_saved_step(coord);
     return !coord->ends_with_state &&
-           (coord->furthest_applied > saved ||
+           (coord->furthest_applied > saved || coord->rollback.redo_from > saved ||
             coord->furthest_head > saved + (newest != NULL && (save_is_parting(newest->id) ||
                                                                coord->left_at == saved)));
 }
@@ -70,11 +73,12 @@ void outcome_review(struct coord *coord)
               text_is_set(coord->reason) ? coord->reason
                                          : "it was stopped while no worker had the state",
               saved);
-    coord_event(coord, EVENT_STATE_LOST, NULL, NULL,
-                "no worker %s the state of step %" PRIu64 "%s, so the steps from %" PRIu64
-                " on are lost",
-                coord_is_async(coord) ? "was left to save" : "has", coord->furthest_head,
-                coord_is_async(coord) ? "" : " any more", saved);
+    if (coord->rollback.redo_from == 0)
+        coord_event(coord, EVENT_STATE_LOST, NULL, NULL,
+                    "no worker %s the state of step %" PRIu64 "%s, so the steps from %" PRIu64
+                    " on are lost",
+                    coord_is_async(coord) ? "was left to save" : "has", coord->furthest_head,
+                    coord_is_async(coord) ? "" : " any more", saved);
     error_set(&text, "%s. The same command %s", text.text,
               saved > 0 ? "resumes from there" : "begins again");
     fail(coord, text.text);

@@ -106,7 +106,8 @@ static void take_lineage(struct coord *coord, const struct plan *plan)
             publish_drop(coord, &record->checkpoints[i - 1]);
     }
     coord->head = plan->base.step;
-    coord->started = true;
+    /* A node whose workers are all starting again does not know the spec. */
+    coord->started |= record->spec.total_steps != 0;
 }
 
 static void take_job(struct coord *coord, const struct running_job *job)

@@ -9,8 +9,17 @@
 
 enum { MOST_FRUITLESS = 3, MOST_NOT_FINITE = 3 };
 
+void rollback_distrust(struct coord *coord)
+{
+    uint64_t first = publish_saved_step(coord) + 1;
+    coord->rollback.spoilt =
+        (struct state_name){first, lineage_at(&coord->record.lineage, NEVER).plan};
+    coord->rollback.redo_from = first;
+}
+
 static void spoil(struct coord *coord, uint64_t step)
 {
+    rollback_distrust(coord);
     coord->record.spoilt_from = step;
     coord->rollback.fruitless++;
     coord->must_change = true;
@@ -20,7 +29,10 @@ static void spoil(struct coord *coord, uint64_t step)
 static void fail(struct coord *coord, uint64_t step, struct error text)
 {
     if (publish_newest_whole(coord) != NULL)
-        error_set(&text, "%s. The newest checkpoint is from before that", text.text);
+        error_set(
+            &text,
+            "%s. The newest checkpoint is from before that, and --resume-from takes an older one",
+            text.text);
     spoil(coord, step);
     coord_conclude(coord, JOB_FAILED, false, text.text);
 }
@@ -102,8 +114,8 @@ void rollback_on_not_finite(struct coord *coord, const struct node *node,
         error_set(&text, "%s, after a gradient of step %" PRIu64 " was not finite", text.text,
                   rollback->first_bad_gradient - 1);
     error_set(&text,
-              "%s. Lower the learning rate, clip the gradients, or skip steps whose gradients are "
-              "not finite",
+              "%s. Clip the gradients, or skip steps whose gradients are not finite. A resume "
+              "restores the saved learning rate, so a lower one needs another --dir",
               text.text);
     fail(coord, step, text);
 }

@@ -47,6 +47,7 @@ def test_resume_from_applies_once(lab):
     again = lab.run(*flags, "--resume-from", 20)
     lab.finish(again)
     assert "resuming from the checkpoint of step 50" in again.err
+    assert "--resume-from 20 has been applied already" in again.err
 
 
 def test_steps_that_were_given_up_on_purpose_are_not_lost(lab):

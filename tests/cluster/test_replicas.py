@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from checks import assert_same_run
+from checks import assert_same_run, saved_steps
 from safetensors.numpy import load_file
 
 BALLAST = 300_000
@@ -65,6 +65,17 @@ def test_workers_that_have_always_agreed_allow_no_rounding_without_exact_either(
     lab.run(*SAVES, workers=3, ballast=BALLAST, **damage).wait()
     assert lab.events("replica_drift")[0]["worker"] == "n0.1"
     assert not [event for event in lab.events("warning") if "rounding" in event["text"]]
+
+
+def test_damage_that_shows_as_the_workers_leave_fails_the_job_and_stays_on_no_disk(lab):
+    run = lab.run(*SAVES, workers=2, damage="n0.0:42", quit="*:50").wait(1)
+    assert "the steps from 40 on are lost" in run.err
+    assert saved_steps(lab.dir) == [20, 40]
+
+
+def test_workers_that_leave_at_the_step_where_damage_had_shown_are_saved(lab):
+    lab.run(*SAVES, workers=2, damage="n0.0:42", quit_second_time="*:59").wait()
+    assert lab.status()["checkpoint"]["step"] == 60
 
 
 def test_a_joiner_never_keeps_the_state_of_a_damaged_replica(lab):

@@ -282,7 +282,7 @@ static void after_step(pace_job *job, uint64_t step)
     if (cue("STOP", step))
         pace_job_stop(job);
     spoil_state(step);
-    if (cue("QUIT", step)) {
+    if (cue("QUIT", step) || (cue("QUIT_SECOND_TIME", step) && !first_time("passed"))) {
         pace_job_leave(job, true);
         memset(state.weights, 0, sizeof state.weights);
         exit(0);

@@ -62,7 +62,12 @@ static void on_event_logged(struct sim *sim, const struct event *event)
     sim->may_stop |= sim->depart_percent > 0 && sim->nodes_were_troubled &&
                      strstr(event->text, "every worker has left") != NULL;
     const struct record *record = ledger_record(sim);
-    bool only_unapplied = sim->quit_at != 0 && ledger_newest_step(record) + 1 >= sim->quit_at;
+    /* The event may be ahead of the record. */
+    const char *back_to = strstr(event->text, "going back to step ");
+    uint64_t saved =
+        back_to == NULL ? ledger_newest_step(record) : strtoull(strrchr(back_to, ' '), NULL, 10);
+    bool only_unapplied = sim->quit_at != 0 && saved + 1 >= sim->quit_at;
+    sim->may_fail |= sim->damages > 0 && sim->spec.stream;
     /* A node that drains does not restart a killed worker, which may have been the last. */
     sim->may_lose |= sim->has_drained && sim->severity >= LETHAL &&
                      strstr(event->text, "no worker was left to save") != NULL;
