@@ -14,13 +14,16 @@
 #define SAMPLE_BYTES (16 * MIB)
 /* It stays in the cache while it is hashed, gauged and copied. */
 #define BLOCK (64 * KIB)
+#define PIECE (4 * KIB)
+#define PAGE (4 * KIB)
+#define CACHE_LINE 64
 /* Each copy from a GPU costs a wait. */
 #define STAGING (4 * MIB)
 /* The bits of 2^100. Up to there, the sum of a run cannot overflow. */
 #define LARGEST_SAFE_PEAK 0x71800000U
 
 enum {
-    RUN = 2048,
+    RUN = 1024,
     FEW = 256, /* So few values get a finer factor each than the kernel has. */
     USUAL_FACTOR = 5,
 };
@@ -137,23 +140,7 @@ static void judge_weight(struct reader *reader, uint32_t id)
     check->fingerprint.not_finite = path;
 }
 
-static void read_block(struct reader *reader, uint32_t id, uint64_t at, const uint8_t *bytes,
-                       size_t size)
-{
-    const struct entry *entry = &reader->state->tree.entries[id];
-    size_t width = dtype_size(entry->dtype);
-    if (reader->compares)
-        reader->part->digest = XXH3_64bits_withSeed(bytes, size, reader->part->digest);
-    if (reader->needs_values && !dtype_is_float(entry->dtype))
-        reader->part->discrete = XXH3_64bits_withSeed(bytes, size, reader->part->discrete);
-    if (!reader->weights[id] && !(reader->needs_values && dtype_is_float(entry->dtype)))
-        return;
-    for (size_t done = 0; done < size; done += RUN * width)
-        gauge_run(reader, entry->dtype, bytes + done, min_u64(RUN, (size - done) / width),
-                  mix(id, at + done));
-}
-
-static void copy_block(const struct reader *reader, uint64_t in_image, const uint8_t *bytes,
+static void copy_piece(const struct reader *reader, uint64_t in_image, const uint8_t *bytes,
                        size_t size)
 {
     const struct snapshot *share = reader->share;
@@ -162,6 +149,44 @@ static void copy_block(const struct reader *reader, uint64_t in_image, const uin
     if (begin < end)
         copy_part(span_bytes(share->bytes) + (begin - share->begin), bytes + (begin - in_image),
                   end - begin, share->bytes.size >= STREAM_FROM);
+}
+
+/* A piece's worth of the next block, from all its pages at once, which memory serves faster. */
+static void prefetch_next(const uint8_t *block, size_t done)
+{
+    for (size_t page = 0; page < BLOCK; page += PAGE)
+        for (size_t line = 0; line < PIECE / (BLOCK / PAGE); line += CACHE_LINE)
+            __builtin_prefetch(block + BLOCK + page + done / (BLOCK / PAGE) + line, 0, 2);
+}
+
+/* In small pieces, so that the reading, the arithmetic and the writing overlap. */
+static void read_block(struct reader *reader, uint32_t id, uint64_t at, const uint8_t *bytes,
+                       size_t size, bool next_follows)
+{
+    const struct entry *entry = &reader->state->tree.entries[id];
+    size_t width = dtype_size(entry->dtype);
+    bool is_float = dtype_is_float(entry->dtype);
+    uint64_t digests[BLOCK / PIECE];
+    for (size_t done = 0; done < size; done += PIECE) {
+        size_t piece = min_u64(PIECE, size - done);
+        if (next_follows)
+            prefetch_next(bytes, done);
+        if (reader->compares)
+            digests[done / PIECE] = XXH3_64bits(bytes + done, piece);
+        if (reader->share != NULL)
+            copy_piece(reader, entry->offset + at + done, bytes + done, piece);
+        if (!reader->weights[id] && !(reader->needs_values && is_float))
+            continue;
+        for (size_t run = done; run < done + piece; run += RUN * width)
+            gauge_run(reader, entry->dtype, bytes + run, min_u64(RUN, (done + piece - run) / width),
+                      mix(id, at + run));
+    }
+    if (!reader->compares)
+        return;
+    uint64_t digest = XXH3_64bits(digests, divide_up(size, PIECE) * sizeof *digests);
+    reader->part->digest = mix(reader->part->digest, digest);
+    if (!is_float)
+        reader->part->discrete = mix(reader->part->discrete, digest);
 }
 
 static void read_tensor(struct reader *reader, uint32_t id)
@@ -188,9 +213,8 @@ static void read_tensor(struct reader *reader, uint32_t id)
         }
         if (on_gpu)
             bytes = reader->staging + (at - staged_from);
-        read_block(reader, id, at, bytes, min_u64(BLOCK, size - at));
-        if (in_share)
-            copy_block(reader, entry->offset + at, bytes, min_u64(BLOCK, size - at));
+        read_block(reader, id, at, bytes, min_u64(BLOCK, size - at),
+                   !on_gpu && reader->stride == 1 && at + 2 * BLOCK <= size);
     }
 }
 
