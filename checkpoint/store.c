@@ -140,7 +140,7 @@ static bool is_obsolete(const struct keep *keep, struct save_id id)
         if (saves_equal(*kept, id))
             return false;
     if (id.series == parting_series(keep->series) && id.state.step >= keep->spoilt.step &&
-        id.state.plan <= keep->spoilt.plan)
+        id.attempt <= keep->spoilt.plan)
         return true;
     if (keep->saves_count == 0 || !keep_knows(keep, id.series))
         return false;
