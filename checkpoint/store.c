@@ -139,8 +139,7 @@ static bool is_obsolete(const struct keep *keep, struct save_id id)
     EACH (kept, keep, saves)
         if (saves_equal(*kept, id))
             return false;
-    if (id.series == parting_series(keep->series) && id.state.step >= keep->spoilt.step &&
-        id.attempt <= keep->spoilt.plan)
+    if (id.series == parting_series(keep->series) && save_is_spoilt(id, keep->spoilt))
         return true;
     if (keep->saves_count == 0 || !keep_knows(keep, id.series))
         return false;

@@ -1,38 +1,15 @@
 #include "cli/access.h"
 
-#include <dirent.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "cli/commands.h"
 
-static bool is_empty(const char *dir)
-{
-    unsigned entries = 0;
-    DIR *folder = opendir(dir);
-    while (folder != NULL && entries <= 2 && readdir(folder) != NULL)
-        entries++;
-    if (folder != NULL)
-        closedir(folder);
-    return entries == 2;
-}
-
-bool access_close_new_folder(const char *dir, struct error *error)
-{
-    struct stat status;
-    if (!folder_make(dir, error))
-        return false;
-    /* A folder that also holds other things is not ours to hide. */
-    if (stat(dir, &status) == 0 && status.st_uid == geteuid() && is_empty(dir))
-        chmod(dir, 0700);
-    return true;
-}
-
 bool access_make_folder(const char *dir, struct error *error)
 {
     struct stat status;
-    if (!access_close_new_folder(dir, error))
+    if (!folder_make_private(dir, error))
         return false;
     if (stat(dir, &status) != 0)
         return true;
@@ -61,7 +38,7 @@ bool access_claim_folder(const char *pool, char name[MAX_NODE_NAME + 1], struct 
     for (int i = 0; i < MAX_NODES; i++) {
         snprintf(name, MAX_NODE_NAME + 1, "n%d", i);
         struct path dir = path_format("%s/%s", pool, name);
-        if (access_close_new_folder(dir.text, error) && folder_lock(dir.text, NODE_LOCK, error))
+        if (folder_lock(dir.text, NODE_LOCK, error))
             return true;
         if (access(dir.text, W_OK) != 0)
             return false;

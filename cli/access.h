@@ -6,10 +6,7 @@
 #include "common/folder.h"
 #include "common/key.h"
 
-/* Makes a folder for checkpoints and logs. If it is empty, closes it to other users. */
-bool access_close_new_folder(const char *dir, struct error *error);
-
-/* The same for `paceline run`, which keeps a key there, and so refuses one that anyone can change.
+/* Makes the folder of `paceline run`, which keeps a key there. Refuses one that anyone can change.
  */
 bool access_make_folder(const char *dir, struct error *error);
 

@@ -133,10 +133,7 @@ static int command_coord(const struct options *options)
         return wrong_usage("coord", find_mode_problem(options));
     struct path volume =
         path_absolute(options->checkpoint_dir == NULL ? "" : options->checkpoint_dir);
-    if (!access_close_new_folder(options_dir(options), &error)) {
-        say("%s", error.text);
-        return EXIT_FAILED;
-    }
+
     descriptors_watch("the coordinator");
     return server_main(&(struct server_options){
         .dir = options_dir(options),
@@ -217,10 +214,7 @@ static int command_node(const struct options *options)
                           name);
     if (!has_descriptors(descriptors_of_node(workers, 0)))
         return EXIT_FAILED;
-    if (!access_close_new_folder(dir.text, &error)) {
-        say("%s", error.text);
-        return EXIT_FAILED;
-    }
+
     descriptors_watch(name);
     return node_main(&(struct node_options){
         .name = name,

@@ -1,5 +1,6 @@
 #include "common/folder.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
@@ -40,9 +41,31 @@ bool folder_make(const char *path, struct error *error)
     return folder_sync(parent, error);
 }
 
+static bool is_empty(const char *dir)
+{
+    unsigned entries = 0;
+    DIR *folder = opendir(dir);
+    while (folder != NULL && entries <= 2 && readdir(folder) != NULL)
+        entries++;
+    if (folder != NULL)
+        closedir(folder);
+    return entries == 2;
+}
+
+bool folder_make_private(const char *dir, struct error *error)
+{
+    struct stat status;
+    if (!folder_make(dir, error))
+        return false;
+    /* A folder that also holds other things is not ours to hide. */
+    if (stat(dir, &status) == 0 && status.st_uid == geteuid() && is_empty(dir))
+        chmod(dir, 0700);
+    return true;
+}
+
 bool folder_lock(const char *folder, const char *lock, struct error *error)
 {
-    if (!folder_make(folder, error))
+    if (!folder_make_private(folder, error))
         return false;
     /* A classic lock, which children do not inherit. The descriptor stays open for good. */
     struct flock whole = {.l_type = F_WRLCK};

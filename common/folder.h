@@ -21,10 +21,13 @@
 /* Makes the folder and its parents, durably. */
 bool folder_make(const char *path, struct error *error);
 
+/* The same, and closes it to other users if it is empty. */
+bool folder_make_private(const char *dir, struct error *error);
+
 /* Makes the names in a folder durable. */
 bool folder_sync(const char *path, struct error *error);
 
-/* Makes the folder and locks it until the process ends. */
+/* Makes the folder, as a private one, and locks it until the process ends. */
 bool folder_lock(const char *folder, const char *lock, struct error *error);
 
 /* The process that holds a lock, or 0. Never call it on a lock of your own: that would drop it. */

@@ -46,6 +46,12 @@ static inline bool saves_equal(struct save_id a, struct save_id b)
     return a.series == b.series && a.attempt == b.attempt && a.state.step == b.state.step;
 }
 
+/* See `spoilt` in struct keep. A folder's name has the attempt, but not the state's plan. */
+static inline bool save_is_spoilt(struct save_id id, struct state_name spoilt)
+{
+    return save_is_parting(id) && id.state.step >= spoilt.step && id.attempt <= spoilt.plan;
+}
+
 static inline bool save_is_older(struct save_id a, struct save_id b)
 {
     return a.attempt != b.attempt ? a.attempt < b.attempt : a.state.step < b.state.step;

@@ -47,6 +47,7 @@ static bool is_unrecorded(const struct coord *coord, const struct holding *holdi
     const struct checkpoint *newest = publish_newest(coord);
     return holding->condition == COPY_SEALED && !is_stranger(coord, holding) &&
            lineage_holds(&coord->record.lineage, id.state) && !drift_doubts(coord, id.state.step) &&
+           !save_is_spoilt(id, coord->rollback.spoilt) &&
            (newest == NULL || id.state.step > newest->id.state.step) &&
            (save_is_parting(id) || !drift_approves(coord, id));
 }

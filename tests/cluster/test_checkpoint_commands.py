@@ -103,7 +103,9 @@ def test_the_commands_need_no_shared_file_system(lab):
     lab.do("stop", "--dir", lab.dir)
     for process in (*nodes, coord):
         process.wait()
-    assert "the folder of a is not here" in lab.verify(1)
+    assert "the folder of a is not here" in lab.verify()
+    shutil.rmtree(lab.dir / "nodes/coordinator-copy")
+    lab.verify(1)
     lab.do("checkpoint", "verify", "--dir", lab.folder / "a")
     assert sorted(export(lab, "--dir", lab.folder / "a")) == MODEL
 

@@ -37,9 +37,9 @@ def test_a_full_disk_keeps_what_is_published_and_is_used_again(lab):
     lab.wait_steps(12)
     assert "sound" in lab.verify()
     fill(folder, node.pid).unlink()
+    wait_for(lambda: "a: the checkpoint service works again" in coord.err, "the disk be used")
     lab.wait_checkpoint(lab.status()["step"])
     lab.stop(coord, node, **LONG)
-    assert "a: the checkpoint service works again" in coord.err
 
 
 def test_a_node_with_a_read_only_folder_saves_through_the_others(lab):
