@@ -280,6 +280,19 @@ static bool awaits_census(struct coord *coord, struct state_name live)
     return true;
 }
 
+/* Going back to step 0 restarts the workers. The first to return must not do the steps alone, since
+ * nothing would then show that the difference has come back. */
+static bool awaits_restarted_workers(struct coord *coord, const struct base *base)
+{
+    struct error why_not;
+    if (base->rolls_back || base->name.plan != 0 || coord->rollback.redo_from != 1 ||
+        coord_is_due(coord, coord->rollback.began_ms + LONG_DEADLINE_MS) ||
+        admission_may_start(coord, &why_not))
+        return false;
+    must_replace(&coord->waiting_for, "%s", why_not.text);
+    return true;
+}
+
 static void choose_final(struct coord *coord, struct base *base)
 {
     const struct checkpoint *newest = publish_newest(coord);
@@ -307,7 +320,7 @@ static bool choose_while_running(struct coord *coord, struct base *base)
     }
     if (coord->resume_from != 0)
         return go_back(coord, base);
-    if (!weigh_checkpoints(coord, base))
+    if (!weigh_checkpoints(coord, base) || awaits_restarted_workers(coord, base))
         return false;
     if ((base->checkpoint != NULL || base->name.plan == 0) && base->name.step < coord->head &&
         !base->rolls_back)

@@ -28,8 +28,10 @@ static bool has_lost_steps(const struct coord *coord)
 {
     const struct checkpoint *newest = publish_newest_whole(coord);
     uint64_t saved = publish_saved_step(coord);
+    if (coord->rollback.redo_from > saved)
+        return true;
     return !coord->ends_with_state &&
-           (coord->furthest_applied > saved || coord->rollback.redo_from > saved ||
+           (coord->furthest_applied > saved ||
             coord->furthest_head > saved + (newest != NULL && (save_is_parting(newest->id) ||
                                                                coord->left_at == saved)));
 }
@@ -71,7 +73,9 @@ void outcome_review(struct coord *coord)
     }
     error_set(&text, "%s, so the steps from %" PRIu64 " on are lost",
               text_is_set(coord->reason) ? coord->reason
-                                         : "it was stopped while no worker had the state",
+              : coord->rollback.redo_from != 0
+                  ? "it was stopped before it had done the spoilt steps again"
+                  : "it was stopped while no worker had the state",
               saved);
     if (coord->rollback.redo_from == 0)
         coord_event(coord, EVENT_STATE_LOST, NULL, NULL,

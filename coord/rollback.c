@@ -22,6 +22,8 @@ static void spoil(struct coord *coord, uint64_t step)
     rollback_distrust(coord);
     coord->record.spoilt_from = step;
     coord->rollback.fruitless++;
+    coord->rollback.began_ms = coord->now_ms;
+    coord->first_admitted_ms = NEVER;
     coord->must_change = true;
     coord_revise(coord);
 }

@@ -140,7 +140,8 @@ struct rollback {
     struct retrial retrial;
     struct state_name spoilt; /* As in struct keep. */
     uint64_t redo_from; /* One more than the step that it went back to, until it has passed that. */
-    uint32_t fruitless; /* Since the last checkpoint. */
+    uint64_t began_ms;
+    uint32_t fruitless;          /* Since the last checkpoint. */
     uint32_t not_finite;         /* In this run. */
     uint64_t first_bad_gradient; /* One more than its step, since the last checkpoint. Or 0. */
 };

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from checks import assert_same_run, saved_steps
+from harness import COUNTER, workers_of
 from safetensors.numpy import load_file
 
 BALLAST = 300_000
@@ -135,3 +136,19 @@ def test_a_mask_may_be_infinite_but_hides_no_other_weight(lab):
     lab.run(*SAVES, **mask, stop="*:29").wait()
     run = lab.run(*SAVES, **mask, blow_up="*:50").wait(1)
     assert "stopped being finite in step 50: 'model/ballast'" in run.err
+
+
+def test_after_going_back_to_the_start_no_worker_does_the_steps_alone(lab):
+    late = 'if [ -e "$TEST_DIR/seen-$PACELINE_WORKER" ]; then [ $PACELINE_WORKER = n0.1 ] || '
+    late += 'until [ -e "$TEST_DIR/release" ]; do sleep 0.02; done; fi; '
+    late += 'touch "$TEST_DIR/seen-$PACELINE_WORKER"; exec "$0"'
+    run = lab.run(workers=2, program=["sh", "-c", late, COUNTER], drift="n0.1:5")
+    lab.wait_event("replica_drift")
+
+    def waits_for_the_other(status):
+        other = workers_of(status).get("n0.1", {})
+        return "waiting for n0.0 to start" in (status["reason"] or "") and other.get("pid")
+
+    lab.wait_status(waits_for_the_other, "the wait")
+    lab.release()
+    assert "it is the program's doing" in run.wait(1).err

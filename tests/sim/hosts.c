@@ -67,7 +67,8 @@ static void on_event_logged(struct sim *sim, const struct event *event)
     uint64_t saved =
         back_to == NULL ? ledger_newest_step(record) : strtoull(strrchr(back_to, ' '), NULL, 10);
     bool only_unapplied = sim->quit_at != 0 && saved + 1 >= sim->quit_at;
-    sim->may_fail |= sim->damages > 0 && sim->spec.stream;
+    sim->may_fail |=
+        (sim->damages > 0 && sim->spec.stream) || (sim_may_go_back(sim) && sim->may_stop);
     /* A node that drains does not restart a killed worker, which may have been the last. */
     sim->may_lose |= sim->has_drained && sim->severity >= LETHAL &&
                      strstr(event->text, "no worker was left to save") != NULL;
