@@ -59,6 +59,7 @@ void catch_up_on_plan(struct broker *broker)
     struct catch_up *catch_up = &broker->catch_up;
     struct transfer *transfer = &catch_up->state.transfer;
     catch_up->unanswered_since_ms = catch_up->outrun_until_ms = catch_up->goal = 0;
+    catch_up->refused_step = 0;
     if (transfer->fetch.kind == BLOB_STATE && is_outvoted(broker->plan, transfer->peer))
         transfer_reset(transfer);
     want_state_from(broker, broker->head - steps_to_replay(broker, transfer));
@@ -134,15 +135,12 @@ static bool lacks_next_result(const struct broker *broker, const struct trainee 
            log_find(&broker->log, trainee->holds.step + 1) == NULL;
 }
 
-/* A change of plan drops the results that are on their way, and peers keep only the newest. Returns
- * the first of those that the arriving state will need and the log lacks, or 0. */
-static uint64_t find_recent_gap(const struct broker *broker)
+/* A change of plan drops the results that are on their way. Returns the first of those that the
+ * arriving state will need and the log lacks, or 0. */
+static uint64_t find_gap(const struct broker *broker)
 {
     uint64_t steps = steps_to_replay(broker, &broker->catch_up.state.transfer);
-    for (uint64_t back = min_u64(steps, LOG_USUAL_RESULTS); back > 0; back--)
-        if (log_find(&broker->log, broker->head - back + 1) == NULL)
-            return broker->head - back + 1;
-    return 0;
+    return log_first_gap(&broker->log, broker->head - steps, broker->head);
 }
 
 static void seek_result(struct broker *broker)
@@ -153,7 +151,7 @@ static void seek_result(struct broker *broker)
         if (lacks_next_result(broker, &worker->trainee) &&
             (best == NULL || worker->trainee.holds.step > best->holds.step))
             best = &worker->trainee;
-    uint64_t step = best == NULL ? find_recent_gap(broker) : best->holds.step + 1;
+    uint64_t step = best == NULL ? find_gap(broker) : best->holds.step + 1;
     if (step == 0) {
         transfer_reset(&broker->catch_up.result.transfer);
         broker->catch_up.result.refusals = 0;
@@ -163,6 +161,7 @@ static void seek_result(struct broker *broker)
     fetch.share.save.state = lineage_at(&broker->plan->lineage, step);
     if (ask_around(broker, &broker->catch_up.result, fetch))
         return;
+    broker->catch_up.refused_step = step;
     EACH (worker, broker, workers) {
         if (lacks_next_result(broker, &worker->trainee) && !worker->trainee.stranded) {
             worker->trainee.stranded = true;
@@ -273,11 +272,9 @@ static bool results_are_late(struct broker *broker)
 
 static bool can_be_replayed(const struct broker *broker, const struct transfer *transfer)
 {
-    uint64_t step = transfer->first.name.step;
-    uint64_t steps = steps_to_replay(broker, transfer);
-    /* The newest can still be had from a peer's log. */
-    uint64_t own = steps - min_u64(steps, LOG_USUAL_RESULTS);
-    return own == 0 || log_count_between(&broker->log, step, step + own) >= own;
+    uint64_t gap = find_gap(broker);
+    return gap == 0 || (gap != broker->catch_up.refused_step &&
+                        steps_to_replay(broker, transfer) <= log_capacity(&broker->log));
 }
 
 /* Whether the log will overflow before the state has come, if the job goes on. */

@@ -68,6 +68,8 @@ void checks_on_fingerprint(struct broker *broker, struct worker *worker, struct 
     struct kept_check *following;
     uint32_t count = 0;
     bool finite = !text_is_set(fingerprint->not_finite);
+    if (fingerprint->order.kind == CHECK_PARTING)
+        worker->trainee.fingerprint_until_ms = 0;
     if (!finite)
         worker->trainee.not_finite = fingerprint->order.state;
     if (fingerprint->parts_count > MAX_PARTS ||

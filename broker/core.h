@@ -94,6 +94,7 @@ struct trainee {
     struct state_name not_finite; /* The last state whose weights were not. */
     uint64_t securing, securing_since_ms; /* As in the report. */
     bool has_verdict, must_save;          /* From the coordinator, on that. */
+    uint64_t fingerprint_until_ms; /* While it owes one on leaving: how long that is awaited. */
     uint64_t parting_until_ms; /* While it owes a parting save: until when that holds others up. */
     struct timesheet timesheet;
     struct question question;
@@ -167,6 +168,7 @@ struct catch_up {
     struct error problem;         /* What has kept it from that since. May be empty. */
     uint64_t goal, goal_since_ms; /* The job's head at some moment, which results are to reach. */
     uint64_t outrun_until_ms;
+    uint64_t refused_step; /* The last whose result no peer had, in this plan. */
 };
 
 /* A share in memory: one that a worker here has copied, or that has been asked of a depot. */
@@ -484,6 +486,7 @@ void checks_clear(struct broker *broker);
 
 /* parting.c: saves of the whole state by those who leave. */
 bool parting_holds_back(const struct broker *broker, const struct worker *worker); /* From steps. */
+bool parting_owes_fingerprint(const struct broker *broker, const struct trainee *trainee);
 void parting_on_secure(struct broker *broker, struct worker *worker, uint64_t serial);
 void parting_on_verdict(struct broker *broker, const struct secure *verdict);
 bool parting_is_done_with(const struct broker *broker, struct share_id id);

@@ -149,7 +149,7 @@ static void leave_on_gpus(struct broker *broker)
             feed_result(broker, worker, &(struct log_entry){.result = result, .rows = rows});
     span_drop(&rows);
     group_skip(broker->steps, broker->head++);
-    log_trim(&broker->log, NEVER, false);
+    log_trim(&broker->log, NEVER, LOG_HOLDERS);
 }
 
 static void unload(struct broker *broker)

@@ -12,6 +12,8 @@ struct budget {
 
 #define USUAL_BYTES (64 * MIB)
 
+enum { USUAL_RESULTS = 4, MOST_RESULTS = 256 };
+
 static int by_step(const struct log_entry *a, const struct log_entry *b)
 {
     return a->result.name.step < b->result.name.step ? -1 : 1;
@@ -45,13 +47,13 @@ static void drop(struct log *log, struct log_entry *entry)
     free(entry);
 }
 
-uint64_t log_count_between(const struct log *log, uint64_t after, uint64_t last)
+uint64_t log_first_gap(const struct log *log, uint64_t after, uint64_t last)
 {
     const struct log_entry *entry;
-    uint64_t count = 0;
+    uint64_t next = after + 1;
     DL_FOREACH (log->entries, entry)
-        count += entry->result.name.step > after && entry->result.name.step <= last;
-    return count;
+        next += entry->result.name.step == next;
+    return next <= last ? next : 0;
 }
 
 static uint64_t usual_bytes(const struct log *log)
@@ -61,7 +63,7 @@ static uint64_t usual_bytes(const struct log *log)
 
 static struct budget budget_while_wanted(const struct log *log)
 {
-    return (struct budget){LOG_USUAL_RESULTS, 256, 4 * usual_bytes(log)};
+    return (struct budget){USUAL_RESULTS, MOST_RESULTS, 4 * usual_bytes(log)};
 }
 
 uint64_t log_capacity(const struct log *log)
@@ -71,11 +73,13 @@ uint64_t log_capacity(const struct log *log)
     return max_u64(budget.always, min_u64(budget.at_most, fitting));
 }
 
-void log_trim(struct log *log, uint64_t wanted_after, bool has_followers)
+void log_trim(struct log *log, uint64_t wanted_after, enum log_readers readers)
 {
     /* Whoever has contributed to a result has applied the one before. A node that is not in the
      * plan needs a copy of the state once it has missed more than the log holds. */
-    const struct budget usual = {has_followers ? 2 : 1, LOG_USUAL_RESULTS, usual_bytes(log)};
+    const struct budget usual = {readers == LOG_HOLDERS ? 1 : 2,
+                                 readers == LOG_JOINERS ? MOST_RESULTS : USUAL_RESULTS,
+                                 usual_bytes(log)};
     const struct budget while_wanted = budget_while_wanted(log);
     while (log->entries != NULL) {
         const struct budget *budget =

@@ -4,8 +4,12 @@
 
 #include "common/message.h"
 
-/* The most that a log holds while no worker of its node is behind. */
-enum { LOG_USUAL_RESULTS = 4 };
+/* Who else may ask for a log's results. */
+enum log_readers {
+    LOG_HOLDERS,
+    LOG_FOLLOWERS,
+    LOG_JOINERS, /* A change of plan drops the results that are on their way to such a node. */
+};
 
 struct log_entry {
     struct result result;
@@ -26,15 +30,15 @@ void log_add(struct log *log, struct result result, struct span data, struct spa
 /* The result that leads to the state after `step` steps, or NULL. */
 const struct log_entry *log_find(const struct log *log, uint64_t step);
 
-/* How many it has of the steps after `after`, up to `last`. */
-uint64_t log_count_between(const struct log *log, uint64_t after, uint64_t last);
+/* The first step after `after`, up to `last`, that it lacks. 0 if there is none. */
+uint64_t log_first_gap(const struct log *log, uint64_t after, uint64_t last);
 
 /* How many results like those that it has it would keep for a worker that is behind. */
 uint64_t log_capacity(const struct log *log);
 
 /* Drops old results. Those after `wanted_after` get a larger budget. The newest is always kept, and
  * the one before it if the job has followers. */
-void log_trim(struct log *log, uint64_t wanted_after, bool has_followers);
+void log_trim(struct log *log, uint64_t wanted_after, enum log_readers readers);
 
 /* Drops the results that do not stand. */
 void log_purge(struct log *log, const struct lineage *lineage);

@@ -95,10 +95,18 @@ static void answer(struct broker *broker, struct worker *worker)
                             .check = checks_order(broker, worker, CHECK_PARTING)};
     secure.check.state = stands && (saves || !secure.check.alone) ? state : (struct state_name){0};
     secure.check.every_step = false;
+    if (secure.check.state.plan != 0)
+        trainee->fingerprint_until_ms = broker->now_ms + COPY_MS;
     if (saves)
         secure.share = begin(broker, worker, state);
     broker_tell(broker, worker, LINK_JOB, &(struct message){MSG_SECURE, .secure = secure});
     trainee->securing = 0;
+}
+
+bool parting_owes_fingerprint(const struct broker *broker, const struct trainee *trainee)
+{
+    return trainee_is_active(trainee) &&
+           (trainee->securing != 0 || broker->now_ms < trainee->fingerprint_until_ms);
 }
 
 bool parting_on_snapshot(struct broker *broker, struct worker *worker, struct share_id id,

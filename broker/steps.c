@@ -225,7 +225,7 @@ void steps_on_message(struct broker *broker, struct worker *worker, struct messa
         worker->trainee.away = message->leave.away;
         worker->trainee.securing = 0;
         if (!message->leave.away)
-            worker->trainee.parting_until_ms = 0;
+            worker->trainee.parting_until_ms = worker->trainee.fingerprint_until_ms = 0;
         maps_forget(worker);
     }
     if (message->type == MSG_STOP || message->type == MSG_RETIRE || message->type == MSG_LEAVE ||
@@ -335,13 +335,17 @@ static uint64_t oldest_wanted(const struct broker *broker)
     return oldest;
 }
 
-static bool has_followers(const struct plan *plan)
+static enum log_readers find_readers(const struct plan *plan)
 {
-    EACH (node, plan, nodes)
+    enum log_readers readers = LOG_HOLDERS;
+    EACH (node, plan, nodes) {
+        if (node->workers_count > 0 && !node->has_state)
+            return LOG_JOINERS;
         EACH (worker, node, workers)
             if (cover_length(worker->slots) == 0)
-                return true;
-    return false;
+                readers = LOG_FOLLOWERS;
+    }
+    return readers;
 }
 
 static void take_results(struct broker *broker)
@@ -355,7 +359,7 @@ static void take_results(struct broker *broker)
         struct result result = {{outcome.sequence + 1, plan->number},
                                 lineage_at(&plan->lineage, outcome.sequence)};
         log_add(&broker->log, result, outcome.data, outcome.rows);
-        log_trim(&broker->log, oldest_wanted(broker), has_followers(plan));
+        log_trim(&broker->log, oldest_wanted(broker), find_readers(plan));
         broker->head = max_u64(broker->head, result.name.step);
         span_drop(&outcome.data);
         span_drop(&outcome.rows);

@@ -178,7 +178,8 @@ struct worker_report {
     bool led;      /* It has been told that the job is complete, as the leader. */
     bool attached; /* Its link for the step loop is open. */
     struct attendance attendance;
-    uint64_t securing;       /* The serial of its open request; see struct secure. */
+    uint64_t securing;     /* The serial of its open request; see struct secure. */
+    bool owes_fingerprint; /* It is leaving the loop, and has yet to show the state that it has. */
     struct state_name holds; /* Its state, once it has applied what it has been given. */
     struct state_name applied;
     uint64_t step;

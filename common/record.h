@@ -17,11 +17,13 @@ struct record {
     uint64_t series;
     uint64_t *earlier; /* See struct keep. */
     uint32_t earlier_count;
-    uint64_t resumed_from; /* The --resume-from that has been obeyed, while it is still given. */
-    uint64_t spoilt_from;  /* States of this step or later are not to be used, unless it is 0. */
-    const char *volume;    /* The last run's --checkpoint-dir, for clients. */
-    bool one_machine;      /* The last run kept every node's folder under the job's. */
-    uint32_t plan;         /* The highest number drawn, with or without a base. */
+    uint64_t resumed_from;    /* The --resume-from that has been obeyed, while it is still given. */
+    uint64_t spoilt_from;     /* States of this step or later are not to be used, unless it is 0. */
+    struct state_name spoilt; /* As in struct keep. */
+    uint64_t redo_from; /* One more than the step that it went back to, until it has passed that. */
+    const char *volume; /* The last run's --checkpoint-dir, for clients. */
+    bool one_machine;   /* The last run kept every node's folder under the job's. */
+    uint32_t plan;      /* The highest number drawn, with or without a base. */
     struct lineage lineage;
     struct spec spec; /* No steps until a worker has brought one. */
     struct checkpoint *checkpoints;

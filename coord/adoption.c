@@ -47,7 +47,7 @@ static bool is_unrecorded(const struct coord *coord, const struct holding *holdi
     const struct checkpoint *newest = publish_newest(coord);
     return holding->condition == COPY_SEALED && !is_stranger(coord, holding) &&
            lineage_holds(&coord->record.lineage, id.state) && !drift_doubts(coord, id.state.step) &&
-           !save_is_spoilt(id, coord->rollback.spoilt) &&
+           !save_is_spoilt(id, coord->record.spoilt) &&
            (newest == NULL || id.state.step > newest->id.state.step) &&
            (save_is_parting(id) || !drift_approves(coord, id));
 }
@@ -109,6 +109,10 @@ static void adopt(struct coord *coord, const struct findings *findings,
     record->series = newest->checkpoint.id.series;
     record->lineage.starts_count = 0;
     record->spoilt_from = 0;
+    /* These have been pruned since, and must not be waited for. */
+    for (uint32_t i = record->checkpoints_count; i > 0; i--)
+        if (!census_has_whole(coord, &record->checkpoints[i - 1]))
+            publish_drop(coord, &record->checkpoints[i - 1]);
     EACH (finding, findings, items) {
         finding->checkpoint.files = finding->files;
         if (finding->wholeness == COMPLETE)
@@ -254,6 +258,12 @@ void adoption_take_sealed(struct coord *coord)
         finding->checkpoint.files = finding->files;
         if (finding->wholeness != COMPLETE || !is_unrecorded(coord, &finding->witness->holding))
             continue;
+        struct state_name state = finding->checkpoint.id.state;
+        if (!leavers_have_voted(coord, state)) {
+            uint64_t saving = coord->outlook.saving;
+            coord->outlook.saving = saving == NEVER ? state.step : max_u64(saving, state.step);
+            break;
+        }
         publish(coord, &finding->checkpoint, "");
         if (!coord->started)
             coord->head = finding->checkpoint.id.state.step;

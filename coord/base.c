@@ -111,13 +111,23 @@ static bool awaits_holder(struct coord *coord, struct state_name live)
     return true;
 }
 
+/* Results that are only in a log beyond a broken link are awaited as long as a silent holder. */
+static bool awaits_link(struct coord *coord, uint64_t step)
+{
+    if (coord->link_awaited_since_ms == 0 || coord->link_awaited_for != step)
+        coord->link_awaited_since_ms = coord->now_ms;
+    coord->link_awaited_for = step;
+    return coord->now_ms < coord->link_awaited_since_ms + LONG_DEADLINE_MS;
+}
+
 /* An excluded node may take with it one result that the others never got, but no more. */
 static void weigh_exclusions(struct coord *coord, struct base *base)
 {
     struct state_name without = live_base(coord, CONNECTED);
     /* A worker hears of a commit only once every server has it. */
     bool loses_work = coord_is_async(coord) ? without.step < known_head(coord)
-                                            : without.step + 1 < base->name.step;
+                                            : without.step + 1 < base->name.step &&
+                                                  awaits_link(coord, base->name.step);
     if (without.plan == 0 || loses_work)
         routes_readmit_all(coord);
     else
@@ -285,7 +295,7 @@ static bool awaits_census(struct coord *coord, struct state_name live)
 static bool awaits_restarted_workers(struct coord *coord, const struct base *base)
 {
     struct error why_not;
-    if (base->rolls_back || base->name.plan != 0 || coord->rollback.redo_from != 1 ||
+    if (base->rolls_back || base->name.plan != 0 || coord->record.redo_from != 1 ||
         coord_is_due(coord, coord->rollback.began_ms + LONG_DEADLINE_MS) ||
         admission_may_start(coord, &why_not))
         return false;
@@ -339,19 +349,21 @@ static bool choose_while_running(struct coord *coord, struct base *base)
     return true;
 }
 
-/* In async mode a worker may have come back and made commits before the nodes froze. */
-static bool has_stopped_too_soon(const struct coord *coord)
+/* Such a stop rests on old reports: a worker may have come back and made commits since. */
+static bool has_stopped_servers_unsaved(const struct coord *coord)
 {
     return coord->outcome == JOB_STOPPED && coord->stopping && !coord->ends_with_state &&
            !text_is_set(coord->reason) && plan_has_servers(&coord->current.plan) &&
-           !job_has_ended(coord->current.plan.outcome) && coord->head > publish_saved_step(coord);
+           !job_has_ended(coord->current.plan.outcome);
 }
 
 bool base_choose(struct coord *coord, struct base *base)
 {
     *base = (struct base){0};
-    if (has_stopped_too_soon(coord))
+    if (has_stopped_servers_unsaved(coord) && coord->head > publish_saved_step(coord))
         coord->outcome = JOB_WAITING;
+    if (has_stopped_servers_unsaved(coord) && awaits_holder(coord, live_base(coord, MEMBERS)))
+        return false;
     if (coord->stopping && !coord->started) {
         /* A coordinator that has restarted may not have heard from those with the state yet. */
         if (!job_has_ended(coord->outcome) && awaits_holder(coord, base->name))

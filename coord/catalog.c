@@ -11,7 +11,7 @@ struct keep catalog_keep(const struct coord *coord)
     struct keep keep = {.series = coord->stored.keep.series,
                         coord->record.earlier,
                         coord->record.earlier_count,
-                        coord->rollback.spoilt};
+                        coord->record.spoilt};
     /* The last of the list is the newest, which says what is obsolete. */
     if (coord->now_ms < coord->leases.pinned_until_ms && coord->stored.keep.saves_count > 0)
         *APPEND(&keep, saves) = coord->leases.pin;

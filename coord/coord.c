@@ -65,6 +65,7 @@ static void keep_former(struct coord *coord, struct record *record)
 struct coord *coord_new(const struct coord_config *config, struct outbox *outbox, uint64_t now_ms)
 {
     const struct record *record = config->record;
+    bool new_run = config->new_cluster || record->members_count == 0;
     struct coord *coord = must_alloc(1, sizeof *coord);
     coord->options = config->job;
     coord->schedule = (struct schedule){.owed = NEVER, .every = config->job.checkpoint_every};
@@ -73,6 +74,7 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
     coord->outbox = outbox;
     coord->now_ms = now_ms;
     coord->first_admitted_ms = NEVER;
+    coord->rollback.began_ms = now_ms;
     archive_begin(coord);
     coord->progress = (struct progress){.loss = NAN, .lr = NAN};
     coord->record = (struct record){
@@ -84,6 +86,8 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
         .plan = record->plan,
         .resumed_from = config->job.resume_from == record->resumed_from ? record->resumed_from : 0,
         .spoilt_from = record->spoilt_from,
+        .spoilt = record->spoilt,
+        .redo_from = new_run ? 0 : record->redo_from,
         .first_map = record->first_map,
         .forgotten_map = record->forgotten_map};
     coord->blame.guard_step = NEVER;
@@ -105,12 +109,12 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
                     "the last run had " VOLUME_NAME
                     " %s, and this one has none, so that copy falls behind",
                     record->volume);
-    chronicle_begin(coord, config->history, config->new_cluster || record->members_count == 0);
+    chronicle_begin(coord, config->history, new_run);
     goodput_recall(coord);
     admission_adopt(coord, &record->spec);
     settle_threads(coord, record);
     /* A new run may be of another program, whose maps mean something else. */
-    maps_recall(coord, config->maps, config->new_cluster || record->members_count == 0);
+    maps_recall(coord, config->maps, new_run);
     if (!config->new_cluster)
         members_recall(coord, record);
     coord_revise(coord);

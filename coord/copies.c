@@ -304,7 +304,7 @@ static bool is_parting_candidate(const struct coord *coord, const struct copy *c
     return save_is_parting(id) && copy->holding.condition <= COPY_WRITTEN &&
            is_sound(coord, census_node(coord, copy), copy->depot) &&
            lineage_holds(&coord->record.lineage, id.state) && !drift_doubts(coord, id.state.step) &&
-           !save_is_spoilt(id, coord->rollback.spoilt) && id.state.step > publish_saved_step(coord);
+           !save_is_spoilt(id, coord->record.spoilt) && id.state.step > publish_saved_step(coord);
 }
 
 static void raise_to(uint64_t *highest, uint64_t step)

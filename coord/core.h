@@ -220,6 +220,9 @@ bool outcome_is_final(struct coord *coord); /* After the workers have gone. */
 /* leavers.c: workers that leave the loop, and may be the last with the state. */
 void leavers_on_report(struct coord *coord, const struct node *node);
 
+/* False while a worker that leaves with this state has yet to show that it agrees. */
+bool leavers_have_voted(const struct coord *coord, struct state_name state);
+
 /* maps.c: see common/map.h. */
 void maps_recall(struct coord *coord, const struct message *stored, bool forget);
 void maps_take_ask(struct coord *coord, const struct message *message);

@@ -20,6 +20,16 @@ static bool another_stays_with(const struct coord *coord, uint64_t step)
     return false;
 }
 
+bool leavers_have_voted(const struct coord *coord, struct state_name state)
+{
+    EACH (node, coord, nodes)
+        EACH (worker, node->report, workers)
+            if (node_is_member(node) && worker->owes_fingerprint &&
+                names_equal(worker->applied, state))
+                return false;
+    return true;
+}
+
 void leavers_on_report(struct coord *coord, const struct node *node)
 {
     EACH (worker, node->report, workers) {

@@ -8,9 +8,12 @@ enum { VOLUME_MS = 3000 };
 
 void outcome_on_progress(struct coord *coord)
 {
-    if (coord->record.spoilt_from == 0 && coord->phase == PHASE_STEADY &&
-        coord->head >= coord->rollback.redo_from)
-        coord->rollback.redo_from = 0;
+    struct record *record = &coord->record;
+    if (record->redo_from != 0 && record->spoilt_from == 0 && coord->phase == PHASE_STEADY &&
+        coord->current.plan.number != 0 && coord->head >= record->redo_from) {
+        record->redo_from = 0;
+        coord_revise(coord);
+    }
     coord->furthest_head = max_u64(coord->furthest_head, coord->head);
     coord->furthest_applied = max_u64(coord->furthest_applied, coord->progress.state.step);
 }
@@ -19,8 +22,10 @@ void outcome_on_plan(struct coord *coord, struct base base)
 {
     if (job_has_ended(coord->outcome) && coord->ended_at_ms == 0)
         coord->ended_at_ms = coord->now_ms;
-    if (base.rolls_back || (base.checkpoint == NULL && base.name.plan != 0))
-        coord->furthest_head = coord->furthest_applied = base.name.step;
+    if (base.rolls_back || (base.checkpoint == NULL && base.name.plan != 0)) {
+        coord->furthest_head = base.name.step;
+        coord->furthest_applied = min_u64(coord->furthest_applied, base.name.step);
+    }
 }
 
 /* A worker that leaves may have had a further result, and not have applied it. */
@@ -28,7 +33,7 @@ static bool has_lost_steps(const struct coord *coord)
 {
     const struct checkpoint *newest = publish_newest_whole(coord);
     uint64_t saved = publish_saved_step(coord);
-    if (coord->rollback.redo_from > saved)
+    if (coord->record.redo_from > saved)
         return true;
     return !coord->ends_with_state &&
            (coord->furthest_applied > saved ||
@@ -73,11 +78,11 @@ void outcome_review(struct coord *coord)
     }
     error_set(&text, "%s, so the steps from %" PRIu64 " on are lost",
               text_is_set(coord->reason) ? coord->reason
-              : coord->rollback.redo_from != 0
+              : coord->record.redo_from != 0
                   ? "it was stopped before it had done the spoilt steps again"
                   : "it was stopped while no worker had the state",
               saved);
-    if (coord->rollback.redo_from == 0)
+    if (coord->record.redo_from == 0)
         coord_event(coord, EVENT_STATE_LOST, NULL, NULL,
                     "no worker %s the state of step %" PRIu64 "%s, so the steps from %" PRIu64
                     " on are lost",

@@ -55,7 +55,7 @@ static bool is_later(const struct coord *coord, uint32_t plan, uint32_t plan_of_
 
 static uint32_t plan_of_newest_state(const struct report *report)
 {
-    uint32_t plan = 0;
+    uint32_t plan = report->server.book.state.plan;
     EACH (worker, report, workers)
         plan = (uint32_t)max_u64(plan, worker->holds.plan);
     return plan;
@@ -122,6 +122,8 @@ static void take_job(struct coord *coord, const struct running_job *job)
         publish_remember_series(coord, *series);
     record->series = plan->series;
     record->resumed_from = job->resumed_from;
+    if (job->keep.spoilt.plan > record->spoilt.plan)
+        record->spoilt = job->keep.spoilt;
     if (job->threads != 0)
         record->threads = job->threads;
     if (plan->base.plan != 0)

@@ -12,9 +12,10 @@ enum { MOST_FRUITLESS = 3, MOST_NOT_FINITE = 3 };
 void rollback_distrust(struct coord *coord)
 {
     uint64_t first = publish_saved_step(coord) + 1;
-    coord->rollback.spoilt =
+    coord->record.spoilt =
         (struct state_name){first, lineage_at(&coord->record.lineage, NEVER).plan};
-    coord->rollback.redo_from = first;
+    coord->record.redo_from = first;
+    coord_revise(coord);
 }
 
 static void spoil(struct coord *coord, uint64_t step)
@@ -25,7 +26,6 @@ static void spoil(struct coord *coord, uint64_t step)
     coord->rollback.began_ms = coord->now_ms;
     coord->first_admitted_ms = NEVER;
     coord->must_change = true;
-    coord_revise(coord);
 }
 
 static void fail(struct coord *coord, uint64_t step, struct error text)

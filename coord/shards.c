@@ -217,17 +217,6 @@ void shards_fill(struct coord *coord, struct base base, struct plan *plan)
     place_shards(coord, plan);
 }
 
-/* After a pause, ours or a node's, steps may have been made that we have yet to hear of. */
-static bool reports_are_fresh(const struct coord *coord)
-{
-    EACH (node, coord, nodes)
-        if (node->state != NODE_LEFT && !node->dismissed &&
-            planned_node(&coord->current.plan, node->name, node->incarnation) != NULL &&
-            coord->now_ms > node->sent_at_ms + 2 * (uint64_t)HEARTBEAT_MS)
-            return false;
-    return true;
-}
-
 /* Only a worker can put the servers' state into the program's form, so a stop waits for one. */
 void shards_advance(struct coord *coord)
 {
@@ -237,8 +226,7 @@ void shards_advance(struct coord *coord)
         coord->phase != PHASE_STEADY || shards_count_workers(coord) > 0 ||
         coord->outlook.saving != NEVER)
         coord->saver_seen_ms = coord->now_ms;
-    else if ((!unsaved && reports_are_fresh(coord)) ||
-             coord_is_due(coord, coord->saver_seen_ms + LONG_DEADLINE_MS))
+    else if (!unsaved || coord_is_due(coord, coord->saver_seen_ms + LONG_DEADLINE_MS))
         coord_conclude(coord, JOB_STOPPED, false,
                        unsaved ? "no worker was left to save the last steps" : NULL);
 }

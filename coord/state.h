@@ -138,8 +138,6 @@ struct drift {
 /* Why the job has gone back to a checkpoint of its own accord, and what it then looks for. */
 struct rollback {
     struct retrial retrial;
-    struct state_name spoilt; /* As in struct keep. */
-    uint64_t redo_from; /* One more than the step that it went back to, until it has passed that. */
     uint64_t began_ms;
     uint32_t fruitless;          /* Since the last checkpoint. */
     uint32_t not_finite;         /* In this run. */
@@ -350,6 +348,7 @@ struct coord {
     uint64_t swap_step; /* In which a follower last took over from a sole holder, and how often. */
     uint32_t swaps;
     uint64_t routes_due_ms;
+    uint64_t link_awaited_for, link_awaited_since_ms; /* A step whose results are beyond it. */
     uint64_t saver_seen_ms; /* When a stop in async mode last had a worker to save it. */
 
     uint64_t started_at_ms, ended_at_ms;

@@ -8,7 +8,7 @@ add_executable(unit-tests ${unit_sources})
 target_link_libraries(unit-tests PRIVATE paceline test_support PkgConfig::CHECK)
 
 add_executable(simulator sim/faults.c sim/gpus.c sim/hosts.c sim/ledger.c sim/main.c
-  sim/network.c sim/queue.c sim/reference.c sim/scenarios.c sim/servers.c sim/services.c
+  sim/network.c sim/queue.c sim/reference.c sim/scenarios.c sim/servers.c sim/services.c sim/timeline.c
   sim/trainer.c)
 add_library(sim_carrier OBJECT sim/carrier.c)
 target_link_libraries(sim_carrier PRIVATE test_support)

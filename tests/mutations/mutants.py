@@ -141,6 +141,9 @@ BY_SCENARIO = {
             ("coord/routes.c", "readmit_when_idle(coord);", ""),
             ("coord/base.c", "if (without.plan == 0 || loses_work)", "if (false)"),
         ],
+        "wait for ever for a log beyond a broken link": [
+            ("coord/base.c", "&& awaits_link(coord, base->name.step)", ""),
+        ],
     },
     "restart-while-only-node-is-silent": {
         "store a run without its silent nodes": [
@@ -170,9 +173,33 @@ BY_SCENARIO = {
             ),
         ],
     },
-    "stop-during-pause": {
-        "take old reports for news": [
-            ("coord/shards.c", "!unsaved && reports_are_fresh(coord)", "!unsaved"),
+    "stop-while-server-is-silent": {
+        "stop without hearing the servers": [
+            ("coord/base.c", "awaits_holder(coord, live_base(coord, MEMBERS))", "false"),
+        ],
+    },
+    "restart-after-going-back": {
+        "forget that steps must be done again": [
+            ("coord/coord.c", "new_run ? 0 : record->redo_from", "0"),
+        ],
+    },
+    "workers-leave-apart": {
+        "take the result that a plan rests on for applied": [
+            (
+                "coord/outcome.c",
+                "min_u64(coord->furthest_applied, base.name.step)",
+                "base.name.step",
+            ),
+        ],
+    },
+    "damaged-replica-leaves-slowly": {
+        "publish before all who leave have been compared": [
+            ("coord/adoption.c", "if (!leavers_have_voted(coord, state))", "if (0)"),
+        ],
+    },
+    "plan-changes-during-join": {
+        "keep no more results for a joiner": [
+            ("broker/steps.c", "return LOG_JOINERS;", "return LOG_FOLLOWERS;"),
         ],
     },
     "join-on-slow-link": {
@@ -273,6 +300,14 @@ BY_SCENARIO = {
                 "false",
             ),
         ],
+        "keep an older database's checkpoints, though they are pruned": [
+            ("coord/adoption.c", "!census_has_whole(coord, &record->checkpoints[i - 1])", "0"),
+        ],
+    },
+    "database-lacks-servers-plan": {
+        "look only at the workers' states for a later plan": [
+            ("coord/recovery.c", "plan = report->server.book.state.plan;", "plan = 0;"),
+        ],
     },
     "checkpoint-is-gone": {
         "count on a checkpoint that is gone": [
@@ -320,7 +355,7 @@ BY_SCENARIO = {
     },
     "pause-after-stop": {
         "stop although commits came before the freeze": [
-            ("coord/base.c", "if (has_stopped_too_soon(coord))", "if (0)"),
+            ("coord/base.c", "coord->outcome = JOB_WAITING;", ";"),
         ],
     },
     "every-disk-is-lost": {

@@ -30,6 +30,9 @@ static bool is_fair_failure(const struct sim *sim, const char *text)
                 strstr(text, first_bad.text) != NULL);
     if (strstr(text, "but not in the " VOLUME_NAME) != NULL)
         return sim->save_was_hindered || sim->nodes_were_troubled;
+    /* Without its database, a first save that was cut short looks like a damaged checkpoint. */
+    if (strstr(text, "lacks its manifest or its shares") != NULL)
+        return sim->forgot && !sim->has_published;
     /* The loss itself has been judged, as an event of its own. */
     if (strstr(text, "on are lost") != NULL)
         return true;
@@ -41,6 +44,7 @@ static void on_event_logged(struct sim *sim, const struct event *event)
 {
     sim_trace(sim, "%s", event->text);
     sim->failed |= event->kind == EVENT_JOB_FAILED;
+    sim->has_published |= event->kind == EVENT_CHECKPOINT;
     sim->coord_trained |= event->kind == EVENT_JOB_STARTED || event->kind == EVENT_JOB_RESUMED;
     if (event->kind == EVENT_JOB_FAILED && is_fair_failure(sim, event->text))
         sim->may_fail = true;

@@ -7,130 +7,7 @@
 #include "broker/core.h"
 #include "checkpoint/format.h"
 #include "common/must.h"
-#include "tests/sim/sim.h"
-
-/* Runs the cluster until the scenario's next moment. If that never comes, the scenario is at fault,
- * and the mutation check does not count it as a finding. */
-#define REACH(condition) RUN_UNTIL(condition, "the scenario never reached")
-
-/* The same, for what the cluster owes. */
-#define EXPECT(condition) RUN_UNTIL(condition, "the job ended before")
-
-#define RUN_UNTIL(condition, complaint)                                                            \
-    while (!(condition))                                                                           \
-    step_or_fail(sim, complaint ": " #condition)
-
-static void step_or_fail(struct sim *sim, const char *complaint)
-{
-    if (!sim_step(sim))
-        sim_fail(sim, "%s", complaint);
-}
-
-/* The job must not end meanwhile. */
-static void pass(struct sim *sim, uint64_t ms)
-{
-    for (uint64_t end_ms = sim->now_ms + ms; sim->now_ms < end_ms;)
-        step_or_fail(sim, "the job ended while it had to wait");
-}
-
-/* `layout` has a digit for each node: its number of workers. */
-static void start(struct sim *sim, const char *layout)
-{
-    sim->nodes_count = (uint32_t)strlen(layout);
-    EACH (node, sim, nodes)
-        node->workers_count = (uint32_t)(layout[node - sim->nodes] - '0');
-    sim->options.min_nodes =
-        sim->options.min_nodes == 0 ? sim->nodes_count : sim->options.min_nodes;
-    sim->options.max_restarts = 1000;
-    sim->options.keep = 2;
-    sim->options.staleness = NEVER;
-    sim->severity = max_u64(sim->severity, HARMLESS);
-    sim->ballast_size = max_u64(sim->ballast_size, 1);
-    must_replace(&sim->story, "%s", "");
-    sim_build_cluster(sim);
-}
-
-/* Since the last strike. */
-static bool said(const struct sim *sim, const char *text)
-{
-    return strstr(sim->story, text) != NULL;
-}
-
-static uint64_t saved_step(const struct sim *sim)
-{
-    return ledger_newest_step(ledger_record(sim));
-}
-
-static uint64_t step_of(const struct sim_node *node)
-{
-    return node->workers[0].loop.progress.state.step;
-}
-
-static bool has_slots(const struct sim_node *node)
-{
-    return node->workers[0].life.alive && cover_length(node->workers[0].loop.assign.slots) > 0;
-}
-
-/* The time in which the job must end begins again. */
-static void strike(struct sim *sim, const char *what, const char *whom)
-{
-    sim_trace(sim, "STRIKE %s %s", what, whom);
-    sim->story[0] = '\0';
-    sim->calm_at_ms = sim->now_ms + 1;
-    sim->nodes_were_troubled = true;
-    sim->faults++;
-}
-
-/* One of faults.c. */
-static void inflict(struct sim *sim, const char *fault, struct sim_node *node)
-{
-    strike(sim, fault, node->name);
-    faults_inflict(sim, fault, node);
-}
-
-static void silence(struct sim *sim, struct sim_node *node)
-{
-    strike(sim, "silence", node->name);
-    node->deaf_until_ms = node->mute_until_ms = NEVER;
-}
-
-static void reconnect(struct sim *sim, struct sim_node *node)
-{
-    strike(sim, "reconnect", node->name);
-    node->deaf_until_ms = node->mute_until_ms = 0;
-}
-
-static void restart_coord(struct sim *sim)
-{
-    strike(sim, "restart the coordinator", "");
-    hosts_kill_coord(sim);
-    sim_after(sim, chance_in(&sim->chance, 1, 300), (struct sim_event){.kind = SIM_COORD_START});
-    REACH(sim->coord_life.alive);
-}
-
-static void stop(struct sim *sim)
-{
-    strike(sim, "stop", "");
-    sim->may_stop = true;
-    sim_after(sim, 0,
-              (struct sim_event){
-                  .kind = SIM_COORD_EVENT, .life = &sim->coord_life, .coord.kind = COORD_STOP});
-}
-
-/* For good, as a program does that has nothing more to do. */
-static void end_worker(struct sim *sim, struct sim_node *node)
-{
-    strike(sim, "end the worker of", node->name);
-    trainer_exit(sim, node->workers, EXIT_CLEAN);
-}
-
-/* So that the job outlasts the time-outs that a scenario is about. */
-static void slow_down(struct sim *sim)
-{
-    EACH (node, sim, nodes)
-        EACH (worker, node, workers)
-            worker->slow_until_ms = NEVER;
-}
+#include "tests/sim/timeline.h"
 
 /* n0 gets the slots while it still lacks results, which only n1 has logged. */
 static void silent_node_has_the_only_log(struct sim *sim)
@@ -288,17 +165,35 @@ static void stop_before_workers_are_heard(struct sim *sim)
 }
 
 /* The coordinator last heard that there is no worker, and nothing to save. */
-static void stop_during_pause(struct sim *sim)
+static void lose_only_async_worker(struct sim *sim)
 {
-    struct sim_node *node = sim->nodes;
     sim->options.async = true;
     start(sim, "1");
-    REACH(node->workers[0].loop.async.begun);
-    inflict(sim, "kill_worker", node);
+    REACH(sim->nodes->workers[0].loop.async.begun);
+    inflict(sim, "kill_worker", sim->nodes);
     REACH(said(sim, "n0.0 died") && sim->furthest == 0);
-    sim->coord_life.paused_until_ms = sim->now_ms + 2500;
+}
+
+/* The worker returns before the freeze. */
+static void pause_after_stop(struct sim *sim)
+{
+    lose_only_async_worker(sim);
     stop(sim);
-    REACH(sim->furthest > 0 && sim->now_ms < sim->coord_life.paused_until_ms);
+    REACH(said(sim, "stopping"));
+    sim->coord_life.paused_until_ms = sim->now_ms + 2500;
+    REACH(sim->furthest > 0);
+    EXPECT(saved_step(sim) > 0);
+}
+
+/* The worker returns, and its node misses the freeze. */
+static void stop_while_server_is_silent(struct sim *sim)
+{
+    lose_only_async_worker(sim);
+    silence(sim, sim->nodes);
+    stop(sim);
+    REACH(sim->furthest > 0);
+    pass(sim, 2 * (uint64_t)SILENCE_MS);
+    reconnect(sim, sim->nodes);
     EXPECT(saved_step(sim) > 0);
 }
 
@@ -317,7 +212,7 @@ static void join_late(struct sim *sim, const char *layout, uint64_t step)
     sim->options.min_nodes = (uint32_t)strlen(layout) - 1;
     joiner->deaf_until_ms = joiner->mute_until_ms = NEVER;
     start(sim, layout);
-    REACH(sim->furthest == step);
+    REACH(sim->furthest >= step && joiner->life.alive);
     joiner->deaf_until_ms = joiner->mute_until_ms = 0;
 }
 
@@ -460,7 +355,23 @@ static void database_is_older_than_folders(struct sim *sim)
     REACH(sim->forgot);
     EACH (node, sim, nodes)
         inflict(sim, "kill_node", node);
-    EXPECT(said(sim, "going on from the newest, of step 30"));
+    EXPECT(said(sim, "going on from the newest, of step 30") && saved_step(sim) == 30);
+    if (ledger_record(sim)->checkpoints->id.state.step == 5)
+        sim_fail(sim, "the job counts on a checkpoint that has been pruned");
+}
+
+/* The backup has the number of the servers' plan, but not the plan. */
+static void database_lacks_servers_plan(struct sim *sim)
+{
+    sim->options.async = true;
+    join_late(sim, "11", 3);
+    slow_down(sim);
+    REACH(ledger_record(sim)->plan > lineage_at(&ledger_record(sim)->lineage, NEVER).plan);
+    inflict(sim, "restore_database", sim->nodes);
+    REACH(sim->backup != NULL && sim->furthest >= 20);
+    inflict(sim, "restore_database", sim->nodes);
+    REACH(sim->forgot);
+    EXPECT(said(sim, "going on with the job that the nodes are running"));
 }
 
 static void erase_copies(struct sim *sim, struct sim_node *node, struct save_id id)
@@ -586,20 +497,80 @@ static void database_lacks_one_plan(struct sim *sim)
     EXPECT(saved_step(sim) == 20);
 }
 
-/* The coordinator has found nothing to save, and the worker returns before the freeze. */
-static void pause_after_stop(struct sim *sim)
+/* The restarted coordinator finds only workers that have gone. */
+static void restart_after_going_back(struct sim *sim)
 {
-    struct sim_node *node = sim->nodes;
-    sim->options.async = true;
-    start(sim, "1");
-    REACH(node->workers[0].loop.async.begun);
-    inflict(sim, "kill_worker", node);
-    REACH(said(sim, "n0.0 died") && sim->furthest == 0);
-    stop(sim);
-    REACH(said(sim, "stopping"));
-    sim->coord_life.paused_until_ms = sim->now_ms + 2500;
-    REACH(sim->furthest > 0);
-    EXPECT(saved_step(sim) > 0);
+    sim->options.exact = true;
+    sim->options.checkpoint_every = 10;
+    start(sim, "11");
+    REACH(saved_step(sim) == 10);
+    damage(sim, sim->nodes);
+    REACH(said(sim, "differs from that of") && sim->nodes->broker->plan->base.step == 10);
+    EACH (node, sim, nodes)
+        end_worker(sim, node);
+    restart_coord(sim);
+    sim->may_stop = true;
+    EXPECT(sim->failed && said(sim, "the steps from 10 on are lost"));
+}
+
+static void start_to_quit(struct sim *sim)
+{
+    sim->options.exact = true;
+    sim->quit_at = 13;
+    sim->may_stop = true;
+    start(sim, "11");
+    REACH(step_of(sim->nodes) == 9);
+}
+
+/* Both leave in one step. n1 is the last and saves, while n0 is slow to show its state. */
+static void quit_apart(struct sim *sim)
+{
+    struct sim_worker *first = sim->nodes[0].workers;
+    struct sim_worker *last = sim->nodes[1].workers;
+    REACH(last->node->broker->head == sim->quit_at || first->securing);
+    last->life.paused_until_ms = sim->now_ms + 200;
+    REACH(first->node->broker->workers[0].trainee.securing != 0);
+    first->life.paused_until_ms = sim->now_ms + 3000;
+    REACH(last->node->broker->parting.state.step == sim->quit_at - 1);
+}
+
+/* A plan comes in between, and rests on the result that neither applies. */
+static void workers_leave_apart(struct sim *sim)
+{
+    start_to_quit(sim);
+    quit_apart(sim);
+    EXPECT(sim->coord_has_exited && !sim->failed && saved_step(sim) == sim->quit_at - 1);
+}
+
+static void damaged_replica_leaves_slowly(struct sim *sim)
+{
+    start_to_quit(sim);
+    damage(sim, sim->nodes);
+    quit_apart(sim);
+    EXPECT(said(sim, "differs from that of"));
+}
+
+/* The change drops more results on their way to the joiner than a log usually holds. */
+static void plan_changes_during_join(struct sim *sim)
+{
+    struct sim_node *joiner = &sim->nodes[1];
+    slow_the_links(sim, 3000);
+    sim->padding_size = 2 * sim->window;
+    join_late(sim, "21", 2);
+    slow_down(sim);
+    const struct transfer *transfer = &joiner->broker->catch_up.state.transfer;
+    REACH(transfer->fetch.offset > 0);
+    uint64_t ticket = transfer->fetch.ticket;
+    strike(sim, "delay the results", "");
+    sim->nodes[0].cut_until_ms[1] = NEVER;
+    REACH(sim->furthest > joiner->broker->head + 6);
+    trainer_exit(sim, &sim->nodes[0].workers[1], EXIT_CLEAN);
+    uint32_t plan = joiner->broker->plan->number;
+    REACH(joiner->broker->plan->number > plan);
+    sim->nodes[0].cut_until_ms[1] = 0;
+    REACH(step_of(joiner) > 0 || (transfer->fetch.offset > 0 && transfer->fetch.ticket != ticket));
+    if (step_of(joiner) == 0)
+        sim_fail(sim, "the joiner gets the state a second time");
 }
 
 const struct scenario scenarios[] = {
@@ -613,7 +584,7 @@ const struct scenario scenarios[] = {
     {"restart-while-last-holder-is-silent", restart_while_last_holder_is_silent},
     {"only-server-drains", only_server_drains},
     {"stop-before-workers-are-heard", stop_before_workers_are_heard},
-    {"stop-during-pause", stop_during_pause},
+    {"stop-while-server-is-silent", stop_while_server_is_silent},
     {"join-on-slow-link", join_on_slow_link},
     {"chunk-outlasts-silence", chunk_outlasts_silence},
     {"joiner-is-outrun", joiner_is_outrun},
@@ -625,6 +596,7 @@ const struct scenario scenarios[] = {
     {"database-is-empty", database_is_empty},
     {"database-is-older", database_is_older},
     {"database-is-older-than-folders", database_is_older_than_folders},
+    {"database-lacks-servers-plan", database_lacks_servers_plan},
     {"checkpoint-is-gone", checkpoint_is_gone},
     {"stop-loses-steps", stop_loses_steps},
     {"volume-is-full-at-the-end", volume_is_full_at_the_end},
@@ -632,5 +604,9 @@ const struct scenario scenarios[] = {
     {"no-memory-for-joiner", no_memory_for_joiner},
     {"every-disk-is-lost", every_disk_is_lost},
     {"archive-restarts", archive_restarts},
+    {"restart-after-going-back", restart_after_going_back},
+    {"workers-leave-apart", workers_leave_apart},
+    {"damaged-replica-leaves-slowly", damaged_replica_leaves_slowly},
+    {"plan-changes-during-join", plan_changes_during_join},
     {NULL},
 };

@@ -225,7 +225,7 @@ struct sim {
     uint64_t faults, crashes;
     uint64_t communicators, nccl_rounds;
     uint64_t finished_at; /* The step at which the job has finished, or NEVER. */
-    bool coord_knows_end, coord_trained, coord_has_exited, ended;
+    bool coord_knows_end, coord_trained, coord_has_exited, ended, has_published;
     uint64_t
         confirmed; /* In async mode: a bit for each batch whose worker was told that it counts. */
     uint32_t unrefused[SIM_STEPS]; /* Pushes of each batch, less those said not to count. */

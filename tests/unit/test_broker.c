@@ -120,12 +120,12 @@ START_TEST(a_state_above_the_new_base_is_replaced)
 }
 END_TEST
 
-static uint32_t results_kept(size_t size, uint64_t wanted_after, bool has_followers)
+static uint32_t results_kept(size_t size, uint64_t wanted_after, enum log_readers readers)
 {
     struct log log = {0};
     for (uint64_t step = 1; step <= 10; step++) {
         log_add(&log, (struct result){{step, 1}}, (struct span){.size = size}, (struct span){0});
-        log_trim(&log, wanted_after, has_followers);
+        log_trim(&log, wanted_after, readers);
     }
     uint32_t count = log.count;
     ck_assert_ptr_nonnull(log_find(&log, 10));
@@ -135,11 +135,13 @@ static uint32_t results_kept(size_t size, uint64_t wanted_after, bool has_follow
 
 START_TEST(a_log_of_large_results_keeps_only_what_somebody_may_want)
 {
-    ck_assert_uint_eq(results_kept(MIB, NEVER, false), 4);
-    ck_assert_uint_eq(results_kept(100 * MIB, NEVER, false), 1);
-    ck_assert_uint_eq(results_kept(100 * MIB, NEVER, true), 2);
-    ck_assert_uint_eq(results_kept(100 * MIB, 0, true), 4);
-    ck_assert_uint_eq(results_kept(MIB, 0, true), 10);
+    ck_assert_uint_eq(results_kept(MIB, NEVER, LOG_HOLDERS), 4);
+    ck_assert_uint_eq(results_kept(100 * MIB, NEVER, LOG_HOLDERS), 1);
+    ck_assert_uint_eq(results_kept(100 * MIB, NEVER, LOG_FOLLOWERS), 2);
+    ck_assert_uint_eq(results_kept(100 * MIB, 0, LOG_FOLLOWERS), 4);
+    ck_assert_uint_eq(results_kept(MIB, 0, LOG_FOLLOWERS), 10);
+    ck_assert_uint_eq(results_kept(MIB, NEVER, LOG_JOINERS), 10);
+    ck_assert_uint_eq(results_kept(100 * MIB, NEVER, LOG_JOINERS), 2);
 }
 END_TEST
 
