@@ -20,9 +20,10 @@ static double now(void)
     return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
 }
 
+/* Two finite floats, which cost more to check than integers do. */
 static uint64_t pattern(uint64_t index)
 {
-    return (index + 1) * 0x9e3779b97f4a7c15U;
+    return ((index + 1) * 0x9e3779b97f4a7c15U & 0xbfffffffbfffffffU) | 0x3000000030000000U;
 }
 
 static void await_leave(const char *folder, uint64_t step)
@@ -47,7 +48,7 @@ static void describe(pace_job *job, uint64_t *state, uint64_t count)
     for (uint64_t i = 0; i < TENSORS; i++) {
         char path[32];
         snprintf(path, sizeof path, "model/%llu", (unsigned long long)i);
-        pace_state_add_tensor(job, path, PACE_I64, 1, &(uint64_t){count / TENSORS},
+        pace_state_add_tensor(job, path, PACE_F32, 1, &(uint64_t){2 * count / TENSORS},
                               state + count / TENSORS * i);
     }
 }

@@ -36,6 +36,30 @@ struct gauge {
 /* Each of `factors` is added to a float's bits, so it can flip the sign and raise the exponent. */
 typedef struct gauge gauge_fn(const void *in, const uint32_t *factors, size_t count);
 
+enum { SCAN_PAGE = 4096, SCAN_PAGES = 16, SCAN_LANES = 8 };
+
+/* One pass over whole pages that hashes, gauges and copies them. Separate passes would each leave
+ * the memory idle while they compute, and training stands still meanwhile. */
+struct scan {
+    const uint8_t *in;
+    size_t pages;            /* Up to SCAN_PAGES. */
+    bool more_follows;       /* SCAN_PAGES further ones, which are fetched ahead. */
+    const uint64_t *keys;    /* A page of random bits. */
+    const uint32_t *factors; /* A page of them, as for gauge_fn. NULL unless `in` is float32. */
+    /* `copied_pages` go past the cache, from near `in` to an aligned place. */
+    uint8_t *copy_to;
+    const uint8_t *copy_from;
+    size_t copied_pages;
+};
+
+/* `words` changes with any one word of the page, and `products` also with their order. */
+struct page_hash {
+    uint64_t words[SCAN_LANES], products[SCAN_LANES];
+};
+
+/* It fills one of each for every page, but no gauges without factors. */
+typedef void scan_fn(const struct scan *scan, struct page_hash *hashes, struct gauge *gauges);
+
 enum { MAX_MOMENTS = 2 };
 
 /* With g = sign * gradient + l2 * w, for the values w and the moments m and v: */
@@ -80,6 +104,7 @@ struct kernels {
     void (*to_bf16)(void *out, const void *in, size_t count);
     void (*from_bf16)(void *out, const void *in, size_t count);
     gauge_fn *gauge; /* For float32. */
+    scan_fn *scan;
     update_fn *update[UPDATE_KERNELS][DTYPE_F64 + 1];
 };
 

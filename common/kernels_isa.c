@@ -10,6 +10,7 @@
 #endif
 
 #include "common/half.h"
+#include "common/kernels_scan.h"
 
 #define UNALIGNED __attribute__((aligned(1), may_alias))
 typedef float f32 UNALIGNED;
@@ -330,6 +331,7 @@ const struct kernels KERNEL_SET = {
     .to_bf16 = bf16_store,
     .from_bf16 = bf16_load,
     .gauge = f32_gauge,
+    .scan = scan_pages,
     .update = {[UPDATE_SGD] = {f32_sgd, f64_sgd},
                [UPDATE_MOMENTUM] = {f32_momentum, f64_momentum},
                [UPDATE_ADAM] = {f32_adam, f64_adam},

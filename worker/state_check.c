@@ -12,18 +12,14 @@
 
 /* Training stands still for a sample, so it reads about this much, in blocks from every tensor. */
 #define SAMPLE_BYTES (16 * MIB)
-/* It stays in the cache while it is hashed, gauged and copied. */
-#define BLOCK (64 * KIB)
-#define PIECE (4 * KIB)
-#define PAGE (4 * KIB)
-#define CACHE_LINE 64
+#define BLOCK ((size_t)SCAN_PAGES * SCAN_PAGE)
 /* Each copy from a GPU costs a wait. */
 #define STAGING (4 * MIB)
 /* The bits of 2^100. Up to there, the sum of a run cannot overflow. */
 #define LARGEST_SAFE_PEAK 0x71800000U
 
 enum {
-    RUN = 1024,
+    RUN = SCAN_PAGE / sizeof(float),
     FEW = 256, /* So few values get a finer factor each than the kernel has. */
     USUAL_FACTOR = 5,
 };
@@ -45,6 +41,7 @@ struct reader {
     struct exemption found; /* In the tensor that is being read. */
     struct fingerprint_part *part, unused_part;
     uint32_t factors[RUN]; /* As gauge_fn takes them: plus or minus 1, 2, 4 or 8. */
+    uint64_t keys[SCAN_PAGE / sizeof(uint64_t)];
     float floats[RUN];
     uint8_t *staging; /* NULL without a GPU. */
 };
@@ -76,9 +73,9 @@ static void add_value(struct reader *reader, double value, double factor, double
     *squares += value * value;
 }
 
-/* The kernel's factors repeat, so each run has another one of its own. */
+/* The kernel's factors repeat, so each run has another one of its own. `known` may be NULL. */
 static void gauge_run(struct reader *reader, enum dtype dtype, const uint8_t *bytes, size_t count,
-                      uint64_t seed)
+                      uint64_t seed, const struct gauge *known)
 {
     struct fingerprint_part *part = reader->part;
     double *squares = dtype_size(dtype) == 2 ? &part->coarse_squares : &part->squares;
@@ -87,7 +84,9 @@ static void gauge_run(struct reader *reader, enum dtype dtype, const uint8_t *by
         bytes = (const uint8_t *)reader->floats;
     }
     struct gauge gauge = {.peak = UINT32_MAX};
-    if (dtype != DTYPE_F64 && count > FEW)
+    if (known != NULL)
+        gauge = *known;
+    else if (dtype != DTYPE_F64 && count > FEW)
         gauge = reader->kernels->gauge(bytes, reader->factors, count);
     if (gauge.peak <= LARGEST_SAFE_PEAK) {
         float peak;
@@ -140,50 +139,52 @@ static void judge_weight(struct reader *reader, uint32_t id)
     check->fingerprint.not_finite = path;
 }
 
-static void copy_piece(const struct reader *reader, uint64_t in_image, const uint8_t *bytes,
-                       size_t size)
+/* Leaves to the scan what that can copy of a block, and copies the rest. */
+static void plan_copy(const struct snapshot *share, uint64_t in_image, size_t size,
+                      struct scan *scan)
 {
-    const struct snapshot *share = reader->share;
     uint64_t begin = max_u64(in_image, share->begin);
     uint64_t end = min_u64(in_image + size, share->end);
-    if (begin < end)
-        copy_part(span_bytes(share->bytes) + (begin - share->begin), bytes + (begin - in_image),
-                  end - begin, share->bytes.size >= STREAM_FROM);
+    if (begin >= end)
+        return;
+    uint8_t *to = span_bytes(share->bytes) + (begin - share->begin);
+    const uint8_t *from = scan->in + (begin - in_image);
+    bool streams = share->bytes.size >= STREAM_FROM;
+    size_t done = 0;
+    if (streams && end - begin >= SCAN_PAGE) {
+        size_t head = round_up((uintptr_t)to, STREAM_ALIGNMENT) - (uintptr_t)to;
+        memcpy(to, from, head);
+        scan->copy_to = to + head;
+        scan->copy_from = from + head;
+        scan->copied_pages = (end - begin - head) / SCAN_PAGE;
+        done = head + scan->copied_pages * SCAN_PAGE;
+    }
+    copy_part(to + done, from + done, end - begin - done, streams);
 }
 
-/* A piece's worth of the next block, from all its pages at once, which memory serves faster. */
-static void prefetch_next(const uint8_t *block, size_t done)
-{
-    for (size_t page = 0; page < BLOCK; page += PAGE)
-        for (size_t line = 0; line < PIECE / (BLOCK / PAGE); line += CACHE_LINE)
-            __builtin_prefetch(block + BLOCK + page + done / (BLOCK / PAGE) + line, 0, 2);
-}
-
-/* In small pieces, so that the reading, the arithmetic and the writing overlap. */
 static void read_block(struct reader *reader, uint32_t id, uint64_t at, const uint8_t *bytes,
                        size_t size, bool next_follows)
 {
     const struct entry *entry = &reader->state->tree.entries[id];
     size_t width = dtype_size(entry->dtype);
     bool is_float = dtype_is_float(entry->dtype);
-    uint64_t digests[BLOCK / PIECE];
-    for (size_t done = 0; done < size; done += PIECE) {
-        size_t piece = min_u64(PIECE, size - done);
-        if (next_follows)
-            prefetch_next(bytes, done);
-        if (reader->compares)
-            digests[done / PIECE] = XXH3_64bits(bytes + done, piece);
-        if (reader->share != NULL)
-            copy_piece(reader, entry->offset + at + done, bytes + done, piece);
-        if (!reader->weights[id] && !(reader->needs_values && is_float))
-            continue;
-        for (size_t run = done; run < done + piece; run += RUN * width)
-            gauge_run(reader, entry->dtype, bytes + run, min_u64(RUN, (done + piece - run) / width),
-                      mix(id, at + run));
+    bool needs_values = reader->weights[id] || (reader->needs_values && is_float);
+    struct page_hash hashes[SCAN_PAGES];
+    struct gauge gauges[SCAN_PAGES];
+    struct scan scan = {bytes, size / SCAN_PAGE, next_follows, reader->keys,
+                        needs_values && entry->dtype == DTYPE_F32 ? reader->factors : NULL};
+    if (reader->share != NULL)
+        plan_copy(reader->share, entry->offset + at, size, &scan);
+    reader->kernels->scan(&scan, hashes, gauges);
+    for (size_t run = 0; needs_values && run < size; run += RUN * width) {
+        bool known = scan.factors != NULL && run / SCAN_PAGE < scan.pages;
+        gauge_run(reader, entry->dtype, bytes + run, min_u64(RUN, (size - run) / width),
+                  mix(id, at + run), known ? &gauges[run / SCAN_PAGE] : NULL);
     }
     if (!reader->compares)
         return;
-    uint64_t digest = XXH3_64bits(digests, divide_up(size, PIECE) * sizeof *digests);
+    uint64_t digest = XXH3_64bits_withSeed(bytes + scan.pages * SCAN_PAGE, size % SCAN_PAGE,
+                                           XXH3_64bits(hashes, scan.pages * sizeof *hashes));
     reader->part->digest = mix(reader->part->digest, digest);
     if (!is_float)
         reader->part->discrete = mix(reader->part->discrete, digest);
@@ -293,6 +294,8 @@ static void read_state(struct reader *reader, uint64_t image_size)
         for (uint32_t k = 0; k < 16; k++, bits >>= 3)
             reader->factors[i + k] = (uint32_t)(bits & 4) << 29 | (uint32_t)(bits & 3) << 23;
     }
+    for (uint32_t i = 0; i < COUNT_OF(reader->keys); i++)
+        reader->keys[i] = mix(1, i);
     for (uint32_t id = 1; id < reader->state->tree.entries_count; id++)
         read_entry(reader, id);
     EACH (part, fingerprint, parts)

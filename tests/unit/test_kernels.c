@@ -235,8 +235,44 @@ START_TEST(a_part_of_a_large_whole_is_copied_to_any_address_and_no_further)
 }
 END_TEST
 
+START_TEST(every_set_scans_pages_alike)
+{
+    enum { PAGES = 2, WORDS = SCAN_PAGE / sizeof(uint64_t), FLOATS = SCAN_PAGE / sizeof(float) };
+    struct chance chance = {(uint64_t)_i};
+    uint8_t in[ROOM];
+    uint64_t keys[WORDS];
+    uint32_t factors[FLOATS];
+    fill(&chance, in, sizeof(float));
+    fill(&chance, in + MOST * sizeof(float), sizeof(float));
+    for (size_t i = 0; i < FLOATS; i++) {
+        keys[i / 2] = chance_next(&chance);
+        factors[i] = (uint32_t)chance_next(&chance) & 0x81800000U;
+    }
+    struct page_hash expected[PAGES], actual[PAGES];
+    struct gauge expected_gauges[PAGES], gauges[PAGES];
+    struct scan scan = {in + sizeof(float) * _i, PAGES, false, keys, factors};
+    portable()->scan(&scan, expected, expected_gauges);
+    for (size_t i = 0; i < sets_count; i++) {
+        _Alignas(STREAM_ALIGNMENT) uint8_t copy[SCAN_PAGE + 1] = {0};
+        scan.copy_to = copy;
+        scan.copy_from = scan.in + _i;
+        scan.copied_pages = 1;
+        sets[i]->scan(&scan, actual, gauges);
+        ck_assert_mem_eq(actual, expected, sizeof actual);
+        ck_assert_mem_eq(gauges, expected_gauges, sizeof gauges);
+        ck_assert_mem_eq(copy, scan.copy_from, SCAN_PAGE);
+        ck_assert_uint_eq(copy[SCAN_PAGE], 0);
+    }
+    struct gauge plain = portable()->gauge(scan.in + SCAN_PAGE, factors, FLOATS);
+    ck_assert_uint_eq(gauges[1].peak, plain.peak);
+    ck_assert_float_eq_tol(gauges[1].absolute_sum, plain.absolute_sum, 1e-3F);
+    ck_assert_float_eq_tol(gauges[1].signed_sum, plain.signed_sum, 1e-2F);
+}
+END_TEST
+
 void add_kernels_tests(TCase *tests)
 {
+    tcase_add_loop_test(tests, every_set_scans_pages_alike, 0, 20);
     tcase_add_loop_test(tests, a_part_of_a_large_whole_is_copied_to_any_address_and_no_further, 0,
                         STREAM_ALIGNMENT + 1);
     tcase_add_loop_test(tests, every_set_gives_the_portable_bits_at_any_address, 0, 24);
