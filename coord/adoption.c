@@ -27,7 +27,7 @@ static bool is_stranger(const struct coord *coord, const struct holding *holding
     return holding->condition >= COPY_SEALED &&
            (!publish_knows_series(coord, holding->id.save.series) ||
             holding->id.save.attempt >
-                (coord->started ? coord->record.plan : coord->recovery.known_plan));
+                (coord->started ? coord->record.plan : coord->recovery.recorded_plan));
 }
 
 /* Beside checkpoints of its own, the database cares only for those that have carried it further. */

@@ -65,9 +65,13 @@ static uint64_t last_base(const struct coord *coord)
 static uint64_t known_head(const struct coord *coord)
 {
     uint64_t head = last_base(coord);
-    EACH (node, coord, nodes)
-        if (node_is_member(node) && node->report->plan == base_last_plan(coord))
-            head = max_u64(head, node->report->head);
+    EACH (node, coord, nodes) {
+        if (!node_is_member(node) || node->report->plan != base_last_plan(coord))
+            continue;
+        head = max_u64(head, node->report->head);
+        if (shards_node_has_any(coord, node))
+            head = max_u64(head, node->report->server.book.state.step);
+    }
     return head;
 }
 
@@ -360,10 +364,13 @@ static bool has_stopped_servers_unsaved(const struct coord *coord)
 bool base_choose(struct coord *coord, struct base *base)
 {
     *base = (struct base){0};
-    if (has_stopped_servers_unsaved(coord) && coord->head > publish_saved_step(coord))
-        coord->outcome = JOB_WAITING;
-    if (has_stopped_servers_unsaved(coord) && awaits_holder(coord, live_base(coord, MEMBERS)))
-        return false;
+    if (has_stopped_servers_unsaved(coord)) {
+        struct state_name live = live_base(coord, MEMBERS);
+        if (max_u64(coord->head, live.step) > publish_saved_step(coord))
+            coord->outcome = JOB_WAITING;
+        else if (awaits_holder(coord, live))
+            return false;
+    }
     if (coord->stopping && !coord->started) {
         /* A coordinator that has restarted may not have heard from those with the state yet. */
         if (!job_has_ended(coord->outcome) && awaits_holder(coord, base->name))

@@ -91,7 +91,7 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
         .first_map = record->first_map,
         .forgotten_map = record->forgotten_map};
     coord->blame.guard_step = NEVER;
-    coord->recovery.known_plan = record->plan;
+    coord->recovery.known_plan = coord->recovery.recorded_plan = record->plan;
     remember_former(coord, record);
     coord->record.lineage.starts = coord->starts;
     EACH (start, &record->lineage, starts)

@@ -297,14 +297,13 @@ static bool is_candidate(const struct coord *coord, const struct holding *holdin
             (save_is_older(newest->id, id) && newest->id.state.step <= id.state.step));
 }
 
-/* Its node seals it unbidden, and adoption.c then publishes it. */
 static bool is_parting_candidate(const struct coord *coord, const struct copy *copy)
 {
     struct save_id id = copy->holding.id.save;
     return save_is_parting(id) && copy->holding.condition <= COPY_WRITTEN &&
-           is_sound(coord, census_node(coord, copy), copy->depot) &&
-           lineage_holds(&coord->record.lineage, id.state) && !drift_doubts(coord, id.state.step) &&
-           !save_is_spoilt(id, coord->record.spoilt) && id.state.step > publish_saved_step(coord);
+           census_node(coord, copy) != NULL && lineage_holds(&coord->record.lineage, id.state) &&
+           !drift_doubts(coord, id.state.step) && !save_is_spoilt(id, coord->record.spoilt) &&
+           id.state.step > publish_saved_step(coord);
 }
 
 static void raise_to(uint64_t *highest, uint64_t step)
@@ -337,6 +336,23 @@ static void tend_candidate(const struct round *round, const struct copy *first)
                                      : "");
 }
 
+/* Its node seals it unbidden, and adoption.c then publishes it. Others help if that disk fails. */
+static void tend_parting(const struct round *round, const struct copy *copy)
+{
+    struct coord *coord = round->coord;
+    struct share_id id = copy->holding.id;
+    struct share_file file = {0};
+    struct checkpoint checkpoint = {id.save, &file, 1};
+    struct task task = {&checkpoint};
+    bool on_its_way = is_sound(coord, census_node(coord, copy), copy->depot);
+    if (!on_its_way && id.shares == 1) {
+        learn_file(coord, &task, &(struct spread){id, census_of(coord, id)});
+        on_its_way = tend(round, &task);
+    }
+    if (on_its_way)
+        raise_to(&coord->outlook.saving, id.save.state.step);
+}
+
 static void tend_candidates(const struct round *round)
 {
     struct coord *coord = round->coord;
@@ -348,7 +364,7 @@ static void tend_candidates(const struct round *round)
         return;
     EACH (copy, &coord->census, items) {
         if (is_parting_candidate(coord, copy))
-            raise_to(&coord->outlook.saving, copy->holding.id.save.state.step);
+            tend_parting(round, copy);
         if (saves_equal(copy->holding.id.save, last) || !is_candidate(coord, &copy->holding))
             continue;
         last = copy->holding.id.save;

@@ -105,6 +105,7 @@ static void take_lineage(struct coord *coord, const struct plan *plan)
         if (standing != 0 && standing != state.plan)
             publish_drop(coord, &record->checkpoints[i - 1]);
     }
+    coord->recovery.recorded_plan = plan->number;
     coord->head = plan->base.step;
     /* A node whose workers are all starting again does not know the spec. */
     coord->started |= record->spec.total_steps != 0;
@@ -157,7 +158,7 @@ void recovery_on_job(struct coord *coord, const struct message *message)
         members_forget_all(coord);
         coord->record.epoch = message->envelope.epoch;
         coord->record.spec = (struct spec){0};
-        coord->spec_digest = coord->recovery.known_plan = 0;
+        coord->spec_digest = coord->recovery.known_plan = coord->recovery.recorded_plan = 0;
         coord_revise(coord);
     }
     if (job->spec.total_steps != 0 && spec_check(&job->spec, &error) && coord->spec_digest == 0) {

@@ -146,7 +146,8 @@ struct rollback {
 
 /* See recovery.c. */
 struct recovery {
-    uint32_t known_plan; /* The highest number of which the record has the whole story. */
+    uint32_t known_plan;    /* The highest number that the record or a node has told of. */
+    uint32_t recorded_plan; /* Up to this one, the lineage says which states stand. */
     uint64_t asked_until_ms;
     bool closed; /* This coordinator has chosen a base. */
 };

@@ -175,7 +175,7 @@ BY_SCENARIO = {
     },
     "stop-while-server-is-silent": {
         "stop without hearing the servers": [
-            ("coord/base.c", "awaits_holder(coord, live_base(coord, MEMBERS))", "false"),
+            ("coord/base.c", "else if (awaits_holder(coord, live))", "else if (0)"),
         ],
     },
     "restart-after-going-back": {
@@ -190,6 +190,21 @@ BY_SCENARIO = {
                 "min_u64(coord->furthest_applied, base.name.step)",
                 "base.name.step",
             ),
+        ],
+    },
+    "last-holder-has-full-disk": {
+        "leave a last holder's save to its own disk": [
+            ("coord/copies.c", "if (!on_its_way && id.shares == 1)", "if (0)"),
+        ],
+    },
+    "stale-server-returns": {
+        "ask only the workers how far the job has come": [
+            ("coord/base.c", "if (shards_node_has_any(coord, node)) head", "if (0) head"),
+        ],
+    },
+    "database-is-older-before-start": {
+        "take a plan without a base for the whole story": [
+            ("coord/adoption.c", "coord->recovery.recorded_plan", "coord->recovery.known_plan"),
         ],
     },
     "damaged-replica-leaves-slowly": {
@@ -350,7 +365,7 @@ BY_SCENARIO = {
     },
     "database-lacks-one-plan": {
         "take the lost database's saves for this run's": [
-            ("coord/adoption.c", "coord->recovery.known_plan", "coord->record.plan"),
+            ("coord/adoption.c", "coord->recovery.recorded_plan", "coord->record.plan"),
         ],
     },
     "pause-after-stop": {

@@ -162,7 +162,7 @@ static void drain_all_unwatched(struct sim *sim, struct target at)
 }
 
 /* The nodes go on running, and know more than the next coordinator does. */
-static void replace_database(struct sim *sim, struct message *record)
+void faults_replace_database(struct sim *sim, struct message *record)
 {
     hosts_kill_coord(sim);
     uint64_t outage_ms = duration(sim);
@@ -190,7 +190,7 @@ static void lose_database_alone(struct sim *sim, struct target at)
 {
     (void)at;
     if (can_lose_database_alone(sim))
-        replace_database(sim, NULL);
+        faults_replace_database(sim, NULL);
 }
 
 /* Makes a backup, or goes back to the last. */
@@ -200,7 +200,7 @@ static void restore_database(struct sim *sim, struct target at)
     if (sim->backup == NULL)
         sim->backup = message_ref(sim->record);
     else if (can_lose_database_alone(sim))
-        replace_database(sim, sim->backup);
+        faults_replace_database(sim, sim->backup);
 }
 
 static bool is_short_of_memory;

@@ -147,6 +147,28 @@ static void only_server_drains(struct sim *sim)
     reconnect(sim, &sim->nodes[1]);
 }
 
+/* No node with a worker is heard, and the server that returns has every stripe of an old state. */
+static void stale_server_returns(struct sim *sim)
+{
+    sim->options.async = true;
+    start(sim, "0111");
+    REACH(sim->furthest >= 3);
+    slow_down(sim);
+    end_worker(sim, &sim->nodes[2]);
+    end_worker(sim, &sim->nodes[3]);
+    silence(sim, sim->nodes);
+    REACH(said(sim, "n0 has been silent") && sim->furthest >= 20);
+    uint64_t sequencer = sim->nodes[1].broker->plan->serving.sequencer;
+    const struct sim_node *heard = &sim->nodes[sim->nodes[3].incarnation == sequencer ? 2 : 3];
+    EACH (node, sim, nodes)
+        if (node != heard)
+            silence(sim, node);
+    reconnect(sim, sim->nodes);
+    pass(sim, 4 * (uint64_t)SILENCE_MS);
+    EACH (node, sim, nodes)
+        reconnect(sim, node);
+}
+
 /* At first it hears nobody, and then only a server without workers. */
 static void stop_before_workers_are_heard(struct sim *sim)
 {
@@ -360,6 +382,29 @@ static void database_is_older_than_folders(struct sim *sim)
         sim_fail(sim, "the job counts on a checkpoint that has been pruned");
 }
 
+/* The nodes have a later plan than the database, but it has no base, and so no lineage. */
+static void database_is_older_before_start(struct sim *sim)
+{
+    sim->severity = LETHAL;
+    back_up_database(sim, 5);
+    end_worker(sim, &sim->nodes[2]);
+    REACH(saved_step(sim) == 20);
+    sim->options.min_nodes = 4;
+    hosts_kill_coord(sim);
+    EACH (node, sim, nodes)
+        inflict(sim, "kill_node", node);
+    EACH (node, sim, nodes)
+        REACH(node->life.alive);
+    restart_coord(sim);
+    EACH (node, sim, nodes)
+        REACH(node->broker->plan->number != 0);
+    uint64_t saved = saved_step(sim);
+    sim->options.min_nodes = 3;
+    faults_replace_database(sim, sim->backup);
+    EXPECT(said(sim, "resuming from the checkpoint") &&
+           sim->nodes->broker->plan->base.step >= saved);
+}
+
 /* The backup has the number of the servers' plan, but not the plan. */
 static void database_lacks_servers_plan(struct sim *sim)
 {
@@ -542,6 +587,15 @@ static void workers_leave_apart(struct sim *sim)
     EXPECT(sim->coord_has_exited && !sim->failed && saved_step(sim) == sim->quit_at - 1);
 }
 
+static void last_holder_has_full_disk(struct sim *sim)
+{
+    start_to_quit(sim);
+    strike(sim, "fill the disk of", "n1");
+    sim->nodes[1].disk.full = sim->save_was_hindered = true;
+    quit_apart(sim);
+    EXPECT(saved_step(sim) == sim->quit_at - 1);
+}
+
 static void damaged_replica_leaves_slowly(struct sim *sim)
 {
     start_to_quit(sim);
@@ -583,6 +637,7 @@ const struct scenario scenarios[] = {
     {"restart-while-only-node-is-silent", restart_while_only_node_is_silent},
     {"restart-while-last-holder-is-silent", restart_while_last_holder_is_silent},
     {"only-server-drains", only_server_drains},
+    {"stale-server-returns", stale_server_returns},
     {"stop-before-workers-are-heard", stop_before_workers_are_heard},
     {"stop-while-server-is-silent", stop_while_server_is_silent},
     {"join-on-slow-link", join_on_slow_link},
@@ -597,6 +652,7 @@ const struct scenario scenarios[] = {
     {"database-is-older", database_is_older},
     {"database-is-older-than-folders", database_is_older_than_folders},
     {"database-lacks-servers-plan", database_lacks_servers_plan},
+    {"database-is-older-before-start", database_is_older_before_start},
     {"checkpoint-is-gone", checkpoint_is_gone},
     {"stop-loses-steps", stop_loses_steps},
     {"volume-is-full-at-the-end", volume_is_full_at_the_end},
@@ -606,6 +662,7 @@ const struct scenario scenarios[] = {
     {"archive-restarts", archive_restarts},
     {"restart-after-going-back", restart_after_going_back},
     {"workers-leave-apart", workers_leave_apart},
+    {"last-holder-has-full-disk", last_holder_has_full_disk},
     {"damaged-replica-leaves-slowly", damaged_replica_leaves_slowly},
     {"plan-changes-during-join", plan_changes_during_join},
     {NULL},

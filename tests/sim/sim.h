@@ -334,6 +334,7 @@ void gpus_close(struct sim_worker *worker);
 /* faults.c */
 void faults_strike(struct sim *sim);
 void faults_inflict(struct sim *sim, const char *name, struct sim_node *node);
+void faults_replace_database(struct sim *sim, struct message *record); /* It may be NULL. */
 uint64_t faults_memory_available(void);
 void faults_watch(const struct sim *sim); /* Before each event. */
 void faults_cut_power(struct sim *sim, struct sim_node *node);
