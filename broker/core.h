@@ -23,6 +23,7 @@ struct process {
     bool released;                /* It was preempted, and has been let go. */
     bool hung;                    /* It has been killed for that. */
     bool stuck_in_abort;          /* Likewise, or for keeping others there. */
+    bool starts_over;             /* It has been killed because the job goes back to step 0. */
     struct whereabouts last_seen; /* When its link closed. */
     uint64_t started_at_ms, start_at_ms, signal_at_ms;
     char *error, *late_error;

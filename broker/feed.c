@@ -29,6 +29,7 @@ static void found(struct broker *broker, struct worker *worker)
 {
     /* Only a new process has initial weights. */
     if (worker->trainee.has_had_state) {
+        worker->process.starts_over = true;
         roster_restart(broker, worker);
         return;
     }

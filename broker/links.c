@@ -22,6 +22,7 @@ enum {
     FIRST_PIECE = 1024,
     MESSAGE_COST = 512, /* So that empty messages are counted and bounded too. */
     PROBE_MS = 100,
+    REPEAT_PAUSE_MS = 20,
     PING_MS = 300,
     /* After a protocol error libzmq stops reconnecting without a word. Only a new socket helps. */
     REDIAL_MS = 10000,
@@ -286,9 +287,12 @@ bool links_receive(const struct links *links, struct link *link, const struct me
         link->probe_at_ms = 0;
         resize_budget(links, link);
     }
-    bool lost = envelope->losses > link->their_losses;
-    link->their_losses = (uint32_t)max_u64(link->their_losses, envelope->losses);
-    return lost;
+    /* If each loss among the repeats brought further ones at once, they would flood the link. */
+    if (envelope->losses <= link->their_losses || now_of(links) < link->repeat_at_ms)
+        return false;
+    link->their_losses = envelope->losses;
+    link->repeat_at_ms = now_of(links) + REPEAT_PAUSE_MS;
+    return true;
 }
 
 static uint64_t watch(struct links *links, struct link *link, uint64_t now_ms)

@@ -45,6 +45,8 @@ static const char *tell_how(const struct process *process, const struct broker_e
 {
     if (process->hung)
         return "was ended because it hung";
+    if (process->starts_over)
+        return "was ended so that it begins again with initial weights";
     if (process->stuck_in_abort)
         return "was ended because it held up NCCL's abort";
     return process->released ? "was preempted, and has handed its work on" : event->how;
@@ -239,7 +241,7 @@ static void start_if_due(struct broker *broker, struct worker *worker)
         process->starts++;
         process->starts_in_round++;
         process->has_stepped = process->was_admitted = process->hung = process->released = false;
-        process->stuck_in_abort = false;
+        process->stuck_in_abort = process->starts_over = false;
         process->last_seen = (struct whereabouts){0};
         process->step = 0;
         process->lowest_head = broker->head;

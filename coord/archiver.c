@@ -50,14 +50,10 @@ void archiver_advance(struct archiver *archiver)
     plan_restart(archiver);
 }
 
-void archiver_on_exit(struct archiver *archiver, pid_t pid, int status)
+void archiver_on_exit(struct archiver *archiver, pid_t pid)
 {
-    if (pid != archiver->pid)
-        return;
-    plan_restart(archiver);
-    /* It was dismissed. Another would only hold up the coordinator, which is about to exit. */
-    if (WIFEXITED(status) && WEXITSTATUS(status) == 0)
-        archiver->start_at_ms += FAREWELL_MS;
+    if (pid == archiver->pid)
+        plan_restart(archiver);
 }
 
 void archiver_close(struct archiver *archiver, bool dismissed)
@@ -65,12 +61,8 @@ void archiver_close(struct archiver *archiver, bool dismissed)
     strings_clear(&archiver->arguments);
     if (archiver->pid == 0)
         return;
-    /* One that was dismissed before the last nodes left has been started again. It has nothing to
-     * prune, and would wait for a coordinator that no longer answers. */
-    bool just_restarted =
-        archiver->pause_ms > 0 && clock_now_ms() < archiver->start_at_ms + FAREWELL_MS;
     /* One that has yet to meet the coordinator obeys SIGTERM. */
-    kill(archiver->pid, just_restarted ? SIGKILL : SIGTERM);
+    kill(archiver->pid, SIGTERM);
     uint64_t deadline_ms = dismissed ? clock_now_ms() + FAREWELL_MS : 0;
     while (waitpid(archiver->pid, NULL, WNOHANG) == 0) {
         if (clock_now_ms() >= deadline_ms) {

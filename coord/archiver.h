@@ -20,7 +20,7 @@ void archiver_open(struct archiver *archiver, const char *dir, const struct addr
 void archiver_advance(struct archiver *archiver);
 
 /* For any child that has been reaped, with the status from waitpid(). */
-void archiver_on_exit(struct archiver *archiver, pid_t pid, int status);
+void archiver_on_exit(struct archiver *archiver, pid_t pid);
 
 /* If it has been `dismissed`, it gets a moment to finish pruning. */
 void archiver_close(struct archiver *archiver, bool dismissed);

@@ -6,6 +6,8 @@
 #include "common/must.h"
 #include "coord/core.h"
 
+enum { LONG_WAIT_MS = 10000 };
+
 uint32_t plan_holders(const struct plan *plan)
 {
     uint32_t count = 0;
@@ -233,11 +235,25 @@ static void record_base(struct coord *coord, struct plan *plan)
     }
 }
 
+/* The status says so sooner, but an operator may only be reading the log. */
+static void tell_of_wait(struct coord *coord)
+{
+    if (coord->told_wait_of == coord->freeze || coord->waiting_for == NULL ||
+        !coord_is_due(coord, coord->change_began_ms + LONG_WAIT_MS))
+        return;
+    coord->told_wait_of = coord->freeze;
+    coord_event(coord, EVENT_WARNING, NULL, NULL, "%s", coord->waiting_for);
+}
+
 static void decide(struct coord *coord)
 {
     struct base base;
-    if (recovery_is_asking(coord) || !everyone_has_answered(coord) || !base_choose(coord, &base))
+    if (recovery_is_asking(coord) || !everyone_has_answered(coord))
         return;
+    if (!base_choose(coord, &base)) {
+        tell_of_wait(coord);
+        return;
+    }
     free(coord->waiting_for);
     coord->waiting_for = NULL;
     struct owned_plan *next = &coord->next;

@@ -412,6 +412,11 @@ uint64_t coord_epoch(const struct coord *coord)
     return coord->record.epoch;
 }
 
+bool coord_has_dismissed_all(const struct coord *coord)
+{
+    return coord->outlook.closed;
+}
+
 uint64_t coord_pause_ms(const struct coord *coord)
 {
     return max_u64(coord->options.least_pause_ms, coord->nodes_count / NODES_PER_PAUSE_MS);

@@ -70,6 +70,9 @@ struct status coord_status(struct coord *coord, struct arena *arena);
 /* It changes if the coordinator takes up a job that its database did not know. */
 uint64_t coord_epoch(const struct coord *coord);
 
+/* The job is over, and a node that came now would have nothing to do. */
+bool coord_has_dismissed_all(const struct coord *coord);
+
 /* For how long messages are only taken in, before all that follows from them is worked out. */
 uint64_t coord_pause_ms(const struct coord *coord);
 

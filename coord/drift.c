@@ -110,10 +110,11 @@ static void compare_modes(struct coord *coord, const struct node *node,
         return;
     coord->drift.told_of_modes = true;
     coord_event(coord, EVENT_REPLICA_DRIFT, node->name, NULL,
-                "after %" PRIu64 " steps %s.%u differs from another worker in '%s'; that does harm "
+                "after %" PRIu64
+                " step%s %s.%u differs from another worker in '%s'; that does harm "
                 "only if they also differ while they compute",
-                fingerprint->order.state.step, node->name, fingerprint->worker,
-                frozen ? FROZEN_KEY : MODES_KEY);
+                fingerprint->order.state.step, plural(fingerprint->order.state.step), node->name,
+                fingerprint->worker, frozen ? FROZEN_KEY : MODES_KEY);
 }
 
 static void take_vote(struct coord *coord, const struct node *node,
@@ -241,10 +242,11 @@ static void judge_damage(struct coord *coord, const struct comparison *compariso
         struct error text;
         if (part == NULL || (!has_majority && first.text[0] != '\0'))
             continue;
-        error_set(
-            &text, "after %" PRIu64 " steps the state of %s differs from that of %s%s, in %s%s",
-            step, name.text, name_voter(coord, winner).text, has_majority ? " and most others" : "",
-            name_part(part).text, has_majority ? "" : ", and no majority says which is right");
+        error_set(&text,
+                  "after %" PRIu64 " step%s the state of %s differs from that of %s%s, in %s%s",
+                  step, plural(step), name.text, name_voter(coord, winner).text,
+                  has_majority ? " and most others" : "", name_part(part).text,
+                  has_majority ? "" : ", and no majority says which is right");
         coord_event(coord, EVENT_REPLICA_DRIFT, node == NULL ? NULL : node->name,
                     node == NULL ? NULL : name.text, "%s", text.text);
         if (node != NULL && node->outvoted[vote->worker] < UINT8_MAX)
@@ -269,9 +271,9 @@ static void judge_rounding(struct coord *coord, const struct comparison *compari
         return;
     if (!drift->mixed)
         coord_event(coord, EVENT_WARNING, NULL, NULL,
-                    "after %" PRIu64 " steps the workers' states differ by rounding, as on unlike "
+                    "after %" PRIu64 " step%s the workers' states differ by rounding, as on unlike "
                     "processors; a copy brings them together now and then",
-                    comparison->order.state.step);
+                    comparison->order.state.step, plural(comparison->order.state.step));
     drift->mixed = true;
     drift->together_at = drift->copied_at;
     drift->copied_at = coord->head;

@@ -196,9 +196,8 @@ static void read_signals(struct server *server)
 {
     for (int number; (number = signals_take(server->signals)) != 0;) {
         /* As a container's first process, we inherit every orphan. */
-        int status;
-        for (pid_t pid; number == SIGCHLD && (pid = waitpid(-1, &status, WNOHANG)) > 0;)
-            archiver_on_exit(&server->archiver, pid, status);
+        for (pid_t pid; number == SIGCHLD && (pid = waitpid(-1, NULL, WNOHANG)) > 0;)
+            archiver_on_exit(&server->archiver, pid);
         if (number == SIGCHLD)
             continue;
         if (number == SIGINT && server->interrupted)
@@ -250,7 +249,8 @@ static bool leave_contact(struct server *server, struct error *error)
 static void serve(struct server *server)
 {
     while (server->exit_status < 0) {
-        archiver_advance(&server->archiver);
+        if (!coord_has_dismissed_all(server->coord))
+            archiver_advance(&server->archiver);
         zmq_pollitem_t items[] = {net_poll_item(server->socket),
                                   {.fd = scribe_fd(server->scribe), .events = ZMQ_POLLIN},
                                   {.fd = server->signals, .events = ZMQ_POLLIN},

@@ -312,7 +312,8 @@ struct coord {
     uint32_t freeze;
     struct owned_plan current, next;
     bool must_change;
-    char *waiting_for; /* What holds up the change. */
+    char *waiting_for;     /* What holds up the change. */
+    uint32_t told_wait_of; /* The last change for which an event has said that. */
 
     bool started, trained;
     uint64_t first_admitted_ms;

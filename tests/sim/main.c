@@ -12,6 +12,8 @@
 /* After the faults have ended, a job has this long to finish. */
 enum { FINISH_MS = 180000, SLOW_LINK_TIMES = 9 };
 
+enum { MOST_EVENTS_AT_ONCE = 20000 };
+
 bool sim_uses_codec;
 
 static void tell(const struct sim *sim, const char *format, va_list arguments)
@@ -234,8 +236,12 @@ static bool only_stuck_workers_have_a_stream(const struct sim *sim)
 bool sim_step(struct sim *sim)
 {
     struct sim_event event;
+    uint64_t last_ms = sim->now_ms;
     if (sim->ended || !sim_next(sim, &event))
         return false;
+    sim->events_now = sim->now_ms == last_ms ? sim->events_now + 1 : 0;
+    if (sim->events_now > MOST_EVENTS_AT_ONCE || sim->heap_count > MOST_EVENTS_AT_ONCE)
+        sim_fail(sim, "a process spins, or floods another");
     hosts_handle(sim, &event);
     message_unref(event.message);
     /* To a coordinator that starts after a node has been seen off, this is a new run. */

@@ -158,7 +158,7 @@ struct sim {
     uint64_t ballast_size;           /* In a scenario. */
     struct chance chance;
     bool verbose;
-    uint64_t now_ms, orders;
+    uint64_t now_ms, orders, events_now;
     struct sim_event *heap;
     uint32_t heap_count;
 
