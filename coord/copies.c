@@ -359,7 +359,7 @@ static void tend_candidates(const struct round *round)
     struct save_id last = {0};
     /* The final plan rests on the newest checkpoint, which must stay the newest. */
     if (coord->current.plan.number == 0 || coord->resume_from != 0 ||
-        coord->database_problem != NULL ||
+        coord->database_problem != NULL || coord->record.spec.total_steps == 0 ||
         (job_has_ended(coord->outcome) && coord->ends_with_state))
         return;
     EACH (copy, &coord->census, items) {

@@ -105,7 +105,7 @@ static void take_lineage(struct coord *coord, const struct plan *plan)
         if (standing != 0 && standing != state.plan)
             publish_drop(coord, &record->checkpoints[i - 1]);
     }
-    coord->recovery.recorded_plan = plan->number;
+
     coord->head = plan->base.step;
     /* A node whose workers are all starting again does not know the spec. */
     coord->started |= record->spec.total_steps != 0;
@@ -168,4 +168,8 @@ void recovery_on_job(struct coord *coord, const struct message *message)
     }
     if (is_later(coord, job->plan.number, lineage_at(&job->plan.lineage, NEVER).plan))
         take_job(coord, job);
+    /* Without a spec, only their manifests can tell whether the checkpoints fit the workers. */
+    if (coord->record.spec.total_steps != 0)
+        coord->recovery.recorded_plan =
+            (uint32_t)max_u64(coord->recovery.recorded_plan, base_last_plan(coord));
 }

@@ -76,9 +76,9 @@ static void check_sharing(struct coord *coord)
         coord->volume_doubted_ms = doubts ? coord->now_ms : 0;
     /* Each node must have looked again since. */
     EACH (node, coord, nodes)
-        doubts &= !node_is_member(node) || node->reported_at_ms > coord->volume_doubted_ms +
-                                                                      MARK_LOOK_MS +
-                                                                      node->report->mark_age_ms;
+        doubts &=
+            !node_is_member(node) ||
+            node->sent_at_ms > coord->volume_doubted_ms + MARK_LOOK_MS + node->report->mark_age_ms;
     if (!doubts)
         return;
     coord->volume_is_settled = true;

@@ -56,7 +56,7 @@ BY_SEEDS = {
         ),
     ],
     "7: never repeat lost chunks": [
-        ("broker/links.c", "return lost;", "return false;"),
+        ("broker/links.c", "REPEAT_PAUSE_MS; return true;", "0; return false;"),
     ],
     "7: forget the last step's sums at once": [
         (
@@ -300,6 +300,11 @@ BY_SCENARIO = {
     "database-is-empty": {
         "turn the running nodes away": [
             ("coord/recovery.c", "if (foreign && !is_blank(coord)) {", "if (foreign) {"),
+        ],
+    },
+    "database-is-empty-between-workers": {
+        "publish checkpoints whose spec nobody knows": [
+            ("coord/recovery.c", "if (coord->record.spec.total_steps != 0) coord", "coord"),
         ],
     },
     "database-is-older": {

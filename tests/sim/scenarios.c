@@ -342,6 +342,21 @@ static void database_is_empty(struct sim *sim)
     EXPECT(said(sim, "going on with the job that the nodes are running"));
 }
 
+/* The node has the job's plan, and no worker from which to know its spec. */
+static void database_is_empty_between_workers(struct sim *sim)
+{
+    struct sim_node *node = sim->nodes;
+    sim->severity = LETHAL;
+    sim->options.checkpoint_every = 15;
+    start(sim, "1");
+    REACH(saved_step(sim) == 15);
+    inflict(sim, "kill_worker", node);
+    REACH(node->workers[0].life.alive);
+    node->workers[0].life.paused_until_ms = sim->now_ms + 12000;
+    faults_replace_database(sim, NULL);
+    EXPECT(said(sim, "resuming from the checkpoint of step 15"));
+}
+
 static void back_up_database(struct sim *sim, uint64_t step)
 {
     sim->options.checkpoint_every = 5;
@@ -649,6 +664,7 @@ const struct scenario scenarios[] = {
     {"last-holders-leave", last_holders_leave},
     {"nodes-leave-without-coordinator", nodes_leave_without_coordinator},
     {"database-is-empty", database_is_empty},
+    {"database-is-empty-between-workers", database_is_empty_between_workers},
     {"database-is-older", database_is_older},
     {"database-is-older-than-folders", database_is_older_than_folders},
     {"database-lacks-servers-plan", database_lacks_servers_plan},

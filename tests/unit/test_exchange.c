@@ -85,6 +85,7 @@ static void deliver_one(struct cluster *cluster)
 static void advance(struct cluster *cluster, struct party *member, uint32_t ranks, uint64_t now_ms)
 {
     group_advance(member->group);
+    member->links.self.at_us = (int64_t)now_ms * 1000;
     links_advance(&member->links, now_ms);
     EACH (link, &member->links, items)
         ck_assert_uint_lt(link->sent - link->acknowledged, 10 * MIB);
