@@ -82,6 +82,7 @@ void broker_free(struct broker *broker)
     transfers_clear(broker);
     checks_clear(broker);
     message_unref(broker->parting.hello);
+    message_unref(broker->admitted_hello);
     free(broker->saves.problem);
     free(broker->copy_problem);
     free(broker->mark.path);
@@ -336,9 +337,8 @@ static void describe_job(struct broker *broker)
                               broker->guide->threads,
                               broker->guide->resumed_from,
                               broker->plan->base.plan != 0 || round_is_fixed(broker)};
-    EACH (worker, broker, workers)
-        if (worker->trainee.admitted)
-            job.spec = worker->trainee.hello->hello.spec;
+    if (broker->admitted_hello != NULL)
+        job.spec = broker->admitted_hello->hello.spec;
     report_to_coord(broker, &(struct message){MSG_JOB, .job = job});
 }
 
@@ -348,6 +348,8 @@ static void on_other_job(struct broker *broker, uint64_t epoch, bool dismissed)
 {
     if (broker->plan->base.plan == 0 && broker->head == 0 && !round_is_fixed(broker)) {
         broker->plan_is_foreign = true;
+        message_unref(broker->admitted_hello);
+        broker->admitted_hello = NULL;
         broker->links.self.epoch = epoch;
         EACH (worker, broker, workers)
             if (worker->trainee.admitted)

@@ -151,7 +151,9 @@ static void seek_result(struct broker *broker)
         if (lacks_next_result(broker, &worker->trainee) &&
             (best == NULL || worker->trainee.holds.step > best->holds.step))
             best = &worker->trainee;
-    uint64_t step = best == NULL ? find_gap(broker) : best->holds.step + 1;
+    uint64_t step = find_gap(broker);
+    if (best != NULL && (step == 0 || !best->stranded))
+        step = best->holds.step + 1;
     if (step == 0) {
         transfer_reset(&broker->catch_up.result.transfer);
         broker->catch_up.result.refusals = 0;

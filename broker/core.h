@@ -339,6 +339,8 @@ struct broker {
     struct saves saves;
     struct kept_check *checks;
     struct parting parting;
+    struct message
+        *admitted_hello; /* The last. It has the job's spec, also while no worker runs. */
     struct own_mark mark;
     struct chores chores;
     struct round_state round;

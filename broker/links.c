@@ -288,8 +288,10 @@ bool links_receive(const struct links *links, struct link *link, const struct me
         resize_budget(links, link);
     }
     /* If each loss among the repeats brought further ones at once, they would flood the link. */
-    if (envelope->losses <= link->their_losses || now_of(links) < link->repeat_at_ms)
+    link->owes_repeat = envelope->losses > link->their_losses;
+    if (!link->owes_repeat || now_of(links) < link->repeat_at_ms)
         return false;
+    link->owes_repeat = false;
     link->their_losses = envelope->losses;
     link->repeat_at_ms = now_of(links) + REPEAT_PAUSE_MS;
     return true;
@@ -297,7 +299,7 @@ bool links_receive(const struct links *links, struct link *link, const struct me
 
 static uint64_t watch(struct links *links, struct link *link, uint64_t now_ms)
 {
-    if (link->sent == link->acknowledged)
+    if (link->sent == link->acknowledged && !link->owes_repeat)
         return NEVER;
     if (link->probe_at_ms == 0)
         link->probe_at_ms = now_ms + PROBE_MS;

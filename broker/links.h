@@ -42,7 +42,7 @@ struct link {
     uint64_t seen, told; /* Received, and as last told to the peer. */
     uint32_t losses, their_losses;
     uint64_t repeat_at_ms; /* Further losses of theirs are answered from then on. */
-    bool credit_due;
+    bool credit_due, owes_repeat;
     uint64_t probe_at_ms;      /* 0 while nothing is outstanding. */
     uint64_t unheard_since_ms; /* Since the peer says that it does not hear us, or 0. */
     uint64_t needed_at_ms;     /* Of a relayed link: when a transfer last used it. */

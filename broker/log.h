@@ -8,7 +8,9 @@
 enum log_readers {
     LOG_HOLDERS,
     LOG_FOLLOWERS,
-    LOG_JOINERS, /* A change of plan drops the results that are on their way to such a node. */
+    /* Nodes without slots, which may be joining. A change of plan drops the results that are on
+     * their way to them. */
+    LOG_JOINERS,
 };
 
 struct log_entry {

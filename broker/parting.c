@@ -11,6 +11,8 @@ enum {
     VERDICT_MS = 2000,
     /* A worker that has not made its copy by then may be stuck, and another is asked. */
     COPY_MS = 10000,
+    /* Another worker's save waits this long for the fingerprint of one that leaves. */
+    FINGERPRINT_MS = 60000,
     /* A node that has not been dismissed saves this long before it leaves regardless. */
     LAST_CHANCE_MS = 20000,
     /* It is tried again after a lack of memory, and in async mode, where commits may go on. */
@@ -96,7 +98,7 @@ static void answer(struct broker *broker, struct worker *worker)
     secure.check.state = stands && (saves || !secure.check.alone) ? state : (struct state_name){0};
     secure.check.every_step = false;
     if (secure.check.state.plan != 0)
-        trainee->fingerprint_until_ms = broker->now_ms + COPY_MS;
+        trainee->fingerprint_until_ms = broker->now_ms + FINGERPRINT_MS;
     if (saves)
         secure.share = begin(broker, worker, state);
     broker_tell(broker, worker, LINK_JOB, &(struct message){MSG_SECURE, .secure = secure});

@@ -335,11 +335,13 @@ static uint64_t oldest_wanted(const struct broker *broker)
     return oldest;
 }
 
-static enum log_readers find_readers(const struct plan *plan)
+static enum log_readers find_readers(const struct broker *broker)
 {
+    const struct plan *plan = broker->plan;
+    const struct plan_node *own = plan_find_node(plan, broker->config.incarnation);
     enum log_readers readers = LOG_HOLDERS;
     EACH (node, plan, nodes) {
-        if (node->workers_count > 0 && !node->has_state)
+        if (node->workers_count > 0 && !node->has_state && own != NULL && own->has_state)
             return LOG_JOINERS;
         EACH (worker, node, workers)
             if (cover_length(worker->slots) == 0)
@@ -359,7 +361,7 @@ static void take_results(struct broker *broker)
         struct result result = {{outcome.sequence + 1, plan->number},
                                 lineage_at(&plan->lineage, outcome.sequence)};
         log_add(&broker->log, result, outcome.data, outcome.rows);
-        log_trim(&broker->log, oldest_wanted(broker), find_readers(plan));
+        log_trim(&broker->log, oldest_wanted(broker), find_readers(broker));
         broker->head = max_u64(broker->head, result.name.step);
         span_drop(&outcome.data);
         span_drop(&outcome.rows);
@@ -377,6 +379,8 @@ void steps_advance(struct broker *broker)
         if (!trainee->admitted && !trainee->ended &&
             trainee->digest == broker->guide->spec_digest) {
             trainee->admitted = worker->process.was_admitted = true;
+            message_unref(broker->admitted_hello);
+            broker->admitted_hello = message_ref(trainee->hello);
             trainee->needs_from = broker->head;
             report_soon(broker);
         }

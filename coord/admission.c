@@ -202,7 +202,8 @@ void admission_advance(struct coord *coord)
         coord->must_change = true;
     }
     /* Workers that have gone may have left all their shares behind. */
-    if ((coord->started || rounds_are_fixed(coord) ||
+    if (!copies_may_turn_up(coord) &&
+        (coord->started || rounds_are_fixed(coord) ||
          members_up(coord) >= coord->options.min_nodes) &&
         coord->outlook.saving == NEVER && coord->outlook.due_ms != 0 && !rounds_are_changing(coord))
         end_if_deserted(coord);

@@ -109,9 +109,9 @@ static void adopt(struct coord *coord, const struct findings *findings,
     record->series = newest->checkpoint.id.series;
     record->lineage.starts_count = 0;
     record->spoilt_from = 0;
-    /* These have been pruned since, and must not be waited for. */
+    /* The job must never wait for those that it has pruned since. */
     for (uint32_t i = record->checkpoints_count; i > 0; i--)
-        if (!census_has_whole(coord, &record->checkpoints[i - 1]))
+        if (placements_lack_a_share(coord, &record->checkpoints[i - 1]))
             publish_drop(coord, &record->checkpoints[i - 1]);
     EACH (finding, findings, items) {
         finding->checkpoint.files = finding->files;

@@ -19,7 +19,7 @@ void archiver_open(struct archiver *archiver, const char *dir, const struct addr
 /* Starts it if it is not running. Call it now and then. */
 void archiver_advance(struct archiver *archiver);
 
-/* For any child that has been reaped, with the status from waitpid(). */
+/* For any child that has been reaped. */
 void archiver_on_exit(struct archiver *archiver, pid_t pid);
 
 /* If it has been `dismissed`, it gets a moment to finish pruning. */

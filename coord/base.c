@@ -118,9 +118,14 @@ static bool awaits_holder(struct coord *coord, struct state_name live)
 /* Results that are only in a log beyond a broken link are awaited as long as a silent holder. */
 static bool awaits_link(struct coord *coord, uint64_t step)
 {
-    if (coord->link_awaited_since_ms == 0 || coord->link_awaited_for != step)
+    if (coord->link_awaited_for != step) {
+        coord->link_awaited_for = step;
         coord->link_awaited_since_ms = coord->now_ms;
-    coord->link_awaited_for = step;
+        coord_event(coord, EVENT_WARNING, NULL, NULL,
+                    "waiting up to %d seconds for a broken link, without which no worker reaches "
+                    "step %" PRIu64,
+                    LONG_DEADLINE_MS / 1000, step);
+    }
     return coord->now_ms < coord->link_awaited_since_ms + LONG_DEADLINE_MS;
 }
 
@@ -128,7 +133,7 @@ static bool awaits_link(struct coord *coord, uint64_t step)
 static void weigh_exclusions(struct coord *coord, struct base *base)
 {
     struct state_name without = live_base(coord, CONNECTED);
-    /* A worker hears of a commit only once every server has it. */
+    /* In async mode, a worker may have been told that the last commit counts. */
     bool loses_work = coord_is_async(coord) ? without.step < known_head(coord)
                                             : without.step + 1 < base->name.step &&
                                                   awaits_link(coord, base->name.step);
@@ -294,6 +299,13 @@ static bool awaits_census(struct coord *coord, struct state_name live)
     return true;
 }
 
+static bool awaits_search(struct coord *coord)
+{
+    if (copies_may_turn_up(coord))
+        must_replace(&coord->waiting_for, "looking for checkpoints in the nodes' folders");
+    return copies_may_turn_up(coord);
+}
+
 /* Going back to step 0 restarts the workers. The first to return must not do the steps alone, since
  * nothing would then show that the difference has come back. */
 static bool awaits_restarted_workers(struct coord *coord, const struct base *base)
@@ -373,7 +385,8 @@ bool base_choose(struct coord *coord, struct base *base)
     }
     if (coord->stopping && !coord->started) {
         /* A coordinator that has restarted may not have heard from those with the state yet. */
-        if (!job_has_ended(coord->outcome) && awaits_holder(coord, base->name))
+        if (!job_has_ended(coord->outcome) &&
+            (awaits_holder(coord, base->name) || awaits_search(coord)))
             return false;
         coord_conclude(coord, JOB_STOPPED, false, NULL);
     }

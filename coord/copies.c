@@ -300,10 +300,10 @@ static bool is_candidate(const struct coord *coord, const struct holding *holdin
 static bool is_parting_candidate(const struct coord *coord, const struct copy *copy)
 {
     struct save_id id = copy->holding.id.save;
-    return save_is_parting(id) && copy->holding.condition <= COPY_WRITTEN &&
-           census_node(coord, copy) != NULL && lineage_holds(&coord->record.lineage, id.state) &&
-           !drift_doubts(coord, id.state.step) && !save_is_spoilt(id, coord->record.spoilt) &&
-           id.state.step > publish_saved_step(coord);
+    return save_is_parting(id) && copy->holding.id.shares == 1 &&
+           copy->holding.condition <= COPY_WRITTEN && census_node(coord, copy) != NULL &&
+           lineage_holds(&coord->record.lineage, id.state) && !drift_doubts(coord, id.state.step) &&
+           !save_is_spoilt(id, coord->record.spoilt) && id.state.step > publish_saved_step(coord);
 }
 
 static void raise_to(uint64_t *highest, uint64_t step)
@@ -336,7 +336,8 @@ static void tend_candidate(const struct round *round, const struct copy *first)
                                      : "");
 }
 
-/* Its node seals it unbidden, and adoption.c then publishes it. Others help if that disk fails. */
+/* Its node seals it unbidden, and adoption.c then publishes it. If that disk fails, others take a
+ * copy, and they seal only what they are told to. */
 static void tend_parting(const struct round *round, const struct copy *copy)
 {
     struct coord *coord = round->coord;
@@ -345,10 +346,11 @@ static void tend_parting(const struct round *round, const struct copy *copy)
     struct checkpoint checkpoint = {id.save, &file, 1};
     struct task task = {&checkpoint};
     bool on_its_way = is_sound(coord, census_node(coord, copy), copy->depot);
-    if (!on_its_way && id.shares == 1) {
-        learn_file(coord, &task, &(struct spread){id, census_of(coord, id)});
+    learn_file(coord, &task, &(struct spread){id, census_of(coord, id)});
+    if (on_its_way)
+        order_seals(coord, &checkpoint);
+    else
         on_its_way = tend(round, &task);
-    }
     if (on_its_way)
         raise_to(&coord->outlook.saving, id.save.state.step);
 }
@@ -383,7 +385,8 @@ static uint64_t digest_chores(const struct duties *duties)
 static struct round begin_round(struct coord *coord)
 {
     struct error why_not;
-    bool known = coord->current.plan.number != 0 && census_is_complete(coord, true, &why_not);
+    bool searched = census_is_complete(coord, true, &why_not);
+    bool known = coord->current.plan.number != 0 && searched;
     struct round round = {coord, .may_mend = known && coord->started &&
                                              coord->now_ms >= coord->leases.verifying_until_ms};
     EACH_WITH_DISK (node, coord) {
@@ -393,8 +396,9 @@ static struct round begin_round(struct coord *coord)
         node->duties.chores_count = 0;
         node->duties.seals[DEPOT_NODE].due = node->duties.seals[DEPOT_VOLUME].due = false;
     }
-    coord->outlook = (struct outlook){coord->now_ms + HEARTBEAT_MS, NEVER, NEVER,
-                                      .mending = !round.may_mend && coord->started};
+    coord->outlook =
+        (struct outlook){coord->now_ms + HEARTBEAT_MS, NEVER, NEVER,
+                         .mending = !round.may_mend && coord->started, .searched = searched};
     return round;
 }
 
@@ -421,6 +425,11 @@ void copies_advance(struct coord *coord)
             members_guide(coord, node);
         node->duties.told = digest;
     }
+}
+
+bool copies_may_turn_up(const struct coord *coord)
+{
+    return coord->head > publish_saved_step(coord) && !coord->outlook.searched;
 }
 
 /* A job that has finished leaves every checkpoint checked and whole. A stop does not wait for that.

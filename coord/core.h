@@ -335,9 +335,12 @@ bool census_is_complete(const struct coord *coord, bool lenient, struct error *w
 /* copies.c: orders copies and manifests until each checkpoint is whole, and then publishes it. */
 void copies_advance(struct coord *coord);
 bool copies_are_at_rest(const struct coord *coord); /* The nodes may go. */
+bool copies_may_turn_up(const struct coord *coord); /* With steps that seem to be unsaved. */
 
 /* placements.c: where the record says that a checkpoint's copies are. */
 bool placements_are_on_volume(const struct checkpoint *checkpoint);
+bool placements_lack_a_share(const struct coord *coord,
+                             const struct checkpoint *checkpoint); /* All have been searched. */
 void placements_note_absence(struct coord *coord, struct checkpoint *checkpoint, bool absent);
 void placements_update(struct coord *coord, struct checkpoint *checkpoint);
 void placements_tell_losses(struct coord *coord, struct checkpoint *checkpoint, bool mending,

@@ -249,7 +249,9 @@ static void judge_damage(struct coord *coord, const struct comparison *compariso
                   has_majority ? "" : ", and no majority says which is right");
         coord_event(coord, EVENT_REPLICA_DRIFT, node == NULL ? NULL : node->name,
                     node == NULL ? NULL : name.text, "%s", text.text);
-        if (node != NULL && node->outvoted[vote->worker] < UINT8_MAX)
+        /* Until it has reloaded, it is the same damage. */
+        if (node != NULL && !node->reloads[vote->worker] &&
+            node->outvoted[vote->worker] < UINT8_MAX)
             node->outvoted[vote->worker]++;
         order_reload(coord, vote);
         if (first.text[0] == '\0') {

@@ -22,7 +22,16 @@ void outcome_on_plan(struct coord *coord, struct base base)
 {
     if (job_has_ended(coord->outcome) && coord->ended_at_ms == 0)
         coord->ended_at_ms = coord->now_ms;
-    if (base.rolls_back || (base.checkpoint == NULL && base.name.plan != 0)) {
+    bool is_live = base.checkpoint == NULL && base.name.plan != 0;
+    /* A job that is stopping will not do those steps again. */
+    if (is_live && coord->stopping && !coord_is_async(coord) &&
+        base.name.step + 1 < coord->furthest_applied)
+        must_replace(&coord->failure_after_stop,
+                     "no worker in reach had the state of step %" PRIu64
+                     ", so the steps from %" PRIu64
+                     " on are lost. The same command resumes from there",
+                     coord->furthest_applied, base.name.step);
+    if (base.rolls_back || is_live) {
         coord->furthest_head = base.name.step;
         coord->furthest_applied = min_u64(coord->furthest_applied, base.name.step);
     }

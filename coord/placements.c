@@ -110,6 +110,18 @@ void placements_update(struct coord *coord, struct checkpoint *checkpoint)
         coord_revise(coord);
 }
 
+bool placements_lack_a_share(const struct coord *coord, const struct checkpoint *checkpoint)
+{
+    EACH (placement, checkpoint, placements)
+        if (!has_been_searched(coord, placement->name))
+            return false;
+    for (struct share_id id = {checkpoint->id, 0, checkpoint->files_count}; id.share < id.shares;
+         id.share++)
+        if (census_of(coord, id).items_count == 0)
+            return true;
+    return false;
+}
+
 bool placements_are_on_volume(const struct checkpoint *checkpoint)
 {
     return (uint32_t)__builtin_popcountll(shares_at(checkpoint, VOLUME_NAME)) ==

@@ -76,21 +76,36 @@ static struct error describe_direction(const struct node *one, const struct node
     return text;
 }
 
+static void take_exclusions_back(struct coord *coord)
+{
+    EACH (node, coord, nodes)
+        coord->must_change |= node_is_member(node) && node->excluded;
+    routes_readmit_all(coord);
+}
+
 static void exclude_worst(struct coord *coord)
 {
     struct node *worst = NULL;
     const struct node *worst_peer = NULL;
     uint32_t most = 0;
+    bool any = false;
     EACH (node, coord, nodes) {
         const struct node *peer = NULL;
-        uint32_t count = node_is_connected(node) ? count_broken(coord, node, SILENCE_MS, &peer) : 0;
-        if (count == 0 || count < most || !is_dispensable(coord, node) ||
+        if (!node_is_connected(node) || count_broken(coord, node, SILENCE_MS, &peer) == 0)
+            continue;
+        any = true;
+        /* Links that break together do not fall silent at the same moment. */
+        uint32_t count = count_broken(coord, node, SILENCE_MS / 2, &(const struct node *){NULL});
+        if (count < most || !is_dispensable(coord, node) ||
             (worst != NULL && count == most && holders_on(coord, node) > holders_on(coord, worst)))
             continue;
         worst = node;
         worst_peer = peer;
         most = count;
     }
+    /* Neither end can be spared, perhaps because the wrong node is out. */
+    if (worst == NULL && any)
+        take_exclusions_back(coord);
     if (worst == NULL)
         return;
     worst->excluded = coord->must_change = true;
@@ -128,22 +143,15 @@ void routes_readmit_all(struct coord *coord)
     }
 }
 
-/* The connected nodes have no workers left, so the excluded ones are the only way on. */
-static void readmit_when_idle(struct coord *coord)
-{
-    EACH (node, coord, nodes)
-        coord->must_change |= node_is_member(node) && node->excluded;
-    routes_readmit_all(coord);
-}
-
 void routes_advance(struct coord *coord)
 {
     const struct plan *plan = &coord->current.plan;
     bool any = false;
     if (coord->phase != PHASE_STEADY || coord->must_change)
         return;
+    /* The connected nodes have no workers left, so the excluded ones are the only way on. */
     if (plan->shares == 0 || (coord_is_async(coord) && shards_count_workers(coord) == 0)) {
-        readmit_when_idle(coord);
+        take_exclusions_back(coord);
         return;
     }
     if (coord->now_ms < max_u64(coord->routes_due_ms, coord->current.announced_at_ms + SETTLING_MS))

@@ -193,6 +193,7 @@ struct outlook {
         saving;     /* The highest step whose shares are all on their way to the disks, or NEVER. */
     uint64_t stuck; /* The same, but no disk takes them. */
     bool mending, closed;
+    bool searched;     /* Every folder in reach has been. */
     bool lacks_volume; /* The newest checkpoint does. */
 };
 

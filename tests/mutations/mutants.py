@@ -138,7 +138,7 @@ BY_SCENARIO = {
     },
     "only-excluded-node-has-workers": {
         "leave the last workers out": [
-            ("coord/routes.c", "readmit_when_idle(coord);", ""),
+            ("coord/routes.c", "take_exclusions_back(coord); return;", "return;"),
             ("coord/base.c", "if (without.plan == 0 || loses_work)", "if (false)"),
         ],
         "wait for ever for a log beyond a broken link": [
@@ -168,8 +168,8 @@ BY_SCENARIO = {
         "stop without waiting for the nodes": [
             (
                 "coord/base.c",
-                "if (!job_has_ended(coord->outcome) && awaits_holder(coord, base->name))",
-                "if (false)",
+                "(awaits_holder(coord, base->name) || awaits_search",
+                "(awaits_search",
             ),
         ],
     },
@@ -194,7 +194,7 @@ BY_SCENARIO = {
     },
     "last-holder-has-full-disk": {
         "leave a last holder's save to its own disk": [
-            ("coord/copies.c", "if (!on_its_way && id.shares == 1)", "if (0)"),
+            ("coord/copies.c", "on_its_way = tend(round, &task);", ";"),
         ],
     },
     "stale-server-returns": {
@@ -205,6 +205,22 @@ BY_SCENARIO = {
     "database-is-older-before-start": {
         "take a plan without a base for the whole story": [
             ("coord/adoption.c", "coord->recovery.recorded_plan", "coord->recovery.known_plan"),
+        ],
+    },
+    "last-holder-dies-after-handing-on": {
+        "wait for a copy that nobody is told to seal": [
+            ("coord/copies.c", "order_seals(coord, &checkpoint);", ";"),
+        ],
+    },
+    "stop-beyond-broken-link": {
+        "succeed with an older live state": [
+            ("coord/outcome.c", "if (is_live && coord->stopping", "if (0 && coord->stopping"),
+        ],
+    },
+    "sequencer-is-cut-off": {
+        "stand by the first exclusion": [
+            ("coord/routes.c", "SILENCE_MS / 2, &(const", "SILENCE_MS, &(const"),
+            ("coord/routes.c", "if (worst == NULL && any)", "if (0)"),
         ],
     },
     "damaged-replica-leaves-slowly": {
@@ -307,6 +323,14 @@ BY_SCENARIO = {
             ("coord/recovery.c", "if (coord->record.spec.total_steps != 0) coord", "coord"),
         ],
     },
+    "last-holder-leaves-unwatched": {
+        "end before every folder has been searched": [
+            ("coord/admission.c", "!copies_may_turn_up(coord) &&", ""),
+        ],
+        "forget the spec with the last worker": [
+            ("broker/broker.c", "if (broker->admitted_hello != NULL)", "if (0)"),
+        ],
+    },
     "database-is-older": {
         "believe the database, though the nodes have a later plan": [
             ("coord/recovery.c", "return plan > coord->recovery.known_plan ||", "return"),
@@ -321,7 +345,11 @@ BY_SCENARIO = {
             ),
         ],
         "keep an older database's checkpoints, though they are pruned": [
-            ("coord/adoption.c", "!census_has_whole(coord, &record->checkpoints[i - 1])", "0"),
+            (
+                "coord/adoption.c",
+                "placements_lack_a_share(coord, &record->checkpoints[i - 1])",
+                "0",
+            ),
         ],
     },
     "database-lacks-servers-plan": {

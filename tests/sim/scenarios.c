@@ -97,6 +97,36 @@ static void only_excluded_node_has_workers(struct sim *sim)
     EXPECT(sim->furthest > 23);
 }
 
+/* The other node's worker is some steps behind, and saves what it has. */
+static void stop_beyond_broken_link(struct sim *sim)
+{
+    struct sim_node *nodes = sim->nodes;
+    sim->severity = LETHAL;
+    start(sim, "11");
+    REACH(sim->furthest == 12);
+    strike(sim, "cut the link", "");
+    nodes[0].cut_until_ms[1] = nodes[1].cut_until_ms[0] = NEVER;
+    REACH(sim->applied_in_run >= 16 && said(sim, "is left out until it reaches every node"));
+    end_worker(sim, &nodes[broker_is_excluded(nodes[0].broker)]);
+    pass(sim, 5000);
+    stop(sim);
+    EXPECT(sim->failed && said(sim, "on are lost"));
+}
+
+/* Its links do not fall silent at the same moment. */
+static void sequencer_is_cut_off(struct sim *sim)
+{
+    sim->options.async = true;
+    start(sim, "111");
+    REACH(sim->furthest >= 5);
+    slow_down(sim);
+    struct sim_node *cut = network_node(sim, sim->nodes->broker->plan->serving.sequencer);
+    strike(sim, "cut every link of", cut->name);
+    EACH (node, sim, nodes)
+        node->cut_until_ms[cut - sim->nodes] = cut->cut_until_ms[node - sim->nodes] = NEVER;
+    EXPECT(sim->furthest == SIM_STEPS);
+}
+
 static void restart_while_only_node_is_silent(struct sim *sim)
 {
     struct sim_node *node = sim->nodes;
@@ -342,19 +372,39 @@ static void database_is_empty(struct sim *sim)
     EXPECT(said(sim, "going on with the job that the nodes are running"));
 }
 
-/* The node has the job's plan, and no worker from which to know its spec. */
+/* The server has the job's plan, and no node knows its spec. */
 static void database_is_empty_between_workers(struct sim *sim)
 {
-    struct sim_node *node = sim->nodes;
     sim->severity = LETHAL;
     sim->options.checkpoint_every = 15;
-    start(sim, "1");
+    start(sim, "01");
     REACH(saved_step(sim) == 15);
-    inflict(sim, "kill_worker", node);
-    REACH(node->workers[0].life.alive);
-    node->workers[0].life.paused_until_ms = sim->now_ms + 12000;
+    strike(sim, "kill", "n1");
+    hosts_kill_node(sim, &sim->nodes[1]);
+    sim_after(sim, 12000, (struct sim_event){.kind = SIM_NODE_START, .node = &sim->nodes[1]});
     faults_replace_database(sim, NULL);
     EXPECT(said(sim, "resuming from the checkpoint of step 15"));
+}
+
+/* The next coordinator first hears that the worker has gone, and only then of the folders. */
+static void last_holder_leaves_unwatched(struct sim *sim)
+{
+    sim->options.archive = true;
+    sim->quit_at = 13;
+    sim->may_stop = true;
+    start(sim, "1");
+    REACH(sim->furthest == 5);
+    strike(sim, "kill the coordinator", "");
+    hosts_kill_coord(sim);
+    REACH(sim->nodes->broker->parting.state.step == sim->quit_at - 1);
+    end_worker(sim, sim->nodes);
+    pass(sim, 5000);
+    sim->archive.mute_until_ms = sim->now_ms + 8000;
+    if (sim->seed % 2 == 0)
+        faults_replace_database(sim, NULL);
+    else
+        restart_coord(sim);
+    EXPECT(sim->coord_has_exited && !sim->failed && saved_step(sim) == sim->quit_at - 1);
 }
 
 static void back_up_database(struct sim *sim, uint64_t step)
@@ -611,6 +661,31 @@ static void last_holder_has_full_disk(struct sim *sim)
     EXPECT(saved_step(sim) == sim->quit_at - 1);
 }
 
+static bool has_unsealed_copy(const struct sim_node *node)
+{
+    EACH (holding, depot_inventory(&node->broker->depots[DEPOT_NODE]), holdings)
+        if (holding->condition == COPY_WRITTEN)
+            return true;
+    return false;
+}
+
+/* The copy that stands in for a full disk is the only one, and has no manifest yet. */
+static void last_holder_dies_after_handing_on(struct sim *sim)
+{
+    struct sim_node *holder = &sim->nodes[1];
+    sim->severity = LETHAL;
+    sim->quit_at = 13;
+    sim->may_stop = true;
+    start(sim, "01");
+    REACH(step_of(holder) == 9);
+    strike(sim, "fill the disk of", holder->name);
+    holder->disk.full = sim->save_was_hindered = true;
+    REACH(has_unsealed_copy(sim->nodes));
+    sim->nodes->mute_until_ms = sim->now_ms + 400;
+    inflict(sim, "kill_node", holder);
+    EXPECT(saved_step(sim) == sim->quit_at - 1);
+}
+
 static void damaged_replica_leaves_slowly(struct sim *sim)
 {
     start_to_quit(sim);
@@ -649,6 +724,8 @@ const struct scenario scenarios[] = {
     {"node-returns-with-void-state", node_returns_with_void_state},
     {"volume-changes-hands-twice", volume_changes_hands_twice},
     {"only-excluded-node-has-workers", only_excluded_node_has_workers},
+    {"stop-beyond-broken-link", stop_beyond_broken_link},
+    {"sequencer-is-cut-off", sequencer_is_cut_off},
     {"restart-while-only-node-is-silent", restart_while_only_node_is_silent},
     {"restart-while-last-holder-is-silent", restart_while_last_holder_is_silent},
     {"only-server-drains", only_server_drains},
@@ -665,6 +742,7 @@ const struct scenario scenarios[] = {
     {"nodes-leave-without-coordinator", nodes_leave_without_coordinator},
     {"database-is-empty", database_is_empty},
     {"database-is-empty-between-workers", database_is_empty_between_workers},
+    {"last-holder-leaves-unwatched", last_holder_leaves_unwatched},
     {"database-is-older", database_is_older},
     {"database-is-older-than-folders", database_is_older_than_folders},
     {"database-lacks-servers-plan", database_lacks_servers_plan},
@@ -679,6 +757,7 @@ const struct scenario scenarios[] = {
     {"restart-after-going-back", restart_after_going_back},
     {"workers-leave-apart", workers_leave_apart},
     {"last-holder-has-full-disk", last_holder_has_full_disk},
+    {"last-holder-dies-after-handing-on", last_holder_dies_after_handing_on},
     {"damaged-replica-leaves-slowly", damaged_replica_leaves_slowly},
     {"plan-changes-during-join", plan_changes_during_join},
     {NULL},
