@@ -65,13 +65,19 @@ static uint64_t last_base(const struct coord *coord)
 static uint64_t known_head(const struct coord *coord)
 {
     uint64_t head = last_base(coord);
-    EACH (node, coord, nodes) {
-        if (!node_is_member(node) || node->report->plan != base_last_plan(coord))
-            continue;
-        head = max_u64(head, node->report->head);
-        if (shards_node_has_any(coord, node))
+    EACH (node, coord, nodes)
+        if (node_is_member(node) && node->report->plan == base_last_plan(coord))
+            head = max_u64(head, node->report->head);
+    return head;
+}
+
+/* The same, with commits of which no worker in reach has heard. */
+static uint64_t head_of_servers(const struct coord *coord)
+{
+    uint64_t head = known_head(coord);
+    EACH (node, coord, nodes)
+        if (node_is_member(node) && shards_node_has_any(coord, node))
             head = max_u64(head, node->report->server.book.state.step);
-    }
     return head;
 }
 
@@ -107,7 +113,7 @@ static bool awaits_holder(struct coord *coord, struct state_name live)
             silent = node;
         answered |= node->holder && node_is_member(node);
     }
-    if (silent == NULL || (answered && live.plan != 0 && live.step >= known_head(coord)))
+    if (silent == NULL || (answered && live.plan != 0 && live.step >= head_of_servers(coord)))
         return false;
     must_replace(&coord->waiting_for,
                  "waiting up to %d seconds for %s, which may hold the newest state",
@@ -133,7 +139,7 @@ static bool awaits_link(struct coord *coord, uint64_t step)
 static void weigh_exclusions(struct coord *coord, struct base *base)
 {
     struct state_name without = live_base(coord, CONNECTED);
-    /* In async mode, a worker may have been told that the last commit counts. */
+    /* A worker hears of a commit only once every server has it. */
     bool loses_work = coord_is_async(coord) ? without.step < known_head(coord)
                                             : without.step + 1 < base->name.step &&
                                                   awaits_link(coord, base->name.step);

@@ -199,7 +199,7 @@ BY_SCENARIO = {
     },
     "stale-server-returns": {
         "ask only the workers how far the job has come": [
-            ("coord/base.c", "if (shards_node_has_any(coord, node)) head", "if (0) head"),
+            ("coord/base.c", ">= head_of_servers(coord)", ">= known_head(coord)"),
         ],
     },
     "database-is-older-before-start": {

@@ -69,7 +69,8 @@ def test_a_stream_starts_again_on_resume(lab, kit):
 @pytest.mark.parametrize("give_optimizer", ["yes", ""])
 def test_a_restarted_worker_is_readmitted_only_with_its_optimizer(lab, kit, give_optimizer):
     lab.slow_down()
-    settings = dict(wrapper=1, give_optimizer=give_optimizer, kill="n1.0:3")
+    # Any sooner, and it could replay every step, and so rebuild its optimizer's state.
+    settings = dict(wrapper=1, give_optimizer=give_optimizer, kill="n1.0:10")
     process = run(lab, kit, (10**6, 10**6), **settings)
     if give_optimizer:
         lab.wait_event("worker_joined")
