@@ -158,7 +158,6 @@ def test_workers_that_differ_go_back_and_end_undisturbed(lab, kit, way, part):
     run(lab, kit, workers=2, steps=4, **{f"drift_{way}": "n0.1:3"}).wait()
     assert f" '{part}" in lab.wait_event("replica_drift")["text"]
     expected = undisturbed(kit, 4)
-    # Both start again, and the first to be back may finish alone.
     assert all(final["state"] == expected for final in lab.take_finals().values())
 
 
