@@ -20,7 +20,8 @@ struct disk {
     bool (*size)(struct disk *disk, const char *path, uint64_t *size, struct error *error);
     bool (*read)(struct disk *disk, const char *path, uint64_t offset, void *bytes, size_t size,
                  struct error *error);
-    /* Appends the names in a folder, in order. One that does not exist has none. */
+    /* Appends the names in a folder, in order, but no hidden ones. One that does not exist has
+     * none. */
     bool (*list)(struct disk *disk, const char *path, struct strings *names, struct error *error);
     /* A file, or a folder if it is empty. */
     bool (*remove)(struct disk *disk, const char *path, struct error *error);

@@ -8,7 +8,7 @@
 bool mark_place(struct disk *disk, const struct volume_mark *mark, bool *sees_others,
                 struct error *error)
 {
-    struct path run = path_format(".paceline-mark-%016" PRIx64 "-", mark->token);
+    struct path run = path_format("paceline-mark-%016" PRIx64 "-", mark->token);
     /* A node that has restarted must not take its own earlier mark for another's. */
     struct path name = path_format("%s%" PRIx64, run.text, mark->node >> INCARNATION_START_BITS);
     struct path path = path_format("%s/%s", mark->path, name.text);

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 from checks import LONG
-from harness import COUNTER, on_a_disk_of_its_own, pids_of
+from harness import COUNTER, on_a_disk_of_its_own, pids_of, wait_for
 
 
 @pytest.mark.parametrize(
@@ -93,6 +93,20 @@ def test_a_volume_that_is_one_nodes_own_disk_is_an_error_at_the_start(lab):
     assert lab.status()["step"] == 0
     for node in nodes:
         node.wait(1)
+
+
+@pytest.mark.parametrize("min_nodes", [1, 2])
+def test_a_volume_that_the_nodes_share_is_accepted_and_left_clean(lab, min_nodes):
+    volume = lab.folder / "volume"
+    coord = lab.coord("--min-nodes", min_nodes, "--checkpoint-dir", volume)
+    lab.slow_down()
+    nodes = [lab.node(coord.address, name, epochs=10**5) for name in "ab"]
+    lab.wait_training(2)
+    wait_for(lambda: volume.exists() and not list(volume.glob("*mark*")), "the marks go")
+    lab.do("stop", "--dir", lab.dir)
+    for process in [coord, *nodes]:
+        process.wait()
+    assert "sound" in lab.do("checkpoint", "verify", "--dir", volume)
 
 
 def test_a_run_that_never_trains_does_not_pass_for_one_that_filled_the_volume(lab):

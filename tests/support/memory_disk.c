@@ -161,7 +161,7 @@ static bool list_folder(struct disk *seam, const char *path, struct strings *nam
     if (disk == NULL)
         return false;
     EACH (file, disk, files)
-        if (is_in(file->path, path))
+        if (is_in(file->path, path) && strrchr(file->path, '/')[1] != '.')
             strings_add(names, "%s", strrchr(file->path, '/') + 1);
     return true;
 }
