@@ -308,7 +308,7 @@ static void follow_mark(struct broker *broker, struct depot *depot)
     bool is_wanted = text_is_set(wanted->path) && broker->now_ms < broker->leave_at_ms;
     bool is_over = mark->path != NULL && (!is_wanted || wanted->token != mark->token);
     if (mark->look_at_ms == NEVER) {
-        mark->sight = SIGHT_FAILED;
+        mark->sight = SIGHT_HUNG;
         mark->token = wanted->token;
         mark->seen_at_ms = broker->now_ms;
         return;

@@ -3,7 +3,7 @@
 #include <string.h>
 
 const char *const depot_kind_names[] = {"node", "volume", NULL};
-const char *const volume_sight_names[] = {"unknown", "failed", "alone", "shared", NULL};
+const char *const volume_sight_names[] = {"unknown", "hung", "failed", "alone", "shared", NULL};
 static const char *const condition_names[] = {"in memory", "written", "sealed", "unreadable",
                                               "missing",   "damaged", NULL};
 

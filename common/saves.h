@@ -200,7 +200,7 @@ struct volume_mark {
 
 enum { MARK_LOOK_MS = 1000 };
 
-enum volume_sight { SIGHT_UNKNOWN, SIGHT_FAILED, SIGHT_ALONE, SIGHT_SHARED };
+enum volume_sight { SIGHT_UNKNOWN, SIGHT_HUNG, SIGHT_FAILED, SIGHT_ALONE, SIGHT_SHARED };
 
 /* A depot of a node, as a client sees it. */
 struct site {

@@ -360,14 +360,15 @@ static void tend_candidates(const struct round *round)
     struct coord *coord = round->coord;
     struct save_id last = {0};
     /* The final plan rests on the newest checkpoint, which must stay the newest. */
-    if (coord->current.plan.number == 0 || coord->resume_from != 0 ||
-        coord->database_problem != NULL || coord->record.spec.total_steps == 0 ||
+    if (coord->resume_from != 0 || coord->database_problem != NULL ||
+        coord->record.spec.total_steps == 0 ||
         (job_has_ended(coord->outcome) && coord->ends_with_state))
         return;
     EACH (copy, &coord->census, items) {
         if (is_parting_candidate(coord, copy))
             tend_parting(round, copy);
-        if (saves_equal(copy->holding.id.save, last) || !is_candidate(coord, &copy->holding))
+        if (coord->current.plan.number == 0 || saves_equal(copy->holding.id.save, last) ||
+            !is_candidate(coord, &copy->holding))
             continue;
         last = copy->holding.id.save;
         tend_candidate(round, copy);

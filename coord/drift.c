@@ -250,8 +250,9 @@ static void judge_damage(struct coord *coord, const struct comparison *compariso
         coord_event(coord, EVENT_REPLICA_DRIFT, node == NULL ? NULL : node->name,
                     node == NULL ? NULL : name.text, "%s", text.text);
         /* Until it has reloaded, it is the same damage. */
-        if (node != NULL && !node->reloads[vote->worker] &&
-            node->outvoted[vote->worker] < UINT8_MAX)
+        bool is_news = node != NULL && !vote->outvoted && !node->reloads[vote->worker];
+        vote->outvoted |= node != NULL;
+        if (is_news && node->outvoted[vote->worker] < UINT8_MAX)
             node->outvoted[vote->worker]++;
         order_reload(coord, vote);
         if (first.text[0] == '\0') {

@@ -80,8 +80,8 @@ bool recovery_admits(struct coord *coord, const struct message *message)
         disown(coord, envelope);
         return false;
     }
-    if (foreign || (is_first && (is_later(coord, report->plan, plan_of_newest_state(report)) ||
-                                 has_spec_of_its_own(coord, report)))) {
+    if (foreign || (is_first && is_later(coord, report->plan, plan_of_newest_state(report))) ||
+        (!recovery->closed && has_spec_of_its_own(coord, report))) {
         coord_send(coord, TO_NODE, envelope->sender, (struct message){.type = MSG_ASK_JOB});
         recovery->asked_until_ms = coord->now_ms + ANSWER_MS;
         return false;

@@ -105,6 +105,7 @@ struct vote {
     uint64_t node; /* An incarnation. */
     uint32_t worker, holder;
     uint32_t variant;
+    bool outvoted; /* It has been counted against its worker. */
 };
 
 /* What some workers have, to the bit. */

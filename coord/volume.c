@@ -52,7 +52,8 @@ static struct sights gather_sights(const struct coord *coord)
         enum volume_sight sight =
             node->report->mark_token == coord->random ? node->report->volume_sight : SIGHT_UNKNOWN;
         sights.count[sight]++;
-        *(sights.alone == NULL && sight == SIGHT_ALONE ? &sights.alone : &sights.other) = node;
+        if (sight != SIGHT_HUNG)
+            *(sights.alone == NULL && sight == SIGHT_ALONE ? &sights.alone : &sights.other) = node;
     }
     return sights;
 }

@@ -100,7 +100,7 @@ def test_a_volume_that_the_nodes_share_is_accepted_and_left_clean(lab, min_nodes
     volume = lab.folder / "volume"
     coord = lab.coord("--min-nodes", min_nodes, "--checkpoint-dir", volume)
     lab.slow_down()
-    nodes = [lab.node(coord.address, name, epochs=10**5) for name in "ab"]
+    nodes = [lab.node(coord.address, name, **LONG) for name in "ab"]
     lab.wait_training(2)
     wait_for(lambda: volume.exists() and not list(volume.glob("*mark*")), "the marks go")
     lab.do("stop", "--dir", lab.dir)

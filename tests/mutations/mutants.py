@@ -331,6 +331,15 @@ BY_SCENARIO = {
             ("broker/broker.c", "if (broker->admitted_hello != NULL)", "if (0)"),
         ],
     },
+    "restart-during-parting-save": {
+        "wait for no save before the first plan": [
+            (
+                "coord/copies.c",
+                "if (coord->resume_from != 0 ||",
+                "if (!coord->current.plan.number ||",
+            ),
+        ],
+    },
     "database-is-older": {
         "believe the database, though the nodes have a later plan": [
             ("coord/recovery.c", "return plan > coord->recovery.known_plan ||", "return"),

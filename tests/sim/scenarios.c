@@ -407,6 +407,28 @@ static void last_holder_leaves_unwatched(struct sim *sim)
     EXPECT(sim->coord_has_exited && !sim->failed && saved_step(sim) == sim->quit_at - 1);
 }
 
+/* The next coordinator has a worker to start with, while the last holder's save is being written.
+ */
+static void restart_during_parting_save(struct sim *sim)
+{
+    struct sim_node *holder = &sim->nodes[0];
+    struct sim_node *other = &sim->nodes[1];
+    sim->quit_at = 13;
+    sim->may_stop = true;
+    start(sim, "11");
+    REACH(sim->furthest == 5);
+    silence(sim, other);
+    REACH(sim->furthest == 9);
+    inflict(sim, "kill_worker", other);
+    hosts_kill_coord(sim);
+    holder->services[DEPOT_NODE].life.paused_until_ms = sim->now_ms + 8000;
+    REACH(holder->broker->parting.state.step == sim->quit_at - 1);
+    end_worker(sim, holder);
+    reconnect(sim, other);
+    restart_coord(sim);
+    EXPECT(saved_step(sim) == sim->quit_at - 1);
+}
+
 static void back_up_database(struct sim *sim, uint64_t step)
 {
     sim->options.checkpoint_every = 5;
@@ -743,6 +765,7 @@ const struct scenario scenarios[] = {
     {"database-is-empty", database_is_empty},
     {"database-is-empty-between-workers", database_is_empty_between_workers},
     {"last-holder-leaves-unwatched", last_holder_leaves_unwatched},
+    {"restart-during-parting-save", restart_during_parting_save},
     {"database-is-older", database_is_older},
     {"database-is-older-than-folders", database_is_older_than_folders},
     {"database-lacks-servers-plan", database_lacks_servers_plan},
