@@ -17,8 +17,6 @@ from trial import Trial, new_trial
 MIB = 1 << 20
 PIECE = 16 * MIB
 EVERY = 100
-# A virtual machine stays slow for a while after the plain write.
-SETTLING_SECONDS = 3
 COMPARED_MIB = 512
 LAYOUTS = {"1 node of 2 workers": 1, "2 nodes of 1 worker": 2}
 
@@ -100,7 +98,6 @@ class Job:
         trial = self.trial
         trial.wait_for(lambda: len(spans(trial, "step", step - 8)) == 2, "the workers are ready")
         disk = time_disk(trial.folder, self.mib * self.nodes)[0]
-        time.sleep(SETTLING_SECONDS)
         (trial.folder / f"go-{step}").touch()
         published = trial.wait_for(lambda: self.published_at(step), "the checkpoint")
         trial.wait_for(lambda: len(spans(trial, "step", step + EVERY - 8)) == 2, "further steps")

@@ -131,10 +131,12 @@ bool parting_on_snapshot(struct broker *broker, struct worker *worker, struct sh
 bool parting_is_done_with(const struct broker *broker, struct share_id id)
 {
     const struct holding *copy = depot_copy(&broker->depots[DEPOT_NODE], id, NULL);
+    /* A restarted coordinator's first plan may have no base, and then says nothing of that. */
+    bool is_void =
+        broker->plan->base.plan != 0 && !lineage_holds(&broker->plan->lineage, id.save.state);
     return (copy != NULL && copy->condition == COPY_SEALED) ||
            id.save.state.step <= saves_published_step(broker) ||
-           !names_equal(id.save.state, broker->parting.state) ||
-           !lineage_holds(&broker->plan->lineage, id.save.state);
+           !names_equal(id.save.state, broker->parting.state) || is_void;
 }
 
 static void seal(struct broker *broker)

@@ -332,6 +332,9 @@ BY_SCENARIO = {
         ],
     },
     "restart-during-parting-save": {
+        "drop a parting save under a plan without a base": [
+            ("broker/parting.c", "is_void = broker->plan->base.plan != 0 &&", "is_void ="),
+        ],
         "wait for no save before the first plan": [
             (
                 "coord/copies.c",
