@@ -204,6 +204,7 @@ bool placements_explain_absence(const struct coord *coord, const struct checkpoi
     struct copies copies =
         census_of(coord, (struct share_id){checkpoint->id, share, checkpoint->files_count});
     struct error names = {""};
+    struct error searched = {""};
     bool damaged = false;
     bool may_turn_up = false;
     EACH (copy, &copies, items) {
@@ -217,9 +218,11 @@ bool placements_explain_absence(const struct coord *coord, const struct checkpoi
     EACH (placement, checkpoint, placements) {
         if ((placement->shares >> share & 1) == 0)
             continue;
-        may_turn_up |= !has_been_searched(coord, placement->name);
-        list_name(&names, placement->name);
+        list_name(has_been_searched(coord, placement->name) ? &searched : &names, placement->name);
     }
+    may_turn_up |= names.text[0] != '\0';
+    if (names.text[0] == '\0')
+        names = searched;
     error_set(reason,
               "waiting for share %u of %u of the checkpoint of step %" PRIu64
               "%s%s; start a node whose folder has it",

@@ -128,7 +128,7 @@ def test_a_damaged_copy_waits_for_the_node_with_the_other(lab):
     shutil.rmtree(lab.dir / "nodes/coordinator-copy")
     coord = lab.coord("--exact")
     first = lab.node(coord.address, "a", epochs=3)
-    wanted = "waiting for share 1 of 2 of the checkpoint of step 52, last seen with a and b"
+    wanted = "waiting for share 1 of 2 of the checkpoint of step 52, last seen with b;"
     lab.wait_status(lambda s: wanted in (s["reason"] or ""), "the reason")
     lab.finish(coord, first, lab.node(coord.address, "b", workers=0), epochs=3)
     assert "resuming from the checkpoint of step 52 " in coord.err

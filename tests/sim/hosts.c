@@ -73,6 +73,11 @@ static void on_event_logged(struct sim *sim, const struct event *event)
     bool only_unapplied = sim->quit_at != 0 && saved + 1 >= sim->quit_at;
     sim->may_fail |=
         (sim->damages > 0 && sim->spec.stream) || (sim_may_go_back(sim) && sim->may_stop);
+    /* What was on its way when a node died may have voided the stripes that were to stand in. */
+    EACH (node, sim, nodes)
+        if (event->kind == EVENT_STATE_LOST && sim->spec.async &&
+            (node->life.number > 1 || !node->life.alive))
+            servers_on_node_end(sim, NULL);
     /* A node that drains does not restart a killed worker, which may have been the last. */
     sim->may_lose |= sim->has_drained && sim->severity >= LETHAL &&
                      strstr(event->text, "no worker was left to save") != NULL;

@@ -188,14 +188,8 @@ void ledger_store(struct sim *sim, struct message *message)
         return;
     }
     check_record(sim, &message->record);
-    bool is_new_plan = lineage_at(&message->record.lineage, NEVER).plan !=
-                       lineage_at(&ledger_record(sim)->lineage, NEVER).plan;
     message_unref(sim->record);
     sim->record = message;
-    /* The plan may void the stripes that were to stand in for a node that has just died. */
-    EACH (node, sim, nodes)
-        if (is_new_plan && sim->spec.async && node->life.number > 0 && !node->life.alive)
-            servers_on_node_end(sim, node);
     while (sim->maps != NULL && sim->maps->mapped.id < message->record.first_map) {
         struct message *oldest = sim->maps;
         DL_DELETE(sim->maps, oldest);

@@ -225,7 +225,11 @@ void servers_check_plan(struct sim *sim, const struct plan *plan)
 void servers_on_node_end(struct sim *sim, const struct sim_node *ending)
 {
     const struct record *record = ledger_record(sim);
-    uint64_t head = sim->furthest;
+    const struct lineage *lineage = &record->lineage;
+    /* A plan may rest on a commit of which no worker has heard. */
+    uint64_t head = max_u64(
+        sim->furthest,
+        lineage->starts_count == 0 ? 0 : lineage->starts[lineage->starts_count - 1].step - 1);
     uint64_t stripes = 0;
     uint32_t era = 0;
     EACH (node, sim, nodes) {
