@@ -62,7 +62,8 @@ def test_a_coordinator_that_cannot_take_a_caller_says_so_and_goes_on(lab):
 def test_a_node_that_cannot_start_a_worker_does_not_blame_the_program(lab):
     run = lab.run(workers=2, program=["sleep", 1000])
     status = lab.wait_status(lambda s: pids_of(s).get("n0.1"), "the worker start")
-    use_up(lab, nodes_of(status)["n0"]["pid"])
+    # A node opens these first and never closes them, so the killed worker frees none.
+    use_up(lab, nodes_of(status)["n0"]["pid"], 10)
     wait_for(lambda: re.search(f"n0 is out .*{NAMED}", run.err), "the cause")
     lab.kill(pids_of(status)["n0.1"])
     wait_for(lambda: re.search(f"cannot start .*{NAMED}", run.err), "the failed restart")
