@@ -87,6 +87,7 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
         .resumed_from = config->job.resume_from == record->resumed_from ? record->resumed_from : 0,
         .spoilt_from = record->spoilt_from,
         .spoilt = record->spoilt,
+        .rounds_alike = record->rounds_alike,
         .redo_from = new_run ? 0 : record->redo_from,
         .first_map = record->first_map,
         .forgotten_map = record->forgotten_map};

@@ -411,6 +411,7 @@ void copies_advance(struct coord *coord)
     /* A lower --keep takes effect once the newest is known to load, even if no disk has room. */
     if (newest != NULL && (coord->head > newest->id.state.step || coord->outcome == JOB_FINISHED))
         publish_trim(coord);
+    drift_compare_files(coord);
     struct round round = begin_round(coord);
     tend_candidates(&round);
     adoption_take_sealed(coord);

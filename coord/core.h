@@ -185,6 +185,10 @@ void drift_on_report(struct coord *coord, const struct node *node);
 void drift_advance(struct coord *coord);
 void drift_clear(struct drift *drift);
 
+/* Nodes that saved by themselves and left have taken their fingerprints along, but not the files.
+ */
+void drift_compare_files(struct coord *coord);
+
 /* Whether all who had slots have been seen to hold the state that was saved. */
 bool drift_approves(const struct coord *coord, struct save_id id);
 bool drift_doubts(const struct coord *coord, uint64_t step); /* It, or one before it, is spoilt. */

@@ -87,6 +87,13 @@ static bool rounds_alike(const struct coord *coord, const struct node *node,
            fingerprint->order.state.step > coord->rollback.retrial.compare_at;
 }
 
+static void note_rounding(struct coord *coord, bool alike)
+{
+    if (coord->record.rounds_alike != alike)
+        coord_revise(coord);
+    coord->record.rounds_alike = alike;
+}
+
 static void count_agreement(struct coord *coord, const struct comparison *comparison)
 {
     uint64_t step = comparison->order.state.step;
@@ -95,11 +102,14 @@ static void count_agreement(struct coord *coord, const struct comparison *compar
     if (comparison->votes_count < 2 || step <= coord->drift.agreed_at)
         return;
     coord->drift.agreed_at = step;
+    bool alike = !coord->drift.mixed;
     EACH (vote, comparison, votes) {
         struct node *node = members_find(coord, vote->node);
         if (node != NULL && node->agreements[vote->worker] < ENOUGH_AGREEMENTS)
             node->agreements[vote->worker]++;
+        alike &= node != NULL && node->agreements[vote->worker] >= ENOUGH_AGREEMENTS;
     }
+    note_rounding(coord, alike);
 }
 
 static void compare_modes(struct coord *coord, const struct node *node,
@@ -278,6 +288,7 @@ static void judge_rounding(struct coord *coord, const struct comparison *compari
                     "processors; a copy brings them together now and then",
                     comparison->order.state.step, plural(comparison->order.state.step));
     drift->mixed = true;
+    note_rounding(coord, false);
     drift->together_at = drift->copied_at;
     drift->copied_at = coord->head;
     drift->copied_at_ms = coord->now_ms;
@@ -313,6 +324,48 @@ void drift_advance(struct coord *coord)
         if (coord->record.spoilt_from != 0 || job_has_ended(coord->outcome))
             continue;
         (comparison->spoilt ? judge_damage : judge_rounding)(coord, comparison);
+    }
+}
+
+/* What has been trained from it since, and saved, can no longer be told from sound work. */
+static bool can_be_given_up(const struct coord *coord, struct save_id id)
+{
+    EACH (checkpoint, &coord->record, checkpoints)
+        if (!save_is_parting(checkpoint->id) && checkpoint->id.state.step >= id.state.step)
+            return false;
+    return lineage_holds(&coord->record.lineage, id.state) &&
+           !save_is_spoilt(id, coord->record.spoilt);
+}
+
+static void reject_parting_saves(struct coord *coord, const struct copy *one,
+                                 const struct copy *other)
+{
+    uint64_t step = one->holding.id.save.state.step;
+    struct error text;
+    error_set(&text,
+              "after %" PRIu64 " step%s the state that %s saved by itself differs from that of %s",
+              step, plural(step), census_node(coord, one)->name, census_node(coord, other)->name);
+    coord_event(coord, EVENT_REPLICA_DRIFT, NULL, NULL, "%s", text.text);
+    while (publish_newest(coord) != NULL && save_is_parting(publish_newest(coord)->id))
+        publish_drop(coord, publish_newest(coord));
+    rollback_on_damage(coord, &(struct damage){step, .text = text.text});
+}
+
+void drift_compare_files(struct coord *coord)
+{
+    const struct copy *last = NULL;
+    if (coord_is_async(coord) || job_has_ended(coord->outcome) ||
+        !(coord->options.exact || coord->record.rounds_alike))
+        return;
+    EACH (copy, &coord->census, items) {
+        struct save_id id = copy->holding.id.save;
+        if (!save_is_parting(id) || copy->holding.condition != COPY_SEALED ||
+            census_node(coord, copy) == NULL)
+            continue;
+        if (last != NULL && shares_equal(last->holding.id, copy->holding.id) &&
+            !files_equal(last->holding.file, copy->holding.file) && can_be_given_up(coord, id))
+            reject_parting_saves(coord, last, copy);
+        last = copy;
     }
 }
 

@@ -228,6 +228,8 @@ bool placements_explain_absence(const struct coord *coord, const struct checkpoi
               "%s%s; start a node whose folder has it",
               share, checkpoint->files_count, checkpoint->id.state.step,
               names.text[0] == '\0' ? "" : ", last seen with ", names.text);
+    if (coord->record.volume == NULL && (shares_at(checkpoint, VOLUME_NAME) >> share & 1) != 0)
+        error_set(reason, "%s, or give the coordinator that " VOLUME_NAME " again", reason->text);
     const struct checkpoint *older = NULL;
     EACH (other, &coord->record, checkpoints)
         if (other < checkpoint && census_has_whole(coord, other))

@@ -313,6 +313,14 @@ BY_SCENARIO = {
             ("coord/copies.c", "adoption_take_sealed(coord);", ""),
         ],
     },
+    "damaged-replica-leaves-unwatched": {
+        "take either of two saves that differ": [
+            ("coord/copies.c", "drift_compare_files(coord);", ""),
+        ],
+        "compare the files only in an exact job": [
+            ("coord/drift.c", "|| coord->record.rounds_alike))", "))"),
+        ],
+    },
     "database-is-empty": {
         "turn the running nodes away": [
             ("coord/recovery.c", "if (foreign && !is_blank(coord)) {", "if (foreign) {"),

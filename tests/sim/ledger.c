@@ -175,7 +175,8 @@ static void check_record(struct sim *sim, const struct record *record)
             check_restores(sim, checkpoint);
     }
     EACH (old, ledger_record(sim), checkpoints)
-        if (old->id.state.step > ledger_newest_step(record) && !ledger_is_rotten(sim, old->id))
+        if (old->id.state.step > ledger_newest_step(record) && !ledger_is_rotten(sim, old->id) &&
+            !(sim->damages > 0 && save_is_parting(old->id)))
             sim_fail(sim, "the sound checkpoint of step %" PRIu64 " was given up",
                      old->id.state.step);
 }

@@ -362,6 +362,19 @@ static void nodes_leave_without_coordinator(struct sim *sim)
     EXPECT(saved_step(sim) + 1 >= left_at && sim->furthest == left_at);
 }
 
+/* No coordinator hears their fingerprints. Odd seeds are exact. */
+static void damaged_replica_leaves_unwatched(struct sim *sim)
+{
+    sim->options.exact = sim->seed % 2 == 1;
+    start(sim, "11");
+    REACH(sim->furthest == 18);
+    slow_down(sim);
+    damage(sim, sim->nodes);
+    REACH(sim->furthest == 21);
+    inflict(sim, "drain_all_unwatched", sim->nodes);
+    EXPECT(said(sim, "saved by itself differs from that of"));
+}
+
 static void database_is_empty(struct sim *sim)
 {
     start(sim, "11");
@@ -762,6 +775,7 @@ const struct scenario scenarios[] = {
     {"replicas-round-unevenly", replicas_round_unevenly},
     {"last-holders-leave", last_holders_leave},
     {"nodes-leave-without-coordinator", nodes_leave_without_coordinator},
+    {"damaged-replica-leaves-unwatched", damaged_replica_leaves_unwatched},
     {"database-is-empty", database_is_empty},
     {"database-is-empty-between-workers", database_is_empty_between_workers},
     {"last-holder-leaves-unwatched", last_holder_leaves_unwatched},
