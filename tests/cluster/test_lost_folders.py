@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from checks import saved_steps
-from harness import nodes_of, pids_of, wait_for
+from harness import DEADLINE, nodes_of, pids_of, wait_for
 from reader import read_checkpoint
 from safetensors.numpy import load_file
 from served import SERVED, assert_nothing_was_taken_back, assert_weights
@@ -19,10 +19,10 @@ TAKEN_UP = "going on with the job that the nodes are running"
 class Fleet:
     """A slowed job with `coord` and `node`. In async mode it cannot end before finish()."""
 
-    def __init__(self, lab, names, mode="sync"):
+    def __init__(self, lab, names, mode="sync", **settings):
         self.lab, self.nodes, self.is_async = lab, {}, mode == "async"
         self.flags = ["--mode", "async"] if self.is_async else ["--exact"]
-        self.settings = ENDLESS
+        self.settings = ENDLESS | settings
         if self.is_async:
             self.settings = {"program": [SERVED], "epochs": 30, "hold": "*:880", "dawdle_ms": 200}
         lab.slow_down()
@@ -225,6 +225,30 @@ def test_a_node_that_must_leave_without_a_coordinator_saves_first(lab, folder, m
     fleet.finish()
     if mode == "async":
         assert_nothing_was_taken_back(lab)
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_what_two_nodes_save_without_a_coordinator_is_used_only_if_it_agrees(lab, damaged):
+    fleet = Fleet(lab, "ab", hold="*:23", **({"damage": "b.0:20"} if damaged else {}))
+    lab.wait_held("b.0")
+    fleet.kill_coord()
+    lab.release()
+    for node in fleet.nodes.values():
+        lab.kill(node.pid, signal.SIGTERM)
+    wait_for(
+        lambda: all("has saved the state of step" in node.err for node in fleet.nodes.values()),
+        "the saves",
+    )
+    for node in fleet.nodes.values():
+        lab.kill(node.pid, signal.SIGTERM)
+        node.popen.wait(DEADLINE)
+    lab.drop_finals()
+    fleet.start_coord("--min-nodes", 2)
+    fleet.add("a", "b")
+    lab.wait_training(2, step=max(saved_steps(lab.folder), default=0) + 1)
+    assert bool(lab.events("replica_drift")) == damaged
+    assert bool(lab.events("job_resumed")) != damaged
+    fleet.finish()
 
 
 @pytest.mark.full
