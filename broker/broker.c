@@ -460,7 +460,7 @@ static void exit_when_done(struct broker *broker)
             broker->outbox, DO_SAY, 0,
             parting_is_safe(broker)
                 ? "left without handing its work on; its folder has a checkpoint of its last "
-                  "step, so start it again with the same --dir"
+                  "step, which its job takes up when the node returns with the same --dir"
                 : "left without handing its work on; if no other node has the state, the job goes "
                   "back to its last checkpoint");
     broker->exited = true;
