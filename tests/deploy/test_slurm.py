@@ -95,14 +95,17 @@ def test_a_job_trains_on_two_hosts_and_cleans_up(slurm):
     slurm.machine.do("paceline", "checkpoint", "verify", "--dir", slurm.folder / "checkpoints")
 
 
-def test_a_full_shared_folder_fails_the_job_and_the_next_run_completes_the_copy(slurm):
-    volume = slurm.folder / "checkpoints"
+def test_a_full_shared_folder_fails_the_job_and_the_next_run_completes_the_copy(machine, request):
+    volume = machine.lab.folder / "shared/checkpoints"
     volume.mkdir(parents=True)
-    slurm.machine.do("mount", "-t", "tmpfs", "-o", "size=64k", "none", volume)
+    # The second host sees only the mounts that are there when it is made.
+    machine.do("mount", "-t", "tmpfs", "-o", "size=64k", "none", volume)
+    slurm = request.getfixturevalue("slurm")
     slurm.submit(2, "fashion-mnist", "--epochs", 1)
     assert slurm.wait_end() == "FAILED"
     assert "may have the newest checkpoint, and is kept" in slurm.log
-    slurm.machine.do("umount", volume)
+    assert "No space left" in slurm.log
+    machine.do("mount", "-o", "remount,size=64m", volume)
     slurm.submit(2, "fashion-mnist", "--epochs", 1)
     assert slurm.wait_end() == "COMPLETED"
     assert "training for" not in slurm.log
