@@ -236,6 +236,17 @@ static bool has_damage(const struct coord *coord, const struct comparison *compa
     return false;
 }
 
+/* One damage may show in several comparisons, until its worker has reloaded. */
+static void count_against(struct node *node, uint32_t worker, struct state_name state)
+{
+    struct state_name last = node->outvoted_in[worker];
+    if (state.plan < last.plan || (state.plan == last.plan && state.step <= last.step))
+        return;
+    node->outvoted_in[worker] = state;
+    if (!node->reloads[worker] && node->outvoted[worker] < UINT8_MAX)
+        node->outvoted[worker]++;
+}
+
 static void judge_damage(struct coord *coord, const struct comparison *comparison)
 {
     const struct vote *winner = find_winner(coord, comparison);
@@ -259,11 +270,8 @@ static void judge_damage(struct coord *coord, const struct comparison *compariso
                   has_majority ? "" : ", and no majority says which is right");
         coord_event(coord, EVENT_REPLICA_DRIFT, node == NULL ? NULL : node->name,
                     node == NULL ? NULL : name.text, "%s", text.text);
-        /* Until it has reloaded, it is the same damage. */
-        bool is_news = node != NULL && !vote->outvoted && !node->reloads[vote->worker];
-        vote->outvoted |= node != NULL;
-        if (is_news && node->outvoted[vote->worker] < UINT8_MAX)
-            node->outvoted[vote->worker]++;
+        if (node != NULL)
+            count_against(node, vote->worker, comparison->order.state);
         order_reload(coord, vote);
         if (first.text[0] == '\0') {
             first = text;

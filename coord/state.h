@@ -55,7 +55,8 @@ struct node {
     bool excluded; /* For its broken links. */
     uint32_t exclusions;
     uint64_t excluded_until_ms;
-    uint8_t outvoted[MAX_NODE_WORKERS];   /* How often each one's state has differed from most. */
+    uint8_t outvoted[MAX_NODE_WORKERS]; /* How often each one's state has differed from most. */
+    struct state_name outvoted_in[MAX_NODE_WORKERS]; /* The newest state in which it has. */
     bool reloads[MAX_NODE_WORKERS];       /* With the next plan, since its state differs. */
     uint8_t agreements[MAX_NODE_WORKERS]; /* At how many steps all have had each one's very bits. */
     uint8_t shown[MAX_NODE_WORKERS];      /* One more than each one's last stored state. */
@@ -105,7 +106,6 @@ struct vote {
     uint64_t node; /* An incarnation. */
     uint32_t worker, holder;
     uint32_t variant;
-    bool outvoted; /* It has been counted against its worker. */
 };
 
 /* What some workers have, to the bit. */

@@ -87,8 +87,7 @@ static void on_event_logged(struct sim *sim, const struct event *event)
         (event->kind == EVENT_JOB_STOPPED && !sim->may_stop) ||
         (event->kind == EVENT_WORKER_REFUSED && sim->damages < 2) ||
         (event->kind == EVENT_REPLICA_DRIFT && sim->damages == 0 && sim->blow_up_at == 0) ||
-        (event->kind == EVENT_STATE_LOST && !sim_may_go_back(sim) &&
-         !(sim->quit_at != 0 && sim->short_of_memory_until_ms != 0) &&
+        (event->kind == EVENT_STATE_LOST && !sim_may_go_back(sim) && !sim_may_leave_unsaved(sim) &&
          (sim->spec.async ? !sim->may_lose : sim->severity < LETHAL && !only_unapplied)))
         sim_fail(sim, "%s", event->text);
 }

@@ -155,6 +155,7 @@ static void check_base(const struct sim *sim, const struct record *record)
     uint64_t base =
         lineage->starts_count == 0 ? 0 : lineage->starts[lineage->starts_count - 1].step - 1;
     if (sim->severity < LETHAL && base + 1 < sim->furthest && !sim_may_go_back(sim) &&
+        !sim_may_leave_unsaved(sim) &&
         lineage_at(lineage, NEVER).plan != lineage_at(&ledger_record(sim)->lineage, NEVER).plan &&
         !(sim->forgot && lineage_at(lineage, NEVER).plan <= sim->highest_plan))
         sim_fail(sim, "nothing was killed, yet the job went back from step %" PRIu64 " to %" PRIu64,

@@ -241,6 +241,12 @@ static inline bool sim_may_go_back(const struct sim *sim)
     return sim->damages > 0 || sim->blow_up_at != 0;
 }
 
+/* The last to leave the loop may have no memory for its copy. */
+static inline bool sim_may_leave_unsaved(const struct sim *sim)
+{
+    return sim->quit_at != 0 && sim->short_of_memory_until_ms != 0;
+}
+
 /* main.c */
 extern bool sim_uses_codec; /* See carrier.c. */
 __attribute__((noreturn)) void sim_fail(const struct sim *sim, const char *format, ...)
