@@ -345,14 +345,13 @@ static void tend_parting(const struct round *round, const struct copy *copy)
     struct share_file file = {0};
     struct checkpoint checkpoint = {id.save, &file, 1};
     struct task task = {&checkpoint};
-    bool on_its_way = is_sound(coord, census_node(coord, copy), copy->depot);
     learn_file(coord, &task, &(struct spread){id, census_of(coord, id)});
-    if (on_its_way)
+    if (is_sound(coord, census_node(coord, copy), copy->depot))
         order_seals(coord, &checkpoint);
     else
-        on_its_way = tend(round, &task);
-    if (on_its_way)
-        raise_to(&coord->outlook.saving, id.save.state.step);
+        tend(round, &task);
+    /* Even if no disk works, since nobody else has this state. */
+    raise_to(&coord->outlook.saving, id.save.state.step);
 }
 
 static void tend_candidates(const struct round *round)

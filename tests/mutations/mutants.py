@@ -194,7 +194,14 @@ BY_SCENARIO = {
     },
     "last-holder-has-full-disk": {
         "leave a last holder's save to its own disk": [
-            ("coord/copies.c", "on_its_way = tend(round, &task);", ";"),
+            ("coord/copies.c", "else tend(round, &task);", ""),
+        ],
+        "give up a last holder's save when no disk takes it": [
+            (
+                "coord/copies.c",
+                "else tend(round, &task);",
+                "else if (!tend(round, &task)) return;",
+            ),
         ],
     },
     "stale-server-returns": {

@@ -70,7 +70,10 @@ static void on_event_logged(struct sim *sim, const struct event *event)
     const char *back_to = strstr(event->text, "going back to step ");
     uint64_t saved =
         back_to == NULL ? ledger_newest_step(record) : strtoull(strrchr(back_to, ' '), NULL, 10);
-    bool only_unapplied = sim->quit_at != 0 && saved + 1 >= sim->quit_at;
+    /* A node that is left out may also take the last result along. */
+    bool only_last_result =
+        (sim->quit_at != 0 && saved + 1 >= sim->quit_at) ||
+        (back_to != NULL && sim->nodes_were_troubled && saved + 1 >= sim->furthest);
     sim->may_fail |=
         (sim->damages > 0 && sim->spec.stream) || (sim_may_go_back(sim) && sim->may_stop);
     /* What was on its way when a node died may have voided the stripes that were to stand in. */
@@ -88,7 +91,7 @@ static void on_event_logged(struct sim *sim, const struct event *event)
         (event->kind == EVENT_WORKER_REFUSED && sim->damages < 2) ||
         (event->kind == EVENT_REPLICA_DRIFT && sim->damages == 0 && sim->blow_up_at == 0) ||
         (event->kind == EVENT_STATE_LOST && !sim_may_go_back(sim) && !sim_may_leave_unsaved(sim) &&
-         (sim->spec.async ? !sim->may_lose : sim->severity < LETHAL && !only_unapplied)))
+         (sim->spec.async ? !sim->may_lose : sim->severity < LETHAL && !only_last_result)))
         sim_fail(sim, "%s", event->text);
 }
 

@@ -692,7 +692,12 @@ static void last_holder_has_full_disk(struct sim *sim)
     start_to_quit(sim);
     strike(sim, "fill the disk of", "n1");
     sim->nodes[1].disk.full = sim->save_was_hindered = true;
+    /* With an even seed the workers exit at once, and at first the other disk is full too. */
+    sim->nodes[0].disk.full = sim->seed % 2 == 0;
     quit_apart(sim);
+    if (sim->nodes[0].disk.full)
+        pass(sim, 10000);
+    sim->nodes[0].disk.full = false;
     EXPECT(saved_step(sim) == sim->quit_at - 1);
 }
 
