@@ -270,7 +270,7 @@ struct round_state {
     bool fixed, over;
     char *broken, *casualty;
     uint64_t casualty_at_ms;
-    bool excused, final;
+    bool excused, final, follows;
     struct message *roll_guide; /* The last that had a roll. */
     uint64_t roll_digest;
     bool missed_letters; /* Perhaps of a roll that has yet to come. */

@@ -44,6 +44,8 @@ bool broker_has_lost_master(const struct broker *broker)
 void round_on_death(struct broker *broker, struct casualty casualty)
 {
     struct round_state *round = &broker->round;
+    if (round->casualty == NULL)
+        round->follows = round->broken != NULL;
     if (round->casualty == NULL || (casualty.final && !round->final))
         must_replace(&round->casualty, "%s", casualty.text);
     round->casualty_at_ms = min_u64(round->casualty_at_ms, broker->now_ms);
@@ -57,8 +59,9 @@ void round_report(const struct broker *broker, struct report *report)
     report->round = (struct round_facts){round->number, round->failures, round->fixed, round->over,
                                          round->broken};
     if (round->casualty != NULL)
-        report->casualty = (struct casualty){
-            round->casualty, broker->now_ms - round->casualty_at_ms, round->excused, round->final};
+        report->casualty =
+            (struct casualty){round->casualty, broker->now_ms - round->casualty_at_ms,
+                              round->excused, round->final, round->follows};
     report->idle = round_is_idle(broker);
     report->grouped = broker->world != NULL;
     report->roll = round->roll_digest;

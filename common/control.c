@@ -66,7 +66,7 @@ SCHEMA(ranking, STRUCT(ranks, cover), PLAIN(world_size));
 SCHEMA(round_facts, PLAIN(number), PLAIN(failures), PLAIN(fixed), PLAIN(over), PLAIN(broken));
 #undef SELF
 #define SELF struct casualty
-SCHEMA(casualty, PLAIN(text), PLAIN(age_ms), PLAIN(excused), PLAIN(final));
+SCHEMA(casualty, PLAIN(text), PLAIN(age_ms), PLAIN(excused), PLAIN(final), PLAIN(follows));
 #undef SELF
 #define SELF struct roll_node
 SCHEMA(roll_node, PLAIN(name), PLAIN(address), HEX(incarnation), STRUCT(ranks, cover));

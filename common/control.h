@@ -110,6 +110,7 @@ struct casualty {
     uint64_t age_ms;
     bool excused; /* It or another was killed from outside. */
     bool final;   /* It or another has been given up. */
+    bool follows; /* Its node had already heard of a failure elsewhere. */
 };
 
 struct roll_node {

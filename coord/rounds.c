@@ -114,6 +114,14 @@ static struct error tell_vacancy(const struct coord *coord, uint32_t rank)
     return text;
 }
 
+/* Ages only settle a tie, since a report may have been slow to come. */
+static bool is_likelier_cause(struct casualty one, struct casualty other)
+{
+    if (one.final != other.final)
+        return one.final;
+    return one.follows != other.follows ? other.follows : one.age_ms > other.age_ms;
+}
+
 /* The deaths of a round as one. The others' errors mostly follow from the earliest. */
 static struct casualty count_casualties(const struct coord *coord)
 {
@@ -122,9 +130,9 @@ static struct casualty count_casualties(const struct coord *coord)
         struct casualty one = node->report->casualty;
         if (!is_in_round(coord, node) || !text_is_set(one.text))
             continue;
-        one.age_ms += coord->now_ms - node->reported_at_ms;
+        one.age_ms += coord->now_ms - node->sent_at_ms;
         one.excused = all.excused |= one.excused;
-        if (all.text == NULL || (one.final != all.final ? one.final : one.age_ms > all.age_ms))
+        if (all.text == NULL || is_likelier_cause(one, all))
             all = one;
     }
     return all;

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from groups import RANKS, entries, errors, play, wait_done
-from harness import nodes_of, pids_of, states_of, workers_of
+from harness import nodes_of, pids_of, states_of, wait_for, workers_of
 
 HOLDS = ["* allreduce", "1 hold", "* allreduce count=400000", "* barrier"]
 
@@ -82,6 +82,19 @@ def test_own_errors_count_for_the_whole_job_which_fails_with_the_cause(lab):
     run = play(lab, *lines, "* barrier", flags=["--max-restarts", 2], nodes=3, strict=1).wait(1)
     assert [text.split("together")[1] for text in restarts(lab)] == [" (1 of 2)", " (2 of 2)"]
     assert "the job failed: n2.0 exited with status 7" in run.err
+
+
+def test_the_cause_is_found_although_the_coordinator_hears_of_all_deaths_at_once(lab):
+    lines = ["* barrier", "2 hold", "2 exit status=7", "* barrier"]
+    run = play(lab, *lines, flags=["--max-restarts", 0], nodes=3, strict=1)
+    lab.wait_held("n2.0")
+    status = lab.wait_status(lambda s: sum(map(bool, pids_of(s).values())) == 3, "three workers")
+    lab.kill(status["coordinator"]["pid"], signal.SIGSTOP)
+    lab.release()
+    workers = set(pids_of(status).values())
+    wait_for(lambda: workers.isdisjoint(lab.live_pids()), "the workers' end")
+    lab.kill(status["coordinator"]["pid"], signal.SIGCONT)
+    assert "the job failed: n2.0 exited with status 7" in run.wait(1).err
 
 
 def test_a_rank_that_keeps_being_killed_ends_the_job(lab):
