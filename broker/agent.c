@@ -34,7 +34,7 @@ static void end_request(struct agent *agent, enum agent_phase phase)
     message_unref(agent->push);
     agent->push = NULL;
     agent->phase = phase;
-    agent->granted = agent->overdue = false;
+    agent->granted = agent->overdue = agent->leaving = false;
 }
 
 void agent_on_freeze(struct agent *agent)
@@ -80,6 +80,19 @@ static void on_want(struct broker *broker, struct worker *worker, struct want wa
     agent->serial = want.serial;
     agent->idle = want.idle;
     agent->asked = false;
+}
+
+void agent_begin_leaving(struct broker *broker, struct worker *worker)
+{
+    on_want(broker, worker, (struct want){.idle = true});
+    worker->trainee.agent.leaving = true;
+    broker->wake_at_ms = broker->now_ms;
+}
+
+void agent_end_leaving(struct broker *broker, struct worker *worker)
+{
+    if (worker->trainee.agent.leaving)
+        withdraw(broker, worker);
 }
 
 static bool on_push(struct broker *broker, struct worker *worker, struct message *message)
@@ -129,8 +142,9 @@ static void on_snapshot(struct broker *broker, struct agent *agent, struct share
         (id.save.attempt != broker->plan->number && !save_is_parting(id.save)) ||
         id.save.state.step != agent->save.step)
         return;
-    tell_sequencer(broker,
-                   (struct errand){ERRAND_SAVED, agent->save.attempt, .step = agent->save.step});
+    /* A save that is due stays so, since only a failure of that one is tried again. */
+    tell_sequencer(broker, (struct errand){agent->save.leaving ? ERRAND_RELEASE : ERRAND_SAVED,
+                                           agent->save.attempt, .step = agent->save.step});
     agent->save.attempt.ticket = 0;
 }
 
@@ -145,8 +159,8 @@ bool agent_on_message(struct broker *broker, struct worker *worker, struct messa
 {
     if (message->type == MSG_WANT)
         on_want(broker, worker, message->want);
-    if (message->type == MSG_LEAVE && message->leave.away)
-        agent_stand_down(broker, worker);
+    if (message->type == MSG_LEAVE)
+        (message->leave.away ? agent_stand_down : agent_end_leaving)(broker, worker);
     if (message->type == MSG_SNAPSHOT)
         on_snapshot(broker, &worker->trainee.agent, message->snapshot);
     if (message->type == MSG_NO_SNAPSHOT)
@@ -324,10 +338,36 @@ static void ask(struct broker *broker, struct worker *worker)
                worker->trainee.snapshots == 0) {
         agent->asked = true;
         agent->ticket = ++broker->async.tickets;
-        tell_sequencer(broker,
-                       (struct errand){ERRAND_WANT, attempt_of(broker, worker), agent->rejected - 1,
-                                       .idle = agent->idle || held_back});
+        tell_sequencer(
+            broker, (struct errand){ERRAND_WANT, attempt_of(broker, worker), agent->rejected - 1,
+                                    .idle = agent->idle || held_back, .leaving = agent->leaving});
     }
+}
+
+static void await_snapshot(const struct broker *broker, struct worker *worker)
+{
+    struct agent *agent = &worker->trainee.agent;
+    agent->save.attempt = attempt_of(broker, worker);
+    agent->save.step = agent->pull.oldest;
+    agent->save.since_ms = broker->now_ms;
+    agent->save.overdue = false;
+    agent->save.leaving = agent->leaving;
+    worker->trainee.snapshots++;
+}
+
+/* The state has come for a worker that is the last to leave, unless there was no memory for it. */
+static void save_on_leaving(struct broker *broker, struct worker *worker)
+{
+    const struct plan *plan = broker->plan;
+    struct agent *agent = &worker->trainee.agent;
+    uint64_t step = agent->pull.oldest;
+    if (agent->pull.stripes.buffer != NULL && step > parting_saved_step(broker)) {
+        struct save_id id = parting_save_id(plan->series, lineage_at(&plan->lineage, step));
+        await_snapshot(broker, worker);
+        pull_hand_over(broker, worker, (struct share_id){id, 0, 1});
+        end_request(agent, AGENT_IDLE);
+    }
+    parting_let_go(broker, worker);
 }
 
 /* False while the last state has to wait for the disk. */
@@ -349,11 +389,7 @@ static bool begin_save(struct broker *broker, struct worker *worker)
         tell_sequencer(broker,
                        (struct errand){ERRAND_SAVED, attempt_of(broker, worker), .step = step});
     } else {
-        agent->save.attempt = attempt_of(broker, worker);
-        agent->save.step = step;
-        agent->save.since_ms = broker->now_ms;
-        agent->save.overdue = false;
-        worker->trainee.snapshots++;
+        await_snapshot(broker, worker);
     }
     pull_hand_over(broker, worker, (struct share_id){id, 0, !skipped});
     return true;
@@ -378,6 +414,10 @@ static void give_up_save(struct broker *broker, struct worker *worker)
 static void finish_pull(struct broker *broker, struct worker *worker)
 {
     struct agent *agent = &worker->trainee.agent;
+    if (agent->leaving) {
+        save_on_leaving(broker, worker);
+        return;
+    }
     if (agent->pull.depth != DEPTH_CHANGES && agent->pull.stripes.buffer == NULL) {
         give_up_save(broker, worker);
         return;

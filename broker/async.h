@@ -102,6 +102,7 @@ struct agent {
     enum agent_phase phase;
     uint64_t serial; /* Of the worker's request. */
     bool idle;
+    bool leaving; /* The worker has left the loop, and waits for a state to save. */
     uint64_t ticket;
     bool asked;   /* Under this plan, the others know of the ticket. */
     bool granted; /* The answer is a yes, and only waits for the pull. */
@@ -115,7 +116,7 @@ struct agent {
     struct {
         struct attempt attempt; /* No ticket unless the worker has yet to give its snapshot. */
         uint64_t step, since_ms;
-        bool overdue;
+        bool overdue, leaving;
     } save;
     uint32_t founding; /* The plan under which it has been asked for the base. */
 };
@@ -177,6 +178,8 @@ void sequencer_take(struct broker *broker, const struct delivery *delivery);
 void sequencer_advance(struct broker *broker);
 
 /* agent.c. A message that is not a possible one gives false. */
+void agent_begin_leaving(struct broker *broker, struct worker *worker);
+void agent_end_leaving(struct broker *broker, struct worker *worker);
 bool agent_ask_for_save(struct broker *broker,
                         const struct worker *worker); /* False if it cannot. */
 bool agent_on_message(struct broker *broker, struct worker *worker, struct message *message);

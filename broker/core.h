@@ -224,7 +224,7 @@ struct kept_check {
 
 struct parting {
     struct state_name state, tried; /* Of the last that was copied, and that was answered at all. */
-    struct message *hello;          /* Has the spec for its manifest. */
+    bool untold;                    /* The operator has yet to hear of it. */
     uint64_t ask_at_ms;
 };
 
@@ -339,8 +339,7 @@ struct broker {
     struct saves saves;
     struct kept_check *checks;
     struct parting parting;
-    struct message
-        *admitted_hello; /* The last. It has the job's spec, also while no worker runs. */
+    struct message *admitted_hello; /* The last. It has the spec, also while no worker runs. */
     struct own_mark mark;
     struct chores chores;
     struct round_state round;
@@ -492,6 +491,9 @@ bool parting_holds_back(const struct broker *broker, const struct worker *worker
 bool parting_owes_fingerprint(const struct broker *broker, const struct trainee *trainee);
 void parting_on_secure(struct broker *broker, struct worker *worker, uint64_t serial);
 void parting_on_verdict(struct broker *broker, const struct secure *verdict);
+void parting_let_go(struct broker *broker,
+                    struct worker *worker);               /* From leaving, in async mode. */
+uint64_t parting_saved_step(const struct broker *broker); /* Published, or copied here. */
 bool parting_is_done_with(const struct broker *broker, struct share_id id);
 bool parting_is_safe(const struct broker *broker); /* No step would go with this node. */
 void parting_advance(struct broker *broker);

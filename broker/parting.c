@@ -13,6 +13,8 @@ enum {
     COPY_MS = 10000,
     /* Another worker's save waits this long for the fingerprint of one that leaves. */
     FINGERPRINT_MS = 60000,
+    /* In async mode, a worker that leaves waits this long for the servers to begin to answer. */
+    SERVERS_MS = 60000,
     /* A node that has not been dismissed saves this long before it leaves regardless. */
     LAST_CHANCE_MS = 20000,
     /* It is tried again after a lack of memory, and in async mode, where commits may go on. */
@@ -31,7 +33,7 @@ bool parting_holds_back(const struct broker *broker, const struct worker *worker
     return node_must_save(broker) || (worker->trainee.retiring && broker_coord_is_silent(broker));
 }
 
-static uint64_t newest_saved_step(const struct broker *broker)
+uint64_t parting_saved_step(const struct broker *broker)
 {
     struct state_name parted = broker->parting.state;
     return max_u64(saves_published_step(broker),
@@ -80,6 +82,28 @@ void parting_on_verdict(struct broker *broker, const struct secure *verdict)
     trainee->must_save = verdict->must_save;
 }
 
+void parting_let_go(struct broker *broker, struct worker *worker)
+{
+    agent_end_leaving(broker, worker);
+    broker_tell(broker, worker, LINK_JOB,
+                &(struct message){MSG_SECURE, .secure.serial = worker->trainee.securing});
+    worker->trainee.securing = 0;
+}
+
+/* The state is the servers', and they cannot save it without a worker. */
+static void answer_served(struct broker *broker, struct worker *worker)
+{
+    const struct trainee *trainee = &worker->trainee;
+    const struct agent *agent = &trainee->agent;
+    bool saves = trainee_is_active(trainee) && trainee->served && agent->founding == 0 &&
+                 plan_has_servers(broker->plan) && (!trainee->has_verdict || trainee->must_save);
+    if (!saves ||
+        (agent->pull.ticket == 0 && broker_is_due(broker, trainee->securing_since_ms + SERVERS_MS)))
+        parting_let_go(broker, worker);
+    else if (!agent->leaving && may_begin(broker, worker))
+        agent_begin_leaving(broker, worker);
+}
+
 static void answer(struct broker *broker, struct worker *worker)
 {
     struct trainee *trainee = &worker->trainee;
@@ -87,10 +111,14 @@ static void answer(struct broker *broker, struct worker *worker)
     if (!trainee->has_verdict && !broker_coord_is_silent(broker) &&
         !broker_is_due(broker, trainee->securing_since_ms + VERDICT_MS))
         return;
+    if (trainee->hello != NULL && trainee->hello->hello.spec.async) {
+        answer_served(broker, worker);
+        return;
+    }
     bool stands = trainee_is_active(trainee) && trainee->holds.plan != 0 && !trainee->loading &&
                   lineage_holds(&broker->plan->lineage, state);
     bool saves = stands && (!trainee->has_verdict || trainee->must_save) &&
-                 state.step > newest_saved_step(broker);
+                 state.step > parting_saved_step(broker);
     if (saves && !may_begin(broker, worker))
         return;
     struct secure secure = {trainee->securing,
@@ -123,8 +151,7 @@ bool parting_on_snapshot(struct broker *broker, struct worker *worker, struct sh
     if (!made || names_equal(worker->trainee.not_finite, id.save.state))
         return false;
     parting->state = id.save.state;
-    message_unref(parting->hello);
-    parting->hello = message_ref(worker->trainee.hello);
+    parting->untold = true;
     return !parting_is_done_with(broker, id);
 }
 
@@ -143,14 +170,15 @@ static void seal(struct broker *broker)
 {
     EACH (copy, depot_inventory(&broker->depots[DEPOT_NODE]), holdings) {
         if (!save_is_parting(copy->id.save) || copy->id.shares != 1 ||
-            copy->condition != COPY_WRITTEN || broker->parting.hello == NULL ||
+            copy->condition != COPY_WRITTEN || broker->parting.state.plan == 0 ||
+            broker->admitted_hello == NULL ||
             !lineage_holds(&broker->plan->lineage, copy->id.save.state))
             continue;
         struct share_file file = copy->file;
         depot_pass_on(broker,
                       &(struct message){MSG_SEAL, .seal = {DEPOT_NODE,
                                                            {copy->id.save, &file, 1},
-                                                           broker->parting.hello->hello.spec,
+                                                           broker->admitted_hello->hello.spec,
                                                            broker->guide->threads,
                                                            broker->guide->resumed_from}});
     }
@@ -161,13 +189,12 @@ static void tell_of_save(struct broker *broker)
 {
     struct parting *parting = &broker->parting;
     struct error text;
-    if (parting->hello == NULL || !node_must_save(broker) || !parting_is_safe(broker))
+    if (!parting->untold || !node_must_save(broker) || !parting_is_safe(broker))
         return;
-    message_unref(parting->hello);
-    parting->hello = NULL;
+    parting->untold = false;
     error_set(&text,
               "this node has saved the state of step %" PRIu64 ", so a second signal loses nothing",
-              newest_saved_step(broker));
+              parting_saved_step(broker));
     outbox_do(broker->outbox, DO_SAY, 0, text.text);
 }
 
@@ -201,7 +228,7 @@ void parting_advance(struct broker *broker)
         if (broker_coord_is_silent(broker) && broker_is_due(broker, parting->ask_at_ms) &&
             agent_ask_for_save(broker, worker))
             parting->ask_at_ms = broker->now_ms + REPEAT_MS;
-    } else if (state.step > newest_saved_step(broker) && !names_equal(state, parting->tried) &&
+    } else if (state.step > parting_saved_step(broker) && !names_equal(state, parting->tried) &&
                broker_is_due(broker, parting->ask_at_ms)) {
         checks_ask(broker, worker, CHECK_PARTING);
         broker_tell(broker, worker, LINK_JOB,
@@ -214,5 +241,5 @@ bool parting_is_safe(const struct broker *broker)
     uint64_t furthest_step = broker->progress.state.step;
     EACH (worker, broker, workers)
         furthest_step = max_u64(furthest_step, worker->trainee.holds.step);
-    return !is_being_written(broker) && furthest_step <= newest_saved_step(broker);
+    return !is_being_written(broker) && furthest_step <= parting_saved_step(broker);
 }

@@ -12,7 +12,7 @@
 struct claim {
     struct attempt attempt;
     uint64_t batch, since;
-    bool idle;
+    bool idle, leaving;
     uint32_t staged; /* On so many servers. */
 };
 
@@ -82,8 +82,8 @@ static void strike(struct claims *claims, struct attempt attempt)
 static void enter(struct claims *claims, const struct errand *errand)
 {
     if (find(claims, errand->attempt) == NULL && claims->items_count < MAX_CLAIMS)
-        *APPEND(claims, items) =
-            (struct claim){errand->attempt, errand->batch, errand->since, errand->idle};
+        *APPEND(claims, items) = (struct claim){errand->attempt, errand->batch, errand->since,
+                                                errand->idle, errand->leaving};
 }
 
 static void release(struct sequencer *sequencer, struct attempt attempt)
@@ -252,6 +252,17 @@ static void lend(struct broker *broker)
     }
 }
 
+static const struct claim *choose_saver(const struct sequencer *sequencer)
+{
+    const struct claims *wants = &sequencer->wants;
+    if (sequencer->saver.ticket != 0 || wants->items_count == 0)
+        return NULL;
+    EACH (want, wants, items)
+        if (want->leaving)
+            return want;
+    return sequencer->save_from == NEVER ? NULL : wants->items;
+}
+
 void sequencer_advance(struct broker *broker)
 {
     struct sequencer *sequencer = broker->async.sequencer;
@@ -260,9 +271,9 @@ void sequencer_advance(struct broker *broker)
     if (!sequencer->open)
         return;
     judge_staged(broker);
-    if (sequencer->save_from != NEVER && sequencer->saver.ticket == 0 &&
-        sequencer->wants.items_count > 0) {
-        order_save(broker, sequencer->wants.items[0].attempt, 0);
+    const struct claim *saver = choose_saver(sequencer);
+    if (saver != NULL) {
+        order_save(broker, saver->attempt, 0);
         strike(&sequencer->wants, sequencer->saver);
     }
     lend(broker);

@@ -36,7 +36,7 @@ SCHEMA(plan_shard, STRUCT(primary, cover), STRUCT(backup, cover), HEX(held));
 #define SELF struct errand
 SCHEMA(errand, ENUM(kind, errand_kind_names), STRUCT(attempt, attempt), PLAIN(batch), PLAIN(step),
        PLAIN(since), PLAIN(age), PLAIN(size), PLAIN(index), ENUM(depth, depth_names), PLAIN(idle),
-       STRUCT(arrears, arrears), STRUCT(update, update));
+       PLAIN(leaving), STRUCT(arrears, arrears), STRUCT(update, update));
 #undef SELF
 #define SELF struct want
 SCHEMA(want, PLAIN(serial), PLAIN(idle));

@@ -110,7 +110,7 @@ enum gradient_lane { LANE_PRIMARY, LANE_BACKUP, LANE_ROWS, GRADIENT_LANES };
 enum errand_kind {
     /* To the sequencer. */
     ERRAND_READY,
-    ERRAND_WANT,    /* Any `batch` but that one. If `idle`, only a save. */
+    ERRAND_WANT,    /* Any `batch` but that one. If `idle`, only a save. If `leaving`, one now. */
     ERRAND_CLAIM,   /* The worker has had `batch` since an earlier plan. */
     ERRAND_RELEASE, /* Others should have its batch, or its save. */
     ERRAND_STAGED,  /* For `batch`, on weights `since` a state. The server has heard of `step`. */
@@ -138,7 +138,7 @@ struct errand {
     uint64_t batch, step, since, age, size;
     uint32_t index;
     enum depth depth;
-    bool idle;
+    bool idle, leaving;
     struct arrears arrears;
     struct update update;
 };

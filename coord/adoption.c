@@ -260,10 +260,12 @@ void adoption_take_sealed(struct coord *coord)
             continue;
         struct state_name state = finding->checkpoint.id.state;
         if (!leavers_have_voted(coord, state)) {
-            uint64_t saving = coord->outlook.saving;
-            coord->outlook.saving = saving == NEVER ? state.step : max_u64(saving, state.step);
+            raise_to(&coord->outlook.saving, state.step);
             break;
         }
+        /* This coordinator has seen them leave, and so has compared them. */
+        if (state.step == coord->left_at)
+            coord->record.checked_at = state.step;
         publish(coord, &finding->checkpoint, "");
         if (!coord->started)
             coord->head = finding->checkpoint.id.state.step;

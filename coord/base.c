@@ -305,11 +305,13 @@ static bool awaits_census(struct coord *coord, struct state_name live)
     return true;
 }
 
+/* The same for a stop, until what the nodes have found has been looked at too. */
 static bool awaits_search(struct coord *coord)
 {
-    if (copies_may_turn_up(coord))
-        must_replace(&coord->waiting_for, "looking for checkpoints in the nodes' folders");
-    return copies_may_turn_up(coord);
+    if (!copies_may_turn_up(coord))
+        return false;
+    must_replace(&coord->waiting_for, "looking for checkpoints in the nodes' folders");
+    return true;
 }
 
 /* Going back to step 0 restarts the workers. The first to return must not do the steps alone, since

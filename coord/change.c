@@ -225,6 +225,9 @@ static void record_base(struct coord *coord, struct plan *plan)
     }
     if (coord->started && !job_has_ended(plan->outcome)) {
         coord->record.spoilt_from = 0;
+        /* All replicas are alike when they have loaded one checkpoint. */
+        if (plan->source.shares_count > 0 || plan->base.step < coord->record.checked_at)
+            coord->record.checked_at = plan->base.step;
         coord->recovery.closed = true;
     }
     if (coord->started || job_has_ended(plan->outcome)) {

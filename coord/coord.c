@@ -73,7 +73,7 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
     coord->pid = config->pid;
     coord->outbox = outbox;
     coord->now_ms = now_ms;
-    coord->first_admitted_ms = NEVER;
+    coord->first_admitted_ms = coord->redoing_from = NEVER;
     coord->rollback.began_ms = now_ms;
     archive_begin(coord);
     coord->progress = (struct progress){.loss = NAN, .lr = NAN};
@@ -87,6 +87,7 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
         .resumed_from = config->job.resume_from == record->resumed_from ? record->resumed_from : 0,
         .spoilt_from = record->spoilt_from,
         .spoilt = record->spoilt,
+        .checked_at = record->checked_at,
         .rounds_alike = record->rounds_alike,
         .redo_from = new_run ? 0 : record->redo_from,
         .first_map = record->first_map,
@@ -441,6 +442,7 @@ uint64_t coord_step(struct coord *coord, const struct coord_event *event)
     coord->advanced_ms = coord->now_ms;
     if (event->kind == COORD_STORED)
         on_stored(coord);
+    coord->signalled |= event->kind == COORD_STOP;
     if (event->kind == COORD_STOP)
         coord_request_stop(coord);
     if (event->kind == COORD_REFUSED)

@@ -306,11 +306,6 @@ static bool is_parting_candidate(const struct coord *coord, const struct copy *c
            !save_is_spoilt(id, coord->record.spoilt) && id.state.step > publish_saved_step(coord);
 }
 
-static void raise_to(uint64_t *highest, uint64_t step)
-{
-    *highest = *highest == NEVER ? step : max_u64(*highest, step);
-}
-
 /* They are published in order, since one that is overtaken never is. */
 static void tend_candidate(const struct round *round, const struct copy *first)
 {

@@ -185,8 +185,7 @@ void drift_on_report(struct coord *coord, const struct node *node);
 void drift_advance(struct coord *coord);
 void drift_clear(struct drift *drift);
 
-/* Nodes that saved by themselves and left have taken their fingerprints along, but not the files.
- */
+/* Nodes that saved by themselves and left took their fingerprints along, but not the files. */
 void drift_compare_files(struct coord *coord);
 
 /* Whether all who had slots have been seen to hold the state that was saved. */
@@ -200,8 +199,7 @@ struct damage {
     const char *text; /* Who differs, and in what. */
 };
 
-/* Nothing since the newest checkpoint may be kept, and the job may not end before it has gone on.
- */
+/* Nothing since the newest checkpoint may be kept, and the job must go on before it ends. */
 void rollback_distrust(struct coord *coord);
 void rollback_on_damage(struct coord *coord, const struct damage *damage);
 void rollback_on_not_finite(struct coord *coord, const struct node *node,
@@ -337,6 +335,13 @@ bool census_has_whole(const struct coord *coord, const struct checkpoint *checkp
 bool census_is_complete(const struct coord *coord, bool lenient, struct error *why_not);
 
 /* copies.c: orders copies and manifests until each checkpoint is whole, and then publishes it. */
+
+/* For the steps of struct outlook. */
+static inline void raise_to(uint64_t *highest, uint64_t step)
+{
+    *highest = *highest == NEVER ? step : max_u64(*highest, step);
+}
+
 void copies_advance(struct coord *coord);
 bool copies_are_at_rest(const struct coord *coord); /* The nodes may go. */
 bool copies_may_turn_up(const struct coord *coord); /* With steps that seem to be unsaved. */
@@ -374,6 +379,7 @@ void checkpoint_forget_placements(struct checkpoint *checkpoint);
 void schedule_ask(struct coord *coord, uint64_t step);
 void schedule_on_report(struct coord *coord, const struct node *node);
 void schedule_on_publish(struct coord *coord);
+const char *schedule_memory_problem(const struct coord *coord); /* Of any save, or NULL. */
 bool schedule_lacks_memory(const struct coord *coord); /* For a save of the current plan. */
 bool schedule_needs_change(struct coord *coord);
 void schedule_fill(struct coord *coord, struct plan *plan, bool writer_lost);

@@ -236,14 +236,14 @@ static bool has_damage(const struct coord *coord, const struct comparison *compa
     return false;
 }
 
-/* One damage may show in several comparisons, until its worker has reloaded. */
-static void count_against(struct node *node, uint32_t worker, struct state_name state)
+/* One damage may show in several comparisons, until the next plan has its worker reload. */
+static void count_against(const struct coord *coord, struct node *node, uint32_t worker,
+                          struct state_name state)
 {
-    struct state_name last = node->outvoted_in[worker];
-    if (state.plan < last.plan || (state.plan == last.plan && state.step <= last.step))
+    if (state.plan <= node->outvoted_under[worker])
         return;
-    node->outvoted_in[worker] = state;
-    if (!node->reloads[worker] && node->outvoted[worker] < UINT8_MAX)
+    node->outvoted_under[worker] = base_last_plan(coord);
+    if (node->outvoted[worker] < UINT8_MAX)
         node->outvoted[worker]++;
 }
 
@@ -271,7 +271,7 @@ static void judge_damage(struct coord *coord, const struct comparison *compariso
         coord_event(coord, EVENT_REPLICA_DRIFT, node == NULL ? NULL : node->name,
                     node == NULL ? NULL : name.text, "%s", text.text);
         if (node != NULL)
-            count_against(node, vote->worker, comparison->order.state);
+            count_against(coord, node, vote->worker, comparison->order.state);
         order_reload(coord, vote);
         if (first.text[0] == '\0') {
             first = text;
@@ -345,6 +345,15 @@ static bool can_be_given_up(const struct coord *coord, struct save_id id)
            !save_is_spoilt(id, coord->record.spoilt);
 }
 
+/* A node that left some steps sooner may have had the damage too, and nothing to be compared with.
+ */
+static bool is_suspect(const struct coord *coord, const struct checkpoint *checkpoint,
+                       uint64_t step)
+{
+    return checkpoint != NULL && save_is_parting(checkpoint->id) &&
+           checkpoint->id.state.step > min_u64(coord->record.checked_at, step - 1);
+}
+
 static void reject_parting_saves(struct coord *coord, const struct copy *one,
                                  const struct copy *other)
 {
@@ -354,7 +363,7 @@ static void reject_parting_saves(struct coord *coord, const struct copy *one,
               "after %" PRIu64 " step%s the state that %s saved by itself differs from that of %s",
               step, plural(step), census_node(coord, one)->name, census_node(coord, other)->name);
     coord_event(coord, EVENT_REPLICA_DRIFT, NULL, NULL, "%s", text.text);
-    while (publish_newest(coord) != NULL && save_is_parting(publish_newest(coord)->id))
+    while (is_suspect(coord, publish_newest(coord), step))
         publish_drop(coord, publish_newest(coord));
     rollback_on_damage(coord, &(struct damage){step, .text = text.text});
 }

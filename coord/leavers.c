@@ -1,6 +1,6 @@
 /* Workers that leave the loop. Such a worker may never come back, and may change its state, so the
- * last one that has the state saves it. The answers are given one by one, so of two that leave
- * together, the second is not told to count on the first. */
+ * last one that has the state, or can get it from the servers, saves it. The answers are given one
+ * by one, so of two that leave together, the second is not told to count on the first. */
 #include "coord/core.h"
 
 static bool another_stays_with(const struct coord *coord, uint64_t step)
@@ -11,9 +11,10 @@ static bool another_stays_with(const struct coord *coord, uint64_t step)
              i++) {
             const struct worker_report *worker = &node->report->workers[i];
             /* The last report of one with slots may be some steps old. */
+            bool has_state = lineage_holds(&coord->record.lineage, worker->holds) &&
+                             (worker->holds.step >= step || change_has_slots(coord, node, i));
             if (worker->admitted && !worker->attendance.away && !worker->attendance.retiring &&
-                lineage_holds(&coord->record.lineage, worker->holds) &&
-                (worker->holds.step >= step || change_has_slots(coord, node, i)))
+                (has_state || coord_is_async(coord)))
                 return true;
         }
     }

@@ -14,6 +14,11 @@ void outcome_on_progress(struct coord *coord)
         record->redo_from = 0;
         coord_revise(coord);
     }
+    /* That loss has been told, and a later stop loses nothing more. */
+    if (coord->head > coord->redoing_from) {
+        coord->furthest_head = coord->furthest_applied = 0;
+        coord->redoing_from = NEVER;
+    }
     coord->furthest_head = max_u64(coord->furthest_head, coord->head);
     coord->furthest_applied = max_u64(coord->furthest_applied, coord->progress.state.step);
 }
@@ -23,6 +28,8 @@ void outcome_on_plan(struct coord *coord, struct base base)
     if (job_has_ended(coord->outcome) && coord->ended_at_ms == 0)
         coord->ended_at_ms = coord->now_ms;
     bool is_live = base.checkpoint == NULL && base.name.plan != 0;
+    if (coord->started && !job_has_ended(coord->outcome))
+        coord->redoing_from = is_live ? NEVER : base.name.step;
     /* A job that is stopping will not do those steps again. */
     if (is_live && coord->stopping && !coord_is_async(coord) &&
         base.name.step + 1 < coord->furthest_applied)
@@ -74,9 +81,32 @@ static void fail(struct coord *coord, const char *reason)
     }
 }
 
-void outcome_review(struct coord *coord)
+static struct error explain_loss(const struct coord *coord, uint64_t saved)
 {
     struct error text;
+    const char *advice = "";
+    bool spoilt = coord->record.redo_from != 0;
+    if (!text_is_set(coord->reason)) {
+        error_set(&text, "it was stopped %s",
+                  spoilt ? "before it had done the spoilt steps again"
+                         : "while no worker had the state");
+    } else if (spoilt) {
+        error_set(&text, "%s before the spoilt steps were done again", coord->reason);
+    } else if (schedule_memory_problem(coord) != NULL) {
+        error_set(&text, "%s (%s)", coord->reason, schedule_memory_problem(coord));
+    } else {
+        error_set(&text, "%s", coord->reason);
+        if (!coord->stopping)
+            advice = ". To have them saved, leave the loop before the program exits: with "
+                     "pace_job_leave() in C, or `break` in Python";
+    }
+    error_set(&text, "%s, so the steps from %" PRIu64 " on are lost%s. The same command %s",
+              text.text, saved, advice, saved > 0 ? "resumes from there" : "begins again");
+    return text;
+}
+
+void outcome_review(struct coord *coord)
+{
     uint64_t saved = publish_saved_step(coord);
     if (coord->outcome != JOB_STOPPED || job_has_ended(coord->current.plan.outcome))
         return;
@@ -85,21 +115,13 @@ void outcome_review(struct coord *coord)
             fail(coord, coord->failure_after_stop);
         return;
     }
-    error_set(&text, "%s, so the steps from %" PRIu64 " on are lost",
-              text_is_set(coord->reason) ? coord->reason
-              : coord->record.redo_from != 0
-                  ? "it was stopped before it had done the spoilt steps again"
-                  : "it was stopped while no worker had the state",
-              saved);
     if (coord->record.redo_from == 0)
         coord_event(coord, EVENT_STATE_LOST, NULL, NULL,
                     "no worker %s the state of step %" PRIu64 "%s, so the steps from %" PRIu64
                     " on are lost",
                     coord_is_async(coord) ? "was left to save" : "has", coord->furthest_head,
                     coord_is_async(coord) ? "" : " any more", saved);
-    error_set(&text, "%s. The same command %s", text.text,
-              saved > 0 ? "resumes from there" : "begins again");
-    fail(coord, text.text);
+    fail(coord, explain_loss(coord, saved).text);
 }
 
 bool outcome_awaits_volume(const struct coord *coord)

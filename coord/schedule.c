@@ -57,6 +57,14 @@ void schedule_on_publish(struct coord *coord)
     }
 }
 
+const char *schedule_memory_problem(const struct coord *coord)
+{
+    EACH (node, coord, nodes)
+        if (node_is_member(node) && text_is_set(node->report->save_problem))
+            return node->report->save_problem;
+    return NULL;
+}
+
 bool schedule_lacks_memory(const struct coord *coord)
 {
     EACH (node, coord, nodes)

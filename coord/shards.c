@@ -217,7 +217,8 @@ void shards_fill(struct coord *coord, struct base base, struct plan *plan)
     place_shards(coord, plan);
 }
 
-/* Only a worker can put the servers' state into the program's form, so a stop waits for one. */
+/* Only a worker can put the servers' state into the program's form, so a stop waits for one.
+ * Only a signal, after which this machine may not have long, sets that a deadline. */
 void shards_advance(struct coord *coord)
 {
     const struct checkpoint *newest = publish_newest(coord);
@@ -226,7 +227,8 @@ void shards_advance(struct coord *coord)
         coord->phase != PHASE_STEADY || shards_count_workers(coord) > 0 ||
         coord->outlook.saving != NEVER)
         coord->saver_seen_ms = coord->now_ms;
-    else if (!unsaved || coord_is_due(coord, coord->saver_seen_ms + LONG_DEADLINE_MS))
+    else if (!unsaved ||
+             (coord->signalled && coord_is_due(coord, coord->saver_seen_ms + LONG_DEADLINE_MS)))
         coord_conclude(coord, JOB_STOPPED, false,
                        unsaved ? "no worker was left to save the last steps" : NULL);
 }
@@ -255,7 +257,10 @@ bool shards_explain_wait(const struct coord *coord, struct error *reason)
         }
     }
     if (latest == NULL)
-        error_set(reason, "the servers have step %" PRIu64 ", and wait for a worker", coord->head);
+        error_set(reason, "the servers have step %" PRIu64 ", and wait for a worker%s", coord->head,
+                  coord->stopping
+                      ? " to save it; start one, or give it up with SIGTERM to the coordinator"
+                      : "");
     return latest == NULL || latest->attendance.away ||
            (latest->attendance.quiet_ms > 0 && coord->head < plan->stop_at);
 }

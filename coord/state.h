@@ -56,8 +56,8 @@ struct node {
     uint32_t exclusions;
     uint64_t excluded_until_ms;
     uint8_t outvoted[MAX_NODE_WORKERS]; /* How often each one's state has differed from most. */
-    struct state_name outvoted_in[MAX_NODE_WORKERS]; /* The newest state in which it has. */
-    bool reloads[MAX_NODE_WORKERS];       /* With the next plan, since its state differs. */
+    uint32_t outvoted_under[MAX_NODE_WORKERS]; /* The plan, when that was last found. */
+    bool reloads[MAX_NODE_WORKERS];            /* With the next plan, since its state differs. */
     uint8_t agreements[MAX_NODE_WORKERS]; /* At how many steps all have had each one's very bits. */
     uint8_t shown[MAX_NODE_WORKERS];      /* One more than each one's last stored state. */
     uint16_t slowness[MAX_NODE_WORKERS], slowness_before[MAX_NODE_WORKERS]; /* 0 for the usual. */
@@ -319,7 +319,7 @@ struct coord {
 
     bool started, trained;
     uint64_t first_admitted_ms;
-    bool stopping;
+    bool stopping, signalled;
     uint64_t stop_at; /* Where a worker has first asked for that, or 0. */
     uint64_t stop_clients[MAX_STOP_CLIENTS];
     uint32_t stop_clients_count;
@@ -357,8 +357,9 @@ struct coord {
 
     uint64_t started_at_ms, ended_at_ms;
     uint64_t departed_nodes;                  /* That have been forgotten. */
-    uint64_t furthest_head, furthest_applied; /* Since a plan last began from a live state. */
-    uint64_t left_at; /* The step whose state a worker last had as it left the loop. */
+    uint64_t furthest_head, furthest_applied; /* Of the states that the job now rests on. */
+    uint64_t redoing_from; /* The step that it has gone back to, until it has done one. Or NEVER. */
+    uint64_t left_at;      /* The step whose state a worker last had as it left the loop. */
     uint64_t head, head_moved_ms;
     struct progress progress;
     struct book ages; /* Only its era, state and ages. It outlasts the servers. */

@@ -8,8 +8,10 @@ add_executable(unit-tests ${unit_sources})
 target_link_libraries(unit-tests PRIVATE paceline test_support PkgConfig::CHECK)
 
 add_executable(simulator sim/faults.c sim/gpus.c sim/hosts.c sim/ledger.c sim/main.c
-  sim/network.c sim/queue.c sim/reference.c sim/scenarios.c sim/servers.c sim/services.c sim/timeline.c
-  sim/trainer.c)
+  sim/network.c sim/queue.c sim/reference.c sim/servers.c sim/services.c sim/timeline.c sim/trainer.c
+  sim/scenarios/database.c sim/scenarios/leaving.c sim/scenarios/links.c
+  sim/scenarios/replicas.c sim/scenarios/servers.c sim/scenarios/silence.c
+  sim/scenarios/storage.c)
 add_library(sim_carrier OBJECT sim/carrier.c)
 target_link_libraries(sim_carrier PRIVATE test_support)
 target_link_libraries(simulator PRIVATE test_support sim_carrier)

@@ -193,6 +193,7 @@ void loop_consume(struct loop *loop); /* Drops the head of the inbox. */
 enum loop_turn loop_async_next_step(struct loop *loop);
 enum loop_turn loop_async_keep_result(struct loop *loop);
 enum loop_turn loop_async_next_verdict(struct loop *loop);
+enum loop_turn loop_async_next_securing(struct loop *loop);
 
 /* loop_map.c. Not in PHASE_INNER. False without memory. */
 bool loop_open_map(struct loop *loop, uint32_t calls, bool alone);

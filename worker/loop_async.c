@@ -1,5 +1,5 @@
 /* The worker's side of async mode. A step is a lease, all of its slots, a push and a verdict. The
- * weights change only while the program waits for a lease or a verdict. */
+ * weights change only while the program waits for a lease or a verdict, or is leaving the loop. */
 #include <math.h>
 #include <string.h>
 #include <utlist.h>
@@ -73,6 +73,7 @@ static enum loop_turn obey(struct loop *loop, const struct message *message)
     case MSG_LEASE:
     case MSG_VERDICT:
     case MSG_MAP_ANSWER:
+    case MSG_SECURE:
         loop_consume(loop);
         return TURN_WAIT;
     default:
@@ -173,4 +174,19 @@ enum loop_turn loop_async_next_verdict(struct loop *loop)
         }
     }
     return turn;
+}
+
+/* The last to leave is sent the servers' state to save, before the answer. */
+enum loop_turn loop_async_next_securing(struct loop *loop)
+{
+    enum loop_turn turn = TURN_WAIT;
+    for (const struct message *message;
+         turn == TURN_WAIT && loop->securing != 0 && (message = loop->inbox) != NULL;) {
+        if (loop->loading || message->type == MSG_LOAD || message->type == MSG_END ||
+            (message->type == MSG_SECURE && message->secure.serial == loop->securing))
+            loop->securing = 0;
+        else
+            turn = obey(loop, message);
+    }
+    return loop->securing == 0 ? TURN_GONE : turn;
 }

@@ -126,7 +126,8 @@ bool loop_note_initial_weights(struct loop *loop, struct state *state)
 
 void loop_secure(struct loop *loop)
 {
-    if (loop->layout.spec->async || loop->progress.state.step == 0 || loop->end != NULL)
+    bool has_stepped = loop->layout.spec->async ? loop->async.begun : loop->progress.state.step > 0;
+    if (!has_stepped || loop->end != NULL)
         return;
     loop->securing = ++loop->securings;
     loop_tell(loop, (struct message){MSG_SECURE, .secure.serial = loop->securing});
@@ -136,6 +137,8 @@ void loop_secure(struct loop *loop)
 enum loop_turn loop_next_securing(struct loop *loop)
 {
     struct message *message;
+    if (loop->layout.spec->async)
+        return loop_async_next_securing(loop);
     DL_FOREACH (loop->inbox, message) {
         /* The state is about to be replaced, and the program may have spoilt it already. */
         if (loop->loading || message->type == MSG_LOAD || message->type == MSG_END)

@@ -109,6 +109,21 @@ def test_a_checkpoint_that_is_gone_is_said_to_be_and_replaced(lab):
     fleet.finish()
 
 
+def test_a_stop_waits_for_a_worker_to_save_what_the_servers_have(lab):
+    fleet = Fleet(lab, "a", mode="async")
+    server = lab.node(fleet.coord.address, "server", workers=0)
+    lab.wait_status(lambda s: nodes_of(s).get("server", {}).get("shard"), "the server's shard")
+    step = lab.wait_training(1, step=lab.status()["step"] + 3)["step"]
+    fleet.lose("a")
+    stop = lab.start(lab.paceline, "stop", "--dir", lab.dir)
+    wait_for(lambda: "wait for a worker to save it; start one" in stop.err, "the advice")
+    fleet.add("b")
+    for process in (stop, fleet.coord, server, fleet.nodes["b"]):
+        process.wait()
+    assert lab.status()["checkpoint"]["step"] >= step
+    assert_nothing_was_taken_back(lab)
+
+
 def test_advice_names_only_a_checkpoint_that_is_whole(lab):
     lab.run("--checkpoint-every", 20, "--keep", 3, nodes=2, epochs=2).wait()
     assert saved_steps(lab.dir) == [20, 40, 52]

@@ -236,6 +236,9 @@ BY_SCENARIO = {
         ],
     },
     "plan-changes-during-join": {
+        "fetch the dropped results only once the state has come": [
+            ("broker/catch_up.c", "uint64_t step = find_gap(broker);", "uint64_t step = 0;"),
+        ],
         "keep no more results for a joiner": [
             ("broker/steps.c", "return LOG_JOINERS;", "return LOG_FOLLOWERS;"),
         ],
@@ -444,6 +447,57 @@ BY_SCENARIO = {
         ],
         "give the coordinator's copy no time to come back": [
             ("coord/archive.c", "ABSENCE_MS = 10000", "ABSENCE_MS = 0"),
+        ],
+    },
+    "stop-after-going-back": {
+        "fail a stop for steps that were lost long before": [
+            ("coord/outcome.c", "if (coord->head > coord->redoing_from)", "if (0)"),
+        ],
+    },
+    "last-async-worker-leaves": {
+        "leave the servers without a save": [
+            ("broker/sequencer.c", "if (want->leaving)", "if (0)"),
+        ],
+    },
+    "stop-without-workers": {
+        "give up the servers' state after a minute": [
+            ("coord/shards.c", "coord->signalled &&", ""),
+        ],
+    },
+    "damage-follows-parting-save": {
+        "give up a checkpoint that all replicas have loaded": [
+            ("coord/drift.c", "min_u64(coord->record.checked_at, step - 1)", "0"),
+        ],
+    },
+    "worker-is-admitted-unasked": {
+        "look for a spec only in a node's first report": [
+            ("coord/recovery.c", "(!recovery->closed && has_spec", "(is_first && has_spec"),
+        ],
+    },
+    "look-at-volume-hangs": {
+        "wait for ever for a look at the volume": [
+            ("broker/depot.c", "mark->sight = SIGHT_HUNG;", ""),
+        ],
+        "take a look that hangs for one that saw nothing": [
+            ("coord/volume.c", "if (sight != SIGHT_HUNG)", ""),
+        ],
+    },
+    "look-at-volume-is-old": {
+        "take an old look for a new one": [
+            ("coord/volume.c", "+ node->report->mark_age_ms", ""),
+        ],
+        "date a report by when it is read": [
+            ("coord/volume.c", "node->sent_at_ms >", "node->reported_at_ms >"),
+        ],
+    },
+    "damage-shows-twice": {
+        "count each comparison against the worker": [
+            ("coord/drift.c", "if (state.plan <= node->outvoted_under[worker])", "if (0)"),
+        ],
+    },
+    "repeats-are-lost-too": {
+        "repeat at once after each loss": [
+            ("broker/links.c", "REPEAT_PAUSE_MS = 20", "REPEAT_PAUSE_MS = 0"),
         ],
     },
 }

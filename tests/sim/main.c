@@ -283,14 +283,27 @@ static void simulate(const struct scenario *scenario, uint64_t seed, bool verbos
     tear_down(sim);
 }
 
+/* NULL after the last. */
+static const struct scenario *scenario_at(size_t index)
+{
+    static const struct scenario *const lists[] = {
+        database_scenarios, leaving_scenarios, links_scenarios,  replicas_scenarios,
+        servers_scenarios,  silence_scenarios, storage_scenarios};
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        for (const struct scenario *one = lists[i]; one->name != NULL; one++)
+            if (index-- == 0)
+                return one;
+    return NULL;
+}
+
 static int show_usage(void)
 {
     fputs("usage: simulator SEED [COUNT]\n"
           "       simulator SCENARIO [SEED [COUNT]]\n"
           "SCENARIO is `scenarios` for all, or one of:\n",
           stderr);
-    for (const struct scenario *scenario = scenarios; scenario->name != NULL; scenario++)
-        fprintf(stderr, "  %s\n", scenario->name);
+    for (size_t i = 0; scenario_at(i) != NULL; i++)
+        fprintf(stderr, "  %s\n", scenario_at(i)->name);
     return 2;
 }
 
@@ -309,9 +322,9 @@ int main(int argc, char **argv)
     for (uint64_t seed = first; seed < first + count; seed++) {
         if (name == NULL)
             simulate(NULL, seed, verbose, &counts);
-        for (const struct scenario *one = scenarios; name != NULL && one->name != NULL; one++)
-            if (all || strcmp(name, one->name) == 0)
-                simulate(one, seed, verbose, &counts);
+        for (size_t i = 0; name != NULL && scenario_at(i) != NULL; i++)
+            if (all || strcmp(name, scenario_at(i)->name) == 0)
+                simulate(scenario_at(i), seed, verbose, &counts);
     }
     if (counts.runs == 0)
         return show_usage();

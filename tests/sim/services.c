@@ -43,7 +43,13 @@ static void place_mark(struct sim *sim, struct sim_node *node, const struct volu
     struct error error;
     struct message receipt = {.type = MSG_RECEIPT};
     struct outbox *outbox = &node->services[DEPOT_NODE].outbox;
-    if (!mark_place(&sim->volume.disk, mark, &receipt.receipt.sees_others, &error))
+    if (node->mount == MOUNT_HANGS) {
+        node->services[DEPOT_NODE].life.paused_until_ms = NEVER;
+        return;
+    }
+    if (node->mount == MOUNT_FAILS)
+        receipt.receipt.error = "it is not mounted";
+    else if (!mark_place(&sim->volume.disk, mark, &receipt.receipt.sees_others, &error))
         receipt.receipt.error = error.text;
     outbox_send(outbox, TO_BROKER, 0, &receipt);
     tell_broker(

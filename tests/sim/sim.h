@@ -95,6 +95,7 @@ struct sim_node {
     uint32_t workers_count;
     struct memory_disk disk;
     struct outbox outbox;
+    enum { MOUNT_WORKS, MOUNT_FAILS, MOUNT_HANGS } mount; /* Of the volume, for its mark. */
     bool finished, has_gpus;
 };
 
@@ -255,8 +256,9 @@ void sim_trace(struct sim *sim, const char *format, ...) PRINTF_LIKE(2, 3);
 void sim_build_cluster(struct sim *sim); /* From the settings. */
 bool sim_step(struct sim *sim);          /* Handles an event. False once the job is over. */
 
-/* scenarios.c */
-extern const struct scenario scenarios[]; /* The last has no name. */
+/* scenarios/: the last of each list has no name. */
+extern const struct scenario database_scenarios[], leaving_scenarios[], links_scenarios[],
+    replicas_scenarios[], servers_scenarios[], silence_scenarios[], storage_scenarios[];
 
 /* queue.c */
 void sim_after(struct sim *sim, uint64_t delay_ms, struct sim_event event);

@@ -118,3 +118,13 @@ void slow_down(struct sim *sim)
         EACH (worker, node, workers)
             worker->slow_until_ms = NEVER;
 }
+
+void join_late(struct sim *sim, const char *layout, uint64_t step)
+{
+    struct sim_node *joiner = &sim->nodes[strlen(layout) - 1];
+    sim->options.min_nodes = (uint32_t)strlen(layout) - 1;
+    joiner->deaf_until_ms = joiner->mute_until_ms = NEVER;
+    start(sim, layout);
+    REACH(sim->furthest >= step && joiner->life.alive);
+    joiner->deaf_until_ms = joiner->mute_until_ms = 0;
+}

@@ -1,4 +1,8 @@
-/* timeline.h: the words in which scenarios are written. */
+/* timeline.h: the words in which scenarios are written.
+ *
+ * A scenario is a situation that random faults seldom bring about. It sets up a cluster and strikes
+ * at chosen moments. Then the job runs to its end under the simulator's usual checks. The seed only
+ * varies the timing. */
 #ifndef TEST_TIMELINE_H
 #define TEST_TIMELINE_H
 
@@ -22,6 +26,10 @@ void pass(struct sim *sim, uint64_t ms);
 
 /* `layout` has a digit for each node: its number of workers. */
 void start(struct sim *sim, const char *layout);
+
+/* The same, but the last node joins at that step. Until then its broker waits for the coordinator,
+ * so nothing has gone wrong. */
+void join_late(struct sim *sim, const char *layout, uint64_t step);
 
 /* Since the last strike. */
 bool said(const struct sim *sim, const char *text);

@@ -325,7 +325,7 @@ static enum loop_turn next_turn(const struct sim *sim, struct sim_worker *worker
 /* Some scripts change their state once they have left, and so cannot depart. */
 static void on_gone(struct sim *sim, struct sim_worker *worker)
 {
-    bool stays = worker->securing && !(worker->quitting && !sim->spec.async && sim->seed % 2 == 0);
+    bool stays = worker->securing && !(worker->quitting && sim->seed % 2 == 0);
     worker->securing = false;
     if (stays)
         be_busy(sim, worker, chance_in(&sim->chance, 1, worker->quitting ? 500 : 2000));

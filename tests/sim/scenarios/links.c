@@ -1,0 +1,106 @@
+/* Slow links, and joins over them. */
+#include "broker/core.h"
+#include "tests/sim/timeline.h"
+
+/* As in main.c, a window stands for the real one of 8 MiB. */
+static void slow_the_links(struct sim *sim, uint64_t window_ms)
+{
+    sim->window = 64 * KIB;
+    sim->bytes_per_second = sim->window * 1000 / window_ms;
+    sim->latency_ms = chance_in(&sim->chance, 0, 150);
+}
+
+/* The state is several windows. The network checks that no byte of it is sent twice. */
+static void join_on_slow_link(struct sim *sim)
+{
+    struct sim_node *joiner = &sim->nodes[1];
+    const uint64_t window_ms = 3000;
+    slow_the_links(sim, window_ms);
+    sim->padding_size = 4 * sim->window;
+    join_late(sim, "11", 2);
+    slow_down(sim);
+    REACH(joiner->broker->catch_up.state.transfer.fetch.offset > 0);
+    if (sim->nodes[0].to_peers[1].busy_until_us / 1000 > sim->now_ms + window_ms)
+        sim_fail(sim, "more than a window of the state waits in the link's queue");
+    EXPECT(has_slots(joiner) && step_of(joiner) > 0 && sim->furthest < SIM_STEPS);
+}
+
+/* One chunk takes longer than a link may be silent. */
+static void chunk_outlasts_silence(struct sim *sim)
+{
+    slow_the_links(sim, 14000);
+    sim->ballast_size = sim->window / 2 / sizeof(float);
+    sim->stop_at = 3;
+    sim->may_stop = true;
+    start(sim, "11");
+    REACH(sim->furthest == 1);
+    uint64_t began_ms = sim->now_ms;
+    REACH(sim->furthest == 2 && sim->now_ms > began_ms + 2 * (uint64_t)SILENCE_MS);
+}
+
+/* The others make more results during one transfer of the state than a log holds. */
+static void joiner_is_outrun(struct sim *sim)
+{
+    struct sim_node *joiner = &sim->nodes[1];
+    slow_the_links(sim, 7000);
+    sim->padding_size = 4 * sim->window;
+    sim->log_bytes = 1;
+    join_late(sim, "11", 2);
+    slow_down(sim);
+    REACH(joiner->broker->catch_up.state.transfer.fetch.offset > 0);
+    EXPECT(has_slots(joiner) && step_of(joiner) > 0 && sim->furthest < SIM_STEPS);
+}
+
+/* The change drops more results on their way to the joiner than a log usually holds. */
+static void plan_changes_during_join(struct sim *sim)
+{
+    struct sim_node *joiner = &sim->nodes[1];
+    slow_the_links(sim, 3000);
+    sim->padding_size = 3 * sim->window;
+    join_late(sim, "21", 2);
+    slow_down(sim);
+    const struct transfer *transfer = &joiner->broker->catch_up.state.transfer;
+    REACH(transfer->fetch.offset > 0);
+    uint64_t ticket = transfer->fetch.ticket;
+    strike(sim, "delay the results", "");
+    sim->nodes[0].cut_until_ms[1] = NEVER;
+    REACH(sim->furthest > joiner->broker->head + 6);
+    trainer_exit(sim, &sim->nodes[0].workers[1], EXIT_CLEAN);
+    uint32_t plan = joiner->broker->plan->number;
+    REACH(joiner->broker->plan->number > plan);
+    sim->nodes[0].cut_until_ms[1] = 0;
+    const struct broker *broker = joiner->broker;
+    uint64_t from = transfer->first.name.step;
+    uint64_t gap = log_first_gap(&broker->log, from, broker->head);
+    REACH(gap != 0);
+    REACH(transfer->blob.buffer == NULL || log_first_gap(&broker->log, from, broker->head) != gap);
+    if (transfer->blob.buffer == NULL)
+        sim_fail(sim, "the joiner does not fetch the results that it lacks while its state comes");
+    REACH(step_of(joiner) > 0 || (transfer->fetch.offset > 0 && transfer->fetch.ticket != ticket));
+    if (step_of(joiner) == 0)
+        sim_fail(sim, "the joiner gets the state a second time");
+}
+
+/* Many chunks are under way, so a repeat of them all mostly loses one again. */
+static void repeats_are_lost_too(struct sim *sim)
+{
+    sim->largest_chunk = 256;
+    sim->ballast_size = 8 * KIB;
+    sim->stop_at = 3;
+    sim->may_stop = true;
+    start(sim, "11");
+    REACH(sim->furthest == 1);
+    strike(sim, "lose and repeat messages", "");
+    sim->loss_percent = 10;
+    sim->calm_at_ms = sim->now_ms + 3000;
+    EXPECT(sim->furthest >= 3);
+}
+
+const struct scenario links_scenarios[] = {
+    {"join-on-slow-link", join_on_slow_link},
+    {"chunk-outlasts-silence", chunk_outlasts_silence},
+    {"joiner-is-outrun", joiner_is_outrun},
+    {"plan-changes-during-join", plan_changes_during_join},
+    {"repeats-are-lost-too", repeats_are_lost_too},
+    {NULL},
+};

@@ -1,0 +1,185 @@
+/* Disks and memory that fail a checkpoint. */
+#include "broker/core.h"
+#include "checkpoint/format.h"
+#include "common/must.h"
+#include "tests/sim/timeline.h"
+
+static bool keeps_volume(const struct sim_node *node)
+{
+    return node->life.alive && node->broker->depots[DEPOT_VOLUME].path != NULL;
+}
+
+static bool lists_on_volume(const struct sim_node *node, uint64_t step)
+{
+    EACH (holding, depot_inventory(&node->broker->depots[DEPOT_VOLUME]), holdings)
+        if (holding->id.save.state.step == step)
+            return true;
+    return false;
+}
+
+/* The first keeper never hears that another has had the volume, and has written to it. */
+static void volume_changes_hands_twice(struct sim *sim)
+{
+    struct sim_node *first = &sim->nodes[0];
+    struct sim_node *second = &sim->nodes[1];
+    sim->has_volume = true;
+    sim->options.checkpoint_every = 10;
+    /* The node that is heard first gets the volume. */
+    second->mute_until_ms = 2000;
+    start(sim, "01");
+    REACH(saved_step(sim) == 10 && keeps_volume(first));
+    silence(sim, first);
+    REACH(keeps_volume(second) && saved_step(sim) == 30 && lists_on_volume(second, 30));
+    silence(sim, second);
+    REACH(said(sim, "n1 has been silent") && keeps_volume(first));
+    reconnect(sim, first);
+    pass(sim, 2000);
+    if (!lists_on_volume(first, 30))
+        sim_fail(sim, "n0 does not know what the volume has got meanwhile");
+    reconnect(sim, second);
+}
+
+static void erase_copies(struct sim *sim, struct sim_node *node, struct save_id id)
+{
+    memory_disk_erase(&node->disk, save_folder_name(id).text);
+    services_kill(sim, node, DEPOT_NODE);
+}
+
+/* No further save is due before the end. */
+static void checkpoint_is_gone(struct sim *sim)
+{
+    sim->options.checkpoint_every = 21;
+    start(sim, "11");
+    REACH(saved_step(sim) == 21);
+    slow_down(sim);
+    REACH(sim->furthest >= 23);
+    strike(sim, "erase every copy", "");
+    struct save_id id = ledger_record(sim)->checkpoints[0].id;
+    *APPEND(sim, rotten) = id;
+    EACH (node, sim, nodes)
+        erase_copies(sim, node, id);
+    EXPECT(saved_step(sim) > 21 && saved_step(sim) < 30);
+    EXPECT(said(sim, "the checkpoint of step 21 is gone"));
+}
+
+static void volume_is_full_at_the_end(struct sim *sim)
+{
+    sim->has_volume = true;
+    start(sim, "11");
+    REACH(sim->furthest == 30);
+    strike(sim, "fill the volume", "");
+    sim->volume.full = sim->save_was_hindered = true;
+    EXPECT(sim->failed && saved_step(sim) == SIM_STEPS);
+}
+
+static void set_memory(struct sim *sim, bool is_short)
+{
+    strike(sim, is_short ? "take all memory" : "free the memory", "");
+    sim->short_of_memory_until_ms = is_short ? NEVER : 0;
+    sim->save_was_hindered = true;
+}
+
+/* No later save makes up for the last. */
+static void no_memory_for_last_save(struct sim *sim)
+{
+    sim->padding_size = 64 * KIB;
+    start(sim, "11");
+    REACH(sim->furthest == 30);
+    set_memory(sim, true);
+    REACH(sim->furthest == SIM_STEPS);
+    EXPECT(said(sim, "has no memory for a copy of its share"));
+    pass(sim, 3000);
+    set_memory(sim, false);
+}
+
+static void no_memory_for_joiner(struct sim *sim)
+{
+    sim->padding_size = 64 * KIB;
+    join_late(sim, "11", 5);
+    slow_down(sim);
+    set_memory(sim, true);
+    EXPECT(said(sim, "a joiner has to wait, because n0.0 has no memory"));
+    set_memory(sim, false);
+    EXPECT(has_slots(&sim->nodes[1]) && sim->furthest < SIM_STEPS);
+}
+
+/* They go at the very moment of publishing, and the job resumes from the coordinator's copy. */
+static void every_disk_is_lost(struct sim *sim)
+{
+    sim->severity = LETHAL;
+    sim->options.archive = true;
+    sim->options.checkpoint_every = 15;
+    start(sim, "11");
+    REACH(saved_step(sim) == 15);
+    EACH (node, sim, nodes) {
+        inflict(sim, "kill_node", node);
+        memory_disk_erase(&node->disk, "depot/");
+    }
+    ledger_check_checkpoints(sim);
+    EXPECT(said(sim, "from step 15"));
+}
+
+/* Its process dies just before a save, which must wait for the next one. */
+static void archive_restarts(struct sim *sim)
+{
+    sim->options.archive = true;
+    sim->options.checkpoint_every = 25;
+    start(sim, "11");
+    REACH(sim->furthest == 10);
+    slow_down(sim);
+    REACH(sim->furthest == 24);
+    strike(sim, "kill the archive", "");
+    hosts_kill_node(sim, &sim->archive);
+    sim_after(sim, 2 * (uint64_t)SILENCE_MS,
+              (struct sim_event){.kind = SIM_NODE_START, .node = &sim->archive});
+    REACH(saved_step(sim) >= 25);
+    if (said(sim, "but not on the coordinator's machine"))
+        sim_fail(sim, "a checkpoint was published without the coordinator's copy");
+}
+
+/* n1 never gets to look for the mark that n0 has left. */
+static void look_at_volume_hangs(struct sim *sim)
+{
+    sim->has_volume = true;
+    sim->nodes[1].mount = MOUNT_HANGS;
+    start(sim, "11");
+    REACH(sim->nodes[1].life.alive);
+    strike(sim, "hang the volume on", "n1");
+    REACH(sim->nodes[1].broker->mark.look_at_ms == NEVER);
+    EXPECT(sim->furthest == SIM_STEPS && !sim->failed);
+}
+
+/* n0 is the first to get its mark onto a volume that is mounted late. What n1 saw before that
+ * proves nothing, although its reports go on. With an odd seed they wait for the coordinator
+ * instead. */
+static void look_at_volume_is_old(struct sim *sim)
+{
+    sim->has_volume = true;
+    sim->nodes[0].mount = sim->nodes[1].mount = MOUNT_FAILS;
+    start(sim, "11");
+    EACH (node, sim, nodes)
+        REACH(node->life.alive && node->broker->mark.sight == SIGHT_FAILED);
+    REACH(sim->furthest == 1);
+    slow_down(sim);
+    strike(sim, "mount the volume", "");
+    sim->nodes[0].mount = sim->nodes[1].mount = MOUNT_WORKS;
+    sim->nodes[1].services[DEPOT_NODE].life.paused_until_ms = sim->now_ms + 6000;
+    REACH(sim->nodes[0].broker->mark.sight == SIGHT_ALONE);
+    pass(sim, HEARTBEAT_MS + 10);
+    if (sim->seed % 2 == 1)
+        sim->coord_life.paused_until_ms = sim->now_ms + 2500;
+    EXPECT(sim->furthest == SIM_STEPS && !sim->failed);
+}
+
+const struct scenario storage_scenarios[] = {
+    {"volume-changes-hands-twice", volume_changes_hands_twice},
+    {"checkpoint-is-gone", checkpoint_is_gone},
+    {"volume-is-full-at-the-end", volume_is_full_at_the_end},
+    {"no-memory-for-last-save", no_memory_for_last_save},
+    {"no-memory-for-joiner", no_memory_for_joiner},
+    {"every-disk-is-lost", every_disk_is_lost},
+    {"archive-restarts", archive_restarts},
+    {"look-at-volume-hangs", look_at_volume_hangs},
+    {"look-at-volume-is-old", look_at_volume_is_old},
+    {NULL},
+};
