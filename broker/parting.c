@@ -13,8 +13,6 @@ enum {
     COPY_MS = 10000,
     /* Another worker's save waits this long for the fingerprint of one that leaves. */
     FINGERPRINT_MS = 60000,
-    /* In async mode, a worker that leaves waits this long for the servers to begin to answer. */
-    SERVERS_MS = 60000,
     /* A node that has not been dismissed saves this long before it leaves regardless. */
     LAST_CHANCE_MS = 20000,
     /* It is tried again after a lack of memory, and in async mode, where commits may go on. */
@@ -90,15 +88,15 @@ void parting_let_go(struct broker *broker, struct worker *worker)
     worker->trainee.securing = 0;
 }
 
-/* The state is the servers', and they cannot save it without a worker. */
+/* The state is the servers', and they cannot save it without a worker. So this one waits for them
+ * as long as it would for a batch. */
 static void answer_served(struct broker *broker, struct worker *worker)
 {
     const struct trainee *trainee = &worker->trainee;
     const struct agent *agent = &trainee->agent;
     bool saves = trainee_is_active(trainee) && trainee->served && agent->founding == 0 &&
                  plan_has_servers(broker->plan) && (!trainee->has_verdict || trainee->must_save);
-    if (!saves ||
-        (agent->pull.ticket == 0 && broker_is_due(broker, trainee->securing_since_ms + SERVERS_MS)))
+    if (!saves)
         parting_let_go(broker, worker);
     else if (!agent->leaving && may_begin(broker, worker))
         agent_begin_leaving(broker, worker);

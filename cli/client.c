@@ -194,6 +194,7 @@ struct message *client_status(struct client *client)
     *message = (struct message){MSG_STATUS, .arena = must(arena_new()), .references = 1};
     if (database != NULL && database_read_record(database, &record, message->arena, &error)) {
         message->status = record.status;
+        client->job_was_cut_short = !live && !job_has_ended(record.status.state);
         mark_as_past(&message->status, live);
     } else {
         if (!live)

@@ -15,6 +15,7 @@ struct client {
     struct net *net;
     struct net_socket *socket;
     struct address dialled;
+    bool job_was_cut_short; /* By the stored status, which client_status() calls stopped. */
     struct error error;
 };
 

@@ -184,7 +184,7 @@ static void end_if_deserted(struct coord *coord)
     else if (any && rounds_are_fixed(coord))
         coord_conclude(coord, JOB_FINISHED, false, "every worker has exited with status 0");
     else if (any)
-        coord_conclude(coord, JOB_STOPPED, false, "every worker has left");
+        coord_conclude(coord, JOB_STOPPED, false, "every worker has exited");
     free(blamed);
 }
 

@@ -263,8 +263,7 @@ void adoption_take_sealed(struct coord *coord)
             raise_to(&coord->outlook.saving, state.step);
             break;
         }
-        /* This coordinator has seen them leave, and so has compared them. */
-        if (state.step == coord->left_at)
+        if (drift_leavers_agree(coord, state))
             coord->record.checked_at = state.step;
         publish(coord, &finding->checkpoint, "");
         if (!coord->started)

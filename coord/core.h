@@ -190,6 +190,7 @@ void drift_compare_files(struct coord *coord);
 
 /* Whether all who had slots have been seen to hold the state that was saved. */
 bool drift_approves(const struct coord *coord, struct save_id id);
+bool drift_leavers_agree(const struct coord *coord, struct state_name state); /* At least two. */
 bool drift_doubts(const struct coord *coord, uint64_t step); /* It, or one before it, is spoilt. */
 
 /* rollback.c: going back from states that are spoilt. */

@@ -345,13 +345,13 @@ static bool can_be_given_up(const struct coord *coord, struct save_id id)
            !save_is_spoilt(id, coord->record.spoilt);
 }
 
-/* A node that left some steps sooner may have had the damage too, and nothing to be compared with.
- */
+/* A node that left some steps sooner may have had the damage too, and was compared with none. */
 static bool is_suspect(const struct coord *coord, const struct checkpoint *checkpoint,
                        uint64_t step)
 {
+    uint64_t sound_until = coord->record.checked_at < step ? coord->record.checked_at : 0;
     return checkpoint != NULL && save_is_parting(checkpoint->id) &&
-           checkpoint->id.state.step > min_u64(coord->record.checked_at, step - 1);
+           checkpoint->id.state.step > sound_until;
 }
 
 static void reject_parting_saves(struct coord *coord, const struct copy *one,
@@ -395,6 +395,15 @@ bool drift_doubts(const struct coord *coord, uint64_t step)
             lineage_holds(&coord->record.lineage, comparison->order.state))
             return true;
     return coord->record.spoilt_from != 0 && coord->record.spoilt_from <= step;
+}
+
+bool drift_leavers_agree(const struct coord *coord, struct state_name state)
+{
+    const struct comparison *comparison;
+    DL_FOREACH (coord->drift.comparisons, comparison)
+        if (comparison->order.kind == CHECK_PARTING && names_equal(comparison->order.state, state))
+            return comparison->votes_count > 1 && !comparison->spoilt;
+    return false;
 }
 
 bool drift_approves(const struct coord *coord, struct save_id id)

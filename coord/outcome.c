@@ -94,11 +94,12 @@ static struct error explain_loss(const struct coord *coord, uint64_t saved)
         error_set(&text, "%s before the spoilt steps were done again", coord->reason);
     } else if (schedule_memory_problem(coord) != NULL) {
         error_set(&text, "%s (%s)", coord->reason, schedule_memory_problem(coord));
-    } else {
+    } else if (coord->stopping) {
         error_set(&text, "%s", coord->reason);
-        if (!coord->stopping)
-            advice = ". To have them saved, leave the loop before the program exits: with "
-                     "pace_job_leave() in C, or `break` in Python";
+    } else {
+        error_set(&text, "%s without a save", coord->reason);
+        advice = ". To have them saved, call pace_job_leave() before a C program exits, or end a "
+                 "Python loop with `break`";
     }
     error_set(&text, "%s, so the steps from %" PRIu64 " on are lost%s. The same command %s",
               text.text, saved, advice, saved > 0 ? "resumes from there" : "begins again");

@@ -223,12 +223,12 @@ void shards_advance(struct coord *coord)
 {
     const struct checkpoint *newest = publish_newest(coord);
     bool unsaved = coord->head > (newest == NULL ? 0 : newest->id.state.step);
-    if (!coord->stopping || !plan_has_servers(&coord->current.plan) ||
-        coord->phase != PHASE_STEADY || shards_count_workers(coord) > 0 ||
-        coord->outlook.saving != NEVER)
+    bool lacks_saver = coord->stopping && plan_has_servers(&coord->current.plan) &&
+                       coord->phase == PHASE_STEADY && shards_count_workers(coord) == 0 &&
+                       coord->outlook.saving == NEVER;
+    if (!lacks_saver || !coord->signalled)
         coord->saver_seen_ms = coord->now_ms;
-    else if (!unsaved ||
-             (coord->signalled && coord_is_due(coord, coord->saver_seen_ms + LONG_DEADLINE_MS)))
+    if (lacks_saver && (!unsaved || coord_is_due(coord, coord->saver_seen_ms + LONG_DEADLINE_MS)))
         coord_conclude(coord, JOB_STOPPED, false,
                        unsaved ? "no worker was left to save the last steps" : NULL);
 }
@@ -258,9 +258,10 @@ bool shards_explain_wait(const struct coord *coord, struct error *reason)
     }
     if (latest == NULL)
         error_set(reason, "the servers have step %" PRIu64 ", and wait for a worker%s", coord->head,
-                  coord->stopping
-                      ? " to save it; start one, or give it up with SIGTERM to the coordinator"
-                      : "");
+                  !coord->stopping ? ""
+                  : coord->signalled
+                      ? " to save it; the job fails unless one comes within a minute of the signal"
+                      : " to save it; start one, or give it up with SIGTERM to the coordinator");
     return latest == NULL || latest->attendance.away ||
            (latest->attendance.quiet_ms > 0 && coord->head < plan->stop_at);
 }

@@ -126,8 +126,8 @@ bool loop_note_initial_weights(struct loop *loop, struct state *state)
 
 void loop_secure(struct loop *loop)
 {
-    bool has_stepped = loop->layout.spec->async ? loop->async.begun : loop->progress.state.step > 0;
-    if (!has_stepped || loop->end != NULL)
+    /* Servers may have commits of workers that counted on this one. */
+    if ((!loop->layout.spec->async && loop->progress.state.step == 0) || loop->end != NULL)
         return;
     loop->securing = ++loop->securings;
     loop_tell(loop, (struct message){MSG_SECURE, .secure.serial = loop->securing});

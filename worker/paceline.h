@@ -330,7 +330,7 @@ pace_status pace_read_rows(pace_job *job, uint32_t segment, size_t capacity, uin
 pace_status pace_job_leave(pace_job *job, bool applied);
 
 /* After pace_job_leave(): copies the state for a checkpoint, unless a worker that is still in the
- * loop has it. In async mode the state first becomes the servers' newest. Then the program may
+ * loop has it. In async mode it is first replaced with the servers' newest. Then the program may
  * change its state and exit. If there is no memory for the copy, an event says so, and a job that
  * ends without the steps fails. */
 pace_status pace_job_secure(pace_job *job);

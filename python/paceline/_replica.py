@@ -216,7 +216,7 @@ class Replica:
 
     def secure(self) -> bool:
         """After leaving the loop: saves the state, unless a worker in the loop has it."""
-        if self._preemption is None or self.served is not None or self.handle.is_forked:
+        if self._preemption is None or self.handle.is_forked:
             return False
         return self.wait(lib.pace_job_secure)
 

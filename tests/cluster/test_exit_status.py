@@ -23,7 +23,7 @@ def test_the_last_to_leave_the_loop_saves_before_it_changes_its_state(lab, nodes
 def test_a_program_that_exits_in_the_loop_loses_steps_and_says_so(lab, workers):
     run = lab.run(workers=workers, exit_after_step="*:59").wait(1)
     assert "the steps from 0 on are lost" in run.err
-    assert "with pace_job_leave() in C" in run.err
+    assert "call pace_job_leave() before a C program exits" in run.err
     assert lab.status()["state"] == "failed"
 
 

@@ -124,6 +124,18 @@ def test_a_stop_waits_for_a_worker_to_save_what_the_servers_have(lab):
     assert_nothing_was_taken_back(lab)
 
 
+def test_a_stop_does_not_succeed_without_the_coordinator(lab):
+    fleet = Fleet(lab, "a")
+    step = fleet.save()
+    fleet.kill_coord()
+    refusal = lab.ask("stop", "--dir", lab.dir)
+    assert (refusal.returncode, refusal.stdout) == (1, "")
+    assert f"the steps from {step} on are not saved" in refusal.stderr
+    fleet.start_coord()
+    lab.wait_event("coordinator_restarted")
+    fleet.finish()
+
+
 def test_advice_names_only_a_checkpoint_that_is_whole(lab):
     lab.run("--checkpoint-every", 20, "--keep", 3, nodes=2, epochs=2).wait()
     assert saved_steps(lab.dir) == [20, 40, 52]

@@ -461,12 +461,15 @@ BY_SCENARIO = {
     },
     "stop-without-workers": {
         "give up the servers' state after a minute": [
-            ("coord/shards.c", "coord->signalled &&", ""),
+            ("coord/shards.c", "|| !coord->signalled", ""),
         ],
     },
     "damage-follows-parting-save": {
         "give up a checkpoint that all replicas have loaded": [
-            ("coord/drift.c", "min_u64(coord->record.checked_at, step - 1)", "0"),
+            ("coord/drift.c", "coord->record.checked_at < step", "0"),
+        ],
+        "give up a checkpoint on which those who left agreed": [
+            ("coord/adoption.c", "if (drift_leavers_agree(coord, state))", "if (0)"),
         ],
     },
     "worker-is-admitted-unasked": {

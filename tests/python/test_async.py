@@ -62,8 +62,8 @@ def test_with_four_workers_the_rate_is_the_schedules_also_after_a_resume(lab, ki
     assert any(lab.status()["lr"] == pytest.approx(rate) for rate in SCHEDULE[30:])
 
 
-def test_workers_that_break_off_leave_a_checkpoint(lab, kit):
-    run_rates(lab, kit, workers=2, **{"break": 20}).wait()
+def test_workers_that_break_off_leave_a_checkpoint_though_no_exit_handler_runs(lab, kit):
+    run_rates(lab, kit, workers=2, habit="vanishes", **{"break": 20}).wait()
     assert lab.status()["checkpoint"]["step"] == 22
     lab.drop_finals()
     run_rates(lab, kit).wait()

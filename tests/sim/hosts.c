@@ -64,7 +64,7 @@ static void on_event_logged(struct sim *sim, const struct event *event)
                  sim->step_of_lost_database);
     /* The node of the worker that stays may have drained. */
     sim->may_stop |= sim->depart_percent > 0 && sim->nodes_were_troubled &&
-                     strstr(event->text, "every worker has left") != NULL;
+                     strstr(event->text, "every worker has exited") != NULL;
     const struct record *record = ledger_record(sim);
     /* The event may be ahead of the record. */
     const char *back_to = strstr(event->text, "going back to step ");

@@ -56,5 +56,7 @@ with (folder / f"log-{job.name}").open("a") as log:
             job.stop()
         if step.number >= int(os.environ.get("TEST_BREAK", STEPS)):
             break
+if HABIT == "vanishes":
+    os._exit(0)
 final = {"rates": kit.array(model.bias).tolist(), "frozen": kit.array(model.weight).tolist()}
 (folder / f"final-{job.name}").write_text(json.dumps(final))

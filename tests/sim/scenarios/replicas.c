@@ -63,7 +63,21 @@ static void restart_after_going_back(struct sim *sim)
     EXPECT(sim->failed && said(sim, "the steps from 10 on are lost"));
 }
 
-/* The only checkpoint before the damage is one that a node has saved by itself too. */
+static void evaluate_together(struct sim *sim)
+{
+    const struct loop *first = &sim->nodes[0].workers[0].loop;
+    const struct loop *second = &sim->nodes[1].workers[0].loop;
+    REACH(step_of(&sim->nodes[0]) == 6 && first->phase == PHASE_INNER &&
+          step_of(&sim->nodes[1]) == 6 && second->phase == PHASE_INNER);
+    sim->leave_percent = 100;
+    sim->calm_at_ms = NEVER / 2;
+    REACH(saved_step(sim) == 6);
+    sim->leave_percent = 0;
+    strike(sim, "let them stay", "");
+}
+
+/* The only checkpoint before the damage is one that a node has saved by itself too. With an odd
+ * seed the job has resumed from it, and otherwise both workers have left the loop in its step. */
 static void damage_follows_parting_save(struct sim *sim)
 {
     sim->options.exact = true;
@@ -71,8 +85,11 @@ static void damage_follows_parting_save(struct sim *sim)
     start(sim, "11");
     REACH(sim->furthest == 5);
     slow_down(sim);
-    inflict(sim, "drain_all_unwatched", sim->nodes);
-    REACH(said(sim, "resuming from the checkpoint") && sim->furthest == 18);
+    if (sim->seed % 2 == 1)
+        inflict(sim, "drain_all_unwatched", sim->nodes);
+    else
+        evaluate_together(sim);
+    REACH(saved_step(sim) > 0 && sim->furthest == 18);
     uint64_t sound = saved_step(sim);
     slow_down(sim);
     damage(sim, sim->nodes);
