@@ -96,8 +96,8 @@ SCHEMA(note, PLAIN(number), ENUM(kind, event_kind_names), PLAIN(worker), PLAIN(t
 SCHEMA(worker_report, PLAIN(start), PLAIN(pid), PLAIN(restarts), PLAIN(gpu),
        ENUM(state, worker_state_names), PLAIN(gone), PLAIN(admitted), PLAIN(ready), PLAIN(led),
        PLAIN(attached), STRUCT(attendance, attendance), PLAIN(securing), PLAIN(owes_fingerprint),
-       STRUCT(holds, state_name), STRUCT(applied, state_name), PLAIN(step), PLAIN(commits),
-       PLAIN(failed_in), PLAIN(error), PLAIN(late_error), STRUCT(wait, group_wait),
+       PLAIN(awaits_servers), STRUCT(holds, state_name), STRUCT(applied, state_name), PLAIN(step),
+       PLAIN(commits), PLAIN(failed_in), PLAIN(error), PLAIN(late_error), STRUCT(wait, group_wait),
        STRUCT(workload, workload));
 #undef SELF
 #define SELF struct download

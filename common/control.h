@@ -181,6 +181,7 @@ struct worker_report {
     struct attendance attendance;
     uint64_t securing;     /* The serial of its open request; see struct secure. */
     bool owes_fingerprint; /* It is leaving the loop, and has yet to show the state that it has. */
+    bool awaits_servers;   /* It is leaving the loop, and needs their state to save it. */
     struct state_name holds; /* Its state, once it has applied what it has been given. */
     struct state_name applied;
     uint64_t step;

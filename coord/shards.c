@@ -77,7 +77,8 @@ bool shards_can_spare(const struct coord *coord, const struct node *spared)
             continue;
         stripes |= node->report->server.held;
         EACH (worker, node->report, workers)
-            has_worker |= worker->admitted && !worker_is_absent(worker, patience_ms(coord));
+            has_worker |= worker->admitted &&
+                          (worker->awaits_servers || !worker_is_absent(worker, patience_ms(coord)));
     }
     bool founding = plan_founds_servers(&coord->current.plan) && !shards_are_open(coord);
     return has_worker && (founding || stripes == ALL_STRIPES);
@@ -248,6 +249,12 @@ bool shards_explain_wait(const struct coord *coord, struct error *reason)
             const struct attendance *its = &worker->attendance;
             if (!node_is_connected(node) || !worker->admitted)
                 continue;
+            if (worker->awaits_servers) {
+                error_set(reason,
+                          "%s.%td is leaving the loop, and waits for the servers' state to save it",
+                          node->name, worker - node->report->workers);
+                return true;
+            }
             if (latest != NULL && latest->attendance.quiet_ms >= its->quiet_ms &&
                 (its->away || !latest->attendance.away))
                 continue;

@@ -503,4 +503,9 @@ BY_SCENARIO = {
             ("broker/links.c", "REPEAT_PAUSE_MS = 20", "REPEAT_PAUSE_MS = 0"),
         ],
     },
+    "leaver-cannot-reach-server": {
+        "take a worker that waits to save for absent": [
+            ("coord/shards.c", "worker->awaits_servers ||", ""),
+        ],
+    },
 }

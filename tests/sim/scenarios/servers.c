@@ -142,6 +142,20 @@ static void stop_without_workers(struct sim *sim)
     EXPECT(sim->coord_has_exited && !sim->failed && saved_step(sim) >= 10);
 }
 
+/* The link never heals, and no worker is in the loop for whose sake a node could be left out. */
+static void leaver_cannot_reach_server(struct sim *sim)
+{
+    struct sim_node *leaver = &sim->nodes[1];
+    sim->options.async = true;
+    sim->quit_at = 13;
+    sim->may_stop = true;
+    start(sim, "01");
+    REACH(said(sim, "n1.0 quits"));
+    strike(sim, "cut the link", "");
+    sim->nodes[0].cut_until_ms[1] = leaver->cut_until_ms[0] = NEVER;
+    EXPECT(sim->coord_has_exited && !sim->failed && saved_step(sim) == sim->furthest);
+}
+
 const struct scenario servers_scenarios[] = {
     {"sequencer-is-cut-off", sequencer_is_cut_off},
     {"only-server-drains", only_server_drains},
@@ -151,5 +165,6 @@ const struct scenario servers_scenarios[] = {
     {"stop-while-server-is-silent", stop_while_server_is_silent},
     {"last-async-worker-leaves", last_async_worker_leaves},
     {"stop-without-workers", stop_without_workers},
+    {"leaver-cannot-reach-server", leaver_cannot_reach_server},
     {NULL},
 };
