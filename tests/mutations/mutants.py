@@ -508,4 +508,13 @@ BY_SCENARIO = {
             ("coord/shards.c", "worker->awaits_servers ||", ""),
         ],
     },
+    "last-leaver-falls-silent": {
+        "end the job while its last save may come back": [
+            (
+                "coord/admission.c",
+                "if (may_return && node->report->workers_count > 0 &&",
+                "if (0 &&",
+            ),
+        ],
+    },
 }

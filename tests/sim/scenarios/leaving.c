@@ -168,6 +168,27 @@ static void stop_after_going_back(struct sim *sim)
     EXPECT(sim->coord_has_exited && !sim->failed && saved_step(sim) < 24);
 }
 
+/* Its worker has exited, and its save is yet to be written. Odd seeds are in async mode. */
+static void last_leaver_falls_silent(struct sim *sim)
+{
+    struct sim_node *leaver = &sim->nodes[1];
+    sim->options.async = sim->seed % 2 == 1;
+    sim->quit_at = 13;
+    sim->may_stop = true;
+    start(sim, "11");
+    REACH(sim->furthest >= 3);
+    end_worker(sim, sim->nodes);
+    REACH(said(sim, "n1.0 quits"));
+    leaver->services[DEPOT_NODE].life.paused_until_ms = sim->now_ms + 3000;
+    REACH(leaver->broker->parting.state.step > 0);
+    end_worker(sim, leaver);
+    REACH(said(sim, "n1.0 exited"));
+    silence(sim, leaver);
+    pass(sim, 20000);
+    reconnect(sim, leaver);
+    EXPECT(sim->coord_has_exited && !sim->failed && saved_step(sim) >= sim->furthest);
+}
+
 const struct scenario leaving_scenarios[] = {
     {"last-holders-leave", last_holders_leave},
     {"nodes-leave-without-coordinator", nodes_leave_without_coordinator},
@@ -179,5 +200,6 @@ const struct scenario leaving_scenarios[] = {
     {"damaged-replica-leaves-slowly", damaged_replica_leaves_slowly},
     {"stop-loses-steps", stop_loses_steps},
     {"stop-after-going-back", stop_after_going_back},
+    {"last-leaver-falls-silent", last_leaver_falls_silent},
     {NULL},
 };
