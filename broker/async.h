@@ -178,11 +178,11 @@ void sequencer_take(struct broker *broker, const struct delivery *delivery);
 void sequencer_advance(struct broker *broker);
 
 /* agent.c. A message that is not a possible one gives false. */
-void agent_begin_leaving(struct broker *broker, struct worker *worker);
-void agent_end_leaving(struct broker *broker, struct worker *worker);
 bool agent_ask_for_save(struct broker *broker,
                         const struct worker *worker); /* False if it cannot. */
 bool agent_on_message(struct broker *broker, struct worker *worker, struct message *message);
+void agent_begin_leaving(struct broker *broker, struct worker *worker);
+void agent_end_leaving(struct broker *broker, struct worker *worker);
 void agent_take(struct broker *broker, const struct delivery *delivery);
 void agent_on_freeze(struct agent *agent);
 void agent_stand_down(struct broker *broker, struct worker *worker); /* It has left, or died. */

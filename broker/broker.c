@@ -81,7 +81,6 @@ void broker_free(struct broker *broker)
     messages_clear(&broker->from_newer_plans);
     transfers_clear(broker);
     checks_clear(broker);
-
     message_unref(broker->admitted_hello);
     free(broker->saves.problem);
     free(broker->copy_problem);

@@ -491,9 +491,8 @@ bool parting_holds_back(const struct broker *broker, const struct worker *worker
 bool parting_owes_fingerprint(const struct broker *broker, const struct trainee *trainee);
 void parting_on_secure(struct broker *broker, struct worker *worker, uint64_t serial);
 void parting_on_verdict(struct broker *broker, const struct secure *verdict);
-void parting_let_go(struct broker *broker,
-                    struct worker *worker);               /* From leaving, in async mode. */
-uint64_t parting_saved_step(const struct broker *broker); /* Published, or copied here. */
+void parting_let_go(struct broker *broker, struct worker *worker); /* In async mode. */
+uint64_t parting_saved_step(const struct broker *broker);          /* Published, or copied here. */
 bool parting_is_done_with(const struct broker *broker, struct share_id id);
 bool parting_is_safe(const struct broker *broker); /* No step would go with this node. */
 void parting_advance(struct broker *broker);

@@ -85,12 +85,11 @@ int command_stop(const struct options *options)
         const struct status *status = &message->status;
         bool ended = job_has_ended(status->state);
         if (client.job_was_cut_short) {
-            ok = FAIL(
-                &client.error,
-                "the coordinator has died before the job had stopped, so the steps from %" PRIu64
-                " on are not saved. Nodes that still run may have them: start "
-                "the coordinator again, and then repeat this command",
-                status->checkpoint.step);
+            ok = FAIL(&client.error,
+                      "the coordinator has died before the job had stopped, so the steps "
+                      "from %" PRIu64 " on are not saved. Nodes that still run may have them: "
+                      "start the coordinator again, and then repeat this command",
+                      status->checkpoint.step);
         } else if (ended) {
             tell_outcome(status);
             ok = status->state != JOB_FAILED ||

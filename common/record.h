@@ -21,12 +21,11 @@ struct record {
     uint64_t spoilt_from;     /* States of this step or later are not to be used, unless it is 0. */
     struct state_name spoilt; /* As in struct keep. */
     uint64_t redo_from; /* One more than the step that it went back to, until it has passed that. */
-    uint64_t
-        checked_at;     /* No later difference of the replicas can be in a checkpoint up to here. */
-    bool rounds_alike;  /* All who were last compared have a history of agreeing to the bit. */
-    const char *volume; /* The last run's --checkpoint-dir, for clients. */
-    bool one_machine;   /* The last run kept every node's folder under the job's. */
-    uint32_t plan;      /* The highest number drawn, with or without a base. */
+    uint64_t checked_at; /* The last checkpoint that all replicas are known to have had. */
+    bool rounds_alike;   /* All who were last compared have a history of agreeing to the bit. */
+    const char *volume;  /* The last run's --checkpoint-dir, for clients. */
+    bool one_machine;    /* The last run kept every node's folder under the job's. */
+    uint32_t plan;       /* The highest number drawn, with or without a base. */
     struct lineage lineage;
     struct spec spec; /* No steps until a worker has brought one. */
     struct checkpoint *checkpoints;

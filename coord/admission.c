@@ -170,8 +170,7 @@ static void end_if_deserted(struct coord *coord)
          * any of them could save the servers' state. */
         if (may_return && (node->holder || coord_is_async(coord)) && node->message == NULL)
             return;
-        /* The save of the last worker to leave may be on this node's disk, or be made again there.
-         */
+        /* The last worker's save may be on this node's disk, or be made again there. */
         if (may_return && node->report->workers_count > 0 &&
             coord->furthest_applied > publish_saved_step(coord))
             return;
