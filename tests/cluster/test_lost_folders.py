@@ -133,6 +133,7 @@ def test_a_stop_does_not_succeed_without_the_coordinator(lab):
     assert f"the steps from {step} on are not saved" in refusal.stderr
     fleet.start_coord()
     lab.wait_event("coordinator_restarted")
+    lab.wait_training(1, step=step + 1)
     fleet.finish()
 
 
