@@ -76,7 +76,7 @@ paceline_part(pace_worker worker
 paceline_part(pace_broker broker
   FILES activity agent attendance broker catch_up checks children chores collective crew crew_steps depot donor
         environment errands exchange exchange_inputs exchange_pump exchange_wire feed keeper links
-        lobby log maps master node outputs pairs parting peers place post pulls readings relay
+        lobby log maps master store_guard node outputs pairs parting peers place post pulls readings relay
         report roster round saves sequencer server services shard shares steps stripe team threads
         traces transfer transfers waits world
   USES pace_daemon)

@@ -384,6 +384,15 @@ static void on_worker_exit(struct children *children, struct child *child,
                   children->options->program[0], strerror(news->exec_error));
         event.exit = EXIT_CANNOT_START;
         event.how = cause.text;
+    } else if (news->store_error != 0) {
+        error_set(&cause,
+                  "was ended, since its store at MASTER_PORT takes callers from any machine and "
+                  "cannot be closed (%s); install the paceline package for a PyTorch script, give "
+                  "a container CAP_SYS_PTRACE, or accept that with --open-master-port",
+                  strerror(news->store_error));
+        event.exit = EXIT_CANNOT_START;
+        event.how = cause.text;
+        event.last_words = "";
     } else if (news->status != 0) {
         event.exit = exit_is_own_error(news->status) ? EXIT_OWN_ERROR : EXIT_KILLED;
     }

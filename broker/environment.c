@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "broker/master.h"
+#include "broker/store_guard.h"
 #include "common/folder.h"
 #include "common/machine.h"
 #include "common/must.h"
@@ -78,7 +78,8 @@ static void add_interfaces(struct strings *variables, const struct node_options 
     struct error ignored;
     if (!address_towards(&far, &local, &ignored) || !address_interface(&local, name))
         snprintf(name, IF_NAMESIZE, "lo");
-    strings_add(variables, ENV_ALL_LOCAL "=%d", address_is_loopback(&far));
+    strings_add(variables, ENV_ALL_LOCAL "=%d",
+                address_is_loopback(&far) && !options->open_master_port);
     if (getenv("GLOO_SOCKET_IFNAME") == NULL)
         strings_add(variables, "GLOO_SOCKET_IFNAME=%s", name);
     /* NCCL would answer anyone who asks for its diagnostics. */

@@ -10,8 +10,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "broker/master.h"
 #include "broker/relay.h"
+#include "broker/store_guard.h"
 #include "common/folder.h"
 #include "common/process.h"
 
@@ -65,13 +65,17 @@ static bool reap(struct keeper_news *news)
     return false;
 }
 
-/* Returns when the worker has ended, or the broker has. */
+/* Returns when the worker has ended or must end, or the broker has ended. */
 static void watch(int signals, struct keeper_news *news)
 {
     struct pollfd items[] = {{signals, POLLIN, 0}, {PARENT_FD, POLLIN, 0}};
-    struct master_guard guard = master_guard_new();
+    struct store_guard guard = store_guard_new();
     while (!reap(news)) {
-        poll(items, COUNT_OF(items), master_guard_look(&guard));
+        int pause_ms = store_guard_look(&guard);
+        news->store_error = guard.refusal;
+        if (news->store_error != 0)
+            return;
+        poll(items, COUNT_OF(items), pause_ms);
         while (signals_take(signals) != 0)
             continue;
         uint8_t number;

@@ -3,7 +3,7 @@
  * It adopts every descendant of the worker, and ends them all when the worker exits or the broker
  * dies, even by SIGKILL. It also passes on and logs the worker's output, so that a terminal that
  * has stopped reading blocks the worker and never the broker. Rank 0's keeper guards the
- * MASTER_PORT (master.h). */
+ * MASTER_PORT (store_guard.h). */
 #ifndef PACE_KEEPER_H
 #define PACE_KEEPER_H
 
@@ -15,8 +15,9 @@
 struct keeper_news {
     int pid;
     bool exited;
-    int status;     /* Of wait(). */
-    int exec_error; /* An errno, if the program could not be started. */
+    int status;      /* Of wait(). */
+    int exec_error;  /* An errno, if the program could not be started. */
+    int store_error; /* An errno, if it was ended because its store could not be closed. */
     char last_words[400];
 };
 

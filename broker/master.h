@@ -3,12 +3,7 @@
 #ifndef PACE_MASTER_H
 #define PACE_MASTER_H
 
-#include <sys/types.h>
-
 #include "common/address.h"
-
-/* 1 if the job's processes all meet on loopback, and so no other machine needs the port. */
-#define ENV_ALL_LOCAL "PACELINE_ALL_LOCAL"
 
 struct master {
     uint16_t port;
@@ -23,20 +18,8 @@ void master_close(struct master *master);
  * place, and it is whether something calls: that would otherwise keep calling for half an hour. */
 bool master_is_used(struct master *master, bool gone, const char *host);
 
-/* The stores of PyTorch and Paddle listen on every interface, whatever address they are given. So
- * rank 0's keeper takes hold of the store's socket, and ties it to loopback. */
-struct master_guard {
-    uint16_t port; /* 0 if there is nothing to guard. */
-    pid_t pid;     /* Who has the socket that has been tied, */
-    int fd;        /* as which descriptor, */
-    ino_t inode;   /* and which socket it is. */
-    int pause_ms;
-};
+bool master_is_open(uint16_t port); /* Something listens on it, on every address. */
 
-/* For the worker whose variables this process has. */
-struct master_guard master_guard_new(void);
-
-/* Returns the milliseconds until the next call, or -1 for none. */
-int master_guard_look(struct master_guard *guard);
+void close_socket(int *fd); /* Unless it is -1, which it is afterwards. */
 
 #endif

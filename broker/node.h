@@ -25,6 +25,7 @@ struct node_options {
     const char *key_file; /* NULL for none. */
     bool insecure;
     uint16_t master_port; /* 0 for a free one. */
+    bool open_master_port;
     uint32_t workers;
     struct gpus gpus;
     uint32_t machine_workers; /* How many share this machine's cores. */

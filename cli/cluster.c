@@ -121,6 +121,8 @@ static void start_node(struct cluster *cluster, uint32_t index)
     strings_add(&arguments, "--machine-workers=%" PRIu64,
                 options->nodes * options->workers_per_node);
     strings_add(&arguments, "--master-port=%" PRIu64, options->master_port);
+    if (options->open_master_port)
+        strings_add(&arguments, "--open-master-port");
     if (cluster->gpus->items_count > 0 && index < options->nodes)
         add_gpus(cluster, index, &arguments);
     if (index == 0)

@@ -226,6 +226,7 @@ static int command_node(const struct options *options)
         .key_file = options->key,
         .insecure = options->insecure,
         .master_port = (uint16_t)options->master_port,
+        .open_master_port = options->open_master_port,
         .workers = (uint32_t)workers,
         .gpus = gpus,
         .machine_workers = (uint32_t)max_u64(options->machine_workers, workers),

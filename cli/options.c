@@ -55,6 +55,8 @@ static const struct flag flags[] = {
      .help = "as in 0,1, or all; workers take them in turn, by default one each"},
     {"master-port", "PORT", FLAGS_RUN | FLAGS_NODE, NUMBER, AT(master_port),
      "the workers' MASTER_PORT; 0 for a free one", 0, UINT16_MAX, 0},
+    {"open-master-port", NULL, FLAGS_RUN | FLAGS_NODE, SWITCH, AT(open_master_port),
+     .help = "let other machines reach a script's store, in a job on one machine"},
     {"coord", "HOST:PORT", FLAGS_NODE | FLAGS_CLIENT, ADDRESS, AT(coord),
      .help = "the coordinator's address"},
     {"name", "NAME", FLAGS_NODE, TEXT, AT(name),

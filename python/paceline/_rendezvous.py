@@ -1,6 +1,7 @@
 """Keeps the store of `init_process_group` on loopback, in a job that has only one machine.
 
 PyTorch's store takes any caller, and listens on every interface whatever address it is given.
+PyTorch calls `keep_on_loopback` as a plugin when it is imported, so this covers stock scripts too.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ import os
 import socket
 from typing import Any
 
-from torch.distributed import TCPStore
+import torch.distributed
 
 
 def _listen_on_loopback(host: str, port: int) -> socket.socket | None:
@@ -36,10 +37,10 @@ def _open_store(
     if is_master and (listener := _listen_on_loopback(host_name, port)):
         port = listener.getsockname()[1]
         keywords["master_listen_fd"] = listener.detach()
-    return TCPStore(host_name, port, world_size, is_master, *more, **keywords)
+    return torch.distributed.TCPStore(host_name, port, world_size, is_master, *more, **keywords)
 
 
 def keep_on_loopback() -> None:
-    if os.environ.get("PACELINE_ALL_LOCAL") == "1":
+    if os.environ.get("PACELINE_ALL_LOCAL") == "1" and torch.distributed.is_available():
         # In torch.distributed, a function of the same name hides this module.
         vars(importlib.import_module("torch.distributed.rendezvous"))["TCPStore"] = _open_store

@@ -118,3 +118,51 @@ def test_a_store_that_is_needed_beyond_loopback_stays_open(lab, network, why):
     # Each of these takes about as long as the keeper pauses between two looks.
     assert all(PORT in open_ports(lab, host, other) for _ in range(10))
     assert caller.popen.poll() is None
+
+
+# Runs a command for which pidfd_getfd fails, as under Docker's default seccomp profile.
+AS_IN_A_CONTAINER = """
+import ctypes, errno, os, struct, sys
+LOAD, JUMP_IF_EQUAL, RETURN, PIDFD_GETFD = 0x20, 0x15, 0x06, 438
+rules = [(LOAD, 0, 0, 0), (JUMP_IF_EQUAL, 0, 1, PIDFD_GETFD),
+         (RETURN, 0, 0, 0x50000 | errno.EPERM), (RETURN, 0, 0, 0x7FFF0000)]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+prctl = ctypes.CDLL(None).prctl
+assert prctl(38, 1, 0, 0, 0) == 0
+assert prctl(22, 2, struct.pack("HP", len(rules), ctypes.addressof(code)), 0, 0) == 0
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+
+LISTEN = """
+import os, socket, sys, time
+with socket.create_server((sys.argv[1], int(os.environ["MASTER_PORT"]))):
+    print("listening")
+    while not os.path.exists("release"):
+        time.sleep(0.01)
+"""
+
+
+def listen_in_a_container(lab, host, address, *flags):
+    flags = ["--dir", lab.dir, "--master-port", PORT, *flags]
+    container = [*host.enter, sys.executable, "-c", AS_IN_A_CONTAINER]
+    worker = [sys.executable, "-c", LISTEN, address]
+    return lab.start(*container, PACELINE, "run", *flags, "--", *worker)
+
+
+def test_a_store_that_cannot_be_closed_fails_the_job_by_name(lab, network):
+    error = listen_in_a_container(lab, network.add_host(), "0.0.0.0").wait(1).err
+    assert "cannot be closed (Operation not permitted)" in error
+    assert "--open-master-port" in error
+
+
+@pytest.mark.parametrize(
+    ("address", "flags", "ports"),
+    [("127.0.0.1", [], []), ("0.0.0.0", ["--open-master-port"], [PORT])],
+)
+def test_a_store_that_need_not_be_closed_is_left_alone(lab, network, address, flags, ports):
+    host, other = network.add_host(), network.add_host()
+    run = listen_in_a_container(lab, host, address, *flags)
+    wait_for(lambda: "listening" in run.out, "the store listen")
+    assert all(open_ports(lab, host, other) == ports for _ in range(10))
+    lab.release()
+    run.wait()

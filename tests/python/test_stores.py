@@ -16,7 +16,8 @@ dist.barrier()
 """
 
 TORCH = "import torch.distributed as dist\n"
-OURS = f"import paceline.torch\n{TORCH}"
+NO_PLUGINS = "os.environ['TORCH_DEVICE_BACKEND_AUTOLOAD'] = '0'\n"
+OURS = f"{NO_PLUGINS}import paceline.torch\n{TORCH}"
 OWN_PORT = """
 place = {"rank": int(os.environ["RANK"]), "world_size": 2}
 dist.init_process_group("gloo", init_method="tcp://localhost:23456", **place)
@@ -36,6 +37,7 @@ def meet(lab, host, begin):
     "begin",
     [
         pytest.param(f"{OURS}dist.init_process_group('paceline')", id="backend"),
+        pytest.param(f"{TORCH}dist.init_process_group('gloo')", id="stock"),
         pytest.param(f"{OURS}{OWN_PORT}", id="own-port", marks=pytest.mark.full),
         pytest.param(
             f"os.environ['USE_LIBUV'] = '0'\n{OURS}dist.init_process_group('gloo')",
@@ -44,7 +46,7 @@ def meet(lab, host, begin):
         ),
     ],
 )
-def test_after_the_import_the_store_is_opened_on_loopback(lab, network, begin):
+def test_with_the_package_installed_the_store_is_opened_on_loopback(lab, network, begin):
     host = network.add_host()
     run = meet(lab, host, begin)
     assert {listener.split(".")[0] for listener in listeners(host)} == {"127"}
@@ -55,11 +57,11 @@ def test_after_the_import_the_store_is_opened_on_loopback(lab, network, begin):
 @pytest.mark.parametrize(
     "begin",
     [
-        pytest.param(f"{TORCH}dist.init_process_group('gloo')", id="torch"),
+        pytest.param(f"{NO_PLUGINS}{TORCH}dist.init_process_group('gloo')", id="torch"),
         pytest.param("import paddle.distributed as dist\ndist.init_parallel_env()", id="paddle"),
     ],
 )
-def test_a_stock_scripts_store_is_closed_too(lab, network, begin):
+def test_any_other_store_is_closed_once_it_is_seen(lab, network, begin):
     host, stranger = network.add_host(), network.add_host()
     run = meet(lab, host, begin)
     wait_for(lambda: not open_ports(lab, host, stranger), "every port closed")
