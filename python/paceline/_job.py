@@ -160,7 +160,7 @@ class Job:
         self._loop: weakref.ref[Generator[Step, None, None]] | None = None
         self._digest_on_leaving: int | None = None
         self._abandoned = (-1, 0)
-        self._in_map = self._map_failed = self._is_secured = False
+        self._in_map = self._map_failed = False
         self._watch()
         self._replica.at_clean_exit(self._depart)
 
@@ -250,7 +250,7 @@ class Job:
 
     def _run_steps(self) -> Generator[Step, None, None]:
         replica, about = self._replica, _abi.Step()
-        self._digest_on_leaving, self._is_secured = None, False
+        self._digest_on_leaving = None
         replica.handle_preemption(True)
         try:
             while True:
@@ -264,9 +264,12 @@ class Job:
         except BaseException as reason:
             # The script's own exception may be on its way, and must be the one that is shown.
             with contextlib.suppress(Error, Stopped, TypeError):
-                self._leave(by_script=isinstance(reason, GeneratorExit))
+                self._leave(by_script=not isinstance(reason, Error | Stopped))
                 if isinstance(reason, GeneratorExit) and is_left_on_purpose():
-                    self._is_secured = replica.secure()
+                    replica.secure(withhold=False)
+                elif self._digest_on_leaving is not None:
+                    # The update may be half done, unless the script goes on as if all were well.
+                    replica.secure(withhold=True)
             raise
         finally:
             replica.handle_preemption(False)
@@ -323,10 +326,8 @@ class Job:
             return
         elif self._digest_on_leaving == self._replica.state.digest():
             self._replica.depart()
-        elif not self._is_secured:
-            self._replica.refuse_to_save(
-                "has changed it since an exception ended its loop", "leave the loop with `break`"
-            )
+        else:
+            self._replica.hand_on_copy()
 
     def _watch(self) -> None:
         replica, framework = self._replica, self._replica.framework

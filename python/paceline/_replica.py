@@ -214,11 +214,18 @@ class Replica:
         if self._preemption is not None:
             (self._preemption.arm if wanted else self._preemption.disarm)()
 
-    def secure(self) -> bool:
-        """After leaving the loop: saves the state, unless a worker in the loop has it."""
-        if self._preemption is None or self.handle.is_forked:
-            return False
-        return self.wait(lib.pace_job_secure)
+    def secure(self, withhold: bool) -> None:
+        """After leaving the loop: saves the state, unless a worker in the loop has it.
+
+        With `withhold` the copy counts only once this worker returns, departs or hands it on.
+        """
+        if self._preemption is not None and not self.handle.is_forked:
+            self.handle.call(lib.pace_job_withhold, withhold)
+            self.wait(lib.pace_job_secure)
+
+    def hand_on_copy(self) -> None:
+        with contextlib.suppress(Error, Stopped):
+            self.handle.call(lib.pace_job_withhold, False)
 
     def depart(self) -> None:
         """If the job has failed meanwhile, `paceline run` says so."""

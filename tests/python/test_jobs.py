@@ -96,8 +96,10 @@ def test_a_finished_job_yields_nothing_and_another_model_is_refused(lab, kit):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-def test_a_state_that_is_changed_after_a_break_has_been_saved_before(lab, kit, workers):
-    assert "without saving" not in run(lab, kit, workers=workers, quit="*:4", spoil=1).wait().err
+@pytest.mark.parametrize("way", ["quit", "interrupt"])
+def test_a_state_that_is_changed_after_the_loop_has_been_saved_before(lab, kit, workers, way):
+    process = run(lab, kit, workers=workers, spoil=1, **{way: "*:4"})
+    assert "without saving" not in process.wait().err
     assert lab.status()["checkpoint"]["step"] == 5
     lab.drop_finals()
     run(lab, kit, steps=9).wait()

@@ -1,5 +1,6 @@
 """A small job with everything that has state. It misbehaves on cue."""
 
+import contextlib
 import os
 import random
 import signal
@@ -137,14 +138,17 @@ class Trainer:
                 break
             if cue("quit", step.number):
                 return False
+            if cue("interrupt", step.number):
+                raise KeyboardInterrupt
         else:
             return False
         await_file("release")
         return True
 
     def run(self):
-        while self.loop():
-            pass
+        with contextlib.suppress(KeyboardInterrupt):
+            while self.loop():
+                pass
         if setting("spoil"):
             self.model[2].bias.detach().add_(self.kit.core.ones([2]))
         return {
