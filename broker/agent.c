@@ -326,7 +326,7 @@ static void ask(struct broker *broker, struct worker *worker)
     struct agent *agent = &worker->trainee.agent;
     /* Where a job stops must not depend on how soon the coordinator hears of it. */
     bool held_back = worker->trainee.stop.at != 0 && !broker->plan->stopping;
-    held_back |= parting_holds_back(broker, worker);
+    held_back |= parting_holds_back(broker, worker) || worker->process.only_saves;
     if (agent->phase == AGENT_PUSHING) {
         send_push(broker, worker);
     } else if (agent->phase == AGENT_WORKING) {

@@ -20,10 +20,11 @@ struct process {
     bool has_stepped, was_admitted; /* Since its last start. */
     bool running, gone, failed, refused;
     bool told_to_end;
-    bool released;                /* It was preempted, and has been let go. */
-    bool hung;                    /* It has been killed for that. */
-    bool stuck_in_abort;          /* Likewise, or for keeping others there. */
-    bool starts_over;             /* It has been killed because the job goes back to step 0. */
+    bool released;       /* It was preempted, and has been let go. */
+    bool hung;           /* It has been killed for that. */
+    bool stuck_in_abort; /* Likewise, or for keeping others there. */
+    bool starts_over;    /* It has been killed because the job goes back to step 0. */
+    bool only_saves;     /* It had gone, and has been started to save the servers' state. */
     struct whereabouts last_seen; /* When its link closed. */
     uint64_t started_at_ms, start_at_ms, signal_at_ms;
     char *error, *late_error;
@@ -339,6 +340,7 @@ struct broker {
     struct saves saves;
     struct kept_check *checks;
     struct parting parting;
+    uint64_t saver_step;            /* As in the report. */
     struct message *admitted_hello; /* The last. It has the spec, also while no worker runs. */
     struct own_mark mark;
     struct chores chores;

@@ -203,7 +203,10 @@ void feed(struct broker *broker, struct worker *worker)
     if (broker->plan->outcome == JOB_FAILED) {
         feed_end(broker, worker, END_FAILED, "the job has failed; `paceline status` says why");
     } else if (worker->trainee.retiring && may_retire(broker, worker)) {
-        feed_end(broker, worker, END_WITHOUT_STATE, "this worker was preempted");
+        feed_end(broker, worker, END_WITHOUT_STATE,
+                 worker->process.only_saves
+                     ? "this worker was started only to save the servers' state"
+                     : "this worker was preempted");
         worker->process.released = !worker->trainee.departing;
     } else if (!worker->trainee.admitted || broker_is_frozen(broker)) {
         return;

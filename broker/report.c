@@ -159,7 +159,8 @@ void report_send(struct broker *broker)
                    .volume_sight = broker->mark.sight,
                    .mark_token = broker->mark.token,
                    .mark_age_ms = broker->now_ms - broker->mark.seen_at_ms,
-                   .round_trip_ms = broker->round_trip.ms},
+                   .round_trip_ms = broker->round_trip.ms,
+                   .saver_step = broker->saver_step},
     };
     struct report *report = &message.report;
     struct arena *arena = must(arena_new());

@@ -140,13 +140,29 @@ static void on_death(struct broker *broker, struct worker *worker, const struct 
     free(text);
 }
 
+/* It stays left or given up, as it was before this start. */
+static void on_saver_exit(struct broker *broker, struct worker *worker,
+                          const struct broker_event *event)
+{
+    struct process *process = &worker->process;
+    bool cut_short = !process->released && !process->told_to_end && !process->refused;
+    process->gone = !cut_short || process->hung || event->exit != EXIT_KILLED ||
+                    ++process->idle_deaths >= MAX_IDLE_KILLS;
+    process->start_at_ms = broker->now_ms + RESTART_PAUSE_MS;
+    if (cut_short && process->gone && !worker->completed)
+        report_note(broker, EVENT_WARNING, worker, "%s before it had saved the servers' state",
+                    tell_death(worker, event).text);
+}
+
 void roster_on_exit(struct broker *broker, struct worker *worker, const struct broker_event *event)
 {
     struct process *process = &worker->process;
     process->running = false;
     process->pid = 0;
     report_soon(broker);
-    if (process->refused || process->told_to_end || broker->plan->outcome == JOB_FAILED) {
+    if (process->only_saves) {
+        on_saver_exit(broker, worker, event);
+    } else if (process->refused || process->told_to_end || broker->plan->outcome == JOB_FAILED) {
         process->gone = true;
         process->failed = process->refused;
         if (broker->draining)
@@ -251,8 +267,24 @@ static void start_if_due(struct broker *broker, struct worker *worker)
     }
 }
 
+static void recall_saver(struct broker *broker)
+{
+    if (broker->guide->saver_step <= broker->saver_step || broker->workers_count == 0 ||
+        !broker->workers->process.gone)
+        return;
+    struct worker *worker = broker->workers;
+    broker->saver_step = broker->guide->saver_step;
+    worker->process.gone = worker->process.refused = worker->process.told_to_end = false;
+    worker->process.only_saves = true;
+    worker->process.idle_deaths = 0;
+    report_note(broker, EVENT_WARNING, worker,
+                "no worker is left, so %s is started again only to save the servers' state",
+                worker->name);
+}
+
 void roster_advance(struct broker *broker)
 {
+    recall_saver(broker);
     EACH (worker, broker, workers) {
         if (worker->process.running)
             end_if_due(broker, worker);

@@ -379,6 +379,8 @@ void steps_advance(struct broker *broker)
         if (!trainee->admitted && !trainee->ended &&
             trainee->digest == broker->guide->spec_digest) {
             trainee->admitted = worker->process.was_admitted = true;
+            /* The coordinator has the last worker that retires save, and then lets it go. */
+            trainee->retiring |= worker->process.only_saves;
             message_unref(broker->admitted_hello);
             broker->admitted_hello = message_ref(trainee->hello);
             trainee->needs_from = broker->head;

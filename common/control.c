@@ -114,9 +114,9 @@ SCHEMA(report, PLAIN(number), PLAIN(name), PLAIN(address), HEX(token), PLAIN(pid
        LIST(workers, worker_report), LIST(log, state_name), LIST(depots, inventory),
        PLAIN(skipped_save), PLAIN(lagged_save), LIST(notes, note), STRUCT(server, server_report),
        PLAIN(head_age_ms), PLAIN(clock_ms), STRUCT(readings, readings), STRUCT(traffic, traffic),
-       LIST(downloads, download), PLAIN(round_trip_ms), LIST(fingerprints, fingerprint),
-       PLAIN(save_problem), ENUM(volume_sight, volume_sight_names), HEX(mark_token),
-       PLAIN(mark_age_ms));
+       LIST(downloads, download), PLAIN(round_trip_ms), PLAIN(saver_step),
+       LIST(fingerprints, fingerprint), PLAIN(save_problem), ENUM(volume_sight, volume_sight_names),
+       HEX(mark_token), PLAIN(mark_age_ms));
 #undef SELF
 #define SELF struct guide
 SCHEMA(guide, PLAIN(answers), PLAIN(freeze), HEX(spec_digest), PLAIN(notes_taken),
@@ -124,8 +124,8 @@ SCHEMA(guide, PLAIN(answers), PLAIN(freeze), HEX(spec_digest), PLAIN(notes_taken
        STRUCT(round, round_facts), STRUCT(roll, roll), PLAIN(patience_ms), PLAIN(hang_timeout_ms),
        PLAIN(async), PLAIN(rounds), PLAIN(staleness), STRUCT(keep, keep), LIST(chores, chore),
        PLAIN(volume), HEX(volume_term), HEX(verification), PLAIN(drain), PLAIN(dismissed),
-       PLAIN(name_taken), PLAIN(full), PLAIN(head), HEX(archive), HEX(other_job_than),
-       HEX(coordinator), PLAIN(resumed_from), STRUCT(mark, volume_mark));
+       PLAIN(name_taken), PLAIN(full), PLAIN(head), HEX(archive), PLAIN(saver_step),
+       HEX(other_job_than), HEX(coordinator), PLAIN(resumed_from), STRUCT(mark, volume_mark));
 #undef SELF
 #define SELF struct refusal
 SCHEMA(refusal, HEX(spec_digest), PLAIN(reason));

@@ -261,6 +261,7 @@ struct report {
     enum volume_sight volume_sight; /* Of the marks with this token. */
     uint64_t mark_token, mark_age_ms;
     uint64_t round_trip_ms; /* To the coordinator. */
+    uint64_t saver_step;    /* The last of a guide that it has acted on. */
 };
 
 /* The coordinator's answer to a report. */
@@ -292,6 +293,7 @@ struct guide {
     struct volume_mark mark; /* No path unless the node is to leave one. */
     uint64_t head;           /* The job's, if this node has its latest plan. */
     uint64_t archive;        /* Its incarnation, or 0. */
+    uint64_t saver_step; /* If not 0, a worker is to be started only to save the servers' state. */
 };
 
 struct refusal {

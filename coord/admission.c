@@ -181,6 +181,9 @@ static void end_if_deserted(struct coord *coord)
             any_dead |= node->state == NODE_UP && worker->state == WORKER_DEAD;
         }
     }
+    coord->saver_node = shards_choose_saver(coord);
+    if (coord->saver_node != 0)
+        return;
     any_dead = any_dead && !has_outlived_its_dead(coord);
     char *blamed = any_dead ? blame_describe(coord) : NULL;
     if (any_dead)
@@ -195,6 +198,7 @@ static void end_if_deserted(struct coord *coord)
 void admission_advance(struct coord *coord)
 {
     struct error why_not;
+    coord->saver_node = 0;
     if (job_has_ended(coord->outcome) || !members_have_all_reported(coord))
         return;
     if (!coord->started && admission_may_start(coord, &why_not) && adoption_settle(coord)) {

@@ -304,6 +304,8 @@ const struct book *shards_best_book(const struct coord *coord, enum circle circl
 bool shards_node_has_any(const struct coord *coord, const struct node *node); /* That stand. */
 bool shards_are_open(const struct coord *coord); /* Each is in its place. */
 bool shards_can_spare(const struct coord *coord, const struct node *spared);
+/* With every worker gone: the node that is to start one to save the servers' state, or 0. */
+uint64_t shards_choose_saver(const struct coord *coord);
 bool shards_need_founder(const struct coord *coord);
 bool shards_explain_wait(const struct coord *coord, struct error *reason);
 

@@ -181,6 +181,7 @@ void members_guide(struct coord *coord, const struct node *node)
         .dismissed = node->dismissed,
         .head = node->report->plan == base_last_plan(coord) ? coord->head : 0,
         .archive = coord->archive.incarnation,
+        .saver_step = node->incarnation == coord->saver_node ? coord->head : 0,
         .coordinator = coord->random,
         .resumed_from = coord->record.resumed_from,
         .mark = node == &coord->archive ? (struct volume_mark){0} : volume_mark(coord)};

@@ -218,6 +218,23 @@ void shards_fill(struct coord *coord, struct base base, struct plan *plan)
     place_shards(coord, plan);
 }
 
+uint64_t shards_choose_saver(const struct coord *coord)
+{
+    const struct node *chosen = NULL;
+    if (!plan_has_servers(&coord->current.plan) || coord->head <= publish_saved_step(coord))
+        return 0;
+    EACH (node, coord, nodes) {
+        if (node->state != NODE_UP || node->report->workers_count == 0)
+            continue;
+        /* A program that did not get as far as the save would not do so elsewhere. */
+        if (node->report->saver_step >= coord->head)
+            return 0;
+        if (chosen == NULL || (chosen->excluded && !node->excluded))
+            chosen = node;
+    }
+    return chosen == NULL ? 0 : chosen->incarnation;
+}
+
 /* Only a worker can put the servers' state into the program's form, so a stop waits for one.
  * Only a signal, after which this machine may not have long, sets that a deadline. */
 void shards_advance(struct coord *coord)

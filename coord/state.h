@@ -354,6 +354,7 @@ struct coord {
     uint64_t routes_due_ms;
     uint64_t link_awaited_for, link_awaited_since_ms; /* A step whose results are beyond it. */
     uint64_t saver_seen_ms; /* When a stop in async mode last had a worker to save it. */
+    uint64_t saver_node;    /* The incarnation that is to start a worker for that, or 0. */
 
     uint64_t started_at_ms, ended_at_ms;
     uint64_t departed_nodes;                  /* That have been forgotten. */

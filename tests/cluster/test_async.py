@@ -166,7 +166,9 @@ def test_the_first_format_of_a_killed_job_with_unfinished_batches_still_opens(la
 
 @pytest.mark.parametrize("workers", [1, 3])
 @pytest.mark.parametrize(
-    "way", [{"quit_in": "*:20", "quit": "*:50"}, {"break_off": "*:20"}], ids=["depart", "leave"]
+    "way",
+    [{"quit_in": "*:20", "quit": "*:50"}, {"break_off": "*:20"}, {"exit": "*:20"}],
+    ids=["depart", "leave", "exit"],
 )
 def test_the_last_worker_to_leave_saves_what_the_servers_have(lab, way, workers):
     run_async(lab, workers=workers, **way).wait()

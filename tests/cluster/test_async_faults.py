@@ -138,9 +138,10 @@ def test_servers_join_and_drain(lab):
     assert_nothing_was_taken_back(lab)
 
 
-def test_a_batch_that_crashes_every_worker_ends_the_job_with_the_rest_saved(lab):
+@pytest.mark.parametrize("flags", [[], ["--max-restarts", 0]], ids=["restarted", "given-up"])
+def test_a_batch_that_crashes_every_worker_ends_the_job_with_the_rest_saved(lab, flags):
     lab.slow_down()
-    error = run_async(lab, workers=2, poison="*:25", dawdle_ms=5, epochs=30).wait(1).err
+    error = run_async(lab, *flags, workers=2, poison="*:25", dawdle_ms=5, epochs=30).wait(1).err
     assert "slot 0 of step 25 has failed" in error
     assert lab.status()["checkpoint"]["step"] >= sum(map(len, confirmed(lab).values())) >= 25
     lab.speed_up()

@@ -517,4 +517,24 @@ BY_SCENARIO = {
             ),
         ],
     },
+    "async-workers-exit-in-the-loop": {
+        "nobody is started to save the servers' state": [
+            ("coord/admission.c", "shards_choose_saver(coord)", "0"),
+        ],
+        "a worker that is started to save takes batches": [
+            ("broker/agent.c", " || worker->process.only_saves", ""),
+        ],
+        "a killed saver is not started again": [
+            ("broker/roster.c", "event->exit != EXIT_KILLED ||\n", "true ||\n"),
+        ],
+    },
+    "saver-exits-at-once": {
+        "every node tries to start a saver": [
+            (
+                "coord/shards.c",
+                "if (node->report->saver_step >= coord->head)\n            return 0;",
+                "if (node->report->saver_step >= coord->head)\n            continue;",
+            ),
+        ],
+    },
 }

@@ -124,6 +124,8 @@ static pace_status train(pace_job *job, FILE *log)
             pace_job_stop(job);
         if (is_due("BREAK_OFF", step.number))
             return pace_job_leave(job, true);
+        if (is_due("EXIT", step.number))
+            return PACE_OK;
         if (is_due("EVALUATE", step.number) && first_time("evaluated")) {
             pace_job_leave(job, true);
             hold();

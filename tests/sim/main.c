@@ -122,6 +122,7 @@ static void choose_settings(struct sim *sim)
     }
     if (sim->seed >= FIRST_ASYNC_SEED) {
         sim->options.async = true;
+        sim->quits_abruptly = sim->seed / 23 % 3 == 0;
         sim->options.exact = sim->all_stop = false;
         sim->options.staleness = chance_percent(chance, 50) ? chance_in(chance, 0, 12) : NEVER;
     }

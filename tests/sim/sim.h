@@ -199,7 +199,8 @@ struct sim {
     uint32_t leave_percent, depart_percent, map_every;
     uint64_t stop_at; /* Where the leader, or with `all_stop` each worker, stops the job. */
     bool all_stop;
-    uint64_t quit_at; /* Each worker departs instead of applying the result that leads here. */
+    uint64_t quit_at;    /* Each worker departs instead of applying the result that leads here. */
+    bool quits_abruptly; /* It exits there without leaving the loop. Only in async mode. */
     /* Values are checked after every step until a replica is damaged, and then only those that are
      * saved. If the damaged one may be lost before it is found out, not even those. */
     enum { NO_DAMAGE, DAMAGE_ALONE, DAMAGE_AMONG_FAULTS } damage;

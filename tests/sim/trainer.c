@@ -272,9 +272,11 @@ static bool maybe_quit(struct sim *sim, struct sim_worker *worker)
     if (loop_step(&worker->loop) + 1 != sim->quit_at || loop_step_is_discarded(&worker->loop))
         return false;
     sim_trace(sim, "%s.%u quits", worker->node->name, worker->index);
-    leave(sim, worker, false);
     worker->quitting = true;
-    secure(worker);
+    if (!sim->quits_abruptly) {
+        leave(sim, worker, false);
+        secure(worker);
+    }
     return true;
 }
 
@@ -367,6 +369,8 @@ static bool take_turn(struct sim *sim, struct sim_worker *worker)
         on_end(sim, worker);
     if (turn == TURN_GONE)
         on_gone(sim, worker);
+    if (worker->quitting && sim->quits_abruptly)
+        trainer_exit(sim, worker, EXIT_CLEAN);
     if (turn == TURN_SLOT && !loop->away && sim->poison.in_slot &&
         sim->poison.step == loop_step(loop) && sim->poison.slot == loop->slot)
         trainer_exit(sim, worker, EXIT_OWN_ERROR);

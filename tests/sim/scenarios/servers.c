@@ -156,6 +156,31 @@ static void leaver_cannot_reach_server(struct sim *sim)
     EXPECT(sim->coord_has_exited && !sim->failed && saved_step(sim) == sim->furthest);
 }
 
+/* With an even seed the worker that is to save is killed once. */
+static void async_workers_exit_in_the_loop(struct sim *sim)
+{
+    sim->options.async = sim->quits_abruptly = sim->may_stop = true;
+    sim->quit_at = 13;
+    start(sim, "011");
+    REACH(said(sim, "started again only to save") && sim->nodes[1].workers[0].life.alive);
+    uint64_t left_at = sim->furthest;
+    if (sim->seed % 2 == 0)
+        inflict(sim, "kill_worker", &sim->nodes[1]);
+    EXPECT(sim->coord_has_exited && !sim->failed && saved_step(sim) == left_at &&
+           sim->furthest == left_at);
+}
+
+/* The job must end all the same, and say what it has lost. */
+static void saver_exits_at_once(struct sim *sim)
+{
+    sim->options.async = sim->quits_abruptly = sim->may_stop = sim->may_lose = true;
+    sim->quit_at = 13;
+    start(sim, "011");
+    REACH(said(sim, "started again only to save") && sim->nodes[1].workers[0].life.alive);
+    end_worker(sim, &sim->nodes[1]);
+    EXPECT(sim->failed && said(sim, "on are lost") && !said(sim, "started again"));
+}
+
 const struct scenario servers_scenarios[] = {
     {"sequencer-is-cut-off", sequencer_is_cut_off},
     {"only-server-drains", only_server_drains},
@@ -166,5 +191,7 @@ const struct scenario servers_scenarios[] = {
     {"last-async-worker-leaves", last_async_worker_leaves},
     {"stop-without-workers", stop_without_workers},
     {"leaver-cannot-reach-server", leaver_cannot_reach_server},
+    {"async-workers-exit-in-the-loop", async_workers_exit_in_the_loop},
+    {"saver-exits-at-once", saver_exits_at_once},
     {NULL},
 };
