@@ -497,6 +497,8 @@ void parting_let_go(struct broker *broker, struct worker *worker); /* In async m
 uint64_t parting_saved_step(const struct broker *broker);          /* Published, or copied here. */
 bool parting_is_done_with(const struct broker *broker, struct share_id id);
 bool parting_is_safe(const struct broker *broker); /* No step would go with this node. */
+bool parting_lacks_saver(
+    const struct broker *broker); /* In async mode, with no coordinator to ask. */
 void parting_advance(struct broker *broker);
 
 /* Returns whether it is to be written. */

@@ -38,6 +38,12 @@ uint64_t parting_saved_step(const struct broker *broker)
                    lineage_holds(&broker->plan->lineage, parted) ? parted.step : 0);
 }
 
+bool parting_lacks_saver(const struct broker *broker)
+{
+    return node_must_save(broker) && plan_has_servers(broker->plan) &&
+           !job_has_ended(broker->plan->outcome) && broker->head > parting_saved_step(broker);
+}
+
 static bool is_being_written(const struct broker *broker)
 {
     const struct open_share *share;

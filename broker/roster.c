@@ -249,7 +249,8 @@ static bool may_start(const struct broker *broker, const struct process *process
 static void start_if_due(struct broker *broker, struct worker *worker)
 {
     struct process *process = &worker->process;
-    if (is_leaving(broker) || broker->draining || job_has_ended(broker->plan->outcome)) {
+    if (is_leaving(broker) || (broker->draining && !process->only_saves) ||
+        job_has_ended(broker->plan->outcome)) {
         process->gone = true;
         report_soon(broker);
     } else if (may_start(broker, process) && broker_is_due(broker, process->start_at_ms)) {
@@ -269,11 +270,15 @@ static void start_if_due(struct broker *broker, struct worker *worker)
 
 static void recall_saver(struct broker *broker)
 {
-    if (broker->guide->saver_step <= broker->saver_step || broker->workers_count == 0 ||
-        !broker->workers->process.gone)
-        return;
+    uint64_t step =
+        max_u64(broker->guide->saver_step, parting_lacks_saver(broker) ? broker->head : 0);
     struct worker *worker = broker->workers;
-    broker->saver_step = broker->guide->saver_step;
+    EACH (each, broker, workers)
+        if (!each->process.gone)
+            return;
+    if (step <= broker->saver_step || worker == NULL || is_leaving(broker))
+        return;
+    broker->saver_step = step;
     worker->process.gone = worker->process.refused = worker->process.told_to_end = false;
     worker->process.only_saves = true;
     worker->process.idle_deaths = 0;

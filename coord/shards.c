@@ -218,21 +218,28 @@ void shards_fill(struct coord *coord, struct base base, struct plan *plan)
     place_shards(coord, plan);
 }
 
+static int fitness_to_save(const struct node *node)
+{
+    return node_is_connected(node) + (node->state == NODE_UP);
+}
+
 uint64_t shards_choose_saver(const struct coord *coord)
 {
     const struct node *chosen = NULL;
-    if (!plan_has_servers(&coord->current.plan) || coord->head <= publish_saved_step(coord))
-        return 0;
+    bool served = false;
     EACH (node, coord, nodes) {
-        if (node->state != NODE_UP || node->report->workers_count == 0)
+        served |= shards_node_has_any(coord, node);
+        if (!node_is_member(node) || node->report->workers_count == 0)
             continue;
         /* A program that did not get as far as the save would not do so elsewhere. */
-        if (node->report->saver_step >= coord->head)
+        if (node->state == NODE_UP && node->report->saver_step >= coord->head)
             return 0;
-        if (chosen == NULL || (chosen->excluded && !node->excluded))
+        if (node->report->saver_step < coord->head &&
+            (chosen == NULL || fitness_to_save(node) > fitness_to_save(chosen)))
             chosen = node;
     }
-    return chosen == NULL ? 0 : chosen->incarnation;
+    return served && chosen != NULL && coord->head > publish_saved_step(coord) ? chosen->incarnation
+                                                                               : 0;
 }
 
 /* Only a worker can put the servers' state into the program's form, so a stop waits for one.

@@ -532,9 +532,14 @@ BY_SCENARIO = {
         "every node tries to start a saver": [
             (
                 "coord/shards.c",
-                "if (node->report->saver_step >= coord->head)\n            return 0;",
-                "if (node->report->saver_step >= coord->head)\n            continue;",
+                "saver_step >= coord->head)\n            return 0;",
+                "saver_step >= coord->head)\n            continue;",
             ),
+        ],
+    },
+    "deserted-server-leaves-unwatched": {
+        "only a coordinator has a saver started": [
+            ("broker/roster.c", "parting_lacks_saver(broker)", "false"),
         ],
     },
 }

@@ -181,6 +181,18 @@ static void saver_exits_at_once(struct sim *sim)
     EXPECT(sim->failed && said(sim, "on are lost") && !said(sim, "started again"));
 }
 
+static void deserted_server_leaves_unwatched(struct sim *sim)
+{
+    sim->options.async = sim->quits_abruptly = sim->may_stop = true;
+    sim->quit_at = 13;
+    start(sim, "1");
+    REACH(sim->furthest >= 10);
+    inflict(sim, "drain_all_unwatched", sim->nodes);
+    REACH(said(sim, "n0 exits"));
+    uint64_t left_at = sim->furthest;
+    EXPECT(left_at == sim->quit_at - 1 && saved_step(sim) >= left_at);
+}
+
 const struct scenario servers_scenarios[] = {
     {"sequencer-is-cut-off", sequencer_is_cut_off},
     {"only-server-drains", only_server_drains},
@@ -193,5 +205,6 @@ const struct scenario servers_scenarios[] = {
     {"leaver-cannot-reach-server", leaver_cannot_reach_server},
     {"async-workers-exit-in-the-loop", async_workers_exit_in_the_loop},
     {"saver-exits-at-once", saver_exits_at_once},
+    {"deserted-server-leaves-unwatched", deserted_server_leaves_unwatched},
     {NULL},
 };
