@@ -58,7 +58,7 @@ void broker_free(struct broker *broker)
     EACH (worker, broker, workers) {
         agent_stand_down(broker, worker);
         message_unref(worker->trainee.hello);
-
+        message_unref(worker->withheld);
         maps_forget(worker);
         free(worker->process.error);
         free(worker->process.late_error);
@@ -407,8 +407,10 @@ static void on_worker_event(struct broker *broker, const struct broker_event *ev
         world_on_worker_message(broker, worker, event->message);
     if (event->kind == ON_LINK_CLOSED)
         (job ? steps_detach : world_detach)(broker, worker);
-    if (event->kind == ON_WORKER_EXITED)
+    if (event->kind == ON_WORKER_EXITED) {
+        parting_settle_withheld(broker, worker, event->exit == EXIT_CLEAN);
         roster_on_exit(broker, worker, event);
+    }
     if (event->kind == ON_WORKER_STARTED) {
         worker->process.pid = event->pid;
         report_soon(broker);

@@ -27,6 +27,7 @@ struct process {
     bool only_saves;     /* It had gone, and has been started to save the servers' state. */
     struct whereabouts last_seen; /* When its link closed. */
     uint64_t started_at_ms, start_at_ms, signal_at_ms;
+    uint64_t startup_ms; /* From its start to its admission, the last time. */
     char *error, *late_error;
 };
 
@@ -95,6 +96,7 @@ struct trainee {
     uint64_t suspect_step;        /* Whose state follows a gradient that was not finite, or 0. */
     struct state_name not_finite; /* The last state whose weights were not. */
     uint64_t securing, securing_since_ms; /* As in the report. */
+    bool withholds;                       /* As in struct secure. */
     bool has_verdict, must_save;          /* From the coordinator, on that. */
     uint64_t fingerprint_until_ms; /* While it owes one on leaving: how long that is awaited. */
     uint64_t parting_until_ms; /* While it owes a parting save: until when that holds others up. */
@@ -140,6 +142,7 @@ struct worker {
     bool completed, led; /* This process was told that the job is complete, and that it leads. */
     struct process process;
     struct trainee trainee;
+    struct message *withheld; /* A SNAPSHOT that waits for the process's exit status. */
     struct bench bench;
     struct ranked ranked;
     struct occupation occupation;
@@ -491,7 +494,10 @@ void checks_clear(struct broker *broker);
 /* parting.c: saves of the whole state by those who leave. */
 bool parting_holds_back(const struct broker *broker, const struct worker *worker); /* From steps. */
 bool parting_owes_fingerprint(const struct broker *broker, const struct trainee *trainee);
-void parting_on_secure(struct broker *broker, struct worker *worker, uint64_t serial);
+void parting_on_secure(struct broker *broker, struct worker *worker, const struct secure *request);
+void parting_withhold(struct broker *broker, struct worker *worker, struct message *snapshot);
+void parting_settle_withheld(struct broker *broker, struct worker *worker, bool accepted);
+struct state_name parting_withheld(const struct worker *worker); /* Its plan is 0 for none. */
 void parting_on_verdict(struct broker *broker, const struct secure *verdict);
 void parting_let_go(struct broker *broker, struct worker *worker); /* In async mode. */
 uint64_t parting_saved_step(const struct broker *broker);          /* Published, or copied here. */

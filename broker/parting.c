@@ -68,9 +68,50 @@ static struct share_id begin(struct broker *broker, struct worker *worker, struc
     return (struct share_id){parting_save_id(broker->plan->series, state), 0, 1};
 }
 
-void parting_on_secure(struct broker *broker, struct worker *worker, uint64_t serial)
+struct state_name parting_withheld(const struct worker *worker)
 {
-    worker->trainee.securing = serial;
+    return worker->withheld == NULL ? (struct state_name){0}
+                                    : worker->withheld->snapshot.save.state;
+}
+
+void parting_withhold(struct broker *broker, struct worker *worker, struct message *snapshot)
+{
+    worker->trainee.parting_until_ms = 0;
+    parting_settle_withheld(broker, worker, false);
+    if (!names_equal(worker->trainee.not_finite, snapshot->snapshot.save.state))
+        worker->withheld = message_ref(snapshot);
+    report_soon(broker);
+}
+
+static bool is_worth_saving(const struct broker *broker, struct state_name state)
+{
+    return state.step > parting_saved_step(broker) &&
+           (broker->plan->base.plan == 0 || lineage_holds(&broker->plan->lineage, state));
+}
+
+void parting_settle_withheld(struct broker *broker, struct worker *worker, bool accepted)
+{
+    struct message *snapshot = worker->withheld;
+    if (accepted && is_worth_saving(broker, parting_withheld(worker)) &&
+        parting_on_snapshot(broker, worker, snapshot->snapshot, true))
+        saves_on_snapshot(broker, snapshot);
+    message_unref(snapshot);
+    worker->withheld = NULL;
+}
+
+/* One such copy is enough for all of the node's workers that are in doubt. */
+static bool is_withheld(const struct broker *broker, struct state_name state)
+{
+    EACH (worker, broker, workers)
+        if (names_equal(parting_withheld(worker), state))
+            return true;
+    return false;
+}
+
+void parting_on_secure(struct broker *broker, struct worker *worker, const struct secure *request)
+{
+    worker->trainee.securing = request->serial;
+    worker->trainee.withholds = request->withhold;
     worker->trainee.securing_since_ms = broker->now_ms;
     worker->trainee.has_verdict = false;
     report_soon(broker);
@@ -122,7 +163,8 @@ static void answer(struct broker *broker, struct worker *worker)
     bool stands = trainee_is_active(trainee) && trainee->holds.plan != 0 && !trainee->loading &&
                   lineage_holds(&broker->plan->lineage, state);
     bool saves = stands && (!trainee->has_verdict || trainee->must_save) &&
-                 state.step > parting_saved_step(broker);
+                 state.step > parting_saved_step(broker) &&
+                 !(trainee->withholds && is_withheld(broker, state));
     if (saves && !may_begin(broker, worker))
         return;
     struct secure secure = {trainee->securing,
@@ -219,9 +261,12 @@ static struct worker *furthest(struct broker *broker)
 void parting_advance(struct broker *broker)
 {
     struct parting *parting = &broker->parting;
-    EACH (worker, broker, workers)
+    EACH (worker, broker, workers) {
+        if (!is_worth_saving(broker, parting_withheld(worker)))
+            parting_settle_withheld(broker, worker, false);
         if (worker->trainee.securing != 0)
             answer(broker, worker);
+    }
     seal(broker);
     tell_of_save(broker);
     struct worker *worker = job_has_ended(broker->plan->outcome) ? NULL : furthest(broker);

@@ -72,6 +72,7 @@ static struct worker_report describe(const struct broker *broker, const struct w
         .attendance = attendance_of(broker, worker),
         .securing = trainee->has_verdict ? 0 : trainee->securing,
         .owes_fingerprint = parting_owes_fingerprint(broker, trainee),
+        .withheld = parting_withheld(worker),
         .awaits_servers = trainee->agent.leaving,
         .holds = trainee->ended ? (struct state_name){0} : trainee->holds,
         .applied = trainee->progress.state,

@@ -12,6 +12,8 @@ enum {
     MAX_IDLE_KILLS = 10,
     /* A program that never comes to the step loop counts as working after this long. */
     SETTLED_MS = 60000,
+    /* A worker that is started to save gets that long, and this many times its last start-up. */
+    STARTUP_TIMES = 3,
     /* When a job fails, workers get this long to say so themselves, and then to obey SIGTERM. */
     REPORT_GRACE_MS = 1000,
     TERMINATE_GRACE_MS = 3000,
@@ -149,7 +151,7 @@ static void on_saver_exit(struct broker *broker, struct worker *worker,
     process->gone = !cut_short || process->hung || event->exit != EXIT_KILLED ||
                     ++process->idle_deaths >= MAX_IDLE_KILLS;
     process->start_at_ms = broker->now_ms + RESTART_PAUSE_MS;
-    if (cut_short && process->gone && !worker->completed)
+    if (cut_short && process->gone)
         report_note(broker, EVENT_WARNING, worker, "%s before it had saved the servers' state",
                     tell_death(worker, event).text);
 }
@@ -160,7 +162,7 @@ void roster_on_exit(struct broker *broker, struct worker *worker, const struct b
     process->running = false;
     process->pid = 0;
     report_soon(broker);
-    if (process->only_saves) {
+    if (process->only_saves && !worker->completed) {
         on_saver_exit(broker, worker, event);
     } else if (process->refused || process->told_to_end || broker->plan->outcome == JOB_FAILED) {
         process->gone = true;
@@ -189,6 +191,7 @@ void roster_begin_round(struct worker *worker)
 {
     struct process *process = &worker->process;
     process->gone = process->failed = process->refused = process->told_to_end = false;
+    process->only_saves = false;
     process->starts_in_round = 0;
     process->start_at_ms = 0;
 }
@@ -272,11 +275,15 @@ static void recall_saver(struct broker *broker)
 {
     uint64_t step =
         max_u64(broker->guide->saver_step, parting_lacks_saver(broker) ? broker->head : 0);
-    struct worker *worker = broker->workers;
-    EACH (each, broker, workers)
+    struct worker *worker = NULL;
+    EACH (each, broker, workers) {
         if (!each->process.gone)
             return;
-    if (step <= broker->saver_step || worker == NULL || is_leaving(broker))
+        if (worker == NULL || each->process.commits > worker->process.commits)
+            worker = each;
+    }
+    if (step <= broker->saver_step || worker == NULL || is_leaving(broker) ||
+        round_is_fixed(broker))
         return;
     broker->saver_step = step;
     worker->process.gone = worker->process.refused = worker->process.told_to_end = false;
@@ -287,10 +294,20 @@ static void recall_saver(struct broker *broker)
                 worker->name);
 }
 
+/* Its program may be waiting for the other ranks, which have not been started. */
+static bool saver_is_overdue(struct broker *broker, const struct process *process)
+{
+    return process->only_saves && !process->was_admitted &&
+           broker_is_due(broker,
+                         process->started_at_ms + SETTLED_MS + STARTUP_TIMES * process->startup_ms);
+}
+
 void roster_advance(struct broker *broker)
 {
     recall_saver(broker);
     EACH (worker, broker, workers) {
+        if (worker->process.running && saver_is_overdue(broker, &worker->process))
+            roster_kill_as_hung(broker, worker);
         if (worker->process.running)
             end_if_due(broker, worker);
         else if (!worker->process.gone)

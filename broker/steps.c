@@ -163,7 +163,7 @@ static void on_progress(struct broker *broker, struct worker *worker, struct pro
 }
 
 /* A SNAPSHOT, or the news that there is none. */
-static void on_snapshot(struct broker *broker, struct worker *worker, const struct message *message)
+static void on_snapshot(struct broker *broker, struct worker *worker, struct message *message)
 {
     struct trainee *trainee = &worker->trainee;
     struct no_snapshot failure = message->type == MSG_NO_SNAPSHOT
@@ -181,6 +181,10 @@ static void on_snapshot(struct broker *broker, struct worker *worker, const stru
             donor_keep(broker, failure.id.save.state, message->data);
         else
             donor_on_failure(broker, worker, failure.problem);
+        return;
+    }
+    if (parts && made && trainee->withholds && !trainee->served) {
+        parting_withhold(broker, worker, message);
         return;
     }
     bool wanted = !parts || parting_on_snapshot(broker, worker, failure.id, made);
@@ -220,12 +224,15 @@ void steps_on_message(struct broker *broker, struct worker *worker, struct messa
     if (message->type == MSG_RETIRE && message->retire.for_good && !worker->trainee.departing)
         on_departure(broker, &worker->trainee);
     if (message->type == MSG_SECURE)
-        parting_on_secure(broker, worker, message->secure.serial);
+        parting_on_secure(broker, worker, &message->secure);
     if (message->type == MSG_LEAVE) {
         worker->trainee.away = message->leave.away;
         worker->trainee.securing = 0;
-        if (!message->leave.away)
+        if (!message->leave.away) {
             worker->trainee.parting_until_ms = worker->trainee.fingerprint_until_ms = 0;
+            worker->trainee.withholds = false;
+            parting_settle_withheld(broker, worker, false);
+        }
         maps_forget(worker);
     }
     if (message->type == MSG_STOP || message->type == MSG_RETIRE || message->type == MSG_LEAVE ||
@@ -379,6 +386,7 @@ void steps_advance(struct broker *broker)
         if (!trainee->admitted && !trainee->ended &&
             trainee->digest == broker->guide->spec_digest) {
             trainee->admitted = worker->process.was_admitted = true;
+            worker->process.startup_ms = broker->now_ms - worker->process.started_at_ms;
             /* The coordinator has the last worker that retires save, and then lets it go. */
             trainee->retiring |= worker->process.only_saves;
             message_unref(broker->admitted_hello);

@@ -3,7 +3,10 @@
 #include <dirent.h>
 #include <errno.h>
 #include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -15,6 +18,8 @@
 
 /* A search of the worker's descriptors is costly, so one that has failed is repeated less often. */
 enum { GUARD_MS = 50, LONGEST_GUARD_MS = 3200 };
+
+enum { MOST_STRANGERS = 1024 };
 
 static long variable(const char *name)
 {
@@ -37,101 +42,133 @@ static ino_t socket_inode(pid_t pid, int fd)
     return found && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
 }
 
-static bool is_tcp_on(int fd, uint16_t port)
+static bool is_loopback(const struct in6_addr *address)
 {
-    struct sockaddr_in6 own = {0};
-    int protocol = 0;
-    getsockopt(fd, SOL_SOCKET, SO_PROTOCOL, &protocol, &(socklen_t){sizeof protocol});
-    return protocol == IPPROTO_TCP &&
-           getsockname(fd, (struct sockaddr *)&own, &(socklen_t){sizeof own}) == 0 &&
-           ntohs(own.sin6_port) == port;
+    return IN6_IS_ADDR_LOOPBACK(address) ||
+           (IN6_IS_ADDR_V4MAPPED(address) && address->s6_addr[12] == IN_LOOPBACKNET);
 }
 
-enum caller { NO_CALLER, LOCAL_CALLER, STRANGER };
-
-static enum caller caller_of(int fd)
-{
-    union {
-        struct sockaddr any;
-        struct sockaddr_in v4;
-        struct sockaddr_in6 v6;
-    } peer = {0};
-    if (getpeername(fd, &peer.any, &(socklen_t){sizeof peer}) != 0)
-        return NO_CALLER;
-    const struct in6_addr *v6 = &peer.v6.sin6_addr;
-    bool local = peer.any.sa_family == AF_INET
-                     ? ntohl(peer.v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET
-                     : IN6_IS_ADDR_LOOPBACK(v6) ||
-                           (IN6_IS_ADDR_V4MAPPED(v6) && v6->s6_addr[12] == IN_LOOPBACKNET);
-    return local ? LOCAL_CALLER : STRANGER;
-}
-
-/* What one process has on the port. */
-struct store {
-    int listener, number; /* Our copy of it or -1, and its own descriptor. */
+/* Who is on a port. The kernel's tables tell that also of sockets that we may not touch. */
+struct port_use {
+    ino_t listener;
     bool called_locally;
-    int refusal; /* An errno, if its sockets are out of our reach. */
+    ino_t strangers[MOST_STRANGERS]; /* Connections from other machines. */
+    uint32_t strangers_count;
 };
 
-static struct store find_store(pid_t pid, uint16_t port, bool dismiss_strangers)
+/* An address is there as one or four words, in hexadecimal. IPv4 is mapped to IPv6. */
+static struct in6_addr parse_address(const char *hex)
 {
-    struct store store = {-1};
-    int process = (int)syscall(SYS_pidfd_open, pid, 0);
-    DIR *fds = opendir(path_format("/proc/%d/fd", (int)pid).text);
-    for (struct dirent *entry; fds != NULL && (entry = readdir(fds)) != NULL;) {
-        int number = (int)strtol(entry->d_name, NULL, 10);
-        if (socket_inode(pid, number) == 0)
-            continue;
-        int fd = (int)syscall(SYS_pidfd_getfd, process, number, 0);
-        int listens = 0;
-        if (fd < 0 && (errno == EPERM || errno == ENOSYS))
-            store.refusal = errno;
-        if (fd >= 0 && is_tcp_on(fd, port)) {
-            store.called_locally |= caller_of(fd) == LOCAL_CALLER;
-            if (dismiss_strangers && caller_of(fd) == STRANGER)
-                shutdown(fd, SHUT_RDWR);
-            getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &(socklen_t){sizeof listens});
-        }
-        if (listens && store.listener < 0)
-            store = (struct store){fd, number, store.called_locally};
-        else
-            close_socket(&fd);
+    struct in6_addr address = {.s6_addr32[2] = htonl(0xffff)};
+    size_t words = strlen(hex) / 8;
+    for (size_t i = 0; i < words; i++) {
+        char word[9] = "";
+        memcpy(word, hex + 8 * i, 8);
+        address.s6_addr32[4 - words + i] = (uint32_t)strtoul(word, NULL, 16);
     }
-    if (fds != NULL)
-        closedir(fds);
+    return address;
+}
+
+static void read_table(const char *path, uint16_t port, struct port_use *use)
+{
+    char line[256], own_port[5], peer[33], state[3], inode[21];
+    FILE *table = fopen(path, "re");
+    if (table == NULL)
+        return;
+    while (fgets(line, sizeof line, table) != NULL) {
+        if (sscanf(line, "%*s %*[0-9A-F]:%4s %32[0-9A-F]:%*s %2s %*s %*s %*s %*s %*s %20s",
+                   own_port, peer, state, inode) != 4 ||
+            strtoul(own_port, NULL, 16) != port)
+            continue;
+        struct in6_addr address = parse_address(peer);
+        if (strtoul(state, NULL, 16) == TCP_LISTEN)
+            use->listener = strtoull(inode, NULL, 10);
+        else if (is_loopback(&address))
+            use->called_locally |= strtoul(state, NULL, 16) == TCP_ESTABLISHED;
+        else if (use->strangers_count < MOST_STRANGERS)
+            use->strangers[use->strangers_count++] = strtoull(inode, NULL, 10);
+    }
+    fclose(table);
+}
+
+static struct port_use look_at(uint16_t port)
+{
+    struct port_use use = {0};
+    read_table("/proc/net/tcp", port, &use);
+    read_table("/proc/net/tcp6", port, &use);
+    return use;
+}
+
+/* The descriptor that the process has of that socket, or -1. */
+static int find_descriptor(pid_t pid, ino_t inode)
+{
+    int found = -1;
+    DIR *fds = inode == 0 ? NULL : opendir(path_format("/proc/%d/fd", (int)pid).text);
+    if (fds == NULL)
+        return -1;
+    for (struct dirent *entry; found < 0 && (entry = readdir(fds)) != NULL;) {
+        int number = (int)strtol(entry->d_name, NULL, 10);
+        if (socket_inode(pid, number) == inode)
+            found = number;
+    }
+    closedir(fds);
+    return found;
+}
+
+/* Our own descriptor of it, or -1. */
+static int take_hold(pid_t pid, int number)
+{
+    int process = (int)syscall(SYS_pidfd_open, pid, 0);
+    int fd = process < 0 ? -1 : (int)syscall(SYS_pidfd_getfd, process, number, 0);
+    int cause = errno;
     close_socket(&process);
-    return store;
+    errno = cause;
+    return fd;
+}
+
+static void dismiss_strangers(pid_t pid, uint16_t port)
+{
+    struct port_use use = look_at(port);
+    EACH (inode, &use, strangers) {
+        int fd = take_hold(pid, find_descriptor(pid, *inode));
+        shutdown(fd, SHUT_RDWR);
+        close_socket(&fd);
+    }
+}
+
+static bool tie_store_of(struct store_guard *guard, pid_t pid, ino_t listener)
+{
+    int number = find_descriptor(pid, listener);
+    if (number < 0)
+        return false;
+    int fd = take_hold(pid, number);
+    bool tied = fd >= 0 && setsockopt(fd, SOL_SOCKET, SO_BINDTODEVICE, "lo", sizeof "lo") == 0;
+    /* Otherwise the process has just closed it, or has ended. */
+    if (!tied && (errno == EPERM || errno == ENOSYS))
+        guard->refusal = errno;
+    close_socket(&fd);
+    if (!tied)
+        return false;
+    *guard = (struct store_guard){guard->port, pid, number, listener};
+    dismiss_strangers(pid, guard->port);
+    return true;
 }
 
 /* Rank 0 calls its own store at once. If not over loopback, then the script has chosen another
  * address, which the other ranks need too. */
-static bool tie_store_of(struct store_guard *guard, pid_t pid)
-{
-    struct store store = find_store(pid, guard->port, false);
-    struct stat status;
-    bool ours = store.listener >= 0 && store.called_locally && fstat(store.listener, &status) == 0;
-    bool tied =
-        ours && setsockopt(store.listener, SOL_SOCKET, SO_BINDTODEVICE, "lo", sizeof "lo") == 0;
-    if (ours ? !tied : store.refusal != 0)
-        guard->refusal = ours ? errno : store.refusal;
-    close_socket(&store.listener);
-    if (!tied)
-        return false;
-    *guard = (struct store_guard){guard->port, pid, store.number, status.st_ino};
-    store = find_store(pid, guard->port, true);
-    close_socket(&store.listener);
-    return true;
-}
-
 static bool tie_store(struct store_guard *guard)
 {
     bool tied = false;
-    DIR *processes = opendir("/proc");
+    struct port_use use = look_at(guard->port);
+    /* A child may have outlived the descriptor that we know of. */
+    if (use.listener == guard->inode)
+        return true;
+    DIR *processes = use.called_locally ? opendir("/proc") : NULL;
     if (processes == NULL)
         return false;
     for (struct dirent *entry; !tied && (entry = readdir(processes)) != NULL;) {
         pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-        tied = pid > 0 && is_descendant(pid) && tie_store_of(guard, pid);
+        tied = pid > 0 && is_descendant(pid) && tie_store_of(guard, pid, use.listener);
     }
     closedir(processes);
     return tied;

@@ -96,9 +96,9 @@ SCHEMA(note, PLAIN(number), ENUM(kind, event_kind_names), PLAIN(worker), PLAIN(t
 SCHEMA(worker_report, PLAIN(start), PLAIN(pid), PLAIN(restarts), PLAIN(gpu),
        ENUM(state, worker_state_names), PLAIN(gone), PLAIN(admitted), PLAIN(ready), PLAIN(led),
        PLAIN(attached), STRUCT(attendance, attendance), PLAIN(securing), PLAIN(owes_fingerprint),
-       PLAIN(awaits_servers), STRUCT(holds, state_name), STRUCT(applied, state_name), PLAIN(step),
-       PLAIN(commits), PLAIN(failed_in), PLAIN(error), PLAIN(late_error), STRUCT(wait, group_wait),
-       STRUCT(workload, workload));
+       STRUCT(withheld, state_name), PLAIN(awaits_servers), STRUCT(holds, state_name),
+       STRUCT(applied, state_name), PLAIN(step), PLAIN(commits), PLAIN(failed_in), PLAIN(error),
+       PLAIN(late_error), STRUCT(wait, group_wait), STRUCT(workload, workload));
 #undef SELF
 #define SELF struct download
 SCHEMA(download, ENUM(kind, download_kind_names), HEX(from), PLAIN(received), PLAIN(size),

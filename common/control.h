@@ -179,7 +179,8 @@ struct worker_report {
     bool led;      /* It has been told that the job is complete, as the leader. */
     bool attached; /* Its link for the step loop is open. */
     struct attendance attendance;
-    uint64_t securing;     /* The serial of its open request; see struct secure. */
+    uint64_t securing;          /* The serial of its open request; see struct secure. */
+    struct state_name withheld; /* Of a copy that is saved if the worker exits with status 0. */
     bool owes_fingerprint; /* It is leaving the loop, and has yet to show the state that it has. */
     bool awaits_servers;   /* It is leaving the loop, and needs their state to save it. */
     struct state_name holds; /* Its state, once it has applied what it has been given. */

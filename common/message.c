@@ -57,7 +57,7 @@ SCHEMA(retire, PLAIN(for_good));
 #undef SELF
 #define SELF struct secure
 SCHEMA(secure, PLAIN(serial), PLAIN(worker), PLAIN(must_save), STRUCT(check, check_order),
-       STRUCT(share, share_id));
+       STRUCT(share, share_id), PLAIN(withhold));
 #undef SELF
 #define SELF struct no_snapshot
 SCHEMA(no_snapshot, STRUCT(id, share_id), PLAIN(problem));

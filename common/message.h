@@ -126,6 +126,7 @@ struct secure {
     bool must_save;  /* with its verdict. */
     struct check_order check;
     struct share_id share;
+    bool withhold; /* From the worker: its copy counts only if it exits with status 0. */
 };
 
 struct no_snapshot {

@@ -45,12 +45,6 @@ struct action *outbox_take(struct outbox *outbox)
     return action;
 }
 
-void outbox_move(struct outbox *to, struct outbox *from)
-{
-    DL_CONCAT(to->actions, from->actions);
-    from->actions = NULL;
-}
-
 void action_free(struct action *action)
 {
     span_drop(&action->data);

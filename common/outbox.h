@@ -55,7 +55,6 @@ void outbox_do(struct outbox *outbox, enum action_kind kind, uint64_t target, co
 /* The oldest action, which the caller frees, or NULL. */
 struct action *outbox_take(struct outbox *outbox);
 void action_free(struct action *action);
-void outbox_move(struct outbox *to, struct outbox *from); /* All actions, to the end of `to`. */
 void outbox_clear(struct outbox *outbox);
 
 /* The message as its receiver would get it. NULL on failure. */

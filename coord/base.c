@@ -294,6 +294,26 @@ static bool awaits_save(struct coord *coord, struct state_name live)
     return true;
 }
 
+/* A worker's link closes some time before its exit status is known. */
+static bool awaits_exit(struct coord *coord, struct state_name live)
+{
+    EACH (node, coord, nodes) {
+        EACH (worker, node->report, workers) {
+            if (!node_is_member(node) || worker->attached ||
+                !lineage_holds(&coord->record.lineage, worker->withheld) ||
+                worker->withheld.step <= max_u64(live.step, publish_saved_step(coord)))
+                continue;
+            must_replace(
+                &coord->waiting_for,
+                "waiting for %s.%td to exit; if its status is 0, its state of step %" PRIu64
+                " is saved",
+                node->name, worker - node->report->workers, worker->withheld.step);
+            return true;
+        }
+    }
+    return false;
+}
+
 /* A node that has just come back may have saved the state that went with it. */
 static bool awaits_census(struct coord *coord, struct state_name live)
 {
@@ -341,6 +361,8 @@ static bool choose_while_running(struct coord *coord, struct base *base)
     *base = (struct base){.name = live_base(coord, MEMBERS),
                           .rolls_back = coord->record.spoilt_from != 0};
     if (!base->rolls_back && awaits_holder(coord, base->name))
+        return false;
+    if (!base->rolls_back && awaits_exit(coord, base->name))
         return false;
     if (awaits_census(coord, base->name) || awaits_save(coord, base->name))
         return false;

@@ -20,7 +20,10 @@ static void tell_progress(struct coord *coord)
                    ? coord->now_ms >= coord->progress_told_ms + OPEN_ENDED_PROGRESS_MS
                    : coord->now_ms >= coord->progress_told_ms + PROGRESS_MS &&
                          progress->state.step >= coord->progress_told + total / PROGRESS_EVENTS;
-    if (isnan(progress->lr) || !(due || coord->progress_told == 0 || progress->state.step == total))
+    /* A state that has only been loaded has no loss. */
+    bool is_loaded = isnan(progress->loss) && progress->state.step == coord->current.plan.base.step;
+    if (is_loaded || isnan(progress->lr) ||
+        !(due || coord->progress_told == 0 || progress->state.step == total))
         return;
     coord->progress_told = progress->state.step;
     coord->progress_told_ms = coord->now_ms;

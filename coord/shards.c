@@ -11,6 +11,8 @@ enum {
      * that is about as many times slower. */
     STALENESS_PER_WORKER = 8,
     MOST_DOUBLINGS = 20,
+    /* Nodes that are asked in turn to start a worker that saves. */
+    MOST_SAVERS = 3,
 };
 
 uint32_t shards_count_workers(const struct coord *coord)
@@ -218,28 +220,31 @@ void shards_fill(struct coord *coord, struct base base, struct plan *plan)
     place_shards(coord, plan);
 }
 
+/* A node whose workers have trained is known to be able to run the program. */
 static int fitness_to_save(const struct node *node)
 {
-    return node_is_connected(node) + (node->state == NODE_UP);
+    bool has_trained = false;
+    EACH (worker, node->report, workers)
+        has_trained |= worker->commits > 0;
+    return 4 * has_trained + 2 * node_is_connected(node) + (node->state == NODE_UP);
 }
 
 uint64_t shards_choose_saver(const struct coord *coord)
 {
     const struct node *chosen = NULL;
+    uint32_t tries = 0;
     bool served = false;
     EACH (node, coord, nodes) {
         served |= shards_node_has_any(coord, node);
         if (!node_is_member(node) || node->report->workers_count == 0)
             continue;
-        /* A program that did not get as far as the save would not do so elsewhere. */
-        if (node->state == NODE_UP && node->report->saver_step >= coord->head)
-            return 0;
-        if (node->report->saver_step < coord->head &&
-            (chosen == NULL || fitness_to_save(node) > fitness_to_save(chosen)))
+        if (node->report->saver_step >= coord->head)
+            tries++;
+        else if (chosen == NULL || fitness_to_save(node) > fitness_to_save(chosen))
             chosen = node;
     }
-    return served && chosen != NULL && coord->head > publish_saved_step(coord) ? chosen->incarnation
-                                                                               : 0;
+    bool wanted = served && coord->head > publish_saved_step(coord) && !rounds_are_fixed(coord);
+    return wanted && chosen != NULL && tries < MOST_SAVERS ? chosen->incarnation : 0;
 }
 
 /* Only a worker can put the servers' state into the program's form, so a stop waits for one.

@@ -149,7 +149,6 @@ void pace_job_free(pace_job *job)
     standby_finish(&job->standby, &job->loop.share_pool);
     standby_finish(&job->copy_standby, &job->loop.copy_pool);
     job_quit_crew(job);
-    outbox_clear(&job->withheld);
     loop_clear(&job->loop);
     device_close(job->device);
     uplink_clear(&job->uplink);

@@ -27,8 +27,6 @@ struct pace_job {
     atomic_bool preempted;
     bool retiring;     /* The broker has been told of that. */
     pace_status asked; /* PACE_SAVE_STATE or PACE_LOAD_STATE while the caller is doing that. */
-    bool withholds;    /* See pace_job_withhold(). */
-    struct outbox withheld;
     uint64_t polling_since_us; /* 0 unless the loop's last turn was TURN_POLL. */
     uint64_t slot_began_us, slots_us, slots_timed; /* In this step. */
     uint64_t result_at_ms, trim_at_ms;

@@ -112,12 +112,8 @@ static pace_status save(pace_job *job)
         standby_finish(&job->standby, &job->loop.share_pool);
         standby_finish(&job->copy_standby, &job->loop.copy_pool);
     }
-    if (job->withholds && job_send(job, true) != PACE_OK)
-        return job->failure;
     if (!loop_save(&job->loop, &job->state))
         return JOB_FAIL(job, PACE_NO_MEMORY, "%s", job->loop.error.text);
-    if (job->withholds)
-        outbox_move(&job->withheld, &job->loop.outbox);
     return job_send(job, true);
 }
 
@@ -241,8 +237,6 @@ pace_status pace_next_step(pace_job *job, pace_step *step)
     /* A request of pace_job_secure() may have been left unanswered. */
     if (returns)
         job->asked = PACE_OK;
-    if (pace_job_withhold(job, false) != PACE_OK)
-        return job->failure;
     if (job->uplink.channel != NULL && job->loop.end == NULL)
         sigterm_catch(job);
     /* After a long time outside the library, the news may be that the step is done. */
@@ -369,6 +363,14 @@ pace_status pace_job_leave(pace_job *job, bool applied)
     return status;
 }
 
+pace_status pace_job_withhold(pace_job *job)
+{
+    pace_status status = job_check(job);
+    if (status == PACE_OK)
+        job->loop.withholds = true;
+    return status;
+}
+
 pace_status pace_job_secure(pace_job *job)
 {
     enum loop_turn turn;
@@ -388,22 +390,10 @@ pace_status pace_job_secure(pace_job *job)
     return status;
 }
 
-pace_status pace_job_withhold(pace_job *job, bool withhold)
-{
-    pace_status status = job_check(job);
-    if (status != PACE_OK)
-        return status;
-    job->withholds = withhold && job->loop.away;
-    if (withhold || job->withheld.actions == NULL)
-        return PACE_OK;
-    outbox_move(&job->loop.outbox, &job->withheld);
-    return job_send(job, true);
-}
-
 pace_status pace_job_depart(pace_job *job)
 {
     enum loop_turn turn;
-    pace_status status = pace_job_withhold(job, false);
+    pace_status status = job_check(job);
     if (status != PACE_OK || !job->started || job->loop.end != NULL)
         return status;
     if (!job->loop.departing) {

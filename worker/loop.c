@@ -240,7 +240,7 @@ static enum loop_turn next_step(struct loop *loop)
         finish_step(loop);
     if (loop->away && loop->end == NULL)
         loop_tell(loop, (struct message){MSG_LEAVE, .leave.away = false});
-    loop->away = false;
+    loop->away = loop->withholds = false;
     loop->securing = 0;
     if (async)
         return loop_async_next_step(loop);

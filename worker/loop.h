@@ -100,6 +100,7 @@ struct loop {
     uint64_t not_finite;          /* Slots so far. */
     struct bytes never_finite;    /* See `exemptions` in state_check.h. */
     uint64_t securing, securings; /* The open request's serial or 0, and the last. */
+    bool withholds;               /* As in struct secure. */
     struct loop_map map;
     const struct end *end;
     bool out_of_memory;

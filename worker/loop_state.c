@@ -130,7 +130,8 @@ void loop_secure(struct loop *loop)
     if ((!loop->layout.spec->async && loop->progress.state.step == 0) || loop->end != NULL)
         return;
     loop->securing = ++loop->securings;
-    loop_tell(loop, (struct message){MSG_SECURE, .secure.serial = loop->securing});
+    loop_tell(loop, (struct message){MSG_SECURE,
+                                     .secure = {loop->securing, .withhold = loop->withholds}});
 }
 
 /* The answer overtakes the results that wait for the worker's return. */
@@ -151,7 +152,7 @@ enum loop_turn loop_next_securing(struct loop *loop)
     if (loop->securing == 0)
         return TURN_GONE;
     if (message == NULL)
-        return loop_owes_copy(loop, loop->inbox) ? TURN_SAVE : TURN_WAIT;
+        return !loop->withholds && loop_owes_copy(loop, loop->inbox) ? TURN_SAVE : TURN_WAIT;
     DL_DELETE(loop->inbox, message);
     DL_PREPEND(loop->inbox, message);
     return TURN_SAVE;

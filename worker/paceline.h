@@ -335,10 +335,11 @@ pace_status pace_job_leave(pace_job *job, bool applied);
  * ends without the steps fails. */
 pace_status pace_job_secure(pace_job *job);
 
-/* For a program that has left the loop on an error, and does not know yet whether it will accept
- * its state. While this is set, what pace_job_secure() copies stays in this process, and is lost
- * with it. Clearing it hands the copy on, as do pace_next_step() and pace_job_depart(). */
-pace_status pace_job_withhold(pace_job *job, bool withhold);
+/* For a program that leaves the loop on an error, which may have cut an update short. Call it
+ * before pace_job_leave() or pace_job_secure(). In sync mode the copy that those make then becomes
+ * a checkpoint only if this process exits with status 0. It holds until the next pace_next_step().
+ */
+pace_status pace_job_withhold(pace_job *job);
 
 /* Leaves for good, before the program exits. If no other worker has the newest state, this waits
  * until that is in a checkpoint. If the last result has been applied, say so first, with

@@ -171,7 +171,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "job_preempt": (None,),
     "job_leave": (c_int, c_bool),
     "job_secure": (c_int,),
-    "job_withhold": (c_int, c_bool),
+    "job_withhold": (c_int,),
     "job_depart": (c_int,),
     "job_run_dry": (c_int,),
     "job_set_gpu": (c_int, c_int),

@@ -160,7 +160,7 @@ class Job:
         self._loop: weakref.ref[Generator[Step, None, None]] | None = None
         self._digest_on_leaving: int | None = None
         self._abandoned = (-1, 0)
-        self._in_map = self._map_failed = False
+        self._in_map = self._map_failed = self._in_doubt = self._has_kept_loop = False
         self._watch()
         self._replica.at_clean_exit(self._depart)
 
@@ -264,12 +264,13 @@ class Job:
         except BaseException as reason:
             # The script's own exception may be on its way, and must be the one that is shown.
             with contextlib.suppress(Error, Stopped, TypeError):
-                self._leave(by_script=not isinstance(reason, Error | Stopped))
-                if isinstance(reason, GeneratorExit) and is_left_on_purpose():
-                    replica.secure(withhold=False)
-                elif self._digest_on_leaving is not None:
-                    # The update may be half done, unless the script goes on as if all were well.
-                    replica.secure(withhold=True)
+                self._leave(
+                    by_script=not (self._has_kept_loop or isinstance(reason, Error | Stopped))
+                )
+                # After an exception the update may be half done, and only the exit status tells.
+                self._in_doubt = not (isinstance(reason, GeneratorExit) and is_left_on_purpose())
+                if not self._in_doubt or self._digest_on_leaving is not None:
+                    replica.secure(withhold=self._in_doubt)
             raise
         finally:
             replica.handle_preemption(False)
@@ -318,6 +319,7 @@ class Job:
             self._close_loop()
             self._replica.depart()
         elif self._run is not None:
+            self._has_kept_loop = True
             self._close_loop()
             self._replica.refuse_to_save(
                 "has kept the iterator of job.steps()", "`del` that after the `break`"
@@ -325,9 +327,7 @@ class Job:
         elif self._digest_on_leaving is None:
             return
         elif self._digest_on_leaving == self._replica.state.digest():
-            self._replica.depart()
-        else:
-            self._replica.hand_on_copy()
+            self._replica.depart(in_doubt=self._in_doubt)
 
     def _watch(self) -> None:
         replica, framework = self._replica, self._replica.framework

@@ -217,20 +217,18 @@ class Replica:
     def secure(self, withhold: bool) -> None:
         """After leaving the loop: saves the state, unless a worker in the loop has it.
 
-        With `withhold` the copy counts only once this worker returns, departs or hands it on.
+        With `withhold`, the copy counts only if this process exits with status 0.
         """
-        if self._preemption is not None and not self.handle.is_forked:
-            self.handle.call(lib.pace_job_withhold, withhold)
-            self.wait(lib.pace_job_secure)
+        if self._preemption is None or self.handle.is_forked:
+            return
+        if withhold:
+            self.handle.call(lib.pace_job_withhold)
+        self.wait(lib.pace_job_secure)
 
-    def hand_on_copy(self) -> None:
-        with contextlib.suppress(Error, Stopped):
-            self.handle.call(lib.pace_job_withhold, False)
-
-    def depart(self) -> None:
+    def depart(self, in_doubt: bool = False) -> None:
         """If the job has failed meanwhile, `paceline run` says so."""
         with contextlib.suppress(Error, Stopped):
-            self.wait(lib.pace_job_depart)
+            self.wait(lib.pace_job_secure if in_doubt else lib.pace_job_depart)
 
     def refuse_to_save(self, cause: str, remedy: str) -> None:
         warnings.warn(

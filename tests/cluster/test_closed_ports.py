@@ -135,17 +135,18 @@ os.execv(sys.argv[1], sys.argv[1:])
 
 LISTEN = """
 import os, socket, sys, time
-with socket.create_server((sys.argv[1], int(os.environ["MASTER_PORT"]))):
+port = int(os.environ["MASTER_PORT"])
+with socket.create_server((sys.argv[1], port)), socket.create_connection((sys.argv[2], port)):
     print("listening")
     while not os.path.exists("release"):
         time.sleep(0.01)
 """
 
 
-def listen_in_a_container(lab, host, address, *flags):
+def listen_in_a_container(lab, host, address, *flags, dialled="127.0.0.1"):
     flags = ["--dir", lab.dir, "--master-port", PORT, *flags]
     container = [*host.enter, sys.executable, "-c", AS_IN_A_CONTAINER]
-    worker = [sys.executable, "-c", LISTEN, address]
+    worker = [sys.executable, "-c", LISTEN, address, dialled]
     return lab.start(*container, PACELINE, "run", *flags, "--", *worker)
 
 
@@ -157,11 +158,13 @@ def test_a_store_that_cannot_be_closed_fails_the_job_by_name(lab, network):
 
 @pytest.mark.parametrize(
     ("address", "flags", "ports"),
-    [("127.0.0.1", [], []), ("0.0.0.0", ["--open-master-port"], [PORT])],
+    [("127.0.0.1", [], []), ("0.0.0.0", ["--open-master-port"], [PORT]), ("", [], [PORT])],
+    ids=["on loopback", "by the flag", "dialled at the machine's address"],
 )
 def test_a_store_that_need_not_be_closed_is_left_alone(lab, network, address, flags, ports):
     host, other = network.add_host(), network.add_host()
-    run = listen_in_a_container(lab, host, address, *flags)
+    dialled = "127.0.0.1" if address else host.address
+    run = listen_in_a_container(lab, host, address, *flags, dialled=dialled)
     wait_for(lambda: "listening" in run.out, "the store listen")
     assert all(open_ports(lab, host, other) == ports for _ in range(10))
     lab.release()

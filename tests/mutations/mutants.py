@@ -528,18 +528,31 @@ BY_SCENARIO = {
             ("broker/roster.c", "event->exit != EXIT_KILLED ||\n", "true ||\n"),
         ],
     },
-    "saver-exits-at-once": {
-        "every node tries to start a saver": [
-            (
-                "coord/shards.c",
-                "saver_step >= coord->head)\n            return 0;",
-                "saver_step >= coord->head)\n            continue;",
-            ),
-        ],
-    },
     "deserted-server-leaves-unwatched": {
         "only a coordinator has a saver started": [
             ("broker/roster.c", "parting_lacks_saver(broker)", "false"),
+        ],
+    },
+    "savers-fail": {
+        "only one node tries to start a saver": [
+            ("coord/shards.c", "MOST_SAVERS = 3", "MOST_SAVERS = 1"),
+        ],
+        "a saver may take for ever to start": [
+            (
+                "broker/roster.c",
+                "return process->only_saves && !process->was_admitted",
+                "return false && !process->was_admitted",
+            ),
+        ],
+    },
+    "leavers-in-doubt-exit-cleanly": {
+        "go back before the exit status of a leaver in doubt is known": [
+            ("coord/base.c", "awaits_exit(coord, base->name)", "false"),
+        ],
+    },
+    "leaver-in-doubt-crashes": {
+        "save a withheld copy whatever the exit status": [
+            ("broker/broker.c", "event->exit == EXIT_CLEAN", "true"),
         ],
     },
 }

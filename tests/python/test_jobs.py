@@ -106,8 +106,9 @@ def test_a_state_that_is_changed_after_the_loop_has_been_saved_before(lab, kit, 
     assert_undisturbed(lab, kit, workers=1)
 
 
-def test_an_exception_between_two_updates_saves_no_half_step(lab, kit):
-    process = run(lab, kit, steps=9, raise_in_update="*:4").wait()
+@pytest.mark.parametrize("own_exit", ["", 1], ids=["uncaught", "caught"])
+def test_an_exception_between_two_updates_saves_no_half_step(lab, kit, own_exit):
+    process = run(lab, kit, steps=9, raise_in_update="*:4", own_exit=own_exit).wait()
     assert "resuming from" not in process.err
     assert_undisturbed(lab, kit, workers=1)
 

@@ -118,6 +118,7 @@ static void choose_settings(struct sim *sim)
     }
     if (sim->seed % 23 == 7 && !sim->poison.in_slot && sim->severity != LASTING) {
         sim->quit_at = 1 + sim->seed / 23 % SIM_STEPS;
+        sim->quits_in_doubt = sim->seed / 23 % 3 == 1;
         sim->may_stop = true;
     }
     if (sim->seed >= FIRST_ASYNC_SEED) {

@@ -201,6 +201,7 @@ struct sim {
     bool all_stop;
     uint64_t quit_at;    /* Each worker departs instead of applying the result that leads here. */
     bool quits_abruptly; /* It exits there without leaving the loop. Only in async mode. */
+    bool quits_in_doubt; /* It has its copy withheld, and never departs. */
     /* Values are checked after every step until a replica is damaged, and then only those that are
      * saved. If the damaged one may be lost before it is found out, not even those. */
     enum { NO_DAMAGE, DAMAGE_ALONE, DAMAGE_AMONG_FAULTS } damage;

@@ -27,6 +27,9 @@ void trainer_exit(struct sim *sim, struct sim_worker *worker, enum exit_kind exi
     free(worker->ballast);
     free(worker->marks);
     tell(sim, worker, (struct broker_event){.kind = ON_LINK_CLOSED});
+    /* An interpreter takes a while to shut down. */
+    if (worker->quitting && sim->quits_in_doubt)
+        worker->life.last_out_ms += chance_in(&sim->chance, 100, 1000);
     tell(sim, worker,
          (struct broker_event){ON_WORKER_EXITED, .exit = exit, .how = "died", .last_words = ""});
 }
@@ -273,6 +276,7 @@ static bool maybe_quit(struct sim *sim, struct sim_worker *worker)
         return false;
     sim_trace(sim, "%s.%u quits", worker->node->name, worker->index);
     worker->quitting = true;
+    worker->loop.withholds = sim->quits_in_doubt;
     if (!sim->quits_abruptly) {
         leave(sim, worker, false);
         secure(worker);
@@ -309,6 +313,8 @@ static enum loop_turn next_turn(const struct sim *sim, struct sim_worker *worker
     struct loop *loop = &worker->loop;
     if (worker->securing)
         return loop_next_securing(loop);
+    if (worker->quitting && sim->quits_in_doubt)
+        return TURN_GONE;
     if (worker->quitting && !loop->departing)
         loop_depart(loop);
     if (loop->departing)

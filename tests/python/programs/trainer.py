@@ -162,4 +162,10 @@ if __name__ == "__main__":
     if setting("pretend"):
         pretend(kit_of(setting("kit")))
     trainer = Trainer(kit_of(setting("kit")))
-    write_final(state=trainer.run(), finished=trainer.job.finished, leader=trainer.job.leader)
+    try:
+        state = trainer.run()
+    except KeyError:
+        if not setting("own_exit"):
+            raise
+        sys.exit(3)
+    write_final(state=state, finished=trainer.job.finished, leader=trainer.job.leader)

@@ -189,6 +189,29 @@ static void last_leaver_falls_silent(struct sim *sim)
     EXPECT(sim->coord_has_exited && !sim->failed && saved_step(sim) >= sim->furthest);
 }
 
+/* An error has ended both loops, and the scripts have caught it. */
+static void leavers_in_doubt_exit_cleanly(struct sim *sim)
+{
+    sim->quits_in_doubt = true;
+    start_to_quit(sim);
+    EXPECT(sim->coord_has_exited && !sim->failed && saved_step(sim) == sim->quit_at - 1);
+}
+
+static void leaver_in_doubt_crashes(struct sim *sim)
+{
+    struct sim_worker *worker = sim->nodes->workers;
+    sim->severity = LETHAL;
+    sim->seed |= 1; /* With an even one it would exit at once. */
+    sim->quits_in_doubt = sim->may_stop = true;
+    sim->quit_at = 13;
+    start(sim, "1");
+    REACH(worker->quitting && !worker->securing);
+    strike(sim, "crash", "n0.0");
+    trainer_exit(sim, worker, EXIT_OWN_ERROR);
+    sim->quit_at = 0;
+    EXPECT(said(sim, "going back to step 0") && sim->furthest == SIM_STEPS);
+}
+
 const struct scenario leaving_scenarios[] = {
     {"last-holders-leave", last_holders_leave},
     {"nodes-leave-without-coordinator", nodes_leave_without_coordinator},
@@ -201,5 +224,7 @@ const struct scenario leaving_scenarios[] = {
     {"stop-loses-steps", stop_loses_steps},
     {"stop-after-going-back", stop_after_going_back},
     {"last-leaver-falls-silent", last_leaver_falls_silent},
+    {"leavers-in-doubt-exit-cleanly", leavers_in_doubt_exit_cleanly},
+    {"leaver-in-doubt-crashes", leaver_in_doubt_crashes},
     {NULL},
 };

@@ -167,18 +167,22 @@ static void async_workers_exit_in_the_loop(struct sim *sim)
     if (sim->seed % 2 == 0)
         inflict(sim, "kill_worker", &sim->nodes[1]);
     EXPECT(sim->coord_has_exited && !sim->failed && saved_step(sim) == left_at &&
-           sim->furthest == left_at);
+           sim->furthest == left_at && sim->nodes[2].workers[0].life.number == 1);
 }
 
-/* The job must end all the same, and say what it has lost. */
-static void saver_exits_at_once(struct sim *sim)
+/* The first exits at once, and the second never reaches its loop. The job must end all the same. */
+static void savers_fail(struct sim *sim)
 {
     sim->options.async = sim->quits_abruptly = sim->may_stop = sim->may_lose = true;
     sim->quit_at = 13;
     start(sim, "011");
     REACH(said(sim, "started again only to save") && sim->nodes[1].workers[0].life.alive);
     end_worker(sim, &sim->nodes[1]);
-    EXPECT(sim->failed && said(sim, "on are lost") && !said(sim, "started again"));
+    struct life *second = &sim->nodes[2].workers[0].life;
+    while (!second->alive)
+        step_or_fail(sim, "no other node has tried");
+    second->paused_until_ms = NEVER;
+    EXPECT(sim->failed && said(sim, "on are lost"));
 }
 
 static void deserted_server_leaves_unwatched(struct sim *sim)
@@ -187,10 +191,14 @@ static void deserted_server_leaves_unwatched(struct sim *sim)
     sim->quit_at = 13;
     start(sim, "1");
     REACH(sim->furthest >= 10);
-    inflict(sim, "drain_all_unwatched", sim->nodes);
-    REACH(said(sim, "n0 exits"));
+    hosts_kill_coord(sim);
+    REACH(said(sim, "n0.0 quits"));
     uint64_t left_at = sim->furthest;
-    EXPECT(left_at == sim->quit_at - 1 && saved_step(sim) >= left_at);
+    strike(sim, "drain", "n0");
+    hosts_tell_broker(sim, sim->nodes, 100, (struct broker_event){.kind = ON_DRAIN});
+    REACH(said(sim, "n0 exits"));
+    restart_coord(sim);
+    EXPECT(saved_step(sim) >= left_at);
 }
 
 const struct scenario servers_scenarios[] = {
@@ -204,7 +212,7 @@ const struct scenario servers_scenarios[] = {
     {"stop-without-workers", stop_without_workers},
     {"leaver-cannot-reach-server", leaver_cannot_reach_server},
     {"async-workers-exit-in-the-loop", async_workers_exit_in_the_loop},
-    {"saver-exits-at-once", saver_exits_at_once},
+    {"savers-fail", savers_fail},
     {"deserted-server-leaves-unwatched", deserted_server_leaves_unwatched},
     {NULL},
 };
