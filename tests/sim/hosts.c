@@ -124,7 +124,7 @@ static void step_coord(struct sim *sim, struct coord_event event)
     }
     event.now_ms = sim->now_ms;
     uint64_t wake_at = coord_step(sim->coord, &event);
-    for (struct action *action; (action = outbox_take(&sim->coord_outbox)) != NULL;
+    for (struct action *action; (action = sim_take(sim, &sim->coord_outbox)) != NULL;
          action_free(action)) {
         if (action->kind == TO_DATABASE)
             to_database(sim, action);
@@ -283,7 +283,8 @@ static void step_broker(struct sim *sim, struct sim_node *node, struct broker_ev
         servers_check_plan(sim, &event.message->plan);
     }
     uint64_t wake_at = broker_step(node->broker, &event);
-    for (struct action *action; (action = outbox_take(&node->outbox)) != NULL; action_free(action))
+    for (struct action *action; (action = sim_take(sim, &node->outbox)) != NULL;
+         action_free(action))
         perform(sim, node, action);
     set_timer(sim, wake_at,
               (struct sim_event){.kind = SIM_BROKER_EVENT, .life = &node->life, .node = node});

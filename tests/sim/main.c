@@ -1,5 +1,6 @@
 /* simulator FIRST_SEED COUNT runs many seeds. simulator SEED replays one, and tells its story.
- * With a scenario's name in front, or `scenarios` for all, the seeds only vary its timing. */
+ * With a scenario's name in front, or `scenarios` for all, the seeds only vary its timing.
+ * With --hash first, it prints a hash of every action, which refactoring must leave unchanged. */
 #include <ctype.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -50,6 +51,18 @@ void sim_trace(struct sim *sim, const char *format, ...)
     if (sim->verbose)
         tell(sim, format, arguments);
     va_end(arguments);
+}
+
+struct action *sim_take(struct sim *sim, struct outbox *outbox)
+{
+    struct action *action = outbox_take(outbox);
+    if (action == NULL || sim->actions_hash == NULL)
+        return action;
+    const uint64_t head[] = {sim->now_ms, action->kind, action->target, action->data.size,
+                             action->rows.size};
+    uint64_t hash = XXH3_64bits_withSeed(head, sizeof head, *sim->actions_hash);
+    *sim->actions_hash = XXH3_64bits_withSeed(action->bytes.data, action->bytes.size, hash);
+    return action;
 }
 
 /* A window takes up to 7 seconds, as 8 MiB do at 10 Mbit/s, and a state is up to four windows. */
@@ -259,6 +272,8 @@ bool sim_step(struct sim *sim)
 
 struct counts {
     uint64_t runs, faults, nccl_rounds;
+    bool hashes;
+    uint64_t hash;
 };
 
 static void simulate(const struct scenario *scenario, uint64_t seed, bool verbose,
@@ -268,7 +283,9 @@ static void simulate(const struct scenario *scenario, uint64_t seed, bool verbos
     sim->seed = sim->chance.seed = seed;
     sim->scenario = scenario;
     sim->verbose = verbose;
-    sim_uses_codec = seed % 41 < 6;
+    sim->actions_hash = counts->hashes ? &counts->hash : NULL;
+    /* The quicker way would show the layout of the structs. */
+    sim_uses_codec = counts->hashes || seed % 41 < 6;
     if (scenario != NULL) {
         scenario->play(sim);
     } else {
@@ -300,8 +317,8 @@ static const struct scenario *scenario_at(size_t index)
 
 static int show_usage(void)
 {
-    fputs("usage: simulator SEED [COUNT]\n"
-          "       simulator SCENARIO [SEED [COUNT]]\n"
+    fputs("usage: simulator [--hash] SEED [COUNT]\n"
+          "       simulator [--hash] SCENARIO [SEED [COUNT]]\n"
           "SCENARIO is `scenarios` for all, or one of:\n",
           stderr);
     for (size_t i = 0; scenario_at(i) != NULL; i++)
@@ -311,6 +328,9 @@ static int show_usage(void)
 
 int main(int argc, char **argv)
 {
+    struct counts counts = {.hashes = argc > 1 && strcmp(argv[1], "--hash") == 0};
+    argc -= counts.hashes;
+    argv += counts.hashes;
     const char *name = argc > 1 && !isdigit((unsigned char)argv[1][0]) ? argv[1] : NULL;
     bool all = name != NULL && strcmp(name, "scenarios") == 0;
     char **numbers = argv + 1 + (name != NULL);
@@ -320,7 +340,7 @@ int main(int argc, char **argv)
     uint64_t first = numbers_count > 0 ? strtoull(numbers[0], NULL, 10) : 1;
     uint64_t count = numbers_count > 1 ? strtoull(numbers[1], NULL, 10) : 1;
     bool verbose = numbers_count < 2 && !all;
-    struct counts counts = {0};
+
     for (uint64_t seed = first; seed < first + count; seed++) {
         if (name == NULL)
             simulate(NULL, seed, verbose, &counts);
@@ -333,5 +353,7 @@ int main(int argc, char **argv)
     printf("%" PRIu64 " %s passed, with %" PRIu64 " faults and %" PRIu64 " rounds of NCCL\n",
            counts.runs, name == NULL ? "seeds" : "runs of scenarios", counts.faults,
            counts.nccl_rounds);
+    if (counts.hashes)
+        printf("the hash of their actions is %016" PRIx64 "\n", counts.hash);
     return 0;
 }

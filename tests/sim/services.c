@@ -81,7 +81,7 @@ static void serve(struct sim *sim, struct sim_node *node, enum depot_kind kind,
         sim_trace(sim, "%s loses power in a file operation", node->name);
         faults_cut_power(sim, node);
     }
-    for (struct action *action; (action = outbox_take(&service->outbox)) != NULL;
+    for (struct action *action; (action = sim_take(sim, &service->outbox)) != NULL;
          action_free(action))
         tell_broker(sim, node,
                     (struct broker_event){ON_SERVICE_MESSAGE, .depot = kind,

@@ -199,6 +199,7 @@ struct sim {
     uint32_t leave_percent, depart_percent, map_every;
     uint64_t stop_at; /* Where the leader, or with `all_stop` each worker, stops the job. */
     bool all_stop;
+    uint64_t *actions_hash; /* NULL unless it is wanted. */
     uint64_t quit_at;    /* Each worker departs instead of applying the result that leads here. */
     bool quits_abruptly; /* It exits there without leaving the loop. Only in async mode. */
     bool quits_in_doubt; /* It has its copy withheld, and never departs. */
@@ -251,7 +252,8 @@ static inline bool sim_may_leave_unsaved(const struct sim *sim)
 }
 
 /* main.c */
-extern bool sim_uses_codec; /* See carrier.c. */
+extern bool sim_uses_codec;                                      /* See carrier.c. */
+struct action *sim_take(struct sim *sim, struct outbox *outbox); /* outbox_take(), for the hash. */
 __attribute__((noreturn)) void sim_fail(const struct sim *sim, const char *format, ...)
     PRINTF_LIKE(2, 3);
 void sim_trace(struct sim *sim, const char *format, ...) PRINTF_LIKE(2, 3);

@@ -47,7 +47,7 @@ void trainer_preempt(struct sim *sim, struct sim_worker *worker)
 /* A worker that is stuck in an abort says nothing more. */
 static void send_outbox(struct sim *sim, struct sim_worker *worker)
 {
-    for (struct action *action; (action = outbox_take(&worker->loop.outbox)) != NULL;
+    for (struct action *action; (action = sim_take(sim, &worker->loop.outbox)) != NULL;
          action_free(action))
         if (!worker->gpu.stuck)
             tell(sim, worker,
