@@ -20,11 +20,13 @@ enum { FORMAT_VERSION = 1 };
 enum { HASH_TAIL_SIZE = 20 };
 
 #define SELF struct manifest_share
-SCHEMA(manifest_share, PLAIN(file), PLAIN(size), HEX(hash), PLAIN(begin), PLAIN(end));
+SCHEMA(manifest_share, PLAIN(file, "file"), PLAIN(size, "size"), HEX(hash, "hash"),
+       PLAIN(begin, "begin"), PLAIN(end, "end"));
 #undef SELF
 #define SELF struct manifest
-SCHEMA(manifest, PLAIN(format), PLAIN(version), STRUCT(id, save_id), STRUCT(job, spec),
-       PLAIN(threads), LIST(shares, manifest_share), STRUCT(state, tree), PLAIN(resumed_from));
+SCHEMA(manifest, PLAIN(format, "format"), PLAIN(version, "version"), STRUCT(id, save_id, "id"),
+       STRUCT(job, spec, "job"), PLAIN(threads, "threads"), LIST(shares, manifest_share, "shares"),
+       STRUCT(state, tree, "state"), PLAIN(resumed_from, "resumed_from"));
 #undef SELF
 
 static json_t *describe(const struct manifest *manifest)

@@ -80,12 +80,12 @@ static json_t *from_field(const struct field *field, const char *value, enum jso
 
 json_t *json_from_struct(const struct schema *schema, const void *value, enum json_style style)
 {
-    if (schema->fields[0].name == NULL)
+    if (schema->fields[0].key == NULL)
         return from_field(schema->fields, value, JSON_ALL_FIELDS);
     json_t *object = must(json_object());
     EACH (field, schema, fields) {
         json_t *member = from_field(field, value, style);
-        if (member != NULL && json_object_set_new(object, field->name, member) != 0)
+        if (member != NULL && json_object_set_new(object, field->key, member) != 0)
             out_of_memory();
     }
     return object;
@@ -162,18 +162,18 @@ static bool to_field(const struct field *field, const json_t *json, char *value,
         *(double *)member = NAN;
     return absent || to_scalar(field, json, member) ||
            FAIL(error, "\"%s\" has a value that it cannot have",
-                field->name == NULL ? "an item" : field->name);
+                field->key == NULL ? "an item" : field->key);
 }
 
 bool json_to_struct(const struct schema *schema, const json_t *json, void *value,
                     struct arena *arena, struct error *error)
 {
-    if (schema->fields[0].name == NULL)
+    if (schema->fields[0].key == NULL)
         return to_field(schema->fields, json, value, arena, error);
     if (json != NULL && !json_is_object(json))
-        return FAIL(error, "an object with \"%s\" was expected", schema->fields[0].name);
+        return FAIL(error, "an object with \"%s\" was expected", schema->fields[0].key);
     EACH (field, schema, fields)
-        if (!to_field(field, json_object_get(json, field->name), value, arena, error))
+        if (!to_field(field, json_object_get(json, field->key), value, arena, error))
             return false;
     return true;
 }

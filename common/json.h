@@ -1,4 +1,4 @@
-/* json.h: structs as JSON objects, keyed by field name.
+/* json.h: structs as JSON objects, with the keys of their schemas.
  *
  * A missing key reads as zero and an unknown one is ignored, so stored formats can gain fields. */
 #ifndef PACE_JSON_H

@@ -3,10 +3,10 @@
 #include <string.h>
 
 #define SELF struct state_name
-SCHEMA(state_name, PLAIN(step), PLAIN(plan));
+SCHEMA(state_name, PLAIN(step, "step"), PLAIN(plan, "plan"));
 #undef SELF
 #define SELF struct lineage
-SCHEMA(lineage, LIST(starts, state_name));
+SCHEMA(lineage, LIST(starts, state_name, "starts"));
 #undef SELF
 
 struct state_name lineage_at(const struct lineage *lineage, uint64_t step)

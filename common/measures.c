@@ -17,7 +17,7 @@ SCHEMA(curve, PLAIN(name), PLAIN(logged), PLAIN(from), LIST(points, point));
 SCHEMA(readings, PLAIN(number), LIST(curves, curve));
 #undef SELF
 #define SELF struct metric
-SCHEMA(metric, PLAIN(name), PLAIN(step), MEASURE(value));
+SCHEMA(metric, PLAIN(name, "name"), PLAIN(step, "step"), MEASURE(value, "value"));
 #undef SELF
 #define SELF struct metrics
 SCHEMA(metrics, LIST(items, metric));

@@ -11,19 +11,21 @@ static const struct field id_field = {.kind = FIELD_HEX};
 const struct schema id_schema = {sizeof(uint64_t), &id_field, 1};
 
 #define SELF struct save_id
-SCHEMA(save_id, HEX(series), PLAIN(attempt), STRUCT(state, state_name));
+SCHEMA(save_id, HEX(series, "series"), PLAIN(attempt, "attempt"),
+       STRUCT(state, state_name, "state"));
 #undef SELF
 #define SELF struct share_id
 SCHEMA(share_id, STRUCT(save, save_id), PLAIN(share), PLAIN(shares));
 #undef SELF
 #define SELF struct share_file
-SCHEMA(share_file, PLAIN(size), HEX(hash));
+SCHEMA(share_file, PLAIN(size, "size"), HEX(hash, "hash"));
 #undef SELF
 #define SELF struct placement
-SCHEMA(placement, PLAIN(name), HEX(shares));
+SCHEMA(placement, PLAIN(name, "name"), HEX(shares, "shares"));
 #undef SELF
 #define SELF struct checkpoint
-SCHEMA(checkpoint, STRUCT(id, save_id), LIST(files, share_file), LIST(placements, placement));
+SCHEMA(checkpoint, STRUCT(id, save_id, "id"), LIST(files, share_file, "files"),
+       LIST(placements, placement, "placements"));
 #undef SELF
 #define SELF struct holding
 SCHEMA(holding, STRUCT(id, share_id), STRUCT(file, share_file), HEX(layout),

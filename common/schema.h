@@ -20,7 +20,7 @@ enum field_kind {
 };
 
 struct field {
-    const char *name; /* NULL in a schema for a bare value. */
+    const char *key; /* In JSON. Empty if it is only for the wire, and NULL for a bare value. */
     enum field_kind kind;
     size_t offset, count_offset;
     const struct schema *schema;
@@ -33,7 +33,9 @@ struct schema {
     size_t fields_count;
 };
 
-/* The macros below describe members of the struct that SELF names. */
+/* The macros below describe members of the struct that SELF names. A member that JSON holds has its
+ * key as the last argument. Keys are stored or parsed by users, so they never change, whatever the
+ * member is called. */
 #define KIND_OF(member)                                                                            \
     _Generic(((SELF *)0)->member, bool                                                             \
              : FIELD_BOOL, uint32_t                                                                \
@@ -42,21 +44,22 @@ struct schema {
              : FIELD_I64, double                                                                   \
              : FIELD_F64, const char *                                                             \
              : FIELD_TEXT)
-#define FIELD_WITH(member, ...)                                                                    \
+#define FIELD_WITH(member, json_key, ...)                                                          \
     {                                                                                              \
-        .name = #member, .offset = offsetof(SELF, member), __VA_ARGS__                             \
+        .key = json_key, .offset = offsetof(SELF, member), __VA_ARGS__                             \
     }
-#define PLAIN(member) FIELD_WITH(member, .kind = KIND_OF(member))
-#define HEX(member) FIELD_WITH(member, .kind = FIELD_HEX)
-#define MEASURE(member) FIELD_WITH(member, .kind = FIELD_MEASURE)
-#define ENUM(member, list) FIELD_WITH(member, .kind = FIELD_ENUM, .names = (list))
-#define STRUCT(member, type) FIELD_WITH(member, .kind = FIELD_STRUCT, .schema = &type##_schema)
-#define LIST(member, type)                                                                         \
-    FIELD_WITH(member, .kind = FIELD_LIST, .count_offset = offsetof(SELF, member##_count),         \
-               .schema = &type##_schema)
-
+#define PLAIN(member, ...) FIELD_WITH(member, "" __VA_ARGS__, .kind = KIND_OF(member))
+#define HEX(member, ...) FIELD_WITH(member, "" __VA_ARGS__, .kind = FIELD_HEX)
+#define MEASURE(member, ...) FIELD_WITH(member, "" __VA_ARGS__, .kind = FIELD_MEASURE)
+#define ENUM(member, list, ...)                                                                    \
+    FIELD_WITH(member, "" __VA_ARGS__, .kind = FIELD_ENUM, .names = (list))
+#define STRUCT(member, type, ...)                                                                  \
+    FIELD_WITH(member, "" __VA_ARGS__, .kind = FIELD_STRUCT, .schema = &type##_schema)
+#define LIST(member, type, ...)                                                                    \
+    FIELD_WITH(member, "" __VA_ARGS__, .kind = FIELD_LIST,                                         \
+               .count_offset = offsetof(SELF, member##_count), .schema = &type##_schema)
 #define BYTES(member)                                                                              \
-    FIELD_WITH(member, .kind = FIELD_BYTES, .count_offset = offsetof(SELF, member##_count))
+    FIELD_WITH(member, "", .kind = FIELD_BYTES, .count_offset = offsetof(SELF, member##_count))
 
 /* Defines `type_schema`. */
 #define SCHEMA(type, ...)                                                                          \

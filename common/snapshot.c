@@ -12,12 +12,14 @@ const char *const entry_kind_names[] = {"dict",  "list", "tuple",  "none",  "boo
                                         "float", "text", "tensor", "alias", NULL};
 
 #define SELF struct entry
-SCHEMA(entry, ENUM(kind, entry_kind_names), PLAIN(parent), PLAIN(indexed), PLAIN(key), PLAIN(index),
-       PLAIN(integer), PLAIN(real), PLAIN(text), ENUM(dtype, dtype_names), LIST(shape, u64),
-       PLAIN(offset), PLAIN(target));
+SCHEMA(entry, ENUM(kind, entry_kind_names, "kind"), PLAIN(parent, "parent"),
+       PLAIN(indexed, "indexed"), PLAIN(key, "key"), PLAIN(index, "index"),
+       PLAIN(integer, "integer"), PLAIN(real, "real"), PLAIN(text, "text"),
+       ENUM(dtype, dtype_names, "dtype"), LIST(shape, u64, "shape"), PLAIN(offset, "offset"),
+       PLAIN(target, "target"));
 #undef SELF
 #define SELF struct tree
-SCHEMA(tree, LIST(entries, entry));
+SCHEMA(tree, LIST(entries, entry, "entries"));
 #undef SELF
 #define SELF struct snapshot
 SCHEMA(snapshot, STRUCT(tree, tree), PLAIN(begin), PLAIN(end));

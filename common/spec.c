@@ -9,12 +9,15 @@ static const char *const role_names[] = {"gradient", "sparse gradient", "average
                                          "maximum",  "constant",        NULL};
 
 #define SELF struct segment
-SCHEMA(segment, PLAIN(name), ENUM(role, role_names), ENUM(dtype, dtype_names), LIST(shape, u64),
-       PLAIN(bound), PLAIN(moments));
+SCHEMA(segment, PLAIN(name, "name"), ENUM(role, role_names, "role"),
+       ENUM(dtype, dtype_names, "dtype"), LIST(shape, u64, "shape"), PLAIN(bound, "bound"),
+       PLAIN(moments, "moments"));
 #undef SELF
 #define SELF struct spec
-SCHEMA(spec, HEX(seed), PLAIN(samples), PLAIN(total_steps), PLAIN(batch_size), PLAIN(micro_batch),
-       PLAIN(shuffle), PLAIN(drop_last), PLAIN(stream), PLAIN(async), LIST(segments, segment));
+SCHEMA(spec, HEX(seed, "seed"), PLAIN(samples, "samples"), PLAIN(total_steps, "total_steps"),
+       PLAIN(batch_size, "batch_size"), PLAIN(micro_batch, "micro_batch"),
+       PLAIN(shuffle, "shuffle"), PLAIN(drop_last, "drop_last"), PLAIN(stream, "stream"),
+       PLAIN(async, "async"), LIST(segments, segment, "segments"));
 #undef SELF
 
 bool segment_check(const struct segment *segment, struct error *error)

@@ -6,6 +6,8 @@ paceline_part(test_support support FILES host_device host_kernels memory_disk
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.c)
 add_executable(unit-tests ${unit_sources})
 target_link_libraries(unit-tests PRIVATE paceline test_support PkgConfig::CHECK)
+target_compile_definitions(unit-tests PRIVATE
+  JSON_KEYS_FILE="${CMAKE_CURRENT_SOURCE_DIR}/unit/json_keys.txt")
 
 add_executable(simulator sim/faults.c sim/gpus.c sim/hosts.c sim/ledger.c sim/main.c
   sim/network.c sim/queue.c sim/reference.c sim/servers.c sim/services.c sim/timeline.c sim/trainer.c

@@ -12,7 +12,7 @@
 #define SUITES(X) \
     X(kernels) X(fold) X(exchange) X(groups) X(group_api) X(broker) X(crew) X(coord) X(codec) \
     X(lineage) X(sampler) X(channel) X(manifest) X(store) X(pages) X(api) X(optimizers) \
-    X(measures) X(database) X(state) X(fingerprint)
+    X(measures) X(database) X(state) X(fingerprint) X(json_keys)
 // clang-format on
 
 #define DECLARE_SUITE(name) void add_##name##_tests(TCase *tests);
