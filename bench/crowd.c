@@ -22,10 +22,10 @@ enum { STEP_MS = 1000, EVENTS = 256 };
 struct mock_node {
     void *socket;
     char name[16];
-    uint64_t incarnation, reports, report_at_ms;
+    uint64_t incarnation, heartbeats, heartbeat_at_ms;
     uint32_t frozen, plan;
     struct ranking ranking;
-    uint64_t roll;
+    uint64_t rank_table;
     bool admitted, dead;
     struct bytes incoming;
 };
@@ -33,8 +33,8 @@ struct mock_node {
 static struct {
     struct mock_node *members;
     uint32_t members_count;
-    uint64_t epoch, died_at_ms, stepped_at_ms;
-    struct state_name state;
+    uint64_t job_id, died_at_ms, stepped_at_ms;
+    struct state_version state;
     uint32_t freeze, planned;
     /* A thousand brokers would each decode their plan on a machine of their own. */
     struct bytes plan_bytes;
@@ -52,7 +52,7 @@ static void on_signal(int number)
 static void send_message(const struct mock_node *member, struct message message)
 {
     struct bytes bytes = {0};
-    message.envelope = (struct envelope){crowd.epoch, member->incarnation, member->plan};
+    message.envelope = (struct envelope){crowd.job_id, member->incarnation, member->plan};
     if (message_encode(&message, &bytes))
         zmq_send(member->socket, bytes.data, bytes.size, ZMQ_DONTWAIT);
     free(bytes.data);
@@ -64,13 +64,13 @@ static struct spec spec(void)
         .samples = MAX_NODES, .total_steps = UINT32_MAX, .batch_size = MAX_NODES, .micro_batch = 1};
 }
 
-static void report(struct mock_node *member)
+static void heartbeat(struct mock_node *member)
 {
     bool training = member->plan != 0 && !member->dead;
-    struct state_name state = training ? crowd.state : (struct state_name){0};
+    struct state_version state = training ? crowd.state : (struct state_version){0};
     struct point loss = {state.step, 1, 1};
-    struct curve curves[] = {{CURVE_LOSS, .points = &loss, 1}, {CURVE_LR, .points = &loss, 1}};
-    struct worker_report worker = {
+    struct time_series series_list[] = {{SERIES_LOSS, .points = &loss, 1}, {SERIES_LR, .points = &loss, 1}};
+    struct worker_heartbeat worker = {
         .start = 1,
         .pid = 1,
         .state = member->dead ? WORKER_DEAD
@@ -79,36 +79,36 @@ static void report(struct mock_node *member)
         .admitted = member->admitted && !member->dead,
         .attached = !member->dead,
         .ready = training,
-        .attendance = {.pace_ms = STEP_MS, .slot_us = 1000 * (uint64_t)STEP_MS},
+        .liveness = {.pace_ms = STEP_MS, .slot_us = 1000 * (uint64_t)STEP_MS},
         .holds = state,
         .applied = state,
         .step = state.step};
     send_message(member,
-                 (struct message){MSG_REPORT,
-                                  .report = {++member->reports, member->name, "127.0.0.1:1",
-                                             .frozen = member->frozen, .plan = member->plan,
+                 (struct message){MSG_HEARTBEAT,
+                                  .heartbeat = {++member->heartbeats, member->name, "127.0.0.1:1",
+                                             .fenced = member->frozen, .plan = member->plan,
                                              .head = crowd.state.step, .clock_ms = clock_now_ms(),
                                              .progress = {state, 1, 1}, .ranking = member->ranking,
-                                             .roll = member->roll, .workers = &worker, 1,
-                                             .depots = &(struct inventory){.scanned = true}, 1,
-                                             .readings = {state.step, curves, COUNT_OF(curves)},
+                                             .rank_table = member->rank_table, .workers = &worker, 1,
+                                             .storages = &(struct inventory){.scanned = true}, 1,
+                                             .metric_batch = {state.step, series_list, COUNT_OF(series_list)},
                                              .traffic = {.step_us = 1000 * (uint64_t)STEP_MS}}});
-    if (!member->admitted && crowd.epoch != 0)
+    if (!member->admitted && crowd.job_id != 0)
         send_message(member, (struct message){MSG_SPEC, .spec = spec()});
-    member->report_at_ms = clock_now_ms() + HEARTBEAT_MS;
+    member->heartbeat_at_ms = clock_now_ms() + HEARTBEAT_MS;
 }
 
-static void on_guide(struct mock_node *member, const struct guide *guide)
+static void on_heartbeat_reply(struct mock_node *member, const struct heartbeat_reply *heartbeat_reply)
 {
-    bool news = guide->freeze > member->frozen || (!member->admitted && guide->spec_digest != 0);
-    member->admitted = guide->spec_digest != 0;
-    member->frozen = (uint32_t)max_u64(member->frozen, guide->freeze);
-    member->ranking = guide->ranking;
-    if (guide->roll.nodes_count > 0)
-        member->roll = codec_digest(&roll_schema, &guide->roll);
-    crowd.freeze = (uint32_t)max_u64(crowd.freeze, guide->freeze);
+    bool news = heartbeat_reply->fence > member->frozen || (!member->admitted && heartbeat_reply->spec_digest != 0);
+    member->admitted = heartbeat_reply->spec_digest != 0;
+    member->frozen = (uint32_t)max_u64(member->frozen, heartbeat_reply->fence);
+    member->ranking = heartbeat_reply->ranking;
+    if (heartbeat_reply->rank_table.nodes_count > 0)
+        member->rank_table = codec_digest(&rank_table_schema, &heartbeat_reply->rank_table);
+    crowd.freeze = (uint32_t)max_u64(crowd.freeze, heartbeat_reply->fence);
     if (news)
-        report(member);
+        heartbeat(member);
 }
 
 static void on_plan(struct mock_node *member, const struct plan *plan)
@@ -118,7 +118,7 @@ static void on_plan(struct mock_node *member, const struct plan *plan)
     member->plan = plan->number;
     if (crowd.state.plan == 0)
         crowd.state = plan->base;
-    report(member);
+    heartbeat(member);
     if (++crowd.planned < crowd.members_count)
         return;
     crowd.planned = 0;
@@ -136,16 +136,16 @@ static void take_message(struct mock_node *member)
     bool known = crowd.plan != NULL && in->size == crowd.plan_bytes.size &&
                  memcmp(in->data, crowd.plan_bytes.data, in->size) == 0;
     struct message *message =
-        known ? message_ref(crowd.plan) : must(message_decode(in->data, in->size, &error));
-    crowd.epoch = message->envelope.epoch;
+        known ? message_ref(crowd.plan) : or_abort(message_decode(in->data, in->size, &error));
+    crowd.job_id = message->envelope.job_id;
     if (message->type == MSG_PLAN && !known) {
         message_unref(crowd.plan);
         crowd.plan = message_ref(message);
         crowd.plan_bytes.size = 0;
         bytes_append(&crowd.plan_bytes, in->data, in->size);
     }
-    if (message->type == MSG_GUIDE)
-        on_guide(member, &message->guide);
+    if (message->type == MSG_HEARTBEAT_REPLY)
+        on_heartbeat_reply(member, &message->heartbeat_reply);
     if (message->type == MSG_PLAN)
         on_plan(member, &message->plan);
     message_unref(message);
@@ -166,7 +166,7 @@ static void read_all(struct mock_node *member)
 
 static void connect_all(const char *address, int poller)
 {
-    void *context = must(zmq_ctx_new());
+    void *context = or_abort(zmq_ctx_new());
     struct error endpoint;
     error_set(&endpoint, "tcp://%s", address);
     zmq_ctx_set(context, ZMQ_MAX_SOCKETS, 2 * MAX_NODES);
@@ -176,8 +176,8 @@ static void connect_all(const char *address, int poller)
         int fd;
         snprintf(member->name, sizeof member->name, "n%u", (unsigned)number);
         member->incarnation = (number + 1) << INCARNATION_START_BITS;
-        member->report_at_ms = clock_now_ms() + number % HEARTBEAT_MS;
-        member->socket = must(zmq_socket(context, ZMQ_DEALER));
+        member->heartbeat_at_ms = clock_now_ms() + number % HEARTBEAT_MS;
+        member->socket = or_abort(zmq_socket(context, ZMQ_DEALER));
         memcpy(id + 1, &member->incarnation, sizeof member->incarnation);
         zmq_setsockopt(member->socket, ZMQ_ROUTING_ID, id, sizeof id);
         zmq_connect(member->socket, endpoint.text);
@@ -191,18 +191,18 @@ static void advance(uint64_t now_ms)
     if (death_is_due && crowd.died_at_ms == 0) {
         crowd.died_at_ms = now_ms;
         crowd.members->dead = true;
-        crowd.members->report_at_ms = 0;
+        crowd.members->heartbeat_at_ms = 0;
     }
     bool steady =
         crowd.plan != NULL && crowd.plan->plan.number == crowd.freeze && crowd.planned == 0;
     if (steady && crowd.died_at_ms == 0 && now_ms >= crowd.stepped_at_ms + STEP_MS) {
-        crowd.state = (struct state_name){crowd.state.step + 1, crowd.freeze};
+        crowd.state = (struct state_version){crowd.state.step + 1, crowd.freeze};
         crowd.stepped_at_ms = now_ms;
     }
     EACH (member, &crowd, members) {
-        if (now_ms < member->report_at_ms)
+        if (now_ms < member->heartbeat_at_ms)
             continue;
-        report(member);
+        heartbeat(member);
         read_all(member);
     }
 }
@@ -217,7 +217,7 @@ int main(int argc, char **argv)
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
     signal(SIGUSR1, on_signal);
     crowd.members_count = (uint32_t)strtoul(argv[2], NULL, 10);
-    crowd.members = must_alloc(crowd.members_count, sizeof *crowd.members);
+    crowd.members = xcalloc(crowd.members_count, sizeof *crowd.members);
     connect_all(argv[1], poller);
     for (;;) {
         struct epoll_event events[EVENTS];

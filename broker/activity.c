@@ -4,13 +4,13 @@
 #include "common/must.h"
 
 enum {
-    MAX_STINTS = 32768,
+    MAX_INTERVALS = 32768,
     /* The marks move on after so much time and so many steps. Half of the time is enough to judge
        by. Groups have no steps by which to tell a round of the program, and get longer. */
     WINDOW_US = 2000000,
     WINDOW_STEPS = 3,
     GROUP_WINDOW_US = 8000000,
-    /* Additions that follow each other this closely are one stint. */
+    /* Additions that follow each other this closely are one interval. */
     SUM_GAP_US = 50,
 };
 
@@ -19,30 +19,30 @@ static bool has_steps(const struct broker *broker)
     return broker->plan->base.plan != 0;
 }
 
-static void keep(struct timeline *timeline, struct stint stint)
+static void keep(struct timeline *timeline, struct interval interval)
 {
-    if (timeline->stints == NULL || timeline->stints_count < MAX_STINTS) {
-        *APPEND(timeline, stints) = stint;
+    if (timeline->intervals == NULL || timeline->intervals_count < MAX_INTERVALS) {
+        *APPEND(timeline, intervals) = interval;
     } else {
-        timeline->oldest_step = timeline->stints[timeline->next].step + 1;
-        timeline->stints[timeline->next] = stint;
+        timeline->oldest_step = timeline->intervals[timeline->next].step + 1;
+        timeline->intervals[timeline->next] = interval;
     }
-    timeline->next = (timeline->next + 1) % MAX_STINTS;
+    timeline->next = (timeline->next + 1) % MAX_INTERVALS;
 }
 
 /* Returns the time, which has moved on by that of the sums. */
 static uint64_t keep_sums(struct broker *broker)
 {
     struct timeline *timeline = &broker->timeline;
-    uint64_t took_us = broker->config.summer->busy_us - timeline->summed_us;
+    uint64_t took_us = broker->config.reducer->busy_us - timeline->summed_us;
     if (took_us == 0)
         return broker->now_us;
-    struct stint sum = {timeline->head, broker->now_us, broker->now_us + took_us, 0, ACTIVITY_SUM};
-    struct stint *last = timeline->stints == NULL
+    struct interval sum = {timeline->head, broker->now_us, broker->now_us + took_us, 0, ACTIVITY_SUM};
+    struct interval *last = timeline->intervals == NULL
                              ? NULL
-                             : &timeline->stints[(timeline->next + MAX_STINTS - 1) % MAX_STINTS];
+                             : &timeline->intervals[(timeline->next + MAX_INTERVALS - 1) % MAX_INTERVALS];
     timeline->summed_us += took_us;
-    if (last != NULL && last->lane == 0 && last->step == sum.step &&
+    if (last != NULL && last->track == 0 && last->step == sum.step &&
         last->end_us + SUM_GAP_US >= sum.begin_us)
         last->end_us = sum.end_us;
     else
@@ -50,65 +50,65 @@ static uint64_t keep_sums(struct broker *broker)
     return sum.end_us;
 }
 
-static struct stint doing_async(const struct broker *broker, const struct worker *worker)
+static struct interval doing_async(const struct broker *broker, const struct worker *worker)
 {
-    const struct agent *agent = &worker->trainee.agent;
-    if (attendance_owes(broker, worker))
-        return (struct stint){agent->batch, .activity = ACTIVITY_COMPUTE};
-    bool moving = agent->phase == AGENT_PUSHING || agent->granted;
-    return (struct stint){agent->batch, .activity = moving ? ACTIVITY_NETWORK : ACTIVITY_WAIT};
+    const struct ps_client *ps_client = &worker->session.ps_client;
+    if (worker_is_busy(broker, worker))
+        return (struct interval){ps_client->batch, .activity = ACTIVITY_COMPUTE};
+    bool moving = ps_client->phase == PS_CLIENT_PUSHING || ps_client->granted;
+    return (struct interval){ps_client->batch, .activity = moving ? ACTIVITY_NETWORK : ACTIVITY_WAIT};
 }
 
 /* Only its step and activity. */
-static struct stint doing(const struct broker *broker, const struct worker *worker)
+static struct interval doing(const struct broker *broker, const struct worker *worker)
 {
-    const struct trainee *trainee = &worker->trainee;
-    if (!trainee_is_active(trainee) && worker->ranked.linked)
-        return (struct stint){
-            broker->head, .activity = worker->ranked.tasks > 0 ? ACTIVITY_WAIT : ACTIVITY_COMPUTE};
-    if (!trainee_is_active(trainee) || trainee->away)
-        return (struct stint){0};
-    if (trainee->served)
+    const struct session *session = &worker->session;
+    if (!session_is_active(session) && worker->group_session.connected)
+        return (struct interval){
+            broker->head, .activity = worker->group_session.tasks > 0 ? ACTIVITY_WAIT : ACTIVITY_COMPUTE};
+    if (!session_is_active(session) || session->away)
+        return (struct interval){0};
+    if (session->served)
         return doing_async(broker, worker);
-    bool holder = names_equal(trainee->assigned.state, trainee->given) &&
-                  cover_length(trainee->assigned.slots) > 0;
-    struct stint stint = {trainee->given.plan == 0 ? broker->head : trainee->given.step};
-    if (trainee->crewman.reducing || trainee->crewman.portions > 0)
-        stint.activity = ACTIVITY_SUM;
-    else if (attendance_owes(broker, worker))
-        stint.activity = holder ? ACTIVITY_COMPUTE : ACTIVITY_FOLLOW;
-    else if (holder && trainee->question.ask == NULL && broker->steps != NULL)
-        stint.activity = ACTIVITY_EXCHANGE;
+    bool holder = versions_equal(session->assigned.state, session->given) &&
+                  range_length(session->assigned.slots) > 0;
+    struct interval interval = {session->given.plan == 0 ? broker->head : session->given.step};
+    if (session->nccl_rank.reducing || session->nccl_rank.host_chunks > 0)
+        interval.activity = ACTIVITY_SUM;
+    else if (worker_is_busy(broker, worker))
+        interval.activity = holder ? ACTIVITY_COMPUTE : ACTIVITY_FOLLOW;
+    else if (holder && session->map_request.ask == NULL && broker->steps != NULL)
+        interval.activity = ACTIVITY_EXCHANGE;
     else
-        stint.activity = ACTIVITY_WAIT;
-    return stint;
+        interval.activity = ACTIVITY_WAIT;
+    return interval;
 }
 
-static struct spent spent_until(const struct occupation *occupation, uint64_t now_us)
+static struct time_spent time_spent_until(const struct usage *usage, uint64_t now_us)
 {
-    struct spent spent = occupation->spent;
-    enum activity activity = occupation->current.activity;
-    uint64_t length_us = now_us - min_u64(now_us, occupation->current.begin_us);
+    struct time_spent time_spent = usage->time_spent;
+    enum activity activity = usage->current.activity;
+    uint64_t length_us = now_us - min_u64(now_us, usage->current.begin_us);
     if (activity == ACTIVITY_COMPUTE || activity == ACTIVITY_FOLLOW)
-        spent.computing_us += length_us;
+        time_spent.computing_us += length_us;
     else if (activity != ACTIVITY_NONE)
-        spent.waiting_us += length_us;
-    return spent;
+        time_spent.waiting_us += length_us;
+    return time_spent;
 }
 
 static void follow_worker(struct broker *broker, struct worker *worker, uint64_t now_us)
 {
-    struct occupation *occupation = &worker->occupation;
-    struct stint *current = &occupation->current;
-    struct stint next = doing(broker, worker);
+    struct usage *usage = &worker->usage;
+    struct interval *current = &usage->current;
+    struct interval next = doing(broker, worker);
     if (next.activity == current->activity && next.step == current->step)
         return;
     current->end_us = max_u64(now_us, current->begin_us);
-    occupation->spent = spent_until(occupation, now_us);
+    usage->time_spent = time_spent_until(usage, now_us);
     if (current->activity != ACTIVITY_NONE && current->end_us > current->begin_us)
         keep(&broker->timeline, *current);
-    *current = (struct stint){next.step, current->end_us, 0, worker->index + 1, next.activity};
-    occupation->heard_at_ms = broker->now_ms;
+    *current = (struct interval){next.step, current->end_us, 0, worker->index + 1, next.activity};
+    usage->heard_at_ms = broker->now_ms;
 }
 
 static void set_mark(struct broker *broker)
@@ -117,8 +117,8 @@ static void set_mark(struct broker *broker)
     timeline->marks[OLDER] = timeline->marks[NEWER];
     timeline->marks[NEWER] = (struct mark){broker->now_us, broker->head, timeline->summed_us};
     EACH (worker, broker, workers) {
-        worker->occupation.marks[OLDER] = worker->occupation.marks[NEWER];
-        worker->occupation.marks[NEWER] = spent_until(&worker->occupation, broker->now_us);
+        worker->usage.marks[OLDER] = worker->usage.marks[NEWER];
+        worker->usage.marks[NEWER] = time_spent_until(&worker->usage, broker->now_us);
     }
     links_set_mark(&broker->links);
 }
@@ -148,13 +148,13 @@ static void follow_head(struct broker *broker)
         timeline->settled = true;
         start_afresh(broker);
         /* The coordinator is timing the recovery. */
-        report_soon(broker);
+        heartbeat_soon(broker);
     } else if ((moved || !has_steps(broker)) && has_passed(broker, &timeline->marks[NEWER], 1)) {
         set_mark(broker);
     }
 }
 
-void activity_observe(struct broker *broker)
+void timeline_observe(struct broker *broker)
 {
     uint64_t now_us = keep_sums(broker);
     EACH (worker, broker, workers)
@@ -162,7 +162,7 @@ void activity_observe(struct broker *broker)
     follow_head(broker);
 }
 
-void activity_on_plan(struct broker *broker)
+void timeline_on_plan(struct broker *broker)
 {
     broker->timeline.settled = !has_steps(broker);
     if (broker->timeline.head != broker->head || broker->head == 0)
@@ -176,23 +176,23 @@ static bool is_measured(const struct broker *broker)
     return broker->timeline.settled && has_passed(broker, &broker->timeline.marks[OLDER], 2);
 }
 
-struct workload activity_workload(const struct broker *broker, const struct worker *worker)
+struct workload timeline_workload(const struct broker *broker, const struct worker *worker)
 {
-    const struct occupation *occupation = &worker->occupation;
-    const struct spent *mark = &occupation->marks[OLDER];
-    struct workload load = {spent_until(occupation, broker->now_us)};
-    enum activity activity = occupation->current.activity;
+    const struct usage *usage = &worker->usage;
+    const struct time_spent *mark = &usage->marks[OLDER];
+    struct workload load = {time_spent_until(usage, broker->now_us)};
+    enum activity activity = usage->current.activity;
     if (is_measured(broker))
-        load.recent = (struct spent){
+        load.recent = (struct time_spent){
             load.total.computing_us - min_u64(mark->computing_us, load.total.computing_us),
             load.total.waiting_us - min_u64(mark->waiting_us, load.total.waiting_us)};
     if (activity == ACTIVITY_NONE || activity == ACTIVITY_COMPUTE || activity == ACTIVITY_FOLLOW)
         load.silent_ms =
-            broker->now_ms - max_u64(occupation->heard_at_ms, worker->process.started_at_ms);
+            broker->now_ms - max_u64(usage->heard_at_ms, worker->process.started_at_ms);
     return load;
 }
 
-struct traffic activity_traffic(const struct broker *broker)
+struct traffic timeline_traffic(const struct broker *broker)
 {
     const struct timeline *timeline = &broker->timeline;
     const struct mark *mark = &timeline->marks[OLDER];
@@ -218,10 +218,10 @@ struct traffic activity_traffic(const struct broker *broker)
     return traffic;
 }
 
-static void add_if_wanted(struct trace *trace, struct stint stint)
+static void add_if_wanted(struct trace *trace, struct interval interval)
 {
-    if (!trace->has_steps || (stint.step >= trace->first_step && stint.step <= trace->last_step))
-        *APPEND(trace, stints) = stint;
+    if (!trace->has_steps || (interval.step >= trace->first_step && interval.step <= trace->last_step))
+        *APPEND(trace, intervals) = interval;
 }
 
 void broker_trace(const struct broker *broker, struct trace *trace)
@@ -229,14 +229,14 @@ void broker_trace(const struct broker *broker, struct trace *trace)
     const struct timeline *timeline = &broker->timeline;
     trace->node = broker->config.name;
     trace->oldest_step = timeline->oldest_step;
-    trace->series = broker->plan->series;
+    trace->run_id = broker->plan->run_id;
     trace->has_steps = broker->head > 0 || has_steps(broker);
     if (trace->first_step > trace->last_step)
         return;
-    for (uint32_t i = 0; i < timeline->stints_count; i++)
-        add_if_wanted(trace, timeline->stints[(timeline->next + i) % timeline->stints_count]);
+    for (uint32_t i = 0; i < timeline->intervals_count; i++)
+        add_if_wanted(trace, timeline->intervals[(timeline->next + i) % timeline->intervals_count]);
     EACH (worker, broker, workers) {
-        struct stint open = worker->occupation.current;
+        struct interval open = worker->usage.current;
         open.end_us = max_u64(open.begin_us, broker->now_us);
         if (open.activity != ACTIVITY_NONE)
             add_if_wanted(trace, open);

@@ -16,236 +16,236 @@ enum {
     FRESH_FRACTION = 8,
 };
 
-static struct attempt attempt_of(const struct broker *broker, const struct worker *worker)
+static struct request_id request_of(const struct broker *broker, const struct worker *worker)
 {
-    return (struct attempt){broker->config.incarnation, worker->trainee.agent.ticket,
+    return (struct request_id){broker->config.incarnation, worker->session.ps_client.ticket,
                             worker->index};
 }
 
-static void tell_sequencer(struct broker *broker, struct errand errand)
+static void tell_sequencer(struct broker *broker, struct rpc rpc)
 {
     if (async_is_on(&broker->async))
-        errands_send(broker, broker->async.sequencer_box, errand);
+        rpc_send(broker, broker->async.sequencer_peer_index, rpc);
 }
 
-static void end_request(struct agent *agent, enum agent_phase phase)
+static void end_request(struct ps_client *ps_client, enum ps_client_phase phase)
 {
-    pull_clear(&agent->pull);
-    message_unref(agent->push);
-    agent->push = NULL;
-    agent->phase = phase;
-    agent->granted = agent->overdue = agent->leaving = false;
+    pull_clear(&ps_client->pull);
+    message_unref(ps_client->push);
+    ps_client->push = NULL;
+    ps_client->phase = phase;
+    ps_client->granted = ps_client->overdue = ps_client->leaving = false;
 }
 
-void agent_on_freeze(struct agent *agent)
+void ps_client_on_fence(struct ps_client *ps_client)
 {
-    pull_clear(&agent->pull);
-    agent->asked = agent->granted = false;
-    agent->save.attempt.ticket = 0;
+    pull_clear(&ps_client->pull);
+    ps_client->asked = ps_client->granted = false;
+    ps_client->save.request.ticket = 0;
 }
 
 /* A push that is on its way settles its own lease. */
 static void withdraw(struct broker *broker, struct worker *worker)
 {
-    struct agent *agent = &worker->trainee.agent;
-    bool pushed = agent->phase == AGENT_PUSHING && agent->pull.depth != DEPTH_STATE;
-    if (agent->phase != AGENT_IDLE && !pushed)
-        tell_sequencer(broker, (struct errand){ERRAND_RELEASE, attempt_of(broker, worker)});
-    end_request(agent, AGENT_IDLE);
+    struct ps_client *ps_client = &worker->session.ps_client;
+    bool pushed = ps_client->phase == PS_CLIENT_PUSHING && ps_client->pull.scope != SCOPE_STATE;
+    if (ps_client->phase != PS_CLIENT_IDLE && !pushed)
+        tell_sequencer(broker, (struct rpc){RPC_RELEASE, request_of(broker, worker)});
+    end_request(ps_client, PS_CLIENT_IDLE);
 }
 
-static void release_save(struct broker *broker, struct agent *agent)
+static void release_save(struct broker *broker, struct ps_client *ps_client)
 {
-    if (agent->save.attempt.ticket != 0 && !agent->save.overdue)
-        tell_sequencer(broker, (struct errand){ERRAND_RELEASE, agent->save.attempt});
-    agent->save.overdue = true;
+    if (ps_client->save.request.ticket != 0 && !ps_client->save.overdue)
+        tell_sequencer(broker, (struct rpc){RPC_RELEASE, ps_client->save.request});
+    ps_client->save.overdue = true;
 }
 
-void agent_stand_down(struct broker *broker, struct worker *worker)
+void ps_client_abandon(struct broker *broker, struct worker *worker)
 {
     withdraw(broker, worker);
-    release_save(broker, &worker->trainee.agent);
+    release_save(broker, &worker->session.ps_client);
 }
 
-bool agent_owes(const struct agent *agent)
+bool ps_client_awaits_worker(const struct ps_client *ps_client)
 {
-    return agent->phase == AGENT_IDLE || agent->phase == AGENT_WORKING || agent->founding != 0;
+    return ps_client->phase == PS_CLIENT_IDLE || ps_client->phase == PS_CLIENT_WORKING || ps_client->initializing != 0;
 }
 
 static void on_want(struct broker *broker, struct worker *worker, struct want want)
 {
-    struct agent *agent = &worker->trainee.agent;
+    struct ps_client *ps_client = &worker->session.ps_client;
     withdraw(broker, worker);
-    agent->phase = AGENT_WANTING;
-    agent->serial = want.serial;
-    agent->idle = want.idle;
-    agent->asked = false;
+    ps_client->phase = PS_CLIENT_WANTING;
+    ps_client->serial = want.serial;
+    ps_client->idle = want.idle;
+    ps_client->asked = false;
 }
 
-void agent_begin_leaving(struct broker *broker, struct worker *worker)
+void ps_client_begin_leaving(struct broker *broker, struct worker *worker)
 {
     on_want(broker, worker, (struct want){.idle = true});
-    worker->trainee.agent.leaving = true;
+    worker->session.ps_client.leaving = true;
     broker->wake_at_ms = broker->now_ms;
 }
 
-void agent_end_leaving(struct broker *broker, struct worker *worker)
+void ps_client_end_leaving(struct broker *broker, struct worker *worker)
 {
-    if (worker->trainee.agent.leaving)
+    if (worker->session.ps_client.leaving)
         withdraw(broker, worker);
 }
 
 static bool on_push(struct broker *broker, struct worker *worker, struct message *message)
 {
-    struct agent *agent = &worker->trainee.agent;
-    struct timesheet *sheet = &worker->trainee.timesheet;
+    struct ps_client *ps_client = &worker->session.ps_client;
+    struct timers *timers = &worker->session.timers;
     struct error error;
-    if (agent->phase != AGENT_WORKING ||
-        !update_fits(&message->push.update, &worker->trainee.hello->hello.spec, &error))
+    if (ps_client->phase != PS_CLIENT_WORKING ||
+        !update_fits(&message->push.update, &worker->session.hello->hello.spec, &error))
         return false;
-    uint64_t took_ms = max_u64(1, broker->now_ms - agent->since_ms);
-    sheet->pace_ms = sheet->pace_ms == 0 ? took_ms : (3 * sheet->pace_ms + took_ms) / 4;
-    agent->phase = AGENT_PUSHING;
-    agent->serial = message->push.serial;
-    agent->push = message_ref(message);
-    agent->asked = false;
+    uint64_t took_ms = max_u64(1, broker->now_ms - ps_client->since_ms);
+    timers->pace_ms = timers->pace_ms == 0 ? took_ms : (3 * timers->pace_ms + took_ms) / 4;
+    ps_client->phase = PS_CLIENT_PUSHING;
+    ps_client->serial = message->push.serial;
+    ps_client->push = message_ref(message);
+    ps_client->asked = false;
     return true;
 }
 
-static bool on_found(struct broker *broker, struct worker *worker, const struct message *message)
+static bool on_init_state(struct broker *broker, struct worker *worker, const struct message *message)
 {
     const struct plan *plan = broker->plan;
-    struct agent *agent = &worker->trainee.agent;
-    if (message->found.id.save.attempt != agent->founding)
+    struct ps_client *ps_client = &worker->session.ps_client;
+    if (message->init_state.id.save.plan != ps_client->initializing)
         return true;
-    agent->founding = 0;
-    if (!async_is_on(&broker->async) || message->found.id.save.attempt != plan->number)
+    ps_client->initializing = 0;
+    if (!async_is_on(&broker->async) || message->init_state.id.save.plan != plan->number)
         return true;
-    uint64_t size = depth_size(&broker->async.striping, DEPTH_STATE);
+    uint64_t size = scope_size(&broker->async.striping, SCOPE_STATE);
     if (message->data.size != STRIPES * size ||
-        !arrears_fit(&message->found.arrears, plan->base.step))
+        !pending_batches_fit(&message->init_state.pending_batches, plan->base.step))
         return false;
     for (uint32_t stripe = 0; stripe < STRIPES; stripe++)
         EACH (node, plan, nodes)
             if ((shard_stripes(&node->shard) & stripe_bit(stripe)) != 0)
-                errands_ship(broker, (uint32_t)(node - plan->nodes),
-                             (struct errand){ERRAND_STRIPE, .index = stripe, .depth = DEPTH_STATE,
-                                             .arrears = message->found.arrears},
+                rpc_send_payload(broker, (uint32_t)(node - plan->nodes),
+                             (struct rpc){RPC_STRIPE, .index = stripe, .scope = SCOPE_STATE,
+                                             .pending_batches = message->init_state.pending_batches},
                              span_slice(message->data, stripe * size, size));
-    agent->replica = (struct replica){plan->number, plan->base.step, plan->base};
+    ps_client->replica = (struct replica){plan->number, plan->base.step, plan->base};
     return true;
 }
 
-static void on_snapshot(struct broker *broker, struct agent *agent, struct share_id id)
+static void on_snapshot(struct broker *broker, struct ps_client *ps_client, struct share_id id)
 {
-    if (agent->save.attempt.ticket == 0 ||
-        (id.save.attempt != broker->plan->number && !save_is_parting(id.save)) ||
-        id.save.state.step != agent->save.step)
+    if (ps_client->save.request.ticket == 0 ||
+        (id.save.plan != broker->plan->number && !is_exit_save(id.save)) ||
+        id.save.state.step != ps_client->save.step)
         return;
     /* A save that is due stays so, since only a failure of that one is tried again. */
-    tell_sequencer(broker, (struct errand){agent->save.leaving ? ERRAND_RELEASE : ERRAND_SAVED,
-                                           agent->save.attempt, .step = agent->save.step});
-    agent->save.attempt.ticket = 0;
+    tell_sequencer(broker, (struct rpc){ps_client->save.leaving ? RPC_RELEASE : RPC_SAVED,
+                                           ps_client->save.request, .step = ps_client->save.step});
+    ps_client->save.request.ticket = 0;
 }
 
-bool agent_ask_for_save(struct broker *broker, const struct worker *worker)
+bool ps_client_ask_for_save(struct broker *broker, const struct worker *worker)
 {
     if (async_is_on(&broker->async))
-        tell_sequencer(broker, (struct errand){ERRAND_PARTING, attempt_of(broker, worker)});
+        tell_sequencer(broker, (struct rpc){RPC_EXIT_SAVE, request_of(broker, worker)});
     return async_is_on(&broker->async);
 }
 
-bool agent_on_message(struct broker *broker, struct worker *worker, struct message *message)
+bool ps_client_on_message(struct broker *broker, struct worker *worker, struct message *message)
 {
     if (message->type == MSG_WANT)
         on_want(broker, worker, message->want);
     if (message->type == MSG_LEAVE)
-        (message->leave.away ? agent_stand_down : agent_end_leaving)(broker, worker);
+        (message->leave.away ? ps_client_abandon : ps_client_end_leaving)(broker, worker);
     if (message->type == MSG_SNAPSHOT)
-        on_snapshot(broker, &worker->trainee.agent, message->snapshot);
+        on_snapshot(broker, &worker->session.ps_client, message->snapshot);
     if (message->type == MSG_NO_SNAPSHOT)
-        on_snapshot(broker, &worker->trainee.agent, message->no_snapshot.id);
-    if (message->type == MSG_FOUND && worker->trainee.admitted)
-        return on_found(broker, worker, message);
+        on_snapshot(broker, &worker->session.ps_client, message->no_snapshot.id);
+    if (message->type == MSG_INIT_STATE && worker->session.admitted)
+        return on_init_state(broker, worker, message);
     return message->type != MSG_PUSH || on_push(broker, worker, message);
 }
 
 static void give_verdict(struct broker *broker, struct worker *worker, bool counted)
 {
-    struct agent *agent = &worker->trainee.agent;
-    const struct push *push = &agent->push->push;
-    broker_tell(broker, worker, LINK_JOB,
-                &(struct message){MSG_VERDICT, .verdict = {agent->serial, counted, agent->age}});
-    agent->rejected = counted ? 0 : agent->batch + 1;
+    struct ps_client *ps_client = &worker->session.ps_client;
+    const struct push *push = &ps_client->push->push;
+    broker_tell(broker, worker, CHANNEL_JOB,
+                &(struct message){MSG_VERDICT, .verdict = {ps_client->serial, counted, ps_client->staleness}});
+    ps_client->rejected = counted ? 0 : ps_client->batch + 1;
     broker->async.recomputed += !counted;
     if (counted) {
         worker->process.has_stepped = true;
-        worker->process.step = agent->batch + 1;
+        worker->process.step = ps_client->batch + 1;
         worker->process.commits++;
         broker->progress = (struct progress){
-            lineage_at(&broker->plan->lineage, agent->replica.oldest), push->loss, push->lr};
-        readings_on_progress(broker);
+            lineage_at(&broker->plan->lineage, ps_client->replica.oldest), push->loss, push->lr};
+        metrics_on_progress(broker);
     }
-    end_request(agent, AGENT_IDLE);
+    end_request(ps_client, PS_CLIENT_IDLE);
 }
 
 static void give_lease(struct broker *broker, struct worker *worker)
 {
-    struct agent *agent = &worker->trainee.agent;
-    broker_tell(broker, worker, LINK_JOB,
-                &(struct message){MSG_LEASE, .lease = {agent->serial, agent->batch}});
-    end_request(agent, AGENT_WORKING);
-    agent->since_ms = broker->now_ms;
+    struct ps_client *ps_client = &worker->session.ps_client;
+    broker_tell(broker, worker, CHANNEL_JOB,
+                &(struct message){MSG_LEASE, .lease = {ps_client->serial, ps_client->batch}});
+    end_request(ps_client, PS_CLIENT_WORKING);
+    ps_client->since_ms = broker->now_ms;
 }
 
-static void on_lease(struct broker *broker, struct worker *worker, const struct errand *lease)
+static void on_lease(struct broker *broker, struct worker *worker, const struct rpc *lease)
 {
-    struct agent *agent = &worker->trainee.agent;
-    agent->granted = true;
-    agent->batch = lease->batch;
-    if (agent->replica.era != 0 &&
-        lease->step <= agent->replica.oldest + broker->guide->staleness / FRESH_FRACTION)
+    struct ps_client *ps_client = &worker->session.ps_client;
+    ps_client->granted = true;
+    ps_client->batch = lease->batch;
+    if (ps_client->replica.init_plan != 0 &&
+        lease->step <= ps_client->replica.oldest + broker->last_reply->staleness / FRESH_FRACTION)
         give_lease(broker, worker);
     else
         pull_begin(broker, worker, lease->step);
 }
 
-static void on_commit(struct broker *broker, struct worker *worker, uint64_t step, uint64_t age)
+static void on_commit(struct broker *broker, struct worker *worker, uint64_t step, uint64_t staleness)
 {
-    worker->trainee.agent.granted = true;
-    worker->trainee.agent.age = age;
+    worker->session.ps_client.granted = true;
+    worker->session.ps_client.staleness = staleness;
     pull_begin(broker, worker, step);
 }
 
-static bool is_answer_to_pull(const struct errand *errand)
+static bool is_answer_to_pull(const struct rpc *rpc)
 {
-    return errand->attempt.ticket != 0 &&
-           (errand->kind == ERRAND_STRIPE || errand->kind == ERRAND_PULLED);
+    return rpc->request.ticket != 0 &&
+           (rpc->kind == RPC_STRIPE || rpc->kind == RPC_PULLED);
 }
 
-void agent_take(struct broker *broker, const struct delivery *delivery)
+void ps_client_take(struct broker *broker, const struct incoming_rpc *incoming_rpc)
 {
-    const struct errand *errand = delivery->errand;
-    if (errand->attempt.origin != broker->config.incarnation ||
-        errand->attempt.worker >= broker->workers_count)
+    const struct rpc *rpc = incoming_rpc->rpc;
+    if (rpc->request.origin != broker->config.incarnation ||
+        rpc->request.worker >= broker->workers_count)
         return;
-    struct worker *worker = &broker->workers[errand->attempt.worker];
-    struct agent *agent = &worker->trainee.agent;
-    bool awaited = errand->attempt.ticket == agent->ticket && agent->asked && !agent->granted &&
-                   (agent->phase == AGENT_WANTING || agent->phase == AGENT_PUSHING);
-    bool for_save = errand->depth == DEPTH_STATE;
-    if (is_answer_to_pull(errand) &&
-        (for_save ? awaited : errand->attempt.ticket == agent->pull.ticket))
-        pull_take(broker, &agent->pull, delivery);
-    else if (errand->kind == ERRAND_PULLED && for_save)
-        tell_sequencer(broker, (struct errand){ERRAND_RELEASE, errand->attempt});
-    if (!awaited || for_save || delivery->box != broker->async.sequencer_box)
+    struct worker *worker = &broker->workers[rpc->request.worker];
+    struct ps_client *ps_client = &worker->session.ps_client;
+    bool awaited = rpc->request.ticket == ps_client->ticket && ps_client->asked && !ps_client->granted &&
+                   (ps_client->phase == PS_CLIENT_WANTING || ps_client->phase == PS_CLIENT_PUSHING);
+    bool for_save = rpc->scope == SCOPE_STATE;
+    if (is_answer_to_pull(rpc) &&
+        (for_save ? awaited : rpc->request.ticket == ps_client->pull.ticket))
+        pull_take(broker, &ps_client->pull, incoming_rpc);
+    else if (rpc->kind == RPC_PULLED && for_save)
+        tell_sequencer(broker, (struct rpc){RPC_RELEASE, rpc->request});
+    if (!awaited || for_save || incoming_rpc->peer_index != broker->async.sequencer_peer_index)
         return;
-    if (errand->kind == ERRAND_LEASE && agent->phase == AGENT_WANTING)
-        on_lease(broker, worker, errand);
-    if (errand->kind == ERRAND_COMMIT && agent->phase == AGENT_PUSHING)
-        on_commit(broker, worker, errand->step, errand->age);
-    if (errand->kind == ERRAND_REJECT && agent->phase == AGENT_PUSHING)
+    if (rpc->kind == RPC_LEASE && ps_client->phase == PS_CLIENT_WANTING)
+        on_lease(broker, worker, rpc);
+    if (rpc->kind == RPC_COMMIT && ps_client->phase == PS_CLIENT_PUSHING)
+        on_commit(broker, worker, rpc->step, rpc->staleness);
+    if (rpc->kind == RPC_REJECT && ps_client->phase == PS_CLIENT_PUSHING)
         give_verdict(broker, worker, false);
 }
 
@@ -269,52 +269,52 @@ static struct span select_rows(struct async *async, struct span rows, uint64_t s
     return chosen;
 }
 
-static void push_to(struct broker *broker, const struct worker *worker, uint32_t box)
+static void push_to(struct broker *broker, const struct worker *worker, uint32_t peer_index)
 {
-    const struct agent *agent = &worker->trainee.agent;
-    const struct plan_shard *shard = &broker->plan->nodes[box].shard;
-    const struct message *push = agent->push;
+    const struct ps_client *ps_client = &worker->session.ps_client;
+    const struct plan_shard *shard = &broker->plan->nodes[peer_index].shard;
+    const struct message *push = ps_client->push;
     struct extent primary = striping_extent(&broker->async.striping, shard->primary);
     struct extent backup = striping_extent(&broker->async.striping, shard->backup);
-    struct span lanes[GRADIENT_LANES] = {
+    struct span sections[PUSH_SECTIONS] = {
         span_slice(push->data, primary.offset, primary.size),
         span_slice(push->data, backup.offset, backup.size),
         select_rows(&broker->async, push->rows, shard_stripes(shard))};
-    struct attempt attempt = attempt_of(broker, worker);
-    errands_send(broker, box,
-                 (struct errand){ERRAND_PUSH, attempt, agent->batch, .since = agent->replica.oldest,
-                                 .size = lanes[LANE_ROWS].size, .update = push->push.update});
-    for (uint32_t lane = 0; push->push.update.actions_count > 0 && lane < GRADIENT_LANES; lane++)
-        if (lanes[lane].size > 0)
-            errands_ship(broker, box, (struct errand){ERRAND_GRADIENT, attempt, .index = lane},
-                         lanes[lane]);
-    span_drop(&lanes[LANE_ROWS]);
+    struct request_id request = request_of(broker, worker);
+    rpc_send(broker, peer_index,
+                 (struct rpc){RPC_PUSH, request, ps_client->batch, .since = ps_client->replica.oldest,
+                                 .size = sections[SECTION_ROWS].size, .update = push->push.update});
+    for (uint32_t section = 0; push->push.update.actions_count > 0 && section < PUSH_SECTIONS; section++)
+        if (sections[section].size > 0)
+            rpc_send_payload(broker, peer_index, (struct rpc){RPC_GRADIENT, request, .index = section},
+                         sections[section]);
+    span_drop(&sections[SECTION_ROWS]);
 }
 
 static bool push_is_whole(const struct striping *striping, const struct message *push)
 {
     return push->push.update.actions_count == 0 ||
-           (push->data.size >= striping->image_size && push->rows.size <= striping->all_rows_size);
+           (push->data.size >= striping->flat_size && push->rows.size <= striping->all_rows_size);
 }
 
 /* The last plan may have committed it without our hearing. */
 static void send_push(struct broker *broker, struct worker *worker)
 {
     const struct plan *plan = broker->plan;
-    struct agent *agent = &worker->trainee.agent;
-    const struct commit *won = book_winner(&plan->serving.book, attempt_of(broker, worker));
+    struct ps_client *ps_client = &worker->session.ps_client;
+    const struct commit *won = commit_log_find_last(&plan->serving.commit_log, request_of(broker, worker));
     if (won != NULL && !broker->async.server.open)
         return;
-    agent->asked = true;
+    ps_client->asked = true;
     if (won != NULL) {
-        on_commit(broker, worker, plan->base.step, won->age);
-    } else if (agent->replica.era == 0 || !push_is_whole(&broker->async.striping, agent->push)) {
-        tell_sequencer(broker, (struct errand){ERRAND_RELEASE, attempt_of(broker, worker)});
+        on_commit(broker, worker, plan->base.step, won->staleness);
+    } else if (ps_client->replica.init_plan == 0 || !push_is_whole(&broker->async.striping, ps_client->push)) {
+        tell_sequencer(broker, (struct rpc){RPC_RELEASE, request_of(broker, worker)});
         give_verdict(broker, worker, false);
     } else {
         if (!broker->async.server.open)
             tell_sequencer(broker,
-                           (struct errand){ERRAND_CLAIM, attempt_of(broker, worker), agent->batch});
+                           (struct rpc){RPC_CLAIM, request_of(broker, worker), ps_client->batch});
         EACH (node, plan, nodes)
             if (shard_stripes(&node->shard) != 0)
                 push_to(broker, worker, (uint32_t)(node - plan->nodes));
@@ -323,71 +323,71 @@ static void send_push(struct broker *broker, struct worker *worker)
 
 static void ask(struct broker *broker, struct worker *worker)
 {
-    struct agent *agent = &worker->trainee.agent;
+    struct ps_client *ps_client = &worker->session.ps_client;
     /* Where a job stops must not depend on how soon the coordinator hears of it. */
-    bool held_back = worker->trainee.stop.at != 0 && !broker->plan->stopping;
-    held_back |= parting_holds_back(broker, worker) || worker->process.only_saves;
-    if (agent->phase == AGENT_PUSHING) {
+    bool held_back = worker->session.stop.at != 0 && !broker->plan->stopping;
+    held_back |= exit_save_holds_back(broker, worker) || worker->process.only_saves;
+    if (ps_client->phase == PS_CLIENT_PUSHING) {
         send_push(broker, worker);
-    } else if (agent->phase == AGENT_WORKING) {
-        agent->asked = true;
-        if (agent->replica.era != 0 && !agent->overdue)
+    } else if (ps_client->phase == PS_CLIENT_WORKING) {
+        ps_client->asked = true;
+        if (ps_client->replica.init_plan != 0 && !ps_client->overdue)
             tell_sequencer(broker,
-                           (struct errand){ERRAND_CLAIM, attempt_of(broker, worker), agent->batch});
-    } else if (agent->phase == AGENT_WANTING && agent->founding == 0 &&
-               worker->trainee.snapshots == 0) {
-        agent->asked = true;
-        agent->ticket = ++broker->async.tickets;
+                           (struct rpc){RPC_CLAIM, request_of(broker, worker), ps_client->batch});
+    } else if (ps_client->phase == PS_CLIENT_WANTING && ps_client->initializing == 0 &&
+               worker->session.snapshots == 0) {
+        ps_client->asked = true;
+        ps_client->ticket = ++broker->async.tickets;
         tell_sequencer(
-            broker, (struct errand){ERRAND_WANT, attempt_of(broker, worker), agent->rejected - 1,
-                                    .idle = agent->idle || held_back, .leaving = agent->leaving});
+            broker, (struct rpc){RPC_WANT, request_of(broker, worker), ps_client->rejected - 1,
+                                    .idle = ps_client->idle || held_back, .leaving = ps_client->leaving});
     }
 }
 
 static void await_snapshot(const struct broker *broker, struct worker *worker)
 {
-    struct agent *agent = &worker->trainee.agent;
-    agent->save.attempt = attempt_of(broker, worker);
-    agent->save.step = agent->pull.oldest;
-    agent->save.since_ms = broker->now_ms;
-    agent->save.overdue = false;
-    agent->save.leaving = agent->leaving;
-    worker->trainee.snapshots++;
+    struct ps_client *ps_client = &worker->session.ps_client;
+    ps_client->save.request = request_of(broker, worker);
+    ps_client->save.step = ps_client->pull.oldest;
+    ps_client->save.since_ms = broker->now_ms;
+    ps_client->save.overdue = false;
+    ps_client->save.leaving = ps_client->leaving;
+    worker->session.snapshots++;
 }
 
 /* The state has come for a worker that is the last to leave, unless there was no memory for it. */
 static void save_on_leaving(struct broker *broker, struct worker *worker)
 {
     const struct plan *plan = broker->plan;
-    struct agent *agent = &worker->trainee.agent;
-    uint64_t step = agent->pull.oldest;
-    if (agent->pull.stripes.buffer != NULL && step > parting_saved_step(broker)) {
-        struct save_id id = parting_save_id(plan->series, lineage_at(&plan->lineage, step));
+    struct ps_client *ps_client = &worker->session.ps_client;
+    uint64_t step = ps_client->pull.oldest;
+    if (ps_client->pull.stripes.buffer != NULL && step > locally_saved_step(broker)) {
+        struct save_id id = exit_save_id(plan->run_id, lineage_at(&plan->lineage, step));
         await_snapshot(broker, worker);
         pull_hand_over(broker, worker, (struct share_id){id, 0, 1});
-        end_request(agent, AGENT_IDLE);
+        end_request(ps_client, PS_CLIENT_IDLE);
     }
-    parting_let_go(broker, worker);
+    exit_save_let_go(broker, worker);
 }
 
 /* False while the last state has to wait for the disk. */
 static bool begin_save(struct broker *broker, struct worker *worker)
 {
     const struct plan *plan = broker->plan;
-    struct agent *agent = &worker->trainee.agent;
-    uint64_t step = agent->pull.oldest;
-    struct save_id id = {plan->series, plan->number, lineage_at(&plan->lineage, step)};
+    struct ps_client *ps_client = &worker->session.ps_client;
+    uint64_t step = ps_client->pull.oldest;
+    struct save_id id = {plan->run_id, plan->number, lineage_at(&plan->lineage, step)};
     bool parts = broker_coord_is_silent(broker) &&
-                 (parting_holds_back(broker, worker) || !saves_are_due(plan, step));
+                 (exit_save_holds_back(broker, worker) || !saves_are_due(plan, step));
     bool skipped = !parts && saves_decide_to_skip(broker, id);
     if (parts)
-        id = parting_save_id(plan->series, id.state);
+        id = exit_save_id(plan->run_id, id.state);
     if (skipped && step == plan->stop_at)
         return false;
-    agent->age = agent->pull.age;
+    ps_client->staleness = ps_client->pull.staleness;
     if (skipped) {
         tell_sequencer(broker,
-                       (struct errand){ERRAND_SAVED, attempt_of(broker, worker), .step = step});
+                       (struct rpc){RPC_SAVED, request_of(broker, worker), .step = step});
     } else {
         await_snapshot(broker, worker);
     }
@@ -398,78 +398,78 @@ static bool begin_save(struct broker *broker, struct worker *worker)
 /* There was no memory for the state. The last one must be saved, so it is offered again. */
 static void give_up_save(struct broker *broker, struct worker *worker)
 {
-    struct agent *agent = &worker->trainee.agent;
-    uint64_t step = agent->pull.oldest;
-    uint64_t age = agent->pull.age;
-    pull_clear(&agent->pull);
+    struct ps_client *ps_client = &worker->session.ps_client;
+    uint64_t step = ps_client->pull.oldest;
+    uint64_t staleness = ps_client->pull.staleness;
+    pull_clear(&ps_client->pull);
     tell_sequencer(broker,
-                   (struct errand){step == broker->plan->stop_at ? ERRAND_RELEASE : ERRAND_SAVED,
-                                   attempt_of(broker, worker), .step = step});
-    if (agent->phase == AGENT_PUSHING)
-        on_commit(broker, worker, step, age);
+                   (struct rpc){step == broker->plan->stop_at ? RPC_RELEASE : RPC_SAVED,
+                                   request_of(broker, worker), .step = step});
+    if (ps_client->phase == PS_CLIENT_PUSHING)
+        on_commit(broker, worker, step, staleness);
     else
-        agent->asked = false;
+        ps_client->asked = false;
 }
 
 static void finish_pull(struct broker *broker, struct worker *worker)
 {
-    struct agent *agent = &worker->trainee.agent;
-    if (agent->leaving) {
+    struct ps_client *ps_client = &worker->session.ps_client;
+    if (ps_client->leaving) {
         save_on_leaving(broker, worker);
         return;
     }
-    if (agent->pull.depth != DEPTH_CHANGES && agent->pull.stripes.buffer == NULL) {
+    if (ps_client->pull.scope != SCOPE_CHANGES && ps_client->pull.stripes.buffer == NULL) {
         give_up_save(broker, worker);
         return;
     }
 
-    if (agent->pull.depth != DEPTH_STATE)
+    if (ps_client->pull.scope != SCOPE_STATE)
         pull_hand_over(broker, worker, (struct share_id){0});
     else if (!begin_save(broker, worker))
         return;
-    if (agent->phase == AGENT_PUSHING)
+    if (ps_client->phase == PS_CLIENT_PUSHING)
         give_verdict(broker, worker, true);
-    else if (agent->granted)
+    else if (ps_client->granted)
         give_lease(broker, worker);
     else
-        agent->asked = false;
+        ps_client->asked = false;
     if (broker->head >= broker->plan->stop_at)
-        report_soon(broker);
+        heartbeat_soon(broker);
 }
 
 static void watch_deadlines(struct broker *broker, struct worker *worker)
 {
-    struct agent *agent = &worker->trainee.agent;
-    uint64_t patience_ms = broker->guide->patience_ms;
-    uint64_t pace_ms = worker->trainee.timesheet.pace_ms;
+    struct ps_client *ps_client = &worker->session.ps_client;
+    uint64_t patience_ms = broker->last_reply->patience_ms;
+    uint64_t pace_ms = worker->session.timers.pace_ms;
     uint64_t allowed_ms =
         pace_ms == 0 ? LENIENCE * patience_ms : max_u64(patience_ms, OWN_PACES * pace_ms);
-    if (agent->phase == AGENT_WORKING && !agent->overdue &&
-        broker_is_due(broker, agent->since_ms + allowed_ms)) {
-        agent->overdue = true;
-        tell_sequencer(broker, (struct errand){ERRAND_RELEASE, attempt_of(broker, worker)});
-        report_note(broker, EVENT_WORKER_BENCHED, worker,
+    if (ps_client->phase == PS_CLIENT_WORKING && !ps_client->overdue &&
+        broker_is_due(broker, ps_client->since_ms + allowed_ms)) {
+        ps_client->overdue = true;
+        tell_sequencer(broker, (struct rpc){RPC_RELEASE, request_of(broker, worker)});
+        broker_event_note(broker, EVENT_WORKER_BENCHED, worker,
                     "%s has been in step %" PRIu64
                     " for %.1f seconds, so others may take that over",
-                    worker->name, agent->batch, (double)allowed_ms / 1000);
+                    worker->name, ps_client->batch, (double)allowed_ms / 1000);
     }
-    if (agent->save.attempt.ticket != 0 && !agent->save.overdue &&
-        broker_is_due(broker, agent->save.since_ms + LENIENCE * patience_ms))
-        release_save(broker, agent);
+    if (ps_client->save.request.ticket != 0 && !ps_client->save.overdue &&
+        broker_is_due(broker, ps_client->save.since_ms + LENIENCE * patience_ms))
+        release_save(broker, ps_client);
 }
 
-void agent_advance(struct broker *broker, struct worker *worker)
+void ps_client_advance(struct broker *broker, struct worker *worker)
 {
     const struct plan *plan = broker->plan;
-    struct agent *agent = &worker->trainee.agent;
+    struct ps_client *ps_client = &worker->session.ps_client;
     if (!async_is_on(&broker->async))
         return;
-    if (agent->replica.era != plan->serving.book.era ||
-        !lineage_holds(&plan->lineage, agent->replica.newest))
-        agent->replica = (struct replica){0};
-    if (pull_is_complete(broker, &agent->pull))
+    if (ps_client->replica.init_plan != plan->serving.commit_log.init_plan ||
+        !lineage_contains(&plan->lineage, ps_client->replica.newest))
+        ps_client->replica = (struct replica){0};
+    if (pull_is_complete(broker, &ps_client->pull))
         finish_pull(broker, worker);
-    if (!agent->asked)
+    if (!ps_client->asked)
         ask(broker, worker);
     watch_deadlines(broker, worker);
 }

@@ -18,20 +18,20 @@ enum {
     NEWER_MESSAGE_COST = 16 * 1024,
 };
 
-static const struct guide no_guide;
+static const struct heartbeat_reply no_heartbeat_reply;
 static const struct plan no_plan;
 
 struct broker *broker_new(const struct broker_config *config, struct outbox *outbox)
 {
-    struct broker *broker = must_alloc(1, sizeof *broker);
+    struct broker *broker = xcalloc(1, sizeof *broker);
     broker->config = *config;
     broker->outbox = outbox;
-    broker->log.usual_bytes = config->log_bytes;
+    broker->result_log.usual_bytes = config->log_bytes;
     broker->results.shared = config->shared_memory;
     broker->states = (struct pool){
         .shared = config->shared_memory, .lazy = true, .available = config->memory_available};
-    broker->depots[DEPOT_VOLUME].kind = DEPOT_VOLUME;
-    broker->guide = &no_guide;
+    broker->storages[STORAGE_SHARED].kind = STORAGE_SHARED;
+    broker->last_reply = &no_heartbeat_reply;
     broker->plan = &no_plan;
     broker->links = (struct links){
         .outbox = outbox, .self.sender = config->incarnation, .node_window = config->window};
@@ -39,13 +39,13 @@ struct broker *broker_new(const struct broker_config *config, struct outbox *out
     broker->relayed.relayed = true;
     broker->progress = (struct progress){.loss = NAN, .lr = NAN};
     broker->leave_at_ms = NEVER;
-    broker->readings.gathered = NO_READINGS;
-    broker->round.casualty_at_ms = NEVER;
+    broker->metric_batch.gathered = NO_METRICS;
+    broker->generation.first_failure_at_ms = NEVER;
     broker->name_taken_since_ms = NEVER;
     broker->heard_at_ms = NEVER;
     for (uint32_t i = 0; i < config->workers; i++)
         *APPEND(broker, workers) = (struct worker){
-            .name = must_format("%s.%u", config->name, i), .index = i, .bench.step = NEVER};
+            .name = xformat("%s.%u", config->name, i), .index = i, .backoff.step = NEVER};
     return broker;
 }
 
@@ -53,40 +53,40 @@ void broker_free(struct broker *broker)
 {
     EACH (worker, broker, workers)
         world_detach(broker, worker);
-    round_clear(broker);
-    errands_clear(broker);
+    generation_clear(broker);
+    rpc_clear(broker);
     EACH (worker, broker, workers) {
-        agent_stand_down(broker, worker);
-        message_unref(worker->trainee.hello);
+        ps_client_abandon(broker, worker);
+        message_unref(worker->session.hello);
         message_unref(worker->withheld);
-        maps_forget(worker);
+        map_proxy_forget(worker);
         free(worker->process.error);
         free(worker->process.late_error);
         free(worker->name);
     }
     free(broker->workers);
-    report_forget_notes(broker, NEVER);
-    group_free(broker->steps);
-    crew_steps_forget(&broker->crew);
-    log_clear(&broker->log);
-    curves_clear(&broker->readings.sent);
-    curves_clear(&broker->readings.gathered);
-    free(broker->timeline.stints);
+    forget_acked_events(broker, NEVER);
+    comm_free(broker->steps);
+    nccl_step_forget(&broker->nccl_comm);
+    result_log_clear(&broker->result_log);
+    series_clear(&broker->metric_batch.sent);
+    series_clear(&broker->metric_batch.gathered);
+    free(broker->timeline.intervals);
     state_copy_clear(&broker->copy);
     catch_up_clear(&broker->catch_up);
     shares_clear(&broker->saves);
-    transfer_reset(&broker->chores.transfer);
-    depot_clear(&broker->depots[DEPOT_NODE]);
-    depot_clear(&broker->depots[DEPOT_VOLUME]);
+    transfer_reset(&broker->copy_tasks.transfer);
+    storage_clear(&broker->storages[STORAGE_NODE]);
+    storage_clear(&broker->storages[STORAGE_SHARED]);
     messages_clear(&broker->from_newer_plans);
     transfers_clear(broker);
-    checks_clear(broker);
+    fingerprints_clear(broker);
     message_unref(broker->admitted_hello);
     free(broker->saves.problem);
     free(broker->copy_problem);
     free(broker->mark.path);
     links_clear(&broker->links);
-    message_unref(broker->guide_message);
+    message_unref(broker->reply_message);
     message_unref(broker->plan_message);
     pool_clear(&broker->results);
     pool_clear(&broker->scratch);
@@ -96,14 +96,14 @@ void broker_free(struct broker *broker)
 
 struct launch broker_launch(const struct broker *broker, uint32_t worker)
 {
-    return (struct launch){.threads = broker->guide->threads,
+    return (struct launch){.threads = broker->last_reply->threads,
                            .ranking = broker->ranking,
-                           .roll = round_roll(broker),
-                           .restarts = broker->round.number +
-                                       broker->workers[worker].process.starts_in_round - 1,
-                           .max_restarts = broker->guide->max_restarts,
-                           .epoch = broker->links.self.epoch,
-                           .async = broker->guide->async};
+                           .rank_table = generation_rank_table(broker),
+                           .restarts = broker->generation.number +
+                                       broker->workers[worker].process.starts_in_generation - 1,
+                           .max_restarts = broker->last_reply->max_restarts,
+                           .job_id = broker->links.self.job_id,
+                           .async = broker->last_reply->async};
 }
 
 bool broker_is_due(struct broker *broker, uint64_t at_ms)
@@ -113,14 +113,14 @@ bool broker_is_due(struct broker *broker, uint64_t at_ms)
     return at_ms <= broker->now_ms;
 }
 
-bool broker_is_frozen(const struct broker *broker)
+bool broker_is_fenced(const struct broker *broker)
 {
-    return broker->frozen > broker->plan->number;
+    return broker->fenced > broker->plan->number;
 }
 
 bool broker_coord_is_silent(const struct broker *broker)
 {
-    return broker->disowned ||
+    return broker->wrong_job ||
            (broker->heard_at_ms != NEVER && broker->now_ms - broker->heard_at_ms >= SILENCE_MS);
 }
 
@@ -138,31 +138,31 @@ void broker_fail(struct broker *broker, const char *reason)
     broker->leave_at_ms = 0;
 }
 
-void broker_tell(struct broker *broker, const struct worker *worker, enum link_role role,
+void broker_tell(struct broker *broker, const struct worker *worker, enum channel_role role,
                  const struct message *message)
 {
-    outbox_send(broker->outbox, TO_WORKER, worker_link(worker->index, role), message);
+    outbox_send(broker->outbox, TO_WORKER, worker_channel(worker->index, role), message);
 }
 
-struct exchange_seams broker_seams(struct broker *broker)
+struct comm_resources broker_comm_resources(struct broker *broker)
 {
-    return (struct exchange_seams){&broker->links,        &broker->results,
-                                   &broker->scratch,      broker->config.summer,
-                                   broker->guide->rounds, broker->config.largest_chunk};
+    return (struct comm_resources){&broker->links,        &broker->results,
+                                   &broker->scratch,      broker->config.reducer,
+                                   broker->last_reply->wire_bf16, broker->config.largest_chunk};
 }
 
 const struct plan_worker *broker_planned(const struct broker *broker, const struct worker *worker)
 {
     const struct plan_node *node = plan_find_node(broker->plan, broker->config.incarnation);
-    if (node == NULL || !worker->trainee.admitted ||
+    if (node == NULL || !worker->session.admitted ||
         node->workers[worker->index].start != worker->start)
         return NULL;
     return &node->workers[worker->index];
 }
 
-static struct group *steps_by_id(const struct broker *broker, uint64_t id)
+static struct comm *steps_by_id(const struct broker *broker, uint64_t id)
 {
-    if (id == STEP_GROUP(broker->plan->number))
+    if (id == STEP_COMM(broker->plan->number))
         return broker->steps;
     return NULL;
 }
@@ -181,7 +181,7 @@ static void on_peer_message(struct broker *broker, struct message *message)
 {
     const struct envelope *envelope = &message->envelope;
     struct link *link = links_find(&broker->links, envelope->sender);
-    if (envelope->epoch != broker->links.self.epoch)
+    if (envelope->job_id != broker->links.self.job_id)
         return;
     if (link != NULL)
         link_hear(link, envelope, broker->now_ms);
@@ -196,17 +196,17 @@ static void on_peer_message(struct broker *broker, struct message *message)
         return;
     if (links_receive(&broker->links, link, message)) {
         if (broker->steps != NULL)
-            group_rewind(broker->steps, link->peer);
+            comm_rewind(broker->steps, link->peer);
         world_rewind(broker, link->peer);
-        post_rewind(&broker->async.post, link->peer);
+        messenger_rewind(&broker->async.messenger, link->peer);
     }
     bool is_chunk = message->type == MSG_PART || message->type == MSG_SUM;
-    struct group *steps = is_chunk ? steps_by_id(broker, message->part.group) : NULL;
+    struct comm *steps = is_chunk ? steps_by_id(broker, message->part.comm) : NULL;
     if (steps != NULL)
-        group_receive(steps, message);
-    else if (message->type == MSG_LETTER && message->letter.world == 0)
-        post_receive(&broker->async.post, message, broker->now_ms);
-    else if (is_chunk || message->type == MSG_LETTER)
+        comm_receive(steps, message);
+    else if (message->type == MSG_PACKET && message->packet.world == 0)
+        messenger_receive(&broker->async.messenger, message, broker->now_ms);
+    else if (is_chunk || message->type == MSG_PACKET)
         world_on_peer_message(broker, message);
 }
 
@@ -218,14 +218,14 @@ static void on_peer_bytes(struct broker *broker, uint64_t peer)
 }
 
 /* No sum outlives its plan. */
-static void freeze(struct broker *broker, uint32_t number)
+static void fence(struct broker *broker, uint32_t number)
 {
-    broker->frozen = number;
-    group_free(broker->steps);
+    broker->fenced = number;
+    comm_free(broker->steps);
     broker->steps = NULL;
-    crew_steps_forget(&broker->crew);
-    errands_on_freeze(broker);
-    report_soon(broker);
+    nccl_step_forget(&broker->nccl_comm);
+    rpc_on_fence(broker);
+    heartbeat_soon(broker);
 }
 
 static void on_plan(struct broker *broker, struct message *message)
@@ -233,7 +233,7 @@ static void on_plan(struct broker *broker, struct message *message)
     const struct plan *plan = &message->plan;
     const struct plan_node *self = plan_find_node(plan, broker->config.incarnation);
     /* A plan rests on what we said when we froze for it. */
-    if (plan->number != broker->frozen || !broker_is_frozen(broker) || !plan_is_valid(plan) ||
+    if (plan->number != broker->fenced || !broker_is_fenced(broker) || !plan_is_valid(plan) ||
         self == NULL || self->workers_count != broker->workers_count)
         return;
     links_follow(&broker->links, plan, broker->now_ms);
@@ -244,14 +244,14 @@ static void on_plan(struct broker *broker, struct message *message)
     broker->wants_stop |= plan->stopping;
     if (plan->asked_stop_at != 0)
         broker->stop_at = plan->asked_stop_at;
-    readings_on_plan(broker);
+    metrics_on_plan(broker);
     steps_on_plan(broker);
     catch_up_on_plan(broker);
-    activity_on_plan(broker);
-    errands_on_plan(broker);
+    timeline_on_plan(broker);
+    rpc_on_plan(broker);
     EACH (link, &broker->links, items)
         world_rewind(broker, link->peer);
-    report_soon(broker);
+    heartbeat_soon(broker);
 
     struct message *kept = broker->from_newer_plans;
     broker->from_newer_plans = NULL;
@@ -275,7 +275,7 @@ static void on_drain(struct broker *broker)
                   "leaving once its work has been handed on, or in a minute; a second signal does "
                   "not wait");
     broker->draining = true;
-    report_soon(broker);
+    heartbeat_soon(broker);
 }
 
 uint64_t broker_peer_token(const struct broker *broker, uint64_t incarnation)
@@ -293,10 +293,10 @@ static void on_name_taken(struct broker *broker)
                             "share one --pool");
 }
 
-static void on_guide(struct broker *broker, struct message *message)
+static void on_heartbeat_reply(struct broker *broker, struct message *message)
 {
-    const struct guide *guide = &message->guide;
-    if (guide->full) {
+    const struct heartbeat_reply *heartbeat_reply = &message->heartbeat_reply;
+    if (heartbeat_reply->full) {
         struct error text;
         error_set(&text,
                   "the job has %d nodes, which is the most; put more workers on each instead",
@@ -304,27 +304,27 @@ static void on_guide(struct broker *broker, struct message *message)
         broker_fail(broker, text.text);
         return;
     }
-    if (guide->name_taken) {
+    if (heartbeat_reply->name_taken) {
         on_name_taken(broker);
         return;
     }
-    if (guide->answers < broker->guide->answers)
+    if (heartbeat_reply->answers < broker->last_reply->answers)
         return;
-    bool new_coordinator = guide->coordinator != broker->guide->coordinator;
-    message_unref(broker->guide_message);
-    broker->guide_message = message_ref(message);
-    broker->guide = guide;
-    broker->keep_digest = codec_digest(&keep_schema, &guide->keep);
+    bool new_coordinator = heartbeat_reply->coordinator != broker->last_reply->coordinator;
+    message_unref(broker->reply_message);
+    broker->reply_message = message_ref(message);
+    broker->last_reply = heartbeat_reply;
+    broker->keep_digest = codec_digest(&keep_schema, &heartbeat_reply->keep);
     broker->name_taken_since_ms = NEVER;
-    round_on_guide(broker, message);
-    report_forget_notes(broker, guide->notes_taken);
-    report_on_answer(broker, guide->answers);
-    checks_on_guide(broker, new_coordinator);
-    if (guide->freeze > broker->frozen)
-        freeze(broker, guide->freeze);
-    if (guide->drain && !broker->draining)
+    generation_on_heartbeat_reply(broker, message);
+    forget_acked_events(broker, heartbeat_reply->events_acked);
+    heartbeat_on_answer(broker, heartbeat_reply->answers);
+    fingerprints_on_reply(broker, new_coordinator);
+    if (heartbeat_reply->fence > broker->fenced)
+        fence(broker, heartbeat_reply->fence);
+    if (heartbeat_reply->drain && !broker->draining)
         on_drain(broker);
-    if (guide->dismissed)
+    if (heartbeat_reply->dismissed)
         broker->leave_at_ms = 0;
 }
 
@@ -332,33 +332,33 @@ static void describe_job(struct broker *broker)
 {
     struct running_job job = {*broker->plan,
                               broker->plan->serving.spec,
-                              broker->guide->keep,
-                              broker->guide->threads,
-                              broker->guide->resumed_from,
-                              broker->plan->base.plan != 0 || round_is_fixed(broker)};
+                              broker->last_reply->keep,
+                              broker->last_reply->threads,
+                              broker->last_reply->resumed_from,
+                              broker->plan->base.plan != 0 || broker_has_fixed_ranks(broker)};
     if (broker->admitted_hello != NULL)
         job.spec = broker->admitted_hello->hello.spec;
-    report_to_coord(broker, &(struct message){MSG_JOB, .job = job});
+    broker_tell_coord(broker, &(struct message){MSG_JOB, .job = job});
 }
 
 /* A node that has had no part in a job yet takes up the coordinator's. Any other saves and leaves,
  * unless the coordinator has no job, and will take up this one. */
-static void on_other_job(struct broker *broker, uint64_t epoch, bool dismissed)
+static void on_other_job(struct broker *broker, uint64_t job_id, bool dismissed)
 {
-    if (broker->plan->base.plan == 0 && broker->head == 0 && !round_is_fixed(broker)) {
+    if (broker->plan->base.plan == 0 && broker->head == 0 && !broker_has_fixed_ranks(broker)) {
         broker->plan_is_foreign = true;
         message_unref(broker->admitted_hello);
         broker->admitted_hello = NULL;
-        broker->links.self.epoch = epoch;
+        broker->links.self.job_id = job_id;
         EACH (worker, broker, workers)
-            if (worker->trainee.admitted)
-                roster_restart(broker, worker);
-    } else if (dismissed && !broker->disowned) {
+            if (worker->session.admitted)
+                supervisor_restart(broker, worker);
+    } else if (dismissed && !broker->wrong_job) {
         outbox_do(
             broker->outbox, DO_SAY, 0,
             "the coordinator runs another job, so this node saves its state and leaves; start "
             "its own coordinator to go on from there, or give it another --dir to join this one");
-        broker->disowned = broker->draining = broker->failed = true;
+        broker->wrong_job = broker->draining = broker->failed = true;
         broker->leave_at_ms = min_u64(broker->leave_at_ms, broker->now_ms + DRAIN_MS);
     }
 }
@@ -367,53 +367,53 @@ static void on_coord_message(struct broker *broker, struct message *message)
 {
     if (message->type == MSG_ASK_JOB) {
         describe_job(broker);
-        report_soon(broker);
+        heartbeat_soon(broker);
         return;
     }
-    if (broker->links.self.epoch == 0)
-        broker->links.self.epoch = message->envelope.epoch;
-    if (message->envelope.epoch != broker->links.self.epoch) {
-        if (message->type == MSG_GUIDE && message->guide.other_job_than == broker->links.self.epoch)
-            on_other_job(broker, message->envelope.epoch, message->guide.dismissed);
+    if (broker->links.self.job_id == 0)
+        broker->links.self.job_id = message->envelope.job_id;
+    if (message->envelope.job_id != broker->links.self.job_id) {
+        if (message->type == MSG_HEARTBEAT_REPLY && message->heartbeat_reply.other_job_than == broker->links.self.job_id)
+            on_other_job(broker, message->envelope.job_id, message->heartbeat_reply.dismissed);
         return;
     }
     /* The coordinator does not count on a node that has said that it cannot hear. */
     if (message->type == MSG_PROBE || broker->now_ms - broker->heard_at_ms >= SILENCE_MS)
-        report_soon(broker);
+        heartbeat_soon(broker);
     broker->heard_at_ms = broker->now_ms;
     broker->said_waiting = false;
     if (message->type == MSG_MAP_ANSWER)
-        maps_on_answer(broker, message);
-    if (message->type == MSG_GUIDE)
-        on_guide(broker, message);
+        map_proxy_on_answer(broker, message);
+    if (message->type == MSG_HEARTBEAT_REPLY)
+        on_heartbeat_reply(broker, message);
     if (message->type == MSG_PLAN)
         on_plan(broker, message);
     if (message->type == MSG_SECURE)
-        parting_on_verdict(broker, &message->secure);
+        exit_save_on_verdict(broker, &message->secure);
     if (message->type == MSG_REFUSAL)
         steps_on_refusal(broker, &message->refusal);
-    if (message->type == MSG_SEAL || message->type == MSG_ASK_MANIFEST)
-        depot_pass_on(broker, message);
+    if (message->type == MSG_WRITE_MANIFEST || message->type == MSG_ASK_MANIFEST)
+        storage_pass_on(broker, message);
 }
 
 static void on_worker_event(struct broker *broker, const struct broker_event *event)
 {
     struct worker *worker = &broker->workers[event->worker];
-    bool job = event->role == LINK_JOB;
-    worker->occupation.heard_at_ms = broker->now_ms;
+    bool job = event->role == CHANNEL_JOB;
+    worker->usage.heard_at_ms = broker->now_ms;
     if (event->kind == ON_WORKER_MESSAGE && job)
         steps_on_message(broker, worker, event->message);
     if (event->kind == ON_WORKER_MESSAGE && !job)
         world_on_worker_message(broker, worker, event->message);
-    if (event->kind == ON_LINK_CLOSED)
+    if (event->kind == ON_CHANNEL_CLOSED)
         (job ? steps_detach : world_detach)(broker, worker);
     if (event->kind == ON_WORKER_EXITED) {
-        parting_settle_withheld(broker, worker, event->exit == EXIT_CLEAN);
-        roster_on_exit(broker, worker, event);
+        exit_save_settle_withheld(broker, worker, event->exit == EXIT_CLEAN);
+        supervisor_on_exit(broker, worker, event);
     }
     if (event->kind == ON_WORKER_STARTED) {
         worker->process.pid = event->pid;
-        report_soon(broker);
+        heartbeat_soon(broker);
     }
 }
 
@@ -424,7 +424,7 @@ static void watch_coordinator(struct broker *broker)
         return;
     if (!broker->said_waiting && !broker->config.archive)
         outbox_do(broker->outbox, DO_SAY, 0,
-                  broker->guide_message == NULL
+                  broker->reply_message == NULL
                       ? "waiting for the coordinator to appear"
                       : "the coordinator is silent; steps go on, and faults wait for its return");
     broker->said_waiting = true;
@@ -440,32 +440,32 @@ static bool takes_work_along(const struct broker *broker)
     bool others_have_state = false;
     EACH (node, broker->plan, nodes)
         others_have_state |= node->has_state && node->incarnation != broker->config.incarnation;
-    return broker->draining && !broker->guide->dismissed && !job_has_ended(broker->plan->outcome) &&
-           !parting_is_safe(broker) && (!others_have_state || broker_coord_is_silent(broker));
+    return broker->draining && !broker->last_reply->dismissed && !job_has_ended(broker->plan->outcome) &&
+           !exit_save_is_safe(broker) && (!others_have_state || broker_coord_is_silent(broker));
 }
 
 static void exit_when_done(struct broker *broker)
 {
-    if (broker->disowned && parting_is_safe(broker))
+    if (broker->wrong_job && exit_save_is_safe(broker))
         broker->leave_at_ms = 0;
-    if (!round_is_idle(broker))
+    if (!generation_is_idle(broker))
         return;
     bool abandoned =
         job_has_ended(broker->plan->outcome) && broker->now_ms - broker->heard_at_ms > FAREWELL_MS;
     if (!abandoned && broker->now_ms < broker->leave_at_ms)
         return;
     bool loses_work = takes_work_along(broker);
-    if (broker->draining && !broker->guide->dismissed && broker->head > 0 &&
+    if (broker->draining && !broker->last_reply->dismissed && broker->head > 0 &&
         !job_has_ended(broker->plan->outcome))
         outbox_do(
             broker->outbox, DO_SAY, 0,
-            parting_is_safe(broker)
+            exit_save_is_safe(broker)
                 ? "left without handing its work on; its folder has a checkpoint of its last "
                   "step, which its job takes up when the node returns with the same --dir"
                 : "left without handing its work on; if no other node has the state, the job goes "
                   "back to its last checkpoint");
     broker->exited = true;
-    report_send(broker);
+    heartbeat_send(broker);
     bool job_failed = broker->plan->outcome == JOB_FAILED;
     outbox_do(broker->outbox, DO_EXIT, job_failed || broker->failed || loses_work ? EXIT_FAILED : 0,
               job_failed ? broker->plan->reason : NULL);
@@ -473,22 +473,22 @@ static void exit_when_done(struct broker *broker)
 
 static void advance(struct broker *broker)
 {
-    roster_advance(broker);
+    supervisor_advance(broker);
     saves_advance(broker);
-    crew_advance(broker);
+    nccl_comm_advance(broker);
     /* Before the steps, which would take all the room that a link has. */
     transfers_advance(broker);
     steps_advance(broker);
-    parting_advance(broker);
+    exit_save_advance(broker);
     catch_up_advance(broker);
     donor_advance(broker);
-    chores_advance(broker);
+    replicate_advance(broker);
     shares_advance(broker);
-    depot_advance(broker, &broker->depots[DEPOT_NODE]);
-    depot_advance(broker, &broker->depots[DEPOT_VOLUME]);
+    storage_advance(broker, &broker->storages[STORAGE_NODE]);
+    storage_advance(broker, &broker->storages[STORAGE_SHARED]);
     world_advance(broker);
-    errands_advance(broker);
-    activity_observe(broker);
+    rpc_advance(broker);
+    timeline_observe(broker);
     broker->wake_at_ms = min_u64(broker->wake_at_ms, links_advance(&broker->links, broker->now_ms));
     broker->wake_at_ms =
         min_u64(broker->wake_at_ms, links_advance(&broker->relayed, broker->now_ms));
@@ -503,8 +503,8 @@ static void advance(struct broker *broker)
     }
     watch_coordinator(broker);
     exit_when_done(broker);
-    if (!broker->exited && broker->now_ms >= broker->report_at_ms)
-        report_send(broker);
+    if (!broker->exited && broker->now_ms >= broker->heartbeat_at_ms)
+        heartbeat_send(broker);
 }
 
 /* If we were frozen ourselves, the silence of workers and peers was ours. */
@@ -514,21 +514,21 @@ static void discount_absence(struct broker *broker, uint64_t now_ms)
     if (absence_ms < 2 * (uint64_t)HEARTBEAT_MS)
         return;
     EACH (worker, broker, workers) {
-        worker->trainee.timesheet.quiet_since_ms += absence_ms;
-        worker->trainee.timesheet.assigned_at_ms += absence_ms;
-        worker->trainee.crewman.aborting_since_ms += absence_ms;
-        worker->trainee.agent.since_ms += absence_ms;
-        worker->trainee.agent.save.since_ms += absence_ms;
-        worker->ranked.orphaned_at_ms += absence_ms;
+        worker->session.timers.quiet_since_ms += absence_ms;
+        worker->session.timers.assigned_at_ms += absence_ms;
+        worker->session.nccl_rank.aborting_since_ms += absence_ms;
+        worker->session.ps_client.since_ms += absence_ms;
+        worker->session.ps_client.save.since_ms += absence_ms;
+        worker->group_session.orphaned_at_ms += absence_ms;
     }
-    broker->crew.since_ms += absence_ms;
+    broker->nccl_comm.since_ms += absence_ms;
     EACH (link, &broker->links, items)
         link->heard_at_ms += absence_ms;
     EACH (link, &broker->relayed, items)
         link->heard_at_ms += absence_ms;
-    for (enum depot_kind kind = 0; kind < DEPOT_KINDS; kind++)
-        broker->depots[kind].busy_since_ms += absence_ms;
-    broker->chores.failing_since_ms = 0;
+    for (enum storage_kind kind = 0; kind < STORAGE_KINDS; kind++)
+        broker->storages[kind].busy_since_ms += absence_ms;
+    broker->copy_tasks.failing_since_ms = 0;
     if (broker->heard_at_ms != NEVER)
         broker->heard_at_ms += absence_ms;
 }
@@ -559,19 +559,19 @@ uint64_t broker_step(struct broker *broker, const struct broker_event *event)
         on_peer_message(broker, event->message);
         break;
     case ON_WORKER_MESSAGE:
-    case ON_LINK_CLOSED:
+    case ON_CHANNEL_CLOSED:
     case ON_WORKER_STARTED:
     case ON_WORKER_EXITED:
         on_worker_event(broker, event);
-        activity_observe(broker);
+        timeline_observe(broker);
         break;
     case ON_SERVICE_MESSAGE:
     case ON_SERVICE_STARTED:
     case ON_SERVICE_EXITED:
-        depot_on_event(broker, event);
+        storage_on_event(broker, event);
         break;
     case ON_MASTER_USED:
-        round_fix(broker);
+        generation_fix_ranks(broker);
         break;
     case ON_DRAIN:
         /* A signal to the whole machine must leave the archive there for the last save. */
@@ -582,5 +582,5 @@ uint64_t broker_step(struct broker *broker, const struct broker_event *event)
     advance(broker);
     if (broker->outbox->out_of_memory)
         out_of_memory();
-    return min_u64(broker->wake_at_ms, broker->report_at_ms);
+    return min_u64(broker->wake_at_ms, broker->heartbeat_at_ms);
 }

@@ -12,7 +12,7 @@ struct broker_config {
     uint32_t pid;
     uint32_t workers;
     bool shared_memory; /* False where no other process maps its buffers. */
-    struct summer *summer;
+    struct reducer *reducer;
     uint64_t memory;                    /* That the node may use, or 0 if that is unknown. */
     uint64_t (*memory_available)(void); /* As in struct pool. */
     uint16_t master_port;
@@ -28,7 +28,7 @@ enum broker_event_kind {
     ON_COORD_MESSAGE,
     ON_PEER_MESSAGE,
     ON_WORKER_MESSAGE, /* The first on each link is its HELLO. */
-    ON_LINK_CLOSED,
+    ON_CHANNEL_CLOSED,
     ON_WORKER_STARTED,
     ON_WORKER_EXITED, /* After its links have closed. */
     ON_SERVICE_MESSAGE,
@@ -53,8 +53,8 @@ struct broker_event {
     struct message *message; /* Borrowed. The broker may take a reference. */
     uint64_t peer;
     uint32_t worker;
-    enum link_role role;
-    enum depot_kind depot;
+    enum channel_role role;
+    enum storage_kind storage;
     uint32_t pid;
     enum exit_kind exit;
     const char *how;        /* As in "exited with status 3". */
@@ -74,9 +74,9 @@ uint64_t broker_step(struct broker *broker, const struct broker_event *event);
 struct launch {
     uint32_t threads; /* That it must have, or 0 for any. */
     struct ranking ranking;
-    const struct roll *roll; /* Valid until the next event. */
+    const struct rank_table *rank_table; /* Valid until the next event. */
     uint32_t restarts, max_restarts;
-    uint64_t epoch;
+    uint64_t job_id;
     bool async;
 };
 
@@ -85,7 +85,7 @@ uint64_t broker_peer_token(const struct broker *broker, uint64_t incarnation);
 
 struct launch broker_launch(const struct broker *broker, uint32_t worker);
 
-/* Answers a request, but for the clocks. The caller frees the stints. */
+/* Answers a request, but for the clocks. The caller frees the intervals. */
 void broker_trace(const struct broker *broker, struct trace *trace);
 
 /* Whether rank 0 is this node's, and has gone for good before any worker came to a step loop. */

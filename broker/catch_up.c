@@ -9,7 +9,7 @@
 #include "common/text.h"
 
 enum {
-    SEARCH_PAUSE_MS = 100, /* After every peer has refused. */
+    PEER_SCAN_PAUSE_MS = 100, /* After every peer has refused. */
     NO_MEMORY_PAUSE_MS = 2000,
     /* Results that come this much later than they are made come too slowly. */
     RESULTS_LATE_MS = 3000,
@@ -34,15 +34,15 @@ static uint64_t steps_to_replay(const struct broker *broker, const struct transf
 {
     if (transfer->blob.buffer == NULL || transfer->fetch.kind != BLOB_STATE)
         return 0;
-    return broker->head - min_u64(broker->head, transfer->first.name.step);
+    return broker->head - min_u64(broker->head, transfer->first.version.step);
 }
 
 /* No older state will do, and the log keeps the results after it. */
 static void want_state_from(struct broker *broker, uint64_t step)
 {
     EACH (worker, broker, workers)
-        if (trainee_awaits_state(&worker->trainee))
-            worker->trainee.needs_from = step;
+        if (session_awaits_state(&worker->session))
+            worker->session.needs_from = step;
 }
 
 static bool is_outvoted(const struct plan *plan, uint64_t peer)
@@ -65,14 +65,14 @@ void catch_up_on_plan(struct broker *broker)
     want_state_from(broker, broker->head - steps_to_replay(broker, transfer));
 }
 
-bool catch_up_on_piece(struct broker *broker, const struct message *message)
+bool catch_up_on_fragment(struct broker *broker, const struct message *message)
 {
     struct catch_up *catch_up = &broker->catch_up;
     struct transfer *result = &catch_up->result.transfer;
     struct transfer *state = &catch_up->state.transfer;
     bool wanted = transfer_receive(result, message, &broker->results, broker->now_ms) ||
                   transfer_receive(state, message, &broker->states, broker->now_ms);
-    if (message->piece.ticket == state->fetch.ticket) {
+    if (message->fragment.ticket == state->fetch.ticket) {
         catch_up->unanswered_since_ms = 0;
         if (state->fetch.offset > 0)
             catch_up->moved_at_ms = state->moved_at_ms;
@@ -81,58 +81,58 @@ bool catch_up_on_piece(struct broker *broker, const struct message *message)
     }
     if (result->state == TRANSFER_DONE) {
         /* The answer to a freeze must stay true, so nothing is dropped here. */
-        if (lineage_holds(&broker->plan->lineage, result->first.name))
-            log_add(&broker->log, (struct result){result->first.name, result->first.parent},
+        if (lineage_contains(&broker->plan->lineage, result->first.version))
+            result_log_add(&broker->result_log, (struct result){result->first.version, result->first.parent},
                     transfer_data(result), transfer_rows(result));
         transfer_reset(result);
         broker->catch_up.result.refusals = 0;
     }
 
     if (state->state == TRANSFER_DONE && state->fetch.kind == BLOB_STATE) {
-        donor_keep(broker, state->first.name, transfer_data(state));
+        donor_keep(broker, state->first.version, transfer_data(state));
         transfer_reset(state);
     }
     return wanted;
 }
 
-static bool may_start(struct broker *broker, const struct search *search)
+static bool may_start(struct broker *broker, const struct peer_scan *peer_scan)
 {
-    return search->transfer.state == TRANSFER_IDLE && broker_is_due(broker, search->resume_at_ms);
+    return peer_scan->transfer.state == TRANSFER_IDLE && broker_is_due(broker, peer_scan->resume_at_ms);
 }
 
-static void pause_search(struct broker *broker, struct search *search)
+static void pause_peer_scan(struct broker *broker, struct peer_scan *peer_scan)
 {
-    search->refusals = 0;
-    search->resume_at_ms = broker->now_ms + SEARCH_PAUSE_MS;
-    broker_is_due(broker, search->resume_at_ms);
+    peer_scan->refusals = 0;
+    peer_scan->resume_at_ms = broker->now_ms + PEER_SCAN_PAUSE_MS;
+    broker_is_due(broker, peer_scan->resume_at_ms);
 }
 
 /* Asks the next peer that may have it. False when each has refused. */
-static bool ask_around(struct broker *broker, struct search *search, struct fetch fetch)
+static bool ask_around(struct broker *broker, struct peer_scan *peer_scan, struct fetch fetch)
 {
     const struct plan *plan = broker->plan;
-    if (!may_start(broker, search))
+    if (!may_start(broker, peer_scan))
         return true;
-    for (; search->refusals < plan->nodes_count; search->refusals++, search->turn++) {
-        const struct plan_node *node = &plan->nodes[search->turn % plan->nodes_count];
+    for (; peer_scan->refusals < plan->nodes_count; peer_scan->refusals++, peer_scan->turn++) {
+        const struct plan_node *node = &plan->nodes[peer_scan->turn % plan->nodes_count];
         /* While the job stands still, even a follower may have the state. */
         bool any = fetch.kind == BLOB_RESULT || broker->head == plan->base.step;
         if (node->incarnation != broker->config.incarnation && !node->excluded &&
             (any ? node->workers_count > 0 : node->has_state)) {
-            transfers_start(broker, &search->transfer, node->incarnation, fetch);
+            transfers_start(broker, &peer_scan->transfer, node->incarnation, fetch);
             return true;
         }
     }
-    pause_search(broker, search);
+    pause_peer_scan(broker, peer_scan);
     return false;
 }
 
-static bool lacks_next_result(const struct broker *broker, const struct trainee *trainee)
+static bool lacks_next_result(const struct broker *broker, const struct session *session)
 {
-    return trainee_is_active(trainee) && !trainee->away && trainee->holds.plan != 0 &&
-           trainee->holds.step < trainee->progress.state.step + RESULT_WINDOW &&
-           trainee->holds.step < broker->head &&
-           log_find(&broker->log, trainee->holds.step + 1) == NULL;
+    return session_is_active(session) && !session->away && session->holds.plan != 0 &&
+           session->holds.step < session->progress.state.step + RESULT_WINDOW &&
+           session->holds.step < broker->head &&
+           result_log_find(&broker->result_log, session->holds.step + 1) == NULL;
 }
 
 /* A change of plan drops the results that are on their way. Returns the first of those that the
@@ -140,19 +140,19 @@ static bool lacks_next_result(const struct broker *broker, const struct trainee 
 static uint64_t find_gap(const struct broker *broker)
 {
     uint64_t steps = steps_to_replay(broker, &broker->catch_up.state.transfer);
-    return log_first_gap(&broker->log, broker->head - steps, broker->head);
+    return result_log_first_gap(&broker->result_log, broker->head - steps, broker->head);
 }
 
 static void seek_result(struct broker *broker)
 {
     /* The most advanced goes first: it may be the only way to reach the base. */
-    const struct trainee *best = NULL;
+    const struct session *best = NULL;
     EACH (worker, broker, workers)
-        if (lacks_next_result(broker, &worker->trainee) &&
-            (best == NULL || worker->trainee.holds.step > best->holds.step))
-            best = &worker->trainee;
+        if (lacks_next_result(broker, &worker->session) &&
+            (best == NULL || worker->session.holds.step > best->holds.step))
+            best = &worker->session;
     uint64_t step = find_gap(broker);
-    if (best != NULL && (step == 0 || !best->stranded))
+    if (best != NULL && (step == 0 || !best->needs_snapshot))
         step = best->holds.step + 1;
     if (step == 0) {
         transfer_reset(&broker->catch_up.result.transfer);
@@ -165,9 +165,9 @@ static void seek_result(struct broker *broker)
         return;
     broker->catch_up.refused_step = step;
     EACH (worker, broker, workers) {
-        if (lacks_next_result(broker, &worker->trainee) && !worker->trainee.stranded) {
-            worker->trainee.stranded = true;
-            worker->trainee.needs_from = broker->head;
+        if (lacks_next_result(broker, &worker->session) && !worker->session.needs_snapshot) {
+            worker->session.needs_snapshot = true;
+            worker->session.needs_from = broker->head;
             broker->wake_at_ms = broker->now_ms;
         }
     }
@@ -177,21 +177,21 @@ static void seek_result(struct broker *broker)
 static bool is_here(const struct broker *broker, struct share_id id)
 {
     const struct source_share *share = &broker->plan->source.shares[id.share];
-    const struct depot *depot = &broker->depots[DEPOT_NODE];
-    const struct holding *own = depot_copy(depot, id, NULL);
+    const struct storage *storage = &broker->storages[STORAGE_NODE];
+    const struct stored_copy *own = storage_copy(storage, id, NULL);
     return share->holder == broker->config.incarnation ||
-           (own != NULL && depot->problem == NULL && files_equal(own->file, share->file));
+           (own != NULL && storage->problem == NULL && files_equal(own->file, share->file));
 }
 
 /* The share if it is at hand. Otherwise sees to it that it is on its way. */
 static struct span obtain_share(struct broker *broker, struct share_id id)
 {
-    struct search *search = &broker->catch_up.state;
-    struct transfer *transfer = &search->transfer;
+    struct peer_scan *peer_scan = &broker->catch_up.state;
+    struct transfer *transfer = &peer_scan->transfer;
     uint64_t holder = broker->plan->source.shares[id.share].holder;
     if (is_here(broker, id) || shares_in_memory(broker, id).buffer != NULL)
         return span_ref(shares_read(broker, id).data);
-    if (chores_are_fetching(broker, id))
+    if (replicate_is_fetching(broker, id))
         return (struct span){0};
     if (transfer->fetch.kind != BLOB_SHARE || !shares_equal(transfer->fetch.share, id))
         transfer_reset(transfer);
@@ -204,9 +204,9 @@ static struct span obtain_share(struct broker *broker, struct share_id id)
     }
     if (broker->catch_up.unanswered_since_ms == 0)
         broker->catch_up.unanswered_since_ms = broker->now_ms;
-    if (search->refusals > 0)
-        pause_search(broker, search);
-    else if (holder != 0 && may_start(broker, search))
+    if (peer_scan->refusals > 0)
+        pause_peer_scan(broker, peer_scan);
+    else if (holder != 0 && may_start(broker, peer_scan))
         transfers_start(broker, transfer, holder, (struct fetch){.kind = BLOB_SHARE, .share = id});
     return (struct span){0};
 }
@@ -233,7 +233,7 @@ static void load_checkpoint(struct broker *broker)
     }
     state_copy_clear(&broker->copy);
     broker->copy = *partial;
-    broker->copy.name = source->id.state;
+    broker->copy.version = source->id.state;
     broker->copy.used_at_ms = broker->now_ms;
     *partial = (struct state_copy){0};
     broker->wake_at_ms = broker->now_ms;
@@ -244,8 +244,8 @@ static uint64_t wanted_from(const struct broker *broker)
 {
     uint64_t from = NEVER;
     EACH (worker, broker, workers)
-        if (trainee_awaits_state(&worker->trainee))
-            from = min_u64(from, worker->trainee.needs_from);
+        if (session_awaits_state(&worker->session))
+            from = min_u64(from, worker->session.needs_from);
     return from;
 }
 
@@ -265,10 +265,10 @@ static bool results_are_late(struct broker *broker)
     EACH (link, &broker->links, items)
         connected &= !link_is_in_doubt(link, broker->now_ms);
     if (broker->head >= catch_up->goal || !connected) {
-        catch_up->goal = broker->guide->head;
+        catch_up->goal = broker->last_reply->head;
         catch_up->goal_since_ms = broker->now_ms;
     }
-    return broker->guide->head > broker->head + CLOSE_ENOUGH &&
+    return broker->last_reply->head > broker->head + CLOSE_ENOUGH &&
            broker->now_ms >= catch_up->goal_since_ms + RESULTS_LATE_MS;
 }
 
@@ -276,14 +276,14 @@ static bool can_be_replayed(const struct broker *broker, const struct transfer *
 {
     uint64_t gap = find_gap(broker);
     return gap == 0 || (gap != broker->catch_up.refused_step &&
-                        steps_to_replay(broker, transfer) <= log_capacity(&broker->log));
+                        steps_to_replay(broker, transfer) <= result_log_capacity(&broker->result_log));
 }
 
 /* Whether the log will overflow before the state has come, if the job goes on. */
 static bool is_losing_race(const struct broker *broker, const struct transfer *transfer)
 {
     uint64_t steps = steps_to_replay(broker, transfer);
-    uint64_t capacity = log_capacity(&broker->log);
+    uint64_t capacity = result_log_capacity(&broker->result_log);
     uint64_t received = transfer->fetch.offset;
     return broker->head > broker->plan->base.step &&
            broker->now_ms >= transfer->began_ms + JUDGE_AFTER_MS &&
@@ -300,7 +300,7 @@ bool catch_up_is_outrun(const struct broker *broker)
 static bool has_slots(const struct broker *broker)
 {
     const struct plan_node *node = plan_find_node(broker->plan, broker->config.incarnation);
-    return node != NULL && cover_length(plan_node_slots(node)) > 0;
+    return node != NULL && range_length(plan_node_slots(node)) > 0;
 }
 
 static void fetch_state(struct broker *broker)
@@ -308,7 +308,7 @@ static void fetch_state(struct broker *broker)
     struct catch_up *catch_up = &broker->catch_up;
     struct transfer *transfer = &catch_up->state.transfer;
     bool void_state = transfer->blob.buffer != NULL &&
-                      !lineage_holds(&broker->plan->lineage, transfer->first.name);
+                      !lineage_contains(&broker->plan->lineage, transfer->first.version);
     bool futile = !void_state && !can_be_replayed(broker, transfer);
     bool job_goes_on = !has_slots(broker) || broker->head > broker->plan->base.step;
     bool late = !has_slots(broker) && results_are_late(broker);
@@ -350,24 +350,24 @@ static void seek_state(struct broker *broker)
 }
 
 /* A lack of memory is waited out, since this node's other workers may hold the state. */
-static void count_setback(struct broker *broker, struct search *search)
+static void count_setback(struct broker *broker, struct peer_scan *peer_scan)
 {
-    if (search->transfer.state == TRANSFER_FAILED) {
-        broker->catch_up.problem = search->transfer.problem;
-        search->resume_at_ms = broker->now_ms + NO_MEMORY_PAUSE_MS;
-    } else if (search->transfer.state == TRANSFER_REFUSED) {
-        search->turn++;
-        search->refusals++;
+    if (peer_scan->transfer.state == TRANSFER_FAILED) {
+        broker->catch_up.problem = peer_scan->transfer.problem;
+        peer_scan->resume_at_ms = broker->now_ms + NO_MEMORY_PAUSE_MS;
+    } else if (peer_scan->transfer.state == TRANSFER_REFUSED) {
+        peer_scan->turn++;
+        peer_scan->refusals++;
     } else {
         return;
     }
-    transfer_reset(&search->transfer);
+    transfer_reset(&peer_scan->transfer);
 }
 
 void catch_up_advance(struct broker *broker)
 {
     struct catch_up *catch_up = &broker->catch_up;
-    if (broker_is_frozen(broker) || broker_is_excluded(broker) || broker->plan->base.plan == 0)
+    if (broker_is_fenced(broker) || broker_is_excluded(broker) || broker->plan->base.plan == 0)
         return;
     count_setback(broker, &catch_up->result);
     count_setback(broker, &catch_up->state);
@@ -377,13 +377,13 @@ void catch_up_advance(struct broker *broker)
     transfers_drive(broker, &catch_up->state.transfer);
 }
 
-void catch_up_report(const struct broker *broker, struct report *report)
+void catch_up_describe(const struct broker *broker, struct heartbeat *heartbeat)
 {
     const struct catch_up *catch_up = &broker->catch_up;
     const struct transfer *transfer = &catch_up->state.transfer;
     if (catch_up->moved_at_ms == 0 || wanted_from(broker) == NEVER)
         return;
-    struct download *download = APPEND(report, downloads);
+    struct download *download = APPEND(heartbeat, downloads);
     *download = (struct download){DOWNLOAD_STATE,
                                   transfer->peer,
                                   transfer->fetch.offset,

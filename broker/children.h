@@ -1,4 +1,4 @@
-/* children.h: the node's own processes and its channels to them: a keeper for each worker, and
+/* children.h: the node's own processes and its channels to them: a subreaper for each worker, and
  * the checkpoint services. It turns what they do into the broker's events. */
 #ifndef PACE_CHILDREN_H
 #define PACE_CHILDREN_H

@@ -12,7 +12,7 @@
 /* A worker's process, over all its starts. */
 struct process {
     uint32_t pid, starts, failures;
-    uint32_t starts_in_round;
+    uint32_t starts_in_generation;
     uint32_t idle_deaths;           /* In a row, each before it had applied a step. */
     uint64_t step;                  /* The last that it applied. */
     uint64_t commits, failed_in;    /* As in the report. */
@@ -25,23 +25,23 @@ struct process {
     bool stuck_in_abort; /* Likewise, or for keeping others there. */
     bool starts_over;    /* It has been killed because the job goes back to step 0. */
     bool only_saves;     /* It had gone, and has been started to save the servers' state. */
-    struct whereabouts last_seen; /* When its link closed. */
+    struct position last_seen; /* When its link closed. */
     uint64_t started_at_ms, start_at_ms, signal_at_ms;
     uint64_t startup_ms; /* From its start to its admission, the last time. */
     char *error, *late_error;
 };
 
 /* How a follower's catching up goes. */
-struct chase {
+struct lag_tracker {
     uint64_t since_ms, lag; /* When the lag was last measured, and what it was. */
     bool copied;            /* It has had a copy of the state. */
 };
 
 enum { SLOT_TIMES = 7 };
 
-/* The times from which attendance is judged. */
-struct timesheet {
-    bool owing; /* It has had something to do since `quiet_since_ms`. */
+/* The times from which liveness is judged. */
+struct timers {
+    bool busy; /* It has had something to do since `quiet_since_ms`. */
     uint64_t quiet_since_ms, assigned_at_ms, done_at_ms, pace_ms;
     struct assign done;           /* What it had last delivered in full, at `done_at_ms`. */
     uint64_t slot_us[SLOT_TIMES]; /* Of its last steps with slots, in a ring. */
@@ -49,26 +49,26 @@ struct timesheet {
 };
 
 /* A worker's question about a map, until it has its answer. */
-struct question {
+struct map_request {
     struct message *ask;
     bool heard; /* The coordinator has the value in it. */
     uint64_t repeat_at_ms, pause_ms;
 };
 
-/* A worker's place in the node's crew. */
-struct crewman {
-    uint32_t crew, rank;
+/* A worker's place in the node's NCCL communicator. */
+struct nccl_rank {
+    uint32_t nccl_comm, rank;
     bool joined, reducing, aborting;
-    bool hopeless;
-    uint32_t offered;  /* Of the slots that it has delivered, those that the crew may yet lose. */
-    uint32_t portions; /* That it has yet to give. */
-    uint32_t communicator; /* The crew whose communicator it has, which may be disbanded. */
+    bool fatal;
+    uint32_t offered;  /* Of the slots that it has delivered, those that the NCCL communicator may yet lose. */
+    uint32_t host_chunks; /* That it has yet to give. */
+    uint32_t communicator; /* The NCCL communicator whose communicator it has, which may be disbanded. */
     uint32_t unfinished;   /* What its peers had yet to do of the abort at `aborting_since_ms`. */
     uint64_t aborting_since_ms;
 };
 
 /* A worker's place in the step loop. Zeroed whenever its link closes. */
-struct trainee {
+struct session {
     struct message *hello;
     uint64_t digest;
     bool admitted, ended;
@@ -76,16 +76,16 @@ struct trainee {
     struct stop stop;
     bool has_had_state;
     /* Its state once it has obeyed what it has been sent. */
-    struct state_name given;
+    struct state_version given;
     /* The same while that stands. Otherwise its plan is 0. */
-    struct state_name holds;
+    struct state_version holds;
     struct progress progress;
     bool loading;
     /* While it needs a copy of the state: the step from which results are being kept for it. */
     uint64_t needs_from;
-    bool stranded; /* It has a state, but no log reaches back to it. */
+    bool needs_snapshot; /* It has a state, but no log reaches back to it. */
     bool ready;
-    struct chase chase;
+    struct lag_tracker lag_tracker;
     struct assign assigned;
     uint32_t delivered; /* Slots of that assignment. */
     struct save_id saved;
@@ -94,43 +94,43 @@ struct trainee {
     uint64_t warm_by_ms;              /* Until then it makes room for such a copy. */
     struct check_order check_ordered; /* The last. */
     uint64_t suspect_step;        /* Whose state follows a gradient that was not finite, or 0. */
-    struct state_name not_finite; /* The last state whose weights were not. */
+    struct state_version not_finite; /* The last state whose weights were not. */
     uint64_t securing, securing_since_ms; /* As in the report. */
     bool withholds;                       /* As in struct secure. */
     bool has_verdict, must_save;          /* From the coordinator, on that. */
     uint64_t fingerprint_until_ms; /* While it owes one on leaving: how long that is awaited. */
-    uint64_t parting_until_ms; /* While it owes a parting save: until when that holds others up. */
-    struct timesheet timesheet;
-    struct question question;
-    struct crewman crewman;
-    /* In async mode it gets its weights from the servers, except as a founder and at the end. */
+    uint64_t exit_save_until_ms; /* While it owes a parting save: until when that holds others up. */
+    struct timers timers;
+    struct map_request map_request;
+    struct nccl_rank nccl_rank;
+    /* In async mode it gets its weights from the servers, except as a init source and at the end. */
     bool served;
-    uint32_t founded; /* The last plan whose base it has been asked for. */
-    struct agent agent;
+    uint32_t initialized_under; /* The last plan whose base it has been asked for. */
+    struct ps_client ps_client;
 };
 
 /* Keeps a worker that has lost its slots from getting others too soon. */
-struct bench {
+struct backoff {
     uint64_t step;  /* In which it lost them, or NEVER. */
     uint32_t times; /* That it was late, without a long good spell between. */
     uint64_t until_ms, wait_ms;
 };
 
 /* How many groups of some ranks a worker has opened. */
-struct tally {
+struct open_count {
     uint64_t digest, count;
 };
 
 /* A worker's place in the groups of a round. */
-struct ranked {
-    uint32_t link; /* Changes when its link closes. */
-    bool linked;
+struct group_session {
+    uint32_t channel; /* Changes when its link closes. */
+    bool connected;
     bool orphaned; /* The link has closed, and how the process has ended is not yet known. */
     uint64_t orphaned_at_ms;
     bool departed, missed; /* It has exited with status 0; an operation has done without it. */
     uint32_t groups, tasks;
-    struct tally *tallies;
-    uint32_t tallies_count;
+    struct open_count *open_counts;
+    uint32_t open_counts_count;
     uint64_t stuck_in, ask_at_ms; /* A task, or 0. */
     uint64_t accepts; /* Of others' sends, and its own calls: whatever may free a peer. */
 };
@@ -141,30 +141,30 @@ struct worker {
     uint32_t start;      /* Counts its job links. */
     bool completed, led; /* This process was told that the job is complete, and that it leads. */
     struct process process;
-    struct trainee trainee;
+    struct session session;
     struct message *withheld; /* A SNAPSHOT that waits for the process's exit status. */
-    struct bench bench;
-    struct ranked ranked;
-    struct occupation occupation;
+    struct backoff backoff;
+    struct group_session group_session;
+    struct usage usage;
 };
 
 /* A whole state, as one snapshot or as the shares of a checkpoint. */
 struct state_copy {
-    struct state_name name;
+    struct state_version version;
     struct span shares[MAX_SHARES]; /* These hold references. */
     uint32_t shares_count;
     uint64_t used_at_ms;
 };
 
 /* Asks peers in turn for one thing. */
-struct search {
+struct peer_scan {
     struct transfer transfer;
     uint32_t turn, refusals;
     uint64_t resume_at_ms;
 };
 
 struct catch_up {
-    struct search result, state;
+    struct peer_scan result, state;
     struct save_id loading; /* The checkpoint whose shares `partial` has so far. */
     struct state_copy partial;
 
@@ -176,7 +176,7 @@ struct catch_up {
     uint64_t refused_step; /* The last whose result no peer had, in this plan. */
 };
 
-/* A share in memory: one that a worker here has copied, or that has been asked of a depot. */
+/* A share in memory: one that a worker here has copied, or that has been asked of a storage. */
 struct open_share {
     struct share_id id;
     struct span data; /* None until it has been read. */
@@ -185,24 +185,24 @@ struct open_share {
 };
 
 /* What a checkpoint service has been asked, and has not answered. */
-struct request {
+struct storage_request {
     enum message_type type;
     struct share_id id;
     uint64_t bytes;
-    struct request *prev, *next;
+    struct storage_request *prev, *next;
 };
 
 /* A checkpoint service, over all its starts. */
-struct depot {
-    enum depot_kind kind;
-    char *path; /* Of the volume, while this node keeps it. */
+struct storage {
+    enum storage_kind kind;
+    char *path; /* Of the shared dir, while this node keeps it. */
     uint64_t term;
     uint32_t pid;
     bool started, dying; /* Until the news of its exit. */
-    uint64_t start_at_ms, patrol_at_ms, busy_since_ms;
+    uint64_t start_at_ms, stat_check_at_ms, busy_since_ms;
     uint32_t hangs, deaths;
     struct message *inventory;
-    struct request *requests;
+    struct storage_request *requests;
     uint64_t pruned_for, verification;
     char *problem, *last_told;
     enum message_type problem_with;
@@ -210,7 +210,7 @@ struct depot {
 };
 
 struct saves {
-    struct open_share *fresh; /* From the workers. They stay until they are published. */
+    struct open_share *pending; /* From the workers. They stay until they are committed. */
     struct open_share *read;
     struct save_id failed;  /* The last for which there was no memory. */
     struct save_id decided; /* The last save that was due, and whether it was skipped. */
@@ -220,38 +220,38 @@ struct saves {
 };
 
 /* A FINGERPRINT for the coordinator. */
-struct kept_check {
+struct kept_fingerprint {
     struct message *message;
-    uint64_t first_report; /* That had it, or 0. */
-    struct kept_check *prev, *next;
+    uint64_t first_heartbeat; /* That had it, or 0. */
+    struct kept_fingerprint *prev, *next;
 };
 
-struct parting {
-    struct state_name state, tried; /* Of the last that was copied, and that was answered at all. */
+struct exit_save {
+    struct state_version state, tried; /* Of the last that was copied, and that was answered at all. */
     bool untold;                    /* The operator has yet to hear of it. */
     uint64_t ask_at_ms;
 };
 
-/* The node's mark in the --checkpoint-dir; see struct volume_mark. */
+/* The node's mark in the --checkpoint-dir; see struct shared_dir_mark. */
 struct own_mark {
     char *path; /* While the file may be there. */
     uint64_t token;
-    enum volume_sight sight;
+    enum shared_dir_visibility visibility;
     uint64_t look_at_ms, seen_at_ms;
 };
 
-struct chores {
+struct copy_tasks {
     struct transfer transfer;
     uint32_t turn;
     uint64_t resume_at_ms, failing_since_ms;
 };
 
-struct offer {
-    struct crew_part part;
+struct ready_part {
+    struct nccl_part part;
     struct span rows; /* Holds a reference. */
 };
 
-struct crew_state {
+struct nccl_comm {
     uint32_t number, last_number; /* The first is 0 while there is none. */
     uint32_t size, joined;
     bool named, formed;
@@ -259,43 +259,43 @@ struct crew_state {
     uint64_t seen_head, join_ms, waited_ms; /* The time that it has to form, and has had. */
     uint64_t form_at_ms, pause_ms;
 
-    struct state_name chosen_for; /* The step and plan that `chosen` is to add up. */
+    struct state_version chosen_for; /* The step and plan that `chosen` is to add up. */
     uint32_t chosen;
-    struct offer *offers; /* Under the current plan. */
+    struct ready_part *offers; /* Under the current plan. */
     uint32_t offers_count, offered;
-    bool in_round;
-    uint32_t round_plan, rounds, timeouts;
-    uint64_t round_ms; /* That the last one took. */
+    bool in_reduce;
+    uint32_t reduce_plan, reduces, timeouts;
+    uint64_t reduce_ms; /* That the last one took. */
 };
 
-/* As in struct round_facts and struct casualty. */
-struct round_state {
+/* As in struct generation_facts and struct first_failure. */
+struct generation_state {
     uint32_t number, failures;
     bool fixed, over;
-    char *broken, *casualty;
-    uint64_t casualty_at_ms;
-    bool excused, final, follows;
-    struct message *roll_guide; /* The last that had a roll. */
-    uint64_t roll_digest;
-    bool missed_letters; /* Perhaps of a roll that has yet to come. */
+    char *broken, *first_failure;
+    uint64_t first_failure_at_ms;
+    bool external, final, follows;
+    struct message *rank_table_reply; /* The last that had a rank table. */
+    uint64_t rank_table_digest;
+    bool missed_packets; /* Perhaps of a rank table that has yet to come. */
 };
 
 struct world;
 
-enum { MAX_NOTES = 64 };
+enum { MAX_NODE_EVENTS = 64 };
 
 /* One name too many gets through, so that the coordinator can warn of it. */
-#define NO_READINGS ((struct curves){.most_points = 32, .most_logged = MAX_METRICS + 1})
+#define NO_METRICS ((struct series_list){.most_points = 32, .most_logged = MAX_METRICS + 1})
 
-struct pending_readings {
-    struct curves sent, gathered;
+struct pending_metrics {
+    struct series_list sent, gathered;
     uint64_t number; /* Of the first. */
 };
 
 /* To the coordinator. */
 struct round_trip {
     uint64_t ms;                 /* 0 until it is known. */
-    uint64_t report, sent_at_ms; /* The one that is being timed, or 0. */
+    uint64_t heartbeat, sent_at_ms; /* The one that is being timed, or 0. */
 };
 
 struct broker {
@@ -307,97 +307,97 @@ struct broker {
     struct worker *workers;
     uint32_t workers_count;
 
-    struct message *guide_message, *plan_message;
-    const struct guide *guide; /* Both are zeroed ones until the first arrives. */
+    struct message *reply_message, *plan_message;
+    const struct heartbeat_reply *last_reply; /* Both are zeroed ones until the first arrives. */
     const struct plan *plan;
     struct ranking ranking; /* Workers are started once it is settled. */
-    uint64_t keep_digest;   /* Of the guide's. */
-    uint32_t frozen;
-    uint64_t heard_at_ms, redial_at_ms, report_at_ms, reports;
+    uint64_t keep_digest;   /* Of the heartbeat reply's. */
+    uint32_t fenced;
+    uint64_t heard_at_ms, redial_at_ms, heartbeat_at_ms, heartbeats;
     struct round_trip round_trip;
     bool said_waiting;
     uint64_t name_taken_since_ms;
-    struct note notes[MAX_NOTES];
-    uint32_t notes_count;
-    uint64_t notes_made;
+    struct node_event node_events[MAX_NODE_EVENTS];
+    uint32_t node_events_count;
+    uint64_t node_events_made;
 
     struct links links, relayed;
     struct upload *uploads;
     struct message *from_newer_plans;
     uint64_t newer_bytes;
-    struct group *steps; /* NULL while frozen. */
-    struct crew_state crew;
-    struct log log;
+    struct comm *steps; /* NULL while frozen. */
+    struct nccl_comm nccl_comm;
+    struct log result_log;
     uint64_t head;
     uint64_t job_ended_at_ms;
     struct progress progress;
     struct state_copy copy;
-    struct pending_readings readings;
+    struct pending_metrics metric_batch;
     struct timeline timeline;
     uint64_t copy_ordered_at_ms;
     char *copy_problem; /* Why the last could not be made. */
     uint64_t copy_failed_at_ms;
     uint64_t tickets;
     struct catch_up catch_up;
-    struct depot depots[DEPOT_KINDS];
+    struct storage storages[STORAGE_KINDS];
     struct saves saves;
-    struct kept_check *checks;
-    struct parting parting;
+    struct kept_fingerprint *checks;
+    struct exit_save exit_save;
     uint64_t saver_step;            /* As in the report. */
     struct message *admitted_hello; /* The last. It has the spec, also while no worker runs. */
     struct own_mark mark;
-    struct chores chores;
-    struct round_state round;
+    struct copy_tasks copy_tasks;
+    struct generation_state generation;
     struct async async;
     struct world *world; /* NULL until a group is opened. */
 
     bool wants_stop, draining;
-    bool disowned;        /* The coordinator runs another job. */
+    bool wrong_job;        /* The coordinator runs another job. */
     bool plan_is_foreign; /* Its plan, which has no base, is from before it took up this job. */
     uint64_t stop_at;
     uint64_t leave_at_ms; /* When it ends its workers, and then itself. */
     bool failed, exited;
 };
 
-/* Exchanges of steps are numbered by their plan. Those of teams have odd numbers. */
-#define STEP_GROUP(plan) (2 * (uint64_t)(plan))
+/* Allreduces of steps are numbered by their plan. Those of groups have odd numbers. */
+#define STEP_COMM(plan) (2 * (uint64_t)(plan))
 
 /* broker.c */
 bool broker_is_due(struct broker *broker, uint64_t at_ms); /* If not, wakes then. */
-bool broker_is_frozen(const struct broker *broker);
+bool broker_is_fenced(const struct broker *broker);
 bool broker_coord_is_silent(const struct broker *broker);
 bool broker_is_excluded(const struct broker *broker);
 void broker_fail(struct broker *broker, const char *reason);
-void broker_tell(struct broker *broker, const struct worker *worker, enum link_role role,
+void broker_tell(struct broker *broker, const struct worker *worker, enum channel_role role,
                  const struct message *message);
-struct exchange_seams broker_seams(struct broker *broker);
+struct comm_resources broker_comm_resources(struct broker *broker);
 
 /* NULL if the plan does not know the worker as it is now. */
 const struct plan_worker *broker_planned(const struct broker *broker, const struct worker *worker);
 
 /* report.c */
-void report_soon(struct broker *broker);
+void heartbeat_soon(struct broker *broker);
 /* The note may be added to, until the next call. NULL in a flood. */
-struct note *report_note(struct broker *broker, enum event_kind kind, const struct worker *worker,
+struct node_event *broker_event_note(struct broker *broker, enum event_kind kind, const struct worker *worker,
                          const char *format, ...) PRINTF_LIKE(4, 5);
-void report_forget_notes(struct broker *broker, uint64_t taken);
-void report_on_answer(struct broker *broker, uint64_t number);
-void report_send(struct broker *broker);
-void report_to_coord(struct broker *broker, struct message *message);
+void forget_acked_events(struct broker *broker, uint64_t taken);
+void heartbeat_on_answer(struct broker *broker, uint64_t number);
+void heartbeat_send(struct broker *broker);
+void broker_tell_coord(struct broker *broker, struct message *message);
 
 /* readings.c */
-void readings_on_progress(struct broker *broker);
-void readings_on_metrics(struct broker *broker, const struct metrics *metrics);
-void readings_on_plan(struct broker *broker); /* Before the head is set to its base. */
-struct readings readings_to_report(struct broker *broker);
+void metrics_on_progress(struct broker *broker);
+void metrics_add_logged(struct broker *broker, const struct metrics *metrics);
+void metrics_on_plan(struct broker *broker); /* Before the head is set to its base. */
+struct metric_batch metrics_next_batch(struct broker *broker);
 
 /* roster.c: starting, restarting and ending workers. */
-void roster_on_exit(struct broker *broker, struct worker *worker, const struct broker_event *event);
-void roster_restart(struct broker *broker, struct worker *worker);
-void roster_begin_round(struct worker *worker);
-void roster_advance(struct broker *broker);
-void roster_kill_as_hung(struct broker *broker, struct worker *worker);
-enum worker_state roster_state(const struct broker *broker, const struct worker *worker);
+void supervisor_on_exit(struct broker *broker, struct worker *worker, const struct broker_event *event);
+void supervisor_restart(struct broker *broker, struct worker *worker);
+void supervisor_begin_generation(struct worker *worker);
+void supervisor_advance(struct broker *broker);
+void supervisor_kill_as_hung(struct broker *broker, struct worker *worker);
+enum worker_state supervisor_state(const struct broker *broker, const struct worker *worker);
 
 /* steps.c: what workers say in the step loop, and the results that come of it. */
 void steps_on_message(struct broker *broker, struct worker *worker, struct message *message);
@@ -409,113 +409,113 @@ void steps_advance(struct broker *broker);
 enum {
     RESULT_WINDOW = 4
 }; /* Results that a worker may have on loan without having applied them. */
-void feed(struct broker *broker, struct worker *worker);
-void feed_result(struct broker *broker, struct worker *worker, const struct log_entry *entry);
-void feed_end(struct broker *broker, struct worker *worker, enum ending ending, const char *reason);
+void send_commands(struct broker *broker, struct worker *worker);
+void give_result(struct broker *broker, struct worker *worker, const struct logged_result *entry);
+void session_end(struct broker *broker, struct worker *worker, enum ending ending, const char *reason);
 
-static inline bool trainee_is_active(const struct trainee *trainee)
+static inline bool session_is_active(const struct session *session)
 {
-    return trainee->admitted && !trainee->ended;
+    return session->admitted && !session->ended;
 }
 
-static inline bool trainee_needs_state(const struct trainee *trainee)
+static inline bool session_needs_state(const struct session *session)
 {
-    return trainee_is_active(trainee) && !trainee->served &&
-           (trainee->holds.plan == 0 || trainee->stranded);
+    return session_is_active(session) && !session->served &&
+           (session->holds.plan == 0 || session->needs_snapshot);
 }
 
 /* A copy is a whole state of memory, so none is made for a worker that is not taking what it has.
  */
-static inline bool trainee_awaits_state(const struct trainee *trainee)
+static inline bool session_awaits_state(const struct session *session)
 {
-    return trainee_needs_state(trainee) && !trainee->away &&
-           names_equal(trainee->progress.state, trainee->given);
+    return session_needs_state(session) && !session->away &&
+           versions_equal(session->progress.state, session->given);
 }
 
 /* Whether it takes its latest assignment, and so may be inside the step after that state. */
-static inline bool trainee_enters_step_after(const struct trainee *trainee, struct state_name state)
+static inline bool session_enters_step_after(const struct session *session, struct state_version state)
 {
-    return names_equal(trainee->assigned.state, state) && !trainee->dry &&
-           !stop_forbids(trainee->stop, &trainee->assigned);
+    return versions_equal(session->assigned.state, state) && !session->dry &&
+           !stop_forbids(session->stop, &session->assigned);
 }
 
-static inline bool trainee_was_assigned(const struct trainee *trainee,
+static inline bool session_was_assigned(const struct session *session,
                                         const struct contribute *what)
 {
-    return what->plan == trainee->assigned.plan &&
-           names_equal(what->state, trainee->assigned.state) &&
-           cover_contains(trainee->assigned.slots, what->slots);
+    return what->plan == session->assigned.plan &&
+           versions_equal(what->state, session->assigned.state) &&
+           range_contains(session->assigned.slots, what->slots);
 }
 
 /* crew.c: the communicator of the workers on GPUs. */
-void crew_on_news(struct broker *broker, struct worker *worker, const struct crew_news *news);
-void crew_give_up(struct broker *broker, const struct worker *culprit, const char *cause);
-void crew_advance(struct broker *broker);
-enum sum_kind crew_sum_kind(const struct broker *broker);
+void nccl_comm_on_event(struct broker *broker, struct worker *worker, const struct nccl_event *news);
+void nccl_comm_give_up(struct broker *broker, const struct worker *culprit, const char *cause);
+void nccl_comm_advance(struct broker *broker);
+enum sum_kind nccl_comm_sum_kind(const struct broker *broker);
 
-static inline bool crew_has(const struct crew_state *crew, const struct worker *worker)
+static inline bool nccl_comm_has(const struct nccl_comm *nccl_comm, const struct worker *worker)
 {
-    return crew->number != 0 && worker->trainee.crewman.crew == crew->number;
+    return nccl_comm->number != 0 && worker->session.nccl_rank.nccl_comm == nccl_comm->number;
 }
 
 /* crew_steps.c: its sums. A message that is not a possible one gives false. */
-uint32_t crew_steps_choose(struct broker *broker, uint64_t step); /* 0 for shared memory. */
-bool crew_steps_on_offer(struct broker *broker, struct worker *worker,
+uint32_t nccl_step_choose(struct broker *broker, uint64_t step); /* 0 for shared memory. */
+bool nccl_step_on_ready(struct broker *broker, struct worker *worker,
                          const struct message *message);
-bool crew_steps_on_portion(struct broker *broker, struct worker *worker,
+bool nccl_step_on_host_chunk(struct broker *broker, struct worker *worker,
                            const struct message *message);
-void crew_steps_forget(struct crew_state *crew); /* The offers, since their plan is over. */
-void crew_steps_withdraw(struct broker *broker); /* The workers owe them again. */
-void crew_steps_advance(struct broker *broker);
+void nccl_step_forget(struct nccl_comm *nccl_comm); /* The offers, since their plan is over. */
+void nccl_step_withdraw(struct broker *broker); /* The workers owe them again. */
+void nccl_step_advance(struct broker *broker);
 
 /* attendance.c: who keeps up, who is late, and who may have slots. */
-void attendance_on_progress(struct worker *worker);
-void attendance_on_plan(struct broker *broker, struct worker *worker);
-void attendance_on_delivery(struct broker *broker, struct worker *worker); /* Of anything. */
-void attendance_advance(struct broker *broker, struct worker *worker);
-struct attendance attendance_of(const struct broker *broker, const struct worker *worker);
+void liveness_on_progress(struct worker *worker);
+void liveness_on_plan(struct broker *broker, struct worker *worker);
+void liveness_on_delivery(struct broker *broker, struct worker *worker); /* Of anything. */
+void liveness_advance(struct broker *broker, struct worker *worker);
+struct liveness liveness_of(const struct broker *broker, const struct worker *worker);
 
 /* Whether the next move is the worker's. */
-bool attendance_owes(const struct broker *broker, const struct worker *worker);
+bool worker_is_busy(const struct broker *broker, const struct worker *worker);
 
 /* Whether it is in the loop, and has not lately left a command unanswered. */
-bool attendance_is_responsive(const struct broker *broker, const struct worker *worker);
+bool liveness_is_responsive(const struct broker *broker, const struct worker *worker);
 
 /* checks.c: fingerprints of the workers' states. */
-struct check_order checks_order(const struct broker *broker, const struct worker *worker,
+struct check_order fingerprints_order(const struct broker *broker, const struct worker *worker,
                                 enum check_kind kind); /* For the state that it holds. */
-void checks_ask(struct broker *broker, struct worker *worker, enum check_kind kind);
-void checks_offer(struct broker *broker, struct worker *worker); /* Asks for any that is due. */
-void checks_on_fingerprint(struct broker *broker, struct worker *worker, struct message *message);
-void checks_on_guide(struct broker *broker, bool new_coordinator);
-void checks_report(struct broker *broker, struct report *report);
-void checks_clear(struct broker *broker);
+void fingerprints_ask(struct broker *broker, struct worker *worker, enum check_kind kind);
+void fingerprints_ask_if_due(struct broker *broker, struct worker *worker); /* Asks for any that is due. */
+void fingerprints_add(struct broker *broker, struct worker *worker, struct message *message);
+void fingerprints_on_reply(struct broker *broker, bool new_coordinator);
+void fingerprints_describe(struct broker *broker, struct heartbeat *heartbeat);
+void fingerprints_clear(struct broker *broker);
 
 /* parting.c: saves of the whole state by those who leave. */
-bool parting_holds_back(const struct broker *broker, const struct worker *worker); /* From steps. */
-bool parting_owes_fingerprint(const struct broker *broker, const struct trainee *trainee);
-void parting_on_secure(struct broker *broker, struct worker *worker, const struct secure *request);
-void parting_withhold(struct broker *broker, struct worker *worker, struct message *snapshot);
-void parting_settle_withheld(struct broker *broker, struct worker *worker, bool accepted);
-struct state_name parting_withheld(const struct worker *worker); /* Its plan is 0 for none. */
-void parting_on_verdict(struct broker *broker, const struct secure *verdict);
-void parting_let_go(struct broker *broker, struct worker *worker); /* In async mode. */
-uint64_t parting_saved_step(const struct broker *broker);          /* Published, or copied here. */
-bool parting_is_done_with(const struct broker *broker, struct share_id id);
-bool parting_is_safe(const struct broker *broker); /* No step would go with this node. */
-bool parting_lacks_saver(
+bool exit_save_holds_back(const struct broker *broker, const struct worker *worker); /* From steps. */
+bool exit_save_owes_fingerprint(const struct broker *broker, const struct session *session);
+void exit_save_on_secure(struct broker *broker, struct worker *worker, const struct secure *request);
+void exit_save_withhold(struct broker *broker, struct worker *worker, struct message *snapshot);
+void exit_save_settle_withheld(struct broker *broker, struct worker *worker, bool accepted);
+struct state_version exit_save_withheld(const struct worker *worker); /* Its plan is 0 for none. */
+void exit_save_on_verdict(struct broker *broker, const struct secure *verdict);
+void exit_save_let_go(struct broker *broker, struct worker *worker); /* In async mode. */
+uint64_t locally_saved_step(const struct broker *broker);          /* Committed, or copied here. */
+bool exit_save_is_done_with(const struct broker *broker, struct share_id id);
+bool exit_save_is_safe(const struct broker *broker); /* No step would go with this node. */
+bool exit_save_lacks_saver(
     const struct broker *broker); /* In async mode, with no coordinator to ask. */
-void parting_advance(struct broker *broker);
+void exit_save_advance(struct broker *broker);
 
 /* Returns whether it is to be written. */
-bool parting_on_snapshot(struct broker *broker, struct worker *worker, struct share_id id,
+bool exit_save_on_snapshot(struct broker *broker, struct worker *worker, struct share_id id,
                          bool made);
 
 /* maps.c: between a worker's map and the coordinator. */
-void maps_on_ask(struct worker *worker, struct message *message);
-void maps_on_answer(struct broker *broker, const struct message *message);
-void maps_forget(struct worker *worker);
-void maps_advance(struct broker *broker, struct worker *worker);
+void map_proxy_on_ask(struct worker *worker, struct message *message);
+void map_proxy_on_answer(struct broker *broker, const struct message *message);
+void map_proxy_forget(struct worker *worker);
+void map_proxy_advance(struct broker *broker, struct worker *worker);
 
 /* transfers.c: results, states and shares on their way from and to this node. */
 void transfers_start(struct broker *broker, struct transfer *transfer, uint64_t peer,
@@ -528,17 +528,17 @@ void transfers_advance(struct broker *broker); /* The uploads. */
 void transfers_clear(struct broker *broker);
 
 /* catch_up.c: getting results and states that this node lacks. */
-bool catch_up_on_piece(struct broker *broker, const struct message *message); /* Wants more. */
+bool catch_up_on_fragment(struct broker *broker, const struct message *message); /* Wants more. */
 void catch_up_on_plan(struct broker *broker);
 bool catch_up_is_outrun(const struct broker *broker); /* It can only succeed if the job waits. */
 bool catch_up_is_loading(const struct broker *broker, struct save_id id);
-void catch_up_report(const struct broker *broker, struct report *report);
+void catch_up_describe(const struct broker *broker, struct heartbeat *heartbeat);
 void catch_up_advance(struct broker *broker);
 void catch_up_clear(struct catch_up *catch_up);
 
 /* donor.c: giving them to others. */
 void state_copy_clear(struct state_copy *copy);
-void donor_keep(struct broker *broker, struct state_name name, struct span snapshot);
+void donor_keep(struct broker *broker, struct state_version name, struct span snapshot);
 bool donor_order_copy(struct broker *broker, uint64_t from_step); /* False if nobody here can. */
 struct blob donor_find(struct broker *broker, const struct fetch *fetch);
 void donor_on_failure(struct broker *broker, const struct worker *worker, const char *problem);
@@ -548,12 +548,12 @@ void donor_advance(struct broker *broker);
 /* saves.c: when workers copy their shares, and getting those onto the node's disk. */
 bool saves_are_due(const struct plan *plan, uint64_t step);
 bool saves_decide_to_skip(struct broker *broker, struct save_id id);
-void saves_offer(struct broker *broker, struct worker *worker);
+void saves_ask_if_due(struct broker *broker, struct worker *worker);
 bool saves_await(const struct broker *broker,
                  const struct worker *worker); /* For the last state. */
 bool saves_is_skipping(const struct broker *broker, uint64_t step);
 void saves_on_snapshot(struct broker *broker, const struct message *message);
-uint64_t saves_published_step(const struct broker *broker);
+uint64_t saves_committed_step(const struct broker *broker);
 void saves_on_failure(struct broker *broker, const struct worker *worker,
                       const struct no_snapshot *failure);
 void saves_advance(struct broker *broker);
@@ -569,33 +569,33 @@ void shares_advance(struct broker *broker);
 void shares_clear(struct saves *saves);
 
 /* chores.c: making the copies that the coordinator orders. */
-bool chores_on_piece(struct broker *broker, const struct message *message); /* Wants more. */
-bool chores_are_fetching(const struct broker *broker, struct share_id id);
-void chores_report(const struct broker *broker, struct report *report);
-void chores_advance(struct broker *broker);
+bool replicate_on_fragment(struct broker *broker, const struct message *message); /* Wants more. */
+bool replicate_is_fetching(const struct broker *broker, struct share_id id);
+void replicate_describe(const struct broker *broker, struct heartbeat *heartbeat);
+void replicate_advance(struct broker *broker);
 
 /* depot.c: the checkpoint services. */
-void depot_on_event(struct broker *broker, const struct broker_event *event);
-void depot_pass_on(struct broker *broker, const struct message *message); /* The coordinator's. */
-void depot_advance(struct broker *broker, struct depot *depot);
-void depot_clear(struct depot *depot);
-const struct inventory *depot_inventory(const struct depot *depot);
+void storage_on_event(struct broker *broker, const struct broker_event *event);
+void storage_pass_on(struct broker *broker, const struct message *message); /* The coordinator's. */
+void storage_advance(struct broker *broker, struct storage *storage);
+void storage_clear(struct storage *storage);
+const struct inventory *storage_inventory(const struct storage *storage);
 
 /* A usable copy, or NULL. Sets `*flawed`, unless it is NULL, if there is one that is not. */
-const struct holding *depot_copy(const struct depot *depot, struct share_id id, bool *flawed);
+const struct stored_copy *storage_copy(const struct storage *storage, struct share_id id, bool *flawed);
 
-static inline bool depot_is_running(const struct depot *depot)
+static inline bool storage_is_running(const struct storage *storage)
 {
-    return depot->pid != 0 && !depot->dying;
+    return storage->pid != 0 && !storage->dying;
 }
 
 /* Only while it is running. */
-void depot_ask(struct broker *broker, struct depot *depot, const struct message *message,
+void storage_ask(struct broker *broker, struct storage *storage, const struct message *message,
                uint64_t bytes);
 
-bool depot_may_write(struct broker *broker, const struct depot *depot);
-bool depot_is_writing(const struct depot *depot, struct share_id id);
-void depot_write(struct broker *broker, struct depot *depot, struct share_id id, struct span data);
+bool storage_may_write(struct broker *broker, const struct storage *storage);
+bool storage_is_writing(const struct storage *storage, struct share_id id);
+void storage_write(struct broker *broker, struct storage *storage, struct share_id id, struct span data);
 
 /* So much of shares may wait in memory, or one share if that is more. */
 struct backlog {
@@ -608,22 +608,22 @@ static inline bool backlog_is_full(struct backlog backlog)
     return backlog.count >= 64 || backlog.bytes >= 64 * MIB;
 }
 
-struct backlog depot_backlog(const struct depot *depot);
+struct backlog storage_backlog(const struct storage *storage);
 
 /* `with` is the kind of request whose success would show that the problem is over. */
-void depot_fail(struct broker *broker, struct depot *depot, enum message_type with,
+void storage_fail(struct broker *broker, struct storage *storage, enum message_type with,
                 const char *problem);
-void depot_recover(struct broker *broker, struct depot *depot, enum message_type with);
+void storage_recover(struct broker *broker, struct storage *storage, enum message_type with);
 
 /* round.c: starting all workers together. */
-void round_on_guide(struct broker *broker, struct message *message);
-void round_on_death(struct broker *broker, struct casualty casualty);
-void round_fix(struct broker *broker);
-bool round_is_fixed(const struct broker *broker);
-bool round_is_idle(const struct broker *broker);
-const struct roll *round_roll(const struct broker *broker);
-void round_report(const struct broker *broker, struct report *report);
-void round_clear(struct broker *broker);
+void generation_on_heartbeat_reply(struct broker *broker, struct message *message);
+void generation_on_death(struct broker *broker, struct first_failure first_failure);
+void generation_fix_ranks(struct broker *broker);
+bool broker_has_fixed_ranks(const struct broker *broker);
+bool generation_is_idle(const struct broker *broker);
+const struct rank_table *generation_rank_table(const struct broker *broker);
+void generation_describe(const struct broker *broker, struct heartbeat *heartbeat);
+void generation_clear(struct broker *broker);
 
 /* world.c: the workers' groups; see world.h. */
 void world_on_worker_message(struct broker *broker, struct worker *worker,
@@ -632,7 +632,7 @@ void world_on_peer_message(struct broker *broker, struct message *message); /* O
 void world_detach(struct broker *broker, struct worker *worker);
 void world_on_departure(struct broker *broker, struct worker *worker);
 void world_on_death(struct broker *broker, const struct worker *worker, const char *how);
-void world_on_new_roll(struct broker *broker);
+void world_on_new_rank_table(struct broker *broker);
 void world_break(struct broker *broker, const char *reason); /* For the rest of the round. */
 void world_rewind(struct broker *broker, uint64_t peer);
 void world_advance(struct broker *broker);
@@ -640,7 +640,7 @@ void world_trim(struct broker *broker);
 void world_clear(struct broker *broker);
 
 /* waits.c. The texts are in `arena`. */
-struct group_wait waits_describe(const struct broker *broker, const struct worker *worker,
+struct group_wait deadlock_describe_wait(const struct broker *broker, const struct worker *worker,
                                  struct arena *arena);
 
 #endif

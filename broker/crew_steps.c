@@ -1,117 +1,117 @@
-/* A step's sum on the crew's GPUs, and what becomes of it; see common/crew.h. */
+/* A step's sum on the NCCL communicator's GPUs, and what becomes of it; see common/crew.h. */
 #include <stdlib.h>
 
 #include "broker/core.h"
 #include "common/must.h"
 #include "common/rows.h"
 
-enum { ROUND_MARGIN = 4, MOST_DOUBLINGS = 10 };
+enum { REDUCE_MARGIN = 4, MOST_DOUBLINGS = 10 };
 
 /* The workers get their slots at different times, and must all be told the same. */
-uint32_t crew_steps_choose(struct broker *broker, uint64_t step)
+uint32_t nccl_step_choose(struct broker *broker, uint64_t step)
 {
-    struct crew_state *crew = &broker->crew;
-    struct state_name name = {step, broker->plan->number};
-    if (!names_equal(crew->chosen_for, name))
-        crew->chosen = crew->formed ? crew->number : 0;
-    crew->chosen_for = name;
-    return crew->chosen == crew->number ? crew->chosen : 0;
+    struct nccl_comm *nccl_comm = &broker->nccl_comm;
+    struct state_version name = {step, broker->plan->number};
+    if (!versions_equal(nccl_comm->chosen_for, name))
+        nccl_comm->chosen = nccl_comm->formed ? nccl_comm->number : 0;
+    nccl_comm->chosen_for = name;
+    return nccl_comm->chosen == nccl_comm->number ? nccl_comm->chosen : 0;
 }
 
-void crew_steps_forget(struct crew_state *crew)
+void nccl_step_forget(struct nccl_comm *nccl_comm)
 {
-    EACH (offer, crew, offers)
-        span_drop(&offer->rows);
-    free(crew->offers);
-    crew->offers = NULL;
-    crew->offers_count = crew->offered = 0;
+    EACH (ready_part, nccl_comm, offers)
+        span_drop(&ready_part->rows);
+    free(nccl_comm->offers);
+    nccl_comm->offers = NULL;
+    nccl_comm->offers_count = nccl_comm->offered = 0;
 }
 
-void crew_steps_withdraw(struct broker *broker)
+void nccl_step_withdraw(struct broker *broker)
 {
-    crew_steps_forget(&broker->crew);
-    broker->crew.in_round = false;
+    nccl_step_forget(&broker->nccl_comm);
+    broker->nccl_comm.in_reduce = false;
     EACH (worker, broker, workers) {
-        struct trainee *trainee = &worker->trainee;
-        trainee->delivered -= trainee->crewman.offered;
-        trainee->crewman.offered = 0;
-        trainee->crewman.reducing = false;
+        struct session *session = &worker->session;
+        session->delivered -= session->nccl_rank.offered;
+        session->nccl_rank.offered = 0;
+        session->nccl_rank.reducing = false;
     }
 }
 
-bool crew_steps_on_offer(struct broker *broker, struct worker *worker,
+bool nccl_step_on_ready(struct broker *broker, struct worker *worker,
                          const struct message *message)
 {
-    struct crew_state *crew = &broker->crew;
-    struct trainee *trainee = &worker->trainee;
-    struct cover slots = message->offer.slots;
-    if (message->offer.crew != crew->number || !crew_has(crew, worker))
+    struct nccl_comm *nccl_comm = &broker->nccl_comm;
+    struct session *session = &worker->session;
+    struct range slots = message->nccl_ready.slots;
+    if (message->nccl_ready.nccl_comm != nccl_comm->number || !nccl_comm_has(nccl_comm, worker))
         return true;
     bool assigned =
-        trainee_was_assigned(trainee, &message->offer) && trainee->assigned.crew == crew->number;
+        session_was_assigned(session, &message->nccl_ready) && session->assigned.nccl_comm == nccl_comm->number;
     if (assigned) {
-        trainee->delivered += cover_length(slots);
-        trainee->crewman.offered += cover_length(slots);
+        session->delivered += range_length(slots);
+        session->nccl_rank.offered += range_length(slots);
     }
-    if (broker->steps == NULL || message->offer.plan != broker->plan->number)
+    if (broker->steps == NULL || message->nccl_ready.plan != broker->plan->number)
         return true;
-    EACH (offer, crew, offers)
-        if (covers_overlap(offer->part.slots, slots))
+    EACH (ready_part, nccl_comm, offers)
+        if (ranges_overlap(ready_part->part.slots, slots))
             return false;
-    if (!assigned || message->offer.state.step != broker->head || !rows_are_valid(message->rows) ||
-        (broker->plan->exact && !cover_is_subtree(slots, broker->plan->slots)))
+    if (!assigned || message->nccl_ready.state.step != broker->head || !rows_are_valid(message->rows) ||
+        (broker->plan->exact && !range_is_subtree(slots, broker->plan->slots)))
         return false;
-    *APPEND(crew, offers) = (struct offer){{slots, trainee->crewman.rank}, span_ref(message->rows)};
-    crew->offered += cover_length(slots);
+    *APPEND(nccl_comm, offers) = (struct ready_part){{slots, session->nccl_rank.rank}, span_ref(message->rows)};
+    nccl_comm->offered += range_length(slots);
     return true;
 }
 
-static struct cover node_slots(const struct broker *broker)
+static struct range node_slots(const struct broker *broker)
 {
     return plan_node_slots(plan_find_node(broker->plan, broker->config.incarnation));
 }
 
 static int by_slots(const void *a, const void *b)
 {
-    return ((const struct offer *)a)->part.slots.begin < ((const struct offer *)b)->part.slots.begin
+    return ((const struct ready_part *)a)->part.slots.begin < ((const struct ready_part *)b)->part.slots.begin
                ? -1
                : 1;
 }
 
-static void begin_round(struct broker *broker)
+static void begin_reduce(struct broker *broker)
 {
-    struct crew_state *crew = &broker->crew;
-    struct reduce order = {.crew = crew->number};
-    qsort(crew->offers, crew->offers_count, sizeof *crew->offers, by_slots);
-    EACH (offer, crew, offers)
-        *APPEND(&order, parts) = offer->part;
+    struct nccl_comm *nccl_comm = &broker->nccl_comm;
+    struct reduce order = {.nccl_comm = nccl_comm->number};
+    qsort(nccl_comm->offers, nccl_comm->offers_count, sizeof *nccl_comm->offers, by_slots);
+    EACH (ready_part, nccl_comm, offers)
+        *APPEND(&order, parts) = ready_part->part;
     EACH (worker, broker, workers) {
-        worker->trainee.crewman.reducing = crew_has(crew, worker);
-        if (crew_has(crew, worker))
-            broker_tell(broker, worker, LINK_JOB, &(struct message){MSG_REDUCE, .reduce = order});
+        worker->session.nccl_rank.reducing = nccl_comm_has(nccl_comm, worker);
+        if (nccl_comm_has(nccl_comm, worker))
+            broker_tell(broker, worker, CHANNEL_JOB, &(struct message){MSG_REDUCE, .reduce = order});
     }
     free(order.parts);
-    crew->in_round = true;
-    crew->round_plan = broker->plan->number;
-    crew->since_ms = broker->now_ms;
+    nccl_comm->in_reduce = true;
+    nccl_comm->reduce_plan = broker->plan->number;
+    nccl_comm->since_ms = broker->now_ms;
 }
 
 /* `out` holds a reference, if the job has rows at all. */
-static bool add_rows(struct broker *broker, struct cover slots, struct pool *pool, struct span *out)
+static bool add_rows(struct broker *broker, struct range slots, struct pool *pool, struct span *out)
 {
     struct {
-        struct fold_input *items;
+        struct reduce_input *items;
         uint32_t items_count;
     } lists = {0};
     struct error error;
     *out = (struct span){0};
     if (!broker->plan->table.has_rows)
         return true;
-    EACH (offer, &broker->crew, offers)
-        if (cover_contains(slots, offer->part.slots))
-            *APPEND(&lists, items) = (struct fold_input){offer->part.slots, offer->rows};
-    fold_arrange(lists.items, lists.items_count, broker->plan->slots, broker->plan->exact);
-    bool ok = rows_fold(lists.items, lists.items_count, ALL_ROWS, pool, out, &error);
+    EACH (ready_part, &broker->nccl_comm, offers)
+        if (range_contains(slots, ready_part->part.slots))
+            *APPEND(&lists, items) = (struct reduce_input){ready_part->part.slots, ready_part->rows};
+    reduce_arrange(lists.items, lists.items_count, broker->plan->slots, broker->plan->exact);
+    bool ok = rows_reduce(lists.items, lists.items_count, ALL_ROWS, pool, out, &error);
     free(lists.items);
     if (!ok)
         broker_fail(broker, error.text);
@@ -119,19 +119,19 @@ static bool add_rows(struct broker *broker, struct cover slots, struct pool *poo
 }
 
 /* One that the log no longer reaches will need a copy of the state anyway. */
-static bool needs_this_result(const struct broker *broker, const struct trainee *trainee)
+static bool needs_this_result(const struct broker *broker, const struct session *session)
 {
-    if (trainee_needs_state(trainee))
-        return trainee_awaits_state(trainee);
-    return trainee_is_active(trainee) && !trainee->departing &&
-           (trainee->holds.step == broker->head ||
-            log_find(&broker->log, trainee->holds.step + 1) != NULL);
+    if (session_needs_state(session))
+        return session_awaits_state(session);
+    return session_is_active(session) && !session->departing &&
+           (session->holds.step == broker->head ||
+            result_log_find(&broker->result_log, session->holds.step + 1) != NULL);
 }
 
-static bool only_the_crew_needs_it(const struct broker *broker)
+static bool only_the_nccl_comm_needs_it(const struct broker *broker)
 {
     EACH (worker, broker, workers)
-        if (!crew_has(&broker->crew, worker) && needs_this_result(broker, &worker->trainee))
+        if (!nccl_comm_has(&broker->nccl_comm, worker) && needs_this_result(broker, &worker->session))
             return false;
     return broker->plan->nodes_count == 1;
 }
@@ -145,96 +145,96 @@ static void leave_on_gpus(struct broker *broker)
     if (!add_rows(broker, node_slots(broker), &broker->results, &rows))
         return;
     EACH (worker, broker, workers)
-        if (crew_has(&broker->crew, worker))
-            feed_result(broker, worker, &(struct log_entry){.result = result, .rows = rows});
+        if (nccl_comm_has(&broker->nccl_comm, worker))
+            give_result(broker, worker, &(struct logged_result){.result = result, .rows = rows});
     span_drop(&rows);
-    group_skip(broker->steps, broker->head++);
-    log_trim(&broker->log, NEVER, LOG_HOLDERS);
+    comm_skip(broker->steps, broker->head++);
+    result_log_trim(&broker->result_log, NEVER, LOG_HOLDERS);
 }
 
-static void unload(struct broker *broker)
+static void copy_to_host(struct broker *broker)
 {
     const struct plan *plan = broker->plan;
-    struct crew_state *crew = &broker->crew;
-    uint64_t chunk_size = group_chunk_size(broker->steps, table_size(&plan->table));
+    struct nccl_comm *nccl_comm = &broker->nccl_comm;
+    uint64_t chunk_size = comm_chunk_size(broker->steps, table_size(&plan->table));
     uint32_t chunks = (uint32_t)divide_up(table_size(&plan->table), chunk_size);
     uint32_t sums = 0;
-    for (struct cover left = node_slots(broker); cover_length(left) > 0; sums++) {
-        struct input input = {plan->exact ? cover_first_subtree(left, plan->slots) : left};
+    for (struct range left = node_slots(broker); range_length(left) > 0; sums++) {
+        struct input input = {plan->exact ? range_first_subtree(left, plan->slots) : left};
         if (!add_rows(broker, input.slots, &broker->scratch, &input.rows))
             return;
-        group_promise(broker->steps, broker->head, &input);
+        comm_announce_input(broker->steps, broker->head, &input);
         span_drop(&input.rows);
         left.begin = input.slots.end;
     }
     EACH (worker, broker, workers) {
-        struct crewman *crewman = &worker->trainee.crewman;
-        if (!crew_has(crew, worker))
+        struct nccl_rank *nccl_rank = &worker->session.nccl_rank;
+        if (!nccl_comm_has(nccl_comm, worker))
             continue;
-        crewman->portions = sums * (chunks / crew->size + (crewman->rank < chunks % crew->size));
+        nccl_rank->host_chunks = sums * (chunks / nccl_comm->size + (nccl_rank->rank < chunks % nccl_comm->size));
         broker_tell(
-            broker, worker, LINK_JOB,
-            &(struct message){MSG_UNLOAD, .unload = {chunk_size, crewman->rank, crew->size}});
+            broker, worker, CHANNEL_JOB,
+            &(struct message){MSG_COPY_TO_HOST, .copy_to_host = {chunk_size, nccl_rank->rank, nccl_comm->size}});
     }
 }
 
-bool crew_steps_on_portion(struct broker *broker, struct worker *worker,
+bool nccl_step_on_host_chunk(struct broker *broker, struct worker *worker,
                            const struct message *message)
 {
-    const struct portion *portion = &message->portion;
-    struct crewman *crewman = &worker->trainee.crewman;
-    if (portion->plan != broker->plan->number)
+    const struct host_chunk *host_chunk = &message->host_chunk;
+    struct nccl_rank *nccl_rank = &worker->session.nccl_rank;
+    if (host_chunk->plan != broker->plan->number)
         return true;
-    if (crewman->portions == 0)
+    if (nccl_rank->host_chunks == 0)
         return false;
-    crewman->portions--;
-    return broker->steps == NULL || group_supply(broker->steps, portion->state.step, portion->slots,
-                                                 portion->index, message->data);
+    nccl_rank->host_chunks--;
+    return broker->steps == NULL || comm_add_input_chunk(broker->steps, host_chunk->state.step, host_chunk->slots,
+                                                 host_chunk->index, message->data);
 }
 
-static void end_round(struct broker *broker)
+static void end_reduce(struct broker *broker)
 {
-    struct crew_state *crew = &broker->crew;
-    crew->in_round = false;
-    crew->round_ms = broker->now_ms - crew->since_ms;
-    crew->timeouts = 0;
-    crew->rounds += crew->rounds < UINT32_MAX;
+    struct nccl_comm *nccl_comm = &broker->nccl_comm;
+    nccl_comm->in_reduce = false;
+    nccl_comm->reduce_ms = broker->now_ms - nccl_comm->since_ms;
+    nccl_comm->timeouts = 0;
+    nccl_comm->reduces += nccl_comm->reduces < UINT32_MAX;
     /* No sum outlives its plan. */
-    if (broker->steps == NULL || crew->round_plan != broker->plan->number)
+    if (broker->steps == NULL || nccl_comm->reduce_plan != broker->plan->number)
         return;
     EACH (worker, broker, workers)
-        worker->trainee.crewman.offered = 0;
-    if (only_the_crew_needs_it(broker))
+        worker->session.nccl_rank.offered = 0;
+    if (only_the_nccl_comm_needs_it(broker))
         leave_on_gpus(broker);
     else
-        unload(broker);
-    crew_steps_forget(crew);
+        copy_to_host(broker);
+    nccl_step_forget(nccl_comm);
 }
 
-/* A false alarm costs a new communicator, so each makes the next deadline longer. A crew's first
- * round also makes NCCL's connections. */
-static uint64_t round_limit_ms(const struct broker *broker)
+/* A false alarm costs a new communicator, so each makes the next deadline longer. A NCCL communicator's first
+ * reduction also makes NCCL's connections. */
+static uint64_t reduce_limit_ms(const struct broker *broker)
 {
-    const struct crew_state *crew = &broker->crew;
-    uint64_t limit_ms = max_u64(broker->guide->patience_ms * (crew->rounds == 0 ? LENIENCE : 1),
-                                ROUND_MARGIN * crew->round_ms);
-    return limit_ms << min_u64(crew->timeouts, MOST_DOUBLINGS);
+    const struct nccl_comm *nccl_comm = &broker->nccl_comm;
+    uint64_t limit_ms = max_u64(broker->last_reply->patience_ms * (nccl_comm->reduces == 0 ? LENIENCE : 1),
+                                REDUCE_MARGIN * nccl_comm->reduce_ms);
+    return limit_ms << min_u64(nccl_comm->timeouts, MOST_DOUBLINGS);
 }
 
-static void watch_round(struct broker *broker)
+static void watch_reduce(struct broker *broker)
 {
-    struct crew_state *crew = &broker->crew;
+    struct nccl_comm *nccl_comm = &broker->nccl_comm;
     bool over = true;
     EACH (worker, broker, workers)
-        over &= !worker->trainee.crewman.reducing;
+        over &= !worker->session.nccl_rank.reducing;
     if (over) {
-        end_round(broker);
-    } else if (crew->size > 1 && broker_is_due(broker, crew->since_ms + round_limit_ms(broker))) {
+        end_reduce(broker);
+    } else if (nccl_comm->size > 1 && broker_is_due(broker, nccl_comm->since_ms + reduce_limit_ms(broker))) {
         struct error cause;
         error_set(&cause, "NCCL has not finished step %" PRIu64 " in %.1f seconds", broker->head,
-                  (double)round_limit_ms(broker) / 1000);
-        crew->timeouts++;
-        crew_give_up(broker, NULL, cause.text);
+                  (double)reduce_limit_ms(broker) / 1000);
+        nccl_comm->timeouts++;
+        nccl_comm_give_up(broker, NULL, cause.text);
     }
 }
 
@@ -242,20 +242,20 @@ static void watch_round(struct broker *broker)
  */
 static bool all_are_ready(const struct broker *broker)
 {
-    const struct crew_state *crew = &broker->crew;
-    if (crew->offered == 0 || crew->offered != cover_length(node_slots(broker)))
+    const struct nccl_comm *nccl_comm = &broker->nccl_comm;
+    if (nccl_comm->offered == 0 || nccl_comm->offered != range_length(node_slots(broker)))
         return false;
     EACH (worker, broker, workers)
-        if (crew_has(crew, worker) && worker->trainee.snapshots > 0)
+        if (nccl_comm_has(nccl_comm, worker) && worker->session.snapshots > 0)
             return false;
     return true;
 }
 
-void crew_steps_advance(struct broker *broker)
+void nccl_step_advance(struct broker *broker)
 {
-    struct crew_state *crew = &broker->crew;
-    if (!crew->in_round && all_are_ready(broker))
-        begin_round(broker);
-    if (crew->in_round)
-        watch_round(broker);
+    struct nccl_comm *nccl_comm = &broker->nccl_comm;
+    if (!nccl_comm->in_reduce && all_are_ready(broker))
+        begin_reduce(broker);
+    if (nccl_comm->in_reduce)
+        watch_reduce(broker);
 }

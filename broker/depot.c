@@ -9,7 +9,7 @@
 
 enum {
     RESTART_PAUSE_MS = 200,
-    PATROL_MS = 5000,
+    STAT_CHECK_MS = 5000,
     /* A request may take this long, and more for its size. Each hang doubles that. */
     HANG_MS = 10000,
     SLOWEST_BYTES_PER_MS = 10000,
@@ -20,305 +20,305 @@ enum {
     LONGEST_REST_MS = 30000,
 };
 
-const struct inventory *depot_inventory(const struct depot *depot)
+const struct inventory *storage_inventory(const struct storage *storage)
 {
     static const struct inventory none;
-    return depot->inventory == NULL ? &none : &depot->inventory->inventory;
+    return storage->inventory == NULL ? &none : &storage->inventory->inventory;
 }
 
-const struct holding *depot_copy(const struct depot *depot, struct share_id id, bool *flawed)
+const struct stored_copy *storage_copy(const struct storage *storage, struct share_id id, bool *flawed)
 {
-    const struct holding *found = NULL;
-    EACH (holding, depot_inventory(depot), holdings) {
-        if (!shares_equal(holding->id, id))
+    const struct stored_copy *found = NULL;
+    EACH (stored_copy, storage_inventory(storage), stored_copies) {
+        if (!shares_equal(stored_copy->id, id))
             continue;
-        if (holding_is_usable(holding))
-            found = holding;
+        if (stored_copy_is_usable(stored_copy))
+            found = stored_copy;
         else if (flawed != NULL)
             *flawed = true;
     }
     return found;
 }
 
-static const char *title(const struct depot *depot)
+static const char *title(const struct storage *storage)
 {
-    return depot->kind == DEPOT_VOLUME ? "checkpoint service for " VOLUME_NAME
+    return storage->kind == STORAGE_SHARED ? "checkpoint service for " SHARED_DIR_NAME
                                        : "checkpoint service";
 }
 
-static void tell(struct broker *broker, struct depot *depot, const char *text)
+static void tell(struct broker *broker, struct storage *storage, const char *text)
 {
-    if (depot->last_told != NULL && strcmp(text, depot->last_told) == 0)
+    if (storage->last_told != NULL && strcmp(text, storage->last_told) == 0)
         return;
-    must_replace(&depot->last_told, "%s", text);
-    report_note(broker, EVENT_CHECKPOINT_PROBLEM, NULL, "%s: %s", broker->config.name, text);
+    xreplace(&storage->last_told, "%s", text);
+    broker_event_note(broker, EVENT_CHECKPOINT_PROBLEM, NULL, "%s: %s", broker->config.name, text);
 }
 
-void depot_fail(struct broker *broker, struct depot *depot, enum message_type with,
+void storage_fail(struct broker *broker, struct storage *storage, enum message_type with,
                 const char *problem)
 {
-    if (depot->problem == NULL)
-        tell(broker, depot, problem);
-    must_replace(&depot->problem, "%s", problem);
-    depot->problem_with = with;
-    if (broker->now_ms >= depot->rest_until_ms) {
-        depot->rest_ms = min_u64(max_u64(2 * depot->rest_ms, FIRST_REST_MS), LONGEST_REST_MS);
-        depot->rest_until_ms = broker->now_ms + depot->rest_ms;
+    if (storage->problem == NULL)
+        tell(broker, storage, problem);
+    xreplace(&storage->problem, "%s", problem);
+    storage->problem_with = with;
+    if (broker->now_ms >= storage->rest_until_ms) {
+        storage->rest_ms = min_u64(max_u64(2 * storage->rest_ms, FIRST_REST_MS), LONGEST_REST_MS);
+        storage->rest_until_ms = broker->now_ms + storage->rest_ms;
     }
-    report_soon(broker);
+    heartbeat_soon(broker);
 }
 
 /* A share counts only once it is sealed, so a write alone proves nothing. */
-void depot_recover(struct broker *broker, struct depot *depot, enum message_type with)
+void storage_recover(struct broker *broker, struct storage *storage, enum message_type with)
 {
-    if (depot->problem == NULL || with == MSG_SNAPSHOT ||
-        (with != MSG_SEAL && with != depot->problem_with))
+    if (storage->problem == NULL || with == MSG_SNAPSHOT ||
+        (with != MSG_WRITE_MANIFEST && with != storage->problem_with))
         return;
-    free(depot->problem);
-    free(depot->last_told);
-    depot->problem = depot->last_told = NULL;
-    depot->rest_ms = depot->rest_until_ms = 0;
-    report_note(broker, EVENT_CHECKPOINT_REPAIRED, NULL, "%s: the %s works again",
-                broker->config.name, title(depot));
+    free(storage->problem);
+    free(storage->last_told);
+    storage->problem = storage->last_told = NULL;
+    storage->rest_ms = storage->rest_until_ms = 0;
+    broker_event_note(broker, EVENT_CHECKPOINT_REPAIRED, NULL, "%s: the %s works again",
+                broker->config.name, title(storage));
 }
 
-void depot_ask(struct broker *broker, struct depot *depot, const struct message *message,
+void storage_ask(struct broker *broker, struct storage *storage, const struct message *message,
                uint64_t bytes)
 {
-    struct request *request = must_alloc(1, sizeof *request);
-    *request = (struct request){message->type, .bytes = bytes};
+    struct storage_request *request = xcalloc(1, sizeof *request);
+    *request = (struct storage_request){message->type, .bytes = bytes};
     if (message->type == MSG_SNAPSHOT || message->type == MSG_READ)
         request->id = message->snapshot;
-    if (depot->requests == NULL)
-        depot->busy_since_ms = broker->now_ms;
-    DL_APPEND(depot->requests, request);
-    outbox_send(broker->outbox, TO_SERVICE, depot->kind, message);
+    if (storage->requests == NULL)
+        storage->busy_since_ms = broker->now_ms;
+    DL_APPEND(storage->requests, request);
+    outbox_send(broker->outbox, TO_SERVICE, storage->kind, message);
 }
 
-static uint32_t count_requests(const struct depot *depot, enum message_type type)
+static uint32_t count_requests(const struct storage *storage, enum message_type type)
 {
-    const struct request *request;
+    const struct storage_request *request;
     uint32_t count = 0;
-    DL_FOREACH (depot->requests, request)
+    DL_FOREACH (storage->requests, request)
         count += request->type == type;
     return count;
 }
 
-bool depot_may_write(struct broker *broker, const struct depot *depot)
+bool storage_may_write(struct broker *broker, const struct storage *storage)
 {
-    return depot_is_running(depot) && broker_is_due(broker, depot->rest_until_ms);
+    return storage_is_running(storage) && broker_is_due(broker, storage->rest_until_ms);
 }
 
-bool depot_is_writing(const struct depot *depot, struct share_id id)
+bool storage_is_writing(const struct storage *storage, struct share_id id)
 {
-    const struct request *request;
-    DL_FOREACH (depot->requests, request)
+    const struct storage_request *request;
+    DL_FOREACH (storage->requests, request)
         if (request->type == MSG_SNAPSHOT && shares_equal(request->id, id))
             return true;
     return false;
 }
 
-void depot_write(struct broker *broker, struct depot *depot, struct share_id id, struct span data)
+void storage_write(struct broker *broker, struct storage *storage, struct share_id id, struct span data)
 {
-    depot_ask(broker, depot, &(struct message){MSG_SNAPSHOT, .snapshot = id, .data = data},
+    storage_ask(broker, storage, &(struct message){MSG_SNAPSHOT, .snapshot = id, .data = data},
               data.size);
 }
 
-struct backlog depot_backlog(const struct depot *depot)
+struct backlog storage_backlog(const struct storage *storage)
 {
     struct backlog backlog = {0};
-    const struct request *request;
-    DL_FOREACH (depot->requests, request)
+    const struct storage_request *request;
+    DL_FOREACH (storage->requests, request)
         if (request->type == MSG_SNAPSHOT)
             backlog = (struct backlog){backlog.count + 1, backlog.bytes + request->bytes};
     return backlog;
 }
 
 /* The coordinator repeats these, however slow the disk. */
-void depot_pass_on(struct broker *broker, const struct message *message)
+void storage_pass_on(struct broker *broker, const struct message *message)
 {
-    struct depot *depot = &broker->depots[message->type == MSG_SEAL ? message->seal.depot
-                                                                    : message->ask_manifest.depot];
-    bool wanted = message->type != MSG_SEAL;
-    EACH (holding, depot_inventory(depot), holdings)
-        wanted |= holding->condition == COPY_WRITTEN &&
-                  saves_equal(holding->id.save, message->seal.checkpoint.id);
-    if (wanted && depot_is_running(depot) && count_requests(depot, message->type) == 0)
-        depot_ask(broker, depot, message, 0);
+    struct storage *storage = &broker->storages[message->type == MSG_WRITE_MANIFEST ? message->manifest_info.storage
+                                                                    : message->ask_manifest.storage];
+    bool wanted = message->type != MSG_WRITE_MANIFEST;
+    EACH (stored_copy, storage_inventory(storage), stored_copies)
+        wanted |= stored_copy->condition == COPY_WRITTEN &&
+                  saves_equal(stored_copy->id.save, message->manifest_info.checkpoint.id);
+    if (wanted && storage_is_running(storage) && count_requests(storage, message->type) == 0)
+        storage_ask(broker, storage, message, 0);
 }
 
-static struct request take_request(struct depot *depot)
+static struct storage_request take_request(struct storage *storage)
 {
-    struct request *first = depot->requests;
-    struct request request = *first;
-    DL_DELETE(depot->requests, first);
+    struct storage_request *first = storage->requests;
+    struct storage_request request = *first;
+    DL_DELETE(storage->requests, first);
     free(first);
     return request;
 }
 
-static void on_receipt(struct broker *broker, struct depot *depot, const struct message *message)
+static void on_reply(struct broker *broker, struct storage *storage, const struct message *message)
 {
-    struct request request = take_request(depot);
-    depot->busy_since_ms = broker->now_ms;
+    struct storage_request request = take_request(storage);
+    storage->busy_since_ms = broker->now_ms;
     if (request.type == MSG_READ)
         shares_on_read(broker, request.id, message->data);
     if (request.type == MSG_MARK) {
         broker->mark.seen_at_ms =
             broker->mark.look_at_ms - min_u64(broker->mark.look_at_ms, MARK_LOOK_MS);
         if (broker->mark.path != NULL)
-            broker->mark.sight = message->receipt.sees_others          ? SIGHT_SHARED
-                                 : text_is_set(message->receipt.error) ? SIGHT_FAILED
-                                                                       : SIGHT_ALONE;
+            broker->mark.visibility = message->store_reply.sees_others          ? VISIBILITY_SHARED
+                                 : text_is_set(message->store_reply.error) ? VISIBILITY_FAILED
+                                                                       : VISIBILITY_ALONE;
         return;
     }
     if (message->unmapped != NULL) {
-        depot_fail(broker, depot, request.type, message->unmapped);
+        storage_fail(broker, storage, request.type, message->unmapped);
         return;
     }
-    if (text_is_set(message->receipt.error)) {
-        depot_fail(broker, depot, request.type, message->receipt.error);
+    if (text_is_set(message->store_reply.error)) {
+        storage_fail(broker, storage, request.type, message->store_reply.error);
         return;
     }
-    depot_recover(broker, depot, request.type);
-    if (request.type == MSG_SEAL) {
-        depot->deaths = 0;
-        depot->hangs -= depot->hangs > 0;
+    storage_recover(broker, storage, request.type);
+    if (request.type == MSG_WRITE_MANIFEST) {
+        storage->deaths = 0;
+        storage->hangs -= storage->hangs > 0;
     }
 }
 
 /* A receipt follows each inventory, and the report waits for that. */
-static void on_message(struct broker *broker, struct depot *depot, struct message *message)
+static void on_message(struct broker *broker, struct storage *storage, struct message *message)
 {
-    if (message->type == MSG_RECEIPT && depot->requests != NULL) {
-        on_receipt(broker, depot, message);
-        report_soon(broker);
+    if (message->type == MSG_STORE_REPLY && storage->requests != NULL) {
+        on_reply(broker, storage, message);
+        heartbeat_soon(broker);
     }
     if (message->type == MSG_DISK_PROBLEM)
-        tell(broker, depot, message->disk_problem.text);
+        tell(broker, storage, message->disk_problem.text);
     if (message->type == MSG_MANIFEST)
-        report_to_coord(broker, &(struct message){MSG_MANIFEST, .manifest = message->manifest});
+        broker_tell_coord(broker, &(struct message){MSG_MANIFEST, .manifest = message->manifest});
     if (message->type == MSG_INVENTORY) {
-        message_unref(depot->inventory);
-        depot->inventory = message_ref(message);
+        message_unref(storage->inventory);
+        storage->inventory = message_ref(message);
     }
 }
 
-static void on_exit_news(struct broker *broker, struct depot *depot, const char *how)
+static void on_exit_news(struct broker *broker, struct storage *storage, const char *how)
 {
     struct error text;
-    if (!depot->dying) {
-        report_note(broker, EVENT_CHECKPOINT_PROBLEM, NULL, "the %s of %s %s; restarting it",
-                    title(depot), broker->config.name, how);
-        error_set(&text, "the %s keeps dying; check whether memory runs out", title(depot));
-        if ((depot->requests != NULL || depot->pid == 0) && ++depot->deaths >= MOST_DEATHS)
-            depot_fail(broker, depot, depot->requests == NULL ? MSG_PATROL : depot->requests->type,
+    if (!storage->dying) {
+        broker_event_note(broker, EVENT_CHECKPOINT_PROBLEM, NULL, "the %s of %s %s; restarting it",
+                    title(storage), broker->config.name, how);
+        error_set(&text, "the %s keeps dying; check whether memory runs out", title(storage));
+        if ((storage->requests != NULL || storage->pid == 0) && ++storage->deaths >= MOST_DEATHS)
+            storage_fail(broker, storage, storage->requests == NULL ? MSG_STAT_CHECK : storage->requests->type,
                        text.text);
     }
-    while (depot->requests != NULL) {
-        struct request request = take_request(depot);
+    while (storage->requests != NULL) {
+        struct storage_request request = take_request(storage);
         if (request.type == MSG_READ)
             shares_on_read(broker, request.id, (struct span){0});
     }
-    depot->pid = 0;
-    depot->started = depot->dying = false;
-    depot->pruned_for = 0;
-    depot->start_at_ms = broker->now_ms + max_u64(RESTART_PAUSE_MS, depot->rest_ms);
-    report_soon(broker);
+    storage->pid = 0;
+    storage->started = storage->dying = false;
+    storage->pruned_for = 0;
+    storage->start_at_ms = broker->now_ms + max_u64(RESTART_PAUSE_MS, storage->rest_ms);
+    heartbeat_soon(broker);
 }
 
-static void end_service(struct broker *broker, struct depot *depot)
+static void end_service(struct broker *broker, struct storage *storage)
 {
-    if (depot->started && !depot->dying)
-        outbox_do(broker->outbox, DO_KILL_SERVICE, depot->kind, NULL);
-    depot->dying = depot->started;
+    if (storage->started && !storage->dying)
+        outbox_do(broker->outbox, DO_KILL_SERVICE, storage->kind, NULL);
+    storage->dying = storage->started;
 }
 
-static void forget_folder(struct depot *depot)
+static void forget_folder(struct storage *storage)
 {
-    message_unref(depot->inventory);
-    free(depot->path);
-    free(depot->problem);
-    free(depot->last_told);
-    depot->inventory = NULL;
-    depot->path = depot->problem = depot->last_told = NULL;
-    depot->rest_ms = depot->rest_until_ms = depot->start_at_ms = 0;
+    message_unref(storage->inventory);
+    free(storage->path);
+    free(storage->problem);
+    free(storage->last_told);
+    storage->inventory = NULL;
+    storage->path = storage->problem = storage->last_told = NULL;
+    storage->rest_ms = storage->rest_until_ms = storage->start_at_ms = 0;
 }
 
-void depot_clear(struct depot *depot)
+void storage_clear(struct storage *storage)
 {
-    while (depot->requests != NULL)
-        take_request(depot);
-    forget_folder(depot);
+    while (storage->requests != NULL)
+        take_request(storage);
+    forget_folder(storage);
 }
 
-static void follow_volume(struct broker *broker, struct depot *depot)
+static void follow_shared_dir(struct broker *broker, struct storage *storage)
 {
-    const char *wanted = text_is_set(broker->guide->volume) ? broker->guide->volume : "";
-    uint64_t term = broker->guide->volume_term == 0 ? depot->term : broker->guide->volume_term;
-    /* While this node was out of touch, another may have kept the volume and written to it. */
-    bool is_stale = term != depot->term && depot->path != NULL;
-    depot->term = term;
-    if (!is_stale && strcmp(wanted, depot->path == NULL ? "" : depot->path) == 0)
+    const char *wanted = text_is_set(broker->last_reply->shared_dir) ? broker->last_reply->shared_dir : "";
+    uint64_t term = broker->last_reply->shared_dir_term == 0 ? storage->term : broker->last_reply->shared_dir_term;
+    /* While this node was out of touch, another may have kept the shared dir and written to it. */
+    bool is_stale = term != storage->term && storage->path != NULL;
+    storage->term = term;
+    if (!is_stale && strcmp(wanted, storage->path == NULL ? "" : storage->path) == 0)
         return;
-    end_service(broker, depot);
-    forget_folder(depot);
-    depot->path = text_is_set(wanted) ? must_format("%s", wanted) : NULL;
-    report_soon(broker);
+    end_service(broker, storage);
+    forget_folder(storage);
+    storage->path = text_is_set(wanted) ? xformat("%s", wanted) : NULL;
+    heartbeat_soon(broker);
 }
 
-static void watch(struct broker *broker, struct depot *depot)
+static void watch(struct broker *broker, struct storage *storage)
 {
     struct error text;
     uint64_t allowed_ms =
-        (HANG_MS + min_u64(depot->requests->bytes, MAX_BYTES) / SLOWEST_BYTES_PER_MS)
-        << depot->hangs;
-    if (!broker_is_due(broker, depot->busy_since_ms + allowed_ms))
+        (HANG_MS + min_u64(storage->requests->bytes, MAX_BYTES) / SLOWEST_BYTES_PER_MS)
+        << storage->hangs;
+    if (!broker_is_due(broker, storage->busy_since_ms + allowed_ms))
         return;
     error_set(&text, "the %s has hung for %" PRIu64 " seconds, and is replaced; check its disk",
-              title(depot), allowed_ms / 1000);
-    if (depot->requests->type == MSG_MARK)
+              title(storage), allowed_ms / 1000);
+    if (storage->requests->type == MSG_MARK)
         broker->mark.look_at_ms = NEVER;
     else
-        depot_fail(broker, depot, depot->requests->type, text.text);
-    depot->hangs += depot->hangs < MOST_DOUBLINGS;
-    end_service(broker, depot);
+        storage_fail(broker, storage, storage->requests->type, text.text);
+    storage->hangs += storage->hangs < MOST_DOUBLINGS;
+    end_service(broker, storage);
 }
 
 /* Checking waits for an idle disk, and for the workers here to have their state. */
-static void scrub(struct broker *broker, struct depot *depot)
+static void scrub(struct broker *broker, struct storage *storage)
 {
-    bool asked = depot->verification != 0;
+    bool asked = storage->verification != 0;
     uint64_t largest = 0;
     EACH (worker, broker, workers)
-        if (!asked && !worker->process.gone && worker->trainee.hello != NULL &&
-            worker->trainee.progress.state.plan == 0)
+        if (!asked && !worker->process.gone && worker->session.hello != NULL &&
+            worker->session.progress.state.plan == 0)
             return;
-    EACH (holding, depot_inventory(depot), holdings)
-        if (!holding->checked)
-            largest = max_u64(largest, max_u64(holding->file.size, 1));
+    EACH (stored_copy, storage_inventory(storage), stored_copies)
+        if (!stored_copy->checked)
+            largest = max_u64(largest, max_u64(stored_copy->file.size, 1));
     if (largest > 0 && (asked || broker->plan->base.plan != 0 || broker->config.archive))
-        depot_ask(broker, depot, &(struct message){.type = MSG_SCRUB}, largest);
+        storage_ask(broker, storage, &(struct message){.type = MSG_SCRUB}, largest);
 }
 
-/* It looks again and again, unless the volume has made the service hang. */
-static void follow_mark(struct broker *broker, struct depot *depot)
+/* It looks again and again, unless the shared dir has made the service hang. */
+static void follow_mark(struct broker *broker, struct storage *storage)
 {
     struct own_mark *mark = &broker->mark;
-    const struct volume_mark *wanted = &broker->guide->mark;
+    const struct shared_dir_mark *wanted = &broker->last_reply->mark;
     bool is_wanted = text_is_set(wanted->path) && broker->now_ms < broker->leave_at_ms;
     bool is_over = mark->path != NULL && (!is_wanted || wanted->token != mark->token);
     if (mark->look_at_ms == NEVER) {
-        mark->sight = SIGHT_HUNG;
+        mark->visibility = VISIBILITY_HUNG;
         mark->token = wanted->token;
         mark->seen_at_ms = broker->now_ms;
         return;
     }
-    if (!is_over && (!is_wanted || count_requests(depot, MSG_MARK) > 0 ||
+    if (!is_over && (!is_wanted || count_requests(storage, MSG_MARK) > 0 ||
                      !broker_is_due(broker, mark->look_at_ms)))
         return;
     if (mark->path == NULL)
-        *mark = (struct own_mark){must_format("%s", wanted->path), wanted->token};
-    depot_ask(broker, depot,
+        *mark = (struct own_mark){xformat("%s", wanted->path), wanted->token};
+    storage_ask(broker, storage,
               &(struct message){
                   MSG_MARK, .mark = {mark->path, mark->token, broker->config.incarnation, is_over}},
               0);
@@ -329,54 +329,54 @@ static void follow_mark(struct broker *broker, struct depot *depot)
     }
 }
 
-static void keep_house(struct broker *broker, struct depot *depot)
+static void maintain(struct broker *broker, struct storage *storage)
 {
-    const struct guide *guide = broker->guide;
-    if (count_requests(depot, MSG_PATROL) == 0 && (depot->verification != guide->verification ||
-                                                   broker_is_due(broker, depot->patrol_at_ms))) {
-        depot->verification = guide->verification;
-        depot->patrol_at_ms = broker->now_ms + PATROL_MS;
-        depot_ask(broker, depot, &(struct message){MSG_PATROL, .patrol = {guide->verification}}, 0);
+    const struct heartbeat_reply *heartbeat_reply = broker->last_reply;
+    if (count_requests(storage, MSG_STAT_CHECK) == 0 && (storage->verification != heartbeat_reply->verification ||
+                                                   broker_is_due(broker, storage->stat_check_at_ms))) {
+        storage->verification = heartbeat_reply->verification;
+        storage->stat_check_at_ms = broker->now_ms + STAT_CHECK_MS;
+        storage_ask(broker, storage, &(struct message){MSG_STAT_CHECK, .stat_check = {heartbeat_reply->verification}}, 0);
     }
-    if ((guide->keep.saves_count > 0 || guide->keep.spoilt.plan != 0) &&
-        depot->pruned_for != broker->keep_digest &&
-        count_requests(depot, MSG_PRUNE) <= guide->dismissed) {
-        depot->pruned_for = broker->keep_digest;
-        depot_ask(broker, depot, &(struct message){MSG_PRUNE, .prune = guide->keep}, 0);
+    if ((heartbeat_reply->keep.saves_count > 0 || heartbeat_reply->keep.corrupt.plan != 0) &&
+        storage->pruned_for != broker->keep_digest &&
+        count_requests(storage, MSG_PRUNE) <= heartbeat_reply->dismissed) {
+        storage->pruned_for = broker->keep_digest;
+        storage_ask(broker, storage, &(struct message){MSG_PRUNE, .prune = heartbeat_reply->keep}, 0);
     }
-    if (depot->kind == DEPOT_NODE)
-        follow_mark(broker, depot);
-    if (depot->requests == NULL && !guide->dismissed)
-        scrub(broker, depot);
+    if (storage->kind == STORAGE_NODE)
+        follow_mark(broker, storage);
+    if (storage->requests == NULL && !heartbeat_reply->dismissed)
+        scrub(broker, storage);
 }
 
-void depot_on_event(struct broker *broker, const struct broker_event *event)
+void storage_on_event(struct broker *broker, const struct broker_event *event)
 {
-    struct depot *depot = &broker->depots[event->depot];
-    if (event->kind == ON_SERVICE_MESSAGE && !depot->dying)
-        on_message(broker, depot, event->message);
+    struct storage *storage = &broker->storages[event->storage];
+    if (event->kind == ON_SERVICE_MESSAGE && !storage->dying)
+        on_message(broker, storage, event->message);
     if (event->kind == ON_SERVICE_STARTED) {
-        depot->pid = event->pid;
-        depot->patrol_at_ms = 0;
+        storage->pid = event->pid;
+        storage->stat_check_at_ms = 0;
         /* Its first request must be to look through its folders. */
-        if (!depot->dying)
-            keep_house(broker, depot);
+        if (!storage->dying)
+            maintain(broker, storage);
     }
     if (event->kind == ON_SERVICE_EXITED)
-        on_exit_news(broker, depot, event->how);
+        on_exit_news(broker, storage, event->how);
 }
 
-void depot_advance(struct broker *broker, struct depot *depot)
+void storage_advance(struct broker *broker, struct storage *storage)
 {
-    if (depot->kind == DEPOT_VOLUME)
-        follow_volume(broker, depot);
-    if (!depot->started && (depot->kind == DEPOT_NODE || depot->path != NULL) &&
-        broker_is_due(broker, depot->start_at_ms)) {
-        depot->started = true;
-        outbox_do(broker->outbox, DO_START_SERVICE, depot->kind, depot->path);
+    if (storage->kind == STORAGE_SHARED)
+        follow_shared_dir(broker, storage);
+    if (!storage->started && (storage->kind == STORAGE_NODE || storage->path != NULL) &&
+        broker_is_due(broker, storage->start_at_ms)) {
+        storage->started = true;
+        outbox_do(broker->outbox, DO_START_SERVICE, storage->kind, storage->path);
     }
-    if (depot_is_running(depot))
-        keep_house(broker, depot);
-    if (depot_is_running(depot) && depot->requests != NULL)
-        watch(broker, depot);
+    if (storage_is_running(storage))
+        maintain(broker, storage);
+    if (storage_is_running(storage) && storage->requests != NULL)
+        watch(broker, storage);
 }

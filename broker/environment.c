@@ -45,7 +45,7 @@ static void add_gpu(struct strings *variables, const struct node_options *option
     strings_add(variables, "FLAGS_selected_gpus=%u", gpu); /* Paddle's default device. */
 }
 
-static struct address host_of(const struct roll_node *node, const struct address *coord,
+static struct address host_of(const struct rank_table_node *node, const struct address *coord,
                               uint32_t port)
 {
     struct address address = {0};
@@ -56,10 +56,10 @@ static struct address host_of(const struct roll_node *node, const struct address
 }
 
 /* Another machine of the job, or loopback if it has no other. */
-static struct address find_far(const struct roll *roll, const struct address *coord)
+static struct address find_far(const struct rank_table *rank_table, const struct address *coord)
 {
     struct address far = *coord;
-    EACH (node, roll, nodes) {
+    EACH (node, rank_table, nodes) {
         struct address host = host_of(node, coord, coord->port);
         if (address_is_loopback(&far) && address_is_numeric(&host))
             far = host;
@@ -70,10 +70,10 @@ static struct address find_far(const struct roll *roll, const struct address *co
 /* These libraries listen on sockets of their own, without the key, and Gloo would go by the host's
  * name. Only a script that asks for Gloo uses it, but NCCL also sums inside every node. */
 static void add_interfaces(struct strings *variables, const struct node_options *options,
-                           const struct roll *roll, const struct address *coord)
+                           const struct rank_table *rank_table, const struct address *coord)
 {
     char name[IF_NAMESIZE];
-    struct address far = find_far(roll, coord);
+    struct address far = find_far(rank_table, coord);
     struct address local;
     struct error ignored;
     if (!address_towards(&far, &local, &ignored) || !address_interface(&local, name))
@@ -94,17 +94,17 @@ static void add_torchrun(struct strings *variables, const struct node_options *o
 {
     uint32_t rank = launch->ranking.ranks.begin + index;
     uint32_t node_rank = 0;
-    EACH (node, launch->roll, nodes)
+    EACH (node, launch->rank_table, nodes)
         node_rank += node->ranks.end <= rank;
     strings_add(variables, "RANK=%u", rank);
     strings_add(variables, "WORLD_SIZE=%u", launch->ranking.world_size);
     strings_add(variables, "LOCAL_RANK=%u", index);
     strings_add(variables, "LOCAL_WORLD_SIZE=%u", options->workers);
     strings_add(variables, "GROUP_RANK=%u", node_rank);
-    strings_add(variables, "GROUP_WORLD_SIZE=%u", launch->roll->nodes_count);
+    strings_add(variables, "GROUP_WORLD_SIZE=%u", launch->rank_table->nodes_count);
     strings_add(variables, "TORCHELASTIC_RESTART_COUNT=%u", launch->restarts);
     strings_add(variables, "TORCHELASTIC_MAX_RESTARTS=%u", launch->max_restarts);
-    strings_add(variables, "TORCHELASTIC_RUN_ID=%016" PRIx64, launch->epoch);
+    strings_add(variables, "TORCHELASTIC_RUN_ID=%016" PRIx64, launch->job_id);
     /* Rank 0 serves the store itself, so each round has a fresh one. */
     strings_add(variables, "TORCHELASTIC_USE_AGENT_STORE=False");
 }
@@ -115,9 +115,9 @@ static void add_paddle(struct strings *variables, const struct node_options *opt
     uint32_t own = launch->ranking.ranks.begin + index;
     char *endpoints = NULL;
     size_t length = 0;
-    FILE *out = must(open_memstream(&endpoints, &length));
+    FILE *out = or_abort(open_memstream(&endpoints, &length));
     uint32_t count = 0;
-    EACH (node, launch->roll, nodes) {
+    EACH (node, launch->rank_table, nodes) {
         for (uint32_t rank = node->ranks.begin; rank < node->ranks.end; rank++) {
             struct address endpoint =
                 host_of(node, coord, PADDLE_FIRST_PORT + rank % MOST_ENDPOINTS);
@@ -139,17 +139,17 @@ static void add_paddle(struct strings *variables, const struct node_options *opt
     strings_add(variables, "PADDLE_RANK_IN_NODE=%u", index);
     strings_add(variables, "PADDLE_LOCAL_RANK=%u", index);
     strings_add(variables, "PADDLE_LOCAL_SIZE=%u", options->workers);
-    strings_add(variables, "PADDLE_NNODES=%u", launch->roll->nodes_count);
+    strings_add(variables, "PADDLE_NNODES=%u", launch->rank_table->nodes_count);
     if (options->gpus.items_count == 0 && getenv("PADDLE_DISTRI_BACKEND") == NULL)
         strings_add(variables, "PADDLE_DISTRI_BACKEND=gloo");
 }
 
-static void add_master(struct strings *variables, const struct roll *roll,
+static void add_master(struct strings *variables, const struct rank_table *rank_table,
                        const struct address *coord)
 {
-    if (roll->nodes_count == 0)
+    if (rank_table->nodes_count == 0)
         return;
-    struct address master = host_of(&roll->nodes[0], coord, roll->master_port);
+    struct address master = host_of(&rank_table->nodes[0], coord, rank_table->master_port);
     strings_add(variables, "MASTER_ADDR=%s", master.host);
     strings_add(variables, "MASTER_PORT=%u", master.port);
     strings_add(variables, "PADDLE_MASTER=%s", address_format(&master).text);
@@ -167,8 +167,8 @@ void environment_add(struct strings *variables, const struct node_options *optio
     add_threads(variables, options, launch->threads);
     add_default(variables, "PYTHONUNBUFFERED", 1);
     add_gpu(variables, options, index);
-    add_interfaces(variables, options, launch->roll, coord);
+    add_interfaces(variables, options, launch->rank_table, coord);
     add_torchrun(variables, options, launch, index);
     add_paddle(variables, options, launch, coord, index);
-    add_master(variables, launch->roll, coord);
+    add_master(variables, launch->rank_table, coord);
 }

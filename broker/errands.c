@@ -1,35 +1,35 @@
-/* Async mode's letters, from one plan to the next. */
+/* Async mode's packets, from one plan to the next. */
 #include <string.h>
 
 #include "broker/core.h"
 #include "common/must.h"
 
-static void take(void *context, uint32_t box, const struct letter *letter, struct span data)
+static void take(void *context, uint32_t peer_index, const struct packet *packet, struct span data)
 {
     struct broker *broker = context;
-    struct delivery delivery = {box, letter->errands, letter->offset, data};
-    if (letter->errands_count != 1 || broker->plan->nodes[box].excluded)
+    struct incoming_rpc incoming_rpc = {peer_index, packet->rpcs, packet->offset, data};
+    if (packet->rpcs_count != 1 || broker->plan->nodes[peer_index].excluded)
         return;
     if (broker->async.sequencer != NULL)
-        sequencer_take(broker, &delivery);
-    server_take(broker, &delivery);
-    agent_take(broker, &delivery);
+        sequencer_take(broker, &incoming_rpc);
+    server_take(broker, &incoming_rpc);
+    ps_client_take(broker, &incoming_rpc);
 }
 
-static void confirm(void *context, const struct letter *label)
+static void confirm(void *context, const struct packet *header)
 {
-    (void)context, (void)label;
+    (void)context, (void)header;
 }
 
-void errands_on_freeze(struct broker *broker)
+void rpc_on_fence(struct broker *broker)
 {
     struct async *async = &broker->async;
-    post_clear(&async->post);
+    messenger_clear(&async->messenger);
     sequencer_free(async->sequencer);
     async->sequencer = NULL;
-    server_on_freeze(&async->server);
+    server_on_fence(&async->server);
     EACH (worker, broker, workers)
-        agent_on_freeze(&worker->trainee.agent);
+        ps_client_on_fence(&worker->session.ps_client);
 }
 
 static void forget_spec(struct async *async)
@@ -47,7 +47,7 @@ static void adopt_spec(struct async *async, const struct spec *spec)
     if (digest == async->spec_digest)
         return;
     forget_spec(async);
-    async->arena = must(arena_new());
+    async->arena = or_abort(arena_new());
     async->spec = *spec;
     async->spec_digest = digest;
     if (!schema_own(&spec_schema, &async->spec, async->arena) ||
@@ -55,7 +55,7 @@ static void adopt_spec(struct async *async, const struct spec *spec)
         out_of_memory();
 }
 
-void errands_on_plan(struct broker *broker)
+void rpc_on_plan(struct broker *broker)
 {
     const struct plan *plan = broker->plan;
     struct async *async = &broker->async;
@@ -67,25 +67,25 @@ void errands_on_plan(struct broker *broker)
     if (broker_is_excluded(broker))
         return;
     adopt_spec(async, &plan->serving.spec);
-    async->post = (struct post){&broker->links, .addressee = {broker, take, confirm}};
+    async->messenger = (struct messenger){&broker->links, .handler = {broker, take, confirm}};
     async->lent.shared = broker->config.shared_memory;
     async->self = plan_find_node(plan, broker->config.incarnation);
     async->servers = 0;
     EACH (node, plan, nodes) {
-        post_add_box(&async->post, node->incarnation);
+        messenger_add_peer(&async->messenger, node->incarnation);
         async->servers += shard_stripes(&node->shard) != 0;
     }
-    errands_find_box(broker, plan->serving.sequencer, &async->sequencer_box);
+    rpc_find_peer_index(broker, plan->serving.sequencer, &async->sequencer_peer_index);
     if (plan->serving.sequencer == broker->config.incarnation)
         async->sequencer = sequencer_new(plan);
     /* The sequencer must hear which batches are taken before it hears that we are ready. */
     EACH (worker, broker, workers)
-        if (trainee_is_active(&worker->trainee))
-            agent_advance(broker, worker);
+        if (session_is_active(&worker->session))
+            ps_client_advance(broker, worker);
     server_on_plan(broker);
 }
 
-void errands_advance(struct broker *broker)
+void rpc_advance(struct broker *broker)
 {
     struct async *async = &broker->async;
     shard_advance(broker);
@@ -93,74 +93,74 @@ void errands_advance(struct broker *broker)
         sequencer_advance(broker);
     if (async_is_on(async))
         broker->wake_at_ms =
-            min_u64(broker->wake_at_ms, post_advance(&async->post, broker->now_ms));
+            min_u64(broker->wake_at_ms, messenger_advance(&async->messenger, broker->now_ms));
 }
 
-void errands_clear(struct broker *broker)
+void rpc_clear(struct broker *broker)
 {
-    errands_on_freeze(broker);
+    rpc_on_fence(broker);
     forget_spec(&broker->async);
     pool_clear(&broker->async.inbound);
     pool_clear(&broker->async.lent);
 }
 
-static struct letter enclose(struct errand *errand)
+static struct packet enclose(struct rpc *rpc)
 {
-    return (struct letter){.kind = LETTER_ERRAND, .errands = errand, .errands_count = 1};
+    return (struct packet){.kind = PACKET_RPC, .rpcs = rpc, .rpcs_count = 1};
 }
 
-void errands_send(struct broker *broker, uint32_t box, struct errand errand)
+void rpc_send(struct broker *broker, uint32_t peer_index, struct rpc rpc)
 {
-    post_send(&broker->async.post, box, enclose(&errand));
+    messenger_send(&broker->async.messenger, peer_index, enclose(&rpc));
 }
 
-void errands_ship(struct broker *broker, uint32_t box, struct errand errand, struct span data)
+void rpc_send_payload(struct broker *broker, uint32_t peer_index, struct rpc rpc, struct span data)
 {
-    errand.size = data.size;
-    post_ship(&broker->async.post, box, enclose(&errand), data);
+    rpc.size = data.size;
+    messenger_send_payload(&broker->async.messenger, peer_index, enclose(&rpc), data);
 }
 
-void errands_send_to_servers(struct broker *broker, struct errand errand)
+void rpc_send_to_servers(struct broker *broker, struct rpc rpc)
 {
     EACH (node, broker->plan, nodes)
         if (shard_stripes(&node->shard) != 0)
-            errands_send(broker, (uint32_t)(node - broker->plan->nodes), errand);
+            rpc_send(broker, (uint32_t)(node - broker->plan->nodes), rpc);
 }
 
-bool errands_find_box(const struct broker *broker, uint64_t incarnation, uint32_t *box)
+bool rpc_find_peer_index(const struct broker *broker, uint64_t incarnation, uint32_t *peer_index)
 {
     const struct plan_node *node = plan_find_node(broker->plan, incarnation);
-    *box = node == NULL ? 0 : (uint32_t)(node - broker->plan->nodes);
+    *peer_index = node == NULL ? 0 : (uint32_t)(node - broker->plan->nodes);
     return node != NULL;
 }
 
-bool assembly_add(struct broker *broker, struct assembly *assembly, struct pool *pool,
-                  const struct delivery *delivery)
+bool reassembly_add(struct broker *broker, struct reassembly *reassembly, struct pool *pool,
+                  const struct incoming_rpc *incoming_rpc)
 {
-    uint64_t size = delivery->errand->size;
-    struct span piece = delivery->data;
+    uint64_t size = incoming_rpc->rpc->size;
+    struct span fragment = incoming_rpc->data;
     struct error error;
-    if (delivery->offset != assembly->received || piece.size > size - assembly->received ||
-        (assembly->whole.buffer != NULL && (assembly->whole.size != size || piece.size == 0)))
+    if (incoming_rpc->offset != reassembly->received || fragment.size > size - reassembly->received ||
+        (reassembly->whole.buffer != NULL && (reassembly->whole.size != size || fragment.size == 0)))
         return false;
     if (size == 0)
         return true;
-    if (piece.size == size && assembly->whole.buffer == NULL && !pool->shared) {
-        *assembly = (struct assembly){span_ref(piece), size};
+    if (fragment.size == size && reassembly->whole.buffer == NULL && !pool->shared) {
+        *reassembly = (struct reassembly){span_ref(fragment), size};
         return true;
     }
-    if (assembly->whole.buffer == NULL && !pool_take(pool, size, &assembly->whole, &error)) {
+    if (reassembly->whole.buffer == NULL && !pool_take(pool, size, &reassembly->whole, &error)) {
         broker_fail(broker, error.text);
         return false;
     }
-    if (piece.size > 0)
-        memcpy(span_bytes(assembly->whole) + assembly->received, span_bytes(piece), piece.size);
-    assembly->received += piece.size;
-    return assembly->received == size;
+    if (fragment.size > 0)
+        memcpy(span_bytes(reassembly->whole) + reassembly->received, span_bytes(fragment), fragment.size);
+    reassembly->received += fragment.size;
+    return reassembly->received == size;
 }
 
-void assembly_clear(struct assembly *assembly)
+void reassembly_clear(struct reassembly *reassembly)
 {
-    span_drop(&assembly->whole);
-    assembly->received = 0;
+    span_drop(&reassembly->whole);
+    reassembly->received = 0;
 }

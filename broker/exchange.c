@@ -12,34 +12,34 @@ enum { SMALLEST_PART_OF_CHUNK = 16 };
 #define LOCAL_CHUNK (64 * MIB)
 
 /* No member can be further ahead than this. */
-enum { SEQUENCE_WINDOW = 2 * EXCHANGES_IN_FLIGHT };
+enum { SEQUENCE_WINDOW = 2 * ALLREDUCES_IN_FLIGHT };
 
 static struct table copy_table(const struct table *table)
 {
     struct table copy = *table;
-    copy.lanes = must_copy(table->lanes, table->lanes_count, sizeof *table->lanes);
+    copy.regions = xmemdup(table->regions, table->regions_count, sizeof *table->regions);
     return copy;
 }
 
-struct group *group_new(const struct group_config *config)
+struct comm *comm_new(const struct comm_config *config)
 {
-    struct group *group = must_alloc(1, sizeof *group);
-    *group = (struct group){.id = config->id,
-                            .seats = must_alloc(config->members_count, sizeof *group->seats),
+    struct comm *comm = xcalloc(1, sizeof *comm);
+    *comm = (struct comm){.id = config->id,
+                            .participants = xcalloc(config->members_count, sizeof *comm->participants),
                             .slots = config->slots,
                             .exact = config->exact,
-                            .seams = config->seams,
-                            .floor = config->first_sequence};
+                            .resources = config->resources,
+                            .low_watermark = config->first_sequence};
     if (config->table != NULL)
-        group->table = copy_table(config->table);
+        comm->table = copy_table(config->table);
     EACH (member, config, members) {
-        struct seat *seat = &group->seats[group->seats_count++];
-        seat->member = *member;
-        seat->first_chunk = member->owner ? group->owners++ : UINT32_MAX;
-        if (member->peer == config->seams.links->self.sender)
-            group->self = seat;
+        struct participant *participant = &comm->participants[comm->participants_count++];
+        participant->member = *member;
+        participant->first_chunk = member->owner ? comm->owners++ : UINT32_MAX;
+        if (member->peer == config->resources.links->self.sender)
+            comm->self = participant;
     }
-    return group;
+    return comm;
 }
 
 void chunk_drop_parts(struct chunk_state *chunk)
@@ -51,298 +51,298 @@ void chunk_drop_parts(struct chunk_state *chunk)
     chunk->parts_count = 0;
 }
 
-void group_drop(struct group *group, struct exchange *exchange)
+void comm_drop(struct comm *comm, struct allreduce *allreduce)
 {
-    DL_DELETE(group->exchanges, exchange);
-    messages_clear(&exchange->early);
-    inputs_drop(exchange);
-    EACH (chunk, exchange, chunks) {
+    DL_DELETE(comm->allreduces, allreduce);
+    messages_clear(&allreduce->early);
+    inputs_drop(allreduce);
+    EACH (chunk, allreduce, chunks) {
         chunk_drop_parts(chunk);
         span_drop(&chunk->sum);
     }
-    span_drop(&exchange->data);
-    span_drop(&exchange->rows);
-    free(exchange->chunks);
-    free(exchange->cursors);
-    free(exchange->ready.indices);
-    free(exchange->complete.indices);
-    free(exchange->table.lanes);
-    free(exchange);
+    span_drop(&allreduce->data);
+    span_drop(&allreduce->rows);
+    free(allreduce->chunks);
+    free(allreduce->cursors);
+    free(allreduce->ready.indices);
+    free(allreduce->complete.indices);
+    free(allreduce->table.regions);
+    free(allreduce);
 }
 
-void group_free(struct group *group)
+void comm_free(struct comm *comm)
 {
-    if (group == NULL)
+    if (comm == NULL)
         return;
-    while (group->exchanges != NULL)
-        group_drop(group, group->exchanges);
-    free(group->table.lanes);
-    free(group->seats);
-    free(group->failure);
-    free(group);
+    while (comm->allreduces != NULL)
+        comm_drop(comm, comm->allreduces);
+    free(comm->table.regions);
+    free(comm->participants);
+    free(comm->failure);
+    free(comm);
 }
 
-void group_fail(struct group *group, const char *reason)
+void comm_fail(struct comm *comm, const char *reason)
 {
-    if (group->failure == NULL)
-        group->failure = must_format("%s", reason);
+    if (comm->failure == NULL)
+        comm->failure = xformat("%s", reason);
 }
 
-const char *group_failure(const struct group *group)
+const char *comm_failure(const struct comm *comm)
 {
-    return group->failure;
+    return comm->failure;
 }
 
-static struct seat *find_seat(const struct group *group, uint64_t peer)
+static struct participant *find_participant(const struct comm *comm, uint64_t peer)
 {
-    EACH (seat, group, seats)
-        if (seat->member.peer == peer && seat != group->self)
-            return seat;
+    EACH (participant, comm, participants)
+        if (participant->member.peer == peer && participant != comm->self)
+            return participant;
     return NULL;
 }
 
-bool group_take_scratch(struct group *group, uint64_t size, struct span *span)
+bool comm_take_scratch(struct comm *comm, uint64_t size, struct span *span)
 {
     struct error error;
-    bool ok = pool_take(group->seams.scratch, size, span, &error);
+    bool ok = pool_take(comm->resources.scratch, size, span, &error);
     if (!ok)
-        group_fail(group, error.text);
+        comm_fail(comm, error.text);
     return ok;
 }
 
-uint64_t group_floor(const struct group *group)
+uint64_t comm_low_watermark(const struct comm *comm)
 {
-    return group->floor;
+    return comm->low_watermark;
 }
 
-void group_hear_floor(struct group *group, uint64_t peer, uint64_t floor)
+void comm_hear_low_watermark(struct comm *comm, uint64_t peer, uint64_t low_watermark)
 {
-    struct seat *seat = find_seat(group, peer);
-    if (seat != NULL)
-        seat->floor = max_u64(seat->floor, floor);
+    struct participant *participant = find_participant(comm, peer);
+    if (participant != NULL)
+        participant->low_watermark = max_u64(participant->low_watermark, low_watermark);
 }
 
-static void rewind_cursor(const struct group *group, struct exchange *exchange,
-                          const struct seat *seat)
+static void rewind_cursor(const struct comm *comm, struct allreduce *allreduce,
+                          const struct participant *participant)
 {
-    bool other = seat != group->self;
-    exchange->cursors[seat - group->seats] = (struct cursor){
-        .part = other && !seat_is_passive(group->self) && seat->member.owner ? 0 : UINT32_MAX,
-        .sum = other && seat->member.receiver ? 0 : UINT32_MAX};
+    bool other = participant != comm->self;
+    allreduce->cursors[participant - comm->participants] = (struct cursor){
+        .part = other && !participant_is_receive_only(comm->self) && participant->member.owner ? 0 : UINT32_MAX,
+        .sum = other && participant->member.receiver ? 0 : UINT32_MAX};
 }
 
-void group_rewind(struct group *group, uint64_t peer)
+void comm_rewind(struct comm *comm, uint64_t peer)
 {
-    struct seat *seat = find_seat(group, peer);
-    struct exchange *exchange;
-    if (seat == NULL)
+    struct participant *participant = find_participant(comm, peer);
+    struct allreduce *allreduce;
+    if (participant == NULL)
         return;
-    DL_FOREACH (group->exchanges, exchange)
-        if (exchange->chunks != NULL)
-            rewind_cursor(group, exchange, seat);
+    DL_FOREACH (comm->allreduces, allreduce)
+        if (allreduce->chunks != NULL)
+            rewind_cursor(comm, allreduce, participant);
 }
 
 /* Chunks of equal size, so that the owners have equal work. */
-uint64_t group_chunk_size(const struct group *group, uint64_t size)
+uint64_t comm_chunk_size(const struct comm *comm, uint64_t size)
 {
-    if (group->seats_count == 1)
+    if (comm->participants_count == 1)
         return LOCAL_CHUNK;
-    uint64_t largest = group->seams.largest_chunk == 0 ? LARGEST_CHUNK : group->seams.largest_chunk;
-    uint64_t shard = divide_up(size, group->owners);
+    uint64_t largest = comm->resources.largest_chunk == 0 ? LARGEST_CHUNK : comm->resources.largest_chunk;
+    uint64_t shard = divide_up(size, comm->owners);
     uint64_t even = divide_up(shard, max_u64(1, divide_up(shard, largest)));
-    return round_up(max_u64(largest / SMALLEST_PART_OF_CHUNK, even), LANE_ALIGNMENT);
+    return round_up(max_u64(largest / SMALLEST_PART_OF_CHUNK, even), REGION_ALIGNMENT);
 }
 
-void exchange_review(const struct group *group, struct exchange *exchange, uint32_t index)
+void allreduce_review(const struct comm *comm, struct allreduce *allreduce, uint32_t index)
 {
-    struct chunk_state *chunk = &exchange->chunks[index];
-    if (!chunk->ready && (chunk->ready = inputs_have(group, exchange, index)))
-        exchange->ready.indices[exchange->ready.count++] = index;
-    if (!chunk->ready || chunk->complete || index % group->owners != group->self->first_chunk)
+    struct chunk_state *chunk = &allreduce->chunks[index];
+    if (!chunk->ready && (chunk->ready = inputs_have(comm, allreduce, index)))
+        allreduce->ready.indices[allreduce->ready.count++] = index;
+    if (!chunk->ready || chunk->complete || index % comm->owners != comm->self->first_chunk)
         return;
-    if ((chunk->complete = chunk->covered + exchange->covered == group->slots))
-        exchange->complete.indices[exchange->complete.count++] = index;
+    if ((chunk->complete = chunk->covered + allreduce->covered == comm->slots))
+        allreduce->complete.indices[allreduce->complete.count++] = index;
 }
 
-void exchange_review_all(const struct group *group, struct exchange *exchange)
+void allreduce_review_all(const struct comm *comm, struct allreduce *allreduce)
 {
-    for (uint32_t index = 0; index < exchange->chunks_count; index++)
-        exchange_review(group, exchange, index);
+    for (uint32_t index = 0; index < allreduce->chunks_count; index++)
+        allreduce_review(comm, allreduce, index);
 }
 
-void exchange_restart(const struct group *group, struct exchange *exchange, uint32_t attempt)
+void allreduce_restart(const struct comm *comm, struct allreduce *allreduce, uint32_t attempt)
 {
-    EACH (chunk, exchange, chunks) {
+    EACH (chunk, allreduce, chunks) {
         chunk_drop_parts(chunk);
         span_drop(&chunk->sum);
         *chunk = (struct chunk_state){0};
     }
-    exchange->attempt = attempt;
-    exchange->missing = exchange->chunks_count;
-    exchange->ready.count = exchange->complete.count = exchange->folded = 0;
-    EACH (seat, group, seats)
-        rewind_cursor(group, exchange, seat);
-    exchange_review_all(group, exchange);
+    allreduce->attempt = attempt;
+    allreduce->missing = allreduce->chunks_count;
+    allreduce->ready.count = allreduce->complete.count = allreduce->reduced = 0;
+    EACH (participant, comm, participants)
+        rewind_cursor(comm, allreduce, participant);
+    allreduce_review_all(comm, allreduce);
 }
 
-static bool give_shape(struct group *group, struct exchange *exchange, const struct table *table)
+static bool give_shape(struct comm *comm, struct allreduce *allreduce, const struct table *table)
 {
     struct error error;
-    if (!pool_take(group->seams.results, table_size(table), &exchange->data, &error)) {
-        group_fail(group, error.text);
+    if (!pool_take(comm->resources.results, table_size(table), &allreduce->data, &error)) {
+        comm_fail(comm, error.text);
         return false;
     }
-    exchange->table = copy_table(table);
-    exchange->shape = table_digest(table);
-    exchange->size = table_size(table);
-    exchange->chunk_size = group_chunk_size(group, exchange->size);
-    exchange->dense_chunks = (uint32_t)max_u64(1, divide_up(exchange->size, exchange->chunk_size));
-    exchange->chunks_count = exchange->dense_chunks + (table->has_rows ? group->owners : 0);
-    exchange->chunks = must_alloc(exchange->chunks_count, sizeof *exchange->chunks);
-    exchange->cursors = must_alloc(group->seats_count, sizeof *exchange->cursors);
-    exchange->ready.indices = must_alloc(exchange->chunks_count, sizeof(uint32_t));
-    exchange->complete.indices = must_alloc(exchange->chunks_count, sizeof(uint32_t));
-    exchange_restart(group, exchange, 0);
+    allreduce->table = copy_table(table);
+    allreduce->shape = table_digest(table);
+    allreduce->size = table_size(table);
+    allreduce->chunk_size = comm_chunk_size(comm, allreduce->size);
+    allreduce->dense_chunks = (uint32_t)max_u64(1, divide_up(allreduce->size, allreduce->chunk_size));
+    allreduce->chunks_count = allreduce->dense_chunks + (table->has_rows ? comm->owners : 0);
+    allreduce->chunks = xcalloc(allreduce->chunks_count, sizeof *allreduce->chunks);
+    allreduce->cursors = xcalloc(comm->participants_count, sizeof *allreduce->cursors);
+    allreduce->ready.indices = xcalloc(allreduce->chunks_count, sizeof(uint32_t));
+    allreduce->complete.indices = xcalloc(allreduce->chunks_count, sizeof(uint32_t));
+    allreduce_restart(comm, allreduce, 0);
     return true;
 }
 
-static int by_sequence(const struct exchange *a, const struct exchange *b)
+static int by_sequence(const struct allreduce *a, const struct allreduce *b)
 {
     return a->sequence < b->sequence ? -1 : 1;
 }
 
-struct exchange *exchange_open(struct group *group, uint64_t sequence, const struct table *table)
+struct allreduce *allreduce_open(struct comm *comm, uint64_t sequence, const struct table *table)
 {
-    struct exchange *exchange;
-    if (group->failure != NULL || sequence < group->floor ||
-        sequence - group->floor >= SEQUENCE_WINDOW)
+    struct allreduce *allreduce;
+    if (comm->failure != NULL || sequence < comm->low_watermark ||
+        sequence - comm->low_watermark >= SEQUENCE_WINDOW)
         return NULL;
-    DL_SEARCH_SCALAR(group->exchanges, exchange, sequence, sequence);
-    if (exchange == NULL) {
-        exchange = must_alloc(1, sizeof *exchange);
-        exchange->sequence = sequence;
-        DL_INSERT_INORDER(group->exchanges, exchange, by_sequence);
+    DL_SEARCH_SCALAR(comm->allreduces, allreduce, sequence, sequence);
+    if (allreduce == NULL) {
+        allreduce = xcalloc(1, sizeof *allreduce);
+        allreduce->sequence = sequence;
+        DL_INSERT_INORDER(comm->allreduces, allreduce, by_sequence);
     }
-    bool lacks_shape = exchange->chunks == NULL && table->lanes != NULL;
-    return exchange->finished || (lacks_shape && !give_shape(group, exchange, table)) ? NULL
-                                                                                      : exchange;
+    bool lacks_shape = allreduce->chunks == NULL && table->regions != NULL;
+    return allreduce->finished || (lacks_shape && !give_shape(comm, allreduce, table)) ? NULL
+                                                                                      : allreduce;
 }
 
-static void take_part(struct group *group, struct exchange *exchange, const struct seat *from,
+static void take_part(struct comm *comm, struct allreduce *allreduce, const struct participant *from,
                       const struct message *message)
 {
     uint32_t index = message->part.index;
-    struct chunk_state *chunk = &exchange->chunks[index];
-    struct cover slots = message->part.slots;
+    struct chunk_state *chunk = &allreduce->chunks[index];
+    struct range slots = message->part.slots;
     struct span data = message->data;
-    if (!cover_contains(from->member.slots, slots) ||
-        (group->exact && !cover_is_subtree(slots, group->slots)))
+    if (!range_contains(from->member.slots, slots) ||
+        (comm->exact && !range_is_subtree(slots, comm->slots)))
         return;
     EACH (part, chunk, parts)
-        if (covers_overlap(part->cover, slots))
+        if (ranges_overlap(part->range, slots))
             return;
-    if (!wire_is_rounded(exchange, index, data))
+    if (!bf16_is_encoded(allreduce, index, data))
         span_ref(data);
-    else if (group_take_scratch(group, chunk_of(exchange, exchange->data, index).size, &data))
-        wire_restore(exchange, index, message->data, data);
+    else if (comm_take_scratch(comm, chunk_of(allreduce, allreduce->data, index).size, &data))
+        bf16_decode(allreduce, index, message->data, data);
     else
         return;
-    *APPEND(chunk, parts) = (struct fold_input){.cover = slots, .span = data};
-    chunk->covered += cover_length(slots);
-    exchange_review(group, exchange, index);
+    *APPEND(chunk, parts) = (struct reduce_input){.range = slots, .span = data};
+    chunk->covered += range_length(slots);
+    allreduce_review(comm, allreduce, index);
 }
 
-static void take_sum(struct exchange *exchange, uint32_t index, struct span data)
+static void take_sum(struct allreduce *allreduce, uint32_t index, struct span data)
 {
-    if (index >= exchange->dense_chunks) {
-        exchange->chunks[index].sum = span_ref(data);
-    } else if (wire_is_rounded(exchange, index, data)) {
-        wire_restore(exchange, index, data, chunk_of(exchange, exchange->data, index));
+    if (index >= allreduce->dense_chunks) {
+        allreduce->chunks[index].sum = span_ref(data);
+    } else if (bf16_is_encoded(allreduce, index, data)) {
+        bf16_decode(allreduce, index, data, chunk_of(allreduce, allreduce->data, index));
     } else {
-        struct fold copy = {.out = chunk_of(exchange, exchange->data, index),
-                            .inputs = &(struct fold_input){.span = data},
+        struct reduce_task copy = {.out = chunk_of(allreduce, allreduce->data, index),
+                            .inputs = &(struct reduce_input){.span = data},
                             .inputs_count = 1,
-                            .stream = exchange->size >= STREAM_FROM};
-        fold_range(&copy, 0, data.size);
+                            .stream = allreduce->size >= STREAM_FROM};
+        reduce_bytes(&copy, 0, data.size);
     }
-    exchange->chunks[index].summed = true;
-    exchange->missing--;
+    allreduce->chunks[index].summed = true;
+    allreduce->missing--;
 }
 
-static void take_chunk(struct group *group, struct exchange *exchange,
+static void take_chunk(struct comm *comm, struct allreduce *allreduce,
                        const struct message *message)
 {
-    const struct seat *from = find_seat(group, message->envelope.sender);
+    const struct participant *from = find_participant(comm, message->envelope.sender);
     uint32_t index = message->part.index;
-    if (message->part.attempt > exchange->attempt)
-        exchange_restart(group, exchange, message->part.attempt);
-    if (message->part.attempt < exchange->attempt)
+    if (message->part.attempt > allreduce->attempt)
+        allreduce_restart(comm, allreduce, message->part.attempt);
+    if (message->part.attempt < allreduce->attempt)
         return;
-    if (message->part.shape != exchange->shape || index >= exchange->chunks_count ||
-        exchange->chunks[index].summed ||
-        index % group->owners != (message->type == MSG_PART ? group->self : from)->first_chunk)
+    if (message->part.shape != allreduce->shape || index >= allreduce->chunks_count ||
+        allreduce->chunks[index].summed ||
+        index % comm->owners != (message->type == MSG_PART ? comm->self : from)->first_chunk)
         return;
-    if (index < exchange->dense_chunks
-            ? message->data.size != chunk_of(exchange, exchange->data, index).size &&
-                  !wire_is_rounded(exchange, index, message->data)
+    if (index < allreduce->dense_chunks
+            ? message->data.size != chunk_of(allreduce, allreduce->data, index).size &&
+                  !bf16_is_encoded(allreduce, index, message->data)
             : !rows_are_valid(message->data))
         return;
     if (message->type == MSG_PART)
-        take_part(group, exchange, from, message);
+        take_part(comm, allreduce, from, message);
     else
-        take_sum(exchange, index, message->data);
+        take_sum(allreduce, index, message->data);
 }
 
-static void keep_early(struct exchange *exchange, struct message *message)
+static void keep_early(struct allreduce *allreduce, struct message *message)
 {
     const struct message *kept;
-    DL_FOREACH (exchange->early, kept)
+    DL_FOREACH (allreduce->early, kept)
         if (kept->type == message->type && kept->envelope.sender == message->envelope.sender &&
             kept->part.index == message->part.index &&
             kept->part.slots.begin == message->part.slots.begin)
             return;
     message_ref(message);
-    DL_APPEND(exchange->early, message);
+    DL_APPEND(allreduce->early, message);
 }
 
-void group_receive(struct group *group, struct message *message)
+void comm_receive(struct comm *comm, struct message *message)
 {
-    struct seat *from = find_seat(group, message->envelope.sender);
+    struct participant *from = find_participant(comm, message->envelope.sender);
     if (from == NULL)
         return;
     const struct chunk *chunk = &message->part;
-    from->floor = max_u64(from->floor, chunk->floor);
-    if (seat_is_passive(group->self) && chunk->sequence > PASSIVE_LAG)
-        group->floor = max_u64(group->floor, chunk->sequence - PASSIVE_LAG);
-    struct exchange *exchange = exchange_open(group, chunk->sequence, &group->table);
-    if (exchange != NULL && exchange->chunks == NULL)
-        keep_early(exchange, message);
-    else if (exchange != NULL)
-        take_chunk(group, exchange, message);
+    from->low_watermark = max_u64(from->low_watermark, chunk->low_watermark);
+    if (participant_is_receive_only(comm->self) && chunk->sequence > RECEIVE_ONLY_LAG)
+        comm->low_watermark = max_u64(comm->low_watermark, chunk->sequence - RECEIVE_ONLY_LAG);
+    struct allreduce *allreduce = allreduce_open(comm, chunk->sequence, &comm->table);
+    if (allreduce != NULL && allreduce->chunks == NULL)
+        keep_early(allreduce, message);
+    else if (allreduce != NULL)
+        take_chunk(comm, allreduce, message);
 }
 
-void exchange_take_early(struct group *group, struct exchange *exchange)
+void allreduce_take_early(struct comm *comm, struct allreduce *allreduce)
 {
     struct message *message;
-    DL_FOREACH (exchange->early, message)
-        take_chunk(group, exchange, message);
-    messages_clear(&exchange->early);
+    DL_FOREACH (allreduce->early, message)
+        take_chunk(comm, allreduce, message);
+    messages_clear(&allreduce->early);
 }
 
-void group_skip(struct group *group, uint64_t sequence)
+void comm_skip(struct comm *comm, uint64_t sequence)
 {
-    group->floor = sequence + 1;
+    comm->low_watermark = sequence + 1;
 }
 
-bool group_take(struct group *group, struct outcome *outcome)
+bool comm_take(struct comm *comm, struct outcome *outcome)
 {
-    struct exchange *exchange;
-    DL_FOREACH (group->exchanges, exchange) {
-        if (!exchange->finished || exchange->taken)
+    struct allreduce *allreduce;
+    DL_FOREACH (comm->allreduces, allreduce) {
+        if (!allreduce->finished || allreduce->taken)
             continue;
-        exchange->taken = true;
-        *outcome = (struct outcome){exchange->sequence, span_ref(exchange->data),
-                                    span_ref(exchange->rows)};
+        allreduce->taken = true;
+        *outcome = (struct outcome){allreduce->sequence, span_ref(allreduce->data),
+                                    span_ref(allreduce->rows)};
         return true;
     }
     return false;

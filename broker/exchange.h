@@ -1,6 +1,6 @@
 /* exchange.h: combining contributions across nodes. Pure, and ignorant of steps and plans.
  *
- * A group is a fixed set of nodes among which slots are divided. Its exchanges are numbered, and
+ * A comm is a fixed set of nodes among which slots are divided. Its allreduces are numbered, and
  * several may be in flight. Each is cut into chunks, which the owners take in turn:
  *
  *     node: sum of its own slots --PART--> owner: sum of all slots --SUM--> every receiver
@@ -8,96 +8,96 @@
  * An owner adds up a chunk only when its parts cover every slot exactly once.
  *
  * Chunks leave in the order in which they become ready, and those of a draft before its
- * contribution is complete. A node whose draft is withdrawn begins a new attempt at the exchange.
+ * contribution is complete. A node whose draft is withdrawn begins a new attempt at the allreduce.
  * Whoever hears of a later attempt forgets all parts and sums, and sends its own again. */
-#ifndef PACE_EXCHANGE_H
-#define PACE_EXCHANGE_H
+#ifndef PACE_ALLREDUCE_H
+#define PACE_ALLREDUCE_H
 
 #include "broker/links.h"
 #include "common/pool.h"
 
-struct group_member {
+struct comm_member {
     uint64_t peer;
-    struct cover slots; /* The members' slots are consecutive. A member with none is passive. */
+    struct range slots; /* The members' slots are consecutive. A member with none is receive only. */
     bool owner;
-    bool receiver; /* Each member with slots is one. Nobody waits for a passive one. */
+    bool receiver; /* Each member with slots is one. Nobody waits for a receive only one. */
 };
 
-/* What the groups of one broker share. */
-struct exchange_seams {
+/* What the comms of one broker share. */
+struct comm_resources {
     struct links *links;
     struct pool *results; /* Workers map these. */
     struct pool *scratch;
-    struct summer *summer;
-    bool rounds;            /* What a table allows to is sent as bfloat16. */
+    struct reducer *reducer;
+    bool wire_bf16;            /* What a table allows to is sent as bfloat16. */
     uint64_t largest_chunk; /* 0 for the usual. The same on every member. */
 };
 
-struct group_config {
+struct comm_config {
     uint64_t id;
-    const struct group_member *members; /* This broker is among them. Copied. */
+    const struct comm_member *members; /* This broker is among them. Copied. */
     uint32_t members_count;
     uint32_t slots;
     bool exact;
     uint64_t first_sequence;
-    const struct table *table; /* If every exchange has this one. A passive member needs it. */
-    struct exchange_seams seams;
+    const struct table *table; /* If every allreduce has this one. A receive only member needs it. */
+    struct comm_resources resources;
 };
 
-/* A member contributes to no exchange this far beyond its floor. */
-enum { EXCHANGES_IN_FLIGHT = 32 };
+/* A member contributes to no allreduce this far beyond its low watermark. */
+enum { ALLREDUCES_IN_FLIGHT = 32 };
 
-struct group;
+struct comm;
 
-struct group *group_new(const struct group_config *config);
+struct comm *comm_new(const struct comm_config *config);
 
 /* Accepts NULL. */
-void group_free(struct group *group);
+void comm_free(struct comm *comm);
 
-/* A local contribution to one exchange. Its spans are referenced, not copied. */
+/* A local contribution to one allreduce. Its spans are referenced, not copied. */
 struct input {
-    struct cover slots;
+    struct range slots;
     struct span data, rows;
-    uint64_t draft; /* That it is, or completes, or 0. */
+    uint64_t early_send; /* That it is, or completes, or 0. */
 };
 
 /* False, changing nothing, if it is not a possible one: its slots are not ours or are covered
  * already, or it does not fit its table. */
-bool group_contribute(struct group *group, uint64_t sequence, const struct table *table,
+bool comm_contribute(struct comm *comm, uint64_t sequence, const struct table *table,
                       const struct input *input);
 
-/* The same for one that is still being made, in a group with a table: these ranges, which overlap
+/* The same for one that is still being made, in a comm with a table: these ranges, which overlap
  * no earlier ones of the draft, are final. Any other input for its slots withdraws it. */
-bool group_draft(struct group *group, uint64_t sequence, const struct input *input,
+bool comm_send_early(struct comm *comm, uint64_t sequence, const struct input *input,
                  const struct byte_range *ranges, uint32_t count);
 
 /* How many bytes are worth a call of that, or 0 if nothing could leave early. */
-uint64_t group_draft_size(const struct group *group);
+uint64_t comm_early_size(const struct comm *comm);
 
-/* For a contribution that has only its rows so far, in a group with a table. Its dense chunks
+/* For a contribution that has only its rows so far, in a comm with a table. Its dense chunks
  * follow one by one, and each is sent on as soon as it has come. */
-void group_promise(struct group *group, uint64_t sequence, const struct input *input);
-uint64_t group_chunk_size(const struct group *group, uint64_t size);
+void comm_announce_input(struct comm *comm, uint64_t sequence, const struct input *input);
+uint64_t comm_chunk_size(const struct comm *comm, uint64_t size);
 
 /* False if it was not promised, or is there already. */
-bool group_supply(struct group *group, uint64_t sequence, struct cover slots, uint32_t index,
+bool comm_add_input_chunk(struct comm *comm, uint64_t sequence, struct range slots, uint32_t index,
                   struct span data);
 
-/* For a group of one, whose next exchange has been added up elsewhere. */
-void group_skip(struct group *group, uint64_t sequence);
+/* For a comm of one, whose next allreduce has been added up elsewhere. */
+void comm_skip(struct comm *comm, uint64_t sequence);
 
-/* Takes a PART or SUM of this group. Repeats and impossible ones change nothing. */
-void group_receive(struct group *group, struct message *message);
+/* Takes a PART or SUM of this comm. Repeats and impossible ones change nothing. */
+void comm_receive(struct comm *comm, struct message *message);
 
-/* Every earlier exchange is finished here. A peer that hears of it can let go of its sums. */
-uint64_t group_floor(const struct group *group);
-void group_hear_floor(struct group *group, uint64_t peer, uint64_t floor);
+/* Every earlier allreduce is finished here. A peer that hears of it can let go of its sums. */
+uint64_t comm_low_watermark(const struct comm *comm);
+void comm_hear_low_watermark(struct comm *comm, uint64_t peer, uint64_t low_watermark);
 
 /* Repeats whatever `peer` may have lost and still need. */
-void group_rewind(struct group *group, uint64_t peer);
+void comm_rewind(struct comm *comm, uint64_t peer);
 
 /* Adds up and sends a bounded amount. True if there is more to do at once. */
-bool group_advance(struct group *group);
+bool comm_advance(struct comm *comm);
 
 struct outcome {
     uint64_t sequence;
@@ -105,9 +105,9 @@ struct outcome {
 };
 
 /* Gives each complete result once, and not always in order. */
-bool group_take(struct group *group, struct outcome *outcome);
+bool comm_take(struct comm *comm, struct outcome *outcome);
 
 /* Why this member can complete nothing more, or NULL. The others are not told. */
-const char *group_failure(const struct group *group);
+const char *comm_failure(const struct comm *comm);
 
 #endif

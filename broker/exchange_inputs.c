@@ -1,4 +1,4 @@
-/* A node's own contributions to an exchange: whole, promised chunk by chunk, or as drafts. */
+/* A node's own contributions to an allreduce: whole, promised chunk by chunk, or as drafts. */
 #include <stdlib.h>
 #include <utlist.h>
 
@@ -6,186 +6,186 @@
 #include "common/must.h"
 #include "common/rows.h"
 
-static bool input_has(const struct group *group, const struct exchange *exchange,
+static bool input_has(const struct comm *comm, const struct allreduce *allreduce,
                       const struct held_input *held, uint32_t index)
 {
-    bool dense = index < exchange->dense_chunks;
+    bool dense = index < allreduce->dense_chunks;
     if (held->chunks != NULL)
         return !dense || held->chunks[index].buffer != NULL;
     /* Each owner's first chunk waits, so nobody finishes while a draft can still be withdrawn. */
-    return held->drafted == NULL ||
-           (dense && index >= group->owners &&
-            held->drafted[index] == chunk_of(exchange, exchange->data, index).size);
+    return held->sent_early == NULL ||
+           (dense && index >= comm->owners &&
+            held->sent_early[index] == chunk_of(allreduce, allreduce->data, index).size);
 }
 
-bool inputs_have(const struct group *group, const struct exchange *exchange, uint32_t index)
+bool inputs_have(const struct comm *comm, const struct allreduce *allreduce, uint32_t index)
 {
-    if (exchange->covered != cover_length(group->self->member.slots))
+    if (allreduce->covered != range_length(comm->self->member.slots))
         return false;
-    EACH (held, exchange, inputs)
-        if (!input_has(group, exchange, held, index))
+    EACH (held, allreduce, inputs)
+        if (!input_has(comm, allreduce, held, index))
             return false;
     return true;
 }
 
-static void let_go(struct exchange *exchange, struct held_input *held)
+static void let_go(struct allreduce *allreduce, struct held_input *held)
 {
     span_drop(&held->input.data);
     span_drop(&held->input.rows);
-    for (uint32_t i = 0; held->chunks != NULL && i < exchange->dense_chunks; i++)
+    for (uint32_t i = 0; held->chunks != NULL && i < allreduce->dense_chunks; i++)
         span_drop(&held->chunks[i]);
     free(held->chunks);
-    free(held->drafted);
+    free(held->sent_early);
 }
 
-void inputs_drop(struct exchange *exchange)
+void inputs_drop(struct allreduce *allreduce)
 {
-    EACH (held, exchange, inputs)
-        let_go(exchange, held);
-    free(exchange->inputs);
-    exchange->inputs = NULL;
-    exchange->inputs_count = 0;
+    EACH (held, allreduce, inputs)
+        let_go(allreduce, held);
+    free(allreduce->inputs);
+    allreduce->inputs = NULL;
+    allreduce->inputs_count = 0;
 }
 
-static bool input_is_possible(const struct group *group, const struct table *table,
+static bool input_is_possible(const struct comm *comm, const struct table *table,
                               const struct input *input)
 {
-    return cover_contains(group->self->member.slots, input->slots) &&
-           (!group->exact || cover_is_subtree(input->slots, group->slots)) &&
+    return range_contains(comm->self->member.slots, input->slots) &&
+           (!comm->exact || range_is_subtree(input->slots, comm->slots)) &&
            input->data.buffer != NULL && input->data.size == table_size(table) &&
            rows_are_valid(input->rows);
 }
 
-static struct held_input *hold(struct exchange *exchange, const struct input *input)
+static struct held_input *hold(struct allreduce *allreduce, const struct input *input)
 {
-    struct held_input *held = APPEND(exchange, inputs);
+    struct held_input *held = APPEND(allreduce, inputs);
     held->input = *input;
     span_ref(input->data);
     span_ref(input->rows);
-    exchange->covered += cover_length(input->slots);
+    allreduce->covered += range_length(input->slots);
     return held;
 }
 
 static bool continues(const struct input *input, const struct held_input *held)
 {
-    return held->drafted != NULL && input->draft == held->input.draft &&
-           covers_equal(input->slots, held->input.slots) &&
+    return held->sent_early != NULL && input->early_send == held->input.early_send &&
+           ranges_equal(input->slots, held->input.slots) &&
            input->data.buffer == held->input.data.buffer;
 }
 
-static bool overlaps_final(const struct exchange *exchange, struct cover slots)
+static bool overlaps_final(const struct allreduce *allreduce, struct range slots)
 {
-    EACH (held, exchange, inputs)
-        if (held->drafted == NULL && covers_overlap(held->input.slots, slots))
+    EACH (held, allreduce, inputs)
+        if (held->sent_early == NULL && ranges_overlap(held->input.slots, slots))
             return true;
     return false;
 }
 
 /* Drops the drafts of the input's slots. Unless it continues them, what came of them is void. */
-static void replace_drafts(struct group *group, struct exchange *exchange,
+static void replace_early_sends(struct comm *comm, struct allreduce *allreduce,
                            const struct input *input)
 {
     bool withdrawn = false;
-    for (uint32_t i = exchange->inputs_count; i-- > 0;) {
-        struct held_input *held = &exchange->inputs[i];
-        if (!covers_overlap(held->input.slots, input->slots))
+    for (uint32_t i = allreduce->inputs_count; i-- > 0;) {
+        struct held_input *held = &allreduce->inputs[i];
+        if (!ranges_overlap(held->input.slots, input->slots))
             continue;
         withdrawn |= !continues(input, held);
-        exchange->covered -= cover_length(held->input.slots);
-        let_go(exchange, held);
-        *held = exchange->inputs[--exchange->inputs_count];
+        allreduce->covered -= range_length(held->input.slots);
+        let_go(allreduce, held);
+        *held = allreduce->inputs[--allreduce->inputs_count];
     }
-    if (withdrawn && exchange->ready.count > 0)
-        exchange_restart(group, exchange, exchange->attempt + 1);
+    if (withdrawn && allreduce->ready.count > 0)
+        allreduce_restart(comm, allreduce, allreduce->attempt + 1);
 }
 
-bool group_contribute(struct group *group, uint64_t sequence, const struct table *table,
+bool comm_contribute(struct comm *comm, uint64_t sequence, const struct table *table,
                       const struct input *input)
 {
-    if (!input_is_possible(group, table, input))
+    if (!input_is_possible(comm, table, input))
         return false;
-    struct exchange *exchange = exchange_open(group, sequence, table);
-    if (exchange == NULL)
-        return group->failure != NULL;
-    if (overlaps_final(exchange, input->slots) || table_digest(table) != exchange->shape)
+    struct allreduce *allreduce = allreduce_open(comm, sequence, table);
+    if (allreduce == NULL)
+        return comm->failure != NULL;
+    if (overlaps_final(allreduce, input->slots) || table_digest(table) != allreduce->shape)
         return false;
-    replace_drafts(group, exchange, input);
-    hold(exchange, input);
-    exchange_take_early(group, exchange);
-    exchange_review_all(group, exchange);
+    replace_early_sends(comm, allreduce, input);
+    hold(allreduce, input);
+    allreduce_take_early(comm, allreduce);
+    allreduce_review_all(comm, allreduce);
     return true;
 }
 
-static void take_range(const struct group *group, struct exchange *exchange,
+static void take_range(const struct comm *comm, struct allreduce *allreduce,
                        struct held_input *held, struct byte_range range)
 {
     while (range.size > 0) {
-        uint32_t index = (uint32_t)(range.offset / exchange->chunk_size);
-        uint64_t size = min_u64(range.size, (index + 1) * exchange->chunk_size - range.offset);
-        held->drafted[index] += size;
-        exchange_review(group, exchange, index);
+        uint32_t index = (uint32_t)(range.offset / allreduce->chunk_size);
+        uint64_t size = min_u64(range.size, (index + 1) * allreduce->chunk_size - range.offset);
+        held->sent_early[index] += size;
+        allreduce_review(comm, allreduce, index);
         range = (struct byte_range){range.offset + size, range.size - size};
     }
 }
 
-bool group_draft(struct group *group, uint64_t sequence, const struct input *input,
+bool comm_send_early(struct comm *comm, uint64_t sequence, const struct input *input,
                  const struct byte_range *ranges, uint32_t count)
 {
-    if (input->draft == 0 || !input_is_possible(group, &group->table, input))
+    if (input->early_send == 0 || !input_is_possible(comm, &comm->table, input))
         return false;
     for (uint32_t i = 0; i < count; i++)
         if (ranges[i].offset > input->data.size ||
             ranges[i].size > input->data.size - ranges[i].offset)
             return false;
-    struct exchange *exchange = exchange_open(group, sequence, &group->table);
-    if (exchange == NULL)
-        return group->failure != NULL;
-    if (overlaps_final(exchange, input->slots))
+    struct allreduce *allreduce = allreduce_open(comm, sequence, &comm->table);
+    if (allreduce == NULL)
+        return comm->failure != NULL;
+    if (overlaps_final(allreduce, input->slots))
         return false;
-    struct held_input *draft = NULL;
-    EACH (held, exchange, inputs)
+    struct held_input *early_send = NULL;
+    EACH (held, allreduce, inputs)
         if (continues(input, held))
-            draft = held;
-    if (draft == NULL) {
-        replace_drafts(group, exchange, input);
-        draft = hold(exchange, input);
-        draft->drafted = must_alloc(exchange->dense_chunks, sizeof *draft->drafted);
+            early_send = held;
+    if (early_send == NULL) {
+        replace_early_sends(comm, allreduce, input);
+        early_send = hold(allreduce, input);
+        early_send->sent_early = xcalloc(allreduce->dense_chunks, sizeof *early_send->sent_early);
     }
     for (uint32_t i = 0; i < count; i++)
-        take_range(group, exchange, draft, ranges[i]);
+        take_range(comm, allreduce, early_send, ranges[i]);
     return true;
 }
 
-uint64_t group_draft_size(const struct group *group)
+uint64_t comm_early_size(const struct comm *comm)
 {
-    uint64_t size = table_size(&group->table);
-    uint64_t chunk_size = group_chunk_size(group, size);
-    return group->seats_count > 1 && size > (group->owners + 1) * chunk_size ? chunk_size : 0;
+    uint64_t size = table_size(&comm->table);
+    uint64_t chunk_size = comm_chunk_size(comm, size);
+    return comm->participants_count > 1 && size > (comm->owners + 1) * chunk_size ? chunk_size : 0;
 }
 
-void group_promise(struct group *group, uint64_t sequence, const struct input *input)
+void comm_announce_input(struct comm *comm, uint64_t sequence, const struct input *input)
 {
-    struct exchange *exchange = exchange_open(group, sequence, &group->table);
-    if (exchange == NULL)
+    struct allreduce *allreduce = allreduce_open(comm, sequence, &comm->table);
+    if (allreduce == NULL)
         return;
-    hold(exchange, input)->chunks = must_alloc(exchange->dense_chunks, sizeof(struct span));
-    exchange_review_all(group, exchange);
+    hold(allreduce, input)->chunks = xcalloc(allreduce->dense_chunks, sizeof(struct span));
+    allreduce_review_all(comm, allreduce);
 }
 
-bool group_supply(struct group *group, uint64_t sequence, struct cover slots, uint32_t index,
+bool comm_add_input_chunk(struct comm *comm, uint64_t sequence, struct range slots, uint32_t index,
                   struct span data)
 {
-    struct exchange *exchange;
-    DL_SEARCH_SCALAR(group->exchanges, exchange, sequence, sequence);
-    if (exchange == NULL || index >= exchange->dense_chunks || data.buffer == NULL ||
-        data.size != chunk_of(exchange, exchange->data, index).size)
-        return group->failure != NULL;
-    EACH (held, exchange, inputs) {
-        if (held->chunks == NULL || !covers_equal(held->input.slots, slots) ||
+    struct allreduce *allreduce;
+    DL_SEARCH_SCALAR(comm->allreduces, allreduce, sequence, sequence);
+    if (allreduce == NULL || index >= allreduce->dense_chunks || data.buffer == NULL ||
+        data.size != chunk_of(allreduce, allreduce->data, index).size)
+        return comm->failure != NULL;
+    EACH (held, allreduce, inputs) {
+        if (held->chunks == NULL || !ranges_equal(held->input.slots, slots) ||
             held->chunks[index].buffer != NULL)
             continue;
         held->chunks[index] = span_ref(data);
-        exchange_review(group, exchange, index);
+        allreduce_review(comm, allreduce, index);
         return true;
     }
     return false;

@@ -9,104 +9,104 @@
 #define BYTES_PER_TURN (1 * MIB)
 enum { LAST_SUMS = 2 };
 
-struct pump {
-    struct group *group;
-    uint64_t folded;
+struct pass {
+    struct comm *comm;
+    uint64_t reduced;
 };
 
-struct fold_inputs {
-    struct fold_input *items;
+struct reduce_inputs {
+    struct reduce_input *items;
     uint32_t items_count;
 };
 
-static bool is_dense(const struct exchange *exchange, uint32_t index)
+static bool is_dense(const struct allreduce *allreduce, uint32_t index)
 {
-    return index < exchange->dense_chunks;
+    return index < allreduce->dense_chunks;
 }
 
-static struct span chunk_in(const struct exchange *exchange, const struct held_input *held,
+static struct span chunk_in(const struct allreduce *allreduce, const struct held_input *held,
                             uint32_t index)
 {
-    if (!is_dense(exchange, index))
+    if (!is_dense(allreduce, index))
         return held->input.rows;
-    return held->chunks != NULL ? held->chunks[index] : chunk_of(exchange, held->input.data, index);
+    return held->chunks != NULL ? held->chunks[index] : chunk_of(allreduce, held->input.data, index);
 }
 
-static struct fold_inputs local_inputs(const struct exchange *exchange, uint32_t index,
-                                       struct cover within)
+static struct reduce_inputs local_inputs(const struct allreduce *allreduce, uint32_t index,
+                                       struct range within)
 {
-    struct fold_inputs inputs = {0};
-    EACH (held, exchange, inputs)
-        if (cover_contains(within, held->input.slots))
+    struct reduce_inputs inputs = {0};
+    EACH (held, allreduce, inputs)
+        if (range_contains(within, held->input.slots))
             *APPEND(&inputs, items) =
-                (struct fold_input){held->input.slots, chunk_in(exchange, held, index)};
+                (struct reduce_input){held->input.slots, chunk_in(allreduce, held, index)};
     return inputs;
 }
 
 /* Adds up chunk `index` of the inputs, which it frees. `out` is given for a dense chunk of the
  * result. Otherwise it is made here, and holds a reference. */
-static bool fold_chunk(struct pump *pump, const struct exchange *exchange, uint32_t index,
-                       struct fold_inputs *inputs, struct span *out)
+static bool reduce_chunk(struct pass *pass, const struct allreduce *allreduce, uint32_t index,
+                       struct reduce_inputs *inputs, struct span *out)
 {
-    struct group *group = pump->group;
+    struct comm *comm = pass->comm;
     struct error error;
     bool ok = true;
-    fold_arrange(inputs->items, inputs->items_count, group->slots, group->exact);
-    if (!is_dense(exchange, index)) {
-        struct row_filter filter = {group->owners, index - exchange->dense_chunks};
-        ok = rows_fold(inputs->items, inputs->items_count, filter, group->seams.scratch, out,
+    reduce_arrange(inputs->items, inputs->items_count, comm->slots, comm->exact);
+    if (!is_dense(allreduce, index)) {
+        struct row_filter filter = {comm->owners, index - allreduce->dense_chunks};
+        ok = rows_reduce(inputs->items, inputs->items_count, filter, comm->resources.scratch, out,
                        &error);
     } else if (out->buffer == NULL && inputs->items_count == 1) {
         *out = span_ref(inputs->items[0].span);
     } else if (out->buffer != NULL ||
-               (ok = pool_take(group->seams.scratch, chunk_of(exchange, exchange->data, index).size,
+               (ok = pool_take(comm->resources.scratch, chunk_of(allreduce, allreduce->data, index).size,
                                out, &error))) {
-        struct fold fold = {.table = &exchange->table,
-                            .offset = index * exchange->chunk_size,
+        struct reduce_task reduce_task = {.table = &allreduce->table,
+                            .offset = index * allreduce->chunk_size,
                             .out = *out,
                             .inputs = inputs->items,
                             .inputs_count = inputs->items_count,
-                            .stream = group->seats_count == 1 && exchange->size >= STREAM_FROM};
-        group->seams.summer->run(group->seams.summer, &fold);
-        pump->folded += out->size;
+                            .stream = comm->participants_count == 1 && allreduce->size >= STREAM_FROM};
+        comm->resources.reducer->run(comm->resources.reducer, &reduce_task);
+        pass->reduced += out->size;
     }
     free(inputs->items);
     if (!ok)
-        group_fail(group, error.text);
+        comm_fail(comm, error.text);
     return ok;
 }
 
-static void send_chunk(const struct group *group, const struct exchange *exchange,
+static void send_chunk(const struct comm *comm, const struct allreduce *allreduce,
                        struct link *link, struct message message)
 {
-    message.part.group = group->id;
-    message.part.sequence = exchange->sequence;
-    message.part.floor = group->floor;
-    message.part.shape = exchange->shape;
-    message.part.attempt = exchange->attempt;
-    links_send(group->seams.links, link, &message);
+    message.part.comm = comm->id;
+    message.part.sequence = allreduce->sequence;
+    message.part.low_watermark = comm->low_watermark;
+    message.part.shape = allreduce->shape;
+    message.part.attempt = allreduce->attempt;
+    links_send(comm->resources.links, link, &message);
 }
 
 /* One part covers all our slots, except in exact mode, where each whole subtree is a part. */
-static bool send_parts_of(struct pump *pump, const struct exchange *exchange, uint32_t index,
+static bool send_parts_of(struct pass *pass, const struct allreduce *allreduce, uint32_t index,
                           struct link *link)
 {
-    struct group *group = pump->group;
-    for (struct cover left = group->self->member.slots; cover_length(left) > 0;) {
-        struct cover slots = group->exact ? cover_first_subtree(left, group->slots) : left;
-        struct fold_inputs inputs = local_inputs(exchange, index, slots);
+    struct comm *comm = pass->comm;
+    for (struct range left = comm->self->member.slots; range_length(left) > 0;) {
+        struct range slots = comm->exact ? range_first_subtree(left, comm->slots) : left;
+        struct reduce_inputs inputs = local_inputs(allreduce, index, slots);
         struct span sum = {0};
-        if (!fold_chunk(pump, exchange, index, &inputs, &sum))
+        if (!reduce_chunk(pass, allreduce, index, &inputs, &sum))
             return false;
-        if (wire_rounds(group, exchange, index)) {
+        if (bf16_applies(comm, allreduce, index)) {
             struct span precise = sum;
-            bool ok = wire_round(group, exchange, index, precise, &sum);
+            bool ok = bf16_encode(comm, allreduce, index, precise, &sum);
             span_drop(&precise);
             if (!ok)
                 return false;
         }
         send_chunk(
-            group, exchange, link,
+            comm, allreduce, link,
             (struct message){MSG_PART, .part = {.index = index, .slots = slots}, .data = sum});
         span_drop(&sum);
         left.begin = slots.end;
@@ -114,32 +114,32 @@ static bool send_parts_of(struct pump *pump, const struct exchange *exchange, ui
     return true;
 }
 
-static bool may_fold(const struct pump *pump)
+static bool may_reduce(const struct pass *pass)
 {
-    return pump->folded < BYTES_PER_TURN && pump->group->failure == NULL;
+    return pass->reduced < BYTES_PER_TURN && pass->comm->failure == NULL;
 }
 
-static struct link *link_with_room(const struct group *group, const struct seat *seat)
+static struct link *link_with_room(const struct comm *comm, const struct participant *participant)
 {
-    struct link *link = links_find(group->seams.links, seat->member.peer);
+    struct link *link = links_find(comm->resources.links, participant->member.peer);
     return link != NULL && link_has_room(link) ? link : NULL;
 }
 
 /* One chunk to each owner in turn, so that all of them can start at once. */
-static void send_parts(struct pump *pump, struct exchange *exchange)
+static void send_parts(struct pass *pass, struct allreduce *allreduce)
 {
-    const struct group *group = pump->group;
-    for (bool sent = true; sent && may_fold(pump);) {
+    const struct comm *comm = pass->comm;
+    for (bool sent = true; sent && may_reduce(pass);) {
         sent = false;
-        EACH (seat, group, seats) {
-            uint32_t *next = &exchange->cursors[seat - group->seats].part;
-            const struct chunk_list *ready = &exchange->ready;
+        EACH (participant, comm, participants) {
+            uint32_t *next = &allreduce->cursors[participant - comm->participants].part;
+            const struct chunk_list *ready = &allreduce->ready;
             while (*next < ready->count &&
-                   (ready->indices[*next] % group->owners != seat->first_chunk ||
-                    exchange->chunks[ready->indices[*next]].summed))
+                   (ready->indices[*next] % comm->owners != participant->first_chunk ||
+                    allreduce->chunks[ready->indices[*next]].summed))
                 ++*next;
-            struct link *link = *next < ready->count ? link_with_room(group, seat) : NULL;
-            if (link != NULL && send_parts_of(pump, exchange, ready->indices[*next], link)) {
+            struct link *link = *next < ready->count ? link_with_room(comm, participant) : NULL;
+            if (link != NULL && send_parts_of(pass, allreduce, ready->indices[*next], link)) {
                 ++*next;
                 sent = true;
             }
@@ -147,136 +147,136 @@ static void send_parts(struct pump *pump, struct exchange *exchange)
     }
 }
 
-static void fold_own_chunks(struct pump *pump, struct exchange *exchange)
+static void reduce_own_chunks(struct pass *pass, struct allreduce *allreduce)
 {
-    struct group *group = pump->group;
-    while (exchange->folded < exchange->complete.count && may_fold(pump)) {
-        uint32_t index = exchange->complete.indices[exchange->folded];
-        struct chunk_state *chunk = &exchange->chunks[index];
-        struct fold_inputs inputs = local_inputs(exchange, index, group->self->member.slots);
+    struct comm *comm = pass->comm;
+    while (allreduce->reduced < allreduce->complete.count && may_reduce(pass)) {
+        uint32_t index = allreduce->complete.indices[allreduce->reduced];
+        struct chunk_state *chunk = &allreduce->chunks[index];
+        struct reduce_inputs inputs = local_inputs(allreduce, index, comm->self->member.slots);
         EACH (part, chunk, parts)
             *APPEND(&inputs, items) = *part;
         struct span *out = &chunk->sum;
         struct span dense;
-        if (is_dense(exchange, index)) {
-            dense = chunk_of(exchange, exchange->data, index);
+        if (is_dense(allreduce, index)) {
+            dense = chunk_of(allreduce, allreduce->data, index);
             out = &dense;
         }
-        if (!fold_chunk(pump, exchange, index, &inputs, out))
+        if (!reduce_chunk(pass, allreduce, index, &inputs, out))
             return;
         /* Every node must end up with the same bits. */
-        if (wire_rounds(group, exchange, index)) {
-            if (!wire_round(group, exchange, index, *out, &chunk->sum))
+        if (bf16_applies(comm, allreduce, index)) {
+            if (!bf16_encode(comm, allreduce, index, *out, &chunk->sum))
                 return;
-            wire_restore(exchange, index, chunk->sum, *out);
+            bf16_decode(allreduce, index, chunk->sum, *out);
         }
         chunk_drop_parts(chunk);
         chunk->summed = true;
-        exchange->missing--;
-        exchange->folded++;
+        allreduce->missing--;
+        allreduce->reduced++;
     }
 }
 
 /* Were a part the last thing on a slow link, the link would stand idle while its sum came back. */
-static bool sum_waits_for_parts(const struct group *group, const struct exchange *exchange,
+static bool sum_waits_for_parts(const struct comm *comm, const struct allreduce *allreduce,
                                 const struct cursor *cursor)
 {
-    uint64_t later = group->self->first_chunk + ((uint64_t)cursor->sum + LAST_SUMS) * group->owners;
-    return later >= exchange->chunks_count && !exchange->finished &&
-           cursor->part < exchange->ready.count;
+    uint64_t later = comm->self->first_chunk + ((uint64_t)cursor->sum + LAST_SUMS) * comm->owners;
+    return later >= allreduce->chunks_count && !allreduce->finished &&
+           cursor->part < allreduce->ready.count;
 }
 
-static void send_sums(const struct group *group, struct exchange *exchange)
+static void send_sums(const struct comm *comm, struct allreduce *allreduce)
 {
-    EACH (seat, group, seats) {
-        struct cursor *cursor = &exchange->cursors[seat - group->seats];
+    EACH (participant, comm, participants) {
+        struct cursor *cursor = &allreduce->cursors[participant - comm->participants];
         struct link *link;
-        while (cursor->sum < exchange->folded && seat->floor <= exchange->sequence &&
-               !sum_waits_for_parts(group, exchange, cursor) &&
-               (link = link_with_room(group, seat)) != NULL) {
-            uint32_t index = exchange->complete.indices[cursor->sum++];
-            struct span sum = exchange->chunks[index].sum;
-            if (is_dense(exchange, index) && sum.buffer == NULL)
-                sum = chunk_of(exchange, exchange->data, index);
-            send_chunk(group, exchange, link,
+        while (cursor->sum < allreduce->reduced && participant->low_watermark <= allreduce->sequence &&
+               !sum_waits_for_parts(comm, allreduce, cursor) &&
+               (link = link_with_room(comm, participant)) != NULL) {
+            uint32_t index = allreduce->complete.indices[cursor->sum++];
+            struct span sum = allreduce->chunks[index].sum;
+            if (is_dense(allreduce, index) && sum.buffer == NULL)
+                sum = chunk_of(allreduce, allreduce->data, index);
+            send_chunk(comm, allreduce, link,
                        (struct message){MSG_SUM, .sum = {.index = index}, .data = sum});
         }
     }
 }
 
 /* The owners' lists have no row in common, so this only sorts them into one. */
-static bool gather_rows(struct group *group, struct exchange *exchange)
+static bool gather_rows(struct comm *comm, struct allreduce *allreduce)
 {
-    struct fold_inputs lists = {0};
+    struct reduce_inputs lists = {0};
     struct error error;
-    for (uint32_t i = exchange->dense_chunks; i < exchange->chunks_count; i++)
-        *APPEND(&lists, items) = (struct fold_input){.span = exchange->chunks[i].sum,
-                                                     .combines = i > exchange->dense_chunks};
-    bool ok = rows_fold(lists.items, lists.items_count, ALL_ROWS, group->seams.results,
-                        &exchange->rows, &error);
+    for (uint32_t i = allreduce->dense_chunks; i < allreduce->chunks_count; i++)
+        *APPEND(&lists, items) = (struct reduce_input){.span = allreduce->chunks[i].sum,
+                                                     .combines = i > allreduce->dense_chunks};
+    bool ok = rows_reduce(lists.items, lists.items_count, ALL_ROWS, comm->resources.results,
+                        &allreduce->rows, &error);
     free(lists.items);
     if (!ok)
-        group_fail(group, error.text);
+        comm_fail(comm, error.text);
     return ok;
 }
 
-static void finish_if_complete(struct group *group, struct exchange *exchange)
+static void finish_if_complete(struct comm *comm, struct allreduce *allreduce)
 {
-    bool receiver = group->self->member.receiver;
-    uint64_t next_own = group->self->first_chunk + (uint64_t)exchange->folded * group->owners;
-    if (receiver ? exchange->missing > 0 : next_own < exchange->chunks_count)
+    bool receiver = comm->self->member.receiver;
+    uint64_t next_own = comm->self->first_chunk + (uint64_t)allreduce->reduced * comm->owners;
+    if (receiver ? allreduce->missing > 0 : next_own < allreduce->chunks_count)
         return;
-    if (receiver && exchange->table.has_rows && !gather_rows(group, exchange))
+    if (receiver && allreduce->table.has_rows && !gather_rows(comm, allreduce))
         return;
     /* Every sum has our part in it, so no part will be sent again. */
-    inputs_drop(exchange);
-    exchange->finished = true;
-    exchange->taken = !receiver;
+    inputs_drop(allreduce);
+    allreduce->finished = true;
+    allreduce->taken = !receiver;
 }
 
 /* An owner keeps its sums until everyone who is waited for has them. */
-static bool is_still_needed(const struct group *group, const struct exchange *exchange)
+static bool is_still_needed(const struct comm *comm, const struct allreduce *allreduce)
 {
-    if (exchange->sequence >= group->floor || (exchange->finished && !exchange->taken))
+    if (allreduce->sequence >= comm->low_watermark || (allreduce->finished && !allreduce->taken))
         return true;
-    if (!exchange->finished || group->self->first_chunk >= exchange->chunks_count)
+    if (!allreduce->finished || comm->self->first_chunk >= allreduce->chunks_count)
         return false;
-    EACH (seat, group, seats) {
-        if (seat == group->self)
+    EACH (participant, comm, participants) {
+        if (participant == comm->self)
             continue;
-        if (!seat_is_passive(seat)
-                ? seat->floor <= exchange->sequence
-                : exchange->cursors[seat - group->seats].sum < exchange->folded &&
-                      exchange->sequence + PASSIVE_LAG >= group->floor)
+        if (!participant_is_receive_only(participant)
+                ? participant->low_watermark <= allreduce->sequence
+                : allreduce->cursors[participant - comm->participants].sum < allreduce->reduced &&
+                      allreduce->sequence + RECEIVE_ONLY_LAG >= comm->low_watermark)
             return true;
     }
     return false;
 }
 
-bool group_advance(struct group *group)
+bool comm_advance(struct comm *comm)
 {
-    struct pump pump = {.group = group};
-    struct exchange *exchange;
-    struct exchange *following;
-    DL_FOREACH_SAFE (group->exchanges, exchange, following) {
-        if (!is_still_needed(group, exchange)) {
-            group_drop(group, exchange);
+    struct pass pass = {.comm = comm};
+    struct allreduce *allreduce;
+    struct allreduce *following;
+    DL_FOREACH_SAFE (comm->allreduces, allreduce, following) {
+        if (!is_still_needed(comm, allreduce)) {
+            comm_drop(comm, allreduce);
             continue;
         }
-        if (exchange->chunks == NULL)
+        if (allreduce->chunks == NULL)
             continue;
         /* Sums go first: they are still in the cache, and free their receiver's memory. */
-        bool working = !exchange->finished && exchange->ready.count > 0;
+        bool working = !allreduce->finished && allreduce->ready.count > 0;
         if (working)
-            fold_own_chunks(&pump, exchange);
-        send_sums(group, exchange);
+            reduce_own_chunks(&pass, allreduce);
+        send_sums(comm, allreduce);
         if (working) {
-            send_parts(&pump, exchange);
-            finish_if_complete(group, exchange);
-            send_sums(group, exchange); /* Those that waited for the parts. */
+            send_parts(&pass, allreduce);
+            finish_if_complete(comm, allreduce);
+            send_sums(comm, allreduce); /* Those that waited for the parts. */
         }
-        if (exchange->finished && exchange->sequence == group->floor)
-            group->floor++;
+        if (allreduce->finished && allreduce->sequence == comm->low_watermark)
+            comm->low_watermark++;
     }
-    return group->failure == NULL && !may_fold(&pump);
+    return comm->failure == NULL && !may_reduce(&pass);
 }

@@ -1,12 +1,12 @@
-/* exchange_state.h: what the files of the exchange share. exchange.c keeps track of exchanges and
+/* exchange_state.h: what the files of the allreduce share. exchange.c keeps track of allreduces and
  * takes in what peers send; exchange_pump.c adds up and sends. */
-#ifndef PACE_EXCHANGE_STATE_H
-#define PACE_EXCHANGE_STATE_H
+#ifndef PACE_ALLREDUCE_STATE_H
+#define PACE_ALLREDUCE_STATE_H
 
 #include "broker/exchange.h"
 
 struct chunk_state {
-    struct fold_input *parts; /* From other nodes, at the owner. These hold references. */
+    struct reduce_input *parts; /* From other nodes, at the owner. These hold references. */
     uint32_t parts_count;
     uint32_t covered;     /* Slots in the parts. */
     bool summed;          /* Its sum is here. */
@@ -17,7 +17,7 @@ struct chunk_state {
 struct held_input {
     struct input input;  /* Its spans hold references. */
     struct span *chunks; /* In place of its data, if it was promised. So do these. */
-    uint64_t *drafted;   /* Only of a draft: the final bytes in each dense chunk. */
+    uint64_t *sent_early;   /* Only of a draft: the final bytes in each dense chunk. */
 };
 
 /* Chunks, in the order in which they came to be there. It has room for all. */
@@ -33,7 +33,7 @@ struct cursor {
 
 /* Chunk i belongs to owner i % owners. After the dense chunks comes one chunk of rows for each
  * owner, if the table has rows. */
-struct exchange {
+struct allreduce {
     uint64_t sequence;
     struct message *early; /* What arrived before the table was known. */
 
@@ -50,73 +50,73 @@ struct exchange {
     uint32_t attempt;
     struct chunk_list ready;    /* Our inputs have them. */
     struct chunk_list complete; /* We own them, and have all their parts. */
-    uint32_t folded;            /* Of those. */
+    uint32_t reduced;            /* Of those. */
     uint32_t missing;           /* Chunks whose sum is not here. */
     struct span data, rows;
     bool finished, taken;
-    struct exchange *prev, *next;
+    struct allreduce *prev, *next;
 };
 
-struct seat {
-    struct group_member member;
+struct participant {
+    struct comm_member member;
     uint32_t first_chunk; /* Its place among the owners, or UINT32_MAX. */
-    uint64_t floor;       /* As last heard. */
+    uint64_t low_watermark;       /* As last heard. */
 };
 
-struct group {
+struct comm {
     uint64_t id;
-    struct seat *seats;
-    uint32_t seats_count;
-    struct seat *self;
+    struct participant *participants;
+    uint32_t participants_count;
+    struct participant *self;
     uint32_t owners, slots;
     bool exact;
-    struct table table; /* Its lanes are NULL unless every exchange has the same. */
-    struct exchange_seams seams;
-    uint64_t floor;             /* Every earlier exchange is finished or given up. */
-    struct exchange *exchanges; /* In order. */
+    struct table table; /* Its regions are NULL unless every allreduce has the same. */
+    struct comm_resources resources;
+    uint64_t low_watermark;             /* Every earlier allreduce is finished or given up. */
+    struct allreduce *allreduces; /* In order. */
     char *failure;
 };
 
-/* How many exchanges a passive member may fall behind before it and the others give them up. */
-enum { PASSIVE_LAG = 4 };
+/* How many allreduces a receive only member may fall behind before it and the others give them up. */
+enum { RECEIVE_ONLY_LAG = 4 };
 
-static inline bool seat_is_passive(const struct seat *seat)
+static inline bool participant_is_receive_only(const struct participant *participant)
 {
-    return cover_length(seat->member.slots) == 0;
+    return range_length(participant->member.slots) == 0;
 }
 
 /* The bytes of dense chunk `index` within a whole contribution. */
-static inline struct span chunk_of(const struct exchange *exchange, struct span whole,
+static inline struct span chunk_of(const struct allreduce *allreduce, struct span whole,
                                    uint32_t index)
 {
-    uint64_t offset = index * exchange->chunk_size;
-    return span_slice(whole, offset, min_u64(exchange->chunk_size, exchange->size - offset));
+    uint64_t offset = index * allreduce->chunk_size;
+    return span_slice(whole, offset, min_u64(allreduce->chunk_size, allreduce->size - offset));
 }
 
-void group_fail(struct group *group, const char *reason);
-void group_drop(struct group *group, struct exchange *exchange);
+void comm_fail(struct comm *comm, const char *reason);
+void comm_drop(struct comm *comm, struct allreduce *allreduce);
 void chunk_drop_parts(struct chunk_state *chunk);
-bool group_take_scratch(struct group *group, uint64_t size, struct span *span); /* Or fails. */
+bool comm_take_scratch(struct comm *comm, uint64_t size, struct span *span); /* Or fails. */
 
-/* With a shape, if `table` has lanes. NULL if it is over or too far ahead, or on failure. */
-struct exchange *exchange_open(struct group *group, uint64_t sequence, const struct table *table);
-void exchange_take_early(struct group *group, struct exchange *exchange);
-void exchange_restart(const struct group *group, struct exchange *exchange, uint32_t attempt);
+/* With a shape, if `table` has regions. NULL if it is over or too far ahead, or on failure. */
+struct allreduce *allreduce_open(struct comm *comm, uint64_t sequence, const struct table *table);
+void allreduce_take_early(struct comm *comm, struct allreduce *allreduce);
+void allreduce_restart(const struct comm *comm, struct allreduce *allreduce, uint32_t attempt);
 
 /* Puts a chunk on the lists on which it has come to belong. */
-void exchange_review(const struct group *group, struct exchange *exchange, uint32_t index);
-void exchange_review_all(const struct group *group, struct exchange *exchange);
+void allreduce_review(const struct comm *comm, struct allreduce *allreduce, uint32_t index);
+void allreduce_review_all(const struct comm *comm, struct allreduce *allreduce);
 
 /* exchange_inputs.c */
-bool inputs_have(const struct group *group, const struct exchange *exchange, uint32_t index);
-void inputs_drop(struct exchange *exchange);
+bool inputs_have(const struct comm *comm, const struct allreduce *allreduce, uint32_t index);
+void inputs_drop(struct allreduce *allreduce);
 
 /* exchange_wire.c. What is rounded holds a reference. */
-bool wire_rounds(const struct group *group, const struct exchange *exchange, uint32_t index);
-bool wire_is_rounded(const struct exchange *exchange, uint32_t index, struct span data);
-bool wire_round(struct group *group, const struct exchange *exchange, uint32_t index,
+bool bf16_applies(const struct comm *comm, const struct allreduce *allreduce, uint32_t index);
+bool bf16_is_encoded(const struct allreduce *allreduce, uint32_t index, struct span data);
+bool bf16_encode(struct comm *comm, const struct allreduce *allreduce, uint32_t index,
                 struct span chunk, struct span *rounded);
-void wire_restore(const struct exchange *exchange, uint32_t index, struct span rounded,
+void bf16_decode(const struct allreduce *allreduce, uint32_t index, struct span rounded,
                   struct span chunk);
 
 #endif

@@ -5,41 +5,41 @@
 #include "broker/exchange_state.h"
 
 /* How many of the chunk's first bytes may be rounded. */
-static uint64_t coarse_bytes(const struct exchange *exchange, uint32_t index)
+static uint64_t count_bf16_bytes(const struct allreduce *allreduce, uint32_t index)
 {
-    uint64_t offset = index * exchange->chunk_size;
-    uint64_t coarse = exchange->table.coarse;
-    return index >= exchange->dense_chunks
+    uint64_t offset = index * allreduce->chunk_size;
+    uint64_t bf16_bytes = allreduce->table.bf16_bytes;
+    return index >= allreduce->dense_chunks
                ? 0
-               : min_u64(coarse - min_u64(coarse, offset), exchange->chunk_size);
+               : min_u64(bf16_bytes - min_u64(bf16_bytes, offset), allreduce->chunk_size);
 }
 
-bool wire_rounds(const struct group *group, const struct exchange *exchange, uint32_t index)
+bool bf16_applies(const struct comm *comm, const struct allreduce *allreduce, uint32_t index)
 {
-    return group->seams.rounds && group->seats_count > 1 && coarse_bytes(exchange, index) > 0;
+    return comm->resources.wire_bf16 && comm->participants_count > 1 && count_bf16_bytes(allreduce, index) > 0;
 }
 
-bool wire_is_rounded(const struct exchange *exchange, uint32_t index, struct span data)
+bool bf16_is_encoded(const struct allreduce *allreduce, uint32_t index, struct span data)
 {
-    uint64_t coarse = coarse_bytes(exchange, index);
-    return coarse > 0 && data.size == chunk_of(exchange, exchange->data, index).size - coarse / 2;
+    uint64_t bf16_bytes = count_bf16_bytes(allreduce, index);
+    return bf16_bytes > 0 && data.size == chunk_of(allreduce, allreduce->data, index).size - bf16_bytes / 2;
 }
 
-bool wire_round(struct group *group, const struct exchange *exchange, uint32_t index,
+bool bf16_encode(struct comm *comm, const struct allreduce *allreduce, uint32_t index,
                 struct span chunk, struct span *rounded)
 {
-    uint64_t coarse = coarse_bytes(exchange, index);
-    if (!group_take_scratch(group, chunk.size - coarse / 2, rounded))
+    uint64_t bf16_bytes = count_bf16_bytes(allreduce, index);
+    if (!comm_take_scratch(comm, chunk.size - bf16_bytes / 2, rounded))
         return false;
-    kernels_best()->to_bf16(span_bytes(*rounded), span_bytes(chunk), coarse / sizeof(float));
-    memcpy(span_bytes(*rounded) + coarse / 2, span_bytes(chunk) + coarse, chunk.size - coarse);
+    kernels_best()->to_bf16(span_bytes(*rounded), span_bytes(chunk), bf16_bytes / sizeof(float));
+    memcpy(span_bytes(*rounded) + bf16_bytes / 2, span_bytes(chunk) + bf16_bytes, chunk.size - bf16_bytes);
     return true;
 }
 
-void wire_restore(const struct exchange *exchange, uint32_t index, struct span rounded,
+void bf16_decode(const struct allreduce *allreduce, uint32_t index, struct span rounded,
                   struct span chunk)
 {
-    uint64_t coarse = coarse_bytes(exchange, index);
-    kernels_best()->from_bf16(span_bytes(chunk), span_bytes(rounded), coarse / sizeof(float));
-    memcpy(span_bytes(chunk) + coarse, span_bytes(rounded) + coarse / 2, chunk.size - coarse);
+    uint64_t bf16_bytes = count_bf16_bytes(allreduce, index);
+    kernels_best()->from_bf16(span_bytes(chunk), span_bytes(rounded), bf16_bytes / sizeof(float));
+    memcpy(span_bytes(chunk) + bf16_bytes, span_bytes(rounded) + bf16_bytes / 2, chunk.size - bf16_bytes);
 }

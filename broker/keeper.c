@@ -17,7 +17,7 @@
 
 /* Undoes what Paceline's daemons set for themselves. */
 __attribute__((noreturn)) static void become_worker(char **program, const int outputs[2],
-                                                    int failure_fd, pid_t keeper)
+                                                    int failure_fd, pid_t subreaper)
 {
     sigset_t none;
     sigemptyset(&none);
@@ -25,7 +25,7 @@ __attribute__((noreturn)) static void become_worker(char **program, const int ou
     signal(SIGINT, SIG_DFL);
     sigprocmask(SIG_SETMASK, &none, NULL);
     setpgid(0, 0);
-    if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == keeper &&
+    if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == subreaper &&
         dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO) >= 0 &&
         dup2(outputs[0], STDOUT_FILENO) >= 0 && dup2(outputs[1], STDERR_FILENO) >= 0)
         execvp(program[0], program);
@@ -34,17 +34,17 @@ __attribute__((noreturn)) static void become_worker(char **program, const int ou
 }
 
 /* Sets the news' pid, and its exec_error if the program does not run. */
-static void start_worker(char **program, const int outputs[2], struct keeper_news *news)
+static void start_worker(char **program, const int outputs[2], struct subreaper_news *news)
 {
     int failure[2];
-    pid_t keeper = getpid();
+    pid_t subreaper = getpid();
     if (outputs[0] < 0 || outputs[1] < 0 || pipe2(failure, O_CLOEXEC) != 0) {
         news->exec_error = errno;
         return;
     }
     news->pid = fork();
     if (news->pid == 0)
-        become_worker(program, outputs, failure[1], keeper);
+        become_worker(program, outputs, failure[1], subreaper);
     int fork_error = news->pid < 0 ? errno : 0;
     close(failure[1]);
     if (read(failure[0], &news->exec_error, sizeof news->exec_error) != sizeof news->exec_error)
@@ -53,7 +53,7 @@ static void start_worker(char **program, const int outputs[2], struct keeper_new
 }
 
 /* Reaps whoever has ended. True once the worker has. */
-static bool reap(struct keeper_news *news)
+static bool reap(struct subreaper_news *news)
 {
     int status;
     for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
@@ -66,12 +66,12 @@ static bool reap(struct keeper_news *news)
 }
 
 /* Returns when the worker has ended or must end, or the broker has ended. */
-static void watch(int signals, struct keeper_news *news)
+static void watch(int signals, struct subreaper_news *news)
 {
     struct pollfd items[] = {{signals, POLLIN, 0}, {PARENT_FD, POLLIN, 0}};
-    struct store_guard guard = store_guard_new();
+    struct port_guard guard = port_guard_new();
     while (!reap(news)) {
-        int pause_ms = store_guard_look(&guard);
+        int pause_ms = port_guard_look(&guard);
         news->store_error = guard.refusal;
         if (news->store_error != 0)
             return;
@@ -88,27 +88,27 @@ static void watch(int signals, struct keeper_news *news)
     }
 }
 
-int keeper_main(const char *name, const char *log_path, char **program)
+int subreaper_main(const char *name, const char *log_path, char **program)
 {
-    struct keeper_news news = {0};
+    struct subreaper_news news = {0};
     int outputs[2];
     int signals = signals_open();
     fcntl(PARENT_FD, F_SETFD, FD_CLOEXEC);
     prctl(PR_SET_CHILD_SUBREAPER, 1);
-    struct relay *relay = relay_new(name, log_path, outputs);
+    struct log_forwarder *log_forwarder = log_forwarder_new(name, log_path, outputs);
     start_worker(program, outputs, &news);
     close(outputs[0]);
     close(outputs[1]);
-    relay_start(relay);
+    log_forwarder_start(log_forwarder);
     if (news.exec_error == 0) {
         send(PARENT_FD, &news, sizeof news, MSG_NOSIGNAL);
         watch(signals, &news);
     }
     end_descendants();
     /* The worker's own error is shown before anyone reports its death. */
-    relay_wait(relay, news.last_words, sizeof news.last_words);
+    log_forwarder_wait(log_forwarder, news.last_words, sizeof news.last_words);
     news.exited = true;
     send(PARENT_FD, &news, sizeof news, MSG_NOSIGNAL);
-    relay_free(relay);
+    log_forwarder_free(log_forwarder);
     return 0;
 }

@@ -2,17 +2,17 @@
  *
  * It adopts every descendant of the worker, and ends them all when the worker exits or the broker
  * dies, even by SIGKILL. It also passes on and logs the worker's output, so that a terminal that
- * has stopped reading blocks the worker and never the broker. Rank 0's keeper guards the
+ * has stopped reading blocks the worker and never the broker. Rank 0's subreaper guards the
  * MASTER_PORT (store_guard.h). */
-#ifndef PACE_KEEPER_H
-#define PACE_KEEPER_H
+#ifndef PACE_SUBREAPER_H
+#define PACE_SUBREAPER_H
 
 #include "common/base.h"
 
-#define KEEPER_COMMAND "internal-keeper"
+#define SUBREAPER_COMMAND "internal-keeper"
 
 /* Sent to the broker over a SOCK_SEQPACKET pair, which takes a signal's number as a byte back. */
-struct keeper_news {
+struct subreaper_news {
     int pid;
     bool exited;
     int status;      /* Of wait(). */
@@ -21,7 +21,7 @@ struct keeper_news {
     char last_words[400];
 };
 
-/* Runs `program`. Returns the keeper's exit status. */
-int keeper_main(const char *name, const char *log_path, char **program);
+/* Runs `program`. Returns the subreaper's exit status. */
+int subreaper_main(const char *name, const char *log_path, char **program);
 
 #endif

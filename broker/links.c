@@ -13,13 +13,13 @@ enum {
     /* Parts of the node's window. */
     LEAST_WINDOW_PART = 4,
     LEAST_BUDGET_PART = 32,
-    LARGEST_PIECE_PART = 16,
-    PIECES_IN_FLIGHT = 4,
-    /* Pieces may double the round trip, and add this much. */
+    LARGEST_FRAGMENT_PART = 16,
+    FRAGMENTS_IN_FLIGHT = 4,
+    /* Fragments may double the round trip, and add this much. */
     QUEUE_MS = 100,
-    /* A link's first piece is timed for its bare round trip. A new TCP connection needs several
+    /* A link's first fragment is timed for its bare round trip. A new TCP connection needs several
      * for a large one, and a queue that is sized by those would never drain to show the error. */
-    FIRST_PIECE = 1024,
+    FIRST_FRAGMENT = 1024,
     MESSAGE_COST = 512, /* So that empty messages are counted and bounded too. */
     PROBE_MS = 100,
     REPEAT_PAUSE_MS = 20,
@@ -127,27 +127,27 @@ bool link_has_room(const struct link *link)
     return in_flight(link) < link->window;
 }
 
-static bool is_untimed(const struct piece_budget *budget)
+static bool is_untimed(const struct fragment_budget *budget)
 {
     return budget->least_round_trip_ms == NEVER && budget->timed_count == 0;
 }
 
-uint64_t links_room_for_piece(const struct links *links, const struct link *link)
+uint64_t links_room_for_fragment(const struct links *links, const struct link *link)
 {
-    const struct piece_budget *budget = &link->budget;
+    const struct fragment_budget *budget = &link->budget;
     /* The rest of the window is always left to steps. */
     uint64_t allowed = min_u64(budget->in_flight, link->window - link->window / 4);
     uint64_t size =
-        min_u64(budget->in_flight / PIECES_IN_FLIGHT,
-                is_untimed(budget) ? FIRST_PIECE : node_window(links) / LARGEST_PIECE_PART);
-    /* If each small message earned a whole piece, quick steps would fill the window with pieces. */
+        min_u64(budget->in_flight / FRAGMENTS_IN_FLIGHT,
+                is_untimed(budget) ? FIRST_FRAGMENT : node_window(links) / LARGEST_FRAGMENT_PART);
+    /* If each small message earned a whole fragment, quick steps would fill the window with fragments. */
     return link_has_room(link) && (in_flight(link) < allowed || budget->earned >= size) ? size : 0;
 }
 
 static void charge(const struct links *links, struct link *link, const struct message *message)
 {
-    struct piece_budget *budget = &link->budget;
-    if (message->type != MSG_PIECE) {
+    struct fragment_budget *budget = &link->budget;
+    if (message->type != MSG_FRAGMENT) {
         budget->earned = min_u64(budget->earned + message->data.size, link->window / 2);
         return;
     }
@@ -163,7 +163,7 @@ static void charge(const struct links *links, struct link *link, const struct me
 /* What was in flight has taken one round trip, which gives the link's rate. */
 static void resize_budget(const struct links *links, struct link *link)
 {
-    struct piece_budget *budget = &link->budget;
+    struct fragment_budget *budget = &link->budget;
     if (budget->timed_count == 0 || link->acknowledged < budget->timed_count)
         return;
     uint64_t round_trip_ms = max_u64(1, now_of(links) - budget->timed_at_ms);
@@ -203,8 +203,8 @@ bool link_is_in_doubt(const struct link *link, uint64_t now_ms)
 static uint64_t cost_of(const struct message *message)
 {
     bool counted = message->type == MSG_PART || message->type == MSG_SUM ||
-                   message->type == MSG_LETTER ||
-                   (message->type == MSG_PIECE && message->data.size > 0);
+                   message->type == MSG_PACKET ||
+                   (message->type == MSG_FRAGMENT && message->data.size > 0);
     return counted ? MESSAGE_COST + message->data.size : 0;
 }
 
@@ -277,7 +277,7 @@ bool links_receive(const struct links *links, struct link *link, const struct me
     link->seen = max_u64(link->seen, envelope->sent);
     /* Credit queues behind our own data, so it is given early. */
     link->credit_due |= gap || message->type == MSG_PROBE ||
-                        (message->type == MSG_PIECE && link->seen > link->told) ||
+                        (message->type == MSG_FRAGMENT && link->seen > link->told) ||
                         link->seen - link->told >= link->window / 4;
     /* The peer may still count from an earlier relayed link, which this side has closed. */
     if (links->relayed)

@@ -1,6 +1,6 @@
 /* links.h: flow control and loss detection between brokers. Pure.
  *
- * Each envelope says how many bytes of chunks, letters and pieces its sender has `sent` on this
+ * Each envelope says how many bytes of chunks, packets and fragments its sender has `sent` on this
  * link under this plan, and the highest such count that it has `seen` from the other side. The
  * difference is held under a window. libzmq loses messages when it reconnects: the receiver then
  * finds a gap in the count and raises `losses`, and the sender repeats whatever may still be
@@ -10,7 +10,7 @@
  * An idle link still carries a message now and then, so silence means that it is broken. On a slow
  * link one message can take many seconds, so any byte of it counts as a sign of life.
  *
- * Pieces of a transfer give way to steps. Alone, they keep only enough in flight to fill the link,
+ * Fragments of a transfer give way to steps. Alone, they keep only enough in flight to fill the link,
  * so that a step finds a short queue. On a link that steps fill, they get half.
  *
  * An envelope also has its sender's clock, `at_us`, and the recent mean `lag_us` of what came the
@@ -27,12 +27,12 @@ struct arrivals {
     double lag_us; /* Each message's, times its bytes. */
 };
 
-/* How much of a link is for the pieces of transfers. */
-struct piece_budget {
-    uint64_t in_flight; /* Pieces go while less than this is, */
+/* How much of a link is for the fragments of transfers. */
+struct fragment_budget {
+    uint64_t in_flight; /* Fragments go while less than this is, */
     uint64_t earned;    /* and beyond that as many bytes as other messages have had. */
     uint64_t least_round_trip_ms;
-    /* The piece whose round trip is being timed. Its count is 0 if there is none. */
+    /* The fragment whose round trip is being timed. Its count is 0 if there is none. */
     uint64_t timed_count, timed_in_flight, timed_at_ms;
 };
 
@@ -46,7 +46,7 @@ struct link {
     uint64_t probe_at_ms;      /* 0 while nothing is outstanding. */
     uint64_t unheard_since_ms; /* Since the peer says that it does not hear us, or 0. */
     uint64_t needed_at_ms;     /* Of a relayed link: when a transfer last used it. */
-    struct piece_budget budget;
+    struct fragment_budget budget;
     bool used;  /* Since `ping_at_ms` last came. */
     bool heard; /* Ever. Until then, `heard_at_ms` is when it was made. */
     uint64_t ping_at_ms, heard_at_ms, dialled_at_ms;
@@ -57,7 +57,7 @@ struct link {
 
 struct links {
     struct outbox *outbox;
-    struct envelope self; /* The epoch, sender, plan and time of what is sent. */
+    struct envelope self; /* The job id, sender, plan and time of what is sent. */
     bool relayed;         /* They go through the coordinator, and belong to no plan. */
     uint64_t node_window; /* For all links together. 0 for the usual. */
     struct link *items;
@@ -78,8 +78,8 @@ void links_close(struct links *links, struct link *link);
 
 bool link_has_room(const struct link *link);
 
-/* The size of the piece of a transfer that may be sent now, or 0. */
-uint64_t links_room_for_piece(const struct links *links, const struct link *link);
+/* The size of the fragment of a transfer that may be sent now, or 0. */
+uint64_t links_room_for_fragment(const struct links *links, const struct link *link);
 
 /* Bytes have come from the peer. The envelope is NULL if they are not yet a whole message. */
 void link_hear(struct link *link, const struct envelope *envelope, uint64_t now_ms);
@@ -87,7 +87,7 @@ void link_hear(struct link *link, const struct envelope *envelope, uint64_t now_
 /* For how long nothing has got through in one of the two directions. */
 uint64_t link_broken_ms(const struct link *link, uint64_t now_ms);
 
-/* Whether the peer has been silent for longer than a sound link ever is, or has yet to speak. */
+/* Whether the peer has been silent for longer than a intact link ever is, or has yet to speak. */
 bool link_is_in_doubt(const struct link *link, uint64_t now_ms);
 
 /* Fills in the envelope. */

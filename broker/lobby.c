@@ -12,50 +12,50 @@
 
 enum { SPARE_PLACES = 8 };
 
-bool lobby_open(struct lobby *lobby, uint32_t workers, struct error *error)
+bool worker_listener_open(struct worker_listener *worker_listener, uint32_t workers, struct error *error)
 {
     struct sockaddr_un address;
-    *lobby = (struct lobby){.callers_count = workers * LINK_ROLES + SPARE_PLACES};
-    lobby->callers = must_alloc(lobby->callers_count, sizeof(struct channel *));
-    snprintf(lobby->name, sizeof lobby->name, "paceline-%016" PRIx64, random_id());
-    socklen_t length = channel_address(lobby->name, &address);
-    lobby->listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    return (lobby->listener >= 0 &&
-            bind(lobby->listener, (struct sockaddr *)&address, length) == 0 &&
-            listen(lobby->listener, (int)lobby->callers_count) == 0) ||
+    *worker_listener = (struct worker_listener){.callers_count = workers * CHANNEL_ROLES + SPARE_PLACES};
+    worker_listener->callers = xcalloc(worker_listener->callers_count, sizeof(struct channel *));
+    snprintf(worker_listener->name, sizeof worker_listener->name, "paceline-%016" PRIx64, random_id());
+    socklen_t length = channel_address(worker_listener->name, &address);
+    worker_listener->listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    return (worker_listener->listener >= 0 &&
+            bind(worker_listener->listener, (struct sockaddr *)&address, length) == 0 &&
+            listen(worker_listener->listener, (int)worker_listener->callers_count) == 0) ||
            FAIL(error, "cannot make a socket for the workers: %s", strerror(errno));
 }
 
-void lobby_close(struct lobby *lobby)
+void worker_listener_close(struct worker_listener *worker_listener)
 {
-    EACH (caller, lobby, callers)
+    EACH (caller, worker_listener, callers)
         channel_free(*caller);
-    if (lobby->listener >= 0)
-        close(lobby->listener);
-    free(lobby->callers);
+    if (worker_listener->listener >= 0)
+        close(worker_listener->listener);
+    free(worker_listener->callers);
 }
 
 /* An abstract socket has no permissions, so the caller's user is checked here. */
-struct channel **lobby_accept(struct lobby *lobby)
+struct channel **worker_listener_accept(struct worker_listener *worker_listener)
 {
     struct ucred peer;
     socklen_t size = sizeof peer;
-    int fd = accept4(lobby->listener, NULL, NULL, SOCK_CLOEXEC);
+    int fd = accept4(worker_listener->listener, NULL, NULL, SOCK_CLOEXEC);
     if (fd < 0)
         return NULL;
-    struct channel **place = &lobby->callers[lobby->next_place % lobby->callers_count];
+    struct channel **place = &worker_listener->callers[worker_listener->next_place % worker_listener->callers_count];
     if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
         (peer.uid != geteuid() && geteuid() != 0)) {
         close(fd);
         return place;
     }
-    lobby->next_place++;
+    worker_listener->next_place++;
     channel_free(*place);
-    *place = must(channel_new(fd));
+    *place = or_abort(channel_new(fd));
     return place;
 }
 
-struct channel *lobby_hear(struct channel **caller, struct message **messages)
+struct channel *worker_listener_hear(struct channel **caller, struct message **messages)
 {
     struct error error;
     struct channel *channel = *caller;
@@ -71,17 +71,17 @@ struct channel *lobby_hear(struct channel **caller, struct message **messages)
               state == CHANNEL_BROKEN ? ": " : "", state == CHANNEL_BROKEN ? error.text : "");
     messages_clear(messages);
     /* A worker of another version learns ours from any answer. */
-    lobby_turn_away(channel, error.text);
+    worker_listener_turn_away(channel, error.text);
     return NULL;
 }
 
-void lobby_turn_away(struct channel *caller, const char *reason)
+void worker_listener_turn_away(struct channel *caller, const char *reason)
 {
     struct outbox outbox = {0};
     struct error error;
     outbox_send(&outbox, TO_WORKER, 0,
                 &(struct message){MSG_END, .end = {END_REFUSED, .reason = reason}});
-    if (channel_send(caller, must(outbox.actions), &error))
+    if (channel_send(caller, or_abort(outbox.actions), &error))
         channel_flush(caller, false, &error);
     outbox_clear(&outbox);
     channel_free(caller);

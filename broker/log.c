@@ -14,30 +14,30 @@ struct budget {
 
 enum { USUAL_RESULTS = 4, MOST_RESULTS = 256 };
 
-static int by_step(const struct log_entry *a, const struct log_entry *b)
+static int by_step(const struct logged_result *a, const struct logged_result *b)
 {
-    return a->result.name.step < b->result.name.step ? -1 : 1;
+    return a->result.version.step < b->result.version.step ? -1 : 1;
 }
 
-void log_add(struct log *log, struct result result, struct span data, struct span rows)
+void result_log_add(struct log *log, struct result result, struct span data, struct span rows)
 {
-    if (log_find(log, result.name.step) != NULL)
+    if (result_log_find(log, result.version.step) != NULL)
         return;
-    struct log_entry *entry = must_alloc(1, sizeof *entry);
-    *entry = (struct log_entry){.result = result, .data = span_ref(data), .rows = span_ref(rows)};
+    struct logged_result *entry = xcalloc(1, sizeof *entry);
+    *entry = (struct logged_result){.result = result, .data = span_ref(data), .rows = span_ref(rows)};
     DL_INSERT_INORDER(log->entries, entry, by_step);
     log->count++;
     log->bytes += data.size + rows.size;
 }
 
-const struct log_entry *log_find(const struct log *log, uint64_t step)
+const struct logged_result *result_log_find(const struct log *log, uint64_t step)
 {
-    struct log_entry *entry;
-    DL_SEARCH_SCALAR(log->entries, entry, result.name.step, step);
+    struct logged_result *entry;
+    DL_SEARCH_SCALAR(log->entries, entry, result.version.step, step);
     return entry;
 }
 
-static void drop(struct log *log, struct log_entry *entry)
+static void drop(struct log *log, struct logged_result *entry)
 {
     DL_DELETE(log->entries, entry);
     log->count--;
@@ -47,12 +47,12 @@ static void drop(struct log *log, struct log_entry *entry)
     free(entry);
 }
 
-uint64_t log_first_gap(const struct log *log, uint64_t after, uint64_t last)
+uint64_t result_log_first_gap(const struct log *log, uint64_t after, uint64_t last)
 {
-    const struct log_entry *entry;
+    const struct logged_result *entry;
     uint64_t next = after + 1;
     DL_FOREACH (log->entries, entry)
-        next += entry->result.name.step == next;
+        next += entry->result.version.step == next;
     return next <= last ? next : 0;
 }
 
@@ -66,14 +66,14 @@ static struct budget budget_while_wanted(const struct log *log)
     return (struct budget){USUAL_RESULTS, MOST_RESULTS, 4 * usual_bytes(log)};
 }
 
-uint64_t log_capacity(const struct log *log)
+uint64_t result_log_capacity(const struct log *log)
 {
     struct budget budget = budget_while_wanted(log);
     uint64_t fitting = log->bytes == 0 ? NEVER : budget.bytes * log->count / log->bytes;
     return max_u64(budget.always, min_u64(budget.at_most, fitting));
 }
 
-void log_trim(struct log *log, uint64_t wanted_after, enum log_readers readers)
+void result_log_trim(struct log *log, uint64_t wanted_after, enum log_readers readers)
 {
     /* Whoever has contributed to a result has applied the one before. A node that is not in the
      * plan needs a copy of the state once it has missed more than the log holds. */
@@ -83,7 +83,7 @@ void log_trim(struct log *log, uint64_t wanted_after, enum log_readers readers)
     const struct budget while_wanted = budget_while_wanted(log);
     while (log->entries != NULL) {
         const struct budget *budget =
-            log->entries->result.name.step > wanted_after ? &while_wanted : &usual;
+            log->entries->result.version.step > wanted_after ? &while_wanted : &usual;
         if (log->count <= budget->always ||
             (log->count <= budget->at_most && log->bytes <= budget->bytes))
             return;
@@ -91,16 +91,16 @@ void log_trim(struct log *log, uint64_t wanted_after, enum log_readers readers)
     }
 }
 
-void log_purge(struct log *log, const struct lineage *lineage)
+void result_log_purge(struct log *log, const struct lineage *lineage)
 {
-    struct log_entry *entry;
-    struct log_entry *following;
+    struct logged_result *entry;
+    struct logged_result *following;
     DL_FOREACH_SAFE (log->entries, entry, following)
-        if (!lineage_holds(lineage, entry->result.name))
+        if (!lineage_contains(lineage, entry->result.version))
             drop(log, entry);
 }
 
-void log_clear(struct log *log)
+void result_log_clear(struct log *log)
 {
-    log_purge(log, &(struct lineage){0});
+    result_log_purge(log, &(struct lineage){0});
 }

@@ -44,9 +44,9 @@ bool master_open(struct master *master, uint16_t port, struct error *error)
     *master = (struct master){port, -1, -1};
     if (port != 0)
         return true;
-    master->keeper = bind_everywhere(0);
-    if (master->keeper < 0 ||
-        getsockname(master->keeper, (struct sockaddr *)&bound, &(socklen_t){sizeof bound}) != 0)
+    master->reservation = bind_everywhere(0);
+    if (master->reservation < 0 ||
+        getsockname(master->reservation, (struct sockaddr *)&bound, &(socklen_t){sizeof bound}) != 0)
         return FAIL(error, "cannot find a free port for MASTER_PORT: %s; give --master-port",
                     strerror(errno));
     master->port = ntohs(bound.sin6_port);
@@ -62,7 +62,7 @@ void close_socket(int *fd)
 
 void master_close(struct master *master)
 {
-    close_socket(&master->keeper);
+    close_socket(&master->reservation);
     close_socket(&master->stand_in);
 }
 

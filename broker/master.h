@@ -7,7 +7,7 @@
 
 struct master {
     uint16_t port;
-    int keeper, stand_in; /* Sockets, or -1. */
+    int reservation, stand_in; /* Sockets, or -1. */
 };
 
 /* Keeps a free port from other programs, unless `port` names one. */

@@ -27,21 +27,21 @@ enum {
     WATCH_MS = HEARTBEAT_MS / 2,
 };
 
-enum { ITEM_SIGNALS, ITEM_COORD, ITEM_RELAY, ITEM_PEERS, ITEM_DOOR, FIXED_ITEMS };
+enum { ITEM_SIGNALS, ITEM_COORD, ITEM_RELAY, ITEM_PEERS, ITEM_AUTH, FIXED_ITEMS };
 
 struct node {
     const struct node_options *options;
     int signals;
     uint64_t incarnation;
     struct net *net;
-    struct place place;
+    struct endpoint endpoint;
     struct net_socket *coord;
     struct net_socket *relay; /* NULL until it is needed. */
     struct lookup *coord_lookup;
     struct peers peers;
     struct master master;
     bool master_used;
-    struct outputs outputs;
+    struct debug_requests debug_requests;
     struct children *children;
     struct outbox outbox;
     struct broker *broker;
@@ -65,7 +65,7 @@ static bool next_incarnation(const char *dir, uint64_t *incarnation, struct erro
 static bool dial_coord(struct node *node, struct error *error)
 {
     struct net_socket *socket = net_dial(
-        node->net, (struct callee){NET_CONTROL, &node->place.coord, node->incarnation}, error);
+        node->net, (struct dial_options){NET_CONTROL, &node->endpoint.coord, node->incarnation}, error);
     if (socket == NULL)
         return false;
     net_close(node->coord);
@@ -80,7 +80,7 @@ static void send_relayed(struct node *node, const struct action *action)
     struct error error;
     if (node->relay == NULL)
         node->relay = net_dial(node->net,
-                               (struct callee){NET_CONTROL, &node->place.coord,
+                               (struct dial_options){NET_CONTROL, &node->endpoint.coord,
                                                relay_id(node->incarnation), .relays = true},
                                &error);
     if (node->relay != NULL)
@@ -116,7 +116,7 @@ static void perform(struct node *node, const struct action *action)
         break;
     case DO_EXIT:
         if (action_text(action) != NULL && !node->options->supervised)
-            say("the job failed: %s", text_tamed(action_text(action)).text);
+            say("the job failed: %s", text_sanitized(action_text(action)).text);
         /* `paceline run` restarts a node that has failed, but not one whose job has. */
         node->exit_status =
             action_text(action) != NULL && node->options->supervised ? 0 : (int)action->target;
@@ -124,7 +124,7 @@ static void perform(struct node *node, const struct action *action)
     case DO_START_WORKER: {
         struct launch launch = broker_launch(node->broker, (uint32_t)action->target);
         children_start_worker(node->children, (uint32_t)action->target, &launch,
-                              &node->place.coord);
+                              &node->endpoint.coord);
         break;
     }
     default:
@@ -153,7 +153,7 @@ static void read_coord(struct node *node)
             return;
         }
         if (arrival.message != NULL && arrival.message->type == MSG_ASK_OUTPUT)
-            outputs_answer(&node->outputs, &arrival.message->ask_output, node->coord);
+            debug_requests_answer(&node->debug_requests, &arrival.message->ask_output, node->coord);
         else if (arrival.message != NULL && arrival.message->type == MSG_ASK_TRACE)
             traces_answer(node->broker, &arrival.message->ask_trace, node->coord);
         else if (arrival.message != NULL)
@@ -175,7 +175,7 @@ static void read_relay(struct node *node)
 static void read_peers(struct node *node)
 {
     struct arrival arrival;
-    for (int i = 0; i < BURST && net_receive(node->place.listener, &arrival); i++) {
+    for (int i = 0; i < BURST && net_receive(node->endpoint.listener, &arrival); i++) {
         if (arrival.message != NULL && arrival.message->type != MSG_PADDING) {
             step(node, &(struct broker_event){ON_PEER_MESSAGE, .message = arrival.message});
             peers_on_arrival(&node->peers, &arrival);
@@ -199,7 +199,7 @@ static void watch_master(struct node *node)
     if (node->master_used || node->options->workers == 0)
         return;
     node->master_used =
-        master_is_used(&node->master, broker_has_lost_master(node->broker), node->place.bound.host);
+        master_is_used(&node->master, broker_has_lost_master(node->broker), node->endpoint.bound.host);
     if (node->master_used)
         step(node, &(struct broker_event){.kind = ON_MASTER_USED});
 }
@@ -214,17 +214,17 @@ static void follow_names(struct node *node)
 {
     struct error error;
     peers_follow_names(&node->peers);
-    if (!lookup_has_moved(&node->coord_lookup, &node->place.coord))
+    if (!lookup_has_moved(&node->coord_lookup, &node->endpoint.coord))
         return;
     say("%s: %s is now at %s", node->options->name, node->options->coord.host,
-        node->place.coord.host);
+        node->endpoint.coord.host);
     dial_coord(node, &error);
 }
 
 static void serve(struct node *node)
 {
     zmq_pollitem_t *items =
-        must_alloc(FIXED_ITEMS + children_max_poll_items(node->children), sizeof *items);
+        xcalloc(FIXED_ITEMS + children_max_poll_items(node->children), sizeof *items);
     uint64_t return_at_ms = 0;
     uint64_t watch_at_ms = 0;
     while (node->exit_status < 0) {
@@ -232,8 +232,8 @@ static void serve(struct node *node)
         items[ITEM_SIGNALS] = (zmq_pollitem_t){.fd = node->signals, .events = ZMQ_POLLIN};
         items[ITEM_COORD] = net_poll_item(node->coord);
         items[ITEM_RELAY] = net_poll_item(node->relay);
-        items[ITEM_PEERS] = net_poll_item(node->place.listener);
-        items[ITEM_DOOR] = net_door_item(node->place.listener);
+        items[ITEM_PEERS] = net_poll_item(node->endpoint.listener);
+        items[ITEM_AUTH] = net_auth_item(node->endpoint.listener);
         size_t count = children_poll_items(node->children, items + FIXED_ITEMS, &pending);
         net_poll(items, FIXED_ITEMS + count, pending ? 0 : node->wake_at_ms);
 
@@ -244,8 +244,8 @@ static void serve(struct node *node)
         children_handle(node->children, items + FIXED_ITEMS, count);
         if (items[ITEM_PEERS].revents != 0)
             read_peers(node);
-        if (items[ITEM_DOOR].revents != 0)
-            net_serve_door(node->place.listener);
+        if (items[ITEM_AUTH].revents != 0)
+            net_serve_auth(node->endpoint.listener);
         if (items[ITEM_SIGNALS].revents != 0)
             read_signals(node);
         uint64_t now = clock_now_ms();
@@ -271,13 +271,13 @@ static int open_node(struct node *node, struct error *error)
         !folder_make(path_format("%s/" LOGS_FOLDER, options->dir).text, error) ||
         !next_incarnation(options->dir, &node->incarnation, error))
         return EXIT_FAILED;
-    int status = place_find(&node->place, options, node->net, node->signals, error);
+    int status = endpoint_find(&node->endpoint, options, node->net, node->signals, error);
     if (status >= 0)
         return status;
     if (!dial_coord(node, error) || !master_open(&node->master, options->master_port, error) ||
         (node->children = children_new(options, (struct event_sink){step, node}, error)) == NULL)
         return EXIT_FAILED;
-    node->outputs = (struct outputs){options, node->children};
+    node->debug_requests = (struct debug_requests){options, node->children};
     return -1;
 }
 
@@ -291,19 +291,19 @@ int node_main(const struct node_options *options)
     mallopt(M_TRIM_THRESHOLD, 128 * MIB);
     mallopt(M_TOP_PAD, 8 * MIB);
     node.net = net_new(options->key);
-    node.peers = (struct peers){node.net, &node.place};
+    node.peers = (struct peers){node.net, &node.endpoint};
     node.exit_status = open_node(&node, &error);
     if (node.exit_status < 0) {
-        struct summer *summer = threads_new(usable_cores());
+        struct reducer *reducer = reduce_pool_new(usable_cores());
         node.broker =
             broker_new(&(struct broker_config){.name = options->name,
-                                               .address = node.place.advertised.text,
-                                               .token = node.place.token,
+                                               .address = node.endpoint.advertised.text,
+                                               .token = node.endpoint.token,
                                                .incarnation = node.incarnation,
                                                .pid = (uint32_t)getpid(),
                                                .workers = options->workers,
                                                .shared_memory = true,
-                                               .summer = summer,
+                                               .reducer = reducer,
                                                .memory = usable_memory(),
                                                .memory_available = machine_memory_available,
                                                .master_port = node.master.port,
@@ -314,15 +314,15 @@ int node_main(const struct node_options *options)
         traces_leave(node.broker, options->dir);
         children_free(node.children);
         broker_free(node.broker);
-        threads_free(summer);
+        reduce_pool_free(reducer);
     } else if (node.exit_status > 0) {
         say("%s", error.text);
     }
-    outputs_clear(&node.outputs);
+    debug_requests_clear(&node.debug_requests);
     lookup_drop(&node.coord_lookup);
     peers_clear(&node.peers);
     master_close(&node.master);
-    net_close(node.place.listener);
+    net_close(node.endpoint.listener);
     net_close(node.relay);
     net_close(node.coord);
     net_free(node.net);

@@ -16,13 +16,13 @@
 /* A client that has not asked for this long has gone. */
 enum { ABANDONED_MS = 2000 };
 
-static void send_log(const struct outputs *outputs, struct output answer, struct net_socket *coord)
+static void send_log(const struct debug_requests *debug_requests, struct output answer, struct net_socket *coord)
 {
     struct error error = {"there is no such worker"};
     char *text = NULL;
     if (strchr(answer.name, '/') == NULL)
         text = file_tail(
-            path_format("%s/" LOGS_FOLDER "/%s.log", outputs->options->dir, answer.name).text,
+            path_format("%s/" LOGS_FOLDER "/%s.log", debug_requests->options->dir, answer.name).text,
             MAX_OUTPUT, &error);
     answer.text = text;
     answer.error = text == NULL ? error.text : NULL;
@@ -32,10 +32,10 @@ static void send_log(const struct outputs *outputs, struct output answer, struct
 
 /* A Python worker locks this file, and writes its stack there on a signal that is otherwise
  * ignored. See python/paceline/_stack.py. */
-static void send_stack(const struct outputs *outputs, struct output answer, bool asked,
+static void send_stack(const struct debug_requests *debug_requests, struct output answer, bool asked,
                        struct net_socket *coord)
 {
-    struct path folder = path_format("%s/" LOGS_FOLDER, outputs->options->dir);
+    struct path folder = path_format("%s/" LOGS_FOLDER, debug_requests->options->dir);
     struct path name = path_format("%s" STACK_SUFFIX, answer.name);
     struct path path = path_format("%s/%s", folder.text, name.text);
     struct error error = {"it is not running, or is not a Python program that has imported "
@@ -53,21 +53,21 @@ static void send_stack(const struct outputs *outputs, struct output answer, bool
     free(text);
 }
 
-void outputs_clear(struct outputs *outputs)
+void debug_requests_clear(struct debug_requests *debug_requests)
 {
-    if (outputs->checkup.text != NULL && outputs->checkup.fd >= 0)
-        close(outputs->checkup.fd);
-    free(outputs->checkup.text);
-    outputs->checkup = (struct checkup){0};
+    if (debug_requests->checkup.text != NULL && debug_requests->checkup.fd >= 0)
+        close(debug_requests->checkup.fd);
+    free(debug_requests->checkup.text);
+    debug_requests->checkup = (struct checkup){0};
 }
 
 /* In a process of its own, since it blocks, and loads the GPUs' driver. */
-static bool begin_checkup(struct outputs *outputs, uint64_t client, struct error *error)
+static bool begin_checkup(struct debug_requests *debug_requests, uint64_t client, struct error *error)
 {
-    const struct node_options *options = outputs->options;
+    const struct node_options *options = debug_requests->options;
     struct strings arguments = {0};
     int ends[2];
-    outputs_clear(outputs);
+    debug_requests_clear(debug_requests);
     if (pipe2(ends, O_CLOEXEC) != 0)
         return FAIL(error, "cannot make a pipe: %s; raise the limit on open files",
                     strerror(errno));
@@ -78,12 +78,12 @@ static bool begin_checkup(struct outputs *outputs, uint64_t client, struct error
     if (options->gpus.items_count > 0)
         strings_add(&arguments, "--gpus=all");
     bool ok = children_start_helper(
-        outputs->children, &(struct spawn){&arguments, .out = ends[1], .dies_with_parent = true},
+        debug_requests->children, &(struct spawn){&arguments, .out = ends[1], .dies_with_parent = true},
         error);
     strings_clear(&arguments);
     close(ends[1]);
     fcntl(ends[0], F_SETFL, O_NONBLOCK);
-    outputs->checkup = (struct checkup){ok ? client : 0, ends[0], must_format("%s", "")};
+    debug_requests->checkup = (struct checkup){ok ? client : 0, ends[0], xformat("%s", "")};
     return ok;
 }
 
@@ -92,20 +92,20 @@ static void read_checkup(struct checkup *checkup)
     char block[4096];
     ssize_t got = 1;
     while (checkup->fd >= 0 && (got = read(checkup->fd, block, sizeof block)) > 0)
-        must_replace(&checkup->text, "%s%.*s", checkup->text, (int)got, block);
+        xreplace(&checkup->text, "%s%.*s", checkup->text, (int)got, block);
     if (got == 0) {
         close(checkup->fd);
         checkup->fd = -1;
     }
 }
 
-static void send_checkup(struct outputs *outputs, struct output answer, struct net_socket *coord)
+static void send_checkup(struct debug_requests *debug_requests, struct output answer, struct net_socket *coord)
 {
-    struct checkup *checkup = &outputs->checkup;
+    struct checkup *checkup = &debug_requests->checkup;
     struct error error;
     bool is_free = checkup->client == 0 || clock_now_ms() > checkup->asked_at_ms + ABANDONED_MS;
     if (checkup->client != answer.client && is_free &&
-        !begin_checkup(outputs, answer.client, &error))
+        !begin_checkup(debug_requests, answer.client, &error))
         answer.error = error.text;
     answer.pending = answer.error != error.text;
     if (checkup->client == answer.client) {
@@ -117,13 +117,13 @@ static void send_checkup(struct outputs *outputs, struct output answer, struct n
     net_send_message(coord, 0, &(struct message){MSG_OUTPUT, .output = answer});
 }
 
-void outputs_answer(struct outputs *outputs, const struct output *request, struct net_socket *coord)
+void debug_requests_answer(struct debug_requests *debug_requests, const struct output *request, struct net_socket *coord)
 {
     struct output answer = {request->client, request->name, .kind = request->kind};
     if (request->kind == OUTPUT_LOG)
-        send_log(outputs, answer, coord);
+        send_log(debug_requests, answer, coord);
     else if (request->kind == OUTPUT_STACK)
-        send_stack(outputs, answer, request->pending, coord);
+        send_stack(debug_requests, answer, request->pending, coord);
     else if (request->client != 0)
-        send_checkup(outputs, answer, coord);
+        send_checkup(debug_requests, answer, coord);
 }

@@ -1,7 +1,7 @@
 /* outputs.h: answers to the text that clients ask a node for, through the coordinator. They concern
  * files and processes only, so the broker never sees them. */
-#ifndef PACE_OUTPUTS_H
-#define PACE_OUTPUTS_H
+#ifndef PACE_DEBUG_REQUESTS_H
+#define PACE_DEBUG_REQUESTS_H
 
 #include "broker/children.h"
 #include "common/net.h"
@@ -14,14 +14,14 @@ struct checkup {
     uint64_t asked_at_ms;
 };
 
-struct outputs {
+struct debug_requests {
     const struct node_options *options;
     struct children *children;
     struct checkup checkup; /* Zeroed before the first. */
 };
 
-void outputs_answer(struct outputs *outputs, const struct output *request,
+void debug_requests_answer(struct debug_requests *debug_requests, const struct output *request,
                     struct net_socket *coord);
-void outputs_clear(struct outputs *outputs);
+void debug_requests_clear(struct debug_requests *debug_requests);
 
 #endif

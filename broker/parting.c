@@ -21,34 +21,34 @@ enum {
 
 static bool node_must_save(const struct broker *broker)
 {
-    return broker->draining && !broker->guide->dismissed &&
+    return broker->draining && !broker->last_reply->dismissed &&
            (broker_coord_is_silent(broker) ||
             broker->now_ms + LAST_CHANCE_MS >= broker->leave_at_ms);
 }
 
-bool parting_holds_back(const struct broker *broker, const struct worker *worker)
+bool exit_save_holds_back(const struct broker *broker, const struct worker *worker)
 {
-    return node_must_save(broker) || (worker->trainee.retiring && broker_coord_is_silent(broker));
+    return node_must_save(broker) || (worker->session.retiring && broker_coord_is_silent(broker));
 }
 
-uint64_t parting_saved_step(const struct broker *broker)
+uint64_t locally_saved_step(const struct broker *broker)
 {
-    struct state_name parted = broker->parting.state;
-    return max_u64(saves_published_step(broker),
-                   lineage_holds(&broker->plan->lineage, parted) ? parted.step : 0);
+    struct state_version parted = broker->exit_save.state;
+    return max_u64(saves_committed_step(broker),
+                   lineage_contains(&broker->plan->lineage, parted) ? parted.step : 0);
 }
 
-bool parting_lacks_saver(const struct broker *broker)
+bool exit_save_lacks_saver(const struct broker *broker)
 {
     return node_must_save(broker) && plan_has_servers(broker->plan) &&
-           !job_has_ended(broker->plan->outcome) && broker->head > parting_saved_step(broker);
+           !job_has_ended(broker->plan->outcome) && broker->head > locally_saved_step(broker);
 }
 
 static bool is_being_written(const struct broker *broker)
 {
     const struct open_share *share;
-    DL_FOREACH (broker->saves.fresh, share)
-        if (save_is_parting(share->id.save))
+    DL_FOREACH (broker->saves.pending, share)
+        if (is_exit_save(share->id.save))
             return true;
     return false;
 }
@@ -57,190 +57,190 @@ static bool is_being_written(const struct broker *broker)
 static bool may_begin(const struct broker *broker, const struct worker *asker)
 {
     EACH (worker, broker, workers)
-        if (worker != asker && broker->now_ms < worker->trainee.parting_until_ms)
+        if (worker != asker && broker->now_ms < worker->session.exit_save_until_ms)
             return false;
-    return !is_being_written(broker) || broker->depots[DEPOT_NODE].problem != NULL;
+    return !is_being_written(broker) || broker->storages[STORAGE_NODE].problem != NULL;
 }
 
-static struct share_id begin(struct broker *broker, struct worker *worker, struct state_name state)
+static struct share_id begin(struct broker *broker, struct worker *worker, struct state_version state)
 {
-    worker->trainee.parting_until_ms = broker->now_ms + COPY_MS;
-    return (struct share_id){parting_save_id(broker->plan->series, state), 0, 1};
+    worker->session.exit_save_until_ms = broker->now_ms + COPY_MS;
+    return (struct share_id){exit_save_id(broker->plan->run_id, state), 0, 1};
 }
 
-struct state_name parting_withheld(const struct worker *worker)
+struct state_version exit_save_withheld(const struct worker *worker)
 {
-    return worker->withheld == NULL ? (struct state_name){0}
+    return worker->withheld == NULL ? (struct state_version){0}
                                     : worker->withheld->snapshot.save.state;
 }
 
-void parting_withhold(struct broker *broker, struct worker *worker, struct message *snapshot)
+void exit_save_withhold(struct broker *broker, struct worker *worker, struct message *snapshot)
 {
-    worker->trainee.parting_until_ms = 0;
-    parting_settle_withheld(broker, worker, false);
-    if (!names_equal(worker->trainee.not_finite, snapshot->snapshot.save.state))
+    worker->session.exit_save_until_ms = 0;
+    exit_save_settle_withheld(broker, worker, false);
+    if (!versions_equal(worker->session.not_finite, snapshot->snapshot.save.state))
         worker->withheld = message_ref(snapshot);
-    report_soon(broker);
+    heartbeat_soon(broker);
 }
 
-static bool is_worth_saving(const struct broker *broker, struct state_name state)
+static bool is_worth_saving(const struct broker *broker, struct state_version state)
 {
-    return state.step > parting_saved_step(broker) &&
-           (broker->plan->base.plan == 0 || lineage_holds(&broker->plan->lineage, state));
+    return state.step > locally_saved_step(broker) &&
+           (broker->plan->base.plan == 0 || lineage_contains(&broker->plan->lineage, state));
 }
 
-void parting_settle_withheld(struct broker *broker, struct worker *worker, bool accepted)
+void exit_save_settle_withheld(struct broker *broker, struct worker *worker, bool accepted)
 {
     struct message *snapshot = worker->withheld;
-    if (accepted && is_worth_saving(broker, parting_withheld(worker)) &&
-        parting_on_snapshot(broker, worker, snapshot->snapshot, true))
+    if (accepted && is_worth_saving(broker, exit_save_withheld(worker)) &&
+        exit_save_on_snapshot(broker, worker, snapshot->snapshot, true))
         saves_on_snapshot(broker, snapshot);
     message_unref(snapshot);
     worker->withheld = NULL;
 }
 
 /* One such copy is enough for all of the node's workers that are in doubt. */
-static bool is_withheld(const struct broker *broker, struct state_name state)
+static bool is_withheld(const struct broker *broker, struct state_version state)
 {
     EACH (worker, broker, workers)
-        if (names_equal(parting_withheld(worker), state))
+        if (versions_equal(exit_save_withheld(worker), state))
             return true;
     return false;
 }
 
-void parting_on_secure(struct broker *broker, struct worker *worker, const struct secure *request)
+void exit_save_on_secure(struct broker *broker, struct worker *worker, const struct secure *request)
 {
-    worker->trainee.securing = request->serial;
-    worker->trainee.withholds = request->withhold;
-    worker->trainee.securing_since_ms = broker->now_ms;
-    worker->trainee.has_verdict = false;
-    report_soon(broker);
+    worker->session.securing = request->serial;
+    worker->session.withholds = request->withhold;
+    worker->session.securing_since_ms = broker->now_ms;
+    worker->session.has_verdict = false;
+    heartbeat_soon(broker);
 }
 
-void parting_on_verdict(struct broker *broker, const struct secure *verdict)
+void exit_save_on_verdict(struct broker *broker, const struct secure *verdict)
 {
-    struct trainee *trainee =
-        verdict->worker < broker->workers_count ? &broker->workers[verdict->worker].trainee : NULL;
-    if (trainee == NULL || trainee->securing != verdict->serial || trainee->has_verdict)
+    struct session *session =
+        verdict->worker < broker->workers_count ? &broker->workers[verdict->worker].session : NULL;
+    if (session == NULL || session->securing != verdict->serial || session->has_verdict)
         return;
-    trainee->has_verdict = true;
-    trainee->must_save = verdict->must_save;
+    session->has_verdict = true;
+    session->must_save = verdict->must_save;
 }
 
-void parting_let_go(struct broker *broker, struct worker *worker)
+void exit_save_let_go(struct broker *broker, struct worker *worker)
 {
-    agent_end_leaving(broker, worker);
-    broker_tell(broker, worker, LINK_JOB,
-                &(struct message){MSG_SECURE, .secure.serial = worker->trainee.securing});
-    worker->trainee.securing = 0;
+    ps_client_end_leaving(broker, worker);
+    broker_tell(broker, worker, CHANNEL_JOB,
+                &(struct message){MSG_SECURE, .secure.serial = worker->session.securing});
+    worker->session.securing = 0;
 }
 
 /* The state is the servers', and they cannot save it without a worker. So this one waits for them
  * as long as it would for a batch. */
 static void answer_served(struct broker *broker, struct worker *worker)
 {
-    const struct trainee *trainee = &worker->trainee;
-    const struct agent *agent = &trainee->agent;
-    bool saves = trainee_is_active(trainee) && trainee->served && agent->founding == 0 &&
-                 plan_has_servers(broker->plan) && (!trainee->has_verdict || trainee->must_save);
+    const struct session *session = &worker->session;
+    const struct ps_client *ps_client = &session->ps_client;
+    bool saves = session_is_active(session) && session->served && ps_client->initializing == 0 &&
+                 plan_has_servers(broker->plan) && (!session->has_verdict || session->must_save);
     if (!saves)
-        parting_let_go(broker, worker);
-    else if (!agent->leaving && may_begin(broker, worker))
-        agent_begin_leaving(broker, worker);
+        exit_save_let_go(broker, worker);
+    else if (!ps_client->leaving && may_begin(broker, worker))
+        ps_client_begin_leaving(broker, worker);
 }
 
 static void answer(struct broker *broker, struct worker *worker)
 {
-    struct trainee *trainee = &worker->trainee;
-    struct state_name state = trainee->progress.state;
-    if (!trainee->has_verdict && !broker_coord_is_silent(broker) &&
-        !broker_is_due(broker, trainee->securing_since_ms + VERDICT_MS))
+    struct session *session = &worker->session;
+    struct state_version state = session->progress.state;
+    if (!session->has_verdict && !broker_coord_is_silent(broker) &&
+        !broker_is_due(broker, session->securing_since_ms + VERDICT_MS))
         return;
-    if (trainee->hello != NULL && trainee->hello->hello.spec.async) {
+    if (session->hello != NULL && session->hello->hello.spec.async) {
         answer_served(broker, worker);
         return;
     }
-    bool stands = trainee_is_active(trainee) && trainee->holds.plan != 0 && !trainee->loading &&
-                  lineage_holds(&broker->plan->lineage, state);
-    bool saves = stands && (!trainee->has_verdict || trainee->must_save) &&
-                 state.step > parting_saved_step(broker) &&
-                 !(trainee->withholds && is_withheld(broker, state));
+    bool is_valid = session_is_active(session) && session->holds.plan != 0 && !session->loading &&
+                  lineage_contains(&broker->plan->lineage, state);
+    bool saves = is_valid && (!session->has_verdict || session->must_save) &&
+                 state.step > locally_saved_step(broker) &&
+                 !(session->withholds && is_withheld(broker, state));
     if (saves && !may_begin(broker, worker))
         return;
-    struct secure secure = {trainee->securing,
-                            .check = checks_order(broker, worker, CHECK_PARTING)};
-    secure.check.state = stands && (saves || !secure.check.alone) ? state : (struct state_name){0};
+    struct secure secure = {session->securing,
+                            .check = fingerprints_order(broker, worker, CHECK_EXIT_SAVE)};
+    secure.check.state = is_valid && (saves || !secure.check.alone) ? state : (struct state_version){0};
     secure.check.every_step = false;
     if (secure.check.state.plan != 0)
-        trainee->fingerprint_until_ms = broker->now_ms + FINGERPRINT_MS;
+        session->fingerprint_until_ms = broker->now_ms + FINGERPRINT_MS;
     if (saves)
         secure.share = begin(broker, worker, state);
-    broker_tell(broker, worker, LINK_JOB, &(struct message){MSG_SECURE, .secure = secure});
-    trainee->securing = 0;
+    broker_tell(broker, worker, CHANNEL_JOB, &(struct message){MSG_SECURE, .secure = secure});
+    session->securing = 0;
 }
 
-bool parting_owes_fingerprint(const struct broker *broker, const struct trainee *trainee)
+bool exit_save_owes_fingerprint(const struct broker *broker, const struct session *session)
 {
-    return trainee_is_active(trainee) &&
-           (trainee->securing != 0 || broker->now_ms < trainee->fingerprint_until_ms);
+    return session_is_active(session) &&
+           (session->securing != 0 || broker->now_ms < session->fingerprint_until_ms);
 }
 
-bool parting_on_snapshot(struct broker *broker, struct worker *worker, struct share_id id,
+bool exit_save_on_snapshot(struct broker *broker, struct worker *worker, struct share_id id,
                          bool made)
 {
-    struct parting *parting = &broker->parting;
-    worker->trainee.parting_until_ms = 0;
+    struct exit_save *exit_save = &broker->exit_save;
+    worker->session.exit_save_until_ms = 0;
     if (made)
-        parting->tried = id.save.state;
+        exit_save->tried = id.save.state;
     else
-        parting->ask_at_ms = broker->now_ms + REPEAT_MS;
-    if (!made || names_equal(worker->trainee.not_finite, id.save.state))
+        exit_save->ask_at_ms = broker->now_ms + REPEAT_MS;
+    if (!made || versions_equal(worker->session.not_finite, id.save.state))
         return false;
-    parting->state = id.save.state;
-    parting->untold = true;
-    return !parting_is_done_with(broker, id);
+    exit_save->state = id.save.state;
+    exit_save->untold = true;
+    return !exit_save_is_done_with(broker, id);
 }
 
-bool parting_is_done_with(const struct broker *broker, struct share_id id)
+bool exit_save_is_done_with(const struct broker *broker, struct share_id id)
 {
-    const struct holding *copy = depot_copy(&broker->depots[DEPOT_NODE], id, NULL);
+    const struct stored_copy *copy = storage_copy(&broker->storages[STORAGE_NODE], id, NULL);
     /* A restarted coordinator's first plan may have no base, and then says nothing of that. */
     bool is_void =
-        broker->plan->base.plan != 0 && !lineage_holds(&broker->plan->lineage, id.save.state);
-    return (copy != NULL && copy->condition == COPY_SEALED) ||
-           id.save.state.step <= saves_published_step(broker) ||
-           !names_equal(id.save.state, broker->parting.state) || is_void;
+        broker->plan->base.plan != 0 && !lineage_contains(&broker->plan->lineage, id.save.state);
+    return (copy != NULL && copy->condition == COPY_DURABLE) ||
+           id.save.state.step <= saves_committed_step(broker) ||
+           !versions_equal(id.save.state, broker->exit_save.state) || is_void;
 }
 
-static void seal(struct broker *broker)
+static void manifest_info(struct broker *broker)
 {
-    EACH (copy, depot_inventory(&broker->depots[DEPOT_NODE]), holdings) {
-        if (!save_is_parting(copy->id.save) || copy->id.shares != 1 ||
-            copy->condition != COPY_WRITTEN || broker->parting.state.plan == 0 ||
+    EACH (copy, storage_inventory(&broker->storages[STORAGE_NODE]), stored_copies) {
+        if (!is_exit_save(copy->id.save) || copy->id.shares != 1 ||
+            copy->condition != COPY_WRITTEN || broker->exit_save.state.plan == 0 ||
             broker->admitted_hello == NULL ||
-            !lineage_holds(&broker->plan->lineage, copy->id.save.state))
+            !lineage_contains(&broker->plan->lineage, copy->id.save.state))
             continue;
         struct share_file file = copy->file;
-        depot_pass_on(broker,
-                      &(struct message){MSG_SEAL, .seal = {DEPOT_NODE,
+        storage_pass_on(broker,
+                      &(struct message){MSG_WRITE_MANIFEST, .manifest_info = {STORAGE_NODE,
                                                            {copy->id.save, &file, 1},
                                                            broker->admitted_hello->hello.spec,
-                                                           broker->guide->threads,
-                                                           broker->guide->resumed_from}});
+                                                           broker->last_reply->threads,
+                                                           broker->last_reply->resumed_from}});
     }
 }
 
 /* The node still waits for its coordinator, and its operator may not want to. */
 static void tell_of_save(struct broker *broker)
 {
-    struct parting *parting = &broker->parting;
+    struct exit_save *exit_save = &broker->exit_save;
     struct error text;
-    if (!parting->untold || !node_must_save(broker) || !parting_is_safe(broker))
+    if (!exit_save->untold || !node_must_save(broker) || !exit_save_is_safe(broker))
         return;
-    parting->untold = false;
+    exit_save->untold = false;
     error_set(&text,
               "this node has saved the state of step %" PRIu64 ", so a second signal loses nothing",
-              parting_saved_step(broker));
+              locally_saved_step(broker));
     outbox_do(broker->outbox, DO_SAY, 0, text.text);
 }
 
@@ -249,46 +249,46 @@ static struct worker *furthest(struct broker *broker)
 {
     struct worker *best = NULL;
     EACH (worker, broker, workers) {
-        const struct trainee *trainee = &worker->trainee;
-        if (parting_holds_back(broker, worker) && trainee_is_active(trainee) && !trainee->away &&
-            trainee->parting_until_ms == 0 && (trainee->served || trainee->holds.plan != 0) &&
-            (best == NULL || trainee->holds.step > best->trainee.holds.step))
+        const struct session *session = &worker->session;
+        if (exit_save_holds_back(broker, worker) && session_is_active(session) && !session->away &&
+            session->exit_save_until_ms == 0 && (session->served || session->holds.plan != 0) &&
+            (best == NULL || session->holds.step > best->session.holds.step))
             best = worker;
     }
     return best;
 }
 
-void parting_advance(struct broker *broker)
+void exit_save_advance(struct broker *broker)
 {
-    struct parting *parting = &broker->parting;
+    struct exit_save *exit_save = &broker->exit_save;
     EACH (worker, broker, workers) {
-        if (!is_worth_saving(broker, parting_withheld(worker)))
-            parting_settle_withheld(broker, worker, false);
-        if (worker->trainee.securing != 0)
+        if (!is_worth_saving(broker, exit_save_withheld(worker)))
+            exit_save_settle_withheld(broker, worker, false);
+        if (worker->session.securing != 0)
             answer(broker, worker);
     }
-    seal(broker);
+    manifest_info(broker);
     tell_of_save(broker);
     struct worker *worker = job_has_ended(broker->plan->outcome) ? NULL : furthest(broker);
     if (worker == NULL || !may_begin(broker, worker))
         return;
-    struct state_name state = worker->trainee.holds;
-    if (worker->trainee.served) {
-        if (broker_coord_is_silent(broker) && broker_is_due(broker, parting->ask_at_ms) &&
-            agent_ask_for_save(broker, worker))
-            parting->ask_at_ms = broker->now_ms + REPEAT_MS;
-    } else if (state.step > parting_saved_step(broker) && !names_equal(state, parting->tried) &&
-               broker_is_due(broker, parting->ask_at_ms)) {
-        checks_ask(broker, worker, CHECK_PARTING);
-        broker_tell(broker, worker, LINK_JOB,
+    struct state_version state = worker->session.holds;
+    if (worker->session.served) {
+        if (broker_coord_is_silent(broker) && broker_is_due(broker, exit_save->ask_at_ms) &&
+            ps_client_ask_for_save(broker, worker))
+            exit_save->ask_at_ms = broker->now_ms + REPEAT_MS;
+    } else if (state.step > locally_saved_step(broker) && !versions_equal(state, exit_save->tried) &&
+               broker_is_due(broker, exit_save->ask_at_ms)) {
+        fingerprints_ask(broker, worker, CHECK_EXIT_SAVE);
+        broker_tell(broker, worker, CHANNEL_JOB,
                     &(struct message){MSG_SAVE, .save = begin(broker, worker, state)});
     }
 }
 
-bool parting_is_safe(const struct broker *broker)
+bool exit_save_is_safe(const struct broker *broker)
 {
     uint64_t furthest_step = broker->progress.state.step;
     EACH (worker, broker, workers)
-        furthest_step = max_u64(furthest_step, worker->trainee.holds.step);
-    return !is_being_written(broker) && furthest_step <= parting_saved_step(broker);
+        furthest_step = max_u64(furthest_step, worker->session.holds.step);
+    return !is_being_written(broker) && furthest_step <= locally_saved_step(broker);
 }

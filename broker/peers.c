@@ -38,7 +38,7 @@ static void dial(const struct peers *peers, struct peer *peer)
     struct error error;
     net_close(peer->socket);
     peer->socket = net_dial(
-        peers->net, (struct callee){NET_BULK, &peer->numeric, .token = peer->token}, &error);
+        peers->net, (struct dial_options){NET_BULK, &peer->numeric, .token = peer->token}, &error);
     if (peer->socket == NULL)
         say("%s", error.text);
 }
@@ -65,10 +65,10 @@ void peers_connect(struct peers *peers, uint64_t incarnation, const char *addres
     if (peer == NULL) {
         peer = APPEND(peers, items);
         *peer = (struct peer){incarnation, token, advertised};
-        net_expect(peers->place->listener, peers->items_count);
+        net_expect(peers->endpoint->listener, peers->items_count);
     }
     if (address_is_numeric(&advertised))
-        peer->numeric = address_seen_from(&advertised, &peers->place->coord);
+        peer->numeric = address_seen_from(&advertised, &peers->endpoint->coord);
     else
         watch_name(peers, peer);
     if (peer->numeric.host[0] != '\0')

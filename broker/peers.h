@@ -8,7 +8,7 @@ struct peer;
 
 struct peers {
     struct net *net;
-    const struct place *place;
+    const struct endpoint *endpoint;
     struct peer *items;
     uint32_t items_count;
 };

@@ -51,7 +51,7 @@ static bool choose_listener(const struct node_options *options, const struct mee
     if (options->listen.host[0] != '\0')
         return address_resolve_own(&options->listen, may_open, bound, error);
     snprintf(coord_listens.host, sizeof coord_listens.host, "%s",
-             meeting->greeting->greeting.listens_on);
+             meeting->cluster_info->cluster_info.listens_on);
     /* We share the coordinator's machine, so others will dial us as they dial it. */
     bool beside_coord = address_is_loopback(&meeting->local) && address_is_wildcard(&coord_listens);
     *bound = beside_coord && may_open ? coord_listens : meeting->local;
@@ -59,53 +59,53 @@ static bool choose_listener(const struct node_options *options, const struct mee
     return true;
 }
 
-static int listen_for_peers(struct place *place, const struct node_options *options,
+static int listen_for_peers(struct endpoint *endpoint, const struct node_options *options,
                             struct net *net, const struct meeting *meeting, struct error *error)
 {
     bool may_open = net_has_key(net) || options->insecure;
-    if (!choose_listener(options, meeting, may_open, &place->bound, error))
+    if (!choose_listener(options, meeting, may_open, &endpoint->bound, error))
         return EXIT_USAGE;
-    if (!address_is_loopback(&place->bound) && !may_open) {
+    if (!address_is_loopback(&endpoint->bound) && !may_open) {
         error_set(error,
                   "this node would listen on %s, where anyone on the network could reach it; give "
                   "the job a --key from `paceline keygen`, or pass --insecure if you trust that "
                   "network",
-                  place->bound.host);
+                  endpoint->bound.host);
         return EXIT_USAGE;
     }
-    if (address_is_wildcard(&place->bound) && !address_is_ipv6(&place->bound) &&
+    if (address_is_wildcard(&endpoint->bound) && !address_is_ipv6(&endpoint->bound) &&
         address_is_ipv6(&meeting->local) && !address_is_loopback(&meeting->local) &&
         options->advertise.host[0] == '\0') {
         error_set(error,
                   "other nodes would dial this one at %s, but %s takes only IPv4; give --listen "
                   "[::]:%u, or --advertise",
-                  meeting->local.host, place->bound.host, place->bound.port);
+                  meeting->local.host, endpoint->bound.host, endpoint->bound.port);
         return EXIT_USAGE;
     }
-    place->token = net_has_key(net) && meeting->greeting->greeting.plain_bulk ? random_id() : 0;
-    if ((place->listener = net_listen(net, NET_BULK, &place->bound, place->token, error)) == NULL)
+    endpoint->token = net_has_key(net) && meeting->cluster_info->cluster_info.plain_bulk ? random_id() : 0;
+    if ((endpoint->listener = net_listen(net, NET_BULK, &endpoint->bound, endpoint->token, error)) == NULL)
         return EXIT_FAILED;
-    struct address advertised = address_is_wildcard(&place->bound) ? meeting->local : place->bound;
-    advertised.port = place->bound.port;
+    struct address advertised = address_is_wildcard(&endpoint->bound) ? meeting->local : endpoint->bound;
+    advertised.port = endpoint->bound.port;
     /* A name is left for each peer to resolve, as often as it dials. */
-    place->advertised =
+    endpoint->advertised =
         address_format(options->advertise.host[0] == '\0' ? &advertised : &options->advertise);
     return -1;
 }
 
-int place_find(struct place *place, const struct node_options *options, struct net *net,
+int endpoint_find(struct endpoint *endpoint, const struct node_options *options, struct net *net,
                int signals, struct error *error)
 {
     struct meeting meeting;
     int status = meet_coord(options, net, signals, &meeting, error);
     if (status >= 0)
         return status;
-    place->coord = meeting.coord;
+    endpoint->coord = meeting.coord;
     if (!node_is_archive(options))
-        status = listen_for_peers(place, options, net, &meeting, error);
+        status = listen_for_peers(endpoint, options, net, &meeting, error);
     if (status < 0 && !contact_leave(options->dir, &options->coord,
-                                     meeting.greeting->envelope.epoch, options->key_file, error))
+                                     meeting.cluster_info->envelope.job_id, options->key_file, error))
         status = EXIT_FAILED;
-    message_unref(meeting.greeting);
+    message_unref(meeting.cluster_info);
     return status;
 }

@@ -5,7 +5,7 @@
 #include "broker/node.h"
 #include "common/net.h"
 
-struct place {
+struct endpoint {
     struct address coord, bound; /* Numeric. */
     struct address_text advertised;
     uint64_t token;
@@ -14,7 +14,7 @@ struct place {
 
 /* Waits for the coordinator, and then listens for peers. Returns an exit status, or -1 to go on.
  * One of the `signals` that stop a node ends the wait. */
-int place_find(struct place *place, const struct node_options *options, struct net *net,
+int endpoint_find(struct endpoint *endpoint, const struct node_options *options, struct net *net,
                int signals, struct error *error);
 
 #endif

@@ -5,227 +5,227 @@
 
 #include "common/must.h"
 
-#define PIECE_SIZE (1 * MIB)
+#define FRAGMENT_SIZE (1 * MIB)
 #define MOST_UNCONFIRMED (16 * MIB)
 #define OWN_BYTES_PER_TURN (4 * MIB)
 
 enum {
-    /* Most receipts ride along with a letter before this. */
-    RECEIPT_MS = 50,
+    /* Most receipts ride along with a packet before this. */
+    ACK_MS = 50,
     /* If each loss in a burst had the burst sent again, the repeats would multiply. */
     REPEAT_MS = 10,
 };
 
-struct posted {
-    struct letter letter;
+struct queued {
+    struct packet packet;
     struct arena *arena;
     struct span data; /* Holds a reference. */
-    bool ends_parcel;
-    struct posted *prev, *next;
+    bool ends_payload;
+    struct queued *prev, *next;
 };
 
-void post_add_box(struct post *post, uint64_t peer)
+void messenger_add_peer(struct messenger *messenger, uint64_t peer)
 {
-    *APPEND(post, boxes) = (struct mailbox){.peer = peer, .receipt_at_ms = NEVER};
+    *APPEND(messenger, queues) = (struct peer_queue){.peer = peer, .ack_at_ms = NEVER};
 }
 
-static void discard(struct posted *posted)
+static void discard(struct queued *queued)
 {
-    arena_free(posted->arena);
-    span_drop(&posted->data);
-    free(posted);
+    arena_free(queued->arena);
+    span_drop(&queued->data);
+    free(queued);
 }
 
-static void discard_all(struct posted *list)
+static void discard_all(struct queued *list)
 {
-    struct posted *posted;
-    struct posted *following;
-    DL_FOREACH_SAFE (list, posted, following)
-        discard(posted);
+    struct queued *queued;
+    struct queued *following;
+    DL_FOREACH_SAFE (list, queued, following)
+        discard(queued);
 }
 
-void post_clear(struct post *post)
+void messenger_clear(struct messenger *messenger)
 {
-    EACH (box, post, boxes) {
-        discard_all(box->parcels);
-        discard_all(box->letters);
+    EACH (peer_index, messenger, queues) {
+        discard_all(peer_index->payloads);
+        discard_all(peer_index->packets);
     }
-    free(post->boxes);
-    *post = (struct post){0};
+    free(messenger->queues);
+    *messenger = (struct messenger){0};
 }
 
-static struct posted *wrap(struct letter letter, struct span data)
+static struct queued *wrap(struct packet packet, struct span data)
 {
-    struct posted *posted = must_alloc(1, sizeof *posted);
-    *posted = (struct posted){letter, must(arena_new()), span_ref(data)};
-    if (!schema_own(&letter_schema, &posted->letter, posted->arena))
+    struct queued *queued = xcalloc(1, sizeof *queued);
+    *queued = (struct queued){packet, or_abort(arena_new()), span_ref(data)};
+    if (!schema_own(&packet_schema, &queued->packet, queued->arena))
         out_of_memory();
-    return posted;
+    return queued;
 }
 
-static void enqueue(struct mailbox *box, struct posted *posted)
+static void enqueue(struct peer_queue *peer_index, struct queued *queued)
 {
-    posted->letter.number = ++box->numbered;
-    DL_APPEND(box->letters, posted);
-    box->letters_count++;
-    box->bytes += posted->data.size;
-    if (box->unsent == NULL)
-        box->unsent = posted;
+    queued->packet.number = ++peer_index->numbered;
+    DL_APPEND(peer_index->packets, queued);
+    peer_index->packets_count++;
+    peer_index->bytes += queued->data.size;
+    if (peer_index->unsent == NULL)
+        peer_index->unsent = queued;
 }
 
-static struct posted *dequeue(struct mailbox *box)
+static struct queued *dequeue(struct peer_queue *peer_index)
 {
-    struct posted *first = box->letters;
-    if (box->unsent == first)
-        box->unsent = first->next;
-    DL_DELETE(box->letters, first);
-    box->letters_count--;
-    box->bytes -= first->data.size;
+    struct queued *first = peer_index->packets;
+    if (peer_index->unsent == first)
+        peer_index->unsent = first->next;
+    DL_DELETE(peer_index->packets, first);
+    peer_index->packets_count--;
+    peer_index->bytes -= first->data.size;
     return first;
 }
 
-void post_send(struct post *post, uint32_t box, struct letter letter)
+void messenger_send(struct messenger *messenger, uint32_t peer_index, struct packet packet)
 {
-    enqueue(&post->boxes[box], wrap(letter, (struct span){0}));
+    enqueue(&messenger->queues[peer_index], wrap(packet, (struct span){0}));
 }
 
-void post_ship(struct post *post, uint32_t box, struct letter label, struct span data)
+void messenger_send_payload(struct messenger *messenger, uint32_t peer_index, struct packet header, struct span data)
 {
-    struct posted *parcel = wrap(label, data);
-    parcel->ends_parcel = true;
-    DL_APPEND(post->boxes[box].parcels, parcel);
+    struct queued *payload = wrap(header, data);
+    payload->ends_payload = true;
+    DL_APPEND(messenger->queues[peer_index].payloads, payload);
 }
 
-void post_recall(struct post *post, uint64_t team)
+void messenger_cancel(struct messenger *messenger, uint64_t group)
 {
-    struct posted *parcel;
-    struct posted *following;
-    EACH (box, post, boxes) {
-        DL_FOREACH_SAFE (box->parcels, parcel, following) {
-            if (parcel->letter.team != team)
+    struct queued *payload;
+    struct queued *following;
+    EACH (peer_index, messenger, queues) {
+        DL_FOREACH_SAFE (peer_index->payloads, payload, following) {
+            if (payload->packet.group != group)
                 continue;
-            DL_DELETE(box->parcels, parcel);
-            discard(parcel);
+            DL_DELETE(peer_index->payloads, payload);
+            discard(payload);
         }
     }
 }
 
-static void cut_piece(struct mailbox *box)
+static void cut_fragment(struct peer_queue *peer_index)
 {
-    struct posted *parcel = box->parcels;
-    if (parcel->data.size <= PIECE_SIZE) {
-        DL_DELETE(box->parcels, parcel);
-        enqueue(box, parcel);
+    struct queued *payload = peer_index->payloads;
+    if (payload->data.size <= FRAGMENT_SIZE) {
+        DL_DELETE(peer_index->payloads, payload);
+        enqueue(peer_index, payload);
         return;
     }
-    enqueue(box, wrap(parcel->letter, span_slice(parcel->data, 0, PIECE_SIZE)));
-    parcel->letter.offset += PIECE_SIZE;
-    parcel->data = span_slice(parcel->data, PIECE_SIZE, parcel->data.size - PIECE_SIZE);
+    enqueue(peer_index, wrap(payload->packet, span_slice(payload->data, 0, FRAGMENT_SIZE)));
+    payload->packet.offset += FRAGMENT_SIZE;
+    payload->data = span_slice(payload->data, FRAGMENT_SIZE, payload->data.size - FRAGMENT_SIZE);
 }
 
-static void confirm(const struct post *post, struct posted *posted)
+static void confirm(const struct messenger *messenger, struct queued *queued)
 {
-    if (posted->ends_parcel)
-        post->addressee.confirm(post->addressee.context, &posted->letter);
-    discard(posted);
+    if (queued->ends_payload)
+        messenger->handler.confirm(messenger->handler.context, &queued->packet);
+    discard(queued);
 }
 
-static struct mailbox *find_box(const struct post *post, uint64_t peer)
+static struct peer_queue *find_peer_index(const struct messenger *messenger, uint64_t peer)
 {
-    EACH (box, post, boxes)
-        if (box->peer == peer)
-            return box;
+    EACH (peer_index, messenger, queues)
+        if (peer_index->peer == peer)
+            return peer_index;
     return NULL;
 }
 
-void post_receive(struct post *post, const struct message *message, uint64_t now_ms)
+void messenger_receive(struct messenger *messenger, const struct message *message, uint64_t now_ms)
 {
-    const struct letter *letter = &message->letter;
-    struct mailbox *box = find_box(post, message->envelope.sender);
-    if (box == NULL)
+    const struct packet *packet = &message->packet;
+    struct peer_queue *peer_index = find_peer_index(messenger, message->envelope.sender);
+    if (peer_index == NULL)
         return;
-    while (box->letters != NULL && box->letters->letter.number <= letter->taken)
-        confirm(post, dequeue(box));
+    while (peer_index->packets != NULL && peer_index->packets->packet.number <= packet->acked)
+        confirm(messenger, dequeue(peer_index));
     /* After a gap, the link has the sender start again from the first that we lack. */
-    if (letter->number != box->taken + 1)
+    if (packet->number != peer_index->acked + 1)
         return;
-    box->taken++;
-    bool awaited = letter->kind == LETTER_DATA || letter->kind == LETTER_SENT ||
-                   message->data.size == PIECE_SIZE;
-    box->receipt_at_ms = min_u64(box->receipt_at_ms, awaited ? now_ms : now_ms + RECEIPT_MS);
-    post->addressee.take(post->addressee.context, (uint32_t)(box - post->boxes), letter,
+    peer_index->acked++;
+    bool awaited = packet->kind == PACKET_DATA || packet->kind == PACKET_SENT ||
+                   message->data.size == FRAGMENT_SIZE;
+    peer_index->ack_at_ms = min_u64(peer_index->ack_at_ms, awaited ? now_ms : now_ms + ACK_MS);
+    messenger->handler.take(messenger->handler.context, (uint32_t)(peer_index - messenger->queues), packet,
                          message->data);
 }
 
-void post_rewind(struct post *post, uint64_t peer)
+void messenger_rewind(struct messenger *messenger, uint64_t peer)
 {
-    struct mailbox *box = find_box(post, peer);
-    if (box == NULL)
+    struct peer_queue *peer_index = find_peer_index(messenger, peer);
+    if (peer_index == NULL)
         return;
-    box->lost = true;
-    if (box->taken > 0)
-        box->receipt_at_ms = 0;
+    peer_index->lost = true;
+    if (peer_index->acked > 0)
+        peer_index->ack_at_ms = 0;
 }
 
 /* False if there was nothing. */
-static bool hand_over(struct post *post, struct mailbox *box)
+static bool hand_over(struct messenger *messenger, struct peer_queue *peer_index)
 {
     bool any = false;
     for (uint64_t bytes = 0;; any = true) {
-        if (box->letters == NULL && box->parcels != NULL && bytes < OWN_BYTES_PER_TURN)
-            cut_piece(box);
-        if (box->letters == NULL)
+        if (peer_index->packets == NULL && peer_index->payloads != NULL && bytes < OWN_BYTES_PER_TURN)
+            cut_fragment(peer_index);
+        if (peer_index->packets == NULL)
             return any;
-        struct posted *posted = dequeue(box);
-        bytes += posted->data.size;
-        post->addressee.take(post->addressee.context, (uint32_t)(box - post->boxes),
-                             &posted->letter, posted->data);
-        confirm(post, posted);
+        struct queued *queued = dequeue(peer_index);
+        bytes += queued->data.size;
+        messenger->handler.take(messenger->handler.context, (uint32_t)(peer_index - messenger->queues),
+                             &queued->packet, queued->data);
+        confirm(messenger, queued);
     }
 }
 
-static void transmit(const struct post *post, struct mailbox *box, struct link *link,
-                     struct letter letter, struct span data)
+static void transmit(const struct messenger *messenger, struct peer_queue *peer_index, struct link *link,
+                     struct packet packet, struct span data)
 {
-    letter.world = post->world;
-    letter.taken = box->taken;
-    box->receipt_at_ms = NEVER;
-    links_send(post->links, link, &(struct message){MSG_LETTER, .letter = letter, .data = data});
+    packet.world = messenger->world;
+    packet.acked = peer_index->acked;
+    peer_index->ack_at_ms = NEVER;
+    links_send(messenger->links, link, &(struct message){MSG_PACKET, .packet = packet, .data = data});
 }
 
-static void empty_box(const struct post *post, struct mailbox *box, struct link *link,
+static void empty_queue(const struct messenger *messenger, struct peer_queue *peer_index, struct link *link,
                       uint64_t now_ms)
 {
-    if (box->lost && now_ms >= box->repeat_at_ms) {
-        box->unsent = box->letters;
-        box->lost = false;
-        box->repeat_at_ms = now_ms + REPEAT_MS;
+    if (peer_index->lost && now_ms >= peer_index->repeat_at_ms) {
+        peer_index->unsent = peer_index->packets;
+        peer_index->lost = false;
+        peer_index->repeat_at_ms = now_ms + REPEAT_MS;
     }
     for (;;) {
-        if (box->unsent == NULL && box->parcels != NULL && link_has_room(link) &&
-            box->bytes < MOST_UNCONFIRMED)
-            cut_piece(box);
-        const struct posted *next = box->unsent;
+        if (peer_index->unsent == NULL && peer_index->payloads != NULL && link_has_room(link) &&
+            peer_index->bytes < MOST_UNCONFIRMED)
+            cut_fragment(peer_index);
+        const struct queued *next = peer_index->unsent;
         if (next == NULL || (next->data.size > 0 && !link_has_room(link)))
             break;
-        transmit(post, box, link, next->letter, next->data);
-        box->unsent = next->next;
+        transmit(messenger, peer_index, link, next->packet, next->data);
+        peer_index->unsent = next->next;
     }
-    if (now_ms >= box->receipt_at_ms)
-        transmit(post, box, link, (struct letter){.kind = LETTER_RECEIPT}, (struct span){0});
+    if (now_ms >= peer_index->ack_at_ms)
+        transmit(messenger, peer_index, link, (struct packet){.kind = PACKET_ACK}, (struct span){0});
 }
 
-uint64_t post_advance(struct post *post, uint64_t now_ms)
+uint64_t messenger_advance(struct messenger *messenger, uint64_t now_ms)
 {
-    struct mailbox *own = find_box(post, post->links->self.sender);
-    uint64_t wake_at_ms = own != NULL && hand_over(post, own) ? now_ms : NEVER;
-    EACH (box, post, boxes) {
-        struct link *link = links_find(post->links, box->peer);
+    struct peer_queue *own = find_peer_index(messenger, messenger->links->self.sender);
+    uint64_t wake_at_ms = own != NULL && hand_over(messenger, own) ? now_ms : NEVER;
+    EACH (peer_index, messenger, queues) {
+        struct link *link = links_find(messenger->links, peer_index->peer);
         if (link == NULL)
             continue;
-        empty_box(post, box, link, now_ms);
-        wake_at_ms = min_u64(wake_at_ms, box->receipt_at_ms);
-        wake_at_ms = min_u64(wake_at_ms, box->lost ? box->repeat_at_ms : NEVER);
+        empty_queue(messenger, peer_index, link, now_ms);
+        wake_at_ms = min_u64(wake_at_ms, peer_index->ack_at_ms);
+        wake_at_ms = min_u64(wake_at_ms, peer_index->lost ? peer_index->repeat_at_ms : NEVER);
     }
     return wake_at_ms;
 }

@@ -1,62 +1,62 @@
-/* post.h: letters between brokers, for groups and async mode. Each arrives once, and in order.
+/* post.h: packets between brokers, for groups and async mode. Each arrives once, and in order.
  * Pure.
  *
- * A letter is kept until its receiver has said that it has `taken` it, and is sent again when the
- * link finds a loss. A parcel is cut into letters only as the link has room, so that later letters
+ * A packet is kept until its receiver has said that it has `taken` it, and is sent again when the
+ * link finds a loss. A payload is cut into packets only as the link has room, so that later packets
  * overtake it. Those to this broker itself go the same way, without the network. */
-#ifndef PACE_POST_H
-#define PACE_POST_H
+#ifndef PACE_MESSENGER_H
+#define PACE_MESSENGER_H
 
 #include "broker/links.h"
 
-struct posted;
+struct queued;
 
-struct mailbox {
+struct peer_queue {
     uint64_t peer;
-    struct posted *parcels;
-    struct posted *letters, *unsent; /* The second is within the first. */
-    uint32_t letters_count;
-    uint64_t bytes; /* In those letters. */
-    uint64_t numbered, taken;
-    uint64_t receipt_at_ms;
-    bool lost;             /* Its letters are to be sent again, */
+    struct queued *payloads;
+    struct queued *packets, *unsent; /* The second is within the first. */
+    uint32_t packets_count;
+    uint64_t bytes; /* In those packets. */
+    uint64_t numbered, acked;
+    uint64_t ack_at_ms;
+    bool lost;             /* Its packets are to be sent again, */
     uint64_t repeat_at_ms; /* but not before this. */
 };
 
 /* These may post and recall. */
-struct addressee {
+struct handler {
     void *context;
-    void (*take)(void *context, uint32_t box, const struct letter *letter, struct span data);
-    void (*confirm)(void *context, const struct letter *label); /* Our parcel has arrived. */
+    void (*take)(void *context, uint32_t peer_index, const struct packet *packet, struct span data);
+    void (*confirm)(void *context, const struct packet *header); /* Our payload has arrived. */
 };
 
-struct post {
+struct messenger {
     struct links *links;
     uint64_t world;
-    struct addressee addressee;
-    struct mailbox *boxes;
-    uint32_t boxes_count;
+    struct handler handler;
+    struct peer_queue *queues;
+    uint32_t queues_count;
 };
 
 /* Boxes are numbered from 0. */
-void post_add_box(struct post *post, uint64_t peer);
-void post_clear(struct post *post);
+void messenger_add_peer(struct messenger *messenger, uint64_t peer);
+void messenger_clear(struct messenger *messenger);
 
-/* The letter is copied. */
-void post_send(struct post *post, uint32_t box, struct letter letter);
+/* The packet is copied. */
+void messenger_send(struct messenger *messenger, uint32_t peer_index, struct packet packet);
 
-/* Each piece has the label, with its own offset added. `data` is referenced. */
-void post_ship(struct post *post, uint32_t box, struct letter label, struct span data);
+/* Each fragment has the header, with its own offset added. `data` is referenced. */
+void messenger_send_payload(struct messenger *messenger, uint32_t peer_index, struct packet header, struct span data);
 
-/* Drops what is left of a team's parcels. */
-void post_recall(struct post *post, uint64_t team);
+/* Drops what is left of a group's payloads. */
+void messenger_cancel(struct messenger *messenger, uint64_t group);
 
-/* Takes a LETTER of this world. */
-void post_receive(struct post *post, const struct message *message, uint64_t now_ms);
+/* Takes a PACKET of this world. */
+void messenger_receive(struct messenger *messenger, const struct message *message, uint64_t now_ms);
 
-void post_rewind(struct post *post, uint64_t peer);
+void messenger_rewind(struct messenger *messenger, uint64_t peer);
 
-/* Sends, and hands over a bounded amount of our own letters. Returns when to call it again. */
-uint64_t post_advance(struct post *post, uint64_t now_ms);
+/* Sends, and hands over a bounded amount of our own packets. Returns when to call it again. */
+uint64_t messenger_advance(struct messenger *messenger, uint64_t now_ms);
 
 #endif

@@ -27,20 +27,20 @@ static bool is_leaving(const struct broker *broker)
     return broker->now_ms >= broker->leave_at_ms;
 }
 
-enum worker_state roster_state(const struct broker *broker, const struct worker *worker)
+enum worker_state supervisor_state(const struct broker *broker, const struct worker *worker)
 {
     const struct process *process = &worker->process;
     if (!process->running && process->starts > 0)
         return process->gone && !process->failed ? WORKER_LEFT : WORKER_DEAD;
-    if (worker->trainee.hello == NULL ? worker->completed
-                                      : worker->completed && worker->trainee.away)
+    if (worker->session.hello == NULL ? worker->completed
+                                      : worker->completed && worker->session.away)
         return WORKER_LEFT;
-    if (!worker->trainee.admitted)
-        return round_is_fixed(broker) && process->running ? WORKER_TRAINING : WORKER_STARTING;
-    if (worker->trainee.served)
-        return worker->trainee.away || worker->trainee.dry ? WORKER_FOLLOWING : WORKER_TRAINING;
+    if (!worker->session.admitted)
+        return broker_has_fixed_ranks(broker) && process->running ? WORKER_TRAINING : WORKER_STARTING;
+    if (worker->session.served)
+        return worker->session.away || worker->session.dry ? WORKER_FOLLOWING : WORKER_TRAINING;
     const struct plan_worker *planned = broker_planned(broker, worker);
-    return planned != NULL && cover_length(planned->slots) > 0 ? WORKER_TRAINING : WORKER_FOLLOWING;
+    return planned != NULL && range_length(planned->slots) > 0 ? WORKER_TRAINING : WORKER_FOLLOWING;
 }
 
 static const char *tell_how(const struct process *process, const struct broker_event *event)
@@ -68,7 +68,7 @@ static struct error tell_death(const struct worker *worker, const struct broker_
 
 static char *with_last_words(const struct worker *worker, const struct broker_event *event)
 {
-    return must_format("%s%s%s", tell_death(worker, event).text,
+    return xformat("%s%s%s", tell_death(worker, event).text,
                        text_is_set(event->last_words) ? ": " : "", event->last_words);
 }
 
@@ -83,7 +83,7 @@ static bool judge_death(struct broker *broker, struct worker *worker,
                         const struct broker_event *event, struct error *sequel)
 {
     struct process *process = &worker->process;
-    uint32_t allowed = broker->guide->max_restarts;
+    uint32_t allowed = broker->last_reply->max_restarts;
     if (job_has_ended(broker->plan->outcome)) {
         if (event->exit != EXIT_KILLED && worker->completed && !process->hung)
             remember(&process->late_error, worker, event);
@@ -95,7 +95,7 @@ static bool judge_death(struct broker *broker, struct worker *worker,
         process->failed_in = broker->head + 1;
         if (event->exit == EXIT_CANNOT_START)
             return true;
-        if (round_is_fixed(broker))
+        if (broker_has_fixed_ranks(broker))
             return false;
         if (++process->failures > allowed)
             error_set(sequel, "; giving it up after %u restart%s", allowed, plural(allowed));
@@ -104,14 +104,14 @@ static bool judge_death(struct broker *broker, struct worker *worker,
         return process->failures > allowed;
     }
     if (process->idle_deaths < MAX_IDLE_KILLS) {
-        if (!round_is_fixed(broker))
+        if (!broker_has_fixed_ranks(broker))
             error_set(sequel, "; restarting it");
         return false;
     }
     error_set(sequel,
               ", and has died %d times in a row before doing a step; check whether memory runs out",
               MAX_IDLE_KILLS);
-    must_replace(&process->error, "%s%s", tell_death(worker, event).text, sequel->text);
+    xreplace(&process->error, "%s%s", tell_death(worker, event).text, sequel->text);
     return true;
 }
 
@@ -125,19 +125,19 @@ static void on_death(struct broker *broker, struct worker *worker, const struct 
     process->start_at_ms =
         broker->now_ms + RESTART_PAUSE_MS * min_u64(process->idle_deaths, MAX_IDLE_KILLS);
     process->gone = process->failed = judge_death(broker, worker, event, &sequel);
-    struct note *note = report_note(broker, EVENT_WORKER_DIED, worker, "%s%s",
+    struct node_event *node_event = broker_event_note(broker, EVENT_WORKER_DIED, worker, "%s%s",
                                     tell_death(worker, event).text, sequel.text);
-    if (note != NULL && event->exit == EXIT_OWN_ERROR) {
-        note->blamed = process->last_seen;
-        note->error = with_last_words(worker, event);
+    if (node_event != NULL && event->exit == EXIT_OWN_ERROR) {
+        node_event->blamed = process->last_seen;
+        node_event->error = with_last_words(worker, event);
     }
     bool killed = event->exit == EXIT_KILLED;
-    char *text = killed ? must_format("%s%s", tell_death(worker, event).text,
+    char *text = killed ? xformat("%s%s", tell_death(worker, event).text,
                                       process->gone ? sequel.text : "")
                         : with_last_words(worker, event);
-    if (note != NULL)
-        note->cause = must_format("%s", text);
-    round_on_death(broker, (struct casualty){text, .excused = killed, .final = process->gone});
+    if (node_event != NULL)
+        node_event->cause = xformat("%s", text);
+    generation_on_death(broker, (struct first_failure){text, .external = killed, .final = process->gone});
     world_on_death(broker, worker, tell_how(process, event));
     free(text);
 }
@@ -152,23 +152,23 @@ static void on_saver_exit(struct broker *broker, struct worker *worker,
                     ++process->idle_deaths >= MAX_IDLE_KILLS;
     process->start_at_ms = broker->now_ms + RESTART_PAUSE_MS;
     if (cut_short && process->gone)
-        report_note(broker, EVENT_WARNING, worker, "%s before it had saved the servers' state",
+        broker_event_note(broker, EVENT_WARNING, worker, "%s before it had saved the servers' state",
                     tell_death(worker, event).text);
 }
 
-void roster_on_exit(struct broker *broker, struct worker *worker, const struct broker_event *event)
+void supervisor_on_exit(struct broker *broker, struct worker *worker, const struct broker_event *event)
 {
     struct process *process = &worker->process;
     process->running = false;
     process->pid = 0;
-    report_soon(broker);
+    heartbeat_soon(broker);
     if (process->only_saves && !worker->completed) {
         on_saver_exit(broker, worker, event);
     } else if (process->refused || process->told_to_end || broker->plan->outcome == JOB_FAILED) {
         process->gone = true;
         process->failed = process->refused;
         if (broker->draining)
-            round_on_death(broker, (struct casualty){"a node has been drained", .excused = true});
+            generation_on_death(broker, (struct first_failure){"a node has been drained", .external = true});
         world_on_death(broker, worker,
                        broker->draining ? "was ended, since its node is leaving"
                                         : "has been ended");
@@ -179,34 +179,34 @@ void roster_on_exit(struct broker *broker, struct worker *worker, const struct b
     } else if (event->exit == EXIT_CLEAN) {
         process->gone = true;
         world_on_departure(broker, worker);
-        if (!job_has_ended(broker->plan->outcome) && !round_is_fixed(broker))
-            report_note(broker, EVENT_WORKER_LEFT, worker, "%s exited with status 0, and has left",
+        if (!job_has_ended(broker->plan->outcome) && !broker_has_fixed_ranks(broker))
+            broker_event_note(broker, EVENT_WORKER_LEFT, worker, "%s exited with status 0, and has left",
                         worker->name);
     } else {
         on_death(broker, worker, event);
     }
 }
 
-void roster_begin_round(struct worker *worker)
+void supervisor_begin_generation(struct worker *worker)
 {
     struct process *process = &worker->process;
     process->gone = process->failed = process->refused = process->told_to_end = false;
     process->only_saves = false;
-    process->starts_in_round = 0;
+    process->starts_in_generation = 0;
     process->start_at_ms = 0;
 }
 
-void roster_restart(struct broker *broker, struct worker *worker)
+void supervisor_restart(struct broker *broker, struct worker *worker)
 {
     outbox_do(broker->outbox, DO_KILL_WORKER, worker->index, NULL);
-    worker->trainee.ended = true;
-    report_soon(broker);
+    worker->session.ended = true;
+    heartbeat_soon(broker);
 }
 
-void roster_kill_as_hung(struct broker *broker, struct worker *worker)
+void supervisor_kill_as_hung(struct broker *broker, struct worker *worker)
 {
     if (!worker->process.hung)
-        roster_restart(broker, worker);
+        supervisor_restart(broker, worker);
     worker->process.hung = true;
 }
 
@@ -214,17 +214,17 @@ void roster_kill_as_hung(struct broker *broker, struct worker *worker)
 static uint64_t end_time(const struct broker *broker, const struct worker *worker)
 {
     const struct plan *plan = broker->plan;
-    bool told = worker->trainee.hello != NULL || worker->ranked.linked;
+    bool told = worker->session.hello != NULL || worker->group_session.connected;
     if (is_leaving(broker))
         return broker->now_ms;
-    if (broker->round.over)
-        return broker->now_ms + (worker->ranked.linked ? FIXED_REPORT_GRACE_MS : 0);
+    if (broker->generation.over)
+        return broker->now_ms + (worker->group_session.connected ? FIXED_REPORT_GRACE_MS : 0);
     if (plan->outcome == JOB_FAILED || worker->process.refused)
         return broker->now_ms + (told || worker->process.refused ? REPORT_GRACE_MS : 0);
     /* A late starter is told the outcome, but not after a stop, nor one that was only restarted. */
     bool unwanted = plan->stopping || (worker->process.starts > 1 && !told);
     if (job_has_ended(plan->outcome) && unwanted && !worker->completed &&
-        (!worker->trainee.admitted || worker->trainee.ended))
+        (!worker->session.admitted || worker->session.ended))
         return broker->now_ms + (told ? REPORT_GRACE_MS : 0);
     return NEVER;
 }
@@ -238,15 +238,15 @@ static void end_if_due(struct broker *broker, struct worker *worker)
         return;
     outbox_do(broker->outbox, process->told_to_end ? DO_KILL_WORKER : DO_TERMINATE_WORKER,
               worker->index, NULL);
-    uint64_t grace_ms = round_is_fixed(broker) ? FIXED_TERMINATE_GRACE_MS : TERMINATE_GRACE_MS;
+    uint64_t grace_ms = broker_has_fixed_ranks(broker) ? FIXED_TERMINATE_GRACE_MS : TERMINATE_GRACE_MS;
     process->signal_at_ms = process->told_to_end ? NEVER : broker->now_ms + grace_ms;
     process->told_to_end = true;
 }
 
 static bool may_start(const struct broker *broker, const struct process *process)
 {
-    return broker->ranking.world_size != 0 && !broker->round.over &&
-           (process->starts_in_round == 0 || !round_is_fixed(broker));
+    return broker->ranking.world_size != 0 && !broker->generation.over &&
+           (process->starts_in_generation == 0 || !broker_has_fixed_ranks(broker));
 }
 
 static void start_if_due(struct broker *broker, struct worker *worker)
@@ -255,14 +255,14 @@ static void start_if_due(struct broker *broker, struct worker *worker)
     if (is_leaving(broker) || (broker->draining && !process->only_saves) ||
         job_has_ended(broker->plan->outcome)) {
         process->gone = true;
-        report_soon(broker);
+        heartbeat_soon(broker);
     } else if (may_start(broker, process) && broker_is_due(broker, process->start_at_ms)) {
         process->running = true;
         process->starts++;
-        process->starts_in_round++;
+        process->starts_in_generation++;
         process->has_stepped = process->was_admitted = process->hung = process->released = false;
         process->stuck_in_abort = process->starts_over = false;
-        process->last_seen = (struct whereabouts){0};
+        process->last_seen = (struct position){0};
         process->step = 0;
         process->lowest_head = broker->head;
         process->started_at_ms = broker->now_ms;
@@ -271,10 +271,10 @@ static void start_if_due(struct broker *broker, struct worker *worker)
     }
 }
 
-static void recall_saver(struct broker *broker)
+static void start_saver(struct broker *broker)
 {
     uint64_t step =
-        max_u64(broker->guide->saver_step, parting_lacks_saver(broker) ? broker->head : 0);
+        max_u64(broker->last_reply->saver_step, exit_save_lacks_saver(broker) ? broker->head : 0);
     struct worker *worker = NULL;
     EACH (each, broker, workers) {
         if (!each->process.gone)
@@ -283,13 +283,13 @@ static void recall_saver(struct broker *broker)
             worker = each;
     }
     if (step <= broker->saver_step || worker == NULL || is_leaving(broker) ||
-        round_is_fixed(broker))
+        broker_has_fixed_ranks(broker))
         return;
     broker->saver_step = step;
     worker->process.gone = worker->process.refused = worker->process.told_to_end = false;
     worker->process.only_saves = true;
     worker->process.idle_deaths = 0;
-    report_note(broker, EVENT_WARNING, worker,
+    broker_event_note(broker, EVENT_WARNING, worker,
                 "no worker is left, so %s is started again only to save the servers' state",
                 worker->name);
 }
@@ -302,12 +302,12 @@ static bool saver_is_overdue(struct broker *broker, const struct process *proces
                          process->started_at_ms + SETTLED_MS + STARTUP_TIMES * process->startup_ms);
 }
 
-void roster_advance(struct broker *broker)
+void supervisor_advance(struct broker *broker)
 {
-    recall_saver(broker);
+    start_saver(broker);
     EACH (worker, broker, workers) {
         if (worker->process.running && saver_is_overdue(broker, &worker->process))
-            roster_kill_as_hung(broker, worker);
+            supervisor_kill_as_hung(broker, worker);
         if (worker->process.running)
             end_if_due(broker, worker);
         else if (!worker->process.gone)

@@ -5,27 +5,27 @@
 #include "common/must.h"
 #include "common/text.h"
 
-static const struct roll no_roll;
+static const struct rank_table no_rank_table;
 
-const struct roll *round_roll(const struct broker *broker)
+const struct rank_table *generation_rank_table(const struct broker *broker)
 {
-    return broker->round.roll_guide == NULL ? &no_roll : &broker->round.roll_guide->guide.roll;
+    return broker->generation.rank_table_reply == NULL ? &no_rank_table : &broker->generation.rank_table_reply->heartbeat_reply.rank_table;
 }
 
-void round_fix(struct broker *broker)
+void generation_fix_ranks(struct broker *broker)
 {
-    if (!broker->round.fixed)
-        report_soon(broker);
-    broker->round.fixed = true;
+    if (!broker->generation.fixed)
+        heartbeat_soon(broker);
+    broker->generation.fixed = true;
 }
 
 /* A step loop heals by itself, whatever else its program uses. */
-bool round_is_fixed(const struct broker *broker)
+bool broker_has_fixed_ranks(const struct broker *broker)
 {
-    return broker->round.fixed && broker->guide->spec_digest == 0;
+    return broker->generation.fixed && broker->last_reply->spec_digest == 0;
 }
 
-bool round_is_idle(const struct broker *broker)
+bool generation_is_idle(const struct broker *broker)
 {
     EACH (worker, broker, workers)
         if (worker->process.running)
@@ -37,92 +37,92 @@ bool broker_has_lost_master(const struct broker *broker)
 {
     return broker->workers_count > 0 && broker->ranking.world_size > 1 &&
            broker->ranking.ranks.begin == 0 && broker->workers[0].process.gone &&
-           broker->guide->spec_digest == 0;
+           broker->last_reply->spec_digest == 0;
 }
 
 /* Also before the ranks are known to be fixed: the others may already have met the dead one. */
-void round_on_death(struct broker *broker, struct casualty casualty)
+void generation_on_death(struct broker *broker, struct first_failure first_failure)
 {
-    struct round_state *round = &broker->round;
-    if (round->casualty == NULL)
-        round->follows = round->broken != NULL;
-    if (round->casualty == NULL || (casualty.final && !round->final))
-        must_replace(&round->casualty, "%s", casualty.text);
-    round->casualty_at_ms = min_u64(round->casualty_at_ms, broker->now_ms);
-    round->excused |= casualty.excused;
-    round->final |= casualty.final;
+    struct generation_state *generation = &broker->generation;
+    if (generation->first_failure == NULL)
+        generation->follows = generation->broken != NULL;
+    if (generation->first_failure == NULL || (first_failure.final && !generation->final))
+        xreplace(&generation->first_failure, "%s", first_failure.text);
+    generation->first_failure_at_ms = min_u64(generation->first_failure_at_ms, broker->now_ms);
+    generation->external |= first_failure.external;
+    generation->final |= first_failure.final;
 }
 
-void round_report(const struct broker *broker, struct report *report)
+void generation_describe(const struct broker *broker, struct heartbeat *heartbeat)
 {
-    const struct round_state *round = &broker->round;
-    report->round = (struct round_facts){round->number, round->failures, round->fixed, round->over,
-                                         round->broken};
-    if (round->casualty != NULL)
-        report->casualty =
-            (struct casualty){round->casualty, broker->now_ms - round->casualty_at_ms,
-                              round->excused, round->final, round->follows};
-    report->idle = round_is_idle(broker);
-    report->grouped = broker->world != NULL;
-    report->roll = round->roll_digest;
-    report->master_port = broker->config.master_port;
+    const struct generation_state *generation = &broker->generation;
+    heartbeat->generation = (struct generation_facts){generation->number, generation->failures, generation->fixed, generation->over,
+                                         generation->broken};
+    if (generation->first_failure != NULL)
+        heartbeat->first_failure =
+            (struct first_failure){generation->first_failure, broker->now_ms - generation->first_failure_at_ms,
+                              generation->external, generation->final, generation->follows};
+    heartbeat->idle = generation_is_idle(broker);
+    heartbeat->grouped = broker->world != NULL;
+    heartbeat->rank_table = generation->rank_table_digest;
+    heartbeat->master_port = broker->config.master_port;
 }
 
-void round_clear(struct broker *broker)
+void generation_clear(struct broker *broker)
 {
-    struct round_state *round = &broker->round;
+    struct generation_state *generation = &broker->generation;
     world_clear(broker);
-    message_unref(round->roll_guide);
-    free(round->broken);
-    free(round->casualty);
-    *round = (struct round_state){
-        .fixed = round->fixed, .missed_letters = round->missed_letters, .casualty_at_ms = NEVER};
+    message_unref(generation->rank_table_reply);
+    free(generation->broken);
+    free(generation->first_failure);
+    *generation = (struct generation_state){
+        .fixed = generation->fixed, .missed_packets = generation->missed_packets, .first_failure_at_ms = NEVER};
 }
 
-static void begin(struct broker *broker, const struct round_facts *next)
+static void begin(struct broker *broker, const struct generation_facts *next)
 {
-    round_clear(broker);
-    broker->round.number = next->number;
-    broker->round.failures = next->failures;
+    generation_clear(broker);
+    broker->generation.number = next->number;
+    broker->generation.failures = next->failures;
     broker->ranking = (struct ranking){0};
     EACH (worker, broker, workers)
-        roster_begin_round(worker);
-    report_soon(broker);
+        supervisor_begin_generation(worker);
+    heartbeat_soon(broker);
 }
 
-static void take_roll(struct broker *broker, struct message *message)
+static void take_rank_table(struct broker *broker, struct message *message)
 {
-    struct round_state *round = &broker->round;
-    uint64_t digest = codec_digest(&roll_schema, &message->guide.roll);
-    if (digest == round->roll_digest)
+    struct generation_state *generation = &broker->generation;
+    uint64_t digest = codec_digest(&rank_table_schema, &message->heartbeat_reply.rank_table);
+    if (digest == generation->rank_table_digest)
         return;
-    message_unref(round->roll_guide);
-    round->roll_guide = message_ref(message);
-    round->roll_digest = digest;
-    world_on_new_roll(broker);
+    message_unref(generation->rank_table_reply);
+    generation->rank_table_reply = message_ref(message);
+    generation->rank_table_digest = digest;
+    world_on_new_rank_table(broker);
 }
 
-void round_on_guide(struct broker *broker, struct message *message)
+void generation_on_heartbeat_reply(struct broker *broker, struct message *message)
 {
-    const struct guide *guide = &message->guide;
-    struct round_state *round = &broker->round;
-    if (guide->round.number > round->number && round_is_idle(broker))
-        begin(broker, &guide->round);
-    if (guide->round.number < round->number)
+    const struct heartbeat_reply *heartbeat_reply = &message->heartbeat_reply;
+    struct generation_state *generation = &broker->generation;
+    if (heartbeat_reply->generation.number > generation->number && generation_is_idle(broker))
+        begin(broker, &heartbeat_reply->generation);
+    if (heartbeat_reply->generation.number < generation->number)
         return;
-    round->fixed |= guide->round.fixed;
-    if (text_is_set(guide->round.broken) && guide->round.number == round->number)
-        world_break(broker, guide->round.broken);
-    if (!round->over && (guide->round.over || guide->round.number > round->number)) {
-        round->over = true;
+    generation->fixed |= heartbeat_reply->generation.fixed;
+    if (text_is_set(heartbeat_reply->generation.broken) && heartbeat_reply->generation.number == generation->number)
+        world_break(broker, heartbeat_reply->generation.broken);
+    if (!generation->over && (heartbeat_reply->generation.over || heartbeat_reply->generation.number > generation->number)) {
+        generation->over = true;
         world_break(broker, "this node was out of touch, and the job has restarted without it");
-        report_soon(broker);
+        heartbeat_soon(broker);
     }
     /* The world's ranks are the ranking's, which a node keeps for as long as it is in a round. */
-    if (guide->round.number > round->number || guide->ranking.world_size == 0 ||
-        (broker->world != NULL && !covers_equal(guide->ranking.ranks, broker->ranking.ranks)))
+    if (heartbeat_reply->generation.number > generation->number || heartbeat_reply->ranking.world_size == 0 ||
+        (broker->world != NULL && !ranges_equal(heartbeat_reply->ranking.ranks, broker->ranking.ranks)))
         return;
-    broker->ranking = guide->ranking;
-    if (guide->roll.nodes_count > 0)
-        take_roll(broker, message);
+    broker->ranking = heartbeat_reply->ranking;
+    if (heartbeat_reply->rank_table.nodes_count > 0)
+        take_rank_table(broker, message);
 }

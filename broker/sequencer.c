@@ -9,16 +9,16 @@
 #include "common/must.h"
 
 /* A request for a batch, a lease or a push. */
-struct claim {
-    struct attempt attempt;
+struct pending_request {
+    struct request_id request;
     uint64_t batch, since;
     bool idle, leaving;
     uint32_t staged; /* On so many servers. */
 };
 
 /* Oldest first. */
-struct claims {
-    struct claim *items;
+struct request_list {
+    struct pending_request *items;
     uint32_t items_count;
 };
 
@@ -30,19 +30,19 @@ struct peer {
 struct sequencer {
     struct peer *peers; /* For each node of the plan. */
     bool open;
-    struct book book;
-    struct claims wants, leases, pushes;
+    struct commit_log commit_log;
+    struct request_list wants, leases, pushes;
     uint64_t save_from; /* A state of at least this step is to be saved, or NEVER. */
     uint64_t parted_at; /* The last that was saved for a node that leaves. */
-    struct attempt saver;
+    struct request_id saver;
 };
 
-enum { MAX_CLAIMS = MAX_ARREARS };
+enum { MAX_REQUESTS = MAX_PENDING_BATCHES };
 
 struct sequencer *sequencer_new(const struct plan *plan)
 {
-    struct sequencer *sequencer = must_alloc(1, sizeof *sequencer);
-    sequencer->peers = must_alloc(plan->nodes_count, sizeof *sequencer->peers);
+    struct sequencer *sequencer = xcalloc(1, sizeof *sequencer);
+    sequencer->peers = xcalloc(plan->nodes_count, sizeof *sequencer->peers);
     for (uint32_t i = 0; i < plan->nodes_count; i++)
         sequencer->peers[i] = (struct peer){plan->nodes[i].excluded, plan->base.step};
     /* A state that is due by its step alone was ordered when it was committed. */
@@ -55,7 +55,7 @@ void sequencer_free(struct sequencer *sequencer)
 {
     if (sequencer == NULL)
         return;
-    book_clear(&sequencer->book);
+    commit_log_clear(&sequencer->commit_log);
     free(sequencer->peers);
     free(sequencer->wants.items);
     free(sequencer->leases.items);
@@ -63,57 +63,57 @@ void sequencer_free(struct sequencer *sequencer)
     free(sequencer);
 }
 
-static struct claim *find(const struct claims *claims, struct attempt attempt)
+static struct pending_request *find(const struct request_list *request_list, struct request_id request)
 {
-    EACH (claim, claims, items)
-        if (attempts_equal(claim->attempt, attempt))
-            return claim;
+    EACH (pending_request, request_list, items)
+        if (requests_equal(pending_request->request, request))
+            return pending_request;
     return NULL;
 }
 
-static void strike(struct claims *claims, struct attempt attempt)
+static void remove_request(struct request_list *request_list, struct request_id request)
 {
-    struct claim *claim = find(claims, attempt);
-    if (claim != NULL)
-        memmove(claim, claim + 1,
-                (size_t)(claims->items + --claims->items_count - claim) * sizeof *claim);
+    struct pending_request *pending_request = find(request_list, request);
+    if (pending_request != NULL)
+        memmove(pending_request, pending_request + 1,
+                (size_t)(request_list->items + --request_list->items_count - pending_request) * sizeof *pending_request);
 }
 
-static void enter(struct claims *claims, const struct errand *errand)
+static void enter(struct request_list *request_list, const struct rpc *rpc)
 {
-    if (find(claims, errand->attempt) == NULL && claims->items_count < MAX_CLAIMS)
-        *APPEND(claims, items) = (struct claim){errand->attempt, errand->batch, errand->since,
-                                                errand->idle, errand->leaving};
+    if (find(request_list, rpc->request) == NULL && request_list->items_count < MAX_REQUESTS)
+        *APPEND(request_list, items) = (struct pending_request){rpc->request, rpc->batch, rpc->since,
+                                                rpc->idle, rpc->leaving};
 }
 
-static void release(struct sequencer *sequencer, struct attempt attempt)
+static void release(struct sequencer *sequencer, struct request_id request)
 {
-    strike(&sequencer->wants, attempt);
-    strike(&sequencer->leases, attempt);
-    if (attempts_equal(sequencer->saver, attempt))
-        sequencer->saver = (struct attempt){0};
+    remove_request(&sequencer->wants, request);
+    remove_request(&sequencer->leases, request);
+    if (requests_equal(sequencer->saver, request))
+        sequencer->saver = (struct request_id){0};
 }
 
-void sequencer_take(struct broker *broker, const struct delivery *delivery)
+void sequencer_take(struct broker *broker, const struct incoming_rpc *incoming_rpc)
 {
     struct sequencer *sequencer = broker->async.sequencer;
-    struct peer *peer = &sequencer->peers[delivery->box];
-    const struct errand *errand = delivery->errand;
-    peer->ready |= errand->kind == ERRAND_READY;
-    if (errand->kind == ERRAND_WANT || errand->kind == ERRAND_CLAIM)
-        enter(errand->kind == ERRAND_WANT ? &sequencer->wants : &sequencer->leases, errand);
-    if (errand->kind == ERRAND_PARTING && sequencer->book.state.step > sequencer->parted_at)
-        sequencer->save_from = sequencer->parted_at = sequencer->book.state.step;
-    if (errand->kind == ERRAND_SAVED && errand->step >= sequencer->save_from)
+    struct peer *peer = &sequencer->peers[incoming_rpc->peer_index];
+    const struct rpc *rpc = incoming_rpc->rpc;
+    peer->ready |= rpc->kind == RPC_READY;
+    if (rpc->kind == RPC_WANT || rpc->kind == RPC_CLAIM)
+        enter(rpc->kind == RPC_WANT ? &sequencer->wants : &sequencer->leases, rpc);
+    if (rpc->kind == RPC_EXIT_SAVE && sequencer->commit_log.state.step > sequencer->parted_at)
+        sequencer->save_from = sequencer->parted_at = sequencer->commit_log.state.step;
+    if (rpc->kind == RPC_SAVED && rpc->step >= sequencer->save_from)
         sequencer->save_from = NEVER;
-    if (errand->kind == ERRAND_RELEASE || errand->kind == ERRAND_SAVED)
-        release(sequencer, errand->attempt);
-    if (errand->kind == ERRAND_STAGED || errand->kind == ERRAND_HEARD)
-        peer->heard = max_u64(peer->heard, errand->step);
-    if (errand->kind != ERRAND_STAGED)
+    if (rpc->kind == RPC_RELEASE || rpc->kind == RPC_SAVED)
+        release(sequencer, rpc->request);
+    if (rpc->kind == RPC_STAGED || rpc->kind == RPC_HEARD)
+        peer->heard = max_u64(peer->heard, rpc->step);
+    if (rpc->kind != RPC_STAGED)
         return;
-    enter(&sequencer->pushes, errand);
-    struct claim *push = find(&sequencer->pushes, errand->attempt);
+    enter(&sequencer->pushes, rpc);
+    struct pending_request *push = find(&sequencer->pushes, rpc->request);
     if (push != NULL)
         push->staged++;
 }
@@ -126,76 +126,76 @@ static void open_if_ready(struct broker *broker)
         if (!sequencer->peers[i].ready)
             return;
     sequencer->open = true;
-    book_assign(&sequencer->book, &broker->async.server.book);
+    commit_log_assign(&sequencer->commit_log, &broker->async.server.commit_log);
     for (uint32_t i = 0; i < plan->nodes_count; i++)
         if (!plan->nodes[i].excluded)
-            errands_send(broker, i, (struct errand){ERRAND_OPEN});
+            rpc_send(broker, i, (struct rpc){RPC_OPEN});
 }
 
-static void order_save(struct broker *broker, struct attempt attempt, uint64_t age)
+static void order_save(struct broker *broker, struct request_id request, uint64_t staleness)
 {
     struct sequencer *sequencer = broker->async.sequencer;
-    sequencer->saver = attempt;
-    errands_send_to_servers(broker, (struct errand){ERRAND_PULL, attempt,
-                                                    .step = sequencer->book.state.step, .age = age,
-                                                    .depth = DEPTH_STATE,
-                                                    .arrears = sequencer->book.arrears});
+    sequencer->saver = request;
+    rpc_send_to_servers(broker, (struct rpc){RPC_PULL, request,
+                                                    .step = sequencer->commit_log.state.step, .staleness = staleness,
+                                                    .scope = SCOPE_STATE,
+                                                    .pending_batches = sequencer->commit_log.pending_batches});
 }
 
-static void tell_origin_unless_server(struct broker *broker, struct errand errand)
+static void tell_origin_unless_server(struct broker *broker, struct rpc rpc)
 {
-    uint32_t box;
-    if (errands_find_box(broker, errand.attempt.origin, &box) &&
-        shard_stripes(&broker->plan->nodes[box].shard) == 0)
-        errands_send(broker, box, errand);
+    uint32_t peer_index;
+    if (rpc_find_peer_index(broker, rpc.request.origin, &peer_index) &&
+        shard_stripes(&broker->plan->nodes[peer_index].shard) == 0)
+        rpc_send(broker, peer_index, rpc);
 }
 
 static bool is_wanted(const struct broker *broker, uint64_t batch)
 {
-    const struct book *book = &broker->async.sequencer->book;
-    return book->state.step < broker->plan->stop_at && batch < broker->plan->stop_at &&
-           book_may_commit(book, batch);
+    const struct commit_log *commit_log = &broker->async.sequencer->commit_log;
+    return commit_log->state.step < broker->plan->stop_at && batch < broker->plan->stop_at &&
+           commit_log_may_commit(commit_log, batch);
 }
 
 /* The worker that has made a state that is to be saved pulls that one, instead of just weights. */
-static void judge(struct broker *broker, struct claim push)
+static void judge(struct broker *broker, struct pending_request push)
 {
     struct sequencer *sequencer = broker->async.sequencer;
-    struct book *book = &sequencer->book;
-    struct errand verdict = {ERRAND_REJECT, push.attempt, push.batch, book->state.step,
-                             .age = book->state.step - push.since};
-    if (is_wanted(broker, push.batch) && push.since <= book->state.step &&
-        verdict.age <= broker->guide->staleness) {
-        book_commit(book, (struct commit){push.attempt, push.batch, verdict.age},
+    struct commit_log *commit_log = &sequencer->commit_log;
+    struct rpc verdict = {RPC_REJECT, push.request, push.batch, commit_log->state.step,
+                             .staleness = commit_log->state.step - push.since};
+    if (is_wanted(broker, push.batch) && push.since <= commit_log->state.step &&
+        verdict.staleness <= broker->last_reply->staleness) {
+        commit_log_append(commit_log, (struct commit){push.request, push.batch, verdict.staleness},
                     broker->plan->number);
-        verdict.kind = ERRAND_COMMIT;
+        verdict.kind = RPC_COMMIT;
         verdict.step++;
-        verdict.depth = saves_are_due(broker->plan, verdict.step) ? DEPTH_STATE : DEPTH_CHANGES;
+        verdict.scope = saves_are_due(broker->plan, verdict.step) ? SCOPE_STATE : SCOPE_CHANGES;
     }
-    errands_send_to_servers(broker, verdict);
+    rpc_send_to_servers(broker, verdict);
     tell_origin_unless_server(broker, verdict);
-    strike(&sequencer->pushes, push.attempt);
-    strike(&sequencer->leases, push.attempt);
-    if (verdict.depth == DEPTH_STATE) {
+    remove_request(&sequencer->pushes, push.request);
+    remove_request(&sequencer->leases, push.request);
+    if (verdict.scope == SCOPE_STATE) {
         sequencer->save_from = verdict.step;
-        order_save(broker, push.attempt, verdict.age);
+        order_save(broker, push.request, verdict.staleness);
     }
 }
 
-/* A server that is behind needs the commits that it has missed, and a book keeps only so many. */
+/* A server that is behind needs the commits that it has missed, and a commit log keeps only so many. */
 static bool has_room(const struct broker *broker)
 {
     const struct sequencer *sequencer = broker->async.sequencer;
     for (uint32_t i = 0; i < broker->plan->nodes_count; i++)
         if (shard_stripes(&broker->plan->nodes[i].shard) != 0 &&
-            sequencer->book.state.step >= sequencer->peers[i].heard + COMMIT_WINDOW)
+            sequencer->commit_log.state.step >= sequencer->peers[i].heard + COMMIT_WINDOW)
             return false;
     return true;
 }
 
 static void judge_staged(struct broker *broker)
 {
-    struct claims *pushes = &broker->async.sequencer->pushes;
+    struct request_list *pushes = &broker->async.sequencer->pushes;
     for (uint32_t i = 0; i < pushes->items_count;) {
         if (pushes->items[i].staged >= broker->async.servers && has_room(broker))
             judge(broker, pushes->items[i]);
@@ -217,11 +217,11 @@ static bool is_lent(const struct sequencer *sequencer, uint64_t batch)
 static uint64_t choose_batch(const struct broker *broker, uint64_t rejected)
 {
     const struct sequencer *sequencer = broker->async.sequencer;
-    const struct arrears *arrears = &sequencer->book.arrears;
+    const struct pending_batches *pending_batches = &sequencer->commit_log.pending_batches;
     uint64_t fallback = NEVER;
     for (uint64_t i = 0;; i++) {
-        uint64_t batch = i < arrears->batches_count ? arrears->batches[i]
-                                                    : arrears->next + i - arrears->batches_count;
+        uint64_t batch = i < pending_batches->batches_count ? pending_batches->batches[i]
+                                                    : pending_batches->next + i - pending_batches->batches_count;
         if (is_lent(sequencer, batch))
             continue;
         if (!is_wanted(broker, batch))
@@ -237,24 +237,24 @@ static void lend(struct broker *broker)
 {
     struct sequencer *sequencer = broker->async.sequencer;
     for (uint32_t i = 0; i < sequencer->wants.items_count &&
-                         sequencer->leases.items_count <= broker->guide->staleness;) {
-        struct claim want = sequencer->wants.items[i];
+                         sequencer->leases.items_count <= broker->last_reply->staleness;) {
+        struct pending_request want = sequencer->wants.items[i];
         uint64_t batch = want.idle ? NEVER : choose_batch(broker, want.batch);
-        uint32_t box;
-        if (batch == NEVER || !errands_find_box(broker, want.attempt.origin, &box)) {
+        uint32_t peer_index;
+        if (batch == NEVER || !rpc_find_peer_index(broker, want.request.origin, &peer_index)) {
             i++;
             continue;
         }
-        struct errand lease = {ERRAND_LEASE, want.attempt, batch, sequencer->book.state.step};
-        errands_send(broker, box, lease);
+        struct rpc lease = {RPC_LEASE, want.request, batch, sequencer->commit_log.state.step};
+        rpc_send(broker, peer_index, lease);
         enter(&sequencer->leases, &lease);
-        strike(&sequencer->wants, want.attempt);
+        remove_request(&sequencer->wants, want.request);
     }
 }
 
-static const struct claim *choose_saver(const struct sequencer *sequencer)
+static const struct pending_request *choose_saver(const struct sequencer *sequencer)
 {
-    const struct claims *wants = &sequencer->wants;
+    const struct request_list *wants = &sequencer->wants;
     if (sequencer->saver.ticket != 0 || wants->items_count == 0)
         return NULL;
     EACH (want, wants, items)
@@ -271,10 +271,10 @@ void sequencer_advance(struct broker *broker)
     if (!sequencer->open)
         return;
     judge_staged(broker);
-    const struct claim *saver = choose_saver(sequencer);
+    const struct pending_request *saver = choose_saver(sequencer);
     if (saver != NULL) {
-        order_save(broker, saver->attempt, 0);
-        strike(&sequencer->wants, sequencer->saver);
+        order_save(broker, saver->request, 0);
+        remove_request(&sequencer->wants, sequencer->saver);
     }
     lend(broker);
 }

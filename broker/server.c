@@ -10,7 +10,7 @@
 
 /* For a commit of which this server has yet to hear. */
 struct waiting_pull {
-    struct errand pull;
+    struct rpc pull;
     struct waiting_pull *prev, *next;
 };
 
@@ -18,17 +18,17 @@ void staged_free(struct staged *staged)
 {
     if (staged == NULL)
         return;
-    for (enum gradient_lane lane = 0; lane < GRADIENT_LANES; lane++)
-        assembly_clear(&staged->lanes[lane]);
+    for (enum push_section section = 0; section < PUSH_SECTIONS; section++)
+        reassembly_clear(&staged->sections[section]);
     arena_free(staged->arena);
     free(staged);
 }
 
-static struct staged *find_staged(const struct server *server, struct attempt attempt)
+static struct staged *find_staged(const struct server *server, struct request_id request)
 {
     struct staged *staged;
     DL_FOREACH (server->staged, staged)
-        if (attempts_equal(staged->header.attempt, attempt))
+        if (requests_equal(staged->header.request, request))
             return staged;
     return NULL;
 }
@@ -45,49 +45,49 @@ static void end_wait(struct server *server, struct waiting_pull *waiting)
     free(waiting);
 }
 
-void server_on_freeze(struct server *server)
+void server_on_fence(struct server *server)
 {
     shard_forget_sending(&server->shard);
     while (server->pulls != NULL)
         end_wait(server, server->pulls);
     for (uint32_t stripe = 0; stripe < STRIPES; stripe++)
-        assembly_clear(&server->arriving[stripe]);
+        reassembly_clear(&server->arriving[stripe]);
     server->ready = server->open = false;
 }
 
 void server_clear(struct server *server)
 {
-    server_on_freeze(server);
+    server_on_fence(server);
     shard_keep_only(&server->shard, 0);
     while (server->staged != NULL)
         unstage(server, server->staged);
-    book_clear(&server->book);
+    commit_log_clear(&server->commit_log);
     server->assigned = 0;
 }
 
-struct server_report server_describe(const struct broker *broker)
+struct server_heartbeat server_describe(const struct broker *broker)
 {
     const struct server *server = &broker->async.server;
     const struct staged *staged;
-    struct server_report report = {
-        {server->book.state, server->book.era, .ages = server->book.ages},
+    struct server_heartbeat heartbeat = {
+        {server->commit_log.state, server->commit_log.init_plan, .staleness = server->commit_log.staleness},
         shard_held(&server->shard),
         server->assigned,
         .open = server->open,
         .recomputed = broker->async.recomputed};
-    if (!broker_is_frozen(broker))
-        return report;
-    report.book = server->book;
+    if (!broker_is_fenced(broker))
+        return heartbeat;
+    heartbeat.commit_log = server->commit_log;
     DL_FOREACH (server->staged, staged)
         if (staged->complete)
-            *APPEND(&report, staged) = staged->header.attempt;
-    return report;
+            *APPEND(&heartbeat, staged) = staged->header.request;
+    return heartbeat;
 }
 
 /* False if the gradient is not here. */
-static bool apply(struct server *server, struct attempt attempt, uint64_t number)
+static bool apply(struct server *server, struct request_id request, uint64_t number)
 {
-    struct staged *staged = find_staged(server, attempt);
+    struct staged *staged = find_staged(server, request);
     if (staged == NULL || !staged->complete)
         return false;
     DL_DELETE(server->staged, staged);
@@ -102,14 +102,14 @@ static void fail(struct broker *broker)
 }
 
 /* The last sequencer may have told others of commits that never reached us. */
-static bool catch_up_with(struct server *server, const struct book *book)
+static bool catch_up_with(struct server *server, const struct commit_log *commit_log)
 {
-    if (server->book.state.step > book->state.step ||
-        book->state.step - server->book.state.step > book->latest_count)
+    if (server->commit_log.state.step > commit_log->state.step ||
+        commit_log->state.step - server->commit_log.state.step > commit_log->latest_count)
         return false;
-    for (uint64_t behind = book->state.step - server->book.state.step; behind > 0; behind--)
-        if (!apply(server, book->latest[book->latest_count - behind].attempt,
-                   book->state.step + 1 - behind))
+    for (uint64_t behind = commit_log->state.step - server->commit_log.state.step; behind > 0; behind--)
+        if (!apply(server, commit_log->latest[commit_log->latest_count - behind].request,
+                   commit_log->state.step + 1 - behind))
             return false;
     return true;
 }
@@ -134,8 +134,8 @@ static void donate(struct broker *broker)
     EACH (node, plan, nodes) {
         uint64_t stripes = ours & shard_stripes(&node->shard) & ~node->shard.held;
         if (stripes != 0)
-            shard_ship(&broker->async.server.shard, (uint32_t)(node - plan->nodes), stripes,
-                       &(struct errand){ERRAND_STRIPE, .depth = DEPTH_ALL});
+            shard_send_stripes(&broker->async.server.shard, (uint32_t)(node - plan->nodes), stripes,
+                       &(struct rpc){RPC_STRIPE, .scope = SCOPE_ALL});
     }
 }
 
@@ -145,147 +145,147 @@ static void say_if_ready(struct broker *broker)
     if (server->ready || (server->assigned & ~shard_held(&server->shard)) != 0)
         return;
     server->ready = true;
-    errands_send(broker, broker->async.sequencer_box, (struct errand){ERRAND_READY});
+    rpc_send(broker, broker->async.sequencer_peer_index, (struct rpc){RPC_READY});
 }
 
 void server_on_plan(struct broker *broker)
 {
     struct server *server = &broker->async.server;
     const struct plan_shard *planned = &broker->async.self->shard;
-    const struct book *book = &broker->plan->serving.book;
+    const struct commit_log *commit_log = &broker->plan->serving.commit_log;
     shard_keep_only(&server->shard, planned->held);
     if (shard_held(&server->shard) != planned->held ||
-        (planned->held != 0 && !catch_up_with(server, book))) {
+        (planned->held != 0 && !catch_up_with(server, commit_log))) {
         shard_keep_only(&server->shard, 0);
         fail(broker);
     }
     while (server->staged != NULL)
         unstage(server, server->staged);
-    book_assign(&server->book, book);
+    commit_log_assign(&server->commit_log, commit_log);
     server->assigned = shard_stripes(planned);
-    server->told = book->state.step;
+    server->told = commit_log->state.step;
     donate(broker);
     say_if_ready(broker);
 }
 
-static void on_stripe(struct broker *broker, const struct delivery *delivery)
+static void on_stripe(struct broker *broker, const struct incoming_rpc *incoming_rpc)
 {
     struct server *server = &broker->async.server;
     const struct striping *striping = &broker->async.striping;
-    const struct errand *errand = delivery->errand;
-    bool founding = plan_founds_servers(broker->plan);
-    if (errand->index >= STRIPES || errand->depth != (founding ? DEPTH_STATE : DEPTH_ALL) ||
-        errand->size != depth_size(striping, errand->depth) ||
-        (server->assigned & ~shard_held(&server->shard) & stripe_bit(errand->index)) == 0 ||
-        (founding && !arrears_fit(&errand->arrears, server->book.state.step)))
+    const struct rpc *rpc = incoming_rpc->rpc;
+    bool initializing = plan_initializes_servers(broker->plan);
+    if (rpc->index >= STRIPES || rpc->scope != (initializing ? SCOPE_STATE : SCOPE_ALL) ||
+        rpc->size != scope_size(striping, rpc->scope) ||
+        (server->assigned & ~shard_held(&server->shard) & stripe_bit(rpc->index)) == 0 ||
+        (initializing && !pending_batches_fit(&rpc->pending_batches, server->commit_log.state.step)))
         return;
-    struct assembly *arriving = &server->arriving[errand->index];
+    struct reassembly *arriving = &server->arriving[rpc->index];
     if (arriving->whole.buffer == NULL)
-        arriving->whole = (struct span){must(buffer_new_private(striping->size)), 0, errand->size};
-    if (!assembly_add(broker, arriving, &broker->async.inbound, delivery))
+        arriving->whole = (struct span){or_abort(buffer_new_private(striping->size)), 0, rpc->size};
+    if (!reassembly_add(broker, arriving, &broker->async.inbound, incoming_rpc))
         return;
-    memset(span_bytes(arriving->whole) + errand->size, 0, striping->size - errand->size);
-    server->shard.stripes[errand->index] = arriving->whole.buffer;
-    *arriving = (struct assembly){0};
-    if (founding)
-        arrears_assign(&server->book.arrears, &errand->arrears);
+    memset(span_bytes(arriving->whole) + rpc->size, 0, striping->size - rpc->size);
+    server->shard.stripes[rpc->index] = arriving->whole.buffer;
+    *arriving = (struct reassembly){0};
+    if (initializing)
+        pending_batches_assign(&server->commit_log.pending_batches, &rpc->pending_batches);
     say_if_ready(broker);
 }
 
-static uint64_t lane_size(const struct async *async, const struct staged *staged,
-                          enum gradient_lane lane)
+static uint64_t section_size(const struct async *async, const struct staged *staged,
+                          enum push_section section)
 {
     if (staged->header.update.actions_count == 0)
         return 0;
-    if (lane == LANE_ROWS)
+    if (section == SECTION_ROWS)
         return staged->header.size;
     return striping_extent(&async->striping,
-                           lane == LANE_PRIMARY ? staged->shard.primary : staged->shard.backup)
+                           section == SECTION_PRIMARY ? staged->shard.primary : staged->shard.backup)
         .size;
 }
 
 static void say_if_staged(struct broker *broker, struct staged *staged)
 {
     struct server *server = &broker->async.server;
-    for (enum gradient_lane lane = 0; lane < GRADIENT_LANES; lane++)
-        if (staged->lanes[lane].received < lane_size(&broker->async, staged, lane))
+    for (enum push_section section = 0; section < PUSH_SECTIONS; section++)
+        if (staged->sections[section].received < section_size(&broker->async, staged, section))
             return;
     staged->complete = true;
-    server->told = server->book.state.step;
-    errands_send(broker, broker->async.sequencer_box,
-                 (struct errand){ERRAND_STAGED, staged->header.attempt, staged->header.batch,
+    server->told = server->commit_log.state.step;
+    rpc_send(broker, broker->async.sequencer_peer_index,
+                 (struct rpc){RPC_STAGED, staged->header.request, staged->header.batch,
                                  server->told, staged->header.since});
 }
 
-static void on_push(struct broker *broker, const struct errand *push)
+static void on_push(struct broker *broker, const struct rpc *push)
 {
     struct async *async = &broker->async;
     struct error error;
-    if (find_staged(&async->server, push->attempt) != NULL ||
+    if (find_staged(&async->server, push->request) != NULL ||
         push->size > async->striping.all_rows_size ||
         !update_fits(&push->update, &async->spec, &error))
         return;
-    struct staged *staged = must_alloc(1, sizeof *staged);
-    *staged = (struct staged){*push, must(arena_new()), async->self->shard};
-    if (!schema_own(&errand_schema, &staged->header, staged->arena))
+    struct staged *staged = xcalloc(1, sizeof *staged);
+    *staged = (struct staged){*push, or_abort(arena_new()), async->self->shard};
+    if (!schema_own(&rpc_schema, &staged->header, staged->arena))
         out_of_memory();
     DL_APPEND(async->server.staged, staged);
     say_if_staged(broker, staged);
 }
 
-static void on_gradient(struct broker *broker, const struct delivery *delivery)
+static void on_gradient(struct broker *broker, const struct incoming_rpc *incoming_rpc)
 {
     struct async *async = &broker->async;
-    const struct errand *errand = delivery->errand;
-    struct staged *staged = find_staged(&async->server, errand->attempt);
-    if (staged != NULL && !staged->complete && errand->index < GRADIENT_LANES &&
-        errand->size == lane_size(async, staged, errand->index) &&
-        assembly_add(broker, &staged->lanes[errand->index], &async->inbound, delivery))
+    const struct rpc *rpc = incoming_rpc->rpc;
+    struct staged *staged = find_staged(&async->server, rpc->request);
+    if (staged != NULL && !staged->complete && rpc->index < PUSH_SECTIONS &&
+        rpc->size == section_size(async, staged, rpc->index) &&
+        reassembly_add(broker, &staged->sections[rpc->index], &async->inbound, incoming_rpc))
         say_if_staged(broker, staged);
 }
 
 /* A server that only keeps a backup answers too, which shows that it has the commit. */
-static void answer(struct broker *broker, struct errand pull)
+static void answer(struct broker *broker, struct rpc pull)
 {
     struct server *server = &broker->async.server;
-    struct cover primary = broker->async.self->shard.primary;
-    uint32_t box;
-    if (!errands_find_box(broker, pull.attempt.origin, &box))
+    struct range primary = broker->async.self->shard.primary;
+    uint32_t peer_index;
+    if (!rpc_find_peer_index(broker, pull.request.origin, &peer_index))
         return;
-    if (pull.depth != DEPTH_CHANGES)
-        shard_ship(&server->shard, box, stripes_in(primary),
-                   &(struct errand){ERRAND_STRIPE, pull.attempt, .depth = pull.depth});
-    pull.kind = ERRAND_PULLED;
-    pull.step = server->book.state.step;
-    shard_answer(&server->shard, box, pull.depth == DEPTH_CHANGES ? primary : (struct cover){0},
+    if (pull.scope != SCOPE_CHANGES)
+        shard_send_stripes(&server->shard, peer_index, stripes_in(primary),
+                   &(struct rpc){RPC_STRIPE, pull.request, .scope = pull.scope});
+    pull.kind = RPC_PULLED;
+    pull.step = server->commit_log.state.step;
+    shard_answer(&server->shard, peer_index, pull.scope == SCOPE_CHANGES ? primary : (struct range){0},
                  &pull);
 }
 
-static void on_pull(struct broker *broker, const struct errand *pull)
+static void on_pull(struct broker *broker, const struct rpc *pull)
 {
     struct server *server = &broker->async.server;
-    if (pull->step <= server->book.state.step) {
+    if (pull->step <= server->commit_log.state.step) {
         answer(broker, *pull);
         return;
     }
-    struct waiting_pull *waiting = must_alloc(1, sizeof *waiting);
-    waiting->pull = (struct errand){ERRAND_PULL, pull->attempt, .step = pull->step,
-                                    .since = pull->since, .depth = pull->depth};
+    struct waiting_pull *waiting = xcalloc(1, sizeof *waiting);
+    waiting->pull = (struct rpc){RPC_PULL, pull->request, .step = pull->step,
+                                    .since = pull->since, .scope = pull->scope};
     DL_APPEND(server->pulls, waiting);
 }
 
-static void on_commit(struct broker *broker, const struct errand *commit)
+static void on_commit(struct broker *broker, const struct rpc *commit)
 {
     struct server *server = &broker->async.server;
     struct waiting_pull *waiting;
     struct waiting_pull *following;
-    if (commit->step != server->book.state.step + 1 ||
-        !book_may_commit(&server->book, commit->batch) ||
-        !apply(server, commit->attempt, commit->step)) {
+    if (commit->step != server->commit_log.state.step + 1 ||
+        !commit_log_may_commit(&server->commit_log, commit->batch) ||
+        !apply(server, commit->request, commit->step)) {
         fail(broker);
         return;
     }
-    book_commit(&server->book, (struct commit){commit->attempt, commit->batch, commit->age},
+    commit_log_append(&server->commit_log, (struct commit){commit->request, commit->batch, commit->staleness},
                 broker->plan->number);
     DL_FOREACH_SAFE (server->pulls, waiting, following) {
         if (waiting->pull.step > commit->step)
@@ -296,39 +296,39 @@ static void on_commit(struct broker *broker, const struct errand *commit)
     if (commit->step - server->told < COMMIT_WINDOW / 2)
         return;
     server->told = commit->step;
-    errands_send(broker, broker->async.sequencer_box,
-                 (struct errand){ERRAND_HEARD, .step = commit->step});
+    rpc_send(broker, broker->async.sequencer_peer_index,
+                 (struct rpc){RPC_HEARD, .step = commit->step});
 }
 
-static void obey_sequencer(struct broker *broker, const struct errand *errand)
+static void obey_sequencer(struct broker *broker, const struct rpc *rpc)
 {
     struct server *server = &broker->async.server;
-    if (errand->kind == ERRAND_OPEN) {
+    if (rpc->kind == RPC_OPEN) {
         server->open = true;
         shard_keep_only(&server->shard, server->assigned);
-        report_soon(broker);
+        heartbeat_soon(broker);
     }
-    if (errand->kind == ERRAND_COMMIT && server->assigned != 0 && server->open)
-        on_commit(broker, errand);
+    if (rpc->kind == RPC_COMMIT && server->assigned != 0 && server->open)
+        on_commit(broker, rpc);
     struct staged *rejected =
-        errand->kind == ERRAND_REJECT ? find_staged(server, errand->attempt) : NULL;
+        rpc->kind == RPC_REJECT ? find_staged(server, rpc->request) : NULL;
     if (rejected != NULL)
         unstage(server, rejected);
 }
 
-void server_take(struct broker *broker, const struct delivery *delivery)
+void server_take(struct broker *broker, const struct incoming_rpc *incoming_rpc)
 {
-    const struct errand *errand = delivery->errand;
-    if (delivery->box == broker->async.sequencer_box)
-        obey_sequencer(broker, errand);
+    const struct rpc *rpc = incoming_rpc->rpc;
+    if (incoming_rpc->peer_index == broker->async.sequencer_peer_index)
+        obey_sequencer(broker, rpc);
     if (broker->async.server.assigned == 0)
         return;
-    if (errand->kind == ERRAND_STRIPE && errand->attempt.ticket == 0)
-        on_stripe(broker, delivery);
-    if (errand->kind == ERRAND_PUSH)
-        on_push(broker, errand);
-    if (errand->kind == ERRAND_GRADIENT)
-        on_gradient(broker, delivery);
-    if (errand->kind == ERRAND_PULL && broker->async.server.ready && errand->depth != DEPTH_ALL)
-        on_pull(broker, errand);
+    if (rpc->kind == RPC_STRIPE && rpc->request.ticket == 0)
+        on_stripe(broker, incoming_rpc);
+    if (rpc->kind == RPC_PUSH)
+        on_push(broker, rpc);
+    if (rpc->kind == RPC_GRADIENT)
+        on_gradient(broker, incoming_rpc);
+    if (rpc->kind == RPC_PULL && broker->async.server.ready && rpc->scope != SCOPE_ALL)
+        on_pull(broker, rpc);
 }

@@ -17,20 +17,20 @@ static void give_up(struct service *service, const struct error *error)
     service->has_failed = true;
 }
 
-static void start(struct service *service, const char *volume, const struct node_options *options)
+static void start(struct service *service, const char *shared_dir, const struct node_options *options)
 {
     struct strings arguments = {0};
     strings_add(&arguments, SERVICE_COMMAND);
-    /* Like a volume, the archive keeps its last complete checkpoint if it lacks the newer ones. */
+    /* Like a shared dir, the archive keeps its last complete checkpoint if it lacks the newer ones. */
     strings_add(&arguments, "%s",
-                depot_kind_names[node_is_archive(options) ? DEPOT_VOLUME : service->kind]);
-    strings_add(&arguments, "%s", path_absolute(volume != NULL ? volume : options->dir).text);
+                storage_kind_names[node_is_archive(options) ? STORAGE_SHARED : service->kind]);
+    strings_add(&arguments, "%s", path_absolute(shared_dir != NULL ? shared_dir : options->dir).text);
     EACH (folder, &options->also_hold, items)
-        if (volume == NULL)
+        if (shared_dir == NULL)
             strings_add(&arguments, "%s", path_absolute(*folder).text);
     int fd = spawn_with_socket((struct spawn){.arguments = &arguments, .dies_with_parent = true},
                                SOCK_STREAM, &service->pid);
-    service->channel = fd < 0 ? NULL : must(channel_new(fd));
+    service->channel = fd < 0 ? NULL : or_abort(channel_new(fd));
     service->is_new = fd >= 0;
     service->has_failed = false;
     if (fd < 0) {
@@ -64,7 +64,7 @@ void service_handle(struct service *service, bool readable, struct event_sink si
 {
     struct message *messages = NULL;
     struct error error;
-    struct broker_event event = {ON_SERVICE_STARTED, .depot = service->kind,
+    struct broker_event event = {ON_SERVICE_STARTED, .storage = service->kind,
                                  .pid = (uint32_t)service->pid, .how = "has died"};
     if (service->is_new) {
         service->is_new = false;

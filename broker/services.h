@@ -7,7 +7,7 @@
 
 /* Zeroed, but for its kind, until it is first started. */
 struct service {
-    enum depot_kind kind;
+    enum storage_kind kind;
     pid_t pid; /* Until it has been reaped. */
     struct channel *channel;
     bool is_new, has_failed; /* The broker is yet to be told. */

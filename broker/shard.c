@@ -10,17 +10,17 @@
 
 #define BYTES_PER_TURN (8 * MIB)
 
-enum task_kind { TASK_APPLY, TASK_SHIP, TASK_ANSWER };
+enum task_kind { TASK_APPLY, TASK_SEND, TASK_ANSWER };
 
 struct shard_task {
     enum task_kind kind;
     uint64_t stripes, left;
     struct staged *staged;
     uint64_t number;
-    uint32_t box;
-    struct errand errand;
+    uint32_t peer_index;
+    struct rpc rpc;
     struct arena *arena;
-    struct cover cover;
+    struct range range;
     struct span changes;
     uint64_t filled;
     struct shard_task *prev, *next;
@@ -72,10 +72,10 @@ void shard_forget_sending(struct shard *shard)
 
 static struct shard_task *add_task(struct shard *shard, struct shard_task task)
 {
-    struct shard_task *added = must_copy(&task, 1, sizeof task);
+    struct shard_task *added = xmemdup(&task, 1, sizeof task);
     added->left = added->stripes &= shard_held(shard);
     if (task.kind != TASK_APPLY &&
-        !schema_own(&errand_schema, &added->errand, added->arena = must(arena_new())))
+        !schema_own(&rpc_schema, &added->rpc, added->arena = or_abort(arena_new())))
         out_of_memory();
     DL_APPEND(shard->tasks, added);
     return added;
@@ -87,16 +87,16 @@ void shard_apply(struct shard *shard, struct staged *staged, uint64_t number)
     add_task(shard, (struct shard_task){TASK_APPLY, stripes, .staged = staged, .number = number});
 }
 
-void shard_ship(struct shard *shard, uint32_t box, uint64_t stripes, const struct errand *label)
+void shard_send_stripes(struct shard *shard, uint32_t peer_index, uint64_t stripes, const struct rpc *header)
 {
-    add_task(shard, (struct shard_task){TASK_SHIP, stripes, .box = box, .errand = *label});
+    add_task(shard, (struct shard_task){TASK_SEND, stripes, .peer_index = peer_index, .rpc = *header});
 }
 
-void shard_answer(struct shard *shard, uint32_t box, struct cover stripes,
-                  const struct errand *answer)
+void shard_answer(struct shard *shard, uint32_t peer_index, struct range stripes,
+                  const struct rpc *answer)
 {
-    add_task(shard, (struct shard_task){TASK_ANSWER, stripes_in(stripes), .box = box,
-                                        .errand = *answer, .cover = stripes});
+    add_task(shard, (struct shard_task){TASK_ANSWER, stripes_in(stripes), .peer_index = peer_index,
+                                        .rpc = *answer, .range = stripes});
 }
 
 /* Returns the bytes that it had to copy. */
@@ -104,7 +104,7 @@ static uint64_t make_writable(struct buffer **stripe)
 {
     if (atomic_load(&(*stripe)->references) == 1)
         return 0;
-    struct buffer *copy = must(buffer_new_private((*stripe)->size));
+    struct buffer *copy = or_abort(buffer_new_private((*stripe)->size));
     memcpy(copy->bytes, (*stripe)->bytes, copy->size);
     buffer_unref(*stripe);
     *stripe = copy;
@@ -116,18 +116,18 @@ static uint64_t apply_to(struct async *async, const struct staged *staged, uint3
     const struct striping *striping = &async->striping;
     struct buffer **buffer = &async->server.shard.stripes[stripe];
     bool primary = (stripes_in(staged->shard.primary) & stripe_bit(stripe)) != 0;
-    struct cover before = {(primary ? staged->shard.primary : staged->shard.backup).begin, stripe};
-    struct span lane = staged->lanes[primary ? LANE_PRIMARY : LANE_BACKUP].whole;
+    struct range before = {(primary ? staged->shard.primary : staged->shard.backup).begin, stripe};
+    struct span section = staged->sections[primary ? SECTION_PRIMARY : SECTION_BACKUP].whole;
     uint64_t copied = make_writable(buffer);
     stripe_update(striping, stripe, (*buffer)->bytes, &staged->header.update,
-                  span_bytes(span_slice(lane, striping_extent(striping, before).size, 0)));
+                  span_bytes(span_slice(section, striping_extent(striping, before).size, 0)));
     return copied + striping->slice;
 }
 
 static uint64_t apply_rows(struct async *async, const struct shard_task *task)
 {
     uint8_t *stripes[STRIPES] = {0};
-    struct span rows = task->staged->lanes[LANE_ROWS].whole;
+    struct span rows = task->staged->sections[SECTION_ROWS].whole;
     for (uint32_t stripe = 0; stripe < STRIPES; stripe++)
         if ((task->stripes & stripe_bit(stripe)) != 0)
             stripes[stripe] = async->server.shard.stripes[stripe]->bytes;
@@ -140,12 +140,12 @@ static void begin_answer(struct broker *broker, struct shard_task *task)
 {
     struct async *async = &broker->async;
     struct error error;
-    uint64_t size = task->filled = striping_extent(&async->striping, task->cover).size;
-    for (uint32_t stripe = task->cover.begin; stripe < task->cover.end; stripe++)
+    uint64_t size = task->filled = striping_extent(&async->striping, task->range).size;
+    for (uint32_t stripe = task->range.begin; stripe < task->range.end; stripe++)
         if ((task->stripes & stripe_bit(stripe)) != 0)
             size +=
                 stripe_changes(&async->striping, stripe, async->server.shard.stripes[stripe]->bytes,
-                               task->errand.since, NULL);
+                               task->rpc.since, NULL);
     if (!pool_take(&async->inbound, size, &task->changes, &error))
         out_of_memory();
 }
@@ -157,10 +157,10 @@ static uint64_t answer_with(struct broker *broker, struct shard_task *task, uint
     if (task->changes.buffer == NULL)
         begin_answer(broker, task);
     uint8_t *out = span_bytes(task->changes);
-    uint64_t dense = striping_extent(striping, (struct cover){stripe, stripe + 1}).size;
-    memcpy(out + striping_extent(striping, (struct cover){task->cover.begin, stripe}).size, bytes,
+    uint64_t dense = striping_extent(striping, (struct range){stripe, stripe + 1}).size;
+    memcpy(out + striping_extent(striping, (struct range){task->range.begin, stripe}).size, bytes,
            dense);
-    uint64_t rows = stripe_changes(striping, stripe, bytes, task->errand.since, out + task->filled);
+    uint64_t rows = stripe_changes(striping, stripe, bytes, task->rpc.since, out + task->filled);
     task->filled += rows;
     return dense + rows;
 }
@@ -173,10 +173,10 @@ static uint64_t work_on(struct broker *broker, struct shard_task *task, uint32_t
         return apply_to(async, task->staged, stripe);
     if (task->kind == TASK_ANSWER)
         return answer_with(broker, task, stripe);
-    task->errand.index = stripe;
-    errands_ship(broker, task->box, task->errand,
+    task->rpc.index = stripe;
+    rpc_send_payload(broker, task->peer_index, task->rpc,
                  (struct span){async->server.shard.stripes[stripe], 0,
-                               depth_size(&async->striping, task->errand.depth)});
+                               scope_size(&async->striping, task->rpc.scope)});
     return 0;
 }
 
@@ -194,7 +194,7 @@ void shard_advance(struct broker *broker)
         if (task->kind == TASK_APPLY)
             bytes += apply_rows(&broker->async, task);
         if (task->kind == TASK_ANSWER)
-            errands_ship(broker, task->box, task->errand, task->changes);
+            rpc_send_payload(broker, task->peer_index, task->rpc, task->changes);
         end_task(shard, task);
     }
     if (shard->tasks != NULL)

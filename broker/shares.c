@@ -19,7 +19,7 @@ struct open_share *shares_find(struct open_share *list, struct share_id id)
 
 struct open_share *shares_open(struct open_share **list, struct share_id id, struct span data)
 {
-    struct open_share *share = must_alloc(1, sizeof *share);
+    struct open_share *share = xcalloc(1, sizeof *share);
     *share = (struct open_share){id, span_ref(data)};
     DL_APPEND(*list, share);
     return share;
@@ -34,20 +34,20 @@ void shares_close(struct open_share **list, struct open_share *share)
 
 void shares_clear(struct saves *saves)
 {
-    while (saves->fresh != NULL)
-        shares_close(&saves->fresh, saves->fresh);
+    while (saves->pending != NULL)
+        shares_close(&saves->pending, saves->pending);
     while (saves->read != NULL)
         shares_close(&saves->read, saves->read);
 }
 
 /* NULL if no disk here has it. */
-static struct depot *choose_depot(struct broker *broker, struct share_id id)
+static struct storage *choose_storage(struct broker *broker, struct share_id id)
 {
-    struct depot *chosen = NULL;
-    for (struct depot *depot = broker->depots; depot < broker->depots + DEPOT_KINDS; depot++)
-        if (depot_copy(depot, id, NULL) != NULL &&
-            (chosen == NULL || (chosen->problem != NULL && depot->problem == NULL)))
-            chosen = depot;
+    struct storage *chosen = NULL;
+    for (struct storage *storage = broker->storages; storage < broker->storages + STORAGE_KINDS; storage++)
+        if (storage_copy(storage, id, NULL) != NULL &&
+            (chosen == NULL || (chosen->problem != NULL && storage->problem == NULL)))
+            chosen = storage;
     return chosen;
 }
 
@@ -69,7 +69,7 @@ static bool make_room(struct saves *saves)
 
 struct span shares_in_memory(struct broker *broker, struct share_id id)
 {
-    struct open_share *share = shares_find(broker->saves.fresh, id);
+    struct open_share *share = shares_find(broker->saves.pending, id);
     if (share == NULL)
         share = shares_find(broker->saves.read, id);
     if (share == NULL)
@@ -82,15 +82,15 @@ struct blob shares_read(struct broker *broker, struct share_id id)
 {
     struct span data = shares_in_memory(broker, id);
     if (data.buffer != NULL)
-        return (struct blob){PIECE_DATA, .names.name = id.save.state, .data = data};
+        return (struct blob){FRAGMENT_DATA, .names.version = id.save.state, .data = data};
     const struct open_share *share = shares_find(broker->saves.read, id);
-    struct depot *depot = share == NULL ? choose_depot(broker, id) : NULL;
-    if (depot != NULL && depot_is_running(depot) && make_room(&broker->saves)) {
+    struct storage *storage = share == NULL ? choose_storage(broker, id) : NULL;
+    if (storage != NULL && storage_is_running(storage) && make_room(&broker->saves)) {
         shares_open(&broker->saves.read, id, (struct span){0});
-        depot_ask(broker, depot, &(struct message){MSG_READ, .read = id},
-                  depot_copy(depot, id, NULL)->file.size);
+        storage_ask(broker, storage, &(struct message){MSG_READ, .read = id},
+                  storage_copy(storage, id, NULL)->file.size);
     }
-    return (struct blob){.status = share == NULL && depot == NULL ? PIECE_GONE : PIECE_LATER};
+    return (struct blob){.status = share == NULL && storage == NULL ? FRAGMENT_GONE : FRAGMENT_LATER};
 }
 
 void shares_on_read(struct broker *broker, struct share_id id, struct span data)

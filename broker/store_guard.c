@@ -27,11 +27,11 @@ static long variable(const char *name)
     return text == NULL ? -1 : strtol(text, NULL, 10);
 }
 
-struct store_guard store_guard_new(void)
+struct port_guard port_guard_new(void)
 {
     bool needed = variable(ENV_ALL_LOCAL) == 1 && variable(ENV_RANK) == 0;
     long port = variable("MASTER_PORT");
-    return (struct store_guard){needed && port > 0 ? (uint16_t)port : 0, .pause_ms = GUARD_MS};
+    return (struct port_guard){needed && port > 0 ? (uint16_t)port : 0, .pause_ms = GUARD_MS};
 }
 
 /* 0 if that descriptor is not a socket. */
@@ -136,7 +136,7 @@ static void dismiss_strangers(pid_t pid, uint16_t port)
     }
 }
 
-static bool tie_store_of(struct store_guard *guard, pid_t pid, ino_t listener)
+static bool tie_store_of(struct port_guard *guard, pid_t pid, ino_t listener)
 {
     int number = find_descriptor(pid, listener);
     if (number < 0)
@@ -149,14 +149,14 @@ static bool tie_store_of(struct store_guard *guard, pid_t pid, ino_t listener)
     close_socket(&fd);
     if (!tied)
         return false;
-    *guard = (struct store_guard){guard->port, pid, number, listener};
+    *guard = (struct port_guard){guard->port, pid, number, listener};
     dismiss_strangers(pid, guard->port);
     return true;
 }
 
 /* Rank 0 calls its own store at once. If not over loopback, then the script has chosen another
  * address, which the other ranks need too. */
-static bool tie_store(struct store_guard *guard)
+static bool tie_store(struct port_guard *guard)
 {
     bool tied = false;
     struct port_use use = look_at(guard->port);
@@ -174,7 +174,7 @@ static bool tie_store(struct store_guard *guard)
     return tied;
 }
 
-int store_guard_look(struct store_guard *guard)
+int port_guard_look(struct port_guard *guard)
 {
     if (guard->port == 0)
         return -1;

@@ -1,7 +1,7 @@
 /* store_guard.h: keeps other machines from a script's store at MASTER_PORT.
  *
  * The stores of PyTorch and Paddle listen on every interface, whatever address they are given. So
- * rank 0's keeper takes hold of the store's socket, and ties it to loopback. */
+ * rank 0's subreaper takes hold of the store's socket, and ties it to loopback. */
 #ifndef PACE_STORE_GUARD_H
 #define PACE_STORE_GUARD_H
 
@@ -12,7 +12,7 @@
 /* 1 if no other machine needs the port, since the job's processes all meet on loopback. */
 #define ENV_ALL_LOCAL "PACELINE_ALL_LOCAL"
 
-struct store_guard {
+struct port_guard {
     uint16_t port; /* 0 if there is nothing to guard. */
     pid_t pid;     /* Who has the socket that has been tied, */
     int fd;        /* as which descriptor, */
@@ -22,9 +22,9 @@ struct store_guard {
 };
 
 /* For the worker whose variables this process has. */
-struct store_guard store_guard_new(void);
+struct port_guard port_guard_new(void);
 
 /* Returns the milliseconds until the next call, or -1 for none. */
-int store_guard_look(struct store_guard *guard);
+int port_guard_look(struct port_guard *guard);
 
 #endif

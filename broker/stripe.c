@@ -40,17 +40,17 @@ static uint32_t checked(const struct striping *striping, uint32_t link)
     return link < striping->ages_count ? link : 0;
 }
 
-static void mark_changed(const struct striping *striping, struct row_age *ages, uint32_t row,
+static void mark_changed(const struct striping *striping, struct version_of_row *row_versions, uint32_t row,
                          uint64_t number)
 {
-    struct row_age *age = &ages[row];
-    if (age->changed != 0) {
-        ages[checked(striping, age->newer)].older = age->older;
-        ages[checked(striping, age->older)].newer = age->newer;
+    struct version_of_row *row_version = &row_versions[row];
+    if (row_version->changed != 0) {
+        row_versions[checked(striping, row_version->newer)].older = row_version->older;
+        row_versions[checked(striping, row_version->older)].newer = row_version->newer;
     }
-    *age = (struct row_age){number, .older = ages[0].older};
-    ages[checked(striping, age->older)].newer = row;
-    ages[0].older = row;
+    *row_version = (struct version_of_row){number, .older = row_versions[0].older};
+    row_versions[checked(striping, row_version->older)].newer = row;
+    row_versions[0].older = row;
 }
 
 static void prefetch_row(const struct striping *striping, uint8_t *const stripes[STRIPES],
@@ -63,8 +63,8 @@ static void prefetch_row(const struct striping *striping, uint8_t *const stripes
     row_prefetch(bytes + run.values, row->size);
     for (uint32_t i = 0; i < striping->spec->segments[row->segment].moments; i++)
         row_prefetch(bytes + run.moments[i], row->size);
-    __builtin_prefetch((const struct row_age *)(bytes + striping->ages) +
-                       striping->spots[row->segment].first_age + row->index / STRIPES);
+    __builtin_prefetch((const struct version_of_row *)(bytes + striping->row_versions) +
+                       striping->spots[row->segment].first_row_version + row->index / STRIPES);
 }
 
 void stripes_update_rows(const struct striping *striping, uint8_t *const stripes[STRIPES],
@@ -86,19 +86,19 @@ void stripes_update_rows(const struct striping *striping, uint8_t *const stripes
                 update_rule(update, striping->spec, segment, *count_of(striping, bytes, segment));
         ruled = segment;
         run_rule(&rule, bytes, striping_run(striping, segment, reader.row.index), reader.values);
-        mark_changed(striping, (struct row_age *)(bytes + striping->ages),
-                     (uint32_t)(striping->spots[segment].first_age + reader.row.index / STRIPES),
+        mark_changed(striping, (struct version_of_row *)(bytes + striping->row_versions),
+                     (uint32_t)(striping->spots[segment].first_row_version + reader.row.index / STRIPES),
                      number);
     }
 }
 
 /* The last segment whose rows' ages start at or before that one. */
-static uint32_t segment_at(const struct striping *striping, uint32_t age)
+static uint32_t segment_at(const struct striping *striping, uint32_t row_version)
 {
     uint32_t low = 0;
     for (uint32_t high = striping->spec->segments_count; high - low > 1;) {
         uint32_t middle = low + (high - low) / 2;
-        *(striping->spots[middle].first_age <= age ? &low : &high) = middle;
+        *(striping->spots[middle].first_row_version <= row_version ? &low : &high) = middle;
     }
     return low;
 }
@@ -106,14 +106,14 @@ static uint32_t segment_at(const struct striping *striping, uint32_t age)
 size_t stripe_changes(const struct striping *striping, uint32_t stripe, const uint8_t *bytes,
                       uint64_t since, uint8_t *out)
 {
-    const struct row_age *ages = (const struct row_age *)(bytes + striping->ages);
+    const struct version_of_row *row_versions = (const struct version_of_row *)(bytes + striping->row_versions);
     size_t size = 0;
-    uint32_t at = checked(striping, ages[0].older);
-    for (uint64_t left = striping->ages_count; left > 0 && at != 0 && ages[at].changed > since;
-         left--, at = checked(striping, ages[at].older)) {
+    uint32_t at = checked(striping, row_versions[0].older);
+    for (uint64_t left = striping->ages_count; left > 0 && at != 0 && row_versions[at].changed > since;
+         left--, at = checked(striping, row_versions[at].older)) {
         uint32_t segment = segment_at(striping, at);
         const struct spot *spot = &striping->spots[segment];
-        uint64_t place = at - spot->first_age;
+        uint64_t place = at - spot->first_row_version;
         struct row row = {place * STRIPES + stripe, segment,
                           dtype_wide(striping->spec->segments[segment].dtype), spot->row_size};
         const uint8_t *values = bytes + spot->values + place * row.size;

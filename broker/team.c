@@ -11,14 +11,14 @@ enum { RANKS_NAMED = 8 };
 
 static bool is_group_of(const struct world *world, const uint64_t *ranks, uint32_t count)
 {
-    bool *seen = must_alloc(world->roll->world_size, sizeof *seen);
+    bool *seen = xcalloc(world->rank_table->world_size, sizeof *seen);
     bool distinct = true;
     bool here = false;
     for (uint32_t i = 0; distinct && i < count; i++) {
-        distinct = ranks[i] < world->roll->world_size && !seen[ranks[i]];
+        distinct = ranks[i] < world->rank_table->world_size && !seen[ranks[i]];
         if (distinct) {
             seen[ranks[i]] = true;
-            here |= world_box_of(world, (uint32_t)ranks[i]) == world->own_box;
+            here |= world_peer_index_of(world, (uint32_t)ranks[i]) == world->own_peer_index;
         }
     }
     free(seen);
@@ -26,212 +26,212 @@ static bool is_group_of(const struct world *world, const uint64_t *ranks, uint32
 }
 
 /* Members may be in any order, but a node's slots must be consecutive. */
-static void seat_members(struct broker *broker, struct team *team)
+static void add_members(struct broker *broker, struct group *group)
 {
     struct world *world = broker->world;
-    struct group_member *seats = must_alloc(world->post.boxes_count, sizeof *seats);
+    struct comm_member *participants = xcalloc(world->messenger.queues_count, sizeof *participants);
     uint32_t next = 0;
-    for (uint32_t box = 0; box < world->post.boxes_count; box++) {
-        struct cover slots = {next, next};
-        EACH (member, team, members)
-            if (member->box == box)
+    for (uint32_t peer_index = 0; peer_index < world->messenger.queues_count; peer_index++) {
+        struct range slots = {next, next};
+        EACH (member, group, members)
+            if (member->peer_index == peer_index)
                 member->slot = slots.end++;
         if (slots.end == next)
             continue;
-        seats[team->nodes_count] =
-            (struct group_member){world->post.boxes[box].peer, slots, true, true};
-        *APPEND(team, nodes) = (struct team_node){box, box == world->own_box};
+        participants[group->nodes_count] =
+            (struct comm_member){world->messenger.queues[peer_index].peer, slots, true, true};
+        *APPEND(group, nodes) = (struct group_node){peer_index, peer_index == world->own_peer_index};
         next = slots.end;
     }
-    struct group_config config = {team->id, seats, team->nodes_count, team->members_count,
-                                  .seams = broker_seams(broker)};
-    config.seams.results = &world->results;
-    team->exchange = group_new(&config);
-    free(seats);
+    struct comm_config config = {group->id, participants, group->nodes_count, group->members_count,
+                                  .resources = broker_comm_resources(broker)};
+    config.resources.results = &world->results;
+    group->comm = comm_new(&config);
+    free(participants);
 }
 
-struct team *team_new(struct broker *broker, uint64_t id, const uint64_t *ranks, uint32_t count)
+struct group *group_new(struct broker *broker, uint64_t id, const uint64_t *ranks, uint32_t count)
 {
     struct world *world = broker->world;
     if (id % 2 == 0 || !is_group_of(world, ranks, count))
         return NULL;
-    struct team *team = must_alloc(1, sizeof *team);
-    *team = (struct team){.id = id, .tell_at_ms = NEVER};
+    struct group *group = xcalloc(1, sizeof *group);
+    *group = (struct group){.id = id, .tell_at_ms = NEVER};
     for (uint32_t i = 0; i < count; i++) {
         uint32_t rank = (uint32_t)ranks[i];
-        struct teammate *member = APPEND(team, members);
-        *member = (struct teammate){rank, world_box_of(world, rank), .left = world->departed[rank]};
-        if (member->box != world->own_box)
+        struct group_member *member = APPEND(group, members);
+        *member = (struct group_member){rank, world_peer_index_of(world, rank), .left = world->departed[rank]};
+        if (member->peer_index != world->own_peer_index)
             continue;
-        member->worker = &broker->workers[rank - world->roll->nodes[member->box].ranks.begin];
-        *APPEND(team, locals) = i;
+        member->worker = &broker->workers[rank - world->rank_table->nodes[member->peer_index].ranks.begin];
+        *APPEND(group, locals) = i;
     }
-    seat_members(broker, team);
-    DL_APPEND(world->teams, team);
+    add_members(broker, group);
+    DL_APPEND(world->groups, group);
     /* Also a node whose members never open the group adds up its share of each sum. */
-    team_tell(
-        broker, team,
-        (struct letter){.kind = LETTER_OPEN, .ranks = (uint64_t *)ranks, .ranks_count = count},
+    group_tell(
+        broker, group,
+        (struct packet){.kind = PACKET_OPEN, .ranks = (uint64_t *)ranks, .ranks_count = count},
         false);
-    return team;
+    return group;
 }
 
-static void stop_work(struct broker *broker, struct team *team, const char *reason)
+static void stop_work(struct broker *broker, struct group *group, const char *reason)
 {
-    collective_clear(broker, team, reason);
-    pairs_clear(broker, team, reason);
-    post_recall(&broker->world->post, team->id);
-    group_free(team->exchange);
-    team->exchange = NULL;
+    collective_clear(broker, group, reason);
+    p2p_clear(broker, group, reason);
+    messenger_cancel(&broker->world->messenger, group->id);
+    comm_free(group->comm);
+    group->comm = NULL;
 }
 
-void team_free(struct broker *broker, struct team *team, const char *reason)
+void group_free(struct broker *broker, struct group *group, const char *reason)
 {
-    stop_work(broker, team, reason);
-    DL_DELETE(broker->world->teams, team);
-    free(team->members);
-    free(team->locals);
-    free(team->nodes);
-    free(team->failure);
-    free(team);
+    stop_work(broker, group, reason);
+    DL_DELETE(broker->world->groups, group);
+    free(group->members);
+    free(group->locals);
+    free(group->nodes);
+    free(group->failure);
+    free(group);
 }
 
-void team_tell(struct broker *broker, const struct team *team, struct letter letter, bool own_too)
+void group_tell(struct broker *broker, const struct group *group, struct packet packet, bool own_too)
 {
-    letter.team = team->id;
-    EACH (node, team, nodes)
-        if (own_too || node->box != broker->world->own_box)
-            post_send(&broker->world->post, node->box, letter);
+    packet.group = group->id;
+    EACH (node, group, nodes)
+        if (own_too || node->peer_index != broker->world->own_peer_index)
+            messenger_send(&broker->world->messenger, node->peer_index, packet);
 }
 
-uint32_t team_member_of(const struct team *team, uint32_t rank)
+uint32_t group_member_of(const struct group *group, uint32_t rank)
 {
-    EACH (member, team, members)
+    EACH (member, group, members)
         if (member->rank == rank)
-            return (uint32_t)(member - team->members);
+            return (uint32_t)(member - group->members);
     return NO_MEMBER;
 }
 
-/* Its work is stopped by team_advance(), so that the caller's pointers stay good. */
-void team_fail(struct broker *broker, struct team *team, const char *reason)
+/* Its work is stopped by group_advance(), so that the caller's pointers stay good. */
+void group_fail(struct broker *broker, struct group *group, const char *reason)
 {
-    if (team->failure != NULL)
+    if (group->failure != NULL)
         return;
-    team->failure = must_format("%s", reason);
-    team_tell(broker, team, (struct letter){.kind = LETTER_FAILED, .text = reason}, false);
+    group->failure = xformat("%s", reason);
+    group_tell(broker, group, (struct packet){.kind = PACKET_FAILED, .text = reason}, false);
     broker->wake_at_ms = broker->now_ms;
 }
 
 /* Nothing for the group of all. Otherwise what the ranks in an error count within. */
-static struct error introduce(const struct broker *broker, const struct team *team)
+static struct error introduce(const struct broker *broker, const struct group *group)
 {
     struct error text = {""};
-    bool all = team->members_count == broker->world->roll->world_size;
-    for (uint32_t i = 0; i < team->members_count; i++)
-        all &= team->members[i].rank == i;
+    bool all = group->members_count == broker->world->rank_table->world_size;
+    for (uint32_t i = 0; i < group->members_count; i++)
+        all &= group->members[i].rank == i;
     if (all)
         return text;
-    for (uint32_t i = 0; i < min_u64(team->members_count, RANKS_NAMED); i++)
-        error_set(&text, "%s%s%u", text.text, i == 0 ? "" : ", ", team->members[i].rank);
+    for (uint32_t i = 0; i < min_u64(group->members_count, RANKS_NAMED); i++)
+        error_set(&text, "%s%s%u", text.text, i == 0 ? "" : ", ", group->members[i].rank);
     error_set(&text, "in the group of the job's ranks %s%s: ", text.text,
-              team->members_count > RANKS_NAMED ? " and more" : "");
+              group->members_count > RANKS_NAMED ? " and more" : "");
     return text;
 }
 
-void team_fail_on_disagreement(struct broker *broker, struct team *team, const char *what,
+void group_fail_on_disagreement(struct broker *broker, struct group *group, const char *what,
                                const struct member_call *one, const struct member_call *other)
 {
     if (one->member > other->member) {
-        team_fail_on_disagreement(broker, team, what, other, one);
+        group_fail_on_disagreement(broker, group, what, other, one);
         return;
     }
     struct error reason;
     error_set(&reason,
               "%sthe ranks disagree on %s: rank %u (%s) called %s, but rank %u (%s) called %s; "
               "make matching calls, in the same order on every rank",
-              introduce(broker, team).text, what, one->member,
-              world_name(broker->world, team->members[one->member].rank).text,
+              introduce(broker, group).text, what, one->member,
+              world_name(broker->world, group->members[one->member].rank).text,
               call_describe(&one->call, other->member).text, other->member,
-              world_name(broker->world, team->members[other->member].rank).text,
+              world_name(broker->world, group->members[other->member].rank).text,
               call_describe(&other->call, one->member).text);
-    team_fail(broker, team, reason.text);
+    group_fail(broker, group, reason.text);
 }
 
-struct error team_explain_absence(const struct broker *broker, const struct team *team,
+struct error group_explain_absence(const struct broker *broker, const struct group *group,
                                   const struct call *call, uint32_t member)
 {
     struct error reason;
     error_set(&reason,
               "%s%s needs rank %u (%s), which has exited or closed its group; keep it until the "
               "others are done, as with a barrier",
-              introduce(broker, team).text, call_describe(call, ANY_RANK).text, member,
-              world_name(broker->world, team->members[member].rank).text);
+              introduce(broker, group).text, call_describe(call, ANY_RANK).text, member,
+              world_name(broker->world, group->members[member].rank).text);
     return reason;
 }
 
-void team_leave(struct broker *broker, struct team *team, uint32_t member)
+void group_leave(struct broker *broker, struct group *group, uint32_t member)
 {
-    team->members[member].handle = 0;
-    collective_tell_calls(broker, team);
-    team_tell(broker, team, (struct letter){.kind = LETTER_LEFT, .from = member}, true);
+    group->members[member].handle = 0;
+    collective_tell_calls(broker, group);
+    group_tell(broker, group, (struct packet){.kind = PACKET_LEFT, .from = member}, true);
 }
 
-void team_fill(struct broker *broker, struct team *team, struct inbox *inbox, uint64_t size,
-               uint64_t offset, struct span piece)
+void group_fill(struct broker *broker, struct group *group, struct reassembly *reassembly, uint64_t size,
+               uint64_t offset, struct span fragment)
 {
     struct error error;
-    if (piece.size == 0 || offset > size || piece.size > size - offset)
+    if (fragment.size == 0 || offset > size || fragment.size > size - offset)
         return;
-    if (inbox->data.buffer == NULL &&
-        !pool_take(&broker->world->results, size, &inbox->data, &error)) {
-        team_fail(broker, team, error.text);
+    if (reassembly->whole.buffer == NULL &&
+        !pool_take(&broker->world->results, size, &reassembly->whole, &error)) {
+        group_fail(broker, group, error.text);
         return;
     }
-    copy_part(span_bytes(inbox->data) + offset, span_bytes(piece), piece.size, size >= STREAM_FROM);
-    inbox->received += piece.size;
+    copy_part(span_bytes(reassembly->whole) + offset, span_bytes(fragment), fragment.size, size >= STREAM_FROM);
+    reassembly->received += fragment.size;
 }
 
-void team_on_letter(struct broker *broker, struct team *team, uint32_t box,
-                    const struct letter *letter, struct span data)
+void group_on_packet(struct broker *broker, struct group *group, uint32_t peer_index,
+                    const struct packet *packet, struct span data)
 {
-    bool from_member = letter->from < team->members_count && team->members[letter->from].box == box;
-    bool to_member = letter->to < team->members_count && team->members[letter->to].worker != NULL;
-    EACH (node, team, nodes)
-        node->greeted |= node->box == box;
-    if (letter->kind == LETTER_LEFT && from_member)
-        team->members[letter->from].left = true;
-    if (team->failure != NULL)
+    bool from_member = packet->from < group->members_count && group->members[packet->from].peer_index == peer_index;
+    bool to_member = packet->to < group->members_count && group->members[packet->to].worker != NULL;
+    EACH (node, group, nodes)
+        node->greeted |= node->peer_index == peer_index;
+    if (packet->kind == PACKET_LEFT && from_member)
+        group->members[packet->from].left = true;
+    if (group->failure != NULL)
         return;
-    if (letter->kind == LETTER_FAILED && text_is_set(letter->text))
-        team->failure = must_format("%s", letter->text);
-    else if (letter->kind == LETTER_CALLS)
-        collective_on_calls(broker, team, box, letter);
-    else if (letter->kind == LETTER_DATA && from_member && to_member)
-        collective_on_data(broker, team, letter, data);
+    if (packet->kind == PACKET_FAILED && text_is_set(packet->text))
+        group->failure = xformat("%s", packet->text);
+    else if (packet->kind == PACKET_CALLS)
+        collective_on_calls(broker, group, peer_index, packet);
+    else if (packet->kind == PACKET_DATA && from_member && to_member)
+        collective_on_data(broker, group, packet, data);
     else if (from_member && to_member)
-        pairs_on_letter(broker, team, letter, data);
+        p2p_on_packet(broker, group, packet, data);
 }
 
 /* An OPEN that came later would bring it back. */
-static bool is_deserted(const struct team *team)
+static bool is_deserted(const struct group *group)
 {
-    EACH (member, team, members)
+    EACH (member, group, members)
         if (!member->left || member->handle != 0)
             return false;
-    EACH (node, team, nodes)
+    EACH (node, group, nodes)
         if (!node->greeted)
             return false;
     return true;
 }
 
-void team_advance(struct broker *broker, struct team *team)
+void group_advance(struct broker *broker, struct group *group)
 {
-    if (team->failure == NULL) {
-        collective_advance(broker, team);
-        pairs_advance(broker, team);
+    if (group->failure == NULL) {
+        collective_advance(broker, group);
+        p2p_advance(broker, group);
     }
-    if (team->failure != NULL && team->exchange != NULL)
-        stop_work(broker, team, team->failure);
-    if (is_deserted(team))
-        team_free(broker, team, "every rank has closed the group; wait for its tasks first");
+    if (group->failure != NULL && group->comm != NULL)
+        stop_work(broker, group, group->failure);
+    if (is_deserted(group))
+        group_free(broker, group, "every rank has closed the group; wait for its tasks first");
 }

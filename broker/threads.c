@@ -16,21 +16,21 @@
 enum { MAX_THREADS = 16 };
 
 struct threads {
-    struct summer summer;
+    struct reducer reducer;
     pthread_t helpers[MAX_THREADS];
     unsigned helpers_count;
     pthread_mutex_t lock;
     pthread_cond_t work, idle;
-    const struct fold *fold; /* NULL once every slice has been taken. */
+    const struct reduce_task *reduce_task; /* NULL once every slice has been taken. */
     atomic_size_t next;
     unsigned busy;
     bool closing;
 };
 
-static void take_slices(struct threads *threads, const struct fold *fold)
+static void take_slices(struct threads *threads, const struct reduce_task *reduce_task)
 {
-    for (size_t at; (at = atomic_fetch_add(&threads->next, SLICE)) < fold->out.size;)
-        fold_range(fold, at, min_u64(at + SLICE, fold->out.size));
+    for (size_t at; (at = atomic_fetch_add(&threads->next, SLICE)) < reduce_task->out.size;)
+        reduce_bytes(reduce_task, at, min_u64(at + SLICE, reduce_task->out.size));
 }
 
 static void *help(void *argument)
@@ -38,16 +38,16 @@ static void *help(void *argument)
     struct threads *threads = argument;
     pthread_mutex_lock(&threads->lock);
     while (!threads->closing) {
-        const struct fold *fold = threads->fold;
-        if (fold == NULL) {
+        const struct reduce_task *reduce_task = threads->reduce_task;
+        if (reduce_task == NULL) {
             pthread_cond_wait(&threads->work, &threads->lock);
             continue;
         }
         threads->busy++;
         pthread_mutex_unlock(&threads->lock);
-        take_slices(threads, fold);
+        take_slices(threads, reduce_task);
         pthread_mutex_lock(&threads->lock);
-        threads->fold = NULL;
+        threads->reduce_task = NULL;
         if (--threads->busy == 0)
             pthread_cond_signal(&threads->idle);
     }
@@ -55,48 +55,48 @@ static void *help(void *argument)
     return NULL;
 }
 
-static void share_out(struct threads *threads, const struct fold *fold)
+static void share_out(struct threads *threads, const struct reduce_task *reduce_task)
 {
-    if (fold->out.size < PARALLEL_FROM || threads->helpers_count == 0) {
-        fold_range(fold, 0, fold->out.size);
+    if (reduce_task->out.size < PARALLEL_FROM || threads->helpers_count == 0) {
+        reduce_bytes(reduce_task, 0, reduce_task->out.size);
         return;
     }
     pthread_mutex_lock(&threads->lock);
-    threads->fold = fold;
+    threads->reduce_task = reduce_task;
     atomic_store(&threads->next, 0);
     pthread_mutex_unlock(&threads->lock);
     pthread_cond_broadcast(&threads->work);
-    take_slices(threads, fold);
+    take_slices(threads, reduce_task);
     pthread_mutex_lock(&threads->lock);
-    threads->fold = NULL;
+    threads->reduce_task = NULL;
     while (threads->busy > 0)
         pthread_cond_wait(&threads->idle, &threads->lock);
     pthread_mutex_unlock(&threads->lock);
 }
 
-static void run(struct summer *summer, const struct fold *fold)
+static void run(struct reducer *reducer, const struct reduce_task *reduce_task)
 {
     uint64_t began_us = clock_now_us();
-    share_out((struct threads *)summer, fold);
-    summer->busy_us += clock_now_us() - began_us;
+    share_out((struct threads *)reducer, reduce_task);
+    reducer->busy_us += clock_now_us() - began_us;
 }
 
-struct summer *threads_new(unsigned threads)
+struct reducer *reduce_pool_new(unsigned threads)
 {
-    struct threads *made = must_alloc(1, sizeof *made);
-    made->summer.run = run;
+    struct threads *made = xcalloc(1, sizeof *made);
+    made->reducer.run = run;
     pthread_mutex_init(&made->lock, NULL);
     pthread_cond_init(&made->work, NULL);
     pthread_cond_init(&made->idle, NULL);
     while (made->helpers_count + 1 < min_u64(threads, MAX_THREADS) &&
            pthread_create(&made->helpers[made->helpers_count], NULL, help, made) == 0)
         made->helpers_count++;
-    return &made->summer;
+    return &made->reducer;
 }
 
-void threads_free(struct summer *summer)
+void reduce_pool_free(struct reducer *reducer)
 {
-    struct threads *threads = (struct threads *)summer;
+    struct threads *threads = (struct threads *)reducer;
     pthread_mutex_lock(&threads->lock);
     threads->closing = true;
     pthread_cond_broadcast(&threads->work);

@@ -6,7 +6,7 @@
 #include "common/fold.h"
 
 /* Uses the caller's thread and up to `threads - 1` more, which sleep between sums. */
-struct summer *threads_new(unsigned threads);
-void threads_free(struct summer *summer);
+struct reducer *reduce_pool_new(unsigned threads);
+void reduce_pool_free(struct reducer *reducer);
 
 #endif

@@ -26,7 +26,7 @@ void traces_answer(const struct broker *broker, const struct trace *request,
 {
     struct message answer = answer_to(broker, request);
     net_send_message(coord, 0, &answer);
-    free(answer.trace.stints);
+    free(answer.trace.intervals);
 }
 
 void traces_leave(const struct broker *broker, const char *dir)
@@ -34,7 +34,7 @@ void traces_leave(const struct broker *broker, const char *dir)
     struct message whole = answer_to(broker, &(struct trace){.last_step = NEVER});
     struct bytes bytes = {0};
     int fd = -1;
-    if (whole.trace.stints_count > 0 && message_encode(&whole, &bytes))
+    if (whole.trace.intervals_count > 0 && message_encode(&whole, &bytes))
         fd = open(path_format("%s/" TRACE_FILE, dir).text, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC,
                   0666);
     if (fd >= 0) {
@@ -42,7 +42,7 @@ void traces_leave(const struct broker *broker, const char *dir)
         close(fd);
     }
     free(bytes.data);
-    free(whole.trace.stints);
+    free(whole.trace.intervals);
 }
 
 struct message *traces_read(const char *dir)
@@ -54,7 +54,7 @@ struct message *traces_read(const char *dir)
     if (fd < 0)
         return NULL;
     size_t size = fstat(fd, &file) == 0 ? min_u64((uint64_t)file.st_size, MAX_MESSAGE) : 0;
-    uint8_t *bytes = must_alloc(size, 1);
+    uint8_t *bytes = xcalloc(size, 1);
     if (read(fd, bytes, size) == (ssize_t)size)
         message = message_decode(bytes, size, &error);
     free(bytes);

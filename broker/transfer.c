@@ -29,23 +29,23 @@ void transfer_start(struct transfer *transfer, uint64_t peer, struct fetch fetch
     transfer->began_ms = transfer->moved_at_ms = now_ms;
 }
 
-static void take_first(struct transfer *transfer, const struct piece *piece, struct pool *pool)
+static void take_first(struct transfer *transfer, const struct fragment *fragment, struct pool *pool)
 {
-    if (piece->data_size > MAX_BYTES || piece->rows_size > MAX_BYTES) {
+    if (fragment->data_size > MAX_BYTES || fragment->rows_size > MAX_BYTES) {
         transfer->state = TRANSFER_REFUSED;
-    } else if (!pool_take(pool, piece->data_size + piece->rows_size, &transfer->blob,
+    } else if (!pool_take(pool, fragment->data_size + fragment->rows_size, &transfer->blob,
                           &transfer->problem)) {
         transfer->state = TRANSFER_FAILED;
     } else {
         transfer->enlarging = pool->shared && pool->lazy;
-        transfer->first = *piece;
+        transfer->first = *fragment;
         transfer->first.problem = NULL;
-        transfer->fetch.share.save.state = piece->name;
+        transfer->fetch.share.save.state = fragment->version;
         transfer->problem.text[0] = '\0';
     }
 }
 
-/* Takes the huge pages that begin in the piece, so that no one call stalls the broker. */
+/* Takes the huge pages that begin in the fragment, so that no one call stalls the broker. */
 static void store(struct transfer *transfer, struct span data)
 {
     uint64_t *received = &transfer->fetch.offset;
@@ -56,20 +56,20 @@ static void store(struct transfer *transfer, struct span data)
     *received += data.size;
 }
 
-static void take_data(struct transfer *transfer, const struct piece *piece, struct span data,
+static void take_data(struct transfer *transfer, const struct fragment *fragment, struct span data,
                       uint64_t now_ms)
 {
     uint64_t received = transfer->fetch.offset;
-    if (!names_equal(piece->name, transfer->first.name) || piece->offset > transfer->blob.size ||
-        data.size > transfer->blob.size - piece->offset) {
+    if (!versions_equal(fragment->version, transfer->first.version) || fragment->offset > transfer->blob.size ||
+        data.size > transfer->blob.size - fragment->offset) {
         transfer->state = TRANSFER_REFUSED;
         return;
     }
-    if (piece->offset > received && piece->attempt == transfer->fetch.attempt) {
+    if (fragment->offset > received && fragment->attempt == transfer->fetch.attempt) {
         transfer->fetch.attempt++;
         transfer->ask_at_ms = now_ms;
-    } else if (piece->offset <= received && received < piece->offset + data.size) {
-        uint64_t known = received - piece->offset;
+    } else if (fragment->offset <= received && received < fragment->offset + data.size) {
+        uint64_t known = received - fragment->offset;
         store(transfer, span_slice(data, known, data.size - known));
         transfer->moved_at_ms = now_ms;
         transfer->ask_at_ms = now_ms + REPEAT_MS;
@@ -81,18 +81,18 @@ static void take_data(struct transfer *transfer, const struct piece *piece, stru
 bool transfer_receive(struct transfer *transfer, const struct message *message, struct pool *pool,
                       uint64_t now_ms)
 {
-    const struct piece *piece = &message->piece;
-    if (transfer->state != TRANSFER_RUNNING || piece->ticket != transfer->fetch.ticket)
+    const struct fragment *fragment = &message->fragment;
+    if (transfer->state != TRANSFER_RUNNING || fragment->ticket != transfer->fetch.ticket)
         return false;
-    if (piece->status != PIECE_DATA)
-        error_set(&transfer->problem, "%s", piece->problem);
-    if (piece->status == PIECE_GONE)
+    if (fragment->status != FRAGMENT_DATA)
+        error_set(&transfer->problem, "%s", fragment->problem);
+    if (fragment->status == FRAGMENT_GONE)
         transfer->state = TRANSFER_REFUSED;
-    if (piece->status == PIECE_DATA && transfer->blob.buffer == NULL)
-        take_first(transfer, piece, pool);
+    if (fragment->status == FRAGMENT_DATA && transfer->blob.buffer == NULL)
+        take_first(transfer, fragment, pool);
     uint64_t looks = transfer->fetch.offset / POOL_LOOK_BYTES;
-    if (piece->status == PIECE_DATA && transfer->state == TRANSFER_RUNNING)
-        take_data(transfer, piece, message->data, now_ms);
+    if (fragment->status == FRAGMENT_DATA && transfer->state == TRANSFER_RUNNING)
+        take_data(transfer, fragment, message->data, now_ms);
     if (transfer->state == TRANSFER_RUNNING && transfer->fetch.offset / POOL_LOOK_BYTES > looks &&
         !pool_may_fill(pool, transfer->blob.buffer, &transfer->problem))
         transfer->state = TRANSFER_FAILED;
@@ -119,11 +119,11 @@ uint64_t transfer_advance(struct transfer *transfer, struct links *links, struct
     return transfer->ask_at_ms;
 }
 
-void transfer_decline(struct links *links, struct link *link, const struct piece *piece)
+void transfer_decline(struct links *links, struct link *link, const struct fragment *fragment)
 {
-    if (piece->status != PIECE_GONE)
+    if (fragment->status != FRAGMENT_GONE)
         links_send(links, link,
-                   &(struct message){MSG_FETCH, .fetch = {piece->ticket, .done = true}});
+                   &(struct message){MSG_FETCH, .fetch = {fragment->ticket, .done = true}});
 }
 
 struct span transfer_data(const struct transfer *transfer)
@@ -158,20 +158,20 @@ void uploads_on_fetch(struct upload **list, uint64_t peer, const struct fetch *f
     } else if (upload != NULL && fetch->attempt > upload->fetch.attempt) {
         upload->fetch = *fetch;
     } else if (upload == NULL && !fetch->done && count < MAX_UPLOADS_PER_PEER) {
-        upload = must_alloc(1, sizeof *upload);
-        *upload = (struct upload){peer, *fetch, {PIECE_LATER}};
+        upload = xcalloc(1, sizeof *upload);
+        *upload = (struct upload){peer, *fetch, {FRAGMENT_LATER}};
         DL_APPEND(*list, upload);
     }
 }
 
-static void send_piece(struct upload *upload, struct links *links, struct link *link,
+static void send_fragment(struct upload *upload, struct links *links, struct link *link,
                        struct span data, uint64_t now_ms)
 {
     const struct blob *blob = &upload->blob;
     struct fetch *fetch = &upload->fetch;
     links_send(links, link,
-               &(struct message){MSG_PIECE,
-                                 .piece = {fetch->ticket, blob->status, blob->names.name,
+               &(struct message){MSG_FRAGMENT,
+                                 .fragment = {fetch->ticket, blob->status, blob->names.version,
                                            blob->names.parent, blob->data.size, blob->rows.size,
                                            fetch->offset, fetch->attempt, blob->problem},
                                  .data = data});
@@ -179,18 +179,18 @@ static void send_piece(struct upload *upload, struct links *links, struct link *
     upload->remind_at_ms = now_ms + REPEAT_MS;
 }
 
-/* A piece never spans the data and the rows, which the sender keeps apart. */
-bool upload_send_piece(struct upload *upload, struct links *links, struct link *link,
+/* A fragment never spans the data and the rows, which the sender keeps apart. */
+bool upload_send_fragment(struct upload *upload, struct links *links, struct link *link,
                        uint64_t now_ms)
 {
     const struct blob *blob = &upload->blob;
     bool in_rows = upload->fetch.offset >= blob->data.size;
     struct span whole = in_rows ? blob->rows : blob->data;
     uint64_t offset = upload->fetch.offset - (in_rows ? blob->data.size : 0);
-    uint64_t room = links_room_for_piece(links, link);
+    uint64_t room = links_room_for_fragment(links, link);
     if (offset >= whole.size || room == 0)
         return false;
-    send_piece(upload, links, link, span_slice(whole, offset, min_u64(room, whole.size - offset)),
+    send_fragment(upload, links, link, span_slice(whole, offset, min_u64(room, whole.size - offset)),
                now_ms);
     return true;
 }
@@ -198,7 +198,7 @@ bool upload_send_piece(struct upload *upload, struct links *links, struct link *
 uint64_t upload_remind(struct upload *upload, struct links *links, struct link *link,
                        uint64_t now_ms)
 {
-    if (now_ms >= upload->remind_at_ms || upload->blob.status == PIECE_GONE)
-        send_piece(upload, links, link, (struct span){0}, now_ms);
+    if (now_ms >= upload->remind_at_ms || upload->blob.status == FRAGMENT_GONE)
+        send_fragment(upload, links, link, (struct span){0}, now_ms);
     return upload->remind_at_ms;
 }

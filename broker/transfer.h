@@ -1,7 +1,7 @@
 /* transfer.h: fetching a result, a state or a share over a link. Pure.
  *
- * The sender streams pieces as the link's flow control allows, and says how far it has come
- * whenever it has had no room or nothing to send for a while. Messages keep their order, so a piece
+ * The sender streams fragments as the link's flow control allows, and says how far it has come
+ * whenever it has had no room or nothing to send for a while. Messages keep their order, so a fragment
  * beyond the next shows a loss. Only then does the receiver begin a new attempt, which has the
  * sender go back. Repeating a request sends nothing twice, so no time-out depends on the link's
  * speed. A transfer outlasts changes of plan. */
@@ -24,7 +24,7 @@ struct transfer {
     enum transfer_state state;
     uint64_t peer;
     struct fetch fetch; /* Its offset is the count of bytes received. */
-    struct piece first; /* Names and sizes. */
+    struct fragment first; /* Names and sizes. */
     struct span blob;
     bool enlarging; /* The blob's pages are yet to be taken, and huge ones have not been refused. */
     uint64_t ask_at_ms;
@@ -36,7 +36,7 @@ struct transfer {
 void transfer_start(struct transfer *transfer, uint64_t peer, struct fetch fetch, uint64_t now_ms);
 void transfer_reset(struct transfer *transfer);
 
-/* Returns whether the piece is its own, and it wants more. */
+/* Returns whether the fragment is its own, and it wants more. */
 bool transfer_receive(struct transfer *transfer, const struct message *message, struct pool *pool,
                       uint64_t now_ms);
 
@@ -44,8 +44,8 @@ bool transfer_receive(struct transfer *transfer, const struct message *message, 
 uint64_t transfer_advance(struct transfer *transfer, struct links *links, struct link *link,
                           uint64_t now_ms);
 
-/* Answers a piece of which nobody wants more, so that the sender lets go. */
-void transfer_decline(struct links *links, struct link *link, const struct piece *piece);
+/* Answers a fragment of which nobody wants more, so that the sender lets go. */
+void transfer_decline(struct links *links, struct link *link, const struct fragment *fragment);
 
 /* Of a transfer that is done. They hold no reference. */
 struct span transfer_data(const struct transfer *transfer);
@@ -53,7 +53,7 @@ struct span transfer_rows(const struct transfer *transfer);
 
 /* What a broker has for a fetch. */
 struct blob {
-    enum piece_status status;
+    enum fragment_status status;
     struct result names;
     struct span data, rows;
     const char *problem;
@@ -63,7 +63,7 @@ struct blob {
 struct upload {
     uint64_t peer;
     struct fetch fetch; /* Its offset is the next to send. */
-    struct blob blob;   /* Holds references. PIECE_LATER until it has been found. */
+    struct blob blob;   /* Holds references. FRAGMENT_LATER until it has been found. */
     uint64_t remind_at_ms;
     struct upload *prev, *next;
 };
@@ -72,8 +72,8 @@ struct upload {
 void uploads_on_fetch(struct upload **list, uint64_t peer, const struct fetch *fetch);
 void upload_end(struct upload **list, struct upload *upload);
 
-/* Sends one piece, if there is one and the link has room. */
-bool upload_send_piece(struct upload *upload, struct links *links, struct link *link,
+/* Sends one fragment, if there is one and the link has room. */
+bool upload_send_fragment(struct upload *upload, struct links *links, struct link *link,
                        uint64_t now_ms);
 
 /* Says how far it has come, if that is due. Returns when to call it again. */

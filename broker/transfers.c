@@ -36,7 +36,7 @@ void transfers_drive(struct broker *broker, struct transfer *transfer)
 {
     if (transfer->state != TRANSFER_RUNNING)
         return;
-    if (broker->config.archive || transfer->peer == broker->guide->archive)
+    if (broker->config.archive || transfer->peer == broker->last_reply->archive)
         links_open(&broker->relayed, transfer->peer, broker->now_ms);
     struct peer_link way = link_to(broker, transfer->peer);
     broker->wake_at_ms = min_u64(broker->wake_at_ms,
@@ -48,9 +48,9 @@ void transfers_on_message(struct broker *broker, struct links *links, struct lin
 {
     if (message->type == MSG_FETCH)
         uploads_on_fetch(&broker->uploads, link->peer, &message->fetch);
-    if (message->type == MSG_PIECE && !catch_up_on_piece(broker, message) &&
-        !chores_on_piece(broker, message))
-        transfer_decline(links, link, &message->piece);
+    if (message->type == MSG_FRAGMENT && !catch_up_on_fragment(broker, message) &&
+        !replicate_on_fragment(broker, message))
+        transfer_decline(links, link, &message->fragment);
 }
 
 void transfers_on_relayed(struct broker *broker, const struct message *message)
@@ -81,15 +81,15 @@ static void close_relayed_links(struct broker *broker)
     }
 }
 
-/* One piece of each in turn. Whoever has sent one goes to the back, for the next time there is
+/* One fragment of each in turn. Whoever has sent one goes to the back, for the next time there is
  * room. */
-static void send_pieces(struct broker *broker)
+static void send_fragments(struct broker *broker)
 {
     struct upload *following;
     for (struct upload *upload = broker->uploads; upload != NULL; upload = following) {
         struct peer_link way = link_to(broker, upload->peer);
         following = upload->next;
-        if (way.link == NULL || !upload_send_piece(upload, way.links, way.link, broker->now_ms))
+        if (way.link == NULL || !upload_send_fragment(upload, way.links, way.link, broker->now_ms))
             continue;
         DL_DELETE(broker->uploads, upload);
         DL_APPEND(broker->uploads, upload);
@@ -103,18 +103,18 @@ void transfers_advance(struct broker *broker)
     struct upload *following;
     close_relayed_links(broker);
     DL_FOREACH (broker->uploads, upload) {
-        if (upload->blob.status != PIECE_LATER)
+        if (upload->blob.status != FRAGMENT_LATER)
             continue;
         upload->blob = donor_find(broker, &upload->fetch);
         span_ref(upload->blob.data);
         span_ref(upload->blob.rows);
     }
-    send_pieces(broker);
+    send_fragments(broker);
     DL_FOREACH_SAFE (broker->uploads, upload, following) {
         struct peer_link way = link_to(broker, upload->peer);
         if (way.link != NULL)
             broker_is_due(broker, upload_remind(upload, way.links, way.link, broker->now_ms));
-        if (way.link == NULL || upload->blob.status == PIECE_GONE)
+        if (way.link == NULL || upload->blob.status == FRAGMENT_GONE)
             upload_end(&broker->uploads, upload);
     }
 }

@@ -1,7 +1,7 @@
 /* Who waits for whom: for the status, and to find two ranks that wait for each other, as when one
  * sends and the other sums.
  *
- * A stuck rank's broker asks the brokers of those that it waits for. Letters keep their order, so
+ * A stuck rank's broker asks the brokers of those that it waits for. Packets keep their order, so
  * each side judges with all of the other's calls in hand, and a slow link cannot mislead it. */
 #include <string.h>
 #include <utlist.h>
@@ -10,7 +10,7 @@
 
 enum {
     ASK_MS = 200,
-    /* A peer that has not taken this many letters is asked nothing more. */
+    /* A peer that has not taken this many packets is asked nothing more. */
     MOST_UNANSWERED = 4096,
     /* Shorter waits are what any operation takes. */
     SHOWN_FROM_MS = HEARTBEAT_MS,
@@ -19,29 +19,29 @@ enum {
 
 /* A task, with either its operation or its half. */
 struct pending {
-    struct team *team;
+    struct group *group;
     const struct task *task;
     const struct call *call;
     const struct operation *operation;
-    const struct half *half;
+    const struct p2p_request *p2p_request;
 };
 
 /* Whether it cannot end until that member makes a call, or leaves. */
 static bool awaits(const struct pending *pending, uint32_t member)
 {
-    const struct half *half = pending->half;
-    if (member == NO_MEMBER || pending->team->members[member].left)
+    const struct p2p_request *p2p_request = pending->p2p_request;
+    if (member == NO_MEMBER || pending->group->members[member].left)
         return false;
-    if (half == NULL)
+    if (p2p_request == NULL)
         return !pending->operation->parts[member].called;
-    if (half->call.peer == ANY_RANK)
-        return pending->team->members_count == 2 && member != half->member;
-    return !half->matched && half->call.peer == member;
+    if (p2p_request->call.peer == ANY_RANK)
+        return pending->group->members_count == 2 && member != p2p_request->member;
+    return !p2p_request->matched && p2p_request->call.peer == member;
 }
 
 static bool awaits_rank(const struct pending *pending, uint32_t rank)
 {
-    return pending->team != NULL && awaits(pending, team_member_of(pending->team, rank));
+    return pending->group != NULL && awaits(pending, group_member_of(pending->group, rank));
 }
 
 /* Among a worker's tasks, for the one of this number, or with ANY_TASK for the oldest. */
@@ -49,13 +49,13 @@ struct query {
     const struct worker *worker;
     uint64_t id;
     uint32_t rank;
-    struct pending found; /* It has no team if there is none. */
+    struct pending found; /* It has no group if there is none. */
     uint32_t awaiting;    /* Of the tasks that fit, how many await that rank. */
 };
 
 static void consider(struct query *query, struct pending one)
 {
-    if (one.task->worker != query->worker || one.task->link != query->worker->ranked.link ||
+    if (one.task->worker != query->worker || one.task->channel != query->worker->group_session.channel ||
         (query->id != ANY_TASK && one.task->id != query->id))
         return;
     query->awaiting += awaits_rank(&one, query->rank);
@@ -65,21 +65,21 @@ static void consider(struct query *query, struct pending one)
 
 static struct query find(const struct broker *broker, struct query query)
 {
-    struct team *team;
+    struct group *group;
     const struct operation *operation;
-    const struct half *half;
-    DL_FOREACH (broker->world->teams, team) {
-        uint32_t member = team_member_of(team, world_rank_of(broker, query.worker));
-        if (member == NO_MEMBER || team->failure != NULL)
+    const struct p2p_request *p2p_request;
+    DL_FOREACH (broker->world->groups, group) {
+        uint32_t member = group_member_of(group, world_rank_of(broker, query.worker));
+        if (member == NO_MEMBER || group->failure != NULL)
             continue;
-        DL_FOREACH (team->operations, operation) {
+        DL_FOREACH (group->operations, operation) {
             const struct part *part = &operation->parts[member];
-            consider(&query, (struct pending){team, &part->task, &part->call, operation});
+            consider(&query, (struct pending){group, &part->task, &part->call, operation});
         }
-        DL_FOREACH (team->sends, half)
-            consider(&query, (struct pending){team, &half->task, &half->call, NULL, half});
-        DL_FOREACH (team->receives, half)
-            consider(&query, (struct pending){team, &half->task, &half->call, NULL, half});
+        DL_FOREACH (group->sends, p2p_request)
+            consider(&query, (struct pending){group, &p2p_request->task, &p2p_request->call, NULL, p2p_request});
+        DL_FOREACH (group->receives, p2p_request)
+            consider(&query, (struct pending){group, &p2p_request->task, &p2p_request->call, NULL, p2p_request});
     }
     return query;
 }
@@ -90,11 +90,11 @@ static struct pending find_task(const struct broker *broker, const struct worker
     return find(broker, (struct query){worker, id, ANY_RANK}).found;
 }
 
-/* The task that it is stuck in. It has no team unless only that rank can set the worker free. */
+/* The task that it is stuck in. It has no group unless only that rank can set the worker free. */
 static struct pending find_stuck(const struct broker *broker, const struct worker *worker,
                                  uint32_t rank)
 {
-    uint64_t id = worker->ranked.stuck_in;
+    uint64_t id = worker->group_session.stuck_in;
     if (id == 0)
         return (struct pending){0};
     struct query query = find(broker, (struct query){worker, id, rank});
@@ -105,7 +105,7 @@ static struct error describe_stuck(const struct worker *worker, const struct pen
 {
     struct error text;
     error_set(&text, "%s", call_describe(pending->call, ANY_RANK).text);
-    if (worker->ranked.stuck_in == ANY_TASK)
+    if (worker->group_session.stuck_in == ANY_TASK)
         error_set(&text, "%s and has the %d tasks in flight that a rank may have", text.text,
                   MAX_TASKS);
     return text;
@@ -115,10 +115,10 @@ static struct error name_awaited(const struct broker *broker, const struct pendi
 {
     struct error names = {""};
     uint32_t count = 0;
-    for (uint32_t member = 0; member < pending->team->members_count; member++)
+    for (uint32_t member = 0; member < pending->group->members_count; member++)
         if (awaits(pending, member) && count++ < NAMES_SHOWN)
             error_set(&names, "%s%s%s", names.text, count > 1 ? ", " : "",
-                      world_name(broker->world, pending->team->members[member].rank).text);
+                      world_name(broker->world, pending->group->members[member].rank).text);
     if (count > NAMES_SHOWN)
         error_set(&names, "%s and %u more", names.text, count - NAMES_SHOWN);
     if (count == 0 && pending->call->peer == ANY_RANK)
@@ -126,13 +126,13 @@ static struct error name_awaited(const struct broker *broker, const struct pendi
     return names;
 }
 
-struct group_wait waits_describe(const struct broker *broker, const struct worker *worker,
+struct group_wait deadlock_describe_wait(const struct broker *broker, const struct worker *worker,
                                  struct arena *arena)
 {
-    struct pending pending = worker->ranked.tasks == 0 || broker->world == NULL
+    struct pending pending = worker->group_session.tasks == 0 || broker->world == NULL
                                  ? (struct pending){0}
                                  : find_task(broker, worker, ANY_TASK);
-    if (pending.team == NULL || broker->now_ms - pending.task->since_ms < SHOWN_FROM_MS)
+    if (pending.group == NULL || broker->now_ms - pending.task->since_ms < SHOWN_FROM_MS)
         return (struct group_wait){0};
     struct error names = name_awaited(broker, &pending);
     struct error operation;
@@ -145,81 +145,81 @@ struct group_wait waits_describe(const struct broker *broker, const struct worke
                                broker->now_ms - pending.task->since_ms};
 }
 
-static void send_after_calls(struct broker *broker, uint32_t box, struct letter letter)
+static void send_after_calls(struct broker *broker, uint32_t peer_index, struct packet packet)
 {
-    struct team *team;
-    DL_FOREACH (broker->world->teams, team)
-        collective_tell_calls(broker, team);
-    if (broker->world->post.boxes[box].letters_count < MOST_UNANSWERED)
-        post_send(&broker->world->post, box, letter);
+    struct group *group;
+    DL_FOREACH (broker->world->groups, group)
+        collective_tell_calls(broker, group);
+    if (broker->world->messenger.queues[peer_index].packets_count < MOST_UNANSWERED)
+        messenger_send(&broker->world->messenger, peer_index, packet);
 }
 
 /* A broker accepts offers for a worker that is stuck, so the question says how many it had. */
-void waits_advance(struct broker *broker, struct worker *worker)
+void deadlock_advance(struct broker *broker, struct worker *worker)
 {
-    struct ranked *ranked = &worker->ranked;
-    if (ranked->stuck_in == 0 || !broker_is_due(broker, ranked->ask_at_ms))
+    struct group_session *group_session = &worker->group_session;
+    if (group_session->stuck_in == 0 || !broker_is_due(broker, group_session->ask_at_ms))
         return;
-    ranked->ask_at_ms = broker->now_ms + ASK_MS;
-    struct pending pending = find_task(broker, worker, ranked->stuck_in);
-    if (pending.team == NULL) {
-        ranked->stuck_in = 0;
+    group_session->ask_at_ms = broker->now_ms + ASK_MS;
+    struct pending pending = find_task(broker, worker, group_session->stuck_in);
+    if (pending.group == NULL) {
+        group_session->stuck_in = 0;
         return;
     }
-    EACH (node, pending.team, nodes) {
+    EACH (node, pending.group, nodes) {
         bool awaited = false;
-        for (uint32_t member = 0; member < pending.team->members_count; member++)
-            awaited |= pending.team->members[member].box == node->box && awaits(&pending, member);
+        for (uint32_t member = 0; member < pending.group->members_count; member++)
+            awaited |= pending.group->members[member].peer_index == node->peer_index && awaits(&pending, member);
         if (awaited)
-            send_after_calls(broker, node->box,
-                             (struct letter){.kind = LETTER_STUCK,
-                                             .sequence = ranked->stuck_in,
+            send_after_calls(broker, node->peer_index,
+                             (struct packet){.kind = PACKET_STUCK,
+                                             .sequence = group_session->stuck_in,
                                              .from = world_rank_of(broker, worker),
-                                             .offset = ranked->accepts});
+                                             .offset = group_session->accepts});
     }
 }
 
-static void on_question(struct broker *broker, uint32_t box, struct letter letter)
+static void on_question(struct broker *broker, uint32_t peer_index, struct packet packet)
 {
     EACH (worker, broker, workers) {
-        struct pending pending = find_stuck(broker, worker, letter.from);
-        if (pending.team == NULL)
+        struct pending pending = find_stuck(broker, worker, packet.from);
+        if (pending.group == NULL)
             continue;
         struct error call = describe_stuck(worker, &pending);
-        letter.kind = LETTER_STUCK_TOO;
-        letter.team = pending.team->id;
-        letter.to = world_rank_of(broker, worker);
-        letter.text = call.text;
-        send_after_calls(broker, box, letter);
+        packet.kind = PACKET_STUCK_TOO;
+        packet.group = pending.group->id;
+        packet.to = world_rank_of(broker, worker);
+        packet.text = call.text;
+        send_after_calls(broker, peer_index, packet);
     }
 }
 
 static void on_answer(struct broker *broker, const struct worker *worker,
-                      const struct letter *letter)
+                      const struct packet *packet)
 {
-    struct pending pending = find_stuck(broker, worker, letter->to);
-    struct team *theirs = world_team(broker->world, letter->team);
+    struct pending pending = find_stuck(broker, worker, packet->to);
+    struct group *theirs = world_group(broker->world, packet->group);
     struct error reason;
-    if (worker->ranked.stuck_in != letter->sequence || worker->ranked.accepts != letter->offset ||
-        pending.team == NULL || theirs == NULL || theirs->failure != NULL)
+    if (worker->group_session.stuck_in != packet->sequence || worker->group_session.accepts != packet->offset ||
+        pending.group == NULL || theirs == NULL || theirs->failure != NULL)
         return;
     error_set(&reason,
               "the ranks disagree, and wait for each other: rank %u (%s) called %s, but rank %u "
               "(%s) called %s%s; make matching calls, in the same order on every rank",
-              letter->from, worker->name, describe_stuck(worker, &pending).text, letter->to,
-              world_name(broker->world, letter->to).text, letter->text,
-              theirs == pending.team ? "" : " in another group");
-    team_fail(broker, pending.team, reason.text);
-    team_fail(broker, theirs, reason.text);
+              packet->from, worker->name, describe_stuck(worker, &pending).text, packet->to,
+              world_name(broker->world, packet->to).text, packet->text,
+              theirs == pending.group ? "" : " in another group");
+    group_fail(broker, pending.group, reason.text);
+    group_fail(broker, theirs, reason.text);
 }
 
-void waits_on_letter(struct broker *broker, uint32_t box, const struct letter *letter)
+void deadlock_on_packet(struct broker *broker, uint32_t peer_index, const struct packet *packet)
 {
-    if (letter->kind == LETTER_STUCK) {
-        on_question(broker, box, *letter);
+    if (packet->kind == PACKET_STUCK) {
+        on_question(broker, peer_index, *packet);
         return;
     }
     EACH (worker, broker, workers)
-        if (world_rank_of(broker, worker) == letter->from)
-            on_answer(broker, worker, letter);
+        if (world_rank_of(broker, worker) == packet->from)
+            on_answer(broker, worker, packet);
 }

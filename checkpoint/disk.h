@@ -25,7 +25,7 @@ struct disk {
     bool (*list)(struct disk *disk, const char *path, struct strings *names, struct error *error);
     /* A file, or a folder if it is empty. */
     bool (*remove)(struct disk *disk, const char *path, struct error *error);
-    /* Keeps apart the temporary files of two who write to one volume. */
+    /* Keeps apart the temporary files of two who write to one shared dir. */
     uint32_t writer;
 };
 

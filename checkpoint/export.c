@@ -16,7 +16,7 @@
 #define DEFAULT_PART "model"
 
 struct exported {
-    uint64_t in_image, in_data, size;
+    uint64_t in_flat_buffer, in_data, size;
 };
 
 struct export
@@ -33,7 +33,7 @@ static uint32_t find_entry(const struct tree *tree, const char *wanted)
 {
     uint32_t found = 0;
     for (uint32_t id = 1; found == 0 && id < tree->entries_count; id++) {
-        char *path = must(tree_path(tree, id));
+        char *path = or_abort(tree_path(tree, id));
         found = strcmp(path, wanted) == 0 ? id : 0;
         free(path);
     }
@@ -47,7 +47,7 @@ static bool name_choices(const struct tree *tree, const char *part, struct error
     for (uint32_t id = 1; id < tree->entries_count; id++) {
         if (tree->entries[id].parent != 0)
             continue;
-        char *path = must(tree_path(tree, id));
+        char *path = or_abort(tree_path(tree, id));
         error_set(error, "%s%s%s", error->text, separator, path);
         separator = ", ";
         free(path);
@@ -62,12 +62,12 @@ static char *name_of(const struct tree *tree, uint32_t id, uint32_t top)
         return NULL;
     const struct entry *entry = &tree->entries[id];
     char *name =
-        entry->indexed ? must_format("%" PRId64, entry->index) : must_format("%s", entry->key);
+        entry->indexed ? xformat("%" PRId64, entry->index) : xformat("%s", entry->key);
     if (id == top || entry->parent == top)
         return name;
     char *above = name_of(tree, entry->parent, top);
     if (above != NULL)
-        must_replace(&above, "%s.%s", above, name);
+        xreplace(&above, "%s.%s", above, name);
     free(name);
     return above;
 }
@@ -150,7 +150,7 @@ static bool open_file(struct export *export, struct iovec head, struct error *er
 struct export *export_begin(const struct tree *tree, const char *part, uint64_t step,
                             const char *path, struct error *error)
 {
-    struct export *export = must_alloc(1, sizeof *export);
+    struct export *export = xcalloc(1, sizeof *export);
     *export = (struct export){path_format("%s", path),
                               path_format("%s.%d.tmp", path, (int)getpid()), .fd = -1};
     uint32_t top = find_entry(tree, part == NULL ? DEFAULT_PART : part);
@@ -171,9 +171,9 @@ struct export *export_begin(const struct tree *tree, const char *part, uint64_t 
 bool export_add(struct export *export, const struct snapshot *share, struct error *error)
 {
     EACH (tensor, export, tensors) {
-        uint64_t begin = max_u64(tensor->in_image, share->begin);
-        uint64_t end = min_u64(tensor->in_image + tensor->size, share->end);
-        uint64_t offset = export->head_size + tensor->in_data + (begin - tensor->in_image);
+        uint64_t begin = max_u64(tensor->in_flat_buffer, share->begin);
+        uint64_t end = min_u64(tensor->in_flat_buffer + tensor->size, share->end);
+        uint64_t offset = export->head_size + tensor->in_data + (begin - tensor->in_flat_buffer);
         if (begin < end &&
             (lseek(export->fd, (off_t)offset, SEEK_SET) < 0 ||
              !write_all(export->fd, span_bytes(share->bytes) + (begin - share->begin),

@@ -17,7 +17,7 @@ struct file_name {
 struct file_name save_folder_name(struct save_id id);
 struct file_name share_file_name(uint32_t share, uint32_t shares);
 
-struct path save_path(const char *depot_folder, struct save_id id);
+struct path save_path(const char *storage_folder, struct save_id id);
 struct path share_path(const char *save_folder, uint32_t share, uint32_t shares);
 
 /* False for a name that is not Paceline's. A folder's name does not hold the state's plan. */
@@ -45,30 +45,30 @@ struct manifest {
     uint32_t shares_count;
     struct tree state;
     uint64_t resumed_from;
-    uint64_t image_size; /* Not stored. */
+    uint64_t flat_size; /* Not stored. */
 };
 
-bool manifest_write(struct disk *disk, const char *folder, const struct seal *seal,
-                    const struct tree *state, uint64_t image_size, struct error *error);
+bool manifest_write(struct disk *disk, const char *folder, const struct manifest_info *manifest_info,
+                    const struct tree *state, uint64_t flat_size, struct error *error);
 
-/* These return COPY_SEALED for a sound file. Otherwise the error names it. Only wrong contents are
- * damage: a file that cannot be read now may be sound. */
+/* These return COPY_DURABLE for a intact file. Otherwise the error names it. Only wrong contents are
+ * damage: a file that cannot be read now may be intact. */
 
 /* Reads and checks an untrusted manifest, into `arena`. */
 enum condition manifest_read(struct disk *disk, const char *folder, struct manifest *manifest,
                              struct arena *arena, struct error *error);
 
 /* Looks only at the size. */
-enum condition share_glance(struct disk *disk, const char *folder, const struct holding *share,
+enum condition share_glance(struct disk *disk, const char *folder, const struct stored_copy *share,
                             struct error *error);
 
 /* Reads it all, in little memory. */
-enum condition share_check(struct disk *disk, const char *folder, const struct holding *share,
+enum condition share_check(struct disk *disk, const char *folder, const struct stored_copy *share,
                            struct error *error);
 
 /* Checks a share, and gives it as a snapshot buffer with a reference. Of `state`, only the tree and
  * the image's size are used. */
-enum condition share_read(struct disk *disk, const char *folder, const struct holding *share,
+enum condition share_read(struct disk *disk, const char *folder, const struct stored_copy *share,
                           struct snapshot state, struct pool *pool, struct span *out,
                           struct error *error);
 

@@ -39,10 +39,10 @@ static json_t *describe(const struct manifest *manifest)
     return json;
 }
 
-bool manifest_write(struct disk *disk, const char *folder, const struct seal *seal,
-                    const struct tree *state, uint64_t image_size, struct error *error)
+bool manifest_write(struct disk *disk, const char *folder, const struct manifest_info *manifest_info,
+                    const struct tree *state, uint64_t flat_size, struct error *error)
 {
-    const struct checkpoint *checkpoint = &seal->checkpoint;
+    const struct checkpoint *checkpoint = &manifest_info->checkpoint;
     uint32_t count = checkpoint->files_count;
     struct file_name names[MAX_SHARES];
     struct manifest_share shares[MAX_SHARES];
@@ -50,17 +50,17 @@ bool manifest_write(struct disk *disk, const char *folder, const struct seal *se
         names[i] = share_file_name(i, count);
         shares[i] = (struct manifest_share){
             names[i].text, checkpoint->files[i].size, checkpoint->files[i].hash,
-            share_begin(image_size, i, count), share_begin(image_size, i + 1, count)};
+            share_begin(flat_size, i, count), share_begin(flat_size, i + 1, count)};
     }
     struct manifest manifest = {FORMAT_NAME, FORMAT_VERSION, checkpoint->id,
-                                seal->spec,  seal->threads,  shares,
-                                count,       *state,         seal->resumed_from};
+                                manifest_info->spec,  manifest_info->threads,  shares,
+                                count,       *state,         manifest_info->resumed_from};
     /* A resume may change it, and every copy is to be the same. */
     manifest.job.total_steps = 0;
     char *text = json_into_text(describe(&manifest), JSON_INDENT(1));
     text[strlen(text) - strlen("\n}")] = '\0';
-    must_replace(&text, "%s" HASH_KEY, text);
-    must_replace(&text, "%s" HASH_TAIL, text, XXH3_64bits(text, strlen(text)));
+    xreplace(&text, "%s" HASH_KEY, text);
+    xreplace(&text, "%s" HASH_TAIL, text, XXH3_64bits(text, strlen(text)));
     bool ok =
         (strlen(text) <= MAX_MANIFEST ||
          FAIL(error,
@@ -82,7 +82,7 @@ static bool checksum_holds(const char *text, size_t size)
 static bool check(struct manifest *manifest, struct error *error)
 {
     uint32_t count = manifest->shares_count;
-    if (!tree_check(&manifest->state, &manifest->image_size, error))
+    if (!tree_check(&manifest->state, &manifest->flat_size, error))
         return false;
     if (count == 0 || count > MAX_SHARES)
         return FAIL(error, "it has %u shares", count);
@@ -94,8 +94,8 @@ static bool check(struct manifest *manifest, struct error *error)
         /* No other name is ever opened, so none can lead out of the folder. */
         if (strcmp(share->file, share_file_name(i, count).text) != 0)
             return FAIL(error, "share %u has a file name that is not Paceline's", i);
-        if (share->begin != share_begin(manifest->image_size, i, count) ||
-            share->end != share_begin(manifest->image_size, i + 1, count) ||
+        if (share->begin != share_begin(manifest->flat_size, i, count) ||
+            share->end != share_begin(manifest->flat_size, i + 1, count) ||
             share->size < share->end - share->begin + sizeof(uint64_t) ||
             share->size > share->end - share->begin + sizeof(uint64_t) + MAX_HEADER)
             return FAIL(error, "share %u has a range or size that does not fit the state", i);
@@ -121,7 +121,7 @@ static enum condition parse(const char *text, size_t size, struct manifest *mani
         else if (version == FORMAT_VERSION &&
                  json_to_struct(&manifest_schema, json, manifest, arena, error) &&
                  check(manifest, error))
-            condition = COPY_SEALED;
+            condition = COPY_DURABLE;
     }
     json_decref(json);
     return condition;
@@ -139,7 +139,7 @@ enum condition manifest_read(struct disk *disk, const char *folder, struct manif
                   size == NEVER ? "missing" : "damaged: it is too large to be a manifest");
         return size == NEVER ? COPY_MISSING : COPY_DAMAGED;
     }
-    char *text = must_alloc(size, 1);
+    char *text = xcalloc(size, 1);
     enum condition condition = COPY_UNREADABLE;
     if (disk->read(disk, path.text, 0, text, size, error)) {
         condition = parse(text, size, manifest, arena, error);

@@ -5,7 +5,7 @@
 #include "common/control.h"
 #include "common/folder.h"
 
-bool mark_place(struct disk *disk, const struct volume_mark *mark, bool *sees_others,
+bool mark_place(struct disk *disk, const struct shared_dir_mark *mark, bool *sees_others,
                 struct error *error)
 {
     struct path run = path_format("paceline-mark-%016" PRIx64 "-", mark->token);

@@ -1,4 +1,4 @@
-/* mark.h: finding out whether nodes share the --checkpoint-dir; see struct volume_mark. */
+/* mark.h: finding out whether nodes share the --checkpoint-dir; see struct shared_dir_mark. */
 #ifndef PACE_MARK_H
 #define PACE_MARK_H
 
@@ -7,7 +7,7 @@
 
 /* Leaves or removes the node's mark. Of any two nodes that share the folder, the later one sees the
  * other's. */
-bool mark_place(struct disk *disk, const struct volume_mark *mark, bool *sees_others,
+bool mark_place(struct disk *disk, const struct shared_dir_mark *mark, bool *sees_others,
                 struct error *error);
 
 #endif

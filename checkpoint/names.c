@@ -10,7 +10,7 @@ struct file_name save_folder_name(struct save_id id)
 {
     struct file_name name;
     snprintf(name.text, sizeof name.text, "step-%09" PRIu64 "-plan-%u-job-%016" PRIx64,
-             id.state.step, id.attempt, id.series);
+             id.state.step, id.plan, id.run_id);
     return name;
 }
 
@@ -21,9 +21,9 @@ struct file_name share_file_name(uint32_t share, uint32_t shares)
     return name;
 }
 
-struct path save_path(const char *depot_folder, struct save_id id)
+struct path save_path(const char *storage_folder, struct save_id id)
 {
-    return path_format("%s/" CHECKPOINTS_FOLDER "/%s", depot_folder, save_folder_name(id).text);
+    return path_format("%s/" CHECKPOINTS_FOLDER "/%s", storage_folder, save_folder_name(id).text);
 }
 
 struct path share_path(const char *save_folder, uint32_t share, uint32_t shares)
@@ -46,8 +46,8 @@ bool save_folder_parse(const char *name, struct save_id *id)
 {
     const char *at = name;
     *id = (struct save_id){.state.step = number_after(&at, "step-", 10)};
-    id->attempt = (uint32_t)number_after(&at, "-plan-", 10);
-    id->series = number_after(&at, "-job-", 16);
+    id->plan = (uint32_t)number_after(&at, "-plan-", 10);
+    id->run_id = number_after(&at, "-job-", 16);
     return strcmp(name, save_folder_name(*id).text) == 0;
 }
 

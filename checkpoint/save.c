@@ -8,35 +8,35 @@
 #include "common/folder.h"
 #include "common/must.h"
 
-struct save *save_new(struct disk *disk, const char *depot_folder, uint32_t folder,
+struct save *save_new(struct disk *disk, const char *storage_folder, uint32_t folder,
                       struct save_id id)
 {
-    struct save *save = must_alloc(1, sizeof *save);
+    struct save *save = xcalloc(1, sizeof *save);
     *save = (struct save){
         disk, id, folder,
-        must_format("%s/" CHECKPOINTS_FOLDER "/%s", depot_folder, save_folder_name(id).text)};
+        xformat("%s/" CHECKPOINTS_FOLDER "/%s", storage_folder, save_folder_name(id).text)};
     return save;
 }
 
-static void forget_holdings(struct save *save, bool only_written)
+static void forget_stored_copies(struct save *save, bool only_written)
 {
     uint32_t kept = 0;
-    EACH (holding, save, holdings) {
-        if (only_written && holding->condition != COPY_WRITTEN)
-            save->holdings[kept++] = *holding;
+    EACH (stored_copy, save, stored_copies) {
+        if (only_written && stored_copy->condition != COPY_WRITTEN)
+            save->stored_copies[kept++] = *stored_copy;
         else
-            free((char *)holding->flaw);
+            free((char *)stored_copy->flaw);
     }
-    save->holdings_count = kept;
+    save->stored_copies_count = kept;
     arena_free(save->arena);
     save->arena = NULL;
 }
 
 void save_free(struct save *save)
 {
-    forget_holdings(save, false);
+    forget_stored_copies(save, false);
     strings_clear(&save->news);
-    free(save->holdings);
+    free(save->stored_copies);
     free(save->path);
     free(save);
 }
@@ -49,71 +49,71 @@ static void add_news(struct save *save, const char *text)
     strings_add(&save->news, "%s", text);
 }
 
-static void note(struct save *save, struct holding *holding, enum condition condition,
+static void note(struct save *save, struct stored_copy *stored_copy, enum condition condition,
                  const struct error *error)
 {
-    if (condition == COPY_SEALED && holding_is_usable(holding))
+    if (condition == COPY_DURABLE && stored_copy_is_usable(stored_copy))
         return;
-    if (condition != COPY_SEALED && condition != holding->condition)
+    if (condition != COPY_DURABLE && condition != stored_copy->condition)
         add_news(save, error->text);
-    free((char *)holding->flaw);
-    holding->flaw = condition == COPY_SEALED ? NULL : must_format("%s", error->text);
-    holding->condition = condition;
-    holding->checked = condition != COPY_SEALED;
+    free((char *)stored_copy->flaw);
+    stored_copy->flaw = condition == COPY_DURABLE ? NULL : xformat("%s", error->text);
+    stored_copy->condition = condition;
+    stored_copy->checked = condition != COPY_DURABLE;
 }
 
-struct holding *save_holding(const struct save *save, struct share_id id)
+struct stored_copy *save_stored_copy(const struct save *save, struct share_id id)
 {
-    EACH (holding, save, holdings)
-        if (shares_equal(holding->id, id))
-            return holding;
+    EACH (stored_copy, save, stored_copies)
+        if (shares_equal(stored_copy->id, id))
+            return stored_copy;
     return NULL;
 }
 
-static struct holding *find_or_add(struct save *save, struct share_id id)
+static struct stored_copy *find_or_add(struct save *save, struct share_id id)
 {
-    struct holding *holding = save_holding(save, id);
-    if (holding == NULL)
-        *(holding = APPEND(save, holdings)) =
-            (struct holding){id, .condition = COPY_SEALED, .folder = save->folder};
-    return holding;
+    struct stored_copy *stored_copy = save_stored_copy(save, id);
+    if (stored_copy == NULL)
+        *(stored_copy = APPEND(save, stored_copies)) =
+            (struct stored_copy){id, .condition = COPY_DURABLE, .folder = save->folder};
+    return stored_copy;
 }
 
 static enum condition read_manifest(const struct save *save, struct manifest *manifest,
                                     struct arena *arena, struct error *error)
 {
     enum condition condition = manifest_read(save->disk, save->path, manifest, arena, error);
-    if (condition != COPY_SEALED || saves_equal(manifest->id, save->id))
+    if (condition != COPY_DURABLE || saves_equal(manifest->id, save->id))
         return condition;
     error_set(error, "%s/" MANIFEST_FILE " is damaged: it is that of another checkpoint",
               save->path);
     return COPY_DAMAGED;
 }
 
-static void spoil_sealed(struct save *save, enum condition condition, const struct error *error)
+static void invalidate_durable(struct save *save, enum condition condition, const struct error *error)
 {
-    EACH (holding, save, holdings)
-        if (holding->condition != COPY_WRITTEN)
-            note(save, holding, condition, error);
+    EACH (stored_copy, save, stored_copies)
+        if (stored_copy->condition != COPY_WRITTEN)
+            note(save, stored_copy, condition, error);
 }
 
 bool save_read_manifest(struct save *save, struct manifest *manifest, struct arena *arena)
 {
     struct error error;
     enum condition condition = read_manifest(save, manifest, arena, &error);
-    if (condition != COPY_SEALED)
-        spoil_sealed(save, condition, &error);
-    return condition == COPY_SEALED;
+    if (condition != COPY_DURABLE)
+        invalidate_durable(save, condition, &error);
+    return condition == COPY_DURABLE;
 }
 
-static void take_from_manifest(struct save *save, struct holding *holding,
+static void take_from_manifest(struct save *save, struct stored_copy *stored_copy,
                                const struct manifest *manifest)
 {
     struct error error;
-    holding->id.save = manifest->id;
-    holding->file = manifest_file(&manifest->shares[holding->id.share]);
-    holding->layout = tree_layout_digest(&manifest->state);
-    note(save, holding, share_glance(save->disk, save->path, holding, &error), &error);
+    stored_copy->id.save = manifest->id;
+    stored_copy->file = manifest_file(&manifest->shares[stored_copy->id.share]);
+    stored_copy->layout = tree_layout_digest(&manifest->state);
+    note(save, stored_copy, share_glance(save->disk, save->path, stored_copy, &error), &error);
 }
 
 static bool is_ours(const char *name)
@@ -125,7 +125,7 @@ static bool is_ours(const char *name)
 
 void save_scan(struct save *save)
 {
-    struct arena *arena = must(arena_new());
+    struct arena *arena = or_abort(arena_new());
     struct strings names = {0};
     struct manifest manifest;
     struct error error;
@@ -138,28 +138,28 @@ void save_scan(struct save *save)
         struct share_id id = {.save = save->id};
         save->had_files |= is_ours(*name);
         if (condition != COPY_MISSING && share_file_parse(*name, &id) &&
-            (condition != COPY_SEALED || id.shares == manifest.shares_count))
+            (condition != COPY_DURABLE || id.shares == manifest.shares_count))
             find_or_add(save, id);
     }
-    if (condition != COPY_SEALED)
-        spoil_sealed(save, condition, &error);
-    EACH (holding, save, holdings) {
-        if (condition != COPY_SEALED || holding->condition == COPY_WRITTEN ||
-            holding->id.shares != manifest.shares_count)
+    if (condition != COPY_DURABLE)
+        invalidate_durable(save, condition, &error);
+    EACH (stored_copy, save, stored_copies) {
+        if (condition != COPY_DURABLE || stored_copy->condition == COPY_WRITTEN ||
+            stored_copy->id.shares != manifest.shares_count)
             continue;
-        holding->checked = false;
-        take_from_manifest(save, holding, &manifest);
+        stored_copy->checked = false;
+        take_from_manifest(save, stored_copy, &manifest);
     }
     strings_clear(&names);
     arena_free(arena);
 }
 
-bool saves_find(struct disk *disk, const char *depot_folder, uint32_t folder, struct save **list,
+bool saves_find(struct disk *disk, const char *storage_folder, uint32_t folder, struct save **list,
                 struct error *error)
 {
     struct strings names = {0};
     bool ok =
-        disk->list(disk, path_format("%s/" CHECKPOINTS_FOLDER, depot_folder).text, &names, error);
+        disk->list(disk, path_format("%s/" CHECKPOINTS_FOLDER, storage_folder).text, &names, error);
     EACH (name, &names, items) {
         struct save_id id;
         struct save *save;
@@ -170,7 +170,7 @@ bool saves_find(struct disk *disk, const char *depot_folder, uint32_t folder, st
                 break;
         if (save != NULL)
             continue;
-        save = save_new(disk, depot_folder, folder, id);
+        save = save_new(disk, storage_folder, folder, id);
         save_scan(save);
         DL_APPEND(*list, save);
     }
@@ -178,37 +178,37 @@ bool saves_find(struct disk *disk, const char *depot_folder, uint32_t folder, st
     return ok;
 }
 
-void save_patrol(struct save *save)
+void save_stat_check(struct save *save)
 {
     struct error error;
     uint64_t size = NEVER;
     bool doubt = false;
-    EACH (holding, save, holdings) {
-        if (holding->condition == COPY_SEALED)
-            note(save, holding, share_glance(save->disk, save->path, holding, &error), &error);
-        doubt |= holding->condition == COPY_UNREADABLE;
+    EACH (stored_copy, save, stored_copies) {
+        if (stored_copy->condition == COPY_DURABLE)
+            note(save, stored_copy, share_glance(save->disk, save->path, stored_copy, &error), &error);
+        doubt |= stored_copy->condition == COPY_UNREADABLE;
     }
-    if (save_is_sealed(save))
+    if (save_has_manifest(save))
         save->disk->size(save->disk, path_format("%s/" MANIFEST_FILE, save->path).text, &size,
                          &error);
-    if (doubt || (save_is_sealed(save) && size == NEVER))
+    if (doubt || (save_has_manifest(save) && size == NEVER))
         save_scan(save);
 }
 
-bool save_is_sealed(const struct save *save)
+bool save_has_manifest(const struct save *save)
 {
-    EACH (holding, save, holdings)
-        if (holding->condition != COPY_WRITTEN)
+    EACH (stored_copy, save, stored_copies)
+        if (stored_copy->condition != COPY_WRITTEN)
             return true;
     return false;
 }
 
 bool save_is_complete(const struct save *save)
 {
-    uint32_t sound = 0;
-    EACH (holding, save, holdings)
-        sound += holding->condition == COPY_SEALED;
-    return sound > 0 && sound == save->holdings[0].id.shares;
+    uint32_t intact = 0;
+    EACH (stored_copy, save, stored_copies)
+        intact += stored_copy->condition == COPY_DURABLE;
+    return intact > 0 && intact == save->stored_copies[0].id.shares;
 }
 
 bool save_write(struct save *save, struct share_id id, const struct snapshot *snapshot,
@@ -219,13 +219,13 @@ bool save_write(struct save *save, struct share_id id, const struct snapshot *sn
         !share_write(save->disk, save->path, id, snapshot, &file, error))
         return false;
     if (save->arena == NULL) {
-        save->state = (struct snapshot){snapshot->tree, .image_size = snapshot->image_size};
+        save->state = (struct snapshot){snapshot->tree, .flat_size = snapshot->flat_size};
         save->arena = *arena;
         *arena = NULL;
     }
-    struct holding *holding = find_or_add(save, id);
-    free((char *)holding->flaw);
-    *holding = (struct holding){id,
+    struct stored_copy *stored_copy = find_or_add(save, id);
+    free((char *)stored_copy->flaw);
+    *stored_copy = (struct stored_copy){id,
                                 file,
                                 tree_layout_digest(&snapshot->tree),
                                 COPY_WRITTEN,
@@ -234,61 +234,61 @@ bool save_write(struct save *save, struct share_id id, const struct snapshot *sn
     return true;
 }
 
-bool save_seal(struct save *save, const struct seal *seal, struct error *error)
+bool save_write_manifest(struct save *save, const struct manifest_info *manifest_info, struct error *error)
 {
     struct disk *disk = save->disk;
-    const struct checkpoint *checkpoint = &seal->checkpoint;
+    const struct checkpoint *checkpoint = &manifest_info->checkpoint;
     bool flawed = false;
     if (save->arena == NULL)
         return true;
     bool ok = (checkpoint->files_count > 0 && checkpoint->files_count <= MAX_SHARES) ||
               FAIL(error, "the coordinator named no shares for %s", save->path);
-    EACH (holding, save, holdings) {
-        flawed |= !holding_is_usable(holding);
-        if (ok && holding->condition == COPY_WRITTEN &&
-            (holding->id.shares != checkpoint->files_count ||
-             !files_equal(holding->file, checkpoint->files[holding->id.share])))
+    EACH (stored_copy, save, stored_copies) {
+        flawed |= !stored_copy_is_usable(stored_copy);
+        if (ok && stored_copy->condition == COPY_WRITTEN &&
+            (stored_copy->id.shares != checkpoint->files_count ||
+             !files_equal(stored_copy->file, checkpoint->files[stored_copy->id.share])))
             ok = FAIL(error,
                       "a share in %s differs from its other copy; check the memory and the network",
                       save->path);
-        if (ok && holding->condition == COPY_WRITTEN)
-            ok = share_glance(disk, save->path, holding, error) == COPY_SEALED;
+        if (ok && stored_copy->condition == COPY_WRITTEN)
+            ok = share_glance(disk, save->path, stored_copy, error) == COPY_DURABLE;
     }
     /* The shares' names come first, so that a manifest never outlasts them. */
     ok = ok && disk->sync_folder(disk, save->path, error) &&
          disk->sync_folder(disk, dirname(path_format("%s", save->path).text), error) &&
-         manifest_write(disk, save->path, seal, &save->state.tree, save->state.image_size, error) &&
+         manifest_write(disk, save->path, manifest_info, &save->state.tree, save->state.flat_size, error) &&
          disk->sync_folder(disk, save->path, error);
-    EACH (holding, save, holdings)
-        if (ok && holding->condition == COPY_WRITTEN)
-            holding->condition = COPY_SEALED;
-    forget_holdings(save, true);
+    EACH (stored_copy, save, stored_copies)
+        if (ok && stored_copy->condition == COPY_WRITTEN)
+            stored_copy->condition = COPY_DURABLE;
+    forget_stored_copies(save, true);
     /* Their only flaw may have been the old manifest. */
     if (ok && flawed)
         save_scan(save);
     return ok;
 }
 
-bool save_read(struct save *save, struct holding *holding, struct pool *pool, struct span *out)
+bool save_read(struct save *save, struct stored_copy *stored_copy, struct pool *pool, struct span *out)
 {
-    struct arena *arena = must(arena_new());
-    struct manifest manifest = {.state = save->state.tree, .image_size = save->state.image_size};
+    struct arena *arena = or_abort(arena_new());
+    struct manifest manifest = {.state = save->state.tree, .flat_size = save->state.flat_size};
     struct error error;
-    if (holding->condition == COPY_WRITTEN || save_read_manifest(save, &manifest, arena)) {
-        struct snapshot state = {manifest.state, .image_size = manifest.image_size};
-        note(save, holding, share_read(save->disk, save->path, holding, state, pool, out, &error),
+    if (stored_copy->condition == COPY_WRITTEN || save_read_manifest(save, &manifest, arena)) {
+        struct snapshot state = {manifest.state, .flat_size = manifest.flat_size};
+        note(save, stored_copy, share_read(save->disk, save->path, stored_copy, state, pool, out, &error),
              &error);
-        holding->checked = true;
+        stored_copy->checked = true;
     }
     arena_free(arena);
-    return holding_is_usable(holding);
+    return stored_copy_is_usable(stored_copy);
 }
 
-void save_check(struct save *save, struct holding *holding)
+void save_check(struct save *save, struct stored_copy *stored_copy)
 {
     struct error error;
-    note(save, holding, share_check(save->disk, save->path, holding, &error), &error);
-    holding->checked = true;
+    note(save, stored_copy, share_check(save->disk, save->path, stored_copy, &error), &error);
+    stored_copy->checked = true;
 }
 
 bool save_remove(struct save *save, struct error *error)

@@ -10,10 +10,10 @@
 struct save {
     struct disk *disk;
     struct save_id id;
-    uint32_t folder; /* Of its depot. */
+    uint32_t folder; /* Of its storage. */
     char *path;
-    struct holding *holdings; /* They own their flaws. */
-    uint32_t holdings_count;
+    struct stored_copy *stored_copies; /* They own their flaws. */
+    uint32_t stored_copies_count;
     struct strings news; /* Flaws that have been found since its owner last cleared this. */
     bool had_files;      /* Of Paceline's, when it was scanned. */
                          /* While it has shares that are only written. */
@@ -23,30 +23,30 @@ struct save {
 };
 
 /* Touches no file. */
-struct save *save_new(struct disk *disk, const char *depot_folder, uint32_t folder,
+struct save *save_new(struct disk *disk, const char *storage_folder, uint32_t folder,
                       struct save_id id);
 void save_free(struct save *save);
 
 /* Appends those in a folder that the list lacks, as save_scan() finds them. */
-bool saves_find(struct disk *disk, const char *depot_folder, uint32_t folder, struct save **list,
+bool saves_find(struct disk *disk, const char *storage_folder, uint32_t folder, struct save **list,
                 struct error *error);
 
 /* Learns anew what is there, from the manifest and the files' sizes. */
 void save_scan(struct save *save);
 
 /* Looks whether the files that it knows are still there. */
-void save_patrol(struct save *save);
+void save_stat_check(struct save *save);
 
 /* NULL if it has none. */
-struct holding *save_holding(const struct save *save, struct share_id id);
+struct stored_copy *save_stored_copy(const struct save *save, struct share_id id);
 
-bool save_is_sealed(const struct save *save); /* Ever, in any part. */
+bool save_has_manifest(const struct save *save); /* Ever, in any part. */
 bool save_is_complete(const struct save *save);
 
 /* It has shares without a manifest, or a manifest without shares. */
-static inline bool save_is_remnant(const struct save *save)
+static inline bool save_is_partial(const struct save *save)
 {
-    return save->had_files && save->holdings_count == 0;
+    return save->had_files && save->stored_copies_count == 0;
 }
 
 /* Takes `*arena`, which holds the snapshot's tree, if it needs that. */
@@ -54,12 +54,12 @@ bool save_write(struct save *save, struct share_id id, const struct snapshot *sn
                 struct arena **arena, struct error *error);
 
 /* Makes the written shares durable, with the manifest. On failure they count as never written. */
-bool save_seal(struct save *save, const struct seal *seal, struct error *error);
+bool save_write_manifest(struct save *save, const struct manifest_info *manifest_info, struct error *error);
 
-/* These note what they find in the holdings. */
+/* These note what they find in the stored copies. */
 bool save_read_manifest(struct save *save, struct manifest *manifest, struct arena *arena);
-bool save_read(struct save *save, struct holding *holding, struct pool *pool, struct span *out);
-void save_check(struct save *save, struct holding *holding);
+bool save_read(struct save *save, struct stored_copy *stored_copy, struct pool *pool, struct span *out);
+void save_check(struct save *save, struct stored_copy *stored_copy);
 
 /* A file that is not Paceline's stays, and so does its folder. */
 bool save_remove(struct save *save, struct error *error);

@@ -24,7 +24,7 @@ static bool send_all(struct channel *channel, struct outbox *outbox, struct erro
     return ok && channel_flush(channel, true, error);
 }
 
-int service_main(enum depot_kind kind, char *const *folders)
+int service_main(enum storage_kind kind, char *const *folders)
 {
     /* A signal to the whole cluster must not end a save. The broker says when to go. */
     close(signals_open());
@@ -35,7 +35,7 @@ int service_main(enum depot_kind kind, char *const *folders)
     struct pool pool = {.shared = true, .lazy = true, .available = machine_memory_available};
     struct outbox outbox = {0};
     struct error error;
-    struct channel *channel = must(channel_new(PARENT_FD));
+    struct channel *channel = or_abort(channel_new(PARENT_FD));
     struct store *store = store_new(&disk, kind, folders, &pool, &outbox);
     struct message *requests = NULL;
     enum channel_state state = CHANNEL_OPEN;

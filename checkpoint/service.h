@@ -6,6 +6,6 @@
 #include "common/saves.h"
 
 /* Serves the broker on PARENT_FD until it closes. Returns the exit status. */
-int service_main(enum depot_kind kind, char *const *folders);
+int service_main(enum storage_kind kind, char *const *folders);
 
 #endif

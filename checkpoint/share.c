@@ -19,12 +19,12 @@
 json_t *safetensors_header_new(void)
 {
     /* Some loaders refuse a file whose metadata does not name this format. */
-    return must(json_pack("{s:{s:s}}", "__metadata__", "format", "pt"));
+    return or_abort(json_pack("{s:{s:s}}", "__metadata__", "format", "pt"));
 }
 
 json_t *safetensors_shape(const struct entry *entry)
 {
-    json_t *shape = must(json_array());
+    json_t *shape = or_abort(json_array());
     EACH (length, entry, shape)
         json_array_append_new(shape, json_integer((json_int_t)*length));
     return shape;
@@ -34,7 +34,7 @@ void safetensors_add(json_t *header, const char *name, enum dtype dtype, json_t 
                      uint64_t begin, uint64_t end)
 {
     json_object_set_new(header, name,
-                        must(json_pack("{s:s, s:o, s:[I, I]}", "dtype", dtype_names[dtype], "shape",
+                        or_abort(json_pack("{s:s, s:o, s:[I, I]}", "dtype", dtype_names[dtype], "shape",
                                        shape, "data_offsets", (json_int_t)begin, (json_int_t)end)));
 }
 
@@ -42,7 +42,7 @@ struct iovec safetensors_head(json_t *header, size_t alignment)
 {
     char *text = json_into_text(header, JSON_COMPACT);
     size_t size = round_up(sizeof(uint64_t) + strlen(text), alignment);
-    char *head = memset(must(malloc(size)), ' ', size);
+    char *head = memset(or_abort(malloc(size)), ' ', size);
     memcpy(head, &(uint64_t){size - sizeof(uint64_t)}, sizeof(uint64_t));
     memcpy(head + sizeof(uint64_t), text, strnlen(text, size));
     free(text);
@@ -58,11 +58,11 @@ static void add_tensor(json_t *header, const struct snapshot *snapshot, uint32_t
     if (begin >= end)
         return;
     size_t width = dtype_size(entry->dtype);
-    char *name = must(tree_path(&snapshot->tree, id));
+    char *name = or_abort(tree_path(&snapshot->tree, id));
     struct entry flat = {.shape = &(uint64_t){(end - begin) / width}, .shape_count = 1};
     bool whole = end - begin == entry_size(entry);
     if (!whole)
-        must_replace(&name, "%s[%" PRIu64 ":%" PRIu64 "]", name, (begin - entry->offset) / width,
+        xreplace(&name, "%s[%" PRIu64 ":%" PRIu64 "]", name, (begin - entry->offset) / width,
                      (end - entry->offset) / width);
     safetensors_add(header, name, entry->dtype, safetensors_shape(whole ? entry : &flat),
                     begin - snapshot->begin, end - snapshot->begin);
@@ -79,7 +79,7 @@ static struct iovec make_head(const struct snapshot *snapshot)
 
 static XXH3_state_t *begin_hash(void)
 {
-    XXH3_state_t *state = must(XXH3_createState());
+    XXH3_state_t *state = or_abort(XXH3_createState());
     XXH3_64bits_reset(state);
     return state;
 }
@@ -123,12 +123,12 @@ bool share_write(struct disk *disk, const char *folder, struct share_id id,
     return ok;
 }
 
-static struct path path_of(const char *folder, const struct holding *share)
+static struct path path_of(const char *folder, const struct stored_copy *share)
 {
     return share_path(folder, share->id.share, share->id.shares);
 }
 
-enum condition share_glance(struct disk *disk, const char *folder, const struct holding *share,
+enum condition share_glance(struct disk *disk, const char *folder, const struct stored_copy *share,
                             struct error *error)
 {
     struct path path = path_of(folder, share);
@@ -140,31 +140,31 @@ enum condition share_glance(struct disk *disk, const char *folder, const struct 
         return COPY_MISSING;
     }
     if (size == share->file.size)
-        return COPY_SEALED;
+        return COPY_DURABLE;
     error_set(error, "%s is damaged: it has %" PRIu64 " bytes, not %" PRIu64, path.text, size,
               share->file.size);
     return COPY_DAMAGED;
 }
 
-static enum condition judge(const char *path, const struct holding *share, uint64_t hash,
+static enum condition judge(const char *path, const struct stored_copy *share, uint64_t hash,
                             struct error *error)
 {
     if (hash == share->file.hash)
-        return COPY_SEALED;
+        return COPY_DURABLE;
     error_set(error, "%s is damaged: its checksum is wrong", path);
     return COPY_DAMAGED;
 }
 
-enum condition share_check(struct disk *disk, const char *folder, const struct holding *share,
+enum condition share_check(struct disk *disk, const char *folder, const struct stored_copy *share,
                            struct error *error)
 {
     struct path path = path_of(folder, share);
     enum condition condition = share_glance(disk, folder, share, error);
-    if (condition != COPY_SEALED)
+    if (condition != COPY_DURABLE)
         return condition;
     uint64_t size = share->file.size;
     uint8_t *piece =
-        must(aligned_alloc(4 * KIB, round_up(min_u64(size + 1, CHECK_PIECE), 4 * KIB)));
+        or_abort(aligned_alloc(4 * KIB, round_up(min_u64(size + 1, CHECK_PIECE), 4 * KIB)));
     XXH3_state_t *state = begin_hash();
     bool ok = true;
     for (uint64_t at = 0; ok && at < size; at += CHECK_PIECE)
@@ -175,16 +175,16 @@ enum condition share_check(struct disk *disk, const char *folder, const struct h
     return ok ? judge(path.text, share, hash, error) : COPY_UNREADABLE;
 }
 
-enum condition share_read(struct disk *disk, const char *folder, const struct holding *share,
+enum condition share_read(struct disk *disk, const char *folder, const struct stored_copy *share,
                           struct snapshot state, struct pool *pool, struct span *out,
                           struct error *error)
 {
     struct path path = path_of(folder, share);
-    state.begin = share_begin(state.image_size, share->id.share, share->id.shares);
-    state.end = share_begin(state.image_size, share->id.share + 1, share->id.shares);
+    state.begin = share_begin(state.flat_size, share->id.share, share->id.shares);
+    state.end = share_begin(state.flat_size, share->id.share + 1, share->id.shares);
     /* Nothing is allocated for a size that the file does not have. */
     enum condition condition = share_glance(disk, folder, share, error);
-    if (condition != COPY_SEALED)
+    if (condition != COPY_DURABLE)
         return condition;
     struct iovec head = {.iov_len = share->file.size - (state.end - state.begin)};
     if (head.iov_len > MAX_HEADER + sizeof(uint64_t))
@@ -193,13 +193,13 @@ enum condition share_read(struct disk *disk, const char *folder, const struct ho
         error_set(error, "cannot read %s: %s", path.text, error->text);
         return COPY_UNREADABLE;
     }
-    head.iov_base = must_alloc(head.iov_len, 1);
+    head.iov_base = xcalloc(head.iov_len, 1);
     condition = COPY_UNREADABLE;
     if (disk->read(disk, path.text, 0, head.iov_base, head.iov_len, error) &&
         disk->read(disk, path.text, head.iov_len, span_bytes(state.bytes), state.bytes.size, error))
         condition = judge(path.text, share, measure(head, state.bytes).hash, error);
     free(head.iov_base);
-    if (condition != COPY_SEALED)
+    if (condition != COPY_DURABLE)
         span_drop(out);
     return condition;
 }

@@ -13,10 +13,10 @@ enum { MAX_UNSEALED = 128, MAX_ATTEMPTS = 2 };
 
 struct store {
     struct disk *disk;
-    enum depot_kind kind;
+    enum storage_kind kind;
     struct pool *pool;
     struct outbox *outbox;
-    struct inventory inventory; /* Its holdings are in the saves. */
+    struct inventory inventory; /* Its stored copies are in the saves. */
     struct save *saves;
     struct keep keep;
     bool told_of_pruning; /* That it fails. */
@@ -40,19 +40,19 @@ static void tell_inventory(struct store *store)
         EACH (text, &save->news, items)
             tell_problem(store, *text);
         strings_clear(&save->news);
-        if (save_is_remnant(save) && !save_is_older(save->id, message.inventory.remnant))
-            message.inventory.remnant = save->id;
-        EACH (holding, save, holdings)
-            *APPEND(&message.inventory, holdings) = *holding;
+        if (save_is_partial(save) && !save_is_older(save->id, message.inventory.partial))
+            message.inventory.partial = save->id;
+        EACH (stored_copy, save, stored_copies)
+            *APPEND(&message.inventory, stored_copies) = *stored_copy;
     }
     tell(store, &message);
-    free(message.inventory.holdings);
+    free(message.inventory.stored_copies);
 }
 
-struct store *store_new(struct disk *disk, enum depot_kind kind, char *const *folders,
+struct store *store_new(struct disk *disk, enum storage_kind kind, char *const *folders,
                         struct pool *pool, struct outbox *outbox)
 {
-    struct store *store = must_alloc(1, sizeof *store);
+    struct store *store = xcalloc(1, sizeof *store);
     *store = (struct store){disk, kind, pool, outbox};
     for (; *folders != NULL; folders++)
         APPEND(&store->inventory, folders)->path = *folders;
@@ -71,7 +71,7 @@ void store_free(struct store *store)
         forget(store, store->saves);
     free(store->inventory.folders);
     free(store->keep.saves);
-    free(store->keep.earlier);
+    free(store->keep.previous_runs);
     free(store);
 }
 
@@ -84,18 +84,18 @@ static bool scan(struct store *store, struct error *error)
     for (uint32_t i = 0; i < store->inventory.folders_count; i++)
         ok &= saves_find(store->disk, store->inventory.folders[i].path, i, &store->saves, error);
     DL_FOREACH (store->saves, save)
-        if (save_is_sealed(save))
+        if (save_has_manifest(save))
             store->disk->sync_folder(store->disk, save->path, &ignored);
     return store->inventory.scanned = ok;
 }
 
 /* Only a request to verify looks for new files: a folder that is being restored looks damaged. */
-static bool patrol(struct store *store, uint64_t verification, struct error *error)
+static bool stat_check(struct store *store, uint64_t verification, struct error *error)
 {
     bool anew = verification != store->inventory.verification;
     struct save *save;
     DL_FOREACH (store->saves, save)
-        (anew ? save_scan : save_patrol)(save);
+        (anew ? save_scan : save_stat_check)(save);
     store->inventory.verification = verification;
     return (store->inventory.scanned && !anew) || scan(store, error);
 }
@@ -105,12 +105,12 @@ static void scrub(struct store *store)
 {
     struct save *save;
     struct save *chosen = NULL;
-    struct holding *next = NULL;
+    struct stored_copy *next = NULL;
     DL_FOREACH (store->saves, save) {
-        EACH (holding, save, holdings) {
-            if (!holding->checked && (chosen == NULL || save_is_older(chosen->id, save->id))) {
+        EACH (stored_copy, save, stored_copies) {
+            if (!stored_copy->checked && (chosen == NULL || save_is_older(chosen->id, save->id))) {
                 chosen = save;
-                next = holding;
+                next = stored_copy;
             }
         }
     }
@@ -139,22 +139,22 @@ static bool is_obsolete(const struct keep *keep, struct save_id id)
     EACH (kept, keep, saves)
         if (saves_equal(*kept, id))
             return false;
-    if (id.series == parting_series(keep->series) && save_is_spoilt(id, keep->spoilt))
+    if (id.run_id == exit_save_run_id(keep->run_id) && save_is_corrupt(id, keep->corrupt))
         return true;
-    if (keep->saves_count == 0 || !keep_knows(keep, id.series))
+    if (keep->saves_count == 0 || !keep_knows(keep, id.run_id))
         return false;
     struct save_id newest = keep->saves[keep->saves_count - 1];
-    return id.series == keep->series ? save_is_older(id, newest)
+    return id.run_id == keep->run_id ? save_is_older(id, newest)
                                      : id.state.step <= newest.state.step;
 }
 
-/* The volume may lack the newer checkpoints, and must still be enough to resume from. */
+/* The shared dir may lack the newer checkpoints, and must still be enough to resume from. */
 static const struct save *last_resort(const struct store *store)
 {
     const struct save *newest = NULL;
     const struct save *save;
     DL_FOREACH (store->saves, save)
-        if (store->kind == DEPOT_VOLUME && keep_knows(&store->keep, save->id.series) &&
+        if (store->kind == STORAGE_SHARED && keep_knows(&store->keep, save->id.run_id) &&
             save_is_complete(save) && (newest == NULL || save_is_older(newest->id, save->id)))
             newest = save;
     return newest;
@@ -173,10 +173,10 @@ static void prune(struct store *store)
 static void take_keep(struct store *store, const struct keep *keep)
 {
     free(store->keep.saves);
-    free(store->keep.earlier);
+    free(store->keep.previous_runs);
     store->keep = *keep;
-    store->keep.saves = must_copy(keep->saves, keep->saves_count, sizeof *keep->saves);
-    store->keep.earlier = must_copy(keep->earlier, keep->earlier_count, sizeof *keep->earlier);
+    store->keep.saves = xmemdup(keep->saves, keep->saves_count, sizeof *keep->saves);
+    store->keep.previous_runs = xmemdup(keep->previous_runs, keep->previous_runs_count, sizeof *keep->previous_runs);
     prune(store);
 }
 
@@ -189,7 +189,7 @@ static void limit_unsealed(struct store *store, struct save_id coming, bool same
     struct save *save;
     unsigned count = 0;
     DL_FOREACH (store->saves, save) {
-        if (save->arena == NULL || save_is_sealed(save) ||
+        if (save->arena == NULL || save_has_manifest(save) ||
             (same_step && save->id.state.step != coming.state.step))
             continue;
         count++;
@@ -206,8 +206,8 @@ static struct save *choose_folder(struct store *store, struct share_id id)
     struct save *own = NULL;
     struct save *save;
     DL_FOREACH (store->saves, save) {
-        const struct holding *holding = save_holding(save, id);
-        if (holding != NULL && !holding_is_usable(holding))
+        const struct stored_copy *stored_copy = save_stored_copy(save, id);
+        if (stored_copy != NULL && !stored_copy_is_usable(stored_copy))
             return save;
         if (save->folder == 0 && saves_equal(save->id, id.save))
             own = save;
@@ -233,20 +233,20 @@ static bool write_share(struct store *store, const struct message *request, stru
     if (!snapshot_open(request->data, &snapshot, *arena, error))
         return false;
     if (!share_id_is_valid(id) ||
-        snapshot.begin != share_begin(snapshot.image_size, id.share, id.shares) ||
-        snapshot.end != share_begin(snapshot.image_size, id.share + 1, id.shares))
+        snapshot.begin != share_begin(snapshot.flat_size, id.share, id.shares) ||
+        snapshot.end != share_begin(snapshot.flat_size, id.share + 1, id.shares))
         return FAIL(error, "a worker copied another share than the one asked of it");
     return save_write(choose_folder(store, id), id, &snapshot, arena, error);
 }
 
-static bool seal(struct store *store, const struct seal *seal, struct error *error)
+static bool manifest_info(struct store *store, const struct manifest_info *manifest_info, struct error *error)
 {
     struct save *save;
     bool ok = true;
     DL_FOREACH (store->saves, save)
-        if (saves_equal(save->id, seal->checkpoint.id))
-            ok &= save_seal(save, seal, error);
-    if (store->kind == DEPOT_VOLUME)
+        if (saves_equal(save->id, manifest_info->checkpoint.id))
+            ok &= save_write_manifest(save, manifest_info, error);
+    if (store->kind == STORAGE_SHARED)
         prune(store);
     return ok;
 }
@@ -255,9 +255,9 @@ static void read_share(struct store *store, struct share_id id, struct span *out
 {
     struct save *save;
     DL_FOREACH (store->saves, save) {
-        struct holding *holding = save_holding(save, id);
-        if (holding != NULL && holding_is_usable(holding) &&
-            save_read(save, holding, store->pool, out))
+        struct stored_copy *stored_copy = save_stored_copy(save, id);
+        if (stored_copy != NULL && stored_copy_is_usable(stored_copy) &&
+            save_read(save, stored_copy, store->pool, out))
             return;
     }
 }
@@ -280,29 +280,29 @@ static void tell_manifest(struct store *store, struct save_id id, struct arena *
 
 void store_handle(struct store *store, const struct message *request)
 {
-    struct arena *arena = must(arena_new());
-    struct message receipt = {.type = MSG_RECEIPT};
+    struct arena *arena = or_abort(arena_new());
+    struct message store_reply = {.type = MSG_STORE_REPLY};
     struct error error;
     bool ok = true;
     if (request->type == MSG_SNAPSHOT)
         ok = write_share(store, request, &arena, &error);
-    if (request->type == MSG_SEAL)
-        ok = seal(store, &request->seal, &error);
-    if (request->type == MSG_PATROL)
-        ok = patrol(store, request->patrol.verification, &error);
+    if (request->type == MSG_WRITE_MANIFEST)
+        ok = manifest_info(store, &request->manifest_info, &error);
+    if (request->type == MSG_STAT_CHECK)
+        ok = stat_check(store, request->stat_check.verification, &error);
     if (request->type == MSG_READ)
-        read_share(store, request->read, &receipt.data);
+        read_share(store, request->read, &store_reply.data);
     if (request->type == MSG_PRUNE)
         take_keep(store, &request->prune);
     if (request->type == MSG_MARK)
-        ok = mark_place(store->disk, &request->mark, &receipt.receipt.sees_others, &error);
+        ok = mark_place(store->disk, &request->mark, &store_reply.store_reply.sees_others, &error);
     if (request->type == MSG_SCRUB)
         scrub(store);
     if (request->type == MSG_ASK_MANIFEST)
         tell_manifest(store, request->ask_manifest.id, arena);
-    receipt.receipt.error = ok ? NULL : error.text;
+    store_reply.store_reply.error = ok ? NULL : error.text;
     tell_inventory(store);
-    tell(store, &receipt);
-    span_drop(&receipt.data);
+    tell(store, &store_reply);
+    span_drop(&store_reply.data);
     arena_free(arena);
 }

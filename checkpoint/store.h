@@ -11,8 +11,8 @@
 
 struct store;
 
-/* Borrows the folders, which end in NULL. It looks through them at its first PATROL. */
-struct store *store_new(struct disk *disk, enum depot_kind kind, char *const *folders,
+/* Borrows the folders, which end in NULL. It looks through them at its first STAT_CHECK. */
+struct store *store_new(struct disk *disk, enum storage_kind kind, char *const *folders,
                         struct pool *pool, struct outbox *outbox);
 void store_free(struct store *store);
 

@@ -9,10 +9,10 @@
 #include "common/text.h"
 #include "coord/database.h"
 
-static const char *keep_text(struct survey *survey, const char *text)
+static const char *keep_text(struct catalog_client *catalog_client, const char *text)
 {
-    strings_add(&survey->texts, "%s", text);
-    return survey->texts.items[survey->texts.items_count - 1];
+    strings_add(&catalog_client->texts, "%s", text);
+    return catalog_client->texts.items[catalog_client->texts.items_count - 1];
 }
 
 static bool exists(const char *folder, const char *name)
@@ -20,37 +20,37 @@ static bool exists(const char *folder, const char *name)
     return access(path_format("%s/%s", folder, name).text, F_OK) == 0;
 }
 
-static bool add_site(struct survey *survey, const char *node, enum depot_kind kind,
+static bool add_location(struct catalog_client *catalog_client, const char *node, enum storage_kind kind,
                      const char *path)
 {
-    uint32_t index = survey->catalog.sites_count;
-    struct depot_folder *folder = must(arena_alloc(survey->arena, 1, sizeof *folder));
-    folder->path = keep_text(survey, path_absolute(path).text);
-    EACH (site, &survey->catalog, sites)
-        if (strcmp(site->inventory.folders->path, folder->path) == 0)
+    uint32_t index = catalog_client->catalog.locations_count;
+    struct storage_folder *folder = or_abort(arena_alloc(catalog_client->arena, 1, sizeof *folder));
+    folder->path = keep_text(catalog_client, path_absolute(path).text);
+    EACH (location, &catalog_client->catalog, locations)
+        if (strcmp(location->inventory.folders->path, folder->path) == 0)
             return true;
-    *APPEND(&survey->catalog, sites) =
-        (struct site){keep_text(survey, node), 0, kind, {folder, 1, .scanned = true}};
-    return saves_find(&survey->disk, folder->path, index, &survey->saves, &survey->client.error);
+    *APPEND(&catalog_client->catalog, locations) =
+        (struct location){keep_text(catalog_client, node), 0, kind, {folder, 1, .scanned = true}};
+    return saves_find(&catalog_client->disk, folder->path, index, &catalog_client->saves, &catalog_client->client.error);
 }
 
-static bool add_sites(struct survey *survey, const char *dir, const char *volume)
+static bool add_locations(struct catalog_client *catalog_client, const char *dir, const char *shared_dir)
 {
     struct strings names = {0};
     bool ok =
-        dir == NULL || survey->disk.list(&survey->disk, path_format("%s/" NODES_FOLDER, dir).text,
-                                         &names, &survey->client.error);
+        dir == NULL || catalog_client->disk.list(&catalog_client->disk, path_format("%s/" NODES_FOLDER, dir).text,
+                                         &names, &catalog_client->client.error);
     EACH (name, &names, items)
-        ok = ok && add_site(survey, *name, DEPOT_NODE,
+        ok = ok && add_location(catalog_client, *name, STORAGE_NODE,
                             path_format("%s/" NODES_FOLDER "/%s", dir, *name).text);
     strings_clear(&names);
-    survey->one_node =
-        dir != NULL && exists(dir, IDENTITY_FILE) && !exists(dir, DATABASE_FILE) && volume == NULL;
+    catalog_client->one_node =
+        dir != NULL && exists(dir, IDENTITY_FILE) && !exists(dir, DATABASE_FILE) && shared_dir == NULL;
     if (ok && dir != NULL && (exists(dir, IDENTITY_FILE) || exists(dir, CHECKPOINTS_FOLDER)))
-        ok = add_site(survey, "this node", exists(dir, IDENTITY_FILE) ? DEPOT_NODE : DEPOT_VOLUME,
+        ok = add_location(catalog_client, "this node", exists(dir, IDENTITY_FILE) ? STORAGE_NODE : STORAGE_SHARED,
                       dir);
-    return ok && (volume == NULL || volume[0] == '\0' || !exists(volume, ".") ||
-                  add_site(survey, "", DEPOT_VOLUME, volume));
+    return ok && (shared_dir == NULL || shared_dir[0] == '\0' || !exists(shared_dir, ".") ||
+                  add_location(catalog_client, "", STORAGE_SHARED, shared_dir));
 }
 
 static struct checkpoint *find_checkpoint(const struct catalog *catalog, struct save_id id)
@@ -68,20 +68,20 @@ static int by_age(const void *left, const void *right)
 }
 
 /* Without a database, each folder with a manifest counts. */
-static void infer_checkpoints(struct survey *survey)
+static void infer_checkpoints(struct catalog_client *catalog_client)
 {
-    struct catalog *catalog = &survey->catalog;
+    struct catalog *catalog = &catalog_client->catalog;
     const struct save *save;
-    DL_FOREACH (survey->saves, save) {
-        EACH (holding, save, holdings) {
+    DL_FOREACH (catalog_client->saves, save) {
+        EACH (stored_copy, save, stored_copies) {
             struct checkpoint *checkpoint = find_checkpoint(catalog, save->id);
             if (checkpoint == NULL)
                 *(checkpoint = APPEND(catalog, checkpoints)) = (struct checkpoint){
                     save->id,
-                    must(arena_alloc(survey->arena, MAX_SHARES, sizeof *checkpoint->files)),
-                    holding->id.shares};
-            if (holding->file.size != 0)
-                checkpoint->files[holding->id.share] = holding->file;
+                    or_abort(arena_alloc(catalog_client->arena, MAX_SHARES, sizeof *checkpoint->files)),
+                    stored_copy->id.shares};
+            if (stored_copy->file.size != 0)
+                checkpoint->files[stored_copy->id.share] = stored_copy->file;
         }
     }
     if (catalog->checkpoints_count > 0)
@@ -89,61 +89,61 @@ static void infer_checkpoints(struct survey *survey)
               by_age);
 }
 
-static void take_holdings(struct survey *survey, bool check)
+static void take_stored_copies(struct catalog_client *catalog_client, bool check)
 {
     struct save *save;
-    DL_FOREACH (survey->saves, save) {
-        EACH (holding, save, holdings) {
-            if (find_checkpoint(&survey->catalog, save->id) == NULL)
+    DL_FOREACH (catalog_client->saves, save) {
+        EACH (stored_copy, save, stored_copies) {
+            if (find_checkpoint(&catalog_client->catalog, save->id) == NULL)
                 continue;
-            if (check && !holding->checked)
-                save_check(save, holding);
-            struct holding *copy = APPEND(&survey->catalog.sites[save->folder].inventory, holdings);
-            *copy = *holding;
+            if (check && !stored_copy->checked)
+                save_check(save, stored_copy);
+            struct stored_copy *copy = APPEND(&catalog_client->catalog.locations[save->folder].inventory, stored_copies);
+            *copy = *stored_copy;
             copy->folder = 0;
         }
     }
 }
 
-static bool read_record(struct survey *survey, const char *dir, struct record *record)
+static bool read_record(struct catalog_client *catalog_client, const char *dir, struct record *record)
 {
-    struct error *error = &survey->client.error;
+    struct error *error = &catalog_client->client.error;
     struct database *database = database_open(dir, false, error);
-    bool ok = database != NULL && database_read_record(database, record, survey->arena, error);
+    bool ok = database != NULL && database_read_record(database, record, catalog_client->arena, error);
     database_close(database);
     EACH (checkpoint, record, checkpoints)
         if (ok)
-            *APPEND(&survey->catalog, checkpoints) = *checkpoint;
-    survey->all_here = ok && record->one_machine;
+            *APPEND(&catalog_client->catalog, checkpoints) = *checkpoint;
+    catalog_client->all_here = ok && record->one_machine;
     return ok;
 }
 
-static bool look_in_folders(struct survey *survey, const char *dir, const char *volume, bool check)
+static bool look_in_folders(struct catalog_client *catalog_client, const char *dir, const char *shared_dir, bool check)
 {
     struct record record = {0};
     bool recorded = dir != NULL && exists(dir, DATABASE_FILE);
-    if (recorded && !read_record(survey, dir, &record))
+    if (recorded && !read_record(catalog_client, dir, &record))
         return false;
-    if (volume != NULL && !exists(volume, "."))
-        return FAIL(&survey->client.error, "the " VOLUME_NAME " %s does not exist", volume);
-    if (!add_sites(survey, dir, volume != NULL ? volume : record.volume))
+    if (shared_dir != NULL && !exists(shared_dir, "."))
+        return FAIL(&catalog_client->client.error, "the " SHARED_DIR_NAME " %s does not exist", shared_dir);
+    if (!add_locations(catalog_client, dir, shared_dir != NULL ? shared_dir : record.shared_dir))
         return false;
-    if (!recorded && survey->catalog.sites_count == 0)
+    if (!recorded && catalog_client->catalog.locations_count == 0)
         return FAIL(
-            &survey->client.error,
+            &catalog_client->client.error,
             "there is no job and no checkpoint in %s; name the folder with --dir, or use --coord",
-            dir != NULL ? dir : volume);
+            dir != NULL ? dir : shared_dir);
     /* A database that has adopted nothing yet is as good as none. */
     if (record.checkpoints_count == 0 && record.lineage.starts_count == 0)
-        infer_checkpoints(survey);
+        infer_checkpoints(catalog_client);
     const struct save *save;
-    DL_FOREACH (survey->saves, save)
-        if (record.lineage.starts_count == 0 && survey->catalog.checkpoints_count == 0 &&
-            save_is_remnant(save))
-            return FAIL(&survey->client.error,
+    DL_FOREACH (catalog_client->saves, save)
+        if (record.lineage.starts_count == 0 && catalog_client->catalog.checkpoints_count == 0 &&
+            save_is_partial(save))
+            return FAIL(&catalog_client->client.error,
                         "%s lacks its manifest or its shares, and there is no other checkpoint",
                         save->path);
-    take_holdings(survey, check);
+    take_stored_copies(catalog_client, check);
     return true;
 }
 
@@ -152,116 +152,116 @@ static bool is_credible(const struct catalog *catalog)
     EACH (checkpoint, catalog, checkpoints)
         if (checkpoint->files_count > MAX_SHARES)
             return false;
-    EACH (site, catalog, sites)
-        EACH (holding, &site->inventory, holdings)
-            if (holding->condition != COPY_IN_MEMORY &&
-                holding->folder >= site->inventory.folders_count)
+    EACH (location, catalog, locations)
+        EACH (stored_copy, &location->inventory, stored_copies)
+            if (stored_copy->condition != COPY_IN_MEMORY &&
+                stored_copy->folder >= location->inventory.folders_count)
                 return false;
     return true;
 }
 
-bool survey_refresh(struct survey *survey, struct ask_catalog request)
+bool catalog_client_refresh(struct catalog_client *catalog_client, struct ask_catalog request)
 {
     struct message *answer = client_ask(
-        &survey->client, &(struct message){MSG_ASK_CATALOG, .ask_catalog = request}, MSG_CATALOG);
+        &catalog_client->client, &(struct message){MSG_ASK_CATALOG, .ask_catalog = request}, MSG_CATALOG);
     if (answer == NULL)
         return false;
     if (!is_credible(&answer->catalog)) {
         message_unref(answer);
         return FAIL(
-            &survey->client.error,
+            &catalog_client->client.error,
             "the coordinator's list of checkpoints makes no sense; use one version of Paceline");
     }
-    message_unref(survey->answer);
-    survey->answer = answer;
-    survey->catalog = answer->catalog;
+    message_unref(catalog_client->answer);
+    catalog_client->answer = answer;
+    catalog_client->catalog = answer->catalog;
     return true;
 }
 
-bool survey_open(struct survey *survey, const struct options *options, struct ask_catalog request)
+bool catalog_client_open(struct catalog_client *catalog_client, const struct options *options, struct ask_catalog request)
 {
-    *survey = (struct survey){.disk = disk_real(), .arena = must(arena_new())};
-    client_open(&survey->client, options);
-    const char *dir = survey->client.dir;
+    *catalog_client = (struct catalog_client){.disk = disk_real(), .arena = or_abort(arena_new())};
+    client_open(&catalog_client->client, options);
+    const char *dir = catalog_client->client.dir;
     if (dir != NULL && options->dir == NULL && options->checkpoint_dir != NULL)
         dir = NULL;
-    else if (client_is_live(&survey->client) && survey_refresh(survey, request) &&
-             (dir == NULL || survey->catalog.sites_count > 0))
+    else if (client_is_live(&catalog_client->client) && catalog_client_refresh(catalog_client, request) &&
+             (dir == NULL || catalog_client->catalog.locations_count > 0))
         return true;
     else if (dir == NULL)
         return false;
-    message_unref(survey->answer);
-    survey->answer = NULL;
-    survey->catalog = (struct catalog){0};
-    return look_in_folders(survey, dir, options->checkpoint_dir, request.verification != 0);
+    message_unref(catalog_client->answer);
+    catalog_client->answer = NULL;
+    catalog_client->catalog = (struct catalog){0};
+    return look_in_folders(catalog_client, dir, options->checkpoint_dir, request.verification != 0);
 }
 
-int survey_close(struct survey *survey, bool ok)
+int catalog_client_close(struct catalog_client *catalog_client, bool ok)
 {
-    if (survey->answer == NULL) {
-        EACH (site, &survey->catalog, sites)
-            free(site->inventory.holdings);
-        free(survey->catalog.sites);
-        free(survey->catalog.checkpoints);
+    if (catalog_client->answer == NULL) {
+        EACH (location, &catalog_client->catalog, locations)
+            free(location->inventory.stored_copies);
+        free(catalog_client->catalog.locations);
+        free(catalog_client->catalog.checkpoints);
     }
-    while (survey->saves != NULL) {
-        struct save *first = survey->saves;
-        DL_DELETE(survey->saves, first);
+    while (catalog_client->saves != NULL) {
+        struct save *first = catalog_client->saves;
+        DL_DELETE(catalog_client->saves, first);
         save_free(first);
     }
-    message_unref(survey->answer);
-    strings_clear(&survey->texts);
-    arena_free(survey->arena);
-    return client_close(&survey->client, ok);
+    message_unref(catalog_client->answer);
+    strings_clear(&catalog_client->texts);
+    arena_free(catalog_client->arena);
+    return client_close(&catalog_client->client, ok);
 }
 
-struct founds survey_find(const struct survey *survey, const struct checkpoint *checkpoint,
+struct initializes catalog_client_find(const struct catalog_client *catalog_client, const struct checkpoint *checkpoint,
                           uint32_t share)
 {
-    struct founds founds = {0};
+    struct initializes initializes = {0};
     struct share_id id = {checkpoint->id, share, checkpoint->files_count};
-    EACH (site, &survey->catalog, sites)
-        EACH (holding, &site->inventory, holdings)
-            if (shares_equal(holding->id, id) && holding->condition >= COPY_SEALED)
-                *APPEND(&founds, items) = (struct found){site, holding};
-    return founds;
+    EACH (location, &catalog_client->catalog, locations)
+        EACH (stored_copy, &location->inventory, stored_copies)
+            if (shares_equal(stored_copy->id, id) && stored_copy->condition >= COPY_DURABLE)
+                *APPEND(&initializes, items) = (struct found){location, stored_copy};
+    return initializes;
 }
 
-bool found_is_sound(struct found found, const struct checkpoint *checkpoint)
+bool found_is_intact(struct found found, const struct checkpoint *checkpoint)
 {
-    return found.holding->condition == COPY_SEALED &&
-           files_equal(found.holding->file, checkpoint->files[found.holding->id.share]);
+    return found.stored_copy->condition == COPY_DURABLE &&
+           files_equal(found.stored_copy->file, checkpoint->files[found.stored_copy->id.share]);
 }
 
 const char *found_place(struct found found)
 {
-    return placement_name(found.site->node, found.site->kind, &found.site->inventory,
-                          found.holding->folder);
+    return placement_name(found.location->node, found.location->kind, &found.location->inventory,
+                          found.stored_copy->folder);
 }
 
 struct path found_folder(struct found found)
 {
-    return save_path(found.site->inventory.folders[found.holding->folder].path,
-                     found.holding->id.save);
+    return save_path(found.location->inventory.folders[found.stored_copy->folder].path,
+                     found.stored_copy->id.save);
 }
 
-uint32_t survey_copies(const struct survey *survey, const struct checkpoint *checkpoint)
+uint32_t catalog_copies(const struct catalog_client *catalog_client, const struct checkpoint *checkpoint)
 {
     uint32_t fewest = UINT32_MAX;
     for (uint32_t share = 0; share < checkpoint->files_count; share++) {
-        struct founds founds = survey_find(survey, checkpoint, share);
-        uint32_t sound = 0;
-        EACH (found, &founds, items)
-            sound += found_is_sound(*found, checkpoint);
-        fewest = (uint32_t)min_u64(fewest, sound);
-        free(founds.items);
+        struct initializes initializes = catalog_client_find(catalog_client, checkpoint, share);
+        uint32_t intact = 0;
+        EACH (found, &initializes, items)
+            intact += found_is_intact(*found, checkpoint);
+        fewest = (uint32_t)min_u64(fewest, intact);
+        free(initializes.items);
     }
     return fewest;
 }
 
-bool survey_is_gone(const struct survey *survey, const struct checkpoint *checkpoint)
+bool catalog_client_is_gone(const struct catalog_client *catalog_client, const struct checkpoint *checkpoint)
 {
-    EACH (id, &survey->catalog, gone)
+    EACH (id, &catalog_client->catalog, gone)
         if (saves_equal(*id, checkpoint->id))
             return true;
     return false;
@@ -283,15 +283,15 @@ static bool holds_saves(const char *folder)
 bool folders_are_in_place(const struct options *options, struct error *error)
 {
     const char *dir = options_dir(options);
-    const char *volume = options->checkpoint_dir;
-    if (volume != NULL && !text_is_utf8(path_absolute(volume).text))
-        return FAIL(error, "the path of " VOLUME_NAME " must be UTF-8");
-    if (volume != NULL && holds_saves(volume))
-        return FAIL(error, "%s holds checkpoints itself; give the folder above it as " VOLUME_NAME,
-                    volume);
-    return exists(dir, DATABASE_FILE) || exists(dir, IDENTITY_FILE) || volume != NULL ||
+    const char *shared_dir = options->checkpoint_dir;
+    if (shared_dir != NULL && !text_is_utf8(path_absolute(shared_dir).text))
+        return FAIL(error, "the path of " SHARED_DIR_NAME " must be UTF-8");
+    if (shared_dir != NULL && holds_saves(shared_dir))
+        return FAIL(error, "%s holds checkpoints itself; give the folder above it as " SHARED_DIR_NAME,
+                    shared_dir);
+    return exists(dir, DATABASE_FILE) || exists(dir, IDENTITY_FILE) || shared_dir != NULL ||
            !holds_saves(path_format("%s/" CHECKPOINTS_FOLDER, dir).text) ||
            FAIL(error,
-                "%s holds checkpoints but no job; give it as " VOLUME_NAME ", with a new --dir",
+                "%s holds checkpoints but no job; give it as " SHARED_DIR_NAME ", with a new --dir",
                 dir);
 }

@@ -7,7 +7,7 @@
 #include "cli/client.h"
 #include "common/folder.h"
 
-struct survey {
+struct catalog_client {
     struct client client;
     struct catalog catalog;
     struct message *answer; /* Holds the catalog, if the job is running. */
@@ -21,38 +21,38 @@ struct survey {
 };
 
 /* With a `verification` in the request, the copies of a job that is not running are checked here.
- * Call survey_close() on failure too. */
-bool survey_open(struct survey *survey, const struct options *options, struct ask_catalog request);
+ * Call catalog_client_close() on failure too. */
+bool catalog_client_open(struct catalog_client *catalog_client, const struct options *options, struct ask_catalog request);
 
 /* Asks the coordinator again. */
-bool survey_refresh(struct survey *survey, struct ask_catalog request);
+bool catalog_client_refresh(struct catalog_client *catalog_client, struct ask_catalog request);
 
 /* As client_close(). */
-int survey_close(struct survey *survey, bool ok);
+int catalog_client_close(struct catalog_client *catalog_client, bool ok);
 
 struct found {
-    const struct site *site;
-    const struct holding *holding;
+    const struct location *location;
+    const struct stored_copy *stored_copy;
 };
 
 /* The copies of one share that are on a disk, or should be. The caller frees the items. */
-struct founds {
+struct initializes {
     struct found *items;
     uint32_t items_count;
 };
 
-struct founds survey_find(const struct survey *survey, const struct checkpoint *checkpoint,
+struct initializes catalog_client_find(const struct catalog_client *catalog_client, const struct checkpoint *checkpoint,
                           uint32_t share);
 
-bool found_is_sound(struct found found, const struct checkpoint *checkpoint);
+bool found_is_intact(struct found found, const struct checkpoint *checkpoint);
 const char *found_place(struct found found);
 struct path found_folder(struct found found);
 
-/* The fewest sound copies that any of its shares has. */
-uint32_t survey_copies(const struct survey *survey, const struct checkpoint *checkpoint);
+/* The fewest intact copies that any of its shares has. */
+uint32_t catalog_copies(const struct catalog_client *catalog_client, const struct checkpoint *checkpoint);
 
 /* Only a running job can say so. Otherwise a share that is not here may be on another machine. */
-bool survey_is_gone(const struct survey *survey, const struct checkpoint *checkpoint);
+bool catalog_client_is_gone(const struct catalog_client *catalog_client, const struct checkpoint *checkpoint);
 
 /* False where a job would start afresh because its checkpoints were given under the wrong flag. */
 bool folders_are_in_place(const struct options *options, struct error *error);

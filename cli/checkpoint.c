@@ -77,39 +77,39 @@ static void add_once(json_t *list, const char *text)
 {
     size_t index;
     json_t *known;
-    char *mended = must_format("%s", text);
-    text_mend_utf8(mended);
+    char *repaired = xformat("%s", text);
+    text_repair_utf8(repaired);
     bool is_new = true;
     json_array_foreach (list, index, known)
-        is_new &= strcmp(json_string_value(known), mended) != 0;
+        is_new &= strcmp(json_string_value(known), repaired) != 0;
     if (is_new)
-        json_array_append_new(list, json_string(mended));
-    free(mended);
+        json_array_append_new(list, json_string(repaired));
+    free(repaired);
 }
 
-static json_t *describe(const struct survey *survey, const struct checkpoint *checkpoint)
+static json_t *describe(const struct catalog_client *catalog_client, const struct checkpoint *checkpoint)
 {
-    json_t *files = must(json_array());
-    json_t *manifests = must(json_array());
-    json_t *places = must(json_array());
+    json_t *files = or_abort(json_array());
+    json_t *manifests = or_abort(json_array());
+    json_t *places = or_abort(json_array());
     uint64_t bytes = 0;
     for (uint32_t share = 0; share < checkpoint->files_count; share++) {
-        struct founds founds = survey_find(survey, checkpoint, share);
+        struct initializes initializes = catalog_client_find(catalog_client, checkpoint, share);
         bytes += checkpoint->files[share].size;
-        EACH (found, &founds, items) {
+        EACH (found, &initializes, items) {
             struct path folder = found_folder(*found);
-            if (found->holding->condition == COPY_MISSING)
+            if (found->stored_copy->condition == COPY_MISSING)
                 continue;
             add_once(files, share_path(folder.text, share, checkpoint->files_count).text);
             add_once(manifests, path_format("%s/" MANIFEST_FILE, folder.text).text);
             add_once(places, found_place(*found));
         }
-        free(founds.items);
+        free(initializes.items);
     }
-    return must(json_pack(
+    return or_abort(json_pack(
         "{s:I, s:I, s:i, s:i, s:b, s:o, s:o, s:o}", "step", (json_int_t)checkpoint->id.state.step,
         "bytes", (json_int_t)bytes, "shares", (int)checkpoint->files_count, "copies",
-        (int)survey_copies(survey, checkpoint), "gone", survey_is_gone(survey, checkpoint),
+        (int)catalog_copies(catalog_client, checkpoint), "gone", catalog_client_is_gone(catalog_client, checkpoint),
         "places", places, "files", files, "manifests", manifests));
 }
 
@@ -141,12 +141,12 @@ static void print_table(const json_t *list)
 
 int command_list(const struct options *options)
 {
-    struct survey survey;
-    if (!survey_open(&survey, options, (struct ask_catalog){0}))
-        return survey_close(&survey, false);
-    json_t *list = must(json_array());
-    EACH (checkpoint, &survey.catalog, checkpoints)
-        json_array_append_new(list, describe(&survey, checkpoint));
+    struct catalog_client catalog_client;
+    if (!catalog_client_open(&catalog_client, options, (struct ask_catalog){0}))
+        return catalog_client_close(&catalog_client, false);
+    json_t *list = or_abort(json_array());
+    EACH (checkpoint, &catalog_client.catalog, checkpoints)
+        json_array_append_new(list, describe(&catalog_client, checkpoint));
     if (options->json) {
         json_dumpf(list, stdout, 0);
         putchar('\n');
@@ -154,5 +154,5 @@ int command_list(const struct options *options)
         print_table(list);
     }
     json_decref(list);
-    return survey_close(&survey, true);
+    return catalog_client_close(&catalog_client, true);
 }

@@ -61,7 +61,7 @@ bool client_locate(struct client *client)
         return false;
     if (options->key != NULL)
         contact.key_file = path_format("%s", options->key);
-    if (client->socket != NULL && contact.epoch == client->contact.epoch &&
+    if (client->socket != NULL && contact.job_id == client->contact.job_id &&
         strcmp(address_format(&contact.coord).text, address_format(&client->contact.coord).text) ==
             0)
         return true;
@@ -77,14 +77,14 @@ static void dial(struct client *client, const struct address *numeric)
     net_close(client->socket);
     client->dialled = *numeric;
     client->socket =
-        net_dial(client->net, (struct callee){NET_CONTROL, numeric, random_id()}, &client->error);
+        net_dial(client->net, (struct dial_options){NET_CONTROL, numeric, random_id()}, &client->error);
 }
 
 /* libzmq never says why there is no answer. */
 static void look_into_silence(struct client *client)
 {
     struct meeting meeting;
-    enum finding finding = probe_coord(client->net, &client->contact.coord, client->contact.epoch,
+    enum finding finding = probe_coord(client->net, &client->contact.coord, client->contact.job_id,
                                        &meeting, &client->error);
     client->refused = finding != FOUND && finding != FOUND_NOTHING;
     if (finding == FOUND) {
@@ -94,7 +94,7 @@ static void look_into_silence(struct client *client)
         if (strcmp(meeting.coord.host, client->dialled.host) != 0)
             dial(client, &meeting.coord);
     }
-    message_unref(meeting.greeting);
+    message_unref(meeting.cluster_info);
 }
 
 struct message *client_listen(struct client *client, enum message_type answer, uint64_t deadline_ms)
@@ -138,7 +138,7 @@ struct message *client_ask(struct client *client, const struct message *request,
             poll(NULL, 0, STARTING_PAUSE_MS);
             continue;
         }
-        addressed.envelope.epoch = client->contact.epoch;
+        addressed.envelope.job_id = client->contact.job_id;
         net_send_message(client->socket, 0, &addressed);
         struct message *message = client_listen(client, answer, clock_now_ms() + REPEAT_MS);
         if (message != NULL)
@@ -190,8 +190,8 @@ struct message *client_status(struct client *client)
     struct error error;
     struct record record;
     struct database *database = database_open(client->dir, false, &error);
-    message = must_alloc(1, sizeof *message);
-    *message = (struct message){MSG_STATUS, .arena = must(arena_new()), .references = 1};
+    message = xcalloc(1, sizeof *message);
+    *message = (struct message){MSG_STATUS, .arena = or_abort(arena_new()), .references = 1};
     if (database != NULL && database_read_record(database, &record, message->arena, &error)) {
         message->status = record.status;
         client->job_was_cut_short = !live && !job_has_ended(record.status.state);

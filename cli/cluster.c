@@ -97,9 +97,9 @@ static void add_gpus(const struct cluster *cluster, uint32_t index, struct strin
 {
     const struct gpus *gpus = cluster->gpus;
     uint64_t workers = cluster->options->workers_per_node;
-    char *list = must_format("%s", "");
+    char *list = xformat("%s", "");
     for (uint64_t i = 0; i < workers; i++)
-        must_replace(&list, "%s%s%u", list, i == 0 ? "" : ",",
+        xreplace(&list, "%s%s%u", list, i == 0 ? "" : ",",
                      gpus->items[(index * workers + i) % gpus->items_count]);
     strings_add(arguments, "--gpus=%s", list);
     free(list);
@@ -151,7 +151,7 @@ bool cluster_open(struct cluster *cluster, const struct options *options, const 
                                 .address = draw_loopback_host(),
                                 .nodes_count = (uint32_t)(options->nodes + options->servers),
                                 .exit_status = -1};
-    cluster->nodes = must_alloc(cluster->nodes_count, sizeof *cluster->nodes);
+    cluster->nodes = xcalloc(cluster->nodes_count, sizeof *cluster->nodes);
     cluster->out_fd = lines_open(&cluster->out);
     cluster->err_fd = lines_open(&cluster->err);
     cluster->announcements_fd = lines_open(&cluster->announcements);
@@ -169,7 +169,7 @@ static void show(struct cluster *cluster, struct lines *lines, int fd)
     size_t size;
     /* Once the processes have gone, there is nobody left to hold back. */
     for (size_t shown = 0; shown < BYTES_PER_TURN &&
-                           (cluster->out_fd < 0 || !outlet_is_full(&cluster->display->outlet)) &&
+                           (cluster->out_fd < 0 || !output_queue_is_full(&cluster->display->output_queue)) &&
                            lines_next(lines, &line, &size);
          shown += size)
         display_output(cluster->display, fd, line, size);

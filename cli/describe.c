@@ -92,7 +92,7 @@ static void describe_wait(FILE *out, const struct worker_status *worker, int wid
         strftime(since, sizeof since, "%T", &local);
     fprintf(out, "%*s  waits for %s in %s, since %s (%.0f s)\n", width, "",
             text_is_set(worker->waiting_for) ? worker->waiting_for : "the data",
-            text_tamed(worker->operation).text, since, worker->operation_seconds);
+            text_sanitized(worker->operation).text, since, worker->operation_seconds);
 }
 
 static void describe_worker(FILE *out, const struct worker_status *worker,
@@ -117,7 +117,7 @@ static void describe_node(FILE *out, const struct node_status *node, const struc
 {
     fprintf(out, "%-*s  %-9s  ", width, node->name, node_state_names[node->state]);
     /* A precision of 0 prints nothing for a process that has no pid. */
-    fprintf(out, "%7.0u  %s%s", node->pid, text_tamed(node->address).text,
+    fprintf(out, "%7.0u  %s%s", node->pid, text_sanitized(node->address).text,
             node->sum == SUM_NCCL ? ", sums with NCCL" : "");
     if (node->shard > 0)
         fprintf(out, ", %.0f%% of the parameters", 100 * node->shard);
@@ -165,7 +165,7 @@ static void describe_progress(FILE *out, const struct status *status)
         fprintf(out, "lr          %g\n", status->lr);
     EACH (metric, status, metrics)
         fprintf(out, "%-12s%s %.6g, at step %" PRIu64 "\n",
-                metric == status->metrics ? "logged" : "", text_tamed(metric->name).text,
+                metric == status->metrics ? "logged" : "", text_sanitized(metric->name).text,
                 metric->value, metric->step);
     if (!isnan(status->goodput))
         fprintf(out, "goodput     %.1f%%: %s lost of %s\n", 100 * status->goodput,
@@ -177,7 +177,7 @@ static void describe_progress(FILE *out, const struct status *status)
         fputs("checkpoint  none yet", out);
     fputs(status->saving ? ", and one is being saved\n" : "\n", out);
     if (status->state != JOB_RUNNING && text_is_set(status->checkpoint_problem))
-        fprintf(out, "problem     %s\n", text_tamed(status->checkpoint_problem).text);
+        fprintf(out, "problem     %s\n", text_sanitized(status->checkpoint_problem).text);
 }
 
 static void describe_transfer(FILE *out, const struct transfer_status *transfer)
@@ -193,23 +193,23 @@ static void describe_transfer(FILE *out, const struct transfer_status *transfer)
     if (transfer->stalled_seconds >= 2)
         fprintf(out, ", no progress for %s", as_duration(transfer->stalled_seconds).text);
     if (text_is_set(transfer->problem))
-        fprintf(out, ": %s", text_tamed(transfer->problem).text);
+        fprintf(out, ": %s", text_sanitized(transfer->problem).text);
     fputc('\n', out);
 }
 
 void describe_status(FILE *out, const struct status *status)
 {
     fprintf(out, "state       %s%s%s\n", job_state_names[status->state],
-            text_is_set(status->reason) ? ": " : "", text_tamed(status->reason).text);
+            text_is_set(status->reason) ? ": " : "", text_sanitized(status->reason).text);
     if (status_has_steps(status))
         describe_progress(out, status);
     EACH (transfer, status, transfers)
         describe_transfer(out, transfer);
     if (status->bottleneck.kind != BOTTLENECK_NONE)
-        fprintf(out, "bottleneck  %s\n", text_tamed(status->bottleneck.text).text);
+        fprintf(out, "bottleneck  %s\n", text_sanitized(status->bottleneck.text).text);
     if (status->faults > 0)
         fprintf(out, "faults      %" PRIu64 "%s: %s\n", status->faults,
-                status->faults > 1 ? ", the first" : "", text_tamed(status->first_fault).text);
+                status->faults > 1 ? ", the first" : "", text_sanitized(status->first_fault).text);
     int width = 0;
     EACH (node, status, nodes)
         width = (int)max_u64((uint64_t)width, strlen(node->name) + strlen("  .00"));

@@ -29,7 +29,7 @@ void display_open(struct display *display)
 static void hide_bar(struct display *display)
 {
     if (display->bar_shown)
-        outlet_write(&display->outlet, STDERR_FILENO, CLEAR_LINE, strlen(CLEAR_LINE));
+        output_queue_write(&display->output_queue, STDERR_FILENO, CLEAR_LINE, strlen(CLEAR_LINE));
     display->bar_shown = false;
 }
 
@@ -38,8 +38,8 @@ void display_close(struct display *display)
     struct error lost;
     hide_bar(display);
     error_set(&lost, "some of the workers' output could not be written: %s; `paceline logs` has it",
-              strerror(display->outlet.lost_output));
-    if (display->outlet.lost_output != 0)
+              strerror(display->output_queue.lost_output));
+    if (display->output_queue.lost_output != 0)
         display_say(display, lost.text);
     message_unref(display->status);
     display->status = NULL;
@@ -48,13 +48,13 @@ void display_close(struct display *display)
 void display_output(struct display *display, int fd, const char *line, size_t size)
 {
     hide_bar(display);
-    outlet_write(&display->outlet, fd, line, size);
+    output_queue_write(&display->output_queue, fd, line, size);
     display->mid_line = line[size - 1] != '\n' && line[size - 1] != '\r' && isatty(fd);
 }
 
 void display_say(struct display *display, const char *text)
 {
-    char *line = must_format("paceline: %s\n", text_tamed(text).text);
+    char *line = xformat("paceline: %s\n", text_sanitized(text).text);
     display_output(display, STDERR_FILENO, line, strlen(line));
     free(line);
 }
@@ -106,7 +106,7 @@ static void draw_bar(struct display *display)
     }
     snprintf(line + length, sizeof line - length, "%.*s", room - (int)length, words.text);
     error_set(&words, "\r%s\033[K", line);
-    outlet_write(&display->outlet, STDERR_FILENO, words.text, strlen(words.text));
+    output_queue_write(&display->output_queue, STDERR_FILENO, words.text, strlen(words.text));
     display->bar_shown = true;
 }
 

@@ -7,7 +7,7 @@
 #include "common/message.h"
 
 struct display {
-    struct outlet outlet;
+    struct output_queue output_queue;
     bool terminal;
     bool bar_shown, mid_line;
     struct message *status;
@@ -19,7 +19,7 @@ struct display {
 
 void display_open(struct display *display);
 
-/* Takes the bar away for good. The outlet may still have something to write. */
+/* Takes the bar away for good. The output queue may still have something to write. */
 void display_close(struct display *display);
 
 /* A line of a child's output, for standard output or standard error. */

@@ -26,9 +26,9 @@ enum {
 /* Ends the output of a node's doctor, so that one that dies is not taken for a clean bill. */
 #define LAST_LINE "end\n"
 
-static bool check_link(struct findings *findings, struct client *client,
+static bool check_link(struct checks *checks, struct client *client,
                        const struct meeting *meeting, const char *from,
-                       const struct acquaintance *to, bool timed)
+                       const struct peer_info *to, bool timed)
 {
     struct address address;
     struct link_speed speed;
@@ -40,12 +40,12 @@ static bool check_link(struct findings *findings, struct client *client,
                    : probe_node(client->net, &address, to->token, &error) == FOUND;
     }
     if (!ok)
-        findings_add(findings, FINDING_PROBLEM,
+        checks_add(checks, FINDING_PROBLEM,
                      "%s cannot reach %s: %s. Behind NAT, give %s --advertise", from, to->name,
                      error.text, to->name);
     bool slow = ok && timed && speed.bytes_per_second < SLOW_BYTES_PER_SECOND;
     if (ok && timed)
-        findings_add(findings, slow ? FINDING_PROBLEM : FINDING_OK,
+        checks_add(checks, slow ? FINDING_PROBLEM : FINDING_OK,
                      "%s to %s: %.1f MB/s %s, and a round trip of %.2f ms%s", from, to->name,
                      speed.bytes_per_second / 1e6,
                      to->token == 0 && net_has_key(client->net) ? "encrypted" : "unencrypted",
@@ -55,37 +55,37 @@ static bool check_link(struct findings *findings, struct client *client,
 }
 
 /* Every link is tried, and the one to the next node is timed. */
-static void check_links(struct findings *findings, struct client *client,
+static void check_links(struct checks *checks, struct client *client,
                         const struct meeting *meeting, const char *name)
 {
-    const struct greeting *greeting = &meeting->greeting->greeting;
-    uint32_t count = greeting->nodes_count;
+    const struct cluster_info *cluster_info = &meeting->cluster_info->cluster_info;
+    uint32_t count = cluster_info->nodes_count;
     uint32_t own = 0;
     unsigned bad = 0;
-    while (own < count && strcmp(greeting->nodes[own].name, name) != 0)
+    while (own < count && strcmp(cluster_info->nodes[own].name, name) != 0)
         own++;
     for (uint32_t i = 1; own < count && i < count && bad < MOST_BAD_LINKS; i++)
-        bad += !check_link(findings, client, meeting, name, &greeting->nodes[(own + i) % count],
+        bad += !check_link(checks, client, meeting, name, &cluster_info->nodes[(own + i) % count],
                            i == 1);
     if (bad == 0 && own < count && count > 2)
-        findings_add(findings, FINDING_OK, "%s reaches the %u other nodes", name, count - 1);
+        checks_add(checks, FINDING_OK, "%s reaches the %u other nodes", name, count - 1);
 }
 
-static void pass_on_checkup(struct findings *findings, const char *name, const char *text)
+static void pass_on_checkup(struct checks *checks, const char *name, const char *text)
 {
-    char *lines = must_format("%s", text);
+    char *lines = xformat("%s", text);
     char *last = lines + strlen(lines) - min_u64(strlen(lines), strlen(LAST_LINE));
     bool whole = strcmp(last, LAST_LINE) == 0;
     if (whole)
         *last = '\0';
-    findings_pass_on(findings, lines);
+    checks_pass_on(checks, lines);
     free(lines);
     if (!whole)
-        findings_add(findings, FINDING_PROBLEM,
+        checks_add(checks, FINDING_PROBLEM,
                      "the check of %s was cut short; run `paceline doctor` on its machine", name);
 }
 
-static void ask_node(struct findings *findings, struct client *client, const char *name)
+static void ask_node(struct checks *checks, struct client *client, const char *name)
 {
     struct message request = {MSG_ASK_OUTPUT, .ask_output = {.name = name, .kind = OUTPUT_CHECKUP}};
     for (uint64_t deadline_ms = clock_now_ms() + CHECKUP_MS; clock_now_ms() < deadline_ms;
@@ -96,23 +96,23 @@ static void ask_node(struct findings *findings, struct client *client, const cha
         const struct output *output = &answer->output;
         bool done = strcmp(output->name, name) == 0 && !output->pending;
         if (done && text_is_set(output->error))
-            findings_add(findings, FINDING_PROBLEM, "%s", output->error);
+            checks_add(checks, FINDING_PROBLEM, "%s", output->error);
         else if (done)
-            pass_on_checkup(findings, name, output->text);
+            pass_on_checkup(checks, name, output->text);
         message_unref(answer);
         if (done)
             return;
     }
-    findings_add(findings, FINDING_PROBLEM, "%s does not answer; see whether it is frozen", name);
+    checks_add(checks, FINDING_PROBLEM, "%s does not answer; see whether it is frozen", name);
 }
 
 /* A link's check shows only that some node answers there. */
-static void check_address(struct findings *findings, const struct greeting *greeting,
-                          const struct acquaintance *node)
+static void check_address(struct checks *checks, const struct cluster_info *cluster_info,
+                          const struct peer_info *node)
 {
-    for (const struct acquaintance *other = greeting->nodes; other < node; other++) {
+    for (const struct peer_info *other = cluster_info->nodes; other < node; other++) {
         if (strcmp(other->address, node->address) == 0) {
-            findings_add(findings, FINDING_PROBLEM,
+            checks_add(checks, FINDING_PROBLEM,
                          "%s and %s both advertise %s; give each an --advertise of its own",
                          other->name, node->name, node->address);
             return;
@@ -120,72 +120,72 @@ static void check_address(struct findings *findings, const struct greeting *gree
     }
 }
 
-static void check_nodes(struct findings *findings, struct client *client,
+static void check_nodes(struct checks *checks, struct client *client,
                         const struct meeting *meeting)
 {
-    const struct greeting *greeting = &meeting->greeting->greeting;
-    findings_add(findings, FINDING_OK, "the coordinator answers at %s, with %u node%s",
-                 address_format(&meeting->coord).text, greeting->nodes_count,
-                 plural(greeting->nodes_count));
-    if (greeting->nodes_down > 0)
-        findings_add(findings, FINDING_NOTE,
+    const struct cluster_info *cluster_info = &meeting->cluster_info->cluster_info;
+    checks_add(checks, FINDING_OK, "the coordinator answers at %s, with %u node%s",
+                 address_format(&meeting->coord).text, cluster_info->nodes_count,
+                 plural(cluster_info->nodes_count));
+    if (cluster_info->nodes_down > 0)
+        checks_add(checks, FINDING_NOTE,
                      "it has lost %u node%s, which this cannot check; see `paceline status`",
-                     greeting->nodes_down, plural(greeting->nodes_down));
-    if (strcmp(greeting->version, PACE_VERSION) != 0)
-        findings_add(findings, FINDING_NOTE, "it runs Paceline %s, with the same protocol",
-                     greeting->version);
+                     cluster_info->nodes_down, plural(cluster_info->nodes_down));
+    if (strcmp(cluster_info->version, PACE_VERSION) != 0)
+        checks_add(checks, FINDING_NOTE, "it runs Paceline %s, with the same protocol",
+                     cluster_info->version);
     if (!net_has_key(client->net))
-        findings_add(findings, FINDING_NOTE,
+        checks_add(checks, FINDING_NOTE,
                      "it has no key, so whoever reaches it can steer it; see `paceline keygen`");
-    EACH (node, greeting, nodes) {
-        printf("Node %s, at %s\n", node->name, text_tamed(node->address).text);
-        check_address(findings, greeting, node);
-        ask_node(findings, client, node->name);
+    EACH (node, cluster_info, nodes) {
+        printf("Node %s, at %s\n", node->name, text_sanitized(node->address).text);
+        check_address(checks, cluster_info, node);
+        ask_node(checks, client, node->name);
     }
 }
 
-static void check_job(struct findings *findings, struct client *client, const char *for_node)
+static void check_job(struct checks *checks, struct client *client, const char *for_node)
 {
     struct meeting meeting = {0};
     if (for_node == NULL)
         puts("The job");
     if (!client_is_live(client))
-        findings_add(findings, FINDING_NOTE,
+        checks_add(checks, FINDING_NOTE,
                      "none is running in %s; to check the network, give its --dir or --coord",
                      client->dir);
     else if (!client_locate(client) ||
-             probe_coord(client->net, &client->contact.coord, client->contact.epoch, &meeting,
+             probe_coord(client->net, &client->contact.coord, client->contact.job_id, &meeting,
                          &client->error) != FOUND)
-        findings_add(findings, FINDING_PROBLEM, "%s", client->error.text);
+        checks_add(checks, FINDING_PROBLEM, "%s", client->error.text);
     else if (for_node != NULL)
-        check_links(findings, client, &meeting, for_node);
+        check_links(checks, client, &meeting, for_node);
     else
-        check_nodes(findings, client, &meeting);
-    message_unref(meeting.greeting);
+        check_nodes(checks, client, &meeting);
+    message_unref(meeting.cluster_info);
 }
 
 int command_doctor(const struct options *options)
 {
-    struct findings findings = {0};
+    struct checks checks = {0};
     struct client client;
     struct key key;
     struct error error;
     if (options->for_node == NULL)
         puts("This machine");
     fflush(stdout);
-    findings_on_machine(&findings, options);
+    checks_on_machine(&checks, options);
     client_open(&client, options);
     if (key_load(options->key, &key, &error))
-        check_job(&findings, &client, options->for_node);
+        check_job(&checks, &client, options->for_node);
     else
-        findings_add(&findings, FINDING_PROBLEM, "%s", error.text);
+        checks_add(&checks, FINDING_PROBLEM, "%s", error.text);
     if (options->for_node != NULL)
         fputs(LAST_LINE, stdout);
-    else if (findings.problems == 0)
+    else if (checks.problems == 0)
         puts("No problems found.");
     else
-        printf("%u problem%s found.\n", findings.problems, plural(findings.problems));
-    return client_close(&client, true) != 0 || findings.problems > 0 ? EXIT_FAILED : 0;
+        printf("%u problem%s found.\n", checks.problems, plural(checks.problems));
+    return client_close(&client, true) != 0 || checks.problems > 0 ? EXIT_FAILED : 0;
 }
 
 int command_ping(const struct options *options)
@@ -204,7 +204,7 @@ int command_ping(const struct options *options)
     enum finding finding =
         !client_locate(&client)
             ? FOUND_NOTHING
-            : probe_coord(client.net, &contact->coord, contact->epoch, &meeting, &client.error);
+            : probe_coord(client.net, &contact->coord, contact->job_id, &meeting, &client.error);
     if (contact->coord.host[0] == '\0' && !client_is_live(&client))
         error_set(&client.error,
                   "no job is running in %s; name its folder with --dir, or give HOST:PORT",
@@ -215,6 +215,6 @@ int command_ping(const struct options *options)
     if (finding == FOUND)
         printf("%s answers at %s\n", is_node ? "a node" : "a coordinator",
                address_format(&contact->coord).text);
-    message_unref(meeting.greeting);
+    message_unref(meeting.cluster_info);
     return client_close(&client, finding == FOUND);
 }

@@ -41,9 +41,9 @@ static void receive(struct fetcher *fetcher, struct pool *pool)
         if (message != NULL && message->envelope.sender == fetcher->link->peer) {
             link_hear(fetcher->link, &message->envelope, now_ms);
             links_receive(&fetcher->links, fetcher->link, message);
-            if (message->type == MSG_PIECE &&
+            if (message->type == MSG_FRAGMENT &&
                 !transfer_receive(&fetcher->transfer, message, pool, now_ms))
-                transfer_decline(&fetcher->links, fetcher->link, &message->piece);
+                transfer_decline(&fetcher->links, fetcher->link, &message->fragment);
         }
         message_unref(arrival.message);
     }
@@ -76,7 +76,7 @@ bool download_share(struct client *client, uint64_t holder, struct share_id id, 
     uint64_t self = random_id();
     struct fetcher fetcher = {
         net_dial(client->net,
-                 (struct callee){NET_CONTROL, &client->dialled, relay_id(self), .relays = true},
+                 (struct dial_options){NET_CONTROL, &client->dialled, relay_id(self), .relays = true},
                  error),
         .links = {&fetcher.outbox, .self.sender = self, .relayed = true}};
     if (fetcher.socket == NULL)

@@ -21,8 +21,8 @@ struct reader {
 
 static void print_fault(const struct event *event, int indent)
 {
-    printf("cause   %s\n", text_tamed(event->cause).text);
-    printf("%*saction  %s\n", indent, "", text_tamed(event->action).text);
+    printf("cause   %s\n", text_sanitized(event->cause).text);
+    printf("%*saction  %s\n", indent, "", text_sanitized(event->action).text);
     printf("%*scost    %.2f s", indent, "", event->lost_seconds);
     if (event->lost_steps == 0)
         puts(event->step == 0 ? "" : "; no step was lost");
@@ -48,7 +48,7 @@ static void print_event(const struct event *event, bool json)
     if (event->kind == EVENT_FAULT)
         print_fault(event, indent);
     else
-        puts(text_tamed(event->text).text);
+        puts(text_sanitized(event->text).text);
 }
 
 static void take(struct reader *reader, const struct event *event)
@@ -69,7 +69,7 @@ static void take(struct reader *reader, const struct event *event)
 static int print_page(struct reader *reader)
 {
     struct client *client = &reader->client;
-    struct arena *arena = must(arena_new());
+    struct arena *arena = or_abort(arena_new());
     struct message *answer = NULL;
     struct events page = {0};
     bool ok;

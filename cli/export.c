@@ -17,77 +17,77 @@ struct loaded {
     struct snapshot snapshot;
 };
 
-static void unload(struct loaded *loaded)
+static void copy_to_host(struct loaded *loaded)
 {
     span_drop(&loaded->whole);
     arena_free(loaded->arena);
     *loaded = (struct loaded){0};
 }
 
-static bool load_copy(struct survey *survey, struct found found, struct pool *pool,
+static bool load_copy(struct catalog_client *catalog_client, struct found found, struct pool *pool,
                       struct loaded *loaded, struct error *error)
 {
     struct path folder = found_folder(found);
     struct manifest manifest;
-    loaded->arena = must(arena_new());
-    if (manifest_read(&survey->disk, folder.text, &manifest, loaded->arena, error) == COPY_SEALED &&
-        share_read(&survey->disk, folder.text, found.holding,
-                   (struct snapshot){manifest.state, .image_size = manifest.image_size}, pool,
-                   &loaded->whole, error) == COPY_SEALED)
+    loaded->arena = or_abort(arena_new());
+    if (manifest_read(&catalog_client->disk, folder.text, &manifest, loaded->arena, error) == COPY_DURABLE &&
+        share_read(&catalog_client->disk, folder.text, found.stored_copy,
+                   (struct snapshot){manifest.state, .flat_size = manifest.flat_size}, pool,
+                   &loaded->whole, error) == COPY_DURABLE)
         return snapshot_open(loaded->whole, &loaded->snapshot, loaded->arena, error);
-    if (survey->answer == NULL)
+    if (catalog_client->answer == NULL)
         return false;
-    bool ok = download_share(&survey->client, found.site->incarnation, found.holding->id, pool,
+    bool ok = download_share(&catalog_client->client, found.location->incarnation, found.stored_copy->id, pool,
                              &loaded->whole, error);
     return (ok && snapshot_open(loaded->whole, &loaded->snapshot, loaded->arena, error) &&
-            (files_equal(share_measure(&loaded->snapshot), found.holding->file) ||
+            (files_equal(share_measure(&loaded->snapshot), found.stored_copy->file) ||
              FAIL(error, "it arrived damaged"))) ||
-           FAIL(error, "cannot get share %u from %s: %s", found.holding->id.share, found.site->node,
+           FAIL(error, "cannot get share %u from %s: %s", found.stored_copy->id.share, found.location->node,
                 error->text);
 }
 
-static bool load_share(struct survey *survey, const struct checkpoint *checkpoint, uint32_t share,
+static bool load_share(struct catalog_client *catalog_client, const struct checkpoint *checkpoint, uint32_t share,
                        struct pool *pool, struct loaded *loaded)
 {
-    struct founds founds = survey_find(survey, checkpoint, share);
+    struct initializes initializes = catalog_client_find(catalog_client, checkpoint, share);
     bool ok = false;
-    for (uint32_t i = 0; !ok && i < founds.items_count; i++) {
+    for (uint32_t i = 0; !ok && i < initializes.items_count; i++) {
         struct error error = {""};
-        unload(loaded);
-        if (found_is_sound(founds.items[i], checkpoint))
-            ok = load_copy(survey, founds.items[i], pool, loaded, &error);
-        else if (text_is_set(founds.items[i].holding->flaw))
-            error_set(&error, "%s", founds.items[i].holding->flaw);
+        copy_to_host(loaded);
+        if (found_is_intact(initializes.items[i], checkpoint))
+            ok = load_copy(catalog_client, initializes.items[i], pool, loaded, &error);
+        else if (text_is_set(initializes.items[i].stored_copy->flaw))
+            error_set(&error, "%s", initializes.items[i].stored_copy->flaw);
         if (!ok && error.text[0] != '\0')
             say("%s", error.text);
     }
-    free(founds.items);
-    return ok || FAIL(&survey->client.error,
+    free(initializes.items);
+    return ok || FAIL(&catalog_client->client.error,
                       "no sound copy of share %u of the checkpoint of step %" PRIu64
                       " is within reach; copy each node's --dir into nodes/ of the job's, "
                       "export from the job's --checkpoint-dir, or choose another with --step",
                       share, checkpoint->id.state.step);
 }
 
-static bool write_out(struct survey *survey, const struct checkpoint *checkpoint,
+static bool write_out(struct catalog_client *catalog_client, const struct checkpoint *checkpoint,
                       const struct options *options)
 {
-    struct error *error = &survey->client.error;
+    struct error *error = &catalog_client->client.error;
     const char *path = options->operands[0];
     struct pool pool = {.shared = true};
     struct loaded loaded = {0};
     struct export *export = NULL;
     bool ok = true;
     for (uint32_t share = 0; ok && share < checkpoint->files_count; share++) {
-        if (survey->answer != NULL)
-            net_send_message(survey->client.socket, 0,
+        if (catalog_client->answer != NULL)
+            net_send_message(catalog_client->client.socket, 0,
                              &(struct message){MSG_ASK_CATALOG, .ask_catalog.pin = checkpoint->id});
-        ok = load_share(survey, checkpoint, share, &pool, &loaded);
+        ok = load_share(catalog_client, checkpoint, share, &pool, &loaded);
         if (ok && share == 0)
             ok = (export = export_begin(&loaded.snapshot.tree, options->state,
                                         checkpoint->id.state.step, path, error)) != NULL;
         ok = ok && export_add(export, &loaded.snapshot, error);
-        unload(&loaded);
+        copy_to_host(&loaded);
     }
     ok = ok && export != NULL && export_finish(export, error);
     if (ok)
@@ -98,18 +98,18 @@ static bool write_out(struct survey *survey, const struct checkpoint *checkpoint
     return ok;
 }
 
-static const struct checkpoint *choose(struct survey *survey, uint64_t step)
+static const struct checkpoint *choose(struct catalog_client *catalog_client, uint64_t step)
 {
     const struct checkpoint *chosen = NULL;
-    EACH (checkpoint, &survey->catalog, checkpoints)
-        if (step == 0 ? !survey_is_gone(survey, checkpoint) : checkpoint->id.state.step == step)
+    EACH (checkpoint, &catalog_client->catalog, checkpoints)
+        if (step == 0 ? !catalog_client_is_gone(catalog_client, checkpoint) : checkpoint->id.state.step == step)
             chosen = checkpoint;
     if (step == 0)
-        error_set(&survey->client.error, "%s; `paceline checkpoint save` makes one",
-                  survey->catalog.gone_count > 0 ? "every checkpoint is gone"
+        error_set(&catalog_client->client.error, "%s; `paceline checkpoint save` makes one",
+                  catalog_client->catalog.gone_count > 0 ? "every checkpoint is gone"
                                                  : "there is no checkpoint yet");
     else
-        error_set(&survey->client.error,
+        error_set(&catalog_client->client.error,
                   "there is no checkpoint of step %" PRIu64
                   "; `paceline checkpoint list` shows them",
                   step);
@@ -118,8 +118,8 @@ static const struct checkpoint *choose(struct survey *survey, uint64_t step)
 
 int command_export(const struct options *options)
 {
-    struct survey survey;
-    bool ok = survey_open(&survey, options, (struct ask_catalog){.pin_newest = true});
-    const struct checkpoint *checkpoint = ok ? choose(&survey, options->step) : NULL;
-    return survey_close(&survey, checkpoint != NULL && write_out(&survey, checkpoint, options));
+    struct catalog_client catalog_client;
+    bool ok = catalog_client_open(&catalog_client, options, (struct ask_catalog){.pin_newest = true});
+    const struct checkpoint *checkpoint = ok ? choose(&catalog_client, options->step) : NULL;
+    return catalog_client_close(&catalog_client, checkpoint != NULL && write_out(&catalog_client, checkpoint, options));
 }

@@ -1,6 +1,6 @@
 /* findings.h: the lines that `paceline doctor` prints, and its checks of this machine. */
-#ifndef PACE_FINDINGS_H
-#define PACE_FINDINGS_H
+#ifndef PACE_CHECKS_H
+#define PACE_CHECKS_H
 
 #include "cli/options.h"
 
@@ -9,17 +9,17 @@
 #define FINDING_NOTE "  note     "
 #define FINDING_PROBLEM "  PROBLEM  "
 
-struct findings {
+struct checks {
     unsigned problems;
 };
 
-void findings_add(struct findings *findings, const char *verdict, const char *format, ...)
+void checks_add(struct checks *checks, const char *verdict, const char *format, ...)
     PRINTF_LIKE(3, 4);
 
 /* Prints lines that another process has made. */
-void findings_pass_on(struct findings *findings, const char *lines);
+void checks_pass_on(struct checks *checks, const char *lines);
 
 /* Call it before any thread starts. */
-void findings_on_machine(struct findings *findings, const struct options *options);
+void checks_on_machine(struct checks *checks, const struct options *options);
 
 #endif

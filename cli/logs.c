@@ -31,14 +31,14 @@ static void print_output(const char *bytes, size_t size)
         fwrite(bytes, 1, size, stdout);
         return;
     }
-    char *text = must_alloc(size + 1, 1);
+    char *text = xcalloc(size + 1, 1);
     for (size_t i = 0, length = 0; i < size; i++) {
         if (bytes[i] == '\r' && i + 1 < size && bytes[i + 1] != '\n')
             text[length++] = '\n';
         else if (bytes[i] != '\r' && bytes[i] != '\0')
             text[length++] = bytes[i];
     }
-    text_tame(text, true);
+    text_sanitize(text, true);
     fputs(text, stdout);
     free(text);
 }

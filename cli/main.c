@@ -68,7 +68,7 @@ static bool is_async(const struct options *options)
     return options->mode != NULL && strcmp(options->mode, "async") == 0;
 }
 
-static bool rounds(const struct options *options)
+static bool wants_bf16(const struct options *options)
 {
     return options->wire != NULL && strcmp(options->wire, "bfloat16") == 0;
 }
@@ -81,12 +81,12 @@ static const char *find_mode_problem(const struct options *options)
     if (is_async(options) && options->exact)
         return "--exact cannot work with --mode async, where the order of updates is not fixed; "
                "leave one of them out";
-    if (options->wire != NULL && !rounds(options) && strcmp(options->wire, "float32") != 0)
+    if (options->wire != NULL && !wants_bf16(options) && strcmp(options->wire, "float32") != 0)
         return "--wire must be float32 or bfloat16";
-    if (rounds(options) && options->exact)
+    if (wants_bf16(options) && options->exact)
         return "--exact cannot work with --wire bfloat16, whose rounding depends on which node has "
                "which slots; leave one of them out";
-    if (rounds(options) && is_async(options))
+    if (wants_bf16(options) && is_async(options))
         return "--wire bfloat16 is for sync mode; leave it out";
     if (!is_async(options) && options->staleness != NEVER)
         return "--staleness is for async mode; add --mode async, or leave it out";
@@ -131,13 +131,13 @@ static int command_coord(const struct options *options)
                            "--plain-bulk needs a --key, without which nothing is encrypted");
     if (find_mode_problem(options) != NULL)
         return wrong_usage("coord", find_mode_problem(options));
-    struct path volume =
+    struct path shared_dir =
         path_absolute(options->checkpoint_dir == NULL ? "" : options->checkpoint_dir);
 
     descriptors_watch("the coordinator");
-    return server_main(&(struct server_options){
+    return coord_main(&(struct coord_options){
         .dir = options_dir(options),
-        .volume = options->checkpoint_dir == NULL ? NULL : volume.text,
+        .shared_dir = options->checkpoint_dir == NULL ? NULL : shared_dir.text,
         .listen = options->listen.host[0] == '\0' ? (struct address){"127.0.0.1", COORD_PORT}
                                                   : options->listen,
         .key = &key,
@@ -149,7 +149,7 @@ static int command_coord(const struct options *options)
         .supervised = options->supervised,
         .job = {.exact = options->exact,
                 .async = is_async(options),
-                .rounds = rounds(options),
+                .wire_bf16 = wants_bf16(options),
                 .staleness = options->staleness,
                 .min_nodes = (uint32_t)options->min_nodes,
                 .max_restarts = (uint32_t)options->max_restarts,
@@ -241,7 +241,7 @@ static int command_node(const struct options *options)
     FINDS_JOB " --dir may also be the folder of a job that has\nended, or a --checkpoint-dir.\n"
 
 #define CHECKPOINT "checkpoint"
-#define FLAGS_STORED (FLAGS_DIR | FLAGS_CLIENT | FLAGS_VOLUME)
+#define FLAGS_STORED (FLAGS_DIR | FLAGS_CLIENT | FLAGS_SHARED_DIR)
 
 static const struct command commands[] = {
     {"run", command_run, FLAGS_DIR | FLAGS_JOB | FLAGS_RUN, PROGRAM,
@@ -418,11 +418,11 @@ int main(int count, char **words)
 {
     /* Started through /proc/self/exe, a process would be called "exe". */
     prctl(PR_SET_NAME, "paceline");
-    if (count > 4 && strcmp(words[1], KEEPER_COMMAND) == 0)
-        return keeper_main(words[2], words[3], words + 4);
+    if (count > 4 && strcmp(words[1], SUBREAPER_COMMAND) == 0)
+        return subreaper_main(words[2], words[3], words + 4);
     if (count > 3 && strcmp(words[1], SERVICE_COMMAND) == 0)
-        return service_main(strcmp(words[2], depot_kind_names[DEPOT_VOLUME]) == 0 ? DEPOT_VOLUME
-                                                                                  : DEPOT_NODE,
+        return service_main(strcmp(words[2], storage_kind_names[STORAGE_SHARED]) == 0 ? STORAGE_SHARED
+                                                                                  : STORAGE_NODE,
                             words + 3);
     if (count > 1 && strcmp(words[1], "--version") == 0) {
         puts("paceline " PACE_VERSION);

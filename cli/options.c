@@ -99,7 +99,7 @@ static const struct flag flags[] = {
     {"keep", "N", FLAGS_JOB, NUMBER, AT(keep), "checkpoints to keep", 1, 1000, 3},
     {"checkpoint-dir", "DIR", FLAGS_JOB, TEXT, AT(checkpoint_dir),
      .help = "keep a further, complete copy here, such as on a shared volume"},
-    {"checkpoint-dir", "DIR", FLAGS_VOLUME, TEXT, AT(checkpoint_dir),
+    {"checkpoint-dir", "DIR", FLAGS_SHARED_DIR, TEXT, AT(checkpoint_dir),
      .help = "the job's further copy; without --dir, only that is read"},
     {"resume-from", "STEP", FLAGS_JOB, NUMBER, AT(resume_from),
      "go back to that checkpoint, and give up the later; 0 for the newest", 0, MAX_BYTES, 0},

@@ -19,7 +19,7 @@ enum flag_set {
     FLAGS_CLIENT = 1 << 5,
     FLAGS_JSON = 1 << 6,
     FLAGS_WATCH = 1 << 7,
-    FLAGS_VOLUME = 1 << 8,
+    FLAGS_SHARED_DIR = 1 << 8,
     FLAGS_EXPORT = 1 << 9,
     FLAGS_KEY = 1 << 10,
     FLAGS_KEYGEN = 1 << 11,

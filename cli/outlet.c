@@ -12,27 +12,27 @@
 
 #define FULL (1 * MIB)
 
-struct outlet_piece {
+struct output_queue_piece {
     int fd;
     size_t size, written;
-    struct outlet_piece *prev, *next;
+    struct output_queue_piece *prev, *next;
     char text[];
 };
 
-static void drop_first(struct outlet *outlet)
+static void drop_first(struct output_queue *output_queue)
 {
-    struct outlet_piece *first = outlet->pieces;
-    DL_DELETE(outlet->pieces, first);
-    outlet->queued -= sizeof *first + first->size;
+    struct output_queue_piece *first = output_queue->pieces;
+    DL_DELETE(output_queue->pieces, first);
+    output_queue->queued -= sizeof *first + first->size;
     free(first);
 }
 
 /* The descriptors are shared with other programs, so they cannot be made non-blocking. But one
  * that polls as writable takes PIPE_BUF bytes at once. */
-void outlet_flush(struct outlet *outlet)
+void output_queue_flush(struct output_queue *output_queue)
 {
-    while (outlet->pieces != NULL) {
-        struct outlet_piece *piece = outlet->pieces;
+    while (output_queue->pieces != NULL) {
+        struct output_queue_piece *piece = output_queue->pieces;
         if (poll(&(struct pollfd){piece->fd, POLLOUT, 0}, 1, 0) <= 0)
             return;
         ssize_t written = write(piece->fd, piece->text + piece->written,
@@ -40,37 +40,37 @@ void outlet_flush(struct outlet *outlet)
         if (written < 0 && (errno == EAGAIN || errno == EINTR))
             return;
         if (written < 0 && errno != EPIPE && piece->fd == STDOUT_FILENO)
-            outlet->lost_output = errno;
+            output_queue->lost_output = errno;
         if (written < 0 || (piece->written += (size_t)written) == piece->size)
-            drop_first(outlet);
+            drop_first(output_queue);
     }
 }
 
-void outlet_write(struct outlet *outlet, int fd, const char *text, size_t size)
+void output_queue_write(struct output_queue *output_queue, int fd, const char *text, size_t size)
 {
-    if (outlet->queued < 4 * FULL) {
-        struct outlet_piece *piece = must_alloc(1, sizeof *piece + size);
+    if (output_queue->queued < 4 * FULL) {
+        struct output_queue_piece *piece = xcalloc(1, sizeof *piece + size);
         piece->fd = fd;
         piece->size = size;
         memcpy(piece->text, text, size);
-        DL_APPEND(outlet->pieces, piece);
-        outlet->queued += sizeof *piece + size;
+        DL_APPEND(output_queue->pieces, piece);
+        output_queue->queued += sizeof *piece + size;
     }
-    outlet_flush(outlet);
+    output_queue_flush(output_queue);
 }
 
-void outlet_clear(struct outlet *outlet)
+void output_queue_clear(struct output_queue *output_queue)
 {
-    while (outlet->pieces != NULL)
-        drop_first(outlet);
+    while (output_queue->pieces != NULL)
+        drop_first(output_queue);
 }
 
-int outlet_blocked_on(const struct outlet *outlet)
+int output_queue_blocked_on(const struct output_queue *output_queue)
 {
-    return outlet->pieces == NULL ? -1 : outlet->pieces->fd;
+    return output_queue->pieces == NULL ? -1 : output_queue->pieces->fd;
 }
 
-bool outlet_is_full(const struct outlet *outlet)
+bool output_queue_is_full(const struct output_queue *output_queue)
 {
-    return outlet->queued >= FULL;
+    return output_queue->queued >= FULL;
 }

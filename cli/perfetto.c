@@ -9,7 +9,7 @@
 /* The most by which two nodes' clocks are taken to differ, once they have been aligned. */
 enum { CLOCK_ERROR_US = 500 };
 
-enum { LANES = MAX_NODE_WORKERS + 1 };
+enum { TRACKS = MAX_NODE_WORKERS + 1 };
 
 static const char *const titles[] = {
     [ACTIVITY_NONE] = "away",        [ACTIVITY_COMPUTE] = "compute", [ACTIVITY_FOLLOW] = "follow",
@@ -31,11 +31,11 @@ struct drawing {
 };
 
 bool perfetto_shows(const struct node_traces *traces, const struct trace *trace,
-                    const struct stint *stint)
+                    const struct interval *interval)
 {
-    return stint->lane < LANES && stint->end_us >= stint->begin_us &&
+    return interval->track < TRACKS && interval->end_us >= interval->begin_us &&
            (!trace->has_steps ||
-            (stint->step >= traces->first_step && stint->step <= traces->last_step));
+            (interval->step >= traces->first_step && interval->step <= traces->last_step));
 }
 
 static int by_step_and_time(const void *first, const void *second)
@@ -47,20 +47,20 @@ static int by_step_and_time(const void *first, const void *second)
     return (a->at_us > b->at_us) - (a->at_us < b->at_us);
 }
 
-static void survey(struct drawing *drawing)
+static void catalog_client(struct drawing *drawing)
 {
     EACH (node, drawing->traces, items) {
-        EACH (stint, &node->message->trace, stints) {
-            if (!perfetto_shows(drawing->traces, &node->message->trace, stint))
+        EACH (interval, &node->message->trace, intervals) {
+            if (!perfetto_shows(drawing->traces, &node->message->trace, interval))
                 continue;
             drawing->origin_us =
-                fmin(drawing->origin_us, (double)stint->begin_us + node->offset_us);
-            if (stint->activity == ACTIVITY_EXCHANGE)
+                fmin(drawing->origin_us, (double)interval->begin_us + node->offset_us);
+            if (interval->activity == ACTIVITY_EXCHANGE)
                 *APPEND(drawing, deliveries) =
-                    (struct delivery){stint->step, (double)stint->begin_us + node->offset_us};
-            if (stint->activity == ACTIVITY_COMPUTE)
+                    (struct delivery){interval->step, (double)interval->begin_us + node->offset_us};
+            if (interval->activity == ACTIVITY_COMPUTE)
                 *APPEND(drawing, deliveries) =
-                    (struct delivery){stint->step, (double)stint->end_us + node->offset_us};
+                    (struct delivery){interval->step, (double)interval->end_us + node->offset_us};
         }
     }
     if (drawing->deliveries_count > 1)
@@ -90,71 +90,71 @@ static uint64_t process_of(const struct drawing *drawing, const struct node_trac
     return (uint64_t)(node - drawing->traces->items + 1) * 1000;
 }
 
-static void draw(const struct drawing *drawing, const struct node_trace *node, struct stint stint)
+static void draw(const struct drawing *drawing, const struct node_trace *node, struct interval interval)
 {
     uint64_t process = process_of(drawing, node);
-    if (stint.end_us == stint.begin_us)
+    if (interval.end_us == interval.begin_us)
         return;
     fprintf(drawing->out,
             ",\n{\"ph\":\"X\",\"name\":\"%s\",\"pid\":%" PRIu64 ",\"tid\":%" PRIu64
             ",\"ts\":%.0f,\"dur\":%" PRIu64,
-            titles[stint.activity], process, process + stint.lane,
-            (double)stint.begin_us + round(node->offset_us - drawing->origin_us),
-            stint.end_us - stint.begin_us);
+            titles[interval.activity], process, process + interval.track,
+            (double)interval.begin_us + round(node->offset_us - drawing->origin_us),
+            interval.end_us - interval.begin_us);
     if (node->message->trace.has_steps)
-        fprintf(drawing->out, ",\"args\":{\"step\":%" PRIu64 "}", stint.step);
+        fprintf(drawing->out, ",\"args\":{\"step\":%" PRIu64 "}", interval.step);
     fputc('}', drawing->out);
 }
 
 /* A worker waits for the last of the others, and from then on for the result. */
 static void draw_exchange(const struct drawing *drawing, const struct node_trace *node,
-                          struct stint stint)
+                          struct interval interval)
 {
-    struct delivery limit = {stint.step, (double)stint.end_us + node->offset_us + CLOCK_ERROR_US};
+    struct delivery limit = {interval.step, (double)interval.end_us + node->offset_us + CLOCK_ERROR_US};
     double last_us = last_delivery(drawing, limit) - node->offset_us;
-    struct stint rest = stint;
+    struct interval rest = interval;
     rest.activity = drawing->traces->items_count > 1 ? ACTIVITY_NETWORK : ACTIVITY_SUM;
-    if (last_us > (double)stint.begin_us)
-        rest.begin_us = last_us < (double)stint.end_us ? (uint64_t)last_us : stint.end_us;
-    stint.end_us = rest.begin_us;
-    draw(drawing, node, stint);
+    if (last_us > (double)interval.begin_us)
+        rest.begin_us = last_us < (double)interval.end_us ? (uint64_t)last_us : interval.end_us;
+    interval.end_us = rest.begin_us;
+    draw(drawing, node, interval);
     draw(drawing, node, rest);
 }
 
-static void name_lane(const struct drawing *drawing, const struct node_trace *node, uint32_t lane)
+static void name_track(const struct drawing *drawing, const struct node_trace *node, uint32_t track)
 {
     uint64_t process = process_of(drawing, node);
     struct error name = {"broker"};
-    if (lane > 0)
-        error_set(&name, "%s.%u", node->message->trace.node, lane - 1);
+    if (track > 0)
+        error_set(&name, "%s.%u", node->message->trace.node, track - 1);
     fprintf(drawing->out,
             ",\n{\"ph\":\"M\",\"name\":\"thread_name\",\"pid\":%" PRIu64 ",\"tid\":%" PRIu64
             ",\"args\":{\"name\":\"%s\"}}",
-            process, process + lane, name.text);
+            process, process + track, name.text);
 }
 
-/* From the end, since only the next stint of a lane shows whether an exchange had a result. */
+/* From the end, since only the next interval of a track shows whether an exchange had a result. */
 static void draw_node(const struct drawing *drawing, const struct node_trace *node)
 {
     const struct trace *trace = &node->message->trace;
-    const struct stint *next[LANES] = {NULL};
-    bool named[LANES] = {false};
+    const struct interval *next[TRACKS] = {NULL};
+    bool named[TRACKS] = {false};
     fprintf(drawing->out,
             "%s\n{\"ph\":\"M\",\"name\":\"process_name\",\"pid\":%" PRIu64
             ",\"args\":{\"name\":\"%s\"}}",
             node == drawing->traces->items ? "" : ",", process_of(drawing, node), trace->node);
-    for (uint32_t i = trace->stints_count; i-- > 0;) {
-        const struct stint *stint = &trace->stints[i];
-        uint32_t lane = stint->lane % LANES;
-        bool answered = next[lane] != NULL && next[lane]->step > stint->step;
-        next[lane] = stint;
-        if (!perfetto_shows(drawing->traces, trace, stint))
+    for (uint32_t i = trace->intervals_count; i-- > 0;) {
+        const struct interval *interval = &trace->intervals[i];
+        uint32_t track = interval->track % TRACKS;
+        bool answered = next[track] != NULL && next[track]->step > interval->step;
+        next[track] = interval;
+        if (!perfetto_shows(drawing->traces, trace, interval))
             continue;
-        if (!named[lane])
-            name_lane(drawing, node, lane);
-        named[lane] = true;
-        (stint->activity == ACTIVITY_EXCHANGE && answered ? draw_exchange : draw)(drawing, node,
-                                                                                  *stint);
+        if (!named[track])
+            name_track(drawing, node, track);
+        named[track] = true;
+        (interval->activity == ACTIVITY_EXCHANGE && answered ? draw_exchange : draw)(drawing, node,
+                                                                                  *interval);
     }
 }
 
@@ -162,13 +162,13 @@ char *perfetto_text(const struct node_traces *traces)
 {
     char *text = NULL;
     size_t size;
-    struct drawing drawing = {must(open_memstream(&text, &size)), traces, INFINITY};
-    survey(&drawing);
+    struct drawing drawing = {or_abort(open_memstream(&text, &size)), traces, INFINITY};
+    catalog_client(&drawing);
     fputs("{\"traceEvents\":[", drawing.out);
     EACH (node, traces, items)
         draw_node(&drawing, node);
     fputs("\n]}\n", drawing.out);
     fclose(drawing.out);
     free(drawing.deliveries);
-    return must(text);
+    return or_abort(text);
 }

@@ -16,7 +16,7 @@ struct node_traces {
 };
 
 bool perfetto_shows(const struct node_traces *traces, const struct trace *trace,
-                    const struct stint *stint);
+                    const struct interval *interval);
 
 /* The caller frees it. */
 char *perfetto_text(const struct node_traces *traces);

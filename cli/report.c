@@ -14,8 +14,8 @@ static struct message *get_history(struct client *client)
         client->dir == NULL ? NULL : database_open(client->dir, false, &client->error);
     if (database == NULL)
         return client_ask(client, &(struct message){.type = MSG_ASK_HISTORY}, MSG_HISTORY);
-    struct message *message = must_alloc(1, sizeof *message);
-    *message = (struct message){MSG_HISTORY, .arena = must(arena_new()), .references = 1};
+    struct message *message = xcalloc(1, sizeof *message);
+    *message = (struct message){MSG_HISTORY, .arena = or_abort(arena_new()), .references = 1};
     if (!database_read_history(database, WHOLE_HISTORY, &message->history, message->arena,
                                &client->error)) {
         message_unref(message);

@@ -49,7 +49,7 @@ static void show_events(struct run *run)
     if (run->database == NULL && run->cluster.address.port != 0)
         run->database = database_open(run->dir, false, &error);
     for (bool more = run->database != NULL; more;) {
-        struct arena *arena = must(arena_new());
+        struct arena *arena = or_abort(arena_new());
         struct events page = {0};
         database_read_events(run->database, run->last_event, &page, arena, &error);
         cluster_read(&run->cluster);
@@ -69,7 +69,7 @@ static void ask_status(struct run *run)
     struct error error;
     if (run->socket == NULL && run->cluster.address.port != 0)
         run->socket = net_dial(
-            run->net, (struct callee){NET_CONTROL, &run->cluster.address, random_id()}, &error);
+            run->net, (struct dial_options){NET_CONTROL, &run->cluster.address, random_id()}, &error);
     if (run->socket != NULL)
         net_send_message(run->socket, 0, &(struct message){.type = MSG_ASK_STATUS});
 }
@@ -108,18 +108,18 @@ static void read_signals(struct run *run)
 static void wait_for_news(struct run *run, uint64_t deadline_ms)
 {
     const struct cluster *cluster = &run->cluster;
-    struct outlet *outlet = &run->display.outlet;
-    short wanted = outlet_is_full(outlet) ? 0 : ZMQ_POLLIN;
+    struct output_queue *output_queue = &run->display.output_queue;
+    short wanted = output_queue_is_full(output_queue) ? 0 : ZMQ_POLLIN;
     zmq_pollitem_t items[6] = {{.fd = run->signals, .events = ZMQ_POLLIN},
                                {.fd = cluster->out.fd, .events = wanted},
                                {.fd = cluster->err.fd, .events = wanted},
                                {.fd = cluster->announcements.fd, .events = ZMQ_POLLIN},
-                               {.fd = outlet_blocked_on(outlet), .events = ZMQ_POLLOUT}};
+                               {.fd = output_queue_blocked_on(output_queue), .events = ZMQ_POLLOUT}};
     size_t count = 5;
     if (run->socket != NULL)
         items[count++] = net_poll_item(run->socket);
     net_poll(items, count, deadline_ms);
-    outlet_flush(outlet);
+    output_queue_flush(output_queue);
     cluster_read(&run->cluster);
     read_signals(run);
     read_status(run);
@@ -128,16 +128,16 @@ static void wait_for_news(struct run *run, uint64_t deadline_ms)
 /* Like any program, `run` waits for its reader before it exits, unless it is told not to. */
 static void finish_output(struct run *run)
 {
-    struct outlet *outlet = &run->display.outlet;
-    while (outlet_blocked_on(outlet) >= 0 && !run->abandoned) {
+    struct output_queue *output_queue = &run->display.output_queue;
+    while (output_queue_blocked_on(output_queue) >= 0 && !run->abandoned) {
         zmq_pollitem_t items[] = {{.fd = run->signals, .events = ZMQ_POLLIN},
-                                  {.fd = outlet_blocked_on(outlet), .events = ZMQ_POLLOUT}};
+                                  {.fd = output_queue_blocked_on(output_queue), .events = ZMQ_POLLOUT}};
         net_poll(items, COUNT_OF(items), NEVER);
-        outlet_flush(outlet);
+        output_queue_flush(output_queue);
         for (int number; (number = signals_take(run->signals)) != 0;)
             run->abandoned |= number != SIGCHLD;
     }
-    outlet_clear(outlet);
+    output_queue_clear(output_queue);
 }
 
 static int watch(struct run *run)

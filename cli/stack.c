@@ -16,7 +16,7 @@ static char *await_stack(struct client *client, const char *worker)
 {
     struct message request = {MSG_ASK_OUTPUT, .ask_output = {.name = worker, .kind = OUTPUT_STACK}};
     uint64_t deadline_ms = clock_now_ms() + ANSWER_MS;
-    char *text = must_format("%s", "");
+    char *text = xformat("%s", "");
     for (bool ok = true; ok; request.ask_output.pending = true) {
         struct message *answer = client_ask(client, &request, MSG_OUTPUT);
         ok = answer != NULL &&
@@ -24,7 +24,7 @@ static char *await_stack(struct client *client, const char *worker)
               FAIL(&client->error, "%s has no stack to show: %s", worker, answer->output.error));
         bool whole = ok && text_is_set(text) && strcmp(text, answer->output.text) == 0;
         if (ok)
-            must_replace(&text, "%s", answer->output.text);
+            xreplace(&text, "%s", answer->output.text);
         message_unref(answer);
         if (whole || (ok && text_is_set(text) && clock_now_ms() >= deadline_ms))
             return text;
@@ -46,7 +46,7 @@ int command_stack(const struct options *options)
     char *text = await_stack(&client, options->operands[0]);
     bool ok = text != NULL;
     if (ok) {
-        text_tame(text, true);
+        text_sanitize(text, true);
         fputs(text, stdout);
     }
     free(text);

@@ -93,10 +93,10 @@ int command_stop(const struct options *options)
         } else if (ended) {
             tell_outcome(status);
             ok = status->state != JOB_FAILED ||
-                 FAIL(&client.error, "%s", text_tamed(status->reason).text);
+                 FAIL(&client.error, "%s", text_sanitized(status->reason).text);
         } else if (text_is_set(status->reason) && strcmp(status->reason, said.text) != 0) {
             error_set(&said, "%s", status->reason);
-            say("stopping: %s", text_tamed(said.text).text);
+            say("stopping: %s", text_sanitized(said.text).text);
         }
         message_unref(message);
         if (ended)

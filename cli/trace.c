@@ -120,7 +120,7 @@ static void keep_latest_run(struct node_traces *traces)
         if (node->message->trace.wall_seconds > latest.wall_seconds)
             latest = node->message->trace;
     EACH (node, traces, items) {
-        if (node->message->trace.series == latest.series)
+        if (node->message->trace.run_id == latest.run_id)
             traces->items[kept++] = *node;
         else
             message_unref(node->message);
@@ -144,12 +144,12 @@ static void read_folders(const char *dir, bool chosen, struct node_traces *trace
     keep_latest_run(traces);
     double latest_us = -INFINITY;
     EACH (node, traces, items) {
-        EACH (stint, &node->message->trace, stints) {
-            if (chosen || stint->activity != ACTIVITY_COMPUTE ||
-                (double)stint->begin_us + node->offset_us < latest_us)
+        EACH (interval, &node->message->trace, intervals) {
+            if (chosen || interval->activity != ACTIVITY_COMPUTE ||
+                (double)interval->begin_us + node->offset_us < latest_us)
                 continue;
-            latest_us = (double)stint->begin_us + node->offset_us;
-            choose_latest(traces, stint->step);
+            latest_us = (double)interval->begin_us + node->offset_us;
+            choose_latest(traces, interval->step);
         }
     }
 }
@@ -205,11 +205,11 @@ static bool narrow(struct node_traces *traces, struct error *error)
     uint64_t last = 0;
     EACH (node, traces, items) {
         oldest = max_u64(oldest, node->message->trace.oldest_step);
-        EACH (stint, &node->message->trace, stints) {
-            if (!perfetto_shows(traces, &node->message->trace, stint))
+        EACH (interval, &node->message->trace, intervals) {
+            if (!perfetto_shows(traces, &node->message->trace, interval))
                 continue;
-            first = min_u64(first, stint->step);
-            last = max_u64(last, stint->step);
+            first = min_u64(first, interval->step);
+            last = max_u64(last, interval->step);
         }
     }
     if (first == NEVER && oldest > traces->last_step)

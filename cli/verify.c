@@ -11,38 +11,38 @@
 
 enum { POLL_MS = 50, TELL_MS = 3000, PROBLEM_MS = 15000 };
 
-static bool is_through(const struct site *site, uint64_t verification)
+static bool is_through(const struct location *location, uint64_t verification)
 {
-    bool through = site->inventory.verification == verification;
-    EACH (holding, &site->inventory, holdings)
-        through &= holding->checked;
+    bool through = location->inventory.verification == verification;
+    EACH (stored_copy, &location->inventory, stored_copies)
+        through &= stored_copy->checked;
     return through;
 }
 
-/* A depot with a problem may never get through its files. */
-static const struct site *find_busy(const struct catalog *catalog, uint64_t verification,
+/* A storage with a problem may never get through its files. */
+static const struct location *find_busy(const struct catalog *catalog, uint64_t verification,
                                     uint64_t began_ms)
 {
-    EACH (site, catalog, sites)
-        if (!is_through(site, verification) &&
-            (!text_is_set(site->inventory.problem) || clock_now_ms() - began_ms < PROBLEM_MS))
-            return site;
+    EACH (location, catalog, locations)
+        if (!is_through(location, verification) &&
+            (!text_is_set(location->inventory.problem) || clock_now_ms() - began_ms < PROBLEM_MS))
+            return location;
     return NULL;
 }
 
 /* False if the coordinator has gone. */
-static bool await_nodes(struct survey *survey, struct ask_catalog request)
+static bool await_nodes(struct catalog_client *catalog_client, struct ask_catalog request)
 {
     uint64_t began_ms = clock_now_ms();
     uint64_t tell_at_ms = began_ms + TELL_MS;
-    for (const struct site *busy;
-         (busy = find_busy(&survey->catalog, request.verification, began_ms)) != NULL;) {
+    for (const struct location *busy;
+         (busy = find_busy(&catalog_client->catalog, request.verification, began_ms)) != NULL;) {
         if (clock_now_ms() >= tell_at_ms) {
             say("waiting for %s to read its files", busy->node);
             tell_at_ms = NEVER;
         }
         poll(NULL, 0, POLL_MS);
-        if (!survey_refresh(survey, request))
+        if (!catalog_client_refresh(catalog_client, request))
             return false;
     }
     return true;
@@ -50,7 +50,7 @@ static bool await_nodes(struct survey *survey, struct ask_catalog request)
 
 struct verdict {
     struct strings lines; /* Each about one file or folder. */
-    uint32_t sound, lost_shares;
+    uint32_t intact, lost_shares;
     bool flawed;
 };
 
@@ -62,114 +62,114 @@ static void add_line(struct verdict *verdict, const char *line)
     strings_add(&verdict->lines, "%s", line);
 }
 
-static void add_flaw(struct verdict *verdict, const struct survey *survey, const struct site *site,
+static void add_flaw(struct verdict *verdict, const struct catalog_client *catalog_client, const struct location *location,
                      const char *flaw)
 {
     struct error line;
-    error_set(&line, "%s%s%s", survey->answer == NULL ? "" : site->node,
-              survey->answer == NULL ? "" : ": ", flaw);
+    error_set(&line, "%s%s%s", catalog_client->answer == NULL ? "" : location->node,
+              catalog_client->answer == NULL ? "" : ": ", flaw);
     add_line(verdict, line.text);
     verdict->flawed = true;
 }
 
-static void note_absence(struct verdict *verdict, const struct survey *survey,
+static void note_absence(struct verdict *verdict, const struct catalog_client *catalog_client,
                          const struct checkpoint *checkpoint, const char *place, uint32_t share)
 {
     struct error line;
-    EACH (site, &survey->catalog, sites) {
-        for (uint32_t i = 0; i < site->inventory.folders_count; i++) {
-            if (strcmp(place, placement_name(site->node, site->kind, &site->inventory, i)) != 0)
+    EACH (location, &catalog_client->catalog, locations) {
+        for (uint32_t i = 0; i < location->inventory.folders_count; i++) {
+            if (strcmp(place, placement_name(location->node, location->kind, &location->inventory, i)) != 0)
                 continue;
-            struct path folder = save_path(site->inventory.folders[i].path, checkpoint->id);
+            struct path folder = save_path(location->inventory.folders[i].path, checkpoint->id);
             struct path file = share_path(folder.text, share, checkpoint->files_count);
             if (access(file.text, F_OK) == 0)
                 file = path_format("%s/" MANIFEST_FILE, folder.text);
             error_set(&line, "%s is missing", file.text);
-            add_flaw(verdict, survey, site, line.text);
+            add_flaw(verdict, catalog_client, location, line.text);
             return;
         }
     }
-    bool volume = strcmp(place, VOLUME_NAME) == 0;
-    bool lost = survey->all_here && !volume;
-    error_set(&line, "the %s%s is %s", volume ? "" : "folder of ", place,
+    bool shared_dir = strcmp(place, SHARED_DIR_NAME) == 0;
+    bool lost = catalog_client->all_here && !shared_dir;
+    error_set(&line, "the %s%s is %s", shared_dir ? "" : "folder of ", place,
               lost ? "missing, with its copies" : "not here, so its copies were not checked");
     add_line(verdict, line.text);
     verdict->flawed |= lost;
 }
 
-static void judge_share(struct verdict *verdict, const struct survey *survey,
+static void judge_share(struct verdict *verdict, const struct catalog_client *catalog_client,
                         const struct checkpoint *checkpoint, uint32_t share)
 {
-    struct founds founds = survey_find(survey, checkpoint, share);
-    uint32_t before = verdict->sound;
-    EACH (found, &founds, items) {
+    struct initializes initializes = catalog_client_find(catalog_client, checkpoint, share);
+    uint32_t before = verdict->intact;
+    EACH (found, &initializes, items) {
         struct error foreign;
         error_set(&foreign, "%s is damaged: it is not the share that was published",
                   share_path(found_folder(*found).text, share, checkpoint->files_count).text);
-        if (found_is_sound(*found, checkpoint))
-            verdict->sound++;
+        if (found_is_intact(*found, checkpoint))
+            verdict->intact++;
         else
-            add_flaw(verdict, survey, found->site,
-                     text_is_set(found->holding->flaw) ? found->holding->flaw : foreign.text);
+            add_flaw(verdict, catalog_client, found->location,
+                     text_is_set(found->stored_copy->flaw) ? found->stored_copy->flaw : foreign.text);
     }
     EACH (placement, checkpoint, placements) {
         bool seen = (placement->shares >> share & 1) == 0;
-        EACH (found, &founds, items)
+        EACH (found, &initializes, items)
             seen |= strcmp(found_place(*found), placement->name) == 0;
         if (!seen)
-            note_absence(verdict, survey, checkpoint, placement->name, share);
+            note_absence(verdict, catalog_client, checkpoint, placement->name, share);
     }
-    verdict->lost_shares += verdict->sound == before && !survey->one_node;
-    free(founds.items);
+    verdict->lost_shares += verdict->intact == before && !catalog_client->one_node;
+    free(initializes.items);
 }
 
-static bool judge(const struct survey *survey, const struct checkpoint *checkpoint)
+static bool judge(const struct catalog_client *catalog_client, const struct checkpoint *checkpoint)
 {
     struct verdict verdict = {0};
     for (uint32_t share = 0; share < checkpoint->files_count; share++)
-        judge_share(&verdict, survey, checkpoint, share);
+        judge_share(&verdict, catalog_client, checkpoint, share);
     printf("step %" PRIu64 ": ", checkpoint->id.state.step);
     if (verdict.lost_shares > 0)
         printf("cannot be loaded from here: no sound copy of %u of its %u share%s was found\n",
                verdict.lost_shares, checkpoint->files_count, plural(checkpoint->files_count));
     else if (verdict.flawed)
-        puts(survey->one_node ? "damaged on this node"
+        puts(catalog_client->one_node ? "damaged on this node"
                               : "damaged, but each share has a sound copy, from which the running "
                                 "job repairs it");
     else
-        printf("sound, in %u file%s\n", verdict.sound, plural(verdict.sound));
+        printf("sound, in %u file%s\n", verdict.intact, plural(verdict.intact));
     EACH (line, &verdict.lines, items)
-        printf("  %s\n", text_tamed(*line).text);
+        printf("  %s\n", text_sanitized(*line).text);
     strings_clear(&verdict.lines);
     return !verdict.flawed && verdict.lost_shares == 0;
 }
 
 int command_verify(const struct options *options)
 {
-    struct survey survey;
+    struct catalog_client catalog_client;
     struct ask_catalog request = {.verification = random_id()};
-    bool ok = survey_open(&survey, options, request);
-    if (ok && survey.answer != NULL && !await_nodes(&survey, request)) {
-        ok = !client_is_live(&survey.client);
+    bool ok = catalog_client_open(&catalog_client, options, request);
+    if (ok && catalog_client.answer != NULL && !await_nodes(&catalog_client, request)) {
+        ok = !client_is_live(&catalog_client.client);
         if (ok) {
-            survey_close(&survey, true);
-            ok = survey_open(&survey, options, request);
+            catalog_client_close(&catalog_client, true);
+            ok = catalog_client_open(&catalog_client, options, request);
         }
     }
     if (!ok)
-        return survey_close(&survey, false);
-    bool sound = true;
-    EACH (checkpoint, &survey.catalog, checkpoints)
-        sound &= judge(&survey, checkpoint);
-    EACH (site, &survey.catalog, sites) {
-        if (survey.answer == NULL || is_through(site, request.verification))
+        return catalog_client_close(&catalog_client, false);
+    bool intact = true;
+    EACH (checkpoint, &catalog_client.catalog, checkpoints)
+        intact &= judge(&catalog_client, checkpoint);
+    EACH (location, &catalog_client.catalog, locations) {
+        if (catalog_client.answer == NULL || is_through(location, request.verification))
             continue;
-        printf("%s could not check all its files: %s\n", site->node,
-               text_tamed(site->inventory.problem).text);
-        sound = false;
+        printf("%s could not check all its files: %s\n", location->node,
+               text_sanitized(location->inventory.problem).text);
+        intact = false;
     }
-    if (survey.catalog.checkpoints_count == 0)
+    if (catalog_client.catalog.checkpoints_count == 0)
         puts("there is no checkpoint yet");
-    int status = survey_close(&survey, true);
-    return sound ? status : EXIT_FAILED;
+    int status = catalog_client_close(&catalog_client, true);
+    return intact ? status : EXIT_FAILED;
 }

@@ -2,41 +2,41 @@
 
 #include "common/control.h"
 
-static const char *const depth_names[] = {"changes", "values", "state", "all", NULL};
-static const char *const errand_kind_names[] = {
+static const char *const pull_scope_names[] = {"changes", "values", "state", "all", NULL};
+static const char *const rpc_kind_names[] = {
     "ready", "want",   "claim",  "release", "staged",   "heard", "saved",  "parting", "open",
     "lease", "commit", "reject", "push",    "gradient", "pull",  "stripe", "pulled",  NULL};
 
-#define SELF struct arrears
-SCHEMA(arrears, PLAIN(next), LIST(batches, u64));
+#define SELF struct pending_batches
+SCHEMA(pending_batches, PLAIN(next), LIST(batches, u64));
 #undef SELF
-#define SELF struct attempt
-SCHEMA(attempt, HEX(origin), PLAIN(ticket), PLAIN(worker));
+#define SELF struct request_id
+SCHEMA(request_id, HEX(origin), PLAIN(ticket), PLAIN(worker));
 #undef SELF
 #define SELF struct commit
-SCHEMA(commit, STRUCT(attempt, attempt), PLAIN(batch), PLAIN(age));
+SCHEMA(commit, STRUCT(request, request_id), PLAIN(batch), PLAIN(staleness));
 #undef SELF
-#define SELF struct ages
-SCHEMA(ages, PLAIN(total), PLAIN(most), LIST(counts, u64));
+#define SELF struct staleness_stats
+SCHEMA(staleness_stats, PLAIN(total), PLAIN(most), LIST(counts, u64));
 #undef SELF
-#define SELF struct book
-SCHEMA(book, STRUCT(state, state_name), PLAIN(era), STRUCT(arrears, arrears), LIST(latest, commit),
-       LIST(winners, commit), STRUCT(ages, ages));
+#define SELF struct commit_log
+SCHEMA(commit_log, STRUCT(state, state_version), PLAIN(init_plan), STRUCT(pending_batches, pending_batches), LIST(latest, commit),
+       LIST(last_commits, commit), STRUCT(staleness, staleness_stats));
 #undef SELF
-#define SELF struct server_report
-SCHEMA(server_report, STRUCT(book, book), HEX(held), HEX(assigned), LIST(staged, attempt),
+#define SELF struct server_heartbeat
+SCHEMA(server_heartbeat, STRUCT(commit_log, commit_log), HEX(held), HEX(assigned), LIST(staged, request_id),
        PLAIN(open), PLAIN(recomputed));
 #undef SELF
 #define SELF struct serving
-SCHEMA(serving, HEX(sequencer), STRUCT(spec, spec), STRUCT(book, book));
+SCHEMA(serving, HEX(sequencer), STRUCT(spec, spec), STRUCT(commit_log, commit_log));
 #undef SELF
 #define SELF struct plan_shard
-SCHEMA(plan_shard, STRUCT(primary, cover), STRUCT(backup, cover), HEX(held));
+SCHEMA(plan_shard, STRUCT(primary, range), STRUCT(backup, range), HEX(held));
 #undef SELF
-#define SELF struct errand
-SCHEMA(errand, ENUM(kind, errand_kind_names), STRUCT(attempt, attempt), PLAIN(batch), PLAIN(step),
-       PLAIN(since), PLAIN(age), PLAIN(size), PLAIN(index), ENUM(depth, depth_names), PLAIN(idle),
-       PLAIN(leaving), STRUCT(arrears, arrears), STRUCT(update, update));
+#define SELF struct rpc
+SCHEMA(rpc, ENUM(kind, rpc_kind_names), STRUCT(request, request_id), PLAIN(batch), PLAIN(step),
+       PLAIN(since), PLAIN(staleness), PLAIN(size), PLAIN(index), ENUM(scope, pull_scope_names), PLAIN(idle),
+       PLAIN(leaving), STRUCT(pending_batches, pending_batches), STRUCT(update, update));
 #undef SELF
 #define SELF struct want
 SCHEMA(want, PLAIN(serial), PLAIN(idle));
@@ -48,38 +48,38 @@ SCHEMA(push, PLAIN(serial), STRUCT(update, update), PLAIN(loss), PLAIN(lr));
 SCHEMA(step_lease, PLAIN(serial), PLAIN(batch));
 #undef SELF
 #define SELF struct push_verdict
-SCHEMA(push_verdict, PLAIN(serial), PLAIN(counted), PLAIN(age));
+SCHEMA(push_verdict, PLAIN(serial), PLAIN(counted), PLAIN(staleness));
 #undef SELF
 #define SELF struct pulled
-SCHEMA(pulled, PLAIN(whole), STRUCT(stripes, cover));
+SCHEMA(pulled, PLAIN(whole), STRUCT(stripes, range));
 #undef SELF
 #define SELF struct whole_state
-SCHEMA(whole_state, STRUCT(id, share_id), STRUCT(arrears, arrears));
+SCHEMA(whole_state, STRUCT(id, share_id), STRUCT(pending_batches, pending_batches));
 #undef SELF
 
-bool arrears_fit(const struct arrears *arrears, uint64_t commits)
+bool pending_batches_fit(const struct pending_batches *pending_batches, uint64_t commits)
 {
     uint64_t least = 0;
-    EACH (batch, arrears, batches) {
-        if (*batch < least || *batch >= arrears->next)
+    EACH (batch, pending_batches, batches) {
+        if (*batch < least || *batch >= pending_batches->next)
             return false;
         least = *batch + 1;
     }
-    return arrears->batches_count <= MAX_ARREARS && commits <= MAX_BYTES &&
-           arrears->next == commits + arrears->batches_count;
+    return pending_batches->batches_count <= MAX_PENDING_BATCHES && commits <= MAX_BYTES &&
+           pending_batches->next == commits + pending_batches->batches_count;
 }
 
-bool arrears_include(const struct arrears *arrears, uint64_t batch)
+bool pending_batches_include(const struct pending_batches *pending_batches, uint64_t batch)
 {
-    EACH (owed, arrears, batches)
+    EACH (owed, pending_batches, batches)
         if (*owed == batch)
             return true;
-    return batch >= arrears->next;
+    return batch >= pending_batches->next;
 }
 
-uint64_t depth_size(const struct striping *striping, enum depth depth)
+uint64_t scope_size(const struct striping *striping, enum pull_scope scope)
 {
-    if (depth == DEPTH_ALL)
+    if (scope == SCOPE_ALL)
         return striping->size;
-    return depth == DEPTH_STATE ? striping->ages : striping->counts;
+    return scope == SCOPE_STATE ? striping->row_versions : striping->counts;
 }

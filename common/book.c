@@ -7,9 +7,9 @@
 #include "common/must.h"
 
 /* Beyond this, a worker's last commit is forgotten, and may be reported to it as rejected. */
-enum { MAX_WINNERS = 16384 };
+enum { MAX_LAST_COMMITS = 16384 };
 
-void arrears_assign(struct arrears *to, const struct arrears *from)
+void pending_batches_assign(struct pending_batches *to, const struct pending_batches *from)
 {
     to->next = from->next;
     to->batches_count = 0;
@@ -17,115 +17,115 @@ void arrears_assign(struct arrears *to, const struct arrears *from)
         *APPEND(to, batches) = *batch;
 }
 
-void book_clear(struct book *book)
+void commit_log_clear(struct commit_log *commit_log)
 {
-    free(book->arrears.batches);
-    free(book->latest);
-    free(book->winners);
-    free(book->ages.counts);
-    memset(book, 0, sizeof *book);
+    free(commit_log->pending_batches.batches);
+    free(commit_log->latest);
+    free(commit_log->last_commits);
+    free(commit_log->staleness.counts);
+    memset(commit_log, 0, sizeof *commit_log);
 }
 
-void book_assign(struct book *to, const struct book *from)
+void commit_log_assign(struct commit_log *to, const struct commit_log *from)
 {
-    book_clear(to);
+    commit_log_clear(to);
     to->state = from->state;
-    to->era = from->era;
-    to->ages.total = from->ages.total;
-    to->ages.most = from->ages.most;
-    arrears_assign(&to->arrears, &from->arrears);
+    to->init_plan = from->init_plan;
+    to->staleness.total = from->staleness.total;
+    to->staleness.most = from->staleness.most;
+    pending_batches_assign(&to->pending_batches, &from->pending_batches);
     EACH (commit, from, latest)
         *APPEND(to, latest) = *commit;
-    EACH (commit, from, winners)
-        *APPEND(to, winners) = *commit;
-    EACH (count, &from->ages, counts)
-        *APPEND(&to->ages, counts) = *count;
+    EACH (commit, from, last_commits)
+        *APPEND(to, last_commits) = *commit;
+    EACH (count, &from->staleness, counts)
+        *APPEND(&to->staleness, counts) = *count;
 }
 
-bool book_may_commit(const struct book *book, uint64_t batch)
+bool commit_log_may_commit(const struct commit_log *commit_log, uint64_t batch)
 {
-    const struct arrears *arrears = &book->arrears;
-    return batch < arrears->next
-               ? arrears_include(arrears, batch)
-               : batch - arrears->next + arrears->batches_count <= MAX_ARREARS && batch < MAX_BYTES;
+    const struct pending_batches *pending_batches = &commit_log->pending_batches;
+    return batch < pending_batches->next
+               ? pending_batches_include(pending_batches, batch)
+               : batch - pending_batches->next + pending_batches->batches_count <= MAX_PENDING_BATCHES && batch < MAX_BYTES;
 }
 
-static void settle(struct arrears *arrears, uint64_t batch)
+static void settle(struct pending_batches *pending_batches, uint64_t batch)
 {
-    for (; arrears->next <= batch; arrears->next++)
-        *APPEND(arrears, batches) = arrears->next;
+    for (; pending_batches->next <= batch; pending_batches->next++)
+        *APPEND(pending_batches, batches) = pending_batches->next;
     uint32_t kept = 0;
-    EACH (owed, arrears, batches)
+    EACH (owed, pending_batches, batches)
         if (*owed != batch)
-            arrears->batches[kept++] = *owed;
-    arrears->batches_count = kept;
+            pending_batches->batches[kept++] = *owed;
+    pending_batches->batches_count = kept;
 }
 
-static void crown(struct book *book, struct commit commit)
+static void crown(struct commit_log *commit_log, struct commit commit)
 {
-    struct attempt new = commit.attempt;
-    EACH (winner, book, winners) {
-        struct attempt old = winner->attempt;
+    struct request_id new = commit.request;
+    EACH (last, commit_log, last_commits) {
+        struct request_id old = last->request;
         if (!same_folder(old.origin, new.origin) || old.worker != new.worker)
             continue;
         /* A dead worker's push can come after that of its successor. */
         if (old.origin != new.origin || old.ticket < new.ticket)
-            *winner = commit;
+            *last = commit;
         return;
     }
-    if (book->winners_count < MAX_WINNERS)
-        *APPEND(book, winners) = commit;
+    if (commit_log->last_commits_count < MAX_LAST_COMMITS)
+        *APPEND(commit_log, last_commits) = commit;
 }
 
-static void count_age(struct ages *ages, uint64_t age)
+static void count_staleness(struct staleness_stats *staleness_stats, uint64_t staleness)
 {
     uint32_t bucket = 0;
-    while (bucket + 1 < AGE_BUCKETS && age > age_bucket_limit(bucket))
+    while (bucket + 1 < STALENESS_BUCKETS && staleness > staleness_bucket_limit(bucket))
         bucket++;
-    while (ages->counts_count <= bucket)
-        *APPEND(ages, counts) = 0;
-    ages->counts[bucket]++;
-    ages->total += age;
-    ages->most = max_u64(ages->most, age);
+    while (staleness_stats->counts_count <= bucket)
+        *APPEND(staleness_stats, counts) = 0;
+    staleness_stats->counts[bucket]++;
+    staleness_stats->total += staleness;
+    staleness_stats->most = max_u64(staleness_stats->most, staleness);
 }
 
-void book_commit(struct book *book, struct commit commit, uint32_t plan)
+void commit_log_append(struct commit_log *commit_log, struct commit commit, uint32_t plan)
 {
-    book->state = (struct state_name){book->state.step + 1, plan};
-    settle(&book->arrears, commit.batch);
-    if (book->latest_count >= COMMIT_WINDOW)
-        memmove(book->latest, book->latest + 1, --book->latest_count * sizeof *book->latest);
-    *APPEND(book, latest) = commit;
-    crown(book, commit);
-    count_age(&book->ages, commit.age);
+    commit_log->state = (struct state_version){commit_log->state.step + 1, plan};
+    settle(&commit_log->pending_batches, commit.batch);
+    if (commit_log->latest_count >= COMMIT_WINDOW)
+        memmove(commit_log->latest, commit_log->latest + 1, --commit_log->latest_count * sizeof *commit_log->latest);
+    *APPEND(commit_log, latest) = commit;
+    crown(commit_log, commit);
+    count_staleness(&commit_log->staleness, commit.staleness);
 }
 
-const struct commit *book_winner(const struct book *book, struct attempt attempt)
+const struct commit *commit_log_find_last(const struct commit_log *commit_log, struct request_id request)
 {
-    EACH (winner, book, winners)
-        if (attempts_equal(winner->attempt, attempt))
-            return winner;
+    EACH (last, commit_log, last_commits)
+        if (requests_equal(last->request, request))
+            return last;
     return NULL;
 }
 
-static bool has_staged(const struct server_report *server, struct attempt attempt)
+static bool has_staged(const struct server_heartbeat *server, struct request_id request)
 {
     EACH (staged, server, staged)
-        if (attempts_equal(*staged, attempt))
+        if (requests_equal(*staged, request))
             return true;
     return false;
 }
 
-uint64_t book_reached_by(const struct book *book, const struct server_report *server,
+uint64_t commit_log_reached_by(const struct commit_log *commit_log, const struct server_heartbeat *server,
                          const struct lineage *lineage)
 {
-    struct state_name own = server->book.state;
-    if (server->book.era != book->era || !lineage_holds(lineage, own) ||
-        own.step > book->state.step || book->state.step - own.step > book->latest_count)
+    struct state_version own = server->commit_log.state;
+    if (server->commit_log.init_plan != commit_log->init_plan || !lineage_contains(lineage, own) ||
+        own.step > commit_log->state.step || commit_log->state.step - own.step > commit_log->latest_count)
         return 0;
-    uint64_t behind = book->state.step - own.step;
-    for (uint64_t i = book->latest_count - behind; i < book->latest_count; i++)
-        if (!has_staged(server, book->latest[i].attempt))
+    uint64_t behind = commit_log->state.step - own.step;
+    for (uint64_t i = commit_log->latest_count - behind; i < commit_log->latest_count; i++)
+        if (!has_staged(server, commit_log->latest[i].request))
             return 0;
     return server->held & (behind == 0 ? ALL_STRIPES : server->assigned);
 }

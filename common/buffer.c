@@ -134,8 +134,8 @@ struct buffer *buffer_new_shared(size_t size, struct error *error)
 struct buffer *buffer_map(int fd, struct error *error)
 {
     struct stat status;
-    int seals = fcntl(fd, F_GET_SEALS);
-    if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(fd, &status) != 0) {
+    int manifests = fcntl(fd, F_GET_SEALS);
+    if (manifests < 0 || (manifests & F_SEAL_SHRINK) == 0 || fstat(fd, &status) != 0) {
         error_set(error, "a peer lent memory that is not sealed against shrinking");
         close(fd);
         return NULL;

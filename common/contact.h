@@ -7,12 +7,12 @@
 
 struct contact {
     struct address coord;
-    uint64_t epoch;
+    uint64_t job_id;
     struct path key_file; /* Empty for none. */
 };
 
 /* `key_file` may be NULL. */
-bool contact_leave(const char *folder, const struct address *coord, uint64_t epoch,
+bool contact_leave(const char *folder, const struct address *coord, uint64_t job_id,
                    const char *key_file, struct error *error);
 
 bool contact_read(const char *folder, struct contact *contact, struct error *error);

@@ -82,7 +82,7 @@ static inline bool same_folder(uint64_t incarnation, uint64_t other)
 
 /* How far a worker's own loop has come. */
 struct progress {
-    struct state_name state;
+    struct state_version state;
     double loss, lr;
     uint64_t slot_us; /* The mean over its slots of the last step, or 0. */
     bool cold;        /* A copy of its state would take much longer now than after a warning. */
@@ -90,40 +90,40 @@ struct progress {
 
 /* Where a node's workers stand among all that were started. The size is 0 until that is settled. */
 struct ranking {
-    struct cover ranks;
+    struct range ranks;
     uint32_t world_size;
 };
 
 /* A round is one start of all workers. Only a job of fixed ranks has more than one: see
  * coord/rounds.c. Brokers repeat this, so that the coordinator need not store it. */
-struct round_facts {
+struct generation_facts {
     uint32_t number;
-    uint32_t failures;  /* Earlier rounds that a worker's own error has ended. */
+    uint32_t failures;  /* Earlier generations that a worker's own error has ended. */
     bool fixed;         /* A worker has opened a group, or uses MASTER_PORT. */
     bool over;          /* Every worker is to end, and none to start. */
     const char *broken; /* Why groups can complete nothing more. */
 };
 
 /* The first of a node's workers to die in a round. */
-struct casualty {
+struct first_failure {
     const char *text;
     uint64_t age_ms;
-    bool excused; /* It or another was killed from outside. */
+    bool external; /* It or another was killed from outside. */
     bool final;   /* It or another has been given up. */
     bool follows; /* Its node had already heard of a failure elsewhere. */
 };
 
-struct roll_node {
+struct rank_table_node {
     const char *name, *address;
     uint64_t incarnation;
-    struct cover ranks;
+    struct range ranks;
 };
 
 /* Which nodes have the ranks of a round, by their first rank. There may be gaps and overlaps. */
-struct roll {
-    uint32_t round, world_size;
+struct rank_table {
+    uint32_t generation, world_size;
     uint32_t master_port; /* On the first. */
-    struct roll_node *nodes;
+    struct rank_table_node *nodes;
     uint32_t nodes_count;
 };
 
@@ -135,32 +135,32 @@ struct group_wait {
 };
 
 /* Where a worker is in its loop. */
-struct whereabouts {
+struct position {
     bool in_step, in_slot;
     uint64_t step;
     uint32_t slot;
 };
 
 /* Something that happened on a node. It is repeated until the coordinator has it. */
-struct note {
+struct node_event {
     uint64_t number;
     enum event_kind kind;
     const char *worker, *text;
     /* Where a worker failed by its own error, and that error. */
-    struct whereabouts blamed;
+    struct position blamed;
     const char *error;
     const char *cause; /* Of a death: the text without its sequel, and with any last words. */
 };
 
 /* Whether a worker keeps up, and whether others can count on it. */
-struct attendance {
+struct liveness {
     bool away;         /* It has left the loop, and may come back. */
     bool resting;      /* It lost its slots too recently to get new ones. */
     bool retiring;     /* It is about to be ended, and waits until no work would go with it. */
     bool departing;    /* The same, and its loop is over: it can be saved, but not replay. */
     bool dry;          /* Its stream has no more batches. */
     bool awaited;      /* The node lacks its contribution, or its share of the last state. */
-    bool excused;      /* It is at its first slots, copying a state, or aborting NCCL. */
+    bool has_grace;      /* It is at its first slots, copying a state, or aborting NCCL. */
     bool reducing;     /* It is in NCCL, where it may be waiting for another. */
     uint64_t quiet_ms; /* For how long it has had something to do, and said nothing. */
     uint64_t done_ms;  /* For how long it has not been awaited. */
@@ -168,7 +168,7 @@ struct attendance {
     uint64_t slot_us;  /* How long a slot has lately taken it. 0 until that is known. */
 };
 
-struct worker_report {
+struct worker_heartbeat {
     uint32_t start; /* Counts the times that it has come to the step loop. */
     uint32_t pid, restarts;
     uint32_t gpu; /* One more than its number, or 0. */
@@ -178,13 +178,13 @@ struct worker_report {
     bool ready;    /* It has caught up, or never will unless the job waits for it. */
     bool led;      /* It has been told that the job is complete, as the leader. */
     bool attached; /* Its link for the step loop is open. */
-    struct attendance attendance;
+    struct liveness liveness;
     uint64_t securing;          /* The serial of its open request; see struct secure. */
-    struct state_name withheld; /* Of a copy that is saved if the worker exits with status 0. */
+    struct state_version withheld; /* Of a copy that is saved if the worker exits with status 0. */
     bool owes_fingerprint; /* It is leaving the loop, and has yet to show the state that it has. */
     bool awaits_servers;   /* It is leaving the loop, and needs their state to save it. */
-    struct state_name holds; /* Its state, once it has applied what it has been given. */
-    struct state_name applied;
+    struct state_version holds; /* Its state, once it has applied what it has been given. */
+    struct state_version applied;
     uint64_t step;
     uint64_t commits;       /* In async mode, over all its starts. */
     uint64_t failed_in;     /* One more than the step of its last own error, or 0. */
@@ -215,12 +215,12 @@ struct download {
     const char *problem;
 };
 
-struct report {
+struct heartbeat {
     uint64_t number; /* Rises with each report. */
     const char *name, *address;
     uint64_t token; /* That its listener asks for in place of the key, or 0. */
     uint32_t pid, checkpoint_pid;
-    uint32_t frozen;        /* It completes nothing more under plans below this. */
+    uint32_t fenced;        /* It completes nothing more under plans below this. */
     uint32_t plan;          /* The last plan that it took up. */
     enum job_state outcome; /* Of that plan. */
     const char *reason;
@@ -233,65 +233,65 @@ struct report {
     bool deaf;        /* It has long heard nothing from the coordinator. */
     enum sum_kind sum;
     struct ranking ranking;
-    struct round_facts round;
-    struct casualty casualty;
+    struct generation_facts generation;
+    struct first_failure first_failure;
     bool idle;     /* No worker's process is running. */
     bool grouped;  /* Groups are in use, and so need links. */
-    uint64_t roll; /* The digest of the one that it has. */
+    uint64_t rank_table; /* The digest of the one that it has. */
     uint32_t master_port;
     struct silent_peer *silent_peers;
     uint32_t silent_peers_count;
-    struct worker_report *workers;
+    struct worker_heartbeat *workers;
     uint32_t workers_count;
-    struct state_name *log; /* Only while frozen. */
-    uint32_t log_count;
-    struct inventory *depots; /* By their kind. The volume's only on the node that keeps it. */
-    uint32_t depots_count;
+    struct state_version *logged; /* Only while frozen. */
+    uint32_t logged_count;
+    struct inventory *storages; /* By their kind. The shared dir's only on the node that keeps it. */
+    uint32_t storages_count;
     uint32_t skipped_save; /* The last plan under which it skipped a save, */
     uint32_t lagged_save;  /* and the last under which that was because saves come too often. */
-    struct note *notes;
-    uint32_t notes_count;
-    struct server_report server;
-    struct readings readings;
+    struct node_event *node_events;
+    uint32_t node_events_count;
+    struct server_heartbeat server;
+    struct metric_batch metric_batch;
     struct traffic traffic;
     struct download *downloads;
     uint32_t downloads_count;
     struct fingerprint *fingerprints; /* Those that the coordinator has yet to answer. */
     uint32_t fingerprints_count;
     const char *save_problem;       /* Why its last share could not be copied. */
-    enum volume_sight volume_sight; /* Of the marks with this token. */
+    enum shared_dir_visibility shared_dir_visibility; /* Of the marks with this token. */
     uint64_t mark_token, mark_age_ms;
     uint64_t round_trip_ms; /* To the coordinator. */
-    uint64_t saver_step;    /* The last of a guide that it has acted on. */
+    uint64_t saver_step;    /* The last of a heartbeat reply that it has acted on. */
 };
 
 /* The coordinator's answer to a report. */
-struct guide {
+struct heartbeat_reply {
     uint64_t answers; /* The number of that report. */
-    uint32_t freeze;
+    uint32_t fence;
     uint64_t spec_digest; /* Workers with this spec are admitted. */
-    uint64_t notes_taken, readings_taken;
+    uint64_t events_acked, metrics_acked;
     uint32_t max_restarts;
     uint32_t threads; /* For each worker, in exact mode. */
     struct ranking ranking;
-    struct round_facts round;
-    struct roll roll; /* Has no nodes unless the report had another. */
+    struct generation_facts generation;
+    struct rank_table rank_table; /* Has no nodes unless the report had another. */
     uint64_t patience_ms, hang_timeout_ms;
     bool async;
-    bool rounds; /* Gradients travel as bfloat16. */
+    bool wire_bf16; /* Gradients travel as bfloat16. */
     uint64_t staleness;
     struct keep keep;
-    struct chore *chores; /* Most urgent first. */
-    uint32_t chores_count;
-    const char *volume;    /* Its path, for the node that is to keep it. */
-    uint64_t volume_term;  /* Changes whenever a keeper is chosen. 0 until then. */
+    struct copy_task *copy_tasks; /* Most urgent first. */
+    uint32_t copy_tasks_count;
+    const char *shared_dir;    /* Its path, for the node that is to keep it. */
+    uint64_t shared_dir_term;  /* Changes whenever a keeper is chosen. 0 until then. */
     uint64_t verification; /* Every copy is checked again when this changes. */
     bool drain, dismissed;
     bool name_taken, full;
-    uint64_t other_job_than; /* The report's epoch, if that is not the coordinator's. */
+    uint64_t other_job_than; /* The report's job id, if that is not the coordinator's. */
     uint64_t coordinator;    /* Changes with each of its starts. */
-    uint64_t resumed_from;   /* As in struct seal. */
-    struct volume_mark mark; /* No path unless the node is to leave one. */
+    uint64_t resumed_from;   /* As in struct manifest_info. */
+    struct shared_dir_mark mark; /* No path unless the node is to leave one. */
     uint64_t head;           /* The job's, if this node has its latest plan. */
     uint64_t archive;        /* Its incarnation, or 0. */
     uint64_t saver_step; /* If not 0, a worker is to be started only to save the servers' state. */
@@ -304,9 +304,9 @@ struct refusal {
 
 struct plan_worker {
     uint32_t start;
-    struct cover slots;
+    struct range slots;
     uint32_t share; /* Its share of each checkpoint, if below the plan's `shares`. */
-    bool founder;   /* Its initial state becomes the job's. */
+    bool init_source;   /* Its initial state becomes the job's. */
     bool leader;
     bool benched;  /* It lost its slots to this plan for being late. */
     bool released; /* It asked to retire, and may go. */
@@ -339,18 +339,18 @@ struct source {
 };
 
 /* Checks beyond the usual, after the job has gone back to see whether a fault comes again. */
-struct retrial {
+struct recheck {
     uint64_t compare_at;  /* The whole state is compared here, unless it is 0. */
     uint64_t watch_until; /* The weights are checked after each step up to here. */
-    struct cover focus;   /* As in struct check_order. */
+    struct range focus;   /* As in struct check_order. */
 };
 
 struct plan {
     uint32_t number;
-    struct state_name base; /* No state if its plan is 0. */
+    struct state_version base; /* No state if its plan is 0. */
     struct lineage lineage;
     struct source source;
-    uint64_t series;     /* Of its saves. */
+    uint64_t run_id;     /* Of its saves. */
     uint64_t stop_at;    /* No step starts from this state, which is saved. */
     uint64_t save_at;    /* This state is saved too. */
     uint64_t save_every; /* 0 for never. */
@@ -363,7 +363,7 @@ struct plan {
     enum job_state outcome;
     const char *reason;
     struct serving serving;
-    struct retrial retrial;
+    struct recheck recheck;
     uint32_t holders; /* Workers with slots. */
 };
 
@@ -373,19 +373,19 @@ static inline bool plan_has_servers(const struct plan *plan)
 }
 
 /* Whether its servers start from nothing, and wait for a worker to give them the base. */
-static inline bool plan_founds_servers(const struct plan *plan)
+static inline bool plan_initializes_servers(const struct plan *plan)
 {
-    return plan_has_servers(plan) && plan->serving.book.era == plan->number;
+    return plan_has_servers(plan) && plan->serving.commit_log.init_plan == plan->number;
 }
 
-extern const struct schema cover_schema, progress_schema, whereabouts_schema, report_schema,
-    roll_schema, guide_schema, refusal_schema, plan_schema;
+extern const struct schema range_schema, progress_schema, position_schema, heartbeat_schema,
+    rank_table_schema, heartbeat_reply_schema, refusal_schema, plan_schema;
 
-/* A node's name may be a folder's and is shown in logs: letters, digits, '.', '_' and '-'. */
+/* A node's name may be a folder's and is shown in logs: packets, digits, '.', '_' and '-'. */
 bool node_name_is_valid(const char *name);
 
 /* The slots of all its workers, which are consecutive. */
-struct cover plan_node_slots(const struct plan_node *node);
+struct range plan_node_slots(const struct plan_node *node);
 
 /* NULL if the node is not in the plan. */
 const struct plan_node *plan_find_node(const struct plan *plan, uint64_t incarnation);

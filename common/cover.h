@@ -3,55 +3,55 @@
  * A subtree is an aligned run whose length is a power of two, cut off at the last slot:
  *
  *     [0,6) = [0,4) + [4,6)      [0,4) = [0,2) + [2,4)      [4,6) = [4,5) + [5,6) */
-#ifndef PACE_COVER_H
-#define PACE_COVER_H
+#ifndef PACE_RANGE_H
+#define PACE_RANGE_H
 
 #include "common/base.h"
 
-struct cover {
+struct range {
     uint32_t begin, end;
 };
 
-static inline uint32_t cover_length(struct cover cover)
+static inline uint32_t range_length(struct range range)
 {
-    return cover.end > cover.begin ? cover.end - cover.begin : 0;
+    return range.end > range.begin ? range.end - range.begin : 0;
 }
 
-static inline bool covers_equal(struct cover a, struct cover b)
+static inline bool ranges_equal(struct range a, struct range b)
 {
     return a.begin == b.begin && a.end == b.end;
 }
 
-static inline bool cover_contains(struct cover outer, struct cover inner)
+static inline bool range_contains(struct range outer, struct range inner)
 {
     return outer.begin <= inner.begin && inner.begin < inner.end && inner.end <= outer.end;
 }
 
-static inline bool covers_overlap(struct cover a, struct cover b)
+static inline bool ranges_overlap(struct range a, struct range b)
 {
     return a.begin < b.end && b.begin < a.end;
 }
 
-/* The largest subtree that starts `cover` and stays inside it. */
-static inline struct cover cover_first_subtree(struct cover cover, uint32_t slots)
+/* The largest subtree that starts `range` and stays inside it. */
+static inline struct range range_first_subtree(struct range range, uint32_t slots)
 {
     uint32_t size = 1;
-    while (size < slots && cover.begin % (2 * size) == 0 &&
-           min_u64(cover.begin + 2 * size, slots) <= cover.end)
+    while (size < slots && range.begin % (2 * size) == 0 &&
+           min_u64(range.begin + 2 * size, slots) <= range.end)
         size *= 2;
-    return (struct cover){cover.begin, (uint32_t)min_u64(cover.begin + size, slots)};
+    return (struct range){range.begin, (uint32_t)min_u64(range.begin + size, slots)};
 }
 
-static inline bool cover_is_subtree(struct cover cover, uint32_t slots)
+static inline bool range_is_subtree(struct range range, uint32_t slots)
 {
-    return cover_first_subtree(cover, slots).end == cover.end;
+    return range_first_subtree(range, slots).end == range.end;
 }
 
 /* Whether two subtrees are the two halves of a larger one. */
-static inline bool covers_are_siblings(struct cover left, struct cover right, uint32_t slots)
+static inline bool ranges_are_siblings(struct range left, struct range right, uint32_t slots)
 {
     return left.end == right.begin &&
-           cover_is_subtree((struct cover){left.begin, right.end}, slots);
+           range_is_subtree((struct range){left.begin, right.end}, slots);
 }
 
 #endif

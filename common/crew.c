@@ -3,24 +3,24 @@
 static const char *const news_names[] = {"named",    "joining",  "joined",  "reduced",  "failed",
                                          "hopeless", "aborting", "aborted", "unpinned", NULL};
 
-#define SELF struct enlist
-SCHEMA(enlist, PLAIN(crew), PLAIN(rank), PLAIN(size), BYTES(id));
+#define SELF struct nccl_init
+SCHEMA(nccl_init, PLAIN(nccl_comm), PLAIN(rank), PLAIN(size), BYTES(id));
 #undef SELF
-#define SELF struct crew_part
-SCHEMA(crew_part, STRUCT(slots, cover), PLAIN(rank));
+#define SELF struct nccl_part
+SCHEMA(nccl_part, STRUCT(slots, range), PLAIN(rank));
 #undef SELF
 #define SELF struct reduce
-SCHEMA(reduce, PLAIN(crew), LIST(parts, crew_part));
+SCHEMA(reduce, PLAIN(nccl_comm), LIST(parts, nccl_part));
 #undef SELF
-#define SELF struct unload
-SCHEMA(unload, PLAIN(chunk_size), PLAIN(first), PLAIN(stride));
+#define SELF struct copy_to_host
+SCHEMA(copy_to_host, PLAIN(chunk_size), PLAIN(first), PLAIN(stride));
 #undef SELF
-#define SELF struct portion
-SCHEMA(portion, STRUCT(state, state_name), PLAIN(plan), STRUCT(slots, cover), PLAIN(index));
+#define SELF struct host_chunk
+SCHEMA(host_chunk, STRUCT(state, state_version), PLAIN(plan), STRUCT(slots, range), PLAIN(index));
 #undef SELF
-#define SELF struct disband
-SCHEMA(disband, PLAIN(crew));
+#define SELF struct nccl_abort
+SCHEMA(nccl_abort, PLAIN(nccl_comm));
 #undef SELF
-#define SELF struct crew_news
-SCHEMA(crew_news, PLAIN(crew), ENUM(kind, news_names), PLAIN(problem), BYTES(id));
+#define SELF struct nccl_event
+SCHEMA(nccl_event, PLAIN(nccl_comm), ENUM(kind, news_names), PLAIN(problem), BYTES(id));
 #undef SELF

@@ -6,32 +6,32 @@
 
 #include "common/must.h"
 
-enum { MAX_OWN_CURVES = 16 };
+enum { MAX_OWN_SERIES = 16 };
 
 /* Steps are stored as signed numbers, and a stride must be able to cover them all. */
 #define LAST_STEP ((uint64_t)INT64_MAX)
 
-struct curve *curves_find(const struct curves *curves, const char *name, bool logged)
+struct time_series *series_find(const struct series_list *series_list, const char *name, bool logged)
 {
-    EACH (curve, curves, items)
-        if (curve->logged == logged && strcmp(curve->name, name) == 0)
-            return curve;
+    EACH (time_series, series_list, items)
+        if (time_series->logged == logged && strcmp(time_series->name, name) == 0)
+            return time_series;
     return NULL;
 }
 
-static struct curve *open_curve(struct curves *curves, const char *name, bool logged)
+static struct time_series *open_time_series(struct series_list *series_list, const char *name, bool logged)
 {
-    struct curve *curve = curves_find(curves, name, logged);
-    if (curve != NULL)
-        return curve;
+    struct time_series *time_series = series_find(series_list, name, logged);
+    if (time_series != NULL)
+        return time_series;
     uint32_t alike = 0;
-    EACH (other, curves, items)
+    EACH (other, series_list, items)
         alike += other->logged == logged;
-    if (alike >= (logged ? curves->most_logged : MAX_OWN_CURVES))
+    if (alike >= (logged ? series_list->most_logged : MAX_OWN_SERIES))
         return NULL;
-    curve = APPEND(curves, items);
-    *curve = (struct curve){must_format("%s", name), logged, NEVER, .stride = 1};
-    return curve;
+    time_series = APPEND(series_list, items);
+    *time_series = (struct time_series){xformat("%s", name), logged, NEVER, .stride = 1};
+    return time_series;
 }
 
 static void merge(struct point *into, struct point point)
@@ -45,83 +45,83 @@ static void merge(struct point *into, struct point point)
     into->count = min_u64(count, UINT32_MAX);
 }
 
-static bool share_stretch(const struct curve *curve, uint64_t step, uint64_t other)
+static bool share_stretch(const struct time_series *time_series, uint64_t step, uint64_t other)
 {
-    return step / curve->stride == other / curve->stride;
+    return step / time_series->stride == other / time_series->stride;
 }
 
 /* Merges neighbours from the point at `first` on, except the newest. */
-static void thin(struct curve *curve, uint32_t first)
+static void thin(struct time_series *time_series, uint32_t first)
 {
     uint32_t kept = first + 1;
-    for (uint32_t i = kept; i < curve->points_count; i++) {
-        struct point *last = &curve->points[kept - 1];
-        if (i + 1 < curve->points_count &&
-            share_stretch(curve, last->step, curve->points[i].step)) {
-            curve->from = min_u64(curve->from, last->step);
-            merge(last, curve->points[i]);
+    for (uint32_t i = kept; i < time_series->points_count; i++) {
+        struct point *last = &time_series->points[kept - 1];
+        if (i + 1 < time_series->points_count &&
+            share_stretch(time_series, last->step, time_series->points[i].step)) {
+            time_series->from = min_u64(time_series->from, last->step);
+            merge(last, time_series->points[i]);
         } else {
-            curve->points[kept++] = curve->points[i];
+            time_series->points[kept++] = time_series->points[i];
         }
     }
-    curve->points_count = kept;
+    time_series->points_count = kept;
 }
 
-static void place(struct curve *curve, struct point point)
+static void place(struct time_series *time_series, struct point point)
 {
-    uint32_t at = curve->points_count;
-    while (at > 0 && curve->points[at - 1].step >= point.step)
+    uint32_t at = time_series->points_count;
+    while (at > 0 && time_series->points[at - 1].step >= point.step)
         at--;
-    curve->from = min_u64(curve->from, point.step);
-    if (at < curve->points_count && curve->points[at].step == point.step) {
-        merge(&curve->points[at], point);
+    time_series->from = min_u64(time_series->from, point.step);
+    if (at < time_series->points_count && time_series->points[at].step == point.step) {
+        merge(&time_series->points[at], point);
         return;
     }
-    APPEND(curve, points)->step = point.step;
-    memmove(curve->points + at + 1, curve->points + at,
-            (curve->points_count - 1 - at) * sizeof point);
-    curve->points[at] = point;
-    thin(curve, at < 2 ? 0 : at - 2);
+    APPEND(time_series, points)->step = point.step;
+    memmove(time_series->points + at + 1, time_series->points + at,
+            (time_series->points_count - 1 - at) * sizeof point);
+    time_series->points[at] = point;
+    thin(time_series, at < 2 ? 0 : at - 2);
 }
 
-bool curves_add(struct curves *curves, const char *name, bool logged, struct point point)
+bool series_add(struct series_list *series_list, const char *name, bool logged, struct point point)
 {
     if (!isfinite(point.value) || point.count == 0 || point.count > UINT32_MAX ||
         point.step > LAST_STEP || !metric_name_is_valid(name))
         return true;
-    struct curve *curve = open_curve(curves, name, logged);
-    if (curve == NULL)
+    struct time_series *time_series = open_time_series(series_list, name, logged);
+    if (time_series == NULL)
         return false;
-    place(curve, point);
-    while (curve->points_count > curves->most_points) {
-        curve->stride *= 2;
-        thin(curve, 0);
+    place(time_series, point);
+    while (time_series->points_count > series_list->most_points) {
+        time_series->stride *= 2;
+        thin(time_series, 0);
     }
     return true;
 }
 
-void curves_cut(struct curves *curves, uint64_t step)
+void series_cut(struct series_list *series_list, uint64_t step)
 {
-    EACH (curve, curves, items)
-        while (curve->points_count > 0 && curve->points[curve->points_count - 1].step > step)
-            curve->from = min_u64(curve->from, curve->points[--curve->points_count].step);
+    EACH (time_series, series_list, items)
+        while (time_series->points_count > 0 && time_series->points[time_series->points_count - 1].step > step)
+            time_series->from = min_u64(time_series->from, time_series->points[--time_series->points_count].step);
 }
 
-void curves_clear(struct curves *curves)
+void series_clear(struct series_list *series_list)
 {
-    EACH (curve, curves, items) {
-        free((char *)curve->name);
-        free(curve->points);
+    EACH (time_series, series_list, items) {
+        free((char *)time_series->name);
+        free(time_series->points);
     }
-    free(curves->items);
-    *curves = (struct curves){curves->most_points, curves->most_logged};
+    free(series_list->items);
+    *series_list = (struct series_list){series_list->most_points, series_list->most_logged};
 }
 
-struct curve curve_take_changes(struct curve *curve)
+struct time_series time_series_take_changes(struct time_series *time_series)
 {
-    struct curve changes = *curve;
-    for (; changes.points_count > 0 && changes.points->step < curve->from; changes.points_count--)
+    struct time_series changes = *time_series;
+    for (; changes.points_count > 0 && changes.points->step < time_series->from; changes.points_count--)
         changes.points++;
-    curve->from = NEVER;
+    time_series->from = NEVER;
     return changes;
 }

@@ -28,7 +28,7 @@ struct connection {
     uint64_t id;
 };
 
-struct door {
+struct auth {
     void *listener, *zap, *monitor;
     int epoll;
     uint8_t credential[LONGEST_CREDENTIAL];
@@ -44,7 +44,7 @@ struct door {
 
 static void *inner_socket(void *context, int type)
 {
-    void *socket = must(zmq_socket(context, type));
+    void *socket = or_abort(zmq_socket(context, type));
     zmq_setsockopt(socket, ZMQ_LINGER, &(int){0}, sizeof(int));
     /* libzmq's thread would block on a full queue. */
     zmq_setsockopt(socket, ZMQ_RCVHWM, &(int){0}, sizeof(int));
@@ -89,177 +89,177 @@ void monitor_close(void *monitor, void *socket)
     zmq_close(monitor);
 }
 
-static void watch(const struct door *door, void *socket)
+static void watch(const struct auth *auth, void *socket)
 {
     int fd;
     zmq_getsockopt(socket, ZMQ_FD, &fd, &(size_t){sizeof fd});
-    if (epoll_ctl(door->epoll, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN}) != 0)
+    if (epoll_ctl(auth->epoll, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN}) != 0)
         out_of_memory();
 }
 
-struct door *door_open(void *context, void *listener, const void *credential, size_t size)
+struct auth *auth_open(void *context, void *listener, const void *credential, size_t size)
 {
-    struct door *door = must_alloc(1, sizeof *door);
-    door->listener = listener;
-    door->credential_size = size;
-    memcpy(door->credential, credential, size);
-    door->zap = inner_socket(context, ZMQ_REP);
-    zmq_bind(door->zap, "inproc://zeromq.zap.01");
+    struct auth *auth = xcalloc(1, sizeof *auth);
+    auth->listener = listener;
+    auth->credential_size = size;
+    memcpy(auth->credential, credential, size);
+    auth->zap = inner_socket(context, ZMQ_REP);
+    zmq_bind(auth->zap, "inproc://zeromq.zap.01");
     zmq_setsockopt(listener, ZMQ_ZAP_DOMAIN, DOMAIN, strlen(DOMAIN));
     zmq_setsockopt(listener, ZAP_ENFORCE_DOMAIN, &(int){1}, sizeof(int));
-    door->monitor = monitor_open(context, listener, ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED);
-    door->epoll = epoll_create1(EPOLL_CLOEXEC);
-    watch(door, door->zap);
-    watch(door, door->monitor);
+    auth->monitor = monitor_open(context, listener, ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED);
+    auth->epoll = epoll_create1(EPOLL_CLOEXEC);
+    watch(auth, auth->zap);
+    watch(auth, auth->monitor);
     /* Their descriptors signal only after a read that found nothing. */
-    door_serve(door);
-    return door;
+    auth_serve(auth);
+    return auth;
 }
 
-void door_close(struct door *door)
+void auth_close(struct auth *auth)
 {
-    if (door == NULL)
+    if (auth == NULL)
         return;
-    monitor_close(door->monitor, door->listener);
-    zmq_close(door->zap);
-    close(door->epoll);
-    free(door->connections);
-    free(door->hangups);
-    free(door);
+    monitor_close(auth->monitor, auth->listener);
+    zmq_close(auth->zap);
+    close(auth->epoll);
+    free(auth->connections);
+    free(auth->hangups);
+    free(auth);
 }
 
-void door_expect(struct door *door, uint32_t callers, uint16_t port)
+void auth_expect(struct auth *auth, uint32_t callers, uint16_t port)
 {
-    door->expected = callers;
-    door->port = port;
+    auth->expected = callers;
+    auth->port = port;
 }
 
-int door_fd(const struct door *door)
+int auth_fd(const struct auth *auth)
 {
-    return door->epoll;
+    return auth->epoll;
 }
 
-bool door_has_strangers(const struct door *door)
+bool auth_has_strangers(const struct auth *auth)
 {
-    return door->strangers > 0;
+    return auth->strangers > 0;
 }
 
-static struct connection *connection_at(struct door *door, int fd)
+static struct connection *connection_at(struct auth *auth, int fd)
 {
-    while (door->connections_count <= (uint32_t)fd)
-        APPEND(door, connections)->standing = CLOSED;
-    return &door->connections[fd];
+    while (auth->connections_count <= (uint32_t)fd)
+        APPEND(auth, connections)->standing = CLOSED;
+    return &auth->connections[fd];
 }
 
-static void change(struct door *door, struct connection *connection, enum standing standing)
+static void change(struct auth *auth, struct connection *connection, enum standing standing)
 {
-    door->strangers += (standing == STRANGER) - (connection->standing == STRANGER);
+    auth->strangers += (standing == STRANGER) - (connection->standing == STRANGER);
     connection->standing = standing;
 }
 
-static void evict_oldest(struct door *door)
+static void evict_oldest(struct auth *auth)
 {
     struct connection *oldest = NULL;
-    EACH (connection, door, connections)
+    EACH (connection, auth, connections)
         if (connection->standing == STRANGER &&
             (oldest == NULL || connection->arrival < oldest->arrival))
             oldest = connection;
     if (oldest == NULL)
         return;
-    change(door, oldest, EVICTED);
+    change(auth, oldest, EVICTED);
     /* libzmq may have closed it already, and the number may be another socket's by now. */
-    int fd = (int)(oldest - door->connections);
+    int fd = (int)(oldest - auth->connections);
     struct sockaddr_in6 local = {0}; /* The port is at the same place in both families. */
     if (getsockname(fd, (struct sockaddr *)&local, &(socklen_t){sizeof local}) == 0 &&
-        local.sin6_family != AF_UNIX && ntohs(local.sin6_port) == door->port)
+        local.sin6_family != AF_UNIX && ntohs(local.sin6_port) == auth->port)
         shutdown(fd, SHUT_RDWR);
 }
 
-static void note_hangup(struct door *door, uint64_t id)
+static void note_hangup(struct auth *auth, uint64_t id)
 {
-    EACH (connection, door, connections)
+    EACH (connection, auth, connections)
         if (connection->standing == KNOWN && connection->id == id)
             return;
-    *APPEND(door, hangups) = id;
+    *APPEND(auth, hangups) = id;
 }
 
-static void read_events(struct door *door)
+static void read_events(struct auth *auth)
 {
     int fd;
-    for (int kind; (kind = monitor_take(door->monitor, &fd)) != 0;) {
+    for (int kind; (kind = monitor_take(auth->monitor, &fd)) != 0;) {
         if (fd < 0)
             continue;
-        struct connection *connection = connection_at(door, fd);
+        struct connection *connection = connection_at(auth, fd);
         uint64_t id = connection->standing == KNOWN ? connection->id : 0;
-        change(door, connection, kind == ZMQ_EVENT_ACCEPTED ? STRANGER : CLOSED);
-        connection->arrival = ++door->arrivals;
+        change(auth, connection, kind == ZMQ_EVENT_ACCEPTED ? STRANGER : CLOSED);
+        connection->arrival = ++auth->arrivals;
         if (id != 0)
-            note_hangup(door, id);
-        if (door->strangers > door->expected + SPARE_STRANGERS)
-            evict_oldest(door);
+            note_hangup(auth, id);
+        if (auth->strangers > auth->expected + SPARE_STRANGERS)
+            evict_oldest(auth);
     }
 }
 
 /* In the same time wherever they differ. */
-static bool matches(const struct door *door, const uint8_t *shown, size_t size)
+static bool matches(const struct auth *auth, const uint8_t *shown, size_t size)
 {
-    uint8_t difference = size != door->credential_size;
-    for (size_t i = 0; i < door->credential_size; i++)
-        difference |= shown[i] ^ door->credential[i];
+    uint8_t difference = size != auth->credential_size;
+    for (size_t i = 0; i < auth->credential_size; i++)
+        difference |= shown[i] ^ auth->credential[i];
     return difference == 0;
 }
 
-static bool answer_request(struct door *door)
+static bool answer_request(struct auth *auth)
 {
     uint8_t frame[LONGEST_CREDENTIAL] = {0};
     uint8_t id[LONGEST_CREDENTIAL];
     size_t id_size = 0;
-    bool admitted = door->credential_size == 0;
+    bool admitted = auth->credential_size == 0;
     for (int index = 0, more = 1; more; index++) {
-        int size = receive(door->zap, frame, sizeof frame);
+        int size = receive(auth->zap, frame, sizeof frame);
         if (size < 0)
             return false;
-        zmq_getsockopt(door->zap, ZMQ_RCVMORE, &more, &(size_t){sizeof more});
+        zmq_getsockopt(auth->zap, ZMQ_RCVMORE, &more, &(size_t){sizeof more});
         if (index == ZAP_REQUEST_ID)
             memcpy(id, frame, id_size = min_u64((size_t)size, sizeof id));
         if (index >= ZAP_CREDENTIALS)
-            admitted = matches(door, frame, (size_t)size);
+            admitted = matches(auth, frame, (size_t)size);
     }
     /* So a connection is on the books before any of its messages comes. */
-    read_events(door);
-    zmq_send(door->zap, "1.0", 3, ZMQ_SNDMORE);
-    zmq_send(door->zap, id, id_size, ZMQ_SNDMORE);
-    zmq_send(door->zap, admitted ? "200" : "400", 3, ZMQ_SNDMORE);
-    zmq_send(door->zap, "", 0, ZMQ_SNDMORE); /* The status's text, the user, and metadata. */
-    zmq_send(door->zap, "", 0, ZMQ_SNDMORE);
-    zmq_send(door->zap, "", 0, 0);
+    read_events(auth);
+    zmq_send(auth->zap, "1.0", 3, ZMQ_SNDMORE);
+    zmq_send(auth->zap, id, id_size, ZMQ_SNDMORE);
+    zmq_send(auth->zap, admitted ? "200" : "400", 3, ZMQ_SNDMORE);
+    zmq_send(auth->zap, "", 0, ZMQ_SNDMORE); /* The status's text, the user, and metadata. */
+    zmq_send(auth->zap, "", 0, ZMQ_SNDMORE);
+    zmq_send(auth->zap, "", 0, 0);
     return true;
 }
 
-void door_serve(struct door *door)
+void auth_serve(struct auth *auth)
 {
-    while (answer_request(door))
+    while (answer_request(auth))
         continue;
-    read_events(door);
+    read_events(auth);
 }
 
-void door_recognise(struct door *door, int fd, uint64_t id)
+void auth_recognise(struct auth *auth, int fd, uint64_t id)
 {
     if (fd < 0)
         return;
-    struct connection *connection = connection_at(door, fd);
+    struct connection *connection = connection_at(auth, fd);
     if (connection->standing != CLOSED) {
-        change(door, connection, KNOWN);
+        change(auth, connection, KNOWN);
         connection->id = id;
     } else if (id != 0) {
-        note_hangup(door, id);
+        note_hangup(auth, id);
     }
 }
 
-bool door_take_hangup(struct door *door, uint64_t *id)
+bool auth_take_hangup(struct auth *auth, uint64_t *id)
 {
-    if (door->hangups_count == 0)
+    if (auth->hangups_count == 0)
         return false;
-    *id = door->hangups[--door->hangups_count];
+    *id = auth->hangups[--auth->hangups_count];
     return true;
 }

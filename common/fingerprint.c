@@ -16,13 +16,13 @@
 static const char *const check_kind_names[] = {"sample", "whole", "parting", "weights", NULL};
 
 #define SELF struct check_order
-SCHEMA(check_order, STRUCT(state, state_name), ENUM(kind, check_kind_names), PLAIN(plan),
-       STRUCT(focus, cover), PLAIN(exact), PLAIN(alone), PLAIN(every_step), PLAIN(holder),
+SCHEMA(check_order, STRUCT(state, state_version), ENUM(kind, check_kind_names), PLAIN(plan),
+       STRUCT(focus, range), PLAIN(exact), PLAIN(alone), PLAIN(every_step), PLAIN(holder),
        PLAIN(holders));
 #undef SELF
 #define SELF struct fingerprint_part
-SCHEMA(fingerprint_part, PLAIN(name), STRUCT(entries, cover), PLAIN(leaves), HEX(digest),
-       HEX(discrete), PLAIN(projection), PLAIN(squares), PLAIN(coarse_squares));
+SCHEMA(fingerprint_part, PLAIN(name), STRUCT(entries, range), PLAIN(leaves), HEX(digest),
+       HEX(discrete), PLAIN(projection), PLAIN(squares), PLAIN(half_squares));
 #undef SELF
 #define SELF struct fingerprint
 SCHEMA(fingerprint, STRUCT(order, check_order), PLAIN(worker), HEX(digest),
@@ -31,8 +31,8 @@ SCHEMA(fingerprint, STRUCT(order, check_order), PLAIN(worker), HEX(digest),
 
 bool check_orders_match(const struct check_order *a, const struct check_order *b)
 {
-    return names_equal(a->state, b->state) && a->kind == b->kind && a->plan == b->plan &&
-           covers_equal(a->focus, b->focus) && a->exact == b->exact && a->alone == b->alone;
+    return versions_equal(a->state, b->state) && a->kind == b->kind && a->plan == b->plan &&
+           ranges_equal(a->focus, b->focus) && a->exact == b->exact && a->alone == b->alone;
 }
 
 /* The smaller lengths count, since damage can make a replica's own as large as it likes. */
@@ -43,7 +43,7 @@ static bool is_rounding(const struct fingerprint_part *a, const struct fingerpri
     return a->discrete == b->discrete &&
            fabs(a->projection - b->projection) <=
                fine * sqrt(fmin(a->squares, b->squares)) +
-                   MOST_ROUNDING * sqrt(fmin(a->coarse_squares, b->coarse_squares)) + NEGLIGIBLE;
+                   MOST_ROUNDING * sqrt(fmin(a->half_squares, b->half_squares)) + NEGLIGIBLE;
 }
 
 const struct fingerprint_part *fingerprint_damage(const struct fingerprint *a,

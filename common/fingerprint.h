@@ -12,16 +12,16 @@
 enum check_kind {
     CHECK_SAMPLE,  /* Of a large state, only some blocks. */
     CHECK_WHOLE,   /* For a save. */
-    CHECK_PARTING, /* Whole, by a worker that leaves. */
+    CHECK_EXIT_SAVE, /* Whole, by a worker that leaves. */
     CHECK_WEIGHTS, /* Only whether they are finite. */
 };
 
 /* An order to make a fingerprint. Only those of equal orders can be compared. */
 struct check_order {
-    struct state_name state;
+    struct state_version state;
     enum check_kind kind;
     uint32_t plan;      /* Of the save, for CHECK_WHOLE. */
-    struct cover focus; /* Entries of the state that get finer parts. */
+    struct range focus; /* Entries of the state that get finer parts. */
     bool exact;         /* Any difference is damage, so the values are not needed. */
     bool alone;         /* There is no other replica, so only the weights matter. */
     /* These may differ between the orders. */
@@ -32,12 +32,12 @@ struct check_order {
 /* A run of the state's entries. */
 struct fingerprint_part {
     const char *name; /* The first one's path. */
-    struct cover entries;
+    struct range entries;
     uint32_t leaves;
     uint64_t digest;
     uint64_t discrete; /* Of all that is not a finite float, which no rounding changes. */
     double projection;
-    double squares, coarse_squares; /* About their sum, for floats of 32 or more bits, and of 16. */
+    double squares, half_squares; /* About their sum, for floats of 32 or more bits, and of 16. */
 };
 
 enum { USUAL_PARTS = 64, FOCUS_PARTS = 192, MAX_PARTS = USUAL_PARTS + FOCUS_PARTS + 2 };

@@ -141,7 +141,7 @@ char *file_tail(const char *path, size_t limit, struct error *error)
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd >= 0 && fstat(fd, &status) == 0) {
         size_t size = min_u64((size_t)status.st_size, limit);
-        text = must_alloc(size + 1, 1);
+        text = xcalloc(size + 1, 1);
         got = pread(fd, text, size, status.st_size - (off_t)size);
     }
     if (got < 0) {

@@ -1,6 +1,6 @@
 #include "common/groups.h"
 
-static const char *const letter_kind_names[] = {"receipt",   "open",   "calls",  "left", "failed",
+static const char *const packet_kind_names[] = {"receipt",   "open",   "calls",  "left", "failed",
                                                 "data",      "offer",  "accept", "sent", "stuck",
                                                 "stuck too", "errand", NULL};
 
@@ -22,8 +22,8 @@ SCHEMA(stuck, PLAIN(task));
 #define SELF struct member_call
 SCHEMA(member_call, PLAIN(member), STRUCT(call, call));
 #undef SELF
-#define SELF struct letter
-SCHEMA(letter, HEX(world), PLAIN(number), PLAIN(taken), ENUM(kind, letter_kind_names), HEX(team),
-       PLAIN(sequence), PLAIN(from), PLAIN(to), PLAIN(offset), PLAIN(floor), LIST(ranks, u64),
-       LIST(calls, member_call), PLAIN(text), LIST(errands, errand));
+#define SELF struct packet
+SCHEMA(packet, HEX(world), PLAIN(number), PLAIN(acked), ENUM(kind, packet_kind_names), HEX(group),
+       PLAIN(sequence), PLAIN(from), PLAIN(to), PLAIN(offset), PLAIN(low_watermark), LIST(ranks, u64),
+       LIST(calls, member_call), PLAIN(text), LIST(rpcs, rpc));
 #undef SELF

@@ -47,21 +47,21 @@ struct stuck {
 /* As that task: it has MAX_TASKS in flight, and waits to start another. */
 #define ANY_TASK UINT64_MAX
 
-enum letter_kind {
-    LETTER_RECEIPT, /* Only `taken`. It has no number. */
-    LETTER_OPEN,    /* `ranks` */
-    LETTER_CALLS,   /* `sequence`, `calls`, `floor` */
-    LETTER_LEFT,    /* Member `from` has left the team, or with no team rank `from` the job. */
-    LETTER_FAILED,  /* `text`. With no team, every one has. */
-    LETTER_DATA,    /* A move's bytes for member `to`: `sequence`, `from`, `offset` */
+enum packet_kind {
+    PACKET_ACK, /* Only `taken`. It has no number. */
+    PACKET_OPEN,    /* `ranks` */
+    PACKET_CALLS,   /* `sequence`, `calls`, `low_watermark` */
+    PACKET_LEFT,    /* Member `from` has left the group, or with no group rank `from` the job. */
+    PACKET_FAILED,  /* `text`. With no group, every one has. */
+    PACKET_DATA,    /* A move's bytes for member `to`: `sequence`, `from`, `offset` */
     /* Between members `from` and `to`. The `sequence` is the sender's ticket. */
-    LETTER_OFFER, /* One of `calls` */
-    LETTER_ACCEPT,
-    LETTER_SENT, /* The bytes, at `offset`. */
+    PACKET_OFFER, /* One of `calls` */
+    PACKET_ACCEPT,
+    PACKET_SENT, /* The bytes, at `offset`. */
     /* Rank `from` is stuck in task `sequence`. The answer: so is rank `to`, in `text`, for it. */
-    LETTER_STUCK,
-    LETTER_STUCK_TOO,
-    LETTER_ERRAND, /* Of async mode, and no group's: one of `errands`, and its `offset`. */
+    PACKET_STUCK,
+    PACKET_STUCK_TOO,
+    PACKET_RPC, /* Of async mode, and no group's: one of `rpcs`, and its `offset`. */
 };
 
 struct member_call {
@@ -70,23 +70,23 @@ struct member_call {
 };
 
 /* Between brokers; see broker/post.h. */
-struct letter {
+struct packet {
     uint64_t world;
-    uint64_t number, taken;
-    enum letter_kind kind;
-    uint64_t team, sequence;
+    uint64_t number, acked;
+    enum packet_kind kind;
+    uint64_t group, sequence;
     uint32_t from, to;
-    uint64_t offset, floor;
+    uint64_t offset, low_watermark;
     uint64_t *ranks;
     uint32_t ranks_count;
     struct member_call *calls;
     uint32_t calls_count;
     const char *text;
-    struct errand *errands;
-    uint32_t errands_count;
+    struct rpc *rpcs;
+    uint32_t rpcs_count;
 };
 
 extern const struct schema open_schema, close_schema, submit_schema, done_schema, stuck_schema,
-    letter_schema;
+    packet_schema;
 
 #endif

@@ -11,9 +11,9 @@ static json_t *from_text(const char *text, enum json_style style)
 {
     if (!text_is_set(text))
         return style == JSON_ALL_FIELDS ? json_null() : NULL;
-    char *copy = must(strdup(text));
-    text_mend_utf8(copy);
-    json_t *json = must(json_string(copy));
+    char *copy = or_abort(strdup(text));
+    text_repair_utf8(copy);
+    json_t *json = or_abort(json_string(copy));
     free(copy);
     return json;
 }
@@ -24,7 +24,7 @@ static json_t *from_list(const struct field *field, const char *value, enum json
     uint32_t count = *(const uint32_t *)(value + field->count_offset);
     if (count == 0 && style == JSON_SKIP_ZEROS)
         return NULL;
-    json_t *array = must(json_array());
+    json_t *array = or_abort(json_array());
     for (size_t i = 0; i < count; i++)
         json_array_append_new(
             array, json_from_struct(field->schema, items + i * field->schema->size, style));
@@ -33,7 +33,7 @@ static json_t *from_list(const struct field *field, const char *value, enum json
 
 static json_t *from_integer(json_int_t number, enum json_style style)
 {
-    return number == 0 && style == JSON_SKIP_ZEROS ? NULL : must(json_integer(number));
+    return number == 0 && style == JSON_SKIP_ZEROS ? NULL : or_abort(json_integer(number));
 }
 
 static json_t *from_real(double number, enum field_kind kind, enum json_style style)
@@ -41,8 +41,8 @@ static json_t *from_real(double number, enum field_kind kind, enum json_style st
     if (number == 0 && !signbit(number) && style == JSON_SKIP_ZEROS)
         return NULL;
     if (isfinite(number))
-        return must(json_real(number));
-    return kind == FIELD_MEASURE ? json_null() : must(json_sprintf("%f", number));
+        return or_abort(json_real(number));
+    return kind == FIELD_MEASURE ? json_null() : or_abort(json_sprintf("%f", number));
 }
 
 /* NULL for a field that the style leaves out. */
@@ -60,14 +60,14 @@ static json_t *from_field(const struct field *field, const char *value, enum jso
     case FIELD_I64:
         return from_integer(*(const int64_t *)member, style);
     case FIELD_HEX:
-        return must(json_sprintf("%016" PRIx64, *(const uint64_t *)member));
+        return or_abort(json_sprintf("%016" PRIx64, *(const uint64_t *)member));
     case FIELD_F64:
     case FIELD_MEASURE:
         return from_real(*(const double *)member, field->kind, style);
     case FIELD_TEXT:
         return from_text(*(const char *const *)member, style);
     case FIELD_ENUM:
-        return must(json_string(field->names[*(const uint32_t *)member]));
+        return or_abort(json_string(field->names[*(const uint32_t *)member]));
     case FIELD_STRUCT:
         return json_from_struct(field->schema, member, style);
     case FIELD_LIST:
@@ -82,7 +82,7 @@ json_t *json_from_struct(const struct schema *schema, const void *value, enum js
 {
     if (schema->fields[0].key == NULL)
         return from_field(schema->fields, value, JSON_ALL_FIELDS);
-    json_t *object = must(json_object());
+    json_t *object = or_abort(json_object());
     EACH (field, schema, fields) {
         json_t *member = from_field(field, value, style);
         if (member != NULL && json_object_set_new(object, field->key, member) != 0)
@@ -95,7 +95,7 @@ static bool to_list(const struct field *field, const json_t *json, char *value, 
                     struct error *error)
 {
     size_t count = json_array_size(json);
-    char *items = must(arena_alloc(arena, count, field->schema->size));
+    char *items = or_abort(arena_alloc(arena, count, field->schema->size));
     *(char **)(value + field->offset) = items;
     *(uint32_t *)(value + field->count_offset) = (uint32_t)count;
     for (size_t i = 0; i < count; i++)
@@ -155,7 +155,7 @@ static bool to_field(const struct field *field, const json_t *json, char *value,
         return to_list(field, json, value, arena, error);
     if (field->kind == FIELD_TEXT && (absent || json_is_string(json))) {
         *(char **)member =
-            must(arena_text(arena, json_string_value(json), json_string_length(json)));
+            or_abort(arena_text(arena, json_string_value(json), json_string_length(json)));
         return true;
     }
     if (field->kind == FIELD_MEASURE && json_is_null(json))
@@ -180,7 +180,7 @@ bool json_to_struct(const struct schema *schema, const json_t *json, void *value
 
 char *json_into_text(json_t *json, size_t flags)
 {
-    char *text = must(json_dumps(json, flags));
+    char *text = or_abort(json_dumps(json, flags));
     json_decref(json);
     return text;
 }

@@ -13,7 +13,7 @@
 #include "common/schema.h"
 
 /* Plans are numbered from 1, so a zeroed name is "no state". */
-struct state_name {
+struct state_version {
     uint64_t step;
     uint32_t plan;
 };
@@ -22,23 +22,23 @@ struct state_name {
 enum { LINEAGE_MAX = 64 };
 
 struct lineage {
-    struct state_name *starts; /* The first state of each stretch, oldest first. */
+    struct state_version *starts; /* The first state of each stretch, oldest first. */
     uint32_t starts_count;
 };
 
-extern const struct schema state_name_schema, lineage_schema;
+extern const struct schema state_version_schema, lineage_schema;
 
-static inline bool names_equal(struct state_name a, struct state_name b)
+static inline bool versions_equal(struct state_version a, struct state_version b)
 {
     return a.step == b.step && a.plan == b.plan;
 }
 
 /* Its plan is 0 if the lineage does not reach back that far. */
-struct state_name lineage_at(const struct lineage *lineage, uint64_t step);
+struct state_version lineage_at(const struct lineage *lineage, uint64_t step);
 
-bool lineage_holds(const struct lineage *lineage, struct state_name name);
+bool lineage_contains(const struct lineage *lineage, struct state_version name);
 
 /* Goes on from `base` under `plan`. `starts` has room for LINEAGE_MAX. */
-void lineage_branch(struct lineage *lineage, struct state_name base, uint32_t plan);
+void lineage_branch(struct lineage *lineage, struct state_version base, uint32_t plan);
 
 #endif

@@ -33,7 +33,7 @@ void lookup_begin(struct lookup **lookup, const struct address *address)
     pthread_t thread;
     if (*lookup != NULL)
         return;
-    *lookup = must_alloc(1, sizeof **lookup);
+    *lookup = xcalloc(1, sizeof **lookup);
     (*lookup)->address = *address;
     atomic_init(&(*lookup)->holders, 2);
     if (pthread_create(&thread, NULL, resolve, *lookup) == 0)

@@ -5,7 +5,7 @@ static const char *const map_verdict_names[] = {"wait",      "run",     "done",
                                                 "forgotten", "refused", NULL};
 
 #define SELF struct map_key
-SCHEMA(map_key, STRUCT(state, state_name, "state"), ENUM(place, map_place_names, "place"),
+SCHEMA(map_key, STRUCT(state, state_version, "state"), ENUM(place, map_place_names, "place"),
        PLAIN(ordinal, "ordinal"));
 #undef SELF
 #define SELF struct map_value

@@ -15,7 +15,7 @@ enum map_place { MAP_IN_STEP, MAP_AWAY, MAP_AFTER_END };
 
 /* Workers that come to the same point of their program name a map alike. */
 struct map_key {
-    struct state_name state; /* In a step, the one that the step leads to. */
+    struct state_version state; /* In a step, the one that the step leads to. */
     enum map_place place;
     uint32_t ordinal; /* Maps before it at that state and place. */
 };

@@ -10,11 +10,11 @@ static const char *const activity_names[] = {"none",    "compute", "follow",   "
 #define SELF struct point
 SCHEMA(point, PLAIN(step), MEASURE(value), PLAIN(count));
 #undef SELF
-#define SELF struct curve
-SCHEMA(curve, PLAIN(name), PLAIN(logged), PLAIN(from), LIST(points, point));
+#define SELF struct time_series
+SCHEMA(time_series, PLAIN(name), PLAIN(logged), PLAIN(from), LIST(points, point));
 #undef SELF
-#define SELF struct readings
-SCHEMA(readings, PLAIN(number), LIST(curves, curve));
+#define SELF struct metric_batch
+SCHEMA(metric_batch, PLAIN(number), LIST(series_list, time_series));
 #undef SELF
 #define SELF struct metric
 SCHEMA(metric, PLAIN(name, "name"), PLAIN(step, "step"), MEASURE(value, "value"));
@@ -22,24 +22,24 @@ SCHEMA(metric, PLAIN(name, "name"), PLAIN(step, "step"), MEASURE(value, "value")
 #define SELF struct metrics
 SCHEMA(metrics, LIST(items, metric));
 #undef SELF
-#define SELF struct spent
-SCHEMA(spent, PLAIN(computing_us), PLAIN(waiting_us));
+#define SELF struct time_spent
+SCHEMA(time_spent, PLAIN(computing_us), PLAIN(waiting_us));
 #undef SELF
 #define SELF struct workload
-SCHEMA(workload, STRUCT(total, spent), STRUCT(recent, spent), PLAIN(silent_ms));
+SCHEMA(workload, STRUCT(total, time_spent), STRUCT(recent, time_spent), PLAIN(silent_ms));
 #undef SELF
 #define SELF struct traffic
 SCHEMA(traffic, MEASURE(summing), PLAIN(step_us), PLAIN(links), HEX(slowest_peer),
        PLAIN(slowest_us), PLAIN(fastest_us), MEASURE(bytes_per_second));
 #undef SELF
-#define SELF struct stint
-SCHEMA(stint, PLAIN(step), PLAIN(begin_us), PLAIN(end_us), PLAIN(lane),
+#define SELF struct interval
+SCHEMA(interval, PLAIN(step), PLAIN(begin_us), PLAIN(end_us), PLAIN(track),
        ENUM(activity, activity_names));
 #undef SELF
 #define SELF struct trace
 SCHEMA(trace, HEX(client), PLAIN(ticket), PLAIN(node), PLAIN(error), PLAIN(first_step),
-       PLAIN(last_step), PLAIN(now_us), MEASURE(wall_seconds), PLAIN(oldest_step), HEX(series),
-       PLAIN(has_steps), LIST(stints, stint));
+       PLAIN(last_step), PLAIN(now_us), MEASURE(wall_seconds), PLAIN(oldest_step), HEX(run_id),
+       PLAIN(has_steps), LIST(intervals, interval));
 #undef SELF
 
 bool metric_name_is_valid(const char *name)

@@ -7,12 +7,12 @@
 enum { MAX_METRICS = 100, MAX_METRIC_NAME = 100 };
 
 /* The curves that Paceline keeps itself. */
-#define CURVE_LOSS "loss"
-#define CURVE_LR "lr"
-#define CURVE_SAMPLES "samples_per_second"
-#define CURVE_STEPS "steps_per_second"
-#define CURVE_SECONDS "seconds"
-#define CURVE_LOST "lost_seconds"
+#define SERIES_LOSS "loss"
+#define SERIES_LR "lr"
+#define SERIES_SAMPLES "samples_per_second"
+#define SERIES_STEPS "steps_per_second"
+#define SERIES_SECONDS "seconds"
+#define SERIES_LOST "lost_seconds"
 
 /* The mean of `count` values, of which the latest is from when `step` steps were complete. */
 struct point {
@@ -22,7 +22,7 @@ struct point {
 };
 
 /* See common/curves.h. */
-struct curve {
+struct time_series {
     const char *name;
     bool logged;          /* By the program, which may use any name. */
     uint64_t from;        /* The lowest step that has changed since it was stored, or NEVER. */
@@ -32,10 +32,10 @@ struct curve {
 };
 
 /* A batch of a node's values. It is repeated until the coordinator has it. */
-struct readings {
+struct metric_batch {
     uint64_t number;
-    struct curve *curves;
-    uint32_t curves_count;
+    struct time_series *series_list;
+    uint32_t series_list_count;
 };
 
 /* A value from pace_job_log(). */
@@ -52,13 +52,13 @@ struct metrics {
 
 bool metric_name_is_valid(const char *name);
 
-struct spent {
+struct time_spent {
     uint64_t computing_us, waiting_us;
 };
 
 struct workload {
-    struct spent total;
-    struct spent recent; /* Zeroed until enough has been measured under the plan. */
+    struct time_spent total;
+    struct time_spent recent; /* Zeroed until enough has been measured under the plan. */
     uint64_t silent_ms;  /* For how long it has been computing without a word. */
 };
 
@@ -81,9 +81,9 @@ enum activity {
     ACTIVITY_EXCHANGE, /* It has delivered. What it waits for takes all nodes' traces to tell. */
 };
 
-struct stint {
+struct interval {
     uint64_t step, begin_us, end_us;
-    uint32_t lane; /* One more than the worker's index, or 0 for the broker. */
+    uint32_t track; /* One more than the worker's index, or 0 for the broker. */
     enum activity activity;
 };
 
@@ -92,16 +92,16 @@ struct trace {
     uint64_t client, ticket;
     const char *node, *error;
     uint64_t first_step, last_step;
-    uint64_t now_us; /* On the clock of the stints. */
+    uint64_t now_us; /* On the clock of the intervals. */
     double wall_seconds;
     uint64_t oldest_step; /* That the node remembers in full. */
-    uint64_t series;      /* Tells the job's runs apart. */
+    uint64_t run_id;      /* Tells the job's runs apart. */
     bool has_steps;
-    struct stint *stints; /* By their end. */
-    uint32_t stints_count;
+    struct interval *intervals; /* By their end. */
+    uint32_t intervals_count;
 };
 
-extern const struct schema curve_schema, readings_schema, metric_schema, metrics_schema,
+extern const struct schema time_series_schema, metric_batch_schema, metric_schema, metrics_schema,
     workload_schema, traffic_schema, trace_schema;
 
 #endif

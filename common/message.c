@@ -3,10 +3,10 @@
 #include <stdlib.h>
 #include <utlist.h>
 
-static const char *const link_role_names[] = {"job", "group", NULL};
+static const char *const channel_role_names[] = {"job", "group", NULL};
 static const char *const ending_names[] = {"complete", "without state", "failed", "refused", NULL};
 static const char *const blob_kind_names[] = {"result", "state", "share", NULL};
-static const char *const piece_status_names[] = {"data", "later", "gone", NULL};
+static const char *const fragment_status_names[] = {"data", "later", "gone", NULL};
 static const char *const output_kind_names[] = {"log", "check-up", "stack", NULL};
 
 /* Every version starts with this. */
@@ -18,36 +18,36 @@ struct preamble {
 SCHEMA(preamble, PLAIN(version), PLAIN(type));
 #undef SELF
 #define SELF struct envelope
-SCHEMA(envelope, HEX(epoch), HEX(sender), PLAIN(plan), PLAIN(sent), PLAIN(seen), PLAIN(losses),
+SCHEMA(envelope, HEX(job_id), HEX(sender), PLAIN(plan), PLAIN(sent), PLAIN(seen), PLAIN(losses),
        PLAIN(at_us), PLAIN(lag_us), PLAIN(deaf), HEX(to));
 #undef SELF
 #define SELF struct hello
-SCHEMA(hello, HEX(token), ENUM(role, link_role_names), STRUCT(spec, spec), PLAIN(gpu),
+SCHEMA(hello, HEX(token), ENUM(role, channel_role_names), STRUCT(spec, spec), PLAIN(gpu),
        PLAIN(state_size));
 #undef SELF
 #define SELF struct assign
-SCHEMA(assign, STRUCT(state, state_name), PLAIN(plan), STRUCT(slots, cover), PLAIN(exact),
-       PLAIN(leader), PLAIN(shares), PLAIN(stopping), PLAIN(crew), PLAIN(draft_size),
+SCHEMA(assign, STRUCT(state, state_version), PLAIN(plan), STRUCT(slots, range), PLAIN(exact),
+       PLAIN(leader), PLAIN(shares), PLAIN(stopping), PLAIN(nccl_comm), PLAIN(early_size),
        PLAIN(donates));
 #undef SELF
 #define SELF struct stop
 SCHEMA(stop, PLAIN(at));
 #undef SELF
 #define SELF struct contribute
-SCHEMA(contribute, STRUCT(state, state_name), PLAIN(plan), STRUCT(slots, cover), PLAIN(crew),
-       PLAIN(draft));
+SCHEMA(contribute, STRUCT(state, state_version), PLAIN(plan), STRUCT(slots, range), PLAIN(nccl_comm),
+       PLAIN(early_send));
 #undef SELF
 #define SELF struct byte_range
 SCHEMA(byte_range, PLAIN(offset), PLAIN(size));
 #undef SELF
-#define SELF struct draft
-SCHEMA(draft, STRUCT(of, contribute), LIST(ranges, byte_range));
+#define SELF struct early_send
+SCHEMA(early_send, STRUCT(of, contribute), LIST(ranges, byte_range));
 #undef SELF
 #define SELF struct result
-SCHEMA(result, STRUCT(name, state_name), STRUCT(parent, state_name), PLAIN(on_gpu));
+SCHEMA(result, STRUCT(version, state_version), STRUCT(parent, state_version), PLAIN(on_gpu));
 #undef SELF
 #define SELF struct load
-SCHEMA(load, STRUCT(name, state_name), PLAIN(share), PLAIN(shares));
+SCHEMA(load, STRUCT(version, state_version), PLAIN(share), PLAIN(shares));
 #undef SELF
 #define SELF struct leave
 SCHEMA(leave, PLAIN(away));
@@ -67,32 +67,32 @@ SCHEMA(running_job, STRUCT(plan, plan), STRUCT(spec, spec), STRUCT(keep, keep), 
        PLAIN(resumed_from), PLAIN(has_begun));
 #undef SELF
 #define SELF struct not_finite
-SCHEMA(not_finite, STRUCT(where, whereabouts), PLAIN(segment), PLAIN(count));
+SCHEMA(not_finite, STRUCT(where, position), PLAIN(segment), PLAIN(count));
 #undef SELF
 #define SELF struct end
 SCHEMA(end, ENUM(ending, ending_names), PLAIN(leader), PLAIN(reason), PLAIN(finished));
 #undef SELF
 #define SELF struct chunk
-SCHEMA(chunk, HEX(group), PLAIN(sequence), PLAIN(floor), HEX(shape), PLAIN(index),
-       STRUCT(slots, cover), PLAIN(attempt));
+SCHEMA(chunk, HEX(comm), PLAIN(sequence), PLAIN(low_watermark), HEX(shape), PLAIN(index),
+       STRUCT(slots, range), PLAIN(attempt));
 #undef SELF
 #define SELF struct fetch
 SCHEMA(fetch, PLAIN(ticket), ENUM(kind, blob_kind_names), STRUCT(share, share_id), PLAIN(offset),
        PLAIN(attempt), PLAIN(done));
 #undef SELF
-#define SELF struct piece
-SCHEMA(piece, PLAIN(ticket), ENUM(status, piece_status_names), STRUCT(name, state_name),
-       STRUCT(parent, state_name), PLAIN(data_size), PLAIN(rows_size), PLAIN(offset),
+#define SELF struct fragment
+SCHEMA(fragment, PLAIN(ticket), ENUM(status, fragment_status_names), STRUCT(version, state_version),
+       STRUCT(parent, state_version), PLAIN(data_size), PLAIN(rows_size), PLAIN(offset),
        PLAIN(attempt), PLAIN(problem));
 #undef SELF
-#define SELF struct receipt
-SCHEMA(receipt, PLAIN(error), PLAIN(sees_others));
+#define SELF struct store_reply
+SCHEMA(store_reply, PLAIN(error), PLAIN(sees_others));
 #undef SELF
-#define SELF struct patrol
-SCHEMA(patrol, HEX(verification));
+#define SELF struct stat_check
+SCHEMA(stat_check, HEX(verification));
 #undef SELF
 #define SELF struct ask_manifest
-SCHEMA(ask_manifest, ENUM(depot, depot_kind_names), STRUCT(id, save_id));
+SCHEMA(ask_manifest, ENUM(storage, storage_kind_names), STRUCT(id, save_id));
 #undef SELF
 #define SELF struct ask_save
 SCHEMA(ask_save, PLAIN(step));
@@ -110,11 +110,11 @@ SCHEMA(events, LIST(events, event));
 SCHEMA(output, HEX(client), PLAIN(name), PLAIN(text), PLAIN(error), ENUM(kind, output_kind_names),
        PLAIN(pending));
 #undef SELF
-#define SELF struct acquaintance
-SCHEMA(acquaintance, PLAIN(name), PLAIN(address), HEX(token));
+#define SELF struct peer_info
+SCHEMA(peer_info, PLAIN(name), PLAIN(address), HEX(token));
 #undef SELF
-#define SELF struct greeting
-SCHEMA(greeting, PLAIN(version), PLAIN(listens_on), PLAIN(plain_bulk), LIST(nodes, acquaintance),
+#define SELF struct cluster_info
+SCHEMA(cluster_info, PLAIN(version), PLAIN(listens_on), PLAIN(plain_bulk), LIST(nodes, peer_info),
        PLAIN(nodes_down));
 #undef SELF
 #define SELF struct words
@@ -128,7 +128,7 @@ SCHEMA(empty, PLAIN(unused));
 static const struct schema *const body_schemas[MSG_COUNT] = {MESSAGES(MESSAGE_SCHEMA)};
 
 /* All members of the union start at one address. */
-#define BODY(message) (&(message)->report)
+#define BODY(message) (&(message)->heartbeat)
 
 bool message_encode(const struct message *message, struct bytes *out)
 {

@@ -17,7 +17,7 @@ enum { WIRE_VERSION = 2 };
 #define MAX_MESSAGE (16 * MIB)
 
 struct envelope {
-    uint64_t epoch;  /* Names the job. */
+    uint64_t job_id;  /* Names the job. */
     uint64_t sender; /* A node's incarnation. */
     uint32_t plan;
     /* Between brokers; see broker/links.h. */
@@ -29,7 +29,7 @@ struct envelope {
 };
 
 /* A worker has one connection for the step loop, and one for its groups. */
-enum link_role { LINK_JOB, LINK_GROUP, LINK_ROLES };
+enum channel_role { CHANNEL_JOB, CHANNEL_GROUP, CHANNEL_ROLES };
 
 /* What a worker learns from its environment. */
 #define ENV_BROKER "PACELINE_BROKER"
@@ -44,13 +44,13 @@ enum link_role { LINK_JOB, LINK_GROUP, LINK_ROLES };
 
 /* Lent with a HELLO. The worker keeps it up to date, which costs no message, and the broker reads
  * it when the worker has gone. Each number is one more than the step or slot, or 0 outside one. */
-struct beacon {
+struct progress_word {
     _Atomic uint64_t step, slot;
 };
 
 struct hello {
     uint64_t token;
-    enum link_role role;
+    enum channel_role role;
     struct spec spec;
     uint32_t gpu;        /* One more than its number, or 0. */
     uint64_t state_size; /* As far as the program has described it. */
@@ -58,14 +58,14 @@ struct hello {
 
 /* Enter the step that follows `state`, and compute these slots. */
 struct assign {
-    struct state_name state;
+    struct state_version state;
     uint32_t plan;
-    struct cover slots;
+    struct range slots;
     bool exact, leader;
     uint32_t shares;     /* Into which saves are cut, or 0 if this worker has no part in them. */
     bool stopping;       /* The job is stopping, and does this step all the same. */
-    uint32_t crew;       /* That is to add them up, or 0 for the broker. */
-    uint64_t draft_size; /* Bytes that are worth a DRAFT, or 0 if none is wanted. */
+    uint32_t nccl_comm;       /* That is to add them up, or 0 for the broker. */
+    uint64_t early_size; /* Bytes that are worth a EARLY_SEND, or 0 if none is wanted. */
     bool donates;        /* It will soon be asked for a copy of its state. */
 };
 
@@ -81,11 +81,11 @@ static inline bool stop_forbids(struct stop stop, const struct assign *assign)
 }
 
 struct contribute {
-    struct state_name state;
+    struct state_version state;
     uint32_t plan;
-    struct cover slots;
-    uint32_t crew;  /* In an OFFER, whose data stays on the GPU. */
-    uint64_t draft; /* Whose ranges are still what they were, or 0. */
+    struct range slots;
+    uint32_t nccl_comm;  /* In an NCCL_READY, whose data stays on the GPU. */
+    uint64_t early_send; /* Whose ranges are still what they were, or 0. */
 };
 
 struct byte_range {
@@ -93,20 +93,20 @@ struct byte_range {
 };
 
 /* Further bytes that are probably final, of a contribution that is still being made. */
-struct draft {
+struct early_send {
     struct contribute of;
     struct byte_range *ranges;
     uint32_t ranges_count;
 };
 
 struct result {
-    struct state_name name, parent;
-    bool on_gpu; /* It is the sum that the worker's crew has just made, and comes with only rows. */
+    struct state_version version, parent;
+    bool on_gpu; /* It is the sum that the worker's NCCL communicator has just made, and comes with only rows. */
 };
 
 /* One share of a state to take on. With no shares, the worker's own state gets the name. */
 struct load {
-    struct state_name name;
+    struct state_version version;
     uint32_t share, shares;
 };
 
@@ -135,7 +135,7 @@ struct no_snapshot {
 };
 
 struct not_finite {
-    struct whereabouts where;
+    struct position where;
     uint32_t segment;
     uint64_t count; /* Of such slots on this worker so far. */
 };
@@ -149,13 +149,13 @@ struct end {
     bool finished; /* Rather than stopped. */
 };
 
-/* A piece of an exchange: a node's part on its way to the owner, or the owner's sum. */
+/* A fragment of an exchange: a node's part on its way to the owner, or the owner's sum. */
 struct chunk {
-    uint64_t group, sequence;
-    uint64_t floor; /* The sender has finished every earlier exchange. */
+    uint64_t comm, sequence;
+    uint64_t low_watermark; /* The sender has finished every earlier exchange. */
     uint64_t shape; /* A digest of the sender's table. */
     uint32_t index;
-    struct cover slots;
+    struct range slots;
     uint32_t attempt;
 };
 
@@ -172,13 +172,13 @@ struct fetch {
     bool done;        /* The receiver wants no more. */
 };
 
-enum piece_status { PIECE_DATA, PIECE_LATER, PIECE_GONE };
+enum fragment_status { FRAGMENT_DATA, FRAGMENT_LATER, FRAGMENT_GONE };
 
 /* Without data, it says how far the sender has come. */
-struct piece {
+struct fragment {
     uint64_t ticket;
-    enum piece_status status;
-    struct state_name name, parent;
+    enum fragment_status status;
+    struct state_version version, parent;
     uint64_t data_size, rows_size; /* A blob is its data, then its rows. */
     uint64_t offset;
     uint32_t attempt;
@@ -186,14 +186,14 @@ struct piece {
 };
 
 /* Every request to a checkpoint service gets one of these, after any news of its inventory. */
-struct receipt {
+struct store_reply {
     const char *error;
     bool sees_others; /* For a MARK. */
 };
 
 /* Has a checkpoint service look whether its files are still there. With a new verification, none
  * counts as checked any more. */
-struct patrol {
+struct stat_check {
     uint64_t verification;
 };
 
@@ -208,7 +208,7 @@ struct running_job {
 };
 
 struct ask_manifest {
-    enum depot_kind depot;
+    enum storage_kind storage;
     struct save_id id;
 };
 
@@ -243,17 +243,17 @@ struct output {
     bool pending; /* Ask again. In a request for a stack: one has been made already. */
 };
 
-struct acquaintance {
+struct peer_info {
     const char *name, *address;
     uint64_t token;
 };
 
 /* The coordinator's answer to anyone who has the key. A node needs it before it can listen. */
-struct greeting {
+struct cluster_info {
     const char *version;
     const char *listens_on; /* A numeric host. */
     bool plain_bulk;
-    struct acquaintance *nodes; /* That are up. */
+    struct peer_info *nodes; /* That are up. */
     uint32_t nodes_count;
     uint32_t nodes_down;
 };
@@ -269,18 +269,18 @@ struct empty {
 /* X(type, member of the union, struct). Add new ones at the end. */
 #define MESSAGES(X)                                                                                \
     /* Broker and coordinator. */                                                                  \
-    X(REPORT, report, report)                                                                      \
+    X(HEARTBEAT, heartbeat, heartbeat)                                                                      \
     X(SPEC, spec, spec)                                                                            \
-    X(GUIDE, guide, guide)                                                                         \
+    X(HEARTBEAT_REPLY, heartbeat_reply, heartbeat_reply)                                                                         \
     X(REFUSAL, refusal, refusal)                                                                   \
     X(PLAN, plan, plan)                                                                            \
-    X(SEAL, seal, seal)                                                                            \
+    X(WRITE_MANIFEST, manifest_info, manifest_info)                                                                            \
     X(ASK_JOB, ask_job, empty)                                                                     \
     X(JOB, job, running_job)                                                                       \
     /* Worker to broker. SNAPSHOT goes on to the checkpoint service. */                            \
     X(HELLO, hello, hello)                                                                         \
     X(CONTRIBUTE, contribute, contribute)                                                          \
-    X(DRAFT, draft, draft)                                                                         \
+    X(EARLY_SEND, early_send, early_send)                                                                         \
     X(PROGRESS, progress, progress)                                                                \
     X(SNAPSHOT, snapshot, share_id)                                                                \
     X(STOP, stop, stop)                                                                            \
@@ -294,21 +294,21 @@ struct empty {
     /* Between brokers. A PROBE from the coordinator asks for a report. */                         \
     X(PART, part, chunk)                                                                           \
     X(SUM, sum, chunk)                                                                             \
-    X(LETTER, letter, letter)                                                                      \
+    X(PACKET, packet, packet)                                                                      \
     X(FETCH, fetch, fetch)                                                                         \
-    X(PIECE, piece, piece)                                                                         \
+    X(FRAGMENT, fragment, fragment)                                                                         \
     X(PROBE, probe, empty)                                                                         \
     X(CREDIT, credit, empty)                                                                       \
     /* Broker and checkpoint service. The coordinator may ask for a manifest too. */               \
     X(READ, read, share_id)                                                                        \
     X(PRUNE, prune, keep)                                                                          \
-    X(PATROL, patrol, patrol)                                                                      \
+    X(STAT_CHECK, stat_check, stat_check)                                                                      \
     X(SCRUB, scrub, empty)                                                                         \
-    X(MARK, mark, volume_mark)                                                                     \
+    X(MARK, mark, shared_dir_mark)                                                                     \
     X(ASK_MANIFEST, ask_manifest, ask_manifest)                                                    \
-    X(MANIFEST, manifest, seal)                                                                    \
+    X(MANIFEST, manifest, manifest_info)                                                                    \
     X(INVENTORY, inventory, inventory)                                                             \
-    X(RECEIPT, receipt, receipt)                                                                   \
+    X(STORE_REPLY, store_reply, store_reply)                                                                   \
     X(DISK_PROBLEM, disk_problem, words)                                                           \
     /* Client and coordinator. STOP is answered with STATUS. */                                    \
     X(ASK_STATUS, ask_status, empty)                                                               \
@@ -338,13 +338,13 @@ struct empty {
     X(ASK_CATALOG, ask_catalog, ask_catalog)                                                       \
     X(CATALOG, catalog, catalog)                                                                   \
     /* Broker and a worker on a GPU; see common/crew.h. */                                         \
-    X(ENLIST, enlist, enlist)                                                                      \
-    X(OFFER, offer, contribute)                                                                    \
+    X(NCCL_INIT, nccl_init, nccl_init)                                                                      \
+    X(NCCL_READY, nccl_ready, contribute)                                                                    \
     X(REDUCE, reduce, reduce)                                                                      \
-    X(UNLOAD, unload, unload)                                                                      \
-    X(PORTION, portion, portion)                                                                   \
-    X(DISBAND, disband, disband)                                                                   \
-    X(CREW_NEWS, crew_news, crew_news)                                                             \
+    X(COPY_TO_HOST, copy_to_host, copy_to_host)                                                                      \
+    X(HOST_CHUNK, host_chunk, host_chunk)                                                                   \
+    X(NCCL_ABORT, nccl_abort, nccl_abort)                                                                   \
+    X(NCCL_EVENT, nccl_event, nccl_event)                                                             \
     /* Broker and a worker's groups; see common/groups.h. */                                       \
     X(OPEN, open, open)                                                                            \
     X(CLOSE, close, close)                                                                         \
@@ -358,15 +358,15 @@ struct empty {
     X(VERDICT, verdict, push_verdict)                                                              \
     X(PULLED, pulled, pulled)                                                                      \
     X(GATHERED, gathered, whole_state)                                                             \
-    X(FOUND, found, whole_state)                                                                   \
+    X(INIT_STATE, init_state, whole_state)                                                                   \
     /* Probes; see common/probe.h. */                                                              \
-    X(ASK_GREETING, ask_greeting, empty)                                                           \
-    X(GREETING, greeting, greeting)                                                                \
+    X(ASK_CLUSTER_INFO, ask_cluster_info, empty)                                                           \
+    X(CLUSTER_INFO, cluster_info, cluster_info)                                                                \
     X(PADDING, padding, empty)                                                                     \
-    /* Measures; see common/measures.h. CURVE and SHIFT go to the database. */                     \
+    /* Measures; see common/measures.h. CURVE and STATE_CHANGE go to the database. */                     \
     X(METRICS, metrics, metrics)                                                                   \
-    X(CURVE, curve, curve)                                                                         \
-    X(SHIFT, shift, shift)                                                                         \
+    X(TIME_SERIES, time_series, time_series)                                                                         \
+    X(STATE_CHANGE, state_change, state_change)                                                                         \
     X(ASK_HISTORY, ask_history, empty)                                                             \
     X(HISTORY, history, history)                                                                   \
     X(ASK_TRACE, ask_trace, trace)                                                                 \

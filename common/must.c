@@ -11,14 +11,14 @@ void out_of_memory(void)
     abort();
 }
 
-void *must_alloc(size_t count, size_t size)
+void *xcalloc(size_t count, size_t size)
 {
-    return must(calloc(max_u64(count, 1), size));
+    return or_abort(calloc(max_u64(count, 1), size));
 }
 
-void *must_copy(const void *items, size_t count, size_t size)
+void *xmemdup(const void *items, size_t count, size_t size)
 {
-    void *copy = must_alloc(count, size);
+    void *copy = xcalloc(count, size);
     if (count > 0)
         memcpy(copy, items, count * size);
     return copy;
@@ -32,7 +32,7 @@ static char *format_list(const char *format, va_list arguments)
     return text;
 }
 
-char *must_format(const char *format, ...)
+char *xformat(const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
@@ -41,7 +41,7 @@ char *must_format(const char *format, ...)
     return text;
 }
 
-void must_replace(char **text, const char *format, ...)
+void xreplace(char **text, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
@@ -51,9 +51,9 @@ void must_replace(char **text, const char *format, ...)
     *text = next;
 }
 
-void *must_grow(void *items, size_t count, size_t size)
+void *xgrow(void *items, size_t count, size_t size)
 {
-    items = must(room_for_one_more(items, count, size));
+    items = or_abort(room_for_one_more(items, count, size));
     memset((char *)items + count * size, 0, size);
     return items;
 }

@@ -7,7 +7,7 @@
 
 __attribute__((noreturn)) void out_of_memory(void);
 
-static inline void *must(void *allocation)
+static inline void *or_abort(void *allocation)
 {
     if (allocation == NULL)
         out_of_memory();
@@ -15,19 +15,19 @@ static inline void *must(void *allocation)
 }
 
 /* Zeroed, and never NULL, even for no items. */
-void *must_alloc(size_t count, size_t size);
-void *must_copy(const void *items, size_t count, size_t size);
-char *must_format(const char *format, ...) PRINTF_LIKE(1, 2);
+void *xcalloc(size_t count, size_t size);
+void *xmemdup(const void *items, size_t count, size_t size);
+char *xformat(const char *format, ...) PRINTF_LIKE(1, 2);
 
 /* Frees `*text` and puts a formatted one in its place. The arguments may include the old one. */
-void must_replace(char **text, const char *format, ...) PRINTF_LIKE(2, 3);
+void xreplace(char **text, const char *format, ...) PRINTF_LIKE(2, 3);
 
 /* Returns `items` with room for one more than `count`, zeroed. */
-void *must_grow(void *items, size_t count, size_t size);
+void *xgrow(void *items, size_t count, size_t size);
 
 /* Appends a zeroed item to `owner->list` and is its address. */
 #define APPEND(owner, list)                                                                        \
-    ((owner)->list = must_grow((owner)->list, (owner)->list##_count, sizeof *(owner)->list),       \
+    ((owner)->list = xgrow((owner)->list, (owner)->list##_count, sizeof *(owner)->list),       \
      &(owner)->list[(owner)->list##_count++])
 
 #endif

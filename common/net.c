@@ -30,7 +30,7 @@ struct net_socket {
     void *handle;
     zsock_t *control; /* Owns `handle`, on the control plane. */
     bool routes;
-    struct door *door; /* A listener's. */
+    struct auth *auth; /* A listener's. */
     uint16_t port;
     void *monitor; /* A watched caller's. */
 };
@@ -51,7 +51,7 @@ struct net *net_new(const struct key *key)
 {
     zsys_handler_set(NULL);
     zsys_set_logstream(stderr);
-    return must_copy(&(struct net){key}, 1, sizeof(struct net));
+    return xmemdup(&(struct net){key}, 1, sizeof(struct net));
 }
 
 bool net_has_key(const struct net *net)
@@ -118,13 +118,13 @@ static struct net_socket *open_socket(struct net *net, enum net_plane plane, int
         error_set(error, "cannot make a socket: %s", error->text);
         return NULL;
     }
-    struct net_socket *socket = must_alloc(1, sizeof *socket);
+    struct net_socket *socket = xcalloc(1, sizeof *socket);
     if (plane == NET_CONTROL) {
-        socket->control = must(zsock_new(type));
+        socket->control = or_abort(zsock_new(type));
         socket->handle = zsock_resolve(socket->control);
     } else {
         if (net->bulk_context == NULL) {
-            net->bulk_context = must(zmq_ctx_new());
+            net->bulk_context = or_abort(zmq_ctx_new());
             zmq_ctx_set(net->bulk_context, ZMQ_MAX_SOCKETS, 2 * MAX_NODES);
         }
         socket->handle = zmq_socket(net->bulk_context, type);
@@ -162,16 +162,16 @@ static bool bind_free_port(const struct net_socket *socket, struct address *addr
     return false;
 }
 
-static struct door *guard(const struct net *net, enum net_plane plane, void *handle, uint64_t token)
+static struct auth *guard(const struct net *net, enum net_plane plane, void *handle, uint64_t token)
 {
     void *context = context_of(net, plane);
     if (token != 0) {
         set(handle, ZMQ_PLAIN_SERVER, 1);
-        return door_open(context, handle, &token, sizeof token);
+        return auth_open(context, handle, &token, sizeof token);
     }
     if (net->key->present)
         use_key(handle, net->key, true);
-    return door_open(context, handle, net->key->public, net->key->present ? KEY_SIZE : 0);
+    return auth_open(context, handle, net->key->public, net->key->present ? KEY_SIZE : 0);
 }
 
 struct net_socket *net_listen(struct net *net, enum net_plane plane, struct address *address,
@@ -184,7 +184,7 @@ struct net_socket *net_listen(struct net *net, enum net_plane plane, struct addr
     socket->routes = plane == NET_CONTROL;
     if (socket->routes)
         zsock_set_router_handover(socket->control, 1);
-    socket->door = guard(net, plane, socket->handle, token);
+    socket->auth = guard(net, plane, socket->handle, token);
     bool searched = address->port == 0;
     if (searched ? bind_free_port(socket, address) : attach(socket, address, zmq_bind)) {
         socket->port = address->port;
@@ -203,44 +203,44 @@ struct net_socket *net_listen(struct net *net, enum net_plane plane, struct addr
 
 void net_expect(struct net_socket *listener, uint32_t callers)
 {
-    door_expect(listener->door, callers, listener->port);
+    auth_expect(listener->auth, callers, listener->port);
 }
 
-zmq_pollitem_t net_door_item(const struct net_socket *listener)
+zmq_pollitem_t net_auth_item(const struct net_socket *listener)
 {
-    return (zmq_pollitem_t){.fd = listener == NULL ? -1 : door_fd(listener->door),
+    return (zmq_pollitem_t){.fd = listener == NULL ? -1 : auth_fd(listener->auth),
                             .events = ZMQ_POLLIN};
 }
 
-void net_serve_door(struct net_socket *listener)
+void net_serve_auth(struct net_socket *listener)
 {
-    door_serve(listener->door);
+    auth_serve(listener->auth);
 }
 
-struct net_socket *net_dial(struct net *net, struct callee callee, struct error *error)
+struct net_socket *net_dial(struct net *net, struct dial_options dial_options, struct error *error)
 {
     struct net_socket *socket = open_socket(
-        net, callee.plane, callee.plane == NET_BULK ? ZMQ_PUSH : ZMQ_DEALER, callee.address, error);
+        net, dial_options.plane, dial_options.plane == NET_BULK ? ZMQ_PUSH : ZMQ_DEALER, dial_options.address, error);
     if (socket == NULL)
         return NULL;
-    if (callee.plane == NET_CONTROL) {
-        struct routing_id routing = routing_id(callee.id);
+    if (dial_options.plane == NET_CONTROL) {
+        struct routing_id routing = routing_id(dial_options.id);
         zmq_setsockopt(socket->handle, ZMQ_ROUTING_ID, &routing, sizeof routing);
     }
-    if (callee.relays)
+    if (dial_options.relays)
         set(socket->handle, ZMQ_SNDHWM, BULK_SEND_QUEUE);
-    if (callee.token != 0)
-        zmq_setsockopt(socket->handle, ZMQ_PLAIN_PASSWORD, &callee.token, sizeof callee.token);
+    if (dial_options.token != 0)
+        zmq_setsockopt(socket->handle, ZMQ_PLAIN_PASSWORD, &dial_options.token, sizeof dial_options.token);
     else if (net->key->present)
         use_key(socket->handle, net->key, false);
-    if (callee.watched)
-        socket->monitor = monitor_open(context_of(net, callee.plane), socket->handle,
+    if (dial_options.watched)
+        socket->monitor = monitor_open(context_of(net, dial_options.plane), socket->handle,
                                        ZMQ_EVENT_CONNECTED | ZMQ_EVENT_HANDSHAKE_SUCCEEDED |
                                            ZMQ_EVENT_DISCONNECTED);
-    if (attach(socket, callee.address, zmq_connect))
+    if (attach(socket, dial_options.address, zmq_connect))
         return socket;
     error_set(error, "cannot connect to %s: %s; check the address",
-              address_format(callee.address).text, zmq_strerror(errno));
+              address_format(dial_options.address).text, zmq_strerror(errno));
     net_close(socket);
     return NULL;
 }
@@ -271,7 +271,7 @@ void net_close(struct net_socket *socket)
         return;
     if (socket->monitor != NULL)
         monitor_close(socket->monitor, socket->handle);
-    door_close(socket->door);
+    auth_close(socket->auth);
     if (socket->control != NULL)
         zsock_destroy(&socket->control);
     else
@@ -320,10 +320,10 @@ void net_send(struct net_socket *socket, const struct action *action)
         ok = zmq_send(socket->handle, "", 0, ZMQ_SNDMORE) >= 0;
     size_t largest = socket->control == NULL ? MAX_BULK_FRAME : MAX_CONTROL_FRAME;
     while (ok && left > 0) {
-        struct span piece =
+        struct span fragment =
             span_slice(action->data, action->data.size - left, min_u64(left, largest));
-        left -= piece.size;
-        ok = send_data(socket->handle, piece, left > 0 ? ZMQ_SNDMORE : 0);
+        left -= fragment.size;
+        ok = send_data(socket->handle, fragment, left > 0 ? ZMQ_SNDMORE : 0);
     }
 }
 
@@ -350,7 +350,7 @@ static void destroy_frame(struct buffer *buffer)
 
 static struct span receive_frame(void *handle, bool *more)
 {
-    struct frame_buffer *held = must(aligned_alloc(64, round_up(sizeof *held, 64)));
+    struct frame_buffer *held = or_abort(aligned_alloc(64, round_up(sizeof *held, 64)));
     zmq_msg_init(&held->frame);
     int size;
     do
@@ -376,7 +376,7 @@ static struct span receive_rest(void *handle, struct span data, bool *more)
         struct span next = receive_frame(handle, more);
         empty = next.size == 0;
         if (next.size > data.buffer->size - data.size) {
-            struct buffer *larger = must(buffer_new_private(2 * (data.size + next.size)));
+            struct buffer *larger = or_abort(buffer_new_private(2 * (data.size + next.size)));
             memcpy(larger->bytes, span_bytes(data), data.size);
             buffer_unref(data.buffer);
             data.buffer = larger;
@@ -391,7 +391,7 @@ static struct span receive_rest(void *handle, struct span data, bool *more)
 
 bool net_take_hangup(struct net_socket *socket, uint64_t *from)
 {
-    return door_take_hangup(socket->door, from);
+    return auth_take_hangup(socket->auth, from);
 }
 
 static void decode(struct span head, const zmq_msg_t *first, struct arrival *arrival)
@@ -419,9 +419,9 @@ bool net_receive(struct net_socket *socket, struct arrival *arrival)
         first = receive_frame(socket->handle, &more);
     }
     const zmq_msg_t *frame = &((struct frame_buffer *)first.buffer)->frame;
-    arrival->fd = socket->door == NULL ? -1 : zmq_msg_get(frame, ZMQ_SRCFD);
-    if (socket->routes || (socket->door != NULL && door_has_strangers(socket->door)))
-        door_recognise(socket->door, arrival->fd, arrival->from);
+    arrival->fd = socket->auth == NULL ? -1 : zmq_msg_get(frame, ZMQ_SRCFD);
+    if (socket->routes || (socket->auth != NULL && auth_has_strangers(socket->auth)))
+        auth_recognise(socket->auth, arrival->fd, arrival->from);
     struct span head = span_ref(first);
     struct span data = {0};
     if (socket->control != NULL)

@@ -32,11 +32,11 @@ struct net_socket *net_listen(struct net *net, enum net_plane plane, struct addr
 /* How many peers may dial a bulk listener at once. */
 void net_expect(struct net_socket *listener, uint32_t callers);
 
-/* Nobody gets in unless a listener's door is served whenever this item is ready. */
-zmq_pollitem_t net_door_item(const struct net_socket *listener);
-void net_serve_door(struct net_socket *listener);
+/* Nobody gets in unless a listener's auth is served whenever this item is ready. */
+zmq_pollitem_t net_auth_item(const struct net_socket *listener);
+void net_serve_auth(struct net_socket *listener);
 
-struct callee {
+struct dial_options {
     enum net_plane plane;
     const struct address *address;
     uint64_t id;    /* How a control listener knows this caller. */
@@ -45,7 +45,7 @@ struct callee {
     bool relays;    /* It carries transfers through a control listener; see common/relay.h. */
 };
 
-struct net_socket *net_dial(struct net *net, struct callee callee, struct error *error);
+struct net_socket *net_dial(struct net *net, struct dial_options dial_options, struct error *error);
 
 enum handshake { HANDSHAKE_DONE, HANDSHAKE_FAILED, HANDSHAKE_LATE };
 
@@ -58,7 +58,7 @@ void net_linger(struct net_socket *socket);
 /* Accepts NULL. Drops what is queued. */
 void net_close(struct net_socket *socket);
 
-/* For NULL, this and net_door_item() give one that is never ready. */
+/* For NULL, this and net_auth_item() give one that is never ready. */
 zmq_pollitem_t net_poll_item(const struct net_socket *socket);
 
 /* A control listener sends to the action's target. The action's data is lent out, and not

@@ -12,8 +12,8 @@ enum action_kind {
     TO_DATABASE,
     TO_PEER,    /* Between brokers. The target is an incarnation. */
     TO_RELAY,   /* The same, through the coordinator; see common/relay.h. */
-    TO_WORKER,  /* The target is worker_link(). */
-    TO_SERVICE, /* The target is the kind of its depot. */
+    TO_WORKER,  /* The target is worker_channel(). */
+    TO_SERVICE, /* The target is the kind of its storage. */
     TO_BROKER,
     /* `bytes` is text. */
     DO_CONNECT,    /* To the target peer, at this address, in place of any older connection. */
@@ -22,7 +22,7 @@ enum action_kind {
     DO_START_WORKER,
     DO_TERMINATE_WORKER,
     DO_KILL_WORKER,
-    DO_START_SERVICE, /* For the volume, the text is its path. */
+    DO_START_SERVICE, /* For the shared dir, the text is its path. */
     DO_KILL_SERVICE,
     DO_SAY,  /* Tell the operator. */
     DO_EXIT, /* The target is the exit status. The text, if any, is why the job failed. */
@@ -41,9 +41,9 @@ struct outbox {
     bool out_of_memory; /* An action was lost. */
 };
 
-static inline uint64_t worker_link(uint32_t worker, enum link_role role)
+static inline uint64_t worker_channel(uint32_t worker, enum channel_role role)
 {
-    return (uint64_t)worker * LINK_ROLES + role;
+    return (uint64_t)worker * CHANNEL_ROLES + role;
 }
 
 void outbox_send(struct outbox *outbox, enum action_kind kind, uint64_t target,

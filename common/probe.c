@@ -49,7 +49,7 @@ static enum finding explain_no_connection(const struct visit *visit, int cause)
 }
 
 /* The line ends in our padding make a server of a text protocol answer at once. */
-static enum finding read_greeting(struct visit *visit, int fd, uint64_t deadline_ms)
+static enum finding read_cluster_info(struct visit *visit, int fd, uint64_t deadline_ms)
 {
     static const struct zmtp_greeting ours = {0xff, "\r\n\r\n", 0x7f, {3, 0}, "NULL"};
     struct zmtp_greeting *theirs = &visit->theirs;
@@ -80,7 +80,7 @@ static enum finding knock(struct visit *visit)
     int fd = address_connect(&visit->numeric, deadline_ms, &visit->local);
     if (fd < 0)
         return explain_no_connection(visit, errno);
-    enum finding finding = read_greeting(visit, fd, deadline_ms);
+    enum finding finding = read_cluster_info(visit, fd, deadline_ms);
     close(fd);
     return finding;
 }
@@ -103,15 +103,15 @@ static enum finding compare_keys(const struct visit *visit)
 }
 
 /* Sets `*socket` if it is FOUND. A mismatch is left for the caller to explain. */
-static enum finding shake_hands(const struct visit *visit, struct callee callee,
+static enum finding shake_hands(const struct visit *visit, struct dial_options dial_options,
                                 struct net_socket **socket, int *fd)
 {
     uint64_t deadline_ms = clock_now_ms() + PATIENCE_MS;
     enum handshake outcome = HANDSHAKE_FAILED;
-    callee.address = &visit->numeric;
-    callee.watched = true;
+    dial_options.address = &visit->numeric;
+    dial_options.watched = true;
     for (int i = 0; i < HANDSHAKE_TRIES && outcome == HANDSHAKE_FAILED; i++) {
-        if ((*socket = net_dial(visit->net, callee, visit->error)) == NULL)
+        if ((*socket = net_dial(visit->net, dial_options, visit->error)) == NULL)
             return FOUND_NOTHING;
         if ((outcome = net_await_handshake(*socket, deadline_ms, fd)) == HANDSHAKE_DONE)
             return FOUND;
@@ -132,20 +132,20 @@ static enum finding other_role(const struct visit *visit, enum net_plane wanted)
         wanted == NET_CONTROL ? "a node, not of the coordinator" : "a coordinator, not of a node");
 }
 
-static enum finding enter(const struct visit *visit, struct callee callee,
+static enum finding enter(const struct visit *visit, struct dial_options dial_options,
                           struct net_socket **socket, int *fd)
 {
-    enum finding finding = callee.token != 0 ? FOUND : compare_keys(visit);
-    if (finding != FOUND || (finding = shake_hands(visit, callee, socket, fd)) != FOUND_MISMATCH)
+    enum finding finding = dial_options.token != 0 ? FOUND : compare_keys(visit);
+    if (finding != FOUND || (finding = shake_hands(visit, dial_options, socket, fd)) != FOUND_MISMATCH)
         return finding;
     /* A socket of the wrong type is turned away just as a wrong key is. */
-    struct callee other = {callee.plane == NET_BULK ? NET_CONTROL : NET_BULK, .id = random_id()};
+    struct dial_options other = {dial_options.plane == NET_BULK ? NET_CONTROL : NET_BULK, .id = random_id()};
     finding = shake_hands(visit, other, socket, fd);
     net_close(*socket);
     *socket = NULL;
     if (finding != FOUND_MISMATCH)
-        return finding == FOUND ? other_role(visit, callee.plane) : finding;
-    if (callee.token != 0)
+        return finding == FOUND ? other_role(visit, dial_options.plane) : finding;
+    if (dial_options.token != 0)
         return FIND(finding, visit,
                     "%s refuses the token, so another node is there; check the "
                     "node's --advertise",
@@ -158,12 +158,12 @@ static enum finding enter(const struct visit *visit, struct callee callee,
                 visit->name.text);
 }
 
-static enum finding await_greeting(const struct visit *visit, struct net_socket *socket,
-                                   struct message **greeting)
+static enum finding await_cluster_info(const struct visit *visit, struct net_socket *socket,
+                                   struct message **cluster_info)
 {
     struct arrival arrival;
     zmq_pollitem_t item = net_poll_item(socket);
-    net_send_message(socket, 0, &(struct message){.type = MSG_ASK_GREETING});
+    net_send_message(socket, 0, &(struct message){.type = MSG_ASK_CLUSTER_INFO});
     for (uint64_t deadline_ms = clock_now_ms() + PATIENCE_MS; !net_receive(socket, &arrival);) {
         if (clock_now_ms() >= deadline_ms)
             return FIND(FOUND_NOTHING, visit,
@@ -171,8 +171,8 @@ static enum finding await_greeting(const struct visit *visit, struct net_socket 
                         visit->name.text);
         net_poll(&item, 1, deadline_ms);
     }
-    if (arrival.message != NULL && arrival.message->type == MSG_GREETING) {
-        *greeting = arrival.message;
+    if (arrival.message != NULL && arrival.message->type == MSG_CLUSTER_INFO) {
+        *cluster_info = arrival.message;
         return FOUND;
     }
     message_unref(arrival.message);
@@ -183,7 +183,7 @@ static enum finding await_greeting(const struct visit *visit, struct net_socket 
                 visit->name.text);
 }
 
-static enum finding visit_coord(struct visit *visit, uint64_t epoch, struct meeting *meeting)
+static enum finding visit_coord(struct visit *visit, uint64_t job_id, struct meeting *meeting)
 {
     struct net_socket *socket = NULL;
     int fd;
@@ -191,16 +191,16 @@ static enum finding visit_coord(struct visit *visit, uint64_t epoch, struct meet
     if (finding == FOUND && uses(visit, "PLAIN"))
         return other_role(visit, NET_CONTROL);
     if (finding == FOUND)
-        finding = enter(visit, (struct callee){NET_CONTROL, .id = random_id()}, &socket, &fd);
+        finding = enter(visit, (struct dial_options){NET_CONTROL, .id = random_id()}, &socket, &fd);
     if (finding == FOUND)
-        finding = await_greeting(visit, socket, &meeting->greeting);
+        finding = await_cluster_info(visit, socket, &meeting->cluster_info);
     net_close(socket);
     meeting->coord = visit->numeric;
     meeting->local = visit->local;
-    if (finding != FOUND || epoch == 0 || meeting->greeting->envelope.epoch == epoch)
+    if (finding != FOUND || job_id == 0 || meeting->cluster_info->envelope.job_id == job_id)
         return finding;
-    message_unref(meeting->greeting);
-    meeting->greeting = NULL;
+    message_unref(meeting->cluster_info);
+    meeting->cluster_info = NULL;
     return FIND(FOUND_MISMATCH, visit,
                 "%s runs another job than the one of this folder; check --dir and --coord",
                 visit->name.text);
@@ -216,18 +216,18 @@ static struct visit plan_visit(struct net *net, const struct address *address,
     return visit;
 }
 
-enum finding probe_coord(struct net *net, const struct address *address, uint64_t epoch,
+enum finding probe_coord(struct net *net, const struct address *address, uint64_t job_id,
                          struct meeting *meeting, struct error *error)
 {
     struct addresses found;
     enum finding finding = FOUND_NOTHING;
-    meeting->greeting = NULL;
+    meeting->cluster_info = NULL;
     if (!address_resolve_all(address, &found, error))
         return finding;
     for (uint32_t i = 0; i < found.items_count && finding == FOUND_NOTHING; i++) {
         struct error later;
         struct visit visit = plan_visit(net, address, &found.items[i], i == 0 ? error : &later);
-        finding = visit_coord(&visit, epoch, meeting);
+        finding = visit_coord(&visit, job_id, meeting);
         if (i > 0 && finding != FOUND && finding != FOUND_NOTHING)
             *error = later;
     }
@@ -246,9 +246,9 @@ static enum finding visit_node(struct net *net, const struct address *address, u
     if (finding != FOUND)
         return finding;
     if (token != 0 || !uses(&visit, "PLAIN"))
-        return enter(&visit, (struct callee){NET_BULK, .token = token}, socket, fd);
+        return enter(&visit, (struct dial_options){NET_BULK, .token = token}, socket, fd);
     /* Even a refusal shows that the node is awake. */
-    finding = shake_hands(&visit, (struct callee){NET_BULK, .token = random_id()}, socket, fd);
+    finding = shake_hands(&visit, (struct dial_options){NET_BULK, .token = random_id()}, socket, fd);
     return finding == FOUND_MISMATCH ? FOUND : finding;
 }
 
@@ -264,7 +264,7 @@ enum finding probe_node(struct net *net, const struct address *address, uint64_t
 
 static void flood(struct net_socket *socket, uint64_t for_ms)
 {
-    struct action action = {.data = {must(buffer_new_zeros(MIB)), 0, MIB}};
+    struct action action = {.data = {or_abort(buffer_new_zeros(MIB)), 0, MIB}};
     if (!message_encode(&(struct message){.type = MSG_PADDING}, &action.bytes))
         out_of_memory();
     for (uint64_t end_ms = clock_now_ms() + for_ms; clock_now_ms() < end_ms; poll(NULL, 0, 1))

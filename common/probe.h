@@ -15,11 +15,11 @@ enum finding {
 
 struct meeting {
     struct address coord, local; /* The numeric ends of the connection. */
-    struct message *greeting;    /* The caller's. */
+    struct message *cluster_info;    /* The caller's. */
 };
 
-/* Tries each of the name's addresses. `epoch` names the job that is wanted, or is 0 for any. */
-enum finding probe_coord(struct net *net, const struct address *address, uint64_t epoch,
+/* Tries each of the name's addresses. `job_id` names the job that is wanted, or is 0 for any. */
+enum finding probe_coord(struct net *net, const struct address *address, uint64_t job_id,
                          struct meeting *meeting, struct error *error);
 
 /* Whether a node there admits us. Without a `token`, one that asks for it is found all the same. */

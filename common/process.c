@@ -41,7 +41,7 @@ void strings_add(struct strings *strings, const char *format, ...)
         out_of_memory();
     va_end(arguments);
     strings->items =
-        must(reallocarray(strings->items, strings->items_count + 2, sizeof *strings->items));
+        or_abort(reallocarray(strings->items, strings->items_count + 2, sizeof *strings->items));
     strings->items[strings->items_count++] = text;
     strings->items[strings->items_count] = NULL;
 }
@@ -291,7 +291,7 @@ void say(const char *format, ...)
     va_start(arguments, format);
     vsnprintf(line + length, sizeof line - length - 1, format, arguments);
     va_end(arguments);
-    text_tame(line, true);
+    text_sanitize(line, true);
     length = strlen(line);
     line[length++] = '\n';
     if (poll(&(struct pollfd){STDERR_FILENO, POLLOUT, 0}, 1, SAY_DEADLINE_MS) > 0)

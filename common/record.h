@@ -8,22 +8,22 @@
 struct member {
     const char *name;
     uint64_t incarnation;
-    bool holder; /* One of its workers has slots. */
+    bool had_slots; /* One of its workers has slots. */
 };
 
 struct record {
     uint64_t revision;
-    uint64_t epoch;
-    uint64_t series;
-    uint64_t *earlier; /* See struct keep. */
-    uint32_t earlier_count;
+    uint64_t job_id;
+    uint64_t run_id;
+    uint64_t *previous_runs; /* See struct keep. */
+    uint32_t previous_runs_count;
     uint64_t resumed_from;    /* The --resume-from that has been obeyed, while it is still given. */
-    uint64_t spoilt_from;     /* States of this step or later are not to be used, unless it is 0. */
-    struct state_name spoilt; /* As in struct keep. */
+    uint64_t corrupt_from;     /* States of this step or later are not to be used, unless it is 0. */
+    struct state_version corrupt; /* As in struct keep. */
     uint64_t redo_from; /* One more than the step that it went back to, until it has passed that. */
     uint64_t checked_at; /* The last checkpoint that all replicas are known to have had. */
     bool rounds_alike;   /* All who were last compared have a history of agreeing to the bit. */
-    const char *volume;  /* The last run's --checkpoint-dir, for clients. */
+    const char *shared_dir;  /* The last run's --checkpoint-dir, for clients. */
     bool one_machine;    /* The last run kept every node's folder under the job's. */
     uint32_t plan;       /* The highest number drawn, with or without a base. */
     struct lineage lineage;
@@ -34,7 +34,7 @@ struct record {
     uint32_t members_count;
     uint32_t threads;             /* Of each worker, once the job has run in exact mode. */
     uint64_t first_map;           /* The id of the oldest that is kept. */
-    struct map_key forgotten_map; /* The newest that is not. */
+    struct map_key last_evicted_map; /* The newest that is not. */
     struct status status;         /* Only for showing while no coordinator runs. */
 };
 

@@ -90,12 +90,12 @@ static bool merge(struct span left, struct span right, struct row_filter filter,
     return true;
 }
 
-bool rows_fold(const struct fold_input *inputs, size_t count, struct row_filter filter,
+bool rows_reduce(const struct reduce_input *inputs, size_t count, struct row_filter filter,
                struct pool *pool, struct span *out, struct error *error)
 {
     if (count == 1)
         return merge(inputs[0].span, (struct span){0}, filter, pool, out, error);
-    struct span stack[FOLD_DEPTH] = {0};
+    struct span stack[REDUCE_DEPTH] = {0};
     size_t depth = 0;
     bool ok = true;
     for (size_t i = 0; ok && i < count; i++) {

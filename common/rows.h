@@ -51,7 +51,7 @@ struct row_filter {
 #define ALL_ROWS ((struct row_filter){1, 0})
 
 /* Adds up the chosen rows of valid lists in their arranged order. `out` holds a reference. */
-bool rows_fold(const struct fold_input *inputs, size_t count, struct row_filter filter,
+bool rows_reduce(const struct reduce_input *inputs, size_t count, struct row_filter filter,
                struct pool *pool, struct span *out, struct error *error);
 
 #endif

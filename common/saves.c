@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-const char *const depot_kind_names[] = {"node", "volume", NULL};
-const char *const volume_sight_names[] = {"unknown", "hung", "failed", "alone", "shared", NULL};
+const char *const storage_kind_names[] = {"node", "volume", NULL};
+const char *const shared_dir_visibility_names[] = {"unknown", "hung", "failed", "alone", "shared", NULL};
 static const char *const condition_names[] = {"in memory", "written", "sealed", "unreadable",
                                               "missing",   "damaged", NULL};
 
@@ -11,8 +11,8 @@ static const struct field id_field = {.kind = FIELD_HEX};
 const struct schema id_schema = {sizeof(uint64_t), &id_field, 1};
 
 #define SELF struct save_id
-SCHEMA(save_id, HEX(series, "series"), PLAIN(attempt, "attempt"),
-       STRUCT(state, state_name, "state"));
+SCHEMA(save_id, HEX(run_id, "series"), PLAIN(plan, "attempt"),
+       STRUCT(state, state_version, "state"));
 #undef SELF
 #define SELF struct share_id
 SCHEMA(share_id, STRUCT(save, save_id), PLAIN(share), PLAIN(shares));
@@ -27,61 +27,61 @@ SCHEMA(placement, PLAIN(name, "name"), HEX(shares, "shares"));
 SCHEMA(checkpoint, STRUCT(id, save_id, "id"), LIST(files, share_file, "files"),
        LIST(placements, placement, "placements"));
 #undef SELF
-#define SELF struct holding
-SCHEMA(holding, STRUCT(id, share_id), STRUCT(file, share_file), HEX(layout),
+#define SELF struct stored_copy
+SCHEMA(stored_copy, STRUCT(id, share_id), STRUCT(file, share_file), HEX(layout),
        ENUM(condition, condition_names), PLAIN(checked), PLAIN(folder), PLAIN(flaw));
 #undef SELF
-#define SELF struct depot_folder
-SCHEMA(depot_folder, PLAIN(path));
+#define SELF struct storage_folder
+SCHEMA(storage_folder, PLAIN(path));
 #undef SELF
 #define SELF struct inventory
-SCHEMA(inventory, LIST(folders, depot_folder), LIST(holdings, holding), STRUCT(remnant, save_id),
+SCHEMA(inventory, LIST(folders, storage_folder), LIST(stored_copies, stored_copy), STRUCT(partial, save_id),
        PLAIN(scanned), HEX(verification), PLAIN(problem));
 #undef SELF
-#define SELF struct chore
-SCHEMA(chore, STRUCT(id, share_id), HEX(source), ENUM(depot, depot_kind_names));
+#define SELF struct copy_task
+SCHEMA(copy_task, STRUCT(id, share_id), HEX(source), ENUM(storage, storage_kind_names));
 #undef SELF
 #define SELF struct keep
-SCHEMA(keep, LIST(saves, save_id), HEX(series), LIST(earlier, id), STRUCT(spoilt, state_name));
+SCHEMA(keep, LIST(saves, save_id), HEX(run_id), LIST(previous_runs, id), STRUCT(corrupt, state_version));
 #undef SELF
-#define SELF struct seal
-SCHEMA(seal, ENUM(depot, depot_kind_names), STRUCT(checkpoint, checkpoint), STRUCT(spec, spec),
+#define SELF struct manifest_info
+SCHEMA(manifest_info, ENUM(storage, storage_kind_names), STRUCT(checkpoint, checkpoint), STRUCT(spec, spec),
        PLAIN(threads), PLAIN(resumed_from));
 #undef SELF
-#define SELF struct volume_mark
-SCHEMA(volume_mark, PLAIN(path), HEX(token), HEX(node), PLAIN(remove));
+#define SELF struct shared_dir_mark
+SCHEMA(shared_dir_mark, PLAIN(path), HEX(token), HEX(node), PLAIN(remove));
 #undef SELF
-#define SELF struct site
-SCHEMA(site, PLAIN(node), HEX(incarnation), ENUM(kind, depot_kind_names),
+#define SELF struct location
+SCHEMA(location, PLAIN(node), HEX(incarnation), ENUM(kind, storage_kind_names),
        STRUCT(inventory, inventory));
 #undef SELF
 #define SELF struct catalog
-SCHEMA(catalog, LIST(checkpoints, checkpoint), LIST(sites, site), LIST(gone, save_id));
+SCHEMA(catalog, LIST(checkpoints, checkpoint), LIST(locations, location), LIST(gone, save_id));
 #undef SELF
 
 int shares_compare(struct share_id a, struct share_id b)
 {
-    const uint64_t left[] = {a.save.attempt, a.save.state.step, a.save.series, a.shares, a.share};
-    const uint64_t right[] = {b.save.attempt, b.save.state.step, b.save.series, b.shares, b.share};
+    const uint64_t left[] = {a.save.plan, a.save.state.step, a.save.run_id, a.shares, a.share};
+    const uint64_t right[] = {b.save.plan, b.save.state.step, b.save.run_id, b.shares, b.share};
     for (size_t i = 0; i < COUNT_OF(left); i++)
         if (left[i] != right[i])
             return left[i] < right[i] ? -1 : 1;
     return 0;
 }
 
-bool keep_knows(const struct keep *keep, uint64_t series)
+bool keep_knows(const struct keep *keep, uint64_t run_id)
 {
-    EACH (earlier, keep, earlier)
-        if (*earlier == series || parting_series(*earlier) == series)
+    EACH (earlier, keep, previous_runs)
+        if (*earlier == run_id || exit_save_run_id(*earlier) == run_id)
             return true;
-    return series == keep->series || series == parting_series(keep->series);
+    return run_id == keep->run_id || run_id == exit_save_run_id(keep->run_id);
 }
 
-const char *placement_name(const char *node, enum depot_kind kind,
+const char *placement_name(const char *node, enum storage_kind kind,
                            const struct inventory *inventory, uint32_t folder)
 {
-    if (kind == DEPOT_VOLUME)
-        return VOLUME_NAME;
+    if (kind == STORAGE_SHARED)
+        return SHARED_DIR_NAME;
     if (folder == 0 || folder >= inventory->folders_count)
         return node;
     const char *slash = strrchr(inventory->folders[folder].path, '/');

@@ -87,7 +87,7 @@ uint64_t tree_lay_out(struct tree *tree)
     return lay_out(tree, &moved);
 }
 
-bool tree_check(struct tree *tree, uint64_t *image_size, struct error *error)
+bool tree_check(struct tree *tree, uint64_t *flat_size, struct error *error)
 {
     if (tree->entries_count == 0 || tree->entries[0].kind != ENTRY_DICT)
         return FAIL(error, "the state has no root");
@@ -95,8 +95,8 @@ bool tree_check(struct tree *tree, uint64_t *image_size, struct error *error)
         if (!tree_check_entry(tree, id, error))
             return FAIL(error, "entry %u of the state is wrong: %s", id, error->text);
     bool moved = false;
-    *image_size = lay_out(tree, &moved);
-    return (*image_size != NEVER && !moved) ||
+    *flat_size = lay_out(tree, &moved);
+    return (*flat_size != NEVER && !moved) ||
            FAIL(error, "the state's tensors are too large, or do not lie end to end");
 }
 
@@ -152,9 +152,9 @@ char *tree_path(const struct tree *tree, uint32_t id)
     return NULL;
 }
 
-uint64_t share_begin(uint64_t image_size, uint32_t share, uint32_t shares)
+uint64_t share_begin(uint64_t flat_size, uint32_t share, uint32_t shares)
 {
-    return share >= shares ? image_size : image_size * share / shares / 8 * 8;
+    return share >= shares ? flat_size : flat_size * share / shares / 8 * 8;
 }
 
 static size_t padded(size_t head_size, const struct snapshot *snapshot)
@@ -195,10 +195,10 @@ bool snapshot_open(struct span whole, struct snapshot *snapshot, struct arena *a
     *snapshot = (struct snapshot){0};
     if (!codec_read(&snapshot_schema, span_bytes(whole), whole.size, &start, snapshot, arena,
                     error) ||
-        !tree_check(&snapshot->tree, &snapshot->image_size, error))
+        !tree_check(&snapshot->tree, &snapshot->flat_size, error))
         return false;
     start = padded(start, snapshot);
-    if (snapshot->begin > snapshot->end || snapshot->end > snapshot->image_size ||
+    if (snapshot->begin > snapshot->end || snapshot->end > snapshot->flat_size ||
         start + (snapshot->end - snapshot->begin) != whole.size)
         return FAIL(error, "a copy of the state does not have the size that it states");
     snapshot->bytes = span_slice(whole, start, whole.size - start);

@@ -53,7 +53,7 @@ struct snapshot {
     struct tree tree;
     uint64_t begin, end;
     /* These are not encoded. */
-    uint64_t image_size;
+    uint64_t flat_size;
     struct span bytes;
 };
 
@@ -76,7 +76,7 @@ bool tree_check_entry(const struct tree *tree, uint32_t id, struct error *error)
 uint64_t tree_lay_out(struct tree *tree);
 
 /* Checks an untrusted tree, its offsets included. */
-bool tree_check(struct tree *tree, uint64_t *image_size, struct error *error);
+bool tree_check(struct tree *tree, uint64_t *flat_size, struct error *error);
 
 /* Equal for trees whose images have the same layout. */
 uint64_t tree_layout_digest(const struct tree *tree);
@@ -86,7 +86,7 @@ uint64_t tree_layout_digest(const struct tree *tree);
 char *tree_path(const struct tree *tree, uint32_t id);
 
 /* Where share `share` of `shares` starts. Share `shares` starts at the end. */
-uint64_t share_begin(uint64_t image_size, uint32_t share, uint32_t shares);
+uint64_t share_begin(uint64_t flat_size, uint32_t share, uint32_t shares);
 
 /* Large shares start on a page, in memory and on disk, so that they can bypass the page cache. */
 static inline size_t share_alignment(uint64_t size)

@@ -123,7 +123,7 @@ uint64_t segment_dense_size(const struct segment *segment)
     if (segment->role == ROLE_SPARSE_GRADIENT || segment->role == ROLE_CONSTANT)
         return 0;
     return round_up(segment_elements(segment) * dtype_size(dtype_wide(segment->dtype)),
-                    LANE_ALIGNMENT);
+                    REGION_ALIGNMENT);
 }
 
 static const enum dtype wide_types[] = {DTYPE_F32, DTYPE_I64, DTYPE_F64};
@@ -145,24 +145,24 @@ uint64_t spec_offsets(const struct spec *spec, uint64_t *offsets)
 
 bool spec_table(const struct spec *spec, struct table *table)
 {
-    *table = (struct table){.lanes = calloc(COUNT_OF(wide_types), sizeof *table->lanes)};
-    if (table->lanes == NULL)
+    *table = (struct table){.regions = calloc(COUNT_OF(wide_types), sizeof *table->regions)};
+    if (table->regions == NULL)
         return false;
     for (size_t type = 0; type < COUNT_OF(wide_types); type++) {
         enum dtype dtype = wide_types[type];
-        struct lane lane = {0, dtype, dtype == DTYPE_I64 ? REDUCE_MAX : REDUCE_SUM};
+        struct region region = {0, dtype, dtype == DTYPE_I64 ? REDUCE_MAX : REDUCE_SUM};
         EACH (segment, spec, segments) {
             table->has_rows |= segment->role == ROLE_SPARSE_GRADIENT;
             if (dtype_wide(segment->dtype) != dtype)
                 continue;
-            lane.size += segment_dense_size(segment);
+            region.size += segment_dense_size(segment);
             if (dtype == DTYPE_F32 && segment_is_gradient(segment))
-                table->coarse += segment_dense_size(segment);
+                table->bf16_bytes += segment_dense_size(segment);
         }
         if (dtype == DTYPE_F64)
-            lane.size += (TALLY_SEGMENTS + spec->segments_count) * sizeof(double);
-        if (lane.size > 0)
-            table->lanes[table->lanes_count++] = lane;
+            region.size += (FOOTER_SEGMENTS + spec->segments_count) * sizeof(double);
+        if (region.size > 0)
+            table->regions[table->regions_count++] = region;
     }
     return true;
 }

@@ -1,8 +1,8 @@
 /* spec.h: what every worker of a job must agree on: the data's schedule and the segments.
  *
- * A contribution's dense part is each dense segment in its wide type, and then the tally.
+ * A contribution's dense part is each dense segment in its wide type, and then the footer.
  * Those of one type lie together, so that NCCL takes them in one call, and the gradients come
- * first among them. Each starts at a multiple of LANE_ALIGNMENT. */
+ * first among them. Each starts at a multiple of REGION_ALIGNMENT. */
 #ifndef PACE_SPEC_H
 #define PACE_SPEC_H
 
@@ -52,9 +52,9 @@ struct spec {
 
 extern const struct schema spec_schema;
 
-/* The tally is doubles: the weighted loss, the weight, then the weight of the slots that touched
+/* The footer is doubles: the weighted loss, the weight, then the weight of the slots that touched
  * each segment. A segment whose weight is 0 is untouched. */
-enum { TALLY_LOSS, TALLY_WEIGHT, TALLY_SEGMENTS };
+enum { FOOTER_LOSS, FOOTER_WEIGHT, FOOTER_SEGMENTS };
 
 bool segment_check(const struct segment *segment, struct error *error);
 bool spec_check(const struct spec *spec, struct error *error);
@@ -71,10 +71,10 @@ uint64_t segment_elements(const struct segment *segment);
 /* With its padding. 0 for a sparse segment and a constant. */
 uint64_t segment_dense_size(const struct segment *segment);
 
-/* Fills in where each segment starts, and returns where the tally does. */
+/* Fills in where each segment starts, and returns where the footer does. */
 uint64_t spec_offsets(const struct spec *spec, uint64_t *offsets);
 
-/* The caller frees `table->lanes`. False without memory. */
+/* The caller frees `table->regions`. False without memory. */
 bool spec_table(const struct spec *spec, struct table *table);
 
 /* False, naming the first difference, unless one can resume the other's checkpoints. They may

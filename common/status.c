@@ -64,10 +64,10 @@ SCHEMA(event, PLAIN(id, "id"), PLAIN(time, "time"), ENUM(kind, event_kind_names,
        MEASURE(loss, "loss"), MEASURE(lr, "lr"), PLAIN(cause, "cause"), PLAIN(action, "action"),
        MEASURE(lost_seconds, "lost_seconds"), PLAIN(lost_steps, "lost_steps"));
 #undef SELF
-#define SELF struct shift
-SCHEMA(shift, PLAIN(time, "time"), PLAIN(worker, "worker"),
+#define SELF struct state_change
+SCHEMA(state_change, PLAIN(time, "time"), PLAIN(worker, "worker"),
        ENUM(state, worker_state_names, "state"));
 #undef SELF
 #define SELF struct history
-SCHEMA(history, LIST(curves, curve), LIST(shifts, shift), LIST(events, event));
+SCHEMA(history, LIST(series_list, time_series), LIST(state_changes, state_change), LIST(events, event));
 #undef SELF

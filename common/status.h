@@ -102,7 +102,7 @@ struct status {
     struct staleness staleness;
     uint32_t plan;
     struct coordinator_status coordinator;
-    uint32_t checkpoints; /* How many are published. `checkpoint` is the newest. */
+    uint32_t checkpoints; /* How many are committed. `checkpoint` is the newest. */
     struct checkpoint_status checkpoint;
     bool saving; /* A checkpoint is on its way to the disks. */
     const char *checkpoint_problem;
@@ -133,7 +133,7 @@ struct event {
 };
 
 /* A worker has a new state. Without a worker, a run begins. */
-struct shift {
+struct state_change {
     double time; /* The database adds it. */
     const char *worker;
     enum worker_state state;
@@ -141,14 +141,14 @@ struct shift {
 
 /* What the dashboard draws. Each list is oldest first. */
 struct history {
-    struct curve *curves;
-    uint32_t curves_count;
-    struct shift *shifts;
-    uint32_t shifts_count;
+    struct time_series *series_list;
+    uint32_t series_list_count;
+    struct state_change *state_changes;
+    uint32_t state_changes_count;
     struct event *events;
     uint32_t events_count;
 };
 
-extern const struct schema status_schema, event_schema, shift_schema, history_schema;
+extern const struct schema status_schema, event_schema, state_change_schema, history_schema;
 
 #endif

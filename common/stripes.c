@@ -10,7 +10,7 @@ static bool is_dense(const struct segment *segment)
 static uint64_t take(uint64_t *size, uint64_t bytes)
 {
     uint64_t offset = *size;
-    *size += round_up(bytes, LANE_ALIGNMENT);
+    *size += round_up(bytes, REGION_ALIGNMENT);
     return offset;
 }
 
@@ -18,7 +18,7 @@ static void measure_rows(struct striping *striping, const struct segment *segmen
                          struct spot *spot)
 {
     uint64_t elements = segment_elements(segment);
-    spot->first_age = striping->ages_count;
+    spot->first_row_version = striping->ages_count;
     if (segment->role == ROLE_CONSTANT) {
         spot->rows = 1;
         spot->row_size = divide_up(elements * dtype_size(segment->dtype), STRIPES);
@@ -40,8 +40,8 @@ bool striping_init(struct striping *striping, const struct spec *spec)
         free(offsets);
         return false;
     }
-    striping->image_size = spec_offsets(spec, offsets);
-    striping->slice = round_up(divide_up(striping->image_size, STRIPES), LANE_ALIGNMENT);
+    striping->flat_size = spec_offsets(spec, offsets);
+    striping->slice = round_up(divide_up(striping->flat_size, STRIPES), REGION_ALIGNMENT);
     uint64_t size = striping->slice;
     uint64_t dense_moments = 0;
     for (uint32_t i = 0; i < spec->segments_count; i++) {
@@ -58,7 +58,7 @@ bool striping_init(struct striping *striping, const struct spec *spec)
         struct spot *spot = &striping->spots[i];
         spot->moments = take(&size, spec->segments[i].moments * spot->rows * spot->row_size);
     }
-    striping->ages = take(&size, striping->ages_count * sizeof(struct row_age));
+    striping->row_versions = take(&size, striping->ages_count * sizeof(struct version_of_row));
     striping->size = size;
     free(offsets);
     return true;
@@ -70,11 +70,11 @@ void striping_clear(struct striping *striping)
     *striping = (struct striping){0};
 }
 
-struct extent striping_extent(const struct striping *striping, struct cover stripes)
+struct extent striping_extent(const struct striping *striping, struct range stripes)
 {
-    uint64_t begin = min_u64(stripes.begin * striping->slice, striping->image_size);
-    uint64_t size = cover_length(stripes) * striping->slice;
-    return (struct extent){begin, min_u64(size, striping->image_size - begin)};
+    uint64_t begin = min_u64(stripes.begin * striping->slice, striping->flat_size);
+    uint64_t size = range_length(stripes) * striping->slice;
+    return (struct extent){begin, min_u64(size, striping->flat_size - begin)};
 }
 
 uint64_t striping_runs(const struct striping *striping, uint32_t segment)

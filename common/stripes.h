@@ -26,14 +26,14 @@ static inline uint64_t stripe_bit(uint64_t stripe)
 }
 
 /* The cover must lie within the stripes. */
-static inline uint64_t stripes_in(struct cover cover)
+static inline uint64_t stripes_in(struct range range)
 {
-    return cover_length(cover) == 0 ? 0 : stripe_bit(cover.end) - stripe_bit(cover.begin);
+    return range_length(range) == 0 ? 0 : stripe_bit(range.end) - stripe_bit(range.begin);
 }
 
 /* A stripe's rows form a list by when they last changed, so the latest changes are found without a
  * search. Rows count from 1, and entry 0 heads the list. */
-struct row_age {
+struct version_of_row {
     uint64_t changed; /* The commit that did it, or 0. */
     uint32_t older, newer;
 };
@@ -43,14 +43,14 @@ struct spot {
     uint64_t image; /* Of a dense one, in a contribution. */
     /* Of the others, in each stripe. A constant is one row in each. */
     uint64_t values, moments, rows, row_size;
-    uint64_t first_age;
+    uint64_t first_row_version;
 };
 
 struct striping {
     const struct spec *spec;
     struct spot *spots;
-    uint64_t image_size, slice; /* Of the dense segments, and of one stripe's part of them. */
-    uint64_t counts, dense_moments, ages, size; /* The first and third are where those begin. */
+    uint64_t flat_size, slice; /* Of the dense segments, and of one stripe's part of them. */
+    uint64_t counts, dense_moments, row_versions, size; /* The first and third are where those begin. */
     uint64_t ages_count;
     uint64_t all_rows_size; /* Of a list that has every row. */
 };
@@ -64,7 +64,7 @@ struct extent {
     uint64_t offset, size;
 };
 
-struct extent striping_extent(const struct striping *striping, struct cover stripes);
+struct extent striping_extent(const struct striping *striping, struct range stripes);
 
 /* Consecutive elements of a segment in one stripe. A constant's elements are its bytes. */
 struct stripe_run {

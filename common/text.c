@@ -34,7 +34,7 @@ bool text_is_utf8(const char *text)
     return true;
 }
 
-void text_mend_utf8(char *text)
+void text_repair_utf8(char *text)
 {
     while (*text != '\0') {
         size_t length = character_length(text);
@@ -55,7 +55,7 @@ static bool is_control(const uint8_t *bytes, size_t length)
                                 (bytes[1] == 0x81 && bytes[2] >= 0xa6 && bytes[2] <= 0xa9));
 }
 
-void text_tame(char *text, bool lines)
+void text_sanitize(char *text, bool lines)
 {
     char *out = text;
     while (*text != '\0') {
@@ -73,10 +73,10 @@ void text_tame(char *text, bool lines)
     *out = '\0';
 }
 
-struct tamed text_tamed(const char *text)
+struct sanitized text_sanitized(const char *text)
 {
-    struct tamed tamed;
-    snprintf(tamed.text, sizeof tamed.text, "%s", text == NULL ? "" : text);
-    text_tame(tamed.text, false);
-    return tamed;
+    struct sanitized sanitized;
+    snprintf(sanitized.text, sizeof sanitized.text, "%s", text == NULL ? "" : text);
+    text_sanitize(sanitized.text, false);
+    return sanitized;
 }

@@ -7,18 +7,18 @@
 bool text_is_utf8(const char *text);
 
 /* Replaces with '?' each byte that is not part of a valid character. */
-void text_mend_utf8(char *text);
+void text_repair_utf8(char *text);
 
 /* The same, and also for each character that would steer a terminal or reorder what it shows. A
  * tab becomes a space, as does a newline unless `lines` are wanted. */
-void text_tame(char *text, bool lines);
+void text_sanitize(char *text, bool lines);
 
-struct tamed {
+struct sanitized {
     char text[4200];
 };
 
 /* A copy as one line, cut short if need be. Accepts NULL. */
-struct tamed text_tamed(const char *text);
+struct sanitized text_sanitized(const char *text);
 
 static inline bool text_is_set(const char *text)
 {

@@ -7,7 +7,7 @@
 
 void admission_adopt(struct coord *coord, const struct spec *spec)
 {
-    struct arena *arena = must(arena_new());
+    struct arena *arena = or_abort(arena_new());
     coord->record.spec = *spec;
     if (!schema_own(&spec_schema, &coord->record.spec, arena))
         out_of_memory();
@@ -29,7 +29,7 @@ bool admission_can_resume(const struct coord *coord, const struct spec *job,
     if (!spec_matches(job, spec, error))
         return FAIL(error,
                     "%s; resume with the job's own settings, or start anew with another --dir%s",
-                    error->text, coord->record.volume == NULL ? "" : " and " VOLUME_NAME);
+                    error->text, coord->record.shared_dir == NULL ? "" : " and " SHARED_DIR_NAME);
     return spec->total_steps >= step ||
            FAIL(error,
                 "it has %" PRIu64 " steps, but the job has done %" PRIu64
@@ -40,7 +40,7 @@ bool admission_can_resume(const struct coord *coord, const struct spec *job,
 static bool fits(const struct coord *coord, const struct spec *spec, struct error *error)
 {
     const struct spec *job = &coord->record.spec;
-    const struct checkpoint *newest = publish_newest(coord);
+    const struct checkpoint *newest = checkpoints_newest(coord);
     if (!spec_check(spec, error))
         return false;
     if (spec->async != coord_is_async(coord))
@@ -64,8 +64,8 @@ void admission_on_spec(struct coord *coord, const struct message *message)
 {
     struct error error;
     uint64_t digest = codec_digest(&spec_schema, &message->spec);
-    if (digest == coord->spec_digest || !members_have_all_reported(coord) ||
-        members_find(coord, message->envelope.sender) == NULL)
+    if (digest == coord->spec_digest || !membership_has_heard_all(coord) ||
+        find_node(coord, message->envelope.sender) == NULL)
         return;
     if (!fits(coord, &message->spec, &error)) {
         coord_send(coord, TO_NODE, message->envelope.sender,
@@ -83,7 +83,7 @@ void admission_on_spec(struct coord *coord, const struct message *message)
 
 bool admission_may_start(struct coord *coord, struct error *why_not)
 {
-    uint32_t up = members_up(coord);
+    uint32_t up = count_nodes_up(coord);
     uint32_t wanted = (uint32_t)max_u64(coord->options.min_nodes, 1);
     const struct node *late = NULL;
     uint32_t late_index = 0;
@@ -91,18 +91,18 @@ bool admission_may_start(struct coord *coord, struct error *why_not)
     if (up < wanted)
         return FAIL(why_not, "waiting for %u more node%s to join", wanted - up,
                     plural(wanted - up));
-    if (!census_is_complete(coord, publish_newest(coord) != NULL, why_not) ||
-        !volume_is_checked(coord, why_not))
+    if (!copy_index_is_complete(coord, checkpoints_newest(coord) != NULL, why_not) ||
+        !shared_dir_is_checked(coord, why_not))
         return false;
     EACH (node, coord, nodes) {
         if (!node_is_up(node))
             continue;
 
-        EACH (worker, node->report, workers) {
+        EACH (worker, node->heartbeat, workers) {
             any |= worker->admitted;
             if (late == NULL && !worker->admitted && !worker->gone) {
                 late = node;
-                late_index = (uint32_t)(worker - node->report->workers);
+                late_index = (uint32_t)(worker - node->heartbeat->workers);
             }
         }
     }
@@ -130,7 +130,7 @@ static void take_up_resume_from(struct coord *coord)
         return;
     EACH (checkpoint, &coord->record, checkpoints) {
         found |= checkpoint->id.state.step == step;
-        if (census_has_whole(coord, checkpoint))
+        if (copy_index_has_whole(coord, checkpoint))
             error_set(&choices, "%s%s%" PRIu64, choices.text, choices.text[0] == '\0' ? "" : ", ",
                       checkpoint->id.state.step);
     }
@@ -148,7 +148,7 @@ static bool has_outlived_its_dead(const struct coord *coord)
 {
     bool any_survivor = false;
     EACH (node, coord, nodes) {
-        EACH (worker, node->report, workers) {
+        EACH (worker, node->heartbeat, workers) {
             if (worker->state == WORKER_DEAD && worker->failed_in > coord->head)
                 return false;
             any_survivor |= worker->state == WORKER_LEFT && worker->step == coord->head;
@@ -164,17 +164,17 @@ static void end_if_deserted(struct coord *coord)
     EACH (node, coord, nodes) {
         bool may_return =
             node->state == NODE_DOWN && coord->now_ms < node->heard_at_ms + LONG_DEADLINE_MS;
-        if (rounds_are_fixed(coord) && !node->ranked)
+        if (ranks_are_fixed(coord) && !node->ranked)
             continue;
         /* A coordinator that has restarted has yet to hear of this node's workers. In async mode
          * any of them could save the servers' state. */
-        if (may_return && (node->holder || coord_is_async(coord)) && node->message == NULL)
+        if (may_return && (node->had_slots || coord_is_async(coord)) && node->message == NULL)
             return;
         /* The last worker's save may be on this node's disk, or be made again there. */
-        if (may_return && node->report->workers_count > 0 &&
-            coord->furthest_applied > publish_saved_step(coord))
+        if (may_return && node->heartbeat->workers_count > 0 &&
+            coord->furthest_applied > checkpoints_saved_step(coord))
             return;
-        EACH (worker, node->report, workers) {
+        EACH (worker, node->heartbeat, workers) {
             if (!worker->gone && (node_is_member(node) || may_return))
                 return;
             any |= node->state == NODE_UP;
@@ -185,10 +185,10 @@ static void end_if_deserted(struct coord *coord)
     if (coord->saver_node != 0)
         return;
     any_dead = any_dead && !has_outlived_its_dead(coord);
-    char *blamed = any_dead ? blame_describe(coord) : NULL;
+    char *blamed = any_dead ? poison_describe(coord) : NULL;
     if (any_dead)
         coord_conclude(coord, JOB_FAILED, false, blamed != NULL ? blamed : coord->first_error);
-    else if (any && rounds_are_fixed(coord))
+    else if (any && ranks_are_fixed(coord))
         coord_conclude(coord, JOB_FINISHED, false, "every worker has exited with status 0");
     else if (any)
         coord_conclude(coord, JOB_STOPPED, false, "every worker has exited");
@@ -199,20 +199,20 @@ void admission_advance(struct coord *coord)
 {
     struct error why_not;
     coord->saver_node = 0;
-    if (job_has_ended(coord->outcome) || !members_have_all_reported(coord))
+    if (job_has_ended(coord->outcome) || !membership_has_heard_all(coord))
         return;
-    if (!coord->started && admission_may_start(coord, &why_not) && adoption_settle(coord)) {
+    if (!coord->started && admission_may_start(coord, &why_not) && import_settle(coord)) {
         take_up_resume_from(coord);
         if (!job_has_ended(coord->outcome))
-            publish_begin_series(coord);
+            begin_run(coord);
         coord->started = true;
         coord->started_at_ms = coord->now_ms;
         coord->must_change = true;
     }
     /* Workers that have gone may have left all their shares behind. */
-    if (!copies_may_turn_up(coord) &&
-        (coord->started || rounds_are_fixed(coord) ||
-         members_up(coord) >= coord->options.min_nodes) &&
-        coord->outlook.saving == NEVER && coord->outlook.due_ms != 0 && !rounds_are_changing(coord))
+    if (!replication_may_find_more(coord) &&
+        (coord->started || ranks_are_fixed(coord) ||
+         count_nodes_up(coord) >= coord->options.min_nodes) &&
+        coord->replication.saving == NEVER && coord->replication.due_ms != 0 && !generation_is_changing(coord))
         end_if_deserted(coord);
 }

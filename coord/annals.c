@@ -8,7 +8,7 @@
 #include "coord/tables.h"
 
 #define MAX_EVENTS "100000"
-#define MAX_SHIFTS "20000"
+#define MAX_STATE_CHANGES "20000"
 
 #define EVENT_COLUMNS                                                                              \
     "id, time, kind, step, node, worker, text, loss, lr, cause, action, lost_seconds, lost_steps"
@@ -24,7 +24,7 @@ static const char notable_events[] =
 static const char *column_text(sqlite3_stmt *row, int column, struct arena *arena)
 {
     const char *text = (const char *)sqlite3_column_text(row, column);
-    return must(arena_text(arena, text, text == NULL ? 0 : strlen(text)));
+    return or_abort(arena_text(arena, text, text == NULL ? 0 : strlen(text)));
 }
 
 static uint64_t column_count(sqlite3_stmt *row, int column)
@@ -75,7 +75,7 @@ bool database_read_events(struct database *database, uint64_t after, struct even
     if (statement == NULL)
         return false;
     sqlite3_bind_int64(statement, 1, (int64_t)after);
-    *events = (struct events){must(arena_alloc(arena, EVENTS_PER_PAGE, sizeof(struct event))), 0};
+    *events = (struct events){or_abort(arena_alloc(arena, EVENTS_PER_PAGE, sizeof(struct event))), 0};
     int status = SQLITE_DONE;
     while (events->events_count < EVENTS_PER_PAGE &&
            (status = sqlite3_step(statement)) == SQLITE_ROW)
@@ -99,10 +99,10 @@ static void take_event(sqlite3_stmt *row, struct history *history, struct arena 
     *APPEND(history, events) = read_event(row, arena);
 }
 
-static void take_shift(sqlite3_stmt *row, struct history *history, struct arena *arena)
+static void take_state_change(sqlite3_stmt *row, struct history *history, struct arena *arena)
 {
-    *APPEND(history, shifts) =
-        (struct shift){sqlite3_column_double(row, 0), column_text(row, 1, arena),
+    *APPEND(history, state_changes) =
+        (struct state_change){sqlite3_column_double(row, 0), column_text(row, 1, arena),
                        column_choice(row, 2, worker_state_names, WORKER_STARTING)};
 }
 
@@ -110,11 +110,11 @@ static void take_point(sqlite3_stmt *row, struct history *history, struct arena 
 {
     const char *name = (const char *)sqlite3_column_text(row, 1);
     bool logged = sqlite3_column_int(row, 0) != 0;
-    struct curve *curve =
-        history->curves_count == 0 ? NULL : &history->curves[history->curves_count - 1];
-    if (curve == NULL || curve->logged != logged || name == NULL || strcmp(curve->name, name) != 0)
-        *(curve = APPEND(history, curves)) = (struct curve){column_text(row, 1, arena), logged};
-    *APPEND(curve, points) =
+    struct time_series *time_series =
+        history->series_list_count == 0 ? NULL : &history->series_list[history->series_list_count - 1];
+    if (time_series == NULL || time_series->logged != logged || name == NULL || strcmp(time_series->name, name) != 0)
+        *(time_series = APPEND(history, series_list)) = (struct time_series){column_text(row, 1, arena), logged};
+    *APPEND(time_series, points) =
         (struct point){column_count(row, 2), column_measure(row, 3), column_count(row, 4)};
 }
 
@@ -139,17 +139,17 @@ bool database_read_history(struct database *database, enum history_part part,
         sql_catch_up(database, error) &&
         read_rows(database, "SELECT logged, name, step, value, count FROM points ORDER BY 1, 2, 3",
                   take_point, &read, arena, error) &&
-        (part == ONLY_CURVES ||
-         (read_rows(database, "SELECT time, worker, state FROM shifts ORDER BY id", take_shift,
+        (part == ONLY_SERIES ||
+         (read_rows(database, "SELECT time, worker, state FROM shifts ORDER BY id", take_state_change,
                     &read, arena, error) &&
           read_rows(database, notable_events, take_event, &read, arena, error)));
     *history = read;
     if (!schema_own(&history_schema, history, arena))
         out_of_memory();
-    EACH (curve, &read, curves)
-        free(curve->points);
-    free(read.curves);
-    free(read.shifts);
+    EACH (time_series, &read, series_list)
+        free(time_series->points);
+    free(read.series_list);
+    free(read.state_changes);
     free(read.events);
     return ok;
 }
@@ -159,8 +159,8 @@ static void bind_text(sqlite3_stmt *statement, int column, const char *text, boo
 {
     if (!text_is_set(text) && !needed)
         return;
-    char *copy = must_format("%s", text);
-    text_mend_utf8(copy);
+    char *copy = xformat("%s", text);
+    text_repair_utf8(copy);
     sqlite3_bind_text(statement, column, copy, -1, free);
 }
 
@@ -189,45 +189,45 @@ static bool write_event(const struct database *database, const struct event *eve
     return sql_finish(database, statement, error);
 }
 
-static bool write_shift(const struct database *database, const struct shift *shift,
+static bool write_state_change(const struct database *database, const struct state_change *state_change,
                         struct error *error)
 {
     sqlite3_stmt *statement =
         sql_prepare(database, "INSERT INTO shifts VALUES (NULL, ?, ?, ?)", error);
     if (statement == NULL)
         return false;
-    sqlite3_bind_double(statement, 1, shift->time);
-    bind_text(statement, 2, shift->worker, false);
-    bind_text(statement, 3, worker_state_names[shift->state], true);
+    sqlite3_bind_double(statement, 1, state_change->time);
+    bind_text(statement, 2, state_change->worker, false);
+    bind_text(statement, 3, worker_state_names[state_change->state], true);
     return sql_finish(database, statement, error);
 }
 
-static sqlite3_stmt *prepare_for(const struct database *database, const struct curve *curve,
+static sqlite3_stmt *prepare_for(const struct database *database, const struct time_series *time_series,
                                  const char *sql, struct error *error)
 {
     sqlite3_stmt *statement = sql_prepare(database, sql, error);
     if (statement != NULL) {
-        sqlite3_bind_int(statement, 1, curve->logged);
-        bind_text(statement, 2, curve->name, true);
-        sqlite3_bind_int64(statement, 3, (int64_t)curve->from);
+        sqlite3_bind_int(statement, 1, time_series->logged);
+        bind_text(statement, 2, time_series->name, true);
+        sqlite3_bind_int64(statement, 3, (int64_t)time_series->from);
     }
     return statement;
 }
 
-static bool write_curve(const struct database *database, const struct curve *curve,
+static bool write_time_series(const struct database *database, const struct time_series *time_series,
                         struct error *error)
 {
     sqlite3_stmt *statement = prepare_for(
-        database, curve, "DELETE FROM points WHERE logged = ? AND name = ? AND step >= ?", error);
+        database, time_series, "DELETE FROM points WHERE logged = ? AND name = ? AND step >= ?", error);
     if (statement == NULL || !sql_finish(database, statement, error) ||
-        (statement = prepare_for(database, curve, "REPLACE INTO points VALUES (?, ?, ?, ?, ?)",
+        (statement = prepare_for(database, time_series, "REPLACE INTO points VALUES (?, ?, ?, ?, ?)",
                                  error)) == NULL)
         return false;
     bool ok = true;
-    for (uint32_t i = 0; ok && i < curve->points_count; i++) {
-        sqlite3_bind_int64(statement, 3, (int64_t)curve->points[i].step);
-        sqlite3_bind_double(statement, 4, curve->points[i].value);
-        sqlite3_bind_int64(statement, 5, (int64_t)curve->points[i].count);
+    for (uint32_t i = 0; ok && i < time_series->points_count; i++) {
+        sqlite3_bind_int64(statement, 3, (int64_t)time_series->points[i].step);
+        sqlite3_bind_double(statement, 4, time_series->points[i].value);
+        sqlite3_bind_int64(statement, 5, (int64_t)time_series->points[i].count);
         ok = sqlite3_step(statement) == SQLITE_DONE || sql_failed(database, error);
         sqlite3_reset(statement);
     }
@@ -235,19 +235,19 @@ static bool write_curve(const struct database *database, const struct curve *cur
     return ok;
 }
 
-bool annals_write(const struct database *database, const struct message *message,
+bool history_tables_write(const struct database *database, const struct message *message,
                   struct error *error)
 {
-    if (message->type == MSG_CURVE)
-        return write_curve(database, &message->curve, error);
-    return message->type == MSG_SHIFT ? write_shift(database, &message->shift, error)
+    if (message->type == MSG_TIME_SERIES)
+        return write_time_series(database, &message->time_series, error);
+    return message->type == MSG_STATE_CHANGE ? write_state_change(database, &message->state_change, error)
                                       : write_event(database, &message->event, error);
 }
 
-bool annals_trim(const struct database *database, struct error *error)
+bool history_tables_trim(const struct database *database, struct error *error)
 {
     return sql_execute(database,
                        "DELETE FROM events WHERE id <= (SELECT max(id) FROM events) - " MAX_EVENTS
-                       ";DELETE FROM shifts WHERE id <= (SELECT max(id) FROM shifts) - " MAX_SHIFTS,
+                       ";DELETE FROM shifts WHERE id <= (SELECT max(id) FROM shifts) - " MAX_STATE_CHANGES,
                        error);
 }

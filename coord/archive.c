@@ -1,27 +1,27 @@
 /* The whole copy of each checkpoint that is kept on the coordinator's machine.
  *
  * It is held by a broker of its own, the archive, which has no workers and is in no plan. To the
- * census and the copies it is a node like any other, and to all else it does not exist. */
+ * copy index and the copies it is a node like any other, and to all else it does not exist. */
 #include "coord/core.h"
 
 /* Its process is started again at once, so an absence is short unless something is wrong. */
 enum { ABSENCE_MS = 10000 };
 
-static const struct report no_report;
+static const struct heartbeat no_heartbeat;
 
 void archive_begin(struct coord *coord)
 {
-    coord->archive = (struct node){ARCHIVE_NAME, .state = NODE_DOWN, .report = &no_report,
+    coord->archive = (struct node){ARCHIVE_NAME, .state = NODE_DOWN, .heartbeat = &no_heartbeat,
                                    .heard_at_ms = coord->now_ms};
 }
 
-void archive_on_report(struct coord *coord, struct message *message)
+void archive_on_heartbeat(struct coord *coord, struct message *message)
 {
     struct node *archive = &coord->archive;
-    const struct report *report = &message->report;
+    const struct heartbeat *heartbeat = &message->heartbeat;
     uint64_t incarnation = message->envelope.sender;
-    if (!coord->options.archive || report->depots_count != 1 || report->exiting ||
-        (incarnation == archive->incarnation && report->number <= archive->report->number) ||
+    if (!coord->options.archive || heartbeat->storages_count != 1 || heartbeat->exiting ||
+        (incarnation == archive->incarnation && heartbeat->number <= archive->heartbeat->number) ||
         (same_folder(incarnation, archive->incarnation) && incarnation < archive->incarnation))
         return;
     message_unref(archive->message);
@@ -30,11 +30,11 @@ void archive_on_report(struct coord *coord, struct message *message)
     archive->incarnation = incarnation;
     archive->state = NODE_UP;
     archive->message = message_ref(message);
-    archive->report = report;
+    archive->heartbeat = heartbeat;
     archive->heard_at_ms = coord->now_ms;
-    members_take_notes(coord, archive);
-    census_on_report(coord, archive);
-    members_guide(coord, archive);
+    membership_take_events(coord, archive);
+    copy_index_on_heartbeat(coord, archive);
+    send_heartbeat_reply(coord, archive);
 }
 
 void archive_advance(struct coord *coord)
@@ -43,7 +43,7 @@ void archive_advance(struct coord *coord)
     if (!node_is_member(archive) || !coord_is_due(coord, archive->heard_at_ms + SILENCE_MS))
         return;
     archive->state = NODE_DOWN;
-    archive->stock = coord->outlook.due_ms = 0;
+    archive->stock = coord->replication.due_ms = 0;
 }
 
 bool archive_is_expected(const struct coord *coord)

@@ -26,21 +26,21 @@ static uint64_t slots_within(uint64_t time, uint16_t slowness)
     return max_u64(1, time / slowness);
 }
 
-void balance_deal(struct hand *hands, uint32_t count, uint32_t slots)
+void balance_assign(struct allotment *allotments, uint32_t count, uint32_t slots)
 {
     /* The longest time in which they cannot do all the slots. */
     uint64_t time = 0;
     for (uint64_t bit = (uint64_t)1 << 32; bit > 0; bit /= 2) {
         uint64_t done = 0;
         for (uint32_t i = 0; i < count; i++)
-            done += slots_within(time + bit, hands[i].slowness);
+            done += slots_within(time + bit, allotments[i].slowness);
         time += done < slots ? bit : 0;
     }
     for (uint32_t i = 0; i < count; i++)
-        slots -= hands[i].slots = (uint32_t)slots_within(time, hands[i].slowness);
+        slots -= allotments[i].slots = (uint32_t)slots_within(time, allotments[i].slowness);
     for (uint32_t i = 0; i < count && slots > 0; i++) {
-        bool fits = slots_within(time + 1, hands[i].slowness) > hands[i].slots;
-        hands[i].slots += fits;
+        bool fits = slots_within(time + 1, allotments[i].slowness) > allotments[i].slots;
+        allotments[i].slots += fits;
         slots -= fits;
     }
 }
@@ -51,9 +51,9 @@ struct holder {
     uint64_t slot_us;
 };
 
-struct survey {
+struct catalog_client {
     struct holder *holders;
-    struct hand *hands; /* What the measured times would deal to each. */
+    struct allotment *allotments; /* What the measured times would deal to each. */
     uint32_t holders_count;
     uint64_t step_us, middle_us;
 };
@@ -72,55 +72,55 @@ static uint16_t slowness_of(uint64_t slot_us, uint64_t middle_us)
 }
 
 /* False unless every holder has been measured under this plan. */
-static bool measure(struct coord *coord, struct survey *survey)
+static bool measure(struct coord *coord, struct catalog_client *catalog_client)
 {
     const struct plan *plan = &coord->current.plan;
     EACH (node, coord, nodes) {
-        const struct report *report = node->report;
-        for (uint32_t i = 0; node_is_connected(node) && i < report->workers_count; i++) {
+        const struct heartbeat *heartbeat = node->heartbeat;
+        for (uint32_t i = 0; node_is_connected(node) && i < heartbeat->workers_count; i++) {
             const struct plan_worker *planned = change_planned(coord, node, i);
-            uint64_t slot_us = min_u64(report->workers[i].attendance.slot_us, UINT32_MAX);
-            if (planned == NULL || cover_length(planned->slots) == 0)
+            uint64_t slot_us = min_u64(heartbeat->workers[i].liveness.slot_us, UINT32_MAX);
+            if (planned == NULL || range_length(planned->slots) == 0)
                 continue;
-            if (report->plan != plan->number || report->traffic.step_us == 0 || slot_us == 0)
+            if (heartbeat->plan != plan->number || heartbeat->traffic.step_us == 0 || slot_us == 0)
                 return false;
-            survey->step_us = max_u64(survey->step_us, report->traffic.step_us);
-            *APPEND(survey, holders) =
-                (struct holder){node, i, cover_length(planned->slots), slot_us};
+            catalog_client->step_us = max_u64(catalog_client->step_us, heartbeat->traffic.step_us);
+            *APPEND(catalog_client, holders) =
+                (struct holder){node, i, range_length(planned->slots), slot_us};
         }
     }
-    uint32_t count = survey->holders_count;
+    uint32_t count = catalog_client->holders_count;
     if (count < 2 || count != plan_holders(plan))
         return false;
-    uint64_t *times = must_alloc(count, sizeof *times);
+    uint64_t *times = xcalloc(count, sizeof *times);
     for (uint32_t i = 0; i < count; i++)
-        times[i] = survey->holders[i].slot_us;
+        times[i] = catalog_client->holders[i].slot_us;
     qsort(times, count, sizeof *times, by_value);
-    survey->middle_us = times[(count - 1) / 2];
+    catalog_client->middle_us = times[(count - 1) / 2];
     free(times);
-    survey->hands = must_alloc(count, sizeof *survey->hands);
+    catalog_client->allotments = xcalloc(count, sizeof *catalog_client->allotments);
     for (uint32_t i = 0; i < count; i++)
-        survey->hands[i].slowness = slowness_of(survey->holders[i].slot_us, survey->middle_us);
-    balance_deal(survey->hands, count, plan->slots);
+        catalog_client->allotments[i].slowness = slowness_of(catalog_client->holders[i].slot_us, catalog_client->middle_us);
+    balance_assign(catalog_client->allotments, count, plan->slots);
     return true;
 }
 
 /* Who sets the pace now, if another deal would save enough. Otherwise NULL. */
-static const struct holder *find_overloaded(const struct survey *survey)
+static const struct holder *find_overloaded(const struct catalog_client *catalog_client)
 {
     const struct holder *last = NULL;
     uint64_t now = 0;
     uint64_t then = 0;
-    EACH (holder, survey, holders) {
-        const struct hand *hand = &survey->hands[holder - survey->holders];
-        then = max_u64(then, (uint64_t)hand->slots * hand->slowness);
-        if ((uint64_t)holder->slots * hand->slowness <= now)
+    EACH (holder, catalog_client, holders) {
+        const struct allotment *allotment = &catalog_client->allotments[holder - catalog_client->holders];
+        then = max_u64(then, (uint64_t)allotment->slots * allotment->slowness);
+        if ((uint64_t)holder->slots * allotment->slowness <= now)
             continue;
-        now = (uint64_t)holder->slots * hand->slowness;
+        now = (uint64_t)holder->slots * allotment->slowness;
         last = holder;
     }
-    double gain_us = ((double)now - (double)then) / USUAL_SLOWNESS * (double)survey->middle_us;
-    return 100 * gain_us >= LEAST_GAIN * (double)survey->step_us ? last : NULL;
+    double gain_us = ((double)now - (double)then) / USUAL_SLOWNESS * (double)catalog_client->middle_us;
+    return 100 * gain_us >= LEAST_GAIN * (double)catalog_client->step_us ? last : NULL;
 }
 
 static uint64_t hold_ms(const struct balance *balance)
@@ -137,26 +137,26 @@ static void order_change(struct coord *coord, uint64_t step_to_beat_us)
                                       .step_to_beat_us = step_to_beat_us};
 }
 
-static void adopt(struct coord *coord, const struct survey *survey, const struct holder *last)
+static void adopt(struct coord *coord, const struct catalog_client *catalog_client, const struct holder *last)
 {
-    const struct hand *hand = &survey->hands[last - survey->holders];
+    const struct allotment *allotment = &catalog_client->allotments[last - catalog_client->holders];
     struct error name;
     struct error reason = {"is no faster than the others"};
     EACH (node, coord, nodes)
         memcpy(node->slowness_before, node->slowness, sizeof node->slowness);
     uint16_t least = UINT16_MAX;
-    EACH (holder, survey, holders) {
-        holder->node->slowness[holder->index] = survey->hands[holder - survey->holders].slowness;
+    EACH (holder, catalog_client, holders) {
+        holder->node->slowness[holder->index] = catalog_client->allotments[holder - catalog_client->holders].slowness;
         least = (uint16_t)min_u64(least, holder->node->slowness[holder->index]);
     }
     error_set(&name, "%s.%u", last->node->name, last->index);
-    if (hand->slowness > least)
+    if (allotment->slowness > least)
         error_set(&reason, "takes %.1f times as long for a slot as the fastest",
-                  (double)hand->slowness / least);
+                  (double)allotment->slowness / least);
     coord_event(coord, EVENT_SLOTS_BALANCED, last->node->name, name.text,
                 "%s %s, so its %u slots become %u", name.text, reason.text, last->slots,
-                hand->slots);
-    order_change(coord, survey->step_us);
+                allotment->slots);
+    order_change(coord, catalog_client->step_us);
 }
 
 static void take_back(struct coord *coord)
@@ -168,14 +168,14 @@ static void take_back(struct coord *coord)
     order_change(coord, 0);
 }
 
-static void judge(struct coord *coord, const struct survey *survey)
+static void judge(struct coord *coord, const struct catalog_client *catalog_client)
 {
     struct balance *balance = &coord->balance;
     uint64_t calm_ms = coord->now_ms - balance->changed_at_ms;
-    if (balance->step_to_beat_us != 0 && balance->trial_holders == survey->holders_count) {
+    if (balance->step_to_beat_us != 0 && balance->trial_holders == catalog_client->holders_count) {
         if (calm_ms < FIRST_HOLD_MS)
             return;
-        if (survey->step_us >= balance->step_to_beat_us) {
+        if (catalog_client->step_us >= balance->step_to_beat_us) {
             take_back(coord);
             return;
         }
@@ -183,13 +183,13 @@ static void judge(struct coord *coord, const struct survey *survey)
     }
     if (calm_ms > CALM_HOLDS * hold_ms(balance))
         balance->changes = 0;
-    const struct holder *last = find_overloaded(survey);
+    const struct holder *last = find_overloaded(catalog_client);
     if (last == NULL || balance->uneven_since_ms == 0) {
         balance->uneven_since_ms = last == NULL ? 0 : coord->now_ms;
         balance->uneven_since_step = coord->head;
     } else if (coord->now_ms >= balance->uneven_since_ms + hold_ms(balance) &&
                coord->head >= balance->uneven_since_step + HOLD_STEPS) {
-        adopt(coord, survey, last);
+        adopt(coord, catalog_client, last);
     }
 }
 
@@ -201,9 +201,9 @@ void balance_advance(struct coord *coord)
         job_has_ended(coord->outcome) || coord->record.spec.stream || coord_is_async(coord))
         return;
     coord->balance.look_at_ms = coord->now_ms + LOOK_MS;
-    struct survey survey = {0};
-    if (measure(coord, &survey))
-        judge(coord, &survey);
-    free(survey.holders);
-    free(survey.hands);
+    struct catalog_client catalog_client = {0};
+    if (measure(coord, &catalog_client))
+        judge(coord, &catalog_client);
+    free(catalog_client.holders);
+    free(catalog_client.allotments);
 }

@@ -39,10 +39,10 @@ struct verdict {
     double share; /* Of the time that it costs. */
 };
 
-double busy_share(struct spent spent)
+double busy_share(struct time_spent time_spent)
 {
-    double total = (double)spent.computing_us + (double)spent.waiting_us;
-    return total > 0 ? (double)spent.computing_us / total : NAN;
+    double total = (double)time_spent.computing_us + (double)time_spent.waiting_us;
+    return total > 0 ? (double)time_spent.computing_us / total : NAN;
 }
 
 static int by_effort(const void *a, const void *b)
@@ -53,21 +53,21 @@ static int by_effort(const void *a, const void *b)
 
 static bool is_current(const struct coord *coord, const struct node *node)
 {
-    return node_is_connected(node) && node->report->plan == coord->current.plan.number;
+    return node_is_connected(node) && node->heartbeat->plan == coord->current.plan.number;
 }
 
 static struct field_of_runners line_up(const struct coord *coord)
 {
     struct field_of_runners field = {0};
     EACH (node, coord, nodes) {
-        for (uint32_t i = 0; is_current(coord, node) && i < node->report->workers_count; i++) {
-            const struct worker_report *worker = &node->report->workers[i];
+        for (uint32_t i = 0; is_current(coord, node) && i < node->heartbeat->workers_count; i++) {
+            const struct worker_heartbeat *worker = &node->heartbeat->workers[i];
             const struct plan_worker *planned = change_planned(coord, node, i);
             double busy = busy_share(worker->workload.recent);
-            double effort = coord_is_async(coord) ? (double)worker->attendance.pace_ms : busy;
+            double effort = coord_is_async(coord) ? (double)worker->liveness.pace_ms : busy;
             if (worker->state == WORKER_TRAINING && !isnan(busy) && effort > 0)
                 *APPEND(&field, items) = (struct runner){
-                    node, i, planned == NULL ? 0 : cover_length(planned->slots), busy, effort};
+                    node, i, planned == NULL ? 0 : range_length(planned->slots), busy, effort};
         }
     }
     if (field.items_count > 1)
@@ -109,49 +109,49 @@ static struct verdict judge_workers(const struct coord *coord, const struct fiel
     return verdict;
 }
 
-struct survey {
+struct catalog_client {
     const struct node *worst, *peer; /* The ends of the slowest link. */
     uint64_t best_us;
     double summing;
     bool partial; /* Some node has yet to measure its links. */
 };
 
-static struct survey survey_links(const struct coord *coord)
+static struct catalog_client measure_links(const struct coord *coord)
 {
-    struct survey survey = {.best_us = NEVER};
+    struct catalog_client catalog_client = {.best_us = NEVER};
     EACH (node, coord, nodes) {
-        const struct traffic *traffic = &node->report->traffic;
-        survey.partial |= node_is_connected(node) && coord->current.plan.nodes_count > 1 &&
+        const struct traffic *traffic = &node->heartbeat->traffic;
+        catalog_client.partial |= node_is_connected(node) && coord->current.plan.nodes_count > 1 &&
                           (!is_current(coord, node) || traffic->links == 0);
         if (!is_current(coord, node))
             continue;
-        survey.summing = fmax(survey.summing, traffic->summing);
+        catalog_client.summing = fmax(catalog_client.summing, traffic->summing);
         if (traffic->links == 0)
             continue;
-        survey.best_us = min_u64(survey.best_us, traffic->fastest_us);
-        if (survey.worst == NULL || traffic->slowest_us > survey.worst->report->traffic.slowest_us)
-            survey.worst = node;
+        catalog_client.best_us = min_u64(catalog_client.best_us, traffic->fastest_us);
+        if (catalog_client.worst == NULL || traffic->slowest_us > catalog_client.worst->heartbeat->traffic.slowest_us)
+            catalog_client.worst = node;
     }
-    if (survey.worst != NULL)
-        survey.peer = members_find(coord, survey.worst->report->traffic.slowest_peer);
-    return survey;
+    if (catalog_client.worst != NULL)
+        catalog_client.peer = find_node(coord, catalog_client.worst->heartbeat->traffic.slowest_peer);
+    return catalog_client;
 }
 
-static bool has_only_slow_links(const struct node *node, const struct survey *survey)
+static bool has_only_slow_links(const struct node *node, const struct catalog_client *catalog_client)
 {
-    const struct traffic *traffic = &node->report->traffic;
+    const struct traffic *traffic = &node->heartbeat->traffic;
     return traffic->links > 1 &&
-           (double)traffic->fastest_us >= SLOW_LINK * (double)survey->best_us &&
+           (double)traffic->fastest_us >= SLOW_LINK * (double)catalog_client->best_us &&
            SLOW_LINK * (double)traffic->fastest_us >= (double)traffic->slowest_us;
 }
 
-static void name_link(struct verdict *verdict, const struct survey *survey)
+static void name_link(struct verdict *verdict, const struct catalog_client *catalog_client)
 {
-    const struct traffic *traffic = &survey->worst->report->traffic;
-    const struct node *first = survey->worst < survey->peer ? survey->worst : survey->peer;
-    const struct node *second = first == survey->worst ? survey->peer : survey->worst;
-    const struct node *alone = has_only_slow_links(first, survey)    ? first
-                               : has_only_slow_links(second, survey) ? second
+    const struct traffic *traffic = &catalog_client->worst->heartbeat->traffic;
+    const struct node *first = catalog_client->worst < catalog_client->peer ? catalog_client->worst : catalog_client->peer;
+    const struct node *second = first == catalog_client->worst ? catalog_client->peer : catalog_client->worst;
+    const struct node *alone = has_only_slow_links(first, catalog_client)    ? first
+                               : has_only_slow_links(second, catalog_client) ? second
                                                                      : NULL;
     struct error others = {""};
     verdict->kind = alone == NULL ? BOTTLENECK_LINK : BOTTLENECK_NODE;
@@ -162,7 +162,7 @@ static void name_link(struct verdict *verdict, const struct survey *survey)
     else
         error_set(&verdict->text, "the network of %s", alone->name);
     if (traffic->links > 1)
-        error_set(&others, ", against %.1f ms on the best link", (double)survey->best_us / 1000);
+        error_set(&others, ", against %.1f ms on the best link", (double)catalog_client->best_us / 1000);
     error_set(&verdict->text,
               "%s keeps workers waiting %.0f%% of the time: data takes %.0f ms there and back%s, "
               "at %.3g MB/s",
@@ -182,9 +182,9 @@ static bool can_explain(const struct traffic *traffic, double share)
 
 static struct verdict judge_network(const struct coord *coord, const struct field_of_runners *field)
 {
-    struct survey survey = survey_links(coord);
+    struct catalog_client catalog_client = measure_links(coord);
     struct verdict verdict = {0};
-    if (survey.partial)
+    if (catalog_client.partial)
         return verdict;
     double most = 0;
     double least = 1;
@@ -193,26 +193,26 @@ static struct verdict judge_network(const struct coord *coord, const struct fiel
         least = fmin(least, runner->busy);
     }
     double idle = field->items_count == 0 ? 0 : 1 - (coord_is_async(coord) ? least : most);
-    verdict.share = idle - survey.summing;
-    const struct traffic *worst = survey.peer == NULL ? NULL : &survey.worst->report->traffic;
+    verdict.share = idle - catalog_client.summing;
+    const struct traffic *worst = catalog_client.peer == NULL ? NULL : &catalog_client.worst->heartbeat->traffic;
     /* On one machine a link is only as slow as the processors are busy. */
     bool slow = worst != NULL && !coord->options.one_machine && can_explain(worst, verdict.share);
     if (slow &&
         (worst->links == 1 ? verdict.share >= GENERAL_SHARE
                            : verdict.share >= CULPRITS_SHARE &&
-                                 (double)worst->slowest_us >= SLOW_LINK * (double)survey.best_us)) {
-        name_link(&verdict, &survey);
+                                 (double)worst->slowest_us >= SLOW_LINK * (double)catalog_client.best_us)) {
+        name_link(&verdict, &catalog_client);
     } else if (slow && verdict.share >= GENERAL_SHARE) {
         verdict.kind = BOTTLENECK_NETWORK;
         error_set(&verdict.text,
                   "the network keeps workers waiting %.0f%% of the time, alike on all links; "
                   "larger batches make up for that",
                   100 * verdict.share);
-    } else if (idle >= GENERAL_SHARE && survey.summing >= idle / 2) {
+    } else if (idle >= GENERAL_SHARE && catalog_client.summing >= idle / 2) {
         verdict.kind = BOTTLENECK_SUM;
         error_set(&verdict.text,
                   "adding up gradients takes %.0f%% of the time; larger batches make up for that",
-                  100 * survey.summing);
+                  100 * catalog_client.summing);
     } else if (idle >= GENERAL_SHARE) {
         verdict.kind = BOTTLENECK_SPREAD;
         error_set(&verdict.text,
@@ -231,10 +231,10 @@ static struct verdict judge_absent(const struct coord *coord)
     struct verdict verdict = {0};
     uint64_t longest_ms = max_u64(patience_ms(coord), STALL_MS);
     EACH (node, coord, nodes) {
-        for (uint32_t i = 0; is_current(coord, node) && i < node->report->workers_count; i++) {
-            const struct worker_report *worker = &node->report->workers[i];
+        for (uint32_t i = 0; is_current(coord, node) && i < node->heartbeat->workers_count; i++) {
+            const struct worker_heartbeat *worker = &node->heartbeat->workers[i];
             const struct plan_worker *planned = change_planned(coord, node, i);
-            bool stuck = worker->attendance.quiet_ms > longest_ms;
+            bool stuck = worker->liveness.quiet_ms > longest_ms;
             bool spared = worker->state == WORKER_FOLLOWING ||
                           (worker->state == WORKER_TRAINING && coord_is_async(coord));
             if (!spared || !(stuck || (verdict.kind == BOTTLENECK_NONE && planned != NULL &&
@@ -246,7 +246,7 @@ static struct verdict judge_absent(const struct coord *coord)
                       verdict.name.text);
             if (!stuck)
                 continue;
-            longest_ms = worker->attendance.quiet_ms;
+            longest_ms = worker->liveness.quiet_ms;
             error_set(&verdict.text,
                       "%s has been stuck for %.0f s, and the others go on without it; see "
                       "`paceline stack %s`",
@@ -268,6 +268,6 @@ struct bottleneck bottleneck_find(const struct coord *coord, struct arena *arena
         verdict = absent;
     if (verdict.kind == BOTTLENECK_NONE || (named && network.share > verdict.share))
         verdict = network;
-    return (struct bottleneck){verdict.kind, overview_keep(arena, verdict.name.text), verdict.peer,
-                               overview_keep(arena, verdict.text.text)};
+    return (struct bottleneck){verdict.kind, arena_copy_text(arena, verdict.name.text), verdict.peer,
+                               arena_copy_text(arena, verdict.text.text)};
 }

@@ -7,84 +7,84 @@
 
 enum { STORE_MS = 1000 };
 
-static void take_curve(struct coord *coord, const struct curve *curve)
+static void take_time_series(struct coord *coord, const struct time_series *time_series)
 {
-    struct chronicle *chronicle = &coord->chronicle;
-    EACH (point, curve, points) {
-        if (curves_add(&chronicle->curves, curve->name, curve->logged, *point) || chronicle->warned)
+    struct history_recorder *history = &coord->history;
+    EACH (point, time_series, points) {
+        if (series_add(&history->series_list, time_series->name, time_series->logged, *point) || history->warned)
             continue;
-        chronicle->warned = true;
+        history->warned = true;
         coord_event(coord, EVENT_WARNING, NULL, NULL,
                     "the metric '%s' and others are not kept, since a job has at most %d; keep "
                     "steps and the like out of their names",
-                    curve->name, MAX_METRICS);
+                    time_series->name, MAX_METRICS);
     }
 }
 
-void chronicle_begin(struct coord *coord, const struct history *stored, bool new_run)
+void history_begin(struct coord *coord, const struct history *stored, bool new_run)
 {
-    coord->chronicle.curves = (struct curves){JOB_CURVE_POINTS, MAX_METRICS};
+    coord->history.series_list = (struct series_list){JOB_TIME_SERIES_POINTS, MAX_METRICS};
     if (stored != NULL)
-        EACH (curve, stored, curves)
-            take_curve(coord, curve);
+        EACH (time_series, stored, series_list)
+            take_time_series(coord, time_series);
     if (new_run)
-        coord_send(coord, TO_DATABASE, 0, (struct message){.type = MSG_SHIFT});
+        coord_send(coord, TO_DATABASE, 0, (struct message){.type = MSG_STATE_CHANGE});
 }
 
 /* Those of an older plan may be of steps that no longer stand. The node will drop these. */
-void chronicle_on_report(struct coord *coord, struct node *node)
+void history_on_heartbeat(struct coord *coord, struct node *node)
 {
-    const struct readings *readings = &node->report->readings;
-    if (readings->number <= node->readings_taken || node->report->plan < base_last_plan(coord))
+    const struct metric_batch *metric_batch = &node->heartbeat->metric_batch;
+    if (metric_batch->number <= node->metrics_acked || node->heartbeat->plan < last_plan_with_base(coord))
         return;
-    node->readings_taken = readings->number;
-    EACH (curve, readings, curves)
-        take_curve(coord, curve);
+    node->metrics_acked = metric_batch->number;
+    EACH (time_series, metric_batch, series_list)
+        take_time_series(coord, time_series);
 }
 
-void chronicle_on_plan(struct coord *coord, bool from_nothing)
+void history_on_plan(struct coord *coord, bool from_nothing)
 {
-    struct state_name base = coord->next.plan.base;
+    struct state_version base = coord->next.plan.base;
     if (base.plan != 0 && (from_nothing || base.step + 1 < coord->head))
-        curves_cut(&coord->chronicle.curves, base.step);
+        series_cut(&coord->history.series_list, base.step);
 }
 
-void chronicle_on_node(struct coord *coord, struct node *node)
+void history_on_node(struct coord *coord, struct node *node)
 {
-    for (uint32_t i = 0; i < node->report->workers_count; i++) {
-        enum worker_state state = overview_worker_state(node, i);
+    for (uint32_t i = 0; i < node->heartbeat->workers_count; i++) {
+        enum worker_state state = worker_state_of(node, i);
         if (node->shown[i] == state + 1)
             continue;
         node->shown[i] = (uint8_t)(state + 1);
         struct error name;
         error_set(&name, "%s.%u", node->name, i);
         coord_send(coord, TO_DATABASE, 0,
-                   (struct message){MSG_SHIFT, .shift = {.worker = name.text, .state = state}});
+                   (struct message){MSG_STATE_CHANGE, .state_change = {.worker = name.text, .state = state}});
     }
 }
 
-void chronicle_advance(struct coord *coord)
+void history_advance(struct coord *coord)
 {
-    struct chronicle *chronicle = &coord->chronicle;
+    struct history_recorder *history = &coord->history;
     if (coord->database_problem != NULL ||
-        (coord->now_ms < chronicle->store_at_ms && !job_has_ended(coord->outcome)))
+        (coord->now_ms < history->store_at_ms && !job_has_ended(coord->outcome)))
         return;
-    chronicle->store_at_ms = coord->now_ms + STORE_MS;
-    EACH (curve, &chronicle->curves, items)
-        if (curve->from != NEVER)
+    history->store_at_ms = coord->now_ms + STORE_MS;
+    EACH (time_series, &history->series_list, items)
+        if (time_series->from != NEVER)
             coord_send(coord, TO_DATABASE, 0,
-                       (struct message){MSG_CURVE, .curve = curve_take_changes(curve)});
+                       (struct message){MSG_TIME_SERIES, .time_series = time_series_take_changes(time_series)});
 }
 
-void chronicle_describe(const struct coord *coord, struct status *status, struct arena *arena)
+void history_describe(const struct coord *coord, struct status *status, struct arena *arena)
 {
-    const struct curves *curves = &coord->chronicle.curves;
-    status->metrics = must(arena_alloc(arena, curves->items_count, sizeof *status->metrics));
-    EACH (curve, curves, items) {
-        if (!curve->logged || curve->points_count == 0)
+    const struct series_list *series_list = &coord->history.series_list;
+    status->metrics = or_abort(arena_alloc(arena, series_list->items_count, sizeof *status->metrics));
+    EACH (time_series, series_list, items) {
+        if (!time_series->logged || time_series->points_count == 0)
             continue;
-        const struct point *last = &curve->points[curve->points_count - 1];
+        const struct point *last = &time_series->points[time_series->points_count - 1];
         status->metrics[status->metrics_count++] =
-            (struct metric){curve->name, last->step, last->value};
+            (struct metric){time_series->name, last->step, last->value};
     }
 }

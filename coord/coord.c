@@ -38,7 +38,7 @@ static void remember_former(struct coord *coord, const struct record *record)
 {
     if (record->checkpoints_count == 0)
         return;
-    coord->former = (struct former){must(arena_new()), *record};
+    coord->former = (struct former){or_abort(arena_new()), *record};
     if (!schema_own(&record_schema, &coord->former.record, coord->former.arena))
         out_of_memory();
 }
@@ -46,14 +46,14 @@ static void remember_former(struct coord *coord, const struct record *record)
 static void keep_former(struct coord *coord, struct record *record)
 {
     const struct record *former = &coord->former.record;
-    if (coord->trained || publish_saved_step(coord) != former->status.checkpoint.step) {
+    if (coord->trained || checkpoints_saved_step(coord) != former->status.checkpoint.step) {
         arena_free(coord->former.arena);
         coord->former = (struct former){0};
     }
     if (coord->former.arena == NULL)
         return;
     record->status = former->status;
-    record->volume = former->volume;
+    record->shared_dir = former->shared_dir;
     record->one_machine = former->one_machine;
     record->threads = former->threads;
     if (coord->outcome == JOB_FAILED) {
@@ -66,10 +66,10 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
 {
     const struct record *record = config->record;
     bool new_run = config->new_cluster || record->members_count == 0;
-    struct coord *coord = must_alloc(1, sizeof *coord);
+    struct coord *coord = xcalloc(1, sizeof *coord);
     coord->options = config->job;
     coord->schedule = (struct schedule){.owed = NEVER, .every = config->job.checkpoint_every};
-    coord->outlook = (struct outlook){.saving = NEVER, .stuck = NEVER};
+    coord->replication = (struct replication){.saving = NEVER, .stuck = NEVER};
     coord->pid = config->pid;
     coord->outbox = outbox;
     coord->now_ms = now_ms;
@@ -78,21 +78,21 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
     archive_begin(coord);
     coord->progress = (struct progress){.loss = NAN, .lr = NAN};
     coord->record = (struct record){
-        .epoch = record->epoch,
-        .series = record->series == 0 ? record->epoch : record->series,
-        .earlier = coord->earlier,
-        .volume = config->volume,
+        .job_id = record->job_id,
+        .run_id = record->run_id == 0 ? record->job_id : record->run_id,
+        .previous_runs = coord->previous_runs,
+        .shared_dir = config->shared_dir,
         .one_machine = config->job.one_machine,
         .plan = record->plan,
         .resumed_from = config->job.resume_from == record->resumed_from ? record->resumed_from : 0,
-        .spoilt_from = record->spoilt_from,
-        .spoilt = record->spoilt,
+        .corrupt_from = record->corrupt_from,
+        .corrupt = record->corrupt,
         .checked_at = record->checked_at,
         .rounds_alike = record->rounds_alike,
         .redo_from = new_run ? 0 : record->redo_from,
         .first_map = record->first_map,
-        .forgotten_map = record->forgotten_map};
-    coord->blame.guard_step = NEVER;
+        .last_evicted_map = record->last_evicted_map};
+    coord->poison.presave_step = NEVER;
     coord->recovery.known_plan = coord->recovery.recorded_plan = record->plan;
     remember_former(coord, record);
     coord->record.lineage.starts = coord->starts;
@@ -100,25 +100,25 @@ struct coord *coord_new(const struct coord_config *config, struct outbox *outbox
         if (coord->record.lineage.starts_count < LINEAGE_MAX)
             coord->starts[coord->record.lineage.starts_count++] = *start;
     EACH (checkpoint, record, checkpoints) {
-        publish_append(coord, checkpoint);
+        checkpoints_append(coord, checkpoint);
         coord->head = checkpoint->id.state.step;
     }
     coord->random = config->random;
-    EACH (series, record, earlier)
-        publish_remember_series(coord, *series);
-    if (text_is_set(record->volume) && config->volume == NULL)
+    EACH (run_id, record, previous_runs)
+        remember_run(coord, *run_id);
+    if (text_is_set(record->shared_dir) && config->shared_dir == NULL)
         coord_event(coord, EVENT_WARNING, NULL, NULL,
-                    "the last run had " VOLUME_NAME
+                    "the last run had " SHARED_DIR_NAME
                     " %s, and this one has none, so that copy falls behind",
-                    record->volume);
-    chronicle_begin(coord, config->history, new_run);
-    goodput_recall(coord);
+                    record->shared_dir);
+    history_begin(coord, config->history, new_run);
+    goodput_restore(coord);
     admission_adopt(coord, &record->spec);
     settle_threads(coord, record);
     /* A new run may be of another program, whose maps mean something else. */
-    maps_recall(coord, config->maps, new_run);
+    maps_restore(coord, config->maps, new_run);
     if (!config->new_cluster)
-        members_recall(coord, record);
+        membership_restore(coord, record);
     coord_revise(coord);
     return coord;
 }
@@ -127,18 +127,18 @@ void coord_free(struct coord *coord)
 {
     EACH_WITH_DISK (node, coord)
         message_unref(node->message);
-    publish_clear(coord);
-    free(coord->census.items);
-    free(coord->adoption.waiting_for);
+    checkpoints_clear(coord);
+    free(coord->copy_index.items);
+    free(coord->import.waiting_for);
     free(coord->database_problem);
-    blame_clear(&coord->blame);
+    poison_clear(&coord->poison);
     drift_clear(&coord->drift);
     arena_free(coord->former.arena);
     free(coord->failure_after_stop);
     maps_clear(&coord->maps);
-    rounds_clear(&coord->round);
+    generations_clear(&coord->generation);
     free(coord->nodes);
-    book_clear(&coord->ages);
+    commit_log_clear(&coord->staleness_log);
     arena_free(coord->spec_arena);
     arena_free(coord->current.arena);
     arena_free(coord->next.arena);
@@ -148,7 +148,7 @@ void coord_free(struct coord *coord)
     free(coord->reason);
     free(coord->first_error);
     free(coord->first_fault);
-    curves_clear(&coord->chronicle.curves);
+    series_clear(&coord->history.series_list);
     free(coord);
 }
 
@@ -161,7 +161,7 @@ bool coord_is_due(struct coord *coord, uint64_t at_ms)
 
 void coord_send(struct coord *coord, enum action_kind kind, uint64_t target, struct message message)
 {
-    message.envelope = (struct envelope){.epoch = coord->record.epoch, .plan = coord->freeze};
+    message.envelope = (struct envelope){.job_id = coord->record.job_id, .plan = coord->fence};
     outbox_send(coord->outbox, kind, target, &message);
 }
 
@@ -206,7 +206,7 @@ void coord_conclude(struct coord *coord, enum job_state outcome, bool with_state
     coord->outcome = outcome;
     coord->ends_with_state = with_state;
     if (text_is_set(reason))
-        coord->reason = must_format("%s", reason);
+        coord->reason = xformat("%s", reason);
 }
 
 /* One record is in flight at a time. Changes made meanwhile go into the next. */
@@ -214,28 +214,28 @@ static void store_if_changed(struct coord *coord)
 {
     if (coord->store_in_flight || coord->stored.revision == coord->record.revision)
         return;
-    struct arena *arena = must(arena_new());
+    struct arena *arena = or_abort(arena_new());
     struct record record = coord->record;
-    record.status = overview_status(coord, true, arena);
+    record.status = status_build(coord, true, arena);
     keep_former(coord, &record);
     /* A change that is under way may be waiting for a silent node. */
-    bool undecided = coord->phase == PHASE_DRAWING || coord->phase == PHASE_FREEZING;
+    bool undecided = coord->phase == PHASE_PREPARING || coord->phase == PHASE_FENCING;
     /* Without any member, the next coordinator would take this run for one that has ended. */
-    bool all_silent = members_up(coord) == 0 && !job_has_ended(coord->outcome);
+    bool all_silent = count_nodes_up(coord) == 0 && !job_has_ended(coord->outcome);
     /* In async mode, a silent node may have the last worker that could save the servers' state. */
     bool awaited = undecided || all_silent || coord_is_async(coord);
     EACH (node, coord, nodes)
-        if (node_is_up(node) || node->holder ||
+        if (node_is_up(node) || node->had_slots ||
             (awaited && node->state == NODE_DOWN &&
              coord->now_ms < node->heard_at_ms + LONG_DEADLINE_MS))
             *APPEND(&record, members) =
-                (struct member){node->name, node->incarnation, node->holder};
+                (struct member){node->name, node->incarnation, node->had_slots};
     coord_send(coord, TO_DATABASE, 0, (struct message){MSG_RECORD, .record = record});
     free(record.members);
     arena_free(arena);
 
     coord->storing =
-        (struct stored){record.revision, coord->spec_digest, {.series = record.series}};
+        (struct stored){record.revision, coord->spec_digest, {.run_id = record.run_id}};
     EACH (checkpoint, &record, checkpoints)
         *APPEND(&coord->storing.keep, saves) = checkpoint->id;
     coord->store_in_flight = true;
@@ -253,17 +253,17 @@ static void on_stored(struct coord *coord)
     maps_on_stored(coord);
     EACH_WITH_DISK (node, coord)
         if (news && node_is_up(node))
-            members_guide(coord, node);
+            send_heartbeat_reply(coord, node);
 }
 
 struct status coord_status(struct coord *coord, struct arena *arena)
 {
-    return overview_status(coord, false, arena);
+    return status_build(coord, false, arena);
 }
 
 static void send_status(struct coord *coord, uint64_t client)
 {
-    struct arena *arena = must(arena_new());
+    struct arena *arena = or_abort(arena_new());
     coord_send(coord, TO_CLIENT, client,
                (struct message){MSG_STATUS, .status = coord_status(coord, arena)});
     arena_free(arena);
@@ -308,7 +308,7 @@ static void on_ask_output(struct coord *coord, struct output request, uint64_t c
 static void on_ask_trace(struct coord *coord, struct trace request, uint64_t client)
 {
     request.client = client;
-    request.stints_count = 0;
+    request.intervals_count = 0;
     EACH (node, coord, nodes) {
         if (node_is_up(node) && strcmp(node->name, request.node) == 0) {
             coord_send(coord, TO_NODE, node->incarnation,
@@ -323,31 +323,31 @@ static void on_ask_trace(struct coord *coord, struct trace request, uint64_t cli
 static void greet(struct coord *coord, uint64_t client)
 {
     const struct job_options *options = &coord->options;
-    struct greeting greeting = {options->version, options->listens_on, options->plain_bulk};
+    struct cluster_info cluster_info = {options->version, options->listens_on, options->plain_bulk};
     EACH (node, coord, nodes) {
-        greeting.nodes_down += node->state == NODE_DOWN;
+        cluster_info.nodes_down += node->state == NODE_DOWN;
         if (node_is_up(node) && node->message != NULL)
-            *APPEND(&greeting, nodes) =
-                (struct acquaintance){node->name, node->report->address, node->report->token};
+            *APPEND(&cluster_info, nodes) =
+                (struct peer_info){node->name, node->heartbeat->address, node->heartbeat->token};
     }
-    coord_send(coord, TO_CLIENT, client, (struct message){MSG_GREETING, .greeting = greeting});
-    free(greeting.nodes);
+    coord_send(coord, TO_CLIENT, client, (struct message){MSG_CLUSTER_INFO, .cluster_info = cluster_info});
+    free(cluster_info.nodes);
 }
 
 static void on_message(struct coord *coord, struct message *message, uint64_t from)
 {
-    if (message->type == MSG_REPORT)
-        members_on_report(coord, message);
-    if (message->type == MSG_SPEC && message->envelope.epoch == coord->record.epoch)
+    if (message->type == MSG_HEARTBEAT)
+        membership_on_heartbeat(coord, message);
+    if (message->type == MSG_SPEC && message->envelope.job_id == coord->record.job_id)
         admission_on_spec(coord, message);
-    if (message->type == MSG_MAP_ASK && message->envelope.epoch == coord->record.epoch)
+    if (message->type == MSG_MAP_ASK && message->envelope.job_id == coord->record.job_id)
         maps_take_ask(coord, message);
     if (message->type == MSG_JOB)
         recovery_on_job(coord, message);
     if (message->type == MSG_DRAIN)
-        members_drain(coord, message->drain.text);
-    if (message->type == MSG_MANIFEST && message->envelope.epoch == coord->record.epoch)
-        adoption_on_manifest(coord, &message->manifest);
+        membership_drain(coord, message->drain.text);
+    if (message->type == MSG_MANIFEST && message->envelope.job_id == coord->record.job_id)
+        import_on_manifest(coord, &message->manifest);
     catalog_on_message(coord, message, from);
     if (message->type == MSG_ASK_SAVE)
         schedule_ask(coord, message->ask_save.step);
@@ -356,7 +356,7 @@ static void on_message(struct coord *coord, struct message *message, uint64_t fr
         send_status(coord, from);
     if (message->type == MSG_STOP)
         on_stop_client(coord, from);
-    if (message->type == MSG_ASK_GREETING)
+    if (message->type == MSG_ASK_CLUSTER_INFO)
         greet(coord, from);
     if (message->type == MSG_ASK_OUTPUT)
         on_ask_output(coord, message->ask_output, from);
@@ -374,21 +374,21 @@ static void dismiss_when_done(struct coord *coord)
     EACH (node, coord, nodes) {
         if (!node_is_member(node))
             continue;
-        if (node->report->plan != coord->current.plan.number)
+        if (node->heartbeat->plan != coord->current.plan.number)
             return;
-        EACH (worker, node->report, workers)
+        EACH (worker, node->heartbeat, workers)
             if (!worker->gone)
                 return;
     }
     if (!outcome_is_final(coord))
         return;
     /* Nodes that go now do not take their copies out of the record. */
-    coord->outlook.closed = true;
+    coord->replication.closed = true;
     coord->leases.pinned_until_ms = 0;
     EACH_WITH_DISK (node, coord) {
         if (node_is_member(node)) {
             node->dismissed = true;
-            members_guide(coord, node);
+            send_heartbeat_reply(coord, node);
         }
     }
 }
@@ -398,7 +398,7 @@ static void wind_down(struct coord *coord)
     while (coord->stop_clients_count > 0)
         send_status(coord, coord->stop_clients[--coord->stop_clients_count]);
     dismiss_when_done(coord);
-    if (members_up(coord) > 0)
+    if (count_nodes_up(coord) > 0)
         return;
     if (!coord->closing)
         coord_revise(coord);
@@ -409,14 +409,14 @@ static void wind_down(struct coord *coord)
     }
 }
 
-uint64_t coord_epoch(const struct coord *coord)
+uint64_t coord_job_id(const struct coord *coord)
 {
-    return coord->record.epoch;
+    return coord->record.job_id;
 }
 
 bool coord_has_dismissed_all(const struct coord *coord)
 {
-    return coord->outlook.closed;
+    return coord->replication.closed;
 }
 
 uint64_t coord_pause_ms(const struct coord *coord)
@@ -431,10 +431,10 @@ uint64_t coord_step(struct coord *coord, const struct coord_event *event)
     uint64_t last_step_ms = coord->now_ms;
     coord->now_ms = event->now_ms;
     coord->wake_at_ms = event->now_ms + HEARTBEAT_MS;
-    members_excuse_silence(coord, last_step_ms);
+    membership_discount_absence(coord, last_step_ms);
     uint64_t due_ms = coord->advanced_ms + coord_pause_ms(coord);
     bool early = event->kind == COORD_MESSAGE && coord->now_ms < due_ms;
-    coord->advice.fresh &= early;
+    coord->reply_cache.fresh &= early;
     if (event->kind == COORD_MESSAGE)
         on_message(coord, event->message, event->from);
     if (early)
@@ -448,28 +448,28 @@ uint64_t coord_step(struct coord *coord, const struct coord_event *event)
     if (event->kind == COORD_REFUSED)
         coord_event(coord, EVENT_NODE_REFUSED, NULL, NULL, "%s", event->text);
     if (event->kind == COORD_HANGUP)
-        members_on_hangup(coord, event->from);
+        membership_on_hangup(coord, event->from);
     if (event->kind == COORD_DATABASE_PROBLEM) {
         free(coord->database_problem);
-        coord->database_problem = event->text == NULL ? NULL : must_format("%s", event->text);
+        coord->database_problem = event->text == NULL ? NULL : xformat("%s", event->text);
     }
-    members_advance(coord);
+    membership_advance(coord);
     archive_advance(coord);
-    coord->advice.fresh = false;
+    coord->reply_cache.fresh = false;
     drift_advance(coord);
     ranks_advance(coord);
-    rounds_advance(coord);
-    volume_advance(coord);
-    copies_advance(coord);
-    blame_advance(coord);
+    generation_advance(coord);
+    shared_dir_advance(coord);
+    replication_advance(coord);
+    poison_advance(coord);
     admission_advance(coord);
-    routes_advance(coord);
+    connectivity_advance(coord);
     streams_advance(coord);
     shards_advance(coord);
     balance_advance(coord);
     change_advance(coord);
     faults_advance(coord);
-    chronicle_advance(coord);
+    history_advance(coord);
     if (job_has_ended(coord->current.plan.outcome) && coord->phase == PHASE_STEADY)
         wind_down(coord);
     store_if_changed(coord);

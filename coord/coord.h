@@ -9,7 +9,7 @@
 
 struct job_options {
     bool exact, async;
-    bool rounds;        /* Gradients travel as bfloat16. */
+    bool wire_bf16;        /* Gradients travel as bfloat16. */
     uint64_t staleness; /* NEVER to follow the number of workers. */
     uint32_t min_nodes;
     uint32_t max_restarts;
@@ -30,11 +30,11 @@ struct job_options {
 
 struct coord_config {
     struct job_options job;
-    const struct record *record; /* As last stored. Only its epoch is set for a new job. */
+    const struct record *record; /* As last stored. Only its job id is set for a new job. */
     const struct message *maps;  /* The stored ones, oldest first. */
     bool new_cluster;            /* The record's members are known to be dead. */
     uint32_t pid;
-    const char *volume; /* The absolute path of the --checkpoint-dir, or NULL. Borrowed. */
+    const char *shared_dir; /* The absolute path of the --checkpoint-dir, or NULL. Borrowed. */
     uint64_t random;
     const struct history *history; /* The stored curves, or NULL. */
 };
@@ -68,7 +68,7 @@ void coord_free(struct coord *coord);
 struct status coord_status(struct coord *coord, struct arena *arena);
 
 /* It changes if the coordinator takes up a job that its database did not know. */
-uint64_t coord_epoch(const struct coord *coord);
+uint64_t coord_job_id(const struct coord *coord);
 
 /* The job is over, and a node that came now would have nothing to do. */
 bool coord_has_dismissed_all(const struct coord *coord);

@@ -117,7 +117,7 @@ static const char *choose_vfs(const char *dir)
 
 static struct database *database_new(const char *dir)
 {
-    struct database *database = must_alloc(1, sizeof *database);
+    struct database *database = xcalloc(1, sizeof *database);
     /* Debian's SQLite takes a name that starts with "file:" for a URI. */
     database->path =
         path_format("%s%s/" DATABASE_FILE, strncmp(dir, "file:", 5) == 0 ? "./" : "", dir);
@@ -195,7 +195,7 @@ bool database_has_moved(struct database *database)
     return database->copy != NULL && database_copy_has_moved(database->copy);
 }
 
-static bool record_is_sound(const struct record *record, struct error *error)
+static bool record_is_valid(const struct record *record, struct error *error)
 {
     EACH (checkpoint, record, checkpoints)
         if (checkpoint->files_count == 0 || checkpoint->files_count > MAX_SHARES)
@@ -215,7 +215,7 @@ bool database_read_record(struct database *database, struct record *record, stru
         json_t *json = json_loads((const char *)sqlite3_column_text(statement, 0), 0, NULL);
         error_set(error, "it is not JSON");
         ok = (json != NULL && json_to_struct(&record_schema, json, record, arena, error) &&
-              record_is_sound(record, error)) ||
+              record_is_valid(record, error)) ||
              FAIL(error, "the record in %s is damaged: %s; " REMEDY, database->path.text,
                   error->text);
         json_decref(json);
@@ -285,7 +285,7 @@ static bool write_map(const struct database *database, const struct message *mes
 static bool must_last(const struct message *list)
 {
     for (; list != NULL; list = list->next)
-        if (list->type != MSG_CURVE && list->type != MSG_SHIFT)
+        if (list->type != MSG_TIME_SERIES && list->type != MSG_STATE_CHANGE)
             return true;
     return false;
 }
@@ -303,9 +303,9 @@ bool database_write(struct database *database, const struct message *list, struc
         else if (message->type == MSG_MAPPED)
             ok = ok && write_map(database, message, error);
         else
-            ok = ok && annals_write(database, message, error);
+            ok = ok && history_tables_write(database, message, error);
     }
-    ok = ok && annals_trim(database, error) && sql_execute(database, "COMMIT", error);
+    ok = ok && history_tables_trim(database, error) && sql_execute(database, "COMMIT", error);
     if (!ok)
         sqlite3_exec(database->handle, "ROLLBACK", NULL, NULL, NULL);
     return ok;

@@ -32,14 +32,14 @@ bool database_read_events(struct database *database, uint64_t after, struct even
                           struct arena *arena, struct error *error);
 
 /* Of the events, only the latest that are worth a look. All of it is in `arena`. */
-enum history_part { WHOLE_HISTORY, ONLY_CURVES };
+enum history_part { WHOLE_HISTORY, ONLY_SERIES };
 bool database_read_history(struct database *database, enum history_part part,
                            struct history *history, struct arena *arena, struct error *error);
 
 /* 0 if there is none. */
 uint64_t database_last_event(struct database *database);
 
-/* Stores a list of RECORD, MAPPED, EVENT, CURVE and SHIFT messages, all or none. */
+/* Stores a list of RECORD, MAPPED, EVENT, CURVE and STATE_CHANGE messages, all or none. */
 bool database_write(struct database *database, const struct message *list, struct error *error);
 
 #endif

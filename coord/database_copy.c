@@ -46,7 +46,7 @@ struct database_copy {
 
 struct database_copy *database_copy_new(const char *path)
 {
-    return must_copy(&(struct database_copy){path, -1, -1}, 1, sizeof(struct database_copy));
+    return xmemdup(&(struct database_copy){path, -1, -1}, 1, sizeof(struct database_copy));
 }
 
 static void close_files(struct database_copy *copy)
@@ -140,7 +140,7 @@ static size_t frame_offset(const struct database_copy *copy, size_t frame)
 
 static void resize(struct database_copy *copy, size_t size)
 {
-    copy->bytes = must(realloc(copy->bytes, size + 1));
+    copy->bytes = or_abort(realloc(copy->bytes, size + 1));
     if (size > copy->size)
         memset(copy->bytes + copy->size, 0, size - copy->size);
     copy->size = size;
@@ -178,7 +178,7 @@ static bool apply_log(struct database_copy *copy)
     bool ok = true;
     for (size_t count = 0; header->magic != 0 && copy->size > 0;) {
         struct frame_header frame;
-        pending = must_grow(pending, count, size);
+        pending = xgrow(pending, count, size);
         uint8_t *next = pending + count * size;
         if (!(ok = read_at(copy->log, next, size, frame_offset(copy, copy->frames + count++))))
             break;

@@ -7,7 +7,7 @@ enum { NO_PROGRESS_MS = 5000, MAX_SHOWN = 16 };
 
 static const struct download *state_download(const struct node *node)
 {
-    EACH (download, node->report, downloads)
+    EACH (download, node->heartbeat, downloads)
         if (node_is_member(node) && download->kind == DOWNLOAD_STATE)
             return download;
     return NULL;
@@ -18,8 +18,8 @@ static struct error name_joiner(const struct node *node)
 {
     struct error name;
     error_set(&name, "%s", node->name);
-    for (uint32_t i = node->report->workers_count; i > 0; i--)
-        if (node->report->workers[i - 1].admitted && node->report->workers[i - 1].holds.plan == 0)
+    for (uint32_t i = node->heartbeat->workers_count; i > 0; i--)
+        if (node->heartbeat->workers[i - 1].admitted && node->heartbeat->workers[i - 1].holds.plan == 0)
             error_set(&name, "%s.%u", node->name, i - 1);
     return name;
 }
@@ -39,8 +39,8 @@ bool downloads_explain_wait(const struct coord *coord, struct error *reason)
 {
     EACH (node, coord, nodes) {
         const struct download *download = state_download(node);
-        for (uint32_t i = 0; download != NULL && i < node->report->workers_count; i++) {
-            if (!change_has_slots(coord, node, i) || node->report->workers[i].holds.plan != 0)
+        for (uint32_t i = 0; download != NULL && i < node->heartbeat->workers_count; i++) {
+            if (!change_has_slots(coord, node, i) || node->heartbeat->workers[i].holds.plan != 0)
                 continue;
             error_set(reason, "step %" PRIu64 " is waiting for %s.%u to get the state%s",
                       coord->head, node->name, i, describe_progress(download).text);
@@ -63,10 +63,10 @@ void downloads_explain_stall(const struct coord *coord, struct error *reason)
 
 void downloads_describe(const struct coord *coord, struct status *status, struct arena *arena)
 {
-    status->transfers = must(arena_alloc(arena, MAX_SHOWN, sizeof *status->transfers));
+    status->transfers = or_abort(arena_alloc(arena, MAX_SHOWN, sizeof *status->transfers));
     EACH_WITH_DISK (node, coord) {
-        EACH (download, node->report, downloads) {
-            const struct node *source = members_find(coord, download->from);
+        EACH (download, node->heartbeat, downloads) {
+            const struct node *source = find_node(coord, download->from);
             if (node_is_member(node) && status->transfers_count < MAX_SHOWN)
                 status->transfers[status->transfers_count++] =
                     (struct transfer_status){download->kind,   source == NULL ? "" : source->name,

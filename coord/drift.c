@@ -1,7 +1,7 @@
 /* Comparing the replicas' fingerprints.
  *
  * A replica with a wrong weight feeds wrong gradients to all the others, whichever share of a
- * checkpoint it writes. So a checkpoint is published only once everyone with slots has been seen to
+ * checkpoint it writes. So a checkpoint is committed only once everyone with slots has been seen to
  * hold all of its state. Damage sends the job back; see rollback.c. Replicas that only round
  * differently are brought together with a copy now and then. */
 #include <stdlib.h>
@@ -25,7 +25,7 @@ static void forget(struct drift *drift, struct comparison *comparison)
 {
     DL_DELETE(drift->comparisons, comparison);
     EACH (variant, comparison, variants)
-        message_unref(variant->report);
+        message_unref(variant->heartbeat);
     free(comparison->variants);
     free(comparison->votes);
     free(comparison);
@@ -52,7 +52,7 @@ static struct comparison *find_or_add(struct drift *drift, const struct check_or
     }
     if (count >= MAX_COMPARISONS)
         forget(drift, least_needed);
-    comparison = must_alloc(1, sizeof *comparison);
+    comparison = xcalloc(1, sizeof *comparison);
     comparison->order = *order;
     comparison->strict = true;
     DL_APPEND(drift->comparisons, comparison);
@@ -84,7 +84,7 @@ static bool rounds_alike(const struct coord *coord, const struct node *node,
 {
     return !coord->drift.mixed && !coord->record.spec.stream &&
            node->agreements[fingerprint->worker] >= ENOUGH_AGREEMENTS &&
-           fingerprint->order.state.step > coord->rollback.retrial.compare_at;
+           fingerprint->order.state.step > coord->rollback.recheck.compare_at;
 }
 
 static void note_rounding(struct coord *coord, bool alike)
@@ -104,7 +104,7 @@ static void count_agreement(struct coord *coord, const struct comparison *compar
     coord->drift.agreed_at = step;
     bool alike = !coord->drift.mixed;
     EACH (vote, comparison, votes) {
-        struct node *node = members_find(coord, vote->node);
+        struct node *node = find_node(coord, vote->node);
         if (node != NULL && node->agreements[vote->worker] < ENOUGH_AGREEMENTS)
             node->agreements[vote->worker]++;
         alike &= node != NULL && node->agreements[vote->worker] >= ENOUGH_AGREEMENTS;
@@ -148,23 +148,23 @@ static void take_vote(struct coord *coord, const struct node *node,
     *APPEND(comparison, votes) = cast;
     compare_modes(coord, node, fingerprint, comparison->variants->fingerprint);
     comparison->strict &= rounds_alike(coord, node, fingerprint);
-    comparison->spoilt |=
+    comparison->corrupt |=
         text_is_set(fingerprint->not_finite) ||
         (is_new && cast.variant > 0 && damage_between(coord, comparison, cast.variant, 0) != NULL);
-    if (cast.variant > 0 && comparison->judge_at_ms == 0 && (is_new || comparison->spoilt))
+    if (cast.variant > 0 && comparison->judge_at_ms == 0 && (is_new || comparison->corrupt))
         comparison->judge_at_ms = coord->now_ms + VOTING_MS;
     if (comparison->variants_count == 1 && has_all_holders(comparison))
         count_agreement(coord, comparison);
     if (comparison->order.kind != CHECK_SAMPLE)
-        coord->outlook.due_ms = 0;
+        coord->replication.due_ms = 0;
 }
 
-void drift_on_report(struct coord *coord, const struct node *node)
+void drift_on_heartbeat(struct coord *coord, const struct node *node)
 {
-    EACH (fingerprint, node->report, fingerprints) {
+    EACH (fingerprint, node->heartbeat, fingerprints) {
         const struct check_order *order = &fingerprint->order;
-        if (!lineage_holds(&coord->record.lineage, order->state) ||
-            fingerprint->worker >= node->report->workers_count)
+        if (!lineage_contains(&coord->record.lineage, order->state) ||
+            fingerprint->worker >= node->heartbeat->workers_count)
             continue;
         if (order->kind != CHECK_WEIGHTS)
             take_vote(coord, node, fingerprint);
@@ -190,7 +190,7 @@ static const struct vote *find_winner(const struct coord *coord,
     const struct vote *winner = comparison->votes;
     uint32_t most = 0;
     for (uint32_t variant = 0; variant < comparison->variants_count; variant++) {
-        uint32_t count = count_votes(coord, comparison, variant, comparison->spoilt);
+        uint32_t count = count_votes(coord, comparison, variant, comparison->corrupt);
         if (count <= most)
             continue;
         most = count;
@@ -202,7 +202,7 @@ static const struct vote *find_winner(const struct coord *coord,
 
 static struct error name_voter(const struct coord *coord, const struct vote *vote)
 {
-    const struct node *node = members_find(coord, vote->node);
+    const struct node *node = find_node(coord, vote->node);
     struct error name = {"a worker that has gone"};
     if (node != NULL)
         error_set(&name, "%s.%u", node->name, vote->worker);
@@ -220,7 +220,7 @@ static struct error name_part(const struct fingerprint_part *part)
 
 static void order_reload(struct coord *coord, const struct vote *vote)
 {
-    struct node *node = members_find(coord, vote->node);
+    struct node *node = find_node(coord, vote->node);
     if (node != NULL)
         node->reloads[vote->worker] = coord->must_change = true;
 }
@@ -238,11 +238,11 @@ static bool has_damage(const struct coord *coord, const struct comparison *compa
 
 /* One damage may show in several comparisons, until the next plan has its worker reload. */
 static void count_against(const struct coord *coord, struct node *node, uint32_t worker,
-                          struct state_name state)
+                          struct state_version state)
 {
     if (state.plan <= node->outvoted_under[worker])
         return;
-    node->outvoted_under[worker] = base_last_plan(coord);
+    node->outvoted_under[worker] = last_plan_with_base(coord);
     if (node->outvoted[worker] < UINT8_MAX)
         node->outvoted[worker]++;
 }
@@ -254,11 +254,11 @@ static void judge_damage(struct coord *coord, const struct comparison *compariso
     bool has_majority =
         2 * count_votes(coord, comparison, winner->variant, true) > comparison->votes_count;
     struct error first = {""};
-    struct cover entries = {0};
+    struct range entries = {0};
     EACH (vote, comparison, votes) {
         const struct fingerprint_part *part =
             damage_between(coord, comparison, vote->variant, winner->variant);
-        struct node *node = has_majority ? members_find(coord, vote->node) : NULL;
+        struct node *node = has_majority ? find_node(coord, vote->node) : NULL;
         struct error name = name_voter(coord, vote);
         struct error text;
         if (part == NULL || (!has_majority && first.text[0] != '\0'))
@@ -279,7 +279,7 @@ static void judge_damage(struct coord *coord, const struct comparison *compariso
         }
     }
     /* Otherwise it is a follower's late word on a state that the others have since agreed on. */
-    if (first.text[0] != '\0' && step > publish_saved_step(coord))
+    if (first.text[0] != '\0' && step > checkpoints_saved_step(coord))
         rollback_on_damage(coord, &(struct damage){step, entries, first.text});
 }
 
@@ -307,9 +307,9 @@ static void judge_rounding(struct coord *coord, const struct comparison *compari
 
 static bool is_obsolete(const struct coord *coord, const struct comparison *comparison)
 {
-    return !lineage_holds(&coord->record.lineage, comparison->order.state) ||
+    return !lineage_contains(&coord->record.lineage, comparison->order.state) ||
            (comparison->judge_at_ms == 0 &&
-            comparison->order.state.step < publish_saved_step(coord));
+            comparison->order.state.step < checkpoints_saved_step(coord));
 }
 
 void drift_advance(struct coord *coord)
@@ -325,46 +325,46 @@ void drift_advance(struct coord *coord)
             !(has_all_holders(comparison) || coord_is_due(coord, comparison->judge_at_ms)))
             continue;
         comparison->judge_at_ms = 0;
-        comparison->spoilt = comparison->spoilt && has_damage(coord, comparison);
-        if (job_has_ended(coord->outcome) && comparison->spoilt &&
-            comparison->order.state.step > publish_saved_step(coord))
+        comparison->corrupt = comparison->corrupt && has_damage(coord, comparison);
+        if (job_has_ended(coord->outcome) && comparison->corrupt &&
+            comparison->order.state.step > checkpoints_saved_step(coord))
             rollback_distrust(coord);
-        if (coord->record.spoilt_from != 0 || job_has_ended(coord->outcome))
+        if (coord->record.corrupt_from != 0 || job_has_ended(coord->outcome))
             continue;
-        (comparison->spoilt ? judge_damage : judge_rounding)(coord, comparison);
+        (comparison->corrupt ? judge_damage : judge_rounding)(coord, comparison);
     }
 }
 
-/* What has been trained from it since, and saved, can no longer be told from sound work. */
+/* What has been trained from it since, and saved, can no longer be told from intact work. */
 static bool can_be_given_up(const struct coord *coord, struct save_id id)
 {
     EACH (checkpoint, &coord->record, checkpoints)
-        if (!save_is_parting(checkpoint->id) && checkpoint->id.state.step >= id.state.step)
+        if (!is_exit_save(checkpoint->id) && checkpoint->id.state.step >= id.state.step)
             return false;
-    return lineage_holds(&coord->record.lineage, id.state) &&
-           !save_is_spoilt(id, coord->record.spoilt);
+    return lineage_contains(&coord->record.lineage, id.state) &&
+           !save_is_corrupt(id, coord->record.corrupt);
 }
 
 /* A node that left some steps sooner may have had the damage too, and was compared with none. */
 static bool is_suspect(const struct coord *coord, const struct checkpoint *checkpoint,
                        uint64_t step)
 {
-    uint64_t sound_until = coord->record.checked_at < step ? coord->record.checked_at : 0;
-    return checkpoint != NULL && save_is_parting(checkpoint->id) &&
-           checkpoint->id.state.step > sound_until;
+    uint64_t intact_until = coord->record.checked_at < step ? coord->record.checked_at : 0;
+    return checkpoint != NULL && is_exit_save(checkpoint->id) &&
+           checkpoint->id.state.step > intact_until;
 }
 
-static void reject_parting_saves(struct coord *coord, const struct copy *one,
+static void reject_exit_saves(struct coord *coord, const struct copy *one,
                                  const struct copy *other)
 {
-    uint64_t step = one->holding.id.save.state.step;
+    uint64_t step = one->stored_copy.id.save.state.step;
     struct error text;
     error_set(&text,
               "after %" PRIu64 " step%s the state that %s saved by itself differs from that of %s",
-              step, plural(step), census_node(coord, one)->name, census_node(coord, other)->name);
+              step, plural(step), copy_index_node(coord, one)->name, copy_index_node(coord, other)->name);
     coord_event(coord, EVENT_REPLICA_DRIFT, NULL, NULL, "%s", text.text);
-    while (is_suspect(coord, publish_newest(coord), step))
-        publish_drop(coord, publish_newest(coord));
+    while (is_suspect(coord, checkpoints_newest(coord), step))
+        checkpoints_drop(coord, checkpoints_newest(coord));
     rollback_on_damage(coord, &(struct damage){step, .text = text.text});
 }
 
@@ -374,14 +374,14 @@ void drift_compare_files(struct coord *coord)
     if (coord_is_async(coord) || job_has_ended(coord->outcome) ||
         !(coord->options.exact || coord->record.rounds_alike))
         return;
-    EACH (copy, &coord->census, items) {
-        struct save_id id = copy->holding.id.save;
-        if (!save_is_parting(id) || copy->holding.condition != COPY_SEALED ||
-            census_node(coord, copy) == NULL)
+    EACH (copy, &coord->copy_index, items) {
+        struct save_id id = copy->stored_copy.id.save;
+        if (!is_exit_save(id) || copy->stored_copy.condition != COPY_DURABLE ||
+            copy_index_node(coord, copy) == NULL)
             continue;
-        if (last != NULL && shares_equal(last->holding.id, copy->holding.id) &&
-            !files_equal(last->holding.file, copy->holding.file) && can_be_given_up(coord, id))
-            reject_parting_saves(coord, last, copy);
+        if (last != NULL && shares_equal(last->stored_copy.id, copy->stored_copy.id) &&
+            !files_equal(last->stored_copy.file, copy->stored_copy.file) && can_be_given_up(coord, id))
+            reject_exit_saves(coord, last, copy);
         last = copy;
     }
 }
@@ -390,19 +390,19 @@ bool drift_doubts(const struct coord *coord, uint64_t step)
 {
     const struct comparison *comparison;
     DL_FOREACH (coord->drift.comparisons, comparison)
-        if (comparison->spoilt && comparison->order.state.step <= step &&
-            comparison->order.state.step > publish_saved_step(coord) &&
-            lineage_holds(&coord->record.lineage, comparison->order.state))
+        if (comparison->corrupt && comparison->order.state.step <= step &&
+            comparison->order.state.step > checkpoints_saved_step(coord) &&
+            lineage_contains(&coord->record.lineage, comparison->order.state))
             return true;
-    return coord->record.spoilt_from != 0 && coord->record.spoilt_from <= step;
+    return coord->record.corrupt_from != 0 && coord->record.corrupt_from <= step;
 }
 
-bool drift_leavers_agree(const struct coord *coord, struct state_name state)
+bool drift_leavers_agree(const struct coord *coord, struct state_version state)
 {
     const struct comparison *comparison;
     DL_FOREACH (coord->drift.comparisons, comparison)
-        if (comparison->order.kind == CHECK_PARTING && names_equal(comparison->order.state, state))
-            return comparison->votes_count > 1 && !comparison->spoilt;
+        if (comparison->order.kind == CHECK_EXIT_SAVE && versions_equal(comparison->order.state, state))
+            return comparison->votes_count > 1 && !comparison->corrupt;
     return false;
 }
 
@@ -410,8 +410,8 @@ bool drift_approves(const struct coord *coord, struct save_id id)
 {
     const struct comparison *comparison;
     DL_FOREACH (coord->drift.comparisons, comparison)
-        if (comparison->order.kind == CHECK_WHOLE && comparison->order.plan == id.attempt &&
-            names_equal(comparison->order.state, id.state) && has_all_holders(comparison) &&
+        if (comparison->order.kind == CHECK_WHOLE && comparison->order.plan == id.plan &&
+            versions_equal(comparison->order.state, id.state) && has_all_holders(comparison) &&
             comparison->judge_at_ms == 0)
             return !drift_doubts(coord, id.state.step);
     return false;

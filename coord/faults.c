@@ -28,9 +28,9 @@ static void add_cause(struct fault *fault, const struct event *event, const char
     }
 }
 
-static uint64_t last_step_that_stands(const struct coord *coord)
+static uint64_t last_valid_step(const struct coord *coord)
 {
-    const struct checkpoint *newest = publish_newest(coord);
+    const struct checkpoint *newest = checkpoints_newest(coord);
     if (coord->next.plan.base.plan != 0)
         return coord->next.plan.base.step;
     return newest == NULL ? 0 : newest->id.state.step;
@@ -45,7 +45,7 @@ static void open_fault(struct coord *coord)
         *fault = (struct fault){0};
     fault->open = true;
     fault->since_ms = coord->now_ms;
-    fault->round = coord->round.number;
+    fault->generation = coord->generation.number;
 }
 
 void faults_on_event(struct coord *coord, const struct event *event)
@@ -56,13 +56,13 @@ void faults_on_event(struct coord *coord, const struct event *event)
     if (caused) {
         coord->faults++;
         if (coord->first_fault == NULL)
-            coord->first_fault = must_format("%s", cause);
+            coord->first_fault = xformat("%s", cause);
     }
     bool moves = event->kind == EVENT_SLOTS_MOVED ||
                  (event->kind == EVENT_WORKER_BENCHED && !coord_is_async(coord));
-    bool under_way = coord->account.running || rounds_are_fixed(coord) ||
+    bool under_way = coord->goodput.running || ranks_are_fixed(coord) ||
                      event->kind == EVENT_COORDINATOR_RESTARTED;
-    if (!under_way || coord->account.closed || !(caused || moves || fault->open))
+    if (!under_way || coord->goodput.closed || !(caused || moves || fault->open))
         return;
     open_fault(coord);
     fault->slots_moved |= moves;
@@ -70,7 +70,7 @@ void faults_on_event(struct coord *coord, const struct event *event)
     if (caused)
         add_cause(fault, event, cause);
     if (event->kind == EVENT_STATE_LOST) {
-        fault->back_to = last_step_that_stands(coord);
+        fault->back_to = last_valid_step(coord);
         fault->lost_steps += coord->head - min_u64(coord->head, fault->back_to);
     }
 }
@@ -81,16 +81,16 @@ static uint32_t count_stuck(const struct coord *coord)
     uint32_t count = 0;
     uint64_t patience = patience_ms(coord);
     EACH (node, coord, nodes)
-        EACH (worker, node->report, workers)
+        EACH (worker, node->heartbeat, workers)
             count += coord_is_async(coord) && node_is_connected(node) &&
-                     worker->state == WORKER_TRAINING && worker->attendance.quiet_ms >= patience;
+                     worker->state == WORKER_TRAINING && worker->liveness.quiet_ms >= patience;
     return count;
 }
 
 static struct error describe_action(const struct coord *coord)
 {
     const struct fault *fault = &coord->fault;
-    uint32_t workers = story_count_workers(coord, &coord->current.plan);
+    uint32_t workers = plan_count_workers(coord, &coord->current.plan);
     workers -= (uint32_t)min_u64(workers, count_stuck(coord));
     struct error action = {""};
     if (job_has_ended(coord->outcome)) {
@@ -101,10 +101,10 @@ static struct error describe_action(const struct coord *coord)
         error_set(&action, "the job went back to step %" PRIu64 ", and ", fault->back_to);
     else if (fault->slots_moved || fault->shards_moved)
         error_set(&action, "%s moved, and ", fault->slots_moved ? "slots" : "parameters");
-    if (coord->account.running)
+    if (coord->goodput.running)
         error_set(&action, "%straining goes on with %u worker%s", action.text, workers,
                   plural(workers));
-    else if (coord->round.number != fault->round)
+    else if (coord->generation.number != fault->generation)
         error_set(&action, "all workers start again, from what they have saved themselves");
     else
         error_set(&action, "the workers go on");
@@ -147,15 +147,15 @@ void faults_on_recovery(struct coord *coord, double lost_ms)
 void faults_on_end(struct coord *coord)
 {
     struct fault *fault = &coord->fault;
-    const struct checkpoint *newest = publish_newest(coord);
-    uint64_t stands =
-        fault->lost_steps > 0 ? min_u64(coord->head, last_step_that_stands(coord)) : coord->head;
+    const struct checkpoint *newest = checkpoints_newest(coord);
+    uint64_t is_valid =
+        fault->lost_steps > 0 ? min_u64(coord->head, last_valid_step(coord)) : coord->head;
     if (coord->outcome == JOB_FAILED && fault->open) {
-        uint64_t saved = min_u64(stands, newest == NULL ? 0 : newest->id.state.step);
-        fault->lost_steps += stands - saved;
-        stands = saved;
+        uint64_t saved = min_u64(is_valid, newest == NULL ? 0 : newest->id.state.step);
+        fault->lost_steps += is_valid - saved;
+        is_valid = saved;
     }
-    goodput_close(coord, stands);
+    goodput_close(coord, is_valid);
     if (fault->open)
         faults_on_recovery(coord, (double)(coord->now_ms - fault->since_ms));
 }
@@ -164,9 +164,9 @@ void faults_on_end(struct coord *coord)
 void faults_advance(struct coord *coord)
 {
     const struct fault *fault = &coord->fault;
-    if (!fault->open || coord->account.running || coord->started || job_has_ended(coord->outcome) ||
-        !members_have_all_reported(coord) || rounds_are_changing(coord))
+    if (!fault->open || coord->goodput.running || coord->started || job_has_ended(coord->outcome) ||
+        !membership_has_heard_all(coord) || generation_is_changing(coord))
         return;
-    bool restarted = coord->round.number != fault->round;
+    bool restarted = coord->generation.number != fault->generation;
     faults_on_recovery(coord, restarted ? (double)(coord->now_ms - fault->since_ms) : 0);
 }

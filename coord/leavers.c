@@ -7,13 +7,13 @@ static bool another_stays_with(const struct coord *coord, uint64_t step)
 {
     EACH (node, coord, nodes) {
         for (uint32_t i = 0;
-             node_is_connected(node) && node->state == NODE_UP && i < node->report->workers_count;
+             node_is_connected(node) && node->state == NODE_UP && i < node->heartbeat->workers_count;
              i++) {
-            const struct worker_report *worker = &node->report->workers[i];
+            const struct worker_heartbeat *worker = &node->heartbeat->workers[i];
             /* The last report of one with slots may be some steps old. */
-            bool has_state = lineage_holds(&coord->record.lineage, worker->holds) &&
+            bool has_state = lineage_contains(&coord->record.lineage, worker->holds) &&
                              (worker->holds.step >= step || change_has_slots(coord, node, i));
-            if (worker->admitted && !worker->attendance.away && !worker->attendance.retiring &&
+            if (worker->admitted && !worker->liveness.away && !worker->liveness.retiring &&
                 (has_state || coord_is_async(coord)))
                 return true;
         }
@@ -21,24 +21,24 @@ static bool another_stays_with(const struct coord *coord, uint64_t step)
     return false;
 }
 
-bool leavers_have_voted(const struct coord *coord, struct state_name state)
+bool leavers_have_voted(const struct coord *coord, struct state_version state)
 {
     EACH (node, coord, nodes)
-        EACH (worker, node->report, workers)
+        EACH (worker, node->heartbeat, workers)
             if (node_is_member(node) && worker->owes_fingerprint &&
-                names_equal(worker->applied, state))
+                versions_equal(worker->applied, state))
                 return false;
     return true;
 }
 
-void leavers_on_report(struct coord *coord, const struct node *node)
+void leavers_on_heartbeat(struct coord *coord, const struct node *node)
 {
-    EACH (worker, node->report, workers) {
-        if (worker->securing != 0 || worker->attendance.departing)
+    EACH (worker, node->heartbeat, workers) {
+        if (worker->securing != 0 || worker->liveness.departing)
             coord->left_at = worker->applied.step;
         if (worker->securing == 0)
             continue;
-        struct secure verdict = {worker->securing, (uint32_t)(worker - node->report->workers),
+        struct secure verdict = {worker->securing, (uint32_t)(worker - node->heartbeat->workers),
                                  !another_stays_with(coord, worker->applied.step)};
         coord_send(coord, TO_NODE, node->incarnation,
                    (struct message){MSG_SECURE, .secure = verdict});

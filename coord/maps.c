@@ -76,7 +76,7 @@ static struct message *copy_of(const struct mapped *mapped)
     struct error error;
     if (!message_encode(&(struct message){MSG_MAPPED, .mapped = *mapped}, &bytes))
         out_of_memory();
-    struct message *copy = must(message_decode(bytes.data, bytes.size, &error));
+    struct message *copy = or_abort(message_decode(bytes.data, bytes.size, &error));
     free(bytes.data);
     return copy;
 }
@@ -112,14 +112,14 @@ static void forget_oldest(struct coord *coord)
         if (oldest->mapped.key.state.plan == 0 && turns > 1) {
             turns--;
             store(coord, oldest->mapped);
-        } else if (map_keys_compare(oldest->mapped.key, coord->record.forgotten_map) > 0) {
-            coord->record.forgotten_map = oldest->mapped.key;
+        } else if (map_keys_compare(oldest->mapped.key, coord->record.last_evicted_map) > 0) {
+            coord->record.last_evicted_map = oldest->mapped.key;
         }
         message_unref(oldest);
     }
 }
 
-void maps_recall(struct coord *coord, const struct message *stored, bool forget)
+void maps_restore(struct coord *coord, const struct message *stored, bool forget)
 {
     const struct message *message;
     DL_FOREACH (stored, message) {
@@ -129,7 +129,7 @@ void maps_recall(struct coord *coord, const struct message *stored, bool forget)
             keep(&coord->maps, &message->mapped);
     }
     if (forget)
-        coord->record.forgotten_map = (struct map_key){0};
+        coord->record.last_evicted_map = (struct map_key){0};
 }
 
 static void answer(struct coord *coord, struct caller caller, struct map_answer words)
@@ -175,8 +175,8 @@ static struct open_map *open_map(struct maps *maps, const struct map_ask *ask)
             oldest = map;
     if (oldest != NULL && count >= MAX_OPEN)
         close_map(maps, oldest);
-    map = must_alloc(1, sizeof *map);
-    *map = (struct open_map){ask->key, must_alloc(ask->calls, sizeof *map->values), ask->calls};
+    map = xcalloc(1, sizeof *map);
+    *map = (struct open_map){ask->key, xcalloc(ask->calls, sizeof *map->values), ask->calls};
     DL_APPEND(maps->open, map);
     return map;
 }
@@ -190,7 +190,7 @@ static void take_value(struct coord *coord, struct open_map *map, const struct m
     if (map->bytes > MAX_MAP_BYTES)
         return;
     map->values[ask->index] = (struct map_value){
-        must_copy(ask->value.bytes, ask->value.bytes_count, 1), ask->value.bytes_count};
+        xmemdup(ask->value.bytes, ask->value.bytes_count, 1), ask->value.bytes_count};
     EACH (lease, map, leases) {
         if (lease->index == ask->index) {
             map->longest_ms = max_u64(map->longest_ms, coord->now_ms - lease->since_ms);
@@ -207,15 +207,15 @@ static void take_value(struct coord *coord, struct open_map *map, const struct m
 
 static bool is_lost(const struct coord *coord, const struct open_map *map, struct caller holder)
 {
-    const struct node *node = members_find(coord, holder.incarnation);
+    const struct node *node = find_node(coord, holder.incarnation);
     if (node == NULL || !node_is_member(node))
         return true;
-    if (holder.asker.worker >= node->report->workers_count)
+    if (holder.asker.worker >= node->heartbeat->workers_count)
         return false;
-    const struct worker_report *worker = &node->report->workers[holder.asker.worker];
+    const struct worker_heartbeat *worker = &node->heartbeat->workers[holder.asker.worker];
     return worker->start > holder.asker.start ||
            (worker->start == holder.asker.start &&
-            (!worker->attached || (worker->attendance.away && map->key.place == MAP_IN_STEP)));
+            (!worker->attached || (worker->liveness.away && map->key.place == MAP_IN_STEP)));
 }
 
 static bool is_overdue(const struct coord *coord, const struct open_map *map,
@@ -271,7 +271,7 @@ static struct map_answer judge(struct coord *coord, struct caller caller, const 
     const struct mapped *kept = map == NULL ? find_kept(&coord->maps, ask->key) : NULL;
     if (map == NULL && kept == NULL) {
         if (ask->key.state.plan != 0 &&
-            map_keys_compare(ask->key, coord->record.forgotten_map) <= 0)
+            map_keys_compare(ask->key, coord->record.last_evicted_map) <= 0)
             return (struct map_answer){.verdict = MAP_FORGOTTEN};
         map = open_map(&coord->maps, ask);
     }
@@ -302,7 +302,7 @@ void maps_take_ask(struct coord *coord, const struct message *message)
     struct caller caller = {message->envelope.sender, ask->asker};
     struct error refusal;
     if (ask->calls > 0 && ask->calls <= MAX_MAP_CALLS &&
-        members_find(coord, caller.incarnation) != NULL)
+        find_node(coord, caller.incarnation) != NULL)
         answer(coord, caller, judge(coord, caller, ask, &refusal));
 }
 
@@ -331,7 +331,7 @@ bool maps_explain_wait(const struct coord *coord, struct error *reason)
                 continue;
             error_set(reason,
                       "step %" PRIu64 " is waiting for a map: %s.%u is running call %u of %u",
-                      coord->head, members_find(coord, lease->holder.incarnation)->name,
+                      coord->head, find_node(coord, lease->holder.incarnation)->name,
                       lease->holder.asker.worker, lease->index, map->values_count);
             return true;
         }

@@ -31,23 +31,23 @@ static void tell_progress(struct coord *coord)
                 progress->loss, progress->lr);
 }
 
-static void keep_ages(struct coord *coord, const struct book *book)
+static void keep_staleness(struct coord *coord, const struct commit_log *commit_log)
 {
-    if (book->era > coord->ages.era ||
-        (book->era == coord->ages.era && book->state.step > coord->ages.state.step))
-        book_assign(&coord->ages, &(struct book){book->state, book->era, .ages = book->ages});
+    if (commit_log->init_plan > coord->staleness_log.init_plan ||
+        (commit_log->init_plan == coord->staleness_log.init_plan && commit_log->state.step > coord->staleness_log.state.step))
+        commit_log_assign(&coord->staleness_log, &(struct commit_log){commit_log->state, commit_log->init_plan, .staleness = commit_log->staleness});
 }
 
-void overview_on_report(struct coord *coord, const struct node *node)
+void progress_on_heartbeat(struct coord *coord, const struct node *node)
 {
-    const struct report *report = node->report;
-    if (report->plan == 0 || report->plan != base_last_plan(coord))
+    const struct heartbeat *heartbeat = node->heartbeat;
+    if (heartbeat->plan == 0 || heartbeat->plan != last_plan_with_base(coord))
         return;
-    bool head_moves = report->head > coord->head;
-    coord->head = max_u64(coord->head, report->head);
-    keep_ages(coord, &report->server.book);
-    if (report->progress.state.step > coord->progress.state.step) {
-        coord->progress = report->progress;
+    bool head_moves = heartbeat->head > coord->head;
+    coord->head = max_u64(coord->head, heartbeat->head);
+    keep_staleness(coord, &heartbeat->server.commit_log);
+    if (heartbeat->progress.state.step > coord->progress.state.step) {
+        coord->progress = heartbeat->progress;
         tell_progress(coord);
     }
     if (!head_moves)
@@ -62,7 +62,7 @@ void overview_on_report(struct coord *coord, const struct node *node)
     coord->samples[(*count)++] = (struct rate_sample){coord->now_ms, coord->head};
 }
 
-void overview_on_plan(struct coord *coord)
+void progress_on_plan(struct coord *coord)
 {
     const struct plan *plan = &coord->next.plan;
     if (plan->base.plan == 0 && (job_has_ended(plan->outcome) || !coord->started))
@@ -110,14 +110,14 @@ static bool explain_awaited(const struct coord *coord, struct error *reason)
 {
     uint64_t longest_ms = 0;
     EACH (node, coord, nodes) {
-        EACH (worker, node->report, workers) {
-            const struct attendance *its = &worker->attendance;
+        EACH (worker, node->heartbeat, workers) {
+            const struct liveness *its = &worker->liveness;
             if (!node_is_member(node) || !its->awaited || (its->dry && its->quiet_ms == 0) ||
                 its->quiet_ms + its->away <= longest_ms)
                 continue;
             longest_ms = its->quiet_ms + its->away;
             error_set(reason, "step %" PRIu64 " is waiting for %s.%td%s", coord->head, node->name,
-                      worker - node->report->workers, its->away ? " to come back to the loop" : "");
+                      worker - node->heartbeat->workers, its->away ? " to come back to the loop" : "");
         }
     }
     return longest_ms > 0;
@@ -126,8 +126,8 @@ static bool explain_awaited(const struct coord *coord, struct error *reason)
 static bool explain_reduction(const struct coord *coord, struct error *reason)
 {
     EACH (node, coord, nodes) {
-        EACH (worker, node->report, workers) {
-            if (!node_is_member(node) || !worker->attendance.reducing)
+        EACH (worker, node->heartbeat, workers) {
+            if (!node_is_member(node) || !worker->liveness.reducing)
                 continue;
             error_set(reason, "step %" PRIu64 " is waiting for NCCL on %s", coord->head,
                       node->name);
@@ -141,12 +141,12 @@ static void explain_stall(const struct coord *coord, struct error *reason)
 {
     const struct plan *plan = &coord->current.plan;
     bool loaded = plan->source.shares_count == 0 || coord->head > plan->base.step ||
-                  members_have_applied(coord, plan->base);
+                  any_worker_has_applied(coord, plan->base);
     if (maps_explain_wait(coord, reason) || streams_explain_wait(coord, reason) ||
         shards_explain_wait(coord, reason) || downloads_explain_wait(coord, reason) ||
         explain_awaited(coord, reason) || explain_reduction(coord, reason))
         return;
-    if (loaded && coord->outlook.stuck == plan->stop_at && coord->outlook.saving == NEVER)
+    if (loaded && coord->replication.stuck == plan->stop_at && coord->replication.saving == NEVER)
         error_set(reason,
                   "saving the state of step %" PRIu64
                   " fails, and is tried until a disk works; a second Ctrl-C gives it up",
@@ -172,10 +172,10 @@ static struct error name_awaited(const struct coord *coord, const struct node *n
 {
     struct error text;
     error_set(&text, "%s", text_is_set(wait->awaited) ? wait->awaited : "the data");
-    EACH (silent, node->report, silent_peers) {
-        const struct node *peer = members_find(coord, silent->incarnation);
+    EACH (silent, node->heartbeat, silent_peers) {
+        const struct node *peer = find_node(coord, silent->incarnation);
         if (peer != NULL && silent->silent_ms >= SILENCE_MS)
-            error_set(&text, "the broken link from %s (%s)", peer->name, peer->report->address);
+            error_set(&text, "the broken link from %s (%s)", peer->name, peer->heartbeat->address);
     }
     return text;
 }
@@ -185,15 +185,15 @@ static void explain_groups(const struct coord *coord, struct error *reason)
 {
     uint64_t longest_ms = GROUP_STALL_MS;
     EACH (node, coord, nodes) {
-        EACH (worker, node->report, workers) {
+        EACH (worker, node->heartbeat, workers) {
             const struct group_wait *wait = &worker->wait;
-            uint64_t ms = wait->ms + (coord->now_ms - node->reported_at_ms);
+            uint64_t ms = wait->ms + (coord->now_ms - node->last_heartbeat_ms);
             /* Nearly equal ones must not take turns. */
             if (!node_is_member(node) || wait->ms == 0 || ms < longest_ms)
                 continue;
             longest_ms = ms + HEARTBEAT_MS;
             error_set(reason, "%s.%td is waiting for %s in %s", node->name,
-                      worker - node->report->workers, name_awaited(coord, node, wait).text,
+                      worker - node->heartbeat->workers, name_awaited(coord, node, wait).text,
                       wait->operation);
         }
     }
@@ -201,13 +201,13 @@ static void explain_groups(const struct coord *coord, struct error *reason)
 
 static void explain_end(const struct coord *coord, struct error *reason)
 {
-    if (!coord->outlook.closed && !copies_are_at_rest(coord))
+    if (!coord->replication.closed && !replication_is_idle(coord))
         error_set(reason, "checking the checkpoints, and completing their copies");
     EACH (node, coord, nodes)
-        EACH (worker, node->report, workers)
+        EACH (worker, node->heartbeat, workers)
             if (node_is_member(node) && !worker->gone)
                 error_set(reason, "waiting for %s.%td to exit", node->name,
-                          worker - node->report->workers);
+                          worker - node->heartbeat->workers);
     if (coord->reason != NULL)
         error_set(reason, "%s", coord->reason);
 }
@@ -216,8 +216,8 @@ static enum job_state judge(struct coord *coord, struct error *reason)
 {
     const struct plan *plan =
         coord->phase == PHASE_STORING ? &coord->next.plan : &coord->current.plan;
-    if (job_has_ended(coord->current.plan.outcome) && outcome_awaits_volume(coord)) {
-        error_set(reason, "copying the last checkpoint to the " VOLUME_NAME);
+    if (job_has_ended(coord->current.plan.outcome) && outcome_awaits_shared_dir(coord)) {
+        error_set(reason, "copying the last checkpoint to the " SHARED_DIR_NAME);
         return JOB_RUNNING;
     }
     if (job_has_ended(coord->current.plan.outcome)) {
@@ -230,17 +230,17 @@ static enum job_state judge(struct coord *coord, struct error *reason)
     }
     if (plan->shares > 0 && is_stalled(coord))
         explain_stall(coord, reason);
-    if (!job_has_ended(plan->outcome) && rounds_explain_wait(coord, reason))
+    if (!job_has_ended(plan->outcome) && generation_explain_wait(coord, reason))
         return JOB_WAITING;
     explain_groups(coord, reason);
     if (reason->text[0] == '\0')
         downloads_explain_stall(coord, reason);
-    if (plan->shares > 0 || rounds_are_fixed(coord) || job_has_ended(plan->outcome))
+    if (plan->shares > 0 || ranks_are_fixed(coord) || job_has_ended(plan->outcome))
         return JOB_RUNNING;
     if (coord->started || admission_may_start(coord, reason))
         error_set(reason, "%s",
-                  !coord->started && coord->adoption.waiting_for != NULL
-                      ? coord->adoption.waiting_for
+                  !coord->started && coord->import.waiting_for != NULL
+                      ? coord->import.waiting_for
                       : "waiting for a worker to start");
     return JOB_WAITING;
 }
@@ -249,15 +249,15 @@ static struct error find_problem(const struct coord *coord)
 {
     struct error problem = {""};
     EACH_WITH_DISK (node, coord) {
-        for (enum depot_kind kind = 0; problem.text[0] == '\0' && kind < DEPOT_KINDS; kind++) {
-            const struct inventory *depot = census_depot(coord, node, kind);
-            if (depot != NULL && !inventory_is_sound(depot))
-                error_set(&problem, "%s: %s", node->name, depot->problem);
+        for (enum storage_kind kind = 0; problem.text[0] == '\0' && kind < STORAGE_KINDS; kind++) {
+            const struct inventory *storage = copy_index_storage(coord, node, kind);
+            if (storage != NULL && !inventory_is_healthy(storage))
+                error_set(&problem, "%s: %s", node->name, storage->problem);
         }
     }
     EACH (node, coord, nodes)
-        if (node_is_member(node) && text_is_set(node->report->save_problem))
-            error_set(&problem, "%s", node->report->save_problem);
+        if (node_is_member(node) && text_is_set(node->heartbeat->save_problem))
+            error_set(&problem, "%s", node->heartbeat->save_problem);
     if (archive_problem(coord) != NULL)
         error_set(&problem, "%s", archive_problem(coord));
     if (coord->database_problem != NULL)
@@ -265,63 +265,63 @@ static struct error find_problem(const struct coord *coord)
     return problem;
 }
 
-const char *overview_keep(struct arena *arena, const char *text)
+const char *arena_copy_text(struct arena *arena, const char *text)
 {
-    return must(arena_text(arena, text, strlen(text)));
+    return or_abort(arena_text(arena, text, strlen(text)));
 }
 
-enum worker_state overview_worker_state(const struct node *node, uint32_t index)
+enum worker_state worker_state_of(const struct node *node, uint32_t index)
 {
-    return node->state == NODE_DOWN ? WORKER_DEAD : node->report->workers[index].state;
+    return node->state == NODE_DOWN ? WORKER_DEAD : node->heartbeat->workers[index].state;
 }
 
 static struct node_status describe(const struct coord *coord, const struct node *node,
                                    struct arena *arena)
 {
-    const struct report *report = node->report;
+    const struct heartbeat *heartbeat = node->heartbeat;
     const struct plan *plan = &coord->current.plan;
     const struct plan_node *in_plan = planned_node(plan, node->name, node->incarnation);
     struct plan_shard shard = in_plan == NULL ? (struct plan_shard){0} : in_plan->shard;
     struct node_status status = {
         .name = node->name,
         .state = node->state == NODE_UP && node->excluded ? NODE_EXCLUDED : node->state,
-        .pid = report->pid,
-        .checkpoint_pid = report->checkpoint_pid,
-        .address = report->address,
-        .sum = report->sum,
-        .shard = (double)cover_length(shard.primary) / STRIPES,
-        .backup = (double)cover_length(shard.backup) / STRIPES,
+        .pid = heartbeat->pid,
+        .checkpoint_pid = heartbeat->checkpoint_pid,
+        .address = heartbeat->address,
+        .sum = heartbeat->sum,
+        .shard = (double)range_length(shard.primary) / STRIPES,
+        .backup = (double)range_length(shard.backup) / STRIPES,
         .sequencer = plan->serving.sequencer == node->incarnation,
         .heartbeat_seconds = node->message == NULL || node->state == NODE_LEFT
                                  ? NAN
-                                 : (double)(coord->now_ms - node->reported_at_ms) / 1000,
-        .workers = must(arena_alloc(arena, report->workers_count, sizeof *status.workers)),
-        .workers_count = report->workers_count};
-    for (uint32_t i = 0; i < report->workers_count; i++) {
-        const struct worker_report *worker = &report->workers[i];
+                                 : (double)(coord->now_ms - node->last_heartbeat_ms) / 1000,
+        .workers = or_abort(arena_alloc(arena, heartbeat->workers_count, sizeof *status.workers)),
+        .workers_count = heartbeat->workers_count};
+    for (uint32_t i = 0; i < heartbeat->workers_count; i++) {
+        const struct worker_heartbeat *worker = &heartbeat->workers[i];
         const struct plan_worker *planned = change_planned(coord, node, i);
-        uint32_t slots = planned == NULL ? 0 : cover_length(planned->slots);
-        char *name = must_format("%s.%u", node->name, i);
+        uint32_t slots = planned == NULL ? 0 : range_length(planned->slots);
+        char *name = xformat("%s.%u", node->name, i);
         struct error gpu = {""};
-        struct spent spent = worker->workload.total;
+        struct time_spent time_spent = worker->workload.total;
         /* As one that uses Gloo, it never speaks to its broker. */
-        bool mute = worker->state == WORKER_TRAINING && rounds_are_fixed(coord) &&
-                    spent.computing_us + spent.waiting_us == 0;
+        bool mute = worker->state == WORKER_TRAINING && ranks_are_fixed(coord) &&
+                    time_spent.computing_us + time_spent.waiting_us == 0;
         if (worker->gpu != 0)
             error_set(&gpu, "cuda:%u", worker->gpu - 1);
         status.workers[i] = (struct worker_status){
-            .name = overview_keep(arena, name),
-            .state = overview_worker_state(node, i),
+            .name = arena_copy_text(arena, name),
+            .state = worker_state_of(node, i),
             .pid = worker->pid,
             .step = worker->step,
             .slots = coord->record.spec.stream ? slots > 0 : slots,
             .commits = worker->commits,
             .restarts = worker->restarts,
-            .gpu = overview_keep(arena, gpu.text),
+            .gpu = arena_copy_text(arena, gpu.text),
             .operation = worker->wait.operation,
             .waiting_for = worker->wait.awaited,
-            .computing_seconds = mute ? NAN : (double)spent.computing_us / 1e6,
-            .waiting_seconds = mute ? NAN : (double)spent.waiting_us / 1e6,
+            .computing_seconds = mute ? NAN : (double)time_spent.computing_us / 1e6,
+            .waiting_seconds = mute ? NAN : (double)time_spent.waiting_us / 1e6,
             .busy =
                 worker->pid == 0 || !node_is_up(node) ? NAN : busy_share(worker->workload.recent),
             .heartbeat_seconds =
@@ -331,7 +331,7 @@ static struct node_status describe(const struct coord *coord, const struct node 
             .operation_seconds =
                 worker->wait.ms == 0
                     ? NAN
-                    : (double)(worker->wait.ms + coord->now_ms - node->reported_at_ms) / 1000};
+                    : (double)(worker->wait.ms + coord->now_ms - node->last_heartbeat_ms) / 1000};
         free(name);
     }
     return status;
@@ -339,8 +339,8 @@ static struct node_status describe(const struct coord *coord, const struct node 
 
 static struct staleness describe_staleness(struct coord *coord, struct arena *arena)
 {
-    const struct ages *ages = &coord->ages.ages;
-    uint32_t count = (uint32_t)min_u64(ages->counts_count, AGE_BUCKETS);
+    const struct staleness_stats *ages = &coord->staleness_log.staleness;
+    uint32_t count = (uint32_t)min_u64(ages->counts_count, STALENESS_BUCKETS);
     uint64_t commits = 0;
     /* By default it falls as the workers leave, which says nothing of a job that has ended. */
     if (!job_has_ended(coord->outcome))
@@ -348,15 +348,15 @@ static struct staleness describe_staleness(struct coord *coord, struct arena *ar
     struct staleness staleness = {.bound = coord->last_staleness,
                                   .most = ages->most,
                                   .buckets =
-                                      must(arena_alloc(arena, count, sizeof *staleness.buckets)),
+                                      or_abort(arena_alloc(arena, count, sizeof *staleness.buckets)),
                                   .buckets_count = count};
     for (uint32_t i = 0; i < count; i++) {
-        staleness.buckets[i] = (struct staleness_bucket){age_bucket_limit(i), ages->counts[i]};
+        staleness.buckets[i] = (struct staleness_bucket){staleness_bucket_limit(i), ages->counts[i]};
         commits += ages->counts[i];
     }
     staleness.mean = commits == 0 ? NAN : (double)ages->total / (double)commits;
     EACH (node, coord, nodes)
-        staleness.recomputed += node->report->server.recomputed;
+        staleness.recomputed += node->heartbeat->server.recomputed;
     return staleness;
 }
 
@@ -364,7 +364,7 @@ static struct staleness describe_staleness(struct coord *coord, struct arena *ar
 static bool is_listed(const struct coord *coord, const struct node *node)
 {
     uint32_t later = 0;
-    if (node_is_up(node) || node->holder ||
+    if (node_is_up(node) || node->had_slots ||
         (coord->ended_at_ms != 0 && node->heard_at_ms >= coord->ended_at_ms))
         return true;
     EACH (other, coord, nodes) {
@@ -394,7 +394,7 @@ static void count_checkpoint(const struct coord *coord, struct save_id id, struc
     status->checkpoint.step = id.state.step;
 }
 
-struct status overview_status(struct coord *coord, bool for_record, struct arena *arena)
+struct status status_build(struct coord *coord, bool for_record, struct arena *arena)
 {
     const struct spec *spec = &coord->record.spec;
     const struct keep *stored = &coord->stored.keep;
@@ -420,24 +420,24 @@ struct status overview_status(struct coord *coord, bool for_record, struct arena
         status.mode = MODE_ASYNC;
         status.staleness = describe_staleness(coord, arena);
     }
-    status.saving = coord->outlook.saving != NEVER;
-    status.checkpoint_problem = overview_keep(arena, find_problem(coord).text);
+    status.saving = coord->replication.saving != NEVER;
+    status.checkpoint_problem = arena_copy_text(arena, find_problem(coord).text);
     if (status.state == JOB_RUNNING && text_is_set(status.checkpoint_problem))
         error_set(&reason, "%s%scheckpoints have a problem: %s", reason.text,
                   reason.text[0] == '\0' ? "" : "; ", status.checkpoint_problem);
-    status.reason = overview_keep(arena, reason.text);
+    status.reason = arena_copy_text(arena, reason.text);
     if (spec->total_steps > 0) {
         status.epoch = min_u64(coord->head, spec->total_steps - 1) / spec_steps_per_epoch(spec);
         fill_rates(coord, &status);
     }
     goodput_describe(coord, &status);
-    chronicle_describe(coord, &status, arena);
+    history_describe(coord, &status, arena);
     if (status.state == JOB_RUNNING && !for_record && !job_has_ended(coord->outcome) &&
         !(coord->started && is_stalled(coord)))
         status.bottleneck = bottleneck_find(coord, arena);
     if (!for_record)
         downloads_describe(coord, &status, arena);
-    status.nodes = must(arena_alloc(arena, coord->nodes_count, sizeof *status.nodes));
+    status.nodes = or_abort(arena_alloc(arena, coord->nodes_count, sizeof *status.nodes));
     EACH (node, coord, nodes)
         if (is_listed(coord, node))
             status.nodes[status.nodes_count++] = describe(coord, node, arena);

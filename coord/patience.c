@@ -34,10 +34,10 @@ static uint64_t middle_pace_ms(const struct coord *coord)
 {
     struct times paces = {0};
     EACH (node, coord, nodes)
-        for (uint32_t i = 0; node_is_member(node) && i < node->report->workers_count; i++)
-            if (node->report->workers[i].attendance.pace_ms > 0 &&
+        for (uint32_t i = 0; node_is_member(node) && i < node->heartbeat->workers_count; i++)
+            if (node->heartbeat->workers[i].liveness.pace_ms > 0 &&
                 (coord_is_async(coord) || change_has_slots(coord, node, i)))
-                *APPEND(&paces, items) = node->report->workers[i].attendance.pace_ms;
+                *APPEND(&paces, items) = node->heartbeat->workers[i].liveness.pace_ms;
     sort(&paces);
     uint64_t middle = paces.items_count == 0 ? 0 : paces.items[(paces.items_count - 1) / 2];
     free(paces.items);
@@ -54,7 +54,7 @@ uint64_t patience_ms(const struct coord *coord)
 uint64_t patience_with_silence_ms(const struct coord *coord)
 {
     /* A group does not heal, so for it a false alarm costs more than time. */
-    if (coord->round.fixed || middle_pace_ms(coord) == 0)
+    if (coord->generation.fixed || middle_pace_ms(coord) == 0)
         return SILENCE_MS;
     return min_u64(SILENCE_MS, max_u64(LEAST_SILENCE_MS, patience_ms(coord)));
 }
@@ -62,84 +62,84 @@ uint64_t patience_with_silence_ms(const struct coord *coord)
 /* A node that lacks the last result has not begun this step, which is no worker's fault. */
 static bool is_in_step(const struct coord *coord, const struct node *node)
 {
-    return node_is_connected(node) && node->report->plan == coord->current.plan.number &&
-           node->report->head == coord->head;
+    return node_is_connected(node) && node->heartbeat->plan == coord->current.plan.number &&
+           node->heartbeat->head == coord->head;
 }
 
 static uint64_t ago(const struct node *node, uint64_t age_ms)
 {
-    return node->reported_at_ms - min_u64(node->reported_at_ms, age_ms);
+    return node->last_heartbeat_ms - min_u64(node->last_heartbeat_ms, age_ms);
 }
 
-static bool is_spare(const struct coord *coord, const struct worker_report *worker)
+static bool is_spare(const struct coord *coord, const struct worker_heartbeat *worker)
 {
-    return worker->admitted && !worker->attendance.away && !worker->attendance.retiring &&
-           !worker->attendance.dry && worker->attendance.quiet_ms == 0 &&
-           names_equal(worker->applied, worker->holds) && worker->holds.plan != 0 &&
+    return worker->admitted && !worker->liveness.away && !worker->liveness.retiring &&
+           !worker->liveness.dry && worker->liveness.quiet_ms == 0 &&
+           versions_equal(worker->applied, worker->holds) && worker->holds.plan != 0 &&
            worker->holds.step == coord->head;
 }
 
-struct standing patience_standing(const struct coord *coord)
+struct step_progress stragglers_step_progress(const struct coord *coord)
 {
-    struct standing standing = {patience_ms(coord), plan_holders(&coord->current.plan)};
+    struct step_progress step_progress = {patience_ms(coord), plan_holders(&coord->current.plan)};
     struct times done = {0};
     EACH (node, coord, nodes) {
-        for (uint32_t i = 0; is_in_step(coord, node) && i < node->report->workers_count; i++) {
-            const struct worker_report *worker = &node->report->workers[i];
+        for (uint32_t i = 0; is_in_step(coord, node) && i < node->heartbeat->workers_count; i++) {
+            const struct worker_heartbeat *worker = &node->heartbeat->workers[i];
             if (!change_has_slots(coord, node, i))
-                standing.spare |= standing.holders == 1 && is_spare(coord, worker);
-            else if (!worker->attendance.awaited)
-                *APPEND(&done, items) = ago(node, worker->attendance.done_ms);
+                step_progress.spare |= step_progress.holders == 1 && is_spare(coord, worker);
+            else if (!worker->liveness.awaited)
+                *APPEND(&done, items) = ago(node, worker->liveness.done_ms);
         }
     }
     sort(&done);
-    uint32_t half = (standing.holders + 1) / 2;
-    standing.done = done.items_count;
-    standing.first_done_ms = done.items_count == 0 ? NEVER : done.items[0];
-    standing.half_done_ms = done.items_count < max_u64(half, 1) ? NEVER : done.items[half - 1];
+    uint32_t half = (step_progress.holders + 1) / 2;
+    step_progress.done = done.items_count;
+    step_progress.first_done_ms = done.items_count == 0 ? NEVER : done.items[0];
+    step_progress.half_done_ms = done.items_count < max_u64(half, 1) ? NEVER : done.items[half - 1];
     free(done.items);
-    return standing;
+    return step_progress;
 }
 
-uint64_t patience_deadline(const struct coord *coord, const struct standing *standing,
+uint64_t straggler_deadline(const struct coord *coord, const struct step_progress *step_progress,
                            const struct node *node, uint32_t index)
 {
-    const struct attendance *worker = &node->report->workers[index].attendance;
+    const struct liveness *worker = &node->heartbeat->workers[index].liveness;
     if (!is_in_step(coord, node) || !worker->awaited || worker->quiet_ms == 0)
         return NEVER;
     uint64_t quiet_since_ms = ago(node, worker->quiet_ms);
-    uint64_t lenient_ms = LENIENCE * standing->patience_ms;
+    uint64_t lenient_ms = LENIENCE * step_progress->patience_ms;
     /* The step may simply be long, so each who takes it over gets twice the time. */
-    if (standing->spare)
+    if (step_progress->spare)
         return quiet_since_ms + (lenient_ms << (coord->swap_step == coord->head
                                                     ? min_u64(coord->swaps, MOST_DOUBLINGS)
                                                     : 0));
-    if (standing->done == 0)
+    if (step_progress->done == 0)
         return NEVER;
-    uint64_t deadline = max_u64(quiet_since_ms, standing->first_done_ms) + lenient_ms;
-    if (standing->half_done_ms == NEVER || worker->excused)
+    uint64_t deadline = max_u64(quiet_since_ms, step_progress->first_done_ms) + lenient_ms;
+    if (step_progress->half_done_ms == NEVER || worker->has_grace)
         return deadline;
     return min_u64(deadline,
-                   max_u64(quiet_since_ms, standing->half_done_ms) + standing->patience_ms);
+                   max_u64(quiet_since_ms, step_progress->half_done_ms) + step_progress->patience_ms);
 }
 
-bool patience_has_run_out(struct coord *coord)
+bool stragglers_are_overdue(struct coord *coord)
 {
-    struct standing standing = patience_standing(coord);
+    struct step_progress step_progress = stragglers_step_progress(coord);
     bool idle = false;
     bool heir = false;
     EACH (node, coord, nodes) {
-        for (uint32_t i = 0; is_in_step(coord, node) && i < node->report->workers_count; i++) {
-            const struct worker_report *worker = &node->report->workers[i];
+        for (uint32_t i = 0; is_in_step(coord, node) && i < node->heartbeat->workers_count; i++) {
+            const struct worker_heartbeat *worker = &node->heartbeat->workers[i];
             bool holder = change_has_slots(coord, node, i);
-            if (coord_is_due(coord, patience_deadline(coord, &standing, node, i)))
+            if (coord_is_due(coord, straggler_deadline(coord, &step_progress, node, i)))
                 return true;
-            bool dry = worker->attendance.dry && coord->head < coord->current.plan.stop_at;
-            idle |= holder && (worker->attendance.away || dry);
-            heir |= worker->admitted && !dry && !worker->attendance.retiring &&
+            bool dry = worker->liveness.dry && coord->head < coord->current.plan.stop_at;
+            idle |= holder && (worker->liveness.away || dry);
+            heir |= worker->admitted && !dry && !worker->liveness.retiring &&
                     worker->holds.plan != 0 && worker->holds.step == coord->head &&
-                    (holder ? !worker->attendance.away
-                            : !worker_is_absent(worker, standing.patience_ms));
+                    (holder ? !worker->liveness.away
+                            : !worker_is_absent(worker, step_progress.patience_ms));
         }
     }
     return idle && heir;

@@ -8,9 +8,9 @@
 
 static const char *name_of(const struct coord *coord, const struct copy *copy)
 {
-    const struct node *node = census_node(coord, copy);
-    return placement_name(node->name, copy->depot, &node->report->depots[copy->depot],
-                          copy->holding.folder);
+    const struct node *node = copy_index_node(coord, copy);
+    return placement_name(node->name, copy->storage, &node->heartbeat->storages[copy->storage],
+                          copy->stored_copy.folder);
 }
 
 static struct placement *find(const struct checkpoint *checkpoint, const char *name)
@@ -22,19 +22,19 @@ static struct placement *find(const struct checkpoint *checkpoint, const char *n
 }
 
 /* Only its placements are set. */
-static struct checkpoint survey(const struct coord *coord, const struct checkpoint *checkpoint)
+static struct checkpoint catalog_client(const struct coord *coord, const struct checkpoint *checkpoint)
 {
     struct checkpoint found = {0};
     for (struct share_id id = {checkpoint->id, 0, checkpoint->files_count}; id.share < id.shares;
          id.share++) {
-        struct copies copies = census_of(coord, id);
+        struct copies copies = copy_index_of(coord, id);
         EACH (copy, &copies, items) {
-            if (!census_counts(coord, copy, checkpoint))
+            if (!copy_index_counts(coord, copy, checkpoint))
                 continue;
             struct placement *placement = find(&found, name_of(coord, copy));
             if (placement == NULL)
                 (placement = APPEND(&found, placements))->name =
-                    must_format("%s", name_of(coord, copy));
+                    xformat("%s", name_of(coord, copy));
             placement->shares |= (uint64_t)1 << id.share;
         }
     }
@@ -52,17 +52,17 @@ static bool was_meant_to_go(const struct coord *coord, const char *name)
     EACH (node, coord, nodes)
         if (strcmp(node->name, name) == 0)
             return node->state == NODE_LEFT || node->state == NODE_DRAINING;
-    return (strcmp(name, VOLUME_NAME) == 0 && coord->record.volume == NULL) ||
+    return (strcmp(name, SHARED_DIR_NAME) == 0 && coord->record.shared_dir == NULL) ||
            (strcmp(name, ARCHIVE_NAME) == 0 && !coord->options.archive);
 }
 
 static bool has_been_searched(const struct coord *coord, const char *name)
 {
     EACH_WITH_DISK (node, coord) {
-        for (enum depot_kind kind = 0; kind < DEPOT_KINDS; kind++) {
-            const struct inventory *depot = census_depot(coord, node, kind);
-            for (uint32_t i = 0; depot != NULL && depot->scanned && i < depot->folders_count; i++)
-                if (strcmp(name, placement_name(node->name, kind, depot, i)) == 0)
+        for (enum storage_kind kind = 0; kind < STORAGE_KINDS; kind++) {
+            const struct inventory *storage = copy_index_storage(coord, node, kind);
+            for (uint32_t i = 0; storage != NULL && storage->scanned && i < storage->folders_count; i++)
+                if (strcmp(name, placement_name(node->name, kind, storage, i)) == 0)
                     return true;
         }
     }
@@ -74,8 +74,8 @@ static bool may_come_back(const struct coord *coord, const char *name)
     bool known = false;
     EACH (node, coord, nodes)
         known |= strcmp(node->name, name) == 0;
-    bool dropped_volume = !known && was_meant_to_go(coord, name);
-    return !has_been_searched(coord, name) && !dropped_volume &&
+    bool dropped_shared_dir = !known && was_meant_to_go(coord, name);
+    return !has_been_searched(coord, name) && !dropped_shared_dir &&
            (known || !coord->options.one_machine);
 }
 
@@ -93,12 +93,12 @@ static void keep_absent(const struct coord *coord, const struct checkpoint *chec
     EACH (placement, checkpoint, placements)
         if ((placement->shares & ~twice) != 0 && may_come_back(coord, placement->name))
             *APPEND(found, placements) =
-                (struct placement){must_format("%s", placement->name), placement->shares & ~twice};
+                (struct placement){xformat("%s", placement->name), placement->shares & ~twice};
 }
 
 void placements_update(struct coord *coord, struct checkpoint *checkpoint)
 {
-    struct checkpoint found = survey(coord, checkpoint);
+    struct checkpoint found = catalog_client(coord, checkpoint);
     keep_absent(coord, checkpoint, &found);
     bool same = found.placements_count == checkpoint->placements_count;
     EACH (placement, &found, placements)
@@ -117,14 +117,14 @@ bool placements_lack_a_share(const struct coord *coord, const struct checkpoint 
             return false;
     for (struct share_id id = {checkpoint->id, 0, checkpoint->files_count}; id.share < id.shares;
          id.share++)
-        if (census_of(coord, id).items_count == 0)
+        if (copy_index_of(coord, id).items_count == 0)
             return true;
     return false;
 }
 
-bool placements_are_on_volume(const struct checkpoint *checkpoint)
+bool placements_are_on_shared_dir(const struct checkpoint *checkpoint)
 {
-    return (uint32_t)__builtin_popcountll(shares_at(checkpoint, VOLUME_NAME)) ==
+    return (uint32_t)__builtin_popcountll(shares_at(checkpoint, SHARED_DIR_NAME)) ==
            checkpoint->files_count;
 }
 
@@ -133,8 +133,8 @@ static bool anyone_has_state(const struct coord *coord)
     EACH (node, coord, nodes) {
         if (node_is_member(node) && coord_is_async(coord) && shards_are_open(coord))
             return true;
-        EACH (worker, node->report, workers)
-            if (node_is_member(node) && lineage_holds(&coord->record.lineage, worker->holds))
+        EACH (worker, node->heartbeat, workers)
+            if (node_is_member(node) && lineage_contains(&coord->record.lineage, worker->holds))
                 return true;
     }
     return false;
@@ -159,7 +159,7 @@ void placements_note_absence(struct coord *coord, struct checkpoint *checkpoint,
         coord, EVENT_CHECKPOINT_PROBLEM, NULL, NULL,
         "the checkpoint of step %" PRIu64 " is gone: a share is lost or damaged in every copy%s",
         checkpoint->id.state.step,
-        publish_saved_step(coord) >= checkpoint->id.state.step ? ". A later one takes its place"
+        checkpoints_saved_step(coord) >= checkpoint->id.state.step ? ". A later one takes its place"
                                                                : ". A new one is being saved");
 }
 
@@ -169,14 +169,14 @@ static void list_name(struct error *list, const char *name)
               name[0] == '-' ? "the " : "", name);
 }
 
-void placements_tell_losses(struct coord *coord, struct checkpoint *checkpoint, bool mending,
+void placements_tell_losses(struct coord *coord, struct checkpoint *checkpoint, bool repairing,
                             bool whole)
 {
     uint64_t step = checkpoint->id.state.step;
-    struct checkpoint found = survey(coord, checkpoint);
+    struct checkpoint found = catalog_client(coord, checkpoint);
     struct error names = {""};
     unsigned lost = 0;
-    if (!mending)
+    if (!repairing)
         keep_absent(coord, checkpoint, &found);
     EACH (placement, checkpoint, placements) {
         uint64_t shares = placement->shares & ~shares_at(&found, placement->name);
@@ -186,34 +186,34 @@ void placements_tell_losses(struct coord *coord, struct checkpoint *checkpoint, 
         list_name(&names, placement->name);
     }
     checkpoint_forget_placements(&found);
-    if (lost > 0 && !checkpoint->mending)
+    if (lost > 0 && !checkpoint->repairing)
         coord_event(coord, EVENT_CHECKPOINT_PROBLEM, NULL, NULL,
                     "the checkpoint of step %" PRIu64 " has lost %u cop%s of shares, with %s; %s",
                     step, lost, lost == 1 ? "y" : "ies", names.text,
-                    mending ? "repairing it from the others" : "the others are enough");
-    if (checkpoint->mending && !mending)
+                    repairing ? "repairing it from the others" : "the others are enough");
+    if (checkpoint->repairing && !repairing)
         coord_event(coord, EVENT_CHECKPOINT_REPAIRED, NULL, NULL,
                     "the checkpoint of step %" PRIu64 " has been repaired%s", step,
                     whole ? "" : ", as far as the disks allow");
-    checkpoint->mending = mending && (checkpoint->mending || lost > 0);
+    checkpoint->repairing = repairing && (checkpoint->repairing || lost > 0);
 }
 
 bool placements_explain_absence(const struct coord *coord, const struct checkpoint *checkpoint,
                                 uint32_t share, struct error *reason)
 {
     struct copies copies =
-        census_of(coord, (struct share_id){checkpoint->id, share, checkpoint->files_count});
+        copy_index_of(coord, (struct share_id){checkpoint->id, share, checkpoint->files_count});
     struct error names = {""};
     struct error searched = {""};
     bool damaged = false;
     bool may_turn_up = false;
     EACH (copy, &copies, items) {
-        if (census_node(coord, copy) == NULL)
+        if (copy_index_node(coord, copy) == NULL)
             continue;
         damaged |=
-            copy->holding.condition == COPY_DAMAGED || copy->holding.condition == COPY_SEALED;
+            copy->stored_copy.condition == COPY_DAMAGED || copy->stored_copy.condition == COPY_DURABLE;
         may_turn_up |=
-            copy->holding.condition == COPY_UNREADABLE || copy->holding.condition == COPY_WRITTEN;
+            copy->stored_copy.condition == COPY_UNREADABLE || copy->stored_copy.condition == COPY_WRITTEN;
     }
     EACH (placement, checkpoint, placements) {
         if ((placement->shares >> share & 1) == 0)
@@ -228,11 +228,11 @@ bool placements_explain_absence(const struct coord *coord, const struct checkpoi
               "%s%s; start a node whose folder has it",
               share, checkpoint->files_count, checkpoint->id.state.step,
               names.text[0] == '\0' ? "" : ", last seen with ", names.text);
-    if (coord->record.volume == NULL && (shares_at(checkpoint, VOLUME_NAME) >> share & 1) != 0)
-        error_set(reason, "%s, or give the coordinator that " VOLUME_NAME " again", reason->text);
+    if (coord->record.shared_dir == NULL && (shares_at(checkpoint, SHARED_DIR_NAME) >> share & 1) != 0)
+        error_set(reason, "%s, or give the coordinator that " SHARED_DIR_NAME " again", reason->text);
     const struct checkpoint *older = NULL;
     EACH (other, &coord->record, checkpoints)
-        if (other < checkpoint && census_has_whole(coord, other))
+        if (other < checkpoint && copy_index_has_whole(coord, other))
             older = other;
     if (older != NULL)
         error_set(reason, "%s, or start the job again with --resume-from %" PRIu64, reason->text,

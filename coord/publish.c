@@ -5,14 +5,14 @@
 #include "common/must.h"
 #include "coord/core.h"
 
-const struct checkpoint *publish_newest(const struct coord *coord)
+const struct checkpoint *checkpoints_newest(const struct coord *coord)
 {
     const struct record *record = &coord->record;
     return record->checkpoints_count == 0 ? NULL
                                           : &record->checkpoints[record->checkpoints_count - 1];
 }
 
-const struct checkpoint *publish_newest_whole(const struct coord *coord)
+const struct checkpoint *checkpoints_newest_whole(const struct coord *coord)
 {
     const struct checkpoint *newest = NULL;
     EACH (checkpoint, &coord->record, checkpoints)
@@ -21,9 +21,9 @@ const struct checkpoint *publish_newest_whole(const struct coord *coord)
     return newest;
 }
 
-uint64_t publish_saved_step(const struct coord *coord)
+uint64_t checkpoints_saved_step(const struct coord *coord)
 {
-    const struct checkpoint *newest = publish_newest_whole(coord);
+    const struct checkpoint *newest = checkpoints_newest_whole(coord);
     return newest == NULL ? 0 : newest->id.state.step;
 }
 
@@ -44,104 +44,104 @@ static void drop(struct record *record, uint32_t index)
     memmove(checkpoint, checkpoint + 1, (--record->checkpoints_count - index) * sizeof *checkpoint);
 }
 
-void publish_drop(struct coord *coord, const struct checkpoint *checkpoint)
+void checkpoints_drop(struct coord *coord, const struct checkpoint *checkpoint)
 {
     drop(&coord->record, (uint32_t)(checkpoint - coord->record.checkpoints));
     coord_revise(coord);
 }
 
-void publish_clear(struct coord *coord)
+void checkpoints_clear(struct coord *coord)
 {
     while (coord->record.checkpoints_count > 0)
         drop(&coord->record, coord->record.checkpoints_count - 1);
     free(coord->record.checkpoints);
 }
 
-void publish_withdraw_above(struct coord *coord, uint64_t step)
+void checkpoints_withdraw_above(struct coord *coord, uint64_t step)
 {
     struct record *record = &coord->record;
-    while (record->checkpoints_count > 0 && publish_newest(coord)->id.state.step > step)
+    while (record->checkpoints_count > 0 && checkpoints_newest(coord)->id.state.step > step)
         drop(record, record->checkpoints_count - 1);
 }
 
 /* A change of plan can save one state twice. The later takes the place of the earlier. */
-struct checkpoint *publish_append(struct coord *coord, const struct checkpoint *checkpoint)
+struct checkpoint *checkpoints_append(struct coord *coord, const struct checkpoint *checkpoint)
 {
     struct record *record = &coord->record;
     while (record->checkpoints_count > 0 &&
-           publish_newest(coord)->id.state.step >= checkpoint->id.state.step)
+           checkpoints_newest(coord)->id.state.step >= checkpoint->id.state.step)
         drop(record, record->checkpoints_count - 1);
     struct checkpoint *copy = APPEND(record, checkpoints);
     *copy = (struct checkpoint){
-        checkpoint->id, must_copy(checkpoint->files, checkpoint->files_count, sizeof *copy->files),
+        checkpoint->id, xmemdup(checkpoint->files, checkpoint->files_count, sizeof *copy->files),
         checkpoint->files_count};
     EACH (placement, checkpoint, placements)
         *APPEND(copy, placements) =
-            (struct placement){must_format("%s", placement->name), placement->shares};
+            (struct placement){xformat("%s", placement->name), placement->shares};
     return copy;
 }
 
-void publish_trim(struct coord *coord)
+void checkpoints_trim(struct coord *coord)
 {
     while (coord->record.checkpoints_count > max_u64(coord->options.keep, 1)) {
         const struct checkpoint *going = coord->record.checkpoints;
-        while (going < publish_newest(coord) && going->gone_since_ms == 0)
+        while (going < checkpoints_newest(coord) && going->gone_since_ms == 0)
             going++;
-        publish_drop(coord, going == publish_newest(coord) ? coord->record.checkpoints : going);
+        checkpoints_drop(coord, going == checkpoints_newest(coord) ? coord->record.checkpoints : going);
     }
 }
 
-bool publish_knows_series(const struct coord *coord, uint64_t series)
+bool knows_run(const struct coord *coord, uint64_t run_id)
 {
     const struct record *record = &coord->record;
     EACH (checkpoint, record, checkpoints)
-        if (checkpoint->id.series == series)
+        if (checkpoint->id.run_id == run_id)
             return true;
     return keep_knows(
-        &(struct keep){.series = record->series, record->earlier, record->earlier_count}, series);
+        &(struct keep){.run_id = record->run_id, record->previous_runs, record->previous_runs_count}, run_id);
 }
 
 /* What is left of a forgotten series is never pruned, so one without checkpoints goes first. */
-void publish_remember_series(struct coord *coord, uint64_t series)
+void remember_run(struct coord *coord, uint64_t run_id)
 {
     struct record *record = &coord->record;
     uint32_t going = 0;
-    EACH (known, record, earlier)
-        if (*known == series)
+    EACH (known, record, previous_runs)
+        if (*known == run_id)
             return;
-    if (record->earlier_count == MAX_EARLIER) {
-        for (bool used = true; used && going + 1 < MAX_EARLIER; going += used) {
+    if (record->previous_runs_count == MAX_PREVIOUS_RUNS) {
+        for (bool used = true; used && going + 1 < MAX_PREVIOUS_RUNS; going += used) {
             used = false;
             EACH (checkpoint, record, checkpoints)
-                used |= checkpoint->id.series == record->earlier[going];
+                used |= checkpoint->id.run_id == record->previous_runs[going];
         }
-        memmove(record->earlier + going, record->earlier + going + 1,
-                (--record->earlier_count - going) * sizeof series);
+        memmove(record->previous_runs + going, record->previous_runs + going + 1,
+                (--record->previous_runs_count - going) * sizeof run_id);
     }
-    record->earlier[record->earlier_count++] = series;
+    record->previous_runs[record->previous_runs_count++] = run_id;
 }
 
-void publish_begin_series(struct coord *coord)
+void begin_run(struct coord *coord)
 {
     struct record *record = &coord->record;
-    uint64_t own_half = ((uint64_t)1 << SERIES_BITS) - 1;
-    publish_remember_series(coord, record->series);
-    record->series = (record->series & ~own_half) | (coord->random & own_half);
-    if (parting_series(record->series) == record->series)
-        record->series--;
+    uint64_t own_half = ((uint64_t)1 << RUN_ID_BITS) - 1;
+    remember_run(coord, record->run_id);
+    record->run_id = (record->run_id & ~own_half) | (coord->random & own_half);
+    if (exit_save_run_id(record->run_id) == record->run_id)
+        record->run_id--;
     coord_revise(coord);
 }
 
-void publish(struct coord *coord, const struct checkpoint *checkpoint, const char *shortfall)
+void commit_checkpoint(struct coord *coord, const struct checkpoint *checkpoint, const char *shortfall)
 {
     uint64_t step = checkpoint->id.state.step;
-    const struct checkpoint *newest = publish_newest_whole(coord);
+    const struct checkpoint *newest = checkpoints_newest_whole(coord);
     bool again = newest != NULL && newest->id.state.step == step;
-    placements_update(coord, publish_append(coord, checkpoint));
-    publish_trim(coord);
+    placements_update(coord, checkpoints_append(coord, checkpoint));
+    checkpoints_trim(coord);
     coord_revise(coord);
-    schedule_on_publish(coord);
-    rollback_on_publish(coord);
+    schedule_on_commit(coord);
+    rollback_on_commit(coord);
     if (!again)
         coord_event(coord, EVENT_CHECKPOINT, NULL, NULL, "saved a checkpoint at step %" PRIu64 "%s",
                     step, shortfall);

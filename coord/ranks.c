@@ -8,39 +8,39 @@
 
 /* The end of the ranks of some other node that overlap these, or 0. */
 static uint32_t end_of_overlap(const struct coord *coord, const struct node *self,
-                               struct cover ranks)
+                               struct range ranks)
 {
     EACH (node, coord, nodes)
-        if (node != self && node_is_up(node) && node->ranked && covers_overlap(node->ranks, ranks))
+        if (node != self && node_is_up(node) && node->ranked && ranges_overlap(node->ranks, ranks))
             return node->ranks.end;
     return 0;
 }
 
 static bool may_keep_ranks(const struct coord *coord, const struct node *node)
 {
-    return cover_length(node->ranks) == node->report->workers_count &&
+    return range_length(node->ranks) == node->heartbeat->workers_count &&
            end_of_overlap(coord, node, node->ranks) == 0;
 }
 
-static struct cover free_ranks(const struct coord *coord, const struct node *node)
+static struct range free_ranks(const struct coord *coord, const struct node *node)
 {
-    uint32_t count = node->report->workers_count;
+    uint32_t count = node->heartbeat->workers_count;
     if (may_keep_ranks(coord, node))
         return node->ranks;
-    struct cover ranks = {0, count};
+    struct range ranks = {0, count};
     for (uint32_t end; (end = end_of_overlap(coord, node, ranks)) != 0;)
-        ranks = (struct cover){end, end + count};
+        ranks = (struct range){end, end + count};
     return ranks;
 }
 
-void ranks_on_report(struct coord *coord, struct node *node)
+void ranks_on_heartbeat(struct coord *coord, struct node *node)
 {
-    const struct ranking *ranking = &node->report->ranking;
+    const struct ranking *ranking = &node->heartbeat->ranking;
     if (ranking->world_size == 0 || ranking->world_size > MAX_NODES * MAX_NODE_WORKERS ||
         ranking->ranks.end > ranking->world_size || node->ranked)
         return;
     node->ranks = ranking->ranks;
-    node->ranked = node->report->round.number == coord->round.number;
+    node->ranked = node->heartbeat->generation.number == coord->generation.number;
     coord->world_size = (uint32_t)max_u64(coord->world_size, ranking->world_size);
 }
 
@@ -53,7 +53,7 @@ void ranks_fill_vacancies(struct coord *coord)
         EACH (node, coord, nodes) {
             if (node->state != NODE_UP || node->ranked || (!anew && !may_keep_ranks(coord, node)))
                 continue;
-            struct cover ranks = free_ranks(coord, node);
+            struct range ranks = free_ranks(coord, node);
             if ((node->ranked = ranks.end <= coord->world_size))
                 node->ranks = ranks;
         }
@@ -64,48 +64,48 @@ void ranks_advance(struct coord *coord)
 {
     bool news = false;
     bool first = coord->world_size == 0;
-    if (!members_have_all_reported(coord) || (first ? members_up(coord) < coord->options.min_nodes
-                                                    : rounds_are_fixed(coord) || coord->round.over))
+    if (!membership_has_heard_all(coord) || (first ? count_nodes_up(coord) < coord->options.min_nodes
+                                                    : ranks_are_fixed(coord) || coord->generation.over))
         return;
     EACH (node, coord, nodes) {
         if (!node_is_up(node) || node->ranked)
             continue;
-        uint32_t count = node->report->workers_count;
+        uint32_t count = node->heartbeat->workers_count;
         node->ranks = first && count > 0
-                          ? (struct cover){coord->world_size, coord->world_size + count}
+                          ? (struct range){coord->world_size, coord->world_size + count}
                           : free_ranks(coord, node);
         node->ranked = news = true;
         coord->world_size = (uint32_t)max_u64(coord->world_size, node->ranks.end);
         if (!first)
-            rounds_on_latecomer(coord, node);
+            generation_on_latecomer(coord, node);
     }
-    coord->advice.fresh &= !news;
+    coord->reply_cache.fresh &= !news;
     EACH (node, coord, nodes)
         if (news && node_is_up(node))
-            members_guide(coord, node);
+            send_heartbeat_reply(coord, node);
 }
 
 static int by_first_rank(const void *a, const void *b)
 {
-    const struct roll_node *left = a;
-    const struct roll_node *right = b;
+    const struct rank_table_node *left = a;
+    const struct rank_table_node *right = b;
     if (left->ranks.begin != right->ranks.begin)
         return left->ranks.begin < right->ranks.begin ? -1 : 1;
     return left->incarnation < right->incarnation ? -1 : 1;
 }
 
-struct roll ranks_roll(const struct coord *coord)
+struct rank_table ranks_rank_table(const struct coord *coord)
 {
-    struct roll roll = {coord->round.number, coord->world_size};
-    if (!members_have_all_reported(coord))
-        return (struct roll){0};
+    struct rank_table rank_table = {coord->generation.number, coord->world_size};
+    if (!membership_has_heard_all(coord))
+        return (struct rank_table){0};
     EACH (node, coord, nodes)
-        if (node_is_up(node) && node->ranked && cover_length(node->ranks) > 0)
-            *APPEND(&roll, nodes) = (struct roll_node){node->name, node->report->address,
+        if (node_is_up(node) && node->ranked && range_length(node->ranks) > 0)
+            *APPEND(&rank_table, nodes) = (struct rank_table_node){node->name, node->heartbeat->address,
                                                        node->incarnation, node->ranks};
-    if (roll.nodes_count > 0) {
-        qsort(roll.nodes, roll.nodes_count, sizeof *roll.nodes, by_first_rank);
-        roll.master_port = members_find(coord, roll.nodes[0].incarnation)->report->master_port;
+    if (rank_table.nodes_count > 0) {
+        qsort(rank_table.nodes, rank_table.nodes_count, sizeof *rank_table.nodes, by_first_rank);
+        rank_table.master_port = find_node(coord, rank_table.nodes[0].incarnation)->heartbeat->master_port;
     }
-    return roll;
+    return rank_table;
 }

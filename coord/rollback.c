@@ -1,4 +1,4 @@
-/* Going back to the newest checkpoint, because the states since then are spoilt.
+/* Going back to the newest checkpoint, because the states since then are corrupt.
  *
  * A fault of the hardware does not come again, and one of the program does. So the job tries the
  * same steps once more, with closer checks, and fails if it meets the same fault. That also goes
@@ -11,9 +11,9 @@ enum { MOST_FRUITLESS = 3, MOST_NOT_FINITE = 3 };
 
 void rollback_distrust(struct coord *coord)
 {
-    uint64_t first = publish_saved_step(coord) + 1;
-    coord->record.spoilt =
-        (struct state_name){first, lineage_at(&coord->record.lineage, NEVER).plan};
+    uint64_t first = checkpoints_saved_step(coord) + 1;
+    coord->record.corrupt =
+        (struct state_version){first, lineage_at(&coord->record.lineage, NEVER).plan};
     coord->record.redo_from = first;
     coord_revise(coord);
 }
@@ -21,7 +21,7 @@ void rollback_distrust(struct coord *coord)
 static void spoil(struct coord *coord, uint64_t step)
 {
     rollback_distrust(coord);
-    coord->record.spoilt_from = step;
+    coord->record.corrupt_from = step;
     coord->rollback.fruitless++;
     coord->rollback.began_ms = coord->now_ms;
     coord->first_admitted_ms = NEVER;
@@ -30,7 +30,7 @@ static void spoil(struct coord *coord, uint64_t step)
 
 static void fail(struct coord *coord, uint64_t step, struct error text)
 {
-    if (publish_newest_whole(coord) != NULL)
+    if (checkpoints_newest_whole(coord) != NULL)
         error_set(
             &text,
             "%s. The newest checkpoint is from before that, and --resume-from takes an older one",
@@ -41,11 +41,11 @@ static void fail(struct coord *coord, uint64_t step, struct error text)
 
 void rollback_on_damage(struct coord *coord, const struct damage *damage)
 {
-    struct retrial *retrial = &coord->rollback.retrial;
+    struct recheck *recheck = &coord->rollback.recheck;
     struct error text;
     bool has_come_back =
-        damage->step <= retrial->compare_at &&
-        (covers_overlap(damage->entries, retrial->focus) || cover_length(damage->entries) == 0);
+        damage->step <= recheck->compare_at &&
+        (ranges_overlap(damage->entries, recheck->focus) || range_length(damage->entries) == 0);
     if (has_come_back || coord->rollback.fruitless >= MOST_FRUITLESS) {
         error_set(&text,
                   "%s. That has come back after the job went back, so it is the program's doing: "
@@ -64,26 +64,26 @@ void rollback_on_damage(struct coord *coord, const struct damage *damage)
         fail(coord, damage->step, text);
         return;
     }
-    *retrial = (struct retrial){damage->step, retrial->watch_until, damage->entries};
+    *recheck = (struct recheck){damage->step, recheck->watch_until, damage->entries};
     spoil(coord, damage->step);
 }
 
-void rollback_on_note(struct coord *coord, const struct note *note)
+void rollback_on_node_event(struct coord *coord, const struct node_event *node_event)
 {
-    if (note->kind != EVENT_GRADIENT_NOT_FINITE)
+    if (node_event->kind != EVENT_GRADIENT_NOT_FINITE)
         return;
-    if (coord->rollback.first_bad_gradient == 0 && note->blamed.step >= publish_saved_step(coord))
-        coord->rollback.first_bad_gradient = note->blamed.step + 1;
+    if (coord->rollback.first_bad_gradient == 0 && node_event->blamed.step >= checkpoints_saved_step(coord))
+        coord->rollback.first_bad_gradient = node_event->blamed.step + 1;
     /* Only a save shows what the servers have. */
     if (coord_is_async(coord) && coord->head > 0)
         schedule_ask(coord, coord->head);
 }
 
-void rollback_on_publish(struct coord *coord)
+void rollback_on_commit(struct coord *coord)
 {
     coord->rollback.fruitless = 0;
     if (coord->rollback.first_bad_gradient + COMMIT_WINDOW * coord_is_async(coord) <=
-        publish_saved_step(coord))
+        checkpoints_saved_step(coord))
         coord->rollback.first_bad_gradient = 0;
 }
 
@@ -94,9 +94,9 @@ void rollback_on_not_finite(struct coord *coord, const struct node *node,
     const struct check_order *order = &fingerprint->order;
     uint64_t step = max_u64(order->state.step, 1);
     struct error text;
-    if (coord->record.spoilt_from != 0 && !job_has_ended(coord->outcome))
-        coord->record.spoilt_from = min_u64(coord->record.spoilt_from, step);
-    if (coord->record.spoilt_from != 0 || job_has_ended(coord->outcome))
+    if (coord->record.corrupt_from != 0 && !job_has_ended(coord->outcome))
+        coord->record.corrupt_from = min_u64(coord->record.corrupt_from, step);
+    if (coord->record.corrupt_from != 0 || job_has_ended(coord->outcome))
         return;
     error_set(&text,
               "the weights stopped being finite %s step %" PRIu64
@@ -108,7 +108,7 @@ void rollback_on_not_finite(struct coord *coord, const struct node *node,
         ++rollback->not_finite <= MOST_NOT_FINITE) {
         coord_event(coord, EVENT_WARNING, node->name, NULL,
                     "%s; doing those steps again, to find the first", text.text);
-        rollback->retrial.watch_until = step;
+        rollback->recheck.watch_until = step;
         spoil(coord, step);
         return;
     }

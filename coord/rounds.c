@@ -7,71 +7,71 @@
 #include "common/must.h"
 #include "coord/core.h"
 
-bool rounds_are_fixed(const struct coord *coord)
+bool ranks_are_fixed(const struct coord *coord)
 {
-    return coord->round.fixed && coord->spec_digest == 0;
+    return coord->generation.fixed && coord->spec_digest == 0;
 }
 
 static void begin(struct coord *coord, uint32_t number, uint32_t failures)
 {
-    struct round_state *round = &coord->round;
-    rounds_clear(round);
-    *round = (struct round_state){.number = number, .failures = failures, .fixed = round->fixed};
+    struct generation_state *generation = &coord->generation;
+    generations_clear(generation);
+    *generation = (struct generation_state){.number = number, .failures = failures, .fixed = generation->fixed};
 }
 
-void rounds_clear(struct round_state *round)
+void generations_clear(struct generation_state *generation)
 {
-    free(round->broken);
-    free(round->upset);
+    free(generation->broken);
+    free(generation->node_failure);
 }
 
-void rounds_on_report(struct coord *coord, const struct node *node)
+void generation_on_heartbeat(struct coord *coord, const struct node *node)
 {
-    const struct round_facts *told = &node->report->round;
-    struct round_state *round = &coord->round;
+    const struct generation_facts *told = &node->heartbeat->generation;
+    struct generation_state *generation = &coord->generation;
     /* A coordinator that has restarted learns where the last one was. */
-    if (told->number > round->number) {
+    if (told->number > generation->number) {
         begin(coord, told->number, told->failures);
         EACH (other, coord, nodes)
             other->ranked = false;
     }
-    round->fixed |= told->fixed;
-    if (told->number != round->number)
+    generation->fixed |= told->fixed;
+    if (told->number != generation->number)
         return;
-    if (round->broken == NULL && text_is_set(told->broken))
-        round->broken = must_format("%s", told->broken);
-    if (told->over && !round->over) {
-        round->over = true;
-        round->over_at_ms = coord->now_ms;
+    if (generation->broken == NULL && text_is_set(told->broken))
+        generation->broken = xformat("%s", told->broken);
+    if (told->over && !generation->over) {
+        generation->over = true;
+        generation->over_at_ms = coord->now_ms;
     }
 }
 
-void rounds_on_latecomer(struct coord *coord, const struct node *node)
+void generation_on_latecomer(struct coord *coord, const struct node *node)
 {
-    if (coord->round.upset == NULL && node->report->workers_count > 0)
-        coord->round.upset = must_format("%s has joined after the others had started", node->name);
+    if (coord->generation.node_failure == NULL && node->heartbeat->workers_count > 0)
+        coord->generation.node_failure = xformat("%s has joined after the others had started", node->name);
 }
 
-static bool is_in_round(const struct coord *coord, const struct node *node)
+static bool is_in_generation(const struct coord *coord, const struct node *node)
 {
-    return node->ranked && node->report->round.number == coord->round.number;
+    return node->ranked && node->heartbeat->generation.number == coord->generation.number;
 }
 
-bool rounds_are_changing(const struct coord *coord)
+bool generation_is_changing(const struct coord *coord)
 {
     EACH (node, coord, nodes)
-        if (node_is_member(node) && node->ranked && !is_in_round(coord, node))
+        if (node_is_member(node) && node->ranked && !is_in_generation(coord, node))
             return true;
-    return coord->round.over;
+    return coord->generation.over;
 }
 
 static bool has_finished(const struct coord *coord, const struct node *node)
 {
-    EACH (worker, node->report, workers)
+    EACH (worker, node->heartbeat, workers)
         if (!worker->gone || worker->state != WORKER_LEFT)
             return false;
-    return is_in_round(coord, node) && !text_is_set(node->report->casualty.text) &&
-           !coord->round.over;
+    return is_in_generation(coord, node) && !text_is_set(node->heartbeat->first_failure.text) &&
+           !coord->generation.over;
 }
 
 /* The first rank that no node has, or the world's size. */
@@ -82,7 +82,7 @@ static uint32_t first_vacancy(const struct coord *coord)
         found = false;
         EACH (node, coord, nodes) {
             if (node->ranked && (node->state == NODE_UP || has_finished(coord, node)) &&
-                cover_contains(node->ranks, (struct cover){rank, rank + 1})) {
+                range_contains(node->ranks, (struct range){rank, rank + 1})) {
                 rank = node->ranks.end;
                 found = true;
             }
@@ -96,7 +96,7 @@ static const struct node *last_holder_of(const struct coord *coord, uint32_t ran
 {
     const struct node *found = NULL;
     EACH (node, coord, nodes)
-        if (cover_contains(node->ranks, (struct cover){rank, rank + 1}) &&
+        if (range_contains(node->ranks, (struct range){rank, rank + 1}) &&
             (found == NULL || node->ranked))
             found = node;
     return found;
@@ -115,7 +115,7 @@ static struct error tell_vacancy(const struct coord *coord, uint32_t rank)
 }
 
 /* Ages only settle a tie, since a report may have been slow to come. */
-static bool is_likelier_cause(struct casualty one, struct casualty other)
+static bool is_likelier_cause(struct first_failure one, struct first_failure other)
 {
     if (one.final != other.final)
         return one.final;
@@ -123,42 +123,42 @@ static bool is_likelier_cause(struct casualty one, struct casualty other)
 }
 
 /* The deaths of a round as one. The others' errors mostly follow from the earliest. */
-static struct casualty count_casualties(const struct coord *coord)
+static struct first_failure count_first_failures(const struct coord *coord)
 {
-    struct casualty all = {0};
+    struct first_failure all = {0};
     EACH (node, coord, nodes) {
-        struct casualty one = node->report->casualty;
-        if (!is_in_round(coord, node) || !text_is_set(one.text))
+        struct first_failure one = node->heartbeat->first_failure;
+        if (!is_in_generation(coord, node) || !text_is_set(one.text))
             continue;
         one.age_ms += coord->now_ms - node->sent_at_ms;
-        one.excused = all.excused |= one.excused;
+        one.external = all.external |= one.external;
         if (all.text == NULL || is_likelier_cause(one, all))
             all = one;
     }
     return all;
 }
 
-static void guide_everyone(struct coord *coord)
+static void reply_to_all(struct coord *coord)
 {
     EACH (node, coord, nodes)
         if (node_is_up(node))
-            members_guide(coord, node);
+            send_heartbeat_reply(coord, node);
 }
 
 static void end_if_broken(struct coord *coord)
 {
-    struct round_state *round = &coord->round;
+    struct generation_state *generation = &coord->generation;
     uint32_t vacancy = first_vacancy(coord);
-    const char *casualty = count_casualties(coord).text;
+    const char *first_failure = count_first_failures(coord).text;
     if (vacancy < coord->world_size)
-        must_replace(&round->upset, "%s", tell_vacancy(coord, vacancy).text);
-    if (round->upset == NULL && casualty == NULL)
+        xreplace(&generation->node_failure, "%s", tell_vacancy(coord, vacancy).text);
+    if (generation->node_failure == NULL && first_failure == NULL)
         return;
-    if (round->broken == NULL)
-        round->broken = must_format("%s", round->upset != NULL ? round->upset : casualty);
-    round->over = true;
-    round->over_at_ms = coord->now_ms;
-    guide_everyone(coord);
+    if (generation->broken == NULL)
+        generation->broken = xformat("%s", generation->node_failure != NULL ? generation->node_failure : first_failure);
+    generation->over = true;
+    generation->over_at_ms = coord->now_ms;
+    reply_to_all(coord);
 }
 
 /* NULL once no worker runs that could be ended. */
@@ -166,7 +166,7 @@ static const struct node *find_busy(const struct coord *coord)
 {
     EACH (node, coord, nodes)
         if (node_is_member(node) && node->ranked &&
-            !(is_in_round(coord, node) && node->report->round.over && node->report->idle))
+            !(is_in_generation(coord, node) && node->heartbeat->generation.over && node->heartbeat->idle))
             return node;
     return NULL;
 }
@@ -176,44 +176,44 @@ static void await_node(struct coord *coord, uint32_t vacancy)
     const struct node *node = last_holder_of(coord, vacancy);
     uint64_t timeout_ms = coord->options.hang_timeout_ms;
     /* `paceline run` starts no node in place of one that has left. */
-    bool hopeless = coord->options.one_machine && node != NULL && node->state == NODE_LEFT;
-    must_replace(&coord->round.upset, "%s", tell_vacancy(coord, vacancy).text);
-    if (!hopeless &&
-        (timeout_ms == 0 || !coord_is_due(coord, coord->round.over_at_ms + timeout_ms)))
+    bool fatal = coord->options.one_machine && node != NULL && node->state == NODE_LEFT;
+    xreplace(&coord->generation.node_failure, "%s", tell_vacancy(coord, vacancy).text);
+    if (!fatal &&
+        (timeout_ms == 0 || !coord_is_due(coord, coord->generation.over_at_ms + timeout_ms)))
         return;
     struct error reason;
     error_set(&reason,
               "%s, and no other has taken its place; a job of fixed ranks needs all %u of them",
-              coord->round.upset, coord->world_size);
+              coord->generation.node_failure, coord->world_size);
     coord_conclude(coord, JOB_FAILED, false, reason.text);
 }
 
 static void restart(struct coord *coord, uint32_t failures)
 {
-    const struct round_state *round = &coord->round;
+    const struct generation_state *generation = &coord->generation;
     struct error why = {""};
-    if (failures > round->failures)
+    if (failures > generation->failures)
         error_set(&why, " (%u of %u)", failures, coord->options.max_restarts);
-    else if (round->upset != NULL)
-        error_set(&why, ", since %s", round->upset);
+    else if (generation->node_failure != NULL)
+        error_set(&why, ", since %s", generation->node_failure);
     coord_event(coord, EVENT_WORKERS_RESTARTED, NULL, NULL,
                 "the ranks are fixed: restarting %u worker%s together%s", coord->world_size,
                 plural(coord->world_size), why.text);
     EACH (node, coord, nodes)
         node->ranked &= node_is_member(node);
-    begin(coord, round->number + 1, failures);
-    guide_everyone(coord);
+    begin(coord, generation->number + 1, failures);
+    reply_to_all(coord);
 }
 
 static void restart_when_ready(struct coord *coord)
 {
     if (find_busy(coord) != NULL)
         return;
-    struct casualty casualty = count_casualties(coord);
-    bool counts = casualty.text != NULL && !casualty.excused && coord->round.upset == NULL;
-    uint32_t failures = coord->round.failures + counts;
-    if (casualty.final || failures > coord->options.max_restarts) {
-        coord_conclude(coord, JOB_FAILED, false, casualty.text);
+    struct first_failure first_failure = count_first_failures(coord);
+    bool counts = first_failure.text != NULL && !first_failure.external && coord->generation.node_failure == NULL;
+    uint32_t failures = coord->generation.failures + counts;
+    if (first_failure.final || failures > coord->options.max_restarts) {
+        coord_conclude(coord, JOB_FAILED, false, first_failure.text);
         return;
     }
     ranks_fill_vacancies(coord);
@@ -224,21 +224,21 @@ static void restart_when_ready(struct coord *coord)
         restart(coord, failures);
 }
 
-void rounds_advance(struct coord *coord)
+void generation_advance(struct coord *coord)
 {
-    if (!members_have_all_reported(coord) || coord->stopping || job_has_ended(coord->outcome))
+    if (!membership_has_heard_all(coord) || coord->stopping || job_has_ended(coord->outcome))
         return;
-    if (coord->round.over)
+    if (coord->generation.over)
         restart_when_ready(coord);
-    else if (rounds_are_fixed(coord))
+    else if (ranks_are_fixed(coord))
         end_if_broken(coord);
 }
 
-bool rounds_explain_wait(const struct coord *coord, struct error *reason)
+bool generation_explain_wait(const struct coord *coord, struct error *reason)
 {
     const struct node *busy = find_busy(coord);
     uint32_t vacancy = first_vacancy(coord);
-    if (!coord->round.over)
+    if (!coord->generation.over)
         return false;
     if (busy != NULL)
         error_set(reason, "waiting for the workers of %s to end, so that all can restart together",

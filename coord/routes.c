@@ -13,7 +13,7 @@ enum {
 
 static bool has_heard_nothing(const struct node *node, const struct node *peer, uint64_t for_ms)
 {
-    EACH (silent, node->report, silent_peers)
+    EACH (silent, node->heartbeat, silent_peers)
         if (silent->incarnation == peer->incarnation && silent->silent_ms >= for_ms)
             return true;
     return false;
@@ -39,8 +39,8 @@ static uint32_t count_broken(const struct coord *coord, const struct node *node,
 static uint64_t furthest(const struct coord *coord, const struct node *node)
 {
     uint64_t most = 0;
-    EACH (worker, node->report, workers)
-        if (lineage_holds(&coord->record.lineage, worker->holds) &&
+    EACH (worker, node->heartbeat, workers)
+        if (lineage_contains(&coord->record.lineage, worker->holds) &&
             !worker_is_absent(worker, patience_ms(coord)))
             most = max_u64(most, worker->holds.step + 1);
     return most;
@@ -60,7 +60,7 @@ static bool is_dispensable(const struct coord *coord, const struct node *node)
 static uint32_t holders_on(const struct coord *coord, const struct node *node)
 {
     uint32_t count = 0;
-    for (uint32_t i = 0; i < node->report->workers_count; i++)
+    for (uint32_t i = 0; i < node->heartbeat->workers_count; i++)
         count += coord_is_async(coord) || change_has_slots(coord, node, i);
     return count;
 }
@@ -80,7 +80,7 @@ static void take_exclusions_back(struct coord *coord)
 {
     EACH (node, coord, nodes)
         coord->must_change |= node_is_member(node) && node->excluded;
-    routes_readmit_all(coord);
+    connectivity_readmit_all(coord);
 }
 
 static void exclude_worst(struct coord *coord)
@@ -114,7 +114,7 @@ static void exclude_worst(struct coord *coord)
     coord_event(coord, EVENT_NODE_EXCLUDED, worst->name, NULL,
                 "the link between %s (%s) and %s (%s) is broken%s, so %s is left out until it "
                 "reaches every node; check firewalls and --advertise, or run `paceline doctor`",
-                worst->name, worst->report->address, worst_peer->name, worst_peer->report->address,
+                worst->name, worst->heartbeat->address, worst_peer->name, worst_peer->heartbeat->address,
                 describe_direction(worst, worst_peer).text, worst->name);
 }
 
@@ -134,16 +134,16 @@ static bool readmit_one(struct coord *coord)
     return false;
 }
 
-void routes_readmit_all(struct coord *coord)
+void connectivity_readmit_all(struct coord *coord)
 {
     EACH (node, coord, nodes) {
         if (node->excluded)
-            coord->routes_due_ms = coord->now_ms + RETRY_MS;
+            coord->connectivity_due_ms = coord->now_ms + RETRY_MS;
         node->excluded = false;
     }
 }
 
-void routes_advance(struct coord *coord)
+void connectivity_advance(struct coord *coord)
 {
     const struct plan *plan = &coord->current.plan;
     bool any = false;
@@ -154,14 +154,14 @@ void routes_advance(struct coord *coord)
         take_exclusions_back(coord);
         return;
     }
-    if (coord->now_ms < max_u64(coord->routes_due_ms, coord->current.announced_at_ms + SETTLING_MS))
+    if (coord->now_ms < max_u64(coord->connectivity_due_ms, coord->current.announced_at_ms + SETTLING_MS))
         return;
     EACH (node, coord, nodes) {
         /* A node that is silent all round is the heartbeat's business. */
         if (node_is_member(node) &&
-            (node->report->plan != plan->number || coord->now_ms - node->heard_at_ms > SETTLING_MS))
+            (node->heartbeat->plan != plan->number || coord->now_ms - node->heard_at_ms > SETTLING_MS))
             return;
-        any |= node->excluded || node->report->silent_peers_count > 0;
+        any |= node->excluded || node->heartbeat->silent_peers_count > 0;
     }
     if (any && !readmit_one(coord))
         exclude_worst(coord);

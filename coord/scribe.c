@@ -16,7 +16,7 @@
  * only ever one record, and workers wait for the maps. */
 enum { MAX_QUEUED = 4096, RETRY_SECONDS = 1, FAREWELL_SECONDS = 10 };
 
-struct scribe {
+struct db_writer {
     struct database *database;
     pthread_t thread;
     int stored_fd;
@@ -28,112 +28,112 @@ struct scribe {
     struct error problem; /* Empty while writes succeed. */
 };
 
-static void set_problem(struct scribe *scribe, const char *text)
+static void set_problem(struct db_writer *db_writer, const char *text)
 {
-    pthread_mutex_lock(&scribe->lock);
-    error_set(&scribe->problem, "%s", text);
-    pthread_mutex_unlock(&scribe->lock);
+    pthread_mutex_lock(&db_writer->lock);
+    error_set(&db_writer->problem, "%s", text);
+    pthread_mutex_unlock(&db_writer->lock);
 }
 
-static void write_until_stored(struct scribe *scribe, struct message *batch)
+static void write_until_stored(struct db_writer *db_writer, struct message *batch)
 {
     struct error error;
     struct message *record;
-    for (bool said = false; !database_write(scribe->database, batch, &error); said = true) {
+    for (bool said = false; !database_write(db_writer->database, batch, &error); said = true) {
         if (!said)
             say("%s. Steps go on, but no fault can be handled until it can be written", error.text);
-        set_problem(scribe, error.text);
+        set_problem(db_writer, error.text);
         sleep(RETRY_SECONDS);
     }
-    set_problem(scribe, "");
+    set_problem(db_writer, "");
     DL_SEARCH_SCALAR(batch, record, type, MSG_RECORD);
     if (record != NULL)
-        eventfd_write(scribe->stored_fd, 1);
+        eventfd_write(db_writer->stored_fd, 1);
     messages_clear(&batch);
 }
 
 static void *run(void *argument)
 {
-    struct scribe *scribe = argument;
-    pthread_mutex_lock(&scribe->lock);
-    while (scribe->queue != NULL || !scribe->closing) {
-        struct message *batch = scribe->queue;
+    struct db_writer *db_writer = argument;
+    pthread_mutex_lock(&db_writer->lock);
+    while (db_writer->queue != NULL || !db_writer->closing) {
+        struct message *batch = db_writer->queue;
         if (batch == NULL) {
-            pthread_cond_wait(&scribe->wake, &scribe->lock);
+            pthread_cond_wait(&db_writer->wake, &db_writer->lock);
             continue;
         }
-        scribe->queue = NULL;
-        scribe->events = scribe->measures = 0;
-        pthread_mutex_unlock(&scribe->lock);
-        write_until_stored(scribe, batch);
-        pthread_mutex_lock(&scribe->lock);
+        db_writer->queue = NULL;
+        db_writer->events = db_writer->measures = 0;
+        pthread_mutex_unlock(&db_writer->lock);
+        write_until_stored(db_writer, batch);
+        pthread_mutex_lock(&db_writer->lock);
     }
-    pthread_mutex_unlock(&scribe->lock);
-    database_close(scribe->database);
+    pthread_mutex_unlock(&db_writer->lock);
+    database_close(db_writer->database);
     return NULL;
 }
 
-struct scribe *scribe_new(struct database *database, struct error *error)
+struct db_writer *db_writer_new(struct database *database, struct error *error)
 {
-    struct scribe *scribe = must_alloc(1, sizeof *scribe);
-    scribe->database = database;
-    scribe->stored_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-    pthread_mutex_init(&scribe->lock, NULL);
-    pthread_cond_init(&scribe->wake, NULL);
-    int cause = scribe->stored_fd < 0 ? errno : pthread_create(&scribe->thread, NULL, run, scribe);
+    struct db_writer *db_writer = xcalloc(1, sizeof *db_writer);
+    db_writer->database = database;
+    db_writer->stored_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    pthread_mutex_init(&db_writer->lock, NULL);
+    pthread_cond_init(&db_writer->wake, NULL);
+    int cause = db_writer->stored_fd < 0 ? errno : pthread_create(&db_writer->thread, NULL, run, db_writer);
     if (cause == 0)
-        return scribe;
+        return db_writer;
     error_set(error, "cannot start a thread: %s; raise the limit on processes", strerror(cause));
     database_close(database);
-    free(scribe);
+    free(db_writer);
     return NULL;
 }
 
-void scribe_free(struct scribe *scribe)
+void db_writer_free(struct db_writer *db_writer)
 {
     struct timespec deadline;
-    pthread_mutex_lock(&scribe->lock);
-    scribe->closing = true;
-    pthread_cond_signal(&scribe->wake);
-    pthread_mutex_unlock(&scribe->lock);
+    pthread_mutex_lock(&db_writer->lock);
+    db_writer->closing = true;
+    pthread_cond_signal(&db_writer->wake);
+    pthread_mutex_unlock(&db_writer->lock);
     clock_gettime(CLOCK_REALTIME, &deadline);
     deadline.tv_sec += FAREWELL_SECONDS;
-    if (pthread_timedjoin_np(scribe->thread, NULL, &deadline) == 0) {
-        close(scribe->stored_fd);
-        free(scribe);
+    if (pthread_timedjoin_np(db_writer->thread, NULL, &deadline) == 0) {
+        close(db_writer->stored_fd);
+        free(db_writer);
     }
 }
 
-void scribe_add(struct scribe *scribe, struct message *message)
+void db_writer_add(struct db_writer *db_writer, struct message *message)
 {
-    pthread_mutex_lock(&scribe->lock);
-    bool is_measure = message->type == MSG_CURVE || message->type == MSG_SHIFT;
-    if (is_measure ? scribe->measures++ < MAX_QUEUED
-                   : message->type != MSG_EVENT || scribe->events++ < MAX_QUEUED)
-        DL_APPEND(scribe->queue, message);
+    pthread_mutex_lock(&db_writer->lock);
+    bool is_measure = message->type == MSG_TIME_SERIES || message->type == MSG_STATE_CHANGE;
+    if (is_measure ? db_writer->measures++ < MAX_QUEUED
+                   : message->type != MSG_EVENT || db_writer->events++ < MAX_QUEUED)
+        DL_APPEND(db_writer->queue, message);
     else
         message_unref(message);
-    pthread_cond_signal(&scribe->wake);
-    pthread_mutex_unlock(&scribe->lock);
+    pthread_cond_signal(&db_writer->wake);
+    pthread_mutex_unlock(&db_writer->lock);
 }
 
-int scribe_fd(const struct scribe *scribe)
+int db_writer_fd(const struct db_writer *db_writer)
 {
-    return scribe->stored_fd;
+    return db_writer->stored_fd;
 }
 
-bool scribe_take_stored(struct scribe *scribe)
+bool db_writer_take_stored(struct db_writer *db_writer)
 {
     eventfd_t count;
-    return eventfd_read(scribe->stored_fd, &count) == 0;
+    return eventfd_read(db_writer->stored_fd, &count) == 0;
 }
 
-bool scribe_is_failing(struct scribe *scribe, struct error *problem)
+bool db_writer_is_failing(struct db_writer *db_writer, struct error *problem)
 {
-    pthread_mutex_lock(&scribe->lock);
-    bool failing = scribe->problem.text[0] != '\0';
+    pthread_mutex_lock(&db_writer->lock);
+    bool failing = db_writer->problem.text[0] != '\0';
     if (failing)
-        *problem = scribe->problem;
-    pthread_mutex_unlock(&scribe->lock);
+        *problem = db_writer->problem;
+    pthread_mutex_unlock(&db_writer->lock);
     return failing;
 }

@@ -1,25 +1,25 @@
 /* scribe.h: the thread that writes the database, so that no heartbeat waits for a disk. */
-#ifndef PACE_SCRIBE_H
-#define PACE_SCRIBE_H
+#ifndef PACE_DB_WRITER_H
+#define PACE_DB_WRITER_H
 
 #include "coord/database.h"
 
-struct scribe;
+struct db_writer;
 
 /* Takes the database. NULL on failure. */
-struct scribe *scribe_new(struct database *database, struct error *error);
+struct db_writer *db_writer_new(struct database *database, struct error *error);
 
 /* Waits a while for what is queued. A thread that is stuck is abandoned, so exit afterwards. */
-void scribe_free(struct scribe *scribe);
+void db_writer_free(struct db_writer *db_writer);
 
 /* Takes what database_write() does. A write that fails is tried until it succeeds. */
-void scribe_add(struct scribe *scribe, struct message *message);
+void db_writer_add(struct db_writer *db_writer, struct message *message);
 
 /* Readable when a record has been stored. */
-int scribe_fd(const struct scribe *scribe);
-bool scribe_take_stored(struct scribe *scribe);
+int db_writer_fd(const struct db_writer *db_writer);
+bool db_writer_take_stored(struct db_writer *db_writer);
 
 /* Whether its last attempt to write has failed, and why. */
-bool scribe_is_failing(struct scribe *scribe, struct error *problem);
+bool db_writer_is_failing(struct db_writer *db_writer, struct error *problem);
 
 #endif

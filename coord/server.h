@@ -10,9 +10,9 @@
 /* A supervised coordinator prints its address, after this and the dashboard's if it has one. */
 #define DASHBOARD_ANNOUNCEMENT "dashboard "
 
-struct server_options {
+struct coord_options {
     const char *dir;
-    const char *volume; /* Absolute, or NULL. */
+    const char *shared_dir; /* Absolute, or NULL. */
     struct address listen;
     struct address http; /* No host for none. */
     const char *http_names;
@@ -25,6 +25,6 @@ struct server_options {
 };
 
 /* Returns the exit status. */
-int server_main(const struct server_options *options);
+int coord_main(const struct coord_options *options);
 
 #endif

@@ -19,7 +19,7 @@ uint32_t shards_count_workers(const struct coord *coord)
 {
     uint32_t count = 0;
     EACH (node, coord, nodes)
-        EACH (worker, node->report, workers)
+        EACH (worker, node->heartbeat, workers)
             count += node_is_connected(node) && worker->admitted;
     return count;
 }
@@ -32,32 +32,32 @@ uint64_t shards_staleness(const struct coord *coord)
 }
 
 static uint64_t reach_of(const struct coord *coord, const struct node *node,
-                         const struct book *book)
+                         const struct commit_log *commit_log)
 {
-    return book_reached_by(book, &node->report->server, &coord->record.lineage);
+    return commit_log_reached_by(commit_log, &node->heartbeat->server, &coord->record.lineage);
 }
 
 bool shards_node_has_any(const struct coord *coord, const struct node *node)
 {
-    const struct server_report *server = &node->report->server;
-    return server->held != 0 && lineage_holds(&coord->record.lineage, server->book.state);
+    const struct server_heartbeat *server = &node->heartbeat->server;
+    return server->held != 0 && lineage_contains(&coord->record.lineage, server->commit_log.state);
 }
 
-/* A book without stripes may be from before a founder's arrears had come. */
-const struct book *shards_best_book(const struct coord *coord, enum circle circle)
+/* A commit log without stripes may be from before a init source's pending batches had come. */
+const struct commit_log *shards_best_commit_log(const struct coord *coord, enum filter filter)
 {
-    const struct book *best = NULL;
-    EACH (keeper, coord, nodes) {
-        const struct book *book = &keeper->report->server.book;
+    const struct commit_log *best = NULL;
+    EACH (server, coord, nodes) {
+        const struct commit_log *commit_log = &server->heartbeat->server.commit_log;
         uint64_t stripes = 0;
-        if (!node_is_in(keeper, circle) || !shards_node_has_any(coord, keeper) ||
-            !arrears_fit(&book->arrears, book->state.step) ||
-            (best != NULL && best->state.step >= book->state.step))
+        if (!node_is_in(server, filter) || !shards_node_has_any(coord, server) ||
+            !pending_batches_fit(&commit_log->pending_batches, commit_log->state.step) ||
+            (best != NULL && best->state.step >= commit_log->state.step))
             continue;
         EACH (node, coord, nodes)
-            stripes |= node_is_in(node, circle) ? reach_of(coord, node, book) : 0;
+            stripes |= node_is_in(node, filter) ? reach_of(coord, node, commit_log) : 0;
         if (stripes == ALL_STRIPES)
-            best = book;
+            best = commit_log;
     }
     return best;
 }
@@ -65,7 +65,7 @@ const struct book *shards_best_book(const struct coord *coord, enum circle circl
 bool shards_are_open(const struct coord *coord)
 {
     EACH (node, coord, nodes)
-        if (node->report->plan == coord->current.plan.number && node->report->server.open)
+        if (node->heartbeat->plan == coord->current.plan.number && node->heartbeat->server.open)
             return true;
     return false;
 }
@@ -77,13 +77,13 @@ bool shards_can_spare(const struct coord *coord, const struct node *spared)
     EACH (node, coord, nodes) {
         if (node == spared || !node_is_connected(node))
             continue;
-        stripes |= node->report->server.held;
-        EACH (worker, node->report, workers)
+        stripes |= node->heartbeat->server.held;
+        EACH (worker, node->heartbeat, workers)
             has_worker |= worker->admitted &&
                           (worker->awaits_servers || !worker_is_absent(worker, patience_ms(coord)));
     }
-    bool founding = plan_founds_servers(&coord->current.plan) && !shards_are_open(coord);
-    return has_worker && (founding || stripes == ALL_STRIPES);
+    bool initializing = plan_initializes_servers(&coord->current.plan) && !shards_are_open(coord);
+    return has_worker && (initializing || stripes == ALL_STRIPES);
 }
 
 struct hosts {
@@ -98,7 +98,7 @@ static enum fitness fitness_of(const struct coord *coord, const struct plan_node
 {
     if (planned->excluded)
         return FITNESSES;
-    if (node_is_leaving(members_find(coord, planned->incarnation)))
+    if (node_is_leaving(find_node(coord, planned->incarnation)))
         return FIT_LEAVING;
     return planned->workers_count == 0 ? FIT_SERVER : FIT_WITH_WORKERS;
 }
@@ -124,7 +124,7 @@ static void place_shards(const struct coord *coord, struct plan *plan)
                 hosts.items[hosts.items_count++] = node;
     uint32_t count = hosts.items_count;
     for (uint32_t i = 0; i < count; i++) {
-        struct cover shard = {i * STRIPES / count, (i + 1) * STRIPES / count};
+        struct range shard = {i * STRIPES / count, (i + 1) * STRIPES / count};
         hosts.items[i]->shard.primary = shard;
         struct plan_node *backup =
             count > 1 ? hosts.items[(i + 1) % count] : choose_stand_in(coord, plan);
@@ -137,83 +137,83 @@ static void place_shards(const struct coord *coord, struct plan *plan)
         plan->serving.sequencer = hosts.items[0]->incarnation;
 }
 
-/* 0 for a worker that cannot be the founder. Loading a state takes long, and longer on each try. */
-static int fitness_to_found(const struct coord *coord, const struct node *node, uint32_t index)
+/* 0 for a worker that cannot be the init source. Loading a state takes long, and longer on each try. */
+static int fitness_to_initialize(const struct coord *coord, const struct node *node, uint32_t index)
 {
-    const struct worker_report *worker = &node->report->workers[index];
-    if (!node_is_connected(node) || !worker->admitted || worker->attendance.retiring)
+    const struct worker_heartbeat *worker = &node->heartbeat->workers[index];
+    if (!node_is_connected(node) || !worker->admitted || worker->liveness.retiring)
         return 0;
     const struct plan_worker *planned = change_planned(coord, node, index);
-    bool was_founder = planned != NULL && planned->founder;
+    bool was_init_source = planned != NULL && planned->init_source;
     uint64_t allowed_ms = patience_ms(coord);
-    if (was_founder)
+    if (was_init_source)
         allowed_ms *= (uint64_t)LENIENCE << min_u64(coord->swaps, MOST_DOUBLINGS);
-    return worker_is_absent(worker, allowed_ms) ? 1 : 2 + was_founder;
+    return worker_is_absent(worker, allowed_ms) ? 1 : 2 + was_init_source;
 }
 
-struct founder {
+struct init_source {
     const struct node *node;
     uint32_t index;
     int fitness;
 };
 
-static struct founder choose_founder(const struct coord *coord)
+static struct init_source choose_init_source(const struct coord *coord)
 {
-    struct founder best = {0};
+    struct init_source best = {0};
     EACH (node, coord, nodes) {
-        for (uint32_t i = 0; i < node->report->workers_count; i++) {
-            struct founder founder = {node, i, fitness_to_found(coord, node, i)};
+        for (uint32_t i = 0; i < node->heartbeat->workers_count; i++) {
+            struct init_source init_source = {node, i, fitness_to_initialize(coord, node, i)};
             const struct plan_worker *planned = change_planned(coord, node, i);
-            if (founder.fitness > best.fitness ||
-                (founder.fitness == best.fitness && founder.fitness > 0 && planned != NULL &&
-                 planned->founder))
-                best = founder;
+            if (init_source.fitness > best.fitness ||
+                (init_source.fitness == best.fitness && init_source.fitness > 0 && planned != NULL &&
+                 planned->init_source))
+                best = init_source;
         }
     }
     return best;
 }
 
-static bool is_new(const struct coord *coord, struct founder founder)
+static bool is_new(const struct coord *coord, struct init_source init_source)
 {
-    const struct plan_worker *planned = change_planned(coord, founder.node, founder.index);
-    return planned == NULL || !planned->founder;
+    const struct plan_worker *planned = change_planned(coord, init_source.node, init_source.index);
+    return planned == NULL || !planned->init_source;
 }
 
-bool shards_need_founder(const struct coord *coord)
+bool shards_need_init_source(const struct coord *coord)
 {
     const struct plan *plan = &coord->current.plan;
-    if (plan_has_servers(plan) && (!plan_founds_servers(plan) || shards_are_open(coord)))
+    if (plan_has_servers(plan) && (!plan_initializes_servers(plan) || shards_are_open(coord)))
         return false;
-    struct founder founder = choose_founder(coord);
-    return founder.node == NULL ? plan_has_servers(plan) : is_new(coord, founder);
+    struct init_source init_source = choose_init_source(coord);
+    return init_source.node == NULL ? plan_has_servers(plan) : is_new(coord, init_source);
 }
 
-static bool begin_era(struct coord *coord, struct plan *plan)
+static bool begin_initialization(struct coord *coord, struct plan *plan)
 {
-    struct founder founder = choose_founder(coord);
-    if (founder.node == NULL)
+    struct init_source init_source = choose_init_source(coord);
+    if (init_source.node == NULL)
         return false;
-    coord->swaps = plan_founds_servers(&coord->current.plan) && !shards_are_open(coord)
-                       ? coord->swaps + is_new(coord, founder)
+    coord->swaps = plan_initializes_servers(&coord->current.plan) && !shards_are_open(coord)
+                       ? coord->swaps + is_new(coord, init_source)
                        : 0;
-    plan_find_node(plan, founder.node->incarnation)->workers[founder.index].founder = true;
+    plan_find_node(plan, init_source.node->incarnation)->workers[init_source.index].init_source = true;
     if (plan->base.plan == 0)
-        plan->base = (struct state_name){0, plan->number};
-    plan->serving.book = (struct book){plan->base, plan->number, .arrears.next = plan->base.step};
+        plan->base = (struct state_version){0, plan->number};
+    plan->serving.commit_log = (struct commit_log){plan->base, plan->number, .pending_batches.next = plan->base.step};
     return true;
 }
 
-void shards_fill(struct coord *coord, struct base base, struct plan *plan)
+void shards_fill(struct coord *coord, struct recovery_point base, struct plan *plan)
 {
-    const struct book *book =
-        base.checkpoint == NULL && base.name.plan != 0 ? shards_best_book(coord, CONNECTED) : NULL;
-    if (book == NULL && !begin_era(coord, plan))
+    const struct commit_log *commit_log =
+        base.checkpoint == NULL && base.version.plan != 0 ? shards_best_commit_log(coord, CONNECTED) : NULL;
+    if (commit_log == NULL && !begin_initialization(coord, plan))
         return;
-    if (book != NULL) {
-        plan->serving.book = *book;
+    if (commit_log != NULL) {
+        plan->serving.commit_log = *commit_log;
         EACH (node, plan, nodes)
             if (!node->excluded)
-                node->shard.held = reach_of(coord, members_find(coord, node->incarnation), book);
+                node->shard.held = reach_of(coord, find_node(coord, node->incarnation), commit_log);
     }
     plan->serving.spec = coord->record.spec;
     plan->shares = 1;
@@ -224,7 +224,7 @@ void shards_fill(struct coord *coord, struct base base, struct plan *plan)
 static int fitness_to_save(const struct node *node)
 {
     bool has_trained = false;
-    EACH (worker, node->report, workers)
+    EACH (worker, node->heartbeat, workers)
         has_trained |= worker->commits > 0;
     return 4 * has_trained + 2 * node_is_connected(node) + (node->state == NODE_UP);
 }
@@ -236,14 +236,14 @@ uint64_t shards_choose_saver(const struct coord *coord)
     bool served = false;
     EACH (node, coord, nodes) {
         served |= shards_node_has_any(coord, node);
-        if (!node_is_member(node) || node->report->workers_count == 0)
+        if (!node_is_member(node) || node->heartbeat->workers_count == 0)
             continue;
-        if (node->report->saver_step >= coord->head)
+        if (node->heartbeat->saver_step >= coord->head)
             tries++;
         else if (chosen == NULL || fitness_to_save(node) > fitness_to_save(chosen))
             chosen = node;
     }
-    bool wanted = served && coord->head > publish_saved_step(coord) && !rounds_are_fixed(coord);
+    bool wanted = served && coord->head > checkpoints_saved_step(coord) && !ranks_are_fixed(coord);
     return wanted && chosen != NULL && tries < MOST_SAVERS ? chosen->incarnation : 0;
 }
 
@@ -251,11 +251,11 @@ uint64_t shards_choose_saver(const struct coord *coord)
  * Only a signal, after which this machine may not have long, sets that a deadline. */
 void shards_advance(struct coord *coord)
 {
-    const struct checkpoint *newest = publish_newest(coord);
+    const struct checkpoint *newest = checkpoints_newest(coord);
     bool unsaved = coord->head > (newest == NULL ? 0 : newest->id.state.step);
     bool lacks_saver = coord->stopping && plan_has_servers(&coord->current.plan) &&
                        coord->phase == PHASE_STEADY && shards_count_workers(coord) == 0 &&
-                       coord->outlook.saving == NEVER;
+                       coord->replication.saving == NEVER;
     if (!lacks_saver || !coord->signalled)
         coord->saver_seen_ms = coord->now_ms;
     if (lacks_saver && (!unsaved || coord_is_due(coord, coord->saver_seen_ms + LONG_DEADLINE_MS)))
@@ -266,7 +266,7 @@ void shards_advance(struct coord *coord)
 bool shards_explain_wait(const struct coord *coord, struct error *reason)
 {
     const struct plan *plan = &coord->current.plan;
-    const struct worker_report *latest = NULL;
+    const struct worker_heartbeat *latest = NULL;
     if (!plan_has_servers(plan))
         return false;
     if (!shards_are_open(coord)) {
@@ -274,21 +274,21 @@ bool shards_explain_wait(const struct coord *coord, struct error *reason)
         return true;
     }
     EACH (node, coord, nodes) {
-        EACH (worker, node->report, workers) {
-            const struct attendance *its = &worker->attendance;
+        EACH (worker, node->heartbeat, workers) {
+            const struct liveness *its = &worker->liveness;
             if (!node_is_connected(node) || !worker->admitted)
                 continue;
             if (worker->awaits_servers) {
                 error_set(reason,
                           "%s.%td is leaving the loop, and waits for the servers' state to save it",
-                          node->name, worker - node->report->workers);
+                          node->name, worker - node->heartbeat->workers);
                 return true;
             }
-            if (latest != NULL && latest->attendance.quiet_ms >= its->quiet_ms &&
-                (its->away || !latest->attendance.away))
+            if (latest != NULL && latest->liveness.quiet_ms >= its->quiet_ms &&
+                (its->away || !latest->liveness.away))
                 continue;
             latest = worker;
-            error_set(reason, "waiting for %s.%td%s", node->name, worker - node->report->workers,
+            error_set(reason, "waiting for %s.%td%s", node->name, worker - node->heartbeat->workers,
                       its->away ? " to come back to the loop" : "");
         }
     }
@@ -298,6 +298,6 @@ bool shards_explain_wait(const struct coord *coord, struct error *reason)
                   : coord->signalled
                       ? " to save it; the job fails unless one comes within a minute of the signal"
                       : " to save it; start one, or give it up with SIGTERM to the coordinator");
-    return latest == NULL || latest->attendance.away ||
-           (latest->attendance.quiet_ms > 0 && coord->head < plan->stop_at);
+    return latest == NULL || latest->liveness.away ||
+           (latest->liveness.quiet_ms > 0 && coord->head < plan->stop_at);
 }

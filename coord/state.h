@@ -12,7 +12,7 @@ enum { LONG_DEADLINE_MS = 60000 };
 /* A step that takes so much longer than twice the usual has stalled. */
 enum { STALL_MS = 2000 };
 
-enum { MAX_CHORES = 16 };
+enum { MAX_COPY_TASKS = 16 };
 
 /* A node that has died is usually back this soon, with its copies. */
 enum { ABSENCE_GRACE_MS = 10000 };
@@ -21,15 +21,15 @@ enum { ABSENCE_GRACE_MS = 10000 };
 enum { DEPARTED_SHOWN = 8 };
 
 /* What a node has been told to do about copies of shares. */
-struct duties {
-    struct chore chores[MAX_CHORES];
-    uint32_t chores_count;
-    uint64_t told; /* A digest of those in its last guide. */
+struct tasks {
+    struct copy_task copy_tasks[MAX_COPY_TASKS];
+    uint32_t copy_tasks_count;
+    uint64_t told; /* A digest of those in its last heartbeat reply. */
     struct {
         struct save_id id;
         uint64_t at_ms;
         bool due; /* In the round that is under way. */
-    } seals[DEPOT_KINDS];
+    } manifests[STORAGE_KINDS];
 };
 
 struct node {
@@ -37,21 +37,21 @@ struct node {
     uint64_t incarnation;
     enum node_state state;
     struct message *message;
-    const struct report *report; /* A zeroed one until it has reported to this coordinator. */
-    uint64_t reported_at_ms;
+    const struct heartbeat *heartbeat; /* A zeroed one until it has reported to this coordinator. */
+    uint64_t last_heartbeat_ms;
     uint64_t answered_ms, plan_sent_ms;
     uint64_t sent_at_ms;  /* That report may have waited for us. */
     uint64_t heard_at_ms; /* The last report that showed that it hears us too. */
     uint64_t hung_up_ms;  /* When its connection closed, or 0 if it has been heard since. */
-    uint64_t notes_taken, readings_taken;
-    bool holder; /* It had slots in the last plan with a base, and may still have that state. */
-    struct cover ranks;
+    uint64_t events_acked, metrics_acked;
+    bool had_slots; /* It had slots in the last plan with a base, and may still have that state. */
+    struct range ranks;
     bool ranked; /* Until then, `ranks` are those of its last start. */
     bool drain, dismissed;
     bool handed_on; /* It is draining, and no share would go with it. */
-    uint64_t stock; /* A digest of its depots. */
-    bool warned_of_strangers;
-    struct duties duties;
+    uint64_t stock; /* A digest of its storages. */
+    bool warned_of_foreign;
+    struct tasks tasks;
     bool excluded; /* For its broken links. */
     uint32_t exclusions;
     uint64_t excluded_until_ms;
@@ -66,8 +66,8 @@ struct node {
 /* Every change of plan goes through these in turn. */
 enum phase {
     PHASE_STEADY,
-    PHASE_DRAWING,  /* A new number is being stored. */
-    PHASE_FREEZING, /* The brokers are answering. */
+    PHASE_PREPARING,  /* A new number is being stored. */
+    PHASE_FENCING, /* The brokers are answering. */
     PHASE_STORING,  /* The plan is being stored. */
 };
 
@@ -75,7 +75,7 @@ enum phase {
 enum pause {
     NO_PAUSE,
     PAUSE_TO_LEAVE, /* Those who have the state are about to go. */
-    PAUSE_TO_GUARD, /* The next step may crash all who have it. */
+    PAUSE_BEFORE_POISON, /* The next step may crash all who have it. */
 };
 
 struct owned_plan {
@@ -87,17 +87,17 @@ struct owned_plan {
 };
 
 /* The workers' own errors in one slot. */
-struct strikes {
+struct failure_count {
     uint64_t step;
     uint32_t slot, count;
     uint64_t node; /* On which they all were, or 0. */
     char *first_error;
 };
 
-struct blame {
-    struct strikes *slots;
+struct poison {
+    struct failure_count *slots;
     uint32_t slots_count;
-    uint64_t guard_step; /* To be saved before it is run again, or NEVER. */
+    uint64_t presave_step; /* To be saved before it is run again, or NEVER. */
     uint64_t lost_at;    /* The step at which every copy of the state was last lost. */
 };
 
@@ -110,7 +110,7 @@ struct vote {
 
 /* What some workers have, to the bit. */
 struct variant {
-    struct message *report; /* Holds the fingerprint. */
+    struct message *heartbeat; /* Holds the fingerprint. */
     const struct fingerprint *fingerprint;
 };
 
@@ -123,7 +123,7 @@ struct comparison {
     uint32_t variants_count;
     uint64_t judge_at_ms; /* While its variants wait for a verdict. Otherwise 0. */
     bool strict;          /* Its voters are known to round alike. */
-    bool spoilt;          /* They differ by more than rounding, or are not finite. */
+    bool corrupt;          /* They differ by more than rounding, or are not finite. */
     struct comparison *prev, *next;
 };
 
@@ -138,7 +138,7 @@ struct drift {
 
 /* Why the job has gone back to a checkpoint of its own accord, and what it then looks for. */
 struct rollback {
-    struct retrial retrial;
+    struct recheck recheck;
     uint64_t began_ms;
     uint32_t fruitless;          /* Since the last checkpoint. */
     uint32_t not_finite;         /* In this run. */
@@ -177,9 +177,9 @@ struct stored {
 
 /* A holding, and whose it is. It has no flaw's text. */
 struct copy {
-    struct holding holding;
+    struct stored_copy stored_copy;
     uint64_t incarnation;
-    enum depot_kind depot;
+    enum storage_kind storage;
 };
 
 struct copies {
@@ -188,14 +188,14 @@ struct copies {
 };
 
 /* What the last round over all checkpoints found. */
-struct outlook {
+struct replication {
     uint64_t due_ms;
     uint64_t
         saving;     /* The highest step whose shares are all on their way to the disks, or NEVER. */
     uint64_t stuck; /* The same, but no disk takes them. */
-    bool mending, closed;
+    bool repairing, closed;
     bool searched;     /* Every folder in reach has been. */
-    bool lacks_volume; /* The newest checkpoint does. */
+    bool lacks_shared_dir; /* The newest checkpoint does. */
 };
 
 struct schedule {
@@ -205,9 +205,9 @@ struct schedule {
     uint32_t in_time; /* Checkpoints since it last changed. */
 };
 
-struct volume {
-    uint64_t keeper; /* An incarnation, or 0. */
-    uint64_t sound_at_ms;
+struct shared_dir {
+    uint64_t writer; /* An incarnation, or 0. */
+    uint64_t healthy_at_ms;
     uint64_t term;
 };
 
@@ -218,7 +218,7 @@ struct leases {
     uint64_t verification, verifying_until_ms;
 };
 
-struct adoption {
+struct import {
     struct save_id asked, matched; /* The checkpoint whose manifest is compared with the workers. */
     uint64_t ask_at_ms, began_ms;
     char *waiting_for;
@@ -231,23 +231,23 @@ struct streams {
     bool exhausted;       /* And none is waited for. */
 };
 
-/* As in struct round_facts. */
-struct round_state {
+/* As in struct generation_facts. */
+struct generation_state {
     uint32_t number, failures;
     bool fixed, over;
     uint64_t over_at_ms;
     char *broken;
-    char *upset; /* What a node has done that ends the round, and is no worker's fault. */
+    char *node_failure; /* What a node has done that ends the round, and is no worker's fault. */
 };
 
-enum { RATE_SAMPLES = 20, MAX_STOP_CLIENTS = 16, MAX_EARLIER = 64 };
+enum { RATE_SAMPLES = 20, MAX_STOP_CLIENTS = 16, MAX_PREVIOUS_RUNS = 64 };
 
 struct rate_sample {
     uint64_t at_ms, step;
 };
 
 /* See goodput.c. */
-struct account {
+struct goodput {
     bool running, closed;
     bool resuming, stalled;   /* The stretch that is open, and the last. */
     uint64_t step, at_ms;     /* The last known end of a step. */
@@ -259,7 +259,7 @@ struct account {
 struct fault {
     bool open;
     uint64_t since_ms; /* When it was opened, or closed without a cause. */
-    uint32_t causes, round;
+    uint32_t causes, generation;
     struct error cause, node, worker;
     bool slots_moved, shards_moved;
     uint64_t back_to, lost_steps;
@@ -274,14 +274,14 @@ struct balance {
     uint64_t step_to_beat_us; /* 0 once it has been. */
 };
 
-/* What every guide has, and takes a look at all nodes to work out. */
-struct advice {
+/* What every heartbeat reply has, and takes a look at all nodes to work out. */
+struct reply_cache {
     bool fresh;
-    uint64_t patience_ms, staleness, roll_digest;
+    uint64_t patience_ms, staleness, rank_table_digest;
 };
 
-struct chronicle {
-    struct curves curves;
+struct history_recorder {
+    struct series_list series_list;
     uint64_t store_at_ms;
     bool warned;
 };
@@ -292,11 +292,11 @@ struct coord {
     struct outbox *outbox;
     uint64_t now_ms, wake_at_ms;
     uint64_t advanced_ms;
-    struct advice advice;
+    struct reply_cache reply_cache;
 
     struct record record; /* Its members and status are filled in when it is stored. */
-    struct state_name starts[LINEAGE_MAX];
-    uint64_t earlier[MAX_EARLIER];
+    struct state_version starts[LINEAGE_MAX];
+    uint64_t previous_runs[MAX_PREVIOUS_RUNS];
     uint64_t random;
     struct arena *spec_arena;
     uint64_t spec_digest; /* 0 until this run has settled on a spec. */
@@ -307,11 +307,11 @@ struct coord {
     uint32_t nodes_count;
     struct node archive;
     uint32_t world_size;
-    struct round_state round;
+    struct generation_state generation;
 
     enum phase phase;
     uint64_t phase_revision, change_began_ms;
-    uint32_t freeze;
+    uint32_t fence;
     struct owned_plan current, next;
     bool must_change;
     char *waiting_for;     /* What holds up the change. */
@@ -329,15 +329,15 @@ struct coord {
     char *failure_after_stop; /* Why the job is to fail once it has saved. */
     bool closing, exited;
 
-    struct copies census; /* Sorted by shares_compare(). */
-    struct outlook outlook;
+    struct copies copy_index; /* Sorted by shares_compare(). */
+    struct replication replication;
     struct schedule schedule;
-    struct volume volume;
-    bool volume_is_settled;     /* Whether nodes share it. */
-    uint64_t volume_doubted_ms; /* Since they seem not to, or 0. */
+    struct shared_dir shared_dir;
+    bool shared_dir_is_settled;     /* Whether nodes share it. */
+    uint64_t shared_dir_doubted_ms; /* Since they seem not to, or 0. */
 
     struct leases leases;
-    struct adoption adoption;
+    struct import import;
     uint64_t resume_from; /* The step that the next base is to have, or 0. */
     char *database_problem;
 
@@ -345,13 +345,13 @@ struct coord {
     struct rollback rollback;
     struct recovery recovery;
     struct former former;
-    struct blame blame;
+    struct poison poison;
     struct maps maps;
     struct streams streams;
     struct balance balance;
     uint64_t swap_step; /* In which a follower last took over from a sole holder, and how often. */
     uint32_t swaps;
-    uint64_t routes_due_ms;
+    uint64_t connectivity_due_ms;
     uint64_t link_awaited_for, link_awaited_since_ms; /* A step whose results are beyond it. */
     uint64_t saver_seen_ms; /* When a stop in async mode last had a worker to save it. */
     uint64_t saver_node;    /* The incarnation that is to start a worker for that, or 0. */
@@ -363,13 +363,13 @@ struct coord {
     uint64_t left_at;      /* The step whose state a worker last had as it left the loop. */
     uint64_t head, head_moved_ms;
     struct progress progress;
-    struct book ages; /* Only its era, state and ages. It outlasts the servers. */
+    struct commit_log staleness_log; /* Only its era, state and ages. It outlasts the servers. */
     uint64_t last_staleness;
     uint64_t progress_told, progress_told_ms;
     struct rate_sample samples[RATE_SAMPLES];
     uint32_t samples_count;
-    struct chronicle chronicle;
-    struct account account;
+    struct history_recorder history;
+    struct goodput goodput;
     struct fault fault;
     uint64_t faults;
     char *first_fault;

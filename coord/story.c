@@ -6,14 +6,14 @@
 #include "common/text.h"
 #include "coord/core.h"
 
-uint32_t story_count_workers(const struct coord *coord, const struct plan *plan)
+uint32_t plan_count_workers(const struct coord *coord, const struct plan *plan)
 {
     return plan_has_servers(plan) ? shards_count_workers(coord) : plan_holders(plan);
 }
 
 static void tell_start(struct coord *coord, const struct plan *plan)
 {
-    uint32_t holders = story_count_workers(coord, plan);
+    uint32_t holders = plan_count_workers(coord, plan);
     uint64_t total = coord->record.spec.total_steps;
     bool resumed = plan->source.shares_count > 0;
     struct error what = {"training until the streams run dry"};
@@ -36,9 +36,9 @@ static const char *describe_loss(const struct coord *coord, uint64_t incarnation
         return "takes a copy of the state, and follows until it has caught up";
     if (next != NULL && next->benched)
         return "has kept the others waiting, and follows until it has caught up";
-    if (next != NULL && members_find(coord, incarnation)->report->workers[index].attendance.away)
+    if (next != NULL && find_node(coord, incarnation)->heartbeat->workers[index].liveness.away)
         return "has left the loop, and its slots move";
-    if (next != NULL && members_find(coord, incarnation)->report->workers[index].attendance.dry)
+    if (next != NULL && find_node(coord, incarnation)->heartbeat->workers[index].liveness.dry)
         return "has no more batches, and follows";
     return "is out, and its slots move";
 }
@@ -52,12 +52,12 @@ static void tell_difference(struct coord *coord, const struct plan *plan, const 
         for (uint32_t i = 0; i < node->workers_count; i++) {
             const struct plan_worker *there = planned_worker(
                 planned_node(other, node->name, node->incarnation), i, node->workers[i].start);
-            if (cover_length(node->workers[i].slots) == 0 ||
-                (there != NULL && cover_length(there->slots) > 0))
+            if (range_length(node->workers[i].slots) == 0 ||
+                (there != NULL && range_length(there->slots) > 0))
                 continue;
             enum event_kind kind =
                 there != NULL && there->benched ? EVENT_WORKER_BENCHED : EVENT_SLOTS_MOVED;
-            char *name = must_format("%s.%u", node->name, i);
+            char *name = xformat("%s.%u", node->name, i);
             struct error text;
             struct error cause = {""};
             error_set(&text, "%s %s: step %" PRIu64 " runs on %u worker%s", name,
@@ -78,7 +78,7 @@ static void tell_difference(struct coord *coord, const struct plan *plan, const 
 
 static void tell_end(struct coord *coord, const struct plan *plan)
 {
-    const struct checkpoint *newest = publish_newest_whole(coord);
+    const struct checkpoint *newest = checkpoints_newest_whole(coord);
     faults_on_end(coord);
     if (plan->outcome == JOB_FINISHED && text_is_set(plan->reason))
         coord_event(coord, EVENT_JOB_FINISHED, NULL, NULL, "finished: %s", plan->reason);
@@ -103,13 +103,13 @@ static struct error describe_shards(const struct plan *plan)
     const char *stand_in = NULL;
     uint32_t count = 0;
     EACH (node, plan, nodes) {
-        if (cover_length(node->shard.primary) > 0)
+        if (range_length(node->shard.primary) > 0)
             error_set(&text, "%s%s%s", text.text,
                       count++ == 0                         ? "the parameters are on "
                       : node->shard.primary.end == STRIPES ? " and "
                                                            : ", ",
                       node->name);
-        else if (cover_length(node->shard.backup) > 0)
+        else if (range_length(node->shard.backup) > 0)
             stand_in = node->name;
     }
     if (stand_in != NULL)
@@ -133,7 +133,7 @@ static void tell_shards(struct coord *coord, bool from_nothing)
 {
     const struct plan *plan = &coord->next.plan;
     const struct plan *before = &coord->current.plan;
-    bool repeats = from_nothing && plan_founds_servers(before) && !shards_are_open(coord) &&
+    bool repeats = from_nothing && plan_initializes_servers(before) && !shards_are_open(coord) &&
                    before->base.step == plan->base.step;
     if (coord->trained && coord->head > plan->base.step)
         coord_event(coord, EVENT_STATE_LOST, NULL, NULL,
@@ -151,12 +151,12 @@ static void tell_shards(struct coord *coord, bool from_nothing)
     coord->trained = true;
 }
 
-void story_tell(struct coord *coord, struct base base)
+void plan_events_emit(struct coord *coord, struct recovery_point base)
 {
     const struct plan *plan = &coord->next.plan;
     const struct plan *before = &coord->current.plan;
-    uint32_t holders = story_count_workers(coord, plan);
-    bool from_nothing = base.checkpoint != NULL || base.name.plan == 0;
+    uint32_t holders = plan_count_workers(coord, plan);
+    bool from_nothing = base.checkpoint != NULL || base.version.plan == 0;
     coord_event(coord, EVENT_PLAN, NULL, NULL,
                 "plan %u: from step %" PRIu64 ", %u worker%s on %u node%s", plan->number,
                 plan->base.step, holders, plural(holders), plan->nodes_count,

@@ -3,13 +3,13 @@
 
 /* A worker that is starting, or is out of reach for now, may yet bring batches. */
 static bool may_come(const struct coord *coord, const struct node *node,
-                     const struct worker_report *worker)
+                     const struct worker_heartbeat *worker)
 {
     if (worker->gone || node->dismissed || node->state == NODE_LEFT)
         return false;
     if (node->state == NODE_DOWN)
-        return !worker->attendance.dry && coord->now_ms < node->heard_at_ms + LONG_DEADLINE_MS;
-    return !worker->attendance.dry;
+        return !worker->liveness.dry && coord->now_ms < node->heard_at_ms + LONG_DEADLINE_MS;
+    return !worker->liveness.dry;
 }
 
 void streams_advance(struct coord *coord)
@@ -21,15 +21,15 @@ void streams_advance(struct coord *coord)
         return;
     streams->awaited.text[0] = '\0';
     EACH (node, coord, nodes) {
-        EACH (worker, node->report, workers) {
+        EACH (worker, node->heartbeat, workers) {
             bool present = node_is_connected(node) && worker->admitted;
-            any_dry |= present && worker->attendance.dry;
-            any_flowing |= present && !worker->attendance.dry && !worker->attendance.retiring;
+            any_dry |= present && worker->liveness.dry;
+            any_flowing |= present && !worker->liveness.dry && !worker->liveness.retiring;
             if (may_come(coord, node, worker))
-                error_set(&streams->awaited, "%s.%td", node->name, worker - node->report->workers);
+                error_set(&streams->awaited, "%s.%td", node->name, worker - node->heartbeat->workers);
         }
     }
-    bool idle = any_dry && !any_flowing && members_have_all_reported(coord);
+    bool idle = any_dry && !any_flowing && membership_has_heard_all(coord);
     if (!idle || !streams->idle)
         streams->idle_since_ms = coord->now_ms;
     streams->idle = idle;

@@ -32,9 +32,9 @@ bool sql_finish(const struct database *database, sqlite3_stmt *statement, struct
 /* -1 on failure. */
 int64_t sql_number(const struct database *database, const char *sql, struct error *error);
 
-/* Within a transaction: writes an EVENT, a CURVE or a SHIFT, and drops the oldest rows. */
-bool annals_write(const struct database *database, const struct message *message,
+/* Within a transaction: writes an EVENT, a CURVE or a STATE_CHANGE, and drops the oldest rows. */
+bool history_tables_write(const struct database *database, const struct message *message,
                   struct error *error);
-bool annals_trim(const struct database *database, struct error *error);
+bool history_tables_trim(const struct database *database, struct error *error);
 
 #endif

@@ -20,12 +20,12 @@ const char *page_live(void)
 
 char *page_report(const struct status *status, const struct history *history)
 {
-    char *data = view_text(must(
+    char *data = view_text(or_abort(
         json_pack("{so,so}", "status", view_status(status), "history", view_history(history))));
-    const char *rest = (const char *)must(strstr(page_live(), DATA_ELEMENT)) + strlen(DATA_ELEMENT);
+    const char *rest = (const char *)or_abort(strstr(page_live(), DATA_ELEMENT)) + strlen(DATA_ELEMENT);
     char *text = NULL;
     size_t size;
-    FILE *out = must(open_memstream(&text, &size));
+    FILE *out = or_abort(open_memstream(&text, &size));
     fwrite(page, 1, (size_t)(rest - page_live()), out);
     /* Only a '<' can end the element, and JSON has one only in a string. */
     for (const char *at = data; *at != '\0'; at++) {
@@ -37,5 +37,5 @@ char *page_report(const struct status *status, const struct history *history)
     fputs(rest, out);
     fclose(out);
     free(data);
-    return must(text);
+    return or_abort(text);
 }

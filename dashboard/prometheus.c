@@ -27,8 +27,8 @@ static void begin(struct writer *writer, const char *name, const char *help)
 
 static void write_label(FILE *out, const struct label *label)
 {
-    char *value = must_format("%s", label->value == NULL ? "" : label->value);
-    text_mend_utf8(value);
+    char *value = xformat("%s", label->value == NULL ? "" : label->value);
+    text_repair_utf8(value);
     fprintf(out, "%s=\"", label->name);
     for (const char *at = value; *at != '\0'; at++) {
         if (strchr("\\\"\n", *at) != NULL)
@@ -150,9 +150,9 @@ char *prometheus_text(const struct status *status)
 {
     char *text = NULL;
     size_t size;
-    struct writer writer = {must(open_memstream(&text, &size))};
+    struct writer writer = {or_abort(open_memstream(&text, &size))};
     write_job(&writer, status);
     write_members(&writer, status);
     fclose(writer.out);
-    return must(text);
+    return or_abort(text);
 }

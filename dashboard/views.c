@@ -37,7 +37,7 @@ static void blank_commits(const json_t *nodes)
 json_t *view_status(const struct status *status)
 {
     json_t *json = json_from_struct(&status_schema, status, JSON_ALL_FIELDS);
-    json_t *metrics = must(json_object());
+    json_t *metrics = or_abort(json_object());
     blank_pids(json);
     if (status->checkpoints == 0)
         json_object_set(json, "checkpoint", json_null());
@@ -65,40 +65,40 @@ json_t *view_event(const struct event *event)
     return json;
 }
 
-static json_t *view_curve(const struct curve *curve)
+static json_t *view_time_series(const struct time_series *time_series)
 {
-    json_t *steps = must(json_array());
-    json_t *values = must(json_array());
-    EACH (point, curve, points) {
+    json_t *steps = or_abort(json_array());
+    json_t *values = or_abort(json_array());
+    EACH (point, time_series, points) {
         json_t *value = json_real(point->value);
         if (value == NULL)
             continue;
         json_array_append_new(steps, json_integer((json_int_t)point->step));
         json_array_append_new(values, value);
     }
-    return json_pack("{ss,sb,so,so}", "name", curve->name, "logged", curve->logged, "steps", steps,
+    return json_pack("{ss,sb,so,so}", "name", time_series->name, "logged", time_series->logged, "steps", steps,
                      "values", values);
 }
 
 json_t *view_history(const struct history *history)
 {
-    json_t *curves = must(json_array());
-    json_t *shifts = must(json_array());
-    json_t *events = must(json_array());
-    EACH (curve, history, curves)
-        json_array_append_new(curves, view_curve(curve));
-    EACH (shift, history, shifts)
-        json_array_append_new(shifts, json_from_struct(&shift_schema, shift, JSON_ALL_FIELDS));
+    json_t *series_list = or_abort(json_array());
+    json_t *state_changes = or_abort(json_array());
+    json_t *events = or_abort(json_array());
+    EACH (time_series, history, series_list)
+        json_array_append_new(series_list, view_time_series(time_series));
+    EACH (state_change, history, state_changes)
+        json_array_append_new(state_changes, json_from_struct(&state_change_schema, state_change, JSON_ALL_FIELDS));
     EACH (event, history, events)
         json_array_append_new(events, view_event(event));
-    return must(json_pack("{sf,so,so,so}", "time", clock_wall_seconds(), "curves", curves, "shifts",
-                          shifts, "events", events));
+    return or_abort(json_pack("{sf,so,so,so}", "time", clock_wall_seconds(), "curves", series_list, "shifts",
+                          state_changes, "events", events));
 }
 
 char *view_text(json_t *json)
 {
     char *text = json_into_text(json, JSON_REAL_PRECISION(15) | JSON_ENSURE_ASCII);
     for (const char *at; (at = strstr(text, DELETE)) != NULL;)
-        must_replace(&text, "%.*s\\u007F%s", (int)(at - text), text, at + 1);
+        xreplace(&text, "%.*s\\u007F%s", (int)(at - text), text, at + 1);
     return text;
 }

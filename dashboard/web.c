@@ -52,7 +52,7 @@ static char *make_page(struct web *web, struct error *error)
 {
     (void)web;
     (void)error;
-    return must_format("%s", page_live());
+    return xformat("%s", page_live());
 }
 
 static char *make_status(struct web *web, struct error *error)
@@ -73,7 +73,7 @@ static char *make_history(struct web *web, struct error *error)
     if (web->database == NULL &&
         (web->database = database_open_beside_writer(web->dir, error)) == NULL)
         return NULL;
-    struct arena *arena = must(arena_new());
+    struct arena *arena = or_abort(arena_new());
     char *text = database_read_history(web->database, WHOLE_HISTORY, &history, arena, error)
                      ? view_text(view_history(&history))
                      : NULL;
@@ -95,7 +95,7 @@ static const struct resource {
 static struct MHD_Response *make_response(char *text, const char *type)
 {
     struct MHD_Response *response =
-        must(MHD_create_response_from_buffer(strlen(text), text, MHD_RESPMEM_MUST_FREE));
+        or_abort(MHD_create_response_from_buffer(strlen(text), text, MHD_RESPMEM_MUST_FREE));
     MHD_add_response_header(response, MHD_HTTP_HEADER_CONTENT_TYPE, type);
     MHD_add_response_header(response, MHD_HTTP_HEADER_CACHE_CONTROL, "no-store");
     MHD_add_response_header(response, MHD_HTTP_HEADER_ALLOW, "GET, HEAD");
@@ -106,7 +106,7 @@ static struct MHD_Response *make_response(char *text, const char *type)
 static enum MHD_Result answer_plainly(struct MHD_Connection *connection, unsigned code,
                                       const char *text)
 {
-    struct MHD_Response *response = make_response(must_format("%s\n", text), PLAIN_TYPE);
+    struct MHD_Response *response = make_response(xformat("%s\n", text), PLAIN_TYPE);
     enum MHD_Result result = MHD_queue_response(connection, code, response);
     MHD_destroy_response(response);
     return result;
@@ -178,7 +178,7 @@ static bool is_this_machine(const char *name)
 }
 
 /* Any site can point a name of its own at our address, and have a visitor's browser read from it.
- * A port that is published from a container is no safer, though it is not on loopback here. */
+ * A port that is committed from a container is no safer, though it is not on loopback here. */
 static bool is_meant_for_us(const struct web *web, struct MHD_Connection *connection)
 {
     const char *host =
@@ -281,7 +281,7 @@ static bool start(struct web *web, struct error *error)
 struct web *web_open(const struct address *address, const char *names, const char *dir,
                      struct error *error)
 {
-    struct web *web = must_alloc(1, sizeof *web);
+    struct web *web = xcalloc(1, sizeof *web);
     web->asked = *address;
     web->names = names;
     web->dir = dir;

@@ -54,7 +54,7 @@ static enum headway judge(const struct communicator *communicator, ncclResult_t 
     const char *details = communicator->ncclGetLastError(NULL);
     error_set(error, "NCCL says: %s%s%s", communicator->ncclGetErrorString(result),
               text_is_set(details) ? ": " : "", text_is_set(details) ? details : "");
-    return result == ncclInvalidUsage || result == ncclInvalidArgument ? HEADWAY_HOPELESS
+    return result == ncclInvalidUsage || result == ncclInvalidArgument ? HEADWAY_FATAL
                                                                        : HEADWAY_FAILED;
 }
 
@@ -67,10 +67,10 @@ enum headway communicator_join(struct communicator *communicator, uint8_t id[COM
     config.blocking = 0;
     if (text_is_set(blocking) && strcmp(blocking, "0") != 0) {
         error_set(error, "NCCL_COMM_BLOCKING would let a dead peer hang this worker; unset it");
-        return HEADWAY_HOPELESS;
+        return HEADWAY_FATAL;
     }
     if (!communicator->loaded && !load(communicator, error))
-        return HEADWAY_HOPELESS;
+        return HEADWAY_FATAL;
     memcpy(&unique, id, sizeof unique);
     ncclResult_t result = rank == 0 ? communicator->ncclGetUniqueId(&unique) : ncclSuccess;
     memcpy(id, &unique, sizeof unique);
@@ -81,7 +81,7 @@ enum headway communicator_join(struct communicator *communicator, uint8_t id[COM
     return judge(communicator, result == ncclSuccess ? ncclInProgress : result, error);
 }
 
-static ncclResult_t post(const struct communicator *nccl, const struct collective_call *call,
+static ncclResult_t messenger(const struct communicator *nccl, const struct collective_call *call,
                          CUstream stream)
 {
     bool integers = call->dtype == DTYPE_I64;
@@ -114,7 +114,7 @@ enum headway communicator_call(struct communicator *communicator,
     if (is_failure(result))
         return judge(communicator, result, error);
     for (size_t i = 0; i < count && !is_failure(result); i++)
-        result = post(communicator, &calls[i], stream);
+        result = messenger(communicator, &calls[i], stream);
     ncclResult_t ended = communicator->ncclGroupEnd();
     return judge(communicator, is_failure(result) ? result : ended, error);
 }

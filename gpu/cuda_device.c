@@ -233,7 +233,7 @@ struct device *device_open(int ordinal, struct error *error)
                                    .holds = copies_holds,
                                    .run = run,
                                    .copy = copies_copy,
-                                   .unload = copies_unload,
+                                   .copy_to_host = copies_unload,
                                    .upload = copies_upload,
                                    .join = join,
                                    .communicate = communicate,

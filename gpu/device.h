@@ -27,7 +27,7 @@ enum headway {
     HEADWAY_BUSY,
     HEADWAY_DONE,
     HEADWAY_FAILED,   /* A new communicator may do better. */
-    HEADWAY_HOPELESS, /* None will, between these processes. */
+    HEADWAY_FATAL, /* None will, between these processes. */
 };
 
 struct device {
@@ -48,7 +48,7 @@ struct device {
     void (*copy)(struct device *device, void *out, const void *in, size_t size);
 
     /* The same for a shared buffer, on the stream for communication. The buffer stays pinned. */
-    void (*unload)(struct device *device, struct span out, const void *in);
+    void (*copy_to_host)(struct device *device, struct span out, const void *in);
     void (*upload)(struct device *device, void *out, struct span in);
     struct error unpinned; /* Empty, or why the driver has refused to pin one. */
 

@@ -2,24 +2,24 @@
  *
  * They travel as one more entry of the state, which programs never see. Sync mode gives their
  * samples to its first steps, so each batch still counts once. */
-#ifndef PACE_ARREARS_H
-#define PACE_ARREARS_H
+#ifndef PACE_PENDING_BATCHES_H
+#define PACE_PENDING_BATCHES_H
 
 #include "common/async.h"
 #include "worker/state.h"
 
-/* Those that are left after `step` steps. It borrows from `arrears`. */
-struct arrears arrears_after(const struct arrears *arrears, uint64_t step);
+/* Those that are left after `step` steps. It borrows from `pending_batches`. */
+struct pending_batches pending_batches_after(const struct pending_batches *pending_batches, uint64_t step);
 
 /* The batch that sync mode computes in that step. */
-uint64_t arrears_batch(const struct arrears *arrears, uint64_t step);
+uint64_t pending_batches_batch(const struct pending_batches *pending_batches, uint64_t step);
 
 /* Takes their entry, if there is one, out of a tree that is arriving. The caller frees the batches.
  */
-bool arrears_take_out(struct tree *tree, uint64_t step, struct arrears *arrears,
+bool pending_batches_take_out(struct tree *tree, uint64_t step, struct pending_batches *pending_batches,
                       struct error *error);
 
 /* Adds their entry to the state, as its last. */
-bool arrears_put_in(struct arrears arrears, struct state *state, struct error *error);
+bool pending_batches_put_in(struct pending_batches pending_batches, struct state *state, struct error *error);
 
 #endif

@@ -11,7 +11,7 @@ bool layout_init(struct layout *layout, const struct spec *spec)
     layout->offsets = calloc(spec->segments_count + 1, sizeof *layout->offsets);
     if (layout->offsets == NULL || !spec_table(spec, &layout->table))
         return false;
-    layout->tally_offset = spec_offsets(spec, layout->offsets);
+    layout->footer_offset = spec_offsets(spec, layout->offsets);
     layout->size = table_size(&layout->table);
     return true;
 }
@@ -19,7 +19,7 @@ bool layout_init(struct layout *layout, const struct spec *spec)
 void layout_clear(struct layout *layout)
 {
     free(layout->offsets);
-    free(layout->table.lanes);
+    free(layout->table.regions);
     *layout = (struct layout){0};
 }
 
@@ -49,23 +49,23 @@ bool contribution_absorb(const struct layout *layout, struct contribution *left,
                          const struct contribution *right, struct pool *pool, struct error *error)
 {
     if (layout->table.has_rows) {
-        const struct fold_input lists[] = {{.span = left->rows},
+        const struct reduce_input lists[] = {{.span = left->rows},
                                            {.span = right->rows, .combines = 1}};
         struct span sum;
-        if (!rows_fold(lists, COUNT_OF(lists), ALL_ROWS, pool, &sum, error))
+        if (!rows_reduce(lists, COUNT_OF(lists), ALL_ROWS, pool, &sum, error))
             return false;
         span_drop(&left->rows);
         left->rows = sum;
     }
-    const struct fold_input inputs[] = {{.span = left->data}, {.span = right->data, .combines = 1}};
-    struct fold fold = {.table = &layout->table,
+    const struct reduce_input inputs[] = {{.span = left->data}, {.span = right->data, .combines = 1}};
+    struct reduce_task reduce_task = {.table = &layout->table,
                         .out = left->data,
                         .inputs = inputs,
                         .inputs_count = COUNT_OF(inputs)};
     if (layout->gpu != NULL)
         gpu_combine(layout->gpu, &layout->table, 0, left->data, right->data);
     else
-        fold_range(&fold, 0, layout->size);
+        reduce_bytes(&reduce_task, 0, layout->size);
     left->slots.end = right->slots.end;
     return true;
 }
@@ -74,8 +74,8 @@ bool accumulator_init(struct accumulator *accumulator, const struct layout *layo
 {
     *accumulator = (struct accumulator){.layout = layout};
     accumulator->added = calloc(layout->spec->segments_count + 1, sizeof *accumulator->added);
-    accumulator->tally = malloc(layout_tally_size(layout));
-    return accumulator->added != NULL && accumulator->tally != NULL;
+    accumulator->footer = malloc(layout_footer_size(layout));
+    return accumulator->added != NULL && accumulator->footer != NULL;
 }
 
 void accumulator_discard(struct accumulator *accumulator)
@@ -92,7 +92,7 @@ void accumulator_clear(struct accumulator *accumulator)
     accumulator_discard(accumulator);
     free(accumulator->rows.data);
     free(accumulator->added);
-    free(accumulator->tally);
+    free(accumulator->footer);
     *accumulator = (struct accumulator){0};
 }
 
@@ -117,7 +117,7 @@ bool accumulator_begin_slot(struct accumulator *accumulator, uint32_t slot, stru
         open->slots.begin = slot;
         accumulator->open = open;
         /* The segments are not cleared: the first addition to each overwrites it. */
-        memset(accumulator->tally, 0, layout_tally_size(layout));
+        memset(accumulator->footer, 0, layout_footer_size(layout));
     }
     accumulator->open->slots.end = slot + 1;
     accumulator->slot = slot;
@@ -130,11 +130,11 @@ bool accumulator_begin_slot(struct accumulator *accumulator, uint32_t slot, stru
 
 void accumulator_weigh(struct accumulator *accumulator, double loss, double weight)
 {
-    double *tally = accumulator->tally;
+    double *footer = accumulator->footer;
     if (!accumulator->weighed)
-        tally[TALLY_WEIGHT] += weight;
+        footer[FOOTER_WEIGHT] += weight;
     if (weight > 0)
-        tally[TALLY_LOSS] += loss * weight;
+        footer[FOOTER_LOSS] += loss * weight;
     accumulator->weighed = true;
     accumulator->weight = weight;
 }
@@ -142,7 +142,7 @@ void accumulator_weigh(struct accumulator *accumulator, double loss, double weig
 /* Returns whether the contribution had touched the segment before. */
 static bool touch(struct accumulator *accumulator, uint32_t segment)
 {
-    double *weight = &accumulator->tally[TALLY_SEGMENTS + segment];
+    double *weight = &accumulator->footer[FOOTER_SEGMENTS + segment];
     bool before = *weight > 0;
     /* A gradient is divided by the slots' weight. An average counts each value that it is given. */
     if (!accumulator->added[segment] ||
@@ -244,7 +244,7 @@ static void fill_unwritten(const struct accumulator *accumulator, uint32_t segme
     uint8_t *bytes = open_bytes(accumulator, accumulator->layout->offsets[segment]);
     uint64_t size = segment_dense_size(about);
     uint64_t written = 0;
-    if (size > 0 && accumulator->tally[TALLY_SEGMENTS + segment] > 0)
+    if (size > 0 && accumulator->footer[FOOTER_SEGMENTS + segment] > 0)
         written = segment_elements(about) * dtype_size(dtype_wide(about->dtype));
     struct gpu *gpu = accumulator->layout->gpu;
     /* Nobody reads the padding, which is not worth a kernel. */
@@ -267,8 +267,8 @@ struct contribution *accumulator_close(struct accumulator *accumulator, struct p
     for (uint32_t i = 0; i < layout->spec->segments_count; i++)
         fill_unwritten(accumulator, i);
     copy_anywhere(layout->gpu == NULL ? NULL : layout->gpu->device,
-                  open_bytes(accumulator, layout->tally_offset), accumulator->tally,
-                  layout_tally_size(layout), false);
+                  open_bytes(accumulator, layout->footer_offset), accumulator->footer,
+                  layout_footer_size(layout), false);
     if (!layout->table.has_rows || close_rows(accumulator, pool, error)) {
         closed = accumulator->open;
         accumulator->open = NULL;
@@ -293,11 +293,11 @@ bool rows_fit(const struct layout *layout, struct span rows)
     return reader.left == 0;
 }
 
-double totals_tally(struct totals totals, size_t entry)
+double totals_footer(struct totals totals, size_t entry)
 {
     double value = 0;
-    if (totals.tally.buffer != NULL)
-        memcpy(&value, span_bytes(totals.tally) + entry * sizeof value, sizeof value);
+    if (totals.footer.buffer != NULL)
+        memcpy(&value, span_bytes(totals.footer) + entry * sizeof value, sizeof value);
     return value;
 }
 
@@ -307,7 +307,7 @@ static size_t read_rows(const struct layout *layout, struct totals totals, uint3
 {
     const struct segment *about = &layout->spec->segments[segment];
     uint64_t elements = row_elements(about);
-    double weight = totals_tally(totals, TALLY_WEIGHT);
+    double weight = totals_footer(totals, FOOTER_WEIGHT);
     size_t count = 0;
     for (struct row_reader reader = rows_read(totals.rows); rows_next(&reader);) {
         if (reader.row.segment != segment || count++ >= capacity)
@@ -339,7 +339,7 @@ static void clear(const struct layout *layout, void *data, const struct segment 
 bool totals_read(const struct layout *layout, struct totals totals, uint32_t segment, void *data)
 {
     const struct segment *about = &layout->spec->segments[segment];
-    double own_weight = totals_tally(totals, TALLY_SEGMENTS + segment);
+    double own_weight = totals_footer(totals, FOOTER_SEGMENTS + segment);
     bool touched = own_weight > 0;
     bool sparse = about->role == ROLE_SPARSE_GRADIENT;
     if (sparse || (about->role == ROLE_GRADIENT && !touched))
@@ -351,7 +351,7 @@ bool totals_read(const struct layout *layout, struct totals totals, uint32_t seg
     struct kernel_call call = {data, span_bytes(totals.data) + layout->offsets[segment],
                                segment_elements(about), about->dtype,
                                about->role == ROLE_AVERAGE ? own_weight
-                                                           : totals_tally(totals, TALLY_WEIGHT)};
+                                                           : totals_footer(totals, FOOTER_WEIGHT)};
     if (layout->gpu != NULL)
         gpu_give_out(layout->gpu, call);
     else

@@ -12,13 +12,13 @@ struct layout {
     const struct spec *spec;
     struct table table;
     uint64_t *offsets;
-    uint64_t tally_offset, size;
+    uint64_t footer_offset, size;
     struct gpu *gpu; /* Where the dense parts are, or NULL for the host. Rows are on the host. */
 };
 
-static inline size_t layout_tally_size(const struct layout *layout)
+static inline size_t layout_footer_size(const struct layout *layout)
 {
-    return layout->size - layout->tally_offset;
+    return layout->size - layout->footer_offset;
 }
 
 /* Borrows the spec. False without memory. */
@@ -26,11 +26,11 @@ bool layout_init(struct layout *layout, const struct spec *spec);
 void layout_clear(struct layout *layout);
 
 struct contribution {
-    struct cover slots;
+    struct range slots;
     struct span data, rows; /* These hold references. */
     uint32_t delivered;     /* The last plan under which it was delivered. It is fixed from then. */
-    bool on_offer;          /* It has been delivered to a crew, which has not added it up yet. */
-    uint64_t draft;         /* That the broker has had of it, and that is still true, or 0. */
+    bool on_offer;          /* It has been delivered to a NCCL communicator, which has not added it up yet. */
+    uint64_t early_send;         /* That the broker has had of it, and that is still true, or 0. */
     struct contribution *prev, *next;
 };
 
@@ -44,7 +44,7 @@ bool contribution_absorb(const struct layout *layout, struct contribution *left,
 struct accumulator {
     const struct layout *layout;
     struct contribution *open;
-    double *tally;     /* Goes into it when it is closed. */
+    double *footer;     /* Goes into it when it is closed. */
     struct bytes rows; /* Records in the order in which they were added. */
     size_t rows_count;
     uint32_t slot;
@@ -82,13 +82,13 @@ void accumulator_discard(struct accumulator *accumulator);
 /* A step's sum. All zero for a discarded step. */
 struct totals {
     struct span data, rows;
-    struct span tally; /* Always on the host. */
+    struct span footer; /* Always on the host. */
 };
 
 /* Whether an untrusted list has only rows that the layout has. */
 bool rows_fit(const struct layout *layout, struct span rows);
 
-double totals_tally(struct totals totals, size_t entry);
+double totals_footer(struct totals totals, size_t entry);
 
 /* Returns whether the segment was touched. Only a dense one can be read into a GPU. */
 bool totals_read(const struct layout *layout, struct totals totals, uint32_t segment, void *data);

@@ -2,44 +2,44 @@
 
 #include <stdlib.h>
 
-struct drafted {
+struct sent_early {
     uint32_t additions, most_additions;
     bool final;
 };
 
-bool drafter_init(struct drafter *drafter, const struct layout *layout)
+bool early_sender_init(struct early_sender *early_sender, const struct layout *layout)
 {
     size_t count = layout->spec->segments_count + 1;
-    *drafter = (struct drafter){.segments = calloc(count, sizeof *drafter->segments),
-                                .ranges = calloc(count, sizeof *drafter->ranges)};
-    return drafter->segments != NULL && drafter->ranges != NULL;
+    *early_sender = (struct early_sender){.segments = calloc(count, sizeof *early_sender->segments),
+                                .ranges = calloc(count, sizeof *early_sender->ranges)};
+    return early_sender->segments != NULL && early_sender->ranges != NULL;
 }
 
-void drafter_clear(struct drafter *drafter)
+void early_sender_clear(struct early_sender *early_sender)
 {
-    free(drafter->segments);
-    free(drafter->ranges);
-    *drafter = (struct drafter){0};
+    free(early_sender->segments);
+    free(early_sender->ranges);
+    *early_sender = (struct early_sender){0};
 }
 
-void drafter_begin_slot(struct drafter *drafter, const struct layout *layout, bool drafts)
+void early_sender_begin_slot(struct early_sender *early_sender, const struct layout *layout, bool early_sends)
 {
     for (uint32_t i = 0; i < layout->spec->segments_count; i++)
-        drafter->segments[i] = (struct drafted){0, drafter->segments[i].most_additions};
-    drafter->number = drafts ? ++drafter->made : 0;
-    drafter->bytes = drafter->ranges_count = 0;
+        early_sender->segments[i] = (struct sent_early){0, early_sender->segments[i].most_additions};
+    early_sender->number = early_sends ? ++early_sender->made : 0;
+    early_sender->bytes = early_sender->ranges_count = 0;
 }
 
-void drafter_note_addition(struct drafter *drafter, const struct layout *layout, uint32_t segment)
+void early_sender_note_addition(struct early_sender *early_sender, const struct layout *layout, uint32_t segment)
 {
-    struct drafted *drafted = &drafter->segments[segment];
-    if (drafted->final)
-        drafter->number = 0;
-    drafted->final = ++drafted->additions == drafted->most_additions;
-    drafted->most_additions = (uint32_t)max_u64(drafted->most_additions, drafted->additions);
-    if (!drafted->final || drafter->number == 0)
+    struct sent_early *sent_early = &early_sender->segments[segment];
+    if (sent_early->final)
+        early_sender->number = 0;
+    sent_early->final = ++sent_early->additions == sent_early->most_additions;
+    sent_early->most_additions = (uint32_t)max_u64(sent_early->most_additions, sent_early->additions);
+    if (!sent_early->final || early_sender->number == 0)
         return;
     uint64_t size = segment_dense_size(&layout->spec->segments[segment]);
-    drafter->ranges[drafter->ranges_count++] = (struct byte_range){layout->offsets[segment], size};
-    drafter->bytes += size;
+    early_sender->ranges[early_sender->ranges_count++] = (struct byte_range){layout->offsets[segment], size};
+    early_sender->bytes += size;
 }

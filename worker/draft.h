@@ -2,16 +2,16 @@
  *
  * A segment is taken to be final once the slot has added to it as often as any slot ever has. That
  * is a guess. An addition that proves it wrong spoils the draft, and the broker starts again. */
-#ifndef PACE_DRAFT_H
-#define PACE_DRAFT_H
+#ifndef PACE_EARLY_SEND_H
+#define PACE_EARLY_SEND_H
 
 #include "common/message.h"
 #include "worker/contribution.h"
 
-struct drafter {
-    struct drafted *segments;
+struct early_sender {
+    struct sent_early *segments;
     uint64_t made;
-    uint64_t number; /* Of the current slot's draft, or 0 if it has none or has spoilt it. */
+    uint64_t number; /* Of the current slot's draft, or 0 if it has none or has corrupt it. */
     /* What has become final since the broker was last told. */
     struct byte_range *ranges;
     uint32_t ranges_count;
@@ -19,10 +19,10 @@ struct drafter {
 };
 
 /* False without memory. */
-bool drafter_init(struct drafter *drafter, const struct layout *layout);
-void drafter_clear(struct drafter *drafter);
+bool early_sender_init(struct early_sender *early_sender, const struct layout *layout);
+void early_sender_clear(struct early_sender *early_sender);
 
-void drafter_begin_slot(struct drafter *drafter, const struct layout *layout, bool drafts);
-void drafter_note_addition(struct drafter *drafter, const struct layout *layout, uint32_t segment);
+void early_sender_begin_slot(struct early_sender *early_sender, const struct layout *layout, bool early_sends);
+void early_sender_note_addition(struct early_sender *early_sender, const struct layout *layout, uint32_t segment);
 
 #endif

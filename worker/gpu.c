@@ -28,7 +28,7 @@ static void add_buffer(struct gpu *gpu)
         return;
     }
     gpu->buffers = all;
-    struct buffer *made = device->allocate(device, gpu->size + LANE_ALIGNMENT * MAX_NODE_WORKERS);
+    struct buffer *made = device->allocate(device, gpu->size + REGION_ALIGNMENT * MAX_NODE_WORKERS);
     if (made != NULL)
         all[gpu->buffers_count++] = made;
 }
@@ -50,7 +50,7 @@ bool gpu_init(struct gpu *gpu, struct device *device, size_t size)
     if ((gpu->scratch = device->allocate(device, SCRATCH_SIZE + sizeof(uint64_t))) == NULL)
         return false;
     reset_word(gpu);
-    return gpu_reserve(gpu, crew_buffers(1, false));
+    return gpu_reserve(gpu, nccl_buffers(1, false));
 }
 
 void gpu_clear(struct gpu *gpu)
@@ -145,17 +145,17 @@ void gpu_zero(struct gpu *gpu, uint8_t *out, size_t size)
 void gpu_combine(struct gpu *gpu, const struct table *table, uint64_t offset, struct span out,
                  struct span in)
 {
-    uint64_t lane_begin = 0;
-    EACH (lane, table, lanes) {
-        uint64_t from = max_u64(lane_begin, offset);
-        uint64_t to = min_u64(lane_begin + lane->size, offset + out.size);
+    uint64_t region_begin = 0;
+    EACH (region, table, regions) {
+        uint64_t from = max_u64(region_begin, offset);
+        uint64_t to = min_u64(region_begin + region->size, offset + out.size);
         if (from < to)
             gpu->device->run(gpu->device, KERNEL_COMBINE,
                              (struct kernel_call){span_bytes(out) + (from - offset),
                                                   span_bytes(in) + (from - offset),
-                                                  (to - from) / dtype_size(lane->dtype),
-                                                  lane->dtype});
-        lane_begin += lane->size;
+                                                  (to - from) / dtype_size(region->dtype),
+                                                  region->dtype});
+        region_begin += region->size;
     }
 }
 

@@ -30,8 +30,8 @@ static inline bool gpu_has_failed(const struct gpu *gpu)
  * allocator may leave no room later. */
 bool gpu_reserve(struct gpu *gpu, uint32_t count);
 
-/* Gives one of those, with a reference. Past its end there is room to round each of a crew's shares
- * up to LANE_ALIGNMENT. */
+/* Gives one of those, with a reference. Past its end there is room to round each of a NCCL communicator's shares
+ * up to REGION_ALIGNMENT. */
 bool gpu_take(struct gpu *gpu, struct span *span);
 
 /* Whether all are taken. False without a GPU. */

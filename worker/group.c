@@ -10,7 +10,7 @@ pace_status group_check(pace_group *group)
 {
     if (group == NULL)
         return PACE_INVALID;
-    if (group->link != NULL && uplink_is_forked(&group->link->uplink))
+    if (group->connection != NULL && broker_client_is_forked(&group->connection->broker_client))
         return GROUP_FAIL(group, PACE_INVALID, "a forked child cannot use its parent's group");
     return group->failure;
 }
@@ -23,23 +23,23 @@ static uint32_t number_in(const char *variable)
 
 static pace_status announce(pace_group *group, struct error *error)
 {
-    struct group_link *link = group->link;
-    struct open open = {++link->handles_made, link->world_size, group->ranks, group->size};
-    pace_status status = link_send(link, &(struct message){MSG_OPEN, .open = open});
+    struct group_connection *connection = group->connection;
+    struct open open = {++connection->handles_made, connection->world_size, group->ranks, group->size};
+    pace_status status = connection_send(connection, &(struct message){MSG_OPEN, .open = open});
     if (status != PACE_OK) {
-        *error = link->error;
+        *error = connection->error;
         return status;
     }
     group->handle = open.handle;
-    link->groups++;
+    connection->groups++;
     return PACE_OK;
 }
 
 static pace_status open_all(pace_group *group)
 {
-    bool alone = !uplink_has_broker();
+    bool alone = !broker_client_has_broker();
     group->rank = alone ? 0 : number_in(ENV_RANK);
-    group->size = group->link->world_size = alone ? 1 : number_in(ENV_WORLD_SIZE);
+    group->size = group->connection->world_size = alone ? 1 : number_in(ENV_WORLD_SIZE);
     if (group->rank >= group->size || group->size > MAX_SLOTS)
         return GROUP_FAIL(group, PACE_INVALID,
                           ENV_RANK " and " ENV_WORLD_SIZE " are not a rank among up to %d; leave "
@@ -60,10 +60,10 @@ pace_status pace_group_new(pace_group **group)
     if (made == NULL)
         return PACE_NO_MEMORY;
     made->gpu = pace_gpu();
-    if ((made->link = link_new()) == NULL)
+    if ((made->connection = connection_new()) == NULL)
         return made->failure = GROUP_FAIL(made, PACE_NO_MEMORY, "out of memory");
     made->failure = open_all(made);
-    link_unlock(made->link);
+    connection_unlock(made->connection);
     return made->failure;
 }
 
@@ -85,7 +85,7 @@ static pace_status choose_ranks(pace_group *parent, const uint32_t *ranks, bool 
         return GROUP_FAIL(parent, PACE_INVALID,
                           "rank %u is not in the subset; only those that are in it make it",
                           parent->rank);
-    if (parent->link->groups == MAX_GROUPS)
+    if (parent->connection->groups == MAX_GROUPS)
         return GROUP_FAIL(parent, PACE_INVALID, "%d groups are open; free some", MAX_GROUPS);
     return announce(made, &parent->error);
 }
@@ -105,17 +105,17 @@ pace_status pace_group_subset(pace_group *parent, const uint32_t *ranks, uint32_
     pace_group *made = malloc(sizeof *made);
     uint64_t *own_ranks = malloc(count * sizeof *own_ranks);
     bool *seen = calloc(parent->size, sizeof *seen);
-    link_lock(parent->link);
+    connection_lock(parent->connection);
     if (made == NULL || own_ranks == NULL || seen == NULL) {
         status = GROUP_FAIL(parent, PACE_NO_MEMORY, "out of memory");
     } else {
         *made =
-            (pace_group){parent->link,       .ranks = own_ranks,       .size = count,
+            (pace_group){parent->connection,       .ranks = own_ranks,       .size = count,
                          .gpu = parent->gpu, .stream = parent->stream, .wait_ms = parent->wait_ms};
         status = choose_ranks(parent, ranks, seen, made);
     }
-    parent->link->references += status == PACE_OK;
-    link_unlock(parent->link);
+    parent->connection->references += status == PACE_OK;
+    connection_unlock(parent->connection);
     free(seen);
     if (status == PACE_OK) {
         *subset = made;
@@ -130,10 +130,10 @@ static void close_group(pace_group *group, const char *reason)
 {
     if (group->handle == 0)
         return;
-    link_send(group->link, &(struct message){MSG_CLOSE, .close = {group->handle, reason}});
+    connection_send(group->connection, &(struct message){MSG_CLOSE, .close = {group->handle, reason}});
     group->handle = 0;
-    if (--group->link->groups == 0)
-        link_hang_up(group->link);
+    if (--group->connection->groups == 0)
+        connection_hang_up(group->connection);
 }
 
 void pace_group_abort(pace_group *group, const char *reason)
@@ -142,22 +142,22 @@ void pace_group_abort(pace_group *group, const char *reason)
     if (group_check(group) != PACE_OK)
         return;
     error_set(&text, "%s", text_is_set(reason) ? reason : "it gave no reason");
-    text_mend_utf8(text.text);
-    link_lock(group->link);
+    text_repair_utf8(text.text);
+    connection_lock(group->connection);
     close_group(group, text.text);
-    link_unlock(group->link);
+    connection_unlock(group->connection);
     group->failure =
         GROUP_FAIL(group, PACE_FAILED, "this rank has aborted the group: %s", text.text);
 }
 
 void pace_group_free(pace_group *group)
 {
-    if (group == NULL || (group->link != NULL && uplink_is_forked(&group->link->uplink)))
+    if (group == NULL || (group->connection != NULL && broker_client_is_forked(&group->connection->broker_client)))
         return;
-    if (group->link != NULL) {
-        link_lock(group->link);
+    if (group->connection != NULL) {
+        connection_lock(group->connection);
         close_group(group, NULL);
-        link_release(group->link);
+        connection_release(group->connection);
     }
     free(group->ranks);
     free(group);
@@ -192,16 +192,16 @@ void pace_group_set_stream(pace_group *group, void *stream)
 
 pace_status group_open_gpu(pace_group *group)
 {
-    struct group_link *link = group->link;
+    struct group_connection *connection = group->connection;
     if (group->gpu < 0)
         return PACE_OK;
-    if (link->device == NULL && (link->device = device_open(group->gpu, &group->error)) == NULL)
+    if (connection->device == NULL && (connection->device = device_open(group->gpu, &group->error)) == NULL)
         return PACE_GPU_FAILED;
-    if (link->device->ordinal != group->gpu)
+    if (connection->device->ordinal != group->gpu)
         return GROUP_FAIL(group, PACE_INVALID,
                           "this worker's groups are on GPU %d, and cannot use GPU %d too; keep a "
                           "worker's tensors on one",
-                          link->device->ordinal, group->gpu);
+                          connection->device->ordinal, group->gpu);
     return PACE_OK;
 }
 
@@ -212,9 +212,9 @@ pace_status pace_group_set_gpu(pace_group *group, int gpu)
         return status;
     int before = group->gpu;
     group->gpu = gpu;
-    link_lock(group->link);
+    connection_lock(group->connection);
     status = group_open_gpu(group);
-    link_unlock(group->link);
+    connection_unlock(group->connection);
     if (status != PACE_OK)
         group->gpu = before;
     return status;
@@ -237,11 +237,11 @@ pace_status pace_buffer_new(pace_group *group, size_t bytes, pace_buffer **buffe
         buffer_unref(shared);
         return GROUP_FAIL(group, PACE_NO_MEMORY, "out of memory");
     }
-    *made = (pace_buffer){group->link, {shared, 0, bytes}};
-    link_lock(group->link);
-    group->link->references++;
-    DL_APPEND(group->link->buffers, made);
-    link_unlock(group->link);
+    *made = (pace_buffer){group->connection, {shared, 0, bytes}};
+    connection_lock(group->connection);
+    group->connection->references++;
+    DL_APPEND(group->connection->buffers, made);
+    connection_unlock(group->connection);
     return PACE_OK;
 }
 
@@ -252,12 +252,12 @@ void *pace_buffer_data(pace_buffer *buffer)
 
 void pace_buffer_free(pace_buffer *buffer)
 {
-    if (buffer == NULL || uplink_is_forked(&buffer->link->uplink))
+    if (buffer == NULL || broker_client_is_forked(&buffer->connection->broker_client))
         return;
-    link_lock(buffer->link);
-    DL_DELETE(buffer->link->buffers, buffer);
+    connection_lock(buffer->connection);
+    DL_DELETE(buffer->connection->buffers, buffer);
     buffer->span.buffer->retired = true;
     span_drop(&buffer->span);
-    link_release(buffer->link);
+    connection_release(buffer->connection);
     free(buffer);
 }

@@ -1,6 +1,6 @@
-/* group.h: a worker's groups, and the one link to the broker that they share.
+/* group.h: a worker's groups, and the one connection to the broker that they share.
  *
- * Any thread that waits may be the one that reads the link, for all of them. The link's lock guards
+ * Any thread that waits may be the one that reads the connection, for all of them. The connection's lock guards
  * everything here. Large copies on the host are made without it. */
 #ifndef PACE_GROUP_H
 #define PACE_GROUP_H
@@ -11,8 +11,8 @@
 #include "gpu/device.h"
 #include "worker/uplink.h"
 
-struct group_link {
-    struct uplink uplink;
+struct group_connection {
+    struct broker_client broker_client;
     pthread_mutex_t lock;
     pthread_cond_t news;
     uint32_t references; /* Groups, tasks and buffers. */
@@ -36,7 +36,7 @@ struct group_link {
 };
 
 struct pace_group {
-    struct group_link *link; /* NULL if it could not be made. */
+    struct group_connection *connection; /* NULL if it could not be made. */
     uint64_t handle;         /* 0 once it is closed. */
     uint64_t *ranks;         /* In the job. */
     uint32_t rank, size;
@@ -48,7 +48,7 @@ struct pace_group {
 };
 
 struct pace_buffer {
-    struct group_link *link;
+    struct group_connection *connection;
     struct span span;
     pace_buffer *prev, *next;
 };
@@ -56,7 +56,7 @@ struct pace_buffer {
 enum task_phase { TASK_IN_FLIGHT, TASK_ANSWERED, TASK_CLAIMED, TASK_DONE };
 
 struct pace_task {
-    struct group_link *link;
+    struct group_connection *connection;
     uint64_t id;
     enum task_phase phase;
     pace_status status;
@@ -81,23 +81,23 @@ pace_status group_check(pace_group *group); /* Without the lock. */
 /* Opens the group's GPU, if it has one. */
 pace_status group_open_gpu(pace_group *group);
 
-/* group_link.c. The new link has one reference, and is locked. NULL without memory. */
-struct group_link *link_new(void);
-void link_lock(struct group_link *link);
-void link_unlock(struct group_link *link);
+/* group_link.c. The new connection has one reference, and is locked. NULL without memory. */
+struct group_connection *connection_new(void);
+void connection_lock(struct group_connection *connection);
+void connection_unlock(struct group_connection *connection);
 
 /* Drops a reference, and unlocks. */
-void link_release(struct group_link *link);
+void connection_release(struct group_connection *connection);
 
-pace_status link_send(struct group_link *link, const struct message *message);
+pace_status connection_send(struct group_connection *connection, const struct message *message);
 
 /* Until there may be news, or the deadline. False if a signal came first. */
-bool link_wait(struct group_link *link, uint64_t deadline_ms);
+bool connection_wait(struct group_connection *connection, uint64_t deadline_ms);
 
 /* Once the last group is closed. */
-void link_hang_up(struct group_link *link);
+void connection_hang_up(struct group_connection *connection);
 
-void link_trim(struct group_link *link);
+void connection_trim(struct group_connection *connection);
 
 /* group_tasks.c */
 void task_answer(pace_task *task, pace_status status, const char *error, struct span result);

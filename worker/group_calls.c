@@ -27,14 +27,14 @@ static bool translate(struct request *request, struct error *error)
 
 static bool is_on_gpu(const pace_group *group, const void *address)
 {
-    struct device *device = group->link->device;
+    struct device *device = group->connection->device;
     return group->gpu >= 0 && address != NULL && device->holds(device, address);
 }
 
-static struct span find_in_buffers(const struct group_link *link, const void *in, size_t size)
+static struct span find_in_buffers(const struct group_connection *connection, const void *in, size_t size)
 {
     const pace_buffer *buffer;
-    DL_FOREACH (link->buffers, buffer) {
+    DL_FOREACH (connection->buffers, buffer) {
         uintptr_t offset = (uintptr_t)in - (uintptr_t)span_bytes(buffer->span);
         if (offset <= buffer->span.size && size <= buffer->span.size - offset)
             return span_slice(buffer->span, offset, size);
@@ -45,60 +45,60 @@ static struct span find_in_buffers(const struct group_link *link, const void *in
 /* Gives the input as shared memory, with a reference. */
 static pace_status stage(pace_group *group, const void *in, size_t size, struct span *staged)
 {
-    struct group_link *link = group->link;
+    struct group_connection *connection = group->connection;
     if (size == 0)
         return PACE_OK;
     /* Alone, the input becomes the result, which must not change with the buffer. */
-    if (link->uplink.channel != NULL)
-        *staged = span_ref(find_in_buffers(link, in, size));
+    if (connection->broker_client.channel != NULL)
+        *staged = span_ref(find_in_buffers(connection, in, size));
     if (staged->buffer != NULL)
         return PACE_OK;
-    if (!pool_take(&link->staging, size, staged, &group->error))
+    if (!pool_take(&connection->staging, size, staged, &group->error))
         return PACE_NO_MEMORY;
     if (is_on_gpu(group, in)) {
-        device_set_stream(link->device, group->stream);
-        link->device->unload(link->device, *staged, in);
+        device_set_stream(connection->device, group->stream);
+        connection->device->copy_to_host(connection->device, *staged, in);
         return PACE_OK;
     }
-    link_unlock(link);
+    connection_unlock(connection);
     copy_part(span_bytes(*staged), in, size, size >= STREAM_FROM);
-    link_lock(link);
+    connection_lock(connection);
     return PACE_OK;
 }
 
 static void launch(const pace_group *group, const struct call *call, struct span input,
                    pace_task *task)
 {
-    struct group_link *link = group->link;
-    task->id = ++link->tasks_made;
-    link->references++;
-    link->called_by_others |= gettid() != link->uplink.pid;
-    DL_APPEND(link->tasks, task);
-    if (link->uplink.channel == NULL) {
+    struct group_connection *connection = group->connection;
+    task->id = ++connection->tasks_made;
+    connection->references++;
+    connection->called_by_others |= gettid() != connection->broker_client.pid;
+    DL_APPEND(connection->tasks, task);
+    if (connection->broker_client.channel == NULL) {
         task_answer(task, PACE_OK, NULL, task->size == 0 ? (struct span){0} : input);
         return;
     }
-    link->in_flight++;
-    link_send(link, &(struct message){MSG_SUBMIT, .submit = {group->handle, task->id, *call},
+    connection->in_flight++;
+    connection_send(connection, &(struct message){MSG_SUBMIT, .submit = {group->handle, task->id, *call},
                                       .data = input});
 }
 
 static pace_status start_locked(pace_group *group, const struct request *request, pace_task *task)
 {
-    struct group_link *link = group->link;
+    struct group_connection *connection = group->connection;
     const struct call *call = &request->call;
     struct span input = {0};
     pace_status status = group_open_gpu(group);
-    link_trim(link);
+    connection_trim(connection);
     if (status == PACE_OK)
         status = stage(group, request->in, call_input_size(call, group->rank, group->size), &input);
     if (status == PACE_OK) {
         task->on_gpu = task->size > 0 && is_on_gpu(group, request->out);
         status = tasks_make_room(group);
     }
-    if (status == PACE_OK && group->gpu >= 0 && link->device->failed)
-        status = GROUP_FAIL(group, link->device->out_of_memory ? PACE_NO_MEMORY : PACE_GPU_FAILED,
-                            "%s", link->device->error.text);
+    if (status == PACE_OK && group->gpu >= 0 && connection->device->failed)
+        status = GROUP_FAIL(group, connection->device->out_of_memory ? PACE_NO_MEMORY : PACE_GPU_FAILED,
+                            "%s", connection->device->error.text);
     if (status == PACE_OK)
         launch(group, call, input, task);
     span_drop(&input);
@@ -121,16 +121,16 @@ static pace_status start(pace_group *group, struct request request, pace_task **
     pace_task *made = malloc(sizeof *made);
     if (made == NULL)
         return GROUP_FAIL(group, PACE_NO_MEMORY, "out of memory");
-    *made = (pace_task){.link = group->link,
+    *made = (pace_task){.connection = group->connection,
                         .wait_ms = group->wait_ms,
                         .out = request.out,
                         .size = call_result_size(call, group->rank, group->size),
                         .stream = group->stream,
                         .dtype = call->dtype,
                         .divisor = call->mean ? group->size : 0};
-    link_lock(group->link);
+    connection_lock(group->connection);
     status = start_locked(group, &request, made);
-    link_unlock(group->link);
+    connection_unlock(group->connection);
     if (status == PACE_OK)
         *task = made;
     else

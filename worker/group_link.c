@@ -11,92 +11,92 @@
 
 enum { TRIM_MS = 5000, FAREWELL_MS = 10000 };
 
-struct group_link *link_new(void)
+struct group_connection *connection_new(void)
 {
-    struct group_link *link = calloc(1, sizeof *link);
+    struct group_connection *connection = calloc(1, sizeof *connection);
     pthread_condattr_t attributes;
-    if (link == NULL)
+    if (connection == NULL)
         return NULL;
-    pthread_mutex_init(&link->lock, NULL);
+    pthread_mutex_init(&connection->lock, NULL);
     pthread_condattr_init(&attributes);
     pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(&link->news, &attributes);
+    pthread_cond_init(&connection->news, &attributes);
     pthread_condattr_destroy(&attributes);
-    link->references = 1;
-    link->failure = uplink_init(&link->uplink, &link->error);
-    if (link->failure == PACE_OK)
-        link->failure = uplink_connect(
-            &link->uplink, (struct message){MSG_HELLO, .hello.role = LINK_GROUP}, &link->error);
-    link->staging = (struct pool){.shared = link->uplink.channel != NULL, .varied = true};
-    link_lock(link);
-    return link;
+    connection->references = 1;
+    connection->failure = broker_client_init(&connection->broker_client, &connection->error);
+    if (connection->failure == PACE_OK)
+        connection->failure = broker_client_connect(
+            &connection->broker_client, (struct message){MSG_HELLO, .hello.role = CHANNEL_GROUP}, &connection->error);
+    connection->staging = (struct pool){.shared = connection->broker_client.channel != NULL, .varied = true};
+    connection_lock(connection);
+    return connection;
 }
 
-void link_lock(struct group_link *link)
+void connection_lock(struct group_connection *connection)
 {
-    pthread_mutex_lock(&link->lock);
+    pthread_mutex_lock(&connection->lock);
 }
 
-void link_unlock(struct group_link *link)
+void connection_unlock(struct group_connection *connection)
 {
-    pthread_mutex_unlock(&link->lock);
+    pthread_mutex_unlock(&connection->lock);
 }
 
-void link_release(struct group_link *link)
+void connection_release(struct group_connection *connection)
 {
-    bool last = --link->references == 0;
-    link_unlock(link);
+    bool last = --connection->references == 0;
+    connection_unlock(connection);
     if (!last)
         return;
-    device_close(link->device);
-    uplink_clear(&link->uplink);
-    pool_clear(&link->staging);
-    pthread_cond_destroy(&link->news);
-    pthread_mutex_destroy(&link->lock);
-    free(link);
+    device_close(connection->device);
+    broker_client_clear(&connection->broker_client);
+    pool_clear(&connection->staging);
+    pthread_cond_destroy(&connection->news);
+    pthread_mutex_destroy(&connection->lock);
+    free(connection);
 }
 
-static void fail(struct group_link *link, pace_status status, const char *reason)
+static void fail(struct group_connection *connection, pace_status status, const char *reason)
 {
     pace_task *task;
-    if (link->failure != PACE_OK)
+    if (connection->failure != PACE_OK)
         return;
-    link->failure = status;
-    error_set(&link->error, "%s", reason);
-    DL_FOREACH (link->tasks, task)
+    connection->failure = status;
+    error_set(&connection->error, "%s", reason);
+    DL_FOREACH (connection->tasks, task)
         if (task->phase == TASK_IN_FLIGHT)
             task_answer(task, status, reason, (struct span){0});
-    pthread_cond_broadcast(&link->news);
-    uplink_wake(&link->uplink);
+    pthread_cond_broadcast(&connection->news);
+    broker_client_wake(&connection->broker_client);
 }
 
-pace_status link_send(struct group_link *link, const struct message *message)
+pace_status connection_send(struct group_connection *connection, const struct message *message)
 {
     struct outbox outbox = {0};
     struct error error;
-    if (link->failure != PACE_OK || link->uplink.channel == NULL)
-        return link->failure;
-    link->stuck_in = message->type == MSG_STUCK ? message->stuck.task : 0;
+    if (connection->failure != PACE_OK || connection->broker_client.channel == NULL)
+        return connection->failure;
+    connection->stuck_in = message->type == MSG_STUCK ? message->stuck.task : 0;
     if (message->type != MSG_STUCK)
-        link->blocked_in = 0;
+        connection->blocked_in = 0;
     outbox_send(&outbox, TO_BROKER, 0, message);
-    pace_status status = uplink_send(&link->uplink, &outbox, true, &error);
+    pace_status status = broker_client_send(&connection->broker_client, &outbox, true, &error);
     if (status != PACE_OK)
-        fail(link, status, error.text);
-    else if (link->reading && channel_is_blocked(link->uplink.channel))
-        uplink_wake(&link->uplink);
+        fail(connection, status, error.text);
+    else if (connection->reading && channel_is_blocked(connection->broker_client.channel))
+        broker_client_wake(&connection->broker_client);
     return status;
 }
 
-static void take_message(struct group_link *link, const struct message *message)
+static void take_message(struct group_connection *connection, const struct message *message)
 {
     pace_task *task;
     if (message->type == MSG_END)
-        fail(link, PACE_FAILED, message->end.reason);
+        fail(connection, PACE_FAILED, message->end.reason);
     if (message->type != MSG_DONE)
         return;
-    link->in_flight -= link->in_flight > 0;
-    DL_SEARCH_SCALAR(link->tasks, task, id, message->done.task);
+    connection->in_flight -= connection->in_flight > 0;
+    DL_SEARCH_SCALAR(connection->tasks, task, id, message->done.task);
     if (task == NULL || task->phase != TASK_IN_FLIGHT)
         return;
     task->source = message->done.source;
@@ -109,65 +109,65 @@ static void take_message(struct group_link *link, const struct message *message)
         task_answer(task, PACE_OK, NULL, message->data);
 }
 
-static bool read_link(struct group_link *link, uint64_t deadline_ms)
+static bool read_connection(struct group_connection *connection, uint64_t deadline_ms)
 {
-    struct channel *channel = link->uplink.channel;
+    struct channel *channel = connection->broker_client.channel;
     struct pollfd items[] = {
         {channel_fd(channel), POLLIN | (channel_is_blocked(channel) ? POLLOUT : 0), 0},
-        {link->uplink.interrupt, POLLIN, 0}};
+        {connection->broker_client.interrupt, POLLIN, 0}};
     struct message *inbox = NULL;
     struct message *message;
     struct error error;
-    link->reading = true;
-    link_unlock(link);
+    connection->reading = true;
+    connection_unlock(connection);
     int ready = poll(items, COUNT_OF(items), clock_timeout(deadline_ms));
-    link_lock(link);
-    link->reading = false;
+    connection_lock(connection);
+    connection->reading = false;
     if (items[1].revents != 0)
-        eventfd_read(link->uplink.interrupt, &(eventfd_t){0});
-    bool sound =
-        items[0].revents == 0 || (uplink_receive(&link->uplink, &inbox, &error) == PACE_OK &&
+        eventfd_read(connection->broker_client.interrupt, &(eventfd_t){0});
+    bool intact =
+        items[0].revents == 0 || (broker_client_receive(&connection->broker_client, &inbox, &error) == PACE_OK &&
                                   channel_flush(channel, false, &error));
     DL_FOREACH (inbox, message)
-        take_message(link, message);
+        take_message(connection, message);
     messages_clear(&inbox);
-    if (!sound)
-        fail(link, PACE_DISCONNECTED, error.text);
-    pthread_cond_broadcast(&link->news);
+    if (!intact)
+        fail(connection, PACE_DISCONNECTED, error.text);
+    pthread_cond_broadcast(&connection->news);
     return ready >= 0;
 }
 
-bool link_wait(struct group_link *link, uint64_t deadline_ms)
+bool connection_wait(struct group_connection *connection, uint64_t deadline_ms)
 {
-    if (!link->reading)
-        return read_link(link, deadline_ms);
+    if (!connection->reading)
+        return read_connection(connection, deadline_ms);
     struct timespec deadline = {(time_t)(deadline_ms / 1000), (long)(deadline_ms % 1000 * 1000000)};
     if (deadline_ms == NEVER)
-        pthread_cond_wait(&link->news, &link->lock); // NOLINT(bugprone-spuriously-wake-up-*,cert-*)
+        pthread_cond_wait(&connection->news, &connection->lock); // NOLINT(bugprone-spuriously-wake-up-*,cert-*)
     else
-        pthread_cond_timedwait(&link->news, &link->lock, &deadline);
+        pthread_cond_timedwait(&connection->news, &connection->lock, &deadline);
     return true;
 }
 
-void link_hang_up(struct group_link *link)
+void connection_hang_up(struct group_connection *connection)
 {
-    struct channel *channel = link->uplink.channel;
+    struct channel *channel = connection->broker_client.channel;
     uint64_t deadline_ms = clock_now_ms() + FAREWELL_MS;
-    while (channel != NULL && link->failure == PACE_OK && channel_is_blocked(channel) &&
+    while (channel != NULL && connection->failure == PACE_OK && channel_is_blocked(channel) &&
            clock_now_ms() < deadline_ms)
-        link_wait(link, deadline_ms);
-    fail(link, PACE_INVALID, "every group has been freed; wait for their tasks first");
+        connection_wait(connection, deadline_ms);
+    fail(connection, PACE_INVALID, "every group has been freed; wait for their tasks first");
     if (channel != NULL)
         shutdown(channel_fd(channel), SHUT_RDWR);
 }
 
-void link_trim(struct group_link *link)
+void connection_trim(struct group_connection *connection)
 {
     uint64_t now_ms = clock_now_ms();
-    if (now_ms < link->trim_at_ms)
+    if (now_ms < connection->trim_at_ms)
         return;
-    link->trim_at_ms = now_ms + TRIM_MS;
-    pool_trim(&link->staging);
-    if (link->device != NULL)
-        device_trim(link->device);
+    connection->trim_at_ms = now_ms + TRIM_MS;
+    pool_trim(&connection->staging);
+    if (connection->device != NULL)
+        device_trim(connection->device);
 }

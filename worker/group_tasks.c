@@ -24,29 +24,29 @@ void task_answer(pace_task *task, pace_status status, const char *error, struct 
 {
     task->phase = TASK_ANSWERED;
     task->result = span_ref(result);
-    task->link->unclaimed++;
+    task->connection->unclaimed++;
     if (status != PACE_OK)
         set_failure(task, status, error);
 }
 
 static void write_out(const pace_task *task, void *out)
 {
-    link_unlock(task->link);
+    connection_unlock(task->connection);
     if (task->divisor == 0)
         copy_part(out, span_bytes(task->result), task->size, task->size >= STREAM_FROM);
     else
         divide_floats(out, span_bytes(task->result), task->dtype,
                       task->size / dtype_size(task->dtype), task->divisor);
-    link_lock(task->link);
+    connection_lock(task->connection);
 }
 
 static void place_result(pace_task *task)
 {
-    struct device *device = task->link->device;
+    struct device *device = task->connection->device;
     struct error error;
     if (task->divisor != 0 && (task->out == NULL || task->on_gpu)) {
         struct span mean;
-        if (!pool_take(&task->link->staging, task->size, &mean, &error)) {
+        if (!pool_take(&task->connection->staging, task->size, &mean, &error)) {
             set_failure(task, PACE_NO_MEMORY, error.text);
             return;
         }
@@ -66,23 +66,23 @@ static void place_result(pace_task *task)
 
 static void claim(pace_task *task)
 {
-    struct group_link *link = task->link;
+    struct group_connection *connection = task->connection;
     task->phase = TASK_CLAIMED;
-    link->unclaimed--;
-    DL_DELETE(link->tasks, task);
+    connection->unclaimed--;
+    DL_DELETE(connection->tasks, task);
     if (task->status == PACE_OK && task->size > 0)
         place_result(task);
     if (task->out != NULL || task->status != PACE_OK)
         span_drop(&task->result);
     task->phase = TASK_DONE;
-    pthread_cond_broadcast(&link->news);
+    pthread_cond_broadcast(&connection->news);
 }
 
 /* Another thread may be copying its result, which is soon over. */
 static void await_claim(pace_task *task)
 {
     while (task->phase == TASK_CLAIMED)
-        pthread_cond_wait(&task->link->news, &task->link->lock);
+        pthread_cond_wait(&task->connection->news, &task->connection->lock);
 }
 
 static uint64_t deadline_after(uint32_t wait_ms)
@@ -91,50 +91,50 @@ static uint64_t deadline_after(uint32_t wait_ms)
 }
 
 /* Returns when to call it again. If other threads make calls, one of them may yet set us free. */
-static uint64_t tell_if_stuck(struct group_link *link, uint64_t id)
+static uint64_t tell_if_stuck(struct group_connection *connection, uint64_t id)
 {
     uint64_t now_ms = clock_now_ms();
-    if (link->called_by_others || link->stuck_in == id || gettid() != link->uplink.pid)
+    if (connection->called_by_others || connection->stuck_in == id || gettid() != connection->broker_client.pid)
         return NEVER;
-    if (link->blocked_in != id) {
-        link->blocked_in = id;
-        link->blocked_since_ms = now_ms;
+    if (connection->blocked_in != id) {
+        connection->blocked_in = id;
+        connection->blocked_since_ms = now_ms;
     }
-    if (now_ms < link->blocked_since_ms + STUCK_MS)
-        return link->blocked_since_ms + STUCK_MS;
-    link_send(link, &(struct message){MSG_STUCK, .stuck = {id}});
+    if (now_ms < connection->blocked_since_ms + STUCK_MS)
+        return connection->blocked_since_ms + STUCK_MS;
+    connection_send(connection, &(struct message){MSG_STUCK, .stuck = {id}});
     return NEVER;
 }
 
 /* After PACE_AGAIN, the caller may do something else than wait on. */
-static void tell_if_free(struct group_link *link, uint64_t id)
+static void tell_if_free(struct group_connection *connection, uint64_t id)
 {
-    if (link->stuck_in == id && gettid() == link->uplink.pid)
-        link_send(link, &(struct message){MSG_STUCK, .stuck = {0}});
+    if (connection->stuck_in == id && gettid() == connection->broker_client.pid)
+        connection_send(connection, &(struct message){MSG_STUCK, .stuck = {0}});
 }
 
 pace_status tasks_make_room(pace_group *group)
 {
-    struct group_link *link = group->link;
+    struct group_connection *connection = group->connection;
     uint64_t deadline_ms = deadline_after(group->wait_ms);
-    while (link->failure == PACE_OK) {
+    while (connection->failure == PACE_OK) {
         pace_task *task;
-        if (link->unclaimed >= MOST_UNCLAIMED) {
-            DL_SEARCH_SCALAR(link->tasks, task, phase, TASK_ANSWERED);
+        if (connection->unclaimed >= MOST_UNCLAIMED) {
+            DL_SEARCH_SCALAR(connection->tasks, task, phase, TASK_ANSWERED);
             if (task != NULL)
                 claim(task);
-        } else if (link->in_flight < MAX_TASKS) {
+        } else if (connection->in_flight < MAX_TASKS) {
             return PACE_OK;
         } else if (clock_now_ms() >= deadline_ms) {
-            tell_if_free(link, ANY_TASK);
+            tell_if_free(connection, ANY_TASK);
             return PACE_AGAIN;
         } else {
-            uint64_t until_ms = min_u64(deadline_ms, tell_if_stuck(link, ANY_TASK));
-            if (link->failure == PACE_OK)
-                link_wait(link, until_ms);
+            uint64_t until_ms = min_u64(deadline_ms, tell_if_stuck(connection, ANY_TASK));
+            if (connection->failure == PACE_OK)
+                connection_wait(connection, until_ms);
         }
     }
-    return GROUP_FAIL(group, link->failure, "%s", link->error.text);
+    return GROUP_FAIL(group, connection->failure, "%s", connection->error.text);
 }
 
 static void await_answer(pace_task *task, int timeout_ms)
@@ -143,9 +143,9 @@ static void await_answer(pace_task *task, int timeout_ms)
         timeout_ms < 0 ? deadline_after(task->wait_ms) : clock_now_ms() + (uint64_t)timeout_ms;
     while (task->phase == TASK_IN_FLIGHT) {
         uint64_t until_ms =
-            min_u64(deadline_ms, timeout_ms < 0 ? tell_if_stuck(task->link, task->id) : NEVER);
+            min_u64(deadline_ms, timeout_ms < 0 ? tell_if_stuck(task->connection, task->id) : NEVER);
         if (task->phase != TASK_IN_FLIGHT ||
-            (!link_wait(task->link, until_ms) && deadline_ms != NEVER) ||
+            (!connection_wait(task->connection, until_ms) && deadline_ms != NEVER) ||
             clock_now_ms() >= deadline_ms)
             return;
     }
@@ -153,27 +153,27 @@ static void await_answer(pace_task *task, int timeout_ms)
 
 pace_status pace_task_wait(pace_task *task, int timeout_ms)
 {
-    if (task == NULL || uplink_is_forked(&task->link->uplink))
+    if (task == NULL || broker_client_is_forked(&task->connection->broker_client))
         return PACE_INVALID;
-    link_lock(task->link);
+    connection_lock(task->connection);
     await_answer(task, timeout_ms);
     if (task->phase == TASK_IN_FLIGHT)
-        tell_if_free(task->link, task->id);
+        tell_if_free(task->connection, task->id);
     if (task->phase == TASK_ANSWERED)
         claim(task);
     await_claim(task);
     pace_status status = task->phase == TASK_DONE ? task->status : PACE_AGAIN;
-    link_unlock(task->link);
+    connection_unlock(task->connection);
     return status;
 }
 
 static bool is_done(const pace_task *task)
 {
-    if (task == NULL || uplink_is_forked(&task->link->uplink))
+    if (task == NULL || broker_client_is_forked(&task->connection->broker_client))
         return false;
-    link_lock(task->link);
+    connection_lock(task->connection);
     bool done = task->phase == TASK_DONE;
-    link_unlock(task->link);
+    connection_unlock(task->connection);
     return done;
 }
 
@@ -181,7 +181,7 @@ const char *pace_task_error(const pace_task *task)
 {
     if (task == NULL)
         return "the task is NULL; see pace_group_error() for why it did not start";
-    if (uplink_is_forked(&task->link->uplink))
+    if (broker_client_is_forked(&task->connection->broker_client))
         return "a forked child cannot use its parent's task";
     if (!is_done(task) || task->status == PACE_OK)
         return "";
@@ -200,15 +200,15 @@ uint32_t pace_task_source(const pace_task *task)
 
 void pace_task_free(pace_task *task)
 {
-    if (task == NULL || uplink_is_forked(&task->link->uplink))
+    if (task == NULL || broker_client_is_forked(&task->connection->broker_client))
         return;
-    link_lock(task->link);
+    connection_lock(task->connection);
     await_claim(task);
-    task->link->unclaimed -= task->phase == TASK_ANSWERED;
+    task->connection->unclaimed -= task->phase == TASK_ANSWERED;
     if (task->phase != TASK_DONE)
-        DL_DELETE(task->link->tasks, task);
+        DL_DELETE(task->connection->tasks, task);
     span_drop(&task->result);
-    link_release(task->link);
+    connection_release(task->connection);
     free(task->error);
     free(task);
 }

@@ -36,7 +36,7 @@ pace_status job_check(pace_job *job)
 {
     if (job == NULL)
         return PACE_INVALID;
-    if (job->failure == PACE_OK && uplink_is_forked(&job->uplink))
+    if (job->failure == PACE_OK && broker_client_is_forked(&job->broker_client))
         return JOB_FAIL(job, PACE_INVALID, "a forked child cannot use its parent's job");
     if (job->failure == PACE_OK && job->device != NULL && job->device->failed)
         return JOB_FAIL(job, job->device->out_of_memory ? PACE_NO_MEMORY : PACE_GPU_FAILED, "%s",
@@ -91,7 +91,7 @@ static pace_status make_spec(pace_job *job)
 {
     const pace_options *options = &job->options;
     struct spec *spec = &job->spec;
-    const char *mode = uplink_has_broker() ? getenv(ENV_MODE) : NULL;
+    const char *mode = broker_client_has_broker() ? getenv(ENV_MODE) : NULL;
     *spec = (struct spec){.seed = options->seed,
                           .samples = options->samples,
                           .batch_size = options->batch_size,
@@ -128,7 +128,7 @@ pace_status pace_job_new(const pace_options *options, pace_job **job)
     if (made == NULL)
         return PACE_NO_MEMORY;
     made->loop.progress.lr = NAN;
-    if (job_settle(made, uplink_init(&made->uplink, &made->error)) != PACE_OK)
+    if (job_settle(made, broker_client_init(&made->broker_client, &made->error)) != PACE_OK)
         return made->failure;
     const char *name = getenv(ENV_WORKER);
     if (!text_is_set(name))
@@ -143,15 +143,15 @@ pace_status pace_job_new(const pace_options *options, pace_job **job)
 
 void pace_job_free(pace_job *job)
 {
-    if (job == NULL || uplink_is_forked(&job->uplink))
+    if (job == NULL || broker_client_is_forked(&job->broker_client))
         return;
     sigterm_release(job);
-    standby_finish(&job->standby, &job->loop.share_pool);
-    standby_finish(&job->copy_standby, &job->loop.copy_pool);
-    job_quit_crew(job);
+    prefault_finish(&job->prefault, &job->loop.share_pool);
+    prefault_finish(&job->copy_prefault, &job->loop.copy_pool);
+    job_quit_nccl_comm(job);
     loop_clear(&job->loop);
     device_close(job->device);
-    uplink_clear(&job->uplink);
+    broker_client_clear(&job->broker_client);
     state_clear(&job->state);
     text_set_clear(&job->segment_names);
     arena_free(job->arena);
@@ -204,16 +204,16 @@ pace_status pace_job_set_lr(pace_job *job, double lr)
 
 void pace_job_interrupt(pace_job *job)
 {
-    if (job != NULL && !uplink_is_forked(&job->uplink))
-        uplink_interrupt(&job->uplink);
+    if (job != NULL && !broker_client_is_forked(&job->broker_client))
+        broker_client_interrupt(&job->broker_client);
 }
 
 void pace_job_preempt(pace_job *job)
 {
-    if (job == NULL || uplink_is_forked(&job->uplink))
+    if (job == NULL || broker_client_is_forked(&job->broker_client))
         return;
     job->preempted = true;
-    uplink_wake(&job->uplink);
+    broker_client_wake(&job->broker_client);
 }
 
 pace_status pace_segment_add(pace_job *job, const char *name, pace_role role, pace_dtype dtype,

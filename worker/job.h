@@ -16,9 +16,9 @@ struct pace_job {
     struct device *device; /* NULL without a GPU. */
     struct state state;
     struct loop loop;
-    struct uplink uplink;
-    struct solo solo;
-    struct standby standby, copy_standby;
+    struct broker_client broker_client;
+    struct standalone standalone;
+    struct prefault prefault, copy_prefault;
     uint64_t *indices, *peeked;
     struct logbook *logbook; /* NULL until the first metric. */
     bool started;
@@ -27,7 +27,7 @@ struct pace_job {
     atomic_bool preempted;
     bool retiring;     /* The broker has been told of that. */
     pace_status asked; /* PACE_SAVE_STATE or PACE_LOAD_STATE while the caller is doing that. */
-    uint64_t polling_since_us; /* 0 unless the loop's last turn was TURN_POLL. */
+    uint64_t polling_since_us; /* 0 unless the loop's last turn was LOOP_POLL. */
     uint64_t slot_began_us, slots_us, slots_timed; /* In this step. */
     uint64_t result_at_ms, trim_at_ms;
     pace_status failure;
@@ -44,13 +44,13 @@ pace_status job_open_gpu(pace_job *job);
 pace_status job_start(pace_job *job);
 
 /* Turns the loop until the caller has something to do. */
-pace_status job_drive(pace_job *job, enum loop_turn (*next)(struct loop *), enum loop_turn *turn);
+pace_status job_drive(pace_job *job, enum loop_action (*next)(struct loop *), enum loop_action *next_action);
 
 /* Sends what the loop has to say, and with `flush` does not leave it for the next wait. */
 pace_status job_send(pace_job *job, bool flush);
 
 /* Puts what has been logged into the outbox. */
-void job_post_metrics(pace_job *job);
+void job_queue_metrics(pace_job *job);
 
 enum storage { DENSE, SPARSE, EITHER };
 
@@ -65,7 +65,7 @@ pace_status job_check_segment(pace_job *job, uint32_t segment, enum storage stor
 pace_status job_check_async(pace_job *job);
 
 /* Aborts the communicator, if there is one. It works on a job that has failed, too. */
-void job_quit_crew(pace_job *job);
+void job_quit_nccl_comm(pace_job *job);
 
 /* Makes `status`, which `job->error` describes, the answer to every later call. */
 pace_status job_settle(pace_job *job, pace_status status);

@@ -43,13 +43,13 @@ pace_status pace_job_set_stream(pace_job *job, void *stream)
 
 /* The broker ends a worker that hangs in the abort, but only if it knows of it. A program that runs
  * alone has no communicator. */
-void job_quit_crew(pace_job *job)
+void job_quit_nccl_comm(pace_job *job)
 {
     struct error ignored;
-    if (job->uplink.channel == NULL || job->loop.crew.number == 0)
+    if (job->broker_client.channel == NULL || job->loop.nccl_comm.number == 0)
         return;
     loop_announce_abort(&job->loop);
-    uplink_send(&job->uplink, &job->loop.outbox, true, &ignored);
+    broker_client_send(&job->broker_client, &job->loop.outbox, true, &ignored);
     loop_abort(&job->loop);
-    uplink_send(&job->uplink, &job->loop.outbox, true, &ignored);
+    broker_client_send(&job->broker_client, &job->loop.outbox, true, &ignored);
 }

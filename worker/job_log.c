@@ -11,13 +11,13 @@ struct logbook {
     uint32_t count;
 };
 
-void job_post_metrics(pace_job *job)
+void job_queue_metrics(pace_job *job)
 {
-    struct logbook *book = job->logbook;
-    if (book == NULL || book->count == 0)
+    struct logbook *commit_log = job->logbook;
+    if (commit_log == NULL || commit_log->count == 0)
         return;
-    loop_tell(&job->loop, (struct message){MSG_METRICS, .metrics = {book->items, book->count}});
-    book->count = 0;
+    loop_tell(&job->loop, (struct message){MSG_METRICS, .metrics = {commit_log->items, commit_log->count}});
+    commit_log->count = 0;
 }
 
 pace_status pace_job_log(pace_job *job, const char *name, double value)
@@ -30,20 +30,20 @@ pace_status pace_job_log(pace_job *job, const char *name, double value)
                         MAX_METRIC_NAME);
     const struct loop *loop = &job->loop;
     bool in_step = loop->phase != PHASE_BETWEEN && loop->end == NULL && !loop->away;
-    if (!uplink_has_broker() || !isfinite(value) ||
+    if (!broker_client_has_broker() || !isfinite(value) ||
         (in_step && (loop->replaying || loop_step_is_discarded(loop))))
         return PACE_OK;
     if (job->logbook == NULL && (job->logbook = calloc(1, sizeof *job->logbook)) == NULL)
         return JOB_FAIL(job, PACE_NO_MEMORY, "out of memory while logging a metric");
-    struct logbook *book = job->logbook;
+    struct logbook *commit_log = job->logbook;
     /* Only before the loop, where there is nobody to send to yet. */
-    if (book->count == MAX_METRICS && !job->started)
+    if (commit_log->count == MAX_METRICS && !job->started)
         return PACE_OK;
-    if (book->count == MAX_METRICS && (status = job_send(job, true)) != PACE_OK)
+    if (commit_log->count == MAX_METRICS && (status = job_send(job, true)) != PACE_OK)
         return status;
-    snprintf(book->names[book->count], sizeof book->names[0], "%s", name);
-    book->items[book->count] = (struct metric){
-        book->names[book->count], in_step ? loop_step(loop) + 1 : loop->progress.state.step, value};
-    book->count++;
+    snprintf(commit_log->names[commit_log->count], sizeof commit_log->names[0], "%s", name);
+    commit_log->items[commit_log->count] = (struct metric){
+        commit_log->names[commit_log->count], in_step ? loop_step(loop) + 1 : loop->progress.state.step, value};
+    commit_log->count++;
     return in_step || !job->started ? PACE_OK : job_send(job, true);
 }

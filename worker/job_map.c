@@ -13,24 +13,24 @@ pace_status pace_map_begin(pace_job *job, uint32_t calls)
         return JOB_FAIL(job, PACE_INVALID, "a map has %u calls, over %d; do more in each", calls,
                         MAX_MAP_CALLS);
     job->mapped_bytes = 0;
-    if (!loop_open_map(&job->loop, calls, job->uplink.channel == NULL))
+    if (!loop_open_map(&job->loop, calls, job->broker_client.channel == NULL))
         return JOB_FAIL(job, PACE_NO_MEMORY, "out of memory while beginning a map");
     return PACE_OK;
 }
 
 pace_status pace_map_next(pace_job *job, uint32_t *index)
 {
-    enum loop_turn turn;
+    enum loop_action next_action;
     pace_status status = job_check(job);
     if (status != PACE_OK)
         return status;
     if (!job->loop.map.open || index == NULL)
         return JOB_FAIL(job, PACE_INVALID,
                         "no map is open, or the index is NULL; call pace_map_begin() first");
-    if ((status = job_drive(job, loop_next_call, &turn)) != PACE_OK)
+    if ((status = job_drive(job, loop_next_call, &next_action)) != PACE_OK)
         return status;
     *index = job->loop.map.index;
-    return turn == TURN_CALL ? PACE_OK : PACE_END;
+    return next_action == LOOP_CALL ? PACE_OK : PACE_END;
 }
 
 pace_status pace_map_put(pace_job *job, const void *data, size_t size)

@@ -181,13 +181,13 @@ static pace_status begin_update(pace_job *job)
 
 pace_status pace_update(pace_job *job)
 {
-    enum loop_turn turn;
+    enum loop_action next_action;
     pace_status status = job_check(job);
     bool repeated = status == PACE_OK && job->loop.phase == PHASE_APPLY && job->loop.async.pushed &&
                     !job->loop.async.settled;
     if (status != PACE_OK || (!repeated && (status = begin_update(job)) != PACE_OK))
         return status;
-    return job->spec.async ? job_drive(job, loop_next_verdict, &turn) : PACE_OK;
+    return job->spec.async ? job_drive(job, loop_next_verdict, &next_action) : PACE_OK;
 }
 
 uint64_t pace_job_state_step(const pace_job *job)

@@ -202,11 +202,11 @@ pace_status pace_step_result(pace_job *job, pace_result *result)
     const struct loop *loop = &job->loop;
     bool discarded = loop_step_is_discarded(loop);
     pace_result out = {.loss = discarded ? NAN : loop->progress.loss,
-                       .weight = totals_tally(loop->totals, TALLY_WEIGHT),
+                       .weight = totals_footer(loop->totals, FOOTER_WEIGHT),
                        .discarded = discarded,
                        .counted = loop->counted,
                        .lr = loop->progress.lr,
-                       .staleness = loop->async.age};
+                       .staleness = loop->async.staleness};
     return job_give_struct(job, &out, sizeof out, result);
 }
 

@@ -35,7 +35,7 @@ pace_status job_start(pace_job *job)
         return job->failure;
     job->indices = calloc(job->spec.micro_batch + 1, sizeof *job->indices);
     if (job->indices == NULL ||
-        !loop_init(&job->loop, &job->spec, uplink_has_broker(), job->device))
+        !loop_init(&job->loop, &job->spec, broker_client_has_broker(), job->device))
         return job_check(job) != PACE_OK ? job->failure
                                          : JOB_FAIL(job, PACE_NO_MEMORY, "%s",
                                                     job->loop.error.text[0] != '\0'
@@ -44,40 +44,40 @@ pace_status job_start(pace_job *job)
     job->loop.share_pool.available = job->loop.copy_pool.available = machine_memory_available;
     uint32_t gpu = job->device == NULL ? 0 : (uint32_t)job->device->ordinal + 1;
     struct message hello = {MSG_HELLO,
-                            .hello = {.role = LINK_JOB,
+                            .hello = {.role = CHANNEL_JOB,
                                       .spec = job->spec,
                                       .gpu = gpu,
                                       .state_size = tree_lay_out(&job->state.tree)},
-                            .data = job->loop.beacon};
-    if (job_settle(job, uplink_connect(&job->uplink, hello, &job->error)) != PACE_OK)
+                            .data = job->loop.progress_word};
+    if (job_settle(job, broker_client_connect(&job->broker_client, hello, &job->error)) != PACE_OK)
         return job->failure;
-    if (job->uplink.channel != NULL && !loop_note_initial_weights(&job->loop, &job->state))
+    if (job->broker_client.channel != NULL && !loop_note_initial_weights(&job->loop, &job->state))
         return JOB_FAIL(job, PACE_NO_MEMORY, "%s", job->loop.error.text);
     return job_check(job);
 }
 
 pace_status job_send(pace_job *job, bool flush)
 {
-    if (job->uplink.channel == NULL)
-        return solo_answer(&job->solo, &job->loop, &job->error) ? PACE_OK
+    if (job->broker_client.channel == NULL)
+        return standalone_answer(&job->standalone, &job->loop, &job->error) ? PACE_OK
                                                                 : job_settle(job, PACE_NO_MEMORY);
-    job_post_metrics(job);
-    return job_settle(job, uplink_send(&job->uplink, &job->loop.outbox, flush, &job->error));
+    job_queue_metrics(job);
+    return job_settle(job, broker_client_send(&job->broker_client, &job->loop.outbox, flush, &job->error));
 }
 
 static pace_status receive(pace_job *job)
 {
-    if (job->uplink.channel == NULL)
+    if (job->broker_client.channel == NULL)
         return PACE_OK;
-    return job_settle(job, uplink_receive(&job->uplink, &job->loop.inbox, &job->error));
+    return job_settle(job, broker_client_receive(&job->broker_client, &job->loop.inbox, &job->error));
 }
 
 static pace_status wait_for_broker(pace_job *job, uint64_t deadline_ms)
 {
     pace_status status = job_send(job, false);
-    if (status != PACE_OK || job->uplink.channel == NULL)
+    if (status != PACE_OK || job->broker_client.channel == NULL)
         return status;
-    status = uplink_wait(&job->uplink, deadline_ms, &job->loop.inbox, &job->error);
+    status = broker_client_wait(&job->broker_client, deadline_ms, &job->loop.inbox, &job->error);
     return status < 0 ? job_settle(job, status) : status;
 }
 
@@ -91,7 +91,7 @@ static pace_status wait_for_nccl(pace_job *job, uint64_t deadline_ms)
     uint64_t nap_us = waited_us < SPIN_US ? 0 : min_u64(waited_us / 16, LONGEST_NAP_US);
     pace_status status = job_send(job, false);
     if (status == PACE_OK)
-        status = uplink_nap(&job->uplink, nap_us, &job->loop.inbox, &job->error);
+        status = broker_client_nap(&job->broker_client, nap_us, &job->loop.inbox, &job->error);
     if (status < 0)
         return job_settle(job, status);
     return clock_now_ms() >= deadline_ms ? PACE_AGAIN : status;
@@ -109,8 +109,8 @@ static pace_status save(pace_job *job)
     if (caller_goes_first(job, PACE_SAVE_STATE))
         return PACE_SAVE_STATE;
     if (loop_is_about_to_copy(&job->loop)) {
-        standby_finish(&job->standby, &job->loop.share_pool);
-        standby_finish(&job->copy_standby, &job->loop.copy_pool);
+        prefault_finish(&job->prefault, &job->loop.share_pool);
+        prefault_finish(&job->copy_prefault, &job->loop.copy_pool);
     }
     if (!loop_save(&job->loop, &job->state))
         return JOB_FAIL(job, PACE_NO_MEMORY, "%s", job->loop.error.text);
@@ -157,7 +157,7 @@ static pace_status end(pace_job *job)
                                            [END_FAILED] = PACE_FAILED,
                                            [END_REFUSED] = PACE_MISMATCH};
     const struct end *end = job->loop.end;
-    job_quit_crew(job);
+    job_quit_nccl_comm(job);
     pace_status sent = job_send(job, true);
     sigterm_release(job);
     if (end->ending != END_COMPLETE)
@@ -165,7 +165,7 @@ static pace_status end(pace_job *job)
     return sent == PACE_OK ? PACE_END : sent;
 }
 
-pace_status job_drive(pace_job *job, enum loop_turn (*next)(struct loop *), enum loop_turn *turn)
+pace_status job_drive(pace_job *job, enum loop_action (*next)(struct loop *), enum loop_action *next_action)
 {
     uint64_t deadline = job->options.wait_ms == 0 ? NEVER : clock_now_ms() + job->options.wait_ms;
     pace_status status = PACE_OK;
@@ -176,27 +176,27 @@ pace_status job_drive(pace_job *job, enum loop_turn (*next)(struct loop *), enum
             if ((status = job_send(job, true)) != PACE_OK)
                 return status;
         }
-        if ((*turn = next(&job->loop)) != TURN_POLL)
+        if ((*next_action = next(&job->loop)) != LOOP_POLL)
             job->polling_since_us = 0;
-        switch (*turn) {
-        case TURN_SEND:
+        switch (*next_action) {
+        case LOOP_SEND:
             status = job_send(job, true);
             break;
-        case TURN_POLL:
+        case LOOP_POLL:
             status = wait_for_nccl(job, deadline);
             break;
-        case TURN_WAIT:
+        case LOOP_WAIT:
             status = wait_for_broker(job, deadline);
             break;
-        case TURN_SAVE:
+        case LOOP_SAVE:
             status = save(job);
             break;
-        case TURN_LOAD:
+        case LOOP_LOAD:
             status = load(job);
             break;
-        case TURN_END:
+        case LOOP_END:
             return end(job);
-        case TURN_BROKEN:
+        case LOOP_BROKEN:
             if (job_check(job) != PACE_OK)
                 return job->failure;
             return JOB_FAIL(job, job->loop.out_of_memory ? PACE_NO_MEMORY : PACE_FAILED, "%s",
@@ -211,17 +211,17 @@ pace_status job_drive(pace_job *job, enum loop_turn (*next)(struct loop *), enum
 static void prepare_for_copies(pace_job *job)
 {
     struct loop *loop = &job->loop;
-    standby_prepare(&job->standby, &job->state, loop->assign.shares, &loop->share_pool);
-    standby_prepare(&job->copy_standby, &job->state, loop->assign.donates, &loop->copy_pool);
+    prefault_prepare(&job->prefault, &job->state, loop->assign.shares, &loop->share_pool);
+    prefault_prepare(&job->copy_prefault, &job->state, loop->assign.donates, &loop->copy_pool);
     if (!loop->assign.donates)
-        loop->copy_pool.reserved = job->copy_standby.shares = 0;
+        loop->copy_pool.reserved = job->copy_prefault.shares = 0;
     loop->progress.cold = loop->share_pool.reserved * loop->assign.shares >= COLD_FROM &&
-                          (!loop->assign.donates || job->copy_standby.running);
+                          (!loop->assign.donates || job->copy_prefault.running);
 }
 
 pace_status pace_next_step(pace_job *job, pace_step *step)
 {
-    enum loop_turn turn = TURN_WAIT;
+    enum loop_action next_action = LOOP_WAIT;
     pace_status status = job_start(job);
     if (status != PACE_OK)
         return status;
@@ -237,12 +237,12 @@ pace_status pace_next_step(pace_job *job, pace_step *step)
     /* A request of pace_job_secure() may have been left unanswered. */
     if (returns)
         job->asked = PACE_OK;
-    if (job->uplink.channel != NULL && job->loop.end == NULL)
+    if (job->broker_client.channel != NULL && job->loop.end == NULL)
         sigterm_catch(job);
     /* After a long time outside the library, the news may be that the step is done. */
     if ((returns || clock_now_ms() - job->result_at_ms > STALE_MS) && receive(job) != PACE_OK)
         return job->failure;
-    if ((status = job_drive(job, loop_next_step, &turn)) != PACE_OK)
+    if ((status = job_drive(job, loop_next_step, &next_action)) != PACE_OK)
         return status;
     /* A worker with slots reports its progress along with its contribution. */
     if ((returns || job->loop.replaying) && job_send(job, true) != PACE_OK)
@@ -283,7 +283,7 @@ static pace_status give_batch(pace_job *job, uint64_t step, uint32_t slot, uint6
 
 pace_status pace_next_batch(pace_job *job, pace_batch *batch)
 {
-    enum loop_turn turn = TURN_WAIT;
+    enum loop_action next_action = LOOP_WAIT;
     pace_status status = job_check(job);
     if (status != PACE_OK)
         return status;
@@ -299,9 +299,9 @@ pace_status pace_next_batch(pace_job *job, pace_batch *batch)
     if (job->in_batch && job->loop.inbox == NULL && receive(job) != PACE_OK)
         return job->failure;
     job->in_batch = false;
-    if ((status = job_drive(job, loop_next_slot, &turn)) != PACE_OK)
+    if ((status = job_drive(job, loop_next_slot, &next_action)) != PACE_OK)
         return status;
-    if (turn == TURN_RESULT) {
+    if (next_action == LOOP_RESULT) {
         job->result_at_ms = clock_now_ms();
         job->slots_us = job->slots_timed = 0;
         return PACE_END;
@@ -354,7 +354,7 @@ pace_status pace_job_leave(pace_job *job, bool applied)
     job->asked = PACE_OK;
     if (job->options.manual_state)
         sigterm_release(job);
-    job_quit_crew(job);
+    job_quit_nccl_comm(job);
     loop_leave(&job->loop, applied);
     status = job->options.manual_state ? job_send(job, true) : pace_job_secure(job);
     /* The program does not expect to repeat this call. */
@@ -373,16 +373,16 @@ pace_status pace_job_withhold(pace_job *job)
 
 pace_status pace_job_secure(pace_job *job)
 {
-    enum loop_turn turn;
+    enum loop_action next_action;
     pace_status status = job_check(job);
     if (status != PACE_OK || !job->started || job->loop.end != NULL)
         return status;
     if (!job->loop.away)
         return JOB_FAIL(job, PACE_INVALID,
                         "the worker is in the loop; call pace_job_leave() first");
-    if (job->loop.securing == 0 && job->uplink.channel != NULL)
+    if (job->loop.securing == 0 && job->broker_client.channel != NULL)
         loop_secure(&job->loop);
-    status = job_drive(job, loop_next_securing, &turn);
+    status = job_drive(job, loop_next_securing, &next_action);
     if (status == PACE_OK)
         status = job_send(job, true);
     if (status <= PACE_OK)
@@ -392,7 +392,7 @@ pace_status pace_job_secure(pace_job *job)
 
 pace_status pace_job_depart(pace_job *job)
 {
-    enum loop_turn turn;
+    enum loop_action next_action;
     pace_status status = job_check(job);
     if (status != PACE_OK || !job->started || job->loop.end != NULL)
         return status;
@@ -400,10 +400,10 @@ pace_status pace_job_depart(pace_job *job)
         job->in_batch = false;
         job->asked = PACE_OK;
         job->retiring = true;
-        job_quit_crew(job);
+        job_quit_nccl_comm(job);
         loop_depart(&job->loop);
     }
-    status = job_drive(job, loop_next_farewell, &turn);
+    status = job_drive(job, loop_next_farewell, &next_action);
     if (status <= PACE_OK)
         sigterm_release(job);
     return status;

@@ -19,7 +19,7 @@ static struct map_key next_key(const struct loop *loop)
     struct map_key key = {loop->progress.state, loop->end != NULL ? MAP_AFTER_END : MAP_AWAY};
     if (loop->phase == PHASE_APPLY)
         key = (struct map_key){loop->arriving, MAP_IN_STEP};
-    if (names_equal(key.state, last.state) && key.place == last.place)
+    if (versions_equal(key.state, last.state) && key.place == last.place)
         key.ordinal = last.ordinal + 1;
     return key;
 }
@@ -41,15 +41,15 @@ bool loop_open_map(struct loop *loop, uint32_t calls, bool alone)
             (map->done.values = arena_alloc(map->arena, calls, sizeof *map->done.values)) != NULL);
 }
 
-static enum loop_turn call(struct loop_map *map, uint32_t index)
+static enum loop_action call(struct loop_map *map, uint32_t index)
 {
     map->index = index;
     map->calling = true;
     map->value.size = 0;
-    return TURN_CALL;
+    return LOOP_CALL;
 }
 
-static enum loop_turn next_call_alone(struct loop *loop)
+static enum loop_action next_call_alone(struct loop *loop)
 {
     struct loop_map *map = &loop->map;
     if (map->calling) {
@@ -57,7 +57,7 @@ static enum loop_turn next_call_alone(struct loop *loop)
         loop->out_of_memory = copy == NULL;
         if (copy == NULL) {
             error_set(&loop->error, "out of memory while keeping a map's value");
-            return TURN_BROKEN;
+            return LOOP_BROKEN;
         }
         map->done.values[map->done.values_count++] =
             (struct map_value){(const uint8_t *)copy, (uint32_t)map->value.size};
@@ -65,7 +65,7 @@ static enum loop_turn next_call_alone(struct loop *loop)
     if (map->done.values_count < map->calls)
         return call(map, map->done.values_count);
     map->open = map->calling = false;
-    return TURN_MAPPED;
+    return LOOP_MAPPED;
 }
 
 static void ask(struct loop *loop)
@@ -82,7 +82,7 @@ static void ask(struct loop *loop)
     map->calling = false;
 }
 
-static enum loop_turn take_answer(struct loop *loop, struct message *message)
+static enum loop_action take_answer(struct loop *loop, struct message *message)
 {
     struct loop_map *map = &loop->map;
     const struct map_answer *answer = &message->map_answer;
@@ -94,16 +94,16 @@ static enum loop_turn take_answer(struct loop *loop, struct message *message)
         return call(map, answer->index);
     if (answer->verdict == MAP_REFUSED) {
         error_set(&loop->error, "%s", answer->refusal);
-        return TURN_BROKEN;
+        return LOOP_BROKEN;
     }
     if (answer->verdict != MAP_DONE || answer->done.values_count != map->calls)
         return loop_broken(loop, "an answer that does not fit this worker's map");
     map->done = answer->done;
     map->open = false;
-    return TURN_MAPPED;
+    return LOOP_MAPPED;
 }
 
-enum loop_turn loop_next_call(struct loop *loop)
+enum loop_action loop_next_call(struct loop *loop)
 {
     struct message *message;
     if (loop->map.alone)
@@ -116,5 +116,5 @@ enum loop_turn loop_next_call(struct loop *loop)
         if (message->type == MSG_END && message->end.ending != END_COMPLETE)
             return loop_take_end(loop, &message->end);
     }
-    return TURN_WAIT;
+    return LOOP_WAIT;
 }

@@ -9,21 +9,21 @@
 struct duty {
     const struct check_order *check;
     const struct share_id *share;
-    struct arrears arrears;
+    struct pending_batches pending_batches;
     uint32_t messages; /* That it obeys. */
 };
 
 static bool is_save_of(const struct message *message, const struct check_order *order)
 {
     return message != NULL && message->type == MSG_SAVE && order->kind != CHECK_SAMPLE &&
-           names_equal(message->save.save.state, order->state) && share_id_is_valid(message->save);
+           versions_equal(message->save.save.state, order->state) && share_id_is_valid(message->save);
 }
 
 /* `own` has room for an order that the message only implies. */
 static struct duty read_duty(struct loop *loop, struct check_order *own)
 {
     const struct message *message = loop->inbox;
-    struct duty duty = {.arrears = arrears_after(&loop->arrears, loop->progress.state.step),
+    struct duty duty = {.pending_batches = pending_batches_after(&loop->pending_batches, loop->progress.state.step),
                         .messages = 1};
     if (message->type == MSG_SAVE)
         duty.share = &message->save;
@@ -39,8 +39,8 @@ static struct duty read_duty(struct loop *loop, struct check_order *own)
     }
     if (message->type == MSG_GATHERED) {
         struct save_id id = message->gathered.id.save;
-        *own = (struct check_order){id.state, CHECK_WHOLE, id.attempt, .alone = true, .holders = 1};
-        duty = (struct duty){own, &message->gathered.id, message->gathered.arrears, 1};
+        *own = (struct check_order){id.state, CHECK_WHOLE, id.plan, .alone = true, .holders = 1};
+        duty = (struct duty){own, &message->gathered.id, message->gathered.pending_batches, 1};
         loop->async.unpacked = false;
     }
     return duty;
@@ -57,7 +57,7 @@ static bool take_buffer(struct loop *loop, struct state *state, struct share_id 
                         struct snapshot *share, struct span *whole, struct error *error)
 {
     struct pool *pool =
-        id.save.attempt == 0 || save_is_parting(id.save) ? &loop->copy_pool : &loop->share_pool;
+        id.save.plan == 0 || is_exit_save(id.save) ? &loop->copy_pool : &loop->share_pool;
     if (state_begin_snapshot(state, id.share, id.shares, pool, share, whole, error))
         return true;
     pool_clear(&loop->share_pool);
@@ -102,11 +102,11 @@ bool loop_save(struct loop *loop, struct state *state)
 {
     struct check_order own;
     struct duty duty = read_duty(loop, &own);
-    bool has_arrears = duty.arrears.batches_count > 0;
-    if (has_arrears && !arrears_put_in(duty.arrears, state, &loop->error))
+    bool has_pending_batches = duty.pending_batches.batches_count > 0;
+    if (has_pending_batches && !pending_batches_put_in(duty.pending_batches, state, &loop->error))
         return false;
     bool ok = carry_out(loop, state, &duty);
-    if (has_arrears)
+    if (has_pending_batches)
         state_remove_last(state);
     for (uint32_t i = 0; ok && i < duty.messages; i++)
         loop_consume(loop);
@@ -135,33 +135,33 @@ void loop_secure(struct loop *loop)
 }
 
 /* The answer overtakes the results that wait for the worker's return. */
-enum loop_turn loop_next_securing(struct loop *loop)
+enum loop_action loop_next_securing(struct loop *loop)
 {
     struct message *message;
     if (loop->layout.spec->async)
         return loop_async_next_securing(loop);
     DL_FOREACH (loop->inbox, message) {
-        /* The state is about to be replaced, and the program may have spoilt it already. */
+        /* The state is about to be replaced, and the program may have corrupt it already. */
         if (loop->loading || message->type == MSG_LOAD || message->type == MSG_END)
             loop->securing = 0;
         if (message->type == MSG_SECURE && message->secure.serial == loop->securing)
             break;
     }
-    if (message != NULL && !names_equal(message->secure.check.state, loop->progress.state))
+    if (message != NULL && !versions_equal(message->secure.check.state, loop->progress.state))
         loop->securing = 0;
     if (loop->securing == 0)
-        return TURN_GONE;
+        return LOOP_GONE;
     if (message == NULL)
-        return !loop->withholds && loop_owes_copy(loop, loop->inbox) ? TURN_SAVE : TURN_WAIT;
+        return !loop->withholds && loop_owes_copy(loop, loop->inbox) ? LOOP_SAVE : LOOP_WAIT;
     DL_DELETE(loop->inbox, message);
     DL_PREPEND(loop->inbox, message);
-    return TURN_SAVE;
+    return LOOP_SAVE;
 }
 
 bool loop_owes_copy(const struct loop *loop, const struct message *message)
 {
     if (message != NULL && message->type == MSG_CHECK)
-        return names_equal(message->check.state, loop->progress.state);
+        return versions_equal(message->check.state, loop->progress.state);
     return message != NULL && message->type == MSG_SAVE && share_id_is_valid(message->save) &&
-           names_equal(message->save.save.state, loop->progress.state);
+           versions_equal(message->save.save.state, loop->progress.state);
 }

@@ -16,16 +16,16 @@ struct node_sum {
 /* The broker adds them up. */
 extern const struct node_sum sum_in_shared_memory;
 
-/* The crew adds them up on its GPUs, at the broker's orders; see common/crew.h. */
+/* The NCCL communicator adds them up on its GPUs, at the broker's orders; see common/crew.h. */
 extern const struct node_sum sum_with_nccl;
 
 /* Whether it is one of those orders. */
-bool crew_knows(const struct message *message);
+bool nccl_comm_knows(const struct message *message);
 
 /* Works on the order at the head of the inbox, and takes it out once it is done. */
-enum loop_turn crew_obey(struct loop *loop);
+enum loop_action nccl_comm_obey(struct loop *loop);
 
 /* Sees how a communicator that is connecting gets on, and tells of a refusal to pin memory. */
-void crew_poll(struct loop *loop);
+void nccl_comm_poll(struct loop *loop);
 
 #endif

@@ -122,7 +122,7 @@ struct contribution *parameters_close(struct parameters *parameters, const struc
         const struct segment *about = &spec->segments[i];
         bool gradient = segment_is_gradient(about);
         bool moves = about->bound && !(gradient && parameters->items[i].group == UINT32_MAX);
-        if (moves && !parameters->is_written[i] && totals_tally(totals, TALLY_SEGMENTS + i) > 0 &&
+        if (moves && !parameters->is_written[i] && totals_footer(totals, FOOTER_SEGMENTS + i) > 0 &&
             !write_result(parameters, layout, totals, i)) {
             error_set(error, "out of memory while updating %s", about->name);
             return NULL;
@@ -130,7 +130,7 @@ struct contribution *parameters_close(struct parameters *parameters, const struc
         uint64_t action =
             gradient ? (uint64_t)ACTION_GROUP + parameters->items[i].group : ACTION_REPLACE;
         parameters->update.actions[i] =
-            moves && parameters->written.tally[TALLY_SEGMENTS + i] > 0 ? action : ACTION_NONE;
+            moves && parameters->written.footer[FOOTER_SEGMENTS + i] > 0 ? action : ACTION_NONE;
     }
     return accumulator_close(&parameters->written, pool, error);
 }
@@ -235,12 +235,12 @@ static void fetch(struct array array, uint64_t first, uint64_t count, uint8_t *w
     }
 }
 
-static void copy_runs(const struct parameters *parameters, uint32_t segment, enum depth depth,
+static void copy_runs(const struct parameters *parameters, uint32_t segment, enum pull_scope scope,
                       uint8_t *stripes, bool packs)
 {
     const struct striping *striping = &parameters->striping;
-    uint32_t fields = 1 + (depth == DEPTH_STATE ? striping->spec->segments[segment].moments : 0);
-    uint64_t stride = depth_size(striping, depth);
+    uint32_t fields = 1 + (scope == SCOPE_STATE ? striping->spec->segments[segment].moments : 0);
+    uint64_t stride = scope_size(striping, scope);
     for (uint32_t field = 0; field < fields; field++) {
         struct array array = array_of(parameters, segment, field);
         for (uint64_t number = 0; number < striping_runs(striping, segment); number++) {
@@ -258,21 +258,21 @@ static void copy_runs(const struct parameters *parameters, uint32_t segment, enu
 void parameters_pack(const struct parameters *parameters, uint64_t step, uint8_t *stripes)
 {
     const struct striping *striping = &parameters->striping;
-    uint64_t stride = depth_size(striping, DEPTH_STATE);
+    uint64_t stride = scope_size(striping, SCOPE_STATE);
     memset(stripes, 0, STRIPES * stride);
     for (uint32_t i = 0; i < striping->spec->segments_count; i++) {
         const int64_t *given = parameters->items[i].updates;
         int64_t updates = given == NULL ? (int64_t)step : *given;
         if (!striping->spec->segments[i].bound)
             continue;
-        copy_runs(parameters, i, DEPTH_STATE, stripes, true);
+        copy_runs(parameters, i, SCOPE_STATE, stripes, true);
         for (uint32_t stripe = 0; stripe < STRIPES; stripe++)
             memcpy(stripes + stripe * stride + striping->counts + i * sizeof updates, &updates,
                    sizeof updates);
     }
 }
 
-void parameters_unpack(const struct parameters *parameters, enum depth depth,
+void parameters_unpack(const struct parameters *parameters, enum pull_scope scope,
                        const uint8_t *stripes)
 {
     const struct striping *striping = &parameters->striping;
@@ -280,8 +280,8 @@ void parameters_unpack(const struct parameters *parameters, enum depth depth,
         int64_t *updates = parameters->items[i].updates;
         if (!striping->spec->segments[i].bound)
             continue;
-        copy_runs(parameters, i, depth, (uint8_t *)stripes, false);
-        if (depth == DEPTH_STATE && updates != NULL)
+        copy_runs(parameters, i, scope, (uint8_t *)stripes, false);
+        if (scope == SCOPE_STATE && updates != NULL)
             memcpy(updates, stripes + striping->counts + i * sizeof *updates, sizeof *updates);
     }
 }
@@ -314,7 +314,7 @@ static void prefetch_row(const struct parameters *parameters, const struct row *
                      size);
 }
 
-bool parameters_take_changes(const struct parameters *parameters, struct cover stripes,
+bool parameters_take_changes(const struct parameters *parameters, struct range stripes,
                              struct span changes)
 {
     const struct striping *striping = &parameters->striping;

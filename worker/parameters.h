@@ -48,13 +48,13 @@ struct contribution *parameters_close(struct parameters *parameters, const struc
 void parameters_apply(const struct parameters *parameters, const struct contribution *gradients,
                       uint64_t step);
 
-/* Between the program's memory and all stripes, end to end, to a depth. */
+/* Between the program's memory and all stripes, end to end, to a scope. */
 void parameters_pack(const struct parameters *parameters, uint64_t step, uint8_t *stripes);
-void parameters_unpack(const struct parameters *parameters, enum depth depth,
+void parameters_unpack(const struct parameters *parameters, enum pull_scope scope,
                        const uint8_t *stripes);
 
 /* Takes a server's answer. False if it does not fit. */
-bool parameters_take_changes(const struct parameters *parameters, struct cover stripes,
+bool parameters_take_changes(const struct parameters *parameters, struct range stripes,
                              struct span changes);
 
 #endif

@@ -8,13 +8,13 @@ bool reduction_is_possible(const struct reduce *order, const struct contribution
 {
     const struct contribution *own = parts;
     EACH (part, order, parts) {
-        if (!cover_contains((struct cover){0, slots}, part->slots) || part->rank >= size ||
+        if (!range_contains((struct range){0, slots}, part->slots) || part->rank >= size ||
             (part > order->parts && part[-1].slots.end != part->slots.begin) ||
-            (exact && !cover_is_subtree(part->slots, slots)))
+            (exact && !range_is_subtree(part->slots, slots)))
             return false;
         if (part->rank != rank)
             continue;
-        if (own == NULL || !covers_equal(own->slots, part->slots))
+        if (own == NULL || !ranges_equal(own->slots, part->slots))
             return false;
         own = own->next;
     }
@@ -48,7 +48,7 @@ static struct device *device_of(const struct reduction *reduction)
 }
 
 /* With `data` it refers to that, and otherwise has a buffer of its own. NULL on failure. */
-static struct contribution *add_sum(struct reduction *reduction, struct cover slots,
+static struct contribution *add_sum(struct reduction *reduction, struct range slots,
                                     const struct span *data)
 {
     struct contribution *sum = calloc(1, sizeof *sum);
@@ -88,34 +88,34 @@ static enum headway reduce_alone(struct reduction *reduction, const struct contr
     return HEADWAY_DONE;
 }
 
-static void prepare_allreduce(struct reduction *reduction, struct cover slots, struct span own)
+static void prepare_allreduce(struct reduction *reduction, struct range slots, struct span own)
 {
     const struct layout *layout = reduction->layout;
     const struct contribution *sum = add_sum(reduction, slots, NULL);
     if (sum == NULL)
         return;
     uint64_t at = 0;
-    EACH (lane, &layout->table, lanes) {
+    EACH (region, &layout->table, regions) {
         add_call(reduction,
                  (struct collective_call){CALL_ALLREDUCE, span_bytes(sum->data) + at,
-                                          span_bytes(own) + at, lane->size, lane->dtype});
-        at += lane->size;
+                                          span_bytes(own) + at, region->size, region->dtype});
+        at += region->size;
     }
 }
 
 static struct span slice_of(const struct reduction *reduction, struct span whole, uint32_t rank)
 {
-    size_t size = round_up(divide_up(reduction->layout->size, reduction->size), LANE_ALIGNMENT);
+    size_t size = round_up(divide_up(reduction->layout->size, reduction->size), REGION_ALIGNMENT);
     return span_slice(whole, rank * size, size);
 }
 
 /* `own` is NULL for another rank's part. */
-static void gather(struct reduction *reduction, const struct crew_part *part,
+static void gather(struct reduction *reduction, const struct nccl_part *part,
                    const struct contribution *own, struct span place)
 {
     struct device *device = device_of(reduction);
     reduction->slices[reduction->slices_count++] =
-        (struct fold_input){.cover = part->slots, .span = span_ref(place)};
+        (struct reduce_input){.range = part->slots, .span = span_ref(place)};
     if (own == NULL)
         add_call(reduction, (struct collective_call){CALL_RECEIVE, span_bytes(place), NULL,
                                                      place.size, .peer = part->rank});
@@ -157,10 +157,10 @@ static bool take_spare(const struct reduction *reduction, struct spares *spares,
 
 /* Additions are in place, so the first slice of each subtree goes where its sum belongs. */
 static void prepare_gathering(struct reduction *reduction, const struct reduce *order,
-                              struct cover left, const struct contribution *own)
+                              struct range left, const struct contribution *own)
 {
-    while (cover_length(left) > 0) {
-        struct cover subtree = cover_first_subtree(left, spec_slots(reduction->layout->spec));
+    while (range_length(left) > 0) {
+        struct range subtree = range_first_subtree(left, spec_slots(reduction->layout->spec));
         if (add_sum(reduction, subtree, NULL) == NULL)
             return;
         left.begin = subtree.end;
@@ -182,13 +182,13 @@ static void prepare_gathering(struct reduction *reduction, const struct reduce *
     span_drop(&spares.buffer);
 }
 
-static void add_along_tree(struct reduction *reduction, struct fold_input *slices, size_t count)
+static void add_along_tree(struct reduction *reduction, struct reduce_input *slices, size_t count)
 {
     const struct layout *layout = reduction->layout;
     uint64_t offset = slice_of(reduction, (struct span){0}, reduction->rank).offset;
-    struct span stack[FOLD_DEPTH];
+    struct span stack[REDUCE_DEPTH];
     size_t depth = 0;
-    fold_arrange(slices, count, spec_slots(layout->spec), true);
+    reduce_arrange(slices, count, spec_slots(layout->spec), true);
     for (size_t i = 0; i < count; i++) {
         stack[depth++] = slices[i].span;
         for (uint32_t k = 0; k < slices[i].combines && depth > 1; k++, depth--)
@@ -203,7 +203,7 @@ static void prepare_spreading(struct reduction *reduction)
     DL_FOREACH (reduction->sums, sum) {
         uint32_t end = first;
         while (end < reduction->slices_count &&
-               cover_contains(sum->slots, reduction->slices[end].cover))
+               range_contains(sum->slots, reduction->slices[end].range))
             end++;
         add_along_tree(reduction, reduction->slices + first, end - first);
         first = end;
@@ -229,7 +229,7 @@ static enum headway go_on(struct reduction *reduction, enum headway headway)
 enum headway reduction_start(struct reduction *reduction, const struct reduce *order,
                              const struct contribution *parts, bool exact)
 {
-    struct cover slots = {order->parts[0].slots.begin,
+    struct range slots = {order->parts[0].slots.begin,
                           order->parts[order->parts_count - 1].slots.end};
     if (reduction->size == 1)
         return reduce_alone(reduction, parts);

@@ -1,4 +1,4 @@
-/* reduction.h: one rank's part in adding up a crew's contributions on the GPUs. Always out of
+/* reduction.h: one rank's part in adding up a NCCL communicator's contributions on the GPUs. Always out of
  * place, so that an abort spoils no contribution.
  *
  * NCCL's order of addition varies, so in exact mode it only moves bytes. Each rank gathers one
@@ -15,7 +15,7 @@ struct reduction {
     const struct layout *layout;
     uint32_t rank, size;
     struct contribution *sums; /* In the order of their slots. They have no rows. */
-    struct fold_input *slices; /* These hold references. */
+    struct reduce_input *slices; /* These hold references. */
     uint32_t slices_count;
     struct bytes calls;
 };

@@ -11,17 +11,17 @@ static void reply(struct outbox *replies, const struct message *message)
     outbox_send(replies, TO_WORKER, 0, message);
 }
 
-static void go_on(const struct solo *solo, const struct spec *spec, struct outbox *replies)
+static void go_on(const struct standalone *standalone, const struct spec *spec, struct outbox *replies)
 {
-    struct state_name state = solo->state;
+    struct state_version state = standalone->state;
     const char *exact = getenv(ENV_EXACT);
     struct assign assign = {.state = state,
                             .plan = ONLY_PLAN,
                             .slots = {0, spec_slots(spec)},
                             .exact = !spec->stream && exact != NULL && strcmp(exact, "1") == 0,
                             .leader = true,
-                            .crew = solo->crew};
-    if (solo->stopping || state.step >= spec->total_steps)
+                            .nccl_comm = standalone->nccl_comm};
+    if (standalone->stopping || state.step >= spec->total_steps)
         reply(replies,
               &(struct message){MSG_END, .end = {END_COMPLETE, .leader = true,
                                                  .finished = state.step >= spec->total_steps}});
@@ -29,11 +29,11 @@ static void go_on(const struct solo *solo, const struct spec *spec, struct outbo
         reply(replies, &(struct message){MSG_ASSIGN, .assign = assign});
 }
 
-static void answer(struct solo *solo, const struct spec *spec, const struct message *message,
+static void answer(struct standalone *standalone, const struct spec *spec, const struct message *message,
                    struct outbox *replies)
 {
     if (message->type == MSG_STOP)
-        solo->stopping = true;
+        standalone->stopping = true;
     if (message->type == MSG_DRY)
         reply(replies,
               &(struct message){MSG_END, .end = {END_COMPLETE, .leader = true, .finished = true}});
@@ -41,39 +41,39 @@ static void answer(struct solo *solo, const struct spec *spec, const struct mess
         reply(replies, &(struct message){MSG_END, .end = {END_WITHOUT_STATE,
                                                           .reason = "this worker was preempted"}});
     if (message->type == MSG_PROGRESS)
-        solo->state = message->progress.state;
+        standalone->state = message->progress.state;
     if (message->type == MSG_PROGRESS || (message->type == MSG_STOP && message->stop.at != 0 &&
-                                          message->stop.at == solo->state.step))
-        go_on(solo, spec, replies);
-    if (message->type == MSG_OFFER) {
-        struct crew_part all = {message->offer.slots};
-        reply(replies, &(struct message){MSG_REDUCE, .reduce = {solo->crew, &all, 1}});
+                                          message->stop.at == standalone->state.step))
+        go_on(standalone, spec, replies);
+    if (message->type == MSG_NCCL_READY) {
+        struct nccl_part all = {message->nccl_ready.slots};
+        reply(replies, &(struct message){MSG_REDUCE, .reduce = {standalone->nccl_comm, &all, 1}});
     }
-    if (message->type == MSG_CONTRIBUTE || message->type == MSG_OFFER) {
-        struct state_name parent = message->contribute.state;
+    if (message->type == MSG_CONTRIBUTE || message->type == MSG_NCCL_READY) {
+        struct state_version parent = message->contribute.state;
         reply(replies,
               &(struct message){
                   MSG_RESULT,
-                  .result = {{parent.step + 1, ONLY_PLAN}, parent, message->type == MSG_OFFER},
+                  .result = {{parent.step + 1, ONLY_PLAN}, parent, message->type == MSG_NCCL_READY},
                   .data = message->data, .rows = message->rows});
     }
 }
 
-bool solo_answer(struct solo *solo, struct loop *loop, struct error *error)
+bool standalone_answer(struct standalone *standalone, struct loop *loop, struct error *error)
 {
     struct outbox replies = {0};
     bool ok = true;
-    if (!solo->started)
-        reply(&replies, &(struct message){MSG_LOAD, .load = {.name = {0, ONLY_PLAN}}});
-    if (!solo->started && loop->gpu.device != NULL)
-        reply(&replies, &(struct message){MSG_ENLIST, .enlist = {++solo->crew, .size = 1}});
-    solo->started = true;
+    if (!standalone->started)
+        reply(&replies, &(struct message){MSG_LOAD, .load = {.version = {0, ONLY_PLAN}}});
+    if (!standalone->started && loop->gpu.device != NULL)
+        reply(&replies, &(struct message){MSG_NCCL_INIT, .nccl_init = {++standalone->nccl_comm, .size = 1}});
+    standalone->started = true;
     for (struct action *action; (action = outbox_take(&loop->outbox)) != NULL;
          action_free(action)) {
         struct message *message = action_message(action, error);
         ok = ok && message != NULL;
         if (message != NULL)
-            answer(solo, loop->layout.spec, message, &replies);
+            answer(standalone, loop->layout.spec, message, &replies);
         message_unref(message);
     }
     for (struct action *action; (action = outbox_take(&replies)) != NULL; action_free(action)) {

@@ -1,18 +1,18 @@
 /* solo.h: stands in for the broker when a program is started on its own. Its one contribution
  * covers every slot, and so is the result. */
-#ifndef PACE_SOLO_H
-#define PACE_SOLO_H
+#ifndef PACE_STANDALONE_H
+#define PACE_STANDALONE_H
 
 #include "worker/loop.h"
 
 /* Zeroed at first. */
-struct solo {
+struct standalone {
     bool started, stopping;
-    struct state_name state;
-    uint32_t crew; /* On a GPU it is a crew of one. */
+    struct state_version state;
+    uint32_t nccl_comm; /* On a GPU it is a NCCL communicator of one. */
 };
 
 /* Answers what is in the loop's outbox. False without memory. */
-bool solo_answer(struct solo *solo, struct loop *loop, struct error *error);
+bool standalone_answer(struct standalone *standalone, struct loop *loop, struct error *error);
 
 #endif

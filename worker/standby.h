@@ -2,15 +2,15 @@
  *
  * Fresh pages cost several times the copy into them, so a thread takes and touches them ahead of
  * time. The thread ends when it has done so. */
-#ifndef PACE_STANDBY_H
-#define PACE_STANDBY_H
+#ifndef PACE_PREFAULT_H
+#define PACE_PREFAULT_H
 
 #include <pthread.h>
 
 #include "worker/state.h"
 
 /* Zeroed when idle. */
-struct standby {
+struct prefault {
     uint32_t shares, entries; /* For which the pool's reservation was last worked out. */
     bool running;
     atomic_bool done;
@@ -21,10 +21,10 @@ struct standby {
 };
 
 /* Call between steps. A failure is left for the save itself to find. */
-void standby_prepare(struct standby *standby, struct state *state, uint32_t shares,
+void prefault_prepare(struct prefault *prefault, struct state *state, uint32_t shares,
                      struct pool *pool);
 
 /* Waits for the thread, and gives its buffer to the pool. */
-void standby_finish(struct standby *standby, struct pool *pool);
+void prefault_finish(struct prefault *prefault, struct pool *pool);
 
 #endif

@@ -176,7 +176,7 @@ static struct overlap overlap_of(const struct entry *tensor, const struct snapsh
     return (struct overlap){begin - tensor->offset, begin - share->begin, end - begin};
 }
 
-bool state_refresh(struct state *state, uint64_t *image_size, struct error *error)
+bool state_refresh(struct state *state, uint64_t *flat_size, struct error *error)
 {
     if (!reserve(state))
         return FAIL(error, "out of memory while describing the state");
@@ -189,8 +189,8 @@ bool state_refresh(struct state *state, uint64_t *image_size, struct error *erro
         if (entry->kind == ENTRY_FLOAT)
             entry->real = *(const double *)state->data[id];
     }
-    *image_size = tree_lay_out(&state->tree);
-    return *image_size != NEVER ||
+    *flat_size = tree_lay_out(&state->tree);
+    return *flat_size != NEVER ||
            FAIL(error, "the state's tensors are too large together; check their shapes");
 }
 
@@ -242,8 +242,8 @@ bool incoming_add(struct incoming *incoming, struct span whole, bool last, struc
     if (!snapshot_open(whole, &share, incoming->arena, error))
         return false;
     if (count == MAX_SHARES || share.begin != (count == 0 ? 0 : incoming->shares[count - 1].end) ||
-        (count > 0 && share.image_size != incoming->shares[0].image_size) ||
-        (last && share.end != share.image_size))
+        (count > 0 && share.flat_size != incoming->shares[0].flat_size) ||
+        (last && share.end != share.flat_size))
         return FAIL(error, "the shares of a state do not fit together");
     share.bytes = span_ref(share.bytes);
     incoming->shares[incoming->shares_count++] = share;
@@ -260,7 +260,7 @@ void incoming_read(struct incoming *incoming, uint32_t id, void *data, struct de
         if (part.size > 0)
             copy_anywhere(device, (uint8_t *)data + part.in_tensor,
                           span_bytes(incoming->shares[i].bytes) + part.in_share, part.size,
-                          incoming->shares[i].image_size >= STREAM_FROM);
+                          incoming->shares[i].flat_size >= STREAM_FROM);
     }
 }
 

@@ -33,7 +33,7 @@ uint32_t state_find(const struct state *state, uint32_t parent, const struct ent
 uint32_t state_find_twin(const struct state *state, const struct entry *like, const void *data);
 
 /* Gives the tree the scalars' current values and the tensors' offsets. */
-bool state_refresh(struct state *state, uint64_t *image_size, struct error *error);
+bool state_refresh(struct state *state, uint64_t *flat_size, struct error *error);
 
 /* Makes a snapshot buffer for one share, which the second fills. `whole` holds a reference. */
 bool state_begin_snapshot(struct state *state, uint32_t share, uint32_t shares, struct pool *pool,

@@ -78,7 +78,7 @@ static void gauge_run(struct reader *reader, enum dtype dtype, const uint8_t *by
                       uint64_t seed, const struct gauge *known)
 {
     struct fingerprint_part *part = reader->part;
-    double *squares = dtype_size(dtype) == 2 ? &part->coarse_squares : &part->squares;
+    double *squares = dtype_size(dtype) == 2 ? &part->half_squares : &part->squares;
     if (dtype_size(dtype) == 2) {
         reader->kernels->widen[dtype](reader->floats, bytes, 1, count);
         bytes = (const uint8_t *)reader->floats;
@@ -140,15 +140,15 @@ static void judge_weight(struct reader *reader, uint32_t id)
 }
 
 /* Leaves to the scan what that can copy of a block, and copies the rest. */
-static void plan_copy(const struct snapshot *share, uint64_t in_image, size_t size,
+static void plan_copy(const struct snapshot *share, uint64_t in_flat_buffer, size_t size,
                       struct scan *scan)
 {
-    uint64_t begin = max_u64(in_image, share->begin);
-    uint64_t end = min_u64(in_image + size, share->end);
+    uint64_t begin = max_u64(in_flat_buffer, share->begin);
+    uint64_t end = min_u64(in_flat_buffer + size, share->end);
     if (begin >= end)
         return;
     uint8_t *to = span_bytes(share->bytes) + (begin - share->begin);
-    const uint8_t *from = scan->in + (begin - in_image);
+    const uint8_t *from = scan->in + (begin - in_flat_buffer);
     bool streams = share->bytes.size >= STREAM_FROM;
     size_t done = 0;
     if (streams && end - begin >= SCAN_PAGE) {
@@ -242,9 +242,9 @@ static bool begins_part(const struct reader *reader, uint32_t id)
 {
     const struct fingerprint *fingerprint = &reader->check->fingerprint;
     const struct fingerprint_part *part = reader->part;
-    struct cover focus = fingerprint->order.focus;
+    struct range focus = fingerprint->order.focus;
     bool in_focus = id >= focus.begin && id < focus.end;
-    uint64_t length = in_focus ? divide_up(cover_length(focus), FOCUS_PARTS)
+    uint64_t length = in_focus ? divide_up(range_length(focus), FOCUS_PARTS)
                                : divide_up(reader->state->tree.entries_count, USUAL_PARTS);
     return fingerprint->parts_count == 0 ||
            (part->leaves > 0 && fingerprint->parts_count < MAX_PARTS &&
@@ -279,7 +279,7 @@ static void read_entry(struct reader *reader, uint32_t id)
         judge_weight(reader, id);
 }
 
-static void read_state(struct reader *reader, uint64_t image_size)
+static void read_state(struct reader *reader, uint64_t flat_size)
 {
     struct fingerprint *fingerprint = &reader->check->fingerprint;
     const struct check_order *order = &fingerprint->order;
@@ -287,7 +287,7 @@ static void read_state(struct reader *reader, uint64_t image_size)
     reader->compares = order->kind != CHECK_WEIGHTS && !order->alone;
     reader->needs_values = reader->compares && !order->exact;
     reader->stride =
-        order->kind == CHECK_SAMPLE ? max_u64(1, divide_up(image_size, SAMPLE_BYTES)) : 1;
+        order->kind == CHECK_SAMPLE ? max_u64(1, divide_up(flat_size, SAMPLE_BYTES)) : 1;
     reader->part = &reader->unused_part;
     for (uint32_t i = 0; i < RUN; i += 16) {
         uint64_t bits = mix(0, i);
@@ -305,8 +305,8 @@ static void read_state(struct reader *reader, uint64_t image_size)
 bool check_state(struct state *state, const struct spec *spec, const struct snapshot *share,
                  struct check *check, struct error *error)
 {
-    uint64_t image_size;
-    if (!state_refresh(state, &image_size, error))
+    uint64_t flat_size;
+    if (!state_refresh(state, &flat_size, error))
         return false;
     struct fingerprint *fingerprint = &check->fingerprint;
     struct reader *reader = calloc(1, sizeof *reader);
@@ -325,7 +325,7 @@ bool check_state(struct state *state, const struct spec *spec, const struct snap
         reader->check = check;
         reader->weights = weights;
         reader->staging = staging;
-        read_state(reader, image_size);
+        read_state(reader, flat_size);
     }
     free(staging);
     free(weights);

@@ -9,11 +9,11 @@ static bool hand_in(struct loop *loop, struct contribution *part)
     else if (!pool_take(&loop->pool, part->data.size, &data, &loop->error))
         return !(loop->out_of_memory = true);
     else
-        device->unload(device, data, span_bytes(part->data));
+        device->copy_to_host(device, data, span_bytes(part->data));
     if (!gpu_has_failed(&loop->gpu))
         loop_tell(loop, (struct message){MSG_CONTRIBUTE,
                                          .contribute = {loop->progress.state, loop->assign.plan,
-                                                        part->slots, .draft = part->draft},
+                                                        part->slots, .early_send = part->early_send},
                                          .data = data, .rows = part->rows});
     span_drop(&data);
     part->on_offer = false;
@@ -35,8 +35,8 @@ static bool take(struct loop *loop, const struct message *result)
         device->upload(device, span_bytes(data), result->data);
     else
         return false;
-    struct span tally = span_slice(result->data, layout->tally_offset, layout_tally_size(layout));
-    loop->totals = (struct totals){data, span_ref(result->rows), span_ref(tally)};
+    struct span footer = span_slice(result->data, layout->footer_offset, layout_footer_size(layout));
+    loop->totals = (struct totals){data, span_ref(result->rows), span_ref(footer)};
     return true;
 }
 

@@ -1,48 +1,48 @@
 /* uplink.h: a handle's connection to the node's broker, and the only place where it waits. */
-#ifndef PACE_UPLINK_H
-#define PACE_UPLINK_H
+#ifndef PACE_BROKER_CLIENT_H
+#define PACE_BROKER_CLIENT_H
 
 #include <sys/types.h>
 
 #include "common/channel.h"
 #include "worker/paceline.h"
 
-struct uplink {
+struct broker_client {
     struct channel *channel; /* NULL when the program runs alone. */
     int interrupt;           /* An eventfd. */
     pid_t pid;
 };
 
-/* Call uplink_clear() on failure too. */
-pace_status uplink_init(struct uplink *uplink, struct error *error);
-void uplink_clear(struct uplink *uplink);
+/* Call broker_client_clear() on failure too. */
+pace_status broker_client_init(struct broker_client *broker_client, struct error *error);
+void broker_client_clear(struct broker_client *broker_client);
 
 /* Whether a broker started this process. */
-bool uplink_has_broker(void);
+bool broker_client_has_broker(void);
 
 /* Says hello to that broker, if there is one. It adds the token. */
-pace_status uplink_connect(struct uplink *uplink, struct message hello, struct error *error);
+pace_status broker_client_connect(struct broker_client *broker_client, struct message hello, struct error *error);
 
-bool uplink_is_forked(const struct uplink *uplink);
+bool broker_client_is_forked(const struct broker_client *broker_client);
 
 /* Empties the outbox into the channel, and with `flush` writes it. */
-pace_status uplink_send(struct uplink *uplink, struct outbox *outbox, bool flush,
+pace_status broker_client_send(struct broker_client *broker_client, struct outbox *outbox, bool flush,
                         struct error *error);
 
 /* Appends what has arrived to `inbox`, without waiting. */
-pace_status uplink_receive(struct uplink *uplink, struct message **inbox, struct error *error);
+pace_status broker_client_receive(struct broker_client *broker_client, struct message **inbox, struct error *error);
 
-/* Sleeps until something arrives. PACE_AGAIN at the deadline, on uplink_interrupt(), and on a
+/* Sleeps until something arrives. PACE_AGAIN at the deadline, on broker_client_interrupt(), and on a
  * signal unless the deadline is NEVER. */
-pace_status uplink_wait(struct uplink *uplink, uint64_t deadline_ms, struct message **inbox,
+pace_status broker_client_wait(struct broker_client *broker_client, uint64_t deadline_ms, struct message **inbox,
                         struct error *error);
 
 /* The same for so long, after which, and on a signal, it is PACE_OK. */
-pace_status uplink_nap(struct uplink *uplink, uint64_t microseconds, struct message **inbox,
+pace_status broker_client_nap(struct broker_client *broker_client, uint64_t microseconds, struct message **inbox,
                        struct error *error);
 
 /* These are async-signal-safe. A wait that is only woken returns PACE_OK. */
-void uplink_interrupt(struct uplink *uplink);
-void uplink_wake(struct uplink *uplink);
+void broker_client_interrupt(struct broker_client *broker_client);
+void broker_client_wake(struct broker_client *broker_client);
 
 #endif

@@ -53,7 +53,7 @@ static uint32_t other_name(struct mutator *mutator, const char *const *names)
 /* The result ends in a NUL. */
 static void *other_bytes(struct mutator *mutator, const void *old, uint32_t *size)
 {
-    uint8_t *bytes = must(arena_alloc(mutator->arena, *size + GROWTH + 1, 1));
+    uint8_t *bytes = or_abort(arena_alloc(mutator->arena, *size + GROWTH + 1, 1));
     if (*size > 0)
         memcpy(bytes, old, *size);
     *size = below(mutator, 10) == 0 ? 0 : LLVMFuzzerMutate(bytes, *size, *size + GROWTH);
@@ -78,7 +78,7 @@ static void change_length(struct mutator *mutator, const struct schema *schema, 
     }
     size_t to = below(mutator, *count + 1);
     size_t added = max_u64(run, 1);
-    char *longer = must(arena_alloc(mutator->arena, *count + added, size));
+    char *longer = or_abort(arena_alloc(mutator->arena, *count + added, size));
     if (*count > 0) {
         memcpy(longer, *items, to * size);
         memcpy(longer + to * size, *items + from * size, run * size);
@@ -147,7 +147,7 @@ static void change_message(struct mutator *mutator, struct cue *cue, enum messag
         if (below(mutator, 12) == 0)
             change_struct(mutator, &envelope_schema, &message.envelope);
         else
-            change_struct(mutator, body_schemas[message.type], &message.report);
+            change_struct(mutator, body_schemas[message.type], &message.heartbeat);
         cue_set_message(cue, &message, mutator->arena);
     }
     message_unref(old);
@@ -181,7 +181,7 @@ static void change_scene(struct mutator *mutator, struct scene *scene)
 
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsigned seed)
 {
-    struct mutator mutator = {{seed}, must(arena_new())};
+    struct mutator mutator = {{seed}, or_abort(arena_new())};
     struct scene scene;
     struct bytes changed = {0};
     struct error error;

@@ -57,8 +57,8 @@ void record_message(const struct message *message)
 
 void record_begin(const char *target, const void *subject)
 {
-    struct take *take = must_alloc(1, sizeof *take);
-    *take = (struct take){target, subject, .arena = must(arena_new())};
+    struct take *take = xcalloc(1, sizeof *take);
+    *take = (struct take){target, subject, .arena = or_abort(arena_new())};
     LL_PREPEND(takes, take);
 }
 
@@ -66,7 +66,7 @@ static struct take *take_of(const void *subject)
 {
     struct take *take;
     LL_SEARCH_SCALAR(takes, take, subject, subject);
-    return must(take);
+    return or_abort(take);
 }
 
 static struct cue with_message(struct take *take, struct cue cue, const struct message *message)
@@ -133,7 +133,7 @@ struct coord *__wrap_coord_new(const struct coord_config *config, struct outbox 
     record_begin("coord", coord);
     record_setup(
         coord,
-        (struct cue){.detail = config->volume != NULL, .delay_ms = delay_until(coord, now_ms)},
+        (struct cue){.detail = config->shared_dir != NULL, .delay_ms = delay_until(coord, now_ms)},
         &(struct message){MSG_RECORD, .record = *config->record,
                           .data = {&options, 0, sizeof config->job}});
     DL_FOREACH (config->maps, map)
@@ -163,13 +163,13 @@ uint64_t __wrap_broker_step(struct broker *broker, const struct broker_event *ev
     record_cue(broker,
                (struct cue){event->kind, event->exit, delay_until(broker, event->now_ms),
                             event->kind >= ON_SERVICE_MESSAGE
-                                ? event->depot
-                                : worker_link(event->worker, event->role)},
+                                ? event->storage
+                                : worker_channel(event->worker, event->role)},
                event->message);
     return __real_broker_step(broker, event);
 }
 
-struct store *__wrap_store_new(struct disk *disk, enum depot_kind kind, char *const *folders,
+struct store *__wrap_store_new(struct disk *disk, enum storage_kind kind, char *const *folders,
                                struct pool *pool, struct outbox *outbox)
 {
     struct store *store = __real_store_new(disk, kind, folders, pool, outbox);

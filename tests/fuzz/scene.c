@@ -18,7 +18,7 @@ SCHEMA(scene, LIST(setup, cue), LIST(cues, cue));
 #undef SELF
 
 /* A peer may rightly ask for a buffer of a model's size. That fails softly here, as it does on a
- * full machine, while must_alloc() of such a size still aborts. */
+ * full machine, while xcalloc() of such a size still aborts. */
 __attribute__((visibility("default"))) const char *__asan_default_options(void)
 {
     return "allocator_may_return_null=1:max_allocation_size_mb=32:quarantine_size_mb=32";
@@ -34,7 +34,7 @@ void expect(bool holds, const char *what)
 
 int scene_play(const uint8_t *data, size_t size, void (*play)(const struct scene *scene))
 {
-    struct arena *arena = must(arena_new());
+    struct arena *arena = or_abort(arena_new());
     struct scene scene;
     struct error error;
     if (codec_read(&scene_schema, data, size, &(size_t){0}, &scene, arena, &error))
@@ -53,9 +53,9 @@ struct span bulk_span(const struct bulk *bulk)
 {
     if (!bulk->present)
         return (struct span){0};
-    struct span span = {must_alloc(1, sizeof(struct buffer)), bulk->offset % OFFSET_LIMIT,
+    struct span span = {xcalloc(1, sizeof(struct buffer)), bulk->offset % OFFSET_LIMIT,
                         bulk->bytes_count + bulk->zeros % ZEROS_LIMIT};
-    *span.buffer = (struct buffer){.bytes = must_alloc(span.offset + span.size, 1),
+    *span.buffer = (struct buffer){.bytes = xcalloc(span.offset + span.size, 1),
                                    .size = span.offset + span.size,
                                    .fd = -1,
                                    .references = 1,
@@ -82,7 +82,7 @@ struct bulk bulk_of(struct span span, struct arena *arena)
     uint32_t spelt = min_u64(span.size, MAX_SPELT);
     return (struct bulk){.present = span.buffer != NULL,
                          .offset = span.offset % OFFSET_LIMIT,
-                         .bytes = must(arena_text(arena, (const char *)span_bytes(span), spelt)),
+                         .bytes = or_abort(arena_text(arena, (const char *)span_bytes(span), spelt)),
                          .bytes_count = spelt,
                          .zeros = span.size - spelt};
 }
@@ -92,7 +92,7 @@ void cue_set_message(struct cue *cue, const struct message *message, struct aren
     struct bytes bytes = {0};
     if (!message_encode(message, &bytes))
         out_of_memory();
-    cue->message = must(arena_text(arena, (const char *)bytes.data, bytes.size));
+    cue->message = or_abort(arena_text(arena, (const char *)bytes.data, bytes.size));
     cue->message_count = bytes.size;
     free(bytes.data);
 }

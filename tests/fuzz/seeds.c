@@ -17,10 +17,10 @@ static struct pool pool;
 /* With data of `size` zeros, as its receiver would get it. */
 static struct message *received(struct message message, uint32_t size)
 {
-    struct arena *arena = must(arena_new());
+    struct arena *arena = or_abort(arena_new());
     struct cue cue = {.data = {size > 0, .zeros = size}};
     cue_set_message(&cue, &message, arena);
-    struct message *decoded = must(cue_message(&cue));
+    struct message *decoded = or_abort(cue_message(&cue));
     arena_free(arena);
     return decoded;
 }
@@ -54,7 +54,7 @@ static void stage_snapshot(uint32_t shares)
     struct share_file files[MAX_SHARES] = {0};
     record_cue(
         &share, (struct cue){STORE_REQUEST},
-        &(struct message){MSG_SEAL, .seal = {DEPOT_NODE, {.files = files, shares}, specimen_spec}});
+        &(struct message){MSG_WRITE_MANIFEST, .manifest_info = {STORAGE_NODE, {.files = files, shares}, specimen_spec}});
     state_clear(&state);
 }
 
@@ -70,7 +70,7 @@ static void stage_rows(void)
             accumulator_begin_slot(&accumulator, slot, &pool, &error);
             specimen_compute(&accumulator, slot);
         }
-        struct contribution *contribution = must(accumulator_close(&accumulator, &pool, &error));
+        struct contribution *contribution = or_abort(accumulator_close(&accumulator, &pool, &error));
         record_data(&layout, (struct cue){0}, contribution->rows);
         contribution_free(contribution);
     }
@@ -82,7 +82,7 @@ static void lend(struct channel *channel, struct buffer *buffer)
 {
     struct outbox outbox = {0};
     outbox_send(&outbox, TO_BROKER, 0, &(struct message){MSG_RESULT, .data = {buffer, 8, 16}});
-    channel_send(channel, must(outbox.actions), &error);
+    channel_send(channel, or_abort(outbox.actions), &error);
     channel_flush(channel, true, &error);
     outbox_clear(&outbox);
 }
@@ -94,10 +94,10 @@ static void stage_channel(void)
     uint8_t bytes[1024];
     struct message *messages = NULL;
     expect(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0, "a socket pair can be made");
-    struct channel *near = must(channel_new(ends[0]));
-    struct channel *far = must(channel_new(ends[1]));
-    struct buffer *buffers[] = {must(buffer_new_shared(64, &error)),
-                                must(buffer_new_shared(64, &error))};
+    struct channel *near = or_abort(channel_new(ends[0]));
+    struct channel *far = or_abort(channel_new(ends[1]));
+    struct buffer *buffers[] = {or_abort(buffer_new_shared(64, &error)),
+                                or_abort(buffer_new_shared(64, &error))};
     lend(near, buffers[0]);
     channel_receive(far, &messages, &error);
     messages_clear(&messages);
@@ -133,8 +133,8 @@ struct pair {
 static void tell_one(struct pair *pair, uint32_t index, enum broker_event_kind kind,
                      struct message message, uint32_t size)
 {
-    message.envelope.epoch = 1;
-    struct broker_event event = {kind, .role = LINK_GROUP, .message = received(message, size)};
+    message.envelope.job_id = 1;
+    struct broker_event event = {kind, .role = CHANNEL_GROUP, .message = received(message, size)};
     broker_step(pair->brokers[index], &event);
     message_unref(event.message);
     for (struct action *action; (action = outbox_take(&pair->outbox)) != NULL;
@@ -162,7 +162,7 @@ static void submit(struct pair *pair, uint32_t rank, uint64_t task, struct call 
 static void stage_operations(struct pair *pair)
 {
     uint64_t counts[] = {3, 3};
-    tell_both(pair, ON_WORKER_MESSAGE, (struct message){MSG_HELLO, .hello.role = LINK_GROUP});
+    tell_both(pair, ON_WORKER_MESSAGE, (struct message){MSG_HELLO, .hello.role = CHANNEL_GROUP});
     tell_both(pair, ON_WORKER_MESSAGE,
               (struct message){MSG_OPEN, .open = {1, 2, (uint64_t[]){0, 1}, 2}});
     for (enum verb verb = 0; verb < VERB_SEND; verb++) {
@@ -182,25 +182,25 @@ static void stage_operations(struct pair *pair)
 
 static void stage_groups(void)
 {
-    struct summer summer = summer_inline();
+    struct reducer reducer = reducer_inline();
     struct pair pair = {0};
     struct plan_worker worker = {0};
     struct plan_node nodes[2];
-    struct roll_node seats[] = {{"a", "", 1, {0, 1}}, {"b", "", 2, {1, 2}}};
+    struct rank_table_node seats[] = {{"a", "", 1, {0, 1}}, {"b", "", 2, {1, 2}}};
     for (uint32_t i = 0; i < 2; i++) {
         pair.brokers[i] = broker_new(
             &(struct broker_config){
-                .name = "node", .incarnation = i + 1, .workers = 1, .summer = &summer},
+                .name = "node", .incarnation = i + 1, .workers = 1, .reducer = &reducer},
             &pair.outbox);
         nodes[i] = (struct plan_node){.incarnation = i + 1, .workers = &worker, .workers_count = 1};
-        struct guide guide = {
-            .freeze = 1, .ranking = {seats[i].ranks, 2}, .roll = {0, 2, .nodes = seats, 2}};
-        tell_one(&pair, i, ON_COORD_MESSAGE, (struct message){MSG_GUIDE, .guide = guide}, 0);
+        struct heartbeat_reply heartbeat_reply = {
+            .fence = 1, .ranking = {seats[i].ranks, 2}, .rank_table = {0, 2, .nodes = seats, 2}};
+        tell_one(&pair, i, ON_COORD_MESSAGE, (struct message){MSG_HEARTBEAT_REPLY, .heartbeat_reply = heartbeat_reply}, 0);
     }
     tell_both(&pair, ON_COORD_MESSAGE,
               (struct message){MSG_PLAN, .plan = {.number = 1, .nodes = nodes, .nodes_count = 2}});
     stage_operations(&pair);
-    tell_both(&pair, ON_COORD_MESSAGE, (struct message){MSG_GUIDE, .guide.round.number = 1});
+    tell_both(&pair, ON_COORD_MESSAGE, (struct message){MSG_HEARTBEAT_REPLY, .heartbeat_reply.generation.number = 1});
     broker_free(pair.brokers[0]);
     broker_free(pair.brokers[1]);
 }

@@ -57,7 +57,7 @@ void specimen_state(struct state *state)
 
 static void *values_for(const struct segment *segment)
 {
-    return must_alloc(segment_elements(segment), dtype_size(segment->dtype));
+    return xcalloc(segment_elements(segment), dtype_size(segment->dtype));
 }
 
 void specimen_compute(struct accumulator *accumulator, uint32_t slot)

@@ -3,31 +3,23 @@
 # The rules are numbered as in docs/architecture.md, D is for drafts, G for GPUs and A for async.
 BY_SEEDS = {
     "1: keep results that do not stand, and apply them whatever their parent": [
-        ("broker/steps.c", "log_purge(&broker->log, lineage);", ""),
-        ("broker/feed.c", "!names_equal(next->result.parent, trainee->holds) ||", ""),
+        ('broker/steps.c', 'result_log_purge(&broker->log, lineage);', ''),
+        ('broker/feed.c', '!versions_equal(next->result.parent, session->holds) ||', ''),
     ],
     "2: publish a checkpoint that does not stand": [
-        (
-            "coord/copies.c",
-            "lineage_holds(&coord->record.lineage, id.state) && (newest == NULL",
-            "(newest == NULL",
-        ),
-        ("coord/drift.c", "!lineage_holds(&coord->record.lineage, order->state) ||", ""),
-        ("coord/drift.c", "!lineage_holds(&coord->record.lineage, comparison->order.state) ||", ""),
+        ('coord/copies.c', 'lineage_contains(&coord->record.lineage, id.state) && (newest == NULL', '(newest == NULL'),
+        ('coord/drift.c', '!lineage_contains(&coord->record.lineage, order->state) ||', ''),
+        ('coord/drift.c', '!lineage_contains(&coord->record.lineage, comparison->order.state) ||', ''),
     ],
     "2: keep checkpoints above a lower base": [
-        ("coord/change.c", "publish_withdraw_above(coord, plan->base.step);", ""),
+        ('coord/change.c', 'checkpoints_withdraw_above(coord, plan->base.step);', ''),
     ],
     "3: reuse a contribution that has only some of its slots left": [
-        (
-            "worker/loop.c",
-            "if (!cover_contains(assign->slots, part->slots))",
-            "if (!covers_overlap(assign->slots, part->slots))",
-        ),
+        ('worker/loop.c', 'if (!range_contains(assign->slots, part->slots))', 'if (!ranges_overlap(assign->slots, part->slots))'),
     ],
     "3: let a node's sum outlive its plan": [
         ("broker/broker.c", "if (envelope->plan < broker->plan->number) return;", ""),
-        ("broker/broker.c", "if (id == STEP_GROUP(broker->plan->number))", "if (id % 2 == 0)"),
+        ('broker/broker.c', 'if (id == STEP_COMM(broker->plan->number))', 'if (id % 2 == 0)'),
         (
             "broker/broker.c",
             "if (links_receive(",
@@ -35,11 +27,7 @@ BY_SEEDS = {
         ),
     ],
     "4: reuse a contribution on a state that was loaded since": [
-        (
-            "worker/loop.c",
-            ": TURN_RESULT; forget_step(loop);",
-            ": TURN_RESULT; if (message->type != MSG_LOAD) forget_step(loop);",
-        ),
+        ('worker/loop.c', ': LOOP_RESULT; forget_step(loop);', ': LOOP_RESULT; if (message->type != MSG_LOAD) forget_step(loop);'),
     ],
     "5: choose a base without waiting for a silent holder": [
         (
@@ -59,63 +47,40 @@ BY_SEEDS = {
         ("broker/links.c", "REPEAT_PAUSE_MS; return true;", "0; return false;"),
     ],
     "7: forget the last step's sums at once": [
-        (
-            "broker/exchange_pump.c",
-            "if (!exchange->finished || group->self->first_chunk >= exchange->chunks_count)",
-            "if (true)",
-        ),
+        ('broker/exchange_pump.c', 'if (!allreduce->finished || comm->self->first_chunk >= allreduce->chunks_count)', 'if (true)'),
     ],
     "8: go on under the old plan after a restart, until a node is lost": [
-        (
-            "coord/change.c",
-            "bool any_member = false;",
-            "bool any_member = false; if (plan->number == 0 && coord->record.plan != 0 &&"
-            " members_up(coord) == coord->nodes_count) return false;",
-        ),
+        ('coord/change.c', 'bool any_member = false;', 'bool any_member = false; if (plan->number == 0 && coord->record.plan != 0 && count_nodes_up(coord) == coord->nodes_count) return false;'),
     ],
     "8: count a plan number that never got a base": [
-        (
-            "coord/members.c",
-            "coord->must_change = true;",
-            "coord->must_change = true; if (base_last_plan(coord) < record->plan)"
-            " coord->record.lineage.starts_count = 0;",
-        ),
+        ('coord/members.c', 'coord->must_change = true;', 'coord->must_change = true; if (last_plan_with_base(coord) < record->plan) coord->record.lineage.starts_count = 0;'),
     ],
     "D: keep what has come of a draft that is withdrawn": [
-        ("broker/exchange_inputs.c", "if (withdrawn && exchange->ready.count > 0)", "if (false)"),
+        ('broker/exchange_inputs.c', 'if (withdrawn && allreduce->ready.count > 0)', 'if (false)'),
     ],
     "D: take a chunk of an earlier attempt": [
-        ("broker/exchange.c", "if (message->part.attempt < exchange->attempt)", "if (false)"),
+        ('broker/exchange.c', 'if (message->part.attempt < allreduce->attempt)', 'if (false)'),
     ],
     "G: take a crew's sum before every rank has said that it has it": [
-        (
-            "broker/crew.c",
-            "else if (news->kind == CREW_REDUCED) crewman->reducing = false;",
-            "else if (news->kind == CREW_REDUCED) { EACH (peer, broker, workers)"
-            " peer->trainee.crewman.reducing = false; }",
-        ),
+        ('broker/crew.c', 'else if (news->kind == NCCL_COMM_REDUCED) nccl_rank->reducing = false;', 'else if (news->kind == NCCL_COMM_REDUCED) { EACH (peer, broker, workers) peer->session.nccl_rank.reducing = false; }'),
     ],
     "A: commit a push that only some servers have": [
         ("broker/sequencer.c", "staged >= broker->async.servers", "staged >= 1"),
     ],
     "A: commit a push that is too stale": [
-        ("broker/sequencer.c", "verdict.age <= broker->guide->staleness", "true"),
+        ('broker/sequencer.c', 'verdict.staleness <= broker->heartbeat_reply->staleness', 'true'),
     ],
     "A: commit a batch a second time": [
-        ("common/book.c", "? arrears_include(arrears, batch)", "? true"),
+        ('common/book.c', '? pending_batches_include(pending_batches, batch)', '? true'),
     ],
     "A: forget whose pushes the last plan has committed": [
-        ("common/book.c", "crown(book, commit);", ""),
+        ('common/book.c', 'crown(commit_log, commit);', ''),
     ],
     "A: keep a shard without the commits that it has missed": [
-        ("broker/server.c", "(planned->held != 0 && !catch_up_with(server, book))", "false"),
+        ('broker/server.c', '(planned->held != 0 && !catch_up_with(server, commit_log))', 'false'),
     ],
     "A: tell a worker of its commit before every server has heard of it": [
-        (
-            "broker/agent.c",
-            "agent.age = age; pull_begin(broker, worker, step);",
-            "agent.age = age; give_verdict(broker, worker, true);",
-        ),
+        ('broker/agent.c', 'ps_client.staleness = staleness; pull_begin(broker, worker, step);', 'ps_client.staleness = staleness; give_verdict(broker, worker, true);'),
     ],
 }
 
@@ -128,12 +93,12 @@ BY_SCENARIO = {
     },
     "node-returns-with-void-state": {
         "keep a state that does not stand (rule 1)": [
-            ("broker/steps.c", "if (!lineage_holds(lineage, trainee->holds))", "if (false)"),
+            ('broker/steps.c', 'if (!lineage_contains(lineage, session->holds))', 'if (false)'),
         ],
     },
     "volume-changes-hands-twice": {
         "trust an earlier look at the volume": [
-            ("broker/depot.c", "term != depot->term && depot->path != NULL", "false"),
+            ('broker/depot.c', 'term != storage->term && storage->path != NULL', 'false'),
         ],
     },
     "only-excluded-node-has-workers": {
@@ -194,14 +159,10 @@ BY_SCENARIO = {
     },
     "last-holder-has-full-disk": {
         "leave a last holder's save to its own disk": [
-            ("coord/copies.c", "else tend(round, &task);", ""),
+            ('coord/copies.c', 'else reconcile(pass, &task);', ''),
         ],
         "give up a last holder's save when no disk takes it": [
-            (
-                "coord/copies.c",
-                "else tend(round, &task);",
-                "else if (!tend(round, &task)) return;",
-            ),
+            ('coord/copies.c', 'else reconcile(pass, &task);', 'else if (!reconcile(pass, &task)) return;'),
         ],
     },
     "stale-server-returns": {
@@ -216,7 +177,7 @@ BY_SCENARIO = {
     },
     "last-holder-dies-after-handing-on": {
         "wait for a copy that nobody is told to seal": [
-            ("coord/copies.c", "order_seals(coord, &checkpoint);", ";"),
+            ('coord/copies.c', 'order_manifests(coord, &checkpoint);', ';'),
         ],
     },
     "stop-beyond-broken-link": {
@@ -279,10 +240,10 @@ BY_SCENARIO = {
             ("coord/copies.c", "|| !drift_approves(coord, checkpoint.id)", ""),
         ],
         "reload a damaged replica, and do not go back": [
-            ("coord/drift.c", "&& step > publish_saved_step(coord))", "&& false)"),
+            ('coord/drift.c', '&& step > checkpoints_saved_step(coord))', '&& false)'),
         ],
         "go back to a live state": [
-            ("coord/base.c", "if (coord->record.spoilt_from != 0) return best;", ""),
+            ('coord/base.c', 'if (coord->record.corrupt_from != 0) return best;', ''),
         ],
     },
     "weights-blow-up": {
@@ -305,22 +266,18 @@ BY_SCENARIO = {
     },
     "last-holders-leave": {
         "count on a worker that has left the loop": [
-            ("coord/leavers.c", "!worker->attendance.away &&", ""),
+            ('coord/leavers.c', '!worker->liveness.away &&', ''),
         ],
         "leave without the save that the coordinator has asked for": [
-            ("broker/parting.c", "trainee->must_save = verdict->must_save;", ""),
+            ('broker/parting.c', 'session->must_save = verdict->must_save;', ''),
         ],
     },
     "nodes-leave-without-coordinator": {
         "leave without a save": [
-            (
-                "broker/parting.c",
-                "return broker->draining && !broker->guide->dismissed &&",
-                "return false &&",
-            ),
+            ('broker/parting.c', 'return broker->draining && !broker->heartbeat_reply->dismissed &&', 'return false &&'),
         ],
         "never publish what a node has saved by itself": [
-            ("coord/copies.c", "adoption_take_sealed(coord);", ""),
+            ('coord/copies.c', 'import_take_durable(coord);', ''),
         ],
     },
     "damaged-replica-leaves-unwatched": {
@@ -343,7 +300,7 @@ BY_SCENARIO = {
     },
     "last-holder-leaves-unwatched": {
         "end before every folder has been searched": [
-            ("coord/admission.c", "!copies_may_turn_up(coord) &&", ""),
+            ('coord/admission.c', '!replication_may_find_more(coord) &&', ''),
         ],
         "forget the spec with the last worker": [
             ("broker/broker.c", "if (broker->admitted_hello != NULL)", "if (0)"),
@@ -368,11 +325,7 @@ BY_SCENARIO = {
     },
     "database-is-older-than-folders": {
         "pass over checkpoints that are further than the database's": [
-            (
-                "coord/adoption.c",
-                "same_job(id.series, coord->record.series) && id.state.step > own->id.state.step",
-                "false",
-            ),
+            ('coord/adoption.c', 'same_job(id.run_id, coord->record.run_id) && id.state.step > own->id.state.step', 'false'),
         ],
         "keep an older database's checkpoints, though they are pruned": [
             (
@@ -384,7 +337,7 @@ BY_SCENARIO = {
     },
     "database-lacks-servers-plan": {
         "look only at the workers' states for a later plan": [
-            ("coord/recovery.c", "plan = report->server.book.state.plan;", "plan = 0;"),
+            ('coord/recovery.c', 'plan = heartbeat->server.commit_log.state.plan;', 'plan = 0;'),
         ],
     },
     "checkpoint-is-gone": {
@@ -392,7 +345,7 @@ BY_SCENARIO = {
             ("coord/placements.c", "|| !anyone_has_state(coord)", "|| true"),
         ],
         "wait for the next regular save": [
-            ("coord/schedule.c", "publish_newest(coord) != publish_newest_whole(coord)", "false"),
+            ('coord/schedule.c', 'checkpoints_newest(coord) != checkpoints_newest_whole(coord)', 'false'),
         ],
     },
     "stop-loses-steps": {
@@ -402,7 +355,7 @@ BY_SCENARIO = {
     },
     "volume-is-full-at-the-end": {
         "succeed without the volume's copy": [
-            ("coord/outcome.c", "if (!lacks_volume(coord))", "if (true)"),
+            ('coord/outcome.c', 'if (!lacks_shared_dir(coord))', 'if (true)'),
         ],
     },
     "no-memory-for-last-save": {
@@ -438,12 +391,12 @@ BY_SCENARIO = {
     },
     "every-disk-is-lost": {
         "keep no copy at the coordinator": [
-            ("coord/copies.c", "order(round, task, spread, archive, DEPOT_NODE);", ";"),
+            ('coord/copies.c', 'order(pass, task, spread, archive, STORAGE_NODE);', ';'),
         ],
     },
     "archive-restarts": {
         "publish while the coordinator's copy is away": [
-            ("coord/copies.c", "!task->published && archive_is_expected(coord)", "0"),
+            ('coord/copies.c', '!task->committed && archive_is_expected(coord)', '0'),
         ],
         "give the coordinator's copy no time to come back": [
             ("coord/archive.c", "ABSENCE_MS = 10000", "ABSENCE_MS = 0"),
@@ -479,18 +432,18 @@ BY_SCENARIO = {
     },
     "look-at-volume-hangs": {
         "wait for ever for a look at the volume": [
-            ("broker/depot.c", "mark->sight = SIGHT_HUNG;", ""),
+            ('broker/depot.c', 'mark->visibility = VISIBILITY_HUNG;', ''),
         ],
         "take a look that hangs for one that saw nothing": [
-            ("coord/volume.c", "if (sight != SIGHT_HUNG)", ""),
+            ('coord/volume.c', 'if (visibility != VISIBILITY_HUNG)', ''),
         ],
     },
     "look-at-volume-is-old": {
         "take an old look for a new one": [
-            ("coord/volume.c", "+ node->report->mark_age_ms", ""),
+            ('coord/volume.c', '+ node->heartbeat->mark_age_ms', ''),
         ],
         "date a report by when it is read": [
-            ("coord/volume.c", "node->sent_at_ms >", "node->reported_at_ms >"),
+            ('coord/volume.c', 'node->sent_at_ms >', 'node->last_heartbeat_ms >'),
         ],
     },
     "damage-shows-twice": {
@@ -510,11 +463,7 @@ BY_SCENARIO = {
     },
     "last-leaver-falls-silent": {
         "end the job while its last save may come back": [
-            (
-                "coord/admission.c",
-                "if (may_return && node->report->workers_count > 0 &&",
-                "if (0 &&",
-            ),
+            ('coord/admission.c', 'if (may_return && node->heartbeat->workers_count > 0 &&', 'if (0 &&'),
         ],
     },
     "async-workers-exit-in-the-loop": {
@@ -530,7 +479,7 @@ BY_SCENARIO = {
     },
     "deserted-server-leaves-unwatched": {
         "only a coordinator has a saver started": [
-            ("broker/roster.c", "parting_lacks_saver(broker)", "false"),
+            ('broker/roster.c', 'exit_save_lacks_saver(broker)', 'false'),
         ],
     },
     "savers-fail": {

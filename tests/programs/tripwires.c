@@ -38,8 +38,8 @@ static void pass(const char *point, bool here)
 
 static bool is_mid_transfer(const struct message *message)
 {
-    return message->type == MSG_PIECE && message->piece.name.step >= setting("POINT_STEP", 0) &&
-           message->piece.offset > 0;
+    return message->type == MSG_FRAGMENT && message->fragment.version.step >= setting("POINT_STEP", 0) &&
+           message->fragment.offset > 0;
 }
 
 /* A joiner asks whichever node can serve it first, and the point is on n0. */
@@ -56,25 +56,25 @@ static void pass_points(const struct message *message)
     /* Of three nodes, the second has been sent its chunk of this step, and the third has not. */
     pass("mid-chunk", part && message->part.index >= 2);
     pass("last-step", part);
-    pass("mid-recovery", message->type == MSG_REPORT && message->report.head >= step &&
-                             message->report.frozen > message->report.plan);
+    pass("mid-recovery", message->type == MSG_HEARTBEAT && message->heartbeat.head >= step &&
+                             message->heartbeat.fenced > message->heartbeat.plan);
     pass("mid-transfer", is_mid_transfer(message));
-    if (message->type != MSG_LETTER || message->letter.errands_count == 0)
+    if (message->type != MSG_PACKET || message->packet.rpcs_count == 0)
         return;
-    /* A push or a commit has begun to leave, and this is a later letter of it. */
+    /* A push or a commit has begun to leave, and this is a later packet of it. */
     static bool pushing;
     static bool committing;
-    const struct errand *errand = message->letter.errands;
-    pass("mid-push", pushing && errand->kind == ERRAND_GRADIENT && message->letter.offset > 0);
-    pass("mid-commit", committing && errand->kind == ERRAND_COMMIT);
-    pushing |= errand->kind == ERRAND_PUSH && errand->batch >= step;
-    committing |= errand->kind == ERRAND_COMMIT && errand->batch >= step;
+    const struct rpc *rpc = message->packet.rpcs;
+    pass("mid-push", pushing && rpc->kind == RPC_GRADIENT && message->packet.offset > 0);
+    pass("mid-commit", committing && rpc->kind == RPC_COMMIT);
+    pushing |= rpc->kind == RPC_PUSH && rpc->batch >= step;
+    committing |= rpc->kind == RPC_COMMIT && rpc->batch >= step;
 }
 
 void __wrap_net_send(struct net_socket *socket, const struct action *action)
 {
     struct error error;
-    struct message *message = must(action_message(action, &error));
+    struct message *message = or_abort(action_message(action, &error));
     pass_points(message);
     bool lost = would_take_the_point_away(message);
     message_unref(message);

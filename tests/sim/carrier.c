@@ -67,7 +67,7 @@ bool __wrap_message_encode(const struct message *message, struct bytes *out)
     const struct schema *schema = schemas[message->type];
     pointers.size = 0;
     append(out, &(struct head){message->type, message->envelope}, sizeof(struct head));
-    append_pointees(schema, out, append(out, &message->report, schema->size));
+    append_pointees(schema, out, append(out, &message->heartbeat, schema->size));
     size_t pointers_at = append(out, pointers.data, pointers.size);
     ((struct head *)out->data)->pointers_at = pointers_at;
     return true;
@@ -78,14 +78,14 @@ struct message *__wrap_message_decode(const uint8_t *data, size_t size, struct e
     if (sim_uses_codec)
         return __real_message_decode(data, size, error);
     const struct head *head = (const struct head *)data;
-    struct message *message = must(malloc(sizeof *message + head->pointers_at));
+    struct message *message = or_abort(malloc(sizeof *message + head->pointers_at));
     uint8_t *copy = memcpy(message + 1, data, head->pointers_at);
     for (size_t at = head->pointers_at; at < size; at += sizeof(size_t)) {
         uint8_t *pointer = copy + *(const size_t *)(data + at);
         *(uint8_t **)pointer = copy + *(size_t *)pointer;
     }
     *message = (struct message){head->type, .envelope = head->envelope, .references = 1};
-    memcpy(&message->report, copy + sizeof *head, schemas[head->type]->size);
+    memcpy(&message->heartbeat, copy + sizeof *head, schemas[head->type]->size);
     return message;
 }
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */

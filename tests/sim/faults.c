@@ -11,7 +11,7 @@ enum { LONG_OUTAGE_MS = 70000 };
 struct target {
     struct sim_node *node, *peer;
     struct sim_worker *worker; /* Not alive on a node without workers. */
-    enum depot_kind depot;
+    enum storage_kind storage;
     struct memory_disk *disk;
 };
 
@@ -49,7 +49,7 @@ static void pause_coord(struct sim *sim, struct target at)
 
 static void pause_service(struct sim *sim, struct target at)
 {
-    struct life *life = &at.node->services[at.depot].life;
+    struct life *life = &at.node->services[at.storage].life;
     sim->save_was_hindered = true;
     prolong(sim, &life->paused_until_ms);
     if (chance_percent(&sim->chance, 30))
@@ -78,12 +78,12 @@ static void cut_link(struct sim *sim, struct target at)
 
 static bool has_stand_in(struct sim *sim, const struct sim_worker *victim)
 {
-    struct state_name own = victim->loop.progress.state;
+    struct state_version own = victim->loop.progress.state;
     EACH (node, sim, nodes)
         EACH (worker, node, workers)
             if (worker != victim && worker->life.alive &&
                 (sim->spec.async ||
-                 (own.plan != 0 && names_equal(worker->loop.progress.state, own))))
+                 (own.plan != 0 && versions_equal(worker->loop.progress.state, own))))
                 return true;
     return false;
 }
@@ -109,13 +109,13 @@ static void break_disk(struct sim *sim, struct target at)
     if (sim->severity == LASTING && !sim->has_lasting_fault && sim->nodes_count > 1)
         sim->has_lasting_fault = true;
     else
-        sim_after(sim, duration(sim), (struct sim_event){.kind = SIM_DISK_MENDED, .disk = at.disk});
+        sim_after(sim, duration(sim), (struct sim_event){.kind = SIM_DISK_REPAIRED, .disk = at.disk});
 }
 
 static void kill_service(struct sim *sim, struct target at)
 {
     sim->save_was_hindered = true;
-    services_kill(sim, at.node, at.depot);
+    services_kill(sim, at.node, at.storage);
 }
 
 static void kill_coord(struct sim *sim, struct target at)
@@ -177,7 +177,7 @@ void faults_replace_database(struct sim *sim, struct message *record)
     sim->record = message_ref(record);
     sim->map_every = 0;
     sim->forgot = sim->save_was_hindered = true;
-    sim->epoch += 1 + ((uint64_t)1 << SERIES_BITS);
+    sim->job_id += 1 + ((uint64_t)1 << RUN_ID_BITS);
 }
 
 static bool can_lose_database_alone(const struct sim *sim)
@@ -227,14 +227,14 @@ static uint32_t count_slot_holders(const struct sim *sim)
     uint32_t count = 0;
     EACH (node, sim, nodes)
         EACH (worker, node, workers)
-            count += worker->life.alive && cover_length(worker->loop.assign.slots) > 0;
+            count += worker->life.alive && range_length(worker->loop.assign.slots) > 0;
     return count;
 }
 
 static void damage_replica(struct sim *sim, struct target at)
 {
     if (sim->damage == NO_DAMAGE || !at.worker->life.alive || count_slot_holders(sim) < 2 ||
-        cover_length(at.worker->loop.assign.slots) == 0 || at.worker->loop.assign.shares == 0 ||
+        range_length(at.worker->loop.assign.slots) == 0 || at.worker->loop.assign.shares == 0 ||
         at.worker->loop.phase != PHASE_INNER || (sim->damage == DAMAGE_ALONE && sim->damages > 0))
         return;
     sim->damages++;
@@ -309,7 +309,7 @@ static void lose_database(struct sim *sim, struct target at)
     messages_clear(&sim->maps);
     sim->record = NULL;
     sim->seen_maps_count = 0;
-    sim->epoch += 1 + ((uint64_t)1 << SERIES_BITS);
+    sim->job_id += 1 + ((uint64_t)1 << RUN_ID_BITS);
     sim->options.min_nodes = sim->nodes_count;
     sim->options.one_machine = sim->save_was_hindered = sim->wiped = true;
     message_unref(sim->backup);
@@ -357,7 +357,7 @@ static void lose_copies(struct sim *sim, struct target at)
     EACH (checkpoint, ledger_record(sim), checkpoints)
         if (ledger_copies(sim, checkpoint, at.node, true) > 0)
             memory_disk_erase(&at.node->disk, save_folder_name(checkpoint->id).text);
-    services_kill(sim, at.node, DEPOT_NODE);
+    services_kill(sim, at.node, STORAGE_NODE);
     /* The job may end before the new service has looked. */
     sim->nodes_were_troubled |= sim->furthest + 10 > SIM_STEPS;
     sim->save_was_hindered = true;
@@ -431,7 +431,7 @@ void faults_inflict(struct sim *sim, const char *name, struct sim_node *node)
     for (size_t i = 0; strcmp(fault->name, name) != 0; fault = &faults[i++])
         if (i == COUNT_OF(faults))
             sim_fail(sim, "there is no fault called %s", name);
-    fault->strike(sim, (struct target){node, node, node->workers, DEPOT_NODE, &node->disk});
+    fault->strike(sim, (struct target){node, node, node->workers, STORAGE_NODE, &node->disk});
 }
 
 void faults_strike(struct sim *sim)
@@ -448,8 +448,8 @@ void faults_strike(struct sim *sim)
     at.worker =
         &at.node
              ->workers[chance_in(chance, 0, at.node->workers_count - (at.node->workers_count > 0))];
-    bool whole = chance_percent(chance, 30) && (sim->has_volume || sim->options.archive);
-    at.depot = whole && sim->has_volume ? DEPOT_VOLUME : DEPOT_NODE;
+    bool whole = chance_percent(chance, 30) && (sim->has_shared_dir || sim->options.archive);
+    at.storage = whole && sim->has_shared_dir ? STORAGE_SHARED : STORAGE_NODE;
     at.disk = whole ? ledger_whole_copy(sim) : &at.node->disk;
     const struct fault *fault = choose(sim);
     sim->nodes_were_troubled |=

@@ -42,7 +42,7 @@ static enum headway communicate(struct device *device, const struct collective_c
     struct sim_gpu *gpu = (struct sim_gpu *)device;
     if (!gpu->connected || gpu->id == 0 || gpu->calls != NULL || gpu->errs)
         sim_fail(gpu->sim, "NCCL was called out of turn");
-    gpu->calls = must_copy(calls, count, sizeof *calls);
+    gpu->calls = xmemdup(calls, count, sizeof *calls);
     gpu->calls_count = (uint32_t)count;
     gpu->errs = is_unlucky(gpu->sim, 1);
     return HEADWAY_BUSY;
@@ -82,7 +82,7 @@ static void run_collective(const struct sim_gpu *gpu, uint32_t index)
 {
     struct collective_call first = gpu->calls[index];
     bool gathers = first.kind == CALL_ALLGATHER;
-    uint8_t *all = must_alloc(gpu->size, first.size);
+    uint8_t *all = xcalloc(gpu->size, first.size);
     for (uint32_t rank = gpu->size; rank-- > 0;) {
         const struct sim_gpu *peer = peer_of(gpu, rank);
         if (peer->calls_count != gpu->calls_count || peer->calls[index].kind != first.kind ||
@@ -117,7 +117,7 @@ static void run_calls(const struct sim_gpu *gpu)
         sim_fail(gpu->sim, "a receive has no send");
     for (uint32_t rank = 0; rank < gpu->size; rank++)
         end_calls(peer_of(gpu, rank));
-    gpu->sim->nccl_rounds++;
+    gpu->sim->nccl_reductions++;
 }
 
 static bool all_are_there(const struct sim_gpu *gpu)
@@ -139,7 +139,7 @@ static enum headway poll_nccl(struct device *device)
     gpu->errs |= !gpu->connected && is_unlucky(gpu->sim, 1);
     if (gpu->errs && chance_percent(&gpu->sim->chance, 30)) {
         error_set(&device->problem, "a simulated error");
-        return chance_percent(&gpu->sim->chance, 10) ? HEADWAY_HOPELESS : HEADWAY_FAILED;
+        return chance_percent(&gpu->sim->chance, 10) ? HEADWAY_FATAL : HEADWAY_FAILED;
     }
     if (gpu->connected && gpu->calls == NULL)
         return HEADWAY_DONE;

@@ -28,11 +28,11 @@ static bool is_fair_failure(const struct sim *sim, const char *text)
         return sim->blow_up_at != 0 &&
                (sim->faults > 0 || sim->spec.stream || sim->leave_percent > 0 ||
                 strstr(text, first_bad.text) != NULL);
-    if (strstr(text, "but not in the " VOLUME_NAME) != NULL)
+    if (strstr(text, "but not in the " SHARED_DIR_NAME) != NULL)
         return sim->save_was_hindered || sim->nodes_were_troubled;
     /* Without its database, a first save that was cut short looks like a damaged checkpoint. */
     if (strstr(text, "lacks its manifest or its shares") != NULL)
-        return sim->forgot && !sim->has_published;
+        return sim->forgot && !sim->has_committed;
     /* The loss itself has been judged, as an event of its own. */
     if (strstr(text, "on are lost") != NULL)
         return true;
@@ -44,7 +44,7 @@ static void on_event_logged(struct sim *sim, const struct event *event)
 {
     sim_trace(sim, "%s", event->text);
     sim->failed |= event->kind == EVENT_JOB_FAILED;
-    sim->has_published |= event->kind == EVENT_CHECKPOINT;
+    sim->has_committed |= event->kind == EVENT_CHECKPOINT;
     sim->coord_trained |= event->kind == EVENT_JOB_STARTED || event->kind == EVENT_JOB_RESUMED;
     if (event->kind == EVENT_JOB_FAILED && is_fair_failure(sim, event->text))
         sim->may_fail = true;
@@ -113,14 +113,14 @@ static void to_database(struct sim *sim, const struct action *action)
 
 static void step_coord(struct sim *sim, struct coord_event event)
 {
-    if (event.kind == COORD_MESSAGE && event.message->type == MSG_REPORT &&
-        event.message->report.plan == lineage_at(&ledger_record(sim)->lineage, NEVER).plan) {
-        const struct report *report = &event.message->report;
-        bool has_state = report->progress.state.step > 0;
-        EACH (worker, report, workers)
+    if (event.kind == COORD_MESSAGE && event.message->type == MSG_HEARTBEAT &&
+        event.message->heartbeat.plan == lineage_at(&ledger_record(sim)->lineage, NEVER).plan) {
+        const struct heartbeat *heartbeat = &event.message->heartbeat;
+        bool has_state = heartbeat->progress.state.step > 0;
+        EACH (worker, heartbeat, workers)
             has_state |= worker->holds.plan != 0;
         if (has_state)
-            sim->applied_in_run = report->progress.state.step;
+            sim->applied_in_run = heartbeat->progress.state.step;
     }
     event.now_ms = sim->now_ms;
     uint64_t wake_at = coord_step(sim->coord, &event);
@@ -142,7 +142,7 @@ static void step_coord(struct sim *sim, struct coord_event event)
 
 static void start_coord(struct sim *sim)
 {
-    struct record fresh = {.epoch = sim->epoch};
+    struct record fresh = {.job_id = sim->job_id};
     /* The last coordinator had closed the run, and its maps went with it. */
     if (ledger_record(sim)->members_count == 0 && job_has_ended(ledger_record(sim)->status.state))
         sim->seen_maps_count = 0;
@@ -152,7 +152,7 @@ static void start_coord(struct sim *sim)
                                .record = sim->record == NULL ? &fresh : &sim->record->record,
                                .maps = sim->maps,
                                .random = chance_next(&sim->chance),
-                               .volume = sim->has_volume ? "depot" : NULL},
+                               .shared_dir = sim->has_shared_dir ? "depot" : NULL},
         &sim->coord_outbox, sim->now_ms);
     step_coord(sim, (struct coord_event){.kind = COORD_TIME});
     if (sim->options.archive)
@@ -189,10 +189,10 @@ void hosts_kill_node(struct sim *sim, struct sim_node *node)
         servers_on_node_end(sim, node);
     EACH (worker, node, workers) {
         trainer_exit(sim, worker, EXIT_KILLED);
-        worker->link_life = 0;
+        worker->channel_life = 0;
     }
-    services_kill(sim, node, DEPOT_NODE);
-    services_kill(sim, node, DEPOT_VOLUME);
+    services_kill(sim, node, STORAGE_NODE);
+    services_kill(sim, node, STORAGE_SHARED);
     broker_free(node->broker);
     outbox_clear(&node->outbox);
     node->life.alive = false;
@@ -207,9 +207,9 @@ void hosts_kill_node(struct sim *sim, struct sim_node *node)
 static void act_on_worker(struct sim *sim, struct sim_node *node, const struct action *action)
 {
     bool message = action->kind == TO_WORKER;
-    struct sim_worker *worker = &node->workers[action->target / (message ? LINK_ROLES : 1)];
+    struct sim_worker *worker = &node->workers[action->target / (message ? CHANNEL_ROLES : 1)];
     struct sim_event event = {.life = &node->life, .worker = worker};
-    if (message && worker->link_life == worker->life.number) {
+    if (message && worker->channel_life == worker->life.number) {
         event.kind = SIM_WORKER_MESSAGE;
         event.life = &worker->life;
         event.message = sim_decode(sim, action);
@@ -273,11 +273,11 @@ static void step_broker(struct sim *sim, struct sim_node *node, struct broker_ev
 {
     event.now_ms = sim->now_ms;
     if (event.kind == ON_WORKER_MESSAGE && event.message->type == MSG_HELLO)
-        node->workers[event.worker].link_life = event.message->hello.token;
-    if (event.kind == ON_LINK_CLOSED)
-        node->workers[event.worker].link_life = 0;
-    if (event.kind == ON_COORD_MESSAGE && event.message->type == MSG_GUIDE)
-        sim->patience_ms = max_u64(sim->patience_ms, event.message->guide.patience_ms);
+        node->workers[event.worker].channel_life = event.message->hello.token;
+    if (event.kind == ON_CHANNEL_CLOSED)
+        node->workers[event.worker].channel_life = 0;
+    if (event.kind == ON_COORD_MESSAGE && event.message->type == MSG_HEARTBEAT_REPLY)
+        sim->patience_ms = max_u64(sim->patience_ms, event.message->heartbeat_reply.patience_ms);
     if (event.kind == ON_COORD_MESSAGE && event.message->type == MSG_PLAN) {
         node->finished |= job_has_ended(event.message->plan.outcome);
         servers_check_plan(sim, &event.message->plan);
@@ -297,7 +297,7 @@ static void start_node(struct sim *sim, struct sim_node *node)
                                                       .address = node->name,
                                                       .incarnation = ++node->incarnation,
                                                       .workers = node->workers_count,
-                                                      .summer = &sim->summer,
+                                                      .reducer = &sim->reducer,
                                                       .largest_chunk = sim->largest_chunk,
                                                       .log_bytes = sim->log_bytes,
                                                       .window = sim->window,
@@ -341,7 +341,7 @@ void hosts_handle(struct sim *sim, struct sim_event *event)
     case SIM_SERVICE_KILL:
         services_handle(sim, event);
         break;
-    case SIM_DISK_MENDED:
+    case SIM_DISK_REPAIRED:
         event->disk->full = event->disk->sync_fails = false;
         break;
     case SIM_FAULT:

@@ -17,7 +17,7 @@ bool ledger_is_rotten(const struct sim *sim, struct save_id id)
     return false;
 }
 
-/* Gives no buffer unless the disk has a sound copy. */
+/* Gives no buffer unless the disk has a intact copy. */
 static struct span read_copy(struct memory_disk *disk, struct share_id id, struct pool *pool)
 {
     struct path folder = save_path("depot", id.save);
@@ -28,11 +28,11 @@ static struct span read_copy(struct memory_disk *disk, struct share_id id, struc
     uint64_t size;
     if (!disk->disk.size(&disk->disk, file.text, &size, &error) || size == NEVER)
         return share;
-    struct arena *arena = must(arena_new());
-    if (manifest_read(&disk->disk, folder.text, &manifest, arena, &error) == COPY_SEALED)
+    struct arena *arena = or_abort(arena_new());
+    if (manifest_read(&disk->disk, folder.text, &manifest, arena, &error) == COPY_DURABLE)
         share_read(&disk->disk, folder.text,
-                   &(struct holding){id, manifest_file(&manifest.shares[id.share])},
-                   (struct snapshot){manifest.state, .image_size = manifest.image_size}, pool,
+                   &(struct stored_copy){id, manifest_file(&manifest.shares[id.share])},
+                   (struct snapshot){manifest.state, .flat_size = manifest.flat_size}, pool,
                    &share, &error);
     arena_free(arena);
     return share;
@@ -40,7 +40,7 @@ static struct span read_copy(struct memory_disk *disk, struct share_id id, struc
 
 struct memory_disk *ledger_whole_copy(struct sim *sim)
 {
-    return sim->has_volume ? &sim->volume : &sim->archive.disk;
+    return sim->has_shared_dir ? &sim->shared_dir : &sim->archive.disk;
 }
 
 static bool read_share(struct sim *sim, struct share_id id, struct incoming *incoming)
@@ -77,14 +77,14 @@ static bool is_recorded(const struct checkpoint *checkpoint, const char *name, u
 }
 
 uint32_t ledger_copies(struct sim *sim, const struct checkpoint *checkpoint,
-                       const struct sim_node *without, bool with_volume)
+                       const struct sim_node *without, bool with_shared_dir)
 {
     uint32_t fewest = UINT32_MAX;
     for (struct share_id id = {checkpoint->id, 0, checkpoint->files_count}; id.share < id.shares;
          id.share++) {
         uint32_t count =
-            with_volume &&
-            is_recorded(checkpoint, sim->has_volume ? VOLUME_NAME : ARCHIVE_NAME, id.share) &&
+            with_shared_dir &&
+            is_recorded(checkpoint, sim->has_shared_dir ? SHARED_DIR_NAME : ARCHIVE_NAME, id.share) &&
             has_copy(ledger_whole_copy(sim), id);
         EACH (node, sim, nodes)
             count += node != without && is_recorded(checkpoint, node->name, id.share) &&
@@ -167,7 +167,7 @@ static void check_record(struct sim *sim, const struct record *record)
     check_base(sim, record);
     sim->highest_plan = max_u64(sim->highest_plan, lineage_at(&record->lineage, NEVER).plan);
     EACH (checkpoint, record, checkpoints) {
-        struct state_name state = checkpoint->id.state;
+        struct state_version state = checkpoint->id.state;
         uint32_t plan = lineage_at(&record->lineage, state.step).plan;
         if (plan != 0 && plan != state.plan)
             sim_fail(sim, "the published checkpoint of step %" PRIu64 " does not stand",
@@ -177,7 +177,7 @@ static void check_record(struct sim *sim, const struct record *record)
     }
     EACH (old, ledger_record(sim), checkpoints)
         if (old->id.state.step > ledger_newest_step(record) && !ledger_is_rotten(sim, old->id) &&
-            !(sim->damages > 0 && save_is_parting(old->id)))
+            !(sim->damages > 0 && is_exit_save(old->id)))
             sim_fail(sim, "the sound checkpoint of step %" PRIu64 " was given up",
                      old->id.state.step);
 }
@@ -202,7 +202,7 @@ void ledger_store(struct sim *sim, struct message *message)
                   .kind = SIM_COORD_EVENT, .life = &sim->coord_life, .coord.kind = COORD_STORED});
 }
 
-/* A job that has finished, with nothing wrong with its nodes, leaves every copy sound. */
+/* A job that has finished, with nothing wrong with its nodes, leaves every copy intact. */
 static void check_copies(struct sim *sim)
 {
     uint32_t present = 0;
@@ -214,7 +214,7 @@ static void check_copies(struct sim *sim)
     EACH (checkpoint, ledger_record(sim), checkpoints)
         if (!ledger_is_rotten(sim, checkpoint->id) &&
             ledger_copies(sim, checkpoint, NULL, true) <
-                min_u64(2, present) + (sim->has_volume || sim->options.archive))
+                min_u64(2, present) + (sim->has_shared_dir || sim->options.archive))
             sim_fail(sim, "the checkpoint of step %" PRIu64 " lacks copies",
                      checkpoint->id.state.step);
 }
@@ -227,8 +227,8 @@ static void check_success(struct sim *sim)
     const struct checkpoint *newest = &record->checkpoints[record->checkpoints_count - 1];
     for (struct share_id id = {newest->id, 0, newest->files_count}; id.share < id.shares;
          id.share++)
-        if (sim->coord_has_exited && sim->has_volume && sim->blemished_count == 0 &&
-            sim->coord_trained && !has_copy(&sim->volume, id))
+        if (sim->coord_has_exited && sim->has_shared_dir && sim->blemished_count == 0 &&
+            sim->coord_trained && !has_copy(&sim->shared_dir, id))
             sim_fail(sim, "the job succeeded without its last checkpoint on the volume");
 }
 

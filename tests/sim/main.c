@@ -45,7 +45,7 @@ void sim_trace(struct sim *sim, const char *format, ...)
         va_start(arguments, format);
         vsnprintf(line.text, sizeof line.text, format, arguments);
         va_end(arguments);
-        must_replace(&sim->story, "%s%s\n", sim->story, line.text);
+        xreplace(&sim->story, "%s%s\n", sim->story, line.text);
     }
     va_start(arguments, format);
     if (sim->verbose)
@@ -115,7 +115,7 @@ static void choose_settings(struct sim *sim)
     sim->leave_percent = chance_percent(chance, 25) ? chance_in(chance, 1, 5) : 0;
     sim->map_every = chance_percent(chance, 25) ? chance_in(chance, 1, 12) : 0;
     if (sim->severity == CORRUPTING && chance_percent(chance, 15))
-        sim->poison = (struct whereabouts){true, true, chance_in(chance, 0, SIM_STEPS - 1), 0};
+        sim->poison = (struct position){true, true, chance_in(chance, 0, SIM_STEPS - 1), 0};
     /* From the seed alone, so that other seeds keep their stories. */
     sim->spec.stream = sim->seed % 8 == 3 && !sim->poison.in_slot;
     sim->depart_percent = sim->seed % 7 == 3 && sim->severity != LASTING ? 3 : 0;
@@ -142,8 +142,8 @@ static void choose_settings(struct sim *sim)
     }
     if (!sim->options.async)
         spoil_states(sim);
-    sim->has_volume = chance_percent(chance, 30);
-    sim->options.archive = !sim->has_volume && sim->seed % 3 != 1;
+    sim->has_shared_dir = chance_percent(chance, 30);
+    sim->options.archive = !sim->has_shared_dir && sim->seed % 3 != 1;
     if (sim->seed % 29 == 4)
         slow_the_links(sim);
 }
@@ -152,13 +152,13 @@ void sim_build_cluster(struct sim *sim)
 {
     struct chance *chance = &sim->chance;
     sim->finished_at = sim->last_step = NEVER;
-    sim->epoch = FIRST_EPOCH;
+    sim->job_id = FIRST_JOB_ID;
     sim->archive =
         (struct sim_node){.name = ARCHIVE_NAME,
                           .incarnation = (uint64_t)(SIM_NODES + 1) << INCARNATION_START_BITS,
                           .disk = memory_disk_new()};
-    sim->volume = memory_disk_new();
-    sim->summer = summer_inline();
+    sim->shared_dir = memory_disk_new();
+    sim->reducer = reducer_inline();
     EACH (node, sim, nodes) {
         uint32_t number = (uint32_t)(node - sim->nodes);
         snprintf(node->name, sizeof node->name, "n%u", number);
@@ -189,7 +189,7 @@ static void tear_down(struct sim *sim)
     }
     EACH (event, sim, heap)
         message_unref(event->message);
-    memory_disk_clear(&sim->volume);
+    memory_disk_clear(&sim->shared_dir);
     memory_disk_clear(&sim->archive.disk);
     free(sim->padding);
     free(sim->tickets);
@@ -222,7 +222,7 @@ static bool only_a_stuck_worker_has_the_state(const struct sim *sim)
         EACH (worker, node, workers) {
             if (sim->record == NULL || !worker->life.alive ||
                 !(sim->spec.async ||
-                  lineage_holds(&sim->record->record.lineage, worker->loop.progress.state)))
+                  lineage_contains(&sim->record->record.lineage, worker->loop.progress.state)))
                 continue;
             if (worker->life.paused_until_ms != NEVER)
                 return false;
@@ -271,7 +271,7 @@ bool sim_step(struct sim *sim)
 }
 
 struct counts {
-    uint64_t runs, faults, nccl_rounds;
+    uint64_t runs, faults, nccl_reductions;
     bool hashes;
     uint64_t hash;
 };
@@ -279,7 +279,7 @@ struct counts {
 static void simulate(const struct scenario *scenario, uint64_t seed, bool verbose,
                      struct counts *counts)
 {
-    struct sim *sim = must_alloc(1, sizeof *sim);
+    struct sim *sim = xcalloc(1, sizeof *sim);
     sim->seed = sim->chance.seed = seed;
     sim->scenario = scenario;
     sim->verbose = verbose;
@@ -298,7 +298,7 @@ static void simulate(const struct scenario *scenario, uint64_t seed, bool verbos
         ledger_check_end(sim);
     counts->runs++;
     counts->faults += sim->faults;
-    counts->nccl_rounds += sim->nccl_rounds;
+    counts->nccl_reductions += sim->nccl_reductions;
     tear_down(sim);
 }
 
@@ -352,7 +352,7 @@ int main(int argc, char **argv)
         return show_usage();
     printf("%" PRIu64 " %s passed, with %" PRIu64 " faults and %" PRIu64 " rounds of NCCL\n",
            counts.runs, name == NULL ? "seeds" : "runs of scenarios", counts.faults,
-           counts.nccl_rounds);
+           counts.nccl_reductions);
     if (counts.hashes)
         printf("the hash of their actions is %016" PRIx64 "\n", counts.hash);
     return 0;

@@ -36,7 +36,7 @@ static void copy_data(struct message *message)
         span_drop(&message->data);
         return;
     }
-    struct span copy = {must(buffer_new_private(message->data.size + 1)), 1, message->data.size};
+    struct span copy = {or_abort(buffer_new_private(message->data.size + 1)), 1, message->data.size};
     memcpy(span_bytes(copy), span_bytes(message->data), copy.size);
     span_drop(&message->data);
     message->data = copy;
@@ -83,20 +83,20 @@ static uint64_t enqueue(struct sim *sim, struct ends ends, struct connection *co
 }
 
 /* Where nothing goes wrong, no byte of a transfer is sent twice. */
-static void count_piece(struct sim *sim, const struct message *message)
+static void count_fragment(struct sim *sim, const struct message *message)
 {
-    const struct piece *piece = &message->piece;
-    if (message->type != MSG_PIECE || message->data.size == 0 || sim->calm_at_ms > 0)
+    const struct fragment *fragment = &message->fragment;
+    if (message->type != MSG_FRAGMENT || message->data.size == 0 || sim->calm_at_ms > 0)
         return;
     EACH (ticket, sim, tickets) {
-        if (ticket->id != piece->ticket)
+        if (ticket->id != fragment->ticket)
             continue;
-        if (piece->offset < ticket->sent)
+        if (fragment->offset < ticket->sent)
             sim_fail(sim, "a piece was sent again, though the link has lost nothing");
-        ticket->sent = piece->offset + message->data.size;
+        ticket->sent = fragment->offset + message->data.size;
         return;
     }
-    *APPEND(sim, tickets) = (struct sim_ticket){piece->ticket, piece->offset + message->data.size};
+    *APPEND(sim, tickets) = (struct sim_ticket){fragment->ticket, fragment->offset + message->data.size};
 }
 
 static void transmit(struct sim *sim, struct ends ends, const struct action *action)
@@ -111,7 +111,7 @@ static void transmit(struct sim *sim, struct ends ends, const struct action *act
         struct sim_event event = {.node = ends.to, .message = sim_decode(sim, action)};
         uint64_t delay_ms = chance_percent(chance, trouble) ? chance_in(chance, 1, 400) : 1;
         copy_data(event.message);
-        count_piece(sim, event.message);
+        count_fragment(sim, event.message);
         event.kind = ends.to == NULL ? SIM_COORD_EVENT : SIM_BROKER_EVENT;
         event.life = ends.to == NULL ? &sim->coord_life : &ends.to->life;
         event.coord = (struct coord_event){COORD_MESSAGE,

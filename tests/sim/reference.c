@@ -61,7 +61,7 @@ void reference_prepare(struct sim *sim)
     struct chance *chance = &sim->chance;
     sim->shapes[DENSE] = COUNT_OF(sim->reference[0].dense);
     sim->shapes[ROWS] = SIM_ROWS;
-    /* Now and then, enough for several chunks and for several pieces of a transfer. */
+    /* Now and then, enough for several chunks and for several fragments of a transfer. */
     sim->shapes[BALLAST] = chance_percent(chance, 4) ? chance_in(chance, 20000, 150000) : 1;
     if (sim->largest_chunk != 0)
         sim->shapes[BALLAST] = chance_in(chance, 100, 600);
@@ -70,12 +70,12 @@ void reference_prepare(struct sim *sim)
             chance_percent(chance, 50) ? 1 : chance_in(chance, 1, sim->window / 8);
     if (sim->scenario != NULL)
         sim->shapes[BALLAST] = sim->ballast_size;
-    sim->padding = must_alloc(sim->padding_size, 1);
+    sim->padding = xcalloc(sim->padding_size, 1);
     sim->segments[DENSE] =
         (struct segment){"dense", ROLE_GRADIENT, DTYPE_F32, &sim->shapes[DENSE], 1};
     sim->segments[ROWS] =
         (struct segment){"rows", ROLE_SPARSE_GRADIENT, DTYPE_F32, &sim->shapes[ROWS], 1};
-    sim->ballast_gradient = must_alloc(sim->shapes[BALLAST], sizeof(float));
+    sim->ballast_gradient = xcalloc(sim->shapes[BALLAST], sizeof(float));
     for (uint64_t i = 0; i < sim->shapes[BALLAST]; i++)
         sim->ballast_gradient[i] = (float)(i % BALLAST_PERIOD);
     sim->segments[BALLAST] =
@@ -110,7 +110,7 @@ bool reference_is_trusted(const struct sim *sim, bool saved)
 
 float *ballast_new(const struct sim *sim)
 {
-    return must_alloc(sim->shapes[BALLAST] + 1, sizeof(float));
+    return xcalloc(sim->shapes[BALLAST] + 1, sizeof(float));
 }
 
 void reference_check(const struct sim *sim, const void *model, const float *ballast, uint64_t step)

@@ -11,7 +11,7 @@
 
 enum { MARKS, TABLE, LOAD, FROZEN, SEGMENTS };
 enum { OWN_ROWS = 3, SHARED_ROWS = 5, TABLE_ROWS = OWN_ROWS * SIM_STEPS + SHARED_ROWS };
-enum { FOUNDER = SIM_STEPS, FROZEN_SIZE = 203 };
+enum { INIT_SOURCE = SIM_STEPS, FROZEN_SIZE = 203 };
 
 struct marks {
     float marks[SIM_STEPS + 1]; /* The last says whose initial weights these are. */
@@ -40,7 +40,7 @@ void servers_prepare(struct sim *sim)
 
 static struct marks *describe(const struct sim *sim, struct state *state)
 {
-    struct marks *model = must_alloc(1, sizeof *model + 2 * sim->shapes[LOAD] * sizeof(float));
+    struct marks *model = xcalloc(1, sizeof *model + 2 * sim->shapes[LOAD] * sizeof(float));
     void *arrays[] = {model->marks, model->table, model->load, model->frozen};
     struct error error;
     for (size_t i = 0; i <= SEGMENTS; i++) {
@@ -61,7 +61,7 @@ void servers_equip(struct sim *sim, struct sim_worker *worker)
     struct parameters *parameters = &worker->loop.parameters;
     struct marks *model = worker->marks = describe(sim, &worker->state);
     uint8_t mark = (uint8_t)chance_in(&sim->chance, 1, 255);
-    model->marks[FOUNDER] = mark;
+    model->marks[INIT_SOURCE] = mark;
     memset(model->frozen, mark, FROZEN_SIZE);
     *parameters_at(parameters, MARKS) = (struct parameter){0, (uint8_t *)model->marks};
     *parameters_at(parameters, TABLE) = (struct parameter){0, (uint8_t *)model->table};
@@ -123,7 +123,7 @@ static void check_weights(const struct sim *sim, const struct marks *model, uint
         if (model->table[row] < shared[row])
             sim_fail(sim, "a worker has missed a change of row %zu", row);
     for (size_t i = 0; i < FROZEN_SIZE; i++)
-        if ((float)model->frozen[i] != model->marks[FOUNDER])
+        if ((float)model->frozen[i] != model->marks[INIT_SOURCE])
             sim_fail(sim, "a worker's constants are not the job's");
 }
 
@@ -144,21 +144,21 @@ void servers_on_verdict(struct sim *sim, const struct sim_worker *worker)
     }
     if ((sim->confirmed & own) != 0 && !sim->may_lose)
         sim_fail(sim, "batch %" PRIu64 " was confirmed twice", loop_step(loop));
-    if (loop->async.age > sim->options.staleness)
-        sim_fail(sim, "a gradient with a staleness of %" PRIu64 " was applied", loop->async.age);
+    if (loop->async.staleness > sim->options.staleness)
+        sim_fail(sim, "a gradient with a staleness of %" PRIu64 " was applied", loop->async.staleness);
     check_weights(sim, worker->marks, sim->may_lose ? 0 : own | worker->marks->known);
     sim->confirmed |= own;
     sim->furthest = (uint64_t)__builtin_popcountll(sim->confirmed);
 }
 
 static uint64_t check_state(const struct sim *sim, const struct marks *model,
-                            const struct arrears *arrears, uint64_t step)
+                            const struct pending_batches *pending_batches, uint64_t step)
 {
     struct marks wanted = {0};
     uint64_t batches = 0;
     for (uint64_t batch = 0; batch < SIM_STEPS; batch++) {
         uint64_t rows[OWN_ROWS + 1];
-        if (arrears_include(arrears, batch))
+        if (pending_batches_include(pending_batches, batch))
             continue;
         batches |= (uint64_t)1 << batch;
         wanted.marks[batch] = 1;
@@ -185,7 +185,7 @@ static uint64_t check_state(const struct sim *sim, const struct marks *model,
 void servers_on_end(const struct sim *sim, const struct sim_worker *worker)
 {
     const struct loop *loop = &worker->loop;
-    uint64_t batches = check_state(sim, worker->marks, &loop->arrears, sim->last_step);
+    uint64_t batches = check_state(sim, worker->marks, &loop->pending_batches, sim->last_step);
     if ((sim->confirmed & ~batches) != 0 && !sim->may_lose)
         sim_fail(sim, "the final state lacks a batch that was confirmed");
     for (uint64_t batch = 0; batch < SIM_STEPS && !sim->may_lose && !sim->refounded; batch++)
@@ -196,15 +196,15 @@ void servers_on_end(const struct sim *sim, const struct sim_worker *worker)
 void servers_check_checkpoint(const struct sim *sim, struct incoming *incoming, uint64_t step)
 {
     struct state state = {0};
-    struct arrears arrears;
+    struct pending_batches pending_batches;
     struct error error;
     struct marks *model = describe(sim, &state);
-    if (!arrears_take_out(incoming_tree(incoming), step, &arrears, &error) ||
+    if (!pending_batches_take_out(incoming_tree(incoming), step, &pending_batches, &error) ||
         !state_load(&state, incoming, &error))
         sim_fail(sim, "%s", error.text);
-    check_state(sim, model, &arrears, step);
+    check_state(sim, model, &pending_batches, step);
     state_clear(&state);
-    free(arrears.batches);
+    free(pending_batches.batches);
     free(model);
 }
 
@@ -212,7 +212,7 @@ void servers_check_plan(struct sim *sim, const struct plan *plan)
 {
     uint64_t backed_up = 0;
     uint32_t connected = 0;
-    sim->refounded |= plan_founds_servers(plan) && plan->base.step > 0;
+    sim->refounded |= plan_initializes_servers(plan) && plan->base.step > 0;
     EACH (node, plan, nodes) {
         backed_up |= stripes_in(node->shard.backup);
         connected += !node->excluded;
@@ -231,20 +231,20 @@ void servers_on_node_end(struct sim *sim, const struct sim_node *ending)
         sim->furthest,
         lineage->starts_count == 0 ? 0 : lineage->starts[lineage->starts_count - 1].step - 1);
     uint64_t stripes = 0;
-    uint32_t era = 0;
+    uint32_t init_plan = 0;
     EACH (node, sim, nodes) {
         if (!node->life.alive || shard_held(&node->broker->async.server.shard) == 0)
             continue;
-        era = (uint32_t)max_u64(era, node->broker->async.server.book.era);
+        init_plan = (uint32_t)max_u64(init_plan, node->broker->async.server.commit_log.init_plan);
     }
     EACH (node, sim, nodes)
-        if (node->life.alive && node->broker->plan->serving.book.era >= era)
+        if (node->life.alive && node->broker->plan->serving.commit_log.init_plan >= init_plan)
             head = max_u64(head, node->broker->head);
     head = sim->head = max_u64(sim->head, head);
     EACH (node, sim, nodes) {
         const struct server *server = node->life.alive ? &node->broker->async.server : NULL;
-        if (server != NULL && node != ending && server->book.era == era &&
-            server->book.state.step >= head && lineage_holds(&record->lineage, server->book.state))
+        if (server != NULL && node != ending && server->commit_log.init_plan == init_plan &&
+            server->commit_log.state.step >= head && lineage_contains(&record->lineage, server->commit_log.state))
             stripes |= shard_held(&server->shard);
     }
     sim->may_lose |= stripes != ALL_STRIPES && sim->severity >= LETHAL &&

@@ -17,7 +17,7 @@ enum { SIM_NODES = 5, SIM_WORKERS = 3, SIM_STEPS = 40, SIM_ROWS = 11, BALLAST_PE
 /* Seeds from here on are in async mode. */
 enum { FIRST_ASYNC_SEED = 1000001 };
 
-#define FIRST_EPOCH ((uint64_t)77 << SERIES_BITS)
+#define FIRST_JOB_ID ((uint64_t)77 << RUN_ID_BITS)
 
 /* The state of the toy model that is trained. */
 struct model {
@@ -61,7 +61,7 @@ struct sim_worker {
     uint32_t batches_left;     /* Of its stream. */
     bool offered, was_counted; /* Its next batch in this step, and any so far. */
     uint64_t slow_until_ms;
-    uint64_t link_life; /* The life that the broker has a link to, or 0. */
+    uint64_t channel_life; /* The life that the broker has a link to, or 0. */
 };
 
 struct sim_service {
@@ -84,7 +84,7 @@ struct sim_ticket {
 struct sim_node {
     struct life life;
     struct connection to_coord, from_coord, to_peers[SIM_NODES + 1]; /* The last: the archive. */
-    struct sim_service services[DEPOT_KINDS];
+    struct sim_service services[STORAGE_KINDS];
     char name[MAX_NODE_NAME + 1];
     uint64_t incarnation;
     uint64_t deaf_until_ms, mute_until_ms, drained_life;
@@ -95,7 +95,7 @@ struct sim_node {
     uint32_t workers_count;
     struct memory_disk disk;
     struct outbox outbox;
-    enum { MOUNT_WORKS, MOUNT_FAILS, MOUNT_HANGS } mount; /* Of the volume, for its mark. */
+    enum { MOUNT_WORKS, MOUNT_FAILS, MOUNT_HANGS } mount; /* Of the shared dir, for its mark. */
     bool finished, has_gpus;
 };
 
@@ -114,7 +114,7 @@ enum sim_event_kind {
     SIM_WORKER_WOKEN,
     SIM_WORKER_KILL,
     SIM_FAULT,
-    SIM_DISK_MENDED,
+    SIM_DISK_REPAIRED,
 };
 
 struct sim_event {
@@ -127,7 +127,7 @@ struct sim_event {
     struct sim_node *node;
     struct sim_worker *worker;
     struct memory_disk *disk;
-    enum depot_kind depot;
+    enum storage_kind storage;
     struct message *message; /* Owned. */
     struct broker_event broker;
     struct coord_event coord;
@@ -171,7 +171,7 @@ struct sim {
     float *ballast_gradient;
     uint8_t *padding; /* State that no step changes, shared by all workers. */
     uint64_t padding_size;
-    struct summer summer;
+    struct reducer reducer;
 
     struct life coord_life;
     struct coord *coord;
@@ -180,9 +180,9 @@ struct sim {
     struct sim_node nodes[SIM_NODES];
     uint32_t nodes_count;
     struct sim_node archive; /* It lives and dies with the coordinator. */
-    bool has_volume;
-    struct memory_disk volume; /* Which all nodes share. */
-    uint64_t epoch;
+    bool has_shared_dir;
+    struct memory_disk shared_dir; /* Which all nodes share. */
+    uint64_t job_id;
     uint64_t step_of_lost_database; /* Its newest checkpoint's, until another database has one. */
 
     uint64_t calm_at_ms; /* Faults end. */
@@ -215,7 +215,7 @@ struct sim {
     uint64_t highest_plan;     /* With a base. */
     bool wiped;                /* The database has been lost, and every process with it. */
     bool forgot;               /* The database has been lost or restored. */
-    struct whereabouts poison; /* A slot that crashes whoever gets it. */
+    struct position poison; /* A slot that crashes whoever gets it. */
     bool may_fail, failed, save_was_hindered, nodes_were_troubled;
     struct save_id *rotten;
     uint32_t rotten_count;
@@ -227,9 +227,9 @@ struct sim {
     uint64_t applied_in_run; /* The most steps that this coordinator has been told of. */
     uint64_t furthest;       /* The most steps that a worker has applied. */
     uint64_t faults, crashes;
-    uint64_t communicators, nccl_rounds;
+    uint64_t communicators, nccl_reductions;
     uint64_t finished_at; /* The step at which the job has finished, or NEVER. */
-    bool coord_knows_end, coord_trained, coord_has_exited, ended, has_published;
+    bool coord_knows_end, coord_trained, coord_has_exited, ended, has_committed;
     uint64_t
         confirmed; /* In async mode: a bit for each batch whose worker was told that it counts. */
     uint32_t unrefused[SIM_STEPS]; /* Pushes of each batch, less those said not to count. */
@@ -287,20 +287,20 @@ void hosts_kill_node(struct sim *sim, struct sim_node *node);
 /* services.c */
 void services_act(struct sim *sim, struct sim_node *node, const struct action *action);
 void services_handle(struct sim *sim, const struct sim_event *event);
-void services_kill(struct sim *sim, struct sim_node *node, enum depot_kind kind);
+void services_kill(struct sim *sim, struct sim_node *node, enum storage_kind kind);
 
 /* ledger.c: the database, and what must hold of it. */
 void ledger_store(struct sim *sim, struct message *message);
-struct memory_disk *ledger_whole_copy(struct sim *sim); /* The volume, or the archive's disk. */
+struct memory_disk *ledger_whole_copy(struct sim *sim); /* The shared dir, or the archive's disk. */
 void ledger_check_checkpoints(struct sim *sim);
 void ledger_check_end(struct sim *sim);
 uint64_t ledger_newest_step(const struct record *record); /* 0 if it has no checkpoint. */
 const struct record *ledger_record(const struct sim *sim);
 
-/* The fewest sound copies that any share has: on the nodes but `without`, and then on the volume.
+/* The fewest intact copies that any share has: on the nodes but `without`, and then on the shared dir.
  */
 uint32_t ledger_copies(struct sim *sim, const struct checkpoint *checkpoint,
-                       const struct sim_node *without, bool with_volume);
+                       const struct sim_node *without, bool with_shared_dir);
 bool ledger_is_rotten(const struct sim *sim, struct save_id id);
 
 /* reference.c: the toy model, and what it must be after each step. */

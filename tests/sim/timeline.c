@@ -28,7 +28,7 @@ void start(struct sim *sim, const char *layout)
     sim->options.staleness = NEVER;
     sim->severity = max_u64(sim->severity, HARMLESS);
     sim->ballast_size = max_u64(sim->ballast_size, 1);
-    must_replace(&sim->story, "%s", "");
+    xreplace(&sim->story, "%s", "");
     sim_build_cluster(sim);
 }
 
@@ -49,7 +49,7 @@ uint64_t step_of(const struct sim_node *node)
 
 bool has_slots(const struct sim_node *node)
 {
-    return node->workers[0].life.alive && cover_length(node->workers[0].loop.assign.slots) > 0;
+    return node->workers[0].life.alive && range_length(node->workers[0].loop.assign.slots) > 0;
 }
 
 void strike(struct sim *sim, const char *what, const char *whom)

@@ -26,7 +26,7 @@ void trainer_exit(struct sim *sim, struct sim_worker *worker, enum exit_kind exi
     state_clear(&worker->state);
     free(worker->ballast);
     free(worker->marks);
-    tell(sim, worker, (struct broker_event){.kind = ON_LINK_CLOSED});
+    tell(sim, worker, (struct broker_event){.kind = ON_CHANNEL_CLOSED});
     /* An interpreter takes a while to shut down. */
     if (worker->quitting && sim->quits_in_doubt)
         worker->life.last_out_ms += chance_in(&sim->chance, 100, 1000);
@@ -146,10 +146,10 @@ static uint32_t bit_of(const struct sim *sim, const struct sim_worker *worker)
 static void settle_batch(struct sim *sim, struct sim_worker *worker)
 {
     const struct loop *loop = &worker->loop;
-    uint32_t bits = (uint32_t)totals_tally(loop->totals, TALLY_LOSS);
+    uint32_t bits = (uint32_t)totals_footer(loop->totals, FOOTER_LOSS);
     if (!sim->spec.stream || !worker->offered || loop_step_is_discarded(loop))
         return;
-    if (__builtin_popcount(bits) != totals_tally(loop->totals, TALLY_WEIGHT))
+    if (__builtin_popcount(bits) != totals_footer(loop->totals, FOOTER_WEIGHT))
         sim_fail(sim, "a step holds two batches of one worker");
     if (loop->counted && (bits & bit_of(sim, worker)) == 0)
         sim_fail(sim, "a batch was called counted, and is not in the result");
@@ -161,7 +161,7 @@ static void settle_batch(struct sim *sim, struct sim_worker *worker)
 
 static void add_ballast(const struct sim *sim, struct sim_worker *worker, float times)
 {
-    float *gradient = must_alloc(sim->shapes[BALLAST], sizeof *gradient);
+    float *gradient = xcalloc(sim->shapes[BALLAST], sizeof *gradient);
     for (uint64_t i = 0; i < sim->shapes[BALLAST]; i++)
         gradient[i] = times * sim->ballast_gradient[i];
     loop_add(&worker->loop, BALLAST, gradient);
@@ -219,7 +219,7 @@ static void apply(struct sim *sim, struct sim_worker *worker)
         worker->model.dense[0] = -1;
         return;
     }
-    float *ballast = must_alloc(sim->shapes[BALLAST], sizeof *ballast);
+    float *ballast = xcalloc(sim->shapes[BALLAST], sizeof *ballast);
     totals_read(&loop->layout, loop->totals, DENSE, mean.dense);
     totals_read(&loop->layout, loop->totals, ROWS, mean.rows);
     totals_read(&loop->layout, loop->totals, BALLAST, ballast);
@@ -308,13 +308,13 @@ static void on_result(struct sim *sim, struct sim_worker *worker)
         maybe_depart(sim, worker);
 }
 
-static enum loop_turn next_turn(const struct sim *sim, struct sim_worker *worker)
+static enum loop_action next_turn(const struct sim *sim, struct sim_worker *worker)
 {
     struct loop *loop = &worker->loop;
     if (worker->securing)
         return loop_next_securing(loop);
     if (worker->quitting && sim->quits_in_doubt)
-        return TURN_GONE;
+        return LOOP_GONE;
     if (worker->quitting && !loop->departing)
         loop_depart(loop);
     if (loop->departing)
@@ -342,45 +342,45 @@ static void on_gone(struct sim *sim, struct sim_worker *worker)
 }
 
 /* False when the worker has to wait, or has ended. */
-static bool take_turn(struct sim *sim, struct sim_worker *worker)
+static bool take_action(struct sim *sim, struct sim_worker *worker)
 {
     struct loop *loop = &worker->loop;
     if (worker->overshot)
         correct(sim, worker);
-    enum loop_turn turn = next_turn(sim, worker);
-    if (turn == TURN_BROKEN || (turn == TURN_SAVE && !loop_save(loop, &worker->state)) ||
-        (turn == TURN_LOAD && !state_load(&worker->state, &loop->incoming, &loop->error)))
+    enum loop_action next_action = next_turn(sim, worker);
+    if (next_action == LOOP_BROKEN || (next_action == LOOP_SAVE && !loop_save(loop, &worker->state)) ||
+        (next_action == LOOP_LOAD && !state_load(&worker->state, &loop->incoming, &loop->error)))
         sim_fail(sim, "%s.%u: %s", worker->node->name, worker->index, loop->error.text);
-    if (turn == TURN_LOAD)
+    if (next_action == LOOP_LOAD)
         loop_loaded(loop);
-    if (turn == TURN_STEP && sim->spec.async)
+    if (next_action == LOOP_STEP && sim->spec.async)
         servers_on_lease(sim, worker);
-    else if (turn == TURN_STEP && reference_is_trusted(sim, false))
+    else if (next_action == LOOP_STEP && reference_is_trusted(sim, false))
         reference_check(sim, &worker->model, worker->ballast, loop->progress.state.step);
-    if (turn == TURN_RESULT)
+    if (next_action == LOOP_RESULT)
         on_result(sim, worker);
-    if (turn == TURN_CALL)
+    if (next_action == LOOP_CALL)
         run_call(sim, worker);
-    if (turn == TURN_MAPPED)
+    if (next_action == LOOP_MAPPED)
         check_map(sim, &loop->map);
-    if (turn == TURN_SLOT && !maybe_leave(sim, worker, false)) {
+    if (next_action == LOOP_SLOT && !maybe_leave(sim, worker, false)) {
         compute(sim, worker);
         be_busy(sim, worker, time_slot(sim, worker));
     }
-    if (turn == TURN_POLL &&
+    if (next_action == LOOP_POLL &&
         !(loop->phase == PHASE_INNER && sim->seed % 3 == 0 && maybe_leave(sim, worker, false)))
         be_busy(sim, worker, chance_in(&sim->chance, 1, 10));
     send_outbox(sim, worker);
-    if (turn == TURN_END)
+    if (next_action == LOOP_END)
         on_end(sim, worker);
-    if (turn == TURN_GONE)
+    if (next_action == LOOP_GONE)
         on_gone(sim, worker);
     if (worker->quitting && sim->quits_abruptly)
         trainer_exit(sim, worker, EXIT_CLEAN);
-    if (turn == TURN_SLOT && !loop->away && sim->poison.in_slot &&
+    if (next_action == LOOP_SLOT && !loop->away && sim->poison.in_slot &&
         sim->poison.step == loop_step(loop) && sim->poison.slot == loop->slot)
         trainer_exit(sim, worker, EXIT_OWN_ERROR);
-    return turn != TURN_WAIT;
+    return next_action != LOOP_WAIT;
 }
 
 static void start(struct sim *sim, struct sim_worker *worker)
@@ -401,8 +401,8 @@ static void start(struct sim *sim, struct sim_worker *worker)
     outbox_send(&worker->loop.outbox, TO_BROKER, 0,
                 &(struct message){
                     MSG_HELLO,
-                    .hello = {worker->life.number, LINK_JOB, sim->spec, worker->node->has_gpus},
-                    .data = worker->loop.beacon});
+                    .hello = {worker->life.number, CHANNEL_JOB, sim->spec, worker->node->has_gpus},
+                    .data = worker->loop.progress_word});
     be_busy(sim, worker, chance_in(&sim->chance, 1, 500));
 }
 
@@ -419,6 +419,6 @@ void trainer_handle(struct sim *sim, struct sim_event *event)
         message_ref(event->message);
         DL_APPEND(worker->loop.inbox, event->message);
     }
-    while (worker->life.alive && !worker->computing && !worker->gpu.stuck && take_turn(sim, worker))
+    while (worker->life.alive && !worker->computing && !worker->gpu.stuck && take_action(sim, worker))
         continue;
 }

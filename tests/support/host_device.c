@@ -10,7 +10,7 @@
 
 static struct buffer *allocate(struct device *device, size_t size)
 {
-    struct buffer *buffer = must(buffer_new_private(size));
+    struct buffer *buffer = or_abort(buffer_new_private(size));
     (void)device;
     memset(buffer->bytes, 0, size < ZEROED ? size : 0);
     return buffer;
@@ -40,7 +40,7 @@ static void copy(struct device *device, void *out, const void *in, size_t size)
         memcpy(out, in, size);
 }
 
-static void unload(struct device *device, struct span out, const void *in)
+static void copy_to_host(struct device *device, struct span out, const void *in)
 {
     copy(device, span_bytes(out), in, out.size);
 }
@@ -56,6 +56,6 @@ struct device host_device(bool holds_everything)
                            .holds = holds_everything ? holds_all : holds_nothing,
                            .run = run,
                            .copy = copy,
-                           .unload = unload,
+                           .copy_to_host = copy_to_host,
                            .upload = upload};
 }

@@ -35,7 +35,7 @@ static void clear_name(struct memory_disk *disk, const char *path)
         known |= strcmp(old->path, path) == 0;
     if (!known) {
         struct memory_file *old = APPEND(disk, durable);
-        *old = (struct memory_file){must_format("%s", path), .absent = file == NULL};
+        *old = (struct memory_file){xformat("%s", path), .absent = file == NULL};
         if (file != NULL) {
             old->contents = file->contents;
             file->contents = (struct bytes){0};
@@ -49,7 +49,7 @@ static struct memory_file *create(struct memory_disk *disk, const char *path)
 {
     clear_name(disk, path);
     struct memory_file *file = APPEND(disk, files);
-    file->path = must_format("%s", path);
+    file->path = xformat("%s", path);
     return file;
 }
 
@@ -122,7 +122,7 @@ static bool sync_folder(struct disk *seam, const char *path, struct error *error
         bool orphan =
             slash != NULL && strncmp(old->path, path, strlen(path)) == 0 && !is_in(old->path, path);
         if (orphan) {
-            char *folder = must_format("%.*s", (int)(slash - old->path), old->path);
+            char *folder = xformat("%.*s", (int)(slash - old->path), old->path);
             orphan = find(disk, folder) == NULL;
             free(folder);
         }
@@ -198,7 +198,7 @@ void memory_disk_cut_power(struct memory_disk *disk, struct chance *chance)
             strings_add(&gone, "%s/", old->path);
             continue;
         }
-        *APPEND(disk, files) = (struct memory_file){must_format("%s", old->path), old->contents};
+        *APPEND(disk, files) = (struct memory_file){xformat("%s", old->path), old->contents};
         old->contents = (struct bytes){0};
     }
     erase_from(disk->durable, &disk->durable_count, "");

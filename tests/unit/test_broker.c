@@ -8,7 +8,7 @@ enum { SELF_ID = 1, PEER_ID = 2, EPOCH = 9 };
 
 static struct outbox outbox;
 static struct broker *broker;
-static struct summer summer;
+static struct reducer reducer;
 static struct message *last_sent;
 static struct spec spec = {.samples = 10, .total_steps = 99, .batch_size = 1, .micro_batch = 1};
 static uint32_t plan_number;
@@ -19,7 +19,7 @@ static void tell(enum broker_event_kind kind, struct message message)
     struct error error;
     message.envelope = (struct envelope){EPOCH, PEER_ID, plan_number};
     outbox_send(&wire, TO_PEER, 0, &message);
-    struct message *decoded = must(action_message(must(wire.actions), &error));
+    struct message *decoded = or_abort(action_message(or_abort(wire.actions), &error));
     broker_step(broker, &(struct broker_event){kind, .now_ms = 1, .message = decoded});
     broker_step(broker, &(struct broker_event){ON_TIME, .now_ms = 1});
     message_unref(decoded);
@@ -49,14 +49,14 @@ static const struct message *expect(enum message_type type)
     return last_sent;
 }
 
-static void change_plan(struct state_name base)
+static void change_plan(struct state_version base)
 {
-    struct state_name starts[] = {{0, 1}, {base.step + 1, ++plan_number}};
+    struct state_version starts[] = {{0, 1}, {base.step + 1, ++plan_number}};
     struct plan_node nodes[] = {
         {"a", "", SELF_ID, .workers = &(struct plan_worker){.start = 1}, 1},
         {"b", "", PEER_ID, true, true, .workers = &(struct plan_worker){.slots = {0, 1}}, 1}};
     tell(ON_COORD_MESSAGE,
-         (struct message){MSG_GUIDE, .guide = {.freeze = plan_number,
+         (struct message){MSG_HEARTBEAT_REPLY, .heartbeat_reply = {.fence = plan_number,
                                                .ranking = {{0, 1}, 2},
                                                .spec_digest = codec_digest(&spec_schema, &spec)}});
     tell(ON_COORD_MESSAGE, (struct message){MSG_PLAN, .plan = {plan_number,
@@ -70,27 +70,27 @@ static void change_plan(struct state_name base)
 }
 
 /* Expects a fetch for `step`, and answers it with that state or result, or with a refusal. */
-static void answer_fetch(enum blob_kind kind, uint64_t step, enum piece_status status)
+static void answer_fetch(enum blob_kind kind, uint64_t step, enum fragment_status status)
 {
     const struct fetch *fetch = &expect(MSG_FETCH)->fetch;
     ck_assert(fetch->kind == kind && fetch->share.save.state.step == step);
-    struct span data = {must(buffer_new_private(8)), 0, 8};
+    struct span data = {or_abort(buffer_new_private(8)), 0, 8};
     tell(ON_PEER_MESSAGE,
-         (struct message){MSG_PIECE, .data = data,
-                          .piece = {fetch->ticket, status, {step, 1}, {step - 1, 1}, 8}});
+         (struct message){MSG_FRAGMENT, .data = data,
+                          .fragment = {fetch->ticket, status, {step, 1}, {step - 1, 1}, 8}});
     span_drop(&data);
 }
 
 static void join_at_step_10(void)
 {
-    summer = summer_inline();
-    broker = broker_new(&(struct broker_config){"a", "", SELF_ID, .workers = 1, .summer = &summer},
+    reducer = reducer_inline();
+    broker = broker_new(&(struct broker_config){"a", "", SELF_ID, .workers = 1, .reducer = &reducer},
                         &outbox);
     tell(ON_WORKER_MESSAGE, (struct message){MSG_HELLO, .hello.spec = spec});
     plan_number = 1;
-    change_plan((struct state_name){10, 1});
-    answer_fetch(BLOB_STATE, 10, PIECE_DATA);
-    ck_assert_uint_eq(expect(MSG_LOAD)->load.name.step, 10);
+    change_plan((struct state_version){10, 1});
+    answer_fetch(BLOB_STATE, 10, FRAGMENT_DATA);
+    ck_assert_uint_eq(expect(MSG_LOAD)->load.version.step, 10);
     tell(ON_WORKER_MESSAGE, (struct message){MSG_PROGRESS, .progress.state = {10, 1}});
 }
 
@@ -102,21 +102,21 @@ static void leave(void)
 
 START_TEST(a_gap_in_every_log_calls_for_a_newer_copy_not_the_old_one)
 {
-    change_plan((struct state_name){14, 1});
-    answer_fetch(BLOB_RESULT, 11, PIECE_DATA);
-    ck_assert_uint_eq(expect(MSG_RESULT)->result.name.step, 11);
+    change_plan((struct state_version){14, 1});
+    answer_fetch(BLOB_RESULT, 11, FRAGMENT_DATA);
+    ck_assert_uint_eq(expect(MSG_RESULT)->result.version.step, 11);
     tell(ON_WORKER_MESSAGE, (struct message){MSG_PROGRESS, .progress.state = {11, 1}});
-    answer_fetch(BLOB_RESULT, 12, PIECE_GONE);
-    answer_fetch(BLOB_STATE, 14, PIECE_DATA);
-    ck_assert_uint_eq(expect(MSG_LOAD)->load.name.step, 14);
+    answer_fetch(BLOB_RESULT, 12, FRAGMENT_GONE);
+    answer_fetch(BLOB_STATE, 14, FRAGMENT_DATA);
+    ck_assert_uint_eq(expect(MSG_LOAD)->load.version.step, 14);
 }
 END_TEST
 
 START_TEST(a_state_above_the_new_base_is_replaced)
 {
-    change_plan((struct state_name){9, 1});
-    answer_fetch(BLOB_STATE, 9, PIECE_DATA);
-    ck_assert_uint_eq(expect(MSG_LOAD)->load.name.step, 9);
+    change_plan((struct state_version){9, 1});
+    answer_fetch(BLOB_STATE, 9, FRAGMENT_DATA);
+    ck_assert_uint_eq(expect(MSG_LOAD)->load.version.step, 9);
 }
 END_TEST
 
@@ -124,12 +124,12 @@ static uint32_t results_kept(size_t size, uint64_t wanted_after, enum log_reader
 {
     struct log log = {0};
     for (uint64_t step = 1; step <= 10; step++) {
-        log_add(&log, (struct result){{step, 1}}, (struct span){.size = size}, (struct span){0});
-        log_trim(&log, wanted_after, readers);
+        result_log_add(&log, (struct result){{step, 1}}, (struct span){.size = size}, (struct span){0});
+        result_log_trim(&log, wanted_after, readers);
     }
     uint32_t count = log.count;
-    ck_assert_ptr_nonnull(log_find(&log, 10));
-    log_clear(&log);
+    ck_assert_ptr_nonnull(result_log_find(&log, 10));
+    result_log_clear(&log);
     return count;
 }
 

@@ -96,7 +96,7 @@ END_TEST
 START_TEST(more_than_the_socket_holds_arrives_whole_and_in_order)
 {
     enum { COUNT = 200, LENGTH = 20000 };
-    char *text = memset(must_alloc(LENGTH + 1, 1), 'x', LENGTH);
+    char *text = memset(xcalloc(LENGTH + 1, 1), 'x', LENGTH);
     const struct message *message;
     int count = 0;
     for (int i = 0; i < COUNT; i++)

@@ -7,13 +7,13 @@
 
 static struct bytes sample(void)
 {
-    struct worker_report workers[] = {
+    struct worker_heartbeat workers[] = {
         {.start = 3, .state = WORKER_FOLLOWING, .holds = {1ULL << 40, 7}},
         {.error = "caf\xc3\xa9", .gone = true}};
     struct message message = {
-        MSG_REPORT,
-        .report = {.name = "n0", .progress.loss = -0.25, .workers = workers, .workers_count = 2},
-        .envelope.epoch = UINT64_MAX};
+        MSG_HEARTBEAT,
+        .heartbeat = {.name = "n0", .progress.loss = -0.25, .workers = workers, .workers_count = 2},
+        .envelope.job_id = UINT64_MAX};
     struct bytes bytes = {0};
     ck_assert(message_encode(&message, &bytes));
     return bytes;
@@ -26,15 +26,15 @@ START_TEST(a_message_survives_the_wire)
     struct message *message = message_decode(bytes.data, bytes.size, &error);
     free(bytes.data);
     ck_assert_ptr_nonnull(message);
-    const struct report *report = &message->report;
-    ck_assert_uint_eq(message->envelope.epoch, UINT64_MAX);
-    ck_assert_str_eq(report->name, "n0");
-    ck_assert_str_eq(report->address, "");
-    ck_assert_double_eq(report->progress.loss, -0.25);
-    ck_assert_uint_eq(report->workers_count, 2);
-    ck_assert_int_eq(report->workers[0].state, WORKER_FOLLOWING);
-    ck_assert(names_equal(report->workers[0].holds, (struct state_name){1ULL << 40, 7}));
-    ck_assert_str_eq(report->workers[1].error, "caf\xc3\xa9");
+    const struct heartbeat *heartbeat = &message->heartbeat;
+    ck_assert_uint_eq(message->envelope.job_id, UINT64_MAX);
+    ck_assert_str_eq(heartbeat->name, "n0");
+    ck_assert_str_eq(heartbeat->address, "");
+    ck_assert_double_eq(heartbeat->progress.loss, -0.25);
+    ck_assert_uint_eq(heartbeat->workers_count, 2);
+    ck_assert_int_eq(heartbeat->workers[0].state, WORKER_FOLLOWING);
+    ck_assert(versions_equal(heartbeat->workers[0].holds, (struct state_version){1ULL << 40, 7}));
+    ck_assert_str_eq(heartbeat->workers[1].error, "caf\xc3\xa9");
     message_unref(message);
 }
 END_TEST
@@ -53,7 +53,7 @@ START_TEST(a_message_that_is_cut_or_extended_is_refused)
 END_TEST
 
 /* Whatever is accepted must be a message that we could have sent ourselves. */
-START_TEST(mangled_messages_are_refused_or_sound)
+START_TEST(mangled_messages_are_refused_or_intact)
 {
     struct chance chance = {1};
     struct error error;
@@ -114,7 +114,7 @@ void add_codec_tests(TCase *tests)
 {
     tcase_add_test(tests, a_message_survives_the_wire);
     tcase_add_test(tests, a_message_that_is_cut_or_extended_is_refused);
-    tcase_add_test(tests, mangled_messages_are_refused_or_sound);
+    tcase_add_test(tests, mangled_messages_are_refused_or_intact);
     tcase_add_test(tests, a_huge_stated_length_is_refused_before_it_is_allocated);
     tcase_add_test(tests, another_version_is_named);
     tcase_add_test(tests, json_takes_any_text_and_any_measure);

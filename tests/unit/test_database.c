@@ -33,22 +33,22 @@ static bool write_version(struct database *writer, uint64_t version)
     static struct point points[POINTS];
     for (uint64_t i = 0; i < POINTS; i++)
         points[i] = (struct point){i, (double)version + 0.5, 1};
-    struct message message = {MSG_CURVE,
-                              .curve = {.name = "a", .points = points, .points_count = POINTS}};
+    struct message message = {MSG_TIME_SERIES,
+                              .time_series = {.name = "a", .points = points, .points_count = POINTS}};
     return database_write(writer, &message, &error);
 }
 
 static uint64_t read_version(struct database *reader)
 {
-    struct arena *arena = must(arena_new());
+    struct arena *arena = or_abort(arena_new());
     struct history history;
-    ck_assert_msg(database_read_history(reader, ONLY_CURVES, &history, arena, &error), "%s",
+    ck_assert_msg(database_read_history(reader, ONLY_SERIES, &history, arena, &error), "%s",
                   error.text);
-    ck_assert_uint_eq(history.curves_count, 1);
-    ck_assert_uint_eq(history.curves->points_count, POINTS);
-    double value = history.curves->points->value;
+    ck_assert_uint_eq(history.series_list_count, 1);
+    ck_assert_uint_eq(history.series_list->points_count, POINTS);
+    double value = history.series_list->points->value;
     unsigned others = 0;
-    EACH (point, history.curves, points)
+    EACH (point, history.series_list, points)
         others += point->value != value;
     ck_assert_uint_eq(others, 0);
     arena_free(arena);
@@ -98,7 +98,7 @@ static uint64_t read_anew(void)
 
 START_TEST(readers_see_whole_commits_in_order_while_logs_and_writers_come_and_go)
 {
-    must(mkdtemp(folder));
+    or_abort(mkdtemp(folder));
     write_versions(0, 0, true);
     struct database *follower = open_reader();
     pid_t writer = start_writer(1, 500, true);
@@ -121,7 +121,7 @@ START_TEST(a_log_that_is_cut_or_damaged_reads_as_sqlite_recovers_it)
 {
     struct chance chance = {(uint64_t)_i + 1};
     struct stat status;
-    must(mkdtemp(folder));
+    or_abort(mkdtemp(folder));
     write_versions(0, 0, true);
     write_versions(1, 10, false);
     struct database *follower = open_reader();
@@ -134,7 +134,7 @@ START_TEST(a_log_that_is_cut_or_damaged_reads_as_sqlite_recovers_it)
     uint64_t copied = read_anew();
     ck_assert_uint_lt(copied, 10);
 
-    struct database *recovered = must(database_open(folder, true, &error));
+    struct database *recovered = or_abort(database_open(folder, true, &error));
     ck_assert_uint_eq(read_version(recovered), copied);
     /* What the follower has applied is now overwritten. */
     for (uint64_t version = 11; version <= 22; version++)
@@ -149,7 +149,7 @@ END_TEST
 
 START_TEST(a_reader_stays_with_a_database_that_has_been_replaced)
 {
-    must(mkdtemp(folder));
+    or_abort(mkdtemp(folder));
     write_versions(1, 2, false);
     struct database *reader = open_reader();
     ck_assert(!database_has_moved(reader));

@@ -30,7 +30,7 @@ static struct check check_of(float *values, uint64_t count)
 
 static bool is_damage(uint64_t count, float (*change)(float value, uint64_t index))
 {
-    float *values = must_alloc(count, sizeof *values);
+    float *values = xcalloc(count, sizeof *values);
     for (uint64_t i = 0; i < count; i++)
         values[i] = 1.2F + sinf((float)i) / 10;
     struct check before = check_of(values, count);
@@ -45,7 +45,7 @@ static bool is_damage(uint64_t count, float (*change)(float value, uint64_t inde
     return damage;
 }
 
-static float shift_all(float value, uint64_t index)
+static float state_change_all(float value, uint64_t index)
 {
     (void)index;
     return value + 0.25F;
@@ -64,7 +64,7 @@ static float round_up_all(float value, uint64_t index)
 
 START_TEST(equal_changes_do_not_cancel_and_rounding_is_no_damage)
 {
-    ck_assert(is_damage(sizes[_i], shift_all));
+    ck_assert(is_damage(sizes[_i], state_change_all));
     ck_assert(is_damage(sizes[_i], negate_first));
     ck_assert(!is_damage(sizes[_i], round_up_all));
 }
@@ -77,13 +77,13 @@ static uint64_t digest_of(float *values, uint64_t count)
     return check.fingerprint.digest;
 }
 
-/* Among equal values, and at distances that put both in one lane, page or block. */
+/* Among equal values, and at distances that put both in one region, page or block. */
 START_TEST(two_changes_that_cancel_in_a_sum_change_the_digest)
 {
     enum { COUNT = 40000 };
     static const size_t distances[] = {1, 2, 16, 1024, 16384};
     struct chance chance = {(uint64_t)_i};
-    float *values = must_alloc(COUNT, sizeof *values);
+    float *values = xcalloc(COUNT, sizeof *values);
     size_t distance = distances[_i % COUNT_OF(distances)];
     size_t at = chance_in(&chance, 0, COUNT - distance - 1);
     uint64_t zeros = digest_of(values, COUNT);
@@ -105,7 +105,7 @@ START_TEST(a_share_that_is_filled_during_a_check_is_the_plain_copy)
     uint64_t counts[] = {chance_in(&chance, 1, 9000),
                          2 * STREAM_FROM + chance_in(&chance, 1, 99999),
                          chance_in(&chance, 1, 99999)};
-    uint8_t *bytes = must_alloc(counts[1] + 64, 1);
+    uint8_t *bytes = xcalloc(counts[1] + 64, 1);
     for (size_t i = 0; i < counts[1] + 64; i++)
         bytes[i] = (uint8_t)(i % 251);
     pace_job *job = new_job();

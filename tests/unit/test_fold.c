@@ -18,17 +18,17 @@ static float tree_sum(uint32_t first, uint32_t size, uint32_t slots, size_t inde
 
 static struct span new_span(size_t size)
 {
-    return (struct span){must(buffer_new_private(size)), 0, size};
+    return (struct span){or_abort(buffer_new_private(size)), 0, size};
 }
 
-static struct span subtree_sum(struct cover cover, uint32_t slots)
+static struct span subtree_sum(struct range range, uint32_t slots)
 {
     struct span sum = new_span(sizeof leaves[0]);
     uint32_t size = 1;
-    while (size < cover_length(cover))
+    while (size < range_length(range))
         size *= 2;
     for (size_t i = 0; i < VALUES; i++)
-        ((float *)(void *)span_bytes(sum))[i] = tree_sum(cover.begin, size, slots, i);
+        ((float *)(void *)span_bytes(sum))[i] = tree_sum(range.begin, size, slots, i);
     return sum;
 }
 
@@ -36,64 +36,64 @@ START_TEST(any_division_of_the_slots_gives_the_trees_bits)
 {
     struct chance chance = {(uint64_t)_i};
     uint32_t slots = chance_in(&chance, 1, MOST_SLOTS);
-    struct fold_input inputs[MOST_SLOTS];
+    struct reduce_input inputs[MOST_SLOTS];
     size_t count = 0;
     for (size_t i = 0; i < (size_t)MOST_SLOTS * VALUES; i++)
         leaves[i / VALUES][i % VALUES] = (float)chance_in(&chance, 0, 1000000) / 777 - 600;
     for (uint32_t next = 0; next < slots; count++) {
-        struct cover cover =
-            cover_first_subtree((struct cover){next, chance_in(&chance, next + 1, slots)}, slots);
-        ck_assert(cover_is_subtree(cover, slots));
+        struct range range =
+            range_first_subtree((struct range){next, chance_in(&chance, next + 1, slots)}, slots);
+        ck_assert(range_is_subtree(range, slots));
         size_t place = chance_in(&chance, 0, (uint32_t)count);
         memmove(&inputs[count], &inputs[place], sizeof inputs[0]);
-        inputs[place] = (struct fold_input){.cover = cover, .span = subtree_sum(cover, slots)};
-        next = cover.end;
+        inputs[place] = (struct reduce_input){.range = range, .span = subtree_sum(range, slots)};
+        next = range.end;
     }
-    fold_arrange(inputs, count, slots, true);
-    struct table table = {&(struct lane){sizeof leaves[0], DTYPE_F32, REDUCE_SUM}, 1};
-    struct fold fold = {&table, 0,     new_span(sizeof leaves[0]),
+    reduce_arrange(inputs, count, slots, true);
+    struct table table = {&(struct region){sizeof leaves[0], DTYPE_F32, REDUCE_SUM}, 1};
+    struct reduce_task reduce_task = {&table, 0,     new_span(sizeof leaves[0]),
                         inputs, count, .stream = _i % 2 == 0};
-    fold_range(&fold, 0, fold.out.size);
-    struct span expected = subtree_sum((struct cover){0, slots}, slots);
-    ck_assert_mem_eq(span_bytes(fold.out), span_bytes(expected), expected.size);
+    reduce_bytes(&reduce_task, 0, reduce_task.out.size);
+    struct span expected = subtree_sum((struct range){0, slots}, slots);
+    ck_assert_mem_eq(span_bytes(reduce_task.out), span_bytes(expected), expected.size);
     span_drop(&expected);
-    span_drop(&fold.out);
+    span_drop(&reduce_task.out);
     while (count > 0)
         span_drop(&inputs[--count].span);
 }
 END_TEST
 
-/* The fold starts inside the first lane, and is large enough for every thread to take part. */
-START_TEST(threads_combine_each_lane_in_its_own_way)
+/* The fold starts inside the first region, and is large enough for every thread to take part. */
+START_TEST(threads_combine_each_region_in_its_own_way)
 {
     enum { SKIPPED = 128, DOUBLES = 400000, INTEGERS = 100001, TOTAL = DOUBLES + INTEGERS };
-    struct lane lanes[] = {{SKIPPED + 8 * DOUBLES, DTYPE_F64, REDUCE_SUM},
+    struct region regions[] = {{SKIPPED + 8 * DOUBLES, DTYPE_F64, REDUCE_SUM},
                            {8 * INTEGERS, DTYPE_I64, REDUCE_MAX}};
-    struct fold_input inputs[3];
+    struct reduce_input inputs[3];
     union number {
         double real;
         int64_t integer;
     } * numbers;
     for (uint32_t k = 0; k < 3; k++) {
-        inputs[k] = (struct fold_input){{k, k + 1}, new_span(8 * TOTAL)};
+        inputs[k] = (struct reduce_input){{k, k + 1}, new_span(8 * TOTAL)};
         numbers = (void *)span_bytes(inputs[k].span);
         for (int64_t i = 0; i < TOTAL; i++)
             numbers[i] = i < DOUBLES ? (union number){.real = (double)i + k}
                                      : (union number){.integer = (i + k) % 3 - i};
     }
-    fold_arrange(inputs, 3, 3, false);
-    struct fold fold = {&(struct table){lanes, 2}, SKIPPED, new_span(8 * TOTAL), inputs, 3};
-    struct summer *summer = threads_new(4);
-    numbers = (void *)span_bytes(fold.out);
+    reduce_arrange(inputs, 3, 3, false);
+    struct reduce_task reduce_task = {&(struct table){regions, 2}, SKIPPED, new_span(8 * TOTAL), inputs, 3};
+    struct reducer *reducer = reduce_pool_new(4);
+    numbers = (void *)span_bytes(reduce_task.out);
     for (int round = 0; round < 20; round++) {
-        memset(numbers, 0xff, fold.out.size);
-        summer->run(summer, &fold);
+        memset(numbers, 0xff, reduce_task.out.size);
+        reducer->run(reducer, &reduce_task);
         for (int64_t i = 0; i < TOTAL; i++)
             if (i < DOUBLES ? numbers[i].real != 3.0 * (double)i + 3 : numbers[i].integer != 2 - i)
                 ck_abort_msg("element %" PRId64 " is wrong", i);
     }
-    threads_free(summer);
-    span_drop(&fold.out);
+    reduce_pool_free(reducer);
+    span_drop(&reduce_task.out);
     for (size_t k = 0; k < 3; k++)
         span_drop(&inputs[k].span);
 }
@@ -125,9 +125,9 @@ START_TEST(rows_from_a_peer_are_checked)
 }
 END_TEST
 
-void add_fold_tests(TCase *tests)
+void add_reduce_tests(TCase *tests)
 {
     tcase_add_loop_test(tests, any_division_of_the_slots_gives_the_trees_bits, 0, 60);
-    tcase_add_test(tests, threads_combine_each_lane_in_its_own_way);
+    tcase_add_test(tests, threads_combine_each_region_in_its_own_way);
     tcase_add_test(tests, rows_from_a_peer_are_checked);
 }

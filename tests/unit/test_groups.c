@@ -32,7 +32,7 @@ static struct {
     uint64_t now_ms;
     struct broker *brokers[NODES];
     struct outbox outboxes[NODES];
-    struct roll_node seats[NODES];
+    struct rank_table_node seats[NODES];
     uint32_t nodes, plan;
     struct rank ranks[RANKS];
     uint32_t ranks_count;
@@ -161,9 +161,9 @@ static void transmit(const struct action *action)
     if (chance_percent(&job.chance, job.trouble))
         return;
     for (int copies = 1 + chance_percent(&job.chance, job.trouble); copies > 0; copies--) {
-        struct message *message = must(action_message(action, &error));
-        /* Until it is delivered, the epoch carries the address. */
-        message->envelope.epoch = action->target;
+        struct message *message = or_abort(action_message(action, &error));
+        /* Until it is delivered, the job id carries the address. */
+        message->envelope.job_id = action->target;
         if (chance_percent(&job.chance, job.trouble))
             DL_PREPEND(job.network, message);
         else
@@ -176,7 +176,7 @@ static void step(uint32_t node, struct broker_event event)
     struct rank *first = &job.ranks[job.seats[node].ranks.begin];
     struct error error;
     event.now_ms = job.now_ms;
-    event.role = LINK_GROUP;
+    event.role = CHANNEL_GROUP;
     broker_step(job.brokers[node], &event);
     for (struct action *action; (action = outbox_take(&job.outboxes[node])) != NULL;
          action_free(action)) {
@@ -186,8 +186,8 @@ static void step(uint32_t node, struct broker_event event)
             first[action->target].started = true;
         if (action->kind != TO_WORKER)
             continue;
-        struct message *message = must(action_message(action, &error));
-        on_done(&first[action->target / LINK_ROLES], message);
+        struct message *message = or_abort(action_message(action, &error));
+        on_done(&first[action->target / CHANNEL_ROLES], message);
         message_unref(message);
     }
 }
@@ -196,9 +196,9 @@ static void tell(uint32_t node, struct broker_event event, struct message messag
 {
     struct outbox wire = {0};
     struct error error;
-    message.envelope.epoch = 1;
+    message.envelope.job_id = 1;
     outbox_send(&wire, TO_BROKER, 0, &message);
-    event.message = must(action_message(must(wire.actions), &error));
+    event.message = or_abort(action_message(or_abort(wire.actions), &error));
     step(node, event);
     message_unref(event.message);
     outbox_clear(&wire);
@@ -209,20 +209,20 @@ static void say(const struct rank *rank, struct message message)
     tell(rank->node, (struct broker_event){ON_WORKER_MESSAGE, .worker = rank->worker}, message);
 }
 
-static void guide(uint32_t node, bool with_roll)
+static void heartbeat_reply(uint32_t node, bool with_rank_table)
 {
     struct plan_node nodes[NODES];
     struct plan_worker workers[2] = {0};
-    struct guide guide = {.freeze = job.plan};
-    if (with_roll) {
-        guide.ranking = (struct ranking){job.seats[node].ranks, job.ranks_count};
-        guide.roll = (struct roll){0, job.ranks_count, .nodes = job.seats, job.nodes};
+    struct heartbeat_reply heartbeat_reply = {.fence = job.plan};
+    if (with_rank_table) {
+        heartbeat_reply.ranking = (struct ranking){job.seats[node].ranks, job.ranks_count};
+        heartbeat_reply.rank_table = (struct rank_table){0, job.ranks_count, .nodes = job.seats, job.nodes};
     }
     for (uint32_t i = 0; i < job.nodes; i++)
         nodes[i] = (struct plan_node){
-            .incarnation = i + 1, .workers = workers, cover_length(job.seats[i].ranks)};
+            .incarnation = i + 1, .workers = workers, range_length(job.seats[i].ranks)};
     tell(node, (struct broker_event){ON_COORD_MESSAGE},
-         (struct message){MSG_GUIDE, .guide = guide});
+         (struct message){MSG_HEARTBEAT_REPLY, .heartbeat_reply = heartbeat_reply});
     tell(node, (struct broker_event){ON_COORD_MESSAGE},
          (struct message){MSG_PLAN, .plan = {job.plan, .nodes = nodes, job.nodes}});
 }
@@ -242,7 +242,7 @@ static void submit(struct rank *rank, uint32_t number)
     }
     rank->called_at_ms[number] = job.now_ms;
     size_t size = call_input_size(&call, member, job.sizes[group]);
-    struct span input = {must(buffer_new_private(size)), 0, size};
+    struct span input = {or_abort(buffer_new_private(size)), 0, size};
     for (size_t i = 0; i < size / sizeof(uint32_t); i++)
         ((uint32_t *)(void *)input.buffer->bytes)[i] = value_of(number, member, i);
     rank->pending[number] = true;
@@ -261,7 +261,7 @@ static void act(struct rank *rank)
     if (!rank->started || rank->exited || rank->stuck_in != 0)
         return;
     if (rank->next == 0 && rank->end > 0) {
-        say(rank, (struct message){MSG_HELLO, .hello.role = LINK_GROUP});
+        say(rank, (struct message){MSG_HELLO, .hello.role = CHANNEL_GROUP});
         for (uint32_t i = 0; i < GROUPS; i++)
             if (rank->places[i] != RANKS)
                 say(rank, (struct message){MSG_OPEN, .open = {i + 1, job.ranks_count,
@@ -273,20 +273,20 @@ static void act(struct rank *rank)
         rank->exited = true;
         if (chance_percent(&job.chance, 50))
             say(rank, (struct message){MSG_CLOSE, .close = {1}});
-        step(rank->node, (struct broker_event){ON_LINK_CLOSED, .worker = rank->worker});
+        step(rank->node, (struct broker_event){ON_CHANNEL_CLOSED, .worker = rank->worker});
         step(rank->node, (struct broker_event){ON_WORKER_EXITED, .worker = rank->worker});
     }
 }
 
-static void draw_ranks(struct summer *summer)
+static void draw_ranks(struct reducer *reducer)
 {
     job.nodes = chance_in(&job.chance, 1, NODES);
     for (uint32_t node = 0; node < job.nodes; node++) {
         uint32_t workers = chance_in(&job.chance, 1, 2);
         job.seats[node] =
-            (struct roll_node){"n", "", node + 1, {job.ranks_count, job.ranks_count + workers}};
+            (struct rank_table_node){"n", "", node + 1, {job.ranks_count, job.ranks_count + workers}};
         job.brokers[node] = broker_new(
-            &(struct broker_config){"n", "", node + 1, .workers = workers, .summer = summer},
+            &(struct broker_config){"n", "", node + 1, .workers = workers, .reducer = reducer},
             &job.outboxes[node]);
         for (uint32_t i = 0; i < workers; i++) {
             job.members[0][job.ranks_count] = job.ranks_count;
@@ -338,13 +338,13 @@ static void take_turn(void)
     uint32_t node = chance_in(&job.chance, 0, job.nodes - 1);
     job.plan += chance_in(&job.chance, 0, 2000) < job.trouble;
     if (chance_percent(&job.chance, 5))
-        guide(node, chance_percent(&job.chance, 30));
+        heartbeat_reply(node, chance_percent(&job.chance, 30));
     act(&job.ranks[chance_in(&job.chance, 0, job.ranks_count - 1)]);
     for (uint32_t i = chance_in(&job.chance, 0, 6); i > 0 && job.network != NULL; i--) {
         struct message *message = job.network;
-        uint32_t to = (uint32_t)message->envelope.epoch - 1;
+        uint32_t to = (uint32_t)message->envelope.job_id - 1;
         DL_DELETE(job.network, message);
-        message->envelope.epoch = 1;
+        message->envelope.job_id = 1;
         step(to, (struct broker_event){ON_PEER_MESSAGE, .message = message});
         message_unref(message);
     }
@@ -353,12 +353,12 @@ static void take_turn(void)
 
 START_TEST(each_call_ends_once_with_the_right_result_or_the_right_error)
 {
-    struct summer summer = summer_inline();
+    struct reducer reducer = reducer_inline();
     memset(&job, 0, sizeof job);
     job.chance = (struct chance){(uint64_t)_i};
     job.trouble = (uint32_t)_i / 3 % 3 * 5;
     job.plan = 1;
-    draw_ranks(&summer);
+    draw_ranks(&reducer);
     draw_lines(_i % 4 == 0);
     draw_mishap(_i % 3);
     for (uint32_t exited = 0; exited < job.ranks_count; job.now_ms++) {

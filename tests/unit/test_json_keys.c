@@ -37,7 +37,7 @@ START_TEST(the_keys_are_those_on_record)
     list_keys(out, "record", &record_schema);
     list_keys(out, "manifest", &manifest_schema);
     list_keys(out, "event", &event_schema);
-    list_keys(out, "shift", &shift_schema);
+    list_keys(out, "shift", &state_change_schema);
     ck_assert_int_eq(fclose(out), 0);
     FILE *wanted = fopen(JSON_KEYS_FILE, "r");
     ck_assert_ptr_nonnull(wanted);

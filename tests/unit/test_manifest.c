@@ -50,8 +50,8 @@ static void describe(struct state *state, struct values *values)
 static void save(struct disk *disk, struct state *state, uint32_t shares)
 {
     struct share_file files[MAX_SHARES];
-    struct seal seal = {.checkpoint = {{1, 2, {3, 2}}, files, shares}};
-    struct arena *arena = must(arena_new());
+    struct manifest_info manifest_info = {.checkpoint = {{1, 2, {3, 2}}, files, shares}};
+    struct arena *arena = or_abort(arena_new());
     struct pool pool = {0};
     struct snapshot snapshot = {0};
     ck_assert(disk->make_folder(disk, "save", &error));
@@ -59,29 +59,29 @@ static void save(struct disk *disk, struct state *state, uint32_t shares)
         struct span whole;
         ck_assert(state_snapshot(state, i, shares, &pool, &whole, &error));
         ck_assert(snapshot_open(whole, &snapshot, arena, &error));
-        ck_assert(share_write(disk, "save", (struct share_id){seal.checkpoint.id, i, shares},
+        ck_assert(share_write(disk, "save", (struct share_id){manifest_info.checkpoint.id, i, shares},
                               &snapshot, &files[i], &error));
         span_drop(&whole);
     }
-    ck_assert(manifest_write(disk, "save", &seal, &snapshot.tree, snapshot.image_size, &error));
+    ck_assert(manifest_write(disk, "save", &manifest_info, &snapshot.tree, snapshot.flat_size, &error));
     pool_clear(&pool);
     arena_free(arena);
 }
 
 static bool load(struct disk *disk, struct state *state)
 {
-    struct arena *arena = must(arena_new());
+    struct arena *arena = or_abort(arena_new());
     struct incoming incoming = {0};
     struct pool pool = {0};
     struct manifest manifest;
-    bool ok = manifest_read(disk, "save", &manifest, arena, &error) == COPY_SEALED;
+    bool ok = manifest_read(disk, "save", &manifest, arena, &error) == COPY_DURABLE;
     for (uint32_t i = 0; ok && i < manifest.shares_count; i++) {
         struct span whole = {0};
         ok = share_read(disk, "save",
-                        &(struct holding){{manifest.id, i, manifest.shares_count},
+                        &(struct stored_copy){{manifest.id, i, manifest.shares_count},
                                           manifest_file(&manifest.shares[i])},
-                        (struct snapshot){manifest.state, .image_size = manifest.image_size}, &pool,
-                        &whole, &error) == COPY_SEALED &&
+                        (struct snapshot){manifest.state, .flat_size = manifest.flat_size}, &pool,
+                        &whole, &error) == COPY_DURABLE &&
              incoming_add(&incoming, whole, i + 1 == manifest.shares_count, &error);
         span_drop(&whole);
     }
@@ -157,10 +157,10 @@ static void edit_manifest(const char *old, const char *new)
         if (strstr(file->path, MANIFEST_FILE) != NULL)
             contents = &file->contents;
     char *text =
-        must_format("%.*s", (int)((struct bytes *)must(contents))->size - 20, contents->data);
-    char *at = must(strstr(text, old));
-    must_replace(&text, "%.*s%s%s", (int)(at - text), text, new, at + strlen(old));
-    must_replace(&text, "%s%016" PRIx64 "\"\n}\n", text, XXH3_64bits(text, strlen(text)));
+        xformat("%.*s", (int)((struct bytes *)or_abort(contents))->size - 20, contents->data);
+    char *at = or_abort(strstr(text, old));
+    xreplace(&text, "%.*s%s%s", (int)(at - text), text, new, at + strlen(old));
+    xreplace(&text, "%s%016" PRIx64 "\"\n}\n", text, XXH3_64bits(text, strlen(text)));
     free(contents->data);
     *contents = (struct bytes){(uint8_t *)text, strlen(text), strlen(text)};
 }
@@ -208,8 +208,8 @@ START_TEST(a_large_share_has_the_bytes_of_the_first_format)
 {
     struct entry entries[] = {{ENTRY_DICT},
                               {ENTRY_TENSOR, .key = "w", .dtype = DTYPE_U8, (uint64_t[]){MIB}, 1}};
-    struct span zeros = {must(buffer_new_shared(MIB, &error)), 0, MIB};
-    char *expected = must_alloc(4 * KIB + MIB, 1);
+    struct span zeros = {or_abort(buffer_new_shared(MIB, &error)), 0, MIB};
+    char *expected = xcalloc(4 * KIB + MIB, 1);
     memcpy(expected, &(uint64_t){4 * KIB - 8}, 8);
     snprintf(expected + 8, 4 * KIB, "%-4088s",
              "{\"__metadata__\":{\"format\":\"pt\"},\"w\":{\"dtype\":\"U8\",\"shape\":[1048576],"
@@ -235,7 +235,7 @@ START_TEST(sampled_digests_come_to_every_byte_in_turn)
 {
     enum { TURNS = 3 };
     size_t size = 16 * MIB * TURNS - MIB - 1;
-    uint8_t *bytes = must_alloc(size, 1);
+    uint8_t *bytes = xcalloc(size, 1);
     add(&from,
         (struct entry){ENTRY_TENSOR, .key = "large", .dtype = DTYPE_U8, &(uint64_t){size}, 1},
         bytes);

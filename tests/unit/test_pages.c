@@ -13,7 +13,7 @@ static struct error error;
 
 static struct buffer *patterned(size_t size)
 {
-    struct buffer *buffer = must(buffer_new_private(size));
+    struct buffer *buffer = or_abort(buffer_new_private(size));
     for (size_t i = 0; i < size; i++)
         buffer->bytes[i] = (uint8_t)(1 + i % 251);
     return buffer;
@@ -22,8 +22,8 @@ static struct buffer *patterned(size_t size)
 START_TEST(a_large_buffer_is_aligned_whole_and_shared)
 {
     struct buffer *pattern = patterned(sizes[_i]);
-    struct buffer *own = must(pool_new_buffer(&(struct pool){0}, sizes[_i], true, &error));
-    struct buffer *lent = must(buffer_map(dup(own->fd), &error));
+    struct buffer *own = or_abort(pool_new_buffer(&(struct pool){0}, sizes[_i], true, &error));
+    struct buffer *lent = or_abort(buffer_map(dup(own->fd), &error));
     ck_assert_uint_eq(((uintptr_t)own->bytes | (uintptr_t)lent->bytes) % HUGE_PAGE, 0);
     ck_assert_uint_eq(lent->size, sizes[_i]);
     memcpy(own->bytes, pattern->bytes, own->size);
@@ -66,7 +66,7 @@ END_TEST
 START_TEST(enlarging_pages_keeps_what_they_hold)
 {
     struct buffer *pattern = patterned(sizes[_i]);
-    struct buffer *buffer = must(buffer_new_lazy(sizes[_i], &error));
+    struct buffer *buffer = or_abort(buffer_new_lazy(sizes[_i], &error));
     size_t half = buffer->size / 2;
     memcpy(buffer->bytes, pattern->bytes, half);
     memset(pattern->bytes + half, 0, buffer->size - half);
@@ -83,7 +83,7 @@ START_TEST(a_large_file_is_read_to_any_address_and_no_further)
     size_t size = sizes[COUNT_OF(sizes) - 1];
     struct disk disk = disk_real();
     struct buffer *pattern = patterned(size);
-    struct buffer *buffer = must(buffer_new_lazy(size + 3 * HUGE_PAGE, &error));
+    struct buffer *buffer = or_abort(buffer_new_lazy(size + 3 * HUGE_PAGE, &error));
     uint8_t *place = buffer->bytes + skews[_i];
     close(mkstemp(path));
     bool ok = disk.write(&disk, path, &(struct iovec){pattern->bytes, size}, 1, &error) &&

@@ -24,8 +24,8 @@ static uint32_t add_item(struct state *state, int64_t number, int64_t *value)
 
 START_TEST(a_long_state_loads_into_one_of_another_order)
 {
-    int64_t *given = must_alloc(MANY, sizeof *given);
-    int64_t *taken = must_alloc(MANY, sizeof *taken);
+    int64_t *given = xcalloc(MANY, sizeof *given);
+    int64_t *taken = xcalloc(MANY, sizeof *taken);
     struct state from = {0};
     struct state into = {0};
     bool added = true;
@@ -57,7 +57,7 @@ END_TEST
 
 START_TEST(many_tensors_are_added_by_their_paths)
 {
-    float *values = must_alloc(MANY, sizeof *values);
+    float *values = xcalloc(MANY, sizeof *values);
     pace_job *job;
     pace_options options = {sizeof options, .samples = 1, .batch_size = 1, .epochs = 1};
     unsetenv("PACELINE_BROKER");

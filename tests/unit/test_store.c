@@ -15,10 +15,10 @@ static struct memory_disk disk;
 static struct pool pool;
 static struct outbox outbox;
 static struct store *store;
-static struct message *inventory, *receipt;
+static struct message *inventory, *store_reply;
 static struct state state;
 static int64_t values[VALUES];
-static struct save_id published;
+static struct save_id committed;
 static uint32_t attempts;
 static struct error error;
 
@@ -27,21 +27,21 @@ static bool ask(struct message request)
 {
     store_handle(store, &request);
     for (struct action *action; (action = outbox_take(&outbox)) != NULL; action_free(action)) {
-        struct message *message = must(action_message(action, &error));
-        struct message **place = message->type == MSG_INVENTORY ? &inventory : &receipt;
+        struct message *message = or_abort(action_message(action, &error));
+        struct message **place = message->type == MSG_INVENTORY ? &inventory : &store_reply;
         message_unref(*place);
         *place = message;
     }
-    return receipt->receipt.error[0] == '\0' &&
+    return store_reply->store_reply.error[0] == '\0' &&
            !(disk.stays_dead && disk.fails_at != 0 && disk.operations >= disk.fails_at);
 }
 
-static bool restart(enum depot_kind kind)
+static bool restart(enum storage_kind kind)
 {
     if (store != NULL)
         store_free(store);
     store = store_new(&disk.disk, kind, folders, &pool, &outbox);
-    return ask((struct message){.type = MSG_PATROL});
+    return ask((struct message){.type = MSG_STAT_CHECK});
 }
 
 static bool write_shares(struct save_id id, uint32_t count)
@@ -58,34 +58,34 @@ static bool write_shares(struct save_id id, uint32_t count)
     return ok;
 }
 
-static bool seal(struct save_id id)
+static bool manifest_info(struct save_id id)
 {
     struct share_file files[SHARES] = {0};
-    EACH (holding, &inventory->inventory, holdings)
-        if (saves_equal(holding->id.save, id))
-            files[holding->id.share] = holding->file;
+    EACH (stored_copy, &inventory->inventory, stored_copies)
+        if (saves_equal(stored_copy->id.save, id))
+            files[stored_copy->id.share] = stored_copy->file;
     return files[0].size != 0 && files[1].size != 0 &&
-           ask((struct message){MSG_SEAL, .seal.checkpoint = {id, files, SHARES}});
+           ask((struct message){MSG_WRITE_MANIFEST, .manifest_info.checkpoint = {id, files, SHARES}});
 }
 
 static bool prune(void)
 {
-    return ask((struct message){MSG_PRUNE, .prune = {&published, 1, JOB}});
+    return ask((struct message){MSG_PRUNE, .prune = {&committed, 1, JOB}});
 }
 
 static void save(void)
 {
-    struct save_id id = {JOB, ++attempts, {published.state.step + 1, 1}};
-    if (!write_shares(id, SHARES) || !seal(id))
+    struct save_id id = {JOB, ++attempts, {committed.state.step + 1, 1}};
+    if (!write_shares(id, SHARES) || !manifest_info(id))
         return;
-    published = id;
+    committed = id;
     prune();
 }
 
 /* What a job does after a crash: it looks, prunes, writes a copy again, and makes its next save. */
-static void recover(enum depot_kind kind)
+static void recover(enum storage_kind kind)
 {
-    if (restart(kind) && prune() && write_shares(published, 1) && seal(published))
+    if (restart(kind) && prune() && write_shares(committed, 1) && manifest_info(committed))
         save();
 }
 
@@ -95,8 +95,8 @@ static bool loads(struct save_id id)
     bool ok = true;
     for (uint32_t share = 0; ok && share < SHARES; share++)
         ok = ask((struct message){MSG_READ, .read = {id, share, SHARES}}) &&
-             receipt->data.buffer != NULL &&
-             incoming_add(&incoming, receipt->data, share + 1 == SHARES, &error);
+             store_reply->data.buffer != NULL &&
+             incoming_add(&incoming, store_reply->data, share + 1 == SHARES, &error);
     memset(values, 0, sizeof values);
     ok = ok && state_load(&state, &incoming, &error);
     for (int i = 0; ok && i < VALUES; i++)
@@ -105,10 +105,10 @@ static bool loads(struct save_id id)
     return ok;
 }
 
-static void begin(enum depot_kind kind)
+static void begin(enum storage_kind kind)
 {
     memory_disk_clear(&disk);
-    published = (struct save_id){0};
+    committed = (struct save_id){0};
     restart(kind);
     save();
 }
@@ -120,23 +120,23 @@ static void arm(uint64_t operation, bool stays_dead)
 }
 
 /* Returns whether the operation was reached. */
-static bool cut_power_and_check(enum depot_kind kind, struct chance *chance)
+static bool cut_power_and_check(enum storage_kind kind, struct chance *chance)
 {
     bool reached = disk.operations >= disk.fails_at;
     memory_disk_cut_power(&disk, chance);
     restart(kind);
-    if (!loads(published))
-        ck_abort_msg("the checkpoint of step %" PRIu64 " is lost", published.state.step);
-    EACH (holding, &inventory->inventory, holdings)
-        if (holding->condition != COPY_SEALED)
-            ck_abort_msg("%s", holding->flaw);
+    if (!loads(committed))
+        ck_abort_msg("the checkpoint of step %" PRIu64 " is lost", committed.state.step);
+    EACH (stored_copy, &inventory->inventory, stored_copies)
+        if (stored_copy->condition != COPY_DURABLE)
+            ck_abort_msg("%s", stored_copy->flaw);
     return reached;
 }
 
-START_TEST(a_fault_at_any_operation_of_a_save_and_of_the_recovery_loses_nothing_published)
+START_TEST(a_fault_at_any_operation_of_a_save_and_of_the_recovery_loses_nothing_committed)
 {
-    enum depot_kind kind = _i % DEPOT_KINDS;
-    bool crashes = _i / DEPOT_KINDS % 2 == 0;
+    enum storage_kind kind = _i % STORAGE_KINDS;
+    bool crashes = _i / STORAGE_KINDS % 2 == 0;
     struct chance chance = {(uint64_t)_i};
     uint64_t first = 0;
     for (bool in_save = true; in_save;) {
@@ -154,32 +154,32 @@ START_TEST(a_fault_at_any_operation_of_a_save_and_of_the_recovery_loses_nothing_
         ck_assert_uint_gt(second, 30);
     }
     ck_assert_uint_gt(first, 15);
-    ck_assert_uint_eq(published.state.step, 3);
+    ck_assert_uint_eq(committed.state.step, 3);
 }
 END_TEST
 
-START_TEST(the_volume_keeps_its_last_complete_checkpoint_until_it_has_another)
+START_TEST(the_shared_dir_keeps_its_last_complete_checkpoint_until_it_has_another)
 {
-    begin(DEPOT_VOLUME);
-    struct save_id complete = published;
-    published = (struct save_id){JOB, ++attempts, {7, 1}};
-    ck_assert(write_shares(published, 1) && prune() && loads(complete));
-    ck_assert(write_shares(published, SHARES) && seal(published) && loads(published));
+    begin(STORAGE_SHARED);
+    struct save_id complete = committed;
+    committed = (struct save_id){JOB, ++attempts, {7, 1}};
+    ck_assert(write_shares(committed, 1) && prune() && loads(complete));
+    ck_assert(write_shares(committed, SHARES) && manifest_info(committed) && loads(committed));
     ck_assert(!loads(complete));
 }
 END_TEST
 
-START_TEST(another_series_is_pruned_only_if_it_is_known_and_has_been_passed)
+START_TEST(another_run_id_is_pruned_only_if_it_is_known_and_has_been_passed)
 {
-    begin(DEPOT_NODE);
+    begin(STORAGE_NODE);
     uint64_t earlier = JOB;
     struct save_id newest = {JOB + 1, 99, {9, 1}};
-    ck_assert(ask((struct message){MSG_PRUNE, .prune = {&newest, 1, JOB + 1}}) && loads(published));
+    ck_assert(ask((struct message){MSG_PRUNE, .prune = {&newest, 1, JOB + 1}}) && loads(committed));
     struct message prune_earlier = {MSG_PRUNE, .prune = {&newest, 1, JOB + 1, &earlier, 1}};
     newest.state.step = 0;
-    ck_assert(ask(prune_earlier) && loads(published));
+    ck_assert(ask(prune_earlier) && loads(committed));
     newest.state.step = 1;
-    ck_assert(ask(prune_earlier) && !loads(published));
+    ck_assert(ask(prune_earlier) && !loads(committed));
 }
 END_TEST
 
@@ -196,7 +196,7 @@ static void tear_down(void)
 {
     store_free(store);
     message_unref(inventory);
-    message_unref(receipt);
+    message_unref(store_reply);
     state_clear(&state);
     pool_clear(&pool);
     memory_disk_clear(&disk);
@@ -206,8 +206,8 @@ void add_store_tests(TCase *tests)
 {
     tcase_add_checked_fixture(tests, set_up, tear_down);
     tcase_add_loop_test(
-        tests, a_fault_at_any_operation_of_a_save_and_of_the_recovery_loses_nothing_published, 0,
-        2 * DEPOT_KINDS * POWER_CUTS);
-    tcase_add_test(tests, the_volume_keeps_its_last_complete_checkpoint_until_it_has_another);
-    tcase_add_test(tests, another_series_is_pruned_only_if_it_is_known_and_has_been_passed);
+        tests, a_fault_at_any_operation_of_a_save_and_of_the_recovery_loses_nothing_committed, 0,
+        2 * STORAGE_KINDS * POWER_CUTS);
+    tcase_add_test(tests, the_shared_dir_keeps_its_last_complete_checkpoint_until_it_has_another);
+    tcase_add_test(tests, another_run_id_is_pruned_only_if_it_is_known_and_has_been_passed);
 }

@@ -1,4 +1,4 @@
-/* Any events for a broker. For a worker's, `who` is worker_link() and `detail` the kind of exit. In
+/* Any events for a broker. For a worker's, `who` is worker_channel() and `detail` the kind of exit. In
  * the setup, `who` is the node's incarnation and `detail` its number of workers. */
 #include "broker/broker.h"
 #include "tests/fuzz/scene.h"
@@ -9,9 +9,9 @@ struct node {
     uint64_t now_ms;
     uint32_t workers_count;
     struct {
-        bool running, linked[LINK_ROLES];
+        bool running, linked[CHANNEL_ROLES];
     } workers[MAX_NODE_WORKERS];
-    bool service_starting[DEPOT_KINDS], service_running[DEPOT_KINDS];
+    bool service_starting[STORAGE_KINDS], service_running[STORAGE_KINDS];
 };
 
 static void step(struct node *node, uint64_t delay_ms, struct broker_event event)
@@ -22,7 +22,7 @@ static void step(struct node *node, uint64_t delay_ms, struct broker_event event
          action_free(action)) {
         expect_readable(action);
         if (action->kind == TO_WORKER)
-            expect(action->target / LINK_ROLES < node->workers_count, "the worker exists");
+            expect(action->target / CHANNEL_ROLES < node->workers_count, "the worker exists");
         if (action->kind == DO_START_WORKER)
             node->workers[action->target].running = true;
         if (action->kind == DO_START_SERVICE)
@@ -56,19 +56,19 @@ static bool admit(struct node *node, const struct broker_event *event)
         linked[event->role] |= *running && message != NULL && message->type == MSG_HELLO &&
                                message->hello.role == event->role;
         return message != NULL && linked[event->role];
-    case ON_LINK_CLOSED:
+    case ON_CHANNEL_CLOSED:
         return take(&linked[event->role]);
     case ON_WORKER_STARTED:
         return *running;
     case ON_WORKER_EXITED:
-        return !linked[LINK_JOB] && !linked[LINK_GROUP] && take(running);
+        return !linked[CHANNEL_JOB] && !linked[CHANNEL_GROUP] && take(running);
     case ON_SERVICE_MESSAGE:
-        return message != NULL && node->service_running[event->depot];
+        return message != NULL && node->service_running[event->storage];
     case ON_SERVICE_STARTED:
-        node->service_running[event->depot] |= node->service_starting[event->depot];
-        return take(&node->service_starting[event->depot]);
+        node->service_running[event->storage] |= node->service_starting[event->storage];
+        return take(&node->service_starting[event->storage]);
     case ON_SERVICE_EXITED:
-        return take(&node->service_running[event->depot]);
+        return take(&node->service_running[event->storage]);
     default:
         return true;
     }
@@ -78,9 +78,9 @@ static void take_cue(struct node *node, const struct cue *cue)
 {
     struct broker_event event = {cue->kind % (ON_DRAIN + 1),
                                  .message = cue_message(cue),
-                                 .worker = cue->who / LINK_ROLES % max_u64(node->workers_count, 1),
-                                 .role = cue->who % LINK_ROLES,
-                                 .depot = cue->who % DEPOT_KINDS,
+                                 .worker = cue->who / CHANNEL_ROLES % max_u64(node->workers_count, 1),
+                                 .role = cue->who % CHANNEL_ROLES,
+                                 .storage = cue->who % STORAGE_KINDS,
                                  .pid = 1,
                                  .exit = cue->detail % (EXIT_CANNOT_START + 1),
                                  .how = "died",
@@ -97,13 +97,13 @@ static void play(const struct scene *scene)
 {
     if (scene->setup_count == 0)
         return;
-    struct summer summer = summer_inline();
+    struct reducer reducer = reducer_inline();
     struct node node = {.workers_count = scene->setup->detail};
     node.broker = broker_new(&(struct broker_config){.name = "node",
                                                      .address = "node",
                                                      .incarnation = scene->setup->who,
                                                      .workers = node.workers_count,
-                                                     .summer = &summer,
+                                                     .reducer = &reducer,
                                                      .memory = 1024 * MIB},
                              &node.outbox);
     EACH (cue, scene, cues)

@@ -10,7 +10,7 @@
 #include "tests/fuzz/scene.h"
 
 enum { DESCRIPTORS_LIMIT = 80, LENT_SIZE = 4096 };
-enum sort { SOUND, EMPTY, UNSEALED, SORTS };
+enum sort { INTACT, EMPTY, UNSEALED, SORTS };
 
 static int open_memory(enum sort sort)
 {
@@ -74,8 +74,8 @@ static void play(const struct scene *scene)
     struct message *messages = NULL;
     expect(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0, "a socket pair can be made");
     int open_before = count_open(ends[0]) - (int)COUNT_OF(ends);
-    struct channel *channel = must(channel_new(ends[0]));
-    struct buffer *own = must(buffer_new_shared(LENT_SIZE, &error));
+    struct channel *channel = or_abort(channel_new(ends[0]));
+    struct buffer *own = or_abort(buffer_new_shared(LENT_SIZE, &error));
     EACH (cue, scene, cues) {
         if (cue->kind % CHANNEL_CUES == CHANNEL_WRITE)
             write_cue(ends[1], cue);

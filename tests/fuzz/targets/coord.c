@@ -53,12 +53,12 @@ static void play(const struct scene *scene)
     struct server server = {.now_ms = scene->setup->delay_ms};
     struct message *stored = NULL;
     EACH (cue, scene, setup) {
-        struct message *message = must(cue_message(cue));
+        struct message *message = or_abort(cue_message(cue));
         DL_APPEND(stored, message);
     }
     struct coord_config config = {.record = &stored->record,
-                                  .maps = ((struct message *)must(stored))->next};
-    config.volume = scene->setup->detail != 0 ? "volume" : NULL;
+                                  .maps = ((struct message *)or_abort(stored))->next};
+    config.shared_dir = scene->setup->detail != 0 ? "volume" : NULL;
     memcpy(&config.job, scene->setup->data.bytes, sizeof config.job);
     server.coord = coord_new(&config, &server.outbox, server.now_ms);
     messages_clear(&stored);

@@ -46,7 +46,7 @@ static void abort_nccl(struct device *device)
     (void)device;
 }
 
-static enum loop_turn next_turn(struct loop *loop)
+static enum loop_action next_turn(struct loop *loop)
 {
     if (loop->map.open)
         return loop_next_call(loop);
@@ -56,35 +56,35 @@ static enum loop_turn next_turn(struct loop *loop)
 }
 
 /* False when the program has to wait, or has come to the end. */
-static bool take_turn(struct program *program)
+static bool take_action(struct program *program)
 {
     struct loop *loop = &program->loop;
-    enum loop_turn turn = next_turn(loop);
-    program->over = turn == TURN_BROKEN || (turn == TURN_SAVE && !loop_save(loop, &program->state));
-    if (turn == TURN_LOAD) {
+    enum loop_action next_action = next_turn(loop);
+    program->over = next_action == LOOP_BROKEN || (next_action == LOOP_SAVE && !loop_save(loop, &program->state));
+    if (next_action == LOOP_LOAD) {
         /* It goes on even if the state does not fit, as a program with manual state may. */
         state_load(&program->state, &loop->incoming, &loop->error);
         loop_loaded(loop);
     }
-    if (turn == TURN_SLOT) {
+    if (next_action == LOOP_SLOT) {
         expect(loop->slot < spec_slots(loop->layout.spec), "the slot exists");
         specimen_compute(&loop->accumulator, loop->slot);
     }
-    if (turn == TURN_RESULT && loop->layout.spec->async && !loop->async.pushed) {
+    if (next_action == LOOP_RESULT && loop->layout.spec->async && !loop->async.pushed) {
         loop_async_push(loop, NULL);
         return true;
     }
-    if (turn == TURN_RESULT)
+    if (next_action == LOOP_RESULT)
         specimen_apply(&loop->layout, loop->totals);
-    if (turn == TURN_RESULT && program->map_every > 0 &&
+    if (next_action == LOOP_RESULT && program->map_every > 0 &&
         loop->progress.state.step % program->map_every == 0)
         loop_open_map(loop, REGULAR_CALLS, false);
-    if (turn == TURN_CALL)
+    if (next_action == LOOP_CALL)
         expect(loop->map.index < loop->map.calls, "the call exists");
-    if (turn == TURN_MAPPED)
+    if (next_action == LOOP_MAPPED)
         expect(loop->map.done.values_count == loop->map.calls, "each call has a value");
     expect_all_readable(&loop->outbox);
-    return !program->over && turn != TURN_WAIT && turn != TURN_END;
+    return !program->over && next_action != LOOP_WAIT && next_action != LOOP_END;
 }
 
 static void take_cue(struct program *program, const struct cue *cue)
@@ -99,19 +99,19 @@ static void take_cue(struct program *program, const struct cue *cue)
     }
     if (cue->kind % LOOP_CUES == LOOP_MAP && loop->phase != PHASE_INNER && !loop->map.open)
         loop_open_map(loop, cue->detail % CALLS_LIMIT, false);
-    while (cue->who % 2 == 0 && take_turn(program))
+    while (cue->who % 2 == 0 && take_action(program))
         continue;
 }
 
 /* Returns the parameters' memory, in which each array is an allocation of its own. */
 static void **bind_parameters(struct parameters *parameters, const struct spec *spec)
 {
-    void **arrays = must_alloc((size_t)spec->segments_count * ARRAYS + 1, sizeof *arrays);
+    void **arrays = xcalloc((size_t)spec->segments_count * ARRAYS + 1, sizeof *arrays);
     for (uint32_t i = 0; spec->async && i < spec->segments_count; i++) {
         const struct segment *segment = &spec->segments[i];
         void **own = arrays + (size_t)i * ARRAYS;
         for (uint32_t j = 0; segment->bound && j <= segment->moments; j++)
-            own[j] = must_alloc(segment_elements(segment), dtype_size(segment->dtype));
+            own[j] = xcalloc(segment_elements(segment), dtype_size(segment->dtype));
         *parameters_at(parameters, i) = (struct parameter){0, own[0], {own[1], own[2]}};
     }
     return arrays;
@@ -121,7 +121,7 @@ static void play(const struct scene *scene)
 {
     if (scene->setup_count == 0)
         return;
-    struct message *setup = must(cue_message(scene->setup));
+    struct message *setup = or_abort(cue_message(scene->setup));
     struct program program = {.map_every = scene->setup->detail};
     specimen_state(&program.state);
     struct device device = host_device(true);

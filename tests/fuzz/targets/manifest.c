@@ -20,10 +20,10 @@ static void put(struct disk *disk, const char *name, const void *bytes, size_t s
 static void read_share(struct disk *disk, const struct manifest *manifest, uint32_t share,
                        struct iovec file)
 {
-    struct holding holding = {
+    struct stored_copy stored_copy = {
         {manifest->id, share, manifest->shares_count},
         {manifest->shares[share].size, XXH3_64bits(file.iov_base, file.iov_len)}};
-    struct arena *arena = must(arena_new());
+    struct arena *arena = or_abort(arena_new());
     struct pool pool = {0};
     struct span whole = {0};
     struct snapshot snapshot;
@@ -31,12 +31,12 @@ static void read_share(struct disk *disk, const struct manifest *manifest, uint3
     expect(strchr(manifest->shares[share].file, '/') == NULL, "no path leaves the folder");
     put(disk, manifest->shares[share].file, file.iov_base, file.iov_len);
     enum condition read =
-        share_read(disk, "save", &holding,
-                   (struct snapshot){manifest->state, .image_size = manifest->image_size}, &pool,
+        share_read(disk, "save", &stored_copy,
+                   (struct snapshot){manifest->state, .flat_size = manifest->flat_size}, &pool,
                    &whole, &error);
-    expect(read == share_check(disk, "save", &holding, &error), "reading and checking agree");
-    expect(read == COPY_SEALED || pool.entries == NULL, "nothing is allocated for a wrong size");
-    if (read == COPY_SEALED) {
+    expect(read == share_check(disk, "save", &stored_copy, &error), "reading and checking agree");
+    expect(read == COPY_DURABLE || pool.entries == NULL, "nothing is allocated for a wrong size");
+    if (read == COPY_DURABLE) {
         expect(snapshot_open(whole, &snapshot, arena, &error), "what is read can be loaded");
         share_measure(&snapshot);
     }
@@ -51,15 +51,15 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct iovec file = {(void *)(data + length + (length < size)),
                          size - length - (length < size)};
     struct memory_disk disk = memory_disk_new();
-    struct arena *arena = must(arena_new());
+    struct arena *arena = or_abort(arena_new());
     struct manifest manifest;
     struct error error;
-    char *text = must_copy(data, length, 1);
+    char *text = xmemdup(data, length, 1);
     if (length >= TAIL_SIZE)
         memcpy(text + length - TAIL_SIZE,
                path_format("%016" PRIx64, XXH3_64bits(text, length - TAIL_SIZE)).text, DIGITS);
     put(&disk.disk, MANIFEST_FILE, text, length);
-    if (manifest_read(&disk.disk, "save", &manifest, arena, &error) == COPY_SEALED)
+    if (manifest_read(&disk.disk, "save", &manifest, arena, &error) == COPY_DURABLE)
         for (uint32_t share = 0; share < manifest.shares_count; share++)
             read_share(&disk.disk, &manifest, share, file);
     free(text);

@@ -32,8 +32,8 @@ static void open_lines(void)
     for (enum net_plane plane = 0; plane < PLANES; plane++) {
         struct address address = {"127.0.0.1"};
         struct error error;
-        lines[plane].listener = must(net_listen(net, plane, &address, 0, &error));
-        lines[plane].caller = must(net_dial(net, (struct callee){plane, &address, 1}, &error));
+        lines[plane].listener = or_abort(net_listen(net, plane, &address, 0, &error));
+        lines[plane].caller = or_abort(net_dial(net, (struct dial_options){plane, &address, 1}, &error));
     }
     atexit(close_lines);
 }
@@ -52,10 +52,10 @@ static void send_frame(struct line *line, const void *bytes, size_t size, bool m
     if (more)
         return;
     struct arrival arrival;
-    zmq_pollitem_t items[] = {net_poll_item(line->listener), net_door_item(line->listener)};
+    zmq_pollitem_t items[] = {net_poll_item(line->listener), net_auth_item(line->listener)};
     while (!net_receive(line->listener, &arrival)) {
         net_poll(items, COUNT_OF(items), NEVER);
-        net_serve_door(line->listener);
+        net_serve_auth(line->listener);
     }
     message_unref(arrival.message);
     expect(!net_receive(line->listener, &arrival), "all frames of a message are taken with it");

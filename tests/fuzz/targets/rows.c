@@ -12,20 +12,20 @@ static void apply(const struct layout *layout, struct span rows)
 {
     struct bulk dense = {.present = true, .zeros = layout->size};
     struct totals totals = {bulk_span(&dense), rows};
-    totals.tally = span_slice(totals.data, layout->tally_offset, layout_tally_size(layout));
+    totals.footer = span_slice(totals.data, layout->footer_offset, layout_footer_size(layout));
     if (rows_fit(layout, rows))
         specimen_apply(layout, totals);
     span_drop(&totals.data);
 }
 
-static void add_up(struct fold_input *inputs, uint32_t count, const struct cue *choice)
+static void add_up(struct reduce_input *inputs, uint32_t count, const struct cue *choice)
 {
     struct pool pool = {0};
     struct span sum = {0};
     struct error error;
     uint32_t owners = 1 + choice->detail % MOST_OWNERS;
-    fold_arrange(inputs, count, count, choice->kind % 2 == 1);
-    if (rows_fold(inputs, count, (struct row_filter){owners, choice->who % owners}, &pool, &sum,
+    reduce_arrange(inputs, count, count, choice->kind % 2 == 1);
+    if (rows_reduce(inputs, count, (struct row_filter){owners, choice->who % owners}, &pool, &sum,
                   &error))
         expect(rows_are_valid(sum), "the sum of valid rows is valid");
     span_drop(&sum);
@@ -35,14 +35,14 @@ static void add_up(struct fold_input *inputs, uint32_t count, const struct cue *
 static void play(const struct scene *scene)
 {
     struct layout layout;
-    struct fold_input *inputs = must_alloc(scene->cues_count, sizeof *inputs);
+    struct reduce_input *inputs = xcalloc(scene->cues_count, sizeof *inputs);
     uint32_t count = 0;
     layout_init(&layout, &specimen_spec);
     EACH (cue, scene, cues) {
         struct span rows = bulk_span(&cue->data);
         apply(&layout, rows);
         if (rows_are_valid(rows)) {
-            inputs[count] = (struct fold_input){{count, count + 1}, span_ref(rows)};
+            inputs[count] = (struct reduce_input){{count, count + 1}, span_ref(rows)};
             count++;
         }
         span_drop(&rows);

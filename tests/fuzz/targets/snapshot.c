@@ -14,7 +14,7 @@ static void read_by_hand(struct incoming *incoming)
         free(tree_path(tree, id));
         if (entry->kind < ENTRY_TENSOR)
             continue;
-        void *values = must_alloc(
+        void *values = xcalloc(
             entry_size(entry->kind == ENTRY_ALIAS ? &tree->entries[entry->target] : entry), 1);
         incoming_read(incoming, id, values, NULL);
         free(values);

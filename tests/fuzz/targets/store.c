@@ -17,8 +17,8 @@ static void restart(struct service *service)
         store_free(service->store);
     static char *const folders[] = {"depot", NULL};
     service->store =
-        store_new(&service->disk.disk, DEPOT_VOLUME, folders, &service->pool, &service->outbox);
-    store_handle(service->store, &(struct message){.type = MSG_PATROL});
+        store_new(&service->disk.disk, STORAGE_SHARED, folders, &service->pool, &service->outbox);
+    store_handle(service->store, &(struct message){.type = MSG_STAT_CHECK});
 }
 
 static void rot(const struct memory_disk *disk, const struct cue *cue)
@@ -49,9 +49,9 @@ static void read_everything(struct service *service)
 {
     struct error error;
     restart(service);
-    struct message *last = must(action_message(service->outbox.actions->prev->prev, &error));
-    EACH (holding, &last->inventory, holdings)
-        store_handle(service->store, &(struct message){MSG_READ, .read = holding->id});
+    struct message *last = or_abort(action_message(service->outbox.actions->prev->prev, &error));
+    EACH (stored_copy, &last->inventory, stored_copies)
+        store_handle(service->store, &(struct message){MSG_READ, .read = stored_copy->id});
     message_unref(last);
     expect_all_readable(&service->outbox);
 }

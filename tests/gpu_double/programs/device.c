@@ -33,7 +33,7 @@ static bool join(int number)
         share_id(id, number);
     headway = settle(headway);
     if (headway != HEADWAY_DONE)
-        printf("%s: %s\n", headway == HEADWAY_HOPELESS ? "hopeless" : "failed",
+        printf("%s: %s\n", headway == HEADWAY_FATAL ? "hopeless" : "failed",
                device->problem.text);
     return headway == HEADWAY_DONE;
 }
@@ -103,7 +103,7 @@ static void pass_through_shared_memory(void)
     EXPECT(shared != NULL);
     struct buffer *view = buffer_map(dup(shared->fd), &error);
     EXPECT(view != NULL);
-    device->unload(device, (struct span){shared, 0, own->size}, own->bytes);
+    device->copy_to_host(device, (struct span){shared, 0, own->size}, own->bytes);
     expect_values((const float *)shared->bytes, own_rank());
     device->upload(device, sums->bytes, (struct span){view, 0, own->size});
     device->copy(device, host, sums->bytes, own->size);

@@ -129,7 +129,7 @@ static void worker_is_admitted_unasked(struct sim *sim)
     inflict(sim, "restore_database", node);
     REACH(late->life.alive);
     late->life.paused_until_ms = sim->now_ms + 30000;
-    REACH(node->broker->workers[0].trainee.admitted);
+    REACH(node->broker->workers[0].session.admitted);
     silence(sim, node);
     faults_replace_database(sim, sim->backup);
     end_worker(sim, late->node);
@@ -138,7 +138,7 @@ static void worker_is_admitted_unasked(struct sim *sim)
     REACH(node->workers[0].life.alive);
     node->workers[0].life.paused_until_ms = sim->now_ms + 1500;
     node->mute_until_ms = 0;
-    REACH(said(sim, "n0 joined") && node->broker->workers[0].trainee.admitted);
+    REACH(said(sim, "n0 joined") && node->broker->workers[0].session.admitted);
     reconnect(sim, node);
     EXPECT(saved_step(sim) == SIM_STEPS);
 }

@@ -33,7 +33,7 @@ static void last_holder_leaves_unwatched(struct sim *sim)
     REACH(sim->furthest == 5);
     strike(sim, "kill the coordinator", "");
     hosts_kill_coord(sim);
-    REACH(sim->nodes->broker->parting.state.step == sim->quit_at - 1);
+    REACH(sim->nodes->broker->exit_save.state.step == sim->quit_at - 1);
     end_worker(sim, sim->nodes);
     pass(sim, 5000);
     sim->archive.mute_until_ms = sim->now_ms + 8000;
@@ -46,7 +46,7 @@ static void last_holder_leaves_unwatched(struct sim *sim)
 
 /* The next coordinator has a worker to start with, while the last holder's save is being written.
  */
-static void restart_during_parting_save(struct sim *sim)
+static void restart_during_exit_save_save(struct sim *sim)
 {
     struct sim_node *holder = &sim->nodes[0];
     struct sim_node *other = &sim->nodes[1];
@@ -58,8 +58,8 @@ static void restart_during_parting_save(struct sim *sim)
     REACH(sim->furthest == 9);
     inflict(sim, "kill_worker", other);
     hosts_kill_coord(sim);
-    holder->services[DEPOT_NODE].life.paused_until_ms = sim->now_ms + 8000;
-    REACH(holder->broker->parting.state.step == sim->quit_at - 1);
+    holder->services[STORAGE_NODE].life.paused_until_ms = sim->now_ms + 8000;
+    REACH(holder->broker->exit_save.state.step == sim->quit_at - 1);
     end_worker(sim, holder);
     reconnect(sim, other);
     restart_coord(sim);
@@ -82,9 +82,9 @@ static void quit_apart(struct sim *sim)
     struct sim_worker *last = sim->nodes[1].workers;
     REACH(last->node->broker->head == sim->quit_at || first->securing);
     last->life.paused_until_ms = sim->now_ms + 200;
-    REACH(first->node->broker->workers[0].trainee.securing != 0);
+    REACH(first->node->broker->workers[0].session.securing != 0);
     first->life.paused_until_ms = sim->now_ms + 3000;
-    REACH(last->node->broker->parting.state.step == sim->quit_at - 1);
+    REACH(last->node->broker->exit_save.state.step == sim->quit_at - 1);
 }
 
 /* A plan comes in between, and rests on the result that neither applies. */
@@ -109,10 +109,10 @@ static void last_holder_has_full_disk(struct sim *sim)
     EXPECT(saved_step(sim) == sim->quit_at - 1);
 }
 
-static bool has_unsealed_copy(const struct sim_node *node)
+static bool has_copy_without_manifest(const struct sim_node *node)
 {
-    EACH (holding, depot_inventory(&node->broker->depots[DEPOT_NODE]), holdings)
-        if (holding->condition == COPY_WRITTEN)
+    EACH (stored_copy, storage_inventory(&node->broker->storages[STORAGE_NODE]), stored_copies)
+        if (stored_copy->condition == COPY_WRITTEN)
             return true;
     return false;
 }
@@ -128,7 +128,7 @@ static void last_holder_dies_after_handing_on(struct sim *sim)
     REACH(step_of(holder) == 9);
     strike(sim, "fill the disk of", holder->name);
     holder->disk.full = sim->save_was_hindered = true;
-    REACH(has_unsealed_copy(sim->nodes));
+    REACH(has_copy_without_manifest(sim->nodes));
     sim->nodes->mute_until_ms = sim->now_ms + 400;
     inflict(sim, "kill_node", holder);
     EXPECT(saved_step(sim) == sim->quit_at - 1);
@@ -179,8 +179,8 @@ static void last_leaver_falls_silent(struct sim *sim)
     REACH(sim->furthest >= 3);
     end_worker(sim, sim->nodes);
     REACH(said(sim, "n1.0 quits"));
-    leaver->services[DEPOT_NODE].life.paused_until_ms = sim->now_ms + 3000;
-    REACH(leaver->broker->parting.state.step > 0);
+    leaver->services[STORAGE_NODE].life.paused_until_ms = sim->now_ms + 3000;
+    REACH(leaver->broker->exit_save.state.step > 0);
     end_worker(sim, leaver);
     REACH(said(sim, "n1.0 exited"));
     silence(sim, leaver);
@@ -216,7 +216,7 @@ const struct scenario leaving_scenarios[] = {
     {"last-holders-leave", last_holders_leave},
     {"nodes-leave-without-coordinator", nodes_leave_without_coordinator},
     {"last-holder-leaves-unwatched", last_holder_leaves_unwatched},
-    {"restart-during-parting-save", restart_during_parting_save},
+    {"restart-during-parting-save", restart_during_exit_save_save},
     {"workers-leave-apart", workers_leave_apart},
     {"last-holder-has-full-disk", last_holder_has_full_disk},
     {"last-holder-dies-after-handing-on", last_holder_dies_after_handing_on},

@@ -70,10 +70,10 @@ static void plan_changes_during_join(struct sim *sim)
     REACH(joiner->broker->plan->number > plan);
     sim->nodes[0].cut_until_ms[1] = 0;
     const struct broker *broker = joiner->broker;
-    uint64_t from = transfer->first.name.step;
-    REACH(log_first_gap(&broker->log, from, broker->head) != 0);
-    uint64_t gap = log_first_gap(&broker->log, from, broker->head);
-    REACH(transfer->blob.buffer == NULL || log_first_gap(&broker->log, from, broker->head) != gap);
+    uint64_t from = transfer->first.version.step;
+    REACH(result_log_first_gap(&broker->result_log, from, broker->head) != 0);
+    uint64_t gap = result_log_first_gap(&broker->result_log, from, broker->head);
+    REACH(transfer->blob.buffer == NULL || result_log_first_gap(&broker->result_log, from, broker->head) != gap);
     if (transfer->blob.buffer == NULL)
         sim_fail(sim, "the joiner does not fetch the results that it lacks while its state comes");
     REACH(step_of(joiner) > 0 || (transfer->fetch.offset > 0 && transfer->fetch.ticket != ticket));

@@ -81,7 +81,7 @@ static void restart_while_only_node_is_silent(struct sim *sim)
     inflict(sim, "kill_worker", node);
     REACH(node->workers[0].life.alive);
     node->workers[0].life.paused_until_ms = sim->now_ms + 1000;
-    REACH(ledger_record(sim)->members_count == 1 && !ledger_record(sim)->members[0].holder);
+    REACH(ledger_record(sim)->members_count == 1 && !ledger_record(sim)->members[0].had_slots);
     silence(sim, node);
     REACH(said(sim, "n0 has been silent"));
     pass(sim, 1000);

@@ -4,37 +4,37 @@
 #include "common/must.h"
 #include "tests/sim/timeline.h"
 
-static bool keeps_volume(const struct sim_node *node)
+static bool writes_shared_dir(const struct sim_node *node)
 {
-    return node->life.alive && node->broker->depots[DEPOT_VOLUME].path != NULL;
+    return node->life.alive && node->broker->storages[STORAGE_SHARED].path != NULL;
 }
 
-static bool lists_on_volume(const struct sim_node *node, uint64_t step)
+static bool lists_on_shared_dir(const struct sim_node *node, uint64_t step)
 {
-    EACH (holding, depot_inventory(&node->broker->depots[DEPOT_VOLUME]), holdings)
-        if (holding->id.save.state.step == step)
+    EACH (stored_copy, storage_inventory(&node->broker->storages[STORAGE_SHARED]), stored_copies)
+        if (stored_copy->id.save.state.step == step)
             return true;
     return false;
 }
 
-/* The first keeper never hears that another has had the volume, and has written to it. */
-static void volume_changes_hands_twice(struct sim *sim)
+/* The first keeper never hears that another has had the shared dir, and has written to it. */
+static void shared_dir_changes_hands_twice(struct sim *sim)
 {
     struct sim_node *first = &sim->nodes[0];
     struct sim_node *second = &sim->nodes[1];
-    sim->has_volume = true;
+    sim->has_shared_dir = true;
     sim->options.checkpoint_every = 10;
-    /* The node that is heard first gets the volume. */
+    /* The node that is heard first gets the shared dir. */
     second->mute_until_ms = 2000;
     start(sim, "01");
-    REACH(saved_step(sim) == 10 && keeps_volume(first));
+    REACH(saved_step(sim) == 10 && writes_shared_dir(first));
     silence(sim, first);
-    REACH(keeps_volume(second) && saved_step(sim) == 30 && lists_on_volume(second, 30));
+    REACH(writes_shared_dir(second) && saved_step(sim) == 30 && lists_on_shared_dir(second, 30));
     silence(sim, second);
-    REACH(said(sim, "n1 has been silent") && keeps_volume(first));
+    REACH(said(sim, "n1 has been silent") && writes_shared_dir(first));
     reconnect(sim, first);
     pass(sim, 2000);
-    if (!lists_on_volume(first, 30))
+    if (!lists_on_shared_dir(first, 30))
         sim_fail(sim, "n0 does not know what the volume has got meanwhile");
     reconnect(sim, second);
 }
@@ -42,7 +42,7 @@ static void volume_changes_hands_twice(struct sim *sim)
 static void erase_copies(struct sim *sim, struct sim_node *node, struct save_id id)
 {
     memory_disk_erase(&node->disk, save_folder_name(id).text);
-    services_kill(sim, node, DEPOT_NODE);
+    services_kill(sim, node, STORAGE_NODE);
 }
 
 /* No further save is due before the end. */
@@ -62,13 +62,13 @@ static void checkpoint_is_gone(struct sim *sim)
     EXPECT(said(sim, "the checkpoint of step 21 is gone"));
 }
 
-static void volume_is_full_at_the_end(struct sim *sim)
+static void shared_dir_is_full_at_the_end(struct sim *sim)
 {
-    sim->has_volume = true;
+    sim->has_shared_dir = true;
     start(sim, "11");
     REACH(sim->furthest == 30);
     strike(sim, "fill the volume", "");
-    sim->volume.full = sim->save_was_hindered = true;
+    sim->shared_dir.full = sim->save_was_hindered = true;
     EXPECT(sim->failed && saved_step(sim) == SIM_STEPS);
 }
 
@@ -138,9 +138,9 @@ static void archive_restarts(struct sim *sim)
 }
 
 /* n1 never gets to look for the mark that n0 has left. */
-static void look_at_volume_hangs(struct sim *sim)
+static void look_at_shared_dir_hangs(struct sim *sim)
 {
-    sim->has_volume = true;
+    sim->has_shared_dir = true;
     sim->nodes[1].mount = MOUNT_HANGS;
     start(sim, "11");
     REACH(sim->nodes[1].life.alive);
@@ -149,22 +149,22 @@ static void look_at_volume_hangs(struct sim *sim)
     EXPECT(sim->furthest == SIM_STEPS && !sim->failed);
 }
 
-/* n0 is the first to get its mark onto a volume that is mounted late. What n1 saw before that
+/* n0 is the first to get its mark onto a shared dir that is mounted late. What n1 saw before that
  * proves nothing, although its reports go on. With an odd seed they wait for the coordinator
  * instead. */
-static void look_at_volume_is_old(struct sim *sim)
+static void look_at_shared_dir_is_old(struct sim *sim)
 {
-    sim->has_volume = true;
+    sim->has_shared_dir = true;
     sim->nodes[0].mount = sim->nodes[1].mount = MOUNT_FAILS;
     start(sim, "11");
     EACH (node, sim, nodes)
-        REACH(node->life.alive && node->broker->mark.sight == SIGHT_FAILED);
+        REACH(node->life.alive && node->broker->mark.visibility == VISIBILITY_FAILED);
     REACH(sim->furthest == 1);
     slow_down(sim);
     strike(sim, "mount the volume", "");
     sim->nodes[0].mount = sim->nodes[1].mount = MOUNT_WORKS;
-    sim->nodes[1].services[DEPOT_NODE].life.paused_until_ms = sim->now_ms + 6000;
-    REACH(sim->nodes[0].broker->mark.sight == SIGHT_ALONE);
+    sim->nodes[1].services[STORAGE_NODE].life.paused_until_ms = sim->now_ms + 6000;
+    REACH(sim->nodes[0].broker->mark.visibility == VISIBILITY_ALONE);
     pass(sim, HEARTBEAT_MS + 10);
     if (sim->seed % 2 == 1)
         sim->coord_life.paused_until_ms = sim->now_ms + 2500;
@@ -172,14 +172,14 @@ static void look_at_volume_is_old(struct sim *sim)
 }
 
 const struct scenario storage_scenarios[] = {
-    {"volume-changes-hands-twice", volume_changes_hands_twice},
+    {"volume-changes-hands-twice", shared_dir_changes_hands_twice},
     {"checkpoint-is-gone", checkpoint_is_gone},
-    {"volume-is-full-at-the-end", volume_is_full_at_the_end},
+    {"volume-is-full-at-the-end", shared_dir_is_full_at_the_end},
     {"no-memory-for-last-save", no_memory_for_last_save},
     {"no-memory-for-joiner", no_memory_for_joiner},
     {"every-disk-is-lost", every_disk_is_lost},
     {"archive-restarts", archive_restarts},
-    {"look-at-volume-hangs", look_at_volume_hangs},
-    {"look-at-volume-is-old", look_at_volume_is_old},
+    {"look-at-volume-hangs", look_at_shared_dir_hangs},
+    {"look-at-volume-is-old", look_at_shared_dir_is_old},
     {NULL},
 };
