@@ -49,50 +49,35 @@ foreach(found MSGPACK_FOUND XXHASH_FOUND ZMQ_FOUND JANSSON_FOUND SQLITE_FOUND HT
   endif()
 endforeach()
 
-# A static library of the named files of one folder.
-function(paceline_part name folder)
-  cmake_parse_arguments(PART "" "" "FILES;USES" ${ARGN})
-  list(TRANSFORM PART_FILES PREPEND ${folder}/)
-  list(TRANSFORM PART_FILES APPEND .c)
-  add_library(${name} STATIC ${PART_FILES})
+# A static library of all C files in some FOLDERS, but for EXCEPT, and of further FILES.
+function(paceline_part name)
+  cmake_parse_arguments(PART "" "" "FOLDERS;EXCEPT;FILES;USES" ${ARGN})
+  list(TRANSFORM PART_FOLDERS APPEND /*.c)
+  if(PART_FOLDERS)
+    file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${PART_FOLDERS})
+    list(REMOVE_ITEM sources "" ${PART_EXCEPT})
+  endif()
+  add_library(${name} STATIC ${sources} ${PART_FILES})
   target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR} ${UTLIST_INCLUDE_DIR})
   target_link_libraries(${name} PUBLIC ${PART_USES})
 endfunction()
 
-# What may run in a user's process: no ZeroMQ, no exit, no output.
-paceline_part(pace_common common
-  FILES async buffer call channel clock codec control crew dtype error fingerprint fold groups kernels lineage
-        machine map measures message optimizer outbox pages path pool record rows sampler saves schema snapshot spec
-        status stripes text
+# These abort without memory, print or start processes, which libpaceline must never do.
+set(only_for_daemons common/util/json.c common/util/xalloc.c common/util/string_list.c
+  common/proto/commit_log.c common/proto/time_series.c common/os/folder.c common/os/lines.c
+  common/os/process.c)
+paceline_part(pace_common FOLDERS common/util common/mem common/tensor common/proto common/os
+  EXCEPT ${only_for_daemons} common/tensor/kernels_isa.c
   USES PkgConfig::MSGPACK PkgConfig::XXHASH m)
 include(cmake/cuda.cmake)
-paceline_part(pace_daemon common
-  FILES address book contact curves door folder inflow json key lines lookup must net probe process
+paceline_part(pace_daemon FOLDERS common/net FILES ${only_for_daemons}
   USES pace_common PkgConfig::ZMQ PkgConfig::JANSSON Threads::Threads)
-paceline_part(pace_worker worker
-  FILES arrears contribution draft gpu loop loop_async loop_map loop_state parameters reduction solo standby state state_check
-        sum_in_shared_memory sum_with_nccl uplink weights
+paceline_part(pace_worker FOLDERS worker/reduce worker/state worker/loop worker/io
   USES pace_common Threads::Threads)
-paceline_part(pace_broker broker
-  FILES activity agent attendance broker catch_up checks children chores collective crew crew_steps depot donor
-        environment errands exchange exchange_inputs exchange_pump exchange_wire feed keeper links
-        lobby log maps master store_guard node outputs pairs parting peers place post pulls readings relay
-        report roster round saves sequencer server services shard shares steps stripe team threads
-        traces transfer transfers waits world
-  USES pace_daemon)
-paceline_part(pace_database coord FILES annals database database_copy
-  USES pace_daemon PkgConfig::SQLITE)
-paceline_part(pace_dashboard dashboard FILES page prometheus views web
-  USES pace_database PkgConfig::HTTP)
+paceline_part(pace_broker FOLDERS broker broker/* USES pace_daemon)
+paceline_part(pace_coord FOLDERS coord coord/* USES pace_daemon PkgConfig::SQLITE PkgConfig::HTTP)
 include(cmake/page.cmake)
-paceline_part(pace_coord coord
-  FILES admission adoption archive archiver balance base blame bottleneck catalog census change
-        chronicle coord copies downloads drift faults goodput leavers maps members outcome overview patience placements planner publish
-        ranks recovery rollback rounds routes
-        schedule scribe server shards story streams volume
-  USES pace_database pace_dashboard)
-paceline_part(pace_checkpoint checkpoint FILES disk export manifest mark names save service share store
-  USES pace_daemon)
+paceline_part(pace_checkpoint FOLDERS checkpoint/* USES pace_daemon)
 # Some builds of xxHash can choose the processor's widest vectors. The checksums are the same.
 include(CheckSymbolExists)
 set(CMAKE_REQUIRED_LIBRARIES PkgConfig::XXHASH)
@@ -103,7 +88,7 @@ foreach(part pace_checkpoint pace_worker)
 endforeach()
 
 function(paceline_kernels isa)
-  add_library(kernels_${isa} OBJECT common/kernels_isa.c)
+  add_library(kernels_${isa} OBJECT common/tensor/kernels_isa.c)
   target_include_directories(kernels_${isa} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_definitions(kernels_${isa} PRIVATE KERNEL_SET=kernels_${isa})
   target_compile_options(kernels_${isa} PRIVATE -O3 -fno-math-errno -fno-trapping-math ${ARGN})
@@ -116,17 +101,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   paceline_kernels(avx512 -mavx512f -mavx512bw -mavx512vl -mf16c -mprefer-vector-width=512)
 endif()
 
-add_library(paceline SHARED worker/group.c worker/group_calls.c worker/group_link.c
-  worker/group_tasks.c worker/job.c worker/job_gpu.c worker/job_log.c worker/job_map.c
-  worker/job_optimizer.c worker/job_segments.c worker/job_state.c worker/job_steps.c
-  worker/schedules.c worker/sigterm.c worker/text_set.c)
+file(GLOB api_sources CONFIGURE_DEPENDS worker/api/*.c)
+add_library(paceline SHARED ${api_sources})
 target_link_libraries(paceline PRIVATE pace_worker pace_gpu)
 target_link_options(paceline PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 target_include_directories(paceline INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/worker>)
 
-paceline_part(pace_cli cli
-  FILES access catalog chaos checkpoint client cluster describe display doctor download drain events export
-        findings gpus logs options outlet perfetto report run stack status trace verify
+paceline_part(pace_cli FOLDERS cli EXCEPT cli/main.c
   USES pace_broker pace_coord pace_checkpoint pace_gpu)
 add_executable(paceline_cli cli/main.c)
 target_link_libraries(paceline_cli PRIVATE pace_cli)

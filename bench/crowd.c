@@ -12,10 +12,10 @@
 #include <sys/epoll.h>
 #include <sys/resource.h>
 
-#include "common/clock.h"
-#include "common/must.h"
-#include "common/net.h"
-#include "common/process.h"
+#include "common/net/net.h"
+#include "common/os/clock.h"
+#include "common/os/process.h"
+#include "common/util/xalloc.h"
 
 enum { STEP_MS = 1000, EVENTS = 256 };
 
@@ -69,7 +69,8 @@ static void heartbeat(struct mock_node *member)
     bool training = member->plan != 0 && !member->dead;
     struct state_version state = training ? crowd.state : (struct state_version){0};
     struct point loss = {state.step, 1, 1};
-    struct time_series series_list[] = {{SERIES_LOSS, .points = &loss, 1}, {SERIES_LR, .points = &loss, 1}};
+    struct time_series series_list[] = {{SERIES_LOSS, .points = &loss, 1},
+                                        {SERIES_LR, .points = &loss, 1}};
     struct worker_heartbeat worker = {
         .start = 1,
         .pid = 1,
@@ -83,24 +84,27 @@ static void heartbeat(struct mock_node *member)
         .holds = state,
         .applied = state,
         .step = state.step};
-    send_message(member,
-                 (struct message){MSG_HEARTBEAT,
-                                  .heartbeat = {++member->heartbeats, member->name, "127.0.0.1:1",
-                                             .fenced = member->frozen, .plan = member->plan,
-                                             .head = crowd.state.step, .clock_ms = clock_now_ms(),
-                                             .progress = {state, 1, 1}, .ranking = member->ranking,
-                                             .rank_table = member->rank_table, .workers = &worker, 1,
-                                             .storages = &(struct inventory){.scanned = true}, 1,
-                                             .metric_batch = {state.step, series_list, COUNT_OF(series_list)},
-                                             .traffic = {.step_us = 1000 * (uint64_t)STEP_MS}}});
+    send_message(
+        member,
+        (struct message){
+            MSG_HEARTBEAT,
+            .heartbeat = {++member->heartbeats, member->name, "127.0.0.1:1",
+                          .fenced = member->frozen, .plan = member->plan, .head = crowd.state.step,
+                          .clock_ms = clock_now_ms(), .progress = {state, 1, 1},
+                          .ranking = member->ranking, .rank_table = member->rank_table,
+                          .workers = &worker, 1, .storages = &(struct inventory){.scanned = true},
+                          1, .metric_batch = {state.step, series_list, COUNT_OF(series_list)},
+                          .traffic = {.step_us = 1000 * (uint64_t)STEP_MS}}});
     if (!member->admitted && crowd.job_id != 0)
         send_message(member, (struct message){MSG_SPEC, .spec = spec()});
     member->heartbeat_at_ms = clock_now_ms() + HEARTBEAT_MS;
 }
 
-static void on_heartbeat_reply(struct mock_node *member, const struct heartbeat_reply *heartbeat_reply)
+static void on_heartbeat_reply(struct mock_node *member,
+                               const struct heartbeat_reply *heartbeat_reply)
 {
-    bool news = heartbeat_reply->fence > member->frozen || (!member->admitted && heartbeat_reply->spec_digest != 0);
+    bool news = heartbeat_reply->fence > member->frozen ||
+                (!member->admitted && heartbeat_reply->spec_digest != 0);
     member->admitted = heartbeat_reply->spec_digest != 0;
     member->frozen = (uint32_t)max_u64(member->frozen, heartbeat_reply->fence);
     member->ranking = heartbeat_reply->ranking;
@@ -167,8 +171,8 @@ static void read_all(struct mock_node *member)
 static void connect_all(const char *address, int poller)
 {
     void *context = or_abort(zmq_ctx_new());
-    struct error endpoint;
-    error_set(&endpoint, "tcp://%s", address);
+    struct strbuf endpoint;
+    strbuf_set(&endpoint, "tcp://%s", address);
     zmq_ctx_set(context, ZMQ_MAX_SOCKETS, 2 * MAX_NODES);
     EACH (member, &crowd, members) {
         uint64_t number = (uint64_t)(member - crowd.members);

@@ -4,8 +4,7 @@
 #include <utlist.h>
 
 #include "broker/core.h"
-#include "common/must.h"
-#include "common/process.h"
+#include "common/util/xalloc.h"
 
 #define MAX_NEWER_BYTES (256 * MIB)
 
@@ -146,9 +145,12 @@ void broker_tell(struct broker *broker, const struct worker *worker, enum channe
 
 struct comm_resources broker_comm_resources(struct broker *broker)
 {
-    return (struct comm_resources){&broker->links,        &broker->results,
-                                   &broker->scratch,      broker->config.reducer,
-                                   broker->last_reply->wire_bf16, broker->config.largest_chunk};
+    return (struct comm_resources){&broker->links,
+                                   &broker->results,
+                                   &broker->scratch,
+                                   broker->config.reducer,
+                                   broker->last_reply->wire_bf16,
+                                   broker->config.largest_chunk};
 }
 
 const struct plan_worker *broker_planned(const struct broker *broker, const struct worker *worker)
@@ -297,10 +299,10 @@ static void on_heartbeat_reply(struct broker *broker, struct message *message)
 {
     const struct heartbeat_reply *heartbeat_reply = &message->heartbeat_reply;
     if (heartbeat_reply->full) {
-        struct error text;
-        error_set(&text,
-                  "the job has %d nodes, which is the most; put more workers on each instead",
-                  MAX_NODES);
+        struct strbuf text;
+        strbuf_set(&text,
+                   "the job has %d nodes, which is the most; put more workers on each instead",
+                   MAX_NODES);
         broker_fail(broker, text.text);
         return;
     }
@@ -373,7 +375,8 @@ static void on_coord_message(struct broker *broker, struct message *message)
     if (broker->links.self.job_id == 0)
         broker->links.self.job_id = message->envelope.job_id;
     if (message->envelope.job_id != broker->links.self.job_id) {
-        if (message->type == MSG_HEARTBEAT_REPLY && message->heartbeat_reply.other_job_than == broker->links.self.job_id)
+        if (message->type == MSG_HEARTBEAT_REPLY &&
+            message->heartbeat_reply.other_job_than == broker->links.self.job_id)
             on_other_job(broker, message->envelope.job_id, message->heartbeat_reply.dismissed);
         return;
     }
@@ -440,8 +443,9 @@ static bool takes_work_along(const struct broker *broker)
     bool others_have_state = false;
     EACH (node, broker->plan, nodes)
         others_have_state |= node->has_state && node->incarnation != broker->config.incarnation;
-    return broker->draining && !broker->last_reply->dismissed && !job_has_ended(broker->plan->outcome) &&
-           !exit_save_is_safe(broker) && (!others_have_state || broker_coord_is_silent(broker));
+    return broker->draining && !broker->last_reply->dismissed &&
+           !job_has_ended(broker->plan->outcome) && !exit_save_is_safe(broker) &&
+           (!others_have_state || broker_coord_is_silent(broker));
 }
 
 static void exit_when_done(struct broker *broker)

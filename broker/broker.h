@@ -1,10 +1,10 @@
 /* broker.h: a node's decisions, as a state machine: events in, actions out.
  *
  * It has no socket, clock, thread or file, so equal histories give equal actions. */
-#ifndef PACE_BROKER_H
-#define PACE_BROKER_H
+#ifndef PACE_BROKER_BROKER_H
+#define PACE_BROKER_BROKER_H
 
-#include "common/outbox.h"
+#include "common/proto/outbox.h"
 
 struct broker_config {
     const char *name, *address; /* Borrowed. The address is the one that peers dial. */
@@ -34,7 +34,7 @@ enum broker_event_kind {
     ON_SERVICE_MESSAGE,
     ON_SERVICE_STARTED,
     ON_SERVICE_EXITED,
-    ON_MASTER_USED, /* See master.h. */
+    ON_MASTER_USED, /* See master_port.h. */
     ON_DRAIN,
     ON_PEER_BYTES, /* A part of a message has come from `peer`. */
 };

@@ -2,12 +2,12 @@
 #ifndef PACE_BROKER_CORE_H
 #define PACE_BROKER_CORE_H
 
-#include "broker/async.h"
+#include "broker/allreduce/allreduce.h"
 #include "broker/broker.h"
-#include "broker/exchange.h"
-#include "broker/log.h"
-#include "broker/transfer.h"
-#include "common/curves.h"
+#include "broker/ps/state.h"
+#include "broker/replica/result_log.h"
+#include "broker/transport/transfer.h"
+#include "common/proto/time_series.h"
 
 /* A worker's process, over all its starts. */
 struct process {
@@ -20,11 +20,11 @@ struct process {
     bool has_stepped, was_admitted; /* Since its last start. */
     bool running, gone, failed, refused;
     bool told_to_end;
-    bool released;       /* It was preempted, and has been let go. */
-    bool hung;           /* It has been killed for that. */
-    bool stuck_in_abort; /* Likewise, or for keeping others there. */
-    bool starts_over;    /* It has been killed because the job goes back to step 0. */
-    bool only_saves;     /* It had gone, and has been started to save the servers' state. */
+    bool released;             /* It was preempted, and has been let go. */
+    bool hung;                 /* It has been killed for that. */
+    bool stuck_in_abort;       /* Likewise, or for keeping others there. */
+    bool starts_over;          /* It has been killed because the job goes back to step 0. */
+    bool only_saves;           /* It had gone, and has been started to save the servers' state. */
     struct position last_seen; /* When its link closed. */
     uint64_t started_at_ms, start_at_ms, signal_at_ms;
     uint64_t startup_ms; /* From its start to its admission, the last time. */
@@ -60,10 +60,12 @@ struct nccl_rank {
     uint32_t nccl_comm, rank;
     bool joined, reducing, aborting;
     bool fatal;
-    uint32_t offered;  /* Of the slots that it has delivered, those that the NCCL communicator may yet lose. */
+    uint32_t offered; /* Of the slots that it has delivered, those that the NCCL communicator may
+                         yet lose. */
     uint32_t host_chunks; /* That it has yet to give. */
-    uint32_t communicator; /* The NCCL communicator whose communicator it has, which may be disbanded. */
-    uint32_t unfinished;   /* What its peers had yet to do of the abort at `aborting_since_ms`. */
+    uint32_t
+        communicator; /* The NCCL communicator whose communicator it has, which may be disbanded. */
+    uint32_t unfinished; /* What its peers had yet to do of the abort at `aborting_since_ms`. */
     uint64_t aborting_since_ms;
 };
 
@@ -93,17 +95,19 @@ struct session {
     bool copying;                     /* One of them is for a joiner. */
     uint64_t warm_by_ms;              /* Until then it makes room for such a copy. */
     struct check_order check_ordered; /* The last. */
-    uint64_t suspect_step;        /* Whose state follows a gradient that was not finite, or 0. */
+    uint64_t suspect_step;           /* Whose state follows a gradient that was not finite, or 0. */
     struct state_version not_finite; /* The last state whose weights were not. */
     uint64_t securing, securing_since_ms; /* As in the report. */
     bool withholds;                       /* As in struct secure. */
     bool has_verdict, must_save;          /* From the coordinator, on that. */
     uint64_t fingerprint_until_ms; /* While it owes one on leaving: how long that is awaited. */
-    uint64_t exit_save_until_ms; /* While it owes a parting save: until when that holds others up. */
+    uint64_t
+        exit_save_until_ms; /* While it owes a parting save: until when that holds others up. */
     struct timers timers;
     struct map_request map_request;
     struct nccl_rank nccl_rank;
-    /* In async mode it gets its weights from the servers, except as a init source and at the end. */
+    /* In async mode it gets its weights from the servers, except as a init source and at the end.
+     */
     bool served;
     uint32_t initialized_under; /* The last plan whose base it has been asked for. */
     struct ps_client ps_client;
@@ -227,8 +231,9 @@ struct kept_fingerprint {
 };
 
 struct exit_save {
-    struct state_version state, tried; /* Of the last that was copied, and that was answered at all. */
-    bool untold;                    /* The operator has yet to hear of it. */
+    struct state_version state,
+        tried;   /* Of the last that was copied, and that was answered at all. */
+    bool untold; /* The operator has yet to hear of it. */
     uint64_t ask_at_ms;
 };
 
@@ -294,7 +299,7 @@ struct pending_metrics {
 
 /* To the coordinator. */
 struct round_trip {
-    uint64_t ms;                 /* 0 until it is known. */
+    uint64_t ms;                    /* 0 until it is known. */
     uint64_t heartbeat, sent_at_ms; /* The one that is being timed, or 0. */
 };
 
@@ -352,7 +357,7 @@ struct broker {
     struct world *world; /* NULL until a group is opened. */
 
     bool wants_stop, draining;
-    bool wrong_job;        /* The coordinator runs another job. */
+    bool wrong_job;       /* The coordinator runs another job. */
     bool plan_is_foreign; /* Its plan, which has no base, is from before it took up this job. */
     uint64_t stop_at;
     uint64_t leave_at_ms; /* When it ends its workers, and then itself. */
@@ -375,43 +380,46 @@ struct comm_resources broker_comm_resources(struct broker *broker);
 /* NULL if the plan does not know the worker as it is now. */
 const struct plan_worker *broker_planned(const struct broker *broker, const struct worker *worker);
 
-/* report.c */
+/* heartbeat.c */
 void heartbeat_soon(struct broker *broker);
 /* The note may be added to, until the next call. NULL in a flood. */
-struct node_event *broker_event_note(struct broker *broker, enum event_kind kind, const struct worker *worker,
-                         const char *format, ...) PRINTF_LIKE(4, 5);
+struct node_event *broker_event_note(struct broker *broker, enum event_kind kind,
+                                     const struct worker *worker, const char *format, ...)
+    PRINTF_LIKE(4, 5);
 void forget_acked_events(struct broker *broker, uint64_t taken);
 void heartbeat_on_answer(struct broker *broker, uint64_t number);
 void heartbeat_send(struct broker *broker);
 void broker_tell_coord(struct broker *broker, struct message *message);
 
-/* readings.c */
+/* metrics.c */
 void metrics_on_progress(struct broker *broker);
 void metrics_add_logged(struct broker *broker, const struct metrics *metrics);
 void metrics_on_plan(struct broker *broker); /* Before the head is set to its base. */
 struct metric_batch metrics_next_batch(struct broker *broker);
 
-/* roster.c: starting, restarting and ending workers. */
-void supervisor_on_exit(struct broker *broker, struct worker *worker, const struct broker_event *event);
+/* supervisor.c: starting, restarting and ending workers. */
+void supervisor_on_exit(struct broker *broker, struct worker *worker,
+                        const struct broker_event *event);
 void supervisor_restart(struct broker *broker, struct worker *worker);
 void supervisor_begin_generation(struct worker *worker);
 void supervisor_advance(struct broker *broker);
 void supervisor_kill_as_hung(struct broker *broker, struct worker *worker);
 enum worker_state supervisor_state(const struct broker *broker, const struct worker *worker);
 
-/* steps.c: what workers say in the step loop, and the results that come of it. */
+/* step.c: what workers say in the step loop, and the results that come of it. */
 void steps_on_message(struct broker *broker, struct worker *worker, struct message *message);
 void steps_on_refusal(struct broker *broker, const struct refusal *refusal);
 void steps_detach(struct broker *broker, struct worker *worker);
 void steps_on_plan(struct broker *broker);
 void steps_advance(struct broker *broker);
-/* feed.c: the stream of commands to each worker. */
+/* commands.c: the stream of commands to each worker. */
 enum {
     RESULT_WINDOW = 4
 }; /* Results that a worker may have on loan without having applied them. */
 void send_commands(struct broker *broker, struct worker *worker);
 void give_result(struct broker *broker, struct worker *worker, const struct logged_result *entry);
-void session_end(struct broker *broker, struct worker *worker, enum ending ending, const char *reason);
+void session_end(struct broker *broker, struct worker *worker, enum ending ending,
+                 const char *reason);
 
 static inline bool session_is_active(const struct session *session)
 {
@@ -433,7 +441,8 @@ static inline bool session_awaits_state(const struct session *session)
 }
 
 /* Whether it takes its latest assignment, and so may be inside the step after that state. */
-static inline bool session_enters_step_after(const struct session *session, struct state_version state)
+static inline bool session_enters_step_after(const struct session *session,
+                                             struct state_version state)
 {
     return versions_equal(session->assigned.state, state) && !session->dry &&
            !stop_forbids(session->stop, &session->assigned);
@@ -447,8 +456,9 @@ static inline bool session_was_assigned(const struct session *session,
            range_contains(session->assigned.slots, what->slots);
 }
 
-/* crew.c: the communicator of the workers on GPUs. */
-void nccl_comm_on_event(struct broker *broker, struct worker *worker, const struct nccl_event *news);
+/* nccl_comm.c: the communicator of the workers on GPUs. */
+void nccl_comm_on_event(struct broker *broker, struct worker *worker,
+                        const struct nccl_event *news);
 void nccl_comm_give_up(struct broker *broker, const struct worker *culprit, const char *cause);
 void nccl_comm_advance(struct broker *broker);
 enum sum_kind nccl_comm_sum_kind(const struct broker *broker);
@@ -458,17 +468,17 @@ static inline bool nccl_comm_has(const struct nccl_comm *nccl_comm, const struct
     return nccl_comm->number != 0 && worker->session.nccl_rank.nccl_comm == nccl_comm->number;
 }
 
-/* crew_steps.c: its sums. A message that is not a possible one gives false. */
+/* nccl_step.c: its sums. A message that is not a possible one gives false. */
 uint32_t nccl_step_choose(struct broker *broker, uint64_t step); /* 0 for shared memory. */
 bool nccl_step_on_ready(struct broker *broker, struct worker *worker,
-                         const struct message *message);
+                        const struct message *message);
 bool nccl_step_on_host_chunk(struct broker *broker, struct worker *worker,
-                           const struct message *message);
+                             const struct message *message);
 void nccl_step_forget(struct nccl_comm *nccl_comm); /* The offers, since their plan is over. */
-void nccl_step_withdraw(struct broker *broker); /* The workers owe them again. */
+void nccl_step_withdraw(struct broker *broker);     /* The workers owe them again. */
 void nccl_step_advance(struct broker *broker);
 
-/* attendance.c: who keeps up, who is late, and who may have slots. */
+/* liveness.c: who keeps up, who is late, and who may have slots. */
 void liveness_on_progress(struct worker *worker);
 void liveness_on_plan(struct broker *broker, struct worker *worker);
 void liveness_on_delivery(struct broker *broker, struct worker *worker); /* Of anything. */
@@ -481,26 +491,29 @@ bool worker_is_busy(const struct broker *broker, const struct worker *worker);
 /* Whether it is in the loop, and has not lately left a command unanswered. */
 bool liveness_is_responsive(const struct broker *broker, const struct worker *worker);
 
-/* checks.c: fingerprints of the workers' states. */
+/* fingerprints.c: fingerprints of the workers' states. */
 struct check_order fingerprints_order(const struct broker *broker, const struct worker *worker,
-                                enum check_kind kind); /* For the state that it holds. */
+                                      enum check_kind kind); /* For the state that it holds. */
 void fingerprints_ask(struct broker *broker, struct worker *worker, enum check_kind kind);
-void fingerprints_ask_if_due(struct broker *broker, struct worker *worker); /* Asks for any that is due. */
+void fingerprints_ask_if_due(struct broker *broker,
+                             struct worker *worker); /* Asks for any that is due. */
 void fingerprints_add(struct broker *broker, struct worker *worker, struct message *message);
 void fingerprints_on_reply(struct broker *broker, bool new_coordinator);
 void fingerprints_describe(struct broker *broker, struct heartbeat *heartbeat);
 void fingerprints_clear(struct broker *broker);
 
-/* parting.c: saves of the whole state by those who leave. */
-bool exit_save_holds_back(const struct broker *broker, const struct worker *worker); /* From steps. */
+/* exit_save.c: saves of the whole state by those who leave. */
+bool exit_save_holds_back(const struct broker *broker,
+                          const struct worker *worker); /* From steps. */
 bool exit_save_owes_fingerprint(const struct broker *broker, const struct session *session);
-void exit_save_on_secure(struct broker *broker, struct worker *worker, const struct secure *request);
+void exit_save_on_secure(struct broker *broker, struct worker *worker,
+                         const struct secure *request);
 void exit_save_withhold(struct broker *broker, struct worker *worker, struct message *snapshot);
 void exit_save_settle_withheld(struct broker *broker, struct worker *worker, bool accepted);
 struct state_version exit_save_withheld(const struct worker *worker); /* Its plan is 0 for none. */
 void exit_save_on_verdict(struct broker *broker, const struct secure *verdict);
 void exit_save_let_go(struct broker *broker, struct worker *worker); /* In async mode. */
-uint64_t locally_saved_step(const struct broker *broker);          /* Committed, or copied here. */
+uint64_t locally_saved_step(const struct broker *broker); /* Committed, or copied here. */
 bool exit_save_is_done_with(const struct broker *broker, struct share_id id);
 bool exit_save_is_safe(const struct broker *broker); /* No step would go with this node. */
 bool exit_save_lacks_saver(
@@ -509,9 +522,9 @@ void exit_save_advance(struct broker *broker);
 
 /* Returns whether it is to be written. */
 bool exit_save_on_snapshot(struct broker *broker, struct worker *worker, struct share_id id,
-                         bool made);
+                           bool made);
 
-/* maps.c: between a worker's map and the coordinator. */
+/* map_proxy.c: between a worker's map and the coordinator. */
 void map_proxy_on_ask(struct worker *worker, struct message *message);
 void map_proxy_on_answer(struct broker *broker, const struct message *message);
 void map_proxy_forget(struct worker *worker);
@@ -545,7 +558,7 @@ void donor_on_failure(struct broker *broker, const struct worker *worker, const 
 const char *donor_problem(const struct broker *broker); /* Why it makes no copy, or NULL. */
 void donor_advance(struct broker *broker);
 
-/* saves.c: when workers copy their shares, and getting those onto the node's disk. */
+/* save.c: when workers copy their shares, and getting those onto the node's disk. */
 bool saves_are_due(const struct plan *plan, uint64_t step);
 bool saves_decide_to_skip(struct broker *broker, struct save_id id);
 void saves_ask_if_due(struct broker *broker, struct worker *worker);
@@ -558,7 +571,7 @@ void saves_on_failure(struct broker *broker, const struct worker *worker,
                       const struct no_snapshot *failure);
 void saves_advance(struct broker *broker);
 
-/* shares.c: shares in memory, for whoever asks. */
+/* share_cache.c: shares in memory, for whoever asks. */
 struct open_share *shares_find(struct open_share *list, struct share_id id);
 struct open_share *shares_open(struct open_share **list, struct share_id id, struct span data);
 void shares_close(struct open_share **list, struct open_share *share);
@@ -568,13 +581,13 @@ struct span shares_in_memory(struct broker *broker, struct share_id id);        
 void shares_advance(struct broker *broker);
 void shares_clear(struct saves *saves);
 
-/* chores.c: making the copies that the coordinator orders. */
+/* replicate.c: making the copies that the coordinator orders. */
 bool replicate_on_fragment(struct broker *broker, const struct message *message); /* Wants more. */
 bool replicate_is_fetching(const struct broker *broker, struct share_id id);
 void replicate_describe(const struct broker *broker, struct heartbeat *heartbeat);
 void replicate_advance(struct broker *broker);
 
-/* depot.c: the checkpoint services. */
+/* storage.c: the checkpoint services. */
 void storage_on_event(struct broker *broker, const struct broker_event *event);
 void storage_pass_on(struct broker *broker, const struct message *message); /* The coordinator's. */
 void storage_advance(struct broker *broker, struct storage *storage);
@@ -582,7 +595,8 @@ void storage_clear(struct storage *storage);
 const struct inventory *storage_inventory(const struct storage *storage);
 
 /* A usable copy, or NULL. Sets `*flawed`, unless it is NULL, if there is one that is not. */
-const struct stored_copy *storage_copy(const struct storage *storage, struct share_id id, bool *flawed);
+const struct stored_copy *storage_copy(const struct storage *storage, struct share_id id,
+                                       bool *flawed);
 
 static inline bool storage_is_running(const struct storage *storage)
 {
@@ -591,11 +605,12 @@ static inline bool storage_is_running(const struct storage *storage)
 
 /* Only while it is running. */
 void storage_ask(struct broker *broker, struct storage *storage, const struct message *message,
-               uint64_t bytes);
+                 uint64_t bytes);
 
 bool storage_may_write(struct broker *broker, const struct storage *storage);
 bool storage_is_writing(const struct storage *storage, struct share_id id);
-void storage_write(struct broker *broker, struct storage *storage, struct share_id id, struct span data);
+void storage_write(struct broker *broker, struct storage *storage, struct share_id id,
+                   struct span data);
 
 /* So much of shares may wait in memory, or one share if that is more. */
 struct backlog {
@@ -612,10 +627,10 @@ struct backlog storage_backlog(const struct storage *storage);
 
 /* `with` is the kind of request whose success would show that the problem is over. */
 void storage_fail(struct broker *broker, struct storage *storage, enum message_type with,
-                const char *problem);
+                  const char *problem);
 void storage_recover(struct broker *broker, struct storage *storage, enum message_type with);
 
-/* round.c: starting all workers together. */
+/* generation.c: starting all workers together. */
 void generation_on_heartbeat_reply(struct broker *broker, struct message *message);
 void generation_on_death(struct broker *broker, struct first_failure first_failure);
 void generation_fix_ranks(struct broker *broker);
@@ -639,8 +654,8 @@ void world_advance(struct broker *broker);
 void world_trim(struct broker *broker);
 void world_clear(struct broker *broker);
 
-/* waits.c. The texts are in `arena`. */
+/* deadlock.c. The texts are in `arena`. */
 struct group_wait deadlock_describe_wait(const struct broker *broker, const struct worker *worker,
-                                 struct arena *arena);
+                                         struct arena *arena);
 
 #endif

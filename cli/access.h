@@ -1,10 +1,10 @@
 /* access.h: keys and folders that keep a job to its owner. */
-#ifndef PACE_ACCESS_H
-#define PACE_ACCESS_H
+#ifndef PACE_CLI_ACCESS_H
+#define PACE_CLI_ACCESS_H
 
 #include "cli/options.h"
-#include "common/folder.h"
-#include "common/key.h"
+#include "common/net/key.h"
+#include "common/os/folder.h"
 
 /* Makes the folder of `paceline run`, which keeps a key there. Refuses one that anyone can change.
  */

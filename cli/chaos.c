@@ -6,9 +6,9 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "common/clock.h"
-#include "common/must.h"
-#include "common/process.h"
+#include "common/os/clock.h"
+#include "common/os/process.h"
+#include "common/util/xalloc.h"
 
 /* Some freezes end within the default patience, and most outlast it. */
 enum { LONGEST_FREEZE_MS = 4000 };
@@ -64,7 +64,7 @@ static bool strike(struct chaos *chaos, struct display *display, struct victim v
 {
     int pidfd = victim.pid == 0 ? -1 : (int)syscall(SYS_pidfd_open, victim.pid, 0);
     bool freeze = chance() <= 0.5;
-    struct error line;
+    struct strbuf line;
     if (pidfd < 0)
         return false;
     if (!is_descendant(victim.pid) || !send_signal(pidfd, freeze ? SIGSTOP : SIGKILL)) {
@@ -74,11 +74,11 @@ static bool strike(struct chaos *chaos, struct display *display, struct victim v
     uint64_t ms = (uint64_t)(chance() * LONGEST_FREEZE_MS);
     if (freeze) {
         *APPEND(chaos, frozen) = (struct frozen){pidfd, victim.pid, clock_now_ms() + ms};
-        error_set(&line, "chaos: froze %s%s for %.1f seconds", victim.role, victim.name,
-                  (double)ms / 1000);
+        strbuf_set(&line, "chaos: froze %s%s for %.1f seconds", victim.role, victim.name,
+                   (double)ms / 1000);
     } else {
         close(pidfd);
-        error_set(&line, "chaos: killed %s%s", victim.role, victim.name);
+        strbuf_set(&line, "chaos: killed %s%s", victim.role, victim.name);
     }
     display_say(display, line.text);
     return true;

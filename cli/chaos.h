@@ -1,6 +1,6 @@
 /* chaos.h: `paceline run --chaos`: killing and freezing the run's own processes at random. */
-#ifndef PACE_CHAOS_H
-#define PACE_CHAOS_H
+#ifndef PACE_CLI_CHAOS_H
+#define PACE_CLI_CHAOS_H
 
 #include "cli/display.h"
 

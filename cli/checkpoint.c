@@ -3,12 +3,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/catalog.h"
+#include "cli/catalog_client.h"
 #include "cli/commands.h"
-#include "common/clock.h"
-#include "common/json.h"
-#include "common/must.h"
-#include "common/text.h"
+#include "common/os/clock.h"
+#include "common/util/json.h"
+#include "common/util/text.h"
+#include "common/util/xalloc.h"
 
 enum {
     POLL_MS = 20,
@@ -87,7 +87,8 @@ static void add_once(json_t *list, const char *text)
     free(repaired);
 }
 
-static json_t *describe(const struct catalog_client *catalog_client, const struct checkpoint *checkpoint)
+static json_t *describe(const struct catalog_client *catalog_client,
+                        const struct checkpoint *checkpoint)
 {
     json_t *files = or_abort(json_array());
     json_t *manifests = or_abort(json_array());
@@ -106,11 +107,12 @@ static json_t *describe(const struct catalog_client *catalog_client, const struc
         }
         free(initializes.items);
     }
-    return or_abort(json_pack(
-        "{s:I, s:I, s:i, s:i, s:b, s:o, s:o, s:o}", "step", (json_int_t)checkpoint->id.state.step,
-        "bytes", (json_int_t)bytes, "shares", (int)checkpoint->files_count, "copies",
-        (int)catalog_copies(catalog_client, checkpoint), "gone", catalog_client_is_gone(catalog_client, checkpoint),
-        "places", places, "files", files, "manifests", manifests));
+    return or_abort(json_pack("{s:I, s:I, s:i, s:i, s:b, s:o, s:o, s:o}", "step",
+                              (json_int_t)checkpoint->id.state.step, "bytes", (json_int_t)bytes,
+                              "shares", (int)checkpoint->files_count, "copies",
+                              (int)catalog_copies(catalog_client, checkpoint), "gone",
+                              catalog_client_is_gone(catalog_client, checkpoint), "places", places,
+                              "files", files, "manifests", manifests));
 }
 
 static void print_table(const json_t *list)

@@ -6,11 +6,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/clock.h"
-#include "common/folder.h"
-#include "common/must.h"
-#include "common/probe.h"
-#include "coord/database.h"
+#include "common/net/probe.h"
+#include "common/os/clock.h"
+#include "common/os/folder.h"
+#include "common/util/xalloc.h"
+#include "coord/database/database.h"
 
 enum { PATIENCE_MS = 5000, REPEAT_MS = 250, PROBE_AFTER_MS = 500, STARTING_PAUSE_MS = 20 };
 
@@ -76,8 +76,8 @@ static void dial(struct client *client, const struct address *numeric)
 {
     net_close(client->socket);
     client->dialled = *numeric;
-    client->socket =
-        net_dial(client->net, (struct dial_options){NET_CONTROL, numeric, random_id()}, &client->error);
+    client->socket = net_dial(client->net, (struct dial_options){NET_CONTROL, numeric, random_id()},
+                              &client->error);
 }
 
 /* libzmq never says why there is no answer. */

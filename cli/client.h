@@ -1,10 +1,10 @@
 /* client.h: reaching a job through --coord or --dir. */
-#ifndef PACE_CLIENT_H
-#define PACE_CLIENT_H
+#ifndef PACE_CLI_CLIENT_H
+#define PACE_CLI_CLIENT_H
 
 #include "cli/options.h"
-#include "common/contact.h"
-#include "common/net.h"
+#include "common/net/contact.h"
+#include "common/net/net.h"
 
 struct client {
     const struct options *options;

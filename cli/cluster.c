@@ -10,10 +10,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "common/clock.h"
-#include "common/folder.h"
-#include "common/must.h"
-#include "coord/server.h"
+#include "common/os/clock.h"
+#include "common/os/folder.h"
+#include "common/util/xalloc.h"
+#include "coord/io/main.h"
 
 /* For a coordinator or a node, after its own errors. Kills from outside are not counted. */
 enum { MAX_FAILURES = 3 };
@@ -100,7 +100,7 @@ static void add_gpus(const struct cluster *cluster, uint32_t index, struct strin
     char *list = xformat("%s", "");
     for (uint64_t i = 0; i < workers; i++)
         xreplace(&list, "%s%s%u", list, i == 0 ? "" : ",",
-                     gpus->items[(index * workers + i) % gpus->items_count]);
+                 gpus->items[(index * workers + i) % gpus->items_count]);
     strings_add(arguments, "--gpus=%s", list);
     free(list);
 }
@@ -168,9 +168,10 @@ static void show(struct cluster *cluster, struct lines *lines, int fd)
     const char *line;
     size_t size;
     /* Once the processes have gone, there is nobody left to hold back. */
-    for (size_t shown = 0; shown < BYTES_PER_TURN &&
-                           (cluster->out_fd < 0 || !output_queue_is_full(&cluster->display->output_queue)) &&
-                           lines_next(lines, &line, &size);
+    for (size_t shown = 0;
+         shown < BYTES_PER_TURN &&
+         (cluster->out_fd < 0 || !output_queue_is_full(&cluster->display->output_queue)) &&
+         lines_next(lines, &line, &size);
          shown += size)
         display_output(cluster->display, fd, line, size);
 }
@@ -235,11 +236,11 @@ void cluster_stop(struct cluster *cluster)
 static bool may_restart(struct cluster *cluster, struct cluster_process *process, const char *name,
                         int status)
 {
-    struct error text;
+    struct strbuf text;
     process->failures += exit_is_own_error(status);
     bool again = process->failures <= MAX_FAILURES;
-    error_set(&text, "%s %s; %s", name, exit_describe(status).text,
-              again ? "restarting it" : "giving up");
+    strbuf_set(&text, "%s %s; %s", name, exit_describe(status).text,
+               again ? "restarting it" : "giving up");
     cluster_read(cluster);
     display_say(cluster->display, text.text);
     if (!again)

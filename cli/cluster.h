@@ -1,10 +1,10 @@
 /* cluster.h: the processes of `paceline run`: starting them, restarting them and ending them. */
-#ifndef PACE_CLUSTER_H
-#define PACE_CLUSTER_H
+#ifndef PACE_CLI_CLUSTER_H
+#define PACE_CLI_CLUSTER_H
 
 #include "cli/display.h"
 #include "cli/gpus.h"
-#include "common/lines.h"
+#include "common/os/lines.h"
 
 struct cluster_process {
     pid_t pid;

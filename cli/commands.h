@@ -1,6 +1,6 @@
 /* commands.h: the commands of the `paceline` program. Each returns its exit status. */
-#ifndef PACE_COMMANDS_H
-#define PACE_COMMANDS_H
+#ifndef PACE_CLI_COMMANDS_H
+#define PACE_CLI_COMMANDS_H
 
 #include "cli/gpus.h"
 

@@ -5,8 +5,8 @@
 #include <string.h>
 #include <time.h>
 
-#include "common/clock.h"
-#include "common/text.h"
+#include "common/os/clock.h"
+#include "common/util/text.h"
 
 PRINTF_LIKE(2, 3) static void add(struct phrase *phrase, const char *format, ...)
 {

@@ -1,10 +1,10 @@
 /* describe.h: a status, in words. */
-#ifndef PACE_DESCRIBE_H
-#define PACE_DESCRIBE_H
+#ifndef PACE_CLI_DESCRIBE_H
+#define PACE_CLI_DESCRIBE_H
 
 #include <stdio.h>
 
-#include "common/status.h"
+#include "common/proto/status.h"
 
 struct phrase {
     char text[200];

@@ -6,8 +6,8 @@
 #include <unistd.h>
 
 #include "cli/describe.h"
-#include "common/must.h"
-#include "common/text.h"
+#include "common/util/text.h"
+#include "common/util/xalloc.h"
 
 #define CLEAR_LINE "\r\033[K"
 
@@ -77,13 +77,13 @@ static int columns(void)
     return (int)min_u64(size.ws_col, MAX_COLUMNS);
 }
 
-static struct error describe_progress(const struct status *status)
+static struct strbuf describe_progress(const struct status *status)
 {
-    struct error words;
-    error_set(&words, "%" PRIu64, status->step);
+    struct strbuf words;
+    strbuf_set(&words, "%" PRIu64, status->step);
     if (status->total_steps > 0)
-        error_set(&words, "%s/%" PRIu64, words.text, status->total_steps);
-    error_set(&words, "%s  %s", words.text, describe_pace(status).text);
+        strbuf_set(&words, "%s/%" PRIu64, words.text, status->total_steps);
+    strbuf_set(&words, "%s  %s", words.text, describe_pace(status).text);
     return words;
 }
 
@@ -91,7 +91,7 @@ static void draw_bar(struct display *display)
 {
     const struct status *status = &display->status->status;
     char line[MAX_COLUMNS];
-    struct error words = describe_progress(status);
+    struct strbuf words = describe_progress(status);
     /* The line must not wrap, even after the terminal has echoed "^C". */
     int room = (int)max_u64((uint64_t)columns(), 4) - 3;
     int width = room - (int)strlen(words.text) - (int)strlen("[] ");
@@ -105,7 +105,7 @@ static void draw_bar(struct display *display)
         line[length++] = ' ';
     }
     snprintf(line + length, sizeof line - length, "%.*s", room - (int)length, words.text);
-    error_set(&words, "\r%s\033[K", line);
+    strbuf_set(&words, "\r%s\033[K", line);
     output_queue_write(&display->output_queue, STDERR_FILENO, words.text, strlen(words.text));
     display->bar_shown = true;
 }
@@ -152,8 +152,8 @@ void display_status(struct display *display, struct message *message, uint64_t n
             draw_bar(display);
     } else if ((status->samples_per_second > 0 || status->total_steps == 0) &&
                now_ms >= display->next_line_ms) {
-        struct error line;
-        error_set(&line, "step %s", describe_progress(status).text);
+        struct strbuf line;
+        strbuf_set(&line, "step %s", describe_progress(status).text);
         display_say(display, line.text);
         display->next_line_ms = now_ms + PLAIN_LINE_MS;
     }

@@ -1,10 +1,10 @@
 /* display.h: what `paceline run` shows. On a terminal a progress bar stays below the lines that
  * scroll by. Elsewhere progress is a plain line now and then. */
-#ifndef PACE_DISPLAY_H
-#define PACE_DISPLAY_H
+#ifndef PACE_CLI_DISPLAY_H
+#define PACE_CLI_DISPLAY_H
 
-#include "cli/outlet.h"
-#include "common/message.h"
+#include "cli/output_queue.h"
+#include "common/proto/message.h"
 
 struct display {
     struct output_queue output_queue;

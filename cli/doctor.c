@@ -4,13 +4,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cli/checks.h"
 #include "cli/client.h"
 #include "cli/commands.h"
-#include "cli/findings.h"
-#include "common/clock.h"
-#include "common/must.h"
-#include "common/probe.h"
-#include "common/text.h"
+#include "common/net/probe.h"
+#include "common/os/clock.h"
+#include "common/util/text.h"
+#include "common/util/xalloc.h"
 #include "worker/paceline.h"
 
 enum {
@@ -26,9 +26,8 @@ enum {
 /* Ends the output of a node's doctor, so that one that dies is not taken for a clean bill. */
 #define LAST_LINE "end\n"
 
-static bool check_link(struct checks *checks, struct client *client,
-                       const struct meeting *meeting, const char *from,
-                       const struct peer_info *to, bool timed)
+static bool check_link(struct checks *checks, struct client *client, const struct meeting *meeting,
+                       const char *from, const struct peer_info *to, bool timed)
 {
     struct address address;
     struct link_speed speed;
@@ -41,22 +40,22 @@ static bool check_link(struct checks *checks, struct client *client,
     }
     if (!ok)
         checks_add(checks, FINDING_PROBLEM,
-                     "%s cannot reach %s: %s. Behind NAT, give %s --advertise", from, to->name,
-                     error.text, to->name);
+                   "%s cannot reach %s: %s. Behind NAT, give %s --advertise", from, to->name,
+                   error.text, to->name);
     bool slow = ok && timed && speed.bytes_per_second < SLOW_BYTES_PER_SECOND;
     if (ok && timed)
         checks_add(checks, slow ? FINDING_PROBLEM : FINDING_OK,
-                     "%s to %s: %.1f MB/s %s, and a round trip of %.2f ms%s", from, to->name,
-                     speed.bytes_per_second / 1e6,
-                     to->token == 0 && net_has_key(client->net) ? "encrypted" : "unencrypted",
-                     speed.round_trip_ms,
-                     slow ? "; look for a slow interface or lost packets between them" : "");
+                   "%s to %s: %.1f MB/s %s, and a round trip of %.2f ms%s", from, to->name,
+                   speed.bytes_per_second / 1e6,
+                   to->token == 0 && net_has_key(client->net) ? "encrypted" : "unencrypted",
+                   speed.round_trip_ms,
+                   slow ? "; look for a slow interface or lost packets between them" : "");
     return ok;
 }
 
 /* Every link is tried, and the one to the next node is timed. */
-static void check_links(struct checks *checks, struct client *client,
-                        const struct meeting *meeting, const char *name)
+static void check_links(struct checks *checks, struct client *client, const struct meeting *meeting,
+                        const char *name)
 {
     const struct cluster_info *cluster_info = &meeting->cluster_info->cluster_info;
     uint32_t count = cluster_info->nodes_count;
@@ -82,7 +81,7 @@ static void pass_on_checkup(struct checks *checks, const char *name, const char 
     free(lines);
     if (!whole)
         checks_add(checks, FINDING_PROBLEM,
-                     "the check of %s was cut short; run `paceline doctor` on its machine", name);
+                   "the check of %s was cut short; run `paceline doctor` on its machine", name);
 }
 
 static void ask_node(struct checks *checks, struct client *client, const char *name)
@@ -113,30 +112,29 @@ static void check_address(struct checks *checks, const struct cluster_info *clus
     for (const struct peer_info *other = cluster_info->nodes; other < node; other++) {
         if (strcmp(other->address, node->address) == 0) {
             checks_add(checks, FINDING_PROBLEM,
-                         "%s and %s both advertise %s; give each an --advertise of its own",
-                         other->name, node->name, node->address);
+                       "%s and %s both advertise %s; give each an --advertise of its own",
+                       other->name, node->name, node->address);
             return;
         }
     }
 }
 
-static void check_nodes(struct checks *checks, struct client *client,
-                        const struct meeting *meeting)
+static void check_nodes(struct checks *checks, struct client *client, const struct meeting *meeting)
 {
     const struct cluster_info *cluster_info = &meeting->cluster_info->cluster_info;
     checks_add(checks, FINDING_OK, "the coordinator answers at %s, with %u node%s",
-                 address_format(&meeting->coord).text, cluster_info->nodes_count,
-                 plural(cluster_info->nodes_count));
+               address_format(&meeting->coord).text, cluster_info->nodes_count,
+               plural(cluster_info->nodes_count));
     if (cluster_info->nodes_down > 0)
         checks_add(checks, FINDING_NOTE,
-                     "it has lost %u node%s, which this cannot check; see `paceline status`",
-                     cluster_info->nodes_down, plural(cluster_info->nodes_down));
+                   "it has lost %u node%s, which this cannot check; see `paceline status`",
+                   cluster_info->nodes_down, plural(cluster_info->nodes_down));
     if (strcmp(cluster_info->version, PACE_VERSION) != 0)
         checks_add(checks, FINDING_NOTE, "it runs Paceline %s, with the same protocol",
-                     cluster_info->version);
+                   cluster_info->version);
     if (!net_has_key(client->net))
         checks_add(checks, FINDING_NOTE,
-                     "it has no key, so whoever reaches it can steer it; see `paceline keygen`");
+                   "it has no key, so whoever reaches it can steer it; see `paceline keygen`");
     EACH (node, cluster_info, nodes) {
         printf("Node %s, at %s\n", node->name, text_sanitized(node->address).text);
         check_address(checks, cluster_info, node);
@@ -151,8 +149,8 @@ static void check_job(struct checks *checks, struct client *client, const char *
         puts("The job");
     if (!client_is_live(client))
         checks_add(checks, FINDING_NOTE,
-                     "none is running in %s; to check the network, give its --dir or --coord",
-                     client->dir);
+                   "none is running in %s; to check the network, give its --dir or --coord",
+                   client->dir);
     else if (!client_locate(client) ||
              probe_coord(client->net, &client->contact.coord, client->contact.job_id, &meeting,
                          &client->error) != FOUND)

@@ -1,10 +1,10 @@
 #include "cli/download.h"
 
-#include "broker/transfer.h"
-#include "common/clock.h"
-#include "common/must.h"
-#include "common/relay.h"
-#include "common/text.h"
+#include "broker/transport/transfer.h"
+#include "common/os/clock.h"
+#include "common/proto/relay.h"
+#include "common/util/text.h"
+#include "common/util/xalloc.h"
 
 /* Well within the time for which a request keeps a checkpoint from being pruned. */
 enum { PIN_MS = 2000 };
@@ -74,11 +74,11 @@ bool download_share(struct client *client, uint64_t holder, struct share_id id, 
                     struct span *out, struct error *error)
 {
     uint64_t self = random_id();
-    struct fetcher fetcher = {
-        net_dial(client->net,
-                 (struct dial_options){NET_CONTROL, &client->dialled, relay_id(self), .relays = true},
-                 error),
-        .links = {&fetcher.outbox, .self.sender = self, .relayed = true}};
+    struct fetcher fetcher = {net_dial(client->net,
+                                       (struct dial_options){NET_CONTROL, &client->dialled,
+                                                             relay_id(self), .relays = true},
+                                       error),
+                              .links = {&fetcher.outbox, .self.sender = self, .relayed = true}};
     if (fetcher.socket == NULL)
         return false;
     uint64_t now_ms = read_clock(&fetcher);

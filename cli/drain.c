@@ -4,7 +4,7 @@
 
 #include "cli/client.h"
 #include "cli/commands.h"
-#include "common/text.h"
+#include "common/util/text.h"
 
 enum { POLL_MS = 50 };
 

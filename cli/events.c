@@ -5,10 +5,10 @@
 
 #include "cli/client.h"
 #include "cli/commands.h"
-#include "common/must.h"
-#include "common/text.h"
-#include "coord/database.h"
-#include "dashboard/views.h"
+#include "common/util/text.h"
+#include "common/util/xalloc.h"
+#include "coord/dashboard/views.h"
+#include "coord/database/database.h"
 
 enum { FOLLOW_MS = 200 };
 

@@ -1,14 +1,14 @@
 /* `paceline checkpoint export`. It holds one share at a time, read from a file if one is within
  * reach, and otherwise from a node. */
-#include "checkpoint/export.h"
+#include "checkpoint/io/export.h"
 
 #include <stdlib.h>
 
-#include "cli/catalog.h"
+#include "cli/catalog_client.h"
 #include "cli/commands.h"
 #include "cli/download.h"
-#include "common/must.h"
-#include "common/text.h"
+#include "common/util/text.h"
+#include "common/util/xalloc.h"
 
 /* One share, with what holds it. */
 struct loaded {
@@ -30,24 +30,25 @@ static bool load_copy(struct catalog_client *catalog_client, struct found found,
     struct path folder = found_folder(found);
     struct manifest manifest;
     loaded->arena = or_abort(arena_new());
-    if (manifest_read(&catalog_client->disk, folder.text, &manifest, loaded->arena, error) == COPY_DURABLE &&
+    if (manifest_read(&catalog_client->disk, folder.text, &manifest, loaded->arena, error) ==
+            COPY_DURABLE &&
         share_read(&catalog_client->disk, folder.text, found.stored_copy,
                    (struct snapshot){manifest.state, .flat_size = manifest.flat_size}, pool,
                    &loaded->whole, error) == COPY_DURABLE)
         return snapshot_open(loaded->whole, &loaded->snapshot, loaded->arena, error);
     if (catalog_client->answer == NULL)
         return false;
-    bool ok = download_share(&catalog_client->client, found.location->incarnation, found.stored_copy->id, pool,
-                             &loaded->whole, error);
+    bool ok = download_share(&catalog_client->client, found.location->incarnation,
+                             found.stored_copy->id, pool, &loaded->whole, error);
     return (ok && snapshot_open(loaded->whole, &loaded->snapshot, loaded->arena, error) &&
             (files_equal(share_measure(&loaded->snapshot), found.stored_copy->file) ||
              FAIL(error, "it arrived damaged"))) ||
-           FAIL(error, "cannot get share %u from %s: %s", found.stored_copy->id.share, found.location->node,
-                error->text);
+           FAIL(error, "cannot get share %u from %s: %s", found.stored_copy->id.share,
+                found.location->node, error->text);
 }
 
-static bool load_share(struct catalog_client *catalog_client, const struct checkpoint *checkpoint, uint32_t share,
-                       struct pool *pool, struct loaded *loaded)
+static bool load_share(struct catalog_client *catalog_client, const struct checkpoint *checkpoint,
+                       uint32_t share, struct pool *pool, struct loaded *loaded)
 {
     struct initializes initializes = catalog_client_find(catalog_client, checkpoint, share);
     bool ok = false;
@@ -102,12 +103,13 @@ static const struct checkpoint *choose(struct catalog_client *catalog_client, ui
 {
     const struct checkpoint *chosen = NULL;
     EACH (checkpoint, &catalog_client->catalog, checkpoints)
-        if (step == 0 ? !catalog_client_is_gone(catalog_client, checkpoint) : checkpoint->id.state.step == step)
+        if (step == 0 ? !catalog_client_is_gone(catalog_client, checkpoint)
+                      : checkpoint->id.state.step == step)
             chosen = checkpoint;
     if (step == 0)
         error_set(&catalog_client->client.error, "%s; `paceline checkpoint save` makes one",
                   catalog_client->catalog.gone_count > 0 ? "every checkpoint is gone"
-                                                 : "there is no checkpoint yet");
+                                                         : "there is no checkpoint yet");
     else
         error_set(&catalog_client->client.error,
                   "there is no checkpoint of step %" PRIu64
@@ -119,7 +121,9 @@ static const struct checkpoint *choose(struct catalog_client *catalog_client, ui
 int command_export(const struct options *options)
 {
     struct catalog_client catalog_client;
-    bool ok = catalog_client_open(&catalog_client, options, (struct ask_catalog){.pin_newest = true});
+    bool ok =
+        catalog_client_open(&catalog_client, options, (struct ask_catalog){.pin_newest = true});
     const struct checkpoint *checkpoint = ok ? choose(&catalog_client, options->step) : NULL;
-    return catalog_client_close(&catalog_client, checkpoint != NULL && write_out(&catalog_client, checkpoint, options));
+    return catalog_client_close(
+        &catalog_client, checkpoint != NULL && write_out(&catalog_client, checkpoint, options));
 }

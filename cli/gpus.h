@@ -1,8 +1,8 @@
 /* gpus.h: --gpus. */
-#ifndef PACE_GPUS_H
-#define PACE_GPUS_H
+#ifndef PACE_CLI_GPUS_H
+#define PACE_CLI_GPUS_H
 
-#include "broker/node.h"
+#include "broker/io/main.h"
 #include "cli/options.h"
 
 /* Reads the list, and sees that each GPU is there. Call it before any thread starts. Returns 0, or

@@ -6,9 +6,9 @@
 
 #include "cli/client.h"
 #include "cli/commands.h"
-#include "common/folder.h"
-#include "common/must.h"
-#include "common/text.h"
+#include "common/os/folder.h"
+#include "common/util/text.h"
+#include "common/util/xalloc.h"
 
 #define LOG_SUFFIX ".log"
 

@@ -4,16 +4,16 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
-#include "broker/keeper.h"
-#include "broker/node.h"
-#include "checkpoint/service.h"
+#include "broker/io/main.h"
+#include "broker/io/subreaper.h"
+#include "checkpoint/io/service.h"
 #include "cli/access.h"
-#include "cli/catalog.h"
+#include "cli/catalog_client.h"
 #include "cli/commands.h"
 #include "cli/gpus.h"
-#include "common/folder.h"
-#include "common/text.h"
-#include "coord/server.h"
+#include "common/os/folder.h"
+#include "common/util/text.h"
+#include "coord/io/main.h"
 #include "worker/paceline.h"
 
 /* What any command may have open at once, what a node has more, and what it has for each worker
@@ -395,7 +395,7 @@ static bool asks_for_help(const char *word)
 /* `words` are those after the command's name. */
 static int choose(const char *prefix, const char *name, char **words, bool help)
 {
-    struct error text;
+    struct strbuf text;
     if (name == NULL || asks_for_help(name)) {
         help |= name != NULL;
         if (name != NULL && words[0] != NULL && !asks_for_help(words[0]))
@@ -405,12 +405,12 @@ static int choose(const char *prefix, const char *name, char **words, bool help)
     }
     if (prefix[0] == '\0' && strcmp(name, CHECKPOINT) == 0)
         return choose(CHECKPOINT " ", words[0], words + 1, help);
-    error_set(&text, "%s%s", prefix, name);
+    strbuf_set(&text, "%s%s", prefix, name);
     for (size_t i = 0; i < COUNT_OF(commands); i++)
         if (strcmp(text.text, commands[i].name) == 0)
             return help ? print_help(&commands[i]) : dispatch(&commands[i], words);
-    error_set(&text, "there is no command '%s'%s", text.text,
-              name[0] == '-' ? "; flags come after the command" : "");
+    strbuf_set(&text, "there is no command '%s'%s", text.text,
+               name[0] == '-' ? "; flags come after the command" : "");
     return wrong_usage(prefix[0] == '\0' ? "" : CHECKPOINT, text.text);
 }
 
@@ -421,8 +421,9 @@ int main(int count, char **words)
     if (count > 4 && strcmp(words[1], SUBREAPER_COMMAND) == 0)
         return subreaper_main(words[2], words[3], words + 4);
     if (count > 3 && strcmp(words[1], SERVICE_COMMAND) == 0)
-        return service_main(strcmp(words[2], storage_kind_names[STORAGE_SHARED]) == 0 ? STORAGE_SHARED
-                                                                                  : STORAGE_NODE,
+        return service_main(strcmp(words[2], storage_kind_names[STORAGE_SHARED]) == 0
+                                ? STORAGE_SHARED
+                                : STORAGE_NODE,
                             words + 3);
     if (count > 1 && strcmp(words[1], "--version") == 0) {
         puts("paceline " PACE_VERSION);

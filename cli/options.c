@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/key.h"
-#include "common/text.h"
+#include "common/net/key.h"
+#include "common/util/text.h"
 
 enum flag_kind { SWITCH, TEXT, NUMBER, SECONDS, ADDRESS, TEXTS };
 
@@ -171,8 +171,8 @@ static bool set_switch(const char *text, bool *on, struct error *error)
 static bool set_http(const char *text, struct address *address, struct error *error)
 {
     const char *port = text + (text[0] == ':');
-    struct error whole;
-    error_set(&whole, "127.0.0.1:%s", port);
+    struct strbuf whole;
+    strbuf_set(&whole, "127.0.0.1:%s", port);
     bool only_port = port[0] != '\0' && port[strspn(port, "0123456789")] == '\0';
     return address_parse(only_port ? whole.text : text, address, error);
 }

@@ -1,11 +1,11 @@
 /* options.h: the flags of every command, from the command line and PACELINE_* variables. */
-#ifndef PACE_OPTIONS_H
-#define PACE_OPTIONS_H
+#ifndef PACE_CLI_OPTIONS_H
+#define PACE_CLI_OPTIONS_H
 
 #include <stdio.h>
 
-#include "common/address.h"
-#include "common/process.h"
+#include "common/net/address.h"
+#include "common/os/process.h"
 
 #define DEFAULT_DIR "paceline-job"
 

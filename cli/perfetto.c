@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "common/must.h"
+#include "common/util/xalloc.h"
 
 /* The most by which two nodes' clocks are taken to differ, once they have been aligned. */
 enum { CLOCK_ERROR_US = 500 };
@@ -90,7 +90,8 @@ static uint64_t process_of(const struct drawing *drawing, const struct node_trac
     return (uint64_t)(node - drawing->traces->items + 1) * 1000;
 }
 
-static void draw(const struct drawing *drawing, const struct node_trace *node, struct interval interval)
+static void draw(const struct drawing *drawing, const struct node_trace *node,
+                 struct interval interval)
 {
     uint64_t process = process_of(drawing, node);
     if (interval.end_us == interval.begin_us)
@@ -110,7 +111,8 @@ static void draw(const struct drawing *drawing, const struct node_trace *node, s
 static void draw_exchange(const struct drawing *drawing, const struct node_trace *node,
                           struct interval interval)
 {
-    struct delivery limit = {interval.step, (double)interval.end_us + node->offset_us + CLOCK_ERROR_US};
+    struct delivery limit = {interval.step,
+                             (double)interval.end_us + node->offset_us + CLOCK_ERROR_US};
     double last_us = last_delivery(drawing, limit) - node->offset_us;
     struct interval rest = interval;
     rest.activity = drawing->traces->items_count > 1 ? ACTIVITY_NETWORK : ACTIVITY_SUM;
@@ -124,9 +126,9 @@ static void draw_exchange(const struct drawing *drawing, const struct node_trace
 static void name_track(const struct drawing *drawing, const struct node_trace *node, uint32_t track)
 {
     uint64_t process = process_of(drawing, node);
-    struct error name = {"broker"};
+    struct strbuf name = {"broker"};
     if (track > 0)
-        error_set(&name, "%s.%u", node->message->trace.node, track - 1);
+        strbuf_set(&name, "%s.%u", node->message->trace.node, track - 1);
     fprintf(drawing->out,
             ",\n{\"ph\":\"M\",\"name\":\"thread_name\",\"pid\":%" PRIu64 ",\"tid\":%" PRIu64
             ",\"args\":{\"name\":\"%s\"}}",
@@ -154,7 +156,7 @@ static void draw_node(const struct drawing *drawing, const struct node_trace *no
             name_track(drawing, node, track);
         named[track] = true;
         (interval->activity == ACTIVITY_EXCHANGE && answered ? draw_exchange : draw)(drawing, node,
-                                                                                  *interval);
+                                                                                     *interval);
     }
 }
 

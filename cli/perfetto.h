@@ -1,8 +1,8 @@
 /* perfetto.h: the nodes' traces as one timeline, in the JSON that Perfetto and Chrome open. */
-#ifndef PACE_PERFETTO_H
-#define PACE_PERFETTO_H
+#ifndef PACE_CLI_PERFETTO_H
+#define PACE_CLI_PERFETTO_H
 
-#include "common/message.h"
+#include "common/proto/message.h"
 
 struct node_trace {
     struct message *message; /* A TRACE. */

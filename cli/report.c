@@ -3,9 +3,9 @@
 
 #include "cli/client.h"
 #include "cli/commands.h"
-#include "common/must.h"
-#include "coord/database.h"
-#include "dashboard/page.h"
+#include "common/util/xalloc.h"
+#include "coord/dashboard/page.h"
+#include "coord/database/database.h"
 
 /* A HISTORY message, or NULL. */
 static struct message *get_history(struct client *client)

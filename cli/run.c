@@ -6,11 +6,11 @@
 #include "cli/chaos.h"
 #include "cli/cluster.h"
 #include "cli/commands.h"
-#include "common/clock.h"
-#include "common/folder.h"
-#include "common/must.h"
-#include "common/net.h"
-#include "coord/database.h"
+#include "common/net/net.h"
+#include "common/os/clock.h"
+#include "common/os/folder.h"
+#include "common/util/xalloc.h"
+#include "coord/database/database.h"
 
 enum {
     LOOK_MS = 200,
@@ -69,7 +69,8 @@ static void ask_status(struct run *run)
     struct error error;
     if (run->socket == NULL && run->cluster.address.port != 0)
         run->socket = net_dial(
-            run->net, (struct dial_options){NET_CONTROL, &run->cluster.address, random_id()}, &error);
+            run->net, (struct dial_options){NET_CONTROL, &run->cluster.address, random_id()},
+            &error);
     if (run->socket != NULL)
         net_send_message(run->socket, 0, &(struct message){.type = MSG_ASK_STATUS});
 }
@@ -110,11 +111,12 @@ static void wait_for_news(struct run *run, uint64_t deadline_ms)
     const struct cluster *cluster = &run->cluster;
     struct output_queue *output_queue = &run->display.output_queue;
     short wanted = output_queue_is_full(output_queue) ? 0 : ZMQ_POLLIN;
-    zmq_pollitem_t items[6] = {{.fd = run->signals, .events = ZMQ_POLLIN},
-                               {.fd = cluster->out.fd, .events = wanted},
-                               {.fd = cluster->err.fd, .events = wanted},
-                               {.fd = cluster->announcements.fd, .events = ZMQ_POLLIN},
-                               {.fd = output_queue_blocked_on(output_queue), .events = ZMQ_POLLOUT}};
+    zmq_pollitem_t items[6] = {
+        {.fd = run->signals, .events = ZMQ_POLLIN},
+        {.fd = cluster->out.fd, .events = wanted},
+        {.fd = cluster->err.fd, .events = wanted},
+        {.fd = cluster->announcements.fd, .events = ZMQ_POLLIN},
+        {.fd = output_queue_blocked_on(output_queue), .events = ZMQ_POLLOUT}};
     size_t count = 5;
     if (run->socket != NULL)
         items[count++] = net_poll_item(run->socket);
@@ -130,8 +132,9 @@ static void finish_output(struct run *run)
 {
     struct output_queue *output_queue = &run->display.output_queue;
     while (output_queue_blocked_on(output_queue) >= 0 && !run->abandoned) {
-        zmq_pollitem_t items[] = {{.fd = run->signals, .events = ZMQ_POLLIN},
-                                  {.fd = output_queue_blocked_on(output_queue), .events = ZMQ_POLLOUT}};
+        zmq_pollitem_t items[] = {
+            {.fd = run->signals, .events = ZMQ_POLLIN},
+            {.fd = output_queue_blocked_on(output_queue), .events = ZMQ_POLLOUT}};
         net_poll(items, COUNT_OF(items), NEVER);
         output_queue_flush(output_queue);
         for (int number; (number = signals_take(run->signals)) != 0;)

@@ -5,9 +5,9 @@
 
 #include "cli/client.h"
 #include "cli/commands.h"
-#include "common/clock.h"
-#include "common/must.h"
-#include "common/text.h"
+#include "common/os/clock.h"
+#include "common/util/text.h"
+#include "common/util/xalloc.h"
 
 enum { LOOK_MS = 100, ANSWER_MS = 5000 };
 

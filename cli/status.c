@@ -7,10 +7,10 @@
 #include "cli/client.h"
 #include "cli/commands.h"
 #include "cli/describe.h"
-#include "common/clock.h"
-#include "common/folder.h"
-#include "common/text.h"
-#include "dashboard/views.h"
+#include "common/os/clock.h"
+#include "common/os/folder.h"
+#include "common/util/text.h"
+#include "coord/dashboard/views.h"
 
 enum { WATCH_MS = 1000, STOP_POLL_MS = 250, EXIT_POLL_MS = 20, LONG_EXIT_MS = 2000 };
 
@@ -67,7 +67,7 @@ static void wait_until_free(const char *dir)
 int command_stop(const struct options *options)
 {
     struct client client;
-    struct error said = {""};
+    struct strbuf said = {""};
     bool ok = true;
     client_open(&client, options);
     for (;;) {
@@ -95,7 +95,7 @@ int command_stop(const struct options *options)
             ok = status->state != JOB_FAILED ||
                  FAIL(&client.error, "%s", text_sanitized(status->reason).text);
         } else if (text_is_set(status->reason) && strcmp(status->reason, said.text) != 0) {
-            error_set(&said, "%s", status->reason);
+            strbuf_set(&said, "%s", status->reason);
             say("stopping: %s", text_sanitized(said.text).text);
         }
         message_unref(message);

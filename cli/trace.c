@@ -5,14 +5,14 @@
 #include <poll.h>
 #include <stdlib.h>
 
-#include "broker/traces.h"
+#include "broker/io/traces.h"
 #include "cli/client.h"
 #include "cli/commands.h"
 #include "cli/perfetto.h"
-#include "common/clock.h"
-#include "common/folder.h"
-#include "common/must.h"
-#include "common/text.h"
+#include "common/os/clock.h"
+#include "common/os/folder.h"
+#include "common/util/text.h"
+#include "common/util/xalloc.h"
 
 enum { DEFAULT_STEPS = 50, CLOCK_READINGS = 8, LOOK_MS = 100 };
 

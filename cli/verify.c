@@ -4,10 +4,10 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "cli/catalog.h"
+#include "cli/catalog_client.h"
 #include "cli/commands.h"
-#include "common/clock.h"
-#include "common/text.h"
+#include "common/os/clock.h"
+#include "common/util/text.h"
 
 enum { POLL_MS = 50, TELL_MS = 3000, PROBLEM_MS = 15000 };
 
@@ -21,7 +21,7 @@ static bool is_through(const struct location *location, uint64_t verification)
 
 /* A storage with a problem may never get through its files. */
 static const struct location *find_busy(const struct catalog *catalog, uint64_t verification,
-                                    uint64_t began_ms)
+                                        uint64_t began_ms)
 {
     EACH (location, catalog, locations)
         if (!is_through(location, verification) &&
@@ -62,12 +62,12 @@ static void add_line(struct verdict *verdict, const char *line)
     strings_add(&verdict->lines, "%s", line);
 }
 
-static void add_flaw(struct verdict *verdict, const struct catalog_client *catalog_client, const struct location *location,
-                     const char *flaw)
+static void add_flaw(struct verdict *verdict, const struct catalog_client *catalog_client,
+                     const struct location *location, const char *flaw)
 {
-    struct error line;
-    error_set(&line, "%s%s%s", catalog_client->answer == NULL ? "" : location->node,
-              catalog_client->answer == NULL ? "" : ": ", flaw);
+    struct strbuf line;
+    strbuf_set(&line, "%s%s%s", catalog_client->answer == NULL ? "" : location->node,
+               catalog_client->answer == NULL ? "" : ": ", flaw);
     add_line(verdict, line.text);
     verdict->flawed = true;
 }
@@ -75,24 +75,25 @@ static void add_flaw(struct verdict *verdict, const struct catalog_client *catal
 static void note_absence(struct verdict *verdict, const struct catalog_client *catalog_client,
                          const struct checkpoint *checkpoint, const char *place, uint32_t share)
 {
-    struct error line;
+    struct strbuf line;
     EACH (location, &catalog_client->catalog, locations) {
         for (uint32_t i = 0; i < location->inventory.folders_count; i++) {
-            if (strcmp(place, placement_name(location->node, location->kind, &location->inventory, i)) != 0)
+            if (strcmp(place, placement_name(location->node, location->kind, &location->inventory,
+                                             i)) != 0)
                 continue;
             struct path folder = save_path(location->inventory.folders[i].path, checkpoint->id);
             struct path file = share_path(folder.text, share, checkpoint->files_count);
             if (access(file.text, F_OK) == 0)
                 file = path_format("%s/" MANIFEST_FILE, folder.text);
-            error_set(&line, "%s is missing", file.text);
+            strbuf_set(&line, "%s is missing", file.text);
             add_flaw(verdict, catalog_client, location, line.text);
             return;
         }
     }
     bool shared_dir = strcmp(place, SHARED_DIR_NAME) == 0;
     bool lost = catalog_client->all_here && !shared_dir;
-    error_set(&line, "the %s%s is %s", shared_dir ? "" : "folder of ", place,
-              lost ? "missing, with its copies" : "not here, so its copies were not checked");
+    strbuf_set(&line, "the %s%s is %s", shared_dir ? "" : "folder of ", place,
+               lost ? "missing, with its copies" : "not here, so its copies were not checked");
     add_line(verdict, line.text);
     verdict->flawed |= lost;
 }
@@ -103,14 +104,15 @@ static void judge_share(struct verdict *verdict, const struct catalog_client *ca
     struct initializes initializes = catalog_client_find(catalog_client, checkpoint, share);
     uint32_t before = verdict->intact;
     EACH (found, &initializes, items) {
-        struct error foreign;
-        error_set(&foreign, "%s is damaged: it is not the share that was published",
-                  share_path(found_folder(*found).text, share, checkpoint->files_count).text);
+        struct strbuf foreign;
+        strbuf_set(&foreign, "%s is damaged: it is not the share that was published",
+                   share_path(found_folder(*found).text, share, checkpoint->files_count).text);
         if (found_is_intact(*found, checkpoint))
             verdict->intact++;
         else
             add_flaw(verdict, catalog_client, found->location,
-                     text_is_set(found->stored_copy->flaw) ? found->stored_copy->flaw : foreign.text);
+                     text_is_set(found->stored_copy->flaw) ? found->stored_copy->flaw
+                                                           : foreign.text);
     }
     EACH (placement, checkpoint, placements) {
         bool seen = (placement->shares >> share & 1) == 0;
@@ -133,9 +135,10 @@ static bool judge(const struct catalog_client *catalog_client, const struct chec
         printf("cannot be loaded from here: no sound copy of %u of its %u share%s was found\n",
                verdict.lost_shares, checkpoint->files_count, plural(checkpoint->files_count));
     else if (verdict.flawed)
-        puts(catalog_client->one_node ? "damaged on this node"
-                              : "damaged, but each share has a sound copy, from which the running "
-                                "job repairs it");
+        puts(catalog_client->one_node
+                 ? "damaged on this node"
+                 : "damaged, but each share has a sound copy, from which the running "
+                   "job repairs it");
     else
         printf("sound, in %u file%s\n", verdict.intact, plural(verdict.intact));
     EACH (line, &verdict.lines, items)

@@ -22,7 +22,7 @@ if(NOT (PACELINE_CUDA AND NVCC AND CUDA_INCLUDE_DIR AND NCCL_INCLUDE_DIR))
   elseif(PACELINE_CUDA)
     message(FATAL_ERROR "PACELINE_CUDA needs CUDA and NCCL: ${remedy}")
   endif()
-  paceline_part(pace_gpu gpu FILES absent USES pace_common)
+  paceline_part(pace_gpu FILES gpu/absent.c USES pace_common)
   return()
 endif()
 
@@ -35,8 +35,8 @@ add_custom_command(OUTPUT ${image}
   COMMAND ${NVCC} --fatbin -arch=${PACELINE_CUDA_ARCHITECTURES} --fmad=false -O3
     -Wno-deprecated-gpu-targets -I${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/gpu/kernels.cu
     -o ${image}
-  DEPENDS gpu/kernels.cu gpu/kernels.h common/half.h common/dtype.h VERBATIM)
-paceline_part(pace_gpu gpu FILES communicator copies cuda_device driver
+  DEPENDS gpu/kernels.cu gpu/kernels.h common/tensor/half.h common/tensor/dtype.h VERBATIM)
+paceline_part(pace_gpu FOLDERS gpu EXCEPT gpu/absent.c
   USES pace_common cuda_headers ${CMAKE_DL_LIBS})
 set_source_files_properties(gpu/cuda_device.c PROPERTIES OBJECT_DEPENDS ${image}
   COMPILE_DEFINITIONS KERNELS_IMAGE="${image}")

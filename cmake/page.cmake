@@ -1,5 +1,5 @@
-# Joins the dashboard's page, style and script, as the bytes of an array for dashboard/page.c.
-set(page_folder ${PROJECT_SOURCE_DIR}/dashboard)
+# Joins the dashboard's page, style and script, as the bytes of an array for coord/dashboard/page.c.
+set(page_folder ${PROJECT_SOURCE_DIR}/coord/dashboard)
 set(page_files page.html page.css format.js charts.js lanes.js page.js)
 list(TRANSFORM page_files PREPEND ${page_folder}/)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page_files})
@@ -16,4 +16,4 @@ string(CONFIGURE "${page_text}" page_text @ONLY)
 string(HEX "${page_text}" page_text)
 string(REGEX REPLACE "(..)" "0x\\1," page_text "${page_text}")
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/page.inc CONTENT "${page_text}\n" @ONLY)
-target_include_directories(pace_dashboard PRIVATE ${PROJECT_BINARY_DIR}/generated)
+target_include_directories(pace_coord PRIVATE ${PROJECT_BINARY_DIR}/generated)

@@ -5,10 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/book.h"
-#include "common/must.h"
-#include "common/process.h"
-#include "common/text.h"
+#include "common/proto/commit_log.h"
+#include "common/util/xalloc.h"
+
+#include "common/util/text.h"
 #include "coord/core.h"
 
 enum { NODES_PER_PAUSE_MS = 12 };
@@ -330,7 +330,8 @@ static void greet(struct coord *coord, uint64_t client)
             *APPEND(&cluster_info, nodes) =
                 (struct peer_info){node->name, node->heartbeat->address, node->heartbeat->token};
     }
-    coord_send(coord, TO_CLIENT, client, (struct message){MSG_CLUSTER_INFO, .cluster_info = cluster_info});
+    coord_send(coord, TO_CLIENT, client,
+               (struct message){MSG_CLUSTER_INFO, .cluster_info = cluster_info});
     free(cluster_info.nodes);
 }
 

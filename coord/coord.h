@@ -2,14 +2,14 @@
  *
  * It has no socket, clock, thread or file. It announces a decision only after COORD_STORED has
  * confirmed the record that holds it, so no crash can take one back. */
-#ifndef PACE_COORD_H
-#define PACE_COORD_H
+#ifndef PACE_COORD_COORD_H
+#define PACE_COORD_COORD_H
 
-#include "common/outbox.h"
+#include "common/proto/outbox.h"
 
 struct job_options {
     bool exact, async;
-    bool wire_bf16;        /* Gradients travel as bfloat16. */
+    bool wire_bf16;     /* Gradients travel as bfloat16. */
     uint64_t staleness; /* NEVER to follow the number of workers. */
     uint32_t min_nodes;
     uint32_t max_restarts;

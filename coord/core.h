@@ -34,7 +34,7 @@ struct allotment {
 void balance_assign(struct allotment *allotments, uint32_t count, uint32_t slots);
 void balance_advance(struct coord *coord);
 
-/* members.c: who is there. */
+/* nodes.c: who is there. */
 void membership_restore(struct coord *coord, const struct record *record);
 void membership_on_heartbeat(struct coord *coord, struct message *message);
 void membership_expect(struct coord *coord, struct member member); /* As up until it is silent. */
@@ -112,7 +112,7 @@ static inline struct node *next_with_disk(const struct coord *coord, const struc
     for (struct node *node = next_with_disk(coord, NULL); node != NULL;                            \
          node = next_with_disk(coord, node))
 
-/* patience.c: who has kept the others waiting for too long. */
+/* stragglers.c: who has kept the others waiting for too long. */
 uint64_t patience_ms(const struct coord *coord);
 uint64_t patience_with_silence_ms(const struct coord *coord); /* Of a node. */
 
@@ -128,7 +128,7 @@ struct step_progress stragglers_step_progress(const struct coord *coord);
 
 /* When a slot holder becomes late, or NEVER. */
 uint64_t straggler_deadline(const struct coord *coord, const struct step_progress *step_progress,
-                           const struct node *node, uint32_t index);
+                            const struct node *node, uint32_t index);
 
 /* Whether some slot holder is late, or has left the loop or run dry while another could go on. */
 bool stragglers_are_overdue(struct coord *coord);
@@ -147,7 +147,7 @@ void ranks_fill_vacancies(struct coord *coord); /* With spares, between rounds. 
 /* It has no nodes if the reader needs no new one. The caller frees them. */
 struct rank_table ranks_rank_table(const struct coord *coord);
 
-/* rounds.c: jobs whose workers restart together. */
+/* generation.c: jobs whose workers restart together. */
 void generation_on_heartbeat(struct coord *coord, const struct node *node);
 void generation_on_latecomer(struct coord *coord, const struct node *node);
 void generation_advance(struct coord *coord);
@@ -160,12 +160,13 @@ void generations_clear(struct generation_state *generation);
 void streams_advance(struct coord *coord);
 bool streams_explain_wait(const struct coord *coord, struct error *reason);
 
-/* routes.c: nodes that cannot reach each other. */
+/* connectivity.c: nodes that cannot reach each other. */
 void connectivity_advance(struct coord *coord);
 void connectivity_readmit_all(struct coord *coord);
 
-/* blame.c: steps that crash whoever runs them. */
-void poison_on_node_event(struct coord *coord, const struct node *node, const struct node_event *node_event);
+/* poison.c: steps that crash whoever runs them. */
+void poison_on_node_event(struct coord *coord, const struct node *node,
+                          const struct node_event *node_event);
 void poison_on_setback(struct coord *coord, uint64_t base_step);
 void poison_advance(struct coord *coord);
 void poison_clear(struct poison *poison);
@@ -208,7 +209,7 @@ void rollback_on_not_finite(struct coord *coord, const struct node *node,
 void rollback_on_node_event(struct coord *coord, const struct node_event *node_event);
 void rollback_on_commit(struct coord *coord);
 
-/* recovery.c: nodes that know more of the job than the database does. */
+/* takeover.c: nodes that know more of the job than the database does. */
 bool recovery_admits(struct coord *coord, const struct message *message); /* A report. */
 void recovery_on_job(struct coord *coord, const struct message *message);
 bool recovery_is_asking(const struct coord *coord);
@@ -226,7 +227,7 @@ void leavers_on_heartbeat(struct coord *coord, const struct node *node);
 /* False while a worker that leaves with this state has yet to show that it agrees. */
 bool leavers_have_voted(const struct coord *coord, struct state_version state);
 
-/* maps.c: see common/map.h. */
+/* maps.c: see common/proto/map.h. */
 void maps_restore(struct coord *coord, const struct message *stored, bool forget);
 void maps_take_ask(struct coord *coord, const struct message *message);
 void maps_on_stored(struct coord *coord);
@@ -246,7 +247,7 @@ void admission_advance(struct coord *coord);
 bool admission_can_resume(const struct coord *coord, const struct spec *job,
                           const struct spec *spec, uint64_t step, struct error *error);
 
-/* adoption.c: checkpoints that the database does not know. */
+/* import.c: checkpoints that the database does not know. */
 bool import_settle(struct coord *coord); /* False while the job must not start. */
 void import_take_durable(struct coord *coord);
 void import_on_manifest(struct coord *coord, const struct manifest_info *manifest);
@@ -268,13 +269,13 @@ uint32_t plan_holders(const struct plan *plan);
 bool change_can_use(const struct worker_heartbeat *worker, struct state_version base);
 bool change_has_slots(const struct coord *coord, const struct node *node, uint32_t index);
 
-/* story.c: tells how `next` differs from `current`. */
+/* plan_events.c: tells how `next` differs from `current`. */
 void plan_events_emit(struct coord *coord, struct recovery_point base);
 uint32_t plan_count_workers(const struct coord *coord, const struct plan *plan);
 
-/* base.c: the last step that stands. */
+/* recovery_point.c: the last step that stands. */
 struct recovery_point {
-    struct state_version version;              /* No state if its plan is 0. */
+    struct state_version version;        /* No state if its plan is 0. */
     const struct checkpoint *checkpoint; /* If no live worker can reach it. */
     enum pause pause;
     bool releases;   /* Workers that are retiring may go. */
@@ -291,9 +292,10 @@ uint64_t replay_reach(const struct coord *coord, const struct worker_heartbeat *
 uint32_t last_plan_with_base(const struct coord *coord);
 
 /* planner.c: who does what. `plan` has its number, and gets memory from `arena`. */
-void planner_fill(struct coord *coord, struct recovery_point base, struct plan *plan, struct arena *arena);
+void planner_fill(struct coord *coord, struct recovery_point base, struct plan *plan,
+                  struct arena *arena);
 
-/* shards.c: async mode's servers. */
+/* mode_ps.c: async mode's servers. */
 void shards_fill(struct coord *coord, struct recovery_point base, struct plan *plan);
 void shards_advance(struct coord *coord);
 uint32_t shards_count_workers(const struct coord *coord);
@@ -309,13 +311,13 @@ uint64_t shards_choose_saver(const struct coord *coord);
 bool shards_need_init_source(const struct coord *coord);
 bool shards_explain_wait(const struct coord *coord, struct error *reason);
 
-/* census.c: the copies that the nodes have reported. */
+/* copy_index.c: the copies that the nodes have reported. */
 void copy_index_on_heartbeat(struct coord *coord, struct node *node);
 struct copies copy_index_of(const struct coord *coord, struct share_id id);
 
 /* NULL unless the node is a member, and has that storage. */
 const struct inventory *copy_index_storage(const struct coord *coord, const struct node *node,
-                                     enum storage_kind kind);
+                                           enum storage_kind kind);
 struct node *copy_index_node(const struct coord *coord, const struct copy *copy);
 
 static inline bool inventory_is_healthy(const struct inventory *inventory)
@@ -325,11 +327,11 @@ static inline bool inventory_is_healthy(const struct inventory *inventory)
 
 /* Whether the copy is a sealed one of the checkpoint's share, and can be asked for. */
 bool copy_index_counts(const struct coord *coord, const struct copy *copy,
-                   const struct checkpoint *checkpoint);
+                       const struct checkpoint *checkpoint);
 
 /* The best node from which to load a share, which is `preferred` if that is as good. Or 0. */
 uint64_t copy_index_holder(const struct coord *coord, const struct checkpoint *checkpoint,
-                       uint32_t share, uint64_t preferred);
+                           uint32_t share, uint64_t preferred);
 
 bool copy_index_has_whole(const struct coord *coord, const struct checkpoint *checkpoint);
 
@@ -337,7 +339,8 @@ bool copy_index_has_whole(const struct coord *coord, const struct checkpoint *ch
  * that has failed to is not waited for. */
 bool copy_index_is_complete(const struct coord *coord, bool lenient, struct error *why_not);
 
-/* copies.c: orders copies and manifests until each checkpoint is whole, and then publishes it. */
+/* replication.c: orders copies and manifests until each checkpoint is whole, and then publishes it.
+ */
 
 /* For the steps of struct replication. */
 static inline void raise_to(uint64_t *highest, uint64_t step)
@@ -346,7 +349,7 @@ static inline void raise_to(uint64_t *highest, uint64_t step)
 }
 
 void replication_advance(struct coord *coord);
-bool replication_is_idle(const struct coord *coord); /* The nodes may go. */
+bool replication_is_idle(const struct coord *coord);       /* The nodes may go. */
 bool replication_may_find_more(const struct coord *coord); /* With steps that seem to be unsaved. */
 
 /* placements.c: where the record says that a checkpoint's copies are. */
@@ -362,13 +365,14 @@ void placements_tell_losses(struct coord *coord, struct checkpoint *checkpoint, 
 bool placements_explain_absence(const struct coord *coord, const struct checkpoint *checkpoint,
                                 uint32_t share, struct error *reason);
 
-/* publish.c: the record's checkpoints. */
+/* commit.c: the record's checkpoints. */
 const struct checkpoint *checkpoints_newest(const struct coord *coord);
 struct checkpoint *checkpoints_append(struct coord *coord,
-                                  const struct checkpoint *checkpoint); /* A copy. */
-void commit_checkpoint(struct coord *coord, const struct checkpoint *checkpoint, const char *shortfall);
+                                      const struct checkpoint *checkpoint); /* A copy. */
+void commit_checkpoint(struct coord *coord, const struct checkpoint *checkpoint,
+                       const char *shortfall);
 const struct checkpoint *checkpoints_newest_whole(const struct coord *coord); /* Not gone. */
-uint64_t checkpoints_saved_step(const struct coord *coord);                   /* That one's, or 0. */
+uint64_t checkpoints_saved_step(const struct coord *coord); /* That one's, or 0. */
 void checkpoints_drop(struct coord *coord, const struct checkpoint *checkpoint);
 void checkpoints_withdraw_above(struct coord *coord, uint64_t step);
 void checkpoints_trim(struct coord *coord); /* To --keep. */
@@ -387,9 +391,10 @@ bool schedule_lacks_memory(const struct coord *coord); /* For a save of the curr
 bool schedule_needs_change(struct coord *coord);
 void schedule_fill(struct coord *coord, struct plan *plan, bool writer_lost);
 
-/* volume.c: which node keeps the --checkpoint-dir. */
+/* shared_dir.c: which node keeps the --checkpoint-dir. */
 void shared_dir_advance(struct coord *coord);
-struct shared_dir_mark shared_dir_mark(const struct coord *coord); /* For a node's heartbeat reply. */
+struct shared_dir_mark
+shared_dir_mark(const struct coord *coord); /* For a node's heartbeat reply. */
 bool shared_dir_is_checked(const struct coord *coord, struct error *why_not);
 
 /* Until one is chosen, as after a restart, a node that has the shared dir open keeps it. */
@@ -398,13 +403,13 @@ bool shared_dir_is_written_by(const struct coord *coord, const struct node *node
 /* How many kinds of storage a node should report: none unless it is a member. */
 uint32_t shared_dir_storages_expected(const struct coord *coord, const struct node *node);
 
-/* catalog.c: the `paceline checkpoint` commands. */
+/* requests.c: the `paceline checkpoint` commands. */
 void catalog_on_message(struct coord *coord, const struct message *message, uint64_t from);
 
 /* The stored list, and any that a client has pinned. The caller frees its saves. */
 struct keep catalog_keep(const struct coord *coord);
 
-/* overview.c: the status. */
+/* status.c: the status. */
 void progress_on_heartbeat(struct coord *coord, const struct node *node);
 void progress_on_plan(struct coord *coord);
 struct status status_build(struct coord *coord, bool for_record, struct arena *arena);
@@ -433,7 +438,7 @@ void faults_on_recovery(struct coord *coord, double lost_ms);
 void faults_on_end(struct coord *coord);
 void faults_advance(struct coord *coord);
 
-/* chronicle.c: the curves, and the workers' changes of state. */
+/* history.c: the curves, and the workers' changes of state. */
 void history_begin(struct coord *coord, const struct history *stored, bool new_run);
 void history_on_heartbeat(struct coord *coord, struct node *node);
 void history_on_node(struct coord *coord, struct node *node); /* Whose state may have changed. */

@@ -2,8 +2,8 @@
 #ifndef PACE_COORD_STATE_H
 #define PACE_COORD_STATE_H
 
-#include "common/curves.h"
-#include "common/text.h"
+#include "common/proto/time_series.h"
+#include "common/util/text.h"
 #include "coord/coord.h"
 
 /* How long to wait for what is probably coming: a starting worker, or a silent node with state. */
@@ -66,15 +66,15 @@ struct node {
 /* Every change of plan goes through these in turn. */
 enum phase {
     PHASE_STEADY,
-    PHASE_PREPARING,  /* A new number is being stored. */
-    PHASE_FENCING, /* The brokers are answering. */
-    PHASE_STORING,  /* The plan is being stored. */
+    PHASE_PREPARING, /* A new number is being stored. */
+    PHASE_FENCING,   /* The brokers are answering. */
+    PHASE_STORING,   /* The plan is being stored. */
 };
 
 /* Why a plan stops short of the job's end, until that state has been saved. */
 enum pause {
     NO_PAUSE,
-    PAUSE_TO_LEAVE, /* Those who have the state are about to go. */
+    PAUSE_TO_LEAVE,      /* Those who have the state are about to go. */
     PAUSE_BEFORE_POISON, /* The next step may crash all who have it. */
 };
 
@@ -98,7 +98,7 @@ struct poison {
     struct failure_count *slots;
     uint32_t slots_count;
     uint64_t presave_step; /* To be saved before it is run again, or NEVER. */
-    uint64_t lost_at;    /* The step at which every copy of the state was last lost. */
+    uint64_t lost_at;      /* The step at which every copy of the state was last lost. */
 };
 
 /* One worker's fingerprint in a comparison. */
@@ -123,7 +123,7 @@ struct comparison {
     uint32_t variants_count;
     uint64_t judge_at_ms; /* While its variants wait for a verdict. Otherwise 0. */
     bool strict;          /* Its voters are known to round alike. */
-    bool corrupt;          /* They differ by more than rounding, or are not finite. */
+    bool corrupt;         /* They differ by more than rounding, or are not finite. */
     struct comparison *prev, *next;
 };
 
@@ -145,7 +145,7 @@ struct rollback {
     uint64_t first_bad_gradient; /* One more than its step, since the last checkpoint. Or 0. */
 };
 
-/* See recovery.c. */
+/* See takeover.c. */
 struct recovery {
     uint32_t known_plan;    /* The highest number that the record or a node has told of. */
     uint32_t recorded_plan; /* Up to this one, the lineage says which states stand. */
@@ -194,7 +194,7 @@ struct replication {
         saving;     /* The highest step whose shares are all on their way to the disks, or NEVER. */
     uint64_t stuck; /* The same, but no disk takes them. */
     bool repairing, closed;
-    bool searched;     /* Every folder in reach has been. */
+    bool searched;         /* Every folder in reach has been. */
     bool lacks_shared_dir; /* The newest checkpoint does. */
 };
 

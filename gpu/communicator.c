@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/text.h"
+#include "common/util/text.h"
 
 #define LIBRARY "libnccl.so.2"
 
@@ -82,7 +82,7 @@ enum headway communicator_join(struct communicator *communicator, uint8_t id[COM
 }
 
 static ncclResult_t messenger(const struct communicator *nccl, const struct collective_call *call,
-                         CUstream stream)
+                              CUstream stream)
 {
     bool integers = call->dtype == DTYPE_I64;
     ncclDataType_t floats = call->dtype == DTYPE_F32 ? ncclFloat32 : ncclFloat64;

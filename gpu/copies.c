@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <utlist.h>
 
-#include "common/kernels.h"
+#include "common/tensor/kernels.h"
 #include "gpu/cuda_device.h"
 
 bool copies_holds(struct device *device, const void *address)

@@ -6,7 +6,7 @@
 #ifndef PACE_DEVICE_H
 #define PACE_DEVICE_H
 
-#include "common/buffer.h"
+#include "common/mem/buffer.h"
 #include "gpu/kernels.h"
 
 /* Of NCCL's name for a communicator. */
@@ -26,8 +26,8 @@ struct collective_call {
 enum headway {
     HEADWAY_BUSY,
     HEADWAY_DONE,
-    HEADWAY_FAILED,   /* A new communicator may do better. */
-    HEADWAY_FATAL, /* None will, between these processes. */
+    HEADWAY_FAILED, /* A new communicator may do better. */
+    HEADWAY_FATAL,  /* None will, between these processes. */
 };
 
 struct device {
@@ -50,7 +50,7 @@ struct device {
     /* The same for a shared buffer, on the stream for communication. The buffer stays pinned. */
     void (*copy_to_host)(struct device *device, struct span out, const void *in);
     void (*upload)(struct device *device, void *out, struct span in);
-    struct error unpinned; /* Empty, or why the driver has refused to pin one. */
+    struct strbuf unpinned; /* Empty, or why the driver has refused to pin one. */
 
     /* These start something, and poll() says how it goes: one thing at a time. Rank 0 fills in the
      * id. After a failure, which `problem` describes, only abort() may follow. While calls are

@@ -3,19 +3,19 @@
 #include <dlfcn.h>
 #include <stdlib.h>
 
-#include "common/text.h"
+#include "common/util/text.h"
 
-struct error driver_describe(const struct driver *driver, CUresult result)
+struct strbuf driver_describe(const struct driver *driver, CUresult result)
 {
     const char *name = NULL;
     const char *words = NULL;
-    struct error text;
+    struct strbuf text;
     driver->cuGetErrorName(result, &name);
     driver->cuGetErrorString(result, &words);
     if (name != NULL && words != NULL)
-        error_set(&text, "%s (%s)", words, name);
+        strbuf_set(&text, "%s (%s)", words, name);
     else
-        error_set(&text, "CUDA error %d", (int)result);
+        strbuf_set(&text, "CUDA error %d", (int)result);
     return text;
 }
 

@@ -4,7 +4,7 @@
 
 #include <cuda.h>
 
-#include "common/error.h"
+#include "common/util/error.h"
 
 #define DRIVER_CALLS(X)                                                                            \
     X(cuInit)                                                                                      \
@@ -53,7 +53,7 @@ bool driver_open(struct driver *driver, struct error *error);
 int driver_count(const struct driver *driver, int ordinal, struct error *error);
 
 /* As in "out of memory (CUDA_ERROR_OUT_OF_MEMORY)". */
-struct error driver_describe(const struct driver *driver, CUresult result);
+struct strbuf driver_describe(const struct driver *driver, CUresult result);
 
 /* For tables such as the above. The header renames some calls, which is why it takes two macros. */
 #define QUOTED(name) #name

@@ -1,6 +1,6 @@
 /* In the part of CUDA that is also C, so that tests can run them without a GPU. They are compiled
  * without fused multiply-adds, which would change the bits. */
-#include "common/half.h"
+#include "common/tensor/half.h"
 #include "gpu/kernels.h"
 
 #ifdef __CUDACC__

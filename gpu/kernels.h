@@ -1,10 +1,11 @@
-/* kernels.h: the arithmetic on a GPU. It gives the bits of common/kernels.h, but for those of NaNs.
+/* kernels.h: the arithmetic on a GPU. It gives the bits of common/tensor/kernels.h, but for those
+ * of NaNs.
  *
  * Every kernel takes one `struct kernel_call`, and runs on a grid of any size. */
 #ifndef PACE_GPU_KERNELS_H
 #define PACE_GPU_KERNELS_H
 
-#include "common/dtype.h"
+#include "common/tensor/dtype.h"
 
 /* X(constant, the kernel's name) */
 #define KERNELS(X)                                                                                 \

@@ -1,6 +1,6 @@
 pkg_check_modules(CHECK REQUIRED IMPORTED_TARGET check)
 
-paceline_part(test_support support FILES host_device host_kernels memory_disk
+paceline_part(test_support FOLDERS support
   USES pace_worker pace_broker pace_coord pace_checkpoint)
 
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.c)

@@ -1,5 +1,5 @@
 # scripts/fuzz builds these. Other builds only list them, for the linter.
-paceline_part(fuzz_support . FILES scene specimen USES test_support)
+paceline_part(fuzz_support FILES scene.c specimen.c USES test_support)
 
 add_library(fuzz_mutator OBJECT mutator.c)
 target_link_libraries(fuzz_mutator PRIVATE fuzz_support)

@@ -7,7 +7,7 @@
 #include <unistd.h>
 #include <utlist.h>
 
-#include "common/folder.h"
+#include "common/os/folder.h"
 #include "tests/sim/sim.h"
 
 #define WRAPPED(function) extern __typeof__(function) __real_##function, __wrap_##function

@@ -82,7 +82,8 @@ struct bulk bulk_of(struct span span, struct arena *arena)
     uint32_t spelt = min_u64(span.size, MAX_SPELT);
     return (struct bulk){.present = span.buffer != NULL,
                          .offset = span.offset % OFFSET_LIMIT,
-                         .bytes = or_abort(arena_text(arena, (const char *)span_bytes(span), spelt)),
+                         .bytes =
+                             or_abort(arena_text(arena, (const char *)span_bytes(span), spelt)),
                          .bytes_count = spelt,
                          .zeros = span.size - spelt};
 }

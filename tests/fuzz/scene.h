@@ -2,8 +2,8 @@
 #ifndef TEST_SCENE_H
 #define TEST_SCENE_H
 
-#include "common/must.h"
-#include "common/outbox.h"
+#include "common/proto/outbox.h"
+#include "common/util/xalloc.h"
 
 /* Data that comes with a message. Only its start is spelt out, so that a scene stays short. */
 struct bulk {

@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include "broker/broker.h"
-#include "common/channel.h"
-#include "common/net.h"
+#include "common/net/net.h"
+#include "common/os/channel.h"
 #include "tests/fuzz/recorder.h"
 #include "tests/fuzz/specimen.h"
 #include "tests/support/snapshot.h"
@@ -52,9 +52,10 @@ static void stage_snapshot(uint32_t shares)
         span_drop(&share);
     }
     struct share_file files[MAX_SHARES] = {0};
-    record_cue(
-        &share, (struct cue){STORE_REQUEST},
-        &(struct message){MSG_WRITE_MANIFEST, .manifest_info = {STORAGE_NODE, {.files = files, shares}, specimen_spec}});
+    record_cue(&share, (struct cue){STORE_REQUEST},
+               &(struct message){
+                   MSG_WRITE_MANIFEST,
+                   .manifest_info = {STORAGE_NODE, {.files = files, shares}, specimen_spec}});
     state_clear(&state);
 }
 
@@ -70,7 +71,8 @@ static void stage_rows(void)
             accumulator_begin_slot(&accumulator, slot, &pool, &error);
             specimen_compute(&accumulator, slot);
         }
-        struct contribution *contribution = or_abort(accumulator_close(&accumulator, &pool, &error));
+        struct contribution *contribution =
+            or_abort(accumulator_close(&accumulator, &pool, &error));
         record_data(&layout, (struct cue){0}, contribution->rows);
         contribution_free(contribution);
     }
@@ -195,12 +197,14 @@ static void stage_groups(void)
         nodes[i] = (struct plan_node){.incarnation = i + 1, .workers = &worker, .workers_count = 1};
         struct heartbeat_reply heartbeat_reply = {
             .fence = 1, .ranking = {seats[i].ranks, 2}, .rank_table = {0, 2, .nodes = seats, 2}};
-        tell_one(&pair, i, ON_COORD_MESSAGE, (struct message){MSG_HEARTBEAT_REPLY, .heartbeat_reply = heartbeat_reply}, 0);
+        tell_one(&pair, i, ON_COORD_MESSAGE,
+                 (struct message){MSG_HEARTBEAT_REPLY, .heartbeat_reply = heartbeat_reply}, 0);
     }
     tell_both(&pair, ON_COORD_MESSAGE,
               (struct message){MSG_PLAN, .plan = {.number = 1, .nodes = nodes, .nodes_count = 2}});
     stage_operations(&pair);
-    tell_both(&pair, ON_COORD_MESSAGE, (struct message){MSG_HEARTBEAT_REPLY, .heartbeat_reply.generation.number = 1});
+    tell_both(&pair, ON_COORD_MESSAGE,
+              (struct message){MSG_HEARTBEAT_REPLY, .heartbeat_reply.generation.number = 1});
     broker_free(pair.brokers[0]);
     broker_free(pair.brokers[1]);
 }

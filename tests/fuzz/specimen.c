@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "common/must.h"
+#include "common/util/xalloc.h"
 
 static uint64_t shape[] = {5, 3};
 

@@ -2,8 +2,8 @@
 #ifndef TEST_SPECIMEN_H
 #define TEST_SPECIMEN_H
 
-#include "worker/contribution.h"
-#include "worker/state.h"
+#include "worker/reduce/contribution.h"
+#include "worker/state/state.h"
 
 extern const struct spec specimen_spec;
 

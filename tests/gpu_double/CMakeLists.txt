@@ -13,7 +13,7 @@ function(double_library name version)
 endfunction()
 
 double_library(cuda 1 accesses.c contexts.c copies.c errors.c events.c kernels.c memory.c streams.c)
-target_sources(double_cuda PRIVATE ../support/host_kernels.c ../../common/dtype.c)
+target_sources(double_cuda PRIVATE ../support/host_kernels.c ../../common/tensor/dtype.c)
 double_library(nccl 2 collectives.c communicators.c groups.c kernel.c matching.c wires.c)
 target_link_libraries(double_nccl PRIVATE double_cuda)
 # The double has checked the bounds of these loops, and sanitizers would triple their run time.

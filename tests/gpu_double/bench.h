@@ -12,7 +12,7 @@
 #ifndef DOUBLE_BENCH_H
 #define DOUBLE_BENCH_H
 
-#include "common/base.h"
+#include "common/util/util.h"
 #include "tests/programs/script.h"
 
 /* The words of the file gpu-counters-WORKER. */

@@ -3,23 +3,35 @@
 # The rules are numbered as in docs/architecture.md, D is for drafts, G for GPUs and A for async.
 BY_SEEDS = {
     "1: keep results that do not stand, and apply them whatever their parent": [
-        ('broker/steps.c', 'result_log_purge(&broker->log, lineage);', ''),
-        ('broker/feed.c', '!versions_equal(next->result.parent, session->holds) ||', ''),
+        ("broker/sync/step.c", "result_log_purge(&broker->log, lineage);", ""),
+        ("broker/sync/commands.c", "!versions_equal(next->result.parent, session->holds) ||", ""),
     ],
     "2: publish a checkpoint that does not stand": [
-        ('coord/copies.c', 'lineage_contains(&coord->record.lineage, id.state) && (newest == NULL', '(newest == NULL'),
-        ('coord/drift.c', '!lineage_contains(&coord->record.lineage, order->state) ||', ''),
-        ('coord/drift.c', '!lineage_contains(&coord->record.lineage, comparison->order.state) ||', ''),
+        (
+            "coord/checkpoint/replication.c",
+            "lineage_contains(&coord->record.lineage, id.state) && (newest == NULL",
+            "(newest == NULL",
+        ),
+        ("coord/policy/drift.c", "!lineage_contains(&coord->record.lineage, order->state) ||", ""),
+        (
+            "coord/policy/drift.c",
+            "!lineage_contains(&coord->record.lineage, comparison->order.state) ||",
+            "",
+        ),
     ],
     "2: keep checkpoints above a lower base": [
-        ('coord/change.c', 'checkpoints_withdraw_above(coord, plan->base.step);', ''),
+        ("coord/plan/change.c", "checkpoints_withdraw_above(coord, plan->base.step);", ""),
     ],
     "3: reuse a contribution that has only some of its slots left": [
-        ('worker/loop.c', 'if (!range_contains(assign->slots, part->slots))', 'if (!ranges_overlap(assign->slots, part->slots))'),
+        (
+            "worker/loop/loop.c",
+            "if (!range_contains(assign->slots, part->slots))",
+            "if (!ranges_overlap(assign->slots, part->slots))",
+        ),
     ],
     "3: let a node's sum outlive its plan": [
         ("broker/broker.c", "if (envelope->plan < broker->plan->number) return;", ""),
-        ('broker/broker.c', 'if (id == STEP_COMM(broker->plan->number))', 'if (id % 2 == 0)'),
+        ("broker/broker.c", "if (id == STEP_COMM(broker->plan->number))", "if (id % 2 == 0)"),
         (
             "broker/broker.c",
             "if (links_receive(",
@@ -27,60 +39,100 @@ BY_SEEDS = {
         ),
     ],
     "4: reuse a contribution on a state that was loaded since": [
-        ('worker/loop.c', ': LOOP_RESULT; forget_step(loop);', ': LOOP_RESULT; if (message->type != MSG_LOAD) forget_step(loop);'),
+        (
+            "worker/loop/loop.c",
+            ": LOOP_RESULT; forget_step(loop);",
+            ": LOOP_RESULT; if (message->type != MSG_LOAD) forget_step(loop);",
+        ),
     ],
     "5: choose a base without waiting for a silent holder": [
         (
-            "coord/base.c",
+            "coord/plan/recovery_point.c",
             "if (!base->rolls_back && awaits_holder(coord, base->name))",
             "if (false)",
         ),
     ],
     "6: let a stale follower beat a newer checkpoint": [
         (
-            "coord/base.c",
+            "coord/plan/recovery_point.c",
             "if (base->name.plan != 0 && base->name.step >= checkpoint->id.state.step)",
             "if (base->name.plan != 0)",
         ),
     ],
     "7: never repeat lost chunks": [
-        ("broker/links.c", "REPEAT_PAUSE_MS; return true;", "0; return false;"),
+        ("broker/transport/link.c", "REPEAT_PAUSE_MS; return true;", "0; return false;"),
     ],
     "7: forget the last step's sums at once": [
-        ('broker/exchange_pump.c', 'if (!allreduce->finished || comm->self->first_chunk >= allreduce->chunks_count)', 'if (true)'),
+        (
+            "broker/allreduce/progress.c",
+            "if (!allreduce->finished || comm->self->first_chunk >= allreduce->chunks_count)",
+            "if (true)",
+        ),
     ],
     "8: go on under the old plan after a restart, until a node is lost": [
-        ('coord/change.c', 'bool any_member = false;', 'bool any_member = false; if (plan->number == 0 && coord->record.plan != 0 && count_nodes_up(coord) == coord->nodes_count) return false;'),
+        (
+            "coord/plan/change.c",
+            "bool any_member = false;",
+            "bool any_member = false; if (plan->number == 0 && coord->record.plan != 0 && count_nodes_up(coord) == coord->nodes_count) return false;",
+        ),
     ],
     "8: count a plan number that never got a base": [
-        ('coord/members.c', 'coord->must_change = true;', 'coord->must_change = true; if (last_plan_with_base(coord) < record->plan) coord->record.lineage.starts_count = 0;'),
+        (
+            "coord/membership/nodes.c",
+            "coord->must_change = true;",
+            "coord->must_change = true; if (last_plan_with_base(coord) < record->plan) coord->record.lineage.starts_count = 0;",
+        ),
     ],
     "D: keep what has come of a draft that is withdrawn": [
-        ('broker/exchange_inputs.c', 'if (withdrawn && allreduce->ready.count > 0)', 'if (false)'),
+        ("broker/allreduce/inputs.c", "if (withdrawn && allreduce->ready.count > 0)", "if (false)"),
     ],
     "D: take a chunk of an earlier attempt": [
-        ('broker/exchange.c', 'if (message->part.attempt < allreduce->attempt)', 'if (false)'),
+        (
+            "broker/allreduce/allreduce.c",
+            "if (message->part.attempt < allreduce->attempt)",
+            "if (false)",
+        ),
     ],
     "G: take a crew's sum before every rank has said that it has it": [
-        ('broker/crew.c', 'else if (news->kind == NCCL_COMM_REDUCED) nccl_rank->reducing = false;', 'else if (news->kind == NCCL_COMM_REDUCED) { EACH (peer, broker, workers) peer->session.nccl_rank.reducing = false; }'),
+        (
+            "broker/sync/nccl_comm.c",
+            "else if (news->kind == NCCL_COMM_REDUCED) nccl_rank->reducing = false;",
+            "else if (news->kind == NCCL_COMM_REDUCED) { EACH (peer, broker, workers) peer->session.nccl_rank.reducing = false; }",
+        ),
     ],
     "A: commit a push that only some servers have": [
-        ("broker/sequencer.c", "staged >= broker->async.servers", "staged >= 1"),
+        ("broker/ps/sequencer.c", "staged >= broker->async.servers", "staged >= 1"),
     ],
     "A: commit a push that is too stale": [
-        ('broker/sequencer.c', 'verdict.staleness <= broker->heartbeat_reply->staleness', 'true'),
+        (
+            "broker/ps/sequencer.c",
+            "verdict.staleness <= broker->heartbeat_reply->staleness",
+            "true",
+        ),
     ],
     "A: commit a batch a second time": [
-        ('common/book.c', '? pending_batches_include(pending_batches, batch)', '? true'),
+        (
+            "common/proto/commit_log.c",
+            "? pending_batches_include(pending_batches, batch)",
+            "? true",
+        ),
     ],
     "A: forget whose pushes the last plan has committed": [
-        ('common/book.c', 'crown(commit_log, commit);', ''),
+        ("common/proto/commit_log.c", "crown(commit_log, commit);", ""),
     ],
     "A: keep a shard without the commits that it has missed": [
-        ('broker/server.c', '(planned->held != 0 && !catch_up_with(server, commit_log))', 'false'),
+        (
+            "broker/ps/server.c",
+            "(planned->held != 0 && !catch_up_with(server, commit_log))",
+            "false",
+        ),
     ],
     "A: tell a worker of its commit before every server has heard of it": [
-        ('broker/agent.c', 'ps_client.staleness = staleness; pull_begin(broker, worker, step);', 'ps_client.staleness = staleness; give_verdict(broker, worker, true);'),
+        (
+            "broker/ps/client.c",
+            "ps_client.staleness = staleness; pull_begin(broker, worker, step);",
+            "ps_client.staleness = staleness; give_verdict(broker, worker, true);",
+        ),
     ],
 }
 
@@ -88,26 +140,30 @@ BY_SEEDS = {
 BY_SCENARIO = {
     "silent-node-has-the-only-log": {
         "wait only for holders, and not for a log": [
-            ("coord/base.c", "node->holder || lacks_results ||", "node->holder ||"),
+            ("coord/plan/recovery_point.c", "node->holder || lacks_results ||", "node->holder ||"),
         ],
     },
     "node-returns-with-void-state": {
         "keep a state that does not stand (rule 1)": [
-            ('broker/steps.c', 'if (!lineage_contains(lineage, session->holds))', 'if (false)'),
+            ("broker/sync/step.c", "if (!lineage_contains(lineage, session->holds))", "if (false)"),
         ],
     },
     "volume-changes-hands-twice": {
         "trust an earlier look at the volume": [
-            ('broker/depot.c', 'term != storage->term && storage->path != NULL', 'false'),
+            (
+                "broker/checkpoint/storage.c",
+                "term != storage->term && storage->path != NULL",
+                "false",
+            ),
         ],
     },
     "only-excluded-node-has-workers": {
         "leave the last workers out": [
-            ("coord/routes.c", "take_exclusions_back(coord); return;", "return;"),
-            ("coord/base.c", "if (without.plan == 0 || loses_work)", "if (false)"),
+            ("coord/membership/connectivity.c", "take_exclusions_back(coord); return;", "return;"),
+            ("coord/plan/recovery_point.c", "if (without.plan == 0 || loses_work)", "if (false)"),
         ],
         "wait for ever for a log beyond a broken link": [
-            ("coord/base.c", "&& awaits_link(coord, base->name.step)", ""),
+            ("coord/plan/recovery_point.c", "&& awaits_link(coord, base->name.step)", ""),
         ],
     },
     "restart-while-only-node-is-silent": {
@@ -118,7 +174,7 @@ BY_SCENARIO = {
     "restart-while-last-holder-is-silent": {
         "take a job for deserted before its holder has been heard": [
             (
-                "coord/admission.c",
+                "coord/policy/admission.c",
                 "if (may_return && (node->holder || coord_is_async(coord)) &&",
                 "if (may_return && coord_is_async(coord) &&",
             ),
@@ -126,13 +182,17 @@ BY_SCENARIO = {
     },
     "only-server-drains": {
         "let the last server go without a save": [
-            ("coord/base.c", "MUST_MOVE_SHARDS : MUST_SAVE", "MUST_MOVE_SHARDS : MAY_GO"),
+            (
+                "coord/plan/recovery_point.c",
+                "MUST_MOVE_SHARDS : MUST_SAVE",
+                "MUST_MOVE_SHARDS : MAY_GO",
+            ),
         ],
     },
     "stop-before-workers-are-heard": {
         "stop without waiting for the nodes": [
             (
-                "coord/base.c",
+                "coord/plan/recovery_point.c",
                 "(awaits_holder(coord, base->name) || awaits_search",
                 "(awaits_search",
             ),
@@ -140,7 +200,7 @@ BY_SCENARIO = {
     },
     "stop-while-server-is-silent": {
         "stop without hearing the servers": [
-            ("coord/base.c", "else if (awaits_holder(coord, live))", "else if (0)"),
+            ("coord/plan/recovery_point.c", "else if (awaits_holder(coord, live))", "else if (0)"),
         ],
     },
     "restart-after-going-back": {
@@ -151,7 +211,7 @@ BY_SCENARIO = {
     "workers-leave-apart": {
         "take the result that a plan rests on for applied": [
             (
-                "coord/outcome.c",
+                "coord/job/outcome.c",
                 "min_u64(coord->furthest_applied, base.name.step)",
                 "base.name.step",
             ),
@@ -159,67 +219,79 @@ BY_SCENARIO = {
     },
     "last-holder-has-full-disk": {
         "leave a last holder's save to its own disk": [
-            ('coord/copies.c', 'else reconcile(pass, &task);', ''),
+            ("coord/checkpoint/replication.c", "else reconcile(pass, &task);", ""),
         ],
         "give up a last holder's save when no disk takes it": [
-            ('coord/copies.c', 'else reconcile(pass, &task);', 'else if (!reconcile(pass, &task)) return;'),
+            (
+                "coord/checkpoint/replication.c",
+                "else reconcile(pass, &task);",
+                "else if (!reconcile(pass, &task)) return;",
+            ),
         ],
     },
     "stale-server-returns": {
         "ask only the workers how far the job has come": [
-            ("coord/base.c", ">= head_of_servers(coord)", ">= known_head(coord)"),
+            ("coord/plan/recovery_point.c", ">= head_of_servers(coord)", ">= known_head(coord)"),
         ],
     },
     "database-is-older-before-start": {
         "take a plan without a base for the whole story": [
-            ("coord/adoption.c", "coord->recovery.recorded_plan", "coord->recovery.known_plan"),
+            (
+                "coord/checkpoint/import.c",
+                "coord->recovery.recorded_plan",
+                "coord->recovery.known_plan",
+            ),
         ],
     },
     "last-holder-dies-after-handing-on": {
         "wait for a copy that nobody is told to seal": [
-            ('coord/copies.c', 'order_manifests(coord, &checkpoint);', ';'),
+            ("coord/checkpoint/replication.c", "order_manifests(coord, &checkpoint);", ";"),
         ],
     },
     "stop-beyond-broken-link": {
         "succeed with an older live state": [
-            ("coord/outcome.c", "if (is_live && coord->stopping", "if (0 && coord->stopping"),
+            ("coord/job/outcome.c", "if (is_live && coord->stopping", "if (0 && coord->stopping"),
         ],
     },
     "sequencer-is-cut-off": {
         "stand by the first exclusion": [
-            ("coord/routes.c", "SILENCE_MS / 2, &(const", "SILENCE_MS, &(const"),
-            ("coord/routes.c", "if (worst == NULL && any)", "if (0)"),
+            ("coord/membership/connectivity.c", "SILENCE_MS / 2, &(const", "SILENCE_MS, &(const"),
+            ("coord/membership/connectivity.c", "if (worst == NULL && any)", "if (0)"),
         ],
     },
     "damaged-replica-leaves-slowly": {
         "publish before all who leave have been compared": [
-            ("coord/adoption.c", "if (!leavers_have_voted(coord, state))", "if (0)"),
+            ("coord/checkpoint/import.c", "if (!leavers_have_voted(coord, state))", "if (0)"),
         ],
     },
     "plan-changes-during-join": {
         "fetch the dropped results only once the state has come": [
-            ("broker/catch_up.c", "uint64_t step = find_gap(broker);", "uint64_t step = 0;"),
+            (
+                "broker/replica/catch_up.c",
+                "uint64_t step = find_gap(broker);",
+                "uint64_t step = 0;",
+            ),
         ],
         "keep no more results for a joiner": [
-            ("broker/steps.c", "return LOG_JOINERS;", "return LOG_FOLLOWERS;"),
+            ("broker/sync/step.c", "return LOG_JOINERS;", "return LOG_FOLLOWERS;"),
         ],
     },
     "join-on-slow-link": {
         "ask for the rest of a transfer again on a timer": [
             (
-                "broker/transfer.c",
+                "broker/transport/transfer.c",
                 "if (now_ms >= transfer->ask_at_ms) {",
                 "if (now_ms >= transfer->ask_at_ms) { transfer->fetch.attempt++;",
             ),
             (
-                "broker/transfer.c",
+                "broker/transport/transfer.c",
                 "transfer->moved_at_ms = now_ms; transfer->ask_at_ms = now_ms + REPEAT_MS;",
                 "transfer->moved_at_ms = now_ms;",
             ),
         ],
         "send pieces outside the link's flow control": [
             (
-                "broker/links.c",
+                "broker/transport/link.c",
                 "link_has_room(link) && (in_flight(link) < allowed || budget->earned >= size)",
                 "true",
             ),
@@ -232,32 +304,36 @@ BY_SCENARIO = {
     },
     "joiner-is-outrun": {
         "let a joiner chase the others for ever": [
-            ("broker/catch_up.c", "if (job_goes_on &&", "if (false &&"),
+            ("broker/replica/catch_up.c", "if (job_goes_on &&", "if (false &&"),
         ],
     },
     "replica-is-damaged": {
         "publish without the fingerprints' approval": [
-            ("coord/copies.c", "|| !drift_approves(coord, checkpoint.id)", ""),
+            ("coord/checkpoint/replication.c", "|| !drift_approves(coord, checkpoint.id)", ""),
         ],
         "reload a damaged replica, and do not go back": [
-            ('coord/drift.c', '&& step > checkpoints_saved_step(coord))', '&& false)'),
+            ("coord/policy/drift.c", "&& step > checkpoints_saved_step(coord))", "&& false)"),
         ],
         "go back to a live state": [
-            ('coord/base.c', 'if (coord->record.corrupt_from != 0) return best;', ''),
+            (
+                "coord/plan/recovery_point.c",
+                "if (coord->record.corrupt_from != 0) return best;",
+                "",
+            ),
         ],
     },
     "weights-blow-up": {
         "go on with weights that are not finite": [
-            ("worker/state_check.c", "check->fingerprint.not_finite = path;", ""),
+            ("worker/state/fingerprint.c", "check->fingerprint.not_finite = path;", ""),
         ],
         "fail without looking for the first bad step": [
-            ("coord/rollback.c", "++rollback->not_finite <= MOST_NOT_FINITE", "false"),
+            ("coord/policy/rollback.c", "++rollback->not_finite <= MOST_NOT_FINITE", "false"),
         ],
     },
     "replicas-round-unevenly": {
         "take rounding for damage": [
             (
-                "coord/drift.c",
+                "coord/policy/drift.c",
                 "return fingerprint_damage(",
                 "if (variant != other) return comparison->variants[variant].fingerprint->parts;"
                 " return fingerprint_damage(",
@@ -266,41 +342,49 @@ BY_SCENARIO = {
     },
     "last-holders-leave": {
         "count on a worker that has left the loop": [
-            ('coord/leavers.c', '!worker->liveness.away &&', ''),
+            ("coord/policy/leavers.c", "!worker->liveness.away &&", ""),
         ],
         "leave without the save that the coordinator has asked for": [
-            ('broker/parting.c', 'session->must_save = verdict->must_save;', ''),
+            ("broker/checkpoint/exit_save.c", "session->must_save = verdict->must_save;", ""),
         ],
     },
     "nodes-leave-without-coordinator": {
         "leave without a save": [
-            ('broker/parting.c', 'return broker->draining && !broker->heartbeat_reply->dismissed &&', 'return false &&'),
+            (
+                "broker/checkpoint/exit_save.c",
+                "return broker->draining && !broker->heartbeat_reply->dismissed &&",
+                "return false &&",
+            ),
         ],
         "never publish what a node has saved by itself": [
-            ('coord/copies.c', 'import_take_durable(coord);', ''),
+            ("coord/checkpoint/replication.c", "import_take_durable(coord);", ""),
         ],
     },
     "damaged-replica-leaves-unwatched": {
         "take either of two saves that differ": [
-            ("coord/copies.c", "drift_compare_files(coord);", ""),
+            ("coord/checkpoint/replication.c", "drift_compare_files(coord);", ""),
         ],
         "compare the files only in an exact job": [
-            ("coord/drift.c", "|| coord->record.rounds_alike))", "))"),
+            ("coord/policy/drift.c", "|| coord->record.rounds_alike))", "))"),
         ],
     },
     "database-is-empty": {
         "turn the running nodes away": [
-            ("coord/recovery.c", "if (foreign && !is_blank(coord)) {", "if (foreign) {"),
+            ("coord/membership/takeover.c", "if (foreign && !is_blank(coord)) {", "if (foreign) {"),
         ],
     },
     "database-is-empty-between-workers": {
         "publish checkpoints whose spec nobody knows": [
-            ("coord/recovery.c", "if (coord->record.spec.total_steps != 0) coord", "coord"),
+            (
+                "coord/membership/takeover.c",
+                "if (coord->record.spec.total_steps != 0) coord",
+                "coord",
+            ),
         ],
     },
     "last-holder-leaves-unwatched": {
         "end before every folder has been searched": [
-            ('coord/admission.c', '!replication_may_find_more(coord) &&', ''),
+            ("coord/policy/admission.c", "!replication_may_find_more(coord) &&", ""),
         ],
         "forget the spec with the last worker": [
             ("broker/broker.c", "if (broker->admitted_hello != NULL)", "if (0)"),
@@ -308,11 +392,15 @@ BY_SCENARIO = {
     },
     "restart-during-parting-save": {
         "drop a parting save under a plan without a base": [
-            ("broker/parting.c", "is_void = broker->plan->base.plan != 0 &&", "is_void ="),
+            (
+                "broker/checkpoint/exit_save.c",
+                "is_void = broker->plan->base.plan != 0 &&",
+                "is_void =",
+            ),
         ],
         "wait for no save before the first plan": [
             (
-                "coord/copies.c",
+                "coord/checkpoint/replication.c",
                 "if (coord->resume_from != 0 ||",
                 "if (!coord->current.plan.number ||",
             ),
@@ -320,16 +408,24 @@ BY_SCENARIO = {
     },
     "database-is-older": {
         "believe the database, though the nodes have a later plan": [
-            ("coord/recovery.c", "return plan > coord->recovery.known_plan ||", "return"),
+            (
+                "coord/membership/takeover.c",
+                "return plan > coord->recovery.known_plan ||",
+                "return",
+            ),
         ],
     },
     "database-is-older-than-folders": {
         "pass over checkpoints that are further than the database's": [
-            ('coord/adoption.c', 'same_job(id.run_id, coord->record.run_id) && id.state.step > own->id.state.step', 'false'),
+            (
+                "coord/checkpoint/import.c",
+                "same_job(id.run_id, coord->record.run_id) && id.state.step > own->id.state.step",
+                "false",
+            ),
         ],
         "keep an older database's checkpoints, though they are pruned": [
             (
-                "coord/adoption.c",
+                "coord/checkpoint/import.c",
                 "placements_lack_a_share(coord, &record->checkpoints[i - 1])",
                 "0",
             ),
@@ -337,43 +433,55 @@ BY_SCENARIO = {
     },
     "database-lacks-servers-plan": {
         "look only at the workers' states for a later plan": [
-            ('coord/recovery.c', 'plan = heartbeat->server.commit_log.state.plan;', 'plan = 0;'),
+            (
+                "coord/membership/takeover.c",
+                "plan = heartbeat->server.commit_log.state.plan;",
+                "plan = 0;",
+            ),
         ],
     },
     "checkpoint-is-gone": {
         "count on a checkpoint that is gone": [
-            ("coord/placements.c", "|| !anyone_has_state(coord)", "|| true"),
+            ("coord/checkpoint/placements.c", "|| !anyone_has_state(coord)", "|| true"),
         ],
         "wait for the next regular save": [
-            ('coord/schedule.c', 'checkpoints_newest(coord) != checkpoints_newest_whole(coord)', 'false'),
+            (
+                "coord/checkpoint/schedule.c",
+                "checkpoints_newest(coord) != checkpoints_newest_whole(coord)",
+                "false",
+            ),
         ],
     },
     "stop-loses-steps": {
         "succeed after lost steps": [
-            ("coord/outcome.c", "if (!has_lost_steps(coord))", "if (true)"),
+            ("coord/job/outcome.c", "if (!has_lost_steps(coord))", "if (true)"),
         ],
     },
     "volume-is-full-at-the-end": {
         "succeed without the volume's copy": [
-            ('coord/outcome.c', 'if (!lacks_shared_dir(coord))', 'if (true)'),
+            ("coord/job/outcome.c", "if (!lacks_shared_dir(coord))", "if (true)"),
         ],
     },
     "no-memory-for-last-save": {
         "end a worker that has no memory for a copy": [
             (
-                "worker/loop_state.c",
+                "worker/loop/loop_state.c",
                 "problem.text}}); return true;",
                 "problem.text}}); loop->error = problem; return false;",
             ),
         ],
         "never try a skipped save again": [
-            ("broker/saves.c", "if (failure->id.save.attempt == broker->plan->number)", "if (0)"),
+            (
+                "broker/checkpoint/save.c",
+                "if (failure->id.save.attempt == broker->plan->number)",
+                "if (0)",
+            ),
         ],
     },
     "no-memory-for-joiner": {
         "never try a copy for a joiner again": [
             (
-                "broker/donor.c",
+                "broker/replica/donor.c",
                 "broker->now_ms < broker->copy_failed_at_ms + NO_MEMORY_PAUSE_MS",
                 "true",
             ),
@@ -381,114 +489,130 @@ BY_SCENARIO = {
     },
     "database-lacks-one-plan": {
         "take the lost database's saves for this run's": [
-            ("coord/adoption.c", "coord->recovery.recorded_plan", "coord->record.plan"),
+            ("coord/checkpoint/import.c", "coord->recovery.recorded_plan", "coord->record.plan"),
         ],
     },
     "pause-after-stop": {
         "stop although commits came before the freeze": [
-            ("coord/base.c", "coord->outcome = JOB_WAITING;", ";"),
+            ("coord/plan/recovery_point.c", "coord->outcome = JOB_WAITING;", ";"),
         ],
     },
     "every-disk-is-lost": {
         "keep no copy at the coordinator": [
-            ('coord/copies.c', 'order(pass, task, spread, archive, STORAGE_NODE);', ';'),
+            (
+                "coord/checkpoint/replication.c",
+                "order(pass, task, spread, archive, STORAGE_NODE);",
+                ";",
+            ),
         ],
     },
     "archive-restarts": {
         "publish while the coordinator's copy is away": [
-            ('coord/copies.c', '!task->committed && archive_is_expected(coord)', '0'),
+            (
+                "coord/checkpoint/replication.c",
+                "!task->committed && archive_is_expected(coord)",
+                "0",
+            ),
         ],
         "give the coordinator's copy no time to come back": [
-            ("coord/archive.c", "ABSENCE_MS = 10000", "ABSENCE_MS = 0"),
+            ("coord/membership/archive.c", "ABSENCE_MS = 10000", "ABSENCE_MS = 0"),
         ],
     },
     "stop-after-going-back": {
         "fail a stop for steps that were lost long before": [
-            ("coord/outcome.c", "if (coord->head > coord->redoing_from)", "if (0)"),
+            ("coord/job/outcome.c", "if (coord->head > coord->redoing_from)", "if (0)"),
         ],
     },
     "last-async-worker-leaves": {
         "leave the servers without a save": [
-            ("broker/sequencer.c", "if (want->leaving)", "if (0)"),
+            ("broker/ps/sequencer.c", "if (want->leaving)", "if (0)"),
         ],
     },
     "stop-without-workers": {
         "give up the servers' state after a minute": [
-            ("coord/shards.c", "|| !coord->signalled", ""),
+            ("coord/plan/mode_ps.c", "|| !coord->signalled", ""),
         ],
     },
     "damage-follows-parting-save": {
         "give up a checkpoint that all replicas have loaded": [
-            ("coord/drift.c", "coord->record.checked_at < step", "0"),
+            ("coord/policy/drift.c", "coord->record.checked_at < step", "0"),
         ],
         "give up a checkpoint on which those who left agreed": [
-            ("coord/adoption.c", "if (drift_leavers_agree(coord, state))", "if (0)"),
+            ("coord/checkpoint/import.c", "if (drift_leavers_agree(coord, state))", "if (0)"),
         ],
     },
     "worker-is-admitted-unasked": {
         "look for a spec only in a node's first report": [
-            ("coord/recovery.c", "(!recovery->closed && has_spec", "(is_first && has_spec"),
+            (
+                "coord/membership/takeover.c",
+                "(!recovery->closed && has_spec",
+                "(is_first && has_spec",
+            ),
         ],
     },
     "look-at-volume-hangs": {
         "wait for ever for a look at the volume": [
-            ('broker/depot.c', 'mark->visibility = VISIBILITY_HUNG;', ''),
+            ("broker/checkpoint/storage.c", "mark->visibility = VISIBILITY_HUNG;", ""),
         ],
         "take a look that hangs for one that saw nothing": [
-            ('coord/volume.c', 'if (visibility != VISIBILITY_HUNG)', ''),
+            ("coord/checkpoint/shared_dir.c", "if (visibility != VISIBILITY_HUNG)", ""),
         ],
     },
     "look-at-volume-is-old": {
         "take an old look for a new one": [
-            ('coord/volume.c', '+ node->heartbeat->mark_age_ms', ''),
+            ("coord/checkpoint/shared_dir.c", "+ node->heartbeat->mark_age_ms", ""),
         ],
         "date a report by when it is read": [
-            ('coord/volume.c', 'node->sent_at_ms >', 'node->last_heartbeat_ms >'),
+            ("coord/checkpoint/shared_dir.c", "node->sent_at_ms >", "node->last_heartbeat_ms >"),
         ],
     },
     "damage-shows-twice": {
         "count each comparison against the worker": [
-            ("coord/drift.c", "if (state.plan <= node->outvoted_under[worker])", "if (0)"),
+            ("coord/policy/drift.c", "if (state.plan <= node->outvoted_under[worker])", "if (0)"),
         ],
     },
     "repeats-are-lost-too": {
         "repeat at once after each loss": [
-            ("broker/links.c", "REPEAT_PAUSE_MS = 20", "REPEAT_PAUSE_MS = 0"),
+            ("broker/transport/link.c", "REPEAT_PAUSE_MS = 20", "REPEAT_PAUSE_MS = 0"),
         ],
     },
     "leaver-cannot-reach-server": {
         "take a worker that waits to save for absent": [
-            ("coord/shards.c", "worker->awaits_servers ||", ""),
+            ("coord/plan/mode_ps.c", "worker->awaits_servers ||", ""),
         ],
     },
     "last-leaver-falls-silent": {
         "end the job while its last save may come back": [
-            ('coord/admission.c', 'if (may_return && node->heartbeat->workers_count > 0 &&', 'if (0 &&'),
+            (
+                "coord/policy/admission.c",
+                "if (may_return && node->heartbeat->workers_count > 0 &&",
+                "if (0 &&",
+            ),
         ],
     },
     "async-workers-exit-in-the-loop": {
         "nobody is started to save the servers' state": [
-            ("coord/admission.c", "shards_choose_saver(coord)", "0"),
+            ("coord/policy/admission.c", "shards_choose_saver(coord)", "0"),
         ],
         "a worker that is started to save takes batches": [
-            ("broker/agent.c", " || worker->process.only_saves", ""),
+            ("broker/ps/client.c", " || worker->process.only_saves", ""),
         ],
         "a killed saver is not started again": [
-            ("broker/roster.c", "event->exit != EXIT_KILLED ||\n", "true ||\n"),
+            ("broker/workers/supervisor.c", "event->exit != EXIT_KILLED ||\n", "true ||\n"),
         ],
     },
     "deserted-server-leaves-unwatched": {
         "only a coordinator has a saver started": [
-            ('broker/roster.c', 'exit_save_lacks_saver(broker)', 'false'),
+            ("broker/workers/supervisor.c", "exit_save_lacks_saver(broker)", "false"),
         ],
     },
     "savers-fail": {
         "only one node tries to start a saver": [
-            ("coord/shards.c", "MOST_SAVERS = 3", "MOST_SAVERS = 1"),
+            ("coord/plan/mode_ps.c", "MOST_SAVERS = 3", "MOST_SAVERS = 1"),
         ],
         "a saver may take for ever to start": [
             (
-                "broker/roster.c",
+                "broker/workers/supervisor.c",
                 "return process->only_saves && !process->was_admitted",
                 "return false && !process->was_admitted",
             ),
@@ -496,7 +620,7 @@ BY_SCENARIO = {
     },
     "leavers-in-doubt-exit-cleanly": {
         "go back before the exit status of a leaver in doubt is known": [
-            ("coord/base.c", "awaits_exit(coord, base->name)", "false"),
+            ("coord/plan/recovery_point.c", "awaits_exit(coord, base->name)", "false"),
         ],
     },
     "leaver-in-doubt-crashes": {

@@ -13,8 +13,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "checkpoint/disk.h"
-#include "common/folder.h"
+#include "checkpoint/format/disk.h"
+#include "checkpoint/io/real_disk.h"
+#include "common/os/folder.h"
 #include "script.h"
 
 static struct disk real;

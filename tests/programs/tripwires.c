@@ -7,10 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "broker/node.h"
+#include "broker/io/main.h"
 
-#include "common/must.h"
-#include "common/net.h"
+#include "common/net/net.h"
+#include "common/util/xalloc.h"
 #include "script.h"
 
 /* NOLINTBEGIN(*-reserved-identifier,cert-dcl*,readability-identifier-naming): the linker's names.
@@ -38,7 +38,8 @@ static void pass(const char *point, bool here)
 
 static bool is_mid_transfer(const struct message *message)
 {
-    return message->type == MSG_FRAGMENT && message->fragment.version.step >= setting("POINT_STEP", 0) &&
+    return message->type == MSG_FRAGMENT &&
+           message->fragment.version.step >= setting("POINT_STEP", 0) &&
            message->fragment.offset > 0;
 }
 

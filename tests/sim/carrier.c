@@ -4,7 +4,7 @@
  * then all that it points to, then the places of those pointers. Some seeds keep the real codec. */
 #include <string.h>
 
-#include "common/must.h"
+#include "common/util/xalloc.h"
 #include "tests/sim/sim.h"
 
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names. */

@@ -1,8 +1,8 @@
 /* What goes wrong, until the calm. Everything that dies is started again. */
 #include <string.h>
 
-#include "checkpoint/format.h"
-#include "common/must.h"
+#include "checkpoint/format/format.h"
+#include "common/util/xalloc.h"
 #include "tests/sim/sim.h"
 
 /* Longer than a draining node waits. */
@@ -109,7 +109,8 @@ static void break_disk(struct sim *sim, struct target at)
     if (sim->severity == LASTING && !sim->has_lasting_fault && sim->nodes_count > 1)
         sim->has_lasting_fault = true;
     else
-        sim_after(sim, duration(sim), (struct sim_event){.kind = SIM_DISK_REPAIRED, .disk = at.disk});
+        sim_after(sim, duration(sim),
+                  (struct sim_event){.kind = SIM_DISK_REPAIRED, .disk = at.disk});
 }
 
 static void kill_service(struct sim *sim, struct target at)

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/must.h"
+#include "common/util/xalloc.h"
 #include "tests/sim/sim.h"
 #include "tests/support/host_device.h"
 

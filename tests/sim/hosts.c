@@ -1,8 +1,8 @@
 /* Drivers for the coordinator and the brokers. */
 #include <string.h>
 
-#include "common/must.h"
-#include "common/text.h"
+#include "common/util/text.h"
+#include "common/util/xalloc.h"
 #include "tests/sim/sim.h"
 
 /* Only the earliest timer matters, so a later one is not queued. */
@@ -22,8 +22,8 @@ static void be_born(struct life *life)
 
 static bool is_fair_failure(const struct sim *sim, const char *text)
 {
-    struct error first_bad;
-    error_set(&first_bad, "finite in step %" PRIu64 ":", sim->blow_up_at - 1);
+    struct strbuf first_bad;
+    strbuf_set(&first_bad, "finite in step %" PRIu64 ":", sim->blow_up_at - 1);
     if (strstr(text, "stopped being finite") != NULL)
         return sim->blow_up_at != 0 &&
                (sim->faults > 0 || sim->spec.stream || sim->leave_percent > 0 ||

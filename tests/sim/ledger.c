@@ -4,9 +4,9 @@
 #include <string.h>
 #include <utlist.h>
 
-#include "checkpoint/format.h"
-#include "common/folder.h"
-#include "common/must.h"
+#include "checkpoint/format/format.h"
+#include "common/os/folder.h"
+#include "common/util/xalloc.h"
 #include "tests/sim/sim.h"
 
 bool ledger_is_rotten(const struct sim *sim, struct save_id id)
@@ -32,8 +32,8 @@ static struct span read_copy(struct memory_disk *disk, struct share_id id, struc
     if (manifest_read(&disk->disk, folder.text, &manifest, arena, &error) == COPY_DURABLE)
         share_read(&disk->disk, folder.text,
                    &(struct stored_copy){id, manifest_file(&manifest.shares[id.share])},
-                   (struct snapshot){manifest.state, .flat_size = manifest.flat_size}, pool,
-                   &share, &error);
+                   (struct snapshot){manifest.state, .flat_size = manifest.flat_size}, pool, &share,
+                   &error);
     arena_free(arena);
     return share;
 }
@@ -84,7 +84,8 @@ uint32_t ledger_copies(struct sim *sim, const struct checkpoint *checkpoint,
          id.share++) {
         uint32_t count =
             with_shared_dir &&
-            is_recorded(checkpoint, sim->has_shared_dir ? SHARED_DIR_NAME : ARCHIVE_NAME, id.share) &&
+            is_recorded(checkpoint, sim->has_shared_dir ? SHARED_DIR_NAME : ARCHIVE_NAME,
+                        id.share) &&
             has_copy(ledger_whole_copy(sim), id);
         EACH (node, sim, nodes)
             count += node != without && is_recorded(checkpoint, node->name, id.share) &&

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/must.h"
+#include "common/util/xalloc.h"
 #include "tests/sim/sim.h"
 
 /* After the faults have ended, a job has this long to finish. */
@@ -41,7 +41,7 @@ void sim_trace(struct sim *sim, const char *format, ...)
 {
     va_list arguments;
     if (sim->story != NULL) {
-        struct error line;
+        struct strbuf line;
         va_start(arguments, format);
         vsnprintf(line.text, sizeof line.text, format, arguments);
         va_end(arguments);

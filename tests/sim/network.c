@@ -4,7 +4,7 @@
  * are small, so that a few kilobytes take as long as megabytes do on a real slow link. */
 #include <string.h>
 
-#include "common/must.h"
+#include "common/util/xalloc.h"
 #include "tests/sim/sim.h"
 
 enum {
@@ -36,7 +36,8 @@ static void copy_data(struct message *message)
         span_drop(&message->data);
         return;
     }
-    struct span copy = {or_abort(buffer_new_private(message->data.size + 1)), 1, message->data.size};
+    struct span copy = {or_abort(buffer_new_private(message->data.size + 1)), 1,
+                        message->data.size};
     memcpy(span_bytes(copy), span_bytes(message->data), copy.size);
     span_drop(&message->data);
     message->data = copy;
@@ -96,7 +97,8 @@ static void count_fragment(struct sim *sim, const struct message *message)
         ticket->sent = fragment->offset + message->data.size;
         return;
     }
-    *APPEND(sim, tickets) = (struct sim_ticket){fragment->ticket, fragment->offset + message->data.size};
+    *APPEND(sim, tickets) =
+        (struct sim_ticket){fragment->ticket, fragment->offset + message->data.size};
 }
 
 static void transmit(struct sim *sim, struct ends ends, const struct action *action)

@@ -1,5 +1,5 @@
 /* The simulator's clock: a heap of events. */
-#include "common/must.h"
+#include "common/util/xalloc.h"
 #include "tests/sim/sim.h"
 
 static bool is_before(const struct sim_event *a, const struct sim_event *b)

@@ -4,8 +4,8 @@
  * twice or computed on another state changes the bits from then on. */
 #include <string.h>
 
-#include "common/must.h"
-#include "common/sampler.h"
+#include "common/tensor/sampler.h"
+#include "common/util/xalloc.h"
 #include "tests/sim/sim.h"
 
 enum { MAX_MICRO_BATCH = 4 };

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "broker/core.h"
-#include "common/must.h"
+#include "common/util/xalloc.h"
 #include "tests/sim/sim.h"
 
 enum { MARKS, TABLE, LOAD, FROZEN, SEGMENTS };
@@ -145,7 +145,8 @@ void servers_on_verdict(struct sim *sim, const struct sim_worker *worker)
     if ((sim->confirmed & own) != 0 && !sim->may_lose)
         sim_fail(sim, "batch %" PRIu64 " was confirmed twice", loop_step(loop));
     if (loop->async.staleness > sim->options.staleness)
-        sim_fail(sim, "a gradient with a staleness of %" PRIu64 " was applied", loop->async.staleness);
+        sim_fail(sim, "a gradient with a staleness of %" PRIu64 " was applied",
+                 loop->async.staleness);
     check_weights(sim, worker->marks, sim->may_lose ? 0 : own | worker->marks->known);
     sim->confirmed |= own;
     sim->furthest = (uint64_t)__builtin_popcountll(sim->confirmed);
@@ -244,7 +245,8 @@ void servers_on_node_end(struct sim *sim, const struct sim_node *ending)
     EACH (node, sim, nodes) {
         const struct server *server = node->life.alive ? &node->broker->async.server : NULL;
         if (server != NULL && node != ending && server->commit_log.init_plan == init_plan &&
-            server->commit_log.state.step >= head && lineage_contains(&record->lineage, server->commit_log.state))
+            server->commit_log.state.step >= head &&
+            lineage_contains(&record->lineage, server->commit_log.state))
             stripes |= shard_held(&server->shard);
     }
     sim->may_lose |= stripes != ALL_STRIPES && sim->severity >= LETHAL &&

@@ -1,5 +1,5 @@
 /* Drivers for the checkpoint stores. A disk that is set to crash takes its node along. */
-#include "checkpoint/mark.h"
+#include "checkpoint/store/mark.h"
 #include "tests/sim/sim.h"
 
 static char *const folders[] = {"depot", NULL};

@@ -6,11 +6,11 @@
 #define TEST_SIM_H
 
 #include "broker/broker.h"
-#include "checkpoint/store.h"
+#include "checkpoint/store/store.h"
 #include "coord/coord.h"
 #include "tests/support/chance.h"
 #include "tests/support/memory_disk.h"
-#include "worker/loop.h"
+#include "worker/loop/loop.h"
 
 enum { SIM_NODES = 5, SIM_WORKERS = 3, SIM_STEPS = 40, SIM_ROWS = 11, BALLAST_PERIOD = 251 };
 
@@ -208,14 +208,14 @@ struct sim {
     enum { NO_DAMAGE, DAMAGE_ALONE, DAMAGE_AMONG_FAULTS } damage;
     uint32_t damages;
     bool rounds_unevenly;
-    float final_rounded;       /* As the first worker to end had it. */
-    uint64_t blow_up_at;       /* The first state whose weights are not finite, or 0. */
-    uint64_t quiet_until_ms;   /* No fault strikes. */
-    struct message *backup;    /* Of the record. */
-    uint64_t highest_plan;     /* With a base. */
-    bool wiped;                /* The database has been lost, and every process with it. */
-    bool forgot;               /* The database has been lost or restored. */
-    struct position poison; /* A slot that crashes whoever gets it. */
+    float final_rounded;     /* As the first worker to end had it. */
+    uint64_t blow_up_at;     /* The first state whose weights are not finite, or 0. */
+    uint64_t quiet_until_ms; /* No fault strikes. */
+    struct message *backup;  /* Of the record. */
+    uint64_t highest_plan;   /* With a base. */
+    bool wiped;              /* The database has been lost, and every process with it. */
+    bool forgot;             /* The database has been lost or restored. */
+    struct position poison;  /* A slot that crashes whoever gets it. */
     bool may_fail, failed, save_was_hindered, nodes_were_troubled;
     struct save_id *rotten;
     uint32_t rotten_count;
@@ -297,7 +297,8 @@ void ledger_check_end(struct sim *sim);
 uint64_t ledger_newest_step(const struct record *record); /* 0 if it has no checkpoint. */
 const struct record *ledger_record(const struct sim *sim);
 
-/* The fewest intact copies that any share has: on the nodes but `without`, and then on the shared dir.
+/* The fewest intact copies that any share has: on the nodes but `without`, and then on the shared
+ * dir.
  */
 uint32_t ledger_copies(struct sim *sim, const struct checkpoint *checkpoint,
                        const struct sim_node *without, bool with_shared_dir);

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "common/must.h"
+#include "common/util/xalloc.h"
 
 void step_or_fail(struct sim *sim, const char *complaint)
 {

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <utlist.h>
 
-#include "common/must.h"
+#include "common/util/xalloc.h"
 #include "tests/sim/sim.h"
 
 enum { MAP_CALLS = 5 };
@@ -348,7 +348,8 @@ static bool take_action(struct sim *sim, struct sim_worker *worker)
     if (worker->overshot)
         correct(sim, worker);
     enum loop_action next_action = next_turn(sim, worker);
-    if (next_action == LOOP_BROKEN || (next_action == LOOP_SAVE && !loop_save(loop, &worker->state)) ||
+    if (next_action == LOOP_BROKEN ||
+        (next_action == LOOP_SAVE && !loop_save(loop, &worker->state)) ||
         (next_action == LOOP_LOAD && !state_load(&worker->state, &loop->incoming, &loop->error)))
         sim_fail(sim, "%s.%u: %s", worker->node->name, worker->index, loop->error.text);
     if (next_action == LOOP_LOAD)
@@ -419,6 +420,7 @@ void trainer_handle(struct sim *sim, struct sim_event *event)
         message_ref(event->message);
         DL_APPEND(worker->loop.inbox, event->message);
     }
-    while (worker->life.alive && !worker->computing && !worker->gpu.stuck && take_action(sim, worker))
+    while (worker->life.alive && !worker->computing && !worker->gpu.stuck &&
+           take_action(sim, worker))
         continue;
 }

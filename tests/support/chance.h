@@ -4,7 +4,7 @@
 
 #include <xxhash.h>
 
-#include "common/base.h"
+#include "common/util/util.h"
 
 struct chance {
     uint64_t seed, draws;

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "common/must.h"
+#include "common/util/xalloc.h"
 #include "tests/support/host_kernels.h"
 
 /* Enough for the test models. Beyond it lies scratch, which is always written first. */

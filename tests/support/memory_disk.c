@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/must.h"
+#include "common/util/xalloc.h"
 
 static struct memory_file *find(const struct memory_disk *disk, const char *path)
 {

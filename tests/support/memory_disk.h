@@ -2,8 +2,8 @@
 #ifndef TEST_MEMORY_DISK_H
 #define TEST_MEMORY_DISK_H
 
-#include "checkpoint/disk.h"
-#include "common/codec.h"
+#include "checkpoint/format/disk.h"
+#include "common/util/codec.h"
 #include "tests/support/chance.h"
 
 struct memory_file {

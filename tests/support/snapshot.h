@@ -2,7 +2,7 @@
 #ifndef TEST_SNAPSHOT_H
 #define TEST_SNAPSHOT_H
 
-#include "worker/state.h"
+#include "worker/state/state.h"
 
 /* `out` holds a reference. */
 static inline bool state_snapshot(struct state *state, uint32_t share, uint32_t shares,

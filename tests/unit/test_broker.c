@@ -1,7 +1,7 @@
 /* One broker with one follower, driven by hand. The other node of the plan has the slots. */
 #include "broker/broker.h"
-#include "broker/log.h"
-#include "common/must.h"
+#include "broker/replica/result_log.h"
+#include "common/util/xalloc.h"
 #include "tests/unit/suites.h"
 
 enum { SELF_ID = 1, PEER_ID = 2, EPOCH = 9 };
@@ -56,9 +56,10 @@ static void change_plan(struct state_version base)
         {"a", "", SELF_ID, .workers = &(struct plan_worker){.start = 1}, 1},
         {"b", "", PEER_ID, true, true, .workers = &(struct plan_worker){.slots = {0, 1}}, 1}};
     tell(ON_COORD_MESSAGE,
-         (struct message){MSG_HEARTBEAT_REPLY, .heartbeat_reply = {.fence = plan_number,
-                                               .ranking = {{0, 1}, 2},
-                                               .spec_digest = codec_digest(&spec_schema, &spec)}});
+         (struct message){MSG_HEARTBEAT_REPLY,
+                          .heartbeat_reply = {.fence = plan_number,
+                                              .ranking = {{0, 1}, 2},
+                                              .spec_digest = codec_digest(&spec_schema, &spec)}});
     tell(ON_COORD_MESSAGE, (struct message){MSG_PLAN, .plan = {plan_number,
                                                                base,
                                                                {starts, 2},
@@ -84,8 +85,8 @@ static void answer_fetch(enum blob_kind kind, uint64_t step, enum fragment_statu
 static void join_at_step_10(void)
 {
     reducer = reducer_inline();
-    broker = broker_new(&(struct broker_config){"a", "", SELF_ID, .workers = 1, .reducer = &reducer},
-                        &outbox);
+    broker = broker_new(
+        &(struct broker_config){"a", "", SELF_ID, .workers = 1, .reducer = &reducer}, &outbox);
     tell(ON_WORKER_MESSAGE, (struct message){MSG_HELLO, .hello.spec = spec});
     plan_number = 1;
     change_plan((struct state_version){10, 1});
@@ -124,7 +125,8 @@ static uint32_t results_kept(size_t size, uint64_t wanted_after, enum log_reader
 {
     struct log log = {0};
     for (uint64_t step = 1; step <= 10; step++) {
-        result_log_add(&log, (struct result){{step, 1}}, (struct span){.size = size}, (struct span){0});
+        result_log_add(&log, (struct result){{step, 1}}, (struct span){.size = size},
+                       (struct span){0});
         result_log_trim(&log, wanted_after, readers);
     }
     uint32_t count = log.count;

@@ -1,9 +1,9 @@
 #include <unistd.h>
 #include <utlist.h>
 
-#include "common/channel.h"
-#include "common/must.h"
-#include "common/pool.h"
+#include "common/mem/pool.h"
+#include "common/os/channel.h"
+#include "common/util/xalloc.h"
 #include "tests/unit/suites.h"
 
 static struct channel *lender, *borrower;

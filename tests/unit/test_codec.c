@@ -1,8 +1,8 @@
 #include <math.h>
 
-#include "common/json.h"
-#include "common/message.h"
-#include "common/text.h"
+#include "common/proto/message.h"
+#include "common/util/json.h"
+#include "common/util/text.h"
 #include "tests/unit/suites.h"
 
 static struct bytes sample(void)

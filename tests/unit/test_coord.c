@@ -2,7 +2,7 @@
  * plan 1 ran on that node and saved step 20. */
 #include <stdio.h>
 
-#include "common/must.h"
+#include "common/util/xalloc.h"
 #include "coord/core.h"
 #include "tests/unit/suites.h"
 
@@ -67,18 +67,18 @@ static void heartbeat(uint64_t holds_step, bool share_is_damaged)
 {
     struct worker_heartbeat worker = {.start = 1, .admitted = true, .holds = {holds_step, 1}};
     struct stored_copy share = {{saved, 0, 1},
-                            {.hash = SHARE_HASH},
-                            .condition = share_is_damaged ? COPY_DAMAGED : COPY_DURABLE};
+                                {.hash = SHARE_HASH},
+                                .condition = share_is_damaged ? COPY_DAMAGED : COPY_DURABLE};
     struct stored_copy shares[] = {share, share};
     if (also_held != NULL)
         shares[1].id.save = *also_held;
     struct inventory storage = {&(struct storage_folder){"a"}, 1, shares, 1 + (also_held != NULL),
-                              .scanned = true};
+                                .scanned = true};
     struct fingerprint fingerprint = {{saved.state, CHECK_WHOLE, saved.plan, .holders = 1}};
     hear(&(struct message){MSG_HEARTBEAT,
                            .heartbeat = {++heartbeats, "a", .fenced = freeze, .plan = 1,
-                                      .workers = &worker, 1, .storages = &storage, 1,
-                                      .fingerprints = &fingerprint, 1},
+                                         .workers = &worker, 1, .storages = &storage, 1,
+                                         .fingerprints = &fingerprint, 1},
                            .envelope = {JOB_ID, NODE_ID}});
 }
 
@@ -117,7 +117,8 @@ START_TEST(a_restart_changes_the_plan_and_tells_only_what_is_stored)
     heartbeat(25, false);
     ck_assert_ptr_null(plan);
     finish_storing();
-    ck_assert(plan->plan.number == 3 && versions_equal(plan->plan.base, (struct state_version){25, 1}));
+    ck_assert(plan->plan.number == 3 &&
+              versions_equal(plan->plan.base, (struct state_version){25, 1}));
     ck_assert_uint_eq(plan->plan.source.shares_count, 0);
 }
 END_TEST
@@ -186,10 +187,10 @@ START_TEST(replicas_that_all_generation_like_the_winner_hold_up_no_save)
             (struct fingerprint_part){"w", .digest = i, .projection = i * 1.2e-4, .squares = 1};
         prints[i] = (struct fingerprint){{{25, 1}, .holder = i, .holders = 3}, 0, i, &parts[i], 1};
     }
-    hear(&(struct message){
-        MSG_HEARTBEAT,
-        .heartbeat = {++heartbeats, "a", .plan = 1, .workers = &worker, 1, .fingerprints = prints, 3},
-        .envelope = {JOB_ID, NODE_ID}});
+    hear(&(struct message){MSG_HEARTBEAT,
+                           .heartbeat = {++heartbeats, "a", .plan = 1, .workers = &worker, 1,
+                                         .fingerprints = prints, 3},
+                           .envelope = {JOB_ID, NODE_ID}});
     ck_assert(coord->drift.mixed && !drift_doubts(coord, 30));
 }
 END_TEST
@@ -216,14 +217,14 @@ static void train_until(uint64_t head, uint64_t step_ms)
             reached++;
         }
         struct worker_heartbeat worker = {.start = 1,
-                                       .state = WORKER_TRAINING,
-                                       .admitted = true,
-                                       .attached = true,
-                                       .holds = {reached, 3}};
+                                          .state = WORKER_TRAINING,
+                                          .admitted = true,
+                                          .attached = true,
+                                          .holds = {reached, 3}};
         hear(&(struct message){MSG_HEARTBEAT,
                                .heartbeat = {++heartbeats, "a", .fenced = freeze, .plan = 3,
-                                          .head = reached, .head_age_ms = now_ms - began_ms,
-                                          .clock_ms = now_ms, .workers = &worker, 1},
+                                             .head = reached, .head_age_ms = now_ms - began_ms,
+                                             .clock_ms = now_ms, .workers = &worker, 1},
                                .envelope = {JOB_ID, NODE_ID}});
         finish_storing();
     }

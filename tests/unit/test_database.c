@@ -4,9 +4,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "common/folder.h"
-#include "common/must.h"
-#include "coord/database.h"
+#include "common/os/folder.h"
+#include "common/util/xalloc.h"
+#include "coord/database/database.h"
 #include "tests/unit/suites.h"
 
 /* Each version takes some 20 pages, so the log starts over after about 50. */
@@ -33,8 +33,8 @@ static bool write_version(struct database *writer, uint64_t version)
     static struct point points[POINTS];
     for (uint64_t i = 0; i < POINTS; i++)
         points[i] = (struct point){i, (double)version + 0.5, 1};
-    struct message message = {MSG_TIME_SERIES,
-                              .time_series = {.name = "a", .points = points, .points_count = POINTS}};
+    struct message message = {
+        MSG_TIME_SERIES, .time_series = {.name = "a", .points = points, .points_count = POINTS}};
     return database_write(writer, &message, &error);
 }
 

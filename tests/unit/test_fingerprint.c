@@ -1,10 +1,10 @@
 /* Telling damage from rounding by two fingerprints. */
 #include <math.h>
 
-#include "common/must.h"
+#include "common/util/xalloc.h"
 #include "tests/unit/suites.h"
-#include "worker/job.h"
-#include "worker/state_check.h"
+#include "worker/api/job.h"
+#include "worker/state/fingerprint.h"
 
 static const uint64_t sizes[] = {1, 2, 3, 8, 64, 300, 768, 2048, 4096, 8192, 100000};
 

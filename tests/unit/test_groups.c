@@ -3,8 +3,8 @@
 #include <utlist.h>
 
 #include "broker/broker.h"
-#include "common/must.h"
-#include "common/text.h"
+#include "common/util/text.h"
+#include "common/util/xalloc.h"
 #include "tests/unit/suites.h"
 
 enum { NODES = 4, RANKS = 2 * NODES, GROUPS = 2, CALLS = 60, MOST_TURNS = 400000 };
@@ -216,7 +216,8 @@ static void heartbeat_reply(uint32_t node, bool with_rank_table)
     struct heartbeat_reply heartbeat_reply = {.fence = job.plan};
     if (with_rank_table) {
         heartbeat_reply.ranking = (struct ranking){job.seats[node].ranks, job.ranks_count};
-        heartbeat_reply.rank_table = (struct rank_table){0, job.ranks_count, .nodes = job.seats, job.nodes};
+        heartbeat_reply.rank_table =
+            (struct rank_table){0, job.ranks_count, .nodes = job.seats, job.nodes};
     }
     for (uint32_t i = 0; i < job.nodes; i++)
         nodes[i] = (struct plan_node){
@@ -283,8 +284,8 @@ static void draw_ranks(struct reducer *reducer)
     job.nodes = chance_in(&job.chance, 1, NODES);
     for (uint32_t node = 0; node < job.nodes; node++) {
         uint32_t workers = chance_in(&job.chance, 1, 2);
-        job.seats[node] =
-            (struct rank_table_node){"n", "", node + 1, {job.ranks_count, job.ranks_count + workers}};
+        job.seats[node] = (struct rank_table_node){
+            "n", "", node + 1, {job.ranks_count, job.ranks_count + workers}};
         job.brokers[node] = broker_new(
             &(struct broker_config){"n", "", node + 1, .workers = workers, .reducer = reducer},
             &job.outboxes[node]);

@@ -2,8 +2,8 @@
  * zero, so a changed key would lose data in silence. Lines may be added to, and never changed. */
 #include <stdio.h>
 
-#include "checkpoint/format.h"
-#include "common/record.h"
+#include "checkpoint/format/format.h"
+#include "common/proto/record.h"
 #include "tests/unit/suites.h"
 
 extern const struct schema manifest_schema;

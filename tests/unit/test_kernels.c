@@ -1,6 +1,6 @@
 #include <math.h>
 
-#include "common/kernels.h"
+#include "common/tensor/kernels.h"
 #include "tests/unit/suites.h"
 
 enum { MOST = 1300, ROOM = 8 * MOST + 64 };

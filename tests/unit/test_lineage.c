@@ -1,4 +1,4 @@
-#include "common/lineage.h"
+#include "common/proto/lineage.h"
 #include "tests/unit/suites.h"
 
 enum { PLANS = 40 };

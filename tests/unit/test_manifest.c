@@ -2,12 +2,12 @@
 #include <stdio.h>
 #include <xxhash.h>
 
-#include "checkpoint/format.h"
-#include "common/must.h"
+#include "checkpoint/format/format.h"
+#include "common/util/xalloc.h"
 #include "tests/support/memory_disk.h"
 #include "tests/support/snapshot.h"
 #include "tests/unit/suites.h"
-#include "worker/state_check.h"
+#include "worker/state/fingerprint.h"
 
 struct values {
     uint8_t bytes[13];
@@ -59,11 +59,13 @@ static void save(struct disk *disk, struct state *state, uint32_t shares)
         struct span whole;
         ck_assert(state_snapshot(state, i, shares, &pool, &whole, &error));
         ck_assert(snapshot_open(whole, &snapshot, arena, &error));
-        ck_assert(share_write(disk, "save", (struct share_id){manifest_info.checkpoint.id, i, shares},
-                              &snapshot, &files[i], &error));
+        ck_assert(share_write(disk, "save",
+                              (struct share_id){manifest_info.checkpoint.id, i, shares}, &snapshot,
+                              &files[i], &error));
         span_drop(&whole);
     }
-    ck_assert(manifest_write(disk, "save", &manifest_info, &snapshot.tree, snapshot.flat_size, &error));
+    ck_assert(
+        manifest_write(disk, "save", &manifest_info, &snapshot.tree, snapshot.flat_size, &error));
     pool_clear(&pool);
     arena_free(arena);
 }
@@ -79,7 +81,7 @@ static bool load(struct disk *disk, struct state *state)
         struct span whole = {0};
         ok = share_read(disk, "save",
                         &(struct stored_copy){{manifest.id, i, manifest.shares_count},
-                                          manifest_file(&manifest.shares[i])},
+                                              manifest_file(&manifest.shares[i])},
                         (struct snapshot){manifest.state, .flat_size = manifest.flat_size}, &pool,
                         &whole, &error) == COPY_DURABLE &&
              incoming_add(&incoming, whole, i + 1 == manifest.shares_count, &error);

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <paceline.h>
 
-#include "common/stripes.h"
+#include "common/tensor/stripes.h"
 #include "tests/unit/suites.h"
 
 enum { MOST = 300, ARRAYS = 4 };

@@ -1,10 +1,11 @@
 #include <unistd.h>
 
-#include "checkpoint/disk.h"
-#include "common/buffer.h"
-#include "common/must.h"
-#include "common/pages.h"
-#include "common/pool.h"
+#include "checkpoint/format/disk.h"
+#include "checkpoint/io/real_disk.h"
+#include "common/mem/buffer.h"
+#include "common/mem/hugepages.h"
+#include "common/mem/pool.h"
+#include "common/util/xalloc.h"
 #include "tests/unit/suites.h"
 
 static const size_t sizes[] = {HUGE_PAGE, HUGE_PAGE + 1, 3 * HUGE_PAGE - 1, 5 * HUGE_PAGE + 4099};

@@ -1,4 +1,4 @@
-#include "common/sampler.h"
+#include "common/tensor/sampler.h"
 #include "tests/unit/suites.h"
 
 enum { MOST_SAMPLES = 700 };

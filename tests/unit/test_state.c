@@ -2,10 +2,10 @@
 #include <paceline.h>
 #include <stdio.h>
 
-#include "common/must.h"
+#include "common/util/xalloc.h"
 #include "tests/support/snapshot.h"
 #include "tests/unit/suites.h"
-#include "worker/state.h"
+#include "worker/state/state.h"
 
 enum { MANY = 500000 };
 

@@ -1,12 +1,12 @@
 /* A checkpoint store on a disk that fails, or loses power, at each of its operations in turn. The
  * test stands in for the coordinator: it publishes what the store reports as sealed. */
-#include "checkpoint/format.h"
-#include "checkpoint/store.h"
-#include "common/must.h"
+#include "checkpoint/format/format.h"
+#include "checkpoint/store/store.h"
+#include "common/util/xalloc.h"
 #include "tests/support/memory_disk.h"
 #include "tests/support/snapshot.h"
 #include "tests/unit/suites.h"
-#include "worker/state.h"
+#include "worker/state/state.h"
 
 enum { JOB = 5, SHARES = 2, VALUES = 9, POWER_CUTS = 3 };
 
@@ -65,7 +65,8 @@ static bool manifest_info(struct save_id id)
         if (saves_equal(stored_copy->id.save, id))
             files[stored_copy->id.share] = stored_copy->file;
     return files[0].size != 0 && files[1].size != 0 &&
-           ask((struct message){MSG_WRITE_MANIFEST, .manifest_info.checkpoint = {id, files, SHARES}});
+           ask((struct message){MSG_WRITE_MANIFEST,
+                                .manifest_info.checkpoint = {id, files, SHARES}});
 }
 
 static bool prune(void)

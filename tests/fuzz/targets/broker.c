@@ -1,5 +1,5 @@
-/* Any events for a broker. For a worker's, `who` is worker_channel() and `detail` the kind of exit. In
- * the setup, `who` is the node's incarnation and `detail` its number of workers. */
+/* Any events for a broker. For a worker's, `who` is worker_channel() and `detail` the kind of exit.
+ * In the setup, `who` is the node's incarnation and `detail` its number of workers. */
 #include "broker/broker.h"
 #include "tests/fuzz/scene.h"
 
@@ -78,7 +78,8 @@ static void take_cue(struct node *node, const struct cue *cue)
 {
     struct broker_event event = {cue->kind % (ON_DRAIN + 1),
                                  .message = cue_message(cue),
-                                 .worker = cue->who / CHANNEL_ROLES % max_u64(node->workers_count, 1),
+                                 .worker =
+                                     cue->who / CHANNEL_ROLES % max_u64(node->workers_count, 1),
                                  .role = cue->who % CHANNEL_ROLES,
                                  .storage = cue->who % STORAGE_KINDS,
                                  .pid = 1,

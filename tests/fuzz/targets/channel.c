@@ -6,7 +6,7 @@
 #include <utlist.h>
 #include <xxhash.h>
 
-#include "common/channel.h"
+#include "common/os/channel.h"
 #include "tests/fuzz/scene.h"
 
 enum { DESCRIPTORS_LIMIT = 80, LENT_SIZE = 4096 };

@@ -7,7 +7,7 @@
 #include "tests/fuzz/scene.h"
 #include "tests/fuzz/specimen.h"
 #include "tests/support/host_device.h"
-#include "worker/loop.h"
+#include "worker/loop/loop.h"
 
 /* The recorded answers are for maps of the simulator's size. */
 enum { REGULAR_CALLS = 5, CALLS_LIMIT = 8, ARRAYS = 1 + MAX_MOMENTS };
@@ -60,7 +60,8 @@ static bool take_action(struct program *program)
 {
     struct loop *loop = &program->loop;
     enum loop_action next_action = next_turn(loop);
-    program->over = next_action == LOOP_BROKEN || (next_action == LOOP_SAVE && !loop_save(loop, &program->state));
+    program->over = next_action == LOOP_BROKEN ||
+                    (next_action == LOOP_SAVE && !loop_save(loop, &program->state));
     if (next_action == LOOP_LOAD) {
         /* It goes on even if the state does not fit, as a program with manual state may. */
         state_load(&program->state, &loop->incoming, &loop->error);

@@ -4,8 +4,8 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "checkpoint/format.h"
-#include "common/folder.h"
+#include "checkpoint/format/format.h"
+#include "common/os/folder.h"
 #include "tests/fuzz/scene.h"
 #include "tests/support/memory_disk.h"
 

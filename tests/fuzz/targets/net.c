@@ -2,7 +2,7 @@
  * odd `detail` joins them to the next cue's. */
 #include <stdlib.h>
 
-#include "common/net.h"
+#include "common/net/net.h"
 #include "tests/fuzz/scene.h"
 
 enum { PLANES = NET_BULK + 1 };
@@ -33,7 +33,8 @@ static void open_lines(void)
         struct address address = {"127.0.0.1"};
         struct error error;
         lines[plane].listener = or_abort(net_listen(net, plane, &address, 0, &error));
-        lines[plane].caller = or_abort(net_dial(net, (struct dial_options){plane, &address, 1}, &error));
+        lines[plane].caller =
+            or_abort(net_dial(net, (struct dial_options){plane, &address, 1}, &error));
     }
     atexit(close_lines);
 }

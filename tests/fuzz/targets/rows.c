@@ -2,7 +2,7 @@
  * as a broker does, in the order and with the filter that the first cue chooses. */
 #include <stdlib.h>
 
-#include "common/rows.h"
+#include "common/tensor/sparse_rows.h"
 #include "tests/fuzz/scene.h"
 #include "tests/fuzz/specimen.h"
 
@@ -26,7 +26,7 @@ static void add_up(struct reduce_input *inputs, uint32_t count, const struct cue
     uint32_t owners = 1 + choice->detail % MOST_OWNERS;
     reduce_arrange(inputs, count, count, choice->kind % 2 == 1);
     if (rows_reduce(inputs, count, (struct row_filter){owners, choice->who % owners}, &pool, &sum,
-                  &error))
+                    &error))
         expect(rows_are_valid(sum), "the sum of valid rows is valid");
     span_drop(&sum);
     pool_clear(&pool);

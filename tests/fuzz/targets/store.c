@@ -1,6 +1,6 @@
 /* Any requests for a checkpoint store. Between them it may restart, its disk may fill, and byte
  * `detail` of file `who` may rot. In the end it restarts, and is asked for all that it holds. */
-#include "checkpoint/store.h"
+#include "checkpoint/store/store.h"
 #include "tests/fuzz/scene.h"
 #include "tests/support/memory_disk.h"
 

@@ -33,8 +33,7 @@ static bool join(int number)
         share_id(id, number);
     headway = settle(headway);
     if (headway != HEADWAY_DONE)
-        printf("%s: %s\n", headway == HEADWAY_FATAL ? "hopeless" : "failed",
-               device->problem.text);
+        printf("%s: %s\n", headway == HEADWAY_FATAL ? "hopeless" : "failed", device->problem.text);
     return headway == HEADWAY_DONE;
 }
 

@@ -73,7 +73,8 @@ static void plan_changes_during_join(struct sim *sim)
     uint64_t from = transfer->first.version.step;
     REACH(result_log_first_gap(&broker->result_log, from, broker->head) != 0);
     uint64_t gap = result_log_first_gap(&broker->result_log, from, broker->head);
-    REACH(transfer->blob.buffer == NULL || result_log_first_gap(&broker->result_log, from, broker->head) != gap);
+    REACH(transfer->blob.buffer == NULL ||
+          result_log_first_gap(&broker->result_log, from, broker->head) != gap);
     if (transfer->blob.buffer == NULL)
         sim_fail(sim, "the joiner does not fetch the results that it lacks while its state comes");
     REACH(step_of(joiner) > 0 || (transfer->fetch.offset > 0 && transfer->fetch.ticket != ticket));

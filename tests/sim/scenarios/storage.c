@@ -1,7 +1,7 @@
 /* Disks and memory that fail a checkpoint. */
 #include "broker/core.h"
-#include "checkpoint/format.h"
-#include "common/must.h"
+#include "checkpoint/format/format.h"
+#include "common/util/xalloc.h"
 #include "tests/sim/timeline.h"
 
 static bool writes_shared_dir(const struct sim_node *node)

@@ -1,0 +1,141 @@
+/* Ordering the workers' fingerprints, and keeping them until the coordinator has them. */
+#include <utlist.h>
+
+#include "broker/core.h"
+#include "common/util/text.h"
+#include "common/util/xalloc.h"
+
+/* Beyond one for each worker. The oldest then go, and their saves are never committed. */
+enum { MAX_KEPT = 128, MAX_PER_HEARTBEAT = 32 };
+
+struct check_order fingerprints_order(const struct broker *broker, const struct worker *worker,
+                                      enum check_kind kind)
+{
+    const struct plan *plan = broker->plan;
+    const struct plan_worker *planned = broker_planned(broker, worker);
+    return (struct check_order){.state = worker->session.holds,
+                                .kind = kind,
+                                .plan = kind == CHECK_WHOLE ? plan->number : 0,
+                                .focus = plan->recheck.focus,
+                                .exact = plan->exact,
+                                .alone = plan->nodes_count == 1 && broker->workers_count == 1,
+                                .every_step =
+                                    worker->session.holds.step <= plan->recheck.watch_until,
+                                .holder = planned == NULL ? UINT32_MAX : planned->share,
+                                .holders = plan->holders};
+}
+
+void fingerprints_ask(struct broker *broker, struct worker *worker, enum check_kind kind)
+{
+    worker->session.check_ordered = fingerprints_order(broker, worker, kind);
+    broker_tell(broker, worker, CHANNEL_JOB,
+                &(struct message){MSG_CHECK, .check = worker->session.check_ordered});
+}
+
+void fingerprints_ask_if_due(struct broker *broker, struct worker *worker)
+{
+    const struct plan *plan = broker->plan;
+    const struct session *session = &worker->session;
+    const struct check_order *last = &session->check_ordered;
+    uint64_t step = session->holds.step;
+    bool checked = versions_equal(last->state, session->holds);
+    if (session->hello->hello.spec.async || job_has_ended(plan->outcome))
+        return;
+    /* A save waits for all who have slots, even if they copy no share. */
+    bool whole = (saves_are_due(plan, step) && !saves_is_skipping(broker, step)) ||
+                 (step > 0 && step == plan->recheck.compare_at);
+    if (whole && !(checked && last->plan == plan->number))
+        fingerprints_ask(broker, worker, CHECK_WHOLE);
+    if (whole || checked || step == 0)
+        return;
+    if (step <= plan->recheck.watch_until || step == session->suspect_step)
+        fingerprints_ask(broker, worker, CHECK_WEIGHTS);
+    if (step < CHECK_EVERY ? __builtin_popcountll(step) == 1 : step % CHECK_EVERY == 0)
+        fingerprints_ask(broker, worker, CHECK_SAMPLE);
+}
+
+static void forget(struct broker *broker, struct kept_fingerprint *kept)
+{
+    DL_DELETE(broker->checks, kept);
+    message_unref(kept->message);
+    free(kept);
+}
+
+void fingerprints_add(struct broker *broker, struct worker *worker, struct message *message)
+{
+    struct fingerprint *fingerprint = &message->fingerprint;
+    struct kept_fingerprint *kept;
+    struct kept_fingerprint *following;
+    uint32_t count = 0;
+    bool finite = !text_is_set(fingerprint->not_finite);
+    if (fingerprint->order.kind == CHECK_EXIT_SAVE)
+        worker->session.fingerprint_until_ms = 0;
+    if (!finite)
+        worker->session.not_finite = fingerprint->order.state;
+    if (fingerprint->parts_count > MAX_PARTS ||
+        (finite && fingerprint->order.kind != CHECK_WHOLE && fingerprint->parts_count == 0))
+        return;
+    fingerprint->worker = worker->index;
+    DL_FOREACH_SAFE (broker->checks, kept, following) {
+        const struct fingerprint *old = &kept->message->fingerprint;
+        bool corrupt = text_is_set(old->not_finite);
+        /* The first state that is not finite says it all. */
+        if (old->worker == worker->index && corrupt &&
+            old->order.state.step < fingerprint->order.state.step &&
+            fingerprint->order.kind != CHECK_WHOLE)
+            return;
+        if (old->worker == worker->index && old->order.kind != CHECK_WHOLE && !corrupt &&
+            broker_coord_is_silent(broker))
+            forget(broker, kept);
+        else
+            count++;
+    }
+    if (count >= MAX_KEPT + broker->workers_count)
+        forget(broker, broker->checks);
+    kept = xcalloc(1, sizeof *kept);
+    kept->message = message_ref(message);
+    DL_APPEND(broker->checks, kept);
+    heartbeat_soon(broker);
+}
+
+/* That of a save is kept until it is committed, in case the coordinator restarts. */
+void fingerprints_on_reply(struct broker *broker, bool new_coordinator)
+{
+    const struct keep *keep = &broker->last_reply->keep;
+    uint64_t saved = saves_committed_step(broker);
+    struct kept_fingerprint *kept;
+    struct kept_fingerprint *following;
+    DL_FOREACH_SAFE (broker->checks, kept, following) {
+        const struct check_order *order = &kept->message->fingerprint.order;
+        if (new_coordinator)
+            kept->first_heartbeat = 0;
+        bool answered =
+            kept->first_heartbeat != 0 && kept->first_heartbeat <= broker->last_reply->answers;
+        bool superseded = order->state.step < saved || order->plan + 1 < broker->plan->number ||
+                          (order->state.step == saved && keep->saves_count > 0 &&
+                           keep->saves[keep->saves_count - 1].plan >= order->plan);
+        if (!lineage_contains(&broker->plan->lineage, order->state) ||
+            (answered && (order->kind != CHECK_WHOLE || superseded)))
+            forget(broker, kept);
+    }
+}
+
+void fingerprints_describe(struct broker *broker, struct heartbeat *heartbeat)
+{
+    struct kept_fingerprint *kept;
+    DL_FOREACH (broker->checks, kept) {
+        if (kept->first_heartbeat != 0 && kept->first_heartbeat <= broker->last_reply->answers)
+            continue;
+        if (kept->first_heartbeat == 0 && heartbeat->fingerprints_count >= MAX_PER_HEARTBEAT)
+            continue;
+        if (kept->first_heartbeat == 0)
+            kept->first_heartbeat = heartbeat->number;
+        *APPEND(heartbeat, fingerprints) = kept->message->fingerprint;
+    }
+}
+
+void fingerprints_clear(struct broker *broker)
+{
+    while (broker->checks != NULL)
+        forget(broker, broker->checks);
+}

@@ -1,0 +1,147 @@
+/* The broker's part in a save: it tells workers when to copy their shares, and keeps those in
+ * memory until they are committed. So a failed write is tried again, and another node can take its
+ * place. */
+#include <utlist.h>
+
+#include "broker/core.h"
+#include "common/util/xalloc.h"
+
+bool saves_are_due(const struct plan *plan, uint64_t step)
+{
+    if (step < plan->base.step || (step == plan->base.step && plan->source.shares_count > 0))
+        return false;
+    return step == plan->stop_at || step == plan->save_at ||
+           (plan->save_every > 0 && step > 0 && step % plan->save_every == 0);
+}
+
+uint64_t saves_committed_step(const struct broker *broker)
+{
+    const struct keep *keep = &broker->last_reply->keep;
+    return keep->saves_count == 0 ? 0 : keep->saves[keep->saves_count - 1].state.step;
+}
+
+static struct backlog uncommitted(const struct broker *broker)
+{
+    struct backlog backlog = {0};
+    const struct open_share *share;
+    DL_FOREACH (broker->saves.pending, share)
+        backlog = (struct backlog){backlog.count + 1, backlog.bytes + share->data.size};
+    return backlog;
+}
+
+/* The node's workers must all take part in a save, or all skip it. */
+bool saves_decide_to_skip(struct broker *broker, struct save_id id)
+{
+    struct saves *saves = &broker->saves;
+    const struct storage *storage = &broker->storages[STORAGE_NODE];
+    if (saves_equal(id, saves->decided))
+        return saves->skipping;
+    /* Nothing follows the last state, so its save can wait for the disk. */
+    bool last = id.state.step == broker->plan->stop_at;
+    if (last && backlog_is_full(storage_backlog(storage)))
+        return true;
+    saves->decided = id;
+    saves->skipping = !last && backlog_is_full(uncommitted(broker));
+    if (!saves->skipping)
+        return false;
+    saves->skipped = broker->plan->number;
+    /* A new plan saves its base again, which says nothing of the pace. */
+    if (storage->problem == NULL && id.state.step > broker->plan->base.step)
+        saves->lagged = broker->plan->number;
+    heartbeat_soon(broker);
+    return true;
+}
+
+bool saves_is_skipping(const struct broker *broker, uint64_t step)
+{
+    const struct saves *saves = &broker->saves;
+    return saves->skipping && saves->decided.plan == broker->plan->number &&
+           saves->decided.state.step == step;
+}
+
+void saves_ask_if_due(struct broker *broker, struct worker *worker)
+{
+    const struct plan *plan = broker->plan;
+    struct session *session = &worker->session;
+    if (!saves_are_due(plan, session->holds.step))
+        return;
+    const struct plan_worker *planned = broker_planned(broker, worker);
+    struct save_id id = {plan->run_id, plan->number, session->holds};
+    if (planned == NULL || planned->share >= plan->shares || saves_equal(id, session->saved) ||
+        saves_decide_to_skip(broker, id))
+        return;
+    session->saved = id;
+    session->snapshots++;
+    fingerprints_ask(broker, worker, CHECK_WHOLE);
+    broker_tell(broker, worker, CHANNEL_JOB,
+                &(struct message){MSG_SAVE, .save = {id, planned->share, plan->shares}});
+}
+
+bool saves_await(const struct broker *broker, const struct worker *worker)
+{
+    const struct session *session = &worker->session;
+    const struct plan_worker *planned = broker_planned(broker, worker);
+    bool asked =
+        session->saved.plan == broker->plan->number && session->saved.state.step == broker->head;
+    return planned->share < broker->plan->shares ? !asked || session->snapshots > 0
+                                                 : session->progress.state.step < broker->head;
+}
+
+void saves_on_snapshot(struct broker *broker, const struct message *message)
+{
+    struct storage *storage = &broker->storages[STORAGE_NODE];
+    if (message->data.buffer == NULL ||
+        shares_find(broker->saves.pending, message->snapshot) != NULL)
+        return;
+    /* Another worker's share of the same save does not make up for the one that failed. */
+    if (save_is_older(broker->saves.failed, message->snapshot.save)) {
+        free(broker->saves.problem);
+        broker->saves.problem = NULL;
+    }
+    shares_open(&broker->saves.pending, message->snapshot, message->data);
+    if (storage_may_write(broker, storage))
+        storage_write(broker, storage, message->snapshot, message->data);
+    heartbeat_soon(broker);
+}
+
+void saves_on_failure(struct broker *broker, const struct worker *worker,
+                      const struct no_snapshot *failure)
+{
+    struct saves *saves = &broker->saves;
+    bool is_news = saves->problem == NULL;
+    saves->failed = failure->id.save;
+    xreplace(&saves->problem,
+             "%s has no memory for a copy of its share, so the save is skipped: %s", worker->name,
+             failure->problem);
+    if (is_news)
+        broker_event_note(broker, EVENT_CHECKPOINT_PROBLEM, worker, "%s", saves->problem);
+    if (failure->id.save.plan == broker->plan->number)
+        saves->skipped = broker->plan->number;
+    heartbeat_soon(broker);
+}
+
+/* One of an older plan may never be complete, so it is kept only for a write that is under way. */
+static bool is_done_with(const struct broker *broker, struct share_id id)
+{
+    const struct keep *keep = &broker->last_reply->keep;
+    if (is_exit_save(id.save))
+        return exit_save_is_done_with(broker, id);
+    return (keep->saves_count > 0 && !save_is_older(keep->saves[keep->saves_count - 1], id.save)) ||
+           (id.save.plan != broker->plan->number &&
+            !storage_is_writing(&broker->storages[STORAGE_NODE], id));
+}
+
+void saves_advance(struct broker *broker)
+{
+    struct storage *storage = &broker->storages[STORAGE_NODE];
+    struct open_share *share;
+    struct open_share *following;
+    DL_FOREACH_SAFE (broker->saves.pending, share, following) {
+        if (is_done_with(broker, share->id))
+            shares_close(&broker->saves.pending, share);
+        else if (!storage_is_writing(storage, share->id) &&
+                 storage_copy(storage, share->id, NULL) == NULL &&
+                 storage_may_write(broker, storage))
+            storage_write(broker, storage, share->id, share->data);
+    }
+}

@@ -1,0 +1,114 @@
+/* Shares in memory, for whoever asks: a worker that loads, a peer that makes a copy, or a client.
+ */
+#include <stdlib.h>
+#include <utlist.h>
+
+#include "broker/core.h"
+#include "common/util/xalloc.h"
+
+enum { LIFETIME_MS = 2000, MAX_READ = 2 * MAX_SHARES };
+
+struct open_share *shares_find(struct open_share *list, struct share_id id)
+{
+    struct open_share *share;
+    DL_FOREACH (list, share)
+        if (shares_equal(share->id, id))
+            return share;
+    return NULL;
+}
+
+struct open_share *shares_open(struct open_share **list, struct share_id id, struct span data)
+{
+    struct open_share *share = xcalloc(1, sizeof *share);
+    *share = (struct open_share){id, span_ref(data)};
+    DL_APPEND(*list, share);
+    return share;
+}
+
+void shares_close(struct open_share **list, struct open_share *share)
+{
+    DL_DELETE(*list, share);
+    span_drop(&share->data);
+    free(share);
+}
+
+void shares_clear(struct saves *saves)
+{
+    while (saves->pending != NULL)
+        shares_close(&saves->pending, saves->pending);
+    while (saves->read != NULL)
+        shares_close(&saves->read, saves->read);
+}
+
+/* NULL if no disk here has it. */
+static struct storage *choose_storage(struct broker *broker, struct share_id id)
+{
+    struct storage *chosen = NULL;
+    for (struct storage *storage = broker->storages; storage < broker->storages + STORAGE_KINDS;
+         storage++)
+        if (storage_copy(storage, id, NULL) != NULL &&
+            (chosen == NULL || (chosen->problem != NULL && storage->problem == NULL)))
+            chosen = storage;
+    return chosen;
+}
+
+static bool make_room(struct saves *saves)
+{
+    struct open_share *share;
+    struct open_share *idlest = NULL;
+    uint32_t count = 0;
+    DL_FOREACH (saves->read, share) {
+        count++;
+        if (share->data.buffer != NULL &&
+            (idlest == NULL || share->used_at_ms < idlest->used_at_ms))
+            idlest = share;
+    }
+    if (count >= MAX_READ && idlest != NULL)
+        shares_close(&saves->read, idlest);
+    return count < MAX_READ || idlest != NULL;
+}
+
+struct span shares_in_memory(struct broker *broker, struct share_id id)
+{
+    struct open_share *share = shares_find(broker->saves.pending, id);
+    if (share == NULL)
+        share = shares_find(broker->saves.read, id);
+    if (share == NULL)
+        return (struct span){0};
+    share->used_at_ms = broker->now_ms;
+    return share->data;
+}
+
+struct blob shares_read(struct broker *broker, struct share_id id)
+{
+    struct span data = shares_in_memory(broker, id);
+    if (data.buffer != NULL)
+        return (struct blob){FRAGMENT_DATA, .names.version = id.save.state, .data = data};
+    const struct open_share *share = shares_find(broker->saves.read, id);
+    struct storage *storage = share == NULL ? choose_storage(broker, id) : NULL;
+    if (storage != NULL && storage_is_running(storage) && make_room(&broker->saves)) {
+        shares_open(&broker->saves.read, id, (struct span){0});
+        storage_ask(broker, storage, &(struct message){MSG_READ, .read = id},
+                    storage_copy(storage, id, NULL)->file.size);
+    }
+    return (struct blob){.status =
+                             share == NULL && storage == NULL ? FRAGMENT_GONE : FRAGMENT_LATER};
+}
+
+void shares_on_read(struct broker *broker, struct share_id id, struct span data)
+{
+    struct open_share *share = shares_find(broker->saves.read, id);
+    if (share != NULL)
+        shares_close(&broker->saves.read, share);
+    if (data.buffer != NULL)
+        shares_open(&broker->saves.read, id, data)->used_at_ms = broker->now_ms;
+}
+
+void shares_advance(struct broker *broker)
+{
+    struct open_share *share;
+    struct open_share *following;
+    DL_FOREACH_SAFE (broker->saves.read, share, following)
+        if (share->data.buffer != NULL && broker->now_ms - share->used_at_ms > LIFETIME_MS)
+            shares_close(&broker->saves.read, share);
+}

@@ -1,0 +1,392 @@
+/* The checkpoint services: starting them, asking them, and noticing when they fail or hang. */
+#include <stdlib.h>
+#include <string.h>
+#include <utlist.h>
+
+#include "broker/core.h"
+#include "common/util/text.h"
+#include "common/util/xalloc.h"
+
+enum {
+    RESTART_PAUSE_MS = 200,
+    STAT_CHECK_MS = 5000,
+    /* A request may take this long, and more for its size. Each hang doubles that. */
+    HANG_MS = 10000,
+    SLOWEST_BYTES_PER_MS = 10000,
+    MOST_DOUBLINGS = 6,
+    /* Deaths at work, with no write in between, before that counts as a problem. */
+    MOST_DEATHS = 3,
+    FIRST_REST_MS = 250,
+    LONGEST_REST_MS = 30000,
+};
+
+const struct inventory *storage_inventory(const struct storage *storage)
+{
+    static const struct inventory none;
+    return storage->inventory == NULL ? &none : &storage->inventory->inventory;
+}
+
+const struct stored_copy *storage_copy(const struct storage *storage, struct share_id id,
+                                       bool *flawed)
+{
+    const struct stored_copy *found = NULL;
+    EACH (stored_copy, storage_inventory(storage), stored_copies) {
+        if (!shares_equal(stored_copy->id, id))
+            continue;
+        if (stored_copy_is_usable(stored_copy))
+            found = stored_copy;
+        else if (flawed != NULL)
+            *flawed = true;
+    }
+    return found;
+}
+
+static const char *title(const struct storage *storage)
+{
+    return storage->kind == STORAGE_SHARED ? "checkpoint service for " SHARED_DIR_NAME
+                                           : "checkpoint service";
+}
+
+static void tell(struct broker *broker, struct storage *storage, const char *text)
+{
+    if (storage->last_told != NULL && strcmp(text, storage->last_told) == 0)
+        return;
+    xreplace(&storage->last_told, "%s", text);
+    broker_event_note(broker, EVENT_CHECKPOINT_PROBLEM, NULL, "%s: %s", broker->config.name, text);
+}
+
+void storage_fail(struct broker *broker, struct storage *storage, enum message_type with,
+                  const char *problem)
+{
+    if (storage->problem == NULL)
+        tell(broker, storage, problem);
+    xreplace(&storage->problem, "%s", problem);
+    storage->problem_with = with;
+    if (broker->now_ms >= storage->rest_until_ms) {
+        storage->rest_ms = min_u64(max_u64(2 * storage->rest_ms, FIRST_REST_MS), LONGEST_REST_MS);
+        storage->rest_until_ms = broker->now_ms + storage->rest_ms;
+    }
+    heartbeat_soon(broker);
+}
+
+/* A share counts only once it is sealed, so a write alone proves nothing. */
+void storage_recover(struct broker *broker, struct storage *storage, enum message_type with)
+{
+    if (storage->problem == NULL || with == MSG_SNAPSHOT ||
+        (with != MSG_WRITE_MANIFEST && with != storage->problem_with))
+        return;
+    free(storage->problem);
+    free(storage->last_told);
+    storage->problem = storage->last_told = NULL;
+    storage->rest_ms = storage->rest_until_ms = 0;
+    broker_event_note(broker, EVENT_CHECKPOINT_REPAIRED, NULL, "%s: the %s works again",
+                      broker->config.name, title(storage));
+}
+
+void storage_ask(struct broker *broker, struct storage *storage, const struct message *message,
+                 uint64_t bytes)
+{
+    struct storage_request *request = xcalloc(1, sizeof *request);
+    *request = (struct storage_request){message->type, .bytes = bytes};
+    if (message->type == MSG_SNAPSHOT || message->type == MSG_READ)
+        request->id = message->snapshot;
+    if (storage->requests == NULL)
+        storage->busy_since_ms = broker->now_ms;
+    DL_APPEND(storage->requests, request);
+    outbox_send(broker->outbox, TO_SERVICE, storage->kind, message);
+}
+
+static uint32_t count_requests(const struct storage *storage, enum message_type type)
+{
+    const struct storage_request *request;
+    uint32_t count = 0;
+    DL_FOREACH (storage->requests, request)
+        count += request->type == type;
+    return count;
+}
+
+bool storage_may_write(struct broker *broker, const struct storage *storage)
+{
+    return storage_is_running(storage) && broker_is_due(broker, storage->rest_until_ms);
+}
+
+bool storage_is_writing(const struct storage *storage, struct share_id id)
+{
+    const struct storage_request *request;
+    DL_FOREACH (storage->requests, request)
+        if (request->type == MSG_SNAPSHOT && shares_equal(request->id, id))
+            return true;
+    return false;
+}
+
+void storage_write(struct broker *broker, struct storage *storage, struct share_id id,
+                   struct span data)
+{
+    storage_ask(broker, storage, &(struct message){MSG_SNAPSHOT, .snapshot = id, .data = data},
+                data.size);
+}
+
+struct backlog storage_backlog(const struct storage *storage)
+{
+    struct backlog backlog = {0};
+    const struct storage_request *request;
+    DL_FOREACH (storage->requests, request)
+        if (request->type == MSG_SNAPSHOT)
+            backlog = (struct backlog){backlog.count + 1, backlog.bytes + request->bytes};
+    return backlog;
+}
+
+/* The coordinator repeats these, however slow the disk. */
+void storage_pass_on(struct broker *broker, const struct message *message)
+{
+    struct storage *storage =
+        &broker->storages[message->type == MSG_WRITE_MANIFEST ? message->manifest_info.storage
+                                                              : message->ask_manifest.storage];
+    bool wanted = message->type != MSG_WRITE_MANIFEST;
+    EACH (stored_copy, storage_inventory(storage), stored_copies)
+        wanted |= stored_copy->condition == COPY_WRITTEN &&
+                  saves_equal(stored_copy->id.save, message->manifest_info.checkpoint.id);
+    if (wanted && storage_is_running(storage) && count_requests(storage, message->type) == 0)
+        storage_ask(broker, storage, message, 0);
+}
+
+static struct storage_request take_request(struct storage *storage)
+{
+    struct storage_request *first = storage->requests;
+    struct storage_request request = *first;
+    DL_DELETE(storage->requests, first);
+    free(first);
+    return request;
+}
+
+static void on_reply(struct broker *broker, struct storage *storage, const struct message *message)
+{
+    struct storage_request request = take_request(storage);
+    storage->busy_since_ms = broker->now_ms;
+    if (request.type == MSG_READ)
+        shares_on_read(broker, request.id, message->data);
+    if (request.type == MSG_MARK) {
+        broker->mark.seen_at_ms =
+            broker->mark.look_at_ms - min_u64(broker->mark.look_at_ms, MARK_LOOK_MS);
+        if (broker->mark.path != NULL)
+            broker->mark.visibility = message->store_reply.sees_others          ? VISIBILITY_SHARED
+                                      : text_is_set(message->store_reply.error) ? VISIBILITY_FAILED
+                                                                                : VISIBILITY_ALONE;
+        return;
+    }
+    if (message->unmapped != NULL) {
+        storage_fail(broker, storage, request.type, message->unmapped);
+        return;
+    }
+    if (text_is_set(message->store_reply.error)) {
+        storage_fail(broker, storage, request.type, message->store_reply.error);
+        return;
+    }
+    storage_recover(broker, storage, request.type);
+    if (request.type == MSG_WRITE_MANIFEST) {
+        storage->deaths = 0;
+        storage->hangs -= storage->hangs > 0;
+    }
+}
+
+/* A receipt follows each inventory, and the report waits for that. */
+static void on_message(struct broker *broker, struct storage *storage, struct message *message)
+{
+    if (message->type == MSG_STORE_REPLY && storage->requests != NULL) {
+        on_reply(broker, storage, message);
+        heartbeat_soon(broker);
+    }
+    if (message->type == MSG_DISK_PROBLEM)
+        tell(broker, storage, message->disk_problem.text);
+    if (message->type == MSG_MANIFEST)
+        broker_tell_coord(broker, &(struct message){MSG_MANIFEST, .manifest = message->manifest});
+    if (message->type == MSG_INVENTORY) {
+        message_unref(storage->inventory);
+        storage->inventory = message_ref(message);
+    }
+}
+
+static void on_exit_news(struct broker *broker, struct storage *storage, const char *how)
+{
+    struct strbuf text;
+    if (!storage->dying) {
+        broker_event_note(broker, EVENT_CHECKPOINT_PROBLEM, NULL, "the %s of %s %s; restarting it",
+                          title(storage), broker->config.name, how);
+        strbuf_set(&text, "the %s keeps dying; check whether memory runs out", title(storage));
+        if ((storage->requests != NULL || storage->pid == 0) && ++storage->deaths >= MOST_DEATHS)
+            storage_fail(broker, storage,
+                         storage->requests == NULL ? MSG_STAT_CHECK : storage->requests->type,
+                         text.text);
+    }
+    while (storage->requests != NULL) {
+        struct storage_request request = take_request(storage);
+        if (request.type == MSG_READ)
+            shares_on_read(broker, request.id, (struct span){0});
+    }
+    storage->pid = 0;
+    storage->started = storage->dying = false;
+    storage->pruned_for = 0;
+    storage->start_at_ms = broker->now_ms + max_u64(RESTART_PAUSE_MS, storage->rest_ms);
+    heartbeat_soon(broker);
+}
+
+static void end_service(struct broker *broker, struct storage *storage)
+{
+    if (storage->started && !storage->dying)
+        outbox_do(broker->outbox, DO_KILL_SERVICE, storage->kind, NULL);
+    storage->dying = storage->started;
+}
+
+static void forget_folder(struct storage *storage)
+{
+    message_unref(storage->inventory);
+    free(storage->path);
+    free(storage->problem);
+    free(storage->last_told);
+    storage->inventory = NULL;
+    storage->path = storage->problem = storage->last_told = NULL;
+    storage->rest_ms = storage->rest_until_ms = storage->start_at_ms = 0;
+}
+
+void storage_clear(struct storage *storage)
+{
+    while (storage->requests != NULL)
+        take_request(storage);
+    forget_folder(storage);
+}
+
+static void follow_shared_dir(struct broker *broker, struct storage *storage)
+{
+    const char *wanted =
+        text_is_set(broker->last_reply->shared_dir) ? broker->last_reply->shared_dir : "";
+    uint64_t term = broker->last_reply->shared_dir_term == 0 ? storage->term
+                                                             : broker->last_reply->shared_dir_term;
+    /* While this node was out of touch, another may have kept the shared dir and written to it. */
+    bool is_stale = term != storage->term && storage->path != NULL;
+    storage->term = term;
+    if (!is_stale && strcmp(wanted, storage->path == NULL ? "" : storage->path) == 0)
+        return;
+    end_service(broker, storage);
+    forget_folder(storage);
+    storage->path = text_is_set(wanted) ? xformat("%s", wanted) : NULL;
+    heartbeat_soon(broker);
+}
+
+static void watch(struct broker *broker, struct storage *storage)
+{
+    struct strbuf text;
+    uint64_t allowed_ms =
+        (HANG_MS + min_u64(storage->requests->bytes, MAX_BYTES) / SLOWEST_BYTES_PER_MS)
+        << storage->hangs;
+    if (!broker_is_due(broker, storage->busy_since_ms + allowed_ms))
+        return;
+    strbuf_set(&text, "the %s has hung for %" PRIu64 " seconds, and is replaced; check its disk",
+               title(storage), allowed_ms / 1000);
+    if (storage->requests->type == MSG_MARK)
+        broker->mark.look_at_ms = NEVER;
+    else
+        storage_fail(broker, storage, storage->requests->type, text.text);
+    storage->hangs += storage->hangs < MOST_DOUBLINGS;
+    end_service(broker, storage);
+}
+
+/* Checking waits for an idle disk, and for the workers here to have their state. */
+static void scrub(struct broker *broker, struct storage *storage)
+{
+    bool asked = storage->verification != 0;
+    uint64_t largest = 0;
+    EACH (worker, broker, workers)
+        if (!asked && !worker->process.gone && worker->session.hello != NULL &&
+            worker->session.progress.state.plan == 0)
+            return;
+    EACH (stored_copy, storage_inventory(storage), stored_copies)
+        if (!stored_copy->checked)
+            largest = max_u64(largest, max_u64(stored_copy->file.size, 1));
+    if (largest > 0 && (asked || broker->plan->base.plan != 0 || broker->config.archive))
+        storage_ask(broker, storage, &(struct message){.type = MSG_SCRUB}, largest);
+}
+
+/* It looks again and again, unless the shared dir has made the service hang. */
+static void follow_mark(struct broker *broker, struct storage *storage)
+{
+    struct own_mark *mark = &broker->mark;
+    const struct shared_dir_mark *wanted = &broker->last_reply->mark;
+    bool is_wanted = text_is_set(wanted->path) && broker->now_ms < broker->leave_at_ms;
+    bool is_over = mark->path != NULL && (!is_wanted || wanted->token != mark->token);
+    if (mark->look_at_ms == NEVER) {
+        mark->visibility = VISIBILITY_HUNG;
+        mark->token = wanted->token;
+        mark->seen_at_ms = broker->now_ms;
+        return;
+    }
+    if (!is_over && (!is_wanted || count_requests(storage, MSG_MARK) > 0 ||
+                     !broker_is_due(broker, mark->look_at_ms)))
+        return;
+    if (mark->path == NULL)
+        *mark = (struct own_mark){xformat("%s", wanted->path), wanted->token};
+    storage_ask(broker, storage,
+                &(struct message){MSG_MARK, .mark = {mark->path, mark->token,
+                                                     broker->config.incarnation, is_over}},
+                0);
+    mark->look_at_ms = broker->now_ms + MARK_LOOK_MS;
+    if (is_over) {
+        free(mark->path);
+        *mark = (struct own_mark){0};
+    }
+}
+
+static void maintain(struct broker *broker, struct storage *storage)
+{
+    const struct heartbeat_reply *heartbeat_reply = broker->last_reply;
+    if (count_requests(storage, MSG_STAT_CHECK) == 0 &&
+        (storage->verification != heartbeat_reply->verification ||
+         broker_is_due(broker, storage->stat_check_at_ms))) {
+        storage->verification = heartbeat_reply->verification;
+        storage->stat_check_at_ms = broker->now_ms + STAT_CHECK_MS;
+        storage_ask(
+            broker, storage,
+            &(struct message){MSG_STAT_CHECK, .stat_check = {heartbeat_reply->verification}}, 0);
+    }
+    if ((heartbeat_reply->keep.saves_count > 0 || heartbeat_reply->keep.corrupt.plan != 0) &&
+        storage->pruned_for != broker->keep_digest &&
+        count_requests(storage, MSG_PRUNE) <= heartbeat_reply->dismissed) {
+        storage->pruned_for = broker->keep_digest;
+        storage_ask(broker, storage, &(struct message){MSG_PRUNE, .prune = heartbeat_reply->keep},
+                    0);
+    }
+    if (storage->kind == STORAGE_NODE)
+        follow_mark(broker, storage);
+    if (storage->requests == NULL && !heartbeat_reply->dismissed)
+        scrub(broker, storage);
+}
+
+void storage_on_event(struct broker *broker, const struct broker_event *event)
+{
+    struct storage *storage = &broker->storages[event->storage];
+    if (event->kind == ON_SERVICE_MESSAGE && !storage->dying)
+        on_message(broker, storage, event->message);
+    if (event->kind == ON_SERVICE_STARTED) {
+        storage->pid = event->pid;
+        storage->stat_check_at_ms = 0;
+        /* Its first request must be to look through its folders. */
+        if (!storage->dying)
+            maintain(broker, storage);
+    }
+    if (event->kind == ON_SERVICE_EXITED)
+        on_exit_news(broker, storage, event->how);
+}
+
+void storage_advance(struct broker *broker, struct storage *storage)
+{
+    if (storage->kind == STORAGE_SHARED)
+        follow_shared_dir(broker, storage);
+    if (!storage->started && (storage->kind == STORAGE_NODE || storage->path != NULL) &&
+        broker_is_due(broker, storage->start_at_ms)) {
+        storage->started = true;
+        outbox_do(broker->outbox, DO_START_SERVICE, storage->kind, storage->path);
+    }
+    if (storage_is_running(storage))
+        maintain(broker, storage);
+    if (storage_is_running(storage) && storage->requests != NULL)
+        watch(broker, storage);
+}

@@ -1,0 +1,20 @@
+/* endpoint.h: where a node stands on the network: its coordinator, its listener and its address. */
+#ifndef PACE_BROKER_IO_ENDPOINT_H
+#define PACE_BROKER_IO_ENDPOINT_H
+
+#include "broker/io/main.h"
+#include "common/net/net.h"
+
+struct endpoint {
+    struct address coord, bound; /* Numeric. */
+    struct address_text advertised;
+    uint64_t token;
+    struct net_socket *listener; /* The caller's to close. */
+};
+
+/* Waits for the coordinator, and then listens for peers. Returns an exit status, or -1 to go on.
+ * One of the `signals` that stop a node ends the wait. */
+int endpoint_find(struct endpoint *endpoint, const struct node_options *options, struct net *net,
+                  int signals, struct error *error);
+
+#endif

@@ -1,0 +1,46 @@
+/* main.h: `paceline node`: the broker's state machine on real sockets, processes and time. */
+#ifndef PACE_BROKER_IO_MAIN_H
+#define PACE_BROKER_IO_MAIN_H
+
+#include <string.h>
+
+#include "common/net/address.h"
+#include "common/net/key.h"
+#include "common/os/process.h"
+#include "common/proto/checkpoint.h"
+
+enum { MAX_GPUS = MAX_NODE_WORKERS };
+
+/* Workers take them in turn. */
+struct gpus {
+    uint32_t items[MAX_GPUS];
+    uint32_t items_count; /* 0 for none. */
+};
+
+struct node_options {
+    const char *name, *dir;
+    struct address coord;
+    struct address listen, advertise; /* No host for the default. */
+    const struct key *key;
+    const char *key_file; /* NULL for none. */
+    bool insecure;
+    uint16_t master_port; /* 0 for a free one. */
+    bool open_master_port;
+    uint32_t workers;
+    struct gpus gpus;
+    uint32_t machine_workers; /* How many share this machine's cores. */
+    bool supervised;          /* `paceline run` tells the user how the job ended. */
+    struct strings
+        also_hold; /* Folders of nodes that no longer run, whose checkpoints it serves. */
+    char **program;
+};
+
+static inline bool node_is_archive(const struct node_options *options)
+{
+    return options->supervised && strcmp(options->name, ARCHIVE_NAME) == 0;
+}
+
+/* Returns the exit status. */
+int node_main(const struct node_options *options);
+
+#endif

@@ -1,0 +1,131 @@
+#include "broker/io/peers.h"
+
+#include <stdlib.h>
+
+#include "common/net/dns.h"
+#include "common/net/inflow.h"
+#include "common/os/clock.h"
+#include "common/util/xalloc.h"
+
+/* A peer that we hear is not dialled again, even if it cannot hear us. So names are always watched.
+ */
+enum { LOOK_UP_MS = 3000 };
+
+/* Longer than the pause between the messages of an idle link. */
+enum { QUIET_MS = 400 };
+
+struct peer {
+    uint64_t incarnation, token;
+    struct address advertised;
+    struct address numeric; /* No host until it is known. */
+    uint64_t look_up_at_ms;
+    struct lookup *lookup;
+    struct net_socket *socket;
+    struct inflow inflow; /* Its connection to us. */
+    uint64_t look_at_ms;
+};
+
+static struct peer *find(const struct peers *peers, uint64_t incarnation)
+{
+    EACH (peer, peers, items)
+        if (peer->incarnation == incarnation)
+            return peer;
+    return NULL;
+}
+
+static void dial(const struct peers *peers, struct peer *peer)
+{
+    struct error error;
+    net_close(peer->socket);
+    peer->socket = net_dial(
+        peers->net, (struct dial_options){NET_BULK, &peer->numeric, .token = peer->token}, &error);
+    if (peer->socket == NULL)
+        say("%s", error.text);
+}
+
+static void watch_name(const struct peers *peers, struct peer *peer)
+{
+    if (lookup_has_moved(&peer->lookup, &peer->numeric))
+        dial(peers, peer);
+    if (clock_now_ms() < peer->look_up_at_ms)
+        return;
+    lookup_begin(&peer->lookup, &peer->advertised);
+    peer->look_up_at_ms = clock_now_ms() + LOOK_UP_MS;
+}
+
+void peers_connect(struct peers *peers, uint64_t incarnation, const char *address, uint64_t token)
+{
+    struct address advertised;
+    struct error error;
+    if (!address_parse(address, &advertised, &error)) {
+        say("%s", error.text);
+        return;
+    }
+    struct peer *peer = find(peers, incarnation);
+    if (peer == NULL) {
+        peer = APPEND(peers, items);
+        *peer = (struct peer){incarnation, token, advertised};
+        net_expect(peers->endpoint->listener, peers->items_count);
+    }
+    if (address_is_numeric(&advertised))
+        peer->numeric = address_seen_from(&advertised, &peers->endpoint->coord);
+    else
+        watch_name(peers, peer);
+    if (peer->numeric.host[0] != '\0')
+        dial(peers, peer);
+}
+
+void peers_disconnect(struct peers *peers, uint64_t incarnation)
+{
+    struct peer *peer = find(peers, incarnation);
+    if (peer == NULL)
+        return;
+    net_close(peer->socket);
+    lookup_drop(&peer->lookup);
+    *peer = peers->items[--peers->items_count];
+}
+
+void peers_send(const struct peers *peers, const struct action *action)
+{
+    const struct peer *peer = find(peers, action->target);
+    if (peer != NULL && peer->socket != NULL)
+        net_send(peer->socket, action);
+}
+
+void peers_on_arrival(struct peers *peers, const struct arrival *arrival)
+{
+    struct peer *peer = find(peers, arrival->message->envelope.sender);
+    if (peer == NULL)
+        return;
+    inflow_follow(&peer->inflow, arrival->fd);
+    peer->look_at_ms = clock_now_ms() + QUIET_MS;
+}
+
+bool peers_take_progress(struct peers *peers, uint64_t *incarnation)
+{
+    uint64_t now_ms = clock_now_ms();
+    EACH (peer, peers, items) {
+        if (now_ms < peer->look_at_ms)
+            continue;
+        peer->look_at_ms = now_ms + QUIET_MS / 2;
+        *incarnation = peer->incarnation;
+        if (inflow_has_moved(&peer->inflow))
+            return true;
+    }
+    return false;
+}
+
+void peers_follow_names(struct peers *peers)
+{
+    EACH (peer, peers, items)
+        if (!address_is_numeric(&peer->advertised))
+            watch_name(peers, peer);
+}
+
+void peers_clear(struct peers *peers)
+{
+    while (peers->items_count > 0)
+        peers_disconnect(peers, peers->items[0].incarnation);
+    free(peers->items);
+    peers->items = NULL;
+}

@@ -1,0 +1,17 @@
+/* traces.h: a node's timeline for `paceline trace`: on request, and in its folder once it exits. */
+#ifndef PACE_BROKER_IO_TRACES_H
+#define PACE_BROKER_IO_TRACES_H
+
+#include "broker/broker.h"
+#include "common/net/net.h"
+
+void traces_answer(const struct broker *broker, const struct trace *request,
+                   struct net_socket *coord);
+
+/* The file is a TRACE message. A failure to write it is nobody's loss, and is not told. */
+void traces_leave(const struct broker *broker, const char *dir);
+
+/* NULL if the node has left none that this version can read. */
+struct message *traces_read(const char *dir);
+
+#endif

@@ -1,0 +1,202 @@
+/* The heartbeat: everything that the coordinator needs to know of this node, each time. */
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <utlist.h>
+
+#include "broker/core.h"
+#include "common/util/xalloc.h"
+
+void heartbeat_soon(struct broker *broker)
+{
+    broker->heartbeat_at_ms = 0;
+}
+
+struct node_event *broker_event_note(struct broker *broker, enum event_kind kind,
+                                     const struct worker *worker, const char *format, ...)
+{
+    char text[2048];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    heartbeat_soon(broker);
+    /* In a flood, the first ones say what went wrong. */
+    if (broker->node_events_count == MAX_NODE_EVENTS)
+        return NULL;
+    broker->node_events[broker->node_events_count] =
+        (struct node_event){++broker->node_events_made, kind, worker == NULL ? NULL : worker->name,
+                            xformat("%s", text)};
+    return &broker->node_events[broker->node_events_count++];
+}
+
+void forget_acked_events(struct broker *broker, uint64_t taken)
+{
+    uint32_t kept = 0;
+    for (uint32_t i = 0; i < broker->node_events_count; i++) {
+        if (broker->node_events[i].number <= taken) {
+            free((char *)broker->node_events[i].text);
+            free((char *)broker->node_events[i].error);
+            free((char *)broker->node_events[i].cause);
+        } else {
+            broker->node_events[kept++] = broker->node_events[i];
+        }
+    }
+    broker->node_events_count = kept;
+}
+
+/* Only the shortest counts, since an answer may have waited for a coordinator that was away. */
+void heartbeat_on_answer(struct broker *broker, uint64_t number)
+{
+    struct round_trip *trip = &broker->round_trip;
+    if (trip->heartbeat != 0 && number >= trip->heartbeat)
+        *trip = (struct round_trip){min_u64(trip->ms == 0 ? NEVER : trip->ms,
+                                            max_u64(1, broker->now_ms - trip->sent_at_ms))};
+}
+
+static struct worker_heartbeat describe(const struct broker *broker, const struct worker *worker,
+                                        struct arena *arena)
+{
+    const struct session *session = &worker->session;
+    return (struct worker_heartbeat){
+        .start = worker->start,
+        .pid = worker->process.pid,
+        .restarts = worker->process.starts - (worker->process.starts > 0),
+        .gpu = session->hello == NULL ? 0 : session->hello->hello.gpu,
+        .state = supervisor_state(broker, worker),
+        .gone = worker->process.gone,
+        .admitted = session_is_active(session),
+        .ready = session->ready,
+        .led = worker->led,
+        .attached = session->hello != NULL,
+        .liveness = liveness_of(broker, worker),
+        .securing = session->has_verdict ? 0 : session->securing,
+        .owes_fingerprint = exit_save_owes_fingerprint(broker, session),
+        .withheld = exit_save_withheld(worker),
+        .awaits_servers = session->ps_client.leaving,
+        .holds = session->ended ? (struct state_version){0} : session->holds,
+        .applied = session->progress.state,
+        .step = worker->process.step,
+        .commits = worker->process.commits,
+        .failed_in = worker->process.failed_in,
+        .error = worker->process.error,
+        .late_error = worker->process.late_error,
+        .wait = deadlock_describe_wait(broker, worker, arena),
+        .workload = timeline_workload(broker, worker),
+    };
+}
+
+/* The caller frees the stored copies. */
+static struct inventory take_stock(const struct broker *broker, enum storage_kind kind)
+{
+    const struct storage *storage = &broker->storages[kind];
+    const struct open_share *share;
+    struct inventory inventory = *storage_inventory(storage);
+    inventory.problem = storage->problem;
+    inventory.stored_copies = NULL;
+    inventory.stored_copies_count = 0;
+    EACH (stored_copy, storage_inventory(storage), stored_copies)
+        *APPEND(&inventory, stored_copies) = *stored_copy;
+    DL_FOREACH (broker->saves.pending, share)
+        if (kind == STORAGE_NODE)
+            *APPEND(&inventory, stored_copies) =
+                (struct stored_copy){share->id, .condition = COPY_IN_MEMORY, .checked = true};
+    return inventory;
+}
+
+void broker_tell_coord(struct broker *broker, struct message *message)
+{
+    message->envelope = broker->links.self;
+    outbox_send(broker->outbox, TO_COORD, 0, message);
+}
+
+/* A spec can be large, so it is sent only until the coordinator has judged it. */
+static void send_new_specs(struct broker *broker)
+{
+    uint64_t sent = 0;
+    EACH (worker, broker, workers) {
+        const struct session *session = &worker->session;
+        if (session->hello == NULL || session->admitted || session->ended ||
+            session->digest == sent)
+            continue;
+        broker_tell_coord(broker, &(struct message){MSG_SPEC, .spec = session->hello->hello.spec});
+        sent = session->digest;
+    }
+}
+
+void heartbeat_send(struct broker *broker)
+{
+    struct message message = {
+        MSG_HEARTBEAT,
+        .heartbeat = {.number = ++broker->heartbeats,
+                      .name = broker->config.name,
+                      .address = broker->config.address,
+                      .token = broker->config.token,
+                      .pid = broker->config.pid,
+                      .checkpoint_pid = broker->storages[STORAGE_NODE].pid,
+                      .fenced = broker->fenced,
+                      .plan = broker->plan_is_foreign ? 0 : broker->plan->number,
+                      .outcome = broker->plan->outcome,
+                      .reason = broker->plan->reason,
+                      .head = broker->head,
+                      .clock_ms = broker->now_ms,
+                      .head_age_ms = broker->now_ms - broker->timeline.moved_ms,
+                      .progress = broker->progress,
+                      .wants_stop = broker->wants_stop,
+                      .stop_at = broker->stop_at,
+                      .draining = broker->draining,
+                      .exiting = broker->exited,
+                      .deaf = broker->now_ms - broker->heard_at_ms >= SILENCE_MS,
+                      .sum = nccl_comm_sum_kind(broker),
+                      .ranking = broker->ranking,
+                      .skipped_save = broker->saves.skipped,
+                      .lagged_save = broker->saves.lagged,
+                      .node_events = broker->node_events,
+                      .node_events_count = broker->node_events_count,
+                      .server = server_describe(broker),
+                      .metric_batch = metrics_next_batch(broker),
+                      .traffic = timeline_traffic(broker),
+                      .save_problem = broker->saves.problem,
+                      .shared_dir_visibility = broker->mark.visibility,
+                      .mark_token = broker->mark.token,
+                      .mark_age_ms = broker->now_ms - broker->mark.seen_at_ms,
+                      .round_trip_ms = broker->round_trip.ms,
+                      .saver_step = broker->saver_step},
+    };
+    struct heartbeat *heartbeat = &message.heartbeat;
+    struct arena *arena = or_abort(arena_new());
+    generation_describe(broker, heartbeat);
+    catch_up_describe(broker, heartbeat);
+    replicate_describe(broker, heartbeat);
+    fingerprints_describe(broker, heartbeat);
+    EACH (worker, broker, workers)
+        *APPEND(heartbeat, workers) = describe(broker, worker, arena);
+    EACH (link, &broker->links, items)
+        if (link_is_in_doubt(link, broker->now_ms))
+            *APPEND(heartbeat, silent_peers) =
+                (struct silent_peer){link->peer, broker->now_ms - link->heard_at_ms};
+    const struct logged_result *entry;
+    if (broker_is_fenced(broker))
+        DL_FOREACH (broker->result_log.entries, entry)
+            *APPEND(heartbeat, logged) = entry->result.version;
+    struct inventory storages[STORAGE_KINDS] = {take_stock(broker, STORAGE_NODE),
+                                                take_stock(broker, STORAGE_SHARED)};
+    heartbeat->storages = storages;
+    heartbeat->storages_count = 1 + (broker->storages[STORAGE_SHARED].path != NULL);
+    broker_tell_coord(broker, &message);
+    free(storages[STORAGE_NODE].stored_copies);
+    free(storages[STORAGE_SHARED].stored_copies);
+    free(heartbeat->workers);
+    free(heartbeat->logged);
+    free(heartbeat->server.staged);
+    free(heartbeat->silent_peers);
+    free(heartbeat->downloads);
+    free(heartbeat->fingerprints);
+    arena_free(arena);
+    send_new_specs(broker);
+    if (broker->round_trip.heartbeat == 0)
+        broker->round_trip =
+            (struct round_trip){broker->round_trip.ms, broker->heartbeats, broker->now_ms};
+    broker->heartbeat_at_ms = broker->now_ms + HEARTBEAT_MS;
+}

@@ -1,0 +1,284 @@
+/* Lends out batches, and puts the pushes in order. It has no timer: a worker's own broker says when
+ * a batch is overdue. A lease only saves work, since any push for an open batch may be committed.
+ */
+#include <stdlib.h>
+#include <string.h>
+
+#include "broker/core.h"
+#include "common/proto/commit_log.h"
+#include "common/util/xalloc.h"
+
+/* A request for a batch, a lease or a push. */
+struct pending_request {
+    struct request_id request;
+    uint64_t batch, since;
+    bool idle, leaving;
+    uint32_t staged; /* On so many servers. */
+};
+
+/* Oldest first. */
+struct request_list {
+    struct pending_request *items;
+    uint32_t items_count;
+};
+
+struct peer {
+    bool ready;
+    uint64_t heard;
+};
+
+struct sequencer {
+    struct peer *peers; /* For each node of the plan. */
+    bool open;
+    struct commit_log commit_log;
+    struct request_list wants, leases, pushes;
+    uint64_t save_from; /* A state of at least this step is to be saved, or NEVER. */
+    uint64_t parted_at; /* The last that was saved for a node that leaves. */
+    struct request_id saver;
+};
+
+enum { MAX_REQUESTS = MAX_PENDING_BATCHES };
+
+struct sequencer *sequencer_new(const struct plan *plan)
+{
+    struct sequencer *sequencer = xcalloc(1, sizeof *sequencer);
+    sequencer->peers = xcalloc(plan->nodes_count, sizeof *sequencer->peers);
+    for (uint32_t i = 0; i < plan->nodes_count; i++)
+        sequencer->peers[i] = (struct peer){plan->nodes[i].excluded, plan->base.step};
+    /* A state that is due by its step alone was ordered when it was committed. */
+    bool due = plan->base.step == plan->stop_at || plan->base.step == plan->save_at;
+    sequencer->save_from = due && saves_are_due(plan, plan->base.step) ? plan->base.step : NEVER;
+    return sequencer;
+}
+
+void sequencer_free(struct sequencer *sequencer)
+{
+    if (sequencer == NULL)
+        return;
+    commit_log_clear(&sequencer->commit_log);
+    free(sequencer->peers);
+    free(sequencer->wants.items);
+    free(sequencer->leases.items);
+    free(sequencer->pushes.items);
+    free(sequencer);
+}
+
+static struct pending_request *find(const struct request_list *request_list,
+                                    struct request_id request)
+{
+    EACH (pending_request, request_list, items)
+        if (requests_equal(pending_request->request, request))
+            return pending_request;
+    return NULL;
+}
+
+static void remove_request(struct request_list *request_list, struct request_id request)
+{
+    struct pending_request *pending_request = find(request_list, request);
+    if (pending_request != NULL)
+        memmove(pending_request, pending_request + 1,
+                (size_t)(request_list->items + --request_list->items_count - pending_request) *
+                    sizeof *pending_request);
+}
+
+static void enter(struct request_list *request_list, const struct rpc *rpc)
+{
+    if (find(request_list, rpc->request) == NULL && request_list->items_count < MAX_REQUESTS)
+        *APPEND(request_list, items) =
+            (struct pending_request){rpc->request, rpc->batch, rpc->since, rpc->idle, rpc->leaving};
+}
+
+static void release(struct sequencer *sequencer, struct request_id request)
+{
+    remove_request(&sequencer->wants, request);
+    remove_request(&sequencer->leases, request);
+    if (requests_equal(sequencer->saver, request))
+        sequencer->saver = (struct request_id){0};
+}
+
+void sequencer_take(struct broker *broker, const struct incoming_rpc *incoming_rpc)
+{
+    struct sequencer *sequencer = broker->async.sequencer;
+    struct peer *peer = &sequencer->peers[incoming_rpc->peer_index];
+    const struct rpc *rpc = incoming_rpc->rpc;
+    peer->ready |= rpc->kind == RPC_READY;
+    if (rpc->kind == RPC_WANT || rpc->kind == RPC_CLAIM)
+        enter(rpc->kind == RPC_WANT ? &sequencer->wants : &sequencer->leases, rpc);
+    if (rpc->kind == RPC_EXIT_SAVE && sequencer->commit_log.state.step > sequencer->parted_at)
+        sequencer->save_from = sequencer->parted_at = sequencer->commit_log.state.step;
+    if (rpc->kind == RPC_SAVED && rpc->step >= sequencer->save_from)
+        sequencer->save_from = NEVER;
+    if (rpc->kind == RPC_RELEASE || rpc->kind == RPC_SAVED)
+        release(sequencer, rpc->request);
+    if (rpc->kind == RPC_STAGED || rpc->kind == RPC_HEARD)
+        peer->heard = max_u64(peer->heard, rpc->step);
+    if (rpc->kind != RPC_STAGED)
+        return;
+    enter(&sequencer->pushes, rpc);
+    struct pending_request *push = find(&sequencer->pushes, rpc->request);
+    if (push != NULL)
+        push->staged++;
+}
+
+static void open_if_ready(struct broker *broker)
+{
+    struct sequencer *sequencer = broker->async.sequencer;
+    const struct plan *plan = broker->plan;
+    for (uint32_t i = 0; i < plan->nodes_count; i++)
+        if (!sequencer->peers[i].ready)
+            return;
+    sequencer->open = true;
+    commit_log_assign(&sequencer->commit_log, &broker->async.server.commit_log);
+    for (uint32_t i = 0; i < plan->nodes_count; i++)
+        if (!plan->nodes[i].excluded)
+            rpc_send(broker, i, (struct rpc){RPC_OPEN});
+}
+
+static void order_save(struct broker *broker, struct request_id request, uint64_t staleness)
+{
+    struct sequencer *sequencer = broker->async.sequencer;
+    sequencer->saver = request;
+    rpc_send_to_servers(broker,
+                        (struct rpc){RPC_PULL, request, .step = sequencer->commit_log.state.step,
+                                     .staleness = staleness, .scope = SCOPE_STATE,
+                                     .pending_batches = sequencer->commit_log.pending_batches});
+}
+
+static void tell_origin_unless_server(struct broker *broker, struct rpc rpc)
+{
+    uint32_t peer_index;
+    if (rpc_find_peer_index(broker, rpc.request.origin, &peer_index) &&
+        shard_stripes(&broker->plan->nodes[peer_index].shard) == 0)
+        rpc_send(broker, peer_index, rpc);
+}
+
+static bool is_wanted(const struct broker *broker, uint64_t batch)
+{
+    const struct commit_log *commit_log = &broker->async.sequencer->commit_log;
+    return commit_log->state.step < broker->plan->stop_at && batch < broker->plan->stop_at &&
+           commit_log_may_commit(commit_log, batch);
+}
+
+/* The worker that has made a state that is to be saved pulls that one, instead of just weights. */
+static void judge(struct broker *broker, struct pending_request push)
+{
+    struct sequencer *sequencer = broker->async.sequencer;
+    struct commit_log *commit_log = &sequencer->commit_log;
+    struct rpc verdict = {RPC_REJECT, push.request, push.batch, commit_log->state.step,
+                          .staleness = commit_log->state.step - push.since};
+    if (is_wanted(broker, push.batch) && push.since <= commit_log->state.step &&
+        verdict.staleness <= broker->last_reply->staleness) {
+        commit_log_append(commit_log, (struct commit){push.request, push.batch, verdict.staleness},
+                          broker->plan->number);
+        verdict.kind = RPC_COMMIT;
+        verdict.step++;
+        verdict.scope = saves_are_due(broker->plan, verdict.step) ? SCOPE_STATE : SCOPE_CHANGES;
+    }
+    rpc_send_to_servers(broker, verdict);
+    tell_origin_unless_server(broker, verdict);
+    remove_request(&sequencer->pushes, push.request);
+    remove_request(&sequencer->leases, push.request);
+    if (verdict.scope == SCOPE_STATE) {
+        sequencer->save_from = verdict.step;
+        order_save(broker, push.request, verdict.staleness);
+    }
+}
+
+/* A server that is behind needs the commits that it has missed, and a commit log keeps only so
+ * many. */
+static bool has_room(const struct broker *broker)
+{
+    const struct sequencer *sequencer = broker->async.sequencer;
+    for (uint32_t i = 0; i < broker->plan->nodes_count; i++)
+        if (shard_stripes(&broker->plan->nodes[i].shard) != 0 &&
+            sequencer->commit_log.state.step >= sequencer->peers[i].heard + COMMIT_WINDOW)
+            return false;
+    return true;
+}
+
+static void judge_staged(struct broker *broker)
+{
+    struct request_list *pushes = &broker->async.sequencer->pushes;
+    for (uint32_t i = 0; i < pushes->items_count;) {
+        if (pushes->items[i].staged >= broker->async.servers && has_room(broker))
+            judge(broker, pushes->items[i]);
+        else
+            i++;
+    }
+}
+
+static bool is_lent(const struct sequencer *sequencer, uint64_t batch)
+{
+    EACH (lease, &sequencer->leases, items)
+        if (lease->batch == batch)
+            return true;
+    return false;
+}
+
+/* The lowest that is free, or NEVER. A worker that was too slow for one gets it again only if there
+ * is no other, or it might hold that batch back to the end. */
+static uint64_t choose_batch(const struct broker *broker, uint64_t rejected)
+{
+    const struct sequencer *sequencer = broker->async.sequencer;
+    const struct pending_batches *pending_batches = &sequencer->commit_log.pending_batches;
+    uint64_t fallback = NEVER;
+    for (uint64_t i = 0;; i++) {
+        uint64_t batch = i < pending_batches->batches_count
+                             ? pending_batches->batches[i]
+                             : pending_batches->next + i - pending_batches->batches_count;
+        if (is_lent(sequencer, batch))
+            continue;
+        if (!is_wanted(broker, batch))
+            return fallback;
+        if (batch != rejected)
+            return batch;
+        fallback = batch;
+    }
+}
+
+/* With more leases than the staleness allows for, some would be computed in vain. */
+static void lend(struct broker *broker)
+{
+    struct sequencer *sequencer = broker->async.sequencer;
+    for (uint32_t i = 0; i < sequencer->wants.items_count &&
+                         sequencer->leases.items_count <= broker->last_reply->staleness;) {
+        struct pending_request want = sequencer->wants.items[i];
+        uint64_t batch = want.idle ? NEVER : choose_batch(broker, want.batch);
+        uint32_t peer_index;
+        if (batch == NEVER || !rpc_find_peer_index(broker, want.request.origin, &peer_index)) {
+            i++;
+            continue;
+        }
+        struct rpc lease = {RPC_LEASE, want.request, batch, sequencer->commit_log.state.step};
+        rpc_send(broker, peer_index, lease);
+        enter(&sequencer->leases, &lease);
+        remove_request(&sequencer->wants, want.request);
+    }
+}
+
+static const struct pending_request *choose_saver(const struct sequencer *sequencer)
+{
+    const struct request_list *wants = &sequencer->wants;
+    if (sequencer->saver.ticket != 0 || wants->items_count == 0)
+        return NULL;
+    EACH (want, wants, items)
+        if (want->leaving)
+            return want;
+    return sequencer->save_from == NEVER ? NULL : wants->items;
+}
+
+void sequencer_advance(struct broker *broker)
+{
+    struct sequencer *sequencer = broker->async.sequencer;
+    if (!sequencer->open)
+        open_if_ready(broker);
+    if (!sequencer->open)
+        return;
+    judge_staged(broker);
+    const struct pending_request *saver = choose_saver(sequencer);
+    if (saver != NULL) {
+        order_save(broker, saver->request, 0);
+        remove_request(&sequencer->wants, sequencer->saver);
+    }
+    lend(broker);
+}

@@ -1,0 +1,405 @@
+/* Getting what a worker that is behind needs and this node lacks. Missing results come from a
+ * peer's log. If none reaches back far enough, a copy of the state comes from the base checkpoint,
+ * from a worker here or from a peer, while the log keeps the results that follow it.
+ *
+ * That cannot work if results come more slowly than they are made, or are more than the log holds.
+ * Such a node is outrun: it asks for slots, so that the job waits while it gets the state once. */
+#include "broker/core.h"
+#include "common/util/text.h"
+#include "common/util/xalloc.h"
+
+enum {
+    PEER_SCAN_PAUSE_MS = 100, /* After every peer has refused. */
+    NO_MEMORY_PAUSE_MS = 2000,
+    /* Results that come this much later than they are made come too slowly. */
+    RESULTS_LATE_MS = 3000,
+    /* The speed of a transfer is judged after this long, and this part of it. */
+    JUDGE_AFTER_MS = 500,
+    JUDGE_AFTER_PART = 32,
+    /* A long link is slow to get up to speed, so this part of the log fills first too. */
+    JUDGE_AFTER_LOG_PART = 4,
+    /* A node that has been outrun, and is given no slots, then tries again. */
+    OUTRUN_MS = 30000,
+};
+
+void catch_up_clear(struct catch_up *catch_up)
+{
+    transfer_reset(&catch_up->result.transfer);
+    transfer_reset(&catch_up->state.transfer);
+    state_copy_clear(&catch_up->partial);
+}
+
+/* The steps that have been taken since the state that is arriving. */
+static uint64_t steps_to_replay(const struct broker *broker, const struct transfer *transfer)
+{
+    if (transfer->blob.buffer == NULL || transfer->fetch.kind != BLOB_STATE)
+        return 0;
+    return broker->head - min_u64(broker->head, transfer->first.version.step);
+}
+
+/* No older state will do, and the log keeps the results after it. */
+static void want_state_from(struct broker *broker, uint64_t step)
+{
+    EACH (worker, broker, workers)
+        if (session_awaits_state(&worker->session))
+            worker->session.needs_from = step;
+}
+
+static bool is_outvoted(const struct plan *plan, uint64_t peer)
+{
+    const struct plan_node *node = plan_find_node(plan, peer);
+    for (uint32_t i = 0; node != NULL && i < node->workers_count; i++)
+        if (node->workers[i].reloads)
+            return true;
+    return false;
+}
+
+void catch_up_on_plan(struct broker *broker)
+{
+    struct catch_up *catch_up = &broker->catch_up;
+    struct transfer *transfer = &catch_up->state.transfer;
+    catch_up->unanswered_since_ms = catch_up->outrun_until_ms = catch_up->goal = 0;
+    catch_up->refused_step = 0;
+    if (transfer->fetch.kind == BLOB_STATE && is_outvoted(broker->plan, transfer->peer))
+        transfer_reset(transfer);
+    want_state_from(broker, broker->head - steps_to_replay(broker, transfer));
+}
+
+bool catch_up_on_fragment(struct broker *broker, const struct message *message)
+{
+    struct catch_up *catch_up = &broker->catch_up;
+    struct transfer *result = &catch_up->result.transfer;
+    struct transfer *state = &catch_up->state.transfer;
+    bool wanted = transfer_receive(result, message, &broker->results, broker->now_ms) ||
+                  transfer_receive(state, message, &broker->states, broker->now_ms);
+    if (message->fragment.ticket == state->fetch.ticket) {
+        catch_up->unanswered_since_ms = 0;
+        if (state->fetch.offset > 0)
+            catch_up->moved_at_ms = state->moved_at_ms;
+        if (state->fetch.offset > 0 || text_is_set(state->problem.text))
+            catch_up->problem = state->problem;
+    }
+    if (result->state == TRANSFER_DONE) {
+        /* The answer to a freeze must stay true, so nothing is dropped here. */
+        if (lineage_contains(&broker->plan->lineage, result->first.version))
+            result_log_add(&broker->result_log,
+                           (struct result){result->first.version, result->first.parent},
+                           transfer_data(result), transfer_rows(result));
+        transfer_reset(result);
+        broker->catch_up.result.refusals = 0;
+    }
+
+    if (state->state == TRANSFER_DONE && state->fetch.kind == BLOB_STATE) {
+        donor_keep(broker, state->first.version, transfer_data(state));
+        transfer_reset(state);
+    }
+    return wanted;
+}
+
+static bool may_start(struct broker *broker, const struct peer_scan *peer_scan)
+{
+    return peer_scan->transfer.state == TRANSFER_IDLE &&
+           broker_is_due(broker, peer_scan->resume_at_ms);
+}
+
+static void pause_peer_scan(struct broker *broker, struct peer_scan *peer_scan)
+{
+    peer_scan->refusals = 0;
+    peer_scan->resume_at_ms = broker->now_ms + PEER_SCAN_PAUSE_MS;
+    broker_is_due(broker, peer_scan->resume_at_ms);
+}
+
+/* Asks the next peer that may have it. False when each has refused. */
+static bool ask_around(struct broker *broker, struct peer_scan *peer_scan, struct fetch fetch)
+{
+    const struct plan *plan = broker->plan;
+    if (!may_start(broker, peer_scan))
+        return true;
+    for (; peer_scan->refusals < plan->nodes_count; peer_scan->refusals++, peer_scan->turn++) {
+        const struct plan_node *node = &plan->nodes[peer_scan->turn % plan->nodes_count];
+        /* While the job stands still, even a follower may have the state. */
+        bool any = fetch.kind == BLOB_RESULT || broker->head == plan->base.step;
+        if (node->incarnation != broker->config.incarnation && !node->excluded &&
+            (any ? node->workers_count > 0 : node->has_state)) {
+            transfers_start(broker, &peer_scan->transfer, node->incarnation, fetch);
+            return true;
+        }
+    }
+    pause_peer_scan(broker, peer_scan);
+    return false;
+}
+
+static bool lacks_next_result(const struct broker *broker, const struct session *session)
+{
+    return session_is_active(session) && !session->away && session->holds.plan != 0 &&
+           session->holds.step < session->progress.state.step + RESULT_WINDOW &&
+           session->holds.step < broker->head &&
+           result_log_find(&broker->result_log, session->holds.step + 1) == NULL;
+}
+
+/* A change of plan drops the results that are on their way. Returns the first of those that the
+ * arriving state will need and the log lacks, or 0. */
+static uint64_t find_gap(const struct broker *broker)
+{
+    uint64_t steps = steps_to_replay(broker, &broker->catch_up.state.transfer);
+    return result_log_first_gap(&broker->result_log, broker->head - steps, broker->head);
+}
+
+static void seek_result(struct broker *broker)
+{
+    /* The most advanced goes first: it may be the only way to reach the base. */
+    const struct session *best = NULL;
+    EACH (worker, broker, workers)
+        if (lacks_next_result(broker, &worker->session) &&
+            (best == NULL || worker->session.holds.step > best->holds.step))
+            best = &worker->session;
+    uint64_t step = find_gap(broker);
+    if (best != NULL && (step == 0 || !best->needs_snapshot))
+        step = best->holds.step + 1;
+    if (step == 0) {
+        transfer_reset(&broker->catch_up.result.transfer);
+        broker->catch_up.result.refusals = 0;
+        return;
+    }
+    struct fetch fetch = {.kind = BLOB_RESULT};
+    fetch.share.save.state = lineage_at(&broker->plan->lineage, step);
+    if (ask_around(broker, &broker->catch_up.result, fetch))
+        return;
+    broker->catch_up.refused_step = step;
+    EACH (worker, broker, workers) {
+        if (lacks_next_result(broker, &worker->session) && !worker->session.needs_snapshot) {
+            worker->session.needs_snapshot = true;
+            worker->session.needs_from = broker->head;
+            broker->wake_at_ms = broker->now_ms;
+        }
+    }
+}
+
+/* The node's own copy spares the network. */
+static bool is_here(const struct broker *broker, struct share_id id)
+{
+    const struct source_share *share = &broker->plan->source.shares[id.share];
+    const struct storage *storage = &broker->storages[STORAGE_NODE];
+    const struct stored_copy *own = storage_copy(storage, id, NULL);
+    return share->holder == broker->config.incarnation ||
+           (own != NULL && storage->problem == NULL && files_equal(own->file, share->file));
+}
+
+/* The share if it is at hand. Otherwise sees to it that it is on its way. */
+static struct span obtain_share(struct broker *broker, struct share_id id)
+{
+    struct peer_scan *peer_scan = &broker->catch_up.state;
+    struct transfer *transfer = &peer_scan->transfer;
+    uint64_t holder = broker->plan->source.shares[id.share].holder;
+    if (is_here(broker, id) || shares_in_memory(broker, id).buffer != NULL)
+        return span_ref(shares_read(broker, id).data);
+    if (replicate_is_fetching(broker, id))
+        return (struct span){0};
+    if (transfer->fetch.kind != BLOB_SHARE || !shares_equal(transfer->fetch.share, id))
+        transfer_reset(transfer);
+    if (transfer->state == TRANSFER_DONE) {
+        struct span share = span_ref(transfer_data(transfer));
+        /* This node may be about to get the order to keep a copy. */
+        shares_on_read(broker, id, share);
+        transfer_reset(transfer);
+        return share;
+    }
+    if (broker->catch_up.unanswered_since_ms == 0)
+        broker->catch_up.unanswered_since_ms = broker->now_ms;
+    if (peer_scan->refusals > 0)
+        pause_peer_scan(broker, peer_scan);
+    else if (holder != 0 && may_start(broker, peer_scan))
+        transfers_start(broker, transfer, holder, (struct fetch){.kind = BLOB_SHARE, .share = id});
+    return (struct span){0};
+}
+
+static void load_checkpoint(struct broker *broker)
+{
+    const struct source *source = &broker->plan->source;
+    struct state_copy *partial = &broker->catch_up.partial;
+    if (!saves_equal(broker->catch_up.loading, source->id))
+        state_copy_clear(partial);
+    broker->catch_up.loading = source->id;
+    /* The disk works while the network does. */
+    for (struct share_id id = {source->id, partial->shares_count, source->shares_count};
+         id.share < id.shares; id.share++)
+        if (is_here(broker, id))
+            shares_read(broker, id);
+    while (partial->shares_count < source->shares_count) {
+        struct share_id id = {source->id, partial->shares_count, source->shares_count};
+        struct span share = obtain_share(broker, id);
+        if (share.buffer == NULL)
+            return;
+        partial->shares[partial->shares_count++] = share;
+        broker->catch_up.moved_at_ms = broker->now_ms;
+    }
+    state_copy_clear(&broker->copy);
+    broker->copy = *partial;
+    broker->copy.version = source->id.state;
+    broker->copy.used_at_ms = broker->now_ms;
+    *partial = (struct state_copy){0};
+    broker->wake_at_ms = broker->now_ms;
+}
+
+/* The step from which a worker here needs a state, or NEVER. */
+static uint64_t wanted_from(const struct broker *broker)
+{
+    uint64_t from = NEVER;
+    EACH (worker, broker, workers)
+        if (session_awaits_state(&worker->session))
+            from = min_u64(from, worker->session.needs_from);
+    return from;
+}
+
+bool catch_up_is_loading(const struct broker *broker, struct save_id id)
+{
+    const struct plan *plan = broker->plan;
+    return plan->source.shares_count > 0 && saves_equal(id, plan->source.id) &&
+           broker->head == plan->base.step && !broker_is_excluded(broker) &&
+           wanted_from(broker) != NEVER;
+}
+
+/* A silent link is broken rather than slow, and the job must not wait for a node behind it. */
+static bool results_are_late(struct broker *broker)
+{
+    struct catch_up *catch_up = &broker->catch_up;
+    bool connected = true;
+    EACH (link, &broker->links, items)
+        connected &= !link_is_in_doubt(link, broker->now_ms);
+    if (broker->head >= catch_up->goal || !connected) {
+        catch_up->goal = broker->last_reply->head;
+        catch_up->goal_since_ms = broker->now_ms;
+    }
+    return broker->last_reply->head > broker->head + CLOSE_ENOUGH &&
+           broker->now_ms >= catch_up->goal_since_ms + RESULTS_LATE_MS;
+}
+
+static bool can_be_replayed(const struct broker *broker, const struct transfer *transfer)
+{
+    uint64_t gap = find_gap(broker);
+    return gap == 0 ||
+           (gap != broker->catch_up.refused_step &&
+            steps_to_replay(broker, transfer) <= result_log_capacity(&broker->result_log));
+}
+
+/* Whether the log will overflow before the state has come, if the job goes on. */
+static bool is_losing_race(const struct broker *broker, const struct transfer *transfer)
+{
+    uint64_t steps = steps_to_replay(broker, transfer);
+    uint64_t capacity = result_log_capacity(&broker->result_log);
+    uint64_t received = transfer->fetch.offset;
+    return broker->head > broker->plan->base.step &&
+           broker->now_ms >= transfer->began_ms + JUDGE_AFTER_MS &&
+           received >= transfer->blob.size / JUDGE_AFTER_PART &&
+           steps >= capacity / JUDGE_AFTER_LOG_PART &&
+           (double)steps * (double)transfer->blob.size > (double)capacity * (double)received;
+}
+
+bool catch_up_is_outrun(const struct broker *broker)
+{
+    return broker->now_ms < broker->catch_up.outrun_until_ms;
+}
+
+static bool has_slots(const struct broker *broker)
+{
+    const struct plan_node *node = plan_find_node(broker->plan, broker->config.incarnation);
+    return node != NULL && range_length(plan_node_slots(node)) > 0;
+}
+
+static void fetch_state(struct broker *broker)
+{
+    struct catch_up *catch_up = &broker->catch_up;
+    struct transfer *transfer = &catch_up->state.transfer;
+    bool void_state = transfer->blob.buffer != NULL &&
+                      !lineage_contains(&broker->plan->lineage, transfer->first.version);
+    bool futile = !void_state && !can_be_replayed(broker, transfer);
+    bool job_goes_on = !has_slots(broker) || broker->head > broker->plan->base.step;
+    bool late = !has_slots(broker) && results_are_late(broker);
+    if (job_goes_on && (futile || late || (!void_state && is_losing_race(broker, transfer)))) {
+        if (!catch_up_is_outrun(broker))
+            broker->wake_at_ms = broker->now_ms;
+        catch_up->outrun_until_ms = broker->now_ms + OUTRUN_MS;
+        error_set(&catch_up->problem, "its link is too slow to catch up while the others go on");
+    }
+    /* A transfer that only loses the race goes on, since the job stops before the log is full. */
+    if (void_state || futile || late)
+        transfer_reset(transfer);
+    /* The peer may still have the same copy. */
+    if (void_state || futile)
+        want_state_from(broker, broker->head);
+    struct fetch fetch = {.kind = BLOB_STATE};
+    fetch.share.save.state.step = wanted_from(broker);
+    if (!catch_up_is_outrun(broker))
+        ask_around(broker, &catch_up->state, fetch);
+}
+
+static void seek_state(struct broker *broker)
+{
+    struct catch_up *catch_up = &broker->catch_up;
+    uint64_t from = wanted_from(broker);
+    if (from == NEVER)
+        catch_up->problem.text[0] = '\0';
+    if (from == NEVER || catch_up->moved_at_ms == 0)
+        catch_up->moved_at_ms = from == NEVER ? 0 : broker->now_ms;
+    if (catch_up_is_loading(broker, broker->plan->source.id)) {
+        load_checkpoint(broker);
+        return;
+    }
+    state_copy_clear(&catch_up->partial);
+    if (from == NEVER || catch_up->state.transfer.fetch.kind == BLOB_SHARE)
+        transfer_reset(&catch_up->state.transfer);
+    if (from != NEVER && !donor_order_copy(broker, from))
+        fetch_state(broker);
+}
+
+/* A lack of memory is waited out, since this node's other workers may hold the state. */
+static void count_setback(struct broker *broker, struct peer_scan *peer_scan)
+{
+    if (peer_scan->transfer.state == TRANSFER_FAILED) {
+        broker->catch_up.problem = peer_scan->transfer.problem;
+        peer_scan->resume_at_ms = broker->now_ms + NO_MEMORY_PAUSE_MS;
+    } else if (peer_scan->transfer.state == TRANSFER_REFUSED) {
+        peer_scan->turn++;
+        peer_scan->refusals++;
+    } else {
+        return;
+    }
+    transfer_reset(&peer_scan->transfer);
+}
+
+void catch_up_advance(struct broker *broker)
+{
+    struct catch_up *catch_up = &broker->catch_up;
+    if (broker_is_fenced(broker) || broker_is_excluded(broker) || broker->plan->base.plan == 0)
+        return;
+    count_setback(broker, &catch_up->result);
+    count_setback(broker, &catch_up->state);
+    seek_result(broker);
+    seek_state(broker);
+    transfers_drive(broker, &catch_up->result.transfer);
+    transfers_drive(broker, &catch_up->state.transfer);
+}
+
+void catch_up_describe(const struct broker *broker, struct heartbeat *heartbeat)
+{
+    const struct catch_up *catch_up = &broker->catch_up;
+    const struct transfer *transfer = &catch_up->state.transfer;
+    if (catch_up->moved_at_ms == 0 || wanted_from(broker) == NEVER)
+        return;
+    struct download *download = APPEND(heartbeat, downloads);
+    *download = (struct download){DOWNLOAD_STATE,
+                                  transfer->peer,
+                                  transfer->fetch.offset,
+                                  transfer->blob.size,
+                                  broker->now_ms - catch_up->moved_at_ms,
+                                  text_is_set(catch_up->problem.text) ? catch_up->problem.text
+                                                                      : donor_problem(broker)};
+    if (!catch_up_is_loading(broker, broker->plan->source.id))
+        return;
+    download->size = 0;
+    EACH (share, &broker->plan->source, shares)
+        download->size += share->file.size;
+    for (uint32_t i = 0; i < catch_up->partial.shares_count; i++)
+        download->received += catch_up->partial.shares[i].size;
+    download->received = min_u64(download->received, download->size);
+}

@@ -1,0 +1,143 @@
+/* Giving results, copies of the state and shares of checkpoints to those who are behind. */
+#include "broker/core.h"
+#include "common/util/xalloc.h"
+
+enum {
+    /* A copy is a whole state of memory, so it is kept only while it is being used. */
+    COPY_LIFETIME_MS = 2000,
+    /* A worker that takes longer than this and the job's patience to make one may be stuck. Then
+     * another is asked. */
+    COPY_PATIENCE_MS = 2000,
+    /* After a copy for which there was no memory, other nodes are asked for this long. */
+    NO_MEMORY_PAUSE_MS = 3000,
+};
+
+void state_copy_clear(struct state_copy *copy)
+{
+    while (copy->shares_count > 0)
+        span_drop(&copy->shares[--copy->shares_count]);
+    copy->version = (struct state_version){0};
+}
+
+void donor_keep(struct broker *broker, struct state_version name, struct span snapshot)
+{
+    struct state_copy *copy = &broker->copy;
+    if (!lineage_contains(&broker->plan->lineage, name) || snapshot.buffer == NULL ||
+        name.step < copy->version.step)
+        return;
+    free(broker->copy_problem);
+    broker->copy_problem = NULL;
+    state_copy_clear(copy);
+    copy->version = name;
+    copy->shares[copy->shares_count++] = span_ref(snapshot);
+    copy->used_at_ms = broker->now_ms;
+}
+
+enum { WARM_UP_MS = 10000, STANDSTILL_MS = 2000 };
+
+static bool is_better_donor(const struct broker *broker, const struct worker *one,
+                            const struct worker *other)
+{
+    bool responsive = liveness_is_responsive(broker, one);
+    if (responsive != liveness_is_responsive(broker, other))
+        return responsive;
+    if (one->session.warm_by_ms != other->session.warm_by_ms)
+        return one->session.warm_by_ms > other->session.warm_by_ms;
+    return one->session.progress.state.step > other->session.progress.state.step;
+}
+
+/* Fresh pages cost more than the copy. While steps go on, the worker takes them on the side. */
+static bool is_warming_up(struct broker *broker, struct session *session)
+{
+    if (!session->progress.cold || range_length(session->assigned.slots) == 0 ||
+        broker_is_due(broker, broker->timeline.moved_ms + STANDSTILL_MS))
+        return false;
+    if (broker->now_ms > session->warm_by_ms + WARM_UP_MS || session->warm_by_ms == 0)
+        session->warm_by_ms = broker->now_ms + WARM_UP_MS;
+    return !broker_is_due(broker, session->warm_by_ms);
+}
+
+bool donor_order_copy(struct broker *broker, uint64_t from_step)
+{
+    struct worker *best = NULL;
+    if (donor_problem(broker) != NULL)
+        return false;
+    if (broker->copy_ordered_at_ms != 0 &&
+        !broker_is_due(broker, broker->copy_ordered_at_ms +
+                                   max_u64(COPY_PATIENCE_MS, broker->last_reply->patience_ms)))
+        return true;
+    EACH (worker, broker, workers) {
+        const struct session *session = &worker->session;
+        if (session->holds.plan != 0 && session->holds.step >= from_step && !session->ended &&
+            !session->copying && !session->away &&
+            (best == NULL || is_better_donor(broker, worker, best)))
+            best = worker;
+    }
+    if (best == NULL)
+        return false;
+    if (is_warming_up(broker, &best->session))
+        return true;
+    best->session.warm_by_ms = 0;
+    struct share_id whole = {.save.state = best->session.holds, .shares = 1};
+    broker_tell(broker, best, CHANNEL_JOB, &(struct message){MSG_SAVE, .save = whole});
+    best->session.copying = true;
+    best->session.snapshots++;
+    broker->copy_ordered_at_ms = max_u64(broker->now_ms, 1);
+    return true;
+}
+
+static struct blob find_state(struct broker *broker, struct state_version wanted)
+{
+    struct state_copy *copy = &broker->copy;
+    bool any = wanted.plan == 0;
+    if (copy->shares_count == 1 &&
+        (any ? copy->version.step >= wanted.step : versions_equal(copy->version, wanted))) {
+        copy->used_at_ms = broker->now_ms;
+        return (struct blob){FRAGMENT_DATA, .names.version = copy->version,
+                             .data = copy->shares[0]};
+    }
+    return (struct blob){.status = any && donor_order_copy(broker, wanted.step) ? FRAGMENT_LATER
+                                                                                : FRAGMENT_GONE,
+                         .problem = donor_problem(broker)};
+}
+
+static struct blob find_result(const struct broker *broker, struct state_version wanted)
+{
+    const struct logged_result *entry = result_log_find(&broker->result_log, wanted.step);
+    if (entry == NULL || !versions_equal(entry->result.version, wanted))
+        return (struct blob){.status = FRAGMENT_GONE};
+    return (struct blob){FRAGMENT_DATA, entry->result, entry->data, entry->rows};
+}
+
+struct blob donor_find(struct broker *broker, const struct fetch *fetch)
+{
+    if (fetch->kind == BLOB_RESULT)
+        return find_result(broker, fetch->share.save.state);
+    if (fetch->kind == BLOB_STATE)
+        return find_state(broker, fetch->share.save.state);
+    return shares_read(broker, fetch->share);
+}
+
+void donor_advance(struct broker *broker)
+{
+    if (broker->copy.shares_count > 0 && !broker_is_fenced(broker) &&
+        broker->now_ms - broker->copy.used_at_ms > COPY_LIFETIME_MS)
+        state_copy_clear(&broker->copy);
+}
+
+void donor_on_failure(struct broker *broker, const struct worker *worker, const char *problem)
+{
+    bool is_news = broker->copy_problem == NULL;
+    xreplace(&broker->copy_problem, "%s has no memory for a copy of the state: %s", worker->name,
+             problem);
+    broker->copy_failed_at_ms = broker->now_ms;
+    if (is_news)
+        broker_event_note(broker, EVENT_WARNING, worker, "a joiner has to wait, because %s",
+                          broker->copy_problem);
+}
+
+const char *donor_problem(const struct broker *broker)
+{
+    return broker->now_ms < broker->copy_failed_at_ms + NO_MEMORY_PAUSE_MS ? broker->copy_problem
+                                                                           : NULL;
+}

@@ -1,0 +1,271 @@
+/* A step's sum on the NCCL communicator's GPUs, and what becomes of it; see common/proto/nccl.h. */
+#include <stdlib.h>
+
+#include "broker/core.h"
+#include "common/tensor/sparse_rows.h"
+#include "common/util/xalloc.h"
+
+enum { REDUCE_MARGIN = 4, MOST_DOUBLINGS = 10 };
+
+/* The workers get their slots at different times, and must all be told the same. */
+uint32_t nccl_step_choose(struct broker *broker, uint64_t step)
+{
+    struct nccl_comm *nccl_comm = &broker->nccl_comm;
+    struct state_version name = {step, broker->plan->number};
+    if (!versions_equal(nccl_comm->chosen_for, name))
+        nccl_comm->chosen = nccl_comm->formed ? nccl_comm->number : 0;
+    nccl_comm->chosen_for = name;
+    return nccl_comm->chosen == nccl_comm->number ? nccl_comm->chosen : 0;
+}
+
+void nccl_step_forget(struct nccl_comm *nccl_comm)
+{
+    EACH (ready_part, nccl_comm, offers)
+        span_drop(&ready_part->rows);
+    free(nccl_comm->offers);
+    nccl_comm->offers = NULL;
+    nccl_comm->offers_count = nccl_comm->offered = 0;
+}
+
+void nccl_step_withdraw(struct broker *broker)
+{
+    nccl_step_forget(&broker->nccl_comm);
+    broker->nccl_comm.in_reduce = false;
+    EACH (worker, broker, workers) {
+        struct session *session = &worker->session;
+        session->delivered -= session->nccl_rank.offered;
+        session->nccl_rank.offered = 0;
+        session->nccl_rank.reducing = false;
+    }
+}
+
+bool nccl_step_on_ready(struct broker *broker, struct worker *worker, const struct message *message)
+{
+    struct nccl_comm *nccl_comm = &broker->nccl_comm;
+    struct session *session = &worker->session;
+    struct range slots = message->nccl_ready.slots;
+    if (message->nccl_ready.nccl_comm != nccl_comm->number || !nccl_comm_has(nccl_comm, worker))
+        return true;
+    bool assigned = session_was_assigned(session, &message->nccl_ready) &&
+                    session->assigned.nccl_comm == nccl_comm->number;
+    if (assigned) {
+        session->delivered += range_length(slots);
+        session->nccl_rank.offered += range_length(slots);
+    }
+    if (broker->steps == NULL || message->nccl_ready.plan != broker->plan->number)
+        return true;
+    EACH (ready_part, nccl_comm, offers)
+        if (ranges_overlap(ready_part->part.slots, slots))
+            return false;
+    if (!assigned || message->nccl_ready.state.step != broker->head ||
+        !rows_are_valid(message->rows) ||
+        (broker->plan->exact && !range_is_subtree(slots, broker->plan->slots)))
+        return false;
+    *APPEND(nccl_comm, offers) =
+        (struct ready_part){{slots, session->nccl_rank.rank}, span_ref(message->rows)};
+    nccl_comm->offered += range_length(slots);
+    return true;
+}
+
+static struct range node_slots(const struct broker *broker)
+{
+    return plan_node_slots(plan_find_node(broker->plan, broker->config.incarnation));
+}
+
+static int by_slots(const void *a, const void *b)
+{
+    return ((const struct ready_part *)a)->part.slots.begin <
+                   ((const struct ready_part *)b)->part.slots.begin
+               ? -1
+               : 1;
+}
+
+static void begin_reduce(struct broker *broker)
+{
+    struct nccl_comm *nccl_comm = &broker->nccl_comm;
+    struct reduce order = {.nccl_comm = nccl_comm->number};
+    qsort(nccl_comm->offers, nccl_comm->offers_count, sizeof *nccl_comm->offers, by_slots);
+    EACH (ready_part, nccl_comm, offers)
+        *APPEND(&order, parts) = ready_part->part;
+    EACH (worker, broker, workers) {
+        worker->session.nccl_rank.reducing = nccl_comm_has(nccl_comm, worker);
+        if (nccl_comm_has(nccl_comm, worker))
+            broker_tell(broker, worker, CHANNEL_JOB,
+                        &(struct message){MSG_REDUCE, .reduce = order});
+    }
+    free(order.parts);
+    nccl_comm->in_reduce = true;
+    nccl_comm->reduce_plan = broker->plan->number;
+    nccl_comm->since_ms = broker->now_ms;
+}
+
+/* `out` holds a reference, if the job has rows at all. */
+static bool add_rows(struct broker *broker, struct range slots, struct pool *pool, struct span *out)
+{
+    struct {
+        struct reduce_input *items;
+        uint32_t items_count;
+    } lists = {0};
+    struct error error;
+    *out = (struct span){0};
+    if (!broker->plan->table.has_rows)
+        return true;
+    EACH (ready_part, &broker->nccl_comm, offers)
+        if (range_contains(slots, ready_part->part.slots))
+            *APPEND(&lists, items) =
+                (struct reduce_input){ready_part->part.slots, ready_part->rows};
+    reduce_arrange(lists.items, lists.items_count, broker->plan->slots, broker->plan->exact);
+    bool ok = rows_reduce(lists.items, lists.items_count, ALL_ROWS, pool, out, &error);
+    free(lists.items);
+    if (!ok)
+        broker_fail(broker, error.text);
+    return ok;
+}
+
+/* One that the log no longer reaches will need a copy of the state anyway. */
+static bool needs_this_result(const struct broker *broker, const struct session *session)
+{
+    if (session_needs_state(session))
+        return session_awaits_state(session);
+    return session_is_active(session) && !session->departing &&
+           (session->holds.step == broker->head ||
+            result_log_find(&broker->result_log, session->holds.step + 1) != NULL);
+}
+
+static bool only_the_nccl_comm_needs_it(const struct broker *broker)
+{
+    EACH (worker, broker, workers)
+        if (!nccl_comm_has(&broker->nccl_comm, worker) &&
+            needs_this_result(broker, &worker->session))
+            return false;
+    return broker->plan->nodes_count == 1;
+}
+
+static void leave_on_gpus(struct broker *broker)
+{
+    const struct plan *plan = broker->plan;
+    struct result result = {
+        {broker->head + 1, plan->number}, lineage_at(&plan->lineage, broker->head), .on_gpu = true};
+    struct span rows;
+    if (!add_rows(broker, node_slots(broker), &broker->results, &rows))
+        return;
+    EACH (worker, broker, workers)
+        if (nccl_comm_has(&broker->nccl_comm, worker))
+            give_result(broker, worker, &(struct logged_result){.result = result, .rows = rows});
+    span_drop(&rows);
+    comm_skip(broker->steps, broker->head++);
+    result_log_trim(&broker->result_log, NEVER, LOG_HOLDERS);
+}
+
+static void copy_to_host(struct broker *broker)
+{
+    const struct plan *plan = broker->plan;
+    struct nccl_comm *nccl_comm = &broker->nccl_comm;
+    uint64_t chunk_size = comm_chunk_size(broker->steps, table_size(&plan->table));
+    uint32_t chunks = (uint32_t)divide_up(table_size(&plan->table), chunk_size);
+    uint32_t sums = 0;
+    for (struct range left = node_slots(broker); range_length(left) > 0; sums++) {
+        struct input input = {plan->exact ? range_first_subtree(left, plan->slots) : left};
+        if (!add_rows(broker, input.slots, &broker->scratch, &input.rows))
+            return;
+        comm_announce_input(broker->steps, broker->head, &input);
+        span_drop(&input.rows);
+        left.begin = input.slots.end;
+    }
+    EACH (worker, broker, workers) {
+        struct nccl_rank *nccl_rank = &worker->session.nccl_rank;
+        if (!nccl_comm_has(nccl_comm, worker))
+            continue;
+        nccl_rank->host_chunks =
+            sums * (chunks / nccl_comm->size + (nccl_rank->rank < chunks % nccl_comm->size));
+        broker_tell(
+            broker, worker, CHANNEL_JOB,
+            &(struct message){MSG_COPY_TO_HOST,
+                              .copy_to_host = {chunk_size, nccl_rank->rank, nccl_comm->size}});
+    }
+}
+
+bool nccl_step_on_host_chunk(struct broker *broker, struct worker *worker,
+                             const struct message *message)
+{
+    const struct host_chunk *host_chunk = &message->host_chunk;
+    struct nccl_rank *nccl_rank = &worker->session.nccl_rank;
+    if (host_chunk->plan != broker->plan->number)
+        return true;
+    if (nccl_rank->host_chunks == 0)
+        return false;
+    nccl_rank->host_chunks--;
+    return broker->steps == NULL ||
+           comm_add_input_chunk(broker->steps, host_chunk->state.step, host_chunk->slots,
+                                host_chunk->index, message->data);
+}
+
+static void end_reduce(struct broker *broker)
+{
+    struct nccl_comm *nccl_comm = &broker->nccl_comm;
+    nccl_comm->in_reduce = false;
+    nccl_comm->reduce_ms = broker->now_ms - nccl_comm->since_ms;
+    nccl_comm->timeouts = 0;
+    nccl_comm->reduces += nccl_comm->reduces < UINT32_MAX;
+    /* No sum outlives its plan. */
+    if (broker->steps == NULL || nccl_comm->reduce_plan != broker->plan->number)
+        return;
+    EACH (worker, broker, workers)
+        worker->session.nccl_rank.offered = 0;
+    if (only_the_nccl_comm_needs_it(broker))
+        leave_on_gpus(broker);
+    else
+        copy_to_host(broker);
+    nccl_step_forget(nccl_comm);
+}
+
+/* A false alarm costs a new communicator, so each makes the next deadline longer. A NCCL
+ * communicator's first reduction also makes NCCL's connections. */
+static uint64_t reduce_limit_ms(const struct broker *broker)
+{
+    const struct nccl_comm *nccl_comm = &broker->nccl_comm;
+    uint64_t limit_ms =
+        max_u64(broker->last_reply->patience_ms * (nccl_comm->reduces == 0 ? LENIENCE : 1),
+                REDUCE_MARGIN * nccl_comm->reduce_ms);
+    return limit_ms << min_u64(nccl_comm->timeouts, MOST_DOUBLINGS);
+}
+
+static void watch_reduce(struct broker *broker)
+{
+    struct nccl_comm *nccl_comm = &broker->nccl_comm;
+    bool over = true;
+    EACH (worker, broker, workers)
+        over &= !worker->session.nccl_rank.reducing;
+    if (over) {
+        end_reduce(broker);
+    } else if (nccl_comm->size > 1 &&
+               broker_is_due(broker, nccl_comm->since_ms + reduce_limit_ms(broker))) {
+        struct error cause;
+        error_set(&cause, "NCCL has not finished step %" PRIu64 " in %.1f seconds", broker->head,
+                  (double)reduce_limit_ms(broker) / 1000);
+        nccl_comm->timeouts++;
+        nccl_comm_give_up(broker, NULL, cause.text);
+    }
+}
+
+/* A member that is copying its state would keep the others in NCCL, where that looks like a hang.
+ */
+static bool all_are_ready(const struct broker *broker)
+{
+    const struct nccl_comm *nccl_comm = &broker->nccl_comm;
+    if (nccl_comm->offered == 0 || nccl_comm->offered != range_length(node_slots(broker)))
+        return false;
+    EACH (worker, broker, workers)
+        if (nccl_comm_has(nccl_comm, worker) && worker->session.snapshots > 0)
+            return false;
+    return true;
+}
+
+void nccl_step_advance(struct broker *broker)
+{
+    struct nccl_comm *nccl_comm = &broker->nccl_comm;
+    if (!nccl_comm->in_reduce && all_are_ready(broker))
+        begin_reduce(broker);
+    if (nccl_comm->in_reduce)
+        watch_reduce(broker);
+}

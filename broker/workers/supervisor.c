@@ -1,0 +1,322 @@
+/* When workers' processes are started, started again and ended. */
+#include <stdlib.h>
+
+#include "broker/core.h"
+#include "common/util/text.h"
+#include "common/util/xalloc.h"
+
+enum {
+    RESTART_PAUSE_MS = 100,
+    /* Kills use up no restart, but this many in a row, each before the worker had done a step, are
+       the kernel's answer to a program that does not fit. */
+    MAX_IDLE_KILLS = 10,
+    /* A program that never comes to the step loop counts as working after this long. */
+    SETTLED_MS = 60000,
+    /* A worker that is started to save gets that long, and this many times its last start-up. */
+    STARTUP_TIMES = 3,
+    /* When a job fails, workers get this long to say so themselves, and then to obey SIGTERM. */
+    REPORT_GRACE_MS = 1000,
+    TERMINATE_GRACE_MS = 3000,
+    /* Workers of fixed ranks save their own state. They have as long for that as under torchrun. */
+    FIXED_REPORT_GRACE_MS = 3000,
+    FIXED_TERMINATE_GRACE_MS = 30000,
+};
+
+static bool is_leaving(const struct broker *broker)
+{
+    return broker->now_ms >= broker->leave_at_ms;
+}
+
+enum worker_state supervisor_state(const struct broker *broker, const struct worker *worker)
+{
+    const struct process *process = &worker->process;
+    if (!process->running && process->starts > 0)
+        return process->gone && !process->failed ? WORKER_LEFT : WORKER_DEAD;
+    if (worker->session.hello == NULL ? worker->completed
+                                      : worker->completed && worker->session.away)
+        return WORKER_LEFT;
+    if (!worker->session.admitted)
+        return broker_has_fixed_ranks(broker) && process->running ? WORKER_TRAINING
+                                                                  : WORKER_STARTING;
+    if (worker->session.served)
+        return worker->session.away || worker->session.dry ? WORKER_FOLLOWING : WORKER_TRAINING;
+    const struct plan_worker *planned = broker_planned(broker, worker);
+    return planned != NULL && range_length(planned->slots) > 0 ? WORKER_TRAINING : WORKER_FOLLOWING;
+}
+
+static const char *tell_how(const struct process *process, const struct broker_event *event)
+{
+    if (process->hung)
+        return "was ended because it hung";
+    if (process->starts_over)
+        return "was ended so that it begins again with initial weights";
+    if (process->stuck_in_abort)
+        return "was ended because it held up NCCL's abort";
+    return process->released ? "was preempted, and has handed its work on" : event->how;
+}
+
+/* As in "n0.1 exited with status 3 in step 7". */
+static struct strbuf tell_death(const struct worker *worker, const struct broker_event *event)
+{
+    const struct process *process = &worker->process;
+    struct strbuf text;
+    strbuf_set(&text, "%s %s", worker->name, tell_how(process, event));
+    if ((event->exit == EXIT_OWN_ERROR || process->idle_deaths >= MAX_IDLE_KILLS) &&
+        process->last_seen.in_step)
+        strbuf_set(&text, "%s in step %" PRIu64, text.text, process->last_seen.step);
+    return text;
+}
+
+static char *with_last_words(const struct worker *worker, const struct broker_event *event)
+{
+    return xformat("%s%s%s", tell_death(worker, event).text,
+                   text_is_set(event->last_words) ? ": " : "", event->last_words);
+}
+
+static void remember(char **error, const struct worker *worker, const struct broker_event *event)
+{
+    if (*error == NULL)
+        *error = with_last_words(worker, event);
+}
+
+/* Returns whether the worker is given up, and says what happens to it. */
+static bool judge_death(struct broker *broker, struct worker *worker,
+                        const struct broker_event *event, struct error *sequel)
+{
+    struct process *process = &worker->process;
+    uint32_t allowed = broker->last_reply->max_restarts;
+    if (job_has_ended(broker->plan->outcome)) {
+        if (event->exit != EXIT_KILLED && worker->completed && !process->hung)
+            remember(&process->late_error, worker, event);
+        error_set(sequel, "; the job had done its last step");
+        return true;
+    }
+    if (event->exit != EXIT_KILLED) {
+        remember(&process->error, worker, event);
+        process->failed_in = broker->head + 1;
+        if (event->exit == EXIT_CANNOT_START)
+            return true;
+        if (broker_has_fixed_ranks(broker))
+            return false;
+        if (++process->failures > allowed)
+            error_set(sequel, "; giving it up after %u restart%s", allowed, plural(allowed));
+        else
+            error_set(sequel, "; restarting it (%u of %u)", process->failures, allowed);
+        return process->failures > allowed;
+    }
+    if (process->idle_deaths < MAX_IDLE_KILLS) {
+        if (!broker_has_fixed_ranks(broker))
+            error_set(sequel, "; restarting it");
+        return false;
+    }
+    error_set(sequel,
+              ", and has died %d times in a row before doing a step; check whether memory runs out",
+              MAX_IDLE_KILLS);
+    xreplace(&process->error, "%s%s", tell_death(worker, event).text, sequel->text);
+    return true;
+}
+
+static void on_death(struct broker *broker, struct worker *worker, const struct broker_event *event)
+{
+    struct process *process = &worker->process;
+    struct error sequel = {""};
+    bool idle = !process->has_stepped &&
+                (process->was_admitted || broker->now_ms - process->started_at_ms < SETTLED_MS);
+    process->idle_deaths = idle ? process->idle_deaths + 1 : 0;
+    process->start_at_ms =
+        broker->now_ms + RESTART_PAUSE_MS * min_u64(process->idle_deaths, MAX_IDLE_KILLS);
+    process->gone = process->failed = judge_death(broker, worker, event, &sequel);
+    struct node_event *node_event = broker_event_note(broker, EVENT_WORKER_DIED, worker, "%s%s",
+                                                      tell_death(worker, event).text, sequel.text);
+    if (node_event != NULL && event->exit == EXIT_OWN_ERROR) {
+        node_event->blamed = process->last_seen;
+        node_event->error = with_last_words(worker, event);
+    }
+    bool killed = event->exit == EXIT_KILLED;
+    char *text =
+        killed ? xformat("%s%s", tell_death(worker, event).text, process->gone ? sequel.text : "")
+               : with_last_words(worker, event);
+    if (node_event != NULL)
+        node_event->cause = xformat("%s", text);
+    generation_on_death(broker,
+                        (struct first_failure){text, .external = killed, .final = process->gone});
+    world_on_death(broker, worker, tell_how(process, event));
+    free(text);
+}
+
+/* It stays left or given up, as it was before this start. */
+static void on_saver_exit(struct broker *broker, struct worker *worker,
+                          const struct broker_event *event)
+{
+    struct process *process = &worker->process;
+    bool cut_short = !process->released && !process->told_to_end && !process->refused;
+    process->gone = !cut_short || process->hung || event->exit != EXIT_KILLED ||
+                    ++process->idle_deaths >= MAX_IDLE_KILLS;
+    process->start_at_ms = broker->now_ms + RESTART_PAUSE_MS;
+    if (cut_short && process->gone)
+        broker_event_note(broker, EVENT_WARNING, worker,
+                          "%s before it had saved the servers' state",
+                          tell_death(worker, event).text);
+}
+
+void supervisor_on_exit(struct broker *broker, struct worker *worker,
+                        const struct broker_event *event)
+{
+    struct process *process = &worker->process;
+    process->running = false;
+    process->pid = 0;
+    heartbeat_soon(broker);
+    if (process->only_saves && !worker->completed) {
+        on_saver_exit(broker, worker, event);
+    } else if (process->refused || process->told_to_end || broker->plan->outcome == JOB_FAILED) {
+        process->gone = true;
+        process->failed = process->refused;
+        if (broker->draining)
+            generation_on_death(
+                broker, (struct first_failure){"a node has been drained", .external = true});
+        world_on_death(broker, worker,
+                       broker->draining ? "was ended, since its node is leaving"
+                                        : "has been ended");
+    } else if (process->hung || process->released) {
+        struct broker_event explained = *event;
+        explained.exit = process->hung ? EXIT_OWN_ERROR : EXIT_KILLED;
+        on_death(broker, worker, &explained);
+    } else if (event->exit == EXIT_CLEAN) {
+        process->gone = true;
+        world_on_departure(broker, worker);
+        if (!job_has_ended(broker->plan->outcome) && !broker_has_fixed_ranks(broker))
+            broker_event_note(broker, EVENT_WORKER_LEFT, worker,
+                              "%s exited with status 0, and has left", worker->name);
+    } else {
+        on_death(broker, worker, event);
+    }
+}
+
+void supervisor_begin_generation(struct worker *worker)
+{
+    struct process *process = &worker->process;
+    process->gone = process->failed = process->refused = process->told_to_end = false;
+    process->only_saves = false;
+    process->starts_in_generation = 0;
+    process->start_at_ms = 0;
+}
+
+void supervisor_restart(struct broker *broker, struct worker *worker)
+{
+    outbox_do(broker->outbox, DO_KILL_WORKER, worker->index, NULL);
+    worker->session.ended = true;
+    heartbeat_soon(broker);
+}
+
+void supervisor_kill_as_hung(struct broker *broker, struct worker *worker)
+{
+    if (!worker->process.hung)
+        supervisor_restart(broker, worker);
+    worker->process.hung = true;
+}
+
+/* When the worker must be ended, unless it has ended by itself. */
+static uint64_t end_time(const struct broker *broker, const struct worker *worker)
+{
+    const struct plan *plan = broker->plan;
+    bool told = worker->session.hello != NULL || worker->group_session.connected;
+    if (is_leaving(broker))
+        return broker->now_ms;
+    if (broker->generation.over)
+        return broker->now_ms + (worker->group_session.connected ? FIXED_REPORT_GRACE_MS : 0);
+    if (plan->outcome == JOB_FAILED || worker->process.refused)
+        return broker->now_ms + (told || worker->process.refused ? REPORT_GRACE_MS : 0);
+    /* A late starter is told the outcome, but not after a stop, nor one that was only restarted. */
+    bool unwanted = plan->stopping || (worker->process.starts > 1 && !told);
+    if (job_has_ended(plan->outcome) && unwanted && !worker->completed &&
+        (!worker->session.admitted || worker->session.ended))
+        return broker->now_ms + (told ? REPORT_GRACE_MS : 0);
+    return NEVER;
+}
+
+static void end_if_due(struct broker *broker, struct worker *worker)
+{
+    struct process *process = &worker->process;
+    if (!process->told_to_end)
+        process->signal_at_ms = min_u64(process->signal_at_ms, end_time(broker, worker));
+    if (!broker_is_due(broker, process->signal_at_ms))
+        return;
+    outbox_do(broker->outbox, process->told_to_end ? DO_KILL_WORKER : DO_TERMINATE_WORKER,
+              worker->index, NULL);
+    uint64_t grace_ms =
+        broker_has_fixed_ranks(broker) ? FIXED_TERMINATE_GRACE_MS : TERMINATE_GRACE_MS;
+    process->signal_at_ms = process->told_to_end ? NEVER : broker->now_ms + grace_ms;
+    process->told_to_end = true;
+}
+
+static bool may_start(const struct broker *broker, const struct process *process)
+{
+    return broker->ranking.world_size != 0 && !broker->generation.over &&
+           (process->starts_in_generation == 0 || !broker_has_fixed_ranks(broker));
+}
+
+static void start_if_due(struct broker *broker, struct worker *worker)
+{
+    struct process *process = &worker->process;
+    if (is_leaving(broker) || (broker->draining && !process->only_saves) ||
+        job_has_ended(broker->plan->outcome)) {
+        process->gone = true;
+        heartbeat_soon(broker);
+    } else if (may_start(broker, process) && broker_is_due(broker, process->start_at_ms)) {
+        process->running = true;
+        process->starts++;
+        process->starts_in_generation++;
+        process->has_stepped = process->was_admitted = process->hung = process->released = false;
+        process->stuck_in_abort = process->starts_over = false;
+        process->last_seen = (struct position){0};
+        process->step = 0;
+        process->lowest_head = broker->head;
+        process->started_at_ms = broker->now_ms;
+        process->signal_at_ms = NEVER;
+        outbox_do(broker->outbox, DO_START_WORKER, worker->index, NULL);
+    }
+}
+
+static void start_saver(struct broker *broker)
+{
+    uint64_t step =
+        max_u64(broker->last_reply->saver_step, exit_save_lacks_saver(broker) ? broker->head : 0);
+    struct worker *worker = NULL;
+    EACH (each, broker, workers) {
+        if (!each->process.gone)
+            return;
+        if (worker == NULL || each->process.commits > worker->process.commits)
+            worker = each;
+    }
+    if (step <= broker->saver_step || worker == NULL || is_leaving(broker) ||
+        broker_has_fixed_ranks(broker))
+        return;
+    broker->saver_step = step;
+    worker->process.gone = worker->process.refused = worker->process.told_to_end = false;
+    worker->process.only_saves = true;
+    worker->process.idle_deaths = 0;
+    broker_event_note(broker, EVENT_WARNING, worker,
+                      "no worker is left, so %s is started again only to save the servers' state",
+                      worker->name);
+}
+
+/* Its program may be waiting for the other ranks, which have not been started. */
+static bool saver_is_overdue(struct broker *broker, const struct process *process)
+{
+    return process->only_saves && !process->was_admitted &&
+           broker_is_due(broker,
+                         process->started_at_ms + SETTLED_MS + STARTUP_TIMES * process->startup_ms);
+}
+
+void supervisor_advance(struct broker *broker)
+{
+    start_saver(broker);
+    EACH (worker, broker, workers) {
+        if (worker->process.running && saver_is_overdue(broker, &worker->process))
+            supervisor_kill_as_hung(broker, worker);
+        if (worker->process.running)
+            end_if_due(broker, worker);
+        else if (!worker->process.gone)
+            start_if_due(broker, worker);
+    }
+}

@@ -1,0 +1,95 @@
+/* format.h: a checkpoint's names, manifest and share files. See docs/checkpoint-format.md. */
+#ifndef PACE_CHECKPOINT_FORMAT_FORMAT_H
+#define PACE_CHECKPOINT_FORMAT_FORMAT_H
+
+#include "checkpoint/format/disk.h"
+#include "common/proto/checkpoint.h"
+#include "common/tensor/snapshot.h"
+#include "common/util/path.h"
+
+#define CHECKPOINTS_FOLDER "checkpoints"
+#define MANIFEST_FILE "manifest.json"
+
+struct file_name {
+    char text[96];
+};
+
+struct file_name save_folder_name(struct save_id id);
+struct file_name share_file_name(uint32_t share, uint32_t shares);
+
+struct path save_path(const char *storage_folder, struct save_id id);
+struct path share_path(const char *save_folder, uint32_t share, uint32_t shares);
+
+/* False for a name that is not Paceline's. A folder's name does not hold the state's plan. */
+bool save_folder_parse(const char *name, struct save_id *id);
+bool share_file_parse(const char *name, struct share_id *id);
+
+struct manifest_share {
+    const char *file;
+    uint64_t size, hash;
+    uint64_t begin, end; /* Of the state's image. */
+};
+
+static inline struct share_file manifest_file(const struct manifest_share *share)
+{
+    return (struct share_file){share->size, share->hash};
+}
+
+struct manifest {
+    const char *format;
+    uint32_t version;
+    struct save_id id;
+    struct spec job;
+    uint32_t threads;
+    struct manifest_share *shares;
+    uint32_t shares_count;
+    struct tree state;
+    uint64_t resumed_from;
+    uint64_t flat_size; /* Not stored. */
+};
+
+bool manifest_write(struct disk *disk, const char *folder,
+                    const struct manifest_info *manifest_info, const struct tree *state,
+                    uint64_t flat_size, struct error *error);
+
+/* These return COPY_DURABLE for a intact file. Otherwise the error names it. Only wrong contents
+ * are damage: a file that cannot be read now may be intact. */
+
+/* Reads and checks an untrusted manifest, into `arena`. */
+enum condition manifest_read(struct disk *disk, const char *folder, struct manifest *manifest,
+                             struct arena *arena, struct error *error);
+
+/* Looks only at the size. */
+enum condition share_glance(struct disk *disk, const char *folder, const struct stored_copy *share,
+                            struct error *error);
+
+/* Reads it all, in little memory. */
+enum condition share_check(struct disk *disk, const char *folder, const struct stored_copy *share,
+                           struct error *error);
+
+/* Checks a share, and gives it as a snapshot buffer with a reference. Of `state`, only the tree and
+ * the image's size are used. */
+enum condition share_read(struct disk *disk, const char *folder, const struct stored_copy *share,
+                          struct snapshot state, struct pool *pool, struct span *out,
+                          struct error *error);
+
+bool share_write(struct disk *disk, const char *folder, struct share_id id,
+                 const struct snapshot *snapshot, struct share_file *file, struct error *error);
+
+/* What the snapshot's file would be. */
+struct share_file share_measure(const struct snapshot *snapshot);
+
+/* The safetensors format's own limit on a header. */
+enum { MAX_HEADER = 100000000 };
+
+/* For writing safetensors files. These take the JSON that they are given. */
+struct json_t;
+struct json_t *safetensors_header_new(void);
+struct json_t *safetensors_shape(const struct entry *entry);
+void safetensors_add(struct json_t *header, const char *name, enum dtype dtype,
+                     struct json_t *shape, uint64_t begin, uint64_t end);
+
+/* All that comes before the data, padded to a multiple of `alignment`. The caller frees it. */
+struct iovec safetensors_head(struct json_t *header, size_t alignment);
+
+#endif

@@ -1,0 +1,9 @@
+/* real_disk.h: the struct disk of the file system. */
+#ifndef PACE_CHECKPOINT_IO_REAL_DISK_H
+#define PACE_CHECKPOINT_IO_REAL_DISK_H
+
+#include "checkpoint/format/disk.h"
+
+struct disk disk_real(void);
+
+#endif

@@ -1,0 +1,316 @@
+#include "checkpoint/store/save.h"
+
+#include <libgen.h>
+#include <stdlib.h>
+#include <string.h>
+#include <utlist.h>
+
+#include "common/util/path.h"
+#include "common/util/xalloc.h"
+
+struct save *save_new(struct disk *disk, const char *storage_folder, uint32_t folder,
+                      struct save_id id)
+{
+    struct save *save = xcalloc(1, sizeof *save);
+    *save = (struct save){
+        disk, id, folder,
+        xformat("%s/" CHECKPOINTS_FOLDER "/%s", storage_folder, save_folder_name(id).text)};
+    return save;
+}
+
+static void forget_stored_copies(struct save *save, bool only_written)
+{
+    uint32_t kept = 0;
+    EACH (stored_copy, save, stored_copies) {
+        if (only_written && stored_copy->condition != COPY_WRITTEN)
+            save->stored_copies[kept++] = *stored_copy;
+        else
+            free((char *)stored_copy->flaw);
+    }
+    save->stored_copies_count = kept;
+    arena_free(save->arena);
+    save->arena = NULL;
+}
+
+void save_free(struct save *save)
+{
+    forget_stored_copies(save, false);
+    strings_clear(&save->news);
+    free(save->stored_copies);
+    free(save->path);
+    free(save);
+}
+
+static void add_news(struct save *save, const char *text)
+{
+    EACH (known, &save->news, items)
+        if (strcmp(*known, text) == 0)
+            return;
+    strings_add(&save->news, "%s", text);
+}
+
+static void note(struct save *save, struct stored_copy *stored_copy, enum condition condition,
+                 const struct error *error)
+{
+    if (condition == COPY_DURABLE && stored_copy_is_usable(stored_copy))
+        return;
+    if (condition != COPY_DURABLE && condition != stored_copy->condition)
+        add_news(save, error->text);
+    free((char *)stored_copy->flaw);
+    stored_copy->flaw = condition == COPY_DURABLE ? NULL : xformat("%s", error->text);
+    stored_copy->condition = condition;
+    stored_copy->checked = condition != COPY_DURABLE;
+}
+
+struct stored_copy *save_stored_copy(const struct save *save, struct share_id id)
+{
+    EACH (stored_copy, save, stored_copies)
+        if (shares_equal(stored_copy->id, id))
+            return stored_copy;
+    return NULL;
+}
+
+static struct stored_copy *find_or_add(struct save *save, struct share_id id)
+{
+    struct stored_copy *stored_copy = save_stored_copy(save, id);
+    if (stored_copy == NULL)
+        *(stored_copy = APPEND(save, stored_copies)) =
+            (struct stored_copy){id, .condition = COPY_DURABLE, .folder = save->folder};
+    return stored_copy;
+}
+
+static enum condition read_manifest(const struct save *save, struct manifest *manifest,
+                                    struct arena *arena, struct error *error)
+{
+    enum condition condition = manifest_read(save->disk, save->path, manifest, arena, error);
+    if (condition != COPY_DURABLE || saves_equal(manifest->id, save->id))
+        return condition;
+    error_set(error, "%s/" MANIFEST_FILE " is damaged: it is that of another checkpoint",
+              save->path);
+    return COPY_DAMAGED;
+}
+
+static void invalidate_durable(struct save *save, enum condition condition,
+                               const struct error *error)
+{
+    EACH (stored_copy, save, stored_copies)
+        if (stored_copy->condition != COPY_WRITTEN)
+            note(save, stored_copy, condition, error);
+}
+
+bool save_read_manifest(struct save *save, struct manifest *manifest, struct arena *arena)
+{
+    struct error error;
+    enum condition condition = read_manifest(save, manifest, arena, &error);
+    if (condition != COPY_DURABLE)
+        invalidate_durable(save, condition, &error);
+    return condition == COPY_DURABLE;
+}
+
+static void take_from_manifest(struct save *save, struct stored_copy *stored_copy,
+                               const struct manifest *manifest)
+{
+    struct error error;
+    stored_copy->id.save = manifest->id;
+    stored_copy->file = manifest_file(&manifest->shares[stored_copy->id.share]);
+    stored_copy->layout = tree_layout_digest(&manifest->state);
+    note(save, stored_copy, share_glance(save->disk, save->path, stored_copy, &error), &error);
+}
+
+static bool is_ours(const char *name)
+{
+    struct path lasting = path_format("%.*s", (int)lasting_name_length(name), name);
+    return strcmp(lasting.text, MANIFEST_FILE) == 0 ||
+           share_file_parse(lasting.text, &(struct share_id){0});
+}
+
+void save_scan(struct save *save)
+{
+    struct arena *arena = or_abort(arena_new());
+    struct strings names = {0};
+    struct manifest manifest;
+    struct error error;
+    enum condition condition = read_manifest(save, &manifest, arena, &error);
+    if (!save->disk->list(save->disk, save->path, &names, &error)) {
+        add_news(save, error.text);
+        condition = COPY_UNREADABLE;
+    }
+    EACH (name, &names, items) {
+        struct share_id id = {.save = save->id};
+        save->had_files |= is_ours(*name);
+        if (condition != COPY_MISSING && share_file_parse(*name, &id) &&
+            (condition != COPY_DURABLE || id.shares == manifest.shares_count))
+            find_or_add(save, id);
+    }
+    if (condition != COPY_DURABLE)
+        invalidate_durable(save, condition, &error);
+    EACH (stored_copy, save, stored_copies) {
+        if (condition != COPY_DURABLE || stored_copy->condition == COPY_WRITTEN ||
+            stored_copy->id.shares != manifest.shares_count)
+            continue;
+        stored_copy->checked = false;
+        take_from_manifest(save, stored_copy, &manifest);
+    }
+    strings_clear(&names);
+    arena_free(arena);
+}
+
+bool saves_find(struct disk *disk, const char *storage_folder, uint32_t folder, struct save **list,
+                struct error *error)
+{
+    struct strings names = {0};
+    bool ok =
+        disk->list(disk, path_format("%s/" CHECKPOINTS_FOLDER, storage_folder).text, &names, error);
+    EACH (name, &names, items) {
+        struct save_id id;
+        struct save *save;
+        if (!save_folder_parse(*name, &id))
+            continue;
+        DL_FOREACH (*list, save)
+            if (save->folder == folder && saves_equal(save->id, id))
+                break;
+        if (save != NULL)
+            continue;
+        save = save_new(disk, storage_folder, folder, id);
+        save_scan(save);
+        DL_APPEND(*list, save);
+    }
+    strings_clear(&names);
+    return ok;
+}
+
+void save_stat_check(struct save *save)
+{
+    struct error error;
+    uint64_t size = NEVER;
+    bool doubt = false;
+    EACH (stored_copy, save, stored_copies) {
+        if (stored_copy->condition == COPY_DURABLE)
+            note(save, stored_copy, share_glance(save->disk, save->path, stored_copy, &error),
+                 &error);
+        doubt |= stored_copy->condition == COPY_UNREADABLE;
+    }
+    if (save_has_manifest(save))
+        save->disk->size(save->disk, path_format("%s/" MANIFEST_FILE, save->path).text, &size,
+                         &error);
+    if (doubt || (save_has_manifest(save) && size == NEVER))
+        save_scan(save);
+}
+
+bool save_has_manifest(const struct save *save)
+{
+    EACH (stored_copy, save, stored_copies)
+        if (stored_copy->condition != COPY_WRITTEN)
+            return true;
+    return false;
+}
+
+bool save_is_complete(const struct save *save)
+{
+    uint32_t intact = 0;
+    EACH (stored_copy, save, stored_copies)
+        intact += stored_copy->condition == COPY_DURABLE;
+    return intact > 0 && intact == save->stored_copies[0].id.shares;
+}
+
+bool save_write(struct save *save, struct share_id id, const struct snapshot *snapshot,
+                struct arena **arena, struct error *error)
+{
+    struct share_file file;
+    if (!save->disk->make_folder(save->disk, save->path, error) ||
+        !share_write(save->disk, save->path, id, snapshot, &file, error))
+        return false;
+    if (save->arena == NULL) {
+        save->state = (struct snapshot){snapshot->tree, .flat_size = snapshot->flat_size};
+        save->arena = *arena;
+        *arena = NULL;
+    }
+    struct stored_copy *stored_copy = find_or_add(save, id);
+    free((char *)stored_copy->flaw);
+    *stored_copy = (struct stored_copy){id,
+                                        file,
+                                        tree_layout_digest(&snapshot->tree),
+                                        COPY_WRITTEN,
+                                        .checked = true,
+                                        .folder = save->folder};
+    return true;
+}
+
+bool save_write_manifest(struct save *save, const struct manifest_info *manifest_info,
+                         struct error *error)
+{
+    struct disk *disk = save->disk;
+    const struct checkpoint *checkpoint = &manifest_info->checkpoint;
+    bool flawed = false;
+    if (save->arena == NULL)
+        return true;
+    bool ok = (checkpoint->files_count > 0 && checkpoint->files_count <= MAX_SHARES) ||
+              FAIL(error, "the coordinator named no shares for %s", save->path);
+    EACH (stored_copy, save, stored_copies) {
+        flawed |= !stored_copy_is_usable(stored_copy);
+        if (ok && stored_copy->condition == COPY_WRITTEN &&
+            (stored_copy->id.shares != checkpoint->files_count ||
+             !files_equal(stored_copy->file, checkpoint->files[stored_copy->id.share])))
+            ok = FAIL(error,
+                      "a share in %s differs from its other copy; check the memory and the network",
+                      save->path);
+        if (ok && stored_copy->condition == COPY_WRITTEN)
+            ok = share_glance(disk, save->path, stored_copy, error) == COPY_DURABLE;
+    }
+    /* The shares' names come first, so that a manifest never outlasts them. */
+    ok = ok && disk->sync_folder(disk, save->path, error) &&
+         disk->sync_folder(disk, dirname(path_format("%s", save->path).text), error) &&
+         manifest_write(disk, save->path, manifest_info, &save->state.tree, save->state.flat_size,
+                        error) &&
+         disk->sync_folder(disk, save->path, error);
+    EACH (stored_copy, save, stored_copies)
+        if (ok && stored_copy->condition == COPY_WRITTEN)
+            stored_copy->condition = COPY_DURABLE;
+    forget_stored_copies(save, true);
+    /* Their only flaw may have been the old manifest. */
+    if (ok && flawed)
+        save_scan(save);
+    return ok;
+}
+
+bool save_read(struct save *save, struct stored_copy *stored_copy, struct pool *pool,
+               struct span *out)
+{
+    struct arena *arena = or_abort(arena_new());
+    struct manifest manifest = {.state = save->state.tree, .flat_size = save->state.flat_size};
+    struct error error;
+    if (stored_copy->condition == COPY_WRITTEN || save_read_manifest(save, &manifest, arena)) {
+        struct snapshot state = {manifest.state, .flat_size = manifest.flat_size};
+        note(save, stored_copy,
+             share_read(save->disk, save->path, stored_copy, state, pool, out, &error), &error);
+        stored_copy->checked = true;
+    }
+    arena_free(arena);
+    return stored_copy_is_usable(stored_copy);
+}
+
+void save_check(struct save *save, struct stored_copy *stored_copy)
+{
+    struct error error;
+    note(save, stored_copy, share_check(save->disk, save->path, stored_copy, &error), &error);
+    stored_copy->checked = true;
+}
+
+bool save_remove(struct save *save, struct error *error)
+{
+    struct disk *disk = save->disk;
+    struct strings names = {0};
+    bool empty = true;
+    /* The manifest goes first, so that a crash leaves nothing that looks like a checkpoint. */
+    bool ok = disk->list(disk, save->path, &names, error) &&
+              (names.items_count == 0 ||
+               disk->remove(disk, path_format("%s/" MANIFEST_FILE, save->path).text, error));
+    EACH (name, &names, items) {
+        if (is_ours(*name))
+            ok = ok && disk->remove(disk, path_format("%s/%s", save->path, *name).text, error);
+        else
+            empty = false;
+    }
+    strings_clear(&names);
+    return ok && (!empty || disk->remove(disk, save->path, error));
+}

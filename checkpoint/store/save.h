@@ -1,0 +1,69 @@
+/* save.h: one checkpoint's folder, and the copies of shares in it.
+ *
+ * Shares are written first and the manifest last, each under a temporary name. So whatever a crash
+ * leaves is either without a manifest, and counts for nothing, or has whole files. */
+#ifndef PACE_CHECKPOINT_STORE_SAVE_H
+#define PACE_CHECKPOINT_STORE_SAVE_H
+
+#include "checkpoint/format/format.h"
+
+struct save {
+    struct disk *disk;
+    struct save_id id;
+    uint32_t folder; /* Of its storage. */
+    char *path;
+    struct stored_copy *stored_copies; /* They own their flaws. */
+    uint32_t stored_copies_count;
+    struct strings news; /* Flaws that have been found since its owner last cleared this. */
+    bool had_files;      /* Of Paceline's, when it was scanned. */
+                         /* While it has shares that are only written. */
+    struct arena *arena;
+    struct snapshot state;
+    struct save *prev, *next;
+};
+
+/* Touches no file. */
+struct save *save_new(struct disk *disk, const char *storage_folder, uint32_t folder,
+                      struct save_id id);
+void save_free(struct save *save);
+
+/* Appends those in a folder that the list lacks, as save_scan() finds them. */
+bool saves_find(struct disk *disk, const char *storage_folder, uint32_t folder, struct save **list,
+                struct error *error);
+
+/* Learns anew what is there, from the manifest and the files' sizes. */
+void save_scan(struct save *save);
+
+/* Looks whether the files that it knows are still there. */
+void save_stat_check(struct save *save);
+
+/* NULL if it has none. */
+struct stored_copy *save_stored_copy(const struct save *save, struct share_id id);
+
+bool save_has_manifest(const struct save *save); /* Ever, in any part. */
+bool save_is_complete(const struct save *save);
+
+/* It has shares without a manifest, or a manifest without shares. */
+static inline bool save_is_partial(const struct save *save)
+{
+    return save->had_files && save->stored_copies_count == 0;
+}
+
+/* Takes `*arena`, which holds the snapshot's tree, if it needs that. */
+bool save_write(struct save *save, struct share_id id, const struct snapshot *snapshot,
+                struct arena **arena, struct error *error);
+
+/* Makes the written shares durable, with the manifest. On failure they count as never written. */
+bool save_write_manifest(struct save *save, const struct manifest_info *manifest_info,
+                         struct error *error);
+
+/* These note what they find in the stored copies. */
+bool save_read_manifest(struct save *save, struct manifest *manifest, struct arena *arena);
+bool save_read(struct save *save, struct stored_copy *stored_copy, struct pool *pool,
+               struct span *out);
+void save_check(struct save *save, struct stored_copy *stored_copy);
+
+/* A file that is not Paceline's stays, and so does its folder. */
+bool save_remove(struct save *save, struct error *error);
+
+#endif

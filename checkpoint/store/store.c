@@ -1,0 +1,310 @@
+#include "checkpoint/store/store.h"
+
+#include <stdlib.h>
+#include <utlist.h>
+
+#include "checkpoint/store/mark.h"
+#include "checkpoint/store/save.h"
+#include "common/util/xalloc.h"
+
+/* Saves that never complete are pruned by the next that does. Until then, this many are kept,
+ * and this many of one step. */
+enum { MAX_UNSEALED = 128, MAX_ATTEMPTS = 2 };
+
+struct store {
+    struct disk *disk;
+    enum storage_kind kind;
+    struct pool *pool;
+    struct outbox *outbox;
+    struct inventory inventory; /* Its stored copies are in the saves. */
+    struct save *saves;
+    struct keep keep;
+    bool told_of_pruning; /* That it fails. */
+};
+
+static void tell(struct store *store, const struct message *message)
+{
+    outbox_send(store->outbox, TO_BROKER, 0, message);
+}
+
+static void tell_problem(struct store *store, const char *text)
+{
+    tell(store, &(struct message){MSG_DISK_PROBLEM, .disk_problem = {text}});
+}
+
+static void tell_inventory(struct store *store)
+{
+    struct message message = {MSG_INVENTORY, .inventory = store->inventory};
+    struct save *save;
+    DL_FOREACH (store->saves, save) {
+        EACH (text, &save->news, items)
+            tell_problem(store, *text);
+        strings_clear(&save->news);
+        if (save_is_partial(save) && !save_is_older(save->id, message.inventory.partial))
+            message.inventory.partial = save->id;
+        EACH (stored_copy, save, stored_copies)
+            *APPEND(&message.inventory, stored_copies) = *stored_copy;
+    }
+    tell(store, &message);
+    free(message.inventory.stored_copies);
+}
+
+struct store *store_new(struct disk *disk, enum storage_kind kind, char *const *folders,
+                        struct pool *pool, struct outbox *outbox)
+{
+    struct store *store = xcalloc(1, sizeof *store);
+    *store = (struct store){disk, kind, pool, outbox};
+    for (; *folders != NULL; folders++)
+        APPEND(&store->inventory, folders)->path = *folders;
+    return store;
+}
+
+static void forget(struct store *store, struct save *save)
+{
+    DL_DELETE(store->saves, save);
+    save_free(save);
+}
+
+void store_free(struct store *store)
+{
+    while (store->saves != NULL)
+        forget(store, store->saves);
+    free(store->inventory.folders);
+    free(store->keep.saves);
+    free(store->keep.previous_runs);
+    free(store);
+}
+
+/* The last service may have died before its manifests were durable. */
+static bool scan(struct store *store, struct error *error)
+{
+    struct error ignored;
+    struct save *save;
+    bool ok = true;
+    for (uint32_t i = 0; i < store->inventory.folders_count; i++)
+        ok &= saves_find(store->disk, store->inventory.folders[i].path, i, &store->saves, error);
+    DL_FOREACH (store->saves, save)
+        if (save_has_manifest(save))
+            store->disk->sync_folder(store->disk, save->path, &ignored);
+    return store->inventory.scanned = ok;
+}
+
+/* Only a request to verify looks for new files: a folder that is being restored looks damaged. */
+static bool stat_check(struct store *store, uint64_t verification, struct error *error)
+{
+    bool anew = verification != store->inventory.verification;
+    struct save *save;
+    DL_FOREACH (store->saves, save)
+        (anew ? save_scan : save_stat_check)(save);
+    store->inventory.verification = verification;
+    return (store->inventory.scanned && !anew) || scan(store, error);
+}
+
+/* One copy at a time, newest first, so that other requests get their turn. */
+static void scrub(struct store *store)
+{
+    struct save *save;
+    struct save *chosen = NULL;
+    struct stored_copy *next = NULL;
+    DL_FOREACH (store->saves, save) {
+        EACH (stored_copy, save, stored_copies) {
+            if (!stored_copy->checked && (chosen == NULL || save_is_older(chosen->id, save->id))) {
+                chosen = save;
+                next = stored_copy;
+            }
+        }
+    }
+    if (chosen != NULL)
+        save_check(chosen, next);
+}
+
+/* A folder that cannot be removed is tried again with the next pruning. */
+static void remove_save(struct store *store, struct save *save)
+{
+    struct error error;
+    bool ok = save_remove(save, &error);
+    if (!ok && !store->told_of_pruning)
+        tell_problem(store, error.text);
+    store->told_of_pruning = !ok;
+    struct save *remains = ok ? NULL
+                              : save_new(store->disk, store->inventory.folders[save->folder].path,
+                                         save->folder, save->id);
+    if (remains != NULL)
+        DL_PREPEND(store->saves, remains);
+    forget(store, save);
+}
+
+static bool is_obsolete(const struct keep *keep, struct save_id id)
+{
+    EACH (kept, keep, saves)
+        if (saves_equal(*kept, id))
+            return false;
+    if (id.run_id == exit_save_run_id(keep->run_id) && save_is_corrupt(id, keep->corrupt))
+        return true;
+    if (keep->saves_count == 0 || !keep_knows(keep, id.run_id))
+        return false;
+    struct save_id newest = keep->saves[keep->saves_count - 1];
+    return id.run_id == keep->run_id ? save_is_older(id, newest)
+                                     : id.state.step <= newest.state.step;
+}
+
+/* The shared dir may lack the newer checkpoints, and must still be enough to resume from. */
+static const struct save *last_resort(const struct store *store)
+{
+    const struct save *newest = NULL;
+    const struct save *save;
+    DL_FOREACH (store->saves, save)
+        if (store->kind == STORAGE_SHARED && keep_knows(&store->keep, save->id.run_id) &&
+            save_is_complete(save) && (newest == NULL || save_is_older(newest->id, save->id)))
+            newest = save;
+    return newest;
+}
+
+static void prune(struct store *store)
+{
+    const struct save *spared = last_resort(store);
+    struct save *save;
+    struct save *following;
+    DL_FOREACH_SAFE (store->saves, save, following)
+        if (save != spared && is_obsolete(&store->keep, save->id))
+            remove_save(store, save);
+}
+
+static void take_keep(struct store *store, const struct keep *keep)
+{
+    free(store->keep.saves);
+    free(store->keep.previous_runs);
+    store->keep = *keep;
+    store->keep.saves = xmemdup(keep->saves, keep->saves_count, sizeof *keep->saves);
+    store->keep.previous_runs =
+        xmemdup(keep->previous_runs, keep->previous_runs_count, sizeof *keep->previous_runs);
+    prune(store);
+}
+
+/* Makes room for `coming` among the unsealed saves of its step, or of all steps. A worker that was
+ * frozen brings shares of old saves, which must not push out newer ones. */
+static void limit_unsealed(struct store *store, struct save_id coming, bool same_step,
+                           unsigned most)
+{
+    struct save *oldest = NULL;
+    struct save *save;
+    unsigned count = 0;
+    DL_FOREACH (store->saves, save) {
+        if (save->arena == NULL || save_has_manifest(save) ||
+            (same_step && save->id.state.step != coming.state.step))
+            continue;
+        count++;
+        if (save_is_older(save->id, oldest == NULL ? coming : oldest->id))
+            oldest = save;
+    }
+    if (oldest != NULL && count >= most)
+        remove_save(store, oldest);
+}
+
+/* Over a copy that has a flaw, or else into the first folder. */
+static struct save *choose_folder(struct store *store, struct share_id id)
+{
+    struct save *own = NULL;
+    struct save *save;
+    DL_FOREACH (store->saves, save) {
+        const struct stored_copy *stored_copy = save_stored_copy(save, id);
+        if (stored_copy != NULL && !stored_copy_is_usable(stored_copy))
+            return save;
+        if (save->folder == 0 && saves_equal(save->id, id.save))
+            own = save;
+    }
+    if (own != NULL)
+        return own;
+    limit_unsealed(store, id.save, true, MAX_ATTEMPTS);
+    limit_unsealed(store, id.save, false, MAX_UNSEALED);
+    own = save_new(store->disk, store->inventory.folders[0].path, 0, id.save);
+    DL_APPEND(store->saves, own);
+    return own;
+}
+
+static bool write_share(struct store *store, const struct message *request, struct arena **arena,
+                        struct error *error)
+{
+    struct share_id id = request->snapshot;
+    struct snapshot snapshot;
+    if (is_obsolete(&store->keep, id.save))
+        return true;
+    if (request->unmapped != NULL)
+        return FAIL(error, "%s", request->unmapped);
+    if (!snapshot_open(request->data, &snapshot, *arena, error))
+        return false;
+    if (!share_id_is_valid(id) ||
+        snapshot.begin != share_begin(snapshot.flat_size, id.share, id.shares) ||
+        snapshot.end != share_begin(snapshot.flat_size, id.share + 1, id.shares))
+        return FAIL(error, "a worker copied another share than the one asked of it");
+    return save_write(choose_folder(store, id), id, &snapshot, arena, error);
+}
+
+static bool manifest_info(struct store *store, const struct manifest_info *manifest_info,
+                          struct error *error)
+{
+    struct save *save;
+    bool ok = true;
+    DL_FOREACH (store->saves, save)
+        if (saves_equal(save->id, manifest_info->checkpoint.id))
+            ok &= save_write_manifest(save, manifest_info, error);
+    if (store->kind == STORAGE_SHARED)
+        prune(store);
+    return ok;
+}
+
+static void read_share(struct store *store, struct share_id id, struct span *out)
+{
+    struct save *save;
+    DL_FOREACH (store->saves, save) {
+        struct stored_copy *stored_copy = save_stored_copy(save, id);
+        if (stored_copy != NULL && stored_copy_is_usable(stored_copy) &&
+            save_read(save, stored_copy, store->pool, out))
+            return;
+    }
+}
+
+static void tell_manifest(struct store *store, struct save_id id, struct arena *arena)
+{
+    struct save *save;
+    struct manifest manifest;
+    DL_FOREACH (store->saves, save) {
+        if (saves_equal(save->id, id) && save_read_manifest(save, &manifest, arena)) {
+            tell(store, &(struct message){MSG_MANIFEST, .manifest = {store->kind,
+                                                                     {manifest.id},
+                                                                     manifest.job,
+                                                                     manifest.threads,
+                                                                     manifest.resumed_from}});
+            return;
+        }
+    }
+}
+
+void store_handle(struct store *store, const struct message *request)
+{
+    struct arena *arena = or_abort(arena_new());
+    struct message store_reply = {.type = MSG_STORE_REPLY};
+    struct error error;
+    bool ok = true;
+    if (request->type == MSG_SNAPSHOT)
+        ok = write_share(store, request, &arena, &error);
+    if (request->type == MSG_WRITE_MANIFEST)
+        ok = manifest_info(store, &request->manifest_info, &error);
+    if (request->type == MSG_STAT_CHECK)
+        ok = stat_check(store, request->stat_check.verification, &error);
+    if (request->type == MSG_READ)
+        read_share(store, request->read, &store_reply.data);
+    if (request->type == MSG_PRUNE)
+        take_keep(store, &request->prune);
+    if (request->type == MSG_MARK)
+        ok = mark_place(store->disk, &request->mark, &store_reply.store_reply.sees_others, &error);
+    if (request->type == MSG_SCRUB)
+        scrub(store);
+    if (request->type == MSG_ASK_MANIFEST)
+        tell_manifest(store, request->ask_manifest.id, arena);
+    store_reply.store_reply.error = ok ? NULL : error.text;
+    tell_inventory(store);
+    tell(store, &store_reply);
+    span_drop(&store_reply.data);
+    arena_free(arena);
+}

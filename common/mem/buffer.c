@@ -1,0 +1,168 @@
+#include "common/mem/buffer.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/mem/hugepages.h"
+
+static void destroy_private(struct buffer *buffer)
+{
+    free(buffer->bytes);
+    free(buffer);
+}
+
+static struct buffer *wrap_private(uint8_t *bytes, size_t size)
+{
+    struct buffer *buffer = malloc(sizeof *buffer);
+    if (buffer == NULL || bytes == NULL) {
+        free(buffer);
+        free(bytes);
+        return NULL;
+    }
+    *buffer = (struct buffer){
+        .bytes = bytes, .size = size, .fd = -1, .references = 1, .destroy = destroy_private};
+    return buffer;
+}
+
+struct buffer *buffer_new_private(size_t size)
+{
+    return wrap_private(aligned_alloc(64, round_up(size + 1, 64)), size);
+}
+
+struct buffer *buffer_new_zeros(size_t size)
+{
+    return wrap_private(calloc(size + 1, 1), size);
+}
+
+static void destroy_shared(struct buffer *buffer)
+{
+    munmap(buffer->bytes, buffer->size);
+    close(buffer->fd);
+    free(buffer);
+}
+
+static struct buffer *map(int fd, size_t size, int protection, struct error *error)
+{
+    struct buffer *buffer = malloc(sizeof *buffer);
+    void *bytes = buffer == NULL ? MAP_FAILED : pages_map(fd, size, protection);
+    if (bytes == MAP_FAILED) {
+        error_set(error, "cannot map %zu bytes of shared memory: %s; raise the memory limit", size,
+                  strerror(errno));
+        free(buffer);
+        close(fd);
+        return NULL;
+    }
+    /* A forked data loader must not keep the memory alive. */
+    madvise(bytes, size, MADV_DONTFORK);
+    madvise(bytes, size, MADV_HUGEPAGE);
+    *buffer = (struct buffer){.bytes = bytes,
+                              .size = size,
+                              .read_only = protection == PROT_READ,
+                              .fd = fd,
+                              .references = 1,
+                              .destroy = destroy_shared};
+    return buffer;
+}
+
+static bool fits_in_memory(size_t size)
+{
+    if (size / (size_t)sysconf(_SC_PAGESIZE) < (size_t)sysconf(_SC_PHYS_PAGES))
+        return true;
+    errno = ENOMEM;
+    return false;
+}
+
+static void explain_refusal(size_t size, struct error *error)
+{
+    error_set(error,
+              "cannot make %zu bytes of shared memory: %s; free some memory, or raise the limits "
+              "on memory and open files",
+              size, strerror(errno));
+}
+
+struct buffer *buffer_new_lazy(size_t size, struct error *error)
+{
+    size = max_u64(size, 1);
+    int fd = memfd_create("paceline", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd >= 0 && fits_in_memory(size) && ftruncate(fd, (off_t)size) == 0 &&
+        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0)
+        return map(fd, size, PROT_READ | PROT_WRITE, error);
+    explain_refusal(size, error);
+    if (fd >= 0)
+        close(fd);
+    return NULL;
+}
+
+/* In pieces, because a signal undoes the whole call. */
+bool buffer_back(struct buffer *buffer, size_t from, size_t to, bool *huge, struct error *error)
+{
+    while (from < to) {
+        size_t piece = min_u64(to - from, 2 * HUGE_PAGE);
+        *huge = *huge && pages_enlarge(buffer->bytes + from, piece);
+        if (fallocate(buffer->fd, 0, (off_t)from, (off_t)piece) == 0) {
+            from += piece;
+        } else if (errno != EINTR) {
+            explain_refusal(buffer->size, error);
+            return false;
+        }
+    }
+    return true;
+}
+
+size_t buffer_unbacked(const struct buffer *buffer)
+{
+    struct stat status;
+    if (fstat(buffer->fd, &status) != 0)
+        return 0;
+    return buffer->size - min_u64(buffer->size, (uint64_t)status.st_blocks * S_BLKSIZE);
+}
+
+struct buffer *buffer_new_shared(size_t size, struct error *error)
+{
+    struct buffer *buffer = buffer_new_lazy(size, error);
+    if (buffer == NULL || buffer_back(buffer, 0, buffer->size, &(bool){false}, error))
+        return buffer;
+    buffer_unref(buffer);
+    return NULL;
+}
+
+struct buffer *buffer_map(int fd, struct error *error)
+{
+    struct stat status;
+    int manifests = fcntl(fd, F_GET_SEALS);
+    if (manifests < 0 || (manifests & F_SEAL_SHRINK) == 0 || fstat(fd, &status) != 0) {
+        error_set(error, "a peer lent memory that is not sealed against shrinking");
+        close(fd);
+        return NULL;
+    }
+    return map(fd, (size_t)status.st_size, PROT_READ, error);
+}
+
+struct buffer *buffer_ref(struct buffer *buffer)
+{
+    if (buffer != NULL)
+        atomic_fetch_add(&buffer->references, 1);
+    return buffer;
+}
+
+void buffer_unref(struct buffer *buffer)
+{
+    if (buffer != NULL && atomic_fetch_sub(&buffer->references, 1) == 1)
+        buffer->destroy(buffer);
+}
+
+void buffer_keep(struct buffer *buffer)
+{
+    buffer_ref(buffer)->keepers++;
+}
+
+void buffer_unkeep(struct buffer *buffer)
+{
+    buffer->keepers--;
+    buffer_unref(buffer);
+}

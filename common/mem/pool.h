@@ -1,0 +1,53 @@
+/* pool.h: buffers that are used again, because fresh pages cost more than the sum in them.
+ *
+ * This is the state machines' seam for memory: production gives them a shared pool, and tests a
+ * private one, which makes no system call. A zeroed pool is an empty private one. */
+#ifndef PACE_COMMON_MEM_POOL_H
+#define PACE_COMMON_MEM_POOL_H
+
+#include "common/mem/buffer.h"
+
+struct pool_entry;
+
+struct pool {
+    bool shared;
+    bool lazy; /* See buffer_new_lazy(). */
+
+    bool varied;     /* Its sizes are many, and come round again. It keeps more spares. */
+    size_t reserved; /* Requests up to this size get it, and trimming spares one such buffer. */
+    /* For an owner that can do without a buffer: how much memory is left. Past a cgroup's limit,
+     * taking more does not fail, but has the kernel kill some process. May be NULL. */
+    uint64_t (*available)(void);
+    struct pool_entry *entries; /* Most recently taken first. */
+};
+
+/* Gives `size` bytes with unspecified contents, and a reference to them. */
+bool pool_take(struct pool *pool, size_t size, struct span *span, struct error *error);
+
+/* The size of the buffer that a pool uses for `size` bytes. */
+size_t pool_capacity(size_t size);
+
+/* Adds a buffer of such a size, with a reference of the pool's own. False without memory. */
+bool pool_adopt(struct pool *pool, struct buffer *buffer);
+
+/* Other processes count on the same free memory, so whoever fills a buffer looks again this often.
+ */
+#define POOL_LOOK_BYTES (4 * MIB)
+
+/* Whether filling the rest of one of the pool's buffers would leave enough memory to go on with. */
+bool pool_may_fill(const struct pool *pool, const struct buffer *buffer, struct error *error);
+
+/* A shared buffer with all its pages, for pool_adopt(), or NULL if too little would be left. Any
+ * thread may call it. For `huge`, see buffer_back(). */
+struct buffer *pool_new_buffer(const struct pool *pool, size_t capacity, bool huge,
+                               struct error *error);
+
+bool pool_has(const struct pool *pool, size_t size);
+
+/* Frees buffers that have been idle since the previous call. */
+void pool_trim(struct pool *pool);
+
+/* Buffers in use live on until their last reference is dropped. */
+void pool_clear(struct pool *pool);
+
+#endif

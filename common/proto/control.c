@@ -1,0 +1,228 @@
+#include "common/proto/control.h"
+
+#include <ctype.h>
+#include <string.h>
+
+const char *const job_state_names[] = {"waiting", "running", "finished", "stopped", "failed", NULL};
+const char *const worker_state_names[] = {"starting", "training", "following",
+                                          "left",     "dead",     NULL};
+const char *const event_kind_names[] = {
+    [EVENT_JOB_STARTED] = "job_started",
+    [EVENT_JOB_RESUMED] = "job_resumed",
+    [EVENT_JOB_STOPPING] = "job_stopping",
+    [EVENT_JOB_FINISHED] = "job_finished",
+    [EVENT_JOB_STOPPED] = "job_stopped",
+    [EVENT_JOB_FAILED] = "job_failed",
+    [EVENT_PLAN] = "plan",
+    [EVENT_STATE_LOST] = "state_lost",
+    [EVENT_COORDINATOR_RESTARTED] = "coordinator_restarted",
+    [EVENT_NODE_JOINED] = "node_joined",
+    [EVENT_NODE_LOST] = "node_lost",
+    [EVENT_NODE_LEFT] = "node_left",
+    [EVENT_WORKER_DIED] = "worker_died",
+    [EVENT_WORKER_LEFT] = "worker_left",
+    [EVENT_WORKER_REFUSED] = "worker_refused",
+    [EVENT_WORKER_JOINED] = "worker_joined",
+    [EVENT_SLOTS_MOVED] = "slots_moved",
+    [EVENT_CHECKPOINT] = "checkpoint",
+    [EVENT_CHECKPOINT_PROBLEM] = "checkpoint_problem",
+    [EVENT_WORKER_BENCHED] = "worker_benched",
+    [EVENT_NODE_EXCLUDED] = "node_excluded",
+    [EVENT_NODE_REFUSED] = "node_refused",
+    [EVENT_GRADIENT_NOT_FINITE] = "gradient_not_finite",
+    [EVENT_REPLICA_DRIFT] = "replica_drift",
+    [EVENT_WARNING] = "warning",
+    [EVENT_CHECKPOINT_REPAIRED] = "checkpoint_repaired",
+    [EVENT_NCCL_READY] = "nccl_ready",
+    [EVENT_NCCL_FAILED] = "nccl_failed",
+    [EVENT_WORKERS_RESTARTED] = "workers_restarted",
+    [EVENT_SHARDS_MOVED] = "shards_moved",
+    [EVENT_PROGRESS] = "progress",
+    [EVENT_FAULT] = "fault",
+    "slots_balanced",
+    NULL,
+};
+const char *const sum_kind_names[] = {"shared memory", "one GPU", "NCCL", NULL};
+
+const char *const download_kind_names[] = {"state", "checkpoint", NULL};
+
+#define SELF struct range
+SCHEMA(range, PLAIN(begin), PLAIN(end));
+#undef SELF
+#define SELF struct region
+SCHEMA(region, PLAIN(size), ENUM(dtype, dtype_names), ENUM(op, reduce_op_names));
+#undef SELF
+#define SELF struct table
+SCHEMA(table, LIST(regions, region), PLAIN(has_rows), PLAIN(bf16_bytes));
+#undef SELF
+#define SELF struct progress
+SCHEMA(progress, STRUCT(state, state_version), MEASURE(loss), MEASURE(lr), PLAIN(slot_us),
+       PLAIN(cold));
+#undef SELF
+#define SELF struct ranking
+SCHEMA(ranking, STRUCT(ranks, range), PLAIN(world_size));
+#undef SELF
+#define SELF struct generation_facts
+SCHEMA(generation_facts, PLAIN(number), PLAIN(failures), PLAIN(fixed), PLAIN(over), PLAIN(broken));
+#undef SELF
+#define SELF struct first_failure
+SCHEMA(first_failure, PLAIN(text), PLAIN(age_ms), PLAIN(external), PLAIN(final), PLAIN(follows));
+#undef SELF
+#define SELF struct rank_table_node
+SCHEMA(rank_table_node, PLAIN(name), PLAIN(address), HEX(incarnation), STRUCT(ranks, range));
+#undef SELF
+#define SELF struct rank_table
+SCHEMA(rank_table, PLAIN(generation), PLAIN(world_size), PLAIN(master_port),
+       LIST(nodes, rank_table_node));
+#undef SELF
+#define SELF struct group_wait
+SCHEMA(group_wait, PLAIN(operation), PLAIN(awaited), PLAIN(ms));
+#undef SELF
+#define SELF struct position
+SCHEMA(position, PLAIN(in_step), PLAIN(in_slot), PLAIN(step), PLAIN(slot));
+#undef SELF
+#define SELF struct liveness
+SCHEMA(liveness, PLAIN(away), PLAIN(resting), PLAIN(retiring), PLAIN(departing), PLAIN(dry),
+       PLAIN(awaited), PLAIN(has_grace), PLAIN(reducing), PLAIN(quiet_ms), PLAIN(done_ms),
+       PLAIN(pace_ms), PLAIN(slot_us));
+#undef SELF
+#define SELF struct silent_peer
+SCHEMA(silent_peer, HEX(incarnation), PLAIN(silent_ms));
+#undef SELF
+#define SELF struct node_event
+SCHEMA(node_event, PLAIN(number), ENUM(kind, event_kind_names), PLAIN(worker), PLAIN(text),
+       STRUCT(blamed, position), PLAIN(error), PLAIN(cause));
+#undef SELF
+#define SELF struct worker_heartbeat
+SCHEMA(worker_heartbeat, PLAIN(start), PLAIN(pid), PLAIN(restarts), PLAIN(gpu),
+       ENUM(state, worker_state_names), PLAIN(gone), PLAIN(admitted), PLAIN(ready), PLAIN(led),
+       PLAIN(attached), STRUCT(liveness, liveness), PLAIN(securing), PLAIN(owes_fingerprint),
+       STRUCT(withheld, state_version), PLAIN(awaits_servers), STRUCT(holds, state_version),
+       STRUCT(applied, state_version), PLAIN(step), PLAIN(commits), PLAIN(failed_in), PLAIN(error),
+       PLAIN(late_error), STRUCT(wait, group_wait), STRUCT(workload, workload));
+#undef SELF
+#define SELF struct download
+SCHEMA(download, ENUM(kind, download_kind_names), HEX(from), PLAIN(received), PLAIN(size),
+       PLAIN(stalled_ms), PLAIN(problem));
+#undef SELF
+#define SELF struct heartbeat
+SCHEMA(heartbeat, PLAIN(number), PLAIN(name), PLAIN(address), HEX(token), PLAIN(pid),
+       PLAIN(checkpoint_pid), PLAIN(fenced), PLAIN(plan), ENUM(outcome, job_state_names),
+       PLAIN(reason), PLAIN(head), STRUCT(progress, progress), PLAIN(wants_stop), PLAIN(stop_at),
+       PLAIN(draining), PLAIN(exiting), PLAIN(deaf), ENUM(sum, sum_kind_names),
+       STRUCT(ranking, ranking), STRUCT(generation, generation_facts),
+       STRUCT(first_failure, first_failure), PLAIN(idle), PLAIN(grouped), HEX(rank_table),
+       PLAIN(master_port), LIST(silent_peers, silent_peer), LIST(workers, worker_heartbeat),
+       LIST(logged, state_version), LIST(storages, inventory), PLAIN(skipped_save),
+       PLAIN(lagged_save), LIST(node_events, node_event), STRUCT(server, server_heartbeat),
+       PLAIN(head_age_ms), PLAIN(clock_ms), STRUCT(metric_batch, metric_batch),
+       STRUCT(traffic, traffic), LIST(downloads, download), PLAIN(round_trip_ms), PLAIN(saver_step),
+       LIST(fingerprints, fingerprint), PLAIN(save_problem),
+       ENUM(shared_dir_visibility, shared_dir_visibility_names), HEX(mark_token),
+       PLAIN(mark_age_ms));
+#undef SELF
+#define SELF struct heartbeat_reply
+SCHEMA(heartbeat_reply, PLAIN(answers), PLAIN(fence), HEX(spec_digest), PLAIN(events_acked),
+       PLAIN(metrics_acked), PLAIN(max_restarts), PLAIN(threads), STRUCT(ranking, ranking),
+       STRUCT(generation, generation_facts), STRUCT(rank_table, rank_table), PLAIN(patience_ms),
+       PLAIN(hang_timeout_ms), PLAIN(async), PLAIN(wire_bf16), PLAIN(staleness), STRUCT(keep, keep),
+       LIST(copy_tasks, copy_task), PLAIN(shared_dir), HEX(shared_dir_term), HEX(verification),
+       PLAIN(drain), PLAIN(dismissed), PLAIN(name_taken), PLAIN(full), PLAIN(head), HEX(archive),
+       PLAIN(saver_step), HEX(other_job_than), HEX(coordinator), PLAIN(resumed_from),
+       STRUCT(mark, shared_dir_mark));
+#undef SELF
+#define SELF struct refusal
+SCHEMA(refusal, HEX(spec_digest), PLAIN(reason));
+#undef SELF
+#define SELF struct plan_worker
+SCHEMA(plan_worker, PLAIN(start), STRUCT(slots, range), PLAIN(share), PLAIN(init_source),
+       PLAIN(leader), PLAIN(benched), PLAIN(released), PLAIN(reloads), PLAIN(given_up));
+#undef SELF
+#define SELF struct plan_node
+SCHEMA(plan_node, PLAIN(name), PLAIN(address), HEX(incarnation), HEX(token), PLAIN(owner),
+       PLAIN(has_state), PLAIN(excluded), LIST(workers, plan_worker), STRUCT(shard, plan_shard));
+#undef SELF
+#define SELF struct source_share
+SCHEMA(source_share, STRUCT(file, share_file), HEX(holder));
+#undef SELF
+#define SELF struct source
+SCHEMA(source, STRUCT(id, save_id), LIST(shares, source_share));
+#undef SELF
+#define SELF struct recheck
+SCHEMA(recheck, PLAIN(compare_at), PLAIN(watch_until), STRUCT(focus, range));
+#undef SELF
+#define SELF struct plan
+SCHEMA(plan, PLAIN(number), STRUCT(base, state_version), STRUCT(lineage, lineage),
+       STRUCT(source, source), HEX(run_id), PLAIN(stop_at), PLAIN(save_at), PLAIN(save_every),
+       PLAIN(slots), PLAIN(shares), PLAIN(exact), PLAIN(stopping), PLAIN(asked_stop_at),
+       STRUCT(table, table), LIST(nodes, plan_node), ENUM(outcome, job_state_names), PLAIN(reason),
+       STRUCT(serving, serving), STRUCT(recheck, recheck), PLAIN(holders));
+#undef SELF
+
+bool node_name_is_valid(const char *name)
+{
+    for (const char *at = name; *at != '\0'; at++)
+        if (!isalnum((unsigned char)*at) && (at == name || strchr("._-", *at) == NULL))
+            return false;
+    return name[0] != '\0' && strlen(name) <= MAX_NODE_NAME;
+}
+
+struct range plan_node_slots(const struct plan_node *node)
+{
+    struct range slots = {0};
+    EACH (worker, node, workers) {
+        if (range_length(worker->slots) == 0)
+            continue;
+        if (range_length(slots) == 0)
+            slots.begin = worker->slots.begin;
+        slots.end = worker->slots.end;
+    }
+    return slots;
+}
+
+const struct plan_node *plan_find_node(const struct plan *plan, uint64_t incarnation)
+{
+    EACH (node, plan, nodes)
+        if (node->incarnation == incarnation)
+            return node;
+    return NULL;
+}
+
+static bool serving_is_valid(const struct plan *plan)
+{
+    const struct serving *serving = &plan->serving;
+    const struct plan_node *sequencer = plan_find_node(plan, serving->sequencer);
+    struct error error;
+    uint32_t next = 0;
+    EACH (node, plan, nodes) {
+        const struct plan_shard *shard = &node->shard;
+        if (shard->primary.end > STRIPES || shard->backup.end > STRIPES ||
+            (stripes_in(shard->primary) & stripes_in(shard->backup)) != 0 ||
+            (node->excluded && shard_stripes(shard) != 0) ||
+            (range_length(shard->primary) > 0 && shard->primary.begin != next))
+            return false;
+        next += range_length(shard->primary);
+    }
+    return next == STRIPES && sequencer != NULL && shard_stripes(&sequencer->shard) != 0 &&
+           spec_check(&serving->spec, &error) && serving->spec.async &&
+           versions_equal(serving->commit_log.state, plan->base) &&
+           pending_batches_fit(&serving->commit_log.pending_batches, plan->base.step);
+}
+
+bool plan_is_valid(const struct plan *plan)
+{
+    uint32_t next = 0;
+    EACH (node, plan, nodes) {
+        EACH (worker, node, workers) {
+            if (range_length(worker->slots) == 0)
+                continue;
+            if (worker->slots.begin != next || !node->owner || node->excluded)
+                return false;
+            next = worker->slots.end;
+        }
+    }
+    return (next == 0 || next == plan->slots) && plan->slots <= MAX_SLOTS &&
+           plan->nodes_count <= MAX_NODES && plan->shares <= MAX_SHARES &&
+           plan->source.shares_count <= MAX_SHARES && table_is_valid(&plan->table) &&
+           (!plan_has_servers(plan) || serving_is_valid(plan));
+}

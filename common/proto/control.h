@@ -1,0 +1,397 @@
+/* control.h: what brokers and the coordinator tell each other.
+ *
+ * Both sides state what is true now rather than what has changed. A broker repeats its report and
+ * the coordinator answers each one, so a lost or repeated message needs no care of its own. */
+#ifndef PACE_COMMON_PROTO_CONTROL_H
+#define PACE_COMMON_PROTO_CONTROL_H
+
+#include "common/proto/fingerprint.h"
+#include "common/proto/metrics.h"
+#include "common/proto/ps.h"
+
+enum {
+    HEARTBEAT_MS = 200,
+    /* A node or a link that is silent for this long is left out of the next plan. */
+    SILENCE_MS = 3000,
+    /* The least patience by default, and how much longer it is for what may well take long. */
+    LEAST_PATIENCE_MS = 1000,
+    LENIENCE = 10,
+    /* A follower that is at most this many steps behind has caught up. */
+    CLOSE_ENOUGH = 2,
+    /* Replicas are compared after steps 1, 2, 4 and so on up to this, and then at its multiples. */
+    CHECK_EVERY = 100,
+};
+
+enum job_state { JOB_WAITING, JOB_RUNNING, JOB_FINISHED, JOB_STOPPED, JOB_FAILED };
+enum worker_state { WORKER_STARTING, WORKER_TRAINING, WORKER_FOLLOWING, WORKER_LEFT, WORKER_DEAD };
+
+/* How a node adds up its workers' contributions. */
+enum sum_kind { SUM_SHARED_MEMORY, SUM_ONE_GPU, SUM_NCCL };
+
+enum event_kind {
+    EVENT_JOB_STARTED,
+    EVENT_JOB_RESUMED,
+    EVENT_JOB_STOPPING,
+    EVENT_JOB_FINISHED,
+    EVENT_JOB_STOPPED,
+    EVENT_JOB_FAILED,
+    EVENT_PLAN,
+    EVENT_STATE_LOST,
+    EVENT_COORDINATOR_RESTARTED,
+    EVENT_NODE_JOINED,
+    EVENT_NODE_LOST,
+    EVENT_NODE_LEFT,
+    EVENT_WORKER_DIED,
+    EVENT_WORKER_LEFT,
+    EVENT_WORKER_REFUSED,
+    EVENT_WORKER_JOINED,
+    EVENT_SLOTS_MOVED,
+    EVENT_CHECKPOINT,
+    EVENT_CHECKPOINT_PROBLEM,
+    EVENT_WORKER_BENCHED,
+    EVENT_NODE_EXCLUDED,
+    EVENT_NODE_REFUSED,
+    EVENT_GRADIENT_NOT_FINITE,
+    EVENT_REPLICA_DRIFT,
+    EVENT_WARNING,
+    EVENT_CHECKPOINT_REPAIRED,
+    EVENT_NCCL_READY,
+    EVENT_NCCL_FAILED,
+    EVENT_WORKERS_RESTARTED,
+    EVENT_SHARDS_MOVED,
+    EVENT_PROGRESS,
+    EVENT_FAULT,
+    EVENT_SLOTS_BALANCED,
+};
+
+extern const char *const job_state_names[], *const worker_state_names[],
+                                                *const event_kind_names[], *const sum_kind_names[];
+
+static inline bool job_has_ended(enum job_state state)
+{
+    return state >= JOB_FINISHED;
+}
+
+/* An incarnation names one start of a node: its folder's random id, then a count of starts. */
+enum { INCARNATION_START_BITS = 24 };
+
+static inline bool same_folder(uint64_t incarnation, uint64_t other)
+{
+    return incarnation >> INCARNATION_START_BITS == other >> INCARNATION_START_BITS;
+}
+
+/* How far a worker's own loop has come. */
+struct progress {
+    struct state_version state;
+    double loss, lr;
+    uint64_t slot_us; /* The mean over its slots of the last step, or 0. */
+    bool cold;        /* A copy of its state would take much longer now than after a warning. */
+};
+
+/* Where a node's workers stand among all that were started. The size is 0 until that is settled. */
+struct ranking {
+    struct range ranks;
+    uint32_t world_size;
+};
+
+/* A round is one start of all workers. Only a job of fixed ranks has more than one: see
+ * coord/membership/generation.c. Brokers repeat this, so that the coordinator need not store it. */
+struct generation_facts {
+    uint32_t number;
+    uint32_t failures;  /* Earlier generations that a worker's own error has ended. */
+    bool fixed;         /* A worker has opened a group, or uses MASTER_PORT. */
+    bool over;          /* Every worker is to end, and none to start. */
+    const char *broken; /* Why groups can complete nothing more. */
+};
+
+/* The first of a node's workers to die in a round. */
+struct first_failure {
+    const char *text;
+    uint64_t age_ms;
+    bool external; /* It or another was killed from outside. */
+    bool final;    /* It or another has been given up. */
+    bool follows;  /* Its node had already heard of a failure elsewhere. */
+};
+
+struct rank_table_node {
+    const char *name, *address;
+    uint64_t incarnation;
+    struct range ranks;
+};
+
+/* Which nodes have the ranks of a round, by their first rank. There may be gaps and overlaps. */
+struct rank_table {
+    uint32_t generation, world_size;
+    uint32_t master_port; /* On the first. */
+    struct rank_table_node *nodes;
+    uint32_t nodes_count;
+};
+
+/* A worker's oldest operation in flight, if it has been so for a while. */
+struct group_wait {
+    const char *operation;
+    const char *awaited; /* Workers' names. Without any, the data is on its way. */
+    uint64_t ms;
+};
+
+/* Where a worker is in its loop. */
+struct position {
+    bool in_step, in_slot;
+    uint64_t step;
+    uint32_t slot;
+};
+
+/* Something that happened on a node. It is repeated until the coordinator has it. */
+struct node_event {
+    uint64_t number;
+    enum event_kind kind;
+    const char *worker, *text;
+    /* Where a worker failed by its own error, and that error. */
+    struct position blamed;
+    const char *error;
+    const char *cause; /* Of a death: the text without its sequel, and with any last words. */
+};
+
+/* Whether a worker keeps up, and whether others can count on it. */
+struct liveness {
+    bool away;         /* It has left the loop, and may come back. */
+    bool resting;      /* It lost its slots too recently to get new ones. */
+    bool retiring;     /* It is about to be ended, and waits until no work would go with it. */
+    bool departing;    /* The same, and its loop is over: it can be saved, but not replay. */
+    bool dry;          /* Its stream has no more batches. */
+    bool awaited;      /* The node lacks its contribution, or its share of the last state. */
+    bool has_grace;    /* It is at its first slots, copying a state, or aborting NCCL. */
+    bool reducing;     /* It is in NCCL, where it may be waiting for another. */
+    uint64_t quiet_ms; /* For how long it has had something to do, and said nothing. */
+    uint64_t done_ms;  /* For how long it has not been awaited. */
+    uint64_t pace_ms;  /* How long it has lately taken to deliver. 0 until it has. */
+    uint64_t slot_us;  /* How long a slot has lately taken it. 0 until that is known. */
+};
+
+struct worker_heartbeat {
+    uint32_t start; /* Counts the times that it has come to the step loop. */
+    uint32_t pid, restarts;
+    uint32_t gpu; /* One more than its number, or 0. */
+    enum worker_state state;
+    bool gone;     /* Its process has ended and will not be started again. */
+    bool admitted; /* It is in the step loop, with the job's spec. */
+    bool ready;    /* It has caught up, or never will unless the job waits for it. */
+    bool led;      /* It has been told that the job is complete, as the leader. */
+    bool attached; /* Its link for the step loop is open. */
+    struct liveness liveness;
+    uint64_t securing;             /* The serial of its open request; see struct secure. */
+    struct state_version withheld; /* Of a copy that is saved if the worker exits with status 0. */
+    bool owes_fingerprint; /* It is leaving the loop, and has yet to show the state that it has. */
+    bool awaits_servers;   /* It is leaving the loop, and needs their state to save it. */
+    struct state_version holds; /* Its state, once it has applied what it has been given. */
+    struct state_version applied;
+    uint64_t step;
+    uint64_t commits;       /* In async mode, over all its starts. */
+    uint64_t failed_in;     /* One more than the step of its last own error, or 0. */
+    const char *error;      /* The first that was its own. */
+    const char *late_error; /* Its own, after it had been given the final state. */
+    struct group_wait wait;
+    struct workload workload;
+};
+
+/* A broker of the plan from which this one has heard nothing lately, or nothing yet. */
+struct silent_peer {
+    uint64_t incarnation, silent_ms;
+};
+
+enum download_kind {
+    DOWNLOAD_STATE, /* For a worker that waits for it. */
+    DOWNLOAD_COPY,  /* Of a share, for the node's disk. */
+};
+
+extern const char *const download_kind_names[];
+
+/* Something large that a node is getting, or trying to. */
+struct download {
+    enum download_kind kind;
+    uint64_t from;           /* An incarnation, or 0. */
+    uint64_t received, size; /* The size is 0 until it is known. */
+    uint64_t stalled_ms;     /* Since it last made progress. */
+    const char *problem;
+};
+
+struct heartbeat {
+    uint64_t number; /* Rises with each report. */
+    const char *name, *address;
+    uint64_t token; /* That its listener asks for in place of the key, or 0. */
+    uint32_t pid, checkpoint_pid;
+    uint32_t fenced;        /* It completes nothing more under plans below this. */
+    uint32_t plan;          /* The last plan that it took up. */
+    enum job_state outcome; /* Of that plan. */
+    const char *reason;
+    uint64_t head;        /* The most steps that it knows to be complete. */
+    uint64_t head_age_ms; /* Since it last rose. */
+    uint64_t clock_ms;    /* The node's own. */
+    struct progress progress;
+    bool wants_stop, draining, exiting;
+    uint64_t stop_at; /* Where a worker has first asked for the job to stop, or 0. */
+    bool deaf;        /* It has long heard nothing from the coordinator. */
+    enum sum_kind sum;
+    struct ranking ranking;
+    struct generation_facts generation;
+    struct first_failure first_failure;
+    bool idle;           /* No worker's process is running. */
+    bool grouped;        /* Groups are in use, and so need links. */
+    uint64_t rank_table; /* The digest of the one that it has. */
+    uint32_t master_port;
+    struct silent_peer *silent_peers;
+    uint32_t silent_peers_count;
+    struct worker_heartbeat *workers;
+    uint32_t workers_count;
+    struct state_version *logged; /* Only while frozen. */
+    uint32_t logged_count;
+    struct inventory
+        *storages; /* By their kind. The shared dir's only on the node that keeps it. */
+    uint32_t storages_count;
+    uint32_t skipped_save; /* The last plan under which it skipped a save, */
+    uint32_t lagged_save;  /* and the last under which that was because saves come too often. */
+    struct node_event *node_events;
+    uint32_t node_events_count;
+    struct server_heartbeat server;
+    struct metric_batch metric_batch;
+    struct traffic traffic;
+    struct download *downloads;
+    uint32_t downloads_count;
+    struct fingerprint *fingerprints; /* Those that the coordinator has yet to answer. */
+    uint32_t fingerprints_count;
+    const char *save_problem;                         /* Why its last share could not be copied. */
+    enum shared_dir_visibility shared_dir_visibility; /* Of the marks with this token. */
+    uint64_t mark_token, mark_age_ms;
+    uint64_t round_trip_ms; /* To the coordinator. */
+    uint64_t saver_step;    /* The last of a heartbeat reply that it has acted on. */
+};
+
+/* The coordinator's answer to a report. */
+struct heartbeat_reply {
+    uint64_t answers; /* The number of that report. */
+    uint32_t fence;
+    uint64_t spec_digest; /* Workers with this spec are admitted. */
+    uint64_t events_acked, metrics_acked;
+    uint32_t max_restarts;
+    uint32_t threads; /* For each worker, in exact mode. */
+    struct ranking ranking;
+    struct generation_facts generation;
+    struct rank_table rank_table; /* Has no nodes unless the report had another. */
+    uint64_t patience_ms, hang_timeout_ms;
+    bool async;
+    bool wire_bf16; /* Gradients travel as bfloat16. */
+    uint64_t staleness;
+    struct keep keep;
+    struct copy_task *copy_tasks; /* Most urgent first. */
+    uint32_t copy_tasks_count;
+    const char *shared_dir;   /* Its path, for the node that is to keep it. */
+    uint64_t shared_dir_term; /* Changes whenever a keeper is chosen. 0 until then. */
+    uint64_t verification;    /* Every copy is checked again when this changes. */
+    bool drain, dismissed;
+    bool name_taken, full;
+    uint64_t other_job_than;     /* The report's job id, if that is not the coordinator's. */
+    uint64_t coordinator;        /* Changes with each of its starts. */
+    uint64_t resumed_from;       /* As in struct manifest_info. */
+    struct shared_dir_mark mark; /* No path unless the node is to leave one. */
+    uint64_t head;               /* The job's, if this node has its latest plan. */
+    uint64_t archive;            /* Its incarnation, or 0. */
+    uint64_t saver_step; /* If not 0, a worker is to be started only to save the servers' state. */
+};
+
+struct refusal {
+    uint64_t spec_digest;
+    const char *reason;
+};
+
+struct plan_worker {
+    uint32_t start;
+    struct range slots;
+    uint32_t share;   /* Its share of each checkpoint, if below the plan's `shares`. */
+    bool init_source; /* Its initial state becomes the job's. */
+    bool leader;
+    bool benched;  /* It lost its slots to this plan for being late. */
+    bool released; /* It asked to retire, and may go. */
+    bool reloads;  /* Its state is not quite the job's, so it is to take a copy. */
+    bool given_up; /* Its state has differed too often. */
+};
+
+struct plan_node {
+    const char *name, *address;
+    uint64_t incarnation;
+    bool owner;     /* It sums a shard of each step. */
+    bool has_state; /* A place to ask for a copy of the state. */
+    bool excluded;  /* It takes no part in steps, and only tries its links. */
+    struct plan_worker *workers;
+    uint32_t workers_count;
+    struct plan_shard shard;
+    uint64_t token; /* As in its report. */
+};
+
+struct source_share {
+    struct share_file file;
+    uint64_t holder; /* An incarnation, or 0. */
+};
+
+/* The checkpoint that is the base. */
+struct source {
+    struct save_id id;
+    struct source_share *shares;
+    uint32_t shares_count;
+};
+
+/* Checks beyond the usual, after the job has gone back to see whether a fault comes again. */
+struct recheck {
+    uint64_t compare_at;  /* The whole state is compared here, unless it is 0. */
+    uint64_t watch_until; /* The weights are checked after each step up to here. */
+    struct range focus;   /* As in struct check_order. */
+};
+
+struct plan {
+    uint32_t number;
+    struct state_version base; /* No state if its plan is 0. */
+    struct lineage lineage;
+    struct source source;
+    uint64_t run_id;     /* Of its saves. */
+    uint64_t stop_at;    /* No step starts from this state, which is saved. */
+    uint64_t save_at;    /* This state is saved too. */
+    uint64_t save_every; /* 0 for never. */
+    uint32_t slots, shares;
+    uint64_t asked_stop_at; /* Brokers keep it for a coordinator that restarts. */
+    bool exact, stopping;
+    struct table table;
+    struct plan_node *nodes;
+    uint32_t nodes_count;
+    enum job_state outcome;
+    const char *reason;
+    struct serving serving;
+    struct recheck recheck;
+    uint32_t holders; /* Workers with slots. */
+};
+
+static inline bool plan_has_servers(const struct plan *plan)
+{
+    return plan->serving.sequencer != 0;
+}
+
+/* Whether its servers start from nothing, and wait for a worker to give them the base. */
+static inline bool plan_initializes_servers(const struct plan *plan)
+{
+    return plan_has_servers(plan) && plan->serving.commit_log.init_plan == plan->number;
+}
+
+extern const struct schema range_schema, progress_schema, position_schema, heartbeat_schema,
+    rank_table_schema, heartbeat_reply_schema, refusal_schema, plan_schema;
+
+/* A node's name may be a folder's and is shown in logs: packets, digits, '.', '_' and '-'. */
+bool node_name_is_valid(const char *name);
+
+/* The slots of all its workers, which are consecutive. */
+struct range plan_node_slots(const struct plan_node *node);
+
+/* NULL if the node is not in the plan. */
+const struct plan_node *plan_find_node(const struct plan *plan, uint64_t incarnation);
+
+/* Whether the slots and counts of an untrusted plan add up. */
+bool plan_is_valid(const struct plan *plan);
+
+#endif

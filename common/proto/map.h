@@ -1,0 +1,67 @@
+/* map.h: calls that workers share out among themselves between steps.
+ *
+ * The coordinator lends each call to a worker that asks, and stores the values before any worker
+ * sees them. So all go on from the same values, even if a call gives another each time. */
+#ifndef PACE_COMMON_PROTO_MAP_H
+#define PACE_COMMON_PROTO_MAP_H
+
+#include "common/proto/lineage.h"
+
+enum { MAX_MAP_CALLS = 65536, MAX_MAP_BYTES = 4 << 20 };
+
+#define MAP_TOO_LARGE "a map's values have over 4 MiB together; return summaries, or write files"
+
+enum map_place { MAP_IN_STEP, MAP_AWAY, MAP_AFTER_END };
+
+/* Workers that come to the same point of their program name a map alike. */
+struct map_key {
+    struct state_version state; /* In a step, the one that the step leads to. */
+    enum map_place place;
+    uint32_t ordinal; /* Maps before it at that state and place. */
+};
+
+/* Negative, 0 or positive, in the order in which a job comes to them. */
+int map_keys_compare(struct map_key a, struct map_key b);
+
+struct map_value {
+    const uint8_t *bytes;
+    uint32_t bytes_count;
+};
+
+/* One question of one worker. It numbers the ticket, and its broker fills in the rest. */
+struct map_asker {
+    uint32_t worker, start;
+    uint64_t ticket;
+};
+
+/* Asks what to do next. The broker repeats it until the verdict is other than MAP_WAIT. */
+struct map_ask {
+    struct map_asker asker;
+    struct map_key key;
+    uint32_t calls;
+    bool has_value; /* Of the call `index`. */
+    uint32_t index;
+    struct map_value value;
+};
+
+enum map_verdict { MAP_WAIT, MAP_RUN, MAP_DONE, MAP_FORGOTTEN, MAP_REFUSED };
+
+/* A finished map. */
+struct mapped {
+    uint64_t id; /* Counts the job's. */
+    struct map_key key;
+    struct map_value *values;
+    uint32_t values_count;
+};
+
+struct map_answer {
+    struct map_asker asker;
+    enum map_verdict verdict;
+    uint32_t index; /* To run. */
+    struct mapped done;
+    const char *refusal;
+};
+
+extern const struct schema map_key_schema, map_ask_schema, mapped_schema, map_answer_schema;
+
+#endif

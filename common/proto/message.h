@@ -1,0 +1,411 @@
+/* message.h: every message of the protocol.
+ *
+ * On the wire a message is three msgpack values: [version, type], the envelope and the body. Bulk
+ * data is not encoded: it travels as further ZeroMQ frames, or as a loan of shared memory. */
+#ifndef PACE_COMMON_PROTO_MESSAGE_H
+#define PACE_COMMON_PROTO_MESSAGE_H
+
+#include "common/proto/groups.h"
+#include "common/proto/nccl.h"
+#include "common/proto/record.h"
+#include "common/util/codec.h"
+
+/* Processes of different versions refuse each other. */
+enum { WIRE_VERSION = 2 };
+
+/* The most that an encoded message may have. */
+#define MAX_MESSAGE (16 * MIB)
+
+struct envelope {
+    uint64_t job_id; /* Names the job. */
+    uint64_t sender; /* A node's incarnation. */
+    uint32_t plan;
+    /* Between brokers; see broker/transport/link.h. */
+    uint64_t sent, seen;
+    uint32_t losses;
+    int64_t at_us, lag_us;
+    bool deaf;   /* The sender has long heard nothing on this link. */
+    uint64_t to; /* Whom the coordinator is to pass it on to, or 0. See common/proto/relay.h. */
+};
+
+/* A worker has one connection for the step loop, and one for its groups. */
+enum channel_role { CHANNEL_JOB, CHANNEL_GROUP, CHANNEL_ROLES };
+
+/* What a worker learns from its environment. */
+#define ENV_BROKER "PACELINE_BROKER"
+#define ENV_TOKEN "PACELINE_TOKEN"
+#define ENV_WORKER "PACELINE_WORKER"
+#define ENV_EXACT "PACELINE_EXACT"
+#define ENV_MODE "PACELINE_MODE"
+#define ENV_GPU "PACELINE_GPU"
+#define ENV_RANK "PACELINE_RANK"
+#define ENV_WORLD_SIZE "PACELINE_WORLD_SIZE"
+#define ENV_STACK "PACELINE_STACK"
+
+/* Lent with a HELLO. The worker keeps it up to date, which costs no message, and the broker reads
+ * it when the worker has gone. Each number is one more than the step or slot, or 0 outside one. */
+struct progress_word {
+    _Atomic uint64_t step, slot;
+};
+
+struct hello {
+    uint64_t token;
+    enum channel_role role;
+    struct spec spec;
+    uint32_t gpu;        /* One more than its number, or 0. */
+    uint64_t state_size; /* As far as the program has described it. */
+};
+
+/* Enter the step that follows `state`, and compute these slots. */
+struct assign {
+    struct state_version state;
+    uint32_t plan;
+    struct range slots;
+    bool exact, leader;
+    uint32_t shares;     /* Into which saves are cut, or 0 if this worker has no part in them. */
+    bool stopping;       /* The job is stopping, and does this step all the same. */
+    uint32_t nccl_comm;  /* That is to add them up, or 0 for the broker. */
+    uint64_t early_size; /* Bytes that are worth a EARLY_SEND, or 0 if none is wanted. */
+    bool donates;        /* It will soon be asked for a copy of its state. */
+};
+
+struct stop {
+    uint64_t at; /* The steps that the job should have done by then, or 0 for any number. */
+};
+
+/* A worker that has asked for a stop goes no further unbidden, so where the job ends does not
+ * depend on how soon the coordinator hears of it. */
+static inline bool stop_forbids(struct stop stop, const struct assign *assign)
+{
+    return stop.at != 0 && assign->state.step >= stop.at && !assign->stopping;
+}
+
+struct contribute {
+    struct state_version state;
+    uint32_t plan;
+    struct range slots;
+    uint32_t nccl_comm;  /* In an NCCL_READY, whose data stays on the GPU. */
+    uint64_t early_send; /* Whose ranges are still what they were, or 0. */
+};
+
+struct byte_range {
+    uint64_t offset, size;
+};
+
+/* Further bytes that are probably final, of a contribution that is still being made. */
+struct early_send {
+    struct contribute of;
+    struct byte_range *ranges;
+    uint32_t ranges_count;
+};
+
+struct result {
+    struct state_version version, parent;
+    bool on_gpu; /* It is the sum that the worker's NCCL communicator has just made, and comes with
+                    only rows. */
+};
+
+/* One share of a state to take on. With no shares, the worker's own state gets the name. */
+struct load {
+    struct state_version version;
+    uint32_t share, shares;
+};
+
+struct leave {
+    bool away; /* False on coming back. */
+};
+
+struct retire {
+    bool for_good; /* It is not to be started again. */
+};
+
+/* A worker that has left the loop asks whether its state is safe, with only the serial. Its broker
+ * asks the coordinator, and answers with a check, and with a share to copy if it is not. */
+struct secure {
+    uint64_t serial;
+    uint32_t worker; /* From the coordinator, */
+    bool must_save;  /* with its verdict. */
+    struct check_order check;
+    struct share_id share;
+    bool withhold; /* From the worker: its copy counts only if it exits with status 0. */
+};
+
+struct no_snapshot {
+    struct share_id id;
+    const char *problem;
+};
+
+struct not_finite {
+    struct position where;
+    uint32_t segment;
+    uint64_t count; /* Of such slots on this worker so far. */
+};
+
+enum ending { END_COMPLETE, END_WITHOUT_STATE, END_FAILED, END_REFUSED };
+
+struct end {
+    enum ending ending;
+    bool leader;
+    const char *reason;
+    bool finished; /* Rather than stopped. */
+};
+
+/* A fragment of an exchange: a node's part on its way to the owner, or the owner's sum. */
+struct chunk {
+    uint64_t comm, sequence;
+    uint64_t low_watermark; /* The sender has finished every earlier exchange. */
+    uint64_t shape;         /* A digest of the sender's table. */
+    uint32_t index;
+    struct range slots;
+    uint32_t attempt;
+};
+
+enum blob_kind { BLOB_RESULT, BLOB_STATE, BLOB_SHARE };
+
+/* See broker/transport/transfer.h. A result or state is `share.save.state`. A state with no plan is
+ * any from that step on. */
+struct fetch {
+    uint64_t ticket;
+    enum blob_kind kind;
+    struct share_id share;
+    uint64_t offset;
+    uint32_t attempt; /* Rises when the sender is to go back to `offset`. */
+    bool done;        /* The receiver wants no more. */
+};
+
+enum fragment_status { FRAGMENT_DATA, FRAGMENT_LATER, FRAGMENT_GONE };
+
+/* Without data, it says how far the sender has come. */
+struct fragment {
+    uint64_t ticket;
+    enum fragment_status status;
+    struct state_version version, parent;
+    uint64_t data_size, rows_size; /* A blob is its data, then its rows. */
+    uint64_t offset;
+    uint32_t attempt;
+    const char *problem; /* Why there is no data, if something is wrong. */
+};
+
+/* Every request to a checkpoint service gets one of these, after any news of its inventory. */
+struct store_reply {
+    const char *error;
+    bool sees_others; /* For a MARK. */
+};
+
+/* Has a checkpoint service look whether its files are still there. With a new verification, none
+ * counts as checked any more. */
+struct stat_check {
+    uint64_t verification;
+};
+
+/* What a node knows of its job, for a coordinator whose database does not. */
+struct running_job {
+    struct plan plan;
+    struct spec spec; /* No steps if none of its workers has been admitted. */
+    struct keep keep;
+    uint32_t threads;
+    uint64_t resumed_from;
+    bool has_begun; /* Its workers have a state, or fixed ranks. */
+};
+
+struct ask_manifest {
+    enum storage_kind storage;
+    struct save_id id;
+};
+
+/* For a checkpoint of at least this step. */
+struct ask_save {
+    uint64_t step;
+};
+
+/* Both last for a few seconds after each request. */
+struct ask_catalog {
+    uint64_t verification; /* Unless it is 0, every copy is checked, and none is repaired. */
+    struct save_id pin;    /* Is not pruned. */
+    bool pin_newest;       /* In its place. */
+};
+
+struct ask_events {
+    uint64_t after;
+};
+
+struct events {
+    struct event *events;
+    uint32_t events_count;
+};
+
+enum output_kind { OUTPUT_LOG, OUTPUT_CHECKUP, OUTPUT_STACK };
+
+/* A client's request for a worker's log or stack, or a node's check-up, and then the answer. */
+struct output {
+    uint64_t client;
+    const char *name, *text, *error;
+    enum output_kind kind;
+    bool pending; /* Ask again. In a request for a stack: one has been made already. */
+};
+
+struct peer_info {
+    const char *name, *address;
+    uint64_t token;
+};
+
+/* The coordinator's answer to anyone who has the key. A node needs it before it can listen. */
+struct cluster_info {
+    const char *version;
+    const char *listens_on; /* A numeric host. */
+    bool plain_bulk;
+    struct peer_info *nodes; /* That are up. */
+    uint32_t nodes_count;
+    uint32_t nodes_down;
+};
+
+struct words {
+    const char *text;
+};
+
+struct empty {
+    bool unused;
+};
+
+/* X(type, member of the union, struct). Add new ones at the end. */
+#define MESSAGES(X)                                                                                \
+    /* Broker and coordinator. */                                                                  \
+    X(HEARTBEAT, heartbeat, heartbeat)                                                             \
+    X(SPEC, spec, spec)                                                                            \
+    X(HEARTBEAT_REPLY, heartbeat_reply, heartbeat_reply)                                           \
+    X(REFUSAL, refusal, refusal)                                                                   \
+    X(PLAN, plan, plan)                                                                            \
+    X(WRITE_MANIFEST, manifest_info, manifest_info)                                                \
+    X(ASK_JOB, ask_job, empty)                                                                     \
+    X(JOB, job, running_job)                                                                       \
+    /* Worker to broker. SNAPSHOT goes on to the checkpoint service. */                            \
+    X(HELLO, hello, hello)                                                                         \
+    X(CONTRIBUTE, contribute, contribute)                                                          \
+    X(EARLY_SEND, early_send, early_send)                                                          \
+    X(PROGRESS, progress, progress)                                                                \
+    X(SNAPSHOT, snapshot, share_id)                                                                \
+    X(STOP, stop, stop)                                                                            \
+    /* Broker to worker. A SAVE with no attempt is a whole copy for a joiner. A worker sends END   \
+     * itself if the job's state does not fit it. */                                               \
+    X(ASSIGN, assign, assign)                                                                      \
+    X(RESULT, result, result)                                                                      \
+    X(LOAD, load, load)                                                                            \
+    X(SAVE, save, share_id)                                                                        \
+    X(END, end, end)                                                                               \
+    /* Between brokers. A PROBE from the coordinator asks for a report. */                         \
+    X(PART, part, chunk)                                                                           \
+    X(SUM, sum, chunk)                                                                             \
+    X(PACKET, packet, packet)                                                                      \
+    X(FETCH, fetch, fetch)                                                                         \
+    X(FRAGMENT, fragment, fragment)                                                                \
+    X(PROBE, probe, empty)                                                                         \
+    X(CREDIT, credit, empty)                                                                       \
+    /* Broker and checkpoint service. The coordinator may ask for a manifest too. */               \
+    X(READ, read, share_id)                                                                        \
+    X(PRUNE, prune, keep)                                                                          \
+    X(STAT_CHECK, stat_check, stat_check)                                                          \
+    X(SCRUB, scrub, empty)                                                                         \
+    X(MARK, mark, shared_dir_mark)                                                                 \
+    X(ASK_MANIFEST, ask_manifest, ask_manifest)                                                    \
+    X(MANIFEST, manifest, manifest_info)                                                           \
+    X(INVENTORY, inventory, inventory)                                                             \
+    X(STORE_REPLY, store_reply, store_reply)                                                       \
+    X(DISK_PROBLEM, disk_problem, words)                                                           \
+    /* Client and coordinator. STOP is answered with STATUS. */                                    \
+    X(ASK_STATUS, ask_status, empty)                                                               \
+    X(STATUS, status, status)                                                                      \
+    X(ASK_EVENTS, ask_events, ask_events)                                                          \
+    X(EVENTS, events, events)                                                                      \
+    X(ASK_OUTPUT, ask_output, output)                                                              \
+    X(OUTPUT, output, output)                                                                      \
+    /* Coordinator to its database. */                                                             \
+    X(RECORD, record, record)                                                                      \
+    X(EVENT, event, event)                                                                         \
+    X(MAPPED, mapped, mapped)                                                                      \
+    /* From a worker, and back. CHECK is the broker's order for a FINGERPRINT. */                  \
+    X(LEAVE, leave, leave)                                                                         \
+    X(RETIRE, retire, retire)                                                                      \
+    X(DRY, dry, empty)                                                                             \
+    X(NOT_FINITE, not_finite, not_finite)                                                          \
+    X(CHECK, check, check_order)                                                                   \
+    X(FINGERPRINT, fingerprint, fingerprint)                                                       \
+    X(SECURE, secure, secure)                                                                      \
+    X(NO_SNAPSHOT, no_snapshot, no_snapshot)                                                       \
+    X(MAP_ASK, map_ask, map_ask)                                                                   \
+    X(MAP_ANSWER, map_answer, map_answer)                                                          \
+    /* From a client. DRAIN has a node's name. The first two are answered with STATUS. */          \
+    X(DRAIN, drain, words)                                                                         \
+    X(ASK_SAVE, ask_save, ask_save)                                                                \
+    X(ASK_CATALOG, ask_catalog, ask_catalog)                                                       \
+    X(CATALOG, catalog, catalog)                                                                   \
+    /* Broker and a worker on a GPU; see common/proto/nccl.h. */                                   \
+    X(NCCL_INIT, nccl_init, nccl_init)                                                             \
+    X(NCCL_READY, nccl_ready, contribute)                                                          \
+    X(REDUCE, reduce, reduce)                                                                      \
+    X(COPY_TO_HOST, copy_to_host, copy_to_host)                                                    \
+    X(HOST_CHUNK, host_chunk, host_chunk)                                                          \
+    X(NCCL_ABORT, nccl_abort, nccl_abort)                                                          \
+    X(NCCL_EVENT, nccl_event, nccl_event)                                                          \
+    /* Broker and a worker's groups; see common/proto/groups.h. */                                 \
+    X(OPEN, open, open)                                                                            \
+    X(CLOSE, close, close)                                                                         \
+    X(SUBMIT, submit, submit)                                                                      \
+    X(STUCK, stuck, stuck)                                                                         \
+    X(DONE, done, done)                                                                            \
+    /* Broker and a worker in async mode; see common/proto/ps.h. */                                \
+    X(WANT, want, want)                                                                            \
+    X(PUSH, push, push)                                                                            \
+    X(LEASE, lease, step_lease)                                                                    \
+    X(VERDICT, verdict, push_verdict)                                                              \
+    X(PULLED, pulled, pulled)                                                                      \
+    X(GATHERED, gathered, whole_state)                                                             \
+    X(INIT_STATE, init_state, whole_state)                                                         \
+    /* Probes; see common/net/probe.h. */                                                          \
+    X(ASK_CLUSTER_INFO, ask_cluster_info, empty)                                                   \
+    X(CLUSTER_INFO, cluster_info, cluster_info)                                                    \
+    X(PADDING, padding, empty)                                                                     \
+    /* Measures; see common/proto/metrics.h. CURVE and STATE_CHANGE go to the database. */         \
+    X(METRICS, metrics, metrics)                                                                   \
+    X(TIME_SERIES, time_series, time_series)                                                       \
+    X(STATE_CHANGE, state_change, state_change)                                                    \
+    X(ASK_HISTORY, ask_history, empty)                                                             \
+    X(HISTORY, history, history)                                                                   \
+    X(ASK_TRACE, ask_trace, trace)                                                                 \
+    X(TRACE, trace, trace)
+
+#define MESSAGE_TYPE(type, member, body) MSG_##type,
+#define MESSAGE_MEMBER(type, member, body) struct body member;
+
+enum message_type { MESSAGES(MESSAGE_TYPE) MSG_COUNT };
+
+struct message {
+    enum message_type type;
+    union {
+        MESSAGES(MESSAGE_MEMBER)
+    };
+    struct envelope envelope;
+    struct span data, rows;
+    /* Only in a decoded message, which also holds references to its spans. */
+    struct arena *arena;
+    const char *unmapped; /* Why it lacks memory that was lent with it, or NULL. */
+    unsigned references;
+    struct message *prev, *next; /* For one list at a time. */
+};
+
+/* Appends to `out`. False without memory. */
+bool message_encode(const struct message *message, struct bytes *out);
+
+/* Reads untrusted input. Returns one reference, or NULL. */
+struct message *message_decode(const uint8_t *data, size_t size, struct error *error);
+
+/* Whether input that cannot be decoded comes from another version of Paceline. */
+bool message_has_other_version(const uint8_t *data, size_t size);
+
+/* For decoded messages only. Both accept NULL. */
+struct message *message_ref(struct message *message);
+void message_unref(struct message *message);
+
+/* Drops every message of a list. */
+void messages_clear(struct message **list);
+
+#endif

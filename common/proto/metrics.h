@@ -1,0 +1,107 @@
+/* metrics.h: what a job measures of itself. Its safety depends on none of it. */
+#ifndef PACE_COMMON_PROTO_METRICS_H
+#define PACE_COMMON_PROTO_METRICS_H
+
+#include "common/util/schema.h"
+
+enum { MAX_METRICS = 100, MAX_METRIC_NAME = 100 };
+
+/* The curves that Paceline keeps itself. */
+#define SERIES_LOSS "loss"
+#define SERIES_LR "lr"
+#define SERIES_SAMPLES "samples_per_second"
+#define SERIES_STEPS "steps_per_second"
+#define SERIES_SECONDS "seconds"
+#define SERIES_LOST "lost_seconds"
+
+/* The mean of `count` values, of which the latest is from when `step` steps were complete. */
+struct point {
+    uint64_t step;
+    double value;
+    uint64_t count;
+};
+
+/* See common/proto/time_series.h. */
+struct time_series {
+    const char *name;
+    bool logged;          /* By the program, which may use any name. */
+    uint64_t from;        /* The lowest step that has changed since it was stored, or NEVER. */
+    struct point *points; /* By step. */
+    uint32_t points_count;
+    uint64_t stride; /* Not sent. */
+};
+
+/* A batch of a node's values. It is repeated until the coordinator has it. */
+struct metric_batch {
+    uint64_t number;
+    struct time_series *series_list;
+    uint32_t series_list_count;
+};
+
+/* A value from pace_job_log(). */
+struct metric {
+    const char *name;
+    uint64_t step;
+    double value;
+};
+
+struct metrics {
+    struct metric *items;
+    uint32_t items_count;
+};
+
+bool metric_name_is_valid(const char *name);
+
+struct time_spent {
+    uint64_t computing_us, waiting_us;
+};
+
+struct workload {
+    struct time_spent total;
+    struct time_spent recent; /* Zeroed until enough has been measured under the plan. */
+    uint64_t silent_ms;       /* For how long it has been computing without a word. */
+};
+
+/* A node's last few seconds. A delay is that of both directions together, under the job's load. */
+struct traffic {
+    double summing;   /* The share of the time in which the broker was adding. */
+    uint64_t step_us; /* 0 without steps. */
+    uint32_t links;   /* That have been measured. */
+    uint64_t slowest_peer, slowest_us, fastest_us;
+    double bytes_per_second; /* From the slowest peer. */
+};
+
+enum activity {
+    ACTIVITY_NONE,
+    ACTIVITY_COMPUTE,
+    ACTIVITY_FOLLOW, /* It applies steps in which it has no slots. */
+    ACTIVITY_SUM,
+    ACTIVITY_NETWORK,
+    ACTIVITY_WAIT,
+    ACTIVITY_EXCHANGE, /* It has delivered. What it waits for takes all nodes' traces to tell. */
+};
+
+struct interval {
+    uint64_t step, begin_us, end_us;
+    uint32_t track; /* One more than the worker's index, or 0 for the broker. */
+    enum activity activity;
+};
+
+/* A client's request for what a node did in some steps, and then the answer. */
+struct trace {
+    uint64_t client, ticket;
+    const char *node, *error;
+    uint64_t first_step, last_step;
+    uint64_t now_us; /* On the clock of the intervals. */
+    double wall_seconds;
+    uint64_t oldest_step; /* That the node remembers in full. */
+    uint64_t run_id;      /* Tells the job's runs apart. */
+    bool has_steps;
+    struct interval *intervals; /* By their end. */
+    uint32_t intervals_count;
+};
+
+extern const struct schema time_series_schema, metric_batch_schema, metric_schema, metrics_schema,
+    workload_schema, traffic_schema, trace_schema;
+
+#endif

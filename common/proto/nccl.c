@@ -1,0 +1,26 @@
+#include "common/proto/nccl.h"
+
+static const char *const news_names[] = {"named",    "joining",  "joined",  "reduced",  "failed",
+                                         "hopeless", "aborting", "aborted", "unpinned", NULL};
+
+#define SELF struct nccl_init
+SCHEMA(nccl_init, PLAIN(nccl_comm), PLAIN(rank), PLAIN(size), BYTES(id));
+#undef SELF
+#define SELF struct nccl_part
+SCHEMA(nccl_part, STRUCT(slots, range), PLAIN(rank));
+#undef SELF
+#define SELF struct reduce
+SCHEMA(reduce, PLAIN(nccl_comm), LIST(parts, nccl_part));
+#undef SELF
+#define SELF struct copy_to_host
+SCHEMA(copy_to_host, PLAIN(chunk_size), PLAIN(first), PLAIN(stride));
+#undef SELF
+#define SELF struct host_chunk
+SCHEMA(host_chunk, STRUCT(state, state_version), PLAIN(plan), STRUCT(slots, range), PLAIN(index));
+#undef SELF
+#define SELF struct nccl_abort
+SCHEMA(nccl_abort, PLAIN(nccl_comm));
+#undef SELF
+#define SELF struct nccl_event
+SCHEMA(nccl_event, PLAIN(nccl_comm), ENUM(kind, news_names), PLAIN(problem), BYTES(id));
+#undef SELF

@@ -1,0 +1,43 @@
+/* record.h: what a coordinator must remember across its own death. */
+#ifndef PACE_COMMON_PROTO_RECORD_H
+#define PACE_COMMON_PROTO_RECORD_H
+
+#include "common/proto/map.h"
+#include "common/proto/status.h"
+
+struct member {
+    const char *name;
+    uint64_t incarnation;
+    bool had_slots; /* One of its workers has slots. */
+};
+
+struct record {
+    uint64_t revision;
+    uint64_t job_id;
+    uint64_t run_id;
+    uint64_t *previous_runs; /* See struct keep. */
+    uint32_t previous_runs_count;
+    uint64_t resumed_from; /* The --resume-from that has been obeyed, while it is still given. */
+    uint64_t corrupt_from; /* States of this step or later are not to be used, unless it is 0. */
+    struct state_version corrupt; /* As in struct keep. */
+    uint64_t redo_from; /* One more than the step that it went back to, until it has passed that. */
+    uint64_t checked_at;    /* The last checkpoint that all replicas are known to have had. */
+    bool rounds_alike;      /* All who were last compared have a history of agreeing to the bit. */
+    const char *shared_dir; /* The last run's --checkpoint-dir, for clients. */
+    bool one_machine;       /* The last run kept every node's folder under the job's. */
+    uint32_t plan;          /* The highest number drawn, with or without a base. */
+    struct lineage lineage;
+    struct spec spec; /* No steps until a worker has brought one. */
+    struct checkpoint *checkpoints;
+    uint32_t checkpoints_count;
+    struct member *members; /* Of the last plan, until the job has ended. */
+    uint32_t members_count;
+    uint32_t threads;                /* Of each worker, once the job has run in exact mode. */
+    uint64_t first_map;              /* The id of the oldest that is kept. */
+    struct map_key last_evicted_map; /* The newest that is not. */
+    struct status status;            /* Only for showing while no coordinator runs. */
+};
+
+extern const struct schema record_schema;
+
+#endif

@@ -1,0 +1,91 @@
+#include "common/tensor/sampler.h"
+
+#include <xxhash.h>
+
+#include "common/util/text.h"
+
+enum purpose { FOR_ORDER, FOR_SLOT, FOR_STEP };
+enum { ROUNDS = 8, MOST_DESCRIBED = 64 };
+
+static uint64_t mix(uint64_t seed, uint64_t purpose, uint64_t a, uint64_t b)
+{
+    const uint64_t words[] = {purpose, a, b};
+    return XXH3_64bits_withSeed(words, sizeof words, seed);
+}
+
+/* A Feistel network permutes the numbers of `2 * half` bits without a table. Applying it until the
+ * value is back in range permutes just the samples. */
+static uint64_t permute(uint64_t key, uint64_t samples, uint64_t position)
+{
+    /* Very narrow halves would make some orders much likelier than others. */
+    unsigned half = 3;
+    while ((uint64_t)1 << (2 * half) < samples)
+        half++;
+    uint64_t mask = ((uint64_t)1 << half) - 1;
+    do {
+        uint64_t left = position >> half;
+        uint64_t right = position & mask;
+        for (uint64_t round = 0; round < ROUNDS; round++) {
+            uint64_t mixed = left ^ (mix(key, FOR_ORDER, round, right) & mask);
+            left = right;
+            right = mixed;
+        }
+        position = left << half | right;
+    } while (position >= samples);
+    return position;
+}
+
+static uint64_t step_position(const struct spec *spec, uint64_t step)
+{
+    return step % spec_steps_per_epoch(spec) * spec->batch_size;
+}
+
+uint32_t sampler_count(const struct spec *spec, uint64_t step, uint32_t slot)
+{
+    if (spec->stream)
+        return 0;
+    uint64_t in_step = min_u64(spec->batch_size, spec->samples - step_position(spec, step));
+    uint64_t before = (uint64_t)slot * spec->micro_batch;
+    return before >= in_step ? 0 : (uint32_t)min_u64(spec->micro_batch, in_step - before);
+}
+
+static void fill_first(const struct spec *spec, uint64_t step, uint32_t slot, uint32_t count,
+                       uint64_t *indices)
+{
+    uint64_t key = mix(spec->seed, FOR_ORDER, step / spec_steps_per_epoch(spec), 0);
+    uint64_t first = step_position(spec, step) + (uint64_t)slot * spec->micro_batch;
+    for (uint32_t i = 0; i < count; i++)
+        indices[i] = spec->shuffle ? permute(key, spec->samples, first + i) : first + i;
+}
+
+void sampler_fill(const struct spec *spec, uint64_t step, uint32_t slot, uint64_t *indices)
+{
+    fill_first(spec, step, slot, sampler_count(spec, step, slot), indices);
+}
+
+struct strbuf sampler_describe(const struct spec *spec, uint64_t step, uint32_t slot)
+{
+    uint64_t indices[MOST_DESCRIBED];
+    uint32_t count = sampler_count(spec, step, slot);
+    uint32_t shown = (uint32_t)min_u64(count, MOST_DESCRIBED);
+    struct strbuf list = {"a batch of its own"};
+    if (spec->stream)
+        return list;
+    fill_first(spec, step, slot, shown, indices);
+    strbuf_set(&list, "sample%s", plural(count));
+    for (uint32_t i = 0; i < shown; i++)
+        strbuf_set(&list, "%s%s %" PRIu64, list.text, i > 0 ? "," : "", indices[i]);
+    if (shown < count)
+        strbuf_set(&list, "%s and %u more", list.text, count - shown);
+    return list;
+}
+
+uint64_t sampler_slot_seed(const struct spec *spec, uint64_t step, uint32_t slot)
+{
+    return mix(spec->seed, FOR_SLOT, step, slot);
+}
+
+uint64_t sampler_step_seed(const struct spec *spec, uint64_t step)
+{
+    return mix(spec->seed, FOR_STEP, step, 0);
+}

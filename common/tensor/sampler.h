@@ -1,0 +1,20 @@
+/* sampler.h: which samples a slot holds. A pure function of the spec, the step and the slot.
+ *
+ * A resumed job must see the samples that it would have seen, so these values never change. */
+#ifndef PACE_COMMON_TENSOR_SAMPLER_H
+#define PACE_COMMON_TENSOR_SAMPLER_H
+
+#include "common/tensor/spec.h"
+
+/* 0 for a slot past the end of an epoch's short last step, and in a stream. */
+uint32_t sampler_count(const struct spec *spec, uint64_t step, uint32_t slot);
+
+void sampler_fill(const struct spec *spec, uint64_t step, uint32_t slot, uint64_t *indices);
+
+/* As in "samples 7, 12, 3". Those of a large slot end in "and 80 more". */
+struct strbuf sampler_describe(const struct spec *spec, uint64_t step, uint32_t slot);
+
+uint64_t sampler_slot_seed(const struct spec *spec, uint64_t step, uint32_t slot);
+uint64_t sampler_step_seed(const struct spec *spec, uint64_t step);
+
+#endif

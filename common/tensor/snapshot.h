@@ -1,0 +1,108 @@
+/* snapshot.h: a copy of the state, or of one share of it.
+ *
+ * A state is a tree and an image. The image is the tensors' bytes end to end, widest element
+ * type first, so that any multiple of 8 falls between two elements. A share is the whole tree
+ * and one range of the image. In a buffer it is:
+ *
+ *     the msgpack of `struct snapshot`, padding (see share_alignment), the range's bytes */
+#ifndef PACE_COMMON_TENSOR_SNAPSHOT_H
+#define PACE_COMMON_TENSOR_SNAPSHOT_H
+
+#include "common/mem/pool.h"
+#include "common/tensor/dtype.h"
+#include "common/util/schema.h"
+
+enum entry_kind {
+    ENTRY_DICT,
+    ENTRY_LIST,
+    ENTRY_TUPLE,
+    ENTRY_NONE,
+    ENTRY_BOOL,
+    ENTRY_INT,
+    ENTRY_FLOAT,
+    ENTRY_TEXT,
+    ENTRY_TENSOR,
+    ENTRY_ALIAS,
+};
+
+extern const char *const entry_kind_names[];
+
+struct entry {
+    enum entry_kind kind;
+    uint32_t parent;
+    bool indexed; /* Its key is `index`, not `key`. */
+    const char *key;
+    int64_t index;
+    int64_t integer; /* Bool and int. */
+    double real;
+    const char *text;
+    enum dtype dtype; /* Tensor and alias, as is the shape. */
+    uint64_t *shape;
+    uint32_t shape_count;
+    uint64_t offset; /* Of a tensor in the image. */
+    uint32_t target; /* The earlier tensor that an alias stands for. */
+};
+
+/* Entry 0 is the root, a dict. Every other entry comes after its parent. */
+struct tree {
+    struct entry *entries;
+    uint32_t entries_count;
+};
+
+struct snapshot {
+    struct tree tree;
+    uint64_t begin, end;
+    /* These are not encoded. */
+    uint64_t flat_size;
+    struct span bytes;
+};
+
+extern const struct schema tree_schema;
+
+enum { MAX_TREE_DEPTH = 64 };
+
+static inline bool entry_is_container(const struct entry *entry)
+{
+    return entry->kind <= ENTRY_TUPLE;
+}
+
+/* Bytes that the entry has in the image. */
+uint64_t entry_size(const struct entry *entry);
+
+/* Checks entry `id` against those before it. */
+bool tree_check_entry(const struct tree *tree, uint32_t id, struct error *error);
+
+/* Gives each tensor its offset. Returns the image's size, or NEVER if it is too large. */
+uint64_t tree_lay_out(struct tree *tree);
+
+/* Checks an untrusted tree, its offsets included. */
+bool tree_check(struct tree *tree, uint64_t *flat_size, struct error *error);
+
+/* Equal for trees whose images have the same layout. */
+uint64_t tree_layout_digest(const struct tree *tree);
+
+/* The keys from the root down, joined by '/' and escaped so that no two entries share a path.
+ * The caller frees it. NULL without memory. */
+char *tree_path(const struct tree *tree, uint32_t id);
+
+/* Where share `share` of `shares` starts. Share `shares` starts at the end. */
+uint64_t share_begin(uint64_t flat_size, uint32_t share, uint32_t shares);
+
+/* Large shares start on a page, in memory and on disk, so that they can bypass the page cache. */
+static inline size_t share_alignment(uint64_t size)
+{
+    return size >= MIB ? 4 * KIB : 8;
+}
+
+/* The size of the buffer that snapshot_create() would take. 0 without memory. */
+size_t snapshot_size(const struct snapshot *snapshot);
+
+/* Makes a buffer with the tree and range of `snapshot`, whose `bytes` are then to be filled. */
+bool snapshot_create(struct snapshot *snapshot, struct pool *pool, struct span *whole,
+                     struct error *error);
+
+/* Reads an untrusted buffer. The tree is in `arena`, and `bytes` borrows from `whole`. */
+bool snapshot_open(struct span whole, struct snapshot *snapshot, struct arena *arena,
+                   struct error *error);
+
+#endif

@@ -1,0 +1,84 @@
+/* spec.h: what every worker of a job must agree on: the data's schedule and the segments.
+ *
+ * A contribution's dense part is each dense segment in its wide type, and then the footer.
+ * Those of one type lie together, so that NCCL takes them in one call, and the gradients come
+ * first among them. Each starts at a multiple of REGION_ALIGNMENT. */
+#ifndef PACE_COMMON_TENSOR_SPEC_H
+#define PACE_COMMON_TENSOR_SPEC_H
+
+#include "common/tensor/reduce.h"
+#include "common/util/schema.h"
+
+enum segment_role {
+    ROLE_GRADIENT,
+    ROLE_SPARSE_GRADIENT,
+    ROLE_AVERAGE,
+    ROLE_MAXIMUM,
+    ROLE_CONSTANT, /* No step touches it. Async mode's servers keep it for joiners. */
+};
+
+struct segment {
+    const char *name;
+    enum segment_role role;
+    enum dtype dtype;
+    uint64_t *shape;
+    uint32_t shape_count;
+    bool bound; /* The library knows where its values are, and this many of their moments. */
+    uint32_t moments;
+};
+
+static inline bool segment_is_gradient(const struct segment *segment)
+{
+    return segment->role == ROLE_GRADIENT || segment->role == ROLE_SPARSE_GRADIENT;
+}
+
+struct spec {
+    uint64_t seed;
+    uint64_t samples;
+    uint64_t total_steps;
+    uint32_t batch_size;
+    uint32_t micro_batch;
+    bool shuffle, drop_last;
+    /* Each worker brings its own batches, so there are no samples. Its one batch of a step stands
+     * for all the slots that it has. */
+    bool stream;
+    bool async;
+    struct segment *segments;
+    uint32_t segments_count;
+};
+
+/* The steps of a job that goes on until every stream has run dry. */
+#define OPEN_ENDED MAX_BYTES
+
+extern const struct schema spec_schema;
+
+/* The footer is doubles: the weighted loss, the weight, then the weight of the slots that touched
+ * each segment. A segment whose weight is 0 is untouched. */
+enum { FOOTER_LOSS, FOOTER_WEIGHT, FOOTER_SEGMENTS };
+
+bool segment_check(const struct segment *segment, struct error *error);
+bool spec_check(const struct spec *spec, struct error *error);
+
+/* The rest need a checked spec. */
+uint32_t spec_slots(const struct spec *spec);
+uint64_t spec_steps_per_epoch(const struct spec *spec);
+
+/* Samples in the first `steps` steps. */
+uint64_t spec_samples_before(const struct spec *spec, uint64_t steps);
+
+uint64_t segment_elements(const struct segment *segment);
+
+/* With its padding. 0 for a sparse segment and a constant. */
+uint64_t segment_dense_size(const struct segment *segment);
+
+/* Fills in where each segment starts, and returns where the footer does. */
+uint64_t spec_offsets(const struct spec *spec, uint64_t *offsets);
+
+/* The caller frees `table->regions`. False without memory. */
+bool spec_table(const struct spec *spec, struct table *table);
+
+/* False, naming the first difference, unless one can resume the other's checkpoints. They may
+ * differ in their number of steps, and in what only async mode needs. */
+bool spec_matches(const struct spec *job, const struct spec *worker, struct error *error);
+
+#endif

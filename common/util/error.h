@@ -1,0 +1,22 @@
+/* error.h: a failure, described where it is detected, with its cause and remedy. */
+#ifndef PACE_COMMON_UTIL_ERROR_H
+#define PACE_COMMON_UTIL_ERROR_H
+
+#include "common/util/strbuf.h"
+
+/* Exit statuses. */
+enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
+
+struct error {
+    char text[1024];
+};
+
+/* The arguments may include the error's own text, to add context to it. Any call can run out of
+ * descriptors, so where that is the cause, as in "WHAT: CAUSE; REMEDY", its own remedy is put in.
+ */
+void error_set(struct error *error, const char *format, ...) PRINTF_LIKE(2, 3);
+
+/* Sets the error and is false, for `return FAIL(error, ...)`. */
+#define FAIL(...) (error_set(__VA_ARGS__), false)
+
+#endif

@@ -1,0 +1,45 @@
+/* database.h: the job's SQLite file: its record, its maps and its history. */
+#ifndef PACE_COORD_DATABASE_DATABASE_H
+#define PACE_COORD_DATABASE_DATABASE_H
+
+#include "common/proto/message.h"
+
+struct database;
+
+/* There is one writer at a time, which makes the file if need be. A reader may be on any host, and
+ * changes and locks nothing. It follows the events and the history, and has the rest as it was at
+ * its last look at those. NULL on failure. */
+struct database *database_open(const char *dir, bool writer, struct error *error);
+
+/* A reader for the writer's own process, which must use no other. */
+struct database *database_open_beside_writer(const char *dir, struct error *error);
+
+void database_close(struct database *database); /* Accepts NULL. */
+
+/* Whether a reader's file has been removed or replaced. */
+bool database_has_moved(struct database *database);
+
+/* `record` is zeroed if none has been stored, and points into `arena` otherwise. */
+bool database_read_record(struct database *database, struct record *record, struct arena *arena,
+                          struct error *error);
+
+/* Appends the MAPPED messages, oldest first. */
+bool database_read_maps(struct database *database, struct message **list, struct error *error);
+
+/* Up to EVENTS_PER_PAGE events with ids above `after`, in `arena`. */
+enum { EVENTS_PER_PAGE = 500 };
+bool database_read_events(struct database *database, uint64_t after, struct events *events,
+                          struct arena *arena, struct error *error);
+
+/* Of the events, only the latest that are worth a look. All of it is in `arena`. */
+enum history_part { WHOLE_HISTORY, ONLY_SERIES };
+bool database_read_history(struct database *database, enum history_part part,
+                           struct history *history, struct arena *arena, struct error *error);
+
+/* 0 if there is none. */
+uint64_t database_last_event(struct database *database);
+
+/* Stores a list of RECORD, MAPPED, EVENT, CURVE and STATE_CHANGE messages, all or none. */
+bool database_write(struct database *database, const struct message *list, struct error *error);
+
+#endif

@@ -1,0 +1,140 @@
+#include "coord/database/db_writer.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <time.h>
+#include <unistd.h>
+#include <utlist.h>
+
+#include "common/os/process.h"
+#include "common/util/xalloc.h"
+
+/* Events beyond this, and likewise curves and shifts, are dropped while the disk is stuck. There is
+ * only ever one record, and workers wait for the maps. */
+enum { MAX_QUEUED = 4096, RETRY_SECONDS = 1, FAREWELL_SECONDS = 10 };
+
+struct db_writer {
+    struct database *database;
+    pthread_t thread;
+    int stored_fd;
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    struct message *queue;
+    unsigned events, measures; /* In it. */
+    bool closing;
+    struct error problem; /* Empty while writes succeed. */
+};
+
+static void set_problem(struct db_writer *db_writer, const char *text)
+{
+    pthread_mutex_lock(&db_writer->lock);
+    error_set(&db_writer->problem, "%s", text);
+    pthread_mutex_unlock(&db_writer->lock);
+}
+
+static void write_until_stored(struct db_writer *db_writer, struct message *batch)
+{
+    struct error error;
+    struct message *record;
+    for (bool said = false; !database_write(db_writer->database, batch, &error); said = true) {
+        if (!said)
+            say("%s. Steps go on, but no fault can be handled until it can be written", error.text);
+        set_problem(db_writer, error.text);
+        sleep(RETRY_SECONDS);
+    }
+    set_problem(db_writer, "");
+    DL_SEARCH_SCALAR(batch, record, type, MSG_RECORD);
+    if (record != NULL)
+        eventfd_write(db_writer->stored_fd, 1);
+    messages_clear(&batch);
+}
+
+static void *run(void *argument)
+{
+    struct db_writer *db_writer = argument;
+    pthread_mutex_lock(&db_writer->lock);
+    while (db_writer->queue != NULL || !db_writer->closing) {
+        struct message *batch = db_writer->queue;
+        if (batch == NULL) {
+            pthread_cond_wait(&db_writer->wake, &db_writer->lock);
+            continue;
+        }
+        db_writer->queue = NULL;
+        db_writer->events = db_writer->measures = 0;
+        pthread_mutex_unlock(&db_writer->lock);
+        write_until_stored(db_writer, batch);
+        pthread_mutex_lock(&db_writer->lock);
+    }
+    pthread_mutex_unlock(&db_writer->lock);
+    database_close(db_writer->database);
+    return NULL;
+}
+
+struct db_writer *db_writer_new(struct database *database, struct error *error)
+{
+    struct db_writer *db_writer = xcalloc(1, sizeof *db_writer);
+    db_writer->database = database;
+    db_writer->stored_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    pthread_mutex_init(&db_writer->lock, NULL);
+    pthread_cond_init(&db_writer->wake, NULL);
+    int cause =
+        db_writer->stored_fd < 0 ? errno : pthread_create(&db_writer->thread, NULL, run, db_writer);
+    if (cause == 0)
+        return db_writer;
+    error_set(error, "cannot start a thread: %s; raise the limit on processes", strerror(cause));
+    database_close(database);
+    free(db_writer);
+    return NULL;
+}
+
+void db_writer_free(struct db_writer *db_writer)
+{
+    struct timespec deadline;
+    pthread_mutex_lock(&db_writer->lock);
+    db_writer->closing = true;
+    pthread_cond_signal(&db_writer->wake);
+    pthread_mutex_unlock(&db_writer->lock);
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += FAREWELL_SECONDS;
+    if (pthread_timedjoin_np(db_writer->thread, NULL, &deadline) == 0) {
+        close(db_writer->stored_fd);
+        free(db_writer);
+    }
+}
+
+void db_writer_add(struct db_writer *db_writer, struct message *message)
+{
+    pthread_mutex_lock(&db_writer->lock);
+    bool is_measure = message->type == MSG_TIME_SERIES || message->type == MSG_STATE_CHANGE;
+    if (is_measure ? db_writer->measures++ < MAX_QUEUED
+                   : message->type != MSG_EVENT || db_writer->events++ < MAX_QUEUED)
+        DL_APPEND(db_writer->queue, message);
+    else
+        message_unref(message);
+    pthread_cond_signal(&db_writer->wake);
+    pthread_mutex_unlock(&db_writer->lock);
+}
+
+int db_writer_fd(const struct db_writer *db_writer)
+{
+    return db_writer->stored_fd;
+}
+
+bool db_writer_take_stored(struct db_writer *db_writer)
+{
+    eventfd_t count;
+    return eventfd_read(db_writer->stored_fd, &count) == 0;
+}
+
+bool db_writer_is_failing(struct db_writer *db_writer, struct error *problem)
+{
+    pthread_mutex_lock(&db_writer->lock);
+    bool failing = db_writer->problem.text[0] != '\0';
+    if (failing)
+        *problem = db_writer->problem;
+    pthread_mutex_unlock(&db_writer->lock);
+    return failing;
+}

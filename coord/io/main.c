@@ -1,0 +1,396 @@
+#include "coord/io/main.h"
+
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "common/net/contact.h"
+#include "common/net/net.h"
+#include "common/os/clock.h"
+#include "common/os/process.h"
+#include "common/proto/relay.h"
+#include "common/util/text.h"
+#include "common/util/xalloc.h"
+#include "coord/dashboard/web.h"
+#include "coord/database/db_writer.h"
+#include "coord/io/archiver.h"
+
+/* Messages to read before the clock and the database get their turn. */
+enum { BURST = 256 };
+
+enum { NAPS_PER_PAUSE = 6 };
+
+/* How old the status may be that the dashboard has. */
+enum { SHOW_MS = 400 };
+
+/* Between two events about callers of another version, which may try again and again. */
+enum { REFUSAL_PAUSE_MS = 5000 };
+
+enum { MAX_WATCHERS = 16 };
+
+/* A client's latest question about the status or the events. */
+struct watcher {
+    uint64_t client, asked_at_ms;
+    bool of_events;
+    uint64_t after;
+};
+
+struct driver {
+    const struct coord_options *options;
+    int signals;
+    struct net *net;
+    struct net_socket *socket;
+    struct address address;
+    uint64_t job_id;
+    struct db_writer *db_writer;
+    struct archiver archiver;
+    struct database *reader;
+    struct web *web; /* NULL without --http. */
+    uint64_t show_at_ms;
+    struct watcher watchers[MAX_WATCHERS];
+    struct outbox outbox;
+    struct coord *coord;
+    uint64_t wake_at_ms;
+    bool interrupted, database_failing, job_ended;
+    uint64_t refused_at_ms;
+    int exit_status; /* -1 while it runs. */
+};
+
+static void to_database(struct driver *driver, const struct action *action)
+{
+    struct error error;
+    struct message *message = or_abort(action_message(action, &error));
+    if (message->type == MSG_STATE_CHANGE)
+        message->state_change.time = clock_wall_seconds();
+    if (message->type == MSG_EVENT) {
+        message->event.time = clock_wall_seconds();
+        if (!driver->options->supervised && message->event.kind != EVENT_PLAN)
+            say("%s", text_sanitized(message->event.text).text);
+    }
+    db_writer_add(driver->db_writer, message);
+}
+
+static void step(struct driver *driver, struct coord_event event)
+{
+    event.now_ms = clock_now_ms();
+    driver->wake_at_ms = coord_step(driver->coord, &event);
+    for (struct action *action; (action = outbox_take(&driver->outbox)) != NULL;
+         action_free(action)) {
+        if (action->kind == TO_DATABASE)
+            to_database(driver, action);
+        else if (action->kind == DO_EXIT)
+            driver->exit_status = (int)action->target;
+        else
+            net_send(driver->socket, action);
+        driver->job_ended |= action->kind == DO_EXIT;
+    }
+}
+
+/* History is no part of any decision, so the state machine never sees these requests. */
+static void send_events(struct driver *driver, uint64_t client, uint64_t after)
+{
+    struct arena *arena = or_abort(arena_new());
+    struct message answer = {.type = MSG_EVENTS};
+    struct error error;
+    if (database_read_events(driver->reader, after, &answer.events, arena, &error))
+        net_send_message(driver->socket, client, &answer);
+    arena_free(arena);
+}
+
+static void send_history(struct driver *driver, uint64_t client)
+{
+    struct arena *arena = or_abort(arena_new());
+    struct message answer = {.type = MSG_HISTORY};
+    struct error error;
+    if (database_read_history(driver->reader, WHOLE_HISTORY, &answer.history, arena, &error))
+        net_send_message(driver->socket, client, &answer);
+    arena_free(arena);
+}
+
+static void note_watcher(struct driver *driver, const struct message *message, uint64_t client)
+{
+    struct watcher *place = driver->watchers;
+    bool of_events = message->type == MSG_ASK_EVENTS;
+    for (struct watcher *other = place; other < driver->watchers + MAX_WATCHERS; other++)
+        if (place->client != client &&
+            (other->client == client || other->asked_at_ms < place->asked_at_ms))
+            place = other;
+    *place = (struct watcher){client, clock_now_ms(), of_events,
+                              of_events ? message->ask_events.after : 0};
+}
+
+/* Those who ask now and then would otherwise miss how the job has ended. */
+static void answer_watchers(struct driver *driver)
+{
+    struct arena *arena = or_abort(arena_new());
+    struct message status = {MSG_STATUS, .status = coord_status(driver->coord, arena)};
+    for (const struct watcher *watcher = driver->watchers;
+         watcher < driver->watchers + MAX_WATCHERS; watcher++) {
+        if (watcher->client == 0 || clock_now_ms() > watcher->asked_at_ms + SILENCE_MS)
+            continue;
+        if (watcher->of_events)
+            send_events(driver, watcher->client, watcher->after);
+        else
+            net_send_message(driver->socket, watcher->client, &status);
+    }
+    arena_free(arena);
+}
+
+/* Any answer shows the caller our version. Its own name cannot be read. */
+static void refuse(struct driver *driver, const struct arrival *arrival)
+{
+    struct strbuf text;
+    net_send_message(driver->socket, arrival->from, &(struct message){.type = MSG_PROBE});
+    if (clock_now_ms() < driver->refused_at_ms + REFUSAL_PAUSE_MS)
+        return;
+    driver->refused_at_ms = clock_now_ms();
+    strbuf_set(&text, "a caller from %s was refused: %s", arrival->host, arrival->error.text);
+    step(driver, (struct coord_event){COORD_REFUSED, .text = text.text});
+}
+
+static void read_auth(struct driver *driver)
+{
+    net_serve_auth(driver->socket);
+    for (uint64_t from; net_take_hangup(driver->socket, &from);)
+        step(driver, (struct coord_event){COORD_HANGUP, .from = from});
+}
+
+static void take_message(struct driver *driver, struct message *message, uint64_t from)
+{
+    if (message->type == MSG_ASK_STATUS || message->type == MSG_ASK_EVENTS)
+        note_watcher(driver, message, from);
+    if (message->envelope.to != 0)
+        net_send_message(driver->socket, relay_route(message), message);
+    /* A caller for another job learns from the answer's job id that it is in the wrong place. */
+    else if (message->envelope.job_id != 0 && message->envelope.job_id != driver->job_id &&
+             message->type != MSG_HEARTBEAT && message->type != MSG_JOB)
+        net_send_message(driver->socket, from,
+                         &(struct message){MSG_PROBE, .envelope.job_id = driver->job_id});
+    else if (message->type == MSG_ASK_EVENTS)
+        send_events(driver, from, message->ask_events.after);
+    else if (message->type == MSG_ASK_HISTORY)
+        send_history(driver, from);
+    else
+        step(driver, (struct coord_event){COORD_MESSAGE, .message = message, .from = from});
+}
+
+static void read_socket(struct driver *driver)
+{
+    struct arrival arrival;
+    int count = 0;
+    for (; count < BURST && net_receive(driver->socket, &arrival); count++) {
+        if (arrival.other_version)
+            refuse(driver, &arrival);
+        if (arrival.message != NULL)
+            take_message(driver, arrival.message, arrival.from);
+        message_unref(arrival.message);
+    }
+    /* Waking up for each heartbeat of a large job would cost more than reading it. */
+    if (count < BURST && coord_pause_ms(driver->coord) >= NAPS_PER_PAUSE)
+        poll(NULL, 0, (int)(coord_pause_ms(driver->coord) / NAPS_PER_PAUSE));
+}
+
+static void read_signals(struct driver *driver)
+{
+    for (int number; (number = signals_take(driver->signals)) != 0;) {
+        /* As a container's first process, we inherit every orphan. */
+        for (pid_t pid; number == SIGCHLD && (pid = waitpid(-1, NULL, WNOHANG)) > 0;)
+            archiver_on_exit(&driver->archiver, pid);
+        if (number == SIGCHLD)
+            continue;
+        if (number == SIGINT && driver->interrupted)
+            driver->exit_status = EXIT_FAILED;
+        driver->interrupted |= number == SIGINT;
+        step(driver, (struct coord_event){.kind = COORD_STOP});
+    }
+}
+
+static void watch_database(struct driver *driver)
+{
+    struct error problem;
+    bool failing = db_writer_is_failing(driver->db_writer, &problem);
+    if (failing != driver->database_failing)
+        step(driver,
+             (struct coord_event){COORD_DATABASE_PROBLEM, .text = failing ? problem.text : NULL});
+    driver->database_failing = failing;
+}
+
+static void show_status(struct driver *driver)
+{
+    struct error error;
+    struct outbox outbox = {0};
+    struct arena *arena = or_abort(arena_new());
+    outbox_send(&outbox, TO_CLIENT, 0,
+                &(struct message){MSG_STATUS, .status = coord_status(driver->coord, arena)});
+    web_show(driver->web, or_abort(action_message(or_abort(outbox.actions), &error)));
+    outbox_clear(&outbox);
+    arena_free(arena);
+    driver->show_at_ms = clock_now_ms() + SHOW_MS;
+}
+
+static struct address near_address(const struct driver *driver)
+{
+    /* A listener on every IPv6 address takes IPv4 too, and ::1 may be switched off. */
+    return address_is_wildcard(&driver->address)
+               ? (struct address){"127.0.0.1", driver->address.port}
+               : driver->address;
+}
+
+static bool leave_contact(struct driver *driver, struct error *error)
+{
+    struct address near = near_address(driver);
+    driver->job_id = coord_job_id(driver->coord);
+    return contact_leave(driver->options->dir, &near, driver->job_id, driver->options->key_file,
+                         error);
+}
+
+static void serve(struct driver *driver)
+{
+    while (driver->exit_status < 0) {
+        if (!coord_has_dismissed_all(driver->coord))
+            archiver_advance(&driver->archiver);
+        zmq_pollitem_t items[] = {net_poll_item(driver->socket),
+                                  {.fd = db_writer_fd(driver->db_writer), .events = ZMQ_POLLIN},
+                                  {.fd = driver->signals, .events = ZMQ_POLLIN},
+                                  net_auth_item(driver->socket)};
+        net_poll(items, COUNT_OF(items), driver->wake_at_ms);
+        if (items[0].revents != 0)
+            read_socket(driver);
+        if (items[0].revents != 0 || items[3].revents != 0)
+            read_auth(driver);
+        if (items[1].revents != 0 && db_writer_take_stored(driver->db_writer))
+            step(driver, (struct coord_event){.kind = COORD_STORED});
+        watch_database(driver);
+        struct error error;
+        if (coord_job_id(driver->coord) != driver->job_id && !leave_contact(driver, &error))
+            say("%s", error.text);
+        if (items[2].revents != 0)
+            read_signals(driver);
+        if (clock_now_ms() >= driver->wake_at_ms)
+            step(driver, (struct coord_event){.kind = COORD_TIME});
+        if (driver->web != NULL && clock_now_ms() >= driver->show_at_ms)
+            show_status(driver);
+    }
+}
+
+/* Under `paceline run` the nodes' own copies are on this machine. */
+static bool keeps_archive(const struct coord_options *options)
+{
+    return options->shared_dir == NULL && !options->job.one_machine;
+}
+
+/* The job id is stored before any node hears it. */
+static bool open_job(struct driver *driver, struct error *error)
+{
+    const struct coord_options *options = driver->options;
+    struct database *writer = database_open(options->dir, true, error);
+    struct arena *arena = or_abort(arena_new());
+    struct message stored = {.type = MSG_RECORD};
+    struct message *maps = NULL;
+    struct history history;
+    bool ok = writer != NULL && database_read_record(writer, &stored.record, arena, error) &&
+              database_read_maps(writer, &maps, error) &&
+              database_read_history(writer, ONLY_SERIES, &history, arena, error);
+    if (ok && stored.record.job_id == 0) {
+        stored.record.job_id = random_id();
+        ok = database_write(writer, &stored, error);
+    }
+    ok = ok && (driver->reader = database_open_beside_writer(options->dir, error)) != NULL;
+    if (ok)
+        ok = (driver->db_writer = db_writer_new(writer, error)) != NULL;
+    else
+        database_close(writer);
+    struct job_options job = options->job;
+    job.listens_on = driver->address.host;
+    job.archive = keeps_archive(options);
+
+    if (ok)
+        driver->coord = coord_new(
+            &(struct coord_config){job, &stored.record, maps, options->new_cluster,
+                                   (uint32_t)getpid(), options->shared_dir, random_id(), &history},
+            &driver->outbox, clock_now_ms());
+    messages_clear(&maps);
+    arena_free(arena);
+    return ok;
+}
+
+static bool publish_address(struct driver *driver, struct error *error)
+{
+    const struct coord_options *options = driver->options;
+    struct address near = near_address(driver);
+    if (!leave_contact(driver, error))
+        return false;
+    if (keeps_archive(options))
+        archiver_open(&driver->archiver, options->dir, &near, options->key_file);
+    if (options->supervised && driver->web != NULL) {
+        struct address web = web_address(driver->web);
+        dprintf(STDOUT_FILENO, DASHBOARD_ANNOUNCEMENT "%s\n", address_format(&web).text);
+    }
+    if (options->supervised)
+        dprintf(STDOUT_FILENO, "%s\n", address_format(&driver->address).text);
+    else
+        say("listening on %s", address_format(&driver->address).text);
+    return true;
+}
+
+static bool open_web(struct driver *driver, struct error *error)
+{
+    const struct coord_options *options = driver->options;
+    if (options->http.host[0] == '\0' ||
+        (driver->web = web_open(&options->http, options->http_names, options->dir, error)) != NULL)
+        return true;
+    /* Somebody has taken the port during a restart, which is no reason to lose a running job. */
+    bool restarted = options->supervised && !options->new_cluster;
+    if (restarted)
+        say("the job goes on, but: %s", error->text);
+    return restarted;
+}
+
+/* Returns an exit status, or -1. */
+static int open_driver(struct driver *driver, struct error *error)
+{
+    const struct coord_options *options = driver->options;
+    bool may_open = options->key->present || options->insecure;
+    if (!address_resolve_own(&options->listen, may_open, &driver->address, error))
+        return EXIT_USAGE;
+    if (!address_is_loopback(&driver->address) && !may_open) {
+        error_set(error,
+                  "anyone who can reach %s could join or stop the job; give it a --key from "
+                  "`paceline keygen`, or pass --insecure if you trust that network",
+                  driver->address.host);
+        return EXIT_USAGE;
+    }
+    bool ok = folder_lock(options->dir, COORD_LOCK, error) &&
+              (driver->socket = net_listen(driver->net, NET_CONTROL, &driver->address, 0, error)) !=
+                  NULL &&
+              open_web(driver, error) && open_job(driver, error) && publish_address(driver, error);
+    return ok ? -1 : EXIT_FAILED;
+}
+
+int coord_main(const struct coord_options *options)
+{
+    struct error error;
+    struct driver driver = {.options = options, .signals = signals_open()};
+    driver.net = net_new(options->key);
+    driver.exit_status = open_driver(&driver, &error);
+    if (driver.exit_status < 0) {
+        serve(&driver);
+        answer_watchers(&driver);
+        net_linger(driver.socket);
+    } else {
+        say("%s", error.text);
+    }
+    archiver_close(&driver.archiver, driver.job_ended);
+    web_close(driver.web);
+    database_close(driver.reader);
+    if (driver.db_writer != NULL)
+        db_writer_free(driver.db_writer);
+    if (driver.coord != NULL)
+        coord_free(driver.coord);
+    outbox_clear(&driver.outbox);
+    net_close(driver.socket);
+    net_free(driver.net);
+    return driver.exit_status;
+}

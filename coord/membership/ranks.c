@@ -1,0 +1,113 @@
+/* Numbering the workers. A node keeps its ranks while it is up, and a newcomer takes over those of
+ * a node that has gone. Where the ranks are fixed, it is a spare until then. Brokers repeat theirs
+ * in each report, so nothing is stored. */
+#include <stdlib.h>
+
+#include "common/util/xalloc.h"
+#include "coord/core.h"
+
+/* The end of the ranks of some other node that overlap these, or 0. */
+static uint32_t end_of_overlap(const struct coord *coord, const struct node *self,
+                               struct range ranks)
+{
+    EACH (node, coord, nodes)
+        if (node != self && node_is_up(node) && node->ranked && ranges_overlap(node->ranks, ranks))
+            return node->ranks.end;
+    return 0;
+}
+
+static bool may_keep_ranks(const struct coord *coord, const struct node *node)
+{
+    return range_length(node->ranks) == node->heartbeat->workers_count &&
+           end_of_overlap(coord, node, node->ranks) == 0;
+}
+
+static struct range free_ranks(const struct coord *coord, const struct node *node)
+{
+    uint32_t count = node->heartbeat->workers_count;
+    if (may_keep_ranks(coord, node))
+        return node->ranks;
+    struct range ranks = {0, count};
+    for (uint32_t end; (end = end_of_overlap(coord, node, ranks)) != 0;)
+        ranks = (struct range){end, end + count};
+    return ranks;
+}
+
+void ranks_on_heartbeat(struct coord *coord, struct node *node)
+{
+    const struct ranking *ranking = &node->heartbeat->ranking;
+    if (ranking->world_size == 0 || ranking->world_size > MAX_NODES * MAX_NODE_WORKERS ||
+        ranking->ranks.end > ranking->world_size || node->ranked)
+        return;
+    node->ranks = ranking->ranks;
+    node->ranked = node->heartbeat->generation.number == coord->generation.number;
+    coord->world_size = (uint32_t)max_u64(coord->world_size, ranking->world_size);
+}
+
+void ranks_fill_vacancies(struct coord *coord)
+{
+    /* One that was given up may have come back to find its ranks taken. */
+    EACH (node, coord, nodes)
+        node->ranked &= !node_is_up(node) || may_keep_ranks(coord, node);
+    for (int anew = 0; anew < 2; anew++) {
+        EACH (node, coord, nodes) {
+            if (node->state != NODE_UP || node->ranked || (!anew && !may_keep_ranks(coord, node)))
+                continue;
+            struct range ranks = free_ranks(coord, node);
+            if ((node->ranked = ranks.end <= coord->world_size))
+                node->ranks = ranks;
+        }
+    }
+}
+
+void ranks_advance(struct coord *coord)
+{
+    bool news = false;
+    bool first = coord->world_size == 0;
+    if (!membership_has_heard_all(coord) ||
+        (first ? count_nodes_up(coord) < coord->options.min_nodes
+               : ranks_are_fixed(coord) || coord->generation.over))
+        return;
+    EACH (node, coord, nodes) {
+        if (!node_is_up(node) || node->ranked)
+            continue;
+        uint32_t count = node->heartbeat->workers_count;
+        node->ranks = first && count > 0
+                          ? (struct range){coord->world_size, coord->world_size + count}
+                          : free_ranks(coord, node);
+        node->ranked = news = true;
+        coord->world_size = (uint32_t)max_u64(coord->world_size, node->ranks.end);
+        if (!first)
+            generation_on_latecomer(coord, node);
+    }
+    coord->reply_cache.fresh &= !news;
+    EACH (node, coord, nodes)
+        if (news && node_is_up(node))
+            send_heartbeat_reply(coord, node);
+}
+
+static int by_first_rank(const void *a, const void *b)
+{
+    const struct rank_table_node *left = a;
+    const struct rank_table_node *right = b;
+    if (left->ranks.begin != right->ranks.begin)
+        return left->ranks.begin < right->ranks.begin ? -1 : 1;
+    return left->incarnation < right->incarnation ? -1 : 1;
+}
+
+struct rank_table ranks_rank_table(const struct coord *coord)
+{
+    struct rank_table rank_table = {coord->generation.number, coord->world_size};
+    if (!membership_has_heard_all(coord))
+        return (struct rank_table){0};
+    EACH (node, coord, nodes)
+        if (node_is_up(node) && node->ranked && range_length(node->ranks) > 0)
+            *APPEND(&rank_table, nodes) = (struct rank_table_node){
+                node->name, node->heartbeat->address, node->incarnation, node->ranks};
+    if (rank_table.nodes_count > 0) {
+        qsort(rank_table.nodes, rank_table.nodes_count, sizeof *rank_table.nodes, by_first_rank);
+        rank_table.master_port =
+            find_node(coord, rank_table.nodes[0].incarnation)->heartbeat->master_port;
+    }
+    return rank_table;
+}

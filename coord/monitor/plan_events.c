@@ -1,0 +1,191 @@
+/* The events that tell people what a change of plan means. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/util/text.h"
+#include "common/util/xalloc.h"
+#include "coord/core.h"
+
+uint32_t plan_count_workers(const struct coord *coord, const struct plan *plan)
+{
+    return plan_has_servers(plan) ? shards_count_workers(coord) : plan_holders(plan);
+}
+
+static void tell_start(struct coord *coord, const struct plan *plan)
+{
+    uint32_t holders = plan_count_workers(coord, plan);
+    uint64_t total = coord->record.spec.total_steps;
+    bool resumed = plan->source.shares_count > 0;
+    struct strbuf what = {"training until the streams run dry"};
+    if (resumed)
+        strbuf_set(&what, "resuming from the checkpoint of step %" PRIu64, plan->base.step);
+    if (total != OPEN_ENDED && resumed)
+        strbuf_set(&what, "%s of %" PRIu64, what.text, total);
+    else if (total != OPEN_ENDED)
+        strbuf_set(&what, "training for %" PRIu64 " steps", total);
+    coord_event(coord, resumed ? EVENT_JOB_RESUMED : EVENT_JOB_STARTED, NULL, NULL,
+                "%s, on %u worker%s%s", what.text, holders, plural(holders),
+                plan_has_servers(plan) ? ", in async mode" : "");
+}
+
+/* What became of a worker that had slots, and has none in the next plan. */
+static const char *describe_loss(const struct coord *coord, uint64_t incarnation, uint32_t index,
+                                 const struct plan_worker *next)
+{
+    if (next != NULL && next->reloads)
+        return "takes a copy of the state, and follows until it has caught up";
+    if (next != NULL && next->benched)
+        return "has kept the others waiting, and follows until it has caught up";
+    if (next != NULL && find_node(coord, incarnation)->heartbeat->workers[index].liveness.away)
+        return "has left the loop, and its slots move";
+    if (next != NULL && find_node(coord, incarnation)->heartbeat->workers[index].liveness.dry)
+        return "has no more batches, and follows";
+    return "is out, and its slots move";
+}
+
+/* Names each worker that has slots in `plan` and none in `other`. */
+static void tell_difference(struct coord *coord, const struct plan *plan, const struct plan *other)
+{
+    const struct plan *next = &coord->next.plan;
+    uint32_t holders = plan_holders(next);
+    EACH (node, plan, nodes) {
+        for (uint32_t i = 0; i < node->workers_count; i++) {
+            const struct plan_worker *there = planned_worker(
+                planned_node(other, node->name, node->incarnation), i, node->workers[i].start);
+            if (range_length(node->workers[i].slots) == 0 ||
+                (there != NULL && range_length(there->slots) > 0))
+                continue;
+            enum event_kind kind =
+                there != NULL && there->benched ? EVENT_WORKER_BENCHED : EVENT_SLOTS_MOVED;
+            char *name = xformat("%s.%u", node->name, i);
+            struct strbuf text;
+            struct error cause = {""};
+            strbuf_set(&text, "%s %s: step %" PRIu64 " runs on %u worker%s", name,
+                       plan == next ? "has joined"
+                                    : describe_loss(coord, node->incarnation, i, there),
+                       next->base.step, holders, plural(holders));
+            if (plan != next && kind == EVENT_WORKER_BENCHED)
+                error_set(&cause, "%s kept the others waiting", name);
+            coord_tell(coord, (struct event){.kind = plan == next ? EVENT_WORKER_JOINED : kind,
+                                             .node = node->name,
+                                             .worker = name,
+                                             .text = text.text,
+                                             .cause = cause.text});
+            free(name);
+        }
+    }
+}
+
+static void tell_end(struct coord *coord, const struct plan *plan)
+{
+    const struct checkpoint *newest = checkpoints_newest_whole(coord);
+    faults_on_end(coord);
+    if (plan->outcome == JOB_FINISHED && text_is_set(plan->reason))
+        coord_event(coord, EVENT_JOB_FINISHED, NULL, NULL, "finished: %s", plan->reason);
+    else if (plan->outcome == JOB_FINISHED)
+        coord_event(coord, EVENT_JOB_FINISHED, NULL, NULL, "finished all %" PRIu64 " steps",
+                    plan->base.step);
+    else if (plan->outcome == JOB_FAILED)
+        coord_event(coord, EVENT_JOB_FAILED, NULL, NULL, "the job failed: %s", plan->reason);
+    else if (newest != NULL)
+        coord_event(coord, EVENT_JOB_STOPPED, NULL, NULL,
+                    "stopped%s%s; start again with the same --dir to resume from step %" PRIu64,
+                    text_is_set(plan->reason) ? ": " : "", plan->reason, newest->id.state.step);
+    else
+        coord_event(coord, EVENT_JOB_STOPPED, NULL, NULL, "stopped%s%s",
+                    text_is_set(plan->reason) ? ": " : "", plan->reason);
+}
+
+/* As in "the parameters are on s0 and s1". */
+static struct strbuf describe_shards(const struct plan *plan)
+{
+    struct strbuf text = {""};
+    const char *stand_in = NULL;
+    uint32_t count = 0;
+    EACH (node, plan, nodes) {
+        if (range_length(node->shard.primary) > 0)
+            strbuf_set(&text, "%s%s%s", text.text,
+                       count++ == 0                         ? "the parameters are on "
+                       : node->shard.primary.end == STRIPES ? " and "
+                                                            : ", ",
+                       node->name);
+        else if (range_length(node->shard.backup) > 0)
+            stand_in = node->name;
+    }
+    if (stand_in != NULL)
+        strbuf_set(&text, "%s, with a backup on %s", text.text, stand_in);
+    else if (count > 0)
+        strbuf_set(&text, "%s, %s", text.text,
+                   count > 1 ? "and each keeps another's backup"
+                             : "with no other node for a backup");
+    return text;
+}
+
+static bool any_stripe_moves(const struct plan *plan)
+{
+    EACH (node, plan, nodes)
+        if ((shard_stripes(&node->shard) & ~node->shard.held) != 0)
+            return true;
+    return false;
+}
+
+static void tell_shards(struct coord *coord, bool from_nothing)
+{
+    const struct plan *plan = &coord->next.plan;
+    const struct plan *before = &coord->current.plan;
+    bool repeats = from_nothing && plan_initializes_servers(before) && !shards_are_open(coord) &&
+                   before->base.step == plan->base.step;
+    if (coord->trained && coord->head > plan->base.step)
+        coord_event(coord, EVENT_STATE_LOST, NULL, NULL,
+                    "both copies of a shard are lost, and with them the state of step %" PRIu64
+                    "; going back to %s %" PRIu64,
+                    coord->head, plan->source.shares_count > 0 ? "the checkpoint of step" : "step",
+                    plan->base.step);
+    if (!plan_has_servers(plan))
+        return;
+    if (from_nothing && !repeats)
+        tell_start(coord, plan);
+    if ((any_stripe_moves(plan) && !repeats) ||
+        strcmp(describe_shards(plan).text, describe_shards(before).text) != 0)
+        coord_event(coord, EVENT_SHARDS_MOVED, NULL, NULL, "%s", describe_shards(plan).text);
+    coord->trained = true;
+}
+
+void plan_events_emit(struct coord *coord, struct recovery_point base)
+{
+    const struct plan *plan = &coord->next.plan;
+    const struct plan *before = &coord->current.plan;
+    uint32_t holders = plan_count_workers(coord, plan);
+    bool from_nothing = base.checkpoint != NULL || base.version.plan == 0;
+    coord_event(coord, EVENT_PLAN, NULL, NULL,
+                "plan %u: from step %" PRIu64 ", %u worker%s on %u node%s", plan->number,
+                plan->base.step, holders, plural(holders), plan->nodes_count,
+                plural(plan->nodes_count));
+    if (job_has_ended(plan->outcome)) {
+        if (plan->outcome != before->outcome)
+            tell_end(coord, plan);
+        return;
+    }
+    if (coord_is_async(coord)) {
+        tell_shards(coord, from_nothing);
+        return;
+    }
+    if (base.rolls_back && coord->trained)
+        coord_event(coord, EVENT_STATE_LOST, NULL, NULL,
+                    "the state of step %" PRIu64 " cannot be trusted; going back to step %" PRIu64,
+                    coord->head, plan->base.step);
+    else if (coord->trained && coord->head > plan->base.step + !from_nothing)
+        coord_event(coord, EVENT_STATE_LOST, NULL, NULL,
+                    "no worker has the state of step %" PRIu64
+                    " any more; going back to step %" PRIu64,
+                    coord->head, plan->base.step);
+    if (holders > 0 && from_nothing &&
+        (!coord->trained || plan_holders(before) == 0 ||
+         (before->source.shares_count > 0 && plan->base.step < before->base.step))) {
+        tell_start(coord, plan);
+    } else if (holders > 0 && before->number != 0 && !coord->next.exhausted) {
+        tell_difference(coord, before, plan);
+        tell_difference(coord, plan, before);
+    }
+    coord->trained |= holders > 0;
+}

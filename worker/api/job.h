@@ -1,0 +1,81 @@
+/* job.h: what the files behind the public job calls share. */
+#ifndef PACE_WORKER_API_JOB_H
+#define PACE_WORKER_API_JOB_H
+
+#include "worker/api/text_set.h"
+#include "worker/io/broker_client.h"
+#include "worker/io/prefault.h"
+#include "worker/loop/standalone.h"
+
+struct pace_job {
+    pace_options options;
+    struct spec spec;
+    struct arena *arena; /* For the spec's names and shapes. */
+    struct text_set segment_names;
+    const char *name;
+    struct device *device; /* NULL without a GPU. */
+    struct state state;
+    struct loop loop;
+    struct broker_client broker_client;
+    struct standalone standalone;
+    struct prefault prefault, copy_prefault;
+    uint64_t *indices, *peeked;
+    struct logbook *logbook; /* NULL until the first metric. */
+    bool started;
+    bool in_batch;
+    size_t mapped_bytes; /* Of this worker's calls in the current map. */
+    atomic_bool preempted;
+    bool retiring;     /* The broker has been told of that. */
+    pace_status asked; /* PACE_SAVE_STATE or PACE_LOAD_STATE while the caller is doing that. */
+    uint64_t polling_since_us; /* 0 unless the loop's last turn was LOOP_POLL. */
+    uint64_t slot_began_us, slots_us, slots_timed; /* In this step. */
+    uint64_t result_at_ms, trim_at_ms;
+    pace_status failure;
+    struct error error;
+};
+
+/* PACE_OK if the job can be used. */
+pace_status job_check(pace_job *job);
+
+/* job_check(), and then opens the GPU that the worker was given, if that is yet to be done. */
+pace_status job_open_gpu(pace_job *job);
+
+/* job_open_gpu(), and then connects to the broker if that is yet to be done. */
+pace_status job_start(pace_job *job);
+
+/* Turns the loop until the caller has something to do. */
+pace_status job_drive(pace_job *job, enum loop_action (*next)(struct loop *),
+                      enum loop_action *next_action);
+
+/* Sends what the loop has to say, and with `flush` does not leave it for the next wait. */
+pace_status job_send(pace_job *job, bool flush);
+
+/* Puts what has been logged into the outbox. */
+void job_queue_metrics(pace_job *job);
+
+enum storage { DENSE, SPARSE, EITHER };
+
+/* job_check(), and then that the inner loop has ended. The second: and the update is yet to come.
+ */
+pace_status job_check_result(pace_job *job);
+pace_status job_check_updatable(pace_job *job);
+pace_status job_check_segment(pace_job *job, uint32_t segment, enum storage storage,
+                              bool lacks_data);
+
+/* That servers can keep all of the state. */
+pace_status job_check_async(pace_job *job);
+
+/* Aborts the communicator, if there is one. It works on a job that has failed, too. */
+void job_quit_nccl_comm(pace_job *job);
+
+/* Makes `status`, which `job->error` describes, the answer to every later call. */
+pace_status job_settle(pace_job *job, pace_status status);
+
+#define JOB_FAIL(job, status, ...) (error_set(&(job)->error, __VA_ARGS__), job_settle(job, status))
+
+/* Copy between our struct and the caller's, which starts with its size and may be from another
+ * version. Fields that only one side knows must be zero. */
+pace_status job_take_struct(pace_job *job, void *ours, size_t size, const void *theirs);
+pace_status job_give_struct(pace_job *job, const void *ours, size_t size, void *theirs);
+
+#endif

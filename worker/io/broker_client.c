@@ -1,0 +1,160 @@
+#include "worker/io/broker_client.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "common/os/clock.h"
+#include "common/util/text.h"
+
+/* The eventfd counts interruptions in its lower half, and mere wake-ups in its upper. */
+#define WAKE ((eventfd_t)1 << 32)
+
+pace_status broker_client_init(struct broker_client *broker_client, struct error *error)
+{
+    *broker_client = (struct broker_client){.interrupt = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
+                                            .pid = getpid()};
+    if (broker_client->interrupt >= 0)
+        return PACE_OK;
+    error_set(error, "cannot make an eventfd: %s", strerror(errno));
+    return PACE_NO_MEMORY;
+}
+
+void broker_client_clear(struct broker_client *broker_client)
+{
+    /* A forked child may hold the socket open too. The broker must still see us leave. */
+    if (broker_client->channel != NULL)
+        shutdown(channel_fd(broker_client->channel), SHUT_RDWR);
+    channel_free(broker_client->channel);
+    if (broker_client->interrupt >= 0)
+        close(broker_client->interrupt);
+}
+
+static int dial(const char *name)
+{
+    struct sockaddr_un address;
+    socklen_t length = channel_address(name, &address);
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    while (fd >= 0 && connect(fd, (struct sockaddr *)&address, length) != 0) {
+        if (errno != EINTR) {
+            close(fd);
+            return -1;
+        }
+    }
+    return fd;
+}
+
+bool broker_client_has_broker(void)
+{
+    return text_is_set(getenv(ENV_BROKER));
+}
+
+pace_status broker_client_connect(struct broker_client *broker_client, struct message hello,
+                                  struct error *error)
+{
+    const char *name = getenv(ENV_BROKER);
+    const char *token = getenv(ENV_TOKEN);
+    if (!text_is_set(name))
+        return PACE_OK;
+    int fd = dial(name);
+    if (fd < 0 || (broker_client->channel = channel_new(fd)) == NULL) {
+        error_set(error,
+                  "cannot reach the node's broker: %s; start this program with `paceline run`, or "
+                  "unset " ENV_BROKER " to run it alone",
+                  strerror(errno));
+        return PACE_DISCONNECTED;
+    }
+    struct outbox outbox = {0};
+    hello.hello.token = token == NULL ? 0 : strtoull(token, NULL, 16);
+    outbox_send(&outbox, TO_BROKER, 0, &hello);
+    return broker_client_send(broker_client, &outbox, true, error);
+}
+
+bool broker_client_is_forked(const struct broker_client *broker_client)
+{
+    return getpid() != broker_client->pid;
+}
+
+pace_status broker_client_send(struct broker_client *broker_client, struct outbox *outbox,
+                               bool flush, struct error *error)
+{
+    bool ok = !outbox->out_of_memory || FAIL(error, "out of memory while sending a message");
+    for (struct action *action; (action = outbox_take(outbox)) != NULL; action_free(action))
+        ok = ok && channel_send(broker_client->channel, action, error);
+    if (!ok)
+        return PACE_NO_MEMORY;
+    return !flush || channel_flush(broker_client->channel, false, error) ? PACE_OK
+                                                                         : PACE_DISCONNECTED;
+}
+
+pace_status broker_client_receive(struct broker_client *broker_client, struct message **inbox,
+                                  struct error *error)
+{
+    enum channel_state state = channel_receive(broker_client->channel, inbox, error);
+    if (state == CHANNEL_CLOSED)
+        error_set(error, "the node's broker closed the connection; see its output for the cause");
+    return state == CHANNEL_OPEN ? PACE_OK : PACE_DISCONNECTED;
+}
+
+/* Is `otherwise` if nothing has come. */
+static pace_status sleep_on(struct broker_client *broker_client, const struct timespec *timeout,
+                            pace_status otherwise, struct message **inbox, struct error *error)
+{
+    if (!channel_flush(broker_client->channel, false, error))
+        return PACE_DISCONNECTED;
+    struct pollfd items[] = {
+        {channel_fd(broker_client->channel),
+         POLLIN | (channel_is_blocked(broker_client->channel) ? POLLOUT : 0), 0},
+        {broker_client->interrupt, POLLIN, 0},
+    };
+    int ready = ppoll(items, COUNT_OF(items), timeout, NULL);
+    eventfd_t count;
+    if (ready <= 0)
+        return otherwise;
+    if (items[1].revents != 0 && eventfd_read(broker_client->interrupt, &count) == 0 &&
+        count % WAKE != 0)
+        return PACE_AGAIN;
+    return broker_client_receive(broker_client, inbox, error);
+}
+
+static struct timespec as_timespec(uint64_t microseconds)
+{
+    return (struct timespec){(time_t)(microseconds / 1000000),
+                             (long)(microseconds % 1000000 * 1000)};
+}
+
+pace_status broker_client_wait(struct broker_client *broker_client, uint64_t deadline_ms,
+                               struct message **inbox, struct error *error)
+{
+    if (deadline_ms == NEVER)
+        return sleep_on(broker_client, NULL, PACE_OK, inbox, error);
+    struct timespec timeout = as_timespec((uint64_t)clock_timeout(deadline_ms) * 1000);
+    return sleep_on(broker_client, &timeout, PACE_AGAIN, inbox, error);
+}
+
+pace_status broker_client_nap(struct broker_client *broker_client, uint64_t microseconds,
+                              struct message **inbox, struct error *error)
+{
+    struct timespec timeout = as_timespec(microseconds);
+    return sleep_on(broker_client, &timeout, PACE_OK, inbox, error);
+}
+
+static void ring(const struct broker_client *broker_client, eventfd_t amount)
+{
+    int saved = errno;
+    eventfd_write(broker_client->interrupt, amount);
+    errno = saved;
+}
+
+void broker_client_interrupt(struct broker_client *broker_client)
+{
+    ring(broker_client, 1);
+}
+
+void broker_client_wake(struct broker_client *broker_client)
+{
+    ring(broker_client, WAKE);
+}

@@ -1,0 +1,63 @@
+#include "worker/io/prefault.h"
+
+#include <signal.h>
+#include <sys/mman.h>
+
+static void *warm_up(void *argument)
+{
+    struct prefault *prefault = argument;
+    struct error error;
+    struct buffer *buffer = pool_new_buffer(prefault->pool, prefault->capacity, true, &error);
+    /* In pieces, since each call keeps the program's other threads from mapping memory. */
+    for (size_t at = 0; buffer != NULL && at < buffer->size; at += 2 * MIB) {
+        size_t size = min_u64(2 * MIB, buffer->size - at);
+        if (madvise(buffer->bytes + at, size, MADV_POPULATE_WRITE) != 0)
+            for (size_t page = 0; page < size; page += 4 * KIB)
+                buffer->bytes[at + page] = 0;
+    }
+    prefault->buffer = buffer;
+    prefault->done = true;
+    return NULL;
+}
+
+/* The program's signals must not land on our thread. */
+static void start(struct prefault *prefault)
+{
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    prefault->done = false;
+    prefault->running = pthread_create(&prefault->thread, NULL, warm_up, prefault) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+void prefault_finish(struct prefault *prefault, struct pool *pool)
+{
+    if (!prefault->running)
+        return;
+    pthread_join(prefault->thread, NULL);
+    if (prefault->buffer != NULL)
+        pool_adopt(pool, prefault->buffer);
+    buffer_unref(prefault->buffer);
+    prefault->running = false;
+}
+
+void prefault_prepare(struct prefault *prefault, struct state *state, uint32_t shares,
+                      struct pool *pool)
+{
+    if (prefault->done)
+        prefault_finish(prefault, pool);
+    if (prefault->running || shares == 0 ||
+        (shares == prefault->shares && state->tree.entries_count == prefault->entries))
+        return;
+    prefault->shares = shares;
+    prefault->entries = state->tree.entries_count;
+    /* Shares differ a little, and so does the tree as its scalars change. */
+    size_t size = state_share_size(state, shares);
+    pool->reserved = size < MIB ? 0 : size + 64 * KIB;
+    prefault->capacity = pool_capacity(pool->reserved);
+    prefault->pool = pool;
+    if (pool->reserved != 0 && !pool_has(pool, pool->reserved))
+        start(prefault);
+}

@@ -1,0 +1,208 @@
+/* loop.h: the worker's side of the step protocol, as a state machine.
+ *
+ * The broker's messages are commands, which are obeyed strictly in order. So the broker knows the
+ * state on which each will be carried out, and never waits for an answer. The driver adds messages
+ * to `inbox`, asks what to do next, and sends what appears in `outbox`. */
+#ifndef PACE_WORKER_LOOP_LOOP_H
+#define PACE_WORKER_LOOP_LOOP_H
+
+#include "common/proto/outbox.h"
+#include "worker/loop/parameters.h"
+#include "worker/reduce/early_send.h"
+#include "worker/reduce/reduction.h"
+#include "worker/state/pending_batches.h"
+
+enum loop_phase {
+    PHASE_BETWEEN, /* No step is open. */
+    PHASE_INNER,   /* Slots are being computed, or the result is awaited. */
+    PHASE_APPLY,   /* The caller is applying `totals`. */
+};
+
+enum loop_action {
+    LOOP_WAIT,   /* For another message. */
+    LOOP_SEND,   /* What is in the outbox, at once. Then ask again. */
+    LOOP_POLL,   /* NCCL is at work. Ask again soon, or when a message has come. */
+    LOOP_SAVE,   /* Answer with loop_save(). */
+    LOOP_LOAD,   /* Take `incoming`, and answer with loop_loaded(). */
+    LOOP_STEP,   /* The step after `progress.state` has begun. */
+    LOOP_SLOT,   /* Compute `slot` into the accumulator. */
+    LOOP_RESULT, /* Apply `totals`. */
+    LOOP_CALL,   /* Run the call `map.index`, and give it a value. */
+    LOOP_MAPPED, /* See `map.done`. */
+    LOOP_GONE,   /* The worker has departed, or its state is secured. */
+    LOOP_END,    /* See `end`. */
+    LOOP_BROKEN, /* See `error`. */
+};
+
+/* The latest map; see common/proto/map.h. */
+struct loop_map {
+    struct map_key key;
+    uint32_t calls, index;
+    uint64_t ticket;
+    bool open, calling, asked;
+    bool alone;         /* Nobody shares it. */
+    struct bytes value; /* Of the current call. */
+    struct mapped done;
+    struct message *answer; /* Holds the values, */
+    struct arena *arena;    /* or this does. */
+};
+
+/* The worker's place among those that share a communicator; see common/proto/nccl.h. */
+struct nccl_session {
+    uint32_t number; /* 0 for none. */
+    uint32_t rank, size;
+    bool joining, failed, aborting;
+    bool said_unpinned;
+    struct reduction reduction;
+    struct span on_host; /* What is left of the buffer for this worker's host chunks. */
+    uint64_t next_chunk;
+};
+
+/* The worker's latest request in async mode; see loop_ps.c. */
+struct loop_async {
+    uint64_t serial;
+    bool wants, idle;
+    bool begun; /* It has had a step. */
+    uint64_t batch, staleness;
+    bool pushed, settled;
+    bool unpacked; /* The state at the head of the inbox is in the program's memory. */
+};
+
+struct loop {
+    struct message *inbox;
+    struct outbox outbox;
+    struct layout layout;
+    struct accumulator accumulator;
+    struct early_sender early_sender;
+    struct incoming incoming;
+    struct pool pool, share_pool, copy_pool;
+    struct gpu gpu;
+    struct nccl_session nccl_comm;
+    struct parameters parameters;
+    struct loop_async async;
+    struct pending_batches pending_batches; /* Of the last state that it has loaded. */
+
+    enum loop_phase phase;
+    struct progress progress;
+    struct assign assign;
+    struct contribution *parts; /* Of this step, in the order of their slots. */
+    uint32_t slot;
+    bool replaying;
+    struct totals totals;
+    struct state_version arriving; /* The state that `totals` or `incoming` leads to. */
+    bool loading;
+    bool counted; /* `totals` hold a contribution of this worker. */
+    bool updated; /* With `parameters`, in this step. */
+    bool away, dry, departing;
+    struct stop stop;
+    bool unfinished; /* It left in a step, which is offered again. */
+    struct span progress_word;
+    uint64_t not_finite;          /* Slots so far. */
+    struct bytes never_finite;    /* See `exemptions` in fingerprint.h. */
+    uint64_t securing, securings; /* The open request's serial or 0, and the last. */
+    bool withholds;               /* As in struct secure. */
+    struct loop_map map;
+    const struct end *end;
+    bool out_of_memory;
+    struct error error;
+};
+
+/* Borrows the spec, and the device, which may be NULL. False without memory, or if the device has
+ * failed. Call loop_clear() either way. */
+bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory,
+               struct device *device);
+void loop_clear(struct loop *loop);
+
+/* Not in PHASE_INNER. Takes the last result as applied. */
+enum loop_action loop_next_step(struct loop *loop);
+
+/* In PHASE_INNER. Takes the last slot as computed. */
+enum loop_action loop_next_slot(struct loop *loop);
+
+/* After LOOP_SLOT. True if the outbox should be sent at once. */
+bool loop_add(struct loop *loop, uint32_t segment, const void *data);
+
+/* In PHASE_APPLY in async mode. Without gradients, the batch is spent on no update. */
+void loop_async_push(struct loop *loop, const struct contribution *gradients);
+
+/* After that, until LOOP_RESULT. `counted` then says whether it was committed. */
+enum loop_action loop_next_verdict(struct loop *loop);
+
+/* The number of the step that is open, or in sync mode next. */
+static inline uint64_t loop_step(const struct loop *loop)
+{
+    return loop->async.begun ? loop->async.batch : loop->progress.state.step;
+}
+
+/* The step from which the sampler takes this one's samples. */
+static inline uint64_t loop_batch(const struct loop *loop, uint64_t step)
+{
+    return loop->async.begun ? step : pending_batches_batch(&loop->pending_batches, step);
+}
+
+/* After LOOP_SAVE: copies the share that was asked for, or makes a fingerprint, or both. */
+bool loop_save(struct loop *loop, struct state *state);
+
+/* After LOOP_SAVE: whether it is more than a check. */
+bool loop_is_about_to_copy(const struct loop *loop);
+
+/* Before the first state is loaded. False without memory. */
+bool loop_note_initial_weights(struct loop *loop, struct state *state);
+
+void loop_loaded(struct loop *loop);
+
+/* The inner loop has ended without a result, because the state is about to be replaced. */
+static inline bool loop_step_is_discarded(const struct loop *loop)
+{
+    return loop->phase == PHASE_APPLY && loop->totals.data.buffer == NULL;
+}
+
+/* Ends the communicator, as the worker must before it leaves, departs or is cleared. Send the
+ * outbox in between. The first is false if it has nothing to say. */
+bool loop_announce_abort(struct loop *loop);
+void loop_abort(struct loop *loop);
+
+/* Until the next loop_next_step(). `applied` says what has become of a result that is held. */
+void loop_leave(struct loop *loop, bool applied);
+
+/* After loop_leave(). The second goes on until another worker or a save has the state. */
+void loop_secure(struct loop *loop);
+enum loop_action loop_next_securing(struct loop *loop);
+
+/* Not in PHASE_INNER. From now on the worker only follows. */
+void loop_run_dry(struct loop *loop);
+
+/* Asks for the job to end once the open step, if any, is done. */
+void loop_stop(struct loop *loop);
+
+/* Leaves for good. loop_next_farewell() then stays only as long as the state has to be saved. */
+void loop_depart(struct loop *loop);
+enum loop_action loop_next_farewell(struct loop *loop);
+
+/* For the loop's other files. The first says that the broker sent `what`, and is LOOP_BROKEN. */
+enum loop_action loop_broken(struct loop *loop, const char *what);
+enum loop_action loop_take_end(struct loop *loop, const struct end *end);
+enum loop_action loop_out_of_memory(struct loop *loop);
+bool loop_take_share(struct loop *loop, const struct message *message);
+void loop_take_totals(struct loop *loop, struct totals totals);
+bool loop_owes_copy(const struct loop *loop, const struct message *message); /* Or a check. */
+void loop_drop_totals(struct loop *loop);
+void loop_tell(struct loop *loop, struct message message);
+void loop_consume(struct loop *loop); /* Drops the head of the inbox. */
+
+/* loop_ps.c. The second is for when every slot is done. */
+enum loop_action loop_async_next_step(struct loop *loop);
+enum loop_action loop_async_keep_result(struct loop *loop);
+enum loop_action loop_async_next_verdict(struct loop *loop);
+enum loop_action loop_async_next_securing(struct loop *loop);
+
+/* loop_map.c. Not in PHASE_INNER. False without memory. */
+bool loop_open_map(struct loop *loop, uint32_t calls, bool alone);
+
+/* While a map is open. Takes `map.value` as the last call's. */
+enum loop_action loop_next_call(struct loop *loop);
+
+/* Drops the values, and gives the map up if it is open. */
+void loop_close_map(struct loop *loop);
+
+#endif

@@ -1,0 +1,195 @@
+/* The worker's side of async mode. A step is a lease, all of its slots, a push and a verdict. The
+ * weights change only while the program waits for a lease or a verdict, or is leaving the loop. */
+#include <math.h>
+#include <string.h>
+#include <utlist.h>
+
+#include "worker/loop/loop.h"
+
+static enum loop_action take_pulled(struct loop *loop, const struct message *message)
+{
+    const struct parameters *parameters = &loop->parameters;
+    if (!message->pulled.whole
+            ? !parameters_take_changes(parameters, message->pulled.stripes, message->data)
+            : message->data.size != STRIPES * scope_size(&parameters->striping, SCOPE_VALUES))
+        return loop_broken(loop, "weights that do not fit this worker's");
+    if (message->pulled.whole)
+        parameters_unpack(parameters, SCOPE_VALUES, span_bytes(message->data));
+    loop_consume(loop);
+    return LOOP_WAIT;
+}
+
+/* It stays in the inbox until loop_save(). */
+static enum loop_action take_gathered(struct loop *loop, const struct message *message)
+{
+    const struct whole_state *gathered = &message->gathered;
+    if (message->data.size != STRIPES * scope_size(&loop->parameters.striping, SCOPE_STATE) ||
+        gathered->id.share != 0 || gathered->id.shares > 1 ||
+        !pending_batches_fit(&gathered->pending_batches, gathered->id.save.state.step))
+        return loop_broken(loop, "a state that does not fit this worker's");
+    if (!loop->async.unpacked)
+        parameters_unpack(&loop->parameters, SCOPE_STATE, span_bytes(message->data));
+    loop->async.unpacked = gathered->id.shares > 0;
+    if (loop->async.unpacked)
+        return LOOP_SAVE;
+    loop_consume(loop);
+    return LOOP_WAIT;
+}
+
+static enum loop_action init_state(struct loop *loop, struct share_id id)
+{
+    uint64_t step = loop->progress.state.step;
+    struct pool once = {.shared = loop->pool.shared};
+    struct message answer = {
+        MSG_INIT_STATE, .init_state = {id, pending_batches_after(&loop->pending_batches, step)}};
+    if (!pool_take(&once, STRIPES * scope_size(&loop->parameters.striping, SCOPE_STATE),
+                   &answer.data, &loop->error))
+        return loop_out_of_memory(loop);
+    parameters_pack(&loop->parameters, step, span_bytes(answer.data));
+    if (!gpu_has_failed(&loop->gpu))
+        loop_tell(loop, answer);
+    span_drop(&answer.data);
+    pool_clear(&once);
+    loop_consume(loop);
+    return LOOP_WAIT;
+}
+
+/* LOOP_WAIT once the message is done with. The answer to a request that was given up is ignored. */
+static enum loop_action obey(struct loop *loop, const struct message *message)
+{
+    switch (message->type) {
+    case MSG_PULLED:
+        return take_pulled(loop, message);
+    case MSG_GATHERED:
+        return take_gathered(loop, message);
+    case MSG_INIT_STATE:
+        return init_state(loop, message->init_state.id);
+    case MSG_LOAD:
+        if (!loop_take_share(loop, message))
+            return LOOP_BROKEN;
+        loop_consume(loop);
+        return loop->loading ? LOOP_LOAD : LOOP_WAIT;
+    case MSG_END:
+        return loop_take_end(loop, &message->end);
+    case MSG_LEASE:
+    case MSG_VERDICT:
+    case MSG_MAP_ANSWER:
+    case MSG_SECURE:
+        loop_consume(loop);
+        return LOOP_WAIT;
+    default:
+        return loop_broken(loop, "a message that is not for async mode");
+    }
+}
+
+static void want(struct loop *loop)
+{
+    struct loop_async *async = &loop->async;
+    bool idle = loop->dry || loop->departing;
+    if (loop->end != NULL || (async->wants && async->idle == idle))
+        return;
+    async->wants = true;
+    async->idle = idle;
+    loop_tell(loop, (struct message){MSG_WANT, .want = {++async->serial, idle}});
+}
+
+static enum loop_action begin_step(struct loop *loop, uint64_t batch)
+{
+    const struct spec *spec = loop->layout.spec;
+    if (batch >= spec->total_steps)
+        return loop_broken(loop, "a step beyond the job's last");
+    loop_consume(loop);
+    loop->async = (struct loop_async){.serial = loop->async.serial, .batch = batch, .begun = true};
+    loop->assign = (struct assign){.slots = {0, spec_slots(spec)}, .leader = true};
+    loop->counted = false;
+    loop->phase = PHASE_INNER;
+    return loop->gpu.device == NULL || gpu_reserve(&loop->gpu, 1) ? LOOP_STEP : LOOP_BROKEN;
+}
+
+enum loop_action loop_async_next_step(struct loop *loop)
+{
+    if (loop->loading)
+        return LOOP_LOAD;
+    want(loop);
+    enum loop_action next_action = LOOP_WAIT;
+    for (const struct message *message;
+         next_action == LOOP_WAIT && (message = loop->inbox) != NULL;) {
+        if (message->type == MSG_LEASE && message->lease.serial == loop->async.serial)
+            return begin_step(loop, message->lease.batch);
+        if (loop->departing && (message->type == MSG_END || message->type == MSG_LOAD))
+            return LOOP_GONE;
+        next_action = obey(loop, message);
+    }
+    return next_action;
+}
+
+enum loop_action loop_async_keep_result(struct loop *loop)
+{
+    const struct layout *layout = &loop->layout;
+    const struct contribution *own = loop->parts;
+    struct span footer;
+    if (!pool_take(&loop->pool, layout_footer_size(layout), &footer, &loop->error))
+        return loop_out_of_memory(loop);
+    memcpy(span_bytes(footer), loop->accumulator.footer, footer.size);
+    loop_take_totals(loop, (struct totals){span_ref(own->data), span_ref(own->rows), footer});
+    return LOOP_RESULT;
+}
+
+void loop_async_push(struct loop *loop, const struct contribution *gradients)
+{
+    struct loop_async *async = &loop->async;
+    struct message push = {
+        MSG_PUSH, .push = {++async->serial, .loss = loop->progress.loss, .lr = loop->progress.lr}};
+    if (gradients != NULL) {
+        push.push.update = loop->parameters.update;
+        push.data = gradients->data;
+        push.rows = gradients->rows;
+    }
+    if (!gpu_has_failed(&loop->gpu))
+        loop_tell(loop, push);
+    async->pushed = true;
+}
+
+static enum loop_action settle(struct loop *loop, bool counted)
+{
+    loop->async.settled = true;
+    loop->counted = counted;
+    if (!counted)
+        loop_drop_totals(loop);
+    return LOOP_RESULT;
+}
+
+/* A state to load, or the end, means that the servers that had the push are no more. */
+enum loop_action loop_async_next_verdict(struct loop *loop)
+{
+    enum loop_action next_action = loop->async.settled ? LOOP_RESULT : LOOP_WAIT;
+    for (const struct message *message;
+         next_action == LOOP_WAIT && (message = loop->inbox) != NULL;) {
+        if (message->type == MSG_LOAD ||
+            (message->type == MSG_END && message->end.ending == END_COMPLETE))
+            return settle(loop, false);
+        if (message->type == MSG_VERDICT && message->verdict.serial == loop->async.serial) {
+            loop->async.staleness = message->verdict.staleness;
+            next_action = settle(loop, message->verdict.counted);
+            loop_consume(loop);
+        } else {
+            next_action = obey(loop, message);
+        }
+    }
+    return next_action;
+}
+
+/* The last to leave is sent the servers' state to save, before the answer. */
+enum loop_action loop_async_next_securing(struct loop *loop)
+{
+    enum loop_action next_action = LOOP_WAIT;
+    for (const struct message *message;
+         next_action == LOOP_WAIT && loop->securing != 0 && (message = loop->inbox) != NULL;) {
+        if (loop->loading || message->type == MSG_LOAD || message->type == MSG_END ||
+            (message->type == MSG_SECURE && message->secure.serial == loop->securing))
+            loop->securing = 0;
+        else
+            next_action = obey(loop, message);
+    }
+    return loop->securing == 0 ? LOOP_GONE : next_action;
+}

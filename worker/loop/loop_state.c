@@ -1,0 +1,169 @@
+/* The orders that concern the worker's state: to check it, to copy it, and to save it on leaving.
+ */
+#include <utlist.h>
+
+#include "worker/loop/loop.h"
+#include "worker/state/fingerprint.h"
+
+/* What one turn does. Either part may be absent. */
+struct duty {
+    const struct check_order *check;
+    const struct share_id *share;
+    struct pending_batches pending_batches;
+    uint32_t messages; /* That it obeys. */
+};
+
+static bool is_save_of(const struct message *message, const struct check_order *order)
+{
+    return message != NULL && message->type == MSG_SAVE && order->kind != CHECK_SAMPLE &&
+           versions_equal(message->save.save.state, order->state) &&
+           share_id_is_valid(message->save);
+}
+
+/* `own` has room for an order that the message only implies. */
+static struct duty read_duty(struct loop *loop, struct check_order *own)
+{
+    const struct message *message = loop->inbox;
+    struct duty duty = {
+        .pending_batches = pending_batches_after(&loop->pending_batches, loop->progress.state.step),
+        .messages = 1};
+    if (message->type == MSG_SAVE)
+        duty.share = &message->save;
+    if (message->type == MSG_CHECK) {
+        duty.check = &message->check;
+        duty.share = is_save_of(message->next, duty.check) ? &message->next->save : NULL;
+        duty.messages += duty.share != NULL;
+    }
+    if (message->type == MSG_SECURE) {
+        duty.check = &message->secure.check;
+        duty.share = share_id_is_valid(message->secure.share) ? &message->secure.share : NULL;
+        loop->securing = 0;
+    }
+    if (message->type == MSG_GATHERED) {
+        struct save_id id = message->gathered.id.save;
+        *own = (struct check_order){id.state, CHECK_WHOLE, id.plan, .alone = true, .holders = 1};
+        duty = (struct duty){own, &message->gathered.id, message->gathered.pending_batches, 1};
+        loop->async.unpacked = false;
+    }
+    return duty;
+}
+
+bool loop_is_about_to_copy(const struct loop *loop)
+{
+    const struct message *message = loop->inbox;
+    return message->type != MSG_CHECK || is_save_of(message->next, &message->check);
+}
+
+/* Idle buffers of other sizes may be all that stands in the way. */
+static bool take_buffer(struct loop *loop, struct state *state, struct share_id id,
+                        struct snapshot *share, struct span *whole, struct error *error)
+{
+    struct pool *pool =
+        id.save.plan == 0 || is_exit_save(id.save) ? &loop->copy_pool : &loop->share_pool;
+    if (state_begin_snapshot(state, id.share, id.shares, pool, share, whole, error))
+        return true;
+    pool_clear(&loop->share_pool);
+    pool_clear(&loop->copy_pool);
+    return state_begin_snapshot(state, id.share, id.shares, pool, share, whole, error);
+}
+
+static bool tell_fingerprint(struct loop *loop, struct state *state,
+                             const struct check_order *order, const struct snapshot *share)
+{
+    struct check check = {.fingerprint.order = *order, .exemptions = &loop->never_finite};
+    bool ok = check_state(state, loop->layout.spec, share, &check, &loop->error);
+
+    if (ok && !gpu_has_failed(&loop->gpu))
+        loop_tell(loop, (struct message){MSG_FINGERPRINT, .fingerprint = check.fingerprint});
+    arena_free(check.arena);
+    return ok;
+}
+
+/* A copy for which there is no memory is not made, and the worker goes on. */
+static bool carry_out(struct loop *loop, struct state *state, const struct duty *duty)
+{
+    struct snapshot share;
+    struct span whole = {0};
+    struct error problem;
+    if (duty->share != NULL && !take_buffer(loop, state, *duty->share, &share, &whole, &problem)) {
+        loop_tell(loop,
+                  (struct message){MSG_NO_SNAPSHOT, .no_snapshot = {*duty->share, problem.text}});
+        return true;
+    }
+    bool ok = duty->check == NULL ||
+              tell_fingerprint(loop, state, duty->check, duty->share == NULL ? NULL : &share);
+    if (duty->check == NULL)
+        state_fill_snapshot(state, &share);
+    if (ok && duty->share != NULL && !gpu_has_failed(&loop->gpu))
+        loop_tell(loop, (struct message){MSG_SNAPSHOT, .snapshot = *duty->share, .data = whole});
+    span_drop(&whole);
+    return ok;
+}
+
+bool loop_save(struct loop *loop, struct state *state)
+{
+    struct check_order own;
+    struct duty duty = read_duty(loop, &own);
+    bool has_pending_batches = duty.pending_batches.batches_count > 0;
+    if (has_pending_batches && !pending_batches_put_in(duty.pending_batches, state, &loop->error))
+        return false;
+    bool ok = carry_out(loop, state, &duty);
+    if (has_pending_batches)
+        state_remove_last(state);
+    for (uint32_t i = 0; ok && i < duty.messages; i++)
+        loop_consume(loop);
+    return ok;
+}
+
+bool loop_note_initial_weights(struct loop *loop, struct state *state)
+{
+    struct check check = {.fingerprint.order.kind = CHECK_WEIGHTS,
+                          .exemptions = &loop->never_finite,
+                          .exempts = true};
+    bool ok = check_state(state, loop->layout.spec, NULL, &check, &loop->error);
+
+    arena_free(check.arena);
+    return ok;
+}
+
+void loop_secure(struct loop *loop)
+{
+    /* Servers may have commits of workers that counted on this one. */
+    if ((!loop->layout.spec->async && loop->progress.state.step == 0) || loop->end != NULL)
+        return;
+    loop->securing = ++loop->securings;
+    loop_tell(loop, (struct message){MSG_SECURE,
+                                     .secure = {loop->securing, .withhold = loop->withholds}});
+}
+
+/* The answer overtakes the results that wait for the worker's return. */
+enum loop_action loop_next_securing(struct loop *loop)
+{
+    struct message *message;
+    if (loop->layout.spec->async)
+        return loop_async_next_securing(loop);
+    DL_FOREACH (loop->inbox, message) {
+        /* The state is about to be replaced, and the program may have corrupt it already. */
+        if (loop->loading || message->type == MSG_LOAD || message->type == MSG_END)
+            loop->securing = 0;
+        if (message->type == MSG_SECURE && message->secure.serial == loop->securing)
+            break;
+    }
+    if (message != NULL && !versions_equal(message->secure.check.state, loop->progress.state))
+        loop->securing = 0;
+    if (loop->securing == 0)
+        return LOOP_GONE;
+    if (message == NULL)
+        return !loop->withholds && loop_owes_copy(loop, loop->inbox) ? LOOP_SAVE : LOOP_WAIT;
+    DL_DELETE(loop->inbox, message);
+    DL_PREPEND(loop->inbox, message);
+    return LOOP_SAVE;
+}
+
+bool loop_owes_copy(const struct loop *loop, const struct message *message)
+{
+    if (message != NULL && message->type == MSG_CHECK)
+        return versions_equal(message->check.state, loop->progress.state);
+    return message != NULL && message->type == MSG_SAVE && share_id_is_valid(message->save) &&
+           versions_equal(message->save.save.state, loop->progress.state);
+}

@@ -1,0 +1,252 @@
+/* A worker in its NCCL communicator. An order stays at the head of the inbox while it is being
+ * carried out, so while NCCL may be waiting for a peer, the program runs only after a PACE_AGAIN.
+ */
+#include <string.h>
+#include <utlist.h>
+
+#include "worker/loop/node_sum.h"
+
+static bool hand_in(struct loop *loop, struct contribution *part)
+{
+    loop_tell(loop, (struct message){MSG_NCCL_READY,
+                                     .nccl_ready = {loop->progress.state, loop->assign.plan,
+                                                    part->slots, loop->assign.nccl_comm},
+                                     .rows = part->rows});
+    part->on_offer = true;
+    return true;
+}
+
+static bool take(struct loop *loop, const struct message *result)
+{
+    const struct reduction *reduction = &loop->nccl_comm.reduction;
+    const struct layout *layout = &loop->layout;
+    struct device *device = loop->gpu.device;
+    struct span footer;
+    if (reduction->stage != REDUCTION_DONE ||
+        range_length(reduction->sums->slots) != spec_slots(layout->spec)) {
+        loop_broken(loop, "a result that this worker's GPU does not have");
+        return false;
+    }
+    if (!pool_take(&loop->pool, layout_footer_size(layout), &footer, &loop->error))
+        return !(loop->out_of_memory = true);
+    struct span data = span_ref(reduction->sums->data);
+    device->copy(device, span_bytes(footer), span_bytes(data) + layout->footer_offset, footer.size);
+    loop->totals = (struct totals){data, span_ref(result->rows), footer};
+    return true;
+}
+
+const struct node_sum sum_with_nccl = {hand_in, take};
+
+static void say(struct loop *loop, struct nccl_event news)
+{
+    news.nccl_comm = loop->nccl_comm.number;
+    loop_tell(loop, (struct message){MSG_NCCL_EVENT, .nccl_event = news});
+}
+
+/* A GPU that has failed ends the worker, which says enough. */
+static void heartbeat(struct loop *loop, enum headway headway, enum nccl_event_kind success)
+{
+    const struct device *device = loop->gpu.device;
+    if (headway == HEADWAY_BUSY || device->failed)
+        return;
+    if (headway == HEADWAY_DONE) {
+        say(loop, (struct nccl_event){.kind = success});
+        return;
+    }
+    loop->nccl_comm.failed = true;
+    say(loop,
+        (struct nccl_event){.kind = headway == HEADWAY_FAILED ? NCCL_COMM_FAILED : NCCL_COMM_FATAL,
+                            .problem = device->problem.text});
+}
+
+void nccl_comm_poll(struct loop *loop)
+{
+    struct device *device = loop->gpu.device;
+    if (device == NULL)
+        return;
+    if (device->unpinned.text[0] != '\0' && !loop->nccl_comm.said_unpinned) {
+        say(loop,
+            (struct nccl_event){.kind = NCCL_COMM_UNPINNED, .problem = device->unpinned.text});
+        loop->nccl_comm.said_unpinned = true;
+    }
+    if (!loop->nccl_comm.joining)
+        return;
+    enum headway headway = device->poll(device);
+    loop->nccl_comm.joining = headway == HEADWAY_BUSY;
+    heartbeat(loop, headway, NCCL_COMM_JOINED);
+}
+
+bool loop_announce_abort(struct loop *loop)
+{
+    if (loop->nccl_comm.number == 0 || loop->nccl_comm.aborting)
+        return false;
+    say(loop, (struct nccl_event){.kind = NCCL_COMM_ABORTING});
+    return loop->nccl_comm.aborting = true;
+}
+
+/* A sum that is complete stays, since the broker may have accepted it. */
+void loop_abort(struct loop *loop)
+{
+    struct nccl_session *nccl_comm = &loop->nccl_comm;
+    if (nccl_comm->number == 0)
+        return;
+    loop->gpu.device->abort(loop->gpu.device);
+    if (reduction_is_running(&nccl_comm->reduction))
+        reduction_clear(&nccl_comm->reduction);
+    say(loop, (struct nccl_event){.kind = NCCL_COMM_ABORTED});
+    nccl_comm->number = 0;
+    nccl_comm->joining = nccl_comm->aborting = nccl_comm->failed = false;
+}
+
+static bool is_aborted(const struct loop *loop, uint32_t number)
+{
+    const struct message *message;
+    DL_FOREACH (loop->inbox, message)
+        if (message->type == MSG_NCCL_ABORT && message->nccl_abort.nccl_comm == number)
+            return true;
+    return false;
+}
+
+static enum loop_action done(struct loop *loop)
+{
+    loop_consume(loop);
+    return LOOP_SEND;
+}
+
+static enum loop_action nccl_init(struct loop *loop, const struct nccl_init *order)
+{
+    struct nccl_session *nccl_comm = &loop->nccl_comm;
+    uint8_t id[COMMUNICATOR_ID_SIZE] = {0};
+    if (nccl_comm->number != 0 || order->nccl_comm == 0 || order->rank >= order->size ||
+        order->size > MAX_NODE_WORKERS || order->id_count != (order->rank == 0 ? 0 : sizeof id))
+        return loop_broken(loop, "a call to a crew that cannot be");
+    if (is_aborted(loop, order->nccl_comm))
+        return done(loop);
+    nccl_comm->number = order->nccl_comm;
+    nccl_comm->rank = order->rank;
+    nccl_comm->size = order->size;
+    if (order->size == 1)
+        return done(loop);
+    if (order->rank > 0)
+        memcpy(id, order->id, sizeof id);
+    enum headway headway = loop->gpu.device->join(loop->gpu.device, id, order->rank, order->size);
+    nccl_comm->joining = headway == HEADWAY_BUSY;
+    if (nccl_comm->joining && order->rank == 0)
+        say(loop, (struct nccl_event){.kind = NCCL_COMM_NAMED, .id = id, .id_count = sizeof id});
+    else if (nccl_comm->joining)
+        say(loop, (struct nccl_event){.kind = NCCL_COMM_JOINING});
+    heartbeat(loop, headway, NCCL_COMM_JOINED);
+    return done(loop);
+}
+
+static enum loop_action quit(struct loop *loop)
+{
+    if (!loop_announce_abort(loop))
+        loop_abort(loop);
+    return LOOP_SEND;
+}
+
+static enum loop_action reduce(struct loop *loop, const struct reduce *order)
+{
+    struct nccl_session *nccl_comm = &loop->nccl_comm;
+    struct reduction *reduction = &nccl_comm->reduction;
+    enum headway headway;
+    if (order->nccl_comm != nccl_comm->number || nccl_comm->number == 0)
+        return done(loop);
+    if (nccl_comm->failed || nccl_comm->aborting || is_aborted(loop, nccl_comm->number))
+        return quit(loop);
+    if (reduction_is_running(reduction)) {
+        headway = reduction_poll(reduction);
+    } else if (!nccl_comm->joining &&
+               reduction_is_possible(order, loop->parts, nccl_comm->rank, nccl_comm->size,
+                                     spec_slots(loop->layout.spec), loop->assign.exact)) {
+        reduction_clear(reduction);
+        *reduction = (struct reduction){
+            .layout = &loop->layout, .rank = nccl_comm->rank, .size = nccl_comm->size};
+        headway = reduction_start(reduction, order, loop->parts, loop->assign.exact);
+    } else {
+        return loop_broken(loop, "an order to add up what this worker has not offered");
+    }
+    heartbeat(loop, headway, NCCL_COMM_REDUCED);
+    if (headway == HEADWAY_DONE)
+        return done(loop);
+    return headway == HEADWAY_BUSY ? LOOP_POLL : LOOP_SEND;
+}
+
+static bool begin_copy_to_host(struct loop *loop, const struct copy_to_host *order, uint64_t chunks)
+{
+    const struct contribution *sum;
+    struct contribution *part;
+    uint64_t sums;
+    DL_COUNT(loop->nccl_comm.reduction.sums, sum, sums);
+    DL_FOREACH (loop->parts, part)
+        part->on_offer = false;
+    uint64_t passes = divide_up(chunks, order->stride);
+    return pool_take(&loop->pool, sums * passes * min_u64(order->chunk_size, loop->layout.size),
+                     &loop->nccl_comm.on_host, &loop->error);
+}
+
+/* One chunk at a time, so that the network has each while the next is copied. */
+static enum loop_action copy_to_host(struct loop *loop, const struct copy_to_host *order)
+{
+    struct nccl_session *nccl_comm = &loop->nccl_comm;
+    const struct contribution *sum;
+    if (nccl_comm->reduction.stage != REDUCTION_DONE || order->chunk_size == 0 ||
+        order->first >= order->stride || order->stride > MAX_NODE_WORKERS)
+        return loop_broken(loop, "an order to unload a sum that this worker does not have");
+    uint64_t chunks = divide_up(loop->layout.size, order->chunk_size);
+    if (nccl_comm->on_host.buffer == NULL) {
+        nccl_comm->next_chunk = order->first;
+        loop->out_of_memory = !begin_copy_to_host(loop, order, chunks);
+        if (loop->out_of_memory)
+            return LOOP_BROKEN;
+    }
+    if (nccl_comm->next_chunk >= chunks) {
+        span_drop(&nccl_comm->on_host);
+        reduction_clear(&nccl_comm->reduction);
+        return done(loop);
+    }
+    uint64_t offset = nccl_comm->next_chunk * order->chunk_size;
+    uint64_t size = min_u64(order->chunk_size, loop->layout.size - offset);
+    DL_FOREACH (nccl_comm->reduction.sums, sum) {
+        struct span data = span_slice(nccl_comm->on_host, 0, size);
+        nccl_comm->on_host = span_slice(nccl_comm->on_host, size, nccl_comm->on_host.size - size);
+        loop->gpu.device->copy_to_host(loop->gpu.device, data, span_bytes(sum->data) + offset);
+        if (!gpu_has_failed(&loop->gpu))
+            loop_tell(loop,
+                      (struct message){MSG_HOST_CHUNK,
+                                       .host_chunk = {loop->progress.state, loop->assign.plan,
+                                                      sum->slots, (uint32_t)nccl_comm->next_chunk},
+                                       .data = data});
+    }
+    nccl_comm->next_chunk += order->stride;
+    return LOOP_SEND;
+}
+
+static enum loop_action nccl_abort(struct loop *loop, const struct nccl_abort *order)
+{
+    if (loop->nccl_comm.number != 0 && loop->nccl_comm.number == order->nccl_comm)
+        return quit(loop);
+    if (loop->assign.nccl_comm == order->nccl_comm)
+        loop->assign.nccl_comm = 0;
+    return done(loop);
+}
+
+bool nccl_comm_knows(const struct message *message)
+{
+    return message->type == MSG_NCCL_INIT || message->type == MSG_REDUCE ||
+           message->type == MSG_COPY_TO_HOST || message->type == MSG_NCCL_ABORT;
+}
+
+enum loop_action nccl_comm_obey(struct loop *loop)
+{
+    const struct message *message = loop->inbox;
+    if (loop->gpu.device == NULL)
+        return loop_broken(loop, "an order for a GPU, which this worker does not have");
+    if (message->type == MSG_NCCL_INIT)
+        return nccl_init(loop, &message->nccl_init);
+    if (message->type == MSG_REDUCE)
+        return reduce(loop, &message->reduce);
+    return message->type == MSG_COPY_TO_HOST ? copy_to_host(loop, &message->copy_to_host)
+                                             : nccl_abort(loop, &message->nccl_abort);
+}

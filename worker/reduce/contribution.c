@@ -1,0 +1,361 @@
+#include "worker/reduce/contribution.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/tensor/sparse_rows.h"
+
+bool layout_init(struct layout *layout, const struct spec *spec)
+{
+    *layout = (struct layout){.spec = spec};
+    layout->offsets = calloc(spec->segments_count + 1, sizeof *layout->offsets);
+    if (layout->offsets == NULL || !spec_table(spec, &layout->table))
+        return false;
+    layout->footer_offset = spec_offsets(spec, layout->offsets);
+    layout->size = table_size(&layout->table);
+    return true;
+}
+
+void layout_clear(struct layout *layout)
+{
+    free(layout->offsets);
+    free(layout->table.regions);
+    *layout = (struct layout){0};
+}
+
+static uint64_t row_elements(const struct segment *segment)
+{
+    return segment_elements(segment) / segment->shape[0];
+}
+
+/* The head of each record of a sparse segment. */
+static struct row row_of(const struct spec *spec, uint32_t segment, uint64_t index)
+{
+    enum dtype wide = dtype_wide(spec->segments[segment].dtype);
+    return (struct row){index, segment, wide,
+                        row_elements(&spec->segments[segment]) * dtype_size(wide)};
+}
+
+void contribution_free(struct contribution *contribution)
+{
+    if (contribution == NULL)
+        return;
+    span_drop(&contribution->data);
+    span_drop(&contribution->rows);
+    free(contribution);
+}
+
+bool contribution_absorb(const struct layout *layout, struct contribution *left,
+                         const struct contribution *right, struct pool *pool, struct error *error)
+{
+    if (layout->table.has_rows) {
+        const struct reduce_input lists[] = {{.span = left->rows},
+                                             {.span = right->rows, .combines = 1}};
+        struct span sum;
+        if (!rows_reduce(lists, COUNT_OF(lists), ALL_ROWS, pool, &sum, error))
+            return false;
+        span_drop(&left->rows);
+        left->rows = sum;
+    }
+    const struct reduce_input inputs[] = {{.span = left->data},
+                                          {.span = right->data, .combines = 1}};
+    struct reduce_task reduce_task = {.table = &layout->table,
+                                      .out = left->data,
+                                      .inputs = inputs,
+                                      .inputs_count = COUNT_OF(inputs)};
+    if (layout->gpu != NULL)
+        gpu_combine(layout->gpu, &layout->table, 0, left->data, right->data);
+    else
+        reduce_bytes(&reduce_task, 0, layout->size);
+    left->slots.end = right->slots.end;
+    return true;
+}
+
+bool accumulator_init(struct accumulator *accumulator, const struct layout *layout)
+{
+    *accumulator = (struct accumulator){.layout = layout};
+    accumulator->added = calloc(layout->spec->segments_count + 1, sizeof *accumulator->added);
+    accumulator->footer = malloc(layout_footer_size(layout));
+    return accumulator->added != NULL && accumulator->footer != NULL;
+}
+
+void accumulator_discard(struct accumulator *accumulator)
+{
+    contribution_free(accumulator->open);
+    accumulator->open = NULL;
+    accumulator->rows.size = 0;
+    accumulator->rows_count = 0;
+    accumulator->not_finite = NULL;
+}
+
+void accumulator_clear(struct accumulator *accumulator)
+{
+    accumulator_discard(accumulator);
+    free(accumulator->rows.data);
+    free(accumulator->added);
+    free(accumulator->footer);
+    *accumulator = (struct accumulator){0};
+}
+
+static uint8_t *open_bytes(const struct accumulator *accumulator, uint64_t offset)
+{
+    return span_bytes(accumulator->open->data) + offset;
+}
+
+bool accumulator_begin_slot(struct accumulator *accumulator, uint32_t slot, struct pool *pool,
+                            struct error *error)
+{
+    const struct layout *layout = accumulator->layout;
+    if (accumulator->open == NULL) {
+        struct contribution *open = calloc(1, sizeof *open);
+        if (open == NULL)
+            return FAIL(error, "out of memory while starting a slot");
+        if (!(layout->gpu != NULL ? gpu_take(layout->gpu, &open->data)
+                                  : pool_take(pool, layout->size, &open->data, error))) {
+            free(open);
+            return false;
+        }
+        open->slots.begin = slot;
+        accumulator->open = open;
+        /* The segments are not cleared: the first addition to each overwrites it. */
+        memset(accumulator->footer, 0, layout_footer_size(layout));
+    }
+    accumulator->open->slots.end = slot + 1;
+    accumulator->slot = slot;
+    accumulator->weighed = false;
+    accumulator->weight = 0;
+    accumulator->not_finite = NULL;
+    memset(accumulator->added, 0, layout->spec->segments_count * sizeof *accumulator->added);
+    return true;
+}
+
+void accumulator_weigh(struct accumulator *accumulator, double loss, double weight)
+{
+    double *footer = accumulator->footer;
+    if (!accumulator->weighed)
+        footer[FOOTER_WEIGHT] += weight;
+    if (weight > 0)
+        footer[FOOTER_LOSS] += loss * weight;
+    accumulator->weighed = true;
+    accumulator->weight = weight;
+}
+
+/* Returns whether the contribution had touched the segment before. */
+static bool touch(struct accumulator *accumulator, uint32_t segment)
+{
+    double *weight = &accumulator->footer[FOOTER_SEGMENTS + segment];
+    bool before = *weight > 0;
+    /* A gradient is divided by the slots' weight. An average counts each value that it is given. */
+    if (!accumulator->added[segment] ||
+        accumulator->layout->spec->segments[segment].role == ROLE_AVERAGE)
+        *weight += accumulator->weight;
+    accumulator->added[segment] = true;
+    return before;
+}
+
+void accumulator_add(struct accumulator *accumulator, uint32_t segment, const void *data)
+{
+    const struct segment *about = &accumulator->layout->spec->segments[segment];
+    const struct kernels *kernels = kernels_best();
+    struct gpu *gpu = accumulator->layout->gpu;
+    if (accumulator->weight == 0)
+        return;
+    bool adds = touch(accumulator, segment);
+    struct kernel_call call = {open_bytes(accumulator, accumulator->layout->offsets[segment]),
+                               data,
+                               segment_elements(about),
+                               about->dtype,
+                               accumulator->weight,
+                               not_finite_word(accumulator->slot, segment)};
+    intake_fn *add = (adds ? kernels->accumulate : kernels->widen)[about->dtype];
+    if (gpu != NULL)
+        gpu_take_in(gpu, adds ? KERNEL_ACCUMULATE : KERNEL_WIDEN, call);
+    else if (!add(call.out, data, call.factor, call.count) && accumulator->not_finite == NULL)
+        accumulator->not_finite = about;
+}
+
+bool accumulator_add_rows(struct accumulator *accumulator, uint32_t segment, size_t count,
+                          const uint64_t *rows, const void *data)
+{
+    const struct spec *spec = accumulator->layout->spec;
+    enum dtype dtype = spec->segments[segment].dtype;
+    uint64_t elements = row_elements(&spec->segments[segment]);
+    if (accumulator->weight == 0)
+        return true;
+    touch(accumulator, segment);
+    for (size_t i = 0; i < count; i++) {
+        struct row row = row_of(spec, segment, rows[i]);
+        if (!bytes_append(&accumulator->rows, &row, sizeof row) ||
+            !bytes_reserve(&accumulator->rows, row.size))
+            return false;
+        if (!kernels_best()->widen[dtype](accumulator->rows.data + accumulator->rows.size,
+                                          (const uint8_t *)data + i * elements * dtype_size(dtype),
+                                          accumulator->weight, elements) &&
+            accumulator->not_finite == NULL)
+            accumulator->not_finite = &spec->segments[segment];
+        accumulator->rows.size += row.size;
+        accumulator->rows_count++;
+    }
+    return true;
+}
+
+/* Repeats of a row keep their order, so that they add up to the same bits everywhere. */
+static int by_row_then_age(const void *a, const void *b)
+{
+    const struct row_reader *left = a;
+    const struct row_reader *right = b;
+    int order = rows_compare(&left->row, &right->row);
+    return order != 0 ? order : (left->values > right->values) - (left->values < right->values);
+}
+
+static bool close_rows(struct accumulator *accumulator, struct pool *pool, struct error *error)
+{
+    struct span *out = &accumulator->open->rows;
+    if (!pool_take(pool, accumulator->rows.size, out, error))
+        return false;
+    struct row_reader *records = calloc(accumulator->rows_count + 1, sizeof *records);
+    if (records == NULL)
+        return FAIL(error, "out of memory while sorting sparse rows");
+    struct row_reader reader = {.at = accumulator->rows.data, .left = accumulator->rows.size};
+    size_t count = 0;
+    while (rows_next(&reader))
+        records[count++] = reader;
+    qsort(records, count, sizeof *records, by_row_then_age);
+    uint8_t *at = span_bytes(*out);
+    for (size_t i = 0; i < count; i++) {
+        const struct row *row = &records[i].row;
+        if (i > 0 && rows_compare(&records[i - 1].row, row) == 0) {
+            kernels_best()->combine[REDUCE_SUM][row->dtype](at - row->size, at - row->size,
+                                                            records[i].values,
+                                                            row->size / dtype_size(row->dtype));
+        } else {
+            memcpy(at, records[i].values - sizeof *row, sizeof *row + row->size);
+            at += sizeof *row + row->size;
+        }
+    }
+    out->size = (size_t)(at - span_bytes(*out));
+    free(records);
+    return true;
+}
+
+/* Gives untouched segments and padding a value that changes no other contribution's. */
+static void fill_unwritten(const struct accumulator *accumulator, uint32_t segment)
+{
+    const struct segment *about = &accumulator->layout->spec->segments[segment];
+    uint8_t *bytes = open_bytes(accumulator, accumulator->layout->offsets[segment]);
+    uint64_t size = segment_dense_size(about);
+    uint64_t written = 0;
+    if (size > 0 && accumulator->footer[FOOTER_SEGMENTS + segment] > 0)
+        written = segment_elements(about) * dtype_size(dtype_wide(about->dtype));
+    struct gpu *gpu = accumulator->layout->gpu;
+    /* Nobody reads the padding, which is not worth a kernel. */
+    if (gpu != NULL)
+        gpu->device->run(gpu->device, KERNEL_FILL,
+                         (struct kernel_call){bytes, .count = written > 0 ? 0 : size / 8,
+                                              .word = about->role == ROLE_MAXIMUM ? INT64_MIN : 0});
+    else if (about->role != ROLE_MAXIMUM)
+        memset(bytes + written, 0, size - written);
+    else
+        for (uint64_t at = written; at < size; at += sizeof(int64_t))
+            memcpy(bytes + at, &(int64_t){INT64_MIN}, sizeof(int64_t));
+}
+
+struct contribution *accumulator_close(struct accumulator *accumulator, struct pool *pool,
+                                       struct error *error)
+{
+    struct contribution *closed = NULL;
+    const struct layout *layout = accumulator->layout;
+    for (uint32_t i = 0; i < layout->spec->segments_count; i++)
+        fill_unwritten(accumulator, i);
+    copy_anywhere(layout->gpu == NULL ? NULL : layout->gpu->device,
+                  open_bytes(accumulator, layout->footer_offset), accumulator->footer,
+                  layout_footer_size(layout), false);
+    if (!layout->table.has_rows || close_rows(accumulator, pool, error)) {
+        closed = accumulator->open;
+        accumulator->open = NULL;
+    }
+    accumulator_discard(accumulator);
+    return closed;
+}
+
+bool rows_fit(const struct layout *layout, struct span rows)
+{
+    const struct spec *spec = layout->spec;
+    struct row_reader reader = rows_read(rows);
+    while (rows_next(&reader)) {
+        uint32_t segment = reader.row.segment;
+        if (segment >= spec->segments_count || spec->segments[segment].role != ROLE_SPARSE_GRADIENT)
+            return false;
+        struct row expected = row_of(spec, segment, reader.row.index);
+        if (expected.index >= spec->segments[segment].shape[0] ||
+            expected.size != reader.row.size || expected.dtype != reader.row.dtype)
+            return false;
+    }
+    return reader.left == 0;
+}
+
+double totals_footer(struct totals totals, size_t entry)
+{
+    double value = 0;
+    if (totals.footer.buffer != NULL)
+        memcpy(&value, span_bytes(totals.footer) + entry * sizeof value, sizeof value);
+    return value;
+}
+
+/* Writes each row at its own index if `rows` is NULL, and else one after the other. */
+static size_t read_rows(const struct layout *layout, struct totals totals, uint32_t segment,
+                        size_t capacity, uint64_t *rows, uint8_t *data)
+{
+    const struct segment *about = &layout->spec->segments[segment];
+    uint64_t elements = row_elements(about);
+    double weight = totals_footer(totals, FOOTER_WEIGHT);
+    size_t count = 0;
+    for (struct row_reader reader = rows_read(totals.rows); rows_next(&reader);) {
+        if (reader.row.segment != segment || count++ >= capacity)
+            continue;
+        if (rows != NULL)
+            rows[count - 1] = reader.row.index;
+        uint64_t place = rows != NULL ? count - 1 : reader.row.index;
+        kernels_best()->narrow[about->dtype](data + place * elements * dtype_size(about->dtype),
+                                             reader.values, weight, elements);
+    }
+    return count;
+}
+
+size_t totals_read_rows(const struct layout *layout, struct totals totals, uint32_t segment,
+                        size_t capacity, uint64_t *rows, void *data)
+{
+    return read_rows(layout, totals, segment, capacity, rows, data);
+}
+
+static void clear(const struct layout *layout, void *data, const struct segment *about)
+{
+    uint64_t count = segment_elements(about);
+    if (layout->gpu != NULL && is_on_gpu(layout->gpu->device, data))
+        gpu_zero(layout->gpu, data, count * dtype_size(about->dtype));
+    else if (count > 0)
+        memset(data, 0, count * dtype_size(about->dtype));
+}
+
+bool totals_read(const struct layout *layout, struct totals totals, uint32_t segment, void *data)
+{
+    const struct segment *about = &layout->spec->segments[segment];
+    double own_weight = totals_footer(totals, FOOTER_SEGMENTS + segment);
+    bool touched = own_weight > 0;
+    bool sparse = about->role == ROLE_SPARSE_GRADIENT;
+    if (sparse || (about->role == ROLE_GRADIENT && !touched))
+        clear(layout, data, about);
+    if (sparse)
+        read_rows(layout, totals, segment, SIZE_MAX, NULL, data);
+    if (sparse || !touched)
+        return touched;
+    struct kernel_call call = {data, span_bytes(totals.data) + layout->offsets[segment],
+                               segment_elements(about), about->dtype,
+                               about->role == ROLE_AVERAGE ? own_weight
+                                                           : totals_footer(totals, FOOTER_WEIGHT)};
+    if (layout->gpu != NULL)
+        gpu_give_out(layout->gpu, call);
+    else
+        kernels_best()->narrow[about->dtype](data, call.in, call.factor, call.count);
+    return true;
+}

@@ -1,0 +1,66 @@
+/* gpu.h: a job's memory on its GPU, and arithmetic between that and any memory of the program's.
+ *
+ * Failures stay in `device->failed`. Look there before anything from the GPU is passed on. */
+#ifndef PACE_WORKER_REDUCE_GPU_H
+#define PACE_WORKER_REDUCE_GPU_H
+
+#include "common/tensor/reduce.h"
+#include "gpu/device.h"
+
+/* Zeroed without a GPU. */
+struct gpu {
+    struct device *device;
+    size_t size; /* Of a contribution. */
+    struct buffer **buffers;
+    uint32_t buffers_count;
+    struct buffer *scratch;
+    bool unread; /* Something has been added since the last gpu_await(). */
+};
+
+/* Borrows the device. Call gpu_clear() on failure too. */
+bool gpu_init(struct gpu *gpu, struct device *device, size_t size);
+void gpu_clear(struct gpu *gpu);
+
+static inline bool gpu_has_failed(const struct gpu *gpu)
+{
+    return gpu->device != NULL && gpu->device->failed;
+}
+
+/* Makes it `count` contributions' worth in all. Call it before the first slot: a framework's
+ * allocator may leave no room later. */
+bool gpu_reserve(struct gpu *gpu, uint32_t count);
+
+/* Gives one of those, with a reference. Past its end there is room to round each of a NCCL
+ * communicator's shares up to REGION_ALIGNMENT. */
+bool gpu_take(struct gpu *gpu, struct span *span);
+
+/* Whether all are taken. False without a GPU. */
+bool gpu_is_full(const struct gpu *gpu);
+
+/* KERNEL_WIDEN or KERNEL_ACCUMULATE. If the input is not finite, gpu_await() gives its `word`. */
+void gpu_take_in(struct gpu *gpu, enum kernel kernel, struct kernel_call call);
+
+/* KERNEL_NARROW. */
+void gpu_give_out(struct gpu *gpu, struct kernel_call call);
+
+/* At any address in the GPU. */
+void gpu_zero(struct gpu *gpu, uint8_t *out, size_t size);
+
+/* Adds `in` to `out`. Both are the bytes of a contribution from `offset`. */
+void gpu_combine(struct gpu *gpu, const struct table *table, uint64_t offset, struct span out,
+                 struct span in);
+
+/* Waits for the additions so far. Returns the lowest word of those that were not finite, or NEVER.
+ */
+uint64_t gpu_await(struct gpu *gpu);
+
+/* Whether the address is in the memory of the job's GPU. `device` may be NULL. */
+static inline bool is_on_gpu(struct device *device, const void *address)
+{
+    return device != NULL && address != NULL && device->holds(device, address);
+}
+
+/* copy_part(), between any memory. `device` may be NULL. */
+void copy_anywhere(struct device *device, void *out, const void *in, size_t size, bool stream);
+
+#endif

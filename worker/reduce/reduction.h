@@ -1,0 +1,40 @@
+/* reduction.h: one rank's part in adding up a NCCL communicator's contributions on the GPUs. Always
+ * out of place, so that an abort spoils no contribution.
+ *
+ * NCCL's order of addition varies, so in exact mode it only moves bytes. Each rank gathers one
+ * slice of every contribution, adds those along the tree, and gives its slice to the others. */
+#ifndef PACE_WORKER_REDUCE_REDUCTION_H
+#define PACE_WORKER_REDUCE_REDUCTION_H
+
+#include "common/proto/nccl.h"
+#include "worker/reduce/contribution.h"
+
+/* Zeroed when idle. */
+struct reduction {
+    enum { REDUCTION_IDLE, REDUCTION_GATHERING, REDUCTION_SPREADING, REDUCTION_DONE } stage;
+    const struct layout *layout;
+    uint32_t rank, size;
+    struct contribution *sums;   /* In the order of their slots. They have no rows. */
+    struct reduce_input *slices; /* These hold references. */
+    uint32_t slices_count;
+    struct bytes calls;
+};
+
+/* Whether an untrusted order names each of this rank's parts, and otherwise adds up. */
+bool reduction_is_possible(const struct reduce *order, const struct contribution *parts,
+                           uint32_t rank, uint32_t size, uint32_t slots, bool exact);
+
+/* Set `layout`, `rank` and `size` first. */
+enum headway reduction_start(struct reduction *reduction, const struct reduce *order,
+                             const struct contribution *parts, bool exact);
+enum headway reduction_poll(struct reduction *reduction);
+
+static inline bool reduction_is_running(const struct reduction *reduction)
+{
+    return reduction->stage == REDUCTION_GATHERING || reduction->stage == REDUCTION_SPREADING;
+}
+
+/* Not while NCCL may still be at work on it. */
+void reduction_clear(struct reduction *reduction);
+
+#endif

@@ -1,0 +1,70 @@
+/* state.h: the worker's own state, as a tree over the caller's memory, and one that is arriving. */
+#ifndef PACE_WORKER_STATE_STATE_H
+#define PACE_WORKER_STATE_STATE_H
+
+#include "common/proto/control.h"
+#include "common/tensor/snapshot.h"
+#include "worker/reduce/gpu.h"
+
+/* Zeroed when empty. */
+struct state {
+    struct tree tree;
+    void **data; /* For each entry, where its value is. */
+    uint32_t capacity;
+    /* Hash tables of ids, with 0 for a free place: of all entries, and of tensors without a twin.
+     */
+    uint32_t *by_key, *by_data;
+    struct arena *arena;
+    struct device *device; /* On which any of its tensors may be, or NULL. It is never cleared. */
+};
+
+void state_clear(struct state *state);
+
+/* Copies the entry. Its key and text are not NULL. Returns its id, or 0 on failure. */
+uint32_t state_add(struct state *state, const struct entry *entry, void *data, struct error *error);
+
+/* Takes back the last entry that was added. */
+void state_remove_last(struct state *state);
+
+/* The child of `parent` with the key of `like`, or 0. */
+uint32_t state_find(const struct state *state, uint32_t parent, const struct entry *like);
+
+/* The tensor with this data, and the type and shape of `like`, or 0. */
+uint32_t state_find_twin(const struct state *state, const struct entry *like, const void *data);
+
+/* Gives the tree the scalars' current values and the tensors' offsets. */
+bool state_refresh(struct state *state, uint64_t *flat_size, struct error *error);
+
+/* Makes a snapshot buffer for one share, which the second fills. `whole` holds a reference. */
+bool state_begin_snapshot(struct state *state, uint32_t share, uint32_t shares, struct pool *pool,
+                          struct snapshot *snapshot, struct span *whole, struct error *error);
+void state_fill_snapshot(const struct state *state, const struct snapshot *snapshot);
+
+/* About the size of each of that many snapshots. 0 on failure. */
+size_t state_share_size(struct state *state, uint32_t shares);
+
+/* Zeroed when empty. */
+struct incoming {
+    struct snapshot shares[MAX_SHARES]; /* Their bytes hold references. */
+    uint32_t shares_count;
+    struct arena *arena;
+};
+
+void incoming_clear(struct incoming *incoming);
+
+/* Takes the next share, from an untrusted snapshot buffer. */
+bool incoming_add(struct incoming *incoming, struct span whole, bool last, struct error *error);
+
+static inline struct tree *incoming_tree(struct incoming *incoming)
+{
+    return &incoming->shares[0].tree;
+}
+
+/* Copies out a tensor, or the one that an alias stands for. */
+void incoming_read(struct incoming *incoming, uint32_t id, void *data, struct device *device);
+
+/* Copies everything into the caller's memory. If the trees differ, names the first difference and
+ * changes nothing. */
+bool state_load(struct state *state, struct incoming *incoming, struct error *error);
+
+#endif
