@@ -19,6 +19,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 add_compile_definitions(_GNU_SOURCE)
+# Assertions name their file, and should not name the folder that it was built in.
+add_compile_options(-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 # Fusing a multiplication with an addition would make the bits depend on the processor.
 add_compile_options(-ffp-contract=off -Wall -Wextra -Wshadow -Wstrict-prototypes -Wformat=2 -Wvla
   -Wno-format-nonliteral -Wno-missing-field-initializers
@@ -63,7 +65,7 @@ function(paceline_part name)
 endfunction()
 
 # These abort without memory, print or start processes, which libpaceline must never do.
-set(only_for_daemons common/util/json.c common/util/xalloc.c common/util/string_list.c
+set(only_for_daemons common/util/assert.c common/util/json.c common/util/xalloc.c common/util/string_list.c
   common/proto/commit_log.c common/proto/time_series.c common/os/folder.c common/os/lines.c
   common/os/process.c)
 paceline_part(pace_common FOLDERS common/util common/mem common/tensor common/proto common/os
