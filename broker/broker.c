@@ -1,23 +1,57 @@
-/* Routing events, and following the coordinator through freezes and plans. */
+/* Who handles which event and message, and the order in which the modules then act. */
+#include "broker/broker.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <utlist.h>
 
-#include "broker/core.h"
+#include "broker/checkpoint/exit_save.h"
+#include "broker/checkpoint/fingerprints.h"
+#include "broker/checkpoint/save.h"
+#include "broker/checkpoint/share_cache.h"
+#include "broker/checkpoint/storage.h"
+#include "broker/collective/mode.h"
+#include "broker/collective/world.h"
+#include "broker/context.h"
+#include "broker/lifecycle.h"
+#include "broker/monitor/heartbeat.h"
+#include "broker/monitor/timeline.h"
+#include "broker/ps/mode.h"
+#include "broker/ps/rpc.h"
+#include "broker/ps/saver.h"
+#include "broker/replica/catch_up.h"
+#include "broker/replica/copy_tasks.h"
+#include "broker/replica/donor.h"
+#include "broker/replica/readiness.h"
+#include "broker/replica/replica.h"
+#include "broker/replica/transfers.h"
+#include "broker/sync/mode.h"
+#include "broker/sync/nccl_comm.h"
+#include "broker/sync/step.h"
+#include "broker/transport/link.h"
+#include "broker/transport/transfer.h"
+#include "broker/workers/generation.h"
+#include "broker/workers/liveness.h"
+#include "broker/workers/map_proxy.h"
+#include "broker/workers/metrics.h"
+#include "broker/workers/session.h"
+#include "broker/workers/supervisor.h"
+#include "common/util/assert.h"
 #include "common/util/xalloc.h"
 
 #define MAX_NEWER_BYTES (256 * MIB)
 
-enum {
-    TRIM_MS = 5000,
-    REDIAL_MS = 5000,
-    /* How long a drain waits to be dismissed, and an ended job for a coordinator that has gone. */
-    DRAIN_MS = 60000,
-    FAREWELL_MS = 10000,
-    NEWER_MESSAGE_COST = 16 * 1024,
-};
+enum { TRIM_MS = 5000, NEWER_MESSAGE_COST = 16 * 1024 };
 
-static const struct heartbeat_reply no_heartbeat_reply;
+static const struct mode_ops *const modes[] = {&sync_mode, &ps_mode, &collective_mode};
+
+/* Calls an operation of each mode that has it. */
+#define TELL_MODES(operation, ...)                                                                 \
+    for (size_t i = 0; i < COUNT_OF(modes); i++)                                                   \
+        if (modes[i]->operation != NULL)                                                           \
+    modes[i]->operation(__VA_ARGS__)
+
+static const struct heartbeat_reply no_reply;
 static const struct plan no_plan;
 
 struct broker *broker_new(const struct broker_config *config, struct outbox *outbox)
@@ -25,65 +59,40 @@ struct broker *broker_new(const struct broker_config *config, struct outbox *out
     struct broker *broker = xcalloc(1, sizeof *broker);
     broker->config = *config;
     broker->outbox = outbox;
-    broker->result_log.usual_bytes = config->log_bytes;
     broker->results.shared = config->shared_memory;
     broker->states = (struct pool){
         .shared = config->shared_memory, .lazy = true, .available = config->memory_available};
-    broker->storages[STORAGE_SHARED].kind = STORAGE_SHARED;
-    broker->last_reply = &no_heartbeat_reply;
+    broker->last_reply = &no_reply;
     broker->plan = &no_plan;
-    broker->links = (struct links){
-        .outbox = outbox, .self.sender = config->incarnation, .node_window = config->window};
-    broker->relayed = broker->links;
-    broker->relayed.relayed = true;
     broker->progress = (struct progress){.loss = NAN, .lr = NAN};
-    broker->leave_at_ms = NEVER;
-    broker->metric_batch.gathered = NO_METRICS;
-    broker->generation.first_failure_at_ms = NEVER;
-    broker->name_taken_since_ms = NEVER;
-    broker->heard_at_ms = NEVER;
-    for (uint32_t i = 0; i < config->workers; i++)
-        *APPEND(broker, workers) = (struct worker){
-            .name = xformat("%s.%u", config->name, i), .index = i, .backoff.step = NEVER};
+    broker->leave_at_ms = broker->name_taken_since_ms = broker->heard_at_ms = NEVER;
+    broker->workers = xcalloc(config->workers, sizeof *broker->workers);
+    broker->workers_count = config->workers;
+    struct links_config links = {outbox, config->incarnation, config->window, .relayed = false};
+    links_init(&broker->links, links);
+    links_init(&broker->relayed,
+               (struct links_config){outbox, links.sender, links.node_window, .relayed = true});
+    supervisor_init(broker);
+    generation_clear(broker);
+    metrics_init(broker);
+    storages_init(broker);
+    replicas_init(broker);
     return broker;
 }
 
 void broker_free(struct broker *broker)
 {
-    EACH (worker, broker, workers)
-        world_detach(broker, worker);
+    TELL_MODES(clear, broker);
+    timeline_clear(broker);
+    replicas_clear(broker);
+    saves_clear(broker);
+    storages_clear(broker);
+    metrics_clear(broker);
     generation_clear(broker);
-    rpc_clear(broker);
-    EACH (worker, broker, workers) {
-        ps_client_abandon(broker, worker);
-        message_unref(worker->session.hello);
-        message_unref(worker->withheld);
-        map_proxy_forget(worker);
-        free(worker->process.error);
-        free(worker->process.late_error);
-        free(worker->name);
-    }
+    supervisor_clear(broker);
     free(broker->workers);
     forget_acked_events(broker, NEVER);
-    comm_free(broker->steps);
-    nccl_step_forget(&broker->nccl_comm);
-    result_log_clear(&broker->result_log);
-    series_clear(&broker->metric_batch.sent);
-    series_clear(&broker->metric_batch.gathered);
-    free(broker->timeline.intervals);
-    state_copy_clear(&broker->copy);
-    catch_up_clear(&broker->catch_up);
-    shares_clear(&broker->saves);
-    transfer_reset(&broker->copy_tasks.transfer);
-    storage_clear(&broker->storages[STORAGE_NODE]);
-    storage_clear(&broker->storages[STORAGE_SHARED]);
     messages_clear(&broker->from_newer_plans);
-    transfers_clear(broker);
-    fingerprints_clear(broker);
-    message_unref(broker->admitted_hello);
-    free(broker->saves.problem);
-    free(broker->copy_problem);
-    free(broker->mark.path);
     links_clear(&broker->links);
     message_unref(broker->reply_message);
     message_unref(broker->plan_message);
@@ -96,7 +105,7 @@ void broker_free(struct broker *broker)
 struct launch broker_launch(const struct broker *broker, uint32_t worker)
 {
     return (struct launch){.threads = broker->last_reply->threads,
-                           .ranking = broker->ranking,
+                           .ranking = broker->generation.ranking,
                            .rank_table = generation_rank_table(broker),
                            .restarts = broker->generation.number +
                                        broker->workers[worker].process.starts_in_generation - 1,
@@ -105,68 +114,40 @@ struct launch broker_launch(const struct broker *broker, uint32_t worker)
                            .async = broker->last_reply->async};
 }
 
-bool broker_is_due(struct broker *broker, uint64_t at_ms)
+uint64_t broker_peer_token(const struct broker *broker, uint64_t incarnation)
 {
-    if (at_ms > broker->now_ms)
-        broker->wake_at_ms = min_u64(broker->wake_at_ms, at_ms);
-    return at_ms <= broker->now_ms;
+    const struct plan_node *node = plan_find_node(broker->plan, incarnation);
+    return node == NULL ? 0 : node->token;
 }
 
-bool broker_is_fenced(const struct broker *broker)
+bool broker_has_lost_master(const struct broker *broker)
 {
-    return broker->fenced > broker->plan->number;
+    return broker->workers_count > 0 && broker->generation.ranking.world_size > 1 &&
+           broker->generation.ranking.ranks.begin == 0 && broker->workers[0].process.gone &&
+           broker->last_reply->spec_digest == 0;
 }
 
-bool broker_coord_is_silent(const struct broker *broker)
+void broker_trace(const struct broker *broker, struct trace *trace)
 {
-    return broker->wrong_job ||
-           (broker->heard_at_ms != NEVER && broker->now_ms - broker->heard_at_ms >= SILENCE_MS);
+    timeline_trace(broker, trace);
 }
 
-bool broker_is_excluded(const struct broker *broker)
+/* Transfers outlast plans, and may come through the coordinator. */
+static void on_transfer_message(struct broker *broker, struct links *links, struct link *link,
+                                const struct message *message)
 {
-    const struct plan_node *node = plan_find_node(broker->plan, broker->config.incarnation);
-    return node != NULL && node->excluded;
+    if (message->type == MSG_FETCH)
+        transfers_on_fetch(broker, link->peer, &message->fetch);
+    if (message->type == MSG_FRAGMENT && !catch_up_on_fragment(broker, message) &&
+        !copy_tasks_on_fragment(broker, message))
+        transfer_decline(links, link, &message->fragment);
 }
 
-void broker_fail(struct broker *broker, const char *reason)
+static void on_relayed_message(struct broker *broker, const struct message *message)
 {
-    if (!broker->failed)
-        outbox_do(broker->outbox, DO_SAY, 0, reason);
-    broker->failed = true;
-    broker->leave_at_ms = 0;
-}
-
-void broker_tell(struct broker *broker, const struct worker *worker, enum channel_role role,
-                 const struct message *message)
-{
-    outbox_send(broker->outbox, TO_WORKER, worker_channel(worker->index, role), message);
-}
-
-struct comm_resources broker_comm_resources(struct broker *broker)
-{
-    return (struct comm_resources){&broker->links,
-                                   &broker->results,
-                                   &broker->scratch,
-                                   broker->config.reducer,
-                                   broker->last_reply->wire_bf16,
-                                   broker->config.largest_chunk};
-}
-
-const struct plan_worker *broker_planned(const struct broker *broker, const struct worker *worker)
-{
-    const struct plan_node *node = plan_find_node(broker->plan, broker->config.incarnation);
-    if (node == NULL || !worker->session.admitted ||
-        node->workers[worker->index].start != worker->start)
-        return NULL;
-    return &node->workers[worker->index];
-}
-
-static struct comm *steps_by_id(const struct broker *broker, uint64_t id)
-{
-    if (id == STEP_COMM(broker->plan->number))
-        return broker->steps;
-    return NULL;
+    struct link *link = transfers_hear_relayed(broker, message);
+    if (link != NULL)
+        on_transfer_message(broker, &broker->relayed, link, message);
 }
 
 static void keep_for_newer_plan(struct broker *broker, struct message *message)
@@ -193,23 +174,26 @@ static void on_peer_message(struct broker *broker, struct message *message)
     }
     if (link == NULL)
         return;
-    transfers_on_message(broker, &broker->links, link, message);
+    on_transfer_message(broker, &broker->links, link, message);
     if (envelope->plan < broker->plan->number)
         return;
-    if (links_receive(&broker->links, link, message)) {
-        if (broker->steps != NULL)
-            comm_rewind(broker->steps, link->peer);
-        world_rewind(broker, link->peer);
-        messenger_rewind(&broker->async.messenger, link->peer);
+    if (links_receive(&broker->links, link, message))
+        TELL_MODES(on_loss, broker, link->peer);
+    switch (message->type) {
+    case MSG_PART:
+    case MSG_SUM:
+        if (!step_on_chunk(broker, message))
+            world_on_peer_message(broker, message);
+        break;
+    case MSG_PACKET:
+        if (message->packet.world == 0)
+            rpc_receive(broker, message);
+        else
+            world_on_peer_message(broker, message);
+        break;
+    default: /* A PROBE or a CREDIT has only its envelope, which the link has taken. */
+        break;
     }
-    bool is_chunk = message->type == MSG_PART || message->type == MSG_SUM;
-    struct comm *steps = is_chunk ? steps_by_id(broker, message->part.comm) : NULL;
-    if (steps != NULL)
-        comm_receive(steps, message);
-    else if (message->type == MSG_PACKET && message->packet.world == 0)
-        messenger_receive(&broker->async.messenger, message, broker->now_ms);
-    else if (is_chunk || message->type == MSG_PACKET)
-        world_on_peer_message(broker, message);
 }
 
 static void on_peer_bytes(struct broker *broker, uint64_t peer)
@@ -219,25 +203,15 @@ static void on_peer_bytes(struct broker *broker, uint64_t peer)
         link_hear(link, NULL, broker->now_ms);
 }
 
-/* No sum outlives its plan. */
-static void fence(struct broker *broker, uint32_t number)
-{
-    broker->fenced = number;
-    comm_free(broker->steps);
-    broker->steps = NULL;
-    nccl_step_forget(&broker->nccl_comm);
-    rpc_on_fence(broker);
-    heartbeat_soon(broker);
-}
-
 static void on_plan(struct broker *broker, struct message *message)
 {
     const struct plan *plan = &message->plan;
     const struct plan_node *self = plan_find_node(plan, broker->config.incarnation);
-    /* A plan rests on what we said when we froze for it. */
+    /* A plan rests on what this node said when it was fenced for that plan. */
     if (plan->number != broker->fenced || !broker_is_fenced(broker) || !plan_is_valid(plan) ||
         self == NULL || self->workers_count != broker->workers_count)
         return;
+    ASSERT(plan->number > broker->plan->number);
     links_follow(&broker->links, plan, broker->now_ms);
     message_unref(broker->plan_message);
     broker->plan_message = message_ref(message);
@@ -246,13 +220,17 @@ static void on_plan(struct broker *broker, struct message *message)
     broker->wants_stop |= plan->stopping;
     if (plan->asked_stop_at != 0)
         broker->stop_at = plan->asked_stop_at;
+    /* This one needs the head as it was before the plan. */
     metrics_on_plan(broker);
-    steps_on_plan(broker);
-    catch_up_on_plan(broker);
+    broker->head = plan->base.step;
+    if (!lineage_contains(&plan->lineage, broker->progress.state))
+        broker->progress.state = (struct state_version){0};
+    if (job_has_ended(plan->outcome) && broker->job_ended_at_ms == 0)
+        broker->job_ended_at_ms = broker->now_ms;
+    sessions_on_plan(broker);
+    replicas_on_plan(broker);
     timeline_on_plan(broker);
-    rpc_on_plan(broker);
-    EACH (link, &broker->links, items)
-        world_rewind(broker, link->peer);
+    TELL_MODES(on_plan, broker);
     heartbeat_soon(broker);
 
     struct message *kept = broker->from_newer_plans;
@@ -266,273 +244,243 @@ static void on_plan(struct broker *broker, struct message *message)
     }
 }
 
-static void on_drain(struct broker *broker)
-{
-    bool nothing_to_hand_on =
-        broker->draining || broker->plan->base.plan == 0 || job_has_ended(broker->plan->outcome);
-    broker->leave_at_ms =
-        min_u64(broker->leave_at_ms, nothing_to_hand_on ? 0 : broker->now_ms + DRAIN_MS);
-    if (!nothing_to_hand_on)
-        outbox_do(broker->outbox, DO_SAY, 0,
-                  "leaving once its work has been handed on, or in a minute; a second signal does "
-                  "not wait");
-    broker->draining = true;
-    heartbeat_soon(broker);
-}
-
-uint64_t broker_peer_token(const struct broker *broker, uint64_t incarnation)
-{
-    const struct plan_node *node = plan_find_node(broker->plan, incarnation);
-    return node == NULL ? 0 : node->token;
-}
-
-static void on_name_taken(struct broker *broker)
-{
-    /* The other node may have died a moment ago, which the coordinator will soon see. */
-    broker->name_taken_since_ms = min_u64(broker->name_taken_since_ms, broker->now_ms);
-    if (broker->now_ms - broker->name_taken_since_ms > SILENCE_MS + 10 * HEARTBEAT_MS)
-        broker_fail(broker, "the job has another node of this name; choose one with --name, or "
-                            "share one --pool");
-}
-
 static void on_heartbeat_reply(struct broker *broker, struct message *message)
 {
-    const struct heartbeat_reply *heartbeat_reply = &message->heartbeat_reply;
-    if (heartbeat_reply->full) {
-        struct strbuf text;
-        strbuf_set(&text,
-                   "the job has %d nodes, which is the most; put more workers on each instead",
-                   MAX_NODES);
-        broker_fail(broker, text.text);
+    const struct heartbeat_reply *reply = &message->heartbeat_reply;
+    if (lifecycle_is_refused(broker, reply) || reply->answers < broker->last_reply->answers)
         return;
-    }
-    if (heartbeat_reply->name_taken) {
-        on_name_taken(broker);
-        return;
-    }
-    if (heartbeat_reply->answers < broker->last_reply->answers)
-        return;
-    bool new_coordinator = heartbeat_reply->coordinator != broker->last_reply->coordinator;
+    bool new_coordinator = reply->coordinator != broker->last_reply->coordinator;
     message_unref(broker->reply_message);
     broker->reply_message = message_ref(message);
-    broker->last_reply = heartbeat_reply;
-    broker->keep_digest = codec_digest(&keep_schema, &heartbeat_reply->keep);
+    broker->last_reply = reply;
     broker->name_taken_since_ms = NEVER;
-    generation_on_heartbeat_reply(broker, message);
-    forget_acked_events(broker, heartbeat_reply->events_acked);
-    heartbeat_on_answer(broker, heartbeat_reply->answers);
+    saves_on_reply(broker);
+    collective_follow_generation(broker, message);
+    forget_acked_events(broker, reply->events_acked);
+    heartbeat_on_answer(broker, reply->answers);
     fingerprints_on_reply(broker, new_coordinator);
-    if (heartbeat_reply->fence > broker->fenced)
-        fence(broker, heartbeat_reply->fence);
-    if (heartbeat_reply->drain && !broker->draining)
-        on_drain(broker);
-    if (heartbeat_reply->dismissed)
-        broker->leave_at_ms = 0;
-}
-
-static void describe_job(struct broker *broker)
-{
-    struct running_job job = {*broker->plan,
-                              broker->plan->serving.spec,
-                              broker->last_reply->keep,
-                              broker->last_reply->threads,
-                              broker->last_reply->resumed_from,
-                              broker->plan->base.plan != 0 || broker_has_fixed_ranks(broker)};
-    if (broker->admitted_hello != NULL)
-        job.spec = broker->admitted_hello->hello.spec;
-    broker_tell_coord(broker, &(struct message){MSG_JOB, .job = job});
-}
-
-/* A node that has had no part in a job yet takes up the coordinator's. Any other saves and leaves,
- * unless the coordinator has no job, and will take up this one. */
-static void on_other_job(struct broker *broker, uint64_t job_id, bool dismissed)
-{
-    if (broker->plan->base.plan == 0 && broker->head == 0 && !broker_has_fixed_ranks(broker)) {
-        broker->plan_is_foreign = true;
-        message_unref(broker->admitted_hello);
-        broker->admitted_hello = NULL;
-        broker->links.self.job_id = job_id;
-        EACH (worker, broker, workers)
-            if (worker->session.admitted)
-                supervisor_restart(broker, worker);
-    } else if (dismissed && !broker->wrong_job) {
-        outbox_do(
-            broker->outbox, DO_SAY, 0,
-            "the coordinator runs another job, so this node saves its state and leaves; start "
-            "its own coordinator to go on from there, or give it another --dir to join this one");
-        broker->wrong_job = broker->draining = broker->failed = true;
-        broker->leave_at_ms = min_u64(broker->leave_at_ms, broker->now_ms + DRAIN_MS);
+    if (reply->fence > broker->fenced) {
+        broker->fenced = reply->fence;
+        TELL_MODES(on_fence, broker);
+        heartbeat_soon(broker);
     }
+    if (reply->drain && !broker->draining)
+        lifecycle_drain(broker);
+    if (reply->dismissed)
+        broker->leave_at_ms = 0;
 }
 
 static void on_coord_message(struct broker *broker, struct message *message)
 {
-    if (message->type == MSG_ASK_JOB) {
-        describe_job(broker);
-        heartbeat_soon(broker);
+    /* A coordinator that asks for the job does not know its id. */
+    if (message->type != MSG_ASK_JOB && !lifecycle_hear(broker, message))
         return;
-    }
-    if (broker->links.self.job_id == 0)
-        broker->links.self.job_id = message->envelope.job_id;
-    if (message->envelope.job_id != broker->links.self.job_id) {
-        if (message->type == MSG_HEARTBEAT_REPLY &&
-            message->heartbeat_reply.other_job_than == broker->links.self.job_id)
-            on_other_job(broker, message->envelope.job_id, message->heartbeat_reply.dismissed);
-        return;
-    }
-    /* The coordinator does not count on a node that has said that it cannot hear. */
-    if (message->type == MSG_PROBE || broker->now_ms - broker->heard_at_ms >= SILENCE_MS)
+    switch (message->type) {
+    case MSG_ASK_JOB:
+        lifecycle_describe_job(broker);
         heartbeat_soon(broker);
-    broker->heard_at_ms = broker->now_ms;
-    broker->said_waiting = false;
-    if (message->type == MSG_MAP_ANSWER)
-        map_proxy_on_answer(broker, message);
-    if (message->type == MSG_HEARTBEAT_REPLY)
+        break;
+    case MSG_PROBE:
+        heartbeat_soon(broker);
+        break;
+    case MSG_HEARTBEAT_REPLY:
         on_heartbeat_reply(broker, message);
-    if (message->type == MSG_PLAN)
+        break;
+    case MSG_PLAN:
         on_plan(broker, message);
-    if (message->type == MSG_SECURE)
+        break;
+    case MSG_MAP_ANSWER:
+        map_proxy_on_answer(broker, message);
+        break;
+    case MSG_SECURE:
         exit_save_on_verdict(broker, &message->secure);
-    if (message->type == MSG_REFUSAL)
-        steps_on_refusal(broker, &message->refusal);
-    if (message->type == MSG_WRITE_MANIFEST || message->type == MSG_ASK_MANIFEST)
+        break;
+    case MSG_REFUSAL:
+        sessions_on_refusal(broker, &message->refusal);
+        break;
+    case MSG_WRITE_MANIFEST:
+    case MSG_ASK_MANIFEST:
         storage_pass_on(broker, message);
+        break;
+    default:
+        break;
+    }
+}
+
+/* These mean something only from a worker that has the job's spec. */
+static void on_admitted_message(struct broker *broker, struct worker *worker,
+                                struct message *message)
+{
+    switch (message->type) {
+    case MSG_PROGRESS:
+        session_on_progress(broker, worker, message->progress);
+        replica_on_progress(worker);
+        break;
+    case MSG_NOT_FINITE:
+        fingerprints_on_not_finite(broker, worker, &message->not_finite);
+        break;
+    case MSG_FINGERPRINT:
+        fingerprints_add(broker, worker, message);
+        break;
+    case MSG_SNAPSHOT:
+    case MSG_NO_SNAPSHOT:
+        if (snapshot_failure(message).id.save.plan == 0)
+            donor_on_snapshot(broker, worker, message);
+        else
+            saves_on_snapshot(broker, worker, message);
+        break;
+    case MSG_END:
+        session_refuse(broker, worker, message->end.reason);
+        break;
+    default: /* Gradients and NCCL's events are for sync/mode.c, and batches for ps/client.c. */
+        break;
+    }
+}
+
+static void on_session_message(struct broker *broker, struct worker *worker,
+                               struct message *message)
+{
+    const struct session *session = &worker->session;
+    if (message->type == MSG_HELLO && session->mode == NULL)
+        session_open(broker, worker, message->hello.spec.async ? &ps_mode : &sync_mode, message);
+    if (session->mode == NULL)
+        return;
+    liveness_on_message(worker);
+    switch (message->type) {
+    case MSG_STOP:
+        broker->wants_stop = true;
+        broker->stop_at = broker->stop_at == 0 ? message->stop.at : broker->stop_at;
+        session_on_stop(broker, worker, message->stop);
+        break;
+    case MSG_DRY:
+        session_on_dry(broker, worker);
+        break;
+    case MSG_RETIRE:
+        if (session_on_retire(broker, worker, message->retire))
+            replica_on_departure(broker, worker);
+        break;
+    case MSG_LEAVE:
+        session_on_leave(broker, worker, message->leave);
+        exit_save_on_leave(broker, worker, message->leave);
+        break;
+    case MSG_SECURE:
+        exit_save_on_secure(broker, worker, &message->secure);
+        break;
+    case MSG_MAP_ASK:
+        map_proxy_on_ask(worker, message);
+        break;
+    case MSG_METRICS:
+        metrics_add_logged(broker, &message->metrics);
+        break;
+    default:
+        if (session->admitted)
+            on_admitted_message(broker, worker, message);
+    }
+    if (!session->mode->on_session_message(broker, worker, message))
+        session_refuse(broker, worker, session->mode->impossible);
+}
+
+static void on_worker_exit(struct broker *broker, struct worker *worker,
+                           const struct broker_event *event)
+{
+    exit_save_settle_withheld(broker, worker, event->exit == EXIT_CLEAN);
+    struct worker_exit exit = supervisor_on_exit(broker, worker, event);
+    TELL_MODES(on_worker_exit, broker, worker, exit);
 }
 
 static void on_worker_event(struct broker *broker, const struct broker_event *event)
 {
+    ASSERT(event->worker < broker->workers_count);
     struct worker *worker = &broker->workers[event->worker];
-    bool job = event->role == CHANNEL_JOB;
-    worker->usage.heard_at_ms = broker->now_ms;
-    if (event->kind == ON_WORKER_MESSAGE && job)
-        steps_on_message(broker, worker, event->message);
-    if (event->kind == ON_WORKER_MESSAGE && !job)
-        world_on_worker_message(broker, worker, event->message);
-    if (event->kind == ON_CHANNEL_CLOSED)
-        (job ? steps_detach : world_detach)(broker, worker);
-    if (event->kind == ON_WORKER_EXITED) {
-        exit_save_settle_withheld(broker, worker, event->exit == EXIT_CLEAN);
-        supervisor_on_exit(broker, worker, event);
-    }
+    timeline_on_worker_event(broker, worker);
     if (event->kind == ON_WORKER_STARTED) {
-        worker->process.pid = event->pid;
-        heartbeat_soon(broker);
+        supervisor_on_start(broker, worker, event->pid);
+    } else if (event->kind == ON_WORKER_EXITED) {
+        on_worker_exit(broker, worker, event);
+    } else if (event->role == CHANNEL_GROUP && event->kind == ON_WORKER_MESSAGE) {
+        world_on_worker_message(broker, worker, event->message);
+    } else if (event->role == CHANNEL_GROUP) {
+        world_detach(broker, worker);
+    } else if (event->kind == ON_WORKER_MESSAGE) {
+        on_session_message(broker, worker, event->message);
+    } else {
+        donor_on_session_close(broker, worker);
+        session_close(broker, worker);
     }
 }
 
-static void watch_coordinator(struct broker *broker)
+static void advance_sessions(struct broker *broker)
 {
-    broker->heard_at_ms = min_u64(broker->heard_at_ms, broker->now_ms);
-    if (broker->now_ms - broker->heard_at_ms < SILENCE_MS)
-        return;
-    if (!broker->said_waiting && !broker->config.archive)
-        outbox_do(broker->outbox, DO_SAY, 0,
-                  broker->reply_message == NULL
-                      ? "waiting for the coordinator to appear"
-                      : "the coordinator is silent; steps go on, and faults wait for its return");
-    broker->said_waiting = true;
-    if (broker->now_ms >= broker->redial_at_ms) {
-        outbox_do(broker->outbox, DO_REDIAL, 0, NULL);
-        broker->redial_at_ms = broker->now_ms + REDIAL_MS;
+    EACH (worker, broker, workers) {
+        if (worker->session.mode == NULL)
+            continue;
+        if (session_admit(broker, worker))
+            replica_on_admission(broker, worker);
+        session_advance(broker, worker);
+        readiness_advance(broker, worker);
+        liveness_end_if_hung(broker, worker);
     }
 }
 
-/* Unless it is dismissed, a node can count only on others that a coordinator still watches. */
-static bool takes_work_along(const struct broker *broker)
+static void trim(struct broker *broker)
 {
-    bool others_have_state = false;
-    EACH (node, broker->plan, nodes)
-        others_have_state |= node->has_state && node->incarnation != broker->config.incarnation;
-    return broker->draining && !broker->last_reply->dismissed &&
-           !job_has_ended(broker->plan->outcome) && !exit_save_is_safe(broker) &&
-           (!others_have_state || broker_coord_is_silent(broker));
+    if (broker->now_ms < broker->trim_at_ms)
+        return;
+    pool_trim(&broker->results);
+    pool_trim(&broker->scratch);
+    pool_trim(&broker->states);
+    TELL_MODES(trim, broker);
+    broker->trim_at_ms = broker->now_ms + TRIM_MS;
 }
 
-static void exit_when_done(struct broker *broker)
-{
-    if (broker->wrong_job && exit_save_is_safe(broker))
-        broker->leave_at_ms = 0;
-    if (!generation_is_idle(broker))
-        return;
-    bool abandoned =
-        job_has_ended(broker->plan->outcome) && broker->now_ms - broker->heard_at_ms > FAREWELL_MS;
-    if (!abandoned && broker->now_ms < broker->leave_at_ms)
-        return;
-    bool loses_work = takes_work_along(broker);
-    if (broker->draining && !broker->last_reply->dismissed && broker->head > 0 &&
-        !job_has_ended(broker->plan->outcome))
-        outbox_do(
-            broker->outbox, DO_SAY, 0,
-            exit_save_is_safe(broker)
-                ? "left without handing its work on; its folder has a checkpoint of its last "
-                  "step, which its job takes up when the node returns with the same --dir"
-                : "left without handing its work on; if no other node has the state, the job goes "
-                  "back to its last checkpoint");
-    broker->exited = true;
-    heartbeat_send(broker);
-    bool job_failed = broker->plan->outcome == JOB_FAILED;
-    outbox_do(broker->outbox, DO_EXIT, job_failed || broker->failed || loses_work ? EXIT_FAILED : 0,
-              job_failed ? broker->plan->reason : NULL);
-}
-
+/* After every event, each module does what has become due. */
 static void advance(struct broker *broker)
 {
+    saver_advance(broker);
     supervisor_advance(broker);
     saves_advance(broker);
     nccl_comm_advance(broker);
     /* Before the steps, which would take all the room that a link has. */
     transfers_advance(broker);
-    steps_advance(broker);
+    /* A new result goes to the workers in the same turn. */
+    step_take_results(broker);
+    advance_sessions(broker);
+    /* These get what the sessions have just been found to need. */
     exit_save_advance(broker);
     catch_up_advance(broker);
     donor_advance(broker);
-    replicate_advance(broker);
+    copy_tasks_advance(broker);
+    /* After all who read and write shares. */
     shares_advance(broker);
-    storage_advance(broker, &broker->storages[STORAGE_NODE]);
-    storage_advance(broker, &broker->storages[STORAGE_SHARED]);
+    for (enum storage_kind kind = 0; kind < STORAGE_KINDS; kind++)
+        storage_advance(broker, &broker->storages[kind]);
     world_advance(broker);
     rpc_advance(broker);
     timeline_observe(broker);
-    broker->wake_at_ms = min_u64(broker->wake_at_ms, links_advance(&broker->links, broker->now_ms));
-    broker->wake_at_ms =
-        min_u64(broker->wake_at_ms, links_advance(&broker->relayed, broker->now_ms));
-    if (broker->now_ms >= broker->trim_at_ms) {
-        pool_trim(&broker->results);
-        pool_trim(&broker->scratch);
-        pool_trim(&broker->states);
-        pool_trim(&broker->async.inbound);
-        pool_trim(&broker->async.lent);
-        world_trim(broker);
-        broker->trim_at_ms = broker->now_ms + TRIM_MS;
-    }
-    watch_coordinator(broker);
-    exit_when_done(broker);
-    if (!broker->exited && broker->now_ms >= broker->heartbeat_at_ms)
+    /* After all who send, since any message carries credit, and spares one of its own. */
+    broker_wake_at(broker, links_advance(&broker->links, broker->now_ms));
+    broker_wake_at(broker, links_advance(&broker->relayed, broker->now_ms));
+    trim(broker);
+    lifecycle_advance(broker);
+    /* Last, so that it tells of all that has happened. */
+    if (!broker->exited && broker->now_ms >= broker->heartbeat_at_ms) {
         heartbeat_send(broker);
+        broker->heartbeat_at_ms = broker->now_ms + HEARTBEAT_MS;
+    }
 }
 
-/* If we were frozen ourselves, the silence of workers and peers was ours. */
+/* If this process was frozen, the silence of its workers and peers was its own. */
 static void discount_absence(struct broker *broker, uint64_t now_ms)
 {
     uint64_t absence_ms = now_ms - broker->now_ms;
     if (absence_ms < 2 * (uint64_t)HEARTBEAT_MS)
         return;
-    EACH (worker, broker, workers) {
-        worker->session.timers.quiet_since_ms += absence_ms;
-        worker->session.timers.assigned_at_ms += absence_ms;
-        worker->session.nccl_rank.aborting_since_ms += absence_ms;
-        worker->session.ps_client.since_ms += absence_ms;
-        worker->session.ps_client.save.since_ms += absence_ms;
-        worker->group_session.orphaned_at_ms += absence_ms;
-    }
-    broker->nccl_comm.since_ms += absence_ms;
-    EACH (link, &broker->links, items)
-        link->heard_at_ms += absence_ms;
-    EACH (link, &broker->relayed, items)
-        link->heard_at_ms += absence_ms;
-    for (enum storage_kind kind = 0; kind < STORAGE_KINDS; kind++)
-        broker->storages[kind].busy_since_ms += absence_ms;
-    broker->copy_tasks.failing_since_ms = 0;
+    links_discount_absence(&broker->links, absence_ms);
+    links_discount_absence(&broker->relayed, absence_ms);
+    liveness_discount_absence(broker, absence_ms);
+    storages_discount_absence(broker, absence_ms);
+    copy_tasks_discount_absence(broker);
+    TELL_MODES(discount_absence, broker, absence_ms);
     if (broker->heard_at_ms != NEVER)
         broker->heard_at_ms += absence_ms;
 }
@@ -544,14 +492,15 @@ uint64_t broker_step(struct broker *broker, const struct broker_event *event)
     discount_absence(broker, event->now_ms);
     broker->now_ms = event->now_ms;
     broker->now_us = event->now_ms * 1000 + event->and_us;
-    broker->links.self.at_us = broker->relayed.self.at_us = (int64_t)broker->now_us;
+    links_set_time(&broker->links, broker->now_us);
+    links_set_time(&broker->relayed, broker->now_us);
     broker->wake_at_ms = NEVER;
     switch (event->kind) {
     case ON_TIME:
         break;
     case ON_COORD_MESSAGE:
         if (event->message->envelope.to != 0)
-            transfers_on_relayed(broker, event->message);
+            on_relayed_message(broker, event->message);
         else
             on_coord_message(broker, event->message);
         break;
@@ -580,7 +529,7 @@ uint64_t broker_step(struct broker *broker, const struct broker_event *event)
     case ON_DRAIN:
         /* A signal to the whole machine must leave the archive there for the last save. */
         if (!broker->config.archive)
-            on_drain(broker);
+            lifecycle_drain(broker);
         break;
     }
     advance(broker);

@@ -1,10 +1,11 @@
-/* Saving the whole state here, for those who leave when nobody else may have it: a worker that
- * leaves the loop last, and a worker or node that must go while there is no coordinator.
- *
- * The broker seals such a save itself. A coordinator publishes it if it still stands. */
+#include "broker/checkpoint/exit_save.h"
+
 #include <utlist.h>
 
-#include "broker/core.h"
+#include "broker/checkpoint/fingerprints.h"
+#include "broker/checkpoint/save.h"
+#include "broker/checkpoint/storage.h"
+#include "broker/workers/session.h"
 
 enum {
     /* A worker that leaves the loop waits this long for the coordinator's word. */
@@ -19,7 +20,7 @@ enum {
     REPEAT_MS = 5000,
 };
 
-static bool node_must_save(const struct broker *broker)
+bool exit_save_is_forced(const struct broker *broker)
 {
     return broker->draining && !broker->last_reply->dismissed &&
            (broker_coord_is_silent(broker) ||
@@ -28,7 +29,8 @@ static bool node_must_save(const struct broker *broker)
 
 bool exit_save_holds_back(const struct broker *broker, const struct worker *worker)
 {
-    return node_must_save(broker) || (worker->session.retiring && broker_coord_is_silent(broker));
+    return exit_save_is_forced(broker) ||
+           (worker->session.retiring && broker_coord_is_silent(broker));
 }
 
 uint64_t locally_saved_step(const struct broker *broker)
@@ -36,12 +38,6 @@ uint64_t locally_saved_step(const struct broker *broker)
     struct state_version parted = broker->exit_save.state;
     return max_u64(saves_committed_step(broker),
                    lineage_contains(&broker->plan->lineage, parted) ? parted.step : 0);
-}
-
-bool exit_save_lacks_saver(const struct broker *broker)
-{
-    return node_must_save(broker) && plan_has_servers(broker->plan) &&
-           !job_has_ended(broker->plan->outcome) && broker->head > locally_saved_step(broker);
 }
 
 static bool is_being_written(const struct broker *broker)
@@ -54,10 +50,10 @@ static bool is_being_written(const struct broker *broker)
 }
 
 /* One at a time, for the memory's sake. If the disk fails, a newer one replaces the last. */
-static bool may_begin(const struct broker *broker, const struct worker *asker)
+bool exit_save_may_begin(const struct broker *broker, const struct worker *asker)
 {
     EACH (worker, broker, workers)
-        if (worker != asker && broker->now_ms < worker->session.exit_save_until_ms)
+        if (worker != asker && broker->now_ms < worker->session.saves.exit_save_until_ms)
             return false;
     return !is_being_written(broker) || broker->storages[STORAGE_NODE].problem != NULL;
 }
@@ -65,22 +61,22 @@ static bool may_begin(const struct broker *broker, const struct worker *asker)
 static struct share_id begin(struct broker *broker, struct worker *worker,
                              struct state_version state)
 {
-    worker->session.exit_save_until_ms = broker->now_ms + COPY_MS;
+    worker->session.saves.exit_save_until_ms = broker->now_ms + COPY_MS;
     return (struct share_id){exit_save_id(broker->plan->run_id, state), 0, 1};
 }
 
 struct state_version exit_save_withheld(const struct worker *worker)
 {
-    return worker->withheld == NULL ? (struct state_version){0}
-                                    : worker->withheld->snapshot.save.state;
+    return worker->withheld.snapshot == NULL ? (struct state_version){0}
+                                             : worker->withheld.snapshot->snapshot.save.state;
 }
 
 void exit_save_withhold(struct broker *broker, struct worker *worker, struct message *snapshot)
 {
-    worker->session.exit_save_until_ms = 0;
+    worker->session.saves.exit_save_until_ms = 0;
     exit_save_settle_withheld(broker, worker, false);
-    if (!versions_equal(worker->session.not_finite, snapshot->snapshot.save.state))
-        worker->withheld = message_ref(snapshot);
+    if (!versions_equal(worker->session.saves.not_finite, snapshot->snapshot.save.state))
+        worker->withheld.snapshot = message_ref(snapshot);
     heartbeat_soon(broker);
 }
 
@@ -92,12 +88,12 @@ static bool is_worth_saving(const struct broker *broker, struct state_version st
 
 void exit_save_settle_withheld(struct broker *broker, struct worker *worker, bool accepted)
 {
-    struct message *snapshot = worker->withheld;
+    struct message *snapshot = worker->withheld.snapshot;
     if (accepted && is_worth_saving(broker, exit_save_withheld(worker)) &&
         exit_save_on_snapshot(broker, worker, snapshot->snapshot, true))
-        saves_on_snapshot(broker, snapshot);
+        saves_write(broker, snapshot);
     message_unref(snapshot);
-    worker->withheld = NULL;
+    worker->withheld.snapshot = NULL;
 }
 
 /* One such copy is enough for all of the node's workers that are in doubt. */
@@ -111,10 +107,10 @@ static bool is_withheld(const struct broker *broker, struct state_version state)
 
 void exit_save_on_secure(struct broker *broker, struct worker *worker, const struct secure *request)
 {
-    worker->session.securing = request->serial;
-    worker->session.withholds = request->withhold;
-    worker->session.securing_since_ms = broker->now_ms;
-    worker->session.has_verdict = false;
+    worker->session.saves.securing = request->serial;
+    worker->session.saves.withholds = request->withhold;
+    worker->session.saves.securing_since_ms = broker->now_ms;
+    worker->session.saves.has_verdict = false;
     heartbeat_soon(broker);
 }
 
@@ -122,81 +118,77 @@ void exit_save_on_verdict(struct broker *broker, const struct secure *verdict)
 {
     struct session *session =
         verdict->worker < broker->workers_count ? &broker->workers[verdict->worker].session : NULL;
-    if (session == NULL || session->securing != verdict->serial || session->has_verdict)
+    if (session == NULL || session->saves.securing != verdict->serial || session->saves.has_verdict)
         return;
-    session->has_verdict = true;
-    session->must_save = verdict->must_save;
+    session->saves.has_verdict = true;
+    session->saves.must_save = verdict->must_save;
 }
 
 void exit_save_let_go(struct broker *broker, struct worker *worker)
 {
-    ps_client_end_leaving(broker, worker);
+
     broker_tell(broker, worker, CHANNEL_JOB,
-                &(struct message){MSG_SECURE, .secure.serial = worker->session.securing});
-    worker->session.securing = 0;
+                &(struct message){MSG_SECURE, .secure.serial = worker->session.saves.securing});
+    worker->session.saves.securing = 0;
 }
 
-/* The state is the servers', and they cannot save it without a worker. So this one waits for them
- * as long as it would for a batch. */
-static void answer_served(struct broker *broker, struct worker *worker)
-{
-    const struct session *session = &worker->session;
-    const struct ps_client *ps_client = &session->ps_client;
-    bool saves = session_is_active(session) && session->served && ps_client->initializing == 0 &&
-                 plan_has_servers(broker->plan) && (!session->has_verdict || session->must_save);
-    if (!saves)
-        exit_save_let_go(broker, worker);
-    else if (!ps_client->leaving && may_begin(broker, worker))
-        ps_client_begin_leaving(broker, worker);
-}
-
-static void answer(struct broker *broker, struct worker *worker)
+void exit_save_answer_replica(struct broker *broker, struct worker *worker)
 {
     struct session *session = &worker->session;
     struct state_version state = session->progress.state;
-    if (!session->has_verdict && !broker_coord_is_silent(broker) &&
-        !broker_is_due(broker, session->securing_since_ms + VERDICT_MS))
-        return;
-    if (session->hello != NULL && session->hello->hello.spec.async) {
-        answer_served(broker, worker);
-        return;
-    }
-    bool is_valid = session_is_active(session) && session->holds.plan != 0 && !session->loading &&
-                    lineage_contains(&broker->plan->lineage, state);
-    bool saves = is_valid && (!session->has_verdict || session->must_save) &&
+    bool is_valid = session_is_active(session) && session->replica.holds.plan != 0 &&
+                    !session->replica.loading && lineage_contains(&broker->plan->lineage, state);
+    bool saves = is_valid && (!session->saves.has_verdict || session->saves.must_save) &&
                  state.step > locally_saved_step(broker) &&
-                 !(session->withholds && is_withheld(broker, state));
-    if (saves && !may_begin(broker, worker))
+                 !(session->saves.withholds && is_withheld(broker, state));
+    if (saves && !exit_save_may_begin(broker, worker))
         return;
-    struct secure secure = {session->securing,
+    struct secure secure = {session->saves.securing,
                             .check = fingerprints_order(broker, worker, CHECK_EXIT_SAVE)};
     secure.check.state =
         is_valid && (saves || !secure.check.alone) ? state : (struct state_version){0};
     secure.check.every_step = false;
     if (secure.check.state.plan != 0)
-        session->fingerprint_until_ms = broker->now_ms + FINGERPRINT_MS;
+        session->saves.fingerprint_until_ms = broker->now_ms + FINGERPRINT_MS;
     if (saves)
         secure.share = begin(broker, worker, state);
     broker_tell(broker, worker, CHANNEL_JOB, &(struct message){MSG_SECURE, .secure = secure});
-    session->securing = 0;
+    session->saves.securing = 0;
+}
+
+static bool awaits_verdict(struct broker *broker, const struct save_orders *orders)
+{
+    return !orders->has_verdict && !broker_coord_is_silent(broker) &&
+           !broker_is_due(broker, orders->securing_since_ms + VERDICT_MS);
+}
+
+void exit_save_on_leave(struct broker *broker, struct worker *worker, struct leave leave)
+{
+    struct save_orders *orders = &worker->session.saves;
+    orders->securing = 0;
+    if (leave.away)
+        return;
+    orders->exit_save_until_ms = orders->fingerprint_until_ms = 0;
+    orders->withholds = false;
+    exit_save_settle_withheld(broker, worker, false);
 }
 
 bool exit_save_owes_fingerprint(const struct broker *broker, const struct session *session)
 {
     return session_is_active(session) &&
-           (session->securing != 0 || broker->now_ms < session->fingerprint_until_ms);
+           (session->saves.securing != 0 || broker->now_ms < session->saves.fingerprint_until_ms);
 }
 
 bool exit_save_on_snapshot(struct broker *broker, struct worker *worker, struct share_id id,
                            bool made)
 {
     struct exit_save *exit_save = &broker->exit_save;
-    worker->session.exit_save_until_ms = 0;
+    worker->session.saves.exit_save_until_ms = 0;
     if (made)
         exit_save->tried = id.save.state;
     else
         exit_save->ask_at_ms = broker->now_ms + REPEAT_MS;
-    if (!made || versions_equal(worker->session.not_finite, id.save.state))
+    if (!made || versions_equal(worker->session.saves.not_finite, id.save.state))
         return false;
     exit_save->state = id.save.state;
     exit_save->untold = true;
@@ -214,22 +206,23 @@ bool exit_save_is_done_with(const struct broker *broker, struct share_id id)
            !versions_equal(id.save.state, broker->exit_save.state) || is_void;
 }
 
-static void manifest_info(struct broker *broker)
+static void write_manifests(struct broker *broker)
 {
     EACH (copy, storage_inventory(&broker->storages[STORAGE_NODE]), stored_copies) {
         if (!is_exit_save(copy->id.save) || copy->id.shares != 1 ||
             copy->condition != COPY_WRITTEN || broker->exit_save.state.plan == 0 ||
-            broker->admitted_hello == NULL ||
+            broker->supervision.admitted_hello == NULL ||
             !lineage_contains(&broker->plan->lineage, copy->id.save.state))
             continue;
         struct share_file file = copy->file;
-        storage_pass_on(broker,
-                        &(struct message){MSG_WRITE_MANIFEST,
-                                          .manifest_info = {STORAGE_NODE,
-                                                            {copy->id.save, &file, 1},
-                                                            broker->admitted_hello->hello.spec,
-                                                            broker->last_reply->threads,
-                                                            broker->last_reply->resumed_from}});
+        storage_pass_on(
+            broker,
+            &(struct message){MSG_WRITE_MANIFEST,
+                              .manifest_info = {STORAGE_NODE,
+                                                {copy->id.save, &file, 1},
+                                                broker->supervision.admitted_hello->hello.spec,
+                                                broker->last_reply->threads,
+                                                broker->last_reply->resumed_from}});
     }
 }
 
@@ -238,7 +231,7 @@ static void tell_of_save(struct broker *broker)
 {
     struct exit_save *exit_save = &broker->exit_save;
     struct strbuf text;
-    if (!exit_save->untold || !node_must_save(broker) || !exit_save_is_safe(broker))
+    if (!exit_save->untold || !exit_save_is_forced(broker) || !exit_save_is_safe(broker))
         return;
     exit_save->untold = false;
     strbuf_set(&text,
@@ -255,8 +248,9 @@ static struct worker *furthest(struct broker *broker)
     EACH (worker, broker, workers) {
         const struct session *session = &worker->session;
         if (exit_save_holds_back(broker, worker) && session_is_active(session) && !session->away &&
-            session->exit_save_until_ms == 0 && (session->served || session->holds.plan != 0) &&
-            (best == NULL || session->holds.step > best->session.holds.step))
+            session->saves.exit_save_until_ms == 0 &&
+            (session_uses_servers(session) || session->replica.holds.plan != 0) &&
+            (best == NULL || session->replica.holds.step > best->session.replica.holds.step))
             best = worker;
     }
     return best;
@@ -264,36 +258,37 @@ static struct worker *furthest(struct broker *broker)
 
 void exit_save_advance(struct broker *broker)
 {
-    struct exit_save *exit_save = &broker->exit_save;
     EACH (worker, broker, workers) {
         if (!is_worth_saving(broker, exit_save_withheld(worker)))
             exit_save_settle_withheld(broker, worker, false);
-        if (worker->session.securing != 0)
-            answer(broker, worker);
+        if (worker->session.saves.securing != 0 && !awaits_verdict(broker, &worker->session.saves))
+            worker->session.mode->answer_leaver(broker, worker);
     }
-    manifest_info(broker);
+    write_manifests(broker);
     tell_of_save(broker);
     struct worker *worker = job_has_ended(broker->plan->outcome) ? NULL : furthest(broker);
-    if (worker == NULL || !may_begin(broker, worker))
-        return;
-    struct state_version state = worker->session.holds;
-    if (worker->session.served) {
-        if (broker_coord_is_silent(broker) && broker_is_due(broker, exit_save->ask_at_ms) &&
-            ps_client_ask_for_save(broker, worker))
-            exit_save->ask_at_ms = broker->now_ms + REPEAT_MS;
-    } else if (state.step > locally_saved_step(broker) &&
-               !versions_equal(state, exit_save->tried) &&
-               broker_is_due(broker, exit_save->ask_at_ms)) {
-        fingerprints_ask(broker, worker, CHECK_EXIT_SAVE);
-        broker_tell(broker, worker, CHANNEL_JOB,
-                    &(struct message){MSG_SAVE, .save = begin(broker, worker, state)});
-    }
+    if (worker != NULL && exit_save_may_begin(broker, worker) &&
+        worker->session.mode->order_exit_save(broker, worker))
+        broker->exit_save.ask_at_ms = broker->now_ms + REPEAT_MS;
+}
+
+bool exit_save_order_replica(struct broker *broker, struct worker *worker)
+{
+    struct state_version state = worker->session.replica.holds;
+    if (state.step <= locally_saved_step(broker) ||
+        versions_equal(state, broker->exit_save.tried) ||
+        !broker_is_due(broker, broker->exit_save.ask_at_ms))
+        return false;
+    fingerprints_ask(broker, worker, CHECK_EXIT_SAVE);
+    broker_tell(broker, worker, CHANNEL_JOB,
+                &(struct message){MSG_SAVE, .save = begin(broker, worker, state)});
+    return false;
 }
 
 bool exit_save_is_safe(const struct broker *broker)
 {
     uint64_t furthest_step = broker->progress.state.step;
     EACH (worker, broker, workers)
-        furthest_step = max_u64(furthest_step, worker->session.holds.step);
+        furthest_step = max_u64(furthest_step, worker->session.replica.holds.step);
     return !is_being_written(broker) && furthest_step <= locally_saved_step(broker);
 }

@@ -1,7 +1,9 @@
-/* Ordering the workers' fingerprints, and keeping them until the coordinator has them. */
+#include "broker/checkpoint/fingerprints.h"
+
 #include <utlist.h>
 
-#include "broker/core.h"
+#include "broker/checkpoint/save.h"
+#include "common/tensor/sampler.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
 
@@ -13,33 +15,33 @@ struct check_order fingerprints_order(const struct broker *broker, const struct 
 {
     const struct plan *plan = broker->plan;
     const struct plan_worker *planned = broker_planned(broker, worker);
-    return (struct check_order){.state = worker->session.holds,
+    return (struct check_order){.state = worker->session.replica.holds,
                                 .kind = kind,
                                 .plan = kind == CHECK_WHOLE ? plan->number : 0,
                                 .focus = plan->recheck.focus,
                                 .exact = plan->exact,
                                 .alone = plan->nodes_count == 1 && broker->workers_count == 1,
                                 .every_step =
-                                    worker->session.holds.step <= plan->recheck.watch_until,
+                                    worker->session.replica.holds.step <= plan->recheck.watch_until,
                                 .holder = planned == NULL ? UINT32_MAX : planned->share,
                                 .holders = plan->holders};
 }
 
 void fingerprints_ask(struct broker *broker, struct worker *worker, enum check_kind kind)
 {
-    worker->session.check_ordered = fingerprints_order(broker, worker, kind);
+    worker->session.saves.check_ordered = fingerprints_order(broker, worker, kind);
     broker_tell(broker, worker, CHANNEL_JOB,
-                &(struct message){MSG_CHECK, .check = worker->session.check_ordered});
+                &(struct message){MSG_CHECK, .check = worker->session.saves.check_ordered});
 }
 
 void fingerprints_ask_if_due(struct broker *broker, struct worker *worker)
 {
     const struct plan *plan = broker->plan;
     const struct session *session = &worker->session;
-    const struct check_order *last = &session->check_ordered;
-    uint64_t step = session->holds.step;
-    bool checked = versions_equal(last->state, session->holds);
-    if (session->hello->hello.spec.async || job_has_ended(plan->outcome))
+    const struct check_order *last = &session->saves.check_ordered;
+    uint64_t step = session->replica.holds.step;
+    bool checked = versions_equal(last->state, session->replica.holds);
+    if (session->mode->has_servers || job_has_ended(plan->outcome))
         return;
     /* A save waits for all who have slots, even if they copy no share. */
     bool whole = (saves_are_due(plan, step) && !saves_is_skipping(broker, step)) ||
@@ -48,7 +50,7 @@ void fingerprints_ask_if_due(struct broker *broker, struct worker *worker)
         fingerprints_ask(broker, worker, CHECK_WHOLE);
     if (whole || checked || step == 0)
         return;
-    if (step <= plan->recheck.watch_until || step == session->suspect_step)
+    if (step <= plan->recheck.watch_until || step == session->saves.suspect_step)
         fingerprints_ask(broker, worker, CHECK_WEIGHTS);
     if (step < CHECK_EVERY ? __builtin_popcountll(step) == 1 : step % CHECK_EVERY == 0)
         fingerprints_ask(broker, worker, CHECK_SAMPLE);
@@ -56,7 +58,7 @@ void fingerprints_ask_if_due(struct broker *broker, struct worker *worker)
 
 static void forget(struct broker *broker, struct kept_fingerprint *kept)
 {
-    DL_DELETE(broker->checks, kept);
+    DL_DELETE(broker->saves.fingerprints, kept);
     message_unref(kept->message);
     free(kept);
 }
@@ -69,14 +71,14 @@ void fingerprints_add(struct broker *broker, struct worker *worker, struct messa
     uint32_t count = 0;
     bool finite = !text_is_set(fingerprint->not_finite);
     if (fingerprint->order.kind == CHECK_EXIT_SAVE)
-        worker->session.fingerprint_until_ms = 0;
+        worker->session.saves.fingerprint_until_ms = 0;
     if (!finite)
-        worker->session.not_finite = fingerprint->order.state;
+        worker->session.saves.not_finite = fingerprint->order.state;
     if (fingerprint->parts_count > MAX_PARTS ||
         (finite && fingerprint->order.kind != CHECK_WHOLE && fingerprint->parts_count == 0))
         return;
     fingerprint->worker = worker->index;
-    DL_FOREACH_SAFE (broker->checks, kept, following) {
+    DL_FOREACH_SAFE (broker->saves.fingerprints, kept, following) {
         const struct fingerprint *old = &kept->message->fingerprint;
         bool corrupt = text_is_set(old->not_finite);
         /* The first state that is not finite says it all. */
@@ -91,10 +93,10 @@ void fingerprints_add(struct broker *broker, struct worker *worker, struct messa
             count++;
     }
     if (count >= MAX_KEPT + broker->workers_count)
-        forget(broker, broker->checks);
+        forget(broker, broker->saves.fingerprints);
     kept = xcalloc(1, sizeof *kept);
     kept->message = message_ref(message);
-    DL_APPEND(broker->checks, kept);
+    DL_APPEND(broker->saves.fingerprints, kept);
     heartbeat_soon(broker);
 }
 
@@ -105,7 +107,7 @@ void fingerprints_on_reply(struct broker *broker, bool new_coordinator)
     uint64_t saved = saves_committed_step(broker);
     struct kept_fingerprint *kept;
     struct kept_fingerprint *following;
-    DL_FOREACH_SAFE (broker->checks, kept, following) {
+    DL_FOREACH_SAFE (broker->saves.fingerprints, kept, following) {
         const struct check_order *order = &kept->message->fingerprint.order;
         if (new_coordinator)
             kept->first_heartbeat = 0;
@@ -123,7 +125,7 @@ void fingerprints_on_reply(struct broker *broker, bool new_coordinator)
 void fingerprints_describe(struct broker *broker, struct heartbeat *heartbeat)
 {
     struct kept_fingerprint *kept;
-    DL_FOREACH (broker->checks, kept) {
+    DL_FOREACH (broker->saves.fingerprints, kept) {
         if (kept->first_heartbeat != 0 && kept->first_heartbeat <= broker->last_reply->answers)
             continue;
         if (kept->first_heartbeat == 0 && heartbeat->fingerprints_count >= MAX_PER_HEARTBEAT)
@@ -136,6 +138,30 @@ void fingerprints_describe(struct broker *broker, struct heartbeat *heartbeat)
 
 void fingerprints_clear(struct broker *broker)
 {
-    while (broker->checks != NULL)
-        forget(broker, broker->checks);
+    while (broker->saves.fingerprints != NULL)
+        forget(broker, broker->saves.fingerprints);
+}
+
+void fingerprints_on_not_finite(struct broker *broker, struct worker *worker,
+                                const struct not_finite *news)
+{
+    const struct spec *spec = &worker->session.hello->hello.spec;
+    struct strbuf so_far = {""};
+    if (news->segment >= spec->segments_count)
+        return;
+    if (news->count > 1)
+        strbuf_set(&so_far, " (%" PRIu64 " such slots there so far)", news->count);
+    worker->session.saves.suspect_step = news->where.step + 1;
+    struct node_event *node_event = broker_add_event(
+        broker, EVENT_GRADIENT_NOT_FINITE, worker,
+        "slot %u of step %" PRIu64 " gave a NaN or an infinity for %s, on %s%s; it holds %s",
+        news->where.slot, news->where.step, spec->segments[news->segment].name, worker->name,
+        so_far.text, sampler_describe(spec, news->where.step, news->where.slot).text);
+    if (node_event != NULL)
+        node_event->blamed = news->where;
+}
+
+void fingerprints_on_load(struct worker *worker)
+{
+    worker->session.saves.check_ordered = (struct check_order){0};
 }

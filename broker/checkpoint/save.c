@@ -1,9 +1,12 @@
-/* The broker's part in a save: it tells workers when to copy their shares, and keeps those in
- * memory until they are committed. So a failed write is tried again, and another node can take its
- * place. */
+#include "broker/checkpoint/save.h"
+
 #include <utlist.h>
 
-#include "broker/core.h"
+#include "broker/checkpoint/exit_save.h"
+#include "broker/checkpoint/fingerprints.h"
+#include "broker/checkpoint/share_cache.h"
+#include "broker/checkpoint/storage.h"
+#include "broker/workers/session.h"
 #include "common/util/xalloc.h"
 
 bool saves_are_due(const struct plan *plan, uint64_t step)
@@ -63,15 +66,15 @@ void saves_ask_if_due(struct broker *broker, struct worker *worker)
 {
     const struct plan *plan = broker->plan;
     struct session *session = &worker->session;
-    if (!saves_are_due(plan, session->holds.step))
+    if (!saves_are_due(plan, session->replica.holds.step))
         return;
     const struct plan_worker *planned = broker_planned(broker, worker);
-    struct save_id id = {plan->run_id, plan->number, session->holds};
-    if (planned == NULL || planned->share >= plan->shares || saves_equal(id, session->saved) ||
-        saves_decide_to_skip(broker, id))
+    struct save_id id = {plan->run_id, plan->number, session->replica.holds};
+    if (planned == NULL || planned->share >= plan->shares ||
+        saves_equal(id, session->saves.saved) || saves_decide_to_skip(broker, id))
         return;
-    session->saved = id;
-    session->snapshots++;
+    session->saves.saved = id;
+    session->saves.snapshots++;
     fingerprints_ask(broker, worker, CHECK_WHOLE);
     broker_tell(broker, worker, CHANNEL_JOB,
                 &(struct message){MSG_SAVE, .save = {id, planned->share, plan->shares}});
@@ -81,13 +84,13 @@ bool saves_await(const struct broker *broker, const struct worker *worker)
 {
     const struct session *session = &worker->session;
     const struct plan_worker *planned = broker_planned(broker, worker);
-    bool asked =
-        session->saved.plan == broker->plan->number && session->saved.state.step == broker->head;
-    return planned->share < broker->plan->shares ? !asked || session->snapshots > 0
+    bool asked = session->saves.saved.plan == broker->plan->number &&
+                 session->saves.saved.state.step == broker->head;
+    return planned->share < broker->plan->shares ? !asked || session->saves.snapshots > 0
                                                  : session->progress.state.step < broker->head;
 }
 
-void saves_on_snapshot(struct broker *broker, const struct message *message)
+void saves_write(struct broker *broker, const struct message *message)
 {
     struct storage *storage = &broker->storages[STORAGE_NODE];
     if (message->data.buffer == NULL ||
@@ -104,6 +107,16 @@ void saves_on_snapshot(struct broker *broker, const struct message *message)
     heartbeat_soon(broker);
 }
 
+struct no_snapshot snapshot_failure(const struct message *message)
+{
+    struct no_snapshot failure = message->type == MSG_NO_SNAPSHOT
+                                     ? message->no_snapshot
+                                     : (struct no_snapshot){message->snapshot, message->unmapped};
+    if (failure.problem == NULL)
+        failure.problem = "it sent none";
+    return failure;
+}
+
 void saves_on_failure(struct broker *broker, const struct worker *worker,
                       const struct no_snapshot *failure)
 {
@@ -114,10 +127,60 @@ void saves_on_failure(struct broker *broker, const struct worker *worker,
              "%s has no memory for a copy of its share, so the save is skipped: %s", worker->name,
              failure->problem);
     if (is_news)
-        broker_event_note(broker, EVENT_CHECKPOINT_PROBLEM, worker, "%s", saves->problem);
+        broker_add_event(broker, EVENT_CHECKPOINT_PROBLEM, worker, "%s", saves->problem);
     if (failure->id.save.plan == broker->plan->number)
         saves->skipped = broker->plan->number;
     heartbeat_soon(broker);
+}
+
+void saves_expect_snapshot(struct worker *worker)
+{
+    worker->session.saves.snapshots++;
+}
+
+void saves_count_snapshot(struct worker *worker)
+{
+    worker->session.saves.snapshots -= worker->session.saves.snapshots > 0;
+}
+
+void saves_cancel_orders(struct worker *worker)
+{
+    worker->session.saves.snapshots = 0;
+    worker->session.saves.exit_save_until_ms = 0;
+}
+
+void saves_on_snapshot(struct broker *broker, struct worker *worker, struct message *message)
+{
+    const struct session *session = &worker->session;
+    struct no_snapshot failure = snapshot_failure(message);
+    bool made = message->data.buffer != NULL;
+    bool on_exit = is_exit_save(failure.id.save);
+    /* A replica's exit save is not counted, since no other worker waits for it. */
+    if (!on_exit || session_uses_servers(session))
+        saves_count_snapshot(worker);
+    if (on_exit && made && session->saves.withholds && !session_uses_servers(session)) {
+        exit_save_withhold(broker, worker, message);
+        return;
+    }
+    bool wanted = !on_exit || exit_save_on_snapshot(broker, worker, failure.id, made);
+    if (!made)
+        saves_on_failure(broker, worker, &failure);
+    else if (wanted)
+        saves_write(broker, message);
+}
+
+void saves_on_reply(struct broker *broker)
+{
+    broker->saves.keep_digest = codec_digest(&keep_schema, &broker->last_reply->keep);
+}
+
+void saves_clear(struct broker *broker)
+{
+    shares_clear(&broker->saves);
+    fingerprints_clear(broker);
+    free(broker->saves.problem);
+    EACH (worker, broker, workers)
+        exit_save_settle_withheld(broker, worker, false);
 }
 
 /* One of an older plan may never be complete, so it is kept only for a write that is under way. */

@@ -1,9 +1,9 @@
-/* Shares in memory, for whoever asks: a worker that loads, a peer that makes a copy, or a client.
- */
+#include "broker/checkpoint/share_cache.h"
+
 #include <stdlib.h>
 #include <utlist.h>
 
-#include "broker/core.h"
+#include "broker/checkpoint/storage.h"
 #include "common/util/xalloc.h"
 
 enum { LIFETIME_MS = 2000, MAX_READ = 2 * MAX_SHARES };

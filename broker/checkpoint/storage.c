@@ -1,9 +1,10 @@
-/* The checkpoint services: starting them, asking them, and noticing when they fail or hang. */
+#include "broker/checkpoint/storage.h"
+
 #include <stdlib.h>
 #include <string.h>
 #include <utlist.h>
 
-#include "broker/core.h"
+#include "broker/checkpoint/share_cache.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
 
@@ -52,7 +53,7 @@ static void tell(struct broker *broker, struct storage *storage, const char *tex
     if (storage->last_told != NULL && strcmp(text, storage->last_told) == 0)
         return;
     xreplace(&storage->last_told, "%s", text);
-    broker_event_note(broker, EVENT_CHECKPOINT_PROBLEM, NULL, "%s: %s", broker->config.name, text);
+    broker_add_event(broker, EVENT_CHECKPOINT_PROBLEM, NULL, "%s: %s", broker->config.name, text);
 }
 
 void storage_fail(struct broker *broker, struct storage *storage, enum message_type with,
@@ -79,8 +80,8 @@ void storage_recover(struct broker *broker, struct storage *storage, enum messag
     free(storage->last_told);
     storage->problem = storage->last_told = NULL;
     storage->rest_ms = storage->rest_until_ms = 0;
-    broker_event_note(broker, EVENT_CHECKPOINT_REPAIRED, NULL, "%s: the %s works again",
-                      broker->config.name, title(storage));
+    broker_add_event(broker, EVENT_CHECKPOINT_REPAIRED, NULL, "%s: the %s works again",
+                     broker->config.name, title(storage));
 }
 
 void storage_ask(struct broker *broker, struct storage *storage, const struct message *message,
@@ -210,8 +211,8 @@ static void on_exit_news(struct broker *broker, struct storage *storage, const c
 {
     struct strbuf text;
     if (!storage->dying) {
-        broker_event_note(broker, EVENT_CHECKPOINT_PROBLEM, NULL, "the %s of %s %s; restarting it",
-                          title(storage), broker->config.name, how);
+        broker_add_event(broker, EVENT_CHECKPOINT_PROBLEM, NULL, "the %s of %s %s; restarting it",
+                         title(storage), broker->config.name, how);
         strbuf_set(&text, "the %s keeps dying; check whether memory runs out", title(storage));
         if ((storage->requests != NULL || storage->pid == 0) && ++storage->deaths >= MOST_DEATHS)
             storage_fail(broker, storage,
@@ -248,7 +249,7 @@ static void forget_folder(struct storage *storage)
     storage->rest_ms = storage->rest_until_ms = storage->start_at_ms = 0;
 }
 
-void storage_clear(struct storage *storage)
+static void clear(struct storage *storage)
 {
     while (storage->requests != NULL)
         take_request(storage);
@@ -348,9 +349,9 @@ static void maintain(struct broker *broker, struct storage *storage)
             &(struct message){MSG_STAT_CHECK, .stat_check = {heartbeat_reply->verification}}, 0);
     }
     if ((heartbeat_reply->keep.saves_count > 0 || heartbeat_reply->keep.corrupt.plan != 0) &&
-        storage->pruned_for != broker->keep_digest &&
+        storage->pruned_for != broker->saves.keep_digest &&
         count_requests(storage, MSG_PRUNE) <= heartbeat_reply->dismissed) {
-        storage->pruned_for = broker->keep_digest;
+        storage->pruned_for = broker->saves.keep_digest;
         storage_ask(broker, storage, &(struct message){MSG_PRUNE, .prune = heartbeat_reply->keep},
                     0);
     }
@@ -389,4 +390,23 @@ void storage_advance(struct broker *broker, struct storage *storage)
         maintain(broker, storage);
     if (storage_is_running(storage) && storage->requests != NULL)
         watch(broker, storage);
+}
+
+void storages_init(struct broker *broker)
+{
+    for (enum storage_kind kind = 0; kind < STORAGE_KINDS; kind++)
+        broker->storages[kind].kind = kind;
+}
+
+void storages_discount_absence(struct broker *broker, uint64_t absence_ms)
+{
+    for (enum storage_kind kind = 0; kind < STORAGE_KINDS; kind++)
+        broker->storages[kind].busy_since_ms += absence_ms;
+}
+
+void storages_clear(struct broker *broker)
+{
+    for (enum storage_kind kind = 0; kind < STORAGE_KINDS; kind++)
+        clear(&broker->storages[kind]);
+    free(broker->mark.path);
 }

@@ -1,12 +1,12 @@
-/* Who waits for whom: for the status, and to find two ranks that wait for each other, as when one
- * sends and the other sums.
- *
- * A stuck rank's broker asks the brokers of those that it waits for. Packets keep their order, so
- * each side judges with all of the other's calls in hand, and a slow link cannot mislead it. */
+#include "broker/collective/deadlock.h"
+
 #include <string.h>
 #include <utlist.h>
 
+#include "broker/collective/group.h"
+#include "broker/collective/operations.h"
 #include "broker/collective/world.h"
+#include "broker/transport/messenger.h"
 
 enum {
     ASK_MS = 200,
@@ -69,7 +69,7 @@ static struct query find(const struct broker *broker, struct query query)
     struct group *group;
     const struct operation *operation;
     const struct p2p_request *p2p_request;
-    DL_FOREACH (broker->world->groups, group) {
+    DL_FOREACH (broker->collective.world->groups, group) {
         uint32_t member = group_member_of(group, world_rank_of(broker, query.worker));
         if (member == NO_MEMBER || group->failure != NULL)
             continue;
@@ -120,8 +120,9 @@ static struct strbuf name_awaited(const struct broker *broker, const struct pend
     uint32_t count = 0;
     for (uint32_t member = 0; member < pending->group->members_count; member++)
         if (awaits(pending, member) && count++ < NAMES_SHOWN)
-            strbuf_set(&names, "%s%s%s", names.text, count > 1 ? ", " : "",
-                       world_name(broker->world, pending->group->members[member].rank).text);
+            strbuf_set(
+                &names, "%s%s%s", names.text, count > 1 ? ", " : "",
+                world_name(broker->collective.world, pending->group->members[member].rank).text);
     if (count > NAMES_SHOWN)
         strbuf_set(&names, "%s and %u more", names.text, count - NAMES_SHOWN);
     if (count == 0 && pending->call->peer == ANY_RANK)
@@ -132,7 +133,7 @@ static struct strbuf name_awaited(const struct broker *broker, const struct pend
 struct group_wait deadlock_describe_wait(const struct broker *broker, const struct worker *worker,
                                          struct arena *arena)
 {
-    struct pending pending = worker->group_session.tasks == 0 || broker->world == NULL
+    struct pending pending = worker->group_session.tasks == 0 || broker->collective.world == NULL
                                  ? (struct pending){0}
                                  : find_task(broker, worker, ANY_TASK);
     if (pending.group == NULL || broker->now_ms - pending.task->since_ms < SHOWN_FROM_MS)
@@ -151,10 +152,10 @@ struct group_wait deadlock_describe_wait(const struct broker *broker, const stru
 static void send_after_calls(struct broker *broker, uint32_t peer_index, struct packet packet)
 {
     struct group *group;
-    DL_FOREACH (broker->world->groups, group)
+    DL_FOREACH (broker->collective.world->groups, group)
         collective_tell_calls(broker, group);
-    if (broker->world->messenger.queues[peer_index].packets_count < MOST_UNANSWERED)
-        messenger_send(&broker->world->messenger, peer_index, packet);
+    if (broker->collective.world->messenger.queues[peer_index].packets_count < MOST_UNANSWERED)
+        messenger_send(&broker->collective.world->messenger, peer_index, packet);
 }
 
 /* A broker accepts offers for a worker that is stuck, so the question says how many it had. */
@@ -202,7 +203,7 @@ static void on_answer(struct broker *broker, const struct worker *worker,
                       const struct packet *packet)
 {
     struct pending pending = find_stuck(broker, worker, packet->to);
-    struct group *theirs = world_group(broker->world, packet->group);
+    struct group *theirs = world_group(broker->collective.world, packet->group);
     struct strbuf reason;
     if (worker->group_session.stuck_in != packet->sequence ||
         worker->group_session.accepts != packet->offset || pending.group == NULL ||
@@ -212,7 +213,7 @@ static void on_answer(struct broker *broker, const struct worker *worker,
                "the ranks disagree, and wait for each other: rank %u (%s) called %s, but rank %u "
                "(%s) called %s%s; make matching calls, in the same order on every rank",
                packet->from, worker->name, describe_stuck(worker, &pending).text, packet->to,
-               world_name(broker->world, packet->to).text, packet->text,
+               world_name(broker->collective.world, packet->to).text, packet->text,
                theirs == pending.group ? "" : " in another group");
     group_fail(broker, pending.group, reason.text);
     group_fail(broker, theirs, reason.text);

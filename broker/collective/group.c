@@ -1,8 +1,14 @@
-/* One group: who is in it and where, who has left, and how it fails. */
+#include "broker/collective/group.h"
+
 #include <stdlib.h>
 #include <utlist.h>
 
+#include "broker/allreduce/allreduce.h"
+#include "broker/collective/operations.h"
+#include "broker/collective/p2p.h"
 #include "broker/collective/world.h"
+#include "broker/transport/messenger.h"
+#include "broker/transport/reassembly.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
 
@@ -28,7 +34,7 @@ static bool is_group_of(const struct world *world, const uint64_t *ranks, uint32
 /* Members may be in any order, but a node's slots must be consecutive. */
 static void add_members(struct broker *broker, struct group *group)
 {
-    struct world *world = broker->world;
+    struct world *world = broker->collective.world;
     struct comm_member *participants = xcalloc(world->messenger.queues_count, sizeof *participants);
     uint32_t next = 0;
     for (uint32_t peer_index = 0; peer_index < world->messenger.queues_count; peer_index++) {
@@ -53,7 +59,7 @@ static void add_members(struct broker *broker, struct group *group)
 
 struct group *group_new(struct broker *broker, uint64_t id, const uint64_t *ranks, uint32_t count)
 {
-    struct world *world = broker->world;
+    struct world *world = broker->collective.world;
     if (id % 2 == 0 || !is_group_of(world, ranks, count))
         return NULL;
     struct group *group = xcalloc(1, sizeof *group);
@@ -83,7 +89,7 @@ static void stop_work(struct broker *broker, struct group *group, const char *re
 {
     collective_clear(broker, group, reason);
     p2p_clear(broker, group, reason);
-    messenger_cancel(&broker->world->messenger, group->id);
+    messenger_cancel(&broker->collective.world->messenger, group->id);
     comm_free(group->comm);
     group->comm = NULL;
 }
@@ -91,7 +97,7 @@ static void stop_work(struct broker *broker, struct group *group, const char *re
 void group_free(struct broker *broker, struct group *group, const char *reason)
 {
     stop_work(broker, group, reason);
-    DL_DELETE(broker->world->groups, group);
+    DL_DELETE(broker->collective.world->groups, group);
     free(group->members);
     free(group->locals);
     free(group->nodes);
@@ -104,8 +110,8 @@ void group_tell(struct broker *broker, const struct group *group, struct packet 
 {
     packet.group = group->id;
     EACH (node, group, nodes)
-        if (own_too || node->peer_index != broker->world->own_peer_index)
-            messenger_send(&broker->world->messenger, node->peer_index, packet);
+        if (own_too || node->peer_index != broker->collective.world->own_peer_index)
+            messenger_send(&broker->collective.world->messenger, node->peer_index, packet);
 }
 
 uint32_t group_member_of(const struct group *group, uint32_t rank)
@@ -123,14 +129,14 @@ void group_fail(struct broker *broker, struct group *group, const char *reason)
         return;
     group->failure = xformat("%s", reason);
     group_tell(broker, group, (struct packet){.kind = PACKET_FAILED, .text = reason}, false);
-    broker->wake_at_ms = broker->now_ms;
+    broker_wake_now(broker);
 }
 
 /* Nothing for the group of all. Otherwise what the ranks in an error count within. */
 static struct strbuf introduce(const struct broker *broker, const struct group *group)
 {
     struct strbuf text = {""};
-    bool all = group->members_count == broker->world->rank_table->world_size;
+    bool all = group->members_count == broker->collective.world->rank_table->world_size;
     for (uint32_t i = 0; i < group->members_count; i++)
         all &= group->members[i].rank == i;
     if (all)
@@ -154,9 +160,9 @@ void group_fail_on_disagreement(struct broker *broker, struct group *group, cons
                "%sthe ranks disagree on %s: rank %u (%s) called %s, but rank %u (%s) called %s; "
                "make matching calls, in the same order on every rank",
                introduce(broker, group).text, what, one->member,
-               world_name(broker->world, group->members[one->member].rank).text,
+               world_name(broker->collective.world, group->members[one->member].rank).text,
                call_describe(&one->call, other->member).text, other->member,
-               world_name(broker->world, group->members[other->member].rank).text,
+               world_name(broker->collective.world, group->members[other->member].rank).text,
                call_describe(&other->call, one->member).text);
     group_fail(broker, group, reason.text);
 }
@@ -169,7 +175,7 @@ struct strbuf group_explain_absence(const struct broker *broker, const struct gr
                "%s%s needs rank %u (%s), which has exited or closed its group; keep it until the "
                "others are done, as with a barrier",
                introduce(broker, group).text, call_describe(call, ANY_RANK).text, member,
-               world_name(broker->world, group->members[member].rank).text);
+               world_name(broker->collective.world, group->members[member].rank).text);
     return reason;
 }
 
@@ -184,16 +190,12 @@ void group_fill(struct broker *broker, struct group *group, struct reassembly *r
                 uint64_t size, uint64_t offset, struct span fragment)
 {
     struct error error;
-    if (fragment.size == 0 || offset > size || fragment.size > size - offset)
+    if (fragment.size == 0 || !fragment_fits(size, offset, fragment))
         return;
-    if (reassembly->whole.buffer == NULL &&
-        !pool_take(&broker->world->results, size, &reassembly->whole, &error)) {
+    if (!reassembly_open(reassembly, &broker->collective.world->results, size, &error))
         group_fail(broker, group, error.text);
-        return;
-    }
-    copy_part(span_bytes(reassembly->whole) + offset, span_bytes(fragment), fragment.size,
-              size >= STREAM_FROM);
-    reassembly->received += fragment.size;
+    else if (fragment_fits(reassembly->whole.size, offset, fragment))
+        reassembly_put(reassembly, offset, fragment, size >= STREAM_FROM);
 }
 
 void group_on_packet(struct broker *broker, struct group *group, uint32_t peer_index,

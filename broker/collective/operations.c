@@ -1,9 +1,12 @@
-/* Operations of a whole group. None ends before all calls are known to agree. A reduction is one
- * allreduce, which starts before that so that agreeing costs no time. A move is payloads. */
+#include "broker/collective/operations.h"
+
 #include <stdlib.h>
 #include <utlist.h>
 
+#include "broker/allreduce/allreduce.h"
+#include "broker/collective/group.h"
 #include "broker/collective/world.h"
+#include "broker/transport/messenger.h"
 #include "common/util/xalloc.h"
 
 /* A node's calls of one operation travel together, unless they are further apart than this. */
@@ -90,7 +93,8 @@ void collective_on_calls(struct broker *broker, struct group *group, uint32_t pe
                          const struct packet *packet)
 {
     struct error ignored;
-    comm_hear_low_watermark(group->comm, broker->world->messenger.queues[peer_index].peer,
+    comm_hear_low_watermark(group->comm,
+                            broker->collective.world->messenger.queues[peer_index].peer,
                             packet->low_watermark);
     EACH (one, packet, calls)
         if (one->member < group->members_count &&
@@ -174,7 +178,7 @@ static void send_payload(struct broker *broker, const struct group *group,
                          struct operation *operation, uint32_t from)
 {
     struct part *giver = &operation->parts[from];
-    bool *served = xcalloc(broker->world->messenger.queues_count, sizeof *served);
+    bool *served = xcalloc(broker->collective.world->messenger.queues_count, sizeof *served);
     for (uint32_t to = 0; to < group->members_count; to++) {
         uint32_t peer_index = group->members[to].peer_index;
         if (!operation->parts[to].called || served[peer_index])
@@ -182,7 +186,7 @@ static void send_payload(struct broker *broker, const struct group *group,
         struct route route = call_route(&giver->call, from, &operation->parts[to].call, to);
         if (route.size == 0)
             continue;
-        messenger_send_payload(&broker->world->messenger, peer_index,
+        messenger_send_payload(&broker->collective.world->messenger, peer_index,
                                (struct packet){.kind = PACKET_DATA,
                                                .group = group->id,
                                                .sequence = operation->sequence,
@@ -201,7 +205,7 @@ static void send_payload(struct broker *broker, const struct group *group,
 static void warn_of_absence(struct broker *broker, const struct group_member *member)
 {
     if (!member->worker->group_session.missed)
-        broker_event_note(
+        broker_add_event(
             broker, EVENT_WARNING, member->worker,
             "rank %u (%s) has exited or closed its group, and the others go on without "
             "it: it counts as zero in their sums",
@@ -313,7 +317,7 @@ static void add_up(struct broker *broker, struct group *group)
     bool more = comm_advance(group->comm);
     if (more || (comm_low_watermark(group->comm) > low_watermark &&
                  group->allreduces_made > low_watermark + ALLREDUCES_IN_FLIGHT))
-        broker->wake_at_ms = broker->now_ms;
+        broker_wake_now(broker);
     for (struct outcome outcome; comm_take(group->comm, &outcome); span_drop(&outcome.data)) {
         DL_SEARCH_SCALAR(group->operations, operation, allreduce, outcome.sequence);
         if (operation != NULL)

@@ -1,9 +1,11 @@
-/* Sends and receives. A send is offered, and its data leaves once a receive has accepted it, so no
- * broker holds data that nobody has asked for. */
+#include "broker/collective/p2p.h"
+
 #include <stdlib.h>
 #include <utlist.h>
 
+#include "broker/collective/group.h"
 #include "broker/collective/world.h"
+#include "broker/transport/messenger.h"
 #include "common/util/xalloc.h"
 
 static struct p2p_request *add(struct p2p_request **list, uint32_t member, const struct call *call)
@@ -54,7 +56,7 @@ static void match(struct broker *broker, struct group *group, struct p2p_request
     receive->call.peer = offer->member;
     receive->ticket = offer->ticket;
     group->members[receive->member].worker->group_session.accepts++;
-    messenger_send(&broker->world->messenger, group->members[offer->member].peer_index,
+    messenger_send(&broker->collective.world->messenger, group->members[offer->member].peer_index,
                    packet_from(group, receive, PACKET_ACCEPT));
     drop(&group->offers, offer);
 }
@@ -67,12 +69,13 @@ void p2p_submit(struct broker *broker, struct group *group, uint32_t member,
         add(call->verb == VERB_SEND ? &group->sends : &group->receives, member, call);
     p2p_request->task = task;
     if (call->verb == VERB_SEND) {
-        p2p_request->ticket = ++broker->world->tickets;
+        p2p_request->ticket = ++broker->collective.world->tickets;
         p2p_request->reassembly.whole = span_ref(message->data);
         struct packet offer = packet_from(group, p2p_request, PACKET_OFFER);
         offer.calls = &(struct member_call){member, *call};
         offer.calls_count = 1;
-        messenger_send(&broker->world->messenger, group->members[call->peer].peer_index, offer);
+        messenger_send(&broker->collective.world->messenger, group->members[call->peer].peer_index,
+                       offer);
         return;
     }
     struct p2p_request *offer;
@@ -134,9 +137,9 @@ void p2p_on_packet(struct broker *broker, struct group *group, const struct pack
         on_offer(broker, group, packet);
     if (packet->kind == PACKET_ACCEPT && p2p_request != NULL && !p2p_request->matched) {
         p2p_request->matched = true;
-        messenger_send_payload(&broker->world->messenger, group->members[packet->from].peer_index,
-                               packet_from(group, p2p_request, PACKET_SENT),
-                               p2p_request->reassembly.whole);
+        messenger_send_payload(
+            &broker->collective.world->messenger, group->members[packet->from].peer_index,
+            packet_from(group, p2p_request, PACKET_SENT), p2p_request->reassembly.whole);
     }
     if (packet->kind == PACKET_SENT && p2p_request != NULL && p2p_request->matched)
         on_sent(broker, group, p2p_request, packet->offset, data);

@@ -1,11 +1,17 @@
-/* The ranks of a rank table: what their workers ask for, how they go, and the packets about them.
- */
 #include "broker/collective/world.h"
 
 #include <stdlib.h>
 #include <utlist.h>
 #include <xxhash.h>
 
+#include "broker/allreduce/allreduce.h"
+#include "broker/collective/deadlock.h"
+#include "broker/collective/group.h"
+#include "broker/collective/operations.h"
+#include "broker/collective/p2p.h"
+#include "broker/transport/link.h"
+#include "broker/transport/messenger.h"
+#include "broker/workers/generation.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
 
@@ -26,7 +32,7 @@ uint32_t world_peer_index_of(const struct world *world, uint32_t rank)
 
 uint32_t world_rank_of(const struct broker *broker, const struct worker *worker)
 {
-    return broker->ranking.ranks.begin + worker->index;
+    return broker->generation.ranking.ranks.begin + worker->index;
 }
 
 struct strbuf world_name(const struct world *world, uint32_t rank)
@@ -75,16 +81,16 @@ static void tell_everyone(struct world *world, struct packet packet)
 
 void world_break(struct broker *broker, const char *reason)
 {
-    struct world *world = broker->world;
-    if (broker->generation.broken != NULL)
+    struct world *world = broker->collective.world;
+    if (broker->collective.broken != NULL)
         return;
-    broker->generation.broken = xformat("%s", reason);
+    broker->collective.broken = xformat("%s", reason);
     heartbeat_soon(broker);
     if (world == NULL)
         return;
     tell_everyone(world, (struct packet){.kind = PACKET_FAILED, .text = reason});
     while (world->groups != NULL)
-        group_free(broker, world->groups, broker->generation.broken);
+        group_free(broker, world->groups, broker->collective.broken);
 }
 
 static void on_departure(struct world *world, uint32_t peer_index, uint32_t rank)
@@ -102,8 +108,8 @@ static void take_packet(void *context, uint32_t peer_index, const struct packet 
                         struct span data)
 {
     struct broker *broker = context;
-    struct group *group = world_group(broker->world, packet->group);
-    if (broker->generation.broken != NULL)
+    struct group *group = world_group(broker->collective.world, packet->group);
+    if (broker->collective.broken != NULL)
         return;
     if (group == NULL && packet->kind == PACKET_OPEN)
         group = group_new(broker, packet->group, packet->ranks, packet->ranks_count);
@@ -112,7 +118,7 @@ static void take_packet(void *context, uint32_t peer_index, const struct packet 
     else if (group != NULL)
         group_on_packet(broker, group, peer_index, packet, data);
     else if (packet->group == 0 && packet->kind == PACKET_LEFT)
-        on_departure(broker->world, peer_index, packet->from);
+        on_departure(broker->collective.world, peer_index, packet->from);
     else if (packet->group == 0 && packet->kind == PACKET_FAILED && text_is_set(packet->text))
         world_break(broker, packet->text);
 }
@@ -120,7 +126,7 @@ static void take_packet(void *context, uint32_t peer_index, const struct packet 
 static void confirm_payload(void *context, const struct packet *header)
 {
     struct broker *broker = context;
-    struct group *group = world_group(broker->world, header->group);
+    struct group *group = world_group(broker->collective.world, header->group);
     if (group != NULL && header->kind == PACKET_DATA)
         collective_on_confirmed(group, header);
     else if (group != NULL)
@@ -143,7 +149,7 @@ static bool find_own_peer_index(const struct broker *broker, const struct rank_t
         if (node->incarnation != broker->config.incarnation)
             continue;
         *own_peer_index = (uint32_t)(node - rank_table->nodes);
-        found = ranges_equal(node->ranks, broker->ranking.ranks) &&
+        found = ranges_equal(node->ranks, broker->generation.ranking.ranks) &&
                 range_length(node->ranks) == broker->workers_count;
     }
     return found && next == rank_table->world_size && next <= MAX_SLOTS;
@@ -152,9 +158,9 @@ static bool find_own_peer_index(const struct broker *broker, const struct rank_t
 static void tell_departure(struct broker *broker, const struct worker *worker)
 {
     struct group *group;
-    DL_FOREACH (broker->world->groups, group)
+    DL_FOREACH (broker->collective.world->groups, group)
         collective_tell_calls(broker, group);
-    tell_everyone(broker->world,
+    tell_everyone(broker->collective.world,
                   (struct packet){.kind = PACKET_LEFT, .from = world_rank_of(broker, worker)});
 }
 
@@ -163,14 +169,14 @@ static void form(struct broker *broker)
 {
     const struct rank_table *rank_table = generation_rank_table(broker);
     uint32_t own_peer_index = 0;
-    if (broker->world != NULL || broker->generation.broken != NULL)
+    if (broker->collective.world != NULL || broker->collective.broken != NULL)
         return;
     if (!find_own_peer_index(broker, rank_table, &own_peer_index)) {
         world_break(broker, "a group needs every rank once, but the job's nodes have changed "
                             "since its workers were numbered");
         return;
     }
-    struct world *world = broker->world = xcalloc(1, sizeof *world);
+    struct world *world = broker->collective.world = xcalloc(1, sizeof *world);
     *world = (struct world){
         .heartbeat_reply = message_ref(broker->generation.rank_table_reply),
         .rank_table = rank_table,
@@ -190,7 +196,7 @@ static void form(struct broker *broker)
 
 void world_clear(struct broker *broker)
 {
-    struct world *world = broker->world;
+    struct world *world = broker->collective.world;
     while (world != NULL && world->groups != NULL)
         group_free(broker, world->groups, "the job's workers are being restarted");
     EACH (worker, broker, workers) {
@@ -198,6 +204,8 @@ void world_clear(struct broker *broker)
         worker->group_session =
             (struct group_session){.channel = worker->group_session.channel + 1};
     }
+    free(broker->collective.broken);
+    broker->collective.broken = NULL;
     if (world == NULL)
         return;
     messenger_clear(&world->messenger);
@@ -205,19 +213,19 @@ void world_clear(struct broker *broker)
     message_unref(world->heartbeat_reply);
     free(world->departed);
     free(world);
-    broker->world = NULL;
+    broker->collective.world = NULL;
 }
 
 void world_on_new_rank_table(struct broker *broker)
 {
     struct strbuf reason = {"a group's ranks are fixed, and a node has joined the job"};
-    if (broker->world == NULL) {
-        if (broker->generation.missed_packets)
+    if (broker->collective.world == NULL) {
+        if (broker->collective.missed_packets)
             links_ask_again(&broker->links);
-        broker->generation.missed_packets = false;
+        broker->collective.missed_packets = false;
         return;
     }
-    EACH (node, broker->world->rank_table, nodes) {
+    EACH (node, broker->collective.world->rank_table, nodes) {
         bool present = false;
         EACH (other, generation_rank_table(broker), nodes)
             present |= other->incarnation == node->incarnation;
@@ -231,26 +239,27 @@ void world_on_new_rank_table(struct broker *broker)
 void world_on_peer_message(struct broker *broker, struct message *message)
 {
     if (message->type != MSG_PACKET) {
-        struct group *group = world_group(broker->world, message->part.comm);
+        struct group *group = world_group(broker->collective.world, message->part.comm);
         if (group != NULL && group->comm != NULL)
             comm_receive(group->comm, message);
         return;
     }
     if (message->packet.world == broker->generation.rank_table_digest)
         form(broker);
-    if (broker->world != NULL && message->packet.world == broker->world->messenger.world)
-        messenger_receive(&broker->world->messenger, message, broker->now_ms);
+    if (broker->collective.world != NULL &&
+        message->packet.world == broker->collective.world->messenger.world)
+        messenger_receive(&broker->collective.world->messenger, message, broker->now_ms);
     else
-        broker->generation.missed_packets = true;
+        broker->collective.missed_packets = true;
 }
 
 void world_rewind(struct broker *broker, uint64_t peer)
 {
     struct group *group;
-    if (broker->world == NULL)
+    if (broker->collective.world == NULL)
         return;
-    messenger_rewind(&broker->world->messenger, peer);
-    DL_FOREACH (broker->world->groups, group)
+    messenger_rewind(&broker->collective.world->messenger, peer);
+    DL_FOREACH (broker->collective.world->groups, group)
         if (group->comm != NULL)
             comm_rewind(group->comm, peer);
 }
@@ -274,7 +283,7 @@ static uint64_t name_group(const struct broker *broker, struct group_session *gr
                            const struct open *open)
 {
     uint64_t digest = XXH3_64bits_withSeed(open->ranks, open->ranks_count * sizeof *open->ranks,
-                                           broker->world->messenger.world);
+                                           broker->collective.world->messenger.world);
     struct open_count *found = NULL;
     EACH (open_count, group_session, open_counts)
         if (open_count->digest == digest)
@@ -291,7 +300,7 @@ static struct group *find_handle(const struct broker *broker, const struct worke
                                  uint64_t handle, uint32_t *member)
 {
     struct group *group;
-    DL_FOREACH (broker->world == NULL ? NULL : broker->world->groups, group) {
+    DL_FOREACH (broker->collective.world == NULL ? NULL : broker->collective.world->groups, group) {
         EACH (local, group, locals) {
             const struct group_member *mate = &group->members[ *member = *local];
             if (mate->worker == worker && mate->handle != 0 &&
@@ -305,9 +314,9 @@ static struct group *find_handle(const struct broker *broker, const struct worke
 static void on_open(struct broker *broker, struct worker *worker, const struct open *open)
 {
     form(broker);
-    if (broker->generation.broken != NULL)
+    if (broker->collective.broken != NULL)
         return;
-    if (open->world_size != broker->world->rank_table->world_size) {
+    if (open->world_size != broker->collective.world->rank_table->world_size) {
         break_over(broker, worker, "was started before the job's last node had joined");
         return;
     }
@@ -316,7 +325,7 @@ static void on_open(struct broker *broker, struct worker *worker, const struct o
         return;
     }
     uint64_t id = name_group(broker, &worker->group_session, open);
-    struct group *group = world_group(broker->world, id);
+    struct group *group = world_group(broker->collective.world, id);
     if (group == NULL)
         group = group_new(broker, id, open->ranks, open->ranks_count);
     uint32_t member =
@@ -361,7 +370,7 @@ static void on_submit(struct broker *broker, struct worker *worker, const struct
         !call_check(call, member, group->members_count, &ignored) ||
         message->data.size != call_input_size(call, member, group->members_count)) {
         break_over_nonsense(broker, worker);
-        task_fail(broker, &task, broker->generation.broken);
+        task_fail(broker, &task, broker->collective.broken);
     } else if (group->failure != NULL) {
         task_fail(broker, &task, group->failure);
     } else {
@@ -417,20 +426,20 @@ void world_on_departure(struct broker *broker, struct worker *worker)
     worker->group_session.departed = true;
     for (struct group *group; (group = find_handle(broker, worker, 0, &member)) != NULL;)
         close_group(broker, worker, group, member, NULL);
-    if (broker->world != NULL)
+    if (broker->collective.world != NULL)
         tell_departure(broker, worker);
 }
 
 void world_on_death(struct broker *broker, const struct worker *worker, const char *how)
 {
-    if (broker->world != NULL || broker_has_fixed_ranks(broker))
+    if (broker->collective.world != NULL || broker_has_fixed_ranks(broker))
         break_over(broker, worker, how);
 }
 
 static void deliver(struct broker *broker)
 {
-    struct messenger *messenger = &broker->world->messenger;
-    broker->wake_at_ms = min_u64(broker->wake_at_ms, messenger_advance(messenger, broker->now_ms));
+    struct messenger *messenger = &broker->collective.world->messenger;
+    broker_wake_at(broker, messenger_advance(messenger, broker->now_ms));
     EACH (peer_index, messenger, queues)
         if (peer_index->packets_count > MOST_PACKETS)
             world_break(broker, "a link between two nodes has long been broken; check the network");
@@ -440,7 +449,7 @@ void world_advance(struct broker *broker)
 {
     struct group *group;
     struct group *following;
-    if (broker->world == NULL)
+    if (broker->collective.world == NULL)
         return;
     EACH (worker, broker, workers) {
         if (worker->group_session.orphaned &&
@@ -450,13 +459,13 @@ void world_advance(struct broker *broker)
     }
     /* A peer must know of a group before it gets the group's chunks. */
     deliver(broker);
-    DL_FOREACH_SAFE (broker->world->groups, group, following)
+    DL_FOREACH_SAFE (broker->collective.world->groups, group, following)
         group_advance(broker, group);
     deliver(broker);
 }
 
 void world_trim(struct broker *broker)
 {
-    if (broker->world != NULL)
-        pool_trim(&broker->world->results);
+    if (broker->collective.world != NULL)
+        pool_trim(&broker->collective.world->results);
 }

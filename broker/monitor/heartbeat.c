@@ -1,58 +1,60 @@
-/* The heartbeat: everything that the coordinator needs to know of this node, each time. */
+#include "broker/monitor/heartbeat.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <utlist.h>
 
-#include "broker/core.h"
+#include "broker/checkpoint/exit_save.h"
+#include "broker/checkpoint/fingerprints.h"
+#include "broker/checkpoint/storage.h"
+#include "broker/collective/deadlock.h"
+#include "broker/monitor/timeline.h"
+#include "broker/ps/server.h"
+#include "broker/replica/catch_up.h"
+#include "broker/replica/copy_tasks.h"
+#include "broker/sync/nccl_comm.h"
+#include "broker/sync/pace.h"
+#include "broker/transport/link.h"
+#include "broker/workers/generation.h"
+#include "broker/workers/liveness.h"
+#include "broker/workers/metrics.h"
+#include "broker/workers/session.h"
+#include "broker/workers/supervisor.h"
 #include "common/util/xalloc.h"
-
-void heartbeat_soon(struct broker *broker)
-{
-    broker->heartbeat_at_ms = 0;
-}
-
-struct node_event *broker_event_note(struct broker *broker, enum event_kind kind,
-                                     const struct worker *worker, const char *format, ...)
-{
-    char text[2048];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
-    heartbeat_soon(broker);
-    /* In a flood, the first ones say what went wrong. */
-    if (broker->node_events_count == MAX_NODE_EVENTS)
-        return NULL;
-    broker->node_events[broker->node_events_count] =
-        (struct node_event){++broker->node_events_made, kind, worker == NULL ? NULL : worker->name,
-                            xformat("%s", text)};
-    return &broker->node_events[broker->node_events_count++];
-}
-
-void forget_acked_events(struct broker *broker, uint64_t taken)
-{
-    uint32_t kept = 0;
-    for (uint32_t i = 0; i < broker->node_events_count; i++) {
-        if (broker->node_events[i].number <= taken) {
-            free((char *)broker->node_events[i].text);
-            free((char *)broker->node_events[i].error);
-            free((char *)broker->node_events[i].cause);
-        } else {
-            broker->node_events[kept++] = broker->node_events[i];
-        }
-    }
-    broker->node_events_count = kept;
-}
 
 /* Only the shortest counts, since an answer may have waited for a coordinator that was away. */
 void heartbeat_on_answer(struct broker *broker, uint64_t number)
 {
-    struct round_trip *trip = &broker->round_trip;
+    struct round_trip *trip = &broker->heartbeats.round_trip;
     if (trip->heartbeat != 0 && number >= trip->heartbeat)
         *trip = (struct round_trip){min_u64(trip->ms == 0 ? NEVER : trip->ms,
                                             max_u64(1, broker->now_ms - trip->sent_at_ms))};
+}
+
+struct liveness heartbeat_liveness(const struct broker *broker, const struct worker *worker)
+{
+    const struct session *session = &worker->session;
+    const struct pace *pace = &session->sync.pace;
+    uint64_t pace_ms = max_u64(pace->pace_ms, session->ps_client.pace_ms);
+    return (struct liveness){
+        .away = session->away,
+        /* Slots that came back within one step could keep that step from ever ending. */
+        .resting = (worker->backoff.has_lost_slots && broker->head == worker->backoff.step) ||
+                   broker->now_ms < worker->backoff.until_ms,
+        .retiring = session->retiring,
+        .departing = session->departing,
+        .dry = session->dry,
+        .awaited = pace_is_awaited(broker, worker),
+        .has_grace = pace_ms == 0 || session->saves.snapshots > 0 || session->replica.loading ||
+                     session->saves.exit_save_until_ms != 0 || session->sync.nccl_rank.aborting,
+        .reducing = session->sync.nccl_rank.reducing,
+        .quiet_ms = liveness_quiet_ms(broker, session),
+        .done_ms = broker->now_ms - pace->done_at_ms,
+        .pace_ms = pace_ms,
+        .slot_us = pace_usual_slot_us(pace),
+    };
 }
 
 static struct worker_heartbeat describe(const struct broker *broker, const struct worker *worker,
@@ -67,15 +69,15 @@ static struct worker_heartbeat describe(const struct broker *broker, const struc
         .state = supervisor_state(broker, worker),
         .gone = worker->process.gone,
         .admitted = session_is_active(session),
-        .ready = session->ready,
+        .ready = session->replica.ready,
         .led = worker->led,
         .attached = session->hello != NULL,
-        .liveness = liveness_of(broker, worker),
-        .securing = session->has_verdict ? 0 : session->securing,
+        .liveness = heartbeat_liveness(broker, worker),
+        .securing = session->saves.has_verdict ? 0 : session->saves.securing,
         .owes_fingerprint = exit_save_owes_fingerprint(broker, session),
         .withheld = exit_save_withheld(worker),
         .awaits_servers = session->ps_client.leaving,
-        .holds = session->ended ? (struct state_version){0} : session->holds,
+        .holds = session->ended ? (struct state_version){0} : session->replica.holds,
         .applied = session->progress.state,
         .step = worker->process.step,
         .commits = worker->process.commits,
@@ -105,12 +107,6 @@ static struct inventory take_stock(const struct broker *broker, enum storage_kin
     return inventory;
 }
 
-void broker_tell_coord(struct broker *broker, struct message *message)
-{
-    message->envelope = broker->links.self;
-    outbox_send(broker->outbox, TO_COORD, 0, message);
-}
-
 /* A spec can be large, so it is sent only until the coordinator has judged it. */
 static void send_new_specs(struct broker *broker)
 {
@@ -129,7 +125,7 @@ void heartbeat_send(struct broker *broker)
 {
     struct message message = {
         MSG_HEARTBEAT,
-        .heartbeat = {.number = ++broker->heartbeats,
+        .heartbeat = {.number = ++broker->heartbeats.sent,
                       .name = broker->config.name,
                       .address = broker->config.address,
                       .token = broker->config.token,
@@ -149,7 +145,7 @@ void heartbeat_send(struct broker *broker)
                       .exiting = broker->exited,
                       .deaf = broker->now_ms - broker->heard_at_ms >= SILENCE_MS,
                       .sum = nccl_comm_sum_kind(broker),
-                      .ranking = broker->ranking,
+                      .ranking = broker->generation.ranking,
                       .skipped_save = broker->saves.skipped,
                       .lagged_save = broker->saves.lagged,
                       .node_events = broker->node_events,
@@ -161,14 +157,14 @@ void heartbeat_send(struct broker *broker)
                       .shared_dir_visibility = broker->mark.visibility,
                       .mark_token = broker->mark.token,
                       .mark_age_ms = broker->now_ms - broker->mark.seen_at_ms,
-                      .round_trip_ms = broker->round_trip.ms,
-                      .saver_step = broker->saver_step},
+                      .round_trip_ms = broker->heartbeats.round_trip.ms,
+                      .saver_step = broker->supervision.saver_step},
     };
     struct heartbeat *heartbeat = &message.heartbeat;
     struct arena *arena = or_abort(arena_new());
     generation_describe(broker, heartbeat);
     catch_up_describe(broker, heartbeat);
-    replicate_describe(broker, heartbeat);
+    copy_tasks_describe(broker, heartbeat);
     fingerprints_describe(broker, heartbeat);
     EACH (worker, broker, workers)
         *APPEND(heartbeat, workers) = describe(broker, worker, arena);
@@ -195,8 +191,7 @@ void heartbeat_send(struct broker *broker)
     free(heartbeat->fingerprints);
     arena_free(arena);
     send_new_specs(broker);
-    if (broker->round_trip.heartbeat == 0)
-        broker->round_trip =
-            (struct round_trip){broker->round_trip.ms, broker->heartbeats, broker->now_ms};
-    broker->heartbeat_at_ms = broker->now_ms + HEARTBEAT_MS;
+    if (broker->heartbeats.round_trip.heartbeat == 0)
+        broker->heartbeats.round_trip = (struct round_trip){
+            broker->heartbeats.round_trip.ms, broker->heartbeats.sent, broker->now_ms};
 }

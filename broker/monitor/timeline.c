@@ -1,6 +1,8 @@
 #include "broker/monitor/timeline.h"
 
-#include "broker/core.h"
+#include "broker/transport/link.h"
+#include "broker/workers/liveness.h"
+#include "broker/workers/session.h"
 #include "common/util/xalloc.h"
 
 enum {
@@ -72,16 +74,17 @@ static struct interval doing(const struct broker *broker, const struct worker *w
                                                                : ACTIVITY_COMPUTE};
     if (!session_is_active(session) || session->away)
         return (struct interval){0};
-    if (session->served)
+    if (session_uses_servers(session))
         return doing_async(broker, worker);
-    bool holder = versions_equal(session->assigned.state, session->given) &&
-                  range_length(session->assigned.slots) > 0;
-    struct interval interval = {session->given.plan == 0 ? broker->head : session->given.step};
-    if (session->nccl_rank.reducing || session->nccl_rank.host_chunks > 0)
+    bool holder = versions_equal(session->sync.assigned.state, session->replica.given) &&
+                  range_length(session->sync.assigned.slots) > 0;
+    struct interval interval = {session->replica.given.plan == 0 ? broker->head
+                                                                 : session->replica.given.step};
+    if (session->sync.nccl_rank.reducing || session->sync.nccl_rank.host_chunks > 0)
         interval.activity = ACTIVITY_SUM;
     else if (worker_is_busy(broker, worker))
         interval.activity = holder ? ACTIVITY_COMPUTE : ACTIVITY_FOLLOW;
-    else if (holder && session->map_request.ask == NULL && broker->steps != NULL)
+    else if (holder && session->map_request.ask == NULL && broker->sync.comm != NULL)
         interval.activity = ACTIVITY_EXCHANGE;
     else
         interval.activity = ACTIVITY_WAIT;
@@ -166,6 +169,16 @@ void timeline_observe(struct broker *broker)
     follow_head(broker);
 }
 
+void timeline_on_worker_event(const struct broker *broker, struct worker *worker)
+{
+    worker->usage.heard_at_ms = broker->now_ms;
+}
+
+void timeline_clear(struct broker *broker)
+{
+    free(broker->timeline.intervals);
+}
+
 void timeline_on_plan(struct broker *broker)
 {
     broker->timeline.settled = !has_steps(broker);
@@ -229,7 +242,7 @@ static void add_if_wanted(struct trace *trace, struct interval interval)
         *APPEND(trace, intervals) = interval;
 }
 
-void broker_trace(const struct broker *broker, struct trace *trace)
+void timeline_trace(const struct broker *broker, struct trace *trace)
 {
     const struct timeline *timeline = &broker->timeline;
     trace->node = broker->config.name;

@@ -1,11 +1,13 @@
-/* What a broker does for one of its workers in async mode. It keeps the worker's request until that
- * is answered, and makes it again under each new plan.
- *
- * A worker hears that its push counts only after every server has answered a pull for that commit.
- * So no single loss can take back what a worker has been told. */
+#include "broker/ps/client.h"
+
 #include <string.h>
 
-#include "broker/core.h"
+#include "broker/checkpoint/exit_save.h"
+#include "broker/checkpoint/save.h"
+#include "broker/ps/pull.h"
+#include "broker/ps/rpc.h"
+#include "broker/ps/saver.h"
+#include "broker/workers/session.h"
 #include "common/proto/commit_log.h"
 #include "common/util/xalloc.h"
 
@@ -24,8 +26,8 @@ static struct request_id request_of(const struct broker *broker, const struct wo
 
 static void tell_sequencer(struct broker *broker, struct rpc rpc)
 {
-    if (async_is_on(&broker->async))
-        rpc_send(broker, broker->async.sequencer_peer_index, rpc);
+    if (ps_is_on(&broker->ps))
+        rpc_send(broker, broker->ps.sequencer_peer_index, rpc);
 }
 
 static void end_request(struct ps_client *ps_client, enum ps_client_phase phase)
@@ -87,7 +89,7 @@ void ps_client_begin_leaving(struct broker *broker, struct worker *worker)
 {
     on_want(broker, worker, (struct want){.idle = true});
     worker->session.ps_client.leaving = true;
-    broker->wake_at_ms = broker->now_ms;
+    broker_wake_now(broker);
 }
 
 void ps_client_end_leaving(struct broker *broker, struct worker *worker)
@@ -99,13 +101,12 @@ void ps_client_end_leaving(struct broker *broker, struct worker *worker)
 static bool on_push(struct broker *broker, struct worker *worker, struct message *message)
 {
     struct ps_client *ps_client = &worker->session.ps_client;
-    struct timers *timers = &worker->session.timers;
     struct error error;
     if (ps_client->phase != PS_CLIENT_WORKING ||
         !update_fits(&message->push.update, &worker->session.hello->hello.spec, &error))
         return false;
     uint64_t took_ms = max_u64(1, broker->now_ms - ps_client->since_ms);
-    timers->pace_ms = timers->pace_ms == 0 ? took_ms : (3 * timers->pace_ms + took_ms) / 4;
+    ps_client->pace_ms = ps_client->pace_ms == 0 ? took_ms : (3 * ps_client->pace_ms + took_ms) / 4;
     ps_client->phase = PS_CLIENT_PUSHING;
     ps_client->serial = message->push.serial;
     ps_client->push = message_ref(message);
@@ -121,9 +122,9 @@ static bool on_init_state(struct broker *broker, struct worker *worker,
     if (message->init_state.id.save.plan != ps_client->initializing)
         return true;
     ps_client->initializing = 0;
-    if (!async_is_on(&broker->async) || message->init_state.id.save.plan != plan->number)
+    if (!ps_is_on(&broker->ps) || message->init_state.id.save.plan != plan->number)
         return true;
-    uint64_t size = scope_size(&broker->async.striping, SCOPE_STATE);
+    uint64_t size = scope_size(&broker->ps.striping, SCOPE_STATE);
     if (message->data.size != STRIPES * size ||
         !pending_batches_fit(&message->init_state.pending_batches, plan->base.step))
         return false;
@@ -135,7 +136,7 @@ static bool on_init_state(struct broker *broker, struct worker *worker,
                     (struct rpc){RPC_STRIPE, .index = stripe, .scope = SCOPE_STATE,
                                  .pending_batches = message->init_state.pending_batches},
                     span_slice(message->data, stripe * size, size));
-    ps_client->replica = (struct replica){plan->number, plan->base.step, plan->base};
+    ps_client->weights = (struct weights_version){plan->number, plan->base.step, plan->base};
     return true;
 }
 
@@ -153,9 +154,9 @@ static void on_snapshot(struct broker *broker, struct ps_client *ps_client, stru
 
 bool ps_client_ask_for_save(struct broker *broker, const struct worker *worker)
 {
-    if (async_is_on(&broker->async))
+    if (ps_is_on(&broker->ps))
         tell_sequencer(broker, (struct rpc){RPC_EXIT_SAVE, request_of(broker, worker)});
-    return async_is_on(&broker->async);
+    return ps_is_on(&broker->ps);
 }
 
 bool ps_client_on_message(struct broker *broker, struct worker *worker, struct message *message)
@@ -181,15 +182,12 @@ static void give_verdict(struct broker *broker, struct worker *worker, bool coun
                 &(struct message){MSG_VERDICT,
                                   .verdict = {ps_client->serial, counted, ps_client->staleness}});
     ps_client->rejected = counted ? 0 : ps_client->batch + 1;
-    broker->async.recomputed += !counted;
-    if (counted) {
-        worker->process.has_stepped = true;
-        worker->process.step = ps_client->batch + 1;
-        worker->process.commits++;
-        broker->progress = (struct progress){
-            lineage_at(&broker->plan->lineage, ps_client->replica.oldest), push->loss, push->lr};
-        metrics_on_progress(broker);
-    }
+    broker->ps.recomputed += !counted;
+    if (counted)
+        session_on_commit(
+            broker, worker, ps_client->batch,
+            (struct progress){lineage_at(&broker->plan->lineage, ps_client->weights.oldest),
+                              push->loss, push->lr});
     end_request(ps_client, PS_CLIENT_IDLE);
 }
 
@@ -207,8 +205,8 @@ static void on_lease(struct broker *broker, struct worker *worker, const struct 
     struct ps_client *ps_client = &worker->session.ps_client;
     ps_client->granted = true;
     ps_client->batch = lease->batch;
-    if (ps_client->replica.init_plan != 0 &&
-        lease->step <= ps_client->replica.oldest + broker->last_reply->staleness / FRESH_FRACTION)
+    if (ps_client->weights.init_plan != 0 &&
+        lease->step <= ps_client->weights.oldest + broker->last_reply->staleness / FRESH_FRACTION)
         give_lease(broker, worker);
     else
         pull_begin(broker, worker, lease->step);
@@ -227,9 +225,9 @@ static bool is_answer_to_pull(const struct rpc *rpc)
     return rpc->request.ticket != 0 && (rpc->kind == RPC_STRIPE || rpc->kind == RPC_PULLED);
 }
 
-void ps_client_take(struct broker *broker, const struct incoming_rpc *incoming_rpc)
+void ps_client_take(struct broker *broker, const struct incoming_rpc *incoming)
 {
-    const struct rpc *rpc = incoming_rpc->rpc;
+    const struct rpc *rpc = incoming->rpc;
     if (rpc->request.origin != broker->config.incarnation ||
         rpc->request.worker >= broker->workers_count)
         return;
@@ -241,10 +239,10 @@ void ps_client_take(struct broker *broker, const struct incoming_rpc *incoming_r
     bool for_save = rpc->scope == SCOPE_STATE;
     if (is_answer_to_pull(rpc) &&
         (for_save ? awaited : rpc->request.ticket == ps_client->pull.ticket))
-        pull_take(broker, &ps_client->pull, incoming_rpc);
+        pull_take(broker, &ps_client->pull, incoming);
     else if (rpc->kind == RPC_PULLED && for_save)
         tell_sequencer(broker, (struct rpc){RPC_RELEASE, rpc->request});
-    if (!awaited || for_save || incoming_rpc->peer_index != broker->async.sequencer_peer_index)
+    if (!awaited || for_save || incoming->peer_index != broker->ps.sequencer_peer_index)
         return;
     if (rpc->kind == RPC_LEASE && ps_client->phase == PS_CLIENT_WANTING)
         on_lease(broker, worker, rpc);
@@ -255,13 +253,13 @@ void ps_client_take(struct broker *broker, const struct incoming_rpc *incoming_r
 }
 
 /* The rows in these stripes. It holds a reference. */
-static struct span select_rows(struct async *async, struct span rows, uint64_t stripes)
+static struct span select_rows(struct ps_state *ps, struct span rows, uint64_t stripes)
 {
     struct span chosen;
     struct error error;
     if (stripes == ALL_STRIPES || rows.size == 0)
         return span_ref(rows);
-    if (!pool_take(&async->inbound, rows.size, &chosen, &error))
+    if (!pool_take(&ps->inbound, rows.size, &chosen, &error))
         out_of_memory();
     chosen.size = 0;
     for (struct row_reader reader = rows_read(rows); rows_next(&reader);) {
@@ -279,15 +277,15 @@ static void push_to(struct broker *broker, const struct worker *worker, uint32_t
     const struct ps_client *ps_client = &worker->session.ps_client;
     const struct plan_shard *shard = &broker->plan->nodes[peer_index].shard;
     const struct message *push = ps_client->push;
-    struct extent primary = striping_extent(&broker->async.striping, shard->primary);
-    struct extent backup = striping_extent(&broker->async.striping, shard->backup);
+    struct extent primary = striping_extent(&broker->ps.striping, shard->primary);
+    struct extent backup = striping_extent(&broker->ps.striping, shard->backup);
     struct span sections[PUSH_SECTIONS] = {
         span_slice(push->data, primary.offset, primary.size),
         span_slice(push->data, backup.offset, backup.size),
-        select_rows(&broker->async, push->rows, shard_stripes(shard))};
+        select_rows(&broker->ps, push->rows, shard_stripes(shard))};
     struct request_id request = request_of(broker, worker);
     rpc_send(broker, peer_index,
-             (struct rpc){RPC_PUSH, request, ps_client->batch, .since = ps_client->replica.oldest,
+             (struct rpc){RPC_PUSH, request, ps_client->batch, .since = ps_client->weights.oldest,
                           .size = sections[SECTION_ROWS].size, .update = push->push.update});
     for (uint32_t section = 0; push->push.update.actions_count > 0 && section < PUSH_SECTIONS;
          section++)
@@ -311,17 +309,17 @@ static void send_push(struct broker *broker, struct worker *worker)
     struct ps_client *ps_client = &worker->session.ps_client;
     const struct commit *won =
         commit_log_find_last(&plan->serving.commit_log, request_of(broker, worker));
-    if (won != NULL && !broker->async.server.open)
+    if (won != NULL && !broker->ps.server.open)
         return;
     ps_client->asked = true;
     if (won != NULL) {
         on_commit(broker, worker, plan->base.step, won->staleness);
-    } else if (ps_client->replica.init_plan == 0 ||
-               !push_is_whole(&broker->async.striping, ps_client->push)) {
+    } else if (ps_client->weights.init_plan == 0 ||
+               !push_is_whole(&broker->ps.striping, ps_client->push)) {
         tell_sequencer(broker, (struct rpc){RPC_RELEASE, request_of(broker, worker)});
         give_verdict(broker, worker, false);
     } else {
-        if (!broker->async.server.open)
+        if (!broker->ps.server.open)
             tell_sequencer(broker,
                            (struct rpc){RPC_CLAIM, request_of(broker, worker), ps_client->batch});
         EACH (node, plan, nodes)
@@ -340,13 +338,13 @@ static void ask(struct broker *broker, struct worker *worker)
         send_push(broker, worker);
     } else if (ps_client->phase == PS_CLIENT_WORKING) {
         ps_client->asked = true;
-        if (ps_client->replica.init_plan != 0 && !ps_client->overdue)
+        if (ps_client->weights.init_plan != 0 && !ps_client->overdue)
             tell_sequencer(broker,
                            (struct rpc){RPC_CLAIM, request_of(broker, worker), ps_client->batch});
     } else if (ps_client->phase == PS_CLIENT_WANTING && ps_client->initializing == 0 &&
-               worker->session.snapshots == 0) {
+               worker->session.saves.snapshots == 0) {
         ps_client->asked = true;
-        ps_client->ticket = ++broker->async.tickets;
+        ps_client->ticket = ++broker->ps.tickets;
         tell_sequencer(broker,
                        (struct rpc){RPC_WANT, request_of(broker, worker), ps_client->rejected - 1,
                                     .idle = ps_client->idle || held_back,
@@ -362,7 +360,7 @@ static void await_snapshot(const struct broker *broker, struct worker *worker)
     ps_client->save.since_ms = broker->now_ms;
     ps_client->save.overdue = false;
     ps_client->save.leaving = ps_client->leaving;
-    worker->session.snapshots++;
+    saves_expect_snapshot(worker);
 }
 
 /* The state has come for a worker that is the last to leave, unless there was no memory for it. */
@@ -371,13 +369,13 @@ static void save_on_leaving(struct broker *broker, struct worker *worker)
     const struct plan *plan = broker->plan;
     struct ps_client *ps_client = &worker->session.ps_client;
     uint64_t step = ps_client->pull.oldest;
-    if (ps_client->pull.stripes.buffer != NULL && step > locally_saved_step(broker)) {
+    if (ps_client->pull.stripes.whole.buffer != NULL && step > locally_saved_step(broker)) {
         struct save_id id = exit_save_id(plan->run_id, lineage_at(&plan->lineage, step));
         await_snapshot(broker, worker);
         pull_hand_over(broker, worker, (struct share_id){id, 0, 1});
         end_request(ps_client, PS_CLIENT_IDLE);
     }
-    exit_save_let_go(broker, worker);
+    saver_let_go(broker, worker);
 }
 
 /* False while the last state has to wait for the disk. */
@@ -426,7 +424,7 @@ static void finish_pull(struct broker *broker, struct worker *worker)
         save_on_leaving(broker, worker);
         return;
     }
-    if (ps_client->pull.scope != SCOPE_CHANGES && ps_client->pull.stripes.buffer == NULL) {
+    if (ps_client->pull.scope != SCOPE_CHANGES && ps_client->pull.stripes.whole.buffer == NULL) {
         give_up_save(broker, worker);
         return;
     }
@@ -449,17 +447,17 @@ static void watch_deadlines(struct broker *broker, struct worker *worker)
 {
     struct ps_client *ps_client = &worker->session.ps_client;
     uint64_t patience_ms = broker->last_reply->patience_ms;
-    uint64_t pace_ms = worker->session.timers.pace_ms;
+    uint64_t pace_ms = ps_client->pace_ms;
     uint64_t allowed_ms =
         pace_ms == 0 ? LENIENCE * patience_ms : max_u64(patience_ms, OWN_PACES * pace_ms);
     if (ps_client->phase == PS_CLIENT_WORKING && !ps_client->overdue &&
         broker_is_due(broker, ps_client->since_ms + allowed_ms)) {
         ps_client->overdue = true;
         tell_sequencer(broker, (struct rpc){RPC_RELEASE, request_of(broker, worker)});
-        broker_event_note(broker, EVENT_WORKER_BENCHED, worker,
-                          "%s has been in step %" PRIu64
-                          " for %.1f seconds, so others may take that over",
-                          worker->name, ps_client->batch, (double)allowed_ms / 1000);
+        broker_add_event(broker, EVENT_WORKER_BENCHED, worker,
+                         "%s has been in step %" PRIu64
+                         " for %.1f seconds, so others may take that over",
+                         worker->name, ps_client->batch, (double)allowed_ms / 1000);
     }
     if (ps_client->save.request.ticket != 0 && !ps_client->save.overdue &&
         broker_is_due(broker, ps_client->save.since_ms + LENIENCE * patience_ms))
@@ -470,11 +468,11 @@ void ps_client_advance(struct broker *broker, struct worker *worker)
 {
     const struct plan *plan = broker->plan;
     struct ps_client *ps_client = &worker->session.ps_client;
-    if (!async_is_on(&broker->async))
+    if (!ps_is_on(&broker->ps))
         return;
-    if (ps_client->replica.init_plan != plan->serving.commit_log.init_plan ||
-        !lineage_contains(&plan->lineage, ps_client->replica.newest))
-        ps_client->replica = (struct replica){0};
+    if (ps_client->weights.init_plan != plan->serving.commit_log.init_plan ||
+        !lineage_contains(&plan->lineage, ps_client->weights.newest))
+        ps_client->weights = (struct weights_version){0};
     if (pull_is_complete(broker, &ps_client->pull))
         finish_pull(broker, worker);
     if (!ps_client->asked)

@@ -1,15 +1,17 @@
-/* Collects the servers' answers to a pull, and gives them to the worker all at once. So a change of
- * plan never leaves a worker with half of one. */
+#include "broker/ps/pull.h"
+
 #include <stdlib.h>
 #include <string.h>
 
-#include "broker/core.h"
+#include "broker/checkpoint/save.h"
+#include "broker/ps/rpc.h"
+#include "broker/transport/reassembly.h"
 #include "common/proto/commit_log.h"
 #include "common/util/xalloc.h"
 
 void pull_clear(struct pull *pull)
 {
-    span_drop(&pull->stripes);
+    reassembly_clear(&pull->stripes);
     EACH (answer, pull, answers)
         reassembly_clear(&answer->changes);
     free(pull->answers);
@@ -31,51 +33,48 @@ static void open_pull(const struct broker *broker, struct pull *pull, uint64_t t
 void pull_begin(struct broker *broker, struct worker *worker, uint64_t least_step)
 {
     struct ps_client *ps_client = &worker->session.ps_client;
-    enum pull_scope scope = ps_client->replica.init_plan == 0 ? SCOPE_VALUES : SCOPE_CHANGES;
-    open_pull(broker, &ps_client->pull, ++broker->async.tickets, scope);
+    enum pull_scope scope = ps_client->weights.init_plan == 0 ? SCOPE_VALUES : SCOPE_CHANGES;
+    open_pull(broker, &ps_client->pull, ++broker->ps.tickets, scope);
     rpc_send_to_servers(
         broker, (struct rpc){RPC_PULL,
                              {broker->config.incarnation, ps_client->pull.ticket, worker->index},
                              .step = least_step,
-                             .since = ps_client->replica.oldest,
+                             .since = ps_client->weights.oldest,
                              .scope = scope});
 }
 
 static void take_stripe(struct broker *broker, struct pull *pull,
-                        const struct incoming_rpc *incoming_rpc)
+                        const struct incoming_rpc *incoming)
 {
-    uint64_t size = scope_size(&broker->async.striping, pull->scope);
-    struct span fragment = incoming_rpc->data;
+    uint64_t size = scope_size(&broker->ps.striping, pull->scope);
+    struct span fragment = incoming->data;
     struct error error;
-    if (pull->scope == SCOPE_CHANGES || incoming_rpc->rpc->index >= STRIPES || fragment.size == 0 ||
-        incoming_rpc->offset > size || fragment.size > size - incoming_rpc->offset)
+    if (pull->scope == SCOPE_CHANGES || incoming->rpc->index >= STRIPES || fragment.size == 0 ||
+        !fragment_fits(size, incoming->offset, fragment))
         return;
     /* This node may be a server, and must not die for a save. */
     bool for_save = pull->scope == SCOPE_STATE;
-    if (pull->stripes_received == 0 && !pool_take(for_save ? &broker->states : &broker->results,
-                                                  STRIPES * size, &pull->stripes, &error)) {
+    if (pull->stripes.received == 0 &&
+        !reassembly_open(&pull->stripes, for_save ? &broker->states : &broker->results,
+                         STRIPES * size, &error)) {
         struct no_snapshot failure = {
-            .id.save = {.plan = broker->plan->number, .state.step = incoming_rpc->rpc->step},
+            .id.save = {.plan = broker->plan->number, .state.step = incoming->rpc->step},
             .problem = error.text};
         if (for_save)
-            saves_on_failure(broker, &broker->workers[incoming_rpc->rpc->request.worker], &failure);
+            saves_on_failure(broker, &broker->workers[incoming->rpc->request.worker], &failure);
         else
             broker_fail(broker, error.text);
     }
-    if (pull->stripes.buffer != NULL)
-        memcpy(span_bytes(pull->stripes) + incoming_rpc->rpc->index * size + incoming_rpc->offset,
-               span_bytes(fragment), fragment.size);
-    pull->stripes_received += fragment.size;
+    reassembly_put(&pull->stripes, incoming->rpc->index * size + incoming->offset, fragment, false);
 }
 
-static void take_end(struct broker *broker, struct pull *pull,
-                     const struct incoming_rpc *incoming_rpc)
+static void take_end(struct broker *broker, struct pull *pull, const struct incoming_rpc *incoming)
 {
-    const struct striping *striping = &broker->async.striping;
-    const struct rpc *rpc = incoming_rpc->rpc;
-    struct pull_answer *answer = &pull->answers[incoming_rpc->peer_index];
+    const struct striping *striping = &broker->ps.striping;
+    const struct rpc *rpc = incoming->rpc;
+    struct pull_answer *answer = &pull->answers[incoming->peer_index];
     if (answer->complete || rpc->size > striping->flat_size + striping->all_rows_size ||
-        !reassembly_add(broker, &answer->changes, &broker->async.lent, incoming_rpc))
+        !rpc_reassemble(broker, &answer->changes, &broker->ps.lent, incoming))
         return;
     answer->complete = true;
     pull->complete++;
@@ -85,20 +84,20 @@ static void take_end(struct broker *broker, struct pull *pull,
     pending_batches_assign(&pull->pending_batches, &rpc->pending_batches);
 }
 
-void pull_take(struct broker *broker, struct pull *pull, const struct incoming_rpc *incoming_rpc)
+void pull_take(struct broker *broker, struct pull *pull, const struct incoming_rpc *incoming)
 {
-    const struct rpc *rpc = incoming_rpc->rpc;
+    const struct rpc *rpc = incoming->rpc;
     /* The sequencer begins the pull for a save, so its first answer is the first that we hear. */
     if (pull->ticket != rpc->request.ticket)
         open_pull(broker, pull, rpc->request.ticket, SCOPE_STATE);
-    (rpc->kind == RPC_STRIPE ? take_stripe : take_end)(broker, pull, incoming_rpc);
+    (rpc->kind == RPC_STRIPE ? take_stripe : take_end)(broker, pull, incoming);
 }
 
 bool pull_is_complete(const struct broker *broker, const struct pull *pull)
 {
-    return pull->ticket != 0 && pull->complete == broker->async.servers &&
+    return pull->ticket != 0 && pull->complete == broker->ps.servers &&
            (pull->scope == SCOPE_CHANGES ||
-            pull->stripes_received == STRIPES * scope_size(&broker->async.striping, pull->scope));
+            pull->stripes.received == STRIPES * scope_size(&broker->ps.striping, pull->scope));
 }
 
 void pull_hand_over(struct broker *broker, struct worker *worker, struct share_id save)
@@ -109,19 +108,20 @@ void pull_hand_over(struct broker *broker, struct worker *worker, struct share_i
     if (pull->scope == SCOPE_STATE)
         broker_tell(broker, worker, CHANNEL_JOB,
                     &(struct message){MSG_GATHERED, .gathered = {save, pull->pending_batches},
-                                      .data = pull->stripes});
+                                      .data = pull->stripes.whole});
     if (pull->scope == SCOPE_VALUES)
-        broker_tell(broker, worker, CHANNEL_JOB,
-                    &(struct message){MSG_PULLED, .pulled.whole = true, .data = pull->stripes});
+        broker_tell(
+            broker, worker, CHANNEL_JOB,
+            &(struct message){MSG_PULLED, .pulled.whole = true, .data = pull->stripes.whole});
     for (uint32_t i = 0; i < pull->answers_count; i++)
         if (pull->answers[i].changes.whole.size > 0)
             broker_tell(broker, worker, CHANNEL_JOB,
                         &(struct message){MSG_PULLED,
                                           .pulled.stripes = plan->nodes[i].shard.primary,
                                           .data = pull->answers[i].changes.whole});
-    ps_client->replica = (struct replica){plan->serving.commit_log.init_plan, pull->oldest,
-                                          lineage_at(&plan->lineage, pull->newest)};
-    worker->session.has_had_state = true;
-    broker->head = max_u64(broker->head, pull->oldest);
+    ps_client->weights = (struct weights_version){plan->serving.commit_log.init_plan, pull->oldest,
+                                                  lineage_at(&plan->lineage, pull->newest)};
+    worker->session.replica.has_had_state = true;
+    broker_raise_head(broker, pull->oldest);
     pull_clear(pull);
 }

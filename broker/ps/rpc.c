@@ -1,19 +1,26 @@
-/* Async mode's packets, from one plan to the next. */
+#include "broker/ps/rpc.h"
+
 #include <string.h>
 
-#include "broker/core.h"
+#include "broker/ps/client.h"
+#include "broker/ps/sequencer.h"
+#include "broker/ps/server.h"
+#include "broker/ps/shard.h"
+#include "broker/transport/messenger.h"
+#include "broker/transport/reassembly.h"
+#include "broker/workers/session.h"
 #include "common/util/xalloc.h"
 
 static void take(void *context, uint32_t peer_index, const struct packet *packet, struct span data)
 {
     struct broker *broker = context;
-    struct incoming_rpc incoming_rpc = {peer_index, packet->rpcs, packet->offset, data};
+    struct incoming_rpc incoming = {peer_index, packet->rpcs, packet->offset, data};
     if (packet->rpcs_count != 1 || broker->plan->nodes[peer_index].excluded)
         return;
-    if (broker->async.sequencer != NULL)
-        sequencer_take(broker, &incoming_rpc);
-    server_take(broker, &incoming_rpc);
-    ps_client_take(broker, &incoming_rpc);
+    if (broker->ps.sequencer != NULL)
+        sequencer_take(broker, &incoming);
+    server_take(broker, &incoming);
+    ps_client_take(broker, &incoming);
 }
 
 static void confirm(void *context, const struct packet *header)
@@ -23,61 +30,60 @@ static void confirm(void *context, const struct packet *header)
 
 void rpc_on_fence(struct broker *broker)
 {
-    struct async *async = &broker->async;
-    messenger_clear(&async->messenger);
-    sequencer_free(async->sequencer);
-    async->sequencer = NULL;
-    server_on_fence(&async->server);
+    struct ps_state *ps = &broker->ps;
+    messenger_clear(&ps->messenger);
+    sequencer_free(ps->sequencer);
+    ps->sequencer = NULL;
+    server_on_fence(&ps->server);
     EACH (worker, broker, workers)
         ps_client_on_fence(&worker->session.ps_client);
 }
 
-static void forget_spec(struct async *async)
+static void forget_spec(struct ps_state *ps)
 {
-    server_clear(&async->server);
-    striping_clear(&async->striping);
-    arena_free(async->arena);
-    async->arena = NULL;
-    async->spec_digest = 0;
+    server_clear(&ps->server);
+    striping_clear(&ps->striping);
+    arena_free(ps->arena);
+    ps->arena = NULL;
+    ps->spec_digest = 0;
 }
 
-static void adopt_spec(struct async *async, const struct spec *spec)
+static void adopt_spec(struct ps_state *ps, const struct spec *spec)
 {
     uint64_t digest = codec_digest(&spec_schema, spec);
-    if (digest == async->spec_digest)
+    if (digest == ps->spec_digest)
         return;
-    forget_spec(async);
-    async->arena = or_abort(arena_new());
-    async->spec = *spec;
-    async->spec_digest = digest;
-    if (!schema_own(&spec_schema, &async->spec, async->arena) ||
-        !striping_init(&async->striping, &async->spec))
+    forget_spec(ps);
+    ps->arena = or_abort(arena_new());
+    ps->spec = *spec;
+    ps->spec_digest = digest;
+    if (!schema_own(&spec_schema, &ps->spec, ps->arena) || !striping_init(&ps->striping, &ps->spec))
         out_of_memory();
 }
 
 void rpc_on_plan(struct broker *broker)
 {
     const struct plan *plan = broker->plan;
-    struct async *async = &broker->async;
+    struct ps_state *ps = &broker->ps;
     if (!plan_has_servers(plan)) {
-        forget_spec(async);
+        forget_spec(ps);
         return;
     }
     /* It keeps its stripes, in case the others lose theirs. */
     if (broker_is_excluded(broker))
         return;
-    adopt_spec(async, &plan->serving.spec);
-    async->messenger = (struct messenger){&broker->links, .handler = {broker, take, confirm}};
-    async->lent.shared = broker->config.shared_memory;
-    async->self = plan_find_node(plan, broker->config.incarnation);
-    async->servers = 0;
+    adopt_spec(ps, &plan->serving.spec);
+    ps->messenger = (struct messenger){&broker->links, .handler = {broker, take, confirm}};
+    ps->lent.shared = broker->config.shared_memory;
+    ps->self = plan_find_node(plan, broker->config.incarnation);
+    ps->servers = 0;
     EACH (node, plan, nodes) {
-        messenger_add_peer(&async->messenger, node->incarnation);
-        async->servers += shard_stripes(&node->shard) != 0;
+        messenger_add_peer(&ps->messenger, node->incarnation);
+        ps->servers += shard_stripes(&node->shard) != 0;
     }
-    rpc_find_peer_index(broker, plan->serving.sequencer, &async->sequencer_peer_index);
+    rpc_find_peer_index(broker, plan->serving.sequencer, &ps->sequencer_peer_index);
     if (plan->serving.sequencer == broker->config.incarnation)
-        async->sequencer = sequencer_new(plan);
+        ps->sequencer = sequencer_new(plan);
     /* The sequencer must hear which batches are taken before it hears that we are ready. */
     EACH (worker, broker, workers)
         if (session_is_active(&worker->session))
@@ -87,21 +93,20 @@ void rpc_on_plan(struct broker *broker)
 
 void rpc_advance(struct broker *broker)
 {
-    struct async *async = &broker->async;
+    struct ps_state *ps = &broker->ps;
     shard_advance(broker);
-    if (async->sequencer != NULL)
+    if (ps->sequencer != NULL)
         sequencer_advance(broker);
-    if (async_is_on(async))
-        broker->wake_at_ms =
-            min_u64(broker->wake_at_ms, messenger_advance(&async->messenger, broker->now_ms));
+    if (ps_is_on(ps))
+        broker_wake_at(broker, messenger_advance(&ps->messenger, broker->now_ms));
 }
 
 void rpc_clear(struct broker *broker)
 {
     rpc_on_fence(broker);
-    forget_spec(&broker->async);
-    pool_clear(&broker->async.inbound);
-    pool_clear(&broker->async.lent);
+    forget_spec(&broker->ps);
+    pool_clear(&broker->ps.inbound);
+    pool_clear(&broker->ps.lent);
 }
 
 static struct packet enclose(struct rpc *rpc)
@@ -111,13 +116,13 @@ static struct packet enclose(struct rpc *rpc)
 
 void rpc_send(struct broker *broker, uint32_t peer_index, struct rpc rpc)
 {
-    messenger_send(&broker->async.messenger, peer_index, enclose(&rpc));
+    messenger_send(&broker->ps.messenger, peer_index, enclose(&rpc));
 }
 
 void rpc_send_payload(struct broker *broker, uint32_t peer_index, struct rpc rpc, struct span data)
 {
     rpc.size = data.size;
-    messenger_send_payload(&broker->async.messenger, peer_index, enclose(&rpc), data);
+    messenger_send_payload(&broker->ps.messenger, peer_index, enclose(&rpc), data);
 }
 
 void rpc_send_to_servers(struct broker *broker, struct rpc rpc)
@@ -134,36 +139,18 @@ bool rpc_find_peer_index(const struct broker *broker, uint64_t incarnation, uint
     return node != NULL;
 }
 
-bool reassembly_add(struct broker *broker, struct reassembly *reassembly, struct pool *pool,
-                    const struct incoming_rpc *incoming_rpc)
+void rpc_receive(struct broker *broker, const struct message *message)
 {
-    uint64_t size = incoming_rpc->rpc->size;
-    struct span fragment = incoming_rpc->data;
-    struct error error;
-    if (incoming_rpc->offset != reassembly->received ||
-        fragment.size > size - reassembly->received ||
-        (reassembly->whole.buffer != NULL &&
-         (reassembly->whole.size != size || fragment.size == 0)))
-        return false;
-    if (size == 0)
-        return true;
-    if (fragment.size == size && reassembly->whole.buffer == NULL && !pool->shared) {
-        *reassembly = (struct reassembly){span_ref(fragment), size};
-        return true;
-    }
-    if (reassembly->whole.buffer == NULL && !pool_take(pool, size, &reassembly->whole, &error)) {
-        broker_fail(broker, error.text);
-        return false;
-    }
-    if (fragment.size > 0)
-        memcpy(span_bytes(reassembly->whole) + reassembly->received, span_bytes(fragment),
-               fragment.size);
-    reassembly->received += fragment.size;
-    return reassembly->received == size;
+    messenger_receive(&broker->ps.messenger, message, broker->now_ms);
 }
 
-void reassembly_clear(struct reassembly *reassembly)
+bool rpc_reassemble(struct broker *broker, struct reassembly *reassembly, struct pool *pool,
+                    const struct incoming_rpc *incoming)
 {
-    span_drop(&reassembly->whole);
-    reassembly->received = 0;
+    struct error error;
+    enum reassembly_status status = reassembly_append(reassembly, pool, incoming->rpc->size,
+                                                      incoming->offset, incoming->data, &error);
+    if (status == REASSEMBLY_NO_MEMORY)
+        broker_fail(broker, error.text);
+    return status == REASSEMBLY_COMPLETE;
 }

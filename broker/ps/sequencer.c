@@ -1,10 +1,10 @@
-/* Lends out batches, and puts the pushes in order. It has no timer: a worker's own broker says when
- * a batch is overdue. A lease only saves work, since any push for an open batch may be committed.
- */
+#include "broker/ps/sequencer.h"
+
 #include <stdlib.h>
 #include <string.h>
 
-#include "broker/core.h"
+#include "broker/checkpoint/save.h"
+#include "broker/ps/rpc.h"
 #include "common/proto/commit_log.h"
 #include "common/util/xalloc.h"
 
@@ -96,11 +96,11 @@ static void release(struct sequencer *sequencer, struct request_id request)
         sequencer->saver = (struct request_id){0};
 }
 
-void sequencer_take(struct broker *broker, const struct incoming_rpc *incoming_rpc)
+void sequencer_take(struct broker *broker, const struct incoming_rpc *incoming)
 {
-    struct sequencer *sequencer = broker->async.sequencer;
-    struct peer *peer = &sequencer->peers[incoming_rpc->peer_index];
-    const struct rpc *rpc = incoming_rpc->rpc;
+    struct sequencer *sequencer = broker->ps.sequencer;
+    struct peer *peer = &sequencer->peers[incoming->peer_index];
+    const struct rpc *rpc = incoming->rpc;
     peer->ready |= rpc->kind == RPC_READY;
     if (rpc->kind == RPC_WANT || rpc->kind == RPC_CLAIM)
         enter(rpc->kind == RPC_WANT ? &sequencer->wants : &sequencer->leases, rpc);
@@ -122,13 +122,13 @@ void sequencer_take(struct broker *broker, const struct incoming_rpc *incoming_r
 
 static void open_if_ready(struct broker *broker)
 {
-    struct sequencer *sequencer = broker->async.sequencer;
+    struct sequencer *sequencer = broker->ps.sequencer;
     const struct plan *plan = broker->plan;
     for (uint32_t i = 0; i < plan->nodes_count; i++)
         if (!sequencer->peers[i].ready)
             return;
     sequencer->open = true;
-    commit_log_assign(&sequencer->commit_log, &broker->async.server.commit_log);
+    commit_log_assign(&sequencer->commit_log, &broker->ps.server.commit_log);
     for (uint32_t i = 0; i < plan->nodes_count; i++)
         if (!plan->nodes[i].excluded)
             rpc_send(broker, i, (struct rpc){RPC_OPEN});
@@ -136,7 +136,7 @@ static void open_if_ready(struct broker *broker)
 
 static void order_save(struct broker *broker, struct request_id request, uint64_t staleness)
 {
-    struct sequencer *sequencer = broker->async.sequencer;
+    struct sequencer *sequencer = broker->ps.sequencer;
     sequencer->saver = request;
     rpc_send_to_servers(broker,
                         (struct rpc){RPC_PULL, request, .step = sequencer->commit_log.state.step,
@@ -154,7 +154,7 @@ static void tell_origin_unless_server(struct broker *broker, struct rpc rpc)
 
 static bool is_wanted(const struct broker *broker, uint64_t batch)
 {
-    const struct commit_log *commit_log = &broker->async.sequencer->commit_log;
+    const struct commit_log *commit_log = &broker->ps.sequencer->commit_log;
     return commit_log->state.step < broker->plan->stop_at && batch < broker->plan->stop_at &&
            commit_log_may_commit(commit_log, batch);
 }
@@ -162,7 +162,7 @@ static bool is_wanted(const struct broker *broker, uint64_t batch)
 /* The worker that has made a state that is to be saved pulls that one, instead of just weights. */
 static void judge(struct broker *broker, struct pending_request push)
 {
-    struct sequencer *sequencer = broker->async.sequencer;
+    struct sequencer *sequencer = broker->ps.sequencer;
     struct commit_log *commit_log = &sequencer->commit_log;
     struct rpc verdict = {RPC_REJECT, push.request, push.batch, commit_log->state.step,
                           .staleness = commit_log->state.step - push.since};
@@ -188,7 +188,7 @@ static void judge(struct broker *broker, struct pending_request push)
  * many. */
 static bool has_room(const struct broker *broker)
 {
-    const struct sequencer *sequencer = broker->async.sequencer;
+    const struct sequencer *sequencer = broker->ps.sequencer;
     for (uint32_t i = 0; i < broker->plan->nodes_count; i++)
         if (shard_stripes(&broker->plan->nodes[i].shard) != 0 &&
             sequencer->commit_log.state.step >= sequencer->peers[i].heard + COMMIT_WINDOW)
@@ -198,9 +198,9 @@ static bool has_room(const struct broker *broker)
 
 static void judge_staged(struct broker *broker)
 {
-    struct request_list *pushes = &broker->async.sequencer->pushes;
+    struct request_list *pushes = &broker->ps.sequencer->pushes;
     for (uint32_t i = 0; i < pushes->items_count;) {
-        if (pushes->items[i].staged >= broker->async.servers && has_room(broker))
+        if (pushes->items[i].staged >= broker->ps.servers && has_room(broker))
             judge(broker, pushes->items[i]);
         else
             i++;
@@ -219,7 +219,7 @@ static bool is_lent(const struct sequencer *sequencer, uint64_t batch)
  * is no other, or it might hold that batch back to the end. */
 static uint64_t choose_batch(const struct broker *broker, uint64_t rejected)
 {
-    const struct sequencer *sequencer = broker->async.sequencer;
+    const struct sequencer *sequencer = broker->ps.sequencer;
     const struct pending_batches *pending_batches = &sequencer->commit_log.pending_batches;
     uint64_t fallback = NEVER;
     for (uint64_t i = 0;; i++) {
@@ -239,7 +239,7 @@ static uint64_t choose_batch(const struct broker *broker, uint64_t rejected)
 /* With more leases than the staleness allows for, some would be computed in vain. */
 static void lend(struct broker *broker)
 {
-    struct sequencer *sequencer = broker->async.sequencer;
+    struct sequencer *sequencer = broker->ps.sequencer;
     for (uint32_t i = 0; i < sequencer->wants.items_count &&
                          sequencer->leases.items_count <= broker->last_reply->staleness;) {
         struct pending_request want = sequencer->wants.items[i];
@@ -269,7 +269,7 @@ static const struct pending_request *choose_saver(const struct sequencer *sequen
 
 void sequencer_advance(struct broker *broker)
 {
-    struct sequencer *sequencer = broker->async.sequencer;
+    struct sequencer *sequencer = broker->ps.sequencer;
     if (!sequencer->open)
         open_if_ready(broker);
     if (!sequencer->open)

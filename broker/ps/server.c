@@ -1,10 +1,12 @@
-/* A server's side of the protocol: it stages gradients, applies them in the order of their commits,
- * answers pulls, and trades stripes when the plan changes. */
+#include "broker/ps/server.h"
+
 #include <stdlib.h>
 #include <string.h>
 #include <utlist.h>
 
-#include "broker/core.h"
+#include "broker/ps/rpc.h"
+#include "broker/ps/shard.h"
+#include "broker/transport/reassembly.h"
 #include "common/proto/commit_log.h"
 #include "common/util/xalloc.h"
 
@@ -67,14 +69,14 @@ void server_clear(struct server *server)
 
 struct server_heartbeat server_describe(const struct broker *broker)
 {
-    const struct server *server = &broker->async.server;
+    const struct server *server = &broker->ps.server;
     const struct staged *staged;
     struct server_heartbeat heartbeat = {{server->commit_log.state, server->commit_log.init_plan,
                                           .staleness = server->commit_log.staleness},
                                          shard_held(&server->shard),
                                          server->assigned,
                                          .open = server->open,
-                                         .recomputed = broker->async.recomputed};
+                                         .recomputed = broker->ps.recomputed};
     if (!broker_is_fenced(broker))
         return heartbeat;
     heartbeat.commit_log = server->commit_log;
@@ -131,28 +133,28 @@ static void donate(struct broker *broker)
     const struct plan *plan = broker->plan;
     uint64_t ours = 0;
     for (uint32_t stripe = 0; stripe < STRIPES; stripe++)
-        ours |= donor_of(plan, stripe) == broker->async.self ? stripe_bit(stripe) : 0;
+        ours |= donor_of(plan, stripe) == broker->ps.self ? stripe_bit(stripe) : 0;
     EACH (node, plan, nodes) {
         uint64_t stripes = ours & shard_stripes(&node->shard) & ~node->shard.held;
         if (stripes != 0)
-            shard_send_stripes(&broker->async.server.shard, (uint32_t)(node - plan->nodes), stripes,
+            shard_send_stripes(&broker->ps.server.shard, (uint32_t)(node - plan->nodes), stripes,
                                &(struct rpc){RPC_STRIPE, .scope = SCOPE_ALL});
     }
 }
 
 static void say_if_ready(struct broker *broker)
 {
-    struct server *server = &broker->async.server;
+    struct server *server = &broker->ps.server;
     if (server->ready || (server->assigned & ~shard_held(&server->shard)) != 0)
         return;
     server->ready = true;
-    rpc_send(broker, broker->async.sequencer_peer_index, (struct rpc){RPC_READY});
+    rpc_send(broker, broker->ps.sequencer_peer_index, (struct rpc){RPC_READY});
 }
 
 void server_on_plan(struct broker *broker)
 {
-    struct server *server = &broker->async.server;
-    const struct plan_shard *planned = &broker->async.self->shard;
+    struct server *server = &broker->ps.server;
+    const struct plan_shard *planned = &broker->ps.self->shard;
     const struct commit_log *commit_log = &broker->plan->serving.commit_log;
     shard_keep_only(&server->shard, planned->held);
     if (shard_held(&server->shard) != planned->held ||
@@ -169,11 +171,11 @@ void server_on_plan(struct broker *broker)
     say_if_ready(broker);
 }
 
-static void on_stripe(struct broker *broker, const struct incoming_rpc *incoming_rpc)
+static void on_stripe(struct broker *broker, const struct incoming_rpc *incoming)
 {
-    struct server *server = &broker->async.server;
-    const struct striping *striping = &broker->async.striping;
-    const struct rpc *rpc = incoming_rpc->rpc;
+    struct server *server = &broker->ps.server;
+    const struct striping *striping = &broker->ps.striping;
+    const struct rpc *rpc = incoming->rpc;
     bool initializing = plan_initializes_servers(broker->plan);
     if (rpc->index >= STRIPES || rpc->scope != (initializing ? SCOPE_STATE : SCOPE_ALL) ||
         rpc->size != scope_size(striping, rpc->scope) ||
@@ -184,7 +186,7 @@ static void on_stripe(struct broker *broker, const struct incoming_rpc *incoming
     struct reassembly *arriving = &server->arriving[rpc->index];
     if (arriving->whole.buffer == NULL)
         arriving->whole = (struct span){or_abort(buffer_new_private(striping->size)), 0, rpc->size};
-    if (!reassembly_add(broker, arriving, &broker->async.inbound, incoming_rpc))
+    if (!rpc_reassemble(broker, arriving, &broker->ps.inbound, incoming))
         return;
     memset(span_bytes(arriving->whole) + rpc->size, 0, striping->size - rpc->size);
     server->shard.stripes[rpc->index] = arriving->whole.buffer;
@@ -194,63 +196,62 @@ static void on_stripe(struct broker *broker, const struct incoming_rpc *incoming
     say_if_ready(broker);
 }
 
-static uint64_t section_size(const struct async *async, const struct staged *staged,
+static uint64_t section_size(const struct ps_state *ps, const struct staged *staged,
                              enum push_section section)
 {
     if (staged->header.update.actions_count == 0)
         return 0;
     if (section == SECTION_ROWS)
         return staged->header.size;
-    return striping_extent(&async->striping, section == SECTION_PRIMARY ? staged->shard.primary
-                                                                        : staged->shard.backup)
+    return striping_extent(&ps->striping, section == SECTION_PRIMARY ? staged->shard.primary
+                                                                     : staged->shard.backup)
         .size;
 }
 
 static void say_if_staged(struct broker *broker, struct staged *staged)
 {
-    struct server *server = &broker->async.server;
+    struct server *server = &broker->ps.server;
     for (enum push_section section = 0; section < PUSH_SECTIONS; section++)
-        if (staged->sections[section].received < section_size(&broker->async, staged, section))
+        if (staged->sections[section].received < section_size(&broker->ps, staged, section))
             return;
     staged->complete = true;
     server->told = server->commit_log.state.step;
-    rpc_send(broker, broker->async.sequencer_peer_index,
+    rpc_send(broker, broker->ps.sequencer_peer_index,
              (struct rpc){RPC_STAGED, staged->header.request, staged->header.batch, server->told,
                           staged->header.since});
 }
 
 static void on_push(struct broker *broker, const struct rpc *push)
 {
-    struct async *async = &broker->async;
+    struct ps_state *ps = &broker->ps;
     struct error error;
-    if (find_staged(&async->server, push->request) != NULL ||
-        push->size > async->striping.all_rows_size ||
-        !update_fits(&push->update, &async->spec, &error))
+    if (find_staged(&ps->server, push->request) != NULL ||
+        push->size > ps->striping.all_rows_size || !update_fits(&push->update, &ps->spec, &error))
         return;
     struct staged *staged = xcalloc(1, sizeof *staged);
-    *staged = (struct staged){*push, or_abort(arena_new()), async->self->shard};
+    *staged = (struct staged){*push, or_abort(arena_new()), ps->self->shard};
     if (!schema_own(&rpc_schema, &staged->header, staged->arena))
         out_of_memory();
-    DL_APPEND(async->server.staged, staged);
+    DL_APPEND(ps->server.staged, staged);
     say_if_staged(broker, staged);
 }
 
-static void on_gradient(struct broker *broker, const struct incoming_rpc *incoming_rpc)
+static void on_gradient(struct broker *broker, const struct incoming_rpc *incoming)
 {
-    struct async *async = &broker->async;
-    const struct rpc *rpc = incoming_rpc->rpc;
-    struct staged *staged = find_staged(&async->server, rpc->request);
+    struct ps_state *ps = &broker->ps;
+    const struct rpc *rpc = incoming->rpc;
+    struct staged *staged = find_staged(&ps->server, rpc->request);
     if (staged != NULL && !staged->complete && rpc->index < PUSH_SECTIONS &&
-        rpc->size == section_size(async, staged, rpc->index) &&
-        reassembly_add(broker, &staged->sections[rpc->index], &async->inbound, incoming_rpc))
+        rpc->size == section_size(ps, staged, rpc->index) &&
+        rpc_reassemble(broker, &staged->sections[rpc->index], &ps->inbound, incoming))
         say_if_staged(broker, staged);
 }
 
 /* A server that only keeps a backup answers too, which shows that it has the commit. */
 static void answer(struct broker *broker, struct rpc pull)
 {
-    struct server *server = &broker->async.server;
-    struct range primary = broker->async.self->shard.primary;
+    struct server *server = &broker->ps.server;
+    struct range primary = broker->ps.self->shard.primary;
     uint32_t peer_index;
     if (!rpc_find_peer_index(broker, pull.request.origin, &peer_index))
         return;
@@ -265,7 +266,7 @@ static void answer(struct broker *broker, struct rpc pull)
 
 static void on_pull(struct broker *broker, const struct rpc *pull)
 {
-    struct server *server = &broker->async.server;
+    struct server *server = &broker->ps.server;
     if (pull->step <= server->commit_log.state.step) {
         answer(broker, *pull);
         return;
@@ -278,7 +279,7 @@ static void on_pull(struct broker *broker, const struct rpc *pull)
 
 static void on_commit(struct broker *broker, const struct rpc *commit)
 {
-    struct server *server = &broker->async.server;
+    struct server *server = &broker->ps.server;
     struct waiting_pull *waiting;
     struct waiting_pull *following;
     if (commit->step != server->commit_log.state.step + 1 ||
@@ -299,13 +300,13 @@ static void on_commit(struct broker *broker, const struct rpc *commit)
     if (commit->step - server->told < COMMIT_WINDOW / 2)
         return;
     server->told = commit->step;
-    rpc_send(broker, broker->async.sequencer_peer_index,
+    rpc_send(broker, broker->ps.sequencer_peer_index,
              (struct rpc){RPC_HEARD, .step = commit->step});
 }
 
 static void obey_sequencer(struct broker *broker, const struct rpc *rpc)
 {
-    struct server *server = &broker->async.server;
+    struct server *server = &broker->ps.server;
     if (rpc->kind == RPC_OPEN) {
         server->open = true;
         shard_keep_only(&server->shard, server->assigned);
@@ -318,19 +319,19 @@ static void obey_sequencer(struct broker *broker, const struct rpc *rpc)
         unstage(server, rejected);
 }
 
-void server_take(struct broker *broker, const struct incoming_rpc *incoming_rpc)
+void server_take(struct broker *broker, const struct incoming_rpc *incoming)
 {
-    const struct rpc *rpc = incoming_rpc->rpc;
-    if (incoming_rpc->peer_index == broker->async.sequencer_peer_index)
+    const struct rpc *rpc = incoming->rpc;
+    if (incoming->peer_index == broker->ps.sequencer_peer_index)
         obey_sequencer(broker, rpc);
-    if (broker->async.server.assigned == 0)
+    if (broker->ps.server.assigned == 0)
         return;
     if (rpc->kind == RPC_STRIPE && rpc->request.ticket == 0)
-        on_stripe(broker, incoming_rpc);
+        on_stripe(broker, incoming);
     if (rpc->kind == RPC_PUSH)
         on_push(broker, rpc);
     if (rpc->kind == RPC_GRADIENT)
-        on_gradient(broker, incoming_rpc);
-    if (rpc->kind == RPC_PULL && broker->async.server.ready && rpc->scope != SCOPE_ALL)
+        on_gradient(broker, incoming);
+    if (rpc->kind == RPC_PULL && broker->ps.server.ready && rpc->scope != SCOPE_ALL)
         on_pull(broker, rpc);
 }

@@ -1,10 +1,11 @@
-/* The work on a server's stripes. It is done in order, so an answer shows exactly the commits that
- * came before it, and a stripe at a time, so a large model delays no heartbeat. */
+#include "broker/ps/shard.h"
+
 #include <stdlib.h>
 #include <string.h>
 #include <utlist.h>
 
-#include "broker/core.h"
+#include "broker/ps/rpc.h"
+#include "broker/ps/server.h"
 #include "broker/ps/stripe.h"
 #include "common/util/xalloc.h"
 
@@ -113,10 +114,10 @@ static uint64_t make_writable(struct buffer **stripe)
     return copy->size;
 }
 
-static uint64_t apply_to(struct async *async, const struct staged *staged, uint32_t stripe)
+static uint64_t apply_to(struct ps_state *ps, const struct staged *staged, uint32_t stripe)
 {
-    const struct striping *striping = &async->striping;
-    struct buffer **buffer = &async->server.shard.stripes[stripe];
+    const struct striping *striping = &ps->striping;
+    struct buffer **buffer = &ps->server.shard.stripes[stripe];
     bool primary = (stripes_in(staged->shard.primary) & stripe_bit(stripe)) != 0;
     struct range before = {(primary ? staged->shard.primary : staged->shard.backup).begin, stripe};
     struct span section = staged->sections[primary ? SECTION_PRIMARY : SECTION_BACKUP].whole;
@@ -126,36 +127,34 @@ static uint64_t apply_to(struct async *async, const struct staged *staged, uint3
     return copied + striping->slice;
 }
 
-static uint64_t apply_rows(struct async *async, const struct shard_task *task)
+static uint64_t apply_rows(struct ps_state *ps, const struct shard_task *task)
 {
     uint8_t *stripes[STRIPES] = {0};
     struct span rows = task->staged->sections[SECTION_ROWS].whole;
     for (uint32_t stripe = 0; stripe < STRIPES; stripe++)
         if ((task->stripes & stripe_bit(stripe)) != 0)
-            stripes[stripe] = async->server.shard.stripes[stripe]->bytes;
-    stripes_update_rows(&async->striping, stripes, &task->staged->header.update, rows,
-                        task->number);
+            stripes[stripe] = ps->server.shard.stripes[stripe]->bytes;
+    stripes_update_rows(&ps->striping, stripes, &task->staged->header.update, rows, task->number);
     return rows.size;
 }
 
 static void begin_answer(struct broker *broker, struct shard_task *task)
 {
-    struct async *async = &broker->async;
+    struct ps_state *ps = &broker->ps;
     struct error error;
-    uint64_t size = task->filled = striping_extent(&async->striping, task->range).size;
+    uint64_t size = task->filled = striping_extent(&ps->striping, task->range).size;
     for (uint32_t stripe = task->range.begin; stripe < task->range.end; stripe++)
         if ((task->stripes & stripe_bit(stripe)) != 0)
-            size +=
-                stripe_changes(&async->striping, stripe, async->server.shard.stripes[stripe]->bytes,
-                               task->rpc.since, NULL);
-    if (!pool_take(&async->inbound, size, &task->changes, &error))
+            size += stripe_changes(&ps->striping, stripe, ps->server.shard.stripes[stripe]->bytes,
+                                   task->rpc.since, NULL);
+    if (!pool_take(&ps->inbound, size, &task->changes, &error))
         out_of_memory();
 }
 
 static uint64_t answer_with(struct broker *broker, struct shard_task *task, uint32_t stripe)
 {
-    const struct striping *striping = &broker->async.striping;
-    const uint8_t *bytes = broker->async.server.shard.stripes[stripe]->bytes;
+    const struct striping *striping = &broker->ps.striping;
+    const uint8_t *bytes = broker->ps.server.shard.stripes[stripe]->bytes;
     if (task->changes.buffer == NULL)
         begin_answer(broker, task);
     uint8_t *out = span_bytes(task->changes);
@@ -170,21 +169,21 @@ static uint64_t answer_with(struct broker *broker, struct shard_task *task, uint
 /* Returns about how many bytes it has touched. */
 static uint64_t work_on(struct broker *broker, struct shard_task *task, uint32_t stripe)
 {
-    struct async *async = &broker->async;
+    struct ps_state *ps = &broker->ps;
     if (task->kind == TASK_APPLY)
-        return apply_to(async, task->staged, stripe);
+        return apply_to(ps, task->staged, stripe);
     if (task->kind == TASK_ANSWER)
         return answer_with(broker, task, stripe);
     task->rpc.index = stripe;
     rpc_send_payload(broker, task->peer_index, task->rpc,
-                     (struct span){async->server.shard.stripes[stripe], 0,
-                                   scope_size(&async->striping, task->rpc.scope)});
+                     (struct span){ps->server.shard.stripes[stripe], 0,
+                                   scope_size(&ps->striping, task->rpc.scope)});
     return 0;
 }
 
 void shard_advance(struct broker *broker)
 {
-    struct shard *shard = &broker->async.server.shard;
+    struct shard *shard = &broker->ps.server.shard;
     for (uint64_t bytes = 0; shard->tasks != NULL && bytes < BYTES_PER_TURN;) {
         struct shard_task *task = shard->tasks;
         if (task->left != 0) {
@@ -194,11 +193,11 @@ void shard_advance(struct broker *broker)
             continue;
         }
         if (task->kind == TASK_APPLY)
-            bytes += apply_rows(&broker->async, task);
+            bytes += apply_rows(&broker->ps, task);
         if (task->kind == TASK_ANSWER)
             rpc_send_payload(broker, task->peer_index, task->rpc, task->changes);
         end_task(shard, task);
     }
     if (shard->tasks != NULL)
-        broker->wake_at_ms = broker->now_ms;
+        broker_wake_now(broker);
 }

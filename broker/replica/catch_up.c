@@ -1,10 +1,15 @@
-/* Getting what a worker that is behind needs and this node lacks. Missing results come from a
- * peer's log. If none reaches back far enough, a copy of the state comes from the base checkpoint,
- * from a worker here or from a peer, while the log keeps the results that follow it.
- *
- * That cannot work if results come more slowly than they are made, or are more than the log holds.
- * Such a node is outrun: it asks for slots, so that the job waits while it gets the state once. */
-#include "broker/core.h"
+#include "broker/replica/catch_up.h"
+
+#include "broker/checkpoint/share_cache.h"
+#include "broker/checkpoint/storage.h"
+#include "broker/replica/copy_tasks.h"
+#include "broker/replica/donor.h"
+#include "broker/replica/replica.h"
+#include "broker/replica/result_log.h"
+#include "broker/replica/transfers.h"
+#include "broker/transport/link.h"
+#include "broker/transport/transfer.h"
+#include "broker/workers/session.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
 
@@ -32,7 +37,7 @@ void catch_up_clear(struct catch_up *catch_up)
 /* The steps that have been taken since the state that is arriving. */
 static uint64_t steps_to_replay(const struct broker *broker, const struct transfer *transfer)
 {
-    if (transfer->blob.buffer == NULL || transfer->fetch.kind != BLOB_STATE)
+    if (transfer->blob.whole.buffer == NULL || transfer->fetch.kind != BLOB_STATE)
         return 0;
     return broker->head - min_u64(broker->head, transfer->first.version.step);
 }
@@ -42,7 +47,7 @@ static void want_state_from(struct broker *broker, uint64_t step)
 {
     EACH (worker, broker, workers)
         if (session_awaits_state(&worker->session))
-            worker->session.needs_from = step;
+            worker->session.replica.needs_from = step;
 }
 
 static bool is_outvoted(const struct plan *plan, uint64_t peer)
@@ -131,10 +136,10 @@ static bool ask_around(struct broker *broker, struct peer_scan *peer_scan, struc
 
 static bool lacks_next_result(const struct broker *broker, const struct session *session)
 {
-    return session_is_active(session) && !session->away && session->holds.plan != 0 &&
-           session->holds.step < session->progress.state.step + RESULT_WINDOW &&
-           session->holds.step < broker->head &&
-           result_log_find(&broker->result_log, session->holds.step + 1) == NULL;
+    return session_is_active(session) && !session->away && session->replica.holds.plan != 0 &&
+           session->replica.holds.step < session->progress.state.step + RESULT_WINDOW &&
+           session->replica.holds.step < broker->head &&
+           result_log_find(&broker->result_log, session->replica.holds.step + 1) == NULL;
 }
 
 /* A change of plan drops the results that are on their way. Returns the first of those that the
@@ -151,11 +156,11 @@ static void seek_result(struct broker *broker)
     const struct session *best = NULL;
     EACH (worker, broker, workers)
         if (lacks_next_result(broker, &worker->session) &&
-            (best == NULL || worker->session.holds.step > best->holds.step))
+            (best == NULL || worker->session.replica.holds.step > best->replica.holds.step))
             best = &worker->session;
     uint64_t step = find_gap(broker);
-    if (best != NULL && (step == 0 || !best->needs_snapshot))
-        step = best->holds.step + 1;
+    if (best != NULL && (step == 0 || !best->replica.needs_snapshot))
+        step = best->replica.holds.step + 1;
     if (step == 0) {
         transfer_reset(&broker->catch_up.result.transfer);
         broker->catch_up.result.refusals = 0;
@@ -167,10 +172,11 @@ static void seek_result(struct broker *broker)
         return;
     broker->catch_up.refused_step = step;
     EACH (worker, broker, workers) {
-        if (lacks_next_result(broker, &worker->session) && !worker->session.needs_snapshot) {
-            worker->session.needs_snapshot = true;
-            worker->session.needs_from = broker->head;
-            broker->wake_at_ms = broker->now_ms;
+        if (lacks_next_result(broker, &worker->session) &&
+            !worker->session.replica.needs_snapshot) {
+            worker->session.replica.needs_snapshot = true;
+            worker->session.replica.needs_from = broker->head;
+            broker_wake_now(broker);
         }
     }
 }
@@ -193,7 +199,7 @@ static struct span obtain_share(struct broker *broker, struct share_id id)
     uint64_t holder = broker->plan->source.shares[id.share].holder;
     if (is_here(broker, id) || shares_in_memory(broker, id).buffer != NULL)
         return span_ref(shares_read(broker, id).data);
-    if (replicate_is_fetching(broker, id))
+    if (copy_tasks_are_fetching(broker, id))
         return (struct span){0};
     if (transfer->fetch.kind != BLOB_SHARE || !shares_equal(transfer->fetch.share, id))
         transfer_reset(transfer);
@@ -233,12 +239,12 @@ static void load_checkpoint(struct broker *broker)
         partial->shares[partial->shares_count++] = share;
         broker->catch_up.moved_at_ms = broker->now_ms;
     }
-    state_copy_clear(&broker->copy);
-    broker->copy = *partial;
-    broker->copy.version = source->id.state;
-    broker->copy.used_at_ms = broker->now_ms;
+    state_copy_clear(&broker->donor.copy);
+    broker->donor.copy = *partial;
+    broker->donor.copy.version = source->id.state;
+    broker->donor.copy.used_at_ms = broker->now_ms;
     *partial = (struct state_copy){0};
-    broker->wake_at_ms = broker->now_ms;
+    broker_wake_now(broker);
 }
 
 /* The step from which a worker here needs a state, or NEVER. */
@@ -247,7 +253,7 @@ static uint64_t wanted_from(const struct broker *broker)
     uint64_t from = NEVER;
     EACH (worker, broker, workers)
         if (session_awaits_state(&worker->session))
-            from = min_u64(from, worker->session.needs_from);
+            from = min_u64(from, worker->session.replica.needs_from);
     return from;
 }
 
@@ -290,9 +296,9 @@ static bool is_losing_race(const struct broker *broker, const struct transfer *t
     uint64_t received = transfer->fetch.offset;
     return broker->head > broker->plan->base.step &&
            broker->now_ms >= transfer->began_ms + JUDGE_AFTER_MS &&
-           received >= transfer->blob.size / JUDGE_AFTER_PART &&
+           received >= transfer->blob.whole.size / JUDGE_AFTER_PART &&
            steps >= capacity / JUDGE_AFTER_LOG_PART &&
-           (double)steps * (double)transfer->blob.size > (double)capacity * (double)received;
+           (double)steps * (double)transfer->blob.whole.size > (double)capacity * (double)received;
 }
 
 bool catch_up_is_outrun(const struct broker *broker)
@@ -310,14 +316,14 @@ static void fetch_state(struct broker *broker)
 {
     struct catch_up *catch_up = &broker->catch_up;
     struct transfer *transfer = &catch_up->state.transfer;
-    bool void_state = transfer->blob.buffer != NULL &&
+    bool void_state = transfer->blob.whole.buffer != NULL &&
                       !lineage_contains(&broker->plan->lineage, transfer->first.version);
     bool futile = !void_state && !can_be_replayed(broker, transfer);
     bool job_goes_on = !has_slots(broker) || broker->head > broker->plan->base.step;
     bool late = !has_slots(broker) && results_are_late(broker);
     if (job_goes_on && (futile || late || (!void_state && is_losing_race(broker, transfer)))) {
         if (!catch_up_is_outrun(broker))
-            broker->wake_at_ms = broker->now_ms;
+            broker_wake_now(broker);
         catch_up->outrun_until_ms = broker->now_ms + OUTRUN_MS;
         error_set(&catch_up->problem, "its link is too slow to catch up while the others go on");
     }
@@ -390,7 +396,7 @@ void catch_up_describe(const struct broker *broker, struct heartbeat *heartbeat)
     *download = (struct download){DOWNLOAD_STATE,
                                   transfer->peer,
                                   transfer->fetch.offset,
-                                  transfer->blob.size,
+                                  transfer->blob.whole.size,
                                   broker->now_ms - catch_up->moved_at_ms,
                                   text_is_set(catch_up->problem.text) ? catch_up->problem.text
                                                                       : donor_problem(broker)};

@@ -1,5 +1,9 @@
-/* Giving results, copies of the state and shares of checkpoints to those who are behind. */
-#include "broker/core.h"
+#include "broker/replica/donor.h"
+
+#include "broker/checkpoint/save.h"
+#include "broker/checkpoint/share_cache.h"
+#include "broker/replica/result_log.h"
+#include "broker/workers/liveness.h"
 #include "common/util/xalloc.h"
 
 enum {
@@ -21,12 +25,12 @@ void state_copy_clear(struct state_copy *copy)
 
 void donor_keep(struct broker *broker, struct state_version name, struct span snapshot)
 {
-    struct state_copy *copy = &broker->copy;
+    struct state_copy *copy = &broker->donor.copy;
     if (!lineage_contains(&broker->plan->lineage, name) || snapshot.buffer == NULL ||
         name.step < copy->version.step)
         return;
-    free(broker->copy_problem);
-    broker->copy_problem = NULL;
+    free(broker->donor.problem);
+    broker->donor.problem = NULL;
     state_copy_clear(copy);
     copy->version = name;
     copy->shares[copy->shares_count++] = span_ref(snapshot);
@@ -41,20 +45,21 @@ static bool is_better_donor(const struct broker *broker, const struct worker *on
     bool responsive = liveness_is_responsive(broker, one);
     if (responsive != liveness_is_responsive(broker, other))
         return responsive;
-    if (one->session.warm_by_ms != other->session.warm_by_ms)
-        return one->session.warm_by_ms > other->session.warm_by_ms;
+    if (one->session.replica.warm_by_ms != other->session.replica.warm_by_ms)
+        return one->session.replica.warm_by_ms > other->session.replica.warm_by_ms;
     return one->session.progress.state.step > other->session.progress.state.step;
 }
 
 /* Fresh pages cost more than the copy. While steps go on, the worker takes them on the side. */
 static bool is_warming_up(struct broker *broker, struct session *session)
 {
-    if (!session->progress.cold || range_length(session->assigned.slots) == 0 ||
+    if (!session->progress.cold || range_length(session->sync.assigned.slots) == 0 ||
         broker_is_due(broker, broker->timeline.moved_ms + STANDSTILL_MS))
         return false;
-    if (broker->now_ms > session->warm_by_ms + WARM_UP_MS || session->warm_by_ms == 0)
-        session->warm_by_ms = broker->now_ms + WARM_UP_MS;
-    return !broker_is_due(broker, session->warm_by_ms);
+    if (broker->now_ms > session->replica.warm_by_ms + WARM_UP_MS ||
+        session->replica.warm_by_ms == 0)
+        session->replica.warm_by_ms = broker->now_ms + WARM_UP_MS;
+    return !broker_is_due(broker, session->replica.warm_by_ms);
 }
 
 bool donor_order_copy(struct broker *broker, uint64_t from_step)
@@ -62,14 +67,14 @@ bool donor_order_copy(struct broker *broker, uint64_t from_step)
     struct worker *best = NULL;
     if (donor_problem(broker) != NULL)
         return false;
-    if (broker->copy_ordered_at_ms != 0 &&
-        !broker_is_due(broker, broker->copy_ordered_at_ms +
+    if (broker->donor.ordered_at_ms != 0 &&
+        !broker_is_due(broker, broker->donor.ordered_at_ms +
                                    max_u64(COPY_PATIENCE_MS, broker->last_reply->patience_ms)))
         return true;
     EACH (worker, broker, workers) {
         const struct session *session = &worker->session;
-        if (session->holds.plan != 0 && session->holds.step >= from_step && !session->ended &&
-            !session->copying && !session->away &&
+        if (session->replica.holds.plan != 0 && session->replica.holds.step >= from_step &&
+            !session->ended && !session->replica.donating && !session->away &&
             (best == NULL || is_better_donor(broker, worker, best)))
             best = worker;
     }
@@ -77,18 +82,18 @@ bool donor_order_copy(struct broker *broker, uint64_t from_step)
         return false;
     if (is_warming_up(broker, &best->session))
         return true;
-    best->session.warm_by_ms = 0;
-    struct share_id whole = {.save.state = best->session.holds, .shares = 1};
+    best->session.replica.warm_by_ms = 0;
+    struct share_id whole = {.save.state = best->session.replica.holds, .shares = 1};
     broker_tell(broker, best, CHANNEL_JOB, &(struct message){MSG_SAVE, .save = whole});
-    best->session.copying = true;
-    best->session.snapshots++;
-    broker->copy_ordered_at_ms = max_u64(broker->now_ms, 1);
+    best->session.replica.donating = true;
+    saves_expect_snapshot(best);
+    broker->donor.ordered_at_ms = max_u64(broker->now_ms, 1);
     return true;
 }
 
 static struct blob find_state(struct broker *broker, struct state_version wanted)
 {
-    struct state_copy *copy = &broker->copy;
+    struct state_copy *copy = &broker->donor.copy;
     bool any = wanted.plan == 0;
     if (copy->shares_count == 1 &&
         (any ? copy->version.step >= wanted.step : versions_equal(copy->version, wanted))) {
@@ -120,24 +125,42 @@ struct blob donor_find(struct broker *broker, const struct fetch *fetch)
 
 void donor_advance(struct broker *broker)
 {
-    if (broker->copy.shares_count > 0 && !broker_is_fenced(broker) &&
-        broker->now_ms - broker->copy.used_at_ms > COPY_LIFETIME_MS)
-        state_copy_clear(&broker->copy);
+    if (broker->donor.copy.shares_count > 0 && !broker_is_fenced(broker) &&
+        broker->now_ms - broker->donor.copy.used_at_ms > COPY_LIFETIME_MS)
+        state_copy_clear(&broker->donor.copy);
 }
 
-void donor_on_failure(struct broker *broker, const struct worker *worker, const char *problem)
+static void on_failure(struct broker *broker, const struct worker *worker, const char *problem)
 {
-    bool is_news = broker->copy_problem == NULL;
-    xreplace(&broker->copy_problem, "%s has no memory for a copy of the state: %s", worker->name,
+    bool is_news = broker->donor.problem == NULL;
+    xreplace(&broker->donor.problem, "%s has no memory for a copy of the state: %s", worker->name,
              problem);
-    broker->copy_failed_at_ms = broker->now_ms;
+    broker->donor.failed_at_ms = broker->now_ms;
     if (is_news)
-        broker_event_note(broker, EVENT_WARNING, worker, "a joiner has to wait, because %s",
-                          broker->copy_problem);
+        broker_add_event(broker, EVENT_WARNING, worker, "a joiner has to wait, because %s",
+                         broker->donor.problem);
+}
+
+void donor_on_snapshot(struct broker *broker, struct worker *worker, const struct message *message)
+{
+    struct no_snapshot failure = snapshot_failure(message);
+    saves_count_snapshot(worker);
+    worker->session.replica.donating = false;
+    broker->donor.ordered_at_ms = 0;
+    if (message->data.buffer != NULL)
+        donor_keep(broker, failure.id.save.state, message->data);
+    else
+        on_failure(broker, worker, failure.problem);
+}
+
+void donor_on_session_close(struct broker *broker, const struct worker *worker)
+{
+    if (worker->session.replica.donating)
+        broker->donor.ordered_at_ms = 0;
 }
 
 const char *donor_problem(const struct broker *broker)
 {
-    return broker->now_ms < broker->copy_failed_at_ms + NO_MEMORY_PAUSE_MS ? broker->copy_problem
-                                                                           : NULL;
+    return broker->now_ms < broker->donor.failed_at_ms + NO_MEMORY_PAUSE_MS ? broker->donor.problem
+                                                                            : NULL;
 }

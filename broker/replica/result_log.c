@@ -19,7 +19,8 @@ static int by_step(const struct logged_result *a, const struct logged_result *b)
     return a->result.version.step < b->result.version.step ? -1 : 1;
 }
 
-void result_log_add(struct log *log, struct result result, struct span data, struct span rows)
+void result_log_add(struct result_log *log, struct result result, struct span data,
+                    struct span rows)
 {
     if (result_log_find(log, result.version.step) != NULL)
         return;
@@ -31,14 +32,14 @@ void result_log_add(struct log *log, struct result result, struct span data, str
     log->bytes += data.size + rows.size;
 }
 
-const struct logged_result *result_log_find(const struct log *log, uint64_t step)
+const struct logged_result *result_log_find(const struct result_log *log, uint64_t step)
 {
     struct logged_result *entry;
     DL_SEARCH_SCALAR(log->entries, entry, result.version.step, step);
     return entry;
 }
 
-static void drop(struct log *log, struct logged_result *entry)
+static void drop(struct result_log *log, struct logged_result *entry)
 {
     DL_DELETE(log->entries, entry);
     log->count--;
@@ -48,7 +49,7 @@ static void drop(struct log *log, struct logged_result *entry)
     free(entry);
 }
 
-uint64_t result_log_first_gap(const struct log *log, uint64_t after, uint64_t last)
+uint64_t result_log_first_gap(const struct result_log *log, uint64_t after, uint64_t last)
 {
     const struct logged_result *entry;
     uint64_t next = after + 1;
@@ -57,24 +58,24 @@ uint64_t result_log_first_gap(const struct log *log, uint64_t after, uint64_t la
     return next <= last ? next : 0;
 }
 
-static uint64_t usual_bytes(const struct log *log)
+static uint64_t usual_bytes(const struct result_log *log)
 {
     return log->usual_bytes == 0 ? USUAL_BYTES : log->usual_bytes;
 }
 
-static struct budget budget_while_wanted(const struct log *log)
+static struct budget budget_while_wanted(const struct result_log *log)
 {
     return (struct budget){USUAL_RESULTS, MOST_RESULTS, 4 * usual_bytes(log)};
 }
 
-uint64_t result_log_capacity(const struct log *log)
+uint64_t result_log_capacity(const struct result_log *log)
 {
     struct budget budget = budget_while_wanted(log);
     uint64_t fitting = log->bytes == 0 ? NEVER : budget.bytes * log->count / log->bytes;
     return max_u64(budget.always, min_u64(budget.at_most, fitting));
 }
 
-void result_log_trim(struct log *log, uint64_t wanted_after, enum log_readers readers)
+void result_log_trim(struct result_log *log, uint64_t wanted_after, enum log_readers readers)
 {
     /* Whoever has contributed to a result has applied the one before. A node that is not in the
      * plan needs a copy of the state once it has missed more than the log holds. */
@@ -92,7 +93,7 @@ void result_log_trim(struct log *log, uint64_t wanted_after, enum log_readers re
     }
 }
 
-void result_log_purge(struct log *log, const struct lineage *lineage)
+void result_log_purge(struct result_log *log, const struct lineage *lineage)
 {
     struct logged_result *entry;
     struct logged_result *following;
@@ -101,7 +102,7 @@ void result_log_purge(struct log *log, const struct lineage *lineage)
             drop(log, entry);
 }
 
-void result_log_clear(struct log *log)
+void result_log_clear(struct result_log *log)
 {
     result_log_purge(log, &(struct lineage){0});
 }

@@ -1,8 +1,10 @@
-/* The broker's transfers in both directions, and the link that each takes: that of the plan, or one
- * through the coordinator. */
+#include "broker/replica/transfers.h"
+
 #include <utlist.h>
 
-#include "broker/core.h"
+#include "broker/replica/donor.h"
+#include "broker/transport/link.h"
+#include "broker/transport/transfer.h"
 
 enum {
     /* A relayed link outlasts its transfer by this much, since another often follows. */
@@ -28,7 +30,7 @@ static struct peer_link link_to(struct broker *broker, uint64_t peer)
 void transfers_start(struct broker *broker, struct transfer *transfer, uint64_t peer,
                      struct fetch fetch)
 {
-    fetch.ticket = broker->config.incarnation + ++broker->tickets * 0x9e3779b97f4a7c15U;
+    fetch.ticket = broker->config.incarnation + ++broker->transfers.tickets * 0x9e3779b97f4a7c15U;
     transfer_start(transfer, peer, fetch, broker->now_ms);
 }
 
@@ -39,21 +41,15 @@ void transfers_drive(struct broker *broker, struct transfer *transfer)
     if (broker->config.archive || transfer->peer == broker->last_reply->archive)
         links_open(&broker->relayed, transfer->peer, broker->now_ms);
     struct peer_link way = link_to(broker, transfer->peer);
-    broker->wake_at_ms = min_u64(broker->wake_at_ms,
-                                 transfer_advance(transfer, way.links, way.link, broker->now_ms));
+    broker_wake_at(broker, transfer_advance(transfer, way.links, way.link, broker->now_ms));
 }
 
-void transfers_on_message(struct broker *broker, struct links *links, struct link *link,
-                          const struct message *message)
+void transfers_on_fetch(struct broker *broker, uint64_t peer, const struct fetch *fetch)
 {
-    if (message->type == MSG_FETCH)
-        uploads_on_fetch(&broker->uploads, link->peer, &message->fetch);
-    if (message->type == MSG_FRAGMENT && !catch_up_on_fragment(broker, message) &&
-        !replicate_on_fragment(broker, message))
-        transfer_decline(links, link, &message->fragment);
+    uploads_on_fetch(&broker->transfers.uploads, peer, fetch);
 }
 
-void transfers_on_relayed(struct broker *broker, const struct message *message)
+struct link *transfers_hear_relayed(struct broker *broker, const struct message *message)
 {
     struct links *links = &broker->relayed;
     uint64_t peer = message->envelope.sender;
@@ -61,10 +57,10 @@ void transfers_on_relayed(struct broker *broker, const struct message *message)
         links_open(links, peer, broker->now_ms);
     struct link *link = links_find(links, peer);
     if (link == NULL)
-        return;
+        return NULL;
     link_hear(link, &message->envelope, broker->now_ms);
     links_receive(links, link, message);
-    transfers_on_message(broker, links, link, message);
+    return link;
 }
 
 static void close_relayed_links(struct broker *broker)
@@ -73,7 +69,7 @@ static void close_relayed_links(struct broker *broker)
     for (uint32_t i = links->items_count; i > 0; i--) {
         struct link *link = &links->items[i - 1];
         const struct upload *upload;
-        DL_SEARCH_SCALAR(broker->uploads, upload, peer, link->peer);
+        DL_SEARCH_SCALAR(broker->transfers.uploads, upload, peer, link->peer);
         if (upload != NULL && broker->now_ms < link->heard_at_ms + GONE_MS)
             link->needed_at_ms = broker->now_ms;
         if (broker->now_ms >= link->needed_at_ms + LINGER_MS)
@@ -86,13 +82,13 @@ static void close_relayed_links(struct broker *broker)
 static void send_fragments(struct broker *broker)
 {
     struct upload *following;
-    for (struct upload *upload = broker->uploads; upload != NULL; upload = following) {
+    for (struct upload *upload = broker->transfers.uploads; upload != NULL; upload = following) {
         struct peer_link way = link_to(broker, upload->peer);
         following = upload->next;
         if (way.link == NULL || !upload_send_fragment(upload, way.links, way.link, broker->now_ms))
             continue;
-        DL_DELETE(broker->uploads, upload);
-        DL_APPEND(broker->uploads, upload);
+        DL_DELETE(broker->transfers.uploads, upload);
+        DL_APPEND(broker->transfers.uploads, upload);
         following = following == NULL ? upload : following;
     }
 }
@@ -102,7 +98,7 @@ void transfers_advance(struct broker *broker)
     struct upload *upload;
     struct upload *following;
     close_relayed_links(broker);
-    DL_FOREACH (broker->uploads, upload) {
+    DL_FOREACH (broker->transfers.uploads, upload) {
         if (upload->blob.status != FRAGMENT_LATER)
             continue;
         upload->blob = donor_find(broker, &upload->fetch);
@@ -110,18 +106,18 @@ void transfers_advance(struct broker *broker)
         span_ref(upload->blob.rows);
     }
     send_fragments(broker);
-    DL_FOREACH_SAFE (broker->uploads, upload, following) {
+    DL_FOREACH_SAFE (broker->transfers.uploads, upload, following) {
         struct peer_link way = link_to(broker, upload->peer);
         if (way.link != NULL)
             broker_is_due(broker, upload_remind(upload, way.links, way.link, broker->now_ms));
         if (way.link == NULL || upload->blob.status == FRAGMENT_GONE)
-            upload_end(&broker->uploads, upload);
+            upload_end(&broker->transfers.uploads, upload);
     }
 }
 
 void transfers_clear(struct broker *broker)
 {
-    while (broker->uploads != NULL)
-        upload_end(&broker->uploads, broker->uploads);
+    while (broker->transfers.uploads != NULL)
+        upload_end(&broker->transfers.uploads, broker->transfers.uploads);
     links_clear(&broker->relayed);
 }

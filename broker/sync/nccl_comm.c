@@ -1,6 +1,8 @@
-/* Keeping one communicator for the node's slot holders; see common/proto/nccl.h. Steps never wait
- * for it: until it is ready they are summed in shared memory. */
-#include "broker/core.h"
+#include "broker/sync/nccl_comm.h"
+
+#include "broker/sync/nccl_step.h"
+#include "broker/workers/session.h"
+#include "broker/workers/supervisor.h"
 #include "common/util/text.h"
 
 enum {
@@ -62,7 +64,7 @@ static uint32_t wanted_size(const struct broker *broker)
             continue;
         if (!can_serve(&worker->session))
             return 0;
-        fatal |= worker->session.nccl_rank.fatal;
+        fatal |= worker->session.sync.nccl_rank.fatal;
         size++;
     }
     return size > 1 && (fatal || !has_room(broker, size)) ? 0 : size;
@@ -96,17 +98,17 @@ void nccl_comm_give_up(struct broker *broker, const struct worker *culprit, cons
                               ? FIRST_PAUSE_MS
                               : min_u64(2 * nccl_comm->pause_ms, LONGEST_PAUSE_MS);
     nccl_comm->form_at_ms = broker->now_ms + nccl_comm->pause_ms;
-    bool for_good = culprit != NULL && culprit->session.nccl_rank.fatal;
-    broker_event_note(broker, EVENT_NCCL_FAILED, culprit, "%s sums through shared memory%s: %s",
-                      broker->config.name, for_good ? ", which is slower than NCCL" : " for now",
-                      cause);
+    bool for_good = culprit != NULL && culprit->session.sync.nccl_rank.fatal;
+    broker_add_event(broker, EVENT_NCCL_FAILED, culprit, "%s sums through shared memory%s: %s",
+                     broker->config.name, for_good ? ", which is slower than NCCL" : " for now",
+                     cause);
     nccl_abort(broker);
 }
 
 static void nccl_init(struct broker *broker, const struct worker *worker, const uint8_t *id,
                       uint32_t id_size)
 {
-    struct nccl_init order = {broker->nccl_comm.number, worker->session.nccl_rank.rank,
+    struct nccl_init order = {broker->nccl_comm.number, worker->session.sync.nccl_rank.rank,
                               broker->nccl_comm.size, id, id_size};
     broker_tell(broker, worker, CHANNEL_JOB, &(struct message){MSG_NCCL_INIT, .nccl_init = order});
 }
@@ -127,9 +129,9 @@ static void form(struct broker *broker, uint32_t size)
     EACH (worker, broker, workers) {
         if (!has_slots(broker, worker))
             continue;
-        worker->session.nccl_rank.nccl_comm = nccl_comm->number;
-        worker->session.nccl_rank.rank = rank;
-        worker->session.nccl_rank.joined = false;
+        worker->session.sync.nccl_rank.nccl_comm = nccl_comm->number;
+        worker->session.sync.nccl_rank.rank = rank;
+        worker->session.sync.nccl_rank.joined = false;
         if (rank++ == 0)
             nccl_init(broker, worker, NULL, 0);
     }
@@ -140,26 +142,26 @@ static void on_named(struct broker *broker, const struct nccl_event *news)
 {
     broker->nccl_comm.named = true;
     EACH (worker, broker, workers)
-        if (nccl_comm_has(&broker->nccl_comm, worker) && worker->session.nccl_rank.rank > 0)
+        if (nccl_comm_has(&broker->nccl_comm, worker) && worker->session.sync.nccl_rank.rank > 0)
             nccl_init(broker, worker, news->id, news->id_count);
 }
 
 static void on_joined(struct broker *broker, struct worker *worker)
 {
     struct nccl_comm *nccl_comm = &broker->nccl_comm;
-    worker->session.nccl_rank.joined = true;
+    worker->session.sync.nccl_rank.joined = true;
     nccl_comm->formed = ++nccl_comm->joined == nccl_comm->size;
     if (nccl_comm->formed)
-        broker_event_note(broker, EVENT_NCCL_READY, NULL, "%s sums with NCCL, on %u workers",
-                          broker->config.name, nccl_comm->size);
+        broker_add_event(broker, EVENT_NCCL_READY, NULL, "%s sums with NCCL, on %u workers",
+                         broker->config.name, nccl_comm->size);
 }
 
 void nccl_comm_on_event(struct broker *broker, struct worker *worker, const struct nccl_event *news)
 {
-    struct nccl_rank *nccl_rank = &worker->session.nccl_rank;
+    struct nccl_rank *nccl_rank = &worker->session.sync.nccl_rank;
     const struct nccl_comm *nccl_comm = &broker->nccl_comm;
     if (news->kind == NCCL_COMM_UNPINNED) {
-        broker_event_note(
+        broker_add_event(
             broker, EVENT_WARNING, worker,
             "%s copies to and from its GPU more slowly, since the driver refuses to pin "
             "shared memory: %s",
@@ -187,28 +189,27 @@ void nccl_comm_on_event(struct broker *broker, struct worker *worker, const stru
 
 static bool shares_communicator(const struct worker *peer, const struct nccl_rank *nccl_rank)
 {
-    return peer->session.nccl_rank.communicator == nccl_rank->communicator &&
+    return peer->session.sync.nccl_rank.communicator == nccl_rank->communicator &&
            nccl_rank->communicator != 0 && !peer->process.stuck_in_abort;
 }
 
 static void kill_for_abort(struct broker *broker, struct worker *worker)
 {
-    worker->process.stuck_in_abort = true;
-    supervisor_restart(broker, worker);
+    supervisor_kill_in_abort(broker, worker);
 }
 
 /* Only another process can end a call that is stuck. An abort may be waiting for any peer, so those
  * that have not begun theirs go first, and the wait starts over whenever one has moved or gone. */
 static void watch_abort(struct broker *broker, struct worker *worker)
 {
-    struct nccl_rank *nccl_rank = &worker->session.nccl_rank;
+    struct nccl_rank *nccl_rank = &worker->session.sync.nccl_rank;
     uint32_t members = 0;
     uint32_t stalled = 0;
     if (!nccl_rank->aborting || worker->process.stuck_in_abort)
         return;
     EACH (peer, broker, workers) {
         members += shares_communicator(peer, nccl_rank);
-        stalled += shares_communicator(peer, nccl_rank) && !peer->session.nccl_rank.aborting;
+        stalled += shares_communicator(peer, nccl_rank) && !peer->session.sync.nccl_rank.aborting;
     }
     if (nccl_rank->unfinished != members + stalled)
         nccl_rank->aborting_since_ms = broker->now_ms;
@@ -219,7 +220,7 @@ static void watch_abort(struct broker *broker, struct worker *worker)
     if (stalled == 0)
         kill_for_abort(broker, worker);
     EACH (peer, broker, workers)
-        if (shares_communicator(peer, nccl_rank) && !peer->session.nccl_rank.aborting)
+        if (shares_communicator(peer, nccl_rank) && !peer->session.sync.nccl_rank.aborting)
             kill_for_abort(broker, peer);
 }
 

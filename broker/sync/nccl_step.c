@@ -1,7 +1,13 @@
-/* A step's sum on the NCCL communicator's GPUs, and what becomes of it; see common/proto/nccl.h. */
+#include "broker/sync/nccl_step.h"
+
 #include <stdlib.h>
 
-#include "broker/core.h"
+#include "broker/allreduce/allreduce.h"
+#include "broker/replica/replica.h"
+#include "broker/replica/result_log.h"
+#include "broker/sync/nccl_comm.h"
+#include "broker/sync/step.h"
+#include "broker/workers/session.h"
 #include "common/tensor/sparse_rows.h"
 #include "common/util/xalloc.h"
 
@@ -33,9 +39,9 @@ void nccl_step_withdraw(struct broker *broker)
     broker->nccl_comm.in_reduce = false;
     EACH (worker, broker, workers) {
         struct session *session = &worker->session;
-        session->delivered -= session->nccl_rank.offered;
-        session->nccl_rank.offered = 0;
-        session->nccl_rank.reducing = false;
+        session->sync.delivered -= session->sync.nccl_rank.offered;
+        session->sync.nccl_rank.offered = 0;
+        session->sync.nccl_rank.reducing = false;
     }
 }
 
@@ -47,12 +53,12 @@ bool nccl_step_on_ready(struct broker *broker, struct worker *worker, const stru
     if (message->nccl_ready.nccl_comm != nccl_comm->number || !nccl_comm_has(nccl_comm, worker))
         return true;
     bool assigned = session_was_assigned(session, &message->nccl_ready) &&
-                    session->assigned.nccl_comm == nccl_comm->number;
+                    session->sync.assigned.nccl_comm == nccl_comm->number;
     if (assigned) {
-        session->delivered += range_length(slots);
-        session->nccl_rank.offered += range_length(slots);
+        session->sync.delivered += range_length(slots);
+        session->sync.nccl_rank.offered += range_length(slots);
     }
-    if (broker->steps == NULL || message->nccl_ready.plan != broker->plan->number)
+    if (broker->sync.comm == NULL || message->nccl_ready.plan != broker->plan->number)
         return true;
     EACH (ready_part, nccl_comm, offers)
         if (ranges_overlap(ready_part->part.slots, slots))
@@ -62,7 +68,7 @@ bool nccl_step_on_ready(struct broker *broker, struct worker *worker, const stru
         (broker->plan->exact && !range_is_subtree(slots, broker->plan->slots)))
         return false;
     *APPEND(nccl_comm, offers) =
-        (struct ready_part){{slots, session->nccl_rank.rank}, span_ref(message->rows)};
+        (struct ready_part){{slots, session->sync.nccl_rank.rank}, span_ref(message->rows)};
     nccl_comm->offered += range_length(slots);
     return true;
 }
@@ -88,7 +94,7 @@ static void begin_reduce(struct broker *broker)
     EACH (ready_part, nccl_comm, offers)
         *APPEND(&order, parts) = ready_part->part;
     EACH (worker, broker, workers) {
-        worker->session.nccl_rank.reducing = nccl_comm_has(nccl_comm, worker);
+        worker->session.sync.nccl_rank.reducing = nccl_comm_has(nccl_comm, worker);
         if (nccl_comm_has(nccl_comm, worker))
             broker_tell(broker, worker, CHANNEL_JOB,
                         &(struct message){MSG_REDUCE, .reduce = order});
@@ -128,8 +134,8 @@ static bool needs_this_result(const struct broker *broker, const struct session 
     if (session_needs_state(session))
         return session_awaits_state(session);
     return session_is_active(session) && !session->departing &&
-           (session->holds.step == broker->head ||
-            result_log_find(&broker->result_log, session->holds.step + 1) != NULL);
+           (session->replica.holds.step == broker->head ||
+            result_log_find(&broker->result_log, session->replica.holds.step + 1) != NULL);
 }
 
 static bool only_the_nccl_comm_needs_it(const struct broker *broker)
@@ -151,9 +157,10 @@ static void leave_on_gpus(struct broker *broker)
         return;
     EACH (worker, broker, workers)
         if (nccl_comm_has(&broker->nccl_comm, worker))
-            give_result(broker, worker, &(struct logged_result){.result = result, .rows = rows});
+            replica_give_result(broker, worker,
+                                &(struct logged_result){.result = result, .rows = rows});
     span_drop(&rows);
-    comm_skip(broker->steps, broker->head++);
+    comm_skip(broker->sync.comm, broker->head++);
     result_log_trim(&broker->result_log, NEVER, LOG_HOLDERS);
 }
 
@@ -161,19 +168,19 @@ static void copy_to_host(struct broker *broker)
 {
     const struct plan *plan = broker->plan;
     struct nccl_comm *nccl_comm = &broker->nccl_comm;
-    uint64_t chunk_size = comm_chunk_size(broker->steps, table_size(&plan->table));
+    uint64_t chunk_size = comm_chunk_size(broker->sync.comm, table_size(&plan->table));
     uint32_t chunks = (uint32_t)divide_up(table_size(&plan->table), chunk_size);
     uint32_t sums = 0;
     for (struct range left = node_slots(broker); range_length(left) > 0; sums++) {
         struct input input = {plan->exact ? range_first_subtree(left, plan->slots) : left};
         if (!add_rows(broker, input.slots, &broker->scratch, &input.rows))
             return;
-        comm_announce_input(broker->steps, broker->head, &input);
+        comm_announce_input(broker->sync.comm, broker->head, &input);
         span_drop(&input.rows);
         left.begin = input.slots.end;
     }
     EACH (worker, broker, workers) {
-        struct nccl_rank *nccl_rank = &worker->session.nccl_rank;
+        struct nccl_rank *nccl_rank = &worker->session.sync.nccl_rank;
         if (!nccl_comm_has(nccl_comm, worker))
             continue;
         nccl_rank->host_chunks =
@@ -189,14 +196,14 @@ bool nccl_step_on_host_chunk(struct broker *broker, struct worker *worker,
                              const struct message *message)
 {
     const struct host_chunk *host_chunk = &message->host_chunk;
-    struct nccl_rank *nccl_rank = &worker->session.nccl_rank;
+    struct nccl_rank *nccl_rank = &worker->session.sync.nccl_rank;
     if (host_chunk->plan != broker->plan->number)
         return true;
     if (nccl_rank->host_chunks == 0)
         return false;
     nccl_rank->host_chunks--;
-    return broker->steps == NULL ||
-           comm_add_input_chunk(broker->steps, host_chunk->state.step, host_chunk->slots,
+    return broker->sync.comm == NULL ||
+           comm_add_input_chunk(broker->sync.comm, host_chunk->state.step, host_chunk->slots,
                                 host_chunk->index, message->data);
 }
 
@@ -208,10 +215,10 @@ static void end_reduce(struct broker *broker)
     nccl_comm->timeouts = 0;
     nccl_comm->reduces += nccl_comm->reduces < UINT32_MAX;
     /* No sum outlives its plan. */
-    if (broker->steps == NULL || nccl_comm->reduce_plan != broker->plan->number)
+    if (broker->sync.comm == NULL || nccl_comm->reduce_plan != broker->plan->number)
         return;
     EACH (worker, broker, workers)
-        worker->session.nccl_rank.offered = 0;
+        worker->session.sync.nccl_rank.offered = 0;
     if (only_the_nccl_comm_needs_it(broker))
         leave_on_gpus(broker);
     else
@@ -235,7 +242,7 @@ static void watch_reduce(struct broker *broker)
     struct nccl_comm *nccl_comm = &broker->nccl_comm;
     bool over = true;
     EACH (worker, broker, workers)
-        over &= !worker->session.nccl_rank.reducing;
+        over &= !worker->session.sync.nccl_rank.reducing;
     if (over) {
         end_reduce(broker);
     } else if (nccl_comm->size > 1 &&
@@ -256,7 +263,7 @@ static bool all_are_ready(const struct broker *broker)
     if (nccl_comm->offered == 0 || nccl_comm->offered != range_length(node_slots(broker)))
         return false;
     EACH (worker, broker, workers)
-        if (nccl_comm_has(nccl_comm, worker) && worker->session.snapshots > 0)
+        if (nccl_comm_has(nccl_comm, worker) && worker->session.saves.snapshots > 0)
             return false;
     return true;
 }

@@ -336,3 +336,27 @@ uint64_t links_advance(struct links *links, uint64_t now_ms)
     }
     return wake_at;
 }
+
+void links_discount_absence(struct links *links, uint64_t absence_ms)
+{
+    EACH (link, links, items)
+        link->heard_at_ms += absence_ms;
+}
+
+void links_set_time(struct links *links, uint64_t now_us)
+{
+    links->self.at_us = (int64_t)now_us;
+}
+
+void links_set_job(struct links *links, uint64_t job_id)
+{
+    links->self.job_id = job_id;
+}
+
+void links_init(struct links *links, struct links_config config)
+{
+    *links = (struct links){.outbox = config.outbox,
+                            .self.sender = config.sender,
+                            .relayed = config.relayed,
+                            .node_window = config.node_window};
+}

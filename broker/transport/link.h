@@ -18,8 +18,10 @@
 #ifndef PACE_BROKER_TRANSPORT_LINK_H
 #define PACE_BROKER_TRANSPORT_LINK_H
 
-#include "broker/monitor/timeline.h"
 #include "common/proto/outbox.h"
+
+/* "Recent" is since the older of two marks, which move on every few seconds. */
+enum { OLDER, NEWER, RECENT_MARKS };
 
 /* Of what has come on a link. */
 struct arrivals {
@@ -63,6 +65,22 @@ struct links {
     struct link *items;
     uint32_t items_count;
 };
+
+/* As in struct links. */
+struct links_config {
+    struct outbox *outbox;
+    uint64_t sender, node_window;
+    bool relayed;
+};
+
+void links_init(struct links *links, struct links_config config);
+
+/* For the envelopes of what is sent from now on. */
+void links_set_job(struct links *links, uint64_t job_id);
+void links_set_time(struct links *links, uint64_t now_us);
+
+/* This process was not running for that long, so the silence was not the peers'. */
+void links_discount_absence(struct links *links, uint64_t absence_ms);
 
 /* Connects to the plan's nodes and to no others, and starts every count again. Borrows the plan.
  * Messages of older plans must be dropped from now on, and count as lost. */

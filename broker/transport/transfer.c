@@ -16,7 +16,7 @@ enum {
 
 void transfer_reset(struct transfer *transfer)
 {
-    span_drop(&transfer->blob);
+    reassembly_clear(&transfer->blob);
     *transfer = (struct transfer){0};
 }
 
@@ -34,8 +34,8 @@ static void take_first(struct transfer *transfer, const struct fragment *fragmen
 {
     if (fragment->data_size > MAX_BYTES || fragment->rows_size > MAX_BYTES) {
         transfer->state = TRANSFER_REFUSED;
-    } else if (!pool_take(pool, fragment->data_size + fragment->rows_size, &transfer->blob,
-                          &transfer->problem)) {
+    } else if (!reassembly_open(&transfer->blob, pool, fragment->data_size + fragment->rows_size,
+                                &transfer->problem)) {
         transfer->state = TRANSFER_FAILED;
     } else {
         transfer->enlarging = pool->shared && pool->lazy;
@@ -49,12 +49,12 @@ static void take_first(struct transfer *transfer, const struct fragment *fragmen
 /* Takes the huge pages that begin in the fragment, so that no one call stalls the broker. */
 static void store(struct transfer *transfer, struct span data)
 {
-    uint64_t *received = &transfer->fetch.offset;
-    uint8_t *place = span_bytes(transfer->blob) + *received;
-    size_t reach = min_u64(data.size + HUGE_PAGE - 1, transfer->blob.size - *received);
+    uint64_t received = transfer->blob.received;
+    uint8_t *place = span_bytes(transfer->blob.whole) + received;
+    size_t reach = min_u64(data.size + HUGE_PAGE - 1, transfer->blob.whole.size - received);
     transfer->enlarging = transfer->enlarging && pages_enlarge(place, reach);
-    memcpy(place, span_bytes(data), data.size);
-    *received += data.size;
+    reassembly_put(&transfer->blob, received, data, false);
+    transfer->fetch.offset = transfer->blob.received;
 }
 
 static void take_data(struct transfer *transfer, const struct fragment *fragment, struct span data,
@@ -62,8 +62,7 @@ static void take_data(struct transfer *transfer, const struct fragment *fragment
 {
     uint64_t received = transfer->fetch.offset;
     if (!versions_equal(fragment->version, transfer->first.version) ||
-        fragment->offset > transfer->blob.size ||
-        data.size > transfer->blob.size - fragment->offset) {
+        !fragment_fits(transfer->blob.whole.size, fragment->offset, data)) {
         transfer->state = TRANSFER_REFUSED;
         return;
     }
@@ -76,7 +75,7 @@ static void take_data(struct transfer *transfer, const struct fragment *fragment
         transfer->moved_at_ms = now_ms;
         transfer->ask_at_ms = now_ms + REPEAT_MS;
     }
-    if (transfer->fetch.offset == transfer->blob.size)
+    if (transfer->fetch.offset == transfer->blob.whole.size)
         transfer->state = TRANSFER_DONE;
 }
 
@@ -90,13 +89,13 @@ bool transfer_receive(struct transfer *transfer, const struct message *message, 
         error_set(&transfer->problem, "%s", fragment->problem);
     if (fragment->status == FRAGMENT_GONE)
         transfer->state = TRANSFER_REFUSED;
-    if (fragment->status == FRAGMENT_DATA && transfer->blob.buffer == NULL)
+    if (fragment->status == FRAGMENT_DATA && transfer->blob.whole.buffer == NULL)
         take_first(transfer, fragment, pool);
     uint64_t looks = transfer->fetch.offset / POOL_LOOK_BYTES;
     if (fragment->status == FRAGMENT_DATA && transfer->state == TRANSFER_RUNNING)
         take_data(transfer, fragment, message->data, now_ms);
     if (transfer->state == TRANSFER_RUNNING && transfer->fetch.offset / POOL_LOOK_BYTES > looks &&
-        !pool_may_fill(pool, transfer->blob.buffer, &transfer->problem))
+        !pool_may_fill(pool, transfer->blob.whole.buffer, &transfer->problem))
         transfer->state = TRANSFER_FAILED;
     return transfer->state == TRANSFER_RUNNING;
 }
@@ -130,12 +129,12 @@ void transfer_decline(struct links *links, struct link *link, const struct fragm
 
 struct span transfer_data(const struct transfer *transfer)
 {
-    return span_slice(transfer->blob, 0, transfer->first.data_size);
+    return span_slice(transfer->blob.whole, 0, transfer->first.data_size);
 }
 
 struct span transfer_rows(const struct transfer *transfer)
 {
-    return span_slice(transfer->blob, transfer->first.data_size, transfer->first.rows_size);
+    return span_slice(transfer->blob.whole, transfer->first.data_size, transfer->first.rows_size);
 }
 
 void upload_end(struct upload **list, struct upload *upload)

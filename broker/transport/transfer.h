@@ -9,7 +9,7 @@
 #define PACE_BROKER_TRANSPORT_TRANSFER_H
 
 #include "broker/transport/link.h"
-#include "common/mem/pool.h"
+#include "broker/transport/reassembly.h"
 
 enum transfer_state {
     TRANSFER_IDLE,
@@ -25,7 +25,7 @@ struct transfer {
     uint64_t peer;
     struct fetch fetch;    /* Its offset is the count of bytes received. */
     struct fragment first; /* Names and sizes. */
-    struct span blob;
+    struct reassembly blob;
     bool enlarging; /* The blob's pages are yet to be taken, and huge ones have not been refused. */
     uint64_t ask_at_ms;
     uint64_t began_ms, moved_at_ms;

@@ -1,5 +1,6 @@
-/* Between a worker's map and the coordinator, where any message may be lost. */
-#include "broker/core.h"
+#include "broker/workers/map_proxy.h"
+
+#include "broker/workers/supervisor.h"
 
 /* A large value must not be sent again faster than the link can carry it. */
 enum { LONGEST_PAUSE_MS = 5000 };
@@ -35,9 +36,9 @@ void map_proxy_on_answer(struct broker *broker, const struct message *message)
         broker_tell(broker, worker, CHANNEL_JOB, message);
         return;
     }
-    broker_event_note(broker, EVENT_WARNING, worker,
-                      "%s is so far behind that the values of its map are gone; replacing it",
-                      worker->name);
+    broker_add_event(broker, EVENT_WARNING, worker,
+                     "%s is so far behind that the values of its map are gone; replacing it",
+                     worker->name);
     supervisor_restart(broker, worker);
 }
 

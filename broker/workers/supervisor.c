@@ -1,7 +1,11 @@
-/* When workers' processes are started, started again and ended. */
+#include "broker/workers/supervisor.h"
+
 #include <stdlib.h>
 
-#include "broker/core.h"
+#include "broker/workers/generation.h"
+#include "broker/workers/map_proxy.h"
+#include "broker/workers/session.h"
+#include "common/util/assert.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
 
@@ -22,6 +26,27 @@ enum {
     FIXED_TERMINATE_GRACE_MS = 30000,
 };
 
+void supervisor_init(struct broker *broker)
+{
+    ASSERT(broker->workers_count == broker->config.workers);
+    for (uint32_t i = 0; i < broker->workers_count; i++) {
+        broker->workers[i].name = xformat("%s.%u", broker->config.name, i);
+        broker->workers[i].index = i;
+    }
+}
+
+void supervisor_clear(struct broker *broker)
+{
+    EACH (worker, broker, workers) {
+        message_unref(worker->session.hello);
+        map_proxy_forget(worker);
+        free(worker->process.error);
+        free(worker->process.late_error);
+        free(worker->name);
+    }
+    message_unref(broker->supervision.admitted_hello);
+}
+
 static bool is_leaving(const struct broker *broker)
 {
     return broker->now_ms >= broker->leave_at_ms;
@@ -38,7 +63,7 @@ enum worker_state supervisor_state(const struct broker *broker, const struct wor
     if (!worker->session.admitted)
         return broker_has_fixed_ranks(broker) && process->running ? WORKER_TRAINING
                                                                   : WORKER_STARTING;
-    if (worker->session.served)
+    if (session_uses_servers(&worker->session))
         return worker->session.away || worker->session.dry ? WORKER_FOLLOWING : WORKER_TRAINING;
     const struct plan_worker *planned = broker_planned(broker, worker);
     return planned != NULL && range_length(planned->slots) > 0 ? WORKER_TRAINING : WORKER_FOLLOWING;
@@ -116,7 +141,8 @@ static bool judge_death(struct broker *broker, struct worker *worker,
     return true;
 }
 
-static void on_death(struct broker *broker, struct worker *worker, const struct broker_event *event)
+static struct worker_exit on_death(struct broker *broker, struct worker *worker,
+                                   const struct broker_event *event)
 {
     struct process *process = &worker->process;
     struct error sequel = {""};
@@ -126,8 +152,8 @@ static void on_death(struct broker *broker, struct worker *worker, const struct 
     process->start_at_ms =
         broker->now_ms + RESTART_PAUSE_MS * min_u64(process->idle_deaths, MAX_IDLE_KILLS);
     process->gone = process->failed = judge_death(broker, worker, event, &sequel);
-    struct node_event *node_event = broker_event_note(broker, EVENT_WORKER_DIED, worker, "%s%s",
-                                                      tell_death(worker, event).text, sequel.text);
+    struct node_event *node_event = broker_add_event(broker, EVENT_WORKER_DIED, worker, "%s%s",
+                                                     tell_death(worker, event).text, sequel.text);
     if (node_event != NULL && event->exit == EXIT_OWN_ERROR) {
         node_event->blamed = process->last_seen;
         node_event->error = with_last_words(worker, event);
@@ -140,8 +166,8 @@ static void on_death(struct broker *broker, struct worker *worker, const struct 
         node_event->cause = xformat("%s", text);
     generation_on_death(broker,
                         (struct first_failure){text, .external = killed, .final = process->gone});
-    world_on_death(broker, worker, tell_how(process, event));
     free(text);
+    return (struct worker_exit){.how = tell_how(process, event)};
 }
 
 /* It stays left or given up, as it was before this start. */
@@ -154,15 +180,21 @@ static void on_saver_exit(struct broker *broker, struct worker *worker,
                     ++process->idle_deaths >= MAX_IDLE_KILLS;
     process->start_at_ms = broker->now_ms + RESTART_PAUSE_MS;
     if (cut_short && process->gone)
-        broker_event_note(broker, EVENT_WARNING, worker,
-                          "%s before it had saved the servers' state",
-                          tell_death(worker, event).text);
+        broker_add_event(broker, EVENT_WARNING, worker, "%s before it had saved the servers' state",
+                         tell_death(worker, event).text);
 }
 
-void supervisor_on_exit(struct broker *broker, struct worker *worker,
-                        const struct broker_event *event)
+void supervisor_on_start(struct broker *broker, struct worker *worker, uint32_t pid)
+{
+    worker->process.pid = pid;
+    heartbeat_soon(broker);
+}
+
+struct worker_exit supervisor_on_exit(struct broker *broker, struct worker *worker,
+                                      const struct broker_event *event)
 {
     struct process *process = &worker->process;
+    struct worker_exit exit = {0};
     process->running = false;
     process->pid = 0;
     heartbeat_soon(broker);
@@ -174,22 +206,21 @@ void supervisor_on_exit(struct broker *broker, struct worker *worker,
         if (broker->draining)
             generation_on_death(
                 broker, (struct first_failure){"a node has been drained", .external = true});
-        world_on_death(broker, worker,
-                       broker->draining ? "was ended, since its node is leaving"
-                                        : "has been ended");
+        exit.how = broker->draining ? "was ended, since its node is leaving" : "has been ended";
     } else if (process->hung || process->released) {
         struct broker_event explained = *event;
         explained.exit = process->hung ? EXIT_OWN_ERROR : EXIT_KILLED;
-        on_death(broker, worker, &explained);
+        exit = on_death(broker, worker, &explained);
     } else if (event->exit == EXIT_CLEAN) {
         process->gone = true;
-        world_on_departure(broker, worker);
+        exit.has_left = true;
         if (!job_has_ended(broker->plan->outcome) && !broker_has_fixed_ranks(broker))
-            broker_event_note(broker, EVENT_WORKER_LEFT, worker,
-                              "%s exited with status 0, and has left", worker->name);
+            broker_add_event(broker, EVENT_WORKER_LEFT, worker,
+                             "%s exited with status 0, and has left", worker->name);
     } else {
-        on_death(broker, worker, event);
+        exit = on_death(broker, worker, event);
     }
+    return exit;
 }
 
 void supervisor_begin_generation(struct worker *worker)
@@ -206,6 +237,18 @@ void supervisor_restart(struct broker *broker, struct worker *worker)
     outbox_do(broker->outbox, DO_KILL_WORKER, worker->index, NULL);
     worker->session.ended = true;
     heartbeat_soon(broker);
+}
+
+void supervisor_start_over(struct broker *broker, struct worker *worker)
+{
+    worker->process.starts_over = true;
+    supervisor_restart(broker, worker);
+}
+
+void supervisor_kill_in_abort(struct broker *broker, struct worker *worker)
+{
+    worker->process.stuck_in_abort = true;
+    supervisor_restart(broker, worker);
 }
 
 void supervisor_kill_as_hung(struct broker *broker, struct worker *worker)
@@ -251,7 +294,7 @@ static void end_if_due(struct broker *broker, struct worker *worker)
 
 static bool may_start(const struct broker *broker, const struct process *process)
 {
-    return broker->ranking.world_size != 0 && !broker->generation.over &&
+    return broker->generation.ranking.world_size != 0 && !broker->generation.over &&
            (process->starts_in_generation == 0 || !broker_has_fixed_ranks(broker));
 }
 
@@ -277,10 +320,8 @@ static void start_if_due(struct broker *broker, struct worker *worker)
     }
 }
 
-static void start_saver(struct broker *broker)
+void supervisor_start_saver(struct broker *broker, uint64_t step)
 {
-    uint64_t step =
-        max_u64(broker->last_reply->saver_step, exit_save_lacks_saver(broker) ? broker->head : 0);
     struct worker *worker = NULL;
     EACH (each, broker, workers) {
         if (!each->process.gone)
@@ -288,16 +329,16 @@ static void start_saver(struct broker *broker)
         if (worker == NULL || each->process.commits > worker->process.commits)
             worker = each;
     }
-    if (step <= broker->saver_step || worker == NULL || is_leaving(broker) ||
+    if (step <= broker->supervision.saver_step || worker == NULL || is_leaving(broker) ||
         broker_has_fixed_ranks(broker))
         return;
-    broker->saver_step = step;
+    broker->supervision.saver_step = step;
     worker->process.gone = worker->process.refused = worker->process.told_to_end = false;
     worker->process.only_saves = true;
     worker->process.idle_deaths = 0;
-    broker_event_note(broker, EVENT_WARNING, worker,
-                      "no worker is left, so %s is started again only to save the servers' state",
-                      worker->name);
+    broker_add_event(broker, EVENT_WARNING, worker,
+                     "no worker is left, so %s is started again only to save the servers' state",
+                     worker->name);
 }
 
 /* Its program may be waiting for the other ranks, which have not been started. */
@@ -310,7 +351,6 @@ static bool saver_is_overdue(struct broker *broker, const struct process *proces
 
 void supervisor_advance(struct broker *broker)
 {
-    start_saver(broker);
     EACH (worker, broker, workers) {
         if (worker->process.running && saver_is_overdue(broker, &worker->process))
             supervisor_kill_as_hung(broker, worker);

@@ -5,7 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "broker/core.h"
+#include "broker/context.h"
+#include "broker/ps/shard.h"
 #include "common/util/xalloc.h"
 #include "tests/sim/sim.h"
 
@@ -234,16 +235,16 @@ void servers_on_node_end(struct sim *sim, const struct sim_node *ending)
     uint64_t stripes = 0;
     uint32_t init_plan = 0;
     EACH (node, sim, nodes) {
-        if (!node->life.alive || shard_held(&node->broker->async.server.shard) == 0)
+        if (!node->life.alive || shard_held(&node->broker->ps.server.shard) == 0)
             continue;
-        init_plan = (uint32_t)max_u64(init_plan, node->broker->async.server.commit_log.init_plan);
+        init_plan = (uint32_t)max_u64(init_plan, node->broker->ps.server.commit_log.init_plan);
     }
     EACH (node, sim, nodes)
         if (node->life.alive && node->broker->plan->serving.commit_log.init_plan >= init_plan)
             head = max_u64(head, node->broker->head);
     head = sim->head = max_u64(sim->head, head);
     EACH (node, sim, nodes) {
-        const struct server *server = node->life.alive ? &node->broker->async.server : NULL;
+        const struct server *server = node->life.alive ? &node->broker->ps.server : NULL;
         if (server != NULL && node != ending && server->commit_log.init_plan == init_plan &&
             server->commit_log.state.step >= head &&
             lineage_contains(&record->lineage, server->commit_log.state))

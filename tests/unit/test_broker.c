@@ -123,7 +123,7 @@ END_TEST
 
 static uint32_t results_kept(size_t size, uint64_t wanted_after, enum log_readers readers)
 {
-    struct log log = {0};
+    struct result_log log = {0};
     for (uint64_t step = 1; step <= 10; step++) {
         result_log_add(&log, (struct result){{step, 1}}, (struct span){.size = size},
                        (struct span){0});

@@ -1,5 +1,10 @@
 /* One broker whose workers have GPUs, driven by hand. */
-#include "broker/core.h"
+#include "broker/broker.h"
+#include "broker/context.h"
+#include "broker/monitor/heartbeat.h"
+#include "broker/replica/donor.h"
+#include "broker/replica/replica.h"
+#include "broker/sync/nccl_comm.h"
 #include "common/util/xalloc.h"
 #include "tests/unit/suites.h"
 
@@ -112,7 +117,8 @@ static void give_each_a_slot(void)
 static void arrive(uint32_t worker)
 {
     tell(ON_WORKER_MESSAGE, worker,
-         (struct message){MSG_PROGRESS, .progress.state = broker->workers[worker].session.given});
+         (struct message){MSG_PROGRESS,
+                          .progress.state = broker->workers[worker].session.replica.given});
 }
 
 /* In the way that it was asked to. */
@@ -256,8 +262,8 @@ START_TEST(a_round_waits_for_a_member_that_is_copying_its_state)
     wait_ms(20 * (uint64_t)PATIENCE_MS);
     ck_assert_uint_eq(seen[1].reduces, 0);
     /* If it has frozen there, it must be the one that is benched. */
-    ck_assert(liveness_of(broker, &broker->workers[0]).awaited);
-    ck_assert(!liveness_of(broker, &broker->workers[1]).awaited);
+    ck_assert(heartbeat_liveness(broker, &broker->workers[0]).awaited);
+    ck_assert(!heartbeat_liveness(broker, &broker->workers[1]).awaited);
     tell(ON_WORKER_MESSAGE, 0, (struct message){.type = MSG_SNAPSHOT});
     ck_assert_uint_eq(seen[1].reduces, 1);
 }

@@ -1,5 +1,5 @@
 /* A coordinator whose database is empty or from a backup. */
-#include "broker/core.h"
+#include "broker/context.h"
 #include "tests/sim/timeline.h"
 
 static void database_is_empty(struct sim *sim)

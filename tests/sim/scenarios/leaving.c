@@ -1,5 +1,6 @@
 /* Workers and nodes that leave with the only copy of the state. */
-#include "broker/core.h"
+#include "broker/checkpoint/storage.h"
+#include "broker/context.h"
 #include "tests/sim/timeline.h"
 
 /* Both leave in the same step. With an even seed they exit at once, and otherwise depart. */
@@ -82,7 +83,7 @@ static void quit_apart(struct sim *sim)
     struct sim_worker *last = sim->nodes[1].workers;
     REACH(last->node->broker->head == sim->quit_at || first->securing);
     last->life.paused_until_ms = sim->now_ms + 200;
-    REACH(first->node->broker->workers[0].session.securing != 0);
+    REACH(first->node->broker->workers[0].session.saves.securing != 0);
     first->life.paused_until_ms = sim->now_ms + 3000;
     REACH(last->node->broker->exit_save.state.step == sim->quit_at - 1);
 }

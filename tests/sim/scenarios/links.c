@@ -1,5 +1,6 @@
 /* Slow links, and joins over them. */
-#include "broker/core.h"
+#include "broker/context.h"
+#include "broker/replica/result_log.h"
 #include "tests/sim/timeline.h"
 
 /* As in main.c, a window stands for the real one of 8 MiB. */
@@ -73,9 +74,9 @@ static void plan_changes_during_join(struct sim *sim)
     uint64_t from = transfer->first.version.step;
     REACH(result_log_first_gap(&broker->result_log, from, broker->head) != 0);
     uint64_t gap = result_log_first_gap(&broker->result_log, from, broker->head);
-    REACH(transfer->blob.buffer == NULL ||
+    REACH(transfer->blob.whole.buffer == NULL ||
           result_log_first_gap(&broker->result_log, from, broker->head) != gap);
-    if (transfer->blob.buffer == NULL)
+    if (transfer->blob.whole.buffer == NULL)
         sim_fail(sim, "the joiner does not fetch the results that it lacks while its state comes");
     REACH(step_of(joiner) > 0 || (transfer->fetch.offset > 0 && transfer->fetch.ticket != ticket));
     if (step_of(joiner) == 0)

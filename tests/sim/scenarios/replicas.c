@@ -1,5 +1,5 @@
 /* Replicas that differ, and weights that are not finite. */
-#include "broker/core.h"
+#include "broker/context.h"
 #include "tests/sim/timeline.h"
 
 /* In the step before a save, which is then the first to show the damage. */

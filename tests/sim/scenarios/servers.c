@@ -1,5 +1,5 @@
 /* The servers of async mode, and the workers without which they cannot save. */
-#include "broker/core.h"
+#include "broker/context.h"
 #include "tests/sim/timeline.h"
 
 /* Its links do not fall silent at the same moment. */

@@ -1,5 +1,5 @@
 /* Nodes that fall silent or lose their links. */
-#include "broker/core.h"
+#include "broker/context.h"
 #include "tests/sim/timeline.h"
 
 /* n0 gets the slots while it still lacks results, which only n1 has logged. */

@@ -1,5 +1,6 @@
 /* Disks and memory that fail a checkpoint. */
-#include "broker/core.h"
+#include "broker/checkpoint/storage.h"
+#include "broker/context.h"
 #include "checkpoint/format/format.h"
 #include "common/util/xalloc.h"
 #include "tests/sim/timeline.h"

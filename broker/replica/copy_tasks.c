@@ -1,8 +1,10 @@
-/* Making the copies of shares that the coordinator orders: a second one, one on the shared dir, or
- * one in place of what is damaged or lost. One share is fetched at a time, while the last is
- * written.
- */
-#include "broker/core.h"
+#include "broker/replica/copy_tasks.h"
+
+#include "broker/checkpoint/share_cache.h"
+#include "broker/checkpoint/storage.h"
+#include "broker/replica/catch_up.h"
+#include "broker/replica/transfers.h"
+#include "broker/transport/transfer.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
 
@@ -40,25 +42,25 @@ static void deliver(struct broker *broker, struct share_id id, struct span data)
     broker->copy_tasks.failing_since_ms = 0;
 }
 
-bool replicate_on_fragment(struct broker *broker, const struct message *message)
+bool copy_tasks_on_fragment(struct broker *broker, const struct message *message)
 {
     return transfer_receive(&broker->copy_tasks.transfer, message, &broker->states, broker->now_ms);
 }
 
-bool replicate_is_fetching(const struct broker *broker, struct share_id id)
+bool copy_tasks_are_fetching(const struct broker *broker, struct share_id id)
 {
     const struct transfer *transfer = &broker->copy_tasks.transfer;
     return transfer->state != TRANSFER_IDLE && shares_equal(transfer->fetch.share, id);
 }
 
-void replicate_describe(const struct broker *broker, struct heartbeat *heartbeat)
+void copy_tasks_describe(const struct broker *broker, struct heartbeat *heartbeat)
 {
     const struct transfer *transfer = &broker->copy_tasks.transfer;
     if (transfer->state == TRANSFER_RUNNING)
         *APPEND(heartbeat, downloads) = (struct download){DOWNLOAD_COPY,
                                                           transfer->peer,
                                                           transfer->fetch.offset,
-                                                          transfer->blob.size,
+                                                          transfer->blob.whole.size,
                                                           broker->now_ms - transfer->moved_at_ms,
                                                           transfer->problem.text};
 }
@@ -125,7 +127,7 @@ static bool begin(struct broker *broker, const struct copy_task *copy_task)
     return blob.status == FRAGMENT_DATA;
 }
 
-void replicate_advance(struct broker *broker)
+void copy_tasks_advance(struct broker *broker)
 {
     struct copy_tasks *copy_tasks = &broker->copy_tasks;
     const struct heartbeat_reply *heartbeat_reply = broker->last_reply;
@@ -147,4 +149,9 @@ void replicate_advance(struct broker *broker)
             break;
     }
     transfers_drive(broker, &copy_tasks->transfer);
+}
+
+void copy_tasks_discount_absence(struct broker *broker)
+{
+    broker->copy_tasks.failing_since_ms = 0;
 }

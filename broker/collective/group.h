@@ -1,0 +1,36 @@
+/* group.h: one group: who is in it and where, who has left, and how it fails. */
+#ifndef PACE_COLLECTIVE_GROUP_H
+#define PACE_COLLECTIVE_GROUP_H
+
+#include "broker/collective/group_state.h"
+
+/* NULL unless the ranks are a group with a member on this node. */
+struct group *group_new(struct broker *broker, uint64_t id, const uint64_t *ranks, uint32_t count);
+
+void group_free(struct broker *broker, struct group *group,
+                const char *reason); /* For its tasks. */
+
+/* To each node of the group, and to this one only if `own_too`. */
+void group_tell(struct broker *broker, const struct group *group, struct packet packet,
+                bool own_too);
+
+uint32_t group_member_of(const struct group *group, uint32_t rank); /* Or NO_MEMBER. */
+
+/* For every member, and for good. */
+void group_fail(struct broker *broker, struct group *group, const char *reason);
+
+void group_fail_on_disagreement(struct broker *broker, struct group *group, const char *what,
+                                const struct member_call *one, const struct member_call *other);
+struct strbuf group_explain_absence(const struct broker *broker, const struct group *group,
+                                    const struct call *call, uint32_t member);
+void group_leave(struct broker *broker, struct group *group, uint32_t member);
+
+/* Copies a fragment of a result of `size` bytes. Without memory, the group fails. */
+void group_fill(struct broker *broker, struct group *group, struct reassembly *reassembly,
+                uint64_t size, uint64_t offset, struct span fragment);
+
+void group_on_packet(struct broker *broker, struct group *group, uint32_t peer_index,
+                     const struct packet *packet, struct span data);
+void group_advance(struct broker *broker, struct group *group); /* May free it. */
+
+#endif

@@ -1,0 +1,13 @@
+/* mode.h: process groups, whose ranks are fixed for a generation. When one rank dies, every group
+ * fails. */
+#ifndef PACE_COLLECTIVE_MODE_H
+#define PACE_COLLECTIVE_MODE_H
+
+#include "broker/collective/group_state.h"
+
+extern const struct mode_ops collective_mode;
+
+/* Takes the generation and the ranks from a heartbeat reply. */
+void collective_follow_generation(struct broker *broker, struct message *message);
+
+#endif

@@ -1,0 +1,16 @@
+/* p2p.h: sends and receives. A send is offered, and its data leaves once a receive has accepted it,
+ * so no broker holds data that nobody has asked for. */
+#ifndef PACE_COLLECTIVE_P2P_H
+#define PACE_COLLECTIVE_P2P_H
+
+#include "broker/collective/group_state.h"
+
+void p2p_submit(struct broker *broker, struct group *group, uint32_t member,
+                const struct message *message, struct task task);
+void p2p_on_packet(struct broker *broker, struct group *group, const struct packet *packet,
+                   struct span data);
+void p2p_on_confirmed(struct broker *broker, struct group *group, const struct packet *header);
+void p2p_advance(struct broker *broker, struct group *group);
+void p2p_clear(struct broker *broker, struct group *group, const char *reason);
+
+#endif

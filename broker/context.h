@@ -1,0 +1,107 @@
+/* context.h: all that a broker knows, and the few services that every module uses.
+ *
+ * Any module may read any of it. A struct's members are written only by the folder that declares
+ * it. */
+#ifndef PACE_CONTEXT_H
+#define PACE_CONTEXT_H
+
+#include "broker/mode.h"
+#include "broker/workers/state.h"
+
+enum { MAX_NODE_EVENTS = 64 };
+
+struct broker {
+    struct broker_config config;
+    struct outbox *outbox;
+    uint64_t now_ms, now_us, wake_at_ms;
+    struct pool results, scratch, states;
+    uint64_t trim_at_ms;
+
+    /* What the coordinator has said. The plan and the reply are zeroed until the first arrives. */
+    struct message *reply_message, *plan_message;
+    const struct heartbeat_reply *last_reply;
+    const struct plan *plan;
+    uint32_t fenced;      /* The node completes nothing more under plans below this. */
+    bool plan_is_foreign; /* The plan has no base, and is from before the node took up this job. */
+    bool wrong_job;       /* The coordinator runs another job. */
+    uint64_t heard_at_ms, redial_at_ms, heartbeat_at_ms, name_taken_since_ms;
+    bool said_waiting;
+    struct node_event node_events[MAX_NODE_EVENTS];
+    uint32_t node_events_count;
+    uint64_t node_events_made;
+
+    /* How far the job has come, and how the node ends. */
+    uint64_t head;            /* The most steps that are known here to be complete. */
+    struct progress progress; /* Of the worker here that is furthest. */
+    uint64_t job_ended_at_ms;
+    bool wants_stop, draining;
+    uint64_t stop_at;
+    uint64_t leave_at_ms; /* When the node ends its workers, and then itself. */
+    bool failed, exited;
+
+    struct links links, relayed;
+    struct message *from_newer_plans; /* Peers' messages that wait for their plan. */
+    uint64_t newer_bytes;
+
+    /* workers/ */
+    struct worker *workers;
+    uint32_t workers_count;
+    struct workers_state supervision;
+    struct generation_state generation;
+    /* checkpoint/ */
+    struct storage storages[STORAGE_KINDS];
+    struct own_mark mark;
+    struct saves saves;
+    struct exit_save exit_save;
+    /* replica/ */
+    struct result_log result_log;
+    struct catch_up catch_up;
+    struct donor donor;
+    struct transfers transfers;
+    struct copy_tasks copy_tasks;
+    /* sync/, ps/ and collective/ */
+    struct sync_state sync;
+    struct nccl_comm nccl_comm;
+    struct ps_state ps;
+    struct collective_state collective;
+    /* monitor/ */
+    struct heartbeats heartbeats;
+    struct timeline timeline;
+};
+
+/* Whether that time has come. If not, the broker wakes then. */
+bool broker_is_due(struct broker *broker, uint64_t at_ms);
+void broker_wake_at(struct broker *broker, uint64_t at_ms);
+void broker_wake_now(struct broker *broker); /* There is more to do after this event. */
+
+bool broker_is_fenced(const struct broker *broker);
+bool broker_coord_is_silent(const struct broker *broker);
+bool broker_is_excluded(const struct broker *broker);
+
+/* What the plan says of the worker. NULL if the plan does not know its current session. */
+const struct plan_worker *broker_planned(const struct broker *broker, const struct worker *worker);
+
+void broker_raise_head(struct broker *broker, uint64_t step);
+void broker_set_progress(struct broker *broker, struct progress progress);
+
+/* The node cannot go on. It ends its workers, and exits with the reason. */
+void broker_fail(struct broker *broker, const char *reason);
+
+void broker_tell(struct broker *broker, const struct worker *worker, enum channel_role role,
+                 const struct message *message);
+void broker_tell_coord(struct broker *broker, struct message *message);
+
+/* Has the next heartbeat leave after this event, or by that time. */
+void heartbeat_soon(struct broker *broker);
+void heartbeat_by(struct broker *broker, uint64_t at_ms);
+
+/* Adds an event for the job's log, which the caller may add to until the next call. NULL if too
+ * many are waiting. `worker` may be NULL. */
+struct node_event *broker_add_event(struct broker *broker, enum event_kind kind,
+                                    const struct worker *worker, const char *format, ...)
+    PRINTF_LIKE(4, 5);
+void forget_acked_events(struct broker *broker, uint64_t acked);
+
+struct comm_resources broker_comm_resources(struct broker *broker);
+
+#endif

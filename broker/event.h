@@ -1,0 +1,62 @@
+/* event.h: what a broker is set up with, and the events that its driver gives it. */
+#ifndef PACE_EVENT_H
+#define PACE_EVENT_H
+
+#include "common/proto/outbox.h"
+
+struct broker_config {
+    const char *name, *address; /* Borrowed. The address is the one that peers dial. */
+    uint64_t incarnation;
+    uint32_t pid;
+    uint32_t workers;
+    bool shared_memory; /* False where no other process maps its buffers. */
+    struct reducer *reducer;
+    uint64_t memory;                    /* That the node may use, or 0 if that is unknown. */
+    uint64_t (*memory_available)(void); /* As in struct pool. */
+    uint16_t master_port;
+    uint64_t token;         /* That its listener asks for, or 0. */
+    uint64_t largest_chunk; /* 0 for the usual. */
+    uint64_t log_bytes;     /* The same. */
+    uint64_t window;        /* The same. */
+    bool archive; /* It only keeps the coordinator's copy of the checkpoints, and is in no plan. */
+};
+
+enum broker_event_kind {
+    ON_TIME,
+    ON_COORD_MESSAGE,
+    ON_PEER_MESSAGE,
+    ON_WORKER_MESSAGE, /* The first on each link is its HELLO. */
+    ON_CHANNEL_CLOSED,
+    ON_WORKER_STARTED,
+    ON_WORKER_EXITED, /* After its links have closed. */
+    ON_SERVICE_MESSAGE,
+    ON_SERVICE_STARTED,
+    ON_SERVICE_EXITED,
+    ON_MASTER_USED, /* See master_port.h. */
+    ON_DRAIN,
+    ON_PEER_BYTES, /* A part of a message has come from `peer`. */
+};
+
+enum exit_kind {
+    EXIT_CLEAN,
+    EXIT_KILLED, /* From outside. */
+    EXIT_OWN_ERROR,
+    EXIT_CANNOT_START,
+};
+
+struct broker_event {
+    enum broker_event_kind kind;
+    uint64_t now_ms;
+    uint32_t and_us;         /* Beyond that. Only measures use it. */
+    struct message *message; /* Borrowed. The broker may take a reference. */
+    uint64_t peer;
+    uint32_t worker;
+    enum channel_role role;
+    enum storage_kind storage;
+    uint32_t pid;
+    enum exit_kind exit;
+    const char *how;        /* As in "exited with status 3". */
+    const char *last_words; /* The end of its standard error. */
+};
+
+#endif

@@ -1,0 +1,161 @@
+#include "broker/lifecycle.h"
+
+#include "broker/checkpoint/exit_save.h"
+#include "broker/monitor/heartbeat.h"
+#include "broker/transport/link.h"
+#include "broker/workers/generation.h"
+#include "broker/workers/session.h"
+
+enum {
+    REDIAL_MS = 5000,
+    /* How long a drain waits to be dismissed, and an ended job for a coordinator that has gone. */
+    DRAIN_MS = 60000,
+    FAREWELL_MS = 10000,
+};
+
+void lifecycle_drain(struct broker *broker)
+{
+    bool nothing_to_hand_on =
+        broker->draining || broker->plan->base.plan == 0 || job_has_ended(broker->plan->outcome);
+    broker->leave_at_ms =
+        min_u64(broker->leave_at_ms, nothing_to_hand_on ? 0 : broker->now_ms + DRAIN_MS);
+    if (!nothing_to_hand_on)
+        outbox_do(broker->outbox, DO_SAY, 0,
+                  "leaving once its work has been handed on, or in a minute; a second signal does "
+                  "not wait");
+    broker->draining = true;
+    heartbeat_soon(broker);
+}
+
+static void on_name_taken(struct broker *broker)
+{
+    /* The other node may have died a moment ago, which the coordinator will soon see. */
+    broker->name_taken_since_ms = min_u64(broker->name_taken_since_ms, broker->now_ms);
+    if (broker->now_ms - broker->name_taken_since_ms > SILENCE_MS + 10 * HEARTBEAT_MS)
+        broker_fail(broker, "the job has another node of this name; choose one with --name, or "
+                            "share one --pool");
+}
+
+bool lifecycle_is_refused(struct broker *broker, const struct heartbeat_reply *reply)
+{
+    struct strbuf text;
+    if (reply->full) {
+        strbuf_set(&text,
+                   "the job has %d nodes, which is the most; put more workers on each instead",
+                   MAX_NODES);
+        broker_fail(broker, text.text);
+    } else if (reply->name_taken) {
+        on_name_taken(broker);
+    }
+    return reply->full || reply->name_taken;
+}
+
+void lifecycle_describe_job(struct broker *broker)
+{
+    struct running_job job = {*broker->plan,
+                              broker->plan->serving.spec,
+                              broker->last_reply->keep,
+                              broker->last_reply->threads,
+                              broker->last_reply->resumed_from,
+                              broker->plan->base.plan != 0 || broker_has_fixed_ranks(broker)};
+    if (broker->supervision.admitted_hello != NULL)
+        job.spec = broker->supervision.admitted_hello->hello.spec;
+    broker_tell_coord(broker, &(struct message){MSG_JOB, .job = job});
+}
+
+/* A node that has had no part in a job yet takes up the coordinator's. Any other saves and leaves,
+ * unless the coordinator has no job, and will take up this one. */
+static void on_other_job(struct broker *broker, uint64_t job_id, bool dismissed)
+{
+    if (broker->plan->base.plan == 0 && broker->head == 0 && !broker_has_fixed_ranks(broker)) {
+        broker->plan_is_foreign = true;
+        links_set_job(&broker->links, job_id);
+        sessions_forget_job(broker);
+    } else if (dismissed && !broker->wrong_job) {
+        outbox_do(
+            broker->outbox, DO_SAY, 0,
+            "the coordinator runs another job, so this node saves its state and leaves; start "
+            "its own coordinator to go on from there, or give it another --dir to join this one");
+        broker->wrong_job = broker->draining = broker->failed = true;
+        broker->leave_at_ms = min_u64(broker->leave_at_ms, broker->now_ms + DRAIN_MS);
+    }
+}
+
+bool lifecycle_hear(struct broker *broker, const struct message *message)
+{
+    if (broker->links.self.job_id == 0)
+        links_set_job(&broker->links, message->envelope.job_id);
+    if (message->envelope.job_id != broker->links.self.job_id) {
+        if (message->type == MSG_HEARTBEAT_REPLY &&
+            message->heartbeat_reply.other_job_than == broker->links.self.job_id)
+            on_other_job(broker, message->envelope.job_id, message->heartbeat_reply.dismissed);
+        return false;
+    }
+    /* The coordinator does not count on a node that has said that it cannot hear. */
+    if (broker->now_ms - broker->heard_at_ms >= SILENCE_MS)
+        heartbeat_soon(broker);
+    broker->heard_at_ms = broker->now_ms;
+    broker->said_waiting = false;
+    return true;
+}
+
+static void watch_coordinator(struct broker *broker)
+{
+    broker->heard_at_ms = min_u64(broker->heard_at_ms, broker->now_ms);
+    if (broker->now_ms - broker->heard_at_ms < SILENCE_MS)
+        return;
+    if (!broker->said_waiting && !broker->config.archive)
+        outbox_do(broker->outbox, DO_SAY, 0,
+                  broker->reply_message == NULL
+                      ? "waiting for the coordinator to appear"
+                      : "the coordinator is silent; steps go on, and faults wait for its return");
+    broker->said_waiting = true;
+    if (broker->now_ms >= broker->redial_at_ms) {
+        outbox_do(broker->outbox, DO_REDIAL, 0, NULL);
+        broker->redial_at_ms = broker->now_ms + REDIAL_MS;
+    }
+}
+
+/* Unless it is dismissed, a node can count only on others that a coordinator still watches. */
+static bool takes_work_along(const struct broker *broker)
+{
+    bool others_have_state = false;
+    EACH (node, broker->plan, nodes)
+        others_have_state |= node->has_state && node->incarnation != broker->config.incarnation;
+    return broker->draining && !broker->last_reply->dismissed &&
+           !job_has_ended(broker->plan->outcome) && !exit_save_is_safe(broker) &&
+           (!others_have_state || broker_coord_is_silent(broker));
+}
+
+static void exit_when_done(struct broker *broker)
+{
+    if (broker->wrong_job && exit_save_is_safe(broker))
+        broker->leave_at_ms = 0;
+    if (!generation_is_idle(broker))
+        return;
+    bool abandoned =
+        job_has_ended(broker->plan->outcome) && broker->now_ms - broker->heard_at_ms > FAREWELL_MS;
+    if (!abandoned && broker->now_ms < broker->leave_at_ms)
+        return;
+    bool loses_work = takes_work_along(broker);
+    if (broker->draining && !broker->last_reply->dismissed && broker->head > 0 &&
+        !job_has_ended(broker->plan->outcome))
+        outbox_do(
+            broker->outbox, DO_SAY, 0,
+            exit_save_is_safe(broker)
+                ? "left without handing its work on; its folder has a checkpoint of its last "
+                  "step, which its job takes up when the node returns with the same --dir"
+                : "left without handing its work on; if no other node has the state, the job goes "
+                  "back to its last checkpoint");
+    broker->exited = true;
+    heartbeat_send(broker);
+    bool job_failed = broker->plan->outcome == JOB_FAILED;
+    outbox_do(broker->outbox, DO_EXIT, job_failed || broker->failed || loses_work ? EXIT_FAILED : 0,
+              job_failed ? broker->plan->reason : NULL);
+}
+
+void lifecycle_advance(struct broker *broker)
+{
+    watch_coordinator(broker);
+    exit_when_done(broker);
+}

@@ -1,0 +1,40 @@
+/* state.h: what a node measures and tells of itself. */
+#ifndef PACE_MONITOR_STATE_H
+#define PACE_MONITOR_STATE_H
+
+#include "broker/transport/link.h"
+
+struct usage {
+    struct interval current;      /* It has no end yet. */
+    struct time_spent time_spent; /* Before that. */
+    struct time_spent marks[RECENT_MARKS];
+    uint64_t heard_at_ms;
+};
+
+struct mark {
+    uint64_t at_us, head, summed_us;
+};
+
+struct timeline {
+    struct mark marks[RECENT_MARKS];
+    bool settled;       /* The plan's first step, which may be unlike the others, is done. */
+    uint64_t head;      /* As last seen, */
+    uint64_t moved_ms;  /* since this time. */
+    uint64_t summed_us; /* The reducer's count, as last seen. */
+    struct interval *intervals; /* A ring of the latest. */
+    uint32_t intervals_count, next;
+    uint64_t oldest_step;
+};
+
+/* To the coordinator. */
+struct round_trip {
+    uint64_t ms;                    /* 0 until it is known. */
+    uint64_t heartbeat, sent_at_ms; /* The one that is being timed, or 0. */
+};
+
+struct heartbeats {
+    uint64_t sent;
+    struct round_trip round_trip;
+};
+
+#endif

@@ -1,0 +1,15 @@
+/* saver.h: saving the servers' state when workers or nodes leave. Only a worker can put that state
+ * into the program's form, so the last one saves it, or is started again to do so. */
+#ifndef PACE_PS_SAVER_H
+#define PACE_PS_SAVER_H
+
+#include "broker/context.h"
+
+void saver_let_go(struct broker *broker, struct worker *worker);
+
+/* These two are struct mode_ops's operations. */
+void saver_answer_leaver(struct broker *broker, struct worker *worker);
+bool saver_order_exit_save(struct broker *broker, struct worker *worker);
+void saver_advance(struct broker *broker);
+
+#endif

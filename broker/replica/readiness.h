@@ -1,0 +1,10 @@
+/* readiness.h: when a follower has caught up far enough to be given slots. */
+#ifndef PACE_REPLICA_READINESS_H
+#define PACE_REPLICA_READINESS_H
+
+#include "broker/context.h"
+
+void readiness_advance(struct broker *broker, struct worker *worker);
+void readiness_on_plan(const struct broker *broker, struct worker *worker);
+
+#endif

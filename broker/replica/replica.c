@@ -1,0 +1,234 @@
+#include "broker/replica/replica.h"
+
+#include "broker/checkpoint/fingerprints.h"
+#include "broker/checkpoint/save.h"
+#include "broker/replica/catch_up.h"
+#include "broker/replica/donor.h"
+#include "broker/replica/readiness.h"
+#include "broker/replica/result_log.h"
+#include "broker/replica/transfers.h"
+#include "broker/transport/transfer.h"
+#include "broker/workers/session.h"
+#include "broker/workers/supervisor.h"
+#include "common/util/assert.h"
+
+/* After the job's end no plan repairs a broken link, so a worker waits only this long for one. */
+enum { LAST_LINK_MS = 10000 };
+
+static void now_holds(struct session *session, struct state_version name)
+{
+    session->replica.holds = session->replica.given = name;
+    session->replica.has_had_state = true;
+    session->replica.needs_snapshot = false;
+}
+
+void replica_initialize(struct broker *broker, struct worker *worker)
+{
+    /* Only a new process has initial weights. */
+    if (worker->session.replica.has_had_state) {
+        supervisor_start_over(broker, worker);
+        return;
+    }
+    broker_tell(broker, worker, CHANNEL_JOB,
+                &(struct message){MSG_LOAD, .load = {.version = broker->plan->base}});
+    now_holds(&worker->session, broker->plan->base);
+}
+
+void replica_give_state(struct broker *broker, struct worker *worker)
+{
+    struct session *session = &worker->session;
+    struct state_copy *copy = &broker->donor.copy;
+    bool leads_on = copy->version.step >= session->replica.needs_from ||
+                    result_log_find(&broker->result_log, copy->version.step + 1) != NULL;
+    /* An older copy would only take a stranded worker to the same gap again. */
+    if (copy->shares_count == 0 || !leads_on ||
+        (session->replica.needs_snapshot && copy->version.step <= session->replica.holds.step))
+        return;
+    for (uint32_t i = 0; i < copy->shares_count; i++)
+        broker_tell(broker, worker, CHANNEL_JOB,
+                    &(struct message){MSG_LOAD, .load = {copy->version, i, copy->shares_count},
+                                      .data = copy->shares[i]});
+    copy->used_at_ms = broker->now_ms;
+    now_holds(session, copy->version);
+    session->replica.loading = true;
+    fingerprints_on_load(worker);
+    session->replica.lag_tracker =
+        (struct lag_tracker){broker->now_ms, broker->head - copy->version.step, true};
+}
+
+void replica_give_result(struct broker *broker, struct worker *worker,
+                         const struct logged_result *entry)
+{
+    ASSERT(versions_equal(entry->result.parent, worker->session.replica.holds));
+    broker_tell(broker, worker, CHANNEL_JOB,
+                &(struct message){MSG_RESULT, .result = entry->result, .data = entry->data,
+                                  .rows = entry->rows});
+    now_holds(&worker->session, entry->result.version);
+}
+
+/* A worker applies only a result that stands and whose parent is its own state. */
+static void give_results(struct broker *broker, struct worker *worker)
+{
+    struct session *session = &worker->session;
+    for (;;) {
+        saves_ask_if_due(broker, worker);
+        fingerprints_ask_if_due(broker, worker);
+        const struct logged_result *next =
+            result_log_find(&broker->result_log, session->replica.holds.step + 1);
+        bool on_course = lineage_contains(&broker->plan->lineage, session->progress.state);
+        if (next == NULL || !versions_equal(next->result.parent, session->replica.holds) ||
+            !on_course ||
+            session->replica.holds.step >= session->progress.state.step + RESULT_WINDOW)
+            return;
+        replica_give_result(broker, worker, next);
+    }
+}
+
+static bool final_state_is_out_of_reach(const struct broker *broker)
+{
+    uint64_t since_ms = broker->catch_up.unanswered_since_ms;
+    EACH (share, &broker->plan->source, shares)
+        if (share->holder == 0)
+            return true;
+    return broker->plan->source.shares_count == 0 ||
+           (since_ms != 0 && broker->now_ms - since_ms > LAST_LINK_MS);
+}
+
+bool replica_bring_up_to_date(struct broker *broker, struct worker *worker)
+{
+    const struct plan *plan = broker->plan;
+    const struct plan_worker *planned = broker_planned(broker, worker);
+    struct session *session = &worker->session;
+    bool job_ended = job_has_ended(plan->outcome);
+    /* A worker that departs applies nothing more, but can still save what it has. */
+    if (session->departing && session->replica.holds.plan != 0) {
+        saves_ask_if_due(broker, worker);
+        fingerprints_ask_if_due(broker, worker);
+    }
+    if (session->departing)
+        return false;
+    if (session_needs_state(session) && job_ended && final_state_is_out_of_reach(broker)) {
+        session_end(broker, worker, END_WITHOUT_STATE,
+                    "the job ended while this worker was behind");
+        return false;
+    }
+    if (session_needs_state(session) && planned != NULL && planned->init_source)
+        replica_initialize(broker, worker);
+    else if (session_awaits_state(session))
+        replica_give_state(broker, worker);
+    else
+        session->replica.needs_from = broker->head;
+    if (session->replica.holds.plan == 0)
+        return false;
+    give_results(broker, worker);
+    if (job_ended && versions_equal(session->replica.holds, plan->base))
+        session_end(broker, worker, END_COMPLETE, NULL);
+    return !job_ended;
+}
+
+void replica_discard(struct worker *worker)
+{
+    worker->session.replica.holds = (struct state_version){0};
+}
+
+void replica_keep_initial_weights(struct worker *worker)
+{
+    worker->session.replica.has_had_state = false;
+}
+
+void replica_on_admission(const struct broker *broker, struct worker *worker)
+{
+    worker->session.replica.needs_from = broker->head;
+}
+
+void replica_on_progress(struct worker *worker)
+{
+    struct session *session = &worker->session;
+    session->replica.loading &= !versions_equal(session->progress.state, session->replica.given);
+}
+
+void replica_on_departure(const struct broker *broker, struct worker *worker)
+{
+    struct replica *replica = &worker->session.replica;
+    struct state_version state = worker->session.progress.state;
+    replica->needs_snapshot = false;
+    if (replica->holds.plan == 0 || versions_equal(state, replica->given))
+        return;
+    bool is_valid = !replica->loading && lineage_contains(&broker->plan->lineage, state);
+    replica->holds = is_valid ? state : (struct state_version){0};
+    replica->given = state;
+    saves_cancel_orders(worker);
+}
+
+/* The oldest state that a worker here may still have to go on from. */
+static uint64_t oldest_wanted(const struct broker *broker)
+{
+    uint64_t oldest = NEVER;
+    EACH (worker, broker, workers) {
+        const struct session *session = &worker->session;
+        if (session_awaits_state(session))
+            oldest = min_u64(oldest, session->replica.needs_from);
+        else if (session_is_active(session) && !session_needs_state(session))
+            oldest = min_u64(oldest, session->replica.holds.step);
+    }
+    return oldest;
+}
+
+static enum log_readers find_readers(const struct broker *broker)
+{
+    const struct plan *plan = broker->plan;
+    const struct plan_node *own = plan_find_node(plan, broker->config.incarnation);
+    enum log_readers readers = LOG_HOLDERS;
+    EACH (node, plan, nodes) {
+        if (node->workers_count > 0 && !node->has_state && own != NULL && own->has_state)
+            return LOG_JOINERS;
+        EACH (worker, node, workers)
+            if (range_length(worker->slots) == 0)
+                readers = LOG_FOLLOWERS;
+    }
+    return readers;
+}
+
+void replicas_add_result(struct broker *broker, struct result result, struct span data,
+                         struct span rows)
+{
+    result_log_add(&broker->result_log, result, data, rows);
+    result_log_trim(&broker->result_log, oldest_wanted(broker), find_readers(broker));
+    broker_raise_head(broker, result.version.step);
+}
+
+void replicas_on_plan(struct broker *broker)
+{
+    const struct lineage *lineage = &broker->plan->lineage;
+    result_log_purge(&broker->result_log, lineage);
+    if (!lineage_contains(lineage, broker->donor.copy.version))
+        state_copy_clear(&broker->donor.copy);
+    EACH (worker, broker, workers) {
+        const struct plan_worker *planned = broker_planned(broker, worker);
+        struct replica *replica = &worker->session.replica;
+        bool reloads = planned != NULL && planned->reloads;
+        if (reloads || !lineage_contains(lineage, replica->holds))
+            replica_discard(worker);
+        if (reloads)
+            state_copy_clear(&broker->donor.copy);
+        replica->needs_from = broker->head;
+        replica->needs_snapshot = false;
+        readiness_on_plan(broker, worker);
+    }
+    catch_up_on_plan(broker);
+}
+
+void replicas_init(struct broker *broker)
+{
+    broker->result_log.usual_bytes = broker->config.log_bytes;
+}
+
+void replicas_clear(struct broker *broker)
+{
+    result_log_clear(&broker->result_log);
+    state_copy_clear(&broker->donor.copy);
+    free(broker->donor.problem);
+    catch_up_clear(&broker->catch_up);
+    transfer_reset(&broker->copy_tasks.transfer);
+    transfers_clear(broker);
+}

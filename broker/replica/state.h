@@ -1,0 +1,87 @@
+/* state.h: which state each worker has, and the states and results that are on their way. */
+#ifndef PACE_REPLICA_STATE_H
+#define PACE_REPLICA_STATE_H
+
+#include "broker/transport/transfer.h"
+
+struct logged_result {
+    struct result result;
+    struct span data, rows; /* These hold references. */
+    struct logged_result *prev, *next;
+};
+
+struct result_log {
+    struct logged_result *entries; /* Oldest first. There may be gaps. */
+    uint32_t count;
+    uint64_t bytes;
+    uint64_t usual_bytes; /* Its budget, or 0 for the default. */
+};
+
+/* How a follower's catching up goes. */
+struct lag_tracker {
+    uint64_t since_ms, lag; /* When the lag was last measured, and what it was. */
+    bool copied;            /* It has had a copy of the state. */
+};
+
+/* One worker's copy of the job's state. */
+struct replica {
+    bool has_had_state;
+    struct state_version given; /* The worker's state once it has obeyed what it has been sent. */
+    struct state_version holds; /* The same while that is valid. Otherwise its plan is 0. */
+    bool loading;
+    uint64_t
+        needs_from; /* While it needs a snapshot: the step from which results are kept for it. */
+    bool needs_snapshot; /* It has a state, but no result log reaches back to it. */
+    bool ready;          /* As in the heartbeat. */
+    struct lag_tracker lag_tracker;
+    bool donating;       /* It has been asked for a snapshot for a joiner. */
+    uint64_t warm_by_ms; /* Until then it makes room for such a snapshot. */
+};
+
+/* A whole state, as one snapshot or as the shares of a checkpoint. */
+struct state_copy {
+    struct state_version version;
+    struct span shares[MAX_SHARES]; /* These hold references. */
+    uint32_t shares_count;
+    uint64_t used_at_ms;
+};
+
+/* Asks peers in turn for one thing. */
+struct peer_scan {
+    struct transfer transfer;
+    uint32_t turn, refusals;
+    uint64_t resume_at_ms;
+};
+
+struct catch_up {
+    struct peer_scan result, state;
+    struct save_id loading; /* The checkpoint whose shares `partial` has so far. */
+    struct state_copy partial;
+
+    uint64_t unanswered_since_ms; /* When a share was first asked for in vain, or 0. */
+    uint64_t moved_at_ms;         /* When a worker last got closer to a state. 0 if none waits. */
+    struct error problem;         /* What has kept it from that since. May be empty. */
+    uint64_t goal, goal_since_ms; /* The job's head at some moment, which results are to reach. */
+    uint64_t outrun_until_ms;
+    uint64_t refused_step; /* The last whose result no peer had, in this plan. */
+};
+
+struct copy_tasks {
+    struct transfer transfer;
+    uint32_t turn;
+    uint64_t resume_at_ms, failing_since_ms;
+};
+
+struct donor {
+    struct state_copy copy;
+    uint64_t ordered_at_ms;
+    char *problem; /* Why the last snapshot could not be made. */
+    uint64_t failed_at_ms;
+};
+
+struct transfers {
+    struct upload *uploads;
+    uint64_t tickets;
+};
+
+#endif

@@ -1,0 +1,121 @@
+#include "broker/sync/mode.h"
+
+#include "broker/allreduce/allreduce.h"
+#include "broker/checkpoint/exit_save.h"
+#include "broker/replica/replica.h"
+#include "broker/sync/nccl_comm.h"
+#include "broker/sync/nccl_step.h"
+#include "broker/sync/pace.h"
+#include "broker/sync/step.h"
+
+static void on_fence(struct broker *broker)
+{
+    /* No sum outlives its plan. */
+    comm_free(broker->sync.comm);
+    broker->sync.comm = NULL;
+    nccl_step_forget(&broker->nccl_comm);
+}
+
+static void on_plan(struct broker *broker)
+{
+    EACH (worker, broker, workers) {
+        worker->session.sync.nccl_rank.host_chunks = 0;
+        pace_on_plan(broker, worker);
+    }
+    step_open_comm(broker);
+}
+
+static void on_loss(struct broker *broker, uint64_t peer)
+{
+    if (broker->sync.comm != NULL)
+        comm_rewind(broker->sync.comm, peer);
+}
+
+static void discount_absence(struct broker *broker, uint64_t absence_ms)
+{
+    EACH (worker, broker, workers) {
+        worker->session.sync.pace.assigned_at_ms += absence_ms;
+        worker->session.sync.nccl_rank.aborting_since_ms += absence_ms;
+    }
+    broker->nccl_comm.since_ms += absence_ms;
+}
+
+static bool take_gradients(struct broker *broker, struct worker *worker,
+                           const struct message *message)
+{
+    switch (message->type) {
+    case MSG_CONTRIBUTE:
+        return step_on_contribution(broker, worker, message);
+    case MSG_EARLY_SEND:
+        return step_on_early_send(broker, worker, message);
+    case MSG_NCCL_READY:
+        return nccl_step_on_ready(broker, worker, message);
+    case MSG_HOST_CHUNK:
+        return nccl_step_on_host_chunk(broker, worker, message);
+    default:
+        return message->type != MSG_PUSH;
+    }
+}
+
+static bool on_session_message(struct broker *broker, struct worker *worker,
+                               struct message *message)
+{
+    if (!worker->session.admitted)
+        return true;
+    bool possible = worker->session.ended || take_gradients(broker, worker, message);
+    if (message->type == MSG_PROGRESS)
+        pace_on_progress(worker);
+    if (message->type == MSG_NCCL_EVENT)
+        nccl_comm_on_event(broker, worker, &message->nccl_event);
+    pace_on_delivery(broker, worker);
+    return possible;
+}
+
+static void on_session_close(struct broker *broker, struct worker *worker)
+{
+    const struct plan_worker *planned = broker_planned(broker, worker);
+    if (planned != NULL && range_length(planned->slots) > 0)
+        pace_on_lost_slots(broker, &worker->backoff);
+}
+
+static void send_commands(struct broker *broker, struct worker *worker)
+{
+    const struct plan *plan = broker->plan;
+    struct session *session = &worker->session;
+    /* A step that has begun is discarded, after which the program has to load its state. */
+    if (job_has_ended(plan->outcome) && plan->base.plan != 0 && !session->departing &&
+        session_enters_step_after(session, plan->base)) {
+        replica_discard(worker);
+        session->sync.assigned = (struct assign){0};
+    }
+    if (replica_bring_up_to_date(broker, worker))
+        step_assign(broker, worker);
+}
+
+static bool is_busy(const struct broker *broker, const struct worker *worker)
+{
+    const struct session *session = &worker->session;
+    const struct nccl_rank *rank = &session->sync.nccl_rank;
+    /* Nobody can tell who is holding NCCL up. The reduction's own deadline ends that. */
+    if (rank->reducing)
+        return broker->nccl_comm.size == 1;
+    return rank->host_chunks > 0 || rank->aborting || replica_has_orders(session) ||
+           (session_enters_step_after(session, session->replica.given) &&
+            session->sync.delivered < range_length(session->sync.assigned.slots));
+}
+
+const struct mode_ops sync_mode = {
+    .on_fence = on_fence,
+    .on_plan = on_plan,
+    .on_loss = on_loss,
+    .discount_absence = discount_absence,
+    .clear = on_fence,
+    .on_session_message = on_session_message,
+    .on_session_close = on_session_close,
+    .send_commands = send_commands,
+    .is_busy = is_busy,
+    .answer_leaver = exit_save_answer_replica,
+    .order_exit_save = exit_save_order_replica,
+    .impossible =
+        "it delivered slots that are not its own; use one version of Paceline for the whole job",
+};

@@ -1,0 +1,17 @@
+/* pace.h: how long each worker takes for its slots. Only the coordinator sees who is waiting for
+ * whom, so it decides from these times who is a straggler; see coord/policy/stragglers.c. */
+#ifndef PACE_SYNC_PACE_H
+#define PACE_SYNC_PACE_H
+
+#include "broker/context.h"
+
+/* Whether the node lacks the worker's contribution, or its share of the last state. */
+bool pace_is_awaited(const struct broker *broker, const struct worker *worker);
+
+void pace_on_delivery(struct broker *broker, struct worker *worker);
+void pace_on_progress(struct worker *worker);
+uint64_t pace_usual_slot_us(const struct pace *pace);
+void pace_on_lost_slots(const struct broker *broker, struct backoff *backoff);
+void pace_on_plan(const struct broker *broker, struct worker *worker);
+
+#endif

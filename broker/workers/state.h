@@ -1,0 +1,99 @@
+/* state.h: a worker's process, and its session in the step loop. */
+#ifndef PACE_WORKERS_STATE_H
+#define PACE_WORKERS_STATE_H
+
+#include "broker/checkpoint/state.h"
+#include "broker/collective/state.h"
+#include "broker/monitor/state.h"
+#include "broker/ps/state.h"
+#include "broker/replica/state.h"
+#include "broker/sync/state.h"
+#include "common/proto/time_series.h"
+
+/* A worker's process, over all its starts. */
+struct process {
+    uint32_t pid, starts, failures;
+    uint32_t starts_in_generation;
+    uint32_t idle_deaths;           /* In a row, each before it had applied a step. */
+    uint64_t step;                  /* The last that it applied. */
+    uint64_t commits, failed_in;    /* As in the report. */
+    uint64_t lowest_head;           /* Since its last start. Steps up to it are only replayed. */
+    bool has_stepped, was_admitted; /* Since its last start. */
+    bool running, gone, failed, refused;
+    bool told_to_end;
+    bool released;             /* It was preempted, and has been let go. */
+    bool hung;                 /* It has been killed for that. */
+    bool stuck_in_abort;       /* Likewise, or for keeping others there. */
+    bool starts_over;          /* It has been killed because the job goes back to step 0. */
+    bool only_saves;           /* It had gone, and has been started to save the servers' state. */
+    struct position last_seen; /* When its link closed. */
+    uint64_t started_at_ms, start_at_ms, signal_at_ms;
+    uint64_t startup_ms; /* From its start to its admission, the last time. */
+    char *error, *late_error;
+};
+
+/* A worker's question about a map, until it has its answer. */
+struct map_request {
+    struct message *ask;
+    bool heard; /* The coordinator has the value in it. */
+    uint64_t repeat_at_ms, pause_ms;
+};
+
+struct mode_ops;
+
+/* A worker's time in the step loop. All of it is zeroed whenever the worker's channel closes. */
+struct session {
+    const struct mode_ops *mode; /* NULL until the HELLO. */
+    struct message *hello;
+    uint64_t digest; /* Of the spec in the HELLO. */
+    bool admitted, ended;
+    bool away, dry, retiring, departing; /* As in struct liveness. */
+    struct stop stop;
+    struct progress progress; /* As the worker last told it. */
+    bool busy;                /* The next move has been the worker's since `quiet_since_ms`. */
+    uint64_t quiet_since_ms;
+    struct map_request map_request;
+    struct replica replica;
+    struct save_orders saves;
+    struct sync_session sync;
+    struct ps_client ps_client;
+};
+
+struct worker {
+    char *name;
+    uint32_t index;
+    uint32_t start;      /* Counts its sessions. */
+    bool completed, led; /* This process was told that the job is complete, and that it leads. */
+    struct process process;
+    struct session session;
+    struct withheld_copy withheld;
+    struct backoff backoff;
+    struct group_session group_session;
+    struct usage usage;
+};
+
+/* As in struct generation_facts and struct first_failure. */
+struct generation_state {
+    uint32_t number, failures;
+    bool fixed, over;
+    char *first_failure;
+    uint64_t first_failure_at_ms;
+    bool external, final, follows;
+    struct ranking ranking;           /* Workers are started once it is settled. */
+    struct message *rank_table_reply; /* The last heartbeat reply that had a rank table. */
+    uint64_t rank_table_digest;
+};
+
+struct pending_metrics {
+    struct series_list sent, gathered;
+    uint64_t number; /* Of the first. */
+};
+
+/* What the node knows of all its workers together. */
+struct workers_state {
+    struct message *admitted_hello; /* The last. It has the spec, also while no worker runs. */
+    uint64_t saver_step;            /* As in the heartbeat. */
+    struct pending_metrics metrics;
+};
+
+#endif
