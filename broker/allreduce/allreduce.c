@@ -1,8 +1,10 @@
 #include <stdlib.h>
 #include <utlist.h>
 
+#include "broker/allreduce/allreduce.h"
 #include "broker/allreduce/internal.h"
 #include "common/tensor/sparse_rows.h"
+#include "common/util/assert.h"
 #include "common/util/xalloc.h"
 
 /* Small enough to pipeline and to stay in the cache, large enough that a message's cost fades. */
@@ -254,6 +256,7 @@ static void take_part(struct comm *comm, struct allreduce *allreduce,
         return;
     *APPEND(chunk, parts) = (struct reduce_input){.range = slots, .span = data};
     chunk->covered += range_length(slots);
+    ASSERT(chunk->covered <= comm->slots);
     allreduce_review(comm, allreduce, index);
 }
 
@@ -270,6 +273,7 @@ static void take_sum(struct allreduce *allreduce, uint32_t index, struct span da
                                    .stream = allreduce->size >= STREAM_FROM};
         reduce_bytes(&copy, 0, data.size);
     }
+    ASSERT(!allreduce->chunks[index].summed && allreduce->missing > 0);
     allreduce->chunks[index].summed = true;
     allreduce->missing--;
 }
@@ -345,6 +349,7 @@ bool comm_take(struct comm *comm, struct outcome *outcome)
     DL_FOREACH (comm->allreduces, allreduce) {
         if (!allreduce->finished || allreduce->taken)
             continue;
+        ASSERT(allreduce->missing == 0);
         allreduce->taken = true;
         *outcome = (struct outcome){allreduce->sequence, span_ref(allreduce->data),
                                     span_ref(allreduce->rows)};

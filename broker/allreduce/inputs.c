@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <utlist.h>
 
+#include "broker/allreduce/allreduce.h"
 #include "broker/allreduce/internal.h"
 #include "common/tensor/sparse_rows.h"
 #include "common/util/xalloc.h"

@@ -1,7 +1,9 @@
 #include <stdlib.h>
 #include <utlist.h>
 
+#include "broker/allreduce/allreduce.h"
 #include "broker/allreduce/internal.h"
+#include "broker/transport/link.h"
 #include "common/tensor/sparse_rows.h"
 #include "common/util/xalloc.h"
 

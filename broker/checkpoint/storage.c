@@ -5,6 +5,7 @@
 #include <utlist.h>
 
 #include "broker/checkpoint/share_cache.h"
+#include "common/util/assert.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
 
@@ -87,6 +88,7 @@ void storage_recover(struct broker *broker, struct storage *storage, enum messag
 void storage_ask(struct broker *broker, struct storage *storage, const struct message *message,
                  uint64_t bytes)
 {
+    ASSERT(storage_is_running(storage));
     struct storage_request *request = xcalloc(1, sizeof *request);
     *request = (struct storage_request){message->type, .bytes = bytes};
     if (message->type == MSG_SNAPSHOT || message->type == MSG_READ)

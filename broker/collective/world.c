@@ -177,15 +177,14 @@ static void form(struct broker *broker)
         return;
     }
     struct world *world = broker->collective.world = xcalloc(1, sizeof *world);
-    *world = (struct world){
-        .heartbeat_reply = message_ref(broker->generation.rank_table_reply),
-        .rank_table = rank_table,
-        .own_peer_index = own_peer_index,
-        .departed = xcalloc(rank_table->world_size, sizeof *world->departed),
-        .messenger = {&broker->links,
-                      broker->generation.rank_table_digest,
-                      {broker, take_packet, confirm_payload}},
-        .results = {.shared = broker->config.shared_memory, .lazy = true, .varied = true}};
+    world->heartbeat_reply = message_ref(broker->generation.rank_table_reply);
+    world->rank_table = rank_table;
+    world->own_peer_index = own_peer_index;
+    world->departed = xcalloc(rank_table->world_size, sizeof *world->departed);
+    world->results =
+        (struct pool){.shared = broker->config.shared_memory, .lazy = true, .varied = true};
+    messenger_init(&world->messenger, &broker->links, broker->generation.rank_table_digest,
+                   (struct handler){broker, take_packet, confirm_payload});
     EACH (node, rank_table, nodes)
         messenger_add_peer(&world->messenger, node->incarnation);
     EACH (worker, broker, workers)

@@ -148,7 +148,7 @@ void heartbeat_send(struct broker *broker)
                       .ranking = broker->generation.ranking,
                       .skipped_save = broker->saves.skipped,
                       .lagged_save = broker->saves.lagged,
-                      .node_events = broker->node_events,
+                      .node_events = (struct node_event *)broker->node_events,
                       .node_events_count = broker->node_events_count,
                       .server = server_describe(broker),
                       .metric_batch = metrics_next_batch(broker),

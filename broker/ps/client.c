@@ -181,7 +181,8 @@ static void give_verdict(struct broker *broker, struct worker *worker, bool coun
     broker_tell(broker, worker, CHANNEL_JOB,
                 &(struct message){MSG_VERDICT,
                                   .verdict = {ps_client->serial, counted, ps_client->staleness}});
-    ps_client->rejected = counted ? 0 : ps_client->batch + 1;
+    ps_client->was_rejected = !counted;
+    ps_client->rejected_batch = ps_client->batch;
     broker->ps.recomputed += !counted;
     if (counted)
         session_on_commit(
@@ -346,7 +347,8 @@ static void ask(struct broker *broker, struct worker *worker)
         ps_client->asked = true;
         ps_client->ticket = ++broker->ps.tickets;
         tell_sequencer(broker,
-                       (struct rpc){RPC_WANT, request_of(broker, worker), ps_client->rejected - 1,
+                       (struct rpc){RPC_WANT, request_of(broker, worker),
+                                    ps_client->was_rejected ? ps_client->rejected_batch : NEVER,
                                     .idle = ps_client->idle || held_back,
                                     .leaving = ps_client->leaving});
     }

@@ -5,6 +5,7 @@
 
 #include "broker/checkpoint/save.h"
 #include "broker/ps/rpc.h"
+#include "broker/replica/replica.h"
 #include "broker/transport/reassembly.h"
 #include "common/proto/commit_log.h"
 #include "common/util/xalloc.h"
@@ -121,7 +122,7 @@ void pull_hand_over(struct broker *broker, struct worker *worker, struct share_i
                                           .data = pull->answers[i].changes.whole});
     ps_client->weights = (struct weights_version){plan->serving.commit_log.init_plan, pull->oldest,
                                                   lineage_at(&plan->lineage, pull->newest)};
-    worker->session.replica.has_had_state = true;
+    replica_on_weights(worker);
     broker_raise_head(broker, pull->oldest);
     pull_clear(pull);
 }

@@ -6,6 +6,7 @@
 #include "broker/checkpoint/save.h"
 #include "broker/ps/rpc.h"
 #include "common/proto/commit_log.h"
+#include "common/util/assert.h"
 #include "common/util/xalloc.h"
 
 /* A request for a batch, a lease or a push. */
@@ -168,6 +169,7 @@ static void judge(struct broker *broker, struct pending_request push)
                           .staleness = commit_log->state.step - push.since};
     if (is_wanted(broker, push.batch) && push.since <= commit_log->state.step &&
         verdict.staleness <= broker->last_reply->staleness) {
+        ASSERT(!broker_is_fenced(broker) && commit_log_may_commit(commit_log, push.batch));
         commit_log_append(commit_log, (struct commit){push.request, push.batch, verdict.staleness},
                           broker->plan->number);
         verdict.kind = RPC_COMMIT;

@@ -93,7 +93,8 @@ struct ps_client {
     bool granted; /* The answer is a yes, and only waits for the pull. */
     bool overdue; /* Its batch is on offer to others. */
     uint64_t batch, staleness;
-    uint64_t rejected; /* One more than its last batch, if that was not committed. */
+    bool was_rejected;       /* Its last push was not committed, */
+    uint64_t rejected_batch; /* and had this batch. */
     uint64_t since_ms;
     struct message *push;
     struct weights_version weights;

@@ -136,6 +136,11 @@ void replica_keep_initial_weights(struct worker *worker)
     worker->session.replica.has_had_state = false;
 }
 
+void replica_on_weights(struct worker *worker)
+{
+    worker->session.replica.has_had_state = true;
+}
+
 void replica_on_admission(const struct broker *broker, struct worker *worker)
 {
     worker->session.replica.needs_from = broker->head;
@@ -192,6 +197,7 @@ static enum log_readers find_readers(const struct broker *broker)
 void replicas_add_result(struct broker *broker, struct result result, struct span data,
                          struct span rows)
 {
+    ASSERT(result.version.plan == broker->plan->number);
     result_log_add(&broker->result_log, result, data, rows);
     result_log_trim(&broker->result_log, oldest_wanted(broker), find_readers(broker));
     broker_raise_head(broker, result.version.step);

@@ -46,6 +46,9 @@ void replica_discard(struct worker *worker);
 /* The worker will not train on the state that it has just had. */
 void replica_keep_initial_weights(struct worker *worker);
 
+/* The worker has been given weights from the servers. */
+void replica_on_weights(struct worker *worker);
+
 void replica_on_admission(const struct broker *broker, struct worker *worker);
 void replica_on_progress(struct worker *worker);
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <utlist.h>
 
+#include "common/util/assert.h"
 #include "common/util/xalloc.h"
 
 struct budget {
@@ -42,6 +43,7 @@ const struct logged_result *result_log_find(const struct result_log *log, uint64
 static void drop(struct result_log *log, struct logged_result *entry)
 {
     DL_DELETE(log->entries, entry);
+    ASSERT(log->count > 0 && log->bytes >= entry->data.size + entry->rows.size);
     log->count--;
     log->bytes -= entry->data.size + entry->rows.size;
     span_drop(&entry->data);

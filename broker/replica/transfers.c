@@ -71,7 +71,7 @@ static void close_relayed_links(struct broker *broker)
         const struct upload *upload;
         DL_SEARCH_SCALAR(broker->transfers.uploads, upload, peer, link->peer);
         if (upload != NULL && broker->now_ms < link->heard_at_ms + GONE_MS)
-            link->needed_at_ms = broker->now_ms;
+            links_open(links, link->peer, broker->now_ms);
         if (broker->now_ms >= link->needed_at_ms + LINGER_MS)
             links_close(links, link);
     }
@@ -87,8 +87,7 @@ static void send_fragments(struct broker *broker)
         following = upload->next;
         if (way.link == NULL || !upload_send_fragment(upload, way.links, way.link, broker->now_ms))
             continue;
-        DL_DELETE(broker->transfers.uploads, upload);
-        DL_APPEND(broker->transfers.uploads, upload);
+        upload_move_to_back(&broker->transfers.uploads, upload);
         following = following == NULL ? upload : following;
     }
 }
@@ -99,11 +98,8 @@ void transfers_advance(struct broker *broker)
     struct upload *following;
     close_relayed_links(broker);
     DL_FOREACH (broker->transfers.uploads, upload) {
-        if (upload->blob.status != FRAGMENT_LATER)
-            continue;
-        upload->blob = donor_find(broker, &upload->fetch);
-        span_ref(upload->blob.data);
-        span_ref(upload->blob.rows);
+        if (upload->blob.status == FRAGMENT_LATER)
+            upload_set_blob(upload, donor_find(broker, &upload->fetch));
     }
     send_fragments(broker);
     DL_FOREACH_SAFE (broker->transfers.uploads, upload, following) {

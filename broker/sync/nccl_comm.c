@@ -24,7 +24,7 @@ static bool has_slots(const struct broker *broker, const struct worker *worker)
 static bool can_serve(const struct session *session)
 {
     return session_is_active(session) && session->hello->hello.gpu != 0 &&
-           !session->hello->hello.spec.async && !session->away && !session->departing;
+           !session->mode->has_servers && !session->away && !session->departing;
 }
 
 static uint32_t count_subtrees(struct range left, uint32_t slots)

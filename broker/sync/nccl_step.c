@@ -160,7 +160,8 @@ static void leave_on_gpus(struct broker *broker)
             replica_give_result(broker, worker,
                                 &(struct logged_result){.result = result, .rows = rows});
     span_drop(&rows);
-    comm_skip(broker->sync.comm, broker->head++);
+    comm_skip(broker->sync.comm, broker->head);
+    broker_raise_head(broker, broker->head + 1);
     result_log_trim(&broker->result_log, NEVER, LOG_HOLDERS);
 }
 

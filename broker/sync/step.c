@@ -4,6 +4,7 @@
 #include "broker/checkpoint/exit_save.h"
 #include "broker/replica/replica.h"
 #include "broker/sync/nccl_step.h"
+#include "broker/workers/session.h"
 #include "common/util/assert.h"
 #include "common/util/xalloc.h"
 
@@ -18,6 +19,7 @@ void step_assign(struct broker *broker, struct worker *worker)
     if (planned == NULL || session->replica.holds.step < broker->head ||
         broker->head >= plan->stop_at || exit_save_holds_back(broker, worker))
         return;
+    ASSERT(!broker_is_fenced(broker) && session_is_active(session));
     bool in_step = versions_equal(session->sync.assigned.state, session->replica.holds);
     bool had_none = range_length(session->sync.assigned.slots) == 0;
     /* A follower is told only if it is in a step, with slots from an older plan. */
@@ -102,6 +104,8 @@ void step_take_results(struct broker *broker)
     const struct plan *plan = broker->plan;
     if (broker->sync.comm == NULL)
         return;
+    /* What the node has said when it was fenced must stay true. */
+    ASSERT(!broker_is_fenced(broker));
     if (comm_advance(broker->sync.comm))
         broker_wake_now(broker);
     if (comm_failure(broker->sync.comm) != NULL)

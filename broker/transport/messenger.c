@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <utlist.h>
 
+#include "broker/transport/link.h"
+#include "common/util/assert.h"
 #include "common/util/xalloc.h"
 
 #define FRAGMENT_SIZE (1 * MIB)
@@ -23,6 +25,13 @@ struct queued {
     bool ends_payload;
     struct queued *prev, *next;
 };
+
+void messenger_init(struct messenger *messenger, struct links *links, uint64_t world,
+                    struct handler handler)
+{
+    ASSERT(messenger->queues_count == 0);
+    *messenger = (struct messenger){links, world, handler};
+}
 
 void messenger_add_peer(struct messenger *messenger, uint64_t peer)
 {

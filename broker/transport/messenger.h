@@ -38,6 +38,9 @@ struct messenger {
     uint32_t queues_count;
 };
 
+void messenger_init(struct messenger *messenger, struct links *links, uint64_t world,
+                    struct handler handler);
+
 /* Boxes are numbered from 0. */
 void messenger_add_peer(struct messenger *messenger, uint64_t peer);
 void messenger_clear(struct messenger *messenger);

@@ -3,7 +3,10 @@
 #include <string.h>
 #include <utlist.h>
 
+#include "broker/transport/link.h"
+#include "broker/transport/reassembly.h"
 #include "common/mem/hugepages.h"
+#include "common/util/assert.h"
 #include "common/util/xalloc.h"
 
 enum {
@@ -50,6 +53,7 @@ static void take_first(struct transfer *transfer, const struct fragment *fragmen
 static void store(struct transfer *transfer, struct span data)
 {
     uint64_t received = transfer->blob.received;
+    ASSERT(received == transfer->fetch.offset);
     uint8_t *place = span_bytes(transfer->blob.whole) + received;
     size_t reach = min_u64(data.size + HUGE_PAGE - 1, transfer->blob.whole.size - received);
     transfer->enlarging = transfer->enlarging && pages_enlarge(place, reach);
@@ -135,6 +139,20 @@ struct span transfer_data(const struct transfer *transfer)
 struct span transfer_rows(const struct transfer *transfer)
 {
     return span_slice(transfer->blob.whole, transfer->first.data_size, transfer->first.rows_size);
+}
+
+void upload_set_blob(struct upload *upload, struct blob blob)
+{
+    ASSERT(upload->blob.status == FRAGMENT_LATER);
+    upload->blob = blob;
+    span_ref(blob.data);
+    span_ref(blob.rows);
+}
+
+void upload_move_to_back(struct upload **list, struct upload *upload)
+{
+    DL_DELETE(*list, upload);
+    DL_APPEND(*list, upload);
 }
 
 void upload_end(struct upload **list, struct upload *upload)

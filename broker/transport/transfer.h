@@ -70,6 +70,8 @@ struct upload {
 
 /* Adds, rewinds or ends an upload. */
 void uploads_on_fetch(struct upload **list, uint64_t peer, const struct fetch *fetch);
+void upload_set_blob(struct upload *upload, struct blob blob); /* Takes references. */
+void upload_move_to_back(struct upload **list, struct upload *upload);
 void upload_end(struct upload **list, struct upload *upload);
 
 /* Sends one fragment, if there is one and the link has room. */

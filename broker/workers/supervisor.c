@@ -306,6 +306,7 @@ static void start_if_due(struct broker *broker, struct worker *worker)
         process->gone = true;
         heartbeat_soon(broker);
     } else if (may_start(broker, process) && broker_is_due(broker, process->start_at_ms)) {
+        ASSERT(!process->running && !process->gone);
         process->running = true;
         process->starts++;
         process->starts_in_generation++;

@@ -83,7 +83,7 @@ enum activity {
 
 struct interval {
     uint64_t step, begin_us, end_us;
-    uint32_t track; /* One more than the worker's index, or 0 for the broker. */
+    uint32_t track; /* A row of the trace: the broker's first, and then one for each worker. */
     enum activity activity;
 };
 

@@ -40,8 +40,8 @@ IMPURE_CALLS = re.compile(
     r"|system|exit|getenv|setenv|mk\w*temp|realpath|s?rand(om)?|readv|writev"
     r"|json_(load|dump)_?f\w*)\("
 )
-# Every module takes memory from these, or adds to them, through their own functions.
-SHARED_TYPES = {"pool"}
+# Containers, which belong to whoever has one.
+CONTAINERS = {"pool", "reassembly"}
 
 
 class Layer(NamedTuple):
@@ -120,6 +120,16 @@ def check_declarations(layers, sources):
                 yield f"{name} declares {function}(), which is not of its folder"
 
 
+def state_types(headers, daemon):
+    """The structs that the daemon's own holds or points to. The rest are arguments and results."""
+    bodies = dict(re.findall(r"^struct (\w+) \{(.*?)^\};", "\n".join(headers), re.S | re.M))
+    found, waiting = set(), {daemon}
+    while waiting := (waiting & bodies.keys()) - found - CONTAINERS:
+        found |= waiting
+        waiting = {kind for each in waiting for kind in re.findall(r"struct (\w+)", bodies[each])}
+    return found
+
+
 def with_constant_members(code, owned_types):
     """A member of a type that has an owner of its own is left to that owner."""
 
@@ -130,19 +140,21 @@ def with_constant_members(code, owned_types):
         if "*" in declaration:
             return indent + re.sub(r"\*(?=\w)", "*const ", declaration)
         kind = re.match(r"struct (\w+)", declaration)
-        return match[0] if kind and kind[1] in owned_types else f"{indent}const {declaration}"
+        return match[0] if kind and kind[1] in owned_types | CONTAINERS else f"{indent}const {declaration}"
 
     def struct(match):
+        if match[1] not in owned_types:
+            return match[0]
         return re.sub(r"^( +)(\w[^\n{}]*;)", member, match[0], flags=re.M)
 
-    return re.sub(r"^struct \w+ \{.*?^\};", struct, code, flags=re.S | re.M)
+    return re.sub(r"^struct (\w+) \{.*?^\};", struct, code, flags=re.S | re.M)
 
 
-def check_writers(root, layers, sources, folder):
+def check_writers(root, sources, folder):
     """Compiles a folder against headers in which the members of all other folders are constant."""
     top = folder.partition("/")[0]
     headers = {n: c for n, c in sources.items() if n.startswith(top) and n.endswith(".h")}
-    owned = {t for code in headers.values() for t in re.findall(r"^struct (\w+) \{", code, re.M)}
+    owned = state_types([c for n, c in headers.items() if not n.endswith("/internal.h")], top)
     files = [n for n in sources if str(Path(n).parent) == folder and n.endswith(".c")]
     with tempfile.TemporaryDirectory() as shadow:
         for name in headers:
@@ -150,7 +162,7 @@ def check_writers(root, layers, sources, folder):
                 copy = Path(shadow, name)
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 text = (root / name).read_text()
-                copy.write_text(with_constant_members(text, owned | SHARED_TYPES))
+                copy.write_text(with_constant_members(text, owned))
         flags = ["-fsyntax-only", "-D_GNU_SOURCE", "-fno-caret-diagnostics", "-ferror-limit=0"]
         command = ["clang", *flags, "-I", shadow, "-I.", *files]
         output = subprocess.run(command, cwd=root, capture_output=True, text=True).stderr
@@ -173,7 +185,7 @@ def find_problems(root, page):
     pure = [name for name in sources if not layer_of(layers, name).does_io]
     folders = sorted({str(Path(name).parent) for name in pure if name.startswith(DAEMONS)})
     with ThreadPoolExecutor(2) as pool:
-        for found in pool.map(lambda each: check_writers(root, layers, sources, each), folders):
+        for found in pool.map(lambda each: check_writers(root, sources, each), folders):
             problems += found
     return problems
 

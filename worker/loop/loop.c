@@ -6,6 +6,7 @@
 #include <utlist.h>
 
 #include "common/tensor/sampler.h"
+#include "worker/loop/mode.h"
 #include "worker/loop/node_sum.h"
 
 bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory,
@@ -13,6 +14,7 @@ bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory,
 {
     loop->pool.shared = loop->share_pool.shared = loop->copy_pool.shared = shared_memory;
 
+    loop->mode = spec->async ? &loop_ps_mode : &loop_sync_mode;
     loop->progress.loss = NAN;
     if (!pool_take(&loop->pool, sizeof(struct progress_word), &loop->progress_word, &loop->error))
         return false;
@@ -46,20 +48,20 @@ void loop_tell(struct loop *loop, struct message message)
     outbox_send(&loop->outbox, TO_BROKER, 0, &message);
 }
 
-static void drop_part(struct loop *loop, struct contribution *part)
+void loop_drop_part(struct loop *loop, struct contribution *part)
 {
     DL_DELETE(loop->parts, part);
     contribution_free(part);
 }
 
 /* A contribution is reused only on the state that it was computed on. */
-static void forget_step(struct loop *loop)
+void loop_forget_step(struct loop *loop)
 {
     accumulator_discard(&loop->accumulator);
     reduction_clear(&loop->nccl_comm.reduction);
     gpu_await(&loop->gpu);
     while (loop->parts != NULL)
-        drop_part(loop, loop->parts);
+        loop_drop_part(loop, loop->parts);
     loop->assign.slots = (struct range){0};
 }
 
@@ -72,7 +74,7 @@ void loop_drop_totals(struct loop *loop)
 
 void loop_clear(struct loop *loop)
 {
-    forget_step(loop);
+    loop_forget_step(loop);
     loop_drop_totals(loop);
     loop_close_map(loop);
     span_drop(&loop->progress_word);
@@ -111,7 +113,7 @@ enum loop_action loop_out_of_memory(struct loop *loop)
     return LOOP_BROKEN;
 }
 
-static void arrive(struct loop *loop, struct state_version state)
+void loop_arrive(struct loop *loop, struct state_version state)
 {
     loop->progress.state = state;
     loop_tell(loop, (struct message){MSG_PROGRESS, .progress = loop->progress});
@@ -123,7 +125,7 @@ void loop_loaded(struct loop *loop)
     incoming_clear(&loop->incoming);
     loop->loading = false;
     loop->progress.loss = NAN;
-    arrive(loop, loop->arriving);
+    loop_arrive(loop, loop->arriving);
 }
 
 enum loop_action loop_take_end(struct loop *loop, const struct end *end)
@@ -132,21 +134,6 @@ enum loop_action loop_take_end(struct loop *loop, const struct end *end)
         loop_tell(loop, (struct message){MSG_LEAVE, .leave.away = true});
     loop->end = end;
     return LOOP_END;
-}
-
-/* SAVE, CHECK, END and a NCCL communicator's orders are obeyed in either loop. END stays in the
- * inbox, to be the answer from now on. */
-static enum loop_action obey_in_place(struct loop *loop, const struct message *message)
-{
-    if (message->type == MSG_END)
-        return loop_take_end(loop, &message->end);
-    if (nccl_comm_knows(message))
-        return nccl_comm_obey(loop);
-    if (message->type != MSG_CHECK && message->type != MSG_SAVE)
-        return loop_broken(loop, "a message that is not for workers");
-    return loop_owes_copy(loop, message)
-               ? LOOP_SAVE
-               : loop_broken(loop, "an order about a state that this worker does not have");
 }
 
 bool loop_take_share(struct loop *loop, const struct message *message)
@@ -166,16 +153,23 @@ bool loop_take_share(struct loop *loop, const struct message *message)
                                      &loop->pending_batches, &loop->error));
 }
 
-static void finish_step(struct loop *loop)
+void loop_finish_step(struct loop *loop)
 {
-    if (loop->layout.spec->async)
-        loop->assign.leader = false;
-    else if (loop->totals.data.buffer != NULL)
-        arrive(loop, loop->arriving);
+    loop->mode->on_step_end(loop);
     loop_drop_totals(loop);
     parameters_forget_written(&loop->parameters);
     loop->updated = false;
     loop->phase = PHASE_BETWEEN;
+}
+
+void loop_come_back(struct loop *loop)
+{
+    if (loop->phase == PHASE_APPLY)
+        loop_finish_step(loop);
+    if (loop->away && loop->end == NULL)
+        loop_tell(loop, (struct message){MSG_LEAVE, .leave.away = false});
+    loop->away = loop->withholds = false;
+    loop->securing = 0;
 }
 
 /* The progress word stays as it is: a program that fails in a slot may leave on its way out. */
@@ -183,84 +177,17 @@ void loop_leave(struct loop *loop, bool applied)
 {
     if (loop->map.open)
         loop_close_map(loop);
-    /* In async mode a batch that has not been pushed goes to whoever asks next. */
-    if (loop->layout.spec->async) {
-        forget_step(loop);
-        finish_step(loop);
-        loop->async.wants = loop->async.unpacked = false;
-        loop->async.serial++;
-    }
+    if (loop->mode->on_leave != NULL)
+        loop->mode->on_leave(loop);
     if (loop->phase == PHASE_APPLY &&
         (applied || loop->updated || loop->totals.data.buffer == NULL))
-        finish_step(loop);
+        loop_finish_step(loop);
     parameters_forget_written(&loop->parameters);
     accumulator_discard(&loop->accumulator);
     loop->unfinished |= loop->phase != PHASE_BETWEEN;
     loop->phase = PHASE_BETWEEN;
     loop->away = true;
     loop_tell(loop, (struct message){MSG_LEAVE, .leave.away = true});
-}
-
-/* A worker that was held up may have slots in a step that the others have since completed. */
-static enum loop_action begin_step(struct loop *loop)
-{
-    const struct message *message;
-    loop->replaying = loop->totals.data.buffer != NULL;
-    DL_FOREACH (loop->inbox, message) {
-        loop->replaying |= message->type == MSG_RESULT;
-        if (message->type == MSG_ASSIGN) {
-            loop->assign.leader = message->assign.leader;
-            loop->assign.shares = message->assign.shares;
-            loop->assign.donates = message->assign.donates;
-        }
-    }
-    loop->assign.leader &= !loop->replaying;
-    loop->phase = PHASE_INNER;
-    loop->unfinished = false;
-    return LOOP_STEP;
-}
-
-/* The answer to a question that was given up can still come. */
-static const struct message *next_command(struct loop *loop)
-{
-    while (loop->inbox != NULL &&
-           (loop->inbox->type == MSG_MAP_ANSWER || loop->inbox->type == MSG_SECURE))
-        loop_consume(loop);
-    return loop->inbox;
-}
-
-static enum loop_action next_step(struct loop *loop)
-{
-    bool async = loop->layout.spec->async;
-    if (async && loop->phase == PHASE_APPLY) {
-        if (!loop->async.pushed)
-            loop_async_push(loop, NULL);
-        enum loop_action next_action = loop_async_next_verdict(loop);
-        if (next_action != LOOP_RESULT)
-            return next_action;
-    }
-    if (loop->phase == PHASE_APPLY)
-        finish_step(loop);
-    if (loop->away && loop->end == NULL)
-        loop_tell(loop, (struct message){MSG_LEAVE, .leave.away = false});
-    loop->away = loop->withholds = false;
-    loop->securing = 0;
-    if (async)
-        return loop_async_next_step(loop);
-    if (loop->unfinished)
-        return begin_step(loop);
-    for (const struct message *message; !loop->loading && (message = next_command(loop)) != NULL;) {
-        bool is_assignment = message->type == MSG_ASSIGN;
-        if (message->type == MSG_RESULT ||
-            (is_assignment && !loop->dry && !stop_forbids(loop->stop, &message->assign)))
-            return begin_step(loop);
-        if (!is_assignment && message->type != MSG_LOAD)
-            return obey_in_place(loop, message);
-        if (!is_assignment && !loop_take_share(loop, message))
-            return LOOP_BROKEN;
-        loop_consume(loop);
-    }
-    return loop->loading ? LOOP_LOAD : LOOP_WAIT;
 }
 
 static enum loop_action action_of(struct loop *loop, enum loop_action (*next)(struct loop *))
@@ -277,7 +204,7 @@ static enum loop_action action_of(struct loop *loop, enum loop_action (*next)(st
 
 enum loop_action loop_next_step(struct loop *loop)
 {
-    return action_of(loop, next_step);
+    return action_of(loop, loop->mode->next_step);
 }
 
 enum loop_action loop_next_verdict(struct loop *loop)
@@ -309,21 +236,9 @@ void loop_depart(struct loop *loop)
     loop_tell(loop, (struct message){MSG_LEAVE, .leave.away = false});
 }
 
-/* The state stays as it is, so whatever was sent for a later one is void. */
 enum loop_action loop_next_farewell(struct loop *loop)
 {
-    if (loop->loading)
-        return LOOP_GONE;
-    if (loop->layout.spec->async)
-        return loop_async_next_step(loop);
-    for (const struct message *message; (message = next_command(loop)) != NULL;
-         loop_consume(loop)) {
-        if (loop_owes_copy(loop, message))
-            return LOOP_SAVE;
-        if (message->type == MSG_LOAD || message->type == MSG_END)
-            return LOOP_GONE;
-    }
-    return LOOP_WAIT;
+    return loop->loading ? LOOP_GONE : loop->mode->next_farewell(loop);
 }
 
 static int by_slots(const struct contribution *a, const struct contribution *b)
@@ -354,13 +269,13 @@ static bool join_parts(struct loop *loop)
         }
         if (!contribution_absorb(&loop->layout, left, right, &loop->pool, &loop->error))
             return false;
-        drop_part(loop, right);
+        loop_drop_part(loop, right);
         left = loop->parts;
     }
     return true;
 }
 
-static bool close_open(struct loop *loop)
+bool loop_close_open(struct loop *loop)
 {
     if (loop->accumulator.open == NULL)
         return true;
@@ -371,28 +286,7 @@ static bool close_open(struct loop *loop)
     return join_parts(loop);
 }
 
-/* A contribution is reused under a new plan only whole, and only if its slots are all still ours.
- */
-static bool take_assignment(struct loop *loop, const struct assign *assign)
-{
-    struct contribution *part;
-    struct contribution *following;
-    if (!close_open(loop))
-        return false;
-    DL_FOREACH_SAFE (loop->parts, part, following) {
-        part->early_send = 0;
-        if (loop->layout.spec->stream)
-            part->slots = assign->slots;
-        if (!range_contains(assign->slots, part->slots))
-            drop_part(loop, part);
-    }
-    reduction_clear(&loop->nccl_comm.reduction);
-    loop->assign = *assign;
-    return loop->gpu.device == NULL ||
-           gpu_reserve(&loop->gpu, nccl_buffers(spec_slots(loop->layout.spec), assign->exact));
-}
-
-static void note_loss(struct loop *loop)
+void loop_note_loss(struct loop *loop)
 {
     double weight = totals_footer(loop->totals, FOOTER_WEIGHT);
     loop->progress.loss = weight > 0 ? totals_footer(loop->totals, FOOTER_LOSS) / weight : NAN;
@@ -401,26 +295,9 @@ static void note_loss(struct loop *loop)
 void loop_take_totals(struct loop *loop, struct totals totals)
 {
     loop->totals = totals;
-    note_loss(loop);
-    forget_step(loop);
+    loop_note_loss(loop);
+    loop_forget_step(loop);
     loop->phase = PHASE_APPLY;
-}
-
-static enum loop_action take_result(struct loop *loop, const struct message *message)
-{
-    const struct node_sum *sum = message->result.on_gpu ? &sum_with_nccl : &sum_in_shared_memory;
-    if (!versions_equal(message->result.parent, loop->progress.state) ||
-        !rows_fit(&loop->layout, message->rows))
-        return loop_broken(loop, "a result that does not follow this worker's state");
-    /* That makes room for it on a GPU. */
-    if (!message->result.on_gpu)
-        forget_step(loop);
-    if (!sum->take(loop, message))
-        return LOOP_BROKEN;
-    loop->arriving = message->result.version;
-    note_loss(loop);
-    loop_consume(loop);
-    return LOOP_RESULT;
 }
 
 /* The first of our slots that no contribution covers, or the end of them. */
@@ -443,26 +320,11 @@ static void tell_not_finite(struct loop *loop, uint32_t slot, uint32_t segment)
         loop_tell(loop, (struct message){MSG_NOT_FINITE, .not_finite = news});
 }
 
-/* It waits for its GPU first, so that a NCCL communicator never waits in NCCL for a worker that is
- * just late. */
-static bool deliver(struct loop *loop)
+void loop_await_gradients(struct loop *loop)
 {
-    bool has_nccl_comm = loop->assign.nccl_comm != 0;
-    const struct node_sum *sum = has_nccl_comm ? &sum_with_nccl : &sum_in_shared_memory;
-    struct contribution *part;
     uint64_t word = gpu_await(&loop->gpu);
     if (word != NEVER)
         tell_not_finite(loop, (uint32_t)(word >> 32), (uint32_t)word);
-    if (loop->layout.spec->async)
-        return true;
-    DL_FOREACH (loop->parts, part) {
-        if (part->delivered == loop->assign.plan && (has_nccl_comm || !part->on_offer))
-            continue;
-        part->delivered = loop->assign.plan;
-        if (gpu_has_failed(&loop->gpu) || !sum->hand_in(loop, part))
-            return false;
-    }
-    return true;
 }
 
 bool loop_add(struct loop *loop, uint32_t segment, const void *data)
@@ -476,7 +338,7 @@ bool loop_add(struct loop *loop, uint32_t segment, const void *data)
         open->early_send = 0;
     /* A node sends nothing until all its slots are accounted for. */
     if (early_sender->number == 0 || early_sender->bytes < loop->assign.early_size ||
-        !deliver(loop))
+        !loop_deliver(loop))
         return false;
     open->early_send = early_sender->number;
     struct contribute of = {loop->progress.state, loop->assign.plan, open->slots,
@@ -494,22 +356,20 @@ static void make_room(struct loop *loop)
 {
     if (loop->accumulator.open == NULL && loop->parts != NULL && gpu_is_full(&loop->gpu) &&
         loop->parts->prev->slots.begin > loop->slot)
-        drop_part(loop, loop->parts->prev);
+        loop_drop_part(loop, loop->parts->prev);
 }
 
-static enum loop_action work(struct loop *loop)
+enum loop_action loop_work(struct loop *loop)
 {
     while (!loop->dry) {
         const struct contribution *open = loop->accumulator.open;
         loop->slot = first_missing_slot(loop);
         bool done = loop->slot >= loop->assign.slots.end;
         bool extends = open != NULL && open->slots.end == loop->slot && !loop->assign.exact;
-        if ((done || !extends) && !close_open(loop))
+        if ((done || !extends) && !loop_close_open(loop))
             return loop_out_of_memory(loop);
-        if (done && !deliver(loop))
-            return LOOP_BROKEN;
         if (done)
-            return loop->layout.spec->async ? loop_async_keep_result(loop) : LOOP_WAIT;
+            return loop->mode->on_slots_done(loop);
         make_room(loop);
         if (!accumulator_begin_slot(&loop->accumulator, loop->slot, &loop->pool, &loop->error))
             return loop_out_of_memory(loop);
@@ -532,36 +392,7 @@ static enum loop_action next_slot(struct loop *loop)
     if (not_finite != NULL)
         tell_not_finite(loop, loop->slot, (uint32_t)(not_finite - loop->layout.spec->segments));
     loop->accumulator.not_finite = NULL;
-    if (loop->layout.spec->async)
-        return work(loop);
-    if (loop->totals.data.buffer != NULL) {
-        /* The maps of a step that is offered again are the same maps. */
-        loop->map.key = (struct map_key){0};
-        loop->phase = PHASE_APPLY;
-        return LOOP_RESULT;
-    }
-    for (const struct message *message; (message = next_command(loop)) != NULL;) {
-        if (message->type == MSG_RESULT || message->type == MSG_LOAD ||
-            (message->type == MSG_END && message->end.ending == END_COMPLETE)) {
-            loop->counted = message->type == MSG_RESULT && loop->parts != NULL &&
-                            loop->parts->delivered == message->result.version.plan;
-            enum loop_action next_action =
-                message->type == MSG_RESULT ? take_result(loop, message) : LOOP_RESULT;
-            forget_step(loop);
-            loop->phase = PHASE_APPLY;
-            return next_action;
-        }
-        if (message->type != MSG_ASSIGN)
-            return obey_in_place(loop, message);
-        if (!versions_equal(message->assign.state, loop->progress.state) ||
-            message->assign.slots.end > spec_slots(loop->layout.spec) ||
-            (message->assign.nccl_comm != 0 && loop->gpu.device == NULL))
-            return loop_broken(loop, "slots of a step that this worker is not in");
-        if (!take_assignment(loop, &message->assign))
-            return loop_out_of_memory(loop);
-        loop_consume(loop);
-    }
-    return work(loop);
+    return loop->mode->next_slot(loop);
 }
 
 enum loop_action loop_next_slot(struct loop *loop)

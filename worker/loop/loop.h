@@ -68,7 +68,10 @@ struct loop_async {
     bool unpacked; /* The state at the head of the inbox is in the program's memory. */
 };
 
+struct loop_mode;
+
 struct loop {
+    const struct loop_mode *mode;
     struct message *inbox;
     struct outbox outbox;
     struct layout layout;
@@ -190,11 +193,7 @@ void loop_drop_totals(struct loop *loop);
 void loop_tell(struct loop *loop, struct message message);
 void loop_consume(struct loop *loop); /* Drops the head of the inbox. */
 
-/* loop_ps.c. The second is for when every slot is done. */
-enum loop_action loop_async_next_step(struct loop *loop);
-enum loop_action loop_async_keep_result(struct loop *loop);
 enum loop_action loop_async_next_verdict(struct loop *loop);
-enum loop_action loop_async_next_securing(struct loop *loop);
 
 /* loop_map.c. Not in PHASE_INNER. False without memory. */
 bool loop_open_map(struct loop *loop, uint32_t calls, bool alone);

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <utlist.h>
 
-#include "worker/loop/loop.h"
+#include "worker/loop/mode.h"
 
 static enum loop_action take_pulled(struct loop *loop, const struct message *message)
 {
@@ -106,7 +106,7 @@ static enum loop_action begin_step(struct loop *loop, uint64_t batch)
     return loop->gpu.device == NULL || gpu_reserve(&loop->gpu, 1) ? LOOP_STEP : LOOP_BROKEN;
 }
 
-enum loop_action loop_async_next_step(struct loop *loop)
+static enum loop_action serve_broker(struct loop *loop)
 {
     if (loop->loading)
         return LOOP_LOAD;
@@ -123,7 +123,7 @@ enum loop_action loop_async_next_step(struct loop *loop)
     return next_action;
 }
 
-enum loop_action loop_async_keep_result(struct loop *loop)
+static enum loop_action keep_result(struct loop *loop)
 {
     const struct layout *layout = &loop->layout;
     const struct contribution *own = loop->parts;
@@ -180,7 +180,7 @@ enum loop_action loop_async_next_verdict(struct loop *loop)
 }
 
 /* The last to leave is sent the servers' state to save, before the answer. */
-enum loop_action loop_async_next_securing(struct loop *loop)
+static enum loop_action next_securing(struct loop *loop)
 {
     enum loop_action next_action = LOOP_WAIT;
     for (const struct message *message;
@@ -193,3 +193,47 @@ enum loop_action loop_async_next_securing(struct loop *loop)
     }
     return loop->securing == 0 ? LOOP_GONE : next_action;
 }
+
+static enum loop_action next_step(struct loop *loop)
+{
+    if (loop->phase == PHASE_APPLY) {
+        if (!loop->async.pushed)
+            loop_async_push(loop, NULL);
+        enum loop_action next_action = loop_async_next_verdict(loop);
+        if (next_action != LOOP_RESULT)
+            return next_action;
+    }
+    loop_come_back(loop);
+    return serve_broker(loop);
+}
+
+static enum loop_action on_slots_done(struct loop *loop)
+{
+    loop_await_gradients(loop);
+    return keep_result(loop);
+}
+
+static void on_step_end(struct loop *loop)
+{
+    loop->assign.leader = false;
+}
+
+/* A batch that has not been pushed goes to whoever asks next. */
+static void on_leave(struct loop *loop)
+{
+    loop_forget_step(loop);
+    loop_finish_step(loop);
+    loop->async.wants = loop->async.unpacked = false;
+    loop->async.serial++;
+}
+
+const struct loop_mode loop_ps_mode = {
+    .next_step = next_step,
+    .next_slot = loop_work,
+    .next_securing = next_securing,
+    .next_farewell = serve_broker,
+    .on_slots_done = on_slots_done,
+    .on_step_end = on_step_end,
+    .on_leave = on_leave,
+    .has_servers = true,
+};

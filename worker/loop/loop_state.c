@@ -2,7 +2,7 @@
  */
 #include <utlist.h>
 
-#include "worker/loop/loop.h"
+#include "worker/loop/mode.h"
 #include "worker/state/fingerprint.h"
 
 /* What one turn does. Either part may be absent. */
@@ -129,35 +129,11 @@ bool loop_note_initial_weights(struct loop *loop, struct state *state)
 void loop_secure(struct loop *loop)
 {
     /* Servers may have commits of workers that counted on this one. */
-    if ((!loop->layout.spec->async && loop->progress.state.step == 0) || loop->end != NULL)
+    if ((!loop->mode->has_servers && loop->progress.state.step == 0) || loop->end != NULL)
         return;
     loop->securing = ++loop->securings;
     loop_tell(loop, (struct message){MSG_SECURE,
                                      .secure = {loop->securing, .withhold = loop->withholds}});
-}
-
-/* The answer overtakes the results that wait for the worker's return. */
-enum loop_action loop_next_securing(struct loop *loop)
-{
-    struct message *message;
-    if (loop->layout.spec->async)
-        return loop_async_next_securing(loop);
-    DL_FOREACH (loop->inbox, message) {
-        /* The state is about to be replaced, and the program may have corrupt it already. */
-        if (loop->loading || message->type == MSG_LOAD || message->type == MSG_END)
-            loop->securing = 0;
-        if (message->type == MSG_SECURE && message->secure.serial == loop->securing)
-            break;
-    }
-    if (message != NULL && !versions_equal(message->secure.check.state, loop->progress.state))
-        loop->securing = 0;
-    if (loop->securing == 0)
-        return LOOP_GONE;
-    if (message == NULL)
-        return !loop->withholds && loop_owes_copy(loop, loop->inbox) ? LOOP_SAVE : LOOP_WAIT;
-    DL_DELETE(loop->inbox, message);
-    DL_PREPEND(loop->inbox, message);
-    return LOOP_SAVE;
 }
 
 bool loop_owes_copy(const struct loop *loop, const struct message *message)
@@ -166,4 +142,9 @@ bool loop_owes_copy(const struct loop *loop, const struct message *message)
         return versions_equal(message->check.state, loop->progress.state);
     return message != NULL && message->type == MSG_SAVE && share_id_is_valid(message->save) &&
            versions_equal(message->save.save.state, loop->progress.state);
+}
+
+enum loop_action loop_next_securing(struct loop *loop)
+{
+    return loop->mode->next_securing(loop);
 }

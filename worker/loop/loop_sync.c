@@ -1,0 +1,211 @@
+/* The worker's side of sync mode. It obeys its broker's commands in order: slots, results, states.
+ */
+#include <utlist.h>
+
+#include "worker/loop/mode.h"
+#include "worker/loop/node_sum.h"
+
+/* A worker that was held up may have slots in a step that the others have since completed. */
+static enum loop_action begin_step(struct loop *loop)
+{
+    const struct message *message;
+    loop->replaying = loop->totals.data.buffer != NULL;
+    DL_FOREACH (loop->inbox, message) {
+        loop->replaying |= message->type == MSG_RESULT;
+        if (message->type == MSG_ASSIGN) {
+            loop->assign.leader = message->assign.leader;
+            loop->assign.shares = message->assign.shares;
+            loop->assign.donates = message->assign.donates;
+        }
+    }
+    loop->assign.leader &= !loop->replaying;
+    loop->phase = PHASE_INNER;
+    loop->unfinished = false;
+    return LOOP_STEP;
+}
+
+/* The answer to a question that was given up can still come. */
+static const struct message *next_command(struct loop *loop)
+{
+    while (loop->inbox != NULL &&
+           (loop->inbox->type == MSG_MAP_ANSWER || loop->inbox->type == MSG_SECURE))
+        loop_consume(loop);
+    return loop->inbox;
+}
+
+/* SAVE, CHECK, END and a NCCL communicator's orders are obeyed in either loop. END stays in the
+ * inbox, to be the answer from now on. */
+static enum loop_action obey_in_place(struct loop *loop, const struct message *message)
+{
+    if (message->type == MSG_END)
+        return loop_take_end(loop, &message->end);
+    if (nccl_comm_knows(message))
+        return nccl_comm_obey(loop);
+    if (message->type != MSG_CHECK && message->type != MSG_SAVE)
+        return loop_broken(loop, "a message that is not for workers");
+    return loop_owes_copy(loop, message)
+               ? LOOP_SAVE
+               : loop_broken(loop, "an order about a state that this worker does not have");
+}
+
+static enum loop_action take_result(struct loop *loop, const struct message *message)
+{
+    const struct node_sum *sum = message->result.on_gpu ? &sum_with_nccl : &sum_in_shared_memory;
+    if (!versions_equal(message->result.parent, loop->progress.state) ||
+        !rows_fit(&loop->layout, message->rows))
+        return loop_broken(loop, "a result that does not follow this worker's state");
+    /* That makes room for it on a GPU. */
+    if (!message->result.on_gpu)
+        loop_forget_step(loop);
+    if (!sum->take(loop, message))
+        return LOOP_BROKEN;
+    loop->arriving = message->result.version;
+    loop_note_loss(loop);
+    loop_consume(loop);
+    return LOOP_RESULT;
+}
+
+/* A contribution is reused under a new plan only whole, and only if its slots are all still ours.
+ */
+static bool take_assignment(struct loop *loop, const struct assign *assign)
+{
+    struct contribution *part;
+    struct contribution *following;
+    if (!loop_close_open(loop))
+        return false;
+    DL_FOREACH_SAFE (loop->parts, part, following) {
+        part->early_send = 0;
+        if (loop->layout.spec->stream)
+            part->slots = assign->slots;
+        if (!range_contains(assign->slots, part->slots))
+            loop_drop_part(loop, part);
+    }
+    reduction_clear(&loop->nccl_comm.reduction);
+    loop->assign = *assign;
+    return loop->gpu.device == NULL ||
+           gpu_reserve(&loop->gpu, nccl_buffers(spec_slots(loop->layout.spec), assign->exact));
+}
+
+/* It waits for its GPU first, so that a NCCL communicator never waits in NCCL for a worker that is
+ * just late. */
+bool loop_deliver(struct loop *loop)
+{
+    bool has_nccl_comm = loop->assign.nccl_comm != 0;
+    const struct node_sum *sum = has_nccl_comm ? &sum_with_nccl : &sum_in_shared_memory;
+    struct contribution *part;
+    loop_await_gradients(loop);
+    DL_FOREACH (loop->parts, part) {
+        if (part->delivered == loop->assign.plan && (has_nccl_comm || !part->on_offer))
+            continue;
+        part->delivered = loop->assign.plan;
+        if (gpu_has_failed(&loop->gpu) || !sum->hand_in(loop, part))
+            return false;
+    }
+    return true;
+}
+
+static enum loop_action next_step(struct loop *loop)
+{
+    loop_come_back(loop);
+    if (loop->unfinished)
+        return begin_step(loop);
+    for (const struct message *message; !loop->loading && (message = next_command(loop)) != NULL;) {
+        bool is_assignment = message->type == MSG_ASSIGN;
+        if (message->type == MSG_RESULT ||
+            (is_assignment && !loop->dry && !stop_forbids(loop->stop, &message->assign)))
+            return begin_step(loop);
+        if (!is_assignment && message->type != MSG_LOAD)
+            return obey_in_place(loop, message);
+        if (!is_assignment && !loop_take_share(loop, message))
+            return LOOP_BROKEN;
+        loop_consume(loop);
+    }
+    return loop->loading ? LOOP_LOAD : LOOP_WAIT;
+}
+
+static enum loop_action next_slot(struct loop *loop)
+{
+    if (loop->totals.data.buffer != NULL) {
+        /* The maps of a step that is offered again are the same maps. */
+        loop->map.key = (struct map_key){0};
+        loop->phase = PHASE_APPLY;
+        return LOOP_RESULT;
+    }
+    for (const struct message *message; (message = next_command(loop)) != NULL;) {
+        if (message->type == MSG_RESULT || message->type == MSG_LOAD ||
+            (message->type == MSG_END && message->end.ending == END_COMPLETE)) {
+            loop->counted = message->type == MSG_RESULT && loop->parts != NULL &&
+                            loop->parts->delivered == message->result.version.plan;
+            enum loop_action next_action =
+                message->type == MSG_RESULT ? take_result(loop, message) : LOOP_RESULT;
+            loop_forget_step(loop);
+            loop->phase = PHASE_APPLY;
+            return next_action;
+        }
+        if (message->type != MSG_ASSIGN)
+            return obey_in_place(loop, message);
+        if (!versions_equal(message->assign.state, loop->progress.state) ||
+            message->assign.slots.end > spec_slots(loop->layout.spec) ||
+            (message->assign.nccl_comm != 0 && loop->gpu.device == NULL))
+            return loop_broken(loop, "slots of a step that this worker is not in");
+        if (!take_assignment(loop, &message->assign))
+            return loop_out_of_memory(loop);
+        loop_consume(loop);
+    }
+    return loop_work(loop);
+}
+
+static enum loop_action on_slots_done(struct loop *loop)
+{
+    return loop_deliver(loop) ? LOOP_WAIT : LOOP_BROKEN;
+}
+
+static void on_step_end(struct loop *loop)
+{
+    if (loop->totals.data.buffer != NULL)
+        loop_arrive(loop, loop->arriving);
+}
+
+/* The answer overtakes the results that wait for the worker's return. */
+static enum loop_action next_securing(struct loop *loop)
+{
+    struct message *message;
+    DL_FOREACH (loop->inbox, message) {
+        /* The state is about to be replaced, and the program may have corrupt it already. */
+        if (loop->loading || message->type == MSG_LOAD || message->type == MSG_END)
+            loop->securing = 0;
+        if (message->type == MSG_SECURE && message->secure.serial == loop->securing)
+            break;
+    }
+    if (message != NULL && !versions_equal(message->secure.check.state, loop->progress.state))
+        loop->securing = 0;
+    if (loop->securing == 0)
+        return LOOP_GONE;
+    if (message == NULL)
+        return !loop->withholds && loop_owes_copy(loop, loop->inbox) ? LOOP_SAVE : LOOP_WAIT;
+    DL_DELETE(loop->inbox, message);
+    DL_PREPEND(loop->inbox, message);
+    return LOOP_SAVE;
+}
+
+/* The state stays as it is, so whatever was sent for a later one is ignored. */
+static enum loop_action next_farewell(struct loop *loop)
+{
+    for (const struct message *message; (message = next_command(loop)) != NULL;
+         loop_consume(loop)) {
+        if (loop_owes_copy(loop, message))
+            return LOOP_SAVE;
+        if (message->type == MSG_LOAD || message->type == MSG_END)
+            return LOOP_GONE;
+    }
+    return LOOP_WAIT;
+}
+
+const struct loop_mode loop_sync_mode = {
+    .next_step = next_step,
+    .next_slot = next_slot,
+    .next_securing = next_securing,
+    .next_farewell = next_farewell,
+    .on_slots_done = on_slots_done,
+    .on_step_end = on_step_end,
+};

@@ -1,0 +1,45 @@
+/* mode.h: what differs in the worker's loop between sync and async mode, and what both are made of.
+ */
+#ifndef PACE_WORKER_LOOP_MODE_H
+#define PACE_WORKER_LOOP_MODE_H
+
+#include "worker/loop/loop.h"
+
+struct loop_mode {
+    /* As the functions of these names in loop.h. */
+    enum loop_action (*next_step)(struct loop *loop);
+    enum loop_action (*next_slot)(struct loop *loop);
+    enum loop_action (*next_securing)(struct loop *loop);
+    enum loop_action (*next_farewell)(struct loop *loop);
+    /* All of the worker's slots in this step have been computed. */
+    enum loop_action (*on_slots_done)(struct loop *loop);
+    void (*on_step_end)(struct loop *loop);
+    void (*on_leave)(struct loop *loop); /* May be NULL. */
+    bool has_servers;
+};
+
+extern const struct loop_mode loop_sync_mode, loop_ps_mode;
+
+/* Ends the last step, and says that the worker is back if it was away. */
+void loop_come_back(struct loop *loop);
+
+/* Begins the next slot that no contribution covers, or calls `on_slots_done`. */
+enum loop_action loop_work(struct loop *loop);
+
+/* Closes the contribution that is being made. False without memory. */
+bool loop_close_open(struct loop *loop);
+void loop_drop_part(struct loop *loop, struct contribution *part);
+
+/* Waits for the GPU, and tells of any gradient that is not finite. */
+void loop_await_gradients(struct loop *loop);
+
+/* In sync mode: hands the closed contributions to the broker or to NCCL. False on failure. */
+bool loop_deliver(struct loop *loop);
+
+void loop_note_loss(struct loop *loop);   /* From the totals. */
+void loop_forget_step(struct loop *loop); /* Drops its contributions. */
+void loop_finish_step(struct loop *loop);
+void loop_arrive(struct loop *loop,
+                 struct state_version state); /* The worker has that state now. */
+
+#endif
