@@ -182,14 +182,16 @@ static void on_peer_message(struct broker *broker, struct message *message)
     switch (message->type) {
     case MSG_PART:
     case MSG_SUM:
-        if (!step_on_chunk(broker, message))
+        if (message->part.of_group)
             world_on_peer_message(broker, message);
+        else
+            step_on_chunk(broker, message);
         break;
     case MSG_PACKET:
-        if (message->packet.world == 0)
-            rpc_receive(broker, message);
-        else
+        if (message->packet.address.of_group)
             world_on_peer_message(broker, message);
+        else
+            rpc_receive(broker, message);
         break;
     default: /* A PROBE or a CREDIT has only its envelope, which the link has taken. */
         break;
@@ -323,8 +325,13 @@ static void on_admitted_message(struct broker *broker, struct worker *worker,
         fingerprints_add(broker, worker, message);
         break;
     case MSG_SNAPSHOT:
+        saves_on_snapshot(broker, worker, message);
+        break;
+    case MSG_DONATION:
+        donor_on_snapshot(broker, worker, message);
+        break;
     case MSG_NO_SNAPSHOT:
-        if (snapshot_failure(message).id.save.plan == 0)
+        if (message->no_snapshot.for_joiner)
             donor_on_snapshot(broker, worker, message);
         else
             saves_on_snapshot(broker, worker, message);

@@ -6,6 +6,8 @@
 #include "common/util/assert.h"
 #include "common/util/xalloc.h"
 
+enum { MAX_NODE_EVENTS = 64 };
+
 bool broker_is_due(struct broker *broker, uint64_t at_ms)
 {
     if (at_ms > broker->now_ms)
@@ -99,27 +101,26 @@ struct node_event *broker_add_event(struct broker *broker, enum event_kind kind,
     va_end(arguments);
     heartbeat_soon(broker);
     /* In a flood, the first ones say what went wrong. */
-    if (broker->node_events_count == MAX_NODE_EVENTS)
+    if (broker->node_events.items_count == MAX_NODE_EVENTS)
         return NULL;
-    broker->node_events[broker->node_events_count] =
-        (struct node_event){++broker->node_events_made, kind, worker == NULL ? NULL : worker->name,
-                            xformat("%s", text)};
-    return &broker->node_events[broker->node_events_count++];
+    struct node_event *event = xcalloc(1, sizeof *event);
+    *event = (struct node_event){ack_queue_add(&broker->node_events, event), kind,
+                                 worker == NULL ? NULL : worker->name, xformat("%s", text)};
+    return event;
 }
 
-void forget_acked_events(struct broker *broker, uint64_t taken)
+static void free_event(void *item)
 {
-    uint32_t kept = 0;
-    for (uint32_t i = 0; i < broker->node_events_count; i++) {
-        if (broker->node_events[i].number <= taken) {
-            free((char *)broker->node_events[i].text);
-            free((char *)broker->node_events[i].error);
-            free((char *)broker->node_events[i].cause);
-        } else {
-            broker->node_events[kept++] = broker->node_events[i];
-        }
-    }
-    broker->node_events_count = kept;
+    struct node_event *event = item;
+    free((char *)event->text);
+    free((char *)event->error);
+    free((char *)event->cause);
+    free(event);
+}
+
+void forget_acked_events(struct broker *broker, uint64_t acked)
+{
+    ack_queue_ack(&broker->node_events, acked, free_event);
 }
 
 struct comm_resources broker_comm_resources(struct broker *broker)

@@ -8,8 +8,6 @@
 #include "broker/mode.h"
 #include "broker/workers/state.h"
 
-enum { MAX_NODE_EVENTS = 64 };
-
 struct broker {
     struct broker_config config;
     struct outbox *outbox;
@@ -26,9 +24,7 @@ struct broker {
     bool wrong_job;       /* The coordinator runs another job. */
     uint64_t heard_at_ms, redial_at_ms, heartbeat_at_ms, name_taken_since_ms;
     bool said_waiting;
-    struct node_event node_events[MAX_NODE_EVENTS];
-    uint32_t node_events_count;
-    uint64_t node_events_made;
+    struct ack_queue node_events; /* Of struct node_event. */
 
     /* How far the job has come, and how the node ends. */
     uint64_t head;            /* The most steps that are known here to be complete. */

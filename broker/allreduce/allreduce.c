@@ -31,6 +31,7 @@ struct comm *comm_new(const struct comm_config *config)
                       .participants = xcalloc(config->members_count, sizeof *comm->participants),
                       .slots = config->slots,
                       .exact = config->exact,
+                      .of_group = config->of_group,
                       .resources = config->resources,
                       .low_watermark = config->first_sequence};
     if (config->table != NULL)
@@ -248,7 +249,7 @@ static void take_part(struct comm *comm, struct allreduce *allreduce,
     EACH (part, chunk, parts)
         if (ranges_overlap(part->range, slots))
             return;
-    if (!bf16_is_encoded(allreduce, index, data))
+    if (!message->part.is_bf16)
         span_ref(data);
     else if (comm_take_scratch(comm, chunk_of(allreduce, allreduce->data, index).size, &data))
         bf16_decode(allreduce, index, message->data, data);
@@ -260,11 +261,13 @@ static void take_part(struct comm *comm, struct allreduce *allreduce,
     allreduce_review(comm, allreduce, index);
 }
 
-static void take_sum(struct allreduce *allreduce, uint32_t index, struct span data)
+static void take_sum(struct allreduce *allreduce, const struct message *message)
 {
+    uint32_t index = message->sum.index;
+    struct span data = message->data;
     if (index >= allreduce->dense_chunks) {
         allreduce->chunks[index].sum = span_ref(data);
-    } else if (bf16_is_encoded(allreduce, index, data)) {
+    } else if (message->sum.is_bf16) {
         bf16_decode(allreduce, index, data, chunk_of(allreduce, allreduce->data, index));
     } else {
         struct reduce_task copy = {.out = chunk_of(allreduce, allreduce->data, index),
@@ -276,6 +279,16 @@ static void take_sum(struct allreduce *allreduce, uint32_t index, struct span da
     ASSERT(!allreduce->chunks[index].summed && allreduce->missing > 0);
     allreduce->chunks[index].summed = true;
     allreduce->missing--;
+}
+
+static bool has_right_size(const struct allreduce *allreduce, const struct message *message)
+{
+    uint32_t index = message->part.index;
+    if (message->part.is_bf16)
+        return bf16_fits(allreduce, index, message->data);
+    return index < allreduce->dense_chunks
+               ? message->data.size == chunk_of(allreduce, allreduce->data, index).size
+               : rows_are_valid(message->data);
 }
 
 static void take_chunk(struct comm *comm, struct allreduce *allreduce,
@@ -291,15 +304,12 @@ static void take_chunk(struct comm *comm, struct allreduce *allreduce,
         allreduce->chunks[index].summed ||
         index % comm->owners != (message->type == MSG_PART ? comm->self : from)->first_chunk)
         return;
-    if (index < allreduce->dense_chunks
-            ? message->data.size != chunk_of(allreduce, allreduce->data, index).size &&
-                  !bf16_is_encoded(allreduce, index, message->data)
-            : !rows_are_valid(message->data))
+    if (!has_right_size(allreduce, message))
         return;
     if (message->type == MSG_PART)
         take_part(comm, allreduce, from, message);
     else
-        take_sum(allreduce, index, message->data);
+        take_sum(allreduce, message);
 }
 
 static void keep_early(struct allreduce *allreduce, struct message *message)

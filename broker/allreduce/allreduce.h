@@ -44,6 +44,7 @@ struct comm_config {
     const struct table
         *table; /* If every allreduce has this one. A receive only member needs it. */
     struct comm_resources resources;
+    bool of_group; /* As in struct chunk. */
 };
 
 /* A member contributes to no allreduce this far beyond its low watermark. */

@@ -1,5 +1,5 @@
-/* Dense chunks as they travel: as they are, or with their float32 gradients as bfloat16. The size
- * tells which, so the members need not agree on it. */
+/* Dense chunks as they travel: as they are, or with their float32 gradients as bfloat16. Each chunk
+ * says which, so the members need not agree on it. */
 #include <string.h>
 
 #include "broker/allreduce/internal.h"
@@ -20,7 +20,7 @@ bool bf16_applies(const struct comm *comm, const struct allreduce *allreduce, ui
            count_bf16_bytes(allreduce, index) > 0;
 }
 
-bool bf16_is_encoded(const struct allreduce *allreduce, uint32_t index, struct span data)
+bool bf16_fits(const struct allreduce *allreduce, uint32_t index, struct span data)
 {
     uint64_t bf16_bytes = count_bf16_bytes(allreduce, index);
     return bf16_bytes > 0 &&

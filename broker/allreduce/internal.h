@@ -75,6 +75,7 @@ struct comm {
     uint64_t low_watermark;       /* Every earlier allreduce is finished or given up. */
     struct allreduce *allreduces; /* In order. */
     char *failure;
+    bool of_group;
 };
 
 /* How many allreduces a receive only member may fall behind before it and the others give them up.
@@ -114,7 +115,7 @@ void inputs_drop(struct allreduce *allreduce);
 
 /* bf16.c. What is rounded holds a reference. */
 bool bf16_applies(const struct comm *comm, const struct allreduce *allreduce, uint32_t index);
-bool bf16_is_encoded(const struct allreduce *allreduce, uint32_t index, struct span data);
+bool bf16_fits(const struct allreduce *allreduce, uint32_t index, struct span data);
 bool bf16_encode(struct comm *comm, const struct allreduce *allreduce, uint32_t index,
                  struct span chunk, struct span *rounded);
 void bf16_decode(const struct allreduce *allreduce, uint32_t index, struct span rounded,

@@ -84,6 +84,7 @@ static void send_chunk(const struct comm *comm, const struct allreduce *allreduc
                        struct link *link, struct message message)
 {
     message.part.comm = comm->id;
+    message.part.of_group = comm->of_group;
     message.part.sequence = allreduce->sequence;
     message.part.low_watermark = comm->low_watermark;
     message.part.shape = allreduce->shape;
@@ -109,9 +110,12 @@ static bool send_parts_of(struct pass *pass, const struct allreduce *allreduce, 
             if (!ok)
                 return false;
         }
-        send_chunk(
-            comm, allreduce, link,
-            (struct message){MSG_PART, .part = {.index = index, .slots = slots}, .data = sum});
+        send_chunk(comm, allreduce, link,
+                   (struct message){MSG_PART,
+                                    .part = {.index = index,
+                                             .slots = slots,
+                                             .is_bf16 = bf16_applies(comm, allreduce, index)},
+                                    .data = sum});
         span_drop(&sum);
         left.begin = slots.end;
     }
@@ -204,7 +208,10 @@ static void send_sums(const struct comm *comm, struct allreduce *allreduce)
             if (is_dense(allreduce, index) && sum.buffer == NULL)
                 sum = chunk_of(allreduce, allreduce->data, index);
             send_chunk(comm, allreduce, link,
-                       (struct message){MSG_SUM, .sum = {.index = index}, .data = sum});
+                       (struct message){
+                           MSG_SUM,
+                           .sum = {.index = index, .is_bf16 = bf16_applies(comm, allreduce, index)},
+                           .data = sum});
         }
     }
 }

@@ -109,9 +109,12 @@ void saves_write(struct broker *broker, const struct message *message)
 
 struct no_snapshot snapshot_failure(const struct message *message)
 {
-    struct no_snapshot failure = message->type == MSG_NO_SNAPSHOT
-                                     ? message->no_snapshot
-                                     : (struct no_snapshot){message->snapshot, message->unmapped};
+    struct no_snapshot failure =
+        message->type == MSG_NO_SNAPSHOT
+            ? message->no_snapshot
+            : (struct no_snapshot){message->type == MSG_DONATION ? message->donation
+                                                                 : message->snapshot,
+                                   message->unmapped};
     if (failure.problem == NULL)
         failure.problem = "it sent none";
     return failure;

@@ -17,7 +17,8 @@ bool saves_await(const struct broker *broker,
 /* Keeps a worker's share in memory, and has it written. */
 void saves_write(struct broker *broker, const struct message *message);
 
-/* Of a SNAPSHOT or a NO_SNAPSHOT: which it is of, and the problem in case it has no data. */
+/* Of a SNAPSHOT, a DONATION or a NO_SNAPSHOT: which it is of, and the problem in case it has no
+ * data. */
 struct no_snapshot snapshot_failure(const struct message *message);
 
 void saves_on_failure(struct broker *broker, const struct worker *worker,

@@ -183,7 +183,8 @@ static void form(struct broker *broker)
     world->departed = xcalloc(rank_table->world_size, sizeof *world->departed);
     world->results =
         (struct pool){.shared = broker->config.shared_memory, .lazy = true, .varied = true};
-    messenger_init(&world->messenger, &broker->links, broker->generation.rank_table_digest,
+    messenger_init(&world->messenger, &broker->links,
+                   (struct packet_address){true, broker->generation.rank_table_digest},
                    (struct handler){broker, take_packet, confirm_payload});
     EACH (node, rank_table, nodes)
         messenger_add_peer(&world->messenger, node->incarnation);
@@ -243,10 +244,10 @@ void world_on_peer_message(struct broker *broker, struct message *message)
             comm_receive(group->comm, message);
         return;
     }
-    if (message->packet.world == broker->generation.rank_table_digest)
+    if (message->packet.address.world == broker->generation.rank_table_digest)
         form(broker);
     if (broker->collective.world != NULL &&
-        message->packet.world == broker->collective.world->messenger.world)
+        message->packet.address.world == broker->collective.world->messenger.address.world)
         messenger_receive(&broker->collective.world->messenger, message, broker->now_ms);
     else
         broker->collective.missed_packets = true;
@@ -282,7 +283,7 @@ static uint64_t name_group(const struct broker *broker, struct group_session *gr
                            const struct open *open)
 {
     uint64_t digest = XXH3_64bits_withSeed(open->ranks, open->ranks_count * sizeof *open->ranks,
-                                           broker->collective.world->messenger.world);
+                                           broker->collective.world->messenger.address.world);
     struct open_count *found = NULL;
     EACH (open_count, group_session, open_counts)
         if (open_count->digest == digest)
@@ -290,7 +291,7 @@ static uint64_t name_group(const struct broker *broker, struct group_session *gr
     if (found == NULL)
         *(found = APPEND(group_session, open_counts)) = (struct open_count){digest, 0};
     found->count++;
-    /* Those of steps are even. */
+    /* No group has the id 0. */
     return XXH3_64bits(found, sizeof *found) | 1;
 }
 

@@ -148,8 +148,6 @@ void heartbeat_send(struct broker *broker)
                       .ranking = broker->generation.ranking,
                       .skipped_save = broker->saves.skipped,
                       .lagged_save = broker->saves.lagged,
-                      .node_events = (struct node_event *)broker->node_events,
-                      .node_events_count = broker->node_events_count,
                       .server = server_describe(broker),
                       .metric_batch = metrics_next_batch(broker),
                       .traffic = timeline_traffic(broker),
@@ -162,6 +160,8 @@ void heartbeat_send(struct broker *broker)
     };
     struct heartbeat *heartbeat = &message.heartbeat;
     struct arena *arena = or_abort(arena_new());
+    EACH (event, &broker->node_events, items)
+        *APPEND(heartbeat, node_events) = *(const struct node_event *)*event;
     generation_describe(broker, heartbeat);
     catch_up_describe(broker, heartbeat);
     copy_tasks_describe(broker, heartbeat);
@@ -183,6 +183,7 @@ void heartbeat_send(struct broker *broker)
     broker_tell_coord(broker, &message);
     free(storages[STORAGE_NODE].stored_copies);
     free(storages[STORAGE_SHARED].stored_copies);
+    free(heartbeat->node_events);
     free(heartbeat->workers);
     free(heartbeat->logged);
     free(heartbeat->server.staged);

@@ -56,7 +56,7 @@ static void initialize_servers(struct broker *broker, struct worker *worker)
     if (worker->session.replica.holds.plan == 0)
         return;
     broker_tell(broker, worker, CHANNEL_JOB,
-                &(struct message){MSG_INIT_STATE, .init_state.id.save.plan = plan->number});
+                &(struct message){MSG_ASK_INIT_STATE, .ask_init_state.save.plan = plan->number});
     replica_discard(worker);
     client->loads_state = false;
     client->initialized_under = client->initializing = plan->number;

@@ -73,7 +73,8 @@ void rpc_on_plan(struct broker *broker)
     if (broker_is_excluded(broker))
         return;
     adopt_spec(ps, &plan->serving.spec);
-    messenger_init(&ps->messenger, &broker->links, 0, (struct handler){broker, take, confirm});
+    messenger_init(&ps->messenger, &broker->links, (struct packet_address){.of_group = false},
+                   (struct handler){broker, take, confirm});
     ps->lent.shared = broker->config.shared_memory;
     ps->self = plan_find_node(plan, broker->config.incarnation);
     ps->servers = 0;

@@ -84,7 +84,7 @@ bool donor_order_copy(struct broker *broker, uint64_t from_step)
         return true;
     best->session.replica.warm_by_ms = 0;
     struct share_id whole = {.save.state = best->session.replica.holds, .shares = 1};
-    broker_tell(broker, best, CHANNEL_JOB, &(struct message){MSG_SAVE, .save = whole});
+    broker_tell(broker, best, CHANNEL_JOB, &(struct message){MSG_DONATE, .donate = whole});
     best->session.replica.donating = true;
     saves_expect_snapshot(best);
     broker->donor.ordered_at_ms = max_u64(broker->now_ms, 1);

@@ -12,7 +12,7 @@ struct blob donor_find(struct broker *broker, const struct fetch *fetch);
 
 void donor_advance(struct broker *broker);
 
-/* Takes a SNAPSHOT or a NO_SNAPSHOT that is for a joiner. */
+/* Takes a DONATION or a NO_SNAPSHOT that is for a joiner. */
 void donor_on_snapshot(struct broker *broker, struct worker *worker, const struct message *message);
 
 void donor_on_session_close(struct broker *broker, const struct worker *worker);

@@ -8,9 +8,6 @@
 #include "common/util/assert.h"
 #include "common/util/xalloc.h"
 
-/* The communicator of a plan's steps has an even id. Those of process groups have odd ones. */
-#define STEP_COMM(plan) (2 * (uint64_t)(plan))
-
 void step_assign(struct broker *broker, struct worker *worker)
 {
     const struct plan *plan = broker->plan;
@@ -88,7 +85,7 @@ void step_open_comm(struct broker *broker)
     }
     if (has_slots && !broker_is_excluded(broker))
         broker->sync.comm =
-            comm_new(&(struct comm_config){.id = STEP_COMM(plan->number),
+            comm_new(&(struct comm_config){.id = plan->number,
                                            .members = members.items,
                                            .members_count = members.items_count,
                                            .slots = plan->slots,
@@ -119,10 +116,8 @@ void step_take_results(struct broker *broker)
     }
 }
 
-bool step_on_chunk(struct broker *broker, struct message *message)
+void step_on_chunk(struct broker *broker, struct message *message)
 {
-    if (broker->sync.comm == NULL || message->part.comm != STEP_COMM(broker->plan->number))
-        return false;
-    comm_receive(broker->sync.comm, message);
-    return true;
+    if (broker->sync.comm != NULL && message->part.comm == broker->plan->number)
+        comm_receive(broker->sync.comm, message);
 }

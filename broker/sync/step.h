@@ -31,7 +31,6 @@ bool step_on_early_send(struct broker *broker, const struct worker *worker,
 void step_open_comm(struct broker *broker);
 void step_take_results(struct broker *broker);
 
-/* False if the chunk is not of this plan's steps. */
-bool step_on_chunk(struct broker *broker, struct message *message);
+void step_on_chunk(struct broker *broker, struct message *message);
 
 #endif

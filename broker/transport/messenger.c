@@ -26,11 +26,11 @@ struct queued {
     struct queued *prev, *next;
 };
 
-void messenger_init(struct messenger *messenger, struct links *links, uint64_t world,
+void messenger_init(struct messenger *messenger, struct links *links, struct packet_address address,
                     struct handler handler)
 {
     ASSERT(messenger->queues_count == 0);
-    *messenger = (struct messenger){links, world, handler};
+    *messenger = (struct messenger){links, address, handler};
 }
 
 void messenger_add_peer(struct messenger *messenger, uint64_t peer)
@@ -199,7 +199,7 @@ static bool hand_over(struct messenger *messenger, struct peer_queue *peer_index
 static void transmit(const struct messenger *messenger, struct peer_queue *peer_index,
                      struct link *link, struct packet packet, struct span data)
 {
-    packet.world = messenger->world;
+    packet.address = messenger->address;
     packet.acked = peer_index->acked;
     peer_index->ack_at_ms = NEVER;
     links_send(messenger->links, link,

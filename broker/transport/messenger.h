@@ -32,13 +32,13 @@ struct handler {
 
 struct messenger {
     struct links *links;
-    uint64_t world;
+    struct packet_address address;
     struct handler handler;
     struct peer_queue *queues;
     uint32_t queues_count;
 };
 
-void messenger_init(struct messenger *messenger, struct links *links, uint64_t world,
+void messenger_init(struct messenger *messenger, struct links *links, struct packet_address address,
                     struct handler handler);
 
 /* Boxes are numbered from 0. */

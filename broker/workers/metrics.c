@@ -1,5 +1,8 @@
 #include "broker/workers/metrics.h"
 
+#include "broker/transport/ack_queue.h"
+#include "common/util/xalloc.h"
+
 /* One name too many gets through, so that the coordinator can warn of it. */
 #define NO_METRICS ((struct series_list){.most_points = 32, .most_logged = MAX_METRICS + 1})
 
@@ -24,20 +27,28 @@ void metrics_on_plan(struct broker *broker)
     if (broker->plan->base.plan == 0 || broker->plan->base.step >= broker->head)
         return;
     series_cut(&broker->supervision.metrics.gathered, broker->plan->base.step);
-    series_cut(&broker->supervision.metrics.sent, broker->plan->base.step);
+    EACH (batch, &broker->supervision.metrics.sent, items)
+        series_cut(*batch, broker->plan->base.step);
+}
+
+static void free_batch(void *batch)
+{
+    series_clear(batch);
+    free(batch);
 }
 
 struct metric_batch metrics_next_batch(struct broker *broker)
 {
     struct pending_metrics *pending = &broker->supervision.metrics;
-    if (broker->last_reply->metrics_acked >= pending->number)
-        series_clear(&pending->sent);
+    ack_queue_ack(&pending->sent, broker->last_reply->metrics_acked, free_batch);
     if (pending->sent.items_count == 0 && pending->gathered.items_count > 0) {
-        pending->sent = pending->gathered;
+        ack_queue_add(&pending->sent, xmemdup(&pending->gathered, 1, sizeof pending->gathered));
         pending->gathered = NO_METRICS;
-        pending->number++;
     }
-    return (struct metric_batch){pending->number, pending->sent.items, pending->sent.items_count};
+    if (pending->sent.items_count == 0)
+        return (struct metric_batch){pending->sent.added};
+    const struct series_list *batch = pending->sent.items[0];
+    return (struct metric_batch){pending->sent.added, batch->items, batch->items_count};
 }
 
 void metrics_init(struct broker *broker)
@@ -47,6 +58,6 @@ void metrics_init(struct broker *broker)
 
 void metrics_clear(struct broker *broker)
 {
-    series_clear(&broker->supervision.metrics.sent);
+    ack_queue_ack(&broker->supervision.metrics.sent, NEVER, free_batch);
     series_clear(&broker->supervision.metrics.gathered);
 }

@@ -87,9 +87,9 @@ static struct position read_progress_word(const struct message *hello)
         hello->data.offset != 0)
         return (struct position){0};
     const struct progress_word *progress_word = (const void *)span_bytes(hello->data);
-    uint64_t step = progress_word->step;
-    uint64_t slot = progress_word->slot;
-    return (struct position){step != 0, step != 0 && slot != 0, step - 1, (uint32_t)slot - 1};
+    bool in_step = progress_word->in_step != 0;
+    return (struct position){in_step, in_step && progress_word->in_slot != 0, progress_word->step,
+                             progress_word->slot};
 }
 
 void session_close(struct broker *broker, struct worker *worker)

@@ -8,6 +8,7 @@
 #include "broker/ps/state.h"
 #include "broker/replica/state.h"
 #include "broker/sync/state.h"
+#include "broker/transport/ack_queue.h"
 #include "common/proto/time_series.h"
 
 /* A worker's process, over all its starts. */
@@ -85,8 +86,8 @@ struct generation_state {
 };
 
 struct pending_metrics {
-    struct series_list sent, gathered;
-    uint64_t number; /* Of the first. */
+    struct series_list gathered;
+    struct ack_queue sent; /* Of struct series_list. It has at most one. */
 };
 
 /* What the node knows of all its workers together. */

@@ -22,8 +22,12 @@ SCHEMA(stuck, PLAIN(task));
 #define SELF struct member_call
 SCHEMA(member_call, PLAIN(member), STRUCT(call, call));
 #undef SELF
+#define SELF struct packet_address
+SCHEMA(packet_address, PLAIN(of_group), HEX(world));
+#undef SELF
 #define SELF struct packet
-SCHEMA(packet, HEX(world), PLAIN(number), PLAIN(acked), ENUM(kind, packet_kind_names), HEX(group),
-       PLAIN(sequence), PLAIN(from), PLAIN(to), PLAIN(offset), PLAIN(low_watermark),
-       LIST(ranks, u64), LIST(calls, member_call), PLAIN(text), LIST(rpcs, rpc));
+SCHEMA(packet, STRUCT(address, packet_address), PLAIN(number), PLAIN(acked),
+       ENUM(kind, packet_kind_names), HEX(group), PLAIN(sequence), PLAIN(from), PLAIN(to),
+       PLAIN(offset), PLAIN(low_watermark), LIST(ranks, u64), LIST(calls, member_call), PLAIN(text),
+       LIST(rpcs, rpc));
 #undef SELF

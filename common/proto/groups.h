@@ -69,9 +69,15 @@ struct member_call {
     struct call call;
 };
 
+/* Which of a broker's messengers a packet is for. */
+struct packet_address {
+    bool of_group;  /* That of the process groups, and not that of async mode. */
+    uint64_t world; /* For those, the digest of their rank table. */
+};
+
 /* Between brokers; see broker/transport/messenger.h. */
 struct packet {
-    uint64_t world;
+    struct packet_address address;
     uint64_t number, acked;
     enum packet_kind kind;
     uint64_t group, sequence;

@@ -60,7 +60,7 @@ SCHEMA(secure, PLAIN(serial), PLAIN(worker), PLAIN(must_save), STRUCT(check, che
        STRUCT(share, share_id), PLAIN(withhold));
 #undef SELF
 #define SELF struct no_snapshot
-SCHEMA(no_snapshot, STRUCT(id, share_id), PLAIN(problem));
+SCHEMA(no_snapshot, STRUCT(id, share_id), PLAIN(problem), PLAIN(for_joiner));
 #undef SELF
 #define SELF struct running_job
 SCHEMA(running_job, STRUCT(plan, plan), STRUCT(spec, spec), STRUCT(keep, keep), PLAIN(threads),
@@ -74,7 +74,7 @@ SCHEMA(end, ENUM(ending, ending_names), PLAIN(leader), PLAIN(reason), PLAIN(fini
 #undef SELF
 #define SELF struct chunk
 SCHEMA(chunk, HEX(comm), PLAIN(sequence), PLAIN(low_watermark), HEX(shape), PLAIN(index),
-       STRUCT(slots, range), PLAIN(attempt));
+       STRUCT(slots, range), PLAIN(attempt), PLAIN(of_group), PLAIN(is_bf16));
 #undef SELF
 #define SELF struct fetch
 SCHEMA(fetch, PLAIN(ticket), ENUM(kind, blob_kind_names), STRUCT(share, share_id), PLAIN(offset),

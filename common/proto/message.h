@@ -43,9 +43,11 @@ enum channel_role { CHANNEL_JOB, CHANNEL_GROUP, CHANNEL_ROLES };
 #define ENV_STACK "PACELINE_STACK"
 
 /* Lent with a HELLO. The worker keeps it up to date, which costs no message, and the broker reads
- * it when the worker has gone. Each number is one more than the step or slot, or 0 outside one. */
+ * it when the worker has gone. */
 struct progress_word {
-    _Atomic uint64_t step, slot;
+    _Atomic uint8_t in_step, in_slot;
+    _Atomic uint32_t slot;
+    _Atomic uint64_t step;
 };
 
 struct hello {
@@ -133,6 +135,7 @@ struct secure {
 struct no_snapshot {
     struct share_id id;
     const char *problem;
+    bool for_joiner; /* It answers a DONATE, and not a SAVE. */
 };
 
 struct not_finite {
@@ -158,6 +161,8 @@ struct chunk {
     uint32_t index;
     struct range slots;
     uint32_t attempt;
+    bool of_group; /* The comm is a process group's, and not that of the steps. */
+    bool is_bf16;  /* Its float32 gradients have been rounded to bfloat16. */
 };
 
 enum blob_kind { BLOB_RESULT, BLOB_STATE, BLOB_SHARE };
@@ -284,13 +289,15 @@ struct empty {
     X(EARLY_SEND, early_send, early_send)                                                          \
     X(PROGRESS, progress, progress)                                                                \
     X(SNAPSHOT, snapshot, share_id)                                                                \
+    X(DONATION, donation, share_id)                                                                \
     X(STOP, stop, stop)                                                                            \
-    /* Broker to worker. A SAVE with no attempt is a whole copy for a joiner. A worker sends END   \
-     * itself if the job's state does not fit it. */                                               \
+    /* Broker to worker. DONATE asks for a whole snapshot for a joiner. A worker sends END itself  \
+     * if the job's state does not fit it. */                                                      \
     X(ASSIGN, assign, assign)                                                                      \
     X(RESULT, result, result)                                                                      \
     X(LOAD, load, load)                                                                            \
     X(SAVE, save, share_id)                                                                        \
+    X(DONATE, donate, share_id)                                                                    \
     X(END, end, end)                                                                               \
     /* Between brokers. A PROBE from the coordinator asks for a report. */                         \
     X(PART, part, chunk)                                                                           \
@@ -359,6 +366,7 @@ struct empty {
     X(VERDICT, verdict, push_verdict)                                                              \
     X(PULLED, pulled, pulled)                                                                      \
     X(GATHERED, gathered, whole_state)                                                             \
+    X(ASK_INIT_STATE, ask_init_state, share_id)                                                    \
     X(INIT_STATE, init_state, whole_state)                                                         \
     /* Probes; see common/net/probe.h. */                                                          \
     X(ASK_CLUSTER_INFO, ask_cluster_info, empty)                                                   \

@@ -174,8 +174,8 @@ struct pulled {
     struct range stripes;
 };
 
-/* Comes with every stripe to SCOPE_STATE. In a GATHERED they are to be saved. A FOUND without them
- * asks for them, and `id.save.attempt` is then the plan. */
+/* Comes with every stripe to SCOPE_STATE. In a GATHERED they are to be saved. In an INIT_STATE they
+ * are for the servers, and `id` is that of the ASK_INIT_STATE. */
 struct whole_state {
     struct share_id id;
     struct pending_batches pending_batches;

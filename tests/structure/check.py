@@ -126,7 +126,8 @@ def state_types(headers, daemon):
     found, waiting = set(), {daemon}
     while waiting := (waiting & bodies.keys()) - found - CONTAINERS:
         found |= waiting
-        waiting = {kind for each in waiting for kind in re.findall(r"struct (\w+)", bodies[each])}
+        members = re.sub(r"\(.*?\);", "", "".join(bodies[each] for each in waiting), flags=re.S)
+        waiting = set(re.findall(r"struct (\w+)", members))
     return found
 
 

@@ -43,7 +43,7 @@ static void look_at(struct action *action)
         if (message->type == MSG_NCCL_INIT)
             seen[i].nccl_comm = message->nccl_init.nccl_comm;
         seen[i].reduces += message->type == MSG_REDUCE;
-        seen[i].saves += message->type == MSG_SAVE;
+        seen[i].saves += message->type == MSG_SAVE || message->type == MSG_DONATE;
         message_unref(message);
     }
 }
@@ -264,7 +264,7 @@ START_TEST(a_round_waits_for_a_member_that_is_copying_its_state)
     /* If it has frozen there, it must be the one that is benched. */
     ck_assert(heartbeat_liveness(broker, &broker->workers[0]).awaited);
     ck_assert(!heartbeat_liveness(broker, &broker->workers[1]).awaited);
-    tell(ON_WORKER_MESSAGE, 0, (struct message){.type = MSG_SNAPSHOT});
+    tell(ON_WORKER_MESSAGE, 0, (struct message){.type = MSG_DONATION});
     ck_assert_uint_eq(seen[1].reduces, 1);
 }
 END_TEST
@@ -275,7 +275,7 @@ START_TEST(a_long_step_does_not_use_up_the_time_to_connect)
     take_step_in_shared_memory(600000);
     for (int i = 0; i < 50; i++)
         take_step_in_shared_memory(1000);
-    ck_assert_uint_eq(broker->node_events_count, 0);
+    ck_assert_uint_eq(broker->node_events.items_count, 0);
     connect_all();
 }
 END_TEST
@@ -286,11 +286,12 @@ START_TEST(a_nccl_comm_that_does_not_connect_is_given_up)
     say(0, NCCL_COMM_NAMED);
     for (int i = 0; i < 59; i++)
         take_step_in_shared_memory(1000);
-    ck_assert_uint_eq(broker->node_events_count, 0);
+    ck_assert_uint_eq(broker->node_events.items_count, 0);
     take_step_in_shared_memory(1000);
     wait_ms(TICK_MS);
-    ck_assert_uint_eq(broker->node_events_count, 1);
-    assert_contains(broker->node_events[0].text, "NCCL does not connect");
+    ck_assert_uint_eq(broker->node_events.items_count, 1);
+    assert_contains(((struct node_event *)broker->node_events.items[0])->text,
+                    "NCCL does not connect");
 }
 END_TEST
 

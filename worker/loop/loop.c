@@ -32,14 +32,13 @@ bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory,
 static enum loop_action record_position(const struct loop *loop, enum loop_action next_action)
 {
     struct progress_word *progress_word = (void *)span_bytes(loop->progress_word);
-    atomic_store_explicit(&progress_word->step,
-                          loop->phase == PHASE_BETWEEN ? 0 : loop_step(loop) + 1,
-                          memory_order_relaxed);
     /* A stream's slot has no samples that a crash could be blamed on. */
-    atomic_store_explicit(&progress_word->slot,
-                          next_action == LOOP_SLOT && !loop->layout.spec->stream ? loop->slot + 1
-                                                                                 : 0,
+    bool in_slot = next_action == LOOP_SLOT && !loop->layout.spec->stream;
+    atomic_store_explicit(&progress_word->step, loop_step(loop), memory_order_relaxed);
+    atomic_store_explicit(&progress_word->slot, loop->slot, memory_order_relaxed);
+    atomic_store_explicit(&progress_word->in_step, loop->phase != PHASE_BETWEEN,
                           memory_order_relaxed);
+    atomic_store_explicit(&progress_word->in_slot, in_slot, memory_order_relaxed);
     return next_action;
 }
 

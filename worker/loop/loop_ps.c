@@ -62,8 +62,8 @@ static enum loop_action obey(struct loop *loop, const struct message *message)
         return take_pulled(loop, message);
     case MSG_GATHERED:
         return take_gathered(loop, message);
-    case MSG_INIT_STATE:
-        return init_state(loop, message->init_state.id);
+    case MSG_ASK_INIT_STATE:
+        return init_state(loop, message->ask_init_state);
     case MSG_LOAD:
         if (!loop_take_share(loop, message))
             return LOOP_BROKEN;

@@ -11,6 +11,7 @@ struct duty {
     const struct share_id *share;
     struct pending_batches pending_batches;
     uint32_t messages; /* That it obeys. */
+    bool for_joiner;
 };
 
 static bool is_save_of(const struct message *message, const struct check_order *order)
@@ -29,6 +30,9 @@ static struct duty read_duty(struct loop *loop, struct check_order *own)
         .messages = 1};
     if (message->type == MSG_SAVE)
         duty.share = &message->save;
+    duty.for_joiner = message->type == MSG_DONATE;
+    if (duty.for_joiner)
+        duty.share = &message->donate;
     if (message->type == MSG_CHECK) {
         duty.check = &message->check;
         duty.share = is_save_of(message->next, duty.check) ? &message->next->save : NULL;
@@ -55,11 +59,12 @@ bool loop_is_about_to_copy(const struct loop *loop)
 }
 
 /* Idle buffers of other sizes may be all that stands in the way. */
-static bool take_buffer(struct loop *loop, struct state *state, struct share_id id,
+static bool take_buffer(struct loop *loop, struct state *state, const struct duty *duty,
                         struct snapshot *share, struct span *whole, struct error *error)
 {
+    struct share_id id = *duty->share;
     struct pool *pool =
-        id.save.plan == 0 || is_exit_save(id.save) ? &loop->copy_pool : &loop->share_pool;
+        duty->for_joiner || is_exit_save(id.save) ? &loop->copy_pool : &loop->share_pool;
     if (state_begin_snapshot(state, id.share, id.shares, pool, share, whole, error))
         return true;
     pool_clear(&loop->share_pool);
@@ -85,9 +90,10 @@ static bool carry_out(struct loop *loop, struct state *state, const struct duty 
     struct snapshot share;
     struct span whole = {0};
     struct error problem;
-    if (duty->share != NULL && !take_buffer(loop, state, *duty->share, &share, &whole, &problem)) {
+    if (duty->share != NULL && !take_buffer(loop, state, duty, &share, &whole, &problem)) {
         loop_tell(loop,
-                  (struct message){MSG_NO_SNAPSHOT, .no_snapshot = {*duty->share, problem.text}});
+                  (struct message){MSG_NO_SNAPSHOT,
+                                   .no_snapshot = {*duty->share, problem.text, duty->for_joiner}});
         return true;
     }
     bool ok = duty->check == NULL ||
@@ -95,7 +101,10 @@ static bool carry_out(struct loop *loop, struct state *state, const struct duty 
     if (duty->check == NULL)
         state_fill_snapshot(state, &share);
     if (ok && duty->share != NULL && !gpu_has_failed(&loop->gpu))
-        loop_tell(loop, (struct message){MSG_SNAPSHOT, .snapshot = *duty->share, .data = whole});
+        loop_tell(loop,
+                  duty->for_joiner
+                      ? (struct message){MSG_DONATION, .donation = *duty->share, .data = whole}
+                      : (struct message){MSG_SNAPSHOT, .snapshot = *duty->share, .data = whole});
     span_drop(&whole);
     return ok;
 }
@@ -140,8 +149,10 @@ bool loop_owes_copy(const struct loop *loop, const struct message *message)
 {
     if (message != NULL && message->type == MSG_CHECK)
         return versions_equal(message->check.state, loop->progress.state);
-    return message != NULL && message->type == MSG_SAVE && share_id_is_valid(message->save) &&
-           versions_equal(message->save.save.state, loop->progress.state);
+    if (message == NULL || (message->type != MSG_SAVE && message->type != MSG_DONATE))
+        return false;
+    struct share_id id = message->type == MSG_SAVE ? message->save : message->donate;
+    return share_id_is_valid(id) && versions_equal(id.save.state, loop->progress.state);
 }
 
 enum loop_action loop_next_securing(struct loop *loop)

@@ -41,7 +41,7 @@ static enum loop_action obey_in_place(struct loop *loop, const struct message *m
         return loop_take_end(loop, &message->end);
     if (nccl_comm_knows(message))
         return nccl_comm_obey(loop);
-    if (message->type != MSG_CHECK && message->type != MSG_SAVE)
+    if (message->type != MSG_CHECK && message->type != MSG_SAVE && message->type != MSG_DONATE)
         return loop_broken(loop, "a message that is not for workers");
     return loop_owes_copy(loop, message)
                ? LOOP_SAVE
