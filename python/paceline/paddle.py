@@ -5,14 +5,14 @@ from typing import Any
 
 import paddle
 
-from paceline import _job
+from paceline._api import job as _job
+from paceline._api.data_parallel import Collective, DataParallelMethods
+from paceline._api.step import Batch, Step
+from paceline._binding.handle import total_steps
 from paceline._errors import Error
-from paceline._handle import total_steps
-from paceline._paddle import Paddle
-from paceline._paddle_rules import PaddleRules
-from paceline._parallel import Collective, DataParallelMethods
-from paceline._place import given_gpu, rank, world_size
-from paceline._step import Batch, Step
+from paceline._frameworks.paddle import Paddle
+from paceline._frameworks.paddle_optimizers import PaddleRules
+from paceline._process.environment import given_gpu, rank, world_size
 
 __all__ = ["Batch", "DataParallel", "Job", "Step", "device", "rank", "total_steps", "world_size"]
 

@@ -5,19 +5,20 @@ from typing import Any
 
 import torch
 
-from paceline import _job
+from paceline._api import job as _job
+from paceline._api.data_parallel import Collective, DataParallelMethods
+from paceline._api.step import Batch, Step
+from paceline._binding.handle import total_steps
 from paceline._errors import Error
-from paceline._handle import total_steps
-from paceline._parallel import Collective, DataParallelMethods
-from paceline._place import given_gpu, rank, world_size
-from paceline._step import Batch, Step
-from paceline._torch import Torch
-from paceline._torch_rules import TorchRules
+from paceline._frameworks.torch import Torch
+from paceline._frameworks.torch_optimizers import TorchRules
+from paceline._process.environment import given_gpu, rank, world_size
 
 __all__ = ["Batch", "DataParallel", "Job", "Step", "device", "rank", "total_steps", "world_size"]
 
 if torch.distributed.is_available():
-    from paceline import _backend, _rendezvous
+    from paceline._c10d import backend as _backend
+    from paceline._c10d import rendezvous as _rendezvous
 
     _backend.register()
     _rendezvous.keep_on_loopback()

@@ -10,9 +10,9 @@ from harness import ROOT
 from jobs import assert_close, points, program, run_inner, small_job
 
 from paceline import Error
-from paceline._framework import Holder
-from paceline._handle import Handle
-from paceline._schedule import Schedule
+from paceline._binding.handle import Handle
+from paceline._frameworks.base import Holder
+from paceline._ps.schedule import Schedule
 
 ASYNC = ["--mode", "async"]
 SCHEDULE = [(1 - step / 80) ** 2 for step in range(60)]

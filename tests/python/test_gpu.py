@@ -8,7 +8,7 @@ from harness import DOUBLE, pids_of, wait_for
 from jobs import program, small_job
 
 import paceline
-from paceline import _tree
+from paceline._replica import tree
 
 # A worker that does without its loaders gets the same bits.
 LOADER_FAILED = "has loaded a slot itself"
@@ -147,10 +147,10 @@ def test_a_loaded_tensor_goes_where_its_twin_is(torch_kit):
     incoming = {
         "s": {"a": [torch.ones(2), torch.ones(3)], "new": torch.ones(2), "n": torch.ones(())}
     }
-    nodes = _tree.flatten(incoming, torch_kit.api.Job._framework_class())
+    nodes = tree.flatten(incoming, torch_kit.api.Job._framework_class())
     twins = {"s": {"a": [labelled(None, 2), labelled(5, 3)]}}
     for given, expected in [(twins, [None, 5, 5, None]), (None, [None] * 4)]:
-        built = _tree.build(nodes, lambda *_: None, Labels(), given)["s"]
+        built = tree.build(nodes, lambda *_: None, Labels(), given)["s"]
         assert [each.label for each in (*built["a"], built["new"], built["n"])] == expected
 
 

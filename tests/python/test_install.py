@@ -12,7 +12,7 @@ from harness import BUILD, ROOT, pids_of, wait_for
 from test_examples import cnn
 
 import paceline
-from paceline import _abi
+from paceline._binding import abi
 
 UV = ["env", "UV_SYSTEM_CERTS=1", Path(sys.executable).with_name("uv")]
 OF_EVERY_LINUX = re.compile(r"lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+)\.so")
@@ -77,14 +77,14 @@ def test_the_package_imports_no_framework_and_is_typed(lab):
 
 def test_python_lays_out_each_struct_as_c_does(tmp_path):
     lines = ["#include <paceline.h>"]
-    for struct in _abi.Sized.__subclasses__():
+    for struct in abi.Sized.__subclasses__():
         name = f"pace_{struct.__name__.lower()}"
         lines.append(f'_Static_assert(sizeof({name}) == {ctypes.sizeof(struct)}, "");')
         for field, *_ in struct._fields_:
             place = getattr(struct, field)
             lines.append(f'_Static_assert(offsetof({name}, {field}) == {place.offset}, "");')
             lines.append(f'_Static_assert(sizeof(({name} *)0)->{field} == {place.size}, "");')
-    for member in (*_abi.Role, *_abi.Kind):
+    for member in (*abi.Role, *abi.Kind):
         lines.append(f'_Static_assert(PACE_{member.name} == {member.value}, "");')
     (tmp_path / "check.c").write_text("\n".join(lines))
     output_of("cc", "-fsyntax-only", "-I", ROOT / "worker", tmp_path / "check.c")

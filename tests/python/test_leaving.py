@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from paceline._leaving import is_left_on_purpose
+from paceline._api.break_detection import is_left_on_purpose
 
 
 def by_break(steps):

@@ -12,7 +12,7 @@ from kits import kit_of, weights_of
 from trainer import Trainer
 
 import paceline
-from paceline import _tree
+from paceline._replica import tree
 
 
 class Box:
@@ -62,7 +62,7 @@ def test_every_allowed_value_comes_back_the_same(kit):
 def test_containers_get_their_classes_back():
     pair = collections.namedtuple("Pair", "a b")
     own = {"counts": collections.Counter([1]), "pairs": [pair(1, 2)]}
-    styled = _tree.restyle({"counts": {5: 2}, "pairs": [(3, 4)]}, own)
+    styled = tree.restyle({"counts": {5: 2}, "pairs": [(3, 4)]}, own)
     assert (list(styled["counts"].elements()), styled["pairs"][0].b) == ([5, 5], 4)
 
 

@@ -1,0 +1,1 @@
+"""What scripts use: Job and DataParallel, which drive the engine and guard against misuse."""

@@ -1,0 +1,1 @@
+"""libpaceline through ctypes, which releases the GIL in every call."""

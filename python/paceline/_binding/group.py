@@ -1,0 +1,100 @@
+"""A pace_group and its tasks, whose failures become exceptions."""
+
+import ctypes
+import functools
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from paceline._binding import abi
+from paceline._binding.abi import lib
+from paceline._errors import Error
+
+
+def _raise(status: int, text: bytes) -> None:
+    kind = {abi.INVALID: ValueError, abi.NO_MEMORY: MemoryError}.get(status, Error)
+    raise kind(text.decode(errors="replace"))
+
+
+class Task:
+    def __init__(self, pointer: ctypes.c_void_p) -> None:
+        self._pointer = pointer
+        # At exit, another thread may still be waiting for it.
+        weakref.finalize(self, lib.pace_task_free, pointer).atexit = False
+
+    def poll(self, timeout_ms: int) -> bool:
+        """Whether it is done. Even an endless wait returns soon, so that signals are handled."""
+        status = lib.pace_task_wait(self._pointer, timeout_ms)
+        if status < 0:
+            _raise(status, lib.pace_task_error(self._pointer))
+        return bool(status == abi.OK)
+
+    def source(self) -> int:
+        return int(lib.pace_task_source(self._pointer))
+
+
+class Group:
+    """It stays open until it is closed, so that a script that fails never looks as if it left."""
+
+    def __init__(self, pointer: ctypes.c_void_p) -> None:
+        self._pointer: ctypes.c_void_p | None = pointer
+        self._lock = threading.RLock()
+        self._is_on_host = False  # Known to be, which saves a small operation two calls.
+        self.rank = int(lib.pace_group_rank(pointer))
+        self.size = int(lib.pace_group_size(pointer))
+
+    def _check(self, status: int) -> None:
+        if status < 0:
+            _raise(status, lib.pace_group_error(self._pointer))
+
+    def subset(self, ranks: list[int]) -> "Group":
+        pointer = ctypes.c_void_p()
+        listed = (ctypes.c_uint32 * len(ranks))(*ranks)
+        with self._lock:
+            self._check(lib.pace_group_subset(self._pointer, listed, len(ranks), pointer))
+        return Group(pointer)
+
+    def start(
+        self,
+        function: Callable[..., int],
+        arguments: tuple[Any, ...],
+        place: tuple[int, int] | None,
+        deadline: float,
+    ) -> Task:
+        """`place` is the GPU of the arguments, and the stream that computes them."""
+        pointer = ctypes.c_void_p()
+        with self._lock:
+            if self._pointer is None:
+                raise Error("this group has been destroyed; make a new one")
+            if place is not None or not self._is_on_host:
+                gpu, stream = place or (-1, None)
+                self._check(lib.pace_group_set_gpu(self._pointer, gpu))
+                lib.pace_group_set_stream(self._pointer, stream)
+                self._is_on_host = place is None
+            while (status := function(self._pointer, *arguments, pointer)) == abi.AGAIN:
+                if time.monotonic() > deadline:
+                    raise Error("no earlier operation ends; `paceline status` shows who is late")
+            self._check(status)
+        return Task(pointer)
+
+    def close(self, failure: str | None = None) -> None:
+        with self._lock:
+            if failure is not None:
+                lib.pace_group_abort(self._pointer, failure.encode(errors="replace"))
+            lib.pace_group_free(self._pointer)
+            self._pointer = None
+
+
+@functools.cache
+def everyone() -> Group:
+    """The group of which all others are subsets. It lasts as long as the process."""
+    pointer = ctypes.c_void_p()
+    status = lib.pace_group_new(pointer)
+    if status < 0:
+        text = lib.pace_group_error(pointer)
+        lib.pace_group_free(pointer)
+        _raise(status, text)
+    lib.pace_group_set_wait_ms(pointer, abi.WAIT_MS)
+    return Group(pointer)

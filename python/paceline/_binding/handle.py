@@ -1,0 +1,87 @@
+"""A pace_job, whose failures become exceptions."""
+
+import ctypes
+import operator
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from paceline._binding import abi
+from paceline._binding.abi import lib
+from paceline._errors import Error, Stopped
+from paceline._frameworks.base import Framework
+
+
+def whole_number(name: str, value: Any, least: int = 1, bits: int = 64) -> int:
+    """ctypes would wrap a number that does not fit."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; give a whole number") from None
+    if not least <= number < 2**bits:
+        raise ValueError(f"{name} is {number}; it must be at least {least}, and below 2^{bits}")
+    return number
+
+
+class Handle:
+    def __init__(self, **options: int) -> None:
+        self._job = ctypes.c_void_p()
+        self._pid = os.getpid()
+        settings = abi.Options(manual_state=True, wait_ms=abi.WAIT_MS, **options)
+        status = lib.pace_job_new(settings, self._job)
+        # At exit, generators that are being closed still use the job.
+        weakref.finalize(self, lib.pace_job_free, self._job).atexit = False
+        if status == abi.INVALID:
+            raise ValueError(self._error())
+        self._check(status)
+
+    @property
+    def is_forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    @property
+    def is_async(self) -> bool:
+        return bool(self.ask(lib.pace_job_is_async))
+
+    def ask(self, function: Callable[..., Any]) -> Any:
+        """For the functions that cannot fail."""
+        return function(self._job)
+
+    def call(self, function: Callable[..., int], *arguments: Any) -> int:
+        status = function(self._job, *arguments)
+        return status if status == abi.OK else self._check(status)
+
+    def follow_stream(self, framework: Framework) -> None:
+        """The library's kernels go where the script's own do."""
+        if framework.gpu is not None:
+            self.call(lib.pace_job_set_stream, framework.stream())
+
+    def add_segment(self, name: str, role: int, dtype: str, shape: tuple[int, ...]) -> int:
+        segment = ctypes.c_uint32()
+        described = (abi.DTYPES.index(dtype), len(shape), abi.shape_array(shape))
+        self.call(lib.pace_segment_add, name.encode(), role, *described, segment)
+        return segment.value
+
+    def _error(self) -> str:
+        return str(lib.pace_job_error(self._job).decode(errors="replace"))
+
+    def _check(self, status: int) -> int:
+        if status == abi.STOPPED:
+            raise Stopped(self._error())
+        if status == abi.NO_MEMORY:
+            raise MemoryError(self._error())
+        if status < 0:
+            raise Error(self._error())
+        return status
+
+
+def total_steps(samples: int, batch_size: int, epochs: int, drop_last: bool = False) -> int:
+    """The steps of a job with these settings, as a schedule needs them before the job exists."""
+    handle = Handle(
+        samples=whole_number("samples", samples),
+        batch_size=whole_number("batch_size", batch_size, bits=32),
+        epochs=whole_number("epochs", epochs),
+        drop_last=drop_last,
+    )
+    return int(handle.ask(lib.pace_job_total_steps))

@@ -1,0 +1,47 @@
+"""The three global random generators: the framework's, NumPy's and Python's."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from paceline._frameworks.base import Framework
+
+# Each draws from its own sequence. So loading gives the same in a loader as in the worker.
+Purpose = IntEnum("Purpose", "LOAD COMPUTE BEFORE AFTER MAP STREAM")
+
+
+def derive(seed: int, *numbers: int) -> int:
+    for number in numbers:
+        seed = (seed + number + 1) * 0x9E3779B97F4A7C15 % 2**64
+        seed ^= seed >> 32
+    return seed
+
+
+def seed_all(framework: Framework, seed: int, *numbers: int) -> None:
+    seed = derive(seed, *numbers)
+    framework.seed(seed >> 1)
+    random.seed(seed)
+    np.random.seed(seed >> 32)
+
+
+def get_states(framework: Framework) -> tuple[Any, ...]:
+    return framework.generator().get(), random.getstate(), np.random.get_state()
+
+
+def set_states(framework: Framework, states: tuple[Any, ...]) -> None:
+    framework.generator().set(states[0])
+    random.setstate(states[1])
+    np.random.set_state(states[2])
+
+
+@contextlib.contextmanager
+def kept(framework: Framework) -> Iterator[None]:
+    states = get_states(framework)
+    try:
+        yield
+    finally:
+        set_states(framework, states)

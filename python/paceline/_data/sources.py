@@ -1,0 +1,150 @@
+"""Where a worker's batches come from: samples by their index, or a stream of its own."""
+
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from paceline._binding import abi
+from paceline._binding.abi import lib
+from paceline._binding.handle import Handle
+from paceline._data import rng
+from paceline._data.loaders import DEPTH, Loaders, Order
+from paceline._data.rng import Purpose
+from paceline._frameworks.base import Framework
+
+Collate = Callable[[Any], Any]
+
+
+def is_stream(data: Any, framework: Framework) -> bool:
+    if framework.is_loader(data):
+        raise TypeError(
+            "data is a DataLoader, with which every worker would read the same samples; give "
+            "its dataset as data, and batch_size, collate and loaders to the Job"
+        )
+    if framework.is_iterable_dataset(data):
+        return True
+    if hasattr(data, "__len__") and hasattr(data, "__getitem__"):
+        return False
+    if isinstance(data, Iterable):
+        return True
+    raise TypeError(
+        f"data is a {type(data).__name__}; give something with __len__ and __getitem__, or an "
+        "iterable of this worker's own batches"
+    )
+
+
+class Source:
+    def prepare(self) -> None:
+        """Before each step."""
+
+    def fetch(self, step: abi.Step, batch: abi.Batch) -> tuple[Any, list[int] | None]:
+        raise NotImplementedError
+
+    def settle(self, counted: bool) -> None:
+        """After the inner loop."""
+
+    def close(self) -> None:
+        """When the job has ended."""
+
+
+def _order_of(step: int, batch: abi.Batch) -> Order:
+    return Order(step, batch.slot, batch.seed, batch.indices[: batch.count])
+
+
+class Samples(Source):
+    def __init__(
+        self, handle: Handle, framework: Framework, data: Any, collate: Collate, loaders: int
+    ) -> None:
+        def load(order: Order) -> Any:
+            rng.seed_all(framework, order.seed, Purpose.LOAD)
+            if getattr(data, "__getitems__", None):
+                return collate(data.__getitems__(order.indices))
+            return collate([data[index] for index in order.indices])
+
+        self._handle = handle
+        self._load = load
+        self._epoch = 0
+        self._loaders = Loaders(loaders, load, framework)
+
+    def fetch(self, step: abi.Step, batch: abi.Batch) -> tuple[Any, list[int] | None]:
+        order = _order_of(step.number, batch)
+        if self._loaders.count == 0:
+            return self._load(order), order.indices
+        # As with a DataLoader, each epoch sees what the script has changed in the dataset.
+        if step.epoch != self._epoch:
+            self._loaders.close()
+            self._epoch = step.epoch
+        return self._loaders.get([order, *self._following(step, batch)]), order.indices
+
+    def _following(self, step: abi.Step, batch: abi.Batch) -> Iterator[Order]:
+        """A worker usually keeps its slots from step to step. In async mode its next is unknown."""
+        peeked, number, slot = abi.Batch(), step.number, batch.slot
+        for _ in range(DEPTH * self._loaders.count):
+            slot += 1
+            if slot == batch.end_slot and self._handle.is_async:
+                return
+            if slot == batch.end_slot:
+                number, slot = number + 1, batch.first_slot
+            if self._handle.call(lib.pace_peek_batch, number, slot, peeked) == abi.OK:
+                yield _order_of(number, peeked)
+
+    def close(self) -> None:
+        self._loaders.close()
+
+
+class Stream(Source):
+    """Keeps each batch until a result holds it."""
+
+    def __init__(
+        self,
+        handle: Handle,
+        framework: Framework,
+        data: Iterable[Any],
+        collate: Collate | None,
+        epochs: int,
+        seed: int,
+    ) -> None:
+        if epochs > 1 and isinstance(data, Iterator):
+            raise ValueError(
+                f"data can be read only once, not for {epochs} epochs; give an object whose "
+                "__iter__ starts again"
+            )
+        self._handle = handle
+        self._framework = framework
+        self._batches = (collate(b) if collate else b for _ in range(epochs) for b in data)
+        self._next: list[Any] = []
+        self._offered = False
+        # With the shared generators, random streams would be the same on every worker.
+        with rng.kept(framework):
+            name = zlib.crc32(handle.ask(lib.pace_job_name))
+            rng.seed_all(framework, seed, Purpose.STREAM, name)
+            self._generators = rng.get_states(framework)
+
+    def prepare(self) -> None:
+        self._offered = False
+        if self._next:
+            return
+        rng.set_states(self._framework, self._generators)
+        try:
+            self._next.append(next(self._batches))
+        except StopIteration:
+            self._handle.call(lib.pace_job_run_dry)
+        self._generators = rng.get_states(self._framework)
+
+    def fetch(self, step: abi.Step, batch: abi.Batch) -> tuple[Any, list[int] | None]:
+        self._offered = True
+        return self._next[0], None
+
+    def settle(self, counted: bool) -> None:
+        if counted and self._offered:
+            self._next.clear()
+
+
+def count_samples(data: Any) -> int | None:
+    """The length of the first tensor or array in a stream's batch."""
+    if hasattr(data, "shape"):
+        return int(data.shape[0]) if len(data.shape) > 0 else None
+    if isinstance(data, Mapping | list | tuple):
+        counts = map(count_samples, data.values() if isinstance(data, Mapping) else data)
+        return next((count for count in counts if count is not None), None)
+    return None

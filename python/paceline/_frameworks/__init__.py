@@ -1,0 +1,1 @@
+"""One interface to PyTorch and PaddlePaddle, so that the layers above import neither."""

@@ -1,0 +1,315 @@
+"""PaddlePaddle's spellings."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import core
+from paddle.base.framework import _dygraph_place_guard
+from paddle.io.dataloader.collate import default_collate_fn
+
+from paceline._api.data_parallel import DataParallelMethods
+from paceline._frameworks.base import Buffer, Framework, Holder, Model, Optimizer, Tensor
+from paceline._frameworks.hooks import guard_call
+
+# Paddle keeps running statistics among the parameters.
+_STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
+
+
+def _is_statistic(name: str, parameter: Tensor) -> bool:
+    return name.rpartition(".")[2] in _STATISTICS and bool(parameter.stop_gradient)
+
+
+def _to_tensors(data: Any) -> Any:
+    if isinstance(data, np.ndarray):
+        return paddle.to_tensor(data)
+    if isinstance(data, Mapping):
+        return {key: _to_tensors(item) for key, item in data.items()}
+    return [_to_tensors(item) for item in data] if isinstance(data, list | tuple) else data
+
+
+class Paddle(Framework):
+    zero_grad_names = ("clear_grad", "clear_gradients")
+    hooks_may_raise = False
+    load_names = ("set_state_dict", "load_state_dict")
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, paddle.Tensor)
+
+    def is_plain_tensor(self, value: Any) -> bool:
+        return type(value) is paddle.Tensor and bool(value.stop_gradient)
+
+    def gpu_of(self, tensor: Tensor) -> int | None:
+        place = tensor.place
+        return int(place.gpu_device_id()) if place.is_gpu_place() else None
+
+    def is_on_host(self, tensor: Tensor) -> bool:
+        place = tensor.place
+        return bool(place.is_cpu_place() or place.is_cuda_pinned_place())
+
+    def device_name(self, tensor: Tensor) -> str:
+        return str(tensor.place)
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        return tensor if self.is_on_host(tensor) else tensor.detach().cpu()
+
+    def bytes_of(self, tensors: list[Tensor], most: int | None = None) -> list[bytes]:
+        if most is not None:
+            tensors = [t if self.is_on_host(t) else t.detach().flatten()[:most] for t in tensors]
+        return super().bytes_of(tensors, most)
+
+    def stream(self) -> int:
+        return int(paddle.device.current_stream(f"gpu:{self.gpu}").stream_base.cuda_stream)
+
+    def problem_with(self, tensor: Tensor) -> str | None:
+        return super().problem_with(tensor) if tensor.is_dense() else "is not dense; make it so"
+
+    def empty(self, dtype: str, shape: tuple[int, ...], gpu: int | None = None) -> Tensor:
+        if gpu is None and not paddle.is_compiled_with_cuda():
+            return paddle.empty(shape, dtype)
+        with _dygraph_place_guard(paddle.CPUPlace() if gpu is None else paddle.CUDAPlace(gpu)):
+            return paddle.empty(shape, dtype)
+
+    def zeros_like(self, tensor: Tensor) -> Tensor:
+        return paddle.zeros_like(tensor)
+
+    def assign(self, tensor: Tensor, value: Tensor) -> None:
+        with paddle.no_grad():
+            if not tensor.is_contiguous():
+                tensor[...] = value
+            elif 0 in tensor.shape:
+                return
+            elif self.is_on_host(tensor):
+                value = self.row_major(self.to_host(value))
+                self.memory_of(tensor)[:] = self.memory_of(value)
+            else:
+                tensor.copy_(self.row_major(value), self.is_on_host(value))
+
+    def take_apart(self, tensor: Tensor) -> None:
+        return None
+
+    def put_together(self, parts: dict[str, Any]) -> Tensor:
+        raise ValueError("it holds a sparse tensor of PyTorch")
+
+    def take_gradient(self, parameter: Tensor) -> Tensor | None:
+        gradient = parameter._grad_ivar()
+        if gradient is None or not gradient._is_initialized():
+            return None
+        # Clearing empties the very object that .grad gives, so its memory is shared first.
+        if gradient.is_selected_rows():
+            taken = self.from_rows(parameter, *self.rows_of(gradient))
+        else:
+            gradient = self.row_major(gradient)
+            taken = paddle.empty(gradient.shape, gradient.dtype)
+            gradient._share_buffer_to(taken)
+        parameter.clear_gradient(False)
+        return taken
+
+    def give_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
+        if gradient.is_selected_rows():
+            parameter._set_grad_type(core.VarDesc.VarType.SELECTED_ROWS)
+            parameter.grad = gradient
+        else:
+            # Unlike assigning to .grad, this shares the memory.
+            parameter._copy_gradient_from(gradient)
+
+    def is_sparse(self, gradient: Tensor) -> bool:
+        return bool(gradient.is_selected_rows())
+
+    def is_finite(self, gradient: Tensor) -> bool:
+        values = self.rows_of(gradient)[1] if gradient.is_selected_rows() else gradient
+        return bool(values.astype("float32").isfinite().all())
+
+    def rows_of(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        if gradient.is_selected_rows():
+            return paddle.to_tensor(gradient.rows(), "int64"), paddle.to_tensor(gradient.numpy())
+        values = gradient.numpy()
+        rows = np.flatnonzero(values.reshape(len(values), -1).any(axis=1))
+        return paddle.to_tensor(rows, "int64"), paddle.to_tensor(values[rows])
+
+    def from_rows(self, parameter: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+        kinds = core.VarDesc.VarType
+        gradient = core.eager.Tensor(kinds.FP32, [], "", kinds.SELECTED_ROWS, False)
+        selected = gradient.value().get_selected_rows()
+        selected.set_height(parameter.shape[0])
+        selected.set_rows(rows.tolist())
+        selected.get_tensor()._share_data_with(values.value().get_tensor())
+        return gradient
+
+    def to_dense(self, parameter: Tensor, gradient: Tensor) -> Tensor:
+        rows, values = self.rows_of(gradient)
+        return paddle.zeros(parameter.shape, values.dtype).index_add(rows, 0, values)
+
+    def requires_grad(self, parameter: Tensor) -> bool:
+        return not parameter.stop_gradient
+
+    def on_backward(self, parameter: Tensor, hook: Callable[[], None]) -> None:
+        if not parameter.stop_gradient:
+            parameter._register_backward_hook(hook)
+
+    def unwrap(self, model: object) -> Model:
+        if not isinstance(model, paddle.nn.Layer):
+            raise TypeError(f"model is a {type(model).__name__}; give a paddle.nn.Layer")
+        for layer in self.modules(model):
+            if isinstance(layer, paddle.DataParallel | DataParallelMethods):
+                raise TypeError(
+                    "the model is wrapped in DataParallel, which would combine the gradients a "
+                    "second time; remove the wrapper"
+                )
+        return model
+
+    def is_module(self, value: object) -> bool:
+        return isinstance(value, paddle.nn.Layer)
+
+    def modules(self, model: Model) -> Iterator[Model]:
+        yield from model.sublayers(include_self=True)
+
+    def parameters(self, model: Model) -> Iterator[tuple[str, Tensor]]:
+        return (pair for pair in model.named_parameters() if not _is_statistic(*pair))
+
+    def buffers(self, model: Model) -> Iterator[Buffer]:
+        saved = model.state_dict().keys()
+        for path, layer in model.named_sublayers(include_self=True):
+            parameters = layer.named_parameters(include_sublayers=False)
+            statistics = [pair for pair in parameters if _is_statistic(*pair)]
+            for attribute, _ in (*statistics, *layer.named_buffers(include_sublayers=False)):
+                name = f"{path}.{attribute}".lstrip(".")
+                if name in saved:
+                    yield Buffer(name, layer, attribute)
+
+    def has_sparse_gradients(self, module: Model) -> bool:
+        return isinstance(module, paddle.nn.Embedding) and bool(module._sparse)
+
+    def optimized(self, optimizer: Optimizer) -> Iterator[Tensor]:
+        if not isinstance(optimizer, paddle.optimizer.Optimizer):
+            kind = type(optimizer).__name__
+            raise TypeError(f"optimizer is a {kind}; give one of paddle.optimizer")
+        if hasattr(optimizer, "inner_optimizer"):
+            kind = type(optimizer).__name__
+            raise TypeError(f"{kind} keeps its state out of state_dict(); use another optimizer")
+        items = optimizer._parameter_list
+        groups = optimizer._param_groups if isinstance(items[0], dict) else [{"params": items}]
+        return (parameter for group in groups for parameter in group["params"])
+
+    def learning_rate(self, optimizer: Optimizer) -> float:
+        rate = optimizer._learning_rate
+        return float(rate() if callable(rate) else rate)
+
+    def around_step(
+        self, optimizer: Optimizer, before: Callable[[], None], after: Callable[[], None]
+    ) -> None:
+        for name in ("step", "minimize"):
+            guard_call(optimizer, name, lambda *_: before(), after)
+
+    def own_scheduler(self, optimizer: Optimizer) -> Any:
+        rate = optimizer._learning_rate
+        return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) else None
+
+    def has_outer_scheduler(self, optimizer: Optimizer) -> bool:
+        return False
+
+    def settings_of(self, optimizer: Optimizer) -> Holder:
+        scheduler = self.own_scheduler(optimizer)
+        if scheduler is None:
+            return Holder(optimizer.get_lr, optimizer.set_lr)
+        # CosineAnnealingWarmRestarts leaves these out of its state_dict().
+        names = [name for name in ("T_cur", "T_i") if hasattr(scheduler, name)]
+
+        def load(values: dict[str, Any]) -> None:
+            scheduler.set_state_dict({k: v for k, v in values.items() if k not in names})
+            vars(scheduler).update({name: values[name] for name in names})
+
+        return Holder(
+            lambda: scheduler.state_dict() | {name: vars(scheduler)[name] for name in names}, load
+        )
+
+    def reset_scaler(self, scaler: Any) -> None:
+        getattr(scaler, "_optimizer_states", {}).clear()
+
+    def holder(self, owner: Any) -> Holder:
+        if isinstance(owner, paddle.nn.Layer):
+            return Holder(owner.state_dict, lambda values: self._load_layer(owner, values))
+        plain = paddle.optimizer.Optimizer
+        if isinstance(owner, plain) and type(owner).state_dict is plain.state_dict:
+            return Holder(lambda: self._describe(owner), lambda values: self._load(owner, values))
+        return super().holder(owner)
+
+    def _load_layer(self, layer: Model, values: dict[str, Tensor]) -> None:
+        """set_state_dict() only warns of what does not fit."""
+        own = layer.state_dict()
+        for name in own.keys() | values.keys():
+            mine, theirs = (
+                f"{self.dtype_of(side[name])} {list(side[name].shape)}"
+                if name in side
+                else "absent"
+                for side in (own, values)
+            )
+            if mine != theirs:
+                raise ValueError(f"{name} is {mine} here, but {theirs} there")
+        layer.set_state_dict(values)
+
+    # An optimizer's own state_dict() names things by the order in which the process has made
+    # them, and cannot be loaded while some parameter has had no gradient. So it goes by position.
+
+    def _describe(self, optimizer: Optimizer) -> dict[str, Any]:
+        if optimizer._accumulators_holder:
+            raise TypeError(
+                "the optimizer holds a state that it has not used yet; make the job with a new "
+                "optimizer, since Paceline resumes it by itself"
+            )
+        parameters: dict[int, dict[str, Tensor]] = {}
+        for number, parameter in enumerate(self.optimized(optimizer)):
+            master = optimizer._master_weights.get(parameter.name)
+            name = parameter.name if master is None else master.name
+            kinds = sorted(optimizer._accumulators.items())
+            own = {kind: tensors[name] for kind, tensors in kinds if name in tensors}
+            parameters[number] = own if master is None else own | {"master": master}
+        return {"state": parameters, "learning_rate": self.settings_of(optimizer).get()}
+
+    def _load(self, optimizer: Optimizer, values: dict[str, Any]) -> None:
+        old = self._describe(optimizer)["state"]
+        if len(old) != len(values["state"]):
+            raise ValueError(f"it has {len(values['state'])} parameters, not {len(old)}")
+        optimizer._accumulators.clear()
+        optimizer._master_weights.clear()
+        optimizer._already_create_accumulator.clear()
+        for number, parameter in enumerate(self.optimized(optimizer)):
+            tensors = values["state"][number]
+            # Fused updates keep lists of these tensors.
+            for kind in tensors.keys() & old[number].keys():
+                self.assign(old[number][kind], tensors[kind])
+                tensors[kind] = old[number][kind]
+            name = parameter.name
+            if (master := tensors.pop("master", None)) is not None:
+                optimizer._master_weights[name] = master
+                name = master.name
+            for kind, tensor in tensors.items():
+                optimizer._accumulators[kind][name] = tensor
+        self.settings_of(optimizer).set(values["learning_rate"])
+
+    def is_loader(self, data: object) -> bool:
+        return isinstance(data, paddle.io.DataLoader)
+
+    def is_iterable_dataset(self, data: object) -> bool:
+        return isinstance(data, paddle.io.IterableDataset)
+
+    def collate(self, samples: list[Any]) -> Any:
+        return _to_tensors(default_collate_fn(samples))
+
+    def seed(self, seed: int) -> None:
+        paddle.seed(seed)
+
+    def generator(self) -> Holder:
+        devices = ["cpu"] if self.gpu is None else ["cpu", f"gpu:{self.gpu}"]
+
+        def load(states: list[Any]) -> None:
+            for device, state in zip(devices, states, strict=False):
+                paddle.set_rng_state(state, device)
+
+        return Holder(lambda: [paddle.get_rng_state(device) for device in devices], load)
+
+    def enter_child(self) -> None:
+        self.gpu = None
+        paddle.set_device("cpu")
+        core.set_num_threads(1)

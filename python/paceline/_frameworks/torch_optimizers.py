@@ -1,0 +1,93 @@
+"""PyTorch's optimizers, as async mode's servers run them."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from paceline._binding.abi import Method
+from paceline._frameworks.base import Optimizer, Tensor
+from paceline._frameworks.optimizers import Group, Memory, Rules, cannot_work
+
+# Each one's method, and the names of its moments.
+_KNOWN = {
+    torch.optim.SGD: (Method.SGD, ("momentum_buffer",)),
+    torch.optim.Adam: (Method.ADAM, ("exp_avg", "exp_avg_sq")),
+    torch.optim.AdamW: (Method.ADAMW, ("exp_avg", "exp_avg_sq")),
+    torch.optim.SparseAdam: (Method.SPARSE_ADAM, ("exp_avg", "exp_avg_sq")),
+    torch.optim.Adagrad: (Method.ADAGRAD, ("sum",)),
+}
+_SAME_NAMES = ("lr", "weight_decay", "momentum", "dampening", "lr_decay")
+
+
+def _settings(optimizer: Optimizer, index: int) -> dict[str, Any]:
+    # Loading a state puts new dicts in the place of the groups.
+    group = optimizer.param_groups[index]
+    beta1, beta2 = group.get("betas", (0, 0))
+    return {name: float(group.get(name, 0)) for name in _SAME_NAMES} | {
+        "method": Method.ADAMW if group.get("decoupled_weight_decay") else _method(optimizer),
+        "nesterov": group.get("nesterov", False),
+        "maximize": group.get("maximize", False),
+        "beta1": float(beta1),
+        "beta2": float(beta2),
+        "epsilon": group.get("eps", 0),
+    }
+
+
+def _method(optimizer: Optimizer) -> Method:
+    return _KNOWN[type(optimizer)][0]
+
+
+class TorchRules(Rules):
+    def groups(self, optimizer: Optimizer) -> Iterator[Group]:
+        if type(optimizer) not in _KNOWN:
+            raise cannot_work(
+                f"the optimizer {type(optimizer).__name__}",
+                "use SGD, Adam, AdamW, SparseAdam or Adagrad of torch.optim",
+            )
+        for index, group in enumerate(optimizer.param_groups):
+            for option in ("amsgrad", "differentiable"):
+                if group.get(option):
+                    raise cannot_work(f"{option}=True", "leave it out")
+            yield Group(list(group["params"]), functools.partial(_settings, optimizer, index))
+
+    def prepare(
+        self, optimizer: Optimizer, gradients: list[tuple[Tensor, Tensor]]
+    ) -> list[tuple[Tensor, Tensor]]:
+        return gradients
+
+    def recall(self, optimizer: Optimizer, parameter: Tensor, group: Group) -> Memory | None:
+        state = optimizer.state.get(parameter, {})
+        tensors = [state.get(name) for name in _KNOWN[type(optimizer)][1]]
+        if any(each is None for each in tensors):
+            return None
+        wide = torch.float64 if parameter.dtype == torch.float64 else torch.float32
+        moments = [each.detach().to_dense().to("cpu", wide).numpy() for each in tensors]
+        return Memory(moments, int(state.get("step", 1)))
+
+    def install(
+        self, optimizer: Optimizer, parameter: Tensor, group: Group, memory: Memory
+    ) -> None:
+        method, names = _KNOWN[type(optimizer)]
+        if not memory.moments or (memory.updates == 0 and method != Method.ADAGRAD):
+            return
+        state = optimizer.state[parameter]
+        if method == Method.SPARSE_ADAM:
+            state["step"] = memory.updates
+        elif method != Method.SGD:
+            state["step"] = torch.tensor(float(memory.updates))
+        for name, moment in zip(names, memory.moments, strict=True):
+            state[name] = torch.from_numpy(moment).to(parameter.dtype)
+
+    def forget(self, optimizer: Optimizer) -> None:
+        optimizer.state.clear()
+
+    def check(self, optimizers: list[Optimizer], schedulers: list[Any], scaler: Any) -> None:
+        if any(isinstance(s, torch.optim.lr_scheduler.ReduceLROnPlateau) for s in schedulers):
+            raise cannot_work("ReduceLROnPlateau", "use a schedule that follows the step's number")
+        for optimizer in optimizers:
+            if scaler is not None and optimizer.defaults.get("fused"):
+                raise cannot_work("a scaler with fused=True", "leave out fused")
+            # A scheduler would warn of being moved before the optimizer's first step.
+            optimizer._opt_called = True

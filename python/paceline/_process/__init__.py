@@ -1,0 +1,1 @@
+"""The worker as a process: its environment, its signals and its exit."""

@@ -1,0 +1,25 @@
+"""Where this worker stands among the others."""
+
+import os
+
+from paceline._binding.abi import lib
+
+
+def is_supervised() -> bool:
+    return bool(os.environ.get("PACELINE_BROKER"))
+
+
+def given_gpu() -> int | None:
+    """The one that `--gpus` has given this worker."""
+    number = int(lib.pace_gpu())
+    return None if number < 0 else number
+
+
+def rank() -> int:
+    """This worker's number, from 0. It stays the same when the worker is restarted."""
+    return int(os.environ.get("PACELINE_RANK", "0")) if is_supervised() else 0
+
+
+def world_size() -> int:
+    """How many workers the job had when this one was started."""
+    return int(os.environ.get("PACELINE_WORLD_SIZE", "1")) if is_supervised() else 1

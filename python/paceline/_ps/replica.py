@@ -1,0 +1,228 @@
+"""A replica in async mode, whose weights are the servers' and whose optimizers only push."""
+
+import ctypes
+import functools
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from paceline._binding import abi
+from paceline._binding.abi import Role, lib
+from paceline._binding.handle import Handle
+from paceline._errors import Error
+from paceline._frameworks.base import Framework, Optimizer, Tensor
+from paceline._frameworks.optimizers import Group, Memory, Rules, count_moments, zeros_for
+from paceline._ps.schedule import Schedule
+
+if TYPE_CHECKING:
+    from paceline._replica.replica import Replica
+
+
+class _Binding:
+    """Tells the library where one tensor is, and holds its moments while they are here."""
+
+    def __init__(
+        self, handle: Handle, framework: Framework, segment: int, find: Callable[[], Tensor]
+    ) -> None:
+        self.segment, self.find = segment, find
+        self.group = abi.NO_GROUP
+        self.moments: list[Any] = []
+        self.updates = ctypes.c_int64()
+        self._handle, self._framework = handle, framework
+        self._form = self._form_of(find())
+        self._stand_in: Tensor | None = None
+        self._address: int | None = None
+
+    def _form_of(self, tensor: Tensor) -> tuple[str, tuple[int, ...]]:
+        return self._framework.dtype_of(tensor), tuple(tensor.shape)
+
+    def clear_moments(self, count: int) -> None:
+        self.moments = [zeros_for(*self._form) for _ in range(count)]
+        self.updates.value = 0
+        self._address = None
+
+    def bind(self) -> None:
+        """The library writes row-major memory, so any other tensor has a stand-in."""
+        tensor = self.find()
+        self._stand_in = None if tensor.is_contiguous() else self._framework.row_major(tensor)
+        if self._stand_in is not None:
+            tensor = self._stand_in
+        address = tensor.data_ptr() if 0 not in self._form[1] else 0
+        if address == self._address:
+            return
+        if self._form_of(tensor) != self._form or self._framework.device_problem(tensor):
+            raise Error(
+                "the shape, type or device of a tensor has changed since the job was made; convert "
+                "the model before that"
+            )
+        parameter = abi.Parameter(values=address, group=self.group)
+        parameter.updates = ctypes.pointer(self.updates)
+        for index, moment in enumerate(self.moments):
+            parameter.moments[index] = moment.ctypes.data
+        self._handle.call(lib.pace_parameter_set, self.segment, parameter)
+        self._address = address
+
+    def take_values(self) -> None:
+        if self._stand_in is not None:
+            self._framework.assign(self.find(), self._stand_in)
+
+
+class Served:
+    def __init__(
+        self, replica: "Replica", rules: Rules, schedulers: list[Any], scaler: Any
+    ) -> None:
+        framework, optimizers = replica.framework, replica.optimizers
+        self._handle, self._framework, self._rules = replica.handle, framework, rules
+        self._optimizers, self._gradients = optimizers, replica.gradients
+        self._groups = [(each, group) for each in optimizers for group in rules.groups(each)]
+        inner = [s for s in map(framework.own_scheduler, optimizers) if s is not None]
+        moved = list({id(each): each for each in (*schedulers, *inner)}.values())
+        rules.check(optimizers, moved, scaler)
+        outer = [framework.holder(each) for each in moved if all(each is not s for s in inner)]
+        self.schedule = Schedule(moved, [*map(framework.settings_of, optimizers), *outer])
+        self._trained = {
+            id(each.tensor): self._bind(each.segment, each.tensor)
+            for each in replica.gradients.parameters
+        }
+        self._bindings = [*self._trained.values()]
+        for segment, buffer in replica.buffers.segments():
+            find = functools.partial(getattr, buffer.owner, buffer.attribute)
+            self._bindings.append(_Binding(self._handle, framework, segment, find))
+        self._bindings += self._bind_constants(replica)
+        self._optimized: list[tuple[Optimizer, Group, _Binding]] = []
+        for number, (optimizer, group) in enumerate(self._groups):
+            self._set(number)
+            for binding in filter(None, map(self._trained.get, map(id, group.parameters))):
+                if binding.group != abi.NO_GROUP:
+                    raise ValueError("a parameter is in two optimizers; in async mode, give it one")
+                binding.group = number
+                binding.clear_moments(count_moments(group.settings()))
+                self._optimized.append((optimizer, group, binding))
+        self._members = {id(each): self._members_of(each) for each in optimizers}
+        self._dense = {id(p.tensor): p.name for p in self._gradients.parameters if not p.by_rows}
+        self._written: set[int] = set()
+        self._lent: list[tuple[Tensor, Tensor]] = []
+        # What a save or a load has replaced of the script's own settings.
+        self._before_save: list[Any] | None = None
+        self._before_load: list[Any] | None = None
+        self._has_moments = self._has_begun = False
+
+    def _bind(self, segment: int, tensor: Tensor) -> _Binding:
+        return _Binding(self._handle, self._framework, segment, lambda: tensor)
+
+    def _bind_constants(self, replica: "Replica") -> list[_Binding]:
+        """Frozen weights, which a joiner's script may have drawn differently."""
+        framework, constants = self._framework, []
+        seen = {each.find().data_ptr() for each in self._bindings if 0 not in each.find().shape}
+        for name, tensor in replica.state.holders["model"].get().items():
+            if not framework.is_tensor(tensor) or framework.problem_with(tensor):
+                continue
+            if 0 not in tensor.shape and tensor.data_ptr() not in seen:
+                seen.add(tensor.data_ptr())
+                form = framework.dtype_of(tensor), tuple(tensor.shape)
+                constants.append(
+                    self._bind(self._handle.add_segment(name, Role.CONSTANT, *form), tensor)
+                )
+        return constants
+
+    def _members_of(self, optimizer: Optimizer) -> list[int]:
+        return list(map(id, self._framework.optimized(optimizer)))
+
+    def _set(self, number: int) -> None:
+        settings = abi.Optimizer(**self._groups[number][1].settings())
+        self._handle.call(lib.pace_optimizer_set, number, settings)
+
+    def _recall(self) -> None:
+        """This worker may be the one that gives the servers their state."""
+        for optimizer, group, binding in self._optimized:
+            binding.clear_moments(len(binding.moments))
+            if (memory := self._rules.recall(optimizer, binding.find(), group)) is not None:
+                for moment, value in zip(binding.moments, memory.moments, strict=False):
+                    moment[...] = value
+                binding.updates.value = memory.updates
+        self._has_moments = True
+
+    def _release_moments(self) -> None:
+        for _, _, binding in self._optimized:
+            binding.clear_moments(len(binding.moments))
+        for optimizer in self._optimizers:
+            self._rules.forget(optimizer)
+        self._has_moments = False
+
+    def bind(self) -> None:
+        """Before each call that may write the weights."""
+        # Not sooner, since the script may load its optimizer after it has made the job.
+        if not self._has_begun:
+            self._has_begun = True
+            self._recall()
+        for binding in self._bindings:
+            binding.bind()
+
+    def take_values(self) -> None:
+        """After it."""
+        for binding in self._bindings:
+            binding.take_values()
+        if self._before_save is not None:
+            self.schedule.restore(self._before_save)
+            self._before_save = None
+
+    def prepare_save(self) -> None:
+        """Makes the script's objects hold what they would after that many steps in sync mode."""
+        self._before_save = self.schedule.remember()
+        self.schedule.move_to(self._handle.ask(lib.pace_job_state_step))
+        for optimizer in self._optimizers:
+            self._rules.forget(optimizer)
+        for optimizer, group, binding in self._optimized:
+            memory = Memory(binding.moments, binding.updates.value)
+            self._rules.install(optimizer, binding.find(), group, memory)
+        self._has_moments = True
+
+    def load(self, load: Callable[[], None]) -> None:
+        self._before_load = self._before_load or self.schedule.remember()
+        load()
+        self._recall()
+
+    def begin_step(self, number: int) -> None:
+        """Other workers have never seen the checkpoint's settings, so they count for nothing."""
+        if self._before_load is not None:
+            self.schedule.restore(self._before_load)
+            self._before_load = None
+        self.schedule.move_to(number)
+        self._written.clear()
+
+    def write(self, optimizer: Optimizer) -> None:
+        """Takes the gradients out of `.grad`, so that the optimizer's own step does nothing."""
+        if self._members_of(optimizer) != self._members[id(optimizer)]:
+            raise Error(
+                "the optimizer's parameters have changed since the job was made, and the servers "
+                "would not follow; in async mode, give it all of them from the start"
+            )
+        own = [each for owner, _, each in self._optimized if owner is optimizer]
+        pairs = [(each.find(), self._framework.take_gradient(each.find())) for each in own]
+        self._lent = [pair for pair in pairs if pair[1] is not None]
+        self._handle.follow_stream(self._framework)
+        for parameter, gradient in self._rules.prepare(optimizer, self._lent):
+            self._written.add(self._trained[id(parameter)].segment)
+            self._gradients.write(parameter, gradient)
+            if self._framework.is_sparse(gradient) and id(parameter) in self._dense:
+                warnings.warn(
+                    f"{self._dense.pop(id(parameter))} has a sparse gradient, but async mode sends "
+                    "and updates every row of it; keep it in an Embedding with sparse=True",
+                    stacklevel=1,
+                )
+        for number, (owner, _) in enumerate(self._groups):
+            if owner is optimizer:
+                self._set(number)
+
+    def give_back_gradients(self) -> None:
+        while self._lent:
+            self._framework.give_gradient(*self._lent.pop())
+
+    def drop_unwritten(self) -> None:
+        for binding in self._trained.values():
+            if binding.segment not in self._written:
+                self._handle.call(lib.pace_write, binding.segment, None)
+
+    def after_update(self, counted: bool) -> None:
+        if counted and self._has_moments:
+            self._release_moments()

@@ -1,0 +1,267 @@
+"""Moving gradients and buffers into a slot's contribution, and out of a step's result."""
+
+import contextlib
+import ctypes
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from paceline._binding import abi
+from paceline._binding.abi import Role, lib
+from paceline._binding.handle import Handle
+from paceline._errors import Error
+from paceline._frameworks.base import Buffer, Framework, Model, Tensor
+from paceline._frameworks.hooks import weakly
+
+# The maximum over the slots, so a gradient comes back sparse only if it was in all of them.
+_UNTOUCHED, _SPARSE, _DENSE = range(3)
+_GLIMPSED, _GLIMPSE_BYTES = 8, 4096
+# The gradients of a smaller model are sent too quickly to gain from an early start.
+_EAGER_FROM_ELEMENTS = 1 << 20
+
+
+class Parameter(NamedTuple):
+    name: str
+    tensor: Tensor
+    dtype: str
+    shape: tuple[int, ...]
+    by_rows: bool
+    segment: int
+
+
+def _sparse_only(model: Model, framework: Framework) -> set[int]:
+    """A table that is tied to a dense layer gets dense gradients."""
+    sparse: set[int] = set()
+    dense: set[int] = set()
+    for module in framework.modules(model):
+        own = {id(tensor) for name, tensor in framework.parameters(module) if "." not in name}
+        (sparse if framework.has_sparse_gradients(module) else dense).update(own)
+    return sparse - dense
+
+
+class Gradients:
+    def __init__(
+        self, handle: Handle, framework: Framework, model: Model, trained: dict[str, Tensor]
+    ) -> None:
+        self._handle = handle
+        self._framework = framework
+        self.parameters: list[Parameter] = []
+        sparse = _sparse_only(model, framework)
+        for name, tensor in trained.items():
+            dtype, shape = framework.dtype_of(tensor), tuple(tensor.shape)
+            by_rows = id(tensor) in sparse
+            role = Role.SPARSE_GRADIENT if by_rows else Role.GRADIENT
+            segment = handle.add_segment(name, role, dtype, shape)
+            self.parameters.append(Parameter(name, tensor, dtype, shape, by_rows, segment))
+        known = self._by_identity = {id(each.tensor): each for each in self.parameters}
+        self._frozen = [pair for pair in framework.parameters(model) if id(pair[1]) not in known]
+        self._layouts = (ctypes.c_int8 * len(trained))()
+        self._layouts_segment = handle.add_segment(
+            "(sparse or dense)", Role.MAXIMUM, "int8", (len(trained),)
+        )
+        elements = sum(math.prod(each.shape) for each in self.parameters if not each.by_rows)
+        # It depends only on the model, as it can change the rounding.
+        self.are_eager = framework.gpu is None and elements >= _EAGER_FROM_ELEMENTS
+        self._added_early: dict[int, int] = {}
+        self._unhooked = dict(enumerate(self.parameters))
+        self._hooks: list[object] = []
+        self._is_adding = False
+        self._hook_error: BaseException | None = None
+
+    def clear(self) -> bool:
+        """Returns whether there was any."""
+        take = self._framework.take_gradient
+        return sum(take(parameter.tensor) is not None for parameter in self.parameters) > 0
+
+    def take(self) -> list[Tensor | None]:
+        for name, tensor in self._frozen:
+            if self._framework.take_gradient(tensor) is not None:
+                raise Error(
+                    f"{name} has a gradient, but was frozen and in no optimizer when the job was "
+                    "made; give the optimizer every parameter that will be trained, from the start"
+                )
+        return [self._framework.take_gradient(parameter.tensor) for parameter in self.parameters]
+
+    @contextlib.contextmanager
+    def adding_early(self) -> Iterator[None]:
+        """Around a backward pass, whose gradients can then be sent while the rest is computed."""
+        # The hooks come as late as can be, so that the script's own run first.
+        for index, parameter in list(self._unhooked.items()):
+            if self._framework.requires_grad(parameter.tensor):
+                del self._unhooked[index]
+                hook = weakly(self._add_early, index)
+                self._hooks.append(self._framework.after_hooks(parameter.tensor, hook))
+        self._is_adding = True
+        try:
+            yield
+            if self._hook_error is not None:
+                raise self._hook_error
+        except BaseException:
+            self._added_early.clear()
+            raise
+        finally:
+            self._is_adding, self._hook_error = False, None
+
+    def _add_early(self, index: int) -> None:
+        parameter = self.parameters[index]
+        try:
+            gradient = self._framework.take_gradient(parameter.tensor) if self._is_adding else None
+            if gradient is not None:
+                layout = self._add(parameter, gradient)
+                self._added_early[index] = max(layout, self._added_early.get(index, _UNTOUCHED))
+        except BaseException as error:
+            # Paddle would not survive an exception in a hook.
+            self._hook_error = error
+
+    def add(self, gradients: list[Tensor | None]) -> None:
+        for index, gradient in enumerate(gradients):
+            layout = _UNTOUCHED if gradient is None else self._add(self.parameters[index], gradient)
+            self._layouts[index] = max(layout, self._added_early.pop(index, _UNTOUCHED))
+        self._handle.call(lib.pace_add, self._layouts_segment, self._layouts)
+
+    def write(self, tensor: Tensor, gradient: Tensor) -> None:
+        """Puts it in the place of the step's, for the library's update."""
+        self._add(self._by_identity[id(tensor)], gradient, (lib.pace_write, lib.pace_write_rows))
+
+    def _add(
+        self,
+        parameter: Parameter,
+        gradient: Tensor,
+        calls: tuple[Any, Any] = (lib.pace_add, lib.pace_add_rows),
+    ) -> int:
+        framework, (add_dense, add_rows) = self._framework, calls
+        sparse = framework.is_sparse(gradient)
+        if parameter.by_rows:
+            rows, values = map(framework.row_major, framework.rows_of(gradient))
+            count = rows.shape[0]
+            self._check(parameter, values, (count, *parameter.shape[1:]))
+            addresses = (rows.data_ptr(), values.data_ptr()) if count else (None, None)
+            self._handle.call(add_rows, parameter.segment, count, *addresses)
+        else:
+            dense = framework.to_dense(parameter.tensor, gradient) if sparse else gradient
+            dense = framework.row_major(dense)
+            self._check(parameter, dense, parameter.shape)
+            self._handle.call(add_dense, parameter.segment, dense.data_ptr())
+        return _SPARSE if sparse else _DENSE
+
+    def _check(self, parameter: Parameter, values: Tensor, shape: tuple[int, ...]) -> None:
+        """The library reads as many bytes as the segment was said to have."""
+        framework = self._framework
+        if (
+            tuple(values.shape) != shape
+            or framework.dtype_of(values) != parameter.dtype
+            or framework.device_problem(values)
+        ):
+            raise Error(
+                f"the shape, type or device of {parameter.name} has changed since the job was "
+                "made; convert the model before that"
+            )
+
+    def give_result(self) -> None:
+        ctypes.memset(self._layouts, _UNTOUCHED, len(self._layouts))
+        self._handle.call(lib.pace_read, self._layouts_segment, self._layouts, None)
+        for parameter, layout in zip(self.parameters, self._layouts, strict=True):
+            if layout != _UNTOUCHED:
+                self._framework.give_gradient(parameter.tensor, self._read(parameter, layout))
+
+    def _read(self, parameter: Parameter, layout: int) -> Tensor:
+        framework, call, segment = self._framework, self._handle.call, parameter.segment
+        gpu = framework.gpu_of(parameter.tensor)
+        if parameter.by_rows and layout == _SPARSE:
+            count = ctypes.c_size_t()
+            call(lib.pace_read_rows, segment, 0, None, None, count)
+            rows = framework.empty("int64", (count.value,), gpu)
+            values = framework.empty(parameter.dtype, (count.value, *parameter.shape[1:]), gpu)
+            if count.value > 0:
+                call(lib.pace_read_rows, segment, count, rows.data_ptr(), values.data_ptr(), count)
+            return framework.from_rows(parameter.tensor, rows, values)
+        dense = framework.empty(parameter.dtype, parameter.shape, gpu)
+        call(lib.pace_read, segment, dense.data_ptr(), None)
+        if layout == _DENSE:
+            return dense
+        return framework.from_rows(parameter.tensor, *framework.rows_of(dense))
+
+    def give_zeros(self) -> None:
+        for parameter in self.parameters:
+            if self._framework.requires_grad(parameter.tensor):
+                zeros = self._framework.zeros_like(parameter.tensor)
+                self._framework.give_gradient(parameter.tensor, zeros)
+
+    def glimpse(self) -> list[bytes]:
+        """A few of the weights: enough to notice an update or a load, and cheap in every step."""
+        chosen = self.parameters[:: 1 + len(self.parameters) // _GLIMPSED]
+        tensors = [each.tensor for each in chosen if each.tensor.is_contiguous()]
+        return self._framework.bytes_of(tensors, _GLIMPSE_BYTES)
+
+    def are_finite(self) -> bool:
+        gradients = (parameter.tensor.grad for parameter in self.parameters)
+        return all(self._framework.is_finite(each) for each in gradients if each is not None)
+
+
+class _Kept(NamedTuple):
+    buffer: Buffer
+    segment: int
+    copy: Tensor
+
+
+class Buffers:
+    """Keeps the values that the buffers had when the step began."""
+
+    def __init__(self, handle: Handle, framework: Framework, buffers: list[Buffer]) -> None:
+        self._handle = handle
+        self._framework = framework
+        self._kept: list[_Kept] = []
+        for buffer in buffers:
+            tensor = getattr(buffer.owner, buffer.attribute)
+            dtype, shape = framework.dtype_of(tensor), tuple(tensor.shape)
+            is_combined = not dtype.startswith(("float8", "uint64"))
+            if is_combined and 0 not in shape and framework.take_apart(tensor) is None:
+                role = Role.AVERAGE if dtype in abi.FLOATS else Role.MAXIMUM
+                segment = handle.add_segment(buffer.name, role, dtype, shape)
+                copy = framework.empty(dtype, shape, framework.gpu_of(tensor))
+                self._kept.append(_Kept(buffer, segment, copy))
+        self._remembered: list[bytes] = []
+
+    def _current(self, kept: _Kept) -> Tensor:
+        tensor = getattr(kept.buffer.owner, kept.buffer.attribute)
+        if tensor is None or (tensor.shape, tensor.dtype) != (kept.copy.shape, kept.copy.dtype):
+            raise Error(
+                f"the shape or type of the buffer {kept.buffer.name} has changed since the job "
+                "was made; keep them fixed, or register it as not persistent"
+            )
+        return tensor
+
+    def remember(self) -> None:
+        for kept in self._kept:
+            self._framework.assign(kept.copy, self._current(kept))
+        self._remembered = self._framework.bytes_of([kept.copy for kept in self._kept])
+
+    def take(self) -> list[tuple[int, bytes]]:
+        """Puts back the remembered values, and returns those that they replace."""
+        taken = []
+        values = self._framework.bytes_of([self._current(kept) for kept in self._kept])
+        for kept, value, before in zip(self._kept, values, self._remembered, strict=True):
+            if value != before:
+                taken.append((kept.segment, value))
+                self._framework.assign(self._current(kept), kept.copy)
+        return taken
+
+    def add(self, taken: list[tuple[int, bytes]]) -> None:
+        for segment, value in taken:
+            self._handle.call(lib.pace_add, segment, value)
+
+    def give_result(self) -> None:
+        framework, touched = self._framework, ctypes.c_bool()
+        for kept in self._kept:
+            value = framework.empty(
+                framework.dtype_of(kept.copy), kept.copy.shape, framework.gpu_of(kept.copy)
+            )
+            self._handle.call(lib.pace_read, kept.segment, value.data_ptr(), touched)
+            if touched:
+                framework.assign(self._current(kept), value)
+
+    def segments(self) -> list[tuple[int, Buffer]]:
+        return [(kept.segment, kept.buffer) for kept in self._kept]
+
+    def copies(self) -> list[tuple[Buffer, Tensor]]:
+        return [(kept.buffer, self._current(kept).clone()) for kept in self._kept]

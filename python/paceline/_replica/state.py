@@ -1,0 +1,132 @@
+"""Showing the objects' state_dict()s to the library, and loading those that it brings."""
+
+import ctypes
+from collections.abc import Iterator
+from typing import Any
+
+from paceline._binding import abi
+from paceline._binding.abi import Kind, lib
+from paceline._binding.handle import Handle
+from paceline._frameworks.base import Framework, Holder
+from paceline._replica import tree
+from paceline._replica.tree import Array, Node
+
+_SCALARS: dict[int, Any] = {
+    Kind.BOOLEAN: ctypes.c_bool,
+    Kind.INTEGER: ctypes.c_int64,
+    Kind.REAL: ctypes.c_double,
+}
+
+
+def as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def holder_of(name: str, given: Any, framework: Framework) -> Holder:
+    """Of one object, or a list of them."""
+    try:
+        holders = [framework.holder(owner) for owner in as_list(given) or [given]]
+    except TypeError as error:
+        raise TypeError(f"{name} is a {type(given).__name__}; {error}") from None
+    if not isinstance(given, list | tuple):
+        return holders[0]
+
+    def load(values: Any) -> None:
+        if not isinstance(values, list) or len(values) != len(holders):
+            raise ValueError(f"it is not a list of {len(holders)}")
+        for holder, value in zip(holders, values, strict=True):
+            holder.set(value)
+
+    return Holder(lambda: [holder.get() for holder in holders], load)
+
+
+class State:
+    def __init__(self, handle: Handle, framework: Framework, holders: dict[str, Holder]) -> None:
+        self.holders = holders
+        self._handle = handle
+        self._framework = framework
+        self._shown: list[object] = []
+        tree.flatten(self._values(), framework)
+
+    def _values(self) -> dict[str, Any]:
+        return {name: holder.get() for name, holder in self.holders.items()}
+
+    def show(self, more: dict[str, Any]) -> None:
+        """The library reads the tensors where they are, until hide()."""
+        self.hide()
+        nodes = tree.flatten(self._values() | more, self._framework)
+        self._shown.append(nodes)
+        for node in nodes:
+            self._handle.call(lib.pace_state_add, self._entry_for(node), None)
+
+    def hide(self) -> None:
+        if self._shown:
+            self._handle.ask(lib.pace_state_clear)
+            self._shown.clear()
+
+    def digest(self) -> int:
+        digest = ctypes.c_uint64()
+        self.show({})
+        self._handle.follow_stream(self._framework)
+        self._handle.call(lib.pace_state_digest, digest)
+        self.hide()
+        return digest.value
+
+    def _entry_for(self, node: Node) -> abi.Entry:
+        entry = abi.Entry(parent=node.parent, kind=node.kind)
+        if isinstance(node.key, str):
+            entry.key = node.key.encode()
+        else:
+            entry.index = node.key
+        if node.kind == Kind.TENSOR:
+            entry.data = node.value.address
+            entry.dtype = abi.DTYPES.index(node.value.dtype)
+            entry.dimensions = len(node.value.shape)
+            entry.shape = abi.shape_array(node.value.shape)
+        elif node.kind == Kind.ALIAS:
+            entry.target = node.value
+        elif node.value is not None:
+            is_text = node.kind == Kind.TEXT
+            make = ctypes.create_string_buffer if is_text else _SCALARS[node.kind]
+            cell = make(node.value.encode() if is_text else node.value)
+            self._shown.append(cell)
+            entry.data = ctypes.addressof(cell)
+        return entry
+
+    def _incoming_nodes(self) -> Iterator[Node]:
+        entry, number = abi.Entry(), 1
+        while self._handle.call(lib.pace_incoming_entry, number, entry) == abi.OK:
+            value: Any = None
+            if entry.kind == Kind.TENSOR:
+                value = Array(abi.DTYPES[entry.dtype], tuple(entry.shape[: entry.dimensions]))
+            elif entry.kind == Kind.ALIAS:
+                value = entry.target
+            elif entry.kind == Kind.TEXT:
+                value = ctypes.string_at(entry.data).decode()
+            elif entry.kind in _SCALARS:
+                value = _SCALARS[entry.kind].from_address(entry.data).value
+            key = entry.index if entry.key is None else entry.key.decode()
+            yield Node(entry.parent, key, entry.kind, value)
+            number += 1
+
+    def refuse(self, reason: str) -> None:
+        self._handle.call(lib.pace_incoming_refuse, reason.encode(errors="replace"))
+
+    def load(self, ignored: tuple[str, ...]) -> None:
+        def read(number: int, address: int) -> None:
+            self._handle.call(lib.pace_incoming_read, number, address)
+
+        remedy = "run the job's own program, or start a new job with another --dir"
+        own = self._values()
+        values = tree.build(list(self._incoming_nodes()), read, self._framework, own)
+        for name in (values.keys() ^ self.holders.keys()) - set(ignored):
+            has, lacks = (
+                ("the job", "this worker") if name in values else ("this worker", "the job")
+            )
+            self.refuse(f"{has} has '{name}' in its state, and {lacks} does not; {remedy}")
+        for name, holder in self.holders.items():
+            try:
+                holder.set(tree.restyle(values.pop(name), own.pop(name)))
+            except (RuntimeError, ValueError, LookupError) as error:
+                cause = " ".join(str(error).split())[:600]
+                self.refuse(f"the job's '{name}' does not fit this worker's: {cause}; {remedy}")

@@ -1,0 +1,233 @@
+"""Python values as the flat list of entries that the C API takes, and as bytes. No pickle."""
+
+import copy
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paceline._binding.abi import ITEM_SIZES, Kind
+from paceline._frameworks.base import Framework, memory_at
+
+# Marks a dict that stands for a value for which the tree has no kind.
+_TAG = "__paceline__"
+_MAX_DEPTH = 60
+_ALLOWED = (
+    "tensors, NumPy values, numbers, strings, None, lists, tuples, and dicts with string or "
+    "integer keys"
+)
+
+
+class Array(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    address: int = 0
+    owner: object = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+
+
+class Node(NamedTuple):
+    """Nodes are numbered from 1, and 0 is the dict that holds everything."""
+
+    parent: int
+    key: str | int
+    kind: int
+    value: Any = None
+
+
+def _fits_in_c(value: object) -> bool:
+    if isinstance(value, str):
+        return "\0" not in value and value.encode(errors="replace").decode() == value
+    return isinstance(value, int) and -(2**63) <= value < 2**63
+
+
+class _Flattener:
+    def __init__(self, framework: Framework, on_host: bool) -> None:
+        self.framework = framework
+        self.on_host = on_host
+        self.nodes: list[Node] = []
+        self.tensors: dict[tuple[Any, ...], int] = {}
+
+    def add(self, parent: int, key: str | int, value: Any, path: str, depth: int) -> None:
+        if depth > _MAX_DEPTH:
+            raise TypeError(f"{path[:80]} is nested over {_MAX_DEPTH} deep, or holds itself")
+        kind, content = self.classify(value, path)
+        is_container = kind <= Kind.TUPLE
+        self.nodes.append(Node(parent, key, kind, None if is_container else content))
+        number = len(self.nodes)
+        for name, item in content if is_container else ():
+            if not _fits_in_c(name):
+                raise TypeError(f"{path} has the key {name!r}; use strings or integers")
+            self.add(number, name, item, f"{path}[{name!r}]", depth + 1)
+
+    def classify(self, value: Any, path: str) -> tuple[Kind, Any]:
+        if isinstance(value, Array):
+            return Kind.TENSOR, value
+        if self.framework.is_tensor(value):
+            return self.classify_tensor(value, path)
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.name in ITEM_SIZES:
+            array = np.asarray(value, value.dtype.newbyteorder("="), order="C")
+            held = Array(array.dtype.name, array.shape, array.ctypes.data, array)
+            return _tagged("array" if isinstance(value, np.ndarray) else "scalar", held)
+        if value is None:
+            return Kind.NONE, None
+        if isinstance(value, bool):
+            return Kind.BOOLEAN, value
+        if isinstance(value, float):
+            return Kind.REAL, value
+        if isinstance(value, int):
+            return (Kind.INTEGER, value) if _fits_in_c(value) else _tagged("integer", hex(value))
+        if isinstance(value, str):
+            return (Kind.TEXT, value) if _fits_in_c(value) else _tagged("text", json.dumps(value))
+        if isinstance(value, complex):
+            return _tagged("complex", (float(value.real), float(value.imag)))
+        if isinstance(value, dict) and _TAG not in value:
+            return Kind.DICT, value.items()
+        if isinstance(value, list | tuple):
+            return Kind.LIST if isinstance(value, list) else Kind.TUPLE, enumerate(value)
+        what = type(value).__name__ + (f" of {value.dtype}" if hasattr(value, "dtype") else "")
+        raise TypeError(f"{path} is a {what}, which cannot travel; use only {_ALLOWED}")
+
+    def classify_tensor(self, tensor: Any, path: str) -> tuple[Kind, Any]:
+        if (parts := self.framework.take_apart(tensor)) is not None:
+            return _tagged("parts", parts)
+        if problem := self.framework.problem_with(tensor):
+            raise TypeError(f"{path} {problem}")
+        tensor = self.framework.row_major(
+            self.framework.to_host(tensor) if self.on_host else tensor
+        )
+        array = Array(self.framework.dtype_of(tensor), tuple(tensor.shape), owner=tensor)
+        if array.size == 0:
+            return Kind.TENSOR, array
+        array = array._replace(address=tensor.data_ptr())
+        first = self.tensors.setdefault(array[:3], len(self.nodes) + 1)
+        return (Kind.TENSOR, array) if first > len(self.nodes) else (Kind.ALIAS, first)
+
+
+def _tagged(tag: str, value: Any) -> tuple[Kind, Any]:
+    return Kind.DICT, ((_TAG, tag), ("value", value))
+
+
+def flatten(parts: dict[str, Any], framework: Framework, on_host: bool = False) -> list[Node]:
+    """Raises a TypeError that names the first value that cannot travel."""
+    flattener = _Flattener(framework, on_host)
+    for name, value in parts.items():
+        flattener.add(0, name, value, name, 0)
+    return flattener.nodes
+
+
+def _twin_in(twin: Any, key: Any, framework: Framework) -> Any:
+    if isinstance(twin, dict):
+        return twin.get(key)
+    if isinstance(twin, list | tuple):
+        return twin[key] if isinstance(key, int) and 0 <= key < len(twin) else None
+    # A sparse tensor stands for its parts.
+    return twin if framework.is_tensor(twin) else None
+
+
+def build(
+    nodes: list[Node],
+    read: Callable[[int, int], object],
+    framework: Framework,
+    twins: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """`read(number, address)` copies out a tensor's elements.
+
+    Without `twins`, tensors are on the host. With them, each is where its twin is. One that has
+    none is on the job's GPU, unless it is a scalar, which works with tensors anywhere.
+    """
+    children: dict[int, dict[Any, int]] = defaultdict(dict)
+    for number, node in enumerate(nodes, 1):
+        children[node.parent][node.key] = number
+
+    def untag(tag: str, number: int, twin: Any) -> Any:
+        if tag in ("array", "scalar"):
+            array = np.empty(nodes[number - 1].value.shape, nodes[number - 1].value.dtype)
+            read(number, array.ctypes.data)
+            return array if tag == "array" else array[()]
+        readers: dict[str, Callable[[Any], Any]] = {
+            "integer": lambda text: int(text, 16),
+            "text": json.loads,
+            "complex": lambda pair: complex(*pair),
+            "parts": framework.put_together,
+        }
+        return readers[tag](value_of(number, twin))
+
+    def value_of(number: int, twin: Any) -> Any:
+        node, below = nodes[number - 1], children[number]
+        if node.kind == Kind.ALIAS:
+            # Its own copy: an object may keep what it is given, and change it in place.
+            return value_of(node.value, twin)
+        if node.kind == Kind.TENSOR:
+            gpu = framework.gpu if twins is not None and node.value.shape else None
+            gpu = framework.gpu_of(twin) if framework.is_tensor(twin) else gpu
+            tensor = framework.empty(node.value.dtype, node.value.shape, gpu)
+            if node.value.size > 0:
+                read(number, tensor.data_ptr())
+            return tensor
+        if node.kind > Kind.TUPLE:
+            return node.value
+        if _TAG in below:
+            return untag(value_of(below[_TAG], None), below["value"], twin)
+        items = {
+            key: value_of(child, _twin_in(twin, key, framework)) for key, child in below.items()
+        }
+        if node.kind == Kind.DICT:
+            return items
+        return list(items.values()) if node.kind == Kind.LIST else tuple(items.values())
+
+    return {
+        name: value_of(number, _twin_in(twins, name, framework))
+        for name, number in children[0].items()
+    }
+
+
+def restyle(value: Any, model: Any) -> Any:
+    """Gives the containers in `value` the classes, such as Counter, of their twins in `model`."""
+    if isinstance(value, dict) and isinstance(model, dict):
+        styled = copy.copy(model)
+        styled.clear()
+        for key, item in value.items():
+            styled[key] = restyle(item, model.get(key))
+        return styled
+    if not isinstance(model, list | tuple) or not isinstance(value, list | tuple):
+        return value
+    if len(value) != len(model):
+        return value
+    items = map(restyle, value, model)
+    return getattr(type(model), "_make", type(value))(items)
+
+
+def encode(name: str, value: Any, framework: Framework) -> bytes:
+    """A line of JSON, and then the tensors' bytes."""
+    nodes = flatten({name: value}, framework, on_host=True)
+    arrays = [node.value for node in nodes if node.kind == Kind.TENSOR]
+    heads = [n._replace(value=n.value[:2]) if n.kind == Kind.TENSOR else n for n in nodes]
+    head = json.dumps(heads, separators=(",", ":")).encode()
+    return b"".join([head, b"\n", *(memory_at(array.address, array.size) for array in arrays)])
+
+
+def decode(data: bytes, framework: Framework) -> Any:
+    head, _, body = data.partition(b"\n")
+    nodes: list[Node] = []
+    pieces, offset = {}, 0
+    for node in map(Node._make, json.loads(head)):
+        if node.kind == Kind.TENSOR:
+            node = node._replace(value=Array(node.value[0], tuple(node.value[1])))
+            pieces[len(nodes) + 1] = offset, node.value.size
+            offset += node.value.size
+        nodes.append(node)
+
+    def read(number: int, address: int) -> None:
+        start, size = pieces[number]
+        if size > 0:
+            memory_at(address, size)[:] = body[start : start + size]
+
+    (value,) = build(nodes, read, framework).values()
+    return value
