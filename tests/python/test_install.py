@@ -1,6 +1,5 @@
 """What users install: the wheel, the repository through pip, and `cmake --install`."""
 
-import ctypes
 import re
 import shutil
 import subprocess
@@ -12,7 +11,6 @@ from harness import BUILD, ROOT, pids_of, wait_for
 from test_examples import cnn
 
 import paceline
-from paceline._binding import abi
 
 UV = ["env", "UV_SYSTEM_CERTS=1", Path(sys.executable).with_name("uv")]
 OF_EVERY_LINUX = re.compile(r"lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+)\.so")
@@ -73,21 +71,6 @@ def test_the_package_imports_no_framework_and_is_typed(lab):
     output_of(sys.executable, "-c", check)
     assert Path(paceline.__file__).with_name("py.typed").exists()
     assert paceline.__version__ in output_of(sys.executable, "-m", "paceline", "--version")
-
-
-def test_python_lays_out_each_struct_as_c_does(tmp_path):
-    lines = ["#include <paceline.h>"]
-    for struct in abi.Sized.__subclasses__():
-        name = f"pace_{struct.__name__.lower()}"
-        lines.append(f'_Static_assert(sizeof({name}) == {ctypes.sizeof(struct)}, "");')
-        for field, *_ in struct._fields_:
-            place = getattr(struct, field)
-            lines.append(f'_Static_assert(offsetof({name}, {field}) == {place.offset}, "");')
-            lines.append(f'_Static_assert(sizeof(({name} *)0)->{field} == {place.size}, "");')
-    for member in (*abi.Role, *abi.Kind):
-        lines.append(f'_Static_assert(PACE_{member.name} == {member.value}, "");')
-    (tmp_path / "check.c").write_text("\n".join(lines))
-    output_of("cc", "-fsyntax-only", "-I", ROOT / "worker", tmp_path / "check.c")
 
 
 def test_the_documented_c_program_builds_against_an_installation(lab, tmp_path, monkeypatch):

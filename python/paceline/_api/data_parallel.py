@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from paceline._binding import abi
-from paceline._binding.abi import lib
 from paceline._binding.handle import Handle
 from paceline._errors import Error, Stopped
 from paceline._frameworks.base import Framework, Holder, Model, Optimizer, Tensor
@@ -88,7 +87,7 @@ class Collective:
         self._loads += 1
 
     def _begin_step(self) -> None:
-        if not self._in_step and not self._replica.wait(lib.pace_next_step, abi.Step()):
+        if not self._in_step and not self._replica.wait(abi.pace_next_step, abi.Step()):
             self._closed = True
             raise Stopped("the job has ended")
         self._in_step = True
@@ -106,10 +105,10 @@ class Collective:
         self._unsent = self._updated = None
         while True:
             self._begin_step()
-            while replica.wait(lib.pace_next_batch, abi.Batch()):
+            while replica.wait(abi.pace_next_batch, abi.Batch()):
                 # The gradients mean nothing on weights that have been loaded since.
                 if self._loads == loads:
-                    self._handle.call(lib.pace_backward, loss, 1)
+                    self._handle.call(abi.pace_backward, loss, 1)
                     replica.gradients.add(gradients)
                     replica.buffers.add(buffers)
             self._in_step = False
@@ -154,7 +153,7 @@ class Collective:
                 stacklevel=1,
             )
         try:
-            self._handle.call(lib.pace_job_leave, True)
+            self._handle.call(abi.pace_job_leave, True)
         except (Error, Stopped):
             return
         self._replica.buffers.take()

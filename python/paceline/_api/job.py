@@ -11,7 +11,6 @@ from typing import Any, ClassVar, TypeVar
 from paceline._api.break_detection import is_left_on_purpose
 from paceline._api.step import Phase, Step, StepRun
 from paceline._binding import abi
-from paceline._binding.abi import lib
 from paceline._binding.handle import Handle, whole_number
 from paceline._data import rng
 from paceline._data.rng import Purpose
@@ -60,7 +59,7 @@ def _warn_of_lone_samples(replica: Replica, samples: int, batch_size: int, drop_
     if not any(type(each).__name__.lower() == "batchnorm1d" for each in modules):
         return
     first = abi.Batch()
-    replica.handle.call(lib.pace_peek_batch, 0, 0, first)
+    replica.handle.call(abi.pace_peek_batch, 0, 0, first)
     sizes = (min(samples, batch_size), 0 if drop_last else samples % batch_size)
     if first.count == 1 or any(size % first.count == 1 for size in sizes):
         warnings.warn(
@@ -168,13 +167,13 @@ class Job:
     @property
     def name(self) -> str:
         """This worker's, as in "n0.1"."""
-        return str(self._handle.ask(lib.pace_job_name).decode())
+        return str(self._handle.ask(abi.pace_job_name).decode())
 
     @property
     def leader(self) -> bool:
         """True on one worker at a time. It can move, so its work may be skipped or repeated."""
         is_void = self._run is not None and self._run.is_void
-        return bool(self._handle.ask(lib.pace_job_is_leader)) and not is_void
+        return bool(self._handle.ask(abi.pace_job_is_leader)) and not is_void
 
     @property
     def mode(self) -> str:
@@ -184,12 +183,12 @@ class Job:
     @property
     def total_steps(self) -> int | None:
         """None for a stream without a limit."""
-        return int(self._handle.ask(lib.pace_job_total_steps)) or None
+        return int(self._handle.ask(abi.pace_job_total_steps)) or None
 
     @property
     def finished(self) -> bool:
         """After the loop: the job has done all its steps, and was not stopped earlier."""
-        return bool(self._handle.ask(lib.pace_job_is_finished))
+        return bool(self._handle.ask(abi.pace_job_is_finished))
 
     def steps(self) -> Iterator[Step]:
         """The steps that remain. After a `break`, calling it again catches up and rejoins."""
@@ -201,7 +200,7 @@ class Job:
         """Ends the job for everyone at one step, with a checkpoint. Keep looping until then."""
         # What the script has concluded from a discarded step means nothing.
         if self._run is None or self._run.phase is not Phase.DISCARDED:
-            self._handle.call(lib.pace_job_stop)
+            self._handle.call(abi.pace_job_stop)
 
     def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Records numbers of the current step, for `paceline status` and the dashboard.
@@ -214,7 +213,7 @@ class Job:
         metrics = [_metric(*each) for each in {**(values or {}), **named}.items()]
         if self._run is None or not self._run.is_void:
             for name, value in metrics:
-                self._handle.call(lib.pace_job_log, name, value)
+                self._handle.call(abi.pace_job_log, name, value)
 
     def map(self, fn: Callable[[int], Value], n: int) -> list[Value]:
         """Runs `fn(0)` to `fn(n - 1)` spread over the workers, and gives each all the values.
@@ -238,7 +237,7 @@ class Job:
             self._map_failed = run is not None
             if run is None:
                 with contextlib.suppress(Error, Stopped):
-                    self._handle.call(lib.pace_job_leave, False)
+                    self._handle.call(abi.pace_job_leave, False)
             raise
         finally:
             self._in_map = False
@@ -256,7 +255,7 @@ class Job:
         try:
             while True:
                 self._source.prepare()
-                if not replica.wait(lib.pace_next_step, about):
+                if not replica.wait(abi.pace_next_step, about):
                     break
                 self._run = StepRun(replica, self._source, self._scaler, about)
                 yield Step(self._run, about)
@@ -304,7 +303,7 @@ class Job:
         if self._handle.is_forked:
             return
         if run is None:
-            self._handle.call(lib.pace_job_leave, True)
+            self._handle.call(abi.pace_job_leave, True)
         else:
             run.leave()
         if by_script and is_supervised() and self._replica.served is None:

@@ -10,7 +10,6 @@ from enum import Enum, auto
 from typing import Any
 
 from paceline._binding import abi
-from paceline._binding.abi import lib
 from paceline._data import rng
 from paceline._data.rng import Purpose
 from paceline._data.sources import Source, count_samples
@@ -167,7 +166,7 @@ class StepRun:
         replica.buffers.remember()
         self.phase = Phase.INNER
         try:
-            while replica.wait(lib.pace_next_batch, slot):
+            while replica.wait(abi.pace_next_batch, slot):
                 self._batch = Batch(self, *self._source.fetch(self._about, slot))
                 self._weight, self._slot = None, slot.slot
                 rng.seed_all(replica.framework, slot.seed, Purpose.COMPUTE)
@@ -177,7 +176,7 @@ class StepRun:
                 changed = replica.buffers.take()
                 if self._is_spoilt:
                     self._is_spoilt = False
-                    replica.handle.call(lib.pace_batch_retract)
+                    replica.handle.call(abi.pace_batch_retract)
                 elif self._weight:
                     replica.buffers.add(changed)
         except BaseException:
@@ -205,7 +204,7 @@ class StepRun:
         elif weight > 0:
             gradients = self._differentiate(loss, retain_graph)
             if not self._is_spoilt:
-                replica.handle.call(lib.pace_backward, loss.item(), weight)
+                replica.handle.call(abi.pace_backward, loss.item(), weight)
                 replica.handle.follow_stream(replica.framework)
                 replica.gradients.add(gradients)
         self._weight = weight
@@ -222,7 +221,7 @@ class StepRun:
 
     def _backward_eagerly(self, loss: Tensor, weight: float, retain_graph: bool) -> None:
         replica = self._replica
-        replica.handle.call(lib.pace_backward, loss.item(), weight)
+        replica.handle.call(abi.pace_backward, loss.item(), weight)
         try:
             with replica.gradients.adding_early():
                 gradients = self._differentiate(loss, retain_graph)
@@ -272,7 +271,7 @@ class StepRun:
         if self._replica.handle.is_forked:
             return
         self.phase = Phase.ABANDONED
-        self._replica.handle.call(lib.pace_job_leave, False)
+        self._replica.handle.call(abi.pace_job_leave, False)
         self._replica.buffers.take()
         self._void(Phase.ABANDONED)
 
@@ -296,7 +295,7 @@ class StepRun:
             return
         self._is_updated = True
         served.drop_unwritten()
-        replica.wait(lib.pace_update)
+        replica.wait(abi.pace_update)
         result = replica.result()
         self.is_rejected, self.staleness = result.discarded, result.staleness
         self._source.settle(result.counted)
@@ -332,7 +331,7 @@ class StepRun:
         self.close()
         if has_result and not applied:
             self._replica.buffers.take()
-        self._replica.handle.call(lib.pace_job_leave, applied)
+        self._replica.handle.call(abi.pace_job_leave, applied)
 
     def _awaits(self, optimizer: Optimizer) -> bool:
         return self.phase is Phase.AFTER and id(optimizer) not in self._stepped | self._excused

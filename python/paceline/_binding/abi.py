@@ -1,66 +1,53 @@
-"""paceline.h, for ctypes, which releases the GIL in every call."""
+"""paceline.h for ctypes. python/generate_abi.py writes this file, so do not edit it."""
 
-import ctypes
-import os
-from ctypes import (
-    POINTER,
-    c_bool,
-    c_char_p,
-    c_double,
-    c_int,
-    c_int64,
-    c_size_t,
-    c_uint8,
-    c_uint32,
-    c_uint64,
-    c_void_p,
-)
+# fmt: off
+# ruff: noqa: E501, I001
+
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_uint8, c_void_p
 from enum import IntEnum
-from typing import Any, ClassVar
 
-OK, END, AGAIN, SAVE_STATE, LOAD_STATE, STOPPED = range(6)
-INVALID, NO_MEMORY = -1, -2
+from paceline._binding.library import Struct, declare
+
+OK = 0
+END = 1
+AGAIN = 2
+SAVE_STATE = 3
+LOAD_STATE = 4
+STOPPED = 5
+INVALID = -1
+NO_MEMORY = -2
+MISMATCH = -3
+DISCONNECTED = -4
+FAILED = -5
+GPU_FAILED = -6
+VERSION = "0.1.0"
+ROOT = 0
+NO_GROUP = 4294967295
 FOREVER = -1
-ANY_RANK = NO_GROUP = 2**32 - 1
-
-# A signal that another thread has taken does not end a wait, so waits are this short.
-WAIT_MS = 200
-
-Role = IntEnum("Role", "GRADIENT SPARSE_GRADIENT AVERAGE MAXIMUM CONSTANT", start=0)
-Method = IntEnum("Method", "SGD ADAM ADAMW ADAGRAD SPARSE_ADAM", start=0)
-Kind = IntEnum("Kind", "DICT LIST TUPLE NONE BOOLEAN INTEGER REAL TEXT TENSOR ALIAS", start=0)
-
-# In the order of pace_dtype, by the names that NumPy, PyTorch and Paddle share.
-ITEM_SIZES = {
-    "float32": 4,
-    "float64": 8,
-    "float16": 2,
-    "bfloat16": 2,
-    "int64": 8,
-    "int32": 4,
-    "int16": 2,
-    "int8": 1,
-    "uint64": 8,
-    "uint32": 4,
-    "uint16": 2,
-    "uint8": 1,
-    "bool": 1,
-    "float8_e4m3fn": 1,
-    "float8_e5m2": 1,
-}
-DTYPES = list(ITEM_SIZES)
-FLOATS = DTYPES[:4]
+ANY_RANK = 4294967295
 
 
-class Sized(ctypes.Structure):
-    _fields_: ClassVar[Any] = (("size", c_size_t),)
+class Dtype(IntEnum):
+    F32 = 0
+    F64 = 1
+    F16 = 2
+    BF16 = 3
+    I64 = 4
+    I32 = 5
+    I16 = 6
+    I8 = 7
+    U64 = 8
+    U32 = 9
+    U16 = 10
+    U8 = 11
+    BOOL = 12
+    F8_E4M3 = 13
+    F8_E5M2 = 14
 
-    def __init__(self, **fields: Any) -> None:
-        super().__init__(size=ctypes.sizeof(self), **fields)
 
-
-class Options(Sized):
+class Options(Struct):
     _fields_ = (
+        ("size", c_size_t),
         ("samples", c_uint64),
         ("batch_size", c_uint32),
         ("micro_batch", c_uint32),
@@ -75,8 +62,30 @@ class Options(Sized):
     )
 
 
-class Entry(Sized):
+class Role(IntEnum):
+    GRADIENT = 0
+    SPARSE_GRADIENT = 1
+    AVERAGE = 2
+    MAXIMUM = 3
+    CONSTANT = 4
+
+
+class Kind(IntEnum):
+    DICT = 0
+    LIST = 1
+    TUPLE = 2
+    NONE = 3
+    BOOLEAN = 4
+    INTEGER = 5
+    REAL = 6
+    TEXT = 7
+    TENSOR = 8
+    ALIAS = 9
+
+
+class Entry(Struct):
     _fields_ = (
+        ("size", c_size_t),
         ("parent", c_uint32),
         ("kind", c_int),
         ("key", c_char_p),
@@ -90,8 +99,9 @@ class Entry(Sized):
     )
 
 
-class Step(Sized):
+class Step(Struct):
     _fields_ = (
+        ("size", c_size_t),
         ("number", c_uint64),
         ("epoch", c_uint64),
         ("index", c_uint64),
@@ -102,8 +112,9 @@ class Step(Sized):
     )
 
 
-class Batch(Sized):
+class Batch(Struct):
     _fields_ = (
+        ("size", c_size_t),
         ("slot", c_uint32),
         ("count", c_uint32),
         ("indices", POINTER(c_uint64)),
@@ -113,8 +124,9 @@ class Batch(Sized):
     )
 
 
-class Result(Sized):
+class Result(Struct):
     _fields_ = (
+        ("size", c_size_t),
         ("loss", c_double),
         ("weight", c_double),
         ("discarded", c_bool),
@@ -125,8 +137,17 @@ class Result(Sized):
     )
 
 
-class Optimizer(Sized):
+class Method(IntEnum):
+    SGD = 0
+    ADAM = 1
+    ADAMW = 2
+    ADAGRAD = 3
+    SPARSE_ADAM = 4
+
+
+class Optimizer(Struct):
     _fields_ = (
+        ("size", c_size_t),
         ("method", c_int),
         ("nesterov", c_bool),
         ("maximize", c_bool),
@@ -140,10 +161,12 @@ class Optimizer(Sized):
         ("epsilon", c_double),
         ("lr_decay", c_double),
     )
+    _defaults_ = (("beta1", 0.9), ("beta2", 0.999), ("epsilon", 1e-8),)
 
 
-class Parameter(Sized):
+class Parameter(Struct):
     _fields_ = (
+        ("size", c_size_t),
         ("values", c_void_p),
         ("moments", c_void_p * 2),
         ("updates", POINTER(c_int64)),
@@ -152,100 +175,98 @@ class Parameter(Sized):
     )
 
 
-_NEW = POINTER(c_void_p)
-_IN_AND_OUT = (c_int, c_void_p, c_void_p, c_size_t, c_int)
-
-# Each function's result, and then what it takes after its job, group or task.
-_FUNCTIONS: dict[str, tuple[Any, ...]] = {
-    "job_free": (None,),
-    "job_error": (c_char_p,),
-    "job_name": (c_char_p,),
-    "job_total_steps": (c_uint64,),
-    "job_is_leader": (c_bool,),
-    "job_is_finished": (c_bool,),
-    "job_is_async": (c_bool,),
-    "job_state_step": (c_uint64,),
-    "job_set_lr": (c_int, c_double),
-    "job_log": (c_int, c_char_p, c_double),
-    "job_stop": (c_int,),
-    "job_preempt": (None,),
-    "job_leave": (c_int, c_bool),
-    "job_secure": (c_int,),
-    "job_withhold": (c_int,),
-    "job_depart": (c_int,),
-    "job_run_dry": (c_int,),
-    "job_set_gpu": (c_int, c_int),
-    "job_set_stream": (c_int, c_void_p),
-    "segment_add": (c_int, c_char_p, c_int, c_int, c_uint32, c_void_p, POINTER(c_uint32)),
-    "state_add": (c_int, POINTER(Entry), c_void_p),
-    "state_clear": (c_int,),
-    "state_digest": (c_int, POINTER(c_uint64)),
-    "incoming_entry": (c_int, c_uint32, POINTER(Entry)),
-    "incoming_read": (c_int, c_uint32, c_void_p),
-    "incoming_refuse": (c_int, c_char_p),
-    "next_step": (c_int, POINTER(Step)),
-    "next_batch": (c_int, POINTER(Batch)),
-    "peek_batch": (c_int, c_uint64, c_uint32, POINTER(Batch)),
-    "backward": (c_int, c_double, c_double),
-    "batch_retract": (c_int,),
-    "add": (c_int, c_uint32, c_void_p),
-    "add_rows": (c_int, c_uint32, c_size_t, c_void_p, c_void_p),
-    "step_result": (c_int, POINTER(Result)),
-    "read": (c_int, c_uint32, c_void_p, POINTER(c_bool)),
-    "read_rows": (c_int, c_uint32, c_size_t, c_void_p, c_void_p, POINTER(c_size_t)),
-    "optimizer_set": (c_int, c_uint32, POINTER(Optimizer)),
-    "parameter_set": (c_int, c_uint32, POINTER(Parameter)),
-    "write": (c_int, c_uint32, c_void_p),
-    "write_rows": (c_int, c_uint32, c_size_t, c_void_p, c_void_p),
-    "update": (c_int,),
-    "map_begin": (c_int, c_uint32),
-    "map_next": (c_int, POINTER(c_uint32)),
-    "map_put": (c_int, c_char_p, c_size_t),
-    "map_get": (c_int, c_uint32, POINTER(c_void_p), POINTER(c_size_t)),
-    "group_subset": (c_int, c_void_p, c_uint32, _NEW),
-    "group_free": (None,),
-    "group_abort": (None, c_char_p),
-    "group_error": (c_char_p,),
-    "group_rank": (c_uint32,),
-    "group_size": (c_uint32,),
-    "group_set_wait_ms": (None, c_uint32),
-    "group_set_gpu": (c_int, c_int),
-    "group_set_stream": (None, c_void_p),
-    "allreduce": (*_IN_AND_OUT, c_int, _NEW),
-    "reduce": (*_IN_AND_OUT, c_int, c_uint32, _NEW),
-    "reduce_scatter": (*_IN_AND_OUT, c_int, _NEW),
-    "broadcast": (c_int, c_void_p, c_size_t, c_int, c_uint32, _NEW),
-    "allgather": (*_IN_AND_OUT, _NEW),
-    "gather": (*_IN_AND_OUT, c_uint32, _NEW),
-    "scatter": (*_IN_AND_OUT, c_uint32, _NEW),
-    "alltoallv": (c_int, c_void_p, c_void_p, c_void_p, c_void_p, c_int, _NEW),
-    "barrier": (c_int, _NEW),
-    "send": (c_int, c_void_p, c_size_t, c_int, c_uint32, c_uint32, _NEW),
-    "receive": (c_int, c_void_p, c_size_t, c_int, c_uint32, c_uint32, _NEW),
-    "task_wait": (c_int, c_int),
-    "task_error": (c_char_p,),
-    "task_source": (c_uint32,),
-    "task_free": (None,),
-}
+class Op(IntEnum):
+    SUM = 0
+    MEAN = 1
+    MIN = 2
+    MAX = 3
+    PRODUCT = 4
+    AND = 5
+    OR = 6
+    XOR = 7
 
 
-def _load() -> ctypes.CDLL:
-    path = os.path.join(os.path.dirname(__file__), "_native", "libpaceline.so")
-    try:
-        loaded = ctypes.CDLL(path)
-    except OSError as error:
-        raise ImportError(f"cannot load libpaceline: {error}; install Paceline with pip") from None
-    loaded.pace_job_new.argtypes = (POINTER(Options), _NEW)
-    loaded.pace_group_new.argtypes = (_NEW,)
-    for name, (result, *arguments) in _FUNCTIONS.items():
-        function = getattr(loaded, f"pace_{name}")
-        function.restype = result
-        function.argtypes = (c_void_p, *arguments)
-    return loaded
-
-
-lib = _load()
-
-
-def shape_array(shape: tuple[int, ...]) -> "ctypes.Array[c_uint64]":
-    return (c_uint64 * len(shape))(*shape)
+pace_version = declare("pace_version", c_char_p)
+pace_job_new = declare("pace_job_new", c_int, POINTER(Options), POINTER(c_void_p))
+pace_job_free = declare("pace_job_free", None, c_void_p)
+pace_job_error = declare("pace_job_error", c_char_p, c_void_p)
+pace_job_name = declare("pace_job_name", c_char_p, c_void_p)
+pace_job_total_steps = declare("pace_job_total_steps", c_uint64, c_void_p)
+pace_job_is_leader = declare("pace_job_is_leader", c_bool, c_void_p)
+pace_job_is_finished = declare("pace_job_is_finished", c_bool, c_void_p)
+pace_job_set_lr = declare("pace_job_set_lr", c_int, c_void_p, c_double)
+pace_job_log = declare("pace_job_log", c_int, c_void_p, c_char_p, c_double)
+pace_job_stop = declare("pace_job_stop", c_int, c_void_p)
+pace_job_interrupt = declare("pace_job_interrupt", None, c_void_p)
+pace_job_preempt = declare("pace_job_preempt", None, c_void_p)
+pace_gpu = declare("pace_gpu", c_int)
+pace_job_set_gpu = declare("pace_job_set_gpu", c_int, c_void_p, c_int)
+pace_job_set_stream = declare("pace_job_set_stream", c_int, c_void_p, c_void_p)
+pace_segment_add = declare("pace_segment_add", c_int, c_void_p, c_char_p, c_int, c_int, c_uint32, c_void_p, POINTER(c_uint32))
+pace_state_add = declare("pace_state_add", c_int, c_void_p, POINTER(Entry), POINTER(c_uint32))
+pace_state_add_tensor = declare("pace_state_add_tensor", c_int, c_void_p, c_char_p, c_int, c_uint32, c_void_p, c_void_p)
+pace_state_clear = declare("pace_state_clear", c_int, c_void_p)
+pace_job_state_step = declare("pace_job_state_step", c_uint64, c_void_p)
+pace_state_digest = declare("pace_state_digest", c_int, c_void_p, POINTER(c_uint64))
+pace_incoming_entry = declare("pace_incoming_entry", c_int, c_void_p, c_uint32, POINTER(Entry))
+pace_incoming_read = declare("pace_incoming_read", c_int, c_void_p, c_uint32, c_void_p)
+pace_incoming_refuse = declare("pace_incoming_refuse", c_int, c_void_p, c_char_p)
+pace_next_step = declare("pace_next_step", c_int, c_void_p, POINTER(Step))
+pace_next_batch = declare("pace_next_batch", c_int, c_void_p, POINTER(Batch))
+pace_peek_batch = declare("pace_peek_batch", c_int, c_void_p, c_uint64, c_uint32, POINTER(Batch))
+pace_backward = declare("pace_backward", c_int, c_void_p, c_double, c_double)
+pace_add = declare("pace_add", c_int, c_void_p, c_uint32, c_void_p)
+pace_add_rows = declare("pace_add_rows", c_int, c_void_p, c_uint32, c_size_t, c_void_p, c_void_p)
+pace_batch_retract = declare("pace_batch_retract", c_int, c_void_p)
+pace_step_result = declare("pace_step_result", c_int, c_void_p, POINTER(Result))
+pace_read = declare("pace_read", c_int, c_void_p, c_uint32, c_void_p, POINTER(c_bool))
+pace_read_rows = declare("pace_read_rows", c_int, c_void_p, c_uint32, c_size_t, POINTER(c_uint64), c_void_p, POINTER(c_size_t))
+pace_job_leave = declare("pace_job_leave", c_int, c_void_p, c_bool)
+pace_job_secure = declare("pace_job_secure", c_int, c_void_p)
+pace_job_withhold = declare("pace_job_withhold", c_int, c_void_p)
+pace_job_depart = declare("pace_job_depart", c_int, c_void_p)
+pace_job_run_dry = declare("pace_job_run_dry", c_int, c_void_p)
+pace_job_is_async = declare("pace_job_is_async", c_bool, c_void_p)
+pace_optimizer_set = declare("pace_optimizer_set", c_int, c_void_p, c_uint32, POINTER(Optimizer))
+pace_parameter_set = declare("pace_parameter_set", c_int, c_void_p, c_uint32, POINTER(Parameter))
+pace_write = declare("pace_write", c_int, c_void_p, c_uint32, c_void_p)
+pace_write_rows = declare("pace_write_rows", c_int, c_void_p, c_uint32, c_size_t, c_void_p, c_void_p)
+pace_update = declare("pace_update", c_int, c_void_p)
+pace_lr_polynomial = declare("pace_lr_polynomial", c_double, c_uint64, c_uint64, c_double, c_double, c_double)
+pace_lr_cosine = declare("pace_lr_cosine", c_double, c_uint64, c_uint64, c_double, c_double)
+pace_lr_piecewise = declare("pace_lr_piecewise", c_double, c_uint64, c_size_t, c_void_p, c_void_p)
+pace_lr_warmup = declare("pace_lr_warmup", c_double, c_uint64, c_uint64, c_double)
+pace_map_begin = declare("pace_map_begin", c_int, c_void_p, c_uint32)
+pace_map_next = declare("pace_map_next", c_int, c_void_p, POINTER(c_uint32))
+pace_map_put = declare("pace_map_put", c_int, c_void_p, c_void_p, c_size_t)
+pace_map_get = declare("pace_map_get", c_int, c_void_p, c_uint32, POINTER(c_void_p), POINTER(c_size_t))
+pace_group_new = declare("pace_group_new", c_int, POINTER(c_void_p))
+pace_group_subset = declare("pace_group_subset", c_int, c_void_p, c_void_p, c_uint32, POINTER(c_void_p))
+pace_group_free = declare("pace_group_free", None, c_void_p)
+pace_group_abort = declare("pace_group_abort", None, c_void_p, c_char_p)
+pace_group_error = declare("pace_group_error", c_char_p, c_void_p)
+pace_group_rank = declare("pace_group_rank", c_uint32, c_void_p)
+pace_group_size = declare("pace_group_size", c_uint32, c_void_p)
+pace_group_set_wait_ms = declare("pace_group_set_wait_ms", None, c_void_p, c_uint32)
+pace_group_set_gpu = declare("pace_group_set_gpu", c_int, c_void_p, c_int)
+pace_group_set_stream = declare("pace_group_set_stream", None, c_void_p, c_void_p)
+pace_allreduce = declare("pace_allreduce", c_int, c_void_p, c_void_p, c_void_p, c_size_t, c_int, c_int, POINTER(c_void_p))
+pace_reduce = declare("pace_reduce", c_int, c_void_p, c_void_p, c_void_p, c_size_t, c_int, c_int, c_uint32, POINTER(c_void_p))
+pace_reduce_scatter = declare("pace_reduce_scatter", c_int, c_void_p, c_void_p, c_void_p, c_size_t, c_int, c_int, POINTER(c_void_p))
+pace_broadcast = declare("pace_broadcast", c_int, c_void_p, c_void_p, c_size_t, c_int, c_uint32, POINTER(c_void_p))
+pace_allgather = declare("pace_allgather", c_int, c_void_p, c_void_p, c_void_p, c_size_t, c_int, POINTER(c_void_p))
+pace_gather = declare("pace_gather", c_int, c_void_p, c_void_p, c_void_p, c_size_t, c_int, c_uint32, POINTER(c_void_p))
+pace_scatter = declare("pace_scatter", c_int, c_void_p, c_void_p, c_void_p, c_size_t, c_int, c_uint32, POINTER(c_void_p))
+pace_alltoall = declare("pace_alltoall", c_int, c_void_p, c_void_p, c_void_p, c_size_t, c_int, POINTER(c_void_p))
+pace_alltoallv = declare("pace_alltoallv", c_int, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_int, POINTER(c_void_p))
+pace_barrier = declare("pace_barrier", c_int, c_void_p, POINTER(c_void_p))
+pace_send = declare("pace_send", c_int, c_void_p, c_void_p, c_size_t, c_int, c_uint32, c_uint32, POINTER(c_void_p))
+pace_receive = declare("pace_receive", c_int, c_void_p, c_void_p, c_size_t, c_int, c_uint32, c_uint32, POINTER(c_void_p))
+pace_task_wait = declare("pace_task_wait", c_int, c_void_p, c_int)
+pace_task_error = declare("pace_task_error", c_char_p, c_void_p)
+pace_task_data = declare("pace_task_data", c_void_p, c_void_p)
+pace_task_source = declare("pace_task_source", c_uint32, c_void_p)
+pace_task_free = declare("pace_task_free", None, c_void_p)
+pace_buffer_new = declare("pace_buffer_new", c_int, c_void_p, c_size_t, POINTER(c_void_p))
+pace_buffer_data = declare("pace_buffer_data", c_void_p, c_void_p)
+pace_buffer_free = declare("pace_buffer_free", None, c_void_p)

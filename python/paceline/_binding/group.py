@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from paceline._binding import abi
-from paceline._binding.abi import lib
+from paceline._binding.library import WAIT_MS
 from paceline._errors import Error
 
 
@@ -22,17 +22,17 @@ class Task:
     def __init__(self, pointer: ctypes.c_void_p) -> None:
         self._pointer = pointer
         # At exit, another thread may still be waiting for it.
-        weakref.finalize(self, lib.pace_task_free, pointer).atexit = False
+        weakref.finalize(self, abi.pace_task_free, pointer).atexit = False
 
     def poll(self, timeout_ms: int) -> bool:
         """Whether it is done. Even an endless wait returns soon, so that signals are handled."""
-        status = lib.pace_task_wait(self._pointer, timeout_ms)
+        status = abi.pace_task_wait(self._pointer, timeout_ms)
         if status < 0:
-            _raise(status, lib.pace_task_error(self._pointer))
+            _raise(status, abi.pace_task_error(self._pointer))
         return bool(status == abi.OK)
 
     def source(self) -> int:
-        return int(lib.pace_task_source(self._pointer))
+        return int(abi.pace_task_source(self._pointer))
 
 
 class Group:
@@ -42,18 +42,18 @@ class Group:
         self._pointer: ctypes.c_void_p | None = pointer
         self._lock = threading.RLock()
         self._is_on_host = False  # Known to be, which saves a small operation two calls.
-        self.rank = int(lib.pace_group_rank(pointer))
-        self.size = int(lib.pace_group_size(pointer))
+        self.rank = int(abi.pace_group_rank(pointer))
+        self.size = int(abi.pace_group_size(pointer))
 
     def _check(self, status: int) -> None:
         if status < 0:
-            _raise(status, lib.pace_group_error(self._pointer))
+            _raise(status, abi.pace_group_error(self._pointer))
 
     def subset(self, ranks: list[int]) -> "Group":
         pointer = ctypes.c_void_p()
         listed = (ctypes.c_uint32 * len(ranks))(*ranks)
         with self._lock:
-            self._check(lib.pace_group_subset(self._pointer, listed, len(ranks), pointer))
+            self._check(abi.pace_group_subset(self._pointer, listed, len(ranks), pointer))
         return Group(pointer)
 
     def start(
@@ -70,8 +70,8 @@ class Group:
                 raise Error("this group has been destroyed; make a new one")
             if place is not None or not self._is_on_host:
                 gpu, stream = place or (-1, None)
-                self._check(lib.pace_group_set_gpu(self._pointer, gpu))
-                lib.pace_group_set_stream(self._pointer, stream)
+                self._check(abi.pace_group_set_gpu(self._pointer, gpu))
+                abi.pace_group_set_stream(self._pointer, stream)
                 self._is_on_host = place is None
             while (status := function(self._pointer, *arguments, pointer)) == abi.AGAIN:
                 if time.monotonic() > deadline:
@@ -82,8 +82,8 @@ class Group:
     def close(self, failure: str | None = None) -> None:
         with self._lock:
             if failure is not None:
-                lib.pace_group_abort(self._pointer, failure.encode(errors="replace"))
-            lib.pace_group_free(self._pointer)
+                abi.pace_group_abort(self._pointer, failure.encode(errors="replace"))
+            abi.pace_group_free(self._pointer)
             self._pointer = None
 
 
@@ -91,10 +91,10 @@ class Group:
 def everyone() -> Group:
     """The group of which all others are subsets. It lasts as long as the process."""
     pointer = ctypes.c_void_p()
-    status = lib.pace_group_new(pointer)
+    status = abi.pace_group_new(pointer)
     if status < 0:
-        text = lib.pace_group_error(pointer)
-        lib.pace_group_free(pointer)
+        text = abi.pace_group_error(pointer)
+        abi.pace_group_free(pointer)
         _raise(status, text)
-    lib.pace_group_set_wait_ms(pointer, abi.WAIT_MS)
+    abi.pace_group_set_wait_ms(pointer, WAIT_MS)
     return Group(pointer)

@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from paceline._binding import abi
-from paceline._binding.abi import lib
+from paceline._binding import abi, dtypes
+from paceline._binding.library import WAIT_MS, uint64_array
 from paceline._errors import Error, Stopped
 from paceline._frameworks.base import Framework
 
@@ -28,10 +28,10 @@ class Handle:
     def __init__(self, **options: int) -> None:
         self._job = ctypes.c_void_p()
         self._pid = os.getpid()
-        settings = abi.Options(manual_state=True, wait_ms=abi.WAIT_MS, **options)
-        status = lib.pace_job_new(settings, self._job)
+        settings = abi.Options(manual_state=True, wait_ms=WAIT_MS, **options)
+        status = abi.pace_job_new(settings, self._job)
         # At exit, generators that are being closed still use the job.
-        weakref.finalize(self, lib.pace_job_free, self._job).atexit = False
+        weakref.finalize(self, abi.pace_job_free, self._job).atexit = False
         if status == abi.INVALID:
             raise ValueError(self._error())
         self._check(status)
@@ -42,7 +42,7 @@ class Handle:
 
     @property
     def is_async(self) -> bool:
-        return bool(self.ask(lib.pace_job_is_async))
+        return bool(self.ask(abi.pace_job_is_async))
 
     def ask(self, function: Callable[..., Any]) -> Any:
         """For the functions that cannot fail."""
@@ -55,16 +55,16 @@ class Handle:
     def follow_stream(self, framework: Framework) -> None:
         """The library's kernels go where the script's own do."""
         if framework.gpu is not None:
-            self.call(lib.pace_job_set_stream, framework.stream())
+            self.call(abi.pace_job_set_stream, framework.stream())
 
     def add_segment(self, name: str, role: int, dtype: str, shape: tuple[int, ...]) -> int:
         segment = ctypes.c_uint32()
-        described = (abi.DTYPES.index(dtype), len(shape), abi.shape_array(shape))
-        self.call(lib.pace_segment_add, name.encode(), role, *described, segment)
+        described = (dtypes.CODES[dtype], len(shape), uint64_array(shape))
+        self.call(abi.pace_segment_add, name.encode(), role, *described, segment)
         return segment.value
 
     def _error(self) -> str:
-        return str(lib.pace_job_error(self._job).decode(errors="replace"))
+        return str(abi.pace_job_error(self._job).decode(errors="replace"))
 
     def _check(self, status: int) -> int:
         if status == abi.STOPPED:
@@ -84,4 +84,4 @@ def total_steps(samples: int, batch_size: int, epochs: int, drop_last: bool = Fa
         epochs=whole_number("epochs", epochs),
         drop_last=drop_last,
     )
-    return int(handle.ask(lib.pace_job_total_steps))
+    return int(handle.ask(abi.pace_job_total_steps))

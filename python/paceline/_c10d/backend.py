@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, distributed
 
 from paceline._binding import abi
-from paceline._binding.abi import lib
 from paceline._binding.group import Group, everyone
 from paceline._binding.handle import whole_number
 from paceline._c10d.transfer import Transfer
@@ -109,7 +108,7 @@ class ProcessGroup(distributed.ProcessGroup):
                 continue
             it = self._transfer(effort, tensor)
             places = it.source(tensor), it.target(tensor)
-            it.start(lib.pace_allreduce, *places, it.count(tensor), it.dtype, it.op(opts))
+            it.start(abi.pace_allreduce, *places, it.count(tensor), it.dtype, it.op(opts))
         return self._work(effort)
 
     def _gather_rows(self, effort: Effort, rows: Tensor, counts: list[int]) -> list[Tensor]:
@@ -117,14 +116,14 @@ class ProcessGroup(distributed.ProcessGroup):
         padded[: len(rows)] = rows
         it = self._transfer(effort, rows)
         flat = it.scratch(len(counts) * padded.numel())
-        it.start(lib.pace_allgather, it.source(padded), flat.data_ptr(), it.count(padded), it.dtype)
+        it.start(abi.pace_allgather, it.source(padded), flat.data_ptr(), it.count(padded), it.dtype)
         blocks = flat.view(len(counts), *padded.shape)
         return [block[:count] for block, count in zip(blocks, counts, strict=True)]
 
     def _sum_sparse(self, effort: Effort, tensor: Tensor, options: Any) -> None:
         """Everyone gets everyone's rows. It waits for how many those are."""
         own = tensor.detach().coalesce()
-        if self._transfer(effort, own.values()).op(options) != 0:
+        if self._transfer(effort, own.values()).op(options) != abi.Op.SUM:
             raise ValueError("a sparse tensor can only be summed; use to_dense() first")
         sizes = torch.empty(self._group.size, dtype=torch.int64)
         self.all_gather_single(sizes, torch.tensor([len(own.values())])).wait()
@@ -144,7 +143,7 @@ class ProcessGroup(distributed.ProcessGroup):
         effort = self._begin("reduce", [tensor], opts)
         it = self._transfer(effort, tensor)
         places = it.source(tensor), it.target(tensor) if root == self._group.rank else None
-        it.start(lib.pace_reduce, *places, it.count(tensor), it.dtype, it.op(opts), root)
+        it.start(abi.pace_reduce, *places, it.count(tensor), it.dtype, it.op(opts), root)
         return self._work(effort)
 
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:
@@ -152,14 +151,14 @@ class ProcessGroup(distributed.ProcessGroup):
         effort = self._begin("broadcast", [tensor], opts)
         it = self._transfer(effort, tensor)
         place = it.source(tensor) if root == self._group.rank else it.target(tensor)
-        it.start(lib.pace_broadcast, place, it.count(tensor), it.dtype, root)
+        it.start(abi.pace_broadcast, place, it.count(tensor), it.dtype, root)
         return self._work(effort)
 
     def _allgather(self, effort: Effort, outputs: Sequence[Tensor], tensor: Tensor) -> None:
         it = self._transfer(effort, tensor)
         it.require_blocks(outputs, tensor)
         places = it.source(tensor), it.target(*outputs)
-        it.start(lib.pace_allgather, *places, it.count(tensor), it.dtype)
+        it.start(abi.pace_allgather, *places, it.count(tensor), it.dtype)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         outputs = outputs if isinstance(inputs, Tensor) else _only(outputs)
@@ -183,7 +182,7 @@ class ProcessGroup(distributed.ProcessGroup):
             it = self._transfer(effort, tensor)
             it.require("elements of output", output.numel(), self._group.size * tensor.numel())
             places = it.source(tensor), it.target(output)
-            it.start(lib.pace_allgather, *places, it.count(tensor), it.dtype)
+            it.start(abi.pace_allgather, *places, it.count(tensor), it.dtype)
         return self._work(effort)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
@@ -199,7 +198,7 @@ class ProcessGroup(distributed.ProcessGroup):
             if len(outputs) > 1:
                 it.require_blocks(outputs, tensor)
             target = it.target(*outputs)
-        it.start(lib.pace_gather, it.source(tensor), target, it.count(tensor), it.dtype, root)
+        it.start(abi.pace_gather, it.source(tensor), target, it.count(tensor), it.dtype, root)
         return self._work(effort)
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
@@ -216,7 +215,7 @@ class ProcessGroup(distributed.ProcessGroup):
         if root == self._group.rank:
             it.require_blocks(_only(inputs), output)
             source = it.source(*_only(inputs))
-        it.start(lib.pace_scatter, source, it.target(output), it.count(output), it.dtype, root)
+        it.start(abi.pace_scatter, source, it.target(output), it.count(output), it.dtype, root)
         return self._work(effort)
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
@@ -229,13 +228,13 @@ class ProcessGroup(distributed.ProcessGroup):
         how = it.dtype, it.op(opts)
         if len(set(sizes)) == 1:
             places = it.source(*blocks), it.target(output)
-            it.start(lib.pace_reduce_scatter, *places, it.count(output), *how)
+            it.start(abi.pace_reduce_scatter, *places, it.count(output), *how)
             return self._work(effort)
         # An operation for each block, so that the ranks' sizes are compared one by one.
         sources, target = [it.source(block) for block in blocks], it.target(output)
         for owner, block in enumerate(blocks):
             place = target if owner == rank else None
-            it.start(lib.pace_allreduce, sources[owner], place, it.count(block), *how)
+            it.start(abi.pace_allreduce, sources[owner], place, it.count(block), *how)
         return self._work(effort)
 
     def reduce_scatter_single_coalesced(
@@ -246,7 +245,7 @@ class ProcessGroup(distributed.ProcessGroup):
             it = self._transfer(effort, output)
             it.require("elements of input", tensor.numel(), self._group.size * output.numel())
             places = it.source(tensor), it.target(output)
-            it.start(lib.pace_reduce_scatter, *places, it.count(output), it.dtype, it.op(opts))
+            it.start(abi.pace_reduce_scatter, *places, it.count(output), it.dtype, it.op(opts))
         return self._work(effort)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
@@ -259,7 +258,7 @@ class ProcessGroup(distributed.ProcessGroup):
             it.require("tensors in each list", len(tensors), self._group.size)
         gives, takes = (it.counts([t.numel() for t in each]) for each in (inputs, outputs))
         it.start(
-            lib.pace_alltoallv, it.source(*inputs), gives, it.target(*outputs), takes, it.dtype
+            abi.pace_alltoallv, it.source(*inputs), gives, it.target(*outputs), takes, it.dtype
         )
         return self._work(effort)
 
@@ -282,13 +281,13 @@ class ProcessGroup(distributed.ProcessGroup):
         it = self._transfer(effort, tensor)
         gives = it.counts(self._split(it, tensor, input_rows))
         takes = it.counts(self._split(it, output, output_rows))
-        it.start(lib.pace_alltoallv, it.source(tensor), gives, it.target(output), takes, it.dtype)
+        it.start(abi.pace_alltoallv, it.source(tensor), gives, it.target(output), takes, it.dtype)
         return self._work(effort)
 
     def barrier(self, opts: Any = None) -> Work:
         effort = self._begin("barrier", [], opts)
         deadline = time.monotonic() + effort.timeout
-        effort.tasks.append(self._group.start(lib.pace_barrier, (), None, deadline))
+        effort.tasks.append(self._group.start(abi.pace_barrier, (), None, deadline))
         return self._work(effort)
 
     def monitored_barrier(self, timeout: timedelta | None = None, *_: Any, **__: Any) -> None:
@@ -298,14 +297,14 @@ class ProcessGroup(distributed.ProcessGroup):
         tensor, effort = _only(tensors), self._begin("send", tensors)
         it = self._transfer(effort, tensor)
         whither = whole_number("the rank", to, 0, 31), whole_number("the tag", tag, 0, 32)
-        it.start(lib.pace_send, it.source(tensor), it.count(tensor), it.dtype, *whither)
+        it.start(abi.pace_send, it.source(tensor), it.count(tensor), it.dtype, *whither)
         return self._work(effort, is_collective=False)
 
     def recv(self, tensors: list[Tensor], source: int, tag: int = 0) -> Work:
         tensor, effort = _only(tensors), self._begin("recv", tensors)
         it = self._transfer(effort, tensor)
         whence = whole_number("the rank", source, 0, 32), whole_number("the tag", tag, 0, 32)
-        it.start(lib.pace_receive, it.target(tensor), it.count(tensor), it.dtype, *whence)
+        it.start(abi.pace_receive, it.target(tensor), it.count(tensor), it.dtype, *whence)
         return self._work(effort, is_collective=False)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:

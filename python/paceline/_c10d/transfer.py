@@ -9,20 +9,31 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from paceline._binding import abi
+from paceline._binding import dtypes
+from paceline._binding.abi import Op
 from paceline._binding.group import Group
+from paceline._binding.library import uint64_array
 from paceline._c10d.work import Effort
 
 _DTYPES = {
-    getattr(torch, name): number for number, name in enumerate(abi.DTYPES) if hasattr(torch, name)
+    getattr(torch, name): code for name, code in dtypes.CODES.items() if hasattr(torch, name)
 }
 _HALVES = {
     torch.complex32: torch.float16,
     torch.complex64: torch.float32,
     torch.complex128: torch.float64,
 }
-# In the order of pace_op.
-_OPS = ("SUM", "AVG", "MIN", "MAX", "PRODUCT", "BAND", "BOR", "BXOR")
+_OPS = {
+    "SUM": Op.SUM,
+    "AVG": Op.MEAN,
+    "MIN": Op.MIN,
+    "MAX": Op.MAX,
+    "PRODUCT": Op.PRODUCT,
+    "BAND": Op.AND,
+    "BOR": Op.OR,
+    "BXOR": Op.XOR,
+}
+_COMPLEX_OPS = (Op.SUM, Op.MEAN)
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -47,7 +58,7 @@ class Transfer:
         # What the library does not know, it can still move as bytes.
         self._is_known = like.dtype in _DTYPES or like.dtype in _HALVES
         self.dtype = _DTYPES.get(_HALVES.get(like.dtype, like.dtype), _DTYPES[torch.uint8])
-        self._parts = like.element_size() // abi.ITEM_SIZES[abi.DTYPES[self.dtype]]
+        self._parts = like.element_size() // dtypes.ITEM_SIZES[dtypes.NAMES[self.dtype]]
 
     def _check(self, tensor: Tensor) -> None:
         if tensor is not self._like:
@@ -83,14 +94,14 @@ class Transfer:
         return int(tensor.numel() * self._parts)
 
     def counts(self, elements: Sequence[int]) -> "ctypes.Array[ctypes.c_uint64]":
-        return abi.shape_array(tuple(each * self._parts for each in elements))
+        return uint64_array(tuple(each * self._parts for each in elements))
 
     def op(self, options: Any) -> int:
         wanted = getattr(options, "reduceOp", options)
-        for number, name in enumerate(_OPS):
-            fits = self._is_known and (number < 2 or not self._like.is_complex())
+        for name, op in _OPS.items():
+            fits = self._is_known and (op in _COMPLEX_OPS or not self._like.is_complex())
             if fits and (wanted is None or wanted == getattr(ReduceOp, name)):
-                return number
+                return op
         raise ValueError(
             f"{self._effort.name} cannot reduce {self._like.dtype} by "
             f"{getattr(wanted, 'op', wanted)}; use real numbers, and one of {', '.join(_OPS)}"

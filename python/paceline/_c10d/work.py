@@ -16,6 +16,7 @@ from torch import distributed
 
 from paceline._binding import abi
 from paceline._binding.group import Task
+from paceline._binding.library import WAIT_MS
 from paceline._errors import Error
 
 _exiting = threading.Event()
@@ -138,7 +139,7 @@ class Work(distributed.Work):
 
 
 def _milliseconds(seconds: float) -> int:
-    return min(abi.WAIT_MS, int(seconds * 1000) + 1)
+    return min(WAIT_MS, int(seconds * 1000) + 1)
 
 
 class Completer(threading.Thread):

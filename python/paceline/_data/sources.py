@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from paceline._binding import abi
-from paceline._binding.abi import lib
 from paceline._binding.handle import Handle
 from paceline._data import rng
 from paceline._data.loaders import DEPTH, Loaders, Order
@@ -85,7 +84,7 @@ class Samples(Source):
                 return
             if slot == batch.end_slot:
                 number, slot = number + 1, batch.first_slot
-            if self._handle.call(lib.pace_peek_batch, number, slot, peeked) == abi.OK:
+            if self._handle.call(abi.pace_peek_batch, number, slot, peeked) == abi.OK:
                 yield _order_of(number, peeked)
 
     def close(self) -> None:
@@ -116,7 +115,7 @@ class Stream(Source):
         self._offered = False
         # With the shared generators, random streams would be the same on every worker.
         with rng.kept(framework):
-            name = zlib.crc32(handle.ask(lib.pace_job_name))
+            name = zlib.crc32(handle.ask(abi.pace_job_name))
             rng.seed_all(framework, seed, Purpose.STREAM, name)
             self._generators = rng.get_states(framework)
 
@@ -128,7 +127,7 @@ class Stream(Source):
         try:
             self._next.append(next(self._batches))
         except StopIteration:
-            self._handle.call(lib.pace_job_run_dry)
+            self._handle.call(abi.pace_job_run_dry)
         self._generators = rng.get_states(self._framework)
 
     def fetch(self, step: abi.Step, batch: abi.Batch) -> tuple[Any, list[int] | None]:

@@ -5,7 +5,7 @@ import ctypes
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from paceline._binding.abi import lib
+from paceline._binding import abi
 from paceline._data import rng
 from paceline._replica import tree
 from paceline._replica.replica import Replica
@@ -38,14 +38,14 @@ def run_map(
 
     def fetch(index: int) -> bytes:
         data, size = ctypes.c_void_p(), ctypes.c_size_t()
-        call(lib.pace_map_get, index, data, size)
+        call(abi.pace_map_get, index, data, size)
         return ctypes.string_at(data, size.value)
 
     with rng.kept(framework):
         if not alone:
             index = ctypes.c_uint32()
-            replica.wait(lib.pace_map_begin, count)
-            while replica.wait(lib.pace_map_next, index):
+            replica.wait(abi.pace_map_begin, count)
+            while replica.wait(abi.pace_map_next, index):
                 value = run(index.value)
-                call(lib.pace_map_put, value, len(value))
+                call(abi.pace_map_put, value, len(value))
         return [tree.decode(each, framework) for each in map(run if alone else fetch, range(count))]

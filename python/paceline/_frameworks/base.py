@@ -1,12 +1,12 @@
 """What an adapter tells the shared code about its framework."""
 
-import ctypes
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from paceline._binding import abi
+from paceline._binding import dtypes
+from paceline._binding.library import memory_at
 
 # The frameworks' own types. A tensor has `shape`, `dtype`, `data_ptr()` and `is_contiguous()`.
 Tensor = Any
@@ -27,10 +27,6 @@ class Buffer(NamedTuple):
     name: str
     owner: Model
     attribute: str
-
-
-def memory_at(address: int, size: int) -> memoryview:
-    return memoryview((ctypes.c_char * size).from_address(address) if size else b"").cast("B")
 
 
 class Framework(ABC):
@@ -95,14 +91,14 @@ class Framework(ABC):
         return f"is on {self.device_name(tensor)}"
 
     def problem_with(self, tensor: Tensor) -> str | None:
-        if self.dtype_of(tensor) not in abi.ITEM_SIZES:
+        if self.dtype_of(tensor) not in dtypes.ITEM_SIZES:
             return f"has the type {self.dtype_of(tensor)}; keep it in a real type"
         problem = self.device_problem(tensor)
         return problem and f"{problem}; keep it on the CPU, or on the model's GPU"
 
     def memory_of(self, tensor: Tensor) -> memoryview:
         """Of a row-major tensor on the host, which the caller keeps alive."""
-        size = math.prod(tensor.shape) * abi.ITEM_SIZES[self.dtype_of(tensor)]
+        size = math.prod(tensor.shape) * dtypes.ITEM_SIZES[self.dtype_of(tensor)]
         return memory_at(tensor.data_ptr() if size else 0, size)
 
     def bytes_of(self, tensors: list[Tensor], most: int | None = None) -> list[bytes]:

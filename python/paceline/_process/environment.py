@@ -2,7 +2,7 @@
 
 import os
 
-from paceline._binding.abi import lib
+from paceline._binding import abi
 
 
 def is_supervised() -> bool:
@@ -11,7 +11,7 @@ def is_supervised() -> bool:
 
 def given_gpu() -> int | None:
     """The one that `--gpus` has given this worker."""
-    number = int(lib.pace_gpu())
+    number = int(abi.pace_gpu())
     return None if number < 0 else number
 
 

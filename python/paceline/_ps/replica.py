@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from paceline._binding import abi
-from paceline._binding.abi import Role, lib
+from paceline._binding.abi import Role
 from paceline._binding.handle import Handle
 from paceline._errors import Error
 from paceline._frameworks.base import Framework, Optimizer, Tensor
@@ -59,7 +59,7 @@ class _Binding:
         parameter.updates = ctypes.pointer(self.updates)
         for index, moment in enumerate(self.moments):
             parameter.moments[index] = moment.ctypes.data
-        self._handle.call(lib.pace_parameter_set, self.segment, parameter)
+        self._handle.call(abi.pace_parameter_set, self.segment, parameter)
         self._address = address
 
     def take_values(self) -> None:
@@ -130,7 +130,7 @@ class Served:
 
     def _set(self, number: int) -> None:
         settings = abi.Optimizer(**self._groups[number][1].settings())
-        self._handle.call(lib.pace_optimizer_set, number, settings)
+        self._handle.call(abi.pace_optimizer_set, number, settings)
 
     def _recall(self) -> None:
         """This worker may be the one that gives the servers their state."""
@@ -169,7 +169,7 @@ class Served:
     def prepare_save(self) -> None:
         """Makes the script's objects hold what they would after that many steps in sync mode."""
         self._before_save = self.schedule.remember()
-        self.schedule.move_to(self._handle.ask(lib.pace_job_state_step))
+        self.schedule.move_to(self._handle.ask(abi.pace_job_state_step))
         for optimizer in self._optimizers:
             self._rules.forget(optimizer)
         for optimizer, group, binding in self._optimized:
@@ -221,7 +221,7 @@ class Served:
     def drop_unwritten(self) -> None:
         for binding in self._trained.values():
             if binding.segment not in self._written:
-                self._handle.call(lib.pace_write, binding.segment, None)
+                self._handle.call(abi.pace_write, binding.segment, None)
 
     def after_update(self, counted: bool) -> None:
         if counted and self._has_moments:

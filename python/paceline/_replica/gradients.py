@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from paceline._binding import abi
-from paceline._binding.abi import Role, lib
+from paceline._binding import abi, dtypes
+from paceline._binding.abi import Role
 from paceline._binding.handle import Handle
 from paceline._errors import Error
 from paceline._frameworks.base import Buffer, Framework, Model, Tensor
@@ -18,6 +18,7 @@ _UNTOUCHED, _SPARSE, _DENSE = range(3)
 _GLIMPSED, _GLIMPSE_BYTES = 8, 4096
 # The gradients of a smaller model are sent too quickly to gain from an early start.
 _EAGER_FROM_ELEMENTS = 1 << 20
+_ROW_NUMBERS = ctypes.POINTER(ctypes.c_uint64)
 
 
 class Parameter(NamedTuple):
@@ -117,17 +118,17 @@ class Gradients:
         for index, gradient in enumerate(gradients):
             layout = _UNTOUCHED if gradient is None else self._add(self.parameters[index], gradient)
             self._layouts[index] = max(layout, self._added_early.pop(index, _UNTOUCHED))
-        self._handle.call(lib.pace_add, self._layouts_segment, self._layouts)
+        self._handle.call(abi.pace_add, self._layouts_segment, self._layouts)
 
     def write(self, tensor: Tensor, gradient: Tensor) -> None:
         """Puts it in the place of the step's, for the library's update."""
-        self._add(self._by_identity[id(tensor)], gradient, (lib.pace_write, lib.pace_write_rows))
+        self._add(self._by_identity[id(tensor)], gradient, (abi.pace_write, abi.pace_write_rows))
 
     def _add(
         self,
         parameter: Parameter,
         gradient: Tensor,
-        calls: tuple[Any, Any] = (lib.pace_add, lib.pace_add_rows),
+        calls: tuple[Any, Any] = (abi.pace_add, abi.pace_add_rows),
     ) -> int:
         framework, (add_dense, add_rows) = self._framework, calls
         sparse = framework.is_sparse(gradient)
@@ -159,7 +160,7 @@ class Gradients:
 
     def give_result(self) -> None:
         ctypes.memset(self._layouts, _UNTOUCHED, len(self._layouts))
-        self._handle.call(lib.pace_read, self._layouts_segment, self._layouts, None)
+        self._handle.call(abi.pace_read, self._layouts_segment, self._layouts, None)
         for parameter, layout in zip(self.parameters, self._layouts, strict=True):
             if layout != _UNTOUCHED:
                 self._framework.give_gradient(parameter.tensor, self._read(parameter, layout))
@@ -169,14 +170,15 @@ class Gradients:
         gpu = framework.gpu_of(parameter.tensor)
         if parameter.by_rows and layout == _SPARSE:
             count = ctypes.c_size_t()
-            call(lib.pace_read_rows, segment, 0, None, None, count)
+            call(abi.pace_read_rows, segment, 0, None, None, count)
             rows = framework.empty("int64", (count.value,), gpu)
             values = framework.empty(parameter.dtype, (count.value, *parameter.shape[1:]), gpu)
             if count.value > 0:
-                call(lib.pace_read_rows, segment, count, rows.data_ptr(), values.data_ptr(), count)
+                numbers = ctypes.cast(rows.data_ptr(), _ROW_NUMBERS)
+                call(abi.pace_read_rows, segment, count, numbers, values.data_ptr(), count)
             return framework.from_rows(parameter.tensor, rows, values)
         dense = framework.empty(parameter.dtype, parameter.shape, gpu)
-        call(lib.pace_read, segment, dense.data_ptr(), None)
+        call(abi.pace_read, segment, dense.data_ptr(), None)
         if layout == _DENSE:
             return dense
         return framework.from_rows(parameter.tensor, *framework.rows_of(dense))
@@ -216,7 +218,7 @@ class Buffers:
             dtype, shape = framework.dtype_of(tensor), tuple(tensor.shape)
             is_combined = not dtype.startswith(("float8", "uint64"))
             if is_combined and 0 not in shape and framework.take_apart(tensor) is None:
-                role = Role.AVERAGE if dtype in abi.FLOATS else Role.MAXIMUM
+                role = Role.AVERAGE if dtype in dtypes.FLOATS else Role.MAXIMUM
                 segment = handle.add_segment(buffer.name, role, dtype, shape)
                 copy = framework.empty(dtype, shape, framework.gpu_of(tensor))
                 self._kept.append(_Kept(buffer, segment, copy))
@@ -248,7 +250,7 @@ class Buffers:
 
     def add(self, taken: list[tuple[int, bytes]]) -> None:
         for segment, value in taken:
-            self._handle.call(lib.pace_add, segment, value)
+            self._handle.call(abi.pace_add, segment, value)
 
     def give_result(self) -> None:
         framework, touched = self._framework, ctypes.c_bool()
@@ -256,7 +258,7 @@ class Buffers:
             value = framework.empty(
                 framework.dtype_of(kept.copy), kept.copy.shape, framework.gpu_of(kept.copy)
             )
-            self._handle.call(lib.pace_read, kept.segment, value.data_ptr(), touched)
+            self._handle.call(abi.pace_read, kept.segment, value.data_ptr(), touched)
             if touched:
                 framework.assign(self._current(kept), value)
 

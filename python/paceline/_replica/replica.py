@@ -12,8 +12,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from paceline._binding import abi
-from paceline._binding.abi import lib
+from paceline._binding import abi, dtypes
 from paceline._binding.handle import Handle
 from paceline._errors import Error, Stopped
 from paceline._frameworks.base import Buffer, Framework, Holder, Tensor
@@ -37,7 +36,7 @@ class _Preemption:
         os.register_at_fork(after_in_child=self.disarm)
 
     def _on_signal(self, *_: object) -> None:
-        self._handle.ask(lib.pace_job_preempt)
+        self._handle.ask(abi.pace_job_preempt)
         self.disarm()
 
     def _swap(self, old: Any, new: Any) -> None:
@@ -101,7 +100,7 @@ class Replica:
         trained = {
             name: tensor
             for name, tensor in self._named.items()
-            if framework.dtype_of(tensor) in abi.FLOATS
+            if framework.dtype_of(tensor) in dtypes.FLOATS
             and (framework.requires_grad(tensor) or id(tensor) in optimized)
         }
         return trained | {f"(parameter {i})": t for i, t in enumerate(outside)}, outside
@@ -123,7 +122,7 @@ class Replica:
             )
         framework.gpu = gpus[0] if gpus else given
         if framework.gpu is not None:
-            self.handle.call(lib.pace_job_set_gpu, framework.gpu)
+            self.handle.call(abi.pace_job_set_gpu, framework.gpu)
             if is_supervised():
                 preload_nccl()
 
@@ -173,7 +172,7 @@ class Replica:
     def wait(self, function: Callable[..., int], *arguments: Any) -> bool:
         """Repeats a call that waits, and serves the state meanwhile. False for PACE_END."""
         self.handle.follow_stream(self.framework)
-        served = None if function is lib.pace_next_batch else self.served
+        served = None if function is abi.pace_next_batch else self.served
         try:
             # The first call measures the state, and counts the weights that are not finite.
             if self._is_new and self._preemption is not None:
@@ -202,12 +201,12 @@ class Replica:
 
     def result(self) -> abi.Result:
         result = abi.Result()
-        self.handle.call(lib.pace_step_result, result)
+        self.handle.call(abi.pace_step_result, result)
         return result
 
     def report_learning_rate(self) -> float:
         rate = self.framework.learning_rate(self.optimizers[0])
-        self.handle.call(lib.pace_job_set_lr, rate)
+        self.handle.call(abi.pace_job_set_lr, rate)
         return rate
 
     def handle_preemption(self, wanted: bool) -> None:
@@ -222,13 +221,13 @@ class Replica:
         if self._preemption is None or self.handle.is_forked:
             return
         if withhold:
-            self.handle.call(lib.pace_job_withhold)
-        self.wait(lib.pace_job_secure)
+            self.handle.call(abi.pace_job_withhold)
+        self.wait(abi.pace_job_secure)
 
     def depart(self, in_doubt: bool = False) -> None:
         """If the job has failed meanwhile, `paceline run` says so."""
         with contextlib.suppress(Error, Stopped):
-            self.wait(lib.pace_job_secure if in_doubt else lib.pace_job_depart)
+            self.wait(abi.pace_job_secure if in_doubt else abi.pace_job_depart)
 
     def refuse_to_save(self, cause: str, remedy: str) -> None:
         warnings.warn(

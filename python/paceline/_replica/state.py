@@ -4,9 +4,10 @@ import ctypes
 from collections.abc import Iterator
 from typing import Any
 
-from paceline._binding import abi
-from paceline._binding.abi import Kind, lib
+from paceline._binding import abi, dtypes
+from paceline._binding.abi import Kind
 from paceline._binding.handle import Handle
+from paceline._binding.library import uint64_array
 from paceline._frameworks.base import Framework, Holder
 from paceline._replica import tree
 from paceline._replica.tree import Array, Node
@@ -57,18 +58,18 @@ class State:
         nodes = tree.flatten(self._values() | more, self._framework)
         self._shown.append(nodes)
         for node in nodes:
-            self._handle.call(lib.pace_state_add, self._entry_for(node), None)
+            self._handle.call(abi.pace_state_add, self._entry_for(node), None)
 
     def hide(self) -> None:
         if self._shown:
-            self._handle.ask(lib.pace_state_clear)
+            self._handle.ask(abi.pace_state_clear)
             self._shown.clear()
 
     def digest(self) -> int:
         digest = ctypes.c_uint64()
         self.show({})
         self._handle.follow_stream(self._framework)
-        self._handle.call(lib.pace_state_digest, digest)
+        self._handle.call(abi.pace_state_digest, digest)
         self.hide()
         return digest.value
 
@@ -80,9 +81,9 @@ class State:
             entry.index = node.key
         if node.kind == Kind.TENSOR:
             entry.data = node.value.address
-            entry.dtype = abi.DTYPES.index(node.value.dtype)
+            entry.dtype = dtypes.CODES[node.value.dtype]
             entry.dimensions = len(node.value.shape)
-            entry.shape = abi.shape_array(node.value.shape)
+            entry.shape = uint64_array(node.value.shape)
         elif node.kind == Kind.ALIAS:
             entry.target = node.value
         elif node.value is not None:
@@ -95,10 +96,10 @@ class State:
 
     def _incoming_nodes(self) -> Iterator[Node]:
         entry, number = abi.Entry(), 1
-        while self._handle.call(lib.pace_incoming_entry, number, entry) == abi.OK:
+        while self._handle.call(abi.pace_incoming_entry, number, entry) == abi.OK:
             value: Any = None
             if entry.kind == Kind.TENSOR:
-                value = Array(abi.DTYPES[entry.dtype], tuple(entry.shape[: entry.dimensions]))
+                value = Array(dtypes.NAMES[entry.dtype], tuple(entry.shape[: entry.dimensions]))
             elif entry.kind == Kind.ALIAS:
                 value = entry.target
             elif entry.kind == Kind.TEXT:
@@ -110,11 +111,11 @@ class State:
             number += 1
 
     def refuse(self, reason: str) -> None:
-        self._handle.call(lib.pace_incoming_refuse, reason.encode(errors="replace"))
+        self._handle.call(abi.pace_incoming_refuse, reason.encode(errors="replace"))
 
     def load(self, ignored: tuple[str, ...]) -> None:
         def read(number: int, address: int) -> None:
-            self._handle.call(lib.pace_incoming_read, number, address)
+            self._handle.call(abi.pace_incoming_read, number, address)
 
         remedy = "run the job's own program, or start a new job with another --dir"
         own = self._values()

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paceline._binding.abi import ITEM_SIZES, Kind
-from paceline._frameworks.base import Framework, memory_at
+from paceline._binding.abi import Kind
+from paceline._binding.dtypes import ITEM_SIZES
+from paceline._binding.library import memory_at
+from paceline._frameworks.base import Framework
 
 # Marks a dict that stands for a value for which the tree has no kind.
 _TAG = "__paceline__"
