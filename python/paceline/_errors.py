@@ -1,3 +1,6 @@
+"""The package's public exceptions."""
+
+
 class Error(RuntimeError):
     """The job cannot go on in this worker. The message names the cause and the remedy."""
 

@@ -11,7 +11,7 @@ from paceline._api.step import Batch, Step
 from paceline._binding.handle import total_steps
 from paceline._errors import Error
 from paceline._frameworks.paddle import Paddle
-from paceline._frameworks.paddle_optimizers import PaddleRules
+from paceline._frameworks.paddle_optimizers import PaddleOptimizerMapping
 from paceline._process.environment import given_gpu, rank, world_size
 
 __all__ = ["Batch", "DataParallel", "Job", "Step", "device", "rank", "total_steps", "world_size"]
@@ -32,7 +32,7 @@ def device() -> str:
 class Job(_job.Job):
     __doc__ = _job.Job.__doc__
     _framework_class = Paddle
-    _rules = PaddleRules()
+    _optimizer_mapping = PaddleOptimizerMapping()
 
 
 class DataParallel(DataParallelMethods, paddle.nn.Layer):

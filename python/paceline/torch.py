@@ -11,7 +11,7 @@ from paceline._api.step import Batch, Step
 from paceline._binding.handle import total_steps
 from paceline._errors import Error
 from paceline._frameworks.torch import Torch
-from paceline._frameworks.torch_optimizers import TorchRules
+from paceline._frameworks.torch_optimizers import TorchOptimizerMapping
 from paceline._process.environment import given_gpu, rank, world_size
 
 __all__ = ["Batch", "DataParallel", "Job", "Step", "device", "rank", "total_steps", "world_size"]
@@ -43,7 +43,7 @@ def device() -> torch.device:
 class Job(_job.Job):
     __doc__ = _job.Job.__doc__
     _framework_class = Torch
-    _rules = TorchRules()
+    _optimizer_mapping = TorchOptimizerMapping()
 
 
 class DataParallel(DataParallelMethods, torch.nn.Module):

@@ -13,8 +13,8 @@ def program(name):
 
 
 def points(count=24):
-    chance = np.random.default_rng(0)
-    return [(row[:3], row[3:]) for row in chance.normal(size=(count, 5)).astype("float32")]
+    rng = np.random.default_rng(0)
+    return [(row[:3], row[3:]) for row in rng.normal(size=(count, 5)).astype("float32")]
 
 
 def small_job(kit, model=None, **settings):

@@ -11,7 +11,7 @@ from jobs import assert_close, points, program, run_inner, small_job
 
 from paceline import Error
 from paceline._binding.handle import Handle
-from paceline._frameworks.base import Holder
+from paceline._frameworks.base import Stateful
 from paceline._ps.schedule import Schedule
 
 ASYNC = ["--mode", "async"]
@@ -185,10 +185,10 @@ def test_a_schedule_goes_back_without_starting_over():
             self.calls += 1
 
     counter = Counter()
-    holder = Holder(lambda: counter.position, lambda value: setattr(counter, "position", value))
-    schedule, chance = Schedule([counter], [holder]), np.random.default_rng(0)
+    stateful = Stateful(lambda: counter.position, lambda value: setattr(counter, "position", value))
+    schedule, rng = Schedule([counter], [stateful]), np.random.default_rng(0)
     for step in range(0, 20_000, 4):
-        wanted = step if chance.random() < 0.95 else max(0, step - int(chance.integers(100)))
+        wanted = step if rng.random() < 0.95 else max(0, step - int(rng.integers(100)))
         schedule.move_to(wanted)
         assert counter.position == wanted
         counter.step()

@@ -116,7 +116,7 @@ def record(kit, loaders, waste=0, fail=None):
     return values, pids
 
 
-def test_chance_depends_only_on_the_slot_with_or_without_loaders(kit):
+def test_randomness_depends_only_on_the_slot_with_or_without_loaders(kit):
     values, _ = record(kit, loaders=0)
     in_loaders, pids = record(kit, loaders=2, waste=3)
     assert in_loaders == values
@@ -196,7 +196,7 @@ def test_a_stream_ends_when_it_is_dry_or_at_the_limit(kit, count, limit, steps):
     assert len(slots_of(job)) == steps
 
 
-def test_a_stream_loses_no_batch_to_a_break_and_keeps_its_own_chance(kit):
+def test_a_stream_loses_no_batch_to_a_break_and_keeps_its_own_generators(kit):
     def batches():
         np.random.seed(3)
         for _ in range(4):

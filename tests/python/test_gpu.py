@@ -127,7 +127,7 @@ def test_a_framework_that_has_no_gpu_says_so(kit, monkeypatch):
         kit.api.device()
 
 
-def test_a_loaded_tensor_goes_where_its_twin_is(torch_kit):
+def test_a_loaded_tensor_goes_where_its_template_is(torch_kit):
     torch = torch_kit.core
 
     class Labels(torch_kit.api.Job._framework_class):
@@ -148,8 +148,8 @@ def test_a_loaded_tensor_goes_where_its_twin_is(torch_kit):
         "s": {"a": [torch.ones(2), torch.ones(3)], "new": torch.ones(2), "n": torch.ones(())}
     }
     nodes = tree.flatten(incoming, torch_kit.api.Job._framework_class())
-    twins = {"s": {"a": [labelled(None, 2), labelled(5, 3)]}}
-    for given, expected in [(twins, [None, 5, 5, None]), (None, [None] * 4)]:
+    templates = {"s": {"a": [labelled(None, 2), labelled(5, 3)]}}
+    for given, expected in [(templates, [None, 5, 5, None]), (None, [None] * 4)]:
         built = tree.build(nodes, lambda *_: None, Labels(), given)["s"]
         assert [each.label for each in (*built["a"], built["new"], built["n"])] == expected
 

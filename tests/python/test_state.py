@@ -26,20 +26,20 @@ class Box:
         self.value = state["value"]
 
 
-def random_value(chance, kit, depth=0):
-    shape = [chance.randrange(4) for _ in range(chance.randrange(3))]
+def random_value(rng, kit, depth=0):
+    shape = [rng.randrange(4) for _ in range(rng.randrange(3))]
     array = np.arange(math.prod(shape)).reshape(shape)
     leaves = [
         *(None, True, -(2**63), 2**63, -(3**99), math.inf, -0.0, math.nan, 1 + 2j),
         *("", "naïve", "a\0b", "\udc80", np.float64(0.1), np.uint32(7), np.bool_(True)),
-        np.asarray(array.astype(chance.choice(["u2", ">f4", "?", "u8"]))).T,
-        kit.tensor(np.asarray(array.astype(chance.choice(["f2", "f8", "i1", "?"])))),
+        np.asarray(array.astype(rng.choice(["u2", ">f4", "?", "u8"]))).T,
+        kit.tensor(np.asarray(array.astype(rng.choice(["f2", "f8", "i1", "?"])))),
     ]
-    if depth == 3 or chance.random() < 0.3:
-        return chance.choice(leaves)
-    items = [random_value(chance, kit, depth + 1) for _ in range(chance.randrange(5))]
-    keys = chance.sample([0, -1, 7, "0", "a/b", "", "é"], len(items))
-    return chance.choice([items, tuple(items), dict(zip(keys, items, strict=True))])
+    if depth == 3 or rng.random() < 0.3:
+        return rng.choice(leaves)
+    items = [random_value(rng, kit, depth + 1) for _ in range(rng.randrange(5))]
+    keys = rng.sample([0, -1, 7, "0", "a/b", "", "é"], len(items))
+    return rng.choice([items, tuple(items), dict(zip(keys, items, strict=True))])
 
 
 def spell(value):
@@ -62,7 +62,7 @@ def test_every_allowed_value_comes_back_the_same(kit):
 def test_containers_get_their_classes_back():
     pair = collections.namedtuple("Pair", "a b")
     own = {"counts": collections.Counter([1]), "pairs": [pair(1, 2)]}
-    styled = tree.restyle({"counts": {5: 2}, "pairs": [(3, 4)]}, own)
+    styled = tree.restore_classes({"counts": {5: 2}, "pairs": [(3, 4)]}, own)
     assert (list(styled["counts"].elements()), styled["pairs"][0].b) == ([5, 5], 4)
 
 
@@ -189,7 +189,7 @@ def test_paddles_warm_restarts_keep_their_place_in_the_cycle():
         job = kit.api.Job(
             model, kit.sgd(model.parameters(), scheduler), data=[0], batch_size=1, steps=1
         )
-        return scheduler, job._replica.state.holders["optimizer"]
+        return scheduler, job._replica.state.parts["optimizer"]
 
     (first, saved), (second, loaded) = make(), make()
     for _ in range(3):

@@ -67,9 +67,9 @@ def test_compile_wrappers_are_unwrapped(kit):
     inner = kit.core.compile(kit.nn.Linear(3, 2), backend="eager")
     model = kit.core.compile(kit.nn.Sequential(inner), backend="eager")
     job, _, optimizer = small_job(kit, model, steps=1)
-    holder = job._replica.state.holders["model"]
-    assert list(holder.get()) == ["0.weight", "0.bias"]
-    holder.set({name: value * 0 for name, value in holder.get().items()})
+    stateful = job._replica.state.parts["model"]
+    assert list(stateful.get()) == ["0.weight", "0.bias"]
+    stateful.set({name: value * 0 for name, value in stateful.get().items()})
     assert not inner.weight.any()
     for step in job.steps():
         run_inner(step, model)

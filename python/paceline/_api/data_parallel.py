@@ -9,9 +9,9 @@ from typing import Any
 from paceline._binding import abi
 from paceline._binding.handle import Handle
 from paceline._errors import Error, Stopped
-from paceline._frameworks.base import Framework, Holder, Model, Optimizer, Tensor
-from paceline._frameworks.hooks import weakly
-from paceline._frameworks.optimizers import cannot_work
+from paceline._frameworks.base import Framework, Model, Optimizer, Stateful, Tensor
+from paceline._frameworks.hooks import weak_hook
+from paceline._frameworks.optimizers import unsupported_in_async
 from paceline._replica.replica import Replica
 
 _NO_OPTIMIZER = (
@@ -31,7 +31,7 @@ class Collective:
     ) -> None:
         self._handle = Handle(stream=True)
         if self._handle.is_async:
-            raise cannot_work("DataParallel", "use a Job")
+            raise unsupported_in_async("DataParallel", "use a Job")
         self._replica = Replica(self._handle, framework, model, optimizer, scheduler, None, state)
         self._loss = math.nan
         self._has_stepped = self._closed = False
@@ -41,9 +41,9 @@ class Collective:
         self._updated: list[bytes] | None = None
         self._watch()
         if not self._replica.optimizers:
-            self._replica.state.holders["stepped"] = Holder(lambda: self._has_stepped, self._admit)
+            self._replica.state.parts["stepped"] = Stateful(lambda: self._has_stepped, self._admit)
         self._replica.on_load = self._load
-        self._replica.buffers.remember()
+        self._replica.buffers.snapshot()
         self._replica.handle_preemption(True)
         self._replica.at_clean_exit(self._close_at_exit)
         self._in_step = False
@@ -56,22 +56,22 @@ class Collective:
     def _watch(self) -> None:
         framework = self._replica.framework
         for parameter in self._replica.gradients.parameters:
-            framework.on_backward(parameter.tensor, weakly(self._on_backward))
+            framework.on_backward(parameter.tensor, weak_hook(self._on_backward))
         for optimizer in self._replica.optimizers:
-            framework.around_step(optimizer, lambda: None, weakly(self._on_update))
+            framework.around_step(optimizer, lambda: None, weak_hook(self._on_update))
 
     def _on_backward(self) -> None:
         if self._unsent is None:
-            self._unsent = self._replica.gradients.glimpse()
+            self._unsent = self._replica.gradients.fingerprint()
 
     def _on_update(self) -> None:
         self.check_exchanged()
-        self._updated = self._replica.gradients.glimpse()
+        self._updated = self._replica.gradients.fingerprint()
 
     def check_exchanged(self) -> None:
         if self._closed or self._unsent is None:
             return
-        if self._unsent != self._replica.gradients.glimpse():
+        if self._unsent != self._replica.gradients.fingerprint():
             raise Error(
                 "the weights were updated from this worker's own gradients; call "
                 "apply_collective_grads() between backward() and optimizer.step()"
@@ -83,7 +83,7 @@ class Collective:
 
     def _load(self) -> None:
         self._replica.load()
-        self._replica.buffers.remember()
+        self._replica.buffers.snapshot()
         self._loads += 1
 
     def _begin_step(self) -> None:
@@ -100,7 +100,7 @@ class Collective:
         if self._closed:
             raise Error("this worker has left the job; make no more steps after close()")
         replica, loads = self._replica, self._loads
-        gradients, buffers = replica.gradients.take(), replica.buffers.take()
+        gradients, buffers = replica.gradients.take(), replica.buffers.take_changes()
         loss, self._loss = self._loss, math.nan
         self._unsent = self._updated = None
         while True:
@@ -114,9 +114,9 @@ class Collective:
             self._in_step = False
             if not (result := replica.result()).discarded:
                 break
-        replica.gradients.give_result()
-        replica.buffers.give_result()
-        replica.buffers.remember()
+        replica.gradients.read_result()
+        replica.buffers.read_result()
+        replica.buffers.snapshot()
         if replica.optimizers:
             replica.report_learning_rate()
         self._has_stepped = True
@@ -135,7 +135,7 @@ class Collective:
         replica = self._replica
         if self._closed:
             return
-        is_unchanged = self._updated == replica.gradients.glimpse()
+        is_unchanged = self._updated == replica.gradients.fingerprint()
         if is_unchanged or not replica.optimizers or not self._has_stepped:
             self.close()
         else:
@@ -156,7 +156,7 @@ class Collective:
             self._handle.call(abi.pace_job_leave, True)
         except (Error, Stopped):
             return
-        self._replica.buffers.take()
+        self._replica.buffers.take_changes()
         self._replica.depart()
 
 

@@ -11,17 +11,17 @@ from typing import Any, ClassVar, TypeVar
 from paceline._api.break_detection import is_left_on_purpose
 from paceline._api.step import Phase, Step, StepRun
 from paceline._binding import abi
-from paceline._binding.handle import Handle, whole_number
+from paceline._binding.handle import Handle, checked_integer
 from paceline._data import rng
 from paceline._data.rng import Purpose
 from paceline._data.sources import Collate, Samples, Source, Stream, is_stream
 from paceline._engine.map import run_map
 from paceline._errors import Error, Stopped
 from paceline._frameworks.base import Framework, Model, Optimizer
-from paceline._frameworks.hooks import guard_call, weakly
-from paceline._frameworks.optimizers import Rules, cannot_work
+from paceline._frameworks.hooks import hook_method, weak_hook
+from paceline._frameworks.optimizers import OptimizerMapping, unsupported_in_async
 from paceline._process.environment import is_supervised
-from paceline._ps.replica import Served
+from paceline._ps.replica import PsReplica
 from paceline._replica.replica import Replica
 from paceline._replica.state import as_list
 
@@ -34,7 +34,7 @@ _LONGEST_METRIC_NAME = 100
 
 
 def _count(name: str, value: int | None, bits: int = 64) -> int:
-    return 0 if value is None else whole_number(name, value, bits=bits)
+    return 0 if value is None else checked_integer(name, value, bits=bits)
 
 
 def _metric(name: Any, value: Any) -> tuple[bytes, float]:
@@ -96,7 +96,7 @@ class Job:
     """
 
     _framework_class: ClassVar[type[Framework]]
-    _rules: ClassVar[Rules]
+    _optimizer_mapping: ClassVar[OptimizerMapping]
 
     def __init__(
         self,
@@ -120,7 +120,7 @@ class Job:
         framework = self._framework_class()
         if optimizer is None or optimizer == []:
             raise TypeError("the job has no optimizer; give one, or a list of them")
-        self._seed = whole_number("seed", seed, least=0)
+        self._seed = checked_integer("seed", seed, least=0)
         passes, limit = _count("epochs", epochs), _count("steps", steps)
         self._source: Source
         if is_stream(data, framework):
@@ -145,14 +145,16 @@ class Job:
                 in_order=not shuffle,
                 drop_last=drop_last,
             )
-            loaders = whole_number("loaders", loaders, least=0, bits=10)
+            loaders = checked_integer("loaders", loaders, least=0, bits=10)
             self._source = Samples(handle, framework, data, collate or framework.collate, loaders)
         self._handle = handle
         if state and handle.is_async:
-            raise cannot_work("state=", "keep all state in the model's buffers")
+            raise unsupported_in_async("state=", "keep all state in the model's buffers")
         self._replica = Replica(handle, framework, model, optimizer, scheduler, scaler, state)
         if handle.is_async:
-            self._replica.served = Served(self._replica, self._rules, as_list(scheduler), scaler)
+            self._replica.served = PsReplica(
+                self._replica, self._optimizer_mapping, as_list(scheduler), scaler
+            )
         if isinstance(self._source, Samples):
             _warn_of_lone_samples(self._replica, len(data), batch_size or 0, drop_last)
         self._scaler = scaler
@@ -167,13 +169,13 @@ class Job:
     @property
     def name(self) -> str:
         """This worker's, as in "n0.1"."""
-        return str(self._handle.ask(abi.pace_job_name).decode())
+        return str(self._handle.query(abi.pace_job_name).decode())
 
     @property
     def leader(self) -> bool:
         """True on one worker at a time. It can move, so its work may be skipped or repeated."""
         is_void = self._run is not None and self._run.is_void
-        return bool(self._handle.ask(abi.pace_job_is_leader)) and not is_void
+        return bool(self._handle.query(abi.pace_job_is_leader)) and not is_void
 
     @property
     def mode(self) -> str:
@@ -183,12 +185,12 @@ class Job:
     @property
     def total_steps(self) -> int | None:
         """None for a stream without a limit."""
-        return int(self._handle.ask(abi.pace_job_total_steps)) or None
+        return int(self._handle.query(abi.pace_job_total_steps)) or None
 
     @property
     def finished(self) -> bool:
         """After the loop: the job has done all its steps, and was not stopped earlier."""
-        return bool(self._handle.ask(abi.pace_job_is_finished))
+        return bool(self._handle.query(abi.pace_job_is_finished))
 
     def steps(self) -> Iterator[Step]:
         """The steps that remain. After a `break`, calling it again catches up and rejoins."""
@@ -220,7 +222,7 @@ class Job:
 
         Every worker calls it at the same point, after the inner loop or outside `steps()`.
         """
-        run, count = self._run, whole_number("n", n, least=0, bits=32)
+        run, count = self._run, checked_integer("n", n, least=0, bits=32)
         if self._in_map or (run is not None and run.phase in (Phase.BEFORE, Phase.INNER)):
             raise Error(
                 "job.map() cannot run before or inside the inner loop, or inside another map; "
@@ -332,17 +334,19 @@ class Job:
     def _watch(self) -> None:
         replica, framework = self._replica, self._replica.framework
         for parameter in replica.gradients.parameters:
-            framework.on_backward(parameter.tensor, weakly(self._tell, StepRun.on_plain_backward))
+            framework.on_backward(
+                parameter.tensor, weak_hook(self._tell, StepRun.on_plain_backward)
+            )
         owners = [(each, [each]) for each in replica.optimizers]
         for owner, optimizers in (*owners, (replica.model, replica.optimizers)):
-            hook = weakly(self._tell, StepRun.on_zero_grad, optimizers)
+            hook = weak_hook(self._tell, StepRun.on_zero_grad, optimizers)
             for name in framework.zero_grad_names:
-                guard_call(owner, name, hook)
+                hook_method(owner, name, hook)
         for each in replica.optimizers:
-            before = weakly(self._tell, StepRun.on_optimizer_step, each)
-            framework.around_step(each, before, weakly(self._tell, StepRun.after_optimizer_step))
+            before = weak_hook(self._tell, StepRun.on_optimizer_step, each)
+            framework.around_step(each, before, weak_hook(self._tell, StepRun.after_optimizer_step))
         if self._scaler is not None:
-            guard_call(self._scaler, "step", weakly(self._tell, StepRun.on_scaler_step))
+            hook_method(self._scaler, "step", weak_hook(self._tell, StepRun.on_scaler_step))
 
     def _tell(self, event: Callable[..., None], *arguments: Any) -> None:
         if self._run is not None:

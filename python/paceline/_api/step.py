@@ -14,8 +14,8 @@ from paceline._data import rng
 from paceline._data.rng import Purpose
 from paceline._data.sources import Source, count_samples
 from paceline._errors import Error, Stopped
-from paceline._frameworks.base import Holder, Optimizer, Tensor
-from paceline._ps.replica import Served
+from paceline._frameworks.base import Optimizer, Stateful, Tensor
+from paceline._ps.replica import PsReplica
 from paceline._replica.replica import Replica
 
 _PLAIN_BACKWARD = (
@@ -133,7 +133,7 @@ class StepRun:
         self._excused: set[int] = set()
         self._written: set[int] = set()
         self._schedule_positions: list[object] = []
-        self._undo: list[tuple[Holder, Any]] = []
+        self._undo: list[tuple[Stateful, Any]] = []
         replica.gradients.clear()
         if replica.served is not None:
             replica.served.begin_step(self.number)
@@ -163,7 +163,7 @@ class StepRun:
     def _run_inner(self) -> Generator[Batch, None, None]:
         replica, slot = self._replica, abi.Batch()
         self._refuse_strays()
-        replica.buffers.remember()
+        replica.buffers.snapshot()
         self.phase = Phase.INNER
         try:
             while replica.wait(abi.pace_next_batch, slot):
@@ -173,7 +173,7 @@ class StepRun:
                 yield self._batch
                 self._batch = None
                 self._refuse_strays()
-                changed = replica.buffers.take()
+                changed = replica.buffers.take_changes()
                 if self._is_spoilt:
                     self._is_spoilt = False
                     replica.handle.call(abi.pace_batch_retract)
@@ -205,7 +205,7 @@ class StepRun:
             gradients = self._differentiate(loss, retain_graph)
             if not self._is_spoilt:
                 replica.handle.call(abi.pace_backward, loss.item(), weight)
-                replica.handle.follow_stream(replica.framework)
+                replica.framework.share_stream(replica.handle)
                 replica.gradients.add(gradients)
         self._weight = weight
 
@@ -250,12 +250,12 @@ class StepRun:
     def _take_result(self) -> None:
         replica = self._replica
         result = replica.result()
-        self._source.settle(result.counted)
+        self._source.acknowledge(result.counted)
         if result.discarded:
             self._void(Phase.DISCARDED)
             return
-        replica.gradients.give_result()
-        replica.buffers.give_result()
+        replica.gradients.read_result()
+        replica.buffers.read_result()
         self._end_inner(Phase.AFTER, result.loss)
         replica.last_loss = result.loss
         self._schedule_positions = replica.schedule_positions()
@@ -272,7 +272,7 @@ class StepRun:
             return
         self.phase = Phase.ABANDONED
         self._replica.handle.call(abi.pace_job_leave, False)
-        self._replica.buffers.take()
+        self._replica.buffers.take_changes()
         self._void(Phase.ABANDONED)
 
     def _void(self, phase: Phase) -> None:
@@ -281,12 +281,12 @@ class StepRun:
         holders = [replica.framework.settings_of(each) for each in replica.optimizers]
         # A load follows a discarded step, and mends the rest.
         untouched = ["optimizer", *(("model", "parameters") if phase is Phase.DISCARDED else ())]
-        holders += [each for name, each in replica.state.holders.items() if name not in untouched]
+        holders += [each for name, each in replica.state.parts.items() if name not in untouched]
         self._undo = [(holder, copy.deepcopy(holder.get())) for holder in holders]
         # Many scripts exit on a NaN, and a peer's fault must not make them.
         self._end_inner(phase, replica.last_loss)
         replica.gradients.clear()
-        replica.gradients.give_zeros()
+        replica.gradients.set_zeros()
 
     def _update(self) -> None:
         """In async mode: pushes what the optimizers were given, and waits for the servers."""
@@ -298,7 +298,7 @@ class StepRun:
         replica.wait(abi.pace_update)
         result = replica.result()
         self.is_rejected, self.staleness = result.discarded, result.staleness
-        self._source.settle(result.counted)
+        self._source.acknowledge(result.counted)
         served.after_update(result.counted)
 
     def finish_update(self) -> None:
@@ -330,7 +330,7 @@ class StepRun:
             self._update()
         self.close()
         if has_result and not applied:
-            self._replica.buffers.take()
+            self._replica.buffers.take_changes()
         self._replica.handle.call(abi.pace_job_leave, applied)
 
     def _awaits(self, optimizer: Optimizer) -> bool:
@@ -378,7 +378,7 @@ class StepRun:
             if optimizer is replica.optimizers[0]:
                 self._rate = replica.report_learning_rate()
 
-    def _write(self, served: Served, optimizer: Optimizer) -> None:
+    def _write(self, served: PsReplica, optimizer: Optimizer) -> None:
         if id(optimizer) in self._written:
             raise Error("in async mode a step has one update; call optimizer.step() once in each")
         self._written.add(id(optimizer))
@@ -387,6 +387,6 @@ class StepRun:
     def after_optimizer_step(self) -> None:
         self._refuse_late_strays()
         if (served := self._replica.served) is not None:
-            served.give_back_gradients()
+            served.restore_gradients()
             if len(self._written) == len(self._replica.optimizers):
                 self._update()

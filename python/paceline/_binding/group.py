@@ -21,11 +21,11 @@ def _raise(status: int, text: bytes) -> None:
 class Task:
     def __init__(self, pointer: ctypes.c_void_p) -> None:
         self._pointer = pointer
-        # At exit, another thread may still be waiting for it.
+        # At exit, another thread may still be waiting for the task.
         weakref.finalize(self, abi.pace_task_free, pointer).atexit = False
 
     def poll(self, timeout_ms: int) -> bool:
-        """Whether it is done. Even an endless wait returns soon, so that signals are handled."""
+        """Returns whether the task is done. Even an endless wait returns soon, for signals."""
         status = abi.pace_task_wait(self._pointer, timeout_ms)
         if status < 0:
             _raise(status, abi.pace_task_error(self._pointer))
@@ -36,12 +36,13 @@ class Task:
 
 
 class Group:
-    """It stays open until it is closed, so that a script that fails never looks as if it left."""
+    """A group has no finalizer, because a script that fails must not look as if it had left."""
 
     def __init__(self, pointer: ctypes.c_void_p) -> None:
         self._pointer: ctypes.c_void_p | None = pointer
         self._lock = threading.RLock()
-        self._is_on_host = False  # Known to be, which saves a small operation two calls.
+        # Remembering that the library is set to the host saves a small operation two calls.
+        self._is_on_host = False
         self.rank = int(abi.pace_group_rank(pointer))
         self.size = int(abi.pace_group_size(pointer))
 
@@ -88,8 +89,8 @@ class Group:
 
 
 @functools.cache
-def everyone() -> Group:
-    """The group of which all others are subsets. It lasts as long as the process."""
+def world_group() -> Group:
+    """Returns the group of all workers, which lasts as long as the process."""
     pointer = ctypes.c_void_p()
     status = abi.pace_group_new(pointer)
     if status < 0:

@@ -10,11 +10,10 @@ from typing import Any
 from paceline._binding import abi, dtypes
 from paceline._binding.library import WAIT_MS, uint64_array
 from paceline._errors import Error, Stopped
-from paceline._frameworks.base import Framework
 
 
-def whole_number(name: str, value: Any, least: int = 1, bits: int = 64) -> int:
-    """ctypes would wrap a number that does not fit."""
+def checked_integer(name: str, value: Any, least: int = 1, bits: int = 64) -> int:
+    """Checks an argument's range, because ctypes would wrap a number that does not fit."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -42,20 +41,15 @@ class Handle:
 
     @property
     def is_async(self) -> bool:
-        return bool(self.ask(abi.pace_job_is_async))
+        return bool(self.query(abi.pace_job_is_async))
 
-    def ask(self, function: Callable[..., Any]) -> Any:
-        """For the functions that cannot fail."""
+    def query(self, function: Callable[..., Any]) -> Any:
+        """Calls a function that cannot fail, and so returns no status."""
         return function(self._job)
 
     def call(self, function: Callable[..., int], *arguments: Any) -> int:
         status = function(self._job, *arguments)
         return status if status == abi.OK else self._check(status)
-
-    def follow_stream(self, framework: Framework) -> None:
-        """The library's kernels go where the script's own do."""
-        if framework.gpu is not None:
-            self.call(abi.pace_job_set_stream, framework.stream())
 
     def add_segment(self, name: str, role: int, dtype: str, shape: tuple[int, ...]) -> int:
         segment = ctypes.c_uint32()
@@ -79,9 +73,9 @@ class Handle:
 def total_steps(samples: int, batch_size: int, epochs: int, drop_last: bool = False) -> int:
     """The steps of a job with these settings, as a schedule needs them before the job exists."""
     handle = Handle(
-        samples=whole_number("samples", samples),
-        batch_size=whole_number("batch_size", batch_size, bits=32),
-        epochs=whole_number("epochs", epochs),
+        samples=checked_integer("samples", samples),
+        batch_size=checked_integer("batch_size", batch_size, bits=32),
+        epochs=checked_integer("epochs", epochs),
         drop_last=drop_last,
     )
-    return int(handle.ask(abi.pace_job_total_steps))
+    return int(handle.query(abi.pace_job_total_steps))

@@ -1,4 +1,4 @@
-"""Handing PyTorch's tensors to a group's operations, and getting the results back into them."""
+"""Hands PyTorch's tensors to a group's operations, and copies the results back into them."""
 
 import ctypes
 import time
@@ -13,12 +13,12 @@ from paceline._binding import dtypes
 from paceline._binding.abi import Op
 from paceline._binding.group import Group
 from paceline._binding.library import uint64_array
-from paceline._c10d.work import Effort
+from paceline._c10d.work import PendingOp
 
 _DTYPES = {
     getattr(torch, name): code for name, code in dtypes.CODES.items() if hasattr(torch, name)
 }
-_HALVES = {
+_COMPONENT_TYPES = {
     torch.complex32: torch.float16,
     torch.complex64: torch.float32,
     torch.complex128: torch.float64,
@@ -49,23 +49,23 @@ def _plain(tensor: Tensor) -> Tensor:
 class Transfer:
     """The tensors of one operation, which have the type and the device of `like`."""
 
-    def __init__(self, group: Group, effort: Effort, like: Tensor) -> None:
-        self._group, self._effort, self._like = group, effort, like
+    def __init__(self, group: Group, pending: PendingOp, like: Tensor) -> None:
+        self._group, self._pending, self._like = group, pending, like
         self._inputs: list[Tensor] = []
-        self._check_anew(like)
+        self._validate(like)
         if like.is_cuda:
-            effort.stream = torch.cuda.current_stream(like.device)
-        # What the library does not know, it can still move as bytes.
-        self._is_known = like.dtype in _DTYPES or like.dtype in _HALVES
-        self.dtype = _DTYPES.get(_HALVES.get(like.dtype, like.dtype), _DTYPES[torch.uint8])
+            pending.stream = torch.cuda.current_stream(like.device)
+        # The library can move a type that it does not know as bytes.
+        self._is_known = like.dtype in _DTYPES or like.dtype in _COMPONENT_TYPES
+        self.dtype = _DTYPES.get(_COMPONENT_TYPES.get(like.dtype, like.dtype), _DTYPES[torch.uint8])
         self._parts = like.element_size() // dtypes.ITEM_SIZES[dtypes.NAMES[self.dtype]]
 
     def _check(self, tensor: Tensor) -> None:
         if tensor is not self._like:
-            self._check_anew(tensor)
+            self._validate(tensor)
 
-    def _check_anew(self, tensor: Tensor) -> None:
-        like, name = self._like, self._effort.name
+    def _validate(self, tensor: Tensor) -> None:
+        like, name = self._like, self._pending.name
         has_memory = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         if not has_memory or tensor.layout != torch.strided or not (like.is_cpu or like.is_cuda):
             raise ValueError(
@@ -81,7 +81,7 @@ class Transfer:
     def require(self, what: str, found: int, wanted: int) -> None:
         if found != wanted:
             raise ValueError(
-                f"{self._effort.name} among {self._group.size} ranks needs {wanted} {what}, "
+                f"{self._pending.name} among {self._group.size} ranks needs {wanted} {what}, "
                 f"but got {found}"
             )
 
@@ -103,12 +103,12 @@ class Transfer:
             if fits and (wanted is None or wanted == getattr(ReduceOp, name)):
                 return op
         raise ValueError(
-            f"{self._effort.name} cannot reduce {self._like.dtype} by "
+            f"{self._pending.name} cannot reduce {self._like.dtype} by "
             f"{getattr(wanted, 'op', wanted)}; use real numbers, and one of {', '.join(_OPS)}"
         )
 
     def source(self, *tensors: Tensor) -> int:
-        """The address of their elements, one after another."""
+        """Returns an address at which the tensors' elements lie one after another."""
         for tensor in tensors:
             self._check(tensor)
         if len(tensors) == 1:
@@ -118,21 +118,21 @@ class Transfer:
         return int(self._inputs[-1].data_ptr())
 
     def scratch(self, elements: int) -> Tensor:
-        self._effort.kept.append(self._like.new_empty(elements))
-        return self._effort.kept[-1]
+        self._pending.outputs.append(self._like.new_empty(elements))
+        return self._pending.outputs[-1]
 
     def copy_later(self, tensor: Tensor, flat: Tensor) -> None:
         self._check(tensor)
-        self._effort.kept.append(tensor)
+        self._pending.outputs.append(tensor)
         # As with Gloo, autograd does not count this as a change.
-        self._effort.endings.append(lambda: tensor.data.copy_(flat.view(tensor.shape)))
+        self._pending.finalizers.append(lambda: tensor.data.copy_(flat.view(tensor.shape)))
 
     def target(self, *tensors: Tensor) -> int:
-        """An address whose elements end up in theirs."""
+        """Returns an address for the library to write, whose elements end up in the tensors."""
         if len(tensors) == 1 and _is_plain(tensors[0]):
             self._check(tensors[0])
             # The script may give the tensor itself other memory meanwhile.
-            self._effort.kept.append(tensors[0].detach())
+            self._pending.outputs.append(tensors[0].detach())
             return int(tensors[0].data_ptr())
         sizes = [tensor.numel() for tensor in tensors]
         flat = self.scratch(sum(sizes))
@@ -141,7 +141,7 @@ class Transfer:
         return int(flat.data_ptr())
 
     def start(self, function: Callable[..., int], *arguments: Any) -> None:
-        stream = self._effort.stream if self._like.is_cuda else None
+        stream = self._pending.stream if self._like.is_cuda else None
         place = None if stream is None else (self._like.get_device(), stream.cuda_stream)
-        deadline = time.monotonic() + self._effort.timeout
-        self._effort.tasks.append(self._group.start(function, arguments, place, deadline))
+        deadline = time.monotonic() + self._pending.timeout
+        self._pending.tasks.append(self._group.start(function, arguments, place, deadline))

@@ -25,34 +25,34 @@ os.register_at_fork(after_in_child=_completers.clear)
 
 
 @dataclass
-class Effort:
-    """What one call of the script's has started."""
+class PendingOp:
+    """The tasks that one call of torch.distributed has started, and the tensors that they use."""
 
     name: str
     results: list[Any]
     timeout: float
-    stream: Any = None  # On which a GPU's results are written.
+    stream: Any = None  # A GPU's results are written on this stream.
     tasks: list[Task] = field(default_factory=list)
-    kept: list[torch.Tensor] = field(default_factory=list)  # The library writes to these.
-    endings: list[Callable[[], object]] = field(default_factory=list)
+    outputs: list[torch.Tensor] = field(default_factory=list)  # The library writes to these.
+    finalizers: list[Callable[[], object]] = field(default_factory=list)
 
-    def end(self) -> None:
-        if not self.endings:
+    def finalize(self) -> None:
+        if not self.finalizers:
             return
         on_stream = torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext()
-        with on_stream, torch.inference_mode(any(map(torch.is_inference, self.kept))):
-            for ending in self.endings:
-                ending()
+        with on_stream, torch.inference_mode(any(map(torch.is_inference, self.outputs))):
+            for finalizer in self.finalizers:
+                finalizer()
 
 
 class Work(distributed.Work):
     """`before` finishes what was started earlier, as scripts for NCCL and barriers expect."""
 
     def __init__(
-        self, effort: Effort, completer: "Completer", before: Callable[["Work"], None]
+        self, pending: PendingOp, completer: "Completer", before: Callable[["Work"], None]
     ) -> None:
         super().__init__()
-        self._effort = effort
+        self._pending = pending
         self._completer = completer
         self._before = before
         self._lock = threading.Lock()
@@ -64,11 +64,11 @@ class Work(distributed.Work):
         if self._done:
             return True
         try:
-            if not all(task.poll(timeout_ms) for task in self._effort.tasks):
+            if not all(task.poll(timeout_ms) for task in self._pending.tasks):
                 return False
             with self._lock:
                 if not self._done:
-                    self._effort.end()
+                    self._pending.finalize()
                     self._done = True
         except (RuntimeError, ValueError, MemoryError) as error:
             self._error, self._done = error, True
@@ -76,7 +76,7 @@ class Work(distributed.Work):
 
     def finish(self, seconds: float | None = None) -> None:
         """Only a wait without a time-out of its own can be half of a deadlock."""
-        limit = self._effort.timeout if seconds is None else seconds
+        limit = self._pending.timeout if seconds is None else seconds
         deadline = time.monotonic() + limit
         left = limit
         while not self.poll(abi.FOREVER if seconds is None else _milliseconds(left)):
@@ -84,7 +84,7 @@ class Work(distributed.Work):
                 raise Error("the script is exiting")
             if (left := deadline - time.monotonic()) <= 0:
                 raise Error(
-                    f"{self._effort.name} has timed out after {limit:g} seconds; see with "
+                    f"{self._pending.name} has timed out after {limit:g} seconds; see with "
                     "`paceline status` who is late, or give it a longer timeout"
                 )
 
@@ -97,7 +97,7 @@ class Work(distributed.Work):
         return True
 
     def synchronize(self) -> None:
-        if (stream := self._effort.stream) is not None:
+        if (stream := self._pending.stream) is not None:
             torch.cuda.current_stream(stream.device).wait_stream(stream)
 
     def is_completed(self) -> bool:
@@ -111,24 +111,24 @@ class Work(distributed.Work):
 
     def result(self) -> list[Any]:
         self.wait()
-        return self._effort.results
+        return self._pending.results
 
     def source_rank(self) -> int:
-        return self._effort.tasks[0].source()
+        return self._pending.tasks[0].source()
 
     _source_rank = source_rank
 
     def get_future(self) -> Any:
         if self._future is None:
-            stream = self._effort.stream
+            stream = self._pending.stream
             promise: Any = torch.futures.Future(devices=[stream.device] if stream else None)
             # PyTorch's C++ sees a failure only if a callback has raised it.
             self._future = promise.then(lambda done: done.value())
-            self._completer.add(lambda: self._keep(promise))
+            self._completer.add(lambda: self._complete(promise))
         return self._future
 
-    def _keep(self, promise: Any) -> None:
-        stream = self._effort.stream
+    def _complete(self, promise: Any) -> None:
+        stream = self._pending.stream
         with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
             try:
                 results = self.result()
@@ -143,38 +143,38 @@ def _milliseconds(seconds: float) -> int:
 
 
 class Completer(threading.Thread):
-    """Keeps futures' promises in turn. Its thread starts with the first."""
+    """Completes futures in order. The thread starts with the first future."""
 
     def __init__(self, once: bool = False) -> None:
         super().__init__(name="paceline-futures", daemon=True)
-        self._promises: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._once = once
         self._closed = False
 
-    def add(self, keep: Callable[[], None]) -> None:
+    def add(self, complete: Callable[[], None]) -> None:
         with self._lock:
             # A future's callback may wait for a new future, as DDP's PowerSGD hook does.
             now = self._closed or _exiting.is_set() or threading.current_thread() is self
             if not now:
-                self._promises.put(keep)
+                self._queue.put(complete)
             if not now and self.ident is None:
                 _completers.add(self)
                 self.start()
         if now:
-            keep()
+            complete()
         elif self._once:
             self.close()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            self._promises.put(None)
+            self._queue.put(None)
 
     def run(self) -> None:
-        for keep in iter(self._promises.get, None):
-            keep()
-            del keep
+        for complete in iter(self._queue.get, None):
+            complete()
+            del complete
         _completers.discard(self)
 
 

@@ -21,25 +21,25 @@ from typing import Any, NamedTuple, NoReturn
 
 from paceline._frameworks.base import Framework
 
-# The slots that one loader is asked for at a time.
-DEPTH = 2
+# A loader has at most this many slots requested ahead.
+PREFETCH_DEPTH = 2
 
 
-class Order(NamedTuple):
+class Request(NamedTuple):
     step: int
     slot: int
     seed: int
     indices: list[int]
 
 
-Load = Callable[[Order], Any]
+Load = Callable[[Request], Any]
 
 
-class _Line:
+class _Channel:
     """Carries pickles between a worker and its own child. Tensors go straight into place."""
 
     def __init__(self, end: socket.socket, framework: Framework) -> None:
-        self.end = end
+        self.socket = end
         self._framework = framework
 
     def pack(self, value: Any) -> list[Any]:
@@ -47,7 +47,7 @@ class _Line:
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, item: Any) -> Any:
-                if not framework.is_plain_tensor(item) or framework.take_apart(item) is not None:
+                if not framework.is_plain_tensor(item) or framework.decompose(item) is not None:
                     return None
                 if framework.problem_with(item) or not item.is_contiguous():
                     return None
@@ -60,14 +60,14 @@ class _Line:
 
     def send(self, packed: list[Any]) -> None:
         head, *tensors = packed
-        self.end.sendall(len(head).to_bytes(8, "little") + head, socket.MSG_NOSIGNAL)
+        self.socket.sendall(len(head).to_bytes(8, "little") + head, socket.MSG_NOSIGNAL)
         for tensor in tensors:
-            self.end.sendall(self._framework.memory_of(tensor), socket.MSG_NOSIGNAL)
+            self.socket.sendall(self._framework.memory_of(tensor), socket.MSG_NOSIGNAL)
 
     def _fill(self, memory: memoryview) -> memoryview:
         rest = memory
         while rest:
-            count = self.end.recv_into(rest)
+            count = self.socket.recv_into(rest)
             if count == 0:
                 raise EOFError("it has died")
             rest = rest[count:]
@@ -86,14 +86,14 @@ class _Line:
         return Unpickler(io.BytesIO(fill(memoryview(bytearray(size))))).load()
 
 
-def _serve(line: _Line, load: Load, framework: Framework) -> NoReturn:
-    orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
+def _serve(channel: _Channel, load: Load, framework: Framework) -> NoReturn:
+    requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
 
     def listen() -> None:
         """Ends the process with the worker, even if the dataset is stuck."""
         try:
             while True:
-                orders.put(line.receive())
+                requests.put(channel.receive())
         finally:
             os._exit(0)
 
@@ -104,19 +104,19 @@ def _serve(line: _Line, load: Load, framework: Framework) -> NoReturn:
     threading.Thread(target=listen, daemon=True).start()
     while True:
         try:
-            packed = line.pack((None, load(orders.get())))
+            packed = channel.pack((None, load(requests.get())))
         except Exception as error:
-            packed = line.pack((f"{type(error).__name__}: {error}", None))
+            packed = channel.pack((f"{type(error).__name__}: {error}", None))
         sys.stdout.flush()
-        line.send(packed)
+        channel.send(packed)
 
 
-def _end(pid: int, parent: int, end: socket.socket) -> None:
+def _terminate(pid: int, parent: int, end: socket.socket) -> None:
     end.close()
     if os.getpid() != parent:
         return
     try:
-        # The script may have reaped it, and then the number is no longer ours.
+        # The script may have reaped the loader, and then its pid is no longer ours.
         if os.waitpid(pid, os.WNOHANG)[0] == 0:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
@@ -134,27 +134,27 @@ class _Loader:
         pid = os.fork()
         if pid == 0:
             try:
-                for end in (ours, *(other.line.end for other in others)):
+                for end in (ours, *(other.channel.socket for other in others)):
                     end.close()
-                _serve(_Line(theirs, framework), load, framework)
+                _serve(_Channel(theirs, framework), load, framework)
             finally:
                 os._exit(1)
         theirs.close()
-        self.line: _Line = _Line(ours, framework)
-        self.asked: deque[Order] = deque()
-        self.end = weakref.finalize(self, _end, pid, os.getpid(), ours)
+        self.channel: _Channel = _Channel(ours, framework)
+        self.pending: deque[Request] = deque()
+        self.terminate = weakref.finalize(self, _terminate, pid, os.getpid(), ours)
 
-    def ask(self, order: Order) -> None:
-        self.asked.append(order)
-        self.line.send(self.line.pack(order))
+    def submit(self, request: Request) -> None:
+        self.pending.append(request)
+        self.channel.send(self.channel.pack(request))
 
     def has_answer(self) -> bool:
         poll = select.poll()
-        poll.register(self.line.end, select.POLLIN)
+        poll.register(self.channel.socket, select.POLLIN)
         return bool(poll.poll(0))
 
-    def take(self) -> tuple[Order, str | None, Any]:
-        return (self.asked.popleft(), *self.line.receive())
+    def take(self) -> tuple[Request, str | None, Any]:
+        return (self.pending.popleft(), *self.channel.receive())
 
 
 class Loaders:
@@ -166,10 +166,10 @@ class Loaders:
 
     def close(self) -> None:
         while self._loaders:
-            self._loaders.pop().end()
+            self._loaders.pop().terminate()
 
-    def get(self, wanted: list[Order]) -> Any:
-        """The data of the first order. The others will probably be wanted next."""
+    def get(self, wanted: list[Request]) -> Any:
+        """Returns the data of the first request, and prefetches for the others."""
         try:
             problem, data = self._fetch(wanted)
         except (EOFError, ConnectionError):
@@ -184,19 +184,19 @@ class Loaders:
             warnings.warn(f"this worker has loaded a slot itself, since {problem}", stacklevel=1)
         return data
 
-    def _fetch(self, wanted: list[Order]) -> tuple[str | None, Any]:
+    def _fetch(self, wanted: list[Request]) -> tuple[str | None, Any]:
         while len(self._loaders) < self.count:
             self._loaders.append(_Loader(self._load, self._framework, self._loaders))
         for loader in self._loaders:
-            while loader.asked and loader.asked[0] not in wanted and loader.has_answer():
+            while loader.pending and loader.pending[0] not in wanted and loader.has_answer():
                 loader.take()
-        for order in wanted:
-            idlest = min(self._loaders, key=lambda loader: len(loader.asked))
-            has_room = order is wanted[0] or len(idlest.asked) < DEPTH
-            if has_room and not any(order in loader.asked for loader in self._loaders):
-                idlest.ask(order)
-        source = next(loader for loader in self._loaders if wanted[0] in loader.asked)
+        for request in wanted:
+            least_busy = min(self._loaders, key=lambda loader: len(loader.pending))
+            has_room = request is wanted[0] or len(least_busy.pending) < PREFETCH_DEPTH
+            if has_room and not any(request in loader.pending for loader in self._loaders):
+                least_busy.submit(request)
+        source = next(loader for loader in self._loaders if wanted[0] in loader.pending)
         while True:
-            order, error, data = source.take()
-            if order == wanted[0]:
+            request, error, data = source.take()
+            if request == wanted[0]:
                 return error and f"a loader failed with {error}", data

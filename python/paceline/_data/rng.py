@@ -1,4 +1,7 @@
-"""The three global random generators: the framework's, NumPy's and Python's."""
+"""Seeds the three global random generators: the framework's, NumPy's and Python's.
+
+A resumed job must draw the same numbers, so the purposes and the derivation never change.
+"""
 
 import contextlib
 import random
@@ -10,7 +13,7 @@ import numpy as np
 
 from paceline._frameworks.base import Framework
 
-# Each draws from its own sequence. So loading gives the same in a loader as in the worker.
+# Each purpose has its own sequence, so a slot loads the same in a loader as in the worker.
 Purpose = IntEnum("Purpose", "LOAD COMPUTE BEFORE AFTER MAP STREAM")
 
 
@@ -39,7 +42,7 @@ def set_states(framework: Framework, states: tuple[Any, ...]) -> None:
 
 
 @contextlib.contextmanager
-def kept(framework: Framework) -> Iterator[None]:
+def preserved(framework: Framework) -> Iterator[None]:
     states = get_states(framework)
     try:
         yield

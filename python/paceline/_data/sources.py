@@ -7,7 +7,7 @@ from typing import Any
 from paceline._binding import abi
 from paceline._binding.handle import Handle
 from paceline._data import rng
-from paceline._data.loaders import DEPTH, Loaders, Order
+from paceline._data.loaders import PREFETCH_DEPTH, Loaders, Request
 from paceline._data.rng import Purpose
 from paceline._frameworks.base import Framework
 
@@ -33,32 +33,34 @@ def is_stream(data: Any, framework: Framework) -> bool:
 
 
 class Source:
+    """The engine's interface to the data."""
+
     def prepare(self) -> None:
-        """Before each step."""
+        """Is called before each step."""
 
     def fetch(self, step: abi.Step, batch: abi.Batch) -> tuple[Any, list[int] | None]:
         raise NotImplementedError
 
-    def settle(self, counted: bool) -> None:
-        """After the inner loop."""
+    def acknowledge(self, counted: bool) -> None:
+        """Says whether the step's result holds the batch that was fetched."""
 
     def close(self) -> None:
-        """When the job has ended."""
+        """Is called when the job has ended."""
 
 
-def _order_of(step: int, batch: abi.Batch) -> Order:
-    return Order(step, batch.slot, batch.seed, batch.indices[: batch.count])
+def _request_for(step: int, batch: abi.Batch) -> Request:
+    return Request(step, batch.slot, batch.seed, batch.indices[: batch.count])
 
 
 class Samples(Source):
     def __init__(
         self, handle: Handle, framework: Framework, data: Any, collate: Collate, loaders: int
     ) -> None:
-        def load(order: Order) -> Any:
-            rng.seed_all(framework, order.seed, Purpose.LOAD)
+        def load(request: Request) -> Any:
+            rng.seed_all(framework, request.seed, Purpose.LOAD)
             if getattr(data, "__getitems__", None):
-                return collate(data.__getitems__(order.indices))
-            return collate([data[index] for index in order.indices])
+                return collate(data.__getitems__(request.indices))
+            return collate([data[index] for index in request.indices])
 
         self._handle = handle
         self._load = load
@@ -66,26 +68,26 @@ class Samples(Source):
         self._loaders = Loaders(loaders, load, framework)
 
     def fetch(self, step: abi.Step, batch: abi.Batch) -> tuple[Any, list[int] | None]:
-        order = _order_of(step.number, batch)
+        request = _request_for(step.number, batch)
         if self._loaders.count == 0:
-            return self._load(order), order.indices
+            return self._load(request), request.indices
         # As with a DataLoader, each epoch sees what the script has changed in the dataset.
         if step.epoch != self._epoch:
             self._loaders.close()
             self._epoch = step.epoch
-        return self._loaders.get([order, *self._following(step, batch)]), order.indices
+        return self._loaders.get([request, *self._upcoming(step, batch)]), request.indices
 
-    def _following(self, step: abi.Step, batch: abi.Batch) -> Iterator[Order]:
+    def _upcoming(self, step: abi.Step, batch: abi.Batch) -> Iterator[Request]:
         """A worker usually keeps its slots from step to step. In async mode its next is unknown."""
         peeked, number, slot = abi.Batch(), step.number, batch.slot
-        for _ in range(DEPTH * self._loaders.count):
+        for _ in range(PREFETCH_DEPTH * self._loaders.count):
             slot += 1
             if slot == batch.end_slot and self._handle.is_async:
                 return
             if slot == batch.end_slot:
                 number, slot = number + 1, batch.first_slot
             if self._handle.call(abi.pace_peek_batch, number, slot, peeked) == abi.OK:
-                yield _order_of(number, peeked)
+                yield _request_for(number, peeked)
 
     def close(self) -> None:
         self._loaders.close()
@@ -114,8 +116,8 @@ class Stream(Source):
         self._next: list[Any] = []
         self._offered = False
         # With the shared generators, random streams would be the same on every worker.
-        with rng.kept(framework):
-            name = zlib.crc32(handle.ask(abi.pace_job_name))
+        with rng.preserved(framework):
+            name = zlib.crc32(handle.query(abi.pace_job_name))
             rng.seed_all(framework, seed, Purpose.STREAM, name)
             self._generators = rng.get_states(framework)
 
@@ -134,13 +136,13 @@ class Stream(Source):
         self._offered = True
         return self._next[0], None
 
-    def settle(self, counted: bool) -> None:
+    def acknowledge(self, counted: bool) -> None:
         if counted and self._offered:
             self._next.clear()
 
 
 def count_samples(data: Any) -> int | None:
-    """The length of the first tensor or array in a stream's batch."""
+    """Returns the length of the first tensor or array in a stream's batch."""
     if hasattr(data, "shape"):
         return int(data.shape[0]) if len(data.shape) > 0 else None
     if isinstance(data, Mapping | list | tuple):

@@ -41,7 +41,7 @@ def run_map(
         call(abi.pace_map_get, index, data, size)
         return ctypes.string_at(data, size.value)
 
-    with rng.kept(framework):
+    with rng.preserved(framework):
         if not alone:
             index = ctypes.c_uint32()
             replica.wait(abi.pace_map_begin, count)

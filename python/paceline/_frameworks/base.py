@@ -1,11 +1,12 @@
-"""What an adapter tells the shared code about its framework."""
+"""The interface that the shared code needs from a framework."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from paceline._binding import dtypes
+from paceline._binding import abi, dtypes
+from paceline._binding.handle import Handle
 from paceline._binding.library import memory_at
 
 # The frameworks' own types. A tensor has `shape`, `dtype`, `data_ptr()` and `is_contiguous()`.
@@ -14,7 +15,7 @@ Model = Any
 Optimizer = Any
 
 
-class Holder(NamedTuple):
+class Stateful(NamedTuple):
     """Reads and replaces one object's part of the state."""
 
     get: Callable[[], Any]
@@ -29,13 +30,17 @@ class Buffer(NamedTuple):
     attribute: str
 
 
+class GradientWrapper:
+    """Marks Paceline's own DataParallel, so that `unwrap` can refuse a model that holds one."""
+
+
 class Framework(ABC):
     zero_grad_names: tuple[str, ...]
     load_names: tuple[str, ...]
     hooks_may_raise: bool
 
     gpu: int | None = None
-    """The job's. So each job has a Framework of its own."""
+    """The GPU that the job is on, which is why each job has a Framework of its own."""
 
     # Tensors
 
@@ -44,7 +49,7 @@ class Framework(ABC):
 
     @abstractmethod
     def is_plain_tensor(self, value: object) -> bool:
-        """Not of a subclass, and without a gradient."""
+        """Tells whether the value is a tensor, of no subclass, that needs no gradient."""
 
     @abstractmethod
     def gpu_of(self, tensor: Tensor) -> int | None: ...
@@ -60,7 +65,12 @@ class Framework(ABC):
 
     @abstractmethod
     def stream(self) -> int:
-        """The cudaStream_t on which the job's GPU computes now."""
+        """Returns the cudaStream_t on which the job's GPU computes now."""
+
+    def share_stream(self, handle: Handle) -> None:
+        """Makes the library launch its kernels on the script's current stream."""
+        if self.gpu is not None:
+            handle.call(abi.pace_job_set_stream, self.stream())
 
     @abstractmethod
     def empty(self, dtype: str, shape: tuple[int, ...], gpu: int | None = None) -> Tensor: ...
@@ -72,11 +82,11 @@ class Framework(ABC):
     def assign(self, tensor: Tensor, value: Tensor) -> None: ...
 
     @abstractmethod
-    def take_apart(self, tensor: Tensor) -> dict[str, Any] | None:
-        """The dense parts of a tensor that is not dense itself."""
+    def decompose(self, tensor: Tensor) -> dict[str, Any] | None:
+        """Returns the dense parts of a sparse tensor, and None for a dense one."""
 
     @abstractmethod
-    def put_together(self, parts: dict[str, Any]) -> Tensor: ...
+    def compose(self, parts: dict[str, Any]) -> Tensor: ...
 
     def dtype_of(self, tensor: Tensor) -> str:
         return str(tensor.dtype).rpartition(".")[2].lower()
@@ -85,7 +95,7 @@ class Framework(ABC):
         return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
 
     def device_problem(self, tensor: Tensor) -> str | None:
-        """Why the library cannot read the tensor's memory, as in "is on cuda:1"."""
+        """Says why the library cannot read the tensor's memory, as in "is on cuda:1"."""
         if self.is_on_host(tensor) or (self.gpu is not None and self.gpu_of(tensor) == self.gpu):
             return None
         return f"is on {self.device_name(tensor)}"
@@ -97,12 +107,12 @@ class Framework(ABC):
         return problem and f"{problem}; keep it on the CPU, or on the model's GPU"
 
     def memory_of(self, tensor: Tensor) -> memoryview:
-        """Of a row-major tensor on the host, which the caller keeps alive."""
+        """The tensor must be row-major and on the host, and the caller keeps it alive."""
         size = math.prod(tensor.shape) * dtypes.ITEM_SIZES[self.dtype_of(tensor)]
         return memory_at(tensor.data_ptr() if size else 0, size)
 
     def bytes_of(self, tensors: list[Tensor], most: int | None = None) -> list[bytes]:
-        """In row-major order, and at most so many of each."""
+        """Returns each tensor's bytes in row-major order, cut off after `most`."""
         copies = (self.row_major(self.to_host(each)) for each in tensors)
         return [bytes(self.memory_of(each)[:most]) for each in copies]
 
@@ -112,7 +122,7 @@ class Framework(ABC):
     def take_gradient(self, parameter: Tensor) -> Tensor | None: ...
 
     @abstractmethod
-    def give_gradient(self, parameter: Tensor, gradient: Tensor) -> None: ...
+    def set_gradient(self, parameter: Tensor, gradient: Tensor) -> None: ...
 
     @abstractmethod
     def is_sparse(self, gradient: Tensor) -> bool: ...
@@ -122,7 +132,7 @@ class Framework(ABC):
 
     @abstractmethod
     def rows_of(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        """The int64 numbers and the values of its rows, without those of a dense one that are 0."""
+        """Returns int64 row numbers and their values. A dense gradient's zero rows are omitted."""
 
     @abstractmethod
     def from_rows(self, parameter: Tensor, rows: Tensor, values: Tensor) -> Tensor: ...
@@ -138,7 +148,7 @@ class Framework(ABC):
         """The hook runs when a backward pass has added to the parameter's gradient."""
 
     def after_hooks(self, parameter: Tensor, hook: Callable[[], None]) -> object:
-        """The same, after all the hooks that it has so far. Keep what is returned."""
+        """Adds a backward hook behind the existing ones. The caller must keep the result alive."""
         self.on_backward(parameter, hook)
         return None
 
@@ -146,7 +156,7 @@ class Framework(ABC):
 
     @abstractmethod
     def unwrap(self, model: object) -> Model:
-        """Raises if it is not a model that can be trained."""
+        """Removes compile wrappers, and raises if the model cannot be trained."""
 
     @abstractmethod
     def is_module(self, value: object) -> bool: ...
@@ -165,7 +175,7 @@ class Framework(ABC):
 
     @abstractmethod
     def optimized(self, optimizer: Optimizer) -> Iterator[Tensor]:
-        """Raises if it is not an optimizer."""
+        """Returns an optimizer's parameters, and raises for any other object."""
 
     @abstractmethod
     def learning_rate(self, optimizer: Optimizer) -> float: ...
@@ -176,25 +186,25 @@ class Framework(ABC):
     ) -> None: ...
 
     @abstractmethod
-    def own_scheduler(self, optimizer: Optimizer) -> Any:
-        """The one that is part of its state, or None."""
+    def inner_scheduler(self, optimizer: Optimizer) -> Any:
+        """Returns the scheduler that is part of the optimizer's state, or None."""
 
     @abstractmethod
     def has_outer_scheduler(self, optimizer: Optimizer) -> bool: ...
 
     @abstractmethod
-    def settings_of(self, optimizer: Optimizer) -> Holder:
-        """What a scheduler can change in it."""
+    def settings_of(self, optimizer: Optimizer) -> Stateful:
+        """Gives access to the optimizer's hyperparameters, which a scheduler may change."""
 
     @abstractmethod
     def reset_scaler(self, scaler: Any) -> None:
-        """Readies it for a step, whatever it has seen of this one."""
+        """Readies the scaler for an update, even if this worker has scaled no loss."""
 
-    def holder(self, owner: Any) -> Holder:
+    def stateful(self, owner: Any) -> Stateful:
         loads = [getattr(owner, name) for name in self.load_names if hasattr(owner, name)]
         if not loads or not hasattr(owner, "state_dict"):
             raise TypeError(f"give it the methods state_dict() and {self.load_names[0]}()")
-        return Holder(owner.state_dict, loads[0])
+        return Stateful(owner.state_dict, loads[0])
 
     # Data
 
@@ -211,8 +221,8 @@ class Framework(ABC):
     def seed(self, seed: int) -> None: ...
 
     @abstractmethod
-    def generator(self) -> Holder:
-        """Of the default random generators' states."""
+    def generator(self) -> Stateful:
+        """Gives access to the states of the default random generators."""
 
     @abstractmethod
     def enter_child(self) -> None:

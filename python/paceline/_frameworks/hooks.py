@@ -1,4 +1,4 @@
-"""Watching calls on the user's objects, without keeping the job alive or ending up in copies."""
+"""Hooks on the user's objects, which neither keep the job alive nor end up in copies."""
 
 import functools
 import weakref
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-def weakly(method: Callable[..., None], *first: Any) -> Callable[..., None]:
+def weak_hook(method: Callable[..., None], *first: Any) -> Callable[..., None]:
     reference = weakref.WeakMethod(method)
 
     def call(*more: Any) -> None:
@@ -16,7 +16,7 @@ def weakly(method: Callable[..., None], *first: Any) -> Callable[..., None]:
     return call
 
 
-class _Guarded:
+class _HookedMethod:
     def __init__(
         self, owner: Any, name: str, before: Callable[..., None], after: Callable[[], None]
     ) -> None:
@@ -37,9 +37,9 @@ class _Guarded:
         return functools.partial, (getattr(type(self._owner), self._name), self._owner)
 
 
-def guard_call(
+def hook_method(
     owner: Any, name: str, before: Callable[..., None], after: Callable[[], None] = lambda: None
 ) -> None:
     """`before` gets the call's arguments."""
     if hasattr(owner, name):
-        setattr(owner, name, _Guarded(owner, name, before, after))
+        setattr(owner, name, _HookedMethod(owner, name, before, after))

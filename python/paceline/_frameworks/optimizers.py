@@ -1,4 +1,4 @@
-"""What an adapter tells async mode about its framework's optimizers."""
+"""The interface that maps a framework's optimizers to those that parameter servers run."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -10,13 +10,13 @@ from paceline._binding.abi import Method
 from paceline._frameworks.base import Optimizer, Tensor
 
 
-class Group(NamedTuple):
+class ParameterGroup(NamedTuple):
     parameters: list[Tensor]
     settings: Callable[[], dict[str, Any]]
-    """The fields of a pace_optimizer, as they are now."""
+    """Returns the current values for the fields of a pace_optimizer."""
 
 
-class Memory(NamedTuple):
+class OptimizerState(NamedTuple):
     """An optimizer's state for one parameter."""
 
     moments: list[Any]
@@ -29,39 +29,41 @@ def count_moments(settings: dict[str, Any]) -> int:
     return 1 if settings["method"] == Method.ADAGRAD else 2
 
 
-def cannot_work(what: str, remedy: str) -> ValueError:
+def unsupported_in_async(what: str, remedy: str) -> ValueError:
     return ValueError(f"{what} cannot work in async mode; {remedy}, or use --mode sync")
 
 
-class Rules(ABC):
+class OptimizerMapping(ABC):
     @abstractmethod
-    def groups(self, optimizer: Optimizer) -> Iterator[Group]:
+    def groups(self, optimizer: Optimizer) -> Iterator[ParameterGroup]:
         """Raises if the servers do not have this optimizer."""
 
     @abstractmethod
-    def prepare(
+    def preprocess(
         self, optimizer: Optimizer, gradients: list[tuple[Tensor, Tensor]]
     ) -> list[tuple[Tensor, Tensor]]:
-        """What the optimizer itself does to its parameters' gradients before the update."""
+        """Does what the optimizer itself would do to the gradients first, such as clipping."""
 
     @abstractmethod
-    def recall(self, optimizer: Optimizer, parameter: Tensor, group: Group) -> Memory | None:
-        """As NumPy values. None if its moments are zeros."""
+    def read_state(
+        self, optimizer: Optimizer, parameter: Tensor, group: ParameterGroup
+    ) -> OptimizerState | None:
+        """Returns the parameter's state as NumPy values, or None if its moments are zeros."""
 
     @abstractmethod
-    def install(
-        self, optimizer: Optimizer, parameter: Tensor, group: Group, memory: Memory
+    def write_state(
+        self, optimizer: Optimizer, parameter: Tensor, group: ParameterGroup, values: OptimizerState
     ) -> None:
         """Gives the optimizer the state that it would have had in sync mode."""
 
     @abstractmethod
-    def forget(self, optimizer: Optimizer) -> None: ...
+    def clear_state(self, optimizer: Optimizer) -> None: ...
 
     @abstractmethod
     def check(self, optimizers: list[Optimizer], schedulers: list[Any], scaler: Any) -> None:
-        """Raises if they cannot work together in async mode. Readies them for it otherwise."""
+        """Readies these objects for async mode, or raises if they cannot work in it."""
 
 
-def zeros_for(dtype: str, shape: tuple[int, ...]) -> Any:
-    """A moment. It takes no memory until it is written."""
+def zero_moment(dtype: str, shape: tuple[int, ...]) -> Any:
+    """Returns a moment, which takes no memory until it is written."""
     return np.zeros(shape, "float64" if dtype == "float64" else "float32")

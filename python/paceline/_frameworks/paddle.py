@@ -1,4 +1,4 @@
-"""PaddlePaddle's spellings."""
+"""The framework interface for PaddlePaddle."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -9,9 +9,16 @@ from paddle.base import core
 from paddle.base.framework import _dygraph_place_guard
 from paddle.io.dataloader.collate import default_collate_fn
 
-from paceline._api.data_parallel import DataParallelMethods
-from paceline._frameworks.base import Buffer, Framework, Holder, Model, Optimizer, Tensor
-from paceline._frameworks.hooks import guard_call
+from paceline._frameworks.base import (
+    Buffer,
+    Framework,
+    GradientWrapper,
+    Model,
+    Optimizer,
+    Stateful,
+    Tensor,
+)
+from paceline._frameworks.hooks import hook_method
 
 # Paddle keeps running statistics among the parameters.
 _STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
@@ -86,10 +93,10 @@ class Paddle(Framework):
             else:
                 tensor.copy_(self.row_major(value), self.is_on_host(value))
 
-    def take_apart(self, tensor: Tensor) -> None:
+    def decompose(self, tensor: Tensor) -> None:
         return None
 
-    def put_together(self, parts: dict[str, Any]) -> Tensor:
+    def compose(self, parts: dict[str, Any]) -> Tensor:
         raise ValueError("it holds a sparse tensor of PyTorch")
 
     def take_gradient(self, parameter: Tensor) -> Tensor | None:
@@ -106,7 +113,7 @@ class Paddle(Framework):
         parameter.clear_gradient(False)
         return taken
 
-    def give_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
+    def set_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
         if gradient.is_selected_rows():
             parameter._set_grad_type(core.VarDesc.VarType.SELECTED_ROWS)
             parameter.grad = gradient
@@ -152,7 +159,7 @@ class Paddle(Framework):
         if not isinstance(model, paddle.nn.Layer):
             raise TypeError(f"model is a {type(model).__name__}; give a paddle.nn.Layer")
         for layer in self.modules(model):
-            if isinstance(layer, paddle.DataParallel | DataParallelMethods):
+            if isinstance(layer, paddle.DataParallel | GradientWrapper):
                 raise TypeError(
                     "the model is wrapped in DataParallel, which would combine the gradients a "
                     "second time; remove the wrapper"
@@ -200,19 +207,19 @@ class Paddle(Framework):
         self, optimizer: Optimizer, before: Callable[[], None], after: Callable[[], None]
     ) -> None:
         for name in ("step", "minimize"):
-            guard_call(optimizer, name, lambda *_: before(), after)
+            hook_method(optimizer, name, lambda *_: before(), after)
 
-    def own_scheduler(self, optimizer: Optimizer) -> Any:
+    def inner_scheduler(self, optimizer: Optimizer) -> Any:
         rate = optimizer._learning_rate
         return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) else None
 
     def has_outer_scheduler(self, optimizer: Optimizer) -> bool:
         return False
 
-    def settings_of(self, optimizer: Optimizer) -> Holder:
-        scheduler = self.own_scheduler(optimizer)
+    def settings_of(self, optimizer: Optimizer) -> Stateful:
+        scheduler = self.inner_scheduler(optimizer)
         if scheduler is None:
-            return Holder(optimizer.get_lr, optimizer.set_lr)
+            return Stateful(optimizer.get_lr, optimizer.set_lr)
         # CosineAnnealingWarmRestarts leaves these out of its state_dict().
         names = [name for name in ("T_cur", "T_i") if hasattr(scheduler, name)]
 
@@ -220,23 +227,23 @@ class Paddle(Framework):
             scheduler.set_state_dict({k: v for k, v in values.items() if k not in names})
             vars(scheduler).update({name: values[name] for name in names})
 
-        return Holder(
+        return Stateful(
             lambda: scheduler.state_dict() | {name: vars(scheduler)[name] for name in names}, load
         )
 
     def reset_scaler(self, scaler: Any) -> None:
         getattr(scaler, "_optimizer_states", {}).clear()
 
-    def holder(self, owner: Any) -> Holder:
+    def stateful(self, owner: Any) -> Stateful:
         if isinstance(owner, paddle.nn.Layer):
-            return Holder(owner.state_dict, lambda values: self._load_layer(owner, values))
+            return Stateful(owner.state_dict, lambda values: self._load_layer(owner, values))
         plain = paddle.optimizer.Optimizer
         if isinstance(owner, plain) and type(owner).state_dict is plain.state_dict:
-            return Holder(lambda: self._describe(owner), lambda values: self._load(owner, values))
-        return super().holder(owner)
+            return Stateful(lambda: self._describe(owner), lambda values: self._load(owner, values))
+        return super().stateful(owner)
 
     def _load_layer(self, layer: Model, values: dict[str, Tensor]) -> None:
-        """set_state_dict() only warns of what does not fit."""
+        """Compares types and shapes first, because set_state_dict() only warns of a mismatch."""
         own = layer.state_dict()
         for name in own.keys() | values.keys():
             mine, theirs = (
@@ -250,7 +257,7 @@ class Paddle(Framework):
         layer.set_state_dict(values)
 
     # An optimizer's own state_dict() names things by the order in which the process has made
-    # them, and cannot be loaded while some parameter has had no gradient. So it goes by position.
+    # them, and cannot be loaded while some parameter has had no gradient. So these go by position.
 
     def _describe(self, optimizer: Optimizer) -> dict[str, Any]:
         if optimizer._accumulators_holder:
@@ -300,14 +307,14 @@ class Paddle(Framework):
     def seed(self, seed: int) -> None:
         paddle.seed(seed)
 
-    def generator(self) -> Holder:
+    def generator(self) -> Stateful:
         devices = ["cpu"] if self.gpu is None else ["cpu", f"gpu:{self.gpu}"]
 
         def load(states: list[Any]) -> None:
             for device, state in zip(devices, states, strict=False):
                 paddle.set_rng_state(state, device)
 
-        return Holder(lambda: [paddle.get_rng_state(device) for device in devices], load)
+        return Stateful(lambda: [paddle.get_rng_state(device) for device in devices], load)
 
     def enter_child(self) -> None:
         self.gpu = None

@@ -11,9 +11,14 @@ from paddle.regularizer import L2Decay
 
 from paceline._binding.abi import Method
 from paceline._frameworks.base import Optimizer, Tensor
-from paceline._frameworks.optimizers import Group, Memory, Rules, cannot_work
+from paceline._frameworks.optimizers import (
+    OptimizerMapping,
+    OptimizerState,
+    ParameterGroup,
+    unsupported_in_async,
+)
 
-# Each one's method, and the names of its moments.
+# Each optimizer has a method on the servers, and its own names for the moments.
 _KNOWN = {
     paddle.optimizer.SGD: (Method.SGD, ()),
     paddle.optimizer.Momentum: (Method.SGD, ("velocity",)),
@@ -22,11 +27,11 @@ _KNOWN = {
     paddle.optimizer.Adagrad: (Method.ADAGRAD, ("moment",)),
 }
 # Adam counts its updates only in the powers of its betas. Once those are this small, any will do.
-_VANISHED, _MANY_UPDATES = 1e-30, 2**40
+_UNDERFLOW, _MANY_UPDATES = 1e-30, 2**40
 
 
-class _Own(NamedTuple):
-    """What a parameter may have to itself."""
+class _Overrides(NamedTuple):
+    """The settings in which one parameter may differ from its group."""
 
     rate_factor: float
     decay: float | None
@@ -49,29 +54,31 @@ def _number(option: Any) -> float:
     return float(np.asarray(option).item())
 
 
-def _own_of(optimizer: Optimizer, parameter: Tensor) -> _Own:
+def _overrides_of(optimizer: Optimizer, parameter: Tensor) -> _Overrides:
     factor = (parameter.optimize_attr or {}).get("learning_rate", 1.0)
     regularizer = parameter.regularizer or optimizer.regularization
     if type(optimizer) is paddle.optimizer.AdamW:
         if regularizer is not None:
-            raise cannot_work("a regularizer beside AdamW", "use its weight_decay alone")
+            raise unsupported_in_async("a regularizer beside AdamW", "use its weight_decay alone")
         chooser, ratio = optimizer._apply_decay_param_fun, optimizer._lr_ratio
         decays = chooser is None or chooser(parameter.name)
-        return _Own(factor * (1 if ratio is None else ratio(parameter)), None if decays else 0)
+        return _Overrides(
+            factor * (1 if ratio is None else ratio(parameter)), None if decays else 0
+        )
     if regularizer is not None and not isinstance(regularizer, L2Decay):
-        raise cannot_work(type(regularizer).__name__, "use L2Decay")
-    return _Own(factor, None if regularizer is None else regularizer._coeff)
+        raise unsupported_in_async(type(regularizer).__name__, "use L2Decay")
+    return _Overrides(factor, None if regularizer is None else regularizer._coeff)
 
 
-def _settings(optimizer: Optimizer, group: dict[str, Any], own: _Own) -> dict[str, Any]:
+def _settings(optimizer: Optimizer, group: dict[str, Any], overrides: _Overrides) -> dict[str, Any]:
     option = functools.partial(_option, optimizer, group)
     method, rate = _KNOWN[type(optimizer)][0], optimizer._learning_rate
     usual_decay = option("weight_decay" if method == Method.ADAMW else "regularization_coeff")
     names = ("momentum", "beta1", "beta2", "epsilon")
     return {name: _number(option(name)) for name in names} | {
         "method": method,
-        "lr": _number(rate() if callable(rate) else rate) * own.rate_factor,
-        "weight_decay": _number(usual_decay if own.decay is None else own.decay),
+        "lr": _number(rate() if callable(rate) else rate) * overrides.rate_factor,
+        "weight_decay": _number(usual_decay if overrides.decay is None else overrides.decay),
         "nesterov": bool(option("use_nesterov")),
         "initial_accumulator_value": option("initial_accumulator_value"),
     }
@@ -82,25 +89,27 @@ def _has_master(optimizer: Optimizer, parameter: Tensor) -> bool:
     return is_half and bool(getattr(optimizer, "_multi_precision", False))
 
 
-class PaddleRules(Rules):
-    def groups(self, optimizer: Optimizer) -> Iterator[Group]:
+class PaddleOptimizerMapping(OptimizerMapping):
+    def groups(self, optimizer: Optimizer) -> Iterator[ParameterGroup]:
         if type(optimizer) not in _KNOWN:
-            raise cannot_work(
+            raise unsupported_in_async(
                 f"the optimizer {type(optimizer).__name__}",
                 "use SGD, Momentum, Adam, AdamW or Adagrad of paddle.optimizer",
             )
         for group in _listed_groups(optimizer):
             if getattr(optimizer, "_amsgrad", False):
-                raise cannot_work("amsgrad=True", "leave it out")
+                raise unsupported_in_async("amsgrad=True", "leave it out")
             if _option(optimizer, group, "rescale_grad", 1) != 1:
-                raise cannot_work("rescale_grad", "scale the loss instead")
-            alike: dict[_Own, list[Tensor]] = {}
+                raise unsupported_in_async("rescale_grad", "scale the loss instead")
+            alike: dict[_Overrides, list[Tensor]] = {}
             for parameter in group["params"]:
-                alike.setdefault(_own_of(optimizer, parameter), []).append(parameter)
-            for own, parameters in alike.items():
-                yield Group(parameters, functools.partial(_settings, optimizer, group, own))
+                alike.setdefault(_overrides_of(optimizer, parameter), []).append(parameter)
+            for overrides, parameters in alike.items():
+                yield ParameterGroup(
+                    parameters, functools.partial(_settings, optimizer, group, overrides)
+                )
 
-    def prepare(
+    def preprocess(
         self, optimizer: Optimizer, gradients: list[tuple[Tensor, Tensor]]
     ) -> list[tuple[Tensor, Tensor]]:
         prepared: list[Any] = []
@@ -112,51 +121,55 @@ class PaddleRules(Rules):
                 prepared += own if clip is None or not own else clip(own)
         return prepared
 
-    def recall(self, optimizer: Optimizer, parameter: Tensor, group: Group) -> Memory | None:
+    def read_state(
+        self, optimizer: Optimizer, parameter: Tensor, group: ParameterGroup
+    ) -> OptimizerState | None:
         master = optimizer._master_weights.get(parameter.name)
         name = parameter.name if master is None else master.name
         own = {kind: by[name] for kind, by in optimizer._accumulators.items() if name in by}
         settings = group.settings()
         if not own:
             first = settings["initial_accumulator_value"]
-            return Memory([np.array(first)], 0) if first else None
+            return OptimizerState([np.array(first)], 0) if first else None
         wide = "float64" if parameter.dtype == paddle.float64 else "float32"
         moments = [own[kind].astype(wide).numpy() for kind in _KNOWN[type(optimizer)][1]]
         if "beta2_pow_acc" not in own:
-            return Memory(moments, 1)
+            return OptimizerState(moments, 1)
         beta = max(("beta1", "beta2"), key=settings.__getitem__)
         power = float(own[f"{beta}_pow_acc"].item())
-        if power < _VANISHED:
-            return Memory(moments, _MANY_UPDATES)
-        return Memory(moments, round(math.log(power) / math.log(settings[beta])) - 1)
+        if power < _UNDERFLOW:
+            return OptimizerState(moments, _MANY_UPDATES)
+        return OptimizerState(moments, round(math.log(power) / math.log(settings[beta])) - 1)
 
-    def install(
-        self, optimizer: Optimizer, parameter: Tensor, group: Group, memory: Memory
+    def write_state(
+        self, optimizer: Optimizer, parameter: Tensor, group: ParameterGroup, values: OptimizerState
     ) -> None:
         method, kinds = _KNOWN[type(optimizer)]
-        if memory.updates == 0:
+        if values.updates == 0:
             return
         name, tensors = parameter.name, {}
         if _has_master(optimizer, parameter):
             master = optimizer._master_weights[name] = parameter.detach().astype("float32")
             name = master.name
         is_adam = method in (Method.ADAM, Method.ADAMW)
-        for kind, moment in zip(kinds, memory.moments, strict=False):
+        for kind, moment in zip(kinds, values.moments, strict=False):
             tensors[kind] = paddle.to_tensor(moment, place=paddle.CPUPlace())
             if not is_adam and not _has_master(optimizer, parameter):
                 tensors[kind] = tensors[kind].astype(parameter.dtype)
         for beta in ("beta1", "beta2") if is_adam else ():
-            power = group.settings()[beta] ** (memory.updates + 1)
-            value = np.array([power], memory.moments[0].dtype)
+            power = group.settings()[beta] ** (values.updates + 1)
+            value = np.array([power], values.moments[0].dtype)
             tensors[f"{beta}_pow_acc"] = paddle.to_tensor(value, place=paddle.CPUPlace())
         for kind, tensor in tensors.items():
             optimizer._accumulators[kind][name] = tensor
 
-    def forget(self, optimizer: Optimizer) -> None:
+    def clear_state(self, optimizer: Optimizer) -> None:
         optimizer._accumulators.clear()
         optimizer._master_weights.clear()
         optimizer._already_create_accumulator.clear()
 
     def check(self, optimizers: list[Optimizer], schedulers: list[Any], scaler: Any) -> None:
         if any(isinstance(each, paddle.optimizer.lr.ReduceOnPlateau) for each in schedulers):
-            raise cannot_work("ReduceOnPlateau", "use a schedule that follows the step's number")
+            raise unsupported_in_async(
+                "ReduceOnPlateau", "use a schedule that follows the step's number"
+            )

@@ -1,4 +1,4 @@
-"""PyTorch's spellings."""
+"""The framework interface for PyTorch."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -8,10 +8,17 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from paceline._api.data_parallel import DataParallelMethods
-from paceline._frameworks.base import Buffer, Framework, Holder, Model, Optimizer, Tensor
+from paceline._frameworks.base import (
+    Buffer,
+    Framework,
+    GradientWrapper,
+    Model,
+    Optimizer,
+    Stateful,
+    Tensor,
+)
 
-# What torch.compile puts into the name of everything below a module that it wraps.
+# torch.compile puts this into the name of everything below a module that it wraps.
 _COMPILED = "_orig_mod."
 
 
@@ -23,7 +30,7 @@ def _device(gpu: int | None) -> str:
     return "cpu" if gpu is None else f"cuda:{gpu}"
 
 
-def _module_holder(module: nn.Module) -> Holder:
+def _module_state(module: nn.Module) -> Stateful:
     def get() -> dict[str, Any]:
         return {_plain(name): value for name, value in module.state_dict().items()}
 
@@ -35,20 +42,20 @@ def _module_holder(module: nn.Module) -> Holder:
         loaded.update({names.get(name, name): value for name, value in values.items()})
         module.load_state_dict(loaded)
 
-    return Holder(get, load)
+    return Stateful(get, load)
 
 
 def _like(parameter: Tensor, value: Tensor) -> Tensor:
-    """In the parameter's order in memory, which fused optimizers rely on."""
+    """Gives the value the parameter's memory layout, which fused optimizers rely on."""
     if parameter.is_contiguous() or value.is_sparse or value.shape != parameter.shape:
         return value
     return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
 
 
-def _optimizer_holder(optimizer: Optimizer) -> Holder:
+def _optimizer_state(optimizer: Optimizer) -> Stateful:
     def load(values: dict[str, Any]) -> None:
         optimizer.load_state_dict(values)
-        # That casts every tensor to its parameter's type, which changes the bits from then on.
+        # Loading casts every tensor to its parameter's type, which changes the bits from then on.
         for saved, group in zip(values["param_groups"], optimizer.param_groups, strict=True):
             for number, parameter in zip(saved["params"], group["params"], strict=True):
                 for name, value in values["state"].get(number, {}).items():
@@ -58,7 +65,7 @@ def _optimizer_holder(optimizer: Optimizer) -> Holder:
                         state[name] = _like(parameter, value.to(place))
 
     is_standard = type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
-    return Holder(optimizer.state_dict, load if is_standard else optimizer.load_state_dict)
+    return Stateful(optimizer.state_dict, load if is_standard else optimizer.load_state_dict)
 
 
 class Torch(Framework):
@@ -93,7 +100,7 @@ class Torch(Framework):
         return self.bytes_in_one_copy(tensors, most)
 
     def bytes_in_one_copy(self, tensors: list[Tensor], most: int | None) -> list[bytes]:
-        """Each copy from a GPU waits for it."""
+        """Joins the tensors first, because each copy from a GPU synchronizes with it."""
         flat = (each.detach().contiguous().view(-1) for each in tensors)
         # A lone element counts as contiguous whatever its stride, which a view of bytes refuses.
         pieces = [each.as_strided(each.shape, (1,)).view(torch.uint8)[:most] for each in flat]
@@ -117,7 +124,7 @@ class Torch(Framework):
     def assign(self, tensor: Tensor, value: Tensor) -> None:
         tensor.detach().copy_(value.detach())
 
-    def take_apart(self, tensor: Tensor) -> dict[str, Any] | None:
+    def decompose(self, tensor: Tensor) -> dict[str, Any] | None:
         if not tensor.is_sparse:
             return None
         return {
@@ -127,7 +134,7 @@ class Torch(Framework):
             "is_coalesced": tensor.is_coalesced(),
         }
 
-    def put_together(self, parts: dict[str, Any]) -> Tensor:
+    def compose(self, parts: dict[str, Any]) -> Tensor:
         return torch.sparse_coo_tensor(**parts, check_invariants=True)
 
     def take_gradient(self, parameter: Tensor) -> Tensor | None:
@@ -135,7 +142,7 @@ class Torch(Framework):
             parameter.grad = None
         return gradient
 
-    def give_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
+    def set_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
         parameter.grad = _like(parameter, gradient)
 
     def is_sparse(self, gradient: Tensor) -> bool:
@@ -174,7 +181,7 @@ class Torch(Framework):
         model = getattr(model, "_orig_mod", model)
         if not isinstance(model, nn.Module):
             raise TypeError(f"model is a {type(model).__name__}; give a torch.nn.Module")
-        wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel, DataParallelMethods)
+        wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel, GradientWrapper)
         for module in model.modules():
             if isinstance(module, wrappers):
                 raise TypeError(
@@ -221,13 +228,13 @@ class Torch(Framework):
         optimizer.register_step_pre_hook(lambda *_: before())
         optimizer.register_step_post_hook(lambda *_: after())
 
-    def own_scheduler(self, optimizer: Optimizer) -> None:
+    def inner_scheduler(self, optimizer: Optimizer) -> None:
         return None
 
     def has_outer_scheduler(self, optimizer: Optimizer) -> bool:
         return any("initial_lr" in group for group in optimizer.param_groups)
 
-    def settings_of(self, optimizer: Optimizer) -> Holder:
+    def settings_of(self, optimizer: Optimizer) -> Stateful:
         def get() -> list[dict[str, Any]]:
             groups = optimizer.param_groups
             return [{k: v for k, v in g.items() if k != "params"} for g in groups]
@@ -236,7 +243,7 @@ class Torch(Framework):
             for group, settings in zip(optimizer.param_groups, groups, strict=False):
                 group.update(settings)
 
-        return Holder(get, load)
+        return Stateful(get, load)
 
     def reset_scaler(self, scaler: Any) -> None:
         # A follower has scaled no loss, and a step that comes again has been unscaled before.
@@ -244,12 +251,12 @@ class Torch(Framework):
         scaler.scale(torch.zeros((), device=_device(None if on_cpu else self.gpu)))
         getattr(scaler, "_per_optimizer_states", {}).clear()
 
-    def holder(self, owner: Any) -> Holder:
+    def stateful(self, owner: Any) -> Stateful:
         if isinstance(owner, nn.Module):
-            return _module_holder(owner)
+            return _module_state(owner)
         if isinstance(owner, torch.optim.Optimizer):
-            return _optimizer_holder(owner)
-        return super().holder(owner)
+            return _optimizer_state(owner)
+        return super().stateful(owner)
 
     def is_loader(self, data: object) -> bool:
         return isinstance(data, DataLoader)
@@ -269,12 +276,12 @@ class Torch(Framework):
         on_gpu = [] if self.gpu is None else [torch.cuda.default_generators[self.gpu]]
         return [torch.default_generator, *on_gpu]
 
-    def generator(self) -> Holder:
+    def generator(self) -> Stateful:
         def load(states: list[Tensor]) -> None:
             for generator, state in zip(self._generators(), states, strict=False):
                 generator.set_state(state)
 
-        return Holder(lambda: [each.get_state() for each in self._generators()], load)
+        return Stateful(lambda: [each.get_state() for each in self._generators()], load)
 
     def enter_child(self) -> None:
         self.gpu = None

@@ -8,9 +8,14 @@ import torch
 
 from paceline._binding.abi import Method
 from paceline._frameworks.base import Optimizer, Tensor
-from paceline._frameworks.optimizers import Group, Memory, Rules, cannot_work
+from paceline._frameworks.optimizers import (
+    OptimizerMapping,
+    OptimizerState,
+    ParameterGroup,
+    unsupported_in_async,
+)
 
-# Each one's method, and the names of its moments.
+# Each optimizer has a method on the servers, and its own names for the moments.
 _KNOWN = {
     torch.optim.SGD: (Method.SGD, ("momentum_buffer",)),
     torch.optim.Adam: (Method.ADAM, ("exp_avg", "exp_avg_sq")),
@@ -39,55 +44,61 @@ def _method(optimizer: Optimizer) -> Method:
     return _KNOWN[type(optimizer)][0]
 
 
-class TorchRules(Rules):
-    def groups(self, optimizer: Optimizer) -> Iterator[Group]:
+class TorchOptimizerMapping(OptimizerMapping):
+    def groups(self, optimizer: Optimizer) -> Iterator[ParameterGroup]:
         if type(optimizer) not in _KNOWN:
-            raise cannot_work(
+            raise unsupported_in_async(
                 f"the optimizer {type(optimizer).__name__}",
                 "use SGD, Adam, AdamW, SparseAdam or Adagrad of torch.optim",
             )
         for index, group in enumerate(optimizer.param_groups):
             for option in ("amsgrad", "differentiable"):
                 if group.get(option):
-                    raise cannot_work(f"{option}=True", "leave it out")
-            yield Group(list(group["params"]), functools.partial(_settings, optimizer, index))
+                    raise unsupported_in_async(f"{option}=True", "leave it out")
+            yield ParameterGroup(
+                list(group["params"]), functools.partial(_settings, optimizer, index)
+            )
 
-    def prepare(
+    def preprocess(
         self, optimizer: Optimizer, gradients: list[tuple[Tensor, Tensor]]
     ) -> list[tuple[Tensor, Tensor]]:
         return gradients
 
-    def recall(self, optimizer: Optimizer, parameter: Tensor, group: Group) -> Memory | None:
+    def read_state(
+        self, optimizer: Optimizer, parameter: Tensor, group: ParameterGroup
+    ) -> OptimizerState | None:
         state = optimizer.state.get(parameter, {})
         tensors = [state.get(name) for name in _KNOWN[type(optimizer)][1]]
         if any(each is None for each in tensors):
             return None
         wide = torch.float64 if parameter.dtype == torch.float64 else torch.float32
         moments = [each.detach().to_dense().to("cpu", wide).numpy() for each in tensors]
-        return Memory(moments, int(state.get("step", 1)))
+        return OptimizerState(moments, int(state.get("step", 1)))
 
-    def install(
-        self, optimizer: Optimizer, parameter: Tensor, group: Group, memory: Memory
+    def write_state(
+        self, optimizer: Optimizer, parameter: Tensor, group: ParameterGroup, values: OptimizerState
     ) -> None:
         method, names = _KNOWN[type(optimizer)]
-        if not memory.moments or (memory.updates == 0 and method != Method.ADAGRAD):
+        if not values.moments or (values.updates == 0 and method != Method.ADAGRAD):
             return
         state = optimizer.state[parameter]
         if method == Method.SPARSE_ADAM:
-            state["step"] = memory.updates
+            state["step"] = values.updates
         elif method != Method.SGD:
-            state["step"] = torch.tensor(float(memory.updates))
-        for name, moment in zip(names, memory.moments, strict=True):
+            state["step"] = torch.tensor(float(values.updates))
+        for name, moment in zip(names, values.moments, strict=True):
             state[name] = torch.from_numpy(moment).to(parameter.dtype)
 
-    def forget(self, optimizer: Optimizer) -> None:
+    def clear_state(self, optimizer: Optimizer) -> None:
         optimizer.state.clear()
 
     def check(self, optimizers: list[Optimizer], schedulers: list[Any], scaler: Any) -> None:
         if any(isinstance(s, torch.optim.lr_scheduler.ReduceLROnPlateau) for s in schedulers):
-            raise cannot_work("ReduceLROnPlateau", "use a schedule that follows the step's number")
+            raise unsupported_in_async(
+                "ReduceLROnPlateau", "use a schedule that follows the step's number"
+            )
         for optimizer in optimizers:
             if scaler is not None and optimizer.defaults.get("fused"):
-                raise cannot_work("a scaler with fused=True", "leave out fused")
+                raise unsupported_in_async("a scaler with fused=True", "leave out fused")
             # A scheduler would warn of being moved before the optimizer's first step.
             optimizer._opt_called = True

@@ -1,4 +1,4 @@
-"""Where this worker stands among the others."""
+"""What `paceline run` has told this worker through its environment."""
 
 import os
 
@@ -10,7 +10,7 @@ def is_supervised() -> bool:
 
 
 def given_gpu() -> int | None:
-    """The one that `--gpus` has given this worker."""
+    """Returns the GPU that `--gpus` has given this worker."""
     number = int(abi.pace_gpu())
     return None if number < 0 else number
 

@@ -15,8 +15,11 @@ def _load(path: str, mode: int) -> bool:
 
 
 def preload_nccl() -> None:
-    """The library takes the one that is loaded. PyTorch loads its own at once, but Paddle only when
-    it needs it, from a folder that the system does not search."""
+    """Loads the framework's NCCL, because libpaceline uses whichever one is loaded.
+
+    PyTorch loads its own at once, but Paddle only on first use, from a folder that the system does
+    not search.
+    """
     if _load(_NAME, os.RTLD_NOLOAD):
         return
     for folder in sys.path:

@@ -4,18 +4,22 @@ import ctypes
 import functools
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from paceline._binding import abi
 from paceline._binding.abi import Role
 from paceline._binding.handle import Handle
 from paceline._errors import Error
 from paceline._frameworks.base import Framework, Optimizer, Tensor
-from paceline._frameworks.optimizers import Group, Memory, Rules, count_moments, zeros_for
+from paceline._frameworks.optimizers import (
+    OptimizerMapping,
+    OptimizerState,
+    ParameterGroup,
+    count_moments,
+    zero_moment,
+)
 from paceline._ps.schedule import Schedule
-
-if TYPE_CHECKING:
-    from paceline._replica.replica import Replica
+from paceline._replica.replica import Replica
 
 
 class _Binding:
@@ -30,23 +34,23 @@ class _Binding:
         self.updates = ctypes.c_int64()
         self._handle, self._framework = handle, framework
         self._form = self._form_of(find())
-        self._stand_in: Tensor | None = None
+        self._staging: Tensor | None = None
         self._address: int | None = None
 
     def _form_of(self, tensor: Tensor) -> tuple[str, tuple[int, ...]]:
         return self._framework.dtype_of(tensor), tuple(tensor.shape)
 
     def clear_moments(self, count: int) -> None:
-        self.moments = [zeros_for(*self._form) for _ in range(count)]
+        self.moments = [zero_moment(*self._form) for _ in range(count)]
         self.updates.value = 0
         self._address = None
 
     def bind(self) -> None:
-        """The library writes row-major memory, so any other tensor has a stand-in."""
+        """The library writes row-major memory, so any other tensor gets a staging copy."""
         tensor = self.find()
-        self._stand_in = None if tensor.is_contiguous() else self._framework.row_major(tensor)
-        if self._stand_in is not None:
-            tensor = self._stand_in
+        self._staging = None if tensor.is_contiguous() else self._framework.row_major(tensor)
+        if self._staging is not None:
+            tensor = self._staging
         address = tensor.data_ptr() if 0 not in self._form[1] else 0
         if address == self._address:
             return
@@ -62,23 +66,23 @@ class _Binding:
         self._handle.call(abi.pace_parameter_set, self.segment, parameter)
         self._address = address
 
-    def take_values(self) -> None:
-        if self._stand_in is not None:
-            self._framework.assign(self.find(), self._stand_in)
+    def copy_back(self) -> None:
+        if self._staging is not None:
+            self._framework.assign(self.find(), self._staging)
 
 
-class Served:
+class PsReplica:
     def __init__(
-        self, replica: "Replica", rules: Rules, schedulers: list[Any], scaler: Any
+        self, replica: Replica, mapping: OptimizerMapping, schedulers: list[Any], scaler: Any
     ) -> None:
         framework, optimizers = replica.framework, replica.optimizers
-        self._handle, self._framework, self._rules = replica.handle, framework, rules
+        self._handle, self._framework, self._mapping = replica.handle, framework, mapping
         self._optimizers, self._gradients = optimizers, replica.gradients
-        self._groups = [(each, group) for each in optimizers for group in rules.groups(each)]
-        inner = [s for s in map(framework.own_scheduler, optimizers) if s is not None]
+        self._groups = [(each, group) for each in optimizers for group in mapping.groups(each)]
+        inner = [s for s in map(framework.inner_scheduler, optimizers) if s is not None]
         moved = list({id(each): each for each in (*schedulers, *inner)}.values())
-        rules.check(optimizers, moved, scaler)
-        outer = [framework.holder(each) for each in moved if all(each is not s for s in inner)]
+        mapping.check(optimizers, moved, scaler)
+        outer = [framework.stateful(each) for each in moved if all(each is not s for s in inner)]
         self.schedule = Schedule(moved, [*map(framework.settings_of, optimizers), *outer])
         self._trained = {
             id(each.tensor): self._bind(each.segment, each.tensor)
@@ -89,9 +93,9 @@ class Served:
             find = functools.partial(getattr, buffer.owner, buffer.attribute)
             self._bindings.append(_Binding(self._handle, framework, segment, find))
         self._bindings += self._bind_constants(replica)
-        self._optimized: list[tuple[Optimizer, Group, _Binding]] = []
+        self._optimized: list[tuple[Optimizer, ParameterGroup, _Binding]] = []
         for number, (optimizer, group) in enumerate(self._groups):
-            self._set(number)
+            self._send_settings(number)
             for binding in filter(None, map(self._trained.get, map(id, group.parameters))):
                 if binding.group != abi.NO_GROUP:
                     raise ValueError("a parameter is in two optimizers; in async mode, give it one")
@@ -101,20 +105,20 @@ class Served:
         self._members = {id(each): self._members_of(each) for each in optimizers}
         self._dense = {id(p.tensor): p.name for p in self._gradients.parameters if not p.by_rows}
         self._written: set[int] = set()
-        self._lent: list[tuple[Tensor, Tensor]] = []
-        # What a save or a load has replaced of the script's own settings.
-        self._before_save: list[Any] | None = None
-        self._before_load: list[Any] | None = None
-        self._has_moments = self._has_begun = False
+        self._withheld: list[tuple[Tensor, Tensor]] = []
+        # A save or a load replaces the script's own settings, which are kept here meanwhile.
+        self._settings_before_save: list[Any] | None = None
+        self._settings_before_load: list[Any] | None = None
+        self._has_moments = self._has_read_moments = False
 
     def _bind(self, segment: int, tensor: Tensor) -> _Binding:
         return _Binding(self._handle, self._framework, segment, lambda: tensor)
 
-    def _bind_constants(self, replica: "Replica") -> list[_Binding]:
-        """Frozen weights, which a joiner's script may have drawn differently."""
+    def _bind_constants(self, replica: Replica) -> list[_Binding]:
+        """Binds the frozen weights, because a joiner's script may have drawn them differently."""
         framework, constants = self._framework, []
         seen = {each.find().data_ptr() for each in self._bindings if 0 not in each.find().shape}
-        for name, tensor in replica.state.holders["model"].get().items():
+        for name, tensor in replica.state.parts["model"].get().items():
             if not framework.is_tensor(tensor) or framework.problem_with(tensor):
                 continue
             if 0 not in tensor.shape and tensor.data_ptr() not in seen:
@@ -128,65 +132,65 @@ class Served:
     def _members_of(self, optimizer: Optimizer) -> list[int]:
         return list(map(id, self._framework.optimized(optimizer)))
 
-    def _set(self, number: int) -> None:
+    def _send_settings(self, number: int) -> None:
         settings = abi.Optimizer(**self._groups[number][1].settings())
         self._handle.call(abi.pace_optimizer_set, number, settings)
 
-    def _recall(self) -> None:
-        """This worker may be the one that gives the servers their state."""
+    def _read_moments(self) -> None:
+        """Copies the optimizers' state, since this worker may be the one to seed the servers."""
         for optimizer, group, binding in self._optimized:
             binding.clear_moments(len(binding.moments))
-            if (memory := self._rules.recall(optimizer, binding.find(), group)) is not None:
-                for moment, value in zip(binding.moments, memory.moments, strict=False):
+            if (state := self._mapping.read_state(optimizer, binding.find(), group)) is not None:
+                for moment, value in zip(binding.moments, state.moments, strict=False):
                     moment[...] = value
-                binding.updates.value = memory.updates
+                binding.updates.value = state.updates
         self._has_moments = True
 
     def _release_moments(self) -> None:
         for _, _, binding in self._optimized:
             binding.clear_moments(len(binding.moments))
         for optimizer in self._optimizers:
-            self._rules.forget(optimizer)
+            self._mapping.clear_state(optimizer)
         self._has_moments = False
 
     def bind(self) -> None:
-        """Before each call that may write the weights."""
-        # Not sooner, since the script may load its optimizer after it has made the job.
-        if not self._has_begun:
-            self._has_begun = True
-            self._recall()
+        """Must precede each call of the library that may write the weights."""
+        # The moments are read only now, since the script may load them after making the job.
+        if not self._has_read_moments:
+            self._has_read_moments = True
+            self._read_moments()
         for binding in self._bindings:
             binding.bind()
 
-    def take_values(self) -> None:
-        """After it."""
+    def copy_back(self) -> None:
+        """Must follow each such call, to bring what it wrote into the script's own tensors."""
         for binding in self._bindings:
-            binding.take_values()
-        if self._before_save is not None:
-            self.schedule.restore(self._before_save)
-            self._before_save = None
+            binding.copy_back()
+        if self._settings_before_save is not None:
+            self.schedule.restore(self._settings_before_save)
+            self._settings_before_save = None
 
     def prepare_save(self) -> None:
         """Makes the script's objects hold what they would after that many steps in sync mode."""
-        self._before_save = self.schedule.remember()
-        self.schedule.move_to(self._handle.ask(abi.pace_job_state_step))
+        self._settings_before_save = self.schedule.snapshot()
+        self.schedule.move_to(self._handle.query(abi.pace_job_state_step))
         for optimizer in self._optimizers:
-            self._rules.forget(optimizer)
+            self._mapping.clear_state(optimizer)
         for optimizer, group, binding in self._optimized:
-            memory = Memory(binding.moments, binding.updates.value)
-            self._rules.install(optimizer, binding.find(), group, memory)
+            state = OptimizerState(binding.moments, binding.updates.value)
+            self._mapping.write_state(optimizer, binding.find(), group, state)
         self._has_moments = True
 
     def load(self, load: Callable[[], None]) -> None:
-        self._before_load = self._before_load or self.schedule.remember()
+        self._settings_before_load = self._settings_before_load or self.schedule.snapshot()
         load()
-        self._recall()
+        self._read_moments()
 
     def begin_step(self, number: int) -> None:
-        """Other workers have never seen the checkpoint's settings, so they count for nothing."""
-        if self._before_load is not None:
-            self.schedule.restore(self._before_load)
-            self._before_load = None
+        """Drops a loaded checkpoint's settings, because the other workers have never seen them."""
+        if self._settings_before_load is not None:
+            self.schedule.restore(self._settings_before_load)
+            self._settings_before_load = None
         self.schedule.move_to(number)
         self._written.clear()
 
@@ -199,9 +203,9 @@ class Served:
             )
         own = [each for owner, _, each in self._optimized if owner is optimizer]
         pairs = [(each.find(), self._framework.take_gradient(each.find())) for each in own]
-        self._lent = [pair for pair in pairs if pair[1] is not None]
-        self._handle.follow_stream(self._framework)
-        for parameter, gradient in self._rules.prepare(optimizer, self._lent):
+        self._withheld = [pair for pair in pairs if pair[1] is not None]
+        self._framework.share_stream(self._handle)
+        for parameter, gradient in self._mapping.preprocess(optimizer, self._withheld):
             self._written.add(self._trained[id(parameter)].segment)
             self._gradients.write(parameter, gradient)
             if self._framework.is_sparse(gradient) and id(parameter) in self._dense:
@@ -212,11 +216,11 @@ class Served:
                 )
         for number, (owner, _) in enumerate(self._groups):
             if owner is optimizer:
-                self._set(number)
+                self._send_settings(number)
 
-    def give_back_gradients(self) -> None:
-        while self._lent:
-            self._framework.give_gradient(*self._lent.pop())
+    def restore_gradients(self) -> None:
+        while self._withheld:
+            self._framework.set_gradient(*self._withheld.pop())
 
     def drop_unwritten(self) -> None:
         for binding in self._trained.values():

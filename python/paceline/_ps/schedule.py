@@ -5,44 +5,44 @@ import warnings
 from typing import Any, NamedTuple
 
 from paceline._errors import Error
-from paceline._frameworks.base import Holder
+from paceline._frameworks.base import Stateful
 
 
-class _Mark(NamedTuple):
+class _Snapshot(NamedTuple):
     step: int
     values: list[Any]
 
 
 class Schedule:
-    """Many schedulers work from their last rate, so they move one step at a time, from a mark."""
+    """Many schedulers work from their last rate, so they move step by step from a snapshot."""
 
-    def __init__(self, schedulers: list[Any], holders: list[Holder]) -> None:
+    def __init__(self, schedulers: list[Any], parts: list[Stateful]) -> None:
         self._schedulers = schedulers
-        self._holders = holders
-        self._first = _Mark(0, self.remember())
-        # Mark n is kept until the next with as many trailing zeros, so they thin out with age.
-        self._marks: dict[int, _Mark] = {}
-        self._made = 0
+        self._parts = parts
+        self._first = _Snapshot(0, self.snapshot())
+        # Snapshot n lasts until the next n with as many trailing zeros, so they thin out with age.
+        self._snapshots: dict[int, _Snapshot] = {}
+        self._moves = 0
         self._habit: bool | None = None
 
-    def remember(self) -> list[Any]:
-        return [copy.deepcopy(holder.get()) for holder in self._holders]
+    def snapshot(self) -> list[Any]:
+        return [copy.deepcopy(part.get()) for part in self._parts]
 
     def restore(self, values: list[Any]) -> None:
-        for holder, value in zip(self._holders, copy.deepcopy(values), strict=True):
-            holder.set(value)
+        for part, value in zip(self._parts, copy.deepcopy(values), strict=True):
+            part.set(value)
 
     def move_to(self, step: int) -> None:
         if not self._schedulers:
             return
-        earlier = (mark for mark in self._marks.values() if mark.step <= step)
-        start = max(earlier, key=lambda mark: mark.step, default=self._first)
+        earlier = (each for each in self._snapshots.values() if each.step <= step)
+        start = max(earlier, key=lambda each: each.step, default=self._first)
         self.restore(start.values)
         for _ in range(start.step, step):
             for scheduler in self._schedulers:
                 scheduler.step()
-        self._made += 1
-        self._marks[self._made & -self._made] = _Mark(step, self.remember())
+        self._moves += 1
+        self._snapshots[self._moves & -self._moves] = _Snapshot(step, self.snapshot())
 
     def note_habit(self, has_moved: bool) -> None:
         """Of a step with an update. A scheduler that is meant for epochs would run out at once."""

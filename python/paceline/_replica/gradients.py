@@ -1,4 +1,4 @@
-"""Moving gradients and buffers into a slot's contribution, and out of a step's result."""
+"""Moves gradients into a slot's contribution, and out of a step's result."""
 
 import contextlib
 import ctypes
@@ -6,16 +6,16 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from paceline._binding import abi, dtypes
+from paceline._binding import abi
 from paceline._binding.abi import Role
 from paceline._binding.handle import Handle
 from paceline._errors import Error
-from paceline._frameworks.base import Buffer, Framework, Model, Tensor
-from paceline._frameworks.hooks import weakly
+from paceline._frameworks.base import Framework, Model, Tensor
+from paceline._frameworks.hooks import weak_hook
 
-# The maximum over the slots, so a gradient comes back sparse only if it was in all of them.
+# The step takes the maximum over its slots, so a gradient is sparse only if it was in all of them.
 _UNTOUCHED, _SPARSE, _DENSE = range(3)
-_GLIMPSED, _GLIMPSE_BYTES = 8, 4096
+_FINGERPRINT_TENSORS, _FINGERPRINT_BYTES = 8, 4096
 # The gradients of a smaller model are sent too quickly to gain from an early start.
 _EAGER_FROM_ELEMENTS = 1 << 20
 _ROW_NUMBERS = ctypes.POINTER(ctypes.c_uint64)
@@ -61,7 +61,7 @@ class Gradients:
             "(sparse or dense)", Role.MAXIMUM, "int8", (len(trained),)
         )
         elements = sum(math.prod(each.shape) for each in self.parameters if not each.by_rows)
-        # It depends only on the model, as it can change the rounding.
+        # This choice depends only on the model, because it can change the rounding.
         self.are_eager = framework.gpu is None and elements >= _EAGER_FROM_ELEMENTS
         self._added_early: dict[int, int] = {}
         self._unhooked = dict(enumerate(self.parameters))
@@ -70,7 +70,7 @@ class Gradients:
         self._hook_error: BaseException | None = None
 
     def clear(self) -> bool:
-        """Returns whether there was any."""
+        """Returns whether any parameter had a gradient."""
         take = self._framework.take_gradient
         return sum(take(parameter.tensor) is not None for parameter in self.parameters) > 0
 
@@ -85,12 +85,12 @@ class Gradients:
 
     @contextlib.contextmanager
     def adding_early(self) -> Iterator[None]:
-        """Around a backward pass, whose gradients can then be sent while the rest is computed."""
+        """Adds each gradient as the backward pass produces it, to overlap sending with compute."""
         # The hooks come as late as can be, so that the script's own run first.
         for index, parameter in list(self._unhooked.items()):
             if self._framework.requires_grad(parameter.tensor):
                 del self._unhooked[index]
-                hook = weakly(self._add_early, index)
+                hook = weak_hook(self._add_early, index)
                 self._hooks.append(self._framework.after_hooks(parameter.tensor, hook))
         self._is_adding = True
         try:
@@ -121,7 +121,7 @@ class Gradients:
         self._handle.call(abi.pace_add, self._layouts_segment, self._layouts)
 
     def write(self, tensor: Tensor, gradient: Tensor) -> None:
-        """Puts it in the place of the step's, for the library's update."""
+        """Replaces the step's gradient, for the update that the library makes."""
         self._add(self._by_identity[id(tensor)], gradient, (abi.pace_write, abi.pace_write_rows))
 
     def _add(
@@ -158,12 +158,12 @@ class Gradients:
                 "made; convert the model before that"
             )
 
-    def give_result(self) -> None:
+    def read_result(self) -> None:
         ctypes.memset(self._layouts, _UNTOUCHED, len(self._layouts))
         self._handle.call(abi.pace_read, self._layouts_segment, self._layouts, None)
         for parameter, layout in zip(self.parameters, self._layouts, strict=True):
             if layout != _UNTOUCHED:
-                self._framework.give_gradient(parameter.tensor, self._read(parameter, layout))
+                self._framework.set_gradient(parameter.tensor, self._read(parameter, layout))
 
     def _read(self, parameter: Parameter, layout: int) -> Tensor:
         framework, call, segment = self._framework, self._handle.call, parameter.segment
@@ -183,87 +183,18 @@ class Gradients:
             return dense
         return framework.from_rows(parameter.tensor, *framework.rows_of(dense))
 
-    def give_zeros(self) -> None:
+    def set_zeros(self) -> None:
         for parameter in self.parameters:
             if self._framework.requires_grad(parameter.tensor):
                 zeros = self._framework.zeros_like(parameter.tensor)
-                self._framework.give_gradient(parameter.tensor, zeros)
+                self._framework.set_gradient(parameter.tensor, zeros)
 
-    def glimpse(self) -> list[bytes]:
-        """A few of the weights: enough to notice an update or a load, and cheap in every step."""
-        chosen = self.parameters[:: 1 + len(self.parameters) // _GLIMPSED]
+    def fingerprint(self) -> list[bytes]:
+        """Samples enough weights to notice an update or a load, and is cheap in every step."""
+        chosen = self.parameters[:: 1 + len(self.parameters) // _FINGERPRINT_TENSORS]
         tensors = [each.tensor for each in chosen if each.tensor.is_contiguous()]
-        return self._framework.bytes_of(tensors, _GLIMPSE_BYTES)
+        return self._framework.bytes_of(tensors, _FINGERPRINT_BYTES)
 
     def are_finite(self) -> bool:
         gradients = (parameter.tensor.grad for parameter in self.parameters)
         return all(self._framework.is_finite(each) for each in gradients if each is not None)
-
-
-class _Kept(NamedTuple):
-    buffer: Buffer
-    segment: int
-    copy: Tensor
-
-
-class Buffers:
-    """Keeps the values that the buffers had when the step began."""
-
-    def __init__(self, handle: Handle, framework: Framework, buffers: list[Buffer]) -> None:
-        self._handle = handle
-        self._framework = framework
-        self._kept: list[_Kept] = []
-        for buffer in buffers:
-            tensor = getattr(buffer.owner, buffer.attribute)
-            dtype, shape = framework.dtype_of(tensor), tuple(tensor.shape)
-            is_combined = not dtype.startswith(("float8", "uint64"))
-            if is_combined and 0 not in shape and framework.take_apart(tensor) is None:
-                role = Role.AVERAGE if dtype in dtypes.FLOATS else Role.MAXIMUM
-                segment = handle.add_segment(buffer.name, role, dtype, shape)
-                copy = framework.empty(dtype, shape, framework.gpu_of(tensor))
-                self._kept.append(_Kept(buffer, segment, copy))
-        self._remembered: list[bytes] = []
-
-    def _current(self, kept: _Kept) -> Tensor:
-        tensor = getattr(kept.buffer.owner, kept.buffer.attribute)
-        if tensor is None or (tensor.shape, tensor.dtype) != (kept.copy.shape, kept.copy.dtype):
-            raise Error(
-                f"the shape or type of the buffer {kept.buffer.name} has changed since the job "
-                "was made; keep them fixed, or register it as not persistent"
-            )
-        return tensor
-
-    def remember(self) -> None:
-        for kept in self._kept:
-            self._framework.assign(kept.copy, self._current(kept))
-        self._remembered = self._framework.bytes_of([kept.copy for kept in self._kept])
-
-    def take(self) -> list[tuple[int, bytes]]:
-        """Puts back the remembered values, and returns those that they replace."""
-        taken = []
-        values = self._framework.bytes_of([self._current(kept) for kept in self._kept])
-        for kept, value, before in zip(self._kept, values, self._remembered, strict=True):
-            if value != before:
-                taken.append((kept.segment, value))
-                self._framework.assign(self._current(kept), kept.copy)
-        return taken
-
-    def add(self, taken: list[tuple[int, bytes]]) -> None:
-        for segment, value in taken:
-            self._handle.call(abi.pace_add, segment, value)
-
-    def give_result(self) -> None:
-        framework, touched = self._framework, ctypes.c_bool()
-        for kept in self._kept:
-            value = framework.empty(
-                framework.dtype_of(kept.copy), kept.copy.shape, framework.gpu_of(kept.copy)
-            )
-            self._handle.call(abi.pace_read, kept.segment, value.data_ptr(), touched)
-            if touched:
-                framework.assign(self._current(kept), value)
-
-    def segments(self) -> list[tuple[int, Buffer]]:
-        return [(kept.segment, kept.buffer) for kept in self._kept]
-
-    def copies(self) -> list[tuple[Buffer, Tensor]]:
-        return [(kept.buffer, self._current(kept).clone()) for kept in self._kept]

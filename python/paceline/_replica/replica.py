@@ -15,13 +15,14 @@ from typing import Any
 from paceline._binding import abi, dtypes
 from paceline._binding.handle import Handle
 from paceline._errors import Error, Stopped
-from paceline._frameworks.base import Buffer, Framework, Holder, Tensor
-from paceline._frameworks.optimizers import cannot_work
+from paceline._frameworks.base import Buffer, Framework, Stateful, Tensor
+from paceline._frameworks.optimizers import unsupported_in_async
 from paceline._process.environment import given_gpu, is_supervised
 from paceline._process.nccl import preload_nccl
-from paceline._ps.replica import Served
-from paceline._replica.gradients import Buffers, Gradients
-from paceline._replica.state import State, as_list, holder_of
+from paceline._ps.replica import PsReplica
+from paceline._replica.buffers import Buffers
+from paceline._replica.gradients import Gradients
+from paceline._replica.state import State, as_list, stateful_of
 
 # These are in the state only to be compared, so that a resumed script may set them anew.
 _COMPARED = ("requires_grad", "train_mode")
@@ -36,7 +37,7 @@ class _Preemption:
         os.register_at_fork(after_in_child=self.disarm)
 
     def _on_signal(self, *_: object) -> None:
-        self._handle.ask(abi.pace_job_preempt)
+        self._handle.query(abi.pace_job_preempt)
         self.disarm()
 
     def _swap(self, old: Any, new: Any) -> None:
@@ -73,16 +74,16 @@ class Replica:
         given |= {"scheduler": scheduler, "scaler": scaler}
         given = {name: owner for name, owner in given.items() if as_list(owner)}
         given |= _check_names(state)
-        holders = {name: holder_of(name, owner, framework) for name, owner in given.items()}
+        parts = {name: stateful_of(name, owner, framework) for name, owner in given.items()}
         owners = [each for owner in given.values() for each in as_list(owner)]
         self.modules = [each for each in owners if framework.is_module(each)]
         self._schedulers = as_list(scheduler) + [o for o in owners if hasattr(o, "last_epoch")]
         if outside:
-            holders["parameters"] = Holder(lambda: outside, lambda new: self._assign(outside, new))
-        self.state = State(handle, framework, holders)
+            parts["parameters"] = Stateful(lambda: outside, lambda new: self._assign(outside, new))
+        self.state = State(handle, framework, parts)
         self.gradients = Gradients(handle, framework, self.model, trained)
         self.buffers = Buffers(handle, framework, self._find_buffers())
-        self.served: Served | None = None
+        self.served: PsReplica | None = None
         self.last_loss = math.nan
         self._is_new = True
         self.on_load: Callable[[], None] = self.load
@@ -135,13 +136,13 @@ class Replica:
         return list(found.values())
 
     def schedule_positions(self) -> list[object]:
-        inner = map(self.framework.own_scheduler, self.optimizers)
+        inner = map(self.framework.inner_scheduler, self.optimizers)
         return [getattr(each, "last_epoch", None) for each in (*self._schedulers, *inner)]
 
     def check_schedulers(self) -> None:
         if not self._schedulers and any(map(self.framework.has_outer_scheduler, self.optimizers)):
             if self.served is not None:
-                raise cannot_work(
+                raise unsupported_in_async(
                     "a scheduler that Paceline was not given", "pass it as `scheduler`"
                 )
             warnings.warn(
@@ -171,33 +172,33 @@ class Replica:
 
     def wait(self, function: Callable[..., int], *arguments: Any) -> bool:
         """Repeats a call that waits, and serves the state meanwhile. False for PACE_END."""
-        self.handle.follow_stream(self.framework)
+        self.framework.share_stream(self.handle)
         served = None if function is abi.pace_next_batch else self.served
         try:
             # The first call measures the state, and counts the weights that are not finite.
             if self._is_new and self._preemption is not None:
-                self.state.show({})
+                self.state.expose({})
             self._is_new = False
             while (status := self._call(served, function, arguments)) > abi.END:
-                self.state.hide()
+                self.state.release()
                 if status == abi.SAVE_STATE:
                     if served is not None:
                         served.prepare_save()
-                    self.state.show(self._modes())
+                    self.state.expose(self._modes())
                 elif status == abi.LOAD_STATE:
                     self.on_load()
         finally:
-            self.state.hide()
+            self.state.release()
         return status == abi.OK
 
-    def _call(self, served: Served | None, function: Callable[..., int], arguments: Any) -> int:
+    def _call(self, served: PsReplica | None, function: Callable[..., int], arguments: Any) -> int:
         if served is None:
             return self.handle.call(function, *arguments)
         served.bind()
         try:
             return self.handle.call(function, *arguments)
         finally:
-            served.take_values()
+            served.copy_back()
 
     def result(self) -> abi.Result:
         result = abi.Result()

@@ -1,4 +1,4 @@
-"""Showing the objects' state_dict()s to the library, and loading those that it brings."""
+"""Exposes the objects' state_dict()s to the library, and loads those that it brings."""
 
 import ctypes
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from paceline._binding import abi, dtypes
 from paceline._binding.abi import Kind
 from paceline._binding.handle import Handle
 from paceline._binding.library import uint64_array
-from paceline._frameworks.base import Framework, Holder
+from paceline._frameworks.base import Framework, Stateful
 from paceline._replica import tree
 from paceline._replica.tree import Array, Node
 
@@ -23,54 +23,54 @@ def as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def holder_of(name: str, given: Any, framework: Framework) -> Holder:
-    """Of one object, or a list of them."""
+def stateful_of(name: str, given: Any, framework: Framework) -> Stateful:
+    """Accepts one object, or a list of them."""
     try:
-        holders = [framework.holder(owner) for owner in as_list(given) or [given]]
+        parts = [framework.stateful(owner) for owner in as_list(given) or [given]]
     except TypeError as error:
         raise TypeError(f"{name} is a {type(given).__name__}; {error}") from None
     if not isinstance(given, list | tuple):
-        return holders[0]
+        return parts[0]
 
     def load(values: Any) -> None:
-        if not isinstance(values, list) or len(values) != len(holders):
-            raise ValueError(f"it is not a list of {len(holders)}")
-        for holder, value in zip(holders, values, strict=True):
-            holder.set(value)
+        if not isinstance(values, list) or len(values) != len(parts):
+            raise ValueError(f"it is not a list of {len(parts)}")
+        for part, value in zip(parts, values, strict=True):
+            part.set(value)
 
-    return Holder(lambda: [holder.get() for holder in holders], load)
+    return Stateful(lambda: [part.get() for part in parts], load)
 
 
 class State:
-    def __init__(self, handle: Handle, framework: Framework, holders: dict[str, Holder]) -> None:
-        self.holders = holders
+    def __init__(self, handle: Handle, framework: Framework, parts: dict[str, Stateful]) -> None:
+        self.parts = parts
         self._handle = handle
         self._framework = framework
-        self._shown: list[object] = []
+        self._exposed: list[object] = []
         tree.flatten(self._values(), framework)
 
     def _values(self) -> dict[str, Any]:
-        return {name: holder.get() for name, holder in self.holders.items()}
+        return {name: part.get() for name, part in self.parts.items()}
 
-    def show(self, more: dict[str, Any]) -> None:
-        """The library reads the tensors where they are, until hide()."""
-        self.hide()
-        nodes = tree.flatten(self._values() | more, self._framework)
-        self._shown.append(nodes)
+    def expose(self, extra: dict[str, Any]) -> None:
+        """The library reads the tensors where they are, until release()."""
+        self.release()
+        nodes = tree.flatten(self._values() | extra, self._framework)
+        self._exposed.append(nodes)
         for node in nodes:
             self._handle.call(abi.pace_state_add, self._entry_for(node), None)
 
-    def hide(self) -> None:
-        if self._shown:
-            self._handle.ask(abi.pace_state_clear)
-            self._shown.clear()
+    def release(self) -> None:
+        if self._exposed:
+            self._handle.query(abi.pace_state_clear)
+            self._exposed.clear()
 
     def digest(self) -> int:
         digest = ctypes.c_uint64()
-        self.show({})
-        self._handle.follow_stream(self._framework)
+        self.expose({})
+        self._framework.share_stream(self._handle)
         self._handle.call(abi.pace_state_digest, digest)
-        self.hide()
+        self.release()
         return digest.value
 
     def _entry_for(self, node: Node) -> abi.Entry:
@@ -90,7 +90,7 @@ class State:
             is_text = node.kind == Kind.TEXT
             make = ctypes.create_string_buffer if is_text else _SCALARS[node.kind]
             cell = make(node.value.encode() if is_text else node.value)
-            self._shown.append(cell)
+            self._exposed.append(cell)
             entry.data = ctypes.addressof(cell)
         return entry
 
@@ -120,14 +120,14 @@ class State:
         remedy = "run the job's own program, or start a new job with another --dir"
         own = self._values()
         values = tree.build(list(self._incoming_nodes()), read, self._framework, own)
-        for name in (values.keys() ^ self.holders.keys()) - set(ignored):
+        for name in (values.keys() ^ self.parts.keys()) - set(ignored):
             has, lacks = (
                 ("the job", "this worker") if name in values else ("this worker", "the job")
             )
             self.refuse(f"{has} has '{name}' in its state, and {lacks} does not; {remedy}")
-        for name, holder in self.holders.items():
+        for name, part in self.parts.items():
             try:
-                holder.set(tree.restyle(values.pop(name), own.pop(name)))
+                part.set(tree.restore_classes(values.pop(name), own.pop(name)))
             except (RuntimeError, ValueError, LookupError) as error:
                 cause = " ".join(str(error).split())[:600]
                 self.refuse(f"the job's '{name}' does not fit this worker's: {cause}; {remedy}")

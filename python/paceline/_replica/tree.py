@@ -14,7 +14,7 @@ from paceline._binding.dtypes import ITEM_SIZES
 from paceline._binding.library import memory_at
 from paceline._frameworks.base import Framework
 
-# Marks a dict that stands for a value for which the tree has no kind.
+# This key marks a dict that stands for a value for which the tree has no kind.
 _TAG = "__paceline__"
 _MAX_DEPTH = 60
 _ALLOWED = (
@@ -97,7 +97,7 @@ class _Flattener:
         raise TypeError(f"{path} is a {what}, which cannot travel; use only {_ALLOWED}")
 
     def classify_tensor(self, tensor: Any, path: str) -> tuple[Kind, Any]:
-        if (parts := self.framework.take_apart(tensor)) is not None:
+        if (parts := self.framework.decompose(tensor)) is not None:
             return _tagged("parts", parts)
         if problem := self.framework.problem_with(tensor):
             raise TypeError(f"{path} {problem}")
@@ -124,31 +124,32 @@ def flatten(parts: dict[str, Any], framework: Framework, on_host: bool = False) 
     return flattener.nodes
 
 
-def _twin_in(twin: Any, key: Any, framework: Framework) -> Any:
-    if isinstance(twin, dict):
-        return twin.get(key)
-    if isinstance(twin, list | tuple):
-        return twin[key] if isinstance(key, int) and 0 <= key < len(twin) else None
+def _template_in(template: Any, key: Any, framework: Framework) -> Any:
+    if isinstance(template, dict):
+        return template.get(key)
+    if isinstance(template, list | tuple):
+        return template[key] if isinstance(key, int) and 0 <= key < len(template) else None
     # A sparse tensor stands for its parts.
-    return twin if framework.is_tensor(twin) else None
+    return template if framework.is_tensor(template) else None
 
 
 def build(
     nodes: list[Node],
     read: Callable[[int, int], object],
     framework: Framework,
-    twins: dict[str, Any] | None = None,
+    templates: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """`read(number, address)` copies out a tensor's elements.
 
-    Without `twins`, tensors are on the host. With them, each is where its twin is. One that has
-    none is on the job's GPU, unless it is a scalar, which works with tensors anywhere.
+    Without `templates`, tensors are on the host. With them, each is on the device of the tensor at
+    the same path there. One that has no template is on the job's GPU, unless it is a scalar, which
+    works with tensors anywhere.
     """
     children: dict[int, dict[Any, int]] = defaultdict(dict)
     for number, node in enumerate(nodes, 1):
         children[node.parent][node.key] = number
 
-    def untag(tag: str, number: int, twin: Any) -> Any:
+    def untag(tag: str, number: int, template: Any) -> Any:
         if tag in ("array", "scalar"):
             array = np.empty(nodes[number - 1].value.shape, nodes[number - 1].value.dtype)
             read(number, array.ctypes.data)
@@ -157,18 +158,18 @@ def build(
             "integer": lambda text: int(text, 16),
             "text": json.loads,
             "complex": lambda pair: complex(*pair),
-            "parts": framework.put_together,
+            "parts": framework.compose,
         }
-        return readers[tag](value_of(number, twin))
+        return readers[tag](value_of(number, template))
 
-    def value_of(number: int, twin: Any) -> Any:
+    def value_of(number: int, template: Any) -> Any:
         node, below = nodes[number - 1], children[number]
         if node.kind == Kind.ALIAS:
-            # Its own copy: an object may keep what it is given, and change it in place.
-            return value_of(node.value, twin)
+            # An alias gets its own copy, because its owner may keep it and change it in place.
+            return value_of(node.value, template)
         if node.kind == Kind.TENSOR:
-            gpu = framework.gpu if twins is not None and node.value.shape else None
-            gpu = framework.gpu_of(twin) if framework.is_tensor(twin) else gpu
+            gpu = framework.gpu if templates is not None and node.value.shape else None
+            gpu = framework.gpu_of(template) if framework.is_tensor(template) else gpu
             tensor = framework.empty(node.value.dtype, node.value.shape, gpu)
             if node.value.size > 0:
                 read(number, tensor.data_ptr())
@@ -176,38 +177,39 @@ def build(
         if node.kind > Kind.TUPLE:
             return node.value
         if _TAG in below:
-            return untag(value_of(below[_TAG], None), below["value"], twin)
+            return untag(value_of(below[_TAG], None), below["value"], template)
         items = {
-            key: value_of(child, _twin_in(twin, key, framework)) for key, child in below.items()
+            key: value_of(child, _template_in(template, key, framework))
+            for key, child in below.items()
         }
         if node.kind == Kind.DICT:
             return items
         return list(items.values()) if node.kind == Kind.LIST else tuple(items.values())
 
     return {
-        name: value_of(number, _twin_in(twins, name, framework))
+        name: value_of(number, _template_in(templates, name, framework))
         for name, number in children[0].items()
     }
 
 
-def restyle(value: Any, model: Any) -> Any:
-    """Gives the containers in `value` the classes, such as Counter, of their twins in `model`."""
-    if isinstance(value, dict) and isinstance(model, dict):
-        styled = copy.copy(model)
-        styled.clear()
+def restore_classes(value: Any, template: Any) -> Any:
+    """Gives the containers in `value` their classes in `template`, such as Counter."""
+    if isinstance(value, dict) and isinstance(template, dict):
+        restored = copy.copy(template)
+        restored.clear()
         for key, item in value.items():
-            styled[key] = restyle(item, model.get(key))
-        return styled
-    if not isinstance(model, list | tuple) or not isinstance(value, list | tuple):
+            restored[key] = restore_classes(item, template.get(key))
+        return restored
+    if not isinstance(template, list | tuple) or not isinstance(value, list | tuple):
         return value
-    if len(value) != len(model):
+    if len(value) != len(template):
         return value
-    items = map(restyle, value, model)
-    return getattr(type(model), "_make", type(value))(items)
+    items = map(restore_classes, value, template)
+    return getattr(type(template), "_make", type(value))(items)
 
 
 def encode(name: str, value: Any, framework: Framework) -> bytes:
-    """A line of JSON, and then the tensors' bytes."""
+    """Returns a line of JSON, followed by the tensors' bytes."""
     nodes = flatten({name: value}, framework, on_host=True)
     arrays = [node.value for node in nodes if node.kind == Kind.TENSOR]
     heads = [n._replace(value=n.value[:2]) if n.kind == Kind.TENSOR else n for n in nodes]

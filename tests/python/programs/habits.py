@@ -38,9 +38,9 @@ def own(*shape):
 
 def train(model, steps=4, optimizer=None, batches=None):
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.1)
-    chance = torch.Generator().manual_seed(RANK)
+    rng = torch.Generator().manual_seed(RANK)
     for step in range(steps):
-        rows = batches(step) if batches else torch.randn(4, 16, generator=chance)
+        rows = batches(step) if batches else torch.randn(4, 16, generator=rng)
         model(rows.to(DEVICE)).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()

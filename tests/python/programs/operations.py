@@ -35,9 +35,9 @@ class Case:
 
     def given(self, rank, block=0):
         """Small whole numbers, so that the order of a sum or product does not matter."""
-        chance = torch.Generator().manual_seed(rank * 100 + block)
+        rng = torch.Generator().manual_seed(rank * 100 + block)
         low = 0 if self.dtype in (torch.uint8, torch.bool) else -3
-        tensor = torch.randint(low, 4, self.shape, generator=chance).to(self.dtype)
+        tensor = torch.randint(low, 4, self.shape, generator=rng).to(self.dtype)
         return tensor * (1 + 2j) if self.dtype.is_complex else tensor
 
     def own(self, block=0):

@@ -141,9 +141,9 @@ def update(step):
         scheduler.step()
 
 
-chance = np.random.default_rng(0)
-inputs = chance.normal(size=(STEPS * BATCH, 3)).astype("float32")
-data = list(zip(inputs, chance.integers(WORDS, size=(len(inputs), 1)), strict=True))
+rng = np.random.default_rng(0)
+inputs = rng.normal(size=(STEPS * BATCH, 3)).astype("float32")
+data = list(zip(inputs, rng.integers(WORDS, size=(len(inputs), 1)), strict=True))
 model, optimizers, schedulers = build()
 if "TEST_PLAIN" in os.environ:
     name = "plain"
