@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 
 from paceline._api import job as _job
-from paceline._api.data_parallel import Collective, DataParallelMethods
+from paceline._api.data_parallel import DataParallelMethods, GradientExchange
 from paceline._api.step import Batch, Step
 from paceline._binding.handle import total_steps
 from paceline._errors import Error
@@ -49,7 +49,7 @@ class DataParallel(DataParallelMethods, paddle.nn.Layer):
         state: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self._collective = Collective(Paddle(), model, optimizer, None, state)
+        self._exchange = GradientExchange(Paddle(), model, optimizer, None, state)
         self._layers = model
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from paceline._api import job as _job
-from paceline._api.data_parallel import Collective, DataParallelMethods
+from paceline._api.data_parallel import DataParallelMethods, GradientExchange
 from paceline._api.step import Batch, Step
 from paceline._binding.handle import total_steps
 from paceline._errors import Error
@@ -61,7 +61,7 @@ class DataParallel(DataParallelMethods, torch.nn.Module):
         state: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self._collective = Collective(Torch(), model, optimizer, scheduler, state)
+        self._exchange = GradientExchange(Torch(), model, optimizer, scheduler, state)
         self.module = model
 
     @property

@@ -148,7 +148,7 @@ def test_a_break_is_noticed_while_a_progress_bar_is_kept(kit):
         run_inner(step, model)
         optimizer.step()
         break
-    assert job._run is None
+    assert job._engine.step is None
     assert next(job.steps()).number == 1
 
 
@@ -189,7 +189,7 @@ def test_paddles_warm_restarts_keep_their_place_in_the_cycle():
         job = kit.api.Job(
             model, kit.sgd(model.parameters(), scheduler), data=[0], batch_size=1, steps=1
         )
-        return scheduler, job._replica.state.parts["optimizer"]
+        return scheduler, job._engine.replica.state.parts["optimizer"]
 
     (first, saved), (second, loaded) = make(), make()
     for _ in range(3):

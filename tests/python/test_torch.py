@@ -67,7 +67,7 @@ def test_compile_wrappers_are_unwrapped(kit):
     inner = kit.core.compile(kit.nn.Linear(3, 2), backend="eager")
     model = kit.core.compile(kit.nn.Sequential(inner), backend="eager")
     job, _, optimizer = small_job(kit, model, steps=1)
-    stateful = job._replica.state.parts["model"]
+    stateful = job._engine.replica.state.parts["model"]
     assert list(stateful.get()) == ["0.weight", "0.bias"]
     stateful.set({name: value * 0 for name, value in stateful.get().items()})
     assert not inner.weight.any()

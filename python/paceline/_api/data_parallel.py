@@ -1,4 +1,4 @@
-"""What is behind both DataParallel wrappers: a stream whose script computes its batches itself."""
+"""The DataParallel of both frameworks: the engine, for a script that computes its own batches."""
 
 import contextlib
 import math
@@ -6,12 +6,14 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from paceline._binding import abi
 from paceline._binding.handle import Handle
+from paceline._engine.engine import Engine
+from paceline._engine.records import Phase, StepState
 from paceline._errors import Error, Stopped
-from paceline._frameworks.base import Framework, Model, Optimizer, Stateful, Tensor
+from paceline._frameworks.base import Framework, GradientWrapper, Model, Optimizer, Stateful, Tensor
 from paceline._frameworks.hooks import weak_hook
 from paceline._frameworks.optimizers import unsupported_in_async
+from paceline._process.exit import at_clean_exit, warn_not_saved
 from paceline._replica.replica import Replica
 
 _NO_OPTIMIZER = (
@@ -20,7 +22,9 @@ _NO_OPTIMIZER = (
 )
 
 
-class Collective:
+class GradientExchange:
+    """Runs one step of the engine for each call of `apply_collective_grads()`."""
+
     def __init__(
         self,
         framework: Framework,
@@ -29,31 +33,32 @@ class Collective:
         scheduler: Any,
         state: Mapping[str, Any] | None,
     ) -> None:
-        self._handle = Handle(stream=True)
-        if self._handle.is_async:
+        handle = Handle(stream=True)
+        if handle.is_async:
             raise unsupported_in_async("DataParallel", "use a Job")
-        self._replica = Replica(self._handle, framework, model, optimizer, scheduler, None, state)
+        self._replica = Replica(handle, framework, model, optimizer, scheduler, None, state)
         self._loss = math.nan
         self._has_stepped = self._closed = False
-        self._loads = self._uncounted = 0
-        # The weights at a backward pass that has not been exchanged, and after the last update.
-        self._unsent: list[bytes] | None = None
-        self._updated: list[bytes] | None = None
-        self._watch()
+        self._uncounted = 0
+        # Fingerprints of the weights show whether the script has changed them since these points.
+        self._at_backward: list[bytes] | None = None
+        self._at_update: list[bytes] | None = None
+        self._install_hooks()
         if not self._replica.optimizers:
-            self._replica.state.parts["stepped"] = Stateful(lambda: self._has_stepped, self._admit)
-        self._replica.on_load = self._load
-        self._replica.buffers.snapshot()
-        self._replica.handle_preemption(True)
-        self._replica.at_clean_exit(self._close_at_exit)
-        self._in_step = False
+            self._replica.state.parts["stepped"] = Stateful(
+                lambda: self._has_stepped, self._check_joinable
+            )
+        self._engine = Engine(self._replica)
+        self._engine.handle_preemption(True)
+        at_clean_exit(handle, self._close_at_exit)
+        # The first step begins at once, because that loads the job's initial weights.
         self._begin_step()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the wrapper is only a model."""
         return type(None), ()
 
-    def _watch(self) -> None:
+    def _install_hooks(self) -> None:
         framework = self._replica.framework
         for parameter in self._replica.gradients.parameters:
             framework.on_backward(parameter.tensor, weak_hook(self._on_backward))
@@ -61,36 +66,36 @@ class Collective:
             framework.around_step(optimizer, lambda: None, weak_hook(self._on_update))
 
     def _on_backward(self) -> None:
-        if self._unsent is None:
-            self._unsent = self._replica.gradients.fingerprint()
+        if self._at_backward is None:
+            self._at_backward = self._replica.gradients.fingerprint()
 
     def _on_update(self) -> None:
         self.check_exchanged()
-        self._updated = self._replica.gradients.fingerprint()
+        self._at_update = self._replica.gradients.fingerprint()
 
     def check_exchanged(self) -> None:
-        if self._closed or self._unsent is None:
+        if self._closed or self._at_backward is None:
             return
-        if self._unsent != self._replica.gradients.fingerprint():
+        if self._at_backward != self._replica.gradients.fingerprint():
             raise Error(
                 "the weights were updated from this worker's own gradients; call "
                 "apply_collective_grads() between backward() and optimizer.step()"
             )
 
-    def _admit(self, others_have_stepped: bool) -> None:
+    def _check_joinable(self, others_have_stepped: bool) -> None:
+        """Without the optimizer's state, a worker can take only the job's initial state."""
         if others_have_stepped or self._has_stepped:
             self._replica.state.refuse(_NO_OPTIMIZER)
 
-    def _load(self) -> None:
-        self._replica.load()
-        self._replica.buffers.snapshot()
-        self._loads += 1
-
-    def _begin_step(self) -> None:
-        if not self._in_step and not self._replica.wait(abi.pace_next_step, abi.Step()):
+    def _begin_step(self) -> StepState:
+        """Returns the step that awaits a contribution. The last one ends here, after its update."""
+        engine = self._engine
+        if engine.step is not None and engine.step.phase not in (Phase.BEFORE, Phase.PASSES):
+            engine.finish_step()
+        if (step := engine.step or engine.begin_step()) is None:
             self._closed = True
             raise Stopped("the job has ended")
-        self._in_step = True
+        return step
 
     def note_loss(self, loss: Tensor) -> None:
         self._loss = loss.item() + (0 if math.isnan(self._loss) else self._loss)
@@ -99,28 +104,19 @@ class Collective:
         """The script's update follows each result, so one call takes exactly one."""
         if self._closed:
             raise Error("this worker has left the job; make no more steps after close()")
-        replica, loads = self._replica, self._loads
-        gradients, buffers = replica.gradients.take(), replica.buffers.take_changes()
-        loss, self._loss = self._loss, math.nan
-        self._unsent = self._updated = None
+        engine = self._engine
+        contribution = engine.take_contribution(self._loss, weight=1)
+        self._loss = math.nan
+        self._at_backward = self._at_update = None
         while True:
-            self._begin_step()
-            while replica.wait(abi.pace_next_batch, abi.Batch()):
-                # The gradients mean nothing on weights that have been loaded since.
-                if self._loads == loads:
-                    self._handle.call(abi.pace_backward, loss, 1)
-                    replica.gradients.add(gradients)
-                    replica.buffers.add(buffers)
-            self._in_step = False
-            if not (result := replica.result()).discarded:
+            step = self._begin_step()
+            engine.begin_passes()
+            while engine.next_pass():
+                engine.add(contribution)
+            if engine.receive_result():
                 break
-        replica.gradients.read_result()
-        replica.buffers.read_result()
-        replica.buffers.snapshot()
-        if replica.optimizers:
-            replica.report_learning_rate()
         self._has_stepped = True
-        counted = result.counted and self._loads == loads
+        counted = step.counted and not engine.is_stale(contribution)
         if not counted:
             self._uncounted += 1
             warnings.warn(
@@ -128,56 +124,59 @@ class Collective:
                 "up; apply_collective_grads() returns False for each",
                 stacklevel=3,
             )
-        return bool(counted)
+        return counted
 
     def _close_at_exit(self) -> None:
         """The script may have gone on to prune the weights, or to load its best ones."""
         replica = self._replica
         if self._closed:
             return
-        is_unchanged = self._updated == replica.gradients.fingerprint()
+        is_unchanged = self._at_update == replica.gradients.fingerprint()
         if is_unchanged or not replica.optimizers or not self._has_stepped:
             self.close()
         else:
-            replica.refuse_to_save("has not ended on an update", "call close() after the last")
+            warn_not_saved("has not ended on an update", "call close() after the last")
 
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
-        self._replica.handle_preemption(False)
+        self._engine.handle_preemption(False)
         if self._uncounted:
             warnings.warn(
                 f"{self._uncounted} of this worker's batches did not count; if it pauses on "
                 "purpose, as to validate, give a --patience that is longer than the pause",
                 stacklevel=1,
             )
+        if self._replica.handle.is_forked:
+            return
         try:
-            self._handle.call(abi.pace_job_leave, True)
+            self._engine.leave(applied=True)
         except (Error, Stopped):
             return
+        # A forward pass since the last step must not change the buffers that are saved.
         self._replica.buffers.take_changes()
-        self._replica.depart()
+        self._engine.depart()
 
 
-class DataParallelMethods:
-    """Mixed into each framework's module class."""
+class DataParallelMethods(GradientWrapper):
+    """Each framework's DataParallel mixes this into its module class."""
 
-    _collective: Collective | None
+    _exchange: GradientExchange | None = None
 
     @property
     def _wrapped(self) -> Model:
         raise NotImplementedError
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        if self._collective is not None:
-            self._collective.check_exchanged()
+        if self._exchange is not None:
+            self._exchange.check_exchanged()
         return self._wrapped(*arguments, **keywords)
 
-    def _joined(self) -> Collective:
-        if self._collective is None:
+    def _joined(self) -> GradientExchange:
+        if self._exchange is None:
             raise Error("this is a copy of a DataParallel, which only the original can train")
-        return self._collective
+        return self._exchange
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Does nothing: gradients add up on this worker until apply_collective_grads()."""

@@ -40,6 +40,10 @@ class Handle:
         return os.getpid() != self._pid
 
     @property
+    def name(self) -> bytes:
+        return bytes(self.query(abi.pace_job_name))
+
+    @property
     def is_async(self) -> bool:
         return bool(self.query(abi.pace_job_is_async))
 

@@ -117,7 +117,7 @@ class Stream(Source):
         self._offered = False
         # With the shared generators, random streams would be the same on every worker.
         with rng.preserved(framework):
-            name = zlib.crc32(handle.query(abi.pace_job_name))
+            name = zlib.crc32(handle.name)
             rng.seed_all(framework, seed, Purpose.STREAM, name)
             self._generators = rng.get_states(framework)
 

@@ -1,4 +1,4 @@
-"""Calls that the workers share out."""
+"""Runs calls of a function spread over the workers, between steps or after a step's passes."""
 
 import contextlib
 import ctypes
@@ -7,12 +7,14 @@ from typing import Any
 
 from paceline._binding import abi
 from paceline._data import rng
+from paceline._data.rng import Purpose
+from paceline._engine.engine import Engine
 from paceline._replica import tree
 from paceline._replica.replica import Replica
 
 
 @contextlib.contextmanager
-def _without_trace(replica: Replica) -> Iterator[None]:
+def _preserving_modes_and_buffers(replica: Replica) -> Iterator[None]:
     """Workers run different calls, or none, and must still be alike afterwards."""
     framework = replica.framework
     modes = [(each, each.training) for top in replica.modules for each in framework.modules(top)]
@@ -26,14 +28,17 @@ def _without_trace(replica: Replica) -> Iterator[None]:
             framework.assign(getattr(buffer.owner, buffer.attribute), value)
 
 
-def run_map(
-    replica: Replica, function: Callable[[int], Any], count: int, seed: int, alone: bool
-) -> list[Any]:
-    framework, call = replica.framework, replica.handle.call
+def run_map(engine: Engine, function: Callable[[int], Any], count: int, job_seed: int) -> list[Any]:
+    """In a discarded step the other workers are elsewhere, so this one runs every call."""
+    replica, framework, call = engine.replica, engine.replica.framework, engine.replica.handle.call
+    seed = rng.derive(job_seed, Purpose.MAP)
+    if (step := engine.step) is not None:
+        seed = rng.derive(step.info.seed, Purpose.MAP, step.maps)
+        step.maps += 1
 
     def run(index: int) -> bytes:
         rng.seed_all(framework, seed, index)
-        with _without_trace(replica):
+        with _preserving_modes_and_buffers(replica):
             return tree.encode(f"the value of call {index}", function(index), framework)
 
     def fetch(index: int) -> bytes:
@@ -42,10 +47,11 @@ def run_map(
         return ctypes.string_at(data, size.value)
 
     with rng.preserved(framework):
-        if not alone:
-            index = ctypes.c_uint32()
-            replica.wait(abi.pace_map_begin, count)
-            while replica.wait(abi.pace_map_next, index):
-                value = run(index.value)
-                call(abi.pace_map_put, value, len(value))
-        return [tree.decode(each, framework) for each in map(run if alone else fetch, range(count))]
+        if engine.in_discarded_step:
+            return [tree.decode(run(each), framework) for each in range(count)]
+        index = ctypes.c_uint32()
+        engine.waiter.wait(abi.pace_map_begin, count)
+        while engine.waiter.wait(abi.pace_map_next, index):
+            value = run(index.value)
+            call(abi.pace_map_put, value, len(value))
+        return [tree.decode(fetch(each), framework) for each in range(count)]

@@ -22,7 +22,7 @@ from paceline._ps.schedule import Schedule
 from paceline._replica.replica import Replica
 
 
-class _Binding:
+class _BoundTensor:
     """Tells the library where one tensor is, and holds its moments while they are here."""
 
     def __init__(
@@ -72,52 +72,52 @@ class _Binding:
 
 
 class PsReplica:
-    def __init__(
-        self, replica: Replica, mapping: OptimizerMapping, schedulers: list[Any], scaler: Any
-    ) -> None:
+    def __init__(self, replica: Replica, mapping: OptimizerMapping) -> None:
         framework, optimizers = replica.framework, replica.optimizers
+        self._replica = replica
         self._handle, self._framework, self._mapping = replica.handle, framework, mapping
         self._optimizers, self._gradients = optimizers, replica.gradients
         self._groups = [(each, group) for each in optimizers for group in mapping.groups(each)]
         inner = [s for s in map(framework.inner_scheduler, optimizers) if s is not None]
-        moved = list({id(each): each for each in (*schedulers, *inner)}.values())
-        mapping.check(optimizers, moved, scaler)
+        moved = list({id(each): each for each in (*replica.schedulers, *inner)}.values())
+        mapping.check(optimizers, moved, replica.scaler)
         outer = [framework.stateful(each) for each in moved if all(each is not s for s in inner)]
-        self.schedule = Schedule(moved, [*map(framework.settings_of, optimizers), *outer])
+        self._schedule = Schedule(moved, [*map(framework.settings_of, optimizers), *outer])
         self._trained = {
             id(each.tensor): self._bind(each.segment, each.tensor)
             for each in replica.gradients.parameters
         }
-        self._bindings = [*self._trained.values()]
+        self._bound = [*self._trained.values()]
         for segment, buffer in replica.buffers.segments():
             find = functools.partial(getattr, buffer.owner, buffer.attribute)
-            self._bindings.append(_Binding(self._handle, framework, segment, find))
-        self._bindings += self._bind_constants(replica)
-        self._optimized: list[tuple[Optimizer, ParameterGroup, _Binding]] = []
+            self._bound.append(_BoundTensor(self._handle, framework, segment, find))
+        self._bound += self._bind_constants(replica)
+        self._optimized: list[tuple[Optimizer, ParameterGroup, _BoundTensor]] = []
         for number, (optimizer, group) in enumerate(self._groups):
             self._send_settings(number)
-            for binding in filter(None, map(self._trained.get, map(id, group.parameters))):
-                if binding.group != abi.NO_GROUP:
+            for bound in filter(None, map(self._trained.get, map(id, group.parameters))):
+                if bound.group != abi.NO_GROUP:
                     raise ValueError("a parameter is in two optimizers; in async mode, give it one")
-                binding.group = number
-                binding.clear_moments(count_moments(group.settings()))
-                self._optimized.append((optimizer, group, binding))
+                bound.group = number
+                bound.clear_moments(count_moments(group.settings()))
+                self._optimized.append((optimizer, group, bound))
         self._members = {id(each): self._members_of(each) for each in optimizers}
         self._dense = {id(p.tensor): p.name for p in self._gradients.parameters if not p.by_rows}
-        self._written: set[int] = set()
+        self._written_optimizers: set[int] = set()
+        self._written_segments: set[int] = set()
         self._withheld: list[tuple[Tensor, Tensor]] = []
         # A save or a load replaces the script's own settings, which are kept here meanwhile.
         self._settings_before_save: list[Any] | None = None
         self._settings_before_load: list[Any] | None = None
         self._has_moments = self._has_read_moments = False
 
-    def _bind(self, segment: int, tensor: Tensor) -> _Binding:
-        return _Binding(self._handle, self._framework, segment, lambda: tensor)
+    def _bind(self, segment: int, tensor: Tensor) -> _BoundTensor:
+        return _BoundTensor(self._handle, self._framework, segment, lambda: tensor)
 
-    def _bind_constants(self, replica: Replica) -> list[_Binding]:
+    def _bind_constants(self, replica: Replica) -> list[_BoundTensor]:
         """Binds the frozen weights, because a joiner's script may have drawn them differently."""
         framework, constants = self._framework, []
-        seen = {each.find().data_ptr() for each in self._bindings if 0 not in each.find().shape}
+        seen = {each.find().data_ptr() for each in self._bound if 0 not in each.find().shape}
         for name, tensor in replica.state.parts["model"].get().items():
             if not framework.is_tensor(tensor) or framework.problem_with(tensor):
                 continue
@@ -138,17 +138,17 @@ class PsReplica:
 
     def _read_moments(self) -> None:
         """Copies the optimizers' state, since this worker may be the one to seed the servers."""
-        for optimizer, group, binding in self._optimized:
-            binding.clear_moments(len(binding.moments))
-            if (state := self._mapping.read_state(optimizer, binding.find(), group)) is not None:
-                for moment, value in zip(binding.moments, state.moments, strict=False):
+        for optimizer, group, bound in self._optimized:
+            bound.clear_moments(len(bound.moments))
+            if (state := self._mapping.read_state(optimizer, bound.find(), group)) is not None:
+                for moment, value in zip(bound.moments, state.moments, strict=False):
                     moment[...] = value
-                binding.updates.value = state.updates
+                bound.updates.value = state.updates
         self._has_moments = True
 
     def _release_moments(self) -> None:
-        for _, _, binding in self._optimized:
-            binding.clear_moments(len(binding.moments))
+        for _, _, bound in self._optimized:
+            bound.clear_moments(len(bound.moments))
         for optimizer in self._optimizers:
             self._mapping.clear_state(optimizer)
         self._has_moments = False
@@ -159,43 +159,51 @@ class PsReplica:
         if not self._has_read_moments:
             self._has_read_moments = True
             self._read_moments()
-        for binding in self._bindings:
-            binding.bind()
+        for bound in self._bound:
+            bound.bind()
 
     def copy_back(self) -> None:
         """Must follow each such call, to bring what it wrote into the script's own tensors."""
-        for binding in self._bindings:
-            binding.copy_back()
+        for bound in self._bound:
+            bound.copy_back()
         if self._settings_before_save is not None:
-            self.schedule.restore(self._settings_before_save)
+            self._schedule.restore(self._settings_before_save)
             self._settings_before_save = None
 
     def prepare_save(self) -> None:
         """Makes the script's objects hold what they would after that many steps in sync mode."""
-        self._settings_before_save = self.schedule.snapshot()
-        self.schedule.move_to(self._handle.query(abi.pace_job_state_step))
+        self._settings_before_save = self._schedule.snapshot()
+        self._schedule.move_to(self._handle.query(abi.pace_job_state_step))
         for optimizer in self._optimizers:
             self._mapping.clear_state(optimizer)
-        for optimizer, group, binding in self._optimized:
-            state = OptimizerState(binding.moments, binding.updates.value)
-            self._mapping.write_state(optimizer, binding.find(), group, state)
+        for optimizer, group, bound in self._optimized:
+            state = OptimizerState(bound.moments, bound.updates.value)
+            self._mapping.write_state(optimizer, bound.find(), group, state)
         self._has_moments = True
 
-    def load(self, load: Callable[[], None]) -> None:
-        self._settings_before_load = self._settings_before_load or self.schedule.snapshot()
-        load()
+    def load_state(self) -> None:
+        self._settings_before_load = self._settings_before_load or self._schedule.snapshot()
+        self._replica.load_state()
         self._read_moments()
 
     def begin_step(self, number: int) -> None:
         """Drops a loaded checkpoint's settings, because the other workers have never seen them."""
         if self._settings_before_load is not None:
-            self.schedule.restore(self._settings_before_load)
+            self._schedule.restore(self._settings_before_load)
             self._settings_before_load = None
-        self.schedule.move_to(number)
-        self._written.clear()
+        self._schedule.move_to(number)
+        self._written_optimizers.clear()
+        self._written_segments.clear()
+
+    @property
+    def has_all_gradients(self) -> bool:
+        return len(self._written_optimizers) == len(self._optimizers)
 
     def write(self, optimizer: Optimizer) -> None:
         """Takes the gradients out of `.grad`, so that the optimizer's own step does nothing."""
+        if id(optimizer) in self._written_optimizers:
+            raise Error("in async mode a step has one update; call optimizer.step() once in each")
+        self._written_optimizers.add(id(optimizer))
         if self._members_of(optimizer) != self._members[id(optimizer)]:
             raise Error(
                 "the optimizer's parameters have changed since the job was made, and the servers "
@@ -206,7 +214,7 @@ class PsReplica:
         self._withheld = [pair for pair in pairs if pair[1] is not None]
         self._framework.share_stream(self._handle)
         for parameter, gradient in self._mapping.preprocess(optimizer, self._withheld):
-            self._written.add(self._trained[id(parameter)].segment)
+            self._written_segments.add(self._trained[id(parameter)].segment)
             self._gradients.write(parameter, gradient)
             if self._framework.is_sparse(gradient) and id(parameter) in self._dense:
                 warnings.warn(
@@ -223,9 +231,9 @@ class PsReplica:
             self._framework.set_gradient(*self._withheld.pop())
 
     def drop_unwritten(self) -> None:
-        for binding in self._trained.values():
-            if binding.segment not in self._written:
-                self._handle.call(abi.pace_write, binding.segment, None)
+        for bound in self._trained.values():
+            if bound.segment not in self._written_segments:
+                self._handle.call(abi.pace_write, bound.segment, None)
 
     def after_update(self, counted: bool) -> None:
         if counted and self._has_moments:

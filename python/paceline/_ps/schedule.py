@@ -1,10 +1,8 @@
 """Puts the script's schedulers at any step: in async mode a worker's steps are not in a row."""
 
 import copy
-import warnings
 from typing import Any, NamedTuple
 
-from paceline._errors import Error
 from paceline._frameworks.base import Stateful
 
 
@@ -23,7 +21,6 @@ class Schedule:
         # Snapshot n lasts until the next n with as many trailing zeros, so they thin out with age.
         self._snapshots: dict[int, _Snapshot] = {}
         self._moves = 0
-        self._habit: bool | None = None
 
     def snapshot(self) -> list[Any]:
         return [copy.deepcopy(part.get()) for part in self._parts]
@@ -43,18 +40,3 @@ class Schedule:
                 scheduler.step()
         self._moves += 1
         self._snapshots[self._moves & -self._moves] = _Snapshot(step, self.snapshot())
-
-    def note_habit(self, has_moved: bool) -> None:
-        """Of a step with an update. A scheduler that is meant for epochs would run out at once."""
-        if self._habit is None and not has_moved:
-            warnings.warn(
-                "the script has not stepped its scheduler, but async mode moves that once for each "
-                "step; give it a length in steps, and call scheduler.step() in each",
-                stacklevel=1,
-            )
-        if self._habit not in (None, has_moved):
-            raise Error(
-                "the script steps its scheduler in only some steps, but async mode moves that once "
-                "for each; give it a length in steps, and call scheduler.step() in each"
-            )
-        self._habit = has_moved

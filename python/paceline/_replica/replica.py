@@ -1,25 +1,13 @@
-"""One worker's model and optimizers, tied to a pace_job. Job and DataParallel both stand on it."""
+"""One worker's model, optimizers and further state, declared to a pace_job."""
 
-import atexit
-import contextlib
-import functools
-import math
-import os
-import signal
-import sys
-import threading
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from paceline._binding import abi, dtypes
 from paceline._binding.handle import Handle
-from paceline._errors import Error, Stopped
 from paceline._frameworks.base import Buffer, Framework, Stateful, Tensor
-from paceline._frameworks.optimizers import unsupported_in_async
 from paceline._process.environment import given_gpu, is_supervised
 from paceline._process.nccl import preload_nccl
-from paceline._ps.replica import PsReplica
 from paceline._replica.buffers import Buffers
 from paceline._replica.gradients import Gradients
 from paceline._replica.state import State, as_list, stateful_of
@@ -27,29 +15,6 @@ from paceline._replica.state import State, as_list, stateful_of
 # These are in the state only to be compared, so that a resumed script may set them anew.
 _COMPARED = ("requires_grad", "train_mode")
 _RESERVED = ("model", "optimizer", "scheduler", "scaler", "parameters", *_COMPARED)
-
-
-class _Preemption:
-    """Turns the first SIGTERM into a handover, unless the script has its own handler."""
-
-    def __init__(self, handle: Handle) -> None:
-        self._handle = handle
-        os.register_at_fork(after_in_child=self.disarm)
-
-    def _on_signal(self, *_: object) -> None:
-        self._handle.query(abi.pace_job_preempt)
-        self.disarm()
-
-    def _swap(self, old: Any, new: Any) -> None:
-        in_main = threading.current_thread() is threading.main_thread()
-        if in_main and signal.getsignal(signal.SIGTERM) == old:
-            signal.signal(signal.SIGTERM, new)
-
-    def arm(self) -> None:
-        self._swap(signal.SIG_DFL, self._on_signal)
-
-    def disarm(self) -> None:
-        self._swap(self._on_signal, signal.SIG_DFL)
 
 
 class Replica:
@@ -67,6 +32,8 @@ class Replica:
         self.framework = framework
         self.model = framework.unwrap(model)
         self.optimizers = as_list(optimizer)
+        self.schedulers = as_list(scheduler)
+        self.scaler = scaler
         self._named = dict(framework.parameters(self.model))
         trained, outside = self._find_trained()
         self._choose_gpu()
@@ -77,20 +44,37 @@ class Replica:
         parts = {name: stateful_of(name, owner, framework) for name, owner in given.items()}
         owners = [each for owner in given.values() for each in as_list(owner)]
         self.modules = [each for each in owners if framework.is_module(each)]
-        self._schedulers = as_list(scheduler) + [o for o in owners if hasattr(o, "last_epoch")]
+        # A script may also give its scheduler in `state`.
+        self._all_schedulers = self.schedulers + [o for o in owners if hasattr(o, "last_epoch")]
         if outside:
             parts["parameters"] = Stateful(lambda: outside, lambda new: self._assign(outside, new))
         self.state = State(handle, framework, parts)
         self.gradients = Gradients(handle, framework, self.model, trained)
         self.buffers = Buffers(handle, framework, self._find_buffers())
-        self.served: PsReplica | None = None
-        self.last_loss = math.nan
-        self._is_new = True
-        self.on_load: Callable[[], None] = self.load
-        self._preemption = _Preemption(handle) if is_supervised() else None
+        # Each load raises the version, so that gradients of earlier weights can be recognized.
+        self.version = 0
+
+    @property
+    def knows_scheduler(self) -> bool:
+        return bool(self._all_schedulers)
+
+    def learning_rate(self) -> float:
+        return self.framework.learning_rate(self.optimizers[0])
+
+    def schedule_positions(self) -> list[object]:
+        inner = map(self.framework.inner_scheduler, self.optimizers)
+        return [getattr(each, "last_epoch", None) for each in (*self._all_schedulers, *inner)]
+
+    def expose_state(self) -> None:
+        self.state.expose(self._modes())
+
+    def load_state(self) -> None:
+        self.state.load(ignored=_COMPARED)
+        self.buffers.snapshot()
+        self.version += 1
 
     def _find_trained(self) -> tuple[dict[str, Tensor], list[Tensor]]:
-        """What may get a gradient, and which of that is not in the model."""
+        """Returns the tensors that may get a gradient, and those of them outside the model."""
         framework = self.framework
         optimized = {id(t): t for each in self.optimizers for t in framework.optimized(each)}
         own = {id(tensor) for tensor in self._named.values()}
@@ -107,7 +91,7 @@ class Replica:
         return trained | {f"(parameter {i})": t for i, t in enumerate(outside)}, outside
 
     def _choose_gpu(self) -> None:
-        """The job is where the model is."""
+        """Puts the job on the GPU that the model is on."""
         framework, given = self.framework, given_gpu()
         places = {framework.gpu_of(tensor): tensor for tensor in self._named.values()}
         names = " and ".join(map(framework.device_name, places.values()))
@@ -135,22 +119,6 @@ class Replica:
                 found.setdefault((id(buffer.owner), buffer.attribute), buffer._replace(name=name))
         return list(found.values())
 
-    def schedule_positions(self) -> list[object]:
-        inner = map(self.framework.inner_scheduler, self.optimizers)
-        return [getattr(each, "last_epoch", None) for each in (*self._schedulers, *inner)]
-
-    def check_schedulers(self) -> None:
-        if not self._schedulers and any(map(self.framework.has_outer_scheduler, self.optimizers)):
-            if self.served is not None:
-                raise unsupported_in_async(
-                    "a scheduler that Paceline was not given", "pass it as `scheduler`"
-                )
-            warnings.warn(
-                "the optimizer has a scheduler that Paceline was not given, so that will start "
-                "again in a restarted worker; make it first, and pass it as `scheduler`",
-                stacklevel=3,
-            )
-
     def _assign(self, tensors: list[Tensor], values: list[Tensor]) -> None:
         for tensor, value in zip(tensors, values, strict=True):
             self.framework.assign(tensor, value)
@@ -162,88 +130,6 @@ class Replica:
         )
         texts = ("".join("1" if flag else "0" for flag in each) for each in flags)
         return dict(zip(_COMPARED, texts, strict=True))
-
-    def load(self) -> None:
-        load = functools.partial(self.state.load, ignored=_COMPARED)
-        if self.served is None:
-            load()
-        else:
-            self.served.load(load)
-
-    def wait(self, function: Callable[..., int], *arguments: Any) -> bool:
-        """Repeats a call that waits, and serves the state meanwhile. False for PACE_END."""
-        self.framework.share_stream(self.handle)
-        served = None if function is abi.pace_next_batch else self.served
-        try:
-            # The first call measures the state, and counts the weights that are not finite.
-            if self._is_new and self._preemption is not None:
-                self.state.expose({})
-            self._is_new = False
-            while (status := self._call(served, function, arguments)) > abi.END:
-                self.state.release()
-                if status == abi.SAVE_STATE:
-                    if served is not None:
-                        served.prepare_save()
-                    self.state.expose(self._modes())
-                elif status == abi.LOAD_STATE:
-                    self.on_load()
-        finally:
-            self.state.release()
-        return status == abi.OK
-
-    def _call(self, served: PsReplica | None, function: Callable[..., int], arguments: Any) -> int:
-        if served is None:
-            return self.handle.call(function, *arguments)
-        served.bind()
-        try:
-            return self.handle.call(function, *arguments)
-        finally:
-            served.copy_back()
-
-    def result(self) -> abi.Result:
-        result = abi.Result()
-        self.handle.call(abi.pace_step_result, result)
-        return result
-
-    def report_learning_rate(self) -> float:
-        rate = self.framework.learning_rate(self.optimizers[0])
-        self.handle.call(abi.pace_job_set_lr, rate)
-        return rate
-
-    def handle_preemption(self, wanted: bool) -> None:
-        if self._preemption is not None:
-            (self._preemption.arm if wanted else self._preemption.disarm)()
-
-    def secure(self, withhold: bool) -> None:
-        """After leaving the loop: saves the state, unless a worker in the loop has it.
-
-        With `withhold`, the copy counts only if this process exits with status 0.
-        """
-        if self._preemption is None or self.handle.is_forked:
-            return
-        if withhold:
-            self.handle.call(abi.pace_job_withhold)
-        self.wait(abi.pace_job_secure)
-
-    def depart(self, in_doubt: bool = False) -> None:
-        """If the job has failed meanwhile, `paceline run` says so."""
-        with contextlib.suppress(Error, Stopped):
-            self.wait(abi.pace_job_secure if in_doubt else abi.pace_job_depart)
-
-    def refuse_to_save(self, cause: str, remedy: str) -> None:
-        warnings.warn(
-            f"this worker leaves without saving its state, since the script {cause}; to have the "
-            f"last steps saved, {remedy}",
-            stacklevel=1,
-        )
-
-    def at_clean_exit(self, function: Callable[[], None]) -> None:
-        def call_if_clean() -> None:
-            if not self.handle.is_forked and getattr(sys, "last_value", None) is None:
-                function()
-
-        if is_supervised():
-            atexit.register(call_if_clean)
 
 
 def _check_names(state: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -1,0 +1,47 @@
+"""Checks of what a script passes to a Job."""
+
+import math
+import warnings
+from typing import Any
+
+from paceline._binding import abi
+from paceline._binding.handle import checked_integer
+from paceline._replica.replica import Replica
+
+_LONGEST_METRIC_NAME = 100
+
+
+def optional_count(name: str, value: int | None, bits: int = 64) -> int:
+    return 0 if value is None else checked_integer(name, value, bits=bits)
+
+
+def checked_metric(name: Any, value: Any) -> tuple[bytes, float]:
+    """The library would check these too, but a failure there is final for the job."""
+    encoded = name.encode(errors="replace") if isinstance(name, str) else b""
+    if not 0 < len(encoded) <= _LONGEST_METRIC_NAME or b"\0" in encoded:
+        raise ValueError(
+            f"{name!r} cannot be a metric's name; give text of 1 to {_LONGEST_METRIC_NAME} bytes"
+        )
+    try:
+        number = value.item() if hasattr(value, "item") else value
+        return encoded, math.ldexp(number, 0)
+    except (TypeError, ValueError, RuntimeError, AssertionError):
+        raise TypeError(
+            f"the metric {name!r} is a {type(value).__name__}; give one number, or a tensor of one"
+        ) from None
+
+
+def warn_of_lone_samples(replica: Replica, samples: int, batch_size: int, drop_last: bool) -> None:
+    """BatchNorm raises on one sample, and an epoch's short last step may be hours away."""
+    modules = replica.framework.modules(replica.model)
+    if not any(type(each).__name__.lower() == "batchnorm1d" for each in modules):
+        return
+    first = abi.Batch()
+    replica.handle.call(abi.pace_peek_batch, 0, 0, first)
+    sizes = (min(samples, batch_size), 0 if drop_last else samples % batch_size)
+    if first.count == 1 or any(size % first.count == 1 for size in sizes):
+        warnings.warn(
+            "some slots hold one sample, which BatchNorm cannot normalise; give another "
+            "micro_batch, or drop_last=True",
+            stacklevel=3,
+        )

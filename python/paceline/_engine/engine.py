@@ -1,0 +1,349 @@
+"""The protocol of a step. The caller owns the loop, and the engine never calls back into it:
+
+    while step := engine.begin_step():
+        engine.begin_passes()
+        while batch := engine.next_pass():
+            loss = loss_of(batch.data)
+            with engine.backward(loss, weight):
+                loss.backward()
+        if not engine.receive_result():
+            engine.begin_dry_run()
+        engine.before_update(optimizer)
+        optimizer.step()
+        engine.after_update()
+        engine.finish_step()
+
+Each line may as well be in a callback of another framework's loop. The engine trusts its caller to
+keep this order: protecting a script from its own mistakes is the work of `_api`.
+"""
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from paceline._binding import abi
+from paceline._data import rng
+from paceline._data.rng import Purpose
+from paceline._data.sources import Source
+from paceline._engine.records import Contribution, MicroBatch, Phase, StepState
+from paceline._engine.rollback import Rollback
+from paceline._engine.waiter import Waiter
+from paceline._errors import Error, Stopped
+from paceline._frameworks.base import Optimizer, Tensor
+from paceline._process.environment import is_supervised
+from paceline._process.preemption import PreemptionHandler
+from paceline._ps.replica import PsReplica
+from paceline._replica.replica import Replica
+
+# After this many failed backward passes, a slot adds its gradients only once they are complete.
+_MOST_EAGER_FAILURES = 2
+
+
+@dataclass
+class _Pass:
+    slot: int
+    weight: float = 0
+    is_partial: bool = False  # A backward pass has failed after adding some of its gradients.
+
+
+class Engine:
+    """Runs the steps of one replica. `ps` is that replica's side of async mode.
+
+    Without a `source`, the caller brings its own batches and computes each pass ahead of its step.
+    It then uses `take_contribution` and `add` in the place of `backward`, and the engine leaves its
+    random generators alone.
+    """
+
+    def __init__(
+        self, replica: Replica, source: Source | None = None, ps: PsReplica | None = None
+    ) -> None:
+        self.replica = replica
+        self.waiter = Waiter(replica, ps)
+        self.step: StepState | None = None
+        self._handle = replica.handle
+        self._source = source or Source()
+        self._computes_ahead = source is None
+        self._ps = ps
+        self._rollback = Rollback(replica)
+        self._preemption = PreemptionHandler(replica.handle) if is_supervised() else None
+        self._batch = abi.Batch()
+        self._pass: _Pass | None = None
+        self._eager_failures: Counter[int] = Counter()
+        self._last_loss = math.nan
+        if self._computes_ahead:
+            replica.buffers.snapshot()
+
+    # The passes
+
+    def begin_step(self) -> StepState | None:
+        """Waits for the next step, and may load a state first. None means the job has ended."""
+        info = abi.Step()
+        self._source.prepare()
+        if not self.waiter.wait(abi.pace_next_step, info):
+            return None
+        self._pass = None
+        self._eager_failures.clear()
+        if not self._computes_ahead:
+            self.replica.gradients.clear()
+        if self._ps is not None:
+            self._ps.begin_step(info.number)
+        self._seed(info.seed, Purpose.BEFORE)
+        self.step = StepState(info)
+        return self.step
+
+    def begin_passes(self) -> None:
+        """Every pass starts from the buffers as they are now."""
+        step = self._current_step()
+        if not self._computes_ahead:
+            self.replica.buffers.snapshot()
+        step.phase = Phase.PASSES
+
+    def next_pass(self) -> MicroBatch | None:
+        """Ends the last pass, and begins the next. After the last it waits for the other workers.
+
+        More passes come if a peer fails, and none while this worker is catching up.
+        """
+        step, batch = self._current_step(), self._batch
+        self._end_pass()
+        if not self.waiter.wait(abi.pace_next_batch, batch):
+            return None
+        if self._computes_ahead:
+            return MicroBatch(None, None)
+        data, indices = self._source.fetch(step.info, batch)
+        self._pass = _Pass(batch.slot)
+        self._seed(batch.seed, Purpose.COMPUTE)
+        return MicroBatch(data, indices)
+
+    @contextlib.contextmanager
+    def backward(self, loss: Tensor, weight: float) -> Iterator[None]:
+        """Moves the gradients of the backward pass that runs inside it into the step.
+
+        `loss` is an unscaled mean over `weight` items. A backward pass that raises adds nothing.
+        """
+        current, replica, gradients = self._pass, self.replica, self.replica.gradients
+        assert current is not None, "no pass is open"
+        if gradients.are_eager and self._eager_failures[current.slot] < _MOST_EAGER_FAILURES:
+            self._handle.call(abi.pace_backward, loss.item(), weight)
+            try:
+                with gradients.adding_early():
+                    try:
+                        yield
+                    finally:
+                        rest = gradients.take()
+                gradients.add(rest)
+            except BaseException:
+                current.is_partial = True
+                self._eager_failures[current.slot] += 1
+                raise
+        else:
+            try:
+                yield
+            finally:
+                whole = gradients.take()
+            if not current.is_partial:
+                self._handle.call(abi.pace_backward, loss.item(), weight)
+                replica.framework.share_stream(self._handle)
+                gradients.add(whole)
+        current.weight = weight
+
+    def take_contribution(self, loss: float, weight: float) -> Contribution:
+        """Moves a pass that was computed ahead out of the model, where a load would destroy it."""
+        replica = self.replica
+        gradients, buffers = replica.gradients.take(), replica.buffers.take_changes()
+        return Contribution(loss, weight, gradients, buffers, replica.version)
+
+    def is_stale(self, contribution: Contribution) -> bool:
+        """Gradients mean nothing for weights that have been loaded since they were computed."""
+        return contribution.version != self.replica.version
+
+    def add(self, contribution: Contribution) -> None:
+        """Adds a contribution to the open pass, unless it is stale."""
+        if self.is_stale(contribution):
+            return
+        self._handle.call(abi.pace_backward, contribution.loss, contribution.weight)
+        self.replica.gradients.add(contribution.gradients)
+        self.replica.buffers.add(contribution.buffers)
+
+    def receive_result(self) -> bool:
+        """Puts the combined gradients and buffers into the model, or returns False for lack of any.
+
+        After False the caller finishes the step, either at once or after `begin_dry_run`.
+        """
+        step, replica = self._current_step(), self.replica
+        result = self._read_result(step)
+        if result.discarded:
+            step.phase = Phase.DISCARDED
+            return False
+        replica.gradients.read_result()
+        replica.buffers.read_result()
+        if self._computes_ahead:
+            replica.buffers.snapshot()
+        step.phase, self._last_loss = Phase.UPDATE, result.loss
+        self._prepare_update(step)
+        if replica.optimizers:
+            self._report_lr(step)
+        return True
+
+    def abandon_passes(self) -> None:
+        """Gives this worker's micro-batches to the others. The step has no result here."""
+        self._current_step().phase = Phase.ABANDONED
+        self._handle.call(abi.pace_job_leave, False)
+        self.replica.buffers.take_changes()
+
+    def _end_pass(self) -> None:
+        ended, self._pass = self._pass, None
+        if ended is None:
+            return
+        changes = self.replica.buffers.take_changes()
+        if ended.is_partial:
+            self._handle.call(abi.pace_batch_retract)
+        elif ended.weight:
+            self.replica.buffers.add(changes)
+
+    # The update
+
+    def begin_dry_run(self) -> None:
+        """Lets a caller that cannot skip its update run it in a step that has no result.
+
+        The caller sees zero gradients, which the optimizers never get. It also sees the last loss,
+        because many scripts exit on a NaN. `finish_step` undoes its changes to the state.
+        """
+        step = self._current_step()
+        assert step.is_discarded, "the step has a result"
+        # A load follows a discarded step, and replaces the weights anyway.
+        self._rollback.save(with_weights=step.phase is Phase.ABANDONED)
+        self._prepare_update(step)
+        self.replica.gradients.clear()
+        self.replica.gradients.set_zeros()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """Withholds the gradients in a dry run, and in async mode, where the servers apply them."""
+        step, framework = self._current_step(), self.replica.framework
+        if step.is_discarded:
+            for parameter in framework.optimized(optimizer):
+                framework.take_gradient(parameter)
+        elif step.phase is Phase.UPDATE:
+            if self._ps is not None:
+                self._ps.write(optimizer)
+            if optimizer is self.replica.optimizers[0]:
+                self._report_lr(step)
+
+    def after_update(self) -> None:
+        """In async mode, the call for the last optimizer brings the servers' newest weights."""
+        if self._ps is not None:
+            self._ps.restore_gradients()
+            if self._ps.has_all_gradients:
+                self._push(self._current_step())
+
+    def finish_step(self) -> None:
+        """Ends the step as applied, even if no optimizer has stepped."""
+        step = self._current_step()
+        self._push(step)
+        self._close(step)
+        self.step = None
+
+    def _prepare_update(self, step: StepState) -> None:
+        step.loss = self._last_loss
+        if self.replica.scaler is not None:
+            self.replica.framework.reset_scaler(self.replica.scaler)
+        self._seed(step.info.seed, Purpose.AFTER)
+
+    def _report_lr(self, step: StepState) -> None:
+        step.lr = self.replica.learning_rate()
+        self._handle.call(abi.pace_job_set_lr, step.lr)
+
+    def _push(self, step: StepState) -> None:
+        """Sends what the optimizers were given to the servers, once, and waits for their answer."""
+        if self._ps is None or step.is_pushed or step.phase is not Phase.UPDATE:
+            return
+        step.is_pushed = True
+        self._ps.drop_unwritten()
+        self.waiter.wait(abi.pace_update)
+        result = self._read_result(step)
+        step.is_rejected, step.staleness = result.discarded, result.staleness
+        self._ps.after_update(result.counted)
+
+    def _close(self, step: StepState) -> None:
+        if step.is_discarded:
+            self.replica.gradients.clear()
+        self._rollback.restore()
+        step.phase = Phase.FINISHED
+
+    # Leaving
+
+    def leave(self, applied: bool) -> None:
+        """Leaves the loop, until the next `begin_step`. Unless `applied`, the step comes again."""
+        step, self.step = self.step, None
+        if self._handle.is_forked:
+            return
+        if step is not None:
+            if applied:
+                self._push(step)
+            elif step.phase is Phase.UPDATE:
+                self.replica.buffers.take_changes()
+            self._close(step)
+        self._handle.call(abi.pace_job_leave, applied)
+
+    def secure(self, in_doubt: bool) -> None:
+        """After `leave`, copies the state for a checkpoint, unless a worker in the loop has it.
+
+        A state is `in_doubt` if its update may be half done. The copy then counts only if this
+        process exits with status 0.
+        """
+        if not is_supervised() or self._handle.is_forked:
+            return
+        if in_doubt:
+            self._handle.call(abi.pace_job_withhold)
+        self.waiter.wait(abi.pace_job_secure)
+
+    def depart(self, in_doubt: bool = False) -> None:
+        """After `leave`, leaves for good. If the job has failed meanwhile, its launcher says so."""
+        with contextlib.suppress(Error, Stopped):
+            self.waiter.wait(abi.pace_job_secure if in_doubt else abi.pace_job_depart)
+
+    def handle_preemption(self, wanted: bool) -> None:
+        """While this is on, SIGTERM makes a later wait hand the state over and raise Stopped."""
+        if self._preemption is not None:
+            (self._preemption.arm if wanted else self._preemption.disarm)()
+
+    def close_source(self) -> None:
+        """Ends the loader processes, once the job has ended."""
+        self._source.close()
+
+    # Leading, logging and stopping, which must not rest on the values of a dry run
+
+    @property
+    def is_leader(self) -> bool:
+        return bool(self._handle.query(abi.pace_job_is_leader)) and not self.in_discarded_step
+
+    @property
+    def in_discarded_step(self) -> bool:
+        return self.step is not None and self.step.is_discarded
+
+    def log(self, name: bytes, value: float) -> None:
+        if not self.in_discarded_step:
+            self._handle.call(abi.pace_job_log, name, value)
+
+    def stop(self) -> None:
+        """The request counts in an abandoned step, since the caller may have left it to stop."""
+        if self.step is None or self.step.phase is not Phase.DISCARDED:
+            self._handle.call(abi.pace_job_stop)
+
+    # Helpers
+
+    def _current_step(self) -> StepState:
+        assert self.step is not None, "no step has begun"
+        return self.step
+
+    def _read_result(self, step: StepState) -> abi.Result:
+        result = abi.Result()
+        self._handle.call(abi.pace_step_result, result)
+        step.counted = result.counted
+        self._source.acknowledge(result.counted)
+        return result
+
+    def _seed(self, seed: int, purpose: Purpose) -> None:
+        if not self._computes_ahead:
+            rng.seed_all(self.replica.framework, seed, purpose)

@@ -1,0 +1,26 @@
+"""Undoes what a caller does to the state in a step that has no result."""
+
+import copy
+from typing import Any
+
+from paceline._frameworks.base import Stateful
+from paceline._replica.replica import Replica
+
+
+class Rollback:
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._saved: list[tuple[Stateful, Any]] = []
+
+    def save(self, with_weights: bool) -> None:
+        """Of the optimizers it copies only the settings, since they are given no gradients."""
+        replica = self._replica
+        skipped = ["optimizer", *(() if with_weights else ("model", "parameters"))]
+        parts = [replica.framework.settings_of(each) for each in replica.optimizers]
+        parts += [part for name, part in replica.state.parts.items() if name not in skipped]
+        self._saved = [(part, copy.deepcopy(part.get())) for part in parts]
+
+    def restore(self) -> None:
+        while self._saved:
+            part, value = self._saved.pop()
+            part.set(value)

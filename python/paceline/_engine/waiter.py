@@ -1,0 +1,50 @@
+"""The library's blocking calls, during which it may ask to save or load the state."""
+
+from collections.abc import Callable
+from typing import Any
+
+from paceline._binding import abi
+from paceline._process.environment import is_supervised
+from paceline._ps.replica import PsReplica
+from paceline._replica.replica import Replica
+
+
+class Waiter:
+    def __init__(self, replica: Replica, ps: PsReplica | None) -> None:
+        self._replica = replica
+        self._ps = ps
+        self._needs_first_state = is_supervised()
+
+    def wait(self, function: Callable[..., int], *arguments: Any) -> bool:
+        """Repeats the call until it returns PACE_OK, which gives True, or PACE_END."""
+        replica, state = self._replica, self._replica.state
+        replica.framework.share_stream(replica.handle)
+        # The weights are never written between a step's passes, so binding them would be wasted.
+        ps = None if function is abi.pace_next_batch else self._ps
+        try:
+            # The first call measures the state, and counts the weights that are not finite.
+            if self._needs_first_state:
+                state.expose({})
+                self._needs_first_state = False
+            while (status := self._call(ps, function, arguments)) > abi.END:
+                state.release()
+                if status == abi.SAVE_STATE:
+                    if ps is not None:
+                        ps.prepare_save()
+                    replica.expose_state()
+                elif status == abi.LOAD_STATE:
+                    (self._ps or replica).load_state()
+        finally:
+            state.release()
+        return status == abi.OK
+
+    def _call(
+        self, ps: PsReplica | None, function: Callable[..., int], arguments: tuple[Any, ...]
+    ) -> int:
+        if ps is None:
+            return self._replica.handle.call(function, *arguments)
+        ps.bind()
+        try:
+            return self._replica.handle.call(function, *arguments)
+        finally:
+            ps.copy_back()
