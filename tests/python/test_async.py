@@ -70,6 +70,18 @@ def test_workers_that_break_off_leave_a_checkpoint_though_no_exit_handler_runs(l
     assert_schedule(lab)
 
 
+def test_workers_that_break_off_and_exit_normally_save_and_succeed(lab, kit):
+    error = run_rates(lab, kit, "--max-restarts", 0, workers=2, **{"break": 20}).wait().err
+    assert "Traceback" not in error
+    assert "without saving" not in error
+    assert not lab.events("worker_died")
+    status = lab.status()
+    assert (status["state"], status["checkpoint"]["step"]) == ("stopped", 22)
+    assert len(lab.take_finals()) == 2
+    run_rates(lab, kit).wait()
+    assert_schedule(lab)
+
+
 def test_each_batch_of_each_stream_is_a_step(lab, kit):
     run_rates(lab, kit, "--servers", 2, workers=2, habit="stream").wait()
     assert (lab.status()["state"], lab.status()["step"]) == ("finished", 20)
