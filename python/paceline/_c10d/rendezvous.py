@@ -15,7 +15,7 @@ import torch.distributed
 
 
 def _listen_on_loopback(host: str, port: int) -> socket.socket | None:
-    """None for another address, or for a port that is taken, as by a store that is to be shared."""
+    """Returns None for another address, or if the port is taken, as by a shared store."""
     with contextlib.suppress(ValueError, OSError):
         address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
         family = socket.AF_INET6 if address.version == 6 else socket.AF_INET

@@ -75,7 +75,7 @@ class Work(distributed.Work):
         return True
 
     def finish(self, seconds: float | None = None) -> None:
-        """Only a wait without a time-out of its own can be half of a deadlock."""
+        """Only a wait without a time-out of its own can be part of a deadlock."""
         limit = self._pending.timeout if seconds is None else seconds
         deadline = time.monotonic() + limit
         left = limit

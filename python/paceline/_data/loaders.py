@@ -97,7 +97,7 @@ def _serve(channel: _Channel, load: Load, framework: Framework) -> NoReturn:
         finally:
             os._exit(0)
 
-    # These reach the whole process group, and the worker still needs data while it hands over.
+    # These signals reach the whole process group, and a worker needs data while it hands over.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     framework.enter_child()

@@ -1,4 +1,4 @@
-"""Python values as the flat list of entries that the C API takes, and as bytes. No pickle."""
+"""Converts Python values to and from the C API's flat list of entries, or bytes, without pickle."""
 
 import copy
 import json
