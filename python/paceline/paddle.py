@@ -5,14 +5,14 @@ from typing import Any
 
 import paddle
 
-from paceline import _job
+from paceline._api import job as _job
+from paceline._api.data_parallel import DataParallelMethods, GradientExchange
+from paceline._api.step import Batch, Step
+from paceline._binding.handle import total_steps
 from paceline._errors import Error
-from paceline._handle import total_steps
-from paceline._paddle import Paddle
-from paceline._paddle_rules import PaddleRules
-from paceline._parallel import Collective, DataParallelMethods
-from paceline._place import given_gpu, rank, world_size
-from paceline._step import Batch, Step
+from paceline._frameworks.paddle import Paddle
+from paceline._frameworks.paddle_optimizers import PaddleOptimizerMapping
+from paceline._process.environment import given_gpu, rank, world_size
 
 __all__ = ["Batch", "DataParallel", "Job", "Step", "device", "rank", "total_steps", "world_size"]
 
@@ -32,7 +32,7 @@ def device() -> str:
 class Job(_job.Job):
     __doc__ = _job.Job.__doc__
     _framework_class = Paddle
-    _rules = PaddleRules()
+    _optimizer_mapping = PaddleOptimizerMapping()
 
 
 class DataParallel(DataParallelMethods, paddle.nn.Layer):
@@ -49,7 +49,7 @@ class DataParallel(DataParallelMethods, paddle.nn.Layer):
         state: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self._collective = Collective(Paddle(), model, optimizer, None, state)
+        self._exchange = GradientExchange(Paddle(), model, optimizer, None, state)
         self._layers = model
 
     @property

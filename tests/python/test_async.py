@@ -10,9 +10,9 @@ from harness import ROOT
 from jobs import assert_close, points, program, run_inner, small_job
 
 from paceline import Error
-from paceline._framework import Holder
-from paceline._handle import Handle
-from paceline._schedule import Schedule
+from paceline._binding.handle import Handle
+from paceline._frameworks.base import Stateful
+from paceline._ps.schedule import Schedule
 
 ASYNC = ["--mode", "async"]
 SCHEDULE = [(1 - step / 80) ** 2 for step in range(60)]
@@ -66,6 +66,18 @@ def test_workers_that_break_off_leave_a_checkpoint_though_no_exit_handler_runs(l
     run_rates(lab, kit, workers=2, habit="vanishes", **{"break": 20}).wait()
     assert lab.status()["checkpoint"]["step"] == 22
     lab.drop_finals()
+    run_rates(lab, kit).wait()
+    assert_schedule(lab)
+
+
+def test_workers_that_break_off_and_exit_normally_save_and_succeed(lab, kit):
+    error = run_rates(lab, kit, "--max-restarts", 0, workers=2, **{"break": 20}).wait().err
+    assert "Traceback" not in error
+    assert "without saving" not in error
+    assert not lab.events("worker_died")
+    status = lab.status()
+    assert (status["state"], status["checkpoint"]["step"]) == ("stopped", 22)
+    assert len(lab.take_finals()) == 2
     run_rates(lab, kit).wait()
     assert_schedule(lab)
 
@@ -185,10 +197,10 @@ def test_a_schedule_goes_back_without_starting_over():
             self.calls += 1
 
     counter = Counter()
-    holder = Holder(lambda: counter.position, lambda value: setattr(counter, "position", value))
-    schedule, chance = Schedule([counter], [holder]), np.random.default_rng(0)
+    stateful = Stateful(lambda: counter.position, lambda value: setattr(counter, "position", value))
+    schedule, rng = Schedule([counter], [stateful]), np.random.default_rng(0)
     for step in range(0, 20_000, 4):
-        wanted = step if chance.random() < 0.95 else max(0, step - int(chance.integers(100)))
+        wanted = step if rng.random() < 0.95 else max(0, step - int(rng.integers(100)))
         schedule.move_to(wanted)
         assert counter.position == wanted
         counter.step()

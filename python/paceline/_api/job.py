@@ -1,0 +1,166 @@
+"""The Job of both frameworks: the engine, with two `for` loops and guards against misuse."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, TypeVar
+
+from paceline._api.arguments import checked_metric, optional_count, warn_of_lone_samples
+from paceline._api.guards import Guards
+from paceline._api.outer_loop import OuterLoop, Steps
+from paceline._api.step import Step
+from paceline._binding import abi
+from paceline._binding.handle import Handle, checked_integer
+from paceline._data.sources import Collate, Samples, Source, Stream, is_stream
+from paceline._engine.engine import Engine
+from paceline._engine.map import run_map
+from paceline._engine.records import Phase
+from paceline._errors import Error
+from paceline._frameworks.base import Framework, Model, Optimizer
+from paceline._frameworks.optimizers import OptimizerMapping, unsupported_in_async
+from paceline._ps.replica import PsReplica
+from paceline._replica.replica import Replica
+
+Value = TypeVar("Value")
+
+
+class Job:
+    """Trains a model together with the job's other workers, or alone under plain `python`.
+
+    `data` is anything with `__len__` and `__getitem__`. `batch_size` counts the samples of a step
+    over all workers, and `micro_batch` those of one forward pass. Give `epochs`, `steps` or both.
+    Any other iterable is a stream of this worker's own batches.
+
+    `optimizer` and `scheduler` may be lists. Their `state_dict()`s are saved and copied to joiners,
+    with those of the model, the `scaler` and each object in `state`.
+    """
+
+    _framework_class: ClassVar[type[Framework]]
+    _optimizer_mapping: ClassVar[OptimizerMapping]
+
+    def __init__(
+        self,
+        model: Model,
+        optimizer: Optimizer | list[Optimizer],
+        scheduler: Any = None,
+        *,
+        data: Any,
+        batch_size: int | None = None,
+        micro_batch: int | None = None,
+        epochs: int | None = None,
+        steps: int | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        collate: Collate | None = None,
+        loaders: int = 0,
+        scaler: Any = None,
+        state: Mapping[str, Any] | None = None,
+    ) -> None:
+        framework = self._framework_class()
+        if optimizer is None or optimizer == []:
+            raise TypeError("the job has no optimizer; give one, or a list of them")
+        self._seed = checked_integer("seed", seed, least=0)
+        epoch_count, limit = optional_count("epochs", epochs), optional_count("steps", steps)
+        source: Source
+        if is_stream(data, framework):
+            if batch_size or micro_batch or loaders:
+                warnings.warn(
+                    "batch_size, micro_batch and loaders have no effect on a stream, whose items "
+                    "are whole batches; give data with __len__ and __getitem__ to use them",
+                    stacklevel=2,
+                )
+            handle = Handle(stream=True, steps=limit, seed=self._seed)
+            source = Stream(handle, framework, data, collate, epoch_count or 1, self._seed)
+        else:
+            if batch_size is None:
+                raise TypeError("batch_size is missing; give the samples of a step, on all workers")
+            handle = Handle(
+                samples=len(data),
+                batch_size=optional_count("batch_size", batch_size, 32),
+                micro_batch=optional_count("micro_batch", micro_batch, 32),
+                epochs=epoch_count,
+                steps=limit,
+                seed=self._seed,
+                in_order=not shuffle,
+                drop_last=drop_last,
+            )
+            loaders = checked_integer("loaders", loaders, least=0, bits=10)
+            source = Samples(handle, framework, data, collate or framework.collate, loaders)
+        self._handle = handle
+        if state and handle.is_async:
+            raise unsupported_in_async("state=", "keep all state in the model's buffers")
+        replica = Replica(handle, framework, model, optimizer, scheduler, scaler, state)
+        ps = PsReplica(replica, self._optimizer_mapping) if handle.is_async else None
+        if isinstance(source, Samples):
+            warn_of_lone_samples(replica, len(data), batch_size or 0, drop_last)
+        self._engine = Engine(replica, source, ps)
+        self._guards = Guards(self._engine)
+        self._loop = OuterLoop(self._engine, self._guards)
+        self._in_map = False
+
+    @property
+    def name(self) -> str:
+        """This worker's, as in "n0.1"."""
+        return self._handle.name.decode()
+
+    @property
+    def leader(self) -> bool:
+        """True on one worker at a time. It can move, so its work may be skipped or repeated."""
+        return self._engine.is_leader
+
+    @property
+    def mode(self) -> str:
+        """Either "sync" or "async", as `--mode` has set it."""
+        return "async" if self._handle.is_async else "sync"
+
+    @property
+    def total_steps(self) -> int | None:
+        """None for a stream without a limit."""
+        return int(self._handle.query(abi.pace_job_total_steps)) or None
+
+    @property
+    def finished(self) -> bool:
+        """After the loop: the job has done all its steps, and was not stopped earlier."""
+        return bool(self._handle.query(abi.pace_job_is_finished))
+
+    def steps(self) -> Iterator[Step]:
+        """The steps that remain. After a `break`, calling it again catches up and rejoins."""
+        self._loop.close()
+        self._guards.check_scheduler_is_given()
+        return Steps(self._loop)
+
+    def stop(self) -> None:
+        """Ends the job for everyone at one step, with a checkpoint. Keep looping until then."""
+        self._engine.stop()
+
+    def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Records numbers of the current step, for `paceline status` and the dashboard.
+
+        As in `job.log(accuracy=0.9)` or `job.log({"val/accuracy": 0.9})`. The values that any
+        workers give one name in one step are averaged.
+        """
+        if values is not None and not isinstance(values, Mapping):
+            raise TypeError("job.log() takes names with values, as in job.log(accuracy=0.9)")
+        metrics = [checked_metric(*each) for each in {**(values or {}), **named}.items()]
+        for name, value in metrics:
+            self._engine.log(name, value)
+
+    def map(self, fn: Callable[[int], Value], n: int) -> list[Value]:
+        """Runs `fn(0)` to `fn(n - 1)` spread over the workers, and gives each all the values.
+
+        Every worker calls it at the same point, after the inner loop or outside `steps()`.
+        """
+        step, count = self._engine.step, checked_integer("n", n, least=0, bits=32)
+        if self._in_map or (step is not None and step.phase in (Phase.BEFORE, Phase.PASSES)):
+            raise Error(
+                "job.map() cannot run before or inside the inner loop, or inside another map; "
+                "call it after optimizer.step()"
+            )
+        self._in_map = True
+        try:
+            return run_map(self._engine, fn, count, self._seed)
+        except BaseException:
+            self._loop.on_failed_map()
+            raise
+        finally:
+            self._in_map = False

@@ -1,0 +1,46 @@
+"""Keeps the store of `init_process_group` on loopback, in a job that has only one machine.
+
+PyTorch's store takes any caller, and listens on every interface whatever address it is given.
+PyTorch calls `keep_on_loopback` as a plugin when it is imported, so this covers stock scripts too.
+"""
+
+import contextlib
+import importlib
+import ipaddress
+import os
+import socket
+from typing import Any
+
+import torch.distributed
+
+
+def _listen_on_loopback(host: str, port: int) -> socket.socket | None:
+    """Returns None for another address, or if the port is taken, as by a shared store."""
+    with contextlib.suppress(ValueError, OSError):
+        address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
+        family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
+        if address.is_loopback:
+            return socket.create_server(
+                (str(address), port), family=family, backlog=socket.SOMAXCONN
+            )
+    return None
+
+
+def _open_store(
+    host_name: str,
+    port: int,
+    world_size: int | None = None,
+    is_master: bool = False,
+    *more: Any,
+    **keywords: Any,
+) -> Any:
+    if is_master and (listener := _listen_on_loopback(host_name, port)):
+        port = listener.getsockname()[1]
+        keywords["master_listen_fd"] = listener.detach()
+    return torch.distributed.TCPStore(host_name, port, world_size, is_master, *more, **keywords)
+
+
+def keep_on_loopback() -> None:
+    if os.environ.get("PACELINE_ALL_LOCAL") == "1" and torch.distributed.is_available():
+        # In torch.distributed, a function of the same name hides this module.
+        vars(importlib.import_module("torch.distributed.rendezvous"))["TCPStore"] = _open_store

@@ -1,0 +1,202 @@
+"""Forked processes that load slots ahead of time.
+
+They only save time. Whatever one fails to deliver the worker loads itself, which also gives an
+error in the user's dataset its own traceback.
+"""
+
+import io
+import os
+import pickle
+import queue
+import select
+import signal
+import socket
+import sys
+import threading
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from paceline._frameworks.base import Framework
+
+# A loader has at most this many slots requested ahead.
+PREFETCH_DEPTH = 2
+
+
+class Request(NamedTuple):
+    step: int
+    slot: int
+    seed: int
+    indices: list[int]
+
+
+Load = Callable[[Request], Any]
+
+
+class _Channel:
+    """Carries pickles between a worker and its own child. Tensors go straight into place."""
+
+    def __init__(self, end: socket.socket, framework: Framework) -> None:
+        self.socket = end
+        self._framework = framework
+
+    def pack(self, value: Any) -> list[Any]:
+        framework, tensors = self._framework, []
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, item: Any) -> Any:
+                if not framework.is_plain_tensor(item) or framework.decompose(item) is not None:
+                    return None
+                if framework.problem_with(item) or not item.is_contiguous():
+                    return None
+                tensors.append(item)
+                return framework.dtype_of(item), tuple(item.shape)
+
+        head = io.BytesIO()
+        Pickler(head, pickle.HIGHEST_PROTOCOL).dump(value)
+        return [head.getvalue(), *tensors]
+
+    def send(self, packed: list[Any]) -> None:
+        head, *tensors = packed
+        self.socket.sendall(len(head).to_bytes(8, "little") + head, socket.MSG_NOSIGNAL)
+        for tensor in tensors:
+            self.socket.sendall(self._framework.memory_of(tensor), socket.MSG_NOSIGNAL)
+
+    def _fill(self, memory: memoryview) -> memoryview:
+        rest = memory
+        while rest:
+            count = self.socket.recv_into(rest)
+            if count == 0:
+                raise EOFError("it has died")
+            rest = rest[count:]
+        return memory
+
+    def receive(self) -> Any:
+        framework, fill = self._framework, self._fill
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, description: Any) -> Any:
+                tensor = framework.empty(*description)
+                fill(framework.memory_of(tensor))
+                return tensor
+
+        size = int.from_bytes(fill(memoryview(bytearray(8))), "little")
+        return Unpickler(io.BytesIO(fill(memoryview(bytearray(size))))).load()
+
+
+def _serve(channel: _Channel, load: Load, framework: Framework) -> NoReturn:
+    requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
+
+    def listen() -> None:
+        """Ends the process with the worker, even if the dataset is stuck."""
+        try:
+            while True:
+                requests.put(channel.receive())
+        finally:
+            os._exit(0)
+
+    # These signals reach the whole process group, and a worker needs data while it hands over.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    framework.enter_child()
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        try:
+            packed = channel.pack((None, load(requests.get())))
+        except Exception as error:
+            packed = channel.pack((f"{type(error).__name__}: {error}", None))
+        sys.stdout.flush()
+        channel.send(packed)
+
+
+def _terminate(pid: int, parent: int, end: socket.socket) -> None:
+    end.close()
+    if os.getpid() != parent:
+        return
+    try:
+        # The script may have reaped the loader, and then its pid is no longer ours.
+        if os.waitpid(pid, os.WNOHANG)[0] == 0:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+    except ChildProcessError:
+        pass
+
+
+class _Loader:
+    def __init__(self, load: Load, framework: Framework, others: list["_Loader"]) -> None:
+        ours, theirs = socket.socketpair()
+        ours.setblocking(True)
+        theirs.setblocking(True)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        pid = os.fork()
+        if pid == 0:
+            try:
+                for end in (ours, *(other.channel.socket for other in others)):
+                    end.close()
+                _serve(_Channel(theirs, framework), load, framework)
+            finally:
+                os._exit(1)
+        theirs.close()
+        self.channel: _Channel = _Channel(ours, framework)
+        self.pending: deque[Request] = deque()
+        self.terminate = weakref.finalize(self, _terminate, pid, os.getpid(), ours)
+
+    def submit(self, request: Request) -> None:
+        self.pending.append(request)
+        self.channel.send(self.channel.pack(request))
+
+    def has_answer(self) -> bool:
+        poll = select.poll()
+        poll.register(self.channel.socket, select.POLLIN)
+        return bool(poll.poll(0))
+
+    def take(self) -> tuple[Request, str | None, Any]:
+        return (self.pending.popleft(), *self.channel.receive())
+
+
+class Loaders:
+    def __init__(self, count: int, load: Load, framework: Framework) -> None:
+        self.count = count
+        self._load = load
+        self._framework = framework
+        self._loaders: list[_Loader] = []
+
+    def close(self) -> None:
+        while self._loaders:
+            self._loaders.pop().terminate()
+
+    def get(self, wanted: list[Request]) -> Any:
+        """Returns the data of the first request, and prefetches for the others."""
+        try:
+            problem, data = self._fetch(wanted)
+        except (EOFError, ConnectionError):
+            self.close()
+            problem = "a loader has died"
+        except BaseException:
+            # An answer may be half read.
+            self.close()
+            raise
+        if problem is not None:
+            data = self._load(wanted[0])
+            warnings.warn(f"this worker has loaded a slot itself, since {problem}", stacklevel=1)
+        return data
+
+    def _fetch(self, wanted: list[Request]) -> tuple[str | None, Any]:
+        while len(self._loaders) < self.count:
+            self._loaders.append(_Loader(self._load, self._framework, self._loaders))
+        for loader in self._loaders:
+            while loader.pending and loader.pending[0] not in wanted and loader.has_answer():
+                loader.take()
+        for request in wanted:
+            least_busy = min(self._loaders, key=lambda loader: len(loader.pending))
+            has_room = request is wanted[0] or len(least_busy.pending) < PREFETCH_DEPTH
+            if has_room and not any(request in loader.pending for loader in self._loaders):
+                least_busy.submit(request)
+        source = next(loader for loader in self._loaders if wanted[0] in loader.pending)
+        while True:
+            request, error, data = source.take()
+            if request == wanted[0]:
+                return error and f"a loader failed with {error}", data

@@ -1,0 +1,229 @@
+"""The interface that the shared code needs from a framework."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from paceline._binding import abi, dtypes
+from paceline._binding.handle import Handle
+from paceline._binding.library import memory_at
+
+# The frameworks' own types. A tensor has `shape`, `dtype`, `data_ptr()` and `is_contiguous()`.
+Tensor = Any
+Model = Any
+Optimizer = Any
+
+
+class Stateful(NamedTuple):
+    """Reads and replaces one object's part of the state."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+class Buffer(NamedTuple):
+    """A tensor that a forward pass may change, or replace with another."""
+
+    name: str
+    owner: Model
+    attribute: str
+
+
+class GradientWrapper:
+    """Marks Paceline's own DataParallel, so that `unwrap` can refuse a model that holds one."""
+
+
+class Framework(ABC):
+    zero_grad_names: tuple[str, ...]
+    load_names: tuple[str, ...]
+    hooks_may_raise: bool
+
+    gpu: int | None = None
+    """The GPU that the job is on, which is why each job has a Framework of its own."""
+
+    # Tensors
+
+    @abstractmethod
+    def is_tensor(self, value: object) -> bool: ...
+
+    @abstractmethod
+    def is_plain_tensor(self, value: object) -> bool:
+        """Tells whether the value is a tensor, of no subclass, that needs no gradient."""
+
+    @abstractmethod
+    def gpu_of(self, tensor: Tensor) -> int | None: ...
+
+    @abstractmethod
+    def is_on_host(self, tensor: Tensor) -> bool: ...
+
+    @abstractmethod
+    def device_name(self, tensor: Tensor) -> str: ...
+
+    @abstractmethod
+    def to_host(self, tensor: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def stream(self) -> int:
+        """Returns the cudaStream_t on which the job's GPU computes now."""
+
+    def share_stream(self, handle: Handle) -> None:
+        """Makes the library launch its kernels on the script's current stream."""
+        if self.gpu is not None:
+            handle.call(abi.pace_job_set_stream, self.stream())
+
+    @abstractmethod
+    def empty(self, dtype: str, shape: tuple[int, ...], gpu: int | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def zeros_like(self, tensor: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def assign(self, tensor: Tensor, value: Tensor) -> None: ...
+
+    @abstractmethod
+    def decompose(self, tensor: Tensor) -> dict[str, Any] | None:
+        """Returns the dense parts of a sparse tensor, and None for a dense one."""
+
+    @abstractmethod
+    def compose(self, parts: dict[str, Any]) -> Tensor: ...
+
+    def dtype_of(self, tensor: Tensor) -> str:
+        return str(tensor.dtype).rpartition(".")[2].lower()
+
+    def row_major(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+
+    def device_problem(self, tensor: Tensor) -> str | None:
+        """Says why the library cannot read the tensor's memory, as in "is on cuda:1"."""
+        if self.is_on_host(tensor) or (self.gpu is not None and self.gpu_of(tensor) == self.gpu):
+            return None
+        return f"is on {self.device_name(tensor)}"
+
+    def problem_with(self, tensor: Tensor) -> str | None:
+        if self.dtype_of(tensor) not in dtypes.ITEM_SIZES:
+            return f"has the type {self.dtype_of(tensor)}; keep it in a real type"
+        problem = self.device_problem(tensor)
+        return problem and f"{problem}; keep it on the CPU, or on the model's GPU"
+
+    def memory_of(self, tensor: Tensor) -> memoryview:
+        """The tensor must be row-major and on the host, and the caller keeps it alive."""
+        size = math.prod(tensor.shape) * dtypes.ITEM_SIZES[self.dtype_of(tensor)]
+        return memory_at(tensor.data_ptr() if size else 0, size)
+
+    def bytes_of(self, tensors: list[Tensor], most: int | None = None) -> list[bytes]:
+        """Returns each tensor's bytes in row-major order, cut off after `most`."""
+        copies = (self.row_major(self.to_host(each)) for each in tensors)
+        return [bytes(self.memory_of(each)[:most]) for each in copies]
+
+    # Gradients
+
+    @abstractmethod
+    def take_gradient(self, parameter: Tensor) -> Tensor | None: ...
+
+    @abstractmethod
+    def set_gradient(self, parameter: Tensor, gradient: Tensor) -> None: ...
+
+    @abstractmethod
+    def is_sparse(self, gradient: Tensor) -> bool: ...
+
+    @abstractmethod
+    def is_finite(self, gradient: Tensor) -> bool: ...
+
+    @abstractmethod
+    def rows_of(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns int64 row numbers and their values. A dense gradient's zero rows are omitted."""
+
+    @abstractmethod
+    def from_rows(self, parameter: Tensor, rows: Tensor, values: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def to_dense(self, parameter: Tensor, gradient: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def requires_grad(self, parameter: Tensor) -> bool: ...
+
+    @abstractmethod
+    def on_backward(self, parameter: Tensor, hook: Callable[[], None]) -> None:
+        """The hook runs when a backward pass has added to the parameter's gradient."""
+
+    def after_hooks(self, parameter: Tensor, hook: Callable[[], None]) -> object:
+        """Adds a backward hook behind the existing ones. The caller must keep the result alive."""
+        self.on_backward(parameter, hook)
+        return None
+
+    # Models and optimizers
+
+    @abstractmethod
+    def unwrap(self, model: object) -> Model:
+        """Removes compile wrappers, and raises if the model cannot be trained."""
+
+    @abstractmethod
+    def is_module(self, value: object) -> bool: ...
+
+    @abstractmethod
+    def modules(self, model: Model) -> Iterator[Model]: ...
+
+    @abstractmethod
+    def parameters(self, model: Model) -> Iterator[tuple[str, Tensor]]: ...
+
+    @abstractmethod
+    def buffers(self, model: Model) -> Iterator[Buffer]: ...
+
+    @abstractmethod
+    def has_sparse_gradients(self, module: Model) -> bool: ...
+
+    @abstractmethod
+    def optimized(self, optimizer: Optimizer) -> Iterator[Tensor]:
+        """Returns an optimizer's parameters, and raises for any other object."""
+
+    @abstractmethod
+    def learning_rate(self, optimizer: Optimizer) -> float: ...
+
+    @abstractmethod
+    def around_step(
+        self, optimizer: Optimizer, before: Callable[[], None], after: Callable[[], None]
+    ) -> None: ...
+
+    @abstractmethod
+    def inner_scheduler(self, optimizer: Optimizer) -> Any:
+        """Returns the scheduler that is part of the optimizer's state, or None."""
+
+    @abstractmethod
+    def has_outer_scheduler(self, optimizer: Optimizer) -> bool: ...
+
+    @abstractmethod
+    def settings_of(self, optimizer: Optimizer) -> Stateful:
+        """Gives access to the optimizer's hyperparameters, which a scheduler may change."""
+
+    @abstractmethod
+    def reset_scaler(self, scaler: Any) -> None:
+        """Readies the scaler for an update, even if this worker has scaled no loss."""
+
+    def stateful(self, owner: Any) -> Stateful:
+        loads = [getattr(owner, name) for name in self.load_names if hasattr(owner, name)]
+        if not loads or not hasattr(owner, "state_dict"):
+            raise TypeError(f"give it the methods state_dict() and {self.load_names[0]}()")
+        return Stateful(owner.state_dict, loads[0])
+
+    # Data
+
+    @abstractmethod
+    def is_loader(self, data: object) -> bool: ...
+
+    @abstractmethod
+    def is_iterable_dataset(self, data: object) -> bool: ...
+
+    @abstractmethod
+    def collate(self, samples: list[Any]) -> Any: ...
+
+    @abstractmethod
+    def seed(self, seed: int) -> None: ...
+
+    @abstractmethod
+    def generator(self) -> Stateful:
+        """Gives access to the states of the default random generators."""
+
+    @abstractmethod
+    def enter_child(self) -> None:
+        """A forked child can use neither its parent's thread pool nor its GPU."""

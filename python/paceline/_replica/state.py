@@ -1,0 +1,133 @@
+"""Exposes the objects' state_dict()s to the library, and loads those that it brings."""
+
+import ctypes
+from collections.abc import Iterator
+from typing import Any
+
+from paceline._binding import abi, dtypes
+from paceline._binding.abi import Kind
+from paceline._binding.handle import Handle
+from paceline._binding.library import uint64_array
+from paceline._frameworks.base import Framework, Stateful
+from paceline._replica import tree
+from paceline._replica.tree import Array, Node
+
+_SCALARS: dict[int, Any] = {
+    Kind.BOOLEAN: ctypes.c_bool,
+    Kind.INTEGER: ctypes.c_int64,
+    Kind.REAL: ctypes.c_double,
+}
+
+
+def as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def stateful_of(name: str, given: Any, framework: Framework) -> Stateful:
+    """Accepts one object, or a list of them."""
+    try:
+        parts = [framework.stateful(owner) for owner in as_list(given) or [given]]
+    except TypeError as error:
+        raise TypeError(f"{name} is a {type(given).__name__}; {error}") from None
+    if not isinstance(given, list | tuple):
+        return parts[0]
+
+    def load(values: Any) -> None:
+        if not isinstance(values, list) or len(values) != len(parts):
+            raise ValueError(f"it is not a list of {len(parts)}")
+        for part, value in zip(parts, values, strict=True):
+            part.set(value)
+
+    return Stateful(lambda: [part.get() for part in parts], load)
+
+
+class State:
+    def __init__(self, handle: Handle, framework: Framework, parts: dict[str, Stateful]) -> None:
+        self.parts = parts
+        self._handle = handle
+        self._framework = framework
+        self._exposed: list[object] = []
+        tree.flatten(self._values(), framework)
+
+    def _values(self) -> dict[str, Any]:
+        return {name: part.get() for name, part in self.parts.items()}
+
+    def expose(self, extra: dict[str, Any]) -> None:
+        """The library reads the tensors where they are, until release()."""
+        self.release()
+        nodes = tree.flatten(self._values() | extra, self._framework)
+        self._exposed.append(nodes)
+        for node in nodes:
+            self._handle.call(abi.pace_state_add, self._entry_for(node), None)
+
+    def release(self) -> None:
+        if self._exposed:
+            self._handle.query(abi.pace_state_clear)
+            self._exposed.clear()
+
+    def digest(self) -> int:
+        digest = ctypes.c_uint64()
+        self.expose({})
+        self._framework.share_stream(self._handle)
+        self._handle.call(abi.pace_state_digest, digest)
+        self.release()
+        return digest.value
+
+    def _entry_for(self, node: Node) -> abi.Entry:
+        entry = abi.Entry(parent=node.parent, kind=node.kind)
+        if isinstance(node.key, str):
+            entry.key = node.key.encode()
+        else:
+            entry.index = node.key
+        if node.kind == Kind.TENSOR:
+            entry.data = node.value.address
+            entry.dtype = dtypes.CODES[node.value.dtype]
+            entry.dimensions = len(node.value.shape)
+            entry.shape = uint64_array(node.value.shape)
+        elif node.kind == Kind.ALIAS:
+            entry.target = node.value
+        elif node.value is not None:
+            is_text = node.kind == Kind.TEXT
+            make = ctypes.create_string_buffer if is_text else _SCALARS[node.kind]
+            cell = make(node.value.encode() if is_text else node.value)
+            self._exposed.append(cell)
+            entry.data = ctypes.addressof(cell)
+        return entry
+
+    def _incoming_nodes(self) -> Iterator[Node]:
+        entry, number = abi.Entry(), 1
+        while self._handle.call(abi.pace_incoming_entry, number, entry) == abi.OK:
+            value: Any = None
+            if entry.kind == Kind.TENSOR:
+                value = Array(dtypes.NAMES[entry.dtype], tuple(entry.shape[: entry.dimensions]))
+            elif entry.kind == Kind.ALIAS:
+                value = entry.target
+            elif entry.kind == Kind.TEXT:
+                value = ctypes.string_at(entry.data).decode()
+            elif entry.kind in _SCALARS:
+                value = _SCALARS[entry.kind].from_address(entry.data).value
+            key = entry.index if entry.key is None else entry.key.decode()
+            yield Node(entry.parent, key, entry.kind, value)
+            number += 1
+
+    def refuse(self, reason: str) -> None:
+        self._handle.call(abi.pace_incoming_refuse, reason.encode(errors="replace"))
+
+    def load(self, ignored: tuple[str, ...]) -> None:
+        def read(number: int, address: int) -> None:
+            self._handle.call(abi.pace_incoming_read, number, address)
+
+        remedy = "run the job's own program, or start a new job with another --dir"
+        own = self._values()
+        values = tree.build(list(self._incoming_nodes()), read, self._framework, own)
+        for name in (values.keys() ^ self.parts.keys()) - set(ignored):
+            has, lacks = (
+                ("the job", "this worker") if name in values else ("this worker", "the job")
+            )
+            self.refuse(f"{has} has '{name}' in its state, and {lacks} does not; {remedy}")
+        for name, part in self.parts.items():
+            try:
+                part.set(tree.restore_classes(values.pop(name), own.pop(name)))
+            except (RuntimeError, ValueError, LookupError) as error:
+                cause = " ".join(str(error).split())[:600]
+                self.refuse(f"the job's '{name}' does not fit this worker's: {cause}; {remedy}")
