@@ -50,12 +50,12 @@ static void add_members(struct broker *broker, struct group *group)
             (struct group_node){peer_index, peer_index == world->own_peer_index};
         next = slots.end;
     }
-    struct comm_config config = {.of_group = true,
-                                 group->id,
+    struct comm_config config = {group->id,
                                  participants,
                                  group->nodes_count,
                                  group->members_count,
-                                 .resources = broker_comm_resources(broker)};
+                                 .resources = broker_comm_resources(broker),
+                                 .of_group = true};
     config.resources.results = &world->results;
     group->comm = comm_new(&config);
     free(participants);

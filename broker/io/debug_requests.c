@@ -33,7 +33,7 @@ static void send_log(const struct debug_requests *debug_requests, struct output 
 }
 
 /* A Python worker locks this file, and writes its stack there on a signal that is otherwise
- * ignored. See python/paceline/_stack.py. */
+ * ignored. See python/paceline/_process/stack.py. */
 static void send_stack(const struct debug_requests *debug_requests, struct output answer,
                        bool asked, struct net_socket *coord)
 {

@@ -165,7 +165,7 @@ def test_a_job_needs_no_dev_shm(engine):
 
 def test_python_finds_the_package_and_its_library(engine):
     script = """if True:
-        import paceline, paceline._abi, pip
+        import paceline, paceline._binding.abi, pip
         print(paceline.__version__)"""
     inside = ["docker", "run", "--rm", IMAGE, "python"]
     version = engine.do(*inside, "-c", script).strip()

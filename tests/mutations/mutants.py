@@ -3,8 +3,12 @@
 # The rules are numbered as in docs/architecture.md, D is for drafts, G for GPUs and A for async.
 BY_SEEDS = {
     "1: keep results that do not stand, and apply them whatever their parent": [
-        ("broker/sync/step.c", "result_log_purge(&broker->log, lineage);", ""),
-        ("broker/sync/commands.c", "!versions_equal(next->result.parent, session->holds) ||", ""),
+        ("broker/replica/replica.c", "result_log_purge(&broker->result_log, lineage);", ""),
+        (
+            "broker/replica/replica.c",
+            "!versions_equal(next->result.parent, session->replica.holds) ||",
+            "",
+        ),
     ],
     "2: publish a checkpoint that does not stand": [
         (
@@ -24,14 +28,14 @@ BY_SEEDS = {
     ],
     "3: reuse a contribution that has only some of its slots left": [
         (
-            "worker/loop/loop.c",
+            "worker/loop/loop_sync.c",
             "if (!range_contains(assign->slots, part->slots))",
             "if (!ranges_overlap(assign->slots, part->slots))",
         ),
     ],
     "3: let a node's sum outlive its plan": [
         ("broker/broker.c", "if (envelope->plan < broker->plan->number) return;", ""),
-        ("broker/broker.c", "if (id == STEP_COMM(broker->plan->number))", "if (id % 2 == 0)"),
+        ("broker/sync/step.c", " && message->part.comm == broker->plan->number", ""),
         (
             "broker/broker.c",
             "if (links_receive(",
@@ -40,9 +44,9 @@ BY_SEEDS = {
     ],
     "4: reuse a contribution on a state that was loaded since": [
         (
-            "worker/loop/loop.c",
-            ": LOOP_RESULT; forget_step(loop);",
-            ": LOOP_RESULT; if (message->type != MSG_LOAD) forget_step(loop);",
+            "worker/loop/loop_sync.c",
+            ": LOOP_RESULT; loop_forget_step(loop);",
+            ": LOOP_RESULT; if (message->type != MSG_LOAD) loop_forget_step(loop);",
         ),
     ],
     "5: choose a base without waiting for a silent holder": [
@@ -101,14 +105,10 @@ BY_SEEDS = {
         ),
     ],
     "A: commit a push that only some servers have": [
-        ("broker/ps/sequencer.c", "staged >= broker->async.servers", "staged >= 1"),
+        ("broker/ps/sequencer.c", "staged >= broker->ps.servers", "staged >= 1"),
     ],
     "A: commit a push that is too stale": [
-        (
-            "broker/ps/sequencer.c",
-            "verdict.staleness <= broker->heartbeat_reply->staleness",
-            "true",
-        ),
+        ("broker/ps/sequencer.c", "verdict.staleness <= broker->last_reply->staleness", "true"),
     ],
     "A: commit a batch a second time": [
         (
@@ -145,7 +145,7 @@ BY_SCENARIO = {
     },
     "node-returns-with-void-state": {
         "keep a state that does not stand (rule 1)": [
-            ("broker/sync/step.c", "if (!lineage_contains(lineage, session->holds))", "if (false)"),
+            ("broker/replica/replica.c", " || !lineage_contains(lineage, replica->holds)", ""),
         ],
     },
     "volume-changes-hands-twice": {
@@ -273,7 +273,7 @@ BY_SCENARIO = {
             ),
         ],
         "keep no more results for a joiner": [
-            ("broker/sync/step.c", "return LOG_JOINERS;", "return LOG_FOLLOWERS;"),
+            ("broker/replica/replica.c", "return LOG_JOINERS;", "return LOG_FOLLOWERS;"),
         ],
     },
     "join-on-slow-link": {
@@ -345,14 +345,14 @@ BY_SCENARIO = {
             ("coord/policy/leavers.c", "!worker->liveness.away &&", ""),
         ],
         "leave without the save that the coordinator has asked for": [
-            ("broker/checkpoint/exit_save.c", "session->must_save = verdict->must_save;", ""),
+            ("broker/checkpoint/exit_save.c", "session->saves.must_save = verdict->must_save;", ""),
         ],
     },
     "nodes-leave-without-coordinator": {
         "leave without a save": [
             (
                 "broker/checkpoint/exit_save.c",
-                "return broker->draining && !broker->heartbeat_reply->dismissed &&",
+                "return broker->draining && !broker->last_reply->dismissed &&",
                 "return false &&",
             ),
         ],
@@ -387,7 +387,7 @@ BY_SCENARIO = {
             ("coord/policy/admission.c", "!replication_may_find_more(coord) &&", ""),
         ],
         "forget the spec with the last worker": [
-            ("broker/broker.c", "if (broker->admitted_hello != NULL)", "if (0)"),
+            ("broker/lifecycle.c", "if (broker->supervision.admitted_hello != NULL)", "if (0)"),
         ],
     },
     "restart-during-parting-save": {
@@ -466,14 +466,14 @@ BY_SCENARIO = {
         "end a worker that has no memory for a copy": [
             (
                 "worker/loop/loop_state.c",
-                "problem.text}}); return true;",
-                "problem.text}}); loop->error = problem; return false;",
+                "duty->for_joiner}}); return true;",
+                "duty->for_joiner}}); loop->error = problem; return false;",
             ),
         ],
         "never try a skipped save again": [
             (
                 "broker/checkpoint/save.c",
-                "if (failure->id.save.attempt == broker->plan->number)",
+                "if (failure->id.save.plan == broker->plan->number)",
                 "if (0)",
             ),
         ],
@@ -482,7 +482,7 @@ BY_SCENARIO = {
         "never try a copy for a joiner again": [
             (
                 "broker/replica/donor.c",
-                "broker->now_ms < broker->copy_failed_at_ms + NO_MEMORY_PAUSE_MS",
+                "broker->now_ms < broker->donor.failed_at_ms + NO_MEMORY_PAUSE_MS",
                 "true",
             ),
         ],
@@ -603,7 +603,7 @@ BY_SCENARIO = {
     },
     "deserted-server-leaves-unwatched": {
         "only a coordinator has a saver started": [
-            ("broker/workers/supervisor.c", "exit_save_lacks_saver(broker)", "false"),
+            ("broker/ps/saver.c", "exit_save_is_forced(broker)", "false"),
         ],
     },
     "savers-fail": {

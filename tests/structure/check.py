@@ -141,7 +141,11 @@ def with_constant_members(code, owned_types):
         if "*" in declaration:
             return indent + re.sub(r"\*(?=\w)", "*const ", declaration)
         kind = re.match(r"struct (\w+)", declaration)
-        return match[0] if kind and kind[1] in owned_types | CONTAINERS else f"{indent}const {declaration}"
+        return (
+            match[0]
+            if kind and kind[1] in owned_types | CONTAINERS
+            else f"{indent}const {declaration}"
+        )
 
     def struct(match):
         if match[1] not in owned_types:
