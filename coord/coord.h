@@ -1,48 +1,28 @@
 /* coord.h: the coordinator's decisions, as a state machine: events in, actions out.
  *
  * It has no socket, clock, thread or file. It announces a decision only after COORD_STORED has
- * confirmed the record that holds it, so no crash can take one back. */
+ * confirmed the record that holds it, so no crash can take one back. context.h has its state. */
 #ifndef PACE_COORD_COORD_H
 #define PACE_COORD_COORD_H
 
 #include "common/proto/outbox.h"
-
-struct job_options {
-    bool exact, async;
-    bool wire_bf16;     /* Gradients travel as bfloat16. */
-    uint64_t staleness; /* NEVER to follow the number of workers. */
-    uint32_t min_nodes;
-    uint32_t max_restarts;
-    uint32_t keep;
-    uint32_t threads;     /* For each worker in exact mode, unless the job has recorded others. */
-    uint64_t patience_ms; /* 0 to follow the time that steps take. */
-    uint64_t hang_timeout_ms;        /* 0 for never. */
-    uint64_t checkpoint_every;       /* Steps. 0 for never. */
-    uint64_t checkpoint_interval_ms; /* 0 for never. */
-    uint64_t resume_from;            /* The step of a checkpoint, or 0 for the newest. */
-    bool one_machine;                /* Every node's folder is here, so none is waited for. */
-    bool archive;                    /* A whole copy of each checkpoint is kept on this machine. */
-    uint64_t least_pause_ms; /* Between passes over all nodes. A large job has one anyway. */
-    /* Only for greetings. The texts are borrowed. */
-    bool plain_bulk;
-    const char *version, *listens_on;
-};
+#include "coord/options.h"
 
 struct coord_config {
     struct job_options job;
     const struct record *record; /* As last stored. Only its job id is set for a new job. */
-    const struct message *maps;  /* The stored ones, oldest first. */
+    const struct message *maps;  /* The stored maps, oldest first. */
     bool new_cluster;            /* The record's members are known to be dead. */
     uint32_t pid;
     const char *shared_dir; /* The absolute path of the --checkpoint-dir, or NULL. Borrowed. */
     uint64_t random;
-    const struct history *history; /* The stored curves, or NULL. */
+    const struct history *history; /* The stored time series, or NULL. */
 };
 
 enum coord_event_kind {
     COORD_TIME,
     COORD_MESSAGE,
-    COORD_STORED, /* The last record that it sent to the database is durable. */
+    COORD_STORED, /* The last record that was sent to the database is durable. */
     COORD_STOP,
     COORD_HANGUP,           /* The connection of `from` has closed. */
     COORD_DATABASE_PROBLEM, /* It cannot be written, as `text` says, or can be again if that is
@@ -64,10 +44,10 @@ struct coord;
 struct coord *coord_new(const struct coord_config *config, struct outbox *outbox, uint64_t now_ms);
 void coord_free(struct coord *coord);
 
-/* It points into `arena` and the coordinator, until the next event. */
+/* The status points into `arena` and the coordinator, until the next event. */
 struct status coord_status(struct coord *coord, struct arena *arena);
 
-/* It changes if the coordinator takes up a job that its database did not know. */
+/* The id changes if the coordinator takes up a job that its database did not know. */
 uint64_t coord_job_id(const struct coord *coord);
 
 /* The job is over, and a node that came now would have nothing to do. */
@@ -76,7 +56,7 @@ bool coord_has_dismissed_all(const struct coord *coord);
 /* For how long messages are only taken in, before all that follows from them is worked out. */
 uint64_t coord_pause_ms(const struct coord *coord);
 
-/* Returns the time by which it wants the next event. */
+/* Returns the time by which the coordinator wants the next event. */
 uint64_t coord_step(struct coord *coord, const struct coord_event *event);
 
 #endif

@@ -1,152 +1,124 @@
-/* The record's checkpoints, oldest first. Nodes prune only by a list that has been stored. */
-#include <stdlib.h>
-#include <string.h>
+#include "coord/checkpoint/commit.h"
 
-#include "common/util/xalloc.h"
-#include "coord/core.h"
+#include "common/util/assert.h"
+#include "coord/checkpoint/copy_index.h"
+#include "coord/checkpoint/placements.h"
+#include "coord/checkpoint/schedule.h"
+#include "coord/integrity/drift.h"
+#include "coord/integrity/rollback.h"
+#include "coord/job/checkpoints.h"
+#include "coord/job/events.h"
+#include "coord/job/record.h"
 
-const struct checkpoint *checkpoints_newest(const struct coord *coord)
+static void raise_step(uint64_t *highest, uint64_t step)
 {
-    const struct record *record = &coord->record;
-    return record->checkpoints_count == 0 ? NULL
-                                          : &record->checkpoints[record->checkpoints_count - 1];
+    *highest = *highest == NEVER ? step : max_u64(*highest, step);
 }
 
-const struct checkpoint *checkpoints_newest_whole(const struct coord *coord)
+void commit_note_pending(struct coord *coord, uint64_t step)
 {
-    const struct checkpoint *newest = NULL;
-    EACH (checkpoint, &coord->record, checkpoints)
-        if (checkpoint->gone_since_ms == 0)
-            newest = checkpoint;
-    return newest;
-}
-
-uint64_t checkpoints_saved_step(const struct coord *coord)
-{
-    const struct checkpoint *newest = checkpoints_newest_whole(coord);
-    return newest == NULL ? 0 : newest->id.state.step;
-}
-
-void checkpoint_forget_placements(struct checkpoint *checkpoint)
-{
-    EACH (placement, checkpoint, placements)
-        free((char *)placement->name);
-    free(checkpoint->placements);
-    checkpoint->placements = NULL;
-    checkpoint->placements_count = 0;
-}
-
-static void drop(struct record *record, uint32_t index)
-{
-    struct checkpoint *checkpoint = &record->checkpoints[index];
-    checkpoint_forget_placements(checkpoint);
-    free(checkpoint->files);
-    memmove(checkpoint, checkpoint + 1, (--record->checkpoints_count - index) * sizeof *checkpoint);
-}
-
-void checkpoints_drop(struct coord *coord, const struct checkpoint *checkpoint)
-{
-    drop(&coord->record, (uint32_t)(checkpoint - coord->record.checkpoints));
-    coord_revise(coord);
-}
-
-void checkpoints_clear(struct coord *coord)
-{
-    while (coord->record.checkpoints_count > 0)
-        drop(&coord->record, coord->record.checkpoints_count - 1);
-    free(coord->record.checkpoints);
-}
-
-void checkpoints_withdraw_above(struct coord *coord, uint64_t step)
-{
-    struct record *record = &coord->record;
-    while (record->checkpoints_count > 0 && checkpoints_newest(coord)->id.state.step > step)
-        drop(record, record->checkpoints_count - 1);
-}
-
-/* A change of plan can save one state twice. The later takes the place of the earlier. */
-struct checkpoint *checkpoints_append(struct coord *coord, const struct checkpoint *checkpoint)
-{
-    struct record *record = &coord->record;
-    while (record->checkpoints_count > 0 &&
-           checkpoints_newest(coord)->id.state.step >= checkpoint->id.state.step)
-        drop(record, record->checkpoints_count - 1);
-    struct checkpoint *copy = APPEND(record, checkpoints);
-    *copy = (struct checkpoint){
-        checkpoint->id, xmemdup(checkpoint->files, checkpoint->files_count, sizeof *copy->files),
-        checkpoint->files_count};
-    EACH (placement, checkpoint, placements)
-        *APPEND(copy, placements) =
-            (struct placement){xformat("%s", placement->name), placement->shares};
-    return copy;
-}
-
-void checkpoints_trim(struct coord *coord)
-{
-    while (coord->record.checkpoints_count > max_u64(coord->options.keep, 1)) {
-        const struct checkpoint *going = coord->record.checkpoints;
-        while (going < checkpoints_newest(coord) && going->gone_since_ms == 0)
-            going++;
-        checkpoints_drop(coord,
-                         going == checkpoints_newest(coord) ? coord->record.checkpoints : going);
-    }
-}
-
-bool knows_run(const struct coord *coord, uint64_t run_id)
-{
-    const struct record *record = &coord->record;
-    EACH (checkpoint, record, checkpoints)
-        if (checkpoint->id.run_id == run_id)
-            return true;
-    return keep_knows(&(struct keep){.run_id = record->run_id,
-                                     record->previous_runs,
-                                     record->previous_runs_count},
-                      run_id);
-}
-
-/* What is left of a forgotten series is never pruned, so one without checkpoints goes first. */
-void remember_run(struct coord *coord, uint64_t run_id)
-{
-    struct record *record = &coord->record;
-    uint32_t going = 0;
-    EACH (known, record, previous_runs)
-        if (*known == run_id)
-            return;
-    if (record->previous_runs_count == MAX_PREVIOUS_RUNS) {
-        for (bool used = true; used && going + 1 < MAX_PREVIOUS_RUNS; going += used) {
-            used = false;
-            EACH (checkpoint, record, checkpoints)
-                used |= checkpoint->id.run_id == record->previous_runs[going];
-        }
-        memmove(record->previous_runs + going, record->previous_runs + going + 1,
-                (--record->previous_runs_count - going) * sizeof run_id);
-    }
-    record->previous_runs[record->previous_runs_count++] = run_id;
-}
-
-void begin_run(struct coord *coord)
-{
-    struct record *record = &coord->record;
-    uint64_t own_half = ((uint64_t)1 << RUN_ID_BITS) - 1;
-    remember_run(coord, record->run_id);
-    record->run_id = (record->run_id & ~own_half) | (coord->random & own_half);
-    if (exit_save_run_id(record->run_id) == record->run_id)
-        record->run_id--;
-    coord_revise(coord);
+    raise_step(&coord->replication.saving, step);
 }
 
 void commit_checkpoint(struct coord *coord, const struct checkpoint *checkpoint,
                        const char *shortfall)
 {
     uint64_t step = checkpoint->id.state.step;
+    const struct checkpoint *last = checkpoints_newest(coord);
+    ASSERT(lineage_contains(&coord->job.record.lineage, checkpoint->id.state));
+    ASSERT(last == NULL || (last->id.state.step <= step && !saves_equal(last->id, checkpoint->id)));
     const struct checkpoint *newest = checkpoints_newest_whole(coord);
     bool again = newest != NULL && newest->id.state.step == step;
     placements_update(coord, checkpoints_append(coord, checkpoint));
     checkpoints_trim(coord);
-    coord_revise(coord);
+    record_revise(coord);
     schedule_on_commit(coord);
     rollback_on_commit(coord);
     if (!again)
-        coord_event(coord, EVENT_CHECKPOINT, NULL, NULL, "saved a checkpoint at step %" PRIu64 "%s",
+        events_emit(coord, EVENT_CHECKPOINT, NULL, NULL, "saved a checkpoint at step %" PRIu64 "%s",
                     step, shortfall);
+}
+
+static bool is_candidate(const struct coord *coord, const struct stored_copy *stored_copy)
+{
+    const struct checkpoint *newest = checkpoints_newest(coord);
+    struct save_id id = stored_copy->id.save;
+    return id.run_id == coord->job.record.run_id && stored_copy_is_usable(stored_copy) &&
+           lineage_contains(&coord->job.record.lineage, id.state) &&
+           (newest == NULL ||
+            (save_is_older(newest->id, id) && newest->id.state.step <= id.state.step));
+}
+
+static bool is_exit_save_candidate(const struct coord *coord, const struct copy *copy)
+{
+    struct save_id id = copy->stored_copy.id.save;
+    return is_exit_save(id) && copy->stored_copy.id.shares == 1 &&
+           copy->stored_copy.condition <= COPY_WRITTEN && copy_index_node(coord, copy) != NULL &&
+           lineage_contains(&coord->job.record.lineage, id.state) &&
+           !drift_doubts(coord, id.state.step) && !save_is_corrupt(id, coord->job.record.corrupt) &&
+           id.state.step > checkpoints_saved_step(coord);
+}
+
+/* Saves are committed in order, since one that has been overtaken never would be. */
+static void advance_candidate(const struct pass *pass, const struct copy *first)
+{
+    struct coord *coord = pass->coord;
+    struct replication *replication = &coord->replication;
+    struct share_file files[MAX_SHARES] = {0};
+    struct checkpoint checkpoint = {first->stored_copy.id.save, files,
+                                    first->stored_copy.id.shares};
+    struct target target = {&checkpoint};
+    replication_learn_files(coord, &target);
+    if (target.absent > 0 || !drift_approves(coord, checkpoint.id))
+        return;
+    if (replication_order(pass, &target) ||
+        (target.lacks_manifest == 0 && replication->saving != NEVER))
+        raise_step(&replication->saving, checkpoint.id.state.step);
+    else if (target.lacks_manifest > 0)
+        raise_step(&replication->stuck, checkpoint.id.state.step);
+    else
+        commit_checkpoint(coord, &checkpoint,
+                          target.lacks_second ? ", with only one copy of some shares on the nodes"
+                          : target.lacks_shared_dir ? ", but not in the " SHARED_DIR_NAME
+                          : target.lacks_archive    ? ", but not on the coordinator's machine"
+                                                    : "");
+}
+
+/* The node that made an exit save writes its manifest unasked, and import.c then commits it. If
+ * that node's disk fails, others take a copy, and must be told to write the manifest. */
+static void advance_exit_save(const struct pass *pass, const struct copy *copy)
+{
+    struct coord *coord = pass->coord;
+    struct share_id id = copy->stored_copy.id;
+    struct share_file file = {0};
+    struct checkpoint checkpoint = {id.save, &file, 1};
+    struct target target = {&checkpoint};
+    replication_learn_files(coord, &target);
+    if (replication_storage_works(coord, copy_index_node(coord, copy), copy->storage))
+        replication_order_manifests(coord, &checkpoint);
+    else
+        replication_order(pass, &target);
+    /* It is waited for even if no disk works, since nobody else has this state. */
+    commit_note_pending(coord, id.save.state.step);
+}
+
+void commit_advance(const struct pass *pass)
+{
+    struct coord *coord = pass->coord;
+    struct save_id last = {0};
+    /* The final plan rests on the newest checkpoint, which must stay the newest. */
+    if (coord->job.resume_from != 0 || coord->store.database_problem != NULL ||
+        coord->job.record.spec.total_steps == 0 ||
+        (job_has_ended(coord->job.outcome) && coord->job.ends_with_state))
+        return;
+    EACH (copy, &coord->copy_index, items) {
+        if (is_exit_save_candidate(coord, copy))
+            advance_exit_save(pass, copy);
+        if (coord->change.current.plan.number == 0 ||
+            saves_equal(copy->stored_copy.id.save, last) ||
+            !is_candidate(coord, &copy->stored_copy))
+            continue;
+        last = copy->stored_copy.id.save;
+        advance_candidate(pass, copy);
+    }
 }

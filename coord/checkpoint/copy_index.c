@@ -1,8 +1,10 @@
-/* The copies of shares that the nodes have reported, as one sorted list. */
+#include "coord/checkpoint/copy_index.h"
+
 #include <stdlib.h>
 
 #include "common/util/xalloc.h"
-#include "coord/core.h"
+#include "coord/membership/archive.h"
+#include "coord/membership/nodes.h"
 
 static int by_share(const void *left, const void *right)
 {
@@ -18,7 +20,7 @@ static int by_share(const void *left, const void *right)
     return order;
 }
 
-static void take(struct coord *coord)
+static void rebuild(struct coord *coord)
 {
     struct copies *copy_index = &coord->copy_index;
     copy_index->items_count = 0;
@@ -40,14 +42,20 @@ static void take(struct coord *coord)
 
 void copy_index_on_heartbeat(struct coord *coord, struct node *node)
 {
-    uint64_t stock = node->state;
+    uint64_t digest = node->state;
     EACH (storage, node->heartbeat, storages)
-        stock = 31 * stock + codec_digest(&inventory_schema, storage);
-    if (stock == node->stock)
+        digest = 31 * digest + codec_digest(&inventory_schema, storage);
+    if (digest == node->storage.indexed)
         return;
-    node->stock = stock;
-    take(coord);
-    coord->replication.due_ms = 0;
+    node->storage.indexed = digest;
+    rebuild(coord);
+    context_request_reconcile(coord);
+}
+
+void copy_index_on_absence(struct coord *coord, struct node *node)
+{
+    node->storage.indexed = 0;
+    context_request_reconcile(coord);
 }
 
 struct copies copy_index_of(const struct coord *coord, struct share_id id)
@@ -67,6 +75,11 @@ struct copies copy_index_of(const struct coord *coord, struct share_id id)
     return (struct copies){begin == end ? NULL : copy_index->items + begin, end - begin};
 }
 
+uint32_t copy_index_storages_expected(const struct coord *coord, const struct node *node)
+{
+    return node_is_member(node) ? 1 + (node->incarnation == coord->shared_dir.writer) : 0;
+}
+
 const struct inventory *copy_index_storage(const struct coord *coord, const struct node *node,
                                            enum storage_kind kind)
 {
@@ -78,7 +91,7 @@ const struct inventory *copy_index_storage(const struct coord *coord, const stru
 
 struct node *copy_index_node(const struct coord *coord, const struct copy *copy)
 {
-    struct node *node = find_node(coord, copy->incarnation);
+    struct node *node = nodes_find(coord, copy->incarnation);
     return copy_index_storage(coord, node, copy->storage) == NULL ? NULL : node;
 }
 
@@ -100,10 +113,10 @@ uint64_t copy_index_holder(const struct coord *coord, const struct checkpoint *c
         if (!copy_index_counts(coord, copy, checkpoint))
             continue;
         const struct node *node = copy_index_node(coord, copy);
-        /* The way through the coordinator is the slower one. */
+        /* The archive comes last, since its data is relayed through the coordinator. */
         int rank = 1 + 8 * !node->excluded +
                    4 * inventory_is_healthy(&node->heartbeat->storages[copy->storage]) +
-                   2 * (copy->incarnation == preferred) + (node != &coord->archive);
+                   2 * (copy->incarnation == preferred) + (node != &coord->membership.archive);
         if (rank > best_rank) {
             best = copy->incarnation;
             best_rank = rank;
@@ -125,7 +138,7 @@ bool copy_index_is_complete(const struct coord *coord, bool lenient, struct erro
     if (archive_is_expected(coord))
         return FAIL(why_not, "looking through the coordinator's copy of the checkpoints");
     EACH_WITH_DISK (node, coord) {
-        for (enum storage_kind kind = 0; kind < shared_dir_storages_expected(coord, node); kind++) {
+        for (enum storage_kind kind = 0; kind < copy_index_storages_expected(coord, node); kind++) {
             const struct inventory *storage = copy_index_storage(coord, node, kind);
             bool failed = storage != NULL && !inventory_is_healthy(storage);
             if ((storage == NULL || !storage->scanned) && !(lenient && failed))

@@ -1,10 +1,21 @@
-/* Checkpoints that the database does not know: it has been lost or is from a backup, this
- * cluster has only the --checkpoint-dir, or a node has saved by itself. The database adopts those
- * that are complete and further than its own, and never starts afresh beside any. */
+#include "coord/checkpoint/import.h"
+
 #include <stdlib.h>
 
+#include "common/util/text.h"
 #include "common/util/xalloc.h"
-#include "coord/core.h"
+#include "coord/checkpoint/commit.h"
+#include "coord/checkpoint/copy_index.h"
+#include "coord/checkpoint/placements.h"
+#include "coord/integrity/drift.h"
+#include "coord/job/checkpoints.h"
+#include "coord/job/events.h"
+#include "coord/job/lifecycle.h"
+#include "coord/job/progress.h"
+#include "coord/job/record.h"
+#include "coord/job/resume.h"
+#include "coord/job/runs.h"
+#include "coord/membership/nodes.h"
 
 enum wholeness { COMPLETE, LACKING, UNREADABLE, DAMAGED };
 
@@ -12,7 +23,7 @@ struct finding {
     struct checkpoint checkpoint;
     struct share_file files[MAX_SHARES];
     enum wholeness wholeness;
-    const struct copy *witness; /* A sealed one. */
+    const struct copy *witness; /* One of its durable copies. */
 };
 
 struct findings {
@@ -20,34 +31,34 @@ struct findings {
     uint32_t items_count;
 };
 
-/* A save of this database that it never committed is no stranger, only unfinished. The plans
- * that this run has made before its start have saved nothing. */
+/* A save that this database ordered and never committed is not foreign, only unfinished. The plans
+ * that this run made before its start have saved nothing. */
 static bool is_foreign(const struct coord *coord, const struct stored_copy *stored_copy)
 {
     return stored_copy->condition >= COPY_DURABLE &&
-           (!knows_run(coord, stored_copy->id.save.run_id) ||
+           (!runs_contain(coord, stored_copy->id.save.run_id) ||
             stored_copy->id.save.plan >
-                (coord->started ? coord->record.plan : coord->recovery.recorded_plan));
+                (coord->job.started ? coord->job.record.plan : coord->takeover.recorded_plan));
 }
 
-/* Beside checkpoints of its own, the database cares only for those that have carried it further. */
+/* A record that has checkpoints takes in only later ones of the same job. */
 static bool is_of_interest(const struct coord *coord, const struct stored_copy *stored_copy)
 {
     const struct checkpoint *own = checkpoints_newest(coord);
     struct save_id id = stored_copy->id.save;
     return is_foreign(coord, stored_copy) &&
            (own == NULL ||
-            (same_job(id.run_id, coord->record.run_id) && id.state.step > own->id.state.step));
+            (same_job(id.run_id, coord->job.record.run_id) && id.state.step > own->id.state.step));
 }
 
-/* One that this job has sealed, and that stands, but whose publishing the database lacks. */
+/* Whether the copy is of a durable and valid save of this job that commit.c will not commit. */
 static bool is_unrecorded(const struct coord *coord, const struct stored_copy *stored_copy)
 {
     struct save_id id = stored_copy->id.save;
     const struct checkpoint *newest = checkpoints_newest(coord);
     return stored_copy->condition == COPY_DURABLE && !is_foreign(coord, stored_copy) &&
-           lineage_contains(&coord->record.lineage, id.state) &&
-           !drift_doubts(coord, id.state.step) && !save_is_corrupt(id, coord->record.corrupt) &&
+           lineage_contains(&coord->job.record.lineage, id.state) &&
+           !drift_doubts(coord, id.state.step) && !save_is_corrupt(id, coord->job.record.corrupt) &&
            (newest == NULL || id.state.step > newest->id.state.step) &&
            (is_exit_save(id) || !drift_approves(coord, id));
 }
@@ -74,9 +85,10 @@ static enum wholeness examine_share(const struct coord *coord, struct finding *f
     return wholeness;
 }
 
-/* Oldest first. */
-static struct findings look(const struct coord *coord,
-                            bool (*wanted)(const struct coord *, const struct stored_copy *))
+/* Returns the checkpoints that have a wanted copy, oldest first. */
+static struct findings find_checkpoints(const struct coord *coord,
+                                        bool (*wanted)(const struct coord *,
+                                                       const struct stored_copy *))
 {
     struct findings findings = {0};
     struct share_id last = {0};
@@ -95,21 +107,19 @@ static struct findings look(const struct coord *coord,
 
 static bool refuse(struct coord *coord, const char *reason)
 {
-    coord_conclude(coord, JOB_FAILED, false, reason);
+    lifecycle_conclude(coord, JOB_FAILED, false, reason);
     return false;
 }
 
 static void adopt(struct coord *coord, const struct findings *findings,
                   const struct finding *newest)
 {
-    struct record *record = &coord->record;
+    const struct record *record = &coord->job.record;
     bool had_any = record->checkpoints_count > 0;
-    if (same_job(record->run_id, newest->checkpoint.id.run_id))
-        remember_run(coord, record->run_id);
-    record->run_id = newest->checkpoint.id.run_id;
-    record->lineage.starts_count = 0;
-    record->corrupt_from = 0;
-    /* The job must never wait for those that it has pruned since. */
+    runs_adopt(coord, newest->checkpoint.id.run_id);
+    record_forget_lineage(coord);
+    record_clear_corrupt_from(coord);
+    /* The job must never wait for checkpoints that were pruned after the record was stored. */
     for (uint32_t i = record->checkpoints_count; i > 0; i--)
         if (placements_lack_a_share(coord, &record->checkpoints[i - 1]))
             checkpoints_drop(coord, &record->checkpoints[i - 1]);
@@ -118,31 +128,31 @@ static void adopt(struct coord *coord, const struct findings *findings,
         if (finding->wholeness == COMPLETE)
             placements_update(coord, checkpoints_append(coord, &finding->checkpoint));
         else if (finding > newest)
-            coord_event(coord, EVENT_CHECKPOINT_PROBLEM, NULL, NULL,
+            events_emit(coord, EVENT_CHECKPOINT_PROBLEM, NULL, NULL,
                         "the checkpoint of step %" PRIu64 " is %s, and cannot be used",
                         finding->checkpoint.id.state.step,
                         finding->wholeness == DAMAGED ? "damaged" : "incomplete");
     }
-    /* Attempts go on rising, so that they still say which save is the newer. */
+    /* Plan numbers must go on rising, since they say which of two saves is the newer. */
     EACH (copy, &coord->copy_index, items) {
         if (!same_job(copy->stored_copy.id.save.run_id, record->run_id))
             continue;
-        remember_run(coord, copy->stored_copy.id.save.run_id);
-        record->plan = max_u64(record->plan, min_u64(copy->stored_copy.id.save.plan, INT32_MAX));
+        runs_remember(coord, copy->stored_copy.id.save.run_id);
+        record_raise_plan(coord, copy->stored_copy.id.save.plan);
     }
-    coord->head = newest->checkpoint.id.state.step;
-    coord_revise(coord);
+    progress_start_from(coord, newest->checkpoint.id.state.step);
+    record_revise(coord);
     if (had_any)
-        coord_event(coord, EVENT_WARNING, NULL, NULL,
+        events_emit(coord, EVENT_WARNING, NULL, NULL,
                     "the job's database is older than its checkpoints; going on from the newest, "
                     "of step %" PRIu64,
-                    coord->head);
+                    coord->job.head);
     else
-        coord_event(
+        events_emit(
             coord, EVENT_WARNING, NULL, NULL,
             "the job's database is new or was lost; adopted the %u complete checkpoint%s that "
             "it found, up to step %" PRIu64,
-            record->checkpoints_count, plural(record->checkpoints_count), coord->head);
+            record->checkpoints_count, plural(record->checkpoints_count), coord->job.head);
 }
 
 static void ask_manifest(struct coord *coord, const struct finding *finding)
@@ -150,25 +160,26 @@ static void ask_manifest(struct coord *coord, const struct finding *finding)
     struct import *import = &coord->import;
     xreplace(&import->waiting_for, "reading the manifest of the checkpoint of step %" PRIu64,
              finding->checkpoint.id.state.step);
-    if (!coord_is_due(coord, import->ask_at_ms))
+    if (!context_is_due(coord, import->ask_at_ms))
         return;
     import->asked = finding->checkpoint.id;
     import->ask_at_ms = coord->now_ms + HEARTBEAT_MS;
-    coord_send(coord, TO_NODE, finding->witness->incarnation,
-               (struct message){MSG_ASK_MANIFEST,
-                                .ask_manifest = {finding->witness->storage, import->asked}});
+    context_send(coord, TO_NODE, finding->witness->incarnation,
+                 (struct message){MSG_ASK_MANIFEST,
+                                  .ask_manifest = {finding->witness->storage, import->asked}});
 }
 
-/* The shares that a newer one lacks may be on a node that is yet to join. */
+/* The shares that a newer checkpoint lacks may be on a node that has yet to join. */
 static bool awaits_shares(struct coord *coord, const struct findings *findings,
                           const struct finding *newest)
 {
     struct import *import = &coord->import;
-    if (import->began_ms == 0)
+    if (!import->has_begun)
         import->began_ms = coord->now_ms;
-    bool patient =
-        !coord->options.one_machine && ((newest == NULL && checkpoints_newest(coord) == NULL) ||
-                                        !coord_is_due(coord, import->began_ms + LONG_DEADLINE_MS));
+    import->has_begun = true;
+    bool patient = !coord->options.one_machine &&
+                   ((newest == NULL && checkpoints_newest(coord) == NULL) ||
+                    !context_is_due(coord, import->began_ms + LONG_DEADLINE_MS));
     bool waits = false;
     EACH (finding, findings, items) {
         if ((newest != NULL && finding <= newest) ||
@@ -206,7 +217,7 @@ static bool settle(struct coord *coord, const struct findings *findings)
                              "damaged or incomplete; `paceline checkpoint verify` names the files. "
                              "Restore them, or start anew with other folders");
     if (!saves_equal(coord->import.matched, newest->checkpoint.id) ||
-        coord->phase != PHASE_STEADY) {
+        coord->change.phase != PHASE_STEADY) {
         ask_manifest(coord, newest);
         return false;
     }
@@ -221,7 +232,7 @@ static bool refuse_partials(struct coord *coord)
         for (enum storage_kind kind = 0; kind < STORAGE_KINDS; kind++) {
             const struct inventory *storage = copy_index_storage(coord, node, kind);
             if (storage == NULL || storage->partial.plan == 0 ||
-                knows_run(coord, storage->partial.run_id))
+                runs_contain(coord, storage->partial.run_id))
                 continue;
             strbuf_set(&text,
                        "the job's database is new, and %s has a checkpoint of step %" PRIu64
@@ -237,7 +248,7 @@ static bool refuse_partials(struct coord *coord)
 
 bool import_settle(struct coord *coord)
 {
-    struct findings findings = look(coord, is_of_interest);
+    struct findings findings = find_checkpoints(coord, is_of_interest);
     bool settled = findings.items_count > 0
                        ? settle(coord, &findings)
                        : checkpoints_newest(coord) != NULL || refuse_partials(coord);
@@ -248,26 +259,27 @@ bool import_settle(struct coord *coord)
 void import_take_durable(struct coord *coord)
 {
     struct error why_not;
-    if (coord->database_problem != NULL || coord->resume_from != 0 ||
-        (!coord->started && admission_resume_from(coord) != 0) ||
-        (job_has_ended(coord->outcome) && (coord->ends_with_state || !coord->started)) ||
-        !membership_has_heard_all(coord) || !copy_index_is_complete(coord, true, &why_not))
+    if (coord->store.database_problem != NULL || coord->job.resume_from != 0 ||
+        (!coord->job.started && resume_pending_step(coord) != 0) ||
+        (job_has_ended(coord->job.outcome) &&
+         (coord->job.ends_with_state || !coord->job.started)) ||
+        !nodes_have_all_reported(coord) || !copy_index_is_complete(coord, true, &why_not))
         return;
-    struct findings findings = look(coord, is_unrecorded);
+    struct findings findings = find_checkpoints(coord, is_unrecorded);
     EACH (finding, &findings, items) {
         finding->checkpoint.files = finding->files;
         if (finding->wholeness != COMPLETE || !is_unrecorded(coord, &finding->witness->stored_copy))
             continue;
         struct state_version state = finding->checkpoint.id.state;
-        if (!leavers_have_voted(coord, state)) {
-            raise_to(&coord->replication.saving, state.step);
+        if (!drift_leavers_have_voted(coord, state)) {
+            commit_note_pending(coord, state.step);
             break;
         }
         if (drift_leavers_agree(coord, state))
-            coord->record.checked_at = state.step;
+            record_set_checked_at(coord, state.step);
         commit_checkpoint(coord, &finding->checkpoint, "");
-        if (!coord->started)
-            coord->head = finding->checkpoint.id.state.step;
+        if (!coord->job.started)
+            progress_start_from(coord, state.step);
     }
     free(findings.items);
 }
@@ -276,17 +288,16 @@ void import_on_manifest(struct coord *coord, const struct manifest_info *manifes
 {
     struct error error;
     struct save_id id = manifest->checkpoint.id;
-    if (coord->started || id.plan == 0 || !saves_equal(id, coord->import.asked))
+    if (coord->job.started || id.plan == 0 || !saves_equal(id, coord->import.asked))
         return;
-    /* The database that knew this is gone, as under Slurm, and the flag is still there. */
-    if (manifest->resumed_from == coord->options.resume_from)
-        coord->record.resumed_from = manifest->resumed_from;
-    if (!admission_can_resume(coord, &manifest->spec, &coord->record.spec, id.state.step, &error)) {
+    resume_on_manifest(coord, manifest);
+    if (!resume_is_possible(coord, &manifest->spec, &coord->job.record.spec, id.state.step,
+                            &error)) {
         error_set(&error, "the checkpoint of step %" PRIu64 " that was found does not fit: %s",
                   id.state.step, error.text);
         refuse(coord, error.text);
     } else if (coord->options.exact && manifest->threads != 0 &&
-               manifest->threads != coord->record.threads) {
+               manifest->threads != coord->job.record.threads) {
         error_set(&error,
                   "the checkpoints that were found are of an exact job with %u thread%s; start the "
                   "coordinator with OMP_NUM_THREADS=%u",
@@ -302,16 +313,17 @@ void import_warn_of_foreign(struct coord *coord, struct node *node)
     EACH (storage, node->heartbeat, storages) {
         EACH (stored_copy, storage, stored_copies) {
             struct save_id id = stored_copy->id.save;
-            bool known = knows_run(coord, id.run_id);
-            /* One that is further than the job, from an earlier start: it is pruned once passed. */
-            bool further = id.run_id != coord->record.run_id &&
-                           stored_copy->condition == COPY_DURABLE && id.state.step > coord->head &&
-                           coord->record.resumed_from == 0;
-            if (!coord->trained || node->warned_of_foreign ||
+            bool known = runs_contain(coord, id.run_id);
+            /* An earlier run may have come further than this one. Its checkpoint is pruned once it
+             * is passed. */
+            bool further = id.run_id != coord->job.record.run_id &&
+                           stored_copy->condition == COPY_DURABLE &&
+                           id.state.step > coord->job.head && coord->job.record.resumed_from == 0;
+            if (!coord->job.trained || node->storage.warned_of_foreign ||
                 !(is_foreign(coord, stored_copy) || further))
                 continue;
-            node->warned_of_foreign = true;
-            coord_event(coord, EVENT_WARNING, node->name, NULL,
+            node->storage.warned_of_foreign = true;
+            events_emit(coord, EVENT_WARNING, node->name, NULL,
                         "%s%s holds a checkpoint of step %" PRIu64
                         " that is not among this job's; it is not used, and %s",
                         storage == node->heartbeat->storages ? "the folder of "
@@ -320,4 +332,9 @@ void import_warn_of_foreign(struct coord *coord, struct node *node)
                         known ? "is removed once the job has passed it" : "never removed");
         }
     }
+}
+
+void import_clear(struct import *import)
+{
+    free(import->waiting_for);
 }

@@ -1,10 +1,14 @@
-/* Where the record says that a checkpoint's copies are. It tells a copy that is lost from one that
- * never was, and a share that is damaged everywhere from one whose other node is yet to come. */
-#include <stdlib.h>
+#include "coord/checkpoint/placements.h"
+
 #include <string.h>
 
 #include "common/util/xalloc.h"
-#include "coord/core.h"
+#include "coord/checkpoint/copy_index.h"
+#include "coord/job/checkpoints.h"
+#include "coord/job/events.h"
+#include "coord/job/kind.h"
+#include "coord/membership/nodes.h"
+#include "coord/membership/servers.h"
 
 static const char *name_of(const struct coord *coord, const struct copy *copy)
 {
@@ -21,9 +25,9 @@ static struct placement *find(const struct checkpoint *checkpoint, const char *n
     return NULL;
 }
 
-/* Only its placements are set. */
-static struct checkpoint catalog_client(const struct coord *coord,
-                                        const struct checkpoint *checkpoint)
+/* Returns a checkpoint in which only the placements are set, as the copy index has them now. */
+static struct checkpoint find_placements(const struct coord *coord,
+                                         const struct checkpoint *checkpoint)
 {
     struct checkpoint found = {0};
     for (struct share_id id = {checkpoint->id, 0, checkpoint->files_count}; id.share < id.shares;
@@ -50,10 +54,10 @@ static uint64_t shares_at(const struct checkpoint *checkpoint, const char *name)
 
 static bool was_meant_to_go(const struct coord *coord, const char *name)
 {
-    EACH (node, coord, nodes)
+    EACH (node, &coord->membership, nodes)
         if (strcmp(node->name, name) == 0)
             return node->state == NODE_LEFT || node->state == NODE_DRAINING;
-    return (strcmp(name, SHARED_DIR_NAME) == 0 && coord->record.shared_dir == NULL) ||
+    return (strcmp(name, SHARED_DIR_NAME) == 0 && coord->job.record.shared_dir == NULL) ||
            (strcmp(name, ARCHIVE_NAME) == 0 && !coord->options.archive);
 }
 
@@ -74,15 +78,15 @@ static bool has_been_searched(const struct coord *coord, const char *name)
 static bool may_come_back(const struct coord *coord, const char *name)
 {
     bool known = false;
-    EACH (node, coord, nodes)
+    EACH (node, &coord->membership, nodes)
         known |= strcmp(node->name, name) == 0;
     bool dropped_shared_dir = !known && was_meant_to_go(coord, name);
     return !has_been_searched(coord, name) && !dropped_shared_dir &&
            (known || !coord->options.one_machine);
 }
 
-/* A node that is away, or has drained, stays in the record for the shares that have not got two
- * other copies: the one that is left may turn out to be damaged. */
+/* A node that is away or has drained stays in the record for each share that lacks two other
+ * copies, since a single one may turn out to be damaged. */
 static void keep_absent(const struct coord *coord, const struct checkpoint *checkpoint,
                         struct checkpoint *found)
 {
@@ -100,16 +104,12 @@ static void keep_absent(const struct coord *coord, const struct checkpoint *chec
 
 void placements_update(struct coord *coord, struct checkpoint *checkpoint)
 {
-    struct checkpoint found = catalog_client(coord, checkpoint);
+    struct checkpoint found = find_placements(coord, checkpoint);
     keep_absent(coord, checkpoint, &found);
     bool same = found.placements_count == checkpoint->placements_count;
     EACH (placement, &found, placements)
         same &= shares_at(checkpoint, placement->name) == placement->shares;
-    checkpoint_forget_placements(checkpoint);
-    checkpoint->placements = found.placements;
-    checkpoint->placements_count = found.placements_count;
-    if (!same)
-        coord_revise(coord);
+    checkpoints_set_placements(coord, checkpoint, &found, !same);
 }
 
 bool placements_lack_a_share(const struct coord *coord, const struct checkpoint *checkpoint)
@@ -132,17 +132,16 @@ bool placements_are_on_shared_dir(const struct checkpoint *checkpoint)
 
 static bool anyone_has_state(const struct coord *coord)
 {
-    EACH (node, coord, nodes) {
-        if (node_is_member(node) && coord_is_async(coord) && shards_are_open(coord))
+    EACH (node, &coord->membership, nodes) {
+        if (node_is_member(node) && kind_of_job(coord)->state_on_servers && servers_are_open(coord))
             return true;
         EACH (worker, node->heartbeat, workers)
-            if (node_is_member(node) && lineage_contains(&coord->record.lineage, worker->holds))
+            if (node_is_member(node) && lineage_contains(&coord->job.record.lineage, worker->holds))
                 return true;
     }
     return false;
 }
 
-/* A job without a live state waits for the share instead; see placements_explain_absence(). */
 void placements_note_absence(struct coord *coord, struct checkpoint *checkpoint, bool absent)
 {
     if (!absent) {
@@ -150,14 +149,15 @@ void placements_note_absence(struct coord *coord, struct checkpoint *checkpoint,
         checkpoint->told_gone = false;
         return;
     }
-    if (job_has_ended(coord->outcome) || !anyone_has_state(coord))
+    if (job_has_ended(coord->job.outcome) || !anyone_has_state(coord))
         return;
     if (checkpoint->gone_since_ms == 0)
         checkpoint->gone_since_ms = coord->now_ms;
-    if (checkpoint->told_gone || !coord_is_due(coord, checkpoint->gone_since_ms + ABSENCE_GRACE_MS))
+    if (checkpoint->told_gone ||
+        !context_is_due(coord, checkpoint->gone_since_ms + ABSENCE_GRACE_MS))
         return;
     checkpoint->told_gone = true;
-    coord_event(
+    events_emit(
         coord, EVENT_CHECKPOINT_PROBLEM, NULL, NULL,
         "the checkpoint of step %" PRIu64 " is gone: a share is lost or damaged in every copy%s",
         checkpoint->id.state.step,
@@ -165,18 +165,18 @@ void placements_note_absence(struct coord *coord, struct checkpoint *checkpoint,
                                                                    : ". A new one is being saved");
 }
 
-static void list_name(struct error *list, const char *name)
+static void list_name(struct strbuf *list, const char *name)
 {
-    error_set(list, "%s%s%s%s", list->text, list->text[0] == '\0' ? "" : " and ",
-              name[0] == '-' ? "the " : "", name);
+    strbuf_set(list, "%s%s%s%s", list->text, list->text[0] == '\0' ? "" : " and ",
+               name[0] == '-' ? "the " : "", name);
 }
 
-void placements_tell_losses(struct coord *coord, struct checkpoint *checkpoint, bool repairing,
-                            bool whole)
+void placements_report_losses(struct coord *coord, struct checkpoint *checkpoint, bool repairing,
+                              bool whole)
 {
     uint64_t step = checkpoint->id.state.step;
-    struct checkpoint found = catalog_client(coord, checkpoint);
-    struct error names = {""};
+    struct checkpoint found = find_placements(coord, checkpoint);
+    struct strbuf names = {""};
     unsigned lost = 0;
     if (!repairing)
         keep_absent(coord, checkpoint, &found);
@@ -187,26 +187,26 @@ void placements_tell_losses(struct coord *coord, struct checkpoint *checkpoint, 
         lost += (unsigned)__builtin_popcountll(shares);
         list_name(&names, placement->name);
     }
-    checkpoint_forget_placements(&found);
+    checkpoints_free_placements(&found);
     if (lost > 0 && !checkpoint->repairing)
-        coord_event(coord, EVENT_CHECKPOINT_PROBLEM, NULL, NULL,
+        events_emit(coord, EVENT_CHECKPOINT_PROBLEM, NULL, NULL,
                     "the checkpoint of step %" PRIu64 " has lost %u cop%s of shares, with %s; %s",
                     step, lost, lost == 1 ? "y" : "ies", names.text,
                     repairing ? "repairing it from the others" : "the others are enough");
     if (checkpoint->repairing && !repairing)
-        coord_event(coord, EVENT_CHECKPOINT_REPAIRED, NULL, NULL,
+        events_emit(coord, EVENT_CHECKPOINT_REPAIRED, NULL, NULL,
                     "the checkpoint of step %" PRIu64 " has been repaired%s", step,
                     whole ? "" : ", as far as the disks allow");
     checkpoint->repairing = repairing && (checkpoint->repairing || lost > 0);
 }
 
 bool placements_explain_absence(const struct coord *coord, const struct checkpoint *checkpoint,
-                                uint32_t share, struct error *reason)
+                                uint32_t share, struct strbuf *reason)
 {
     struct copies copies =
         copy_index_of(coord, (struct share_id){checkpoint->id, share, checkpoint->files_count});
-    struct error names = {""};
-    struct error searched = {""};
+    struct strbuf names = {""};
+    struct strbuf searched = {""};
     bool damaged = false;
     bool may_turn_up = false;
     EACH (copy, &copies, items) {
@@ -225,21 +225,21 @@ bool placements_explain_absence(const struct coord *coord, const struct checkpoi
     may_turn_up |= names.text[0] != '\0';
     if (names.text[0] == '\0')
         names = searched;
-    error_set(reason,
-              "waiting for share %u of %u of the checkpoint of step %" PRIu64
-              "%s%s; start a node whose folder has it",
-              share, checkpoint->files_count, checkpoint->id.state.step,
-              names.text[0] == '\0' ? "" : ", last seen with ", names.text);
-    if (coord->record.shared_dir == NULL &&
+    strbuf_set(reason,
+               "waiting for share %u of %u of the checkpoint of step %" PRIu64
+               "%s%s; start a node whose folder has it",
+               share, checkpoint->files_count, checkpoint->id.state.step,
+               names.text[0] == '\0' ? "" : ", last seen with ", names.text);
+    if (coord->job.record.shared_dir == NULL &&
         (shares_at(checkpoint, SHARED_DIR_NAME) >> share & 1) != 0)
-        error_set(reason, "%s, or give the coordinator that " SHARED_DIR_NAME " again",
-                  reason->text);
+        strbuf_set(reason, "%s, or give the coordinator that " SHARED_DIR_NAME " again",
+                   reason->text);
     const struct checkpoint *older = NULL;
-    EACH (other, &coord->record, checkpoints)
+    EACH (other, &coord->job.record, checkpoints)
         if (other < checkpoint && copy_index_has_whole(coord, other))
             older = other;
     if (older != NULL)
-        error_set(reason, "%s, or start the job again with --resume-from %" PRIu64, reason->text,
-                  older->id.state.step);
+        strbuf_set(reason, "%s, or start the job again with --resume-from %" PRIu64, reason->text,
+                   older->id.state.step);
     return may_turn_up || !damaged;
 }

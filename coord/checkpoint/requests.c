@@ -1,26 +1,29 @@
-/* The coordinator's side of the `paceline checkpoint` commands. */
+#include "coord/checkpoint/requests.h"
+
 #include <stdlib.h>
 
 #include "common/util/xalloc.h"
-#include "coord/core.h"
+#include "coord/checkpoint/copy_index.h"
+#include "coord/job/checkpoints.h"
+#include "coord/membership/nodes.h"
 
 enum { PIN_MS = 10000, VERIFYING_MS = 1000 };
 
-struct keep catalog_keep(const struct coord *coord)
+struct keep requests_keep_list(const struct coord *coord)
 {
-    struct keep keep = {.run_id = coord->stored.keep.run_id,
-                        coord->record.previous_runs,
-                        coord->record.previous_runs_count,
-                        coord->record.corrupt};
-    /* The last of the list is the newest, which says what is obsolete. */
-    if (coord->now_ms < coord->leases.pinned_until_ms && coord->stored.keep.saves_count > 0)
+    struct keep keep = {.run_id = coord->store.stored.keep.run_id,
+                        coord->job.record.previous_runs,
+                        coord->job.record.previous_runs_count,
+                        coord->job.record.corrupt};
+    /* The pin goes first, because brokers take the last of the list for the newest. */
+    if (coord->now_ms < coord->leases.pinned_until_ms && coord->store.stored.keep.saves_count > 0)
         *APPEND(&keep, saves) = coord->leases.pin;
-    EACH (id, &coord->stored.keep, saves)
+    EACH (id, &coord->store.stored.keep, saves)
         *APPEND(&keep, saves) = *id;
     return keep;
 }
 
-static void take_leases(struct coord *coord, const struct ask_catalog *ask)
+bool requests_take_leases(struct coord *coord, const struct ask_catalog *ask)
 {
     struct leases *leases = &coord->leases;
     const struct checkpoint *newest = checkpoints_newest_whole(coord);
@@ -32,37 +35,32 @@ static void take_leases(struct coord *coord, const struct ask_catalog *ask)
     bool same = ask->verification == leases->verification;
     /* A second client waits for the first. */
     if (ask->verification == 0 || (!same && coord->now_ms < leases->verifying_until_ms))
-        return;
+        return false;
     leases->verification = ask->verification;
     leases->verifying_until_ms = coord->now_ms + VERIFYING_MS;
-    EACH_WITH_DISK (node, coord)
-        if (!same && node_is_member(node))
-            send_heartbeat_reply(coord, node);
+    return !same;
 }
 
-static void send_catalog(struct coord *coord, uint64_t client)
+void requests_drop_pin(struct coord *coord)
 {
-    struct catalog catalog = {coord->record.checkpoints, coord->record.checkpoints_count};
+    coord->leases.pinned_until_ms = 0;
+}
+
+void requests_send_catalog(struct coord *coord, uint64_t client)
+{
+    struct catalog catalog = {coord->job.record.checkpoints, coord->job.record.checkpoints_count};
     EACH_WITH_DISK (node, coord) {
-        for (enum storage_kind kind = 0; kind < shared_dir_storages_expected(coord, node); kind++) {
+        for (enum storage_kind kind = 0; kind < copy_index_storages_expected(coord, node); kind++) {
             const struct inventory *storage = copy_index_storage(coord, node, kind);
             *APPEND(&catalog, locations) =
                 (struct location){node->name, node->incarnation, kind,
                                   storage == NULL ? (struct inventory){0} : *storage};
         }
     }
-    EACH (checkpoint, &coord->record, checkpoints)
+    EACH (checkpoint, &coord->job.record, checkpoints)
         if (checkpoint->gone_since_ms != 0)
             *APPEND(&catalog, gone) = checkpoint->id;
-    coord_send(coord, TO_CLIENT, client, (struct message){MSG_CATALOG, .catalog = catalog});
+    context_send(coord, TO_CLIENT, client, (struct message){MSG_CATALOG, .catalog = catalog});
     free(catalog.locations);
     free(catalog.gone);
-}
-
-void catalog_on_message(struct coord *coord, const struct message *message, uint64_t from)
-{
-    if (message->type == MSG_ASK_CATALOG) {
-        take_leases(coord, &message->ask_catalog);
-        send_catalog(coord, from);
-    }
 }

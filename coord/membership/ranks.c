@@ -1,16 +1,16 @@
-/* Numbering the workers. A node keeps its ranks while it is up, and a newcomer takes over those of
- * a node that has gone. Where the ranks are fixed, it is a spare until then. Brokers repeat theirs
- * in each report, so nothing is stored. */
+#include "coord/membership/ranks.h"
+
 #include <stdlib.h>
 
 #include "common/util/xalloc.h"
-#include "coord/core.h"
+#include "coord/job/kind.h"
+#include "coord/membership/nodes.h"
 
-/* The end of the ranks of some other node that overlap these, or 0. */
+/* Returns the end of another node's ranks that overlap these, or 0 if none do. */
 static uint32_t end_of_overlap(const struct coord *coord, const struct node *self,
                                struct range ranks)
 {
-    EACH (node, coord, nodes)
+    EACH (node, &coord->membership, nodes)
         if (node != self && node_is_up(node) && node->ranked && ranges_overlap(node->ranks, ranks))
             return node->ranks.end;
     return 0;
@@ -40,50 +40,57 @@ void ranks_on_heartbeat(struct coord *coord, struct node *node)
         ranking->ranks.end > ranking->world_size || node->ranked)
         return;
     node->ranks = ranking->ranks;
-    node->ranked = node->heartbeat->generation.number == coord->generation.number;
-    coord->world_size = (uint32_t)max_u64(coord->world_size, ranking->world_size);
+    node->ranked = node->heartbeat->generation.number == coord->membership.generation.number;
+    coord->membership.world_size =
+        (uint32_t)max_u64(coord->membership.world_size, ranking->world_size);
 }
 
 void ranks_fill_vacancies(struct coord *coord)
 {
-    /* One that was given up may have come back to find its ranks taken. */
-    EACH (node, coord, nodes)
+    /* A node that was lost may have come back to find its ranks taken. */
+    EACH (node, &coord->membership, nodes)
         node->ranked &= !node_is_up(node) || may_keep_ranks(coord, node);
     for (int anew = 0; anew < 2; anew++) {
-        EACH (node, coord, nodes) {
+        EACH (node, &coord->membership, nodes) {
             if (node->state != NODE_UP || node->ranked || (!anew && !may_keep_ranks(coord, node)))
                 continue;
             struct range ranks = free_ranks(coord, node);
-            if ((node->ranked = ranks.end <= coord->world_size))
+            if ((node->ranked = ranks.end <= coord->membership.world_size))
                 node->ranks = ranks;
         }
     }
 }
 
-void ranks_advance(struct coord *coord)
+/* A group of fixed ranks that has formed without the node must start again. */
+static void note_latecomer(struct coord *coord, const struct node *node)
+{
+    if (coord->membership.generation.node_failure == NULL && node->heartbeat->workers_count > 0)
+        coord->membership.generation.node_failure =
+            xformat("%s has joined after the others had started", node->name);
+}
+
+bool ranks_advance(struct coord *coord)
 {
     bool news = false;
-    bool first = coord->world_size == 0;
-    if (!membership_has_heard_all(coord) ||
-        (first ? count_nodes_up(coord) < coord->options.min_nodes
-               : ranks_are_fixed(coord) || coord->generation.over))
-        return;
-    EACH (node, coord, nodes) {
+    bool first = coord->membership.world_size == 0;
+    if (!nodes_have_all_reported(coord) ||
+        (first ? nodes_count_up(coord) < coord->options.min_nodes
+               : kind_has_fixed_ranks(coord) || coord->membership.generation.over))
+        return false;
+    EACH (node, &coord->membership, nodes) {
         if (!node_is_up(node) || node->ranked)
             continue;
         uint32_t count = node->heartbeat->workers_count;
-        node->ranks = first && count > 0
-                          ? (struct range){coord->world_size, coord->world_size + count}
-                          : free_ranks(coord, node);
+        node->ranks = first && count > 0 ? (struct range){coord->membership.world_size,
+                                                          coord->membership.world_size + count}
+                                         : free_ranks(coord, node);
         node->ranked = news = true;
-        coord->world_size = (uint32_t)max_u64(coord->world_size, node->ranks.end);
+        coord->membership.world_size =
+            (uint32_t)max_u64(coord->membership.world_size, node->ranks.end);
         if (!first)
-            generation_on_latecomer(coord, node);
+            note_latecomer(coord, node);
     }
-    coord->reply_cache.fresh &= !news;
-    EACH (node, coord, nodes)
-        if (news && node_is_up(node))
-            send_heartbeat_reply(coord, node);
+    return news;
 }
 
 static int by_first_rank(const void *a, const void *b)
@@ -95,19 +102,20 @@ static int by_first_rank(const void *a, const void *b)
     return left->incarnation < right->incarnation ? -1 : 1;
 }
 
-struct rank_table ranks_rank_table(const struct coord *coord)
+struct rank_table ranks_build_table(const struct coord *coord)
 {
-    struct rank_table rank_table = {coord->generation.number, coord->world_size};
-    if (!membership_has_heard_all(coord))
+    struct rank_table rank_table = {coord->membership.generation.number,
+                                    coord->membership.world_size};
+    if (!nodes_have_all_reported(coord))
         return (struct rank_table){0};
-    EACH (node, coord, nodes)
+    EACH (node, &coord->membership, nodes)
         if (node_is_up(node) && node->ranked && range_length(node->ranks) > 0)
             *APPEND(&rank_table, nodes) = (struct rank_table_node){
                 node->name, node->heartbeat->address, node->incarnation, node->ranks};
     if (rank_table.nodes_count > 0) {
         qsort(rank_table.nodes, rank_table.nodes_count, sizeof *rank_table.nodes, by_first_rank);
         rank_table.master_port =
-            find_node(coord, rank_table.nodes[0].incarnation)->heartbeat->master_port;
+            nodes_find(coord, rank_table.nodes[0].incarnation)->heartbeat->master_port;
     }
     return rank_table;
 }

@@ -1,6 +1,9 @@
-/* States and shares on their way to nodes, as the status shows them. */
+#include "coord/monitor/downloads.h"
+
+#include "common/util/text.h"
 #include "common/util/xalloc.h"
-#include "coord/core.h"
+#include "coord/membership/nodes.h"
+#include "coord/membership/planned.h"
 
 /* A worker that has got nothing of its state for this long is named. */
 enum { NO_PROGRESS_MS = 5000, MAX_SHOWN = 16 };
@@ -13,7 +16,7 @@ static const struct download *state_download(const struct node *node)
     return NULL;
 }
 
-/* The first worker of the node that waits for a state. */
+/* Names the first worker of the node that waits for a state. */
 static struct strbuf name_joiner(const struct node *node)
 {
     struct strbuf name;
@@ -36,27 +39,27 @@ static struct strbuf describe_progress(const struct download *download)
     return text;
 }
 
-bool downloads_explain_wait(const struct coord *coord, struct error *reason)
+bool downloads_explain_wait(const struct coord *coord, struct strbuf *reason)
 {
-    EACH (node, coord, nodes) {
+    EACH (node, &coord->membership, nodes) {
         const struct download *download = state_download(node);
         for (uint32_t i = 0; download != NULL && i < node->heartbeat->workers_count; i++) {
-            if (!change_has_slots(coord, node, i) || node->heartbeat->workers[i].holds.plan != 0)
+            if (!planned_has_slots(coord, node, i) || node->heartbeat->workers[i].holds.plan != 0)
                 continue;
-            error_set(reason, "step %" PRIu64 " is waiting for %s.%u to get the state%s",
-                      coord->head, node->name, i, describe_progress(download).text);
+            strbuf_set(reason, "step %" PRIu64 " is waiting for %s.%u to get the state%s",
+                       coord->job.head, node->name, i, describe_progress(download).text);
             return true;
         }
     }
     return false;
 }
 
-void downloads_explain_stall(const struct coord *coord, struct error *reason)
+void downloads_explain_stall(const struct coord *coord, struct strbuf *reason)
 {
-    EACH (node, coord, nodes) {
+    EACH (node, &coord->membership, nodes) {
         const struct download *download = state_download(node);
         if (download != NULL && download->stalled_ms >= NO_PROGRESS_MS)
-            error_set(
+            strbuf_set(
                 reason, "%s is joining, and has got none of the state for %d seconds or more%s",
                 name_joiner(node).text, NO_PROGRESS_MS / 1000, describe_progress(download).text);
     }
@@ -67,7 +70,7 @@ void downloads_describe(const struct coord *coord, struct status *status, struct
     status->transfers = or_abort(arena_alloc(arena, MAX_SHOWN, sizeof *status->transfers));
     EACH_WITH_DISK (node, coord) {
         EACH (download, node->heartbeat, downloads) {
-            const struct node *source = find_node(coord, download->from);
+            const struct node *source = nodes_find(coord, download->from);
             if (node_is_member(node) && status->transfers_count < MAX_SHOWN)
                 status->transfers[status->transfers_count++] =
                     (struct transfer_status){download->kind,   source == NULL ? "" : source->name,

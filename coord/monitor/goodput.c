@@ -1,16 +1,13 @@
-/* The share of the job's time that went into steps that stood.
- *
- * Its clock starts with the first plan, and stands still between runs. Reports tell when steps
- * ended. A stretch between two such moments counts in full, unless it has a fault or a stall in
- * it. Then only the usual time of the steps that it gained counts, and steps that were taken back
- * count against it. */
+#include "coord/monitor/goodput.h"
+
 #include <math.h>
 
-#include "coord/core.h"
+#include "coord/job/faults.h"
+#include "coord/monitor/fault_report.h"
 
 enum {
     SHORTEST_STRETCH_MS = 100,
-    /* The usual time of a step is the mean over about so much. */
+    /* The usual time of a step is the mean over about this long, or this many steps. */
     USUAL_MS = 2000,
     USUAL_STEPS = 4,
 };
@@ -43,7 +40,7 @@ void goodput_restore(struct coord *coord)
 
 void goodput_on_plan(struct coord *coord)
 {
-    const struct plan *plan = &coord->next.plan;
+    const struct plan *plan = &coord->change.next.plan;
     struct goodput *goodput = &coord->goodput;
     if (goodput->running || plan->base.plan == 0 || job_has_ended(plan->outcome))
         return;
@@ -53,7 +50,8 @@ void goodput_on_plan(struct coord *coord)
     goodput->at_ms = coord->now_ms;
 }
 
-/* How much of the time since the last known end of a step is lost, if `step` is reached then. */
+/* How much of the time since the last known end of a step is lost, if `step` is reached at
+ * `at_ms`. */
 static double excess_ms(const struct coord *coord, uint64_t step, uint64_t at_ms)
 {
     const struct goodput *goodput = &coord->goodput;
@@ -61,7 +59,7 @@ static double excess_ms(const struct coord *coord, uint64_t step, uint64_t at_ms
     double excess =
         (double)(at_ms - goodput->at_ms) - ((double)step - (double)goodput->step) * usual;
     bool stalled = usual > 0 && excess > STALL_MS + usual;
-    return coord->fault.open || goodput->resuming || stalled ? fmax(0, excess) : 0;
+    return coord->faults.current.open || goodput->resuming || stalled ? fmax(0, excess) : 0;
 }
 
 static void learn_usual(struct goodput *goodput, double steps, double ms)
@@ -77,10 +75,10 @@ static void learn_usual(struct goodput *goodput, double steps, double ms)
     goodput->usual_steps += steps;
 }
 
-static void draw(struct coord *coord, uint64_t step, uint64_t ms)
+static void record_points(struct coord *coord, uint64_t step, uint64_t ms)
 {
     const struct goodput *goodput = &coord->goodput;
-    const struct spec *spec = &coord->record.spec;
+    const struct spec *spec = &coord->job.record.spec;
     struct series_list *series_list = &coord->history.series_list;
     series_add(series_list, SERIES_SECONDS, false,
                (struct point){step, goodput->total_ms / 1000, 1});
@@ -103,26 +101,26 @@ static void end_stretch(struct coord *coord, uint64_t step, uint64_t at_ms)
     struct goodput *goodput = &coord->goodput;
     uint64_t ms = at_ms - goodput->at_ms;
     double lost_ms = excess_ms(coord, step, at_ms);
-    bool disturbed = coord->fault.open || goodput->resuming;
+    bool disturbed = coord->faults.current.open || goodput->resuming;
     /* Two stalls in a row are the job's new pace. */
     if (!disturbed && step > goodput->step && (lost_ms == 0 || goodput->stalled))
         learn_usual(goodput, (double)(step - goodput->step), (double)ms);
     goodput->stalled = !disturbed && lost_ms > 0;
     goodput->total_ms += (double)ms;
     goodput->lost_ms = fmin(goodput->total_ms, goodput->lost_ms + lost_ms);
-    draw(coord, step, ms);
+    record_points(coord, step, ms);
     goodput->step = step;
     goodput->at_ms = at_ms;
     goodput->resuming = false;
-    if (coord->fault.open)
-        faults_on_recovery(coord, lost_ms);
+    if (coord->faults.current.open)
+        fault_report_recovery(coord, lost_ms);
 }
 
 void goodput_on_step(struct coord *coord, const struct node *node)
 {
     const struct heartbeat *heartbeat = node->heartbeat;
     struct goodput *goodput = &coord->goodput;
-    const struct plan *plan = &coord->current.plan;
+    const struct plan *plan = &coord->change.current.plan;
     uint64_t at_ms = node->sent_at_ms - min_u64(node->sent_at_ms, heartbeat->head_age_ms);
     if (goodput->closed)
         return;
@@ -134,20 +132,24 @@ void goodput_on_step(struct coord *coord, const struct node *node)
         return;
     }
     at_ms = max_u64(at_ms, goodput->at_ms);
-    bool goes_on = coord->phase == PHASE_STEADY && heartbeat->plan == plan->number &&
+    bool goes_on = coord->change.phase == PHASE_STEADY && heartbeat->plan == plan->number &&
                    heartbeat->head > plan->base.step;
-    if (coord->fault.open || goodput->resuming
+    if (coord->faults.current.open || goodput->resuming
             ? goes_on
             : at_ms - goodput->at_ms >= SHORTEST_STRETCH_MS || heartbeat->head >= plan->stop_at)
         end_stretch(coord, heartbeat->head, at_ms);
 }
 
-void goodput_close(struct coord *coord, uint64_t step)
+void goodput_close(struct coord *coord)
 {
+    uint64_t step = faults_on_end(coord);
     struct goodput *goodput = &coord->goodput;
-    if (goodput->running && !goodput->closed && (coord->fault.open || step != goodput->step))
+    if (goodput->running && !goodput->closed &&
+        (coord->faults.current.open || step != goodput->step))
         end_stretch(coord, step, coord->now_ms);
     goodput->closed = true;
+    if (coord->faults.current.open)
+        fault_report_recovery(coord, (double)(coord->now_ms - coord->faults.current.since_ms));
 }
 
 void goodput_describe(const struct coord *coord, struct status *status)
@@ -155,9 +157,10 @@ void goodput_describe(const struct coord *coord, struct status *status)
     const struct goodput *goodput = &coord->goodput;
     double total_ms = goodput->total_ms;
     double lost_ms = goodput->lost_ms;
-    if (goodput->running && !goodput->closed && coord->head < coord->current.plan.stop_at) {
+    if (goodput->running && !goodput->closed &&
+        coord->job.head < coord->change.current.plan.stop_at) {
         total_ms += (double)(coord->now_ms - goodput->at_ms);
-        lost_ms = fmin(total_ms, lost_ms + excess_ms(coord, coord->head, coord->now_ms));
+        lost_ms = fmin(total_ms, lost_ms + excess_ms(coord, coord->job.head, coord->now_ms));
     }
     status->seconds = total_ms / 1000;
     status->lost_seconds = lost_ms / 1000;

@@ -1,20 +1,22 @@
-/* The events that tell people what a change of plan means. */
+#include "coord/monitor/plan_events.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
-#include "coord/core.h"
+#include "coord/job/checkpoints.h"
+#include "coord/job/events.h"
+#include "coord/job/kind.h"
+#include "coord/membership/nodes.h"
+#include "coord/membership/planned.h"
+#include "coord/membership/servers.h"
+#include "coord/monitor/goodput.h"
 
-uint32_t plan_count_workers(const struct coord *coord, const struct plan *plan)
+static void report_start(struct coord *coord, const struct plan *plan)
 {
-    return plan_has_servers(plan) ? shards_count_workers(coord) : plan_holders(plan);
-}
-
-static void tell_start(struct coord *coord, const struct plan *plan)
-{
-    uint32_t holders = plan_count_workers(coord, plan);
-    uint64_t total = coord->record.spec.total_steps;
+    uint32_t holders = planned_count_workers(coord, plan);
+    uint64_t total = coord->job.record.spec.total_steps;
     bool resumed = plan->source.shares_count > 0;
     struct strbuf what = {"training until the streams run dry"};
     if (resumed)
@@ -23,7 +25,7 @@ static void tell_start(struct coord *coord, const struct plan *plan)
         strbuf_set(&what, "%s of %" PRIu64, what.text, total);
     else if (total != OPEN_ENDED)
         strbuf_set(&what, "training for %" PRIu64 " steps", total);
-    coord_event(coord, resumed ? EVENT_JOB_RESUMED : EVENT_JOB_STARTED, NULL, NULL,
+    events_emit(coord, resumed ? EVENT_JOB_RESUMED : EVENT_JOB_STARTED, NULL, NULL,
                 "%s, on %u worker%s%s", what.text, holders, plural(holders),
                 plan_has_servers(plan) ? ", in async mode" : "");
 }
@@ -36,18 +38,19 @@ static const char *describe_loss(const struct coord *coord, uint64_t incarnation
         return "takes a copy of the state, and follows until it has caught up";
     if (next != NULL && next->benched)
         return "has kept the others waiting, and follows until it has caught up";
-    if (next != NULL && find_node(coord, incarnation)->heartbeat->workers[index].liveness.away)
+    if (next != NULL && nodes_find(coord, incarnation)->heartbeat->workers[index].liveness.away)
         return "has left the loop, and its slots move";
-    if (next != NULL && find_node(coord, incarnation)->heartbeat->workers[index].liveness.dry)
+    if (next != NULL && nodes_find(coord, incarnation)->heartbeat->workers[index].liveness.dry)
         return "has no more batches, and follows";
     return "is out, and its slots move";
 }
 
 /* Names each worker that has slots in `plan` and none in `other`. */
-static void tell_difference(struct coord *coord, const struct plan *plan, const struct plan *other)
+static void report_difference(struct coord *coord, const struct plan *plan,
+                              const struct plan *other)
 {
-    const struct plan *next = &coord->next.plan;
-    uint32_t holders = plan_holders(next);
+    const struct plan *next = &coord->change.next.plan;
+    uint32_t holders = planned_holders(next);
     EACH (node, plan, nodes) {
         for (uint32_t i = 0; i < node->workers_count; i++) {
             const struct plan_worker *there = planned_worker(
@@ -59,44 +62,45 @@ static void tell_difference(struct coord *coord, const struct plan *plan, const 
                 there != NULL && there->benched ? EVENT_WORKER_BENCHED : EVENT_SLOTS_MOVED;
             char *name = xformat("%s.%u", node->name, i);
             struct strbuf text;
-            struct error cause = {""};
+            struct strbuf cause = {""};
             strbuf_set(&text, "%s %s: step %" PRIu64 " runs on %u worker%s", name,
                        plan == next ? "has joined"
                                     : describe_loss(coord, node->incarnation, i, there),
                        next->base.step, holders, plural(holders));
             if (plan != next && kind == EVENT_WORKER_BENCHED)
-                error_set(&cause, "%s kept the others waiting", name);
-            coord_tell(coord, (struct event){.kind = plan == next ? EVENT_WORKER_JOINED : kind,
-                                             .node = node->name,
-                                             .worker = name,
-                                             .text = text.text,
-                                             .cause = cause.text});
+                strbuf_set(&cause, "%s kept the others waiting", name);
+            events_emit_full(coord,
+                             (struct event){.kind = plan == next ? EVENT_WORKER_JOINED : kind,
+                                            .node = node->name,
+                                            .worker = name,
+                                            .text = text.text,
+                                            .cause = cause.text});
             free(name);
         }
     }
 }
 
-static void tell_end(struct coord *coord, const struct plan *plan)
+static void report_end(struct coord *coord, const struct plan *plan)
 {
     const struct checkpoint *newest = checkpoints_newest_whole(coord);
-    faults_on_end(coord);
+    goodput_close(coord);
     if (plan->outcome == JOB_FINISHED && text_is_set(plan->reason))
-        coord_event(coord, EVENT_JOB_FINISHED, NULL, NULL, "finished: %s", plan->reason);
+        events_emit(coord, EVENT_JOB_FINISHED, NULL, NULL, "finished: %s", plan->reason);
     else if (plan->outcome == JOB_FINISHED)
-        coord_event(coord, EVENT_JOB_FINISHED, NULL, NULL, "finished all %" PRIu64 " steps",
+        events_emit(coord, EVENT_JOB_FINISHED, NULL, NULL, "finished all %" PRIu64 " steps",
                     plan->base.step);
     else if (plan->outcome == JOB_FAILED)
-        coord_event(coord, EVENT_JOB_FAILED, NULL, NULL, "the job failed: %s", plan->reason);
+        events_emit(coord, EVENT_JOB_FAILED, NULL, NULL, "the job failed: %s", plan->reason);
     else if (newest != NULL)
-        coord_event(coord, EVENT_JOB_STOPPED, NULL, NULL,
+        events_emit(coord, EVENT_JOB_STOPPED, NULL, NULL,
                     "stopped%s%s; start again with the same --dir to resume from step %" PRIu64,
                     text_is_set(plan->reason) ? ": " : "", plan->reason, newest->id.state.step);
     else
-        coord_event(coord, EVENT_JOB_STOPPED, NULL, NULL, "stopped%s%s",
+        events_emit(coord, EVENT_JOB_STOPPED, NULL, NULL, "stopped%s%s",
                     text_is_set(plan->reason) ? ": " : "", plan->reason);
 }
 
-/* As in "the parameters are on s0 and s1". */
+/* For example, "the parameters are on s0 and s1". */
 static struct strbuf describe_shards(const struct plan *plan)
 {
     struct strbuf text = {""};
@@ -129,63 +133,67 @@ static bool any_stripe_moves(const struct plan *plan)
     return false;
 }
 
-static void tell_shards(struct coord *coord, bool from_nothing)
+static void report_shards(struct coord *coord, bool from_nothing)
 {
-    const struct plan *plan = &coord->next.plan;
-    const struct plan *before = &coord->current.plan;
-    bool repeats = from_nothing && plan_initializes_servers(before) && !shards_are_open(coord) &&
+    const struct plan *plan = &coord->change.next.plan;
+    const struct plan *before = &coord->change.current.plan;
+    bool repeats = from_nothing && plan_initializes_servers(before) && !servers_are_open(coord) &&
                    before->base.step == plan->base.step;
-    if (coord->trained && coord->head > plan->base.step)
-        coord_event(coord, EVENT_STATE_LOST, NULL, NULL,
+    if (coord->job.trained && coord->job.head > plan->base.step)
+        events_emit(coord, EVENT_STATE_LOST, NULL, NULL,
                     "both copies of a shard are lost, and with them the state of step %" PRIu64
                     "; going back to %s %" PRIu64,
-                    coord->head, plan->source.shares_count > 0 ? "the checkpoint of step" : "step",
+                    coord->job.head,
+                    plan->source.shares_count > 0 ? "the checkpoint of step" : "step",
                     plan->base.step);
     if (!plan_has_servers(plan))
         return;
     if (from_nothing && !repeats)
-        tell_start(coord, plan);
+        report_start(coord, plan);
     if ((any_stripe_moves(plan) && !repeats) ||
         strcmp(describe_shards(plan).text, describe_shards(before).text) != 0)
-        coord_event(coord, EVENT_SHARDS_MOVED, NULL, NULL, "%s", describe_shards(plan).text);
-    coord->trained = true;
+        events_emit(coord, EVENT_SHARDS_MOVED, NULL, NULL, "%s", describe_shards(plan).text);
 }
 
-void plan_events_emit(struct coord *coord, struct recovery_point base)
+static void report_slots(struct coord *coord, bool from_nothing, bool rolls_back)
 {
-    const struct plan *plan = &coord->next.plan;
-    const struct plan *before = &coord->current.plan;
-    uint32_t holders = plan_count_workers(coord, plan);
-    bool from_nothing = base.checkpoint != NULL || base.version.plan == 0;
-    coord_event(coord, EVENT_PLAN, NULL, NULL,
+    const struct plan *plan = &coord->change.next.plan;
+    const struct plan *before = &coord->change.current.plan;
+    uint32_t holders = planned_count_workers(coord, plan);
+    if (rolls_back && coord->job.trained)
+        events_emit(coord, EVENT_STATE_LOST, NULL, NULL,
+                    "the state of step %" PRIu64 " cannot be trusted; going back to step %" PRIu64,
+                    coord->job.head, plan->base.step);
+    else if (coord->job.trained && coord->job.head > plan->base.step + !from_nothing)
+        events_emit(coord, EVENT_STATE_LOST, NULL, NULL,
+                    "no worker has the state of step %" PRIu64
+                    " any more; going back to step %" PRIu64,
+                    coord->job.head, plan->base.step);
+    if (holders > 0 && from_nothing &&
+        (!coord->job.trained || planned_holders(before) == 0 ||
+         (before->source.shares_count > 0 && plan->base.step < before->base.step))) {
+        report_start(coord, plan);
+    } else if (holders > 0 && before->number != 0 && !coord->change.next.exhausted) {
+        report_difference(coord, before, plan);
+        report_difference(coord, plan, before);
+    }
+}
+
+void plan_events_emit(struct coord *coord, bool from_nothing, bool rolls_back)
+{
+    const struct plan *plan = &coord->change.next.plan;
+    const struct plan *before = &coord->change.current.plan;
+    uint32_t holders = planned_count_workers(coord, plan);
+    events_emit(coord, EVENT_PLAN, NULL, NULL,
                 "plan %u: from step %" PRIu64 ", %u worker%s on %u node%s", plan->number,
                 plan->base.step, holders, plural(holders), plan->nodes_count,
                 plural(plan->nodes_count));
     if (job_has_ended(plan->outcome)) {
         if (plan->outcome != before->outcome)
-            tell_end(coord, plan);
-        return;
+            report_end(coord, plan);
+    } else if (kind_of_job(coord)->state_on_servers) {
+        report_shards(coord, from_nothing);
+    } else {
+        report_slots(coord, from_nothing, rolls_back);
     }
-    if (coord_is_async(coord)) {
-        tell_shards(coord, from_nothing);
-        return;
-    }
-    if (base.rolls_back && coord->trained)
-        coord_event(coord, EVENT_STATE_LOST, NULL, NULL,
-                    "the state of step %" PRIu64 " cannot be trusted; going back to step %" PRIu64,
-                    coord->head, plan->base.step);
-    else if (coord->trained && coord->head > plan->base.step + !from_nothing)
-        coord_event(coord, EVENT_STATE_LOST, NULL, NULL,
-                    "no worker has the state of step %" PRIu64
-                    " any more; going back to step %" PRIu64,
-                    coord->head, plan->base.step);
-    if (holders > 0 && from_nothing &&
-        (!coord->trained || plan_holders(before) == 0 ||
-         (before->source.shares_count > 0 && plan->base.step < before->base.step))) {
-        tell_start(coord, plan);
-    } else if (holders > 0 && before->number != 0 && !coord->next.exhausted) {
-        tell_difference(coord, before, plan);
-        tell_difference(coord, plan, before);
-    }
-    coord->trained |= holders > 0;
 }

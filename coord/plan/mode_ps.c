@@ -1,227 +1,191 @@
-/* Async mode's servers: which state they can reach, who gets which shard, and which worker gives
- * them a state when they have none. */
-#include <stdlib.h>
+#include "coord/plan/mode_ps.h"
 
 #include "common/proto/commit_log.h"
-#include "common/util/xalloc.h"
-#include "coord/core.h"
+#include "common/util/text.h"
+#include "coord/context.h"
+#include "coord/job/checkpoints.h"
+#include "coord/job/kind.h"
+#include "coord/job/lifecycle.h"
+#include "coord/membership/nodes.h"
+#include "coord/membership/servers.h"
+#include "coord/plan/candidates.h"
+#include "coord/plan/init_source.h"
+#include "coord/plan/mode.h"
+#include "coord/plan/shards.h"
+#include "coord/policy/stragglers.h"
 
-enum {
-    /* With equal workers a gradient misses one commit of each other one. This allows for a worker
-     * that is about as many times slower. */
-    STALENESS_PER_WORKER = 8,
-    MOST_DOUBLINGS = 20,
-    /* Nodes that are asked in turn to start a worker that saves. */
-    MOST_SAVERS = 3,
-};
+/* This many nodes are asked in turn to start a worker that saves. */
+enum { MOST_SAVERS = 3 };
 
-uint32_t shards_count_workers(const struct coord *coord)
+static bool needs_change(struct coord *coord)
 {
-    uint32_t count = 0;
-    EACH (node, coord, nodes)
+    return init_source_needs_change(coord);
+}
+
+static bool is_moving_state(const struct coord *coord)
+{
+    const struct plan *plan = &coord->change.current.plan;
+    return plan_has_servers(plan) && !plan_initializes_servers(plan) && !servers_are_open(coord);
+}
+
+static bool can_spare(const struct coord *coord, const struct node *spared)
+{
+    uint64_t stripes = 0;
+    bool has_worker = false;
+    EACH (node, &coord->membership, nodes) {
+        if (node == spared || !node_is_connected(node))
+            continue;
+        stripes |= node->heartbeat->server.held;
         EACH (worker, node->heartbeat, workers)
-            count += node_is_connected(node) && worker->admitted;
-    return count;
+            has_worker |=
+                worker->admitted && (worker->awaits_servers ||
+                                     !worker_is_absent(worker, stragglers_patience_ms(coord)));
+    }
+    bool initializing =
+        plan_initializes_servers(&coord->change.current.plan) && !servers_are_open(coord);
+    return has_worker && (initializing || stripes == ALL_STRIPES);
 }
 
-uint64_t shards_staleness(const struct coord *coord)
+/* The stripes that the node can bring to the state of that commit log, by applying what it has
+ * staged. */
+static uint64_t stripes_reached(const struct coord *coord, const struct node *node,
+                                const struct commit_log *commit_log)
 {
-    if (coord->options.staleness != NEVER)
-        return coord->options.staleness;
-    return STALENESS_PER_WORKER * max_u64(1, shards_count_workers(coord));
+    return commit_log_reached_by(commit_log, &node->heartbeat->server, &coord->job.record.lineage);
 }
 
-static uint64_t reach_of(const struct coord *coord, const struct node *node,
-                         const struct commit_log *commit_log)
-{
-    return commit_log_reached_by(commit_log, &node->heartbeat->server, &coord->record.lineage);
-}
-
-bool shards_node_has_any(const struct coord *coord, const struct node *node)
-{
-    const struct server_heartbeat *server = &node->heartbeat->server;
-    return server->held != 0 && lineage_contains(&coord->record.lineage, server->commit_log.state);
-}
-
-/* A commit log without stripes may be from before a init source's pending batches had come. */
-const struct commit_log *shards_best_commit_log(const struct coord *coord, enum filter filter)
+/* The furthest commit log to which every stripe can be brought, or NULL. The log of a node without
+ * stripes does not count, since it may lack the init source's pending batches. */
+static const struct commit_log *best_commit_log(const struct coord *coord, enum filter filter)
 {
     const struct commit_log *best = NULL;
-    EACH (server, coord, nodes) {
+    EACH (server, &coord->membership, nodes) {
         const struct commit_log *commit_log = &server->heartbeat->server.commit_log;
         uint64_t stripes = 0;
-        if (!node_is_in(server, filter) || !shards_node_has_any(coord, server) ||
+        if (!node_is_in(server, filter) || !servers_have_stripes_on(coord, server) ||
             !pending_batches_fit(&commit_log->pending_batches, commit_log->state.step) ||
             (best != NULL && best->state.step >= commit_log->state.step))
             continue;
-        EACH (node, coord, nodes)
-            stripes |= node_is_in(node, filter) ? reach_of(coord, node, commit_log) : 0;
+        EACH (node, &coord->membership, nodes)
+            stripes |= node_is_in(node, filter) ? stripes_reached(coord, node, commit_log) : 0;
         if (stripes == ALL_STRIPES)
             best = commit_log;
     }
     return best;
 }
 
-bool shards_are_open(const struct coord *coord)
+static struct state_version furthest_state(const struct coord *coord, enum filter filter)
 {
-    EACH (node, coord, nodes)
-        if (node->heartbeat->plan == coord->current.plan.number && node->heartbeat->server.open)
-            return true;
-    return false;
+    const struct commit_log *commit_log = best_commit_log(coord, filter);
+    return commit_log == NULL ? (struct state_version){0} : commit_log->state;
 }
 
-bool shards_can_spare(const struct coord *coord, const struct node *spared)
+/* The servers may have commits of which no worker in reach has heard. */
+static uint64_t furthest_known_step(const struct coord *coord)
 {
-    uint64_t stripes = 0;
-    bool has_worker = false;
-    EACH (node, coord, nodes) {
-        if (node == spared || !node_is_connected(node))
-            continue;
-        stripes |= node->heartbeat->server.held;
-        EACH (worker, node->heartbeat, workers)
-            has_worker |= worker->admitted &&
-                          (worker->awaits_servers || !worker_is_absent(worker, patience_ms(coord)));
-    }
-    bool initializing = plan_initializes_servers(&coord->current.plan) && !shards_are_open(coord);
-    return has_worker && (initializing || stripes == ALL_STRIPES);
+    uint64_t head = nodes_known_head(coord);
+    EACH (node, &coord->membership, nodes)
+        if (node_is_member(node) && servers_have_stripes_on(coord, node))
+            head = max_u64(head, node->heartbeat->server.commit_log.state.step);
+    return head;
 }
 
-struct hosts {
-    struct plan_node *items[STRIPES];
-    uint32_t items_count;
-};
-
-/* Who holds shards first. */
-enum fitness { FIT_SERVER, FIT_WITH_WORKERS, FIT_LEAVING, FITNESSES };
-
-static enum fitness fitness_of(const struct coord *coord, const struct plan_node *planned)
+/* While shards move, the only copy of one may be on a node that is to give it up. A node that this
+ * coordinator has not heard from may have any. */
+static uint64_t await_silent_until(const struct coord *coord, const struct node *node)
 {
-    if (planned->excluded)
-        return FITNESSES;
-    if (node_is_leaving(find_node(coord, planned->incarnation)))
-        return FIT_LEAVING;
-    return planned->workers_count == 0 ? FIT_SERVER : FIT_WITH_WORKERS;
+    bool may_have_shard = servers_have_stripes_on(coord, node) || node->message == NULL;
+    return may_have_shard ? max_u64(node->heard_at_ms, coord->change.began_ms) + LONG_DEADLINE_MS
+                          : 0;
 }
 
-/* For a lone server, a node with workers keeps the backup: the one that has most of it already. */
-static struct plan_node *choose_stand_in(const struct coord *coord, const struct plan *plan)
+/* A worker hears of a commit only once every server has it, and such a commit must not be lost. */
+static bool exclusion_loses_work(struct coord *coord, struct state_version with,
+                                 struct state_version without)
 {
-    struct plan_node *best = NULL;
-    EACH (node, plan, nodes)
-        if (node->shard.primary.end == 0 && fitness_of(coord, node) == FIT_WITH_WORKERS &&
-            (best == NULL ||
-             __builtin_popcountll(node->shard.held) > __builtin_popcountll(best->shard.held)))
-            best = node;
-    return best;
+    (void)with;
+    return without.step < nodes_known_head(coord);
 }
 
-static void place_shards(const struct coord *coord, struct plan *plan)
+/* Only a worker can save the servers' state, so the last one that leaves does that first. */
+static enum handover judge_leavers(const struct coord *coord, struct state_version base)
 {
-    struct hosts hosts = {0};
-    for (enum fitness fitness = 0; fitness < FITNESSES && hosts.items_count == 0; fitness++)
-        EACH (node, plan, nodes)
-            if (fitness_of(coord, node) == fitness && hosts.items_count < STRIPES)
-                hosts.items[hosts.items_count++] = node;
-    uint32_t count = hosts.items_count;
-    for (uint32_t i = 0; i < count; i++) {
-        struct range shard = {i * STRIPES / count, (i + 1) * STRIPES / count};
-        hosts.items[i]->shard.primary = shard;
-        struct plan_node *backup =
-            count > 1 ? hosts.items[(i + 1) % count] : choose_stand_in(coord, plan);
-        if (backup != NULL)
-            backup->shard.backup = shard;
-    }
-    EACH (node, plan, nodes)
-        node->has_state = shard_stripes(&node->shard) != 0;
-    if (count > 0)
-        plan->serving.sequencer = hosts.items[0]->incarnation;
-}
-
-/* 0 for a worker that cannot be the init source. Loading a state takes long, and longer on each
- * try. */
-static int fitness_to_initialize(const struct coord *coord, const struct node *node, uint32_t index)
-{
-    const struct worker_heartbeat *worker = &node->heartbeat->workers[index];
-    if (!node_is_connected(node) || !worker->admitted || worker->liveness.retiring)
-        return 0;
-    const struct plan_worker *planned = change_planned(coord, node, index);
-    bool was_init_source = planned != NULL && planned->init_source;
-    uint64_t allowed_ms = patience_ms(coord);
-    if (was_init_source)
-        allowed_ms *= (uint64_t)LENIENCE << min_u64(coord->swaps, MOST_DOUBLINGS);
-    return worker_is_absent(worker, allowed_ms) ? 1 : 2 + was_init_source;
-}
-
-struct init_source {
-    const struct node *node;
-    uint32_t index;
-    int fitness;
-};
-
-static struct init_source choose_init_source(const struct coord *coord)
-{
-    struct init_source best = {0};
-    EACH (node, coord, nodes) {
-        for (uint32_t i = 0; i < node->heartbeat->workers_count; i++) {
-            struct init_source init_source = {node, i, fitness_to_initialize(coord, node, i)};
-            const struct plan_worker *planned = change_planned(coord, node, i);
-            if (init_source.fitness > best.fitness ||
-                (init_source.fitness == best.fitness && init_source.fitness > 0 &&
-                 planned != NULL && planned->init_source))
-                best = init_source;
+    struct state_version safe = furthest_state(coord, STAYING);
+    bool node_stays = false;
+    bool worker_stays = false;
+    bool worker_goes = false;
+    EACH (node, &coord->membership, nodes) {
+        node_stays |= node_is_in(node, STAYING);
+        EACH (worker, node->heartbeat, workers) {
+            bool present = node_is_connected(node) && worker->admitted;
+            bool stays = node_is_in(node, STAYING) && !worker->liveness.retiring;
+            worker_stays |=
+                present && stays && !worker_is_absent(worker, stragglers_patience_ms(coord));
+            worker_goes |= present && !stays;
         }
     }
-    return best;
+    bool shards_stay = safe.plan != 0 && safe.step == base.step;
+    if (!shards_stay)
+        return node_stays ? MUST_MOVE_SHARDS : MUST_SAVE;
+    return worker_goes && !worker_stays ? MUST_SAVE : MAY_GO;
 }
 
-static bool is_new(const struct coord *coord, struct init_source init_source)
+/* Such a stop rests on old heartbeats: a worker may have come back and made commits since. */
+static bool stop_is_tentative(const struct coord *coord)
 {
-    const struct plan_worker *planned = change_planned(coord, init_source.node, init_source.index);
-    return planned == NULL || !planned->init_source;
+    return coord->job.outcome == JOB_STOPPED && coord->job.stopping &&
+           !coord->job.ends_with_state && !text_is_set(coord->job.reason) &&
+           plan_has_servers(&coord->change.current.plan) &&
+           !job_has_ended(coord->change.current.plan.outcome);
 }
 
-bool shards_need_init_source(const struct coord *coord)
+/* No save outlives its plan here, so this always returns true. */
+static bool fill_plan(struct coord *coord, struct recovery_point base,
+                      struct candidates *candidates, struct plan *plan, struct arena *arena)
 {
-    const struct plan *plan = &coord->current.plan;
-    if (plan_has_servers(plan) && (!plan_initializes_servers(plan) || shards_are_open(coord)))
-        return false;
-    struct init_source init_source = choose_init_source(coord);
-    return init_source.node == NULL ? plan_has_servers(plan) : is_new(coord, init_source);
-}
-
-static bool begin_initialization(struct coord *coord, struct plan *plan)
-{
-    struct init_source init_source = choose_init_source(coord);
-    if (init_source.node == NULL)
-        return false;
-    coord->swaps = plan_initializes_servers(&coord->current.plan) && !shards_are_open(coord)
-                       ? coord->swaps + is_new(coord, init_source)
-                       : 0;
-    plan_find_node(plan, init_source.node->incarnation)->workers[init_source.index].init_source =
-        true;
-    if (plan->base.plan == 0)
-        plan->base = (struct state_version){0, plan->number};
-    plan->serving.commit_log =
-        (struct commit_log){plan->base, plan->number, .pending_batches.next = plan->base.step};
-    return true;
-}
-
-void shards_fill(struct coord *coord, struct recovery_point base, struct plan *plan)
-{
+    (void)candidates;
+    (void)arena;
     const struct commit_log *commit_log = base.checkpoint == NULL && base.version.plan != 0
-                                              ? shards_best_commit_log(coord, CONNECTED)
+                                              ? best_commit_log(coord, CONNECTED)
                                               : NULL;
-    if (commit_log == NULL && !begin_initialization(coord, plan))
-        return;
+    if (commit_log == NULL && !init_source_fill(coord, plan))
+        return true;
     if (commit_log != NULL) {
         plan->serving.commit_log = *commit_log;
         EACH (node, plan, nodes)
             if (!node->excluded)
-                node->shard.held = reach_of(coord, find_node(coord, node->incarnation), commit_log);
+                node->shard.held =
+                    stripes_reached(coord, nodes_find(coord, node->incarnation), commit_log);
     }
-    plan->serving.spec = coord->record.spec;
+    plan->serving.spec = coord->job.record.spec;
     plan->shares = 1;
-    place_shards(coord, plan);
+    shards_place(coord, plan);
+    return true;
+}
+
+/* A stop first makes up for the pending batches that later ones have overtaken. */
+static uint64_t choose_stop(const struct coord *coord, struct recovery_point base,
+                            const struct plan *plan)
+{
+    if (base.pause != NO_PAUSE)
+        return base.version.step;
+    return max_u64(plan->serving.commit_log.pending_batches.next, coord->job.stop_at);
+}
+
+/* Only a worker can put the servers' state into the program's form, so a stop waits for one. The
+ * wait has a deadline only after a signal, when this machine may not have long. */
+static void advance(struct coord *coord)
+{
+    const struct checkpoint *newest = checkpoints_newest(coord);
+    bool unsaved = coord->job.head > (newest == NULL ? 0 : newest->id.state.step);
+    bool lacks_saver = coord->job.stopping && plan_has_servers(&coord->change.current.plan) &&
+                       coord->change.phase == PHASE_STEADY && nodes_count_workers(coord) == 0 &&
+                       coord->replication.saving == NEVER;
+    if (!lacks_saver || !coord->job.signalled)
+        coord->saver.seen_ms = coord->now_ms;
+    if (lacks_saver && (!unsaved || context_is_due(coord, coord->saver.seen_ms + LONG_DEADLINE_MS)))
+        lifecycle_conclude(coord, JOB_STOPPED, false,
+                           unsaved ? "no worker was left to save the last steps" : NULL);
 }
 
 /* A node whose workers have trained is known to be able to run the program. */
@@ -233,75 +197,80 @@ static int fitness_to_save(const struct node *node)
     return 4 * has_trained + 2 * node_is_connected(node) + (node->state == NODE_UP);
 }
 
-uint64_t shards_choose_saver(const struct coord *coord)
+static uint64_t choose_saver(const struct coord *coord)
 {
     const struct node *chosen = NULL;
     uint32_t tries = 0;
     bool served = false;
-    EACH (node, coord, nodes) {
-        served |= shards_node_has_any(coord, node);
+    EACH (node, &coord->membership, nodes) {
+        served |= servers_have_stripes_on(coord, node);
         if (!node_is_member(node) || node->heartbeat->workers_count == 0)
             continue;
-        if (node->heartbeat->saver_step >= coord->head)
+        if (node->heartbeat->saver_step >= coord->job.head)
             tries++;
         else if (chosen == NULL || fitness_to_save(node) > fitness_to_save(chosen))
             chosen = node;
     }
-    bool wanted = served && coord->head > checkpoints_saved_step(coord) && !ranks_are_fixed(coord);
+    bool wanted =
+        served && coord->job.head > checkpoints_saved_step(coord) && !kind_has_fixed_ranks(coord);
     return wanted && chosen != NULL && tries < MOST_SAVERS ? chosen->incarnation : 0;
 }
 
-/* Only a worker can put the servers' state into the program's form, so a stop waits for one.
- * Only a signal, after which this machine may not have long, sets that a deadline. */
-void shards_advance(struct coord *coord)
+static bool explain_wait(const struct coord *coord, struct strbuf *reason)
 {
-    const struct checkpoint *newest = checkpoints_newest(coord);
-    bool unsaved = coord->head > (newest == NULL ? 0 : newest->id.state.step);
-    bool lacks_saver = coord->stopping && plan_has_servers(&coord->current.plan) &&
-                       coord->phase == PHASE_STEADY && shards_count_workers(coord) == 0 &&
-                       coord->replication.saving == NEVER;
-    if (!lacks_saver || !coord->signalled)
-        coord->saver_seen_ms = coord->now_ms;
-    if (lacks_saver && (!unsaved || coord_is_due(coord, coord->saver_seen_ms + LONG_DEADLINE_MS)))
-        coord_conclude(coord, JOB_STOPPED, false,
-                       unsaved ? "no worker was left to save the last steps" : NULL);
-}
-
-bool shards_explain_wait(const struct coord *coord, struct error *reason)
-{
-    const struct plan *plan = &coord->current.plan;
+    const struct plan *plan = &coord->change.current.plan;
     const struct worker_heartbeat *latest = NULL;
     if (!plan_has_servers(plan))
         return false;
-    if (!shards_are_open(coord)) {
-        error_set(reason, "the servers are getting the state of step %" PRIu64, plan->base.step);
+    if (!servers_are_open(coord)) {
+        strbuf_set(reason, "the servers are getting the state of step %" PRIu64, plan->base.step);
         return true;
     }
-    EACH (node, coord, nodes) {
+    EACH (node, &coord->membership, nodes) {
         EACH (worker, node->heartbeat, workers) {
-            const struct liveness *its = &worker->liveness;
+            const struct liveness *liveness = &worker->liveness;
             if (!node_is_connected(node) || !worker->admitted)
                 continue;
             if (worker->awaits_servers) {
-                error_set(reason,
-                          "%s.%td is leaving the loop, and waits for the servers' state to save it",
-                          node->name, worker - node->heartbeat->workers);
+                strbuf_set(
+                    reason,
+                    "%s.%td is leaving the loop, and waits for the servers' state to save it",
+                    node->name, worker - node->heartbeat->workers);
                 return true;
             }
-            if (latest != NULL && latest->liveness.quiet_ms >= its->quiet_ms &&
-                (its->away || !latest->liveness.away))
+            if (latest != NULL && latest->liveness.quiet_ms >= liveness->quiet_ms &&
+                (liveness->away || !latest->liveness.away))
                 continue;
             latest = worker;
-            error_set(reason, "waiting for %s.%td%s", node->name, worker - node->heartbeat->workers,
-                      its->away ? " to come back to the loop" : "");
+            strbuf_set(reason, "waiting for %s.%td%s", node->name,
+                       worker - node->heartbeat->workers,
+                       liveness->away ? " to come back to the loop" : "");
         }
     }
     if (latest == NULL)
-        error_set(reason, "the servers have step %" PRIu64 ", and wait for a worker%s", coord->head,
-                  !coord->stopping ? ""
-                  : coord->signalled
-                      ? " to save it; the job fails unless one comes within a minute of the signal"
-                      : " to save it; start one, or give it up with SIGTERM to the coordinator");
+        strbuf_set(reason, "the servers have step %" PRIu64 ", and wait for a worker%s",
+                   coord->job.head,
+                   !coord->job.stopping ? ""
+                   : coord->job.signalled
+                       ? " to save it; the job fails unless one comes within a minute of the signal"
+                       : " to save it; start one, or give it up with SIGTERM to the coordinator");
     return latest == NULL || latest->liveness.away ||
-           (latest->liveness.quiet_ms > 0 && coord->head < plan->stop_at);
+           (latest->liveness.quiet_ms > 0 && coord->job.head < plan->stop_at);
 }
+
+const struct mode_ops mode_ps = {
+    .needs_change = needs_change,
+    .is_moving_state = is_moving_state,
+    .can_spare = can_spare,
+    .furthest_state = furthest_state,
+    .furthest_known_step = furthest_known_step,
+    .await_silent_until = await_silent_until,
+    .exclusion_loses_work = exclusion_loses_work,
+    .judge_leavers = judge_leavers,
+    .stop_is_tentative = stop_is_tentative,
+    .fill_plan = fill_plan,
+    .choose_stop = choose_stop,
+    .advance = advance,
+    .choose_saver = choose_saver,
+    .explain_wait = explain_wait,
+};

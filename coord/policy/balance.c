@@ -1,25 +1,30 @@
-/* Fewer slots for workers that are steadily slower.
- *
- * Plans deal by each worker's `slowness`, which changes only here: when the measured times have
- * promised a much shorter step for a while. That while doubles each time, so noise cannot keep the
- * slots moving. A change that does not shorten the step is taken back. */
+#include "coord/policy/balance.h"
+
 #include <stdlib.h>
-#include <string.h>
 
 #include "common/util/xalloc.h"
-#include "coord/core.h"
+#include "coord/job/events.h"
+#include "coord/job/kind.h"
+#include "coord/membership/nodes.h"
+#include "coord/membership/planned.h"
 
 enum {
     LOOK_MS = 500,
     FIRST_HOLD_MS = 3000,
     HOLD_STEPS = 5,
     MOST_DOUBLINGS = 8,
-    /* After so many holds without a change, the next is the first again. */
+    /* After this many holds without a change, the hold is as short as at first. */
     CALM_HOLDS = 20,
-    /* In percent: how much of a step a change must save, and who counts as the middle worker. */
+    /* In percent: how much of a step a change must save, and up to what slowness a worker counts as
+     * usual. */
     LEAST_GAIN = 15,
     ALIKE = 125,
 };
+
+uint16_t balance_slowness(const struct node *node, uint32_t index)
+{
+    return node->balance.now.measured[index] ? node->balance.now.percent[index] : USUAL_SLOWNESS;
+}
 
 static uint64_t slots_within(uint64_t time, uint16_t slowness)
 {
@@ -28,7 +33,7 @@ static uint64_t slots_within(uint64_t time, uint16_t slowness)
 
 void balance_assign(struct allotment *allotments, uint32_t count, uint32_t slots)
 {
-    /* The longest time in which they cannot do all the slots. */
+    /* This searches for the longest time in which the workers cannot do all the slots. */
     uint64_t time = 0;
     for (uint64_t bit = (uint64_t)1 << 32; bit > 0; bit /= 2) {
         uint64_t done = 0;
@@ -51,9 +56,9 @@ struct holder {
     uint64_t slot_us;
 };
 
-struct catalog_client {
+struct measurement {
     struct holder *holders;
-    struct allotment *allotments; /* What the measured times would deal to each. */
+    struct allotment *allotments; /* What each holder would get by the measured times. */
     uint32_t holders_count;
     uint64_t step_us, middle_us;
 };
@@ -71,59 +76,58 @@ static uint16_t slowness_of(uint64_t slot_us, uint64_t middle_us)
     return (uint16_t)(alike ? USUAL_SLOWNESS : min_u64(max_u64(percent, 1), UINT16_MAX));
 }
 
-/* False unless every holder has been measured under this plan. */
-static bool measure(struct coord *coord, struct catalog_client *catalog_client)
+/* Returns false unless every holder has been measured under the current plan. */
+static bool measure(struct coord *coord, struct measurement *measured)
 {
-    const struct plan *plan = &coord->current.plan;
-    EACH (node, coord, nodes) {
+    const struct plan *plan = &coord->change.current.plan;
+    EACH (node, &coord->membership, nodes) {
         const struct heartbeat *heartbeat = node->heartbeat;
         for (uint32_t i = 0; node_is_connected(node) && i < heartbeat->workers_count; i++) {
-            const struct plan_worker *planned = change_planned(coord, node, i);
+            const struct plan_worker *planned = planned_current_worker(coord, node, i);
             uint64_t slot_us = min_u64(heartbeat->workers[i].liveness.slot_us, UINT32_MAX);
             if (planned == NULL || range_length(planned->slots) == 0)
                 continue;
             if (heartbeat->plan != plan->number || heartbeat->traffic.step_us == 0 || slot_us == 0)
                 return false;
-            catalog_client->step_us = max_u64(catalog_client->step_us, heartbeat->traffic.step_us);
-            *APPEND(catalog_client, holders) =
+            measured->step_us = max_u64(measured->step_us, heartbeat->traffic.step_us);
+            *APPEND(measured, holders) =
                 (struct holder){node, i, range_length(planned->slots), slot_us};
         }
     }
-    uint32_t count = catalog_client->holders_count;
-    if (count < 2 || count != plan_holders(plan))
+    uint32_t count = measured->holders_count;
+    if (count < 2 || count != planned_holders(plan))
         return false;
     uint64_t *times = xcalloc(count, sizeof *times);
     for (uint32_t i = 0; i < count; i++)
-        times[i] = catalog_client->holders[i].slot_us;
+        times[i] = measured->holders[i].slot_us;
     qsort(times, count, sizeof *times, by_value);
-    catalog_client->middle_us = times[(count - 1) / 2];
+    measured->middle_us = times[(count - 1) / 2];
     free(times);
-    catalog_client->allotments = xcalloc(count, sizeof *catalog_client->allotments);
+    measured->allotments = xcalloc(count, sizeof *measured->allotments);
     for (uint32_t i = 0; i < count; i++)
-        catalog_client->allotments[i].slowness =
-            slowness_of(catalog_client->holders[i].slot_us, catalog_client->middle_us);
-    balance_assign(catalog_client->allotments, count, plan->slots);
+        measured->allotments[i].slowness =
+            slowness_of(measured->holders[i].slot_us, measured->middle_us);
+    balance_assign(measured->allotments, count, plan->slots);
     return true;
 }
 
-/* Who sets the pace now, if another deal would save enough. Otherwise NULL. */
-static const struct holder *find_overloaded(const struct catalog_client *catalog_client)
+/* Returns the holder that sets the pace now, if another assignment would save enough. Otherwise
+ * NULL. */
+static const struct holder *find_overloaded(const struct measurement *measured)
 {
     const struct holder *last = NULL;
     uint64_t now = 0;
     uint64_t then = 0;
-    EACH (holder, catalog_client, holders) {
-        const struct allotment *allotment =
-            &catalog_client->allotments[holder - catalog_client->holders];
+    EACH (holder, measured, holders) {
+        const struct allotment *allotment = &measured->allotments[holder - measured->holders];
         then = max_u64(then, (uint64_t)allotment->slots * allotment->slowness);
         if ((uint64_t)holder->slots * allotment->slowness <= now)
             continue;
         now = (uint64_t)holder->slots * allotment->slowness;
         last = holder;
     }
-    double gain_us =
-        ((double)now - (double)then) / USUAL_SLOWNESS * (double)catalog_client->middle_us;
-    return 100 * gain_us >= LEAST_GAIN * (double)catalog_client->step_us ? last : NULL;
+    double gain_us = ((double)now - (double)then) / USUAL_SLOWNESS * (double)measured->middle_us;
+    return 100 * gain_us >= LEAST_GAIN * (double)measured->step_us ? last : NULL;
 }
 
 static uint64_t hold_ms(const struct balance *balance)
@@ -131,84 +135,89 @@ static uint64_t hold_ms(const struct balance *balance)
     return (uint64_t)FIRST_HOLD_MS << min_u64(balance->changes, MOST_DOUBLINGS);
 }
 
-static void order_change(struct coord *coord, uint64_t step_to_beat_us)
+static void order_change(struct coord *coord, bool on_trial, uint64_t step_to_beat_us)
 {
-    coord->must_change = true;
+    context_request_change(coord);
     coord->balance = (struct balance){.changes = coord->balance.changes + 1,
                                       .changed_at_ms = coord->now_ms,
-                                      .trial_holders = plan_holders(&coord->current.plan),
+                                      .on_trial = on_trial,
+                                      .trial_holders = planned_holders(&coord->change.current.plan),
                                       .step_to_beat_us = step_to_beat_us};
 }
 
-static void adopt(struct coord *coord, const struct catalog_client *catalog_client,
+static void adopt(struct coord *coord, const struct measurement *measured,
                   const struct holder *last)
 {
-    const struct allotment *allotment = &catalog_client->allotments[last - catalog_client->holders];
+    const struct allotment *allotment = &measured->allotments[last - measured->holders];
     struct strbuf name;
     struct strbuf reason = {"is no faster than the others"};
-    EACH (node, coord, nodes)
-        memcpy(node->slowness_before, node->slowness, sizeof node->slowness);
+    EACH (node, &coord->membership, nodes)
+        node->balance.before = node->balance.now;
     uint16_t least = UINT16_MAX;
-    EACH (holder, catalog_client, holders) {
-        holder->node->slowness[holder->index] =
-            catalog_client->allotments[holder - catalog_client->holders].slowness;
-        least = (uint16_t)min_u64(least, holder->node->slowness[holder->index]);
+    EACH (holder, measured, holders) {
+        struct slowness *slowness = &holder->node->balance.now;
+        slowness->measured[holder->index] = true;
+        slowness->percent[holder->index] =
+            measured->allotments[holder - measured->holders].slowness;
+        least = (uint16_t)min_u64(least, slowness->percent[holder->index]);
     }
     strbuf_set(&name, "%s.%u", last->node->name, last->index);
     if (allotment->slowness > least)
         strbuf_set(&reason, "takes %.1f times as long for a slot as the fastest",
                    (double)allotment->slowness / least);
-    coord_event(coord, EVENT_SLOTS_BALANCED, last->node->name, name.text,
+    events_emit(coord, EVENT_SLOTS_BALANCED, last->node->name, name.text,
                 "%s %s, so its %u slots become %u", name.text, reason.text, last->slots,
                 allotment->slots);
-    order_change(coord, catalog_client->step_us);
+    order_change(coord, true, measured->step_us);
 }
 
 static void take_back(struct coord *coord)
 {
-    EACH (node, coord, nodes)
-        memcpy(node->slowness, node->slowness_before, sizeof node->slowness);
-    coord_event(coord, EVENT_SLOTS_BALANCED, NULL, NULL,
+    EACH (node, &coord->membership, nodes)
+        node->balance.now = node->balance.before;
+    events_emit(coord, EVENT_SLOTS_BALANCED, NULL, NULL,
                 "the steps have become no shorter, so the slots go back to where they were");
-    order_change(coord, 0);
+    order_change(coord, false, 0);
 }
 
-static void judge(struct coord *coord, const struct catalog_client *catalog_client)
+static void judge(struct coord *coord, const struct measurement *measured)
 {
     struct balance *balance = &coord->balance;
     uint64_t calm_ms = coord->now_ms - balance->changed_at_ms;
-    if (balance->step_to_beat_us != 0 && balance->trial_holders == catalog_client->holders_count) {
+    if (balance->on_trial && balance->trial_holders == measured->holders_count) {
         if (calm_ms < FIRST_HOLD_MS)
             return;
-        if (catalog_client->step_us >= balance->step_to_beat_us) {
+        if (measured->step_us >= balance->step_to_beat_us) {
             take_back(coord);
             return;
         }
-        balance->step_to_beat_us = 0;
+        balance->on_trial = false;
     }
     if (calm_ms > CALM_HOLDS * hold_ms(balance))
         balance->changes = 0;
-    const struct holder *last = find_overloaded(catalog_client);
-    if (last == NULL || balance->uneven_since_ms == 0) {
-        balance->uneven_since_ms = last == NULL ? 0 : coord->now_ms;
-        balance->uneven_since_step = coord->head;
+    const struct holder *last = find_overloaded(measured);
+    if (last == NULL || !balance->uneven) {
+        balance->uneven = last != NULL;
+        balance->uneven_since_ms = coord->now_ms;
+        balance->uneven_since_step = coord->job.head;
     } else if (coord->now_ms >= balance->uneven_since_ms + hold_ms(balance) &&
-               coord->head >= balance->uneven_since_step + HOLD_STEPS) {
-        adopt(coord, catalog_client, last);
+               coord->job.head >= balance->uneven_since_step + HOLD_STEPS) {
+        adopt(coord, measured, last);
     }
 }
 
 void balance_advance(struct coord *coord)
 {
-    const struct plan *plan = &coord->current.plan;
-    if (coord->now_ms < coord->balance.look_at_ms || coord->phase != PHASE_STEADY ||
-        coord->must_change || coord->stopping || coord->head >= plan->stop_at ||
-        job_has_ended(coord->outcome) || coord->record.spec.stream || coord_is_async(coord))
+    const struct plan *plan = &coord->change.current.plan;
+    if (coord->now_ms < coord->balance.look_at_ms || coord->change.phase != PHASE_STEADY ||
+        coord->change_requested || coord->job.stopping || coord->job.head >= plan->stop_at ||
+        job_has_ended(coord->job.outcome) || coord->job.record.spec.stream ||
+        !kind_of_job(coord)->lockstep)
         return;
     coord->balance.look_at_ms = coord->now_ms + LOOK_MS;
-    struct catalog_client catalog_client = {0};
-    if (measure(coord, &catalog_client))
-        judge(coord, &catalog_client);
-    free(catalog_client.holders);
-    free(catalog_client.allotments);
+    struct measurement measured = {0};
+    if (measure(coord, &measured))
+        judge(coord, &measured);
+    free(measured.holders);
+    free(measured.allotments);
 }

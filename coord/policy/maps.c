@@ -1,9 +1,13 @@
-/* Lending the calls of maps to workers, and keeping the values for those who come later. */
+#include "coord/policy/maps.h"
+
 #include <stdlib.h>
 #include <utlist.h>
 
+#include "common/util/assert.h"
 #include "common/util/xalloc.h"
-#include "coord/core.h"
+#include "coord/job/record.h"
+#include "coord/membership/nodes.h"
+#include "coord/policy/stragglers.h"
 
 #define MAX_KEPT_BYTES (64 * MIB)
 
@@ -12,8 +16,8 @@ enum {
     MAX_OPEN = 64,
     /* A call is late after this many times the longest so far. */
     CALL_PACES = 4,
-    /* With no call to compare it to, after this many times the patience. It may be long work that
-     * should not run twice at once. */
+    /* With no call to compare it to, a call is late after this many times the patience. It may be
+     * long work that should not run twice at once. */
     FIRST_CALL_LENIENCE = 60,
     MOST_DOUBLINGS = 20,
 };
@@ -40,7 +44,8 @@ struct open_map {
     uint32_t leases_count;
     struct caller *waiters;
     uint32_t waiters_count;
-    uint64_t revision; /* Of the record that will confirm its values, once it has them all. */
+    bool complete; /* It has all values, and they are durable with `revision` of the record. */
+    uint64_t revision;
     struct open_map *prev, *next;
 };
 
@@ -91,13 +96,13 @@ static void keep(struct maps *maps, const struct mapped *mapped)
 
 static void store(struct coord *coord, struct mapped mapped)
 {
-    mapped.id = coord->record.first_map + coord->maps.kept_count;
-    coord_send(coord, TO_DATABASE, 0, (struct message){MSG_MAPPED, .mapped = mapped});
+    mapped.id = coord->job.record.first_map + coord->maps.kept_count;
+    context_send(coord, TO_DATABASE, 0, (struct message){MSG_MAPPED, .mapped = mapped});
     keep(&coord->maps, &mapped);
 }
 
-/* The record says which maps the database keeps. Every joiner needs those from before the loop, so
- * they go to the back of the queue, at most once each. */
+/* Evicts the oldest maps. Every joiner needs those from before the loop, so they are stored again
+ * at the back of the queue, at most once each. */
 static void forget_oldest(struct coord *coord)
 {
     struct maps *maps = &coord->maps;
@@ -105,15 +110,16 @@ static void forget_oldest(struct coord *coord)
          maps->kept != NULL &&
          (maps->kept_count > MAX_KEPT || maps->kept_bytes > MAX_KEPT_BYTES);) {
         struct message *oldest = maps->kept;
-        coord->record.first_map++;
+        ASSERT(maps->kept_count > 0 && maps->kept_bytes >= size_of(&oldest->mapped));
+        record_drop_oldest_map(coord);
         maps->kept_count--;
         maps->kept_bytes -= size_of(&oldest->mapped);
         DL_DELETE(maps->kept, oldest);
         if (oldest->mapped.key.state.plan == 0 && turns > 1) {
             turns--;
             store(coord, oldest->mapped);
-        } else if (map_keys_compare(oldest->mapped.key, coord->record.last_evicted_map) > 0) {
-            coord->record.last_evicted_map = oldest->mapped.key;
+        } else {
+            record_note_evicted_map(coord, oldest->mapped.key);
         }
         message_unref(oldest);
     }
@@ -122,21 +128,21 @@ static void forget_oldest(struct coord *coord)
 void maps_restore(struct coord *coord, const struct message *stored, bool forget)
 {
     const struct message *message;
+    uint64_t count = 0;
     DL_FOREACH (stored, message) {
-        if (forget)
-            coord->record.first_map++;
-        else
+        count++;
+        if (!forget)
             keep(&coord->maps, &message->mapped);
     }
     if (forget)
-        coord->record.last_evicted_map = (struct map_key){0};
+        record_forget_maps(coord, count);
 }
 
-static void answer(struct coord *coord, struct caller caller, struct map_answer words)
+static void answer(struct coord *coord, struct caller caller, struct map_answer reply)
 {
-    words.asker = caller.asker;
-    coord_send(coord, TO_NODE, caller.incarnation,
-               (struct message){MSG_MAP_ANSWER, .map_answer = words});
+    reply.asker = caller.asker;
+    context_send(coord, TO_NODE, caller.incarnation,
+                 (struct message){MSG_MAP_ANSWER, .map_answer = reply});
 }
 
 static bool same_worker(struct caller a, struct caller b)
@@ -163,15 +169,15 @@ static struct open_map *find_open(const struct maps *maps, struct map_key key)
     return NULL;
 }
 
-/* One that is dropped was on a state that no longer stands, or is begun again by its next caller.
- */
+/* If too many are open, the oldest is dropped. It was on a state that is no longer valid, or else
+ * its next caller begins it again. */
 static struct open_map *open_map(struct maps *maps, const struct map_ask *ask)
 {
     struct open_map *map;
     struct open_map *oldest = NULL;
     unsigned count = 0;
     DL_FOREACH (maps->open, map)
-        if (map->revision == 0 && count++ == 0)
+        if (!map->complete && count++ == 0)
             oldest = map;
     if (oldest != NULL && count >= MAX_OPEN)
         close_map(maps, oldest);
@@ -181,7 +187,7 @@ static struct open_map *open_map(struct maps *maps, const struct map_ask *ask)
     return map;
 }
 
-/* The first value of a call stands. */
+/* Only the first value of a call counts. */
 static void take_value(struct coord *coord, struct open_map *map, const struct map_ask *ask)
 {
     if (ask->index >= map->values_count || map->values[ask->index].bytes != NULL)
@@ -198,16 +204,18 @@ static void take_value(struct coord *coord, struct open_map *map, const struct m
             break;
         }
     }
+    ASSERT(!map->complete);
     if (++map->finished < map->values_count)
         return;
     store(coord, (struct mapped){0, map->key, map->values, map->values_count});
     forget_oldest(coord);
-    map->revision = coord_revise(coord);
+    map->complete = true;
+    map->revision = record_revise(coord);
 }
 
 static bool is_lost(const struct coord *coord, const struct open_map *map, struct caller holder)
 {
-    const struct node *node = find_node(coord, holder.incarnation);
+    const struct node *node = nodes_find(coord, holder.incarnation);
     if (node == NULL || !node_is_member(node))
         return true;
     if (holder.asker.worker >= node->heartbeat->workers_count)
@@ -221,13 +229,14 @@ static bool is_lost(const struct coord *coord, const struct open_map *map, struc
 static bool is_overdue(const struct coord *coord, const struct open_map *map,
                        const struct lease *lease)
 {
-    uint64_t allowed_ms = max_u64(patience_ms(coord), CALL_PACES * map->longest_ms);
+    uint64_t allowed_ms = max_u64(stragglers_patience_ms(coord), CALL_PACES * map->longest_ms);
     if (2 * map->finished < map->values_count)
         allowed_ms *= map->finished == 0 ? FIRST_CALL_LENIENCE : LENIENCE;
     return coord->now_ms - lease->since_ms > allowed_ms << min_u64(lease->overruns, MOST_DOUBLINGS);
 }
 
-/* The caller's own if its answer was lost, a new one, or one whose holder is lost or late. */
+/* Returns the caller's own lease if the answer was lost, or a new one, or one whose holder is lost
+ * or late. Returns NULL if the caller must wait. */
 static const struct lease *lend(struct coord *coord, struct open_map *map, struct caller caller)
 {
     EACH (lease, map, leases)
@@ -259,28 +268,28 @@ static void keep_waiting(struct open_map *map, struct caller caller)
             return;
         }
     }
-    /* Beyond the bound, it finds out when it asks again. */
+    /* A caller beyond this bound finds out when it asks again. */
     if (map->waiters_count < MAX_SLOTS)
         *APPEND(map, waiters) = caller;
 }
 
 static struct map_answer judge(struct coord *coord, struct caller caller, const struct map_ask *ask,
-                               struct error *refusal)
+                               struct strbuf *refusal)
 {
     struct open_map *map = find_open(&coord->maps, ask->key);
     const struct mapped *kept = map == NULL ? find_kept(&coord->maps, ask->key) : NULL;
     if (map == NULL && kept == NULL) {
         if (ask->key.state.plan != 0 &&
-            map_keys_compare(ask->key, coord->record.last_evicted_map) <= 0)
+            map_keys_compare(ask->key, coord->job.record.last_evicted_map) <= 0)
             return (struct map_answer){.verdict = MAP_FORGOTTEN};
         map = open_map(&coord->maps, ask);
     }
     uint32_t calls = kept != NULL ? kept->values_count : map->values_count;
     if (ask->calls != calls) {
-        error_set(refusal,
-                  "this worker's map has %u calls, but another's has %u; begin the same maps at "
-                  "the same points on every worker",
-                  ask->calls, calls);
+        strbuf_set(refusal,
+                   "this worker's map has %u calls, but another's has %u; begin the same maps at "
+                   "the same points on every worker",
+                   ask->calls, calls);
         return (struct map_answer){.verdict = MAP_REFUSED, .refusal = refusal->text};
     }
     if (kept != NULL)
@@ -296,13 +305,13 @@ static struct map_answer judge(struct coord *coord, struct caller caller, const 
     return (struct map_answer){.verdict = MAP_WAIT};
 }
 
-void maps_take_ask(struct coord *coord, const struct message *message)
+void maps_on_ask(struct coord *coord, const struct message *message)
 {
     const struct map_ask *ask = &message->map_ask;
     struct caller caller = {message->envelope.sender, ask->asker};
-    struct error refusal;
+    struct strbuf refusal;
     if (ask->calls > 0 && ask->calls <= MAX_MAP_CALLS &&
-        find_node(coord, caller.incarnation) != NULL)
+        nodes_find(coord, caller.incarnation) != NULL)
         answer(coord, caller, judge(coord, caller, ask, &refusal));
 }
 
@@ -311,7 +320,7 @@ void maps_on_stored(struct coord *coord)
     struct open_map *map;
     struct open_map *following;
     DL_FOREACH_SAFE (coord->maps.open, map, following) {
-        if (map->revision == 0 || map->revision > coord->stored.revision)
+        if (!map->complete || map->revision > coord->store.stored.revision)
             continue;
         EACH (waiter, map, waiters)
             answer(coord, *waiter,
@@ -322,17 +331,17 @@ void maps_on_stored(struct coord *coord)
     }
 }
 
-bool maps_explain_wait(const struct coord *coord, struct error *reason)
+bool maps_explain_wait(const struct coord *coord, struct strbuf *reason)
 {
     const struct open_map *map;
     DL_FOREACH (coord->maps.open, map) {
         EACH (lease, map, leases) {
-            if (map->key.state.step != coord->head || is_lost(coord, map, lease->holder))
+            if (map->key.state.step != coord->job.head || is_lost(coord, map, lease->holder))
                 continue;
-            error_set(reason,
-                      "step %" PRIu64 " is waiting for a map: %s.%u is running call %u of %u",
-                      coord->head, find_node(coord, lease->holder.incarnation)->name,
-                      lease->holder.asker.worker, lease->index, map->values_count);
+            strbuf_set(reason,
+                       "step %" PRIu64 " is waiting for a map: %s.%u is running call %u of %u",
+                       coord->job.head, nodes_find(coord, lease->holder.incarnation)->name,
+                       lease->holder.asker.worker, lease->index, map->values_count);
             return true;
         }
     }

@@ -1,5 +1,7 @@
-/* When a job whose workers bring their own batches has had them all. */
-#include "coord/core.h"
+#include "coord/policy/streams.h"
+
+#include "common/util/text.h"
+#include "coord/membership/nodes.h"
 
 /* A worker that is starting, or is out of reach for now, may yet bring batches. */
 static bool may_come(const struct coord *coord, const struct node *node,
@@ -17,33 +19,33 @@ void streams_advance(struct coord *coord)
     struct streams *streams = &coord->streams;
     bool any_dry = false;
     bool any_flowing = false;
-    if (!coord->record.spec.stream)
+    if (!coord->job.record.spec.stream)
         return;
     streams->awaited.text[0] = '\0';
-    EACH (node, coord, nodes) {
+    EACH (node, &coord->membership, nodes) {
         EACH (worker, node->heartbeat, workers) {
             bool present = node_is_connected(node) && worker->admitted;
             any_dry |= present && worker->liveness.dry;
             any_flowing |= present && !worker->liveness.dry && !worker->liveness.retiring;
             if (may_come(coord, node, worker))
-                error_set(&streams->awaited, "%s.%td", node->name,
-                          worker - node->heartbeat->workers);
+                strbuf_set(&streams->awaited, "%s.%td", node->name,
+                           worker - node->heartbeat->workers);
         }
     }
-    bool idle = any_dry && !any_flowing && membership_has_heard_all(coord);
+    bool idle = any_dry && !any_flowing && nodes_have_all_reported(coord);
     if (!idle || !streams->idle)
         streams->idle_since_ms = coord->now_ms;
     streams->idle = idle;
-    streams->exhausted = idle && (coord->stopping || !text_is_set(streams->awaited.text) ||
-                                  coord_is_due(coord, streams->idle_since_ms + LONG_DEADLINE_MS));
+    streams->exhausted = idle && (coord->job.stopping || !text_is_set(streams->awaited.text) ||
+                                  context_is_due(coord, streams->idle_since_ms + LONG_DEADLINE_MS));
 }
 
-bool streams_explain_wait(const struct coord *coord, struct error *reason)
+bool streams_explain_wait(const struct coord *coord, struct strbuf *reason)
 {
     const struct streams *streams = &coord->streams;
     if (!streams->idle || streams->exhausted)
         return false;
-    error_set(reason, "the other streams have run dry; waiting up to %d seconds for %s",
-              LONG_DEADLINE_MS / 1000, streams->awaited.text);
+    strbuf_set(reason, "the other streams have run dry; waiting up to %d seconds for %s",
+               LONG_DEADLINE_MS / 1000, streams->awaited.text);
     return true;
 }

@@ -3,7 +3,9 @@
 #include <stdio.h>
 
 #include "common/util/xalloc.h"
-#include "coord/core.h"
+#include "coord/coord.h"
+#include "coord/integrity/drift.h"
+#include "coord/policy/balance.h"
 #include "tests/unit/suites.h"
 
 enum { JOB_ID = 9, NODE_ID = 1 << INCARNATION_START_BITS, SHARE_HASH = 5 };

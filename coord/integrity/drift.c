@@ -1,23 +1,25 @@
-/* Comparing the replicas' fingerprints.
- *
- * A replica with a wrong weight feeds wrong gradients to all the others, whichever share of a
- * checkpoint it writes. So a checkpoint is committed only once everyone with slots has been seen to
- * hold all of its state. Damage sends the job back; see rollback.c. Replicas that only round
- * differently are brought together with a copy now and then. */
+#include "coord/integrity/drift.h"
+
 #include <stdlib.h>
+#include <string.h>
 #include <utlist.h>
 
+#include "common/util/text.h"
 #include "common/util/xalloc.h"
-#include "coord/core.h"
+#include "coord/integrity/rollback.h"
+#include "coord/job/checkpoints.h"
+#include "coord/job/events.h"
+#include "coord/job/record.h"
+#include "coord/membership/nodes.h"
 
 enum {
     /* After a difference, the votes that are still to come are awaited for this long. */
     VOTING_MS = 2000,
     MAX_COMPARISONS = 256,
-    /* The least distance between two copies for rounding's sake. */
+    /* Copies that only undo rounding are at least this far apart. */
     COPY_STEPS = 1000,
     COPY_MS = 60000,
-    /* Workers that round differently do so from their first steps together. */
+    /* Workers that round differently show it in their first steps together. */
     ENOUGH_AGREEMENTS = 4,
 };
 
@@ -78,20 +80,14 @@ static bool has_all_holders(const struct comparison *comparison)
     return count >= comparison->order.holders;
 }
 
-/* A small difference may still be rounding. Then it comes back, and is let pass that time. */
+/* Whether any difference in this fingerprint counts as damage. If it was rounding after all, it
+ * comes back after the rollback, and is accepted then. */
 static bool rounds_alike(const struct coord *coord, const struct node *node,
                          const struct fingerprint *fingerprint)
 {
-    return !coord->drift.mixed && !coord->record.spec.stream &&
-           node->agreements[fingerprint->worker] >= ENOUGH_AGREEMENTS &&
+    return !coord->drift.mixed && !coord->job.record.spec.stream &&
+           node->drift.agreements[fingerprint->worker] >= ENOUGH_AGREEMENTS &&
            fingerprint->order.state.step > coord->rollback.recheck.compare_at;
-}
-
-static void note_rounding(struct coord *coord, bool alike)
-{
-    if (coord->record.rounds_alike != alike)
-        coord_revise(coord);
-    coord->record.rounds_alike = alike;
 }
 
 static void count_agreement(struct coord *coord, const struct comparison *comparison)
@@ -104,12 +100,12 @@ static void count_agreement(struct coord *coord, const struct comparison *compar
     coord->drift.agreed_at = step;
     bool alike = !coord->drift.mixed;
     EACH (vote, comparison, votes) {
-        struct node *node = find_node(coord, vote->node);
-        if (node != NULL && node->agreements[vote->worker] < ENOUGH_AGREEMENTS)
-            node->agreements[vote->worker]++;
-        alike &= node != NULL && node->agreements[vote->worker] >= ENOUGH_AGREEMENTS;
+        struct node *node = nodes_find(coord, vote->node);
+        if (node != NULL && node->drift.agreements[vote->worker] < ENOUGH_AGREEMENTS)
+            node->drift.agreements[vote->worker]++;
+        alike &= node != NULL && node->drift.agreements[vote->worker] >= ENOUGH_AGREEMENTS;
     }
-    note_rounding(coord, alike);
+    record_set_rounds_alike(coord, alike);
 }
 
 static void compare_modes(struct coord *coord, const struct node *node,
@@ -119,7 +115,7 @@ static void compare_modes(struct coord *coord, const struct node *node,
     if (coord->drift.told_of_modes || !(frozen || fingerprint->modes != first->modes))
         return;
     coord->drift.told_of_modes = true;
-    coord_event(coord, EVENT_REPLICA_DRIFT, node->name, NULL,
+    events_emit(coord, EVENT_REPLICA_DRIFT, node->name, NULL,
                 "after %" PRIu64
                 " step%s %s.%u differs from another worker in '%s'; that does harm "
                 "only if they also differ while they compute",
@@ -151,19 +147,21 @@ static void take_vote(struct coord *coord, const struct node *node,
     comparison->corrupt |=
         text_is_set(fingerprint->not_finite) ||
         (is_new && cast.variant > 0 && damage_between(coord, comparison, cast.variant, 0) != NULL);
-    if (cast.variant > 0 && comparison->judge_at_ms == 0 && (is_new || comparison->corrupt))
+    if (cast.variant > 0 && !comparison->awaits_verdict && (is_new || comparison->corrupt)) {
+        comparison->awaits_verdict = true;
         comparison->judge_at_ms = coord->now_ms + VOTING_MS;
+    }
     if (comparison->variants_count == 1 && has_all_holders(comparison))
         count_agreement(coord, comparison);
     if (comparison->order.kind != CHECK_SAMPLE)
-        coord->replication.due_ms = 0;
+        context_request_reconcile(coord);
 }
 
 void drift_on_heartbeat(struct coord *coord, const struct node *node)
 {
     EACH (fingerprint, node->heartbeat, fingerprints) {
         const struct check_order *order = &fingerprint->order;
-        if (!lineage_contains(&coord->record.lineage, order->state) ||
+        if (!lineage_contains(&coord->job.record.lineage, order->state) ||
             fingerprint->worker >= node->heartbeat->workers_count)
             continue;
         if (order->kind != CHECK_WEIGHTS)
@@ -173,7 +171,7 @@ void drift_on_heartbeat(struct coord *coord, const struct node *node)
     }
 }
 
-/* Votes for the variant, and with `roughly` for those that only round differently. */
+/* Counts the votes for a variant, and with `roughly` also for those that only round differently. */
 static uint32_t count_votes(const struct coord *coord, const struct comparison *comparison,
                             uint32_t variant, bool roughly)
 {
@@ -202,7 +200,7 @@ static const struct vote *find_winner(const struct coord *coord,
 
 static struct strbuf name_voter(const struct coord *coord, const struct vote *vote)
 {
-    const struct node *node = find_node(coord, vote->node);
+    const struct node *node = nodes_find(coord, vote->node);
     struct strbuf name = {"a worker that has gone"};
     if (node != NULL)
         strbuf_set(&name, "%s.%u", node->name, vote->worker);
@@ -220,9 +218,17 @@ static struct strbuf name_part(const struct fingerprint_part *part)
 
 static void order_reload(struct coord *coord, const struct vote *vote)
 {
-    struct node *node = find_node(coord, vote->node);
-    if (node != NULL)
-        node->reloads[vote->worker] = coord->must_change = true;
+    struct node *node = nodes_find(coord, vote->node);
+    if (node == NULL)
+        return;
+    node->drift.reloads[vote->worker] = true;
+    context_request_change(coord);
+}
+
+void drift_clear_reloads(struct coord *coord)
+{
+    EACH (node, &coord->membership, nodes)
+        memset(node->drift.reloads, 0, sizeof node->drift.reloads);
 }
 
 /* Two variants that are too far apart may both be close to the winner. */
@@ -236,15 +242,16 @@ static bool has_damage(const struct coord *coord, const struct comparison *compa
     return false;
 }
 
-/* One damage may show in several comparisons, until the next plan has its worker reload. */
+/* The same damage may show in several comparisons until the next plan has its worker reload. It
+ * counts only once. */
 static void count_against(const struct coord *coord, struct node *node, uint32_t worker,
                           struct state_version state)
 {
-    if (state.plan <= node->outvoted_under[worker])
+    if (state.plan <= node->drift.outvoted_under[worker])
         return;
-    node->outvoted_under[worker] = last_plan_with_base(coord);
-    if (node->outvoted[worker] < UINT8_MAX)
-        node->outvoted[worker]++;
+    node->drift.outvoted_under[worker] = record_last_plan_with_base(coord);
+    if (node->drift.outvoted[worker] < UINT8_MAX)
+        node->drift.outvoted[worker]++;
 }
 
 static void judge_damage(struct coord *coord, const struct comparison *comparison)
@@ -258,7 +265,7 @@ static void judge_damage(struct coord *coord, const struct comparison *compariso
     EACH (vote, comparison, votes) {
         const struct fingerprint_part *part =
             damage_between(coord, comparison, vote->variant, winner->variant);
-        struct node *node = has_majority ? find_node(coord, vote->node) : NULL;
+        struct node *node = has_majority ? nodes_find(coord, vote->node) : NULL;
         struct strbuf name = name_voter(coord, vote);
         struct strbuf text;
         if (part == NULL || (!has_majority && first.text[0] != '\0'))
@@ -268,7 +275,7 @@ static void judge_damage(struct coord *coord, const struct comparison *compariso
                    step, plural(step), name.text, name_voter(coord, winner).text,
                    has_majority ? " and most others" : "", name_part(part).text,
                    has_majority ? "" : ", and no majority says which is right");
-        coord_event(coord, EVENT_REPLICA_DRIFT, node == NULL ? NULL : node->name,
+        events_emit(coord, EVENT_REPLICA_DRIFT, node == NULL ? NULL : node->name,
                     node == NULL ? NULL : name.text, "%s", text.text);
         if (node != NULL)
             count_against(coord, node, vote->worker, comparison->order.state);
@@ -278,7 +285,8 @@ static void judge_damage(struct coord *coord, const struct comparison *compariso
             entries = part->entries;
         }
     }
-    /* Otherwise it is a follower's late word on a state that the others have since agreed on. */
+    /* A difference at or before the newest checkpoint is a follower's late vote on a state that the
+     * holders have agreed on. */
     if (first.text[0] != '\0' && step > checkpoints_saved_step(coord))
         rollback_on_damage(coord, &(struct damage){step, entries, first.text});
 }
@@ -287,28 +295,29 @@ static void judge_rounding(struct coord *coord, const struct comparison *compari
 {
     struct drift *drift = &coord->drift;
     const struct vote *winner = find_winner(coord, comparison);
-    if (drift->mixed && (coord->head < drift->copied_at + COPY_STEPS ||
+    if (drift->mixed && (coord->job.head < drift->copied_at + COPY_STEPS ||
                          coord->now_ms < drift->copied_at_ms + COPY_MS))
         return;
     if (!drift->mixed)
-        coord_event(coord, EVENT_WARNING, NULL, NULL,
+        events_emit(coord, EVENT_WARNING, NULL, NULL,
                     "after %" PRIu64 " step%s the workers' states differ by rounding, as on unlike "
                     "processors; a copy brings them together now and then",
                     comparison->order.state.step, plural(comparison->order.state.step));
     drift->mixed = true;
-    note_rounding(coord, false);
+    record_set_rounds_alike(coord, false);
     drift->together_at = drift->copied_at;
-    drift->copied_at = coord->head;
+    drift->copied_at = coord->job.head;
     drift->copied_at_ms = coord->now_ms;
     EACH (vote, comparison, votes)
-        if (vote->variant != winner->variant && coord->head < coord->current.plan.stop_at)
+        if (vote->variant != winner->variant &&
+            coord->job.head < coord->change.current.plan.stop_at)
             order_reload(coord, vote);
 }
 
 static bool is_obsolete(const struct coord *coord, const struct comparison *comparison)
 {
-    return !lineage_contains(&coord->record.lineage, comparison->order.state) ||
-           (comparison->judge_at_ms == 0 &&
+    return !lineage_contains(&coord->job.record.lineage, comparison->order.state) ||
+           (!comparison->awaits_verdict &&
             comparison->order.state.step < checkpoints_saved_step(coord));
 }
 
@@ -321,68 +330,17 @@ void drift_advance(struct coord *coord)
             forget(&coord->drift, comparison);
             continue;
         }
-        if (comparison->judge_at_ms == 0 ||
-            !(has_all_holders(comparison) || coord_is_due(coord, comparison->judge_at_ms)))
+        if (!comparison->awaits_verdict ||
+            !(has_all_holders(comparison) || context_is_due(coord, comparison->judge_at_ms)))
             continue;
-        comparison->judge_at_ms = 0;
+        comparison->awaits_verdict = false;
         comparison->corrupt = comparison->corrupt && has_damage(coord, comparison);
-        if (job_has_ended(coord->outcome) && comparison->corrupt &&
+        if (job_has_ended(coord->job.outcome) && comparison->corrupt &&
             comparison->order.state.step > checkpoints_saved_step(coord))
             rollback_distrust(coord);
-        if (coord->record.corrupt_from != 0 || job_has_ended(coord->outcome))
+        if (coord->job.record.corrupt_from != 0 || job_has_ended(coord->job.outcome))
             continue;
         (comparison->corrupt ? judge_damage : judge_rounding)(coord, comparison);
-    }
-}
-
-/* What has been trained from it since, and saved, can no longer be told from intact work. */
-static bool can_be_given_up(const struct coord *coord, struct save_id id)
-{
-    EACH (checkpoint, &coord->record, checkpoints)
-        if (!is_exit_save(checkpoint->id) && checkpoint->id.state.step >= id.state.step)
-            return false;
-    return lineage_contains(&coord->record.lineage, id.state) &&
-           !save_is_corrupt(id, coord->record.corrupt);
-}
-
-/* A node that left some steps sooner may have had the damage too, and was compared with none. */
-static bool is_suspect(const struct coord *coord, const struct checkpoint *checkpoint,
-                       uint64_t step)
-{
-    uint64_t intact_until = coord->record.checked_at < step ? coord->record.checked_at : 0;
-    return checkpoint != NULL && is_exit_save(checkpoint->id) &&
-           checkpoint->id.state.step > intact_until;
-}
-
-static void reject_exit_saves(struct coord *coord, const struct copy *one, const struct copy *other)
-{
-    uint64_t step = one->stored_copy.id.save.state.step;
-    struct strbuf text;
-    strbuf_set(
-        &text, "after %" PRIu64 " step%s the state that %s saved by itself differs from that of %s",
-        step, plural(step), copy_index_node(coord, one)->name, copy_index_node(coord, other)->name);
-    coord_event(coord, EVENT_REPLICA_DRIFT, NULL, NULL, "%s", text.text);
-    while (is_suspect(coord, checkpoints_newest(coord), step))
-        checkpoints_drop(coord, checkpoints_newest(coord));
-    rollback_on_damage(coord, &(struct damage){step, .text = text.text});
-}
-
-void drift_compare_files(struct coord *coord)
-{
-    const struct copy *last = NULL;
-    if (coord_is_async(coord) || job_has_ended(coord->outcome) ||
-        !(coord->options.exact || coord->record.rounds_alike))
-        return;
-    EACH (copy, &coord->copy_index, items) {
-        struct save_id id = copy->stored_copy.id.save;
-        if (!is_exit_save(id) || copy->stored_copy.condition != COPY_DURABLE ||
-            copy_index_node(coord, copy) == NULL)
-            continue;
-        if (last != NULL && shares_equal(last->stored_copy.id, copy->stored_copy.id) &&
-            !files_equal(last->stored_copy.file, copy->stored_copy.file) &&
-            can_be_given_up(coord, id))
-            reject_exit_saves(coord, last, copy);
-        last = copy;
     }
 }
 
@@ -392,9 +350,19 @@ bool drift_doubts(const struct coord *coord, uint64_t step)
     DL_FOREACH (coord->drift.comparisons, comparison)
         if (comparison->corrupt && comparison->order.state.step <= step &&
             comparison->order.state.step > checkpoints_saved_step(coord) &&
-            lineage_contains(&coord->record.lineage, comparison->order.state))
+            lineage_contains(&coord->job.record.lineage, comparison->order.state))
             return true;
-    return coord->record.corrupt_from != 0 && coord->record.corrupt_from <= step;
+    return coord->job.record.corrupt_from != 0 && coord->job.record.corrupt_from <= step;
+}
+
+bool drift_leavers_have_voted(const struct coord *coord, struct state_version state)
+{
+    EACH (node, &coord->membership, nodes)
+        EACH (worker, node->heartbeat, workers)
+            if (node_is_member(node) && worker->owes_fingerprint &&
+                versions_equal(worker->applied, state))
+                return false;
+    return true;
 }
 
 bool drift_leavers_agree(const struct coord *coord, struct state_version state)
@@ -413,7 +381,7 @@ bool drift_approves(const struct coord *coord, struct save_id id)
     DL_FOREACH (coord->drift.comparisons, comparison)
         if (comparison->order.kind == CHECK_WHOLE && comparison->order.plan == id.plan &&
             versions_equal(comparison->order.state, id.state) && has_all_holders(comparison) &&
-            comparison->judge_at_ms == 0)
+            !comparison->awaits_verdict)
             return !drift_doubts(coord, id.state.step);
     return false;
 }

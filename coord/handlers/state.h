@@ -1,0 +1,33 @@
+/* state.h: what has been sent to brokers and clients, and the coordinator's own exit. */
+#ifndef PACE_COORD_HANDLERS_STATE_H
+#define PACE_COORD_HANDLERS_STATE_H
+
+#include "common/util/util.h"
+
+enum { MAX_STOP_CLIENTS = 16 };
+
+struct node_replies {
+    uint64_t answered_ms, plan_sent_ms;
+    uint64_t events_acked;
+    uint64_t copy_tasks_digest; /* Of the tasks that the last pass gave the node. */
+};
+
+/* The parts of a heartbeat reply that are the same for all nodes, and take a pass over them to work
+ * out. */
+struct reply_cache {
+    bool fresh;
+    uint64_t patience_ms, staleness, rank_table_digest;
+};
+
+/* The clients that asked for a stop. They are sent the status once the job has ended. */
+struct stop_clients {
+    uint64_t items[MAX_STOP_CLIENTS];
+    uint32_t items_count;
+};
+
+struct shutdown {
+    bool closing; /* The last revision of the record has been made. */
+    bool exited;
+};
+
+#endif

@@ -1,0 +1,71 @@
+#include "coord/job/progress.h"
+
+#include "common/util/assert.h"
+#include "coord/job/record.h"
+
+struct progress_news progress_on_heartbeat(struct coord *coord, const struct heartbeat *heartbeat)
+{
+    if (heartbeat->plan == 0 || heartbeat->plan != record_last_plan_with_base(coord))
+        return (struct progress_news){0};
+    struct progress_news news = {.is_current = true,
+                                 .head_moved = heartbeat->head > coord->job.head,
+                                 .has_loss = heartbeat->progress.state.step >
+                                             coord->job.progress.state.step};
+    if (news.head_moved)
+        coord->job.head = heartbeat->head;
+    if (news.has_loss)
+        coord->job.progress = heartbeat->progress;
+    return news;
+}
+
+void progress_track_furthest(struct coord *coord)
+{
+    struct record *record = &coord->job.record;
+    if (record->redo_from != 0 && record->corrupt_from == 0 &&
+        coord->change.phase == PHASE_STEADY && coord->change.current.plan.number != 0 &&
+        coord->job.head >= record->redo_from) {
+        record->redo_from = 0;
+        record_revise(coord);
+    }
+    /* The loss of the steps that were given up has been reported, so a later stop does not count
+     * them again. */
+    if (coord->job.head > coord->job.redoing_from) {
+        coord->job.furthest_head = coord->job.furthest_applied = 0;
+        coord->job.redoing_from = NEVER;
+    }
+    coord->job.furthest_head = max_u64(coord->job.furthest_head, coord->job.head);
+    coord->job.furthest_applied =
+        max_u64(coord->job.furthest_applied, coord->job.progress.state.step);
+}
+
+void progress_start_from(struct coord *coord, uint64_t step)
+{
+    ASSERT(!coord->job.started);
+    coord->job.head = step;
+}
+
+bool progress_follows_plan(const struct coord *coord, const struct plan *plan)
+{
+    return plan->base.plan != 0 || (coord->job.started && !job_has_ended(plan->outcome));
+}
+
+bool progress_is_set_back(const struct coord *coord, const struct plan *plan)
+{
+    return plan->base.step + 1 < coord->job.head || plan->source.shares_count > 0;
+}
+
+void progress_on_plan(struct coord *coord, const struct plan *plan, bool is_live, bool rolls_back)
+{
+    uint64_t step = plan->base.step;
+    if (coord->job.started && !job_has_ended(coord->job.outcome))
+        coord->job.redoing_from = is_live ? NEVER : step;
+    if (rolls_back || is_live) {
+        coord->job.furthest_head = step;
+        coord->job.furthest_applied = min_u64(coord->job.furthest_applied, step);
+    }
+    if (!progress_follows_plan(coord, plan))
+        return;
+    if (progress_is_set_back(coord, plan))
+        coord->job.progress.state.step = min_u64(coord->job.progress.state.step, step);
+    coord->job.head = step;
+}

@@ -1,0 +1,87 @@
+#include "coord/monitor/throughput.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "coord/job/events.h"
+#include "coord/job/progress.h"
+
+enum { SAMPLE_MS = 250 };
+
+/* Progress events come at most this often in a job, and this often in time. */
+enum { PROGRESS_EVENTS = 100, PROGRESS_MS = 1000, OPEN_ENDED_PROGRESS_MS = 60000 };
+
+void throughput_report_progress(struct coord *coord)
+{
+    const struct progress *progress = &coord->job.progress;
+    uint64_t total = coord->job.record.spec.total_steps;
+    bool due =
+        total == OPEN_ENDED
+            ? coord->now_ms >= coord->throughput.reported_ms + OPEN_ENDED_PROGRESS_MS
+            : coord->now_ms >= coord->throughput.reported_ms + PROGRESS_MS &&
+                  progress->state.step >= coord->throughput.reported_step + total / PROGRESS_EVENTS;
+    /* A state that has only been loaded has no loss. */
+    bool is_loaded =
+        isnan(progress->loss) && progress->state.step == coord->change.current.plan.base.step;
+    if (is_loaded || isnan(progress->lr) ||
+        !(due || !coord->throughput.has_reported || progress->state.step == total))
+        return;
+    coord->throughput.has_reported = true;
+    coord->throughput.reported_step = progress->state.step;
+    coord->throughput.reported_ms = coord->now_ms;
+    events_emit(coord, EVENT_PROGRESS, NULL, NULL, "loss %.4g, at a learning rate of %g",
+                progress->loss, progress->lr);
+}
+
+void throughput_on_step(struct coord *coord)
+{
+    coord->throughput.head_moved_ms = coord->now_ms;
+    uint32_t *count = &coord->throughput.samples_count;
+    if (*count > 0 && coord->now_ms - coord->throughput.samples[*count - 1].at_ms < SAMPLE_MS)
+        return;
+    if (*count == RATE_SAMPLES)
+        memmove(coord->throughput.samples, coord->throughput.samples + 1,
+                --*count * sizeof *coord->throughput.samples);
+    coord->throughput.samples[(*count)++] = (struct rate_sample){coord->now_ms, coord->job.head};
+}
+
+void throughput_on_plan(struct coord *coord, const struct plan *plan)
+{
+    if (!progress_follows_plan(coord, plan))
+        return;
+    if (progress_is_set_back(coord, plan))
+        coord->throughput.samples_count = 0;
+    coord->throughput.head_moved_ms = coord->now_ms;
+    if (coord->throughput.samples_count == 0)
+        coord->throughput.samples[coord->throughput.samples_count++] =
+            (struct rate_sample){coord->now_ms, plan->base.step};
+}
+
+bool throughput_is_stalled(const struct coord *coord)
+{
+    const struct rate_sample *oldest = &coord->throughput.samples[0];
+    uint64_t usual_ms = 0;
+    if (coord->throughput.samples_count > 0 && coord->job.head > oldest->step)
+        usual_ms =
+            (coord->throughput.head_moved_ms - oldest->at_ms) / (coord->job.head - oldest->step);
+    return coord->now_ms - coord->throughput.head_moved_ms > STALL_MS + 2 * usual_ms;
+}
+
+void throughput_describe(const struct coord *coord, struct status *status)
+{
+    const struct spec *spec = &coord->job.record.spec;
+    const struct rate_sample *oldest = &coord->throughput.samples[0];
+    if (status->state != JOB_RUNNING || coord->throughput.samples_count == 0 ||
+        coord->job.head <= oldest->step || coord->throughput.head_moved_ms <= oldest->at_ms ||
+        throughput_is_stalled(coord))
+        return;
+    double seconds = (double)(coord->throughput.head_moved_ms - oldest->at_ms) / 1000;
+    status->steps_per_second = (double)(coord->job.head - oldest->step) / seconds;
+    if (!spec->stream)
+        status->samples_per_second = (double)(spec_samples_before(spec, coord->job.head) -
+                                              spec_samples_before(spec, oldest->step)) /
+                                     seconds;
+    if (spec->total_steps != OPEN_ENDED)
+        status->seconds_left = (double)(spec->total_steps - coord->job.head) * seconds /
+                               (double)(coord->job.head - oldest->step);
+}

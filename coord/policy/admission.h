@@ -1,0 +1,21 @@
+/* admission.h: which spec the job has, and when it starts. Brokers admit to the step loop only the
+ * workers that have the job's spec. */
+#ifndef PACE_COORD_POLICY_ADMISSION_H
+#define PACE_COORD_POLICY_ADMISSION_H
+
+#include "coord/context.h"
+
+/* Settles on the first spec that fits the checkpoints, and refuses any other. */
+void admission_on_spec(struct coord *coord, const struct message *message);
+
+/* Whether enough nodes are ready, and their workers have started or have had their time to. */
+bool admission_is_ready(const struct coord *coord, struct error *why_not);
+
+/* The same, for a caller that waits. It starts the time that the other workers get after the
+ * first. */
+bool admission_await_workers(struct coord *coord, struct error *why_not);
+
+/* Starts the job once its workers are there and its checkpoints are known. */
+void admission_advance(struct coord *coord);
+
+#endif

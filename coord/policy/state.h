@@ -1,0 +1,75 @@
+/* state.h: what the policies remember between events. */
+#ifndef PACE_COORD_POLICY_STATE_H
+#define PACE_COORD_POLICY_STATE_H
+
+#include "common/proto/message.h"
+#include "common/util/strbuf.h"
+
+struct admission {
+    bool any_admitted; /* A worker has been in the step loop since `first_admitted_ms`. */
+    uint64_t first_admitted_ms;
+    uint32_t rollbacks; /* Their count at that time. Each rollback starts the wait again. */
+};
+
+struct stragglers {
+    uint64_t swap_step; /* The step in which a follower last took over from a sole holder. */
+    uint32_t swaps;     /* How often that happened in that step. */
+};
+
+/* How long each worker of a node takes for a slot, in percent of the middle worker's time. */
+struct slowness {
+    bool measured[MAX_NODE_WORKERS];
+    uint16_t percent[MAX_NODE_WORKERS];
+};
+
+struct node_balance {
+    struct slowness now, before; /* The second is restored if a change does not help. */
+};
+
+struct balance {
+    uint64_t look_at_ms, changed_at_ms;
+    bool uneven; /* Another assignment has promised to be much better since this time and step. */
+    uint64_t uneven_since_ms, uneven_since_step;
+    uint32_t changes;
+    bool on_trial; /* The last change has yet to beat `step_to_beat_us` with as many holders. */
+    uint32_t trial_holders;
+    uint64_t step_to_beat_us;
+};
+
+/* The workers' own errors in one slot. */
+struct failure_count {
+    uint64_t step;
+    uint32_t slot, count;
+    uint64_t node;    /* The incarnation on which the first was. */
+    bool on_one_node; /* All were on that node. */
+    char *first_error;
+};
+
+struct poison {
+    struct failure_count *slots;
+    uint32_t slots_count;
+    uint64_t presave_step; /* The step to be saved before it is run again, or NEVER. */
+    uint64_t lost_at;      /* The step at which every copy of the state was last lost. */
+};
+
+struct leavers {
+    uint64_t left_at; /* The step whose state a worker last had as it left the loop. */
+};
+
+struct streams {
+    bool idle; /* Every worker in the loop has run dry. */
+    uint64_t idle_since_ms;
+    struct strbuf awaited; /* The name of a worker that may still bring batches. */
+    bool exhausted;        /* The streams are idle, and no worker is waited for. */
+};
+
+struct open_map;
+
+struct maps {
+    struct open_map *open;
+    struct message *kept; /* MAPPED messages, oldest first. */
+    uint32_t kept_count;
+    uint64_t kept_bytes;
+};
+
+#endif
