@@ -4,10 +4,10 @@
 
 #include "common/proto/status.h"
 
-/* It asks its server for what it shows. */
+/* Returns the page that fetches its data from the server. */
 const char *page_live(void);
 
-/* With all that it shows in it. The caller frees it. */
+/* Returns a page that has its data built in. The caller frees it. */
 char *page_report(const struct status *status, const struct history *history);
 
 #endif

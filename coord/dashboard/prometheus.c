@@ -10,7 +10,7 @@
 
 struct writer {
     FILE *out;
-    const char *name, *help; /* Of the family that is being written. The help is NULL once said. */
+    const char *name, *help; /* Of the current family. The help is NULL once written. */
 };
 
 struct label {
@@ -39,7 +39,7 @@ static void write_label(FILE *out, const struct label *label)
     free(value);
 }
 
-/* What is not known is left out. `labels` may be NULL. */
+/* A value that is not known is left out. `labels` may be NULL. */
 static void sample(struct writer *writer, const struct label *labels, double value)
 {
     const char *ending = strrchr(writer->name, '_');

@@ -22,7 +22,7 @@ enum {
     /* Clients must not use up the coordinator's descriptors. Further ones wait in the kernel. */
     MAX_CONNECTIONS = 64,
     IDLE_SECONDS = 10,
-    /* An answer is reused for so many times the CPU time that it took, whoever asks how often. */
+    /* An answer is reused for this many times the CPU time that it took, which bounds the load. */
     REUSE = 300,
     LONGEST_REUSE_MS = 4000,
 };
@@ -91,7 +91,7 @@ static const struct resource {
     [ROUTE_METRICS] = {"/metrics", PROMETHEUS_TYPE, make_metrics},
 };
 
-/* Takes the text. */
+/* Takes ownership of the text. */
 static struct MHD_Response *make_response(char *text, const char *type)
 {
     struct MHD_Response *response =
@@ -161,7 +161,7 @@ static bool is_private(const char *name)
     return ending == NULL;
 }
 
-/* As `hostname` or `hostname --fqdn` has it. The caller's name is never looked up. */
+/* Compares with `hostname` and `hostname --fqdn`. The caller's name is never looked up. */
 static bool is_this_machine(const char *name)
 {
     char own[HOST_NAME_MAX + 1] = "";
@@ -178,7 +178,7 @@ static bool is_this_machine(const char *name)
 }
 
 /* Any site can point a name of its own at our address, and have a visitor's browser read from it.
- * A port that is committed from a container is no safer, though it is not on loopback here. */
+ * A port that is published from a container is no safer, though it is not on loopback here. */
 static bool is_meant_for_us(const struct web *web, struct MHD_Connection *connection)
 {
     const char *host =
@@ -233,7 +233,7 @@ static enum MHD_Result answer(void *context, struct MHD_Connection *connection, 
                           "there is no such page; try /, /metrics, /status.json or /healthz");
 }
 
-/* -1 with errno set. Fills in the port. */
+/* Returns a listening socket and fills in the port, or returns -1 with errno set. */
 static int listen_on(struct address *address)
 {
     char port[8];

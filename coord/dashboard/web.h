@@ -10,8 +10,8 @@
 
 struct web;
 
-/* Says where it listens. Borrows `dir`, and `names`, which is --http-names or NULL. NULL on
- * failure. */
+/* Starts the server, and prints where it listens. Borrows `dir`, and `names`, which is --http-names
+ * or NULL. Returns NULL on failure. */
 struct web *web_open(const struct address *address, const char *names, const char *dir,
                      struct error *error);
 struct address web_address(const struct web *web); /* As asked for, but with the real port. */

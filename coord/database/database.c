@@ -232,7 +232,7 @@ bool database_read_maps(struct database *database, struct message **list, struct
         const uint8_t *bytes = sqlite3_column_blob(statement, 0);
         struct message *message =
             message_decode(bytes, (size_t)sqlite3_column_bytes(statement, 0), error);
-        /* One of another version is from a run whose workers are gone. */
+        /* A map of another wire version is from a run whose workers are gone, and is skipped. */
         if (message != NULL && message->type == MSG_MAPPED)
             DL_APPEND(*list, message);
         else
@@ -281,7 +281,7 @@ static bool write_map(const struct database *database, const struct message *mes
     return sql_finish(database, statement, error);
 }
 
-/* A power cut may take the last of the curves and states, which then need not wait for the disk. */
+/* Time series and state changes are not synced, since a power cut may safely take the last. */
 static bool must_last(const struct message *list)
 {
     for (; list != NULL; list = list->next)

@@ -7,11 +7,11 @@
 struct database;
 
 /* There is one writer at a time, which makes the file if need be. A reader may be on any host, and
- * changes and locks nothing. It follows the events and the history, and has the rest as it was at
- * its last look at those. NULL on failure. */
+ * changes and locks nothing. A reader sees new events and history, and sees the rest as it was when
+ * it last read those. Returns NULL on failure. */
 struct database *database_open(const char *dir, bool writer, struct error *error);
 
-/* A reader for the writer's own process, which must use no other. */
+/* Opens a reader in the writer's own process, which must open the file in no other way. */
 struct database *database_open_beside_writer(const char *dir, struct error *error);
 
 void database_close(struct database *database); /* Accepts NULL. */
@@ -26,20 +26,20 @@ bool database_read_record(struct database *database, struct record *record, stru
 /* Appends the MAPPED messages, oldest first. */
 bool database_read_maps(struct database *database, struct message **list, struct error *error);
 
-/* Up to EVENTS_PER_PAGE events with ids above `after`, in `arena`. */
+/* Reads up to EVENTS_PER_PAGE events with ids above `after`, into `arena`. */
 enum { EVENTS_PER_PAGE = 500 };
 bool database_read_events(struct database *database, uint64_t after, struct events *events,
                           struct arena *arena, struct error *error);
 
-/* Of the events, only the latest that are worth a look. All of it is in `arena`. */
+/* Reads the history into `arena`. Of the events, it has only the latest notable ones. */
 enum history_part { WHOLE_HISTORY, ONLY_SERIES };
 bool database_read_history(struct database *database, enum history_part part,
                            struct history *history, struct arena *arena, struct error *error);
 
-/* 0 if there is none. */
+/* Returns the id of the last event, or 0 if there is none. */
 uint64_t database_last_event(struct database *database);
 
-/* Stores a list of RECORD, MAPPED, EVENT, CURVE and STATE_CHANGE messages, all or none. */
+/* Stores a list of RECORD, MAPPED, EVENT, TIME_SERIES and STATE_CHANGE messages, all or none. */
 bool database_write(struct database *database, const struct message *list, struct error *error);
 
 #endif

@@ -40,8 +40,8 @@ struct database_copy {
     uint8_t *bytes;
     size_t size;
     struct log_header header; /* Zeroed if there was no log. */
-    struct frame_header last; /* Of the last commit that has been applied, if any. */
-    size_t frames;            /* Up to and with that one. */
+    struct frame_header last; /* That of the last applied commit, if any. */
+    size_t frames;            /* Up to and including that commit. */
 };
 
 struct database_copy *database_copy_new(const char *path)
@@ -204,7 +204,7 @@ static bool can_go_on(const struct database_copy *copy, const struct log_header 
            memcmp(&last, &copy->last, sizeof last) == 0;
 }
 
-/* `whole` is false if the writer has been in the way. */
+/* `whole` is set to false if the writer has changed the files meanwhile. */
 static bool attempt_update(struct database_copy *copy, bool *whole)
 {
     struct log_header header;

@@ -12,8 +12,9 @@
 #include "common/os/process.h"
 #include "common/util/xalloc.h"
 
-/* Events beyond this, and likewise curves and shifts, are dropped while the disk is stuck. There is
- * only ever one record, and workers wait for the maps. */
+/* While the disk is stuck, events beyond MAX_QUEUED are dropped, and so are time series and state
+ * changes. Records and maps need no bound: only one record is in flight, and workers wait for maps.
+ */
 enum { MAX_QUEUED = 4096, RETRY_SECONDS = 1, FAREWELL_SECONDS = 10 };
 
 struct db_writer {
@@ -23,7 +24,7 @@ struct db_writer {
     pthread_mutex_t lock;
     pthread_cond_t wake;
     struct message *queue;
-    unsigned events, measures; /* In it. */
+    unsigned events, measures; /* How many of each are in the queue. */
     bool closing;
     struct error problem; /* Empty while writes succeed. */
 };

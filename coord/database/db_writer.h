@@ -6,20 +6,21 @@
 
 struct db_writer;
 
-/* Takes the database. NULL on failure. */
+/* Takes ownership of the database. Returns NULL on failure. */
 struct db_writer *db_writer_new(struct database *database, struct error *error);
 
 /* Waits a while for what is queued. A thread that is stuck is abandoned, so exit afterwards. */
 void db_writer_free(struct db_writer *db_writer);
 
-/* Takes what database_write() does. A write that fails is tried until it succeeds. */
+/* Queues a message of a type that database_write() takes. A failed write is retried until it
+ * succeeds. */
 void db_writer_add(struct db_writer *db_writer, struct message *message);
 
-/* Readable when a record has been stored. */
+/* The descriptor is readable when a record has been stored. */
 int db_writer_fd(const struct db_writer *db_writer);
 bool db_writer_take_stored(struct db_writer *db_writer);
 
-/* Whether its last attempt to write has failed, and why. */
+/* Whether the last attempt to write has failed, and why. */
 bool db_writer_is_failing(struct db_writer *db_writer, struct error *problem);
 
 #endif

@@ -1,4 +1,5 @@
-/* The database's tables for people: events, curves and the workers' states. Each has a bound. */
+/* The database's tables for people: events, time series and the workers' states. Each is bounded.
+ */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -158,7 +159,7 @@ bool database_read_history(struct database *database, enum history_part part,
     return ok;
 }
 
-/* Empty text is NULL, unless it is `needed`. */
+/* An empty text is stored as NULL, unless it is `needed`. */
 static void bind_text(sqlite3_stmt *statement, int column, const char *text, bool needed)
 {
     if (!text_is_set(text) && !needed)

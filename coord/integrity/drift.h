@@ -14,7 +14,7 @@ void drift_clear(struct drift *drift);
 /* Takes the node's fingerprints as votes. */
 void drift_on_heartbeat(struct coord *coord, const struct node *node);
 
-/* Forgets which workers should reload, once a plan has dealt with them. */
+/* Forgets which workers should reload, once a plan has been made. */
 void drift_clear_reloads(struct coord *coord);
 
 /* Judges each comparison that has a difference, once its votes are in or overdue. */

@@ -61,7 +61,7 @@ void archiver_close(struct archiver *archiver, bool dismissed)
     strings_clear(&archiver->arguments);
     if (archiver->pid == 0)
         return;
-    /* One that has yet to meet the coordinator obeys SIGTERM. */
+    /* A process that has not yet reached the coordinator exits on SIGTERM. */
     kill(archiver->pid, SIGTERM);
     uint64_t deadline_ms = dismissed ? clock_now_ms() + FAREWELL_MS : 0;
     while (waitpid(archiver->pid, NULL, WNOHANG) == 0) {

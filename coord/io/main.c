@@ -17,15 +17,16 @@
 #include "coord/database/db_writer.h"
 #include "coord/io/archiver.h"
 
-/* Messages to read before the clock and the database get their turn. */
+/* At most this many messages are read before the clock and the database get their turn. */
 enum { BURST = 256 };
 
 enum { NAPS_PER_PAUSE = 6 };
 
-/* How old the status may be that the dashboard has. */
+/* The dashboard's status is at most this old. */
 enum { SHOW_MS = 400 };
 
-/* Between two events about callers of another version, which may try again and again. */
+/* Callers of another version may keep retrying, so events about them are at least this far apart.
+ */
 enum { REFUSAL_PAUSE_MS = 5000 };
 
 enum { MAX_WATCHERS = 16 };
@@ -121,7 +122,7 @@ static void note_watcher(struct driver *driver, const struct message *message, u
                               of_events ? message->ask_events.after : 0};
 }
 
-/* Those who ask now and then would otherwise miss how the job has ended. */
+/* Clients that poll are answered once more at the end, or they would miss how the job ended. */
 static void answer_watchers(struct driver *driver)
 {
     struct arena *arena = or_abort(arena_new());
@@ -138,7 +139,8 @@ static void answer_watchers(struct driver *driver)
     arena_free(arena);
 }
 
-/* Any answer shows the caller our version. Its own name cannot be read. */
+/* Any answer shows a caller of another version which one this is. The caller's message cannot be
+ * decoded, so its name is unknown. */
 static void refuse(struct driver *driver, const struct arrival *arrival)
 {
     struct strbuf text;
@@ -275,7 +277,7 @@ static void serve(struct driver *driver)
     }
 }
 
-/* Under `paceline run` the nodes' own copies are on this machine. */
+/* `paceline run` needs no archive, since the nodes' own copies are on this machine. */
 static bool keeps_archive(const struct coord_options *options)
 {
     return options->shared_dir == NULL && !options->job.one_machine;
@@ -348,7 +350,7 @@ static bool open_web(struct driver *driver, struct error *error)
     return restarted;
 }
 
-/* Returns an exit status, or -1. */
+/* Returns an exit status, or -1 if the coordinator can run. */
 static int open_driver(struct driver *driver, struct error *error)
 {
     const struct coord_options *options = driver->options;

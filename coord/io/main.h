@@ -7,14 +7,15 @@
 #include "common/proto/status.h"
 #include "coord/coord.h"
 
-/* A supervised coordinator prints its address, after this and the dashboard's if it has one. */
+/* A supervised coordinator prints its address. If it has a dashboard, it first prints this and
+ * the dashboard's address. */
 #define DASHBOARD_ANNOUNCEMENT "dashboard "
 
 struct coord_options {
     const char *dir;
     const char *shared_dir; /* Absolute, or NULL. */
     struct address listen;
-    struct address http; /* No host for none. */
+    struct address http; /* Its host is empty without --http. */
     const char *http_names;
     const struct key *key;
     const char *key_file; /* NULL for none. */

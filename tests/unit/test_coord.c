@@ -14,7 +14,7 @@ static struct save_id saved = {JOB_ID, 1, {20, 1}};
 static struct outbox outbox;
 static struct coord *coord;
 static struct message *stored, *plan;
-static uint32_t freeze, heartbeats;
+static uint32_t fence, heartbeats;
 static uint64_t now_ms;
 static bool storing, told_full;
 static const struct save_id *also_held;
@@ -37,7 +37,7 @@ static void step(struct coord_event event)
         if (message->type == MSG_PLAN)
             keep(&plan, message);
         if (message->type == MSG_HEARTBEAT_REPLY) {
-            freeze = message->heartbeat_reply.fence;
+            fence = message->heartbeat_reply.fence;
             told_full = message->heartbeat_reply.full;
         }
         storing |= message->type == MSG_RECORD;
@@ -64,7 +64,7 @@ static void hear(const struct message *sent)
     outbox_clear(&wire);
 }
 
-/* The node answers the last freeze that it has heard of. */
+/* The node answers the last fence that it has heard of. */
 static void heartbeat(uint64_t holds_step, bool share_is_damaged)
 {
     struct worker_heartbeat worker = {.start = 1, .admitted = true, .holds = {holds_step, 1}};
@@ -78,7 +78,7 @@ static void heartbeat(uint64_t holds_step, bool share_is_damaged)
                                 .scanned = true};
     struct fingerprint fingerprint = {{saved.state, CHECK_WHOLE, saved.plan, .holders = 1}};
     hear(&(struct message){MSG_HEARTBEAT,
-                           .heartbeat = {++heartbeats, "a", .fenced = freeze, .plan = 1,
+                           .heartbeat = {++heartbeats, "a", .fenced = fence, .plan = 1,
                                          .workers = &worker, 1, .storages = &storage, 1,
                                          .fingerprints = &fingerprint, 1},
                            .envelope = {JOB_ID, NODE_ID}});
@@ -113,9 +113,9 @@ static void leave(void)
 
 START_TEST(a_restart_changes_the_plan_and_tells_only_what_is_stored)
 {
-    ck_assert(stored->record.plan == 3 && freeze == 0);
+    ck_assert(stored->record.plan == 3 && fence == 0);
     finish_storing();
-    ck_assert_uint_eq(freeze, 3);
+    ck_assert_uint_eq(fence, 3);
     heartbeat(25, false);
     ck_assert_ptr_null(plan);
     finish_storing();
@@ -130,7 +130,7 @@ START_TEST(a_silent_node_is_waited_for_while_the_holder_is_behind_the_last_base)
 {
     const uint64_t base_step = _i == 0 ? 25 : 30;
     leave();
-    freeze = heartbeats = 0;
+    fence = heartbeats = 0;
     restart_with(base_step, 2);
     for (; plan == NULL; now_ms += HEARTBEAT_MS) {
         ck_assert_uint_lt(now_ms, 100000);
@@ -224,7 +224,7 @@ static void train_until(uint64_t head, uint64_t step_ms)
                                           .attached = true,
                                           .holds = {reached, 3}};
         hear(&(struct message){MSG_HEARTBEAT,
-                               .heartbeat = {++heartbeats, "a", .fenced = freeze, .plan = 3,
+                               .heartbeat = {++heartbeats, "a", .fenced = fence, .plan = 3,
                                              .head = reached, .head_age_ms = now_ms - began_ms,
                                              .clock_ms = now_ms, .workers = &worker, 1},
                                .envelope = {JOB_ID, NODE_ID}});
