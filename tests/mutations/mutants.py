@@ -12,14 +12,23 @@ BY_SEEDS = {
     ],
     "2: publish a checkpoint that does not stand": [
         (
-            "coord/checkpoint/replication.c",
-            "lineage_contains(&coord->record.lineage, id.state) && (newest == NULL",
+            "coord/checkpoint/commit.c",
+            "lineage_contains(&coord->job.record.lineage, id.state) && (newest == NULL",
             "(newest == NULL",
         ),
-        ("coord/policy/drift.c", "!lineage_contains(&coord->record.lineage, order->state) ||", ""),
         (
-            "coord/policy/drift.c",
-            "!lineage_contains(&coord->record.lineage, comparison->order.state) ||",
+            "coord/integrity/drift.c",
+            "!lineage_contains(&coord->job.record.lineage, order->state) ||",
+            "",
+        ),
+        (
+            "coord/integrity/drift.c",
+            "!lineage_contains(&coord->job.record.lineage, comparison->order.state) ||",
+            "",
+        ),
+        (
+            "coord/checkpoint/commit.c",
+            "ASSERT(lineage_contains(&coord->job.record.lineage, checkpoint->id.state));",
             "",
         ),
     ],
@@ -52,16 +61,16 @@ BY_SEEDS = {
     "5: choose a base without waiting for a silent holder": [
         (
             "coord/plan/recovery_point.c",
-            "if (!base->rolls_back && awaits_holder(coord, base->name))",
+            "if (!base->rolls_back && awaits_holder(coord, base->version))",
             "if (false)",
-        ),
+        )
     ],
     "6: let a stale follower beat a newer checkpoint": [
         (
             "coord/plan/recovery_point.c",
-            "if (base->name.plan != 0 && base->name.step >= checkpoint->id.state.step)",
-            "if (base->name.plan != 0)",
-        ),
+            "if (base->version.plan != 0 && base->version.step >= checkpoint->id.state.step)",
+            "if (base->version.plan != 0)",
+        )
     ],
     "7: never repeat lost chunks": [
         ("broker/transport/link.c", "REPEAT_PAUSE_MS; return true;", "0; return false;"),
@@ -75,17 +84,17 @@ BY_SEEDS = {
     ],
     "8: go on under the old plan after a restart, until a node is lost": [
         (
-            "coord/plan/change.c",
+            "coord/plan/triggers.c",
             "bool any_member = false;",
-            "bool any_member = false; if (plan->number == 0 && coord->record.plan != 0 && count_nodes_up(coord) == coord->nodes_count) return false;",
-        ),
+            "bool any_member = false; if (plan->number == 0 && coord->job.record.plan != 0 && nodes_count_up(coord) == coord->membership.nodes_count) return false;",
+        )
     ],
     "8: count a plan number that never got a base": [
         (
             "coord/membership/nodes.c",
-            "coord->must_change = true;",
-            "coord->must_change = true; if (last_plan_with_base(coord) < record->plan) coord->record.lineage.starts_count = 0;",
-        ),
+            "context_request_change(coord);",
+            "context_request_change(coord); if (record_last_plan_with_base(coord) < record->plan) record_forget_lineage(coord);",
+        )
     ],
     "D: keep what has come of a draft that is withdrawn": [
         ("broker/allreduce/inputs.c", "if (withdrawn && allreduce->ready.count > 0)", "if (false)"),
@@ -140,7 +149,7 @@ BY_SEEDS = {
 BY_SCENARIO = {
     "silent-node-has-the-only-log": {
         "wait only for holders, and not for a log": [
-            ("coord/plan/recovery_point.c", "node->holder || lacks_results ||", "node->holder ||"),
+            ("coord/plan/recovery_point.c", "(node->had_slots || lacks_results)", "node->had_slots")
         ],
     },
     "node-returns-with-void-state": {
@@ -159,43 +168,39 @@ BY_SCENARIO = {
     },
     "only-excluded-node-has-workers": {
         "leave the last workers out": [
-            ("coord/membership/connectivity.c", "take_exclusions_back(coord); return;", "return;"),
+            ("coord/plan/exclusion.c", "take_exclusions_back(coord); return;", "return;"),
             ("coord/plan/recovery_point.c", "if (without.plan == 0 || loses_work)", "if (false)"),
         ],
         "wait for ever for a log beyond a broken link": [
-            ("coord/plan/recovery_point.c", "&& awaits_link(coord, base->name.step)", ""),
+            ("coord/plan/mode_sync.c", "&& awaits_link(coord, with.step)", "")
         ],
     },
     "restart-while-only-node-is-silent": {
         "store a run without its silent nodes": [
-            ("coord/coord.c", "undecided || all_silent ||", "undecided ||"),
+            ("coord/handlers/persist.c", "undecided || all_silent ||", "undecided ||")
         ],
     },
     "restart-while-last-holder-is-silent": {
         "take a job for deserted before its holder has been heard": [
             (
-                "coord/policy/admission.c",
-                "if (may_return && (node->holder || coord_is_async(coord)) &&",
-                "if (may_return && coord_is_async(coord) &&",
-            ),
+                "coord/plan/desertion.c",
+                "if (may_return && (node->had_slots || kind_of_job(coord)->state_on_servers) &&",
+                "if (may_return && kind_of_job(coord)->state_on_servers &&",
+            )
         ],
     },
     "only-server-drains": {
         "let the last server go without a save": [
-            (
-                "coord/plan/recovery_point.c",
-                "MUST_MOVE_SHARDS : MUST_SAVE",
-                "MUST_MOVE_SHARDS : MAY_GO",
-            ),
+            ("coord/plan/mode_ps.c", "MUST_MOVE_SHARDS : MUST_SAVE", "MUST_MOVE_SHARDS : MAY_GO")
         ],
     },
     "stop-before-workers-are-heard": {
         "stop without waiting for the nodes": [
             (
                 "coord/plan/recovery_point.c",
-                "(awaits_holder(coord, base->name) || awaits_search",
+                "(awaits_holder(coord, base->version) || awaits_search",
                 "(awaits_search",
-            ),
+            )
         ],
     },
     "stop-while-server-is-silent": {
@@ -205,63 +210,63 @@ BY_SCENARIO = {
     },
     "restart-after-going-back": {
         "forget that steps must be done again": [
-            ("coord/coord.c", "new_run ? 0 : record->redo_from", "0"),
+            ("coord/job/restore.c", "new_run ? 0 : record->redo_from", "0")
         ],
     },
     "workers-leave-apart": {
         "take the result that a plan rests on for applied": [
-            (
-                "coord/job/outcome.c",
-                "min_u64(coord->furthest_applied, base.name.step)",
-                "base.name.step",
-            ),
+            ("coord/job/progress.c", "min_u64(coord->job.furthest_applied, step)", "step")
         ],
     },
     "last-holder-has-full-disk": {
         "leave a last holder's save to its own disk": [
-            ("coord/checkpoint/replication.c", "else reconcile(pass, &task);", ""),
+            ("coord/checkpoint/commit.c", "else replication_order(pass, &target);", "")
         ],
         "give up a last holder's save when no disk takes it": [
             (
-                "coord/checkpoint/replication.c",
-                "else reconcile(pass, &task);",
-                "else if (!reconcile(pass, &task)) return;",
-            ),
+                "coord/checkpoint/commit.c",
+                "else replication_order(pass, &target);",
+                "else if (!replication_order(pass, &target)) return;",
+            )
         ],
     },
     "stale-server-returns": {
         "ask only the workers how far the job has come": [
-            ("coord/plan/recovery_point.c", ">= head_of_servers(coord)", ">= known_head(coord)"),
+            (
+                "coord/plan/recovery_point.c",
+                ">= mode_of_job(coord)->furthest_known_step(coord)",
+                ">= nodes_known_head(coord)",
+            )
         ],
     },
     "database-is-older-before-start": {
         "take a plan without a base for the whole story": [
             (
                 "coord/checkpoint/import.c",
-                "coord->recovery.recorded_plan",
-                "coord->recovery.known_plan",
-            ),
+                "coord->takeover.recorded_plan",
+                "coord->takeover.known_plan",
+            )
         ],
     },
     "last-holder-dies-after-handing-on": {
         "wait for a copy that nobody is told to seal": [
-            ("coord/checkpoint/replication.c", "order_manifests(coord, &checkpoint);", ";"),
+            ("coord/checkpoint/commit.c", "replication_order_manifests(coord, &checkpoint);", ";")
         ],
     },
     "stop-beyond-broken-link": {
         "succeed with an older live state": [
-            ("coord/job/outcome.c", "if (is_live && coord->stopping", "if (0 && coord->stopping"),
+            ("coord/plan/outcome.c", "if (!is_live ||", "if (1 ||")
         ],
     },
     "sequencer-is-cut-off": {
         "stand by the first exclusion": [
-            ("coord/membership/connectivity.c", "SILENCE_MS / 2, &(const", "SILENCE_MS, &(const"),
-            ("coord/membership/connectivity.c", "if (worst == NULL && any)", "if (0)"),
+            ("coord/plan/exclusion.c", "SILENCE_MS / 2, &(const", "SILENCE_MS, &(const"),
+            ("coord/plan/exclusion.c", "if (worst == NULL && any)", "if (0)"),
         ],
     },
     "damaged-replica-leaves-slowly": {
         "publish before all who leave have been compared": [
-            ("coord/checkpoint/import.c", "if (!leavers_have_voted(coord, state))", "if (0)"),
+            ("coord/checkpoint/import.c", "if (!drift_leavers_have_voted(coord, state))", "if (0)")
         ],
     },
     "plan-changes-during-join": {
@@ -309,17 +314,17 @@ BY_SCENARIO = {
     },
     "replica-is-damaged": {
         "publish without the fingerprints' approval": [
-            ("coord/checkpoint/replication.c", "|| !drift_approves(coord, checkpoint.id)", ""),
+            ("coord/checkpoint/commit.c", "|| !drift_approves(coord, checkpoint.id)", "")
         ],
         "reload a damaged replica, and do not go back": [
-            ("coord/policy/drift.c", "&& step > checkpoints_saved_step(coord))", "&& false)"),
+            ("coord/integrity/drift.c", "&& step > checkpoints_saved_step(coord))", "&& false)")
         ],
         "go back to a live state": [
             (
                 "coord/plan/recovery_point.c",
-                "if (coord->record.corrupt_from != 0) return best;",
+                "if (coord->job.record.corrupt_from != 0) return (struct state_version){0};",
                 "",
-            ),
+            )
         ],
     },
     "weights-blow-up": {
@@ -327,17 +332,16 @@ BY_SCENARIO = {
             ("worker/state/fingerprint.c", "check->fingerprint.not_finite = path;", ""),
         ],
         "fail without looking for the first bad step": [
-            ("coord/policy/rollback.c", "++rollback->not_finite <= MOST_NOT_FINITE", "false"),
+            ("coord/integrity/rollback.c", "++rollback->not_finite <= MOST_NOT_FINITE", "false")
         ],
     },
     "replicas-round-unevenly": {
         "take rounding for damage": [
             (
-                "coord/policy/drift.c",
+                "coord/integrity/drift.c",
                 "return fingerprint_damage(",
-                "if (variant != other) return comparison->variants[variant].fingerprint->parts;"
-                " return fingerprint_damage(",
-            ),
+                "if (variant != other) return comparison->variants[variant].fingerprint->parts; return fingerprint_damage(",
+            )
         ],
     },
     "last-holders-leave": {
@@ -357,34 +361,30 @@ BY_SCENARIO = {
             ),
         ],
         "never publish what a node has saved by itself": [
-            ("coord/checkpoint/replication.c", "import_take_durable(coord);", ""),
+            ("coord/checkpoint/reconcile.c", "import_take_durable(coord);", "")
         ],
     },
     "damaged-replica-leaves-unwatched": {
         "take either of two saves that differ": [
-            ("coord/checkpoint/replication.c", "drift_compare_files(coord);", ""),
+            ("coord/checkpoint/reconcile.c", "exit_saves_compare(coord);", "")
         ],
         "compare the files only in an exact job": [
-            ("coord/policy/drift.c", "|| coord->record.rounds_alike))", "))"),
+            ("coord/checkpoint/exit_saves.c", "|| coord->job.record.rounds_alike))", "))")
         ],
     },
     "database-is-empty": {
         "turn the running nodes away": [
-            ("coord/membership/takeover.c", "if (foreign && !is_blank(coord)) {", "if (foreign) {"),
+            ("coord/plan/takeover.c", "if (foreign && !is_blank(coord)) {", "if (foreign) {")
         ],
     },
     "database-is-empty-between-workers": {
         "publish checkpoints whose spec nobody knows": [
-            (
-                "coord/membership/takeover.c",
-                "if (coord->record.spec.total_steps != 0) coord",
-                "coord",
-            ),
+            ("coord/plan/takeover.c", "if (coord->job.record.spec.total_steps != 0) coord", "coord")
         ],
     },
     "last-holder-leaves-unwatched": {
         "end before every folder has been searched": [
-            ("coord/policy/admission.c", "!replication_may_find_more(coord) &&", ""),
+            ("coord/plan/desertion.c", "!reconcile_may_find_more(coord) &&", "")
         ],
         "forget the spec with the last worker": [
             ("broker/lifecycle.c", "if (broker->supervision.admitted_hello != NULL)", "if (0)"),
@@ -400,28 +400,24 @@ BY_SCENARIO = {
         ],
         "wait for no save before the first plan": [
             (
-                "coord/checkpoint/replication.c",
-                "if (coord->resume_from != 0 ||",
-                "if (!coord->current.plan.number ||",
-            ),
+                "coord/checkpoint/commit.c",
+                "if (coord->job.resume_from != 0 ||",
+                "if (!coord->change.current.plan.number ||",
+            )
         ],
     },
     "database-is-older": {
         "believe the database, though the nodes have a later plan": [
-            (
-                "coord/membership/takeover.c",
-                "return plan > coord->recovery.known_plan ||",
-                "return",
-            ),
+            ("coord/plan/takeover.c", "return plan > coord->takeover.known_plan ||", "return")
         ],
     },
     "database-is-older-than-folders": {
         "pass over checkpoints that are further than the database's": [
             (
                 "coord/checkpoint/import.c",
-                "same_job(id.run_id, coord->record.run_id) && id.state.step > own->id.state.step",
+                "same_job(id.run_id, coord->job.record.run_id) && id.state.step > own->id.state.step",
                 "false",
-            ),
+            )
         ],
         "keep an older database's checkpoints, though they are pruned": [
             (
@@ -434,10 +430,10 @@ BY_SCENARIO = {
     "database-lacks-servers-plan": {
         "look only at the workers' states for a later plan": [
             (
-                "coord/membership/takeover.c",
+                "coord/plan/takeover.c",
                 "plan = heartbeat->server.commit_log.state.plan;",
                 "plan = 0;",
-            ),
+            )
         ],
     },
     "checkpoint-is-gone": {
@@ -454,12 +450,12 @@ BY_SCENARIO = {
     },
     "stop-loses-steps": {
         "succeed after lost steps": [
-            ("coord/job/outcome.c", "if (!has_lost_steps(coord))", "if (true)"),
+            ("coord/plan/outcome.c", "if (!has_lost_steps(coord))", "if (true)")
         ],
     },
     "volume-is-full-at-the-end": {
         "succeed without the volume's copy": [
-            ("coord/job/outcome.c", "if (!lacks_shared_dir(coord))", "if (true)"),
+            ("coord/plan/outcome.c", "if (!lacks_shared_dir(coord))", "if (true)")
         ],
     },
     "no-memory-for-last-save": {
@@ -489,30 +485,30 @@ BY_SCENARIO = {
     },
     "database-lacks-one-plan": {
         "take the lost database's saves for this run's": [
-            ("coord/checkpoint/import.c", "coord->recovery.recorded_plan", "coord->record.plan"),
+            ("coord/checkpoint/import.c", "coord->takeover.recorded_plan", "coord->job.record.plan")
         ],
     },
     "pause-after-stop": {
         "stop although commits came before the freeze": [
-            ("coord/plan/recovery_point.c", "coord->outcome = JOB_WAITING;", ";"),
+            ("coord/job/lifecycle.c", "coord->job.outcome = JOB_WAITING;", ";")
         ],
     },
     "every-disk-is-lost": {
         "keep no copy at the coordinator": [
             (
                 "coord/checkpoint/replication.c",
-                "order(pass, task, spread, archive, STORAGE_NODE);",
+                "order_copy(pass, target, share, archive, STORAGE_NODE);",
                 ";",
-            ),
+            )
         ],
     },
     "archive-restarts": {
         "publish while the coordinator's copy is away": [
             (
                 "coord/checkpoint/replication.c",
-                "!task->committed && archive_is_expected(coord)",
+                "!target->committed && archive_is_expected(coord)",
                 "0",
-            ),
+            )
         ],
         "give the coordinator's copy no time to come back": [
             ("coord/membership/archive.c", "ABSENCE_MS = 10000", "ABSENCE_MS = 0"),
@@ -520,7 +516,7 @@ BY_SCENARIO = {
     },
     "stop-after-going-back": {
         "fail a stop for steps that were lost long before": [
-            ("coord/job/outcome.c", "if (coord->head > coord->redoing_from)", "if (0)"),
+            ("coord/job/progress.c", "if (coord->job.head > coord->job.redoing_from)", "if (0)")
         ],
     },
     "last-async-worker-leaves": {
@@ -530,12 +526,12 @@ BY_SCENARIO = {
     },
     "stop-without-workers": {
         "give up the servers' state after a minute": [
-            ("coord/plan/mode_ps.c", "|| !coord->signalled", ""),
+            ("coord/plan/mode_ps.c", "|| !coord->job.signalled", "")
         ],
     },
     "damage-follows-parting-save": {
         "give up a checkpoint that all replicas have loaded": [
-            ("coord/policy/drift.c", "coord->record.checked_at < step", "0"),
+            ("coord/checkpoint/exit_saves.c", "coord->job.record.checked_at < step", "0")
         ],
         "give up a checkpoint on which those who left agreed": [
             ("coord/checkpoint/import.c", "if (drift_leavers_agree(coord, state))", "if (0)"),
@@ -543,11 +539,7 @@ BY_SCENARIO = {
     },
     "worker-is-admitted-unasked": {
         "look for a spec only in a node's first report": [
-            (
-                "coord/membership/takeover.c",
-                "(!recovery->closed && has_spec",
-                "(is_first && has_spec",
-            ),
+            ("coord/plan/takeover.c", "(!takeover->closed && has_spec", "(is_first && has_spec")
         ],
     },
     "look-at-volume-hangs": {
@@ -568,7 +560,11 @@ BY_SCENARIO = {
     },
     "damage-shows-twice": {
         "count each comparison against the worker": [
-            ("coord/policy/drift.c", "if (state.plan <= node->outvoted_under[worker])", "if (0)"),
+            (
+                "coord/integrity/drift.c",
+                "if (state.plan <= node->drift.outvoted_under[worker])",
+                "if (0)",
+            )
         ],
     },
     "repeats-are-lost-too": {
@@ -584,15 +580,15 @@ BY_SCENARIO = {
     "last-leaver-falls-silent": {
         "end the job while its last save may come back": [
             (
-                "coord/policy/admission.c",
+                "coord/plan/desertion.c",
                 "if (may_return && node->heartbeat->workers_count > 0 &&",
                 "if (0 &&",
-            ),
+            )
         ],
     },
     "async-workers-exit-in-the-loop": {
         "nobody is started to save the servers' state": [
-            ("coord/policy/admission.c", "shards_choose_saver(coord)", "0"),
+            ("coord/plan/desertion.c", "mode_of_job(coord)->choose_saver(coord)", "0")
         ],
         "a worker that is started to save takes batches": [
             ("broker/ps/client.c", " || worker->process.only_saves", ""),
@@ -620,7 +616,7 @@ BY_SCENARIO = {
     },
     "leavers-in-doubt-exit-cleanly": {
         "go back before the exit status of a leaver in doubt is known": [
-            ("coord/plan/recovery_point.c", "awaits_exit(coord, base->name)", "false"),
+            ("coord/plan/recovery_point.c", "awaits_exit(coord, base->version)", "false")
         ],
     },
     "leaver-in-doubt-crashes": {
