@@ -66,7 +66,7 @@ endfunction()
 
 # These abort without memory, print or start processes, which libpaceline must never do.
 set(only_for_daemons common/util/assert.c common/util/json.c common/util/xalloc.c common/util/string_list.c
-  common/proto/commit_log.c common/proto/time_series.c common/os/folder.c common/os/lines.c
+  common/proto/commit_log.c common/proto/time_series.c common/os/folder.c common/os/lines.c common/os/log.c
   common/os/process.c)
 paceline_part(pace_common FOLDERS common/util common/mem common/tensor common/proto common/os
   EXCEPT ${only_for_daemons} common/tensor/kernels_isa.c

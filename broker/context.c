@@ -64,7 +64,7 @@ void broker_set_progress(struct broker *broker, struct progress progress)
 void broker_fail(struct broker *broker, const char *reason)
 {
     if (!broker->failed)
-        outbox_do(broker->outbox, DO_SAY, 0, reason);
+        outbox_do(broker->outbox, DO_LOG, LEVEL_ERROR, reason);
     broker->failed = true;
     broker->leave_at_ms = 0;
 }

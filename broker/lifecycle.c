@@ -20,7 +20,7 @@ void lifecycle_drain(struct broker *broker)
     broker->leave_at_ms =
         min_u64(broker->leave_at_ms, nothing_to_hand_on ? 0 : broker->now_ms + DRAIN_MS);
     if (!nothing_to_hand_on)
-        outbox_do(broker->outbox, DO_SAY, 0,
+        outbox_do(broker->outbox, DO_LOG, LEVEL_INFO,
                   "leaving once its work has been handed on, or in a minute; a second signal does "
                   "not wait");
     broker->draining = true;
@@ -73,7 +73,7 @@ static void on_other_job(struct broker *broker, uint64_t job_id, bool dismissed)
         sessions_forget_job(broker);
     } else if (dismissed && !broker->wrong_job) {
         outbox_do(
-            broker->outbox, DO_SAY, 0,
+            broker->outbox, DO_LOG, LEVEL_ERROR,
             "the coordinator runs another job, so this node saves its state and leaves; start "
             "its own coordinator to go on from there, or give it another --dir to join this one");
         broker->wrong_job = broker->draining = broker->failed = true;
@@ -105,7 +105,7 @@ static void watch_coordinator(struct broker *broker)
     if (broker->now_ms - broker->heard_at_ms < SILENCE_MS)
         return;
     if (!broker->said_waiting && !broker->config.archive)
-        outbox_do(broker->outbox, DO_SAY, 0,
+        outbox_do(broker->outbox, DO_LOG, LEVEL_WARNING,
                   broker->reply_message == NULL
                       ? "waiting for the coordinator to appear"
                       : "the coordinator is silent; steps go on, and faults wait for its return");
@@ -141,7 +141,7 @@ static void exit_when_done(struct broker *broker)
     if (broker->draining && !broker->last_reply->dismissed && broker->head > 0 &&
         !job_has_ended(broker->plan->outcome))
         outbox_do(
-            broker->outbox, DO_SAY, 0,
+            broker->outbox, DO_LOG, LEVEL_WARNING,
             exit_save_is_safe(broker)
                 ? "left without handing its work on; its folder has a checkpoint of its last "
                   "step, which its job takes up when the node returns with the same --dir"

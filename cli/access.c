@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "cli/commands.h"
+#include "common/os/log.h"
 
 bool access_make_folder(const char *dir, struct error *error)
 {
@@ -53,12 +54,12 @@ int command_keygen(const struct options *options)
     struct error error;
     bool kept = options->if_missing && access(file, F_OK) == 0;
     if (kept ? !key_load(file, &key, &error) : !key_make(file, &error)) {
-        say("%s", error.text);
+        log_error("%s", error.text);
         return EXIT_FAILED;
     }
     if (kept)
-        say("keeping the key in %s", file);
+        log_info("keeping the key in %s", file);
     else
-        say("wrote %s; copy it to each machine, and pass it as --key", file);
+        log_info("wrote %s; copy it to each machine, and pass it as --key", file);
     return 0;
 }

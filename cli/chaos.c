@@ -80,7 +80,7 @@ static bool strike(struct chaos *chaos, struct display *display, struct victim v
         close(pidfd);
         strbuf_set(&line, "chaos: killed %s%s", victim.role, victim.name);
     }
-    display_say(display, line.text);
+    display_say(display, LEVEL_INFO, line.text);
     return true;
 }
 

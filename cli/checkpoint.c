@@ -6,6 +6,7 @@
 #include "cli/catalog_client.h"
 #include "cli/commands.h"
 #include "common/os/clock.h"
+#include "common/os/log.h"
 #include "common/util/json.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
@@ -33,7 +34,7 @@ static bool follow(struct wish *wish, const struct status *status, struct error 
     if (wish->granted) {
         printf("the checkpoint of step %" PRIu64 " is saved\n", status->checkpoint.step);
         if (text_is_set(status->checkpoint_problem))
-            say("but not everywhere: %s", status->checkpoint_problem);
+            log_warning("but not everywhere: %s", status->checkpoint_problem);
         return true;
     }
     if (job_has_ended(status->state))
@@ -52,7 +53,7 @@ static bool follow(struct wish *wish, const struct status *status, struct error 
     if (now_ms - wish->began_ms > TELL_MS && text_is_set(status->reason) &&
         strcmp(status->reason, wish->said.text) != 0) {
         error_set(&wish->said, "%s", status->reason);
-        say("saving: %s", wish->said.text);
+        log_info("saving: %s", wish->said.text);
     }
     return true;
 }

@@ -9,6 +9,7 @@
 #include "common/net/probe.h"
 #include "common/os/clock.h"
 #include "common/os/folder.h"
+#include "common/os/log.h"
 #include "common/util/xalloc.h"
 #include "coord/database/database.h"
 
@@ -28,7 +29,7 @@ int client_close(struct client *client, bool ok)
     if (ok && (fflush(stdout) != 0 || ferror(stdout)))
         ok = FAIL(&client->error, "cannot write the output: %s", strerror(errno));
     if (!ok)
-        say("%s", client->error.text);
+        log_error("%s", client->error.text);
     return ok ? 0 : EXIT_FAILED;
 }
 

@@ -32,7 +32,7 @@ static void start(struct cluster *cluster, struct cluster_process *process,
     if (process->pid > 0)
         return;
     process->pid = 0;
-    display_say(cluster->display, error.text);
+    display_say(cluster->display, LEVEL_WARNING, error.text);
     cluster->exit_status = EXIT_FAILED;
 }
 
@@ -242,7 +242,7 @@ static bool may_restart(struct cluster *cluster, struct cluster_process *process
     strbuf_set(&text, "%s %s; %s", name, exit_describe(status).text,
                again ? "restarting it" : "giving up");
     cluster_read(cluster);
-    display_say(cluster->display, text.text);
+    display_say(cluster->display, LEVEL_WARNING, text.text);
     if (!again)
         cluster->exit_status = EXIT_FAILED;
     return again;

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "cli/describe.h"
+#include "common/os/log.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
 
@@ -22,6 +23,7 @@ enum {
 void display_open(struct display *display)
 {
     const char *kind = getenv("TERM");
+    log_as_daemon();
     *display = (struct display){.terminal = isatty(STDERR_FILENO) &&
                                             (kind == NULL || strcmp(kind, "dumb") != 0)};
 }
@@ -40,21 +42,25 @@ void display_close(struct display *display)
     error_set(&lost, "some of the workers' output could not be written: %s; `paceline logs` has it",
               strerror(display->output_queue.lost_output));
     if (display->output_queue.lost_output != 0)
-        display_say(display, lost.text);
+        display_say(display, LEVEL_WARNING, lost.text);
     message_unref(display->status);
     display->status = NULL;
 }
 
 void display_output(struct display *display, int fd, const char *line, size_t size)
 {
+    /* The daemons write to a pipe, and cannot tell that their lines end up on a terminal. */
+    size_t stamp = fd == STDERR_FILENO ? log_stamp_length(line, size) : 0;
+    if (stamp > 0 && !isatty(fd))
+        stamp = 0;
     hide_bar(display);
-    output_queue_write(&display->output_queue, fd, line, size);
+    output_queue_write(&display->output_queue, fd, line + stamp, size - stamp);
     display->mid_line = line[size - 1] != '\n' && line[size - 1] != '\r' && isatty(fd);
 }
 
-void display_say(struct display *display, const char *text)
+void display_say(struct display *display, enum log_level level, const char *text)
 {
-    char *line = xformat("paceline: %s\n", text_sanitized(text).text);
+    char *line = log_format(level, text_sanitized(text).text);
     display_output(display, STDERR_FILENO, line, strlen(line));
     free(line);
 }
@@ -66,7 +72,7 @@ void display_event(struct display *display, const struct event *event)
                       event->kind == EVENT_JOB_FAILED;
     if (event->kind != EVENT_PLAN && event->kind != EVENT_CHECKPOINT &&
         event->kind != EVENT_PROGRESS && (event->kind != EVENT_NODE_JOINED || display->node_lost))
-        display_say(display, event->text);
+        display_say(display, event_level(event->kind), event->text);
 }
 
 static int columns(void)
@@ -134,7 +140,7 @@ static void tell_lasting_reason(struct display *display, const struct status *st
     }
     if (text_is_set(status->reason) && status->state != JOB_FAILED && !display->reason_told &&
         now_ms - display->reason_since_ms >= REASON_MS) {
-        display_say(display, status->reason);
+        display_say(display, LEVEL_INFO, status->reason);
         display->reason_told = true;
     }
 }
@@ -154,7 +160,7 @@ void display_status(struct display *display, struct message *message, uint64_t n
                now_ms >= display->next_line_ms) {
         struct strbuf line;
         strbuf_set(&line, "step %s", describe_progress(status).text);
-        display_say(display, line.text);
+        display_say(display, LEVEL_INFO, line.text);
         display->next_line_ms = now_ms + PLAIN_LINE_MS;
     }
 }

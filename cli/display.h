@@ -25,7 +25,7 @@ void display_close(struct display *display);
 /* A line of a child's output, for standard output or standard error. */
 void display_output(struct display *display, int fd, const char *line, size_t size);
 
-void display_say(struct display *display, const char *text);
+void display_say(struct display *display, enum log_level level, const char *text);
 void display_event(struct display *display, const struct event *event);
 
 /* Takes a STATUS message. */

@@ -9,6 +9,7 @@
 #include "cli/commands.h"
 #include "common/net/probe.h"
 #include "common/os/clock.h"
+#include "common/os/log.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
 #include "worker/paceline.h"
@@ -194,7 +195,7 @@ int command_ping(const struct options *options)
     struct error error;
     if (options->operands[0] != NULL &&
         !address_parse(options->operands[0], &target.coord, &error)) {
-        say("%s", error.text);
+        log_error("%s", error.text);
         return EXIT_USAGE;
     }
     client_open(&client, &target);

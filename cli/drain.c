@@ -4,6 +4,7 @@
 
 #include "cli/client.h"
 #include "cli/commands.h"
+#include "common/os/log.h"
 #include "common/util/text.h"
 
 enum { POLL_MS = 50 };
@@ -45,7 +46,7 @@ static bool follow(struct drain *drain, const struct status *status, struct erro
     if (!drain->over && text_is_set(status->reason) &&
         strcmp(status->reason, drain->said.text) != 0) {
         error_set(&drain->said, "%s", status->reason);
-        say("draining: %s", drain->said.text);
+        log_info("draining: %s", drain->said.text);
     }
     return true;
 }

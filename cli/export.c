@@ -7,6 +7,7 @@
 #include "cli/catalog_client.h"
 #include "cli/commands.h"
 #include "cli/download.h"
+#include "common/os/log.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
 
@@ -60,7 +61,7 @@ static bool load_share(struct catalog_client *catalog_client, const struct check
         else if (text_is_set(initializes.items[i].stored_copy->flaw))
             error_set(&error, "%s", initializes.items[i].stored_copy->flaw);
         if (!ok && error.text[0] != '\0')
-            say("%s", error.text);
+            log_error("%s", error.text);
     }
     free(initializes.items);
     return ok || FAIL(&catalog_client->client.error,

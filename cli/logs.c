@@ -7,6 +7,7 @@
 #include "cli/client.h"
 #include "cli/commands.h"
 #include "common/os/folder.h"
+#include "common/os/log.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
 
@@ -113,7 +114,7 @@ static bool print_all_remote(struct client *client, struct log_search *search)
     EACH (node, &message->status, nodes)
         EACH (worker, node, workers)
             if (!print_remote(client, worker->name, search))
-                say("%s", client->error.text);
+                log_error("%s", client->error.text);
     message_unref(message);
     return true;
 }

@@ -12,6 +12,7 @@
 #include "cli/commands.h"
 #include "cli/gpus.h"
 #include "common/os/folder.h"
+#include "common/os/log.h"
 #include "common/util/text.h"
 #include "coord/io/main.h"
 #include "worker/paceline.h"
@@ -33,7 +34,7 @@ struct command {
 
 static int wrong_usage(const char *command, const char *text)
 {
-    say("%s\nSee `paceline %s%s--help`.", text, command, command[0] == '\0' ? "" : " ");
+    log_error("%s\nSee `paceline %s%s--help`.", text, command, command[0] == '\0' ? "" : " ");
     return EXIT_USAGE;
 }
 
@@ -43,7 +44,7 @@ static bool has_descriptors(uint64_t count)
     struct error error;
     if (descriptors_are_spare((unsigned)count, &error))
         return true;
-    say("cannot start with fewer than %" PRIu64 " free descriptors: %s", count, error.text);
+    log_error("cannot start with fewer than %" PRIu64 " free descriptors: %s", count, error.text);
     return false;
 }
 
@@ -59,7 +60,7 @@ static int find_gpus(const char *command, const struct options *options, struct 
     struct error error;
     int status = gpus_find(options, gpus, &error);
     if (status == EXIT_FAILED)
-        say("%s", error.text);
+        log_error("%s", error.text);
     return status == EXIT_USAGE ? wrong_usage(command, error.text) : status;
 }
 
@@ -124,6 +125,7 @@ static int command_coord(const struct options *options)
     const char *threads = getenv("OMP_NUM_THREADS");
     struct key key;
     struct error error;
+    log_as_daemon();
     if (!key_load(options->key, &key, &error))
         return wrong_usage("coord", error.text);
     if (options->plain_bulk && !key.present)
@@ -169,6 +171,7 @@ static int command_node(const struct options *options)
 {
     char host[MAX_NODE_NAME + 2] = "";
     struct error error;
+    log_as_daemon();
     gethostname(host, sizeof host - 1);
     const char *name = options->name == NULL ? host : options->name;
     if (options->coord.port == 0)
@@ -202,7 +205,7 @@ static int command_node(const struct options *options)
     if (status != 0)
         return status;
     if (options->pool != NULL && !access_claim_folder(options->pool, host, &error)) {
-        say("%s", error.text);
+        log_error("%s", error.text);
         return EXIT_FAILED;
     }
     uint64_t workers = options->workers_given ? options->workers : max_u64(1, gpus.items_count);

@@ -9,6 +9,7 @@
 #include "common/net/net.h"
 #include "common/os/clock.h"
 #include "common/os/folder.h"
+#include "common/os/log.h"
 #include "common/util/xalloc.h"
 #include "coord/database/database.h"
 
@@ -93,11 +94,11 @@ static void read_signals(struct run *run)
         if (number == SIGCHLD) {
             cluster_reap(&run->cluster);
         } else if (number == SIGINT && run->interrupted) {
-            display_say(&run->display, "interrupted again: ending everything now");
+            display_say(&run->display, LEVEL_INFO, "interrupted again: ending everything now");
             run->abandoned = true;
         } else {
             if (number == SIGINT)
-                display_say(&run->display,
+                display_say(&run->display, LEVEL_INFO,
                             "interrupted; a second Ctrl-C quits at once, without saving");
             run->interrupted |= number == SIGINT;
             chaos_end(&run->chaos);
@@ -189,7 +190,7 @@ int run_cluster(const struct options *options, const struct gpus *gpus)
                       .signals = signals_open(),
                       .chaos.interval_ms = options->chaos_ms};
     if (!claim_folder(&run, options, &error)) {
-        say("%s", error.text);
+        log_error("%s", error.text);
         return EXIT_FAILED;
     }
     int status = EXIT_FAILED;
@@ -200,7 +201,7 @@ int run_cluster(const struct options *options, const struct gpus *gpus)
     if (cluster_open(&run.cluster, &keyed, gpus, &run.display, &error))
         status = watch(&run);
     else
-        say("%s", error.text);
+        log_error("%s", error.text);
     cluster_close(&run.cluster);
     display_close(&run.display);
     finish_output(&run);

@@ -9,6 +9,7 @@
 #include "cli/describe.h"
 #include "common/os/clock.h"
 #include "common/os/folder.h"
+#include "common/os/log.h"
 #include "common/util/text.h"
 #include "coord/dashboard/views.h"
 
@@ -59,7 +60,7 @@ static void wait_until_free(const char *dir)
                                        folder_lock_holder(dir, COORD_LOCK) != 0);
          turn++) {
         if (turn == LONG_EXIT_MS / EXIT_POLL_MS)
-            say("waiting for the workers to exit");
+            log_info("waiting for the workers to exit");
         poll(NULL, 0, EXIT_POLL_MS);
     }
 }
@@ -96,7 +97,7 @@ int command_stop(const struct options *options)
                  FAIL(&client.error, "%s", text_sanitized(status->reason).text);
         } else if (text_is_set(status->reason) && strcmp(status->reason, said.text) != 0) {
             strbuf_set(&said, "%s", status->reason);
-            say("stopping: %s", text_sanitized(said.text).text);
+            log_info("stopping: %s", text_sanitized(said.text).text);
         }
         message_unref(message);
         if (ended)

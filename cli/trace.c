@@ -11,6 +11,7 @@
 #include "cli/perfetto.h"
 #include "common/os/clock.h"
 #include "common/os/folder.h"
+#include "common/os/log.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
 
@@ -94,7 +95,7 @@ static void ask_nodes(struct client *client, const struct status *status,
         if (answer != NULL)
             add(traces, answer, 0);
         else
-            say("%s is left out: %s", node->name, client->error.text);
+            log_warning("%s is left out: %s", node->name, client->error.text);
     }
     EACH (node, traces, items) {
         const struct trace *trace = &node->message->trace;
@@ -167,8 +168,8 @@ static struct message *await_steps(struct client *client, const struct node_trac
             (status->state == JOB_RUNNING && !status_has_steps(status)))
             return message;
         if (!said)
-            say("waiting for step %" PRIu64 "; the job is at %" PRIu64, traces->last_step,
-                status->step);
+            log_info("waiting for step %" PRIu64 "; the job is at %" PRIu64, traces->last_step,
+                     status->step);
         message_unref(message);
         poll(NULL, 0, LOOK_MS);
     }
@@ -235,8 +236,8 @@ int command_trace(const struct options *options)
     struct client client;
     struct node_traces traces = {0};
     if (options->steps != NULL && !parse_steps(options->steps, &traces)) {
-        say("--steps: '%s' is not FIRST-LAST, as in 100-120\nSee `paceline trace --help`.",
-            options->steps);
+        log_error("--steps: '%s' is not FIRST-LAST, as in 100-120\nSee `paceline trace --help`.",
+                  options->steps);
         return EXIT_USAGE;
     }
     client_open(&client, options);

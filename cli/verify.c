@@ -7,6 +7,7 @@
 #include "cli/catalog_client.h"
 #include "cli/commands.h"
 #include "common/os/clock.h"
+#include "common/os/log.h"
 #include "common/util/text.h"
 
 enum { POLL_MS = 50, TELL_MS = 3000, PROBLEM_MS = 15000 };
@@ -38,7 +39,7 @@ static bool await_nodes(struct catalog_client *catalog_client, struct ask_catalo
     for (const struct location *busy;
          (busy = find_busy(&catalog_client->catalog, request.verification, began_ms)) != NULL;) {
         if (clock_now_ms() >= tell_at_ms) {
-            say("waiting for %s to read its files", busy->node);
+            log_info("waiting for %s to read its files", busy->node);
             tell_at_ms = NEVER;
         }
         poll(NULL, 0, POLL_MS);

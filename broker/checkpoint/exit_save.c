@@ -238,7 +238,7 @@ static void tell_of_save(struct broker *broker)
                "this node has saved the state of step %" PRIu64
                ", so a second signal loses nothing",
                locally_saved_step(broker));
-    outbox_do(broker->outbox, DO_SAY, 0, text.text);
+    outbox_do(broker->outbox, DO_LOG, LEVEL_INFO, text.text);
 }
 
 /* Of those that are held back, and can be asked. */

@@ -17,6 +17,7 @@
 #include "common/os/channel.h"
 #include "common/os/clock.h"
 #include "common/os/folder.h"
+#include "common/os/log.h"
 #include "common/util/xalloc.h"
 
 enum {
@@ -138,7 +139,8 @@ static void break_channel(struct children *children, struct child *child, enum c
 {
     if (child->broken[role])
         return;
-    say("%s.%td: %s", children->options->name, child - children->workers, children->error.text);
+    log_warning("%s.%td: %s", children->options->name, child - children->workers,
+                children->error.text);
     xreplace(&child->breakage, "its broker has cut it off: %s", children->error.text);
     child->broken[role] = true;
 }

@@ -8,6 +8,7 @@
 #include "common/net/contact.h"
 #include "common/net/probe.h"
 #include "common/os/clock.h"
+#include "common/os/log.h"
 
 enum { FIRST_PAUSE_MS = 50, LONGEST_PAUSE_MS = 500, QUIET_MS = 1000 };
 
@@ -35,7 +36,7 @@ static int meet_coord(const struct node_options *options, struct net *net, int s
             return EXIT_FAILED;
         }
         if (clock_now_ms() >= speak_at_ms && strcmp(said.text, error->text) != 0) {
-            say("%s: waiting for the coordinator: %s", options->name, error->text);
+            log_info("%s: waiting for the coordinator: %s", options->name, error->text);
             said = *error;
         }
         if (is_told_to_stop(signals, pause_ms))

@@ -16,6 +16,7 @@
 #include "common/os/clock.h"
 #include "common/os/folder.h"
 #include "common/os/limits.h"
+#include "common/os/log.h"
 #include "common/proto/relay.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
@@ -112,12 +113,13 @@ static void perform(struct node *node, const struct action *action)
         dial_coord(node, &error);
         lookup_begin(&node->coord_lookup, &node->options->coord);
         break;
-    case DO_SAY:
-        say("%s: %s", node->options->name, action_text(action));
+    case DO_LOG:
+        log_line((enum log_level)action->target, "%s: %s", node->options->name,
+                 action_text(action));
         break;
     case DO_EXIT:
         if (action_text(action) != NULL && !node->options->supervised)
-            say("the job failed: %s", text_sanitized(action_text(action)).text);
+            log_error("the job failed: %s", text_sanitized(action_text(action)).text);
         /* `paceline run` restarts a node that has failed, but not one whose job has. */
         node->exit_status =
             action_text(action) != NULL && node->options->supervised ? 0 : (int)action->target;
@@ -149,7 +151,7 @@ static void read_coord(struct node *node)
     struct arrival arrival;
     for (int i = 0; i < BURST && net_receive(node->coord, &arrival); i++) {
         if (arrival.other_version) {
-            say("%s: cannot join: %s", node->options->name, arrival.error.text);
+            log_error("%s: cannot join: %s", node->options->name, arrival.error.text);
             node->exit_status = EXIT_FAILED;
             return;
         }
@@ -217,8 +219,8 @@ static void follow_names(struct node *node)
     peers_follow_names(&node->peers);
     if (!lookup_has_moved(&node->coord_lookup, &node->endpoint.coord))
         return;
-    say("%s: %s is now at %s", node->options->name, node->options->coord.host,
-        node->endpoint.coord.host);
+    log_info("%s: %s is now at %s", node->options->name, node->options->coord.host,
+             node->endpoint.coord.host);
     dial_coord(node, &error);
 }
 
@@ -317,7 +319,7 @@ int node_main(const struct node_options *options)
         broker_free(node.broker);
         reduce_pool_free(reducer);
     } else if (node.exit_status > 0) {
-        say("%s", error.text);
+        log_error("%s", error.text);
     }
     debug_requests_clear(&node.debug_requests);
     lookup_drop(&node.coord_lookup);

@@ -5,6 +5,7 @@
 #include "common/net/dns.h"
 #include "common/net/inflow.h"
 #include "common/os/clock.h"
+#include "common/os/log.h"
 #include "common/util/xalloc.h"
 
 /* A peer that we hear is not dialled again, even if it cannot hear us. So names are always watched.
@@ -40,7 +41,7 @@ static void dial(const struct peers *peers, struct peer *peer)
     peer->socket = net_dial(
         peers->net, (struct dial_options){NET_BULK, &peer->numeric, .token = peer->token}, &error);
     if (peer->socket == NULL)
-        say("%s", error.text);
+        log_warning("%s", error.text);
 }
 
 static void watch_name(const struct peers *peers, struct peer *peer)
@@ -58,7 +59,7 @@ void peers_connect(struct peers *peers, uint64_t incarnation, const char *addres
     struct address advertised;
     struct error error;
     if (!address_parse(address, &advertised, &error)) {
-        say("%s", error.text);
+        log_warning("%s", error.text);
         return;
     }
     struct peer *peer = find(peers, incarnation);

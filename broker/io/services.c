@@ -7,13 +7,14 @@
 #include <utlist.h>
 
 #include "common/os/folder.h"
+#include "common/os/log.h"
 #include "common/util/xalloc.h"
 
 /* The broker hears only that the service has died. */
 static void give_up(struct service *service, const struct error *error)
 {
     if (!service->has_failed)
-        say("cannot use a checkpoint service: %s", error->text);
+        log_warning("cannot use a checkpoint service: %s", error->text);
     service->has_failed = true;
 }
 

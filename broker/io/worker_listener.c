@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "common/os/clock.h"
+#include "common/os/log.h"
 #include "common/os/process.h"
 #include "common/util/xalloc.h"
 
@@ -70,7 +71,7 @@ struct channel *worker_listener_hear(struct channel **caller, struct message **m
     if (state == CHANNEL_OPEN && (*messages)->type == MSG_HELLO)
         return channel;
     if (state == CHANNEL_BROKEN)
-        say("turned a worker away: %s", error.text);
+        log_warning("turned a worker away: %s", error.text);
     error_set(&error, "the broker could not read this worker's first message%s%s",
               state == CHANNEL_BROKEN ? ": " : "", state == CHANNEL_BROKEN ? error.text : "");
     messages_clear(messages);

@@ -23,7 +23,7 @@ static bool has_slots(const struct broker *broker, const struct worker *worker)
 
 static bool can_serve(const struct session *session)
 {
-    return session_is_active(session) && session->hello->hello.gpu != 0 &&
+    return session_is_active(session) && session->hello->hello.on_gpu &&
            !session->mode->has_servers && !session->away && !session->departing;
 }
 

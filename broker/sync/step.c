@@ -33,7 +33,7 @@ void step_assign(struct broker *broker, struct worker *worker)
     if (range_length(planned->slots) > 0)
         session->sync.assigned.nccl_comm = nccl_step_choose(broker, session->replica.holds.step);
     session->sync.assigned.donates = broker->now_ms < session->replica.warm_by_ms;
-    if (broker->sync.comm != NULL && session->hello->hello.gpu == 0)
+    if (broker->sync.comm != NULL && !session->hello->hello.on_gpu)
         session->sync.assigned.early_size = comm_early_size(broker->sync.comm);
     session->sync.delivered = session->sync.nccl_rank.offered = 0;
     broker_tell(broker, worker, CHANNEL_JOB,

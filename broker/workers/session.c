@@ -56,7 +56,7 @@ static bool fits_in_memory(const struct broker *broker, const struct hello *hell
         gradients += segment_dense_size(segment);
     uint32_t copies = broker->workers_count + BROKER_BUDGET;
     /* One more is for a save or a joiner. */
-    uint32_t states = 1 + (hello->gpu == 0 ? broker->workers_count : 0);
+    uint32_t states = 1 + (hello->on_gpu ? 0 : broker->workers_count);
     return broker->config.memory == 0 ||
            gradients * copies + state * states <= broker->config.memory ||
            FAIL(error,

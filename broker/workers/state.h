@@ -17,6 +17,7 @@ struct process {
     uint32_t starts_in_generation;
     uint32_t idle_deaths;           /* In a row, each before it had applied a step. */
     uint64_t step;                  /* The last that it applied. */
+    bool has_had_error;             /* Its own, in the step `failed_in`. */
     uint64_t commits, failed_in;    /* As in the report. */
     uint64_t lowest_head;           /* Since its last start. Steps up to it are only replayed. */
     bool has_stepped, was_admitted; /* Since its last start. */

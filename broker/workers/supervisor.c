@@ -118,7 +118,8 @@ static bool judge_death(struct broker *broker, struct worker *worker,
     }
     if (event->exit != EXIT_KILLED) {
         remember(&process->error, worker, event);
-        process->failed_in = broker->head + 1;
+        process->has_had_error = true;
+        process->failed_in = broker->head;
         if (event->exit == EXIT_CANNOT_START)
             return true;
         if (broker_has_fixed_ranks(broker))

@@ -10,6 +10,7 @@
 #include "checkpoint/store/store.h"
 #include "common/os/channel.h"
 #include "common/os/limits.h"
+#include "common/os/log.h"
 #include "common/os/process.h"
 #include "common/util/xalloc.h"
 
@@ -28,6 +29,7 @@ static bool send_all(struct channel *channel, struct outbox *outbox, struct erro
 
 int service_main(enum storage_kind kind, char *const *folders)
 {
+    log_as_daemon();
     /* A signal to the whole cluster must not end a save. The broker says when to go. */
     close(signals_open());
     signal(SIGXFSZ, SIG_IGN);
@@ -58,7 +60,7 @@ int service_main(enum storage_kind kind, char *const *folders)
         }
     }
     if (state == CHANNEL_BROKEN)
-        say("the checkpoint service cannot go on: %s", error.text);
+        log_error("the checkpoint service cannot go on: %s", error.text);
     messages_clear(&requests);
     store_free(store);
     outbox_clear(&outbox);

@@ -20,14 +20,12 @@
 
 #include "common/os/clock.h"
 #include "common/os/folder.h"
+#include "common/os/log.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
 
 /* A process stuck in the kernel cannot be killed, and must not hold up its parent for good. */
 enum { REAP_DEADLINE_MS = 5000 };
-
-/* A reader that has stopped must not cost a daemon its heartbeats. */
-enum { SAY_DEADLINE_MS = 500 };
 
 /* Starting a process or dialling a peer takes several descriptors at once. */
 enum { FEW_DESCRIPTORS = 4, WATCH_MS = 500, REMIND_MS = 60000 };
@@ -135,8 +133,8 @@ static void *watch_descriptors(void *who)
         struct error error;
         if (clock_now_ms() < quiet_until_ms || descriptors_are_spare(FEW_DESCRIPTORS, &error))
             continue;
-        say("%s is out of descriptors, so its connections and saves may fail: %s",
-            (const char *)who, error.text);
+        log_warning("%s is out of descriptors, so its connections and saves may fail: %s",
+                    (const char *)who, error.text);
         quiet_until_ms = clock_now_ms() + REMIND_MS;
     }
     return NULL;
@@ -253,19 +251,4 @@ bool exit_is_own_error(int status)
     int number = WIFEXITED(status) ? WEXITSTATUS(status) - 128 : WTERMSIG(status);
     return status != 0 && number != SIGKILL && number != SIGTERM && number != SIGINT &&
            number != SIGHUP;
-}
-
-void say(const char *format, ...)
-{
-    char line[4096] = "paceline: ";
-    size_t length = strlen(line);
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(line + length, sizeof line - length - 1, format, arguments);
-    va_end(arguments);
-    text_sanitize(line, true);
-    length = strlen(line);
-    line[length++] = '\n';
-    if (poll(&(struct pollfd){STDERR_FILENO, POLLOUT, 0}, 1, SAY_DEADLINE_MS) > 0)
-        write_all(STDERR_FILENO, line, length);
 }

@@ -63,7 +63,4 @@ struct exit_text exit_describe(int status);
 /* Whether a status of wait() is the program's own doing, not a kill from outside. */
 bool exit_is_own_error(int status);
 
-/* Prints "paceline: ..." to standard error, in one write, unless nobody is reading. */
-void say(const char *format, ...) PRINTF_LIKE(1, 2);
-
 #endif

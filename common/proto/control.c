@@ -94,12 +94,13 @@ SCHEMA(node_event, PLAIN(number), ENUM(kind, event_kind_names), PLAIN(worker), P
        STRUCT(blamed, position), PLAIN(error), PLAIN(cause));
 #undef SELF
 #define SELF struct worker_heartbeat
-SCHEMA(worker_heartbeat, PLAIN(start), PLAIN(pid), PLAIN(restarts), PLAIN(gpu),
+SCHEMA(worker_heartbeat, PLAIN(start), PLAIN(pid), PLAIN(restarts), PLAIN(on_gpu), PLAIN(gpu),
        ENUM(state, worker_state_names), PLAIN(gone), PLAIN(admitted), PLAIN(ready), PLAIN(led),
        PLAIN(attached), STRUCT(liveness, liveness), PLAIN(securing), PLAIN(owes_fingerprint),
        STRUCT(withheld, state_version), PLAIN(awaits_servers), STRUCT(holds, state_version),
-       STRUCT(applied, state_version), PLAIN(step), PLAIN(commits), PLAIN(failed_in), PLAIN(error),
-       PLAIN(late_error), STRUCT(wait, group_wait), STRUCT(workload, workload));
+       STRUCT(applied, state_version), PLAIN(step), PLAIN(commits), PLAIN(has_failed),
+       PLAIN(failed_in), PLAIN(error), PLAIN(late_error), STRUCT(wait, group_wait),
+       STRUCT(workload, workload));
 #undef SELF
 #define SELF struct download
 SCHEMA(download, ENUM(kind, download_kind_names), HEX(from), PLAIN(received), PLAIN(size),
@@ -225,4 +226,30 @@ bool plan_is_valid(const struct plan *plan)
            plan->nodes_count <= MAX_NODES && plan->shares <= MAX_SHARES &&
            plan->source.shares_count <= MAX_SHARES && table_is_valid(&plan->table) &&
            (!plan_has_servers(plan) || serving_is_valid(plan));
+}
+
+enum log_level event_level(enum event_kind kind)
+{
+    switch (kind) {
+    case EVENT_JOB_FAILED:
+        return LEVEL_ERROR;
+    case EVENT_STATE_LOST:
+    case EVENT_COORDINATOR_RESTARTED:
+    case EVENT_NODE_LOST:
+    case EVENT_NODE_EXCLUDED:
+    case EVENT_NODE_REFUSED:
+    case EVENT_WORKER_DIED:
+    case EVENT_WORKER_REFUSED:
+    case EVENT_WORKER_BENCHED:
+    case EVENT_WORKERS_RESTARTED:
+    case EVENT_CHECKPOINT_PROBLEM:
+    case EVENT_GRADIENT_NOT_FINITE:
+    case EVENT_REPLICA_DRIFT:
+    case EVENT_NCCL_FAILED:
+    case EVENT_FAULT:
+    case EVENT_WARNING:
+        return LEVEL_WARNING;
+    default:
+        return LEVEL_INFO;
+    }
 }

@@ -67,6 +67,10 @@ enum event_kind {
 extern const char *const job_state_names[], *const worker_state_names[],
                                                 *const event_kind_names[], *const sum_kind_names[];
 
+enum log_level { LEVEL_INFO, LEVEL_WARNING, LEVEL_ERROR };
+
+enum log_level event_level(enum event_kind kind);
+
 static inline bool job_has_ended(enum job_state state)
 {
     return state >= JOB_FINISHED;
@@ -171,7 +175,8 @@ struct liveness {
 struct worker_heartbeat {
     uint32_t start; /* Counts the times that it has come to the step loop. */
     uint32_t pid, restarts;
-    uint32_t gpu; /* One more than its number, or 0. */
+    bool on_gpu;
+    uint32_t gpu; /* Its number, if so. */
     enum worker_state state;
     bool gone;     /* Its process has ended and will not be started again. */
     bool admitted; /* It is in the step loop, with the job's spec. */
@@ -187,7 +192,8 @@ struct worker_heartbeat {
     struct state_version applied;
     uint64_t step;
     uint64_t commits;       /* In async mode, over all its starts. */
-    uint64_t failed_in;     /* One more than the step of its last own error, or 0. */
+    bool has_failed;        /* By its own error, */
+    uint64_t failed_in;     /* last in this step. */
     const char *error;      /* The first that was its own. */
     const char *late_error; /* Its own, after it had been given the final state. */
     struct group_wait wait;

@@ -22,8 +22,8 @@ SCHEMA(envelope, HEX(job_id), HEX(sender), PLAIN(plan), PLAIN(sent), PLAIN(seen)
        PLAIN(at_us), PLAIN(lag_us), PLAIN(deaf), HEX(to));
 #undef SELF
 #define SELF struct hello
-SCHEMA(hello, HEX(token), ENUM(role, channel_role_names), STRUCT(spec, spec), PLAIN(gpu),
-       PLAIN(state_size));
+SCHEMA(hello, HEX(token), ENUM(role, channel_role_names), STRUCT(spec, spec), PLAIN(on_gpu),
+       PLAIN(gpu), PLAIN(state_size));
 #undef SELF
 #define SELF struct assign
 SCHEMA(assign, STRUCT(state, state_version), PLAIN(plan), STRUCT(slots, range), PLAIN(exact),

@@ -54,7 +54,8 @@ struct hello {
     uint64_t token;
     enum channel_role role;
     struct spec spec;
-    uint32_t gpu;        /* One more than its number, or 0. */
+    bool on_gpu;
+    uint32_t gpu;        /* Its number, if so. */
     uint64_t state_size; /* As far as the program has described it. */
 };
 

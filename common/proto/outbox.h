@@ -24,7 +24,7 @@ enum action_kind {
     DO_KILL_WORKER,
     DO_START_SERVICE, /* For the shared dir, the text is its path. */
     DO_KILL_SERVICE,
-    DO_SAY,  /* Tell the operator. */
+    DO_LOG,  /* A line for the operator. The target is its level. */
     DO_EXIT, /* The target is the exit status. The text, if any, is why the job failed. */
 };
 

@@ -20,9 +20,9 @@ struct record {
     uint64_t resumed_from; /* The --resume-from that has been obeyed, while it is still given. */
     uint64_t corrupt_from; /* States of this step or later are not to be used, unless it is 0. */
     struct state_version corrupt; /* As in struct keep. */
-    uint64_t redo_from; /* One more than the step that it went back to, until it has passed that. */
-    uint64_t checked_at;    /* The last checkpoint that all replicas are known to have had. */
-    bool rounds_alike;      /* All who were last compared have a history of agreeing to the bit. */
+    uint64_t redo_from;  /* After a rollback, the job must get to this step again. 0 once it has. */
+    uint64_t checked_at; /* The last checkpoint that all replicas are known to have had. */
+    bool rounds_alike;   /* All who were last compared have a history of agreeing to the bit. */
     const char *shared_dir; /* The last run's --checkpoint-dir, for clients. */
     bool one_machine;       /* The last run kept every node's folder under the job's. */
     uint32_t plan;          /* The highest number drawn, with or without a base. */

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "common/os/clock.h"
+#include "common/os/log.h"
 #include "common/os/process.h"
 #include "common/util/xalloc.h"
 #include "coord/dashboard/page.h"
@@ -289,8 +290,8 @@ struct web *web_open(const struct address *address, const char *names, const cha
         free(web);
         return NULL;
     }
-    say("the dashboard is at http://%s/%s", address_format(&web->bound).text,
-        address_is_loopback(&web->bound) ? "" : ", and anyone who can reach it may read it");
+    log_info("the dashboard is at http://%s/%s", address_format(&web->bound).text,
+             address_is_loopback(&web->bound) ? "" : ", and anyone who can reach it may read it");
     return web;
 }
 

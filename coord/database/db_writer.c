@@ -9,6 +9,7 @@
 #include <unistd.h>
 #include <utlist.h>
 
+#include "common/os/log.h"
 #include "common/os/process.h"
 #include "common/util/xalloc.h"
 
@@ -42,7 +43,8 @@ static void write_until_stored(struct db_writer *db_writer, struct message *batc
     struct message *record;
     for (bool said = false; !database_write(db_writer->database, batch, &error); said = true) {
         if (!said)
-            say("%s. Steps go on, but no fault can be handled until it can be written", error.text);
+            log_warning("%s. Steps go on, but no fault can be handled until it can be written",
+                        error.text);
         set_problem(db_writer, error.text);
         sleep(RETRY_SECONDS);
     }

@@ -6,6 +6,7 @@
 
 #include "common/os/clock.h"
 #include "common/os/folder.h"
+#include "common/os/log.h"
 #include "common/proto/checkpoint.h"
 
 enum { FIRST_PAUSE_MS = 100, LONGEST_PAUSE_MS = 30000, FAREWELL_MS = 5000, POLL_MS = 2 };
@@ -46,7 +47,7 @@ void archiver_advance(struct archiver *archiver)
         spawn_self(&(struct spawn){&archiver->arguments, .dies_with_parent = true}, &error);
     if (archiver->pid > 0)
         return;
-    say("%s", error.text);
+    log_warning("%s", error.text);
     plan_restart(archiver);
 }
 

@@ -9,6 +9,7 @@
 #include "common/net/contact.h"
 #include "common/net/net.h"
 #include "common/os/clock.h"
+#include "common/os/log.h"
 #include "common/os/process.h"
 #include "common/proto/relay.h"
 #include "common/util/text.h"
@@ -68,7 +69,8 @@ static void to_database(struct driver *driver, const struct action *action)
     if (message->type == MSG_EVENT) {
         message->event.time = clock_wall_seconds();
         if (!driver->options->supervised && message->event.kind != EVENT_PLAN)
-            say("%s", text_sanitized(message->event.text).text);
+            log_line(event_level(message->event.kind), "%s",
+                     text_sanitized(message->event.text).text);
     }
     db_writer_add(driver->db_writer, message);
 }
@@ -267,7 +269,7 @@ static void serve(struct driver *driver)
         watch_database(driver);
         struct error error;
         if (coord_job_id(driver->coord) != driver->job_id && !leave_contact(driver, &error))
-            say("%s", error.text);
+            log_error("%s", error.text);
         if (items[2].revents != 0)
             read_signals(driver);
         if (clock_now_ms() >= driver->wake_at_ms)
@@ -333,7 +335,7 @@ static bool publish_address(struct driver *driver, struct error *error)
     if (options->supervised)
         dprintf(STDOUT_FILENO, "%s\n", address_format(&driver->address).text);
     else
-        say("listening on %s", address_format(&driver->address).text);
+        log_info("listening on %s", address_format(&driver->address).text);
     return true;
 }
 
@@ -346,7 +348,7 @@ static bool open_web(struct driver *driver, struct error *error)
     /* Somebody has taken the port during a restart, which is no reason to lose a running job. */
     bool restarted = options->supervised && !options->new_cluster;
     if (restarted)
-        say("the job goes on, but: %s", error->text);
+        log_warning("the job goes on, but: %s", error->text);
     return restarted;
 }
 
@@ -382,7 +384,7 @@ int coord_main(const struct coord_options *options)
         answer_watchers(&driver);
         net_linger(driver.socket);
     } else {
-        say("%s", error.text);
+        log_error("%s", error.text);
     }
     archiver_close(&driver.archiver, driver.job_ended);
     web_close(driver.web);

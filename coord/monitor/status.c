@@ -77,8 +77,8 @@ static struct node_status describe_node(const struct coord *coord, const struct 
          * unknown. */
         bool mute = worker->state == WORKER_TRAINING && kind_has_fixed_ranks(coord) &&
                     time_spent.computing_us + time_spent.waiting_us == 0;
-        if (worker->gpu != 0)
-            strbuf_set(&gpu, "cuda:%u", worker->gpu - 1);
+        if (worker->on_gpu)
+            strbuf_set(&gpu, "cuda:%u", worker->gpu);
         status.workers[i] = (struct worker_status){
             .name = copy_text(arena, name),
             .state = node_worker_state(node, i),

@@ -18,7 +18,8 @@ static bool has_outlived_its_dead(const struct coord *coord)
     bool any_survivor = false;
     EACH (node, &coord->membership, nodes) {
         EACH (worker, node->heartbeat, workers) {
-            if (worker->state == WORKER_DEAD && worker->failed_in > coord->job.head)
+            if (worker->state == WORKER_DEAD && worker->has_failed &&
+                worker->failed_in >= coord->job.head)
                 return false;
             any_survivor |= worker->state == WORKER_LEFT && worker->step == coord->job.head;
         }

@@ -5,6 +5,7 @@ import pty
 import re
 import select
 import subprocess
+from datetime import datetime, timedelta, timezone
 
 import pytest
 from checks import LONG
@@ -152,3 +153,21 @@ def test_the_library_exports_only_its_header_and_needs_no_zeromq():
     used = set(re.findall(r" U (\w+)", output("nm", "-D", library)))
     assert not used & {"exit", "abort", "stdout", "stderr"}
     assert "zmq" not in output("readelf", "-d", library)
+
+
+def test_lines_that_go_to_no_terminal_have_a_time_and_a_level(lab):
+    before = datetime.now(timezone.utc) - timedelta(seconds=1)
+    coord = lab.coord("--max-restarts", 0)
+    node = lab.node(coord.address, "a", program=["sh", "-c", "exit 3"])
+    coord.wait(1)
+    node.wait(1)
+    run = lab.run("--max-restarts", 0, program=["sh", "-c", "exit 3"]).wait(1)
+    for process in (coord, node, run):
+        lines = [line.split(" ", 3) for line in process.err.splitlines()]
+        for time, _, name, _ in lines:
+            assert before <= datetime.fromisoformat(time) <= datetime.now(timezone.utc)
+            assert name == "paceline:"
+        levels = {text.partition(":")[0].partition(";")[0]: level for _, level, _, text in lines}
+        assert levels["the job failed"] == "error"
+    assert f" info paceline: listening on {coord.address}" in coord.err
+    assert " warning paceline: a.0 exited with status 3" in coord.err

@@ -86,14 +86,16 @@ BY_SEEDS = {
         (
             "coord/plan/triggers.c",
             "bool any_member = false;",
-            "bool any_member = false; if (plan->number == 0 && coord->job.record.plan != 0 && nodes_count_up(coord) == coord->membership.nodes_count) return false;",
+            "bool any_member = false; if (plan->number == 0 && coord->job.record.plan != 0 "
+            "&& nodes_count_up(coord) == coord->membership.nodes_count) return false;",
         )
     ],
     "8: count a plan number that never got a base": [
         (
             "coord/membership/nodes.c",
             "context_request_change(coord);",
-            "context_request_change(coord); if (record_last_plan_with_base(coord) < record->plan) record_forget_lineage(coord);",
+            "context_request_change(coord); if (record_last_plan_with_base(coord) < "
+            "record->plan) record_forget_lineage(coord);",
         )
     ],
     "D: keep what has come of a draft that is withdrawn": [
@@ -110,7 +112,8 @@ BY_SEEDS = {
         (
             "broker/sync/nccl_comm.c",
             "else if (news->kind == NCCL_COMM_REDUCED) nccl_rank->reducing = false;",
-            "else if (news->kind == NCCL_COMM_REDUCED) { EACH (peer, broker, workers) peer->session.nccl_rank.reducing = false; }",
+            "else if (news->kind == NCCL_COMM_REDUCED) { EACH (peer, broker, workers) "
+            "peer->session.sync.nccl_rank.reducing = false; }",
         ),
     ],
     "A: commit a push that only some servers have": [
@@ -340,7 +343,8 @@ BY_SCENARIO = {
             (
                 "coord/integrity/drift.c",
                 "return fingerprint_damage(",
-                "if (variant != other) return comparison->variants[variant].fingerprint->parts; return fingerprint_damage(",
+                "if (variant != other) return "
+                "comparison->variants[variant].fingerprint->parts; return fingerprint_damage(",
             )
         ],
     },
@@ -415,7 +419,8 @@ BY_SCENARIO = {
         "pass over checkpoints that are further than the database's": [
             (
                 "coord/checkpoint/import.c",
-                "same_job(id.run_id, coord->job.record.run_id) && id.state.step > own->id.state.step",
+                "same_job(id.run_id, coord->job.record.run_id) && id.state.step > "
+                "own->id.state.step",
                 "false",
             )
         ],

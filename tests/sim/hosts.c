@@ -258,7 +258,7 @@ static void perform(struct sim *sim, struct sim_node *node, const struct action 
     case DO_KILL_WORKER:
         act_on_worker(sim, node, action);
         break;
-    case DO_SAY:
+    case DO_LOG:
         sim_trace(sim, "%s: %s", node->name, action_text(action));
         break;
     case DO_EXIT:

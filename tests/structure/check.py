@@ -6,7 +6,7 @@
   that are below its own.
 - Only a folder that the map marks as I/O reaches for a socket, clock, thread or file.
 - A header declares only functions of its own folder, so calls run the same way as includes.
-- In the daemons' state machines, a struct's members are written only by the folder that declares it.
+- In a daemon, only the folder that declares a piece of state writes it.
 """
 
 import re

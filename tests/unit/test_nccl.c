@@ -164,7 +164,8 @@ static void start(void)
         &(struct broker_config){"a", "", SELF_ID, .workers = WORKERS, .reducer = &reducer},
         &outbox);
     for (uint32_t i = 0; i < WORKERS; i++)
-        tell(ON_WORKER_MESSAGE, i, (struct message){MSG_HELLO, .hello = {.spec = spec, .gpu = 1}});
+        tell(ON_WORKER_MESSAGE, i,
+             (struct message){MSG_HELLO, .hello = {.spec = spec, .on_gpu = true}});
 }
 
 static void finish(void)

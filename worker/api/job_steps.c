@@ -45,10 +45,11 @@ pace_status job_start(pace_job *job)
                                                         ? job->loop.error.text
                                                         : "out of memory while starting the job");
     job->loop.share_pool.available = job->loop.copy_pool.available = machine_memory_available;
-    uint32_t gpu = job->device == NULL ? 0 : (uint32_t)job->device->ordinal + 1;
+    uint32_t gpu = job->device == NULL ? 0 : (uint32_t)job->device->ordinal;
     struct message hello = {MSG_HELLO,
                             .hello = {.role = CHANNEL_JOB,
                                       .spec = job->spec,
+                                      .on_gpu = job->device != NULL,
                                       .gpu = gpu,
                                       .state_size = tree_lay_out(&job->state.tree)},
                             .data = job->loop.progress_word};
