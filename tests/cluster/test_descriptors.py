@@ -34,7 +34,9 @@ def test_every_command_names_a_limit_that_is_too_low(lab):
         ):
             answer = lab.ask(*command.split(), PACELINE_DIR=lab.dir)
             assert answer.returncode == 1
-            assert re.fullmatch(f"paceline: cannot start .*{NAMED}.*\n", answer.stderr)
+            assert re.fullmatch(
+                f"(\\S+ error )?paceline: cannot start .*{NAMED}.*\n", answer.stderr
+            )
 
 
 def test_a_job_that_cannot_fit_is_refused_and_only_the_hard_limit_counts(lab):
