@@ -1,4 +1,5 @@
-/* Who handles which event and message, and the order in which the modules then act. */
+/* Dispatch: which module handles each event and message, and in which order the modules then
+ * act. */
 #include "broker/broker.h"
 
 #include <math.h>
@@ -132,7 +133,7 @@ void broker_trace(const struct broker *broker, struct trace *trace)
     timeline_trace(broker, trace);
 }
 
-/* Transfers outlast plans, and may come through the coordinator. */
+/* Transfers outlast plans, and may be relayed by the coordinator. */
 static void on_transfer_message(struct broker *broker, struct links *links, struct link *link,
                                 const struct message *message)
 {
@@ -152,7 +153,7 @@ static void on_relayed_message(struct broker *broker, const struct message *mess
 
 static void keep_for_newer_plan(struct broker *broker, struct message *message)
 {
-    /* Beyond the bound it is simply lost, and so sent again. */
+    /* A message that is dropped here counts as lost, so its link has it sent again. */
     if (broker->newer_bytes > MAX_NEWER_BYTES)
         return;
     broker->newer_bytes += NEWER_MESSAGE_COST + message->data.size;
@@ -193,7 +194,7 @@ static void on_peer_message(struct broker *broker, struct message *message)
         else
             rpc_receive(broker, message);
         break;
-    default: /* A PROBE or a CREDIT has only its envelope, which the link has taken. */
+    default: /* A PROBE or a CREDIT has only an envelope, which links_receive() has handled. */
         break;
     }
 }
@@ -209,7 +210,8 @@ static void on_plan(struct broker *broker, struct message *message)
 {
     const struct plan *plan = &message->plan;
     const struct plan_node *self = plan_find_node(plan, broker->config.incarnation);
-    /* A plan rests on what this node said when it was fenced for that plan. */
+    /* A plan is valid only for a node that is fenced for it, since it rests on what the node
+     * reported then. */
     if (plan->number != broker->fenced || !broker_is_fenced(broker) || !plan_is_valid(plan) ||
         self == NULL || self->workers_count != broker->workers_count)
         return;
@@ -222,7 +224,7 @@ static void on_plan(struct broker *broker, struct message *message)
     broker->wants_stop |= plan->stopping;
     if (plan->asked_stop_at != 0)
         broker->stop_at = plan->asked_stop_at;
-    /* This one needs the head as it was before the plan. */
+    /* The metrics need the head as it was before the plan. */
     metrics_on_plan(broker);
     broker->head = plan->base.step;
     if (!lineage_contains(&plan->lineage, broker->progress.state))
@@ -274,7 +276,7 @@ static void on_heartbeat_reply(struct broker *broker, struct message *message)
 
 static void on_coord_message(struct broker *broker, struct message *message)
 {
-    /* A coordinator that asks for the job does not know its id. */
+    /* A coordinator that asks for the job does not know the job id. */
     if (message->type != MSG_ASK_JOB && !lifecycle_hear(broker, message))
         return;
     switch (message->type) {
@@ -309,7 +311,7 @@ static void on_coord_message(struct broker *broker, struct message *message)
     }
 }
 
-/* These mean something only from a worker that has the job's spec. */
+/* Handles the messages that count only once the coordinator has accepted the worker's spec. */
 static void on_admitted_message(struct broker *broker, struct worker *worker,
                                 struct message *message)
 {
@@ -339,7 +341,8 @@ static void on_admitted_message(struct broker *broker, struct worker *worker,
     case MSG_END:
         session_refuse(broker, worker, message->end.reason);
         break;
-    default: /* Gradients and NCCL's events are for sync/mode.c, and batches for ps/client.c. */
+    /* broker/sync/mode.c handles gradients and NCCL's events, and broker/ps/client.c batches. */
+    default:
         break;
     }
 }
@@ -447,36 +450,36 @@ static void advance(struct broker *broker)
     supervisor_advance(broker);
     saves_advance(broker);
     nccl_comm_advance(broker);
-    /* Before the steps, which would take all the room that a link has. */
+    /* Transfers go before steps, which would otherwise fill each link's window. */
     transfers_advance(broker);
-    /* A new result goes to the workers in the same turn. */
+    /* Results are taken before the sessions advance, so that workers get them at once. */
     step_take_results(broker);
     advance_sessions(broker);
-    /* These get what the sessions have just been found to need. */
+    /* These modules fetch or save what the sessions have just been found to need. */
     exit_save_advance(broker);
     catch_up_advance(broker);
     donor_advance(broker);
     copy_tasks_advance(broker);
-    /* After all who read and write shares. */
+    /* The cache expires shares only after their users have had a turn. */
     shares_advance(broker);
     for (enum storage_kind kind = 0; kind < STORAGE_KINDS; kind++)
         storage_advance(broker, &broker->storages[kind]);
     world_advance(broker);
     rpc_advance(broker);
     timeline_observe(broker);
-    /* After all who send, since any message carries credit, and spares one of its own. */
+    /* Links come after all senders: any message carries credit, which saves a CREDIT. */
     broker_wake_at(broker, links_advance(&broker->links, broker->now_ms));
     broker_wake_at(broker, links_advance(&broker->relayed, broker->now_ms));
     trim(broker);
     lifecycle_advance(broker);
-    /* Last, so that it tells of all that has happened. */
+    /* The heartbeat is last, so that it includes all that has happened. */
     if (!broker->exited && broker->now_ms >= broker->heartbeat_at_ms) {
         heartbeat_send(broker);
         broker->heartbeat_at_ms = broker->now_ms + HEARTBEAT_MS;
     }
 }
 
-/* If this process was frozen, the silence of its workers and peers was its own. */
+/* If this process was frozen, that time must not count as silence of its workers and peers. */
 static void discount_absence(struct broker *broker, uint64_t now_ms)
 {
     uint64_t absence_ms = now_ms - broker->now_ms;
@@ -534,7 +537,8 @@ uint64_t broker_step(struct broker *broker, const struct broker_event *event)
         generation_fix_ranks(broker);
         break;
     case ON_DRAIN:
-        /* A signal to the whole machine must leave the archive there for the last save. */
+        /* The archive ignores signals, since one sent to the whole machine must leave it running
+         * for the last save. */
         if (!broker->config.archive)
             lifecycle_drain(broker);
         break;

@@ -1,6 +1,8 @@
-/* broker.h: a node's decisions, as a state machine: events in, actions out.
+/* broker.h: the broker, which is the daemon of one node. It supervises the workers, runs the node's
+ * side of each allreduce, and saves and serves state.
  *
- * It has no socket, clock, thread or file, so equal histories give equal actions. */
+ * It is a state machine: events go in, and actions come out. It has no socket, clock, thread or
+ * file, so equal histories give equal actions. broker/io/main.c drives it. */
 #ifndef PACE_BROKER_BROKER_H
 #define PACE_BROKER_BROKER_H
 
@@ -10,14 +12,15 @@ struct broker;
 
 /* Every action goes to `outbox`. */
 struct broker *broker_new(const struct broker_config *config, struct outbox *outbox);
+
 void broker_free(struct broker *broker);
 
-/* Returns the time by which it wants the next event. */
+/* Applies one event. Returns the time by which the broker needs the next, if only an ON_TIME. */
 uint64_t broker_step(struct broker *broker, const struct broker_event *event);
 
 /* What a worker is started with. */
 struct launch {
-    uint32_t threads; /* That it must have, or 0 for any. */
+    uint32_t threads; /* The number of compute threads that it must use, or 0 for any. */
     struct ranking ranking;
     const struct rank_table *rank_table; /* Valid until the next event. */
     uint32_t restarts, max_restarts;
@@ -25,12 +28,12 @@ struct launch {
     bool async;
 };
 
-/* What a peer of the plan asks of callers, or 0. */
+/* Returns the token that a peer's listener requires of callers, or 0. */
 uint64_t broker_peer_token(const struct broker *broker, uint64_t incarnation);
 
 struct launch broker_launch(const struct broker *broker, uint32_t worker);
 
-/* Answers a request, but for the clocks. The caller frees the intervals. */
+/* Fills in a trace request, except for its clocks. The caller frees the intervals. */
 void broker_trace(const struct broker *broker, struct trace *trace);
 
 /* Whether rank 0 is this node's, and has gone for good before any worker came to a step loop. */

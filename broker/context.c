@@ -3,7 +3,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "common/util/assert.h"
 #include "common/util/xalloc.h"
 
 enum { MAX_NODE_EVENTS = 64 };
@@ -100,7 +99,7 @@ struct node_event *broker_add_event(struct broker *broker, enum event_kind kind,
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
     heartbeat_soon(broker);
-    /* In a flood, the first ones say what went wrong. */
+    /* In a flood of events the first ones name the cause, so the later ones are dropped. */
     if (broker->node_events.items_count == MAX_NODE_EVENTS)
         return NULL;
     struct node_event *event = xcalloc(1, sizeof *event);

@@ -1,4 +1,4 @@
-/* event.h: what a broker is set up with, and the events that its driver gives it. */
+/* event.h: a broker's configuration, and the events that its driver gives it. */
 #ifndef PACE_EVENT_H
 #define PACE_EVENT_H
 
@@ -9,37 +9,38 @@ struct broker_config {
     uint64_t incarnation;
     uint32_t pid;
     uint32_t workers;
-    bool shared_memory; /* False where no other process maps its buffers. */
+    bool shared_memory; /* False if no other process maps the broker's buffers. */
     struct reducer *reducer;
-    uint64_t memory;                    /* That the node may use, or 0 if that is unknown. */
+    uint64_t memory; /* The bytes that the node may use, or 0 if that is unknown. */
     uint64_t (*memory_available)(void); /* As in struct pool. */
     uint16_t master_port;
-    uint64_t token;         /* That its listener asks for, or 0. */
-    uint64_t largest_chunk; /* 0 for the usual. */
-    uint64_t log_bytes;     /* The same. */
-    uint64_t window;        /* The same. */
-    bool archive; /* It only keeps the coordinator's copy of the checkpoints, and is in no plan. */
+    uint64_t token;         /* What the node's listener requires of callers, or 0. */
+    uint64_t largest_chunk; /* Of an allreduce, or 0 for the default. */
+    uint64_t log_bytes;     /* The result log's budget, or 0 for the default. */
+    uint64_t window;        /* The bytes in flight on all links, or 0 for the default. */
+    /* This broker only keeps the coordinator's copy of the checkpoints, and is in no plan. */
+    bool archive;
 };
 
 enum broker_event_kind {
     ON_TIME,
     ON_COORD_MESSAGE,
     ON_PEER_MESSAGE,
-    ON_WORKER_MESSAGE, /* The first on each link is its HELLO. */
+    ON_WORKER_MESSAGE, /* The first on each channel is a HELLO. */
     ON_CHANNEL_CLOSED,
     ON_WORKER_STARTED,
-    ON_WORKER_EXITED, /* After its links have closed. */
+    ON_WORKER_EXITED, /* It comes after the worker's channels have closed. */
     ON_SERVICE_MESSAGE,
     ON_SERVICE_STARTED,
     ON_SERVICE_EXITED,
-    ON_MASTER_USED, /* See master_port.h. */
+    ON_MASTER_USED, /* See broker/io/master_port.h. */
     ON_DRAIN,
-    ON_PEER_BYTES, /* A part of a message has come from `peer`. */
+    ON_PEER_BYTES, /* Some bytes of an unfinished message have come from `peer`. */
 };
 
 enum exit_kind {
     EXIT_CLEAN,
-    EXIT_KILLED, /* From outside. */
+    EXIT_KILLED, /* By a signal from outside. */
     EXIT_OWN_ERROR,
     EXIT_CANNOT_START,
 };
@@ -47,7 +48,7 @@ enum exit_kind {
 struct broker_event {
     enum broker_event_kind kind;
     uint64_t now_ms;
-    uint32_t and_us;         /* Beyond that. Only measures use it. */
+    uint32_t and_us;         /* Microseconds beyond `now_ms`. Only measurements use them. */
     struct message *message; /* Borrowed. The broker may take a reference. */
     uint64_t peer;
     uint32_t worker;
@@ -56,7 +57,7 @@ struct broker_event {
     uint32_t pid;
     enum exit_kind exit;
     const char *how;        /* As in "exited with status 3". */
-    const char *last_words; /* The end of its standard error. */
+    const char *last_words; /* The last line of the worker's standard error. */
 };
 
 #endif

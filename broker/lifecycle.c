@@ -8,9 +8,10 @@
 
 enum {
     REDIAL_MS = 5000,
-    /* How long a drain waits to be dismissed, and an ended job for a coordinator that has gone. */
+    /* How long a draining node waits to be dismissed, and how long the node of an ended job waits
+     * for a silent coordinator. */
     DRAIN_MS = 60000,
-    FAREWELL_MS = 10000,
+    ABANDONED_MS = 10000,
 };
 
 void lifecycle_drain(struct broker *broker)
@@ -63,8 +64,8 @@ void lifecycle_describe_job(struct broker *broker)
     broker_tell_coord(broker, &(struct message){MSG_JOB, .job = job});
 }
 
-/* A node that has had no part in a job yet takes up the coordinator's. Any other saves and leaves,
- * unless the coordinator has no job, and will take up this one. */
+/* A node that has had no part in a job yet joins the coordinator's. Any other saves and leaves,
+ * unless the coordinator has no job and will take over this one. */
 static void on_other_job(struct broker *broker, uint64_t job_id, bool dismissed)
 {
     if (broker->plan->base.plan == 0 && broker->head == 0 && !broker_has_fixed_ranks(broker)) {
@@ -91,7 +92,8 @@ bool lifecycle_hear(struct broker *broker, const struct message *message)
             on_other_job(broker, message->envelope.job_id, message->heartbeat_reply.dismissed);
         return false;
     }
-    /* The coordinator does not count on a node that has said that it cannot hear. */
+    /* The coordinator does not count on a node that was deaf, so it must learn at once that this is
+     * over. */
     if (broker->now_ms - broker->heard_at_ms >= SILENCE_MS)
         heartbeat_soon(broker);
     broker->heard_at_ms = broker->now_ms;
@@ -116,8 +118,9 @@ static void watch_coordinator(struct broker *broker)
     }
 }
 
-/* Unless it is dismissed, a node can count only on others that a coordinator still watches. */
-static bool takes_work_along(const struct broker *broker)
+/* Whether exiting now would lose steps. Unless it is dismissed, a node can count on the others'
+ * state only while a coordinator watches them. */
+static bool exit_loses_work(const struct broker *broker)
 {
     bool others_have_state = false;
     EACH (node, broker->plan, nodes)
@@ -134,10 +137,10 @@ static void exit_when_done(struct broker *broker)
     if (!generation_is_idle(broker))
         return;
     bool abandoned =
-        job_has_ended(broker->plan->outcome) && broker->now_ms - broker->heard_at_ms > FAREWELL_MS;
+        job_has_ended(broker->plan->outcome) && broker->now_ms - broker->heard_at_ms > ABANDONED_MS;
     if (!abandoned && broker->now_ms < broker->leave_at_ms)
         return;
-    bool loses_work = takes_work_along(broker);
+    bool loses_work = exit_loses_work(broker);
     if (broker->draining && !broker->last_reply->dismissed && broker->head > 0 &&
         !job_has_ended(broker->plan->outcome))
         outbox_do(

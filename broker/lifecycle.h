@@ -1,19 +1,21 @@
-/* lifecycle.h: the node's place in its job: whether it hears the right coordinator, and when it
- * leaves. */
+/* lifecycle.h: the node's membership of its job: whether it hears the right coordinator, how it
+ * drains, and when it exits. */
 #ifndef PACE_MEMBERSHIP_H
 #define PACE_MEMBERSHIP_H
 
 #include "broker/context.h"
 
+/* Begins a graceful exit, for which the node first hands its work on. A second call does not
+ * wait. */
 void lifecycle_drain(struct broker *broker);
 
-/* Whether the reply turns this node away. */
+/* Returns whether the reply turns this node away. Fails the node if that is final. */
 bool lifecycle_is_refused(struct broker *broker, const struct heartbeat_reply *reply);
 
 /* Tells a coordinator that has lost its database what the job is. */
 void lifecycle_describe_job(struct broker *broker);
 
-/* Takes note of a message from the coordinator. False if that runs another job. */
+/* Records that the coordinator has been heard. Returns false if it runs another job. */
 bool lifecycle_hear(struct broker *broker, const struct message *message);
 
 void lifecycle_advance(struct broker *broker);

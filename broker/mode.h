@@ -1,8 +1,8 @@
-/* mode.h: what the broker asks of each way of training.
+/* mode.h: the interface between the broker and each kind of training.
  *
- * There are three: sync steps (sync/), parameter servers (ps/) and process groups (collective/).
- * All three hear of what concerns the node. A worker's session has one of the first two, and its
- * process groups run beside that. */
+ * There are three modes: sync steps (sync/), parameter servers (ps/) and process groups
+ * (collective/). All three get the node's events. A worker's session belongs to one of the first
+ * two, and its process groups run beside that session. */
 #ifndef PACE_MODE_H
 #define PACE_MODE_H
 
@@ -13,35 +13,38 @@ struct worker;
 
 /* How a worker's process has ended. */
 struct worker_exit {
-    bool has_left;   /* With status 0, and of its own accord. */
-    const char *how; /* Otherwise, as in "was killed". NULL if that concerns nobody else. */
+    bool has_left;   /* It exited with status 0, of its own accord. */
+    const char *how; /* Otherwise as in "was killed", or NULL if no other rank need know. */
 };
 
-/* Any of these may be NULL, but for those that a session needs. */
+/* Any operation may be NULL, except those that a session needs. */
 struct mode_ops {
     void (*on_fence)(struct broker *broker);
     void (*on_plan)(struct broker *broker);
-    /* The link has found that `peer` lost something that we sent. */
+    /* `peer` has lost something that we sent, so the mode must repeat what it may still need. */
     void (*on_loss)(struct broker *broker, uint64_t peer);
     void (*on_worker_exit)(struct broker *broker, struct worker *worker, struct worker_exit exit);
-    /* This process was not running for that long, which is nobody else's lateness. */
+    /* This process was frozen for that long, which must not count against any deadline. */
     void (*discount_absence)(struct broker *broker, uint64_t absence_ms);
-    void (*trim)(struct broker *broker); /* Gives back memory that is idle. */
+    void (*trim)(struct broker *broker); /* Frees idle memory. */
     void (*clear)(struct broker *broker);
 
-    /* A session needs the rest. It hears every message, and is false for one that cannot be. */
+    /* A mode with sessions needs the operations from here on. This one gets every message of the
+     * worker, and returns false for one that violates the protocol. */
     bool (*on_session_message)(struct broker *broker, struct worker *worker,
                                struct message *message);
     void (*on_session_close)(struct broker *broker, struct worker *worker);
     void (*send_commands)(struct broker *broker, struct worker *worker);
-    /* Whether the next move is the worker's. */
+    /* Whether the broker is waiting for the worker, rather than the worker for the broker. */
     bool (*is_busy)(const struct broker *broker, const struct worker *worker);
     /* A worker has left the loop, and waits to hear whether it must save. */
     void (*answer_leaver)(struct broker *broker, struct worker *worker);
-    /* Has the worker save for a node that leaves. True if that is to be repeated after a pause. */
+    /* Orders an exit save, since the node or the worker must leave. Returns true if the order is to
+     * be repeated after a pause. */
     bool (*order_exit_save)(struct broker *broker, struct worker *worker);
 
-    const char *impossible; /* Why a worker is refused for a message that cannot be. */
+    /* The reason with which a worker is refused for a protocol violation. */
+    const char *impossible;
     /* Servers keep the job's state, so a worker's own is not a replica of it. */
     bool has_servers;
 };

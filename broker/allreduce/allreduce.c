@@ -7,13 +7,14 @@
 #include "common/util/assert.h"
 #include "common/util/xalloc.h"
 
-/* Small enough to pipeline and to stay in the cache, large enough that a message's cost fades. */
+/* A chunk is small enough to pipeline and to stay in the cache, and large enough to amortize the
+ * cost of a message. */
 #define LARGEST_CHUNK (1 * MIB)
 enum { SMALLEST_PART_OF_CHUNK = 16 };
 /* Without a network, chunks only keep the broker responsive during a huge sum. */
 #define LOCAL_CHUNK (64 * MIB)
 
-/* No member can be further ahead than this. */
+/* No member can be further ahead of our low watermark than this. */
 enum { SEQUENCE_WINDOW = 2 * ALLREDUCES_IN_FLIGHT };
 
 static struct table copy_table(const struct table *table)
@@ -148,7 +149,7 @@ void comm_rewind(struct comm *comm, uint64_t peer)
             rewind_cursor(comm, allreduce, participant);
 }
 
-/* Chunks of equal size, so that the owners have equal work. */
+/* Chunks are of equal size, so that the owners have equal work. */
 uint64_t comm_chunk_size(const struct comm *comm, uint64_t size)
 {
     if (comm->participants_count == 1)
@@ -192,7 +193,7 @@ void allreduce_restart(const struct comm *comm, struct allreduce *allreduce, uin
     allreduce_review_all(comm, allreduce);
 }
 
-static bool give_shape(struct comm *comm, struct allreduce *allreduce, const struct table *table)
+static bool lay_out(struct comm *comm, struct allreduce *allreduce, const struct table *table)
 {
     struct error error;
     if (!pool_take(comm->resources.results, table_size(table), &allreduce->data, &error)) {
@@ -232,8 +233,8 @@ struct allreduce *allreduce_open(struct comm *comm, uint64_t sequence, const str
         DL_INSERT_INORDER(comm->allreduces, allreduce, by_sequence);
     }
     bool lacks_shape = allreduce->chunks == NULL && table->regions != NULL;
-    return allreduce->finished || (lacks_shape && !give_shape(comm, allreduce, table)) ? NULL
-                                                                                       : allreduce;
+    return allreduce->finished || (lacks_shape && !lay_out(comm, allreduce, table)) ? NULL
+                                                                                    : allreduce;
 }
 
 static void take_part(struct comm *comm, struct allreduce *allreduce,

@@ -1,15 +1,23 @@
-/* allreduce.h: combining contributions across nodes. Pure, and ignorant of steps and plans.
+/* allreduce.h: the allreduce between nodes, as a reduce-scatter followed by an all-gather. It knows
+ * nothing of steps and plans, so sync mode and process groups both use it.
  *
- * A comm is a fixed set of nodes among which slots are divided. Its allreduces are numbered, and
- * several may be in flight. Each is cut into chunks, which the owners take in turn:
+ * A comm (communicator) is a fixed set of nodes among which the slots are divided. Its allreduces
+ * are numbered, and several may be in flight. Each is cut into chunks, which are assigned to the
+ * owners round-robin:
  *
  *     node: sum of its own slots --PART--> owner: sum of all slots --SUM--> every receiver
  *
- * An owner adds up a chunk only when its parts cover every slot exactly once.
+ * An owner reduces a chunk only when its parts cover every slot exactly once.
  *
- * Chunks leave in the order in which they become ready, and those of a draft before its
- * contribution is complete. A node whose draft is withdrawn begins a new attempt at the allreduce.
- * Whoever hears of a later attempt forgets all parts and sums, and sends its own again. */
+ * When a chunk is lost, the link notices (broker/transport/link.h), and the sender's comm_rewind()
+ * repeats every part and sum that the peer may still need. Duplicates are ignored. For this, a node
+ * keeps its inputs until it has the whole result, and an owner keeps its sums until every member
+ * with slots has them.
+ *
+ * Chunks leave in the order in which they become ready. With an early send, which overlaps the
+ * backward pass, they leave before the contribution is complete. A node whose early send is
+ * withdrawn begins a new attempt at the allreduce. Whoever hears of a later attempt forgets all
+ * parts and sums, and sends its own again. */
 #ifndef PACE_BROKER_ALLREDUCE_ALLREDUCE_H
 #define PACE_BROKER_ALLREDUCE_ALLREDUCE_H
 
@@ -18,10 +26,10 @@
 
 struct comm_member {
     uint64_t peer;
-    struct range
-        slots; /* The members' slots are consecutive. A member with none is receive only. */
+    /* The members' slots are consecutive. A member with none is receive-only. */
+    struct range slots;
     bool owner;
-    bool receiver; /* Each member with slots is one. Nobody waits for a receive only one. */
+    bool receiver; /* True of each member with slots. Nobody waits for a receive-only member. */
 };
 
 /* What the comms of one broker share. */
@@ -30,8 +38,8 @@ struct comm_resources {
     struct pool *results; /* Workers map these. */
     struct pool *scratch;
     struct reducer *reducer;
-    bool wire_bf16;         /* What a table allows to is sent as bfloat16. */
-    uint64_t largest_chunk; /* 0 for the usual. The same on every member. */
+    bool wire_bf16;         /* The bytes that a table marks for it are sent as bfloat16. */
+    uint64_t largest_chunk; /* It must be equal on all members. 0 for the default. */
 };
 
 struct comm_config {
@@ -41,8 +49,8 @@ struct comm_config {
     uint32_t slots;
     bool exact;
     uint64_t first_sequence;
-    const struct table
-        *table; /* If every allreduce has this one. A receive only member needs it. */
+    /* Set if every allreduce has this layout. A receive-only member needs it. */
+    const struct table *table;
     struct comm_resources resources;
     bool of_group; /* As in struct chunk. */
 };
@@ -61,45 +69,49 @@ void comm_free(struct comm *comm);
 struct input {
     struct range slots;
     struct span data, rows;
-    uint64_t early_send; /* That it is, or completes, or 0. */
+    uint64_t early_send; /* The id of the early send that this input is or completes, or 0. */
 };
 
-/* False, changing nothing, if it is not a possible one: its slots are not ours or are covered
- * already, or it does not fit its table. */
+/* Adds a complete local input. Returns false, and changes nothing, if its slots are not ours or are
+ * covered already, or if it does not fit the table. */
 bool comm_contribute(struct comm *comm, uint64_t sequence, const struct table *table,
                      const struct input *input);
 
-/* The same for one that is still being made, in a comm with a table: these ranges, which overlap
- * no earlier ones of the draft, are final. Any other input for its slots withdraws it. */
+/* Like comm_contribute(), for an input that is still being computed, in a comm with a table. The
+ * ranges are final, and overlap no earlier ones of this early send. Any other input for the same
+ * slots withdraws the early send. */
 bool comm_send_early(struct comm *comm, uint64_t sequence, const struct input *input,
                      const struct byte_range *ranges, uint32_t count);
 
-/* How many bytes are worth a call of that, or 0 if nothing could leave early. */
+/* Returns how many bytes are worth a call of comm_send_early(), or 0 if nothing could leave
+ * early. */
 uint64_t comm_early_size(const struct comm *comm);
 
-/* For a contribution that has only its rows so far, in a comm with a table. Its dense chunks
- * follow one by one, and each is sent on as soon as it has come. */
+/* Adds an input that has only its sparse rows so far, in a comm with a table. Its dense chunks
+ * follow by comm_add_input_chunk(), and each is sent on as soon as it has come. */
 void comm_announce_input(struct comm *comm, uint64_t sequence, const struct input *input);
+
 uint64_t comm_chunk_size(const struct comm *comm, uint64_t size);
 
-/* False if it was not promised, or is there already. */
+/* Returns false if the input was not announced, or has that chunk already. */
 bool comm_add_input_chunk(struct comm *comm, uint64_t sequence, struct range slots, uint32_t index,
                           struct span data);
 
-/* For a comm of one, whose next allreduce has been added up elsewhere. */
+/* Skips an allreduce that was done elsewhere, as on the GPUs. Only for a comm of one member. */
 void comm_skip(struct comm *comm, uint64_t sequence);
 
-/* Takes a PART or SUM of this comm. Repeats and impossible ones change nothing. */
+/* Takes a PART or a SUM of this comm. Duplicates and invalid ones change nothing. */
 void comm_receive(struct comm *comm, struct message *message);
 
-/* Every earlier allreduce is finished here. A peer that hears of it can let go of its sums. */
+/* These give this member's low watermark, and take a peer's. A member has finished every allreduce
+ * below it, so the owners need not keep those sums for it. */
 uint64_t comm_low_watermark(const struct comm *comm);
 void comm_hear_low_watermark(struct comm *comm, uint64_t peer, uint64_t low_watermark);
 
-/* Repeats whatever `peer` may have lost and still need. */
+/* After a loss on the link to `peer`, sends again every part and sum that it may still need. */
 void comm_rewind(struct comm *comm, uint64_t peer);
 
-/* Adds up and sends a bounded amount. True if there is more to do at once. */
+/* Reduces and sends a bounded amount. Returns true if there is more to do at once. */
 bool comm_advance(struct comm *comm);
 
 struct outcome {
@@ -110,7 +122,7 @@ struct outcome {
 /* Gives each complete result once, and not always in order. */
 bool comm_take(struct comm *comm, struct outcome *outcome);
 
-/* Why this member can complete nothing more, or NULL. The others are not told. */
+/* Returns why this member can complete nothing more, or NULL. The other members are not told. */
 const char *comm_failure(const struct comm *comm);
 
 #endif

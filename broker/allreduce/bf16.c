@@ -1,10 +1,10 @@
-/* Dense chunks as they travel: as they are, or with their float32 gradients as bfloat16. Each chunk
- * says which, so the members need not agree on it. */
+/* Compression of dense chunks on the wire: float32 gradients may travel as bfloat16. Each chunk
+ * says whether it does, so the members need not agree. */
 #include <string.h>
 
 #include "broker/allreduce/internal.h"
 
-/* How many of the chunk's first bytes may be rounded. */
+/* Returns how many of the chunk's leading bytes may be rounded. */
 static uint64_t count_bf16_bytes(const struct allreduce *allreduce, uint32_t index)
 {
     uint64_t offset = index * allreduce->chunk_size;

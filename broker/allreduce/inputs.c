@@ -1,4 +1,5 @@
-/* A node's own contributions to an allreduce: whole, promised chunk by chunk, or as drafts. */
+/* A node's own inputs to an allreduce: whole, announced and then added chunk by chunk, or sent
+ * early. */
 #include <stdlib.h>
 #include <utlist.h>
 
@@ -13,7 +14,8 @@ static bool input_has(const struct comm *comm, const struct allreduce *allreduce
     bool dense = index < allreduce->dense_chunks;
     if (held->chunks != NULL)
         return !dense || held->chunks[index].buffer != NULL;
-    /* Each owner's first chunk waits, so nobody finishes while a draft can still be withdrawn. */
+    /* Each owner's first chunk waits for the complete input, so that no member can finish while an
+     * early send may still be withdrawn. */
     return held->sent_early == NULL ||
            (dense && index >= comm->owners &&
             held->sent_early[index] == chunk_of(allreduce, allreduce->data, index).size);
@@ -29,7 +31,7 @@ bool inputs_have(const struct comm *comm, const struct allreduce *allreduce, uin
     return true;
 }
 
-static void let_go(struct allreduce *allreduce, struct held_input *held)
+static void release_input(struct allreduce *allreduce, struct held_input *held)
 {
     span_drop(&held->input.data);
     span_drop(&held->input.rows);
@@ -42,7 +44,7 @@ static void let_go(struct allreduce *allreduce, struct held_input *held)
 void inputs_drop(struct allreduce *allreduce)
 {
     EACH (held, allreduce, inputs)
-        let_go(allreduce, held);
+        release_input(allreduce, held);
     free(allreduce->inputs);
     allreduce->inputs = NULL;
     allreduce->inputs_count = 0;
@@ -57,7 +59,7 @@ static bool input_is_possible(const struct comm *comm, const struct table *table
            rows_are_valid(input->rows);
 }
 
-static struct held_input *hold(struct allreduce *allreduce, const struct input *input)
+static struct held_input *hold_input(struct allreduce *allreduce, const struct input *input)
 {
     struct held_input *held = APPEND(allreduce, inputs);
     held->input = *input;
@@ -67,7 +69,7 @@ static struct held_input *hold(struct allreduce *allreduce, const struct input *
     return held;
 }
 
-static bool continues(const struct input *input, const struct held_input *held)
+static bool continues_early_send(const struct input *input, const struct held_input *held)
 {
     return held->sent_early != NULL && input->early_send == held->input.early_send &&
            ranges_equal(input->slots, held->input.slots) &&
@@ -82,7 +84,8 @@ static bool overlaps_final(const struct allreduce *allreduce, struct range slots
     return false;
 }
 
-/* Drops the drafts of the input's slots. Unless it continues them, what came of them is void. */
+/* Drops the early sends that overlap the input's slots. Unless the input continues them, the chunks
+ * that they have produced are invalid, and a new attempt begins. */
 static void replace_early_sends(struct comm *comm, struct allreduce *allreduce,
                                 const struct input *input)
 {
@@ -91,9 +94,9 @@ static void replace_early_sends(struct comm *comm, struct allreduce *allreduce,
         struct held_input *held = &allreduce->inputs[i];
         if (!ranges_overlap(held->input.slots, input->slots))
             continue;
-        withdrawn |= !continues(input, held);
+        withdrawn |= !continues_early_send(input, held);
         allreduce->covered -= range_length(held->input.slots);
-        let_go(allreduce, held);
+        release_input(allreduce, held);
         *held = allreduce->inputs[--allreduce->inputs_count];
     }
     if (withdrawn && allreduce->ready.count > 0)
@@ -111,7 +114,7 @@ bool comm_contribute(struct comm *comm, uint64_t sequence, const struct table *t
     if (overlaps_final(allreduce, input->slots) || table_digest(table) != allreduce->shape)
         return false;
     replace_early_sends(comm, allreduce, input);
-    hold(allreduce, input);
+    hold_input(allreduce, input);
     allreduce_take_early(comm, allreduce);
     allreduce_review_all(comm, allreduce);
     return true;
@@ -145,11 +148,11 @@ bool comm_send_early(struct comm *comm, uint64_t sequence, const struct input *i
         return false;
     struct held_input *early_send = NULL;
     EACH (held, allreduce, inputs)
-        if (continues(input, held))
+        if (continues_early_send(input, held))
             early_send = held;
     if (early_send == NULL) {
         replace_early_sends(comm, allreduce, input);
-        early_send = hold(allreduce, input);
+        early_send = hold_input(allreduce, input);
         early_send->sent_early = xcalloc(allreduce->dense_chunks, sizeof *early_send->sent_early);
     }
     for (uint32_t i = 0; i < count; i++)
@@ -169,7 +172,7 @@ void comm_announce_input(struct comm *comm, uint64_t sequence, const struct inpu
     struct allreduce *allreduce = allreduce_open(comm, sequence, &comm->table);
     if (allreduce == NULL)
         return;
-    hold(allreduce, input)->chunks = xcalloc(allreduce->dense_chunks, sizeof(struct span));
+    hold_input(allreduce, input)->chunks = xcalloc(allreduce->dense_chunks, sizeof(struct span));
     allreduce_review_all(comm, allreduce);
 }
 

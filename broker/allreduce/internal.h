@@ -1,32 +1,35 @@
-/* internal.h: what the files of the allreduce share. allreduce.c keeps track of allreduces and
- * takes in what peers send; progress.c adds up and sends. */
+/* internal.h: what the files of the allreduce share. allreduce.c tracks the allreduces and takes in
+ * peers' chunks, inputs.c holds the local inputs, progress.c reduces and sends, and bf16.c
+ * compresses. */
 #ifndef PACE_BROKER_ALLREDUCE_INTERNAL_H
 #define PACE_BROKER_ALLREDUCE_INTERNAL_H
 
 #include "broker/allreduce/allreduce.h"
 
 struct chunk_state {
-    struct reduce_input *parts; /* From other nodes, at the owner. These hold references. */
+    struct reduce_input *parts; /* The other nodes' parts, at the owner. They hold references. */
     uint32_t parts_count;
     uint32_t covered;     /* Slots in the parts. */
     bool summed;          /* Its sum is here. */
-    bool ready, complete; /* It is in that list. */
-    struct span sum;      /* As it travels, if it is a chunk of rows or has been rounded here. */
+    bool ready, complete; /* The chunk is in the allreduce's list of that name. */
+    struct span sum;      /* The sum as it is sent, if it is a chunk of rows or was rounded here. */
 };
 
 struct held_input {
-    struct input input;   /* Its spans hold references. */
-    struct span *chunks;  /* In place of its data, if it was promised. So do these. */
-    uint64_t *sent_early; /* Only of a draft: the final bytes in each dense chunk. */
+    struct input input; /* Its spans hold references. */
+    /* An announced input has these in place of its data. They hold references. */
+    struct span *chunks;
+    uint64_t *sent_early; /* For an early send, the count of final bytes in each dense chunk. */
 };
 
-/* Chunks, in the order in which they came to be there. It has room for all. */
+/* Indices of chunks, in the order in which they were added. It has room for all. */
 struct chunk_list {
     uint32_t *indices;
     uint32_t count;
 };
 
-/* How far one member has been served from `ready` and from `complete`, or UINT32_MAX for never. */
+/* How far `ready` and `complete` have been sent to one member. UINT32_MAX if it gets none. A loss
+ * rewinds the cursor to 0. */
 struct cursor {
     uint32_t part, sum;
 };
@@ -35,7 +38,7 @@ struct cursor {
  * owner, if the table has rows. */
 struct allreduce {
     uint64_t sequence;
-    struct message *early; /* What arrived before the table was known. */
+    struct message *early; /* Chunks that arrived before the table was known. */
 
     struct table table;
     uint64_t shape, size, chunk_size;
@@ -48,9 +51,9 @@ struct allreduce {
     uint32_t inputs_count;
     uint32_t covered; /* Slots in the inputs. */
     uint32_t attempt;
-    struct chunk_list ready;    /* Our inputs have them. */
-    struct chunk_list complete; /* We own them, and have all their parts. */
-    uint32_t reduced;           /* Of those. */
+    struct chunk_list ready;    /* Chunks that all local inputs have. */
+    struct chunk_list complete; /* Chunks that we own, and of which we have every part. */
+    uint32_t reduced;           /* How many of `complete` have been reduced. */
     uint32_t missing;           /* Chunks whose sum is not here. */
     struct span data, rows;
     bool finished, taken;
@@ -59,7 +62,7 @@ struct allreduce {
 
 struct participant {
     struct comm_member member;
-    uint32_t first_chunk;   /* Its place among the owners, or UINT32_MAX. */
+    uint32_t first_chunk;   /* Its index among the owners, or UINT32_MAX. */
     uint64_t low_watermark; /* As last heard. */
 };
 
@@ -73,13 +76,12 @@ struct comm {
     struct table table; /* Its regions are NULL unless every allreduce has the same. */
     struct comm_resources resources;
     uint64_t low_watermark;       /* Every earlier allreduce is finished or given up. */
-    struct allreduce *allreduces; /* In order. */
+    struct allreduce *allreduces; /* In order of sequence. */
     char *failure;
     bool of_group;
 };
 
-/* How many allreduces a receive only member may fall behind before it and the others give them up.
- */
+/* A receive-only member that falls this many allreduces behind gives them up, as do the others. */
 enum { RECEIVE_ONLY_LAG = 4 };
 
 static inline bool participant_is_receive_only(const struct participant *participant)
@@ -98,22 +100,30 @@ static inline struct span chunk_of(const struct allreduce *allreduce, struct spa
 void comm_fail(struct comm *comm, const char *reason);
 void comm_drop(struct comm *comm, struct allreduce *allreduce);
 void chunk_drop_parts(struct chunk_state *chunk);
-bool comm_take_scratch(struct comm *comm, uint64_t size, struct span *span); /* Or fails. */
 
-/* With a shape, if `table` has regions. NULL if it is over or too far ahead, or on failure. */
+/* Fails the comm if there is no memory. */
+bool comm_take_scratch(struct comm *comm, uint64_t size, struct span *span);
+
+/* Finds or adds an allreduce, and lays it out if `table` has regions. Returns NULL if it is
+ * finished or too far ahead, or if the comm has failed. */
 struct allreduce *allreduce_open(struct comm *comm, uint64_t sequence, const struct table *table);
+
+/* Takes the chunks that arrived before the table was known. */
 void allreduce_take_early(struct comm *comm, struct allreduce *allreduce);
+
+/* Forgets all parts and sums, and begins that attempt. */
 void allreduce_restart(const struct comm *comm, struct allreduce *allreduce, uint32_t attempt);
 
-/* Puts a chunk on the lists on which it has come to belong. */
+/* These add chunks to `ready` and `complete`, once they qualify. */
 void allreduce_review(const struct comm *comm, struct allreduce *allreduce, uint32_t index);
 void allreduce_review_all(const struct comm *comm, struct allreduce *allreduce);
 
-/* inputs.c */
+/* These are in inputs.c. The first tells whether the local inputs cover the node's slots in a
+ * chunk. */
 bool inputs_have(const struct comm *comm, const struct allreduce *allreduce, uint32_t index);
 void inputs_drop(struct allreduce *allreduce);
 
-/* bf16.c. What is rounded holds a reference. */
+/* These are in bf16.c. The span that bf16_encode() gives holds a reference. */
 bool bf16_applies(const struct comm *comm, const struct allreduce *allreduce, uint32_t index);
 bool bf16_fits(const struct allreduce *allreduce, uint32_t index, struct span data);
 bool bf16_encode(struct comm *comm, const struct allreduce *allreduce, uint32_t index,

@@ -7,7 +7,7 @@
 #include "common/tensor/sparse_rows.h"
 #include "common/util/xalloc.h"
 
-/* Bytes to add up before the driver gets to send what is ready and to read what has come. */
+/* The bytes to reduce before the driver gets a turn to send and to receive. */
 #define BYTES_PER_TURN (1 * MIB)
 enum { LAST_SUMS = 2 };
 
@@ -46,8 +46,8 @@ static struct reduce_inputs local_inputs(const struct allreduce *allreduce, uint
     return inputs;
 }
 
-/* Adds up chunk `index` of the inputs, which it frees. `out` is given for a dense chunk of the
- * result. Otherwise it is made here, and holds a reference. */
+/* Reduces chunk `index` of the inputs, and frees their list. The caller gives `out` for a dense
+ * chunk of the result. Otherwise `out` is allocated here, and holds a reference. */
 static bool reduce_chunk(struct pass *pass, const struct allreduce *allreduce, uint32_t index,
                          struct reduce_inputs *inputs, struct span *out)
 {
@@ -133,7 +133,7 @@ static struct link *link_with_room(const struct comm *comm, const struct partici
     return link != NULL && link_has_room(link) ? link : NULL;
 }
 
-/* One chunk to each owner in turn, so that all of them can start at once. */
+/* The reduce-scatter. It sends one chunk to each owner in turn, so that all can start at once. */
 static void send_parts(struct pass *pass, struct allreduce *allreduce)
 {
     const struct comm *comm = pass->comm;
@@ -172,7 +172,7 @@ static void reduce_own_chunks(struct pass *pass, struct allreduce *allreduce)
         }
         if (!reduce_chunk(pass, allreduce, index, &inputs, out))
             return;
-        /* Every node must end up with the same bits. */
+        /* The owner rounds its own copy too, since every node must get the same bits. */
         if (bf16_applies(comm, allreduce, index)) {
             if (!bf16_encode(comm, allreduce, index, *out, &chunk->sum))
                 return;
@@ -185,7 +185,8 @@ static void reduce_own_chunks(struct pass *pass, struct allreduce *allreduce)
     }
 }
 
-/* Were a part the last thing on a slow link, the link would stand idle while its sum came back. */
+/* The last sums wait for our parts. If a part were last on a slow link, the link would be idle
+ * while its sum came back. */
 static bool sum_waits_for_parts(const struct comm *comm, const struct allreduce *allreduce,
                                 const struct cursor *cursor)
 {
@@ -194,6 +195,7 @@ static bool sum_waits_for_parts(const struct comm *comm, const struct allreduce 
            cursor->part < allreduce->ready.count;
 }
 
+/* The all-gather. */
 static void send_sums(const struct comm *comm, struct allreduce *allreduce)
 {
     EACH (participant, comm, participants) {
@@ -216,7 +218,7 @@ static void send_sums(const struct comm *comm, struct allreduce *allreduce)
     }
 }
 
-/* The owners' lists have no row in common, so this only sorts them into one. */
+/* The owners' lists have no row in common, so this only merges them. */
 static bool gather_rows(struct comm *comm, struct allreduce *allreduce)
 {
     struct reduce_inputs lists = {0};
@@ -246,7 +248,7 @@ static void finish_if_complete(struct comm *comm, struct allreduce *allreduce)
     allreduce->taken = !receiver;
 }
 
-/* An owner keeps its sums until everyone who is waited for has them. */
+/* An owner keeps its sums until every member with slots has them, in case one is lost. */
 static bool is_still_needed(const struct comm *comm, const struct allreduce *allreduce)
 {
     if (allreduce->sequence >= comm->low_watermark || (allreduce->finished && !allreduce->taken))
@@ -285,7 +287,7 @@ bool comm_advance(struct comm *comm)
         if (working) {
             send_parts(&pass, allreduce);
             finish_if_complete(comm, allreduce);
-            send_sums(comm, allreduce); /* Those that waited for the parts. */
+            send_sums(comm, allreduce); /* These sums waited for the parts. */
         }
         if (allreduce->finished && allreduce->sequence == comm->low_watermark)
             comm->low_watermark++;

@@ -8,15 +8,16 @@
 #include "broker/workers/session.h"
 
 enum {
-    /* A worker that leaves the loop waits this long for the coordinator's word. */
+    /* A worker that leaves the loop waits this long for the coordinator's verdict. */
     VERDICT_MS = 2000,
     /* A worker that has not made its copy by then may be stuck, and another is asked. */
     COPY_MS = 10000,
-    /* Another worker's save waits this long for the fingerprint of one that leaves. */
+    /* Another worker's save waits this long for the fingerprint of a worker that leaves. */
     FINGERPRINT_MS = 60000,
     /* A node that has not been dismissed saves this long before it leaves regardless. */
     LAST_CHANCE_MS = 20000,
-    /* It is tried again after a lack of memory, and in async mode, where commits may go on. */
+    /* An exit save is repeated after a lack of memory, and in async mode, where commits may go
+     * on. */
     REPEAT_MS = 5000,
 };
 
@@ -35,9 +36,9 @@ bool exit_save_holds_back(const struct broker *broker, const struct worker *work
 
 uint64_t locally_saved_step(const struct broker *broker)
 {
-    struct state_version parted = broker->exit_save.state;
+    struct state_version saved = broker->exit_save.state;
     return max_u64(saves_committed_step(broker),
-                   lineage_contains(&broker->plan->lineage, parted) ? parted.step : 0);
+                   lineage_contains(&broker->plan->lineage, saved) ? saved.step : 0);
 }
 
 static bool is_being_written(const struct broker *broker)
@@ -49,7 +50,7 @@ static bool is_being_written(const struct broker *broker)
     return false;
 }
 
-/* One at a time, for the memory's sake. If the disk fails, a newer one replaces the last. */
+/* If the disk has failed, a newer save may replace the one that is being written. */
 bool exit_save_may_begin(const struct broker *broker, const struct worker *asker)
 {
     EACH (worker, broker, workers)
@@ -58,8 +59,8 @@ bool exit_save_may_begin(const struct broker *broker, const struct worker *asker
     return !is_being_written(broker) || broker->storages[STORAGE_NODE].problem != NULL;
 }
 
-static struct share_id begin(struct broker *broker, struct worker *worker,
-                             struct state_version state)
+static struct share_id begin_save(struct broker *broker, struct worker *worker,
+                                  struct state_version state)
 {
     worker->session.saves.exit_save_until_ms = broker->now_ms + COPY_MS;
     return (struct share_id){exit_save_id(broker->plan->run_id, state), 0, 1};
@@ -96,7 +97,7 @@ void exit_save_settle_withheld(struct broker *broker, struct worker *worker, boo
     worker->withheld.snapshot = NULL;
 }
 
-/* One such copy is enough for all of the node's workers that are in doubt. */
+/* One withheld copy of a state is enough for all of the node's workers. */
 static bool is_withheld(const struct broker *broker, struct state_version state)
 {
     EACH (worker, broker, workers)
@@ -126,7 +127,6 @@ void exit_save_on_verdict(struct broker *broker, const struct secure *verdict)
 
 void exit_save_let_go(struct broker *broker, struct worker *worker)
 {
-
     broker_tell(broker, worker, CHANNEL_JOB,
                 &(struct message){MSG_SECURE, .secure.serial = worker->session.saves.securing});
     worker->session.saves.securing = 0;
@@ -151,7 +151,7 @@ void exit_save_answer_replica(struct broker *broker, struct worker *worker)
     if (secure.check.state.plan != 0)
         session->saves.fingerprint_until_ms = broker->now_ms + FINGERPRINT_MS;
     if (saves)
-        secure.share = begin(broker, worker, state);
+        secure.share = begin_save(broker, worker, state);
     broker_tell(broker, worker, CHANNEL_JOB, &(struct message){MSG_SECURE, .secure = secure});
     session->saves.securing = 0;
 }
@@ -198,7 +198,7 @@ bool exit_save_on_snapshot(struct broker *broker, struct worker *worker, struct 
 bool exit_save_is_done_with(const struct broker *broker, struct share_id id)
 {
     const struct stored_copy *copy = storage_copy(&broker->storages[STORAGE_NODE], id, NULL);
-    /* A restarted coordinator's first plan may have no base, and then says nothing of that. */
+    /* A restarted coordinator's first plan may have no base, and then invalidates nothing. */
     bool is_void =
         broker->plan->base.plan != 0 && !lineage_contains(&broker->plan->lineage, id.save.state);
     return (copy != NULL && copy->condition == COPY_DURABLE) ||
@@ -226,8 +226,8 @@ static void write_manifests(struct broker *broker)
     }
 }
 
-/* The node still waits for its coordinator, and its operator may not want to. */
-static void tell_of_save(struct broker *broker)
+/* The node goes on waiting for its coordinator, so its operator is told that it need not. */
+static void log_save(struct broker *broker)
 {
     struct exit_save *exit_save = &broker->exit_save;
     struct strbuf text;
@@ -241,8 +241,8 @@ static void tell_of_save(struct broker *broker)
     outbox_do(broker->outbox, DO_LOG, LEVEL_INFO, text.text);
 }
 
-/* Of those that are held back, and can be asked. */
-static struct worker *furthest(struct broker *broker)
+/* Returns the most advanced worker that is held back and can be asked to save, or NULL. */
+static struct worker *choose_saver(struct broker *broker)
 {
     struct worker *best = NULL;
     EACH (worker, broker, workers) {
@@ -265,8 +265,8 @@ void exit_save_advance(struct broker *broker)
             worker->session.mode->answer_leaver(broker, worker);
     }
     write_manifests(broker);
-    tell_of_save(broker);
-    struct worker *worker = job_has_ended(broker->plan->outcome) ? NULL : furthest(broker);
+    log_save(broker);
+    struct worker *worker = job_has_ended(broker->plan->outcome) ? NULL : choose_saver(broker);
     if (worker != NULL && exit_save_may_begin(broker, worker) &&
         worker->session.mode->order_exit_save(broker, worker))
         broker->exit_save.ask_at_ms = broker->now_ms + REPEAT_MS;
@@ -281,7 +281,7 @@ bool exit_save_order_replica(struct broker *broker, struct worker *worker)
         return false;
     fingerprints_ask(broker, worker, CHECK_EXIT_SAVE);
     broker_tell(broker, worker, CHANNEL_JOB,
-                &(struct message){MSG_SAVE, .save = begin(broker, worker, state)});
+                &(struct message){MSG_SAVE, .save = begin_save(broker, worker, state)});
     return false;
 }
 

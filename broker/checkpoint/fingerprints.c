@@ -7,7 +7,8 @@
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
 
-/* Beyond one for each worker. The oldest then go, and their saves are never committed. */
+/* The limit is MAX_KEPT plus one for each worker. Beyond it the oldest are dropped, and their saves
+ * are never committed. */
 enum { MAX_KEPT = 128, MAX_PER_HEARTBEAT = 32 };
 
 struct check_order fingerprints_order(const struct broker *broker, const struct worker *worker,
@@ -43,7 +44,7 @@ void fingerprints_ask_if_due(struct broker *broker, struct worker *worker)
     bool checked = versions_equal(last->state, session->replica.holds);
     if (session->mode->has_servers || job_has_ended(plan->outcome))
         return;
-    /* A save waits for all who have slots, even if they copy no share. */
+    /* A save waits for the fingerprint of every holder, even one that copies no share. */
     bool whole = (saves_are_due(plan, step) && !saves_is_skipping(broker, step)) ||
                  (step > 0 && step == plan->recheck.compare_at);
     if (whole && !(checked && last->plan == plan->number))
@@ -81,7 +82,7 @@ void fingerprints_add(struct broker *broker, struct worker *worker, struct messa
     DL_FOREACH_SAFE (broker->saves.fingerprints, kept, following) {
         const struct fingerprint *old = &kept->message->fingerprint;
         bool corrupt = text_is_set(old->not_finite);
-        /* The first state that is not finite says it all. */
+        /* After a state that is not finite, later ones tell nothing new. */
         if (old->worker == worker->index && corrupt &&
             old->order.state.step < fingerprint->order.state.step &&
             fingerprint->order.kind != CHECK_WHOLE)
@@ -100,7 +101,7 @@ void fingerprints_add(struct broker *broker, struct worker *worker, struct messa
     heartbeat_soon(broker);
 }
 
-/* That of a save is kept until it is committed, in case the coordinator restarts. */
+/* A save's fingerprint is kept until the save is committed, in case the coordinator restarts. */
 void fingerprints_on_reply(struct broker *broker, bool new_coordinator)
 {
     const struct keep *keep = &broker->last_reply->keep;
@@ -143,22 +144,23 @@ void fingerprints_clear(struct broker *broker)
 }
 
 void fingerprints_on_not_finite(struct broker *broker, struct worker *worker,
-                                const struct not_finite *news)
+                                const struct not_finite *gradient)
 {
     const struct spec *spec = &worker->session.hello->hello.spec;
     struct strbuf so_far = {""};
-    if (news->segment >= spec->segments_count)
+    if (gradient->segment >= spec->segments_count)
         return;
-    if (news->count > 1)
-        strbuf_set(&so_far, " (%" PRIu64 " such slots there so far)", news->count);
-    worker->session.saves.suspect_step = news->where.step + 1;
+    if (gradient->count > 1)
+        strbuf_set(&so_far, " (%" PRIu64 " such slots there so far)", gradient->count);
+    worker->session.saves.suspect_step = gradient->where.step + 1;
     struct node_event *node_event = broker_add_event(
         broker, EVENT_GRADIENT_NOT_FINITE, worker,
         "slot %u of step %" PRIu64 " gave a NaN or an infinity for %s, on %s%s; it holds %s",
-        news->where.slot, news->where.step, spec->segments[news->segment].name, worker->name,
-        so_far.text, sampler_describe(spec, news->where.step, news->where.slot).text);
+        gradient->where.slot, gradient->where.step, spec->segments[gradient->segment].name,
+        worker->name, so_far.text,
+        sampler_describe(spec, gradient->where.step, gradient->where.slot).text);
     if (node_event != NULL)
-        node_event->blamed = news->where;
+        node_event->blamed = gradient->where;
 }
 
 void fingerprints_on_load(struct worker *worker)

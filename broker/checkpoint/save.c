@@ -23,7 +23,7 @@ uint64_t saves_committed_step(const struct broker *broker)
     return keep->saves_count == 0 ? 0 : keep->saves[keep->saves_count - 1].state.step;
 }
 
-static struct backlog uncommitted(const struct broker *broker)
+static struct backlog uncommitted_backlog(const struct broker *broker)
 {
     struct backlog backlog = {0};
     const struct open_share *share;
@@ -32,7 +32,6 @@ static struct backlog uncommitted(const struct broker *broker)
     return backlog;
 }
 
-/* The node's workers must all take part in a save, or all skip it. */
 bool saves_decide_to_skip(struct broker *broker, struct save_id id)
 {
     struct saves *saves = &broker->saves;
@@ -44,11 +43,11 @@ bool saves_decide_to_skip(struct broker *broker, struct save_id id)
     if (last && backlog_is_full(storage_backlog(storage)))
         return true;
     saves->decided = id;
-    saves->skipping = !last && backlog_is_full(uncommitted(broker));
+    saves->skipping = !last && backlog_is_full(uncommitted_backlog(broker));
     if (!saves->skipping)
         return false;
     saves->skipped = broker->plan->number;
-    /* A new plan saves its base again, which says nothing of the pace. */
+    /* A new plan saves its base again, which does not show that the disk is too slow. */
     if (storage->problem == NULL && id.state.step > broker->plan->base.step)
         saves->lagged = broker->plan->number;
     heartbeat_soon(broker);
@@ -124,12 +123,12 @@ void saves_on_failure(struct broker *broker, const struct worker *worker,
                       const struct no_snapshot *failure)
 {
     struct saves *saves = &broker->saves;
-    bool is_news = saves->problem == NULL;
+    bool is_first = saves->problem == NULL;
     saves->failed = failure->id.save;
     xreplace(&saves->problem,
              "%s has no memory for a copy of its share, so the save is skipped: %s", worker->name,
              failure->problem);
-    if (is_news)
+    if (is_first)
         broker_add_event(broker, EVENT_CHECKPOINT_PROBLEM, worker, "%s", saves->problem);
     if (failure->id.save.plan == broker->plan->number)
         saves->skipped = broker->plan->number;
@@ -186,7 +185,8 @@ void saves_clear(struct broker *broker)
         exit_save_settle_withheld(broker, worker, false);
 }
 
-/* One of an older plan may never be complete, so it is kept only for a write that is under way. */
+/* A save of an older plan may never be complete, so its share is kept only while it is being
+ * written. */
 static bool is_done_with(const struct broker *broker, struct share_id id)
 {
     const struct keep *keep = &broker->last_reply->keep;

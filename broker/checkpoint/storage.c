@@ -18,8 +18,8 @@ enum {
     MOST_DOUBLINGS = 6,
     /* Deaths at work, with no write in between, before that counts as a problem. */
     MOST_DEATHS = 3,
-    FIRST_REST_MS = 250,
-    LONGEST_REST_MS = 30000,
+    FIRST_BACKOFF_MS = 250,
+    LONGEST_BACKOFF_MS = 30000,
 };
 
 const struct inventory *storage_inventory(const struct storage *storage)
@@ -43,13 +43,13 @@ const struct stored_copy *storage_copy(const struct storage *storage, struct sha
     return found;
 }
 
-static const char *title(const struct storage *storage)
+static const char *service_name(const struct storage *storage)
 {
     return storage->kind == STORAGE_SHARED ? "checkpoint service for " SHARED_DIR_NAME
                                            : "checkpoint service";
 }
 
-static void tell(struct broker *broker, struct storage *storage, const char *text)
+static void report_problem(struct broker *broker, struct storage *storage, const char *text)
 {
     if (storage->last_told != NULL && strcmp(text, storage->last_told) == 0)
         return;
@@ -61,17 +61,18 @@ void storage_fail(struct broker *broker, struct storage *storage, enum message_t
                   const char *problem)
 {
     if (storage->problem == NULL)
-        tell(broker, storage, problem);
+        report_problem(broker, storage, problem);
     xreplace(&storage->problem, "%s", problem);
     storage->problem_with = with;
     if (broker->now_ms >= storage->rest_until_ms) {
-        storage->rest_ms = min_u64(max_u64(2 * storage->rest_ms, FIRST_REST_MS), LONGEST_REST_MS);
+        storage->rest_ms =
+            min_u64(max_u64(2 * storage->rest_ms, FIRST_BACKOFF_MS), LONGEST_BACKOFF_MS);
         storage->rest_until_ms = broker->now_ms + storage->rest_ms;
     }
     heartbeat_soon(broker);
 }
 
-/* A share counts only once it is sealed, so a write alone proves nothing. */
+/* A share is durable only once it has its manifest, so a successful write alone proves nothing. */
 void storage_recover(struct broker *broker, struct storage *storage, enum message_type with)
 {
     if (storage->problem == NULL || with == MSG_SNAPSHOT ||
@@ -82,7 +83,7 @@ void storage_recover(struct broker *broker, struct storage *storage, enum messag
     storage->problem = storage->last_told = NULL;
     storage->rest_ms = storage->rest_until_ms = 0;
     broker_add_event(broker, EVENT_CHECKPOINT_REPAIRED, NULL, "%s: the %s works again",
-                     broker->config.name, title(storage));
+                     broker->config.name, service_name(storage));
 }
 
 void storage_ask(struct broker *broker, struct storage *storage, const struct message *message,
@@ -139,7 +140,8 @@ struct backlog storage_backlog(const struct storage *storage)
     return backlog;
 }
 
-/* The coordinator repeats these, however slow the disk. */
+/* The coordinator repeats these orders however slow the disk is, so only one of a kind is
+ * queued. */
 void storage_pass_on(struct broker *broker, const struct message *message)
 {
     struct storage *storage =
@@ -192,7 +194,7 @@ static void on_reply(struct broker *broker, struct storage *storage, const struc
     }
 }
 
-/* A receipt follows each inventory, and the report waits for that. */
+/* A STORE_REPLY follows each inventory, so only the reply brings the heartbeat forward. */
 static void on_message(struct broker *broker, struct storage *storage, struct message *message)
 {
     if (message->type == MSG_STORE_REPLY && storage->requests != NULL) {
@@ -200,7 +202,7 @@ static void on_message(struct broker *broker, struct storage *storage, struct me
         heartbeat_soon(broker);
     }
     if (message->type == MSG_DISK_PROBLEM)
-        tell(broker, storage, message->disk_problem.text);
+        report_problem(broker, storage, message->disk_problem.text);
     if (message->type == MSG_MANIFEST)
         broker_tell_coord(broker, &(struct message){MSG_MANIFEST, .manifest = message->manifest});
     if (message->type == MSG_INVENTORY) {
@@ -209,13 +211,14 @@ static void on_message(struct broker *broker, struct storage *storage, struct me
     }
 }
 
-static void on_exit_news(struct broker *broker, struct storage *storage, const char *how)
+static void on_service_exit(struct broker *broker, struct storage *storage, const char *how)
 {
     struct strbuf text;
     if (!storage->dying) {
         broker_add_event(broker, EVENT_CHECKPOINT_PROBLEM, NULL, "the %s of %s %s; restarting it",
-                         title(storage), broker->config.name, how);
-        strbuf_set(&text, "the %s keeps dying; check whether memory runs out", title(storage));
+                         service_name(storage), broker->config.name, how);
+        strbuf_set(&text, "the %s keeps dying; check whether memory runs out",
+                   service_name(storage));
         if ((storage->requests != NULL || storage->pid == 0) && ++storage->deaths >= MOST_DEATHS)
             storage_fail(broker, storage,
                          storage->requests == NULL ? MSG_STAT_CHECK : storage->requests->type,
@@ -264,7 +267,7 @@ static void follow_shared_dir(struct broker *broker, struct storage *storage)
         text_is_set(broker->last_reply->shared_dir) ? broker->last_reply->shared_dir : "";
     uint64_t term = broker->last_reply->shared_dir_term == 0 ? storage->term
                                                              : broker->last_reply->shared_dir_term;
-    /* While this node was out of touch, another may have kept the shared dir and written to it. */
+    /* While this node was out of touch, another may have been the shared dir's writer. */
     bool is_stale = term != storage->term && storage->path != NULL;
     storage->term = term;
     if (!is_stale && strcmp(wanted, storage->path == NULL ? "" : storage->path) == 0)
@@ -275,7 +278,7 @@ static void follow_shared_dir(struct broker *broker, struct storage *storage)
     heartbeat_soon(broker);
 }
 
-static void watch(struct broker *broker, struct storage *storage)
+static void end_if_hung(struct broker *broker, struct storage *storage)
 {
     struct strbuf text;
     uint64_t allowed_ms =
@@ -284,7 +287,7 @@ static void watch(struct broker *broker, struct storage *storage)
     if (!broker_is_due(broker, storage->busy_since_ms + allowed_ms))
         return;
     strbuf_set(&text, "the %s has hung for %" PRIu64 " seconds, and is replaced; check its disk",
-               title(storage), allowed_ms / 1000);
+               service_name(storage), allowed_ms / 1000);
     if (storage->requests->type == MSG_MARK)
         broker->mark.look_at_ms = NEVER;
     else
@@ -293,7 +296,7 @@ static void watch(struct broker *broker, struct storage *storage)
     end_service(broker, storage);
 }
 
-/* Checking waits for an idle disk, and for the workers here to have their state. */
+/* Checksums are verified only on an idle disk, and after the workers here have their state. */
 static void scrub(struct broker *broker, struct storage *storage)
 {
     bool asked = storage->verification != 0;
@@ -309,7 +312,7 @@ static void scrub(struct broker *broker, struct storage *storage)
         storage_ask(broker, storage, &(struct message){.type = MSG_SCRUB}, largest);
 }
 
-/* It looks again and again, unless the shared dir has made the service hang. */
+/* Looks for other nodes' marks in the shared dir periodically, unless that has hung the service. */
 static void follow_mark(struct broker *broker, struct storage *storage)
 {
     struct own_mark *mark = &broker->mark;
@@ -340,26 +343,24 @@ static void follow_mark(struct broker *broker, struct storage *storage)
 
 static void maintain(struct broker *broker, struct storage *storage)
 {
-    const struct heartbeat_reply *heartbeat_reply = broker->last_reply;
+    const struct heartbeat_reply *reply = broker->last_reply;
     if (count_requests(storage, MSG_STAT_CHECK) == 0 &&
-        (storage->verification != heartbeat_reply->verification ||
+        (storage->verification != reply->verification ||
          broker_is_due(broker, storage->stat_check_at_ms))) {
-        storage->verification = heartbeat_reply->verification;
+        storage->verification = reply->verification;
         storage->stat_check_at_ms = broker->now_ms + STAT_CHECK_MS;
-        storage_ask(
-            broker, storage,
-            &(struct message){MSG_STAT_CHECK, .stat_check = {heartbeat_reply->verification}}, 0);
+        storage_ask(broker, storage,
+                    &(struct message){MSG_STAT_CHECK, .stat_check = {reply->verification}}, 0);
     }
-    if ((heartbeat_reply->keep.saves_count > 0 || heartbeat_reply->keep.corrupt.plan != 0) &&
+    if ((reply->keep.saves_count > 0 || reply->keep.corrupt.plan != 0) &&
         storage->pruned_for != broker->saves.keep_digest &&
-        count_requests(storage, MSG_PRUNE) <= heartbeat_reply->dismissed) {
+        count_requests(storage, MSG_PRUNE) <= reply->dismissed) {
         storage->pruned_for = broker->saves.keep_digest;
-        storage_ask(broker, storage, &(struct message){MSG_PRUNE, .prune = heartbeat_reply->keep},
-                    0);
+        storage_ask(broker, storage, &(struct message){MSG_PRUNE, .prune = reply->keep}, 0);
     }
     if (storage->kind == STORAGE_NODE)
         follow_mark(broker, storage);
-    if (storage->requests == NULL && !heartbeat_reply->dismissed)
+    if (storage->requests == NULL && !reply->dismissed)
         scrub(broker, storage);
 }
 
@@ -371,12 +372,12 @@ void storage_on_event(struct broker *broker, const struct broker_event *event)
     if (event->kind == ON_SERVICE_STARTED) {
         storage->pid = event->pid;
         storage->stat_check_at_ms = 0;
-        /* Its first request must be to look through its folders. */
+        /* A new service's first request must be the scan of its folders. */
         if (!storage->dying)
             maintain(broker, storage);
     }
     if (event->kind == ON_SERVICE_EXITED)
-        on_exit_news(broker, storage, event->how);
+        on_service_exit(broker, storage, event->how);
 }
 
 void storage_advance(struct broker *broker, struct storage *storage)
@@ -391,7 +392,7 @@ void storage_advance(struct broker *broker, struct storage *storage)
     if (storage_is_running(storage))
         maintain(broker, storage);
     if (storage_is_running(storage) && storage->requests != NULL)
-        watch(broker, storage);
+        end_if_hung(broker, storage);
 }
 
 void storages_init(struct broker *broker)

@@ -1,5 +1,5 @@
-/* storage.h: the checkpoint services: starting them, asking them, and noticing when they fail or
- * hang. */
+/* storage.h: the client of the node's checkpoint services, which are the processes that touch the
+ * disks. It starts them, sends them requests, and replaces one that dies or hangs. */
 #ifndef PACE_CHECKPOINT_STORAGE_H
 #define PACE_CHECKPOINT_STORAGE_H
 
@@ -10,7 +10,8 @@ static inline bool storage_is_running(const struct storage *storage)
     return storage->pid != 0 && !storage->dying;
 }
 
-/* So much of shares may wait in memory, or one share if that is more. */
+/* Shares that wait in memory to be written or committed. One share is always allowed, however
+ * large. */
 struct backlog {
     uint32_t count;
     uint64_t bytes;
@@ -23,17 +24,20 @@ static inline bool backlog_is_full(struct backlog backlog)
 
 const struct inventory *storage_inventory(const struct storage *storage);
 
-/* A usable copy, or NULL. Sets `*flawed`, unless it is NULL, if there is one that is not. */
+/* Returns a usable copy of the share, or NULL. Sets `*flawed`, unless that is NULL, if there is an
+ * unusable one. */
 const struct stored_copy *storage_copy(const struct storage *storage, struct share_id id,
                                        bool *flawed);
 
-/* `with` is the kind of request whose success would show that the problem is over. */
+/* Reports a problem, and pauses writing. `with` is the kind of request whose success would show
+ * that the problem is over. */
 void storage_fail(struct broker *broker, struct storage *storage, enum message_type with,
                   const char *problem);
 
+/* Clears the problem if a successful request of kind `with` shows that it is over. */
 void storage_recover(struct broker *broker, struct storage *storage, enum message_type with);
 
-/* Only while it is running. */
+/* Sends a request to a service that is running. `bytes` extends the request's deadline. */
 void storage_ask(struct broker *broker, struct storage *storage, const struct message *message,
                  uint64_t bytes);
 
@@ -42,7 +46,10 @@ bool storage_is_writing(const struct storage *storage, struct share_id id);
 void storage_write(struct broker *broker, struct storage *storage, struct share_id id,
                    struct span data);
 struct backlog storage_backlog(const struct storage *storage);
-void storage_pass_on(struct broker *broker, const struct message *message); /* The coordinator's. */
+
+/* Forwards the coordinator's WRITE_MANIFEST or ASK_MANIFEST. */
+void storage_pass_on(struct broker *broker, const struct message *message);
+
 void storage_on_event(struct broker *broker, const struct broker_event *event);
 
 void storage_advance(struct broker *broker, struct storage *storage);

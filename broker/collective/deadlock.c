@@ -10,14 +10,14 @@
 
 enum {
     ASK_MS = 200,
-    /* A peer that has not taken this many packets is asked nothing more. */
+    /* A peer with this many unacknowledged packets is asked nothing more. */
     MOST_UNANSWERED = 4096,
-    /* Shorter waits are what any operation takes. */
+    /* Shorter waits are normal, and are not shown. */
     SHOWN_FROM_MS = HEARTBEAT_MS,
     NAMES_SHOWN = 4,
 };
 
-/* A task, with either its operation or its half. */
+/* A task, with either its collective operation or its point-to-point request. */
 struct pending {
     struct group *group;
     const struct task *task;
@@ -26,7 +26,7 @@ struct pending {
     const struct p2p_request *p2p_request;
 };
 
-/* Whether it cannot end until that member makes a call, or leaves. */
+/* Whether the task cannot end until that member makes a call, or leaves. */
 static bool awaits(const struct pending *pending, uint32_t member)
 {
     const struct p2p_request *p2p_request = pending->p2p_request;
@@ -44,13 +44,13 @@ static bool awaits_rank(const struct pending *pending, uint32_t rank)
     return pending->group != NULL && awaits(pending, group_member_of(pending->group, rank));
 }
 
-/* Among a worker's tasks, for the one of this number, or with ANY_TASK for the oldest. */
+/* A search of a worker's tasks for the one with this id, or for the oldest with ANY_TASK. */
 struct query {
     const struct worker *worker;
     uint64_t id;
     uint32_t rank;
-    struct pending found; /* It has no group if there is none. */
-    uint32_t awaiting;    /* Of the tasks that fit, how many await that rank. */
+    struct pending found; /* Its group is NULL if there is none. */
+    uint32_t awaiting;    /* How many of the matching tasks await `rank`. */
 };
 
 static void consider(struct query *query, struct pending one)
@@ -93,7 +93,8 @@ static struct pending find_task(const struct broker *broker, const struct worker
     return find(broker, (struct query){worker, id, ANY_RANK}).found;
 }
 
-/* The task that it is stuck in. It has no group unless only that rank can set the worker free. */
+/* Returns the task that the worker is stuck in. Its group is NULL unless only `rank` can end the
+ * wait. */
 static struct pending find_stuck(const struct broker *broker, const struct worker *worker,
                                  uint32_t rank)
 {
@@ -158,7 +159,8 @@ static void send_after_calls(struct broker *broker, uint32_t peer_index, struct 
         messenger_send(&broker->collective.world->messenger, peer_index, packet);
 }
 
-/* A broker accepts offers for a worker that is stuck, so the question says how many it had. */
+/* A broker accepts sends even for a stuck worker. So the question carries the count of accepts, and
+ * an answer is ignored if that has changed. */
 void deadlock_advance(struct broker *broker, struct worker *worker)
 {
     struct group_session *group_session = &worker->group_session;

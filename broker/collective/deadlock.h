@@ -1,8 +1,9 @@
-/* deadlock.h: who waits for whom: for the status, and to find two ranks that wait for each other,
- * as when one sends and the other sums.
+/* deadlock.h: finds two ranks that wait for each other, as when one calls send and the other
+ * allreduce. It also tells the status who waits for whom.
  *
- * A stuck rank's broker asks the brokers of those that it waits for. Packets keep their order, so
- * each side judges with all of the other's calls in hand, and a slow link cannot mislead it. */
+ * A stuck rank's broker asks the brokers of the ranks that it waits for. Packets keep their order,
+ * so each side judges with all of the other's calls in hand, and a slow link cannot cause a false
+ * alarm. */
 #ifndef PACE_COLLECTIVE_DEADLOCK_H
 #define PACE_COLLECTIVE_DEADLOCK_H
 

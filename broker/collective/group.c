@@ -12,7 +12,7 @@
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
 
-/* An error names so many of a subgroup's ranks. */
+/* An error names at most this many of a subgroup's ranks. */
 enum { RANKS_NAMED = 8 };
 
 static bool is_group_of(const struct world *world, const uint64_t *ranks, uint32_t count)
@@ -81,7 +81,8 @@ struct group *group_new(struct broker *broker, uint64_t id, const uint64_t *rank
     }
     add_members(broker, group);
     DL_APPEND(world->groups, group);
-    /* Also a node whose members never open the group adds up its share of each sum. */
+    /* Every node is told, since even one whose members never open the group owns chunks of each
+     * allreduce. */
     group_tell(
         broker, group,
         (struct packet){.kind = PACKET_OPEN, .ranks = (uint64_t *)ranks, .ranks_count = count},
@@ -126,7 +127,8 @@ uint32_t group_member_of(const struct group *group, uint32_t rank)
     return NO_MEMBER;
 }
 
-/* Its work is stopped by group_advance(), so that the caller's pointers stay good. */
+/* The group's work is stopped later, by group_advance(), so that the caller's pointers stay
+ * valid. */
 void group_fail(struct broker *broker, struct group *group, const char *reason)
 {
     if (group->failure != NULL)
@@ -136,8 +138,9 @@ void group_fail(struct broker *broker, struct group *group, const char *reason)
     broker_wake_now(broker);
 }
 
-/* Nothing for the group of all. Otherwise what the ranks in an error count within. */
-static struct strbuf introduce(const struct broker *broker, const struct group *group)
+/* Returns the prefix of an error, which names a subgroup's ranks. It is empty for the group of
+ * all. */
+static struct strbuf error_prefix(const struct broker *broker, const struct group *group)
 {
     struct strbuf text = {""};
     bool all = group->members_count == broker->collective.world->rank_table->world_size;
@@ -163,7 +166,7 @@ void group_fail_on_disagreement(struct broker *broker, struct group *group, cons
     strbuf_set(&reason,
                "%sthe ranks disagree on %s: rank %u (%s) called %s, but rank %u (%s) called %s; "
                "make matching calls, in the same order on every rank",
-               introduce(broker, group).text, what, one->member,
+               error_prefix(broker, group).text, what, one->member,
                world_name(broker->collective.world, group->members[one->member].rank).text,
                call_describe(&one->call, other->member).text, other->member,
                world_name(broker->collective.world, group->members[other->member].rank).text,
@@ -178,7 +181,7 @@ struct strbuf group_explain_absence(const struct broker *broker, const struct gr
     strbuf_set(&reason,
                "%s%s needs rank %u (%s), which has exited or closed its group; keep it until the "
                "others are done, as with a barrier",
-               introduce(broker, group).text, call_describe(call, ANY_RANK).text, member,
+               error_prefix(broker, group).text, call_describe(call, ANY_RANK).text, member,
                world_name(broker->collective.world, group->members[member].rank).text);
     return reason;
 }
@@ -224,7 +227,7 @@ void group_on_packet(struct broker *broker, struct group *group, uint32_t peer_i
         p2p_on_packet(broker, group, packet, data);
 }
 
-/* An OPEN that came later would bring it back. */
+/* A group is kept until every node has been heard, since a late OPEN would create it again. */
 static bool is_deserted(const struct group *group)
 {
     EACH (member, group, members)

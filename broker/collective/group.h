@@ -1,22 +1,24 @@
-/* group.h: one group: who is in it and where, who has left, and how it fails. */
+/* group.h: a broker's side of one process group: its members and their nodes, who has left, and how
+ * it fails. */
 #ifndef PACE_COLLECTIVE_GROUP_H
 #define PACE_COLLECTIVE_GROUP_H
 
 #include "broker/collective/group_state.h"
 
-/* NULL unless the ranks are a group with a member on this node. */
+/* Returns NULL unless the ranks are distinct and valid, and one of them is on this node. */
 struct group *group_new(struct broker *broker, uint64_t id, const uint64_t *ranks, uint32_t count);
 
-void group_free(struct broker *broker, struct group *group,
-                const char *reason); /* For its tasks. */
+/* Fails the group's remaining tasks with `reason`. */
+void group_free(struct broker *broker, struct group *group, const char *reason);
 
-/* To each node of the group, and to this one only if `own_too`. */
+/* Sends a packet to each node of the group, and to this one only if `own_too`. */
 void group_tell(struct broker *broker, const struct group *group, struct packet packet,
                 bool own_too);
 
-uint32_t group_member_of(const struct group *group, uint32_t rank); /* Or NO_MEMBER. */
+/* Returns a rank's index in the group, or NO_MEMBER. */
+uint32_t group_member_of(const struct group *group, uint32_t rank);
 
-/* For every member, and for good. */
+/* Fails the group for every member, and for good. */
 void group_fail(struct broker *broker, struct group *group, const char *reason);
 
 void group_fail_on_disagreement(struct broker *broker, struct group *group, const char *what,
@@ -31,6 +33,8 @@ void group_fill(struct broker *broker, struct group *group, struct reassembly *r
 
 void group_on_packet(struct broker *broker, struct group *group, uint32_t peer_index,
                      const struct packet *packet, struct span data);
-void group_advance(struct broker *broker, struct group *group); /* May free it. */
+
+/* It may free the group. */
+void group_advance(struct broker *broker, struct group *group);
 
 #endif

@@ -1,8 +1,9 @@
-/* world.h: the state of the workers' groups, and what the files that run them offer each other.
+/* group_state.h: the state that the files of collective/ share.
  *
- * The *world* is the ranks of one rank table, and a *group* is a broker's side of one group. Each
- * broker with a member in a group hears of every member's calls, and so judges each operation alone
- * and alike: whether the calls agree, and whether it can do without a member that has left. */
+ * The world is the ranks of one rank table, and a group is a broker's side of one process group.
+ * Each broker with a member in a group hears of every member's calls. So all reach the same verdict
+ * on an operation without a vote: whether the calls agree, and whether it can do without a member
+ * that has left. */
 #ifndef PACE_BROKER_COLLECTIVE_WORLD_H
 #define PACE_BROKER_COLLECTIVE_WORLD_H
 
@@ -14,17 +15,17 @@
 
 /* A worker's call, until it has been answered. */
 struct task {
-    struct worker *worker; /* NULL from then on. */
+    struct worker *worker; /* NULL once it has been answered. */
     uint32_t channel;
     uint64_t id, since_ms;
 };
 
 struct group_member {
     uint32_t rank, peer_index, slot;
-    struct worker *worker; /* If it is on this node. */
-    uint64_t handle;       /* While that worker has the group open. */
-    uint64_t calls;        /* For the whole group, so far. */
-    bool left;             /* It makes no more. */
+    struct worker *worker; /* NULL unless it is on this node. */
+    uint64_t handle;       /* 0 unless that worker has the group open. */
+    uint64_t calls;        /* How many collective calls it has made. */
+    bool left;             /* It makes no more calls. */
 };
 
 /* One member's part in an operation. */
@@ -34,12 +35,12 @@ struct part {
     struct task task;
     struct span input; /* Holds a reference. */
     struct reassembly reassembly;
-    uint32_t payloads; /* Still on their way. */
+    uint32_t payloads; /* How many of its payloads are not yet acknowledged. */
 };
 
 struct operation {
     uint64_t sequence;
-    uint64_t allreduce; /* The number of its sum, or NEVER if it has none. */
+    uint64_t allreduce; /* The sequence of its allreduce, or NEVER if it has none. */
     uint32_t first;     /* The first member to have called. */
     bool settled;       /* Each member has called, or never will. */
     char *error;
@@ -62,7 +63,7 @@ struct p2p_request {
 /* A node with members. */
 struct group_node {
     uint32_t peer_index;
-    bool greeted; /* Its OPEN has come. */
+    bool greeted; /* A packet of this group has come from it. */
 };
 
 struct group {
@@ -84,9 +85,9 @@ struct group {
 };
 
 struct world {
-    struct message *heartbeat_reply; /* That has the rank table. */
+    struct message *heartbeat_reply; /* The reply that holds the rank table. */
     const struct rank_table *rank_table;
-    uint32_t own_peer_index; /* Boxes are numbered as the rank table's nodes. */
+    uint32_t own_peer_index; /* A peer index is a node's index in the rank table. */
     bool *departed;          /* By rank: it has exited with status 0. */
     struct messenger messenger;
     struct group *groups;

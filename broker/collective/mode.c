@@ -6,7 +6,8 @@
 
 static void on_plan(struct broker *broker)
 {
-    /* A new plan drops what was on its way, and groups outlast it. */
+    /* Groups outlast a plan, but a new plan drops the messages in flight, so those are sent
+     * again. */
     EACH (link, &broker->links, items)
         world_rewind(broker, link->peer);
 }

@@ -1,5 +1,5 @@
-/* mode.h: process groups, whose ranks are fixed for a generation. When one rank dies, every group
- * fails. */
+/* mode.h: process groups, which give a program collectives and point-to-point messages. Their ranks
+ * are fixed for a generation, and when one rank dies, every group fails. */
 #ifndef PACE_COLLECTIVE_MODE_H
 #define PACE_COLLECTIVE_MODE_H
 

@@ -40,7 +40,7 @@ static struct operation *begin(struct group *group, uint32_t member, const struc
     return operation;
 }
 
-/* Only an all-to-all can agree with one call and not with another. */
+/* A call is compared with the first only, except in an all-to-all, where each pair must agree. */
 static void compare(struct broker *broker, struct group *group, const struct operation *operation,
                     uint32_t member)
 {
@@ -58,9 +58,10 @@ static void compare(struct broker *broker, struct group *group, const struct ope
     }
 }
 
-/* It is the member's next. NULL if it had left, so that the operation has gone on without it. */
-static struct part *record(struct broker *broker, struct group *group, uint32_t member,
-                           const struct call *call)
+/* Records a member's next call. Returns NULL if it has left, so that the operation goes on without
+ * it. */
+static struct part *record_call(struct broker *broker, struct group *group, uint32_t member,
+                                const struct call *call)
 {
     if (group->members[member].left)
         return NULL;
@@ -79,7 +80,7 @@ static struct part *record(struct broker *broker, struct group *group, uint32_t 
 void collective_submit(struct broker *broker, struct group *group, uint32_t member,
                        const struct message *message, struct task task)
 {
-    struct part *part = record(broker, group, member, &message->submit.call);
+    struct part *part = record_call(broker, group, member, &message->submit.call);
     if (part == NULL) {
         task_fail(broker, &task, "this rank has left the group");
         return;
@@ -102,10 +103,11 @@ void collective_on_calls(struct broker *broker, struct group *group, uint32_t pe
             group->members[one->member].calls == packet->sequence &&
             !call_is_for_pair(&one->call) &&
             call_check(&one->call, one->member, group->members_count, &ignored))
-            record(broker, group, one->member, &one->call);
+            record_call(broker, group, one->member, &one->call);
 }
 
-static void tell(struct broker *broker, const struct group *group, struct operation *operation)
+static void send_calls(struct broker *broker, const struct group *group,
+                       struct operation *operation)
 {
     struct packet packet = {.kind = PACKET_CALLS,
                             .sequence = operation->sequence,
@@ -125,7 +127,7 @@ void collective_tell_calls(struct broker *broker, struct group *group)
 {
     struct operation *operation;
     DL_FOREACH (group->operations, operation)
-        tell(broker, group, operation);
+        send_calls(broker, group, operation);
     group->tell_at_ms = NEVER;
 }
 
@@ -151,14 +153,15 @@ static bool awaits_anyone(const struct group *group, const struct operation *ope
     return false;
 }
 
-/* Also where zeros give a wrong result, which nobody then gets: the allreduces after it go on. */
+/* A member that has left contributes zeros. Where that gives a wrong result nobody gets it, but the
+ * allreduce must finish so that later ones can. */
 static void contribute(struct broker *broker, struct group *group, struct operation *operation)
 {
     const struct call *call = call_of(operation);
     struct region region = {call_input_size(call, 0, group->members_count), call->dtype, call->op};
-    bool bf16_bytes =
+    bool allows_bf16 =
         region.dtype == DTYPE_F32 && region.op == REDUCE_SUM && region.size >= BF16_FROM;
-    struct table table = {&region, 1, .bf16_bytes = bf16_bytes ? region.size : 0};
+    struct table table = {&region, 1, .bf16_bytes = allows_bf16 ? region.size : 0};
     EACH (local, group, locals) {
         struct part *part = &operation->parts[*local];
         uint32_t slot = group->members[*local].slot;
@@ -177,13 +180,13 @@ static void contribute(struct broker *broker, struct group *group, struct operat
 static void send_payload(struct broker *broker, const struct group *group,
                          struct operation *operation, uint32_t from)
 {
-    struct part *giver = &operation->parts[from];
+    struct part *sender = &operation->parts[from];
     bool *served = xcalloc(broker->collective.world->messenger.queues_count, sizeof *served);
     for (uint32_t to = 0; to < group->members_count; to++) {
         uint32_t peer_index = group->members[to].peer_index;
         if (!operation->parts[to].called || served[peer_index])
             continue;
-        struct route route = call_route(&giver->call, from, &operation->parts[to].call, to);
+        struct route route = call_route(&sender->call, from, &operation->parts[to].call, to);
         if (route.size == 0)
             continue;
         messenger_send_payload(&broker->collective.world->messenger, peer_index,
@@ -193,15 +196,15 @@ static void send_payload(struct broker *broker, const struct group *group,
                                                .from = from,
                                                .to = to,
                                                .offset = route.to_offset},
-                               span_slice(giver->input, route.from_offset, route.size));
-        giver->payloads++;
-        served[peer_index] = call_has_one_result(&giver->call);
+                               span_slice(sender->input, route.from_offset, route.size));
+        sender->payloads++;
+        served[peer_index] = call_has_one_result(&sender->call);
     }
     free(served);
-    span_drop(&giver->input);
+    span_drop(&sender->input);
 }
 
-/* Its own broker says so, and once, whatever the groups. */
+/* Only the member's own broker warns, and only once for all groups. */
 static void warn_of_absence(struct broker *broker, const struct group_member *member)
 {
     if (!member->worker->group_session.missed)
@@ -263,7 +266,7 @@ static bool lacks_sum(const struct operation *operation)
     return operation->allreduce != NEVER && operation->reassembly.whole.buffer == NULL;
 }
 
-/* False unless the member has nothing more to wait for. */
+/* Answers the member's task if it can. Returns false while the member has more to wait for. */
 static bool answer(struct broker *broker, const struct group *group, struct operation *operation,
                    uint32_t member)
 {
@@ -307,7 +310,7 @@ void collective_clear(struct broker *broker, struct group *group, const char *re
     }
 }
 
-static void add_up(struct broker *broker, struct group *group)
+static void advance_allreduces(struct broker *broker, struct group *group)
 {
     uint64_t low_watermark = comm_low_watermark(group->comm);
     struct operation *operation;
@@ -333,12 +336,12 @@ void collective_advance(struct broker *broker, struct group *group)
     struct operation *following;
     if (broker_is_due(broker, group->tell_at_ms))
         collective_tell_calls(broker, group);
-    add_up(broker, group);
-    /* Whoever is awaited in one operation is in all later ones. */
+    advance_allreduces(broker, group);
+    /* A member that is awaited in one operation is awaited in all later ones too. */
     DL_FOREACH_SAFE (group->operations, operation, following) {
         if (group->failure != NULL || awaits_locals(group, operation))
             return;
-        tell(broker, group, operation);
+        send_calls(broker, group, operation);
         if (!operation->settled && !awaits_anyone(group, operation))
             settle(broker, group, operation);
         bool over = operation->settled && !lacks_sum(operation);

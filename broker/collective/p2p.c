@@ -10,29 +10,29 @@
 
 static struct p2p_request *add(struct p2p_request **list, uint32_t member, const struct call *call)
 {
-    struct p2p_request *p2p_request = xcalloc(1, sizeof *p2p_request);
-    p2p_request->member = member;
-    p2p_request->call = *call;
-    p2p_request->call.gives = p2p_request->call.takes = NULL;
-    DL_APPEND(*list, p2p_request);
-    return p2p_request;
+    struct p2p_request *request = xcalloc(1, sizeof *request);
+    request->member = member;
+    request->call = *call;
+    request->call.gives = request->call.takes = NULL;
+    DL_APPEND(*list, request);
+    return request;
 }
 
-static void drop(struct p2p_request **list, struct p2p_request *p2p_request)
+static void drop(struct p2p_request **list, struct p2p_request *request)
 {
-    DL_DELETE(*list, p2p_request);
-    span_drop(&p2p_request->reassembly.whole);
-    free(p2p_request);
+    DL_DELETE(*list, request);
+    span_drop(&request->reassembly.whole);
+    free(request);
 }
 
-static struct packet packet_from(const struct group *group, const struct p2p_request *p2p_request,
+static struct packet packet_from(const struct group *group, const struct p2p_request *request,
                                  enum packet_kind kind)
 {
     return (struct packet){.kind = kind,
                            .group = group->id,
-                           .sequence = p2p_request->ticket,
-                           .from = p2p_request->member,
-                           .to = p2p_request->call.peer};
+                           .sequence = request->ticket,
+                           .from = request->member,
+                           .to = request->call.peer};
 }
 
 static bool is_wanted(const struct group *group, const struct p2p_request *offer,
@@ -65,13 +65,13 @@ void p2p_submit(struct broker *broker, struct group *group, uint32_t member,
                 const struct message *message, struct task task)
 {
     const struct call *call = &message->submit.call;
-    struct p2p_request *p2p_request =
+    struct p2p_request *request =
         add(call->verb == VERB_SEND ? &group->sends : &group->receives, member, call);
-    p2p_request->task = task;
+    request->task = task;
     if (call->verb == VERB_SEND) {
-        p2p_request->ticket = ++broker->collective.world->tickets;
-        p2p_request->reassembly.whole = span_ref(message->data);
-        struct packet offer = packet_from(group, p2p_request, PACKET_OFFER);
+        request->ticket = ++broker->collective.world->tickets;
+        request->reassembly.whole = span_ref(message->data);
+        struct packet offer = packet_from(group, request, PACKET_OFFER);
         offer.calls = &(struct member_call){member, *call};
         offer.calls_count = 1;
         messenger_send(&broker->collective.world->messenger, group->members[call->peer].peer_index,
@@ -80,8 +80,8 @@ void p2p_submit(struct broker *broker, struct group *group, uint32_t member,
     }
     struct p2p_request *offer;
     DL_FOREACH (group->offers, offer) {
-        if (is_wanted(group, offer, p2p_request)) {
-            match(broker, group, offer, p2p_request);
+        if (is_wanted(group, offer, request)) {
+            match(broker, group, offer, request);
             return;
         }
     }
@@ -108,11 +108,10 @@ static void on_offer(struct broker *broker, struct group *group, const struct pa
 static struct p2p_request *find(struct p2p_request *list, uint32_t member, uint32_t peer,
                                 uint64_t ticket)
 {
-    struct p2p_request *p2p_request;
-    DL_FOREACH (list, p2p_request)
-        if (p2p_request->member == member && p2p_request->call.peer == peer &&
-            p2p_request->ticket == ticket)
-            return p2p_request;
+    struct p2p_request *request;
+    DL_FOREACH (list, request)
+        if (request->member == member && request->call.peer == peer && request->ticket == ticket)
+            return request;
     return NULL;
 }
 
@@ -130,19 +129,19 @@ static void on_sent(struct broker *broker, struct group *group, struct p2p_reque
 void p2p_on_packet(struct broker *broker, struct group *group, const struct packet *packet,
                    struct span data)
 {
-    struct p2p_request *p2p_request =
+    struct p2p_request *request =
         find(packet->kind == PACKET_ACCEPT ? group->sends : group->receives, packet->to,
              packet->from, packet->sequence);
     if (packet->kind == PACKET_OFFER)
         on_offer(broker, group, packet);
-    if (packet->kind == PACKET_ACCEPT && p2p_request != NULL && !p2p_request->matched) {
-        p2p_request->matched = true;
-        messenger_send_payload(
-            &broker->collective.world->messenger, group->members[packet->from].peer_index,
-            packet_from(group, p2p_request, PACKET_SENT), p2p_request->reassembly.whole);
+    if (packet->kind == PACKET_ACCEPT && request != NULL && !request->matched) {
+        request->matched = true;
+        messenger_send_payload(&broker->collective.world->messenger,
+                               group->members[packet->from].peer_index,
+                               packet_from(group, request, PACKET_SENT), request->reassembly.whole);
     }
-    if (packet->kind == PACKET_SENT && p2p_request != NULL && p2p_request->matched)
-        on_sent(broker, group, p2p_request, packet->offset, data);
+    if (packet->kind == PACKET_SENT && request != NULL && request->matched)
+        on_sent(broker, group, request, packet->offset, data);
 }
 
 void p2p_on_confirmed(struct broker *broker, struct group *group, const struct packet *header)
@@ -154,41 +153,42 @@ void p2p_on_confirmed(struct broker *broker, struct group *group, const struct p
     drop(&group->sends, send);
 }
 
-/* A member whose leaving means that it will never be matched, or NO_MEMBER. What a member has
- * offered before it left still arrives. */
-static uint32_t missing_for(const struct group *group, const struct p2p_request *p2p_request)
+/* Returns a member whose leaving means that the request can never be matched, or NO_MEMBER. What a
+ * member has offered before it left still arrives. */
+static uint32_t find_missing_member(const struct group *group, const struct p2p_request *request)
 {
-    if (p2p_request->matched)
+    if (request->matched)
         return NO_MEMBER;
-    if (p2p_request->call.verb == VERB_RECEIVE && group->members[p2p_request->member].left)
-        return p2p_request->member;
-    if (p2p_request->call.peer != ANY_RANK)
-        return group->members[p2p_request->call.peer].left ? p2p_request->call.peer : NO_MEMBER;
+    if (request->call.verb == VERB_RECEIVE && group->members[request->member].left)
+        return request->member;
+    if (request->call.peer != ANY_RANK)
+        return group->members[request->call.peer].left ? request->call.peer : NO_MEMBER;
     for (uint32_t member = 0; member < group->members_count; member++)
-        if (member != p2p_request->member && !group->members[member].left)
+        if (member != request->member && !group->members[member].left)
             return NO_MEMBER;
-    return p2p_request->member == 0 ? 1 : 0;
+    return request->member == 0 ? 1 : 0;
 }
 
-static void give_up(struct broker *broker, const struct group *group, struct p2p_request **list)
+static void fail_unmatchable(struct broker *broker, const struct group *group,
+                             struct p2p_request **list)
 {
-    struct p2p_request *p2p_request;
+    struct p2p_request *request;
     struct p2p_request *following;
-    DL_FOREACH_SAFE (*list, p2p_request, following) {
-        uint32_t missing = missing_for(group, p2p_request);
+    DL_FOREACH_SAFE (*list, request, following) {
+        uint32_t missing = find_missing_member(group, request);
         if (missing == NO_MEMBER)
             continue;
-        task_fail(broker, &p2p_request->task,
-                  group_explain_absence(broker, group, &p2p_request->call, missing).text);
-        drop(list, p2p_request);
+        task_fail(broker, &request->task,
+                  group_explain_absence(broker, group, &request->call, missing).text);
+        drop(list, request);
     }
 }
 
 void p2p_advance(struct broker *broker, struct group *group)
 {
-    give_up(broker, group, &group->sends);
-    give_up(broker, group, &group->offers);
-    give_up(broker, group, &group->receives);
+    fail_unmatchable(broker, group, &group->sends);
+    fail_unmatchable(broker, group, &group->offers);
+    fail_unmatchable(broker, group, &group->receives);
 }
 
 void p2p_clear(struct broker *broker, struct group *group, const char *reason)

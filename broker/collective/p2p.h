@@ -1,5 +1,6 @@
-/* p2p.h: sends and receives. A send is offered, and its data leaves once a receive has accepted it,
- * so no broker holds data that nobody has asked for. */
+/* p2p.h: point-to-point sends and receives, by a rendezvous protocol. A send is offered first, and
+ * its data leaves once a receive has accepted it. So no broker buffers data that nobody has asked
+ * for. */
 #ifndef PACE_COLLECTIVE_P2P_H
 #define PACE_COLLECTIVE_P2P_H
 

@@ -16,7 +16,8 @@
 #include "common/util/xalloc.h"
 
 enum {
-    /* From a link's closing to the news of how its process has ended, unless that is a wrapper. */
+    /* A worker's exit follows the closing of its channel within this time, unless a wrapper script
+     * outlives the program. */
     ORPHAN_MS = 5000,
     MOST_KINDS_OF_GROUP = 65536,
     MOST_PACKETS = 1 << 20,
@@ -73,7 +74,7 @@ void task_fail(struct broker *broker, struct task *task, const char *error)
     answer(broker, task, (struct message){MSG_DONE, .done.error = error});
 }
 
-static void tell_everyone(struct world *world, struct packet packet)
+static void send_to_all(struct world *world, struct packet packet)
 {
     for (uint32_t peer_index = 0; peer_index < world->messenger.queues_count; peer_index++)
         messenger_send(&world->messenger, peer_index, packet);
@@ -88,7 +89,7 @@ void world_break(struct broker *broker, const char *reason)
     heartbeat_soon(broker);
     if (world == NULL)
         return;
-    tell_everyone(world, (struct packet){.kind = PACKET_FAILED, .text = reason});
+    send_to_all(world, (struct packet){.kind = PACKET_FAILED, .text = reason});
     while (world->groups != NULL)
         group_free(broker, world->groups, broker->collective.broken);
 }
@@ -133,7 +134,7 @@ static void confirm_payload(void *context, const struct packet *header)
         p2p_on_confirmed(broker, group, header);
 }
 
-/* The place of this node in a rank table that has each rank once. */
+/* Finds this node in the rank table. Returns false unless the table has each rank exactly once. */
 static bool find_own_peer_index(const struct broker *broker, const struct rank_table *rank_table,
                                 uint32_t *own_peer_index)
 {
@@ -160,12 +161,12 @@ static void tell_departure(struct broker *broker, const struct worker *worker)
     struct group *group;
     DL_FOREACH (broker->collective.world->groups, group)
         collective_tell_calls(broker, group);
-    tell_everyone(broker->collective.world,
-                  (struct packet){.kind = PACKET_LEFT, .from = world_rank_of(broker, worker)});
+    send_to_all(broker->collective.world,
+                (struct packet){.kind = PACKET_LEFT, .from = world_rank_of(broker, worker)});
 }
 
-/* Few jobs have groups, so the world is made only when somebody speaks of one. */
-static void form(struct broker *broker)
+/* Few jobs have groups, so the world is formed only on first use. */
+static void form_world(struct broker *broker)
 {
     const struct rank_table *rank_table = generation_rank_table(broker);
     uint32_t own_peer_index = 0;
@@ -245,7 +246,7 @@ void world_on_peer_message(struct broker *broker, struct message *message)
         return;
     }
     if (message->packet.address.world == broker->generation.rank_table_digest)
-        form(broker);
+        form_world(broker);
     if (broker->collective.world != NULL &&
         message->packet.address.world == broker->collective.world->messenger.address.world)
         messenger_receive(&broker->collective.world->messenger, message, broker->now_ms);
@@ -264,23 +265,25 @@ void world_rewind(struct broker *broker, uint64_t peer)
             comm_rewind(group->comm, peer);
 }
 
-static void break_over(struct broker *broker, const struct worker *worker, const char *what)
+static void break_for_worker(struct broker *broker, const struct worker *worker, const char *what)
 {
     struct strbuf reason;
     strbuf_set(&reason, "rank %u (%s) %s", world_rank_of(broker, worker), worker->name, what);
     world_break(broker, reason.text);
 }
 
-static void break_over_nonsense(struct broker *broker, const struct worker *worker)
+static void break_for_invalid_call(struct broker *broker, const struct worker *worker)
 {
-    break_over(broker, worker,
-               "has made a call that its broker cannot take; use one version of Paceline for the "
-               "whole job");
+    break_for_worker(
+        broker, worker,
+        "has made a call that its broker cannot take; use one version of Paceline for the "
+        "whole job");
 }
 
-/* Members' groups pair up by their ranks, and then by the order in which each has opened those. */
-static uint64_t name_group(const struct broker *broker, struct group_session *group_session,
-                           const struct open *open)
+/* Members derive the same id without a message: from the group's ranks, and from how many groups of
+ * those ranks each has opened. */
+static uint64_t next_group_id(const struct broker *broker, struct group_session *group_session,
+                              const struct open *open)
 {
     uint64_t digest = XXH3_64bits_withSeed(open->ranks, open->ranks_count * sizeof *open->ranks,
                                            broker->collective.world->messenger.address.world);
@@ -302,9 +305,10 @@ static struct group *find_handle(const struct broker *broker, const struct worke
     struct group *group;
     DL_FOREACH (broker->collective.world == NULL ? NULL : broker->collective.world->groups, group) {
         EACH (local, group, locals) {
-            const struct group_member *mate = &group->members[ *member = *local];
-            if (mate->worker == worker && mate->handle != 0 &&
-                (handle == 0 || mate->handle == handle))
+            *member = *local;
+            const struct group_member *candidate = &group->members[*local];
+            if (candidate->worker == worker && candidate->handle != 0 &&
+                (handle == 0 || candidate->handle == handle))
                 return group;
         }
     }
@@ -313,25 +317,26 @@ static struct group *find_handle(const struct broker *broker, const struct worke
 
 static void on_open(struct broker *broker, struct worker *worker, const struct open *open)
 {
-    form(broker);
+    form_world(broker);
     if (broker->collective.broken != NULL)
         return;
     if (open->world_size != broker->collective.world->rank_table->world_size) {
-        break_over(broker, worker, "was started before the job's last node had joined");
+        break_for_worker(broker, worker, "was started before the job's last node had joined");
         return;
     }
     if (worker->group_session.open_counts_count == MOST_KINDS_OF_GROUP) {
-        break_over(broker, worker, "has opened groups of too many different ranks; reuse some");
+        break_for_worker(broker, worker,
+                         "has opened groups of too many different ranks; reuse some");
         return;
     }
-    uint64_t id = name_group(broker, &worker->group_session, open);
+    uint64_t id = next_group_id(broker, &worker->group_session, open);
     struct group *group = world_group(broker->collective.world, id);
     if (group == NULL)
         group = group_new(broker, id, open->ranks, open->ranks_count);
     uint32_t member =
         group == NULL ? NO_MEMBER : group_member_of(group, world_rank_of(broker, worker));
     if (member == NO_MEMBER || open->handle == 0 || ++worker->group_session.groups > MAX_GROUPS)
-        break_over_nonsense(broker, worker);
+        break_for_invalid_call(broker, worker);
     else
         group->members[member].handle = open->handle;
 }
@@ -369,7 +374,7 @@ static void on_submit(struct broker *broker, struct worker *worker, const struct
     if (++worker->group_session.tasks > MAX_TASKS || group == NULL ||
         !call_check(call, member, group->members_count, &ignored) ||
         message->data.size != call_input_size(call, member, group->members_count)) {
-        break_over_nonsense(broker, worker);
+        break_for_invalid_call(broker, worker);
         task_fail(broker, &task, broker->collective.broken);
     } else if (group->failure != NULL) {
         task_fail(broker, &task, group->failure);
@@ -379,7 +384,8 @@ static void on_submit(struct broker *broker, struct worker *worker, const struct
     }
 }
 
-/* Whether its work was done or it crashed, nobody can tell. */
+/* Fails the groups that a program left open, since nobody can tell whether it finished or
+ * crashed. */
 static void fail_orphans(struct broker *broker, struct worker *worker)
 {
     uint32_t member;
@@ -394,7 +400,7 @@ void world_on_worker_message(struct broker *broker, struct worker *worker,
                              const struct message *message)
 {
     worker->group_session.stuck_in = message->type == MSG_STUCK ? message->stuck.task : 0;
-    /* Any call may free a peer, and so voids the questions that are on their way. */
+    /* Any call may unblock a peer, and so invalidates the deadlock questions in flight. */
     worker->group_session.accepts += message->type != MSG_STUCK;
     if (message->type == MSG_HELLO) {
         fail_orphans(broker, worker);
@@ -433,15 +439,15 @@ void world_on_departure(struct broker *broker, struct worker *worker)
 void world_on_death(struct broker *broker, const struct worker *worker, const char *how)
 {
     if (broker->collective.world != NULL || broker_has_fixed_ranks(broker))
-        break_over(broker, worker, how);
+        break_for_worker(broker, worker, how);
 }
 
 static void deliver(struct broker *broker)
 {
     struct messenger *messenger = &broker->collective.world->messenger;
     broker_wake_at(broker, messenger_advance(messenger, broker->now_ms));
-    EACH (peer_index, messenger, queues)
-        if (peer_index->packets_count > MOST_PACKETS)
+    EACH (queue, messenger, queues)
+        if (queue->packets_count > MOST_PACKETS)
             world_break(broker, "a link between two nodes has long been broken; check the network");
 }
 

@@ -21,15 +21,16 @@
 #include "common/util/xalloc.h"
 
 enum {
-    SERVICE_FAREWELL_MS = 10000,
-    SUBREAPER_FAREWELL_MS = 12000,
-    /* More than a socket holds. A child of the worker could write for ever. */
+    SERVICE_EXIT_MS = 10000,
+    SUBREAPER_EXIT_MS = 12000,
+    /* This is more than a socket holds. The limit is needed since a worker's child could write for
+     * ever. */
     LAST_READS = 256,
 };
 
 struct child {
     pid_t subreaper;
-    int fd; /* To the subreaper, or -1. */
+    int fd; /* The socket to the subreaper, or -1. */
     int start_error;
     uint64_t token;
     struct channel *channels[CHANNEL_ROLES];
@@ -94,9 +95,9 @@ void children_free(struct children *children)
         free(child->breakage);
     }
     EACH (child, children, workers)
-        wait_for_exit(child->subreaper, now + SUBREAPER_FAREWELL_MS);
+        wait_for_exit(child->subreaper, now + SUBREAPER_EXIT_MS);
     EACH (service, children, services)
-        wait_for_exit(service->pid, now + SERVICE_FAREWELL_MS);
+        wait_for_exit(service->pid, now + SERVICE_EXIT_MS);
     end_descendants();
     EACH (service, children, services)
         channel_free(service->channel);
@@ -150,7 +151,7 @@ void children_act(struct children *children, const struct action *action)
     if (action->kind == TO_WORKER) {
         struct child *child = &children->workers[action->target / CHANNEL_ROLES];
         enum channel_role role = action->target % CHANNEL_ROLES;
-        /* After a message that was lost, later ones would only mislead. */
+        /* Once a message is lost the channel is cut, since later ones would mislead the worker. */
         if (child->channels[role] != NULL && !child->broken[role] &&
             !channel_send(child->channels[role], action, &children->error))
             break_channel(children, child, role);
@@ -265,7 +266,8 @@ static void read_channel(struct children *children, struct child *child, enum ch
         close_channel(children, child, role);
 }
 
-/* The others still need what a worker has started just before its end. */
+/* Reads the rest before closing, since other ranks need the operations that a worker submitted just
+ * before its exit. */
 static void finish_channel(struct children *children, struct child *child, enum channel_role role)
 {
     for (int i = 0; i < LAST_READS && role == CHANNEL_GROUP && child->channels[role] != NULL &&
@@ -289,7 +291,7 @@ static bool is_connected(const struct channel *channel)
     return channel != NULL && poll(&(struct pollfd){channel_fd(channel), POLLRDHUP, 0}, 1, 0) == 0;
 }
 
-/* A caller becomes a worker's channel when it says hello with that worker's token. */
+/* A caller becomes a worker's channel when its HELLO has that worker's token. */
 static void read_caller(struct children *children, struct channel **place)
 {
     struct message *messages = NULL;
@@ -314,7 +316,7 @@ static void read_caller(struct children *children, struct channel **place)
     emit_all(children, &messages, channel_event(children, child, role, ON_WORKER_MESSAGE));
 }
 
-/* A worker can call, start its operations and exit before we have looked. */
+/* A worker can connect, submit its operations and exit before we have accepted its connection. */
 static void read_all_callers(struct children *children)
 {
     struct worker_listener *worker_listener = &children->worker_listener;
@@ -325,7 +327,7 @@ static void read_all_callers(struct children *children)
         if (*place != NULL)
             read_caller(children, place);
     }
-    /* As many as the listener's queue holds. */
+    /* This accepts as many as the listener's queue can hold. */
     for (uint32_t i = 0; i <= worker_listener->callers_count; i++) {
         struct channel **place = worker_listener_accept(worker_listener);
         if (place == NULL)

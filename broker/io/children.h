@@ -1,4 +1,4 @@
-/* children.h: the node's own processes and its channels to them: a subreaper for each worker, and
+/* children.h: the node's child processes and the channels to them: a subreaper for each worker, and
  * the checkpoint services. It turns what they do into the broker's events. */
 #ifndef PACE_BROKER_IO_CHILDREN_H
 #define PACE_BROKER_IO_CHILDREN_H
@@ -9,38 +9,39 @@
 
 struct children;
 
-/* Where events go. It may call children_act(). */
+/* Where events go. `take` may call children_act(). */
 struct event_sink {
     void (*take)(void *context, struct broker_event *event);
     void *context;
 };
 
-/* NULL on failure. */
+/* Returns NULL on failure. */
 struct children *children_new(const struct node_options *options, struct event_sink sink,
                               struct error *error);
 
 /* Lets the checkpoint services finish, and then ends every descendant. */
 void children_free(struct children *children);
 
-/* These carry out the actions that concern a child. They make no event. */
+/* These carry out the actions that concern a child. They emit no event. */
 void children_start_worker(struct children *children, uint32_t index, const struct launch *launch,
                            const struct address *coord);
 void children_act(struct children *children, const struct action *action);
 
-/* A child that ends by itself. It takes the place of the one before. */
+/* Starts a child that ends by itself, and kills the previous such child. */
 bool children_start_helper(struct children *children, const struct spawn *spawn,
                            struct error *error);
 
-/* Writes what is queued. `eager` as in channel_flush(). */
+/* Writes the queued messages. `eager` is as in channel_flush(). */
 void children_flush(struct children *children, bool eager);
 
 size_t children_max_poll_items(const struct children *children);
 
 /* Fills in what to poll, and returns how many. Sets `*pending` if there are events already. */
 size_t children_poll_items(struct children *children, zmq_pollitem_t *items, bool *pending);
+
 void children_handle(struct children *children, const zmq_pollitem_t *items, size_t count);
 
-/* On SIGCHLD. */
+/* Call it on SIGCHLD. */
 void children_reap(struct children *children);
 
 #endif

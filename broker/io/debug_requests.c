@@ -63,7 +63,7 @@ void debug_requests_clear(struct debug_requests *debug_requests)
     debug_requests->checkup = (struct checkup){0};
 }
 
-/* In a process of its own, since it blocks, and loads the GPUs' driver. */
+/* The checkup runs in a process of its own, since it blocks, and loads the GPUs' driver. */
 static bool begin_checkup(struct debug_requests *debug_requests, uint64_t client,
                           struct error *error)
 {

@@ -1,5 +1,5 @@
-/* debug_requests.h: answers to the text that clients ask a node for, through the coordinator. They
- * concern files and processes only, so the broker never sees them. */
+/* debug_requests.h: answers `paceline logs`, `stack` and `doctor`, whose requests the coordinator
+ * forwards. They concern only files and processes, so the state machine never sees them. */
 #ifndef PACE_BROKER_IO_DEBUG_REQUESTS_H
 #define PACE_BROKER_IO_DEBUG_REQUESTS_H
 
@@ -9,7 +9,7 @@
 /* The node's own `paceline doctor`. One runs at a time. */
 struct checkup {
     uint64_t client;
-    int fd; /* -1 once it has ended. */
+    int fd; /* The pipe from its process, or -1 once that has ended. */
     char *text;
     uint64_t asked_at_ms;
 };

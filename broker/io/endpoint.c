@@ -44,7 +44,7 @@ static int meet_coord(const struct node_options *options, struct net *net, int s
     }
 }
 
-/* By default, peers reach us where the coordinator does. */
+/* By default, the node listens on the address from which it reaches the coordinator. */
 static bool choose_listener(const struct node_options *options, const struct meeting *meeting,
                             bool may_open, struct address *bound, struct error *error)
 {
@@ -53,7 +53,8 @@ static bool choose_listener(const struct node_options *options, const struct mee
         return address_resolve_own(&options->listen, may_open, bound, error);
     snprintf(coord_listens.host, sizeof coord_listens.host, "%s",
              meeting->cluster_info->cluster_info.listens_on);
-    /* We share the coordinator's machine, so others will dial us as they dial it. */
+    /* On the coordinator's machine, the node listens where the coordinator does, so that peers
+     * reach both. */
     bool beside_coord = address_is_loopback(&meeting->local) && address_is_wildcard(&coord_listens);
     *bound = beside_coord && may_open ? coord_listens : meeting->local;
     bound->port = options->advertise.port;

@@ -1,4 +1,5 @@
-/* endpoint.h: where a node stands on the network: its coordinator, its listener and its address. */
+/* endpoint.h: a node's addresses: its coordinator's, the one that it listens on, and the one that
+ * it advertises to peers. */
 #ifndef PACE_BROKER_IO_ENDPOINT_H
 #define PACE_BROKER_IO_ENDPOINT_H
 
@@ -9,7 +10,7 @@ struct endpoint {
     struct address coord, bound; /* Numeric. */
     struct address_text advertised;
     uint64_t token;
-    struct net_socket *listener; /* The caller's to close. */
+    struct net_socket *listener; /* The caller closes it. */
 };
 
 /* Waits for the coordinator, and then listens for peers. Returns an exit status, or -1 to go on.

@@ -55,31 +55,33 @@ static struct address host_of(const struct rank_table_node *node, const struct a
     return address_seen_from(&address, coord);
 }
 
-/* Another machine of the job, or loopback if it has no other. */
-static struct address find_far(const struct rank_table *rank_table, const struct address *coord)
+/* Returns the address of another machine of the job, or loopback if it has no other. */
+static struct address find_remote_host(const struct rank_table *rank_table,
+                                       const struct address *coord)
 {
-    struct address far = *coord;
+    struct address remote = *coord;
     EACH (node, rank_table, nodes) {
         struct address host = host_of(node, coord, coord->port);
-        if (address_is_loopback(&far) && address_is_numeric(&host))
-            far = host;
+        if (address_is_loopback(&remote) && address_is_numeric(&host))
+            remote = host;
     }
-    return far;
+    return remote;
 }
 
-/* These libraries listen on sockets of their own, without the key, and Gloo would go by the host's
- * name. Only a script that asks for Gloo uses it, but NCCL also sums inside every node. */
+/* Gloo and NCCL listen on sockets of their own, without the job's key, so their interfaces are
+ * chosen here. Gloo would go by the host's name. Only a script that asks for Gloo uses it, but NCCL
+ * also sums inside every node. */
 static void add_interfaces(struct strings *variables, const struct node_options *options,
                            const struct rank_table *rank_table, const struct address *coord)
 {
     char name[IF_NAMESIZE];
-    struct address far = find_far(rank_table, coord);
+    struct address remote = find_remote_host(rank_table, coord);
     struct address local;
     struct error ignored;
-    if (!address_towards(&far, &local, &ignored) || !address_interface(&local, name))
+    if (!address_towards(&remote, &local, &ignored) || !address_interface(&local, name))
         snprintf(name, IF_NAMESIZE, "lo");
     strings_add(variables, ENV_ALL_LOCAL "=%d",
-                address_is_loopback(&far) && !options->open_master_port);
+                address_is_loopback(&remote) && !options->open_master_port);
     if (getenv("GLOO_SOCKET_IFNAME") == NULL)
         strings_add(variables, "GLOO_SOCKET_IFNAME=%s", name);
     /* NCCL would answer anyone who asks for its diagnostics. */
@@ -105,7 +107,7 @@ static void add_torchrun(struct strings *variables, const struct node_options *o
     strings_add(variables, "TORCHELASTIC_RESTART_COUNT=%u", launch->restarts);
     strings_add(variables, "TORCHELASTIC_MAX_RESTARTS=%u", launch->max_restarts);
     strings_add(variables, "TORCHELASTIC_RUN_ID=%016" PRIx64, launch->job_id);
-    /* Rank 0 serves the store itself, so each round has a fresh one. */
+    /* Rank 0 serves the store itself, so each generation has a fresh one. */
     strings_add(variables, "TORCHELASTIC_USE_AGENT_STORE=False");
 }
 

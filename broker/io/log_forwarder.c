@@ -31,7 +31,7 @@ struct log_forwarder {
     bool mid_line;
     pthread_t thread;
     bool running;
-    pthread_mutex_t lock; /* For the last words. */
+    pthread_mutex_t lock; /* Guards `last_words`. */
     char last_words[MAX_LAST_WORDS + 1];
 };
 
@@ -69,7 +69,7 @@ static void log_line(struct log_forwarder *log_forwarder, const char *line, size
         log_forwarder->logged += size;
 }
 
-static void remember(struct log_forwarder *log_forwarder, const char *line, size_t size)
+static void keep_last_words(struct log_forwarder *log_forwarder, const char *line, size_t size)
 {
     while (size > 0 && isspace((unsigned char)line[size - 1]))
         size--;
@@ -83,8 +83,8 @@ static void remember(struct log_forwarder *log_forwarder, const char *line, size
     pthread_mutex_unlock(&log_forwarder->lock);
 }
 
-/* A pipe mixes writes of over PIPE_BUF bytes with others', so the keepers take turns. One that is
- * frozen must not silence the rest, so the wait for a turn is short. */
+/* A pipe interleaves writes of over PIPE_BUF bytes, so the subreapers take turns by a lock. A
+ * frozen one must not silence the rest, so the wait for the lock is short. */
 static void write_in_turn(int fd, const char *text, size_t size)
 {
     struct stat status;
@@ -105,7 +105,7 @@ static void pass_on(struct log_forwarder *log_forwarder, int stream, const char 
     char last = line[size - 1];
     size_t prefix = 0;
     if (stream == STANDARD_ERROR) {
-        remember(log_forwarder, line, size);
+        keep_last_words(log_forwarder, line, size);
         if (!log_forwarder->mid_line && line[0] != '\r')
             prefix = (size_t)snprintf(out, MAX_PREFIX, "[%.100s] ", log_forwarder->name);
         log_forwarder->mid_line = last != '\n' && last != '\r';

@@ -1,4 +1,5 @@
-/* main.h: `paceline node`: the broker's state machine on real sockets, processes and time. */
+/* main.h: `paceline node`, the event loop that drives the broker's state machine with real sockets,
+ * processes and time. */
 #ifndef PACE_BROKER_IO_MAIN_H
 #define PACE_BROKER_IO_MAIN_H
 
@@ -11,7 +12,7 @@
 
 enum { MAX_GPUS = MAX_NODE_WORKERS };
 
-/* Workers take them in turn. */
+/* Workers are assigned these round-robin. */
 struct gpus {
     uint32_t items[MAX_GPUS];
     uint32_t items_count; /* 0 for none. */
@@ -20,7 +21,7 @@ struct gpus {
 struct node_options {
     const char *name, *dir;
     struct address coord;
-    struct address listen, advertise; /* No host for the default. */
+    struct address listen, advertise; /* An empty host means the default. */
     const struct key *key;
     const char *key_file; /* NULL for none. */
     bool insecure;
@@ -28,10 +29,10 @@ struct node_options {
     bool open_master_port;
     uint32_t workers;
     struct gpus gpus;
-    uint32_t machine_workers; /* How many share this machine's cores. */
-    bool supervised;          /* `paceline run` tells the user how the job ended. */
-    struct strings
-        also_hold; /* Folders of nodes that no longer run, whose checkpoints it serves. */
+    uint32_t machine_workers; /* How many workers share this machine's cores. */
+    bool supervised; /* It runs under `paceline run`, which tells the user how the job ended. */
+    /* Folders of nodes that no longer run, whose checkpoints this node serves. */
+    struct strings also_hold;
     char **program;
 };
 

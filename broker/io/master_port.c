@@ -94,7 +94,7 @@ bool master_is_used(struct master *master, bool gone, const char *host)
     return has_listener(master->port);
 }
 
-/* Nobody dials this address, so only a listener on every address is in the way. */
+/* Nothing binds this address by name, so only a listener on every address conflicts with it. */
 bool master_is_open(uint16_t port)
 {
     int fd = bind_to("127.255.255.254", port);

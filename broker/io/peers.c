@@ -8,11 +8,11 @@
 #include "common/os/log.h"
 #include "common/util/xalloc.h"
 
-/* A peer that we hear is not dialled again, even if it cannot hear us. So names are always watched.
- */
+/* The broker does not at once redial a peer that it hears, even one that cannot hear it. So names
+ * are looked up periodically. */
 enum { LOOK_UP_MS = 3000 };
 
-/* Longer than the pause between the messages of an idle link. */
+/* This is longer than the pause between the messages of an idle link. */
 enum { QUIET_MS = 400 };
 
 struct peer {

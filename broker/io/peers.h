@@ -13,18 +13,20 @@ struct peers {
     uint32_t items_count;
 };
 
-/* Always makes a new connection. Until a name has been resolved, what is sent is lost. */
+/* Always makes a new connection. Messages are lost until the peer's name has been resolved. */
 void peers_connect(struct peers *peers, uint64_t incarnation, const char *address, uint64_t token);
+
 void peers_disconnect(struct peers *peers, uint64_t incarnation);
 void peers_send(const struct peers *peers, const struct action *action);
 
-/* Notes on which connection the sender's messages come. */
+/* Records on which connection the sender's messages arrive. */
 void peers_on_arrival(struct peers *peers, const struct arrival *arrival);
 
-/* A peer that has sent no whole message for a while, but further bytes of one. */
+/* Gives the next peer from which bytes are arriving, but no whole message has for a while. Returns
+ * false if there is none. */
 bool peers_take_progress(struct peers *peers, uint64_t *incarnation);
 
-/* Call it now and then: it dials those whose names have turned out to be elsewhere. */
+/* Redials the peers whose names now resolve elsewhere. Call it periodically. */
 void peers_follow_names(struct peers *peers);
 
 void peers_clear(struct peers *peers);

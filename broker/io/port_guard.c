@@ -12,16 +12,16 @@
 #include <unistd.h>
 
 #include "broker/io/master_port.h"
-#include "common/os/folder.h"
 #include "common/os/process.h"
 #include "common/proto/message.h"
+#include "common/util/path.h"
 
 /* A search of the worker's descriptors is costly, so one that has failed is repeated less often. */
 enum { GUARD_MS = 50, LONGEST_GUARD_MS = 3200 };
 
-enum { MOST_STRANGERS = 1024 };
+enum { MAX_REMOTES = 1024 };
 
-static long variable(const char *name)
+static long env_number(const char *name)
 {
     const char *text = getenv(name);
     return text == NULL ? -1 : strtol(text, NULL, 10);
@@ -29,8 +29,8 @@ static long variable(const char *name)
 
 struct port_guard port_guard_new(void)
 {
-    bool needed = variable(ENV_ALL_LOCAL) == 1 && variable(ENV_RANK) == 0;
-    long port = variable("MASTER_PORT");
+    bool needed = env_number(ENV_ALL_LOCAL) == 1 && env_number(ENV_RANK) == 0;
+    long port = env_number("MASTER_PORT");
     return (struct port_guard){needed && port > 0 ? (uint16_t)port : 0, .pause_ms = GUARD_MS};
 }
 
@@ -48,15 +48,15 @@ static bool is_loopback(const struct in6_addr *address)
            (IN6_IS_ADDR_V4MAPPED(address) && address->s6_addr[12] == IN_LOOPBACKNET);
 }
 
-/* Who is on a port. The kernel's tables tell that also of sockets that we may not touch. */
+/* The sockets on a port. The kernel's tables list even those that we may not touch. */
 struct port_use {
     ino_t listener;
     bool called_locally;
-    ino_t strangers[MOST_STRANGERS]; /* Connections from other machines. */
-    uint32_t strangers_count;
+    ino_t remotes[MAX_REMOTES]; /* Connections from other machines. */
+    uint32_t remotes_count;
 };
 
-/* An address is there as one or four words, in hexadecimal. IPv4 is mapped to IPv6. */
+/* The tables give an address as one or four hexadecimal words. IPv4 is mapped to IPv6. */
 static struct in6_addr parse_address(const char *hex)
 {
     struct in6_addr address = {.s6_addr32[2] = htonl(0xffff)};
@@ -85,13 +85,13 @@ static void read_table(const char *path, uint16_t port, struct port_use *use)
             use->listener = strtoull(inode, NULL, 10);
         else if (is_loopback(&address))
             use->called_locally |= strtoul(state, NULL, 16) == TCP_ESTABLISHED;
-        else if (use->strangers_count < MOST_STRANGERS)
-            use->strangers[use->strangers_count++] = strtoull(inode, NULL, 10);
+        else if (use->remotes_count < MAX_REMOTES)
+            use->remotes[use->remotes_count++] = strtoull(inode, NULL, 10);
     }
     fclose(table);
 }
 
-static struct port_use look_at(uint16_t port)
+static struct port_use read_port_use(uint16_t port)
 {
     struct port_use use = {0};
     read_table("/proc/net/tcp", port, &use);
@@ -99,7 +99,7 @@ static struct port_use look_at(uint16_t port)
     return use;
 }
 
-/* The descriptor that the process has of that socket, or -1. */
+/* Returns the process's descriptor of that socket, or -1. */
 static int find_descriptor(pid_t pid, ino_t inode)
 {
     int found = -1;
@@ -115,8 +115,8 @@ static int find_descriptor(pid_t pid, ino_t inode)
     return found;
 }
 
-/* Our own descriptor of it, or -1. */
-static int take_hold(pid_t pid, int number)
+/* Duplicates another process's descriptor into this one. Returns -1 on failure. */
+static int duplicate_descriptor(pid_t pid, int number)
 {
     int process = (int)syscall(SYS_pidfd_open, pid, 0);
     int fd = process < 0 ? -1 : (int)syscall(SYS_pidfd_getfd, process, number, 0);
@@ -126,52 +126,52 @@ static int take_hold(pid_t pid, int number)
     return fd;
 }
 
-static void dismiss_strangers(pid_t pid, uint16_t port)
+static void close_remote_connections(pid_t pid, uint16_t port)
 {
-    struct port_use use = look_at(port);
-    EACH (inode, &use, strangers) {
-        int fd = take_hold(pid, find_descriptor(pid, *inode));
+    struct port_use use = read_port_use(port);
+    EACH (inode, &use, remotes) {
+        int fd = duplicate_descriptor(pid, find_descriptor(pid, *inode));
         shutdown(fd, SHUT_RDWR);
         close_socket(&fd);
     }
 }
 
-static bool tie_store_of(struct port_guard *guard, pid_t pid, ino_t listener)
+static bool confine_store_of(struct port_guard *guard, pid_t pid, ino_t listener)
 {
     int number = find_descriptor(pid, listener);
     if (number < 0)
         return false;
-    int fd = take_hold(pid, number);
-    bool tied = fd >= 0 && setsockopt(fd, SOL_SOCKET, SO_BINDTODEVICE, "lo", sizeof "lo") == 0;
-    /* Otherwise the process has just closed it, or has ended. */
-    if (!tied && (errno == EPERM || errno == ENOSYS))
+    int fd = duplicate_descriptor(pid, number);
+    bool confined = fd >= 0 && setsockopt(fd, SOL_SOCKET, SO_BINDTODEVICE, "lo", sizeof "lo") == 0;
+    /* Any other error means that the process has just closed the socket, or has ended. */
+    if (!confined && (errno == EPERM || errno == ENOSYS))
         guard->refusal = errno;
     close_socket(&fd);
-    if (!tied)
+    if (!confined)
         return false;
     *guard = (struct port_guard){guard->port, pid, number, listener};
-    dismiss_strangers(pid, guard->port);
+    close_remote_connections(pid, guard->port);
     return true;
 }
 
-/* Rank 0 calls its own store at once. If not over loopback, then the script has chosen another
- * address, which the other ranks need too. */
-static bool tie_store(struct port_guard *guard)
+/* Rank 0 connects to its own store at once. If it does not use loopback, the script has chosen
+ * another address, which the other ranks need too, so the store is left open. */
+static bool confine_store(struct port_guard *guard)
 {
-    bool tied = false;
-    struct port_use use = look_at(guard->port);
+    bool confined = false;
+    struct port_use use = read_port_use(guard->port);
     /* A child may have outlived the descriptor that we know of. */
     if (use.listener == guard->inode)
         return true;
     DIR *processes = use.called_locally ? opendir("/proc") : NULL;
     if (processes == NULL)
         return false;
-    for (struct dirent *entry; !tied && (entry = readdir(processes)) != NULL;) {
+    for (struct dirent *entry; !confined && (entry = readdir(processes)) != NULL;) {
         pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-        tied = pid > 0 && is_descendant(pid) && tie_store_of(guard, pid, use.listener);
+        confined = pid > 0 && is_descendant(pid) && confine_store_of(guard, pid, use.listener);
     }
     closedir(processes);
-    return tied;
+    return confined;
 }
 
 int port_guard_look(struct port_guard *guard)
@@ -179,7 +179,7 @@ int port_guard_look(struct port_guard *guard)
     if (guard->port == 0)
         return -1;
     bool closed = (guard->inode != 0 && socket_inode(guard->pid, guard->fd) == guard->inode) ||
-                  !master_is_open(guard->port) || tie_store(guard);
+                  !master_is_open(guard->port) || confine_store(guard);
     guard->pause_ms =
         closed ? GUARD_MS : (int)min_u64(2 * (uint64_t)guard->pause_ms, LONGEST_GUARD_MS);
     return guard->pause_ms;

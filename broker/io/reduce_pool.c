@@ -12,7 +12,7 @@
 /* Below this, waking a thread takes longer than its share of the sum. */
 #define PARALLEL_FROM (2 * MIB)
 
-/* Memory bandwidth is used up well before this. */
+/* Memory bandwidth is used up well before this many threads. */
 enum { MAX_THREADS = 16 };
 
 struct threads {
@@ -33,7 +33,7 @@ static void take_slices(struct threads *threads, const struct reduce_task *reduc
         reduce_bytes(reduce_task, at, min_u64(at + SLICE, reduce_task->out.size));
 }
 
-static void *help(void *argument)
+static void *run_helper(void *argument)
 {
     struct threads *threads = argument;
     pthread_mutex_lock(&threads->lock);
@@ -55,7 +55,7 @@ static void *help(void *argument)
     return NULL;
 }
 
-static void share_out(struct threads *threads, const struct reduce_task *reduce_task)
+static void reduce_in_parallel(struct threads *threads, const struct reduce_task *reduce_task)
 {
     if (reduce_task->out.size < PARALLEL_FROM || threads->helpers_count == 0) {
         reduce_bytes(reduce_task, 0, reduce_task->out.size);
@@ -77,7 +77,7 @@ static void share_out(struct threads *threads, const struct reduce_task *reduce_
 static void run(struct reducer *reducer, const struct reduce_task *reduce_task)
 {
     uint64_t began_us = clock_now_us();
-    share_out((struct threads *)reducer, reduce_task);
+    reduce_in_parallel((struct threads *)reducer, reduce_task);
     reducer->busy_us += clock_now_us() - began_us;
 }
 
@@ -89,7 +89,7 @@ struct reducer *reduce_pool_new(unsigned threads)
     pthread_cond_init(&made->work, NULL);
     pthread_cond_init(&made->idle, NULL);
     while (made->helpers_count + 1 < min_u64(threads, MAX_THREADS) &&
-           pthread_create(&made->helpers[made->helpers_count], NULL, help, made) == 0)
+           pthread_create(&made->helpers[made->helpers_count], NULL, run_helper, made) == 0)
         made->helpers_count++;
     return &made->reducer;
 }

@@ -1,5 +1,5 @@
-/* reduce_pool.h: the sum inside a node over shared memory, spread over the cores. The workers are
- * asleep while they wait for it, so the cores are free. */
+/* reduce_pool.h: the thread pool that sums contributions in shared memory. The workers sleep while
+ * they wait for the sum, so the cores are free. */
 #ifndef PACE_BROKER_IO_REDUCE_POOL_H
 #define PACE_BROKER_IO_REDUCE_POOL_H
 
@@ -7,6 +7,7 @@
 
 /* Uses the caller's thread and up to `threads - 1` more, which sleep between sums. */
 struct reducer *reduce_pool_new(unsigned threads);
+
 void reduce_pool_free(struct reducer *reducer);
 
 #endif

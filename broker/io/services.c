@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <signal.h>
-#include <stdlib.h>
 #include <string.h>
 #include <utlist.h>
 
@@ -86,7 +85,7 @@ void service_handle(struct service *service, bool readable, struct event_sink si
     }
     if (!service->has_failed)
         return;
-    /* One that is stuck in its disk dies later, and is not waited for. */
+    /* A service that is stuck in disk I/O dies later, and is not waited for. */
     if (service->pid > 0)
         kill(service->pid, SIGKILL);
     channel_free(service->channel);

@@ -5,15 +5,15 @@
 #include "broker/io/children.h"
 #include "common/os/channel.h"
 
-/* Zeroed, but for its kind, until it is first started. */
+/* It is zeroed, except for its kind, until it is first started. */
 struct service {
     enum storage_kind kind;
-    pid_t pid; /* Until it has been reaped. */
+    pid_t pid; /* 0 once it has been reaped. */
     struct channel *channel;
-    bool is_new, has_failed; /* The broker is yet to be told. */
+    bool is_new, has_failed; /* The broker has yet to be told of the start, or of the failure. */
 };
 
-/* For TO_SERVICE, DO_START_SERVICE and DO_KILL_SERVICE. It makes no event. */
+/* Carries out TO_SERVICE, DO_START_SERVICE or DO_KILL_SERVICE. It emits no event. */
 void service_act(struct service *service, const struct action *action,
                  const struct node_options *options);
 

@@ -4,7 +4,6 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
-#include <string.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -33,7 +32,7 @@ __attribute__((noreturn)) static void become_worker(char **program, const int ou
     _exit(127);
 }
 
-/* Sets the news' pid, and its exec_error if the program does not run. */
+/* Sets `news->pid`, and `news->exec_error` if the program cannot be started. */
 static void start_worker(char **program, const int outputs[2], struct subreaper_news *news)
 {
     int failure[2];
@@ -52,7 +51,7 @@ static void start_worker(char **program, const int outputs[2], struct subreaper_
     close(failure[0]);
 }
 
-/* Reaps whoever has ended. True once the worker has. */
+/* Reaps the children that have ended. Returns true once the worker has. */
 static bool reap(struct subreaper_news *news)
 {
     int status;

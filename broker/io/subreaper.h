@@ -11,11 +11,12 @@
 
 #define SUBREAPER_COMMAND "internal-keeper"
 
-/* Sent to the broker over a SOCK_SEQPACKET pair, which takes a signal's number as a byte back. */
+/* What the subreaper sends the broker over a SOCK_SEQPACKET pair. The broker sends back single
+ * bytes, each the number of a signal for the worker. */
 struct subreaper_news {
     int pid;
     bool exited;
-    int status;      /* Of wait(). */
+    int status;      /* As from wait(). */
     int exec_error;  /* An errno, if the program could not be started. */
     int store_error; /* An errno, if it was ended because its store could not be closed. */
     char last_words[400];

@@ -8,10 +8,11 @@
 void traces_answer(const struct broker *broker, const struct trace *request,
                    struct net_socket *coord);
 
-/* The file is a TRACE message. A failure to write it is nobody's loss, and is not told. */
+/* Writes the timeline to the folder, as a TRACE message. A failure harms no job, and is not
+ * reported. */
 void traces_leave(const struct broker *broker, const char *dir);
 
-/* NULL if the node has left none that this version can read. */
+/* Returns NULL if the node has left no trace that this version can read. */
 struct message *traces_read(const char *dir);
 
 #endif

@@ -8,7 +8,6 @@
 
 #include "common/os/clock.h"
 #include "common/os/log.h"
-#include "common/os/process.h"
 #include "common/util/xalloc.h"
 
 enum { SPARE_PLACES = 8 };

@@ -1,9 +1,6 @@
 #include "broker/monitor/heartbeat.h"
 
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <utlist.h>
 
 #include "broker/checkpoint/exit_save.h"
@@ -24,7 +21,8 @@
 #include "broker/workers/supervisor.h"
 #include "common/util/xalloc.h"
 
-/* Only the shortest counts, since an answer may have waited for a coordinator that was away. */
+/* Only the shortest round trip counts, since a reply may have waited for a coordinator that was
+ * down. */
 void heartbeat_on_answer(struct broker *broker, uint64_t number)
 {
     struct round_trip *trip = &broker->heartbeats.round_trip;
@@ -40,7 +38,8 @@ struct liveness heartbeat_liveness(const struct broker *broker, const struct wor
     uint64_t pace_ms = max_u64(pace->pace_ms, session->ps_client.pace_ms);
     return (struct liveness){
         .away = session->away,
-        /* Slots that came back within one step could keep that step from ever ending. */
+        /* A worker that got its slots back within the same step could keep that step from ever
+         * ending. */
         .resting = (worker->backoff.has_lost_slots && broker->head == worker->backoff.step) ||
                    broker->now_ms < worker->backoff.until_ms,
         .retiring = session->retiring,
@@ -57,8 +56,8 @@ struct liveness heartbeat_liveness(const struct broker *broker, const struct wor
     };
 }
 
-static struct worker_heartbeat describe(const struct broker *broker, const struct worker *worker,
-                                        struct arena *arena)
+static struct worker_heartbeat describe_worker(const struct broker *broker,
+                                               const struct worker *worker, struct arena *arena)
 {
     const struct session *session = &worker->session;
     return (struct worker_heartbeat){
@@ -92,7 +91,7 @@ static struct worker_heartbeat describe(const struct broker *broker, const struc
 }
 
 /* The caller frees the stored copies. */
-static struct inventory take_stock(const struct broker *broker, enum storage_kind kind)
+static struct inventory describe_storage(const struct broker *broker, enum storage_kind kind)
 {
     const struct storage *storage = &broker->storages[kind];
     const struct open_share *share;
@@ -169,7 +168,7 @@ void heartbeat_send(struct broker *broker)
     copy_tasks_describe(broker, heartbeat);
     fingerprints_describe(broker, heartbeat);
     EACH (worker, broker, workers)
-        *APPEND(heartbeat, workers) = describe(broker, worker, arena);
+        *APPEND(heartbeat, workers) = describe_worker(broker, worker, arena);
     EACH (link, &broker->links, items)
         if (link_is_in_doubt(link, broker->now_ms))
             *APPEND(heartbeat, silent_peers) =
@@ -178,8 +177,8 @@ void heartbeat_send(struct broker *broker)
     if (broker_is_fenced(broker))
         DL_FOREACH (broker->result_log.entries, entry)
             *APPEND(heartbeat, logged) = entry->result.version;
-    struct inventory storages[STORAGE_KINDS] = {take_stock(broker, STORAGE_NODE),
-                                                take_stock(broker, STORAGE_SHARED)};
+    struct inventory storages[STORAGE_KINDS] = {describe_storage(broker, STORAGE_NODE),
+                                                describe_storage(broker, STORAGE_SHARED)};
     heartbeat->storages = storages;
     heartbeat->storages_count = 1 + (broker->storages[STORAGE_SHARED].path != NULL);
     broker_tell_coord(broker, &message);

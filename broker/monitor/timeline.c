@@ -7,12 +7,13 @@
 
 enum {
     MAX_INTERVALS = 32768,
-    /* The marks move on after so much time and so many steps. Half of the time is enough to judge
-       by. Groups have no steps by which to tell a round of the program, and get longer. */
+    /* The marks move on after this much time and this many steps. Half of the time is enough to
+     * judge by. Process groups have no steps that show the program's period, so their window is
+     * longer. */
     WINDOW_US = 2000000,
     WINDOW_STEPS = 3,
     GROUP_WINDOW_US = 8000000,
-    /* Additions that follow each other this closely are one interval. */
+    /* Sums that follow each other this closely are one interval. */
     SUM_GAP_US = 50,
 };
 
@@ -21,7 +22,7 @@ static bool has_steps(const struct broker *broker)
     return broker->plan->base.plan != 0;
 }
 
-static void keep(struct timeline *timeline, struct interval interval)
+static void record_interval(struct timeline *timeline, struct interval interval)
 {
     if (timeline->intervals == NULL || timeline->intervals_count < MAX_INTERVALS) {
         *APPEND(timeline, intervals) = interval;
@@ -32,8 +33,8 @@ static void keep(struct timeline *timeline, struct interval interval)
     timeline->next = (timeline->next + 1) % MAX_INTERVALS;
 }
 
-/* Returns the time, which has moved on by that of the sums. */
-static uint64_t keep_sums(struct broker *broker)
+/* Records the reducer's work since the last call. Returns the event's time plus that work's. */
+static uint64_t record_sums(struct broker *broker)
 {
     struct timeline *timeline = &broker->timeline;
     uint64_t took_us = broker->config.reducer->busy_us - timeline->summed_us;
@@ -50,11 +51,12 @@ static uint64_t keep_sums(struct broker *broker)
         last->end_us + SUM_GAP_US >= sum.begin_us)
         last->end_us = sum.end_us;
     else
-        keep(timeline, sum);
+        record_interval(timeline, sum);
     return sum.end_us;
 }
 
-static struct interval doing_async(const struct broker *broker, const struct worker *worker)
+static struct interval current_async_activity(const struct broker *broker,
+                                              const struct worker *worker)
 {
     const struct ps_client *ps_client = &worker->session.ps_client;
     if (worker_is_busy(broker, worker))
@@ -64,8 +66,8 @@ static struct interval doing_async(const struct broker *broker, const struct wor
                              .activity = moving ? ACTIVITY_NETWORK : ACTIVITY_WAIT};
 }
 
-/* Only its step and activity. */
-static struct interval doing(const struct broker *broker, const struct worker *worker)
+/* Only the interval's step and activity are set. */
+static struct interval current_activity(const struct broker *broker, const struct worker *worker)
 {
     const struct session *session = &worker->session;
     if (!session_is_active(session) && worker->group_session.connected)
@@ -75,7 +77,7 @@ static struct interval doing(const struct broker *broker, const struct worker *w
     if (!session_is_active(session) || session->away)
         return (struct interval){0};
     if (session_uses_servers(session))
-        return doing_async(broker, worker);
+        return current_async_activity(broker, worker);
     bool holder = versions_equal(session->sync.assigned.state, session->replica.given) &&
                   range_length(session->sync.assigned.slots) > 0;
     struct interval interval = {session->replica.given.plan == 0 ? broker->head
@@ -107,13 +109,13 @@ static void follow_worker(struct broker *broker, struct worker *worker, uint64_t
 {
     struct usage *usage = &worker->usage;
     struct interval *current = &usage->current;
-    struct interval next = doing(broker, worker);
+    struct interval next = current_activity(broker, worker);
     if (next.activity == current->activity && next.step == current->step)
         return;
     current->end_us = max_u64(now_us, current->begin_us);
     usage->time_spent = time_spent_until(usage, now_us);
     if (current->activity != ACTIVITY_NONE && current->end_us > current->begin_us)
-        keep(&broker->timeline, *current);
+        record_interval(&broker->timeline, *current);
     *current = (struct interval){next.step, current->end_us, 0, worker->index + 1, next.activity};
     usage->heard_at_ms = broker->now_ms;
 }
@@ -130,7 +132,7 @@ static void set_mark(struct broker *broker)
     links_set_mark(&broker->links);
 }
 
-static void start_afresh(struct broker *broker)
+static void reset_marks(struct broker *broker)
 {
     for (int i = 0; i < RECENT_MARKS; i++)
         set_mark(broker);
@@ -153,7 +155,7 @@ static void follow_head(struct broker *broker)
         timeline->moved_ms = broker->now_ms;
     if (moved && !timeline->settled) {
         timeline->settled = true;
-        start_afresh(broker);
+        reset_marks(broker);
         /* The coordinator is timing the recovery. */
         heartbeat_soon(broker);
     } else if ((moved || !has_steps(broker)) && has_passed(broker, &timeline->marks[NEWER], 1)) {
@@ -163,7 +165,7 @@ static void follow_head(struct broker *broker)
 
 void timeline_observe(struct broker *broker)
 {
-    uint64_t now_us = keep_sums(broker);
+    uint64_t now_us = record_sums(broker);
     EACH (worker, broker, workers)
         follow_worker(broker, worker, now_us);
     follow_head(broker);
@@ -185,7 +187,7 @@ void timeline_on_plan(struct broker *broker)
     if (broker->timeline.head != broker->head || broker->head == 0)
         broker->timeline.moved_ms = broker->now_ms;
     broker->timeline.head = broker->head;
-    start_afresh(broker);
+    reset_marks(broker);
 }
 
 static bool is_measured(const struct broker *broker)

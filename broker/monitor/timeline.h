@@ -4,7 +4,7 @@
 
 #include "broker/context.h"
 
-/* Before and after the broker acts on an event. */
+/* Records what each worker is doing now. Call it after anything that may have changed that. */
 void timeline_observe(struct broker *broker);
 
 void timeline_on_worker_event(const struct broker *broker, struct worker *worker);

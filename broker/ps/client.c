@@ -14,7 +14,8 @@
 enum {
     /* A batch is overdue after the patience, or this many times what its worker usually takes. */
     OWN_PACES = 3,
-    /* Weights that have used up more than this part of the staleness are not worth starting on. */
+    /* A worker pulls before a batch if its weights have used up more than this fraction of the
+     * allowed staleness. */
     FRESH_FRACTION = 8,
 };
 
@@ -46,8 +47,8 @@ void ps_client_on_fence(struct ps_client *ps_client)
     ps_client->save.request.ticket = 0;
 }
 
-/* A push that is on its way settles its own lease. */
-static void withdraw(struct broker *broker, struct worker *worker)
+/* A push that is under way keeps its lease, which the sequencer ends with its verdict. */
+static void withdraw_request(struct broker *broker, struct worker *worker)
 {
     struct ps_client *ps_client = &worker->session.ps_client;
     bool pushed = ps_client->phase == PS_CLIENT_PUSHING && ps_client->pull.scope != SCOPE_STATE;
@@ -65,7 +66,7 @@ static void release_save(struct broker *broker, struct ps_client *ps_client)
 
 void ps_client_abandon(struct broker *broker, struct worker *worker)
 {
-    withdraw(broker, worker);
+    withdraw_request(broker, worker);
     release_save(broker, &worker->session.ps_client);
 }
 
@@ -78,7 +79,7 @@ bool ps_client_awaits_worker(const struct ps_client *ps_client)
 static void on_want(struct broker *broker, struct worker *worker, struct want want)
 {
     struct ps_client *ps_client = &worker->session.ps_client;
-    withdraw(broker, worker);
+    withdraw_request(broker, worker);
     ps_client->phase = PS_CLIENT_WANTING;
     ps_client->serial = want.serial;
     ps_client->idle = want.idle;
@@ -95,7 +96,7 @@ void ps_client_begin_leaving(struct broker *broker, struct worker *worker)
 void ps_client_end_leaving(struct broker *broker, struct worker *worker)
 {
     if (worker->session.ps_client.leaving)
-        withdraw(broker, worker);
+        withdraw_request(broker, worker);
 }
 
 static bool on_push(struct broker *broker, struct worker *worker, struct message *message)
@@ -146,7 +147,8 @@ static void on_snapshot(struct broker *broker, struct ps_client *ps_client, stru
         (id.save.plan != broker->plan->number && !is_exit_save(id.save)) ||
         id.save.state.step != ps_client->save.step)
         return;
-    /* A save that is due stays so, since only a failure of that one is tried again. */
+    /* An exit save does not stand in for a save that is due, since only that one is retried on
+     * failure. */
     tell_sequencer(broker, (struct rpc){ps_client->save.leaving ? RPC_RELEASE : RPC_SAVED,
                                         ps_client->save.request, .step = ps_client->save.step});
     ps_client->save.request.ticket = 0;
@@ -253,7 +255,7 @@ void ps_client_take(struct broker *broker, const struct incoming_rpc *incoming)
         give_verdict(broker, worker, false);
 }
 
-/* The rows in these stripes. It holds a reference. */
+/* Returns a reference to the rows that lie in these stripes. */
 static struct span select_rows(struct ps_state *ps, struct span rows, uint64_t stripes)
 {
     struct span chosen;
@@ -303,18 +305,19 @@ static bool push_is_whole(const struct striping *striping, const struct message 
            (push->data.size >= striping->flat_size && push->rows.size <= striping->all_rows_size);
 }
 
-/* The last plan may have committed it without our hearing. */
+/* The previous plan may have committed this push without our hearing, so the commit log is checked
+ * first. */
 static void send_push(struct broker *broker, struct worker *worker)
 {
     const struct plan *plan = broker->plan;
     struct ps_client *ps_client = &worker->session.ps_client;
-    const struct commit *won =
+    const struct commit *committed =
         commit_log_find_last(&plan->serving.commit_log, request_of(broker, worker));
-    if (won != NULL && !broker->ps.server.open)
+    if (committed != NULL && !broker->ps.server.open)
         return;
     ps_client->asked = true;
-    if (won != NULL) {
-        on_commit(broker, worker, plan->base.step, won->staleness);
+    if (committed != NULL) {
+        on_commit(broker, worker, plan->base.step, committed->staleness);
     } else if (ps_client->weights.init_plan == 0 ||
                !push_is_whole(&broker->ps.striping, ps_client->push)) {
         tell_sequencer(broker, (struct rpc){RPC_RELEASE, request_of(broker, worker)});
@@ -329,7 +332,7 @@ static void send_push(struct broker *broker, struct worker *worker)
     }
 }
 
-static void ask(struct broker *broker, struct worker *worker)
+static void send_request(struct broker *broker, struct worker *worker)
 {
     struct ps_client *ps_client = &worker->session.ps_client;
     /* Where a job stops must not depend on how soon the coordinator hears of it. */
@@ -365,7 +368,8 @@ static void await_snapshot(const struct broker *broker, struct worker *worker)
     saves_expect_snapshot(worker);
 }
 
-/* The state has come for a worker that is the last to leave, unless there was no memory for it. */
+/* Has the last worker to leave save the state that has been pulled, unless there was no memory for
+ * it. */
 static void save_on_leaving(struct broker *broker, struct worker *worker)
 {
     const struct plan *plan = broker->plan;
@@ -380,17 +384,17 @@ static void save_on_leaving(struct broker *broker, struct worker *worker)
     saver_let_go(broker, worker);
 }
 
-/* False while the last state has to wait for the disk. */
+/* Returns false while the job's last state has to wait for the disk. */
 static bool begin_save(struct broker *broker, struct worker *worker)
 {
     const struct plan *plan = broker->plan;
     struct ps_client *ps_client = &worker->session.ps_client;
     uint64_t step = ps_client->pull.oldest;
     struct save_id id = {plan->run_id, plan->number, lineage_at(&plan->lineage, step)};
-    bool parts = broker_coord_is_silent(broker) &&
-                 (exit_save_holds_back(broker, worker) || !saves_are_due(plan, step));
-    bool skipped = !parts && saves_decide_to_skip(broker, id);
-    if (parts)
+    bool on_exit = broker_coord_is_silent(broker) &&
+                   (exit_save_holds_back(broker, worker) || !saves_are_due(plan, step));
+    bool skipped = !on_exit && saves_decide_to_skip(broker, id);
+    if (on_exit)
         id = exit_save_id(plan->run_id, id.state);
     if (skipped && step == plan->stop_at)
         return false;
@@ -404,7 +408,8 @@ static bool begin_save(struct broker *broker, struct worker *worker)
     return true;
 }
 
-/* There was no memory for the state. The last one must be saved, so it is offered again. */
+/* There was no memory for the state, so the save is skipped. The job's last state must be saved, so
+ * the sequencer offers that one again. */
 static void give_up_save(struct broker *broker, struct worker *worker)
 {
     struct ps_client *ps_client = &worker->session.ps_client;
@@ -478,6 +483,6 @@ void ps_client_advance(struct broker *broker, struct worker *worker)
     if (pull_is_complete(broker, &ps_client->pull))
         finish_pull(broker, worker);
     if (!ps_client->asked)
-        ask(broker, worker);
+        send_request(broker, worker);
     watch_deadlines(broker, worker);
 }

@@ -1,9 +1,10 @@
-/* mode.h: async mode. A broker has up to three parts in it, which send each other RPCs (rpc.c):
+/* mode.h: async mode, which is a sharded parameter server with bounded staleness. A broker has up
+ * to three roles, which send each other RPCs (rpc.h):
  *
- *   - A client (client.c) for each worker leases batches, pushes gradients and pulls weights.
- *   - As a server (server.c) it stages gradients, and applies them as they are committed.
- *   - As the sequencer (sequencer.c) it leases batches out, and commits a push once every server
- * has staged it. */
+ * - A client (client.h) for each worker leases batches, pushes gradients and pulls weights.
+ * - A server (server.h) stages gradients, and applies them in the order of their commits.
+ * - The sequencer (sequencer.h) grants the leases, and commits a push once every server has
+ *   staged it. */
 #ifndef PACE_PS_MODE_H
 #define PACE_PS_MODE_H
 

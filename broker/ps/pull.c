@@ -53,7 +53,7 @@ static void take_stripe(struct broker *broker, struct pull *pull,
     if (pull->scope == SCOPE_CHANGES || incoming->rpc->index >= STRIPES || fragment.size == 0 ||
         !fragment_fits(size, incoming->offset, fragment))
         return;
-    /* This node may be a server, and must not die for a save. */
+    /* This node may be a server, so a lack of memory for a save must not fail it. */
     bool for_save = pull->scope == SCOPE_STATE;
     if (pull->stripes.received == 0 &&
         !reassembly_open(&pull->stripes, for_save ? &broker->states : &broker->results,
@@ -88,7 +88,8 @@ static void take_end(struct broker *broker, struct pull *pull, const struct inco
 void pull_take(struct broker *broker, struct pull *pull, const struct incoming_rpc *incoming)
 {
     const struct rpc *rpc = incoming->rpc;
-    /* The sequencer begins the pull for a save, so its first answer is the first that we hear. */
+    /* The sequencer begins the pull for a save, so a server's answer is the first that we hear of
+     * it. */
     if (pull->ticket != rpc->request.ticket)
         open_pull(broker, pull, rpc->request.ticket, SCOPE_STATE);
     (rpc->kind == RPC_STRIPE ? take_stripe : take_end)(broker, pull, incoming);

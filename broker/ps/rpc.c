@@ -11,7 +11,8 @@
 #include "broker/workers/session.h"
 #include "common/util/xalloc.h"
 
-static void take(void *context, uint32_t peer_index, const struct packet *packet, struct span data)
+static void on_packet(void *context, uint32_t peer_index, const struct packet *packet,
+                      struct span data)
 {
     struct broker *broker = context;
     struct incoming_rpc incoming = {peer_index, packet->rpcs, packet->offset, data};
@@ -69,12 +70,12 @@ void rpc_on_plan(struct broker *broker)
         forget_spec(ps);
         return;
     }
-    /* It keeps its stripes, in case the others lose theirs. */
+    /* An excluded server keeps its stripes, in case the others lose theirs. */
     if (broker_is_excluded(broker))
         return;
     adopt_spec(ps, &plan->serving.spec);
     messenger_init(&ps->messenger, &broker->links, (struct packet_address){.of_group = false},
-                   (struct handler){broker, take, confirm});
+                   (struct handler){broker, on_packet, confirm});
     ps->lent.shared = broker->config.shared_memory;
     ps->self = plan_find_node(plan, broker->config.incarnation);
     ps->servers = 0;
@@ -85,7 +86,7 @@ void rpc_on_plan(struct broker *broker)
     rpc_find_peer_index(broker, plan->serving.sequencer, &ps->sequencer_peer_index);
     if (plan->serving.sequencer == broker->config.incarnation)
         ps->sequencer = sequencer_new(plan);
-    /* The sequencer must hear which batches are taken before it hears that we are ready. */
+    /* The sequencer must hear which batches are leased before it hears that this node is ready. */
     EACH (worker, broker, workers)
         if (session_is_active(&worker->session))
             ps_client_advance(broker, worker);
@@ -110,20 +111,20 @@ void rpc_clear(struct broker *broker)
     pool_clear(&broker->ps.lent);
 }
 
-static struct packet enclose(struct rpc *rpc)
+static struct packet packet_of(struct rpc *rpc)
 {
     return (struct packet){.kind = PACKET_RPC, .rpcs = rpc, .rpcs_count = 1};
 }
 
 void rpc_send(struct broker *broker, uint32_t peer_index, struct rpc rpc)
 {
-    messenger_send(&broker->ps.messenger, peer_index, enclose(&rpc));
+    messenger_send(&broker->ps.messenger, peer_index, packet_of(&rpc));
 }
 
 void rpc_send_payload(struct broker *broker, uint32_t peer_index, struct rpc rpc, struct span data)
 {
     rpc.size = data.size;
-    messenger_send_payload(&broker->ps.messenger, peer_index, enclose(&rpc), data);
+    messenger_send_payload(&broker->ps.messenger, peer_index, packet_of(&rpc), data);
 }
 
 void rpc_send_to_servers(struct broker *broker, struct rpc rpc)

@@ -11,8 +11,8 @@ void saver_let_go(struct broker *broker, struct worker *worker)
     exit_save_let_go(broker, worker);
 }
 
-/* The state is the servers', and they cannot save it without a worker. So this one waits for them
- * as long as it would for a batch. */
+/* The servers cannot save their state without a worker. So the leaving worker waits for them as
+ * long as it would for a batch. */
 void saver_answer_leaver(struct broker *broker, struct worker *worker)
 {
     const struct session *session = &worker->session;
@@ -34,7 +34,7 @@ bool saver_order_exit_save(struct broker *broker, struct worker *worker)
 
 void saver_advance(struct broker *broker)
 {
-    /* A node that must leave cannot wait for a coordinator to ask for it. */
+    /* A node that must leave cannot wait for a coordinator to ask for a saver. */
     bool unasked = exit_save_is_forced(broker) && plan_has_servers(broker->plan) &&
                    !job_has_ended(broker->plan->outcome) &&
                    broker->head > locally_saved_step(broker);

@@ -5,11 +5,13 @@
 
 #include "broker/context.h"
 
+/* Ends a leaving worker's wait for a state to save. */
 void saver_let_go(struct broker *broker, struct worker *worker);
 
-/* These two are struct mode_ops's operations. */
+/* These are `answer_leaver` and `order_exit_save` of struct mode_ops. */
 void saver_answer_leaver(struct broker *broker, struct worker *worker);
 bool saver_order_exit_save(struct broker *broker, struct worker *worker);
+
 void saver_advance(struct broker *broker);
 
 #endif

@@ -14,7 +14,7 @@ struct pending_request {
     struct request_id request;
     uint64_t batch, since;
     bool idle, leaving;
-    uint32_t staged; /* On so many servers. */
+    uint32_t staged; /* How many servers have staged the push. */
 };
 
 /* Oldest first. */
@@ -33,8 +33,8 @@ struct sequencer {
     bool open;
     struct commit_log commit_log;
     struct request_list wants, leases, pushes;
-    uint64_t save_from; /* A state of at least this step is to be saved, or NEVER. */
-    uint64_t parted_at; /* The last that was saved for a node that leaves. */
+    uint64_t save_from;      /* A state of at least this step is to be saved, or NEVER. */
+    uint64_t exit_save_step; /* The step of the last exit save. */
     struct request_id saver;
 };
 
@@ -46,7 +46,7 @@ struct sequencer *sequencer_new(const struct plan *plan)
     sequencer->peers = xcalloc(plan->nodes_count, sizeof *sequencer->peers);
     for (uint32_t i = 0; i < plan->nodes_count; i++)
         sequencer->peers[i] = (struct peer){plan->nodes[i].excluded, plan->base.step};
-    /* A state that is due by its step alone was ordered when it was committed. */
+    /* A periodic save needs no order here, since it was ordered when its step was committed. */
     bool due = plan->base.step == plan->stop_at || plan->base.step == plan->save_at;
     sequencer->save_from = due && saves_are_due(plan, plan->base.step) ? plan->base.step : NEVER;
     return sequencer;
@@ -64,28 +64,27 @@ void sequencer_free(struct sequencer *sequencer)
     free(sequencer);
 }
 
-static struct pending_request *find(const struct request_list *request_list,
-                                    struct request_id request)
+static struct pending_request *find_request(const struct request_list *list,
+                                            struct request_id request)
 {
-    EACH (pending_request, request_list, items)
-        if (requests_equal(pending_request->request, request))
-            return pending_request;
+    EACH (entry, list, items)
+        if (requests_equal(entry->request, request))
+            return entry;
     return NULL;
 }
 
-static void remove_request(struct request_list *request_list, struct request_id request)
+static void remove_request(struct request_list *list, struct request_id request)
 {
-    struct pending_request *pending_request = find(request_list, request);
-    if (pending_request != NULL)
-        memmove(pending_request, pending_request + 1,
-                (size_t)(request_list->items + --request_list->items_count - pending_request) *
-                    sizeof *pending_request);
+    struct pending_request *entry = find_request(list, request);
+    if (entry != NULL)
+        memmove(entry, entry + 1,
+                (size_t)(list->items + --list->items_count - entry) * sizeof *entry);
 }
 
-static void enter(struct request_list *request_list, const struct rpc *rpc)
+static void add_request(struct request_list *list, const struct rpc *rpc)
 {
-    if (find(request_list, rpc->request) == NULL && request_list->items_count < MAX_REQUESTS)
-        *APPEND(request_list, items) =
+    if (find_request(list, rpc->request) == NULL && list->items_count < MAX_REQUESTS)
+        *APPEND(list, items) =
             (struct pending_request){rpc->request, rpc->batch, rpc->since, rpc->idle, rpc->leaving};
 }
 
@@ -104,9 +103,9 @@ void sequencer_take(struct broker *broker, const struct incoming_rpc *incoming)
     const struct rpc *rpc = incoming->rpc;
     peer->ready |= rpc->kind == RPC_READY;
     if (rpc->kind == RPC_WANT || rpc->kind == RPC_CLAIM)
-        enter(rpc->kind == RPC_WANT ? &sequencer->wants : &sequencer->leases, rpc);
-    if (rpc->kind == RPC_EXIT_SAVE && sequencer->commit_log.state.step > sequencer->parted_at)
-        sequencer->save_from = sequencer->parted_at = sequencer->commit_log.state.step;
+        add_request(rpc->kind == RPC_WANT ? &sequencer->wants : &sequencer->leases, rpc);
+    if (rpc->kind == RPC_EXIT_SAVE && sequencer->commit_log.state.step > sequencer->exit_save_step)
+        sequencer->save_from = sequencer->exit_save_step = sequencer->commit_log.state.step;
     if (rpc->kind == RPC_SAVED && rpc->step >= sequencer->save_from)
         sequencer->save_from = NEVER;
     if (rpc->kind == RPC_RELEASE || rpc->kind == RPC_SAVED)
@@ -115,8 +114,8 @@ void sequencer_take(struct broker *broker, const struct incoming_rpc *incoming)
         peer->heard = max_u64(peer->heard, rpc->step);
     if (rpc->kind != RPC_STAGED)
         return;
-    enter(&sequencer->pushes, rpc);
-    struct pending_request *push = find(&sequencer->pushes, rpc->request);
+    add_request(&sequencer->pushes, rpc);
+    struct pending_request *push = find_request(&sequencer->pushes, rpc->request);
     if (push != NULL)
         push->staged++;
 }
@@ -160,8 +159,9 @@ static bool is_wanted(const struct broker *broker, uint64_t batch)
            commit_log_may_commit(commit_log, batch);
 }
 
-/* The worker that has made a state that is to be saved pulls that one, instead of just weights. */
-static void judge(struct broker *broker, struct pending_request push)
+/* The commit point of a push. If the new state is to be saved, the pushing worker pulls all of it,
+ * and not just the weights. */
+static void commit_or_reject(struct broker *broker, struct pending_request push)
 {
     struct sequencer *sequencer = broker->ps.sequencer;
     struct commit_log *commit_log = &sequencer->commit_log;
@@ -198,18 +198,18 @@ static bool has_room(const struct broker *broker)
     return true;
 }
 
-static void judge_staged(struct broker *broker)
+static void decide_staged_pushes(struct broker *broker)
 {
     struct request_list *pushes = &broker->ps.sequencer->pushes;
     for (uint32_t i = 0; i < pushes->items_count;) {
         if (pushes->items[i].staged >= broker->ps.servers && has_room(broker))
-            judge(broker, pushes->items[i]);
+            commit_or_reject(broker, pushes->items[i]);
         else
             i++;
     }
 }
 
-static bool is_lent(const struct sequencer *sequencer, uint64_t batch)
+static bool is_leased(const struct sequencer *sequencer, uint64_t batch)
 {
     EACH (lease, &sequencer->leases, items)
         if (lease->batch == batch)
@@ -217,8 +217,8 @@ static bool is_lent(const struct sequencer *sequencer, uint64_t batch)
     return false;
 }
 
-/* The lowest that is free, or NEVER. A worker that was too slow for one gets it again only if there
- * is no other, or it might hold that batch back to the end. */
+/* Returns the lowest free batch, or NEVER. A worker whose push was rejected gets the same batch
+ * again only if there is no other, since a slow worker might hold it back to the end. */
 static uint64_t choose_batch(const struct broker *broker, uint64_t rejected)
 {
     const struct sequencer *sequencer = broker->ps.sequencer;
@@ -228,7 +228,7 @@ static uint64_t choose_batch(const struct broker *broker, uint64_t rejected)
         uint64_t batch = i < pending_batches->batches_count
                              ? pending_batches->batches[i]
                              : pending_batches->next + i - pending_batches->batches_count;
-        if (is_lent(sequencer, batch))
+        if (is_leased(sequencer, batch))
             continue;
         if (!is_wanted(broker, batch))
             return fallback;
@@ -238,8 +238,8 @@ static uint64_t choose_batch(const struct broker *broker, uint64_t rejected)
     }
 }
 
-/* With more leases than the staleness allows for, some would be computed in vain. */
-static void lend(struct broker *broker)
+/* With more leases than the staleness bound allows for, some pushes would be rejected. */
+static void grant_leases(struct broker *broker)
 {
     struct sequencer *sequencer = broker->ps.sequencer;
     for (uint32_t i = 0; i < sequencer->wants.items_count &&
@@ -253,7 +253,7 @@ static void lend(struct broker *broker)
         }
         struct rpc lease = {RPC_LEASE, want.request, batch, sequencer->commit_log.state.step};
         rpc_send(broker, peer_index, lease);
-        enter(&sequencer->leases, &lease);
+        add_request(&sequencer->leases, &lease);
         remove_request(&sequencer->wants, want.request);
     }
 }
@@ -276,11 +276,11 @@ void sequencer_advance(struct broker *broker)
         open_if_ready(broker);
     if (!sequencer->open)
         return;
-    judge_staged(broker);
+    decide_staged_pushes(broker);
     const struct pending_request *saver = choose_saver(sequencer);
     if (saver != NULL) {
         order_save(broker, saver->request, 0);
         remove_request(&sequencer->wants, sequencer->saver);
     }
-    lend(broker);
+    grant_leases(broker);
 }

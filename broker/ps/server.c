@@ -10,7 +10,7 @@
 #include "common/proto/commit_log.h"
 #include "common/util/xalloc.h"
 
-/* For a commit of which this server has yet to hear. */
+/* A pull that waits for a commit of which this server has yet to hear. */
 struct waiting_pull {
     struct rpc pull;
     struct waiting_pull *prev, *next;
@@ -86,7 +86,7 @@ struct server_heartbeat server_describe(const struct broker *broker)
     return heartbeat;
 }
 
-/* False if the gradient is not here. */
+/* Returns false if the gradient is not staged here. */
 static bool apply(struct server *server, struct request_id request, uint64_t number)
 {
     struct staged *staged = find_staged(server, request);
@@ -103,7 +103,8 @@ static void fail(struct broker *broker)
                         "a fault in Paceline");
 }
 
-/* The last sequencer may have told others of commits that never reached us. */
+/* Applies the commits that the previous sequencer made and that never reached this server. Returns
+ * false if it cannot. */
 static bool catch_up_with(struct server *server, const struct commit_log *commit_log)
 {
     if (server->commit_log.state.step > commit_log->state.step ||
@@ -117,7 +118,7 @@ static bool catch_up_with(struct server *server, const struct commit_log *commit
     return true;
 }
 
-/* Every node works out alike who gives which stripe to whom, so nobody has to ask. */
+/* Every node derives the same donor for a stripe from the plan, so nobody has to ask. */
 static const struct plan_node *donor_of(const struct plan *plan, uint32_t stripe)
 {
     for (uint32_t i = 0; i < plan->nodes_count; i++) {
@@ -142,7 +143,7 @@ static void donate(struct broker *broker)
     }
 }
 
-static void say_if_ready(struct broker *broker)
+static void send_ready_if_complete(struct broker *broker)
 {
     struct server *server = &broker->ps.server;
     if (server->ready || (server->assigned & ~shard_held(&server->shard)) != 0)
@@ -168,7 +169,7 @@ void server_on_plan(struct broker *broker)
     server->assigned = shard_stripes(planned);
     server->told = commit_log->state.step;
     donate(broker);
-    say_if_ready(broker);
+    send_ready_if_complete(broker);
 }
 
 static void on_stripe(struct broker *broker, const struct incoming_rpc *incoming)
@@ -193,7 +194,7 @@ static void on_stripe(struct broker *broker, const struct incoming_rpc *incoming
     *arriving = (struct reassembly){0};
     if (initializing)
         pending_batches_assign(&server->commit_log.pending_batches, &rpc->pending_batches);
-    say_if_ready(broker);
+    send_ready_if_complete(broker);
 }
 
 static uint64_t section_size(const struct ps_state *ps, const struct staged *staged,
@@ -208,7 +209,7 @@ static uint64_t section_size(const struct ps_state *ps, const struct staged *sta
         .size;
 }
 
-static void say_if_staged(struct broker *broker, struct staged *staged)
+static void send_staged_if_complete(struct broker *broker, struct staged *staged)
 {
     struct server *server = &broker->ps.server;
     for (enum push_section section = 0; section < PUSH_SECTIONS; section++)
@@ -233,7 +234,7 @@ static void on_push(struct broker *broker, const struct rpc *push)
     if (!schema_own(&rpc_schema, &staged->header, staged->arena))
         out_of_memory();
     DL_APPEND(ps->server.staged, staged);
-    say_if_staged(broker, staged);
+    send_staged_if_complete(broker, staged);
 }
 
 static void on_gradient(struct broker *broker, const struct incoming_rpc *incoming)
@@ -244,11 +245,11 @@ static void on_gradient(struct broker *broker, const struct incoming_rpc *incomi
     if (staged != NULL && !staged->complete && rpc->index < PUSH_SECTIONS &&
         rpc->size == section_size(ps, staged, rpc->index) &&
         rpc_reassemble(broker, &staged->sections[rpc->index], &ps->inbound, incoming))
-        say_if_staged(broker, staged);
+        send_staged_if_complete(broker, staged);
 }
 
 /* A server that only keeps a backup answers too, which shows that it has the commit. */
-static void answer(struct broker *broker, struct rpc pull)
+static void answer_pull(struct broker *broker, struct rpc pull)
 {
     struct server *server = &broker->ps.server;
     struct range primary = broker->ps.self->shard.primary;
@@ -268,7 +269,7 @@ static void on_pull(struct broker *broker, const struct rpc *pull)
 {
     struct server *server = &broker->ps.server;
     if (pull->step <= server->commit_log.state.step) {
-        answer(broker, *pull);
+        answer_pull(broker, *pull);
         return;
     }
     struct waiting_pull *waiting = xcalloc(1, sizeof *waiting);
@@ -294,7 +295,7 @@ static void on_commit(struct broker *broker, const struct rpc *commit)
     DL_FOREACH_SAFE (server->pulls, waiting, following) {
         if (waiting->pull.step > commit->step)
             continue;
-        answer(broker, waiting->pull);
+        answer_pull(broker, waiting->pull);
         end_wait(server, waiting);
     }
     if (commit->step - server->told < COMMIT_WINDOW / 2)
@@ -304,7 +305,7 @@ static void on_commit(struct broker *broker, const struct rpc *commit)
              (struct rpc){RPC_HEARD, .step = commit->step});
 }
 
-static void obey_sequencer(struct broker *broker, const struct rpc *rpc)
+static void on_sequencer_rpc(struct broker *broker, const struct rpc *rpc)
 {
     struct server *server = &broker->ps.server;
     if (rpc->kind == RPC_OPEN) {
@@ -323,7 +324,7 @@ void server_take(struct broker *broker, const struct incoming_rpc *incoming)
 {
     const struct rpc *rpc = incoming->rpc;
     if (incoming->peer_index == broker->ps.sequencer_peer_index)
-        obey_sequencer(broker, rpc);
+        on_sequencer_rpc(broker, rpc);
     if (broker->ps.server.assigned == 0)
         return;
     if (rpc->kind == RPC_STRIPE && rpc->request.ticket == 0)

@@ -1,5 +1,5 @@
-/* server.h: a server's side of the protocol: it stages gradients, applies them in the order of
- * their commits, answers pulls, and trades stripes when the plan changes. */
+/* server.h: a parameter server. It stages pushed gradients, applies them in commit order, answers
+ * pulls, and moves stripes to other servers when the plan changes. */
 #ifndef PACE_PS_SERVER_H
 #define PACE_PS_SERVER_H
 
@@ -9,7 +9,7 @@ void staged_free(struct staged *staged);
 void server_on_fence(struct server *server);
 void server_clear(struct server *server);
 
-/* The caller frees its `staged`. */
+/* Returns the server's part of the heartbeat. The caller frees its `staged`. */
 struct server_heartbeat server_describe(const struct broker *broker);
 
 void server_on_plan(struct broker *broker);

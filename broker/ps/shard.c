@@ -102,7 +102,7 @@ void shard_answer(struct shard *shard, uint32_t peer_index, struct range stripes
                                         .rpc = *answer, .range = stripes});
 }
 
-/* Returns the bytes that it had to copy. */
+/* Copies a stripe that is still being sent. Returns the bytes copied. */
 static uint64_t make_writable(struct buffer **stripe)
 {
     if (atomic_load(&(*stripe)->references) == 1)

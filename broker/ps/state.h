@@ -5,7 +5,7 @@
 #include "broker/transport/messenger.h"
 #include "broker/transport/reassembly.h"
 
-/* A push on a server. */
+/* A push that a server holds until the sequencer commits or rejects it. */
 struct staged {
     struct rpc header;
     struct arena *arena;
@@ -17,7 +17,7 @@ struct staged {
 
 struct shard_task;
 
-/* Its stripes are copied before a change if anything else refers to them. */
+/* A server's stripes, which are copied on write while anything else refers to them. */
 struct shard {
     struct buffer *stripes[STRIPES];
     struct shard_task *tasks;
@@ -28,7 +28,9 @@ struct waiting_pull;
 struct server {
     struct commit_log commit_log;
     struct shard shard;
-    uint64_t assigned, told; /* The last step of which the sequencer knows that we have heard. */
+    /* `assigned` is a bit set of stripes. `told` is the last commit that we have acknowledged to
+     * the sequencer. */
+    uint64_t assigned, told;
     struct staged *staged;
     struct waiting_pull *pulls;
     struct reassembly arriving[STRIPES];
@@ -42,8 +44,8 @@ struct ps_state {
     struct spec spec;
     uint64_t spec_digest;
     struct striping striping;
-    struct messenger
-        messenger; /* Of world 0. Its boxes are the plan's nodes, or none while frozen. */
+    /* Its peers are the plan's nodes. It has none while the broker is fenced. */
+    struct messenger messenger;
     struct pool inbound, lent;
     const struct plan_node *self;
     uint32_t sequencer_peer_index, servers;
@@ -53,7 +55,7 @@ struct ps_state {
 };
 
 /* The weights that a worker has, once it has obeyed what it has been sent. Some shards may be at a
- * later state than others. The era is 0 for none. */
+ * later commit than others. `init_plan` is 0 if it has none. */
 struct weights_version {
     uint32_t init_plan;
     uint64_t oldest;
@@ -65,7 +67,7 @@ struct pull_answer {
     bool complete;
 };
 
-/* Zeroed when none is under way. */
+/* A client's pull. Zeroed when none is under way. */
 struct pull {
     uint64_t ticket;
     enum pull_scope scope;
@@ -89,12 +91,12 @@ struct ps_client {
     bool idle;
     bool leaving; /* The worker has left the loop, and waits for a state to save. */
     uint64_t ticket;
-    bool asked;   /* Under this plan, the others know of the ticket. */
-    bool granted; /* The answer is a yes, and only waits for the pull. */
-    bool overdue; /* Its batch is on offer to others. */
+    bool asked;   /* The request has been sent under this plan. */
+    bool granted; /* The lease or commit has been granted, and only the pull is awaited. */
+    bool overdue; /* Its lease has been released, so others may take the batch. */
     uint64_t batch, staleness;
-    bool was_rejected;       /* Its last push was not committed, */
-    uint64_t rejected_batch; /* and had this batch. */
+    bool was_rejected;       /* Its last push was rejected. */
+    uint64_t rejected_batch; /* The batch of that push. */
     uint64_t since_ms;
     struct message *push;
     struct weights_version weights;
@@ -108,7 +110,8 @@ struct ps_client {
         uint64_t step, since_ms;
         bool overdue, leaving;
     } save;
-    uint32_t initializing; /* The plan under which it has been asked for the base. */
+    /* The plan whose base it has been asked for and has yet to give, or 0. */
+    uint32_t initializing;
 };
 
 struct incoming_rpc {

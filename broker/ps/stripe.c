@@ -34,8 +34,9 @@ void stripe_update(const struct striping *striping, uint32_t stripe, uint8_t *by
     }
 }
 
-/* A stripe may have come from a peer, so its links are checked before they are followed. */
-static uint32_t checked(const struct striping *striping, uint32_t link)
+/* A stripe may have come from a peer, so the indices in its list of changed rows are checked before
+ * use. */
+static uint32_t checked_index(const struct striping *striping, uint32_t link)
 {
     return link < striping->ages_count ? link : 0;
 }
@@ -45,11 +46,11 @@ static void mark_changed(const struct striping *striping, struct version_of_row 
 {
     struct version_of_row *row_version = &row_versions[row];
     if (row_version->changed != 0) {
-        row_versions[checked(striping, row_version->newer)].older = row_version->older;
-        row_versions[checked(striping, row_version->older)].newer = row_version->newer;
+        row_versions[checked_index(striping, row_version->newer)].older = row_version->older;
+        row_versions[checked_index(striping, row_version->older)].newer = row_version->newer;
     }
     *row_version = (struct version_of_row){number, .older = row_versions[0].older};
-    row_versions[checked(striping, row_version->older)].newer = row;
+    row_versions[checked_index(striping, row_version->older)].newer = row;
     row_versions[0].older = row;
 }
 
@@ -93,7 +94,7 @@ void stripes_update_rows(const struct striping *striping, uint8_t *const stripes
     }
 }
 
-/* The last segment whose rows' ages start at or before that one. */
+/* Returns the segment to which an index of the row versions belongs. */
 static uint32_t segment_at(const struct striping *striping, uint32_t row_version)
 {
     uint32_t low = 0;
@@ -110,10 +111,10 @@ size_t stripe_changes(const struct striping *striping, uint32_t stripe, const ui
     const struct version_of_row *row_versions =
         (const struct version_of_row *)(bytes + striping->row_versions);
     size_t size = 0;
-    uint32_t at = checked(striping, row_versions[0].older);
+    uint32_t at = checked_index(striping, row_versions[0].older);
     for (uint64_t left = striping->ages_count;
          left > 0 && at != 0 && row_versions[at].changed > since;
-         left--, at = checked(striping, row_versions[at].older)) {
+         left--, at = checked_index(striping, row_versions[at].older)) {
         uint32_t segment = segment_at(striping, at);
         const struct spot *spot = &striping->spots[segment];
         uint64_t place = at - spot->first_row_version;

@@ -1,4 +1,5 @@
-/* stripe.h: changing and reading one stripe's memory; see common/tensor/stripes.h. */
+/* stripe.h: the optimizer's update of one stripe, and the tracking of its changed sparse rows.
+ * common/tensor/stripes.h has the layout. */
 #ifndef PACE_BROKER_PS_STRIPE_H
 #define PACE_BROKER_PS_STRIPE_H
 
@@ -8,7 +9,8 @@
 void stripe_update(const struct striping *striping, uint32_t stripe, uint8_t *bytes,
                    const struct update *update, const uint8_t *gradient);
 
-/* Then applies it to the rows in `stripes`, whose other entries are NULL, as commit `number`. */
+/* Applies the same update to the sparse rows, as commit `number`. Call it after stripe_update().
+ * Rows whose entry in `stripes` is NULL are skipped. */
 void stripes_update_rows(const struct striping *striping, uint8_t *const stripes[STRIPES],
                          const struct update *update, struct span rows, uint64_t number);
 

@@ -14,16 +14,16 @@
 #include "common/util/xalloc.h"
 
 enum {
-    PEER_SCAN_PAUSE_MS = 100, /* After every peer has refused. */
+    PEER_SCAN_PAUSE_MS = 100, /* The pause after every peer has refused. */
     NO_MEMORY_PAUSE_MS = 2000,
     /* Results that come this much later than they are made come too slowly. */
     RESULTS_LATE_MS = 3000,
-    /* The speed of a transfer is judged after this long, and this part of it. */
+    /* A transfer's speed is judged only after this long, and after this fraction of its bytes. */
     JUDGE_AFTER_MS = 500,
     JUDGE_AFTER_PART = 32,
-    /* A long link is slow to get up to speed, so this part of the log fills first too. */
+    /* A distant link is slow to reach full speed, so this fraction of the log must fill too. */
     JUDGE_AFTER_LOG_PART = 4,
-    /* A node that has been outrun, and is given no slots, then tries again. */
+    /* An outrun node that is given no slots tries again after this long. */
     OUTRUN_MS = 30000,
 };
 
@@ -34,7 +34,7 @@ void catch_up_clear(struct catch_up *catch_up)
     state_copy_clear(&catch_up->partial);
 }
 
-/* The steps that have been taken since the state that is arriving. */
+/* Returns how many steps the job has taken since the state that is arriving. */
 static uint64_t steps_to_replay(const struct broker *broker, const struct transfer *transfer)
 {
     if (transfer->blob.whole.buffer == NULL || transfer->fetch.kind != BLOB_STATE)
@@ -42,7 +42,7 @@ static uint64_t steps_to_replay(const struct broker *broker, const struct transf
     return broker->head - min_u64(broker->head, transfer->first.version.step);
 }
 
-/* No older state will do, and the log keeps the results after it. */
+/* Has the waiting workers accept no state older than `step`, and the log keep the later results. */
 static void want_state_from(struct broker *broker, uint64_t step)
 {
     EACH (worker, broker, workers)
@@ -85,7 +85,8 @@ bool catch_up_on_fragment(struct broker *broker, const struct message *message)
             catch_up->problem = state->problem;
     }
     if (result->state == TRANSFER_DONE) {
-        /* The answer to a freeze must stay true, so nothing is dropped here. */
+        /* The log is not trimmed here, since what a fenced node has reported of it must stay
+         * true. */
         if (lineage_contains(&broker->plan->lineage, result->first.version))
             result_log_add(&broker->result_log,
                            (struct result){result->first.version, result->first.parent},
@@ -101,36 +102,35 @@ bool catch_up_on_fragment(struct broker *broker, const struct message *message)
     return wanted;
 }
 
-static bool may_start(struct broker *broker, const struct peer_scan *peer_scan)
+static bool may_start(struct broker *broker, const struct peer_scan *scan)
 {
-    return peer_scan->transfer.state == TRANSFER_IDLE &&
-           broker_is_due(broker, peer_scan->resume_at_ms);
+    return scan->transfer.state == TRANSFER_IDLE && broker_is_due(broker, scan->resume_at_ms);
 }
 
-static void pause_peer_scan(struct broker *broker, struct peer_scan *peer_scan)
+static void pause_peer_scan(struct broker *broker, struct peer_scan *scan)
 {
-    peer_scan->refusals = 0;
-    peer_scan->resume_at_ms = broker->now_ms + PEER_SCAN_PAUSE_MS;
-    broker_is_due(broker, peer_scan->resume_at_ms);
+    scan->refusals = 0;
+    scan->resume_at_ms = broker->now_ms + PEER_SCAN_PAUSE_MS;
+    broker_is_due(broker, scan->resume_at_ms);
 }
 
-/* Asks the next peer that may have it. False when each has refused. */
-static bool ask_around(struct broker *broker, struct peer_scan *peer_scan, struct fetch fetch)
+/* Asks the next peer that may have the object. Returns false once every peer has refused. */
+static bool ask_next_peer(struct broker *broker, struct peer_scan *scan, struct fetch fetch)
 {
     const struct plan *plan = broker->plan;
-    if (!may_start(broker, peer_scan))
+    if (!may_start(broker, scan))
         return true;
-    for (; peer_scan->refusals < plan->nodes_count; peer_scan->refusals++, peer_scan->turn++) {
-        const struct plan_node *node = &plan->nodes[peer_scan->turn % plan->nodes_count];
+    for (; scan->refusals < plan->nodes_count; scan->refusals++, scan->turn++) {
+        const struct plan_node *node = &plan->nodes[scan->turn % plan->nodes_count];
         /* While the job stands still, even a follower may have the state. */
         bool any = fetch.kind == BLOB_RESULT || broker->head == plan->base.step;
         if (node->incarnation != broker->config.incarnation && !node->excluded &&
             (any ? node->workers_count > 0 : node->has_state)) {
-            transfers_start(broker, &peer_scan->transfer, node->incarnation, fetch);
+            transfers_start(broker, &scan->transfer, node->incarnation, fetch);
             return true;
         }
     }
-    pause_peer_scan(broker, peer_scan);
+    pause_peer_scan(broker, scan);
     return false;
 }
 
@@ -142,8 +142,8 @@ static bool lacks_next_result(const struct broker *broker, const struct session 
            result_log_find(&broker->result_log, session->replica.holds.step + 1) == NULL;
 }
 
-/* A change of plan drops the results that are on their way. Returns the first of those that the
- * arriving state will need and the log lacks, or 0. */
+/* A change of plan drops the results in flight. Returns the first step whose result the arriving
+ * state will need and the log lacks, or 0. */
 static uint64_t find_gap(const struct broker *broker)
 {
     uint64_t steps = steps_to_replay(broker, &broker->catch_up.state.transfer);
@@ -152,7 +152,7 @@ static uint64_t find_gap(const struct broker *broker)
 
 static void seek_result(struct broker *broker)
 {
-    /* The most advanced goes first: it may be the only way to reach the base. */
+    /* The most advanced worker goes first, since it may be the only one that can reach the base. */
     const struct session *best = NULL;
     EACH (worker, broker, workers)
         if (lacks_next_result(broker, &worker->session) &&
@@ -168,7 +168,7 @@ static void seek_result(struct broker *broker)
     }
     struct fetch fetch = {.kind = BLOB_RESULT};
     fetch.share.save.state = lineage_at(&broker->plan->lineage, step);
-    if (ask_around(broker, &broker->catch_up.result, fetch))
+    if (ask_next_peer(broker, &broker->catch_up.result, fetch))
         return;
     broker->catch_up.refused_step = step;
     EACH (worker, broker, workers) {
@@ -181,8 +181,8 @@ static void seek_result(struct broker *broker)
     }
 }
 
-/* The node's own copy spares the network. */
-static bool is_here(const struct broker *broker, struct share_id id)
+/* Whether the share can be read from this node's own storage, which spares the network. */
+static bool is_stored_here(const struct broker *broker, struct share_id id)
 {
     const struct source_share *share = &broker->plan->source.shares[id.share];
     const struct storage *storage = &broker->storages[STORAGE_NODE];
@@ -191,13 +191,13 @@ static bool is_here(const struct broker *broker, struct share_id id)
            (own != NULL && storage->problem == NULL && files_equal(own->file, share->file));
 }
 
-/* The share if it is at hand. Otherwise sees to it that it is on its way. */
+/* Returns a reference to the share if it is in memory. Otherwise starts to read or fetch it. */
 static struct span obtain_share(struct broker *broker, struct share_id id)
 {
-    struct peer_scan *peer_scan = &broker->catch_up.state;
-    struct transfer *transfer = &peer_scan->transfer;
+    struct peer_scan *scan = &broker->catch_up.state;
+    struct transfer *transfer = &scan->transfer;
     uint64_t holder = broker->plan->source.shares[id.share].holder;
-    if (is_here(broker, id) || shares_in_memory(broker, id).buffer != NULL)
+    if (is_stored_here(broker, id) || shares_in_memory(broker, id).buffer != NULL)
         return span_ref(shares_read(broker, id).data);
     if (copy_tasks_are_fetching(broker, id))
         return (struct span){0};
@@ -205,16 +205,16 @@ static struct span obtain_share(struct broker *broker, struct share_id id)
         transfer_reset(transfer);
     if (transfer->state == TRANSFER_DONE) {
         struct span share = span_ref(transfer_data(transfer));
-        /* This node may be about to get the order to keep a copy. */
+        /* The share is cached, since this node may soon get a copy task for it. */
         shares_on_read(broker, id, share);
         transfer_reset(transfer);
         return share;
     }
     if (broker->catch_up.unanswered_since_ms == 0)
         broker->catch_up.unanswered_since_ms = broker->now_ms;
-    if (peer_scan->refusals > 0)
-        pause_peer_scan(broker, peer_scan);
-    else if (holder != 0 && may_start(broker, peer_scan))
+    if (scan->refusals > 0)
+        pause_peer_scan(broker, scan);
+    else if (holder != 0 && may_start(broker, scan))
         transfers_start(broker, transfer, holder, (struct fetch){.kind = BLOB_SHARE, .share = id});
     return (struct span){0};
 }
@@ -226,10 +226,10 @@ static void load_checkpoint(struct broker *broker)
     if (!saves_equal(broker->catch_up.loading, source->id))
         state_copy_clear(partial);
     broker->catch_up.loading = source->id;
-    /* The disk works while the network does. */
+    /* All local reads start now, so that they overlap the fetches. */
     for (struct share_id id = {source->id, partial->shares_count, source->shares_count};
          id.share < id.shares; id.share++)
-        if (is_here(broker, id))
+        if (is_stored_here(broker, id))
             shares_read(broker, id);
     while (partial->shares_count < source->shares_count) {
         struct share_id id = {source->id, partial->shares_count, source->shares_count};
@@ -247,7 +247,7 @@ static void load_checkpoint(struct broker *broker)
     broker_wake_now(broker);
 }
 
-/* The step from which a worker here needs a state, or NEVER. */
+/* Returns the oldest step whose state would serve a waiting worker, or NEVER if none waits. */
 static uint64_t wanted_from(const struct broker *broker)
 {
     uint64_t from = NEVER;
@@ -316,27 +316,28 @@ static void fetch_state(struct broker *broker)
 {
     struct catch_up *catch_up = &broker->catch_up;
     struct transfer *transfer = &catch_up->state.transfer;
-    bool void_state = transfer->blob.whole.buffer != NULL &&
+    bool is_invalid = transfer->blob.whole.buffer != NULL &&
                       !lineage_contains(&broker->plan->lineage, transfer->first.version);
-    bool futile = !void_state && !can_be_replayed(broker, transfer);
+    bool futile = !is_invalid && !can_be_replayed(broker, transfer);
     bool job_goes_on = !has_slots(broker) || broker->head > broker->plan->base.step;
     bool late = !has_slots(broker) && results_are_late(broker);
-    if (job_goes_on && (futile || late || (!void_state && is_losing_race(broker, transfer)))) {
+    if (job_goes_on && (futile || late || (!is_invalid && is_losing_race(broker, transfer)))) {
         if (!catch_up_is_outrun(broker))
             broker_wake_now(broker);
         catch_up->outrun_until_ms = broker->now_ms + OUTRUN_MS;
         error_set(&catch_up->problem, "its link is too slow to catch up while the others go on");
     }
-    /* A transfer that only loses the race goes on, since the job stops before the log is full. */
-    if (void_state || futile || late)
+    /* A transfer that is merely too slow goes on, since the job will wait before the log is
+     * full. */
+    if (is_invalid || futile || late)
         transfer_reset(transfer);
-    /* The peer may still have the same copy. */
-    if (void_state || futile)
+    /* A newer state is asked for, or the peer might send the same copy again. */
+    if (is_invalid || futile)
         want_state_from(broker, broker->head);
     struct fetch fetch = {.kind = BLOB_STATE};
     fetch.share.save.state.step = wanted_from(broker);
     if (!catch_up_is_outrun(broker))
-        ask_around(broker, &catch_up->state, fetch);
+        ask_next_peer(broker, &catch_up->state, fetch);
 }
 
 static void seek_state(struct broker *broker)
@@ -358,19 +359,19 @@ static void seek_state(struct broker *broker)
         fetch_state(broker);
 }
 
-/* A lack of memory is waited out, since this node's other workers may hold the state. */
-static void count_setback(struct broker *broker, struct peer_scan *peer_scan)
+/* A lack of memory only causes a pause, since this node's other workers may hold the state. */
+static void on_failed_fetch(struct broker *broker, struct peer_scan *scan)
 {
-    if (peer_scan->transfer.state == TRANSFER_FAILED) {
-        broker->catch_up.problem = peer_scan->transfer.problem;
-        peer_scan->resume_at_ms = broker->now_ms + NO_MEMORY_PAUSE_MS;
-    } else if (peer_scan->transfer.state == TRANSFER_REFUSED) {
-        peer_scan->turn++;
-        peer_scan->refusals++;
+    if (scan->transfer.state == TRANSFER_FAILED) {
+        broker->catch_up.problem = scan->transfer.problem;
+        scan->resume_at_ms = broker->now_ms + NO_MEMORY_PAUSE_MS;
+    } else if (scan->transfer.state == TRANSFER_REFUSED) {
+        scan->turn++;
+        scan->refusals++;
     } else {
         return;
     }
-    transfer_reset(&peer_scan->transfer);
+    transfer_reset(&scan->transfer);
 }
 
 void catch_up_advance(struct broker *broker)
@@ -378,8 +379,8 @@ void catch_up_advance(struct broker *broker)
     struct catch_up *catch_up = &broker->catch_up;
     if (broker_is_fenced(broker) || broker_is_excluded(broker) || broker->plan->base.plan == 0)
         return;
-    count_setback(broker, &catch_up->result);
-    count_setback(broker, &catch_up->state);
+    on_failed_fetch(broker, &catch_up->result);
+    on_failed_fetch(broker, &catch_up->state);
     seek_result(broker);
     seek_state(broker);
     transfers_drive(broker, &catch_up->result.transfer);

@@ -1,9 +1,11 @@
-/* catch_up.h: getting what a worker that is behind needs and this node lacks. Missing results come
- * from a peer's log. If none reaches back far enough, a copy of the state comes from the base
- * checkpoint, from a worker here or from a peer, while the log keeps the results that follow it.
+/* catch_up.h: the fetching side of state transfer, for a joiner or any worker that is behind.
  *
- * That cannot work if results come more slowly than they are made, or are more than the log holds.
- * Such a node is outrun: it asks for slots, so that the job waits while it gets the state once. */
+ * Missing results come from a peer's result log. If no log reaches back far enough, a whole state
+ * comes from the base checkpoint, from a worker on this node, or from a peer (donor.h). Meanwhile
+ * the log keeps the results that follow that state, and replica.h gives both to the worker.
+ *
+ * That fails if results arrive more slowly than they are made, or overflow the log. The node is
+ * then outrun: it asks for slots, so that the job waits once while it gets the state. */
 #ifndef PACE_REPLICA_CATCH_UP_H
 #define PACE_REPLICA_CATCH_UP_H
 
@@ -11,12 +13,17 @@
 
 void catch_up_clear(struct catch_up *catch_up);
 void catch_up_on_plan(struct broker *broker);
-bool catch_up_on_fragment(struct broker *broker, const struct message *message); /* Wants more. */
+
+/* Returns true if the fragment belongs to one of its transfers, and more are wanted. */
+bool catch_up_on_fragment(struct broker *broker, const struct message *message);
+
+/* Whether a worker here waits for this checkpoint to be loaded. */
 bool catch_up_is_loading(const struct broker *broker, struct save_id id);
 
-bool catch_up_is_outrun(const struct broker *broker); /* It can only succeed if the job waits. */
-void catch_up_advance(struct broker *broker);
+/* Whether the node can catch up only if the job waits for it. */
+bool catch_up_is_outrun(const struct broker *broker);
 
+void catch_up_advance(struct broker *broker);
 void catch_up_describe(const struct broker *broker, struct heartbeat *heartbeat);
 
 #endif

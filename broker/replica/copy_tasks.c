@@ -11,34 +11,34 @@
 enum {
     RETRY_MS = 50,
     NO_MEMORY_RETRY_MS = 2000,
-    /* After this long without a share to be had, nobody is to wait for this node's copies. */
+    /* After failing for this long the storage reports a problem, so that no commit waits for it. */
     GIVE_UP_MS = 10000,
 };
 
-static bool is_open(struct broker *broker, const struct copy_task *copy_task)
+static bool is_outstanding(struct broker *broker, const struct copy_task *task)
 {
-    const struct storage *storage = &broker->storages[copy_task->storage];
+    const struct storage *storage = &broker->storages[task->storage];
     bool flawed = false;
     return storage_may_write(broker, storage) && storage_inventory(storage)->folders_count > 0 &&
-           (storage_copy(storage, copy_task->id, &flawed) == NULL || flawed) &&
-           !storage_is_writing(storage, copy_task->id);
+           (storage_copy(storage, task->id, &flawed) == NULL || flawed) &&
+           !storage_is_writing(storage, task->id);
 }
 
-static bool has_room(const struct broker *broker, const struct copy_task *copy_task)
+static bool has_room(const struct broker *broker, const struct copy_task *task)
 {
-    struct backlog backlog = storage_backlog(&broker->storages[copy_task->storage]);
+    struct backlog backlog = storage_backlog(&broker->storages[task->storage]);
     struct open_share *own = broker->saves.pending;
     uint32_t allowed = 2;
     for (; own != NULL; own = own->next)
-        allowed += storage_is_writing(&broker->storages[copy_task->storage], own->id);
+        allowed += storage_is_writing(&broker->storages[task->storage], own->id);
     return backlog.count < allowed || !backlog_is_full(backlog);
 }
 
-static void deliver(struct broker *broker, struct share_id id, struct span data)
+static void write_share(struct broker *broker, struct share_id id, struct span data)
 {
-    EACH (copy_task, broker->last_reply, copy_tasks)
-        if (shares_equal(copy_task->id, id) && is_open(broker, copy_task))
-            storage_write(broker, &broker->storages[copy_task->storage], id, data);
+    EACH (task, broker->last_reply, copy_tasks)
+        if (shares_equal(task->id, id) && is_outstanding(broker, task))
+            storage_write(broker, &broker->storages[task->storage], id, data);
     broker->copy_tasks.failing_since_ms = 0;
 }
 
@@ -65,21 +65,20 @@ void copy_tasks_describe(const struct broker *broker, struct heartbeat *heartbea
                                                           transfer->problem.text};
 }
 
-/* The next one is tried, so that a share that cannot be had does not hold up the rest. */
-static void fail(struct broker *broker, const struct copy_task *copy_task, const char *reason)
+/* Moves on to the next task, so that an unavailable share does not hold up the rest. */
+static void fail_task(struct broker *broker, const struct copy_task *task, const char *reason)
 {
     struct copy_tasks *copy_tasks = &broker->copy_tasks;
-    const struct plan_node *source = plan_find_node(broker->plan, copy_task->source);
+    const struct plan_node *source = plan_find_node(broker->plan, task->source);
     struct strbuf text;
     copy_tasks->turn++;
     copy_tasks->resume_at_ms = broker->now_ms + RETRY_MS;
     if (copy_tasks->failing_since_ms == 0)
         copy_tasks->failing_since_ms = broker->now_ms;
     strbuf_set(&text, "cannot get a share of the checkpoint of step %" PRIu64 " from %s: %s",
-               copy_task->id.save.state.step, source == NULL ? "another node" : source->name,
-               reason);
+               task->id.save.state.step, source == NULL ? "another node" : source->name, reason);
     if (broker->now_ms - copy_tasks->failing_since_ms >= GIVE_UP_MS)
-        storage_fail(broker, &broker->storages[copy_task->storage], MSG_FETCH, text.text);
+        storage_fail(broker, &broker->storages[task->storage], MSG_FETCH, text.text);
 }
 
 static void follow_transfer(struct broker *broker)
@@ -87,65 +86,63 @@ static void follow_transfer(struct broker *broker)
     struct transfer *transfer = &broker->copy_tasks.transfer;
     const struct copy_task *current = NULL;
     /* A transfer that has begun goes on, even if another source has become the better one. */
-    EACH (copy_task, broker->last_reply, copy_tasks)
-        if ((copy_task->source == transfer->peer || transfer->fetch.offset > 0) &&
-            shares_equal(copy_task->id, transfer->fetch.share))
-            current = copy_task;
+    EACH (task, broker->last_reply, copy_tasks)
+        if ((task->source == transfer->peer || transfer->fetch.offset > 0) &&
+            shares_equal(task->id, transfer->fetch.share))
+            current = task;
     if (transfer->fetch.offset > 0)
         broker->copy_tasks.failing_since_ms = 0;
     if (transfer->state == TRANSFER_DONE && catch_up_is_loading(broker, transfer->fetch.share.save))
         shares_on_read(broker, transfer->fetch.share, transfer_data(transfer));
     if (transfer->state == TRANSFER_DONE)
-        deliver(broker, transfer->fetch.share, transfer_data(transfer));
+        write_share(broker, transfer->fetch.share, transfer_data(transfer));
     if (current != NULL && transfer->state >= TRANSFER_REFUSED)
-        fail(broker, current,
-             text_is_set(transfer->problem.text) ? transfer->problem.text : "it is gone");
+        fail_task(broker, current,
+                  text_is_set(transfer->problem.text) ? transfer->problem.text : "it is gone");
     if (transfer->state == TRANSFER_FAILED)
         broker->copy_tasks.resume_at_ms = broker->now_ms + NO_MEMORY_RETRY_MS;
     if (current == NULL || transfer->state != TRANSFER_RUNNING)
         transfer_reset(transfer);
 }
 
-/* False if it has to be waited for before the next is begun. */
-static bool begin(struct broker *broker, const struct copy_task *copy_task)
+/* Returns false if the task must be waited for before the next begins. */
+static bool begin_task(struct broker *broker, const struct copy_task *task)
 {
-    bool at_hand = copy_task->source == broker->config.incarnation ||
-                   shares_in_memory(broker, copy_task->id).buffer != NULL;
-    if (!at_hand) {
-        /* The shares that are being loaded for a worker will be at hand. */
+    bool is_local = task->source == broker->config.incarnation ||
+                    shares_in_memory(broker, task->id).buffer != NULL;
+    if (!is_local) {
+        /* Shares that are being loaded for a worker will reach the cache anyway. */
         if (broker->copy_tasks.transfer.state == TRANSFER_IDLE &&
-            !catch_up_is_loading(broker, copy_task->id.save))
-            transfers_start(broker, &broker->copy_tasks.transfer, copy_task->source,
-                            (struct fetch){.kind = BLOB_SHARE, .share = copy_task->id});
+            !catch_up_is_loading(broker, task->id.save))
+            transfers_start(broker, &broker->copy_tasks.transfer, task->source,
+                            (struct fetch){.kind = BLOB_SHARE, .share = task->id});
         return true;
     }
-    struct blob blob = shares_read(broker, copy_task->id);
+    struct blob blob = shares_read(broker, task->id);
     if (blob.status == FRAGMENT_DATA)
-        deliver(broker, copy_task->id, blob.data);
+        write_share(broker, task->id, blob.data);
     if (blob.status == FRAGMENT_GONE)
-        fail(broker, copy_task, "it is gone");
+        fail_task(broker, task, "it is gone");
     return blob.status == FRAGMENT_DATA;
 }
 
 void copy_tasks_advance(struct broker *broker)
 {
     struct copy_tasks *copy_tasks = &broker->copy_tasks;
-    const struct heartbeat_reply *heartbeat_reply = broker->last_reply;
+    const struct heartbeat_reply *reply = broker->last_reply;
     if (copy_tasks->transfer.state != TRANSFER_IDLE)
         follow_transfer(broker);
-    if (heartbeat_reply->copy_tasks_count == 0) {
+    if (reply->copy_tasks_count == 0) {
         copy_tasks->turn = 0;
         copy_tasks->failing_since_ms = 0;
         for (enum storage_kind kind = 0; kind < STORAGE_KINDS; kind++)
             storage_recover(broker, &broker->storages[kind], MSG_FETCH);
     }
     for (uint32_t i = 0;
-         i < heartbeat_reply->copy_tasks_count && broker_is_due(broker, copy_tasks->resume_at_ms);
-         i++) {
-        const struct copy_task *copy_task =
-            &heartbeat_reply
-                 ->copy_tasks[(copy_tasks->turn + i) % heartbeat_reply->copy_tasks_count];
-        if (is_open(broker, copy_task) && has_room(broker, copy_task) && !begin(broker, copy_task))
+         i < reply->copy_tasks_count && broker_is_due(broker, copy_tasks->resume_at_ms); i++) {
+        const struct copy_task *task =
+            &reply->copy_tasks[(copy_tasks->turn + i) % reply->copy_tasks_count];
+        if (is_outstanding(broker, task) && has_room(broker, task) && !begin_task(broker, task))
             break;
     }
     transfers_drive(broker, &copy_tasks->transfer);

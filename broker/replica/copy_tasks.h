@@ -1,12 +1,14 @@
-/* copy_tasks.h: making the copies of shares that the coordinator orders: a second one, one on the
- * shared dir, or one in place of what is damaged or lost. One share is fetched at a time, while the
- * last is written. */
+/* copy_tasks.h: checkpoint replication. A copy task is the coordinator's order to store a share: as
+ * a second copy, in the shared dir, or in place of a corrupt or lost one. One share is fetched at a
+ * time, while the one before is written. */
 #ifndef PACE_REPLICA_COPY_TASKS_H
 #define PACE_REPLICA_COPY_TASKS_H
 
 #include "broker/context.h"
 
-bool copy_tasks_on_fragment(struct broker *broker, const struct message *message); /* Wants more. */
+/* Returns true if the fragment belongs to its transfer, and more are wanted. */
+bool copy_tasks_on_fragment(struct broker *broker, const struct message *message);
+
 bool copy_tasks_are_fetching(const struct broker *broker, struct share_id id);
 
 void copy_tasks_describe(const struct broker *broker, struct heartbeat *heartbeat);

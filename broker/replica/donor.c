@@ -7,9 +7,9 @@
 #include "common/util/xalloc.h"
 
 enum {
-    /* A copy is a whole state of memory, so it is kept only while it is being used. */
+    /* A copy takes as much memory as the state, so it is kept only while it is in use. */
     COPY_LIFETIME_MS = 2000,
-    /* A worker that takes longer than this and the job's patience to make one may be stuck. Then
+    /* A worker that takes longer for a snapshot than both this and the patience may be stuck, so
      * another is asked. */
     COPY_PATIENCE_MS = 2000,
     /* After a copy for which there was no memory, other nodes are asked for this long. */
@@ -23,16 +23,16 @@ void state_copy_clear(struct state_copy *copy)
     copy->version = (struct state_version){0};
 }
 
-void donor_keep(struct broker *broker, struct state_version name, struct span snapshot)
+void donor_keep(struct broker *broker, struct state_version version, struct span snapshot)
 {
     struct state_copy *copy = &broker->donor.copy;
-    if (!lineage_contains(&broker->plan->lineage, name) || snapshot.buffer == NULL ||
-        name.step < copy->version.step)
+    if (!lineage_contains(&broker->plan->lineage, version) || snapshot.buffer == NULL ||
+        version.step < copy->version.step)
         return;
     free(broker->donor.problem);
     broker->donor.problem = NULL;
     state_copy_clear(copy);
-    copy->version = name;
+    copy->version = version;
     copy->shares[copy->shares_count++] = span_ref(snapshot);
     copy->used_at_ms = broker->now_ms;
 }
@@ -50,7 +50,8 @@ static bool is_better_donor(const struct broker *broker, const struct worker *on
     return one->session.progress.state.step > other->session.progress.state.step;
 }
 
-/* Fresh pages cost more than the copy. While steps go on, the worker takes them on the side. */
+/* Page faults cost more than the copy itself. So while steps go on, the worker first prefaults its
+ * buffer in the background. */
 static bool is_warming_up(struct broker *broker, struct session *session)
 {
     if (!session->progress.cold || range_length(session->sync.assigned.slots) == 0 ||
@@ -132,11 +133,11 @@ void donor_advance(struct broker *broker)
 
 static void on_failure(struct broker *broker, const struct worker *worker, const char *problem)
 {
-    bool is_news = broker->donor.problem == NULL;
+    bool is_first = broker->donor.problem == NULL;
     xreplace(&broker->donor.problem, "%s has no memory for a copy of the state: %s", worker->name,
              problem);
     broker->donor.failed_at_ms = broker->now_ms;
-    if (is_news)
+    if (is_first)
         broker_add_event(broker, EVENT_WARNING, worker, "a joiner has to wait, because %s",
                          broker->donor.problem);
 }

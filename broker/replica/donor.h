@@ -1,13 +1,20 @@
-/* donor.h: giving results, copies of the state and shares of checkpoints to those who are behind.
- */
+/* donor.h: the serving side of state transfer. It finds results, snapshots of the state and
+ * checkpoint shares for workers that are behind, on this node or on another. */
 #ifndef PACE_REPLICA_DONOR_H
 #define PACE_REPLICA_DONOR_H
 
 #include "broker/context.h"
 
 void state_copy_clear(struct state_copy *copy);
-void donor_keep(struct broker *broker, struct state_version name, struct span snapshot);
-bool donor_order_copy(struct broker *broker, uint64_t from_step); /* False if nobody here can. */
+
+/* Keeps a snapshot as the node's copy of the state, unless it is invalid or older than the last. */
+void donor_keep(struct broker *broker, struct state_version version, struct span snapshot);
+
+/* Has a worker here snapshot a state of at least that step, now or soon. Returns false if none
+ * can. */
+bool donor_order_copy(struct broker *broker, uint64_t from_step);
+
+/* Answers a peer's fetch. The status is FRAGMENT_LATER while the object is being made or read. */
 struct blob donor_find(struct broker *broker, const struct fetch *fetch);
 
 void donor_advance(struct broker *broker);
@@ -16,6 +23,8 @@ void donor_advance(struct broker *broker);
 void donor_on_snapshot(struct broker *broker, struct worker *worker, const struct message *message);
 
 void donor_on_session_close(struct broker *broker, const struct worker *worker);
-const char *donor_problem(const struct broker *broker); /* Why it makes no copy, or NULL. */
+
+/* Returns why this node makes no snapshot for now, or NULL. */
+const char *donor_problem(const struct broker *broker);
 
 #endif

@@ -1,4 +1,4 @@
-/* readiness.h: when a follower has caught up far enough to be given slots. */
+/* readiness.h: decides when a follower has caught up far enough to be given slots. */
 #ifndef PACE_REPLICA_READINESS_H
 #define PACE_REPLICA_READINESS_H
 

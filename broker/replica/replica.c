@@ -15,9 +15,9 @@
 /* After the job's end no plan repairs a broken link, so a worker waits only this long for one. */
 enum { LAST_LINK_MS = 10000 };
 
-static void now_holds(struct session *session, struct state_version name)
+static void set_version(struct session *session, struct state_version version)
 {
-    session->replica.holds = session->replica.given = name;
+    session->replica.holds = session->replica.given = version;
     session->replica.has_had_state = true;
     session->replica.needs_snapshot = false;
 }
@@ -31,7 +31,7 @@ void replica_initialize(struct broker *broker, struct worker *worker)
     }
     broker_tell(broker, worker, CHANNEL_JOB,
                 &(struct message){MSG_LOAD, .load = {.version = broker->plan->base}});
-    now_holds(&worker->session, broker->plan->base);
+    set_version(&worker->session, broker->plan->base);
 }
 
 void replica_give_state(struct broker *broker, struct worker *worker)
@@ -40,7 +40,8 @@ void replica_give_state(struct broker *broker, struct worker *worker)
     struct state_copy *copy = &broker->donor.copy;
     bool leads_on = copy->version.step >= session->replica.needs_from ||
                     result_log_find(&broker->result_log, copy->version.step + 1) != NULL;
-    /* An older copy would only take a stranded worker to the same gap again. */
+    /* A copy that is no newer than the worker's state would only lead it to the same gap in the
+     * log. */
     if (copy->shares_count == 0 || !leads_on ||
         (session->replica.needs_snapshot && copy->version.step <= session->replica.holds.step))
         return;
@@ -49,7 +50,7 @@ void replica_give_state(struct broker *broker, struct worker *worker)
                     &(struct message){MSG_LOAD, .load = {copy->version, i, copy->shares_count},
                                       .data = copy->shares[i]});
     copy->used_at_ms = broker->now_ms;
-    now_holds(session, copy->version);
+    set_version(session, copy->version);
     session->replica.loading = true;
     fingerprints_on_load(worker);
     session->replica.lag_tracker =
@@ -63,10 +64,10 @@ void replica_give_result(struct broker *broker, struct worker *worker,
     broker_tell(broker, worker, CHANNEL_JOB,
                 &(struct message){MSG_RESULT, .result = entry->result, .data = entry->data,
                                   .rows = entry->rows});
-    now_holds(&worker->session, entry->result.version);
+    set_version(&worker->session, entry->result.version);
 }
 
-/* A worker applies only a result that stands and whose parent is its own state. */
+/* A worker applies only a result that is valid and whose parent is its own state. */
 static void give_results(struct broker *broker, struct worker *worker)
 {
     struct session *session = &worker->session;
@@ -165,7 +166,7 @@ void replica_on_departure(const struct broker *broker, struct worker *worker)
     saves_cancel_orders(worker);
 }
 
-/* The oldest state that a worker here may still have to go on from. */
+/* Returns the oldest step from which a worker here may still have to replay. */
 static uint64_t oldest_wanted(const struct broker *broker)
 {
     uint64_t oldest = NEVER;

@@ -1,11 +1,14 @@
-/* replica.h: which state each worker has, and giving it the states and results that bring it up to
- * date. */
+/* replica.h: tracks the version of each worker's replica, and brings it up to date.
+ *
+ * A joiner gets its state in replica_bring_up_to_date(): first a whole state, and then the results
+ * since, which it replays. catch_up.h fetches both, donor.h serves them, and readiness.h says when
+ * the joiner may have slots. */
 #ifndef PACE_REPLICA_REPLICA_H
 #define PACE_REPLICA_REPLICA_H
 
 #include "broker/workers/session.h"
 
-/* Results that a worker may have on loan without having applied them. */
+/* How many results a worker may have been sent and not yet applied. */
 enum { RESULT_WINDOW = 4 };
 
 static inline bool session_needs_state(const struct session *session)
@@ -14,22 +17,24 @@ static inline bool session_needs_state(const struct session *session)
            (session->replica.holds.plan == 0 || session->replica.needs_snapshot);
 }
 
-/* A copy is a whole state of memory, so none is made for a worker that is not taking what it has.
- */
+/* Whether the worker needs a state, and is ready for one. A copy is costly, so none is made for a
+ * worker that has yet to apply what it was sent. */
 static inline bool session_awaits_state(const struct session *session)
 {
     return session_needs_state(session) && !session->away &&
            versions_equal(session->progress.state, session->replica.given);
 }
 
-/* Whether the worker has yet to obey an order to end, to copy its state, or to take one on. */
+/* Whether the worker has yet to obey an order to end, to snapshot its state, or to load or apply
+ * one. */
 static inline bool replica_has_orders(const struct session *session)
 {
     return session->ended || session->saves.snapshots > 0 ||
            !versions_equal(session->progress.state, session->replica.given);
 }
 
-/* The worker's own initial weights become the plan's base. */
+/* Makes the worker's own initial weights the plan's base. A worker that has had a state is
+ * restarted. */
 void replica_initialize(struct broker *broker, struct worker *worker);
 
 /* Sends the worker the node's copy of a state, if that is of use to it. */
@@ -38,22 +43,25 @@ void replica_give_state(struct broker *broker, struct worker *worker);
 void replica_give_result(struct broker *broker, struct worker *worker,
                          const struct logged_result *entry);
 
-/* Sends the worker states, results and the end. Returns whether it can be given slots. */
+/* Sends the worker the states, results and ending that it is due. Returns whether it may be
+ * assigned slots. */
 bool replica_bring_up_to_date(struct broker *broker, struct worker *worker);
 
+/* Marks the worker's state as invalid, so that it needs a new one. */
 void replica_discard(struct worker *worker);
 
-/* The worker will not train on the state that it has just had. */
+/* Records that the worker will not train on its initial weights, so that it can supply them
+ * again. */
 void replica_keep_initial_weights(struct worker *worker);
 
-/* The worker has been given weights from the servers. */
+/* Records that the worker has been given weights from the servers. */
 void replica_on_weights(struct worker *worker);
 
 void replica_on_admission(const struct broker *broker, struct worker *worker);
 void replica_on_progress(struct worker *worker);
 
-/* The worker will apply none of the results that it has been sent, nor save the states they lead
- * to. */
+/* Records that the worker will neither apply the results that it has been sent, nor save their
+ * states. */
 void replica_on_departure(const struct broker *broker, struct worker *worker);
 
 void replicas_add_result(struct broker *broker, struct result result, struct span data,

@@ -7,7 +7,7 @@
 #include "common/util/xalloc.h"
 
 struct budget {
-    uint32_t always, at_most; /* Results. */
+    uint32_t always, at_most; /* Counts of results. */
     uint64_t bytes;
 };
 
@@ -79,8 +79,8 @@ uint64_t result_log_capacity(const struct result_log *log)
 
 void result_log_trim(struct result_log *log, uint64_t wanted_after, enum log_readers readers)
 {
-    /* Whoever has contributed to a result has applied the one before. A node that is not in the
-     * plan needs a copy of the state once it has missed more than the log holds. */
+    /* A holder that has contributed to a result has applied the one before, so one is enough for
+     * holders. A joining node needs a whole state once it has missed more than the log keeps. */
     const struct budget usual = {readers == LOG_HOLDERS ? 1 : 2,
                                  readers == LOG_JOINERS ? MOST_RESULTS : USUAL_RESULTS,
                                  usual_bytes(log)};

@@ -17,7 +17,7 @@ struct result_log {
     uint64_t usual_bytes; /* Its budget, or 0 for the default. */
 };
 
-/* How a follower's catching up goes. */
+/* A follower's progress in catching up. */
 struct lag_tracker {
     uint64_t since_ms, lag; /* When the lag was last measured, and what it was. */
     bool copied;            /* It has had a copy of the state. */
@@ -29,13 +29,13 @@ struct replica {
     struct state_version given; /* The worker's state once it has obeyed what it has been sent. */
     struct state_version holds; /* The same while that is valid. Otherwise its plan is 0. */
     bool loading;
-    uint64_t
-        needs_from; /* While it needs a snapshot: the step from which results are kept for it. */
+    /* While it needs a state, the step from which the log keeps results for it. */
+    uint64_t needs_from;
     bool needs_snapshot; /* It has a state, but no result log reaches back to it. */
     bool ready;          /* As in the heartbeat. */
     struct lag_tracker lag_tracker;
     bool donating;       /* It has been asked for a snapshot for a joiner. */
-    uint64_t warm_by_ms; /* Until then it makes room for such a snapshot. */
+    uint64_t warm_by_ms; /* The deadline for it to prefault the buffer for such a snapshot. */
 };
 
 /* A whole state, as one snapshot or as the shares of a checkpoint. */
@@ -46,7 +46,7 @@ struct state_copy {
     uint64_t used_at_ms;
 };
 
-/* Asks peers in turn for one thing. */
+/* A search that asks the peers in turn for one object. */
 struct peer_scan {
     struct transfer transfer;
     uint32_t turn, refusals;
@@ -60,10 +60,12 @@ struct catch_up {
 
     uint64_t unanswered_since_ms; /* When a share was first asked for in vain, or 0. */
     uint64_t moved_at_ms;         /* When a worker last got closer to a state. 0 if none waits. */
-    struct error problem;         /* What has kept it from that since. May be empty. */
-    uint64_t goal, goal_since_ms; /* The job's head at some moment, which results are to reach. */
+    struct error problem;         /* What has held the worker up since then. May be empty. */
+    /* The job's head at one moment. How long results take to reach it shows whether they come too
+     * slowly. */
+    uint64_t goal, goal_since_ms;
     uint64_t outrun_until_ms;
-    uint64_t refused_step; /* The last whose result no peer had, in this plan. */
+    uint64_t refused_step; /* The last step whose result no peer had, under this plan. */
 };
 
 struct copy_tasks {

@@ -9,7 +9,7 @@
 enum {
     /* A relayed link outlasts its transfer by this much, since another often follows. */
     LINGER_MS = 3000,
-    /* A client or an archive that has been silent for this long has gone. */
+    /* An export or an archive that has been silent for this long has gone. */
     GONE_MS = 10000,
     MAX_RELAYED_LINKS = 2 * MAX_NODES,
 };
@@ -40,8 +40,8 @@ void transfers_drive(struct broker *broker, struct transfer *transfer)
         return;
     if (broker->config.archive || transfer->peer == broker->last_reply->archive)
         links_open(&broker->relayed, transfer->peer, broker->now_ms);
-    struct peer_link way = link_to(broker, transfer->peer);
-    broker_wake_at(broker, transfer_advance(transfer, way.links, way.link, broker->now_ms));
+    struct peer_link route = link_to(broker, transfer->peer);
+    broker_wake_at(broker, transfer_advance(transfer, route.links, route.link, broker->now_ms));
 }
 
 void transfers_on_fetch(struct broker *broker, uint64_t peer, const struct fetch *fetch)
@@ -77,15 +77,15 @@ static void close_relayed_links(struct broker *broker)
     }
 }
 
-/* One fragment of each in turn. Whoever has sent one goes to the back, for the next time there is
- * room. */
+/* The uploads are served round-robin: one that has sent a fragment goes to the back of the list. */
 static void send_fragments(struct broker *broker)
 {
     struct upload *following;
     for (struct upload *upload = broker->transfers.uploads; upload != NULL; upload = following) {
-        struct peer_link way = link_to(broker, upload->peer);
+        struct peer_link route = link_to(broker, upload->peer);
         following = upload->next;
-        if (way.link == NULL || !upload_send_fragment(upload, way.links, way.link, broker->now_ms))
+        if (route.link == NULL ||
+            !upload_send_fragment(upload, route.links, route.link, broker->now_ms))
             continue;
         upload_move_to_back(&broker->transfers.uploads, upload);
         following = following == NULL ? upload : following;
@@ -103,10 +103,10 @@ void transfers_advance(struct broker *broker)
     }
     send_fragments(broker);
     DL_FOREACH_SAFE (broker->transfers.uploads, upload, following) {
-        struct peer_link way = link_to(broker, upload->peer);
-        if (way.link != NULL)
-            broker_is_due(broker, upload_remind(upload, way.links, way.link, broker->now_ms));
-        if (way.link == NULL || upload->blob.status == FRAGMENT_GONE)
+        struct peer_link route = link_to(broker, upload->peer);
+        if (route.link != NULL)
+            broker_is_due(broker, upload_remind(upload, route.links, route.link, broker->now_ms));
+        if (route.link == NULL || upload->blob.status == FRAGMENT_GONE)
             upload_end(&broker->transfers.uploads, upload);
     }
 }

@@ -1,5 +1,5 @@
-/* transfers.h: the broker's transfers in both directions, and the link that each takes: that of the
- * plan, or one through the coordinator. */
+/* transfers.h: runs the broker's fetches and uploads (broker/transport/transfer.h). Each uses the
+ * direct link to a node of the plan, or else one that the coordinator relays. */
 #ifndef PACE_REPLICA_TRANSFERS_H
 #define PACE_REPLICA_TRANSFERS_H
 
@@ -10,11 +10,12 @@ void transfers_start(struct broker *broker, struct transfer *transfer, uint64_t 
 void transfers_drive(struct broker *broker, struct transfer *transfer);
 void transfers_on_fetch(struct broker *broker, uint64_t peer, const struct fetch *fetch);
 
-/* Takes the envelope of a message that has come through the coordinator. Returns its link, or NULL.
- */
+/* Takes the envelope of a relayed message. Returns its link, or NULL. */
 struct link *transfers_hear_relayed(struct broker *broker, const struct message *message);
 
-void transfers_advance(struct broker *broker); /* The uploads. */
+/* Advances the uploads. The owner of each fetch calls transfers_drive(). */
+void transfers_advance(struct broker *broker);
+
 void transfers_clear(struct broker *broker);
 
 #endif

@@ -82,7 +82,8 @@ static void send_commands(struct broker *broker, struct worker *worker)
 {
     const struct plan *plan = broker->plan;
     struct session *session = &worker->session;
-    /* A step that has begun is discarded, after which the program has to load its state. */
+    /* A worker that has begun a step past the job's end discards it, and must load the final
+     * state. */
     if (job_has_ended(plan->outcome) && plan->base.plan != 0 && !session->departing &&
         session_enters_step_after(session, plan->base)) {
         replica_discard(worker);
@@ -96,7 +97,7 @@ static bool is_busy(const struct broker *broker, const struct worker *worker)
 {
     const struct session *session = &worker->session;
     const struct nccl_rank *rank = &session->sync.nccl_rank;
-    /* Nobody can tell who is holding NCCL up. The reduction's own deadline ends that. */
+    /* Nobody can tell which rank holds NCCL up, so the reduction has a deadline of its own. */
     if (rank->reducing)
         return broker->nccl_comm.size == 1;
     return rank->host_chunks > 0 || rank->aborting || replica_has_orders(session) ||

@@ -1,4 +1,5 @@
-/* mode.h: sync mode, in which every worker applies the sum of each step. */
+/* mode.h: sync mode, which is synchronous data parallelism. Each step is one allreduce (step.h),
+ * and every worker applies its result. */
 #ifndef PACE_SYNC_MODE_H
 #define PACE_SYNC_MODE_H
 

@@ -3,13 +3,13 @@
 #include "broker/sync/nccl_step.h"
 #include "broker/workers/session.h"
 #include "broker/workers/supervisor.h"
-#include "common/util/text.h"
 
 enum {
     JOIN_MS = 60000,
     LEAST_JOIN_STEPS = 10,
     ABORT_MS = 10000,
-    /* After a failure. It doubles, until a NCCL communicator has lasted this many reductions. */
+    /* The back-off after a failure. It doubles, until a communicator lasts GOOD_REDUCES
+     * reductions. */
     FIRST_PAUSE_MS = 1000,
     LONGEST_PAUSE_MS = 300000,
     GOOD_REDUCES = 100,
@@ -54,7 +54,7 @@ static bool has_room(const struct broker *broker, uint32_t size)
     return most + max_u64(sums, divide_up(all, size)) <= nccl_buffers(plan->slots, true);
 }
 
-/* 0 if there is to be none. */
+/* Returns the number of ranks that the communicator should have, or 0 if there is to be none. */
 static uint32_t wanted_size(const struct broker *broker)
 {
     uint32_t size = 0;
@@ -138,12 +138,12 @@ static void form(struct broker *broker, uint32_t size)
     heartbeat_soon(broker);
 }
 
-static void on_named(struct broker *broker, const struct nccl_event *news)
+static void on_named(struct broker *broker, const struct nccl_event *event)
 {
     broker->nccl_comm.named = true;
     EACH (worker, broker, workers)
         if (nccl_comm_has(&broker->nccl_comm, worker) && worker->session.sync.nccl_rank.rank > 0)
-            nccl_init(broker, worker, news->id, news->id_count);
+            nccl_init(broker, worker, event->id, event->id_count);
 }
 
 static void on_joined(struct broker *broker, struct worker *worker)
@@ -193,13 +193,8 @@ static bool shares_communicator(const struct worker *peer, const struct nccl_ran
            nccl_rank->communicator != 0 && !peer->process.stuck_in_abort;
 }
 
-static void kill_for_abort(struct broker *broker, struct worker *worker)
-{
-    supervisor_kill_in_abort(broker, worker);
-}
-
-/* Only another process can end a call that is stuck. An abort may be waiting for any peer, so those
- * that have not begun theirs go first, and the wait starts over whenever one has moved or gone. */
+/* Only a kill ends an abort that is stuck. An abort may be waiting for any peer, so the ranks that
+ * have not begun theirs are killed first. The wait starts over whenever a rank moves on or goes. */
 static void watch_abort(struct broker *broker, struct worker *worker)
 {
     struct nccl_rank *nccl_rank = &worker->session.sync.nccl_rank;
@@ -218,14 +213,14 @@ static void watch_abort(struct broker *broker, struct worker *worker)
                                    max_u64(ABORT_MS, broker->last_reply->patience_ms)))
         return;
     if (stalled == 0)
-        kill_for_abort(broker, worker);
+        supervisor_kill_in_abort(broker, worker);
     EACH (peer, broker, workers)
         if (shares_communicator(peer, nccl_rank) && !peer->session.sync.nccl_rank.aborting)
-            kill_for_abort(broker, peer);
+            supervisor_kill_in_abort(broker, peer);
 }
 
-/* A worker attends to NCCL only between slots, and not in a map. So time counts once a step has
- * shown that all have looked, and no step counts for much. */
+/* A worker attends to NCCL only between slots, and not in a map. So time counts only once a step
+ * has shown that all have had a chance, and each step counts for a bounded time. */
 static void watch_forming(struct broker *broker)
 {
     struct nccl_comm *nccl_comm = &broker->nccl_comm;

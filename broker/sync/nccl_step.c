@@ -13,21 +13,21 @@
 
 enum { REDUCE_MARGIN = 4, MOST_DOUBLINGS = 10 };
 
-/* The workers get their slots at different times, and must all be told the same. */
+/* The choice is remembered, since workers get their slots at different times and must all agree. */
 uint32_t nccl_step_choose(struct broker *broker, uint64_t step)
 {
     struct nccl_comm *nccl_comm = &broker->nccl_comm;
-    struct state_version name = {step, broker->plan->number};
-    if (!versions_equal(nccl_comm->chosen_for, name))
+    struct state_version version = {step, broker->plan->number};
+    if (!versions_equal(nccl_comm->chosen_for, version))
         nccl_comm->chosen = nccl_comm->formed ? nccl_comm->number : 0;
-    nccl_comm->chosen_for = name;
+    nccl_comm->chosen_for = version;
     return nccl_comm->chosen == nccl_comm->number ? nccl_comm->chosen : 0;
 }
 
 void nccl_step_forget(struct nccl_comm *nccl_comm)
 {
-    EACH (ready_part, nccl_comm, offers)
-        span_drop(&ready_part->rows);
+    EACH (ready, nccl_comm, offers)
+        span_drop(&ready->rows);
     free(nccl_comm->offers);
     nccl_comm->offers = NULL;
     nccl_comm->offers_count = nccl_comm->offered = 0;
@@ -60,8 +60,8 @@ bool nccl_step_on_ready(struct broker *broker, struct worker *worker, const stru
     }
     if (broker->sync.comm == NULL || message->nccl_ready.plan != broker->plan->number)
         return true;
-    EACH (ready_part, nccl_comm, offers)
-        if (ranges_overlap(ready_part->part.slots, slots))
+    EACH (ready, nccl_comm, offers)
+        if (ranges_overlap(ready->part.slots, slots))
             return false;
     if (!assigned || message->nccl_ready.state.step != broker->head ||
         !rows_are_valid(message->rows) ||
@@ -91,8 +91,8 @@ static void begin_reduce(struct broker *broker)
     struct nccl_comm *nccl_comm = &broker->nccl_comm;
     struct reduce order = {.nccl_comm = nccl_comm->number};
     qsort(nccl_comm->offers, nccl_comm->offers_count, sizeof *nccl_comm->offers, by_slots);
-    EACH (ready_part, nccl_comm, offers)
-        *APPEND(&order, parts) = ready_part->part;
+    EACH (ready, nccl_comm, offers)
+        *APPEND(&order, parts) = ready->part;
     EACH (worker, broker, workers) {
         worker->session.sync.nccl_rank.reducing = nccl_comm_has(nccl_comm, worker);
         if (nccl_comm_has(nccl_comm, worker))
@@ -105,7 +105,7 @@ static void begin_reduce(struct broker *broker)
     nccl_comm->since_ms = broker->now_ms;
 }
 
-/* `out` holds a reference, if the job has rows at all. */
+/* Reduces the sparse rows of these slots. `out` holds a reference, if the job has rows at all. */
 static bool add_rows(struct broker *broker, struct range slots, struct pool *pool, struct span *out)
 {
     struct {
@@ -116,10 +116,9 @@ static bool add_rows(struct broker *broker, struct range slots, struct pool *poo
     *out = (struct span){0};
     if (!broker->plan->table.has_rows)
         return true;
-    EACH (ready_part, &broker->nccl_comm, offers)
-        if (range_contains(slots, ready_part->part.slots))
-            *APPEND(&lists, items) =
-                (struct reduce_input){ready_part->part.slots, ready_part->rows};
+    EACH (ready, &broker->nccl_comm, offers)
+        if (range_contains(slots, ready->part.slots))
+            *APPEND(&lists, items) = (struct reduce_input){ready->part.slots, ready->rows};
     reduce_arrange(lists.items, lists.items_count, broker->plan->slots, broker->plan->exact);
     bool ok = rows_reduce(lists.items, lists.items_count, ALL_ROWS, pool, out, &error);
     free(lists.items);
@@ -128,7 +127,7 @@ static bool add_rows(struct broker *broker, struct range slots, struct pool *poo
     return ok;
 }
 
-/* One that the log no longer reaches will need a copy of the state anyway. */
+/* A worker that the log no longer reaches will need a whole state anyway. */
 static bool needs_this_result(const struct broker *broker, const struct session *session)
 {
     if (session_needs_state(session))
@@ -138,7 +137,7 @@ static bool needs_this_result(const struct broker *broker, const struct session 
             result_log_find(&broker->result_log, session->replica.holds.step + 1) != NULL);
 }
 
-static bool only_the_nccl_comm_needs_it(const struct broker *broker)
+static bool only_nccl_ranks_need_result(const struct broker *broker)
 {
     EACH (worker, broker, workers)
         if (!nccl_comm_has(&broker->nccl_comm, worker) &&
@@ -220,15 +219,15 @@ static void end_reduce(struct broker *broker)
         return;
     EACH (worker, broker, workers)
         worker->session.sync.nccl_rank.offered = 0;
-    if (only_the_nccl_comm_needs_it(broker))
+    if (only_nccl_ranks_need_result(broker))
         leave_on_gpus(broker);
     else
         copy_to_host(broker);
     nccl_step_forget(nccl_comm);
 }
 
-/* A false alarm costs a new communicator, so each makes the next deadline longer. A NCCL
- * communicator's first reduction also makes NCCL's connections. */
+/* A false alarm costs a new communicator, so each time-out doubles the next deadline. A
+ * communicator's first reduction gets longer, since it also makes NCCL's connections. */
 static uint64_t reduce_limit_ms(const struct broker *broker)
 {
     const struct nccl_comm *nccl_comm = &broker->nccl_comm;
@@ -256,8 +255,8 @@ static void watch_reduce(struct broker *broker)
     }
 }
 
-/* A member that is copying its state would keep the others in NCCL, where that looks like a hang.
- */
+/* A rank that is taking a snapshot would keep the others waiting in NCCL, which looks like a
+ * hang. */
 static bool all_are_ready(const struct broker *broker)
 {
     const struct nccl_comm *nccl_comm = &broker->nccl_comm;

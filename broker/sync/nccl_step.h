@@ -1,19 +1,26 @@
-/* nccl_step.h: a step's sum on the NCCL communicator's GPUs, and what becomes of it; see
- * common/proto/nccl.h. */
+/* nccl_step.h: a step's reduction among the node's GPUs; see common/proto/nccl.h. The sum stays on
+ * the GPUs if nobody else needs it. Otherwise it is copied to the host, for the allreduce between
+ * nodes. */
 #ifndef PACE_SYNC_NCCL_STEP_H
 #define PACE_SYNC_NCCL_STEP_H
 
 #include "broker/context.h"
 
-uint32_t nccl_step_choose(struct broker *broker, uint64_t step); /* 0 for shared memory. */
-void nccl_step_forget(struct nccl_comm *nccl_comm); /* The offers, since their plan is over. */
-void nccl_step_withdraw(struct broker *broker);     /* The workers owe them again. */
+/* Returns the number of the communicator that reduces this step, or 0 for shared memory. */
+uint32_t nccl_step_choose(struct broker *broker, uint64_t step);
 
-/* These two are false for a message that cannot be. */
+/* Forgets the contributions that are ready on the GPUs. */
+void nccl_step_forget(struct nccl_comm *nccl_comm);
+
+/* Does the same after an abort, so that the workers owe those contributions again. */
+void nccl_step_withdraw(struct broker *broker);
+
+/* These return false for a message that violates the protocol. */
 bool nccl_step_on_ready(struct broker *broker, struct worker *worker,
                         const struct message *message);
 bool nccl_step_on_host_chunk(struct broker *broker, struct worker *worker,
                              const struct message *message);
+
 void nccl_step_advance(struct broker *broker);
 
 #endif

@@ -28,7 +28,7 @@ bool pace_is_awaited(const struct broker *broker, const struct worker *worker)
 }
 
 /* Delivering the same slots again under a new plan does not shorten the wait for the others. */
-static void note_delivery(struct broker *broker, struct worker *worker)
+static void record_delivery(struct broker *broker, struct worker *worker)
 {
     struct session *session = &worker->session;
     struct pace *pace = &session->sync.pace;
@@ -42,7 +42,7 @@ static void note_delivery(struct broker *broker, struct worker *worker)
     uint64_t took_ms = max_u64(1, broker->now_ms - pace->assigned_at_ms);
     if (!last)
         pace->pace_ms = pace->pace_ms == 0 ? took_ms : (3 * pace->pace_ms + took_ms) / 4;
-    /* The last heartbeat may have called it late. */
+    /* The last heartbeat may have shown the worker as late. */
     if (last || took_ms > HEARTBEAT_MS / 2)
         heartbeat_soon(broker);
 }
@@ -50,7 +50,7 @@ static void note_delivery(struct broker *broker, struct worker *worker)
 void pace_on_delivery(struct broker *broker, struct worker *worker)
 {
     if (slots_of(broker, worker) > 0 && !pace_is_awaited(broker, worker))
-        note_delivery(broker, worker);
+        record_delivery(broker, worker);
 }
 
 void pace_on_progress(struct worker *worker)
@@ -60,7 +60,6 @@ void pace_on_progress(struct worker *worker)
         pace->slot_us[pace->timed_steps++ % SLOT_TIMES] = worker->session.progress.slot_us;
 }
 
-/* The median, which a pause now and then does not move. */
 uint64_t pace_usual_slot_us(const struct pace *pace)
 {
     uint64_t median = NEVER;

@@ -1,5 +1,6 @@
-/* pace.h: how long each worker takes for its slots. Only the coordinator sees who is waiting for
- * whom, so it decides from these times who is a straggler; see coord/policy/stragglers.c. */
+/* pace.h: the measurements for straggler detection: how long each worker takes for its slots. Only
+ * the coordinator sees who waits for whom, so it names the stragglers
+ * (coord/policy/stragglers.c). */
 #ifndef PACE_SYNC_PACE_H
 #define PACE_SYNC_PACE_H
 
@@ -10,7 +11,11 @@ bool pace_is_awaited(const struct broker *broker, const struct worker *worker);
 
 void pace_on_delivery(struct broker *broker, struct worker *worker);
 void pace_on_progress(struct worker *worker);
+
+/* Returns the median time of a slot, which ignores an occasional pause. 0 until there are enough
+ * steps. */
 uint64_t pace_usual_slot_us(const struct pace *pace);
+
 void pace_on_lost_slots(const struct broker *broker, struct backoff *backoff);
 void pace_on_plan(const struct broker *broker, struct worker *worker);
 

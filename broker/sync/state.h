@@ -9,8 +9,8 @@ enum { SLOT_TIMES = 7 };
 /* How long a worker takes for its slots. */
 struct pace {
     uint64_t assigned_at_ms, done_at_ms, pace_ms;
-    struct assign done;           /* What it had last delivered in full, at `done_at_ms`. */
-    uint64_t slot_us[SLOT_TIMES]; /* A ring of its last steps with slots. */
+    struct assign done; /* The assignment that it last delivered in full, at `done_at_ms`. */
+    uint64_t slot_us[SLOT_TIMES]; /* A ring of the time per slot in its latest steps. */
     uint64_t timed_steps;
 };
 
@@ -19,18 +19,20 @@ struct nccl_rank {
     uint32_t nccl_comm, rank;
     bool joined, reducing, aborting;
     bool fatal;
-    uint32_t offered; /* Of the slots that it has delivered, those that the NCCL communicator may
-                         yet lose. */
-    uint32_t host_chunks; /* That it has yet to give. */
-    uint32_t
-        communicator; /* The NCCL communicator whose communicator it has, which may be disbanded. */
-    uint32_t unfinished; /* What its peers had yet to do of the abort at `aborting_since_ms`. */
+    /* Delivered slots that are only on its GPU, and are owed again after an abort. */
+    uint32_t offered;
+    uint32_t host_chunks; /* Chunks that it has yet to copy to the host. */
+    /* The number of the communicator that the worker still has, which the broker may have
+     * aborted. */
+    uint32_t communicator;
+    /* How much of the abort its peers had left to do at `aborting_since_ms`. */
+    uint32_t unfinished;
     uint64_t aborting_since_ms;
 };
 
 struct sync_session {
     struct assign assigned;
-    uint32_t delivered; /* Slots of that assignment. */
+    uint32_t delivered; /* How many slots of that assignment it has delivered. */
     struct pace pace;
     struct nccl_rank nccl_rank;
 };
@@ -38,8 +40,8 @@ struct sync_session {
 /* Keeps a worker that has lost its slots from getting others too soon. */
 struct backoff {
     bool has_lost_slots;
-    uint64_t step;  /* In which it last lost them. */
-    uint32_t times; /* That it was late, without a long good spell between. */
+    uint64_t step;  /* The step in which it last lost them. */
+    uint32_t times; /* How often it has been benched since its record was last clean. */
     uint64_t until_ms, wait_ms;
 };
 
@@ -49,20 +51,22 @@ struct ready_part {
 };
 
 struct nccl_comm {
-    uint32_t number, last_number; /* The first is 0 while there is none. */
+    uint32_t number, last_number; /* `number` is 0 while there is no communicator. */
     uint32_t size, joined;
     bool named, formed;
-    uint64_t since_ms; /* When it began its round. Before it has formed, the step `seen_head`. */
-    uint64_t seen_head, join_ms, waited_ms; /* The time that it has to form, and has had. */
+    /* When the reduction began. While it forms, when the head reached `seen_head`. */
+    uint64_t since_ms;
+    /* It may take `join_ms` to form, and has had `waited_ms`. */
+    uint64_t seen_head, join_ms, waited_ms;
     uint64_t form_at_ms, pause_ms;
 
-    struct state_version chosen_for; /* The step and plan that `chosen` is to add up. */
+    struct state_version chosen_for; /* The step and plan for which `chosen` was decided. */
     uint32_t chosen;
-    struct ready_part *offers; /* Under the current plan. */
+    struct ready_part *offers; /* The contributions that are ready on the GPUs, under this plan. */
     uint32_t offers_count, offered;
     bool in_reduce;
     uint32_t reduce_plan, reduces, timeouts;
-    uint64_t reduce_ms; /* That the last one took. */
+    uint64_t reduce_ms; /* How long the last reduction took. */
 };
 
 struct sync_state {

@@ -46,7 +46,7 @@ bool step_on_contribution(struct broker *broker, struct worker *worker,
     const struct contribute *contribute = &message->contribute;
     struct input input = {contribute->slots, message->data, message->rows, contribute->early_send};
     bool assigned = session_was_assigned(&worker->session, contribute);
-    /* It has done its part even if the plan is over. */
+    /* The worker has delivered, even if the plan is over. */
     if (assigned)
         worker->session.sync.delivered += range_length(contribute->slots);
     return broker->sync.comm == NULL || contribute->plan != broker->plan->number ||
@@ -101,7 +101,7 @@ void step_take_results(struct broker *broker)
     const struct plan *plan = broker->plan;
     if (broker->sync.comm == NULL)
         return;
-    /* What the node has said when it was fenced must stay true. */
+    /* What a fenced node has told the coordinator must stay true. */
     ASSERT(!broker_is_fenced(broker));
     if (comm_advance(broker->sync.comm))
         broker_wake_now(broker);

@@ -1,5 +1,6 @@
-/* ack_queue.h: numbered items for the coordinator, which every heartbeat repeats until a reply has
- * acknowledged them. The coordinator takes each number once. A zeroed queue is empty. */
+/* ack_queue.h: at-least-once delivery to the coordinator. Every heartbeat repeats the numbered
+ * items until a reply acknowledges them, and the coordinator ignores duplicates. A zeroed queue is
+ * empty. */
 #ifndef PACE_BROKER_TRANSPORT_ACK_QUEUE_H
 #define PACE_BROKER_TRANSPORT_ACK_QUEUE_H
 
@@ -11,11 +12,11 @@ struct ack_queue {
     uint64_t added;
 };
 
-/* Takes an item from the heap, and returns its number. Numbers start at 1. The caller keeps the
- * queue within a bound. */
+/* Takes ownership of a heap item, and returns its number. Numbers start at 1. The caller bounds the
+ * queue's length. */
 uint64_t ack_queue_add(struct ack_queue *queue, void *item);
 
-/* Frees the items up to that number. With NEVER, the queue then holds no memory. */
+/* Frees the items up to and including `acked`. With NEVER, the queue then holds no memory. */
 void ack_queue_ack(struct ack_queue *queue, uint64_t acked, void (*free_item)(void *item));
 
 #endif

@@ -5,22 +5,24 @@
 
 #include "common/util/xalloc.h"
 
-/* A node's links share one network card, and what waits in their queues falls out of the cache. */
+/* The window is per node: its links share one network card, and data that waits in their queues
+ * falls out of the cache. */
 #define NODE_WINDOW (8 * MIB)
 #define UNKNOWN_LAG INT64_MIN
 
 enum {
-    /* Parts of the node's window. */
+    /* These divide the node's window. */
     LEAST_WINDOW_PART = 4,
     LEAST_BUDGET_PART = 32,
     LARGEST_FRAGMENT_PART = 16,
     FRAGMENTS_IN_FLIGHT = 4,
-    /* Fragments may double the round trip, and add this much. */
+    /* Fragments may double the round trip, and add this much to it. */
     QUEUE_MS = 100,
-    /* A link's first fragment is timed for its bare round trip. A new TCP connection needs several
-     * for a large one, and a queue that is sized by those would never drain to show the error. */
+    /* A link's first fragment is small, to time the bare round trip. A new TCP connection needs
+     * several round trips for a large one, and a queue sized by that would never drain to show the
+     * error. */
     FIRST_FRAGMENT = 1024,
-    MESSAGE_COST = 512, /* So that empty messages are counted and bounded too. */
+    MESSAGE_COST = 512, /* Added to each size, so that the window bounds empty messages too. */
     PROBE_MS = 100,
     REPEAT_PAUSE_MS = 20,
     PING_MS = 300,
@@ -145,7 +147,8 @@ uint64_t links_room_for_fragment(const struct links *links, const struct link *l
     return link_has_room(link) && (in_flight(link) < allowed || budget->earned >= size) ? size : 0;
 }
 
-static void charge(const struct links *links, struct link *link, const struct message *message)
+static void charge_budget(const struct links *links, struct link *link,
+                          const struct message *message)
 {
     struct fragment_budget *budget = &link->budget;
     if (message->type != MSG_FRAGMENT) {
@@ -161,7 +164,7 @@ static void charge(const struct links *links, struct link *link, const struct me
     }
 }
 
-/* What was in flight has taken one round trip, which gives the link's rate. */
+/* The bytes that were in flight have taken one round trip, which gives the link's rate. */
 static void resize_budget(const struct links *links, struct link *link)
 {
     struct fragment_budget *budget = &link->budget;
@@ -248,7 +251,7 @@ uint64_t link_delay_us(const struct link *link)
 void links_send(struct links *links, struct link *link, struct message *message)
 {
     link->sent += cost_of(message);
-    charge(links, link, message);
+    charge_budget(links, link, message);
     link->told = link->seen;
     link->credit_due = false;
     link->used = true;
@@ -288,7 +291,8 @@ bool links_receive(const struct links *links, struct link *link, const struct me
         link->probe_at_ms = 0;
         resize_budget(links, link);
     }
-    /* If each loss among the repeats brought further ones at once, they would flood the link. */
+    /* Repeats are spaced out. If each loss among them caused more at once, they would flood the
+     * link. */
     link->owes_repeat = envelope->losses > link->their_losses;
     if (!link->owes_repeat || now_of(links) < link->repeat_at_ms)
         return false;
@@ -298,7 +302,7 @@ bool links_receive(const struct links *links, struct link *link, const struct me
     return true;
 }
 
-static uint64_t watch(struct links *links, struct link *link, uint64_t now_ms)
+static uint64_t probe_if_due(struct links *links, struct link *link, uint64_t now_ms)
 {
     if (link->sent == link->acknowledged && !link->owes_repeat)
         return NEVER;
@@ -315,7 +319,7 @@ static uint64_t keep_alive(struct links *links, struct link *link, uint64_t now_
 {
     if (now_ms < link->ping_at_ms)
         return link->ping_at_ms;
-    /* TCP backs off for minutes, and a new connection finds a healed link at once. */
+    /* TCP backs off for minutes, whereas a new connection finds a healed link at once. */
     bool silent = now_ms - max_u64(link->heard_at_ms, link->dialled_at_ms) >= SILENCE_MS;
     if (!links->relayed && (silent || unheard_ms(link, now_ms) >= REDIAL_MS))
         dial(links, link, now_ms);
@@ -329,7 +333,7 @@ uint64_t links_advance(struct links *links, uint64_t now_ms)
 {
     uint64_t wake_at = NEVER;
     EACH (link, links, items) {
-        wake_at = min_u64(wake_at, watch(links, link, now_ms));
+        wake_at = min_u64(wake_at, probe_if_due(links, link, now_ms));
         wake_at = min_u64(wake_at, keep_alive(links, link, now_ms));
         if (link->credit_due)
             links_send(links, link, &(struct message){.type = MSG_CREDIT});

@@ -1,9 +1,9 @@
-/* messenger.h: packets between brokers, for groups and async mode. Each arrives once, and in order.
- * Pure.
+/* messenger.h: reliable, ordered packets between brokers, for process groups and async mode.
  *
- * A packet is kept until its receiver has said that it has `taken` it, and is sent again when the
- * link finds a loss. A payload is cut into packets only as the link has room, so that later packets
- * overtake it. Those to this broker itself go the same way, without the network. */
+ * It is go-back-N on top of a link: a packet is kept until its receiver acknowledges it, and all
+ * kept packets are sent again when the link reports a loss. A large payload is cut into packets
+ * only as the link has room, so later packets can overtake it. Packets to this broker itself take
+ * the same path, without the network. */
 #ifndef PACE_BROKER_TRANSPORT_MESSENGER_H
 #define PACE_BROKER_TRANSPORT_MESSENGER_H
 
@@ -14,20 +14,22 @@ struct queued;
 struct peer_queue {
     uint64_t peer;
     struct queued *payloads;
-    struct queued *packets, *unsent; /* The second is within the first. */
+    /* All unacknowledged packets, and the first of them to send. */
+    struct queued *packets, *unsent;
     uint32_t packets_count;
     uint64_t bytes; /* In those packets. */
     uint64_t numbered, acked;
     uint64_t ack_at_ms;
-    bool lost;             /* Its packets are to be sent again, */
-    uint64_t repeat_at_ms; /* but not before this. */
+    bool lost;             /* The peer has lost something, so all packets are to be sent again. */
+    uint64_t repeat_at_ms; /* They are not sent again before this time. */
 };
 
-/* These may post and recall. */
+/* These callbacks may send and cancel. */
 struct handler {
     void *context;
     void (*take)(void *context, uint32_t peer_index, const struct packet *packet, struct span data);
-    void (*confirm)(void *context, const struct packet *header); /* Our payload has arrived. */
+    /* A payload of ours has arrived whole. */
+    void (*confirm)(void *context, const struct packet *header);
 };
 
 struct messenger {
@@ -41,26 +43,29 @@ struct messenger {
 void messenger_init(struct messenger *messenger, struct links *links, struct packet_address address,
                     struct handler handler);
 
-/* Boxes are numbered from 0. */
+/* Peers are indexed from 0, in the order in which they are added. */
 void messenger_add_peer(struct messenger *messenger, uint64_t peer);
+
 void messenger_clear(struct messenger *messenger);
 
 /* The packet is copied. */
 void messenger_send(struct messenger *messenger, uint32_t peer_index, struct packet packet);
 
-/* Each fragment has the header, with its own offset added. `data` is referenced. */
+/* Each fragment carries the header, with its own offset added. Takes a reference to `data`. */
 void messenger_send_payload(struct messenger *messenger, uint32_t peer_index, struct packet header,
                             struct span data);
 
-/* Drops what is left of a group's payloads. */
+/* Drops the unsent rest of a process group's payloads. */
 void messenger_cancel(struct messenger *messenger, uint64_t group);
 
-/* Takes a PACKET of this world. */
+/* Takes a PACKET that has this messenger's address. */
 void messenger_receive(struct messenger *messenger, const struct message *message, uint64_t now_ms);
 
+/* Goes back to the first packet that `peer` has not acknowledged, after a loss. */
 void messenger_rewind(struct messenger *messenger, uint64_t peer);
 
-/* Sends, and hands over a bounded amount of our own packets. Returns when to call it again. */
+/* Sends what the links have room for, and delivers a bounded amount of this broker's packets to
+ * itself. Returns when to call it again. */
 uint64_t messenger_advance(struct messenger *messenger, uint64_t now_ms);
 
 #endif

@@ -1,4 +1,5 @@
-/* reassembly.h: putting a large object together from its fragments. */
+/* reassembly.h: reassembly of a large object from its fragments, for transfers, RPCs and
+ * collectives. */
 #ifndef PACE_TRANSPORT_REASSEMBLY_H
 #define PACE_TRANSPORT_REASSEMBLY_H
 
@@ -10,7 +11,7 @@ struct reassembly {
     uint64_t received; /* Bytes. */
 };
 
-/* Takes memory for `size` bytes, unless it has that already. */
+/* Allocates `size` bytes, unless the reassembly has its memory already. */
 bool reassembly_open(struct reassembly *reassembly, struct pool *pool, uint64_t size,
                      struct error *error);
 
@@ -20,15 +21,16 @@ static inline bool fragment_fits(uint64_t size, uint64_t offset, struct span fra
     return offset <= size && fragment.size <= size - offset;
 }
 
-/* Copies a fragment that fits. Fragments may come in any order, but each only once. If there was no
- * memory, it is only counted. With `streaming`, the copy bypasses the cache. */
+/* Copies a fragment that fits. Fragments may come in any order, but each only once. If the
+ * reassembly has no memory, the fragment is only counted. With `streaming`, the copy bypasses the
+ * cache. */
 void reassembly_put(struct reassembly *reassembly, uint64_t offset, struct span fragment,
                     bool streaming);
 
 enum reassembly_status { REASSEMBLY_INCOMPLETE, REASSEMBLY_COMPLETE, REASSEMBLY_NO_MEMORY };
 
-/* For fragments that come in order. Any but the next is ignored. An object that comes in one
- * fragment is copied only if the pool is shared with workers. */
+/* Takes the next of fragments that come in order, and ignores any other. An object that comes in
+ * one fragment is copied only if the pool is shared with workers. */
 enum reassembly_status reassembly_append(struct reassembly *reassembly, struct pool *pool,
                                          uint64_t size, uint64_t offset, struct span fragment,
                                          struct error *error);

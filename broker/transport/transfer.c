@@ -1,6 +1,5 @@
 #include "broker/transport/transfer.h"
 
-#include <string.h>
 #include <utlist.h>
 
 #include "broker/transport/link.h"
@@ -11,9 +10,10 @@
 
 enum {
     REPEAT_MS = 500,
-    /* For a transfer that has begun, or whose two connections may have yet to be made. */
+    /* The time-out of a transfer that has begun, or whose two connections to the relay may have yet
+     * to be made. */
     LONG_GIVE_UP_MS = 10000,
-    /* A peer runs three transfers at most. Those that it has given up soon end. */
+    /* A peer runs at most three transfers. The margin is for abandoned ones, which soon end. */
     MAX_UPLOADS_PER_PEER = 8,
 };
 
@@ -49,8 +49,8 @@ static void take_first(struct transfer *transfer, const struct fragment *fragmen
     }
 }
 
-/* Takes the huge pages that begin in the fragment, so that no one call stalls the broker. */
-static void store(struct transfer *transfer, struct span data)
+/* Huge pages are taken fragment by fragment, so that no single call stalls the broker. */
+static void store_bytes(struct transfer *transfer, struct span data)
 {
     uint64_t received = transfer->blob.received;
     ASSERT(received == transfer->fetch.offset);
@@ -75,7 +75,7 @@ static void take_data(struct transfer *transfer, const struct fragment *fragment
         transfer->ask_at_ms = now_ms;
     } else if (fragment->offset <= received && received < fragment->offset + data.size) {
         uint64_t known = received - fragment->offset;
-        store(transfer, span_slice(data, known, data.size - known));
+        store_bytes(transfer, span_slice(data, known, data.size - known));
         transfer->moved_at_ms = now_ms;
         transfer->ask_at_ms = now_ms + REPEAT_MS;
     }
@@ -95,10 +95,11 @@ bool transfer_receive(struct transfer *transfer, const struct message *message, 
         transfer->state = TRANSFER_REFUSED;
     if (fragment->status == FRAGMENT_DATA && transfer->blob.whole.buffer == NULL)
         take_first(transfer, fragment, pool);
-    uint64_t looks = transfer->fetch.offset / POOL_LOOK_BYTES;
+    uint64_t memory_checks = transfer->fetch.offset / POOL_LOOK_BYTES;
     if (fragment->status == FRAGMENT_DATA && transfer->state == TRANSFER_RUNNING)
         take_data(transfer, fragment, message->data, now_ms);
-    if (transfer->state == TRANSFER_RUNNING && transfer->fetch.offset / POOL_LOOK_BYTES > looks &&
+    if (transfer->state == TRANSFER_RUNNING &&
+        transfer->fetch.offset / POOL_LOOK_BYTES > memory_checks &&
         !pool_may_fill(pool, transfer->blob.whole.buffer, &transfer->problem))
         transfer->state = TRANSFER_FAILED;
     return transfer->state == TRANSFER_RUNNING;
@@ -109,10 +110,10 @@ uint64_t transfer_advance(struct transfer *transfer, struct links *links, struct
 {
     if (transfer->state != TRANSFER_RUNNING)
         return NEVER;
-    uint64_t patience_ms =
+    uint64_t timeout_ms =
         transfer->fetch.offset > 0 || links->relayed ? LONG_GIVE_UP_MS : SILENCE_MS;
     if (link == NULL ||
-        min_u64(link_broken_ms(link, now_ms), now_ms - transfer->began_ms) >= patience_ms) {
+        min_u64(link_broken_ms(link, now_ms), now_ms - transfer->began_ms) >= timeout_ms) {
         transfer->state = TRANSFER_REFUSED;
         error_set(&transfer->problem, "the link to it is broken; check the network");
         return now_ms;

@@ -4,7 +4,6 @@
 
 #include "broker/workers/supervisor.h"
 #include "common/util/assert.h"
-#include "common/util/text.h"
 #include "common/util/xalloc.h"
 
 static const struct rank_table no_rank_table;
@@ -23,7 +22,7 @@ void generation_fix_ranks(struct broker *broker)
     broker->generation.fixed = true;
 }
 
-/* A step loop heals by itself, whatever else its program uses. */
+/* A step loop recovers by itself, so its ranks are not fixed, whatever else its program uses. */
 bool broker_has_fixed_ranks(const struct broker *broker)
 {
     return broker->generation.fixed && broker->last_reply->spec_digest == 0;
@@ -37,7 +36,8 @@ bool generation_is_idle(const struct broker *broker)
     return true;
 }
 
-/* Also before the ranks are known to be fixed: the others may already have met the dead one. */
+/* A death is recorded even before the ranks are known to be fixed, since other ranks may already
+ * have connected to the dead one. */
 void generation_on_death(struct broker *broker, struct first_failure first_failure)
 {
     struct generation_state *generation = &broker->generation;
@@ -69,13 +69,10 @@ void generation_describe(const struct broker *broker, struct heartbeat *heartbea
 void generation_clear(struct broker *broker)
 {
     struct generation_state *generation = &broker->generation;
-
     message_unref(generation->rank_table_reply);
-
     free(generation->first_failure);
-    *generation = (struct generation_state){.fixed = generation->fixed,
-
-                                            .first_failure_at_ms = NEVER};
+    *generation =
+        (struct generation_state){.fixed = generation->fixed, .first_failure_at_ms = NEVER};
 }
 
 void generation_begin(struct broker *broker, const struct generation_facts *next)
@@ -84,7 +81,6 @@ void generation_begin(struct broker *broker, const struct generation_facts *next
     generation_clear(broker);
     broker->generation.number = next->number;
     broker->generation.failures = next->failures;
-
     EACH (worker, broker, workers)
         supervisor_begin_generation(worker);
     heartbeat_soon(broker);

@@ -2,7 +2,7 @@
 
 #include "broker/workers/supervisor.h"
 
-/* Once the job has ended, a worker that is still stuck in an old step has nothing to add. */
+/* Once the job has ended, a worker that is stuck in an old step is waited for only this long. */
 enum { AFTER_END_MS = 30000 };
 
 uint64_t liveness_quiet_ms(const struct broker *broker, const struct session *session)

@@ -1,4 +1,5 @@
-/* map_proxy.h: between a worker's map and the coordinator, where any message may be lost. */
+/* map_proxy.h: relays a worker's `job.map` requests to the coordinator (coord/policy/maps.c).
+ * Messages may be lost, so a request is repeated with back-off until it is answered. */
 #ifndef PACE_WORKERS_MAP_PROXY_H
 #define PACE_WORKERS_MAP_PROXY_H
 

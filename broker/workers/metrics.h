@@ -1,5 +1,5 @@
-/* metrics.h: the loss, the learning rate and the program's own metrics, on their way to the
- * coordinator. One batch is repeated until it has arrived, and the next gathers meanwhile. */
+/* metrics.h: batches the loss, the learning rate and the program's own metrics for the coordinator.
+ * Heartbeats repeat one batch until it is acknowledged, and the next gathers meanwhile. */
 #ifndef PACE_WORKERS_METRICS_H
 #define PACE_WORKERS_METRICS_H
 
@@ -7,7 +7,10 @@
 
 void metrics_on_progress(struct broker *broker);
 void metrics_add_logged(struct broker *broker, const struct metrics *metrics);
-void metrics_on_plan(struct broker *broker); /* Before the head is set to its base. */
+
+/* Drops the points that a plan rolls back. Call it before the head is set to the plan's base. */
+void metrics_on_plan(struct broker *broker);
+
 struct metric_batch metrics_next_batch(struct broker *broker);
 
 void metrics_init(struct broker *broker);

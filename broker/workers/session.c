@@ -11,9 +11,10 @@
 #include "common/util/xalloc.h"
 
 enum {
-    /* A closed channel is usually followed at once by the news of an exit, which explains it. */
-    EXIT_NEWS_MS = 20,
-    /* Contributions' worth of memory that a broker needs, beside one for each worker. */
+    /* The heartbeat waits this long after a channel closes, since the process's exit usually
+     * follows and explains it. */
+    EXIT_WAIT_MS = 20,
+    /* The broker needs memory for this many contributions, besides one for each worker. */
     BROKER_BUDGET = 4,
 };
 
@@ -46,7 +47,7 @@ void sessions_on_refusal(struct broker *broker, const struct refusal *refusal)
             session_refuse(broker, worker, refusal->reason);
 }
 
-/* Better said now than found out from the kernel, one kill at a time. */
+/* Refusing a worker now is better than having the kernel kill it again and again. */
 static bool fits_in_memory(const struct broker *broker, const struct hello *hello,
                            struct error *error)
 {
@@ -55,7 +56,7 @@ static bool fits_in_memory(const struct broker *broker, const struct hello *hell
     EACH (segment, &hello->spec, segments)
         gradients += segment_dense_size(segment);
     uint32_t copies = broker->workers_count + BROKER_BUDGET;
-    /* One more is for a save or a joiner. */
+    /* The extra state is for a save or a joiner. */
     uint32_t states = 1 + (hello->on_gpu ? 0 : broker->workers_count);
     return broker->config.memory == 0 ||
            gradients * copies + state * states <= broker->config.memory ||
@@ -101,7 +102,7 @@ void session_close(struct broker *broker, struct worker *worker)
     map_proxy_forget(worker);
     message_unref(session->hello);
     memset(session, 0, sizeof *session);
-    heartbeat_by(broker, broker->now_ms + EXIT_NEWS_MS);
+    heartbeat_by(broker, broker->now_ms + EXIT_WAIT_MS);
 }
 
 void session_on_stop(struct broker *broker, struct worker *worker, struct stop stop)
@@ -176,7 +177,8 @@ bool session_admit(struct broker *broker, struct worker *worker)
         return false;
     session->admitted = worker->process.was_admitted = true;
     worker->process.startup_ms = broker->now_ms - worker->process.started_at_ms;
-    /* The coordinator has the last worker that retires save, and then lets it go. */
+    /* Such a worker retires at once: the coordinator has the last retiring worker save, and then
+     * releases it. */
     session->retiring |= worker->process.only_saves;
     message_unref(broker->supervision.admitted_hello);
     broker->supervision.admitted_hello = message_ref(session->hello);
@@ -193,7 +195,8 @@ void sessions_forget_job(struct broker *broker)
             supervisor_restart(broker, worker);
 }
 
-/* Without a plan's leave, only where nothing can be lost, or nothing can be saved any more. */
+/* A retiring worker may go once the plan releases it. It may go sooner only if it has nothing to
+ * save, or can no longer save it. */
 static bool may_retire(const struct broker *broker, const struct worker *worker)
 {
     const struct plan_worker *planned = broker_planned(broker, worker);

@@ -1,5 +1,6 @@
-/* session.h: a worker's session in the step loop: its admission, what it says of itself, and its
- * end. */
+/* session.h: a worker's session in the step loop, from its HELLO until its channel closes. The
+ * worker is admitted once the coordinator accepts its spec, and then gets commands from its
+ * mode. */
 #ifndef PACE_WORKERS_SESSION_H
 #define PACE_WORKERS_SESSION_H
 
@@ -20,7 +21,7 @@ static inline bool session_uses_servers(const struct session *session)
 void session_end(struct broker *broker, struct worker *worker, enum ending ending,
                  const char *reason);
 
-/* Ends the session, and the worker is not started again. */
+/* Ends the session with an error, and keeps the worker from being restarted. */
 void session_refuse(struct broker *broker, struct worker *worker, const char *reason);
 
 void sessions_on_refusal(struct broker *broker, const struct refusal *refusal);
@@ -28,9 +29,12 @@ void session_open(struct broker *broker, struct worker *worker, const struct mod
                   struct message *message);
 void session_close(struct broker *broker, struct worker *worker);
 void session_on_stop(struct broker *broker, struct worker *worker, struct stop stop);
+
+/* The worker's stream of batches is exhausted. */
 void session_on_dry(struct broker *broker, struct worker *worker);
 
-/* Returns whether the worker has only now said that it departs for good. */
+/* The worker asks to hand its work on. Returns true if it has only now said that it departs for
+ * good. */
 bool session_on_retire(struct broker *broker, struct worker *worker, struct retire retire);
 
 void session_on_leave(struct broker *broker, struct worker *worker, struct leave leave);
@@ -42,13 +46,13 @@ void session_on_commit(struct broker *broker, struct worker *worker, uint64_t ba
 
 void sessions_on_plan(struct broker *broker);
 
-/* Admits the worker if the coordinator has accepted its spec. True if that is new. */
+/* Admits the worker if the coordinator has accepted its spec. Returns true if it did so now. */
 bool session_admit(struct broker *broker, struct worker *worker);
 
-/* The node takes up another job, so its admitted workers start again. */
+/* Restarts the admitted workers, because the node joins another job. */
 void sessions_forget_job(struct broker *broker);
 
-/* Sends the worker what it is due. */
+/* Sends the worker the commands that are due. */
 void session_advance(struct broker *broker, struct worker *worker);
 
 #endif

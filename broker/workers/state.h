@@ -1,4 +1,4 @@
-/* state.h: a worker's process, and its session in the step loop. */
+/* state.h: what a broker keeps for each worker: its process, and its session in the step loop. */
 #ifndef PACE_WORKERS_STATE_H
 #define PACE_WORKERS_STATE_H
 
@@ -15,35 +15,37 @@
 struct process {
     uint32_t pid, starts, failures;
     uint32_t starts_in_generation;
-    uint32_t idle_deaths;           /* In a row, each before it had applied a step. */
-    uint64_t step;                  /* The last that it applied. */
-    bool has_had_error;             /* Its own, in the step `failed_in`. */
-    uint64_t commits, failed_in;    /* As in the report. */
-    uint64_t lowest_head;           /* Since its last start. Steps up to it are only replayed. */
+    uint32_t idle_deaths;        /* Deaths in a row, each before it had applied a step. */
+    uint64_t step;               /* The last step that it applied. */
+    bool has_had_error;          /* It has died of an error of its own, in the step `failed_in`. */
+    uint64_t commits, failed_in; /* As in struct worker_heartbeat. */
+    /* The lowest head since its last start. Steps up to it are only replayed. */
+    uint64_t lowest_head;
     bool has_stepped, was_admitted; /* Since its last start. */
     bool running, gone, failed, refused;
     bool told_to_end;
-    bool released;             /* It was preempted, and has been let go. */
-    bool hung;                 /* It has been killed for that. */
-    bool stuck_in_abort;       /* Likewise, or for keeping others there. */
-    bool starts_over;          /* It has been killed because the job goes back to step 0. */
-    bool only_saves;           /* It had gone, and has been started to save the servers' state. */
-    struct position last_seen; /* When its link closed. */
+    bool released; /* It was preempted, and has been let go. */
+    bool hung;     /* It has been killed because it hung. */
+    /* It has been killed because it was stuck in NCCL's abort, or held others there. */
+    bool stuck_in_abort;
+    bool starts_over; /* It has been killed because the job goes back to step 0. */
+    bool only_saves;  /* It had gone, and has been restarted only to save the servers' state. */
+    struct position last_seen; /* Where it was in the loop when its channel closed. */
     uint64_t started_at_ms, start_at_ms, signal_at_ms;
-    uint64_t startup_ms; /* From its start to its admission, the last time. */
+    uint64_t startup_ms; /* How long its last start took, up to admission. */
     char *error, *late_error;
 };
 
-/* A worker's question about a map, until it has its answer. */
+/* A worker's request about a map, until it is answered. */
 struct map_request {
     struct message *ask;
-    bool heard; /* The coordinator has the value in it. */
+    bool heard; /* The coordinator has the request's value, so repeats leave that out. */
     uint64_t repeat_at_ms, pause_ms;
 };
 
 struct mode_ops;
 
-/* A worker's time in the step loop. All of it is zeroed whenever the worker's channel closes. */
+/* A worker's session in the step loop. All of it is zeroed when the worker's channel closes. */
 struct session {
     const struct mode_ops *mode; /* NULL until the HELLO. */
     struct message *hello;
@@ -52,7 +54,7 @@ struct session {
     bool away, dry, retiring, departing; /* As in struct liveness. */
     struct stop stop;
     struct progress progress; /* As the worker last told it. */
-    bool busy;                /* The next move has been the worker's since `quiet_since_ms`. */
+    bool busy; /* The broker has been waiting for the worker since `quiet_since_ms`. */
     uint64_t quiet_since_ms;
     struct map_request map_request;
     struct replica replica;
@@ -88,13 +90,14 @@ struct generation_state {
 
 struct pending_metrics {
     struct series_list gathered;
-    struct ack_queue sent; /* Of struct series_list. It has at most one. */
+    struct ack_queue sent; /* At most one struct series_list, which is not yet acknowledged. */
 };
 
 /* What the node knows of all its workers together. */
 struct workers_state {
-    struct message *admitted_hello; /* The last. It has the spec, also while no worker runs. */
-    uint64_t saver_step;            /* As in the heartbeat. */
+    /* The last admitted HELLO, which keeps the spec while no worker runs. */
+    struct message *admitted_hello;
+    uint64_t saver_step; /* As in the heartbeat. */
     struct pending_metrics metrics;
 };
 

@@ -11,14 +11,15 @@
 
 enum {
     RESTART_PAUSE_MS = 100,
-    /* Kills use up no restart, but this many in a row, each before the worker had done a step, are
-       the kernel's answer to a program that does not fit. */
+    /* A kill uses up no restart. But this many in a row, each before the worker had done a step,
+     * are taken to be the kernel's out-of-memory killer. */
     MAX_IDLE_KILLS = 10,
     /* A program that never comes to the step loop counts as working after this long. */
     SETTLED_MS = 60000,
-    /* A worker that is started to save gets that long, and this many times its last start-up. */
+    /* A worker that is started only to save gets SETTLED_MS, plus this many times its last
+     * start-up. */
     STARTUP_TIMES = 3,
-    /* When a job fails, workers get this long to say so themselves, and then to obey SIGTERM. */
+    /* When a job fails, workers get this long to report it themselves, and then to obey SIGTERM. */
     REPORT_GRACE_MS = 1000,
     TERMINATE_GRACE_MS = 3000,
     /* Workers of fixed ranks save their own state. They have as long for that as under torchrun. */
@@ -69,7 +70,7 @@ enum worker_state supervisor_state(const struct broker *broker, const struct wor
     return planned != NULL && range_length(planned->slots) > 0 ? WORKER_TRAINING : WORKER_FOLLOWING;
 }
 
-static const char *tell_how(const struct process *process, const struct broker_event *event)
+static const char *describe_exit(const struct process *process, const struct broker_event *event)
 {
     if (process->hung)
         return "was ended because it hung";
@@ -81,11 +82,11 @@ static const char *tell_how(const struct process *process, const struct broker_e
 }
 
 /* As in "n0.1 exited with status 3 in step 7". */
-static struct strbuf tell_death(const struct worker *worker, const struct broker_event *event)
+static struct strbuf describe_death(const struct worker *worker, const struct broker_event *event)
 {
     const struct process *process = &worker->process;
     struct strbuf text;
-    strbuf_set(&text, "%s %s", worker->name, tell_how(process, event));
+    strbuf_set(&text, "%s %s", worker->name, describe_exit(process, event));
     if ((event->exit == EXIT_OWN_ERROR || process->idle_deaths >= MAX_IDLE_KILLS) &&
         process->last_seen.in_step)
         strbuf_set(&text, "%s in step %" PRIu64, text.text, process->last_seen.step);
@@ -94,30 +95,32 @@ static struct strbuf tell_death(const struct worker *worker, const struct broker
 
 static char *with_last_words(const struct worker *worker, const struct broker_event *event)
 {
-    return xformat("%s%s%s", tell_death(worker, event).text,
+    return xformat("%s%s%s", describe_death(worker, event).text,
                    text_is_set(event->last_words) ? ": " : "", event->last_words);
 }
 
-static void remember(char **error, const struct worker *worker, const struct broker_event *event)
+static void keep_first_error(char **error, const struct worker *worker,
+                             const struct broker_event *event)
 {
     if (*error == NULL)
         *error = with_last_words(worker, event);
 }
 
-/* Returns whether the worker is given up, and says what happens to it. */
+/* Returns whether the worker is given up. `consequence` gets the end of the event's text, which
+ * says what happens next. */
 static bool judge_death(struct broker *broker, struct worker *worker,
-                        const struct broker_event *event, struct error *sequel)
+                        const struct broker_event *event, struct error *consequence)
 {
     struct process *process = &worker->process;
     uint32_t allowed = broker->last_reply->max_restarts;
     if (job_has_ended(broker->plan->outcome)) {
         if (event->exit != EXIT_KILLED && worker->completed && !process->hung)
-            remember(&process->late_error, worker, event);
-        error_set(sequel, "; the job had done its last step");
+            keep_first_error(&process->late_error, worker, event);
+        error_set(consequence, "; the job had done its last step");
         return true;
     }
     if (event->exit != EXIT_KILLED) {
-        remember(&process->error, worker, event);
+        keep_first_error(&process->error, worker, event);
         process->has_had_error = true;
         process->failed_in = broker->head;
         if (event->exit == EXIT_CANNOT_START)
@@ -125,20 +128,20 @@ static bool judge_death(struct broker *broker, struct worker *worker,
         if (broker_has_fixed_ranks(broker))
             return false;
         if (++process->failures > allowed)
-            error_set(sequel, "; giving it up after %u restart%s", allowed, plural(allowed));
+            error_set(consequence, "; giving it up after %u restart%s", allowed, plural(allowed));
         else
-            error_set(sequel, "; restarting it (%u of %u)", process->failures, allowed);
+            error_set(consequence, "; restarting it (%u of %u)", process->failures, allowed);
         return process->failures > allowed;
     }
     if (process->idle_deaths < MAX_IDLE_KILLS) {
         if (!broker_has_fixed_ranks(broker))
-            error_set(sequel, "; restarting it");
+            error_set(consequence, "; restarting it");
         return false;
     }
-    error_set(sequel,
+    error_set(consequence,
               ", and has died %d times in a row before doing a step; check whether memory runs out",
               MAX_IDLE_KILLS);
-    xreplace(&process->error, "%s%s", tell_death(worker, event).text, sequel->text);
+    xreplace(&process->error, "%s%s", describe_death(worker, event).text, consequence->text);
     return true;
 }
 
@@ -146,32 +149,33 @@ static struct worker_exit on_death(struct broker *broker, struct worker *worker,
                                    const struct broker_event *event)
 {
     struct process *process = &worker->process;
-    struct error sequel = {""};
+    struct error consequence = {""};
     bool idle = !process->has_stepped &&
                 (process->was_admitted || broker->now_ms - process->started_at_ms < SETTLED_MS);
     process->idle_deaths = idle ? process->idle_deaths + 1 : 0;
     process->start_at_ms =
         broker->now_ms + RESTART_PAUSE_MS * min_u64(process->idle_deaths, MAX_IDLE_KILLS);
-    process->gone = process->failed = judge_death(broker, worker, event, &sequel);
-    struct node_event *node_event = broker_add_event(broker, EVENT_WORKER_DIED, worker, "%s%s",
-                                                     tell_death(worker, event).text, sequel.text);
+    process->gone = process->failed = judge_death(broker, worker, event, &consequence);
+    struct node_event *node_event =
+        broker_add_event(broker, EVENT_WORKER_DIED, worker, "%s%s",
+                         describe_death(worker, event).text, consequence.text);
     if (node_event != NULL && event->exit == EXIT_OWN_ERROR) {
         node_event->blamed = process->last_seen;
         node_event->error = with_last_words(worker, event);
     }
     bool killed = event->exit == EXIT_KILLED;
-    char *text =
-        killed ? xformat("%s%s", tell_death(worker, event).text, process->gone ? sequel.text : "")
-               : with_last_words(worker, event);
+    char *text = killed ? xformat("%s%s", describe_death(worker, event).text,
+                                  process->gone ? consequence.text : "")
+                        : with_last_words(worker, event);
     if (node_event != NULL)
         node_event->cause = xformat("%s", text);
     generation_on_death(broker,
                         (struct first_failure){text, .external = killed, .final = process->gone});
     free(text);
-    return (struct worker_exit){.how = tell_how(process, event)};
+    return (struct worker_exit){.how = describe_exit(process, event)};
 }
 
-/* It stays left or given up, as it was before this start. */
+/* A worker that was started only to save stays left or given up, as it was before. */
 static void on_saver_exit(struct broker *broker, struct worker *worker,
                           const struct broker_event *event)
 {
@@ -182,7 +186,7 @@ static void on_saver_exit(struct broker *broker, struct worker *worker,
     process->start_at_ms = broker->now_ms + RESTART_PAUSE_MS;
     if (cut_short && process->gone)
         broker_add_event(broker, EVENT_WARNING, worker, "%s before it had saved the servers' state",
-                         tell_death(worker, event).text);
+                         describe_death(worker, event).text);
 }
 
 void supervisor_on_start(struct broker *broker, struct worker *worker, uint32_t pid)
@@ -259,7 +263,7 @@ void supervisor_kill_as_hung(struct broker *broker, struct worker *worker)
     worker->process.hung = true;
 }
 
-/* When the worker must be ended, unless it has ended by itself. */
+/* Returns when the worker must be sent SIGTERM, or NEVER. */
 static uint64_t end_time(const struct broker *broker, const struct worker *worker)
 {
     const struct plan *plan = broker->plan;
@@ -270,7 +274,8 @@ static uint64_t end_time(const struct broker *broker, const struct worker *worke
         return broker->now_ms + (worker->group_session.connected ? FIXED_REPORT_GRACE_MS : 0);
     if (plan->outcome == JOB_FAILED || worker->process.refused)
         return broker->now_ms + (told || worker->process.refused ? REPORT_GRACE_MS : 0);
-    /* A late starter is told the outcome, but not after a stop, nor one that was only restarted. */
+    /* A worker that starts late is left to hear the outcome, unless the job was stopped or the
+     * worker is merely a restart. */
     bool unwanted = plan->stopping || (worker->process.starts > 1 && !told);
     if (job_has_ended(plan->outcome) && unwanted && !worker->completed &&
         (!worker->session.admitted || worker->session.ended))
@@ -343,7 +348,7 @@ void supervisor_start_saver(struct broker *broker, uint64_t step)
                      worker->name);
 }
 
-/* Its program may be waiting for the other ranks, which have not been started. */
+/* The saver's program may be waiting for the other ranks, which have not been started. */
 static bool saver_is_overdue(struct broker *broker, const struct process *process)
 {
     return process->only_saves && !process->was_admitted &&
