@@ -272,7 +272,7 @@ typedef struct pace_result {
     size_t size;
     double loss;    /* The weighted mean. NaN if the weight is 0. */
     double weight;  /* Of the whole batch. */
-    bool discarded; /* The step does not stand: nothing is touched, and a state is loaded next. */
+    bool discarded; /* The step is not valid: nothing is touched, and a state is loaded next. */
     bool counted;   /* It holds what this worker added. If not, keep a stream's batch. */
     uint8_t reserved[6];
     double lr;          /* The first group's in this step, or as given to pace_job_set_lr(). */

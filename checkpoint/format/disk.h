@@ -1,4 +1,5 @@
-/* disk.h: the checkpoint service's seam for files. A test can put in a disk that fails anywhere. */
+/* disk.h: the file operations of the checkpoint service, as an interface, so that a test can use a
+ * disk that fails at any point. */
 #ifndef PACE_CHECKPOINT_FORMAT_DISK_H
 #define PACE_CHECKPOINT_FORMAT_DISK_H
 
@@ -7,10 +8,10 @@
 #include "common/util/error.h"
 #include "common/util/string_list.h"
 
-/* Each is false on failure, with an error that names the path. A name is durable only once its
- * folder has been synced. */
+/* Each operation returns false on failure, with an error that names the path. A file's name is
+ * durable only once its folder has been synced. */
 struct disk {
-    /* With its parents. Only theirs are durable. */
+    /* Makes the parents too. Only the parents' names are durable afterwards. */
     bool (*make_folder)(struct disk *disk, const char *path, struct error *error);
     /* Creates or empties the file. Its contents are durable afterwards. */
     bool (*write)(struct disk *disk, const char *path, const struct iovec *parts, size_t count,
@@ -21,20 +22,20 @@ struct disk {
     bool (*size)(struct disk *disk, const char *path, uint64_t *size, struct error *error);
     bool (*read)(struct disk *disk, const char *path, uint64_t offset, void *bytes, size_t size,
                  struct error *error);
-    /* Appends the names in a folder, in order, but no hidden ones. One that does not exist has
-     * none. */
+    /* Appends the names in a folder, sorted, except hidden ones. A missing folder has none. */
     bool (*list)(struct disk *disk, const char *path, struct strings *names, struct error *error);
-    /* A file, or a folder if it is empty. */
+    /* Removes a file, or a folder if it is empty. */
     bool (*remove)(struct disk *disk, const char *path, struct error *error);
-    /* Keeps apart the temporary files of two who write to one shared dir. */
+    /* A random id that keeps apart the temporary files of two writers to one shared dir. */
     uint32_t writer;
 };
 
-/* Leaves the whole file under `name`, or what was there before. The folder is not synced. */
+/* Atomically writes the file `name`: a crash leaves the new file or the old. The folder is not
+ * synced. */
 bool disk_replace(struct disk *disk, const char *folder, const char *name,
                   const struct iovec *parts, size_t count, struct error *error);
 
-/* Of `name` without the ending that disk_replace() gives a temporary file. */
+/* The length of `name` without the suffix that disk_replace() gives a temporary file. */
 size_t lasting_name_length(const char *name);
 
 #endif

@@ -1,4 +1,5 @@
-/* format.h: a checkpoint's names, manifest and share files. See docs/checkpoint-format.md. */
+/* format.h: the on-disk format of a checkpoint: its names, manifest and share files. See
+ * docs/checkpoint-format.md. */
 #ifndef PACE_CHECKPOINT_FORMAT_FORMAT_H
 #define PACE_CHECKPOINT_FORMAT_FORMAT_H
 
@@ -27,7 +28,7 @@ bool share_file_parse(const char *name, struct share_id *id);
 struct manifest_share {
     const char *file;
     uint64_t size, hash;
-    uint64_t begin, end; /* Of the state's image. */
+    uint64_t begin, end; /* Its range of the state's flat buffer. */
 };
 
 static inline struct share_file manifest_file(const struct manifest_share *share)
@@ -52,23 +53,23 @@ bool manifest_write(struct disk *disk, const char *folder,
                     const struct manifest_info *manifest_info, const struct tree *state,
                     uint64_t flat_size, struct error *error);
 
-/* These return COPY_DURABLE for a intact file. Otherwise the error names it. Only wrong contents
- * are damage: a file that cannot be read now may be intact. */
+/* These return COPY_DURABLE for an intact file. Otherwise the error names the file. Only wrong
+ * contents count as damage, since a file that cannot be read now may be intact. */
 
 /* Reads and checks an untrusted manifest, into `arena`. */
 enum condition manifest_read(struct disk *disk, const char *folder, struct manifest *manifest,
                              struct arena *arena, struct error *error);
 
-/* Looks only at the size. */
+/* Checks only the file's size. */
 enum condition share_glance(struct disk *disk, const char *folder, const struct stored_copy *share,
                             struct error *error);
 
-/* Reads it all, in little memory. */
+/* Checks the whole file's hash, using little memory. */
 enum condition share_check(struct disk *disk, const char *folder, const struct stored_copy *share,
                            struct error *error);
 
-/* Checks a share, and gives it as a snapshot buffer with a reference. Of `state`, only the tree and
- * the image's size are used. */
+/* Reads and checks a share. `out` gets a reference to a snapshot buffer. Of `state`, only the tree
+ * and `flat_size` are used. */
 enum condition share_read(struct disk *disk, const char *folder, const struct stored_copy *share,
                           struct snapshot state, struct pool *pool, struct span *out,
                           struct error *error);
@@ -76,13 +77,13 @@ enum condition share_read(struct disk *disk, const char *folder, const struct st
 bool share_write(struct disk *disk, const char *folder, struct share_id id,
                  const struct snapshot *snapshot, struct share_file *file, struct error *error);
 
-/* What the snapshot's file would be. */
+/* The size and hash that the snapshot's file would have. */
 struct share_file share_measure(const struct snapshot *snapshot);
 
 /* The safetensors format's own limit on a header. */
 enum { MAX_HEADER = 100000000 };
 
-/* For writing safetensors files. These take the JSON that they are given. */
+/* Helpers for writing safetensors files. They take ownership of a shape or a finished header. */
 struct json_t;
 struct json_t *safetensors_header_new(void);
 struct json_t *safetensors_shape(const struct entry *entry);

@@ -14,7 +14,7 @@
 /* A later format gets the next number, and this one stays readable. */
 enum { FORMAT_VERSION = 1 };
 
-/* The file ends with the hash of everything before the hash's own digits. */
+/* The file ends with a hash of everything before the hash's own digits. */
 #define HASH_KEY ",\n \"checksum\": \""
 #define HASH_TAIL "%016" PRIx64 "\"\n}\n"
 enum { HASH_TAIL_SIZE = 20 };
@@ -62,7 +62,7 @@ bool manifest_write(struct disk *disk, const char *folder,
                                 count,
                                 *state,
                                 manifest_info->resumed_from};
-    /* A resume may change it, and every copy is to be the same. */
+    /* A resume may change the number of steps, but every copy of a manifest must be the same. */
     manifest.job.total_steps = 0;
     char *text = json_into_text(describe(&manifest), JSON_INDENT(1));
     text[strlen(text) - strlen("\n}")] = '\0';

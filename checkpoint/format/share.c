@@ -1,7 +1,6 @@
-/* A share is a safetensors file whose data is one range of the state's image, as it lies.
- *
- * Its bytes follow from the tree and the range alone, so a copy can be made from a snapshot. The
- * header is for other programs: ours trusts only the manifest, and merely hashes it. */
+/* A share is a safetensors file whose data is one range of the state's flat buffer. Its bytes
+ * follow from the tree and the range alone, so any snapshot of it gives the same file. The header
+ * is for other programs: Paceline trusts only the manifest, and merely hashes the header. */
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
@@ -117,7 +116,7 @@ bool share_write(struct disk *disk, const char *folder, struct share_id id,
                FAIL(error, "the state has too many tensors for a share")) &&
               disk_replace(disk, folder, share_file_name(id.share, id.shares).text, parts,
                            COUNT_OF(parts), error);
-    /* Only now, when the workers are no longer copying theirs. */
+    /* Hashing comes last, so that it does not compete with workers that are still copying. */
     if (ok)
         *file = measure(parts[0], snapshot->bytes);
     free(parts[0].iov_base);
@@ -147,8 +146,8 @@ enum condition share_glance(struct disk *disk, const char *folder, const struct 
     return COPY_DAMAGED;
 }
 
-static enum condition judge(const char *path, const struct stored_copy *share, uint64_t hash,
-                            struct error *error)
+static enum condition compare_hash(const char *path, const struct stored_copy *share, uint64_t hash,
+                                   struct error *error)
 {
     if (hash == share->file.hash)
         return COPY_DURABLE;
@@ -173,7 +172,7 @@ enum condition share_check(struct disk *disk, const char *folder, const struct s
             XXH3_64bits_update(state, piece, min_u64(CHECK_PIECE, size - at));
     uint64_t hash = end_hash(state);
     free(piece);
-    return ok ? judge(path.text, share, hash, error) : COPY_UNREADABLE;
+    return ok ? compare_hash(path.text, share, hash, error) : COPY_UNREADABLE;
 }
 
 enum condition share_read(struct disk *disk, const char *folder, const struct stored_copy *share,
@@ -189,7 +188,7 @@ enum condition share_read(struct disk *disk, const char *folder, const struct st
         return condition;
     struct iovec head = {.iov_len = share->file.size - (state.end - state.begin)};
     if (head.iov_len > MAX_HEADER + sizeof(uint64_t))
-        return judge(path.text, share, ~share->file.hash, error);
+        return compare_hash(path.text, share, ~share->file.hash, error);
     if (!snapshot_create(&state, pool, out, error)) {
         error_set(error, "cannot read %s: %s", path.text, error->text);
         return COPY_UNREADABLE;
@@ -198,7 +197,7 @@ enum condition share_read(struct disk *disk, const char *folder, const struct st
     condition = COPY_UNREADABLE;
     if (disk->read(disk, path.text, 0, head.iov_base, head.iov_len, error) &&
         disk->read(disk, path.text, head.iov_len, span_bytes(state.bytes), state.bytes.size, error))
-        condition = judge(path.text, share, measure(head, state.bytes).hash, error);
+        condition = compare_hash(path.text, share, measure(head, state.bytes).hash, error);
     free(head.iov_base);
     if (condition != COPY_DURABLE)
         span_drop(out);

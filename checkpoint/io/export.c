@@ -28,7 +28,7 @@ struct export
     uint32_t tensors_count;
 };
 
-/* 0, the root, if there is none. */
+/* Returns 0, the root, if no entry has that path. */
 static uint32_t find_entry(const struct tree *tree, const char *wanted)
 {
     uint32_t found = 0;
@@ -40,7 +40,7 @@ static uint32_t find_entry(const struct tree *tree, const char *wanted)
     return found;
 }
 
-static bool name_choices(const struct tree *tree, const char *part, struct error *error)
+static bool fail_with_choices(const struct tree *tree, const char *part, struct error *error)
 {
     const char *separator = " ";
     error_set(error, "the state has no '%s'; give --state one of:", part);
@@ -55,7 +55,7 @@ static bool name_choices(const struct tree *tree, const char *part, struct error
     return false;
 }
 
-/* NULL if the entry is not `top` or below it. */
+/* The entry's dotted name below `top`, or NULL if it is neither `top` nor below it. */
 static char *name_of(const struct tree *tree, uint32_t id, uint32_t top)
 {
     if (id == 0)
@@ -71,7 +71,7 @@ static char *name_of(const struct tree *tree, uint32_t id, uint32_t top)
     return above;
 }
 
-/* Safetensors has no scalars, but texts in its metadata. */
+/* Safetensors has no scalars, so they become strings in its metadata. */
 static void add_scalar(json_t *header, const char *name, const struct entry *entry)
 {
     json_t *metadata = json_object_get(header, "__metadata__");
@@ -101,7 +101,7 @@ static bool add_tensor(struct export *export, json_t *header, const char *name,
     return true;
 }
 
-/* The widest elements come first, which keeps all aligned. */
+/* The widest elements come first, which keeps every tensor aligned. */
 static bool describe(struct export *export, const struct tree *tree, uint32_t top, json_t *header,
                      struct error *error)
 {
@@ -156,7 +156,7 @@ struct export *export_begin(const struct tree *tree, const char *part, uint64_t 
     json_t *header = safetensors_header_new();
     json_object_set_new(json_object_get(header, "__metadata__"), "paceline_step",
                         json_sprintf("%" PRIu64, step));
-    bool ok = (top != 0 || part == NULL || name_choices(tree, part, error)) &&
+    bool ok = (top != 0 || part == NULL || fail_with_choices(tree, part, error)) &&
               describe(export, tree, top, header, error);
     struct iovec head = safetensors_head(header, 8);
     ok = ok && open_file(export, head, error);

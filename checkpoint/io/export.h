@@ -1,4 +1,4 @@
-/* export.h: writing a part of a state as one safetensors file, from its shares in any order. */
+/* export.h: exports part of a checkpoint as one safetensors file, from its shares in any order. */
 #ifndef PACE_CHECKPOINT_IO_EXPORT_H
 #define PACE_CHECKPOINT_IO_EXPORT_H
 

@@ -20,7 +20,7 @@
 #define PAGE (4 * KIB)
 #define READ_PIECE (2 * HUGE_PAGE)
 
-/* While one reader waits for the disk, another takes fresh pages. */
+/* While one reader waits for the disk, another faults in fresh pages. */
 enum { READERS = 4 };
 
 static bool failed(const char *verb, const char *path, struct error *error)
@@ -45,8 +45,8 @@ static size_t direct_size(const void *bytes, uint64_t offset, size_t size)
     return size < MIB || ((uintptr_t)bytes | offset) % PAGE != 0 ? 0 : size / PAGE * PAGE;
 }
 
-/* Returns how much has been written. The caller writes the rest as usual, and so meets any error.
- */
+/* Returns how much was written. The caller writes the rest through the page cache, which also
+ * reports any error. */
 static size_t write_direct(int fd, const char *bytes, size_t size)
 {
     size_t done = 0;
@@ -129,9 +129,9 @@ static void *read_pieces(void *argument)
     size_t skew = (uintptr_t)job->bytes % READ_PIECE;
     bool huge = true;
     while (!job->failed) {
-        size_t turn = atomic_fetch_add(&job->next, READ_PIECE);
-        size_t begin = max_u64(turn, skew) - skew;
-        size_t end = min_u64(turn + READ_PIECE - skew, job->size);
+        size_t claimed = atomic_fetch_add(&job->next, READ_PIECE);
+        size_t begin = max_u64(claimed, skew) - skew;
+        size_t end = min_u64(claimed + READ_PIECE - skew, job->size);
         if (begin >= end)
             break;
         huge = huge && pages_enlarge(job->bytes + begin, end - begin);

@@ -1,4 +1,4 @@
-/* real_disk.h: the struct disk of the file system. */
+/* real_disk.h: the implementation of struct disk on the real file system. */
 #ifndef PACE_CHECKPOINT_IO_REAL_DISK_H
 #define PACE_CHECKPOINT_IO_REAL_DISK_H
 

@@ -30,7 +30,7 @@ static bool send_all(struct channel *channel, struct outbox *outbox, struct erro
 int service_main(enum storage_kind kind, char *const *folders)
 {
     log_as_daemon();
-    /* A signal to the whole cluster must not end a save. The broker says when to go. */
+    /* A signal to the whole cluster must not cut a save short. The broker says when to exit. */
     close(signals_open());
     signal(SIGXFSZ, SIG_IGN);
     /* Being woken must not take a core from a worker that is still copying its share. */

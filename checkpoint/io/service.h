@@ -1,5 +1,5 @@
-/* service.h: the checkpoint service's process. File calls have no time-out, so they get a process
- * of their own, which the broker can lose without missing a step. */
+/* service.h: the checkpoint service's process. File calls have no time-out, so they run in a
+ * process of their own, which the broker can lose without missing a step. */
 #ifndef PACE_CHECKPOINT_IO_SERVICE_H
 #define PACE_CHECKPOINT_IO_SERVICE_H
 

@@ -1,4 +1,4 @@
-/* mark.h: finding out whether nodes share the --checkpoint-dir; see struct shared_dir_mark. */
+/* mark.h: tests whether the nodes really share the --checkpoint-dir; see struct shared_dir_mark. */
 #ifndef PACE_CHECKPOINT_STORE_MARK_H
 #define PACE_CHECKPOINT_STORE_MARK_H
 

@@ -35,27 +35,27 @@ static void forget_stored_copies(struct save *save, bool only_written)
 void save_free(struct save *save)
 {
     forget_stored_copies(save, false);
-    strings_clear(&save->news);
+    strings_clear(&save->new_flaws);
     free(save->stored_copies);
     free(save->path);
     free(save);
 }
 
-static void add_news(struct save *save, const char *text)
+static void add_flaw(struct save *save, const char *text)
 {
-    EACH (known, &save->news, items)
+    EACH (known, &save->new_flaws, items)
         if (strcmp(*known, text) == 0)
             return;
-    strings_add(&save->news, "%s", text);
+    strings_add(&save->new_flaws, "%s", text);
 }
 
-static void note(struct save *save, struct stored_copy *stored_copy, enum condition condition,
-                 const struct error *error)
+static void set_condition(struct save *save, struct stored_copy *stored_copy,
+                          enum condition condition, const struct error *error)
 {
     if (condition == COPY_DURABLE && stored_copy_is_usable(stored_copy))
         return;
     if (condition != COPY_DURABLE && condition != stored_copy->condition)
-        add_news(save, error->text);
+        add_flaw(save, error->text);
     free((char *)stored_copy->flaw);
     stored_copy->flaw = condition == COPY_DURABLE ? NULL : xformat("%s", error->text);
     stored_copy->condition = condition;
@@ -95,7 +95,7 @@ static void invalidate_durable(struct save *save, enum condition condition,
 {
     EACH (stored_copy, save, stored_copies)
         if (stored_copy->condition != COPY_WRITTEN)
-            note(save, stored_copy, condition, error);
+            set_condition(save, stored_copy, condition, error);
 }
 
 bool save_read_manifest(struct save *save, struct manifest *manifest, struct arena *arena)
@@ -114,7 +114,8 @@ static void take_from_manifest(struct save *save, struct stored_copy *stored_cop
     stored_copy->id.save = manifest->id;
     stored_copy->file = manifest_file(&manifest->shares[stored_copy->id.share]);
     stored_copy->layout = tree_layout_digest(&manifest->state);
-    note(save, stored_copy, share_glance(save->disk, save->path, stored_copy, &error), &error);
+    set_condition(save, stored_copy, share_glance(save->disk, save->path, stored_copy, &error),
+                  &error);
 }
 
 static bool is_ours(const char *name)
@@ -132,7 +133,7 @@ void save_scan(struct save *save)
     struct error error;
     enum condition condition = read_manifest(save, &manifest, arena, &error);
     if (!save->disk->list(save->disk, save->path, &names, &error)) {
-        add_news(save, error.text);
+        add_flaw(save, error.text);
         condition = COPY_UNREADABLE;
     }
     EACH (name, &names, items) {
@@ -183,17 +184,17 @@ void save_stat_check(struct save *save)
 {
     struct error error;
     uint64_t size = NEVER;
-    bool doubt = false;
+    bool has_unreadable = false;
     EACH (stored_copy, save, stored_copies) {
         if (stored_copy->condition == COPY_DURABLE)
-            note(save, stored_copy, share_glance(save->disk, save->path, stored_copy, &error),
-                 &error);
-        doubt |= stored_copy->condition == COPY_UNREADABLE;
+            set_condition(save, stored_copy,
+                          share_glance(save->disk, save->path, stored_copy, &error), &error);
+        has_unreadable |= stored_copy->condition == COPY_UNREADABLE;
     }
     if (save_has_manifest(save))
         save->disk->size(save->disk, path_format("%s/" MANIFEST_FILE, save->path).text, &size,
                          &error);
-    if (doubt || (save_has_manifest(save) && size == NEVER))
+    if (has_unreadable || (save_has_manifest(save) && size == NEVER))
         save_scan(save);
 }
 
@@ -257,7 +258,7 @@ bool save_write_manifest(struct save *save, const struct manifest_info *manifest
         if (ok && stored_copy->condition == COPY_WRITTEN)
             ok = share_glance(disk, save->path, stored_copy, error) == COPY_DURABLE;
     }
-    /* The shares' names come first, so that a manifest never outlasts them. */
+    /* The shares' names are synced first, so that a crash cannot leave a manifest without them. */
     ok = ok && disk->sync_folder(disk, save->path, error) &&
          disk->sync_folder(disk, dirname(path_format("%s", save->path).text), error) &&
          manifest_write(disk, save->path, manifest_info, &save->state.tree, save->state.flat_size,
@@ -267,7 +268,7 @@ bool save_write_manifest(struct save *save, const struct manifest_info *manifest
         if (ok && stored_copy->condition == COPY_WRITTEN)
             stored_copy->condition = COPY_DURABLE;
     forget_stored_copies(save, true);
-    /* Their only flaw may have been the old manifest. */
+    /* The copies' only flaw may have been the old manifest. */
     if (ok && flawed)
         save_scan(save);
     return ok;
@@ -281,8 +282,9 @@ bool save_read(struct save *save, struct stored_copy *stored_copy, struct pool *
     struct error error;
     if (stored_copy->condition == COPY_WRITTEN || save_read_manifest(save, &manifest, arena)) {
         struct snapshot state = {manifest.state, .flat_size = manifest.flat_size};
-        note(save, stored_copy,
-             share_read(save->disk, save->path, stored_copy, state, pool, out, &error), &error);
+        set_condition(save, stored_copy,
+                      share_read(save->disk, save->path, stored_copy, state, pool, out, &error),
+                      &error);
         stored_copy->checked = true;
     }
     arena_free(arena);
@@ -292,7 +294,8 @@ bool save_read(struct save *save, struct stored_copy *stored_copy, struct pool *
 void save_check(struct save *save, struct stored_copy *stored_copy)
 {
     struct error error;
-    note(save, stored_copy, share_check(save->disk, save->path, stored_copy, &error), &error);
+    set_condition(save, stored_copy, share_check(save->disk, save->path, stored_copy, &error),
+                  &error);
     stored_copy->checked = true;
 }
 

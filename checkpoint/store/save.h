@@ -10,13 +10,13 @@
 struct save {
     struct disk *disk;
     struct save_id id;
-    uint32_t folder; /* Of its storage. */
+    uint32_t folder; /* An index into its storage's folders. */
     char *path;
-    struct stored_copy *stored_copies; /* They own their flaws. */
+    struct stored_copy *stored_copies; /* Each owns its `flaw` text. */
     uint32_t stored_copies_count;
-    struct strings news; /* Flaws that have been found since its owner last cleared this. */
-    bool had_files;      /* Of Paceline's, when it was scanned. */
-                         /* While it has shares that are only written. */
+    struct strings new_flaws; /* Flaws found since the owner last cleared this list. */
+    bool had_files;           /* The scan found files of Paceline's. */
+    /* The state's tree, kept while some shares still lack their manifest. */
     struct arena *arena;
     struct snapshot state;
     struct save *prev, *next;
@@ -27,20 +27,20 @@ struct save *save_new(struct disk *disk, const char *storage_folder, uint32_t fo
                       struct save_id id);
 void save_free(struct save *save);
 
-/* Appends those in a folder that the list lacks, as save_scan() finds them. */
+/* Scans a storage folder, and appends the saves that `list` lacks. */
 bool saves_find(struct disk *disk, const char *storage_folder, uint32_t folder, struct save **list,
                 struct error *error);
 
-/* Learns anew what is there, from the manifest and the files' sizes. */
+/* Rebuilds the list of copies from the manifest and the files' sizes. */
 void save_scan(struct save *save);
 
-/* Looks whether the files that it knows are still there. */
+/* Checks that the known files are still there. */
 void save_stat_check(struct save *save);
 
-/* NULL if it has none. */
+/* NULL if the save has no copy of that share. */
 struct stored_copy *save_stored_copy(const struct save *save, struct share_id id);
 
-bool save_has_manifest(const struct save *save); /* Ever, in any part. */
+bool save_has_manifest(const struct save *save); /* Whether any of its copies has had a manifest. */
 bool save_is_complete(const struct save *save);
 
 /* It has shares without a manifest, or a manifest without shares. */
@@ -49,15 +49,16 @@ static inline bool save_is_partial(const struct save *save)
     return save->had_files && save->stored_copies_count == 0;
 }
 
-/* Takes `*arena`, which holds the snapshot's tree, if it needs that. */
+/* Writes a share. It takes `*arena`, which holds the snapshot's tree, if it needs the tree. */
 bool save_write(struct save *save, struct share_id id, const struct snapshot *snapshot,
                 struct arena **arena, struct error *error);
 
-/* Makes the written shares durable, with the manifest. On failure they count as never written. */
+/* Makes the written shares durable by writing the manifest. On failure they count as never
+ * written. */
 bool save_write_manifest(struct save *save, const struct manifest_info *manifest_info,
                          struct error *error);
 
-/* These note what they find in the stored copies. */
+/* These record what they find in the copies' conditions. */
 bool save_read_manifest(struct save *save, struct manifest *manifest, struct arena *arena);
 bool save_read(struct save *save, struct stored_copy *stored_copy, struct pool *pool,
                struct span *out);

@@ -7,45 +7,45 @@
 #include "checkpoint/store/save.h"
 #include "common/util/xalloc.h"
 
-/* Saves that never complete are pruned by the next that does. Until then, this many are kept,
- * and this many of one step. */
-enum { MAX_UNSEALED = 128, MAX_ATTEMPTS = 2 };
+/* A save that never completes is pruned by the next that does. Until then, these limit the saves
+ * without a manifest: in all, and for one step. */
+enum { MAX_WITHOUT_MANIFEST = 128, MAX_ATTEMPTS = 2 };
 
 struct store {
     struct disk *disk;
     enum storage_kind kind;
     struct pool *pool;
     struct outbox *outbox;
-    struct inventory inventory; /* Its stored copies are in the saves. */
+    struct inventory inventory; /* Without its stored copies, which are in `saves`. */
     struct save *saves;
     struct keep keep;
-    bool told_of_pruning; /* That it fails. */
+    bool told_of_pruning; /* The broker has been told that pruning fails. */
 };
 
-static void tell(struct store *store, const struct message *message)
+static void send_to_broker(struct store *store, const struct message *message)
 {
     outbox_send(store->outbox, TO_BROKER, 0, message);
 }
 
-static void tell_problem(struct store *store, const char *text)
+static void send_problem(struct store *store, const char *text)
 {
-    tell(store, &(struct message){MSG_DISK_PROBLEM, .disk_problem = {text}});
+    send_to_broker(store, &(struct message){MSG_DISK_PROBLEM, .disk_problem = {text}});
 }
 
-static void tell_inventory(struct store *store)
+static void send_inventory(struct store *store)
 {
     struct message message = {MSG_INVENTORY, .inventory = store->inventory};
     struct save *save;
     DL_FOREACH (store->saves, save) {
-        EACH (text, &save->news, items)
-            tell_problem(store, *text);
-        strings_clear(&save->news);
+        EACH (text, &save->new_flaws, items)
+            send_problem(store, *text);
+        strings_clear(&save->new_flaws);
         if (save_is_partial(save) && !save_is_older(save->id, message.inventory.partial))
             message.inventory.partial = save->id;
         EACH (stored_copy, save, stored_copies)
             *APPEND(&message.inventory, stored_copies) = *stored_copy;
     }
-    tell(store, &message);
+    send_to_broker(store, &message);
     free(message.inventory.stored_copies);
 }
 
@@ -75,7 +75,8 @@ void store_free(struct store *store)
     free(store);
 }
 
-/* The last service may have died before its manifests were durable. */
+/* Also syncs the folders, since the last service may have died before its manifests were
+ * durable. */
 static bool scan(struct store *store, struct error *error)
 {
     struct error ignored;
@@ -89,7 +90,8 @@ static bool scan(struct store *store, struct error *error)
     return store->inventory.scanned = ok;
 }
 
-/* Only a request to verify looks for new files: a folder that is being restored looks damaged. */
+/* Only a request to verify looks for new files, because a folder that is being restored would look
+ * damaged. */
 static bool stat_check(struct store *store, uint64_t verification, struct error *error)
 {
     bool anew = verification != store->inventory.verification;
@@ -100,7 +102,7 @@ static bool stat_check(struct store *store, uint64_t verification, struct error 
     return (store->inventory.scanned && !anew) || scan(store, error);
 }
 
-/* One copy at a time, newest first, so that other requests get their turn. */
+/* Checks one copy at a time, newest first, so that other requests get their turn. */
 static void scrub(struct store *store)
 {
     struct save *save;
@@ -124,7 +126,7 @@ static void remove_save(struct store *store, struct save *save)
     struct error error;
     bool ok = save_remove(save, &error);
     if (!ok && !store->told_of_pruning)
-        tell_problem(store, error.text);
+        send_problem(store, error.text);
     store->told_of_pruning = !ok;
     struct save *remains = ok ? NULL
                               : save_new(store->disk, store->inventory.folders[save->folder].path,
@@ -148,8 +150,9 @@ static bool is_obsolete(const struct keep *keep, struct save_id id)
                                      : id.state.step <= newest.state.step;
 }
 
-/* The shared dir may lack the newer checkpoints, and must still be enough to resume from. */
-static const struct save *last_resort(const struct store *store)
+/* The newest complete save in the shared dir is never pruned. That dir may lack the newer
+ * checkpoints, and must still be enough to resume from. */
+static const struct save *newest_complete_shared(const struct store *store)
 {
     const struct save *newest = NULL;
     const struct save *save;
@@ -162,7 +165,7 @@ static const struct save *last_resort(const struct store *store)
 
 static void prune(struct store *store)
 {
-    const struct save *spared = last_resort(store);
+    const struct save *spared = newest_complete_shared(store);
     struct save *save;
     struct save *following;
     DL_FOREACH_SAFE (store->saves, save, following)
@@ -181,10 +184,10 @@ static void take_keep(struct store *store, const struct keep *keep)
     prune(store);
 }
 
-/* Makes room for `coming` among the unsealed saves of its step, or of all steps. A worker that was
- * frozen brings shares of old saves, which must not push out newer ones. */
-static void limit_unsealed(struct store *store, struct save_id coming, bool same_step,
-                           unsigned most)
+/* Makes room for `coming` among the saves without a manifest, of its step or of all steps. A worker
+ * that was frozen brings shares of old saves, which must not push out newer ones. */
+static void limit_without_manifest(struct store *store, struct save_id coming, bool same_step,
+                                   unsigned most)
 {
     struct save *oldest = NULL;
     struct save *save;
@@ -201,7 +204,7 @@ static void limit_unsealed(struct store *store, struct save_id coming, bool same
         remove_save(store, oldest);
 }
 
-/* Over a copy that has a flaw, or else into the first folder. */
+/* A share goes over a flawed copy of it if there is one, and else into the first folder. */
 static struct save *choose_folder(struct store *store, struct share_id id)
 {
     struct save *own = NULL;
@@ -215,8 +218,8 @@ static struct save *choose_folder(struct store *store, struct share_id id)
     }
     if (own != NULL)
         return own;
-    limit_unsealed(store, id.save, true, MAX_ATTEMPTS);
-    limit_unsealed(store, id.save, false, MAX_UNSEALED);
+    limit_without_manifest(store, id.save, true, MAX_ATTEMPTS);
+    limit_without_manifest(store, id.save, false, MAX_WITHOUT_MANIFEST);
     own = save_new(store->disk, store->inventory.folders[0].path, 0, id.save);
     DL_APPEND(store->saves, own);
     return own;
@@ -240,8 +243,8 @@ static bool write_share(struct store *store, const struct message *request, stru
     return save_write(choose_folder(store, id), id, &snapshot, arena, error);
 }
 
-static bool manifest_info(struct store *store, const struct manifest_info *manifest_info,
-                          struct error *error)
+static bool write_manifests(struct store *store, const struct manifest_info *manifest_info,
+                            struct error *error)
 {
     struct save *save;
     bool ok = true;
@@ -264,17 +267,18 @@ static void read_share(struct store *store, struct share_id id, struct span *out
     }
 }
 
-static void tell_manifest(struct store *store, struct save_id id, struct arena *arena)
+static void send_manifest(struct store *store, struct save_id id, struct arena *arena)
 {
     struct save *save;
     struct manifest manifest;
     DL_FOREACH (store->saves, save) {
         if (saves_equal(save->id, id) && save_read_manifest(save, &manifest, arena)) {
-            tell(store, &(struct message){MSG_MANIFEST, .manifest = {store->kind,
-                                                                     {manifest.id},
-                                                                     manifest.job,
-                                                                     manifest.threads,
-                                                                     manifest.resumed_from}});
+            send_to_broker(store,
+                           &(struct message){MSG_MANIFEST, .manifest = {store->kind,
+                                                                        {manifest.id},
+                                                                        manifest.job,
+                                                                        manifest.threads,
+                                                                        manifest.resumed_from}});
             return;
         }
     }
@@ -283,28 +287,28 @@ static void tell_manifest(struct store *store, struct save_id id, struct arena *
 void store_handle(struct store *store, const struct message *request)
 {
     struct arena *arena = or_abort(arena_new());
-    struct message store_reply = {.type = MSG_STORE_REPLY};
+    struct message reply = {.type = MSG_STORE_REPLY};
     struct error error;
     bool ok = true;
     if (request->type == MSG_SNAPSHOT)
         ok = write_share(store, request, &arena, &error);
     if (request->type == MSG_WRITE_MANIFEST)
-        ok = manifest_info(store, &request->manifest_info, &error);
+        ok = write_manifests(store, &request->manifest_info, &error);
     if (request->type == MSG_STAT_CHECK)
         ok = stat_check(store, request->stat_check.verification, &error);
     if (request->type == MSG_READ)
-        read_share(store, request->read, &store_reply.data);
+        read_share(store, request->read, &reply.data);
     if (request->type == MSG_PRUNE)
         take_keep(store, &request->prune);
     if (request->type == MSG_MARK)
-        ok = mark_place(store->disk, &request->mark, &store_reply.store_reply.sees_others, &error);
+        ok = mark_place(store->disk, &request->mark, &reply.store_reply.sees_others, &error);
     if (request->type == MSG_SCRUB)
         scrub(store);
     if (request->type == MSG_ASK_MANIFEST)
-        tell_manifest(store, request->ask_manifest.id, arena);
-    store_reply.store_reply.error = ok ? NULL : error.text;
-    tell_inventory(store);
-    tell(store, &store_reply);
-    span_drop(&store_reply.data);
+        send_manifest(store, request->ask_manifest.id, arena);
+    reply.store_reply.error = ok ? NULL : error.text;
+    send_inventory(store);
+    send_to_broker(store, &reply);
+    span_drop(&reply.data);
     arena_free(arena);
 }

@@ -1,7 +1,8 @@
-/* store.h: the checkpoint service's decisions: a request in, answers out.
+/* store.h: the state machine of the checkpoint service, which writes, reads, checks and prunes
+ * shares.
  *
  * It reaches files only through its disk, and has no socket, clock or thread. It answers each
- * request with all that it holds, and then with a receipt. */
+ * request with its inventory, and then with a STORE_REPLY. */
 #ifndef PACE_CHECKPOINT_STORE_STORE_H
 #define PACE_CHECKPOINT_STORE_STORE_H
 
@@ -11,7 +12,7 @@
 
 struct store;
 
-/* Borrows the folders, which end in NULL. It looks through them at its first STAT_CHECK. */
+/* Borrows the folders, which end in NULL. It scans them at its first STAT_CHECK. */
 struct store *store_new(struct disk *disk, enum storage_kind kind, char *const *folders,
                         struct pool *pool, struct outbox *outbox);
 void store_free(struct store *store);

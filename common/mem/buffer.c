@@ -98,7 +98,7 @@ struct buffer *buffer_new_lazy(size_t size, struct error *error)
     return NULL;
 }
 
-/* In pieces, because a signal undoes the whole call. */
+/* The pages are taken in small steps, because a signal undoes a whole fallocate(). */
 bool buffer_back(struct buffer *buffer, size_t from, size_t to, bool *huge, struct error *error)
 {
     while (from < to) {
@@ -134,8 +134,8 @@ struct buffer *buffer_new_shared(size_t size, struct error *error)
 struct buffer *buffer_map(int fd, struct error *error)
 {
     struct stat status;
-    int manifests = fcntl(fd, F_GET_SEALS);
-    if (manifests < 0 || (manifests & F_SEAL_SHRINK) == 0 || fstat(fd, &status) != 0) {
+    int seals = fcntl(fd, F_GET_SEALS);
+    if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(fd, &status) != 0) {
         error_set(error, "a peer lent memory that is not sealed against shrinking");
         close(fd);
         return NULL;

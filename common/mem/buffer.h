@@ -1,7 +1,7 @@
-/* buffer.h: counted handles to bulk memory.
+/* buffer.h: reference-counted bulk memory, private or shared between processes.
  *
- * Pools and channels keep a reference in order to use a buffer again, and look for idle ones when
- * they need to. So dropping a reference never calls back, and is safe on any thread. */
+ * Pools and channels cache buffers by keeping a reference, and look for idle ones when they need
+ * to. So dropping a reference never calls back, and is safe on any thread. */
 #ifndef PACE_COMMON_MEM_BUFFER_H
 #define PACE_COMMON_MEM_BUFFER_H
 
@@ -15,12 +15,12 @@ struct buffer {
     bool read_only;
     int fd; /* A memfd that another process can map, or -1. */
     atomic_uint references;
-    unsigned keepers; /* How many of the references only keep it for later. */
-    bool retired;     /* Its owner will not use it again, so keepers should let go. */
+    unsigned keepers; /* How many of the references only cache it for later. */
+    bool retired;     /* Its owner will not use it again, so caches should let go. */
     void (*destroy)(struct buffer *buffer);
 };
 
-/* Some bytes of a buffer. All zero for none. Holds a reference only where that is said. */
+/* A byte range of a buffer, or all zero for none. It holds a reference only where that is said. */
 struct span {
     struct buffer *buffer;
     size_t offset, size;
@@ -52,7 +52,7 @@ struct buffer *buffer_map(int fd, struct error *error);
 struct buffer *buffer_ref(struct buffer *buffer);
 void buffer_unref(struct buffer *buffer);
 
-/* Takes and drops a keeper's reference. Only on the thread that owns the pools and channels. */
+/* Takes and drops a caching reference. Only for the thread that owns the pools and channels. */
 void buffer_keep(struct buffer *buffer);
 void buffer_unkeep(struct buffer *buffer);
 

@@ -144,7 +144,7 @@ bool pool_take(struct pool *pool, size_t size, struct span *span, struct error *
         return FAIL(error, "%zu bytes is more than a buffer can hold", size);
     size_t capacity = pool_capacity(max_u64(size, pool->reserved));
     struct pool_entry *entry = take_idle(pool, capacity);
-    /* One that was given up half filled must not hold on to its memory. */
+    /* A buffer that was abandoned half filled must not hold on to its memory. */
     if (entry != NULL && pool->lazy && !pool_may_fill(pool, entry->buffer, error)) {
         buffer_unref(entry->buffer);
         DL_PREPEND(pool->entries, entry);

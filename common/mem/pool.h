@@ -1,6 +1,6 @@
-/* pool.h: buffers that are used again, because fresh pages cost more than the sum in them.
+/* pool.h: a cache of buffers, because faulting in fresh pages costs more than summing in them.
  *
- * This is the state machines' seam for memory: production gives them a shared pool, and tests a
+ * State machines get their bulk memory only here. Production gives them a shared pool, and tests a
  * private one, which makes no system call. A zeroed pool is an empty private one. */
 #ifndef PACE_COMMON_MEM_POOL_H
 #define PACE_COMMON_MEM_POOL_H
@@ -13,10 +13,11 @@ struct pool {
     bool shared;
     bool lazy; /* See buffer_new_lazy(). */
 
-    bool varied;     /* Its sizes are many, and come round again. It keeps more spares. */
-    size_t reserved; /* Requests up to this size get it, and trimming spares one such buffer. */
-    /* For an owner that can do without a buffer: how much memory is left. Past a cgroup's limit,
-     * taking more does not fail, but has the kernel kill some process. May be NULL. */
+    bool varied; /* Requests have many recurring sizes, so the pool keeps more spares. */
+    /* Smaller requests are rounded up to this, and trimming spares one such buffer. */
+    size_t reserved;
+    /* Returns how much memory is left, for an owner that can do without a buffer. Past a cgroup's
+     * limit an allocation does not fail: the kernel kills some process. May be NULL. */
     uint64_t (*available)(void);
     struct pool_entry *entries; /* Most recently taken first. */
 };
@@ -30,8 +31,8 @@ size_t pool_capacity(size_t size);
 /* Adds a buffer of such a size, with a reference of the pool's own. False without memory. */
 bool pool_adopt(struct pool *pool, struct buffer *buffer);
 
-/* Other processes count on the same free memory, so whoever fills a buffer looks again this often.
- */
+/* Other processes count on the same free memory, so whoever fills a buffer checks it again after
+ * this many bytes. */
 #define POOL_LOOK_BYTES (4 * MIB)
 
 /* Whether filling the rest of one of the pool's buffers would leave enough memory to go on with. */

@@ -55,7 +55,7 @@ static struct addrinfo *look_up(const struct address *address, struct error *err
     snprintf(port, sizeof port, "%u", address->port);
     errno = 0;
     int status = getaddrinfo(address->host, port, &hints, &found);
-    /* If it cannot open /etc/hosts or a socket, it may call the name unknown. */
+    /* If getaddrinfo() cannot open /etc/hosts or a socket, it may call the name unknown. */
     bool has_errno = status == EAI_SYSTEM || errno == EMFILE || errno == ENFILE;
     if (status != 0)
         error_set(error, "cannot find the host '%s': %s; check its name", address->host,

@@ -1,4 +1,4 @@
-/* address.h: HOST:PORT, as users type it. IPv6 literals go in brackets. */
+/* address.h: parses and resolves HOST:PORT, as users type it. IPv6 literals go in brackets. */
 #ifndef PACE_COMMON_NET_ADDRESS_H
 #define PACE_COMMON_NET_ADDRESS_H
 
@@ -21,8 +21,8 @@ struct address_text {
 bool address_parse(const char *text, struct address *address, struct error *error);
 struct address_text address_format(const struct address *address);
 
-/* Turns a name into numbers, which may block. libzmq would do so on its I/O thread, and stall
- * every connection. */
+/* Resolves a name, which may block. libzmq would do so on its I/O thread, and stall every
+ * connection. */
 bool address_resolve(const struct address *address, struct address *numeric, struct error *error);
 
 enum { MAX_ADDRESSES = 8 };
@@ -32,7 +32,7 @@ struct addresses {
     uint32_t items_count;
 };
 
-/* Those to which there is a route come first, and IPv4 before IPv6. */
+/* Addresses to which there is a route come first, and IPv4 before IPv6. */
 bool address_resolve_all(const struct address *address, struct addresses *found,
                          struct error *error);
 

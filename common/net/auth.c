@@ -11,7 +11,7 @@
 #include "common/os/clock.h"
 #include "common/util/xalloc.h"
 
-/* Declared as a draft, but in every build since 4.3. */
+/* libzmq declares this option only in its draft API, but every build since 4.3 has it. */
 #define ZAP_ENFORCE_DOMAIN 93
 #define DOMAIN "paceline"
 
@@ -20,11 +20,11 @@ enum { SPARE_STRANGERS = 32, LONGEST_CREDENTIAL = 32 };
 /* The frames of a ZAP request. A password follows a user's name, so a credential is always last. */
 enum { ZAP_REQUEST_ID = 1, ZAP_CREDENTIALS = 6 };
 
-enum standing { CLOSED, STRANGER, EVICTED, KNOWN };
+enum connection_state { CLOSED, STRANGER, EVICTED, KNOWN };
 
 struct connection {
-    enum standing standing;
-    uint64_t arrival; /* Rises with each. */
+    enum connection_state state;
+    uint64_t arrival; /* Rises with each connection. */
     uint64_t id;
 };
 
@@ -111,7 +111,7 @@ struct auth *auth_open(void *context, void *listener, const void *credential, si
     auth->epoll = epoll_create1(EPOLL_CLOEXEC);
     watch(auth, auth->zap);
     watch(auth, auth->monitor);
-    /* Their descriptors signal only after a read that found nothing. */
+    /* ZeroMQ's descriptors signal only after a read that found nothing. */
     auth_serve(auth);
     return auth;
 }
@@ -147,26 +147,26 @@ bool auth_has_strangers(const struct auth *auth)
 static struct connection *connection_at(struct auth *auth, int fd)
 {
     while (auth->connections_count <= (uint32_t)fd)
-        APPEND(auth, connections)->standing = CLOSED;
+        APPEND(auth, connections)->state = CLOSED;
     return &auth->connections[fd];
 }
 
-static void change(struct auth *auth, struct connection *connection, enum standing standing)
+static void set_state(struct auth *auth, struct connection *connection, enum connection_state state)
 {
-    auth->strangers += (standing == STRANGER) - (connection->standing == STRANGER);
-    connection->standing = standing;
+    auth->strangers += (state == STRANGER) - (connection->state == STRANGER);
+    connection->state = state;
 }
 
 static void evict_oldest(struct auth *auth)
 {
     struct connection *oldest = NULL;
     EACH (connection, auth, connections)
-        if (connection->standing == STRANGER &&
+        if (connection->state == STRANGER &&
             (oldest == NULL || connection->arrival < oldest->arrival))
             oldest = connection;
     if (oldest == NULL)
         return;
-    change(auth, oldest, EVICTED);
+    set_state(auth, oldest, EVICTED);
     /* libzmq may have closed it already, and the number may be another socket's by now. */
     int fd = (int)(oldest - auth->connections);
     struct sockaddr_in6 local = {0}; /* The port is at the same place in both families. */
@@ -178,7 +178,7 @@ static void evict_oldest(struct auth *auth)
 static void note_hangup(struct auth *auth, uint64_t id)
 {
     EACH (connection, auth, connections)
-        if (connection->standing == KNOWN && connection->id == id)
+        if (connection->state == KNOWN && connection->id == id)
             return;
     *APPEND(auth, hangups) = id;
 }
@@ -190,8 +190,8 @@ static void read_events(struct auth *auth)
         if (fd < 0)
             continue;
         struct connection *connection = connection_at(auth, fd);
-        uint64_t id = connection->standing == KNOWN ? connection->id : 0;
-        change(auth, connection, kind == ZMQ_EVENT_ACCEPTED ? STRANGER : CLOSED);
+        uint64_t id = connection->state == KNOWN ? connection->id : 0;
+        set_state(auth, connection, kind == ZMQ_EVENT_ACCEPTED ? STRANGER : CLOSED);
         connection->arrival = ++auth->arrivals;
         if (id != 0)
             note_hangup(auth, id);
@@ -200,7 +200,7 @@ static void read_events(struct auth *auth)
     }
 }
 
-/* In the same time wherever they differ. */
+/* Compares in constant time. */
 static bool matches(const struct auth *auth, const uint8_t *shown, size_t size)
 {
     uint8_t difference = size != auth->credential_size;
@@ -225,7 +225,7 @@ static bool answer_request(struct auth *auth)
         if (index >= ZAP_CREDENTIALS)
             admitted = matches(auth, frame, (size_t)size);
     }
-    /* So a connection is on the books before any of its messages comes. */
+    /* This records the connection before any of its messages can arrive. */
     read_events(auth);
     zmq_send(auth->zap, "1.0", 3, ZMQ_SNDMORE);
     zmq_send(auth->zap, id, id_size, ZMQ_SNDMORE);
@@ -248,8 +248,8 @@ void auth_recognise(struct auth *auth, int fd, uint64_t id)
     if (fd < 0)
         return;
     struct connection *connection = connection_at(auth, fd);
-    if (connection->standing != CLOSED) {
-        change(auth, connection, KNOWN);
+    if (connection->state != CLOSED) {
+        set_state(auth, connection, KNOWN);
         connection->id = id;
     } else if (id != 0) {
         note_hangup(auth, id);

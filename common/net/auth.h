@@ -1,8 +1,8 @@
-/* auth.h: who may connect to a listener, and who has hung up. Only net.c uses it.
+/* auth.h: authenticates the callers of a listener, and notices hang-ups. Only net.c uses it.
  *
- * libzmq lets in anyone who completes a handshake unless it is given a ZAP handler, and it buffers
- * a whole frame even for a caller who has yet to. So the auth answers ZAP, and lets only so many
- * connections wait that have delivered no message. A context has one auth at most. */
+ * Without a ZAP handler, libzmq admits anyone who completes a handshake, and it buffers a whole
+ * frame even before that. So this module answers ZAP, and limits the *strangers*: connections that
+ * have delivered no message yet. A ZeroMQ context has one struct auth at most. */
 #ifndef PACE_COMMON_NET_AUTH_H
 #define PACE_COMMON_NET_AUTH_H
 
@@ -26,7 +26,7 @@ void auth_serve(struct auth *auth);
 
 bool auth_has_strangers(const struct auth *auth);
 
-/* A message has come on this connection. Hang-ups are reported unless `id` is 0. */
+/* Records that a message has come on this connection. Its hang-up is reported unless `id` is 0. */
 void auth_recognise(struct auth *auth, int fd, uint64_t id);
 
 bool auth_take_hangup(struct auth *auth, uint64_t *id);

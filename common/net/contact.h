@@ -1,4 +1,5 @@
-/* contact.h: what a coordinator or a node leaves in its folder, for commands to find the job by. */
+/* contact.h: the file in a coordinator's or a node's folder from which commands learn the job's
+ * address, id and key. */
 #ifndef PACE_COMMON_NET_CONTACT_H
 #define PACE_COMMON_NET_CONTACT_H
 

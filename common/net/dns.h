@@ -1,4 +1,4 @@
-/* dns.h: resolving a name on a thread of its own, so that slow DNS delays no heartbeat. */
+/* dns.h: resolves a name on a thread of its own, so that slow DNS delays no heartbeat. */
 #ifndef PACE_COMMON_NET_DNS_H
 #define PACE_COMMON_NET_DNS_H
 
@@ -9,8 +9,8 @@ struct lookup;
 /* Does nothing if `*lookup` is under way. */
 void lookup_begin(struct lookup **lookup, const struct address *address);
 
-/* Once it has ended, clears `*lookup`. If the name has addresses and `*numeric` is not among them,
- * that becomes the first, and this is true. */
+/* Once the lookup has ended, clears `*lookup`. If the name has addresses and `*numeric` is not
+ * among them, sets it to the first and returns true. */
 bool lookup_has_moved(struct lookup **lookup, struct address *numeric);
 
 /* Does not wait. */

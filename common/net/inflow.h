@@ -1,6 +1,5 @@
-/* inflow.h: whether bytes are coming in on one of libzmq's connections.
- *
- * libzmq shows only whole messages, and on a slow link one takes seconds. The kernel knows more. */
+/* inflow.h: detects bytes arriving on one of libzmq's connections, as a sign of life. libzmq shows
+ * only whole messages, which take seconds on a slow link, so this asks the kernel. */
 #ifndef PACE_COMMON_NET_INFLOW_H
 #define PACE_COMMON_NET_INFLOW_H
 
@@ -10,7 +9,7 @@
 struct inflow {
     int fd;
     uint64_t cookie;   /* Tells the socket from a later one with the same descriptor. */
-    uint64_t received; /* At the last look, or 0 if a message has come since. */
+    uint64_t received; /* Bytes at the last look, or 0 if a message has come since. */
 };
 
 /* A message has come on `fd`, which stays libzmq's. */

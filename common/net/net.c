@@ -7,8 +7,8 @@
 #include "common/os/process.h"
 #include "common/util/xalloc.h"
 
-/* What is longer is sent as several frames of one message. Even a caller without the key can make
- * libzmq hold one frame, so they are no longer than speed needs. */
+/* Longer data is sent as several frames of one message. Even a caller without the key can make
+ * libzmq hold one frame, so frames are no longer than speed needs. */
 #define MAX_BULK_FRAME (MIB + 64 * KIB)
 #define MAX_CONTROL_FRAME (16 * KIB)
 #define CURVE_OVERHEAD 33
@@ -30,9 +30,9 @@ struct net_socket {
     void *handle;
     zsock_t *control; /* Owns `handle`, on the control plane. */
     bool routes;
-    struct auth *auth; /* A listener's. */
+    struct auth *auth; /* Only in a listener. */
     uint16_t port;
-    void *monitor; /* A watched caller's. */
+    void *monitor; /* Only in a socket that was dialled as `watched`. */
 };
 
 /* Routing ids that start with a zero byte are reserved. */
@@ -162,7 +162,8 @@ static bool bind_free_port(const struct net_socket *socket, struct address *addr
     return false;
 }
 
-static struct auth *guard(const struct net *net, enum net_plane plane, void *handle, uint64_t token)
+static struct auth *require_credential(const struct net *net, enum net_plane plane, void *handle,
+                                       uint64_t token)
 {
     void *context = context_of(net, plane);
     if (token != 0) {
@@ -184,7 +185,7 @@ struct net_socket *net_listen(struct net *net, enum net_plane plane, struct addr
     socket->routes = plane == NET_CONTROL;
     if (socket->routes)
         zsock_set_router_handover(socket->control, 1);
-    socket->auth = guard(net, plane, socket->handle, token);
+    socket->auth = require_credential(net, plane, socket->handle, token);
     bool searched = address->port == 0;
     if (searched ? bind_free_port(socket, address) : attach(socket, address, zmq_bind)) {
         socket->port = address->port;
@@ -217,32 +218,31 @@ void net_serve_auth(struct net_socket *listener)
     auth_serve(listener->auth);
 }
 
-struct net_socket *net_dial(struct net *net, struct dial_options dial_options, struct error *error)
+struct net_socket *net_dial(struct net *net, struct dial_options options, struct error *error)
 {
     struct net_socket *socket =
-        open_socket(net, dial_options.plane, dial_options.plane == NET_BULK ? ZMQ_PUSH : ZMQ_DEALER,
-                    dial_options.address, error);
+        open_socket(net, options.plane, options.plane == NET_BULK ? ZMQ_PUSH : ZMQ_DEALER,
+                    options.address, error);
     if (socket == NULL)
         return NULL;
-    if (dial_options.plane == NET_CONTROL) {
-        struct routing_id routing = routing_id(dial_options.id);
+    if (options.plane == NET_CONTROL) {
+        struct routing_id routing = routing_id(options.id);
         zmq_setsockopt(socket->handle, ZMQ_ROUTING_ID, &routing, sizeof routing);
     }
-    if (dial_options.relays)
+    if (options.relays)
         set(socket->handle, ZMQ_SNDHWM, BULK_SEND_QUEUE);
-    if (dial_options.token != 0)
-        zmq_setsockopt(socket->handle, ZMQ_PLAIN_PASSWORD, &dial_options.token,
-                       sizeof dial_options.token);
+    if (options.token != 0)
+        zmq_setsockopt(socket->handle, ZMQ_PLAIN_PASSWORD, &options.token, sizeof options.token);
     else if (net->key->present)
         use_key(socket->handle, net->key, false);
-    if (dial_options.watched)
-        socket->monitor = monitor_open(context_of(net, dial_options.plane), socket->handle,
+    if (options.watched)
+        socket->monitor = monitor_open(context_of(net, options.plane), socket->handle,
                                        ZMQ_EVENT_CONNECTED | ZMQ_EVENT_HANDSHAKE_SUCCEEDED |
                                            ZMQ_EVENT_DISCONNECTED);
-    if (attach(socket, dial_options.address, zmq_connect))
+    if (attach(socket, options.address, zmq_connect))
         return socket;
     error_set(error, "cannot connect to %s: %s; check the address",
-              address_format(dial_options.address).text, zmq_strerror(errno));
+              address_format(options.address).text, zmq_strerror(errno));
     net_close(socket);
     return NULL;
 }
@@ -317,7 +317,7 @@ void net_send(struct net_socket *socket, const struct action *action)
         ok = zmq_send(socket->handle, action->bytes.data + at, size,
                       left > 0 || at + size < action->bytes.size ? ZMQ_SNDMORE : 0) >= 0;
     }
-    /* A control message has any number of frames, so an empty one stands before its data. */
+    /* A control message has any number of frames, so an empty one marks the start of its data. */
     if (ok && left > 0 && socket->control != NULL)
         ok = zmq_send(socket->handle, "", 0, ZMQ_SNDMORE) >= 0;
     size_t largest = socket->control == NULL ? MAX_BULK_FRAME : MAX_CONTROL_FRAME;
@@ -338,7 +338,7 @@ void net_send_message(struct net_socket *socket, uint64_t target, const struct m
     free(action.bytes.data);
 }
 
-/* A received frame, used where it lies. */
+/* A buffer that wraps a received frame without copying it. */
 struct frame_buffer {
     struct buffer buffer;
     zmq_msg_t frame;

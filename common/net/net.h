@@ -32,7 +32,7 @@ struct net_socket *net_listen(struct net *net, enum net_plane plane, struct addr
 /* How many peers may dial a bulk listener at once. */
 void net_expect(struct net_socket *listener, uint32_t callers);
 
-/* Nobody gets in unless a listener's auth is served whenever this item is ready. */
+/* Call net_serve_auth() whenever this item is ready, or no caller is admitted. */
 zmq_pollitem_t net_auth_item(const struct net_socket *listener);
 void net_serve_auth(struct net_socket *listener);
 
@@ -40,7 +40,7 @@ struct dial_options {
     enum net_plane plane;
     const struct address *address;
     uint64_t id;    /* How a control listener knows this caller. */
-    uint64_t token; /* A bulk listener's, or 0. */
+    uint64_t token; /* The bulk listener's token, or 0. */
     bool watched;   /* For net_await_handshake(). */
     bool relays;    /* It carries transfers through a control listener; see common/proto/relay.h. */
 };
@@ -67,11 +67,11 @@ void net_send(struct net_socket *socket, const struct action *action);
 void net_send_message(struct net_socket *socket, uint64_t target, const struct message *message);
 
 struct arrival {
-    struct message *message; /* The caller's. NULL if it was malformed, as `error` says. */
-    uint64_t from;           /* On a control listener. */
+    struct message *message; /* The caller owns it. NULL if it was malformed, as `error` says. */
+    uint64_t from;           /* The sender's id, on a control listener. */
     int fd;                  /* Of the connection, on a listener. It stays libzmq's. */
     bool other_version;
-    char host[64]; /* Of a caller of another version. */
+    char host[64]; /* The sender's host, if `other_version`. */
     struct error error;
 };
 

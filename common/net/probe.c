@@ -49,7 +49,7 @@ static enum finding explain_no_connection(const struct visit *visit, int cause)
 }
 
 /* The line ends in our padding make a server of a text protocol answer at once. */
-static enum finding read_cluster_info(struct visit *visit, int fd, uint64_t deadline_ms)
+static enum finding read_greeting(struct visit *visit, int fd, uint64_t deadline_ms)
 {
     static const struct zmtp_greeting ours = {0xff, "\r\n\r\n", 0x7f, {3, 0}, "NULL"};
     struct zmtp_greeting *theirs = &visit->theirs;
@@ -74,13 +74,13 @@ static enum finding read_cluster_info(struct visit *visit, int fd, uint64_t dead
     return FOUND;
 }
 
-static enum finding knock(struct visit *visit)
+static enum finding connect_and_greet(struct visit *visit)
 {
     uint64_t deadline_ms = clock_now_ms() + PATIENCE_MS;
     int fd = address_connect(&visit->numeric, deadline_ms, &visit->local);
     if (fd < 0)
         return explain_no_connection(visit, errno);
-    enum finding finding = read_cluster_info(visit, fd, deadline_ms);
+    enum finding finding = read_greeting(visit, fd, deadline_ms);
     close(fd);
     return finding;
 }
@@ -103,15 +103,15 @@ static enum finding compare_keys(const struct visit *visit)
 }
 
 /* Sets `*socket` if it is FOUND. A mismatch is left for the caller to explain. */
-static enum finding shake_hands(const struct visit *visit, struct dial_options dial_options,
+static enum finding shake_hands(const struct visit *visit, struct dial_options options,
                                 struct net_socket **socket, int *fd)
 {
     uint64_t deadline_ms = clock_now_ms() + PATIENCE_MS;
     enum handshake outcome = HANDSHAKE_FAILED;
-    dial_options.address = &visit->numeric;
-    dial_options.watched = true;
+    options.address = &visit->numeric;
+    options.watched = true;
     for (int i = 0; i < HANDSHAKE_TRIES && outcome == HANDSHAKE_FAILED; i++) {
-        if ((*socket = net_dial(visit->net, dial_options, visit->error)) == NULL)
+        if ((*socket = net_dial(visit->net, options, visit->error)) == NULL)
             return FOUND_NOTHING;
         if ((outcome = net_await_handshake(*socket, deadline_ms, fd)) == HANDSHAKE_DONE)
             return FOUND;
@@ -132,22 +132,21 @@ static enum finding other_role(const struct visit *visit, enum net_plane wanted)
         wanted == NET_CONTROL ? "a node, not of the coordinator" : "a coordinator, not of a node");
 }
 
-static enum finding enter(const struct visit *visit, struct dial_options dial_options,
-                          struct net_socket **socket, int *fd)
+static enum finding connect_or_explain(const struct visit *visit, struct dial_options options,
+                                       struct net_socket **socket, int *fd)
 {
-    enum finding finding = dial_options.token != 0 ? FOUND : compare_keys(visit);
-    if (finding != FOUND ||
-        (finding = shake_hands(visit, dial_options, socket, fd)) != FOUND_MISMATCH)
+    enum finding finding = options.token != 0 ? FOUND : compare_keys(visit);
+    if (finding != FOUND || (finding = shake_hands(visit, options, socket, fd)) != FOUND_MISMATCH)
         return finding;
     /* A socket of the wrong type is turned away just as a wrong key is. */
-    struct dial_options other = {dial_options.plane == NET_BULK ? NET_CONTROL : NET_BULK,
+    struct dial_options other = {options.plane == NET_BULK ? NET_CONTROL : NET_BULK,
                                  .id = random_id()};
     finding = shake_hands(visit, other, socket, fd);
     net_close(*socket);
     *socket = NULL;
     if (finding != FOUND_MISMATCH)
-        return finding == FOUND ? other_role(visit, dial_options.plane) : finding;
-    if (dial_options.token != 0)
+        return finding == FOUND ? other_role(visit, options.plane) : finding;
+    if (options.token != 0)
         return FIND(finding, visit,
                     "%s refuses the token, so another node is there; check the "
                     "node's --advertise",
@@ -189,11 +188,12 @@ static enum finding visit_coord(struct visit *visit, uint64_t job_id, struct mee
 {
     struct net_socket *socket = NULL;
     int fd;
-    enum finding finding = knock(visit);
+    enum finding finding = connect_and_greet(visit);
     if (finding == FOUND && uses(visit, "PLAIN"))
         return other_role(visit, NET_CONTROL);
     if (finding == FOUND)
-        finding = enter(visit, (struct dial_options){NET_CONTROL, .id = random_id()}, &socket, &fd);
+        finding = connect_or_explain(visit, (struct dial_options){NET_CONTROL, .id = random_id()},
+                                     &socket, &fd);
     if (finding == FOUND)
         finding = await_cluster_info(visit, socket, &meeting->cluster_info);
     net_close(socket);
@@ -244,11 +244,12 @@ static enum finding visit_node(struct net *net, const struct address *address, u
     if (!address_resolve(address, &numeric, error))
         return FOUND_NOTHING;
     struct visit visit = plan_visit(net, address, &numeric, error);
-    enum finding finding = knock(&visit);
+    enum finding finding = connect_and_greet(&visit);
     if (finding != FOUND)
         return finding;
     if (token != 0 || !uses(&visit, "PLAIN"))
-        return enter(&visit, (struct dial_options){NET_BULK, .token = token}, socket, fd);
+        return connect_or_explain(&visit, (struct dial_options){NET_BULK, .token = token}, socket,
+                                  fd);
     /* Even a refusal shows that the node is awake. */
     finding =
         shake_hands(&visit, (struct dial_options){NET_BULK, .token = random_id()}, socket, fd);
@@ -278,7 +279,7 @@ static void flood(struct net_socket *socket, uint64_t for_ms)
     free(action.bytes.data);
 }
 
-static struct tcp_info examine(int fd)
+static struct tcp_info read_tcp_info(int fd)
 {
     struct tcp_info info = {0};
     getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
@@ -295,9 +296,9 @@ bool probe_speed(struct net *net, const struct address *address, uint64_t token,
         return false;
     flood(socket, WARM_UP_MS);
     uint64_t began_us = clock_now_us();
-    struct tcp_info before = examine(fd);
+    struct tcp_info before = read_tcp_info(fd);
     flood(socket, MEASURE_MS);
-    struct tcp_info after = examine(fd);
+    struct tcp_info after = read_tcp_info(fd);
     double seconds = (double)(clock_now_us() - began_us) / 1e6;
     net_close(socket);
     *speed =

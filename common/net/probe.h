@@ -1,6 +1,6 @@
-/* probe.h: finding out what is at an address. libzmq only ever tries again, in silence.
+/* probe.h: diagnoses what is at an address, since libzmq only ever retries in silence.
  *
- * These block, for a few seconds at most. Each error gives the cause and the remedy. */
+ * These calls block, for a few seconds at most. Each error gives the cause and the remedy. */
 #ifndef PACE_COMMON_NET_PROBE_H
 #define PACE_COMMON_NET_PROBE_H
 
@@ -8,14 +8,14 @@
 
 enum finding {
     FOUND,
-    FOUND_NOTHING,    /* It may yet come. */
+    FOUND_NOTHING,    /* It may still start. */
     FOUND_MISMATCH,   /* Waiting will not help. */
     FOUND_OTHER_ROLE, /* A node in place of a coordinator, or the reverse. */
 };
 
 struct meeting {
     struct address coord, local;  /* The numeric ends of the connection. */
-    struct message *cluster_info; /* The caller's. */
+    struct message *cluster_info; /* The caller owns it. */
 };
 
 /* Tries each of the name's addresses. `job_id` names the job that is wanted, or is 0 for any. */
@@ -30,7 +30,7 @@ struct link_speed {
     double bytes_per_second, round_trip_ms;
 };
 
-/* Sends a node all that the link takes, for half a second. */
+/* Measures a link by sending a node all that it takes, for half a second. */
 bool probe_speed(struct net *net, const struct address *address, uint64_t token,
                  struct link_speed *speed, struct error *error);
 

@@ -27,7 +27,8 @@ struct frame {
 
 struct loan {
     uint64_t id;
-    struct buffer *buffer; /* Kept. A lender also has one reference for each of `count`. */
+    /* The channel caches it. A lender also has one reference for each of `count`. */
+    struct buffer *buffer;
     uint32_t count;
     int fd; /* A borrower has this in place of the buffer until it has been able to map it. */
     struct loan *prev, *next;
@@ -209,7 +210,7 @@ static bool write_some(struct channel *channel)
 {
     union control control = {0};
     size_t fds_size = min_u64(channel->fds_out.size, FDS_PER_WRITE * sizeof(int));
-    /* While descriptors wait, send a single byte, so that no frame overtakes its own. */
+    /* While descriptors wait, send a single byte, so that no frame overtakes its descriptor. */
     struct iovec vector = {channel->out.data,
                            fds_size < channel->fds_out.size ? 1 : channel->out.size};
     struct msghdr header = {.msg_iov = &vector, .msg_iovlen = 1};
@@ -239,7 +240,7 @@ bool channel_flush(struct channel *channel, bool eager, struct error *error)
         /* Descriptors that are on their way count against the same limit. */
         if (errno == ETOOMANYREFS)
             errno = EMFILE;
-        /* A peer that has gone is noticed on reading, after its last words. */
+        /* A peer that has gone is noticed on reading, after its last messages. */
         if (errno == EPIPE || errno == ECONNRESET)
             channel->out.size = 0;
         else

@@ -1,8 +1,9 @@
-/* channel.h: messages and loans of shared memory between two processes of one node.
+/* channel.h: a Unix socket between two processes of one node, which carries messages and lends
+ * shared memory.
  *
  * A message's spans are lent, not copied. A buffer's descriptor crosses once and its mapping is
- * kept. The lender holds a reference until the borrower has dropped all of its own, or the
- * channel closes. The borrower can only read. Nothing here blocks. */
+ * kept. The lender holds a reference until the borrower has dropped all of its own, or the channel
+ * closes. The borrower can only read. Nothing here blocks. */
 #ifndef PACE_COMMON_OS_CHANNEL_H
 #define PACE_COMMON_OS_CHANNEL_H
 

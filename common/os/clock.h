@@ -1,4 +1,4 @@
-/* clock.h: real time and chance, for drivers. State machines are handed theirs. */
+/* clock.h: real clocks and random ids, for drivers. State machines are handed theirs. */
 #ifndef PACE_COMMON_OS_CLOCK_H
 #define PACE_COMMON_OS_CLOCK_H
 

@@ -1,4 +1,4 @@
-/* folder.h: the files of a job's or a node's folder, and the locks that keep it to one user. */
+/* folder.h: durable file operations, and the files and locks of a job's or a node's folder. */
 #ifndef PACE_COMMON_OS_FOLDER_H
 #define PACE_COMMON_OS_FOLDER_H
 
@@ -43,7 +43,7 @@ char *file_tail(const char *path, size_t limit, struct error *error);
 /* False with errno set. */
 bool write_all(int fd, const void *bytes, size_t size);
 
-/* From the root, without following links. It need not exist. */
+/* Makes a path absolute, without following links. It need not exist. */
 struct path path_absolute(const char *path);
 
 #endif

@@ -17,7 +17,8 @@ struct cgroup {
     bool unified; /* Version 2. */
 };
 
-/* Found once, since the table of mounts can be long. The limits may change, and are read anew. */
+/* These are found once, since the mount table can be long. Their limits may change, and are read
+ * each time. */
 static struct cgroup own_cpu, own_memory;
 static pthread_once_t own_found = PTHREAD_ONCE_INIT;
 
@@ -59,7 +60,7 @@ static void try_mount(struct cgroup *cgroup, const char *controller, const char 
     cgroup->top = strlen(point);
 }
 
-/* Without its newline. False at the end, or if there is no file. */
+/* Reads a line without its newline. False at the end, or if there is no file. */
 static bool next_line(FILE *file, char **line, size_t *capacity)
 {
     if (file == NULL || getline(line, capacity, file) < 0)
@@ -114,28 +115,30 @@ static void go_up(struct cgroup *cgroup)
     *(slash == NULL ? cgroup->folder.text : slash) = '\0';
 }
 
-/* Starts with a newline, so that each line follows one. Has no more if it cannot be read. */
-struct facts {
+/* A small kernel file. The text starts with a newline, so that each line follows one. That is all
+ * it has if the file cannot be read. */
+struct kernel_file {
     char text[8192];
 };
 
-static struct facts read_facts(const char *folder, const char *name)
+static struct kernel_file read_kernel_file(const char *folder, const char *name)
 {
-    struct facts facts = {"\n"};
+    struct kernel_file kernel_file = {"\n"};
     int fd = open(path_format("%s/%s", folder, name).text, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
-        return facts;
-    if (read(fd, facts.text + 1, sizeof facts.text - 2) < 0)
-        facts.text[1] = '\0';
+        return kernel_file;
+    if (read(fd, kernel_file.text + 1, sizeof kernel_file.text - 2) < 0)
+        kernel_file.text[1] = '\0';
     close(fd);
-    return facts;
+    return kernel_file;
 }
 
 /* The number after `label`, or `otherwise` if there is none. "max" and -1 are none. */
-static uint64_t fact(const struct facts *facts, const char *label, uint64_t otherwise)
+static uint64_t number_after(const struct kernel_file *kernel_file, const char *label,
+                             uint64_t otherwise)
 {
     char *end;
-    const char *at = strstr(facts->text, label);
+    const char *at = strstr(kernel_file->text, label);
     if (at == NULL)
         return otherwise;
     long long number = strtoll(at + strlen(label), &end, 10);
@@ -144,23 +147,23 @@ static uint64_t fact(const struct facts *facts, const char *label, uint64_t othe
 
 static uint64_t read_number(const struct cgroup *cgroup, const char *name, uint64_t otherwise)
 {
-    struct facts facts = read_facts(cgroup->folder.text, name);
-    return fact(&facts, "\n", otherwise);
+    struct kernel_file kernel_file = read_kernel_file(cgroup->folder.text, name);
+    return number_after(&kernel_file, "\n", otherwise);
 }
 
 static uint64_t cores_of(const struct cgroup *cgroup)
 {
-    struct facts facts =
-        read_facts(cgroup->folder.text, cgroup->unified ? "cpu.max" : "cpu.cfs_quota_us");
-    uint64_t quota = fact(&facts, "\n", NEVER);
-    uint64_t period =
-        cgroup->unified ? fact(&facts, " ", 0) : read_number(cgroup, "cpu.cfs_period_us", 0);
+    struct kernel_file kernel_file =
+        read_kernel_file(cgroup->folder.text, cgroup->unified ? "cpu.max" : "cpu.cfs_quota_us");
+    uint64_t quota = number_after(&kernel_file, "\n", NEVER);
+    uint64_t period = cgroup->unified ? number_after(&kernel_file, " ", 0)
+                                      : read_number(cgroup, "cpu.cfs_period_us", 0);
     return quota == NEVER || period == 0 ? NEVER : divide_up(quota, period);
 }
 
 unsigned usable_cores(void)
 {
-    cpu_set_t allowed[8]; /* One has room for only 1,024 cores. */
+    cpu_set_t allowed[8]; /* One set has room for only 1,024 cores. */
     uint64_t cores = sched_getaffinity(0, sizeof allowed, allowed) == 0
                          ? (uint64_t)CPU_COUNT_S(sizeof allowed, allowed)
                          : 1;
@@ -193,11 +196,11 @@ static void apply_version_2(struct budget *budget, const struct cgroup *cgroup)
 {
     uint64_t limit = read_number(cgroup, "memory.max", NEVER);
     if (limit != NEVER) {
-        struct facts stat = read_facts(cgroup->folder.text, "memory.stat");
-        lower(&budget->whole.ram, &budget->left.ram, limit,
-              read_number(cgroup, "memory.current", 0),
-              fact(&stat, "\nactive_file ", 0) + fact(&stat, "\ninactive_file ", 0) +
-                  fact(&stat, "\nslab_reclaimable ", 0));
+        struct kernel_file stat = read_kernel_file(cgroup->folder.text, "memory.stat");
+        lower(
+            &budget->whole.ram, &budget->left.ram, limit, read_number(cgroup, "memory.current", 0),
+            number_after(&stat, "\nactive_file ", 0) + number_after(&stat, "\ninactive_file ", 0) +
+                number_after(&stat, "\nslab_reclaimable ", 0));
     }
     if (budget->whole.swap > 0)
         lower(&budget->whole.swap, &budget->left.swap,
@@ -205,36 +208,38 @@ static void apply_version_2(struct budget *budget, const struct cgroup *cgroup)
               read_number(cgroup, "memory.swap.current", 0), 0);
 }
 
-/* The own cgroup also knows the limits of those above it that are out of sight. */
+/* The process's own cgroup also knows the limits of ancestors that are out of sight. */
 static void apply_version_1(struct budget *budget, const struct cgroup *cgroup, bool own)
 {
     uint64_t ram = read_number(cgroup, "memory.limit_in_bytes", NEVER);
     if (!own && ram > MAX_BYTES)
         return;
-    struct facts stat = read_facts(cgroup->folder.text, "memory.stat");
-    uint64_t cache =
-        fact(&stat, "\ntotal_active_file ", 0) + fact(&stat, "\ntotal_inactive_file ", 0);
-    lower(&budget->whole.ram, &budget->left.ram, fact(&stat, "\nhierarchical_memory_limit ", ram),
+    struct kernel_file stat = read_kernel_file(cgroup->folder.text, "memory.stat");
+    uint64_t cache = number_after(&stat, "\ntotal_active_file ", 0) +
+                     number_after(&stat, "\ntotal_inactive_file ", 0);
+    lower(&budget->whole.ram, &budget->left.ram,
+          number_after(&stat, "\nhierarchical_memory_limit ", ram),
           read_number(cgroup, "memory.usage_in_bytes", 0), cache);
     lower(&budget->whole.both, &budget->left.both,
-          fact(&stat, "\nhierarchical_memsw_limit ", NEVER),
+          number_after(&stat, "\nhierarchical_memsw_limit ", NEVER),
           read_number(cgroup, "memory.memsw.usage_in_bytes", 0), cache);
     if (own && read_number(cgroup, "memory.swappiness", NEVER) == 0)
         budget->whole.swap = budget->left.swap = 0;
 }
 
-static uint64_t kib_fact(const struct facts *facts, const char *label, uint64_t otherwise)
+static uint64_t kib_after(const struct kernel_file *kernel_file, const char *label,
+                          uint64_t otherwise)
 {
-    uint64_t kib = fact(facts, label, NEVER);
+    uint64_t kib = number_after(kernel_file, label, NEVER);
     return kib == NEVER ? otherwise : kib * KIB;
 }
 
 static struct budget read_budget(void)
 {
-    struct facts info = read_facts("/proc", "meminfo");
+    struct kernel_file info = read_kernel_file("/proc", "meminfo");
     struct budget budget = {
-        {kib_fact(&info, "\nMemTotal:", NEVER), kib_fact(&info, "\nSwapTotal:", 0), NEVER},
-        {kib_fact(&info, "\nMemAvailable:", NEVER), kib_fact(&info, "\nSwapFree:", 0), NEVER}};
+        {kib_after(&info, "\nMemTotal:", NEVER), kib_after(&info, "\nSwapTotal:", 0), NEVER},
+        {kib_after(&info, "\nMemAvailable:", NEVER), kib_after(&info, "\nSwapFree:", 0), NEVER}};
     pthread_once(&own_found, find_own);
     bool own = true;
     for (struct cgroup cgroup = own_memory; exists(&cgroup); go_up(&cgroup), own = false) {

@@ -1,12 +1,11 @@
-/* limits.h: how much of this machine a process may use.
- *
- * The limits of its cgroup and of each one above it count, in either version of cgroups. */
+/* limits.h: how many cores and how much memory this process may use. The limits of its cgroup and
+ * of each one above it count, in either version of cgroups. */
 #ifndef PACE_COMMON_OS_LIMITS_H
 #define PACE_COMMON_OS_LIMITS_H
 
 #include "common/util/util.h"
 
-/* Those that it may run on, or its quota of processor time, rounded up, if that is less. */
+/* The cores that it may run on, or its CPU quota, rounded up, if that is less. */
 unsigned usable_cores(void);
 
 /* In bytes, with the swap that it may use. 0 if it is unknown. */

@@ -1,4 +1,4 @@
-/* lines.h: reading a pipe in whole lines, so that several processes' output does not mix. */
+/* lines.h: reads a pipe in whole lines, so that several processes' output does not mix. */
 #ifndef PACE_COMMON_OS_LINES_H
 #define PACE_COMMON_OS_LINES_H
 

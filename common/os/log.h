@@ -1,4 +1,4 @@
-/* log.h: Paceline's own lines on standard error. */
+/* log.h: Paceline's own log lines, on standard error. */
 #ifndef PACE_COMMON_OS_LOG_H
 #define PACE_COMMON_OS_LOG_H
 

@@ -55,8 +55,8 @@ static bool pass_fd(int fd, int as)
 
 /* Other threads may have held locks at the fork, so only system calls are safe here. The blocked
  * signals stay blocked, and wait for the child's own signals_open(). */
-__attribute__((noreturn)) static void become(const struct spawn *spawn, pid_t parent,
-                                             char **arguments, char **environment)
+__attribute__((noreturn)) static void exec_child(const struct spawn *spawn, pid_t parent,
+                                                 char **arguments, char **environment)
 {
     setpgid(0, 0);
     if (spawn->dies_with_parent && (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent))
@@ -77,7 +77,7 @@ pid_t spawn_self(const struct spawn *spawn, struct error *error)
     pid_t parent = getpid();
     pid_t pid = fork();
     if (pid == 0)
-        become(spawn, parent, arguments.items, environment.items);
+        exec_child(spawn, parent, arguments.items, environment.items);
     if (pid < 0)
         error_set(error, "cannot start a process: %s; raise the limits on processes and memory",
                   strerror(errno));
@@ -111,7 +111,8 @@ void descriptors_raise_limit(void)
     }
 }
 
-/* The lowest free number is always taken, so the highest are the last to go. */
+/* The kernel always takes the lowest free descriptor, so the highest are the likeliest to be
+ * free. */
 bool descriptors_are_spare(unsigned count, struct error *error)
 {
     struct rlimit files = {0};

@@ -1,4 +1,5 @@
-/* process.h: starting Paceline's own processes, and the signals that they take. */
+/* process.h: starts and reaps Paceline's own processes, and handles their signals and their limit
+ * on open files. */
 #ifndef PACE_COMMON_OS_PROCESS_H
 #define PACE_COMMON_OS_PROCESS_H
 
@@ -37,8 +38,8 @@ void descriptors_raise_limit(void);
 /* Whether that many more files can be opened. It takes none away from other threads. */
 bool descriptors_are_spare(unsigned count, struct error *error);
 
-/* Says so whenever this process runs out of them. libzmq does not: it keeps trying to accept or
- * to connect. Borrows `who`, as in "the coordinator", for good. */
+/* Starts a thread that warns whenever this process runs out of descriptors. libzmq would only keep
+ * trying to accept or to connect. Borrows `who`, as in "the coordinator", for good. */
 void descriptors_watch(const char *who);
 
 /* The next signal, or 0. */

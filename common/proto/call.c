@@ -22,7 +22,7 @@ static const char *op_name(const struct call *call)
     return call->mean ? "mean" : reduce_op_names[call->op];
 }
 
-/* Stops counting beyond MAX_BYTES, so that it cannot overflow. */
+/* The sum stops growing beyond MAX_BYTES, so that it cannot overflow. */
 static uint64_t total(const uint64_t *counts, uint32_t end)
 {
     uint64_t sum = 0;

@@ -1,6 +1,5 @@
-/* call.h: one rank's call of a group's operation, and what follows from it alone.
- *
- * Ranks are numbered within their group here. */
+/* call.h: one rank's call of a collective or point-to-point operation: its checks, its sizes and
+ * the routes of its data. Ranks are numbered within their process group here. */
 #ifndef PACE_COMMON_PROTO_CALL_H
 #define PACE_COMMON_PROTO_CALL_H
 
@@ -8,7 +7,7 @@
 #include "common/util/error.h"
 #include "common/util/schema.h"
 
-/* Reductions, then moves, then the two that only a pair takes part in. */
+/* The order matters: reductions, then data-movement collectives, then point-to-point. */
 enum verb {
     VERB_ALLREDUCE,
     VERB_REDUCE,
@@ -25,16 +24,16 @@ enum verb {
 
 #define ANY_RANK UINT32_MAX
 
-/* What a verb does not use is zero. */
+/* Fields that a verb does not use are zero. */
 struct call {
     enum verb verb;
     enum dtype dtype;
     enum reduce_op op;
     bool mean;      /* The rank divides the sum. */
-    uint64_t count; /* Of the elements that one rank gives to another. */
-    uint32_t peer;  /* The root, or the other one of a pair. */
+    uint64_t count; /* The number of elements that one rank gives to another. */
+    uint32_t peer;  /* The root, or the other rank of a send or receive. */
     uint32_t tag;
-    /* In place of `count`, for an all-to-all: to and from each rank. */
+    /* An all-to-all has these in place of `count`: the elements to and from each rank. */
     uint64_t *gives, *takes;
     uint32_t gives_count, takes_count;
 };
@@ -57,20 +56,21 @@ static inline bool call_has_one_result(const struct call *call)
     return call->verb == VERB_BROADCAST || call->verb == VERB_ALLGATHER;
 }
 
-/* Whether `rank` of a group of `size` can make this call. The rest take only such calls. */
+/* Whether `rank` of a group of `size` can make this call. The functions below take only calls that
+ * have passed. */
 bool call_check(const struct call *call, uint32_t rank, uint32_t size, struct error *error);
 
-/* In bytes. The root of a broadcast has no result. */
+/* Both sizes are in bytes. The root of a broadcast has no result. */
 uint64_t call_input_size(const struct call *call, uint32_t rank, uint32_t size);
 uint64_t call_result_size(const struct call *call, uint32_t rank, uint32_t size);
 
-/* Whether two ranks' calls, which are not for a pair, are of one operation. */
+/* Whether two ranks' collective calls describe the same operation. */
 bool calls_agree(const struct call *a, uint32_t a_rank, const struct call *b, uint32_t b_rank);
 
 /* Whether the others can do without a rank that has left. */
 bool call_can_spare(const struct call *call, uint32_t rank);
 
-/* Bytes of one rank's input that a move puts into another's result. */
+/* The bytes of one rank's input that a data-movement collective puts into another's result. */
 struct route {
     uint64_t from_offset, to_offset, size;
 };
@@ -82,8 +82,8 @@ struct call_text {
     char text[256];
 };
 
-/* As in "allreduce(sum of 100 F32)". An all-to-all is told in what concerns `other`, unless that
- * is ANY_RANK. */
+/* As in "allreduce(sum of 100 F32)". An all-to-all shows its counts to and from rank `other`,
+ * unless that is ANY_RANK. */
 struct call_text call_describe(const struct call *call, uint32_t other);
 
 #endif

@@ -5,7 +5,7 @@
 const char *const storage_kind_names[] = {"node", "volume", NULL};
 const char *const shared_dir_visibility_names[] = {"unknown", "hung",   "failed",
                                                    "alone",   "shared", NULL};
-static const char *const condition_names[] = {"in memory", "written", "sealed", "unreadable",
+static const char *const condition_names[] = {"in memory", "written", "durable", "unreadable",
                                               "missing",   "damaged", NULL};
 
 static const struct field id_field = {.kind = FIELD_HEX};
@@ -73,8 +73,8 @@ int shares_compare(struct share_id a, struct share_id b)
 
 bool keep_knows(const struct keep *keep, uint64_t run_id)
 {
-    EACH (earlier, keep, previous_runs)
-        if (*earlier == run_id || exit_save_run_id(*earlier) == run_id)
+    EACH (previous, keep, previous_runs)
+        if (*previous == run_id || exit_save_run_id(*previous) == run_id)
             return true;
     return run_id == keep->run_id || run_id == exit_save_run_id(keep->run_id);
 }

@@ -1,12 +1,14 @@
-/* checkpoint.h: what brokers, checkpoint services and the coordinator say about checkpoints. */
+/* checkpoint.h: the checkpoint protocol among brokers, checkpoint services and the coordinator.
+ *
+ * A checkpoint is cut into shares (shards), and each share has copies in several storages. */
 #ifndef PACE_COMMON_PROTO_CHECKPOINT_H
 #define PACE_COMMON_PROTO_CHECKPOINT_H
 
 #include "common/proto/lineage.h"
 #include "common/tensor/spec.h"
 
-/* Each start of a cluster begins a series of saves, with a random id whose upper half stays for the
- * job's life. So copies of a job's folder never give one name to two states. */
+/* Each start of a cluster draws a run id, whose upper half stays the same for the job's life. So
+ * two copies of a job's folder never give one save id to different states. */
 enum { RUN_ID_BITS = 32 };
 
 static inline bool same_job(uint64_t run_id, uint64_t other)
@@ -21,8 +23,8 @@ struct save_id {
     struct state_version state;
 };
 
-/* A worker or node that leaves may save the whole state by itself, and seal that without the
- * coordinator. Such a parting save has a series of its own beside the run's, so that it never
+/* A worker or node that leaves may save the whole state and write the manifest without the
+ * coordinator. Such an exit save has a run id of its own, derived from the run's, so that it never
  * shares a folder with an ordinary save. */
 #define EXIT_SAVE_MARK 0xffU
 
@@ -46,7 +48,8 @@ static inline bool saves_equal(struct save_id a, struct save_id b)
     return a.run_id == b.run_id && a.plan == b.plan && a.state.step == b.state.step;
 }
 
-/* See `corrupt` in struct keep. A folder's name has the attempt, but not the state's plan. */
+/* See `corrupt` in struct keep. This compares the save's plan, because a folder's name does not
+ * hold the state's. */
 static inline bool save_is_corrupt(struct save_id id, struct state_version corrupt)
 {
     return is_exit_save(id) && id.state.step >= corrupt.step && id.plan <= corrupt.plan;
@@ -84,7 +87,7 @@ static inline bool files_equal(struct share_file a, struct share_file b)
     return a.size == b.size && a.hash == b.hash;
 }
 
-/* Where some shares of a checkpoint were last seen: with a node, or on the shared dir. */
+/* In a placement, this name stands for the shared dir. Any other is a node's. */
 #define SHARED_DIR_NAME "--checkpoint-dir"
 
 /* The name of the node, without workers and in no plan, that keeps a whole copy on the
@@ -93,7 +96,7 @@ static inline bool files_equal(struct share_file a, struct share_file b)
 
 struct placement {
     const char *name;
-    uint64_t shares; /* A bit for each. */
+    uint64_t shares; /* A bit for each share that was last seen there. */
 };
 
 struct checkpoint {
@@ -103,15 +106,15 @@ struct checkpoint {
     struct placement *placements;
     uint32_t placements_count;
     /* These are not encoded. */
-    bool repairing;         /* Its lost copies have been told of. */
-    uint64_t gone_since_ms; /* Since a share has had no copy while the job went on, or 0. */
+    bool repairing;         /* The loss of its copies has been announced. */
+    uint64_t gone_since_ms; /* Since when a share has had no copy while the job ran, or 0. */
     bool told_gone;
 };
 
-/* Each has a checkpoint service of its own, so that one that hangs does not hold up the other. */
+/* Each storage has its own checkpoint service, so that a hung one does not hold up the other. */
 enum storage_kind {
     STORAGE_NODE,   /* The node's folder, and those of nodes that no longer run. */
-    STORAGE_SHARED, /* --checkpoint-dir, which one node keeps. */
+    STORAGE_SHARED, /* The shared dir, --checkpoint-dir, which one node writes. */
     STORAGE_KINDS,
 };
 
@@ -127,11 +130,11 @@ enum condition {
 /* One copy of a share. */
 struct stored_copy {
     struct share_id id;
-    struct share_file file; /* Unless it is in memory. */
+    struct share_file file; /* Not set while the copy is only in memory. */
     uint64_t layout;        /* tree_layout_digest() of its state. */
     enum condition condition;
     bool checked;     /* It has been written or read whole since the last request to verify. */
-    uint32_t folder;  /* Of its storage. */
+    uint32_t folder;  /* An index into its inventory's folders. */
     const char *flaw; /* Names the file, if the copy is not usable. */
 };
 
@@ -151,37 +154,39 @@ struct inventory {
     struct stored_copy *stored_copies;
     uint32_t stored_copies_count;
     struct save_id partial; /* The newest folder that has files of a save, but no copy. */
-    bool scanned;           /* Every folder has been looked through. */
+    bool scanned;           /* Every folder has been scanned. */
     uint64_t verification;  /* The last request to verify that it has taken up. */
-    const char *problem;    /* From the broker: why it takes no copies. Nobody waits for it then. */
+    /* Why the storage takes no copies, as its broker sees it. Nobody waits for it then. */
+    const char *problem;
 };
 
 /* The name under which a folder's copies are recorded. It points into the arguments. */
 const char *placement_name(const char *node, enum storage_kind kind,
                            const struct inventory *inventory, uint32_t folder);
 
-/* An order to a node, to get a share and write it. */
+/* The coordinator's order to a node to fetch a share and write it. */
 struct copy_task {
     struct share_id id;
-    uint64_t source; /* An incarnation, which may be its own. */
+    uint64_t source; /* The incarnation to fetch from, which may be the node's own. */
     enum storage_kind storage;
 };
 
-/* What is not to be pruned. */
+/* The retention rule: what a storage must not prune. */
 struct keep {
     struct save_id *saves; /* Oldest first. */
     uint32_t saves_count;
     uint64_t run_id;
-    uint64_t *previous_runs; /* Series whose saves go once the job has passed their step. */
+    /* The saves of these runs are pruned once the job has passed their step. */
+    uint64_t *previous_runs;
     uint32_t previous_runs_count;
-    /* Parting saves from this step on, of plans up to this one, go at once. A later coordinator
-     * would not know that they are corrupt. */
+    /* Exit saves from this step on, of plans up to this one, are pruned at once, because a later
+     * coordinator would not know that they are corrupt. */
     struct state_version corrupt;
 };
 
 bool keep_knows(const struct keep *keep, uint64_t run_id);
 
-/* What a manifest says, but for the state's tree. */
+/* The contents of a manifest, except for the state's tree. */
 struct manifest_info {
     enum storage_kind storage;
     struct checkpoint checkpoint;
@@ -190,11 +195,12 @@ struct manifest_info {
     uint64_t resumed_from; /* The --resume-from that the job has obeyed, or 0. */
 };
 
-/* Each node leaves a file in the --checkpoint-dir, and looks for those of the others. */
+/* To test that the shared dir is really shared, each node leaves a mark file there and looks for
+ * those of the others. */
 struct shared_dir_mark {
     const char *path;
     uint64_t token; /* The same for all marks of one run. */
-    uint64_t node;  /* An incarnation. Its broker adds this and the next. */
+    uint64_t node;  /* An incarnation. The broker fills in this and `remove`. */
     bool remove;
 };
 
@@ -211,7 +217,7 @@ enum shared_dir_visibility {
 /* A storage of a node, as a client sees it. */
 struct location {
     const char *node;
-    uint64_t incarnation; /* 0 if the client has looked for itself. */
+    uint64_t incarnation; /* 0 if the client has read the folders itself. */
     enum storage_kind kind;
     struct inventory inventory;
 };
@@ -222,7 +228,7 @@ struct catalog {
     uint32_t checkpoints_count;
     struct location *locations;
     uint32_t locations_count;
-    struct save_id *gone; /* Those of which a share is lost or damaged in every copy. */
+    struct save_id *gone; /* The checkpoints with a share that is lost or damaged in every copy. */
     uint32_t gone_count;
 };
 

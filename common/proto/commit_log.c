@@ -52,17 +52,18 @@ bool commit_log_may_commit(const struct commit_log *commit_log, uint64_t batch)
                      batch < MAX_BYTES;
 }
 
-static void settle(struct pending_batches *pending_batches, uint64_t batch)
+static void remove_pending(struct pending_batches *pending_batches, uint64_t batch)
 {
     for (; pending_batches->next <= batch; pending_batches->next++)
         *APPEND(pending_batches, batches) = pending_batches->next;
     uint32_t kept = 0;
-    EACH (owed, pending_batches, batches)
-        if (*owed != batch)
-            pending_batches->batches[kept++] = *owed;
+    EACH (pending, pending_batches, batches)
+        if (*pending != batch)
+            pending_batches->batches[kept++] = *pending;
     pending_batches->batches_count = kept;
 }
 
+/* Records the commit as the last of its worker. */
 static void crown(struct commit_log *commit_log, struct commit commit)
 {
     struct request_id new = commit.request;
@@ -70,7 +71,7 @@ static void crown(struct commit_log *commit_log, struct commit commit)
         struct request_id old = last->request;
         if (!same_folder(old.origin, new.origin) || old.worker != new.worker)
             continue;
-        /* A dead worker's push can come after that of its successor. */
+        /* A dead worker's push can arrive after that of its successor. */
         if (old.origin != new.origin || old.ticket < new.ticket)
             *last = commit;
         return;
@@ -94,7 +95,7 @@ static void count_staleness(struct staleness_stats *staleness_stats, uint64_t st
 void commit_log_append(struct commit_log *commit_log, struct commit commit, uint32_t plan)
 {
     commit_log->state = (struct state_version){commit_log->state.step + 1, plan};
-    settle(&commit_log->pending_batches, commit.batch);
+    remove_pending(&commit_log->pending_batches, commit.batch);
     if (commit_log->latest_count >= COMMIT_WINDOW)
         memmove(commit_log->latest, commit_log->latest + 1,
                 --commit_log->latest_count * sizeof *commit_log->latest);

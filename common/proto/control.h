@@ -1,7 +1,8 @@
-/* control.h: what brokers and the coordinator tell each other.
+/* control.h: the control plane between brokers and the coordinator: heartbeats, their replies, and
+ * plans (numbered views of the membership and the assignment of slots).
  *
- * Both sides state what is true now rather than what has changed. A broker repeats its report and
- * the coordinator answers each one, so a lost or repeated message needs no care of its own. */
+ * Both sides state what is true now rather than what has changed. A broker repeats its heartbeat
+ * and the coordinator replies, so a lost or repeated message needs no special handling. */
 #ifndef PACE_COMMON_PROTO_CONTROL_H
 #define PACE_COMMON_PROTO_CONTROL_H
 
@@ -13,7 +14,8 @@ enum {
     HEARTBEAT_MS = 200,
     /* A node or a link that is silent for this long is left out of the next plan. */
     SILENCE_MS = 3000,
-    /* The least patience by default, and how much longer it is for what may well take long. */
+    /* The shortest default patience (the straggler timeout), and the factor by which it grows for
+     * work that is expected to be slow. */
     LEAST_PATIENCE_MS = 1000,
     LENIENCE = 10,
     /* A follower that is at most this many steps behind has caught up. */
@@ -88,18 +90,19 @@ static inline bool same_folder(uint64_t incarnation, uint64_t other)
 struct progress {
     struct state_version state;
     double loss, lr;
-    uint64_t slot_us; /* The mean over its slots of the last step, or 0. */
-    bool cold;        /* A copy of its state would take much longer now than after a warning. */
+    uint64_t slot_us; /* The mean time of its slots in the last step, or 0. */
+    bool cold; /* Its buffer for a copy of the state is not prefaulted, so a copy would be slow. */
 };
 
-/* Where a node's workers stand among all that were started. The size is 0 until that is settled. */
+/* The ranks of a node's workers among all that were started. The world size is 0 until settled. */
 struct ranking {
     struct range ranks;
     uint32_t world_size;
 };
 
-/* A round is one start of all workers. Only a job of fixed ranks has more than one: see
- * coord/membership/generation.c. Brokers repeat this, so that the coordinator need not store it. */
+/* A generation is one start of all workers. Only a job of fixed ranks has more than one; see
+ * coord/membership/generation.h. Brokers repeat these facts, so the coordinator need not store
+ * them. */
 struct generation_facts {
     uint32_t number;
     uint32_t failures;  /* Earlier generations that a worker's own error has ended. */
@@ -108,7 +111,7 @@ struct generation_facts {
     const char *broken; /* Why groups can complete nothing more. */
 };
 
-/* The first of a node's workers to die in a round. */
+/* The first death among a node's workers in a generation. */
 struct first_failure {
     const char *text;
     uint64_t age_ms;
@@ -123,18 +126,19 @@ struct rank_table_node {
     struct range ranks;
 };
 
-/* Which nodes have the ranks of a round, by their first rank. There may be gaps and overlaps. */
+/* Which nodes have the ranks of a generation, ordered by first rank. There may be gaps and
+ * overlaps. */
 struct rank_table {
     uint32_t generation, world_size;
-    uint32_t master_port; /* On the first. */
+    uint32_t master_port; /* On the first node. */
     struct rank_table_node *nodes;
     uint32_t nodes_count;
 };
 
-/* A worker's oldest operation in flight, if it has been so for a while. */
+/* A worker's oldest group operation in flight, once it has lasted a while. */
 struct group_wait {
     const char *operation;
-    const char *awaited; /* Workers' names. Without any, the data is on its way. */
+    const char *awaited; /* Workers' names. If there are none, the data is on its way. */
     uint64_t ms;
 };
 
@@ -145,7 +149,7 @@ struct position {
     uint32_t slot;
 };
 
-/* Something that happened on a node. It is repeated until the coordinator has it. */
+/* Something that happened on a node. Heartbeats repeat it until it is acknowledged. */
 struct node_event {
     uint64_t number;
     enum event_kind kind;
@@ -153,21 +157,22 @@ struct node_event {
     /* Where a worker failed by its own error, and that error. */
     struct position blamed;
     const char *error;
-    const char *cause; /* Of a death: the text without its sequel, and with any last words. */
+    /* For a death: the worker's end and last output, without what was done about it. */
+    const char *cause;
 };
 
-/* Whether a worker keeps up, and whether others can count on it. */
+/* What the coordinator needs to detect a straggler, and to know who can be given slots. */
 struct liveness {
     bool away;         /* It has left the loop, and may come back. */
     bool resting;      /* It lost its slots too recently to get new ones. */
     bool retiring;     /* It is about to be ended, and waits until no work would go with it. */
-    bool departing;    /* The same, and its loop is over: it can be saved, but not replay. */
+    bool departing;    /* Like `retiring`, but its loop is over: it can save, but not replay. */
     bool dry;          /* Its stream has no more batches. */
     bool awaited;      /* The node lacks its contribution, or its share of the last state. */
     bool has_grace;    /* It is at its first slots, copying a state, or aborting NCCL. */
     bool reducing;     /* It is in NCCL, where it may be waiting for another. */
-    uint64_t quiet_ms; /* For how long it has had something to do, and said nothing. */
-    uint64_t done_ms;  /* For how long it has not been awaited. */
+    uint64_t quiet_ms; /* How long it has had work to do and sent nothing. */
+    uint64_t done_ms;  /* How long it has been since it was last awaited. */
     uint64_t pace_ms;  /* How long it has lately taken to deliver. 0 until it has. */
     uint64_t slot_us;  /* How long a slot has lately taken it. 0 until that is known. */
 };
@@ -176,26 +181,28 @@ struct worker_heartbeat {
     uint32_t start; /* Counts the times that it has come to the step loop. */
     uint32_t pid, restarts;
     bool on_gpu;
-    uint32_t gpu; /* Its number, if so. */
+    uint32_t gpu; /* The GPU's number, if `on_gpu`. */
     enum worker_state state;
     bool gone;     /* Its process has ended and will not be started again. */
     bool admitted; /* It is in the step loop, with the job's spec. */
     bool ready;    /* It has caught up, or never will unless the job waits for it. */
     bool led;      /* It has been told that the job is complete, as the leader. */
-    bool attached; /* Its link for the step loop is open. */
+    bool attached; /* Its channel for the step loop is open. */
     struct liveness liveness;
-    uint64_t securing;             /* The serial of its open request; see struct secure. */
-    struct state_version withheld; /* Of a copy that is saved if the worker exits with status 0. */
-    bool owes_fingerprint; /* It is leaving the loop, and has yet to show the state that it has. */
-    bool awaits_servers;   /* It is leaving the loop, and needs their state to save it. */
+    uint64_t securing; /* The serial of its open request; see struct secure. */
+    /* The version of a copy that is saved only if the worker exits with status 0. */
+    struct state_version withheld;
+    /* It is leaving the loop, and has yet to send its state's fingerprint. */
+    bool owes_fingerprint;
+    bool awaits_servers;        /* It is leaving the loop, and needs their state to save it. */
     struct state_version holds; /* Its state, once it has applied what it has been given. */
     struct state_version applied;
     uint64_t step;
     uint64_t commits;       /* In async mode, over all its starts. */
-    bool has_failed;        /* By its own error, */
-    uint64_t failed_in;     /* last in this step. */
-    const char *error;      /* The first that was its own. */
-    const char *late_error; /* Its own, after it had been given the final state. */
+    bool has_failed;        /* It has failed by its own error. */
+    uint64_t failed_in;     /* The step of its last such failure. */
+    const char *error;      /* Its first error of its own. */
+    const char *late_error; /* An error of its own after it was given the final state. */
     struct group_wait wait;
     struct workload workload;
 };
@@ -212,7 +219,7 @@ enum download_kind {
 
 extern const char *const download_kind_names[];
 
-/* Something large that a node is getting, or trying to. */
+/* A large transfer that a node is receiving, or trying to. */
 struct download {
     enum download_kind kind;
     uint64_t from;           /* An incarnation, or 0. */
@@ -222,17 +229,17 @@ struct download {
 };
 
 struct heartbeat {
-    uint64_t number; /* Rises with each report. */
+    uint64_t number; /* Rises with each heartbeat. */
     const char *name, *address;
-    uint64_t token; /* That its listener asks for in place of the key, or 0. */
+    uint64_t token; /* What its bulk listener asks for in place of the key, or 0. */
     uint32_t pid, checkpoint_pid;
     uint32_t fenced;        /* It completes nothing more under plans below this. */
     uint32_t plan;          /* The last plan that it took up. */
-    enum job_state outcome; /* Of that plan. */
+    enum job_state outcome; /* The outcome that this plan stated. */
     const char *reason;
     uint64_t head;        /* The most steps that it knows to be complete. */
-    uint64_t head_age_ms; /* Since it last rose. */
-    uint64_t clock_ms;    /* The node's own. */
+    uint64_t head_age_ms; /* The time since `head` last rose. */
+    uint64_t clock_ms;    /* The node's own clock. */
     struct progress progress;
     bool wants_stop, draining, exiting;
     uint64_t stop_at; /* Where a worker has first asked for the job to stop, or 0. */
@@ -243,19 +250,20 @@ struct heartbeat {
     struct first_failure first_failure;
     bool idle;           /* No worker's process is running. */
     bool grouped;        /* Groups are in use, and so need links. */
-    uint64_t rank_table; /* The digest of the one that it has. */
+    uint64_t rank_table; /* The digest of the rank table that it has. */
     uint32_t master_port;
     struct silent_peer *silent_peers;
     uint32_t silent_peers_count;
     struct worker_heartbeat *workers;
     uint32_t workers_count;
-    struct state_version *logged; /* Only while frozen. */
+    /* The versions in its result log, sent only while it is fenced. */
+    struct state_version *logged;
     uint32_t logged_count;
-    struct inventory
-        *storages; /* By their kind. The shared dir's only on the node that keeps it. */
+    /* Indexed by storage kind. Only the shared dir's writer sends that one. */
+    struct inventory *storages;
     uint32_t storages_count;
-    uint32_t skipped_save; /* The last plan under which it skipped a save, */
-    uint32_t lagged_save;  /* and the last under which that was because saves come too often. */
+    uint32_t skipped_save; /* The last plan under which it skipped a save. */
+    uint32_t lagged_save;  /* The last plan under which it did so because saves come too often. */
     struct node_event *node_events;
     uint32_t node_events_count;
     struct server_heartbeat server;
@@ -265,16 +273,17 @@ struct heartbeat {
     uint32_t downloads_count;
     struct fingerprint *fingerprints; /* Those that the coordinator has yet to answer. */
     uint32_t fingerprints_count;
-    const char *save_problem;                         /* Why its last share could not be copied. */
-    enum shared_dir_visibility shared_dir_visibility; /* Of the marks with this token. */
+    const char *save_problem; /* Why its last share could not be copied. */
+    /* What it sees of the marks with `mark_token`. */
+    enum shared_dir_visibility shared_dir_visibility;
     uint64_t mark_token, mark_age_ms;
     uint64_t round_trip_ms; /* To the coordinator. */
-    uint64_t saver_step;    /* The last of a heartbeat reply that it has acted on. */
+    uint64_t saver_step;    /* The last `saver_step` of a heartbeat reply that it has acted on. */
 };
 
-/* The coordinator's answer to a report. */
+/* The coordinator's answer to a heartbeat: all that this broker should know. */
 struct heartbeat_reply {
-    uint64_t answers; /* The number of that report. */
+    uint64_t answers; /* The number of that heartbeat. */
     uint32_t fence;
     uint64_t spec_digest; /* Workers with this spec are admitted. */
     uint64_t events_acked, metrics_acked;
@@ -282,7 +291,7 @@ struct heartbeat_reply {
     uint32_t threads; /* For each worker, in exact mode. */
     struct ranking ranking;
     struct generation_facts generation;
-    struct rank_table rank_table; /* Has no nodes unless the report had another. */
+    struct rank_table rank_table; /* It has no nodes unless the heartbeat's digest differed. */
     uint64_t patience_ms, hang_timeout_ms;
     bool async;
     bool wire_bf16; /* Gradients travel as bfloat16. */
@@ -290,17 +299,17 @@ struct heartbeat_reply {
     struct keep keep;
     struct copy_task *copy_tasks; /* Most urgent first. */
     uint32_t copy_tasks_count;
-    const char *shared_dir;   /* Its path, for the node that is to keep it. */
-    uint64_t shared_dir_term; /* Changes whenever a keeper is chosen. 0 until then. */
+    const char *shared_dir;   /* Its path, sent only to the node that is to be its writer. */
+    uint64_t shared_dir_term; /* Changes whenever a writer is chosen. 0 until then. */
     uint64_t verification;    /* Every copy is checked again when this changes. */
     bool drain, dismissed;
     bool name_taken, full;
-    uint64_t other_job_than;     /* The report's job id, if that is not the coordinator's. */
-    uint64_t coordinator;        /* Changes with each of its starts. */
+    uint64_t other_job_than;     /* The heartbeat's job id, if that is not the coordinator's. */
+    uint64_t coordinator;        /* Changes with each start of the coordinator. */
     uint64_t resumed_from;       /* As in struct manifest_info. */
     struct shared_dir_mark mark; /* No path unless the node is to leave one. */
-    uint64_t head;               /* The job's, if this node has its latest plan. */
-    uint64_t archive;            /* Its incarnation, or 0. */
+    uint64_t head;               /* The job's head, if this node has the latest plan. */
+    uint64_t archive;            /* The incarnation of the ARCHIVE_NAME node, or 0. */
     uint64_t saver_step; /* If not 0, a worker is to be started only to save the servers' state. */
 };
 
@@ -324,13 +333,13 @@ struct plan_worker {
 struct plan_node {
     const char *name, *address;
     uint64_t incarnation;
-    bool owner;     /* It sums a shard of each step. */
-    bool has_state; /* A place to ask for a copy of the state. */
-    bool excluded;  /* It takes no part in steps, and only tries its links. */
+    bool owner;     /* It owns some chunks of each step's allreduce, and sums them. */
+    bool has_state; /* A joiner can ask it for a copy of the state. */
+    bool excluded;  /* It takes no part in steps, and only tests its links. */
     struct plan_worker *workers;
     uint32_t workers_count;
     struct plan_shard shard;
-    uint64_t token; /* As in its report. */
+    uint64_t token; /* As in its heartbeat. */
 };
 
 struct source_share {
@@ -338,14 +347,14 @@ struct source_share {
     uint64_t holder; /* An incarnation, or 0. */
 };
 
-/* The checkpoint that is the base. */
+/* The checkpoint to load, when the plan's base is one. */
 struct source {
     struct save_id id;
     struct source_share *shares;
     uint32_t shares_count;
 };
 
-/* Checks beyond the usual, after the job has gone back to see whether a fault comes again. */
+/* Extra replica checks after a rollback, to see whether the fault comes again. */
 struct recheck {
     uint64_t compare_at;  /* The whole state is compared here, unless it is 0. */
     uint64_t watch_until; /* The weights are checked after each step up to here. */
@@ -354,10 +363,10 @@ struct recheck {
 
 struct plan {
     uint32_t number;
-    struct state_version base; /* No state if its plan is 0. */
+    struct state_version base; /* The recovery point. There is no state if its plan is 0. */
     struct lineage lineage;
     struct source source;
-    uint64_t run_id;     /* Of its saves. */
+    uint64_t run_id;     /* The run id for saves under this plan. */
     uint64_t stop_at;    /* No step starts from this state, which is saved. */
     uint64_t save_at;    /* This state is saved too. */
     uint64_t save_every; /* 0 for never. */
@@ -371,7 +380,7 @@ struct plan {
     const char *reason;
     struct serving serving;
     struct recheck recheck;
-    uint32_t holders; /* Workers with slots. */
+    uint32_t holders; /* The number of workers with slots. */
 };
 
 static inline bool plan_has_servers(const struct plan *plan)
@@ -379,7 +388,7 @@ static inline bool plan_has_servers(const struct plan *plan)
     return plan->serving.sequencer != 0;
 }
 
-/* Whether its servers start from nothing, and wait for a worker to give them the base. */
+/* Whether the plan's servers start empty, and wait for the init source to give them the base. */
 static inline bool plan_initializes_servers(const struct plan *plan)
 {
     return plan_has_servers(plan) && plan->serving.commit_log.init_plan == plan->number;
@@ -388,10 +397,10 @@ static inline bool plan_initializes_servers(const struct plan *plan)
 extern const struct schema range_schema, progress_schema, position_schema, heartbeat_schema,
     rank_table_schema, heartbeat_reply_schema, refusal_schema, plan_schema;
 
-/* A node's name may be a folder's and is shown in logs: packets, digits, '.', '_' and '-'. */
+/* A node's name may be a folder's and is shown in logs: letters, digits, '.', '_' and '-'. */
 bool node_name_is_valid(const char *name);
 
-/* The slots of all its workers, which are consecutive. */
+/* The slots of all the node's workers, which are consecutive. */
 struct range plan_node_slots(const struct plan_node *node);
 
 /* NULL if the node is not in the plan. */

@@ -5,15 +5,15 @@
 
 #include "common/proto/control.h"
 
-/* What rounding may amount to, as a part of the values' length: some units in the last place to
- * begin with, a few more with each step, and never more than the last. */
+/* How far rounding may move a replica, relative to the values' norm: FIRST_ULPS at first,
+ * ULPS_PER_STEP more with each step, and never more than MOST_ROUNDING. */
 #define FIRST_ULPS 1024.0
 #define ULPS_PER_STEP 8.0
 #define MOST_ROUNDING (1.0 / 32)
 /* Zeros of different signs move a projection by a little. */
 #define NEGLIGIBLE 1e-30
 
-static const char *const check_kind_names[] = {"sample", "whole", "parting", "weights", NULL};
+static const char *const check_kind_names[] = {"sample", "whole", "exit save", "weights", NULL};
 
 #define SELF struct check_order
 SCHEMA(check_order, STRUCT(state, state_version), ENUM(kind, check_kind_names), PLAIN(plan),
@@ -35,7 +35,7 @@ bool check_orders_match(const struct check_order *a, const struct check_order *b
            ranges_equal(a->focus, b->focus) && a->exact == b->exact && a->alone == b->alone;
 }
 
-/* The smaller lengths count, since damage can make a replica's own as large as it likes. */
+/* The smaller norm counts, because damage can make a replica's own arbitrarily large. */
 static bool is_rounding(const struct fingerprint_part *a, const struct fingerprint_part *b,
                         uint64_t steps)
 {

@@ -1,8 +1,8 @@
-/* fingerprint.h: a summary of a worker's state, by which replicas are compared.
+/* fingerprint.h: a summary of a worker's state, for detecting replicas that have diverged.
  *
- * Equal digests mean equal bits. Where they differ, the values tell rounding from damage: each part
- * of the state has a sum of its floats with fixed random factors, which a difference moves by about
- * its own length. */
+ * Equal digests mean equal bits. Where digests differ, a random projection tells rounding from
+ * damage: each part of the state has a sum of its floats with fixed random factors, which a
+ * difference moves by about its own norm. */
 #ifndef PACE_COMMON_PROTO_FINGERPRINT_H
 #define PACE_COMMON_PROTO_FINGERPRINT_H
 
@@ -10,10 +10,10 @@
 #include "common/util/range.h"
 
 enum check_kind {
-    CHECK_SAMPLE,    /* Of a large state, only some blocks. */
-    CHECK_WHOLE,     /* For a save. */
-    CHECK_EXIT_SAVE, /* Whole, by a worker that leaves. */
-    CHECK_WEIGHTS,   /* Only whether they are finite. */
+    CHECK_SAMPLE,    /* Reads only some blocks of a large state. */
+    CHECK_WHOLE,     /* Reads the whole state, for a save. */
+    CHECK_EXIT_SAVE, /* The same, by a worker that leaves. */
+    CHECK_WEIGHTS,   /* Checks only that the weights are finite. */
 };
 
 /* An order to make a fingerprint. Only those of equal orders can be compared. */
@@ -24,20 +24,23 @@ struct check_order {
     struct range focus; /* Entries of the state that get finer parts. */
     bool exact;         /* Any difference is damage, so the values are not needed. */
     bool alone;         /* There is no other replica, so only the weights matter. */
-    /* These may differ between the orders. */
-    bool every_step;          /* The state before this one was checked too. */
-    uint32_t holder, holders; /* The worker's place among those with slots, if it is below. */
+    /* The fields below may differ between orders that match. */
+    bool every_step; /* The state before this one was checked too. */
+    /* The worker's index among those with slots, and their number. It has none unless it is below
+     * that. */
+    uint32_t holder, holders;
 };
 
-/* A run of the state's entries. */
+/* Consecutive entries of the state. */
 struct fingerprint_part {
     const char *name; /* The first one's path. */
     struct range entries;
     uint32_t leaves;
     uint64_t digest;
-    uint64_t discrete; /* Of all that is not a finite float, which no rounding changes. */
+    uint64_t discrete; /* A digest of all that is not a finite float, which no rounding changes. */
     double projection;
-    double squares, half_squares; /* About their sum, for floats of 32 or more bits, and of 16. */
+    /* Rough sums of squares, of floats with 32 bits or more, and with 16. */
+    double squares, half_squares;
 };
 
 enum { USUAL_PARTS = 64, FOCUS_PARTS = 192, MAX_PARTS = USUAL_PARTS + FOCUS_PARTS + 2 };
@@ -52,8 +55,8 @@ struct fingerprint {
     uint64_t frozen, modes; /* Digests of FROZEN_KEY and MODES_KEY, which are in no part. */
 };
 
-/* The Python package shows which parameters are frozen, and which modules train. A script may set
- * those anew in each step, so a difference is only reported. */
+/* Under these keys the Python package records which parameters are frozen, and which modules are in
+ * training mode. A script may set those in each step, so a difference is only reported. */
 #define FROZEN_KEY "requires_grad"
 #define MODES_KEY "train_mode"
 
@@ -61,8 +64,8 @@ extern const struct schema check_order_schema, fingerprint_schema;
 
 bool check_orders_match(const struct check_order *a, const struct check_order *b);
 
-/* The first part of `a` in which it differs from `b` by more than rounding could in that many
- * steps, or NULL. With an exact order, or if `strict`, any difference is more. */
+/* The first part in which `a` and `b` differ by more than `steps` steps of rounding could explain,
+ * or NULL. With an exact order, or if `strict`, any difference counts. */
 const struct fingerprint_part *fingerprint_damage(const struct fingerprint *a,
                                                   const struct fingerprint *b, uint64_t steps,
                                                   bool strict);

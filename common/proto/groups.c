@@ -1,8 +1,8 @@
 #include "common/proto/groups.h"
 
-static const char *const packet_kind_names[] = {"receipt",   "open",   "calls",  "left", "failed",
-                                                "data",      "offer",  "accept", "sent", "stuck",
-                                                "stuck too", "errand", NULL};
+static const char *const packet_kind_names[] = {"ack",       "open",  "calls",  "left", "failed",
+                                                "data",      "offer", "accept", "sent", "stuck",
+                                                "stuck too", "rpc",   NULL};
 
 #define SELF struct open
 SCHEMA(open, PLAIN(handle), PLAIN(world_size), LIST(ranks, u64));

@@ -17,9 +17,9 @@ struct state_version lineage_at(const struct lineage *lineage, uint64_t step)
     return (struct state_version){step, 0};
 }
 
-bool lineage_contains(const struct lineage *lineage, struct state_version name)
+bool lineage_contains(const struct lineage *lineage, struct state_version version)
 {
-    return name.plan != 0 && lineage_at(lineage, name.step).plan == name.plan;
+    return version.plan != 0 && lineage_at(lineage, version.step).plan == version.plan;
 }
 
 void lineage_branch(struct lineage *lineage, struct state_version base, uint32_t plan)

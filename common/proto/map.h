@@ -1,7 +1,7 @@
-/* map.h: calls that workers share out among themselves between steps.
+/* map.h: the messages of a distributed map, whose calls the workers divide between steps.
  *
- * The coordinator lends each call to a worker that asks, and stores the values before any worker
- * sees them. So all go on from the same values, even if a call gives another each time. */
+ * The coordinator leases each call to a worker that asks, and stores the values before any worker
+ * sees them. So all workers go on from the same values, even if a call is not deterministic. */
 #ifndef PACE_COMMON_PROTO_MAP_H
 #define PACE_COMMON_PROTO_MAP_H
 
@@ -13,11 +13,11 @@ enum { MAX_MAP_CALLS = 65536, MAX_MAP_BYTES = 4 << 20 };
 
 enum map_place { MAP_IN_STEP, MAP_AWAY, MAP_AFTER_END };
 
-/* Workers that come to the same point of their program name a map alike. */
+/* Identifies a map. Workers at the same point of their program compute the same key. */
 struct map_key {
-    struct state_version state; /* In a step, the one that the step leads to. */
+    struct state_version state; /* In a step, this is the state that the step leads to. */
     enum map_place place;
-    uint32_t ordinal; /* Maps before it at that state and place. */
+    uint32_t ordinal; /* The number of earlier maps at that state and place. */
 };
 
 /* Negative, 0 or positive, in the order in which a job comes to them. */
@@ -28,7 +28,7 @@ struct map_value {
     uint32_t bytes_count;
 };
 
-/* One question of one worker. It numbers the ticket, and its broker fills in the rest. */
+/* Identifies one request of one worker. The worker sets the ticket, and its broker the rest. */
 struct map_asker {
     uint32_t worker, start;
     uint64_t ticket;
@@ -39,7 +39,7 @@ struct map_ask {
     struct map_asker asker;
     struct map_key key;
     uint32_t calls;
-    bool has_value; /* Of the call `index`. */
+    bool has_value; /* `value` is the result of the call `index`. */
     uint32_t index;
     struct map_value value;
 };
@@ -48,7 +48,7 @@ enum map_verdict { MAP_WAIT, MAP_RUN, MAP_DONE, MAP_FORGOTTEN, MAP_REFUSED };
 
 /* A finished map. */
 struct mapped {
-    uint64_t id; /* Counts the job's. */
+    uint64_t id; /* Counts the job's maps. */
     struct map_key key;
     struct map_value *values;
     uint32_t values_count;
@@ -57,7 +57,7 @@ struct mapped {
 struct map_answer {
     struct map_asker asker;
     enum map_verdict verdict;
-    uint32_t index; /* To run. */
+    uint32_t index; /* The call to run, for MAP_RUN. */
     struct mapped done;
     const char *refusal;
 };

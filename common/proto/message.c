@@ -9,7 +9,7 @@ static const char *const blob_kind_names[] = {"result", "state", "share", NULL};
 static const char *const fragment_status_names[] = {"data", "later", "gone", NULL};
 static const char *const output_kind_names[] = {"log", "check-up", "stack", NULL};
 
-/* Every version starts with this. */
+/* Every version of the protocol starts a message with this. */
 struct preamble {
     uint32_t version, type;
 };

@@ -17,18 +17,18 @@ enum { WIRE_VERSION = 2 };
 #define MAX_MESSAGE (16 * MIB)
 
 struct envelope {
-    uint64_t job_id; /* Names the job. */
+    uint64_t job_id; /* Messages of another job are refused. */
     uint64_t sender; /* A node's incarnation. */
     uint32_t plan;
-    /* Between brokers; see broker/transport/link.h. */
+    /* Flow control and loss detection between brokers; see broker/transport/link.h. */
     uint64_t sent, seen;
     uint32_t losses;
     int64_t at_us, lag_us;
     bool deaf;   /* The sender has long heard nothing on this link. */
-    uint64_t to; /* Whom the coordinator is to pass it on to, or 0. See common/proto/relay.h. */
+    uint64_t to; /* Whom the coordinator should relay it to, or 0. See common/proto/relay.h. */
 };
 
-/* A worker has one connection for the step loop, and one for its groups. */
+/* A worker has one channel to its broker for the step loop, and one for its process groups. */
 enum channel_role { CHANNEL_JOB, CHANNEL_GROUP, CHANNEL_ROLES };
 
 /* What a worker learns from its environment. */
@@ -42,8 +42,8 @@ enum channel_role { CHANNEL_JOB, CHANNEL_GROUP, CHANNEL_ROLES };
 #define ENV_WORLD_SIZE "PACELINE_WORLD_SIZE"
 #define ENV_STACK "PACELINE_STACK"
 
-/* Lent with a HELLO. The worker keeps it up to date, which costs no message, and the broker reads
- * it when the worker has gone. */
+/* Shared memory that a worker lends with its HELLO. The worker keeps its position there, which
+ * costs no message, and the broker reads it when the worker has died. */
 struct progress_word {
     _Atomic uint8_t in_step, in_slot;
     _Atomic uint32_t slot;
@@ -55,29 +55,30 @@ struct hello {
     enum channel_role role;
     struct spec spec;
     bool on_gpu;
-    uint32_t gpu;        /* Its number, if so. */
+    uint32_t gpu;        /* The GPU's number, if `on_gpu`. */
     uint64_t state_size; /* As far as the program has described it. */
 };
 
-/* Enter the step that follows `state`, and compute these slots. */
+/* Tells a worker to enter the step that follows `state`, and compute these slots. */
 struct assign {
     struct state_version state;
     uint32_t plan;
     struct range slots;
     bool exact, leader;
-    uint32_t shares;     /* Into which saves are cut, or 0 if this worker has no part in them. */
-    bool stopping;       /* The job is stopping, and does this step all the same. */
-    uint32_t nccl_comm;  /* That is to add them up, or 0 for the broker. */
-    uint64_t early_size; /* Bytes that are worth a EARLY_SEND, or 0 if none is wanted. */
-    bool donates;        /* It will soon be asked for a copy of its state. */
+    uint32_t shares; /* The number of shares in a save, or 0 if this worker copies none. */
+    bool stopping;   /* The job is stopping, and does this step all the same. */
+    /* The NCCL communicator that is to sum the slots, or 0 if the broker does. */
+    uint32_t nccl_comm;
+    uint64_t early_size; /* How many bytes are worth an EARLY_SEND, or 0 if none is wanted. */
+    bool donates;        /* The worker will soon be asked for a copy of its state. */
 };
 
 struct stop {
     uint64_t at; /* The steps that the job should have done by then, or 0 for any number. */
 };
 
-/* A worker that has asked for a stop goes no further unbidden, so where the job ends does not
- * depend on how soon the coordinator hears of it. */
+/* A worker that has asked for a stop starts no later step unless it is told to. So where the job
+ * ends does not depend on how soon the coordinator hears of the request. */
 static inline bool stop_forbids(struct stop stop, const struct assign *assign)
 {
     return stop.at != 0 && assign->state.step >= stop.at && !assign->stopping;
@@ -87,15 +88,15 @@ struct contribute {
     struct state_version state;
     uint32_t plan;
     struct range slots;
-    uint32_t nccl_comm;  /* In an NCCL_READY, whose data stays on the GPU. */
-    uint64_t early_send; /* Whose ranges are still what they were, or 0. */
+    uint32_t nccl_comm;  /* Set in an NCCL_READY, whose data stays on the GPU. */
+    uint64_t early_send; /* The number of the early send whose bytes are still correct, or 0. */
 };
 
 struct byte_range {
     uint64_t offset, size;
 };
 
-/* Further bytes that are probably final, of a contribution that is still being made. */
+/* More ranges of an unfinished contribution that are probably final, and so can be sent now. */
 struct early_send {
     struct contribute of;
     struct byte_range *ranges;
@@ -104,11 +105,11 @@ struct early_send {
 
 struct result {
     struct state_version version, parent;
-    bool on_gpu; /* It is the sum that the worker's NCCL communicator has just made, and comes with
-                    only rows. */
+    /* The sum is the one that NCCL has just left on the GPU. Only sparse rows come along. */
+    bool on_gpu;
 };
 
-/* One share of a state to take on. With no shares, the worker's own state gets the name. */
+/* One share of a state to load. With no shares, the worker's own state gets the version. */
 struct load {
     struct state_version version;
     uint32_t share, shares;
@@ -119,15 +120,16 @@ struct leave {
 };
 
 struct retire {
-    bool for_good; /* It is not to be started again. */
+    bool for_good; /* The worker is not to be started again. */
 };
 
-/* A worker that has left the loop asks whether its state is safe, with only the serial. Its broker
- * asks the coordinator, and answers with a check, and with a share to copy if it is not. */
+/* A worker that has left the loop sends this, with only the serial, to ask whether its state is
+ * safe. Its broker asks the coordinator, and answers with a check order. If the state is not safe,
+ * the answer also names a share to copy. */
 struct secure {
     uint64_t serial;
-    uint32_t worker; /* From the coordinator, */
-    bool must_save;  /* with its verdict. */
+    uint32_t worker; /* Set by the coordinator. */
+    bool must_save;  /* The coordinator's verdict. */
     struct check_order check;
     struct share_id share;
     bool withhold; /* From the worker: its copy counts only if it exits with status 0. */
@@ -142,7 +144,7 @@ struct no_snapshot {
 struct not_finite {
     struct position where;
     uint32_t segment;
-    uint64_t count; /* Of such slots on this worker so far. */
+    uint64_t count; /* How many such slots this worker has had so far. */
 };
 
 enum ending { END_COMPLETE, END_WITHOUT_STATE, END_FAILED, END_REFUSED };
@@ -151,14 +153,16 @@ struct end {
     enum ending ending;
     bool leader;
     const char *reason;
-    bool finished; /* Rather than stopped. */
+    bool finished; /* The job did all its steps, and was not stopped early. */
 };
 
-/* A fragment of an exchange: a node's part on its way to the owner, or the owner's sum. */
+/* One chunk of an allreduce: a node's part on its way to the chunk's owner (reduce-scatter), or the
+ * owner's sum on its way to every node (all-gather). */
 struct chunk {
     uint64_t comm, sequence;
-    uint64_t low_watermark; /* The sender has finished every earlier exchange. */
-    uint64_t shape;         /* A digest of the sender's table. */
+    /* The sender has finished every allreduce before this sequence number. */
+    uint64_t low_watermark;
+    uint64_t shape; /* A digest of the sender's table. */
     uint32_t index;
     struct range slots;
     uint32_t attempt;
@@ -168,8 +172,8 @@ struct chunk {
 
 enum blob_kind { BLOB_RESULT, BLOB_STATE, BLOB_SHARE };
 
-/* See broker/transport/transfer.h. A result or state is `share.save.state`. A state with no plan is
- * any from that step on. */
+/* Asks a peer for a large object; see broker/transport/transfer.h. The version of a result or state
+ * is `share.save.state`. A state with no plan means any from that step on. */
 struct fetch {
     uint64_t ticket;
     enum blob_kind kind;
@@ -181,7 +185,7 @@ struct fetch {
 
 enum fragment_status { FRAGMENT_DATA, FRAGMENT_LATER, FRAGMENT_GONE };
 
-/* Without data, it says how far the sender has come. */
+/* A part of the answer to a FETCH. Without data, it says how far the sender has come. */
 struct fragment {
     uint64_t ticket;
     enum fragment_status status;
@@ -192,13 +196,13 @@ struct fragment {
     const char *problem; /* Why there is no data, if something is wrong. */
 };
 
-/* Every request to a checkpoint service gets one of these, after any news of its inventory. */
+/* Every request to a checkpoint service gets one of these, after the service's inventory. */
 struct store_reply {
     const char *error;
     bool sees_others; /* For a MARK. */
 };
 
-/* Has a checkpoint service look whether its files are still there. With a new verification, none
+/* Asks a checkpoint service whether its files are still there. With a new `verification`, no copy
  * counts as checked any more. */
 struct stat_check {
     uint64_t verification;
@@ -207,7 +211,7 @@ struct stat_check {
 /* What a node knows of its job, for a coordinator whose database does not. */
 struct running_job {
     struct plan plan;
-    struct spec spec; /* No steps if none of its workers has been admitted. */
+    struct spec spec; /* It has no steps if none of the node's workers has been admitted. */
     struct keep keep;
     uint32_t threads;
     uint64_t resumed_from;
@@ -219,16 +223,16 @@ struct ask_manifest {
     struct save_id id;
 };
 
-/* For a checkpoint of at least this step. */
+/* Asks for a checkpoint of at least this step. */
 struct ask_save {
     uint64_t step;
 };
 
-/* Both last for a few seconds after each request. */
+/* A verification and a pin both last for a few seconds after each request. */
 struct ask_catalog {
     uint64_t verification; /* Unless it is 0, every copy is checked, and none is repaired. */
-    struct save_id pin;    /* Is not pruned. */
-    bool pin_newest;       /* In its place. */
+    struct save_id pin;    /* This save is not pruned. */
+    bool pin_newest;       /* Pins the newest checkpoint in place of `pin`. */
 };
 
 struct ask_events {
@@ -247,7 +251,7 @@ struct output {
     uint64_t client;
     const char *name, *text, *error;
     enum output_kind kind;
-    bool pending; /* Ask again. In a request for a stack: one has been made already. */
+    bool pending; /* In an answer: ask again. In a request for a stack: this is a repeat. */
 };
 
 struct peer_info {
@@ -260,7 +264,7 @@ struct cluster_info {
     const char *version;
     const char *listens_on; /* A numeric host. */
     bool plain_bulk;
-    struct peer_info *nodes; /* That are up. */
+    struct peer_info *nodes; /* The nodes that are up. */
     uint32_t nodes_count;
     uint32_t nodes_down;
 };
@@ -300,7 +304,7 @@ struct empty {
     X(SAVE, save, share_id)                                                                        \
     X(DONATE, donate, share_id)                                                                    \
     X(END, end, end)                                                                               \
-    /* Between brokers. A PROBE from the coordinator asks for a report. */                         \
+    /* Between brokers. A PROBE from the coordinator asks for a heartbeat. */                      \
     X(PART, part, chunk)                                                                           \
     X(SUM, sum, chunk)                                                                             \
     X(PACKET, packet, packet)                                                                      \
@@ -373,7 +377,7 @@ struct empty {
     X(ASK_CLUSTER_INFO, ask_cluster_info, empty)                                                   \
     X(CLUSTER_INFO, cluster_info, cluster_info)                                                    \
     X(PADDING, padding, empty)                                                                     \
-    /* Measures; see common/proto/metrics.h. CURVE and STATE_CHANGE go to the database. */         \
+    /* Metrics; see common/proto/metrics.h. TIME_SERIES and STATE_CHANGE go to the database. */    \
     X(METRICS, metrics, metrics)                                                                   \
     X(TIME_SERIES, time_series, time_series)                                                       \
     X(STATE_CHANGE, state_change, state_change)                                                    \

@@ -1,4 +1,5 @@
-/* metrics.h: what a job measures of itself. Its safety depends on none of it. */
+/* metrics.h: a job's telemetry: time series, time accounting and traces. Correctness depends on
+ * none of it. */
 #ifndef PACE_COMMON_PROTO_METRICS_H
 #define PACE_COMMON_PROTO_METRICS_H
 
@@ -6,7 +7,7 @@
 
 enum { MAX_METRICS = 100, MAX_METRIC_NAME = 100 };
 
-/* The curves that Paceline keeps itself. */
+/* The time series that Paceline records itself. */
 #define SERIES_LOSS "loss"
 #define SERIES_LR "lr"
 #define SERIES_SAMPLES "samples_per_second"
@@ -24,14 +25,14 @@ struct point {
 /* See common/proto/time_series.h. */
 struct time_series {
     const char *name;
-    bool logged;          /* By the program, which may use any name. */
+    bool logged;          /* The program logged it, so it may have any name. */
     uint64_t from;        /* The lowest step that has changed since it was stored, or NEVER. */
     struct point *points; /* By step. */
     uint32_t points_count;
     uint64_t stride; /* Not sent. */
 };
 
-/* A batch of a node's values. It is repeated until the coordinator has it. */
+/* A batch of a node's metrics. Heartbeats repeat it until it is acknowledged. */
 struct metric_batch {
     uint64_t number;
     struct time_series *series_list;
@@ -59,14 +60,14 @@ struct time_spent {
 struct workload {
     struct time_spent total;
     struct time_spent recent; /* Zeroed until enough has been measured under the plan. */
-    uint64_t silent_ms;       /* For how long it has been computing without a word. */
+    uint64_t silent_ms;       /* How long it has been computing without sending a message. */
 };
 
 /* A node's last few seconds. A delay is that of both directions together, under the job's load. */
 struct traffic {
-    double summing;   /* The share of the time in which the broker was adding. */
+    double summing;   /* The fraction of the time that the broker spent summing. */
     uint64_t step_us; /* 0 without steps. */
-    uint32_t links;   /* That have been measured. */
+    uint32_t links;   /* How many links have been measured. */
     uint64_t slowest_peer, slowest_us, fastest_us;
     double bytes_per_second; /* From the slowest peer. */
 };
@@ -74,11 +75,12 @@ struct traffic {
 enum activity {
     ACTIVITY_NONE,
     ACTIVITY_COMPUTE,
-    ACTIVITY_FOLLOW, /* It applies steps in which it has no slots. */
+    ACTIVITY_FOLLOW, /* The worker applies steps in which it has no slots. */
     ACTIVITY_SUM,
     ACTIVITY_NETWORK,
     ACTIVITY_WAIT,
-    ACTIVITY_EXCHANGE, /* It has delivered. What it waits for takes all nodes' traces to tell. */
+    /* The worker has delivered. Only all nodes' traces together tell what it waits for. */
+    ACTIVITY_EXCHANGE,
 };
 
 struct interval {
@@ -92,9 +94,9 @@ struct trace {
     uint64_t client, ticket;
     const char *node, *error;
     uint64_t first_step, last_step;
-    uint64_t now_us; /* On the clock of the intervals. */
+    uint64_t now_us; /* On the same clock as the intervals. */
     double wall_seconds;
-    uint64_t oldest_step; /* That the node remembers in full. */
+    uint64_t oldest_step; /* The oldest step that the node remembers in full. */
     uint64_t run_id;      /* Tells the job's runs apart. */
     bool has_steps;
     struct interval *intervals; /* By their end. */

@@ -1,7 +1,8 @@
 #include "common/proto/nccl.h"
 
-static const char *const news_names[] = {"named",    "joining",  "joined",  "reduced",  "failed",
-                                         "hopeless", "aborting", "aborted", "unpinned", NULL};
+static const char *const nccl_event_kind_names[] = {"named",    "joining", "joined",   "reduced",
+                                                    "failed",   "fatal",   "aborting", "aborted",
+                                                    "unpinned", NULL};
 
 #define SELF struct nccl_init
 SCHEMA(nccl_init, PLAIN(nccl_comm), PLAIN(rank), PLAIN(size), BYTES(id));
@@ -22,5 +23,5 @@ SCHEMA(host_chunk, STRUCT(state, state_version), PLAIN(plan), STRUCT(slots, rang
 SCHEMA(nccl_abort, PLAIN(nccl_comm));
 #undef SELF
 #define SELF struct nccl_event
-SCHEMA(nccl_event, PLAIN(nccl_comm), ENUM(kind, news_names), PLAIN(problem), BYTES(id));
+SCHEMA(nccl_event, PLAIN(nccl_comm), ENUM(kind, nccl_event_kind_names), PLAIN(problem), BYTES(id));
 #undef SELF

@@ -1,13 +1,12 @@
-/* nccl.h: what a broker and its workers on GPUs tell each other about NCCL.
+/* nccl.h: the messages by which a broker drives NCCL among its workers on GPUs.
  *
- * A NCCL communicator is the node's slot holders, with one communicator. Crews are numbered from 1.
+ * A node's slot holders share one NCCL communicator. Communicators are numbered from 1.
  *
- *     forming     NCCL_INIT to rank 0, which says NAMED; NCCL_INIT to the rest, which say JOINING;
- *                 each says JOINED
- *     a step      each worker OFFERs; REDUCE to all; each says REDUCED; and then either
- *                 a RESULT that stays on the GPUs, or COPY_TO_HOST, which is answered with Host
- * chunks any time    NCCL_ABORT: each says ABORTING and ABORTED, and CONTRIBUTEs what it had
- * offered
+ *     forming   NCCL_INIT to rank 0, which says NAMED; NCCL_INIT to the rest, which say JOINING;
+ *               each says JOINED
+ *     a step    each worker sends NCCL_READY; REDUCE to all; each says REDUCED; and then either
+ *               a RESULT that stays on the GPUs, or COPY_TO_HOST, answered with HOST_CHUNKs
+ *     any time  NCCL_ABORT: each says ABORTING and ABORTED, and CONTRIBUTEs what it had ready
  *
  * A rank that aborts can leave garbage with the others, and no error. So a sum counts only once
  * every rank has said REDUCED, which none does after an abort. */
@@ -18,7 +17,7 @@
 
 struct nccl_init {
     uint32_t nccl_comm, rank, size;
-    const uint8_t *id; /* None for rank 0, which makes it. */
+    const uint8_t *id; /* NCCL's unique id. Rank 0 gets none, because it makes the id. */
     uint32_t id_count;
 };
 
@@ -27,14 +26,15 @@ struct nccl_part {
     uint32_t rank;
 };
 
-/* Every rank is to have the node's sum: in exact mode, one for each of its whole subtrees. */
+/* Orders a reduction, after which every rank has the node's sum. In exact mode there is one sum for
+ * each whole subtree of the node's slots. */
 struct reduce {
     uint32_t nccl_comm;
     struct nccl_part *parts; /* In the order of their slots. */
     uint32_t parts_count;
 };
 
-/* Asks for every `stride`th chunk of each of those sums, from `first`. */
+/* Asks for every `stride`th chunk of each of those sums, starting at `first`. */
 struct copy_to_host {
     uint64_t chunk_size;
     uint32_t first, stride;
@@ -60,8 +60,7 @@ enum nccl_event_kind {
     NCCL_COMM_FATAL, /* No NCCL communicator with this process will work. */
     NCCL_COMM_ABORTING,
     NCCL_COMM_ABORTED,
-    NCCL_COMM_UNPINNED, /* From any worker on a GPU, once: its copies are slower than they should
-                           be. */
+    NCCL_COMM_UNPINNED, /* Sent once by a worker that cannot pin memory, so its copies are slow. */
 };
 
 struct nccl_event {
@@ -72,9 +71,9 @@ struct nccl_event {
     uint32_t id_count;
 };
 
-/* Contributions' worth of memory that a worker keeps on its GPU: its own, and the sum. In exact
- * mode, the most subtrees that a run of slots can have, and one for the slot that is being
- * computed. */
+/* How many contribution-sized buffers a worker keeps on its GPU. Usually two: its own, and the sum.
+ * Exact mode needs one for each subtree that a range of slots can have, and one for the slot that
+ * is being computed. */
 static inline uint32_t nccl_buffers(uint32_t slots, bool exact)
 {
     uint32_t levels = 0;

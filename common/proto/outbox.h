@@ -1,11 +1,12 @@
-/* outbox.h: what a state machine asks of its driver, in order. A zeroed outbox is empty. */
+/* outbox.h: the actions that a state machine asks its driver to carry out, in order. They are how
+ * it does I/O. A zeroed outbox is empty. */
 #ifndef PACE_COMMON_PROTO_OUTBOX_H
 #define PACE_COMMON_PROTO_OUTBOX_H
 
 #include "common/proto/message.h"
 
 enum action_kind {
-    /* `bytes` is an encoded message. */
+    /* For these, `bytes` is an encoded message. */
     TO_COORD,
     TO_NODE,   /* From the coordinator. The target is an incarnation. */
     TO_CLIENT, /* The target is the client's id. */
@@ -15,7 +16,7 @@ enum action_kind {
     TO_WORKER,  /* The target is worker_channel(). */
     TO_SERVICE, /* The target is the kind of its storage. */
     TO_BROKER,
-    /* `bytes` is text. */
+    /* For these, `bytes` is text. */
     DO_CONNECT,    /* To the target peer, at this address, in place of any older connection. */
     DO_DISCONNECT, /* From the target peer, dropping what is queued. */
     DO_REDIAL,     /* Make a new connection to the coordinator. */

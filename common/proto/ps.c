@@ -4,8 +4,8 @@
 
 static const char *const pull_scope_names[] = {"changes", "values", "state", "all", NULL};
 static const char *const rpc_kind_names[] = {
-    "ready", "want",   "claim",  "release", "staged",   "heard", "saved",  "parting", "open",
-    "lease", "commit", "reject", "push",    "gradient", "pull",  "stripe", "pulled",  NULL};
+    "ready", "want",   "claim",  "release", "staged",   "heard", "saved",  "exit save", "open",
+    "lease", "commit", "reject", "push",    "gradient", "pull",  "stripe", "pulled",    NULL};
 
 #define SELF struct pending_batches
 SCHEMA(pending_batches, PLAIN(next), LIST(batches, u64));
@@ -73,8 +73,8 @@ bool pending_batches_fit(const struct pending_batches *pending_batches, uint64_t
 
 bool pending_batches_include(const struct pending_batches *pending_batches, uint64_t batch)
 {
-    EACH (owed, pending_batches, batches)
-        if (*owed == batch)
+    EACH (pending, pending_batches, batches)
+        if (*pending == batch)
             return true;
     return batch >= pending_batches->next;
 }

@@ -1,7 +1,8 @@
-/* ps.h: what workers, brokers and the coordinator say in async mode.
+/* ps.h: the parameter-server protocol of async mode.
  *
- * A *batch* is what a worker sees as one step. Batches are committed in any order, and a state's
- * `step` counts the commits. */
+ * Workers push gradients to the servers, which stage them. One server, the sequencer, orders the
+ * commits. A *batch* is what a worker sees as one step. Batches are committed in any order, and a
+ * state's `step` counts the commits. */
 #ifndef PACE_COMMON_PROTO_PS_H
 #define PACE_COMMON_PROTO_PS_H
 
@@ -42,10 +43,10 @@ static inline bool requests_equal(struct request_id a, struct request_id b)
 struct commit {
     struct request_id request;
     uint64_t batch;
-    uint64_t staleness; /* Its staleness: the commits before it that its weights lacked. */
+    uint64_t staleness; /* How many earlier commits the worker's weights lacked. */
 };
 
-/* The ages of all commits of an era. */
+/* The staleness of all commits since the servers were last initialized. */
 struct staleness_stats {
     uint64_t total, most;
     uint64_t *counts; /* By bucket. */
@@ -59,30 +60,30 @@ struct commit_log {
     struct pending_batches pending_batches;
     struct commit *latest; /* Up to COMMIT_WINDOW, oldest first. */
     uint32_t latest_count;
-    struct commit *last_commits; /* Each worker's last. */
+    struct commit *last_commits; /* Each worker's last commit. */
     uint32_t last_commits_count;
     struct staleness_stats staleness;
 };
 
-/* In a report. Until the broker is frozen, it has no list but that of the ages. */
+/* A server's part of a heartbeat. Until the broker is fenced, only the staleness list is filled. */
 struct server_heartbeat {
     struct commit_log commit_log;
     uint64_t held;     /* The stripes that it has, at the commit log's state. */
-    uint64_t assigned; /* Those for which it has the staged gradients. */
+    uint64_t assigned; /* The stripes for which it has the staged gradients. */
     struct request_id *staged;
     uint32_t staged_count;
     bool open;           /* Every server of its plan has its stripes. */
     uint64_t recomputed; /* Its own workers' pushes that were not committed. */
 };
 
-/* In a plan. Without a sequencer there are no servers. */
+/* Async mode's part of a plan. Without a sequencer there are no servers. */
 struct serving {
     uint64_t sequencer;
     struct spec spec;
     struct commit_log commit_log;
 };
 
-/* A node's part in it. */
+/* The stripes that a plan assigns to a node. */
 struct plan_shard {
     struct range primary, backup;
     uint64_t held; /* The stripes that it can bring to the base. It drops the others. */
@@ -97,39 +98,41 @@ static inline uint64_t shard_stripes(const struct plan_shard *shard)
 enum pull_scope {
     SCOPE_CHANGES, /* The dense values, and the rows that have changed `since` a state. */
     SCOPE_VALUES,
-    SCOPE_STATE, /* With the optimizer's, to be saved. */
-    SCOPE_ALL,   /* For another server. */
+    SCOPE_STATE, /* The values and the optimizer's state, for a save. */
+    SCOPE_ALL,   /* Everything, for another server. */
 };
 
-/* Of a stripe. */
+/* How many bytes of one stripe a pull of that scope brings. */
 uint64_t scope_size(const struct striping *striping, enum pull_scope scope);
 
 enum push_section { SECTION_PRIMARY, SECTION_BACKUP, SECTION_ROWS, PUSH_SECTIONS };
 
-/* Those with a `size` are payloads. Nearly all name an `request`. */
+/* An RPC with a `size` has a payload. Nearly all name a `request`. */
 enum rpc_kind {
     /* To the sequencer. */
     RPC_READY,
-    RPC_WANT,      /* Any `batch` but that one. If `idle`, only a save. If `leaving`, one now. */
+    /* Asks for any batch but `batch`. If `idle`, only for a save, and if `leaving`, for one now. */
+    RPC_WANT,
     RPC_CLAIM,     /* The worker has had `batch` since an earlier plan. */
     RPC_RELEASE,   /* Others should have its batch, or its save. */
     RPC_STAGED,    /* For `batch`, on weights `since` a state. The server has heard of `step`. */
-    RPC_HEARD,     /* Only that. */
-    RPC_SAVED,     /* `step` */
+    RPC_HEARD,     /* Only that the server has heard of `step`. */
+    RPC_SAVED,     /* The state at `step` has been saved. */
     RPC_EXIT_SAVE, /* A node is leaving without the coordinator, so the state is to be saved. */
                    /* From the sequencer. */
     RPC_OPEN,
     RPC_LEASE,  /* `batch`, after `step` commits. */
     RPC_COMMIT, /* To servers and the origin: `batch`, `staleness`, and the `step` that it makes. */
-    RPC_REJECT, /* To the same. */
+    RPC_REJECT, /* To servers and the origin. */
     /* To servers. The sequencer pulls for a save, and the answers repeat `staleness` and
        `pending_batches`. */
     RPC_PUSH,     /* `batch`, `since`, `update`, and the `size` of the rows. */
     RPC_GRADIENT, /* The section `index`. */
-    RPC_PULL,     /* To this `scope`, of at least `step`. */
-    /* From servers. A init source sends stripes too, with `pending_batches`. */
-    RPC_STRIPE, /* The one at `index`, to this `scope`. */
-    RPC_PULLED, /* Ends an answer, of the state `step`. It has any changes. */
+    RPC_PULL,     /* Asks for this `scope` of a state of at least `step`. */
+    /* From servers. The init source sends stripes too, with `pending_batches`. */
+    RPC_STRIPE, /* The stripe at `index`, to this `scope`. */
+    /* Ends the answer to a pull, which is of the state `step`. Its payload is any changes. */
+    RPC_PULLED,
 };
 
 /* Between brokers, inside a packet; see broker/transport/messenger.h. */
@@ -144,7 +147,7 @@ struct rpc {
     struct update update;
 };
 
-/* From a worker. Its broker's answer repeats the serial number. */
+/* A worker's request for a batch. Its broker's answer repeats the serial number. */
 struct want {
     uint64_t serial;
     bool idle; /* It takes no batch, but can save. */

@@ -8,7 +8,7 @@
 
 #include "common/proto/message.h"
 
-/* How the coordinator knows a caller's second connection. */
+/* The id under which the coordinator knows a caller's second connection. */
 static inline uint64_t relay_id(uint64_t caller)
 {
     return ~caller;

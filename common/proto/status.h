@@ -1,4 +1,5 @@
-/* status.h: what the coordinator tells people. The field names are those of the JSON output. */
+/* status.h: the status, events and history that the coordinator shows to users. status.c has their
+ * JSON keys. */
 #ifndef PACE_COMMON_PROTO_STATUS_H
 #define PACE_COMMON_PROTO_STATUS_H
 
@@ -19,8 +20,8 @@ struct worker_status {
     const char *operation, *waiting_for; /* As in struct group_wait. */
     double operation_seconds;
     double computing_seconds, waiting_seconds; /* Since its node started. */
-    double busy;                               /* The recent share of the first. */
-    double heartbeat_seconds;                  /* Since it was last known to be well. */
+    double busy;              /* The fraction of recent time that it spent computing. */
+    double heartbeat_seconds; /* Since it was last known to be well. */
 };
 
 struct node_status {
@@ -48,7 +49,7 @@ struct staleness_bucket {
     uint64_t up_to, commits;
 };
 
-/* Since the servers last took a state from a worker. */
+/* Staleness since the servers were last initialized by a worker. */
 struct staleness {
     uint64_t bound, most, recomputed;
     double mean;
@@ -93,9 +94,9 @@ struct status {
     uint64_t total_steps; /* 0 if it is not known. */
     double loss, lr, samples_per_second, seconds_left;
     double steps_per_second;
-    double goodput, seconds, lost_seconds; /* See coord/monitor/goodput.c. */
+    double goodput, seconds, lost_seconds; /* See coord/monitor/goodput.h. */
     struct bottleneck bottleneck;
-    struct metric *metrics; /* The latest of each. */
+    struct metric *metrics; /* The latest value of each metric. */
     uint32_t metrics_count;
     uint64_t faults;         /* In this run. */
     const char *first_fault; /* Its cause. */
@@ -108,7 +109,7 @@ struct status {
     const char *checkpoint_problem;
     struct transfer_status *transfers;
     uint32_t transfers_count;
-    uint64_t departed_nodes; /* That are no longer listed. */
+    uint64_t departed_nodes; /* How many nodes are no longer listed. */
     struct node_status *nodes;
     uint32_t nodes_count;
 };
@@ -125,14 +126,14 @@ struct event {
     uint64_t step;
     const char *node, *worker, *text;
     double loss, lr;   /* The latest that were known. */
-    const char *cause; /* Of a fault, or of a part of one if the text says more. */
-    /* Only of a fault. */
+    const char *cause; /* The cause of a fault, or of a part of one if the text says more. */
+    /* Only a fault has these. */
     const char *action;
     double lost_seconds;
     uint64_t lost_steps;
 };
 
-/* A worker has a new state. Without a worker, a run begins. */
+/* A worker has entered a new state. Without a worker, this marks the start of a run. */
 struct state_change {
     double time; /* The database adds it. */
     const char *worker;

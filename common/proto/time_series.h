@@ -1,7 +1,7 @@
-/* time_series.h: named values over steps, in bounded memory. Pure.
+/* time_series.h: metrics over steps, downsampled to fit in bounded memory.
  *
- * A point stands for a stretch of `stride` steps. When a curve is full, its stride doubles and
- * neighbours are averaged. The newest step always has a point to itself. */
+ * A point covers `stride` steps. When a series is full, its stride doubles and neighbours are
+ * averaged. The newest step always has a point to itself. */
 #ifndef PACE_COMMON_PROTO_TIME_SERIES_H
 #define PACE_COMMON_PROTO_TIME_SERIES_H
 
@@ -10,8 +10,8 @@
 enum { JOB_TIME_SERIES_POINTS = 512 };
 
 struct series_list {
-    uint32_t most_points; /* Of each. At least 4. */
-    uint32_t most_logged; /* Names. */
+    uint32_t most_points; /* The limit for each series. At least 4. */
+    uint32_t most_logged; /* The limit on series that the program logs. */
     struct time_series *items;
     uint32_t items_count;
 };
@@ -27,7 +27,8 @@ bool series_add(struct series_list *series_list, const char *name, bool logged, 
 void series_cut(struct series_list *series_list, uint64_t step);
 void series_clear(struct series_list *series_list);
 
-/* The points from `time_series->from` on, which then count as stored. It borrows from the curve. */
+/* The points from `time_series->from` on, which then count as stored. It borrows from the
+ * series. */
 struct time_series time_series_take_changes(struct time_series *time_series);
 
 #endif

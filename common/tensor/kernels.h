@@ -24,10 +24,12 @@ extern const char *const reduce_op_names[];
 typedef void combine_fn(void *out, const void *a, const void *b, size_t count);
 typedef void scale_fn(void *out, const void *in, double factor, size_t count);
 
-/* The same. Returns whether all of `in` is finite, which costs next to nothing in the same pass. */
+/* Like scale_fn. It also returns whether all of `in` is finite, which is nearly free in the same
+ * pass. */
 typedef bool intake_fn(void *out, const void *in, double factor, size_t count);
 
-/* Of a run of floats. The sums mean nothing if the peak is near the largest float. */
+/* Statistics of some floats, for a fingerprint. The sums mean nothing if the peak is near the
+ * largest float. */
 struct gauge {
     float signed_sum, absolute_sum;
     uint32_t peak; /* The bits of the largest magnitude. Those of a NaN are the highest. */
@@ -39,14 +41,14 @@ typedef struct gauge gauge_fn(const void *in, const uint32_t *factors, size_t co
 enum { SCAN_PAGE = 4096, SCAN_PAGES = 16, SCAN_LANES = 8 };
 
 /* One pass over whole pages that hashes, gauges and copies them. Separate passes would each leave
- * the memory idle while they compute, and training stands still meanwhile. */
+ * the memory idle while they compute, and training is paused meanwhile. */
 struct scan {
     const uint8_t *in;
     size_t pages;            /* Up to SCAN_PAGES. */
-    bool more_follows;       /* SCAN_PAGES further ones, which are fetched ahead. */
+    bool more_follows;       /* SCAN_PAGES more pages follow, and are prefetched. */
     const uint64_t *keys;    /* A page of random bits. */
     const uint32_t *factors; /* A page of them, as for gauge_fn. NULL unless `in` is float32. */
-    /* `copied_pages` go past the cache, from near `in` to an aligned place. */
+    /* `copied_pages` are copied past the cache, from near `in` to an aligned address. */
     uint8_t *copy_to;
     const uint8_t *copy_from;
     size_t copied_pages;
@@ -57,7 +59,7 @@ struct page_hash {
     uint64_t words[SCAN_LANES], products[SCAN_LANES];
 };
 
-/* It fills one of each for every page, but no gauges without factors. */
+/* Fills in a hash for every page, and a gauge too if there are factors. */
 typedef void scan_fn(const struct scan *scan, struct page_hash *hashes, struct gauge *gauges);
 
 enum { MAX_MOMENTS = 2 };

@@ -59,26 +59,26 @@ static void f16_store(u16 *out, const float *in, size_t count)
         out[i] = f16_from_float(in[i]);
 }
 
-enum { GAUGE_REGIONS = 32 };
+enum { GAUGE_LANES = 32 };
 
 /* Nothing is multiplied, which would be slow for the denormal numbers in an optimizer's moments. */
 static struct gauge f32_gauge(const void *in, const uint32_t *factors, size_t count)
 {
     const u32 *bits = in;
-    float signed_sums[GAUGE_REGIONS] = {0};
-    float absolute_sums[GAUGE_REGIONS] = {0};
-    uint32_t peaks[GAUGE_REGIONS] = {0};
+    float signed_sums[GAUGE_LANES] = {0};
+    float absolute_sums[GAUGE_LANES] = {0};
+    uint32_t peaks[GAUGE_LANES] = {0};
     struct gauge gauge = {0};
     size_t i = 0;
-    for (; i + GAUGE_REGIONS <= count; i += GAUGE_REGIONS) {
-        for (size_t lane = 0; lane < GAUGE_REGIONS; lane++) {
+    for (; i + GAUGE_LANES <= count; i += GAUGE_LANES) {
+        for (size_t lane = 0; lane < GAUGE_LANES; lane++) {
             uint32_t magnitude = bits[i + lane] & INT32_MAX;
             signed_sums[lane] += float_of(bits[i + lane] + factors[i + lane]);
             absolute_sums[lane] += float_of(magnitude);
             peaks[lane] = magnitude > peaks[lane] ? magnitude : peaks[lane];
         }
     }
-    for (size_t lane = 0; lane < GAUGE_REGIONS; lane++) {
+    for (size_t lane = 0; lane < GAUGE_LANES; lane++) {
         gauge.signed_sum += signed_sums[lane];
         gauge.absolute_sum += absolute_sums[lane];
         gauge.peak = peaks[lane] > gauge.peak ? peaks[lane] : gauge.peak;

@@ -1,8 +1,7 @@
 /* kernels_scan.h: the scan_fn of kernels_isa.c. Compilers do not vectorise this loop by themselves.
  *
- * The regions are those of a cache line, whatever the vectors' width, so all sets give the same
- * bits.
- */
+ * The lanes are those of a cache line, whatever the vectors' width, so all sets give the same
+ * bits. */
 #ifndef PACE_COMMON_TENSOR_KERNELS_SCAN_H
 #define PACE_COMMON_TENSOR_KERNELS_SCAN_H
 
@@ -57,7 +56,7 @@ INLINED float add_lanes(const f32s *lanes)
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-INLINED uint32_t largest_region(const i32s *lanes)
+INLINED uint32_t largest_lane(const i32s *lanes)
 {
     uint32_t values[LINE / sizeof(uint32_t)];
     uint32_t largest = 0;
@@ -111,7 +110,7 @@ INLINED void scan_page(struct scan scan, size_t page, struct page_hash *hash, st
     memcpy(hash->products, lanes.products, LINE);
     if (gauge != NULL)
         *gauge = (struct gauge){add_lanes(lanes.signed_sums), add_lanes(lanes.absolute_sums),
-                                largest_region(lanes.peaks)};
+                                largest_lane(lanes.peaks)};
 }
 
 __attribute__((nonnull)) static inline void

@@ -1,4 +1,4 @@
-/* optimizer.h: the update rules that servers apply, and pace_update() in sync mode. */
+/* optimizer.h: the optimizers that parameter servers run, as does pace_update() in sync mode. */
 #ifndef PACE_COMMON_TENSOR_OPTIMIZER_H
 #define PACE_COMMON_TENSOR_OPTIMIZER_H
 
@@ -6,14 +6,14 @@
 
 enum method { METHOD_SGD, METHOD_ADAM, METHOD_ADAMW, METHOD_ADAGRAD, METHOD_SPARSE_ADAM };
 
-/* One group's settings for one update; see pace_optimizer. */
+/* One parameter group's settings for one update; see pace_optimizer. */
 struct optimizer {
     enum method method;
     bool nesterov, maximize;
     double lr, weight_decay, momentum, dampening, beta1, beta2, epsilon, lr_decay;
 };
 
-/* What an update does to a segment. From ACTION_GROUP on, a group's optimizer takes a step. */
+/* What an update does to a segment. ACTION_GROUP + i is a step of parameter group i's optimizer. */
 enum { ACTION_NONE, ACTION_REPLACE, ACTION_GROUP };
 
 /* All of a step's update but its gradients. Without actions it changes nothing. */
@@ -39,7 +39,7 @@ struct rule {
     size_t width; /* Of an element, in the segment's wide type. */
 };
 
-/* `updates` counts the segment's, this one included. */
+/* `updates` counts the segment's updates, this one included. */
 struct rule update_rule(const struct update *update, const struct spec *spec, uint32_t segment,
                         int64_t updates);
 void rule_run(const struct rule *rule, struct update_arrays arrays, size_t count);

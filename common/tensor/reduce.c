@@ -62,19 +62,19 @@ void reduce_arrange(struct reduce_input *inputs, size_t count, uint32_t slots, b
     }
 }
 
-static void reduce_block(const struct reduce_task *reduce_task, combine_fn *combine,
-                         combine_fn *finish, size_t at, size_t elements)
+static void reduce_block(const struct reduce_task *task, combine_fn *combine, combine_fn *finish,
+                         size_t at, size_t elements)
 {
     _Alignas(REGION_ALIGNMENT) uint8_t partial[REDUCE_DEPTH][BLOCK];
     const uint8_t *stack[REDUCE_DEPTH] = {0};
     size_t depth = 0;
-    size_t remaining = reduce_task->inputs_count - 1;
-    EACH (input, reduce_task, inputs) {
+    size_t remaining = task->inputs_count - 1;
+    EACH (input, task, inputs) {
         const uint8_t *top = span_bytes(input->span) + at;
         for (uint32_t i = 0; i < input->combines && depth > 0; i++) {
             depth--;
             if (--remaining == 0)
-                finish(span_bytes(reduce_task->out) + at, stack[depth], top, elements);
+                finish(span_bytes(task->out) + at, stack[depth], top, elements);
             else
                 combine(partial[depth], stack[depth], top, elements);
             top = partial[depth];
@@ -83,52 +83,49 @@ static void reduce_block(const struct reduce_task *reduce_task, combine_fn *comb
     }
 }
 
-static bool may_stream(const struct reduce_task *reduce_task, size_t at)
+static bool may_stream(const struct reduce_task *task, size_t at)
 {
-    return reduce_task->stream &&
-           (uintptr_t)(span_bytes(reduce_task->out) + at) % STREAM_ALIGNMENT == 0;
+    return task->stream && (uintptr_t)(span_bytes(task->out) + at) % STREAM_ALIGNMENT == 0;
 }
 
-static void reduce_region(const struct reduce_task *reduce_task, const struct region *region,
-                          size_t begin, size_t end)
+static void reduce_region(const struct reduce_task *task, const struct region *region, size_t begin,
+                          size_t end)
 {
     const struct kernels *kernels = kernels_best();
     combine_fn *combine = kernels->combine[region->op][region->dtype];
     combine_fn *finish = kernels->stream[region->op][region->dtype];
-    if (finish == NULL || !may_stream(reduce_task, begin))
+    if (finish == NULL || !may_stream(task, begin))
         finish = combine;
     /* Two inputs have no partial sum. */
-    size_t block = reduce_task->inputs_count == 2 ? end - begin : BLOCK;
+    size_t block = task->inputs_count == 2 ? end - begin : BLOCK;
     for (size_t at = begin; at < end; at += block)
-        reduce_block(reduce_task, combine, finish, at,
+        reduce_block(task, combine, finish, at,
                      min_u64(block, end - at) / dtype_size(region->dtype));
 }
 
-void reduce_bytes(const struct reduce_task *reduce_task, size_t begin, size_t end)
+void reduce_bytes(const struct reduce_task *task, size_t begin, size_t end)
 {
     if (begin >= end)
         return;
-    if (reduce_task->inputs_count == 1) {
-        copy_part(span_bytes(reduce_task->out) + begin,
-                  span_bytes(reduce_task->inputs[0].span) + begin, end - begin,
-                  reduce_task->stream);
+    if (task->inputs_count == 1) {
+        copy_part(span_bytes(task->out) + begin, span_bytes(task->inputs[0].span) + begin,
+                  end - begin, task->stream);
         return;
     }
     uint64_t region_begin = 0;
-    EACH (region, reduce_task->table, regions) {
-        uint64_t from = max_u64(region_begin, reduce_task->offset + begin);
-        uint64_t to = min_u64(region_begin + region->size, reduce_task->offset + end);
+    EACH (region, task->table, regions) {
+        uint64_t from = max_u64(region_begin, task->offset + begin);
+        uint64_t to = min_u64(region_begin + region->size, task->offset + end);
         if (from < to)
-            reduce_region(reduce_task, region, from - reduce_task->offset,
-                          to - reduce_task->offset);
+            reduce_region(task, region, from - task->offset, to - task->offset);
         region_begin += region->size;
     }
 }
 
-static void run_inline(struct reducer *reducer, const struct reduce_task *reduce_task)
+static void run_inline(struct reducer *reducer, const struct reduce_task *task)
 {
     (void)reducer;
-    reduce_bytes(reduce_task, 0, reduce_task->out.size);
+    reduce_bytes(task, 0, task->out.size);
 }
 
 struct reducer reducer_inline(void)

@@ -1,4 +1,4 @@
-/* reduce.h: combining contributions in a stated order, in one pass over memory. */
+/* reduce.h: N-way reduction of contributions in a stated order, in one pass over memory. */
 #ifndef PACE_COMMON_TENSOR_REDUCE_H
 #define PACE_COMMON_TENSOR_REDUCE_H
 
@@ -13,14 +13,13 @@ struct region {
     enum reduce_op op;
 };
 
-/* All that the data path knows of a contribution. Each region but the last is a multiple of
- * REGION_ALIGNMENT long. */
+/* The layout of a contribution, which is all that the data path knows of it. Each region but the
+ * last is a multiple of REGION_ALIGNMENT long. */
 struct table {
     struct region *regions;
     uint32_t regions_count;
-    bool has_rows; /* Sparse rows come with it; see sparse_rows.h. */
-    uint64_t
-        bf16_bytes; /* So many of its first bytes are float32 sums that may travel as bfloat16. */
+    bool has_rows;       /* Sparse rows come with it; see sparse_rows.h. */
+    uint64_t bf16_bytes; /* This many leading bytes are float32 sums that may travel as bfloat16. */
 };
 
 enum { REGION_ALIGNMENT = 64 };
@@ -39,8 +38,8 @@ struct reduce_input {
 /* The height of the tree over MAX_SLOTS, and one more. */
 enum { REDUCE_DEPTH = 18 };
 
-/* Sorts inputs that tile a run of slots, and sets their order of combination: along the tree if
- * `exact`, else from left to right. In exact mode the run and each input must be a subtree. */
+/* Sorts inputs that tile a range of slots, and sets their order of combination: along the tree if
+ * `exact`, else from left to right. In exact mode the range and each input must be a subtree. */
 void reduce_arrange(struct reduce_input *inputs, size_t count, uint32_t slots, bool exact);
 
 /* `out` and each input hold the same bytes of a contribution, from `offset`. */
@@ -55,12 +54,13 @@ struct reduce_task {
 
 /* Computes bytes [begin, end) of the output, in host memory. `begin` is a multiple of
  * REGION_ALIGNMENT. */
-void reduce_bytes(const struct reduce_task *reduce_task, size_t begin, size_t end);
+void reduce_bytes(const struct reduce_task *task, size_t begin, size_t end);
 
-/* The seam for a broker's additions. `run` returns when the output is complete. */
+/* The interface through which a broker sums, on a thread pool or inline. `run` returns when the
+ * output is complete. */
 struct reducer {
-    void (*run)(struct reducer *reducer, const struct reduce_task *reduce_task);
-    uint64_t busy_us; /* In all its runs, if it has a clock. */
+    void (*run)(struct reducer *reducer, const struct reduce_task *task);
+    uint64_t busy_us; /* The time spent in `run` so far, if the reducer has a clock. */
 };
 
 /* Runs on the caller's thread. */

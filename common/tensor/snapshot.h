@@ -1,8 +1,8 @@
-/* snapshot.h: a copy of the state, or of one share of it.
+/* snapshot.h: a serialized copy of the training state, or of one share of it.
  *
- * A state is a tree and an image. The image is the tensors' bytes end to end, widest element
- * type first, so that any multiple of 8 falls between two elements. A share is the whole tree
- * and one range of the image. In a buffer it is:
+ * A state is a tree and a flat buffer. The flat buffer is the tensors' bytes end to end, widest
+ * element type first, so that any multiple of 8 falls between two elements. A share is the whole
+ * tree and one range of the flat buffer. In memory it is:
  *
  *     the msgpack of `struct snapshot`, padding (see share_alignment), the range's bytes */
 #ifndef PACE_COMMON_TENSOR_SNAPSHOT_H
@@ -39,7 +39,7 @@ struct entry {
     enum dtype dtype; /* Tensor and alias, as is the shape. */
     uint64_t *shape;
     uint32_t shape_count;
-    uint64_t offset; /* Of a tensor in the image. */
+    uint64_t offset; /* A tensor's offset in the flat buffer. */
     uint32_t target; /* The earlier tensor that an alias stands for. */
 };
 
@@ -66,19 +66,19 @@ static inline bool entry_is_container(const struct entry *entry)
     return entry->kind <= ENTRY_TUPLE;
 }
 
-/* Bytes that the entry has in the image. */
+/* Bytes that the entry has in the flat buffer. */
 uint64_t entry_size(const struct entry *entry);
 
 /* Checks entry `id` against those before it. */
 bool tree_check_entry(const struct tree *tree, uint32_t id, struct error *error);
 
-/* Gives each tensor its offset. Returns the image's size, or NEVER if it is too large. */
+/* Gives each tensor its offset. Returns the flat buffer's size, or NEVER if it is too large. */
 uint64_t tree_lay_out(struct tree *tree);
 
 /* Checks an untrusted tree, its offsets included. */
 bool tree_check(struct tree *tree, uint64_t *flat_size, struct error *error);
 
-/* Equal for trees whose images have the same layout. */
+/* Equal for trees whose flat buffers have the same layout. */
 uint64_t tree_layout_digest(const struct tree *tree);
 
 /* The keys from the root down, joined by '/' and escaped so that no two entries share a path.

@@ -1,4 +1,4 @@
-/* sparse_rows.h: the sparse part of a contribution.
+/* sparse_rows.h: sparse gradients, as lists of rows.
  *
  * A list of rows is a run of records, each a `struct row` and then its values, in strictly rising
  * order of (segment, index). A list may sit at any address. */

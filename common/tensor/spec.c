@@ -131,10 +131,10 @@ static const enum dtype wide_types[] = {DTYPE_F32, DTYPE_I64, DTYPE_F64};
 uint64_t spec_offsets(const struct spec *spec, uint64_t *offsets)
 {
     uint64_t size = 0;
-    for (size_t turn = 0; turn < 2 * COUNT_OF(wide_types); turn++) {
+    for (size_t pass = 0; pass < 2 * COUNT_OF(wide_types); pass++) {
         EACH (segment, spec, segments) {
-            if (dtype_wide(segment->dtype) != wide_types[turn / 2] ||
-                segment_is_gradient(segment) != (turn % 2 == 0))
+            if (dtype_wide(segment->dtype) != wide_types[pass / 2] ||
+                segment_is_gradient(segment) != (pass % 2 == 0))
                 continue;
             offsets[segment - spec->segments] = size;
             size += segment_dense_size(segment);

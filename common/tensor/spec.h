@@ -1,8 +1,9 @@
-/* spec.h: what every worker of a job must agree on: the data's schedule and the segments.
+/* spec.h: what every worker of a job must agree on: the data's schedule, and the segments (the
+ * tensors that are summed).
  *
- * A contribution's dense part is each dense segment in its wide type, and then the footer.
- * Those of one type lie together, so that NCCL takes them in one call, and the gradients come
- * first among them. Each starts at a multiple of REGION_ALIGNMENT. */
+ * A contribution's dense part is each dense segment in its wide type, and then the footer. Segments
+ * of one type lie together, so that NCCL takes them in one call, and the gradients come first among
+ * them. Each starts at a multiple of REGION_ALIGNMENT. */
 #ifndef PACE_COMMON_TENSOR_SPEC_H
 #define PACE_COMMON_TENSOR_SPEC_H
 
@@ -23,7 +24,7 @@ struct segment {
     enum dtype dtype;
     uint64_t *shape;
     uint32_t shape_count;
-    bool bound; /* The library knows where its values are, and this many of their moments. */
+    bool bound; /* The library knows where its values are, and where its `moments` are. */
     uint32_t moments;
 };
 
@@ -59,7 +60,7 @@ enum { FOOTER_LOSS, FOOTER_WEIGHT, FOOTER_SEGMENTS };
 bool segment_check(const struct segment *segment, struct error *error);
 bool spec_check(const struct spec *spec, struct error *error);
 
-/* The rest need a checked spec. */
+/* The functions below need a checked spec. */
 uint32_t spec_slots(const struct spec *spec);
 uint64_t spec_steps_per_epoch(const struct spec *spec);
 

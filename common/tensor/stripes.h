@@ -1,4 +1,4 @@
-/* stripes.h: how async mode cuts a model up for its servers.
+/* stripes.h: how async mode partitions a model among its parameter servers.
  *
  * There are always STRIPES stripes of one size. Each has an equal slice of the dense segments, as
  * they lie in a contribution, and of each constant, and every STRIPES-th row of each sparse
@@ -25,7 +25,7 @@ static inline uint64_t stripe_bit(uint64_t stripe)
     return (uint64_t)1 << stripe;
 }
 
-/* The cover must lie within the stripes. */
+/* The set of stripes in a range, which must end by STRIPES. */
 static inline uint64_t stripes_in(struct range range)
 {
     return range_length(range) == 0 ? 0 : stripe_bit(range.end) - stripe_bit(range.begin);
@@ -34,14 +34,14 @@ static inline uint64_t stripes_in(struct range range)
 /* A stripe's rows form a list by when they last changed, so the latest changes are found without a
  * search. Rows count from 1, and entry 0 heads the list. */
 struct version_of_row {
-    uint64_t changed; /* The commit that did it, or 0. */
+    uint64_t changed; /* The commit that last changed it, or 0. */
     uint32_t older, newer;
 };
 
 /* Where a segment lies. */
 struct spot {
-    uint64_t image; /* Of a dense one, in a contribution. */
-    /* Of the others, in each stripe. A constant is one row in each. */
+    uint64_t image; /* A dense segment's offset in a contribution. */
+    /* Any other segment's place in each stripe. A constant is one row in each. */
     uint64_t values, moments, rows, row_size;
     uint64_t first_row_version;
 };
@@ -49,11 +49,14 @@ struct spot {
 struct striping {
     const struct spec *spec;
     struct spot *spots;
-    uint64_t flat_size, slice; /* Of the dense segments, and of one stripe's part of them. */
+    /* The size of the dense segments, and of one stripe's part of them. */
+    uint64_t flat_size, slice;
     uint64_t counts, dense_moments, row_versions,
-        size; /* The first and third are where those begin. */
+        /* Offsets in a stripe. Its second part starts at `counts`, and its third at
+         * `row_versions`. */
+        size;
     uint64_t ages_count;
-    uint64_t all_rows_size; /* Of a list that has every row. */
+    uint64_t all_rows_size; /* The size of a list that has every row. */
 };
 
 /* Borrows a checked spec. False without memory. */

@@ -16,7 +16,7 @@ static char *after_cause(char *text, int cause)
     return *at == '\0' || *at == ';' ? at : NULL;
 }
 
-/* What it writes follows the cause at once, so a second look leaves it and any context alone. */
+/* The remedy is written right after the cause, so a second call leaves it and any context alone. */
 static void give_remedy_for_descriptors(struct error *error)
 {
     struct rlimit files = {0};

@@ -1,4 +1,5 @@
-/* error.h: a failure, described where it is detected, with its cause and remedy. */
+/* error.h: error messages, which are written where a failure is detected and give its cause and
+ * remedy. */
 #ifndef PACE_COMMON_UTIL_ERROR_H
 #define PACE_COMMON_UTIL_ERROR_H
 
@@ -12,8 +13,7 @@ struct error {
 };
 
 /* The arguments may include the error's own text, to add context to it. Any call can run out of
- * descriptors, so where that is the cause, as in "WHAT: CAUSE; REMEDY", its own remedy is put in.
- */
+ * descriptors, so where that is the cause in "WHAT: CAUSE; REMEDY", the remedy is replaced. */
 void error_set(struct error *error, const char *format, ...) PRINTF_LIKE(2, 3);
 
 /* Sets the error and is false, for `return FAIL(error, ...)`. */

@@ -1,6 +1,6 @@
-/* range.h: runs of slots, and the one binary tree over them that exact mode adds along.
+/* range.h: ranges of slots, and the one binary tree over them that exact mode adds along.
  *
- * A subtree is an aligned run whose length is a power of two, cut off at the last slot:
+ * A subtree is an aligned range whose length is a power of two, cut off at the last slot:
  *
  *     [0,6) = [0,4) + [4,6)      [0,4) = [0,2) + [2,4)      [4,6) = [4,5) + [5,6) */
 #ifndef PACE_COMMON_UTIL_RANGE_H

@@ -68,7 +68,7 @@ struct schema {
 
 extern const struct schema u64_schema;
 
-/* Memory for what a reader makes, freed all at once. */
+/* An arena holds what a decoder allocates, and is freed all at once. */
 struct arena;
 struct arena *arena_new(void);
 void arena_free(struct arena *arena); /* Accepts NULL. */

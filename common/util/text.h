@@ -1,4 +1,5 @@
-/* text.h: programs print any bytes, while JSON holds only UTF-8 and terminals obey some. */
+/* text.h: validates and sanitizes text. Programs print any bytes, but JSON holds only UTF-8 and
+ * terminals obey control characters. */
 #ifndef PACE_COMMON_UTIL_TEXT_H
 #define PACE_COMMON_UTIL_TEXT_H
 

@@ -21,7 +21,7 @@ static uint32_t number_in(const char *variable)
     return text == NULL ? 0 : (uint32_t)strtoul(text, NULL, 10);
 }
 
-static pace_status announce(pace_group *group, struct error *error)
+static pace_status send_open(pace_group *group, struct error *error)
 {
     struct group_connection *connection = group->connection;
     struct open open = {++connection->handles_made, connection->world_size, group->ranks,
@@ -50,7 +50,7 @@ static pace_status open_all(pace_group *group)
         return GROUP_FAIL(group, PACE_NO_MEMORY, "out of memory");
     for (uint32_t rank = 0; rank < group->size; rank++)
         group->ranks[rank] = rank;
-    return announce(group, &group->error);
+    return send_open(group, &group->error);
 }
 
 pace_status pace_group_new(pace_group **group)
@@ -88,7 +88,7 @@ static pace_status choose_ranks(pace_group *parent, const uint32_t *ranks, bool 
                           parent->rank);
     if (parent->connection->groups == MAX_GROUPS)
         return GROUP_FAIL(parent, PACE_INVALID, "%d groups are open; free some", MAX_GROUPS);
-    return announce(made, &parent->error);
+    return send_open(made, &parent->error);
 }
 
 pace_status pace_group_subset(pace_group *parent, const uint32_t *ranks, uint32_t count,

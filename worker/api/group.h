@@ -1,4 +1,4 @@
-/* group.h: a worker's groups, and the one connection to the broker that they share.
+/* group.h: a worker's process groups, and the one connection to the broker that they share.
  *
  * Any thread that waits may be the one that reads the connection, for all of them. The connection's
  * lock guards everything here. Large copies on the host are made without it. */
@@ -14,31 +14,31 @@
 struct group_connection {
     struct broker_client broker_client;
     pthread_mutex_t lock;
-    pthread_cond_t news;
-    uint32_t references; /* Groups, tasks and buffers. */
+    pthread_cond_t changed;
+    uint32_t references; /* One for each group, task and buffer. */
     bool reading;
-    pace_status failure; /* Is final. */
+    pace_status failure; /* The first failure is final. */
     struct error error;
 
     uint32_t world_size;
     uint32_t groups, in_flight, unclaimed;
     uint64_t handles_made, tasks_made;
-    pace_task *tasks; /* Whose results have yet to be put in place. */
+    pace_task *tasks; /* The tasks whose results have yet to be put in place. */
     pace_buffer *buffers;
     struct pool staging;
     uint64_t trim_at_ms;
     struct device *device;
 
-    bool called_by_others; /* Threads than the main one. */
-    uint64_t stuck_in;     /* The task of which the broker was last told that, or 0. */
-    /* What the main thread has waited for since its last call, or 0. */
+    bool called_by_others; /* A thread other than the main one has made a call. */
+    uint64_t stuck_in;     /* The task of the last STUCK message, or 0. */
+    /* The task that the main thread has waited for since its last call, or 0. */
     uint64_t blocked_in, blocked_since_ms;
 };
 
 struct pace_group {
     struct group_connection *connection; /* NULL if it could not be made. */
     uint64_t handle;                     /* 0 once it is closed. */
-    uint64_t *ranks;                     /* In the job. */
+    uint64_t *ranks;                     /* The members' ranks in the job. */
     uint32_t rank, size;
     int gpu;
     void *stream;
@@ -76,7 +76,7 @@ struct pace_task {
 #define GROUP_FAIL(group, status, ...) (error_set(&(group)->error, __VA_ARGS__), (status))
 
 /* group.c */
-pace_status group_check(pace_group *group); /* Without the lock. */
+pace_status group_check(pace_group *group); /* Call it without the lock. */
 
 /* Opens the group's GPU, if it has one. */
 pace_status group_open_gpu(pace_group *group);
@@ -91,10 +91,10 @@ void connection_release(struct group_connection *connection);
 
 pace_status connection_send(struct group_connection *connection, const struct message *message);
 
-/* Until there may be news, or the deadline. False if a signal came first. */
+/* Waits until a task may have changed, or for the deadline. False if a signal came first. */
 bool connection_wait(struct group_connection *connection, uint64_t deadline_ms);
 
-/* Once the last group is closed. */
+/* Call it once the last group is closed. */
 void connection_hang_up(struct group_connection *connection);
 
 void connection_trim(struct group_connection *connection);

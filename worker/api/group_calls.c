@@ -49,7 +49,8 @@ static pace_status stage(pace_group *group, const void *in, size_t size, struct 
     struct group_connection *connection = group->connection;
     if (size == 0)
         return PACE_OK;
-    /* Alone, the input becomes the result, which must not change with the buffer. */
+    /* Without a broker the input becomes the result, which must not change with the user's
+     * buffer. */
     if (connection->broker_client.channel != NULL)
         *staged = span_ref(find_in_buffers(connection, in, size));
     if (staged->buffer != NULL)

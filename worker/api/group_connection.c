@@ -9,7 +9,7 @@
 #include "common/util/text.h"
 #include "worker/api/group.h"
 
-enum { TRIM_MS = 5000, FAREWELL_MS = 10000 };
+enum { TRIM_MS = 5000, HANG_UP_MS = 10000 };
 
 struct group_connection *connection_new(void)
 {
@@ -20,7 +20,7 @@ struct group_connection *connection_new(void)
     pthread_mutex_init(&connection->lock, NULL);
     pthread_condattr_init(&attributes);
     pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(&connection->news, &attributes);
+    pthread_cond_init(&connection->changed, &attributes);
     pthread_condattr_destroy(&attributes);
     connection->references = 1;
     connection->failure = broker_client_init(&connection->broker_client, &connection->error);
@@ -53,7 +53,7 @@ void connection_release(struct group_connection *connection)
     device_close(connection->device);
     broker_client_clear(&connection->broker_client);
     pool_clear(&connection->staging);
-    pthread_cond_destroy(&connection->news);
+    pthread_cond_destroy(&connection->changed);
     pthread_mutex_destroy(&connection->lock);
     free(connection);
 }
@@ -68,7 +68,7 @@ static void fail(struct group_connection *connection, pace_status status, const 
     DL_FOREACH (connection->tasks, task)
         if (task->phase == TASK_IN_FLIGHT)
             task_answer(task, status, reason, (struct span){0});
-    pthread_cond_broadcast(&connection->news);
+    pthread_cond_broadcast(&connection->changed);
     broker_client_wake(&connection->broker_client);
 }
 
@@ -127,15 +127,15 @@ static bool read_connection(struct group_connection *connection, uint64_t deadli
     connection->reading = false;
     if (items[1].revents != 0)
         eventfd_read(connection->broker_client.interrupt, &(eventfd_t){0});
-    bool intact = items[0].revents == 0 ||
-                  (broker_client_receive(&connection->broker_client, &inbox, &error) == PACE_OK &&
-                   channel_flush(channel, false, &error));
+    bool ok = items[0].revents == 0 ||
+              (broker_client_receive(&connection->broker_client, &inbox, &error) == PACE_OK &&
+               channel_flush(channel, false, &error));
     DL_FOREACH (inbox, message)
         take_message(connection, message);
     messages_clear(&inbox);
-    if (!intact)
+    if (!ok)
         fail(connection, PACE_DISCONNECTED, error.text);
-    pthread_cond_broadcast(&connection->news);
+    pthread_cond_broadcast(&connection->changed);
     return ready >= 0;
 }
 
@@ -145,17 +145,17 @@ bool connection_wait(struct group_connection *connection, uint64_t deadline_ms)
         return read_connection(connection, deadline_ms);
     struct timespec deadline = {(time_t)(deadline_ms / 1000), (long)(deadline_ms % 1000 * 1000000)};
     if (deadline_ms == NEVER)
-        pthread_cond_wait(&connection->news,
+        pthread_cond_wait(&connection->changed,
                           &connection->lock); // NOLINT(bugprone-spuriously-wake-up-*,cert-*)
     else
-        pthread_cond_timedwait(&connection->news, &connection->lock, &deadline);
+        pthread_cond_timedwait(&connection->changed, &connection->lock, &deadline);
     return true;
 }
 
 void connection_hang_up(struct group_connection *connection)
 {
     struct channel *channel = connection->broker_client.channel;
-    uint64_t deadline_ms = clock_now_ms() + FAREWELL_MS;
+    uint64_t deadline_ms = clock_now_ms() + HANG_UP_MS;
     while (channel != NULL && connection->failure == PACE_OK && channel_is_blocked(channel) &&
            clock_now_ms() < deadline_ms)
         connection_wait(connection, deadline_ms);

@@ -8,7 +8,7 @@
 #include "worker/api/group.h"
 
 enum {
-    /* A wait of this length may be for a rank that waits for us. The broker finds out. */
+    /* After a wait this long, the broker is told, so that it can look for a deadlock. */
     STUCK_MS = 300,
     /* Each result that nobody has waited for holds shared memory. */
     MOST_UNCLAIMED = 64,
@@ -75,14 +75,14 @@ static void claim(pace_task *task)
     if (task->out != NULL || task->status != PACE_OK)
         span_drop(&task->result);
     task->phase = TASK_DONE;
-    pthread_cond_broadcast(&connection->news);
+    pthread_cond_broadcast(&connection->changed);
 }
 
 /* Another thread may be copying its result, which is soon over. */
 static void await_claim(pace_task *task)
 {
     while (task->phase == TASK_CLAIMED)
-        pthread_cond_wait(&task->connection->news, &task->connection->lock);
+        pthread_cond_wait(&task->connection->changed, &task->connection->lock);
 }
 
 static uint64_t deadline_after(uint32_t wait_ms)
@@ -90,7 +90,8 @@ static uint64_t deadline_after(uint32_t wait_ms)
     return wait_ms == 0 ? NEVER : clock_now_ms() + wait_ms;
 }
 
-/* Returns when to call it again. If other threads make calls, one of them may yet set us free. */
+/* Returns when to call it again. If other threads make calls, one of them may still end the wait,
+ * so the worker is not stuck. */
 static uint64_t tell_if_stuck(struct group_connection *connection, uint64_t id)
 {
     uint64_t now_ms = clock_now_ms();
@@ -107,7 +108,7 @@ static uint64_t tell_if_stuck(struct group_connection *connection, uint64_t id)
     return NEVER;
 }
 
-/* After PACE_AGAIN, the caller may do something else than wait on. */
+/* After PACE_AGAIN, the caller may do something other than go on waiting. */
 static void tell_if_free(struct group_connection *connection, uint64_t id)
 {
     if (connection->stuck_in == id && gettid() == connection->broker_client.pid)

@@ -1,4 +1,4 @@
-/* job.h: what the files behind the public job calls share. */
+/* job.h: struct pace_job, and the helpers that the public job calls share. */
 #ifndef PACE_WORKER_API_JOB_H
 #define PACE_WORKER_API_JOB_H
 
@@ -23,11 +23,11 @@ struct pace_job {
     struct logbook *logbook; /* NULL until the first metric. */
     bool started;
     bool in_batch;
-    size_t mapped_bytes; /* Of this worker's calls in the current map. */
+    size_t mapped_bytes; /* The size of this worker's values in the current map. */
     atomic_bool preempted;
-    bool retiring;     /* The broker has been told of that. */
+    bool retiring;     /* The broker has been told that this worker is about to end. */
     pace_status asked; /* PACE_SAVE_STATE or PACE_LOAD_STATE while the caller is doing that. */
-    uint64_t polling_since_us; /* 0 unless the loop's last turn was LOOP_POLL. */
+    uint64_t polling_since_us; /* 0 unless the loop's last action was LOOP_POLL. */
     uint64_t slot_began_us, slots_us, slots_timed; /* In this step. */
     uint64_t result_at_ms, trim_at_ms;
     pace_status failure;
@@ -43,29 +43,29 @@ pace_status job_open_gpu(pace_job *job);
 /* job_open_gpu(), and then connects to the broker if that is yet to be done. */
 pace_status job_start(pace_job *job);
 
-/* Turns the loop until the caller has something to do. */
+/* Runs the loop's state machine, and does its I/O, until the caller has something to do. */
 pace_status job_drive(pace_job *job, enum loop_action (*next)(struct loop *),
                       enum loop_action *next_action);
 
-/* Sends what the loop has to say, and with `flush` does not leave it for the next wait. */
+/* Sends the loop's outbox. Without `flush`, the write is left for the next wait. */
 pace_status job_send(pace_job *job, bool flush);
 
-/* Puts what has been logged into the outbox. */
+/* Puts the logged metrics into the outbox. */
 void job_queue_metrics(pace_job *job);
 
 enum storage { DENSE, SPARSE, EITHER };
 
-/* job_check(), and then that the inner loop has ended. The second: and the update is yet to come.
- */
+/* job_check(), and then that the inner loop has ended. The second also checks that the step has had
+ * no update yet. */
 pace_status job_check_result(pace_job *job);
 pace_status job_check_updatable(pace_job *job);
 pace_status job_check_segment(pace_job *job, uint32_t segment, enum storage storage,
                               bool lacks_data);
 
-/* That servers can keep all of the state. */
+/* Checks that the parameter servers can hold all of the state. */
 pace_status job_check_async(pace_job *job);
 
-/* Aborts the communicator, if there is one. It works on a job that has failed, too. */
+/* Aborts the NCCL communicator, if there is one. It works on a job that has failed, too. */
 void job_quit_nccl_comm(pace_job *job);
 
 /* Makes `status`, which `job->error` describes, the answer to every later call. */

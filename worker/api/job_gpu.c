@@ -41,8 +41,8 @@ pace_status pace_job_set_stream(pace_job *job, void *stream)
     return job_check(job);
 }
 
-/* The broker ends a worker that hangs in the abort, but only if it knows of it. A program that runs
- * alone has no communicator. */
+/* The broker kills a worker that hangs in the abort, but only if it has been told of the abort. A
+ * standalone program has no NCCL communicator. */
 void job_quit_nccl_comm(pace_job *job)
 {
     struct error ignored;

@@ -13,12 +13,12 @@ struct logbook {
 
 void job_queue_metrics(pace_job *job)
 {
-    struct logbook *commit_log = job->logbook;
-    if (commit_log == NULL || commit_log->count == 0)
+    struct logbook *logbook = job->logbook;
+    if (logbook == NULL || logbook->count == 0)
         return;
     loop_tell(&job->loop,
-              (struct message){MSG_METRICS, .metrics = {commit_log->items, commit_log->count}});
-    commit_log->count = 0;
+              (struct message){MSG_METRICS, .metrics = {logbook->items, logbook->count}});
+    logbook->count = 0;
 }
 
 pace_status pace_job_log(pace_job *job, const char *name, double value)
@@ -36,16 +36,16 @@ pace_status pace_job_log(pace_job *job, const char *name, double value)
         return PACE_OK;
     if (job->logbook == NULL && (job->logbook = calloc(1, sizeof *job->logbook)) == NULL)
         return JOB_FAIL(job, PACE_NO_MEMORY, "out of memory while logging a metric");
-    struct logbook *commit_log = job->logbook;
-    /* Only before the loop, where there is nobody to send to yet. */
-    if (commit_log->count == MAX_METRICS && !job->started)
+    struct logbook *logbook = job->logbook;
+    /* Before the loop there is nobody to send to, so further values are dropped. */
+    if (logbook->count == MAX_METRICS && !job->started)
         return PACE_OK;
-    if (commit_log->count == MAX_METRICS && (status = job_send(job, true)) != PACE_OK)
+    if (logbook->count == MAX_METRICS && (status = job_send(job, true)) != PACE_OK)
         return status;
-    snprintf(commit_log->names[commit_log->count], sizeof commit_log->names[0], "%s", name);
-    commit_log->items[commit_log->count] =
-        (struct metric){commit_log->names[commit_log->count],
+    snprintf(logbook->names[logbook->count], sizeof logbook->names[0], "%s", name);
+    logbook->items[logbook->count] =
+        (struct metric){logbook->names[logbook->count],
                         in_step ? loop_step(loop) + 1 : loop->progress.state.step, value};
-    commit_log->count++;
+    logbook->count++;
     return in_step || !job->started ? PACE_OK : job_send(job, true);
 }

@@ -88,14 +88,14 @@ pace_status pace_batch_retract(pace_job *job)
     return PACE_OK;
 }
 
-/* Rows are summed on the host, so those in a GPU go through a copy. */
+/* Sparse rows are summed on the host, so those on a GPU go through a copy. */
 struct on_host {
     void *bytes;
     void *on_gpu; /* NULL if `bytes` is the program's own memory. */
 };
 
-static bool bring(pace_job *job, const void *address, size_t size, bool is_input,
-                  struct on_host *out)
+static bool stage_on_host(pace_job *job, const void *address, size_t size, bool is_input,
+                          struct on_host *out)
 {
     *out = (struct on_host){(void *)address};
     if (size == 0 || !is_on_gpu(job->device, address))
@@ -108,8 +108,8 @@ static bool bring(pace_job *job, const void *address, size_t size, bool is_input
     return job_check(job) == PACE_OK;
 }
 
-/* After writing back its first `size` bytes. */
-static void let_go(pace_job *job, struct on_host copy, size_t size)
+/* Writes back the copy's first `size` bytes, and frees it. */
+static void unstage(pace_job *job, struct on_host copy, size_t size)
 {
     if (copy.on_gpu == NULL)
         return;
@@ -142,11 +142,11 @@ static pace_status add_rows(pace_job *job, struct accumulator *to, uint32_t segm
 {
     struct on_host numbers;
     struct on_host values = {0};
-    if (bring(job, rows, count * sizeof *rows, true, &numbers) &&
-        bring(job, data, count * row_size(job, segment), true, &values))
+    if (stage_on_host(job, rows, count * sizeof *rows, true, &numbers) &&
+        stage_on_host(job, data, count * row_size(job, segment), true, &values))
         add_host_rows(job, to, segment, count, numbers.bytes, values.bytes);
-    let_go(job, numbers, 0);
-    let_go(job, values, 0);
+    unstage(job, numbers, 0);
+    unstage(job, values, 0);
     return job_check(job);
 }
 
@@ -178,9 +178,9 @@ pace_status pace_write(pace_job *job, uint32_t segment, const void *data)
         return status;
     const struct segment *about = &job->spec.segments[segment];
     struct on_host values;
-    if (bring(job, data, segment_elements(about) * dtype_size(about->dtype), true, &values))
+    if (stage_on_host(job, data, segment_elements(about) * dtype_size(about->dtype), true, &values))
         accumulator_add(&job->loop.parameters.written, segment, values.bytes);
-    let_go(job, values, 0);
+    unstage(job, values, 0);
     return job_check(job);
 }
 
@@ -223,10 +223,10 @@ pace_status pace_read(pace_job *job, uint32_t segment, void *data, bool *touched
     size_t size =
         about->role == ROLE_SPARSE_GRADIENT ? about->shape[0] * row_size(job, segment) : 0;
     struct on_host values;
-    if (bring(job, data, size, false, &values) &&
+    if (stage_on_host(job, data, size, false, &values) &&
         totals_read(&job->loop.layout, job->loop.totals, segment, values.bytes) && touched != NULL)
         *touched = true;
-    let_go(job, values, size);
+    unstage(job, values, size);
     return job_check(job);
 }
 
@@ -247,11 +247,11 @@ pace_status pace_read_rows(pace_job *job, uint32_t segment, size_t capacity, uin
     struct on_host values = {0};
     *count = totals_read_rows(&loop->layout, loop->totals, segment, 0, NULL, NULL);
     capacity = min_u64(capacity, *count);
-    if (bring(job, rows, capacity * sizeof *rows, false, &numbers) &&
-        bring(job, data, capacity * row_size(job, segment), false, &values) && capacity > 0)
+    if (stage_on_host(job, rows, capacity * sizeof *rows, false, &numbers) &&
+        stage_on_host(job, data, capacity * row_size(job, segment), false, &values) && capacity > 0)
         totals_read_rows(&loop->layout, loop->totals, segment, capacity, numbers.bytes,
                          values.bytes);
-    let_go(job, numbers, capacity * sizeof *rows);
-    let_go(job, values, capacity * row_size(job, segment));
+    unstage(job, numbers, capacity * sizeof *rows);
+    unstage(job, values, capacity * row_size(job, segment));
     return job_check(job);
 }

@@ -16,7 +16,8 @@ enum {
     LONGEST_NAP_US = 2000,
 };
 
-/* A smaller state is copied into fresh pages sooner than a warning would reach the worker. */
+/* Below this size, copying a state into fresh pages is quicker than warning the worker to
+ * prefault. */
 #define COLD_FROM (32 * MIB)
 
 pace_status job_start(pace_job *job)
@@ -29,7 +30,7 @@ pace_status job_start(pace_job *job)
     job->standalone.exact = exact != NULL && strcmp(exact, "1") == 0;
     if (!spec_check(&job->spec, &job->error))
         return job_settle(job, PACE_INVALID);
-    /* A joiner or a resume would otherwise go on from its own initial weights, in silence. */
+    /* A joiner or a resume would otherwise silently go on from its own initial weights. */
     if (job->spec.segments_count > 0 && job->state.tree.entries_count <= 1 &&
         !job->options.manual_state)
         return JOB_FAIL(job, PACE_INVALID,
@@ -88,7 +89,7 @@ static pace_status wait_for_broker(pace_job *job, uint64_t deadline_ms)
     return status < 0 ? job_settle(job, status) : status;
 }
 
-/* NCCL cannot wake us. Each nap is a small part of the time that it has taken so far. */
+/* NCCL cannot wake this thread, so it polls. Each nap is a small fraction of the wait so far. */
 static pace_status wait_for_nccl(pace_job *job, uint64_t deadline_ms)
 {
     uint64_t now_us = clock_now_us();
@@ -104,7 +105,8 @@ static pace_status wait_for_nccl(pace_job *job, uint64_t deadline_ms)
     return clock_now_ms() >= deadline_ms ? PACE_AGAIN : status;
 }
 
-/* With manual state the caller gets a turn first, and its repeating the call is the answer. */
+/* With manual state, the request is first returned to the caller, who answers by repeating the
+ * call. */
 static bool caller_goes_first(pace_job *job, pace_status request)
 {
     job->asked = job->options.manual_state && job->asked != request ? request : PACE_OK;
@@ -247,7 +249,7 @@ pace_status pace_next_step(pace_job *job, pace_step *step)
         job->asked = PACE_OK;
     if (job->broker_client.channel != NULL && job->loop.end == NULL)
         sigterm_catch(job);
-    /* After a long time outside the library, the news may be that the step is done. */
+    /* After a long time outside the library, a message may say that the step is already done. */
     if ((returns || clock_now_ms() - job->result_at_ms > STALE_MS) && receive(job) != PACE_OK)
         return job->failure;
     if ((status = job_drive(job, loop_next_step, &next_action)) != PACE_OK)

@@ -1,7 +1,7 @@
-/* sigterm.h: putting off a SIGTERM that would end the program, until its state is safe.
+/* sigterm.h: defers a SIGTERM that would end the program, until its state is safe.
  *
- * It is only put off, and only inside the step loop. A program with a handler of its own is left
- * alone, and a second signal does not wait. */
+ * The signal is only deferred, and only inside the step loop. A program with a handler of its own
+ * is left alone, and a second signal does not wait. */
 #ifndef PACE_WORKER_API_SIGTERM_H
 #define PACE_WORKER_API_SIGTERM_H
 
@@ -10,7 +10,7 @@
 /* From now on, SIGTERM calls pace_job_preempt(). Cheap to repeat. */
 void sigterm_catch(pace_job *job);
 
-/* Undoes that. A signal that has been put off then ends the process. */
+/* Undoes that. A signal that has been deferred then ends the process. */
 void sigterm_release(pace_job *job);
 
 #endif

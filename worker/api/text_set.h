@@ -1,4 +1,4 @@
-/* text_set.h: a set of texts, which stay their owner's. It starts as zeros. */
+/* text_set.h: a set of borrowed strings. A zeroed set is empty. */
 #ifndef PACE_WORKER_API_TEXT_SET_H
 #define PACE_WORKER_API_TEXT_SET_H
 

@@ -13,24 +13,24 @@
 /* The eventfd counts interruptions in its lower half, and mere wake-ups in its upper. */
 #define WAKE ((eventfd_t)1 << 32)
 
-pace_status broker_client_init(struct broker_client *broker_client, struct error *error)
+pace_status broker_client_init(struct broker_client *client, struct error *error)
 {
-    *broker_client = (struct broker_client){.interrupt = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
-                                            .pid = getpid()};
-    if (broker_client->interrupt >= 0)
+    *client = (struct broker_client){.interrupt = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
+                                     .pid = getpid()};
+    if (client->interrupt >= 0)
         return PACE_OK;
     error_set(error, "cannot make an eventfd: %s", strerror(errno));
     return PACE_NO_MEMORY;
 }
 
-void broker_client_clear(struct broker_client *broker_client)
+void broker_client_clear(struct broker_client *client)
 {
     /* A forked child may hold the socket open too. The broker must still see us leave. */
-    if (broker_client->channel != NULL)
-        shutdown(channel_fd(broker_client->channel), SHUT_RDWR);
-    channel_free(broker_client->channel);
-    if (broker_client->interrupt >= 0)
-        close(broker_client->interrupt);
+    if (client->channel != NULL)
+        shutdown(channel_fd(client->channel), SHUT_RDWR);
+    channel_free(client->channel);
+    if (client->interrupt >= 0)
+        close(client->interrupt);
 }
 
 static int dial(const char *name)
@@ -52,7 +52,7 @@ bool broker_client_has_broker(void)
     return text_is_set(getenv(ENV_BROKER));
 }
 
-pace_status broker_client_connect(struct broker_client *broker_client, struct message hello,
+pace_status broker_client_connect(struct broker_client *client, struct message hello,
                                   struct error *error)
 {
     const char *name = getenv(ENV_BROKER);
@@ -60,7 +60,7 @@ pace_status broker_client_connect(struct broker_client *broker_client, struct me
     if (!text_is_set(name))
         return PACE_OK;
     int fd = dial(name);
-    if (fd < 0 || (broker_client->channel = channel_new(fd)) == NULL) {
+    if (fd < 0 || (client->channel = channel_new(fd)) == NULL) {
         error_set(error,
                   "cannot reach the node's broker: %s; start this program with `paceline run`, or "
                   "unset " ENV_BROKER " to run it alone",
@@ -70,54 +70,52 @@ pace_status broker_client_connect(struct broker_client *broker_client, struct me
     struct outbox outbox = {0};
     hello.hello.token = token == NULL ? 0 : strtoull(token, NULL, 16);
     outbox_send(&outbox, TO_BROKER, 0, &hello);
-    return broker_client_send(broker_client, &outbox, true, error);
+    return broker_client_send(client, &outbox, true, error);
 }
 
-bool broker_client_is_forked(const struct broker_client *broker_client)
+bool broker_client_is_forked(const struct broker_client *client)
 {
-    return getpid() != broker_client->pid;
+    return getpid() != client->pid;
 }
 
-pace_status broker_client_send(struct broker_client *broker_client, struct outbox *outbox,
-                               bool flush, struct error *error)
+pace_status broker_client_send(struct broker_client *client, struct outbox *outbox, bool flush,
+                               struct error *error)
 {
     bool ok = !outbox->out_of_memory || FAIL(error, "out of memory while sending a message");
     for (struct action *action; (action = outbox_take(outbox)) != NULL; action_free(action))
-        ok = ok && channel_send(broker_client->channel, action, error);
+        ok = ok && channel_send(client->channel, action, error);
     if (!ok)
         return PACE_NO_MEMORY;
-    return !flush || channel_flush(broker_client->channel, false, error) ? PACE_OK
-                                                                         : PACE_DISCONNECTED;
+    return !flush || channel_flush(client->channel, false, error) ? PACE_OK : PACE_DISCONNECTED;
 }
 
-pace_status broker_client_receive(struct broker_client *broker_client, struct message **inbox,
+pace_status broker_client_receive(struct broker_client *client, struct message **inbox,
                                   struct error *error)
 {
-    enum channel_state state = channel_receive(broker_client->channel, inbox, error);
+    enum channel_state state = channel_receive(client->channel, inbox, error);
     if (state == CHANNEL_CLOSED)
         error_set(error, "the node's broker closed the connection; see its output for the cause");
     return state == CHANNEL_OPEN ? PACE_OK : PACE_DISCONNECTED;
 }
 
-/* Is `otherwise` if nothing has come. */
-static pace_status sleep_on(struct broker_client *broker_client, const struct timespec *timeout,
+/* Returns `otherwise` if nothing has come. */
+static pace_status sleep_on(struct broker_client *client, const struct timespec *timeout,
                             pace_status otherwise, struct message **inbox, struct error *error)
 {
-    if (!channel_flush(broker_client->channel, false, error))
+    if (!channel_flush(client->channel, false, error))
         return PACE_DISCONNECTED;
     struct pollfd items[] = {
-        {channel_fd(broker_client->channel),
-         POLLIN | (channel_is_blocked(broker_client->channel) ? POLLOUT : 0), 0},
-        {broker_client->interrupt, POLLIN, 0},
+        {channel_fd(client->channel), POLLIN | (channel_is_blocked(client->channel) ? POLLOUT : 0),
+         0},
+        {client->interrupt, POLLIN, 0},
     };
     int ready = ppoll(items, COUNT_OF(items), timeout, NULL);
     eventfd_t count;
     if (ready <= 0)
         return otherwise;
-    if (items[1].revents != 0 && eventfd_read(broker_client->interrupt, &count) == 0 &&
-        count % WAKE != 0)
+    if (items[1].revents != 0 && eventfd_read(client->interrupt, &count) == 0 && count % WAKE != 0)
         return PACE_AGAIN;
-    return broker_client_receive(broker_client, inbox, error);
+    return broker_client_receive(client, inbox, error);
 }
 
 static struct timespec as_timespec(uint64_t microseconds)
@@ -126,35 +124,35 @@ static struct timespec as_timespec(uint64_t microseconds)
                              (long)(microseconds % 1000000 * 1000)};
 }
 
-pace_status broker_client_wait(struct broker_client *broker_client, uint64_t deadline_ms,
+pace_status broker_client_wait(struct broker_client *client, uint64_t deadline_ms,
                                struct message **inbox, struct error *error)
 {
     if (deadline_ms == NEVER)
-        return sleep_on(broker_client, NULL, PACE_OK, inbox, error);
+        return sleep_on(client, NULL, PACE_OK, inbox, error);
     struct timespec timeout = as_timespec((uint64_t)clock_timeout(deadline_ms) * 1000);
-    return sleep_on(broker_client, &timeout, PACE_AGAIN, inbox, error);
+    return sleep_on(client, &timeout, PACE_AGAIN, inbox, error);
 }
 
-pace_status broker_client_nap(struct broker_client *broker_client, uint64_t microseconds,
+pace_status broker_client_nap(struct broker_client *client, uint64_t microseconds,
                               struct message **inbox, struct error *error)
 {
     struct timespec timeout = as_timespec(microseconds);
-    return sleep_on(broker_client, &timeout, PACE_OK, inbox, error);
+    return sleep_on(client, &timeout, PACE_OK, inbox, error);
 }
 
-static void ring(const struct broker_client *broker_client, eventfd_t amount)
+static void signal_eventfd(const struct broker_client *client, eventfd_t amount)
 {
     int saved = errno;
-    eventfd_write(broker_client->interrupt, amount);
+    eventfd_write(client->interrupt, amount);
     errno = saved;
 }
 
-void broker_client_interrupt(struct broker_client *broker_client)
+void broker_client_interrupt(struct broker_client *client)
 {
-    ring(broker_client, 1);
+    signal_eventfd(client, 1);
 }
 
-void broker_client_wake(struct broker_client *broker_client)
+void broker_client_wake(struct broker_client *client)
 {
-    ring(broker_client, WAKE);
+    signal_eventfd(client, WAKE);
 }

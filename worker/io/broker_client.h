@@ -1,5 +1,4 @@
-/* broker_client.h: a handle's connection to the node's broker, and the only place where it waits.
- */
+/* broker_client.h: a handle's channel to the node's broker, and the only place where it waits. */
 #ifndef PACE_WORKER_IO_BROKER_CLIENT_H
 #define PACE_WORKER_IO_BROKER_CLIENT_H
 
@@ -15,37 +14,37 @@ struct broker_client {
 };
 
 /* Call broker_client_clear() on failure too. */
-pace_status broker_client_init(struct broker_client *broker_client, struct error *error);
-void broker_client_clear(struct broker_client *broker_client);
+pace_status broker_client_init(struct broker_client *client, struct error *error);
+void broker_client_clear(struct broker_client *client);
 
 /* Whether a broker started this process. */
 bool broker_client_has_broker(void);
 
-/* Says hello to that broker, if there is one. It adds the token. */
-pace_status broker_client_connect(struct broker_client *broker_client, struct message hello,
+/* Connects to that broker, if there is one, and sends `hello` with the token added. */
+pace_status broker_client_connect(struct broker_client *client, struct message hello,
                                   struct error *error);
 
-bool broker_client_is_forked(const struct broker_client *broker_client);
+bool broker_client_is_forked(const struct broker_client *client);
 
 /* Empties the outbox into the channel, and with `flush` writes it. */
-pace_status broker_client_send(struct broker_client *broker_client, struct outbox *outbox,
-                               bool flush, struct error *error);
+pace_status broker_client_send(struct broker_client *client, struct outbox *outbox, bool flush,
+                               struct error *error);
 
 /* Appends what has arrived to `inbox`, without waiting. */
-pace_status broker_client_receive(struct broker_client *broker_client, struct message **inbox,
+pace_status broker_client_receive(struct broker_client *client, struct message **inbox,
                                   struct error *error);
 
 /* Sleeps until something arrives. PACE_AGAIN at the deadline, on broker_client_interrupt(), and on
  * a signal unless the deadline is NEVER. */
-pace_status broker_client_wait(struct broker_client *broker_client, uint64_t deadline_ms,
+pace_status broker_client_wait(struct broker_client *client, uint64_t deadline_ms,
                                struct message **inbox, struct error *error);
 
-/* The same for so long, after which, and on a signal, it is PACE_OK. */
-pace_status broker_client_nap(struct broker_client *broker_client, uint64_t microseconds,
+/* The same for a fixed time. At its end, and on a signal, the result is PACE_OK. */
+pace_status broker_client_nap(struct broker_client *client, uint64_t microseconds,
                               struct message **inbox, struct error *error);
 
 /* These are async-signal-safe. A wait that is only woken returns PACE_OK. */
-void broker_client_interrupt(struct broker_client *broker_client);
-void broker_client_wake(struct broker_client *broker_client);
+void broker_client_interrupt(struct broker_client *client);
+void broker_client_wake(struct broker_client *client);
 
 #endif

@@ -3,12 +3,13 @@
 #include <signal.h>
 #include <sys/mman.h>
 
-static void *warm_up(void *argument)
+static void *fault_in_pages(void *argument)
 {
     struct prefault *prefault = argument;
     struct error error;
     struct buffer *buffer = pool_new_buffer(prefault->pool, prefault->capacity, true, &error);
-    /* In pieces, since each call keeps the program's other threads from mapping memory. */
+    /* The pages are mapped in small steps, since each call keeps the program's other threads from
+     * mapping memory. */
     for (size_t at = 0; buffer != NULL && at < buffer->size; at += 2 * MIB) {
         size_t size = min_u64(2 * MIB, buffer->size - at);
         if (madvise(buffer->bytes + at, size, MADV_POPULATE_WRITE) != 0)
@@ -28,7 +29,7 @@ static void start(struct prefault *prefault)
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     prefault->done = false;
-    prefault->running = pthread_create(&prefault->thread, NULL, warm_up, prefault) == 0;
+    prefault->running = pthread_create(&prefault->thread, NULL, fault_in_pages, prefault) == 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 

@@ -1,8 +1,7 @@
-/* prefault.h: keeps a buffer ready for this worker's share of the next save, or for a joiner's
- * copy.
+/* prefault.h: prefaults a buffer for this worker's share of the next save, or for a joiner's copy.
  *
- * Fresh pages cost several times the copy into them, so a thread takes and touches them ahead of
- * time. The thread ends when it has done so. */
+ * Page faults cost several times as much as the copy, so a short-lived thread takes them ahead of
+ * time. */
 #ifndef PACE_WORKER_IO_PREFAULT_H
 #define PACE_WORKER_IO_PREFAULT_H
 
@@ -12,7 +11,8 @@
 
 /* Zeroed when idle. */
 struct prefault {
-    uint32_t shares, entries; /* For which the pool's reservation was last worked out. */
+    /* The inputs from which the pool's reservation was last worked out. */
+    uint32_t shares, entries;
     bool running;
     atomic_bool done;
     pthread_t thread;

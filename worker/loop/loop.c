@@ -28,7 +28,8 @@ bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory,
            (device == NULL || gpu_init(&loop->gpu, device, loop->layout.size));
 }
 
-/* Shows in the progress word what the caller is about to do. */
+/* Writes to the progress word what the caller is about to do, so that a crash can be traced to
+ * it. */
 static enum loop_action record_position(const struct loop *loop, enum loop_action next_action)
 {
     struct progress_word *progress_word = (void *)span_bytes(loop->progress_word);
@@ -189,7 +190,7 @@ void loop_leave(struct loop *loop, bool applied)
     loop_tell(loop, (struct message){MSG_LEAVE, .leave.away = true});
 }
 
-static enum loop_action action_of(struct loop *loop, enum loop_action (*next)(struct loop *))
+static enum loop_action take_action(struct loop *loop, enum loop_action (*next)(struct loop *))
 {
     nccl_comm_poll(loop);
     enum loop_action next_action = gpu_has_failed(&loop->gpu) ? LOOP_BROKEN : next(loop);
@@ -203,12 +204,12 @@ static enum loop_action action_of(struct loop *loop, enum loop_action (*next)(st
 
 enum loop_action loop_next_step(struct loop *loop)
 {
-    return action_of(loop, loop->mode->next_step);
+    return take_action(loop, loop->mode->next_step);
 }
 
 enum loop_action loop_next_verdict(struct loop *loop)
 {
-    return action_of(loop, loop_async_next_verdict);
+    return take_action(loop, loop_async_next_verdict);
 }
 
 void loop_run_dry(struct loop *loop)
@@ -245,8 +246,8 @@ static int by_slots(const struct contribution *a, const struct contribution *b)
     return a->slots.begin < b->slots.begin ? -1 : 1;
 }
 
-/* On the host the broker may still be reading what was delivered, and it adds up loose parts
- * itself. A GPU lends nothing, and has no room for them. */
+/* On the host, the broker may still be reading a delivered part, and it sums separate parts itself.
+ * A GPU lends nothing, and has no room for separate parts. */
 static bool may_join(const struct loop *loop, const struct contribution *left,
                      const struct contribution *right)
 {
@@ -311,12 +312,12 @@ static uint32_t first_missing_slot(const struct loop *loop)
     return slot;
 }
 
-/* Once the weights are corrupt every slot is, so it is said ever more rarely. */
+/* Once the weights are corrupt, no slot is finite. So the message is sent ever more rarely. */
 static void tell_not_finite(struct loop *loop, uint32_t slot, uint32_t segment)
 {
-    struct not_finite news = {{true, true, loop_step(loop), slot}, segment, ++loop->not_finite};
-    if (__builtin_popcountll(news.count) == 1)
-        loop_tell(loop, (struct message){MSG_NOT_FINITE, .not_finite = news});
+    struct not_finite event = {{true, true, loop_step(loop), slot}, segment, ++loop->not_finite};
+    if (__builtin_popcountll(event.count) == 1)
+        loop_tell(loop, (struct message){MSG_NOT_FINITE, .not_finite = event});
 }
 
 void loop_await_gradients(struct loop *loop)
@@ -329,28 +330,27 @@ void loop_await_gradients(struct loop *loop)
 bool loop_add(struct loop *loop, uint32_t segment, const void *data)
 {
     struct contribution *open = loop->accumulator.open;
-    struct early_sender *early_sender = &loop->early_sender;
+    struct early_sender *sender = &loop->early_sender;
     accumulator_add(&loop->accumulator, segment, data);
     if (loop->accumulator.weight > 0)
-        early_sender_note_addition(early_sender, &loop->layout, segment);
-    if (early_sender->number == 0)
+        early_sender_note_addition(sender, &loop->layout, segment);
+    if (sender->number == 0)
         open->early_send = 0;
     /* A node sends nothing until all its slots are accounted for. */
-    if (early_sender->number == 0 || early_sender->bytes < loop->assign.early_size ||
-        !loop_deliver(loop))
+    if (sender->number == 0 || sender->bytes < loop->assign.early_size || !loop_deliver(loop))
         return false;
-    open->early_send = early_sender->number;
+    open->early_send = sender->number;
     struct contribute of = {loop->progress.state, loop->assign.plan, open->slots,
                             .early_send = open->early_send};
-    loop_tell(loop,
-              (struct message){MSG_EARLY_SEND,
-                               .early_send = {of, early_sender->ranges, early_sender->ranges_count},
-                               .data = open->data});
-    early_sender->bytes = early_sender->ranges_count = 0;
+    loop_tell(loop, (struct message){MSG_EARLY_SEND,
+                                     .early_send = {of, sender->ranges, sender->ranges_count},
+                                     .data = open->data});
+    sender->bytes = sender->ranges_count = 0;
     return true;
 }
 
-/* Parts from an older plan that lie ahead can be computed again. Those behind always fit. */
+/* Frees a GPU buffer by dropping a later part from an older plan, which can be computed again. The
+ * parts before this slot always fit. */
 static void make_room(struct loop *loop)
 {
     if (loop->accumulator.open == NULL && loop->parts != NULL && gpu_is_full(&loop->gpu) &&
@@ -396,5 +396,5 @@ static enum loop_action next_slot(struct loop *loop)
 
 enum loop_action loop_next_slot(struct loop *loop)
 {
-    return action_of(loop, next_slot);
+    return take_action(loop, next_slot);
 }

@@ -19,8 +19,8 @@ enum loop_phase {
 };
 
 enum loop_action {
-    LOOP_WAIT,   /* For another message. */
-    LOOP_SEND,   /* What is in the outbox, at once. Then ask again. */
+    LOOP_WAIT,   /* Wait for another message. */
+    LOOP_SEND,   /* Send the outbox at once. Then ask again. */
     LOOP_POLL,   /* NCCL is at work. Ask again soon, or when a message has come. */
     LOOP_SAVE,   /* Answer with loop_save(). */
     LOOP_LOAD,   /* Take `incoming`, and answer with loop_loaded(). */
@@ -40,14 +40,14 @@ struct loop_map {
     uint32_t calls, index;
     uint64_t ticket;
     bool open, calling, asked;
-    bool alone;         /* Nobody shares it. */
-    struct bytes value; /* Of the current call. */
+    bool alone;         /* No other worker shares the map. */
+    struct bytes value; /* The current call's value. */
     struct mapped done;
-    struct message *answer; /* Holds the values, */
-    struct arena *arena;    /* or this does. */
+    struct message *answer; /* Holds the values of a shared map. */
+    struct arena *arena;    /* Holds the values if `alone`. */
 };
 
-/* The worker's place among those that share a communicator; see common/proto/nccl.h. */
+/* The worker's place in its NCCL communicator; see common/proto/nccl.h. */
 struct nccl_session {
     uint32_t number; /* 0 for none. */
     uint32_t rank, size;
@@ -83,26 +83,26 @@ struct loop {
     struct nccl_session nccl_comm;
     struct parameters parameters;
     struct loop_async async;
-    struct pending_batches pending_batches; /* Of the last state that it has loaded. */
+    struct pending_batches pending_batches; /* Those of the last state that was loaded. */
 
     enum loop_phase phase;
     struct progress progress;
     struct assign assign;
-    struct contribution *parts; /* Of this step, in the order of their slots. */
+    struct contribution *parts; /* This step's contributions, in the order of their slots. */
     uint32_t slot;
     bool replaying;
     struct totals totals;
     struct state_version arriving; /* The state that `totals` or `incoming` leads to. */
     bool loading;
     bool counted; /* `totals` hold a contribution of this worker. */
-    bool updated; /* With `parameters`, in this step. */
+    bool updated; /* The step has had its update of `parameters`. */
     bool away, dry, departing;
     struct stop stop;
-    bool unfinished; /* It left in a step, which is offered again. */
+    bool unfinished; /* The worker left in mid-step, and gets that step again. */
     struct span progress_word;
-    uint64_t not_finite;          /* Slots so far. */
-    struct bytes never_finite;    /* See `exemptions` in fingerprint.h. */
-    uint64_t securing, securings; /* The open request's serial or 0, and the last. */
+    uint64_t not_finite;          /* How many slots have had a gradient that is not finite. */
+    struct bytes never_finite;    /* See `exemptions` in worker/state/fingerprint.h. */
+    uint64_t securing, securings; /* The serial of the open SECURE or 0, and the last serial. */
     bool withholds;               /* As in struct secure. */
     struct loop_map map;
     const struct end *end;
@@ -125,10 +125,11 @@ enum loop_action loop_next_slot(struct loop *loop);
 /* After LOOP_SLOT. True if the outbox should be sent at once. */
 bool loop_add(struct loop *loop, uint32_t segment, const void *data);
 
-/* In PHASE_APPLY in async mode. Without gradients, the batch is spent on no update. */
+/* Call it in PHASE_APPLY in async mode. Without gradients, the batch is committed with no
+ * update. */
 void loop_async_push(struct loop *loop, const struct contribution *gradients);
 
-/* After that, until LOOP_RESULT. `counted` then says whether it was committed. */
+/* Call it after the push, until LOOP_RESULT. `counted` then says whether the push was committed. */
 enum loop_action loop_next_verdict(struct loop *loop);
 
 /* The number of the step that is open, or in sync mode next. */
@@ -146,10 +147,11 @@ static inline uint64_t loop_batch(const struct loop *loop, uint64_t step)
 /* After LOOP_SAVE: copies the share that was asked for, or makes a fingerprint, or both. */
 bool loop_save(struct loop *loop, struct state *state);
 
-/* After LOOP_SAVE: whether it is more than a check. */
+/* After LOOP_SAVE: whether a copy is wanted, and not only a fingerprint. */
 bool loop_is_about_to_copy(const struct loop *loop);
 
-/* Before the first state is loaded. False without memory. */
+/* Records which weights are not finite from the start, such as masks. Call it before the first
+ * state is loaded. False without memory. */
 bool loop_note_initial_weights(struct loop *loop, struct state *state);
 
 void loop_loaded(struct loop *loop);
@@ -160,15 +162,16 @@ static inline bool loop_step_is_discarded(const struct loop *loop)
     return loop->phase == PHASE_APPLY && loop->totals.data.buffer == NULL;
 }
 
-/* Ends the communicator, as the worker must before it leaves, departs or is cleared. Send the
- * outbox in between. The first is false if it has nothing to say. */
+/* These abort the NCCL communicator, as the worker must before it leaves, departs or is cleared.
+ * Send the outbox between the two. The first is false if it has nothing to announce. */
 bool loop_announce_abort(struct loop *loop);
 void loop_abort(struct loop *loop);
 
-/* Until the next loop_next_step(). `applied` says what has become of a result that is held. */
+/* Leaves the loop until the next loop_next_step(). `applied` says whether the caller has applied
+ * the result that it holds. */
 void loop_leave(struct loop *loop, bool applied);
 
-/* After loop_leave(). The second goes on until another worker or a save has the state. */
+/* Call these after loop_leave(). Repeat the second until another worker or a save has the state. */
 void loop_secure(struct loop *loop);
 enum loop_action loop_next_securing(struct loop *loop);
 
@@ -182,13 +185,14 @@ void loop_stop(struct loop *loop);
 void loop_depart(struct loop *loop);
 enum loop_action loop_next_farewell(struct loop *loop);
 
-/* For the loop's other files. The first says that the broker sent `what`, and is LOOP_BROKEN. */
+/* The rest is for the other files of this folder. loop_broken() sets the error that the broker sent
+ * `what`, and returns LOOP_BROKEN. */
 enum loop_action loop_broken(struct loop *loop, const char *what);
 enum loop_action loop_take_end(struct loop *loop, const struct end *end);
 enum loop_action loop_out_of_memory(struct loop *loop);
 bool loop_take_share(struct loop *loop, const struct message *message);
 void loop_take_totals(struct loop *loop, struct totals totals);
-bool loop_owes_copy(const struct loop *loop, const struct message *message); /* Or a check. */
+bool loop_owes_copy(const struct loop *loop, const struct message *message); /* Or a fingerprint. */
 void loop_drop_totals(struct loop *loop);
 void loop_tell(struct loop *loop, struct message message);
 void loop_consume(struct loop *loop); /* Drops the head of the inbox. */

@@ -1,4 +1,4 @@
-/* The worker's side of a map. Its answers pass the commands that wait in the inbox. */
+/* The worker's side of a map. Its answers overtake the commands that wait in the inbox. */
 #include <stdlib.h>
 #include <utlist.h>
 
@@ -71,13 +71,13 @@ static enum loop_action next_call_alone(struct loop *loop)
 static void ask(struct loop *loop)
 {
     struct loop_map *map = &loop->map;
-    struct map_ask question = {.asker.ticket = ++map->ticket,
-                               .key = map->key,
-                               .calls = map->calls,
-                               .has_value = map->calling,
-                               .index = map->index,
-                               .value = {map->value.data, (uint32_t)map->value.size}};
-    outbox_send(&loop->outbox, TO_BROKER, 0, &(struct message){MSG_MAP_ASK, .map_ask = question});
+    struct map_ask request = {.asker.ticket = ++map->ticket,
+                              .key = map->key,
+                              .calls = map->calls,
+                              .has_value = map->calling,
+                              .index = map->index,
+                              .value = {map->value.data, (uint32_t)map->value.size}};
+    outbox_send(&loop->outbox, TO_BROKER, 0, &(struct message){MSG_MAP_ASK, .map_ask = request});
     map->asked = true;
     map->calling = false;
 }

@@ -19,7 +19,7 @@ static enum loop_action take_pulled(struct loop *loop, const struct message *mes
     return LOOP_WAIT;
 }
 
-/* It stays in the inbox until loop_save(). */
+/* The message stays in the inbox until loop_save(). */
 static enum loop_action take_gathered(struct loop *loop, const struct message *message)
 {
     const struct whole_state *gathered = &message->gathered;
@@ -36,7 +36,7 @@ static enum loop_action take_gathered(struct loop *loop, const struct message *m
     return LOOP_WAIT;
 }
 
-static enum loop_action init_state(struct loop *loop, struct share_id id)
+static enum loop_action send_init_state(struct loop *loop, struct share_id id)
 {
     uint64_t step = loop->progress.state.step;
     struct pool once = {.shared = loop->pool.shared};
@@ -54,8 +54,8 @@ static enum loop_action init_state(struct loop *loop, struct share_id id)
     return LOOP_WAIT;
 }
 
-/* LOOP_WAIT once the message is done with. The answer to a request that was given up is ignored. */
-static enum loop_action obey(struct loop *loop, const struct message *message)
+/* Returns LOOP_WAIT once the message is handled. The answer to an abandoned request is ignored. */
+static enum loop_action handle_command(struct loop *loop, const struct message *message)
 {
     switch (message->type) {
     case MSG_PULLED:
@@ -63,7 +63,7 @@ static enum loop_action obey(struct loop *loop, const struct message *message)
     case MSG_GATHERED:
         return take_gathered(loop, message);
     case MSG_ASK_INIT_STATE:
-        return init_state(loop, message->ask_init_state);
+        return send_init_state(loop, message->ask_init_state);
     case MSG_LOAD:
         if (!loop_take_share(loop, message))
             return LOOP_BROKEN;
@@ -82,7 +82,7 @@ static enum loop_action obey(struct loop *loop, const struct message *message)
     }
 }
 
-static void want(struct loop *loop)
+static void request_batch(struct loop *loop)
 {
     struct loop_async *async = &loop->async;
     bool idle = loop->dry || loop->departing;
@@ -110,7 +110,7 @@ static enum loop_action serve_broker(struct loop *loop)
 {
     if (loop->loading)
         return LOOP_LOAD;
-    want(loop);
+    request_batch(loop);
     enum loop_action next_action = LOOP_WAIT;
     for (const struct message *message;
          next_action == LOOP_WAIT && (message = loop->inbox) != NULL;) {
@@ -118,7 +118,7 @@ static enum loop_action serve_broker(struct loop *loop)
             return begin_step(loop, message->lease.batch);
         if (loop->departing && (message->type == MSG_END || message->type == MSG_LOAD))
             return LOOP_GONE;
-        next_action = obey(loop, message);
+        next_action = handle_command(loop, message);
     }
     return next_action;
 }
@@ -150,7 +150,7 @@ void loop_async_push(struct loop *loop, const struct contribution *gradients)
     async->pushed = true;
 }
 
-static enum loop_action settle(struct loop *loop, bool counted)
+static enum loop_action end_push(struct loop *loop, bool counted)
 {
     loop->async.settled = true;
     loop->counted = counted;
@@ -159,7 +159,7 @@ static enum loop_action settle(struct loop *loop, bool counted)
     return LOOP_RESULT;
 }
 
-/* A state to load, or the end, means that the servers that had the push are no more. */
+/* A state to load, or the end of the job, means that the servers that had the push are gone. */
 enum loop_action loop_async_next_verdict(struct loop *loop)
 {
     enum loop_action next_action = loop->async.settled ? LOOP_RESULT : LOOP_WAIT;
@@ -167,19 +167,19 @@ enum loop_action loop_async_next_verdict(struct loop *loop)
          next_action == LOOP_WAIT && (message = loop->inbox) != NULL;) {
         if (message->type == MSG_LOAD ||
             (message->type == MSG_END && message->end.ending == END_COMPLETE))
-            return settle(loop, false);
+            return end_push(loop, false);
         if (message->type == MSG_VERDICT && message->verdict.serial == loop->async.serial) {
             loop->async.staleness = message->verdict.staleness;
-            next_action = settle(loop, message->verdict.counted);
+            next_action = end_push(loop, message->verdict.counted);
             loop_consume(loop);
         } else {
-            next_action = obey(loop, message);
+            next_action = handle_command(loop, message);
         }
     }
     return next_action;
 }
 
-/* The last to leave is sent the servers' state to save, before the answer. */
+/* The last worker to leave is sent the servers' state to save, before the answer to its SECURE. */
 static enum loop_action next_securing(struct loop *loop)
 {
     enum loop_action next_action = LOOP_WAIT;
@@ -189,7 +189,7 @@ static enum loop_action next_securing(struct loop *loop)
             (message->type == MSG_SECURE && message->secure.serial == loop->securing))
             loop->securing = 0;
         else
-            next_action = obey(loop, message);
+            next_action = handle_command(loop, message);
     }
     return loop->securing == 0 ? LOOP_GONE : next_action;
 }

@@ -1,16 +1,16 @@
-/* The orders that concern the worker's state: to check it, to copy it, and to save it on leaving.
- */
+/* The commands that concern the worker's state: to fingerprint it, to copy it, and to save it on
+ * leaving. */
 #include <utlist.h>
 
 #include "worker/loop/mode.h"
 #include "worker/state/fingerprint.h"
 
-/* What one turn does. Either part may be absent. */
+/* What one loop_save() does: a fingerprint, a copy of a share, or both. */
 struct duty {
     const struct check_order *check;
     const struct share_id *share;
     struct pending_batches pending_batches;
-    uint32_t messages; /* That it obeys. */
+    uint32_t messages; /* How many messages of the inbox it answers. */
     bool for_joiner;
 };
 
@@ -58,7 +58,8 @@ bool loop_is_about_to_copy(const struct loop *loop)
     return message->type != MSG_CHECK || is_save_of(message->next, &message->check);
 }
 
-/* Idle buffers of other sizes may be all that stands in the way. */
+/* A failure is tried again without the idle buffers of other sizes, which may be what is in the
+ * way. */
 static bool take_buffer(struct loop *loop, struct state *state, const struct duty *duty,
                         struct snapshot *share, struct span *whole, struct error *error)
 {
@@ -85,7 +86,7 @@ static bool tell_fingerprint(struct loop *loop, struct state *state,
 }
 
 /* A copy for which there is no memory is not made, and the worker goes on. */
-static bool carry_out(struct loop *loop, struct state *state, const struct duty *duty)
+static bool check_and_copy(struct loop *loop, struct state *state, const struct duty *duty)
 {
     struct snapshot share;
     struct span whole = {0};
@@ -116,7 +117,7 @@ bool loop_save(struct loop *loop, struct state *state)
     bool has_pending_batches = duty.pending_batches.batches_count > 0;
     if (has_pending_batches && !pending_batches_put_in(duty.pending_batches, state, &loop->error))
         return false;
-    bool ok = carry_out(loop, state, &duty);
+    bool ok = check_and_copy(loop, state, &duty);
     if (has_pending_batches)
         state_remove_last(state);
     for (uint32_t i = 0; ok && i < duty.messages; i++)
@@ -137,7 +138,8 @@ bool loop_note_initial_weights(struct loop *loop, struct state *state)
 
 void loop_secure(struct loop *loop)
 {
-    /* Servers may have commits of workers that counted on this one. */
+    /* Even a worker without steps must ask in async mode: the servers may have commits of workers
+     * that counted on it. */
     if ((!loop->mode->has_servers && loop->progress.state.step == 0) || loop->end != NULL)
         return;
     loop->securing = ++loop->securings;

@@ -24,7 +24,7 @@ static enum loop_action begin_step(struct loop *loop)
     return LOOP_STEP;
 }
 
-/* The answer to a question that was given up can still come. */
+/* The answer to an abandoned request can still come, and is dropped. */
 static const struct message *next_command(struct loop *loop)
 {
     while (loop->inbox != NULL &&
@@ -33,9 +33,9 @@ static const struct message *next_command(struct loop *loop)
     return loop->inbox;
 }
 
-/* SAVE, CHECK, END and a NCCL communicator's orders are obeyed in either loop. END stays in the
- * inbox, to be the answer from now on. */
-static enum loop_action obey_in_place(struct loop *loop, const struct message *message)
+/* SAVE, DONATE, CHECK, END and NCCL's commands are obeyed both between and inside steps. END stays
+ * in the inbox, to be the answer from now on. */
+static enum loop_action handle_common_command(struct loop *loop, const struct message *message)
 {
     if (message->type == MSG_END)
         return loop_take_end(loop, &message->end);
@@ -54,7 +54,7 @@ static enum loop_action take_result(struct loop *loop, const struct message *mes
     if (!versions_equal(message->result.parent, loop->progress.state) ||
         !rows_fit(&loop->layout, message->rows))
         return loop_broken(loop, "a result that does not follow this worker's state");
-    /* That makes room for it on a GPU. */
+    /* Dropping the contributions makes room for the result on a GPU. */
     if (!message->result.on_gpu)
         loop_forget_step(loop);
     if (!sum->take(loop, message))
@@ -86,8 +86,8 @@ static bool take_assignment(struct loop *loop, const struct assign *assign)
            gpu_reserve(&loop->gpu, nccl_buffers(spec_slots(loop->layout.spec), assign->exact));
 }
 
-/* It waits for its GPU first, so that a NCCL communicator never waits in NCCL for a worker that is
- * just late. */
+/* The worker waits for its GPU first, so that its peers never wait inside NCCL for one that is just
+ * late. */
 bool loop_deliver(struct loop *loop)
 {
     bool has_nccl_comm = loop->assign.nccl_comm != 0;
@@ -115,7 +115,7 @@ static enum loop_action next_step(struct loop *loop)
             (is_assignment && !loop->dry && !stop_forbids(loop->stop, &message->assign)))
             return begin_step(loop);
         if (!is_assignment && message->type != MSG_LOAD)
-            return obey_in_place(loop, message);
+            return handle_common_command(loop, message);
         if (!is_assignment && !loop_take_share(loop, message))
             return LOOP_BROKEN;
         loop_consume(loop);
@@ -126,7 +126,7 @@ static enum loop_action next_step(struct loop *loop)
 static enum loop_action next_slot(struct loop *loop)
 {
     if (loop->totals.data.buffer != NULL) {
-        /* The maps of a step that is offered again are the same maps. */
+        /* A step that is given again has the same maps. */
         loop->map.key = (struct map_key){0};
         loop->phase = PHASE_APPLY;
         return LOOP_RESULT;
@@ -143,7 +143,7 @@ static enum loop_action next_slot(struct loop *loop)
             return next_action;
         }
         if (message->type != MSG_ASSIGN)
-            return obey_in_place(loop, message);
+            return handle_common_command(loop, message);
         if (!versions_equal(message->assign.state, loop->progress.state) ||
             message->assign.slots.end > spec_slots(loop->layout.spec) ||
             (message->assign.nccl_comm != 0 && loop->gpu.device == NULL))
@@ -166,12 +166,12 @@ static void on_step_end(struct loop *loop)
         loop_arrive(loop, loop->arriving);
 }
 
-/* The answer overtakes the results that wait for the worker's return. */
+/* The answer to SECURE overtakes the results that wait for the worker's return. */
 static enum loop_action next_securing(struct loop *loop)
 {
     struct message *message;
     DL_FOREACH (loop->inbox, message) {
-        /* The state is about to be replaced, and the program may have corrupt it already. */
+        /* The state is about to be replaced, and the program may have corrupted it already. */
         if (loop->loading || message->type == MSG_LOAD || message->type == MSG_END)
             loop->securing = 0;
         if (message->type == MSG_SECURE && message->secure.serial == loop->securing)

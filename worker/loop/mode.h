@@ -1,5 +1,5 @@
-/* mode.h: what differs in the worker's loop between sync and async mode, and what both are made of.
- */
+/* mode.h: the operations in which the worker's loop differs between sync and async mode, and the
+ * helpers that both modes use. */
 #ifndef PACE_WORKER_LOOP_MODE_H
 #define PACE_WORKER_LOOP_MODE_H
 
@@ -36,7 +36,7 @@ void loop_await_gradients(struct loop *loop);
 /* In sync mode: hands the closed contributions to the broker or to NCCL. False on failure. */
 bool loop_deliver(struct loop *loop);
 
-void loop_note_loss(struct loop *loop);   /* From the totals. */
+void loop_note_loss(struct loop *loop);   /* Takes the loss from the totals. */
 void loop_forget_step(struct loop *loop); /* Drops its contributions. */
 void loop_finish_step(struct loop *loop);
 void loop_arrive(struct loop *loop,

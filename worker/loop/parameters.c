@@ -121,8 +121,9 @@ struct contribution *parameters_close(struct parameters *parameters, const struc
     for (uint32_t i = 0; i < spec->segments_count; i++) {
         const struct segment *about = &spec->segments[i];
         bool gradient = segment_is_gradient(about);
-        bool moves = about->bound && !(gradient && parameters->items[i].group == UINT32_MAX);
-        if (moves && !parameters->is_written[i] && totals_footer(totals, FOOTER_SEGMENTS + i) > 0 &&
+        bool is_updated = about->bound && !(gradient && parameters->items[i].group == UINT32_MAX);
+        if (is_updated && !parameters->is_written[i] &&
+            totals_footer(totals, FOOTER_SEGMENTS + i) > 0 &&
             !write_result(parameters, layout, totals, i)) {
             error_set(error, "out of memory while updating %s", about->name);
             return NULL;
@@ -130,7 +131,8 @@ struct contribution *parameters_close(struct parameters *parameters, const struc
         uint64_t action =
             gradient ? (uint64_t)ACTION_GROUP + parameters->items[i].group : ACTION_REPLACE;
         parameters->update.actions[i] =
-            moves && parameters->written.footer[FOOTER_SEGMENTS + i] > 0 ? action : ACTION_NONE;
+            is_updated && parameters->written.footer[FOOTER_SEGMENTS + i] > 0 ? action
+                                                                              : ACTION_NONE;
     }
     return accumulator_close(&parameters->written, pool, error);
 }
@@ -194,7 +196,7 @@ void parameters_apply(const struct parameters *parameters, const struct contribu
 struct array {
     uint8_t *bytes;
     enum dtype dtype, wide;
-    struct device *device; /* If it is there. */
+    struct device *device; /* NULL if the array is on the host. */
 };
 
 static struct array array_of(const struct parameters *parameters, uint32_t segment, uint32_t field)

@@ -6,7 +6,7 @@
 #include "common/proto/ps.h"
 #include "worker/reduce/contribution.h"
 
-/* The program's memory; see pace_parameter. */
+/* Pointers into the program's memory; see pace_parameter. */
 struct parameter {
     uint32_t group;
     uint8_t *values, *moments[MAX_MOMENTS];
@@ -17,7 +17,7 @@ struct parameter {
 struct parameters {
     struct parameter *items; /* For each segment, or fewer until the job starts. */
     uint32_t items_count;
-    struct update update; /* Its actions are those of the last close. */
+    struct update update; /* Its actions are those of the last parameters_close(). */
     struct device *device;
     struct striping striping;
     struct layout layout; /* On the host. */
@@ -39,8 +39,8 @@ bool parameters_begin_writing(struct parameters *parameters, uint32_t segment, s
                               struct error *error);
 void parameters_forget_written(struct parameters *parameters);
 
-/* The step's gradients and buffers: as written, and else as in `totals`. Sets the update's actions.
- * NULL on failure. */
+/* Returns the step's gradients and buffers: as the program wrote them, or else as in `totals`. Sets
+ * the update's actions. NULL on failure. */
 struct contribution *parameters_close(struct parameters *parameters, const struct layout *layout,
                                       struct totals totals, struct pool *pool, struct error *error);
 
@@ -48,7 +48,7 @@ struct contribution *parameters_close(struct parameters *parameters, const struc
 void parameters_apply(const struct parameters *parameters, const struct contribution *gradients,
                       uint64_t step);
 
-/* Between the program's memory and all stripes, end to end, to a scope. */
+/* These copy between the program's memory and all stripes, which lie end to end. */
 void parameters_pack(const struct parameters *parameters, uint64_t step, uint8_t *stripes);
 void parameters_unpack(const struct parameters *parameters, enum pull_scope scope,
                        const uint8_t *stripes);

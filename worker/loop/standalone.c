@@ -9,8 +9,8 @@ static void reply(struct outbox *replies, const struct message *message)
     outbox_send(replies, TO_WORKER, 0, message);
 }
 
-static void go_on(const struct standalone *standalone, const struct spec *spec,
-                  struct outbox *replies)
+static void assign_or_end(const struct standalone *standalone, const struct spec *spec,
+                          struct outbox *replies)
 {
     struct state_version state = standalone->state;
 
@@ -43,7 +43,7 @@ static void answer(struct standalone *standalone, const struct spec *spec,
         standalone->state = message->progress.state;
     if (message->type == MSG_PROGRESS || (message->type == MSG_STOP && message->stop.at != 0 &&
                                           message->stop.at == standalone->state.step))
-        go_on(standalone, spec, replies);
+        assign_or_end(standalone, spec, replies);
     if (message->type == MSG_NCCL_READY) {
         struct nccl_part all = {message->nccl_ready.slots};
         reply(replies, &(struct message){MSG_REDUCE, .reduce = {standalone->nccl_comm, &all, 1}});

@@ -10,7 +10,7 @@ struct standalone {
     bool exact;
     bool started, stopping;
     struct state_version state;
-    uint32_t nccl_comm; /* On a GPU it is a NCCL communicator of one. */
+    uint32_t nccl_comm; /* On a GPU, the number of its NCCL communicator, which has one rank. */
 };
 
 /* Answers what is in the loop's outbox. False without memory. */

@@ -1,6 +1,6 @@
-/* A worker in its NCCL communicator. An order stays at the head of the inbox while it is being
- * carried out, so while NCCL may be waiting for a peer, the program runs only after a PACE_AGAIN.
- */
+/* A worker's side of the sum by NCCL. A command stays at the head of the inbox while it is being
+ * carried out. So while NCCL may be waiting for a peer, the program runs only after a
+ * PACE_AGAIN. */
 #include <string.h>
 #include <utlist.h>
 
@@ -37,26 +37,26 @@ static bool take(struct loop *loop, const struct message *result)
 
 const struct node_sum sum_with_nccl = {hand_in, take};
 
-static void say(struct loop *loop, struct nccl_event news)
+static void send_event(struct loop *loop, struct nccl_event event)
 {
-    news.nccl_comm = loop->nccl_comm.number;
-    loop_tell(loop, (struct message){MSG_NCCL_EVENT, .nccl_event = news});
+    event.nccl_comm = loop->nccl_comm.number;
+    loop_tell(loop, (struct message){MSG_NCCL_EVENT, .nccl_event = event});
 }
 
-/* A GPU that has failed ends the worker, which says enough. */
-static void heartbeat(struct loop *loop, enum headway headway, enum nccl_event_kind success)
+/* A failed GPU needs no event: it ends the worker, which the broker sees. */
+static void send_outcome(struct loop *loop, enum headway headway, enum nccl_event_kind success)
 {
     const struct device *device = loop->gpu.device;
     if (headway == HEADWAY_BUSY || device->failed)
         return;
     if (headway == HEADWAY_DONE) {
-        say(loop, (struct nccl_event){.kind = success});
+        send_event(loop, (struct nccl_event){.kind = success});
         return;
     }
     loop->nccl_comm.failed = true;
-    say(loop,
-        (struct nccl_event){.kind = headway == HEADWAY_FAILED ? NCCL_COMM_FAILED : NCCL_COMM_FATAL,
-                            .problem = device->problem.text});
+    send_event(loop, (struct nccl_event){.kind = headway == HEADWAY_FAILED ? NCCL_COMM_FAILED
+                                                                           : NCCL_COMM_FATAL,
+                                         .problem = device->problem.text});
 }
 
 void nccl_comm_poll(struct loop *loop)
@@ -65,22 +65,22 @@ void nccl_comm_poll(struct loop *loop)
     if (device == NULL)
         return;
     if (device->unpinned.text[0] != '\0' && !loop->nccl_comm.said_unpinned) {
-        say(loop,
-            (struct nccl_event){.kind = NCCL_COMM_UNPINNED, .problem = device->unpinned.text});
+        send_event(loop, (struct nccl_event){.kind = NCCL_COMM_UNPINNED,
+                                             .problem = device->unpinned.text});
         loop->nccl_comm.said_unpinned = true;
     }
     if (!loop->nccl_comm.joining)
         return;
     enum headway headway = device->poll(device);
     loop->nccl_comm.joining = headway == HEADWAY_BUSY;
-    heartbeat(loop, headway, NCCL_COMM_JOINED);
+    send_outcome(loop, headway, NCCL_COMM_JOINED);
 }
 
 bool loop_announce_abort(struct loop *loop)
 {
     if (loop->nccl_comm.number == 0 || loop->nccl_comm.aborting)
         return false;
-    say(loop, (struct nccl_event){.kind = NCCL_COMM_ABORTING});
+    send_event(loop, (struct nccl_event){.kind = NCCL_COMM_ABORTING});
     return loop->nccl_comm.aborting = true;
 }
 
@@ -93,12 +93,12 @@ void loop_abort(struct loop *loop)
     loop->gpu.device->abort(loop->gpu.device);
     if (reduction_is_running(&nccl_comm->reduction))
         reduction_clear(&nccl_comm->reduction);
-    say(loop, (struct nccl_event){.kind = NCCL_COMM_ABORTED});
+    send_event(loop, (struct nccl_event){.kind = NCCL_COMM_ABORTED});
     nccl_comm->number = 0;
     nccl_comm->joining = nccl_comm->aborting = nccl_comm->failed = false;
 }
 
-static bool is_aborted(const struct loop *loop, uint32_t number)
+static bool has_queued_abort(const struct loop *loop, uint32_t number)
 {
     const struct message *message;
     DL_FOREACH (loop->inbox, message)
@@ -107,39 +107,40 @@ static bool is_aborted(const struct loop *loop, uint32_t number)
     return false;
 }
 
-static enum loop_action done(struct loop *loop)
+static enum loop_action finish_command(struct loop *loop)
 {
     loop_consume(loop);
     return LOOP_SEND;
 }
 
-static enum loop_action nccl_init(struct loop *loop, const struct nccl_init *order)
+static enum loop_action handle_init(struct loop *loop, const struct nccl_init *order)
 {
     struct nccl_session *nccl_comm = &loop->nccl_comm;
     uint8_t id[COMMUNICATOR_ID_SIZE] = {0};
     if (nccl_comm->number != 0 || order->nccl_comm == 0 || order->rank >= order->size ||
         order->size > MAX_NODE_WORKERS || order->id_count != (order->rank == 0 ? 0 : sizeof id))
         return loop_broken(loop, "a call to a crew that cannot be");
-    if (is_aborted(loop, order->nccl_comm))
-        return done(loop);
+    if (has_queued_abort(loop, order->nccl_comm))
+        return finish_command(loop);
     nccl_comm->number = order->nccl_comm;
     nccl_comm->rank = order->rank;
     nccl_comm->size = order->size;
     if (order->size == 1)
-        return done(loop);
+        return finish_command(loop);
     if (order->rank > 0)
         memcpy(id, order->id, sizeof id);
     enum headway headway = loop->gpu.device->join(loop->gpu.device, id, order->rank, order->size);
     nccl_comm->joining = headway == HEADWAY_BUSY;
     if (nccl_comm->joining && order->rank == 0)
-        say(loop, (struct nccl_event){.kind = NCCL_COMM_NAMED, .id = id, .id_count = sizeof id});
+        send_event(loop,
+                   (struct nccl_event){.kind = NCCL_COMM_NAMED, .id = id, .id_count = sizeof id});
     else if (nccl_comm->joining)
-        say(loop, (struct nccl_event){.kind = NCCL_COMM_JOINING});
-    heartbeat(loop, headway, NCCL_COMM_JOINED);
-    return done(loop);
+        send_event(loop, (struct nccl_event){.kind = NCCL_COMM_JOINING});
+    send_outcome(loop, headway, NCCL_COMM_JOINED);
+    return finish_command(loop);
 }
 
-static enum loop_action quit(struct loop *loop)
+static enum loop_action advance_abort(struct loop *loop)
 {
     if (!loop_announce_abort(loop))
         loop_abort(loop);
@@ -152,9 +153,9 @@ static enum loop_action reduce(struct loop *loop, const struct reduce *order)
     struct reduction *reduction = &nccl_comm->reduction;
     enum headway headway;
     if (order->nccl_comm != nccl_comm->number || nccl_comm->number == 0)
-        return done(loop);
-    if (nccl_comm->failed || nccl_comm->aborting || is_aborted(loop, nccl_comm->number))
-        return quit(loop);
+        return finish_command(loop);
+    if (nccl_comm->failed || nccl_comm->aborting || has_queued_abort(loop, nccl_comm->number))
+        return advance_abort(loop);
     if (reduction_is_running(reduction)) {
         headway = reduction_poll(reduction);
     } else if (!nccl_comm->joining &&
@@ -167,9 +168,9 @@ static enum loop_action reduce(struct loop *loop, const struct reduce *order)
     } else {
         return loop_broken(loop, "an order to add up what this worker has not offered");
     }
-    heartbeat(loop, headway, NCCL_COMM_REDUCED);
+    send_outcome(loop, headway, NCCL_COMM_REDUCED);
     if (headway == HEADWAY_DONE)
-        return done(loop);
+        return finish_command(loop);
     return headway == HEADWAY_BUSY ? LOOP_POLL : LOOP_SEND;
 }
 
@@ -186,7 +187,7 @@ static bool begin_copy_to_host(struct loop *loop, const struct copy_to_host *ord
                      &loop->nccl_comm.on_host, &loop->error);
 }
 
-/* One chunk at a time, so that the network has each while the next is copied. */
+/* Copies one chunk at a time, so that the network sends each while the next is copied. */
 static enum loop_action copy_to_host(struct loop *loop, const struct copy_to_host *order)
 {
     struct nccl_session *nccl_comm = &loop->nccl_comm;
@@ -204,7 +205,7 @@ static enum loop_action copy_to_host(struct loop *loop, const struct copy_to_hos
     if (nccl_comm->next_chunk >= chunks) {
         span_drop(&nccl_comm->on_host);
         reduction_clear(&nccl_comm->reduction);
-        return done(loop);
+        return finish_command(loop);
     }
     uint64_t offset = nccl_comm->next_chunk * order->chunk_size;
     uint64_t size = min_u64(order->chunk_size, loop->layout.size - offset);
@@ -223,13 +224,13 @@ static enum loop_action copy_to_host(struct loop *loop, const struct copy_to_hos
     return LOOP_SEND;
 }
 
-static enum loop_action nccl_abort(struct loop *loop, const struct nccl_abort *order)
+static enum loop_action handle_abort(struct loop *loop, const struct nccl_abort *order)
 {
     if (loop->nccl_comm.number != 0 && loop->nccl_comm.number == order->nccl_comm)
-        return quit(loop);
+        return advance_abort(loop);
     if (loop->assign.nccl_comm == order->nccl_comm)
         loop->assign.nccl_comm = 0;
-    return done(loop);
+    return finish_command(loop);
 }
 
 bool nccl_comm_knows(const struct message *message)
@@ -244,9 +245,9 @@ enum loop_action nccl_comm_obey(struct loop *loop)
     if (loop->gpu.device == NULL)
         return loop_broken(loop, "an order for a GPU, which this worker does not have");
     if (message->type == MSG_NCCL_INIT)
-        return nccl_init(loop, &message->nccl_init);
+        return handle_init(loop, &message->nccl_init);
     if (message->type == MSG_REDUCE)
         return reduce(loop, &message->reduce);
     return message->type == MSG_COPY_TO_HOST ? copy_to_host(loop, &message->copy_to_host)
-                                             : nccl_abort(loop, &message->nccl_abort);
+                                             : handle_abort(loop, &message->nccl_abort);
 }

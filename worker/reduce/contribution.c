@@ -59,14 +59,14 @@ bool contribution_absorb(const struct layout *layout, struct contribution *left,
     }
     const struct reduce_input inputs[] = {{.span = left->data},
                                           {.span = right->data, .combines = 1}};
-    struct reduce_task reduce_task = {.table = &layout->table,
-                                      .out = left->data,
-                                      .inputs = inputs,
-                                      .inputs_count = COUNT_OF(inputs)};
+    struct reduce_task task = {.table = &layout->table,
+                               .out = left->data,
+                               .inputs = inputs,
+                               .inputs_count = COUNT_OF(inputs)};
     if (layout->gpu != NULL)
         gpu_combine(layout->gpu, &layout->table, 0, left->data, right->data);
     else
-        reduce_bytes(&reduce_task, 0, layout->size);
+        reduce_bytes(&task, 0, layout->size);
     left->slots.end = right->slots.end;
     return true;
 }

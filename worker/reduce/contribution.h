@@ -1,4 +1,5 @@
-/* contribution.h: accumulating slots into a contribution, and reading segments out of a result. */
+/* contribution.h: gradient accumulation. A contribution is the weighted sum of some consecutive
+ * slots. This module builds one, and reads segments out of a step's result. */
 #ifndef PACE_WORKER_REDUCE_CONTRIBUTION_H
 #define PACE_WORKER_REDUCE_CONTRIBUTION_H
 
@@ -29,9 +30,9 @@ struct contribution {
     struct range slots;
     struct span data, rows; /* These hold references. */
     uint32_t delivered;     /* The last plan under which it was delivered. It is fixed from then. */
-    bool
-        on_offer; /* It has been delivered to a NCCL communicator, which has not added it up yet. */
-    uint64_t early_send; /* That the broker has had of it, and that is still true, or 0. */
+    bool on_offer;          /* It has been handed to NCCL, which has not summed it yet. */
+    /* The number of its early send, while those bytes are still correct, or 0. */
+    uint64_t early_send;
     struct contribution *prev, *next;
 };
 
@@ -45,17 +46,18 @@ bool contribution_absorb(const struct layout *layout, struct contribution *left,
 struct accumulator {
     const struct layout *layout;
     struct contribution *open;
-    double *footer;    /* Goes into it when it is closed. */
+    double *footer;    /* It is copied into the contribution when that is closed. */
     struct bytes rows; /* Records in the order in which they were added. */
     size_t rows_count;
     uint32_t slot;
     bool weighed; /* The current slot has its weight. */
     double weight;
     bool *added; /* For each segment, whether the current slot has added to it. */
-    const struct segment *not_finite; /* The first to which it has added an infinity or a NaN. */
+    /* The first segment to which the slot has added an infinity or a NaN. */
+    const struct segment *not_finite;
 };
 
-/* On a GPU that is found out later, and gpu_await() gives this word. */
+/* On a GPU, a value that is not finite is found later, and gpu_await() returns this word. */
 static inline uint64_t not_finite_word(uint32_t slot, uint32_t segment)
 {
     return (uint64_t)slot << 32 | segment;

@@ -1,8 +1,9 @@
-/* early_send.h: which bytes of the open contribution can leave while its last slot is being
- * computed.
+/* early_send.h: overlaps communication with the backward pass, by finding the bytes of a
+ * contribution that can be sent while its last slot is still being computed.
  *
- * A segment is taken to be final once the slot has added to it as often as any slot ever has. That
- * is a guess. An addition that proves it wrong spoils the draft, and the broker starts again. */
+ * A segment is predicted to be final once the slot has added to it as often as any slot ever has.
+ * An addition that proves this wrong cancels the early send, and the broker restarts the
+ * allreduce. */
 #ifndef PACE_WORKER_REDUCE_EARLY_SEND_H
 #define PACE_WORKER_REDUCE_EARLY_SEND_H
 
@@ -10,9 +11,10 @@
 #include "worker/reduce/contribution.h"
 
 struct early_sender {
-    struct sent_early *segments;
+    struct segment_progress *segments;
     uint64_t made;
-    uint64_t number; /* Of the current slot's draft, or 0 if it has none or has corrupt it. */
+    /* Numbers the current slot's early send. 0 if it has none, or that was cancelled. */
+    uint64_t number;
     /* What has become final since the broker was last told. */
     struct byte_range *ranges;
     uint32_t ranges_count;
@@ -20,12 +22,12 @@ struct early_sender {
 };
 
 /* False without memory. */
-bool early_sender_init(struct early_sender *early_sender, const struct layout *layout);
-void early_sender_clear(struct early_sender *early_sender);
+bool early_sender_init(struct early_sender *sender, const struct layout *layout);
+void early_sender_clear(struct early_sender *sender);
 
-void early_sender_begin_slot(struct early_sender *early_sender, const struct layout *layout,
-                             bool early_sends);
-void early_sender_note_addition(struct early_sender *early_sender, const struct layout *layout,
+void early_sender_begin_slot(struct early_sender *sender, const struct layout *layout,
+                             bool enabled);
+void early_sender_note_addition(struct early_sender *sender, const struct layout *layout,
                                 uint32_t segment);
 
 #endif

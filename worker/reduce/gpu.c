@@ -4,7 +4,7 @@
 
 #include "common/proto/nccl.h"
 
-/* The host's tensors pass through this much, which is followed by the word for gpu_await(). */
+/* Tensors on the host pass through this much GPU memory. The word for gpu_await() follows it. */
 #define SCRATCH_SIZE (4 * MIB)
 
 static unsigned long long *word_of(const struct gpu *gpu)

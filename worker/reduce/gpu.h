@@ -1,6 +1,6 @@
-/* gpu.h: a job's memory on its GPU, and arithmetic between that and any memory of the program's.
+/* gpu.h: a job's buffers on its GPU, and arithmetic between those and any memory of the program's.
  *
- * Failures stay in `device->failed`. Look there before anything from the GPU is passed on. */
+ * A failure is kept in `device->failed`. Check it before passing on anything from the GPU. */
 #ifndef PACE_WORKER_REDUCE_GPU_H
 #define PACE_WORKER_REDUCE_GPU_H
 
@@ -26,24 +26,25 @@ static inline bool gpu_has_failed(const struct gpu *gpu)
     return gpu->device != NULL && gpu->device->failed;
 }
 
-/* Makes it `count` contributions' worth in all. Call it before the first slot: a framework's
- * allocator may leave no room later. */
+/* Reserves `count` contribution-sized buffers in all. Call it before the first slot, since a
+ * framework's allocator may leave no room later. */
 bool gpu_reserve(struct gpu *gpu, uint32_t count);
 
-/* Gives one of those, with a reference. Past its end there is room to round each of a NCCL
- * communicator's shares up to REGION_ALIGNMENT. */
+/* Gives a reference to one of those buffers. Past its end there is room to round each NCCL rank's
+ * slice up to REGION_ALIGNMENT. */
 bool gpu_take(struct gpu *gpu, struct span *span);
 
 /* Whether all are taken. False without a GPU. */
 bool gpu_is_full(const struct gpu *gpu);
 
-/* KERNEL_WIDEN or KERNEL_ACCUMULATE. If the input is not finite, gpu_await() gives its `word`. */
+/* Runs KERNEL_WIDEN or KERNEL_ACCUMULATE. If the input is not finite, gpu_await() returns the
+ * call's `word`. */
 void gpu_take_in(struct gpu *gpu, enum kernel kernel, struct kernel_call call);
 
-/* KERNEL_NARROW. */
+/* Runs KERNEL_NARROW. */
 void gpu_give_out(struct gpu *gpu, struct kernel_call call);
 
-/* At any address in the GPU. */
+/* The address in the GPU need not be aligned. */
 void gpu_zero(struct gpu *gpu, uint8_t *out, size_t size);
 
 /* Adds `in` to `out`. Both are the bytes of a contribution from `offset`. */

@@ -47,7 +47,7 @@ static struct device *device_of(const struct reduction *reduction)
     return reduction->layout->gpu->device;
 }
 
-/* With `data` it refers to that, and otherwise has a buffer of its own. NULL on failure. */
+/* The new sum refers to `data`, or has a buffer of its own if that is NULL. NULL on failure. */
 static struct contribution *add_sum(struct reduction *reduction, struct range slots,
                                     const struct span *data)
 {
@@ -129,8 +129,8 @@ static void gather(struct reduction *reduction, const struct nccl_part *part,
     }
 }
 
-/* Where slices wait to be added. Until the spreading, a sum has room for them in the other ranks'
- * places. Further buffers come after those. */
+/* Where slices wait to be added. Until the all-gather, a sum's buffer has room for them in the
+ * other ranks' places. Further buffers are taken after those. */
 struct spares {
     const struct contribution *next_sum;
     struct span buffer; /* Holds a reference. */
@@ -196,7 +196,7 @@ static void add_along_tree(struct reduction *reduction, struct reduce_input *sli
     }
 }
 
-static void prepare_spreading(struct reduction *reduction)
+static void prepare_allgather(struct reduction *reduction)
 {
     const struct contribution *sum;
     uint32_t first = 0;
@@ -214,11 +214,11 @@ static void prepare_spreading(struct reduction *reduction)
     drop_slices(reduction);
 }
 
-static enum headway go_on(struct reduction *reduction, enum headway headway)
+static enum headway advance(struct reduction *reduction, enum headway headway)
 {
     if (headway == HEADWAY_DONE && reduction->stage == REDUCTION_GATHERING) {
         reduction->stage = REDUCTION_SPREADING;
-        prepare_spreading(reduction);
+        prepare_allgather(reduction);
         headway = make_calls(reduction);
     }
     if (headway == HEADWAY_DONE)
@@ -240,10 +240,10 @@ enum headway reduction_start(struct reduction *reduction, const struct reduce *o
         device_run_out(device_of(reduction));
     else
         prepare_gathering(reduction, order, slots, parts);
-    return go_on(reduction, make_calls(reduction));
+    return advance(reduction, make_calls(reduction));
 }
 
 enum headway reduction_poll(struct reduction *reduction)
 {
-    return go_on(reduction, device_of(reduction)->poll(device_of(reduction)));
+    return advance(reduction, device_of(reduction)->poll(device_of(reduction)));
 }

@@ -1,8 +1,8 @@
-/* reduction.h: one rank's part in adding up a NCCL communicator's contributions on the GPUs. Always
- * out of place, so that an abort spoils no contribution.
+/* reduction.h: one rank's part in summing a node's contributions with NCCL.
  *
- * NCCL's order of addition varies, so in exact mode it only moves bytes. Each rank gathers one
- * slice of every contribution, adds those along the tree, and gives its slice to the others. */
+ * The sum is always out of place, so that an abort corrupts no contribution. NCCL's order of
+ * addition varies, so in exact mode it only moves bytes: each rank gathers one slice of every
+ * contribution, adds those along the tree, and all-gathers the sums. */
 #ifndef PACE_WORKER_REDUCE_REDUCTION_H
 #define PACE_WORKER_REDUCE_REDUCTION_H
 
@@ -20,7 +20,7 @@ struct reduction {
     struct bytes calls;
 };
 
-/* Whether an untrusted order names each of this rank's parts, and otherwise adds up. */
+/* Whether an untrusted order is consistent, and names each of this rank's parts. */
 bool reduction_is_possible(const struct reduce *order, const struct contribution *parts,
                            uint32_t rank, uint32_t size, uint32_t slots, bool exact);
 
@@ -34,7 +34,7 @@ static inline bool reduction_is_running(const struct reduction *reduction)
     return reduction->stage == REDUCTION_GATHERING || reduction->stage == REDUCTION_SPREADING;
 }
 
-/* Not while NCCL may still be at work on it. */
+/* Do not call it while NCCL may still be using the buffers. */
 void reduction_clear(struct reduction *reduction);
 
 #endif

@@ -10,7 +10,8 @@
 #include "common/tensor/kernels.h"
 #include "worker/state/weights.h"
 
-/* Training stands still for a sample, so it reads about this much, in blocks from every tensor. */
+/* Training pauses for a sampled check, so it reads only about this much, in blocks from every
+ * tensor. */
 #define SAMPLE_BYTES (16 * MIB)
 #define BLOCK ((size_t)SCAN_PAGES * SCAN_PAGE)
 /* Each copy from a GPU costs a wait. */
@@ -20,13 +21,14 @@
 
 enum {
     RUN = SCAN_PAGE / sizeof(float),
-    FEW = 256, /* So few values get a finer factor each than the kernel has. */
+    /* Up to this many values each get a random factor of their own, finer than the kernel's. */
+    FEW = 256,
     USUAL_FACTOR = 5,
 };
 
 /* The values of one tensor that are not finite. */
 struct exemption {
-    uint64_t path; /* Its hash. */
+    uint64_t path; /* The hash of the tensor's path. */
     uint64_t nans, infinities;
 };
 
@@ -117,8 +119,9 @@ static const char *keep_path(const struct reader *reader, uint32_t id)
     return kept == NULL ? "an entry" : kept;
 }
 
-/* A sample has no more of them than the whole. */
-static void judge_weight(struct reader *reader, uint32_t id)
+/* Reports a weight with more values that are not finite than it began with. A sample has no more of
+ * them than the whole tensor. */
+static void check_weight_is_finite(struct reader *reader, uint32_t id)
 {
     struct check *check = reader->check;
     struct exemption found = reader->found;
@@ -139,7 +142,7 @@ static void judge_weight(struct reader *reader, uint32_t id)
     check->fingerprint.not_finite = path;
 }
 
-/* Leaves to the scan what that can copy of a block, and copies the rest. */
+/* Has the scan copy the whole pages of a block that belong to the share, and copies the rest. */
 static void plan_copy(const struct snapshot *share, uint64_t in_flat_buffer, size_t size,
                       struct scan *scan)
 {
@@ -196,8 +199,8 @@ static void read_tensor(struct reader *reader, uint32_t id)
     const struct entry *entry = &state->tree.entries[id];
     const struct snapshot *share = reader->share;
     uint64_t size = entry_size(entry);
-    uint64_t turn = reader->check->fingerprint.order.state.step / CHECK_EVERY;
-    uint64_t first = size <= BLOCK ? 0 : (turn + id) % reader->stride * BLOCK;
+    uint64_t rotation = reader->check->fingerprint.order.state.step / CHECK_EVERY;
+    uint64_t first = size <= BLOCK ? 0 : (rotation + id) % reader->stride * BLOCK;
     bool in_share =
         share != NULL && entry->offset < share->end && entry->offset + size > share->begin;
     if (size == 0 || !(reader->compares || reader->weights[id] || in_share))
@@ -219,7 +222,7 @@ static void read_tensor(struct reader *reader, uint32_t id)
     }
 }
 
-/* All but a tensor's values. */
+/* Hashes everything about an entry except a tensor's values. */
 static void read_description(struct reader *reader, uint32_t id)
 {
     const struct entry *entry = &reader->state->tree.entries[id];
@@ -276,7 +279,7 @@ static void read_entry(struct reader *reader, uint32_t id)
     if (entry->kind == ENTRY_TENSOR)
         read_tensor(reader, id);
     if (reader->weights[id])
-        judge_weight(reader, id);
+        check_weight_is_finite(reader, id);
 }
 
 static void read_state(struct reader *reader, uint64_t flat_size)

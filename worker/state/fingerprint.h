@@ -1,4 +1,4 @@
-/* fingerprint.h: reading the worker's state to make its fingerprint. */
+/* fingerprint.h: computes the fingerprint of the worker's state; see common/proto/fingerprint.h. */
 #ifndef PACE_WORKER_STATE_FINGERPRINT_H
 #define PACE_WORKER_STATE_FINGERPRINT_H
 
@@ -7,11 +7,11 @@
 #include "worker/state/state.h"
 
 struct check {
-    struct fingerprint fingerprint; /* Its order is the caller's to set. */
+    struct fingerprint fingerprint; /* The caller sets its order. */
     struct arena *arena;            /* Holds the fingerprint's parts. The caller frees it. */
-    /* Weights that were not finite from the start, such as masks. If NULL, none is judged. */
+    /* Weights that were not finite from the start, such as masks. If NULL, no weight is checked. */
     struct bytes *exemptions;
-    bool exempts; /* Those that are found are added to these, and not reported. */
+    bool exempts; /* Such weights are added to `exemptions`, and not reported. */
 };
 
 /* With a `share`, also fills that, so that its bytes are read only once. False without memory. */

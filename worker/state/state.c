@@ -151,7 +151,7 @@ uint32_t state_add(struct state *state, const struct entry *entry, void *data, s
     return state->tree.entries_count++;
 }
 
-/* No search for an earlier entry passes its places, so they can simply be freed. */
+/* No search for an earlier entry passes the last one's places, so those can simply be emptied. */
 void state_remove_last(struct state *state)
 {
     uint32_t id = --state->tree.entries_count;
@@ -283,7 +283,7 @@ static bool entries_match(const struct entry *own, const struct entry *theirs, s
                 shape_describe(theirs->dtype, theirs->shape, theirs->shape_count).text);
 }
 
-/* Finds the own entry for each incoming one. */
+/* Finds this worker's entry for each incoming one. */
 static bool match(const struct state *state, const struct tree *theirs, uint32_t *own_ids,
                   bool *matched, struct error *error)
 {

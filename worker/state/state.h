@@ -1,4 +1,5 @@
-/* state.h: the worker's own state, as a tree over the caller's memory, and one that is arriving. */
+/* state.h: the worker's training state, as a tree over the caller's memory, and an incoming state
+ * that is to be loaded into it. */
 #ifndef PACE_WORKER_STATE_STATE_H
 #define PACE_WORKER_STATE_STATE_H
 
@@ -11,11 +12,12 @@ struct state {
     struct tree tree;
     void **data; /* For each entry, where its value is. */
     uint32_t capacity;
-    /* Hash tables of ids, with 0 for a free place: of all entries, and of tensors without a twin.
-     */
+    /* Hash tables of ids, with 0 for a free place: one of all entries, and one of the first tensor
+     * with each data pointer and shape. */
     uint32_t *by_key, *by_data;
     struct arena *arena;
-    struct device *device; /* On which any of its tensors may be, or NULL. It is never cleared. */
+    /* The GPU on which its tensors may be, or NULL. state_clear() keeps it. */
+    struct device *device;
 };
 
 void state_clear(struct state *state);
@@ -35,7 +37,8 @@ uint32_t state_find_twin(const struct state *state, const struct entry *like, co
 /* Gives the tree the scalars' current values and the tensors' offsets. */
 bool state_refresh(struct state *state, uint64_t *flat_size, struct error *error);
 
-/* Makes a snapshot buffer for one share, which the second fills. `whole` holds a reference. */
+/* The first makes a snapshot buffer for one share, and the second fills it. `whole` holds a
+ * reference. */
 bool state_begin_snapshot(struct state *state, uint32_t share, uint32_t shares, struct pool *pool,
                           struct snapshot *snapshot, struct span *whole, struct error *error);
 void state_fill_snapshot(const struct state *state, const struct snapshot *snapshot);

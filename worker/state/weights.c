@@ -52,7 +52,8 @@ static void match_by_size(const struct state *state, uint64_t *sizes, size_t cou
         while (entries[top].parent != 0)
             top = entries[top].parent;
         uint64_t size = elements_of(entries[id].shape, entries[id].shape_count);
-        /* Python keeps the weights that are not the model's apart, and names all the others. */
+        /* The Python package puts weights from outside the model under "parameters", and names all
+         * the others. */
         bool in_place = outside != 0 ? top == outside : model == 0 || top == model;
         flags[id] |= in_place && is_float_tensor(&entries[id]) &&
                      bsearch(&size, sizes, count, sizeof size, by_value) != NULL;
