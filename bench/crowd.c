@@ -2,8 +2,8 @@
  *
  *     crowd ADDRESS NODES
  *
- * Each has its own connection, and reports as a broker does whose worker takes a step a second.
- * There are no links between them. On SIGUSR1 the first one's worker dies. */
+ * Each has its own connection, and sends heartbeats like a broker whose worker takes a step a
+ * second. There are no links between them. On SIGUSR1 the first one's worker dies. */
 #include <math.h>
 #include <signal.h>
 #include <stdio.h>
@@ -23,7 +23,7 @@ struct mock_node {
     void *socket;
     char name[16];
     uint64_t incarnation, heartbeats, heartbeat_at_ms;
-    uint32_t frozen, plan;
+    uint32_t fenced, plan;
     struct ranking ranking;
     uint64_t rank_table;
     bool admitted, dead;
@@ -64,7 +64,7 @@ static struct spec spec(void)
         .samples = MAX_NODES, .total_steps = UINT32_MAX, .batch_size = MAX_NODES, .micro_batch = 1};
 }
 
-static void heartbeat(struct mock_node *member)
+static void send_heartbeat(struct mock_node *member)
 {
     bool training = member->plan != 0 && !member->dead;
     struct state_version state = training ? crowd.state : (struct state_version){0};
@@ -89,7 +89,7 @@ static void heartbeat(struct mock_node *member)
         (struct message){
             MSG_HEARTBEAT,
             .heartbeat = {++member->heartbeats, member->name, "127.0.0.1:1",
-                          .fenced = member->frozen, .plan = member->plan, .head = crowd.state.step,
+                          .fenced = member->fenced, .plan = member->plan, .head = crowd.state.step,
                           .clock_ms = clock_now_ms(), .progress = {state, 1, 1},
                           .ranking = member->ranking, .rank_table = member->rank_table,
                           .workers = &worker, 1, .storages = &(struct inventory){.scanned = true},
@@ -100,19 +100,17 @@ static void heartbeat(struct mock_node *member)
     member->heartbeat_at_ms = clock_now_ms() + HEARTBEAT_MS;
 }
 
-static void on_heartbeat_reply(struct mock_node *member,
-                               const struct heartbeat_reply *heartbeat_reply)
+static void on_heartbeat_reply(struct mock_node *member, const struct heartbeat_reply *reply)
 {
-    bool news = heartbeat_reply->fence > member->frozen ||
-                (!member->admitted && heartbeat_reply->spec_digest != 0);
-    member->admitted = heartbeat_reply->spec_digest != 0;
-    member->frozen = (uint32_t)max_u64(member->frozen, heartbeat_reply->fence);
-    member->ranking = heartbeat_reply->ranking;
-    if (heartbeat_reply->rank_table.nodes_count > 0)
-        member->rank_table = codec_digest(&rank_table_schema, &heartbeat_reply->rank_table);
-    crowd.freeze = (uint32_t)max_u64(crowd.freeze, heartbeat_reply->fence);
-    if (news)
-        heartbeat(member);
+    bool changed = reply->fence > member->fenced || (!member->admitted && reply->spec_digest != 0);
+    member->admitted = reply->spec_digest != 0;
+    member->fenced = (uint32_t)max_u64(member->fenced, reply->fence);
+    member->ranking = reply->ranking;
+    if (reply->rank_table.nodes_count > 0)
+        member->rank_table = codec_digest(&rank_table_schema, &reply->rank_table);
+    crowd.freeze = (uint32_t)max_u64(crowd.freeze, reply->fence);
+    if (changed)
+        send_heartbeat(member);
 }
 
 static void on_plan(struct mock_node *member, const struct plan *plan)
@@ -122,7 +120,7 @@ static void on_plan(struct mock_node *member, const struct plan *plan)
     member->plan = plan->number;
     if (crowd.state.plan == 0)
         crowd.state = plan->base;
-    heartbeat(member);
+    send_heartbeat(member);
     if (++crowd.planned < crowd.members_count)
         return;
     crowd.planned = 0;
@@ -206,7 +204,7 @@ static void advance(uint64_t now_ms)
     EACH (member, &crowd, members) {
         if (now_ms < member->heartbeat_at_ms)
             continue;
-        heartbeat(member);
+        send_heartbeat(member);
         read_all(member);
     }
 }

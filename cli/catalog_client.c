@@ -142,7 +142,7 @@ static bool look_in_folders(struct catalog_client *catalog_client, const char *d
             &catalog_client->client.error,
             "there is no job and no checkpoint in %s; name the folder with --dir, or use --coord",
             dir != NULL ? dir : shared_dir);
-    /* A database that has adopted nothing yet is as good as none. */
+    /* A database that has imported no checkpoint yet is as good as none. */
     if (record.checkpoints_count == 0 && record.lineage.starts_count == 0)
         infer_checkpoints(catalog_client);
     const struct save *save;
@@ -227,16 +227,16 @@ int catalog_client_close(struct catalog_client *catalog_client, bool ok)
     return client_close(&catalog_client->client, ok);
 }
 
-struct initializes catalog_client_find(const struct catalog_client *catalog_client,
-                                       const struct checkpoint *checkpoint, uint32_t share)
+struct found_copies catalog_client_find(const struct catalog_client *catalog_client,
+                                        const struct checkpoint *checkpoint, uint32_t share)
 {
-    struct initializes initializes = {0};
+    struct found_copies found_copies = {0};
     struct share_id id = {checkpoint->id, share, checkpoint->files_count};
     EACH (location, &catalog_client->catalog, locations)
         EACH (stored_copy, &location->inventory, stored_copies)
             if (shares_equal(stored_copy->id, id) && stored_copy->condition >= COPY_DURABLE)
-                *APPEND(&initializes, items) = (struct found){location, stored_copy};
-    return initializes;
+                *APPEND(&found_copies, items) = (struct found){location, stored_copy};
+    return found_copies;
 }
 
 bool found_is_intact(struct found found, const struct checkpoint *checkpoint)
@@ -262,12 +262,12 @@ uint32_t catalog_copies(const struct catalog_client *catalog_client,
 {
     uint32_t fewest = UINT32_MAX;
     for (uint32_t share = 0; share < checkpoint->files_count; share++) {
-        struct initializes initializes = catalog_client_find(catalog_client, checkpoint, share);
+        struct found_copies found_copies = catalog_client_find(catalog_client, checkpoint, share);
         uint32_t intact = 0;
-        EACH (found, &initializes, items)
+        EACH (found, &found_copies, items)
             intact += found_is_intact(*found, checkpoint);
         fewest = (uint32_t)min_u64(fewest, intact);
-        free(initializes.items);
+        free(found_copies.items);
     }
     return fewest;
 }

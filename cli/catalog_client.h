@@ -12,9 +12,9 @@ struct catalog_client {
     struct client client;
     struct catalog catalog;
     struct message *answer; /* Holds the catalog, if the job is running. */
-    bool all_here;          /* A node's folder that is not among the sites is lost. */
+    bool all_here;          /* A node's folder that is not among the locations is lost. */
     bool one_node;          /* The folder is a node's, which has only some of the shares. */
-    /* These hold it otherwise. */
+    /* These hold the catalog if the job is not running. */
     struct disk disk;
     struct arena *arena;
     struct save *saves;
@@ -38,13 +38,13 @@ struct found {
 };
 
 /* The copies of one share that are on a disk, or should be. The caller frees the items. */
-struct initializes {
+struct found_copies {
     struct found *items;
     uint32_t items_count;
 };
 
-struct initializes catalog_client_find(const struct catalog_client *catalog_client,
-                                       const struct checkpoint *checkpoint, uint32_t share);
+struct found_copies catalog_client_find(const struct catalog_client *catalog_client,
+                                        const struct checkpoint *checkpoint, uint32_t share);
 
 bool found_is_intact(struct found found, const struct checkpoint *checkpoint);
 const char *found_place(struct found found);

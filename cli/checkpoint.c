@@ -96,9 +96,9 @@ static json_t *describe(const struct catalog_client *catalog_client,
     json_t *places = or_abort(json_array());
     uint64_t bytes = 0;
     for (uint32_t share = 0; share < checkpoint->files_count; share++) {
-        struct initializes initializes = catalog_client_find(catalog_client, checkpoint, share);
+        struct found_copies found_copies = catalog_client_find(catalog_client, checkpoint, share);
         bytes += checkpoint->files[share].size;
-        EACH (found, &initializes, items) {
+        EACH (found, &found_copies, items) {
             struct path folder = found_folder(*found);
             if (found->stored_copy->condition == COPY_MISSING)
                 continue;
@@ -106,7 +106,7 @@ static json_t *describe(const struct catalog_client *catalog_client,
             add_once(manifests, path_format("%s/" MANIFEST_FILE, folder.text).text);
             add_once(places, found_place(*found));
         }
-        free(initializes.items);
+        free(found_copies.items);
     }
     return or_abort(json_pack("{s:I, s:I, s:i, s:i, s:b, s:o, s:o, s:o}", "step",
                               (json_int_t)checkpoint->id.state.step, "bytes", (json_int_t)bytes,

@@ -24,7 +24,7 @@ enum {
 /* Less than a network of 100 Mbit/s gives. */
 #define SLOW_BYTES_PER_SECOND 10e6
 
-/* Ends the output of a node's doctor, so that one that dies is not taken for a clean bill. */
+/* Ends the output of a node's doctor, so that one that dies is not taken to have passed. */
 #define LAST_LINE "end\n"
 
 static bool check_link(struct checks *checks, struct client *client, const struct meeting *meeting,

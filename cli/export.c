@@ -18,7 +18,7 @@ struct loaded {
     struct snapshot snapshot;
 };
 
-static void copy_to_host(struct loaded *loaded)
+static void unload(struct loaded *loaded)
 {
     span_drop(&loaded->whole);
     arena_free(loaded->arena);
@@ -51,19 +51,19 @@ static bool load_copy(struct catalog_client *catalog_client, struct found found,
 static bool load_share(struct catalog_client *catalog_client, const struct checkpoint *checkpoint,
                        uint32_t share, struct pool *pool, struct loaded *loaded)
 {
-    struct initializes initializes = catalog_client_find(catalog_client, checkpoint, share);
+    struct found_copies found_copies = catalog_client_find(catalog_client, checkpoint, share);
     bool ok = false;
-    for (uint32_t i = 0; !ok && i < initializes.items_count; i++) {
+    for (uint32_t i = 0; !ok && i < found_copies.items_count; i++) {
         struct error error = {""};
-        copy_to_host(loaded);
-        if (found_is_intact(initializes.items[i], checkpoint))
-            ok = load_copy(catalog_client, initializes.items[i], pool, loaded, &error);
-        else if (text_is_set(initializes.items[i].stored_copy->flaw))
-            error_set(&error, "%s", initializes.items[i].stored_copy->flaw);
+        unload(loaded);
+        if (found_is_intact(found_copies.items[i], checkpoint))
+            ok = load_copy(catalog_client, found_copies.items[i], pool, loaded, &error);
+        else if (text_is_set(found_copies.items[i].stored_copy->flaw))
+            error_set(&error, "%s", found_copies.items[i].stored_copy->flaw);
         if (!ok && error.text[0] != '\0')
             log_error("%s", error.text);
     }
-    free(initializes.items);
+    free(found_copies.items);
     return ok || FAIL(&catalog_client->client.error,
                       "no sound copy of share %u of the checkpoint of step %" PRIu64
                       " is within reach; copy each node's --dir into nodes/ of the job's, "
@@ -89,7 +89,7 @@ static bool write_out(struct catalog_client *catalog_client, const struct checkp
             ok = (export = export_begin(&loaded.snapshot.tree, options->state,
                                         checkpoint->id.state.step, path, error)) != NULL;
         ok = ok && export_add(export, &loaded.snapshot, error);
-        copy_to_host(&loaded);
+        unload(&loaded);
     }
     ok = ok && export != NULL && export_finish(export, error);
     if (ok)

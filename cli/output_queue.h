@@ -15,14 +15,14 @@ struct output_queue {
 };
 
 /* Writes what it can now, and queues the rest. Far beyond full, it drops the text. */
-void output_queue_write(struct output_queue *output_queue, int fd, const char *text, size_t size);
-void output_queue_flush(struct output_queue *output_queue);
-void output_queue_clear(struct output_queue *output_queue);
+void output_queue_write(struct output_queue *queue, int fd, const char *text, size_t size);
+void output_queue_flush(struct output_queue *queue);
+void output_queue_clear(struct output_queue *queue);
 
 /* The descriptor that it is waiting to write to, or -1. */
-int output_queue_blocked_on(const struct output_queue *output_queue);
+int output_queue_blocked_on(const struct output_queue *queue);
 
 /* Whether whoever produces the output should be made to wait. */
-bool output_queue_is_full(const struct output_queue *output_queue);
+bool output_queue_is_full(const struct output_queue *queue);
 
 #endif

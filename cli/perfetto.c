@@ -47,7 +47,7 @@ static int by_step_and_time(const void *first, const void *second)
     return (a->at_us > b->at_us) - (a->at_us < b->at_us);
 }
 
-static void catalog_client(struct drawing *drawing)
+static void collect_deliveries(struct drawing *drawing)
 {
     EACH (node, drawing->traces, items) {
         EACH (interval, &node->message->trace, intervals) {
@@ -108,8 +108,8 @@ static void draw(const struct drawing *drawing, const struct node_trace *node,
 }
 
 /* A worker waits for the last of the others, and from then on for the result. */
-static void draw_exchange(const struct drawing *drawing, const struct node_trace *node,
-                          struct interval interval)
+static void draw_allreduce(const struct drawing *drawing, const struct node_trace *node,
+                           struct interval interval)
 {
     struct delivery limit = {interval.step,
                              (double)interval.end_us + node->offset_us + CLOCK_ERROR_US};
@@ -135,7 +135,7 @@ static void name_track(const struct drawing *drawing, const struct node_trace *n
             process, process + track, name.text);
 }
 
-/* From the end, since only the next interval of a track shows whether an exchange had a result. */
+/* From the end, since only the next interval of a track shows whether an allreduce had a result. */
 static void draw_node(const struct drawing *drawing, const struct node_trace *node)
 {
     const struct trace *trace = &node->message->trace;
@@ -155,8 +155,8 @@ static void draw_node(const struct drawing *drawing, const struct node_trace *no
         if (!named[track])
             name_track(drawing, node, track);
         named[track] = true;
-        (interval->activity == ACTIVITY_EXCHANGE && answered ? draw_exchange : draw)(drawing, node,
-                                                                                     *interval);
+        (interval->activity == ACTIVITY_EXCHANGE && answered ? draw_allreduce : draw)(drawing, node,
+                                                                                      *interval);
     }
 }
 
@@ -165,7 +165,7 @@ char *perfetto_text(const struct node_traces *traces)
     char *text = NULL;
     size_t size;
     struct drawing drawing = {or_abort(open_memstream(&text, &size)), traces, INFINITY};
-    catalog_client(&drawing);
+    collect_deliveries(&drawing);
     fputs("{\"traceEvents\":[", drawing.out);
     EACH (node, traces, items)
         draw_node(&drawing, node);

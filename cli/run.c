@@ -158,7 +158,7 @@ static int watch(struct run *run)
         wait_for_news(run, min_u64(look_at, chaos_at));
     }
     chaos_end(&run->chaos);
-    /* A node that the coordinator did not see off is frozen, or still waiting for it. On a second
+    /* A node that the coordinator did not dismiss is frozen, or still waiting for it. On a second
      * signal it does not try to hand its work on. */
     cluster_signal_nodes(&run->cluster, run->cluster.job_ended ? SIGTERM : SIGKILL);
     cluster_signal_nodes(&run->cluster, SIGINT);

@@ -102,9 +102,9 @@ static void note_absence(struct verdict *verdict, const struct catalog_client *c
 static void judge_share(struct verdict *verdict, const struct catalog_client *catalog_client,
                         const struct checkpoint *checkpoint, uint32_t share)
 {
-    struct initializes initializes = catalog_client_find(catalog_client, checkpoint, share);
+    struct found_copies found_copies = catalog_client_find(catalog_client, checkpoint, share);
     uint32_t before = verdict->intact;
-    EACH (found, &initializes, items) {
+    EACH (found, &found_copies, items) {
         struct strbuf foreign;
         strbuf_set(&foreign, "%s is damaged: it is not the share that was published",
                    share_path(found_folder(*found).text, share, checkpoint->files_count).text);
@@ -117,13 +117,13 @@ static void judge_share(struct verdict *verdict, const struct catalog_client *ca
     }
     EACH (placement, checkpoint, placements) {
         bool seen = (placement->shares >> share & 1) == 0;
-        EACH (found, &initializes, items)
+        EACH (found, &found_copies, items)
             seen |= strcmp(found_place(*found), placement->name) == 0;
         if (!seen)
             note_absence(verdict, catalog_client, checkpoint, placement->name, share);
     }
     verdict->lost_shares += verdict->intact == before && !catalog_client->one_node;
-    free(initializes.items);
+    free(found_copies.items);
 }
 
 static bool judge(const struct catalog_client *catalog_client, const struct checkpoint *checkpoint)

@@ -81,8 +81,8 @@ enum headway communicator_join(struct communicator *communicator, uint8_t id[COM
     return judge(communicator, result == ncclSuccess ? ncclInProgress : result, error);
 }
 
-static ncclResult_t messenger(const struct communicator *nccl, const struct collective_call *call,
-                              CUstream stream)
+static ncclResult_t enqueue_call(const struct communicator *nccl,
+                                 const struct collective_call *call, CUstream stream)
 {
     bool integers = call->dtype == DTYPE_I64;
     ncclDataType_t floats = call->dtype == DTYPE_F32 ? ncclFloat32 : ncclFloat64;
@@ -114,7 +114,7 @@ enum headway communicator_call(struct communicator *communicator,
     if (is_failure(result))
         return judge(communicator, result, error);
     for (size_t i = 0; i < count && !is_failure(result); i++)
-        result = messenger(communicator, &calls[i], stream);
+        result = enqueue_call(communicator, &calls[i], stream);
     ncclResult_t ended = communicator->ncclGroupEnd();
     return judge(communicator, is_failure(result) ? result : ended, error);
 }

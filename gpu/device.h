@@ -1,5 +1,5 @@
-/* device.h: one GPU, as a worker's state machine sees it. This is the seam behind which the
- * simulator puts its own.
+/* device.h: one GPU, as a worker's state machine sees it. The simulator has its own implementation
+ * of this interface.
  *
  * Kernels and small copies go on the caller's stream, in order with the program's own work.
  * Communication has a stream of its own, which an event holds back until that work is done. */

@@ -1,4 +1,4 @@
-/* The coordinator's database, and what must hold of the checkpoints that it publishes. */
+/* The coordinator's database, and what must hold of the checkpoints that it commits. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,7 +17,7 @@ bool ledger_is_rotten(const struct sim *sim, struct save_id id)
     return false;
 }
 
-/* Gives no buffer unless the disk has a intact copy. */
+/* Gives no buffer unless the disk has an intact copy. */
 static struct span read_copy(struct memory_disk *disk, struct share_id id, struct pool *pool)
 {
     struct path folder = save_path("depot", id.save);
@@ -252,7 +252,7 @@ void ledger_check_end(struct sim *sim)
     else if (sim->failed)
         wanted = sim->poison.in_slot && !sim->may_fail && !sim->save_was_hindered ? sim->poison.step
                                                                                   : NEVER;
-    /* A stop can find the job without any state, or before it has adopted its checkpoints. */
+    /* A stop can find the job without any state, or before it has imported its checkpoints. */
     if (wanted != NEVER && (!sim->wiped || !sim->may_stop) &&
         (sim->record == NULL ? sim->step_of_lost_database
                              : ledger_newest_step(ledger_record(sim))) != wanted)

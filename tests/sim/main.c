@@ -116,7 +116,7 @@ static void choose_settings(struct sim *sim)
     sim->map_every = chance_percent(chance, 25) ? chance_in(chance, 1, 12) : 0;
     if (sim->severity == CORRUPTING && chance_percent(chance, 15))
         sim->poison = (struct position){true, true, chance_in(chance, 0, SIM_STEPS - 1), 0};
-    /* From the seed alone, so that other seeds keep their stories. */
+    /* From the seed alone, so that other seeds' runs stay the same. */
     sim->spec.stream = sim->seed % 8 == 3 && !sim->poison.in_slot;
     sim->depart_percent = sim->seed % 7 == 3 && sim->severity != LASTING ? 3 : 0;
     sim->largest_chunk = sim->seed % 13 % 9 == 0 && sim->seed < FIRST_ASYNC_SEED ? 256 : 0;
@@ -259,7 +259,7 @@ bool sim_step(struct sim *sim)
         sim_fail(sim, "a process spins, or floods another");
     hosts_handle(sim, &event);
     message_unref(event.message);
-    /* To a coordinator that starts after a node has been seen off, this is a new run. */
+    /* To a coordinator that starts after a node has been dismissed, this is a new run. */
     EACH (node, sim, nodes)
         sim->ended |= node->finished && !node->life.alive && !sim->coord_knows_end;
     if (!is_overdue(sim))

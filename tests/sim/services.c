@@ -41,17 +41,17 @@ void services_kill(struct sim *sim, struct sim_node *node, enum storage_kind kin
 static void place_mark(struct sim *sim, struct sim_node *node, const struct shared_dir_mark *mark)
 {
     struct error error;
-    struct message store_reply = {.type = MSG_STORE_REPLY};
+    struct message reply = {.type = MSG_STORE_REPLY};
     struct outbox *outbox = &node->services[STORAGE_NODE].outbox;
     if (node->mount == MOUNT_HANGS) {
         node->services[STORAGE_NODE].life.paused_until_ms = NEVER;
         return;
     }
     if (node->mount == MOUNT_FAILS)
-        store_reply.store_reply.error = "it is not mounted";
-    else if (!mark_place(&sim->shared_dir.disk, mark, &store_reply.store_reply.sees_others, &error))
-        store_reply.store_reply.error = error.text;
-    outbox_send(outbox, TO_BROKER, 0, &store_reply);
+        reply.store_reply.error = "it is not mounted";
+    else if (!mark_place(&sim->shared_dir.disk, mark, &reply.store_reply.sees_others, &error))
+        reply.store_reply.error = error.text;
+    outbox_send(outbox, TO_BROKER, 0, &reply);
     tell_broker(
         sim, node,
         (struct broker_event){ON_SERVICE_MESSAGE, .message = sim_decode(sim, outbox->actions)});

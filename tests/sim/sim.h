@@ -61,7 +61,7 @@ struct sim_worker {
     uint32_t batches_left;     /* Of its stream. */
     bool offered, was_counted; /* Its next batch in this step, and any so far. */
     uint64_t slow_until_ms;
-    uint64_t channel_life; /* The life that the broker has a link to, or 0. */
+    uint64_t channel_life; /* The life that the broker has a channel to, or 0. */
 };
 
 struct sim_service {
@@ -194,7 +194,7 @@ struct sim {
     enum severity severity;
     bool may_stop, has_lasting_fault;
     uint64_t log_bytes;     /* If not 0, so few that logs are as short as a large model's. */
-    uint64_t largest_chunk; /* If not 0, so small that there are drafts. */
+    uint64_t largest_chunk; /* If not 0, so small that there are early sends. */
     bool has_slow_worker;
     uint32_t leave_percent, depart_percent, map_every;
     uint64_t stop_at; /* Where the leader, or with `all_stop` each worker, stops the job. */
@@ -230,8 +230,8 @@ struct sim {
     uint64_t communicators, nccl_reductions;
     uint64_t finished_at; /* The step at which the job has finished, or NEVER. */
     bool coord_knows_end, coord_trained, coord_has_exited, ended, has_committed;
-    uint64_t
-        confirmed; /* In async mode: a bit for each batch whose worker was told that it counts. */
+    /* In async mode: a bit for each batch whose worker was told that it counts. */
+    uint64_t confirmed;
     uint32_t unrefused[SIM_STEPS]; /* Pushes of each batch, less those said not to count. */
     bool refounded; /* From a checkpoint, which does not say whose pushes it holds. */
     uint64_t head;

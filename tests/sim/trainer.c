@@ -168,7 +168,7 @@ static void add_ballast(const struct sim *sim, struct sim_worker *worker, float 
     free(gradient);
 }
 
-/* A wrong draft has left. Later slots add once more, as the drafts then expect. */
+/* A wrong early send has left. Later slots add once more, as early sends then expect. */
 static void correct(struct sim *sim, struct sim_worker *worker)
 {
     worker->overshot = false;

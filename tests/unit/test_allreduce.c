@@ -1,4 +1,4 @@
-/* Comms on a network that loses, repeats and reorders, with several exchanges in flight. */
+/* Comms on a network that loses, repeats and reorders, with several allreduces in flight. */
 #include <math.h>
 #include <utlist.h>
 

@@ -53,7 +53,7 @@ START_TEST(a_message_that_is_cut_or_extended_is_refused)
 END_TEST
 
 /* Whatever is accepted must be a message that we could have sent ourselves. */
-START_TEST(mangled_messages_are_refused_or_intact)
+START_TEST(mangled_messages_are_refused_or_valid)
 {
     struct chance chance = {1};
     struct error error;
@@ -114,7 +114,7 @@ void add_codec_tests(TCase *tests)
 {
     tcase_add_test(tests, a_message_survives_the_wire);
     tcase_add_test(tests, a_message_that_is_cut_or_extended_is_refused);
-    tcase_add_test(tests, mangled_messages_are_refused_or_intact);
+    tcase_add_test(tests, mangled_messages_are_refused_or_valid);
     tcase_add_test(tests, a_huge_stated_length_is_refused_before_it_is_allocated);
     tcase_add_test(tests, another_version_is_named);
     tcase_add_test(tests, json_takes_any_text_and_any_measure);

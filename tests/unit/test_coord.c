@@ -65,7 +65,7 @@ static void hear(const struct message *sent)
 }
 
 /* The node answers the last fence that it has heard of. */
-static void heartbeat(uint64_t holds_step, bool share_is_damaged)
+static void send_heartbeat(uint64_t holds_step, bool share_is_damaged)
 {
     struct worker_heartbeat worker = {.start = 1, .admitted = true, .holds = {holds_step, 1}};
     struct stored_copy share = {{saved, 0, 1},
@@ -84,7 +84,7 @@ static void heartbeat(uint64_t holds_step, bool share_is_damaged)
                            .envelope = {JOB_ID, NODE_ID}});
 }
 
-/* The coordinator before this one drew the number 2, and died before it chose a base. */
+/* The coordinator before this one reserved the number 2, and died before it chose a base. */
 static void restart_with(uint64_t base_step, uint32_t members)
 {
     struct record record = {
@@ -98,7 +98,7 @@ static void restart_with(uint64_t base_step, uint32_t members)
         members};
     coord = coord_new(&(struct coord_config){{.min_nodes = 1, .keep = 3}, &record}, &outbox, 0);
     step((struct coord_event){.kind = COORD_TIME});
-    heartbeat(25, false);
+    send_heartbeat(25, false);
 }
 
 static void restart(void)
@@ -116,7 +116,7 @@ START_TEST(a_restart_changes_the_plan_and_tells_only_what_is_stored)
     ck_assert(stored->record.plan == 3 && fence == 0);
     finish_storing();
     ck_assert_uint_eq(fence, 3);
-    heartbeat(25, false);
+    send_heartbeat(25, false);
     ck_assert_ptr_null(plan);
     finish_storing();
     ck_assert(plan->plan.number == 3 &&
@@ -134,7 +134,7 @@ START_TEST(a_silent_node_is_waited_for_while_the_holder_is_behind_the_last_base)
     restart_with(base_step, 2);
     for (; plan == NULL; now_ms += HEARTBEAT_MS) {
         ck_assert_uint_lt(now_ms, 100000);
-        heartbeat(25, false);
+        send_heartbeat(25, false);
         finish_storing();
     }
     ck_assert((now_ms > 60000) == (base_step > 25));
@@ -144,7 +144,7 @@ END_TEST
 START_TEST(a_stale_worker_does_not_beat_a_newer_checkpoint)
 {
     finish_storing();
-    heartbeat(15, false);
+    send_heartbeat(15, false);
     finish_storing();
     ck_assert(versions_equal(plan->plan.base, saved.state) &&
               saves_equal(plan->plan.source.id, saved));
@@ -154,7 +154,7 @@ END_TEST
 START_TEST(the_record_of_a_lower_base_withdraws_the_checkpoints_above_it)
 {
     finish_storing();
-    heartbeat(15, true);
+    send_heartbeat(15, true);
     ck_assert_uint_eq(lineage_at(&stored->record.lineage, 16).plan, 3);
     ck_assert_uint_eq(stored->record.checkpoints_count, 0);
     finish_storing();
@@ -165,21 +165,21 @@ END_TEST
 START_TEST(the_plan_changes_when_a_later_save_replaces_the_checkpoint_that_is_being_loaded)
 {
     finish_storing();
-    heartbeat(15, false);
+    send_heartbeat(15, false);
     finish_storing();
     struct save_id first = saved;
     also_held = &first;
     saved.plan = 2;
-    heartbeat(15, false);
+    send_heartbeat(15, false);
     finish_storing();
-    heartbeat(15, false);
+    send_heartbeat(15, false);
     finish_storing();
     ck_assert(plan->plan.number == 4 && plan->plan.source.id.plan == 2);
 }
 END_TEST
 
 /* The outer two are too far apart, but each is within rounding of the middle one. */
-START_TEST(replicas_that_all_generation_like_the_winner_hold_up_no_save)
+START_TEST(replicas_that_all_round_like_the_winner_hold_up_no_save)
 {
     struct worker_heartbeat worker = {.start = 1};
     struct fingerprint_part parts[3];
@@ -244,7 +244,7 @@ static double lost_seconds(void)
 START_TEST(goodput_loses_a_stall_but_not_jitter_or_a_new_pace)
 {
     finish_storing();
-    heartbeat(25, false);
+    send_heartbeat(25, false);
     finish_storing();
     train_until(35, 200);
     double at_first = lost_seconds();
@@ -295,7 +295,7 @@ void add_coord_tests(TCase *tests)
                    the_plan_changes_when_a_later_save_replaces_the_checkpoint_that_is_being_loaded);
     tcase_add_loop_test(tests, a_silent_node_is_waited_for_while_the_holder_is_behind_the_last_base,
                         0, 2);
-    tcase_add_test(tests, replicas_that_all_generation_like_the_winner_hold_up_no_save);
+    tcase_add_test(tests, replicas_that_all_round_like_the_winner_hold_up_no_save);
     tcase_add_test(tests, a_node_past_the_limit_is_told_so);
     tcase_add_loop_test(tests, no_slot_could_be_moved_to_end_a_step_sooner, 0, 30);
     tcase_add_test(tests, goodput_loses_a_stall_but_not_jitter_or_a_new_pace);

@@ -27,7 +27,7 @@ static void remove_files(void)
     unlink(file("-shm").text);
 }
 
-/* One transaction gives every point of a curve the same value. */
+/* One transaction gives every point of a time series the same value. */
 static bool write_version(struct database *writer, uint64_t version)
 {
     static struct point points[POINTS];

@@ -45,7 +45,7 @@ static bool is_damage(uint64_t count, float (*change)(float value, uint64_t inde
     return damage;
 }
 
-static float state_change_all(float value, uint64_t index)
+static float shift_all(float value, uint64_t index)
 {
     (void)index;
     return value + 0.25F;
@@ -64,7 +64,7 @@ static float round_up_all(float value, uint64_t index)
 
 START_TEST(equal_changes_do_not_cancel_and_rounding_is_no_damage)
 {
-    ck_assert(is_damage(sizes[_i], state_change_all));
+    ck_assert(is_damage(sizes[_i], shift_all));
     ck_assert(is_damage(sizes[_i], negate_first));
     ck_assert(!is_damage(sizes[_i], round_up_all));
 }
@@ -77,7 +77,7 @@ static uint64_t digest_of(float *values, uint64_t count)
     return check.fingerprint.digest;
 }
 
-/* Among equal values, and at distances that put both in one region, page or block. */
+/* Among equal values, and at distances that put both in one lane, page or block. */
 START_TEST(two_changes_that_cancel_in_a_sum_change_the_digest)
 {
     enum { COUNT = 40000 };

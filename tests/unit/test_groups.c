@@ -1,5 +1,5 @@
 /* Whole brokers, whose ranks make random calls in two groups, on a network that loses, repeats and
- * reorders. Plans change, rolls come late, and ranks leave or disagree. */
+ * reorders. Plans change, rank tables come late, and ranks leave or disagree. */
 #include <utlist.h>
 
 #include "broker/broker.h"
@@ -32,7 +32,7 @@ static struct {
     uint64_t now_ms;
     struct broker *brokers[NODES];
     struct outbox outboxes[NODES];
-    struct rank_table_node seats[NODES];
+    struct rank_table_node table_nodes[NODES];
     uint32_t nodes, plan;
     struct rank ranks[RANKS];
     uint32_t ranks_count;
@@ -173,7 +173,7 @@ static void transmit(const struct action *action)
 
 static void step(uint32_t node, struct broker_event event)
 {
-    struct rank *first = &job.ranks[job.seats[node].ranks.begin];
+    struct rank *first = &job.ranks[job.table_nodes[node].ranks.begin];
     struct error error;
     event.now_ms = job.now_ms;
     event.role = CHANNEL_GROUP;
@@ -209,21 +209,21 @@ static void say(const struct rank *rank, struct message message)
     tell(rank->node, (struct broker_event){ON_WORKER_MESSAGE, .worker = rank->worker}, message);
 }
 
-static void heartbeat_reply(uint32_t node, bool with_rank_table)
+static void send_heartbeat_reply(uint32_t node, bool with_rank_table)
 {
     struct plan_node nodes[NODES];
     struct plan_worker workers[2] = {0};
-    struct heartbeat_reply heartbeat_reply = {.fence = job.plan};
+    struct heartbeat_reply reply = {.fence = job.plan};
     if (with_rank_table) {
-        heartbeat_reply.ranking = (struct ranking){job.seats[node].ranks, job.ranks_count};
-        heartbeat_reply.rank_table =
-            (struct rank_table){0, job.ranks_count, .nodes = job.seats, job.nodes};
+        reply.ranking = (struct ranking){job.table_nodes[node].ranks, job.ranks_count};
+        reply.rank_table =
+            (struct rank_table){0, job.ranks_count, .nodes = job.table_nodes, job.nodes};
     }
     for (uint32_t i = 0; i < job.nodes; i++)
         nodes[i] = (struct plan_node){
-            .incarnation = i + 1, .workers = workers, range_length(job.seats[i].ranks)};
+            .incarnation = i + 1, .workers = workers, range_length(job.table_nodes[i].ranks)};
     tell(node, (struct broker_event){ON_COORD_MESSAGE},
-         (struct message){MSG_HEARTBEAT_REPLY, .heartbeat_reply = heartbeat_reply});
+         (struct message){MSG_HEARTBEAT_REPLY, .heartbeat_reply = reply});
     tell(node, (struct broker_event){ON_COORD_MESSAGE},
          (struct message){MSG_PLAN, .plan = {job.plan, .nodes = nodes, job.nodes}});
 }
@@ -284,7 +284,7 @@ static void draw_ranks(struct reducer *reducer)
     job.nodes = chance_in(&job.chance, 1, NODES);
     for (uint32_t node = 0; node < job.nodes; node++) {
         uint32_t workers = chance_in(&job.chance, 1, 2);
-        job.seats[node] = (struct rank_table_node){
+        job.table_nodes[node] = (struct rank_table_node){
             "n", "", node + 1, {job.ranks_count, job.ranks_count + workers}};
         job.brokers[node] = broker_new(
             &(struct broker_config){"n", "", node + 1, .workers = workers, .reducer = reducer},
@@ -339,7 +339,7 @@ static void take_turn(void)
     uint32_t node = chance_in(&job.chance, 0, job.nodes - 1);
     job.plan += chance_in(&job.chance, 0, 2000) < job.trouble;
     if (chance_percent(&job.chance, 5))
-        heartbeat_reply(node, chance_percent(&job.chance, 30));
+        send_heartbeat_reply(node, chance_percent(&job.chance, 30));
     act(&job.ranks[chance_in(&job.chance, 0, job.ranks_count - 1)]);
     for (uint32_t i = chance_in(&job.chance, 0, 6); i > 0 && job.network != NULL; i--) {
         struct message *message = job.network;

@@ -1,4 +1,4 @@
-/* Curves, their tables, and the text that people get to see. */
+/* Time series, their tables, and the text that people get to see. */
 #include <math.h>
 #include <stdio.h>
 #include <unistd.h>

@@ -225,7 +225,7 @@ START_TEST(a_member_that_has_not_begun_to_connect_holds_up_no_abort)
 }
 END_TEST
 
-START_TEST(a_nccl_comm_that_forms_between_two_assignments_waits_for_the_next_step)
+START_TEST(an_nccl_comm_that_forms_between_two_assignments_waits_for_the_next_step)
 {
     give_each_a_slot();
     say(0, NCCL_COMM_FAILED);
@@ -281,7 +281,7 @@ START_TEST(a_long_step_does_not_use_up_the_time_to_connect)
 }
 END_TEST
 
-START_TEST(a_nccl_comm_that_does_not_connect_is_given_up)
+START_TEST(an_nccl_comm_that_does_not_connect_is_given_up)
 {
     give_each_a_slot();
     say(0, NCCL_COMM_NAMED);
@@ -303,8 +303,8 @@ void add_nccl_tests(TCase *tests)
     tcase_add_test(tests, the_member_that_has_not_aborted_is_killed_before_those_that_wait_for_it);
     tcase_add_test(tests, a_member_that_aborts_late_gives_the_others_more_time);
     tcase_add_test(tests, a_member_that_has_not_begun_to_connect_holds_up_no_abort);
-    tcase_add_test(tests, a_nccl_comm_that_forms_between_two_assignments_waits_for_the_next_step);
+    tcase_add_test(tests, an_nccl_comm_that_forms_between_two_assignments_waits_for_the_next_step);
     tcase_add_test(tests, a_round_waits_for_a_member_that_is_copying_its_state);
     tcase_add_test(tests, a_long_step_does_not_use_up_the_time_to_connect);
-    tcase_add_test(tests, a_nccl_comm_that_does_not_connect_is_given_up);
+    tcase_add_test(tests, an_nccl_comm_that_does_not_connect_is_given_up);
 }

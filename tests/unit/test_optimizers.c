@@ -93,7 +93,7 @@ START_TEST(schedules_have_their_known_values)
 {
     const uint64_t boundaries[] = {3, 7};
     const double rates[] = {1, 0.1, 0.01};
-    const double fragments[] = {1, 1, 1, 0.1, 0.1, 0.1, 0.1, 0.01, 0.01};
+    const double piecewise[] = {1, 1, 1, 0.1, 0.1, 0.1, 0.1, 0.01, 0.01};
     ck_assert_double_eq_tol(pace_lr_polynomial(5, 20, 0.1, 0, 2), 0.05625, 1e-15);
     ck_assert_double_eq(pace_lr_polynomial(21, 20, 0.1, 0.01, 0.5), 0.01);
     ck_assert_double_eq(pace_lr_polynomial(0, 0, 0.1, 0.01, 1), 0.01);
@@ -101,8 +101,8 @@ START_TEST(schedules_have_their_known_values)
     ck_assert_double_eq(pace_lr_cosine(45, 30, 0.5, 0.1), 0.1);
     ck_assert_double_eq_tol(pace_lr_warmup(2, 5, 0.1), 0.46, 1e-15);
     ck_assert_double_eq(pace_lr_warmup(9, 5, 0.1), 1);
-    for (uint64_t step = 0; step < COUNT_OF(fragments); step++)
-        ck_assert_double_eq(pace_lr_piecewise(step, 2, boundaries, rates), fragments[step]);
+    for (uint64_t step = 0; step < COUNT_OF(piecewise); step++)
+        ck_assert_double_eq(pace_lr_piecewise(step, 2, boundaries, rates), piecewise[step]);
     ck_assert_double_nan(pace_lr_piecewise(0, 2, NULL, rates));
 }
 END_TEST

@@ -63,7 +63,8 @@ START_TEST(any_division_of_the_slots_gives_the_trees_bits)
 }
 END_TEST
 
-/* The fold starts inside the first region, and is large enough for every thread to take part. */
+/* The reduction starts inside the first region, and is large enough for every thread to take
+ * part. */
 START_TEST(threads_combine_each_region_in_its_own_way)
 {
     enum { SKIPPED = 128, DOUBLES = 400000, INTEGERS = 100001, TOTAL = DOUBLES + INTEGERS };

@@ -1,5 +1,5 @@
 /* A checkpoint store on a disk that fails, or loses power, at each of its operations in turn. The
- * test stands in for the coordinator: it publishes what the store reports as sealed. */
+ * test stands in for the coordinator: it commits what the store reports as durable. */
 #include "checkpoint/format/format.h"
 #include "checkpoint/store/store.h"
 #include "common/util/xalloc.h"
@@ -58,7 +58,7 @@ static bool write_shares(struct save_id id, uint32_t count)
     return ok;
 }
 
-static bool manifest_info(struct save_id id)
+static bool write_manifest(struct save_id id)
 {
     struct share_file files[SHARES] = {0};
     EACH (stored_copy, &inventory->inventory, stored_copies)
@@ -77,7 +77,7 @@ static bool prune(void)
 static void save(void)
 {
     struct save_id id = {JOB, ++attempts, {committed.state.step + 1, 1}};
-    if (!write_shares(id, SHARES) || !manifest_info(id))
+    if (!write_shares(id, SHARES) || !write_manifest(id))
         return;
     committed = id;
     prune();
@@ -86,7 +86,7 @@ static void save(void)
 /* What a job does after a crash: it looks, prunes, writes a copy again, and makes its next save. */
 static void recover(enum storage_kind kind)
 {
-    if (restart(kind) && prune() && write_shares(committed, 1) && manifest_info(committed))
+    if (restart(kind) && prune() && write_shares(committed, 1) && write_manifest(committed))
         save();
 }
 
@@ -165,12 +165,12 @@ START_TEST(the_shared_dir_keeps_its_last_complete_checkpoint_until_it_has_anothe
     struct save_id complete = committed;
     committed = (struct save_id){JOB, ++attempts, {7, 1}};
     ck_assert(write_shares(committed, 1) && prune() && loads(complete));
-    ck_assert(write_shares(committed, SHARES) && manifest_info(committed) && loads(committed));
+    ck_assert(write_shares(committed, SHARES) && write_manifest(committed) && loads(committed));
     ck_assert(!loads(complete));
 }
 END_TEST
 
-START_TEST(another_run_id_is_pruned_only_if_it_is_known_and_has_been_passed)
+START_TEST(another_run_is_pruned_only_if_it_is_known_and_has_been_passed)
 {
     begin(STORAGE_NODE);
     uint64_t earlier = JOB;
@@ -210,5 +210,5 @@ void add_store_tests(TCase *tests)
         tests, a_fault_at_any_operation_of_a_save_and_of_the_recovery_loses_nothing_committed, 0,
         2 * STORAGE_KINDS * POWER_CUTS);
     tcase_add_test(tests, the_shared_dir_keeps_its_last_complete_checkpoint_until_it_has_another);
-    tcase_add_test(tests, another_run_id_is_pruned_only_if_it_is_known_and_has_been_passed);
+    tcase_add_test(tests, another_run_is_pruned_only_if_it_is_known_and_has_been_passed);
 }

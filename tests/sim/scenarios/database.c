@@ -103,7 +103,7 @@ static void database_lacks_servers_plan(struct sim *sim)
     EXPECT(said(sim, "going on with the job that the nodes are running"));
 }
 
-/* The restarted coordinator draws the very plan number that its database has lost. */
+/* The restarted coordinator reserves the very plan number that its database has lost. */
 static void database_lacks_one_plan(struct sim *sim)
 {
     sim->severity = LETHAL;
@@ -118,7 +118,7 @@ static void database_lacks_one_plan(struct sim *sim)
 }
 
 /* The backup has no spec. The node knows it from the lost coordinator, and so admits a worker that
- * starts after its first report to the next. */
+ * starts after its first heartbeat to the next. */
 static void worker_is_admitted_unasked(struct sim *sim)
 {
     struct sim_node *node = sim->nodes;

@@ -47,7 +47,7 @@ static void last_holder_leaves_unwatched(struct sim *sim)
 
 /* The next coordinator has a worker to start with, while the last holder's save is being written.
  */
-static void restart_during_exit_save_save(struct sim *sim)
+static void restart_during_exit_save(struct sim *sim)
 {
     struct sim_node *holder = &sim->nodes[0];
     struct sim_node *other = &sim->nodes[1];
@@ -217,7 +217,7 @@ const struct scenario leaving_scenarios[] = {
     {"last-holders-leave", last_holders_leave},
     {"nodes-leave-without-coordinator", nodes_leave_without_coordinator},
     {"last-holder-leaves-unwatched", last_holder_leaves_unwatched},
-    {"restart-during-parting-save", restart_during_exit_save_save},
+    {"restart-during-parting-save", restart_during_exit_save},
     {"workers-leave-apart", workers_leave_apart},
     {"last-holder-has-full-disk", last_holder_has_full_disk},
     {"last-holder-dies-after-handing-on", last_holder_dies_after_handing_on},

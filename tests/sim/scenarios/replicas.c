@@ -78,7 +78,7 @@ static void evaluate_together(struct sim *sim)
 
 /* The only checkpoint before the damage is one that a node has saved by itself too. With an odd
  * seed the job has resumed from it, and otherwise both workers have left the loop in its step. */
-static void damage_follows_exit_save_save(struct sim *sim)
+static void damage_follows_exit_save(struct sim *sim)
 {
     sim->options.exact = true;
     sim->options.patience_ms = 10000;
@@ -124,7 +124,7 @@ const struct scenario replicas_scenarios[] = {
     {"replicas-round-unevenly", replicas_round_unevenly},
     {"damaged-replica-leaves-unwatched", damaged_replica_leaves_unwatched},
     {"restart-after-going-back", restart_after_going_back},
-    {"damage-follows-parting-save", damage_follows_exit_save_save},
+    {"damage-follows-parting-save", damage_follows_exit_save},
     {"damage-shows-twice", damage_shows_twice},
     {NULL},
 };

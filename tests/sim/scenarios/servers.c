@@ -79,7 +79,7 @@ static void lose_only_async_worker(struct sim *sim)
     REACH(said(sim, "n0.0 died") && sim->furthest == 0);
 }
 
-/* The worker returns before the freeze. */
+/* The worker returns before the fence. */
 static void pause_after_stop(struct sim *sim)
 {
     lose_only_async_worker(sim);
@@ -90,7 +90,7 @@ static void pause_after_stop(struct sim *sim)
     EXPECT(saved_step(sim) > 0);
 }
 
-/* The worker returns, and its node misses the freeze. */
+/* The worker returns, and its node misses the fence. */
 static void stop_while_server_is_silent(struct sim *sim)
 {
     lose_only_async_worker(sim);

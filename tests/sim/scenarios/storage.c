@@ -18,7 +18,7 @@ static bool lists_on_shared_dir(const struct sim_node *node, uint64_t step)
     return false;
 }
 
-/* The first keeper never hears that another has had the shared dir, and has written to it. */
+/* The first writer never hears that another has had the shared dir, and has written to it. */
 static void shared_dir_changes_hands_twice(struct sim *sim)
 {
     struct sim_node *first = &sim->nodes[0];
@@ -104,7 +104,7 @@ static void no_memory_for_joiner(struct sim *sim)
     EXPECT(has_slots(&sim->nodes[1]) && sim->furthest < SIM_STEPS);
 }
 
-/* They go at the very moment of publishing, and the job resumes from the coordinator's copy. */
+/* They go at the very moment of the commit, and the job resumes from the coordinator's copy. */
 static void every_disk_is_lost(struct sim *sim)
 {
     sim->severity = LETHAL;
@@ -151,7 +151,7 @@ static void look_at_shared_dir_hangs(struct sim *sim)
 }
 
 /* n0 is the first to get its mark onto a shared dir that is mounted late. What n1 saw before that
- * proves nothing, although its reports go on. With an odd seed they wait for the coordinator
+ * proves nothing, although its heartbeats go on. With an odd seed they wait for the coordinator
  * instead. */
 static void look_at_shared_dir_is_old(struct sim *sim)
 {
