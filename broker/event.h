@@ -56,8 +56,8 @@ struct broker_event {
     enum storage_kind storage;
     uint32_t pid;
     enum exit_kind exit;
-    const char *how;        /* As in "exited with status 3". */
-    const char *last_words; /* The last line of the worker's standard error. */
+    const char *how;         /* As in "exited with status 3". */
+    const char *stderr_tail; /* The last line of the worker's standard error. */
 };
 
 #endif

@@ -54,7 +54,7 @@ bool lifecycle_is_refused(struct broker *broker, const struct heartbeat_reply *r
 void lifecycle_describe_job(struct broker *broker)
 {
     struct running_job job = {*broker->plan,
-                              broker->plan->serving.spec,
+                              broker->plan->servers_plan.spec,
                               broker->last_reply->keep,
                               broker->last_reply->threads,
                               broker->last_reply->resumed_from,
@@ -88,7 +88,7 @@ bool lifecycle_hear(struct broker *broker, const struct message *message)
         links_set_job(&broker->links, message->envelope.job_id);
     if (message->envelope.job_id != broker->links.self.job_id) {
         if (message->type == MSG_HEARTBEAT_REPLY &&
-            message->heartbeat_reply.other_job_than == broker->links.self.job_id)
+            message->heartbeat_reply.rejected_job_id == broker->links.self.job_id)
             on_other_job(broker, message->envelope.job_id, message->heartbeat_reply.dismissed);
         return false;
     }

@@ -12,9 +12,9 @@ enum { CLOCK_ERROR_US = 500 };
 enum { TRACKS = MAX_NODE_WORKERS + 1 };
 
 static const char *const titles[] = {
-    [ACTIVITY_NONE] = "away",        [ACTIVITY_COMPUTE] = "compute", [ACTIVITY_FOLLOW] = "follow",
-    [ACTIVITY_SUM] = "in-node sum",  [ACTIVITY_NETWORK] = "network", [ACTIVITY_WAIT] = "waiting",
-    [ACTIVITY_EXCHANGE] = "waiting",
+    [ACTIVITY_NONE] = "away",         [ACTIVITY_COMPUTE] = "compute", [ACTIVITY_FOLLOW] = "follow",
+    [ACTIVITY_SUM] = "in-node sum",   [ACTIVITY_NETWORK] = "network", [ACTIVITY_WAIT] = "waiting",
+    [ACTIVITY_ALLREDUCE] = "waiting",
 };
 
 struct delivery {
@@ -55,7 +55,7 @@ static void collect_deliveries(struct drawing *drawing)
                 continue;
             drawing->origin_us =
                 fmin(drawing->origin_us, (double)interval->begin_us + node->offset_us);
-            if (interval->activity == ACTIVITY_EXCHANGE)
+            if (interval->activity == ACTIVITY_ALLREDUCE)
                 *APPEND(drawing, deliveries) =
                     (struct delivery){interval->step, (double)interval->begin_us + node->offset_us};
             if (interval->activity == ACTIVITY_COMPUTE)
@@ -155,8 +155,8 @@ static void draw_node(const struct drawing *drawing, const struct node_trace *no
         if (!named[track])
             name_track(drawing, node, track);
         named[track] = true;
-        (interval->activity == ACTIVITY_EXCHANGE && answered ? draw_allreduce : draw)(drawing, node,
-                                                                                      *interval);
+        (interval->activity == ACTIVITY_ALLREDUCE && answered ? draw_allreduce
+                                                              : draw)(drawing, node, *interval);
     }
 }
 

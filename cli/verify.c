@@ -106,7 +106,7 @@ static void judge_share(struct verdict *verdict, const struct catalog_client *ca
     uint32_t before = verdict->intact;
     EACH (found, &found_copies, items) {
         struct strbuf foreign;
-        strbuf_set(&foreign, "%s is damaged: it is not the share that was published",
+        strbuf_set(&foreign, "%s is damaged: it is not the share that was committed",
                    share_path(found_folder(*found).text, share, checkpoint->files_count).text);
         if (found_is_intact(*found, checkpoint))
             verdict->intact++;

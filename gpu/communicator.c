@@ -46,20 +46,21 @@ int device_nccl_version(struct error *error)
     return version;
 }
 
-static enum headway judge(const struct communicator *communicator, ncclResult_t result,
-                          struct error *error)
+static enum nccl_status judge(const struct communicator *communicator, ncclResult_t result,
+                              struct error *error)
 {
     if (result == ncclSuccess || result == ncclInProgress)
-        return result == ncclSuccess ? HEADWAY_DONE : HEADWAY_BUSY;
+        return result == ncclSuccess ? NCCL_STATUS_DONE : NCCL_STATUS_BUSY;
     const char *details = communicator->ncclGetLastError(NULL);
     error_set(error, "NCCL says: %s%s%s", communicator->ncclGetErrorString(result),
               text_is_set(details) ? ": " : "", text_is_set(details) ? details : "");
-    return result == ncclInvalidUsage || result == ncclInvalidArgument ? HEADWAY_FATAL
-                                                                       : HEADWAY_FAILED;
+    return result == ncclInvalidUsage || result == ncclInvalidArgument ? NCCL_STATUS_FATAL
+                                                                       : NCCL_STATUS_FAILED;
 }
 
-enum headway communicator_join(struct communicator *communicator, uint8_t id[COMMUNICATOR_ID_SIZE],
-                               uint32_t rank, uint32_t size, struct error *error)
+enum nccl_status communicator_join(struct communicator *communicator,
+                                   uint8_t id[COMMUNICATOR_ID_SIZE], uint32_t rank, uint32_t size,
+                                   struct error *error)
 {
     const char *blocking = getenv("NCCL_COMM_BLOCKING");
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
@@ -67,10 +68,10 @@ enum headway communicator_join(struct communicator *communicator, uint8_t id[COM
     config.blocking = 0;
     if (text_is_set(blocking) && strcmp(blocking, "0") != 0) {
         error_set(error, "NCCL_COMM_BLOCKING would let a dead peer hang this worker; unset it");
-        return HEADWAY_FATAL;
+        return NCCL_STATUS_FATAL;
     }
     if (!communicator->loaded && !load(communicator, error))
-        return HEADWAY_FATAL;
+        return NCCL_STATUS_FATAL;
     memcpy(&unique, id, sizeof unique);
     ncclResult_t result = rank == 0 ? communicator->ncclGetUniqueId(&unique) : ncclSuccess;
     memcpy(id, &unique, sizeof unique);
@@ -106,9 +107,9 @@ static bool is_failure(ncclResult_t result)
     return result != ncclSuccess && result != ncclInProgress;
 }
 
-enum headway communicator_call(struct communicator *communicator,
-                               const struct collective_call *calls, size_t count, CUstream stream,
-                               struct error *error)
+enum nccl_status communicator_call(struct communicator *communicator,
+                                   const struct collective_call *calls, size_t count,
+                                   CUstream stream, struct error *error)
 {
     ncclResult_t result = communicator->ncclGroupStart();
     if (is_failure(result))
@@ -119,7 +120,7 @@ enum headway communicator_call(struct communicator *communicator,
     return judge(communicator, is_failure(result) ? result : ended, error);
 }
 
-enum headway communicator_poll(struct communicator *communicator, struct error *error)
+enum nccl_status communicator_poll(struct communicator *communicator, struct error *error)
 {
     ncclResult_t state = ncclSuccess;
     ncclResult_t result = communicator->ncclCommGetAsyncError(communicator->comm, &state);

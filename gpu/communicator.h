@@ -29,13 +29,15 @@ struct communicator {
     ncclComm_t comm;
 };
 
-/* As in device.h. For calls, HEADWAY_DONE means that they are on the stream, not that they ran. */
-enum headway communicator_join(struct communicator *communicator, uint8_t id[COMMUNICATOR_ID_SIZE],
-                               uint32_t rank, uint32_t size, struct error *error);
-enum headway communicator_call(struct communicator *communicator,
-                               const struct collective_call *calls, size_t count, CUstream stream,
-                               struct error *error);
-enum headway communicator_poll(struct communicator *communicator, struct error *error);
+/* As in device.h. For calls, NCCL_STATUS_DONE means that they are on the stream, not that they ran.
+ */
+enum nccl_status communicator_join(struct communicator *communicator,
+                                   uint8_t id[COMMUNICATOR_ID_SIZE], uint32_t rank, uint32_t size,
+                                   struct error *error);
+enum nccl_status communicator_call(struct communicator *communicator,
+                                   const struct collective_call *calls, size_t count,
+                                   CUstream stream, struct error *error);
+enum nccl_status communicator_poll(struct communicator *communicator, struct error *error);
 void communicator_abort(struct communicator *communicator);
 
 #endif

@@ -94,73 +94,74 @@ static struct buffer *allocate(struct device *device, size_t size)
     return &made->buffer;
 }
 
-static enum headway broken(struct device *device)
+static enum nccl_status broken(struct device *device)
 {
     device->problem = device->error;
-    return HEADWAY_FAILED;
+    return NCCL_STATUS_FAILED;
 }
 
-static enum headway join(struct device *device, uint8_t id[COMMUNICATOR_ID_SIZE], uint32_t rank,
-                         uint32_t size)
+static enum nccl_status join(struct device *device, uint8_t id[COMMUNICATOR_ID_SIZE], uint32_t rank,
+                             uint32_t size)
 {
     struct cuda_device *cuda = cuda_enter(device);
     if (cuda == NULL)
         return broken(device);
-    enum headway headway = communicator_join(&cuda->communicator, id, rank, size, &device->problem);
+    enum nccl_status nccl_status =
+        communicator_join(&cuda->communicator, id, rank, size, &device->problem);
     cuda->activity = NCCL_JOINING;
     cuda_leave(cuda);
-    return headway;
+    return nccl_status;
 }
 
 /* Nothing may follow the calls on the stream until NCCL has put them there. */
-static enum headway follow_launch(struct cuda_device *cuda, enum headway headway)
+static enum nccl_status follow_launch(struct cuda_device *cuda, enum nccl_status nccl_status)
 {
-    if (headway != HEADWAY_DONE)
-        return headway;
+    if (nccl_status != NCCL_STATUS_DONE)
+        return nccl_status;
     cuda->activity = NCCL_RUNNING;
-    return CUDA(cuda, cuEventRecord, cuda->finished, cuda->own) ? HEADWAY_BUSY
+    return CUDA(cuda, cuEventRecord, cuda->finished, cuda->own) ? NCCL_STATUS_BUSY
                                                                 : broken(&cuda->device);
 }
 
-static enum headway communicate(struct device *device, const struct collective_call *calls,
-                                size_t count)
+static enum nccl_status communicate(struct device *device, const struct collective_call *calls,
+                                    size_t count)
 {
     struct cuda_device *cuda = cuda_enter(device);
     if (cuda == NULL)
         return broken(device);
     cuda_order(cuda, cuda->callers, cuda->own);
     cuda->activity = NCCL_LAUNCHING;
-    enum headway headway = follow_launch(
+    enum nccl_status nccl_status = follow_launch(
         cuda, communicator_call(&cuda->communicator, calls, count, cuda->own, &device->problem));
     cuda_leave(cuda);
-    return headway;
+    return nccl_status;
 }
 
-static enum headway poll_stream(struct cuda_device *cuda)
+static enum nccl_status poll_stream(struct cuda_device *cuda)
 {
     CUresult result = cuda->driver.cuEventQuery(cuda->finished);
     if (result == CUDA_ERROR_NOT_READY)
-        return HEADWAY_BUSY;
+        return NCCL_STATUS_BUSY;
     if (!cuda_check(cuda, result, "NCCL"))
         return broken(&cuda->device);
     /* Kernels that NCCL has given up on end as if they had worked. */
     return communicator_poll(&cuda->communicator, &cuda->device.problem);
 }
 
-static enum headway poll_nccl(struct device *device)
+static enum nccl_status poll_nccl(struct device *device)
 {
     struct cuda_device *cuda = cuda_enter(device);
     if (cuda == NULL)
         return broken(device);
-    enum headway headway = communicator_poll(&cuda->communicator, &device->problem);
+    enum nccl_status nccl_status = communicator_poll(&cuda->communicator, &device->problem);
     if (cuda->activity == NCCL_LAUNCHING)
-        headway = follow_launch(cuda, headway);
-    else if (cuda->activity == NCCL_RUNNING && headway == HEADWAY_DONE)
-        headway = poll_stream(cuda);
-    if (headway == HEADWAY_DONE)
+        nccl_status = follow_launch(cuda, nccl_status);
+    else if (cuda->activity == NCCL_RUNNING && nccl_status == NCCL_STATUS_DONE)
+        nccl_status = poll_stream(cuda);
+    if (nccl_status == NCCL_STATUS_DONE)
         cuda->activity = NCCL_IDLE;
     cuda_leave(cuda);
-    return headway;
+    return nccl_status;
 }
 
 /* Also on a GPU that has failed, since NCCL's threads would outlive it. */

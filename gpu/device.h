@@ -23,11 +23,11 @@ struct collective_call {
     uint32_t peer;
 };
 
-enum headway {
-    HEADWAY_BUSY,
-    HEADWAY_DONE,
-    HEADWAY_FAILED, /* A new communicator may do better. */
-    HEADWAY_FATAL,  /* None will, between these processes. */
+enum nccl_status {
+    NCCL_STATUS_BUSY,
+    NCCL_STATUS_DONE,
+    NCCL_STATUS_FAILED, /* A new communicator may do better. */
+    NCCL_STATUS_FATAL,  /* None will, between these processes. */
 };
 
 struct device {
@@ -55,11 +55,11 @@ struct device {
     /* These start something, and poll() says how it goes: one thing at a time. Rank 0 fills in the
      * id. After a failure, which `problem` describes, only abort() may follow. While calls are
      * under way, anything else here can wait for a peer that is dead. */
-    enum headway (*join)(struct device *device, uint8_t id[COMMUNICATOR_ID_SIZE], uint32_t rank,
-                         uint32_t size);
-    enum headway (*communicate)(struct device *device, const struct collective_call *calls,
-                                size_t count);
-    enum headway (*poll)(struct device *device);
+    enum nccl_status (*join)(struct device *device, uint8_t id[COMMUNICATOR_ID_SIZE], uint32_t rank,
+                             uint32_t size);
+    enum nccl_status (*communicate)(struct device *device, const struct collective_call *calls,
+                                    size_t count);
+    enum nccl_status (*poll)(struct device *device);
     struct error problem;
 
     /* Ends the communicator, if there is one. What it was writing is garbage. This can hang. */

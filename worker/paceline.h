@@ -12,9 +12,9 @@
  *
  * No peer's fault reaches this loop. Started without `paceline run`, it trains alone.
  *
- * The library handles no signal, prints nothing, never exits and never calls back. Its only thread
- * is a short-lived one that prepares memory for saves. Use a handle from one thread at a time. In a
- * forked child every call on it fails.
+ * The library prints nothing, never exits and never calls back. The only signal that it handles is
+ * SIGTERM; see pace_job_preempt(). Its only thread is a short-lived one that prepares memory for
+ * saves. Use a handle from one thread at a time. In a forked child every call on it fails.
  *
  * Each struct starts with its own size, so that later versions can add fields. Start from its
  * _INIT macro. */

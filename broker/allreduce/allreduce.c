@@ -59,7 +59,7 @@ void chunk_drop_parts(struct chunk_state *chunk)
 void comm_drop(struct comm *comm, struct allreduce *allreduce)
 {
     DL_DELETE(comm->allreduces, allreduce);
-    messages_clear(&allreduce->early);
+    messages_clear(&allreduce->deferred);
     inputs_drop(allreduce);
     EACH (chunk, allreduce, chunks) {
         chunk_drop_parts(chunk);
@@ -313,16 +313,16 @@ static void take_chunk(struct comm *comm, struct allreduce *allreduce,
         take_sum(allreduce, message);
 }
 
-static void keep_early(struct allreduce *allreduce, struct message *message)
+static void defer(struct allreduce *allreduce, struct message *message)
 {
     const struct message *kept;
-    DL_FOREACH (allreduce->early, kept)
+    DL_FOREACH (allreduce->deferred, kept)
         if (kept->type == message->type && kept->envelope.sender == message->envelope.sender &&
             kept->part.index == message->part.index &&
             kept->part.slots.begin == message->part.slots.begin)
             return;
     message_ref(message);
-    DL_APPEND(allreduce->early, message);
+    DL_APPEND(allreduce->deferred, message);
 }
 
 void comm_receive(struct comm *comm, struct message *message)
@@ -336,17 +336,17 @@ void comm_receive(struct comm *comm, struct message *message)
         comm->low_watermark = max_u64(comm->low_watermark, chunk->sequence - RECEIVE_ONLY_LAG);
     struct allreduce *allreduce = allreduce_open(comm, chunk->sequence, &comm->table);
     if (allreduce != NULL && allreduce->chunks == NULL)
-        keep_early(allreduce, message);
+        defer(allreduce, message);
     else if (allreduce != NULL)
         take_chunk(comm, allreduce, message);
 }
 
-void allreduce_take_early(struct comm *comm, struct allreduce *allreduce)
+void allreduce_take_deferred(struct comm *comm, struct allreduce *allreduce)
 {
     struct message *message;
-    DL_FOREACH (allreduce->early, message)
+    DL_FOREACH (allreduce->deferred, message)
         take_chunk(comm, allreduce, message);
-    messages_clear(&allreduce->early);
+    messages_clear(&allreduce->deferred);
 }
 
 void comm_skip(struct comm *comm, uint64_t sequence)
@@ -354,7 +354,7 @@ void comm_skip(struct comm *comm, uint64_t sequence)
     comm->low_watermark = sequence + 1;
 }
 
-bool comm_take(struct comm *comm, struct outcome *outcome)
+bool comm_take(struct comm *comm, struct allreduce_result *outcome)
 {
     struct allreduce *allreduce;
     DL_FOREACH (comm->allreduces, allreduce) {
@@ -362,8 +362,8 @@ bool comm_take(struct comm *comm, struct outcome *outcome)
             continue;
         ASSERT(allreduce->missing == 0);
         allreduce->taken = true;
-        *outcome = (struct outcome){allreduce->sequence, span_ref(allreduce->data),
-                                    span_ref(allreduce->rows)};
+        *outcome = (struct allreduce_result){allreduce->sequence, span_ref(allreduce->data),
+                                             span_ref(allreduce->rows)};
         return true;
     }
     return false;

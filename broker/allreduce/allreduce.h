@@ -114,13 +114,13 @@ void comm_rewind(struct comm *comm, uint64_t peer);
 /* Reduces and sends a bounded amount. Returns true if there is more to do at once. */
 bool comm_advance(struct comm *comm);
 
-struct outcome {
+struct allreduce_result {
     uint64_t sequence;
     struct span data, rows; /* The caller drops these. */
 };
 
 /* Gives each complete result once, and not always in order. */
-bool comm_take(struct comm *comm, struct outcome *outcome);
+bool comm_take(struct comm *comm, struct allreduce_result *outcome);
 
 /* Returns why this member can complete nothing more, or NULL. The other members are not told. */
 const char *comm_failure(const struct comm *comm);

@@ -115,7 +115,7 @@ bool comm_contribute(struct comm *comm, uint64_t sequence, const struct table *t
         return false;
     replace_early_sends(comm, allreduce, input);
     hold_input(allreduce, input);
-    allreduce_take_early(comm, allreduce);
+    allreduce_take_deferred(comm, allreduce);
     allreduce_review_all(comm, allreduce);
     return true;
 }

@@ -38,7 +38,7 @@ struct cursor {
  * owner, if the table has rows. */
 struct allreduce {
     uint64_t sequence;
-    struct message *early; /* Chunks that arrived before the table was known. */
+    struct message *deferred; /* Chunks that arrived before the table was known. */
 
     struct table table;
     uint64_t shape, size, chunk_size;
@@ -109,7 +109,7 @@ bool comm_take_scratch(struct comm *comm, uint64_t size, struct span *span);
 struct allreduce *allreduce_open(struct comm *comm, uint64_t sequence, const struct table *table);
 
 /* Takes the chunks that arrived before the table was known. */
-void allreduce_take_early(struct comm *comm, struct allreduce *allreduce);
+void allreduce_take_deferred(struct comm *comm, struct allreduce *allreduce);
 
 /* Forgets all parts and sums, and begins that attempt. */
 void allreduce_restart(const struct comm *comm, struct allreduce *allreduce, uint32_t attempt);

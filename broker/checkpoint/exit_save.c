@@ -125,7 +125,7 @@ void exit_save_on_verdict(struct broker *broker, const struct secure *verdict)
     session->saves.must_save = verdict->must_save;
 }
 
-void exit_save_let_go(struct broker *broker, struct worker *worker)
+void exit_save_release(struct broker *broker, struct worker *worker)
 {
     broker_tell(broker, worker, CHANNEL_JOB,
                 &(struct message){MSG_SECURE, .secure.serial = worker->session.saves.securing});
@@ -191,7 +191,7 @@ bool exit_save_on_snapshot(struct broker *broker, struct worker *worker, struct 
     if (!made || versions_equal(worker->session.saves.not_finite, id.save.state))
         return false;
     exit_save->state = id.save.state;
-    exit_save->untold = true;
+    exit_save->unannounced = true;
     return !exit_save_is_done_with(broker, id);
 }
 
@@ -231,9 +231,9 @@ static void log_save(struct broker *broker)
 {
     struct exit_save *exit_save = &broker->exit_save;
     struct strbuf text;
-    if (!exit_save->untold || !exit_save_is_forced(broker) || !exit_save_is_safe(broker))
+    if (!exit_save->unannounced || !exit_save_is_forced(broker) || !exit_save_is_safe(broker))
         return;
-    exit_save->untold = false;
+    exit_save->unannounced = false;
     strbuf_set(&text,
                "this node has saved the state of step %" PRIu64
                ", so a second signal loses nothing",

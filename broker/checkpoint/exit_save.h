@@ -36,7 +36,7 @@ void exit_save_on_secure(struct broker *broker, struct worker *worker,
 void exit_save_on_verdict(struct broker *broker, const struct secure *verdict);
 
 /* Tells a worker that has left the loop that it need not wait any longer. */
-void exit_save_let_go(struct broker *broker, struct worker *worker);
+void exit_save_release(struct broker *broker, struct worker *worker);
 
 /* These are `answer_leaver` and `order_exit_save` of struct mode_ops, for a worker with a
  * replica. */

@@ -35,7 +35,7 @@ struct storage {
     char *problem, *last_told;
     enum message_type problem_with;
     /* The back-off after a failure, in which nothing is written. */
-    uint64_t rest_ms, rest_until_ms;
+    uint64_t backoff_ms, backoff_until_ms;
 };
 
 /* The node's mark in the --checkpoint-dir; see struct shared_dir_mark. */
@@ -68,7 +68,7 @@ struct saves {
 struct exit_save {
     /* The last state that was accepted for saving, and the last that was copied at all. */
     struct state_version state, tried;
-    bool untold; /* The operator has yet to be told of the save. */
+    bool unannounced; /* The operator has yet to be told of the save. */
     uint64_t ask_at_ms;
 };
 

@@ -64,10 +64,10 @@ void storage_fail(struct broker *broker, struct storage *storage, enum message_t
         report_problem(broker, storage, problem);
     xreplace(&storage->problem, "%s", problem);
     storage->problem_with = with;
-    if (broker->now_ms >= storage->rest_until_ms) {
-        storage->rest_ms =
-            min_u64(max_u64(2 * storage->rest_ms, FIRST_BACKOFF_MS), LONGEST_BACKOFF_MS);
-        storage->rest_until_ms = broker->now_ms + storage->rest_ms;
+    if (broker->now_ms >= storage->backoff_until_ms) {
+        storage->backoff_ms =
+            min_u64(max_u64(2 * storage->backoff_ms, FIRST_BACKOFF_MS), LONGEST_BACKOFF_MS);
+        storage->backoff_until_ms = broker->now_ms + storage->backoff_ms;
     }
     heartbeat_soon(broker);
 }
@@ -81,7 +81,7 @@ void storage_recover(struct broker *broker, struct storage *storage, enum messag
     free(storage->problem);
     free(storage->last_told);
     storage->problem = storage->last_told = NULL;
-    storage->rest_ms = storage->rest_until_ms = 0;
+    storage->backoff_ms = storage->backoff_until_ms = 0;
     broker_add_event(broker, EVENT_CHECKPOINT_REPAIRED, NULL, "%s: the %s works again",
                      broker->config.name, service_name(storage));
 }
@@ -111,7 +111,7 @@ static uint32_t count_requests(const struct storage *storage, enum message_type 
 
 bool storage_may_write(struct broker *broker, const struct storage *storage)
 {
-    return storage_is_running(storage) && broker_is_due(broker, storage->rest_until_ms);
+    return storage_is_running(storage) && broker_is_due(broker, storage->backoff_until_ms);
 }
 
 bool storage_is_writing(const struct storage *storage, struct share_id id)
@@ -232,7 +232,7 @@ static void on_service_exit(struct broker *broker, struct storage *storage, cons
     storage->pid = 0;
     storage->started = storage->dying = false;
     storage->pruned_for = 0;
-    storage->start_at_ms = broker->now_ms + max_u64(RESTART_PAUSE_MS, storage->rest_ms);
+    storage->start_at_ms = broker->now_ms + max_u64(RESTART_PAUSE_MS, storage->backoff_ms);
     heartbeat_soon(broker);
 }
 
@@ -251,7 +251,7 @@ static void forget_folder(struct storage *storage)
     free(storage->last_told);
     storage->inventory = NULL;
     storage->path = storage->problem = storage->last_told = NULL;
-    storage->rest_ms = storage->rest_until_ms = storage->start_at_ms = 0;
+    storage->backoff_ms = storage->backoff_until_ms = storage->start_at_ms = 0;
 }
 
 static void clear(struct storage *storage)

@@ -74,7 +74,7 @@ static struct query find(const struct broker *broker, struct query query)
         if (member == NO_MEMBER || group->failure != NULL)
             continue;
         DL_FOREACH (group->operations, operation) {
-            const struct part *part = &operation->parts[member];
+            const struct member_part *part = &operation->parts[member];
             consider(&query, (struct pending){group, &part->task, &part->call, operation});
         }
         DL_FOREACH (group->sends, p2p_request)

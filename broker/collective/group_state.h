@@ -29,7 +29,7 @@ struct group_member {
 };
 
 /* One member's part in an operation. */
-struct part {
+struct member_part {
     bool called, told, contributed;
     struct call call; /* Owns its lists. */
     struct task task;
@@ -45,7 +45,7 @@ struct operation {
     bool settled;       /* Each member has called, or never will. */
     char *error;
     struct reassembly reassembly; /* The sum, or a result that all share. */
-    struct part *parts;           /* By member. */
+    struct member_part *parts;    /* By member. */
     struct operation *prev, *next;
 };
 

@@ -46,7 +46,7 @@ static void compare(struct broker *broker, struct group *group, const struct ope
 {
     const struct call *call = &operation->parts[member].call;
     for (uint32_t other = 0; other < group->members_count; other++) {
-        const struct part *part = &operation->parts[other];
+        const struct member_part *part = &operation->parts[other];
         if (!part->called || (other != operation->first && call->verb != VERB_ALLTOALL) ||
             calls_agree(call, member, &part->call, other))
             continue;
@@ -60,15 +60,15 @@ static void compare(struct broker *broker, struct group *group, const struct ope
 
 /* Records a member's next call. Returns NULL if it has left, so that the operation goes on without
  * it. */
-static struct part *record_call(struct broker *broker, struct group *group, uint32_t member,
-                                const struct call *call)
+static struct member_part *record_call(struct broker *broker, struct group *group, uint32_t member,
+                                       const struct call *call)
 {
     if (group->members[member].left)
         return NULL;
     struct operation *operation = find(group, group->members[member].calls++);
     if (operation == NULL)
         operation = begin(group, member, call);
-    struct part *part = &operation->parts[member];
+    struct member_part *part = &operation->parts[member];
     part->called = true;
     part->call = *call;
     part->call.gives = xmemdup(call->gives, call->gives_count, sizeof *call->gives);
@@ -80,7 +80,7 @@ static struct part *record_call(struct broker *broker, struct group *group, uint
 void collective_submit(struct broker *broker, struct group *group, uint32_t member,
                        const struct message *message, struct task task)
 {
-    struct part *part = record_call(broker, group, member, &message->submit.call);
+    struct member_part *part = record_call(broker, group, member, &message->submit.call);
     if (part == NULL) {
         task_fail(broker, &task, "this rank has left the group");
         return;
@@ -113,7 +113,7 @@ static void send_calls(struct broker *broker, const struct group *group,
                             .sequence = operation->sequence,
                             .low_watermark = comm_low_watermark(group->comm)};
     EACH (local, group, locals) {
-        struct part *part = &operation->parts[*local];
+        struct member_part *part = &operation->parts[*local];
         if (part->called && !part->told)
             *APPEND(&packet, calls) = (struct member_call){*local, part->call};
         part->told = part->called;
@@ -163,7 +163,7 @@ static void contribute(struct broker *broker, struct group *group, struct operat
         region.dtype == DTYPE_F32 && region.op == REDUCE_SUM && region.size >= BF16_FROM;
     struct table table = {&region, 1, .bf16_bytes = allows_bf16 ? region.size : 0};
     EACH (local, group, locals) {
-        struct part *part = &operation->parts[*local];
+        struct member_part *part = &operation->parts[*local];
         uint32_t slot = group->members[*local].slot;
         if (part->contributed || is_awaited(group, operation, *local))
             continue;
@@ -180,7 +180,7 @@ static void contribute(struct broker *broker, struct group *group, struct operat
 static void send_payload(struct broker *broker, const struct group *group,
                          struct operation *operation, uint32_t from)
 {
-    struct part *sender = &operation->parts[from];
+    struct member_part *sender = &operation->parts[from];
     bool *served = xcalloc(broker->collective.world->messenger.queues_count, sizeof *served);
     for (uint32_t to = 0; to < group->members_count; to++) {
         uint32_t peer_index = group->members[to].peer_index;
@@ -270,7 +270,7 @@ static bool lacks_sum(const struct operation *operation)
 static bool answer(struct broker *broker, const struct group *group, struct operation *operation,
                    uint32_t member)
 {
-    struct part *part = &operation->parts[member];
+    struct member_part *part = &operation->parts[member];
     if (operation->error != NULL)
         task_fail(broker, &part->task, operation->error);
     if (part->task.worker == NULL)
@@ -288,8 +288,8 @@ static bool answer(struct broker *broker, const struct group *group, struct oper
 static void drop(struct group *group, struct operation *operation)
 {
     DL_DELETE(group->operations, operation);
-    for (struct part *part = operation->parts; part < operation->parts + group->members_count;
-         part++) {
+    for (struct member_part *part = operation->parts;
+         part < operation->parts + group->members_count; part++) {
         free(part->call.gives);
         free(part->call.takes);
         span_drop(&part->input);
@@ -321,7 +321,8 @@ static void advance_allreduces(struct broker *broker, struct group *group)
     if (more || (comm_low_watermark(group->comm) > low_watermark &&
                  group->allreduces_made > low_watermark + ALLREDUCES_IN_FLIGHT))
         broker_wake_now(broker);
-    for (struct outcome outcome; comm_take(group->comm, &outcome); span_drop(&outcome.data)) {
+    for (struct allreduce_result outcome; comm_take(group->comm, &outcome);
+         span_drop(&outcome.data)) {
         DL_SEARCH_SCALAR(group->operations, operation, allreduce, outcome.sequence);
         if (operation != NULL)
             operation->reassembly = (struct reassembly){span_ref(outcome.data), outcome.data.size};

@@ -373,7 +373,7 @@ void children_reap(struct children *children)
 }
 
 static void on_worker_exit(struct children *children, struct child *child,
-                           const struct subreaper_news *news)
+                           const struct subreaper_status *news)
 {
     struct broker_event event = channel_event(children, child, CHANNEL_JOB, ON_WORKER_EXITED);
     struct exit_text how = exit_describe(news->status);
@@ -386,7 +386,7 @@ static void on_worker_exit(struct children *children, struct child *child,
     child->fd = -1;
     child->start_error = 0;
     event.how = how.text;
-    event.last_words = child->breakage != NULL ? child->breakage : news->last_words;
+    event.stderr_tail = child->breakage != NULL ? child->breakage : news->stderr_tail;
     if (news->exec_error != 0) {
         error_set(&cause, "cannot start %s: %s; check its path, its permissions and any #! line",
                   children->options->program[0], strerror(news->exec_error));
@@ -400,7 +400,7 @@ static void on_worker_exit(struct children *children, struct child *child,
                   strerror(news->store_error));
         event.exit = EXIT_CANNOT_START;
         event.how = cause.text;
-        event.last_words = "";
+        event.stderr_tail = "";
     } else if (news->status != 0) {
         event.exit = exit_is_own_error(news->status) ? EXIT_OWN_ERROR : EXIT_KILLED;
     }
@@ -409,12 +409,12 @@ static void on_worker_exit(struct children *children, struct child *child,
 
 static void read_subreaper(struct children *children, struct child *child)
 {
-    struct subreaper_news news;
+    struct subreaper_status news;
     ssize_t got = recv(child->fd, &news, sizeof news, MSG_DONTWAIT);
     if (got < 0 && errno == EAGAIN)
         return;
     if (got != sizeof news)
-        news = (struct subreaper_news){.exited = true, .status = SIGKILL};
+        news = (struct subreaper_status){.exited = true, .status = SIGKILL};
     if (news.exited) {
         on_worker_exit(children, child, &news);
         return;
@@ -433,7 +433,8 @@ static void handle_worker(struct children *children, struct child *child, struct
             close_channel(children, child, role);
     }
     if (child->start_error != 0)
-        on_worker_exit(children, child, &(struct subreaper_news){.exec_error = child->start_error});
+        on_worker_exit(children, child,
+                       &(struct subreaper_status){.exec_error = child->start_error});
     else if (child->fd >= 0 && is_readable(ready, child->fd))
         read_subreaper(children, child);
 }

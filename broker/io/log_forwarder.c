@@ -20,7 +20,7 @@
 #define MAX_LOG (64 * MIB)
 
 enum { STANDARD_OUT, STANDARD_ERROR, STREAMS };
-enum { MAX_PREFIX = 128, MAX_LAST_WORDS = 512, TURN_DEADLINE_MS = 2000 };
+enum { MAX_PREFIX = 128, MAX_STDERR_TAIL = 512, TURN_DEADLINE_MS = 2000 };
 
 struct log_forwarder {
     const char *name, *log_path;
@@ -31,8 +31,8 @@ struct log_forwarder {
     bool mid_line;
     pthread_t thread;
     bool running;
-    pthread_mutex_t lock; /* Guards `last_words`. */
-    char last_words[MAX_LAST_WORDS + 1];
+    pthread_mutex_t lock; /* Guards `stderr_tail`. */
+    char stderr_tail[MAX_STDERR_TAIL + 1];
 };
 
 static void open_log(struct log_forwarder *log_forwarder)
@@ -69,17 +69,17 @@ static void log_line(struct log_forwarder *log_forwarder, const char *line, size
         log_forwarder->logged += size;
 }
 
-static void keep_last_words(struct log_forwarder *log_forwarder, const char *line, size_t size)
+static void keep_stderr_tail(struct log_forwarder *log_forwarder, const char *line, size_t size)
 {
     while (size > 0 && isspace((unsigned char)line[size - 1]))
         size--;
     if (size == 0)
         return;
-    size = min_u64(size, MAX_LAST_WORDS);
+    size = min_u64(size, MAX_STDERR_TAIL);
     pthread_mutex_lock(&log_forwarder->lock);
     for (size_t i = 0; i < size; i++)
-        log_forwarder->last_words[i] = (char)(iscntrl((unsigned char)line[i]) ? ' ' : line[i]);
-    log_forwarder->last_words[size] = '\0';
+        log_forwarder->stderr_tail[i] = (char)(iscntrl((unsigned char)line[i]) ? ' ' : line[i]);
+    log_forwarder->stderr_tail[size] = '\0';
     pthread_mutex_unlock(&log_forwarder->lock);
 }
 
@@ -105,7 +105,7 @@ static void pass_on(struct log_forwarder *log_forwarder, int stream, const char 
     char last = line[size - 1];
     size_t prefix = 0;
     if (stream == STANDARD_ERROR) {
-        keep_last_words(log_forwarder, line, size);
+        keep_stderr_tail(log_forwarder, line, size);
         if (!log_forwarder->mid_line && line[0] != '\r')
             prefix = (size_t)snprintf(out, MAX_PREFIX, "[%.100s] ", log_forwarder->name);
         log_forwarder->mid_line = last != '\n' && last != '\r';
@@ -150,11 +150,11 @@ static void join_within(struct log_forwarder *log_forwarder, time_t seconds)
         log_forwarder->running = false;
 }
 
-void log_forwarder_wait(struct log_forwarder *log_forwarder, char *last_words, size_t size)
+void log_forwarder_wait(struct log_forwarder *log_forwarder, char *stderr_tail, size_t size)
 {
     join_within(log_forwarder, 1);
     pthread_mutex_lock(&log_forwarder->lock);
-    snprintf(last_words, size, "%s", log_forwarder->last_words);
+    snprintf(stderr_tail, size, "%s", log_forwarder->stderr_tail);
     pthread_mutex_unlock(&log_forwarder->lock);
 }
 

@@ -14,7 +14,7 @@ struct log_forwarder *log_forwarder_new(const char *name, const char *log_path, 
 void log_forwarder_start(struct log_forwarder *log_forwarder);
 
 /* Waits a moment for the output to end, and gives the last line of standard error. */
-void log_forwarder_wait(struct log_forwarder *log_forwarder, char *last_words, size_t size);
+void log_forwarder_wait(struct log_forwarder *log_forwarder, char *stderr_tail, size_t size);
 
 /* Waits somewhat longer, and then abandons the thread. The caller must exit afterwards. */
 void log_forwarder_free(struct log_forwarder *log_forwarder);

@@ -314,7 +314,7 @@ int node_main(const struct node_options *options)
                        &node.outbox);
         serve(&node);
         net_linger(node.coord);
-        traces_leave(node.broker, options->dir);
+        traces_write_file(node.broker, options->dir);
         children_free(node.children);
         broker_free(node.broker);
         reduce_pool_free(reducer);

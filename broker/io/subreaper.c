@@ -33,7 +33,7 @@ __attribute__((noreturn)) static void become_worker(char **program, const int ou
 }
 
 /* Sets `news->pid`, and `news->exec_error` if the program cannot be started. */
-static void start_worker(char **program, const int outputs[2], struct subreaper_news *news)
+static void start_worker(char **program, const int outputs[2], struct subreaper_status *news)
 {
     int failure[2];
     pid_t subreaper = getpid();
@@ -52,7 +52,7 @@ static void start_worker(char **program, const int outputs[2], struct subreaper_
 }
 
 /* Reaps the children that have ended. Returns true once the worker has. */
-static bool reap(struct subreaper_news *news)
+static bool reap(struct subreaper_status *news)
 {
     int status;
     for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
@@ -65,7 +65,7 @@ static bool reap(struct subreaper_news *news)
 }
 
 /* Returns when the worker has ended or must end, or the broker has ended. */
-static void watch(int signals, struct subreaper_news *news)
+static void watch(int signals, struct subreaper_status *news)
 {
     struct pollfd items[] = {{signals, POLLIN, 0}, {PARENT_FD, POLLIN, 0}};
     struct port_guard guard = port_guard_new();
@@ -89,7 +89,7 @@ static void watch(int signals, struct subreaper_news *news)
 
 int subreaper_main(const char *name, const char *log_path, char **program)
 {
-    struct subreaper_news news = {0};
+    struct subreaper_status news = {0};
     int outputs[2];
     int signals = signals_open();
     fcntl(PARENT_FD, F_SETFD, FD_CLOEXEC);
@@ -105,7 +105,7 @@ int subreaper_main(const char *name, const char *log_path, char **program)
     }
     end_descendants();
     /* The worker's own error is shown before anyone reports its death. */
-    log_forwarder_wait(log_forwarder, news.last_words, sizeof news.last_words);
+    log_forwarder_wait(log_forwarder, news.stderr_tail, sizeof news.stderr_tail);
     news.exited = true;
     send(PARENT_FD, &news, sizeof news, MSG_NOSIGNAL);
     log_forwarder_free(log_forwarder);

@@ -9,17 +9,17 @@
 
 #include "common/util/util.h"
 
-#define SUBREAPER_COMMAND "internal-keeper"
+#define SUBREAPER_COMMAND "internal-subreaper"
 
 /* What the subreaper sends the broker over a SOCK_SEQPACKET pair. The broker sends back single
  * bytes, each the number of a signal for the worker. */
-struct subreaper_news {
+struct subreaper_status {
     int pid;
     bool exited;
     int status;      /* As from wait(). */
     int exec_error;  /* An errno, if the program could not be started. */
     int store_error; /* An errno, if it was ended because its store could not be closed. */
-    char last_words[400];
+    char stderr_tail[400];
 };
 
 /* Runs `program`. Returns the subreaper's exit status. */

@@ -29,7 +29,7 @@ void traces_answer(const struct broker *broker, const struct trace *request,
     free(answer.trace.intervals);
 }
 
-void traces_leave(const struct broker *broker, const char *dir)
+void traces_write_file(const struct broker *broker, const char *dir)
 {
     struct message whole = answer_to(broker, &(struct trace){.last_step = NEVER});
     struct bytes bytes = {0};

@@ -10,7 +10,7 @@ void traces_answer(const struct broker *broker, const struct trace *request,
 
 /* Writes the timeline to the folder, as a TRACE message. A failure harms no job, and is not
  * reported. */
-void traces_leave(const struct broker *broker, const char *dir);
+void traces_write_file(const struct broker *broker, const char *dir);
 
 /* Returns NULL if the node has left no trace that this version can read. */
 struct message *traces_read(const char *dir);

@@ -11,12 +11,12 @@ struct usage {
     uint64_t heard_at_ms;
 };
 
-struct mark {
+struct window_mark {
     uint64_t at_us, head, summed_us;
 };
 
 struct timeline {
-    struct mark marks[RECENT_MARKS];
+    struct window_mark marks[RECENT_MARKS];
     bool settled;       /* The plan's first step, which may be unlike the others, is done. */
     uint64_t head;      /* The head as last seen. */
     uint64_t moved_ms;  /* When that last changed. */

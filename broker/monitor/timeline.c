@@ -87,7 +87,7 @@ static struct interval current_activity(const struct broker *broker, const struc
     else if (worker_is_busy(broker, worker))
         interval.activity = holder ? ACTIVITY_COMPUTE : ACTIVITY_FOLLOW;
     else if (holder && session->map_request.ask == NULL && broker->sync.comm != NULL)
-        interval.activity = ACTIVITY_EXCHANGE;
+        interval.activity = ACTIVITY_ALLREDUCE;
     else
         interval.activity = ACTIVITY_WAIT;
     return interval;
@@ -124,7 +124,8 @@ static void set_mark(struct broker *broker)
 {
     struct timeline *timeline = &broker->timeline;
     timeline->marks[OLDER] = timeline->marks[NEWER];
-    timeline->marks[NEWER] = (struct mark){broker->now_us, broker->head, timeline->summed_us};
+    timeline->marks[NEWER] =
+        (struct window_mark){broker->now_us, broker->head, timeline->summed_us};
     EACH (worker, broker, workers) {
         worker->usage.marks[OLDER] = worker->usage.marks[NEWER];
         worker->usage.marks[NEWER] = time_spent_until(&worker->usage, broker->now_us);
@@ -138,7 +139,8 @@ static void reset_marks(struct broker *broker)
         set_mark(broker);
 }
 
-static bool has_passed(const struct broker *broker, const struct mark *mark, uint64_t divisor)
+static bool has_passed(const struct broker *broker, const struct window_mark *mark,
+                       uint64_t divisor)
 {
     uint64_t age_us = broker->now_us - mark->at_us;
     return has_steps(broker)
@@ -214,7 +216,7 @@ struct workload timeline_workload(const struct broker *broker, const struct work
 struct traffic timeline_traffic(const struct broker *broker)
 {
     const struct timeline *timeline = &broker->timeline;
-    const struct mark *mark = &timeline->marks[OLDER];
+    const struct window_mark *mark = &timeline->marks[OLDER];
     struct traffic traffic = {.fastest_us = NEVER};
     if (!is_measured(broker))
         return (struct traffic){0};

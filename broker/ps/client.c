@@ -312,7 +312,7 @@ static void send_push(struct broker *broker, struct worker *worker)
     const struct plan *plan = broker->plan;
     struct ps_client *ps_client = &worker->session.ps_client;
     const struct commit *committed =
-        commit_log_find_last(&plan->serving.commit_log, request_of(broker, worker));
+        commit_log_find_last(&plan->servers_plan.commit_log, request_of(broker, worker));
     if (committed != NULL && !broker->ps.server.open)
         return;
     ps_client->asked = true;
@@ -378,10 +378,10 @@ static void save_on_leaving(struct broker *broker, struct worker *worker)
     if (ps_client->pull.stripes.whole.buffer != NULL && step > locally_saved_step(broker)) {
         struct save_id id = exit_save_id(plan->run_id, lineage_at(&plan->lineage, step));
         await_snapshot(broker, worker);
-        pull_hand_over(broker, worker, (struct share_id){id, 0, 1});
+        pull_deliver(broker, worker, (struct share_id){id, 0, 1});
         end_request(ps_client, PS_CLIENT_IDLE);
     }
-    saver_let_go(broker, worker);
+    saver_release(broker, worker);
 }
 
 /* Returns false while the job's last state has to wait for the disk. */
@@ -404,7 +404,7 @@ static bool begin_save(struct broker *broker, struct worker *worker)
     } else {
         await_snapshot(broker, worker);
     }
-    pull_hand_over(broker, worker, (struct share_id){id, 0, !skipped});
+    pull_deliver(broker, worker, (struct share_id){id, 0, !skipped});
     return true;
 }
 
@@ -437,7 +437,7 @@ static void finish_pull(struct broker *broker, struct worker *worker)
     }
 
     if (ps_client->pull.scope != SCOPE_STATE)
-        pull_hand_over(broker, worker, (struct share_id){0});
+        pull_deliver(broker, worker, (struct share_id){0});
     else if (!begin_save(broker, worker))
         return;
     if (ps_client->phase == PS_CLIENT_PUSHING)
@@ -477,7 +477,7 @@ void ps_client_advance(struct broker *broker, struct worker *worker)
     struct ps_client *ps_client = &worker->session.ps_client;
     if (!ps_is_on(&broker->ps))
         return;
-    if (ps_client->weights.init_plan != plan->serving.commit_log.init_plan ||
+    if (ps_client->weights.init_plan != plan->servers_plan.commit_log.init_plan ||
         !lineage_contains(&plan->lineage, ps_client->weights.newest))
         ps_client->weights = (struct weights_version){0};
     if (pull_is_complete(broker, &ps_client->pull))

@@ -102,7 +102,7 @@ bool pull_is_complete(const struct broker *broker, const struct pull *pull)
             pull->stripes.received == STRIPES * scope_size(&broker->ps.striping, pull->scope));
 }
 
-void pull_hand_over(struct broker *broker, struct worker *worker, struct share_id save)
+void pull_deliver(struct broker *broker, struct worker *worker, struct share_id save)
 {
     const struct plan *plan = broker->plan;
     struct ps_client *ps_client = &worker->session.ps_client;
@@ -121,8 +121,9 @@ void pull_hand_over(struct broker *broker, struct worker *worker, struct share_i
                         &(struct message){MSG_PULLED,
                                           .pulled.stripes = plan->nodes[i].shard.primary,
                                           .data = pull->answers[i].changes.whole});
-    ps_client->weights = (struct weights_version){plan->serving.commit_log.init_plan, pull->oldest,
-                                                  lineage_at(&plan->lineage, pull->newest)};
+    ps_client->weights =
+        (struct weights_version){plan->servers_plan.commit_log.init_plan, pull->oldest,
+                                 lineage_at(&plan->lineage, pull->newest)};
     replica_on_weights(worker);
     broker_raise_head(broker, pull->oldest);
     pull_clear(pull);

@@ -15,6 +15,6 @@ bool pull_is_complete(const struct broker *broker, const struct pull *pull);
 
 /* Gives a complete pull to the worker. A pull of the whole state goes with the order to make
  * `save`. */
-void pull_hand_over(struct broker *broker, struct worker *worker, struct share_id save);
+void pull_deliver(struct broker *broker, struct worker *worker, struct share_id save);
 
 #endif

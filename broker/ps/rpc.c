@@ -73,7 +73,7 @@ void rpc_on_plan(struct broker *broker)
     /* An excluded server keeps its stripes, in case the others lose theirs. */
     if (broker_is_excluded(broker))
         return;
-    adopt_spec(ps, &plan->serving.spec);
+    adopt_spec(ps, &plan->servers_plan.spec);
     messenger_init(&ps->messenger, &broker->links, (struct packet_address){.of_group = false},
                    (struct handler){broker, on_packet, confirm});
     ps->lent.shared = broker->config.shared_memory;
@@ -83,8 +83,8 @@ void rpc_on_plan(struct broker *broker)
         messenger_add_peer(&ps->messenger, node->incarnation);
         ps->servers += shard_stripes(&node->shard) != 0;
     }
-    rpc_find_peer_index(broker, plan->serving.sequencer, &ps->sequencer_peer_index);
-    if (plan->serving.sequencer == broker->config.incarnation)
+    rpc_find_peer_index(broker, plan->servers_plan.sequencer, &ps->sequencer_peer_index);
+    if (plan->servers_plan.sequencer == broker->config.incarnation)
         ps->sequencer = sequencer_new(plan);
     /* The sequencer must hear which batches are leased before it hears that this node is ready. */
     EACH (worker, broker, workers)

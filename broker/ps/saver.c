@@ -5,10 +5,10 @@
 #include "broker/workers/session.h"
 #include "broker/workers/supervisor.h"
 
-void saver_let_go(struct broker *broker, struct worker *worker)
+void saver_release(struct broker *broker, struct worker *worker)
 {
     ps_client_end_leaving(broker, worker);
-    exit_save_let_go(broker, worker);
+    exit_save_release(broker, worker);
 }
 
 /* The servers cannot save their state without a worker. So the leaving worker waits for them as
@@ -21,7 +21,7 @@ void saver_answer_leaver(struct broker *broker, struct worker *worker)
                  ps_client->initializing == 0 && plan_has_servers(broker->plan) &&
                  (!session->saves.has_verdict || session->saves.must_save);
     if (!saves)
-        saver_let_go(broker, worker);
+        saver_release(broker, worker);
     else if (!ps_client->leaving && exit_save_may_begin(broker, worker))
         ps_client_begin_leaving(broker, worker);
 }

@@ -6,7 +6,7 @@
 #include "broker/context.h"
 
 /* Ends a leaving worker's wait for a state to save. */
-void saver_let_go(struct broker *broker, struct worker *worker);
+void saver_release(struct broker *broker, struct worker *worker);
 
 /* These are `answer_leaver` and `order_exit_save` of struct mode_ops. */
 void saver_answer_leaver(struct broker *broker, struct worker *worker);

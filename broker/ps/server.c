@@ -156,7 +156,7 @@ void server_on_plan(struct broker *broker)
 {
     struct server *server = &broker->ps.server;
     const struct plan_shard *planned = &broker->ps.self->shard;
-    const struct commit_log *commit_log = &broker->plan->serving.commit_log;
+    const struct commit_log *commit_log = &broker->plan->servers_plan.commit_log;
     shard_keep_only(&server->shard, planned->held);
     if (shard_held(&server->shard) != planned->held ||
         (planned->held != 0 && !catch_up_with(server, commit_log))) {

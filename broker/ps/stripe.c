@@ -38,7 +38,7 @@ void stripe_update(const struct striping *striping, uint32_t stripe, uint8_t *by
  * use. */
 static uint32_t checked_index(const struct striping *striping, uint32_t link)
 {
-    return link < striping->ages_count ? link : 0;
+    return link < striping->row_versions_count ? link : 0;
 }
 
 static void mark_changed(const struct striping *striping, struct version_of_row *row_versions,
@@ -112,7 +112,7 @@ size_t stripe_changes(const struct striping *striping, uint32_t stripe, const ui
         (const struct version_of_row *)(bytes + striping->row_versions);
     size_t size = 0;
     uint32_t at = checked_index(striping, row_versions[0].older);
-    for (uint64_t left = striping->ages_count;
+    for (uint64_t left = striping->row_versions_count;
          left > 0 && at != 0 && row_versions[at].changed > since;
          left--, at = checked_index(striping, row_versions[at].older)) {
         uint32_t segment = segment_at(striping, at);

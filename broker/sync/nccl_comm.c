@@ -94,7 +94,7 @@ static void nccl_abort(struct broker *broker)
 void nccl_comm_give_up(struct broker *broker, const struct worker *culprit, const char *cause)
 {
     struct nccl_comm *nccl_comm = &broker->nccl_comm;
-    nccl_comm->pause_ms = nccl_comm->pause_ms == 0 || nccl_comm->reduces >= GOOD_REDUCES
+    nccl_comm->pause_ms = nccl_comm->pause_ms == 0 || nccl_comm->reductions >= GOOD_REDUCES
                               ? FIRST_PAUSE_MS
                               : min_u64(2 * nccl_comm->pause_ms, LONGEST_PAUSE_MS);
     nccl_comm->form_at_ms = broker->now_ms + nccl_comm->pause_ms;
@@ -119,7 +119,7 @@ static void form(struct broker *broker, uint32_t size)
     uint32_t rank = 0;
     nccl_comm->number = ++nccl_comm->last_number;
     nccl_comm->size = size;
-    nccl_comm->joined = nccl_comm->reduces = 0;
+    nccl_comm->joined = nccl_comm->reductions = 0;
     nccl_comm->named = false;
     nccl_comm->formed = size == 1;
     nccl_comm->since_ms = broker->now_ms;
@@ -156,33 +156,34 @@ static void on_joined(struct broker *broker, struct worker *worker)
                          broker->config.name, nccl_comm->size);
 }
 
-void nccl_comm_on_event(struct broker *broker, struct worker *worker, const struct nccl_event *news)
+void nccl_comm_on_event(struct broker *broker, struct worker *worker,
+                        const struct nccl_event *event)
 {
     struct nccl_rank *nccl_rank = &worker->session.sync.nccl_rank;
     const struct nccl_comm *nccl_comm = &broker->nccl_comm;
-    if (news->kind == NCCL_COMM_UNPINNED) {
+    if (event->kind == NCCL_COMM_UNPINNED) {
         broker_add_event(
             broker, EVENT_WARNING, worker,
             "%s copies to and from its GPU more slowly, since the driver refuses to pin "
             "shared memory: %s",
-            worker->name, news->problem);
+            worker->name, event->problem);
         return;
     }
-    nccl_rank->aborting = news->kind == NCCL_COMM_ABORTING;
+    nccl_rank->aborting = event->kind == NCCL_COMM_ABORTING;
     nccl_rank->aborting_since_ms = broker->now_ms;
-    nccl_rank->communicator = news->kind == NCCL_COMM_ABORTED ? 0 : news->nccl_comm;
-    if (news->nccl_comm != nccl_comm->number || !nccl_comm_has(nccl_comm, worker) ||
-        news->kind == NCCL_COMM_JOINING)
+    nccl_rank->communicator = event->kind == NCCL_COMM_ABORTED ? 0 : event->nccl_comm;
+    if (event->nccl_comm != nccl_comm->number || !nccl_comm_has(nccl_comm, worker) ||
+        event->kind == NCCL_COMM_JOINING)
         return;
-    nccl_rank->fatal |= news->kind == NCCL_COMM_FATAL;
-    if (news->kind == NCCL_COMM_NAMED && nccl_rank->rank == 0 && !nccl_comm->named)
-        on_named(broker, news);
-    else if (news->kind == NCCL_COMM_JOINED && !nccl_rank->joined && !nccl_comm->formed)
+    nccl_rank->fatal |= event->kind == NCCL_COMM_FATAL;
+    if (event->kind == NCCL_COMM_NAMED && nccl_rank->rank == 0 && !nccl_comm->named)
+        on_named(broker, event);
+    else if (event->kind == NCCL_COMM_JOINED && !nccl_rank->joined && !nccl_comm->formed)
         on_joined(broker, worker);
-    else if (news->kind == NCCL_COMM_REDUCED)
+    else if (event->kind == NCCL_COMM_REDUCED)
         nccl_rank->reducing = false;
-    else if (news->kind == NCCL_COMM_FAILED || news->kind == NCCL_COMM_FATAL)
-        nccl_comm_give_up(broker, worker, news->problem);
+    else if (event->kind == NCCL_COMM_FAILED || event->kind == NCCL_COMM_FATAL)
+        nccl_comm_give_up(broker, worker, event->problem);
     else
         nccl_abort(broker);
 }

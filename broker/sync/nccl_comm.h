@@ -15,7 +15,7 @@ static inline bool nccl_comm_has(const struct nccl_comm *nccl_comm, const struct
 void nccl_comm_give_up(struct broker *broker, const struct worker *culprit, const char *cause);
 
 void nccl_comm_on_event(struct broker *broker, struct worker *worker,
-                        const struct nccl_event *news);
+                        const struct nccl_event *event);
 void nccl_comm_advance(struct broker *broker);
 enum sum_kind nccl_comm_sum_kind(const struct broker *broker);
 

@@ -26,21 +26,21 @@ uint32_t nccl_step_choose(struct broker *broker, uint64_t step)
 
 void nccl_step_forget(struct nccl_comm *nccl_comm)
 {
-    EACH (ready, nccl_comm, offers)
+    EACH (ready, nccl_comm, ready_parts)
         span_drop(&ready->rows);
-    free(nccl_comm->offers);
-    nccl_comm->offers = NULL;
-    nccl_comm->offers_count = nccl_comm->offered = 0;
+    free(nccl_comm->ready_parts);
+    nccl_comm->ready_parts = NULL;
+    nccl_comm->ready_parts_count = nccl_comm->ready_slots = 0;
 }
 
 void nccl_step_withdraw(struct broker *broker)
 {
     nccl_step_forget(&broker->nccl_comm);
-    broker->nccl_comm.in_reduce = false;
+    broker->nccl_comm.in_reduction = false;
     EACH (worker, broker, workers) {
         struct session *session = &worker->session;
-        session->sync.delivered -= session->sync.nccl_rank.offered;
-        session->sync.nccl_rank.offered = 0;
+        session->sync.delivered -= session->sync.nccl_rank.ready_slots;
+        session->sync.nccl_rank.ready_slots = 0;
         session->sync.nccl_rank.reducing = false;
     }
 }
@@ -56,20 +56,20 @@ bool nccl_step_on_ready(struct broker *broker, struct worker *worker, const stru
                     session->sync.assigned.nccl_comm == nccl_comm->number;
     if (assigned) {
         session->sync.delivered += range_length(slots);
-        session->sync.nccl_rank.offered += range_length(slots);
+        session->sync.nccl_rank.ready_slots += range_length(slots);
     }
     if (broker->sync.comm == NULL || message->nccl_ready.plan != broker->plan->number)
         return true;
-    EACH (ready, nccl_comm, offers)
+    EACH (ready, nccl_comm, ready_parts)
         if (ranges_overlap(ready->part.slots, slots))
             return false;
     if (!assigned || message->nccl_ready.state.step != broker->head ||
         !rows_are_valid(message->rows) ||
         (broker->plan->exact && !range_is_subtree(slots, broker->plan->slots)))
         return false;
-    *APPEND(nccl_comm, offers) =
+    *APPEND(nccl_comm, ready_parts) =
         (struct ready_part){{slots, session->sync.nccl_rank.rank}, span_ref(message->rows)};
-    nccl_comm->offered += range_length(slots);
+    nccl_comm->ready_slots += range_length(slots);
     return true;
 }
 
@@ -90,8 +90,9 @@ static void begin_reduce(struct broker *broker)
 {
     struct nccl_comm *nccl_comm = &broker->nccl_comm;
     struct reduce order = {.nccl_comm = nccl_comm->number};
-    qsort(nccl_comm->offers, nccl_comm->offers_count, sizeof *nccl_comm->offers, by_slots);
-    EACH (ready, nccl_comm, offers)
+    qsort(nccl_comm->ready_parts, nccl_comm->ready_parts_count, sizeof *nccl_comm->ready_parts,
+          by_slots);
+    EACH (ready, nccl_comm, ready_parts)
         *APPEND(&order, parts) = ready->part;
     EACH (worker, broker, workers) {
         worker->session.sync.nccl_rank.reducing = nccl_comm_has(nccl_comm, worker);
@@ -100,7 +101,7 @@ static void begin_reduce(struct broker *broker)
                         &(struct message){MSG_REDUCE, .reduce = order});
     }
     free(order.parts);
-    nccl_comm->in_reduce = true;
+    nccl_comm->in_reduction = true;
     nccl_comm->reduce_plan = broker->plan->number;
     nccl_comm->since_ms = broker->now_ms;
 }
@@ -116,7 +117,7 @@ static bool add_rows(struct broker *broker, struct range slots, struct pool *poo
     *out = (struct span){0};
     if (!broker->plan->table.has_rows)
         return true;
-    EACH (ready, &broker->nccl_comm, offers)
+    EACH (ready, &broker->nccl_comm, ready_parts)
         if (range_contains(slots, ready->part.slots))
             *APPEND(&lists, items) = (struct reduce_input){ready->part.slots, ready->rows};
     reduce_arrange(lists.items, lists.items_count, broker->plan->slots, broker->plan->exact);
@@ -210,15 +211,15 @@ bool nccl_step_on_host_chunk(struct broker *broker, struct worker *worker,
 static void end_reduce(struct broker *broker)
 {
     struct nccl_comm *nccl_comm = &broker->nccl_comm;
-    nccl_comm->in_reduce = false;
+    nccl_comm->in_reduction = false;
     nccl_comm->reduce_ms = broker->now_ms - nccl_comm->since_ms;
     nccl_comm->timeouts = 0;
-    nccl_comm->reduces += nccl_comm->reduces < UINT32_MAX;
+    nccl_comm->reductions += nccl_comm->reductions < UINT32_MAX;
     /* No sum outlives its plan. */
     if (broker->sync.comm == NULL || nccl_comm->reduce_plan != broker->plan->number)
         return;
     EACH (worker, broker, workers)
-        worker->session.sync.nccl_rank.offered = 0;
+        worker->session.sync.nccl_rank.ready_slots = 0;
     if (only_nccl_ranks_need_result(broker))
         leave_on_gpus(broker);
     else
@@ -232,7 +233,7 @@ static uint64_t reduce_limit_ms(const struct broker *broker)
 {
     const struct nccl_comm *nccl_comm = &broker->nccl_comm;
     uint64_t limit_ms =
-        max_u64(broker->last_reply->patience_ms * (nccl_comm->reduces == 0 ? LENIENCE : 1),
+        max_u64(broker->last_reply->patience_ms * (nccl_comm->reductions == 0 ? LENIENCE : 1),
                 REDUCE_MARGIN * nccl_comm->reduce_ms);
     return limit_ms << min_u64(nccl_comm->timeouts, MOST_DOUBLINGS);
 }
@@ -260,7 +261,7 @@ static void watch_reduce(struct broker *broker)
 static bool all_are_ready(const struct broker *broker)
 {
     const struct nccl_comm *nccl_comm = &broker->nccl_comm;
-    if (nccl_comm->offered == 0 || nccl_comm->offered != range_length(node_slots(broker)))
+    if (nccl_comm->ready_slots == 0 || nccl_comm->ready_slots != range_length(node_slots(broker)))
         return false;
     EACH (worker, broker, workers)
         if (nccl_comm_has(nccl_comm, worker) && worker->session.saves.snapshots > 0)
@@ -271,8 +272,8 @@ static bool all_are_ready(const struct broker *broker)
 void nccl_step_advance(struct broker *broker)
 {
     struct nccl_comm *nccl_comm = &broker->nccl_comm;
-    if (!nccl_comm->in_reduce && all_are_ready(broker))
+    if (!nccl_comm->in_reduction && all_are_ready(broker))
         begin_reduce(broker);
-    if (nccl_comm->in_reduce)
+    if (nccl_comm->in_reduction)
         watch_reduce(broker);
 }

@@ -24,7 +24,7 @@ bool pace_is_awaited(const struct broker *broker, const struct worker *worker)
     return session->sync.assigned.plan != broker->plan->number ||
            session->sync.assigned.state.step != broker->head || session->sync.delivered < slots ||
            session->sync.nccl_rank.reducing || session->sync.nccl_rank.host_chunks > 0 ||
-           (session->sync.nccl_rank.offered > 0 && session->saves.snapshots > 0);
+           (session->sync.nccl_rank.ready_slots > 0 && session->saves.snapshots > 0);
 }
 
 /* Delivering the same slots again under a new plan does not shorten the wait for the others. */

@@ -20,7 +20,7 @@ struct nccl_rank {
     bool joined, reducing, aborting;
     bool fatal;
     /* Delivered slots that are only on its GPU, and are owed again after an abort. */
-    uint32_t offered;
+    uint32_t ready_slots;
     uint32_t host_chunks; /* Chunks that it has yet to copy to the host. */
     /* The number of the communicator that the worker still has, which the broker may have
      * aborted. */
@@ -62,10 +62,11 @@ struct nccl_comm {
 
     struct state_version chosen_for; /* The step and plan for which `chosen` was decided. */
     uint32_t chosen;
-    struct ready_part *offers; /* The contributions that are ready on the GPUs, under this plan. */
-    uint32_t offers_count, offered;
-    bool in_reduce;
-    uint32_t reduce_plan, reduces, timeouts;
+    struct ready_part
+        *ready_parts; /* The contributions that are ready on the GPUs, under this plan. */
+    uint32_t ready_parts_count, ready_slots;
+    bool in_reduction;
+    uint32_t reduce_plan, reductions, timeouts;
     uint64_t reduce_ms; /* How long the last reduction took. */
 };
 

@@ -35,7 +35,7 @@ void step_assign(struct broker *broker, struct worker *worker)
     session->sync.assigned.donates = broker->now_ms < session->replica.warm_by_ms;
     if (broker->sync.comm != NULL && !session->hello->hello.on_gpu)
         session->sync.assigned.early_size = comm_early_size(broker->sync.comm);
-    session->sync.delivered = session->sync.nccl_rank.offered = 0;
+    session->sync.delivered = session->sync.nccl_rank.ready_slots = 0;
     broker_tell(broker, worker, CHANNEL_JOB,
                 &(struct message){MSG_ASSIGN, .assign = session->sync.assigned});
 }
@@ -107,7 +107,7 @@ void step_take_results(struct broker *broker)
         broker_wake_now(broker);
     if (comm_failure(broker->sync.comm) != NULL)
         broker_fail(broker, comm_failure(broker->sync.comm));
-    for (struct outcome outcome; comm_take(broker->sync.comm, &outcome);) {
+    for (struct allreduce_result outcome; comm_take(broker->sync.comm, &outcome);) {
         struct result result = {{outcome.sequence + 1, plan->number},
                                 lineage_at(&plan->lineage, outcome.sequence)};
         replicas_add_result(broker, result, outcome.data, outcome.rows);

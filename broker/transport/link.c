@@ -343,8 +343,11 @@ uint64_t links_advance(struct links *links, uint64_t now_ms)
 
 void links_discount_absence(struct links *links, uint64_t absence_ms)
 {
-    EACH (link, links, items)
+    EACH (link, links, items) {
         link->heard_at_ms += absence_ms;
+        if (link->unheard_since_ms != 0)
+            link->unheard_since_ms += absence_ms;
+    }
 }
 
 void links_set_time(struct links *links, uint64_t now_us)

@@ -93,17 +93,17 @@ static struct strbuf describe_death(const struct worker *worker, const struct br
     return text;
 }
 
-static char *with_last_words(const struct worker *worker, const struct broker_event *event)
+static char *with_stderr_tail(const struct worker *worker, const struct broker_event *event)
 {
     return xformat("%s%s%s", describe_death(worker, event).text,
-                   text_is_set(event->last_words) ? ": " : "", event->last_words);
+                   text_is_set(event->stderr_tail) ? ": " : "", event->stderr_tail);
 }
 
 static void keep_first_error(char **error, const struct worker *worker,
                              const struct broker_event *event)
 {
     if (*error == NULL)
-        *error = with_last_words(worker, event);
+        *error = with_stderr_tail(worker, event);
 }
 
 /* Returns whether the worker is given up. `consequence` gets the end of the event's text, which
@@ -161,12 +161,12 @@ static struct worker_exit on_death(struct broker *broker, struct worker *worker,
                          describe_death(worker, event).text, consequence.text);
     if (node_event != NULL && event->exit == EXIT_OWN_ERROR) {
         node_event->blamed = process->last_seen;
-        node_event->error = with_last_words(worker, event);
+        node_event->error = with_stderr_tail(worker, event);
     }
     bool killed = event->exit == EXIT_KILLED;
     char *text = killed ? xformat("%s%s", describe_death(worker, event).text,
                                   process->gone ? consequence.text : "")
-                        : with_last_words(worker, event);
+                        : with_stderr_tail(worker, event);
     if (node_event != NULL)
         node_event->cause = xformat("%s", text);
     generation_on_death(broker,

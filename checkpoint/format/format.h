@@ -61,8 +61,8 @@ enum condition manifest_read(struct disk *disk, const char *folder, struct manif
                              struct arena *arena, struct error *error);
 
 /* Checks only the file's size. */
-enum condition share_glance(struct disk *disk, const char *folder, const struct stored_copy *share,
-                            struct error *error);
+enum condition share_stat(struct disk *disk, const char *folder, const struct stored_copy *share,
+                          struct error *error);
 
 /* Checks the whole file's hash, using little memory. */
 enum condition share_check(struct disk *disk, const char *folder, const struct stored_copy *share,

@@ -128,8 +128,8 @@ static struct path path_of(const char *folder, const struct stored_copy *share)
     return share_path(folder, share->id.share, share->id.shares);
 }
 
-enum condition share_glance(struct disk *disk, const char *folder, const struct stored_copy *share,
-                            struct error *error)
+enum condition share_stat(struct disk *disk, const char *folder, const struct stored_copy *share,
+                          struct error *error)
 {
     struct path path = path_of(folder, share);
     uint64_t size;
@@ -159,7 +159,7 @@ enum condition share_check(struct disk *disk, const char *folder, const struct s
                            struct error *error)
 {
     struct path path = path_of(folder, share);
-    enum condition condition = share_glance(disk, folder, share, error);
+    enum condition condition = share_stat(disk, folder, share, error);
     if (condition != COPY_DURABLE)
         return condition;
     uint64_t size = share->file.size;
@@ -183,7 +183,7 @@ enum condition share_read(struct disk *disk, const char *folder, const struct st
     state.begin = share_begin(state.flat_size, share->id.share, share->id.shares);
     state.end = share_begin(state.flat_size, share->id.share + 1, share->id.shares);
     /* Nothing is allocated for a size that the file does not have. */
-    enum condition condition = share_glance(disk, folder, share, error);
+    enum condition condition = share_stat(disk, folder, share, error);
     if (condition != COPY_DURABLE)
         return condition;
     struct iovec head = {.iov_len = share->file.size - (state.end - state.begin)};

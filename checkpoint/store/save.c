@@ -114,7 +114,7 @@ static void take_from_manifest(struct save *save, struct stored_copy *stored_cop
     stored_copy->id.save = manifest->id;
     stored_copy->file = manifest_file(&manifest->shares[stored_copy->id.share]);
     stored_copy->layout = tree_layout_digest(&manifest->state);
-    set_condition(save, stored_copy, share_glance(save->disk, save->path, stored_copy, &error),
+    set_condition(save, stored_copy, share_stat(save->disk, save->path, stored_copy, &error),
                   &error);
 }
 
@@ -188,7 +188,7 @@ void save_stat_check(struct save *save)
     EACH (stored_copy, save, stored_copies) {
         if (stored_copy->condition == COPY_DURABLE)
             set_condition(save, stored_copy,
-                          share_glance(save->disk, save->path, stored_copy, &error), &error);
+                          share_stat(save->disk, save->path, stored_copy, &error), &error);
         has_unreadable |= stored_copy->condition == COPY_UNREADABLE;
     }
     if (save_has_manifest(save))
@@ -256,7 +256,7 @@ bool save_write_manifest(struct save *save, const struct manifest_info *manifest
                       "a share in %s differs from its other copy; check the memory and the network",
                       save->path);
         if (ok && stored_copy->condition == COPY_WRITTEN)
-            ok = share_glance(disk, save->path, stored_copy, error) == COPY_DURABLE;
+            ok = share_stat(disk, save->path, stored_copy, error) == COPY_DURABLE;
     }
     /* The shares' names are synced first, so that a crash cannot leave a manifest without them. */
     ok = ok && disk->sync_folder(disk, save->path, error) &&

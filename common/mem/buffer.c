@@ -158,11 +158,11 @@ void buffer_unref(struct buffer *buffer)
 
 void buffer_keep(struct buffer *buffer)
 {
-    buffer_ref(buffer)->keepers++;
+    buffer_ref(buffer)->pool_references++;
 }
 
 void buffer_unkeep(struct buffer *buffer)
 {
-    buffer->keepers--;
+    buffer->pool_references--;
     buffer_unref(buffer);
 }

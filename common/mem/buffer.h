@@ -15,8 +15,8 @@ struct buffer {
     bool read_only;
     int fd; /* A memfd that another process can map, or -1. */
     atomic_uint references;
-    unsigned keepers; /* How many of the references only cache it for later. */
-    bool retired;     /* Its owner will not use it again, so caches should let go. */
+    unsigned pool_references; /* How many of the references only cache it for later. */
+    bool retired;             /* Its owner will not use it again, so caches should let go. */
     void (*destroy)(struct buffer *buffer);
 };
 
@@ -58,7 +58,7 @@ void buffer_unkeep(struct buffer *buffer);
 
 static inline bool buffer_is_idle(struct buffer *buffer)
 {
-    return atomic_load(&buffer->references) == buffer->keepers;
+    return atomic_load(&buffer->references) == buffer->pool_references;
 }
 
 static inline uint8_t *span_bytes(struct span span)

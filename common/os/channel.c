@@ -271,7 +271,7 @@ static bool map_loan(struct loan *loan, struct error *error)
         return FAIL(error, "cannot take more shared memory: %s", strerror(errno));
     if ((loan->buffer = buffer_map(fd, error)) == NULL)
         return false;
-    loan->buffer->keepers = 1;
+    loan->buffer->pool_references = 1;
     close(loan->fd);
     return true;
 }
@@ -291,7 +291,8 @@ static bool attach(struct channel *channel, const struct frame *frame, size_t wh
         /* The receiver can do without a copy of the state, and must outlive the lack of one. */
         message->unmapped = "a process cannot map a copy of the state; raise its limits on "
                             "memory (`ulimit -v`) and open files";
-        return message->type == MSG_SNAPSHOT || message->type == MSG_STORE_REPLY;
+        return message->type == MSG_SNAPSHOT || message->type == MSG_DONATION ||
+               message->type == MSG_STORE_REPLY;
     }
     span.buffer = loan->buffer;
     if (span.offset > span.buffer->size || span.size > span.buffer->size - span.offset)

@@ -64,7 +64,7 @@ static void remove_pending(struct pending_batches *pending_batches, uint64_t bat
 }
 
 /* Records the commit as the last of its worker. */
-static void crown(struct commit_log *commit_log, struct commit commit)
+static void set_last_commit(struct commit_log *commit_log, struct commit commit)
 {
     struct request_id new = commit.request;
     EACH (last, commit_log, last_commits) {
@@ -100,7 +100,7 @@ void commit_log_append(struct commit_log *commit_log, struct commit commit, uint
         memmove(commit_log->latest, commit_log->latest + 1,
                 --commit_log->latest_count * sizeof *commit_log->latest);
     *APPEND(commit_log, latest) = commit;
-    crown(commit_log, commit);
+    set_last_commit(commit_log, commit);
     count_staleness(&commit_log->staleness, commit.staleness);
 }
 

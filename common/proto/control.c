@@ -129,7 +129,7 @@ SCHEMA(heartbeat_reply, PLAIN(answers), PLAIN(fence), HEX(spec_digest), PLAIN(ev
        PLAIN(hang_timeout_ms), PLAIN(async), PLAIN(wire_bf16), PLAIN(staleness), STRUCT(keep, keep),
        LIST(copy_tasks, copy_task), PLAIN(shared_dir), HEX(shared_dir_term), HEX(verification),
        PLAIN(drain), PLAIN(dismissed), PLAIN(name_taken), PLAIN(full), PLAIN(head), HEX(archive),
-       PLAIN(saver_step), HEX(other_job_than), HEX(coordinator), PLAIN(resumed_from),
+       PLAIN(saver_step), HEX(rejected_job_id), HEX(coordinator), PLAIN(resumed_from),
        STRUCT(mark, shared_dir_mark));
 #undef SELF
 #define SELF struct refusal
@@ -157,7 +157,7 @@ SCHEMA(plan, PLAIN(number), STRUCT(base, state_version), STRUCT(lineage, lineage
        STRUCT(source, source), HEX(run_id), PLAIN(stop_at), PLAIN(save_at), PLAIN(save_every),
        PLAIN(slots), PLAIN(shares), PLAIN(exact), PLAIN(stopping), PLAIN(asked_stop_at),
        STRUCT(table, table), LIST(nodes, plan_node), ENUM(outcome, job_state_names), PLAIN(reason),
-       STRUCT(serving, serving), STRUCT(recheck, recheck), PLAIN(holders));
+       STRUCT(servers_plan, servers_plan), STRUCT(recheck, recheck), PLAIN(holders));
 #undef SELF
 
 bool node_name_is_valid(const char *name)
@@ -189,10 +189,10 @@ const struct plan_node *plan_find_node(const struct plan *plan, uint64_t incarna
     return NULL;
 }
 
-static bool serving_is_valid(const struct plan *plan)
+static bool servers_plan_is_valid(const struct plan *plan)
 {
-    const struct serving *serving = &plan->serving;
-    const struct plan_node *sequencer = plan_find_node(plan, serving->sequencer);
+    const struct servers_plan *servers_plan = &plan->servers_plan;
+    const struct plan_node *sequencer = plan_find_node(plan, servers_plan->sequencer);
     struct error error;
     uint32_t next = 0;
     EACH (node, plan, nodes) {
@@ -205,9 +205,9 @@ static bool serving_is_valid(const struct plan *plan)
         next += range_length(shard->primary);
     }
     return next == STRIPES && sequencer != NULL && shard_stripes(&sequencer->shard) != 0 &&
-           spec_check(&serving->spec, &error) && serving->spec.async &&
-           versions_equal(serving->commit_log.state, plan->base) &&
-           pending_batches_fit(&serving->commit_log.pending_batches, plan->base.step);
+           spec_check(&servers_plan->spec, &error) && servers_plan->spec.async &&
+           versions_equal(servers_plan->commit_log.state, plan->base) &&
+           pending_batches_fit(&servers_plan->commit_log.pending_batches, plan->base.step);
 }
 
 bool plan_is_valid(const struct plan *plan)
@@ -225,7 +225,7 @@ bool plan_is_valid(const struct plan *plan)
     return (next == 0 || next == plan->slots) && plan->slots <= MAX_SLOTS &&
            plan->nodes_count <= MAX_NODES && plan->shares <= MAX_SHARES &&
            plan->source.shares_count <= MAX_SHARES && table_is_valid(&plan->table) &&
-           (!plan_has_servers(plan) || serving_is_valid(plan));
+           (!plan_has_servers(plan) || servers_plan_is_valid(plan));
 }
 
 enum log_level event_level(enum event_kind kind)

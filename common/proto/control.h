@@ -304,7 +304,7 @@ struct heartbeat_reply {
     uint64_t verification;    /* Every copy is checked again when this changes. */
     bool drain, dismissed;
     bool name_taken, full;
-    uint64_t other_job_than;     /* The heartbeat's job id, if that is not the coordinator's. */
+    uint64_t rejected_job_id;    /* The heartbeat's job id, if that is not the coordinator's. */
     uint64_t coordinator;        /* Changes with each start of the coordinator. */
     uint64_t resumed_from;       /* As in struct manifest_info. */
     struct shared_dir_mark mark; /* No path unless the node is to leave one. */
@@ -378,20 +378,20 @@ struct plan {
     uint32_t nodes_count;
     enum job_state outcome;
     const char *reason;
-    struct serving serving;
+    struct servers_plan servers_plan;
     struct recheck recheck;
     uint32_t holders; /* The number of workers with slots. */
 };
 
 static inline bool plan_has_servers(const struct plan *plan)
 {
-    return plan->serving.sequencer != 0;
+    return plan->servers_plan.sequencer != 0;
 }
 
 /* Whether the plan's servers start empty, and wait for the init source to give them the base. */
 static inline bool plan_initializes_servers(const struct plan *plan)
 {
-    return plan_has_servers(plan) && plan->serving.commit_log.init_plan == plan->number;
+    return plan_has_servers(plan) && plan->servers_plan.commit_log.init_plan == plan->number;
 }
 
 extern const struct schema range_schema, progress_schema, position_schema, heartbeat_schema,

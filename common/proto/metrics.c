@@ -4,8 +4,8 @@
 
 #include "common/util/text.h"
 
-static const char *const activity_names[] = {"none",    "compute", "follow",   "sum",
-                                             "network", "wait",    "exchange", NULL};
+static const char *const activity_names[] = {"none",    "compute", "follow",    "sum",
+                                             "network", "wait",    "allreduce", NULL};
 
 #define SELF struct point
 SCHEMA(point, PLAIN(step), MEASURE(value), PLAIN(count));

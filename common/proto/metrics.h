@@ -80,7 +80,7 @@ enum activity {
     ACTIVITY_NETWORK,
     ACTIVITY_WAIT,
     /* The worker has delivered. Only all nodes' traces together tell what it waits for. */
-    ACTIVITY_EXCHANGE,
+    ACTIVITY_ALLREDUCE,
 };
 
 struct interval {

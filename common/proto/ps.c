@@ -28,8 +28,8 @@ SCHEMA(commit_log, STRUCT(state, state_version), PLAIN(init_plan),
 SCHEMA(server_heartbeat, STRUCT(commit_log, commit_log), HEX(held), HEX(assigned),
        LIST(staged, request_id), PLAIN(open), PLAIN(recomputed));
 #undef SELF
-#define SELF struct serving
-SCHEMA(serving, HEX(sequencer), STRUCT(spec, spec), STRUCT(commit_log, commit_log));
+#define SELF struct servers_plan
+SCHEMA(servers_plan, HEX(sequencer), STRUCT(spec, spec), STRUCT(commit_log, commit_log));
 #undef SELF
 #define SELF struct plan_shard
 SCHEMA(plan_shard, STRUCT(primary, range), STRUCT(backup, range), HEX(held));

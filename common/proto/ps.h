@@ -77,7 +77,7 @@ struct server_heartbeat {
 };
 
 /* Async mode's part of a plan. Without a sequencer there are no servers. */
-struct serving {
+struct servers_plan {
     uint64_t sequencer;
     struct spec spec;
     struct commit_log commit_log;
@@ -184,7 +184,7 @@ struct whole_state {
     struct pending_batches pending_batches;
 };
 
-extern const struct schema commit_log_schema, server_heartbeat_schema, serving_schema,
+extern const struct schema commit_log_schema, server_heartbeat_schema, servers_plan_schema,
     plan_shard_schema, rpc_schema, want_schema, push_schema, step_lease_schema, push_verdict_schema,
     pulled_schema, whole_state_schema;
 

@@ -18,7 +18,7 @@ static void measure_rows(struct striping *striping, const struct segment *segmen
                          struct spot *spot)
 {
     uint64_t elements = segment_elements(segment);
-    spot->first_row_version = striping->ages_count;
+    spot->first_row_version = striping->row_versions_count;
     if (segment->role == ROLE_CONSTANT) {
         spot->rows = 1;
         spot->row_size = divide_up(elements * dtype_size(segment->dtype), STRIPES);
@@ -26,7 +26,7 @@ static void measure_rows(struct striping *striping, const struct segment *segmen
     if (segment->role == ROLE_SPARSE_GRADIENT) {
         spot->rows = divide_up(segment->shape[0], STRIPES);
         spot->row_size = elements / segment->shape[0] * dtype_size(dtype_wide(segment->dtype));
-        striping->ages_count += spot->rows;
+        striping->row_versions_count += spot->rows;
         striping->all_rows_size += segment->shape[0] * (sizeof(struct row) + spot->row_size);
     }
 }
@@ -34,7 +34,7 @@ static void measure_rows(struct striping *striping, const struct segment *segmen
 bool striping_init(struct striping *striping, const struct spec *spec)
 {
     *striping = (struct striping){spec, calloc(spec->segments_count + 1, sizeof *striping->spots),
-                                  .ages_count = 1};
+                                  .row_versions_count = 1};
     uint64_t *offsets = calloc(spec->segments_count + 1, sizeof *offsets);
     if (offsets == NULL || striping->spots == NULL) {
         free(offsets);
@@ -58,7 +58,8 @@ bool striping_init(struct striping *striping, const struct spec *spec)
         struct spot *spot = &striping->spots[i];
         spot->moments = take(&size, spec->segments[i].moments * spot->rows * spot->row_size);
     }
-    striping->row_versions = take(&size, striping->ages_count * sizeof(struct version_of_row));
+    striping->row_versions =
+        take(&size, striping->row_versions_count * sizeof(struct version_of_row));
     striping->size = size;
     free(offsets);
     return true;

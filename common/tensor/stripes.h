@@ -55,7 +55,7 @@ struct striping {
         /* Offsets in a stripe. Its second part starts at `counts`, and its third at
          * `row_versions`. */
         size;
-    uint64_t ages_count;
+    uint64_t row_versions_count;
     uint64_t all_rows_size; /* The size of a list that has every row. */
 };
 

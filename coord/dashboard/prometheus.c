@@ -79,7 +79,7 @@ static void write_job(struct writer *writer, const struct status *status)
     single(writer, "steps_per_second", status->steps_per_second, "Recent throughput.");
     single(writer, "remaining_seconds", status->seconds_left, "Time left at the recent pace.");
     single(writer, "goodput_ratio", status->goodput,
-           "The share of the job's time that went into steps that stood.");
+           "The share of the job's time that went into steps that were not done again.");
     single(writer, "elapsed_seconds", status->seconds, "The job's time, over all its runs.");
     single(writer, "lost_seconds", status->lost_seconds, "Of that, what faults and stalls took.");
     single(writer, "faults_total", (double)status->faults, "Faults in this run of the job.");

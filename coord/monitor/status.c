@@ -60,7 +60,7 @@ static struct node_status describe_node(const struct coord *coord, const struct 
         .sum = heartbeat->sum,
         .shard = (double)range_length(shard.primary) / STRIPES,
         .backup = (double)range_length(shard.backup) / STRIPES,
-        .sequencer = plan->serving.sequencer == node->incarnation,
+        .sequencer = plan->servers_plan.sequencer == node->incarnation,
         .heartbeat_seconds = node->message == NULL || node->state == NODE_LEFT
                                  ? NAN
                                  : (double)(coord->now_ms - node->last_heartbeat_ms) / 1000,

@@ -75,7 +75,7 @@ bool init_source_fill(struct coord *coord, struct plan *plan)
     planned->workers[init_source.index].init_source = true;
     if (plan->base.plan == 0)
         plan->base = (struct state_version){0, plan->number};
-    plan->serving.commit_log =
+    plan->servers_plan.commit_log =
         (struct commit_log){plan->base, plan->number, .pending_batches.next = plan->base.step};
     return true;
 }

@@ -151,13 +151,13 @@ static bool fill_plan(struct coord *coord, struct recovery_point base,
     if (commit_log == NULL && !init_source_fill(coord, plan))
         return true;
     if (commit_log != NULL) {
-        plan->serving.commit_log = *commit_log;
+        plan->servers_plan.commit_log = *commit_log;
         EACH (node, plan, nodes)
             if (!node->excluded)
                 node->shard.held =
                     stripes_reached(coord, nodes_find(coord, node->incarnation), commit_log);
     }
-    plan->serving.spec = coord->job.record.spec;
+    plan->servers_plan.spec = coord->job.record.spec;
     plan->shares = 1;
     shards_place(coord, plan);
     return true;
@@ -169,7 +169,7 @@ static uint64_t choose_stop(const struct coord *coord, struct recovery_point bas
 {
     if (base.pause != NO_PAUSE)
         return base.version.step;
-    return max_u64(plan->serving.commit_log.pending_batches.next, coord->job.stop_at);
+    return max_u64(plan->servers_plan.commit_log.pending_batches.next, coord->job.stop_at);
 }
 
 /* Only a worker can put the servers' state into the program's form, so a stop waits for one. The

@@ -69,10 +69,10 @@ static struct strbuf explain_loss(const struct coord *coord, uint64_t saved)
     bool corrupt = coord->job.record.redo_from != 0;
     if (!text_is_set(coord->job.reason)) {
         strbuf_set(&text, "it was stopped %s",
-                   corrupt ? "before it had done the spoilt steps again"
+                   corrupt ? "before it had done the corrupt steps again"
                            : "while no worker had the state");
     } else if (corrupt) {
-        strbuf_set(&text, "%s before the spoilt steps were done again", coord->job.reason);
+        strbuf_set(&text, "%s before the corrupt steps were done again", coord->job.reason);
     } else if (schedule_memory_problem(coord) != NULL) {
         strbuf_set(&text, "%s (%s)", coord->job.reason, schedule_memory_problem(coord));
     } else if (coord->job.stopping) {

@@ -55,5 +55,5 @@ void shards_place(const struct coord *coord, struct plan *plan)
     EACH (node, plan, nodes)
         node->has_state = shard_stripes(&node->shard) != 0;
     if (count > 0)
-        plan->serving.sequencer = hosts.items[0]->incarnation;
+        plan->servers_plan.sequencer = hosts.items[0]->incarnation;
 }

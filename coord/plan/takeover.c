@@ -61,7 +61,7 @@ static void disown(struct coord *coord, const struct envelope *envelope)
 {
     context_send(coord, TO_NODE, envelope->sender,
                  (struct message){MSG_HEARTBEAT_REPLY,
-                                  .heartbeat_reply = {.other_job_than = envelope->job_id,
+                                  .heartbeat_reply = {.rejected_job_id = envelope->job_id,
                                                       .dismissed = !is_blank(coord)}});
 }
 

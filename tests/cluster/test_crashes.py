@@ -49,7 +49,7 @@ def test_kills_at_any_moment_leave_the_same_bits(lab, seed):
 
 
 def crash_at(lab, operation, flags, **layout):
-    """Returns the newest step that was published."""
+    """Returns the newest step that was committed."""
     lab.paceline = TRIPWIRED
     run = lab.run(*flags, freeze_at=operation, **layout, **SETTINGS)
     frozen = lab.folder / "frozen"

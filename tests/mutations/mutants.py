@@ -1,8 +1,8 @@
 """What the mutation check takes out of the protocol. Each edit is (file, old, new)."""
 
-# The rules are numbered as in docs/architecture.md, D is for drafts, G for GPUs and A for async.
+# The rules are numbered as in docs/architecture.md, D is for early sends, G for GPUs and A for async.
 BY_SEEDS = {
-    "1: keep results that do not stand, and apply them whatever their parent": [
+    "1: keep results that are not valid, and apply them whatever their parent": [
         ("broker/replica/replica.c", "result_log_purge(&broker->result_log, lineage);", ""),
         (
             "broker/replica/replica.c",
@@ -10,7 +10,7 @@ BY_SEEDS = {
             "",
         ),
     ],
-    "2: publish a checkpoint that does not stand": [
+    "2: commit a checkpoint that is not valid": [
         (
             "coord/checkpoint/commit.c",
             "lineage_contains(&coord->job.record.lineage, id.state) && (newest == NULL",
@@ -111,9 +111,8 @@ BY_SEEDS = {
     "G: take a crew's sum before every rank has said that it has it": [
         (
             "broker/sync/nccl_comm.c",
-            "else if (news->kind == NCCL_COMM_REDUCED) nccl_rank->reducing = false;",
-            "else if (news->kind == NCCL_COMM_REDUCED) { EACH (peer, broker, workers) "
-            "peer->session.sync.nccl_rank.reducing = false; }",
+            "else if (event->kind == NCCL_COMM_REDUCED) nccl_rank->reducing = false;",
+            "else if (event->kind == NCCL_COMM_REDUCED) { EACH (peer, broker, workers) peer->session.sync.nccl_rank.reducing = false; }",
         ),
     ],
     "A: commit a push that only some servers have": [
@@ -130,7 +129,7 @@ BY_SEEDS = {
         ),
     ],
     "A: forget whose pushes the last plan has committed": [
-        ("common/proto/commit_log.c", "crown(commit_log, commit);", ""),
+        ("common/proto/commit_log.c", "set_last_commit(commit_log, commit);", ""),
     ],
     "A: keep a shard without the commits that it has missed": [
         (
@@ -156,12 +155,12 @@ BY_SCENARIO = {
         ],
     },
     "node-returns-with-void-state": {
-        "keep a state that does not stand (rule 1)": [
+        "keep a state that is not valid (rule 1)": [
             ("broker/replica/replica.c", " || !lineage_contains(lineage, replica->holds)", ""),
         ],
     },
-    "volume-changes-hands-twice": {
-        "trust an earlier look at the volume": [
+    "shared-dir-changes-hands-twice": {
+        "trust an earlier look at the shared dir": [
             (
                 "broker/checkpoint/storage.c",
                 "term != storage->term && storage->path != NULL",
@@ -268,7 +267,7 @@ BY_SCENARIO = {
         ],
     },
     "damaged-replica-leaves-slowly": {
-        "publish before all who leave have been compared": [
+        "commit before all who leave have been compared": [
             ("coord/checkpoint/import.c", "if (!drift_leavers_have_voted(coord, state))", "if (0)")
         ],
     },
@@ -316,7 +315,7 @@ BY_SCENARIO = {
         ],
     },
     "replica-is-damaged": {
-        "publish without the fingerprints' approval": [
+        "commit without the fingerprints' approval": [
             ("coord/checkpoint/commit.c", "|| !drift_approves(coord, checkpoint.id)", "")
         ],
         "reload a damaged replica, and do not go back": [
@@ -364,7 +363,7 @@ BY_SCENARIO = {
                 "return false &&",
             ),
         ],
-        "never publish what a node has saved by itself": [
+        "never commit what a node has saved by itself": [
             ("coord/checkpoint/reconcile.c", "import_take_durable(coord);", "")
         ],
     },
@@ -382,7 +381,7 @@ BY_SCENARIO = {
         ],
     },
     "database-is-empty-between-workers": {
-        "publish checkpoints whose spec nobody knows": [
+        "commit checkpoints whose spec nobody knows": [
             ("coord/plan/takeover.c", "if (coord->job.record.spec.total_steps != 0) coord", "coord")
         ],
     },
@@ -394,8 +393,8 @@ BY_SCENARIO = {
             ("broker/lifecycle.c", "if (broker->supervision.admitted_hello != NULL)", "if (0)"),
         ],
     },
-    "restart-during-parting-save": {
-        "drop a parting save under a plan without a base": [
+    "restart-during-exit-save": {
+        "drop an exit save under a plan without a base": [
             (
                 "broker/checkpoint/exit_save.c",
                 "is_void = broker->plan->base.plan != 0 &&",
@@ -458,8 +457,8 @@ BY_SCENARIO = {
             ("coord/plan/outcome.c", "if (!has_lost_steps(coord))", "if (true)")
         ],
     },
-    "volume-is-full-at-the-end": {
-        "succeed without the volume's copy": [
+    "shared-dir-is-full-at-the-end": {
+        "succeed without the shared dir's copy": [
             ("coord/plan/outcome.c", "if (!lacks_shared_dir(coord))", "if (true)")
         ],
     },
@@ -467,8 +466,8 @@ BY_SCENARIO = {
         "end a worker that has no memory for a copy": [
             (
                 "worker/loop/loop_state.c",
-                "duty->for_joiner}}); return true;",
-                "duty->for_joiner}}); loop->error = problem; return false;",
+                "request->for_joiner}}); return true;",
+                "request->for_joiner}}); loop->error = problem; return false;",
             ),
         ],
         "never try a skipped save again": [
@@ -508,7 +507,7 @@ BY_SCENARIO = {
         ],
     },
     "archive-restarts": {
-        "publish while the coordinator's copy is away": [
+        "commit while the coordinator's copy is away": [
             (
                 "coord/checkpoint/replication.c",
                 "!target->committed && archive_is_expected(coord)",
@@ -534,7 +533,7 @@ BY_SCENARIO = {
             ("coord/plan/mode_ps.c", "|| !coord->job.signalled", "")
         ],
     },
-    "damage-follows-parting-save": {
+    "damage-follows-exit-save": {
         "give up a checkpoint that all replicas have loaded": [
             ("coord/checkpoint/exit_saves.c", "coord->job.record.checked_at < step", "0")
         ],
@@ -547,15 +546,15 @@ BY_SCENARIO = {
             ("coord/plan/takeover.c", "(!takeover->closed && has_spec", "(is_first && has_spec")
         ],
     },
-    "look-at-volume-hangs": {
-        "wait for ever for a look at the volume": [
+    "look-at-shared-dir-hangs": {
+        "wait for ever for a look at the shared dir": [
             ("broker/checkpoint/storage.c", "mark->visibility = VISIBILITY_HUNG;", ""),
         ],
         "take a look that hangs for one that saw nothing": [
             ("coord/checkpoint/shared_dir.c", "if (visibility != VISIBILITY_HUNG)", ""),
         ],
     },
-    "look-at-volume-is-old": {
+    "look-at-shared-dir-is-old": {
         "take an old look for a new one": [
             ("coord/checkpoint/shared_dir.c", "+ node->heartbeat->mark_age_ms", ""),
         ],

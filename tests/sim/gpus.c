@@ -21,8 +21,8 @@ static struct sim_gpu *peer_of(const struct sim_gpu *gpu, uint32_t rank)
     return NULL;
 }
 
-static enum headway join(struct device *device, uint8_t id[COMMUNICATOR_ID_SIZE], uint32_t rank,
-                         uint32_t size)
+static enum nccl_status join(struct device *device, uint8_t id[COMMUNICATOR_ID_SIZE], uint32_t rank,
+                             uint32_t size)
 {
     struct sim_gpu *gpu = (struct sim_gpu *)device;
     if (gpu->id != 0)
@@ -33,11 +33,11 @@ static enum headway join(struct device *device, uint8_t id[COMMUNICATOR_ID_SIZE]
     gpu->rank = rank;
     gpu->size = size;
     gpu->connected = gpu->errs = false;
-    return HEADWAY_BUSY;
+    return NCCL_STATUS_BUSY;
 }
 
-static enum headway communicate(struct device *device, const struct collective_call *calls,
-                                size_t count)
+static enum nccl_status communicate(struct device *device, const struct collective_call *calls,
+                                    size_t count)
 {
     struct sim_gpu *gpu = (struct sim_gpu *)device;
     if (!gpu->connected || gpu->id == 0 || gpu->calls != NULL || gpu->errs)
@@ -45,7 +45,7 @@ static enum headway communicate(struct device *device, const struct collective_c
     gpu->calls = xmemdup(calls, count, sizeof *calls);
     gpu->calls_count = (uint32_t)count;
     gpu->errs = is_unlucky(gpu->sim, 1);
-    return HEADWAY_BUSY;
+    return NCCL_STATUS_BUSY;
 }
 
 static void end_calls(struct sim_gpu *gpu)
@@ -131,7 +131,7 @@ static bool all_are_there(const struct sim_gpu *gpu)
     return true;
 }
 
-static enum headway poll_nccl(struct device *device)
+static enum nccl_status poll_nccl(struct device *device)
 {
     struct sim_gpu *gpu = (struct sim_gpu *)device;
     if (gpu->id == 0)
@@ -139,16 +139,16 @@ static enum headway poll_nccl(struct device *device)
     gpu->errs |= !gpu->connected && is_unlucky(gpu->sim, 1);
     if (gpu->errs && chance_percent(&gpu->sim->chance, 30)) {
         error_set(&device->problem, "a simulated error");
-        return chance_percent(&gpu->sim->chance, 10) ? HEADWAY_FATAL : HEADWAY_FAILED;
+        return chance_percent(&gpu->sim->chance, 10) ? NCCL_STATUS_FATAL : NCCL_STATUS_FAILED;
     }
     if (gpu->connected && gpu->calls == NULL)
-        return HEADWAY_DONE;
+        return NCCL_STATUS_DONE;
     if (!all_are_there(gpu) || chance_percent(&gpu->sim->chance, 30))
-        return HEADWAY_BUSY;
+        return NCCL_STATUS_BUSY;
     if (gpu->connected)
         run_calls(gpu);
     gpu->connected = true;
-    return HEADWAY_DONE;
+    return NCCL_STATUS_DONE;
 }
 
 static void abort_nccl(struct device *device)

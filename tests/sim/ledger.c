@@ -106,13 +106,13 @@ static void check_restores(struct sim *sim, const struct checkpoint *checkpoint)
     for (uint32_t share = 0; share < checkpoint->files_count; share++)
         if (!read_share(sim, (struct share_id){checkpoint->id, share, checkpoint->files_count},
                         &incoming))
-            sim_fail(sim, "share %u of a published checkpoint cannot be read", share);
+            sim_fail(sim, "share %u of a committed checkpoint cannot be read", share);
     if (sim->spec.async)
         servers_check_checkpoint(sim, &incoming, checkpoint->id.state.step);
     else if (!state_load(&state, &incoming, &error))
         sim_fail(sim, "%s", error.text);
     else if (isnan(ballast[0]))
-        sim_fail(sim, "the published checkpoint of step %" PRIu64 " is not finite",
+        sim_fail(sim, "the committed checkpoint of step %" PRIu64 " is not finite",
                  checkpoint->id.state.step);
     else if (reference_is_trusted(sim, true))
         reference_check(sim, &model, ballast, checkpoint->id.state.step);
@@ -171,7 +171,7 @@ static void check_record(struct sim *sim, const struct record *record)
         struct state_version state = checkpoint->id.state;
         uint32_t plan = lineage_at(&record->lineage, state.step).plan;
         if (plan != 0 && plan != state.plan)
-            sim_fail(sim, "the published checkpoint of step %" PRIu64 " does not stand",
+            sim_fail(sim, "the committed checkpoint of step %" PRIu64 " does not stand",
                      state.step);
         if (!has(ledger_record(sim), checkpoint->id) && !ledger_is_rotten(sim, checkpoint->id))
             check_restores(sim, checkpoint);
@@ -230,7 +230,7 @@ static void check_success(struct sim *sim)
          id.share++)
         if (sim->coord_has_exited && sim->has_shared_dir && sim->blemished_count == 0 &&
             sim->coord_trained && !has_copy(&sim->shared_dir, id))
-            sim_fail(sim, "the job succeeded without its last checkpoint on the volume");
+            sim_fail(sim, "the job succeeded without its last checkpoint on the shared dir");
 }
 
 void ledger_check_end(struct sim *sim)

@@ -240,7 +240,7 @@ void servers_on_node_end(struct sim *sim, const struct sim_node *ending)
         init_plan = (uint32_t)max_u64(init_plan, node->broker->ps.server.commit_log.init_plan);
     }
     EACH (node, sim, nodes)
-        if (node->life.alive && node->broker->plan->serving.commit_log.init_plan >= init_plan)
+        if (node->life.alive && node->broker->plan->servers_plan.commit_log.init_plan >= init_plan)
             head = max_u64(head, node->broker->head);
     head = sim->head = max_u64(sim->head, head);
     EACH (node, sim, nodes) {

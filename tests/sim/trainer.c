@@ -31,7 +31,7 @@ void trainer_exit(struct sim *sim, struct sim_worker *worker, enum exit_kind exi
     if (worker->quitting && sim->quits_in_doubt)
         worker->life.last_out_ms += chance_in(&sim->chance, 100, 1000);
     tell(sim, worker,
-         (struct broker_event){ON_WORKER_EXITED, .exit = exit, .how = "died", .last_words = ""});
+         (struct broker_event){ON_WORKER_EXITED, .exit = exit, .how = "died", .stderr_tail = ""});
 }
 
 void trainer_preempt(struct sim *sim, struct sim_worker *worker)
@@ -318,7 +318,7 @@ static enum loop_action next_turn(const struct sim *sim, struct sim_worker *work
     if (worker->quitting && !loop->departing)
         loop_depart(loop);
     if (loop->departing)
-        return loop_next_farewell(loop);
+        return loop_next_departing(loop);
     if (loop->map.open)
         return loop_next_call(loop);
     if (loop->phase == PHASE_INNER)

@@ -92,7 +92,8 @@ static void advance(struct cluster *cluster, struct party *member, uint32_t rank
     for (struct action *action; (action = outbox_take(&member->outbox)) != NULL;
          action_free(action))
         transmit(cluster, action);
-    for (struct outcome outcome; comm_take(member->comm, &outcome); span_drop(&outcome.data)) {
+    for (struct allreduce_result outcome; comm_take(member->comm, &outcome);
+         span_drop(&outcome.data)) {
         const float *sum = (const void *)span_bytes(outcome.data);
         ck_assert_uint_eq(member->done & 1U << outcome.sequence, 0);
         ck_assert_uint_eq(outcome.data.size, cluster->counts[outcome.sequence] * sizeof *sum);
@@ -243,7 +244,7 @@ static uint64_t run_dry(struct cluster *cluster)
 /* Returns the result, which must be the same on both. */
 static struct span part_ways(struct cluster *cluster)
 {
-    struct outcome outcomes[2];
+    struct allreduce_result outcomes[2];
     for (int i = 0; i < 2; i++) {
         struct party *member = &cluster->members[i];
         ck_assert(comm_take(member->comm, &outcomes[i]));

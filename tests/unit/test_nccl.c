@@ -13,7 +13,7 @@ enum { SELF_ID = 1, PEER_ID = 2, EPOCH = 9, WORKERS = 3, PATIENCE_MS = 1000, TIC
 /* What the broker has last told a worker, or done to it. */
 struct seen {
     struct assign assign;
-    uint32_t nccl_comm, reduces, saves;
+    uint32_t nccl_comm, reductions, saves;
     bool killed;
 };
 
@@ -42,7 +42,7 @@ static void look_at(struct action *action)
             seen[i].assign = message->assign;
         if (message->type == MSG_NCCL_INIT)
             seen[i].nccl_comm = message->nccl_init.nccl_comm;
-        seen[i].reduces += message->type == MSG_REDUCE;
+        seen[i].reductions += message->type == MSG_REDUCE;
         seen[i].saves += message->type == MSG_SAVE || message->type == MSG_DONATE;
         message_unref(message);
     }
@@ -261,12 +261,12 @@ START_TEST(a_round_waits_for_a_member_that_is_copying_its_state)
     deliver(2);
     ck_assert_uint_eq(seen[0].saves, 1);
     wait_ms(20 * (uint64_t)PATIENCE_MS);
-    ck_assert_uint_eq(seen[1].reduces, 0);
+    ck_assert_uint_eq(seen[1].reductions, 0);
     /* If it has frozen there, it must be the one that is benched. */
     ck_assert(heartbeat_liveness(broker, &broker->workers[0]).awaited);
     ck_assert(!heartbeat_liveness(broker, &broker->workers[1]).awaited);
     tell(ON_WORKER_MESSAGE, 0, (struct message){.type = MSG_DONATION});
-    ck_assert_uint_eq(seen[1].reduces, 1);
+    ck_assert_uint_eq(seen[1].reductions, 1);
 }
 END_TEST
 

@@ -53,13 +53,13 @@ pace_status job_send(pace_job *job, bool flush);
 /* Puts the logged metrics into the outbox. */
 void job_queue_metrics(pace_job *job);
 
-enum storage { DENSE, SPARSE, EITHER };
+enum segment_form { DENSE, SPARSE, EITHER };
 
 /* job_check(), and then that the inner loop has ended. The second also checks that the step has had
  * no update yet. */
 pace_status job_check_result(pace_job *job);
 pace_status job_check_updatable(pace_job *job);
-pace_status job_check_segment(pace_job *job, uint32_t segment, enum storage storage,
+pace_status job_check_segment(pace_job *job, uint32_t segment, enum segment_form segment_form,
                               bool lacks_data);
 
 /* Checks that the parameter servers can hold all of the state. */

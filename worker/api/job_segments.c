@@ -35,7 +35,7 @@ pace_status pace_backward(pace_job *job, double loss, double weight)
     return PACE_OK;
 }
 
-pace_status job_check_segment(pace_job *job, uint32_t segment, enum storage storage,
+pace_status job_check_segment(pace_job *job, uint32_t segment, enum segment_form segment_form,
                               bool lacks_data)
 {
     if (segment >= job->spec.segments_count)
@@ -43,7 +43,7 @@ pace_status job_check_segment(pace_job *job, uint32_t segment, enum storage stor
                         job->spec.segments_count);
     const struct segment *about = &job->spec.segments[segment];
     bool sparse = about->role == ROLE_SPARSE_GRADIENT;
-    if (storage != EITHER && sparse != (storage == SPARSE))
+    if (segment_form != EITHER && sparse != (segment_form == SPARSE))
         return JOB_FAIL(job, PACE_INVALID, "segment %s is %s; use the calls %s _rows", about->name,
                         sparse ? "sparse" : "dense", sparse ? "with" : "without");
     if (lacks_data && segment_elements(about) > 0)
@@ -51,23 +51,23 @@ pace_status job_check_segment(pace_job *job, uint32_t segment, enum storage stor
     return PACE_OK;
 }
 
-static pace_status check_variable(pace_job *job, uint32_t segment, enum storage storage,
+static pace_status check_variable(pace_job *job, uint32_t segment, enum segment_form segment_form,
                                   bool lacks_data)
 {
-    pace_status status = job_check_segment(job, segment, storage, lacks_data);
+    pace_status status = job_check_segment(job, segment, segment_form, lacks_data);
     if (status == PACE_OK && job->spec.segments[segment].role == ROLE_CONSTANT)
         return JOB_FAIL(job, PACE_INVALID, "segment %s is a constant; give it another role",
                         job->spec.segments[segment].name);
     return status;
 }
 
-static pace_status check_addition(pace_job *job, uint32_t segment, enum storage storage,
+static pace_status check_addition(pace_job *job, uint32_t segment, enum segment_form segment_form,
                                   bool lacks_data)
 {
     pace_status status = check_in_batch(job);
     if (status == PACE_OK && !job->loop.accumulator.weighed)
         return JOB_FAIL(job, PACE_INVALID, "the batch has no weight; call pace_backward() first");
-    return status == PACE_OK ? check_variable(job, segment, storage, lacks_data) : status;
+    return status == PACE_OK ? check_variable(job, segment, segment_form, lacks_data) : status;
 }
 
 pace_status pace_add(pace_job *job, uint32_t segment, const void *data)
@@ -159,12 +159,12 @@ pace_status pace_add_rows(pace_job *job, uint32_t segment, size_t count, const u
                              : status;
 }
 
-static pace_status begin_writing(pace_job *job, uint32_t segment, enum storage storage,
+static pace_status begin_writing(pace_job *job, uint32_t segment, enum segment_form segment_form,
                                  bool lacks_data)
 {
     pace_status status = job_check_updatable(job);
     if (status == PACE_OK)
-        status = check_variable(job, segment, storage, lacks_data);
+        status = check_variable(job, segment, segment_form, lacks_data);
     if (status == PACE_OK &&
         !parameters_begin_writing(&job->loop.parameters, segment, &job->loop.pool, &job->error))
         return job_settle(job, PACE_NO_MEMORY);

@@ -413,7 +413,7 @@ pace_status pace_job_depart(pace_job *job)
         job_quit_nccl_comm(job);
         loop_depart(&job->loop);
     }
-    status = job_drive(job, loop_next_farewell, &next_action);
+    status = job_drive(job, loop_next_departing, &next_action);
     if (status <= PACE_OK)
         sigterm_release(job);
     return status;

@@ -236,9 +236,9 @@ void loop_depart(struct loop *loop)
     loop_tell(loop, (struct message){MSG_LEAVE, .leave.away = false});
 }
 
-enum loop_action loop_next_farewell(struct loop *loop)
+enum loop_action loop_next_departing(struct loop *loop)
 {
-    return loop->loading ? LOOP_GONE : loop->mode->next_farewell(loop);
+    return loop->loading ? LOOP_GONE : loop->mode->next_departing(loop);
 }
 
 static int by_slots(const struct contribution *a, const struct contribution *b)

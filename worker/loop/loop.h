@@ -181,9 +181,9 @@ void loop_run_dry(struct loop *loop);
 /* Asks for the job to end once the open step, if any, is done. */
 void loop_stop(struct loop *loop);
 
-/* Leaves for good. loop_next_farewell() then stays only as long as the state has to be saved. */
+/* Leaves for good. loop_next_departing() then stays only as long as the state has to be saved. */
 void loop_depart(struct loop *loop);
-enum loop_action loop_next_farewell(struct loop *loop);
+enum loop_action loop_next_departing(struct loop *loop);
 
 /* The rest is for the other files of this folder. loop_broken() sets the error that the broker sent
  * `what`, and returns LOOP_BROKEN. */

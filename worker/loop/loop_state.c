@@ -6,7 +6,7 @@
 #include "worker/state/fingerprint.h"
 
 /* What one loop_save() does: a fingerprint, a copy of a share, or both. */
-struct duty {
+struct request {
     const struct check_order *check;
     const struct share_id *share;
     struct pending_batches pending_batches;
@@ -22,34 +22,35 @@ static bool is_save_of(const struct message *message, const struct check_order *
 }
 
 /* `own` has room for an order that the message only implies. */
-static struct duty read_duty(struct loop *loop, struct check_order *own)
+static struct request read_request(struct loop *loop, struct check_order *own)
 {
     const struct message *message = loop->inbox;
-    struct duty duty = {
+    struct request request = {
         .pending_batches = pending_batches_after(&loop->pending_batches, loop->progress.state.step),
         .messages = 1};
     if (message->type == MSG_SAVE)
-        duty.share = &message->save;
-    duty.for_joiner = message->type == MSG_DONATE;
-    if (duty.for_joiner)
-        duty.share = &message->donate;
+        request.share = &message->save;
+    request.for_joiner = message->type == MSG_DONATE;
+    if (request.for_joiner)
+        request.share = &message->donate;
     if (message->type == MSG_CHECK) {
-        duty.check = &message->check;
-        duty.share = is_save_of(message->next, duty.check) ? &message->next->save : NULL;
-        duty.messages += duty.share != NULL;
+        request.check = &message->check;
+        request.share = is_save_of(message->next, request.check) ? &message->next->save : NULL;
+        request.messages += request.share != NULL;
     }
     if (message->type == MSG_SECURE) {
-        duty.check = &message->secure.check;
-        duty.share = share_id_is_valid(message->secure.share) ? &message->secure.share : NULL;
+        request.check = &message->secure.check;
+        request.share = share_id_is_valid(message->secure.share) ? &message->secure.share : NULL;
         loop->securing = 0;
     }
     if (message->type == MSG_GATHERED) {
         struct save_id id = message->gathered.id.save;
         *own = (struct check_order){id.state, CHECK_WHOLE, id.plan, .alone = true, .holders = 1};
-        duty = (struct duty){own, &message->gathered.id, message->gathered.pending_batches, 1};
+        request =
+            (struct request){own, &message->gathered.id, message->gathered.pending_batches, 1};
         loop->async.unpacked = false;
     }
-    return duty;
+    return request;
 }
 
 bool loop_is_about_to_copy(const struct loop *loop)
@@ -60,12 +61,12 @@ bool loop_is_about_to_copy(const struct loop *loop)
 
 /* A failure is tried again without the idle buffers of other sizes, which may be what is in the
  * way. */
-static bool take_buffer(struct loop *loop, struct state *state, const struct duty *duty,
+static bool take_buffer(struct loop *loop, struct state *state, const struct request *request,
                         struct snapshot *share, struct span *whole, struct error *error)
 {
-    struct share_id id = *duty->share;
+    struct share_id id = *request->share;
     struct pool *pool =
-        duty->for_joiner || is_exit_save(id.save) ? &loop->copy_pool : &loop->share_pool;
+        request->for_joiner || is_exit_save(id.save) ? &loop->copy_pool : &loop->share_pool;
     if (state_begin_snapshot(state, id.share, id.shares, pool, share, whole, error))
         return true;
     pool_clear(&loop->share_pool);
@@ -86,26 +87,26 @@ static bool tell_fingerprint(struct loop *loop, struct state *state,
 }
 
 /* A copy for which there is no memory is not made, and the worker goes on. */
-static bool check_and_copy(struct loop *loop, struct state *state, const struct duty *duty)
+static bool check_and_copy(struct loop *loop, struct state *state, const struct request *request)
 {
     struct snapshot share;
     struct span whole = {0};
     struct error problem;
-    if (duty->share != NULL && !take_buffer(loop, state, duty, &share, &whole, &problem)) {
+    if (request->share != NULL && !take_buffer(loop, state, request, &share, &whole, &problem)) {
         loop_tell(loop,
-                  (struct message){MSG_NO_SNAPSHOT,
-                                   .no_snapshot = {*duty->share, problem.text, duty->for_joiner}});
+                  (struct message){MSG_NO_SNAPSHOT, .no_snapshot = {*request->share, problem.text,
+                                                                    request->for_joiner}});
         return true;
     }
-    bool ok = duty->check == NULL ||
-              tell_fingerprint(loop, state, duty->check, duty->share == NULL ? NULL : &share);
-    if (duty->check == NULL)
+    bool ok = request->check == NULL ||
+              tell_fingerprint(loop, state, request->check, request->share == NULL ? NULL : &share);
+    if (request->check == NULL)
         state_fill_snapshot(state, &share);
-    if (ok && duty->share != NULL && !gpu_has_failed(&loop->gpu))
+    if (ok && request->share != NULL && !gpu_has_failed(&loop->gpu))
         loop_tell(loop,
-                  duty->for_joiner
-                      ? (struct message){MSG_DONATION, .donation = *duty->share, .data = whole}
-                      : (struct message){MSG_SNAPSHOT, .snapshot = *duty->share, .data = whole});
+                  request->for_joiner
+                      ? (struct message){MSG_DONATION, .donation = *request->share, .data = whole}
+                      : (struct message){MSG_SNAPSHOT, .snapshot = *request->share, .data = whole});
     span_drop(&whole);
     return ok;
 }
@@ -113,14 +114,15 @@ static bool check_and_copy(struct loop *loop, struct state *state, const struct 
 bool loop_save(struct loop *loop, struct state *state)
 {
     struct check_order own;
-    struct duty duty = read_duty(loop, &own);
-    bool has_pending_batches = duty.pending_batches.batches_count > 0;
-    if (has_pending_batches && !pending_batches_put_in(duty.pending_batches, state, &loop->error))
+    struct request request = read_request(loop, &own);
+    bool has_pending_batches = request.pending_batches.batches_count > 0;
+    if (has_pending_batches &&
+        !pending_batches_put_in(request.pending_batches, state, &loop->error))
         return false;
-    bool ok = check_and_copy(loop, state, &duty);
+    bool ok = check_and_copy(loop, state, &request);
     if (has_pending_batches)
         state_remove_last(state);
-    for (uint32_t i = 0; ok && i < duty.messages; i++)
+    for (uint32_t i = 0; ok && i < request.messages; i++)
         loop_consume(loop);
     return ok;
 }

@@ -95,7 +95,7 @@ bool loop_deliver(struct loop *loop)
     struct contribution *part;
     loop_await_gradients(loop);
     DL_FOREACH (loop->parts, part) {
-        if (part->delivered == loop->assign.plan && (has_nccl_comm || !part->on_offer))
+        if (part->delivered == loop->assign.plan && (has_nccl_comm || !part->is_nccl_ready))
             continue;
         part->delivered = loop->assign.plan;
         if (gpu_has_failed(&loop->gpu) || !sum->hand_in(loop, part))
@@ -189,7 +189,7 @@ static enum loop_action next_securing(struct loop *loop)
 }
 
 /* The state stays as it is, so whatever was sent for a later one is ignored. */
-static enum loop_action next_farewell(struct loop *loop)
+static enum loop_action next_departing(struct loop *loop)
 {
     for (const struct message *message; (message = next_command(loop)) != NULL;
          loop_consume(loop)) {
@@ -205,7 +205,7 @@ const struct loop_mode loop_sync_mode = {
     .next_step = next_step,
     .next_slot = next_slot,
     .next_securing = next_securing,
-    .next_farewell = next_farewell,
+    .next_departing = next_departing,
     .on_slots_done = on_slots_done,
     .on_step_end = on_step_end,
 };

@@ -10,7 +10,7 @@ struct loop_mode {
     enum loop_action (*next_step)(struct loop *loop);
     enum loop_action (*next_slot)(struct loop *loop);
     enum loop_action (*next_securing)(struct loop *loop);
-    enum loop_action (*next_farewell)(struct loop *loop);
+    enum loop_action (*next_departing)(struct loop *loop);
     /* All of the worker's slots in this step have been computed. */
     enum loop_action (*on_slots_done)(struct loop *loop);
     void (*on_step_end)(struct loop *loop);

@@ -17,7 +17,7 @@ static bool hand_in(struct loop *loop, struct contribution *part)
                                                   part->slots, .early_send = part->early_send},
                                    .data = data, .rows = part->rows});
     span_drop(&data);
-    part->on_offer = false;
+    part->is_nccl_ready = false;
     return !gpu_has_failed(&loop->gpu);
 }
 

@@ -12,7 +12,7 @@ static bool hand_in(struct loop *loop, struct contribution *part)
                                      .nccl_ready = {loop->progress.state, loop->assign.plan,
                                                     part->slots, loop->assign.nccl_comm},
                                      .rows = part->rows});
-    part->on_offer = true;
+    part->is_nccl_ready = true;
     return true;
 }
 
@@ -44,19 +44,21 @@ static void send_event(struct loop *loop, struct nccl_event event)
 }
 
 /* A failed GPU needs no event: it ends the worker, which the broker sees. */
-static void send_outcome(struct loop *loop, enum headway headway, enum nccl_event_kind success)
+static void send_outcome(struct loop *loop, enum nccl_status nccl_status,
+                         enum nccl_event_kind success)
 {
     const struct device *device = loop->gpu.device;
-    if (headway == HEADWAY_BUSY || device->failed)
+    if (nccl_status == NCCL_STATUS_BUSY || device->failed)
         return;
-    if (headway == HEADWAY_DONE) {
+    if (nccl_status == NCCL_STATUS_DONE) {
         send_event(loop, (struct nccl_event){.kind = success});
         return;
     }
     loop->nccl_comm.failed = true;
-    send_event(loop, (struct nccl_event){.kind = headway == HEADWAY_FAILED ? NCCL_COMM_FAILED
-                                                                           : NCCL_COMM_FATAL,
-                                         .problem = device->problem.text});
+    send_event(loop,
+               (struct nccl_event){.kind = nccl_status == NCCL_STATUS_FAILED ? NCCL_COMM_FAILED
+                                                                             : NCCL_COMM_FATAL,
+                                   .problem = device->problem.text});
 }
 
 void nccl_comm_poll(struct loop *loop)
@@ -71,9 +73,9 @@ void nccl_comm_poll(struct loop *loop)
     }
     if (!loop->nccl_comm.joining)
         return;
-    enum headway headway = device->poll(device);
-    loop->nccl_comm.joining = headway == HEADWAY_BUSY;
-    send_outcome(loop, headway, NCCL_COMM_JOINED);
+    enum nccl_status nccl_status = device->poll(device);
+    loop->nccl_comm.joining = nccl_status == NCCL_STATUS_BUSY;
+    send_outcome(loop, nccl_status, NCCL_COMM_JOINED);
 }
 
 bool loop_announce_abort(struct loop *loop)
@@ -119,7 +121,7 @@ static enum loop_action handle_init(struct loop *loop, const struct nccl_init *o
     uint8_t id[COMMUNICATOR_ID_SIZE] = {0};
     if (nccl_comm->number != 0 || order->nccl_comm == 0 || order->rank >= order->size ||
         order->size > MAX_NODE_WORKERS || order->id_count != (order->rank == 0 ? 0 : sizeof id))
-        return loop_broken(loop, "a call to a crew that cannot be");
+        return loop_broken(loop, "an order to join an NCCL communicator that cannot be");
     if (has_queued_abort(loop, order->nccl_comm))
         return finish_command(loop);
     nccl_comm->number = order->nccl_comm;
@@ -129,14 +131,15 @@ static enum loop_action handle_init(struct loop *loop, const struct nccl_init *o
         return finish_command(loop);
     if (order->rank > 0)
         memcpy(id, order->id, sizeof id);
-    enum headway headway = loop->gpu.device->join(loop->gpu.device, id, order->rank, order->size);
-    nccl_comm->joining = headway == HEADWAY_BUSY;
+    enum nccl_status nccl_status =
+        loop->gpu.device->join(loop->gpu.device, id, order->rank, order->size);
+    nccl_comm->joining = nccl_status == NCCL_STATUS_BUSY;
     if (nccl_comm->joining && order->rank == 0)
         send_event(loop,
                    (struct nccl_event){.kind = NCCL_COMM_NAMED, .id = id, .id_count = sizeof id});
     else if (nccl_comm->joining)
         send_event(loop, (struct nccl_event){.kind = NCCL_COMM_JOINING});
-    send_outcome(loop, headway, NCCL_COMM_JOINED);
+    send_outcome(loop, nccl_status, NCCL_COMM_JOINED);
     return finish_command(loop);
 }
 
@@ -151,27 +154,27 @@ static enum loop_action reduce(struct loop *loop, const struct reduce *order)
 {
     struct nccl_session *nccl_comm = &loop->nccl_comm;
     struct reduction *reduction = &nccl_comm->reduction;
-    enum headway headway;
+    enum nccl_status nccl_status;
     if (order->nccl_comm != nccl_comm->number || nccl_comm->number == 0)
         return finish_command(loop);
     if (nccl_comm->failed || nccl_comm->aborting || has_queued_abort(loop, nccl_comm->number))
         return advance_abort(loop);
     if (reduction_is_running(reduction)) {
-        headway = reduction_poll(reduction);
+        nccl_status = reduction_poll(reduction);
     } else if (!nccl_comm->joining &&
                reduction_is_possible(order, loop->parts, nccl_comm->rank, nccl_comm->size,
                                      spec_slots(loop->layout.spec), loop->assign.exact)) {
         reduction_clear(reduction);
         *reduction = (struct reduction){
             .layout = &loop->layout, .rank = nccl_comm->rank, .size = nccl_comm->size};
-        headway = reduction_start(reduction, order, loop->parts, loop->assign.exact);
+        nccl_status = reduction_start(reduction, order, loop->parts, loop->assign.exact);
     } else {
-        return loop_broken(loop, "an order to add up what this worker has not offered");
+        return loop_broken(loop, "an order to add up what this worker does not have ready");
     }
-    send_outcome(loop, headway, NCCL_COMM_REDUCED);
-    if (headway == HEADWAY_DONE)
+    send_outcome(loop, nccl_status, NCCL_COMM_REDUCED);
+    if (nccl_status == NCCL_STATUS_DONE)
         return finish_command(loop);
-    return headway == HEADWAY_BUSY ? LOOP_POLL : LOOP_SEND;
+    return nccl_status == NCCL_STATUS_BUSY ? LOOP_POLL : LOOP_SEND;
 }
 
 static bool begin_copy_to_host(struct loop *loop, const struct copy_to_host *order, uint64_t chunks)
@@ -181,7 +184,7 @@ static bool begin_copy_to_host(struct loop *loop, const struct copy_to_host *ord
     uint64_t sums;
     DL_COUNT(loop->nccl_comm.reduction.sums, sum, sums);
     DL_FOREACH (loop->parts, part)
-        part->on_offer = false;
+        part->is_nccl_ready = false;
     uint64_t passes = divide_up(chunks, order->stride);
     return pool_take(&loop->pool, sums * passes * min_u64(order->chunk_size, loop->layout.size),
                      &loop->nccl_comm.on_host, &loop->error);
@@ -194,7 +197,8 @@ static enum loop_action copy_to_host(struct loop *loop, const struct copy_to_hos
     const struct contribution *sum;
     if (nccl_comm->reduction.stage != REDUCTION_DONE || order->chunk_size == 0 ||
         order->first >= order->stride || order->stride > MAX_NODE_WORKERS)
-        return loop_broken(loop, "an order to unload a sum that this worker does not have");
+        return loop_broken(loop,
+                           "an order to copy to the host a sum that this worker does not have");
     uint64_t chunks = divide_up(loop->layout.size, order->chunk_size);
     if (nccl_comm->on_host.buffer == NULL) {
         nccl_comm->next_chunk = order->first;

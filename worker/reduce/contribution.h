@@ -30,7 +30,7 @@ struct contribution {
     struct range slots;
     struct span data, rows; /* These hold references. */
     uint32_t delivered;     /* The last plan under which it was delivered. It is fixed from then. */
-    bool on_offer;          /* It has been handed to NCCL, which has not summed it yet. */
+    bool is_nccl_ready;     /* It has been handed to NCCL, which has not summed it yet. */
     /* The number of its early send, while those bytes are still correct, or 0. */
     uint64_t early_send;
     struct contribution *prev, *next;

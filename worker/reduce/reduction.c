@@ -69,23 +69,23 @@ static void add_call(struct reduction *reduction, struct collective_call call)
         device_run_out(device_of(reduction));
 }
 
-static enum headway make_calls(struct reduction *reduction)
+static enum nccl_status make_calls(struct reduction *reduction)
 {
     struct device *device = device_of(reduction);
     size_t count = reduction->calls.size / sizeof(struct collective_call);
     reduction->calls.size = 0;
-    return device->failed ? HEADWAY_FAILED
+    return device->failed ? NCCL_STATUS_FAILED
                           : device->communicate(device, (void *)reduction->calls.data, count);
 }
 
 /* A lone rank's parts are the node's sums. */
-static enum headway reduce_alone(struct reduction *reduction, const struct contribution *parts)
+static enum nccl_status reduce_alone(struct reduction *reduction, const struct contribution *parts)
 {
     for (const struct contribution *part = parts; part != NULL; part = part->next)
         if (add_sum(reduction, part->slots, &part->data) == NULL)
-            return HEADWAY_FAILED;
+            return NCCL_STATUS_FAILED;
     reduction->stage = REDUCTION_DONE;
-    return HEADWAY_DONE;
+    return NCCL_STATUS_DONE;
 }
 
 static void prepare_allreduce(struct reduction *reduction, struct range slots, struct span own)
@@ -214,20 +214,20 @@ static void prepare_allgather(struct reduction *reduction)
     drop_slices(reduction);
 }
 
-static enum headway advance(struct reduction *reduction, enum headway headway)
+static enum nccl_status advance(struct reduction *reduction, enum nccl_status nccl_status)
 {
-    if (headway == HEADWAY_DONE && reduction->stage == REDUCTION_GATHERING) {
+    if (nccl_status == NCCL_STATUS_DONE && reduction->stage == REDUCTION_GATHERING) {
         reduction->stage = REDUCTION_SPREADING;
         prepare_allgather(reduction);
-        headway = make_calls(reduction);
+        nccl_status = make_calls(reduction);
     }
-    if (headway == HEADWAY_DONE)
+    if (nccl_status == NCCL_STATUS_DONE)
         reduction->stage = REDUCTION_DONE;
-    return headway;
+    return nccl_status;
 }
 
-enum headway reduction_start(struct reduction *reduction, const struct reduce *order,
-                             const struct contribution *parts, bool exact)
+enum nccl_status reduction_start(struct reduction *reduction, const struct reduce *order,
+                                 const struct contribution *parts, bool exact)
 {
     struct range slots = {order->parts[0].slots.begin,
                           order->parts[order->parts_count - 1].slots.end};
@@ -243,7 +243,7 @@ enum headway reduction_start(struct reduction *reduction, const struct reduce *o
     return advance(reduction, make_calls(reduction));
 }
 
-enum headway reduction_poll(struct reduction *reduction)
+enum nccl_status reduction_poll(struct reduction *reduction)
 {
     return advance(reduction, device_of(reduction)->poll(device_of(reduction)));
 }

@@ -25,9 +25,9 @@ bool reduction_is_possible(const struct reduce *order, const struct contribution
                            uint32_t rank, uint32_t size, uint32_t slots, bool exact);
 
 /* Set `layout`, `rank` and `size` first. */
-enum headway reduction_start(struct reduction *reduction, const struct reduce *order,
-                             const struct contribution *parts, bool exact);
-enum headway reduction_poll(struct reduction *reduction);
+enum nccl_status reduction_start(struct reduction *reduction, const struct reduce *order,
+                                 const struct contribution *parts, bool exact);
+enum nccl_status reduction_poll(struct reduction *reduction);
 
 static inline bool reduction_is_running(const struct reduction *reduction)
 {

@@ -85,7 +85,7 @@ static void take_cue(struct node *node, const struct cue *cue)
                                  .pid = 1,
                                  .exit = cue->detail % (EXIT_CANNOT_START + 1),
                                  .how = "died",
-                                 .last_words = "its last\nwords\n"};
+                                 .stderr_tail = "its last\nwords\n"};
     if (!admit(node, &event))
         event.kind = ON_TIME;
     step(node, cue->delay_ms, event);

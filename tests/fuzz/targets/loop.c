@@ -20,25 +20,25 @@ struct program {
 };
 
 /* An NCCL whose peers send nothing. Each thing takes it one poll. */
-static enum headway join(struct device *device, uint8_t id[COMMUNICATOR_ID_SIZE], uint32_t rank,
-                         uint32_t size)
+static enum nccl_status join(struct device *device, uint8_t id[COMMUNICATOR_ID_SIZE], uint32_t rank,
+                             uint32_t size)
 {
     expect(device != NULL && id != NULL && rank < size, "the rank exists");
-    return HEADWAY_BUSY;
+    return NCCL_STATUS_BUSY;
 }
 
-static enum headway communicate(struct device *device, const struct collective_call *calls,
-                                size_t count)
+static enum nccl_status communicate(struct device *device, const struct collective_call *calls,
+                                    size_t count)
 {
     for (size_t i = 0; i < count; i++)
         if (calls[i].in != NULL && calls[i].out != NULL && calls[i].in != calls[i].out)
             device->copy(device, calls[i].out, calls[i].in, calls[i].size);
-    return HEADWAY_BUSY;
+    return NCCL_STATUS_BUSY;
 }
 
-static enum headway finish(struct device *device)
+static enum nccl_status finish(struct device *device)
 {
-    return device->failed ? HEADWAY_FAILED : HEADWAY_DONE;
+    return device->failed ? NCCL_STATUS_FAILED : NCCL_STATUS_DONE;
 }
 
 static void abort_nccl(struct device *device)

@@ -16,11 +16,12 @@ static float value_of(int rank, size_t i)
     return (float)(rank + 1) / (float)(3 + i % 1001);
 }
 
-static enum headway settle(enum headway headway)
+static enum nccl_status settle(enum nccl_status nccl_status)
 {
-    while (headway == HEADWAY_BUSY && (headway = device->poll(device)) == HEADWAY_BUSY)
+    while (nccl_status == NCCL_STATUS_BUSY &&
+           (nccl_status = device->poll(device)) == NCCL_STATUS_BUSY)
         rest();
-    return headway;
+    return nccl_status;
 }
 
 static bool join(int number)
@@ -28,18 +29,20 @@ static bool join(int number)
     uint8_t id[COMMUNICATOR_ID_SIZE] = {0};
     if (own_rank() != 0)
         share_id(id, number);
-    enum headway headway = device->join(device, id, (uint32_t)own_rank(), (uint32_t)rank_count());
+    enum nccl_status nccl_status =
+        device->join(device, id, (uint32_t)own_rank(), (uint32_t)rank_count());
     if (own_rank() == 0)
         share_id(id, number);
-    headway = settle(headway);
-    if (headway != HEADWAY_DONE)
-        printf("%s: %s\n", headway == HEADWAY_FATAL ? "hopeless" : "failed", device->problem.text);
-    return headway == HEADWAY_DONE;
+    nccl_status = settle(nccl_status);
+    if (nccl_status != NCCL_STATUS_DONE)
+        printf("%s: %s\n", nccl_status == NCCL_STATUS_FATAL ? "hopeless" : "failed",
+               device->problem.text);
+    return nccl_status == NCCL_STATUS_DONE;
 }
 
 static void communicate(const struct collective_call *calls, size_t call_count)
 {
-    EXPECT(settle(device->communicate(device, calls, call_count)) == HEADWAY_DONE);
+    EXPECT(settle(device->communicate(device, calls, call_count)) == NCCL_STATUS_DONE);
 }
 
 static void expect_values(const float *values, int rank)
@@ -118,9 +121,9 @@ static void give_up_on_a_group(void)
 {
     struct collective_call call = {CALL_ALLREDUCE, sums->bytes, own->bytes, own->size, DTYPE_F32};
     EXPECT(join(2));
-    EXPECT(device->communicate(device, &call, 1) == HEADWAY_BUSY);
+    EXPECT(device->communicate(device, &call, 1) == NCCL_STATUS_BUSY);
     for (; !file_exists("nccl-fault-w1"); rest())
-        EXPECT(device->poll(device) == HEADWAY_BUSY);
+        EXPECT(device->poll(device) == NCCL_STATUS_BUSY);
     device->abort(device);
 }
 

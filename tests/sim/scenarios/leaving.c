@@ -217,7 +217,7 @@ const struct scenario leaving_scenarios[] = {
     {"last-holders-leave", last_holders_leave},
     {"nodes-leave-without-coordinator", nodes_leave_without_coordinator},
     {"last-holder-leaves-unwatched", last_holder_leaves_unwatched},
-    {"restart-during-parting-save", restart_during_exit_save},
+    {"restart-during-exit-save", restart_during_exit_save},
     {"workers-leave-apart", workers_leave_apart},
     {"last-holder-has-full-disk", last_holder_has_full_disk},
     {"last-holder-dies-after-handing-on", last_holder_dies_after_handing_on},

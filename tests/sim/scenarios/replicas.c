@@ -124,7 +124,7 @@ const struct scenario replicas_scenarios[] = {
     {"replicas-round-unevenly", replicas_round_unevenly},
     {"damaged-replica-leaves-unwatched", damaged_replica_leaves_unwatched},
     {"restart-after-going-back", restart_after_going_back},
-    {"damage-follows-parting-save", damage_follows_exit_save},
+    {"damage-follows-exit-save", damage_follows_exit_save},
     {"damage-shows-twice", damage_shows_twice},
     {NULL},
 };

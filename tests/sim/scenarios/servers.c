@@ -9,7 +9,7 @@ static void sequencer_is_cut_off(struct sim *sim)
     start(sim, "111");
     REACH(sim->furthest >= 5);
     slow_down(sim);
-    struct sim_node *cut = network_node(sim, sim->nodes->broker->plan->serving.sequencer);
+    struct sim_node *cut = network_node(sim, sim->nodes->broker->plan->servers_plan.sequencer);
     strike(sim, "cut every link of", cut->name);
     EACH (node, sim, nodes)
         node->cut_until_ms[cut - sim->nodes] = cut->cut_until_ms[node - sim->nodes] = NEVER;
@@ -41,7 +41,7 @@ static void stale_server_returns(struct sim *sim)
     end_worker(sim, &sim->nodes[3]);
     silence(sim, sim->nodes);
     REACH(said(sim, "n0 has been silent") && sim->furthest >= 20);
-    uint64_t sequencer = sim->nodes[1].broker->plan->serving.sequencer;
+    uint64_t sequencer = sim->nodes[1].broker->plan->servers_plan.sequencer;
     const struct sim_node *heard = &sim->nodes[sim->nodes[3].incarnation == sequencer ? 2 : 3];
     EACH (node, sim, nodes)
         if (node != heard)

@@ -36,7 +36,7 @@ static void shared_dir_changes_hands_twice(struct sim *sim)
     reconnect(sim, first);
     pass(sim, 2000);
     if (!lists_on_shared_dir(first, 30))
-        sim_fail(sim, "n0 does not know what the volume has got meanwhile");
+        sim_fail(sim, "n0 does not know what the shared dir has got meanwhile");
     reconnect(sim, second);
 }
 
@@ -68,7 +68,7 @@ static void shared_dir_is_full_at_the_end(struct sim *sim)
     sim->has_shared_dir = true;
     start(sim, "11");
     REACH(sim->furthest == 30);
-    strike(sim, "fill the volume", "");
+    strike(sim, "fill the shared dir", "");
     sim->shared_dir.full = sim->save_was_hindered = true;
     EXPECT(sim->failed && saved_step(sim) == SIM_STEPS);
 }
@@ -135,7 +135,7 @@ static void archive_restarts(struct sim *sim)
               (struct sim_event){.kind = SIM_NODE_START, .node = &sim->archive});
     REACH(saved_step(sim) >= 25);
     if (said(sim, "but not on the coordinator's machine"))
-        sim_fail(sim, "a checkpoint was published without the coordinator's copy");
+        sim_fail(sim, "a checkpoint was committed without the coordinator's copy");
 }
 
 /* n1 never gets to look for the mark that n0 has left. */
@@ -145,7 +145,7 @@ static void look_at_shared_dir_hangs(struct sim *sim)
     sim->nodes[1].mount = MOUNT_HANGS;
     start(sim, "11");
     REACH(sim->nodes[1].life.alive);
-    strike(sim, "hang the volume on", "n1");
+    strike(sim, "hang the shared dir on", "n1");
     REACH(sim->nodes[1].broker->mark.look_at_ms == NEVER);
     EXPECT(sim->furthest == SIM_STEPS && !sim->failed);
 }
@@ -162,7 +162,7 @@ static void look_at_shared_dir_is_old(struct sim *sim)
         REACH(node->life.alive && node->broker->mark.visibility == VISIBILITY_FAILED);
     REACH(sim->furthest == 1);
     slow_down(sim);
-    strike(sim, "mount the volume", "");
+    strike(sim, "mount the shared dir", "");
     sim->nodes[0].mount = sim->nodes[1].mount = MOUNT_WORKS;
     sim->nodes[1].services[STORAGE_NODE].life.paused_until_ms = sim->now_ms + 6000;
     REACH(sim->nodes[0].broker->mark.visibility == VISIBILITY_ALONE);
@@ -173,14 +173,14 @@ static void look_at_shared_dir_is_old(struct sim *sim)
 }
 
 const struct scenario storage_scenarios[] = {
-    {"volume-changes-hands-twice", shared_dir_changes_hands_twice},
+    {"shared-dir-changes-hands-twice", shared_dir_changes_hands_twice},
     {"checkpoint-is-gone", checkpoint_is_gone},
-    {"volume-is-full-at-the-end", shared_dir_is_full_at_the_end},
+    {"shared-dir-is-full-at-the-end", shared_dir_is_full_at_the_end},
     {"no-memory-for-last-save", no_memory_for_last_save},
     {"no-memory-for-joiner", no_memory_for_joiner},
     {"every-disk-is-lost", every_disk_is_lost},
     {"archive-restarts", archive_restarts},
-    {"look-at-volume-hangs", look_at_shared_dir_hangs},
-    {"look-at-volume-is-old", look_at_shared_dir_is_old},
+    {"look-at-shared-dir-hangs", look_at_shared_dir_hangs},
+    {"look-at-shared-dir-is-old", look_at_shared_dir_is_old},
     {NULL},
 };
