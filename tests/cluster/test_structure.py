@@ -3,7 +3,6 @@
 import importlib.util
 import shutil
 
-import pytest
 from harness import ROOT
 
 spec = importlib.util.spec_from_file_location("structure", ROOT / "tests/structure/check.py")

@@ -1,6 +1,6 @@
 """What the mutation check takes out of the protocol. Each edit is (file, old, new)."""
 
-# The rules are numbered as in docs/architecture.md, D is for early sends, G for GPUs and A for async.
+# The rules are numbered as in docs/architecture.md. D is for early sends, G for GPUs, A for async.
 BY_SEEDS = {
     "1: keep results that are not valid, and apply them whatever their parent": [
         ("broker/replica/replica.c", "result_log_purge(&broker->result_log, lineage);", ""),
@@ -112,7 +112,8 @@ BY_SEEDS = {
         (
             "broker/sync/nccl_comm.c",
             "else if (event->kind == NCCL_COMM_REDUCED) nccl_rank->reducing = false;",
-            "else if (event->kind == NCCL_COMM_REDUCED) { EACH (peer, broker, workers) peer->session.sync.nccl_rank.reducing = false; }",
+            "else if (event->kind == NCCL_COMM_REDUCED) { EACH (peer, broker, workers) "
+            "peer->session.sync.nccl_rank.reducing = false; }",
         ),
     ],
     "A: commit a push that only some servers have": [
