@@ -25,7 +25,7 @@
 #include "broker/replica/donor.h"
 #include "broker/replica/readiness.h"
 #include "broker/replica/replica.h"
-#include "broker/replica/transfers.h"
+#include "broker/replica/transfer_routing.h"
 #include "broker/sync/mode.h"
 #include "broker/sync/nccl_comm.h"
 #include "broker/sync/step.h"
@@ -387,7 +387,7 @@ static void on_session_message(struct broker *broker, struct worker *worker,
             on_admitted_message(broker, worker, message);
     }
     if (!session->mode->on_session_message(broker, worker, message))
-        session_refuse(broker, worker, session->mode->impossible);
+        session_refuse(broker, worker, session->mode->refusal_reason);
 }
 
 static void on_worker_exit(struct broker *broker, struct worker *worker,
@@ -501,7 +501,7 @@ uint64_t broker_step(struct broker *broker, const struct broker_event *event)
         return NEVER;
     discount_absence(broker, event->now_ms);
     broker->now_ms = event->now_ms;
-    broker->now_us = event->now_ms * 1000 + event->and_us;
+    broker->now_us = event->now_ms * 1000 + event->extra_us;
     links_set_time(&broker->links, broker->now_us);
     links_set_time(&broker->relayed, broker->now_us);
     broker->wake_at_ms = NEVER;

@@ -15,7 +15,7 @@ struct broker *broker_new(const struct broker_config *config, struct outbox *out
 
 void broker_free(struct broker *broker);
 
-/* Applies one event. Returns the time by which the broker needs the next, if only an ON_TIME. */
+/* Applies one event. If no other comes by the time that it returns, give it an ON_TIME. */
 uint64_t broker_step(struct broker *broker, const struct broker_event *event);
 
 /* What a worker is started with. */
@@ -36,7 +36,8 @@ struct launch broker_launch(const struct broker *broker, uint32_t worker);
 /* Fills in a trace request, except for its clocks. The caller frees the intervals. */
 void broker_trace(const struct broker *broker, struct trace *trace);
 
-/* Whether rank 0 is this node's, and has gone for good before any worker came to a step loop. */
+/* Whether rank 0, which serves a script's store at MASTER_PORT, was on this node and has gone for
+ * good. Never true for a job that uses Paceline's step loop. */
 bool broker_has_lost_master(const struct broker *broker);
 
 #endif

@@ -2,8 +2,8 @@
  *
  * Any module may read any of it. A struct's members are written only by the folder that declares
  * the struct. */
-#ifndef PACE_CONTEXT_H
-#define PACE_CONTEXT_H
+#ifndef PACE_BROKER_CONTEXT_H
+#define PACE_BROKER_CONTEXT_H
 
 #include "broker/mode.h"
 #include "broker/workers/state.h"

@@ -1,6 +1,6 @@
 /* event.h: a broker's configuration, and the events that its driver gives it. */
-#ifndef PACE_EVENT_H
-#define PACE_EVENT_H
+#ifndef PACE_BROKER_EVENT_H
+#define PACE_BROKER_EVENT_H
 
 #include "common/proto/outbox.h"
 
@@ -48,7 +48,7 @@ enum exit_kind {
 struct broker_event {
     enum broker_event_kind kind;
     uint64_t now_ms;
-    uint32_t and_us;         /* Microseconds beyond `now_ms`. Only measurements use them. */
+    uint32_t extra_us;       /* Microseconds beyond `now_ms`. Only measurements use them. */
     struct message *message; /* Borrowed. The broker may take a reference. */
     uint64_t peer;
     uint32_t worker;

@@ -1,7 +1,7 @@
 /* lifecycle.h: the node's membership of its job: whether it hears the right coordinator, how it
  * drains, and when it exits. */
-#ifndef PACE_MEMBERSHIP_H
-#define PACE_MEMBERSHIP_H
+#ifndef PACE_BROKER_LIFECYCLE_H
+#define PACE_BROKER_LIFECYCLE_H
 
 #include "broker/context.h"
 

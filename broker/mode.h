@@ -3,8 +3,8 @@
  * There are three modes: sync steps (sync/), parameter servers (ps/) and process groups
  * (collective/). All three get the node's events. A worker's session belongs to one of the first
  * two, and its process groups run beside that session. */
-#ifndef PACE_MODE_H
-#define PACE_MODE_H
+#ifndef PACE_BROKER_MODE_H
+#define PACE_BROKER_MODE_H
 
 #include "broker/event.h"
 
@@ -44,7 +44,7 @@ struct mode_ops {
     bool (*order_exit_save)(struct broker *broker, struct worker *worker);
 
     /* The reason with which a worker is refused for a protocol violation. */
-    const char *impossible;
+    const char *refusal_reason;
     /* Servers keep the job's state, so a worker's own is not a replica of it. */
     bool has_servers;
 };

@@ -202,7 +202,7 @@ static void on_event(struct coord *coord, const struct coord_event *event)
     }
 }
 
-/* The job's own state follows the plan last, since the others compare the two. */
+/* The job's state takes on the plan last, so that the modules before it can see what changes. */
 static void on_new_plan(struct coord *coord, struct recovery_point base)
 {
     const struct plan *plan = &coord->change.next.plan;
@@ -234,10 +234,11 @@ static void advance(struct coord *coord)
     heartbeat_check_silence(coord);
     reply_invalidate_cache(coord);
 
-    /* Replicas are judged before the pass that could commit a save of their state. */
+    /* Replicas are compared before reconcile_advance(), the pass over all checkpoints, which could
+     * commit a save of their state. */
     drift_advance(coord);
 
-    /* A latecomer's ranks can end the generation. */
+    /* A node that joins late changes the ranks, which restarts all workers if those are fixed. */
     if (ranks_advance(coord)) {
         reply_invalidate_cache(coord);
         reply_to_nodes(coord);

@@ -98,7 +98,7 @@ const char *comm_failure(const struct comm *comm)
     return comm->failure;
 }
 
-static struct participant *find_participant(const struct comm *comm, uint64_t peer)
+struct participant *comm_find_participant(const struct comm *comm, uint64_t peer)
 {
     EACH (participant, comm, participants)
         if (participant->member.peer == peer && participant != comm->self)
@@ -122,31 +122,9 @@ uint64_t comm_low_watermark(const struct comm *comm)
 
 void comm_hear_low_watermark(struct comm *comm, uint64_t peer, uint64_t low_watermark)
 {
-    struct participant *participant = find_participant(comm, peer);
+    struct participant *participant = comm_find_participant(comm, peer);
     if (participant != NULL)
         participant->low_watermark = max_u64(participant->low_watermark, low_watermark);
-}
-
-static void rewind_cursor(const struct comm *comm, struct allreduce *allreduce,
-                          const struct participant *participant)
-{
-    bool other = participant != comm->self;
-    allreduce->cursors[participant - comm->participants] = (struct cursor){
-        .part = other && !participant_is_receive_only(comm->self) && participant->member.owner
-                    ? 0
-                    : UINT32_MAX,
-        .sum = other && participant->member.receiver ? 0 : UINT32_MAX};
-}
-
-void comm_rewind(struct comm *comm, uint64_t peer)
-{
-    struct participant *participant = find_participant(comm, peer);
-    struct allreduce *allreduce;
-    if (participant == NULL)
-        return;
-    DL_FOREACH (comm->allreduces, allreduce)
-        if (allreduce->chunks != NULL)
-            rewind_cursor(comm, allreduce, participant);
 }
 
 /* Chunks are of equal size, so that the owners have equal work. */
@@ -189,7 +167,7 @@ void allreduce_restart(const struct comm *comm, struct allreduce *allreduce, uin
     allreduce->missing = allreduce->chunks_count;
     allreduce->ready.count = allreduce->complete.count = allreduce->reduced = 0;
     EACH (participant, comm, participants)
-        rewind_cursor(comm, allreduce, participant);
+        allreduce_rewind_cursor(comm, allreduce, participant);
     allreduce_review_all(comm, allreduce);
 }
 
@@ -295,7 +273,7 @@ static bool has_right_size(const struct allreduce *allreduce, const struct messa
 static void take_chunk(struct comm *comm, struct allreduce *allreduce,
                        const struct message *message)
 {
-    const struct participant *from = find_participant(comm, message->envelope.sender);
+    const struct participant *from = comm_find_participant(comm, message->envelope.sender);
     uint32_t index = message->part.index;
     if (message->part.attempt > allreduce->attempt)
         allreduce_restart(comm, allreduce, message->part.attempt);
@@ -327,7 +305,7 @@ static void defer(struct allreduce *allreduce, struct message *message)
 
 void comm_receive(struct comm *comm, struct message *message)
 {
-    struct participant *from = find_participant(comm, message->envelope.sender);
+    struct participant *from = comm_find_participant(comm, message->envelope.sender);
     if (from == NULL)
         return;
     const struct chunk *chunk = &message->part;

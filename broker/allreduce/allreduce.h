@@ -9,10 +9,7 @@
  *
  * An owner reduces a chunk only when its parts cover every slot exactly once.
  *
- * When a chunk is lost, the link notices (broker/transport/link.h), and the sender's comm_rewind()
- * repeats every part and sum that the peer may still need. Duplicates are ignored. For this, a node
- * keeps its inputs until it has the whole result, and an owner keeps its sums until every member
- * with slots has them.
+ * retransmit.h tells what happens when a chunk is lost.
  *
  * Chunks leave in the order in which they become ready. With an early send, which overlaps the
  * backward pass, they leave before the contribution is complete. A node whose early send is
@@ -107,9 +104,6 @@ void comm_receive(struct comm *comm, struct message *message);
  * below it, so the owners need not keep those sums for it. */
 uint64_t comm_low_watermark(const struct comm *comm);
 void comm_hear_low_watermark(struct comm *comm, uint64_t peer, uint64_t low_watermark);
-
-/* After a loss on the link to `peer`, sends again every part and sum that it may still need. */
-void comm_rewind(struct comm *comm, uint64_t peer);
 
 /* Reduces and sends a bounded amount. Returns true if there is more to do at once. */
 bool comm_advance(struct comm *comm);

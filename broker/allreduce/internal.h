@@ -97,6 +97,12 @@ static inline struct span chunk_of(const struct allreduce *allreduce, struct spa
     return span_slice(whole, offset, min_u64(allreduce->chunk_size, allreduce->size - offset));
 }
 
+struct participant *comm_find_participant(const struct comm *comm, uint64_t peer); /* Or NULL. */
+
+/* Nothing of this allreduce counts as sent to the participant any more. */
+void allreduce_rewind_cursor(const struct comm *comm, struct allreduce *allreduce,
+                             const struct participant *participant);
+
 void comm_fail(struct comm *comm, const char *reason);
 void comm_drop(struct comm *comm, struct allreduce *allreduce);
 void chunk_drop_parts(struct chunk_state *chunk);

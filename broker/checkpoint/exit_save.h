@@ -4,8 +4,8 @@
  *
  * The broker writes the manifest itself. A coordinator later commits the save if it is still
  * valid. */
-#ifndef PACE_CHECKPOINT_EXIT_SAVE_H
-#define PACE_CHECKPOINT_EXIT_SAVE_H
+#ifndef PACE_BROKER_CHECKPOINT_EXIT_SAVE_H
+#define PACE_BROKER_CHECKPOINT_EXIT_SAVE_H
 
 #include "broker/context.h"
 

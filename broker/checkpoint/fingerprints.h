@@ -1,7 +1,7 @@
 /* fingerprints.h: the node's part in detecting replicas that diverge. It orders hashes of the
  * workers' states (common/proto/fingerprint.h), and keeps them until the coordinator has them. */
-#ifndef PACE_CHECKPOINT_FINGERPRINTS_H
-#define PACE_CHECKPOINT_FINGERPRINTS_H
+#ifndef PACE_BROKER_CHECKPOINT_FINGERPRINTS_H
+#define PACE_BROKER_CHECKPOINT_FINGERPRINTS_H
 
 #include "broker/context.h"
 

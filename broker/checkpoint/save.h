@@ -2,8 +2,8 @@
  * shares, and keeps those in memory until the checkpoint is committed. So a failed write can be
  * retried, and another node can fetch the share. The coordinator commits
  * (coord/checkpoint/replication.c). */
-#ifndef PACE_CHECKPOINT_SAVE_H
-#define PACE_CHECKPOINT_SAVE_H
+#ifndef PACE_BROKER_CHECKPOINT_SAVE_H
+#define PACE_BROKER_CHECKPOINT_SAVE_H
 
 #include "broker/context.h"
 

@@ -1,7 +1,7 @@
 /* share_cache.h: a cache of checkpoint shares in memory. It serves a worker that loads, a peer that
  * replicates, and an export. */
-#ifndef PACE_CHECKPOINT_SHARE_CACHE_H
-#define PACE_CHECKPOINT_SHARE_CACHE_H
+#ifndef PACE_BROKER_CHECKPOINT_SHARE_CACHE_H
+#define PACE_BROKER_CHECKPOINT_SHARE_CACHE_H
 
 #include "broker/context.h"
 

@@ -1,6 +1,6 @@
 /* state.h: saves that are under way, and the node's checkpoint services. */
-#ifndef PACE_CHECKPOINT_STATE_H
-#define PACE_CHECKPOINT_STATE_H
+#ifndef PACE_BROKER_CHECKPOINT_STATE_H
+#define PACE_BROKER_CHECKPOINT_STATE_H
 
 #include "common/proto/message.h"
 

@@ -1,7 +1,7 @@
 /* storage.h: the client of the node's checkpoint services, which are the processes that touch the
  * disks. It starts them, sends them requests, and replaces one that dies or hangs. */
-#ifndef PACE_CHECKPOINT_STORAGE_H
-#define PACE_CHECKPOINT_STORAGE_H
+#ifndef PACE_BROKER_CHECKPOINT_STORAGE_H
+#define PACE_BROKER_CHECKPOINT_STORAGE_H
 
 #include "broker/context.h"
 

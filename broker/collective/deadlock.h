@@ -4,8 +4,8 @@
  * A stuck rank's broker asks the brokers of the ranks that it waits for. Packets keep their order,
  * so each side judges with all of the other's calls in hand, and a slow link cannot cause a false
  * alarm. */
-#ifndef PACE_COLLECTIVE_DEADLOCK_H
-#define PACE_COLLECTIVE_DEADLOCK_H
+#ifndef PACE_BROKER_COLLECTIVE_DEADLOCK_H
+#define PACE_BROKER_COLLECTIVE_DEADLOCK_H
 
 #include "broker/collective/group_state.h"
 

@@ -1,7 +1,7 @@
 /* group.h: a broker's side of one process group: its members and their nodes, who has left, and how
  * it fails. */
-#ifndef PACE_COLLECTIVE_GROUP_H
-#define PACE_COLLECTIVE_GROUP_H
+#ifndef PACE_BROKER_COLLECTIVE_GROUP_H
+#define PACE_BROKER_COLLECTIVE_GROUP_H
 
 #include "broker/collective/group_state.h"
 

@@ -4,8 +4,8 @@
  * Each broker with a member in a group hears of every member's calls. So all reach the same verdict
  * on an operation without a vote: whether the calls agree, and whether it can do without a member
  * that has left. */
-#ifndef PACE_BROKER_COLLECTIVE_WORLD_H
-#define PACE_BROKER_COLLECTIVE_WORLD_H
+#ifndef PACE_BROKER_COLLECTIVE_GROUP_STATE_H
+#define PACE_BROKER_COLLECTIVE_GROUP_STATE_H
 
 #include "broker/context.h"
 #include "broker/transport/messenger.h"

@@ -1,7 +1,7 @@
 /* mode.h: process groups, which give a program collectives and point-to-point messages. Their ranks
  * are fixed for a generation, and when one rank dies, every group fails. */
-#ifndef PACE_COLLECTIVE_MODE_H
-#define PACE_COLLECTIVE_MODE_H
+#ifndef PACE_BROKER_COLLECTIVE_MODE_H
+#define PACE_BROKER_COLLECTIVE_MODE_H
 
 #include "broker/collective/group_state.h"
 

@@ -4,8 +4,8 @@
  * A collective that reduces is one allreduce, which starts before that check so that the check
  * costs no time. The others, such as broadcast and all-gather, send payloads straight from node to
  * node. */
-#ifndef PACE_COLLECTIVE_OPERATIONS_H
-#define PACE_COLLECTIVE_OPERATIONS_H
+#ifndef PACE_BROKER_COLLECTIVE_OPERATIONS_H
+#define PACE_BROKER_COLLECTIVE_OPERATIONS_H
 
 #include "broker/collective/group_state.h"
 

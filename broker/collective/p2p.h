@@ -1,8 +1,8 @@
 /* p2p.h: point-to-point sends and receives, by a rendezvous protocol. A send is offered first, and
  * its data leaves once a receive has accepted it. So no broker buffers data that nobody has asked
  * for. */
-#ifndef PACE_COLLECTIVE_P2P_H
-#define PACE_COLLECTIVE_P2P_H
+#ifndef PACE_BROKER_COLLECTIVE_P2P_H
+#define PACE_BROKER_COLLECTIVE_P2P_H
 
 #include "broker/collective/group_state.h"
 

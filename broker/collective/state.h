@@ -1,6 +1,6 @@
 /* state.h: what a broker keeps for its workers' process groups. */
-#ifndef PACE_COLLECTIVE_STATE_H
-#define PACE_COLLECTIVE_STATE_H
+#ifndef PACE_BROKER_COLLECTIVE_STATE_H
+#define PACE_BROKER_COLLECTIVE_STATE_H
 
 #include "common/proto/message.h"
 

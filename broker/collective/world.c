@@ -5,6 +5,7 @@
 #include <xxhash.h>
 
 #include "broker/allreduce/allreduce.h"
+#include "broker/allreduce/retransmit.h"
 #include "broker/collective/deadlock.h"
 #include "broker/collective/group.h"
 #include "broker/collective/operations.h"

@@ -1,7 +1,7 @@
 /* world.h: the world, which is all ranks of one rank table. It dispatches workers' group calls and
  * peers' packets, and handles the exit or death of a rank. */
-#ifndef PACE_COLLECTIVE_WORLD_H
-#define PACE_COLLECTIVE_WORLD_H
+#ifndef PACE_BROKER_COLLECTIVE_WORLD_H
+#define PACE_BROKER_COLLECTIVE_WORLD_H
 
 #include "broker/collective/group_state.h"
 

@@ -140,7 +140,7 @@ static void step(void *context, struct broker_event *event)
     struct node *node = context;
     uint64_t now_us = clock_now_us();
     event->now_ms = now_us / 1000;
-    event->and_us = (uint32_t)(now_us % 1000);
+    event->extra_us = (uint32_t)(now_us % 1000);
     node->wake_at_ms = broker_step(node->broker, event);
     for (struct action *action; (action = outbox_take(&node->outbox)) != NULL; action_free(action))
         perform(node, action);

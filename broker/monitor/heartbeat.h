@@ -1,7 +1,7 @@
 /* heartbeat.h: the heartbeat to the coordinator. Each carries the node's whole situation, so a lost
  * one needs no handling. */
-#ifndef PACE_MONITOR_HEARTBEAT_H
-#define PACE_MONITOR_HEARTBEAT_H
+#ifndef PACE_BROKER_MONITOR_HEARTBEAT_H
+#define PACE_BROKER_MONITOR_HEARTBEAT_H
 
 #include "broker/context.h"
 

@@ -1,6 +1,6 @@
 /* state.h: what a node measures of itself, for heartbeats and traces. */
-#ifndef PACE_MONITOR_STATE_H
-#define PACE_MONITOR_STATE_H
+#ifndef PACE_BROKER_MONITOR_STATE_H
+#define PACE_BROKER_MONITOR_STATE_H
 
 #include "broker/transport/link.h"
 

@@ -1,6 +1,6 @@
 /* timeline.h: where a node's time goes, for `paceline status` and `paceline trace`. */
-#ifndef PACE_MONITOR_TIMELINE_H
-#define PACE_MONITOR_TIMELINE_H
+#ifndef PACE_BROKER_MONITOR_TIMELINE_H
+#define PACE_BROKER_MONITOR_TIMELINE_H
 
 #include "broker/context.h"
 

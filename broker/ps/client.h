@@ -4,8 +4,8 @@
  *
  * A worker hears that its push is committed only after every server has answered a pull for that
  * commit. So the loss of one server cannot take back what a worker has been told. */
-#ifndef PACE_PS_CLIENT_H
-#define PACE_PS_CLIENT_H
+#ifndef PACE_BROKER_PS_CLIENT_H
+#define PACE_BROKER_PS_CLIENT_H
 
 #include "broker/context.h"
 

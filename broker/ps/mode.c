@@ -99,7 +99,7 @@ const struct mode_ops ps_mode = {
     .is_busy = is_busy,
     .answer_leaver = saver_answer_leaver,
     .order_exit_save = saver_order_exit_save,
-    .impossible =
+    .refusal_reason =
         "it pushed what does not fit the job; use one version of Paceline for the whole job",
     .has_servers = true,
 };

@@ -5,8 +5,8 @@
  * - A server (server.h) stages gradients, and applies them in the order of their commits.
  * - The sequencer (sequencer.h) grants the leases, and commits a push once every server has
  *   staged it. */
-#ifndef PACE_PS_MODE_H
-#define PACE_PS_MODE_H
+#ifndef PACE_BROKER_PS_MODE_H
+#define PACE_BROKER_PS_MODE_H
 
 #include "broker/context.h"
 

@@ -1,7 +1,7 @@
 /* pull.h: a client's pull of weights. It collects every server's answer, and gives them to the
  * worker at once, so that a change of plan never leaves a worker with half a pull. */
-#ifndef PACE_PS_PULL_H
-#define PACE_PS_PULL_H
+#ifndef PACE_BROKER_PS_PULL_H
+#define PACE_BROKER_PS_PULL_H
 
 #include "broker/context.h"
 

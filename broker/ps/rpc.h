@@ -1,8 +1,8 @@
 /* rpc.h: async mode's one-way RPCs between clients, servers and the sequencer, over a messenger. It
  * also sets those roles up for each plan. A fence drops every RPC in flight. A peer index is a
  * node's index in the plan. */
-#ifndef PACE_PS_RPC_H
-#define PACE_PS_RPC_H
+#ifndef PACE_BROKER_PS_RPC_H
+#define PACE_BROKER_PS_RPC_H
 
 #include "broker/context.h"
 

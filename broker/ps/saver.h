@@ -1,7 +1,7 @@
 /* saver.h: saving the servers' state when workers or nodes leave. Only a worker can put that state
  * into the program's form, so the last one saves it, or is started again to do so. */
-#ifndef PACE_PS_SAVER_H
-#define PACE_PS_SAVER_H
+#ifndef PACE_BROKER_PS_SAVER_H
+#define PACE_BROKER_PS_SAVER_H
 
 #include "broker/context.h"
 

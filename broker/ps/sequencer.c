@@ -188,7 +188,7 @@ static void commit_or_reject(struct broker *broker, struct pending_request push)
 
 /* A server that is behind needs the commits that it has missed, and a commit log keeps only so
  * many. */
-static bool has_room(const struct broker *broker)
+static bool is_within_window(const struct broker *broker)
 {
     const struct sequencer *sequencer = broker->ps.sequencer;
     for (uint32_t i = 0; i < broker->plan->nodes_count; i++)
@@ -202,7 +202,7 @@ static void decide_staged_pushes(struct broker *broker)
 {
     struct request_list *pushes = &broker->ps.sequencer->pushes;
     for (uint32_t i = 0; i < pushes->items_count;) {
-        if (pushes->items[i].staged >= broker->ps.servers && has_room(broker))
+        if (pushes->items[i].staged >= broker->ps.servers && is_within_window(broker))
             commit_or_reject(broker, pushes->items[i]);
         else
             i++;

@@ -7,8 +7,8 @@
  *
  * A lease only avoids duplicate work, since any push for an open batch may be committed. The
  * sequencer has no timer: a worker's own broker releases a lease that is overdue. */
-#ifndef PACE_PS_SEQUENCER_H
-#define PACE_PS_SEQUENCER_H
+#ifndef PACE_BROKER_PS_SEQUENCER_H
+#define PACE_BROKER_PS_SEQUENCER_H
 
 #include "broker/context.h"
 

@@ -1,7 +1,7 @@
 /* server.h: a parameter server. It stages pushed gradients, applies them in commit order, answers
  * pulls, and moves stripes to other servers when the plan changes. */
-#ifndef PACE_PS_SERVER_H
-#define PACE_PS_SERVER_H
+#ifndef PACE_BROKER_PS_SERVER_H
+#define PACE_BROKER_PS_SERVER_H
 
 #include "broker/context.h"
 

@@ -1,8 +1,8 @@
 /* shard.h: the queue of work on a server's stripes. It runs in order, so an answer shows exactly
  * the commits that came before it. It runs a stripe at a time, so a large model delays no
  * heartbeat. */
-#ifndef PACE_PS_SHARD_H
-#define PACE_PS_SHARD_H
+#ifndef PACE_BROKER_PS_SHARD_H
+#define PACE_BROKER_PS_SHARD_H
 
 #include "broker/context.h"
 

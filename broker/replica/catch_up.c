@@ -6,7 +6,7 @@
 #include "broker/replica/donor.h"
 #include "broker/replica/replica.h"
 #include "broker/replica/result_log.h"
-#include "broker/replica/transfers.h"
+#include "broker/replica/transfer_routing.h"
 #include "broker/transport/link.h"
 #include "broker/transport/transfer.h"
 #include "broker/workers/session.h"
@@ -16,7 +16,7 @@
 enum {
     PEER_SCAN_PAUSE_MS = 100, /* The pause after every peer has refused. */
     NO_MEMORY_PAUSE_MS = 2000,
-    /* Results that come this much later than they are made come too slowly. */
+    /* A node that lags behind the job's head for this long cannot keep up with the results. */
     RESULTS_LATE_MS = 3000,
     /* A transfer's speed is judged only after this long, and after this fraction of its bytes. */
     JUDGE_AFTER_MS = 500,

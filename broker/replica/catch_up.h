@@ -6,8 +6,8 @@
  *
  * That fails if results arrive more slowly than they are made, or overflow the log. The node is
  * then outrun: it asks for slots, so that the job waits once while it gets the state. */
-#ifndef PACE_REPLICA_CATCH_UP_H
-#define PACE_REPLICA_CATCH_UP_H
+#ifndef PACE_BROKER_REPLICA_CATCH_UP_H
+#define PACE_BROKER_REPLICA_CATCH_UP_H
 
 #include "broker/context.h"
 

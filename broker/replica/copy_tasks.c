@@ -3,7 +3,7 @@
 #include "broker/checkpoint/share_cache.h"
 #include "broker/checkpoint/storage.h"
 #include "broker/replica/catch_up.h"
-#include "broker/replica/transfers.h"
+#include "broker/replica/transfer_routing.h"
 #include "broker/transport/transfer.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"

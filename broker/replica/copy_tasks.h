@@ -1,8 +1,8 @@
 /* copy_tasks.h: checkpoint replication. A copy task is the coordinator's order to store a share: as
  * a second copy, in the shared dir, or in place of a corrupt or lost one. One share is fetched at a
  * time, while the one before is written. */
-#ifndef PACE_REPLICA_COPY_TASKS_H
-#define PACE_REPLICA_COPY_TASKS_H
+#ifndef PACE_BROKER_REPLICA_COPY_TASKS_H
+#define PACE_BROKER_REPLICA_COPY_TASKS_H
 
 #include "broker/context.h"
 

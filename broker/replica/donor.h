@@ -1,7 +1,7 @@
 /* donor.h: the serving side of state transfer. It finds results, snapshots of the state and
  * checkpoint shares for workers that are behind, on this node or on another. */
-#ifndef PACE_REPLICA_DONOR_H
-#define PACE_REPLICA_DONOR_H
+#ifndef PACE_BROKER_REPLICA_DONOR_H
+#define PACE_BROKER_REPLICA_DONOR_H
 
 #include "broker/context.h"
 

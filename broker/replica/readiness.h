@@ -1,6 +1,6 @@
 /* readiness.h: decides when a follower has caught up far enough to be given slots. */
-#ifndef PACE_REPLICA_READINESS_H
-#define PACE_REPLICA_READINESS_H
+#ifndef PACE_BROKER_REPLICA_READINESS_H
+#define PACE_BROKER_REPLICA_READINESS_H
 
 #include "broker/context.h"
 

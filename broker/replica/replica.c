@@ -6,7 +6,7 @@
 #include "broker/replica/donor.h"
 #include "broker/replica/readiness.h"
 #include "broker/replica/result_log.h"
-#include "broker/replica/transfers.h"
+#include "broker/replica/transfer_routing.h"
 #include "broker/transport/transfer.h"
 #include "broker/workers/session.h"
 #include "broker/workers/supervisor.h"

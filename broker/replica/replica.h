@@ -3,8 +3,8 @@
  * A joiner gets its state in replica_bring_up_to_date(): first a whole state, and then the results
  * since, which it replays. catch_up.h fetches both, donor.h serves them, and readiness.h says when
  * the joiner may have slots. */
-#ifndef PACE_REPLICA_REPLICA_H
-#define PACE_REPLICA_REPLICA_H
+#ifndef PACE_BROKER_REPLICA_REPLICA_H
+#define PACE_BROKER_REPLICA_REPLICA_H
 
 #include "broker/workers/session.h"
 

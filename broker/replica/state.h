@@ -1,6 +1,6 @@
 /* state.h: which state each worker has, and the states and results that are on their way. */
-#ifndef PACE_REPLICA_STATE_H
-#define PACE_REPLICA_STATE_H
+#ifndef PACE_BROKER_REPLICA_STATE_H
+#define PACE_BROKER_REPLICA_STATE_H
 
 #include "broker/transport/transfer.h"
 

@@ -1,6 +1,7 @@
 #include "broker/sync/mode.h"
 
 #include "broker/allreduce/allreduce.h"
+#include "broker/allreduce/retransmit.h"
 #include "broker/checkpoint/exit_save.h"
 #include "broker/replica/replica.h"
 #include "broker/sync/nccl_comm.h"
@@ -117,6 +118,6 @@ const struct mode_ops sync_mode = {
     .is_busy = is_busy,
     .answer_leaver = exit_save_answer_replica,
     .order_exit_save = exit_save_order_replica,
-    .impossible =
+    .refusal_reason =
         "it delivered slots that are not its own; use one version of Paceline for the whole job",
 };

@@ -1,7 +1,7 @@
 /* mode.h: sync mode, which is synchronous data parallelism. Each step is one allreduce (step.h),
  * and every worker applies its result. */
-#ifndef PACE_SYNC_MODE_H
-#define PACE_SYNC_MODE_H
+#ifndef PACE_BROKER_SYNC_MODE_H
+#define PACE_BROKER_SYNC_MODE_H
 
 #include "broker/context.h"
 

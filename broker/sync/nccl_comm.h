@@ -1,8 +1,8 @@
 /* nccl_comm.h: forms, aborts and re-forms the NCCL communicator of the node's holders; see
  * common/proto/nccl.h. Steps never wait for it: until it is ready, they are summed in shared
  * memory. */
-#ifndef PACE_SYNC_NCCL_COMM_H
-#define PACE_SYNC_NCCL_COMM_H
+#ifndef PACE_BROKER_SYNC_NCCL_COMM_H
+#define PACE_BROKER_SYNC_NCCL_COMM_H
 
 #include "broker/context.h"
 

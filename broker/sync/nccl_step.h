@@ -1,8 +1,8 @@
 /* nccl_step.h: a step's reduction among the node's GPUs; see common/proto/nccl.h. The sum stays on
  * the GPUs if nobody else needs it. Otherwise it is copied to the host, for the allreduce between
  * nodes. */
-#ifndef PACE_SYNC_NCCL_STEP_H
-#define PACE_SYNC_NCCL_STEP_H
+#ifndef PACE_BROKER_SYNC_NCCL_STEP_H
+#define PACE_BROKER_SYNC_NCCL_STEP_H
 
 #include "broker/context.h"
 

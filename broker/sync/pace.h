@@ -1,8 +1,8 @@
 /* pace.h: the measurements for straggler detection: how long each worker takes for its slots. Only
  * the coordinator sees who waits for whom, so it names the stragglers
  * (coord/policy/stragglers.c). */
-#ifndef PACE_SYNC_PACE_H
-#define PACE_SYNC_PACE_H
+#ifndef PACE_BROKER_SYNC_PACE_H
+#define PACE_BROKER_SYNC_PACE_H
 
 #include "broker/context.h"
 

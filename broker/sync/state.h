@@ -1,6 +1,6 @@
 /* state.h: the steps of sync mode, and the node's NCCL communicator. */
-#ifndef PACE_SYNC_STATE_H
-#define PACE_SYNC_STATE_H
+#ifndef PACE_BROKER_SYNC_STATE_H
+#define PACE_BROKER_SYNC_STATE_H
 
 #include "broker/allreduce/allreduce.h"
 

@@ -1,7 +1,7 @@
 /* step.h: one step of sync mode on this node. Slots are assigned to the workers, their
  * contributions go into the plan's allreduce, and its result goes into the result log. */
-#ifndef PACE_SYNC_STEP_H
-#define PACE_SYNC_STEP_H
+#ifndef PACE_BROKER_SYNC_STEP_H
+#define PACE_BROKER_SYNC_STEP_H
 
 #include "broker/context.h"
 

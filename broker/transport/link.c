@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "broker/transport/loss_detection.h"
 #include "common/util/xalloc.h"
 
 /* The window is per node: its links share one network card, and data that waits in their queues
@@ -23,8 +24,7 @@ enum {
      * error. */
     FIRST_FRAGMENT = 1024,
     MESSAGE_COST = 512, /* Added to each size, so that the window bounds empty messages too. */
-    PROBE_MS = 100,
-    REPEAT_PAUSE_MS = 20,
+
     PING_MS = 300,
     /* After a protocol error libzmq stops reconnecting without a word. Only a new socket helps. */
     REDIAL_MS = 10000,
@@ -276,9 +276,7 @@ void links_ask_again(struct links *links)
 bool links_receive(const struct links *links, struct link *link, const struct message *message)
 {
     const struct envelope *envelope = &message->envelope;
-    bool gap = envelope->sent > link->seen + cost_of(message);
-    link->losses += gap;
-    link->seen = max_u64(link->seen, envelope->sent);
+    bool gap = link_find_gap(link, envelope, cost_of(message));
     /* Credit queues behind our own data, so it is given early. */
     link->credit_due |= gap || message->type == MSG_PROBE ||
                         (message->type == MSG_FRAGMENT && link->seen > link->told) ||
@@ -291,28 +289,7 @@ bool links_receive(const struct links *links, struct link *link, const struct me
         link->probe_at_ms = 0;
         resize_budget(links, link);
     }
-    /* Repeats are spaced out. If each loss among them caused more at once, they would flood the
-     * link. */
-    link->owes_repeat = envelope->losses > link->their_losses;
-    if (!link->owes_repeat || now_of(links) < link->repeat_at_ms)
-        return false;
-    link->owes_repeat = false;
-    link->their_losses = envelope->losses;
-    link->repeat_at_ms = now_of(links) + REPEAT_PAUSE_MS;
-    return true;
-}
-
-static uint64_t probe_if_due(struct links *links, struct link *link, uint64_t now_ms)
-{
-    if (link->sent == link->acknowledged && !link->owes_repeat)
-        return NEVER;
-    if (link->probe_at_ms == 0)
-        link->probe_at_ms = now_ms + PROBE_MS;
-    if (now_ms >= link->probe_at_ms) {
-        links_send(links, link, &(struct message){.type = MSG_PROBE});
-        link->probe_at_ms = now_ms + PROBE_MS;
-    }
-    return link->probe_at_ms;
+    return link_take_loss(link, envelope, now_of(links));
 }
 
 static uint64_t keep_alive(struct links *links, struct link *link, uint64_t now_ms)
@@ -333,7 +310,10 @@ uint64_t links_advance(struct links *links, uint64_t now_ms)
 {
     uint64_t wake_at = NEVER;
     EACH (link, links, items) {
-        wake_at = min_u64(wake_at, probe_if_due(links, link, now_ms));
+        uint64_t probe_at_ms;
+        if (link_take_probe(link, now_ms, &probe_at_ms))
+            links_send(links, link, &(struct message){.type = MSG_PROBE});
+        wake_at = min_u64(wake_at, probe_at_ms);
         wake_at = min_u64(wake_at, keep_alive(links, link, now_ms));
         if (link->credit_due)
             links_send(links, link, &(struct message){.type = MSG_CREDIT});

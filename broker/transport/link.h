@@ -1,18 +1,10 @@
-/* link.h: credit-based flow control and loss detection between brokers.
+/* link.h: the links between brokers, with their credit-based flow control.
  *
  * Flow control. Each envelope says how many bytes of chunks, packets and fragments its sender has
  * `sent` on this link under this plan, and the highest such count that it has `seen` from the other
  * side. The bytes in flight are held under a window.
  *
- * Loss. libzmq loses messages when it reconnects. A link keeps no copies, so a lost chunk or packet
- * is recovered like this:
- *
- * 1. The receiver finds a gap in `sent`, and raises `losses` in its envelopes. A sender that gets
- *    no credit probes, which also exposes a gap at the very end.
- * 2. At the sender links_receive() returns true, and broker/broker.c calls each mode's `on_loss`.
- * 3. comm_rewind() and messenger_rewind() send again whatever the peer may still need.
- *
- * No time-out causes a repeat, so a slow peer is sent nothing twice.
+ * Loss. The same counts show a lost message; see loss_detection.h.
  *
  * Liveness. An idle link still carries a message now and then, so silence means that it is broken.
  * On a slow link one message can take many seconds, so any byte of it counts as a sign of life.

@@ -1,7 +1,7 @@
 /* reassembly.h: reassembly of a large object from its fragments, for transfers, RPCs and
  * collectives. */
-#ifndef PACE_TRANSPORT_REASSEMBLY_H
-#define PACE_TRANSPORT_REASSEMBLY_H
+#ifndef PACE_BROKER_TRANSPORT_REASSEMBLY_H
+#define PACE_BROKER_TRANSPORT_REASSEMBLY_H
 
 #include "common/mem/pool.h"
 

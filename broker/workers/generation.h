@@ -1,8 +1,8 @@
 /* generation.h: the node's side of a restart generation. As under torchrun, workers with fixed
  * ranks are started together, and one death restarts them all. See
  * coord/membership/generation.c. */
-#ifndef PACE_WORKERS_GENERATION_H
-#define PACE_WORKERS_GENERATION_H
+#ifndef PACE_BROKER_WORKERS_GENERATION_H
+#define PACE_BROKER_WORKERS_GENERATION_H
 
 #include "broker/context.h"
 

@@ -1,7 +1,7 @@
 /* liveness.h: hang detection. It times how long a worker has had something to do and said
  * nothing. */
-#ifndef PACE_WORKERS_LIVENESS_H
-#define PACE_WORKERS_LIVENESS_H
+#ifndef PACE_BROKER_WORKERS_LIVENESS_H
+#define PACE_BROKER_WORKERS_LIVENESS_H
 
 #include "broker/context.h"
 

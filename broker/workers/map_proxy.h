@@ -1,7 +1,7 @@
 /* map_proxy.h: relays a worker's `job.map` requests to the coordinator (coord/policy/maps.c).
  * Messages may be lost, so a request is repeated with back-off until it is answered. */
-#ifndef PACE_WORKERS_MAP_PROXY_H
-#define PACE_WORKERS_MAP_PROXY_H
+#ifndef PACE_BROKER_WORKERS_MAP_PROXY_H
+#define PACE_BROKER_WORKERS_MAP_PROXY_H
 
 #include "broker/context.h"
 

@@ -1,7 +1,7 @@
 /* metrics.h: batches the loss, the learning rate and the program's own metrics for the coordinator.
  * Heartbeats repeat one batch until it is acknowledged, and the next gathers meanwhile. */
-#ifndef PACE_WORKERS_METRICS_H
-#define PACE_WORKERS_METRICS_H
+#ifndef PACE_BROKER_WORKERS_METRICS_H
+#define PACE_BROKER_WORKERS_METRICS_H
 
 #include "broker/context.h"
 

@@ -1,8 +1,8 @@
 /* session.h: a worker's session in the step loop, from its HELLO until its channel closes. The
  * worker is admitted once the coordinator accepts its spec, and then gets commands from its
  * mode. */
-#ifndef PACE_WORKERS_SESSION_H
-#define PACE_WORKERS_SESSION_H
+#ifndef PACE_BROKER_WORKERS_SESSION_H
+#define PACE_BROKER_WORKERS_SESSION_H
 
 #include "broker/context.h"
 

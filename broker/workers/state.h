@@ -1,6 +1,6 @@
 /* state.h: what a broker keeps for each worker: its process, and its session in the step loop. */
-#ifndef PACE_WORKERS_STATE_H
-#define PACE_WORKERS_STATE_H
+#ifndef PACE_BROKER_WORKERS_STATE_H
+#define PACE_BROKER_WORKERS_STATE_H
 
 #include "broker/checkpoint/state.h"
 #include "broker/collective/state.h"

@@ -1,7 +1,7 @@
 /* supervisor.h: the supervision of workers' processes: when each is started, restarted, given up
  * and ended. broker/io/children.h carries that out. */
-#ifndef PACE_WORKERS_SUPERVISOR_H
-#define PACE_WORKERS_SUPERVISOR_H
+#ifndef PACE_BROKER_WORKERS_SUPERVISOR_H
+#define PACE_BROKER_WORKERS_SUPERVISOR_H
 
 #include "broker/context.h"
 

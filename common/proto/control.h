@@ -12,7 +12,7 @@
 
 enum {
     HEARTBEAT_MS = 200,
-    /* A node or a link that is silent for this long is left out of the next plan. */
+    /* A link that is silent for this long is broken. A silent node gets at most this long too. */
     SILENCE_MS = 3000,
     /* The shortest default patience (the straggler timeout), and the factor by which it grows for
      * work that is expected to be slow. */

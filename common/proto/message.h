@@ -277,7 +277,7 @@ struct empty {
     bool unused;
 };
 
-/* X(type, member of the union, struct). Add new ones at the end. */
+/* X(type, member of the union, struct). A change needs a new WIRE_VERSION. */
 #define MESSAGES(X)                                                                                \
     /* Broker and coordinator. */                                                                  \
     X(HEARTBEAT, heartbeat, heartbeat)                                                             \
@@ -296,6 +296,12 @@ struct empty {
     X(SNAPSHOT, snapshot, share_id)                                                                \
     X(DONATION, donation, share_id)                                                                \
     X(STOP, stop, stop)                                                                            \
+    X(NO_SNAPSHOT, no_snapshot, no_snapshot)                                                       \
+    X(LEAVE, leave, leave)                                                                         \
+    X(RETIRE, retire, retire)                                                                      \
+    X(DRY, dry, empty)                                                                             \
+    X(NOT_FINITE, not_finite, not_finite)                                                          \
+    X(FINGERPRINT, fingerprint, fingerprint)                                                       \
     /* Broker to worker. DONATE asks for a whole snapshot for a joiner. A worker sends END itself  \
      * if the job's state does not fit it. */                                                      \
     X(ASSIGN, assign, assign)                                                                      \
@@ -303,7 +309,12 @@ struct empty {
     X(LOAD, load, load)                                                                            \
     X(SAVE, save, share_id)                                                                        \
     X(DONATE, donate, share_id)                                                                    \
+    X(CHECK, check, check_order)                                                                   \
     X(END, end, end)                                                                               \
+    /* From a worker through its broker to the coordinator, and back. */                           \
+    X(SECURE, secure, secure)                                                                      \
+    X(MAP_ASK, map_ask, map_ask)                                                                   \
+    X(MAP_ANSWER, map_answer, map_answer)                                                          \
     /* Between brokers. A PROBE from the coordinator asks for a heartbeat. */                      \
     X(PART, part, chunk)                                                                           \
     X(SUM, sum, chunk)                                                                             \
@@ -323,33 +334,21 @@ struct empty {
     X(INVENTORY, inventory, inventory)                                                             \
     X(STORE_REPLY, store_reply, store_reply)                                                       \
     X(DISK_PROBLEM, disk_problem, words)                                                           \
-    /* Client and coordinator. STOP is answered with STATUS. */                                    \
+    /* Client and coordinator. STOP, DRAIN and ASK_SAVE are answered with STATUS. */               \
     X(ASK_STATUS, ask_status, empty)                                                               \
     X(STATUS, status, status)                                                                      \
     X(ASK_EVENTS, ask_events, ask_events)                                                          \
     X(EVENTS, events, events)                                                                      \
     X(ASK_OUTPUT, ask_output, output)                                                              \
     X(OUTPUT, output, output)                                                                      \
-    /* Coordinator to its database. */                                                             \
-    X(RECORD, record, record)                                                                      \
-    X(EVENT, event, event)                                                                         \
-    X(MAPPED, mapped, mapped)                                                                      \
-    /* From a worker, and back. CHECK is the broker's order for a FINGERPRINT. */                  \
-    X(LEAVE, leave, leave)                                                                         \
-    X(RETIRE, retire, retire)                                                                      \
-    X(DRY, dry, empty)                                                                             \
-    X(NOT_FINITE, not_finite, not_finite)                                                          \
-    X(CHECK, check, check_order)                                                                   \
-    X(FINGERPRINT, fingerprint, fingerprint)                                                       \
-    X(SECURE, secure, secure)                                                                      \
-    X(NO_SNAPSHOT, no_snapshot, no_snapshot)                                                       \
-    X(MAP_ASK, map_ask, map_ask)                                                                   \
-    X(MAP_ANSWER, map_answer, map_answer)                                                          \
-    /* From a client. DRAIN has a node's name. The first two are answered with STATUS. */          \
     X(DRAIN, drain, words)                                                                         \
     X(ASK_SAVE, ask_save, ask_save)                                                                \
     X(ASK_CATALOG, ask_catalog, ask_catalog)                                                       \
     X(CATALOG, catalog, catalog)                                                                   \
+    /* Coordinator to its database. */                                                             \
+    X(RECORD, record, record)                                                                      \
+    X(EVENT, event, event)                                                                         \
+    X(MAPPED, mapped, mapped)                                                                      \
     /* Broker and a worker on a GPU; see common/proto/nccl.h. */                                   \
     X(NCCL_INIT, nccl_init, nccl_init)                                                             \
     X(NCCL_READY, nccl_ready, contribute)                                                          \

@@ -13,7 +13,8 @@
 void change_prepare(struct coord *coord);
 
 /* PREPARING to FENCING, once the number is durable. Returns whether the brokers must now be told
- * the new fence. After a restart, steps go on until every broker is in touch to answer at once. */
+ * the new fence. A restarted coordinator first waits to hear from every broker, so that steps stop
+ * only briefly. */
 bool change_fence(struct coord *coord);
 
 /* FENCING to STORING, once every broker has answered and the recovery point is clear. Returns

@@ -213,7 +213,8 @@ static bool awaits_copy_index(struct coord *coord, struct state_version live)
     return true;
 }
 
-/* A stop before the start waits likewise, until a pass has looked at what the nodes have found. */
+/* A stop that comes before the start waits until the nodes' folders have been searched for
+ * checkpoints. */
 static bool awaits_search(struct coord *coord)
 {
     if (!reconcile_may_find_more(coord))

@@ -96,7 +96,7 @@ static void assign_slots(struct candidates *candidates, uint32_t holders, struct
         candidate->node->has_state = true;
         next += count;
     }
-    /* The slots are covered exactly once. Only a damaged database can have more than the most. */
+    /* The slots are covered exactly once. Only a damaged database can have over MAX_SLOTS. */
     ASSERT(assigned == holders && (holders == 0 || next == plan->slots || plan->slots > MAX_SLOTS));
     free(allotments);
 }

@@ -3,6 +3,11 @@
 # The rules are numbered as in docs/architecture.md. D is for early sends, G for GPUs, A for async.
 BY_SEEDS = {
     "1: keep results that are not valid, and apply them whatever their parent": [
+        (
+            "broker/replica/replica.c",
+            "ASSERT(versions_equal(entry->result.parent, worker->session.replica.holds));",
+            "",
+        ),
         ("broker/replica/replica.c", "result_log_purge(&broker->result_log, lineage);", ""),
         (
             "broker/replica/replica.c",
@@ -73,7 +78,7 @@ BY_SEEDS = {
         )
     ],
     "7: never repeat lost chunks": [
-        ("broker/transport/link.c", "REPEAT_PAUSE_MS; return true;", "0; return false;"),
+        ("broker/transport/loss_detection.c", "REPEAT_PAUSE_MS; return true;", "0; return false;"),
     ],
     "7: forget the last step's sums at once": [
         (
@@ -98,7 +103,7 @@ BY_SEEDS = {
             "record->plan) record_forget_lineage(coord);",
         )
     ],
-    "D: keep what has come of a draft that is withdrawn": [
+    "D: keep what has come of an early send that is withdrawn": [
         ("broker/allreduce/inputs.c", "if (withdrawn && allreduce->ready.count > 0)", "if (false)"),
     ],
     "D: take a chunk of an earlier attempt": [
@@ -108,7 +113,7 @@ BY_SEEDS = {
             "if (false)",
         ),
     ],
-    "G: take a crew's sum before every rank has said that it has it": [
+    "G: take a communicator's sum before every rank has said that it has it": [
         (
             "broker/sync/nccl_comm.c",
             "else if (event->kind == NCCL_COMM_REDUCED) nccl_rank->reducing = false;",
@@ -252,7 +257,7 @@ BY_SCENARIO = {
         ],
     },
     "last-holder-dies-after-handing-on": {
-        "wait for a copy that nobody is told to seal": [
+        "wait for a copy that nobody is told to write the manifest of": [
             ("coord/checkpoint/commit.c", "replication_order_manifests(coord, &checkpoint);", ";")
         ],
     },
@@ -574,7 +579,7 @@ BY_SCENARIO = {
     },
     "repeats-are-lost-too": {
         "repeat at once after each loss": [
-            ("broker/transport/link.c", "REPEAT_PAUSE_MS = 20", "REPEAT_PAUSE_MS = 0"),
+            ("broker/transport/loss_detection.c", "REPEAT_PAUSE_MS = 20", "REPEAT_PAUSE_MS = 0"),
         ],
     },
     "leaver-cannot-reach-server": {

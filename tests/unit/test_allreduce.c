@@ -3,6 +3,8 @@
 #include <utlist.h>
 
 #include "broker/allreduce/allreduce.h"
+#include "broker/allreduce/retransmit.h"
+#include "broker/transport/link.h"
 #include "common/util/xalloc.h"
 #include "tests/unit/suites.h"
 

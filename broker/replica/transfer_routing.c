@@ -1,4 +1,4 @@
-#include "broker/replica/transfers.h"
+#include "broker/replica/transfer_routing.h"
 
 #include <utlist.h>
 

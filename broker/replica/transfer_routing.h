@@ -1,7 +1,7 @@
-/* transfers.h: runs the broker's fetches and uploads (broker/transport/transfer.h). Each uses the
- * direct link to a node of the plan, or else one that the coordinator relays. */
-#ifndef PACE_REPLICA_TRANSFERS_H
-#define PACE_REPLICA_TRANSFERS_H
+/* transfer_routing.h: runs the broker's fetches and uploads (broker/transport/transfer.h). Each
+ * uses the direct link to a node of the plan, or else one that the coordinator relays. */
+#ifndef PACE_BROKER_REPLICA_TRANSFER_ROUTING_H
+#define PACE_BROKER_REPLICA_TRANSFER_ROUTING_H
 
 #include "broker/context.h"
 
