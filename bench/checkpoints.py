@@ -76,7 +76,7 @@ class Job:
         ]
         return self.trial.start(self.build / "paceline", "run", *flags, "--", *program)
 
-    def published_at(self, step: int) -> float | None:
+    def committed_at(self, step: int) -> float | None:
         self.peak = max(self.peak, used_mib())
         words = [
             str(self.build / "paceline"),
@@ -99,9 +99,9 @@ class Job:
         trial.wait_for(lambda: len(spans(trial, "step", step - 8)) == 2, "the workers are ready")
         disk = time_disk(trial.folder, self.mib * self.nodes)[0]
         (trial.folder / f"go-{step}").touch()
-        published = trial.wait_for(lambda: self.published_at(step), "the checkpoint")
+        committed = trial.wait_for(lambda: self.committed_at(step), "the checkpoint")
         trial.wait_for(lambda: len(spans(trial, "step", step + EVERY - 8)) == 2, "further steps")
-        seconds = published - min(began for began, _ in spans(trial, "step", step))
+        seconds = committed - min(began for began, _ in spans(trial, "step", step))
         usual = statistics.median(longest(trial, n) for n in range(step - 40, step - 10))
         copies = spans(trial, "copy")[2 * (step // EVERY - 1) :][:2]
         figures["pause"].append(longest(trial, step) - usual)

@@ -16,13 +16,19 @@ SECONDS = 30
 # As often as the page asks, and more often than Prometheus does.
 POLL_SECONDS = 2
 PATHS = ["status.json", "history.json", "metrics"]
-MEASURING_FILES = ["activity", "readings", "curves", "measures", "clock"]
+MEASURING_FILES = [
+    "broker/monitor/timeline.c",
+    "broker/workers/metrics.c",
+    "common/proto/time_series.c",
+    "common/proto/metrics.c",
+    "common/os/clock.c",
+]
 MEASURING_ELSEWHERE = ["links_time_arrival", "link_delay_us", "links_set_mark"]
 COORDINATOR, MEASURES = "The whole coordinator", "The brokers' measures, and all reading of clocks"
 
 
 def measuring_functions(build: Path) -> set[str]:
-    objects = [path for name in MEASURING_FILES for path in build.rglob(f"{name}.c.o")]
+    objects = [next(build.glob(f"CMakeFiles/*/{name}.o")) for name in MEASURING_FILES]
     symbols = subprocess.check_output(["nm", "--defined-only", *objects], text=True)
     return {*re.findall(r" [tT] (\S+)", symbols), *MEASURING_ELSEWHERE}
 

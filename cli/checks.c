@@ -100,19 +100,19 @@ static void check_gpus(struct checks *checks, const struct options *options)
         checks_add(checks, FINDING_PROBLEM, "%s", error.text);
         return;
     }
-    struct gpu_census census = gpus_count(0, true);
-    if (census.count == 0) {
+    struct gpu_inventory inventory = gpus_count(0, true);
+    if (inventory.count == 0) {
         checks_add(checks, wanted.items_count > 0 ? FINDING_PROBLEM : FINDING_NOTE,
-                   "no GPU can be used: %s", census.error.text);
+                   "no GPU can be used: %s", inventory.error.text);
         return;
     }
-    checks_add(checks, FINDING_OK, "%d GPU%s", census.count, plural((uint64_t)census.count));
-    if (census.nccl > 0)
-        checks_add(checks, FINDING_OK, "NCCL %d.%d.%d", census.nccl / 10000,
-                   census.nccl / 100 % 100, census.nccl % 100);
+    checks_add(checks, FINDING_OK, "%d GPU%s", inventory.count, plural((uint64_t)inventory.count));
+    if (inventory.nccl > 0)
+        checks_add(checks, FINDING_OK, "NCCL %d.%d.%d", inventory.nccl / 10000,
+                   inventory.nccl / 100 % 100, inventory.nccl % 100);
     else
         checks_add(checks, FINDING_NOTE, "%s, unless your framework brings its own",
-                   census.error.text);
+                   inventory.error.text);
 }
 
 static void check_disk(struct checks *checks, const char *dir)

@@ -32,31 +32,31 @@ static bool parse(const char *text, struct gpus *gpus, struct error *error)
 }
 
 /* In a child, since the driver would keep its threads and memory in a process that needs none. */
-struct gpu_census gpus_count(int highest, bool with_nccl)
+struct gpu_inventory gpus_count(int highest, bool with_nccl)
 {
-    struct gpu_census census = {0};
+    struct gpu_inventory inventory = {0};
     int ends[2];
     pid_t child = pipe2(ends, O_CLOEXEC) == 0 ? fork() : -1;
     if (child < 0) {
-        error_set(&census.error, "cannot look for GPUs: %s", strerror(errno));
-        return census;
+        error_set(&inventory.error, "cannot look for GPUs: %s", strerror(errno));
+        return inventory;
     }
     if (child == 0) {
-        census.count = device_count(highest, &census.error);
-        if (census.count > 0 && with_nccl)
-            census.nccl = device_nccl_version(&census.error);
-        _exit(write(ends[1], &census, sizeof census) != sizeof census);
+        inventory.count = device_count(highest, &inventory.error);
+        if (inventory.count > 0 && with_nccl)
+            inventory.nccl = device_nccl_version(&inventory.error);
+        _exit(write(ends[1], &inventory, sizeof inventory) != sizeof inventory);
     }
     close(ends[1]);
     bool answered = poll(&(struct pollfd){ends[0], POLLIN, 0}, 1, DRIVER_MS) > 0;
-    if (!answered || read(ends[0], &census, sizeof census) != sizeof census)
-        error_set(&census.error, "the NVIDIA driver %s; check that `nvidia-smi` works",
+    if (!answered || read(ends[0], &inventory, sizeof inventory) != sizeof inventory)
+        error_set(&inventory.error, "the NVIDIA driver %s; check that `nvidia-smi` works",
                   answered ? "has crashed" : "does not answer");
     close(ends[0]);
     if (!answered)
         kill(child, SIGKILL);
     waitpid(child, NULL, answered ? 0 : WNOHANG);
-    return census;
+    return inventory;
 }
 
 int gpus_find(const struct options *options, struct gpus *gpus, struct error *error)
@@ -73,10 +73,10 @@ int gpus_find(const struct options *options, struct gpus *gpus, struct error *er
         return 0;
     for (uint32_t i = 0; i < gpus->items_count; i++)
         highest = (uint32_t)max_u64(highest, gpus->items[i]);
-    struct gpu_census census = gpus_count((int)highest, false);
-    for (; all && gpus->items_count < min_u64((uint64_t)census.count, MAX_GPUS);
+    struct gpu_inventory inventory = gpus_count((int)highest, false);
+    for (; all && gpus->items_count < min_u64((uint64_t)inventory.count, MAX_GPUS);
          gpus->items_count++)
         gpus->items[gpus->items_count] = gpus->items_count;
-    error_set(error, "--gpus %s: %s", options->gpus, census.error.text);
-    return census.count > 0 ? 0 : EXIT_FAILED;
+    error_set(error, "--gpus %s: %s", options->gpus, inventory.error.text);
+    return inventory.count > 0 ? 0 : EXIT_FAILED;
 }

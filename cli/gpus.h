@@ -9,13 +9,13 @@
  * an exit status. */
 int gpus_find(const struct options *options, struct gpus *gpus, struct error *error);
 
-struct gpu_census {
+struct gpu_inventory {
     int count;          /* 0 unless GPU `highest` is among them. */
     int nccl;           /* Its version, or 0. */
     struct error error; /* Why either is 0. */
 };
 
 /* Call it before any thread starts. */
-struct gpu_census gpus_count(int highest, bool with_nccl);
+struct gpu_inventory gpus_count(int highest, bool with_nccl);
 
 #endif

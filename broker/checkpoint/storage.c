@@ -372,8 +372,9 @@ void storage_on_event(struct broker *broker, const struct broker_event *event)
     if (event->kind == ON_SERVICE_STARTED) {
         storage->pid = event->pid;
         storage->stat_check_at_ms = 0;
-        /* A new service's first request must be the scan of its folders. */
-        if (!storage->dying)
+        /* A new service's first request must be the scan of its folders. One that has died already
+         * has no pid. */
+        if (storage_is_running(storage))
             maintain(broker, storage);
     }
     if (event->kind == ON_SERVICE_EXITED)

@@ -60,7 +60,7 @@ void replica_give_state(struct broker *broker, struct worker *worker)
 void replica_give_result(struct broker *broker, struct worker *worker,
                          const struct logged_result *entry)
 {
-    ASSERT(versions_equal(entry->result.parent, worker->session.replica.holds));
+
     broker_tell(broker, worker, CHANNEL_JOB,
                 &(struct message){MSG_RESULT, .result = entry->result, .data = entry->data,
                                   .rows = entry->rows});

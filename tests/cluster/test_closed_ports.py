@@ -115,7 +115,7 @@ def test_a_store_that_is_needed_beyond_loopback_stays_open(lab, network, why):
         idle = ["sleep", 1000]
         lab.node(f"{host.address}:7400", "b", program=idle, on=other.enter, **settings)
     caller = call_early(lab, first, host, other)
-    # Each of these takes about as long as the keeper pauses between two looks.
+    # Each of these takes about as long as the subreaper pauses between two looks.
     assert all(PORT in open_ports(lab, host, other) for _ in range(10))
     assert caller.popen.poll() is None
 

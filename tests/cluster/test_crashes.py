@@ -59,13 +59,13 @@ def crash_at(lab, operation, flags, **layout):
     frozen.unlink(missing_ok=True)
     (lab.folder / "operations").unlink(missing_ok=True)
     saved = [event["text"] for event in lab.events("checkpoint")]
-    published = int(saved[-1].split()[5].rstrip(",")) if saved else 0
-    assert newest_step(lab) == published
+    committed = int(saved[-1].split()[5].rstrip(",")) if saved else 0
+    assert newest_step(lab) == committed
     # A copy may be missing, which makes the command fail.
     verdict = lab.do("checkpoint", "verify", "--dir", lab.dir)
-    assert (f"step {published}: " if published else "there is no checkpoint yet") in verdict
+    assert (f"step {committed}: " if committed else "there is no checkpoint yet") in verdict
     assert "cannot be loaded" not in verdict
-    return published
+    return committed
 
 
 @pytest.mark.parametrize("operation", range(1, OPERATIONS))

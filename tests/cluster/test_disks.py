@@ -25,7 +25,7 @@ def wait_problem(lab, words):
 
 
 @pytest.mark.sample
-def test_a_full_disk_keeps_what_is_published_and_is_used_again(lab):
+def test_a_full_disk_keeps_what_is_committed_and_is_used_again(lab):
     folder = lab.folder / "a/checkpoints"
     lab.slow_down()
     coord = lab.coord(*FLAGS, "--keep", 1)
@@ -55,7 +55,7 @@ def test_a_node_with_a_read_only_folder_saves_through_the_others(lab):
 
 
 @pytest.mark.parametrize("what", ["safetensors", "manifest"])
-def test_nothing_is_published_on_a_failed_fsync(lab, what):
+def test_nothing_is_committed_on_a_failed_fsync(lab, what):
     lab.paceline = TRIPWIRED
     lab.slow_down()
     run = lab.run(*FLAGS, nodes=2, **LONG)

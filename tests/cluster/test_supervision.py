@@ -144,14 +144,14 @@ def test_nothing_outlives_a_killed_node(lab):
     footprint.assert_gone(but=[coord.pid])
 
 
-@pytest.mark.parametrize("victim", ["worker", "keeper"])
+@pytest.mark.parametrize("victim", ["worker", "subreaper"])
 def test_a_dead_workers_descendants_are_ended(lab, victim):
     lab.run(program=[*WITH_DESCENDANTS, "sleep", "600"])
     status = lab.wait_status(lambda s: workers_of(s).get("n0.0", {}).get("pid"), "the worker")
     before = wait_for(lambda: len(pids := sleepers(lab)) == 3 and pids, "the descendants")
     pid = workers_of(status)["n0.0"]["pid"]
-    keeper = int(Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[1])
-    lab.kill(pid if victim == "worker" else keeper)
+    subreaper = int(Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[1])
+    lab.kill(pid if victim == "worker" else subreaper)
     wait_for(lambda: not before & lab.live_pids(), "them end")
     lab.wait_status(lambda s: workers_of(s)["n0.0"]["pid"] not in (None, pid), "a new worker")
 

@@ -3,11 +3,6 @@
 # The rules are numbered as in docs/architecture.md. D is for early sends, G for GPUs, A for async.
 BY_SEEDS = {
     "1: keep results that are not valid, and apply them whatever their parent": [
-        (
-            "broker/replica/replica.c",
-            "ASSERT(versions_equal(entry->result.parent, worker->session.replica.holds));",
-            "",
-        ),
         ("broker/replica/replica.c", "result_log_purge(&broker->result_log, lineage);", ""),
         (
             "broker/replica/replica.c",

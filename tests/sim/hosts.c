@@ -152,7 +152,7 @@ static void start_coord(struct sim *sim)
                                .record = sim->record == NULL ? &fresh : &sim->record->record,
                                .maps = sim->maps,
                                .random = chance_next(&sim->chance),
-                               .shared_dir = sim->has_shared_dir ? "depot" : NULL},
+                               .shared_dir = sim->has_shared_dir ? "store" : NULL},
         &sim->coord_outbox, sim->now_ms);
     step_coord(sim, (struct coord_event){.kind = COORD_TIME});
     if (sim->options.archive)

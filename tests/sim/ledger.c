@@ -20,7 +20,7 @@ bool ledger_is_rotten(const struct sim *sim, struct save_id id)
 /* Gives no buffer unless the disk has an intact copy. */
 static struct span read_copy(struct memory_disk *disk, struct share_id id, struct pool *pool)
 {
-    struct path folder = save_path("depot", id.save);
+    struct path folder = save_path("store", id.save);
     struct path file = share_path(folder.text, id.share, id.shares);
     struct span share = {0};
     struct manifest manifest;

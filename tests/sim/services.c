@@ -2,7 +2,7 @@
 #include "checkpoint/store/mark.h"
 #include "tests/sim/sim.h"
 
-static char *const folders[] = {"depot", NULL};
+static char *const folders[] = {"store", NULL};
 
 static struct memory_disk *disk_of(struct sim *sim, struct sim_node *node, enum storage_kind kind)
 {

@@ -147,10 +147,21 @@ START_TEST(a_log_of_large_results_keeps_only_what_somebody_may_want)
 }
 END_TEST
 
+/* The driver has reaped it before it tells of its start, and so has no pid to give. */
+START_TEST(a_service_that_has_died_at_once_is_asked_nothing)
+{
+    expect(MSG_COUNT);
+    broker_step(broker, &(struct broker_event){.kind = ON_SERVICE_STARTED, .pid = 0});
+    for (struct action *action; (action = outbox_take(&outbox)) != NULL; action_free(action))
+        ck_assert_int_ne(action->kind, TO_SERVICE);
+}
+END_TEST
+
 void add_broker_tests(TCase *tests)
 {
     tcase_add_checked_fixture(tests, join_at_step_10, leave);
     tcase_add_test(tests, a_gap_in_every_log_calls_for_a_newer_copy_not_the_old_one);
     tcase_add_test(tests, a_state_above_the_new_base_is_replaced);
+    tcase_add_test(tests, a_service_that_has_died_at_once_is_asked_nothing);
     tcase_add_test(tests, a_log_of_large_results_keeps_only_what_somebody_may_want);
 }

@@ -10,7 +10,7 @@
 
 enum { JOB = 5, SHARES = 2, VALUES = 9, POWER_CUTS = 3 };
 
-static char *const folders[] = {"depot", NULL};
+static char *const folders[] = {"store", NULL};
 static struct memory_disk disk;
 static struct pool pool;
 static struct outbox outbox;

@@ -15,7 +15,7 @@ static void restart(struct service *service)
 {
     if (service->store != NULL)
         store_free(service->store);
-    static char *const folders[] = {"depot", NULL};
+    static char *const folders[] = {"store", NULL};
     service->store =
         store_new(&service->disk.disk, STORAGE_SHARED, folders, &service->pool, &service->outbox);
     store_handle(service->store, &(struct message){.type = MSG_STAT_CHECK});

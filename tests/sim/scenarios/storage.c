@@ -114,7 +114,7 @@ static void every_disk_is_lost(struct sim *sim)
     REACH(saved_step(sim) == 15);
     EACH (node, sim, nodes) {
         inflict(sim, "kill_node", node);
-        memory_disk_erase(&node->disk, "depot/");
+        memory_disk_erase(&node->disk, "store/");
     }
     ledger_check_checkpoints(sim);
     EXPECT(said(sim, "from step 15"));
