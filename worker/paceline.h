@@ -68,6 +68,11 @@ typedef enum pace_dtype {
     PACE_BOOL,
     PACE_F8_E4M3,
     PACE_F8_E5M2,
+    PACE_F8_E4M3FNUZ,
+    PACE_F8_E5M2FNUZ,
+    PACE_F8_E8M0,
+    PACE_C64, /* A real and an imaginary part, each a float. */
+    PACE_C128,
 } pace_dtype;
 
 /* ---- Setting up a job ---- */
@@ -162,8 +167,9 @@ typedef enum pace_role {
     PACE_GRADIENT,        /* The weighted mean over the whole batch. Floats. */
     PACE_SPARSE_GRADIENT, /* The same, for some rows of the first dimension. */
     PACE_AVERAGE,         /* The weighted mean over the slots that added to it. Floats. */
-    PACE_MAXIMUM,         /* Integers. */
+    PACE_MAXIMUM,         /* The largest that any slot added, whatever its weight. Integers. */
     PACE_CONSTANT,        /* Never added to, as frozen weights. Only async mode needs it. */
+    PACE_TOTAL,           /* The sum of what the slots added, whatever their weights. Floats. */
 } pace_role;
 
 /* Declare every segment before the first step, in the same order on every worker. 16-bit floats
@@ -262,6 +268,8 @@ typedef struct pace_batch {
     const uint64_t *indices;       /* Of its samples. Valid until the next batch. */
     uint64_t seed;                 /* For its random choices. The same whoever computes it. */
     uint32_t first_slot, end_slot; /* This worker has the slots from the one up to the other. */
+    bool sends_early;              /* What is added to this slot can leave before it ends. */
+    uint8_t reserved[7];
 } pace_batch;
 #define PACE_BATCH_INIT                                                                            \
     {                                                                                              \
@@ -297,7 +305,7 @@ pace_status pace_peek_batch(pace_job *job, uint64_t step, uint32_t slot, pace_ba
 
 /* States the batch's mean loss and its weight, usually its count. Call it before adding. In a
  * further call the loss adds up and the weight, which must be the same, counts once. With a weight
- * of 0, or no call, the slot counts as done and adds nothing. */
+ * of 0, or no call, the slot counts as done and adds no gradient and no average. */
 pace_status pace_backward(pace_job *job, double loss, double weight);
 
 /* Adds the gradient of the batch's mean loss, or a buffer's new value, in the segment's type. Add
@@ -424,7 +432,7 @@ pace_status pace_write_rows(pace_job *job, uint32_t segment, size_t count, const
                             const void *data);
 
 /* After the inner loop: updates each parameter that has a gradient, and each buffer that has a new
- * value. A step without this call counts, and changes nothing.
+ * value. A PACE_TOTAL is added to its values. A step without this call counts, and changes nothing.
  *
  * In async mode it waits until the servers have the update, and brings their latest weights. Then
  * pace_step_result() says `counted`, or `discarded` if the step has to be computed again. In sync
@@ -508,9 +516,9 @@ pace_status pace_group_new(pace_group **group);
 pace_status pace_group_subset(pace_group *parent, const uint32_t *ranks, uint32_t count,
                               pace_group **subset);
 
-/* Leaves the group, as exiting with status 0 does. The others' sums, means and barriers go on with
- * zeros in this rank's place, and what needs it fails. After an error, abort first. Accepts NULL.
- */
+/* Leaves the group, as exiting with status 0 does. The others' sums and barriers go on without this
+ * rank, and their means divide by the ranks that took part. What needs it fails. After an error,
+ * abort first. Accepts NULL. */
 void pace_group_free(pace_group *group);
 
 /* Fails the group on every rank, with this reason. It must still be freed. */

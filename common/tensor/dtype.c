@@ -3,12 +3,15 @@
 #include <stdio.h>
 #include <string.h>
 
-const char *const dtype_names[] = {"F32", "F64", "F16", "BF16", "I64",  "I32",     "I16",     "I8",
-                                   "U64", "U32", "U16", "U8",   "BOOL", "F8_E4M3", "F8_E5M2", NULL};
+const char *const dtype_names[] = {
+    "F32",     "F64",         "F16",         "BF16",    "I64", "I32",  "I16",
+    "I8",      "U64",         "U32",         "U16",     "U8",  "BOOL", "F8_E4M3",
+    "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0", "C64", "C128", NULL};
 
 size_t dtype_size(enum dtype dtype)
 {
-    static const uint8_t sizes[DTYPE_COUNT] = {4, 8, 2, 2, 8, 4, 2, 1, 8, 4, 2, 1, 1, 1, 1};
+    static const uint8_t sizes[DTYPE_COUNT] = {4, 8, 2, 2, 8, 4, 2, 1, 8, 4,
+                                               2, 1, 1, 1, 1, 1, 1, 1, 8, 16};
     return sizes[dtype];
 }
 

@@ -20,6 +20,11 @@ enum dtype {
     DTYPE_BOOL,
     DTYPE_F8_E4M3,
     DTYPE_F8_E5M2,
+    DTYPE_F8_E4M3FNUZ,
+    DTYPE_F8_E5M2FNUZ,
+    DTYPE_F8_E8M0,
+    DTYPE_C64,
+    DTYPE_C128,
     DTYPE_COUNT
 };
 

@@ -53,7 +53,7 @@ static bool action_fits(const struct update *update, uint64_t action, const stru
         action >= (uint64_t)ACTION_GROUP + update->groups_count)
         return FAIL(error, "the group of %s has no optimizer; call pace_optimizer_set() first",
                     segment->name);
-    if (action == ACTION_REPLACE)
+    if (action == ACTION_BUFFER)
         return true;
     const struct optimizer *optimizer = &update->groups[action - ACTION_GROUP];
     return optimizer_moments(optimizer) <= segment->moments ||
@@ -109,6 +109,11 @@ struct rule update_rule(const struct update *update, const struct spec *spec, ui
 {
     enum dtype wide = dtype_wide(spec->segments[segment].dtype);
     struct rule rule = {.width = dtype_size(wide)};
+    if (spec->segments[segment].role == ROLE_TOTAL) {
+        /* A step of SGD at this rate adds its input to the values. */
+        rule.factors = (struct update_factors){.sign = 1, .rate = -1, .shrink = 1};
+        rule.kernel = kernels_best()->update[UPDATE_SGD][wide];
+    }
     if (update->actions[segment] < ACTION_GROUP)
         return rule;
     const struct optimizer *optimizer = &update->groups[update->actions[segment] - ACTION_GROUP];

@@ -13,8 +13,9 @@ struct optimizer {
     double lr, weight_decay, momentum, dampening, beta1, beta2, epsilon, lr_decay;
 };
 
-/* What an update does to a segment. ACTION_GROUP + i is a step of parameter group i's optimizer. */
-enum { ACTION_NONE, ACTION_REPLACE, ACTION_GROUP };
+/* What an update does to a segment. ACTION_BUFFER replaces its values, or adds a total to them.
+ * ACTION_GROUP + i is a step of parameter group i's optimizer. */
+enum { ACTION_NONE, ACTION_BUFFER, ACTION_GROUP };
 
 /* All of a step's update but its gradients. Without actions it changes nothing. */
 struct update {

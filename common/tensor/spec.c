@@ -5,8 +5,8 @@
 
 #include "common/util/text.h"
 
-static const char *const role_names[] = {"gradient", "sparse gradient", "average",
-                                         "maximum",  "constant",        NULL};
+static const char *const role_names[] = {"gradient", "sparse gradient", "average", "maximum",
+                                         "constant", "total",           NULL};
 
 #define SELF struct segment
 SCHEMA(segment, PLAIN(name, "name"), ENUM(role, role_names, "role"),
@@ -28,7 +28,7 @@ bool segment_check(const struct segment *segment, struct error *error)
     if (strlen(segment->name) > MAX_SEGMENT_NAME)
         return FAIL(error, "the name of the tensor %.40s... is over %d bytes; shorten it",
                     segment->name, MAX_SEGMENT_NAME);
-    if (segment->role > ROLE_CONSTANT || segment->dtype >= DTYPE_COUNT ||
+    if (segment->role > ROLE_TOTAL || segment->dtype >= DTYPE_COUNT ||
         segment->moments > MAX_MOMENTS)
         return FAIL(error, "segment %s has an unknown role or type", segment->name);
     if (!shape_elements(segment->shape, segment->shape_count, &elements))

@@ -16,6 +16,7 @@ enum segment_role {
     ROLE_AVERAGE,
     ROLE_MAXIMUM,
     ROLE_CONSTANT, /* No step touches it. Async mode's servers keep it for joiners. */
+    ROLE_TOTAL,
 };
 
 struct segment {
@@ -31,6 +32,12 @@ struct segment {
 static inline bool segment_is_gradient(const struct segment *segment)
 {
     return segment->role == ROLE_GRADIENT || segment->role == ROLE_SPARSE_GRADIENT;
+}
+
+/* Whether what a slot adds is multiplied by the slot's weight. */
+static inline bool segment_is_weighted(const struct segment *segment)
+{
+    return segment_is_gradient(segment) || segment->role == ROLE_AVERAGE;
 }
 
 struct spec {
@@ -54,7 +61,8 @@ struct spec {
 extern const struct schema spec_schema;
 
 /* The footer is doubles: the weighted loss, the weight, then the weight of the slots that touched
- * each segment. A segment whose weight is 0 is untouched. */
+ * each segment. For a segment that is not weighted, each slot weighs 1. A segment whose weight is
+ * 0 is untouched. */
 enum { FOOTER_LOSS, FOOTER_WEIGHT, FOOTER_SEGMENTS };
 
 bool segment_check(const struct segment *segment, struct error *error);

@@ -19,3 +19,12 @@ class Stopped(SystemExit):
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
         self.code = 0
+
+
+class Refusal(Error):
+    """The script does something that would train a wrong model, so a restart would not help.
+
+    Unless the script catches it, the whole job fails at once.
+    """
+
+    __module__ = "paceline"

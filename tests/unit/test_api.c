@@ -58,6 +58,7 @@ START_TEST(each_role_is_combined_as_stated)
     uint32_t average = segment(PACE_AVERAGE, PACE_F32, 1);
     uint32_t unchanged = segment(PACE_AVERAGE, PACE_F32, 1);
     uint32_t maximum = segment(PACE_MAXIMUM, PACE_I32, 1);
+    uint32_t total = segment(PACE_TOTAL, PACE_F64, 1);
     ck_assert_int_eq(pace_next_step(job, &step), PACE_OK);
     next_batch(2, 1);
     pace_add(job, gradient, &(double){4});
@@ -67,10 +68,13 @@ START_TEST(each_role_is_combined_as_stated)
     next_batch(8, 3);
     pace_add(job, gradient, &(double){16});
     pace_add(job, average, &(float){5});
+    pace_add(job, total, &(double){10});
     next_batch(NAN, 0);
     ck_assert(batch.slot == 2 && batch.count == 1 && batch.indices[0] == 4);
     pace_add(job, gradient, &(double){NAN});
     pace_add(job, unused, &(float){NAN});
+    pace_add(job, total, &(double){1});
+    pace_add(job, maximum, &(int32_t){-5});
     end_inner_loop();
 
     double wide;
@@ -84,7 +88,8 @@ START_TEST(each_role_is_combined_as_stated)
               narrow == 0.1F);
     ck_assert(pace_read(job, unused, &narrow, &touched) == PACE_OK && !touched && narrow == 0);
     ck_assert(pace_read(job, average, &narrow, &touched) == PACE_OK && touched && narrow == 5);
-    ck_assert(pace_read(job, maximum, &integer, &touched) == PACE_OK && touched && integer == -7);
+    ck_assert(pace_read(job, maximum, &integer, &touched) == PACE_OK && touched && integer == -5);
+    ck_assert(pace_read(job, total, &wide, &touched) == PACE_OK && touched && wide == 11);
 }
 END_TEST
 

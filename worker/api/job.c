@@ -10,8 +10,8 @@
 
 #define SAME(public, private) _Static_assert((int)(public) == (int)(private), #public)
 SAME(PACE_BF16, DTYPE_BF16);
-SAME(PACE_F8_E5M2, DTYPE_F8_E5M2);
-SAME(PACE_CONSTANT, ROLE_CONSTANT);
+SAME(PACE_C128, DTYPE_C128);
+SAME(PACE_TOTAL, ROLE_TOTAL);
 SAME(PACE_ALIAS, ENTRY_ALIAS);
 
 /* A field that is added later must change the size, which padding at the end would hide. */
@@ -20,7 +20,7 @@ SAME(PACE_ALIAS, ENTRY_ALIAS);
 ENDS_WITH(pace_options, wait_ms);
 ENDS_WITH(pace_entry, reserved);
 ENDS_WITH(pace_step, reserved);
-ENDS_WITH(pace_batch, end_slot);
+ENDS_WITH(pace_batch, reserved);
 ENDS_WITH(pace_result, staleness);
 ENDS_WITH(pace_optimizer, lr_decay);
 ENDS_WITH(pace_parameter, reserved);

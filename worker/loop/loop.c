@@ -332,7 +332,7 @@ bool loop_add(struct loop *loop, uint32_t segment, const void *data)
     struct contribution *open = loop->accumulator.open;
     struct early_sender *sender = &loop->early_sender;
     accumulator_add(&loop->accumulator, segment, data);
-    if (loop->accumulator.weight > 0)
+    if (loop->accumulator.added[segment])
         early_sender_note_addition(sender, &loop->layout, segment);
     if (sender->number == 0)
         open->early_send = 0;

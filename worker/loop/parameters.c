@@ -129,7 +129,7 @@ struct contribution *parameters_close(struct parameters *parameters, const struc
             return NULL;
         }
         uint64_t action =
-            gradient ? (uint64_t)ACTION_GROUP + parameters->items[i].group : ACTION_REPLACE;
+            gradient ? (uint64_t)ACTION_GROUP + parameters->items[i].group : ACTION_BUFFER;
         parameters->update.actions[i] =
             is_updated && parameters->written.footer[FOOTER_SEGMENTS + i] > 0 ? action
                                                                               : ACTION_NONE;

@@ -140,6 +140,12 @@ void accumulator_weigh(struct accumulator *accumulator, double loss, double weig
     accumulator->weight = weight;
 }
 
+static double weight_for(const struct accumulator *accumulator, uint32_t segment)
+{
+    bool is_weighted = segment_is_weighted(&accumulator->layout->spec->segments[segment]);
+    return is_weighted ? accumulator->weight : 1;
+}
+
 /* Returns whether the contribution had touched the segment before. */
 static bool touch(struct accumulator *accumulator, uint32_t segment)
 {
@@ -148,7 +154,7 @@ static bool touch(struct accumulator *accumulator, uint32_t segment)
     /* A gradient is divided by the slots' weight. An average counts each value that it is given. */
     if (!accumulator->added[segment] ||
         accumulator->layout->spec->segments[segment].role == ROLE_AVERAGE)
-        *weight += accumulator->weight;
+        *weight += weight_for(accumulator, segment);
     accumulator->added[segment] = true;
     return before;
 }
@@ -158,14 +164,15 @@ void accumulator_add(struct accumulator *accumulator, uint32_t segment, const vo
     const struct segment *about = &accumulator->layout->spec->segments[segment];
     const struct kernels *kernels = kernels_best();
     struct gpu *gpu = accumulator->layout->gpu;
-    if (accumulator->weight == 0)
+    double weight = weight_for(accumulator, segment);
+    if (weight == 0)
         return;
     bool adds = touch(accumulator, segment);
     struct kernel_call call = {open_bytes(accumulator, accumulator->layout->offsets[segment]),
                                data,
                                segment_elements(about),
                                about->dtype,
-                               accumulator->weight,
+                               weight,
                                not_finite_word(accumulator->slot, segment)};
     intake_fn *add = (adds ? kernels->accumulate : kernels->widen)[about->dtype];
     if (gpu != NULL)
@@ -349,10 +356,10 @@ bool totals_read(const struct layout *layout, struct totals totals, uint32_t seg
         read_rows(layout, totals, segment, SIZE_MAX, NULL, data);
     if (sparse || !touched)
         return touched;
+    double divisor = segment_is_gradient(about) ? totals_footer(totals, FOOTER_WEIGHT) : own_weight;
     struct kernel_call call = {data, span_bytes(totals.data) + layout->offsets[segment],
                                segment_elements(about), about->dtype,
-                               about->role == ROLE_AVERAGE ? own_weight
-                                                           : totals_footer(totals, FOOTER_WEIGHT)};
+                               segment_is_weighted(about) ? divisor : 1};
     if (layout->gpu != NULL)
         gpu_give_out(layout->gpu, call);
     else

@@ -43,6 +43,11 @@ class Dtype(IntEnum):
     BOOL = 12
     F8_E4M3 = 13
     F8_E5M2 = 14
+    F8_E4M3FNUZ = 15
+    F8_E5M2FNUZ = 16
+    F8_E8M0 = 17
+    C64 = 18
+    C128 = 19
 
 
 class Options(Struct):
@@ -68,6 +73,7 @@ class Role(IntEnum):
     AVERAGE = 2
     MAXIMUM = 3
     CONSTANT = 4
+    TOTAL = 5
 
 
 class Kind(IntEnum):
@@ -121,6 +127,8 @@ class Batch(Struct):
         ("seed", c_uint64),
         ("first_slot", c_uint32),
         ("end_slot", c_uint32),
+        ("sends_early", c_bool),
+        ("reserved", c_uint8 * 7),
     )
 
 

@@ -18,6 +18,11 @@ _TYPES = (
     ("bool", Dtype.BOOL, 1),
     ("float8_e4m3fn", Dtype.F8_E4M3, 1),
     ("float8_e5m2", Dtype.F8_E5M2, 1),
+    ("float8_e4m3fnuz", Dtype.F8_E4M3FNUZ, 1),
+    ("float8_e5m2fnuz", Dtype.F8_E5M2FNUZ, 1),
+    ("float8_e8m0fnu", Dtype.F8_E8M0, 1),
+    ("complex64", Dtype.C64, 8),
+    ("complex128", Dtype.C128, 16),
 )
 
 CODES = {name: code.value for name, code, _ in _TYPES}
