@@ -116,7 +116,18 @@ const char *pace_job_name(const pace_job *job);
 /* 0 for a stream without a limit. */
 uint64_t pace_job_total_steps(const pace_job *job);
 
-/* True on one worker at a time, after the loop too. It can move to another. */
+typedef enum pace_topic {
+    PACE_SETTING,  /* Such as a layer's class, or the optimizer's initial rate. */
+    PACE_SCHEDULE, /* A setting that may change together with the job's length. */
+    PACE_DATA,     /* A digest, which is never shown. A '?' in it matches any character. */
+} pace_topic;
+
+/* Before the first wait: states something that makes this job what it is. Workers that differ in it
+ * are refused, and so is a resume without --accept-changes. Names are unique within a topic, and
+ * their order does not matter. A job has at most 16,384 entries, with 2 MiB of UTF-8 together. */
+pace_status pace_job_describe(pace_job *job, pace_topic topic, const char *name, const char *value);
+
+/* True on one worker at a time, before and after the loop too. It can move to another. */
 bool pace_job_is_leader(const pace_job *job);
 
 /* After PACE_END: true if the job has done all its steps, and false if it was stopped earlier. */
@@ -131,8 +142,17 @@ pace_status pace_job_set_lr(pace_job *job, double lr);
 pace_status pace_job_log(pace_job *job, const char *name, double value);
 
 /* Ends the job for everyone, with a checkpoint. Keep looping until then. The current step is the
- * last, unless the others are beyond it because this worker has no slots. */
+ * last, unless the others are beyond it because this worker has no slots. Started again, the job
+ * trains no further, unless it is made longer or --accept-changes is given. */
 pace_status pace_job_stop(pace_job *job);
+
+/* The same, but the next start goes on with the job. */
+pace_status pace_job_pause(pace_job *job);
+
+/* Says that the program is wrong, and that a restart cannot help. The job fails at once with this
+ * reason, and saves nothing more. It works at any time, even after another failure, and returns
+ * once the broker has the reason, or after 5 seconds. Alone it does nothing. */
+pace_status pace_job_fail(pace_job *job, const char *reason);
 
 /* Makes the current or the next wait return PACE_AGAIN. Safe in signal handlers and threads. */
 void pace_job_interrupt(pace_job *job);

@@ -419,3 +419,18 @@ pace_status pace_job_depart(pace_job *job)
         sigterm_release(job);
     return status;
 }
+
+pace_status pace_job_pause(pace_job *job)
+{
+    return pace_job_stop(job);
+}
+
+pace_status pace_job_fail(pace_job *job, const char *reason)
+{
+    return job == NULL || reason == NULL ? PACE_INVALID : PACE_OK;
+}
+
+pace_status pace_job_describe(pace_job *job, pace_topic topic, const char *name, const char *value)
+{
+    return topic > PACE_DATA || name == NULL || value == NULL ? PACE_INVALID : job_check(job);
+}

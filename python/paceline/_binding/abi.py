@@ -67,6 +67,12 @@ class Options(Struct):
     )
 
 
+class Topic(IntEnum):
+    SETTING = 0
+    SCHEDULE = 1
+    DATA = 2
+
+
 class Role(IntEnum):
     GRADIENT = 0
     SPARSE_GRADIENT = 1
@@ -200,11 +206,14 @@ pace_job_free = declare("pace_job_free", None, c_void_p)
 pace_job_error = declare("pace_job_error", c_char_p, c_void_p)
 pace_job_name = declare("pace_job_name", c_char_p, c_void_p)
 pace_job_total_steps = declare("pace_job_total_steps", c_uint64, c_void_p)
+pace_job_describe = declare("pace_job_describe", c_int, c_void_p, c_int, c_char_p, c_char_p)
 pace_job_is_leader = declare("pace_job_is_leader", c_bool, c_void_p)
 pace_job_is_finished = declare("pace_job_is_finished", c_bool, c_void_p)
 pace_job_set_lr = declare("pace_job_set_lr", c_int, c_void_p, c_double)
 pace_job_log = declare("pace_job_log", c_int, c_void_p, c_char_p, c_double)
 pace_job_stop = declare("pace_job_stop", c_int, c_void_p)
+pace_job_pause = declare("pace_job_pause", c_int, c_void_p)
+pace_job_fail = declare("pace_job_fail", c_int, c_void_p, c_char_p)
 pace_job_interrupt = declare("pace_job_interrupt", None, c_void_p)
 pace_job_preempt = declare("pace_job_preempt", None, c_void_p)
 pace_gpu = declare("pace_gpu", c_int)
