@@ -7,9 +7,9 @@ import sys
 import numpy as np
 import pytest
 from harness import ROOT
-from jobs import assert_close, points, program, run_inner, small_job
+from jobs import assert_close, points, program, small_job
 
-from paceline import Error
+from paceline import Refusal
 from paceline._binding.handle import Handle
 from paceline._frameworks.base import Stateful
 from paceline._ps.schedule import Schedule
@@ -45,6 +45,7 @@ def assert_schedule(lab):
     finals = list(lab.take_finals().values())
     for final in finals:
         np.testing.assert_allclose(final["rates"], SCHEDULE, rtol=1e-5)
+        assert final["seen"] == len(SCHEDULE)
         assert final["frozen"] == finals[0]["frozen"]
     lines = [line for path in lab.folder.glob("log-*") for line in path.read_text().splitlines()]
     expected = [[step, rate, rate] for step, rate in enumerate(SCHEDULE)]
@@ -138,10 +139,64 @@ def test_a_parameter_group_that_comes_late_is_refused(torch_kit, as_if_async):
     optimizer = torch_kit.sgd([model.bias])
     job = torch_kit.api.Job(model, optimizer, data=points(), batch_size=4, steps=2)
     optimizer.add_param_group({"params": [model.weight]})
+    with pytest.raises(Refusal, match="parameters or scheduler have changed since the job"):
+        job.steps()
+
+
+def train_async(kit, before=None, after=None, scheduled=False, **settings):
+    """The bias moves by the step's rate, so it ends as the sum of the rates."""
+    model = kit.nn.Linear(1, 1)
+    model.register_buffer("seen", kit.tensor([0]))
+    optimizer, scheduler, given = kit.sgd([model.bias], 1.0), None, None
+    if scheduled:
+        scheduler = given = kit.core.optim.lr_scheduler.ExponentialLR(optimizer, 1.0)
+    job = kit.api.Job(model, optimizer, given, data=range(40), batch_size=2, epochs=1, **settings)
+    first = model.bias.item()
     for step in job.steps():
-        run_inner(step, model)
-        with pytest.raises(Error, match="parameters have changed since the job was made"):
-            optimizer.step()
+        if before:
+            before(step.number, model, optimizer)
+        for batch in step:
+            model.seen += bool(settings)
+            batch.backward(-model.bias.sum())
+        optimizer.step()
+        if after:
+            after(step.number, model, optimizer)
+        if scheduler:
+            scheduler.step()
+    return model.bias.item() - first, model.seen.item()
+
+
+def test_what_would_never_reach_the_servers_is_refused(kit, as_if_async):
+    framework = kit.api.Job._framework_class()
+
+    def set_rate(optimizer, rate):
+        framework.set_hyperparameter(optimizer, 0, "lr", rate)
+
+    habits = {
+        "changes bias by itself": lambda n, model, _: kit.clamp_unseen(model.bias, 9),
+        "changes seen by itself": lambda n, model, _: model.seen.add_(kit.tensor([1])),
+        "optimizer's lr once": lambda n, _, optimizer: n == 5 and set_rate(optimizer, 0.5),
+        "from its last value": lambda n, _, o: set_rate(o, framework.learning_rate(o) * 0.9),
+        "the train mode once": lambda n, model, _: n == 2 and model.eval(),
+        "are frozen once": lambda n, model, _: n == 2 and kit.freeze(model.weight),
+    }
+    for message, habit in habits.items():
+        for when in ("before", "after"):
+            for scheduled in {False, kit.name == "torch"}:
+                with pytest.raises(Refusal, match=message):
+                    train_async(kit, scheduled=scheduled, **{when: habit})
+
+    def derive(number, model, optimizer):
+        set_rate(optimizer, 1.0 if number < 5 else 0.5)
+        kit.freeze(model.weight, number % 2 == 1)
+        model.train() if number < 3 else model.eval()
+
+    for scheduled in {False, kit.name == "torch"}:
+        moved, _ = train_async(kit, before=derive, scheduled=scheduled)
+        assert moved == pytest.approx(5 + 15 / 2)
+    assert train_async(kit, buffers={"seen": "sum"}) == pytest.approx((20, 40))
+    with pytest.raises(ValueError, match='"max" for the buffer seen cannot work in async mode'):
+        train_async(kit, buffers={"seen": "max"})
 
 
 def test_a_sparse_gradient_of_a_dense_parameter_is_warned_of(torch_kit, as_if_async):

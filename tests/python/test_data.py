@@ -163,6 +163,48 @@ def test_a_loader_that_dies_costs_nothing(kit):
     assert values == record(kit, loaders=0)[0]
 
 
+@pytest.mark.parametrize("deaths", [1, 3])
+def test_a_file_that_the_dataset_opens_is_never_shared(kit, tmp_path, deaths):
+    class Lazy:
+        opened_in = None
+
+        def __len__(self):
+            return 24
+
+        def __getitem__(self, index):
+            if len(marks := list(tmp_path.iterdir())) < deaths and index == 0:
+                (tmp_path / str(len(marks))).touch()
+                os._exit(9)
+            self.opened_in = self.opened_in or os.getpid()
+            return self.opened_in == os.getpid()
+
+    job, _, _ = small_job(kit, data=Lazy(), loaders=2, collate=all, steps=7, shuffle=False)
+    with pytest.warns(UserWarning, match="a loader has died"):
+        assert {batch.data for step in job.steps() for batch in step} == {True}
+    assert len(list(tmp_path.iterdir())) == deaths
+
+
+def test_set_epoch_reaches_a_wrapped_dataset_with_seeded_generators(kit):
+    class Resampled(kit.data.Dataset):
+        def set_epoch(self, epoch):
+            self.value = epoch + random.random()
+
+        def __len__(self):
+            return 24
+
+        def __getitem__(self, index):
+            return self.value
+
+    def values():
+        data = kit.data.Subset(Resampled(), range(16))
+        job, _, _ = small_job(kit, data=data, loaders=1, collate=set, steps=6)
+        return sorted(set().union(*(batch.data for step in job.steps() for batch in step)))
+
+    assert values() == values()
+    assert [int(value) for value in values()] == [0, 1, 2]
+
+
+@pytest.mark.filterwarnings("ignore:this worker starts new loaders")
 def test_an_error_in_a_loader_has_its_own_traceback(kit):
     with pytest.raises(ZeroDivisionError) as caught:
         record(kit, loaders=1, fail=lambda _: 1 / 0)

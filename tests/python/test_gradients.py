@@ -11,6 +11,7 @@ from jobs import assert_close, points, run_inner, small_job, square_loss, stacke
 from kits import weights_of
 
 import paceline
+from paceline._binding import abi
 
 
 def test_training_matches_the_plain_framework(kit):
@@ -70,7 +71,6 @@ def gradient_with(kit, compute, **settings):
     for step in job.steps():
         for batch in step:
             compute(batch, square_loss(model, batch.data))
-            assert model.weight.grad is None
     return kit.gradient(model.weight), step.loss
 
 
@@ -139,16 +139,13 @@ def test_sparse_gradients_come_back_as_the_framework_gives_them(kit, way):
     assert_close(kit.array(table.weight), before - 0.1 * expected)
 
 
-def test_zero_grad_raises_only_where_it_would_drop_the_gradients(kit):
+def test_zero_grad_changes_nothing_where_it_finds_nothing_to_drop(kit):
     job, model, optimizer = small_job(kit)
     for step in job.steps():
         kit.zero_grad(optimizer)
         for batch in step:
-            batch.backward(square_loss(model, batch.data))
             kit.zero_grad(optimizer)
-        for owner in (optimizer, model):
-            with pytest.raises(paceline.Error, match="would drop the step's gradients"):
-                kit.zero_grad(owner)
+            batch.backward(square_loss(model, batch.data))
         optimizer.step()
         kit.zero_grad(model)
     job, plain, optimizer = small_job(kit)
@@ -156,6 +153,35 @@ def test_zero_grad_raises_only_where_it_would_drop_the_gradients(kit):
         run_inner(step, plain)
         optimizer.step()
     assert weights_of(kit, model) == weights_of(kit, plain)
+
+
+def test_a_pass_sees_the_gradient_of_its_own_micro_batch(kit):
+    job, model, _ = small_job(kit, steps=1)
+    plain = copy.deepcopy(model)
+    for step in job.steps():
+        for batch in step:
+            assert kit.gradient(model.weight) is None
+            batch.backward(square_loss(model, batch.data))
+            kit.zero_grad(plain)
+            square_loss(plain, batch.data).backward()
+            assert_close(kit.gradient(model.weight), kit.gradient(plain.weight), 0)
+
+
+def test_complex_parameters_train_as_in_the_plain_framework(torch_kit):
+    torch = torch_kit.core
+    model = torch.nn.Linear(3, 2, dtype=torch.complex64)
+    model.register_buffer("turns", torch.tensor([1j, -1]))
+    plain, inputs = copy.deepcopy(model), torch.randn(8, 3, dtype=torch.complex64)
+
+    def loss_of(net, x):
+        return (x @ net.weight.conj().T * net.turns + net.bias).abs().mean()
+
+    job, _, _ = small_job(torch_kit, model, data=inputs, steps=1)
+    for step in job.steps():
+        for batch in step:
+            batch.backward(loss_of(model, batch.data))
+    loss_of(plain, inputs).backward()
+    torch.testing.assert_close(model.weight.grad, plain.weight.grad)
 
 
 def test_a_step_that_is_not_finite_can_be_skipped(kit):
@@ -258,7 +284,7 @@ def test_every_slot_starts_from_the_steps_buffers(kit):
     constant = np.random.default_rng(0).normal(size=99).astype("float32")
     model.register_buffer("constant", kit.tensor(constant))
     model.register_buffer("largest", kit.tensor([-5]))
-    job, _, _ = small_job(kit, model, shuffle=False, steps=2)
+    job, _, _ = small_job(kit, model, shuffle=False, steps=2, buffers={"largest": "max"})
     for step in job.steps():
         start, ends, sizes = kit.statistics(model[1]), [], []
         for batch in step:
@@ -351,33 +377,54 @@ def test_buffers_of_a_module_in_the_state_start_each_slot_alike(kit):
 
 
 def wide_model(kit):
-    """So large that its gradients are taken while the backward pass runs."""
+    """So large that its gradients can be added while the backward pass runs."""
     kit.seed(3)
     layers = [kit.nn.Linear(3, 1100), kit.nn.Tanh(), kit.nn.Linear(1100, 1100)]
     return kit.nn.Sequential(*layers, kit.nn.Linear(1100, 2))
 
 
-def assert_plain_gradients(kit, model, indices, times=1):
+def assert_plain_gradients(kit, model, indices):
     plain = wide_model(kit)
-    (times * square_loss(plain, stacked(kit, indices))).backward()
+    square_loss(plain, stacked(kit, indices)).backward()
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         assert_close(kit.gradient(ours), kit.gradient(theirs))
 
 
-def test_a_large_model_gives_up_its_gradients_one_by_one(kit):
-    job, model, _ = small_job(kit, wide_model(kit), steps=1, shuffle=False)
-    first, *_, last = model.parameters()
-    left = []
-    first.register_hook(lambda _: left.append(last.grad))
-    for step in job.steps():
-        for batch in step:
-            for _ in range(2):
+@pytest.fixture
+def as_if_between_nodes(monkeypatch):
+    monkeypatch.setattr(abi.Batch, "sends_early", True)
+
+
+@pytest.mark.parametrize("change", ["clears", "adds", "clamps"])
+@pytest.mark.parametrize("first", [0, 6])
+def test_an_early_send_is_withdrawn_if_the_script_changes_a_gradient(kit, change, first):
+    def train():
+        job, model, _ = small_job(kit, wide_model(kit), steps=1, shuffle=False)
+        offered = []
+        for step in job.steps():
+            for batch in step:
+                offered.append(batch.indices[0])
                 batch.backward(square_loss(model, batch.data))
-    assert left == [None] * 6
-    assert_plain_gradients(kit, model, range(8), times=2)
+                if batch.indices[0] < first:
+                    continue
+                if change == "clears":
+                    kit.zero_grad(model[2])
+                elif change == "adds":
+                    batch.backward(model[2].weight.mean())
+                else:
+                    kit.clamp_unseen(model[2].weight.grad, 1e-3)
+        return offered, [np.array(kit.gradient(each)).tolist() for each in model.parameters()]
+
+    _, late = train()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(abi.Batch, "sends_early", True)
+        offered, early = train()
+    assert early == late
+    # The first slot only watches, so a script that always changes its gradients repeats none.
+    assert offered.count(6) == (2 if first else 1)
 
 
-def test_a_backward_pass_that_fails_half_way_adds_nothing(kit):
+def test_a_backward_pass_that_fails_half_way_adds_nothing(kit, as_if_between_nodes):
     job, model, _ = small_job(kit, wide_model(kit), steps=1, shuffle=False)
 
     def fail(_):
@@ -394,7 +441,7 @@ def test_a_backward_pass_that_fails_half_way_adds_nothing(kit):
     assert_plain_gradients(kit, model, [0, 1, 2, 6, 7])
 
 
-def test_the_hooks_of_the_script_find_the_gradient_in_place(kit):
+def test_the_hooks_of_the_script_find_the_gradient_in_place(kit, as_if_between_nodes):
     job, model, _ = small_job(kit, wide_model(kit), steps=1, shuffle=False)
     weight, found = model[2].weight, []
 

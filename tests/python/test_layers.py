@@ -12,6 +12,7 @@ PACKAGE = ROOT / "python/paceline"
 LAYERS = [
     ["__init__", "__main__", "torch", "paddle"],
     ["_api"],
+    ["_guards"],
     ["_engine"],
     ["_ps"],
     ["_replica", "_data"],

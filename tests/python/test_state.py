@@ -1,7 +1,11 @@
 """What travels, and what leaving the loop does to it."""
 
 import collections
+import dataclasses
+import enum
+import io
 import math
+import pathlib
 import random
 
 import numpy as np
@@ -59,6 +63,38 @@ def test_every_allowed_value_comes_back_the_same(kit):
     assert spell(job.map(values.__getitem__, len(values))) == spell(values)
 
 
+Pair = collections.namedtuple("Pair", "a b")
+Stage = enum.IntEnum("Stage", "WARM_UP DECAY")
+
+
+@dataclasses.dataclass(frozen=True)
+class Best:
+    score: float
+    stage: Stage
+
+
+def test_ordinary_values_come_back_with_their_classes(kit):
+    values = [b"\0a", bytearray(b"b"), b"", {3, "a"}, frozenset([(1, 2)]), range(1, 9, 2)]
+    values += [collections.deque([1, 2], 2), pathlib.Path("a/b"), np.dtype("f2"), kit.core.bfloat16]
+    values += [Pair(1, Pair("a", None)), Best(0.5, Stage.DECAY), {1.5: 0, (1, 2): 1, None: 2}]
+    values += [{True: 1}, {"__paceline__": 1}, collections.Counter("aab")]
+    values += [collections.defaultdict(list, a=[1]), collections.OrderedDict(b=1, a=2)]
+    job, _, _ = small_job(kit, state={"box": Box(values)})
+    ((back, file),) = job.map(lambda _: [values, io.BytesIO(b"recipe")], 1)
+    assert back == values
+    assert [type(each) for each in back] == [type(each) for each in values]
+    assert (back[6].maxlen, back[11].stage.name, file.read()) == (2, "DECAY", b"recipe")
+
+
+def test_a_checkpoint_can_name_no_class_that_runs_code(kit):
+    framework = kit.api.Job._framework_class()
+    for value in (Best(0.5, Stage.DECAY), [Pair(1, 2)]):
+        data = tree.encode("value", value, framework)
+        forged = data.replace(b":Best", b":Box").replace(b":Pair", b":Box")
+        with pytest.raises(ValueError, match="Box, which this script has not imported"):
+            tree.decode(forged, framework)
+
+
 def test_containers_get_their_classes_back():
     pair = collections.namedtuple("Pair", "a b")
     own = {"counts": collections.Counter([1]), "pairs": [pair(1, 2)]}
@@ -70,9 +106,8 @@ def test_containers_get_their_classes_back():
     ("state", "message"),
     [
         ({"box": Box([1, {"f": print}])}, r"box\['value'\]\[1\]\['f'\] is a builtin_function"),
-        ({"box": Box({1.5: 0})}, "has the key 1.5"),
         ({"box": Box(np.array(["a"]))}, "ndarray of <U1, which cannot travel"),
-        ({"box": Box({1})}, "is a set"),
+        ({"box": Box(Box(1))}, "is a Box, which cannot travel"),
         ({"best": 0.5}, "best is a float; give it the methods state_dict"),
         ({"model": Box(1)}, "the name 'model'"),
     ],

@@ -107,9 +107,10 @@ def test_models_that_cannot_be_read_are_refused(kit):
 
 def test_a_scheduler_that_the_job_was_not_given_is_named(kit):
     job, _, optimizer = small_job(kit)
-    kit.core.optim.lr_scheduler.StepLR(optimizer, 1)
-    with pytest.warns(UserWarning, match="pass it as `scheduler`"):
+    scheduler = kit.core.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+    with pytest.raises(paceline.Refusal, match="pass it as `scheduler`"):
         job.steps()
+    assert scheduler.last_epoch == 0
 
 
 def test_an_optimizers_closure_is_refused(kit):
@@ -121,3 +122,98 @@ def test_an_optimizers_closure_is_refused(kit):
     job, model, optimizer = small_job(kit)
     with pytest.raises(paceline.Error, match="plain loss.backward"):
         train()
+
+
+def test_schedulers_inside_the_given_one_and_dropped_ones_are_not_refused(kit):
+    model, schedulers = kit.nn.Linear(3, 2), kit.core.optim.lr_scheduler
+    optimizer = kit.sgd(model.parameters())
+    dropped = schedulers.StepLR(optimizer, 1)
+    dropped.cycle = dropped
+    del dropped
+    inner = [schedulers.ConstantLR(optimizer), schedulers.ExponentialLR(optimizer, 0.5)]
+    inner[0].shape = abs
+    scheduler = schedulers.SequentialLR(optimizer, inner, [1])
+    job = kit.api.Job(model, optimizer, scheduler, data=points(), batch_size=8, steps=2)
+    for step in job.steps():
+        run_inner(step, model)
+        optimizer.step()
+        scheduler.step()
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.05)
+
+
+def test_an_optimizer_of_an_adversarial_input_is_not_refused(kit):
+    job, model, optimizer = small_job(kit)
+    for step in job.steps():
+        for batch in step:
+            x, y = batch.data
+            noise = kit.core.zeros_like(x, requires_grad=True)
+            attacker = kit.core.optim.SGD([noise], 0.1, maximize=True)
+            (noise.grad,) = kit.core.autograd.grad(square_loss(model, (x + noise, y)), noise)
+            attacker.step()
+            batch.backward(square_loss(model, (x + noise, y)))
+        optimizer.step()
+    assert job.finished
+
+
+def test_unscaling_in_the_inner_loop_is_refused(kit):
+    scaler = kit.core.amp.GradScaler("cpu")
+    job, model, optimizer = small_job(kit, scaler=scaler, steps=1)
+    for step in job.steps():
+        for batch in step:
+            batch.backward(square_loss(model, batch.data))
+            with pytest.raises(paceline.Refusal, match="unscale and clip them after that loop"):
+                scaler.unscale_(optimizer)
+
+
+def test_layers_that_cannot_work_are_refused_when_the_job_is_made(kit):
+    nn = kit.nn
+    with pytest.raises(paceline.Refusal, match="module 1 is a SyncBatchNorm.*GroupNorm"):
+        small_job(kit, nn.Sequential(nn.Linear(3, 2), nn.SyncBatchNorm(2)))
+    small_job(kit, nn.SyncBatchNorm(2), micro_batch=8)
+    with pytest.raises(paceline.Refusal, match="has a max_norm.*after optimizer.step"):
+        small_job(kit, nn.Embedding(3, 2, max_norm=1))
+
+
+def test_a_dtensor_is_refused_with_a_pointer_to_groups(kit, monkeypatch):
+    from torch.distributed.tensor import DeviceMesh, distribute_module
+
+    distributed = kit.core.distributed
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with pytest.raises(TypeError, match="is a DTensor.*groups.md"):
+            small_job(kit, distribute_module(kit.nn.Linear(3, 2), DeviceMesh("cpu", [0])))
+    finally:
+        distributed.destroy_process_group()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_the_buffers_of_pytorchs_own_layers_need_no_rule(kit):
+    from torch.ao import quantization
+
+    nn = kit.nn
+    model = nn.Sequential(quantization.QuantStub(), nn.Linear(3, 2), quantization.DeQuantStub())
+    model.qconfig = quantization.get_default_qat_qconfig("x86")
+    quantization.prepare_qat(model, inplace=True)
+    model.append(nn.utils.spectral_norm(nn.Linear(2, 2)))
+    model.append(nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2)))
+    model.insert(0, observer := quantization.MinMaxObserver())
+    with pytest.raises(paceline.Refusal, match="run one forward pass before the job"):
+        small_job(kit, model)
+    model(stacked(kit, [0, 1])[0])
+    job, _, optimizer = small_job(kit, model)
+    for step in job.steps():
+        run_inner(step, model)
+        optimizer.step()
+    inputs = stacked(kit, range(24))[0]
+    assert (observer.min_val, observer.max_val) == (inputs.min(), inputs.max())
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"])
+def test_every_float8_type_travels(kit, name):
+    values = kit.tensor([0.5, 4.0]).to(getattr(kit.core, name))
+    model = kit.nn.Linear(3, 2)
+    model.register_buffer("scales", values)
+    job, _, _ = small_job(kit, model)
+    (back,) = job.map(lambda _: values, 1)
+    assert (back.dtype, back.float().tolist()) == (values.dtype, [0.5, 4.0])

@@ -13,7 +13,7 @@ from paceline._errors import Error, Stopped
 from paceline._frameworks.base import Framework, GradientWrapper, Model, Optimizer, Stateful, Tensor
 from paceline._frameworks.hooks import weak_hook
 from paceline._frameworks.optimizers import unsupported_in_async
-from paceline._process.exit import at_clean_exit, warn_not_saved
+from paceline._process.exit import at_clean_exit, fail_job_on_refusal, warn_not_saved
 from paceline._replica.replica import Replica
 
 _NO_OPTIMIZER = (
@@ -34,6 +34,7 @@ class GradientExchange:
         state: Mapping[str, Any] | None,
     ) -> None:
         handle = Handle(stream=True)
+        fail_job_on_refusal(handle)
         if handle.is_async:
             raise unsupported_in_async("DataParallel", "use a Job")
         self._replica = Replica(handle, framework, model, optimizer, scheduler, None, state)

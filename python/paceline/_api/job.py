@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
 from paceline._api.arguments import checked_metric, optional_count, warn_of_lone_samples
-from paceline._api.guards import Guards
 from paceline._api.outer_loop import OuterLoop, Steps
 from paceline._api.step import Step
 from paceline._binding import abi
@@ -17,6 +16,8 @@ from paceline._engine.records import Phase
 from paceline._errors import Error
 from paceline._frameworks.base import Framework, Model, Optimizer
 from paceline._frameworks.optimizers import OptimizerMapping, unsupported_in_async
+from paceline._guards.guards import Guards
+from paceline._process.exit import fail_job_on_refusal
 from paceline._ps.replica import PsReplica
 from paceline._replica.replica import Replica
 
@@ -32,6 +33,9 @@ class Job:
 
     `optimizer` and `scheduler` may be lists. Their `state_dict()`s are saved and copied to joiners,
     with those of the model, the `scaler` and each object in `state`.
+
+    `buffers` says how the changes that forward passes make to a buffer combine, by its name or a
+    pattern: "sum", "mean", "max" or "min". The framework's own layers need no entry.
     """
 
     _framework_class: ClassVar[type[Framework]]
@@ -55,6 +59,7 @@ class Job:
         loaders: int = 0,
         scaler: Any = None,
         state: Mapping[str, Any] | None = None,
+        buffers: Mapping[str, str] | None = None,
     ) -> None:
         framework = self._framework_class()
         if optimizer is None or optimizer == []:
@@ -85,16 +90,20 @@ class Job:
                 drop_last=drop_last,
             )
             loaders = checked_integer("loaders", loaders, least=0, bits=10)
-            source = Samples(handle, framework, data, collate or framework.collate, loaders)
+            collate = collate or framework.collate
+            source = Samples(handle, framework, data, collate, loaders, self._seed)
         self._handle = handle
+        fail_job_on_refusal(handle)
         if state and handle.is_async:
             raise unsupported_in_async("state=", "keep all state in the model's buffers")
-        replica = Replica(handle, framework, model, optimizer, scheduler, scaler, state)
+        rules = {} if buffers is None else buffers
+        replica = Replica(handle, framework, model, optimizer, scheduler, scaler, state, rules)
         ps = PsReplica(replica, self._optimizer_mapping) if handle.is_async else None
         if isinstance(source, Samples):
             warn_of_lone_samples(replica, len(data), batch_size or 0, drop_last)
+        has_one_slot = isinstance(source, Samples) and (micro_batch or 1) == batch_size
         self._engine = Engine(replica, source, ps)
-        self._guards = Guards(self._engine)
+        self._guards = Guards(self._engine, has_one_slot)
         self._loop = OuterLoop(self._engine, self._guards)
         self._in_map = False
 
@@ -126,12 +135,15 @@ class Job:
     def steps(self) -> Iterator[Step]:
         """The steps that remain. After a `break`, calling it again catches up and rejoins."""
         self._loop.close()
-        self._guards.check_scheduler_is_given()
+        self._guards.begin_loop()
         return Steps(self._loop)
 
-    def stop(self) -> None:
-        """Ends the job for everyone at one step, with a checkpoint. Keep looping until then."""
-        self._engine.stop()
+    def stop(self, *, resume: bool = False) -> None:
+        """Ends the job for everyone at one step, with a checkpoint. Keep looping until then.
+
+        Started again, the job trains no further, unless `resume` has made this a pause.
+        """
+        self._engine.stop(resume)
 
     def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Records numbers of the current step, for `paceline status` and the dashboard.

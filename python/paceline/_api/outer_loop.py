@@ -6,11 +6,11 @@ import weakref
 from collections.abc import Generator, Iterator
 
 from paceline._api.break_detection import is_left_on_purpose
-from paceline._api.guards import Guards
 from paceline._api.step import InnerLoop, Step
 from paceline._engine.engine import Engine
 from paceline._engine.records import Phase
-from paceline._errors import Error, Stopped
+from paceline._errors import Error, Refusal, Stopped
+from paceline._guards.guards import Guards
 from paceline._process.environment import is_supervised
 from paceline._process.exit import at_clean_exit, warn_not_saved
 
@@ -56,7 +56,7 @@ class OuterLoop:
         engine.handle_preemption(True)
         try:
             while step := engine.begin_step():
-                self._guards.begin_step()
+                self._guards.begin_step(step)
                 self._inner = InnerLoop(engine, self._guards, step)
                 yield Step(self._inner)
                 self._finish_step(self._inner)
@@ -79,12 +79,12 @@ class OuterLoop:
     def _finish_step(self, inner: InnerLoop) -> None:
         if self._has_failed_map:
             raise Error("a call of job.map() has raised; catch the exception inside the function")
-        self._guards.check_scheduler_is_stepped(inner.step)
+        self._guards.finish_step(inner.step)
         inner.close()
         number, phase = inner.step.info.number, inner.step.phase
         self._engine.finish_step()
         if phase is Phase.BEFORE:
-            raise Error(
+            raise Refusal(
                 f"step {number} has ended without its inner loop; run `for batch in step` in "
                 "every step, and leave out optimizer.step() to skip one"
             )
@@ -109,11 +109,12 @@ class OuterLoop:
             if inner is not None:
                 inner.close()
         finally:
+            self._guards.leave()
             self._engine.leave(applied)
         if by_script and is_supervised() and not self._handle.is_forked:
             # In async mode the servers have the state, whatever the script does to its copy.
             is_async = self._handle.is_async
-            self._digest_on_leaving = None if is_async else self._engine.replica.state.digest()
+            self._digest_on_leaving = None if is_async else self._engine.replica.digest()
 
     def _at_exit(self) -> None:
         """A state that the script has changed since it left is not that of any step."""
@@ -126,7 +127,7 @@ class OuterLoop:
             warn_not_saved("has kept the iterator of job.steps()", "`del` that after the `break`")
         elif self._digest_on_leaving is None:
             return
-        elif self._digest_on_leaving == self._engine.replica.state.digest():
+        elif self._digest_on_leaving == self._engine.replica.digest():
             self._engine.depart(self._in_doubt)
 
 

@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from paceline._api.guards import Guards
 from paceline._data.sources import count_samples
 from paceline._engine.engine import Engine
 from paceline._engine.records import Phase, StepState
-from paceline._errors import Error, Stopped
+from paceline._errors import Error, Refusal, Stopped
 from paceline._frameworks.base import Tensor
+from paceline._guards.guards import Guards
 
 
 class Batch:
@@ -31,7 +31,8 @@ class Batch:
     def backward(
         self, loss: Tensor, weight: float | Tensor | None = None, *, retain_graph: bool = False
     ) -> None:
-        """Adds the gradients of a mean loss to the step.
+        """Runs the backward pass of a mean loss. What `.grad` holds when this turn of the inner
+        loop ends goes into the step.
 
         `weight` is what the loss is a mean over: by default the samples, and for a language model
         the tokens. Further calls add up, and the weight counts once.
@@ -109,7 +110,7 @@ class InnerLoop:
         if self.step.phase is Phase.PASSES and self._generator and (running := self._generator()):
             return running
         if self.step.phase is not Phase.BEFORE:
-            raise Error(
+            raise Refusal(
                 "a step has only one inner loop; for several losses, call batch.backward() for "
                 "each in that loop, or give them alternate steps"
             )
@@ -128,16 +129,17 @@ class InnerLoop:
         if not replica.framework.is_tensor(loss) or math.prod(loss.shape) != 1:
             raise TypeError("the loss is not a tensor of one element; give the batch's mean loss")
         weight = self._choose_weight(batch, weight)
-        self._guards.check_no_gradients()
+        if not self._weight:
+            self._guards.check_no_gradients()
         if weight > 0:
-            with self.engine.backward(loss, weight), self._guards.allowing_backward():
+            with self.engine.backward(loss, weight), self._guards.backward():
                 scaled = loss if replica.scaler is None else replica.scaler.scale(loss)
                 scaled.backward(retain_graph=retain_graph)
         self._weight = weight
 
     def _run(self) -> Generator[Batch, None, None]:
         engine, guards = self.engine, self._guards
-        guards.check_no_gradients()
+        guards.begin_passes()
         engine.begin_passes()
         try:
             while (micro_batch := engine.next_pass()) is not None:
@@ -145,7 +147,7 @@ class InnerLoop:
                 del micro_batch  # The script may drop the data to free its memory.
                 yield self._batch
                 self._batch = None
-                guards.check_no_gradients()
+                guards.end_pass(has_weight=bool(self._weight))
         except BaseException:
             self._batch = None
             # The script's own exception may be on its way, and must be the one that is shown.
@@ -156,7 +158,9 @@ class InnerLoop:
                     engine.begin_dry_run()
             raise
         guards.before_result()
-        if not engine.receive_result():
+        if engine.receive_result():
+            guards.after_result()
+        else:
             engine.begin_dry_run()
 
     def _choose_weight(self, batch: Batch, given: Any) -> float:

@@ -31,3 +31,6 @@ ITEM_SIZES = {name: size for name, _, size in _TYPES}
 
 # These are the types that a gradient may have.
 FLOATS = ("float32", "float64", "float16", "bfloat16")
+
+# A complex gradient is summed as pairs of these.
+PARTS_OF_COMPLEX = {"complex64": "float32", "complex128": "float64"}

@@ -61,6 +61,10 @@ class Handle:
         self.call(abi.pace_segment_add, name.encode(), role, *described, segment)
         return segment.value
 
+    def describe(self, topic: int, name: str, value: str) -> None:
+        texts = (text.replace("\0", " ").encode(errors="replace") for text in (name, value))
+        self.call(abi.pace_job_describe, topic, *texts)
+
     def _error(self) -> str:
         return str(abi.pace_job_error(self._job).decode(errors="replace"))
 

@@ -1,7 +1,8 @@
 """Forked processes that load slots ahead of time.
 
-They only save time. Whatever one fails to deliver the worker loads itself, which also gives an
-error in the user's dataset its own traceback.
+They only save time. What one fails to deliver is asked of new ones. If those fail too, the worker
+loads it itself, which gives an error in the user's dataset its own traceback. It then forks no
+more, because new loaders would share any file that the dataset has opened.
 """
 
 import io
@@ -23,6 +24,7 @@ from paceline._frameworks.base import Framework
 
 # A loader has at most this many slots requested ahead.
 PREFETCH_DEPTH = 2
+_ATTEMPTS = 3
 
 
 class Request(NamedTuple):
@@ -163,6 +165,7 @@ class Loaders:
         self._load = load
         self._framework = framework
         self._loaders: list[_Loader] = []
+        self.has_given_up = False
 
     def close(self) -> None:
         while self._loaders:
@@ -170,19 +173,29 @@ class Loaders:
 
     def get(self, wanted: list[Request]) -> Any:
         """Returns the data of the first request, and prefetches for the others."""
-        try:
-            problem, data = self._fetch(wanted)
-        except (EOFError, ConnectionError):
+        for attempt in range(1, _ATTEMPTS + 1):
+            try:
+                problem, data = self._fetch(wanted)
+            except (EOFError, ConnectionError):
+                problem = "a loader has died"
+            except BaseException:
+                # An answer may be half read.
+                self.close()
+                raise
+            if problem is None:
+                return data
             self.close()
-            problem = "a loader has died"
-        except BaseException:
-            # An answer may be half read.
-            self.close()
-            raise
-        if problem is not None:
-            data = self._load(wanted[0])
-            warnings.warn(f"this worker has loaded a slot itself, since {problem}", stacklevel=1)
+            if attempt == 1:
+                warnings.warn(f"this worker starts new loaders, since {problem}", stacklevel=1)
+            # Without prefetching, a bad sample of a later slot cannot cost this one.
+            wanted = wanted[:1]
+        self.give_up()
+        data = self._load(wanted[0])
+        warnings.warn(f"this worker now loads all its slots itself, since {problem}", stacklevel=1)
         return data
+
+    def give_up(self) -> None:
+        self.count, self.has_given_up = 0, True
 
     def _fetch(self, wanted: list[Request]) -> tuple[str | None, Any]:
         while len(self._loaders) < self.count:

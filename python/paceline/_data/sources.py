@@ -7,11 +7,16 @@ from typing import Any
 from paceline._binding import abi
 from paceline._binding.handle import Handle
 from paceline._data import rng
+from paceline._data.digest import digest
+from paceline._data.epochs import Epochs
 from paceline._data.loaders import PREFETCH_DEPTH, Loaders, Request
 from paceline._data.rng import Purpose
-from paceline._frameworks.base import Framework
+from paceline._errors import Refusal
+from paceline._frameworks.base import Framework, Stateful
 
 Collate = Callable[[Any], Any]
+
+EPOCH_PART = "(epoch of the data)"
 
 
 def is_stream(data: Any, framework: Framework) -> bool:
@@ -35,8 +40,18 @@ def is_stream(data: Any, framework: Framework) -> bool:
 class Source:
     """The engine's interface to the data."""
 
+    def parts(self) -> dict[str, Stateful]:
+        """Returns what the data adds to the state."""
+        return {}
+
+    def describe(self) -> None:
+        """Tells the library what must be the same on every worker and in every start."""
+
     def prepare(self) -> None:
         """Is called before each step."""
+
+    def begin_step(self, step: abi.Step) -> None:
+        """Is called once the step is known, before the script sees it."""
 
     def fetch(self, step: abi.Step, batch: abi.Batch) -> tuple[Any, list[int] | None]:
         raise NotImplementedError
@@ -52,29 +67,78 @@ def _request_for(step: int, batch: abi.Batch) -> Request:
     return Request(step, batch.slot, batch.seed, batch.indices[: batch.count])
 
 
+def _samples_of(data: Any, indices: list[int]) -> Any:
+    if getattr(data, "__getitems__", None):
+        return data.__getitems__(indices)
+    return [data[index] for index in indices]
+
+
 class Samples(Source):
     def __init__(
-        self, handle: Handle, framework: Framework, data: Any, collate: Collate, loaders: int
+        self,
+        handle: Handle,
+        framework: Framework,
+        data: Any,
+        collate: Collate,
+        loaders: int,
+        seed: int = 0,
     ) -> None:
         def load(request: Request) -> Any:
             rng.seed_all(framework, request.seed, Purpose.LOAD)
-            if getattr(data, "__getitems__", None):
-                return collate(data.__getitems__(request.indices))
-            return collate([data[index] for index in request.indices])
+            return collate(_samples_of(data, request.indices))
 
-        self._handle = handle
+        self._handle, self._framework = handle, framework
+        self._data, self._length, self._seed = data, len(data), seed
         self._load = load
-        self._epoch = 0
+        self._epochs = Epochs(data)
+        self._epoch: int | None = None
         self._loaders = Loaders(loaders, load, framework)
 
-    def fetch(self, step: abi.Step, batch: abi.Batch) -> tuple[Any, list[int] | None]:
-        request = _request_for(step.number, batch)
-        if self._loaders.count == 0:
-            return self._load(request), request.indices
+    def parts(self) -> dict[str, Stateful]:
+        state = self._epochs.state()
+        return {} if state is None else {EPOCH_PART: state}
+
+    def describe(self) -> None:
+        framework = self._framework
+
+        def load(index: int) -> Any:
+            rng.seed_all(framework, index, Purpose.PROBE)
+            return _samples_of(self._data, [index])
+
+        def probe(_: Request) -> str:
+            with rng.preserved(framework):
+                self._tell_epoch(0)
+                return digest(self._length, load, framework)
+
+        # Samples are read where the steps will read them, so that no open file is shared by a fork.
+        loaders = Loaders(min(self._loaders.count, 1), probe, framework)
+        request = Request(0, 0, 0, [])
+        text = loaders.get([request]) if loaders.count else probe(request)
+        loaders.close()
+        if loaders.has_given_up:
+            self._loaders.give_up()
+        self._handle.describe(abi.Topic.DATA, "samples", text)
+
+    def _tell_epoch(self, epoch: int) -> None:
+        rng.seed_all(self._framework, self._seed, Purpose.EPOCH, epoch)
+        self._epochs.tell(epoch)
+
+    def begin_step(self, step: abi.Step) -> None:
         # As with a DataLoader, each epoch sees what the script has changed in the dataset.
         if step.epoch != self._epoch:
             self._loaders.close()
             self._epoch = step.epoch
+            self._tell_epoch(step.epoch)
+
+    def fetch(self, step: abi.Step, batch: abi.Batch) -> tuple[Any, list[int] | None]:
+        if batch.slot == batch.first_slot and (length := len(self._data)) != self._length:
+            raise Refusal(
+                f"the data had {self._length} samples when the job was made, and now has {length}; "
+                "keep its length fixed, or start a new job from this one with --init-from"
+            )
+        request = _request_for(step.number, batch)
+        if self._loaders.count == 0:
+            return self._load(request), request.indices
         return self._loaders.get([request, *self._upcoming(step, batch)]), request.indices
 
     def _upcoming(self, step: abi.Step, batch: abi.Batch) -> Iterator[Request]:

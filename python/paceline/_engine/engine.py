@@ -19,7 +19,6 @@ keep this order: protecting a script from its own mistakes is the work of `_api`
 
 import contextlib
 import math
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -35,17 +34,15 @@ from paceline._frameworks.base import Optimizer, Tensor
 from paceline._process.environment import is_supervised
 from paceline._process.preemption import PreemptionHandler
 from paceline._ps.replica import PsReplica
+from paceline._replica.early_send import EarlySender
 from paceline._replica.replica import Replica
-
-# After this many failed backward passes, a slot adds its gradients only once they are complete.
-_MOST_EAGER_FAILURES = 2
 
 
 @dataclass
 class _Pass:
-    slot: int
+    sends_early: bool
     weight: float = 0
-    is_partial: bool = False  # A backward pass has failed after adding some of its gradients.
+    has_failed: bool = False  # A backward pass has raised after adding some of its gradients.
 
 
 class Engine:
@@ -65,30 +62,35 @@ class Engine:
         self._handle = replica.handle
         self._source = source or Source()
         self._computes_ahead = source is None
-        self._ps = ps
+        self.ps = ps
         self._rollback = Rollback(replica)
         self._preemption = PreemptionHandler(replica.handle) if is_supervised() else None
         self._batch = abi.Batch()
         self._pass: _Pass | None = None
-        self._eager_failures: Counter[int] = Counter()
+        self._early = EarlySender(replica.framework, replica.gradients)
         self._last_loss = math.nan
         if self._computes_ahead:
             replica.buffers.snapshot()
+        replica.state.parts |= self._source.parts()
+        if is_supervised():
+            replica.settings.describe()
+            self._source.describe()
 
     # The passes
 
     def begin_step(self) -> StepState | None:
         """Waits for the next step, and may load a state first. None means the job has ended."""
         info = abi.Step()
+        self.replica.modes.is_outside_loop = False
         self._source.prepare()
         if not self.waiter.wait(abi.pace_next_step, info):
             return None
         self._pass = None
-        self._eager_failures.clear()
+        self._source.begin_step(info)
         if not self._computes_ahead:
             self.replica.gradients.clear()
-        if self._ps is not None:
-            self._ps.begin_step(info.number)
+        if self.ps is not None:
+            self.ps.begin_step(info.number)
         self._seed(info.seed, Purpose.BEFORE)
         self.step = StepState(info)
         return self.step
@@ -98,6 +100,7 @@ class Engine:
         step = self._current_step()
         if not self._computes_ahead:
             self.replica.buffers.snapshot()
+        self.replica.modes.note_passes()
         step.phase = Phase.PASSES
 
     def next_pass(self) -> MicroBatch | None:
@@ -112,40 +115,36 @@ class Engine:
         if self._computes_ahead:
             return MicroBatch(None, None)
         data, indices = self._source.fetch(step.info, batch)
-        self._pass = _Pass(batch.slot)
+        self._pass = _Pass(batch.sends_early and self._early.is_useful)
         self._seed(batch.seed, Purpose.COMPUTE)
         return MicroBatch(data, indices)
 
     @contextlib.contextmanager
     def backward(self, loss: Tensor, weight: float) -> Iterator[None]:
-        """Moves the gradients of the backward pass that runs inside it into the step.
+        """Counts the backward pass that runs inside it. Its gradients stay in `.grad`, and what is
+        there when the pass ends goes into the step.
 
-        `loss` is an unscaled mean over `weight` items. A backward pass that raises adds nothing.
+        `loss` is an unscaled mean over `weight` items. A first backward pass that raises adds
+        nothing.
         """
-        current, replica, gradients = self._pass, self.replica, self.replica.gradients
+        current, early = self._pass, self._early
         assert current is not None, "no pass is open"
-        if gradients.are_eager and self._eager_failures[current.slot] < _MOST_EAGER_FAILURES:
+        is_first = current.weight == 0
+        watches = is_first and current.sends_early and not current.has_failed
+        adds_early = watches and early.is_adding
+        if adds_early:
             self._handle.call(abi.pace_backward, loss.item(), weight)
-            try:
-                with gradients.adding_early():
-                    try:
-                        yield
-                    finally:
-                        rest = gradients.take()
-                gradients.add(rest)
-            except BaseException:
-                current.is_partial = True
-                self._eager_failures[current.slot] += 1
-                raise
-        else:
-            try:
+        try:
+            with early.backward() if watches else contextlib.nullcontext():
                 yield
-            finally:
-                whole = gradients.take()
-            if not current.is_partial:
-                self._handle.call(abi.pace_backward, loss.item(), weight)
-                replica.framework.share_stream(self._handle)
-                gradients.add(whole)
+        except BaseException:
+            current.has_failed |= adds_early
+            current.sends_early &= not is_first
+            if is_first:
+                self.replica.gradients.clear()
+            raise
+        if not adds_early:
+            self._handle.call(abi.pace_backward, loss.item(), weight)
         current.weight = weight
 
     def take_contribution(self, loss: float, weight: float) -> Contribution:
@@ -190,17 +189,26 @@ class Engine:
         """Gives this worker's micro-batches to the others. The step has no result here."""
         self._current_step().phase = Phase.ABANDONED
         self._handle.call(abi.pace_job_leave, False)
+        self.replica.gradients.clear()
         self.replica.buffers.take_changes()
 
     def _end_pass(self) -> None:
         ended, self._pass = self._pass, None
         if ended is None:
             return
-        changes = self.replica.buffers.take_changes()
-        if ended.is_partial:
+        replica = self.replica
+        gradients = replica.gradients.take()
+        changes = replica.buffers.take_changes(has_weight=ended.weight > 0)
+        added = self._early.end_slot(gradients) if ended.sends_early and ended.weight else set()
+        if ended.has_failed or added is None:
             self._handle.call(abi.pace_batch_retract)
-        elif ended.weight:
-            self.replica.buffers.add(changes)
+            return
+        if ended.weight:
+            replica.framework.share_stream(self._handle)
+            replica.gradients.add(gradients, added)
+        elif changes:
+            self._handle.call(abi.pace_backward, 0, 0)
+        replica.buffers.add(changes)
 
     # The update
 
@@ -225,16 +233,16 @@ class Engine:
             for parameter in framework.optimized(optimizer):
                 framework.take_gradient(parameter)
         elif step.phase is Phase.UPDATE:
-            if self._ps is not None:
-                self._ps.write(optimizer)
+            if self.ps is not None:
+                self.ps.write(optimizer)
             if optimizer is self.replica.optimizers[0]:
                 self._report_lr(step)
 
     def after_update(self) -> None:
         """In async mode, the call for the last optimizer brings the servers' newest weights."""
-        if self._ps is not None:
-            self._ps.restore_gradients()
-            if self._ps.has_all_gradients:
+        if self.ps is not None:
+            self.ps.restore_gradients()
+            if self.ps.has_all_gradients:
                 self._push(self._current_step())
 
     def finish_step(self) -> None:
@@ -256,14 +264,14 @@ class Engine:
 
     def _push(self, step: StepState) -> None:
         """Sends what the optimizers were given to the servers, once, and waits for their answer."""
-        if self._ps is None or step.is_pushed or step.phase is not Phase.UPDATE:
+        if self.ps is None or step.is_pushed or step.phase is not Phase.UPDATE:
             return
         step.is_pushed = True
-        self._ps.drop_unwritten()
+        self.ps.drop_unwritten()
         self.waiter.wait(abi.pace_update)
         result = self._read_result(step)
         step.is_rejected, step.staleness = result.discarded, result.staleness
-        self._ps.after_update(result.counted)
+        self.ps.after_update(result.counted)
 
     def _close(self, step: StepState) -> None:
         if step.is_discarded:
@@ -278,6 +286,7 @@ class Engine:
         step, self.step = self.step, None
         if self._handle.is_forked:
             return
+        self.replica.modes.is_outside_loop = True
         if step is not None:
             if applied:
                 self._push(step)
@@ -326,10 +335,10 @@ class Engine:
         if not self.in_discarded_step:
             self._handle.call(abi.pace_job_log, name, value)
 
-    def stop(self) -> None:
+    def stop(self, resume: bool) -> None:
         """The request counts in an abandoned step, since the caller may have left it to stop."""
         if self.step is None or self.step.phase is not Phase.DISCARDED:
-            self._handle.call(abi.pace_job_stop)
+            self._handle.call(abi.pace_job_pause if resume else abi.pace_job_stop)
 
     # Helpers
 

@@ -18,14 +18,16 @@ def _preserving_modes_and_buffers(replica: Replica) -> Iterator[None]:
     """Workers run different calls, or none, and must still be alike afterwards."""
     framework = replica.framework
     modes = [(each, each.training) for top in replica.modules for each in framework.modules(top)]
-    buffers = replica.buffers.copies()
+    found = ((place, place.find()) for place in replica.buffers.places())
+    buffers = [(place, tensor.clone()) for place, tensor in found if tensor is not None]
     try:
         yield
     finally:
         for module, training in modes:
             module.training = training
-        for buffer, value in buffers:
-            framework.assign(getattr(buffer.owner, buffer.attribute), value)
+        for place, value in buffers:
+            if (tensor := place.find()) is not None:
+                framework.assign(tensor, value)
 
 
 def run_map(engine: Engine, function: Callable[[int], Any], count: int, job_seed: int) -> list[Any]:

@@ -6,6 +6,8 @@ from typing import Any
 from paceline._frameworks.base import Stateful
 from paceline._replica.replica import Replica
 
+_WEIGHTS = ("model", "parameters", "(unsaved buffers)")
+
 
 class Rollback:
     def __init__(self, replica: Replica) -> None:
@@ -15,7 +17,7 @@ class Rollback:
     def save(self, with_weights: bool) -> None:
         """Of the optimizers it copies only the settings, since they are given no gradients."""
         replica = self._replica
-        skipped = ["optimizer", *(() if with_weights else ("model", "parameters"))]
+        skipped = ["optimizer", *(() if with_weights else _WEIGHTS)]
         parts = [replica.framework.settings_of(each) for each in replica.optimizers]
         parts += [part for name, part in replica.state.parts.items() if name not in skipped]
         self._saved = [(part, copy.deepcopy(part.get())) for part in parts]

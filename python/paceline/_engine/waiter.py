@@ -24,14 +24,14 @@ class Waiter:
         try:
             # The first call measures the state, and counts the weights that are not finite.
             if self._needs_first_state:
-                state.expose({})
+                state.expose()
                 self._needs_first_state = False
             while (status := self._call(ps, function, arguments)) > abi.END:
                 state.release()
                 if status == abi.SAVE_STATE:
                     if ps is not None:
                         ps.prepare_save()
-                    replica.expose_state()
+                    state.expose()
                 elif status == abi.LOAD_STATE:
                     (self._ps or replica).load_state()
         finally:

@@ -14,6 +14,12 @@ Tensor = Any
 Model = Any
 Optimizer = Any
 
+SYNCHRONIZED_NORM = (
+    "is a SyncBatchNorm, but workers compute their micro-batches apart, so it would normalise "
+    "over one of those; use a plain BatchNorm with a micro_batch that is large enough for it, or "
+    "GroupNorm, or keep DDP (see docs/groups.md)"
+)
+
 
 class Stateful(NamedTuple):
     """Reads and replaces one object's part of the state."""
@@ -28,6 +34,8 @@ class Buffer(NamedTuple):
     name: str
     owner: Model
     attribute: str
+    is_saved: bool
+    """It is in its module's state_dict()."""
 
 
 class GradientWrapper:
@@ -38,6 +46,7 @@ class Framework(ABC):
     zero_grad_names: tuple[str, ...]
     load_names: tuple[str, ...]
     hooks_may_raise: bool
+    has_outer_schedulers: bool
 
     gpu: int | None = None
     """The GPU that the job is on, which is why each job has a Framework of its own."""
@@ -82,6 +91,23 @@ class Framework(ABC):
     def assign(self, tensor: Tensor, value: Tensor) -> None: ...
 
     @abstractmethod
+    def to_numpy(self, tensor: Tensor, dtype: str) -> Any: ...
+
+    @abstractmethod
+    def from_numpy(self, array: Any, dtype: str) -> Tensor: ...
+
+    @abstractmethod
+    def version_of(self, tensor: Tensor) -> int:
+        """Counts the changes in place, but not those that go through `.data`."""
+
+    @abstractmethod
+    def name_of_constant(self, value: object) -> str | None:
+        """Returns a name for one of the framework's element types or devices."""
+
+    @abstractmethod
+    def constant_named(self, name: str) -> object: ...
+
+    @abstractmethod
     def decompose(self, tensor: Tensor) -> dict[str, Any] | None:
         """Returns the dense parts of a sparse tensor, and None for a dense one."""
 
@@ -102,7 +128,7 @@ class Framework(ABC):
 
     def problem_with(self, tensor: Tensor) -> str | None:
         if self.dtype_of(tensor) not in dtypes.ITEM_SIZES:
-            return f"has the type {self.dtype_of(tensor)}; keep it in a real type"
+            return f"has the type {self.dtype_of(tensor)}; convert it to a plain one"
         problem = self.device_problem(tensor)
         return problem and f"{problem}; keep it on the CPU, or on the model's GPU"
 
@@ -117,6 +143,9 @@ class Framework(ABC):
         return [bytes(self.memory_of(each)[:most]) for each in copies]
 
     # Gradients
+
+    @abstractmethod
+    def gradient_of(self, parameter: Tensor) -> Tensor | None: ...
 
     @abstractmethod
     def take_gradient(self, parameter: Tensor) -> Tensor | None: ...
@@ -144,13 +173,11 @@ class Framework(ABC):
     def requires_grad(self, parameter: Tensor) -> bool: ...
 
     @abstractmethod
+    def set_requires_grad(self, parameter: Tensor, wanted: bool) -> None: ...
+
+    @abstractmethod
     def on_backward(self, parameter: Tensor, hook: Callable[[], None]) -> None:
         """The hook runs when a backward pass has added to the parameter's gradient."""
-
-    def after_hooks(self, parameter: Tensor, hook: Callable[[], None]) -> object:
-        """Adds a backward hook behind the existing ones. The caller must keep the result alive."""
-        self.on_backward(parameter, hook)
-        return None
 
     # Models and optimizers
 
@@ -162,13 +189,28 @@ class Framework(ABC):
     def is_module(self, value: object) -> bool: ...
 
     @abstractmethod
-    def modules(self, model: Model) -> Iterator[Model]: ...
+    def named_modules(self, model: Model) -> Iterator[tuple[str, Model]]: ...
+
+    def modules(self, model: Model) -> Iterator[Model]:
+        return (module for _, module in self.named_modules(model))
 
     @abstractmethod
     def parameters(self, model: Model) -> Iterator[tuple[str, Tensor]]: ...
 
     @abstractmethod
     def buffers(self, model: Model) -> Iterator[Buffer]: ...
+
+    @abstractmethod
+    def members(self, module: Model) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        """Returns the very dicts that hold a module's parameters, buffers and submodules."""
+
+    @abstractmethod
+    def rule_for(self, buffer: Buffer) -> str | None:
+        """Says how the changes to a buffer of one of the framework's own layers combine."""
+
+    @abstractmethod
+    def problem_with_layer(self, module: Model, has_one_slot: bool) -> str | None:
+        """Says why a layer would not do what it does in one process, and names the remedy."""
 
     @abstractmethod
     def has_sparse_gradients(self, module: Model) -> bool: ...
@@ -186,11 +228,20 @@ class Framework(ABC):
     ) -> None: ...
 
     @abstractmethod
-    def inner_scheduler(self, optimizer: Optimizer) -> Any:
-        """Returns the scheduler that is part of the optimizer's state, or None."""
+    def before_any_step(self, hook: Callable[[Optimizer], None]) -> Callable[[], object]:
+        """Hooks every optimizer of the process. Returns a function that removes the hook."""
 
     @abstractmethod
-    def has_outer_scheduler(self, optimizer: Optimizer) -> bool: ...
+    def hyperparameters(self, optimizer: Optimizer) -> list[dict[str, Any]]:
+        """Returns the settings of each parameter group."""
+
+    @abstractmethod
+    def set_hyperparameter(self, optimizer: Optimizer, group: int, name: str, value: Any) -> None:
+        """Does nothing for a setting that only the optimizer's constructor takes."""
+
+    @abstractmethod
+    def inner_scheduler(self, optimizer: Optimizer) -> Any:
+        """Returns the scheduler that is part of the optimizer's state, or None."""
 
     @abstractmethod
     def settings_of(self, optimizer: Optimizer) -> Stateful:

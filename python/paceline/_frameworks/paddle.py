@@ -1,5 +1,6 @@
 """The framework interface for PaddlePaddle."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from paddle.base.framework import _dygraph_place_guard
 from paddle.io.dataloader.collate import default_collate_fn
 
 from paceline._frameworks.base import (
+    SYNCHRONIZED_NORM,
     Buffer,
     Framework,
     GradientWrapper,
@@ -22,6 +24,25 @@ from paceline._frameworks.hooks import hook_method
 
 # Paddle keeps running statistics among the parameters.
 _STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
+# An optimizer keeps its settings in attributes with these names, or with an underscore before them.
+_SETTINGS = ("weight_decay", "regularization", "grad_clip", "momentum", "use_nesterov", "rho")
+_SETTINGS += ("beta1", "beta2", "epsilon", "amsgrad", "centered", "lamb_weight_decay")
+
+
+@functools.cache
+def _optimizer_hooks() -> list[Callable[[Optimizer], None]]:
+    """Paddle has no hook for all optimizers, but the step() of each calls this method."""
+    hooks: list[Callable[[Optimizer], None]] = []
+    apply = paddle.optimizer.Optimizer._apply_optimize
+
+    @functools.wraps(apply)
+    def hooked(optimizer: Optimizer, *arguments: Any, **keywords: Any) -> Any:
+        for hook in tuple(hooks):
+            hook(optimizer)
+        return apply(optimizer, *arguments, **keywords)
+
+    paddle.optimizer.Optimizer._apply_optimize = hooked
+    return hooks
 
 
 def _is_statistic(name: str, parameter: Tensor) -> bool:
@@ -39,6 +60,7 @@ def _to_tensors(data: Any) -> Any:
 class Paddle(Framework):
     zero_grad_names = ("clear_grad", "clear_gradients")
     hooks_may_raise = False
+    has_outer_schedulers = False
     load_names = ("set_state_dict", "load_state_dict")
 
     def is_tensor(self, value: object) -> bool:
@@ -93,15 +115,36 @@ class Paddle(Framework):
             else:
                 tensor.copy_(self.row_major(value), self.is_on_host(value))
 
+    def to_numpy(self, tensor: Tensor, dtype: str) -> Any:
+        return tensor.astype(dtype).numpy()
+
+    def from_numpy(self, array: Any, dtype: str) -> Tensor:
+        return paddle.to_tensor(array, place=paddle.CPUPlace()).astype(dtype)
+
+    def version_of(self, tensor: Tensor) -> int:
+        return int(tensor.inplace_version)
+
+    def name_of_constant(self, value: object) -> str | None:
+        return str(value) if isinstance(value, type(paddle.float32)) else None
+
+    def constant_named(self, name: str) -> object:
+        dtype = vars(paddle).get(name.removeprefix("paddle."))
+        if not isinstance(dtype, type(paddle.float32)):
+            raise ValueError(f"it holds {name}, which is no element type of Paddle")
+        return dtype
+
     def decompose(self, tensor: Tensor) -> None:
         return None
 
     def compose(self, parts: dict[str, Any]) -> Tensor:
         raise ValueError("it holds a sparse tensor of PyTorch")
 
-    def take_gradient(self, parameter: Tensor) -> Tensor | None:
+    def gradient_of(self, parameter: Tensor) -> Tensor | None:
         gradient = parameter._grad_ivar()
-        if gradient is None or not gradient._is_initialized():
+        return gradient if gradient is not None and gradient._is_initialized() else None
+
+    def take_gradient(self, parameter: Tensor) -> Tensor | None:
+        if (gradient := self.gradient_of(parameter)) is None:
             return None
         # Clearing empties the very object that .grad gives, so its memory is shared first.
         if gradient.is_selected_rows():
@@ -151,6 +194,9 @@ class Paddle(Framework):
     def requires_grad(self, parameter: Tensor) -> bool:
         return not parameter.stop_gradient
 
+    def set_requires_grad(self, parameter: Tensor, wanted: bool) -> None:
+        parameter.stop_gradient = not wanted
+
     def on_backward(self, parameter: Tensor, hook: Callable[[], None]) -> None:
         if not parameter.stop_gradient:
             parameter._register_backward_hook(hook)
@@ -169,8 +215,8 @@ class Paddle(Framework):
     def is_module(self, value: object) -> bool:
         return isinstance(value, paddle.nn.Layer)
 
-    def modules(self, model: Model) -> Iterator[Model]:
-        yield from model.sublayers(include_self=True)
+    def named_modules(self, model: Model) -> Iterator[tuple[str, Model]]:
+        yield from model.named_sublayers(include_self=True)
 
     def parameters(self, model: Model) -> Iterator[tuple[str, Tensor]]:
         return (pair for pair in model.named_parameters() if not _is_statistic(*pair))
@@ -180,10 +226,27 @@ class Paddle(Framework):
         for path, layer in model.named_sublayers(include_self=True):
             parameters = layer.named_parameters(include_sublayers=False)
             statistics = [pair for pair in parameters if _is_statistic(*pair)]
-            for attribute, _ in (*statistics, *layer.named_buffers(include_sublayers=False)):
+            for attribute, tensor in (*statistics, *layer.named_buffers(include_sublayers=False)):
                 name = f"{path}.{attribute}".lstrip(".")
-                if name in saved:
-                    yield Buffer(name, layer, attribute)
+                # Paddle makes a buffer of any tensor in an attribute, also of a computed weight.
+                if name in saved or tensor.stop_gradient:
+                    yield Buffer(name, layer, attribute, name in saved)
+
+    def members(self, module: Model) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        return module._parameters, module._buffers, module._sub_layers
+
+    def rule_for(self, buffer: Buffer) -> str | None:
+        return "mean" if buffer.attribute in _STATISTICS else None
+
+    def problem_with_layer(self, module: Model, has_one_slot: bool) -> str | None:
+        if isinstance(module, paddle.nn.SyncBatchNorm) and module.training and not has_one_slot:
+            return SYNCHRONIZED_NORM
+        if isinstance(module, paddle.nn.Embedding) and getattr(module, "_max_norm", None):
+            return (
+                "has a max_norm, which changes its weights in the forward pass, on one worker "
+                "alone; leave that out, and normalise its output"
+            )
+        return None
 
     def has_sparse_gradients(self, module: Model) -> bool:
         return isinstance(module, paddle.nn.Embedding) and bool(module._sparse)
@@ -209,12 +272,26 @@ class Paddle(Framework):
         for name in ("step", "minimize"):
             hook_method(optimizer, name, lambda *_: before(), after)
 
+    def before_any_step(self, hook: Callable[[Optimizer], None]) -> Callable[[], object]:
+        _optimizer_hooks().append(hook)
+        return lambda: _optimizer_hooks().remove(hook)
+
+    def hyperparameters(self, optimizer: Optimizer) -> list[dict[str, Any]]:
+        own, items = vars(optimizer), optimizer._parameter_list
+        rate = {} if self.inner_scheduler(optimizer) else {"lr": optimizer._learning_rate}
+        if not isinstance(items[0], dict):
+            return [rate | {name: own.get(f"_{name}", own.get(name)) for name in _SETTINGS}]
+        # While it steps, an optimizer with groups leaves the last one's options in its attributes.
+        groups = [optimizer._default_dict | group for group in optimizer._param_groups]
+        return [rate | {k: v for k, v in group.items() if k != "params"} for group in groups]
+
+    def set_hyperparameter(self, optimizer: Optimizer, group: int, name: str, value: Any) -> None:
+        if name == "lr":
+            optimizer.set_lr(value)
+
     def inner_scheduler(self, optimizer: Optimizer) -> Any:
         rate = optimizer._learning_rate
         return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) else None
-
-    def has_outer_scheduler(self, optimizer: Optimizer) -> bool:
-        return False
 
     def settings_of(self, optimizer: Optimizer) -> Stateful:
         scheduler = self.inner_scheduler(optimizer)
@@ -293,7 +370,9 @@ class Paddle(Framework):
                 name = master.name
             for kind, tensor in tensors.items():
                 optimizer._accumulators[kind][name] = tensor
-        self.settings_of(optimizer).set(values["learning_rate"])
+        # The script may have gained or lost a scheduler since the job began.
+        if isinstance(values["learning_rate"], dict) == bool(self.inner_scheduler(optimizer)):
+            self.settings_of(optimizer).set(values["learning_rate"])
 
     def is_loader(self, data: object) -> bool:
         return isinstance(data, paddle.io.DataLoader)

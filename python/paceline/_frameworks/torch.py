@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from paceline._frameworks import torch_layers
 from paceline._frameworks.base import (
     Buffer,
     Framework,
@@ -17,60 +19,17 @@ from paceline._frameworks.base import (
     Stateful,
     Tensor,
 )
-
-# torch.compile puts this into the name of everything below a module that it wraps.
-_COMPILED = "_orig_mod."
-
-
-def _plain(name: str) -> str:
-    return name.replace(_COMPILED, "")
+from paceline._frameworks.torch_state import in_layout_of, module_state, optimizer_state, plain_name
 
 
 def _device(gpu: int | None) -> str:
     return "cpu" if gpu is None else f"cuda:{gpu}"
 
 
-def _module_state(module: nn.Module) -> Stateful:
-    def get() -> dict[str, Any]:
-        return {_plain(name): value for name, value in module.state_dict().items()}
-
-    def load(values: dict[str, Any]) -> None:
-        # This dict also carries the versions of the modules' formats.
-        loaded = module.state_dict()
-        names = {_plain(name): name for name in loaded}
-        loaded.clear()
-        loaded.update({names.get(name, name): value for name, value in values.items()})
-        module.load_state_dict(loaded)
-
-    return Stateful(get, load)
-
-
-def _like(parameter: Tensor, value: Tensor) -> Tensor:
-    """Gives the value the parameter's memory layout, which fused optimizers rely on."""
-    if parameter.is_contiguous() or value.is_sparse or value.shape != parameter.shape:
-        return value
-    return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
-
-
-def _optimizer_state(optimizer: Optimizer) -> Stateful:
-    def load(values: dict[str, Any]) -> None:
-        optimizer.load_state_dict(values)
-        # Loading casts every tensor to its parameter's type, which changes the bits from then on.
-        for saved, group in zip(values["param_groups"], optimizer.param_groups, strict=True):
-            for number, parameter in zip(saved["params"], group["params"], strict=True):
-                for name, value in values["state"].get(number, {}).items():
-                    state = optimizer.state[parameter]
-                    if torch.is_tensor(value) and name in state:
-                        place = getattr(state[name], "device", value.device)
-                        state[name] = _like(parameter, value.to(place))
-
-    is_standard = type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
-    return Stateful(optimizer.state_dict, load if is_standard else optimizer.load_state_dict)
-
-
 class Torch(Framework):
     zero_grad_names = ("zero_grad",)
     hooks_may_raise = True
+    has_outer_schedulers = True
     load_names = ("load_state_dict",)
 
     def is_tensor(self, value: object) -> bool:
@@ -94,6 +53,12 @@ class Torch(Framework):
     def stream(self) -> int:
         return int(torch.cuda.current_stream(self.gpu).cuda_stream)
 
+    def row_major(self, tensor: Tensor) -> Tensor:
+        # The memory of a lazily conjugated or negated tensor holds other values than it shows.
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.detach().resolve_conj().resolve_neg()
+        return super().row_major(tensor)
+
     def bytes_of(self, tensors: list[Tensor], most: int | None = None) -> list[bytes]:
         if not tensors or any(each.is_cpu for each in tensors):
             return super().bytes_of(tensors, most)
@@ -109,7 +74,12 @@ class Torch(Framework):
         return [whole[begin:end] for begin, end in itertools.pairwise(ends)]
 
     def problem_with(self, tensor: Tensor) -> str | None:
-        # A subclass with its own dispatch, such as a DTensor, has no memory of its own.
+        if type(tensor).__name__ == "DTensor":
+            return (
+                "is a DTensor, but each worker of a job holds the whole model; for FSDP or tensor "
+                "parallelism, use torch.distributed with a process group (see docs/groups.md)"
+            )
+        # A subclass with its own dispatch has no memory of its own.
         is_special = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         if is_special or tensor.layout != torch.strided or tensor.is_nested:
             return f"is a {type(tensor).__name__} of layout {tensor.layout}; use a plain tensor"
@@ -124,6 +94,26 @@ class Torch(Framework):
     def assign(self, tensor: Tensor, value: Tensor) -> None:
         tensor.detach().copy_(value.detach())
 
+    def to_numpy(self, tensor: Tensor, dtype: str) -> Any:
+        return tensor.detach().to("cpu", getattr(torch, dtype)).to_dense().numpy()
+
+    def from_numpy(self, array: Any, dtype: str) -> Tensor:
+        return torch.from_numpy(array).to(getattr(torch, dtype))
+
+    def version_of(self, tensor: Tensor) -> int:
+        return 0 if tensor.is_inference() else int(tensor._version)
+
+    def name_of_constant(self, value: object) -> str | None:
+        # A GPU's number differs from worker to worker.
+        if isinstance(value, torch.device):
+            return value.type
+        return str(value) if isinstance(value, torch.dtype) else None
+
+    def constant_named(self, name: str) -> object:
+        if isinstance(dtype := vars(torch).get(name.removeprefix("torch.")), torch.dtype):
+            return dtype
+        return torch.device(name, self.gpu if name == "cuda" else None)
+
     def decompose(self, tensor: Tensor) -> dict[str, Any] | None:
         if not tensor.is_sparse:
             return None
@@ -137,13 +127,16 @@ class Torch(Framework):
     def compose(self, parts: dict[str, Any]) -> Tensor:
         return torch.sparse_coo_tensor(**parts, check_invariants=True)
 
+    def gradient_of(self, parameter: Tensor) -> Tensor | None:
+        return parameter.grad
+
     def take_gradient(self, parameter: Tensor) -> Tensor | None:
         if (gradient := parameter.grad) is not None:
             parameter.grad = None
         return gradient
 
     def set_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
-        parameter.grad = _like(parameter, gradient)
+        parameter.grad = in_layout_of(parameter, gradient)
 
     def is_sparse(self, gradient: Tensor) -> bool:
         return bool(gradient.is_sparse)
@@ -167,15 +160,12 @@ class Torch(Framework):
     def requires_grad(self, parameter: Tensor) -> bool:
         return bool(parameter.requires_grad)
 
+    def set_requires_grad(self, parameter: Tensor, wanted: bool) -> None:
+        parameter.requires_grad = wanted
+
     def on_backward(self, parameter: Tensor, hook: Callable[[], None]) -> None:
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(lambda _: hook())
-
-    def after_hooks(self, parameter: Tensor, hook: Callable[[], None]) -> object:
-        # The hooks of this node follow those of the tensor.
-        node = torch.autograd.graph.get_gradient_edge(parameter).node
-        node.register_hook(lambda *_: hook())
-        return node
 
     def unwrap(self, model: object) -> Model:
         model = getattr(model, "_orig_mod", model)
@@ -196,19 +186,29 @@ class Torch(Framework):
     def is_module(self, value: object) -> bool:
         return isinstance(value, nn.Module)
 
-    def modules(self, model: Model) -> Iterator[Model]:
-        yield from model.modules()
+    def named_modules(self, model: Model) -> Iterator[tuple[str, Model]]:
+        for name, module in model.named_modules():
+            if "_orig_mod" not in module._modules:
+                yield plain_name(f"{name}.").rstrip("."), module
 
     def parameters(self, model: Model) -> Iterator[tuple[str, Tensor]]:
-        return ((_plain(name), tensor) for name, tensor in model.named_parameters())
+        return ((plain_name(name), tensor) for name, tensor in model.named_parameters())
 
     def buffers(self, model: Model) -> Iterator[Buffer]:
         saved = model.state_dict().keys()
         for path, module in model.named_modules():
             for attribute, _ in module.named_buffers(recurse=False):
                 name = f"{path}.{attribute}".lstrip(".")
-                if name in saved:
-                    yield Buffer(_plain(name), module, attribute)
+                yield Buffer(plain_name(name), module, attribute, name in saved)
+
+    def members(self, module: Model) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        return module._parameters, module._buffers, module._modules
+
+    def rule_for(self, buffer: Buffer) -> str | None:
+        return torch_layers.rule_for(buffer)
+
+    def problem_with_layer(self, module: Model, has_one_slot: bool) -> str | None:
+        return torch_layers.problem_with(module, has_one_slot)
 
     def has_sparse_gradients(self, module: Model) -> bool:
         return isinstance(module, nn.Embedding | nn.EmbeddingBag) and bool(module.sparse)
@@ -228,22 +228,27 @@ class Torch(Framework):
         optimizer.register_step_pre_hook(lambda *_: before())
         optimizer.register_step_post_hook(lambda *_: after())
 
+    def before_any_step(self, hook: Callable[[Optimizer], None]) -> Callable[[], object]:
+        handle = register_optimizer_step_pre_hook(lambda optimizer, *_: hook(optimizer))
+        remove: Callable[[], object] = handle.remove
+        return remove
+
+    def hyperparameters(self, optimizer: Optimizer) -> list[dict[str, Any]]:
+        lists = ("params", "param_names")
+        return [{k: v for k, v in g.items() if k not in lists} for g in optimizer.param_groups]
+
+    def set_hyperparameter(self, optimizer: Optimizer, group: int, name: str, value: Any) -> None:
+        optimizer.param_groups[group][name] = value
+
     def inner_scheduler(self, optimizer: Optimizer) -> None:
         return None
 
-    def has_outer_scheduler(self, optimizer: Optimizer) -> bool:
-        return any("initial_lr" in group for group in optimizer.param_groups)
-
     def settings_of(self, optimizer: Optimizer) -> Stateful:
-        def get() -> list[dict[str, Any]]:
-            groups = optimizer.param_groups
-            return [{k: v for k, v in g.items() if k != "params"} for g in groups]
-
         def load(groups: list[dict[str, Any]]) -> None:
             for group, settings in zip(optimizer.param_groups, groups, strict=False):
                 group.update(settings)
 
-        return Stateful(get, load)
+        return Stateful(lambda: self.hyperparameters(optimizer), load)
 
     def reset_scaler(self, scaler: Any) -> None:
         # A follower has scaled no loss, and a step that comes again has been unscaled before.
@@ -253,9 +258,9 @@ class Torch(Framework):
 
     def stateful(self, owner: Any) -> Stateful:
         if isinstance(owner, nn.Module):
-            return _module_state(owner)
+            return module_state(owner)
         if isinstance(owner, torch.optim.Optimizer):
-            return _optimizer_state(owner)
+            return optimizer_state(owner)
         return super().stateful(owner)
 
     def is_loader(self, data: object) -> bool:

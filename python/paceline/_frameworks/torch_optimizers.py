@@ -98,6 +98,10 @@ class TorchOptimizerMapping(OptimizerMapping):
                 "ReduceLROnPlateau", "use a schedule that follows the step's number"
             )
         for optimizer in optimizers:
+            if not schedulers and any("initial_lr" in group for group in optimizer.param_groups):
+                raise unsupported_in_async(
+                    "a scheduler that Paceline was not given", "pass it as `scheduler`"
+                )
             if scaler is not None and optimizer.defaults.get("fused"):
                 raise unsupported_in_async("a scaler with fused=True", "leave out fused")
             # A scheduler would warn of being moved before the optimizer's first step.

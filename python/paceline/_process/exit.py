@@ -1,11 +1,14 @@
 """What a worker does when its script ends."""
 
 import atexit
+import contextlib
 import sys
 import warnings
 from collections.abc import Callable
 
+from paceline._binding import abi
 from paceline._binding.handle import Handle
+from paceline._errors import Error, Refusal, Stopped
 from paceline._process.environment import is_supervised
 
 
@@ -18,6 +21,19 @@ def at_clean_exit(handle: Handle, function: Callable[[], None]) -> None:
 
     if is_supervised():
         atexit.register(call_if_clean)
+
+
+def fail_job_on_refusal(handle: Handle) -> None:
+    """A restarted worker would only repeat a Refusal, or miss it and train a wrong model."""
+
+    def fail() -> None:
+        error = getattr(sys, "last_value", None)
+        if isinstance(error, Refusal) and not handle.is_forked:
+            with contextlib.suppress(Error, Stopped):
+                handle.call(abi.pace_job_fail, str(error).encode(errors="replace"))
+
+    if is_supervised():
+        atexit.register(fail)
 
 
 def warn_not_saved(cause: str, remedy: str) -> None:

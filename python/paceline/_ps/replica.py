@@ -1,21 +1,21 @@
 """A replica in async mode, whose weights are the servers' and whose optimizers only push."""
 
 import ctypes
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-from paceline._binding import abi
+from paceline._binding import abi, dtypes
 from paceline._binding.abi import Role
 from paceline._binding.handle import Handle
-from paceline._errors import Error
+from paceline._errors import Refusal
 from paceline._frameworks.base import Framework, Optimizer, Tensor
 from paceline._frameworks.optimizers import (
     OptimizerMapping,
     OptimizerState,
     ParameterGroup,
     count_moments,
+    unsupported_in_async,
     zero_moment,
 )
 from paceline._ps.schedule import Schedule
@@ -55,7 +55,7 @@ class _BoundTensor:
         if address == self._address:
             return
         if self._form_of(tensor) != self._form or self._framework.device_problem(tensor):
-            raise Error(
+            raise Refusal(
                 "the shape, type or device of a tensor has changed since the job was made; convert "
                 "the model before that"
             )
@@ -71,6 +71,29 @@ class _BoundTensor:
             self._framework.assign(self.find(), self._staging)
 
 
+class _BoundTotal(_BoundTensor):
+    """The servers add up a counter in doubles, whatever its own type."""
+
+    def __init__(
+        self, handle: Handle, framework: Framework, segment: int, find: Callable[[], Tensor]
+    ) -> None:
+        self._doubles = framework.empty("float64", tuple(find().shape))
+        self._find_counter = find
+        super().__init__(handle, framework, segment, lambda: self._doubles)
+
+    def bind(self) -> None:
+        self._convert(self._find_counter(), self._doubles)
+        super().bind()
+
+    def copy_back(self) -> None:
+        self._convert(self._doubles, self._find_counter())
+
+    def _convert(self, source: Tensor, target: Tensor) -> None:
+        framework = self._framework
+        values = framework.to_numpy(source, "float64")
+        framework.assign(target, framework.from_numpy(values, framework.dtype_of(target)))
+
+
 class PsReplica:
     def __init__(self, replica: Replica, mapping: OptimizerMapping) -> None:
         framework, optimizers = replica.framework, replica.optimizers
@@ -82,15 +105,26 @@ class PsReplica:
         moved = list({id(each): each for each in (*replica.schedulers, *inner)}.values())
         mapping.check(optimizers, moved, replica.scaler)
         outer = [framework.stateful(each) for each in moved if all(each is not s for s in inner)]
-        self._schedule = Schedule(moved, [*map(framework.settings_of, optimizers), *outer])
+        self.schedule = Schedule(moved, [*map(framework.settings_of, optimizers), *outer])
         self._trained = {
             id(each.tensor): self._bind(each.segment, each.tensor)
             for each in replica.gradients.parameters
         }
         self._bound = [*self._trained.values()]
-        for segment, buffer in replica.buffers.segments():
-            find = functools.partial(getattr, buffer.owner, buffer.attribute)
-            self._bound.append(_BoundTensor(self._handle, framework, segment, find))
+        for each in replica.gradients.parameters:
+            if each.dtype in dtypes.PARTS_OF_COMPLEX:
+                raise unsupported_in_async(
+                    f"the complex {each.name}", "keep its two parts as reals"
+                )
+        for place, combiner, _ in replica.buffers.combined:
+            is_own = framework.rule_for(place.buffer) == combiner.rule
+            if combiner.rule != "sum" and not (
+                combiner.is_plain and (is_own or combiner.rule == "mean")
+            ):
+                what = f'the rule "{combiner.rule}" for the buffer {place.buffer.name}'
+                raise unsupported_in_async(what, 'use "sum", or "mean" for floats')
+            kind = _BoundTensor if combiner.is_plain else _BoundTotal
+            self._bound.append(kind(self._handle, framework, combiner.segment, place.find))
         self._bound += self._bind_constants(replica)
         self._optimized: list[tuple[Optimizer, ParameterGroup, _BoundTensor]] = []
         for number, (optimizer, group) in enumerate(self._groups):
@@ -101,7 +135,6 @@ class PsReplica:
                 bound.group = number
                 bound.clear_moments(count_moments(group.settings()))
                 self._optimized.append((optimizer, group, bound))
-        self._members = {id(each): self._members_of(each) for each in optimizers}
         self._dense = {id(p.tensor): p.name for p in self._gradients.parameters if not p.by_rows}
         self._written_optimizers: set[int] = set()
         self._written_segments: set[int] = set()
@@ -117,8 +150,11 @@ class PsReplica:
     def _bind_constants(self, replica: Replica) -> list[_BoundTensor]:
         """Binds the frozen weights, because a joiner's script may have drawn them differently."""
         framework, constants = self._framework, []
-        seen = {each.find().data_ptr() for each in self._bound if 0 not in each.find().shape}
-        for name, tensor in replica.state.parts["model"].get().items():
+        bound = [each.find() for each in self._trained.values()]
+        bound += [each.place.find() for each in replica.buffers.combined]
+        seen = {each.data_ptr() for each in bound if 0 not in each.shape}
+        fixed = {place.buffer.name: place.find() for place in replica.buffers.fixed}
+        for name, tensor in (replica.state.parts["model"].get() | fixed).items():
             if not framework.is_tensor(tensor) or framework.problem_with(tensor):
                 continue
             if 0 not in tensor.shape and tensor.data_ptr() not in seen:
@@ -128,9 +164,6 @@ class PsReplica:
                     self._bind(self._handle.add_segment(name, Role.CONSTANT, *form), tensor)
                 )
         return constants
-
-    def _members_of(self, optimizer: Optimizer) -> list[int]:
-        return list(map(id, self._framework.optimized(optimizer)))
 
     def _send_settings(self, number: int) -> None:
         settings = abi.Optimizer(**self._groups[number][1].settings())
@@ -167,13 +200,13 @@ class PsReplica:
         for bound in self._bound:
             bound.copy_back()
         if self._settings_before_save is not None:
-            self._schedule.restore(self._settings_before_save)
+            self.schedule.restore(self._settings_before_save)
             self._settings_before_save = None
 
     def prepare_save(self) -> None:
         """Makes the script's objects hold what they would after that many steps in sync mode."""
-        self._settings_before_save = self._schedule.snapshot()
-        self._schedule.move_to(self._handle.query(abi.pace_job_state_step))
+        self._settings_before_save = self.schedule.snapshot()
+        self.schedule.move_to(self._handle.query(abi.pace_job_state_step))
         for optimizer in self._optimizers:
             self._mapping.clear_state(optimizer)
         for optimizer, group, bound in self._optimized:
@@ -182,16 +215,16 @@ class PsReplica:
         self._has_moments = True
 
     def load_state(self) -> None:
-        self._settings_before_load = self._settings_before_load or self._schedule.snapshot()
+        self._settings_before_load = self._settings_before_load or self.schedule.snapshot()
         self._replica.load_state()
         self._read_moments()
 
     def begin_step(self, number: int) -> None:
         """Drops a loaded checkpoint's settings, because the other workers have never seen them."""
         if self._settings_before_load is not None:
-            self._schedule.restore(self._settings_before_load)
+            self.schedule.restore(self._settings_before_load)
             self._settings_before_load = None
-        self._schedule.move_to(number)
+        self.schedule.begin_step(number)
         self._written_optimizers.clear()
         self._written_segments.clear()
 
@@ -202,13 +235,8 @@ class PsReplica:
     def write(self, optimizer: Optimizer) -> None:
         """Takes the gradients out of `.grad`, so that the optimizer's own step does nothing."""
         if id(optimizer) in self._written_optimizers:
-            raise Error("in async mode a step has one update; call optimizer.step() once in each")
+            raise Refusal("in async mode a step has one update; call optimizer.step() once in each")
         self._written_optimizers.add(id(optimizer))
-        if self._members_of(optimizer) != self._members[id(optimizer)]:
-            raise Error(
-                "the optimizer's parameters have changed since the job was made, and the servers "
-                "would not follow; in async mode, give it all of them from the start"
-            )
         own = [each for owner, _, each in self._optimized if owner is optimizer]
         pairs = [(each.find(), self._framework.take_gradient(each.find())) for each in own]
         self._withheld = [pair for pair in pairs if pair[1] is not None]

@@ -1,67 +1,110 @@
 """Moves buffers into a slot's contribution, and out of a step's result."""
 
-import ctypes
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from paceline._binding import abi, dtypes
-from paceline._binding.abi import Role
 from paceline._binding.handle import Handle
-from paceline._errors import Error
-from paceline._frameworks.base import Buffer, Framework, Tensor
+from paceline._errors import Refusal
+from paceline._frameworks.base import Buffer, Framework, Stateful, Tensor
+from paceline._replica.buffer_rules import LOCAL, Combiner, choose_rules, is_combinable
 
-# These are the segments that a forward pass has changed, with their new values.
+# These are the segments that a forward pass has changed, with what it adds to them.
 BufferChanges = list[tuple[int, bytes]]
 
 
-class _Tracked(NamedTuple):
-    buffer: Buffer
-    segment: int
+class Place:
+    """The place of one buffer, whose tensor a forward pass may replace."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+        tensor = getattr(buffer.owner, buffer.attribute)
+        self._form = (tensor.shape, tensor.dtype)
+        self.may_be_cache = not buffer.is_saved
+        self.is_cache = False
+
+    def find(self) -> Tensor | None:
+        """An unsaved buffer whose shape has changed is a cache. It is None from then on."""
+        tensor = getattr(self.buffer.owner, self.buffer.attribute, None)
+        if tensor is None or (tensor.shape, tensor.dtype) != self._form:
+            if not self.may_be_cache:
+                raise Refusal(
+                    f"the shape or type of the buffer {self.buffer.name} has changed since the "
+                    "job was made; run one forward pass before that, or if it is a cache, "
+                    "register it as not persistent"
+                )
+            self.is_cache = True
+        return None if self.is_cache else tensor
+
+
+class Combined(NamedTuple):
+    place: Place
+    combiner: Combiner
     copy: Tensor
 
 
 class Buffers:
-    """Keeps a snapshot from the start of the step, since every slot must start from that."""
+    """Keeps a snapshot from the start of the step, since every slot must start from that.
 
-    def __init__(self, handle: Handle, framework: Framework, buffers: list[Buffer]) -> None:
+    Without `rules`, as under DataParallel, every saved buffer is combined: floats by their mean,
+    and integers by their maximum.
+    """
+
+    def __init__(
+        self,
+        handle: Handle,
+        framework: Framework,
+        buffers: list[Buffer],
+        rules: Mapping[str, str] | None,
+    ) -> None:
         self._handle = handle
         self._framework = framework
-        self._tracked: list[_Tracked] = []
-        for buffer in buffers:
-            tensor = getattr(buffer.owner, buffer.attribute)
-            dtype, shape = framework.dtype_of(tensor), tuple(tensor.shape)
-            is_combined = not dtype.startswith(("float8", "uint64"))
-            if is_combined and 0 not in shape and framework.decompose(tensor) is None:
-                role = Role.AVERAGE if dtype in dtypes.FLOATS else Role.MAXIMUM
-                segment = handle.add_segment(buffer.name, role, dtype, shape)
+        self.combined: list[Combined] = []
+        self.fixed: list[Place] = []
+        """These have no rule, so no pass may change them."""
+        self._unsaved: dict[str, tuple[Place, Tensor]] = {}
+        self._follows_unsaved = rules is not None
+        for buffer, chosen in zip(
+            buffers, choose_rules(buffers, rules or {}, framework), strict=True
+        ):
+            tensor, place = getattr(buffer.owner, buffer.attribute), Place(buffer)
+            dtype, shape, rule = framework.dtype_of(tensor), tuple(tensor.shape), chosen
+            is_dense = framework.decompose(tensor) is None and not framework.problem_with(tensor)
+            if rule == LOCAL or not is_dense:
+                continue
+            if rules is None and buffer.is_saved and is_combinable(dtype):
+                rule = rule or ("mean" if dtype in dtypes.FLOATS else "max")
+            if not buffer.is_saved:
+                self._unsaved[buffer.name] = place, framework.to_host(tensor).detach().clone()
+            if rule is None or 0 in shape:
+                self.fixed.append(place)
+            else:
+                place.may_be_cache = False
+                combiner = Combiner(handle, framework, buffer.name, rule, tensor)
                 copy = framework.empty(dtype, shape, framework.gpu_of(tensor))
-                self._tracked.append(_Tracked(buffer, segment, copy))
+                self.combined.append(Combined(place, combiner, copy))
         self._snapshot: list[bytes] = []
 
-    def _current(self, tracked: _Tracked) -> Tensor:
-        tensor = getattr(tracked.buffer.owner, tracked.buffer.attribute)
-        if tensor is None or (tensor.shape, tensor.dtype) != (
-            tracked.copy.shape,
-            tracked.copy.dtype,
-        ):
-            raise Error(
-                f"the shape or type of the buffer {tracked.buffer.name} has changed since the job "
-                "was made; keep them fixed, or register it as not persistent"
-            )
-        return tensor
-
     def snapshot(self) -> None:
-        for each in self._tracked:
-            self._framework.assign(each.copy, self._current(each))
-        self._snapshot = self._framework.bytes_of([each.copy for each in self._tracked])
+        for each in self.combined:
+            self._framework.assign(each.copy, each.place.find())
+        self._snapshot = self._framework.bytes_of([each.copy for each in self.combined])
 
-    def take_changes(self) -> BufferChanges:
-        """Restores the snapshot, and returns the values that differed from it."""
+    def take_changes(self, has_weight: bool = True) -> BufferChanges:
+        """Restores the snapshot, and returns what differed from it."""
         changes = []
-        values = self._framework.bytes_of([self._current(each) for each in self._tracked])
-        for each, value, before in zip(self._tracked, values, self._snapshot, strict=True):
-            if value != before:
-                changes.append((each.segment, value))
-                self._framework.assign(self._current(each), each.copy)
+        tensors = [each.place.find() for each in self.combined]
+        values = self._framework.bytes_of(tensors)
+        for (place, combiner, copy), tensor, value, before in zip(
+            self.combined, tensors, values, self._snapshot, strict=True
+        ):
+            if value == before:
+                continue
+            # A BatchNorm's count stays with its statistics, which need a weight.
+            if has_weight or self._framework.rule_for(place.buffer) is None:
+                added = value if combiner.is_plain else combiner.encode(tensor, copy)
+                changes.append((combiner.segment, added))
+            self._framework.assign(tensor, copy)
         return changes
 
     def add(self, changes: BufferChanges) -> None:
@@ -69,17 +112,36 @@ class Buffers:
             self._handle.call(abi.pace_add, segment, value)
 
     def read_result(self) -> None:
-        framework, touched = self._framework, ctypes.c_bool()
-        for each in self._tracked:
-            value = framework.empty(
-                framework.dtype_of(each.copy), each.copy.shape, framework.gpu_of(each.copy)
-            )
-            self._handle.call(abi.pace_read, each.segment, value.data_ptr(), touched)
-            if touched:
-                framework.assign(self._current(each), value)
+        for place, combiner, copy in self.combined:
+            # In async mode the servers add up, and the update brings their sum.
+            if combiner.rule == "sum" and self._handle.is_async:
+                continue
+            if (value := combiner.read(copy)) is not None:
+                self._framework.assign(place.find(), value)
 
-    def segments(self) -> list[tuple[int, Buffer]]:
-        return [(each.segment, each.buffer) for each in self._tracked]
+    def places(self) -> list[Place]:
+        return [*(each.place for each in self.combined), *self.fixed]
 
-    def copies(self) -> list[tuple[Buffer, Tensor]]:
-        return [(each.buffer, self._current(each).clone()) for each in self._tracked]
+    def unsaved_state(self) -> Stateful | None:
+        """Lets the buffers outside the state_dict() travel, since each worker has drawn its own.
+
+        A cache differs from worker to worker, so its first value stands for it.
+        """
+
+        def get() -> dict[str, Tensor]:
+            found = {
+                name: place.find() if self._follows_unsaved else None
+                for name, (place, _) in self._unsaved.items()
+            }
+            return {n: self._unsaved[n][1] if t is None else t for n, t in found.items()}
+
+        def load(values: dict[str, Tensor]) -> None:
+            for name in self._unsaved.keys() & values.keys():
+                (place, first), value = self._unsaved[name], values[name]
+                self._unsaved[name] = place, self._framework.to_host(value)
+                if (first.shape, first.dtype) != (value.shape, value.dtype):
+                    place.is_cache = place.may_be_cache
+                elif (tensor := place.find()) is not None:
+                    self._framework.assign(tensor, value)
+
+        return Stateful(get, load) if self._unsaved else None

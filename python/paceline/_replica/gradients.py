@@ -1,23 +1,18 @@
 """Moves gradients into a slot's contribution, and out of a step's result."""
 
-import contextlib
 import ctypes
-import math
-from collections.abc import Iterator
+from collections.abc import Container
 from typing import Any, NamedTuple
 
-from paceline._binding import abi
+from paceline._binding import abi, dtypes
 from paceline._binding.abi import Role
 from paceline._binding.handle import Handle
-from paceline._errors import Error
+from paceline._errors import Refusal
 from paceline._frameworks.base import Framework, Model, Tensor
-from paceline._frameworks.hooks import weak_hook
 
 # The step takes the maximum over its slots, so a gradient is sparse only if it was in all of them.
 _UNTOUCHED, _SPARSE, _DENSE = range(3)
 _FINGERPRINT_TENSORS, _FINGERPRINT_BYTES = 8, 4096
-# The gradients of a smaller model are sent too quickly to gain from an early start.
-_EAGER_FROM_ELEMENTS = 1 << 20
 _ROW_NUMBERS = ctypes.POINTER(ctypes.c_uint64)
 
 
@@ -52,7 +47,9 @@ class Gradients:
             dtype, shape = framework.dtype_of(tensor), tuple(tensor.shape)
             by_rows = id(tensor) in sparse
             role = Role.SPARSE_GRADIENT if by_rows else Role.GRADIENT
-            segment = handle.add_segment(name, role, dtype, shape)
+            part = dtypes.PARTS_OF_COMPLEX.get(dtype)
+            form = (dtype, shape) if part is None else (part, (*shape, 2))
+            segment = handle.add_segment(name, role, *form)
             self.parameters.append(Parameter(name, tensor, dtype, shape, by_rows, segment))
         known = self._by_identity = {id(each.tensor): each for each in self.parameters}
         self._frozen = [pair for pair in framework.parameters(model) if id(pair[1]) not in known]
@@ -60,14 +57,6 @@ class Gradients:
         self._layouts_segment = handle.add_segment(
             "(sparse or dense)", Role.MAXIMUM, "int8", (len(trained),)
         )
-        elements = sum(math.prod(each.shape) for each in self.parameters if not each.by_rows)
-        # This choice depends only on the model, because it can change the rounding.
-        self.are_eager = framework.gpu is None and elements >= _EAGER_FROM_ELEMENTS
-        self._added_early: dict[int, int] = {}
-        self._unhooked = dict(enumerate(self.parameters))
-        self._hooks: list[object] = []
-        self._is_adding = False
-        self._hook_error: BaseException | None = None
 
     def clear(self) -> bool:
         """Returns whether any parameter had a gradient."""
@@ -77,48 +66,25 @@ class Gradients:
     def take(self) -> list[Tensor | None]:
         for name, tensor in self._frozen:
             if self._framework.take_gradient(tensor) is not None:
-                raise Error(
+                raise Refusal(
                     f"{name} has a gradient, but was frozen and in no optimizer when the job was "
                     "made; give the optimizer every parameter that will be trained, from the start"
                 )
         return [self._framework.take_gradient(parameter.tensor) for parameter in self.parameters]
 
-    @contextlib.contextmanager
-    def adding_early(self) -> Iterator[None]:
-        """Adds each gradient as the backward pass produces it, to overlap sending with compute."""
-        # The hooks come as late as can be, so that the script's own run first.
-        for index, parameter in list(self._unhooked.items()):
-            if self._framework.requires_grad(parameter.tensor):
-                del self._unhooked[index]
-                hook = weak_hook(self._add_early, index)
-                self._hooks.append(self._framework.after_hooks(parameter.tensor, hook))
-        self._is_adding = True
-        try:
-            yield
-            if self._hook_error is not None:
-                raise self._hook_error
-        except BaseException:
-            self._added_early.clear()
-            raise
-        finally:
-            self._is_adding, self._hook_error = False, None
-
-    def _add_early(self, index: int) -> None:
-        parameter = self.parameters[index]
-        try:
-            gradient = self._framework.take_gradient(parameter.tensor) if self._is_adding else None
-            if gradient is not None:
-                layout = self._add(parameter, gradient)
-                self._added_early[index] = max(layout, self._added_early.get(index, _UNTOUCHED))
-        except BaseException as error:
-            # Paddle would not survive an exception in a hook.
-            self._hook_error = error
-
-    def add(self, gradients: list[Tensor | None]) -> None:
+    def add(self, gradients: list[Tensor | None], added: Container[int] = ()) -> None:
+        """`added` has the numbers of those that `add_one` has been given in this slot."""
         for index, gradient in enumerate(gradients):
-            layout = _UNTOUCHED if gradient is None else self._add(self.parameters[index], gradient)
-            self._layouts[index] = max(layout, self._added_early.pop(index, _UNTOUCHED))
+            if index in added:
+                self._layouts[index] = _DENSE
+            elif gradient is None:
+                self._layouts[index] = _UNTOUCHED
+            else:
+                self._layouts[index] = self._add(self.parameters[index], gradient)
         self._handle.call(abi.pace_add, self._layouts_segment, self._layouts)
+
+    def add_one(self, index: int, gradient: Tensor) -> None:
+        self._add(self.parameters[index], gradient)
 
     def write(self, tensor: Tensor, gradient: Tensor) -> None:
         """Replaces the step's gradient, for the update that the library makes."""
@@ -153,7 +119,7 @@ class Gradients:
             or framework.dtype_of(values) != parameter.dtype
             or framework.device_problem(values)
         ):
-            raise Error(
+            raise Refusal(
                 f"the shape, type or device of {parameter.name} has changed since the job was "
                 "made; convert the model before that"
             )

@@ -1,20 +1,21 @@
 """One worker's model, optimizers and further state, declared to a pace_job."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from paceline._binding import abi, dtypes
 from paceline._binding.handle import Handle
-from paceline._frameworks.base import Buffer, Framework, Stateful, Tensor
+from paceline._frameworks.base import Buffer, Framework, Model, Stateful, Tensor
 from paceline._process.environment import given_gpu, is_supervised
 from paceline._process.nccl import preload_nccl
+from paceline._replica import settings
 from paceline._replica.buffers import Buffers
 from paceline._replica.gradients import Gradients
+from paceline._replica.modes import Modes
 from paceline._replica.state import State, as_list, stateful_of
 
-# These are in the state only to be compared, so that a resumed script may set them anew.
-_COMPARED = ("requires_grad", "train_mode")
-_RESERVED = ("model", "optimizer", "scheduler", "scaler", "parameters", *_COMPARED)
+_MODES = ("requires_grad", "train_mode")
+_RESERVED = ("model", "optimizer", "scheduler", "scaler", "parameters", *_MODES)
 
 
 class Replica:
@@ -27,6 +28,7 @@ class Replica:
         scheduler: Any,
         scaler: Any,
         state: Mapping[str, Any] | None,
+        buffers: Mapping[str, str] | None = None,
     ) -> None:
         self.handle = handle
         self.framework = framework
@@ -42,21 +44,32 @@ class Replica:
         given = {name: owner for name, owner in given.items() if as_list(owner)}
         given |= _check_names(state)
         parts = {name: stateful_of(name, owner, framework) for name, owner in given.items()}
-        owners = [each for owner in given.values() for each in as_list(owner)]
-        self.modules = [each for each in owners if framework.is_module(each)]
+        self.owners = [each for owner in given.values() for each in as_list(owner)]
+        self._tops = list(_find_modules(given, framework))
+        self.modules = [module for _, module in self._tops]
         # A script may also give its scheduler in `state`.
-        self._all_schedulers = self.schedulers + [o for o in owners if hasattr(o, "last_epoch")]
+        schedulers = {
+            name: as_list(owner)
+            for name, owner in given.items()
+            if name == "scheduler" or all(map(_is_scheduler, as_list(owner) or [owner]))
+        }
+        self._all_schedulers = [each for part in schedulers.values() for each in part]
+        self.weights = dict(self.named_parameters())
+        known = set(map(id, self.weights.values()))
+        self.weights |= {name: each for name, each in trained.items() if id(each) not in known}
+        self.gradients = Gradients(handle, framework, self.model, trained)
+        self.buffers = Buffers(handle, framework, self.find_buffers(), buffers)
+        self.modes = Modes(framework, self.modules, list(self.weights.values()))
+        self.settings = settings.Settings(handle, framework, self.optimizers, schedulers)
+        self._note_modules(buffers or {})
         if outside:
             parts["parameters"] = Stateful(lambda: outside, lambda new: self._assign(outside, new))
+        if unsaved := self.buffers.unsaved_state():
+            parts["(unsaved buffers)"] = unsaved
+        parts |= self.modes.parts | {settings.PART: self.settings.part}
         self.state = State(handle, framework, parts)
-        self.gradients = Gradients(handle, framework, self.model, trained)
-        self.buffers = Buffers(handle, framework, self._find_buffers())
         # Each load raises the version, so that gradients of earlier weights can be recognized.
         self.version = 0
-
-    @property
-    def knows_scheduler(self) -> bool:
-        return bool(self._all_schedulers)
 
     def learning_rate(self) -> float:
         return self.framework.learning_rate(self.optimizers[0])
@@ -65,11 +78,38 @@ class Replica:
         inner = map(self.framework.inner_scheduler, self.optimizers)
         return [getattr(each, "last_epoch", None) for each in (*self._all_schedulers, *inner)]
 
-    def expose_state(self) -> None:
-        self.state.expose(self._modes())
+    def named_modules(self) -> Iterator[tuple[str, Model]]:
+        """Those of the model, and of each module in `state` under its name there."""
+        for prefix, top in self._tops:
+            for name, module in self.framework.named_modules(top):
+                yield f"{prefix}{name}".rstrip("."), module
+
+    def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        seen = set()
+        for prefix, top in self._tops:
+            for name, tensor in self.framework.parameters(top):
+                if id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    yield prefix + name, tensor
+
+    def find_buffers(self) -> list[Buffer]:
+        found: dict[tuple[int, str], Buffer] = {}
+        for prefix, top in self._tops:
+            for buffer in self.framework.buffers(top):
+                named = buffer._replace(name=prefix + buffer.name)
+                found.setdefault((id(buffer.owner), buffer.attribute), named)
+        return list(found.values())
+
+    def digest(self) -> int:
+        """Tells whether the script has changed the state. A call of eval() does not count."""
+        return self.state.digest(without=(*_MODES, "(unsaved buffers)"))
 
     def load_state(self) -> None:
-        self.state.load(ignored=_COMPARED)
+        values = self.state.receive()
+        # The first release saved the modes of a script that had left its loop. In async mode each
+        # worker has its own.
+        has_modes = settings.PART in values and not self.handle.is_async
+        self.settings.load(self.state, values, kept=set() if has_modes else set(_MODES))
         self.buffers.snapshot()
         self.version += 1
 
@@ -85,7 +125,7 @@ class Replica:
         trained = {
             name: tensor
             for name, tensor in self._named.items()
-            if framework.dtype_of(tensor) in dtypes.FLOATS
+            if framework.dtype_of(tensor) in (*dtypes.FLOATS, *dtypes.PARTS_OF_COMPLEX)
             and (framework.requires_grad(tensor) or id(tensor) in optimized)
         }
         return trained | {f"(parameter {i})": t for i, t in enumerate(outside)}, outside
@@ -111,31 +151,37 @@ class Replica:
             if is_supervised():
                 preload_nccl()
 
-    def _find_buffers(self) -> list[Buffer]:
-        found: dict[tuple[int, str], Buffer] = {}
-        for number, module in enumerate(self.modules):
-            for buffer in self.framework.buffers(module):
-                name = f"(module {number}).{buffer.name}" if number else buffer.name
-                found.setdefault((id(buffer.owner), buffer.attribute), buffer._replace(name=name))
-        return list(found.values())
+    def _note_modules(self, buffers: Mapping[str, str]) -> None:
+        self.settings.note_modules(self.named_modules())
+        requires_grad = self.modes.parts["requires_grad"]
+        flags = requires_grad.get()
+        frozen = [name for name, flag in zip(self.weights, flags, strict=True) if flag == "0"]
+        self.settings.note_names("frozen parameters", frozen, lambda: requires_grad.set(flags))
+        for pattern, rule in buffers.items():
+            self.settings.note(f"rule for the buffer {pattern}", rule)
 
     def _assign(self, tensors: list[Tensor], values: list[Tensor]) -> None:
         for tensor, value in zip(tensors, values, strict=True):
             self.framework.assign(tensor, value)
 
-    def _modes(self) -> dict[str, str]:
-        flags = (
-            map(self.framework.requires_grad, self._named.values()),
-            (module.training for module in self.framework.modules(self.model)),
-        )
-        texts = ("".join("1" if flag else "0" for flag in each) for each in flags)
-        return dict(zip(_COMPARED, texts, strict=True))
+
+def _is_scheduler(owner: Any) -> bool:
+    return hasattr(owner, "last_epoch") and hasattr(owner, "step")
+
+
+def _find_modules(given: dict[str, Any], framework: Framework) -> Iterator[tuple[str, Model]]:
+    """Yields each with the prefix of the names below it."""
+    for name, owner in given.items():
+        for number, each in enumerate(as_list(owner)):
+            if framework.is_module(each):
+                place = f"{name}." if each is owner else f"{name}.{number}."
+                yield "" if name == "model" else place, each
 
 
 def _check_names(state: Mapping[str, Any] | None) -> dict[str, Any]:
     if state is not None and not isinstance(state, Mapping):
         raise TypeError(f'state is a {type(state).__name__}; give a dict such as {{"ema": ema}}')
     for name in state or ():
-        if not isinstance(name, str) or name in _RESERVED:
+        if not isinstance(name, str) or name in _RESERVED or name.startswith("("):
             raise ValueError(f"state has the name {name!r}; use a string other than {_RESERVED}")
     return dict(state or {})

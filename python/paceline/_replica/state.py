@@ -1,7 +1,7 @@
 """Exposes the objects' state_dict()s to the library, and loads those that it brings."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from paceline._binding import abi, dtypes
@@ -17,6 +17,7 @@ _SCALARS: dict[int, Any] = {
     Kind.INTEGER: ctypes.c_int64,
     Kind.REAL: ctypes.c_double,
 }
+_REMEDY = "run the job's own program, or start a new job with another --dir"
 
 
 def as_list(value: Any) -> list[Any]:
@@ -47,15 +48,19 @@ class State:
         self._handle = handle
         self._framework = framework
         self._exposed: list[object] = []
-        tree.flatten(self._values(), framework)
+        self.check()
 
-    def _values(self) -> dict[str, Any]:
-        return {name: part.get() for name, part in self.parts.items()}
+    def check(self) -> None:
+        """Raises a TypeError that names the first value that cannot travel."""
+        tree.flatten(self._values(), self._framework)
 
-    def expose(self, extra: dict[str, Any]) -> None:
+    def _values(self, without: Collection[str] = ()) -> dict[str, Any]:
+        return {name: part.get() for name, part in self.parts.items() if name not in without}
+
+    def expose(self, without: Collection[str] = ()) -> None:
         """The library reads the tensors where they are, until release()."""
         self.release()
-        nodes = tree.flatten(self._values() | extra, self._framework)
+        nodes = tree.flatten(self._values(without), self._framework)
         self._exposed.append(nodes)
         for node in nodes:
             self._handle.call(abi.pace_state_add, self._entry_for(node), None)
@@ -65,9 +70,9 @@ class State:
             self._handle.query(abi.pace_state_clear)
             self._exposed.clear()
 
-    def digest(self) -> int:
+    def digest(self, without: Collection[str]) -> int:
         digest = ctypes.c_uint64()
-        self.expose({})
+        self.expose(without)
         self._framework.share_stream(self._handle)
         self._handle.call(abi.pace_state_digest, digest)
         self.release()
@@ -113,21 +118,33 @@ class State:
     def refuse(self, reason: str) -> None:
         self._handle.call(abi.pace_incoming_refuse, reason.encode(errors="replace"))
 
-    def load(self, ignored: tuple[str, ...]) -> None:
+    def receive(self) -> dict[str, Any]:
+        """Returns the parts of the incoming state."""
+
         def read(number: int, address: int) -> None:
             self._handle.call(abi.pace_incoming_read, number, address)
 
-        remedy = "run the job's own program, or start a new job with another --dir"
-        own = self._values()
-        values = tree.build(list(self._incoming_nodes()), read, self._framework, own)
-        for name in (values.keys() ^ self.parts.keys()) - set(ignored):
-            has, lacks = (
-                ("the job", "this worker") if name in values else ("this worker", "the job")
-            )
-            self.refuse(f"{has} has '{name}' in its state, and {lacks} does not; {remedy}")
+        try:
+            return tree.build(list(self._incoming_nodes()), read, self._framework, self._values())
+        except (ValueError, LookupError) as error:
+            self.refuse(f"the job's state does not fit this worker: {error}; {_REMEDY}")
+            raise
+
+    def load(self, values: dict[str, Any], kept: Collection[str]) -> None:
+        """Takes the parts out of `values`. Those named in `kept` stay as they are.
+
+        Only one side need have a part whose name is in brackets: those are Paceline's own.
+        """
+        for name in values.keys() ^ self.parts.keys():
+            if name not in kept and not name.startswith("("):
+                sides = ("the job", "this worker")
+                has, lacks = sides if name in values else reversed(sides)
+                self.refuse(f"{has} has '{name}' in its state, and {lacks} does not; {_REMEDY}")
         for name, part in self.parts.items():
+            if name in kept or name not in values:
+                continue
             try:
-                part.set(tree.restore_classes(values.pop(name), own.pop(name)))
+                part.set(tree.restore_classes(values.pop(name), part.get()))
             except (RuntimeError, ValueError, LookupError) as error:
                 cause = " ".join(str(error).split())[:600]
-                self.refuse(f"the job's '{name}' does not fit this worker's: {cause}; {remedy}")
+                self.refuse(f"the job's '{name}' does not fit this worker's: {cause}; {_REMEDY}")

@@ -1,6 +1,9 @@
 """Converts Python values to and from the C API's flat list of entries, or bytes, without pickle."""
 
 import copy
+import enum
+import functools
+import inspect
 import json
 import math
 from collections import defaultdict
@@ -13,13 +16,16 @@ from paceline._binding.abi import Kind
 from paceline._binding.dtypes import ITEM_SIZES
 from paceline._binding.library import memory_at
 from paceline._frameworks.base import Framework
+from paceline._replica import values
 
 # This key marks a dict that stands for a value for which the tree has no kind.
 _TAG = "__paceline__"
+# This key names the class of a container that is not a plain dict or tuple.
+_CLASS = "__paceline_class__"
 _MAX_DEPTH = 60
 _ALLOWED = (
-    "tensors, NumPy values, numbers, strings, None, lists, tuples, and dicts with string or "
-    "integer keys"
+    "tensors, NumPy values, numbers, strings, bytes, None, the standard containers, and enums and "
+    "dataclasses that are defined at the top of a module"
 )
 
 
@@ -59,16 +65,14 @@ class _Flattener:
     def add(self, parent: int, key: str | int, value: Any, path: str, depth: int) -> None:
         if depth > _MAX_DEPTH:
             raise TypeError(f"{path[:80]} is nested over {_MAX_DEPTH} deep, or holds itself")
-        kind, content = self.classify(value, path)
+        kind, content = self.classify(value, path, depth)
         is_container = kind <= Kind.TUPLE
         self.nodes.append(Node(parent, key, kind, None if is_container else content))
         number = len(self.nodes)
         for name, item in content if is_container else ():
-            if not _fits_in_c(name):
-                raise TypeError(f"{path} has the key {name!r}; use strings or integers")
             self.add(number, name, item, f"{path}[{name!r}]", depth + 1)
 
-    def classify(self, value: Any, path: str) -> tuple[Kind, Any]:
+    def classify(self, value: Any, path: str, depth: int) -> tuple[Kind, Any]:
         if isinstance(value, Array):
             return Kind.TENSOR, value
         if self.framework.is_tensor(value):
@@ -77,6 +81,8 @@ class _Flattener:
             array = np.asarray(value, value.dtype.newbyteorder("="), order="C")
             held = Array(array.dtype.name, array.shape, array.ctypes.data, array)
             return _tagged("array" if isinstance(value, np.ndarray) else "scalar", held)
+        if isinstance(value, enum.Enum) and (member := values.simplify(value, self.framework)):
+            return _tagged(*member)
         if value is None:
             return Kind.NONE, None
         if isinstance(value, bool):
@@ -87,12 +93,14 @@ class _Flattener:
             return (Kind.INTEGER, value) if _fits_in_c(value) else _tagged("integer", hex(value))
         if isinstance(value, str):
             return (Kind.TEXT, value) if _fits_in_c(value) else _tagged("text", json.dumps(value))
-        if isinstance(value, complex):
-            return _tagged("complex", (float(value.real), float(value.imag)))
-        if isinstance(value, dict) and _TAG not in value:
-            return Kind.DICT, value.items()
-        if isinstance(value, list | tuple):
-            return Kind.LIST if isinstance(value, list) else Kind.TUPLE, enumerate(value)
+        if isinstance(value, dict | list | tuple):
+            return _container(value, with_class=depth > 0)
+        if (simple := values.simplify(value, self.framework)) is not None:
+            return _tagged(*simple)
+        # A function is code, so a load keeps the script's own. Only settings are sure to have one.
+        is_function = inspect.isroutine(value) or isinstance(value, type | functools.partial)
+        if is_function and (path.startswith("scheduler[") or "['param_groups']" in path):
+            return _tagged("function", None)
         what = type(value).__name__ + (f" of {value.dtype}" if hasattr(value, "dtype") else "")
         raise TypeError(f"{path} is a {what}, which cannot travel; use only {_ALLOWED}")
 
@@ -114,6 +122,20 @@ class _Flattener:
 
 def _tagged(tag: str, value: Any) -> tuple[Kind, Any]:
     return Kind.DICT, ((_TAG, tag), ("value", value))
+
+
+def _container(value: Any, with_class: bool) -> tuple[Kind, Any]:
+    is_dict = isinstance(value, dict)
+    if is_dict and not all(_is_plain_key(key) for key in value):
+        return _tagged("pairs", list(value.items()))
+    items = value.items() if is_dict else enumerate(value)
+    if with_class and (name := values.class_of_container(value)):
+        return Kind.DICT, (*items, (_CLASS, name))
+    return Kind.DICT if is_dict else Kind.LIST if isinstance(value, list) else Kind.TUPLE, items
+
+
+def _is_plain_key(key: object) -> bool:
+    return _fits_in_c(key) and not isinstance(key, bool | enum.Enum) and key not in (_TAG, _CLASS)
 
 
 def flatten(parts: dict[str, Any], framework: Framework, on_host: bool = False) -> list[Node]:
@@ -154,13 +176,10 @@ def build(
             array = np.empty(nodes[number - 1].value.shape, nodes[number - 1].value.dtype)
             read(number, array.ctypes.data)
             return array if tag == "array" else array[()]
-        readers: dict[str, Callable[[Any], Any]] = {
-            "integer": lambda text: int(text, 16),
-            "text": json.loads,
-            "complex": lambda pair: complex(*pair),
-            "parts": framework.compose,
-        }
-        return readers[tag](value_of(number, template))
+        if tag == "function":
+            return template
+        template = template if tag == "parts" else None
+        return values.restore(tag, value_of(number, template), framework)
 
     def value_of(number: int, template: Any) -> Any:
         node, below = nodes[number - 1], children[number]
@@ -182,6 +201,8 @@ def build(
             key: value_of(child, _template_in(template, key, framework))
             for key, child in below.items()
         }
+        if _CLASS in items:
+            return values.make_container(items.pop(_CLASS), items)
         if node.kind == Kind.DICT:
             return items
         return list(items.values()) if node.kind == Kind.LIST else tuple(items.values())
@@ -204,8 +225,8 @@ def restore_classes(value: Any, template: Any) -> Any:
         return value
     if len(value) != len(template):
         return value
-    items = map(restore_classes, value, template)
-    return getattr(type(template), "_make", type(value))(items)
+    make = getattr(type(value), "_make", type(value))
+    return getattr(type(template), "_make", make)(map(restore_classes, value, template))
 
 
 def encode(name: str, value: Any, framework: Framework) -> bytes:

@@ -45,6 +45,19 @@ class TorchKit:
     def zero_grad(self, owner):
         owner.zero_grad()
 
+    def set_gradient(self, parameter, values):
+        parameter.grad = None if values is None else self.tensor(values).to(parameter.dtype)
+
+    def clamp_unseen(self, tensor, limit):
+        """Does not raise the tensor's version."""
+        tensor.data.clamp_(-limit, limit)
+
+    def clip_norm(self, parameters, limit):
+        self.nn.utils.clip_grad_norm_(parameters, limit)
+
+    def register_unsaved(self, module, name, tensor):
+        module.register_buffer(name, tensor, persistent=False)
+
     def freeze(self, parameter, frozen=True):
         parameter.requires_grad = not frozen
 
@@ -91,6 +104,21 @@ class PaddleKit:
 
     def zero_grad(self, owner):
         owner.clear_gradients() if isinstance(owner, self.Module) else owner.clear_grad()
+
+    def set_gradient(self, parameter, values):
+        parameter.clear_gradient(False)
+        if values is not None:
+            parameter._copy_gradient_from(self.tensor(values).astype(parameter.dtype))
+
+    def clamp_unseen(self, tensor, limit):
+        """Does not raise the tensor's version."""
+        tensor.value().get_tensor().set(tensor.numpy().clip(-limit, limit), self.core.CPUPlace())
+
+    def clip_norm(self, parameters, limit):
+        self.nn.utils.clip_grad_norm_(parameters, limit)
+
+    def register_unsaved(self, module, name, tensor):
+        module.register_buffer(name, tensor, persistable=False)
 
     def freeze(self, parameter, frozen=True):
         parameter.stop_gradient = frozen

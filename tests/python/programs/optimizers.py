@@ -163,5 +163,5 @@ else:
             batch.backward(model(*batch.data, step.number))
         update(step.number)
         if str(step.number) == os.environ.get("TEST_STOP"):
-            job.stop()
+            job.stop(resume=True)
 Path(os.environ["TEST_DIR"], f"final-{name}").write_text(json.dumps(weights_of(kit, model)))

@@ -15,6 +15,7 @@ STEPS, HABIT = 60, os.environ.get("TEST_HABIT")
 kit.seed(os.getpid())
 model = kit.nn.Linear(1, STEPS)
 kit.freeze(model.weight)
+model.register_buffer("seen", kit.tensor([0]))
 if kit.name == "torch":
     kit.nn.init.zeros_(model.bias)
     optimizer = kit.core.optim.SGD([model.bias], 1)
@@ -34,11 +35,12 @@ def fall_behind():
 
 data = iter([np.zeros(1)] * 10) if HABIT == "stream" else range(STEPS)
 sizes = {} if HABIT == "stream" else {"batch_size": 1, "epochs": 1}
-job = kit.api.Job(model, optimizer, outer, data=data, **sizes)
+job = kit.api.Job(model, optimizer, outer, data=data, buffers={"seen": "sum"}, **sizes)
 assert job.map(lambda index: index, 3) == [0, 1, 2]
 with (folder / f"log-{job.name}").open("a") as log:
     for step in job.steps():
         for batch in step:
+            model.seen += 1
             batch.backward(-model.bias[step.number])
         rate = optimizer.get_lr() if kit.name == "paddle" else scheduler.get_last_lr()[0]
         if HABIT == "skips" and step.number == 10:
@@ -53,10 +55,11 @@ with (folder / f"log-{job.name}").open("a") as log:
             assert job.map(lambda index, number=step.number: number + index, 1) == [step.number]
             print(json.dumps([step.number, step.lr, rate]), file=log, flush=True)
         if str(step.number) == os.environ.get("TEST_STOP"):
-            job.stop()
+            job.stop(resume=True)
         if step.number >= int(os.environ.get("TEST_BREAK", STEPS)):
             break
 if HABIT == "vanishes":
     os._exit(0)
 final = {"rates": kit.array(model.bias).tolist(), "frozen": kit.array(model.weight).tolist()}
+final["seen"] = model.seen.item()
 (folder / f"final-{job.name}").write_text(json.dumps(final))

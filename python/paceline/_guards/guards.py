@@ -1,0 +1,199 @@
+"""All checks on a Job, called at the points of its two loops and from hooks on its objects.
+
+A script calls `optimizer.step()` itself, so these hooks also tell the engine of each update.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+
+from paceline._engine.engine import Engine
+from paceline._engine.records import Phase, StepState
+from paceline._errors import Refusal
+from paceline._frameworks.base import Optimizer
+from paceline._frameworks.hooks import hook_method, weak_hook
+from paceline._guards.async_settings import AsyncSettings
+from paceline._guards.changes import Changes
+from paceline._guards.members import Members
+from paceline._guards.mode_agreement import ModeAgreement
+from paceline._guards.updates import Updates
+
+_PLAIN_BACKWARD = (
+    "a plain loss.backward() leaves its gradients on this worker alone; call batch.backward(loss) "
+    "in the inner loop"
+)
+
+
+class Guards:
+    """The hooks do nothing outside a step, or once this object has been dropped."""
+
+    def __init__(self, engine: Engine, has_one_slot: bool) -> None:
+        replica = engine.replica
+        self._engine = engine
+        self._replica = replica
+        for name, module in replica.named_modules():
+            if problem := replica.framework.problem_with_layer(module, has_one_slot):
+                raise Refusal(f"the module {name or 'that was given as the model'} {problem}")
+        self._members = Members(replica)
+        self._changes = Changes(replica)
+        self._updates = Updates(replica)
+        self._agreement = ModeAgreement(replica)
+        self._async = AsyncSettings(replica, engine.ps) if engine.ps else None
+        self._in_batch_backward = self._has_stray_backward = self._has_checked_state = False
+        self._schedule_positions: list[object] = []
+        self._install_hooks()
+
+    # The points of the loops, in their order
+
+    def begin_loop(self) -> None:
+        self._members.check()
+
+    def begin_step(self, step: StepState) -> None:
+        self._has_stray_backward = False
+        self._schedule_positions = []
+        self._updates.begin_step()
+        self._changes.begin_step()
+        if self._async is not None:
+            self._async.begin_step(step)
+
+    def begin_passes(self) -> None:
+        self.check_no_gradients()
+        self._members.check()
+        self._changes.begin_passes()
+        self._agreement.begin_passes()
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        self._in_batch_backward = self._members.in_batch_backward = True
+        self._updates.on_backward()
+        try:
+            yield
+        finally:
+            self._in_batch_backward = self._members.in_batch_backward = False
+
+    def end_pass(self, has_weight: bool) -> None:
+        self._check_no_stray_backward()
+        self._updates.end_pass(has_weight)
+        if has_weight:
+            self._agreement.end_pass()
+        else:
+            self.check_no_gradients()
+
+    def before_result(self) -> None:
+        self._changes.end_passes()
+        self._schedule_positions = self._replica.schedule_positions()
+
+    def after_result(self) -> None:
+        self._agreement.check()
+        self._changes.after_result()
+
+    def finish_step(self, step: StepState) -> None:
+        if step.phase is not Phase.UPDATE:
+            return
+        self._members.check()
+        self._changes.check_outside_passes()
+        self._updates.finish_step(step)
+        if self._async is not None:
+            self._async.finish_step(step, self._has_schedule_moved())
+        elif self._updates.has_stepped and not self._has_checked_state:
+            # An optimizer makes its state in its first step, and the first save may be far off.
+            self._has_checked_state = True
+            try:
+                self._replica.state.check()
+            except TypeError as error:
+                raise Refusal(str(error)) from None
+
+    def leave(self) -> None:
+        if self._async is not None:
+            self._async.restore()
+
+    def is_applied(self) -> bool:
+        """A script that skips an update still steps its scheduler, so either one counts."""
+        if self._phase() is not Phase.UPDATE:
+            return False
+        return self._updates.has_stepped or self._has_schedule_moved()
+
+    def check_no_gradients(self) -> None:
+        """A pass starts without gradients, so before its first backward any is unexpected."""
+        if self._replica.gradients.clear():
+            raise Refusal(_PLAIN_BACKWARD)
+
+    def _phase(self) -> Phase | None:
+        step = self._engine.step
+        return None if step is None else step.phase
+
+    def _has_schedule_moved(self) -> bool:
+        return self._schedule_positions != self._replica.schedule_positions()
+
+    def _check_no_stray_backward(self) -> None:
+        if self._has_stray_backward:
+            raise Refusal(_PLAIN_BACKWARD)
+
+    # The hooks
+
+    def _install_hooks(self) -> None:
+        replica, framework = self._replica, self._replica.framework
+        for parameter in replica.gradients.parameters:
+            framework.on_backward(parameter.tensor, weak_hook(self._on_backward))
+        owners = [(each, [each]) for each in replica.optimizers]
+        for owner, optimizers in (*owners, (replica.model, replica.optimizers)):
+            for name in framework.zero_grad_names:
+                hook_method(owner, name, weak_hook(self._on_zero_grad, optimizers))
+        for each in replica.optimizers:
+            before = weak_hook(self._before_optimizer_step, each)
+            framework.around_step(each, before, weak_hook(self._after_optimizer_step))
+        weakref.finalize(self, framework.before_any_step(weak_hook(self._before_any_step)))
+        if replica.scaler is not None:
+            hook_method(replica.scaler, "step", weak_hook(self._on_scaler_step))
+            hook_method(replica.scaler, "unscale_", weak_hook(self._on_unscale))
+
+    def _on_backward(self) -> None:
+        """A backward pass after the last update is harmless, so only a further update raises."""
+        if self._in_batch_backward:
+            return
+        phase = self._phase()
+        self._has_stray_backward |= phase in (Phase.PASSES, Phase.UPDATE)
+        is_early = phase in (Phase.BEFORE, Phase.PASSES)
+        is_wrong = is_early or (phase is Phase.UPDATE and not self._updates.has_stepped)
+        if is_wrong and self._replica.framework.hooks_may_raise:
+            raise Refusal(_PLAIN_BACKWARD)
+
+    def _on_zero_grad(self, optimizers: list[Optimizer], *_: object) -> None:
+        if (step := self._engine.step) is not None:
+            self._updates.on_zero_grad(step, optimizers)
+
+    def _on_scaler_step(self, optimizer: Optimizer, *_: object) -> None:
+        """A scaler skips the optimizer's step on an overflow, which still applies the step."""
+        if self._phase() is Phase.UPDATE:
+            self._updates.on_step(optimizer)
+
+    def _on_unscale(self, *_: object) -> None:
+        if self._phase() is Phase.PASSES:
+            raise Refusal(
+                "scaler.unscale_() in the inner loop would unscale the gradients twice; unscale "
+                "and clip them after that loop"
+            )
+
+    def _before_any_step(self, optimizer: Optimizer) -> None:
+        if self._phase() in (Phase.BEFORE, Phase.PASSES, Phase.UPDATE):
+            self._members.check_optimizer(optimizer)
+
+    def _before_optimizer_step(self, optimizer: Optimizer) -> None:
+        if (step := self._engine.step) is None:
+            return
+        if step.phase in (Phase.BEFORE, Phase.PASSES):
+            raise Refusal("optimizer.step() has no gradients yet; call it after the inner loop")
+        self._check_no_stray_backward()
+        if step.phase is Phase.UPDATE:
+            self._updates.on_step(optimizer)
+            if self._async is not None:
+                self._members.check()
+                self._async.before_update(step, optimizer)
+        self._engine.before_update(optimizer)
+
+    def _after_optimizer_step(self) -> None:
+        if self._engine.step is not None:
+            # An optimizer's closure runs its backward pass inside the step.
+            self._check_no_stray_backward()
+            with self._changes.allowing_push(self._phase() is Phase.UPDATE):
+                self._engine.after_update()

@@ -1,0 +1,269 @@
+"""A random model and loop body, made of common habits, which runs in a job or as a plain loop."""
+
+import collections
+import os
+import random
+import signal
+import types
+
+import numpy as np
+from cues import WORKER, await_file, cue, dawdle, path, setting, write_final
+from kits import kit_of
+
+SAMPLES, BATCH, STEPS = 24, 8, 24
+
+RIGHT = [
+    *("critic", "clips", "clamps_gradients", "counters", "extremes", "queue", "freezes"),
+    *("goes_eval", "unsaved_buffer", "unsaved_average", "epochs", "nested_state", "skips_steps"),
+    *("skips_batches", "takes_turns", "halves_rate", "clamps_weights"),
+]
+# Each with the words that name it.
+REFUSED = {
+    "accumulates": "accumulate gradients",
+    "accumulates_critic": "accumulate gradients",
+    "clears_all": "nothing is trained",
+    "clears_before_update": "would drop the step's gradients",
+    "unruled_buffer": "changes the buffers unruled",
+    "unruled_unsaved_buffer": "changes the buffers hidden",
+    "changes_weights_in_pass": "changes the weights head.weight",
+    "replaces_layer": "head.weight has been replaced",
+    "adds_buffer": "late has been added",
+    "new_optimizer": "was not given this",
+    "other_model": "was not given this",
+    "data_grows": "now has 25",
+}
+
+Moments = collections.namedtuple("Moments", "speed history")
+
+
+class Data:
+    def __init__(self, seed):
+        self.rows = np.random.default_rng(seed).normal(size=(SAMPLES + 1, 4)).astype("float32")
+        self.length, self.epoch, self.shift = SAMPLES, 0, 0
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.rows[index] + np.float32((self.epoch + self.shift) / 10)
+
+
+class ToldData(Data):
+    def set_epoch(self, epoch):
+        self.shift = epoch
+
+
+def nested_optimizer(torch, parameters):
+    class Nested(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for each in (p for p in self.param_groups[0]["params"] if p.grad is not None):
+                first = Moments(torch.zeros_like(each).double(), collections.deque(maxlen=2))
+                moments = self.state[each].setdefault("nested", {"name": "x", "of": [first]})
+                speed, history = moments["of"][0].speed, moments["of"][0].history
+                assert (moments["name"], speed.dtype) == ("x", torch.float64)
+                history.append(each.grad.double())
+                each.sub_(speed.mul_(0.5).add_(sum(history)), alpha=self.param_groups[0]["lr"])
+
+    return Nested(parameters, {"lr": 0.02, "kind": torch.float64})
+
+
+class Script:
+    def __init__(self, kit, seed, habits=None, waves=None):
+        rng = random.Random(seed)
+        chosen = rng.sample(RIGHT, rng.randint(2, len(RIGHT)))
+        chosen += rng.sample(sorted(REFUSED), rng.random() < 0.3)
+        self.habits = set(chosen if habits is None else habits)
+        if self.habits & {"accumulates", "accumulates_critic"}:
+            self.habits = (self.habits | {"critic"}) - {"takes_turns", "skips_steps"}
+        self.kit, self.event, self.micro = kit, rng.randrange(1, 6), rng.choice([2, 3, 8])
+        self.data = (ToldData if "epochs" in self.habits and seed % 2 else Data)(seed)
+        kit.seed(seed)
+        self.model = self._make_model(rng.randint(2, 5), waves)
+        self.other = kit.nn.Linear(4, 1)
+        own = [*self.model.body.parameters(), *self.model.head.parameters()]
+        self.optimizers = [kit.sgd(own, 0.05, 0.5), kit.sgd(self.model.critic.parameters(), 0.05)]
+        if "nested_state" in self.habits and kit.name == "torch":
+            self.optimizers[0] = nested_optimizer(kit.core, own)
+        self.stray = kit.sgd(self.other.parameters())
+
+    def _make_model(self, width, waves):
+        kit, nn, model = self.kit, self.kit.nn, self.kit.Module()
+        model.body = nn.Sequential(nn.Linear(4, width), nn.Tanh())
+        model.head, model.critic = nn.Linear(width, 1), nn.Linear(1, 1)
+        for name in ("tokens", "unruled"):
+            model.register_buffer(name, kit.tensor(np.int64([2**60])))
+        model.register_buffer("mass", kit.tensor(np.float32([0, 0])))
+        model.register_buffer("low", kit.tensor(np.float32([np.inf] * 4)))
+        model.register_buffer("high", kit.tensor(np.float32([-np.inf] * 4)))
+        model.register_buffer("lowest_index", kit.tensor(np.int32([99])))
+        model.register_buffer("queue", kit.tensor(np.zeros((SAMPLES, 4), "float32")))
+        # Each process draws its own, as without a seed.
+        is_drawn = "unsaved_buffer" in self.habits
+        drawn = np.random.default_rng(os.getpid()).normal(size=4) * is_drawn
+        kit.register_unsaved(model, "waves", kit.tensor(np.float32(waves or drawn)))
+        for name in ("average", "hidden"):
+            kit.register_unsaved(model, name, kit.tensor(np.float32([0])))
+        return model
+
+    def job(self):
+        rules = {"tokens": "sum", "*.mass": "sum", "low*": "min", "high": "max", "queue": "sum"}
+        sizes = {"batch_size": BATCH, "micro_batch": self.micro, "steps": STEPS, "shuffle": False}
+        return self.kit.api.Job(self.model, self.optimizers, data=self.data, buffers=rules, **sizes)
+
+    def step(self, step):
+        self._before(step)
+        for batch in step:
+            output = self._forward(batch)
+            if "skips_batches" not in self.habits or batch.indices[0] != 8:
+                self._backward(batch, output)
+        self._update(step)
+        self._after(step)
+
+    def _before(self, step):
+        has, model, kit = self.habits, self.model, self.kit
+        if "epochs" in has and step.index == 0 and not isinstance(self.data, ToldData):
+            self.data.epoch = step.epoch
+        if step.number != self.event:
+            return
+        if "replaces_layer" in has:
+            model.head = kit.nn.Linear(max(model.head.weight.shape), 1)
+        if "adds_buffer" in has:
+            model.register_buffer("late", kit.tensor([0.0]))
+        if "new_optimizer" in has:
+            self.optimizers = [kit.sgd(model.parameters()), self.optimizers[1]]
+        if "data_grows" in has:
+            self.data.length += 1
+
+    def _forward(self, batch):
+        has, model, core, x = self.habits, self.model, self.kit.core, batch.data
+        if "counters" in has:
+            model.tokens += len(batch.indices)
+            model.mass = model.mass + x[:, :2].abs().sum(0)
+        if "extremes" in has:
+            model.low = core.minimum(model.low, x.amin(0))
+            model.high = core.maximum(model.high, x.amax(0))
+            model.lowest_index = model.lowest_index.clip(max=min(batch.indices) - 3)
+        if "queue" in has:
+            model.queue[batch.indices] = x
+        if "unruled_buffer" in has:
+            model.unruled += 1
+        if "unruled_unsaved_buffer" in has:
+            model.hidden = x.mean().reshape([1])
+        if "changes_weights_in_pass" in has:
+            self.kit.clamp_unseen(model.head.weight, 0.01)
+        output = model.head(model.body(x + model.waves)) + model.average
+        output = output + self.other(x) if "other_model" in has else output
+        return output if model.body.training else output / 2
+
+    def _backward(self, batch, output):
+        has, model, kit = self.habits, self.model, self.kit
+        loss = ((output - batch.data[:, :1]) ** 2).mean()
+        batch.backward(loss + model.critic(output).tanh().mean())
+        if "critic" in has:
+            kit.zero_grad(self.optimizers[1])
+            batch.backward((model.critic(output.detach()) ** 2).mean())
+        if "clips" in has:
+            kit.clip_norm(model.parameters(), 0.5)
+        if "clamps_gradients" in has:
+            kit.clamp_unseen(model.head.weight.grad, 0.1)
+        if "clears_all" in has:
+            kit.zero_grad(model)
+
+    def _update(self, step):
+        has, kit, optimizers = self.habits, self.kit, self.optimizers
+        if "skips_steps" in has and step.number % 7 == self.event:
+            return
+        if "accumulates" in has and step.number % (1 + self.event) != self.event:
+            return
+        if "clears_before_update" in has:
+            kit.zero_grad(self.model)
+        if "accumulates_critic" in has:
+            optimizers = optimizers[step.number % 3 != 2 :]
+        for each in [optimizers[step.number % 2]] if "takes_turns" in has else optimizers:
+            each.step()
+            kit.zero_grad(each)
+        if "other_model" in has:
+            self.stray.step()
+
+    def _after(self, step):
+        has, model, kit = self.habits, self.model, self.kit
+        if "clamps_weights" in has:
+            kit.clamp_unseen(model.head.weight, 0.4)
+        if "unsaved_average" in has:
+            model.average = model.average / 2 + model.head.bias.detach() / 10
+        if step.number != self.event:
+            return
+        if "freezes" in has:
+            kit.freeze(model.body[0].weight)
+        if "goes_eval" in has:
+            model.body.eval()
+        if "halves_rate" in has and kit.name == "torch":
+            self.optimizers[0].param_groups[0]["lr"] /= 2
+        elif "halves_rate" in has:
+            self.optimizers[0].set_lr(self.optimizers[0].get_lr() / 2)
+
+    def result(self):
+        values = dict(self.model.state_dict(), waves=self.model.waves, average=self.model.average)
+        values["tokens"] = values["tokens"] - 2**60
+        return {name: self.kit.array(value).tolist() for name, value in values.items()}
+
+
+class PlainStep:
+    """The framework alone. It takes the mean of the micro-batches' gradients by hand."""
+
+    def __init__(self, script, number):
+        self._script, self.number = script, number
+        self.epoch, self.index = divmod(number, SAMPLES // BATCH)
+
+    def __iter__(self):
+        script, kit = self._script, self._script.kit
+        parameters, sums, count = list(script.model.parameters()), {}, 0
+        samples = range(self.index * BATCH, (self.index + 1) * BATCH)
+        for first in range(0, BATCH, script.micro):
+            indices, losses = list(samples[first : first + script.micro]), []
+            for each in parameters:
+                kit.set_gradient(each, None)
+            yield types.SimpleNamespace(
+                indices=indices,
+                data=kit.tensor(np.stack([script.data[index] for index in indices])),
+                backward=lambda loss, losses=losses: losses.append(loss.backward()),
+            )
+            count += len(indices) * bool(losses)
+            for number, gradient in enumerate(map(kit.gradient, parameters)):
+                if gradient is not None:
+                    sums[number] = sums.get(number, 0) + gradient * len(indices)
+        for number, each in enumerate(parameters):
+            kit.set_gradient(each, sums[number] / count if number in sums else None)
+
+
+def run_plain(script):
+    for number in range(STEPS):
+        step = PlainStep(script, number)
+        if isinstance(script.data, ToldData):
+            script.data.set_epoch(step.epoch)
+        script.step(step)
+    return script.result()
+
+
+def main():
+    """One worker is killed after the script's event and joins again. Then the job pauses."""
+    habits = setting("habits")
+    script = Script(kit_of(setting("kit")), int(setting("seed")), habits and habits.split(","))
+    job = script.job()
+    if path(f"kill-{WORKER}").exists():
+        path("restarted").touch()
+    for step in job.steps():
+        if cue("kill", step.number):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if setting("kill") and step.number == 9:
+            await_file("restarted")
+        script.step(step)
+        dawdle()
+        if cue("pause", step.number):
+            job.stop(resume=True)
+    write_final(result=script.result(), finished=job.finished)
+
+
+if __name__ == "__main__":
+    main()
