@@ -46,11 +46,7 @@ def _leaves(value: Any, framework: Framework, depth: int = 0) -> Iterator[Any]:
         yield (os.path.basename(text) if text.startswith("/") else text).encode(errors="replace")
     elif isinstance(value, bytes):
         yield value
-    elif (
-        isinstance(value, int | float)
-        or hasattr(value, "__array_interface__")
-        or (isinstance(value, list | tuple) and len(value) > _PARTS and _are_numbers(value))
-    ):
+    elif _is_numeric(value):
         yield np.asarray(value)
     elif depth < _DEEPEST and isinstance(value, Mapping):
         for key in sorted(value, key=str):

@@ -25,8 +25,8 @@ from paceline._frameworks.hooks import hook_method
 # Paddle keeps running statistics among the parameters.
 _STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
 # An optimizer keeps its settings in attributes with these names, or with an underscore before them.
-_SETTINGS = ("weight_decay", "regularization", "grad_clip", "momentum", "use_nesterov", "rho")
-_SETTINGS += ("beta1", "beta2", "epsilon", "amsgrad", "centered", "lamb_weight_decay")
+_SETTINGS = ["weight_decay", "regularization", "grad_clip", "momentum", "use_nesterov", "rho"]
+_SETTINGS += ["beta1", "beta2", "epsilon", "amsgrad", "centered", "lamb_weight_decay"]
 
 
 @functools.cache

@@ -106,7 +106,7 @@ class Torch(Framework):
     def name_of_constant(self, value: object) -> str | None:
         # A GPU's number differs from worker to worker.
         if isinstance(value, torch.device):
-            return value.type
+            return str(value.type)
         return str(value) if isinstance(value, torch.dtype) else None
 
     def constant_named(self, name: str) -> object:

@@ -35,11 +35,11 @@ class ModeAgreement:
         self._is_comparable = before == self._text()
         if self._is_comparable:
             number = zlib.crc32(before.encode())
-            self._hashes[:] = number, -number
+            self._hashes[:] = [number, -number]
             self._handle.call(abi.pace_add, self._segment, self._hashes)
 
     def check(self) -> None:
-        self._hashes[:] = 0, 0
+        self._hashes[:] = [0, 0]
         self._handle.call(abi.pace_read, self._segment, self._hashes, None)
         if self._hashes[0] != -self._hashes[1]:
             raise Refusal(
