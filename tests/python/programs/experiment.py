@@ -1,0 +1,27 @@
+"""An experiment whose choices come from variables, as if its source were edited between starts."""
+
+import os
+import random
+
+from cues import cue, setting, write_final
+from kits import kit_of
+
+kit = kit_of(setting("kit"))
+kit.seed(0)
+layer = getattr(kit.nn, setting("layer", "Tanh"))
+model = kit.nn.Sequential(kit.nn.Linear(1, 2), layer(), kit.nn.Linear(2, 1))
+optimizer = kit.sgd(model.parameters(), float(setting("rate", 0.01)))
+samples = [kit.tensor([index / 8]) for index in range(16)]
+random.Random(setting("split") or os.getpid()).shuffle(samples)
+job = kit.api.Job(model, optimizer, data=samples, batch_size=4, epochs=int(setting("epochs", 2)))
+is_leader_before, rates = job.leader, []
+for step in job.steps():
+    for batch in step:
+        batch.backward(model(batch.data).mean())
+    optimizer.step()
+    rates.append(step.lr)
+    if setting("validates") and job.leader:
+        model.eval()
+    if cue("stop", step.number):
+        job.stop()
+write_final(rates=rates, is_leader_before=is_leader_before, is_leader=job.leader)

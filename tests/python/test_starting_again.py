@@ -1,0 +1,42 @@
+"""A second start, or a second worker, that is not the same experiment."""
+
+from jobs import program
+
+
+def run(lab, kit, *flags, **settings):
+    settings = {"split": "seeded"} | settings
+    return lab.run(*flags, program=program("experiment"), kit=kit.name, **settings)
+
+
+def test_an_edited_script_is_refused_until_its_changes_are_accepted(lab, kit):
+    run(lab, kit, stop="*:2").wait()
+    lab.drop_finals()
+    err = run(lab, kit, layer="ReLU", rate=0.5, split="other").wait(1).err
+    for words in ("class ReLU", "class Tanh", "lr of optimizer", "0.01", "0.5", "--accept-changes"):
+        assert words in err
+    assert "the data" in err
+    run(lab, kit, "--accept-changes", rate=0.5).wait()
+    assert lab.take_finals()["n0.0"]["rates"] == [0.5] * 5
+
+
+def test_a_job_that_its_script_has_ended_goes_on_only_if_it_is_made_longer(lab, torch_kit):
+    run(lab, torch_kit, workers=2, stop="*:2").wait()
+    finals = lab.take_finals().values()
+    for name in ("is_leader_before", "is_leader"):
+        assert sorted(final[name] for final in finals) == [False, True]
+    run(lab, torch_kit).wait()
+    assert lab.status()["step"] == 3
+    lab.drop_finals()
+    run(lab, torch_kit, epochs=3).wait()
+    assert len(lab.take_finals()["n0.0"]["rates"]) == 9
+
+
+def test_workers_with_an_unseeded_split_take_no_step(lab, torch_kit):
+    err = run(lab, torch_kit, workers=2, split="").wait(1).err
+    assert "unseeded" in err
+    assert not lab.checkpoints()
+
+
+def test_a_leader_that_stays_in_eval_mode_is_refused(lab, torch_kit):
+    err = run(lab, torch_kit, workers=2, validates=1).wait(1).err
+    assert "different modules in train mode" in err.rpartition("the job failed")[2]
