@@ -293,6 +293,7 @@ int node_main(const struct node_options *options)
     mallopt(M_MMAP_THRESHOLD, 32 * MIB);
     mallopt(M_TRIM_THRESHOLD, 128 * MIB);
     mallopt(M_TOP_PAD, 8 * MIB);
+    buffers_free_in_background();
     node.net = net_new(options->key);
     node.peers = (struct peers){node.net, &node.endpoint};
     node.exit_status = open_node(&node, &error);

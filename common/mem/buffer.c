@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -9,6 +10,17 @@
 #include <unistd.h>
 
 #include "common/mem/hugepages.h"
+
+/* The kernel takes a good part of a second to free a gigabyte, and several on a busy machine. */
+#define SLOW_TO_FREE (128 * MIB)
+#define UNMAPPED_AT_ONCE (16 * MIB)
+
+static atomic_bool frees_in_background;
+
+void buffers_free_in_background(void)
+{
+    frees_in_background = true;
+}
 
 static void destroy_private(struct buffer *buffer)
 {
@@ -39,11 +51,25 @@ struct buffer *buffer_new_zeros(size_t size)
     return wrap_private(calloc(size + 1, 1), size);
 }
 
-static void destroy_shared(struct buffer *buffer)
+static void *free_shared(void *argument)
 {
-    munmap(buffer->bytes, buffer->size);
+    struct buffer *buffer = argument;
+    /* Each call keeps the other threads from mapping memory, so none may be long. */
+    for (size_t at = 0; at < buffer->size; at += UNMAPPED_AT_ONCE)
+        munmap(buffer->bytes + at, min_u64(UNMAPPED_AT_ONCE, buffer->size - at));
     close(buffer->fd);
     free(buffer);
+    return NULL;
+}
+
+static void destroy_shared(struct buffer *buffer)
+{
+    pthread_t thread;
+    if (frees_in_background && buffer->size >= SLOW_TO_FREE &&
+        pthread_create(&thread, NULL, free_shared, buffer) == 0)
+        pthread_detach(thread);
+    else
+        free_shared(buffer);
 }
 
 static struct buffer *map(int fd, size_t size, int protection, struct error *error)

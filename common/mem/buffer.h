@@ -48,6 +48,9 @@ size_t buffer_unbacked(const struct buffer *buffer);
 /* Maps another process's shared buffer for reading. Takes `fd`, on failure too. */
 struct buffer *buffer_map(int fd, struct error *error);
 
+/* For a process that owes heartbeats: from now on, a thread frees each large shared buffer. */
+void buffers_free_in_background(void);
+
 /* Both accept NULL. */
 struct buffer *buffer_ref(struct buffer *buffer);
 void buffer_unref(struct buffer *buffer);

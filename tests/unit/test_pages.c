@@ -1,3 +1,4 @@
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "checkpoint/format/disk.h"
@@ -32,6 +33,23 @@ START_TEST(a_large_buffer_is_aligned_whole_and_shared)
     buffer_unref(lent);
     buffer_unref(own);
     buffer_unref(pattern);
+}
+END_TEST
+
+START_TEST(a_buffer_that_is_freed_in_the_background_is_unmapped_and_closed)
+{
+    int ends[2];
+    ck_assert_int_eq(pipe(ends), 0);
+    buffers_free_in_background();
+    struct buffer *buffer = or_abort(buffer_new_lazy(256 * MIB, &error));
+    uint8_t *last_page = buffer->bytes + buffer->size - 4 * KIB;
+    /* The pipe ends when the buffer's descriptor is closed. */
+    ck_assert_int_ge(dup2(ends[1], buffer->fd), 0);
+    close(ends[1]);
+    buffer_unref(buffer);
+    ck_assert_int_eq(read(ends[0], &(char){0}, 1), 0);
+    ck_assert_int_eq(msync(last_page, 4 * KIB, MS_ASYNC), -1);
+    close(ends[0]);
 }
 END_TEST
 
@@ -104,6 +122,7 @@ END_TEST
 void add_pages_tests(TCase *tests)
 {
     tcase_add_loop_test(tests, a_large_buffer_is_aligned_whole_and_shared, 0, COUNT_OF(sizes));
+    tcase_add_test(tests, a_buffer_that_is_freed_in_the_background_is_unmapped_and_closed);
     tcase_add_test(tests, a_buffer_is_given_up_when_another_process_takes_the_memory);
     tcase_add_loop_test(tests, enlarging_pages_keeps_what_they_hold, 0, COUNT_OF(sizes));
     tcase_add_loop_test(tests, a_large_file_is_read_to_any_address_and_no_further, 0,
