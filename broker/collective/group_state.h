@@ -43,6 +43,7 @@ struct operation {
     uint64_t allreduce; /* The sequence of its allreduce, or NEVER if it has none. */
     uint32_t first;     /* The first member to have called. */
     bool settled;       /* Each member has called, or never will. */
+    uint32_t callers;   /* How many members have called. */
     char *error;
     struct reassembly reassembly; /* The sum, or a result that all share. */
     struct member_part *parts;    /* By member. */

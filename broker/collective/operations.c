@@ -70,6 +70,7 @@ static struct member_part *record_call(struct broker *broker, struct group *grou
         operation = begin(group, member, call);
     struct member_part *part = &operation->parts[member];
     part->called = true;
+    operation->callers++;
     part->call = *call;
     part->call.gives = xmemdup(call->gives, call->gives_count, sizeof *call->gives);
     part->call.takes = xmemdup(call->takes, call->takes_count, sizeof *call->takes);
@@ -211,7 +212,7 @@ static void warn_of_absence(struct broker *broker, const struct group_member *me
         broker_add_event(
             broker, EVENT_WARNING, member->worker,
             "rank %u (%s) has exited or closed its group, and the others go on without "
-            "it: it counts as zero in their sums",
+            "it: it counts as zero in their sums, and not at all in their means",
             member->rank, member->worker->name);
     member->worker->group_session.missed = true;
 }
@@ -281,7 +282,8 @@ static bool answer(struct broker *broker, const struct group *group, struct oper
         return false;
     uint64_t offset = part->call.verb == VERB_REDUCE_SCATTER ? member * size : 0;
     task_finish(broker, &part->task,
-                size == 0 ? (struct span){0} : span_slice(reassembly->whole, offset, size), 0);
+                size == 0 ? (struct span){0} : span_slice(reassembly->whole, offset, size),
+                (struct done){.ranks = operation->callers});
     return true;
 }
 

@@ -122,7 +122,8 @@ static void on_sent(struct broker *broker, struct group *group, struct p2p_reque
     group_fill(broker, group, &receive->reassembly, size, offset, data);
     if (receive->reassembly.received < size)
         return;
-    task_finish(broker, &receive->task, receive->reassembly.whole, receive->call.peer);
+    task_finish(broker, &receive->task, receive->reassembly.whole,
+                (struct done){.source = receive->call.peer});
     drop(&group->receives, receive);
 }
 
@@ -149,7 +150,7 @@ void p2p_on_confirmed(struct broker *broker, struct group *group, const struct p
     struct p2p_request *send = find(group->sends, header->from, header->to, header->sequence);
     if (send == NULL)
         return;
-    task_finish(broker, &send->task, (struct span){0}, 0);
+    task_finish(broker, &send->task, (struct span){0}, (struct done){0});
     drop(&group->sends, send);
 }
 

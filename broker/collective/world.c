@@ -65,9 +65,9 @@ static void answer(struct broker *broker, struct task *task, struct message mess
     broker_tell(broker, worker, CHANNEL_GROUP, &message);
 }
 
-void task_finish(struct broker *broker, struct task *task, struct span result, uint32_t source)
+void task_finish(struct broker *broker, struct task *task, struct span result, struct done done)
 {
-    answer(broker, task, (struct message){MSG_DONE, .done.source = source, .data = result});
+    answer(broker, task, (struct message){MSG_DONE, .done = done, .data = result});
 }
 
 void task_fail(struct broker *broker, struct task *task, const char *error)

@@ -15,7 +15,7 @@ struct strbuf world_name(const struct world *world, uint32_t rank);
 struct group *world_group(const struct world *world, uint64_t id);
 
 /* These answer a worker's call. They do nothing if it has been answered. */
-void task_finish(struct broker *broker, struct task *task, struct span result, uint32_t source);
+void task_finish(struct broker *broker, struct task *task, struct span result, struct done done);
 void task_fail(struct broker *broker, struct task *task, const char *error);
 
 /* Fails every group on every node, for the rest of the generation. */

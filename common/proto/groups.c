@@ -14,7 +14,7 @@ SCHEMA(close, PLAIN(handle), PLAIN(reason));
 SCHEMA(submit, PLAIN(handle), PLAIN(task), STRUCT(call, call));
 #undef SELF
 #define SELF struct done
-SCHEMA(done, PLAIN(task), PLAIN(error), PLAIN(source));
+SCHEMA(done, PLAIN(task), PLAIN(error), PLAIN(source), PLAIN(ranks));
 #undef SELF
 #define SELF struct stuck
 SCHEMA(stuck, PLAIN(task));

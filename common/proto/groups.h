@@ -38,6 +38,7 @@ struct done {
     uint64_t task;
     const char *error;
     uint32_t source; /* For a receive, who sent it. */
+    uint32_t ranks;  /* For a collective, how many took part. */
 };
 
 /* For deadlock detection: the worker can make no call until this task is done. 0 withdraws that. */

@@ -197,6 +197,25 @@ def test_sums_and_barriers_go_on_without_a_rank_that_has_left(lab, nodes, worker
     assert f"rank 1 ({name}) has exited or closed its group" in warning["text"]
 
 
+MEANS = ["allreduce", "allreduce lent=1", "reduce", "reduce_scatter"]
+UNEVEN_MEANS = [
+    "* allreduce op=mean",
+    "1 exit",
+    *(f"0,2,3 {verb} op=mean count=70001 without=1" for verb in MEANS),
+]
+
+
+def test_a_mean_divides_by_the_ranks_that_took_part(lab):
+    play(lab, *UNEVEN_MEANS, nodes=3).wait()
+    assert errors(lab, 0) == errors(lab, 2) == [""] * 5
+
+
+@needs_cuda
+def test_a_mean_on_gpus_divides_by_the_ranks_that_took_part(lab, gpus):
+    gpus.run(nodes=2, program=[RANKS, *UNEVEN_MEANS]).wait()
+    assert errors(lab, 0) == errors(lab, 2) == [""] * 5
+
+
 def test_a_rank_counts_that_has_come_and_gone_before_its_broker_looked(lab):
     lines = ["* allreduce async=1", "1,2 send peer=0 async=1", "1 close", "1,2 exit"]
     lines += ["0 wait", "0 receive peer=1", "0 receive peer=2"]

@@ -102,12 +102,23 @@ static size_t share(const struct play *play, uint32_t giver, uint32_t taker)
 
 static pace_op op_of(const struct play *play)
 {
+    if (is_word(text_of(play->line, "op"), "mean"))
+        return PACE_MEAN;
     return is_word(text_of(play->line, "op"), "max") ? PACE_MAX : PACE_SUM;
+}
+
+/* A mean is of floats, which the arrays hold as their bits. */
+static int32_t element(const struct play *play, int32_t value, uint32_t divisor)
+{
+    if (op_of(play) == PACE_MEAN)
+        memcpy(&value, &(float){(float)value / (float)divisor}, sizeof value);
+    return value;
 }
 
 static int32_t combined(const struct play *play, size_t index)
 {
     int32_t total = op_of(play) == PACE_MAX ? INT32_MIN : 0;
+    uint32_t absent[MOST_RANKS];
     for (uint32_t rank = 0; rank < play->size; rank++) {
         int32_t one = given(play, rank, index);
         if (op_of(play) == PACE_MAX)
@@ -115,7 +126,7 @@ static int32_t combined(const struct play *play, size_t index)
         else if (!names(text_of(play->line, "without"), rank))
             total += one;
     }
-    return total;
+    return element(play, total, play->size - read_ranks(text_of(play->line, "without"), absent));
 }
 
 /* Whether the next `count` of the result are those of `rank`'s input from `first` on. */
@@ -181,6 +192,8 @@ static pace_status call(struct play *play, void *in, void *out)
     pace_group *group = play->group;
     pace_task **task = &play->task;
     pace_dtype type = is_word(text_of(line, "type"), "u32") ? PACE_U32 : PACE_I32;
+    if (op_of(play) == PACE_MEAN)
+        type = PACE_F32;
     uint32_t tag = (uint32_t)number_of(line, "tag", 0);
     size_t count = play->count;
     if (says(line, "allreduce"))
@@ -245,7 +258,7 @@ static void start(const char *line, pace_group *group, uint32_t repeat)
     play->in = malloc((play->in_count + 1) * sizeof *play->in);
     play->out = calloc(play->out_count + 1, sizeof *play->out);
     for (size_t i = 0; i < play->in_count; i++)
-        play->in[i] = given(play, play->rank, i);
+        play->in[i] = element(play, given(play, play->rank, i), 1);
     play->shown_in = mirror_new(play->in, play->in_count * sizeof *play->in);
     play->shown_out = mirror_new(play->out, play->out_count * sizeof *play->out);
     void *out = text_of(line, "lent") != NULL ? NULL : play->shown_out.shown;

@@ -69,7 +69,7 @@ struct pace_task {
     bool on_gpu;
     void *stream;
     enum dtype dtype;
-    uint32_t divisor; /* Of a mean, or 0. */
+    uint32_t divisor; /* For a mean, the ranks that take part. Otherwise 0. */
     pace_task *prev, *next;
 };
 

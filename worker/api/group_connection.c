@@ -102,6 +102,8 @@ static void take_message(struct group_connection *connection, const struct messa
     if (task == NULL || task->phase != TASK_IN_FLIGHT)
         return;
     task->source = message->done.source;
+    if (task->divisor != 0 && message->done.ranks != 0)
+        task->divisor = message->done.ranks;
     if (text_is_set(message->done.error))
         task_answer(task, PACE_FAILED, message->done.error, (struct span){0});
     else if (message->data.size != task->size)
