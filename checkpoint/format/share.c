@@ -26,6 +26,8 @@ json_t *safetensors_shape(const struct entry *entry)
     json_t *shape = or_abort(json_array());
     EACH (length, entry, shape)
         json_array_append_new(shape, json_integer((json_int_t)*length));
+    if (dtype_stored(entry->dtype) != entry->dtype)
+        json_array_append_new(shape, json_integer(2));
     return shape;
 }
 
@@ -34,8 +36,8 @@ void safetensors_add(json_t *header, const char *name, enum dtype dtype, json_t 
 {
     json_object_set_new(
         header, name,
-        or_abort(json_pack("{s:s, s:o, s:[I, I]}", "dtype", dtype_names[dtype], "shape", shape,
-                           "data_offsets", (json_int_t)begin, (json_int_t)end)));
+        or_abort(json_pack("{s:s, s:o, s:[I, I]}", "dtype", dtype_names[dtype_stored(dtype)],
+                           "shape", shape, "data_offsets", (json_int_t)begin, (json_int_t)end)));
 }
 
 struct iovec safetensors_head(json_t *header, size_t alignment)
@@ -57,7 +59,7 @@ static void add_tensor(json_t *header, const struct snapshot *snapshot, uint32_t
     uint64_t end = min_u64(entry->offset + entry_size(entry), snapshot->end);
     if (begin >= end)
         return;
-    size_t width = dtype_size(entry->dtype);
+    size_t width = dtype_size(dtype_stored(entry->dtype));
     char *name = or_abort(tree_path(&snapshot->tree, id));
     struct entry flat = {.shape = &(uint64_t){(end - begin) / width}, .shape_count = 1};
     bool whole = end - begin == entry_size(entry);

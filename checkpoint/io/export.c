@@ -10,6 +10,7 @@
 
 #include "checkpoint/format/format.h"
 #include "common/os/folder.h"
+#include "common/proto/fingerprint.h"
 #include "common/util/json.h"
 #include "common/util/xalloc.h"
 
@@ -27,6 +28,26 @@ struct export
     struct exported *tensors;
     uint32_t tensors_count;
 };
+
+/* The frameworks' loaders want different files. */
+enum framework { FRAMEWORK_NONE, FRAMEWORK_TORCH, FRAMEWORK_PADDLE };
+
+/* Only the Python package stores the train mode, and only for Paddle does it give an optimizer a
+ * `learning_rate`. See docs/checkpoint-format.md. */
+static enum framework framework_of(const struct tree *tree)
+{
+    bool python = false;
+    bool paddle = false;
+    EACH (entry, tree, entries) {
+        python |= entry->parent == 0 && strcmp(entry->key, MODES_KEY) == 0;
+        if (strcmp(entry->key, "learning_rate") != 0)
+            continue;
+        const struct entry *owner = &tree->entries[entry->parent];
+        owner = owner->indexed ? &tree->entries[owner->parent] : owner;
+        paddle |= owner->parent == 0 && strcmp(owner->key, "optimizer") == 0;
+    }
+    return !python ? FRAMEWORK_NONE : paddle ? FRAMEWORK_PADDLE : FRAMEWORK_TORCH;
+}
 
 /* Returns 0, the root, if no entry has that path. */
 static uint32_t find_entry(const struct tree *tree, const char *wanted)
@@ -71,20 +92,25 @@ static char *name_of(const struct tree *tree, uint32_t id, uint32_t top)
     return above;
 }
 
+/* Takes ownership of the text. The first value of a name stays. */
+static void add_metadata(json_t *header, const char *name, json_t *text)
+{
+    json_t *metadata = json_object_get(header, "__metadata__");
+    if (json_object_get(metadata, name) == NULL)
+        json_object_set(metadata, name, text);
+    json_decref(text);
+}
+
 /* Safetensors has no scalars, so they become strings in its metadata. */
 static void add_scalar(json_t *header, const char *name, const struct entry *entry)
 {
-    json_t *metadata = json_object_get(header, "__metadata__");
-    if (json_object_get(metadata, name) != NULL)
-        return;
     json_t *text = entry->kind == ENTRY_TEXT    ? json_string(entry->text)
                    : entry->kind == ENTRY_FLOAT ? json_sprintf("%.17g", entry->real)
                    : entry->kind == ENTRY_INT   ? json_sprintf("%" PRId64, entry->integer)
                                                 : json_string(entry->integer ? "true" : "false");
-    json_object_set_new(metadata, name, text);
+    add_metadata(header, name, text);
 }
 
-/* An alias becomes a copy, since a strict loader wants every name. */
 static bool add_tensor(struct export *export, json_t *header, const char *name,
                        const struct entry *tensor, struct error *error)
 {
@@ -96,8 +122,25 @@ static bool add_tensor(struct export *export, json_t *header, const char *name,
         return FAIL(error, "the tensors are too large together; export each part with --state");
     safetensors_add(header, name, tensor->dtype, safetensors_shape(tensor), export->data_size,
                     export->data_size + size);
+    if (tensor->dtype == DTYPE_C128)
+        add_metadata(header, name, json_string("complex128, as pairs of F64"));
     *APPEND(export, tensors) = (struct exported){tensor->offset, export->data_size, size};
     export->data_size += size;
+    return true;
+}
+
+/* safetensors.torch.load_model() takes tied weights under only one name, and ties them again.
+ * Paddle's loaders want every name. So for PyTorch, this notes the later names in a state_dict() as
+ * save_model() does, and returns true for them. `firsts` has each tensor's first entry there. */
+static bool note_as_tied(const struct tree *tree, uint32_t id, uint32_t *firsts, json_t *header)
+{
+    const struct entry *entry = &tree->entries[id];
+    uint32_t *first = &firsts[entry->kind == ENTRY_ALIAS ? entry->target : id];
+    if (*first == 0) {
+        *first = id;
+        return false;
+    }
+    add_metadata(header, entry->key, json_string(tree->entries[*first].key));
     return true;
 }
 
@@ -105,12 +148,21 @@ static bool add_tensor(struct export *export, json_t *header, const char *name,
 static bool describe(struct export *export, const struct tree *tree, uint32_t top, json_t *header,
                      struct error *error)
 {
+    enum framework framework = framework_of(tree);
+    uint32_t *firsts = xcalloc(tree->entries_count, sizeof *firsts);
     bool ok = true;
+    /* PaddleNLP refuses any other format. */
+    if (framework == FRAMEWORK_PADDLE)
+        json_object_set_new(json_object_get(header, "__metadata__"), "format", json_string("np"));
     for (size_t width = 8; width > 0; width /= 2) {
         for (uint32_t id = 1; ok && id < tree->entries_count; id++) {
             const struct entry *entry = &tree->entries[id];
             bool tensor = entry->kind >= ENTRY_TENSOR;
-            if (entry->kind <= ENTRY_NONE || width != (tensor ? dtype_size(entry->dtype) : 1))
+            if (entry->kind <= ENTRY_NONE ||
+                width != (tensor ? dtype_size(dtype_stored(entry->dtype)) : 1))
+                continue;
+            if (framework == FRAMEWORK_TORCH && tensor && entry->parent == top && !entry->indexed &&
+                note_as_tied(tree, id, firsts, header))
                 continue;
             char *name = name_of(tree, id, top);
             if (name != NULL && tensor)
@@ -122,6 +174,7 @@ static bool describe(struct export *export, const struct tree *tree, uint32_t to
             free(name);
         }
     }
+    free(firsts);
     return ok;
 }
 

@@ -1,4 +1,4 @@
-/* dtype.h: element types. Their names are those of the safetensors format. */
+/* dtype.h: element types. Their names are those of the safetensors format, which lacks C128. */
 #ifndef PACE_COMMON_TENSOR_DTYPE_H
 #define PACE_COMMON_TENSOR_DTYPE_H
 
@@ -36,6 +36,18 @@ size_t dtype_size(enum dtype dtype);
 static inline bool dtype_is_float(enum dtype dtype)
 {
     return dtype <= DTYPE_BF16;
+}
+
+/* The type of a complex number's two parts. Any other type is its own. */
+static inline enum dtype dtype_real(enum dtype dtype)
+{
+    return dtype == DTYPE_C64 ? DTYPE_F32 : dtype == DTYPE_C128 ? DTYPE_F64 : dtype;
+}
+
+/* The type in which a file holds the values. Safetensors has no C128, so that is pairs of F64. */
+static inline enum dtype dtype_stored(enum dtype dtype)
+{
+    return dtype == DTYPE_C128 ? DTYPE_F64 : dtype;
 }
 
 /* The type in which values of `dtype` are accumulated: F32, F64 or I64. */

@@ -69,7 +69,7 @@ static uint64_t lay_out(struct tree *tree, bool *moved)
     uint64_t size = 0;
     for (size_t width = 8; width > 0; width /= 2) {
         EACH (entry, tree, entries) {
-            if (entry->kind != ENTRY_TENSOR || dtype_size(entry->dtype) != width)
+            if (entry->kind != ENTRY_TENSOR || dtype_size(dtype_stored(entry->dtype)) != width)
                 continue;
             *moved |= entry->offset != size;
             entry->offset = size;

@@ -38,6 +38,15 @@ START_TEST(the_input_is_read_at_the_call)
 }
 END_TEST
 
+START_TEST(complex_numbers_have_a_mean)
+{
+    const double values[] = {1, 2, 3, 4};
+    ck_assert_int_eq(pace_allreduce(group, values, NULL, 2, PACE_C128, PACE_MEAN, &task), PACE_OK);
+    ck_assert_int_eq(pace_task_wait(task, 0), PACE_OK);
+    ck_assert_mem_eq(pace_task_data(task), values, sizeof values);
+}
+END_TEST
+
 static pace_status misuse(int which)
 {
     int32_t value = 0;
@@ -61,6 +70,12 @@ static pace_status misuse(int which)
         return pace_alltoallv(group, &value, counts, &value, NULL, PACE_I32, &task);
     case 8:
         return pace_alltoallv(group, &value, counts, &value, counts + 1, PACE_I32, &task);
+    case 9:
+        return pace_allreduce(group, &value, &value, 0, PACE_C64, PACE_PRODUCT, &task);
+    case 10:
+        return pace_allreduce(group, &value, &value, 1, PACE_F8_E8M0, PACE_SUM, &task);
+    case 11:
+        return pace_allreduce(group, &value, &value, SIZE_MAX / 2 + 1, PACE_C128, PACE_SUM, &task);
     default:
         return pace_receive(group, &value, 1, PACE_I32, PACE_ANY_RANK, 0, &task);
     }
@@ -106,7 +121,8 @@ void add_group_api_tests(TCase *tests)
 {
     tcase_add_checked_fixture(tests, make_group, free_group);
     tcase_add_loop_test(tests, the_input_is_read_at_the_call, PACE_SUM, PACE_AND);
-    tcase_add_loop_test(tests, a_misuse_is_named_and_the_group_goes_on, 0, 10);
+    tcase_add_loop_test(tests, a_misuse_is_named_and_the_group_goes_on, 0, 13);
+    tcase_add_test(tests, complex_numbers_have_a_mean);
     tcase_add_test(tests, null_handles_are_refused);
     tcase_add_test(tests, a_forked_child_cannot_use_the_group);
 }

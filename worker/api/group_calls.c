@@ -22,6 +22,13 @@ static bool translate(struct request *request, struct error *error)
         return FAIL(error, "the type or the reduction is none of paceline.h's");
     request->call.op = ops[request->op];
     request->call.mean = request->op == PACE_MEAN;
+    /* Complex numbers are added part by part. */
+    enum dtype real = dtype_real(request->call.dtype);
+    if (real != request->call.dtype && call_is_reduction(&request->call) &&
+        request->call.op == REDUCE_SUM) {
+        request->call.dtype = real;
+        request->call.count = 2 * min_u64(request->call.count, MAX_BYTES);
+    }
     return true;
 }
 

@@ -169,20 +169,21 @@ static void read_block(struct reader *reader, uint32_t id, uint64_t at, const ui
                        size_t size, bool next_follows)
 {
     const struct entry *entry = &reader->state->tree.entries[id];
-    size_t width = dtype_size(entry->dtype);
-    bool is_float = dtype_is_float(entry->dtype);
+    enum dtype dtype = dtype_real(entry->dtype);
+    size_t width = dtype_size(dtype);
+    bool is_float = dtype_is_float(dtype);
     bool needs_values = reader->weights[id] || (reader->needs_values && is_float);
     struct page_hash hashes[SCAN_PAGES];
     struct gauge gauges[SCAN_PAGES];
     struct scan scan = {bytes, size / SCAN_PAGE, next_follows, reader->keys,
-                        needs_values && entry->dtype == DTYPE_F32 ? reader->factors : NULL};
+                        needs_values && dtype == DTYPE_F32 ? reader->factors : NULL};
     if (reader->share != NULL)
         plan_copy(reader->share, entry->offset + at, size, &scan);
     reader->kernels->scan(&scan, hashes, gauges);
     for (size_t run = 0; needs_values && run < size; run += RUN * width) {
         bool known = scan.factors != NULL && run / SCAN_PAGE < scan.pages;
-        gauge_run(reader, entry->dtype, bytes + run, min_u64(RUN, (size - run) / width),
-                  mix(id, at + run), known ? &gauges[run / SCAN_PAGE] : NULL);
+        gauge_run(reader, dtype, bytes + run, min_u64(RUN, (size - run) / width), mix(id, at + run),
+                  known ? &gauges[run / SCAN_PAGE] : NULL);
     }
     if (!reader->compares)
         return;

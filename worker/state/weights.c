@@ -38,7 +38,7 @@ static int by_value(const void *a, const void *b)
 
 static bool is_float_tensor(const struct entry *entry)
 {
-    return entry->kind == ENTRY_TENSOR && dtype_is_float(entry->dtype);
+    return entry->kind == ENTRY_TENSOR && dtype_is_float(dtype_real(entry->dtype));
 }
 
 static void match_by_size(const struct state *state, uint64_t *sizes, size_t count, bool *flags)
