@@ -154,6 +154,8 @@ static void add_master(struct strings *variables, const struct rank_table *rank_
     struct address master = host_of(&rank_table->nodes[0], coord, rank_table->master_port);
     strings_add(variables, "MASTER_ADDR=%s", master.host);
     strings_add(variables, "MASTER_PORT=%u", master.port);
+    /* With this the Python package can tell when a script has chosen another port. */
+    strings_add(variables, "PACELINE_STORE_PORT=%u", master.port);
     strings_add(variables, "PADDLE_MASTER=%s", address_format(&master).text);
 }
 
@@ -163,6 +165,7 @@ void environment_add(struct strings *variables, const struct node_options *optio
     strings_add(variables, ENV_WORKER "=%s.%u", options->name, index);
     strings_add(variables, ENV_RANK "=%u", launch->ranking.ranks.begin + index);
     strings_add(variables, ENV_WORLD_SIZE "=%u", launch->ranking.world_size);
+    strings_add(variables, "PACELINE_LATE=%d", launch->ranking.late);
     strings_add(variables, ENV_MODE "=%s", launch->async ? "async" : "sync");
     strings_add(variables, ENV_STACK "=%s/" LOGS_FOLDER "/%s.%u" STACK_SUFFIX,
                 path_absolute(options->dir).text, options->name, index);

@@ -60,7 +60,7 @@ SCHEMA(progress, STRUCT(state, state_version), MEASURE(loss), MEASURE(lr), PLAIN
        PLAIN(cold));
 #undef SELF
 #define SELF struct ranking
-SCHEMA(ranking, STRUCT(ranks, range), PLAIN(world_size));
+SCHEMA(ranking, STRUCT(ranks, range), PLAIN(world_size), PLAIN(late));
 #undef SELF
 #define SELF struct generation_facts
 SCHEMA(generation_facts, PLAIN(number), PLAIN(failures), PLAIN(fixed), PLAIN(over), PLAIN(broken));

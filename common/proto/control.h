@@ -98,6 +98,7 @@ struct progress {
 struct ranking {
     struct range ranks;
     uint32_t world_size;
+    bool late; /* Workers have come to the step loop, so one that starts now cannot meet them. */
 };
 
 /* A generation is one start of all workers. Only a job of fixed ranks has more than one; see

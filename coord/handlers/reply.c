@@ -40,7 +40,8 @@ void reply_send(struct coord *coord, const struct node *node)
         .metrics_acked = node->history.metrics_acked,
         .max_restarts = coord->options.max_restarts,
         .threads = coord->options.exact ? coord->job.record.threads : 0,
-        .ranking = {node->ranks, node->ranked ? coord->membership.world_size : 0},
+        .ranking = {node->ranks, node->ranked ? coord->membership.world_size : 0,
+                    coord->membership.generation.has_loop},
         .generation = {generation->number, generation->failures, generation->fixed,
                        generation->over, generation->broken},
         .rank_table = node->ranked && node->heartbeat->rank_table != cache->rank_table_digest

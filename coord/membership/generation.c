@@ -38,6 +38,8 @@ void generation_on_heartbeat(struct coord *coord, const struct node *node)
     generation->fixed |= told->fixed;
     if (told->number != generation->number)
         return;
+    EACH (worker, node->heartbeat, workers)
+        generation->has_loop |= worker->admitted;
     if (generation->broken == NULL && text_is_set(told->broken))
         generation->broken = xformat("%s", told->broken);
     if (told->over && !generation->over) {

@@ -43,6 +43,7 @@ struct node {
 struct generation_state {
     uint32_t number, failures;
     bool fixed, over;
+    bool has_loop; /* One of its workers has been admitted to the step loop. */
     uint64_t over_at_ms;
     char *broken;
     char *node_failure; /* What a node did to end the generation, through no worker's fault. */

@@ -7,14 +7,18 @@ import paddle
 
 from paceline._api import job as _job
 from paceline._api.data_parallel import DataParallelMethods, GradientExchange
+from paceline._api.groups import ExchangeGuard, JobGuard
 from paceline._api.step import Batch, Step
 from paceline._binding.handle import total_steps
 from paceline._errors import Error
 from paceline._frameworks.paddle import Paddle
+from paceline._frameworks.paddle_groups import guard_groups, watch_rendezvous
 from paceline._frameworks.paddle_optimizers import PaddleOptimizerMapping
 from paceline._process.environment import given_gpu, rank, world_size
 
 __all__ = ["Batch", "DataParallel", "Job", "Step", "device", "rank", "total_steps", "world_size"]
+
+watch_rendezvous()
 
 
 def device() -> str:
@@ -29,10 +33,11 @@ def device() -> str:
     return f"gpu:{gpu}"
 
 
-class Job(_job.Job):
+class Job(_job.Job, JobGuard):
     __doc__ = _job.Job.__doc__
     _framework_class = Paddle
     _optimizer_mapping = PaddleOptimizerMapping()
+    _guard_groups = staticmethod(guard_groups)
 
 
 class DataParallel(DataParallelMethods, paddle.nn.Layer):
@@ -49,8 +54,15 @@ class DataParallel(DataParallelMethods, paddle.nn.Layer):
         state: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
+        self._guard = ExchangeGuard(guard_groups)
         self._exchange = GradientExchange(Paddle(), model, optimizer, None, state)
         self._layers = model
+
+    def apply_collective_grads(self) -> bool:
+        self._guard.before_exchange()
+        return super().apply_collective_grads()
+
+    apply_collective_grads.__doc__ = DataParallelMethods.apply_collective_grads.__doc__
 
     @property
     def _wrapped(self) -> paddle.nn.Layer:

@@ -7,6 +7,7 @@ import torch
 
 from paceline._api import job as _job
 from paceline._api.data_parallel import DataParallelMethods, GradientExchange
+from paceline._api.groups import ExchangeGuard, JobGuard
 from paceline._api.step import Batch, Step
 from paceline._binding.handle import total_steps
 from paceline._errors import Error
@@ -19,9 +20,14 @@ __all__ = ["Batch", "DataParallel", "Job", "Step", "device", "rank", "total_step
 if torch.distributed.is_available():
     from paceline._c10d import backend as _backend
     from paceline._c10d import rendezvous as _rendezvous
+    from paceline._c10d.guards import guard_groups
 
     _backend.register()
-    _rendezvous.keep_on_loopback()
+    _rendezvous.install()
+else:
+
+    def guard_groups() -> int:
+        return 1
 
 
 def device() -> torch.device:
@@ -40,10 +46,11 @@ def device() -> torch.device:
     return torch.device("cuda", gpu)
 
 
-class Job(_job.Job):
+class Job(_job.Job, JobGuard):
     __doc__ = _job.Job.__doc__
     _framework_class = Torch
     _optimizer_mapping = TorchOptimizerMapping()
+    _guard_groups = staticmethod(guard_groups)
 
 
 class DataParallel(DataParallelMethods, torch.nn.Module):
@@ -61,8 +68,15 @@ class DataParallel(DataParallelMethods, torch.nn.Module):
         state: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
+        self._guard = ExchangeGuard(guard_groups)
         self._exchange = GradientExchange(Torch(), model, optimizer, scheduler, state)
         self.module = model
+
+    def apply_collective_grads(self) -> bool:
+        self._guard.before_exchange()
+        return super().apply_collective_grads()
+
+    apply_collective_grads.__doc__ = DataParallelMethods.apply_collective_grads.__doc__
 
     @property
     def _wrapped(self) -> torch.nn.Module:

@@ -1,5 +1,6 @@
 """The "paceline" backend of torch.distributed. PyTorch chooses the names of its methods."""
 
+import functools
 import itertools
 import math
 import sys
@@ -7,7 +8,7 @@ import threading
 import time
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, distributed
@@ -18,6 +19,7 @@ from paceline._binding.handle import checked_integer
 from paceline._c10d.transfer import Transfer
 from paceline._c10d.work import Completer, PendingOp, Work
 from paceline._errors import Error
+from paceline._process.collectives import Passed, is_late, late_error
 from paceline._process.environment import is_supervised
 
 NAME = "paceline"
@@ -427,10 +429,30 @@ class ProcessGroup(distributed.ProcessGroup):
     group_desc = property(getGroupDesc)
 
 
+class _AbsentGroup(Group):
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+
+    def start(self, *_: Any, **__: Any) -> NoReturn:
+        raise late_error()
+
+    def close(self, failure: str | None = None) -> None:
+        pass
+
+
+class _LateProcessGroup(ProcessGroup):
+    """Stands in for a group of any backend, which the other workers have formed earlier."""
+
+    def barrier(self, opts: Any = None) -> Any:
+        return Passed()
+
+
 def _create(options: Any, _: Any) -> ProcessGroup:
-    world = world_group()
     ranks = list(options.global_ranks_in_group) or list(range(options.group_size))
     size = len(ranks) if not options.global_ranks_in_group else distributed.get_world_size()
+    if is_late(size):
+        return _LateProcessGroup(_AbsentGroup(options.group_rank, len(ranks)), options.timeout)
+    world = world_group()
     if not is_supervised() and size > 1:
         raise Error(
             f'the "{NAME}" backend needs its own launcher; start the script with '
@@ -445,5 +467,6 @@ def _create(options: Any, _: Any) -> ProcessGroup:
     return ProcessGroup(world.subset(ranks), options.timeout)
 
 
+@functools.cache
 def register() -> None:
     distributed.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])

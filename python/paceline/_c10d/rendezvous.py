@@ -1,10 +1,12 @@
-"""Keeps the store of `init_process_group` on loopback, in a job that has only one machine.
+"""Hooks into the rendezvous of `init_process_group`, in a worker.
 
-PyTorch's store takes any caller, and listens on every interface whatever address it is given.
-PyTorch calls `keep_on_loopback` as a plugin when it is imported, so this covers stock scripts too.
+PyTorch's store takes any caller, and listens on every interface whatever address it is given. In a
+job that has only one machine, it is kept on loopback. PyTorch calls `install` as a plugin when it
+is imported, so this covers stock scripts too.
 """
 
 import contextlib
+import functools
 import importlib
 import ipaddress
 import os
@@ -40,7 +42,29 @@ def _open_store(
     return torch.distributed.TCPStore(host_name, port, world_size, is_master, *more, **keywords)
 
 
-def keep_on_loopback() -> None:
-    if os.environ.get("PACELINE_ALL_LOCAL") == "1" and torch.distributed.is_available():
+def _redirect(name: str) -> None:
+    """Sends a function's calls through `_c10d/init.py`, which loads the library only then."""
+    plain = getattr(torch.distributed, name)
+
+    @functools.wraps(plain)
+    def redirected(*arguments: Any, **keywords: Any) -> Any:
+        from paceline._c10d import init
+
+        return getattr(init, name)(plain, *arguments, **keywords)
+
+    for suffix in ("", ".distributed_c10d", ".device_mesh"):
+        module = importlib.import_module(f"torch.distributed{suffix}")
+        if getattr(module, name, None) is plain:
+            setattr(module, name, redirected)
+
+
+@functools.cache
+def install() -> None:
+    if not torch.distributed.is_available():
+        return
+    if os.environ.get("PACELINE_BROKER"):
+        _redirect("init_process_group")
+        _redirect("new_group")
+    if os.environ.get("PACELINE_ALL_LOCAL") == "1":
         # In torch.distributed, a function of the same name hides this module.
         vars(importlib.import_module("torch.distributed.rendezvous"))["TCPStore"] = _open_store
