@@ -165,7 +165,6 @@ void environment_add(struct strings *variables, const struct node_options *optio
     strings_add(variables, ENV_WORKER "=%s.%u", options->name, index);
     strings_add(variables, ENV_RANK "=%u", launch->ranking.ranks.begin + index);
     strings_add(variables, ENV_WORLD_SIZE "=%u", launch->ranking.world_size);
-    strings_add(variables, "PACELINE_LATE=%d", launch->ranking.late);
     strings_add(variables, ENV_MODE "=%s", launch->async ? "async" : "sync");
     strings_add(variables, ENV_STACK "=%s/" LOGS_FOLDER "/%s.%u" STACK_SUFFIX,
                 path_absolute(options->dir).text, options->name, index);
@@ -176,4 +175,5 @@ void environment_add(struct strings *variables, const struct node_options *optio
     add_torchrun(variables, options, launch, index);
     add_paddle(variables, options, launch, coord, index);
     add_master(variables, launch->rank_table, coord);
+    strings_add(variables, "PACELINE_LATE=%d", launch->ranking.late);
 }

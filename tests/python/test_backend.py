@@ -88,6 +88,11 @@ def test_the_backend_works_alone_and_names_the_launcher_that_more_ranks_need():
         tensor = torch.tensor([3.0])
         dist.all_reduce(tensor, dist.ReduceOp.AVG)
         assert tensor.item() == 3
+        scales, copy = torch.tensor([[1.0, 2.0], [4.0, 8.0]]).to(torch.float8_e8m0fnu)
+        dist.all_gather([copy], scales)
+        assert copy.float().tolist() == [1, 2]
+        with pytest.raises(ValueError, match="no sum of F8_E8M0; convert"):
+            dist.all_reduce(scales)
     finally:
         dist.destroy_process_group()
 

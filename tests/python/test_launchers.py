@@ -3,7 +3,8 @@
 import sys
 
 import pytest
-from harness import pids_of, wait_for
+from checks import LONG
+from harness import COUNTER, pids_of, wait_for
 from jobs import program, small_job
 
 import paceline
@@ -101,15 +102,33 @@ def test_a_leftover_group_is_refused_in_steps_and_lets_rank_0_return(lab, framew
     assert outcomes(lab, "before") == ["gave 2.0"] * 2
     (again,) = outcomes(lab, "again")
     assert again.startswith("Error: this worker was restarted or has joined")
-    assert all(text.startswith("Refusal: the inner loop runs") for text in outcomes(lab, "inner"))
+    for place in ["inner", "wrapper", *["functional"] * (framework == "torch")]:
+        assert [text[:28] for text in outcomes(lab, place)] == ["Refusal: the inner loop runs"] * 2
     assert all(text.startswith("Refusal: a step runs barrier()") for text in outcomes(lab, "outer"))
 
 
+def test_a_joiner_is_late_and_the_workers_of_a_resume_are_not(lab):
+    script = 'echo $PACELINE_LATE >> "$TEST_DIR/late-$PACELINE_RANK"; exec "$0"'
+    settings = {"program": ["sh", "-c", script, COUNTER], **LONG}
+    lab.slow_down()
+    for _ in range(2):
+        coord = lab.coord()
+        processes = [coord]
+        for name in "ab":
+            processes.append(lab.node(coord.address, name, **settings))
+            lab.wait_training(len(processes) - 1)
+        lab.do("stop", "--dir", lab.dir)
+        for process in processes:
+            process.wait()
+    assert outcomes(lab, "late") == ["0\n0\n", "1\n1\n"]
+
+
 @full
-def test_a_collective_between_the_steps_of_an_own_loop_is_refused(lab, kit):
+def test_a_collective_in_an_own_loop_is_refused(lab, kit):
     lab.run(workers=2, program=program("ported"), framework=kit.name, own_loop=1).wait()
-    assert [text.split()[0] for text in outcomes(lab, "first")] == ["gave"] * 2
-    assert [text.split()[0] for text in outcomes(lab, "second")] == ["Refusal:"] * 2
+    wanted = {"sum-first": "Refusal:", "first": "gave", "sum-second": "gave", "second": "Refusal:"}
+    for place, word in wanted.items():
+        assert [text.split()[0] for text in outcomes(lab, place)] == [word] * 2
 
 
 @pytest.mark.parametrize(

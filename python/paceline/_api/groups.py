@@ -48,7 +48,7 @@ class JobGuard:
 
 
 class ExchangeGuard:
-    """A DataParallel's loop is the script's own, so only a further step shows that it was in it."""
+    """A DataParallel's loop is the script's own, so only a further step shows a call is in it."""
 
     def __init__(self, guard_groups: GuardGroups) -> None:
         self._has_begun = False
@@ -57,8 +57,13 @@ class ExchangeGuard:
         collectives.listen(self._on_collective)
 
     def _on_collective(self, name: str) -> None:
-        if self._has_begun:
-            self._called = name
+        if not self._has_begun:
+            raise Refusal(
+                f"the script runs {name} on a process group before its first step has ended, while "
+                "other workers may wait for this one's weights; move it before DataParallel(), or "
+                f"remove it. {_REMOVAL}"
+            )
+        self._called = name
 
     def before_exchange(self) -> None:
         self._has_begun = True

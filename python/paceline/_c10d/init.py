@@ -32,7 +32,7 @@ def _number(name: str, given: dict[str, Any]) -> int:
     if given.get(name, -1) not in (-1, None):
         return int(given[name])
     in_url = parse_qs(urlparse(given.get("init_method") or "").query).get(name)
-    return int(in_url[0] if in_url else os.environ.get(name.upper(), -1))
+    return int(in_url[0] if in_url else os.environ.get(name.upper(), "-1"))
 
 
 def _port(given: dict[str, Any]) -> str | None:

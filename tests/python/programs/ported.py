@@ -34,6 +34,16 @@ def add_up():
     return one.item()
 
 
+def use_wrappers():
+    if kit.name == "torch":
+        from torch.distributed import _functional_collectives as functional
+
+        attempt(
+            "functional", lambda: functional.all_reduce(kit.tensor([1.0]), "sum", dist.group.WORLD)
+        )
+    attempt("wrapper", lambda: wrapper(kit.tensor(rows)))
+
+
 def gather():
     if kit.name == "paddle":
         return dist.all_gather([], kit.tensor([1.0]))
@@ -42,7 +52,10 @@ def gather():
     return torch.distributed.nn.all_gather(kit.tensor([1.0]))
 
 
-attempt("again" if path(f"before-{rank}").exists() else "before", add_up)
+is_first_start = not path(f"before-{rank}").exists()
+attempt("before" if is_first_start else "again", add_up)
+wrap = kit.nn.parallel.DistributedDataParallel if kit.name == "torch" else kit.core.DataParallel
+wrapper = wrap(kit.nn.Linear(3, 1)) if is_first_start else None
 model = kit.nn.Linear(3, 1)
 optimizer = kit.sgd(model.parameters())
 rows = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
@@ -53,6 +66,7 @@ def train_as_job():
     for step in job.steps():
         for batch in step:
             if not path(f"inner-{rank}").exists():
+                use_wrappers()
                 attempt("inner", gather)
             batch.backward((model(batch.data) ** 2).mean())
         optimizer.step()
