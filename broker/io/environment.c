@@ -154,6 +154,8 @@ static void add_master(struct strings *variables, const struct rank_table *rank_
     struct address master = host_of(&rank_table->nodes[0], coord, rank_table->master_port);
     strings_add(variables, "MASTER_ADDR=%s", master.host);
     strings_add(variables, "MASTER_PORT=%u", master.port);
+    /* With this the Python package can tell when a script has chosen another port. */
+    strings_add(variables, "PACELINE_STORE_PORT=%u", master.port);
     strings_add(variables, "PADDLE_MASTER=%s", address_format(&master).text);
 }
 
@@ -173,4 +175,5 @@ void environment_add(struct strings *variables, const struct node_options *optio
     add_torchrun(variables, options, launch, index);
     add_paddle(variables, options, launch, coord, index);
     add_master(variables, launch->rank_table, coord);
+    strings_add(variables, "PACELINE_LATE=%d", launch->ranking.late);
 }
