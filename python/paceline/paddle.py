@@ -7,7 +7,6 @@ import paddle
 
 from paceline._api import job as _job
 from paceline._api.data_parallel import DataParallelMethods, GradientExchange
-from paceline._api.groups import ExchangeGuard, JobGuard
 from paceline._api.step import Batch, Step
 from paceline._binding.handle import total_steps
 from paceline._errors import Error
@@ -33,7 +32,7 @@ def device() -> str:
     return f"gpu:{gpu}"
 
 
-class Job(_job.Job, JobGuard):
+class Job(_job.Job):
     __doc__ = _job.Job.__doc__
     _framework_class = Paddle
     _optimizer_mapping = PaddleOptimizerMapping()
@@ -54,15 +53,8 @@ class DataParallel(DataParallelMethods, paddle.nn.Layer):
         state: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self._guard = ExchangeGuard(guard_groups)
-        self._exchange = GradientExchange(Paddle(), model, optimizer, None, state)
+        self._exchange = GradientExchange(Paddle(), guard_groups, model, optimizer, None, state)
         self._layers = model
-
-    def apply_collective_grads(self) -> bool:
-        self._guard.before_exchange()
-        return super().apply_collective_grads()
-
-    apply_collective_grads.__doc__ = DataParallelMethods.apply_collective_grads.__doc__
 
     @property
     def _wrapped(self) -> paddle.nn.Layer:

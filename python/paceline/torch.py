@@ -7,7 +7,6 @@ import torch
 
 from paceline._api import job as _job
 from paceline._api.data_parallel import DataParallelMethods, GradientExchange
-from paceline._api.groups import ExchangeGuard, JobGuard
 from paceline._api.step import Batch, Step
 from paceline._binding.handle import total_steps
 from paceline._errors import Error
@@ -46,7 +45,7 @@ def device() -> torch.device:
     return torch.device("cuda", gpu)
 
 
-class Job(_job.Job, JobGuard):
+class Job(_job.Job):
     __doc__ = _job.Job.__doc__
     _framework_class = Torch
     _optimizer_mapping = TorchOptimizerMapping()
@@ -68,15 +67,8 @@ class DataParallel(DataParallelMethods, torch.nn.Module):
         state: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self._guard = ExchangeGuard(guard_groups)
-        self._exchange = GradientExchange(Torch(), model, optimizer, scheduler, state)
+        self._exchange = GradientExchange(Torch(), guard_groups, model, optimizer, scheduler, state)
         self.module = model
-
-    def apply_collective_grads(self) -> bool:
-        self._guard.before_exchange()
-        return super().apply_collective_grads()
-
-    apply_collective_grads.__doc__ = DataParallelMethods.apply_collective_grads.__doc__
 
     @property
     def _wrapped(self) -> torch.nn.Module:

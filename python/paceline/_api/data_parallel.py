@@ -9,11 +9,13 @@ from typing import Any
 from paceline._binding.handle import Handle
 from paceline._engine.engine import Engine
 from paceline._engine.records import Phase, StepState
-from paceline._errors import Error, Stopped
+from paceline._errors import Error, Refusal, Stopped
 from paceline._frameworks.base import Framework, GradientWrapper, Model, Optimizer, Stateful, Tensor
 from paceline._frameworks.hooks import weak_hook
 from paceline._frameworks.optimizers import unsupported_in_async
+from paceline._guards.collectives import ExchangeCollectives, GuardGroups
 from paceline._process.exit import at_clean_exit, fail_job_on_refusal, warn_not_saved
+from paceline._process.launchers import check_launcher
 from paceline._replica.replica import Replica
 
 _NO_OPTIMIZER = (
@@ -28,11 +30,14 @@ class GradientExchange:
     def __init__(
         self,
         framework: Framework,
+        guard_groups: GuardGroups,
         model: Model,
         optimizer: Optimizer | None,
         scheduler: Any,
         state: Mapping[str, Any] | None,
     ) -> None:
+        check_launcher(guard_groups())
+        self._collectives = ExchangeCollectives()
         handle = Handle(stream=True)
         fail_job_on_refusal(handle)
         if handle.is_async:
@@ -78,7 +83,7 @@ class GradientExchange:
         if self._closed or self._at_backward is None:
             return
         if self._at_backward != self._replica.gradients.fingerprint():
-            raise Error(
+            raise Refusal(
                 "the weights were updated from this worker's own gradients; call "
                 "apply_collective_grads() between backward() and optimizer.step()"
             )
@@ -105,6 +110,7 @@ class GradientExchange:
         """The script's update follows each result, so one call takes exactly one."""
         if self._closed:
             raise Error("this worker has left the job; make no more steps after close()")
+        self._collectives.before_exchange()
         engine = self._engine
         contribution = engine.take_contribution(self._loss, weight=1)
         self._loss = math.nan

@@ -16,8 +16,10 @@ from paceline._engine.records import Phase
 from paceline._errors import Error
 from paceline._frameworks.base import Framework, Model, Optimizer
 from paceline._frameworks.optimizers import OptimizerMapping, unsupported_in_async
+from paceline._guards.collectives import GuardGroups
 from paceline._guards.guards import Guards
 from paceline._process.exit import fail_job_on_refusal
+from paceline._process.launchers import check_launcher
 from paceline._ps.replica import PsReplica
 from paceline._replica.replica import Replica
 
@@ -40,6 +42,7 @@ class Job:
 
     _framework_class: ClassVar[type[Framework]]
     _optimizer_mapping: ClassVar[OptimizerMapping]
+    _guard_groups: ClassVar[GuardGroups]
 
     def __init__(
         self,
@@ -61,6 +64,7 @@ class Job:
         state: Mapping[str, Any] | None = None,
         buffers: Mapping[str, str] | None = None,
     ) -> None:
+        check_launcher(type(self)._guard_groups())
         framework = self._framework_class()
         if optimizer is None or optimizer == []:
             raise TypeError("the job has no optimizer; give one, or a list of them")
@@ -105,7 +109,6 @@ class Job:
         self._engine = Engine(replica, source, ps)
         self._guards = Guards(self._engine, has_one_slot)
         self._loop = OuterLoop(self._engine, self._guards)
-        self._in_map = False
 
     @property
     def name(self) -> str:
@@ -163,16 +166,16 @@ class Job:
         Every worker calls it at the same point, after the inner loop or outside `steps()`.
         """
         step, count = self._engine.step, checked_integer("n", n, least=0, bits=32)
-        if self._in_map or (step is not None and step.phase in (Phase.BEFORE, Phase.PASSES)):
+        if self._engine.in_map or (step is not None and step.phase in (Phase.BEFORE, Phase.PASSES)):
             raise Error(
                 "job.map() cannot run before or inside the inner loop, or inside another map; "
                 "call it after optimizer.step()"
             )
-        self._in_map = True
+        self._engine.in_map = True
         try:
             return run_map(self._engine, fn, count, self._seed)
         except BaseException:
             self._loop.on_failed_map()
             raise
         finally:
-            self._in_map = False
+            self._engine.in_map = False

@@ -59,6 +59,7 @@ class Engine:
         self.replica = replica
         self.waiter = Waiter(replica, ps)
         self.step: StepState | None = None
+        self.in_map = False
         self._handle = replica.handle
         self._source = source or Source()
         self._computes_ahead = source is None

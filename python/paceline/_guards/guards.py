@@ -14,6 +14,7 @@ from paceline._frameworks.base import Optimizer
 from paceline._frameworks.hooks import hook_method, weak_hook
 from paceline._guards.async_settings import AsyncSettings
 from paceline._guards.changes import Changes
+from paceline._guards.collectives import JobCollectives
 from paceline._guards.members import Members
 from paceline._guards.mode_agreement import ModeAgreement
 from paceline._guards.updates import Updates
@@ -34,6 +35,7 @@ class Guards:
         for name, module in replica.named_modules():
             if problem := replica.framework.problem_with_layer(module, has_one_slot):
                 raise Refusal(f"the module {name or 'that was given as the model'} {problem}")
+        self._collectives = JobCollectives(engine)
         self._members = Members(replica)
         self._changes = Changes(replica)
         self._updates = Updates(replica)

@@ -1,13 +1,11 @@
 """Refuses collectives among a job's steps, where workers come, go and fall behind."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
 
 from paceline._engine.engine import Engine
 from paceline._engine.records import Phase
 from paceline._errors import Refusal
 from paceline._process import collectives
-from paceline._process.launchers import check_launcher
 
 # This guards a framework's operations, and returns the size of its default group, or 1.
 GuardGroups = Callable[[], int]
@@ -16,44 +14,33 @@ _CAUSE = "which would hang once a worker dies or falls behind"
 _REMOVAL = "If a library makes the call, remove init_process_group() or init_parallel_env()"
 
 
-class JobGuard:
-    """Each framework's Job inherits this, which checks the launcher before anything is set up."""
-
-    _guard_groups: ClassVar[GuardGroups]
-    _engine: Engine
-    _in_map: bool
-
-    def __new__(cls, *_: Any, **__: Any) -> Any:
-        job = super().__new__(cls)
-        check_launcher(cls._guard_groups())
-        collectives.listen(job._on_collective)
-        return job
+class JobCollectives:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        collectives.listen(self._on_collective)
 
     def _on_collective(self, name: str) -> None:
-        if not hasattr(self, "_in_map"):  # The job is still being made.
-            return
-        step = self._engine.step
+        step, in_map = self._engine.step, self._engine.in_map
         if step is not None and step.phase is Phase.PASSES:
             raise Refusal(
                 f"the inner loop runs {name} on a process group, but workers have different "
                 "numbers of micro-batches, and would wait for each other; compute the loss from "
                 f"one micro-batch, and enlarge micro_batch if it needs more samples. {_REMOVAL}"
             )
-        if step is not None or self._in_map:
+        if step is not None or in_map:
             raise Refusal(
-                f"{'job.map()' if self._in_map else 'a step'} runs {name} on a process group, "
+                f"{'job.map()' if in_map else 'a step'} runs {name} on a process group, "
                 f"{_CAUSE}; use step.loss or job.log() for means, and the values of job.map() to "
                 f"share others. {_REMOVAL}"
             )
 
 
-class ExchangeGuard:
+class ExchangeCollectives:
     """A DataParallel's loop is the script's own, so only a further step shows a call is in it."""
 
-    def __init__(self, guard_groups: GuardGroups) -> None:
+    def __init__(self) -> None:
         self._has_begun = False
         self._called: str | None = None
-        check_launcher(guard_groups())
         collectives.listen(self._on_collective)
 
     def _on_collective(self, name: str) -> None:
