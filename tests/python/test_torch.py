@@ -217,3 +217,69 @@ def test_every_float8_type_travels(kit, name):
     job, _, _ = small_job(kit, model)
     (back,) = job.map(lambda _: values, 1)
     assert (back.dtype, back.float().tolist()) == (values.dtype, [0.5, 4.0])
+
+
+def train_with(job, model, body):
+    for step in job.steps():
+        for batch in step:
+            batch.backward(body(square_loss(model, batch.data)))
+        yield
+
+
+def test_a_scaler_is_given_to_the_job_and_scales_once(kit):
+    scaler = kit.core.amp.GradScaler("cpu")
+    job, model, _ = small_job(kit, scaler=scaler)
+    with pytest.raises(paceline.Refusal, match="would scale it again"):
+        list(train_with(job, model, scaler.scale))
+    other = kit.core.amp.GradScaler("cpu")
+    job, model, optimizer = small_job(kit)
+    with pytest.raises(paceline.Refusal, match="was not given the script's scaler"):
+        [(other.step(optimizer), other.update()) for _ in train_with(job, model, other.scale)]
+
+
+def test_a_tensor_outside_the_job_may_get_gradients_but_not_be_trained(kit):
+    weight = kit.core.ones((), requires_grad=True)
+    job, model, _ = small_job(kit)
+    list(train_with(job, model, weight.mul))
+    job, model, _ = small_job(kit)
+    with pytest.raises(paceline.Refusal, match=r"trains a tensor of shape \(\) that the job"):
+        [weight.data.sub_(weight.grad) for _ in train_with(job, model, weight.mul)]
+
+
+def test_schedulers_and_wrappers_of_the_scripts_own_must_be_given_and_can_be(kit):
+    class Noam:
+        def step(self):
+            self.last_epoch += 1
+
+        def state_dict(self):
+            return {"last_epoch": self.last_epoch, "after": self.after}
+
+        def load_state_dict(self, values):
+            vars(self).update(values)
+
+    class Lookahead(kit.core.optim.Optimizer):
+        def __init__(self, inner):
+            self.inner, self.param_groups, self.state = inner, inner.param_groups, inner.state
+
+        def step(self):
+            self.inner.step()
+
+        def state_dict(self):
+            return self.inner.state_dict()
+
+    job, model, optimizer = small_job(kit)
+    wrapper = Lookahead(optimizer)
+    with pytest.raises(paceline.Refusal, match="optimizer's Lookahead"):
+        job.steps()
+    job = kit.api.Job(model, wrapper, data=points(), batch_size=8, steps=2)
+    assert len([wrapper.step() for _ in train_with(job, model, lambda loss: loss)]) == 2
+    job, model, optimizer = small_job(kit)
+    noam = Noam()
+    noam.optimizer = optimizer
+    with pytest.raises(paceline.Refusal, match="optimizer's Noam"):
+        job.steps()
+    noam.last_epoch, noam.after = 0, (after := kit.core.optim.lr_scheduler.StepLR(optimizer, 1))
+    job = kit.api.Job(model, optimizer, noam, data=points(), batch_size=8, steps=2)
+    part = job._engine.replica.state.parts["scheduler"]
+    part.set(part.get() | {"after": after.state_dict() | {"last_epoch": 7}})
+    assert (noam.after, after.last_epoch) == (after, 7)

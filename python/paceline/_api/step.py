@@ -129,8 +129,7 @@ class InnerLoop:
         if not replica.framework.is_tensor(loss) or math.prod(loss.shape) != 1:
             raise TypeError("the loss is not a tensor of one element; give the batch's mean loss")
         weight = self._choose_weight(batch, weight)
-        if not self._weight:
-            self._guards.check_no_gradients()
+        self._guards.before_backward(loss, is_first=not self._weight)
         if weight > 0:
             with self.engine.backward(loss, weight), self._guards.backward():
                 scaled = loss if replica.scaler is None else replica.scaler.scale(loss)

@@ -176,7 +176,7 @@ class Engine:
         if result.discarded:
             step.phase = Phase.DISCARDED
             return False
-        replica.gradients.read_result()
+        replica.zeroed.after_result(replica.gradients.read_result())
         replica.buffers.read_result()
         if self._computes_ahead:
             replica.buffers.snapshot()
@@ -206,7 +206,7 @@ class Engine:
             return
         if ended.weight:
             replica.framework.share_stream(self._handle)
-            replica.gradients.add(gradients, added)
+            replica.gradients.add(gradients, added, replica.zeroed.in_passes)
         elif changes:
             self._handle.call(abi.pace_backward, 0, 0)
         replica.buffers.add(changes)

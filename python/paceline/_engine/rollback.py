@@ -17,7 +17,7 @@ class Rollback:
     def save(self, with_weights: bool) -> None:
         """Of the optimizers it copies only the settings, since they are given no gradients."""
         replica = self._replica
-        skipped = ["optimizer", *(() if with_weights else _WEIGHTS)]
+        skipped = ["optimizer", "(inner optimizers)", *(() if with_weights else _WEIGHTS)]
         parts = [replica.framework.settings_of(each) for each in replica.optimizers]
         parts += [part for name, part in replica.state.parts.items() if name not in skipped]
         self._saved = [(part, copy.deepcopy(part.get())) for part in parts]

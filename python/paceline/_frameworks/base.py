@@ -176,6 +176,14 @@ class Framework(ABC):
     def set_requires_grad(self, parameter: Tensor, wanted: bool) -> None: ...
 
     @abstractmethod
+    def leaves_zeros(self, arguments: tuple[Any, ...]) -> bool:
+        """Tells whether a call of zero_grad() with these arguments leaves zeros, and not None."""
+
+    @abstractmethod
+    def leaves_of(self, loss: Tensor) -> list[Tensor]:
+        """Returns the tensors that a loss would give gradients to, if the framework can tell."""
+
+    @abstractmethod
     def on_backward(self, parameter: Tensor, hook: Callable[[], None]) -> None:
         """The hook runs when a backward pass has added to the parameter's gradient."""
 
@@ -248,6 +256,16 @@ class Framework(ABC):
         """Gives access to the optimizer's hyperparameters, which a scheduler may change."""
 
     @abstractmethod
+    def is_optimizer(self, value: object) -> bool: ...
+
+    @abstractmethod
+    def unsaved_optimizers_in(self, optimizer: Optimizer) -> list[Optimizer]:
+        """Returns those inside a wrapper, such as SAM's, that its state_dict() leaves out."""
+
+    @abstractmethod
+    def is_enabled_scaler(self, value: Any) -> bool: ...
+
+    @abstractmethod
     def reset_scaler(self, scaler: Any) -> None:
         """Readies the scaler for an update, even if this worker has scaled no loss."""
 
@@ -255,7 +273,22 @@ class Framework(ABC):
         loads = [getattr(owner, name) for name in self.load_names if hasattr(owner, name)]
         if not loads or not hasattr(owner, "state_dict"):
             raise TypeError(f"give it the methods state_dict() and {self.load_names[0]}()")
-        return Stateful(owner.state_dict, loads[0])
+        if not hasattr(owner, "last_epoch"):
+            return Stateful(owner.state_dict, loads[0])
+
+        # A scheduler's state_dict() is its attributes, which may hold another scheduler.
+        def inner() -> dict[str, Any]:
+            return {k: v for k, v in owner.state_dict().items() if hasattr(v, "last_epoch")}
+
+        def get() -> Any:
+            return owner.state_dict() | {k: self.stateful(v).get() for k, v in inner().items()}
+
+        def load(values: dict[str, Any]) -> None:
+            for name, scheduler in inner().items():
+                self.stateful(scheduler).set(values[name])
+            loads[0](values | inner())
+
+        return Stateful(get, load)
 
     # Data
 

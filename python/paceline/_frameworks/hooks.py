@@ -18,7 +18,7 @@ def weak_hook(method: Callable[..., None], *first: Any) -> Callable[..., None]:
 
 class _HookedMethod:
     def __init__(
-        self, owner: Any, name: str, before: Callable[..., None], after: Callable[[], None]
+        self, owner: Any, name: str, before: Callable[..., None], after: Callable[[Any], None]
     ) -> None:
         self._owner = owner
         self._name = name
@@ -29,7 +29,7 @@ class _HookedMethod:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         self._before(*arguments, *keywords.values())
         result = self.__wrapped__(*arguments, **keywords)
-        self._after()
+        self._after(result)
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -38,8 +38,11 @@ class _HookedMethod:
 
 
 def hook_method(
-    owner: Any, name: str, before: Callable[..., None], after: Callable[[], None] = lambda: None
+    owner: Any,
+    name: str,
+    before: Callable[..., None],
+    after: Callable[[Any], None] = lambda _: None,
 ) -> None:
-    """`before` gets the call's arguments."""
+    """`before` gets the call's arguments, and `after` its result."""
     if hasattr(owner, name):
         setattr(owner, name, _HookedMethod(owner, name, before, after))

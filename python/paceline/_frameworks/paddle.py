@@ -49,6 +49,10 @@ def _is_statistic(name: str, parameter: Tensor) -> bool:
     return name.rpartition(".")[2] in _STATISTICS and bool(parameter.stop_gradient)
 
 
+def _is_paddles_norm(kind: type) -> bool:
+    return kind.__module__.startswith("paddle.") and "Norm" in kind.__name__
+
+
 def _to_tensors(data: Any) -> Any:
     if isinstance(data, np.ndarray):
         return paddle.to_tensor(data)
@@ -197,6 +201,12 @@ class Paddle(Framework):
     def set_requires_grad(self, parameter: Tensor, wanted: bool) -> None:
         parameter.stop_gradient = not wanted
 
+    def leaves_zeros(self, arguments: tuple[Any, ...]) -> bool:
+        return not arguments or bool(arguments[0])
+
+    def leaves_of(self, loss: Tensor) -> list[Tensor]:
+        return []
+
     def on_backward(self, parameter: Tensor, hook: Callable[[], None]) -> None:
         if not parameter.stop_gradient:
             parameter._register_backward_hook(hook)
@@ -236,7 +246,8 @@ class Paddle(Framework):
         return module._parameters, module._buffers, module._sub_layers
 
     def rule_for(self, buffer: Buffer) -> str | None:
-        return "mean" if buffer.attribute in _STATISTICS else None
+        is_own = any(_is_paddles_norm(each) for each in type(buffer.owner).__mro__)
+        return "mean" if is_own and buffer.attribute in _STATISTICS else None
 
     def problem_with_layer(self, module: Model, has_one_slot: bool) -> str | None:
         if isinstance(module, paddle.nn.SyncBatchNorm) and module.training and not has_one_slot:
@@ -270,7 +281,7 @@ class Paddle(Framework):
         self, optimizer: Optimizer, before: Callable[[], None], after: Callable[[], None]
     ) -> None:
         for name in ("step", "minimize"):
-            hook_method(optimizer, name, lambda *_: before(), after)
+            hook_method(optimizer, name, lambda *_: before(), lambda _: after())
 
     def before_any_step(self, hook: Callable[[Optimizer], None]) -> Callable[[], object]:
         _optimizer_hooks().append(hook)
@@ -307,6 +318,15 @@ class Paddle(Framework):
         return Stateful(
             lambda: scheduler.state_dict() | {name: vars(scheduler)[name] for name in names}, load
         )
+
+    def is_optimizer(self, value: object) -> bool:
+        return issubclass(type(value), paddle.optimizer.Optimizer)
+
+    def unsaved_optimizers_in(self, optimizer: Optimizer) -> list[Optimizer]:
+        return list(filter(self.is_optimizer, vars(optimizer).values()))
+
+    def is_enabled_scaler(self, value: Any) -> bool:
+        return isinstance(value, paddle.amp.AmpScaler) and bool(value.is_enable())
 
     def reset_scaler(self, scaler: Any) -> None:
         getattr(scaler, "_optimizer_states", {}).clear()

@@ -19,6 +19,7 @@ from paceline._frameworks.base import (
     Stateful,
     Tensor,
 )
+from paceline._frameworks.hooks import hook_method
 from paceline._frameworks.torch_state import in_layout_of, module_state, optimizer_state, plain_name
 
 
@@ -163,6 +164,17 @@ class Torch(Framework):
     def set_requires_grad(self, parameter: Tensor, wanted: bool) -> None:
         parameter.requires_grad = wanted
 
+    def leaves_zeros(self, arguments: tuple[Any, ...]) -> bool:
+        return bool(arguments) and not arguments[0]
+
+    def leaves_of(self, loss: Tensor) -> list[Tensor]:
+        seen, pending = {None}, [loss.grad_fn]
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                pending += [each for each, _ in node.next_functions]
+        return [leaf for node in seen if torch.is_tensor(leaf := getattr(node, "variable", None))]
+
     def on_backward(self, parameter: Tensor, hook: Callable[[], None]) -> None:
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(lambda _: hook())
@@ -197,7 +209,10 @@ class Torch(Framework):
     def buffers(self, model: Model) -> Iterator[Buffer]:
         saved = model.state_dict().keys()
         for path, module in model.named_modules():
-            for attribute, _ in module.named_buffers(recurse=False):
+            empty = [
+                n for n in module._non_persistent_buffers_set if module._buffers.get(n, 0) is None
+            ]
+            for attribute in (*dict(module.named_buffers(recurse=False)), *sorted(empty)):
                 name = f"{path}.{attribute}".lstrip(".")
                 yield Buffer(plain_name(name), module, attribute, name in saved)
 
@@ -225,6 +240,10 @@ class Torch(Framework):
     def around_step(
         self, optimizer: Optimizer, before: Callable[[], None], after: Callable[[], None]
     ) -> None:
+        if not hasattr(optimizer, "_optimizer_step_pre_hooks"):
+            # A wrapper such as Lookahead may never have run Optimizer.__init__().
+            hook_method(optimizer, "step", lambda *_: before(), lambda _: after())
+            return
         optimizer.register_step_pre_hook(lambda *_: before())
         optimizer.register_step_post_hook(lambda *_: after())
 
@@ -249,6 +268,18 @@ class Torch(Framework):
                 group.update(settings)
 
         return Stateful(lambda: self.hyperparameters(optimizer), load)
+
+    def is_optimizer(self, value: object) -> bool:
+        return issubclass(type(value), torch.optim.Optimizer)
+
+    def unsaved_optimizers_in(self, optimizer: Optimizer) -> list[Optimizer]:
+        if type(optimizer).state_dict is not torch.optim.Optimizer.state_dict:
+            return []
+        inner = filter(self.is_optimizer, vars(optimizer).values())
+        return [each for each in inner if each.state is not optimizer.state]
+
+    def is_enabled_scaler(self, value: Any) -> bool:
+        return isinstance(value, torch.amp.GradScaler) and bool(value.is_enabled())
 
     def reset_scaler(self, scaler: Any) -> None:
         # A follower has scaled no loss, and a step that comes again has been unscaled before.

@@ -15,7 +15,7 @@ def _is_a(module: Model, *names: str) -> bool:
 
 def rule_for(buffer: Buffer) -> str | None:
     owner, attribute = buffer.owner, buffer.attribute
-    if attribute in _STATISTICS:
+    if attribute in _STATISTICS and _is_a(owner, "_NormBase"):
         return _STATISTICS[attribute]
     has_vectors = attribute.endswith(("_u", "_v"))
     if has_vectors and (_is_a(owner, "_SpectralNorm") or hasattr(owner, f"{attribute[:-2]}_orig")):

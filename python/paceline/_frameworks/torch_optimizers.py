@@ -27,7 +27,6 @@ _SAME_NAMES = ("lr", "weight_decay", "momentum", "dampening", "lr_decay")
 
 
 def _settings(optimizer: Optimizer, index: int) -> dict[str, Any]:
-    # Loading a state puts new dicts in the place of the groups.
     group = optimizer.param_groups[index]
     beta1, beta2 = group.get("betas", (0, 0))
     return {name: float(group.get(name, 0)) for name in _SAME_NAMES} | {

@@ -1,5 +1,7 @@
 """Reads and loads the states of PyTorch's modules and optimizers, without changing a bit."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -46,13 +48,32 @@ def _castable(value: Any) -> Any:
     return value if torch.is_tensor(value) or isinstance(value, int | float) else None
 
 
+@contextlib.contextmanager
+def _keeping_containers(optimizer: Optimizer) -> Iterator[None]:
+    """Loading makes new ones, but a script or a wrapper may hold the old."""
+    state, groups = optimizer.state, optimizer.param_groups
+    yield
+    for old, new in ((state, optimizer.state), *zip(groups, optimizer.param_groups, strict=True)):
+        if old is not new:
+            old.clear()
+            old.update(new)
+    # A wrapper's own load may have given the new ones to the optimizer inside it.
+    new_state, new_groups = optimizer.state, optimizer.param_groups
+    for owner in (optimizer, *vars(optimizer).values()):
+        if isinstance(owner, torch.optim.Optimizer):
+            own = vars(owner)
+            own |= {"state": state} if own.get("state") is new_state else {}
+            own |= {"param_groups": groups} if own.get("param_groups") is new_groups else {}
+
+
 def optimizer_state(optimizer: Optimizer) -> Stateful:
     def is_standard(method: str) -> bool:
         return getattr(type(optimizer), method) is getattr(torch.optim.Optimizer, method)
 
     def load(values: dict[str, Any]) -> None:
         castable = {"state": _castable(values["state"])} if is_standard("load_state_dict") else {}
-        optimizer.load_state_dict(values | castable)
+        with _keeping_containers(optimizer):
+            optimizer.load_state_dict(values | castable)
         # Loading casts every tensor to its parameter's type, which changes the bits from then on.
         numbers = (number for group in values["param_groups"] for number in group["params"])
         owners = (parameter for group in optimizer.param_groups for parameter in group["params"])

@@ -38,7 +38,7 @@ class ChangeDetector:
         self._steps = self._next_reading = 0
         self._reads_all = False
         self._versions: dict[str, tuple[int, int]] = {}
-        self._values: dict[str, bytes] = {}
+        self._values: dict[str, tuple[object, bytes]] = {}
 
     def begin_step(self) -> None:
         self._reads_all = self._steps >= self._next_reading
@@ -52,7 +52,7 @@ class ChangeDetector:
         self._versions = {name: (id(each), version_of(each)) for name, each in tensors.items()}
         names = [*tensors] if self._reads_all else [n for n in self._suspects if n in tensors]
         values = self._framework.bytes_of([tensors[name] for name in names], _BYTES_READ)
-        self._values = dict(zip(names, values, strict=True))
+        self._values = {n: (tensors[n].shape, v) for n, v in zip(names, values, strict=True)}
 
     def changed(self) -> list[str]:
         """Returns the names of those that have changed since the mark, and marks again."""
@@ -60,7 +60,9 @@ class ChangeDetector:
         self.mark()
         if versions != self._versions:
             self._suspects |= {n: None for n, v in self._versions.items() if versions.get(n) != v}
-        return [name for name, value in values.items() if self._values.get(name, value) != value]
+        # A cache changes its values only together with its shape.
+        pairs = ((name, old, self._values.get(name, old)) for name, old in values.items())
+        return [name for name, old, new in pairs if old[0] == new[0] and old[1] != new[1]]
 
     def _tensors(self) -> dict[str, Tensor]:
         return {name: each for name, find in self._finders.items() if (each := find()) is not None}
@@ -85,10 +87,11 @@ class Changes:
         ruled = [c.place for c in buffers.combined if framework.rule_for(c.place.buffer) is None]
         self._ruled = {place.buffer.name for place in ruled}
         places += ruled if self._is_async else []
-        finders: dict[str, Callable[[], Tensor]] = {p.buffer.name: p.find for p in places}
-        small = [
-            name for name, find in finders.items() if math.prod(find().shape) <= _SMALL_ELEMENTS
-        ]
+        finders: dict[str, Callable[[], Tensor]] = {p.buffer.name: p.find_any for p in places}
+        sizes = {
+            n: 0 if (t := find()) is None else math.prod(t.shape) for n, find in finders.items()
+        }
+        small = [name for name, size in sizes.items() if size <= _SMALL_ELEMENTS]
         finders |= {name: _constant(tensor) for name, tensor in self._weights.items()}
         self._detector = ChangeDetector(framework, finders, small[:_SMALL_BUFFERS])
 
@@ -107,14 +110,16 @@ class Changes:
             raise Refusal(
                 f"the inner loop changes the weights {_list(weights)}, which would stay on this "
                 f"worker alone; change them {when}before the job, as by one forward pass for a "
-                "layer that takes its first values from the data"
+                "layer that takes its first values from the data. Weights that are only perturbed "
+                "must be restored from a copy"
             )
         if changed:
             raise Refusal(
                 f"the forward pass changes the buffers {_list(changed)}, and every micro-batch "
                 "starts from the same values; say how their changes combine, as in "
                 f'Job(..., buffers={{"{changed[0]}": "sum"}}): "sum" for a counter, "mean" for a '
-                'moving average, "max" or "min" for an extreme, or "local" for an unsaved cache. '
+                'moving average, "max" or "min" for an extreme, or "local" for an unsaved cache '
+                "that does not depend on earlier batches. "
                 'For a queue, write each sample to a place of its own and give "sum"'
             )
 

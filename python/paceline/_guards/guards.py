@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from paceline._engine.engine import Engine
 from paceline._engine.records import Phase, StepState
 from paceline._errors import Refusal
-from paceline._frameworks.base import Optimizer
+from paceline._frameworks.base import Optimizer, Tensor
 from paceline._frameworks.hooks import hook_method, weak_hook
 from paceline._guards.async_settings import AsyncSettings
 from paceline._guards.changes import Changes
 from paceline._guards.collectives import JobCollectives
+from paceline._guards.leaves import Leaves
 from paceline._guards.members import Members
 from paceline._guards.mode_agreement import ModeAgreement
 from paceline._guards.updates import Updates
@@ -38,7 +39,10 @@ class Guards:
         self._collectives = JobCollectives(engine)
         self._members = Members(replica)
         self._changes = Changes(replica)
+        self._leaves = Leaves(replica)
         self._updates = Updates(replica)
+        self._unscaled = 0
+        self._scaled: weakref.ref[Tensor] | None = None
         self._agreement = ModeAgreement(replica)
         self._async = AsyncSettings(replica, engine.ps) if engine.ps else None
         self._in_batch_backward = self._has_stray_backward = self._has_checked_state = False
@@ -54,15 +58,26 @@ class Guards:
         self._has_stray_backward = False
         self._schedule_positions = []
         self._updates.begin_step()
+        self._leaves.begin_step()
         self._changes.begin_step()
         if self._async is not None:
             self._async.begin_step(step)
 
     def begin_passes(self) -> None:
-        self.check_no_gradients()
+        self._check_no_gradients()
         self._members.check()
         self._changes.begin_passes()
         self._agreement.begin_passes()
+
+    def before_backward(self, loss: Tensor, is_first: bool) -> None:
+        if is_first:
+            self._check_no_gradients()
+        if self._scaled is not None and self._scaled() is loss:
+            raise Refusal(
+                "the loss has been through scaler.scale(), and batch.backward() would scale it "
+                "again; give it the unscaled loss"
+            )
+        self._leaves.check(loss)
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
@@ -79,7 +94,7 @@ class Guards:
         if has_weight:
             self._agreement.end_pass()
         else:
-            self.check_no_gradients()
+            self._check_no_gradients()
 
     def before_result(self) -> None:
         self._changes.end_passes()
@@ -97,7 +112,7 @@ class Guards:
         self._updates.finish_step(step)
         if self._async is not None:
             self._async.finish_step(step, self._has_schedule_moved())
-        elif self._updates.has_stepped and not self._has_checked_state:
+        if self._updates.has_stepped and not self._has_checked_state:
             # An optimizer makes its state in its first step, and the first save may be far off.
             self._has_checked_state = True
             try:
@@ -115,10 +130,10 @@ class Guards:
             return False
         return self._updates.has_stepped or self._has_schedule_moved()
 
-    def check_no_gradients(self) -> None:
+    def _check_no_gradients(self) -> None:
         """A pass starts without gradients, so before its first backward any is unexpected."""
         if self._replica.gradients.clear():
-            raise Refusal(_PLAIN_BACKWARD)
+            raise Refusal(f"{_PLAIN_BACKWARD}. To set .grad by hand, do it after that call")
 
     def _phase(self) -> Phase | None:
         step = self._engine.step
@@ -147,6 +162,9 @@ class Guards:
         weakref.finalize(self, framework.before_any_step(weak_hook(self._before_any_step)))
         if replica.scaler is not None:
             hook_method(replica.scaler, "step", weak_hook(self._on_scaler_step))
+            hook_method(
+                replica.scaler, "scale", weak_hook(self._before_scale), weak_hook(self._after_scale)
+            )
             hook_method(replica.scaler, "unscale_", weak_hook(self._on_unscale))
 
     def _on_backward(self) -> None:
@@ -160,14 +178,27 @@ class Guards:
         if is_wrong and self._replica.framework.hooks_may_raise:
             raise Refusal(_PLAIN_BACKWARD)
 
-    def _on_zero_grad(self, optimizers: list[Optimizer], *_: object) -> None:
-        if (step := self._engine.step) is not None:
-            self._updates.on_zero_grad(step, optimizers)
+    def _on_zero_grad(self, optimizers: list[Optimizer], *arguments: object) -> None:
+        if (step := self._engine.step) is None:
+            return
+        framework = self._replica.framework
+        self._updates.on_zero_grad(step, optimizers)
+        tensors = (tensor for each in optimizers for tensor in framework.optimized(each))
+        in_pass = step.phase is Phase.PASSES
+        self._replica.zeroed.on_zero_grad(tensors, framework.leaves_zeros(arguments), in_pass)
 
     def _on_scaler_step(self, optimizer: Optimizer, *_: object) -> None:
         """A scaler skips the optimizer's step on an overflow, which still applies the step."""
         if self._phase() is Phase.UPDATE:
             self._updates.on_step(optimizer)
+
+    def _before_scale(self, loss: Tensor) -> None:
+        self._unscaled = id(loss)
+
+    def _after_scale(self, scaled: Tensor) -> None:
+        """A scaler that is turned off returns the loss itself."""
+        if id(scaled) != self._unscaled and self._replica.framework.is_tensor(scaled):
+            self._scaled = weakref.ref(scaled)
 
     def _on_unscale(self, *_: object) -> None:
         if self._phase() is Phase.PASSES:
@@ -188,6 +219,8 @@ class Guards:
         self._check_no_stray_backward()
         if step.phase is Phase.UPDATE:
             self._updates.on_step(optimizer)
+            if not self._has_checked_state:
+                self._members.check_caller_of_update()
             if self._async is not None:
                 self._members.check()
                 self._async.before_update(step, optimizer)

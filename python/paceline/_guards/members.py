@@ -6,9 +6,11 @@ No checkpoint or joiner would have their state, and no sum their gradients.
 import gc
 import itertools
 import operator
+import re
 import sys
+import traceback
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from paceline._errors import Refusal
@@ -19,13 +21,15 @@ from paceline._replica.replica import Replica
 _DEEPEST = 4
 # Each search for schedulers reads the whole heap.
 _MOST_SEARCHES = 16
+# A scheduler that a script has written itself has only its name to go by.
+_SCHEDULER_NAME = re.compile("Schedul|Noam|Warm[Uu]p|LR")
 
 
 def _holds(owners: Iterable[Any], wanted: Any, depth: int = _DEEPEST) -> bool:
     """Tells whether a wrapper, such as Lookahead or SequentialLR, has the object inside it."""
     for owner in owners:
         attributes = getattr(owner, "__dict__", None)
-        if owner is wanted or attributes is wanted:
+        if owner is wanted:
             return True
         inner = attributes.values() if isinstance(attributes, dict) else owner
         is_open = isinstance(attributes, dict) or isinstance(owner, list | tuple)
@@ -41,6 +45,7 @@ def _are_same(first: list[Any], second: list[Any]) -> bool:
 class Members:
     def __init__(self, replica: Replica) -> None:
         self._replica, self._framework = replica, replica.framework
+        self._saved_objects = [o for o in replica.owners if not replica.framework.is_module(o)]
         self._names = self._named_members()
         self._optimized = self._optimizers_members()
         self._index_modules()
@@ -101,23 +106,43 @@ class Members:
         if counts in seen or len(seen) == _MOST_SEARCHES:
             return
         seen.add(counts)
-        if self._has_unknown_scheduler():
-            # It may be one that the script has dropped, as after a search for the best rate.
-            gc.collect()
-            if self._has_unknown_scheduler():
-                raise Refusal(
-                    "the optimizer has a scheduler that the job was not given, so that would start "
-                    "again in a restarted worker; make it first, and pass it as `scheduler`"
-                )
+        if self._unknown_class() is None:
+            return
+        # It may be one that the script has dropped, as after a search for the best rate.
+        gc.collect()
+        if found := self._unknown_class():
+            raise Refusal(
+                f"the job was not given the optimizer's {found}, so that would start again in a "
+                "restarted worker; make it first, and pass it as `scheduler`, or if it wraps the "
+                "optimizer, in its place"
+            )
 
-    def _has_unknown_scheduler(self) -> bool:
-        owners = [each for each in self._replica.owners if not self._framework.is_module(each)]
-        for found in gc.get_referrers(*self._replica.optimizers):
-            attributes = found if isinstance(found, dict) else getattr(found, "__dict__", {})
-            is_scheduler = "last_epoch" in attributes and "optimizer" in attributes
-            if is_scheduler and "__name__" not in attributes and not _holds(owners, found):
-                return True
-        return False
+    def _schedulers_and_wrappers(self) -> Iterator[Any]:
+        referrers = gc.get_referrers(*self._replica.optimizers)
+        # An object may keep its attributes in a dict, which is then the one that refers.
+        dicts = [each for each in referrers if type(each) is dict]
+        for found in (*referrers, *gc.get_referrers(*dicts)):
+            kind = type(found)
+            if hasattr(kind, "step") and (
+                self._framework.is_optimizer(found)
+                or _SCHEDULER_NAME.search(kind.__name__)
+                or "last_epoch" in getattr(found, "__dict__", {})
+            ):
+                yield found
+
+    def _unknown_class(self) -> str | None:
+        unknown = (e for e in self._schedulers_and_wrappers() if not _holds(self._saved_objects, e))
+        return next((type(each).__name__ for each in unknown), None)
+
+    def check_caller_of_update(self) -> None:
+        """A scaler refers to no optimizer, but it is the one that calls the optimizer's step()."""
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            owner = frame.f_locals.get("self") if "scaler" in frame.f_code.co_filename else None
+            if self._framework.is_enabled_scaler(owner) and not _holds(self._saved_objects, owner):
+                raise Refusal(
+                    "the job was not given the script's scaler, so a restarted worker would scale "
+                    "differently; pass it as `scaler`, and give batch.backward() the unscaled loss"
+                )
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         """Another optimizer may work on tensors of its own, as on an adversarial input."""
@@ -127,7 +152,7 @@ class Members:
         if optimizer not in self._others:
             self._others[optimizer] = False
             trained = {id(each.tensor) for each in replica.gradients.parameters}
-            is_saved = _holds((o for o in replica.owners if not framework.is_module(o)), optimizer)
+            is_saved = _holds(self._saved_objects, optimizer)
             for parameter in framework.optimized(optimizer):
                 if id(parameter) not in trained:
                     hook = weak_hook(self._on_other_backward, weakref.ref(optimizer))

@@ -19,7 +19,7 @@ class Place:
     def __init__(self, buffer: Buffer) -> None:
         self.buffer = buffer
         tensor = getattr(buffer.owner, buffer.attribute)
-        self._form = (tensor.shape, tensor.dtype)
+        self._form = None if tensor is None else (tensor.shape, tensor.dtype)
         self.may_be_cache = not buffer.is_saved
         self.is_cache = False
 
@@ -35,6 +35,11 @@ class Place:
                 )
             self.is_cache = True
         return None if self.is_cache else tensor
+
+    def find_any(self) -> Tensor | None:
+        """Also returns a cache."""
+        tensor = self.find()
+        return getattr(self.buffer.owner, self.buffer.attribute, None) if self.is_cache else tensor
 
 
 class Combined(NamedTuple):
@@ -68,6 +73,9 @@ class Buffers:
             buffers, choose_rules(buffers, rules or {}, framework), strict=True
         ):
             tensor, place = getattr(buffer.owner, buffer.attribute), Place(buffer)
+            if tensor is None:
+                self.fixed += [place] * (chosen != LOCAL)
+                continue
             dtype, shape, rule = framework.dtype_of(tensor), tuple(tensor.shape), chosen
             is_dense = framework.decompose(tensor) is None and not framework.problem_with(tensor)
             if rule == LOCAL or not is_dense:

@@ -11,7 +11,7 @@ from paceline._errors import Refusal
 from paceline._frameworks.base import Framework, Model, Tensor
 
 # The step takes the maximum over its slots, so a gradient is sparse only if it was in all of them.
-_UNTOUCHED, _SPARSE, _DENSE = range(3)
+_UNTOUCHED, _ZEROED, _SPARSE, _DENSE = range(4)
 _FINGERPRINT_TENSORS, _FINGERPRINT_BYTES = 8, 4096
 _ROW_NUMBERS = ctypes.POINTER(ctypes.c_uint64)
 
@@ -72,13 +72,19 @@ class Gradients:
                 )
         return [self._framework.take_gradient(parameter.tensor) for parameter in self.parameters]
 
-    def add(self, gradients: list[Tensor | None], added: Container[int] = ()) -> None:
-        """`added` has the numbers of those that `add_one` has been given in this slot."""
+    def add(
+        self,
+        gradients: list[Tensor | None],
+        added: Container[int] = (),
+        zeroed: Container[int] = (),
+    ) -> None:
+        """`added` has the numbers of those that `add_one` has been given in this slot, and `zeroed`
+        of those that the script has set to zeros."""
         for index, gradient in enumerate(gradients):
             if index in added:
                 self._layouts[index] = _DENSE
             elif gradient is None:
-                self._layouts[index] = _UNTOUCHED
+                self._layouts[index] = _ZEROED if index in zeroed else _UNTOUCHED
             else:
                 self._layouts[index] = self._add(self.parameters[index], gradient)
         self._handle.call(abi.pace_add, self._layouts_segment, self._layouts)
@@ -124,12 +130,14 @@ class Gradients:
                 "made; convert the model before that"
             )
 
-    def read_result(self) -> None:
+    def read_result(self) -> dict[int, bool]:
+        """Returns the numbers of those that get no gradient, with whether a pass has zeroed it."""
         ctypes.memset(self._layouts, _UNTOUCHED, len(self._layouts))
         self._handle.call(abi.pace_read, self._layouts_segment, self._layouts, None)
         for parameter, layout in zip(self.parameters, self._layouts, strict=True):
-            if layout != _UNTOUCHED:
+            if layout > _ZEROED:
                 self._framework.set_gradient(parameter.tensor, self._read(parameter, layout))
+        return {n: each == _ZEROED for n, each in enumerate(self._layouts) if each <= _ZEROED}
 
     def _read(self, parameter: Parameter, layout: int) -> Tensor:
         framework, call, segment = self._framework, self._handle.call, parameter.segment

@@ -8,7 +8,7 @@ from paceline._binding.handle import Handle
 from paceline._frameworks.base import Buffer, Framework, Model, Stateful, Tensor
 from paceline._process.environment import given_gpu, is_supervised
 from paceline._process.nccl import preload_nccl
-from paceline._replica import settings
+from paceline._replica import settings, zeroed
 from paceline._replica.buffers import Buffers
 from paceline._replica.gradients import Gradients
 from paceline._replica.modes import Modes
@@ -58,15 +58,21 @@ class Replica:
         known = set(map(id, self.weights.values()))
         self.weights |= {name: each for name, each in trained.items() if id(each) not in known}
         self.gradients = Gradients(handle, framework, self.model, trained)
+        self.zeroed = zeroed.Zeroed(framework, self.gradients)
         self.buffers = Buffers(handle, framework, self.find_buffers(), buffers)
         self.modes = Modes(framework, self.modules, list(self.weights.values()))
         self.settings = settings.Settings(handle, framework, self.optimizers, schedulers)
         self._note_modules(buffers or {})
         if outside:
             parts["parameters"] = Stateful(lambda: outside, lambda new: self._assign(outside, new))
+        if inner := [o for each in self.optimizers for o in framework.unsaved_optimizers_in(each)]:
+            parts["(inner optimizers)"] = stateful_of("an inner optimizer", inner, framework)
         if unsaved := self.buffers.unsaved_state():
             parts["(unsaved buffers)"] = unsaved
-        parts |= self.modes.parts | {settings.PART: self.settings.part}
+        parts |= self.modes.parts | {
+            settings.PART: self.settings.part,
+            zeroed.PART: self.zeroed.part,
+        }
         self.state = State(handle, framework, parts)
         # Each load raises the version, so that gradients of earlier weights can be recognized.
         self.version = 0
@@ -102,7 +108,7 @@ class Replica:
 
     def digest(self) -> int:
         """Tells whether the script has changed the state. A call of eval() does not count."""
-        return self.state.digest(without=(*_MODES, "(unsaved buffers)"))
+        return self.state.digest(without=(*_MODES, zeroed.PART, "(unsaved buffers)"))
 
     def load_state(self) -> None:
         values = self.state.receive()
@@ -118,7 +124,7 @@ class Replica:
         framework = self.framework
         optimized = {id(t): t for each in self.optimizers for t in framework.optimized(each)}
         own = {id(tensor) for tensor in self._named.values()}
-        own |= {id(getattr(b.owner, b.attribute)) for b in framework.buffers(self.model)}
+        own |= {id(getattr(b.owner, b.attribute, None)) for b in framework.buffers(self.model)}
         if optimized and own.isdisjoint(optimized):
             raise ValueError("the optimizer has none of the model's parameters; give it those")
         outside = [tensor for key, tensor in optimized.items() if key not in own]

@@ -191,7 +191,7 @@ class Settings:
         if replays or has_new_class:
             kept = kept | {"scheduler", *self._scheduler_parts}
         if any(name.startswith("class of optimizer") for name in changed):
-            kept = kept | {"optimizer"}
+            kept = kept | {"optimizer", "(inner optimizers)"}
         state.load(values, kept)
         for name in sorted(changed & self._restorers.keys()):
             self._restorers[name]()

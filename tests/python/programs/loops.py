@@ -16,6 +16,7 @@ RIGHT = [
     *("critic", "clips", "clamps_gradients", "counters", "extremes", "queue", "freezes"),
     *("goes_eval", "unsaved_buffer", "unsaved_average", "epochs", "nested_state", "skips_steps"),
     *("skips_batches", "takes_turns", "halves_rate", "clamps_weights"),
+    *("drops_layer", "holds_group", "wraps_optimizer", "grows_cache"),
 ]
 # Each with the words that name it.
 REFUSED = {
@@ -29,7 +30,8 @@ REFUSED = {
     "replaces_layer": "head.weight has been replaced",
     "adds_buffer": "late has been added",
     "new_optimizer": "was not given this",
-    "other_model": "was not given this",
+    "other_model": "job was not given",
+    "carries_hidden_state": "changes the buffers cache",
     "data_grows": "now has 25",
 }
 
@@ -68,6 +70,16 @@ def nested_optimizer(torch, parameters):
     return Nested(parameters, {"lr": 0.02, "kind": torch.float64})
 
 
+def wrapper_of(torch, base):
+    class Wrapper(torch.optim.Optimizer):
+        def step(self):
+            self.base.step()
+
+    wrapper = Wrapper(base.param_groups, {})
+    wrapper.base, base.param_groups = base, wrapper.param_groups
+    return wrapper
+
+
 class Script:
     def __init__(self, kit, seed, habits=None, waves=None):
         rng = random.Random(seed)
@@ -77,20 +89,26 @@ class Script:
         if self.habits & {"accumulates", "accumulates_critic"}:
             self.habits = (self.habits | {"critic"}) - {"takes_turns", "skips_steps"}
         self.kit, self.event, self.micro = kit, rng.randrange(1, 6), rng.choice([2, 3, 8])
+        self.leaves_zeros = kit.name == "torch" and seed % 2 == 0
         self.data = (ToldData if "epochs" in self.habits and seed % 2 else Data)(seed)
         kit.seed(seed)
         self.model = self._make_model(rng.randint(2, 5), waves)
         self.other = kit.nn.Linear(4, 1)
         own = [*self.model.body.parameters(), *self.model.head.parameters()]
+        own += self.model.branch.parameters()
         self.optimizers = [kit.sgd(own, 0.05, 0.5), kit.sgd(self.model.critic.parameters(), 0.05)]
         if "nested_state" in self.habits and kit.name == "torch":
             self.optimizers[0] = nested_optimizer(kit.core, own)
+        if "wraps_optimizer" in self.habits and kit.name == "torch":
+            self.optimizers[0] = wrapper_of(kit.core, self.optimizers[0])
+        self.group = getattr(self.optimizers[0], "param_groups", [None])[0]
         self.stray = kit.sgd(self.other.parameters())
 
     def _make_model(self, width, waves):
         kit, nn, model = self.kit, self.kit.nn, self.kit.Module()
         model.body = nn.Sequential(nn.Linear(4, width), nn.Tanh())
         model.head, model.critic = nn.Linear(width, 1), nn.Linear(1, 1)
+        model.branch = nn.Linear(4, 1)
         for name in ("tokens", "unruled"):
             model.register_buffer(name, kit.tensor(np.int64([2**60])))
         model.register_buffer("mass", kit.tensor(np.float32([0, 0])))
@@ -102,7 +120,7 @@ class Script:
         is_drawn = "unsaved_buffer" in self.habits
         drawn = np.random.default_rng(os.getpid()).normal(size=4) * is_drawn
         kit.register_unsaved(model, "waves", kit.tensor(np.float32(waves or drawn)))
-        for name in ("average", "hidden"):
+        for name in ("average", "hidden", "cache"):
             kit.register_unsaved(model, name, kit.tensor(np.float32([0])))
         return model
 
@@ -152,7 +170,13 @@ class Script:
             model.hidden = x.mean().reshape([1])
         if "changes_weights_in_pass" in has:
             self.kit.clamp_unseen(model.head.weight, 0.01)
+        if "carries_hidden_state" in has:
+            model.cache = x.mean(0)
+        elif "grows_cache" in has and model.cache.shape[0] <= max(batch.indices):
+            model.cache = self.kit.tensor(np.arange(2 * max(batch.indices), dtype="float32"))
         output = model.head(model.body(x + model.waves)) + model.average
+        if "drops_layer" not in has or batch.indices[0] // BATCH == 1:
+            output = output + model.branch(x)
         output = output + self.other(x) if "other_model" in has else output
         return output if model.body.training else output / 2
 
@@ -182,7 +206,7 @@ class Script:
             optimizers = optimizers[step.number % 3 != 2 :]
         for each in [optimizers[step.number % 2]] if "takes_turns" in has else optimizers:
             each.step()
-            kit.zero_grad(each)
+            each.zero_grad(False) if self.leaves_zeros else kit.zero_grad(each)
         if "other_model" in has:
             self.stray.step()
 
@@ -192,6 +216,8 @@ class Script:
             kit.clamp_unseen(model.head.weight, 0.4)
         if "unsaved_average" in has:
             model.average = model.average / 2 + model.head.bias.detach() / 10
+        if "holds_group" in has and kit.name == "torch":
+            self.group["lr"] *= 0.95
         if step.number != self.event:
             return
         if "freezes" in has:
@@ -219,6 +245,9 @@ class PlainStep:
     def __iter__(self):
         script, kit = self._script, self._script.kit
         parameters, sums, count = list(script.model.parameters()), {}, 0
+        # What zero_grad() leaves. A skipped step's gradients count as cleared.
+        zeroes = script.leaves_zeros or kit.name == "paddle"
+        left = [g * 0 if zeroes and g is not None else None for g in map(kit.gradient, parameters)]
         samples = range(self.index * BATCH, (self.index + 1) * BATCH)
         for first in range(0, BATCH, script.micro):
             indices, losses = list(samples[first : first + script.micro]), []
@@ -234,7 +263,7 @@ class PlainStep:
                 if gradient is not None:
                     sums[number] = sums.get(number, 0) + gradient * len(indices)
         for number, each in enumerate(parameters):
-            kit.set_gradient(each, sums[number] / count if number in sums else None)
+            kit.set_gradient(each, sums[number] / count if number in sums else left[number])
 
 
 def run_plain(script):
