@@ -458,3 +458,27 @@ def test_the_hooks_of_the_script_find_the_gradient_in_place(kit, as_if_between_n
         run_inner(step, model)
     assert set(found) == {True}
     assert_plain_gradients(kit, model, range(8))
+
+
+@pytest.mark.parametrize("name", ["spectral_norm", "weight_norm"])
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_layer_that_computes_its_weight_needs_no_rule(kit, name):
+    model = getattr(kit.nn.utils, name)(kit.nn.Linear(3, 2))
+    with kit.core.no_grad():
+        model(stacked(kit, [0])[0])
+    job, _, optimizer = small_job(kit, model)
+    for step in job.steps():
+        run_inner(step, model)
+        optimizer.step()
+    assert job.finished
+
+
+@pytest.mark.parametrize("skipped", [{0, 1, 3}, {2, 4, 5, 6}, set(range(8))])
+def test_steps_may_be_skipped_now_and_then(kit, skipped):
+    job, model, optimizer = small_job(kit, steps=12)
+    for step in job.steps():
+        run_inner(step, model)
+        if step.number not in skipped:
+            optimizer.step()
+            kit.zero_grad(optimizer)
+    assert job.finished

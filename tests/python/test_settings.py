@@ -10,6 +10,13 @@ from paceline._binding import abi
 from paceline._replica.settings import PART
 
 
+class InTurn(list):
+    """A warm-up and then a decay, which the job is given as a list."""
+
+    def step(self):
+        self[self[0].last_epoch == 2].step()
+
+
 def start(kit, make, steps=10, frozen=False):
     kit.seed(0)
     model = kit.nn.Linear(3, 2)
@@ -129,3 +136,44 @@ def test_the_modes_in_a_checkpoint_of_the_first_release_are_not_loaded(kit, resu
     first = start(kit, constant(kit))
     first.model.eval()
     assert resume(first, start(kit, constant(kit)), without=[PART]).model.training
+
+
+def test_a_job_that_ended_in_eval_mode_goes_on_in_train_mode(kit, resume):
+    first = start(kit, constant(kit))
+    step = first.optimizer.step
+    first.optimizer.step = lambda: (
+        step(),
+        first.job._engine.step.info.number == 5 and first.model.eval(),
+    )
+    first.replica.modes.before_validation = first.replica.modes.train_mode
+    assert resume(first, start(kit, constant(kit), steps=20)).model.training
+    assert not first.model.training
+
+
+@pytest.mark.parametrize("way", ["chained", "in turn", "function"])
+def test_a_longer_schedule_keeps_the_optimizers_own_progress(torch_kit, resume, way):
+    kinds = torch_kit.core.optim.lr_scheduler
+
+    def make(parameters, steps):
+        optimizer = torch_kit.sgd(parameters)
+        optimizer.param_groups[0]["progress"] = 0
+        if way == "function":
+            return optimizer, kinds.LambdaLR(optimizer, lambda step: 1 - step / steps)
+        both = [kinds.LinearLR(optimizer, total_iters=2), kinds.PolynomialLR(optimizer, steps)]
+        return optimizer, kinds.ChainedScheduler(both) if way == "chained" else InTurn(both)
+
+    first = start(torch_kit, make)
+    first.optimizer.param_groups[0]["progress"] = 7
+    resumed = resume(first, start(torch_kit, make, steps=30))
+    assert resumed.optimizer.param_groups[0]["progress"] == 7
+    assert train(resumed, 2) == pytest.approx(train(start(torch_kit, make, steps=30), 8)[6:])
+
+
+def test_a_longer_job_keeps_a_rate_that_was_lowered_by_hand(torch_kit, resume):
+    def make(parameters, _):
+        optimizer = torch_kit.sgd(parameters)
+        return optimizer, torch_kit.core.optim.lr_scheduler.StepLR(optimizer, 100)
+
+    first = start(torch_kit, make)
+    first.optimizer.param_groups[0]["lr"] = 0.01
+    assert train(resume(first, start(torch_kit, make, steps=30)), 1) == [0.01]

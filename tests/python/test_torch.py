@@ -283,3 +283,30 @@ def test_schedulers_and_wrappers_of_the_scripts_own_must_be_given_and_can_be(kit
     part = job._engine.replica.state.parts["scheduler"]
     part.set(part.get() | {"after": after.state_dict() | {"last_epoch": 7}})
     assert (noam.after, after.last_epoch) == (after, 7)
+
+
+def test_a_synchronized_norm_is_refused_once_it_is_in_train_mode(kit):
+    job, model, _ = small_job(kit, kit.nn.Sequential(kit.nn.SyncBatchNorm(3)).eval())
+    model.train()
+    with pytest.raises(paceline.Refusal, match="is a SyncBatchNorm"):
+        [run_inner(step, model) for step in job.steps()]
+
+
+def test_a_change_to_one_element_of_a_large_weight_is_found(kit):
+    job, model, _ = small_job(kit, kit.nn.Embedding(5000, 8), data=range(24))
+
+    def loss_of(rows):
+        model.weight.detach()[4998, 6] += 1
+        return model(rows).mean()
+
+    with pytest.raises(paceline.Refusal, match="changes the weights weight"):
+        [[batch.backward(loss_of(batch.data)) for batch in step] for step in job.steps()]
+
+
+def test_an_expanded_buffer_is_kept_by_a_map_and_replaced_by_a_load(kit):
+    model = kit.nn.Linear(3, 2)
+    kit.register_unsaved(model, "positions", kit.core.arange(2).expand(2, -1))
+    job, _, _ = small_job(kit, model)
+    job.map(str, 1)
+    job._engine.replica.state.parts["(unsaved buffers)"].set({"positions": kit.core.eye(2).long()})
+    assert model.positions.tolist() == [[1, 0], [0, 1]]

@@ -138,9 +138,9 @@ class InnerLoop:
 
     def _run(self) -> Generator[Batch, None, None]:
         engine, guards = self.engine, self._guards
-        guards.begin_passes()
         engine.begin_passes()
         try:
+            guards.begin_passes()
             while (micro_batch := engine.next_pass()) is not None:
                 self._batch, self._weight = Batch(self, *micro_batch), None
                 del micro_batch  # The script may drop the data to free its memory.

@@ -26,8 +26,7 @@ def _preserving_modes_and_buffers(replica: Replica) -> Iterator[None]:
         for module, training in modes:
             module.training = training
         for place, value in buffers:
-            if (tensor := place.find()) is not None:
-                framework.assign(tensor, value)
+            place.put(value)
 
 
 def run_map(engine: Engine, function: Callable[[int], Any], count: int, job_seed: int) -> list[Any]:

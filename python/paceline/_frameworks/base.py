@@ -97,8 +97,13 @@ class Framework(ABC):
     def from_numpy(self, array: Any, dtype: str) -> Tensor: ...
 
     @abstractmethod
-    def version_of(self, tensor: Tensor) -> int:
-        """Counts the changes in place, but not those that go through `.data`."""
+    def versions_of(self, tensors: list[Tensor]) -> list[int]:
+        """A version counts the changes in place, but not those that go through `.data`."""
+
+    def sample_of(self, tensor: Tensor, count: int) -> Tensor:
+        """Returns about that many elements, from all over the tensor."""
+        size = math.prod(tensor.shape)
+        return tensor if size <= count else tensor.detach().reshape([-1])[:: size // count | 1]
 
     @abstractmethod
     def name_of_constant(self, value: object) -> str | None:
@@ -171,6 +176,9 @@ class Framework(ABC):
 
     @abstractmethod
     def requires_grad(self, parameter: Tensor) -> bool: ...
+
+    @abstractmethod
+    def which_require_grad(self, parameters: list[Tensor]) -> list[bool]: ...
 
     @abstractmethod
     def set_requires_grad(self, parameter: Tensor, wanted: bool) -> None: ...

@@ -125,8 +125,8 @@ class Paddle(Framework):
     def from_numpy(self, array: Any, dtype: str) -> Tensor:
         return paddle.to_tensor(array, place=paddle.CPUPlace()).astype(dtype)
 
-    def version_of(self, tensor: Tensor) -> int:
-        return int(tensor.inplace_version)
+    def versions_of(self, tensors: list[Tensor]) -> list[int]:
+        return [each.inplace_version for each in tensors]
 
     def name_of_constant(self, value: object) -> str | None:
         return str(value) if isinstance(value, type(paddle.float32)) else None
@@ -198,6 +198,9 @@ class Paddle(Framework):
     def requires_grad(self, parameter: Tensor) -> bool:
         return not parameter.stop_gradient
 
+    def which_require_grad(self, parameters: list[Tensor]) -> list[bool]:
+        return [not each.stop_gradient for each in parameters]
+
     def set_requires_grad(self, parameter: Tensor, wanted: bool) -> None:
         parameter.stop_gradient = not wanted
 
@@ -247,7 +250,10 @@ class Paddle(Framework):
 
     def rule_for(self, buffer: Buffer) -> str | None:
         is_own = any(_is_paddles_norm(each) for each in type(buffer.owner).__mro__)
-        return "mean" if is_own and buffer.attribute in _STATISTICS else None
+        is_own &= buffer.attribute in _STATISTICS
+        has_vectors = buffer.attribute.endswith(("_u", "_v"))
+        is_spectral = has_vectors and hasattr(buffer.owner, f"{buffer.attribute[:-2]}_orig")
+        return "mean" if is_own or is_spectral else None
 
     def problem_with_layer(self, module: Model, has_one_slot: bool) -> str | None:
         if isinstance(module, paddle.nn.SyncBatchNorm) and module.training and not has_one_slot:

@@ -61,9 +61,11 @@ class Torch(Framework):
         return super().row_major(tensor)
 
     def bytes_of(self, tensors: list[Tensor], most: int | None = None) -> list[bytes]:
-        if not tensors or any(each.is_cpu for each in tensors):
+        if not (on_gpu := [each for each in tensors if not each.is_cpu]):
             return super().bytes_of(tensors, most)
-        return self.bytes_in_one_copy(tensors, most)
+        from_gpu = iter(self.bytes_in_one_copy(on_gpu, most))
+        from_host = iter(super().bytes_of([each for each in tensors if each.is_cpu], most))
+        return [next(from_host if each.is_cpu else from_gpu) for each in tensors]
 
     def bytes_in_one_copy(self, tensors: list[Tensor], most: int | None) -> list[bytes]:
         """Joins the tensors first, because each copy from a GPU synchronizes with it."""
@@ -101,8 +103,12 @@ class Torch(Framework):
     def from_numpy(self, array: Any, dtype: str) -> Tensor:
         return torch.from_numpy(array).to(getattr(torch, dtype))
 
-    def version_of(self, tensor: Tensor) -> int:
-        return 0 if tensor.is_inference() else int(tensor._version)
+    def versions_of(self, tensors: list[Tensor]) -> list[int]:
+        try:
+            return [each._version for each in tensors]
+        except RuntimeError:
+            # A tensor that was made in inference mode has none, and cannot be changed outside it.
+            return [0 if each.is_inference() else each._version for each in tensors]
 
     def name_of_constant(self, value: object) -> str | None:
         # A GPU's number differs from worker to worker.
@@ -160,6 +166,9 @@ class Torch(Framework):
 
     def requires_grad(self, parameter: Tensor) -> bool:
         return bool(parameter.requires_grad)
+
+    def which_require_grad(self, parameters: list[Tensor]) -> list[bool]:
+        return [each.requires_grad for each in parameters]
 
     def set_requires_grad(self, parameter: Tensor, wanted: bool) -> None:
         parameter.requires_grad = wanted
@@ -231,7 +240,7 @@ class Torch(Framework):
     def optimized(self, optimizer: Optimizer) -> Iterator[Tensor]:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"optimizer is a {type(optimizer).__name__}; give one of torch.optim")
-        return (parameter for group in optimizer.param_groups for parameter in group["params"])
+        return itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
 
     def learning_rate(self, optimizer: Optimizer) -> float:
         rate = optimizer.param_groups[0].get("lr")

@@ -35,6 +35,13 @@ class _Trials:
         self._done = 0
         self._is_trusted = False
 
+    def leave(self) -> None:
+        """What the script does between two loops, it does on every worker."""
+        if len(self._values) == 2 and not self._is_trusted:
+            self._part.set(self._values[1])
+        else:
+            self._values = []
+
     def begin_step(self) -> None:
         if not self._values:
             self._values.append(self._part.get())
@@ -95,7 +102,7 @@ class AsyncSettings:
     def finish_step(self, step: StepState, has_schedule_moved: bool) -> None:
         for each in self._trials:
             each.finish_step()
-        self.restore()
+        self._restore()
         settings, number = self._settings(), step.info.number
         if self._ps.schedule.has_schedulers and has_schedule_moved:
             self._ps.schedule.move_to(number + 1)
@@ -104,7 +111,12 @@ class AsyncSettings:
         if self._ps.schedule.has_schedulers and step.is_pushed and not step.is_rejected:
             self._check_scheduler_is_stepped(has_schedule_moved)
 
-    def restore(self) -> None:
+    def leave(self) -> None:
+        self._restore()
+        for each in self._trials:
+            each.leave()
+
+    def _restore(self) -> None:
         """A step without an update may end before the script has set its values."""
         settings = self._settings() if self._changed else {}
         for key, (_, value) in self._changed.items():

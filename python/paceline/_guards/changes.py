@@ -6,19 +6,21 @@ also all those outside the passes, since only gradients and such buffers reach t
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Iterator
 
 from paceline._errors import Refusal
 from paceline._frameworks.base import Framework, Tensor
+from paceline._replica.buffers import Place
 from paceline._replica.replica import Replica
 
-_BYTES_READ = 1 << 16
+_SAMPLED_ELEMENTS = 4096
 # Values are compared in each of the first steps, and then ever more rarely, down to this.
 _LONGEST_GAP = 128
-# A large model's gaps are longer, so that a step reads about this many elements on average.
-_ELEMENTS_PER_STEP = 1 << 14
 # The values of some small buffers are compared in every step, as counters and flags are such.
 _SMALL_BUFFERS, _SMALL_ELEMENTS = 8, 256
+# A tensor whose version has moved is compared in full for this many steps, and then by samples.
+_FULL_STEPS = 8
 _NAMES_SHOWN = 6
 
 
@@ -27,45 +29,65 @@ class ChangeDetector:
     counts a change that is undone. So values decide. They are compared in some steps, and always
     for a tensor whose version has ever moved."""
 
-    def __init__(
-        self, framework: Framework, tensors: dict[str, Callable[[], Tensor]], always: list[str]
-    ) -> None:
+    def __init__(self, framework: Framework, weights: dict[str, Tensor], places: list[Place]):
         self._framework = framework
-        self._finders = tensors
-        self._suspects = dict.fromkeys(always)
-        sizes = (math.prod(each.shape) for each in self._tensors().values())
-        self._large_gap = sum(min(size, _BYTES_READ // 4) for size in sizes) // _ELEMENTS_PER_STEP
+        self._weights, self._places = list(weights.values()), places
+        self._names = [*weights, *(place.buffer.name for place in places)]
         self._steps = self._next_reading = 0
         self._reads_all = False
-        self._versions: dict[str, tuple[int, int]] = {}
-        self._values: dict[str, tuple[object, bytes]] = {}
+        # These are read in every step. Each has the first step in which a sample will do.
+        self._suspects = dict.fromkeys(self._small_buffers()[:_SMALL_BUFFERS], 0)
+        self._tensors: list[Tensor] = []
+        self._versions: list[int] = []
+        self._values: dict[int, tuple[object, int]] = {}
+
+    def _small_buffers(self) -> list[int]:
+        """Reading one on a GPU would make the host wait."""
+        found = enumerate((place.find_any() for place in self._places), len(self._weights))
+        on_host = ((n, t) for n, t in found if t is None or self._framework.is_on_host(t))
+        return [n for n, t in on_host if t is None or math.prod(t.shape) <= _SMALL_ELEMENTS]
 
     def begin_step(self) -> None:
         self._reads_all = self._steps >= self._next_reading
         if self._reads_all:
-            gap = max(min(self._steps // 16, _LONGEST_GAP), min(self._steps, self._large_gap // 4))
+            # With many tensors the gaps grow sooner and further, until a step reads about one.
+            for_size = min(3 * self._steps, len(self._names) // 16 * 16)
+            gap = max(min(self._steps // 16, _LONGEST_GAP), for_size)
             self._next_reading = self._steps + 1 + gap
         self._steps += 1
 
     def mark(self) -> None:
-        tensors, version_of = self._tensors(), self._framework.version_of
-        self._versions = {name: (id(each), version_of(each)) for name, each in tensors.items()}
-        names = [*tensors] if self._reads_all else [n for n in self._suspects if n in tensors]
-        values = self._framework.bytes_of([tensors[name] for name in names], _BYTES_READ)
-        self._values = {n: (tensors[n].shape, v) for n, v in zip(names, values, strict=True)}
+        framework = self._framework
+        buffers = [place.find_any() for place in self._places]
+        present = [each for each in buffers if each is not None]
+        versions = iter(framework.versions_of(present))
+        self._tensors = tensors = self._weights + buffers
+        self._versions = framework.versions_of(self._weights)
+        self._versions += [-1 if each is None else next(versions) for each in buffers]
+        wanted = range(len(tensors)) if self._reads_all else self._suspects
+        read = {n: self._part_to_read(n) for n in wanted if tensors[n] is not None}
+        values = zip(read.items(), framework.bytes_of(list(read.values())), strict=True)
+        self._values = {n: ((tensors[n].shape, t.shape), hash(value)) for (n, t), value in values}
 
     def changed(self) -> list[str]:
         """Returns the names of those that have changed since the mark, and marks again."""
-        versions, values = self._versions, self._values
+        tensors, versions, values = self._tensors, self._versions, self._values
         self.mark()
-        if versions != self._versions:
-            self._suspects |= {n: None for n, v in self._versions.items() if versions.get(n) != v}
+        replaced = map(
+            operator.is_not, tensors[len(self._weights) :], self._tensors[len(self._weights) :]
+        )
+        if versions != self._versions or any(replaced):
+            for number, (tensor, version) in enumerate(zip(tensors, versions, strict=True)):
+                if tensor is not self._tensors[number] or version != self._versions[number]:
+                    self._suspects.setdefault(number, self._steps + _FULL_STEPS)
         # A cache changes its values only together with its shape.
-        pairs = ((name, old, self._values.get(name, old)) for name, old in values.items())
-        return [name for name, old, new in pairs if old[0] == new[0] and old[1] != new[1]]
+        pairs = ((number, old, self._values.get(number, old)) for number, old in values.items())
+        return [self._names[n] for n, old, new in pairs if old[0] == new[0] and old[1] != new[1]]
 
-    def _tensors(self) -> dict[str, Tensor]:
-        return {name: each for name, find in self._finders.items() if (each := find()) is not None}
+    def _part_to_read(self, number: int) -> Tensor:
+        tensor = self._tensors[number]
+        is_whole = self._steps < self._suspects.get(number, 0)
+        return tensor if is_whole else self._framework.sample_of(tensor, _SAMPLED_ELEMENTS)
 
 
 def _list(names: list[str]) -> str:
@@ -87,13 +109,7 @@ class Changes:
         ruled = [c.place for c in buffers.combined if framework.rule_for(c.place.buffer) is None]
         self._ruled = {place.buffer.name for place in ruled}
         places += ruled if self._is_async else []
-        finders: dict[str, Callable[[], Tensor]] = {p.buffer.name: p.find_any for p in places}
-        sizes = {
-            n: 0 if (t := find()) is None else math.prod(t.shape) for n, find in finders.items()
-        }
-        small = [name for name, size in sizes.items() if size <= _SMALL_ELEMENTS]
-        finders |= {name: _constant(tensor) for name, tensor in self._weights.items()}
-        self._detector = ChangeDetector(framework, finders, small[:_SMALL_BUFFERS])
+        self._detector = ChangeDetector(framework, self._weights, places)
 
     def begin_step(self) -> None:
         self._detector.begin_step()
@@ -117,7 +133,7 @@ class Changes:
             raise Refusal(
                 f"the forward pass changes the buffers {_list(changed)}, and every micro-batch "
                 "starts from the same values; say how their changes combine, as in "
-                f'Job(..., buffers={{"{changed[0]}": "sum"}}): "sum" for a counter, "mean" for a '
+                f'Job(..., buffers={{"{changed[0]}": RULE}}): "sum" for a counter, "mean" for a '
                 'moving average, "max" or "min" for an extreme, or "local" for an unsaved cache '
                 "that does not depend on earlier batches. "
                 'For a queue, write each sample to a place of its own and give "sum"'
@@ -143,7 +159,3 @@ class Changes:
         yield
         if self._is_async:
             self._detector.mark()
-
-
-def _constant(tensor: Tensor) -> Callable[[], Tensor]:
-    return lambda: tensor

@@ -24,6 +24,7 @@ _PLAIN_BACKWARD = (
     "a plain loss.backward() leaves its gradients on this worker alone; call batch.backward(loss) "
     "in the inner loop"
 )
+_MOST_MODES = 64
 
 
 class Guards:
@@ -33,9 +34,9 @@ class Guards:
         replica = engine.replica
         self._engine = engine
         self._replica = replica
-        for name, module in replica.named_modules():
-            if problem := replica.framework.problem_with_layer(module, has_one_slot):
-                raise Refusal(f"the module {name or 'that was given as the model'} {problem}")
+        self._has_one_slot = has_one_slot
+        self._checked_modes: set[int] = set()
+        self._check_layers(replica.modes.train_mode())
         self._collectives = JobCollectives(engine)
         self._members = Members(replica)
         self._changes = Changes(replica)
@@ -68,6 +69,7 @@ class Guards:
         self._members.check()
         self._changes.begin_passes()
         self._agreement.begin_passes()
+        self._check_layers(self._replica.modes.in_last_passes)
 
     def before_backward(self, loss: Tensor, is_first: bool) -> None:
         if is_first:
@@ -122,13 +124,22 @@ class Guards:
 
     def leave(self) -> None:
         if self._async is not None:
-            self._async.restore()
+            self._async.leave()
 
     def is_applied(self) -> bool:
         """A script that skips an update still steps its scheduler, so either one counts."""
         if self._phase() is not Phase.UPDATE:
             return False
         return self._updates.has_stepped or self._has_schedule_moved()
+
+    def _check_layers(self, train_mode: str) -> None:
+        """Some layers are a problem only in train mode."""
+        if hash(train_mode) in self._checked_modes or len(self._checked_modes) > _MOST_MODES:
+            return
+        self._checked_modes.add(hash(train_mode))
+        for name, module in self._replica.named_modules():
+            if problem := self._replica.framework.problem_with_layer(module, self._has_one_slot):
+                raise Refusal(f"the module {name or 'that was given as the model'} {problem}")
 
     def _check_no_gradients(self) -> None:
         """A pass starts without gradients, so before its first backward any is unexpected."""

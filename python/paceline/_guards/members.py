@@ -22,7 +22,7 @@ _DEEPEST = 4
 # Each search for schedulers reads the whole heap.
 _MOST_SEARCHES = 16
 # A scheduler that a script has written itself has only its name to go by.
-_SCHEDULER_NAME = re.compile("Schedul|Noam|Warm[Uu]p|LR")
+_SCHEDULER_NAME = re.compile("Schedul|Noam|Warm[Uu]p|LR$")
 
 
 def _holds(owners: Iterable[Any], wanted: Any, depth: int = _DEEPEST) -> bool:
@@ -123,12 +123,20 @@ class Members:
         dicts = [each for each in referrers if type(each) is dict]
         for found in (*referrers, *gc.get_referrers(*dicts)):
             kind = type(found)
-            if hasattr(kind, "step") and (
-                self._framework.is_optimizer(found)
-                or _SCHEDULER_NAME.search(kind.__name__)
-                or "last_epoch" in getattr(found, "__dict__", {})
+            if (
+                hasattr(kind, "step")
+                and not self._is_trainer(found)
+                and (
+                    self._framework.is_optimizer(found)
+                    or _SCHEDULER_NAME.search(kind.__name__)
+                    or "last_epoch" in getattr(found, "__dict__", {})
+                )
             ):
                 yield found
+
+    def _is_trainer(self, found: Any) -> bool:
+        attributes = getattr(found, "__dict__", {}).values()
+        return any(map(self._framework.is_module, (found, *attributes)))
 
     def _unknown_class(self) -> str | None:
         unknown = (e for e in self._schedulers_and_wrappers() if not _holds(self._saved_objects, e))

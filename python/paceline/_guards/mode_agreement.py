@@ -25,7 +25,8 @@ class ModeAgreement:
         return self._modes.train_mode() + self._modes.requires_grad()
 
     def begin_passes(self) -> None:
-        self._before = self._text() if self._is_comparable else None
+        modes = self._modes
+        self._before = modes.in_last_passes + modes.requires_grad() if self._is_comparable else None
 
     def end_pass(self) -> None:
         """Only a step's first pass on each worker is looked at."""

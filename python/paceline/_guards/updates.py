@@ -12,8 +12,8 @@ from paceline._replica.replica import Replica
 # Leaving out an update skips a step. It is taken for accumulation only when that keeps happening:
 # in this many steps, with no two updates in a row between them.
 _FEWEST_DROPPED = 3
-# If most steps have had an update, the pattern must also last for this many updates.
-_LONG_PATTERN = 16
+# The pattern must last for this many updates if its gaps are uneven, or most steps have had one.
+_IRREGULAR_PATTERN, _LONG_PATTERN = 6, 16
 _FEWEST_CLEARED_PASSES = 3
 
 
@@ -108,7 +108,10 @@ class Updates:
         record.dropped += dropped
         record.pattern_dropped = record.pattern_dropped + dropped if dropped else 0
         record.pattern_updates = record.pattern_updates + 1 if dropped else 0
-        needed = 1 if step.info.number == self._last_step else 2
+        is_regular = record.pattern_dropped == dropped * record.pattern_updates
+        needed = (
+            1 if step.info.number == self._last_step else 2 if is_regular else _IRREGULAR_PATTERN
+        )
         if 2 * record.dropped < record.steps:
             needed = _LONG_PATTERN
         if record.pattern_dropped >= _FEWEST_DROPPED and record.pattern_updates >= needed:

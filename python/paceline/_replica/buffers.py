@@ -16,12 +16,13 @@ BufferChanges = list[tuple[int, bytes]]
 class Place:
     """The place of one buffer, whose tensor a forward pass may replace."""
 
-    def __init__(self, buffer: Buffer) -> None:
+    def __init__(self, framework: Framework, buffer: Buffer) -> None:
+        self._framework = framework
         self.buffer = buffer
         tensor = getattr(buffer.owner, buffer.attribute)
         self._form = None if tensor is None else (tensor.shape, tensor.dtype)
         self.may_be_cache = not buffer.is_saved
-        self.is_cache = False
+        self.is_cache = self._is_computed = False
 
     def find(self) -> Tensor | None:
         """An unsaved buffer whose shape has changed is a cache. It is None from then on."""
@@ -34,12 +35,30 @@ class Place:
                     "register it as not persistent"
                 )
             self.is_cache = True
+        if self.may_be_cache and tensor is not None and self._framework.requires_grad(tensor):
+            # A forward pass has left a result here, as Paddle's weight_norm does.
+            self.is_cache = self._is_computed = True
         return None if self.is_cache else tensor
 
     def find_any(self) -> Tensor | None:
         """Also returns a cache."""
         tensor = self.find()
-        return getattr(self.buffer.owner, self.buffer.attribute, None) if self.is_cache else tensor
+        if self.is_cache and not self._is_computed:
+            return getattr(self.buffer.owner, self.buffer.attribute, None)
+        return tensor
+
+    def put(self, value: Tensor) -> None:
+        """Leaves a cache alone."""
+        framework = self._framework
+        if (tensor := self.find()) is None:
+            return
+        if tensor.is_contiguous():
+            framework.assign(tensor, value)
+        elif len(set(framework.bytes_of([tensor, value]))) > 1:
+            # Its elements may share their memory, as after expand().
+            form = framework.dtype_of(tensor), tuple(tensor.shape), framework.gpu_of(tensor)
+            framework.assign(own := framework.empty(*form), value)
+            setattr(self.buffer.owner, self.buffer.attribute, own)
 
 
 class Combined(NamedTuple):
@@ -72,7 +91,7 @@ class Buffers:
         for buffer, chosen in zip(
             buffers, choose_rules(buffers, rules or {}, framework), strict=True
         ):
-            tensor, place = getattr(buffer.owner, buffer.attribute), Place(buffer)
+            tensor, place = getattr(buffer.owner, buffer.attribute), Place(framework, buffer)
             if tensor is None:
                 self.fixed += [place] * (chosen != LOCAL)
                 continue
@@ -149,7 +168,7 @@ class Buffers:
                 self._unsaved[name] = place, self._framework.to_host(value)
                 if (first.shape, first.dtype) != (value.shape, value.dtype):
                     place.is_cache = place.may_be_cache
-                elif (tensor := place.find()) is not None:
-                    self._framework.assign(tensor, value)
+                else:
+                    place.put(value)
 
         return Stateful(get, load) if self._unsaved else None

@@ -2,6 +2,8 @@
 
 from paceline._frameworks.base import Framework, Model, Stateful, Tensor
 
+LAST_PASSES = "(train mode of the last passes)"
+
 
 def _text(flags: list[bool]) -> str:
     return bytes(flags).hex()[1::2]
@@ -12,25 +14,34 @@ class Modes:
         self._framework = framework
         self._modules = [each for top in modules for each in framework.modules(top)]
         self._tensors = tensors
-        self._in_last_passes: str | None = None
-        # A script that leaves the loop often calls eval() first, and train() before it comes back.
+        self._model_size = len(list(framework.modules(modules[0])))
+        self.in_last_passes = ""
         self.is_outside_loop = False
         self.parts = {
             "requires_grad": Stateful(self.requires_grad, self._set_requires_grad),
-            "train_mode": Stateful(self._saved_train_mode, self._set_train_mode),
+            "train_mode": Stateful(self._saved_train_mode, self.set_train_mode),
+            LAST_PASSES: Stateful(lambda: self.in_last_passes, self._set_last_passes),
         }
 
     def requires_grad(self) -> str:
-        return _text(list(map(self._framework.requires_grad, self._tensors)))
+        return _text(self._framework.which_require_grad(self._tensors))
 
     def train_mode(self) -> str:
-        return _text([bool(each.training) for each in self._modules])
+        return _text([each.training for each in self._modules])
 
     def note_passes(self) -> None:
-        self._in_last_passes = self.train_mode()
+        self.in_last_passes = self.train_mode()
+
+    def before_validation(self) -> str:
+        """A script often calls eval() as it ends, and train() only before its loop."""
+        text = self.train_mode()
+        return text if "1" in text[: self._model_size] else self.in_last_passes or text
 
     def _saved_train_mode(self) -> str:
-        return (self.is_outside_loop and self._in_last_passes) or self.train_mode()
+        return self.before_validation() if self.is_outside_loop else self.train_mode()
+
+    def _set_last_passes(self, text: str) -> None:
+        self.in_last_passes = text
 
     def _set_requires_grad(self, text: str) -> None:
         if len(text) == len(self._tensors):
@@ -38,7 +49,7 @@ class Modes:
                 if self._framework.requires_grad(tensor) != (flag == "1"):
                     self._framework.set_requires_grad(tensor, flag == "1")
 
-    def _set_train_mode(self, text: str) -> None:
+    def set_train_mode(self, text: str) -> None:
         if len(text) != len(self._modules):
             return
         # A module's own train() may do more than set the flag. Parents come before children.
@@ -46,4 +57,3 @@ class Modes:
             if module.training != (flag == "1"):
                 module.train() if flag == "1" else module.eval()
                 module.training = flag == "1"
-        self._in_last_passes = text

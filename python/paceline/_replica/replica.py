@@ -1,5 +1,6 @@
 """One worker's model, optimizers and further state, declared to a pace_job."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from paceline._process.nccl import preload_nccl
 from paceline._replica import settings, zeroed
 from paceline._replica.buffers import Buffers
 from paceline._replica.gradients import Gradients
-from paceline._replica.modes import Modes
+from paceline._replica.modes import LAST_PASSES, Modes
 from paceline._replica.state import State, as_list, stateful_of
 
 _MODES = ("requires_grad", "train_mode")
@@ -108,14 +109,16 @@ class Replica:
 
     def digest(self) -> int:
         """Tells whether the script has changed the state. A call of eval() does not count."""
-        return self.state.digest(without=(*_MODES, zeroed.PART, "(unsaved buffers)"))
+        return self.state.digest(without=(*_MODES, LAST_PASSES, zeroed.PART, "(unsaved buffers)"))
 
     def load_state(self) -> None:
         values = self.state.receive()
         # The first release saved the modes of a script that had left its loop. In async mode each
         # worker has its own.
         has_modes = settings.PART in values and not self.handle.is_async
-        self.settings.load(self.state, values, kept=set() if has_modes else set(_MODES))
+        if self.settings.load(self.state, values, kept=set() if has_modes else set(_MODES)):
+            # The job may have ended at this state, and now goes on.
+            self.modes.set_train_mode(self.modes.before_validation())
         self.buffers.snapshot()
         self.version += 1
 
@@ -163,6 +166,12 @@ class Replica:
         flags = requires_grad.get()
         frozen = [name for name, flag in zip(self.weights, flags, strict=True) if flag == "0"]
         self.settings.note_names("frozen parameters", frozen, lambda: requires_grad.set(flags))
+        # A model that is in eval mode as a whole has only been loaded or validated.
+        modes, modules = self.modes.train_mode(), self.named_modules()
+        if modes.startswith("1"):
+            in_eval = [name for name, module in modules if not module.training]
+            restore = functools.partial(self.modes.set_train_mode, modes)
+            self.settings.note_names("modules in eval mode", in_eval, restore)
         for pattern, rule in buffers.items():
             self.settings.note(f"rule for the buffer {pattern}", rule)
 

@@ -8,7 +8,6 @@ import copy
 import functools
 import json
 import re
-import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -18,7 +17,8 @@ from paceline._binding import abi
 from paceline._binding.abi import Topic
 from paceline._binding.handle import Handle
 from paceline._frameworks.base import Framework, Model, Optimizer, Stateful
-from paceline._replica.state import State, as_list
+from paceline._replica.replay import Replay
+from paceline._replica.state import State
 
 PART = "(initial settings)"
 
@@ -26,6 +26,7 @@ PART = "(initial settings)"
 _NO_SETTINGS = {"foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"}
 _NO_SETTINGS |= {"verbose", "optimizer", "last_epoch", "last_lr", "_last_lr", "_step_count", "best"}
 _NO_SETTINGS |= {"_get_lr_called_within_step", "_is_initial", "_var_name", "mode_worse"}
+_OF_SCHEDULE = re.compile(" of scheduler|^(class|lr|initial_lr) of optimizer")
 _LONGEST_TEXT = 120
 _NAMES_SHOWN = 3
 # Groups beyond this many are described together, as with a rate for each parameter.
@@ -75,10 +76,6 @@ def _is_setting(name: Any, value: Any) -> bool:
     return name not in _NO_SETTINGS and value is not None and value is not False
 
 
-def _is_plateau(scheduler: Any) -> bool:
-    return hasattr(scheduler, "num_bad_epochs")
-
-
 def _numbered(kind: str, number: int, count: int) -> str:
     return kind if count == 1 else f"{kind} {number}"
 
@@ -93,20 +90,17 @@ class Settings:
     ) -> None:
         """`schedulers` has those that are outside the optimizers, by their part of the state."""
         self._handle, self._framework = handle, framework
-        self._optimizers, self._scheduler_parts = optimizers, schedulers
-        outer = [each for part in schedulers.values() for each in part]
-        inner = [each for each in map(framework.inner_scheduler, optimizers) if each is not None]
-        self._schedulers = list({id(each): each for each in (*outer, *inner)}.values())
-        parts = [*map(framework.settings_of, optimizers), *map(framework.stateful, outer)]
-        self._initial = [(part, copy.deepcopy(part.get())) for part in parts]
-        self._first_positions = [getattr(each, "last_epoch", 0) for each in self._schedulers]
+        self._scheduler_parts = schedulers
+        self._replay = Replay(framework, optimizers, schedulers)
         self._texts: dict[str, str] = {"steps": str(handle.query(abi.pace_job_total_steps))}
         self._topics: dict[str, Topic] = {}
         self._restorers: dict[str, Callable[[], object]] = {}
         for number, optimizer in enumerate(optimizers):
             self._note_optimizer(_numbered("optimizer", number, len(optimizers)), optimizer)
-        for number, scheduler in enumerate(self._schedulers):
-            self._note_scheduler(_numbered("scheduler", number, len(self._schedulers)), scheduler)
+        for number, scheduler in enumerate(self._replay.schedulers):
+            self._note_scheduler(
+                _numbered("scheduler", number, len(self._replay.schedulers)), scheduler
+            )
 
     @property
     def part(self) -> Stateful:
@@ -172,47 +166,37 @@ class Settings:
             topic = Topic.SETTING if name == "base_lr" else Topic.SCHEDULE
             self._note_value(owner, name, value, topic, functools.partial(setattr, scheduler, name))
 
-    def load(self, state: State, values: dict[str, Any], kept: set[str]) -> None:
-        """Loads the incoming state, but for what the script has changed since the job began."""
+    def load(self, state: State, values: dict[str, Any], kept: set[str]) -> bool:
+        """Loads the incoming state, but for what the script has changed since the job began.
+
+        Returns whether there is any such change.
+        """
         if PART not in values:
             # The first release kept no settings, and let a script leave its scheduler out.
             state.load(values, kept | (self._scheduler_parts.keys() - values.keys()))
-            return
+            return False
         theirs = json.loads(values[PART])
         changed = {n for n in {*theirs, *self._texts} if theirs.get(n) != self._texts.get(n)}
-        positions = self._positions_in(values)
-        if self._handle.query(abi.pace_job_state_step) == 0 and positions != self._first_positions:
-            # A new job has begun with another's state.
-            changed.add("steps")
-            positions = self._first_positions
-        can_replay = bool(self._schedulers) and not any(map(_is_plateau, self._schedulers))
-        replays = can_replay and any(re.search("^steps| of (optim|sched)", n) for n in changed)
-        has_new_class = any(name.startswith("class of scheduler") for name in changed)
-        if replays or has_new_class:
+        steps = self._steps_to_replay(values, changed)
+        if steps is not None:
             kept = kept | {"scheduler", *self._scheduler_parts}
         if any(name.startswith("class of optimizer") for name in changed):
             kept = kept | {"optimizer", "(inner optimizers)"}
         state.load(values, kept)
         for name in sorted(changed & self._restorers.keys()):
             self._restorers[name]()
-        if replays or has_new_class:
-            self._replay(positions if replays else self._first_positions)
+        if steps is not None:
+            self._replay.run(steps)
+        return bool(changed)
 
-    def _positions_in(self, values: dict[str, Any]) -> list[int]:
-        """A scheduler that the job did not have starts from its beginning."""
-        saved = [each for name in self._scheduler_parts for each in as_list(values.get(name))]
-        saved += [each.get("learning_rate") for each in as_list(values.get("optimizer"))]
-        found = [s["last_epoch"] for s in saved if isinstance(s, dict) and "last_epoch" in s]
-        return [*found, *self._first_positions[len(found) :]][: len(self._schedulers)]
-
-    def _replay(self, positions: list[int]) -> None:
-        """Many schedulers work from their last rate, so they go step by step from the start."""
-        for part, value in self._initial:
-            part.set(copy.deepcopy(value))
-        counts = [end - first for end, first in zip(positions, self._first_positions, strict=True)]
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*lr_scheduler.step")
-            for done in range(max(counts, default=0)):
-                for scheduler, count in zip(self._schedulers, counts, strict=True):
-                    if done < count:
-                        scheduler.step()
+    def _steps_to_replay(self, values: dict[str, Any], changed: set[str]) -> list[int] | None:
+        """None means that the checkpoint's schedulers go on."""
+        replay = self._replay
+        steps = replay.steps_in(values)
+        has_new_class = any(name.startswith("class of scheduler") for name in changed)
+        is_new_job = self._handle.query(abi.pace_job_state_step) == 0 and any(steps)
+        if is_new_job or (has_new_class and not replay.is_possible):
+            return [0] * len(steps)
+        has_changed = any(map(_OF_SCHEDULE.search, changed))
+        has_changed |= "steps" in changed and replay.has_only_functions
+        return steps if has_changed and replay.is_possible else None
