@@ -96,7 +96,7 @@ static void send_heartbeat(struct mock_node *member)
                           1, .metric_batch = {state.step, series_list, COUNT_OF(series_list)},
                           .traffic = {.step_us = 1000 * (uint64_t)STEP_MS}}});
     if (!member->admitted && crowd.job_id != 0)
-        send_message(member, (struct message){MSG_SPEC, .spec = spec()});
+        send_message(member, (struct message){MSG_APPLICANT, .applicant.spec = spec()});
     member->heartbeat_at_ms = clock_now_ms() + HEARTBEAT_MS;
 }
 

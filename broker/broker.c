@@ -32,6 +32,7 @@
 #include "broker/transport/link.h"
 #include "broker/transport/transfer.h"
 #include "broker/workers/generation.h"
+#include "broker/workers/leader.h"
 #include "broker/workers/liveness.h"
 #include "broker/workers/map_proxy.h"
 #include "broker/workers/metrics.h"
@@ -92,6 +93,7 @@ void broker_free(struct broker *broker)
     generation_clear(broker);
     supervisor_clear(broker);
     free(broker->workers);
+    free(broker->failure);
     forget_acked_events(broker, NEVER);
     messages_clear(&broker->from_newer_plans);
     links_clear(&broker->links);
@@ -112,7 +114,8 @@ struct launch broker_launch(const struct broker *broker, uint32_t worker)
                                        broker->workers[worker].process.starts_in_generation - 1,
                            .max_restarts = broker->last_reply->max_restarts,
                            .job_id = broker->links.self.job_id,
-                           .async = broker->last_reply->async};
+                           .async = broker->last_reply->async,
+                           .leader = leader_before_loop(broker, worker)};
 }
 
 uint64_t broker_peer_token(const struct broker *broker, uint64_t incarnation)
@@ -222,6 +225,7 @@ static void on_plan(struct broker *broker, struct message *message)
     broker->plan = plan;
     broker->plan_is_foreign = false;
     broker->wants_stop |= plan->stopping;
+    broker->stop_is_final |= plan->stop_is_final;
     if (plan->asked_stop_at != 0)
         broker->stop_at = plan->asked_stop_at;
     /* The metrics need the head as it was before the plan. */
@@ -299,6 +303,9 @@ static void on_coord_message(struct broker *broker, struct message *message)
     case MSG_SECURE:
         exit_save_on_verdict(broker, &message->secure);
         break;
+    case MSG_ACCEPTANCE:
+        sessions_on_acceptance(broker, message->acceptance);
+        break;
     case MSG_REFUSAL:
         sessions_on_refusal(broker, &message->refusal);
         break;
@@ -359,6 +366,7 @@ static void on_session_message(struct broker *broker, struct worker *worker,
     switch (message->type) {
     case MSG_STOP:
         broker->wants_stop = true;
+        broker->stop_is_final |= message->stop.final;
         broker->stop_at = broker->stop_at == 0 ? message->stop.at : broker->stop_at;
         session_on_stop(broker, worker, message->stop);
         break;
@@ -405,6 +413,8 @@ static void on_worker_event(struct broker *broker, const struct broker_event *ev
     timeline_on_worker_event(broker, worker);
     if (event->kind == ON_WORKER_STARTED) {
         supervisor_on_start(broker, worker, event->pid);
+    } else if (event->kind == ON_WORKER_FAILS_JOB) {
+        lifecycle_fail_job(broker, event->message->hello.failure);
     } else if (event->kind == ON_WORKER_EXITED) {
         on_worker_exit(broker, worker, event);
     } else if (event->role == CHANNEL_GROUP && event->kind == ON_WORKER_MESSAGE) {
@@ -525,6 +535,7 @@ uint64_t broker_step(struct broker *broker, const struct broker_event *event)
     case ON_CHANNEL_CLOSED:
     case ON_WORKER_STARTED:
     case ON_WORKER_EXITED:
+    case ON_WORKER_FAILS_JOB:
         on_worker_event(broker, event);
         timeline_observe(broker);
         break;

@@ -26,6 +26,7 @@ struct launch {
     uint32_t restarts, max_restarts;
     uint64_t job_id;
     bool async;
+    bool leader; /* Until its first step. */
 };
 
 /* Returns the token that a peer's listener requires of callers, or 0. */

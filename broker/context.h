@@ -33,8 +33,9 @@ struct broker {
     uint64_t head;            /* The most steps that this node knows to be complete. */
     struct progress progress; /* That of the node's most advanced worker. */
     uint64_t job_ended_at_ms;
-    bool wants_stop, draining;
+    bool wants_stop, stop_is_final, draining;
     uint64_t stop_at;
+    char *failure;        /* Why a worker has failed the job, or NULL. */
     uint64_t leave_at_ms; /* When the node ends its workers and exits, or NEVER. */
     bool failed, exited;
 

@@ -5,6 +5,8 @@
 #include "broker/transport/link.h"
 #include "broker/workers/generation.h"
 #include "broker/workers/session.h"
+#include "common/util/text.h"
+#include "common/util/xalloc.h"
 
 enum {
     REDIAL_MS = 5000,
@@ -25,6 +27,13 @@ void lifecycle_drain(struct broker *broker)
                   "leaving once its work has been handed on, or in a minute; a second signal does "
                   "not wait");
     broker->draining = true;
+    heartbeat_soon(broker);
+}
+
+void lifecycle_fail_job(struct broker *broker, const char *reason)
+{
+    if (broker->failure == NULL)
+        broker->failure = xformat("%s", text_sanitized(reason).text);
     heartbeat_soon(broker);
 }
 
@@ -58,9 +67,12 @@ void lifecycle_describe_job(struct broker *broker)
                               broker->last_reply->keep,
                               broker->last_reply->threads,
                               broker->last_reply->resumed_from,
-                              broker->plan->base.plan != 0 || broker_has_fixed_ranks(broker)};
-    if (broker->supervision.admitted_hello != NULL)
+                              broker->plan->base.plan != 0 || broker_has_fixed_ranks(broker),
+                              .origin = broker->last_reply->origin};
+    if (broker->supervision.admitted_hello != NULL) {
         job.spec = broker->supervision.admitted_hello->hello.spec;
+        job.description = broker->supervision.admitted_hello->hello.description;
+    }
     broker_tell_coord(broker, &(struct message){MSG_JOB, .job = job});
 }
 

@@ -9,6 +9,10 @@
  * wait. */
 void lifecycle_drain(struct broker *broker);
 
+/* Has the coordinator fail the job. From now on the node starts no worker and makes no exit save.
+ */
+void lifecycle_fail_job(struct broker *broker, const char *reason);
+
 /* Returns whether the reply turns this node away. Fails the node if that is final. */
 bool lifecycle_is_refused(struct broker *broker, const struct heartbeat_reply *reply);
 

@@ -142,12 +142,18 @@ static struct address draw_loopback_host(void)
     return address;
 }
 
+static void show_error(void *display, const char *text, size_t size)
+{
+    display_output(display, STDERR_FILENO, text, size);
+}
+
 bool cluster_open(struct cluster *cluster, const struct options *options, const struct gpus *gpus,
                   struct display *display, struct error *error)
 {
     *cluster = (struct cluster){.options = options,
                                 .gpus = gpus,
                                 .display = display,
+                                .tracebacks = {show_error, display},
                                 .address = draw_loopback_host(),
                                 .nodes_count = (uint32_t)(options->nodes + options->servers),
                                 .exit_status = -1};
@@ -172,8 +178,12 @@ static void show(struct cluster *cluster, struct lines *lines, int fd)
          shown < BYTES_PER_TURN &&
          (cluster->out_fd < 0 || !output_queue_is_full(&cluster->display->output_queue)) &&
          lines_next(lines, &line, &size);
-         shown += size)
-        display_output(cluster->display, fd, line, size);
+         shown += size) {
+        if (fd == STDERR_FILENO)
+            tracebacks_take(&cluster->tracebacks, line, size, clock_now_ms());
+        else
+            display_output(cluster->display, fd, line, size);
+    }
 }
 
 void cluster_read(struct cluster *cluster)
@@ -181,6 +191,7 @@ void cluster_read(struct cluster *cluster)
     const char *line;
     size_t size;
     show(cluster, &cluster->err, STDERR_FILENO);
+    tracebacks_advance(&cluster->tracebacks, clock_now_ms());
     show(cluster, &cluster->out, STDOUT_FILENO);
     while (lines_next(&cluster->announcements, &line, &size)) {
         struct error error;
@@ -206,6 +217,7 @@ void cluster_close(struct cluster *cluster)
     close(cluster->err_fd);
     cluster->out_fd = cluster->err_fd = -1;
     cluster_read(cluster);
+    tracebacks_advance(&cluster->tracebacks, NEVER);
     free(cluster->nodes);
 }
 

@@ -4,6 +4,7 @@
 
 #include "cli/display.h"
 #include "cli/gpus.h"
+#include "cli/tracebacks.h"
 #include "common/os/lines.h"
 
 struct cluster_process {
@@ -15,6 +16,7 @@ struct cluster {
     const struct options *options;
     const struct gpus *gpus;
     struct display *display;
+    struct tracebacks tracebacks;
     struct lines out, err; /* What the processes print. */
     int out_fd, err_fd;
     struct lines announcements; /* The coordinator's address. */

@@ -10,6 +10,7 @@
 #include "cli/access.h"
 #include "cli/catalog_client.h"
 #include "cli/commands.h"
+#include "cli/fork.h"
 #include "cli/gpus.h"
 #include "common/os/folder.h"
 #include "common/os/log.h"
@@ -136,6 +137,10 @@ static int command_coord(const struct options *options)
     struct path shared_dir =
         path_absolute(options->checkpoint_dir == NULL ? "" : options->checkpoint_dir);
 
+    if (!fork_prepare(options, &error)) {
+        log_error("%s", error.text);
+        return EXIT_FAILED;
+    }
     descriptors_watch("the coordinator");
     return coord_main(&(struct coord_options){
         .dir = options_dir(options),
@@ -162,6 +167,7 @@ static int command_coord(const struct options *options)
                 .checkpoint_every = options->checkpoint_every,
                 .checkpoint_interval_ms = options->checkpoint_interval * 1000,
                 .resume_from = options->resume_from,
+                .accept_changes = options->accept_changes,
                 .one_machine = options->supervised,
                 .plain_bulk = options->plain_bulk,
                 .version = PACE_VERSION}});
@@ -380,7 +386,8 @@ static int dispatch(const struct command *command, char **words)
     if (!options_parse(&options, flags_of(command), command->operands == PROGRAM, words, &error) ||
         (!options.help &&
          (!check_operands(command, &options, &error) ||
-          ((command->flag_sets & FLAGS_JOB) != 0 && !folders_are_in_place(&options, &error)))))
+          ((command->flag_sets & FLAGS_JOB) != 0 &&
+           !(folders_are_in_place(&options, &error) && fork_spares_source(&options, &error))))))
         status = wrong_usage(command->name, error.text);
     else if (options.help)
         status = print_help(command);

@@ -30,8 +30,9 @@ enum flag_set {
 
 struct options {
     const char *dir, *name, *checkpoint_dir, *state, *gpus, *mode, *wire, *key, *steps, *pool,
-        *http_names;                               /* NULL unless given. */
+        *http_names, *init_from;                   /* NULL unless given. */
     struct address coord, listen, advertise, http; /* No host unless given. */
+    bool accept_changes;
     bool exact, insecure, open_master_port, plain_bulk, if_missing, json, watch, follow, help;
     uint64_t nodes, workers_per_node, servers, workers, min_nodes, master_port;
     uint64_t max_restarts, keep, checkpoint_every, checkpoint_interval, resume_from, step;

@@ -38,6 +38,7 @@
 #include "coord/monitor/throughput.h"
 #include "coord/plan/change.h"
 #include "coord/plan/desertion.h"
+#include "coord/plan/early_end.h"
 #include "coord/plan/exclusion.h"
 #include "coord/plan/mode.h"
 #include "coord/plan/outcome.h"
@@ -46,6 +47,7 @@
 #include "coord/policy/balance.h"
 #include "coord/policy/maps.h"
 #include "coord/policy/poison.h"
+#include "coord/policy/startup_errors.h"
 #include "coord/policy/streams.h"
 
 struct coord *coord_new(const struct coord_config *config, struct outbox *outbox, uint64_t now_ms)
@@ -127,9 +129,9 @@ static void on_message(struct coord *coord, struct message *message, uint64_t fr
     case MSG_JOB:
         takeover_on_job(coord, message);
         break;
-    case MSG_SPEC:
+    case MSG_APPLICANT:
         if (is_of_job)
-            admission_on_spec(coord, message);
+            admission_on_applicant(coord, message);
         break;
     case MSG_MAP_ASK:
         if (is_of_job)
@@ -207,6 +209,7 @@ static void on_new_plan(struct coord *coord, struct recovery_point base)
 {
     const struct plan *plan = &coord->change.next.plan;
     bool is_live = base.checkpoint == NULL && base.version.plan != 0;
+    early_end_follow(coord, &coord->change.next);
     history_on_plan(coord, !is_live);
     plan_events_emit(coord, !is_live, base.rolls_back);
     outcome_on_plan(coord, base.version.step, is_live);
@@ -246,6 +249,10 @@ static void advance(struct coord *coord)
     if (generation_advance(coord))
         reply_to_nodes(coord);
 
+    /* The pass writes manifests, which say whether the job ends. */
+    if (coord->change.phase == PHASE_STEADY)
+        early_end_follow(coord, &coord->change.current);
+
     /* The pass gives copy tasks to the shared dir's writer, so that is chosen first. */
     const struct node *new_writer = shared_dir_advance(coord);
     if (new_writer != NULL)
@@ -256,6 +263,7 @@ static void advance(struct coord *coord)
     /* These use what the pass has found, and may start the job, end it, or ask for a new plan. A
      * slot that keeps failing comes before desertion, since it is the better reason for a
      * failure. */
+    startup_errors_advance(coord);
     poison_advance(coord);
     admission_advance(coord);
     desertion_advance(coord);

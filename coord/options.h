@@ -17,6 +17,7 @@ struct job_options {
     uint64_t checkpoint_every; /* In steps, or 0 for never. */
     uint64_t checkpoint_interval_ms; /* 0 for never. */
     uint64_t resume_from;            /* The step of a checkpoint, or 0 for the newest. */
+    bool accept_changes;             /* A start that differs from the job resumes all the same. */
     bool one_machine;                /* Every node's folder is here, so none is waited for. */
     bool archive;                    /* A whole copy of each checkpoint is kept on this machine. */
     uint64_t least_pause_ms;         /* The least time between two passes over all nodes. */

@@ -13,14 +13,14 @@ add_executable(simulator sim/faults.c sim/gpus.c sim/hosts.c sim/ledger.c sim/ma
   sim/network.c sim/queue.c sim/reference.c sim/servers.c sim/services.c sim/timeline.c sim/trainer.c
   sim/scenarios/database.c sim/scenarios/leaving.c sim/scenarios/links.c
   sim/scenarios/replicas.c sim/scenarios/servers.c sim/scenarios/silence.c
-  sim/scenarios/storage.c)
+  sim/scenarios/starts.c sim/scenarios/storage.c)
 add_library(sim_carrier OBJECT sim/carrier.c)
 target_link_libraries(sim_carrier PRIVATE test_support)
 target_link_libraries(simulator PRIVATE test_support sim_carrier)
 target_link_options(simulator PRIVATE LINKER:--wrap=message_encode,--wrap=message_decode)
 target_compile_options(simulator PRIVATE -O3)
 
-foreach(program counter growing ranks served slots ticker)
+foreach(program counter described growing ranks served slots ticker)
   add_executable(test-${program} programs/${program}.c programs/script.c)
   target_link_libraries(test-${program} PRIVATE paceline m)
   # Their own arithmetic is not under test, and sanitizers would triple the run time.

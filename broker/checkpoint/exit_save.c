@@ -5,6 +5,7 @@
 #include "broker/checkpoint/fingerprints.h"
 #include "broker/checkpoint/save.h"
 #include "broker/checkpoint/storage.h"
+#include "broker/workers/leader.h"
 #include "broker/workers/session.h"
 
 enum {
@@ -123,12 +124,15 @@ void exit_save_on_verdict(struct broker *broker, const struct secure *verdict)
         return;
     session->saves.has_verdict = true;
     session->saves.must_save = verdict->must_save;
+    session->saves.leads = verdict->leader;
 }
 
 void exit_save_release(struct broker *broker, struct worker *worker)
 {
-    broker_tell(broker, worker, CHANNEL_JOB,
-                &(struct message){MSG_SECURE, .secure.serial = worker->session.saves.securing});
+    broker_tell(
+        broker, worker, CHANNEL_JOB,
+        &(struct message){MSG_SECURE, .secure = {worker->session.saves.securing,
+                                                 .leader = leader_after_leaving(broker, worker)}});
     worker->session.saves.securing = 0;
 }
 
@@ -144,7 +148,8 @@ void exit_save_answer_replica(struct broker *broker, struct worker *worker)
     if (saves && !exit_save_may_begin(broker, worker))
         return;
     struct secure secure = {session->saves.securing,
-                            .check = fingerprints_order(broker, worker, CHECK_EXIT_SAVE)};
+                            .check = fingerprints_order(broker, worker, CHECK_EXIT_SAVE),
+                            .leader = leader_after_leaving(broker, worker)};
     secure.check.state =
         is_valid && (saves || !secure.check.alone) ? state : (struct state_version){0};
     secure.check.every_step = false;
@@ -188,7 +193,8 @@ bool exit_save_on_snapshot(struct broker *broker, struct worker *worker, struct 
         exit_save->tried = id.save.state;
     else
         exit_save->ask_at_ms = broker->now_ms + REPEAT_MS;
-    if (!made || versions_equal(worker->session.saves.not_finite, id.save.state))
+    if (!made || broker->failure != NULL ||
+        versions_equal(worker->session.saves.not_finite, id.save.state))
         return false;
     exit_save->state = id.save.state;
     exit_save->unannounced = true;
@@ -211,18 +217,18 @@ static void write_manifests(struct broker *broker)
     EACH (copy, storage_inventory(&broker->storages[STORAGE_NODE]), stored_copies) {
         if (!is_exit_save(copy->id.save) || copy->id.shares != 1 ||
             copy->condition != COPY_WRITTEN || broker->exit_save.state.plan == 0 ||
-            broker->supervision.admitted_hello == NULL ||
+            broker->supervision.admitted_hello == NULL || broker->failure != NULL ||
             !lineage_contains(&broker->plan->lineage, copy->id.save.state))
             continue;
         struct share_file file = copy->file;
-        storage_pass_on(
-            broker,
-            &(struct message){MSG_WRITE_MANIFEST,
-                              .manifest_info = {STORAGE_NODE,
-                                                {copy->id.save, &file, 1},
-                                                broker->supervision.admitted_hello->hello.spec,
-                                                broker->last_reply->threads,
-                                                broker->last_reply->resumed_from}});
+        const struct hello *hello = &broker->supervision.admitted_hello->hello;
+        const struct heartbeat_reply *reply = broker->last_reply;
+        struct manifest_info info = {STORAGE_NODE,   {copy->id.save, &file, 1}, hello->spec,
+                                     reply->threads, reply->resumed_from,       hello->description,
+                                     reply->origin};
+        if (broker->stop_is_final && copy->id.save.state.step + 1 >= broker->stop_at)
+            info.early_end = (struct early_end){ENDED_BY_STOP, copy->id.save.state.step};
+        storage_pass_on(broker, &(struct message){MSG_WRITE_MANIFEST, .manifest_info = info});
     }
 }
 

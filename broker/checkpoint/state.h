@@ -82,10 +82,10 @@ struct save_orders {
     /* The rest is for its exit save. */
     /* The serial of its unanswered SECURE or 0, and when that came. */
     uint64_t securing, securing_since_ms;
-    bool withholds;                /* As in struct secure. */
-    bool has_verdict, must_save;   /* The coordinator's answer to that request. */
-    uint64_t fingerprint_until_ms; /* Its fingerprint is awaited until then. */
-    uint64_t exit_save_until_ms;   /* Its snapshot holds up other workers' until then. */
+    bool withholds;                     /* As in struct secure. */
+    bool has_verdict, must_save, leads; /* The coordinator's answer to that request. */
+    uint64_t fingerprint_until_ms;      /* Its fingerprint is awaited until then. */
+    uint64_t exit_save_until_ms;        /* Its snapshot holds up other workers' until then. */
 };
 
 /* A snapshot that outlasts the worker's session, because the process's exit status decides whether

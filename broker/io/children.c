@@ -18,6 +18,7 @@
 #include "common/os/clock.h"
 #include "common/os/folder.h"
 #include "common/os/log.h"
+#include "common/util/text.h"
 #include "common/util/xalloc.h"
 
 enum {
@@ -300,6 +301,14 @@ static void read_caller(struct children *children, struct channel **place)
         return;
     struct child *child = child_with_token(children, messages->hello.token);
     enum channel_role role = messages->hello.role;
+    if (child != NULL && text_is_set(messages->hello.failure)) {
+        struct broker_event event = channel_event(children, child, role, ON_WORKER_FAILS_JOB);
+        event.message = messages;
+        emit(children, event);
+        worker_listener_turn_away(caller, "the job is failing");
+        messages_clear(&messages);
+        return;
+    }
     /* A worker's own children inherit its token. */
     if (child == NULL || is_connected(child->channels[role])) {
         worker_listener_turn_away(

@@ -85,6 +85,7 @@ static struct worker_heartbeat describe_worker(const struct broker *broker,
         .failed_in = worker->process.failed_in,
         .error = worker->process.error,
         .late_error = worker->process.late_error,
+        .startup_error = worker->process.startup_error,
         .wait = deadlock_describe_wait(broker, worker, arena),
         .workload = timeline_workload(broker, worker),
     };
@@ -115,10 +116,11 @@ static void send_new_specs(struct broker *broker)
     EACH (worker, broker, workers) {
         const struct session *session = &worker->session;
         if (session->hello == NULL || session->admitted || session->ended ||
-            session->digest == sent)
+            session->applicant_digest == sent)
             continue;
-        broker_tell_coord(broker, &(struct message){MSG_SPEC, .spec = session->hello->hello.spec});
-        sent = session->digest;
+        broker_tell_coord(
+            broker, &(struct message){MSG_APPLICANT, .applicant = session_applicant(session)});
+        sent = session->applicant_digest;
     }
 }
 
@@ -142,6 +144,8 @@ void heartbeat_send(struct broker *broker)
                       .progress = broker->progress,
                       .wants_stop = broker->wants_stop,
                       .stop_at = broker->stop_at,
+                      .stop_is_final = broker->stop_is_final,
+                      .failure = broker->failure,
                       .draining = broker->draining,
                       .exiting = broker->exited,
                       .deaf = broker->now_ms - broker->heard_at_ms >= SILENCE_MS,

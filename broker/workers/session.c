@@ -39,11 +39,23 @@ void session_refuse(struct broker *broker, struct worker *worker, const char *re
     broker_add_event(broker, EVENT_WORKER_REFUSED, worker, "%s", worker->process.error);
 }
 
+struct applicant session_applicant(const struct session *session)
+{
+    return (struct applicant){session->hello->hello.spec, session->hello->hello.description};
+}
+
+void sessions_on_acceptance(struct broker *broker, struct acceptance acceptance)
+{
+    EACH (worker, broker, workers)
+        if (worker->session.hello != NULL && worker->session.applicant_digest == acceptance.digest)
+            worker->acceptance = acceptance;
+}
+
 void sessions_on_refusal(struct broker *broker, const struct refusal *refusal)
 {
     EACH (worker, broker, workers)
         if (worker->session.hello != NULL && !worker->session.admitted && !worker->session.ended &&
-            worker->session.digest == refusal->spec_digest)
+            worker->session.applicant_digest == refusal->digest)
             session_refuse(broker, worker, refusal->reason);
 }
 
@@ -76,6 +88,8 @@ void session_open(struct broker *broker, struct worker *worker, const struct mod
     worker->session.hello = message_ref(message);
     worker->session.mode = mode;
     worker->session.digest = codec_digest(&spec_schema, &message->hello.spec);
+    struct applicant applicant = session_applicant(&worker->session);
+    worker->session.applicant_digest = codec_digest(&applicant_schema, &applicant);
     if (!spec_check(&message->hello.spec, &error) ||
         !fits_in_memory(broker, &message->hello, &error))
         session_refuse(broker, worker, error.text);
@@ -170,10 +184,20 @@ void sessions_on_plan(struct broker *broker)
     }
 }
 
+/* Two empty descriptions need no comparison. */
+static bool is_accepted(const struct broker *broker, const struct worker *worker)
+{
+    return (worker->acceptance.digest == worker->session.applicant_digest &&
+            worker->acceptance.coordinator == broker->last_reply->coordinator) ||
+           (worker->session.hello->hello.description.settings_count == 0 &&
+            !broker->last_reply->has_settings);
+}
+
 bool session_admit(struct broker *broker, struct worker *worker)
 {
     struct session *session = &worker->session;
-    if (session->admitted || session->ended || session->digest != broker->last_reply->spec_digest)
+    if (session->admitted || session->ended || session->digest != broker->last_reply->spec_digest ||
+        !is_accepted(broker, worker))
         return false;
     session->admitted = worker->process.was_admitted = true;
     worker->process.startup_ms = broker->now_ms - worker->process.started_at_ms;

@@ -25,6 +25,10 @@ void session_end(struct broker *broker, struct worker *worker, enum ending endin
 void session_refuse(struct broker *broker, struct worker *worker, const char *reason);
 
 void sessions_on_refusal(struct broker *broker, const struct refusal *refusal);
+void sessions_on_acceptance(struct broker *broker, struct acceptance acceptance);
+
+/* It borrows from the HELLO. */
+struct applicant session_applicant(const struct session *session);
 void session_open(struct broker *broker, struct worker *worker, const struct mode_ops *mode,
                   struct message *message);
 void session_close(struct broker *broker, struct worker *worker);

@@ -34,6 +34,9 @@ struct process {
     uint64_t started_at_ms, start_at_ms, signal_at_ms;
     uint64_t startup_ms; /* How long its last start took, up to admission. */
     char *error, *late_error;
+    struct startup_error startup_error;
+    /* After such an error it is not restarted before this time, unless another worker gets on. */
+    uint64_t held_until_ms;
 };
 
 /* A worker's request about a map, until it is answered. */
@@ -49,7 +52,8 @@ struct mode_ops;
 struct session {
     const struct mode_ops *mode; /* NULL until the HELLO. */
     struct message *hello;
-    uint64_t digest; /* Of the spec in the HELLO. */
+    uint64_t digest,
+        applicant_digest; /* Of the spec in the HELLO, and of that with its description. */
     bool admitted, ended;
     bool away, dry, retiring, departing; /* As in struct liveness. */
     struct stop stop;
@@ -68,6 +72,7 @@ struct worker {
     uint32_t index;
     uint32_t start;      /* Counts its sessions. */
     bool completed, led; /* This process was told that the job is complete, and that it leads. */
+    struct acceptance acceptance; /* It outlasts a restart, which then needs no coordinator. */
     struct process process;
     struct session session;
     struct withheld_copy withheld;

@@ -1,5 +1,6 @@
 #include "broker/workers/supervisor.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 
 #include "broker/workers/generation.h"
@@ -16,6 +17,8 @@ enum {
     MAX_IDLE_KILLS = 10,
     /* A program that never comes to the step loop counts as working after this long. */
     SETTLED_MS = 60000,
+    /* A worker that fails at start-up waits this long for the others to fail too, or to get on. */
+    STARTUP_HOLD_MS = 10000,
     /* A worker that is started only to save gets SETTLED_MS, plus this many times its last
      * start-up. */
     STARTUP_TIMES = 3,
@@ -145,6 +148,29 @@ static bool judge_death(struct broker *broker, struct worker *worker,
     return true;
 }
 
+/* Numbers are left out, since a rank or a process id does not make it another error. */
+static uint64_t digest_error(const struct broker_event *event)
+{
+    uint64_t digest = 1;
+    for (const char *at = event->stderr_tail; at != NULL && *at != '\0'; at++)
+        if (!isdigit((unsigned char)*at))
+            digest = 131 * digest + (unsigned char)*at;
+    return digest | 1;
+}
+
+static void note_startup_error(struct broker *broker, struct process *process,
+                               const struct broker_event *event, struct error *consequence)
+{
+    if (event->exit != EXIT_OWN_ERROR || process->starts > 1 || process->hung ||
+        broker_has_fixed_ranks(broker) || job_has_ended(broker->plan->outcome))
+        return;
+    process->startup_error = (struct startup_error){digest_error(event), process->last_seen};
+    if (process->gone || broker->last_reply->spec_digest != 0)
+        return;
+    process->held_until_ms = broker->now_ms + STARTUP_HOLD_MS;
+    error_set(consequence, "%s, unless every worker has this error", consequence->text);
+}
+
 static struct worker_exit on_death(struct broker *broker, struct worker *worker,
                                    const struct broker_event *event)
 {
@@ -156,6 +182,8 @@ static struct worker_exit on_death(struct broker *broker, struct worker *worker,
     process->start_at_ms =
         broker->now_ms + RESTART_PAUSE_MS * min_u64(process->idle_deaths, MAX_IDLE_KILLS);
     process->gone = process->failed = judge_death(broker, worker, event, &consequence);
+    if (idle)
+        note_startup_error(broker, process, event, &consequence);
     struct node_event *node_event =
         broker_add_event(broker, EVENT_WORKER_DIED, worker, "%s%s",
                          describe_death(worker, event).text, consequence.text);
@@ -205,7 +233,8 @@ struct worker_exit supervisor_on_exit(struct broker *broker, struct worker *work
     heartbeat_soon(broker);
     if (process->only_saves && !worker->completed) {
         on_saver_exit(broker, worker, event);
-    } else if (process->refused || process->told_to_end || broker->plan->outcome == JOB_FAILED) {
+    } else if (process->refused || process->told_to_end || broker->plan->outcome == JOB_FAILED ||
+               broker->failure != NULL) {
         process->gone = true;
         process->failed = process->refused;
         if (broker->draining)
@@ -234,7 +263,7 @@ void supervisor_begin_generation(struct worker *worker)
     process->gone = process->failed = process->refused = process->told_to_end = false;
     process->only_saves = false;
     process->starts_in_generation = 0;
-    process->start_at_ms = 0;
+    process->start_at_ms = process->held_until_ms = 0;
 }
 
 void supervisor_restart(struct broker *broker, struct worker *worker)
@@ -304,14 +333,20 @@ static bool may_start(const struct broker *broker, const struct process *process
            (process->starts_in_generation == 0 || !broker_has_fixed_ranks(broker));
 }
 
+static bool is_held(struct broker *broker, const struct process *process)
+{
+    return broker->last_reply->spec_digest == 0 && !broker_is_due(broker, process->held_until_ms);
+}
+
 static void start_if_due(struct broker *broker, struct worker *worker)
 {
     struct process *process = &worker->process;
     if (is_leaving(broker) || (broker->draining && !process->only_saves) ||
-        job_has_ended(broker->plan->outcome)) {
+        broker->failure != NULL || job_has_ended(broker->plan->outcome)) {
         process->gone = true;
         heartbeat_soon(broker);
-    } else if (may_start(broker, process) && broker_is_due(broker, process->start_at_ms)) {
+    } else if (may_start(broker, process) && !is_held(broker, process) &&
+               broker_is_due(broker, process->start_at_ms)) {
         ASSERT(!process->running && !process->gone);
         process->running = true;
         process->starts++;

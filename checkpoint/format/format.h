@@ -46,6 +46,9 @@ struct manifest {
     uint32_t shares_count;
     struct tree state;
     uint64_t resumed_from;
+    struct description description;
+    struct origin origin;
+    struct early_end early_end;
     uint64_t flat_size; /* Not stored. */
 };
 

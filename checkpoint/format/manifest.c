@@ -26,7 +26,9 @@ SCHEMA(manifest_share, PLAIN(file, "file"), PLAIN(size, "size"), HEX(hash, "hash
 #define SELF struct manifest
 SCHEMA(manifest, PLAIN(format, "format"), PLAIN(version, "version"), STRUCT(id, save_id, "id"),
        STRUCT(job, spec, "job"), PLAIN(threads, "threads"), LIST(shares, manifest_share, "shares"),
-       STRUCT(state, tree, "state"), PLAIN(resumed_from, "resumed_from"));
+       STRUCT(state, tree, "state"), PLAIN(resumed_from, "resumed_from"),
+       STRUCT(description, description, "description"), STRUCT(origin, origin, "origin"),
+       STRUCT(early_end, early_end, "early_end"));
 #undef SELF
 
 static json_t *describe(const struct manifest *manifest)
@@ -61,8 +63,11 @@ bool manifest_write(struct disk *disk, const char *folder,
                                 shares,
                                 count,
                                 *state,
-                                manifest_info->resumed_from};
-    /* A resume may change the number of steps, but every copy of a manifest must be the same. */
+                                manifest_info->resumed_from,
+                                manifest_info->description,
+                                manifest_info->origin,
+                                manifest_info->early_end};
+    /* A resume may change the number of steps, so the description has it. */
     manifest.job.total_steps = 0;
     char *text = json_into_text(describe(&manifest), JSON_INDENT(1));
     text[strlen(text) - strlen("\n}")] = '\0';
@@ -89,7 +94,8 @@ static bool checksum_holds(const char *text, size_t size)
 static bool check(struct manifest *manifest, struct error *error)
 {
     uint32_t count = manifest->shares_count;
-    if (!tree_check(&manifest->state, &manifest->flat_size, error))
+    if (!tree_check(&manifest->state, &manifest->flat_size, error) ||
+        !description_check(&manifest->description, error))
         return false;
     if (count == 0 || count > MAX_SHARES)
         return FAIL(error, "it has %u shares", count);

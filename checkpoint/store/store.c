@@ -273,12 +273,10 @@ static void send_manifest(struct store *store, struct save_id id, struct arena *
     struct manifest manifest;
     DL_FOREACH (store->saves, save) {
         if (saves_equal(save->id, id) && save_read_manifest(save, &manifest, arena)) {
-            send_to_broker(store,
-                           &(struct message){MSG_MANIFEST, .manifest = {store->kind,
-                                                                        {manifest.id},
-                                                                        manifest.job,
-                                                                        manifest.threads,
-                                                                        manifest.resumed_from}});
+            struct manifest_info info = {
+                store->kind,           {manifest.id},        manifest.job,    manifest.threads,
+                manifest.resumed_from, manifest.description, manifest.origin, manifest.early_end};
+            send_to_broker(store, &(struct message){MSG_MANIFEST, .manifest = info});
             return;
         }
     }

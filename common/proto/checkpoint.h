@@ -4,6 +4,7 @@
 #ifndef PACE_COMMON_PROTO_CHECKPOINT_H
 #define PACE_COMMON_PROTO_CHECKPOINT_H
 
+#include "common/proto/description.h"
 #include "common/proto/lineage.h"
 #include "common/tensor/spec.h"
 
@@ -193,6 +194,9 @@ struct manifest_info {
     struct spec spec;
     uint32_t threads;
     uint64_t resumed_from; /* The --resume-from that the job has obeyed, or 0. */
+    struct description description;
+    struct origin origin;
+    struct early_end early_end;
 };
 
 /* To test that the shared dir is really shared, each node leaves a mark file there and looks for

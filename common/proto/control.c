@@ -39,7 +39,8 @@ const char *const event_kind_names[] = {
     [EVENT_SHARDS_MOVED] = "shards_moved",
     [EVENT_PROGRESS] = "progress",
     [EVENT_FAULT] = "fault",
-    "slots_balanced",
+    [EVENT_SLOTS_BALANCED] = "slots_balanced",
+    [EVENT_CHANGES_ACCEPTED] = "changes_accepted",
     NULL,
 };
 const char *const sum_kind_names[] = {"shared memory", "one GPU", "NCCL", NULL};
@@ -93,14 +94,17 @@ SCHEMA(silent_peer, HEX(incarnation), PLAIN(silent_ms));
 SCHEMA(node_event, PLAIN(number), ENUM(kind, event_kind_names), PLAIN(worker), PLAIN(text),
        STRUCT(blamed, position), PLAIN(error), PLAIN(cause));
 #undef SELF
+#define SELF struct startup_error
+SCHEMA(startup_error, HEX(digest), STRUCT(where, position));
+#undef SELF
 #define SELF struct worker_heartbeat
 SCHEMA(worker_heartbeat, PLAIN(start), PLAIN(pid), PLAIN(restarts), PLAIN(on_gpu), PLAIN(gpu),
        ENUM(state, worker_state_names), PLAIN(gone), PLAIN(admitted), PLAIN(ready), PLAIN(led),
        PLAIN(attached), STRUCT(liveness, liveness), PLAIN(securing), PLAIN(owes_fingerprint),
        STRUCT(withheld, state_version), PLAIN(awaits_servers), STRUCT(holds, state_version),
        STRUCT(applied, state_version), PLAIN(step), PLAIN(commits), PLAIN(has_failed),
-       PLAIN(failed_in), PLAIN(error), PLAIN(late_error), STRUCT(wait, group_wait),
-       STRUCT(workload, workload));
+       PLAIN(failed_in), PLAIN(error), PLAIN(late_error), STRUCT(startup_error, startup_error),
+       STRUCT(wait, group_wait), STRUCT(workload, workload));
 #undef SELF
 #define SELF struct download
 SCHEMA(download, ENUM(kind, download_kind_names), HEX(from), PLAIN(received), PLAIN(size),
@@ -110,8 +114,8 @@ SCHEMA(download, ENUM(kind, download_kind_names), HEX(from), PLAIN(received), PL
 SCHEMA(heartbeat, PLAIN(number), PLAIN(name), PLAIN(address), HEX(token), PLAIN(pid),
        PLAIN(checkpoint_pid), PLAIN(fenced), PLAIN(plan), ENUM(outcome, job_state_names),
        PLAIN(reason), PLAIN(head), STRUCT(progress, progress), PLAIN(wants_stop), PLAIN(stop_at),
-       PLAIN(draining), PLAIN(exiting), PLAIN(deaf), ENUM(sum, sum_kind_names),
-       STRUCT(ranking, ranking), STRUCT(generation, generation_facts),
+       PLAIN(stop_is_final), PLAIN(failure), PLAIN(draining), PLAIN(exiting), PLAIN(deaf),
+       ENUM(sum, sum_kind_names), STRUCT(ranking, ranking), STRUCT(generation, generation_facts),
        STRUCT(first_failure, first_failure), PLAIN(idle), PLAIN(grouped), HEX(rank_table),
        PLAIN(master_port), LIST(silent_peers, silent_peer), LIST(workers, worker_heartbeat),
        LIST(logged, state_version), LIST(storages, inventory), PLAIN(skipped_save),
@@ -130,10 +134,11 @@ SCHEMA(heartbeat_reply, PLAIN(answers), PLAIN(fence), HEX(spec_digest), PLAIN(ev
        LIST(copy_tasks, copy_task), PLAIN(shared_dir), HEX(shared_dir_term), HEX(verification),
        PLAIN(drain), PLAIN(dismissed), PLAIN(name_taken), PLAIN(full), PLAIN(head), HEX(archive),
        PLAIN(saver_step), HEX(rejected_job_id), HEX(coordinator), PLAIN(resumed_from),
-       STRUCT(mark, shared_dir_mark));
+       STRUCT(mark, shared_dir_mark), PLAIN(has_settings), PLAIN(led_elsewhere),
+       STRUCT(origin, origin));
 #undef SELF
 #define SELF struct refusal
-SCHEMA(refusal, HEX(spec_digest), PLAIN(reason));
+SCHEMA(refusal, HEX(digest), PLAIN(reason));
 #undef SELF
 #define SELF struct plan_worker
 SCHEMA(plan_worker, PLAIN(start), STRUCT(slots, range), PLAIN(share), PLAIN(init_source),
@@ -156,8 +161,9 @@ SCHEMA(recheck, PLAIN(compare_at), PLAIN(watch_until), STRUCT(focus, range));
 SCHEMA(plan, PLAIN(number), STRUCT(base, state_version), STRUCT(lineage, lineage),
        STRUCT(source, source), HEX(run_id), PLAIN(stop_at), PLAIN(save_at), PLAIN(save_every),
        PLAIN(slots), PLAIN(shares), PLAIN(exact), PLAIN(stopping), PLAIN(asked_stop_at),
-       STRUCT(table, table), LIST(nodes, plan_node), ENUM(outcome, job_state_names), PLAIN(reason),
-       STRUCT(servers_plan, servers_plan), STRUCT(recheck, recheck), PLAIN(holders));
+       PLAIN(stop_is_final), STRUCT(table, table), LIST(nodes, plan_node),
+       ENUM(outcome, job_state_names), PLAIN(reason), STRUCT(servers_plan, servers_plan),
+       STRUCT(recheck, recheck), PLAIN(holders));
 #undef SELF
 
 bool node_name_is_valid(const char *name)

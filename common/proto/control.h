@@ -64,6 +64,7 @@ enum event_kind {
     EVENT_PROGRESS,
     EVENT_FAULT,
     EVENT_SLOTS_BALANCED,
+    EVENT_CHANGES_ACCEPTED,
 };
 
 extern const char *const job_state_names[], *const worker_state_names[],
@@ -177,6 +178,12 @@ struct liveness {
     uint64_t slot_us;  /* How long a slot has lately taken it. 0 until that is known. */
 };
 
+/* An error of a worker's own, in its first start and before it had done a step. */
+struct startup_error {
+    uint64_t digest; /* Equal for workers that have hit the same error. 0 for none. */
+    struct position where;
+};
+
 struct worker_heartbeat {
     uint32_t start; /* Counts the times that it has come to the step loop. */
     uint32_t pid, restarts;
@@ -203,6 +210,7 @@ struct worker_heartbeat {
     uint64_t failed_in;     /* The step of its last such failure. */
     const char *error;      /* Its first error of its own. */
     const char *late_error; /* An error of its own after it was given the final state. */
+    struct startup_error startup_error;
     struct group_wait wait;
     struct workload workload;
 };
@@ -242,8 +250,10 @@ struct heartbeat {
     uint64_t clock_ms;    /* The node's own clock. */
     struct progress progress;
     bool wants_stop, draining, exiting;
-    uint64_t stop_at; /* Where a worker has first asked for the job to stop, or 0. */
-    bool deaf;        /* It has long heard nothing from the coordinator. */
+    uint64_t stop_at;    /* Where a worker has first asked for the job to stop, or 0. */
+    bool stop_is_final;  /* As in struct stop. */
+    const char *failure; /* Why a worker has failed the job. */
+    bool deaf;           /* It has long heard nothing from the coordinator. */
     enum sum_kind sum;
     struct ranking ranking;
     struct generation_facts generation;
@@ -311,10 +321,13 @@ struct heartbeat_reply {
     uint64_t head;               /* The job's head, if this node has the latest plan. */
     uint64_t archive;            /* The incarnation of the ARCHIVE_NAME node, or 0. */
     uint64_t saver_step; /* If not 0, a worker is to be started only to save the servers' state. */
+    bool has_settings;   /* The job's description is not empty. */
+    bool led_elsewhere;  /* For rank 0's node: the job is under way on another node's worker. */
+    struct origin origin;
 };
 
 struct refusal {
-    uint64_t spec_digest;
+    uint64_t digest; /* Of a struct applicant. */
     const char *reason;
 };
 
@@ -371,7 +384,8 @@ struct plan {
     uint64_t save_at;    /* This state is saved too. */
     uint64_t save_every; /* 0 for never. */
     uint32_t slots, shares;
-    uint64_t asked_stop_at; /* Brokers keep it for a coordinator that restarts. */
+    uint64_t asked_stop_at; /* Brokers keep these two for a coordinator that restarts. */
+    bool stop_is_final;
     bool exact, stopping;
     struct table table;
     struct plan_node *nodes;

@@ -23,7 +23,13 @@ SCHEMA(envelope, HEX(job_id), HEX(sender), PLAIN(plan), PLAIN(sent), PLAIN(seen)
 #undef SELF
 #define SELF struct hello
 SCHEMA(hello, HEX(token), ENUM(role, channel_role_names), STRUCT(spec, spec), PLAIN(on_gpu),
-       PLAIN(gpu), PLAIN(state_size));
+       PLAIN(gpu), PLAIN(state_size), STRUCT(description, description), PLAIN(failure));
+#undef SELF
+#define SELF struct applicant
+SCHEMA(applicant, STRUCT(spec, spec), STRUCT(description, description));
+#undef SELF
+#define SELF struct acceptance
+SCHEMA(acceptance, HEX(digest), HEX(coordinator));
 #undef SELF
 #define SELF struct assign
 SCHEMA(assign, STRUCT(state, state_version), PLAIN(plan), STRUCT(slots, range), PLAIN(exact),
@@ -31,7 +37,7 @@ SCHEMA(assign, STRUCT(state, state_version), PLAIN(plan), STRUCT(slots, range), 
        PLAIN(donates));
 #undef SELF
 #define SELF struct stop
-SCHEMA(stop, PLAIN(at));
+SCHEMA(stop, PLAIN(at), PLAIN(final));
 #undef SELF
 #define SELF struct contribute
 SCHEMA(contribute, STRUCT(state, state_version), PLAIN(plan), STRUCT(slots, range),
@@ -57,14 +63,15 @@ SCHEMA(retire, PLAIN(for_good));
 #undef SELF
 #define SELF struct secure
 SCHEMA(secure, PLAIN(serial), PLAIN(worker), PLAIN(must_save), STRUCT(check, check_order),
-       STRUCT(share, share_id), PLAIN(withhold));
+       STRUCT(share, share_id), PLAIN(withhold), PLAIN(leader));
 #undef SELF
 #define SELF struct no_snapshot
 SCHEMA(no_snapshot, STRUCT(id, share_id), PLAIN(problem), PLAIN(for_joiner));
 #undef SELF
 #define SELF struct running_job
 SCHEMA(running_job, STRUCT(plan, plan), STRUCT(spec, spec), STRUCT(keep, keep), PLAIN(threads),
-       PLAIN(resumed_from), PLAIN(has_begun));
+       PLAIN(resumed_from), PLAIN(has_begun), STRUCT(description, description),
+       STRUCT(origin, origin));
 #undef SELF
 #define SELF struct not_finite
 SCHEMA(not_finite, STRUCT(where, position), PLAIN(segment), PLAIN(count));

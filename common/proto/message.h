@@ -41,6 +41,7 @@ enum channel_role { CHANNEL_JOB, CHANNEL_GROUP, CHANNEL_ROLES };
 #define ENV_RANK "PACELINE_RANK"
 #define ENV_WORLD_SIZE "PACELINE_WORLD_SIZE"
 #define ENV_STACK "PACELINE_STACK"
+#define ENV_LEADER "PACELINE_LEADER"
 
 /* Shared memory that a worker lends with its HELLO. The worker keeps its position there, which
  * costs no message, and the broker reads it when the worker has died. */
@@ -57,7 +58,25 @@ struct hello {
     bool on_gpu;
     uint32_t gpu;        /* The GPU's number, if `on_gpu`. */
     uint64_t state_size; /* As far as the program has described it. */
+    struct description description;
+    /* If set, the caller wants no channel, and only fails the job with this reason. */
+    const char *failure;
 };
+
+/* What the coordinator admits or refuses a worker by. */
+struct applicant {
+    struct spec spec;
+    struct description description;
+};
+
+/* Workers of this digest have the job's description. The digests of two such workers may differ,
+ * so one digest in the heartbeat reply would not do. */
+struct acceptance {
+    uint64_t digest;      /* Of a struct applicant. */
+    uint64_t coordinator; /* As in a heartbeat reply. */
+};
+
+extern const struct schema applicant_schema;
 
 /* Tells a worker to enter the step that follows `state`, and compute these slots. */
 struct assign {
@@ -75,6 +94,7 @@ struct assign {
 
 struct stop {
     uint64_t at; /* The steps that the job should have done by then, or 0 for any number. */
+    bool final;  /* It ends the job, and is no pause. */
 };
 
 /* A worker that has asked for a stop starts no later step unless it is told to. So where the job
@@ -133,6 +153,7 @@ struct secure {
     struct check_order check;
     struct share_id share;
     bool withhold; /* From the worker: its copy counts only if it exits with status 0. */
+    bool leader;   /* In the verdict and the answer: it leads until it is back in the loop. */
 };
 
 struct no_snapshot {
@@ -216,6 +237,8 @@ struct running_job {
     uint32_t threads;
     uint64_t resumed_from;
     bool has_begun; /* Its workers have a state, or fixed ranks. */
+    struct description description;
+    struct origin origin;
 };
 
 struct ask_manifest {
@@ -281,7 +304,8 @@ struct empty {
 #define MESSAGES(X)                                                                                \
     /* Broker and coordinator. */                                                                  \
     X(HEARTBEAT, heartbeat, heartbeat)                                                             \
-    X(SPEC, spec, spec)                                                                            \
+    X(APPLICANT, applicant, applicant)                                                             \
+    X(ACCEPTANCE, acceptance, acceptance)                                                          \
     X(HEARTBEAT_REPLY, heartbeat_reply, heartbeat_reply)                                           \
     X(REFUSAL, refusal, refusal)                                                                   \
     X(PLAN, plan, plan)                                                                            \

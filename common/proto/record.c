@@ -12,5 +12,7 @@ SCHEMA(record, PLAIN(revision, "revision"), HEX(job_id, "epoch"), HEX(run_id, "s
        PLAIN(one_machine, "one_machine"), PLAIN(plan, "plan"), STRUCT(lineage, lineage, "lineage"),
        STRUCT(spec, spec, "spec"), LIST(checkpoints, checkpoint, "checkpoints"),
        LIST(members, member, "members"), PLAIN(threads, "threads"), PLAIN(first_map, "first_map"),
-       STRUCT(last_evicted_map, map_key, "forgotten_map"), STRUCT(status, status, "status"));
+       STRUCT(last_evicted_map, map_key, "forgotten_map"), STRUCT(status, status, "status"),
+       STRUCT(description, description, "description"), STRUCT(origin, origin, "origin"),
+       STRUCT(early_end, early_end, "early_end"));
 #undef SELF

@@ -38,6 +38,9 @@ struct record {
     uint64_t first_map; /* The id of the oldest map that is kept. */
     struct map_key last_evicted_map; /* The newest map that is no longer kept. */
     struct status status;            /* Only for showing while no coordinator runs. */
+    struct description description;
+    struct origin origin;
+    struct early_end early_end;
 };
 
 extern const struct schema record_schema;

@@ -188,38 +188,61 @@ static bool segment_matches(const struct segment *job, const struct segment *wor
                 role_names[worker->role], role_names[job->role]);
 }
 
-/* The first segment from `at` on that is not a constant. */
-static uint32_t skip_constants(const struct spec *spec, uint32_t at)
+static bool is_variable(const struct segment *segment)
 {
-    while (at < spec->segments_count && spec->segments[at].role == ROLE_CONSTANT)
+    return segment->role != ROLE_CONSTANT;
+}
+
+typedef bool segment_filter(const struct segment *segment);
+
+/* The first segment from `at` on that counts. */
+static uint32_t next_that(segment_filter *counts, const struct spec *spec, uint32_t at)
+{
+    while (at < spec->segments_count && !counts(&spec->segments[at]))
         at++;
     return at;
 }
 
-static uint32_t count_variables(const struct spec *spec)
+static uint32_t count_that(segment_filter *counts, const struct spec *spec)
 {
     uint32_t count = 0;
     EACH (segment, spec, segments)
-        count += segment->role != ROLE_CONSTANT;
+        count += counts(segment);
     return count;
 }
 
-bool spec_matches(const struct spec *job, const struct spec *worker, struct error *error)
+static bool segments_match(segment_filter *counts, const struct spec *job,
+                           const struct spec *worker, struct error *error)
+{
+    for (uint32_t i = next_that(counts, job, 0), k = next_that(counts, worker, 0);
+         i < job->segments_count && k < worker->segments_count;
+         i = next_that(counts, job, i + 1), k = next_that(counts, worker, k + 1))
+        if (!segment_matches(&job->segments[i], &worker->segments[k], error))
+            return false;
+    return same("the number of tensors", count_that(counts, job), count_that(counts, worker),
+                error);
+}
+
+bool spec_has_same_steps(const struct spec *job, const struct spec *worker, struct error *error)
 {
     if (job->stream != worker->stream)
         return FAIL(error, "its data is %s, but the job's is not",
                     worker->stream ? "a stream" : "indexable");
-    if (!same("the seed", job->seed, worker->seed, error) ||
-        !same("the data length", job->samples, worker->samples, error) ||
-        !same("the batch size", job->batch_size, worker->batch_size, error) ||
-        !same("micro_batch", job->micro_batch, worker->micro_batch, error) ||
-        !same("shuffle", job->shuffle, worker->shuffle, error) ||
-        !same("drop_last", job->drop_last, worker->drop_last, error))
-        return false;
-    for (uint32_t i = skip_constants(job, 0), k = skip_constants(worker, 0);
-         i < job->segments_count && k < worker->segments_count;
-         i = skip_constants(job, i + 1), k = skip_constants(worker, k + 1))
-        if (!segment_matches(&job->segments[i], &worker->segments[k], error))
-            return false;
-    return same("the number of tensors", count_variables(job), count_variables(worker), error);
+    return same("the seed", job->seed, worker->seed, error) &&
+           same("the data length", job->samples, worker->samples, error) &&
+           same("the batch size", job->batch_size, worker->batch_size, error) &&
+           same("shuffle", job->shuffle, worker->shuffle, error) &&
+           same("drop_last", job->drop_last, worker->drop_last, error);
+}
+
+bool spec_has_same_gradients(const struct spec *job, const struct spec *worker, struct error *error)
+{
+    return segments_match(segment_is_gradient, job, worker, error);
+}
+
+bool spec_matches(const struct spec *job, const struct spec *worker, struct error *error)
+{
+    return spec_has_same_steps(job, worker, error) &&
+           same("micro_batch", job->micro_batch, worker->micro_batch, error) &&
+           segments_match(is_variable, job, worker, error);
 }

@@ -86,8 +86,16 @@ uint64_t spec_offsets(const struct spec *spec, uint64_t *offsets);
 /* The caller frees `table->regions`. False without memory. */
 bool spec_table(const struct spec *spec, struct table *table);
 
-/* False, naming the first difference, unless one can resume the other's checkpoints. They may
- * differ in their number of steps, and in what only async mode needs. */
+/* The rest are false for specs that differ, and name the first difference. */
+
+/* Whether a step's number means the same samples in both. */
+bool spec_has_same_steps(const struct spec *job, const struct spec *worker, struct error *error);
+
+/* A resume compares no other segments: the state says whether the buffers fit. */
+bool spec_has_same_gradients(const struct spec *job, const struct spec *worker,
+                             struct error *error);
+
+/* All but the number of steps, and what only async mode needs. */
 bool spec_matches(const struct spec *job, const struct spec *worker, struct error *error);
 
 #endif

@@ -107,8 +107,8 @@ void commit_advance(const struct pass *pass)
     struct coord *coord = pass->coord;
     struct save_id last = {0};
     /* The final plan rests on the newest checkpoint, which must stay the newest. */
-    if (coord->job.resume_from != 0 || coord->store.database_problem != NULL ||
-        coord->job.record.spec.total_steps == 0 ||
+    if (coord->job.resume_from != 0 || coord->job.disowned ||
+        coord->store.database_problem != NULL || coord->job.record.spec.total_steps == 0 ||
         (job_has_ended(coord->job.outcome) && coord->job.ends_with_state))
         return;
     EACH (copy, &coord->copy_index, items) {

@@ -142,7 +142,12 @@ static void adopt(struct coord *coord, const struct findings *findings,
     }
     progress_start_from(coord, newest->checkpoint.id.state.step);
     record_revise(coord);
-    if (had_any)
+    if (record->origin.step == coord->job.head)
+        events_emit(coord, EVENT_WARNING, NULL, NULL,
+                    "this is a new job, which goes on from the checkpoint of step %" PRIu64
+                    " in %s",
+                    coord->job.head, record->origin.place);
+    else if (had_any)
         events_emit(coord, EVENT_WARNING, NULL, NULL,
                     "the job's database is older than its checkpoints; going on from the newest, "
                     "of step %" PRIu64,
@@ -259,8 +264,8 @@ bool import_settle(struct coord *coord)
 void import_take_durable(struct coord *coord)
 {
     struct error why_not;
-    if (coord->store.database_problem != NULL || coord->job.resume_from != 0 ||
-        (!coord->job.started && resume_pending_step(coord) != 0) ||
+    if (coord->store.database_problem != NULL || coord->job.disowned ||
+        coord->job.resume_from != 0 || (!coord->job.started && resume_pending_step(coord) != 0) ||
         (job_has_ended(coord->job.outcome) &&
          (coord->job.ends_with_state || !coord->job.started)) ||
         !nodes_have_all_reported(coord) || !copy_index_is_complete(coord, true, &why_not))
@@ -287,15 +292,22 @@ void import_take_durable(struct coord *coord)
 void import_on_manifest(struct coord *coord, const struct manifest_info *manifest)
 {
     struct error error;
+    struct report report;
     struct save_id id = manifest->checkpoint.id;
-    if (coord->job.started || id.plan == 0 || !saves_equal(id, coord->import.asked))
+    if (coord->job.started || id.plan == 0 || !saves_equal(id, coord->import.asked) ||
+        saves_equal(id, coord->import.matched) ||
+        !description_check(&manifest->description, &error))
         return;
+    struct earlier_job earlier = {manifest->spec, manifest->description, manifest->origin,
+                                  manifest->early_end, id.state.step};
+    struct applicant applicant = {coord->job.record.spec, coord->job.record.description};
+    earlier.spec.total_steps = manifest->description.steps;
     resume_on_manifest(coord, manifest);
-    if (!resume_is_possible(coord, &manifest->spec, &coord->job.record.spec, id.state.step,
-                            &error)) {
-        error_set(&error, "the checkpoint of step %" PRIu64 " that was found does not fit: %s",
-                  id.state.step, error.text);
-        refuse(coord, error.text);
+    if (!resume_is_possible(coord, &earlier, &applicant, &report)) {
+        char *reason = xformat("the checkpoint of step %" PRIu64 " that was found does not fit: %s",
+                               id.state.step, report.text);
+        refuse(coord, reason);
+        free(reason);
     } else if (coord->options.exact && manifest->threads != 0 &&
                manifest->threads != coord->job.record.threads) {
         error_set(&error,
@@ -304,6 +316,7 @@ void import_on_manifest(struct coord *coord, const struct manifest_info *manifes
                   manifest->threads, plural(manifest->threads), manifest->threads);
         refuse(coord, error.text);
     } else {
+        resume_take_over(coord, &earlier, &applicant);
         coord->import.matched = id;
     }
 }

@@ -231,6 +231,26 @@ static void replicate_share(const struct pass *pass, struct target *target, uint
             node->storage.handed_on = false;
 }
 
+static struct manifest_info describe_manifest(const struct coord *coord,
+                                              const struct checkpoint *checkpoint,
+                                              enum storage_kind storage)
+{
+    const struct record *record = &coord->job.record;
+    uint64_t step = checkpoint->id.state.step;
+    struct manifest_info info = {storage,
+                                 {checkpoint->id, checkpoint->files, checkpoint->files_count},
+                                 record->spec,
+                                 record->threads,
+                                 record->resumed_from,
+                                 record->description,
+                                 record->origin};
+    if (record->early_end.step == step)
+        info.early_end = record->early_end;
+    else if (coord->change.all_depart_at == step)
+        info.early_end = (struct early_end){ENDED_BY_LEAVING, step};
+    return info;
+}
+
 void replication_order_manifests(struct coord *coord, const struct checkpoint *checkpoint)
 {
     for (uint32_t share = 0; share < checkpoint->files_count; share++) {
@@ -250,12 +270,8 @@ void replication_order_manifests(struct coord *coord, const struct checkpoint *c
             manifest->at_ms = coord->now_ms;
             context_send(coord, TO_NODE, node->incarnation,
                          (struct message){MSG_WRITE_MANIFEST,
-                                          .manifest_info = {copy->storage,
-                                                            {checkpoint->id, checkpoint->files,
-                                                             checkpoint->files_count},
-                                                            coord->job.record.spec,
-                                                            coord->job.record.threads,
-                                                            coord->job.record.resumed_from}});
+                                          .manifest_info =
+                                              describe_manifest(coord, checkpoint, copy->storage)});
         }
     }
 }

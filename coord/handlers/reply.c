@@ -20,6 +20,15 @@ void reply_invalidate_cache(struct coord *coord)
     coord->reply_cache.fresh = false;
 }
 
+static bool is_under_way_without(const struct coord *coord, const struct node *self)
+{
+    EACH (node, &coord->membership, nodes)
+        EACH (worker, node->heartbeat, workers)
+            if (coord->job.started && node != self && node_is_up(node) && worker->admitted)
+                return true;
+    return false;
+}
+
 void reply_send(struct coord *coord, const struct node *node)
 {
     const struct generation_state *generation = &coord->membership.generation;
@@ -64,6 +73,10 @@ void reply_send(struct coord *coord, const struct node *node)
         .saver_step = node->incarnation == coord->saver.node ? coord->job.head : 0,
         .coordinator = coord->random,
         .resumed_from = coord->job.record.resumed_from,
+        .has_settings = coord->job.record.description.settings_count > 0,
+        .led_elsewhere = range_length(node->ranks) > 0 && node->ranks.begin == 0 &&
+                         is_under_way_without(coord, node),
+        .origin = coord->job.record.origin,
         .mark = node == &coord->membership.archive ? (struct shared_dir_mark){0}
                                                    : shared_dir_mark(coord)};
     context_send(coord, TO_NODE, node->incarnation,

@@ -72,6 +72,10 @@ void lifecycle_on_heartbeat(struct coord *coord, const struct heartbeat *heartbe
                            heartbeat->outcome != JOB_FAILED && newest != NULL &&
                                newest->id.state.step == heartbeat->head,
                            heartbeat->reason);
+    if (text_is_set(heartbeat->failure) && coord->job.outcome != JOB_FAILED)
+        lifecycle_overrule(coord, heartbeat->failure);
+    coord->job.disowned |= text_is_set(heartbeat->failure);
+    coord->job.stop_is_final |= heartbeat->stop_is_final;
     if (heartbeat->wants_stop)
         lifecycle_request_stop(coord);
     if (coord->job.stop_at == 0)

@@ -29,6 +29,32 @@ void record_adopt_spec(struct coord *coord, const struct spec *spec)
     coord->job.spec_arena = arena;
 }
 
+void record_set_description(struct coord *coord, const struct description *description)
+{
+    struct arena *arena = or_abort(arena_new());
+    coord->job.record.description = *description;
+    if (!schema_own(&description_schema, &coord->job.record.description, arena))
+        out_of_memory();
+    arena_free(coord->job.description_arena);
+    coord->job.description_arena = arena;
+    record_revise(coord);
+}
+
+void record_set_origin(struct coord *coord, struct origin origin)
+{
+    xreplace(&coord->job.origin_place, "%s", origin.place == NULL ? "" : origin.place);
+    coord->job.record.origin = (struct origin){coord->job.origin_place, origin.step};
+    record_revise(coord);
+}
+
+void record_set_early_end(struct coord *coord, struct early_end end)
+{
+    if (end.cause != coord->job.record.early_end.cause ||
+        end.step != coord->job.record.early_end.step)
+        record_revise(coord);
+    coord->job.record.early_end = end;
+}
+
 void record_settle_spec(struct coord *coord)
 {
     coord->job.spec_digest = codec_digest(&spec_schema, &coord->job.record.spec);

@@ -20,6 +20,13 @@ uint64_t record_last_base_step(const struct coord *coord);
 /* Copies a spec into the record, without settling on it. */
 void record_adopt_spec(struct coord *coord, const struct spec *spec);
 
+/* These copy their argument, which may point into the record. They revise. */
+void record_set_description(struct coord *coord, const struct description *description);
+void record_set_origin(struct coord *coord, struct origin origin);
+
+/* Revises if that is news. */
+void record_set_early_end(struct coord *coord, struct early_end end);
+
 /* Settles on the record's spec for this run, so that workers with it are admitted. Revises. */
 void record_settle_spec(struct coord *coord);
 

@@ -40,6 +40,7 @@ void restore_from_record(struct coord *coord, const struct record *record, const
         .checked_at = record->checked_at,
         .rounds_alike = record->rounds_alike,
         .redo_from = new_run ? 0 : record->redo_from,
+        .early_end = record->early_end,
         .first_map = record->first_map,
         .last_evicted_map = record->last_evicted_map};
     remember_former(coord, record);
@@ -54,6 +55,10 @@ void restore_from_record(struct coord *coord, const struct record *record, const
     EACH (run_id, record, previous_runs)
         runs_remember(coord, *run_id);
     record_adopt_spec(coord, &record->spec);
+    struct error error;
+    if (description_check(&record->description, &error))
+        record_set_description(coord, &record->description);
+    record_set_origin(coord, record->origin);
     if (text_is_set(record->shared_dir) && shared_dir == NULL)
         events_emit(coord, EVENT_WARNING, NULL, NULL,
                     "the last run had " SHARED_DIR_NAME
@@ -85,6 +90,7 @@ void restore_job_id(struct coord *coord, uint64_t job_id)
     ASSERT(!coord->job.started && coord->job.record.checkpoints_count == 0);
     coord->job.record.job_id = job_id;
     coord->job.record.spec = (struct spec){0};
+    coord->job.record.description = (struct description){0};
     coord->job.spec_digest = 0;
     record_revise(coord);
 }
@@ -119,6 +125,7 @@ void restore_from_running_job(struct coord *coord, const struct running_job *job
         runs_remember(coord, *run_id);
     record->run_id = plan->run_id;
     record->resumed_from = job->resumed_from;
+    record_set_origin(coord, job->origin);
     if (job->keep.corrupt.plan > record->corrupt.plan)
         record->corrupt = job->keep.corrupt;
     if (job->threads != 0)
@@ -132,6 +139,8 @@ void restore_free_job(struct coord *coord)
     checkpoints_clear(coord);
     arena_free(coord->job.former.arena);
     arena_free(coord->job.spec_arena);
+    arena_free(coord->job.description_arena);
+    free(coord->job.origin_place);
     free(coord->job.reason);
     free(coord->job.first_error);
     free(coord->job.failure_after_stop);

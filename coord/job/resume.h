@@ -4,13 +4,31 @@
 #define PACE_COORD_JOB_RESUME_H
 
 #include "coord/context.h"
+#include "coord/job/differences.h"
 
 /* The step of --resume-from if it has yet to be obeyed, or 0. */
 uint64_t resume_pending_step(const struct coord *coord);
 
-/* Whether workers with `spec` can go on from that step of a job whose spec was `job`. */
-bool resume_is_possible(const struct coord *coord, const struct spec *job, const struct spec *spec,
-                        uint64_t step, struct error *error);
+/* The job that a start would go on with, from the record or from a manifest. */
+struct earlier_job {
+    struct spec spec;
+    struct description description;
+    struct origin origin;
+    struct early_end early_end;
+    uint64_t step; /* Of its newest checkpoint. */
+};
+
+/* Whether such workers are the same job, or may go on with it all the same. */
+bool resume_is_possible(const struct coord *coord, const struct earlier_job *earlier,
+                        const struct applicant *applicant, struct report *why_not);
+
+/* Records the applicant's description, and what lasts of the earlier job. Both may borrow from the
+ * record. */
+void resume_take_over(struct coord *coord, const struct earlier_job *earlier,
+                      const struct applicant *applicant);
+
+/* Whether the newest checkpoint is the one at which the job has ended early. */
+bool resume_has_ended(const struct coord *coord);
 
 /* Has the next plan go back to the checkpoint of this step. */
 void resume_begin(struct coord *coord, uint64_t step);

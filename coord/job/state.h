@@ -22,7 +22,8 @@ struct job {
     struct record record;
     struct state_version starts[LINEAGE_MAX]; /* The memory of the record's lineage. */
     uint64_t previous_runs[MAX_PREVIOUS_RUNS];
-    struct arena *spec_arena;
+    struct arena *spec_arena, *description_arena;
+    char *origin_place;   /* The memory of the record's origin. */
     uint64_t spec_digest; /* As in a heartbeat reply: 0 until this run has settled on a spec. */
     struct former_record former;
     uint64_t resume_from; /* As in the options, from the start until a plan has gone back. */
@@ -34,7 +35,9 @@ struct job {
     bool end_planned;  /* A plan that ends the job was decided at `ended_at_ms`. */
     uint64_t started_at_ms, ended_at_ms;
     bool stopping, signalled;
-    uint64_t stop_at; /* As in the first heartbeat that had one. */
+    bool stop_is_final; /* The program has asked for a stop that is no pause. */
+    bool disowned;      /* The program has failed the job, so no further state of it is saved. */
+    uint64_t stop_at;   /* As in the first heartbeat that had one. */
     enum job_state outcome;
     bool ends_with_state; /* The newest checkpoint is the final state. */
     char *reason, *first_error;

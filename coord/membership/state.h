@@ -35,6 +35,7 @@ struct node {
     struct node_drift drift;
     struct node_storage storage;
     struct node_balance balance;
+    struct node_leavers leavers;
     struct node_history history;
     struct node_replies replies;
 };

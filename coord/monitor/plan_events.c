@@ -8,10 +8,29 @@
 #include "coord/job/checkpoints.h"
 #include "coord/job/events.h"
 #include "coord/job/kind.h"
+#include "coord/job/resume.h"
 #include "coord/membership/nodes.h"
 #include "coord/membership/planned.h"
 #include "coord/membership/servers.h"
 #include "coord/monitor/goodput.h"
+
+#define STAYS_ENDED "to train on, make it longer or give --accept-changes"
+
+/* For a job that is started again and has nothing left to do, or else "". */
+static const char *describe_earlier_end(const struct coord *coord, const struct plan *plan)
+{
+    static const char *const texts[] = {
+        [ENDED_BY_STOP] =
+            "; its program has ended the job already, so nothing is trained; " STAYS_ENDED,
+        [ENDED_BY_STREAMS] = "; the job has finished already, as its streams ran dry, so nothing "
+                             "is trained; " STAYS_ENDED,
+        [ENDED_BY_LEAVING] = "; the job has finished already, as every worker left, so nothing is "
+                             "trained; " STAYS_ENDED};
+    const struct early_end *end = &coord->job.record.early_end;
+    if (plan->base.step >= coord->job.record.spec.total_steps)
+        return "; the job has finished already, so nothing is trained; to train on, make it longer";
+    return resume_has_ended(coord) && plan->base.step == end->step ? texts[end->cause] : "";
+}
 
 static void report_start(struct coord *coord, const struct plan *plan)
 {
@@ -26,8 +45,8 @@ static void report_start(struct coord *coord, const struct plan *plan)
     else if (total != OPEN_ENDED)
         strbuf_set(&what, "training for %" PRIu64 " steps", total);
     events_emit(coord, resumed ? EVENT_JOB_RESUMED : EVENT_JOB_STARTED, NULL, NULL,
-                "%s, on %u worker%s%s", what.text, holders, plural(holders),
-                plan_has_servers(plan) ? ", in async mode" : "");
+                "%s, on %u worker%s%s%s", what.text, holders, plural(holders),
+                plan_has_servers(plan) ? ", in async mode" : "", describe_earlier_end(coord, plan));
 }
 
 /* What became of a worker that had slots, and has none in the next plan. */
@@ -91,6 +110,11 @@ static void report_end(struct coord *coord, const struct plan *plan)
                     plan->base.step);
     else if (plan->outcome == JOB_FAILED)
         events_emit(coord, EVENT_JOB_FAILED, NULL, NULL, "the job failed: %s", plan->reason);
+    else if (resume_has_ended(coord))
+        events_emit(coord, EVENT_JOB_STOPPED, NULL, NULL,
+                    "stopped%s%s; its program has ended the job at step %" PRIu64 "; " STAYS_ENDED,
+                    text_is_set(plan->reason) ? ": " : "", plan->reason,
+                    coord->job.record.early_end.step);
     else if (newest != NULL)
         events_emit(coord, EVENT_JOB_STOPPED, NULL, NULL,
                     "stopped%s%s; start again with the same --dir to resume from step %" PRIu64,

@@ -24,7 +24,8 @@ static struct candidate judge(const struct coord *coord, struct recovery_point b
     struct candidate candidate = {.heartbeat = worker,
                                   .slowness = balance_slowness(node, index),
                                   .had_slots = planned_has_slots(coord, node, index),
-                                  .was_leader = before != NULL && before->leader};
+                                  .was_leader = before != NULL && before->leader,
+                                  .is_rank_0 = node->ranked && node->ranks.begin + index == 0};
     bool live = base.checkpoint == NULL && base.version.plan != 0;
     candidate.reaches_base = lineage_contains(&coord->job.record.lineage, worker->holds) &&
                              replay_reach(coord, worker, CONNECTED) == base.version.step;
@@ -99,7 +100,8 @@ struct candidates candidates_list(const struct coord *coord, struct recovery_poi
 
 static int fitness_to_lead(const struct candidate *candidate)
 {
-    return 2 * (candidate->priority != PRIORITY_ABSENT) + candidate->was_leader;
+    return 4 * (candidate->priority != PRIORITY_ABSENT) + 2 * candidate->was_leader +
+           candidate->is_rank_0;
 }
 
 struct candidate *candidates_choose_leader(struct candidates *candidates, bool among_holders)

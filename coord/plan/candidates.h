@@ -26,6 +26,7 @@ struct candidate {
     enum priority priority;
     uint16_t slowness;
     bool reloads, reaches_base, late, had_slots, was_leader, chosen;
+    bool is_rank_0; /* It has led before the loop. */
 };
 
 struct candidates {

@@ -5,6 +5,7 @@
 #include "common/util/xalloc.h"
 #include "coord/checkpoint/copy_index.h"
 #include "coord/checkpoint/schedule.h"
+#include "coord/job/resume.h"
 #include "coord/plan/candidates.h"
 #include "coord/plan/mode.h"
 
@@ -34,7 +35,8 @@ static uint64_t choose_stop(const struct coord *coord, struct recovery_point bas
 {
     const struct owned_plan *before = &coord->change.current;
     uint64_t stop_at = coord->job.record.spec.total_steps;
-    if (coord->streams.exhausted)
+    if (coord->streams.exhausted ||
+        (resume_has_ended(coord) && base.version.step == coord->job.record.early_end.step))
         return base.version.step;
     if (base.pause != NO_PAUSE)
         return mode_of_job(coord)->choose_stop(coord, base, plan);
@@ -55,6 +57,7 @@ void planner_fill(struct coord *coord, struct recovery_point base, struct plan *
     plan->exact = coord->options.exact && !coord->job.record.spec.stream;
     plan->stopping = coord->job.stopping;
     plan->asked_stop_at = coord->job.stop_at;
+    plan->stop_is_final = coord->job.stop_is_final;
     plan->outcome = coord->job.outcome;
     plan->reason = coord->job.reason;
     if (base.checkpoint != NULL)

@@ -36,6 +36,8 @@ struct change {
     struct owned_plan next; /* It is set only in PHASE_STORING. */
     char *waiting_for;      /* What holds up the change, or NULL. */
     uint32_t told_wait_of;  /* The last fence for which an event has said that. */
+    /* The step that is being saved because every worker with a stream departs, or 0. */
+    uint64_t all_depart_at;
 };
 
 /* The state that a plan starts from, which becomes its `base`, and what follows from the choice. */

@@ -124,6 +124,8 @@ void takeover_on_job(struct coord *coord, const struct message *message)
     if (job->spec.total_steps != 0 && spec_check(&job->spec, &error) &&
         coord->job.spec_digest == 0) {
         record_adopt_spec(coord, &job->spec);
+        if (description_check(&job->description, &error))
+            record_set_description(coord, &job->description);
         record_settle_spec(coord);
     }
     if (is_later(coord, job->plan.number, lineage_at(&job->plan.lineage, NEVER).plan))

@@ -4,6 +4,7 @@
 #include "coord/checkpoint/schedule.h"
 #include "coord/job/checkpoints.h"
 #include "coord/job/lifecycle.h"
+#include "coord/job/resume.h"
 #include "coord/membership/nodes.h"
 #include "coord/membership/planned.h"
 #include "coord/plan/mode.h"
@@ -74,7 +75,8 @@ static void conclude_if_saved(struct coord *coord)
         (saves_equal(newest->id, plan->source.id) && !nodes_have_applied(coord, plan->base)))
         return;
     if (plan->stop_at == coord->job.record.spec.total_steps ||
-        (coord->change.current.exhausted && !plan->stopping))
+        (coord->change.current.exhausted && !plan->stopping) ||
+        (resume_has_ended(coord) && coord->job.record.early_end.cause == ENDED_BY_STREAMS))
         lifecycle_conclude(coord, JOB_FINISHED, true, NULL);
     else if (coord->change.current.pause == NO_PAUSE)
         lifecycle_conclude(coord, JOB_STOPPED, true, NULL);

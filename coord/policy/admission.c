@@ -1,6 +1,9 @@
 #include "coord/policy/admission.h"
 
+#include <stdlib.h>
+
 #include "common/util/text.h"
+#include "common/util/xalloc.h"
 #include "coord/checkpoint/copy_index.h"
 #include "coord/checkpoint/import.h"
 #include "coord/checkpoint/shared_dir.h"
@@ -12,47 +15,179 @@
 #include "coord/job/resume.h"
 #include "coord/membership/nodes.h"
 
-static bool fits(const struct coord *coord, const struct spec *spec, struct error *error)
+enum {
+    /* A worker's error has less room than an event. */
+    LISTED_BYTES = 400,
+    SEARCH_MS = 10000,
+};
+
+static bool is_sound(const struct coord *coord, const struct applicant *applicant,
+                     struct error *error)
 {
-    const struct spec *job = &coord->job.record.spec;
-    const struct checkpoint *newest = checkpoints_newest(coord);
-    if (!spec_check(spec, error))
-        return false;
-    if (spec->async != kind_of_job(coord)->async)
-        return FAIL(error, "it is in %s mode, and the job is not; leave " ENV_MODE " as it is set",
-                    spec->async ? "async" : "sync");
-    if (coord->job.spec_digest != 0) {
-        bool matches = spec_matches(job, spec, error);
-        if (matches && spec->total_steps == job->total_steps)
-            error_set(error, "its optimizer or its frozen tensors are not the job's");
-        else if (matches)
-            error_set(error, "it has %" PRIu64 " steps, but the job has %" PRIu64,
-                      spec->total_steps, job->total_steps);
-        return FAIL(error, "%s; run the same program with the same settings everywhere",
-                    error->text);
-    }
-    /* Until something has been saved, there is nothing to differ from. */
-    return newest == NULL || resume_is_possible(coord, job, spec, newest->id.state.step, error);
+    return spec_check(&applicant->spec, error) &&
+           description_check(&applicant->description, error) &&
+           (applicant->spec.async == kind_of_job(coord)->async ||
+            FAIL(error, "it is in %s mode, and the job is not; leave " ENV_MODE " as it is set",
+                 applicant->spec.async ? "async" : "sync"));
 }
 
-void admission_on_spec(struct coord *coord, const struct message *message)
+static void refuse_start(struct coord *coord, const char *what, const struct report *report)
 {
-    struct error error;
-    uint64_t digest = codec_digest(&spec_schema, &message->spec);
-    if (digest == coord->job.spec_digest || !nodes_have_all_reported(coord) ||
-        nodes_find(coord, message->envelope.sender) == NULL)
-        return;
-    if (!fits(coord, &message->spec, &error)) {
-        context_send(coord, TO_NODE, message->envelope.sender,
-                     (struct message){MSG_REFUSAL, .refusal = {digest, error.text}});
-        return;
+    char *reason = xformat("%s: %s", what, report->text);
+    lifecycle_conclude(coord, JOB_FAILED, false, reason);
+    free(reason);
+}
+
+/* A job that has trained may have left an exit save that the record lacks. The worker asks again.
+ */
+static bool awaits_search(struct coord *coord)
+{
+    if (coord->replication.searched || checkpoints_newest(coord) != NULL ||
+        coord->job.record.lineage.starts_count == 0 || coord->job.record.description.steps == 0)
+        return false;
+    if (coord->admission.search_until_ms == 0)
+        coord->admission.search_until_ms = coord->now_ms + SEARCH_MS;
+    return !context_is_due(coord, coord->admission.search_until_ms);
+}
+
+/* The first worker of a start says what the job is, if that can go on from the checkpoints. Until
+ * something has been saved, there is nothing to differ from. */
+static bool take_first(struct coord *coord, const struct applicant *applicant)
+{
+    const struct record *record = &coord->job.record;
+    const struct checkpoint *newest = checkpoints_newest(coord);
+    struct report why_not;
+    if (awaits_search(coord))
+        return false;
+    if (newest == NULL) {
+        record_set_description(coord, &applicant->description);
+    } else {
+        struct earlier_job earlier = {record->spec, record->description, record->origin,
+                                      record->early_end, newest->id.state.step};
+        if (!resume_is_possible(coord, &earlier, applicant, &why_not)) {
+            refuse_start(coord, "this start was refused, as it differs from the job in its folder",
+                         &why_not);
+            return false;
+        }
+        resume_take_over(coord, &earlier, applicant);
     }
-    record_adopt_spec(coord, &message->spec);
+    record_adopt_spec(coord, &applicant->spec);
     record_settle_spec(coord);
-    if (message->spec.stream && coord->options.exact)
+    if (applicant->spec.stream && coord->options.exact)
         events_emit(coord, EVENT_WARNING, NULL, NULL,
                     "--exact has no effect, since each worker brings its own batches; exactness "
                     "needs indexable data");
+    return true;
+}
+
+static bool has_jobs_spec(const struct coord *coord, const struct spec *spec, struct error *error)
+{
+    const struct spec *job = &coord->job.record.spec;
+    if (codec_digest(&spec_schema, spec) == coord->job.spec_digest)
+        return true;
+    if (!spec_matches(job, spec, error))
+        return false;
+    if (spec->total_steps == job->total_steps)
+        return FAIL(error, "its optimizer or its frozen tensors are not the job's");
+    return FAIL(error, "it has %" PRIu64 " steps, but the job has %" PRIu64, spec->total_steps,
+                job->total_steps);
+}
+
+/* Nodes may differ in a path or a rank. Such arguments say nothing about the job. */
+static void mark_varying(struct coord *coord, const struct differences *arguments,
+                         const struct node *node)
+{
+    struct description marks = {0};
+    struct report report = {""};
+    struct error error;
+    EACH (difference, arguments, items)
+        *APPEND(&marks, settings) = (struct setting){
+            TOPIC_ARGUMENT, (difference->now != NULL ? difference->now : difference->was)->name, "",
+            true};
+    differences_list(arguments, "another worker's", LISTED_BYTES, &report);
+    struct description marked = description_with_marks(&coord->job.record.description, &marks);
+    if (description_check(&marked, &error)) {
+        events_emit(coord, EVENT_WARNING, node->name, NULL,
+                    "on %s, %s; a later start may differ in that too", node->name, report.text);
+        record_set_description(coord, &marked);
+    }
+    free(marked.settings);
+    free(marks.settings);
+}
+
+/* The arguments of a resume must be the job's on every node, so that it does not matter which comes
+ * first. */
+static bool is_like_the_others(struct coord *coord, const struct applicant *applicant,
+                               const struct node *node, struct report *why_not)
+{
+    struct error error;
+    if (!has_jobs_spec(coord, &applicant->spec, &error)) {
+        report_add(why_not, "%s", error.text);
+        return false;
+    }
+    /* A coordinator without its database may have the spec from a server. */
+    if (coord->job.record.description.steps == 0 && applicant->description.steps != 0)
+        record_set_description(coord, &applicant->description);
+    struct differences differences =
+        differences_find(&coord->job.record.description, &applicant->description);
+    bool resumes = !coord->job.started && checkpoints_newest(coord) != NULL &&
+                   coord->job.former.record.description.steps != 0 &&
+                   !coord->options.accept_changes;
+    bool is_alike = differences.items_count == 0 ||
+                    (!resumes && !differences_have_topic(&differences, TOPIC_SETTING) &&
+                     !differences_have_topic(&differences, TOPIC_SCHEDULE) &&
+                     !differences_have_topic(&differences, TOPIC_DATA));
+    if (!is_alike)
+        differences_list(&differences, coord->job.started ? "the job's" : "another worker's",
+                         LISTED_BYTES, why_not);
+    else if (differences.items_count > 0)
+        mark_varying(coord, &differences, node);
+    free(differences.items);
+    return is_alike;
+}
+
+static void refuse(struct coord *coord, const struct message *message, const char *reason)
+{
+    struct refusal refusal = {codec_digest(&applicant_schema, &message->applicant), reason};
+    context_send(coord, TO_NODE, message->envelope.sender,
+                 (struct message){MSG_REFUSAL, .refusal = refusal});
+}
+
+/* Before the start nothing says which of two workers is the right one, so the job fails. */
+static bool take_further(struct coord *coord, const struct message *message,
+                         const struct node *node)
+{
+    struct report why_not = {""};
+    struct strbuf what;
+    if (is_like_the_others(coord, &message->applicant, node, &why_not))
+        return true;
+    report_add(&why_not, "; run the same program with the same settings everywhere");
+    strbuf_set(&what, "the workers differ from each other, as one on %s shows", node->name);
+    if (coord->job.started || job_has_ended(coord->job.outcome))
+        refuse(coord, message, why_not.text);
+    else
+        refuse_start(coord, what.text, &why_not);
+    return false;
+}
+
+void admission_on_applicant(struct coord *coord, const struct message *message)
+{
+    struct error error;
+    const struct applicant *applicant = &message->applicant;
+    const struct node *node = nodes_find(coord, message->envelope.sender);
+    if (node == NULL || !nodes_have_all_reported(coord) || coord->job.outcome == JOB_FAILED)
+        return;
+    if (!is_sound(coord, applicant, &error)) {
+        refuse(coord, message, error.text);
+        return;
+    }
+    if (!(coord->job.spec_digest == 0 ? take_first(coord, applicant)
+                                      : take_further(coord, message, node)))
+        return;
+    struct acceptance acceptance = {codec_digest(&applicant_schema, applicant), coord->random};
+    if (applicant->description.settings_count + coord->job.record.description.settings_count > 0)
+        context_send(coord, TO_NODE, node->incarnation,
+                     (struct message){MSG_ACCEPTANCE, .acceptance = acceptance});
 }
 
 static bool nodes_are_ready(const struct coord *coord, struct error *why_not)

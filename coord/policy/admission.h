@@ -1,12 +1,13 @@
-/* admission.h: which spec the job has, and when it starts. Brokers admit to the step loop only the
- * workers that have the job's spec. */
+/* admission.h: which spec and description the job has, and when it starts. Brokers admit to the
+ * step loop only the workers that have both. */
 #ifndef PACE_COORD_POLICY_ADMISSION_H
 #define PACE_COORD_POLICY_ADMISSION_H
 
 #include "coord/context.h"
 
-/* Settles on the first spec that fits the checkpoints, and refuses any other. */
-void admission_on_spec(struct coord *coord, const struct message *message);
+/* Settles on the first applicant, and accepts those like it. Any difference before the start fails
+ * the job, and a later one refuses the worker. */
+void admission_on_applicant(struct coord *coord, const struct message *message);
 
 /* Whether enough nodes are ready, and their workers have started or have had their time to. */
 bool admission_is_ready(const struct coord *coord, struct error *why_not);

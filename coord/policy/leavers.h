@@ -9,6 +9,6 @@
 #include "coord/context.h"
 
 /* Answers each of the node's workers that asks. */
-void leavers_on_heartbeat(struct coord *coord, const struct node *node);
+void leavers_on_heartbeat(struct coord *coord, struct node *node);
 
 #endif

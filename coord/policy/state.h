@@ -8,7 +8,8 @@
 struct admission {
     bool any_admitted; /* A worker has been in the step loop since `first_admitted_ms`. */
     uint64_t first_admitted_ms;
-    uint32_t rollbacks; /* Their count at that time. Each rollback starts the wait again. */
+    uint32_t rollbacks;       /* Their count at that time. Each rollback starts the wait again. */
+    uint64_t search_until_ms; /* How long the first worker waits for the folders to be searched. */
 };
 
 struct stragglers {
@@ -52,8 +53,22 @@ struct poison {
     uint64_t lost_at;      /* The step at which every copy of the state was last lost. */
 };
 
+/* The last SECURE of each of a node's workers, and whether its verdict made that worker the leader.
+ */
+struct node_leavers {
+    struct lead_verdict {
+        uint64_t serial;
+        uint32_t start;
+        bool leads;
+    } verdicts[MAX_NODE_WORKERS];
+};
+
 struct leavers {
     uint64_t left_at; /* The step whose state a worker last had as it left the loop. */
+    /* The last worker that was told to lead outside the loop, and the state that it had. */
+    uint64_t leader_node;
+    uint32_t leader_index;
+    struct state_version led_at;
 };
 
 struct streams {

@@ -37,7 +37,7 @@ def test_a_program_that_crashes_shows_its_own_error_first(lab, ending, how):
     status = lab.status()
     assert status["state"] == "failed"
     assert status["reason"].endswith(": bad learning rate ?")
-    assert [(w["state"], w["restarts"]) for w in workers_of(status).values()] == [("dead", 2)] * 2
+    assert [(w["state"], w["restarts"]) for w in workers_of(status).values()] == [("dead", 0)] * 2
 
 
 def test_a_plain_program_is_supervised_and_its_output_kept(lab):

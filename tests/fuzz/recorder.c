@@ -190,7 +190,7 @@ void __wrap_trainer_handle(struct sim *sim, struct sim_event *event)
         record_begin("loop", event->worker);
         record_setup(event->worker,
                      (struct cue){.detail = sim->map_every, .who = event->worker->node->has_gpus},
-                     &(struct message){MSG_SPEC, .spec = sim->spec});
+                     &(struct message){MSG_APPLICANT, .applicant.spec = sim->spec});
     }
     if (event->kind == SIM_WORKER_MESSAGE)
         record_cue(event->worker, (struct cue){LOOP_MESSAGE}, event->message);

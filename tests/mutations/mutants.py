@@ -629,4 +629,43 @@ BY_SCENARIO = {
             ("broker/broker.c", "event->exit == EXIT_CLEAN", "true"),
         ],
     },
+    "ended-job-starts-again": {
+        "train on after the program has ended the job": [
+            ("coord/plan/early_end.c", "record_set_early_end(coord, end);", "(void)end;"),
+        ],
+    },
+    "paused-job-starts-again": {
+        "take a pause for the end": [
+            ("broker/broker.c", "|= message->stop.final;", "= true;"),
+        ],
+    },
+    "changed-job-starts-again": {
+        "resume whatever the description": [
+            ("coord/job/resume.c", "changes.items_count == 0 && !changes_bits", "!changes_bits"),
+        ],
+    },
+    "workers-differ-at-start": {
+        "admit a worker by its spec alone": [
+            ("broker/workers/session.c", "|| !is_accepted(broker, worker)", ""),
+        ],
+    },
+    "every-worker-has-a-typo": {
+        "restart a worker before the others have failed too": [
+            ("broker/workers/supervisor.c", "!is_held(broker, process) &&", ""),
+        ],
+    },
+    "program-fails-the-job": {
+        "commit a save after the program has failed the job": [
+            (
+                "coord/job/lifecycle.c",
+                "coord->job.disowned |= text_is_set(heartbeat->failure);",
+                "",
+            ),
+        ],
+    },
+    "all-leave-together": {
+        "let every worker lead that leaves last": [
+            ("coord/policy/leavers.c", "(has_it || is_vacant) &&", ""),
+        ],
+    },
 }

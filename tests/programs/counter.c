@@ -280,7 +280,7 @@ static void after_step(pace_job *job, uint64_t step)
     if (map_every > 0 && step % map_every == map_every - 1)
         map(job, step);
     if (cue("STOP", step))
-        pace_job_stop(job);
+        pace_job_pause(job);
     spoil_state(step);
     if (cue("QUIT", step) || (cue("QUIT_SECOND_TIME", step) && !first_time("passed"))) {
         pace_job_leave(job, true);

@@ -121,9 +121,15 @@ static pace_status train(pace_job *job, FILE *log)
         if (!cue("SKIP", step.number))
             update(job, &step, log);
         if (cue("STOP", step.number))
+            pace_job_pause(job);
+        if (cue("END", step.number))
             pace_job_stop(job);
-        if (is_due("BREAK_OFF", step.number))
-            return pace_job_leave(job, true);
+        if (is_due("BREAK_OFF", step.number)) {
+            status = pace_job_leave(job, true);
+            if (pace_job_is_leader(job))
+                puts("leads after leaving");
+            return status;
+        }
         if (is_due("EXIT", step.number))
             return PACE_OK;
         if (is_due("EVALUATE", step.number) && first_time("evaluated")) {

@@ -33,6 +33,8 @@ static bool is_fair_failure(const struct sim *sim, const char *text)
     /* Without its database, a first save that was cut short looks like a damaged checkpoint. */
     if (strstr(text, "lacks its manifest or its shares") != NULL)
         return sim->forgot && !sim->has_committed;
+    if (strstr(text, "every worker had this error") != NULL)
+        return sim->crashes > 0;
     /* The loss itself has been judged, as an event of its own. */
     if (strstr(text, "on are lost") != NULL)
         return true;

@@ -123,10 +123,13 @@ static void choose_settings(struct sim *sim)
     sim->log_bytes = sim->seed % 31 >= 27;
     sim->options.least_pause_ms = sim->seed % 19 == 2 ? 40 : 0;
     sim->has_slow_worker = sim->seed % 17 == 15;
+    for (uint32_t i = 0; i < SIM_NODES && sim->seed % 3 == 2; i++)
+        sim->rates[i] = "0.1";
     sim->may_stop = chance_percent(chance, 15);
     if (sim->seed % 11 == 5 && !sim->poison.in_slot) {
         sim->stop_at = 1 + sim->seed / 22 % SIM_STEPS;
         sim->all_stop = sim->seed % 2 == 0 && !sim->may_stop;
+        sim->stop_is_final = sim->seed % 3 != 0;
         sim->may_stop = true;
     }
     if (sim->seed % 23 == 7 && !sim->poison.in_slot && sim->severity != LASTING) {
@@ -307,7 +310,7 @@ static const struct scenario *scenario_at(size_t index)
 {
     static const struct scenario *const lists[] = {
         database_scenarios, leaving_scenarios, links_scenarios,  replicas_scenarios,
-        servers_scenarios,  silence_scenarios, storage_scenarios};
+        servers_scenarios,  silence_scenarios, starts_scenarios, storage_scenarios};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         for (const struct scenario *one = lists[i]; one->name != NULL; one++)
             if (index-- == 0)

@@ -198,8 +198,11 @@ struct sim {
     bool has_slow_worker;
     uint32_t leave_percent, depart_percent, map_every;
     uint64_t stop_at; /* Where the leader, or with `all_stop` each worker, stops the job. */
-    bool all_stop;
-    uint64_t *actions_hash; /* NULL unless it is wanted. */
+    bool all_stop, stop_is_final;
+    const char *rates[SIM_NODES]; /* A setting of each node's workers, or NULL for none. */
+    uint32_t leaders_at_exit;     /* Workers that have quit, and were told to lead. */
+    bool has_typo;                /* Every worker fails before its HELLO. */
+    uint64_t *actions_hash;       /* NULL unless it is wanted. */
     uint64_t quit_at;    /* Each worker departs instead of applying the result that leads here. */
     bool quits_abruptly; /* It exits there without leaving the loop. Only in async mode. */
     bool quits_in_doubt; /* It has its copy withheld, and never departs. */
@@ -262,7 +265,8 @@ bool sim_step(struct sim *sim);          /* Handles an event. False once the job
 
 /* scenarios/: the last of each list has no name. */
 extern const struct scenario database_scenarios[], leaving_scenarios[], links_scenarios[],
-    replicas_scenarios[], servers_scenarios[], silence_scenarios[], storage_scenarios[];
+    replicas_scenarios[], servers_scenarios[], silence_scenarios[], starts_scenarios[],
+    storage_scenarios[];
 
 /* queue.c */
 void sim_after(struct sim *sim, uint64_t delay_ms, struct sim_event event);

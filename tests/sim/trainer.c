@@ -134,7 +134,7 @@ static void maybe_stop(struct sim *sim, struct sim_worker *worker)
         !(sim->all_stop || loop->assign.leader))
         return;
     sim_trace(sim, "%s.%u asks for a stop", worker->node->name, worker->index);
-    loop_stop(loop);
+    loop_stop(loop, sim->stop_is_final);
 }
 
 /* As its loss, so that a result's loss says whose batches it holds. */
@@ -334,6 +334,7 @@ static enum loop_action next_turn(const struct sim *sim, struct sim_worker *work
 static void on_gone(struct sim *sim, struct sim_worker *worker)
 {
     bool stays = worker->securing && !(worker->quitting && sim->seed % 2 == 0);
+    sim->leaders_at_exit += worker->securing && worker->quitting && loop_is_leader(&worker->loop);
     worker->securing = false;
     if (stays)
         be_busy(sim, worker, chance_in(&sim->chance, 1, worker->quitting ? 500 : 2000));
@@ -399,10 +400,17 @@ static void start(struct sim *sim, struct sim_worker *worker)
         model_describe(sim, &worker->state, &worker->model, worker->ballast);
     loop_init(&worker->loop, &sim->spec, false, worker->state.device);
     worker->loop.share_pool.available = worker->loop.copy_pool.available = faults_memory_available;
+    if (sim->has_typo) {
+        worker->life.last_out_ms = sim->now_ms + chance_in(&sim->chance, 1, 3000);
+        trainer_exit(sim, worker, EXIT_OWN_ERROR);
+        return;
+    }
+    struct setting rate = {TOPIC_SETTING, "the rate", sim->rates[worker->node - sim->nodes]};
     outbox_send(&worker->loop.outbox, TO_BROKER, 0,
                 &(struct message){
                     MSG_HELLO,
-                    .hello = {worker->life.number, CHANNEL_JOB, sim->spec, worker->node->has_gpus},
+                    .hello = {worker->life.number, CHANNEL_JOB, sim->spec, worker->node->has_gpus,
+                              .description = {sim->spec.total_steps, &rate, rate.value != NULL}},
                     .data = worker->loop.progress_word});
     be_busy(sim, worker, chance_in(&sim->chance, 1, 500));
 }

@@ -12,7 +12,7 @@
 #define SUITES(X) \
     X(kernels) X(reduce) X(allreduce) X(groups) X(group_api) X(broker) X(nccl) X(coord) X(codec) \
     X(lineage) X(sampler) X(channel) X(manifest) X(store) X(pages) X(api) X(optimizers) \
-    X(metrics) X(database) X(state) X(fingerprint) X(json_keys)
+    X(metrics) X(database) X(state) X(fingerprint) X(json_keys) X(description)
 // clang-format on
 
 #define DECLARE_SUITE(name) void add_##name##_tests(TCase *tests);

@@ -13,6 +13,7 @@ SAME(PACE_BF16, DTYPE_BF16);
 SAME(PACE_C128, DTYPE_C128);
 SAME(PACE_TOTAL, ROLE_TOTAL);
 SAME(PACE_ALIAS, ENTRY_ALIAS);
+SAME(PACE_DATA, TOPIC_DATA);
 
 /* A field that is added later must change the size, which padding at the end would hide. */
 #define ENDS_WITH(type, last)                                                                      \
@@ -130,6 +131,9 @@ pace_status pace_job_new(const pace_options *options, pace_job **job)
     made->loop.progress.lr = NAN;
     if (job_settle(made, broker_client_init(&made->broker_client, &made->error)) != PACE_OK)
         return made->failure;
+    const char *leads = getenv(ENV_LEADER);
+    made->loop.assign.leader =
+        !broker_client_has_broker() || (leads != NULL && strcmp(leads, "1") == 0);
     const char *name = getenv(ENV_WORKER);
     if (!text_is_set(name))
         name = "solo";
@@ -156,6 +160,7 @@ void pace_job_free(pace_job *job)
     text_set_clear(&job->segment_names);
     arena_free(job->arena);
     free(job->spec.segments);
+    free(job->description.settings);
     free(job->indices);
     free(job->peeked);
     free(job->logbook);
@@ -181,11 +186,7 @@ uint64_t pace_job_total_steps(const pace_job *job)
 
 bool pace_job_is_leader(const pace_job *job)
 {
-    if (job == NULL || job->failure != PACE_OK)
-        return false;
-    if (job->loop.end != NULL)
-        return job->loop.end->leader;
-    return job->loop.assign.leader && !loop_step_is_discarded(&job->loop);
+    return job != NULL && job->failure == PACE_OK && loop_is_leader(&job->loop);
 }
 
 bool pace_job_is_finished(const pace_job *job)

@@ -10,7 +10,9 @@
 struct pace_job {
     pace_options options;
     struct spec spec;
-    struct arena *arena; /* For the spec's names and shapes. */
+    struct description description;
+    size_t described_bytes;
+    struct arena *arena; /* For the spec's names and shapes, and the description's texts. */
     struct text_set segment_names;
     const char *name;
     struct device *device; /* NULL without a GPU. */
@@ -61,6 +63,9 @@ pace_status job_check_result(pace_job *job);
 pace_status job_check_updatable(pace_job *job);
 pace_status job_check_segment(pace_job *job, uint32_t segment, enum segment_form segment_form,
                               bool lacks_data);
+
+/* Adds the program's arguments and the job's length to the description, and sorts it. */
+pace_status job_finish_description(pace_job *job);
 
 /* Checks that the parameter servers can hold all of the state. */
 pace_status job_check_async(pace_job *job);

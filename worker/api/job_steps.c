@@ -35,7 +35,8 @@ pace_status job_start(pace_job *job)
         !job->options.manual_state)
         return JOB_FAIL(job, PACE_INVALID,
                         "the job has no state; add its weights with pace_state_add_tensor()");
-    if (job->spec.async && job_check_async(job) != PACE_OK)
+    if ((job->spec.async && job_check_async(job) != PACE_OK) ||
+        job_finish_description(job) != PACE_OK)
         return job->failure;
     job->indices = calloc(job->spec.micro_batch + 1, sizeof *job->indices);
     if (job->indices == NULL ||
@@ -52,7 +53,8 @@ pace_status job_start(pace_job *job)
                                       .spec = job->spec,
                                       .on_gpu = job->device != NULL,
                                       .gpu = gpu,
-                                      .state_size = tree_lay_out(&job->state.tree)},
+                                      .state_size = tree_lay_out(&job->state.tree),
+                                      .description = job->description},
                             .data = job->loop.progress_word};
     if (job_settle(job, broker_client_connect(&job->broker_client, hello, &job->error)) != PACE_OK)
         return job->failure;
@@ -347,13 +349,23 @@ pace_status pace_job_run_dry(pace_job *job)
     return job_send(job, true);
 }
 
-pace_status pace_job_stop(pace_job *job)
+static pace_status stop(pace_job *job, bool final)
 {
     pace_status status = job_start(job);
     if (status != PACE_OK)
         return status;
-    loop_stop(&job->loop);
+    loop_stop(&job->loop, final);
     return job_send(job, true);
+}
+
+pace_status pace_job_stop(pace_job *job)
+{
+    return stop(job, true);
+}
+
+pace_status pace_job_pause(pace_job *job)
+{
+    return stop(job, false);
 }
 
 pace_status pace_job_leave(pace_job *job, bool applied)
@@ -418,19 +430,4 @@ pace_status pace_job_depart(pace_job *job)
     if (status <= PACE_OK)
         sigterm_release(job);
     return status;
-}
-
-pace_status pace_job_pause(pace_job *job)
-{
-    return pace_job_stop(job);
-}
-
-pace_status pace_job_fail(pace_job *job, const char *reason)
-{
-    return job == NULL || reason == NULL ? PACE_INVALID : PACE_OK;
-}
-
-pace_status pace_job_describe(pace_job *job, pace_topic topic, const char *name, const char *value)
-{
-    return topic > PACE_DATA || name == NULL || value == NULL ? PACE_INVALID : job_check(job);
 }

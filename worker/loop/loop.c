@@ -168,7 +168,7 @@ void loop_come_back(struct loop *loop)
         loop_finish_step(loop);
     if (loop->away && loop->end == NULL)
         loop_tell(loop, (struct message){MSG_LEAVE, .leave.away = false});
-    loop->away = loop->withholds = false;
+    loop->away = loop->withholds = loop->asked_away = false;
     loop->securing = 0;
 }
 
@@ -220,8 +220,18 @@ void loop_run_dry(struct loop *loop)
     loop->unfinished = loop->unfinished && loop->totals.data.buffer != NULL;
 }
 
-void loop_stop(struct loop *loop)
+bool loop_is_leader(const struct loop *loop)
 {
+    if (loop->end != NULL)
+        return loop->end->leader;
+    if (loop->asked_away)
+        return loop->leads_away;
+    return loop->assign.leader && !loop_step_is_discarded(loop);
+}
+
+void loop_stop(struct loop *loop, bool final)
+{
+    loop->stop.final |= final;
     bool in_step = loop->phase != PHASE_BETWEEN || loop->unfinished;
     if (loop->stop.at == 0 && !loop_step_is_discarded(loop))
         loop->stop.at = loop_step(loop) + in_step;

@@ -104,6 +104,8 @@ struct loop {
     struct bytes never_finite;    /* See `exemptions` in worker/state/fingerprint.h. */
     uint64_t securing, securings; /* The serial of the open SECURE or 0, and the last serial. */
     bool withholds;               /* As in struct secure. */
+    /* Once a worker that has left has sent a SECURE, the answer says whether it leads. */
+    bool asked_away, leads_away;
     struct loop_map map;
     const struct end *end;
     bool out_of_memory;
@@ -178,8 +180,11 @@ enum loop_action loop_next_securing(struct loop *loop);
 /* Not in PHASE_INNER. From now on the worker only follows. */
 void loop_run_dry(struct loop *loop);
 
-/* Asks for the job to end once the open step, if any, is done. */
-void loop_stop(struct loop *loop);
+/* Asks for the job to stop once the open step, if any, is done. See struct stop for `final`. */
+void loop_stop(struct loop *loop, bool final);
+
+/* Before the first step it is `assign.leader`, which the driver sets. */
+bool loop_is_leader(const struct loop *loop);
 
 /* Leaves for good. loop_next_departing() then stays only as long as the state has to be saved. */
 void loop_depart(struct loop *loop);

@@ -145,6 +145,8 @@ void loop_secure(struct loop *loop)
     if ((!loop->mode->has_servers && loop->progress.state.step == 0) || loop->end != NULL)
         return;
     loop->securing = ++loop->securings;
+    loop->leads_away &= loop->asked_away;
+    loop->asked_away = true;
     loop_tell(loop, (struct message){MSG_SECURE,
                                      .secure = {loop->securing, .withhold = loop->withholds}});
 }
@@ -161,5 +163,14 @@ bool loop_owes_copy(const struct loop *loop, const struct message *message)
 
 enum loop_action loop_next_securing(struct loop *loop)
 {
+    const struct message *message;
+    DL_FOREACH (loop->inbox, message) {
+        if (loop->securing != 0 && message->type == MSG_END)
+            loop->leads_away = message->end.leader;
+        if (message->type == MSG_SECURE && message->secure.serial == loop->securing) {
+            loop->leads_away = message->secure.leader;
+            break;
+        }
+    }
     return loop->mode->next_securing(loop);
 }

@@ -62,6 +62,8 @@ static bool admit(struct node *node, const struct broker_event *event)
         return *running;
     case ON_WORKER_EXITED:
         return !linked[CHANNEL_JOB] && !linked[CHANNEL_GROUP] && take(running);
+    case ON_WORKER_FAILS_JOB:
+        return *running && message != NULL && message->type == MSG_HELLO;
     case ON_SERVICE_MESSAGE:
         return message != NULL && node->service_running[event->storage];
     case ON_SERVICE_STARTED:

@@ -1,0 +1,130 @@
+/* Starts that are not the same job, ends that last, errors of the program, and who leads. */
+#include "tests/sim/timeline.h"
+
+static void set_rate(struct sim *sim, const char *rate)
+{
+    for (uint32_t i = 0; i < SIM_NODES; i++)
+        sim->rates[i] = rate;
+}
+
+static void train_until_stop(struct sim *sim, bool final)
+{
+    sim->stop_at = 10;
+    sim->may_stop = sim->all_stop = true;
+    sim->stop_is_final = final;
+    set_rate(sim, "0.1");
+    start(sim, "11");
+}
+
+/* Lets the run end, and starts every process again. With an odd seed the database is lost. */
+static void start_again(struct sim *sim)
+{
+    while (sim_step(sim))
+        continue;
+    strike(sim, "start again", "");
+    hosts_kill_coord(sim);
+    EACH (node, sim, nodes) {
+        hosts_kill_node(sim, node);
+        node->finished = false;
+        sim_after(sim, chance_in(&sim->chance, 1, 1000),
+                  (struct sim_event){.kind = SIM_NODE_START, .node = node});
+    }
+    sim->ended = sim->coord_has_exited = sim->all_stop = sim->failed = false;
+    sim->last_step = NEVER;
+    sim->stop_at = 0;
+    sim->final_rounded = 0;
+    if (sim->seed % 2 == 1)
+        faults_replace_database(sim, NULL);
+    else
+        sim_after(sim, 1, (struct sim_event){.kind = SIM_COORD_START});
+}
+
+static void ended_job_starts_again(struct sim *sim)
+{
+    train_until_stop(sim, true);
+    start_again(sim);
+    EXPECT(said(sim, "nothing is trained") && sim->coord_has_exited && sim->furthest == 10);
+}
+
+static void paused_job_starts_again(struct sim *sim)
+{
+    train_until_stop(sim, false);
+    start_again(sim);
+    EXPECT(sim->furthest == SIM_STEPS);
+}
+
+/* The refusal must not make the changed start the job's, so it is tried twice. */
+static void changed_job_starts_again(struct sim *sim)
+{
+    train_until_stop(sim, true);
+    for (int i = 0; i < 2; i++) {
+        start_again(sim);
+        set_rate(sim, "0.5");
+        sim->may_fail = true;
+        EXPECT(sim->failed && said(sim, "the rate is 0.5, but the job's is 0.1"));
+    }
+    start_again(sim);
+    sim->options.accept_changes = true;
+    EXPECT(said(sim, "--accept-changes: the rate is 0.5") && sim->furthest == SIM_STEPS);
+}
+
+static void workers_differ_at_start(struct sim *sim)
+{
+    set_rate(sim, "0.1");
+    sim->rates[2] = "0.5";
+    sim->may_fail = true;
+    start(sim, "111");
+    EXPECT(sim->failed && said(sim, "the workers differ") && sim->furthest == 0);
+}
+
+static void every_worker_has_a_typo(struct sim *sim)
+{
+    sim->has_typo = sim->may_fail = true;
+    start(sim, "21");
+    EXPECT(sim->coord_has_exited);
+    EACH (node, sim, nodes)
+        EACH (worker, node, workers)
+            if (worker->life.number != 1 || !sim->failed)
+                sim_fail(sim, "a worker was restarted after an error that all had");
+}
+
+/* The save of step 10 is on its way to the disks. */
+static void program_fails_the_job(struct sim *sim)
+{
+    struct outbox outbox = {0};
+    sim->options.checkpoint_every = 5;
+    sim->may_fail = true;
+    start(sim, "11");
+    REACH(saved_step(sim) == 5 && sim->furthest >= 8);
+    uint64_t saved = saved_step(sim);
+    sim->nodes->services[STORAGE_NODE].life.paused_until_ms = sim->now_ms + 2000;
+    REACH(sim->furthest == 12);
+    strike(sim, "fail the job on", "n1.0");
+    outbox_send(&outbox, TO_BROKER, 0,
+                &(struct message){MSG_HELLO, .hello.failure = "it is wrong"});
+    hosts_tell_broker(
+        sim, &sim->nodes[1], 1,
+        (struct broker_event){ON_WORKER_FAILS_JOB, .message = sim_decode(sim, outbox.actions)});
+    outbox_clear(&outbox);
+    EXPECT(said(sim, "the job failed: it is wrong") && sim->coord_has_exited &&
+           saved_step(sim) == saved);
+}
+
+static void all_leave_together(struct sim *sim)
+{
+    sim->quit_at = 13;
+    sim->may_stop = true;
+    start(sim, sim->seed % 2 == 0 ? "3" : "21");
+    EXPECT(sim->coord_has_exited && sim->leaders_at_exit == 1);
+}
+
+const struct scenario starts_scenarios[] = {
+    {"ended-job-starts-again", ended_job_starts_again},
+    {"paused-job-starts-again", paused_job_starts_again},
+    {"changed-job-starts-again", changed_job_starts_again},
+    {"workers-differ-at-start", workers_differ_at_start},
+    {"every-worker-has-a-typo", every_worker_has_a_typo},
+    {"program-fails-the-job", program_fails_the_job},
+    {"all-leave-together", all_leave_together},
+    {NULL},
+};

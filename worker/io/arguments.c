@@ -1,0 +1,181 @@
+#include "worker/io/arguments.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include "common/util/codec.h"
+#include "common/util/text.h"
+
+/* What a clipped word keeps of itself. The rest of the room is for its hash, and a count. */
+enum { KEPT_BYTES = MAX_ARGUMENT_BYTES - 40 };
+
+struct word {
+    char text[MAX_ARGUMENT_BYTES];
+};
+
+struct parser {
+    const char *at, *end;
+    struct description *description;
+    struct arena *arena;
+    uint32_t first; /* The first of the description's settings that is an argument. */
+    bool ok;
+};
+
+/* The word that is next, or "" at the end. */
+static const char *peek(const struct parser *parser)
+{
+    return parser->at < parser->end ? parser->at : "";
+}
+
+static const char *take(struct parser *parser)
+{
+    const char *word = peek(parser);
+    if (parser->at < parser->end)
+        parser->at += strlen(word) + 1;
+    return word;
+}
+
+static struct word clip(const char *text, size_t length)
+{
+    struct word word;
+    int kept =
+        snprintf(word.text, sizeof word.text, "%.*s", (int)min_u64(length, KEPT_BYTES), text);
+    if (length > KEPT_BYTES || !text_is_utf8(word.text))
+        snprintf(word.text + kept, sizeof word.text - (size_t)kept, "...%016" PRIx64,
+                 (uint64_t)XXH3_64bits(text, length));
+    text_repair_utf8(word.text);
+    return word;
+}
+
+/* A name that comes again is counted, as in "--layers (2)". */
+static void add(struct parser *parser, struct word name, const char *value)
+{
+    struct description *description = parser->description;
+    size_t length = strlen(name.text);
+    uint32_t count = 1;
+    for (uint32_t i = parser->first; i < description->settings_count; i++) {
+        const char *other = description->settings[i].name;
+        count += strncmp(other, name.text, length) == 0 &&
+                 (other[length] == '\0' || strncmp(other + length, " (", 2) == 0);
+    }
+    if (count > 1)
+        snprintf(name.text + length, sizeof name.text - length, " (%u)", count);
+    struct word clipped = clip(value, strlen(value));
+    parser->ok &= description_add(
+        description, (struct setting){TOPIC_ARGUMENT, name.text, clipped.text}, parser->arena);
+}
+
+static const char *file_name(const char *path)
+{
+    const char *slash = strrchr(path, '/');
+    return slash == NULL ? path : slash + 1;
+}
+
+static bool is_flag(const char *word)
+{
+    return word[0] == '-' && word[1] != '\0' && word[1] != '.' && !isdigit((unsigned char)word[1]);
+}
+
+/* The length of the name in `--name=value` or `name=value`, or 0. */
+static size_t assigned_name(const char *word)
+{
+    size_t length = strcspn(word, "=/ ");
+    return word[length] == '=' ? length : 0;
+}
+
+static void take_python_words(struct parser *parser)
+{
+    const struct word script = {"the script"};
+    while (is_flag(peek(parser))) {
+        const char *flag = take(parser);
+        /* Single letters may be joined, as in -um. */
+        const char *letter = flag[1] == '-' ? NULL : strpbrk(flag, "cmWX");
+        if (letter == NULL)
+            continue;
+        const char *value = letter[1] == '\0' ? take(parser) : letter + 1;
+        if (*letter == 'm')
+            add(parser, script, value);
+        if (*letter == 'm' || *letter == 'c')
+            return;
+    }
+    add(parser, script, file_name(take(parser)));
+}
+
+static bool has_value(const struct parser *parser)
+{
+    return parser->at < parser->end && !is_flag(parser->at) && assigned_name(parser->at) == 0;
+}
+
+/* A module may run a further script. */
+static const char *without_script_path(const char *word)
+{
+    size_t length = strlen(word);
+    return length > 3 && strcmp(word + length - 3, ".py") == 0 ? file_name(word) : word;
+}
+
+bool arguments_describe(const char *line, size_t size, struct description *description,
+                        struct arena *arena)
+{
+    struct parser parser = {line, line + size, description, arena, description->settings_count,
+                            true};
+    const char *executable = file_name(take(&parser));
+    if (strncmp(executable, "python", strlen("python")) == 0)
+        take_python_words(&parser);
+    struct word flag = {""};
+    uint32_t positionals = 0;
+    while (parser.at < parser.end &&
+           description->settings_count - parser.first + 1 < MAX_ARGUMENTS) {
+        const char *word = take(&parser);
+        size_t assigned = assigned_name(word);
+        struct word name;
+        if (assigned > 0) {
+            add(&parser, clip(word, assigned), word + assigned + 1);
+            flag = is_flag(word) ? clip(word, assigned) : flag;
+        } else if (is_flag(word)) {
+            flag = clip(word, strcspn(word, " "));
+            add(&parser, flag,
+                strchr(word, ' ') != NULL ? word
+                : has_value(&parser)      ? take(&parser)
+                                          : "");
+        } else if (flag.text[0] != '\0') {
+            add(&parser, flag, word);
+        } else {
+            snprintf(name.text, sizeof name.text, "argument %u", ++positionals);
+            add(&parser, name,
+                positionals == 1 && parser.first < description->settings_count
+                    ? without_script_path(word)
+                    : word);
+        }
+    }
+    if (parser.at < parser.end) {
+        struct word digest;
+        snprintf(digest.text, sizeof digest.text, "%016" PRIx64,
+                 (uint64_t)XXH3_64bits(parser.at, (size_t)(parser.end - parser.at)));
+        add(&parser, (struct word){"the hash of the last arguments"}, digest.text);
+    }
+    return parser.ok;
+}
+
+bool arguments_describe_own(struct description *description, struct arena *arena)
+{
+    struct bytes line = {0};
+    char piece[4096];
+    bool ok = true;
+    int fd = open("/proc/self/cmdline", O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return true;
+    for (ssize_t got;
+         ok && (got = read(fd, piece, sizeof piece)) != 0 && (got > 0 || errno == EINTR);)
+        ok = got < 0 || bytes_append(&line, piece, (size_t)got);
+    close(fd);
+    /* A program that has set its title may have left the last word open. */
+    ok = ok && bytes_append(&line, "", 1) &&
+         arguments_describe((const char *)line.data, line.size - 1, description, arena);
+    free(line.data);
+    return ok;
+}
