@@ -6,6 +6,7 @@
 
 #include "common/util/xalloc.h"
 #include "coord/checkpoint/import.h"
+#include "coord/checkpoint/manifests.h"
 #include "coord/checkpoint/reconcile.h"
 #include "coord/checkpoint/schedule.h"
 #include "coord/checkpoint/shared_dir.h"
@@ -138,8 +139,10 @@ static void on_message(struct coord *coord, struct message *message, uint64_t fr
             maps_on_ask(coord, message);
         break;
     case MSG_MANIFEST:
-        if (is_of_job)
+        if (is_of_job) {
             import_on_manifest(coord, &message->manifest);
+            manifests_on_read(coord, &message->manifest);
+        }
         break;
     /* These are brokers' answers to clients. */
     case MSG_OUTPUT:

@@ -52,8 +52,8 @@ struct mode_ops;
 struct session {
     const struct mode_ops *mode; /* NULL until the HELLO. */
     struct message *hello;
-    uint64_t digest,
-        applicant_digest; /* Of the spec in the HELLO, and of that with its description. */
+    uint64_t digest;           /* Of the spec in the HELLO. */
+    uint64_t applicant_digest; /* Of that with its description. */
     bool admitted, ended;
     bool away, dry, retiring, departing; /* As in struct liveness. */
     struct stop stop;

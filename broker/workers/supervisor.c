@@ -344,6 +344,8 @@ static void start_if_due(struct broker *broker, struct worker *worker)
     if (is_leaving(broker) || (broker->draining && !process->only_saves) ||
         broker->failure != NULL || job_has_ended(broker->plan->outcome)) {
         process->gone = true;
+        process->failed |= process->starts == 1 && process->startup_error.digest != 0 &&
+                           broker->plan->outcome == JOB_FAILED;
         heartbeat_soon(broker);
     } else if (may_start(broker, process) && !is_held(broker, process) &&
                broker_is_due(broker, process->start_at_ms)) {

@@ -38,6 +38,13 @@ static json_t *describe(const struct manifest *manifest)
     for (uint32_t id = 0; id < manifest->state.entries_count; id++)
         if (manifest->state.entries[id].kind < ENTRY_TENSOR)
             json_object_del(json_array_get(entries, id), "dtype");
+    /* So a manifest of the first release is written again as it was. */
+    if (manifest->description.steps == 0)
+        json_object_del(json, "description");
+    if (manifest->origin.step == 0)
+        json_object_del(json, "origin");
+    if (manifest->early_end.cause == NOT_ENDED)
+        json_object_del(json, "early_end");
     return json;
 }
 

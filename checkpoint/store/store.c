@@ -273,9 +273,14 @@ static void send_manifest(struct store *store, struct save_id id, struct arena *
     struct manifest manifest;
     DL_FOREACH (store->saves, save) {
         if (saves_equal(save->id, id) && save_read_manifest(save, &manifest, arena)) {
+            struct share_file files[MAX_SHARES];
+            EACH (share, &manifest, shares)
+                files[share - manifest.shares] = manifest_file(share);
             struct manifest_info info = {
-                store->kind,           {manifest.id},        manifest.job,    manifest.threads,
-                manifest.resumed_from, manifest.description, manifest.origin, manifest.early_end};
+                store->kind,           {manifest.id, files, manifest.shares_count},
+                manifest.job,          manifest.threads,
+                manifest.resumed_from, manifest.description,
+                manifest.origin,       manifest.early_end};
             send_to_broker(store, &(struct message){MSG_MANIFEST, .manifest = info});
             return;
         }

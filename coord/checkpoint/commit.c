@@ -2,6 +2,7 @@
 
 #include "common/util/assert.h"
 #include "coord/checkpoint/copy_index.h"
+#include "coord/checkpoint/manifests.h"
 #include "coord/checkpoint/placements.h"
 #include "coord/checkpoint/schedule.h"
 #include "coord/integrity/drift.h"
@@ -95,7 +96,7 @@ static void advance_exit_save(const struct pass *pass, const struct copy *copy)
     struct target target = {&checkpoint};
     replication_learn_files(coord, &target);
     if (replication_storage_works(coord, copy_index_node(coord, copy), copy->storage))
-        replication_order_manifests(coord, &checkpoint);
+        manifests_order(coord, &checkpoint);
     else
         replication_order(pass, &target);
     /* It is waited for even if no disk works, since nobody else has this state. */

@@ -2,6 +2,7 @@
 
 #include "common/util/assert.h"
 #include "coord/checkpoint/copy_index.h"
+#include "coord/checkpoint/manifests.h"
 #include "coord/membership/archive.h"
 #include "coord/membership/nodes.h"
 #include "coord/membership/planned.h"
@@ -231,56 +232,11 @@ static void replicate_share(const struct pass *pass, struct target *target, uint
             node->storage.handed_on = false;
 }
 
-static struct manifest_info describe_manifest(const struct coord *coord,
-                                              const struct checkpoint *checkpoint,
-                                              enum storage_kind storage)
-{
-    const struct record *record = &coord->job.record;
-    uint64_t step = checkpoint->id.state.step;
-    struct manifest_info info = {storage,
-                                 {checkpoint->id, checkpoint->files, checkpoint->files_count},
-                                 record->spec,
-                                 record->threads,
-                                 record->resumed_from,
-                                 record->description,
-                                 record->origin};
-    if (record->early_end.step == step)
-        info.early_end = record->early_end;
-    else if (coord->change.all_depart_at == step)
-        info.early_end = (struct early_end){ENDED_BY_LEAVING, step};
-    return info;
-}
-
-void replication_order_manifests(struct coord *coord, const struct checkpoint *checkpoint)
-{
-    for (uint32_t share = 0; share < checkpoint->files_count; share++) {
-        struct copies copies =
-            copy_index_of(coord, (struct share_id){checkpoint->id, share, checkpoint->files_count});
-        EACH (copy, &copies, items) {
-            struct node *node = copy_index_node(coord, copy);
-            if (node == NULL || copy->stored_copy.condition != COPY_WRITTEN ||
-                node->storage.tasks.manifests[copy->storage].due)
-                continue;
-            __auto_type manifest = &node->storage.tasks.manifests[copy->storage];
-            manifest->due = true;
-            if (saves_equal(manifest->id, checkpoint->id) &&
-                !context_is_due(coord, manifest->at_ms + HEARTBEAT_MS / 2))
-                continue;
-            manifest->id = checkpoint->id;
-            manifest->at_ms = coord->now_ms;
-            context_send(coord, TO_NODE, node->incarnation,
-                         (struct message){MSG_WRITE_MANIFEST,
-                                          .manifest_info =
-                                              describe_manifest(coord, checkpoint, copy->storage)});
-        }
-    }
-}
-
 bool replication_order(const struct pass *pass, struct target *target)
 {
     for (uint32_t i = 0; i < target->checkpoint->files_count; i++)
         replicate_share(pass, target, i);
     if (target->copies_awaited == 0 && target->unwritten == 0)
-        replication_order_manifests(pass->coord, target->checkpoint);
+        manifests_order(pass->coord, target->checkpoint);
     return target->copies_awaited + target->manifests_awaited > 0;
 }

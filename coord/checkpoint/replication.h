@@ -34,9 +34,6 @@ bool replication_storage_works(const struct coord *coord, const struct node *nod
  * absent or unwritten. */
 void replication_learn_files(const struct coord *coord, struct target *target);
 
-/* Has each storage with a written copy write the manifest. A storage writes one at a time. */
-void replication_order_manifests(struct coord *coord, const struct checkpoint *checkpoint);
-
 /* Orders what the checkpoint lacks, and returns whether anything is waited for. Manifests come
  * last, so that a crash seldom leaves one beside too few shares. */
 bool replication_order(const struct pass *pass, struct target *target);

@@ -1,8 +1,6 @@
 #include "coord/policy/startup_errors.h"
 
-#include <stdlib.h>
-
-#include "common/util/xalloc.h"
+#include "coord/job/events.h"
 #include "coord/job/kind.h"
 #include "coord/job/lifecycle.h"
 #include "coord/membership/nodes.h"
@@ -39,9 +37,8 @@ void startup_errors_advance(struct coord *coord)
     const struct worker_heartbeat *worker = find_common_error(coord);
     if (worker == NULL)
         return;
-    char *reason = xformat(
-        "%s (every worker had this error before its first step was done, so none is restarted)",
-        worker->error);
-    lifecycle_conclude(coord, JOB_FAILED, false, reason);
-    free(reason);
+    events_emit(
+        coord, EVENT_WARNING, NULL, NULL,
+        "every worker had the same error before its first step was done, so none is restarted");
+    lifecycle_conclude(coord, JOB_FAILED, false, worker->error);
 }

@@ -31,7 +31,7 @@ def test_an_error_of_every_worker_is_shown_once_and_spares_the_checkpoints(lab, 
     files = checkpoint_files(lab.dir)
     failed = lab.run(nodes=2, workers=2, program=[sys.executable, "-c", script]).wait(1)
     assert failed.err.count('File "<string>"') == 1
-    assert "every worker had this error" in failed.err
+    assert "every worker had the same error" in failed.err
     assert lab.do("logs", "--dir", lab.dir).count('File "<string>"') == 4
     assert checkpoint_files(lab.dir) == files
     assert steps_at_end(run(lab)) == 10
@@ -41,7 +41,7 @@ def test_an_error_in_every_slot_of_the_first_step_blames_no_sample(lab):
     failing = run(lab, workers=2, hold="*:0", typo_in_slot="*:0")
     lab.wait_held("n0.0", "n0.1")
     lab.release()
-    assert "every worker had this error" in failing.wait(1).err
+    assert "every worker had the same error" in failing.wait(1).err
 
 
 def test_one_workers_crash_at_the_start_is_restarted(lab):

@@ -253,7 +253,7 @@ BY_SCENARIO = {
     },
     "last-holder-dies-after-handing-on": {
         "wait for a copy that nobody is told to write the manifest of": [
-            ("coord/checkpoint/commit.c", "replication_order_manifests(coord, &checkpoint);", ";")
+            ("coord/checkpoint/commit.c", "manifests_order(coord, &checkpoint);", ";")
         ],
     },
     "stop-beyond-broken-link": {

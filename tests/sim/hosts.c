@@ -33,8 +33,7 @@ static bool is_fair_failure(const struct sim *sim, const char *text)
     /* Without its database, a first save that was cut short looks like a damaged checkpoint. */
     if (strstr(text, "lacks its manifest or its shares") != NULL)
         return sim->forgot && !sim->has_committed;
-    if (strstr(text, "every worker had this error") != NULL)
-        return sim->crashes > 0;
+
     /* The loss itself has been judged, as an event of its own. */
     if (strstr(text, "on are lost") != NULL)
         return true;
@@ -86,6 +85,7 @@ static void on_event_logged(struct sim *sim, const struct event *event)
     /* A node that drains does not restart a killed worker, which may have been the last. */
     sim->may_lose |= sim->has_drained && sim->severity >= LETHAL &&
                      strstr(event->text, "no worker was left to save") != NULL;
+    sim->may_fail |= sim->crashes > 0 && strstr(event->text, "had the same error") != NULL;
     /* A crash after the last step fails the job at once. */
     sim->may_fail |= sim->crashes > 0 && strstr(event->text, "is done and saved") != NULL;
     if ((event->kind == EVENT_JOB_FAILED && !sim->may_fail && !sim->poison.in_slot) ||
