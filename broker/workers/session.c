@@ -234,7 +234,7 @@ static bool may_retire(const struct broker *broker, const struct worker *worker)
 static void send_commands(struct broker *broker, struct worker *worker)
 {
     if (broker->plan->outcome == JOB_FAILED) {
-        session_end(broker, worker, END_FAILED, "the job has failed; `paceline status` says why");
+        session_end(broker, worker, END_FAILED, "the job has failed; `paceline events` says why");
     } else if (worker->session.retiring && may_retire(broker, worker)) {
         session_end(broker, worker, END_WITHOUT_STATE,
                     worker->process.only_saves

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 from described import DESCRIBED, checkpoint_files, lose_database, run, steps_at_end
+from harness import GROWING, ROOT
 from served import run_async
 
 DATABASES = pytest.mark.parametrize("loses_database", [False, True], ids=["kept", "lost"])
@@ -183,3 +184,10 @@ def test_a_fork_that_cannot_be_made_is_refused(lab, other_lab):
     assert "the data length is 48" in run(lab, "", "--init-from", source, samples=48).wait(1).err
     assert "never writes to" in run(other_lab, "", "--init-from", source).wait(2).err
     assert "began from initial weights" in run(other_lab, "", "--init-from", lab.dir).wait(1).err
+
+
+def test_a_job_of_the_first_release_takes_the_description_of_its_next_start(lab):
+    shutil.copytree(ROOT / "tests/fixtures/format-1", lab.dir)
+    lab.run("--exact", program=[GROWING, "--a", 1], steps=40).wait()
+    refused = lab.run("--exact", program=[GROWING, "--a", 2], steps=40).wait(1)
+    assert "--a is 2, but the job's is 1" in refused.err
