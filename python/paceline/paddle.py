@@ -11,10 +11,13 @@ from paceline._api.step import Batch, Step
 from paceline._binding.handle import total_steps
 from paceline._errors import Error
 from paceline._frameworks.paddle import Paddle
+from paceline._frameworks.paddle_groups import guard_groups, watch_rendezvous
 from paceline._frameworks.paddle_optimizers import PaddleOptimizerMapping
 from paceline._process.environment import given_gpu, rank, world_size
 
 __all__ = ["Batch", "DataParallel", "Job", "Step", "device", "rank", "total_steps", "world_size"]
+
+watch_rendezvous()
 
 
 def device() -> str:
@@ -33,6 +36,7 @@ class Job(_job.Job):
     __doc__ = _job.Job.__doc__
     _framework_class = Paddle
     _optimizer_mapping = PaddleOptimizerMapping()
+    _guard_groups = staticmethod(guard_groups)
 
 
 class DataParallel(DataParallelMethods, paddle.nn.Layer):
@@ -49,7 +53,7 @@ class DataParallel(DataParallelMethods, paddle.nn.Layer):
         state: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self._exchange = GradientExchange(Paddle(), model, optimizer, None, state)
+        self._exchange = GradientExchange(Paddle(), guard_groups, model, optimizer, None, state)
         self._layers = model
 
     @property

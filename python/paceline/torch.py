@@ -19,9 +19,14 @@ __all__ = ["Batch", "DataParallel", "Job", "Step", "device", "rank", "total_step
 if torch.distributed.is_available():
     from paceline._c10d import backend as _backend
     from paceline._c10d import rendezvous as _rendezvous
+    from paceline._c10d.guards import guard_groups
 
     _backend.register()
-    _rendezvous.keep_on_loopback()
+    _rendezvous.install()
+else:
+
+    def guard_groups() -> int:
+        return 1
 
 
 def device() -> torch.device:
@@ -44,6 +49,7 @@ class Job(_job.Job):
     __doc__ = _job.Job.__doc__
     _framework_class = Torch
     _optimizer_mapping = TorchOptimizerMapping()
+    _guard_groups = staticmethod(guard_groups)
 
 
 class DataParallel(DataParallelMethods, torch.nn.Module):
@@ -61,7 +67,7 @@ class DataParallel(DataParallelMethods, torch.nn.Module):
         state: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self._exchange = GradientExchange(Torch(), model, optimizer, scheduler, state)
+        self._exchange = GradientExchange(Torch(), guard_groups, model, optimizer, scheduler, state)
         self.module = model
 
     @property
