@@ -67,6 +67,7 @@ class Job:
     def start(self, every: int) -> subprocess.Popen[bytes]:
         flags = ["--nodes", self.nodes, "--workers-per-node", 2 // self.nodes, "--patience", 600]
         flags += ["--dir", self.trial.folder / "job", "--checkpoint-every", EVERY, "--keep", 1000]
+        flags += ["--accept-changes"]  # A load has another `every`.
         program = [
             self.build / "saver",
             self.mib,

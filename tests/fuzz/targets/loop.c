@@ -130,14 +130,15 @@ static void play(const struct scene *scene)
     device.communicate = communicate;
     device.poll = finish;
     device.abort = abort_nccl;
-    void **arrays = bind_parameters(&program.loop.parameters, &setup->spec);
-    loop_init(&program.loop, &setup->spec, false, scene->setup->who % 2 == 1 ? &device : NULL);
+    void **arrays = bind_parameters(&program.loop.parameters, &setup->applicant.spec);
+    loop_init(&program.loop, &setup->applicant.spec, false,
+              scene->setup->who % 2 == 1 ? &device : NULL);
     EACH (cue, scene, cues)
         if (!program.over)
             take_cue(&program, cue);
     loop_clear(&program.loop);
     state_clear(&program.state);
-    for (size_t i = 0; i < (size_t)setup->spec.segments_count * ARRAYS; i++)
+    for (size_t i = 0; i < (size_t)setup->applicant.spec.segments_count * ARRAYS; i++)
         free(arrays[i]);
     free((void *)arrays);
     message_unref(setup);
