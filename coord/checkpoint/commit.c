@@ -2,6 +2,7 @@
 
 #include "common/util/assert.h"
 #include "coord/checkpoint/copy_index.h"
+#include "coord/checkpoint/manifests.h"
 #include "coord/checkpoint/placements.h"
 #include "coord/checkpoint/schedule.h"
 #include "coord/integrity/drift.h"
@@ -95,7 +96,7 @@ static void advance_exit_save(const struct pass *pass, const struct copy *copy)
     struct target target = {&checkpoint};
     replication_learn_files(coord, &target);
     if (replication_storage_works(coord, copy_index_node(coord, copy), copy->storage))
-        replication_order_manifests(coord, &checkpoint);
+        manifests_order(coord, &checkpoint);
     else
         replication_order(pass, &target);
     /* It is waited for even if no disk works, since nobody else has this state. */
@@ -107,8 +108,8 @@ void commit_advance(const struct pass *pass)
     struct coord *coord = pass->coord;
     struct save_id last = {0};
     /* The final plan rests on the newest checkpoint, which must stay the newest. */
-    if (coord->job.resume_from != 0 || coord->store.database_problem != NULL ||
-        coord->job.record.spec.total_steps == 0 ||
+    if (coord->job.resume_from != 0 || coord->job.disowned ||
+        coord->store.database_problem != NULL || coord->job.record.spec.total_steps == 0 ||
         (job_has_ended(coord->job.outcome) && coord->job.ends_with_state))
         return;
     EACH (copy, &coord->copy_index, items) {

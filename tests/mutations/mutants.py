@@ -253,7 +253,7 @@ BY_SCENARIO = {
     },
     "last-holder-dies-after-handing-on": {
         "wait for a copy that nobody is told to write the manifest of": [
-            ("coord/checkpoint/commit.c", "replication_order_manifests(coord, &checkpoint);", ";")
+            ("coord/checkpoint/commit.c", "manifests_order(coord, &checkpoint);", ";")
         ],
     },
     "stop-beyond-broken-link": {
@@ -627,6 +627,45 @@ BY_SCENARIO = {
     "leaver-in-doubt-crashes": {
         "save a withheld copy whatever the exit status": [
             ("broker/broker.c", "event->exit == EXIT_CLEAN", "true"),
+        ],
+    },
+    "ended-job-starts-again": {
+        "train on after the program has ended the job": [
+            ("coord/plan/early_end.c", "record_set_early_end(coord, end);", "(void)end;"),
+        ],
+    },
+    "paused-job-starts-again": {
+        "take a pause for the end": [
+            ("broker/broker.c", "|= message->stop.final;", "= true;"),
+        ],
+    },
+    "changed-job-starts-again": {
+        "resume whatever the description": [
+            ("coord/job/resume.c", "changes.items_count == 0 && !changes_bits", "!changes_bits"),
+        ],
+    },
+    "workers-differ-at-start": {
+        "admit a worker by its spec alone": [
+            ("broker/workers/session.c", "|| !is_accepted(broker, worker)", ""),
+        ],
+    },
+    "every-worker-has-a-typo": {
+        "restart a worker before the others have failed too": [
+            ("broker/workers/supervisor.c", "!is_held(broker, process) &&", ""),
+        ],
+    },
+    "program-fails-the-job": {
+        "commit a save after the program has failed the job": [
+            (
+                "coord/job/lifecycle.c",
+                "coord->job.disowned |= text_is_set(heartbeat->failure);",
+                "",
+            ),
+        ],
+    },
+    "all-leave-together": {
+        "let every worker lead that leaves last": [
+            ("coord/policy/leavers.c", "(has_it || is_vacant) &&", ""),
         ],
     },
 }
