@@ -61,8 +61,8 @@ def test_one_of_several_lone_processes_is_refused(kit, monkeypatch, variable):
 
 def test_processes_that_a_worker_spawns_are_refused(lab):
     script = f"{JOB}torch.multiprocessing.start_processes(train, nprocs=2, start_method='fork')"
-    run = lab.run("--max-restarts", 0, program=[sys.executable, "-c", script]).wait(1)
-    assert "Refusal: two processes of one worker each make a job" in run.err
+    run = lab.run(program=[sys.executable, "-c", script]).wait(1)
+    assert "the job failed: two processes of one worker each make a job" in run.err
 
 
 @full

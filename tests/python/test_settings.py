@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 from jobs import points, run_inner
 
-from paceline._binding import abi
 from paceline._replica.settings import PART
 
 
@@ -43,8 +42,6 @@ def train(run, steps):
 
 @pytest.fixture
 def resume(monkeypatch):
-    monkeypatch.setattr(abi, "pace_job_state_step", lambda _: 6)
-
     def resume(first, second, without=()):
         train(first, 6)
         parts = first.replica.state.parts

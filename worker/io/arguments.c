@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -13,6 +14,8 @@
 
 /* What a clipped word keeps of itself. The rest of the room is for its hash, and a count. */
 enum { KEPT_BYTES = MAX_ARGUMENT_BYTES - 40 };
+
+enum { SHORTEST_TOKEN = 20 };
 
 struct word {
     char text[MAX_ARGUMENT_BYTES];
@@ -52,6 +55,42 @@ static struct word clip(const char *text, size_t length)
     return word;
 }
 
+static bool ends_with_word(const char *name, const char *word)
+{
+    size_t length = strlen(name);
+    size_t size = strlen(word);
+    return length >= size && strcasecmp(name + length - size, word) == 0;
+}
+
+/* A token or a key may also be one of a vocabulary or a dataset, but that is short. */
+static bool is_secret(const char *name, const char *value)
+{
+    static const char *const always[] = {"password", "passwd", "passphrase", "secret"};
+    for (size_t i = 0; i < COUNT_OF(always); i++)
+        if (ends_with_word(name, always[i]))
+            return true;
+    return strlen(value) >= SHORTEST_TOKEN &&
+           (ends_with_word(name, "token") || ends_with_word(name, "key"));
+}
+
+/* Descriptions are stored with the checkpoints, which people share. A URL may have credentials
+ * before its host, and a signature in its query. */
+static struct word without_secrets(const char *name, const char *value)
+{
+    const char *host = strstr(value, "://");
+    if (is_secret(name, value))
+        return (struct word){"(secret)"};
+    if (host == NULL)
+        return clip(value, strlen(value));
+    host += strlen("://");
+    const char *at = memrchr(host, '@', strcspn(host, "/"));
+    const char *rest = at == NULL ? host : at + 1;
+    char url[2 * MAX_ARGUMENT_BYTES];
+    snprintf(url, sizeof url, "%.*s%.*s", (int)(host - value), value, (int)strcspn(rest, "?"),
+             rest);
+    return clip(url, strlen(url));
+}
+
 /* A name that comes again is counted, as in "--layers (2)". */
 static void add(struct parser *parser, struct word name, const char *value)
 {
@@ -63,9 +102,9 @@ static void add(struct parser *parser, struct word name, const char *value)
         count += strncmp(other, name.text, length) == 0 &&
                  (other[length] == '\0' || strncmp(other + length, " (", 2) == 0);
     }
+    struct word clipped = without_secrets(name.text, value);
     if (count > 1)
         snprintf(name.text + length, sizeof name.text - length, " (%u)", count);
-    struct word clipped = clip(value, strlen(value));
     parser->ok &= description_add(
         description, (struct setting){TOPIC_ARGUMENT, name.text, clipped.text}, parser->arena);
 }

@@ -134,7 +134,7 @@ class Samples(Source):
         if batch.slot == batch.first_slot and (length := len(self._data)) != self._length:
             raise Refusal(
                 f"the data had {self._length} samples when the job was made, and now has {length}; "
-                "keep its length fixed, or start a new job from this one with --init-from"
+                "keep its length fixed, or export the weights and start a new job from those"
             )
         request = _request_for(step.number, batch)
         if self._loaders.count == 0:

@@ -23,14 +23,18 @@ def at_clean_exit(handle: Handle, function: Callable[[], None]) -> None:
         atexit.register(call_if_clean)
 
 
+def fail_job(handle: Handle, refusal: Refusal) -> None:
+    with contextlib.suppress(Error, Stopped):
+        handle.call(abi.pace_job_fail, str(refusal).encode(errors="replace"))
+
+
 def fail_job_on_refusal(handle: Handle) -> None:
     """A restarted worker would only repeat a Refusal, or miss it and train a wrong model."""
 
     def fail() -> None:
         error = getattr(sys, "last_value", None)
         if isinstance(error, Refusal) and not handle.is_forked:
-            with contextlib.suppress(Error, Stopped):
-                handle.call(abi.pace_job_fail, str(error).encode(errors="replace"))
+            fail_job(handle, error)
 
     if is_supervised():
         atexit.register(fail)

@@ -7,7 +7,9 @@ import os
 import re
 import socket
 
+from paceline._binding.handle import Handle
 from paceline._errors import Refusal
+from paceline._process.exit import fail_job
 from paceline._process.environment import is_supervised
 
 # These variables count the processes that a launcher has started.
@@ -81,7 +83,12 @@ def _claim_worker(pid: int) -> None:
 def check_launcher(group_size: int) -> None:
     """`group_size` is that of the framework's own process group, or 1 if there is none."""
     if is_supervised():
-        _check_inner_launcher()
-        _claim_worker(os.getpid())
+        try:
+            _check_inner_launcher()
+            _claim_worker(os.getpid())
+        except Refusal as refusal:
+            # The inner launcher would catch it, and perhaps start the process again.
+            fail_job(Handle(stream=True), refusal)
+            raise
     else:
         _check_alone(group_size)

@@ -194,8 +194,7 @@ class Settings:
         replay = self._replay
         steps = replay.steps_in(values)
         has_new_class = any(name.startswith("class of scheduler") for name in changed)
-        is_new_job = self._handle.query(abi.pace_job_state_step) == 0 and any(steps)
-        if is_new_job or (has_new_class and not replay.is_possible):
+        if has_new_class and not replay.is_possible:
             return [0] * len(steps)
         has_changed = any(map(_OF_SCHEDULE.search, changed))
         has_changed |= "steps" in changed and replay.has_only_functions
