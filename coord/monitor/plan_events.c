@@ -208,10 +208,14 @@ void plan_events_emit(struct coord *coord, bool from_nothing, bool rolls_back)
     const struct plan *plan = &coord->change.next.plan;
     const struct plan *before = &coord->change.current.plan;
     uint32_t holders = planned_count_workers(coord, plan);
-    events_emit(coord, EVENT_PLAN, NULL, NULL,
-                "plan %u: from step %" PRIu64 ", %u worker%s on %u node%s", plan->number,
-                plan->base.step, holders, plural(holders), plan->nodes_count,
-                plural(plan->nodes_count));
+    /* Such a plan has no base, and "from step 0" would read as a rollback. */
+    if (holders == 0 && job_has_ended(plan->outcome))
+        events_emit(coord, EVENT_PLAN, NULL, NULL, "plan %u: the job ends", plan->number);
+    else
+        events_emit(coord, EVENT_PLAN, NULL, NULL,
+                    "plan %u: from step %" PRIu64 ", %u worker%s on %u node%s", plan->number,
+                    plan->base.step, holders, plural(holders), plan->nodes_count,
+                    plural(plan->nodes_count));
     if (job_has_ended(plan->outcome)) {
         if (plan->outcome != before->outcome)
             report_end(coord, plan);

@@ -29,8 +29,9 @@ void throughput_report_progress(struct coord *coord)
     coord->throughput.has_reported = true;
     coord->throughput.reported_step = progress->state.step;
     coord->throughput.reported_ms = coord->now_ms;
-    events_emit(coord, EVENT_PROGRESS, NULL, NULL, "loss %.4g, at a learning rate of %g",
-                progress->loss, progress->lr);
+    events_emit(coord, EVENT_PROGRESS, NULL, NULL,
+                "loss %.4g after %" PRIu64 " steps, at a learning rate of %g", progress->loss,
+                progress->state.step, progress->lr);
 }
 
 void throughput_on_step(struct coord *coord)

@@ -9,8 +9,8 @@ import socket
 
 from paceline._binding.handle import Handle
 from paceline._errors import Refusal
-from paceline._process.exit import fail_job
 from paceline._process.environment import is_supervised
+from paceline._process.exit import fail_job
 
 # These variables count the processes that a launcher has started.
 _COUNTS = {

@@ -80,7 +80,8 @@ class Trainer:
     def update(self, step):
         for optimizer in self.optimizers:
             self.scaler.step(optimizer) if self.scaler else optimizer.step()
-            self.kit.zero_grad(optimizer)
+            # The released fixtures were trained with no gradient for the unused layer.
+            optimizer.zero_grad() if self.kit.name == "torch" else optimizer.clear_grad(False)
         if cue("raise_in_update", step.number):
             raise KeyError("a mistake in the script")
         if self.scaler:
