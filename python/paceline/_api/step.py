@@ -140,7 +140,7 @@ class InnerLoop:
         engine, guards = self.engine, self._guards
         engine.begin_passes()
         try:
-            guards.begin_passes()
+            guards.begin_passes(self.step)
             while (micro_batch := engine.next_pass()) is not None:
                 self._batch, self._weight = Batch(self, *micro_batch), None
                 del micro_batch  # The script may drop the data to free its memory.

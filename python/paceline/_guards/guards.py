@@ -64,11 +64,10 @@ class Guards:
         if self._async is not None:
             self._async.begin_step(step)
 
-    def begin_passes(self) -> None:
+    def begin_passes(self, step: StepState) -> None:
         self._check_no_gradients()
-        self._members.check()
         self._changes.begin_passes()
-        self._agreement.begin_passes()
+        self._agreement.begin_passes(step.info.number)
         self._check_layers(self._replica.modes.in_last_passes)
 
     def before_backward(self, loss: Tensor, is_first: bool) -> None:

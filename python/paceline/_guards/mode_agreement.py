@@ -11,29 +11,36 @@ from paceline._binding.abi import Role
 from paceline._errors import Refusal
 from paceline._replica.replica import Replica
 
+_THOROUGH_GAP = 16
+
 
 class ModeAgreement:
     def __init__(self, replica: Replica) -> None:
         self._handle, self._modes = replica.handle, replica.modes
         self._segment = replica.handle.add_segment("(modes)", Role.MAXIMUM, "int64", (2,))
         self._hashes = (ctypes.c_int64 * 2)()
-        self._before: str | None = None
+        self._train_mode = self._frozen = ""
+        self._is_due = self._reads_again = False
         # A script that changes the modes in its passes may well let them depend on the data.
         self._is_comparable = not replica.handle.is_async
 
-    def _text(self) -> str:
-        return self._modes.train_mode() + self._modes.requires_grad()
-
-    def begin_passes(self) -> None:
-        modes = self._modes
-        self._before = modes.in_last_passes + modes.requires_grad() if self._is_comparable else None
+    def begin_passes(self, step: int) -> None:
+        """Reading a large model's flags again takes time, so most steps do without."""
+        modes, previous = self._modes, self._train_mode
+        self._train_mode, self._is_due = modes.in_last_passes, self._is_comparable
+        is_thorough = self._is_due and (step < _THOROUGH_GAP or step % _THOROUGH_GAP == 0)
+        self._frozen = modes.requires_grad() if is_thorough else ""
+        self._reads_again = is_thorough or self._train_mode != previous
 
     def end_pass(self) -> None:
         """Only a step's first pass on each worker is looked at."""
-        before, self._before = self._before, None
-        if before is None:
+        if not self._is_due:
             return
-        self._is_comparable = before == self._text()
+        self._is_due, modes = False, self._modes
+        before = self._train_mode + self._frozen
+        if self._reads_again:
+            frozen = modes.requires_grad() if self._frozen else ""
+            self._is_comparable = before == modes.train_mode() + frozen
         if self._is_comparable:
             number = zlib.crc32(before.encode())
             self._hashes[:] = [number, -number]
