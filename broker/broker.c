@@ -39,6 +39,7 @@
 #include "broker/workers/session.h"
 #include "broker/workers/supervisor.h"
 #include "common/util/assert.h"
+#include "common/util/text.h"
 #include "common/util/xalloc.h"
 
 #define MAX_NEWER_BYTES (256 * MIB)
@@ -406,6 +407,16 @@ static void on_worker_exit(struct broker *broker, struct worker *worker,
     TELL_MODES(on_worker_exit, broker, worker, exit);
 }
 
+/* A process that comes to a running job may have another program, so it speaks only for itself. */
+static void on_program_failure(struct broker *broker, struct worker *worker, const char *reason)
+{
+    bool is_under_way = broker->plan->base.plan != 0 && !job_has_ended(broker->plan->outcome);
+    if (worker->process.was_admitted || !is_under_way)
+        lifecycle_fail_job(broker, reason);
+    else if (!worker->process.refused)
+        session_refuse(broker, worker, text_sanitized(reason).text);
+}
+
 static void on_worker_event(struct broker *broker, const struct broker_event *event)
 {
     ASSERT(event->worker < broker->workers_count);
@@ -414,7 +425,7 @@ static void on_worker_event(struct broker *broker, const struct broker_event *ev
     if (event->kind == ON_WORKER_STARTED) {
         supervisor_on_start(broker, worker, event->pid);
     } else if (event->kind == ON_WORKER_FAILS_JOB) {
-        lifecycle_fail_job(broker, event->message->hello.failure);
+        on_program_failure(broker, worker, event->message->hello.failure);
     } else if (event->kind == ON_WORKER_EXITED) {
         on_worker_exit(broker, worker, event);
     } else if (event->role == CHANNEL_GROUP && event->kind == ON_WORKER_MESSAGE) {

@@ -248,8 +248,7 @@ static bool is_this_fork(const struct options *options, const struct origin *ori
                          struct error *error)
 {
     bool is_fork = origin->step != 0;
-    return (is_fork &&
-            (options->accept_changes || strcmp(origin->place, options->init_from) == 0)) ||
+    return (is_fork && strcmp(origin->place, options->init_from) == 0) ||
            FAIL(error,
                 "the folders hold a job that began from %s, not from %s; give the new job another "
                 "--dir%s, or leave out --init-from to resume this one",

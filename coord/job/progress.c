@@ -1,6 +1,7 @@
 #include "coord/job/progress.h"
 
 #include "common/util/assert.h"
+#include "coord/job/checkpoints.h"
 #include "coord/job/record.h"
 
 struct progress_news progress_on_heartbeat(struct coord *coord, const struct heartbeat *heartbeat)
@@ -11,6 +12,7 @@ struct progress_news progress_on_heartbeat(struct coord *coord, const struct hea
                                  .head_moved = heartbeat->head > coord->job.head,
                                  .has_loss = heartbeat->progress.state.step >
                                              coord->job.progress.state.step};
+    coord->job.has_stepped |= heartbeat->head > checkpoints_saved_step(coord);
     if (news.head_moved)
         coord->job.head = heartbeat->head;
     if (news.has_loss)

@@ -93,7 +93,8 @@ void resume_take_over(struct coord *coord, const struct earlier_job *earlier,
     struct differences changes = find_changes(earlier, applicant);
     struct report report = {""};
     bool accepts = coord->options.accept_changes;
-    bool is_longer = applicant->spec.total_steps > earlier->spec.total_steps;
+    uint64_t length = max_u64(earlier->spec.total_steps, earlier->description.steps);
+    bool goes_on = accepts || applicant->spec.total_steps > length;
     differences_list(&changes, "the job's", LISTED_BYTES, &report);
     if (accepts && earlier->early_end.step == earlier->step)
         report_add(&report, "%sthe job had ended, and goes on",
@@ -103,8 +104,10 @@ void resume_take_over(struct coord *coord, const struct earlier_job *earlier,
     free(changes.items);
     struct description marked = description_with_marks(
         &applicant->description, accepts ? &(struct description){0} : &earlier->description);
-    record_set_early_end(coord,
-                         accepts || is_longer ? (struct early_end){NOT_ENDED} : earlier->early_end);
+    /* A shorter start must not make the job's own length count as a longer one. */
+    if (!goes_on && earlier->early_end.step == earlier->step)
+        marked.steps = length;
+    record_set_early_end(coord, goes_on ? (struct early_end){NOT_ENDED} : earlier->early_end);
     record_set_origin(coord, earlier->origin);
     record_set_description(coord, &marked);
     free(marked.settings);

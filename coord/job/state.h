@@ -45,6 +45,7 @@ struct job {
 
     /* These are progress.c's. */
     uint64_t head;            /* The number of steps that are known to be complete. */
+    bool has_stepped;         /* In this run, the head has been beyond the newest checkpoint. */
     struct progress progress; /* The latest loss and learning rate. */
     uint64_t furthest_head, furthest_applied; /* A stop that saves less than these loses work. */
     uint64_t redoing_from; /* The step that the job went back to, until it moves on. Or NEVER. */

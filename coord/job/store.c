@@ -6,15 +6,16 @@
 #include "common/util/xalloc.h"
 #include "coord/job/checkpoints.h"
 
-/* A start that is refused, or never gets going, must not change what is known of the job. */
+/* A start that is refused, or fails before it has done a step, must not change what is known of the
+ * job. */
 static void keep_former(struct coord *coord, struct record *record)
 {
     const struct record *former = &coord->job.former.record;
-    if (coord->job.trained || checkpoints_saved_step(coord) != former->status.checkpoint.step) {
+    if (coord->job.has_stepped || checkpoints_saved_step(coord) != former->status.checkpoint.step) {
         arena_free(coord->job.former.arena);
         coord->job.former = (struct former_record){0};
     }
-    if (coord->job.former.arena == NULL)
+    if (coord->job.former.arena == NULL || (coord->job.trained && coord->job.outcome != JOB_FAILED))
         return;
     record->status = former->status;
     record->shared_dir = former->shared_dir;

@@ -32,7 +32,7 @@ static const struct worker_heartbeat *find_common_error(const struct coord *coor
 void startup_errors_advance(struct coord *coord)
 {
     if (job_has_ended(coord->job.outcome) || kind_has_fixed_ranks(coord) ||
-        !nodes_have_all_reported(coord))
+        coord->job.has_stepped || !nodes_have_all_reported(coord))
         return;
     const struct worker_heartbeat *worker = find_common_error(coord);
     if (worker == NULL)

@@ -138,6 +138,11 @@ def test_a_job_goes_on_after_a_pause_or_when_it_is_told_to(lab, how, arguments, 
     assert steps_at_end(run(lab, arguments, *flags)) == steps
 
 
+def test_a_shorter_start_does_not_make_the_jobs_own_length_a_longer_one(lab):
+    for epochs in (4, 2, 4):
+        assert steps_at_end(run(lab, f"--epochs {epochs}", end="*:3")) == 4
+
+
 def test_an_async_job_stays_ended_too(lab):
     run_async(lab, end="*:33").wait()
     files = checkpoint_files(lab.dir)
@@ -166,6 +171,8 @@ def test_a_fork_goes_on_from_another_jobs_checkpoint_once(lab, other_lab, place)
     again = run(lab, "--rate 2", *fork, lr=2)
     assert steps_at_end(again) == 10
     assert "resuming from the checkpoint of step 7 " in again.err
+    other = run(lab, "--rate 2", "--init-from", f"{source}@6", "--accept-changes", lr=2).wait(1)
+    assert "the folders hold a job that began from" in other.err
     assert files_under(other_lab.folder) == before
 
 

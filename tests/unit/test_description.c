@@ -17,6 +17,8 @@ static const struct pair {
     {"./t --pad-token a", "./t --pad-token b", 20, "--pad-token is b, but its is a"},
     {"./t s3://me:p@ss@h/a?sig=1", "./t s3://h/b", 20,
      "argument 1 is s3://h/b, but its is s3://h/a"},
+    {"./t s3://b/??.tar,lr=1", "./t s3://b/??.tar,lr=2", 20,
+     "argument 1 is s3://b/??.tar,lr=2, but its is s3://b/??.tar,lr=1"},
     {"./t --layers 1 2", "./t --layers 1 3", 20, "--layers (2) is 3, but its is 2"},
     {"./t --shift -1", "./t --shift -2", 20, "--shift is -2, but its is -1"},
     {"./t a/data", "./t b/data", 20, "argument 1 is b/data, but its is a/data"},

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 #include <unistd.h>
@@ -73,22 +74,39 @@ static bool is_secret(const char *name, const char *value)
            (ends_with_word(name, "token") || ends_with_word(name, "key"));
 }
 
-/* Descriptions are stored with the checkpoints, which people share. A URL may have credentials
- * before its host, and a signature in its query. */
-static struct word without_secrets(const char *name, const char *value)
+/* The length of a URL's credentials or query that begins here, or 0. */
+static size_t secret_in_url(const char *value, const char *at)
 {
-    const char *host = strstr(value, "://");
+    static const char ends[] = "\"', ";
+    const char *scheme = strstr(value, "://");
+    if (scheme == NULL || at < scheme + strlen("://"))
+        return 0;
+    size_t rest = strcspn(at, ends);
+    if (strncmp(at - strlen("://"), "://", strlen("://")) == 0) {
+        const char *last = memrchr(at, '@', min_u64(rest, strcspn(at, "/")));
+        return last == NULL ? 0 : (size_t)(last + 1 - at);
+    }
+    return *at == '?' && memchr(at, '=', rest) != NULL ? rest : 0;
+}
+
+/* Descriptions are stored with the checkpoints, which people share. */
+static struct word without_secrets(struct parser *parser, const char *name, const char *value)
+{
     if (is_secret(name, value))
         return (struct word){"(secret)"};
-    if (host == NULL)
-        return clip(value, strlen(value));
-    host += strlen("://");
-    const char *at = memrchr(host, '@', strcspn(host, "/"));
-    const char *rest = at == NULL ? host : at + 1;
-    char url[2 * MAX_ARGUMENT_BYTES];
-    snprintf(url, sizeof url, "%.*s%.*s", (int)(host - value), value, (int)strcspn(rest, "?"),
-             rest);
-    return clip(url, strlen(url));
+    char *kept = strdup(value);
+    size_t length = 0;
+    parser->ok &= kept != NULL;
+    for (const char *at = value; kept != NULL && *at != '\0';) {
+        bool may_begin = *at == '?' || (at > value && at[-1] == '/');
+        size_t secret = may_begin ? secret_in_url(value, at) : 0;
+        if (secret == 0)
+            kept[length++] = *at;
+        at += max_u64(secret, 1);
+    }
+    struct word word = clip(kept == NULL ? "" : kept, length);
+    free(kept);
+    return word;
 }
 
 /* A name that comes again is counted, as in "--layers (2)". */
@@ -102,7 +120,7 @@ static void add(struct parser *parser, struct word name, const char *value)
         count += strncmp(other, name.text, length) == 0 &&
                  (other[length] == '\0' || strncmp(other + length, " (", 2) == 0);
     }
-    struct word clipped = without_secrets(name.text, value);
+    struct word clipped = without_secrets(parser, name.text, value);
     if (count > 1)
         snprintf(name.text + length, sizeof name.text - length, " (%u)", count);
     parser->ok &= description_add(
