@@ -1,6 +1,7 @@
 """Tells a dataset its epoch, also in a worker that has missed the epoch's first step."""
 
 from collections.abc import Iterator
+from numbers import Integral
 from typing import Any
 
 from paceline._frameworks.base import Stateful
@@ -25,23 +26,28 @@ class Epochs:
     def __init__(self, data: Any) -> None:
         found = list({id(each): each for each in _find(data)}.values())
         self._listeners = [each for each in found if callable(getattr(each, "set_epoch", None))]
-        self._attributes = [
-            (each, name)
-            for each in found
-            if not hasattr(each, "set_epoch")
-            for name in _ATTRIBUTES
-            if isinstance(getattr(each, "__dict__", {}).get(name, ""), int | None)
-        ]
+        self._others = [e for e in found if hasattr(e, "__dict__") and not hasattr(e, "set_epoch")]
 
     def tell(self, epoch: int) -> None:
         for each in self._listeners:
             each.set_epoch(epoch)
 
     def state(self) -> Stateful | None:
-        def load(values: list[Any]) -> None:
-            for (owner, name), value in zip(self._attributes, values, strict=False):
-                setattr(owner, name, value)
+        """The script may set such an attribute for the first time in any step."""
 
-        if not self._attributes:
-            return None
-        return Stateful(lambda: [getattr(*each) for each in self._attributes], load)
+        def get() -> list[dict[str, Any]]:
+            owners = map(vars, self._others)
+            return [
+                {name: own[name] for name in _ATTRIBUTES if isinstance(own.get(name), Integral)}
+                for own in owners
+            ]
+
+        def load(values: list[dict[str, Any]]) -> None:
+            for owner, old, new in zip(self._others, get(), values, strict=False):
+                for name in old.keys() - new.keys():
+                    if hasattr(type(owner), name):
+                        delattr(owner, name)
+                for name in new.keys() & _ATTRIBUTES:
+                    setattr(owner, name, new[name])
+
+        return Stateful(get, load) if self._others else None

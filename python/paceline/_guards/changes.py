@@ -136,7 +136,8 @@ class Changes:
                 f'Job(..., buffers={{"{changed[0]}": RULE}}): "sum" for a counter, "mean" for a '
                 'moving average, "max" or "min" for an extreme, or "local" for an unsaved cache '
                 "that does not depend on earlier batches. "
-                'For a queue, write each sample to a place of its own and give "sum"'
+                'For a queue, write each sample to a place of its own and give "sum", or set '
+                'micro_batch=batch_size and give "mean"'
             )
 
     def after_result(self) -> None:

@@ -12,7 +12,7 @@ from paceline._process.nccl import preload_nccl
 from paceline._replica import settings, zeroed
 from paceline._replica.buffers import Buffers
 from paceline._replica.gradients import Gradients
-from paceline._replica.modes import LAST_PASSES, Modes
+from paceline._replica.modes import Modes
 from paceline._replica.state import State, as_list, stateful_of
 
 _MODES = ("requires_grad", "train_mode")
@@ -109,7 +109,9 @@ class Replica:
 
     def digest(self) -> int:
         """Tells whether the script has changed the state. A call of eval() does not count."""
-        return self.state.digest(without=(*_MODES, LAST_PASSES, zeroed.PART, "(unsaved buffers)"))
+        return self.state.digest(
+            without=[n for n in self.state.parts if n in _MODES or n.startswith("(")]
+        )
 
     def load_state(self) -> None:
         values = self.state.receive()

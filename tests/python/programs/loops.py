@@ -39,9 +39,11 @@ Moments = collections.namedtuple("Moments", "speed history")
 
 
 class Data:
+    epoch = shift = 0
+
     def __init__(self, seed):
         self.rows = np.random.default_rng(seed).normal(size=(SAMPLES + 1, 4)).astype("float32")
-        self.length, self.epoch, self.shift = SAMPLES, 0, 0
+        self.length = SAMPLES
 
     def __len__(self):
         return self.length
