@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from gpus import Gpus
 from harness import Lab
@@ -12,6 +14,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="only the tests marked `sample`, unless there is --full, -k or a test's name",
     )
+
+
+def pytest_configure():
+    """A shell's background job ignores SIGINT, which the tests' processes would inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -60,10 +60,10 @@ def test_a_benched_worker_keeps_its_batch_and_the_others_wait_for_its_stream(lab
     assert finals["n0.0"]["weights"] == finals["n1.0"]["weights"]
 
 
-def test_a_stream_starts_again_on_resume(lab, kit):
-    for steps in (3, 6):
+def test_a_stream_that_has_run_dry_is_not_read_again(lab, kit):
+    for used in ([0, 1, 2], []):
         run(lab, kit, (3,)).wait()
-        assert (lab.status()["step"], lab.take_finals()["n0.0"]["used"]) == (steps, [0, 1, 2])
+        assert (lab.status()["step"], lab.take_finals()["n0.0"]["used"]) == (3, used)
 
 
 @pytest.mark.parametrize("give_optimizer", ["yes", ""])

@@ -89,7 +89,8 @@ class Updates:
             )
         for optimizer in self._replica.optimizers:
             key, record = id(optimizer), self._records[id(optimizer)]
-            record.steps += 1
+            # A step whose batches were all skipped says nothing about the script's updates.
+            record.steps += math.isfinite(step.loss or 0)
             if key in self._stepped:
                 self._note_update(step, record, clears=key in self._cleared)
             # A worker without passes cannot see whether the inner loop calls zero_grad().
