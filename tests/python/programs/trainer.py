@@ -147,7 +147,7 @@ class Trainer:
         return True
 
     def run(self):
-        with contextlib.suppress(KeyboardInterrupt):
+        with contextlib.suppress(KeyboardInterrupt if setting("interrupt") else ()):
             while self.loop():
                 pass
         if setting("spoil"):
