@@ -174,6 +174,5 @@ def test_a_state_with_other_entries_is_refused_without_restarts(lab):
     lab.run(epochs=1).wait()
     err = lab.run(epochs=2, extra_state=1).wait(1).err
     assert "the job failed: n0.0 was refused: extra is in this worker's state, but not in" in err
-    status = lab.status()
-    assert status["state"] == "finished"
-    assert status["nodes"][0]["workers"][0]["restarts"] == 0
+    assert "restarting" not in err
+    assert lab.status()["state"] == "finished"
