@@ -178,3 +178,13 @@ def test_loaders_end_with_a_script_that_is_killed_alone(lab, kit):
     assert len(lab.live_pids()) == 3
     lab.kill(process.pid)
     wait_for(lambda: not lab.live_pids(), "the loaders end")
+
+
+def test_an_early_send_that_is_withdrawn_between_nodes_changes_no_bit(lab, other_lab):
+    # With this patience no slot moves, so a repeated pass is a withdrawn one.
+    flags, threads = ["--exact", "--patience", 60], {"OMP_NUM_THREADS": 1}
+    lab.run(*flags, nodes=2, program=program("wide"), **threads).wait()
+    other_lab.run(*flags, program=program("wide"), **threads).wait()
+    (alone,) = other_lab.take_finals().values()
+    for final in lab.take_finals().values():
+        assert final == {"passes": [0, 1, 2, 3, 4, 4, 5, 6], "weights": alone["weights"]}
