@@ -25,11 +25,13 @@ void step_assign(struct broker *broker, struct worker *worker)
         return;
     if (!in_step || !ranges_equal(session->sync.assigned.slots, planned->slots))
         session->sync.pace.assigned_at_ms = broker->now_ms;
-    session->sync.assigned =
-        (struct assign){session->replica.holds, plan->number,
-                        planned->slots,         plan->exact,
-                        planned->leader,        planned->share < plan->shares ? plan->shares : 0,
-                        plan->stopping};
+    session->sync.assigned = (struct assign){session->replica.holds,
+                                             plan->number,
+                                             planned->slots,
+                                             plan->exact,
+                                             planned->leader,
+                                             planned->share < plan->shares ? plan->shares : 0,
+                                             plan->stopping && plan->asked_stop_at != 0};
     if (range_length(planned->slots) > 0)
         session->sync.assigned.nccl_comm = nccl_step_choose(broker, session->replica.holds.step);
     session->sync.assigned.donates = broker->now_ms < session->replica.warm_by_ms;

@@ -85,7 +85,7 @@ struct assign {
     struct range slots;
     bool exact, leader;
     uint32_t shares; /* The number of shares in a save, or 0 if this worker copies none. */
-    bool stopping;   /* The job is stopping, and does this step all the same. */
+    bool stopping;   /* The plan knows of the program's stop, and does this step all the same. */
     /* The NCCL communicator that is to sum the slots, or 0 if the broker does. */
     uint32_t nccl_comm;
     uint64_t early_size; /* How many bytes are worth an EARLY_SEND, or 0 if none is wanted. */

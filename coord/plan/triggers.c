@@ -97,6 +97,9 @@ bool triggers_call_for_change(struct coord *coord)
     if (coord->change_requested || coord->job.outcome != plan->outcome ||
         coord->job.stopping != plan->stopping || source_is_broken(coord))
         return true;
+    /* The program may ask for an earlier stop than the one that an operator has begun. */
+    if (!job_has_ended(plan->outcome) && coord->job.stop_at != plan->asked_stop_at)
+        return true;
     if (job_has_ended(coord->job.outcome) || (needs_links && !coord->job.started))
         return members_differ(coord);
     if (coord->job.started && mode_of_job(coord)->needs_change(coord))

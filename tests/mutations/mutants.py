@@ -654,6 +654,11 @@ BY_SCENARIO = {
             ("broker/workers/supervisor.c", "!is_held(broker, process) &&", ""),
         ],
     },
+    "two-stops-cross": {
+        "a stop that an operator has begun is not planned again": [
+            ("coord/plan/triggers.c", "coord->job.stop_at != plan->asked_stop_at", "false")
+        ],
+    },
     "program-fails-the-job": {
         "commit a save after the program has failed the job": [
             (

@@ -1,4 +1,5 @@
 /* Starts that are not the same job, ends that last, errors of the program, and who leads. */
+#include "broker/context.h"
 #include "tests/sim/timeline.h"
 
 static void set_rate(struct sim *sim, const char *rate)
@@ -118,7 +119,21 @@ static void all_leave_together(struct sim *sim)
     EXPECT(sim->coord_has_exited && sim->leaders_at_exit == 1);
 }
 
+/* The operator's stop is planned first, and would finish the step after the program's last. */
+static void two_stops_cross(struct sim *sim)
+{
+    struct sim_node *node = &sim->nodes[0];
+    sim->stop_at = 10;
+    sim->may_stop = sim->all_stop = true;
+    start(sim, "1");
+    REACH(node->broker != NULL && node->broker->head == sim->stop_at);
+    node->workers[0].life.paused_until_ms = sim->now_ms + 400;
+    stop(sim);
+    EXPECT(sim->coord_has_exited && saved_step(sim) == sim->stop_at);
+}
+
 const struct scenario starts_scenarios[] = {
+    {"two-stops-cross", two_stops_cross},
     {"ended-job-starts-again", ended_job_starts_again},
     {"paused-job-starts-again", paused_job_starts_again},
     {"changed-job-starts-again", changed_job_starts_again},
