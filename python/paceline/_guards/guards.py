@@ -46,7 +46,7 @@ class Guards:
         self._scaled: weakref.ref[Tensor] | None = None
         self._agreement = ModeAgreement(replica)
         self._async = AsyncSettings(replica, engine.ps) if engine.ps else None
-        self._in_batch_backward = self._has_stray_backward = self._has_checked_state = False
+        self._has_stray_backward = self._has_checked_state = False
         self._schedule_positions: list[object] = []
         self._install_hooks()
 
@@ -82,12 +82,12 @@ class Guards:
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
-        self._in_batch_backward = self._members.in_batch_backward = True
+        self._members.in_batch_backward = True
         self._updates.on_backward()
         try:
             yield
         finally:
-            self._in_batch_backward = self._members.in_batch_backward = False
+            self._members.in_batch_backward = False
 
     def end_pass(self, has_weight: bool) -> None:
         self._check_no_stray_backward()
@@ -179,7 +179,7 @@ class Guards:
 
     def _on_backward(self) -> None:
         """A backward pass after the last update is harmless, so only a further update raises."""
-        if self._in_batch_backward:
+        if self._members.in_batch_backward:
             return
         phase = self._phase()
         self._has_stray_backward |= phase in (Phase.PASSES, Phase.UPDATE)

@@ -54,7 +54,7 @@ def _spell(value: Any, depth: int = 0) -> str:
     if isinstance(value, int | float):
         # The last bits of a computed rate may differ between machines.
         return f"{value:.12g}"
-    if callable(value) and not hasattr(value, "last_epoch") and not _has_settings(value):
+    if callable(value) and not _has_settings(value):
         return "a function"
     if depth > 4:
         return "..."
@@ -110,7 +110,7 @@ class Settings:
         names = defaultdict(list)
         for name, module in modules:
             kind = type(module).__name__
-            rate = getattr(module, "p", None) if re.search("Dropout", kind) else None
+            rate = getattr(module, "p", None) if "Dropout" in kind else None
             names[kind if rate is None else f"{kind}({_spell(rate)})"].append(name or "the model")
         for kind, found in names.items():
             self.note(f"modules of class {kind}", _names(found))
