@@ -114,6 +114,7 @@ static void take_from_manifest(struct save *save, struct stored_copy *stored_cop
     stored_copy->id.save = manifest->id;
     stored_copy->file = manifest_file(&manifest->shares[stored_copy->id.share]);
     stored_copy->layout = tree_layout_digest(&manifest->state);
+    stored_copy->ends = manifest->early_end.cause;
     set_condition(save, stored_copy, share_stat(save->disk, save->path, stored_copy, &error),
                   &error);
 }
@@ -264,9 +265,12 @@ bool save_write_manifest(struct save *save, const struct manifest_info *manifest
          manifest_write(disk, save->path, manifest_info, &save->state.tree, save->state.flat_size,
                         error) &&
          disk->sync_folder(disk, save->path, error);
-    EACH (stored_copy, save, stored_copies)
-        if (ok && stored_copy->condition == COPY_WRITTEN)
-            stored_copy->condition = COPY_DURABLE;
+    EACH (stored_copy, save, stored_copies) {
+        if (!ok || stored_copy->condition != COPY_WRITTEN)
+            continue;
+        stored_copy->condition = COPY_DURABLE;
+        stored_copy->ends = manifest_info->early_end.cause;
+    }
     forget_stored_copies(save, true);
     /* The copies' only flaw may have been the old manifest. */
     if (ok && flawed)

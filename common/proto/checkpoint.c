@@ -30,7 +30,8 @@ SCHEMA(checkpoint, STRUCT(id, save_id, "id"), LIST(files, share_file, "files"),
 #undef SELF
 #define SELF struct stored_copy
 SCHEMA(stored_copy, STRUCT(id, share_id), STRUCT(file, share_file), HEX(layout),
-       ENUM(condition, condition_names), PLAIN(checked), PLAIN(folder), PLAIN(flaw));
+       ENUM(condition, condition_names), PLAIN(checked), PLAIN(folder), PLAIN(flaw),
+       ENUM(ends, end_cause_names));
 #undef SELF
 #define SELF struct storage_folder
 SCHEMA(storage_folder, PLAIN(path));

@@ -134,9 +134,10 @@ struct stored_copy {
     struct share_file file; /* Not set while the copy is only in memory. */
     uint64_t layout;        /* tree_layout_digest() of its state. */
     enum condition condition;
-    bool checked;     /* It has been written or read whole since the last request to verify. */
-    uint32_t folder;  /* An index into its inventory's folders. */
-    const char *flaw; /* Names the file, if the copy is not usable. */
+    bool checked;        /* It has been written or read whole since the last request to verify. */
+    uint32_t folder;     /* An index into its inventory's folders. */
+    const char *flaw;    /* Names the file, if the copy is not usable. */
+    enum end_cause ends; /* How its manifest says that the job ended with this state. */
 };
 
 static inline bool stored_copy_is_usable(const struct stored_copy *stored_copy)

@@ -3,7 +3,7 @@
 #include <string.h>
 
 static const char *const topic_names[] = {"setting", "schedule", "data", "argument", NULL};
-static const char *const end_cause_names[] = {"none", "stop", "streams", "leaving", NULL};
+const char *const end_cause_names[] = {"none", "stop", "streams", "leaving", NULL};
 
 #define SELF struct setting
 SCHEMA(setting, ENUM(topic, topic_names, "topic"), PLAIN(name, "name"), PLAIN(value, "value"),

@@ -47,6 +47,7 @@ struct early_end {
     uint64_t step;
 };
 
+extern const char *const end_cause_names[];
 extern const struct schema description_schema, origin_schema, early_end_schema;
 
 /* By topic, and then by name. It has the signature that qsort() needs. */

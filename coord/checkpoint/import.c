@@ -41,14 +41,26 @@ static bool is_foreign(const struct coord *coord, const struct stored_copy *stor
                 (coord->job.started ? coord->job.record.plan : coord->takeover.recorded_plan));
 }
 
-/* A record that has checkpoints takes in only later ones of the same job. */
+/* The newest of the record's checkpoints that may still exist, or NULL. */
+static const struct checkpoint *newest_remaining(const struct coord *coord)
+{
+    const struct record *record = &coord->job.record;
+    for (uint32_t i = record->checkpoints_count; i > 0; i--)
+        if (!placements_lack_a_share(coord, &record->checkpoints[i - 1]))
+            return &record->checkpoints[i - 1];
+    return NULL;
+}
+
+/* A record that has checkpoints takes in only those of the same job that are further than any that
+ * remains of its own. */
 static bool is_of_interest(const struct coord *coord, const struct stored_copy *stored_copy)
 {
-    const struct checkpoint *own = checkpoints_newest(coord);
     struct save_id id = stored_copy->id.save;
-    return is_foreign(coord, stored_copy) &&
-           (own == NULL ||
-            (same_job(id.run_id, coord->job.record.run_id) && id.state.step > own->id.state.step));
+    if (!is_foreign(coord, stored_copy) ||
+        (checkpoints_newest(coord) != NULL && !same_job(id.run_id, coord->job.record.run_id)))
+        return false;
+    const struct checkpoint *own = newest_remaining(coord);
+    return own == NULL || id.state.step > own->id.state.step;
 }
 
 /* Whether the copy is of a durable and valid save of this job that commit.c will not commit. */
@@ -111,6 +123,15 @@ static bool refuse(struct coord *coord, const char *reason)
     return false;
 }
 
+/* The job must never wait for checkpoints that were removed after the record was stored. */
+static void drop_removed(struct coord *coord)
+{
+    const struct record *record = &coord->job.record;
+    for (uint32_t i = record->checkpoints_count; i > 0; i--)
+        if (placements_lack_a_share(coord, &record->checkpoints[i - 1]))
+            checkpoints_drop(coord, &record->checkpoints[i - 1]);
+}
+
 static void adopt(struct coord *coord, const struct findings *findings,
                   const struct finding *newest)
 {
@@ -119,10 +140,7 @@ static void adopt(struct coord *coord, const struct findings *findings,
     runs_adopt(coord, newest->checkpoint.id.run_id);
     record_forget_lineage(coord);
     record_clear_corrupt_from(coord);
-    /* The job must never wait for checkpoints that were pruned after the record was stored. */
-    for (uint32_t i = record->checkpoints_count; i > 0; i--)
-        if (placements_lack_a_share(coord, &record->checkpoints[i - 1]))
-            checkpoints_drop(coord, &record->checkpoints[i - 1]);
+    drop_removed(coord);
     EACH (finding, findings, items) {
         finding->checkpoint.files = finding->files;
         if (finding->wholeness == COMPLETE)
@@ -251,6 +269,33 @@ static bool refuse_partials(struct coord *coord)
     return true;
 }
 
+/* Whether a node or a folder shows that the job went on after the record was stored. */
+static bool record_is_outdated(const struct coord *coord)
+{
+    EACH (copy, &coord->copy_index, items)
+        if (is_foreign(coord, &copy->stored_copy) &&
+            same_job(copy->stored_copy.id.save.run_id, coord->job.record.run_id))
+            return true;
+    return coord->takeover.took_job;
+}
+
+/* The lost coordinator may have found the record's newest checkpoint damaged, and removed it. */
+static void fall_back_on_remaining(struct coord *coord)
+{
+    const struct checkpoint *remaining = newest_remaining(coord);
+    const struct checkpoint *newest = checkpoints_newest(coord);
+    if (remaining == NULL || remaining == newest || !record_is_outdated(coord))
+        return;
+    uint64_t step = remaining->id.state.step;
+    events_emit(coord, EVENT_WARNING, NULL, NULL,
+                "the job's database is from an earlier time, and its checkpoint of step %" PRIu64
+                " has been removed since; going on from that of step %" PRIu64,
+                newest->id.state.step, step);
+    drop_removed(coord);
+    progress_start_from(coord, step);
+    record_revise(coord);
+}
+
 bool import_settle(struct coord *coord)
 {
     struct findings findings = find_checkpoints(coord, is_of_interest);
@@ -258,6 +303,8 @@ bool import_settle(struct coord *coord)
                        ? settle(coord, &findings)
                        : checkpoints_newest(coord) != NULL || refuse_partials(coord);
     free(findings.items);
+    if (settled)
+        fall_back_on_remaining(coord);
     return settled;
 }
 
@@ -283,8 +330,11 @@ void import_take_durable(struct coord *coord)
         if (drift_leavers_agree(coord, state))
             record_set_checked_at(coord, state.step);
         commit_checkpoint(coord, &finding->checkpoint, "");
-        if (!coord->job.started)
-            progress_start_from(coord, state.step);
+        if (coord->job.started)
+            continue;
+        progress_start_from(coord, state.step);
+        resume_on_exit_save(coord,
+                            (struct early_end){finding->witness->stored_copy.ends, state.step});
     }
     free(findings.items);
 }

@@ -95,6 +95,7 @@ void resume_take_over(struct coord *coord, const struct earlier_job *earlier,
     bool accepts = coord->options.accept_changes;
     uint64_t length = max_u64(earlier->spec.total_steps, earlier->description.steps);
     bool goes_on = accepts || applicant->spec.total_steps > length;
+    coord->job.is_extended = goes_on;
     differences_list(&changes, "the job's", LISTED_BYTES, &report);
     if (accepts && earlier->early_end.step == earlier->step)
         report_add(&report, "%sthe job had ended, and goes on",
@@ -111,6 +112,12 @@ void resume_take_over(struct coord *coord, const struct earlier_job *earlier,
     record_set_origin(coord, earlier->origin);
     record_set_description(coord, &marked);
     free(marked.settings);
+}
+
+void resume_on_exit_save(struct coord *coord, struct early_end end)
+{
+    if (end.cause != NOT_ENDED && !coord->job.is_extended)
+        record_set_early_end(coord, end);
 }
 
 bool resume_has_ended(const struct coord *coord)

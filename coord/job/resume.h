@@ -27,6 +27,9 @@ bool resume_is_possible(const struct coord *coord, const struct earlier_job *ear
 void resume_take_over(struct coord *coord, const struct earlier_job *earlier,
                       const struct applicant *applicant);
 
+/* Takes in the end that a node recorded in its exit save, while no coordinator was there. */
+void resume_on_exit_save(struct coord *coord, struct early_end end);
+
 /* Whether the newest checkpoint is the one at which the job has ended early. */
 bool resume_has_ended(const struct coord *coord);
 

@@ -36,6 +36,7 @@ struct job {
     uint64_t started_at_ms, ended_at_ms;
     bool stopping, signalled;
     bool stop_is_final; /* The program has asked for a stop that is no pause. */
+    bool is_extended;   /* This start goes on whether or not the job had ended. */
     bool disowned;      /* The program has failed the job, so no further state of it is saved. */
     uint64_t stop_at;   /* As in the first heartbeat that had one. */
     enum job_state outcome;

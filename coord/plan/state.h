@@ -52,6 +52,7 @@ struct recovery_point {
 struct takeover {
     uint32_t known_plan;    /* The highest number that the record or a node has told of. */
     uint32_t recorded_plan; /* Up to this plan, the lineage says which states are valid. */
+    bool took_job;          /* A node had a later plan than the record. */
     bool closed;            /* This coordinator has chosen a recovery point, and so owns the job. */
 };
 

@@ -97,6 +97,7 @@ static void take_job(struct coord *coord, const struct running_job *job)
     restore_from_running_job(coord, job);
     nodes_expect_plan(coord, plan);
     coord->takeover.known_plan = plan->number;
+    coord->takeover.took_job = true;
     outnumber(coord, plan->number);
     events_emit(coord, EVENT_COORDINATOR_RESTARTED, NULL, NULL,
                 "the coordinator's database is new or from an earlier time; going on with the job "

@@ -419,16 +419,15 @@ BY_SCENARIO = {
         "pass over checkpoints that are further than the database's": [
             (
                 "coord/checkpoint/import.c",
-                "same_job(id.run_id, coord->job.record.run_id) && id.state.step > "
-                "own->id.state.step",
-                "false",
+                "own == NULL || id.state.step > own->id.state.step",
+                "checkpoints_newest(coord) == NULL",
             )
         ],
         "keep an older database's checkpoints, though they are pruned": [
             (
                 "coord/checkpoint/import.c",
-                "placements_lack_a_share(coord, &record->checkpoints[i - 1])",
-                "0",
+                "if (placements_lack_a_share(coord, &record->checkpoints[i - 1]))",
+                "if (0)",
             ),
         ],
     },
@@ -632,6 +631,16 @@ BY_SCENARIO = {
     "ended-job-starts-again": {
         "train on after the program has ended the job": [
             ("coord/plan/early_end.c", "record_set_early_end(coord, end);", "(void)end;"),
+        ],
+    },
+    "job-ends-unwatched": {
+        "forget the end that an exit save has recorded": [
+            ("coord/job/resume.c", "end.cause != NOT_ENDED && !coord->job.is_extended", "0"),
+        ],
+    },
+    "database-has-removed-checkpoint": {
+        "wait for a checkpoint that an outdated database names": [
+            ("coord/checkpoint/import.c", "return coord->takeover.took_job;", "return false;"),
         ],
     },
     "paused-job-starts-again": {

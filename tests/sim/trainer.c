@@ -274,6 +274,7 @@ static bool maybe_quit(struct sim *sim, struct sim_worker *worker)
 {
     if (loop_step(&worker->loop) + 1 != sim->quit_at || loop_step_is_discarded(&worker->loop))
         return false;
+    maybe_stop(sim, worker);
     sim_trace(sim, "%s.%u quits", worker->node->name, worker->index);
     worker->quitting = true;
     worker->loop.withholds = sim->quits_in_doubt;

@@ -1,5 +1,7 @@
 /* A coordinator whose database is empty or from a backup. */
 #include "broker/context.h"
+#include "checkpoint/format/format.h"
+#include "common/util/xalloc.h"
 #include "tests/sim/timeline.h"
 
 static void database_is_empty(struct sim *sim)
@@ -117,6 +119,30 @@ static void database_lacks_one_plan(struct sim *sim)
     EXPECT(saved_step(sim) == 20);
 }
 
+/* The backup's newest checkpoint has been removed since, as a damaged one is. Only the number of
+ * the nodes' plan shows that the backup is outdated. */
+static void database_has_removed_checkpoint(struct sim *sim)
+{
+    sim->severity = LETHAL;
+    back_up_database(sim, 10);
+    struct save_id removed = sim->backup->record.checkpoints[1].id;
+    sim->options.min_nodes = 4;
+    hosts_kill_coord(sim);
+    *APPEND(sim, rotten) = removed;
+    EACH (node, sim, nodes) {
+        inflict(sim, "kill_node", node);
+        memory_disk_erase(&node->disk, save_folder_name(removed).text);
+    }
+    EACH (node, sim, nodes)
+        REACH(node->life.alive);
+    restart_coord(sim);
+    EACH (node, sim, nodes)
+        REACH(node->broker->plan->number != 0);
+    sim->options.min_nodes = 3;
+    faults_replace_database(sim, sim->backup);
+    EXPECT(said(sim, "has been removed since; going on from that of step 5"));
+}
+
 /* The backup has no spec. The node knows it from the lost coordinator, and so admits a worker that
  * starts after its first heartbeat to the next. */
 static void worker_is_admitted_unasked(struct sim *sim)
@@ -149,6 +175,7 @@ const struct scenario database_scenarios[] = {
     {"database-is-older", database_is_older},
     {"database-is-older-than-folders", database_is_older_than_folders},
     {"database-is-older-before-start", database_is_older_before_start},
+    {"database-has-removed-checkpoint", database_has_removed_checkpoint},
     {"database-lacks-servers-plan", database_lacks_servers_plan},
     {"database-lacks-one-plan", database_lacks_one_plan},
     {"worker-is-admitted-unasked", worker_is_admitted_unasked},

@@ -17,11 +17,9 @@ static void train_until_stop(struct sim *sim, bool final)
     start(sim, "11");
 }
 
-/* Lets the run end, and starts every process again. With an odd seed the database is lost. */
-static void start_again(struct sim *sim)
+/* With an odd seed the database is lost. */
+static void restart_all(struct sim *sim)
 {
-    while (sim_step(sim))
-        continue;
     strike(sim, "start again", "");
     hosts_kill_coord(sim);
     EACH (node, sim, nodes) {
@@ -40,11 +38,38 @@ static void start_again(struct sim *sim)
         sim_after(sim, 1, (struct sim_event){.kind = SIM_COORD_START});
 }
 
+static void start_again(struct sim *sim)
+{
+    while (sim_step(sim))
+        continue;
+    restart_all(sim);
+}
+
 static void ended_job_starts_again(struct sim *sim)
 {
     train_until_stop(sim, true);
     start_again(sim);
     EXPECT(said(sim, "nothing is trained") && sim->coord_has_exited && sim->furthest == 10);
+}
+
+/* Only the node's exit save tells that the program has ended the job. */
+static void job_ends_unwatched(struct sim *sim)
+{
+    sim->options.checkpoint_every = 4;
+    sim->quit_at = 10;
+    sim->severity = LETHAL;
+    train_until_stop(sim, true);
+    REACH(saved_step(sim) == 4);
+    strike(sim, "kill the coordinator", "");
+    hosts_kill_coord(sim);
+    EACH (node, sim, nodes)
+        REACH(node->broker->exit_save.state.step == 9);
+    EACH (node, sim, nodes)
+        end_worker(sim, node);
+    pass(sim, 5000);
+    restart_all(sim);
+    sim->quit_at = 0;
+    EXPECT(said(sim, "nothing is trained") && sim->coord_has_exited && saved_step(sim) == 9);
 }
 
 static void paused_job_starts_again(struct sim *sim)
@@ -135,6 +160,7 @@ static void two_stops_cross(struct sim *sim)
 const struct scenario starts_scenarios[] = {
     {"two-stops-cross", two_stops_cross},
     {"ended-job-starts-again", ended_job_starts_again},
+    {"job-ends-unwatched", job_ends_unwatched},
     {"paused-job-starts-again", paused_job_starts_again},
     {"changed-job-starts-again", changed_job_starts_again},
     {"workers-differ-at-start", workers_differ_at_start},
