@@ -1,5 +1,6 @@
 #include "coord/job/differences.h"
 
+#include <ctype.h>
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -90,21 +91,13 @@ static void drop(struct differences *differences, struct difference *dropped)
     memmove(dropped, dropped + 1, after * sizeof *dropped);
 }
 
-void differences_drop_topic(struct differences *differences, enum topic topic)
+static void drop_topic(struct differences *differences, enum topic topic)
 {
     uint32_t kept = 0;
     EACH (difference, differences, items)
         if (either(*difference)->topic != topic)
             differences->items[kept++] = *difference;
     differences->items_count = kept;
-}
-
-bool differences_have_topic(const struct differences *differences, enum topic topic)
-{
-    EACH (difference, differences, items)
-        if (either(*difference)->topic == topic)
-            return true;
-    return false;
 }
 
 /* NaN unless it is an argument whose value is a number. */
@@ -203,11 +196,59 @@ void differences_drop_allowed(struct differences *differences, const struct spec
                               const struct spec *now)
 {
     if (was->total_steps != now->total_steps) {
-        differences_drop_topic(differences, TOPIC_SCHEDULE);
+        drop_topic(differences, TOPIC_SCHEDULE);
         drop_length(differences, was, now);
     }
     if (was->micro_batch != now->micro_batch)
         drop_micro_batch(differences, was, now);
+}
+
+/* Whether one of the words is in the name, between characters that are not letters. */
+static bool has_word(const char *name, const char *const *words)
+{
+    for (; *words != NULL; words++)
+        for (const char *at = name; (at = strcasestr(at, *words)) != NULL; at++) {
+            const char *end = at + strlen(*words);
+            end += *end == 's';
+            if ((at == name || !isalpha((unsigned char)at[-1])) && !isalpha((unsigned char)*end))
+                return true;
+        }
+    return false;
+}
+
+static const char *last_slash(const struct setting *setting)
+{
+    return setting == NULL ? NULL : strrchr(setting->value, '/');
+}
+
+static bool is_local(struct difference difference)
+{
+    static const char *const of_node[] = {
+        "addr", "address", "cache",  "cpu",    "cuda",    "data",   "datadir", "device",
+        "dir",  "file",    "folder", "gpu",    "host",    "log",    "logdir",  "name",
+        "node", "out",     "outdir", "output", "path",    "port",   "quiet",   "rank",
+        "root", "seed",    "shard",  "thread", "verbose", "worker", "url",     NULL};
+    /* As in --config-file, --model-name and --lora-rank. */
+    static const char *const of_model[] = {"cfg",  "config", "conf",    "dim",  "feature", "lora",
+                                           "loss", "model",  "teacher", "size", NULL};
+    const char *name = either(difference)->name;
+    const char *was = last_slash(difference.was);
+    const char *now = last_slash(difference.now);
+    if (was != NULL && now != NULL && strcmp(was, now) == 0)
+        return true;
+    return !has_word(name, of_model) && (has_word(name, of_node) || (was != NULL && now != NULL));
+}
+
+void differences_split_local(struct differences *differences, bool all, struct differences *local)
+{
+    uint32_t kept = 0;
+    EACH (difference, differences, items) {
+        if (either(*difference)->topic == TOPIC_ARGUMENT && (all || is_local(*difference)))
+            *APPEND(local, items) = *difference;
+        else
+            differences->items[kept++] = *difference;
+    }
+    differences->items_count = kept;
 }
 
 /* A long value is shown from a little before the first byte in which it differs. */

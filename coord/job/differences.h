@@ -26,13 +26,14 @@ struct differences {
 /* Both descriptions have been checked. Arguments come first. */
 struct differences differences_find(const struct description *was, const struct description *now);
 
-void differences_drop_topic(struct differences *differences, enum topic topic);
-bool differences_have_topic(const struct differences *differences, enum topic topic);
-
 /* Drops what a resume may change: the argument that asks for another length, the schedule with it,
  * and the argument that asks for another micro_batch. */
 void differences_drop_allowed(struct differences *differences, const struct spec *was,
                               const struct spec *now);
+
+/* Moves to `local` the arguments in which nodes may differ, such as a path, a device or a rank.
+ * With `all`, that is every argument. */
+void differences_split_local(struct differences *differences, bool all, struct differences *local);
 
 /* Lists as many as fit in about `room` bytes, and counts the rest. `whose` is as in "the job's". */
 void differences_list(const struct differences *differences, const char *whose, size_t room,

@@ -133,15 +133,16 @@ static bool is_like_the_others(struct coord *coord, const struct applicant *appl
     bool resumes = !coord->job.started && checkpoints_newest(coord) != NULL &&
                    coord->job.former.record.description.steps != 0 &&
                    !coord->options.accept_changes;
-    bool is_alike = differences.items_count == 0 ||
-                    (!resumes && !differences_have_topic(&differences, TOPIC_SETTING) &&
-                     !differences_have_topic(&differences, TOPIC_SCHEDULE) &&
-                     !differences_have_topic(&differences, TOPIC_DATA));
+    struct differences local = {0};
+    if (!resumes)
+        differences_split_local(&differences, coord->options.accept_changes, &local);
+    bool is_alike = differences.items_count == 0;
     if (!is_alike)
         differences_list(&differences, coord->job.started ? "the job's" : "another worker's",
                          LISTED_BYTES, why_not);
-    else if (differences.items_count > 0)
-        mark_varying(coord, &differences, node);
+    else if (local.items_count > 0)
+        mark_varying(coord, &local, node);
+    free(local.items);
     free(differences.items);
     return is_alike;
 }

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from described import DESCRIBED, checkpoint_files, lose_database, run, steps_at_end
-from harness import GROWING, ROOT
+from harness import GROWING, ROOT, wait_for
 from served import run_async
 
 DATABASES = pytest.mark.parametrize("loses_database", [False, True], ids=["kept", "lost"])
@@ -81,9 +81,9 @@ def test_workers_that_differ_fail_the_start(lab, odd, named):
     assert not lab.events("job_started")
 
 
-def test_a_joiner_may_differ_in_its_arguments_and_not_in_its_settings(lab):
-    def node(coord, name, path, **settings):
-        program = [DESCRIBED, "--data", path]
+def test_a_joiner_may_differ_in_a_path_and_not_in_its_settings_or_other_arguments(lab):
+    def node(coord, name, path, *more, **settings):
+        program = [DESCRIBED, "--data", path, *more]
         return lab.node(coord.address, name, program=program, **{"lr": 1, **settings})
 
     coord = lab.coord()
@@ -91,6 +91,9 @@ def test_a_joiner_may_differ_in_its_arguments_and_not_in_its_settings(lab):
     lab.wait_held("a.0")
     nodes.append(node(coord, "b", "/mnt/a", lr=2))
     assert "lr is 2, but the job's is 1" in lab.wait_event("worker_refused")["text"]
+    nodes.append(node(coord, "e", "/mnt/e", "--smoothing", 0.2))
+    refusal = "--smoothing is 0.2, but the job's is not given"
+    wait_for(lambda: refusal in str(lab.events("worker_refused")), "the second refusal")
     nodes.append(node(coord, "c", "/mnt/c"))
     assert "--data is /mnt/c" in lab.wait_event("warning")["text"]
     lab.release()

@@ -14,6 +14,11 @@ static const struct pair {
     {"./t --HF_TOKEN=hf_0123456789abcdefghij", "./t", 20,
      "--HF_TOKEN is not given, but its is (secret)"},
     {"./t --db-password a", "./t --db-password b", 20, ""},
+    {"./t --pw a --db host=h;password=a", "./t --pw b --db host=h;password=b", 20, ""},
+    {"./t {\"api_key\":\"aaaaaaaaaaaaaaaaaaaaaaaa\",\"key\":1}", "./t", 20,
+     "argument 1 is not given, but its is {\"api_key\":\"\",\"key\":1}"},
+    {"./t --net EfficientNetV2Small", "./t", 20,
+     "--net is not given, but its is EfficientNetV2Small"},
     {"./t --pad-token a", "./t --pad-token b", 20, "--pad-token is b, but its is a"},
     {"./t s3://me:p@ss@h/a?sig=1", "./t s3://h/b", 20,
      "argument 1 is s3://h/b, but its is s3://h/a"},
@@ -93,8 +98,52 @@ START_TEST(long_command_lines_are_compared_whole_and_listed_in_part)
 }
 END_TEST
 
+START_TEST(a_generated_key_under_any_name_is_compared_and_not_kept)
+{
+    struct report report = compare((struct pair){"./t --hook https://h/T1/x9Kq2LmZ7rTb4WcY8",
+                                                 "./t --hook https://h/T1/x9Kq2LmZ7rTb4WcY9", 20});
+    assert_contains(report.text, "--hook is https://h/T1/(hash ");
+    ck_assert_ptr_null(strstr(report.text, "x9Kq"));
+}
+END_TEST
+
+static const struct {
+    const char *one, *other;
+    bool is_local;
+} nodes[] = {
+    {"./t --data /mnt/a", "./t --data /scratch/b", true},
+    {"./t --node_rank 0 --num-workers 2", "./t --node_rank 1 --num-workers 8", true},
+    {"./t --config /a/run.yaml", "./t --config /b/run.yaml", true},
+    {"./t /a/0.tar", "./t /a/1.tar --verbose", true},
+    {"./t --config /a/small.yaml", "./t --config /a/large.yaml", false},
+    {"./t --smoothing 0.1", "./t --smoothing 0.2", false},
+    {"./t --dropout 0.1", "./t", false},
+    {"./t --lora-rank 4", "./t --lora-rank 8", false},
+    {"python a.py", "python b.py", false},
+};
+
+START_TEST(nodes_may_differ_only_in_what_is_about_the_node)
+{
+    struct arena *arena = arena_new();
+    struct description one = describe(nodes[_i].one, arena);
+    struct description other = describe(nodes[_i].other, arena);
+    struct differences differences = differences_find(&one, &other);
+    struct differences local = {0};
+    differences_split_local(&differences, false, &local);
+    ck_assert_int_eq(differences.items_count == 0, nodes[_i].is_local);
+    ck_assert_int_eq(local.items_count > 0, nodes[_i].is_local);
+    free(local.items);
+    free(differences.items);
+    free(one.settings);
+    free(other.settings);
+    arena_free(arena);
+}
+END_TEST
+
 void add_description_tests(TCase *tests)
 {
     tcase_add_loop_test(tests, only_what_may_change_the_result_is_a_difference, 0, COUNT_OF(pairs));
+    tcase_add_loop_test(tests, nodes_may_differ_only_in_what_is_about_the_node, 0, COUNT_OF(nodes));
+    tcase_add_test(tests, a_generated_key_under_any_name_is_compared_and_not_kept);
     tcase_add_test(tests, long_command_lines_are_compared_whole_and_listed_in_part);
 }

@@ -16,7 +16,7 @@
 /* What a clipped word keeps of itself. The rest of the room is for its hash, and a count. */
 enum { KEPT_BYTES = MAX_ARGUMENT_BYTES - 40 };
 
-enum { SHORTEST_TOKEN = 20 };
+enum { SHORTEST_TOKEN = 20, SHORTEST_RANDOM = 16, FEWEST_CHANGES = 5 };
 
 struct word {
     char text[MAX_ARGUMENT_BYTES];
@@ -66,7 +66,9 @@ static bool ends_with_word(const char *name, const char *word)
 /* A token or a key may also be one of a vocabulary or a dataset, but that is short. */
 static bool is_secret(const char *name, const char *value)
 {
-    static const char *const always[] = {"password", "passwd", "passphrase", "secret"};
+    static const char *const always[] = {"password",   "passwd",     "passphrase", "secret",
+                                         "pwd",        "-pw",        "_pw",        "auth",
+                                         "credential", "credentials"};
     for (size_t i = 0; i < COUNT_OF(always); i++)
         if (ends_with_word(name, always[i]))
             return true;
@@ -89,6 +91,32 @@ static size_t secret_in_url(const char *value, const char *at)
     return *at == '?' && memchr(at, '=', rest) != NULL ? rest : 0;
 }
 
+/* The length of what follows a secret's name inside a value, as in "host=a password=b", or 0. */
+static size_t secret_in_text(const char *value, const char *at)
+{
+    const char *end = at;
+    while (end > value && strchr("=: \"'", end[-1]) != NULL)
+        end--;
+    if (strchr("=: \"'", *at) != NULL || strcspn(end, "=:") >= (size_t)(at - end))
+        return 0;
+    size_t before = min_u64((size_t)(end - value), SHORTEST_TOKEN);
+    size_t length = strcspn(at, "\"',;& ");
+    return is_secret(clip(end - before, before).text, clip(at, length).text) ? length : 0;
+}
+
+/* The length of a run of letters and digits that looks like a generated key, or 0. */
+static size_t random_run(const char *at)
+{
+    size_t length = 0;
+    size_t changes = 0;
+    for (; isalnum((unsigned char)at[length]); length++) {
+        unsigned char last = (unsigned char)at[length - (length > 0)];
+        unsigned char next = (unsigned char)at[length];
+        changes += !isdigit(last) != !isdigit(next) || (islower(last) && isupper(next));
+    }
+    return length >= SHORTEST_RANDOM && changes >= FEWEST_CHANGES ? length : 0;
+}
+
 /* Descriptions are stored with the checkpoints, which people share. */
 static struct word without_secrets(struct parser *parser, const char *name, const char *value)
 {
@@ -100,6 +128,13 @@ static struct word without_secrets(struct parser *parser, const char *name, cons
     for (const char *at = value; kept != NULL && *at != '\0';) {
         bool may_begin = *at == '?' || (at > value && at[-1] == '/');
         size_t secret = may_begin ? secret_in_url(value, at) : 0;
+        if (secret == 0)
+            secret = secret_in_text(value, at);
+        /* It may as well be a revision, which must still be compared. */
+        if (secret == 0 && (at == value || !isalnum((unsigned char)at[-1])) &&
+            (secret = random_run(at)) > 0)
+            length += (size_t)snprintf(kept + length, secret, "(hash %08" PRIx32 ")",
+                                       (uint32_t)XXH3_64bits(at, secret));
         if (secret == 0)
             kept[length++] = *at;
         at += max_u64(secret, 1);
