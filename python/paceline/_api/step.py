@@ -153,6 +153,7 @@ class InnerLoop:
             with contextlib.suppress(Error, Stopped):
                 # The garbage collector may close this generator after the outer one.
                 if engine.step is self.step and not engine.replica.handle.is_forked:
+                    guards.abandon_passes()
                     engine.abandon_passes()
                     engine.begin_dry_run()
             raise

@@ -20,9 +20,11 @@ def _preserving_modes_and_buffers(replica: Replica) -> Iterator[None]:
     modes = [(each, each.training) for top in replica.modules for each in framework.modules(top)]
     found = ((place, place.find()) for place in replica.buffers.places())
     buffers = [(place, tensor.clone()) for place, tensor in found if tensor is not None]
+    attributes = replica.attributes.part.get()
     try:
         yield
     finally:
+        replica.attributes.part.set(attributes)
         for module, training in modes:
             module.training = training
         for place, value in buffers:

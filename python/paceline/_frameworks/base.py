@@ -43,6 +43,7 @@ class GradientWrapper:
 
 
 class Framework(ABC):
+    module_class: type
     zero_grad_names: tuple[str, ...]
     load_names: tuple[str, ...]
     hooks_may_raise: bool
@@ -137,6 +138,13 @@ class Framework(ABC):
         problem = self.device_problem(tensor)
         return problem and f"{problem}; keep it on the CPU, or on the model's GPU"
 
+    def is_readable(self, value: object) -> bool:
+        """Tells whether it is a dense tensor whose values the library can read."""
+        return self.is_tensor(value) and self.has_values(value) and not self.problem_with(value)
+
+    @abstractmethod
+    def has_values(self, tensor: Tensor) -> bool: ...
+
     def memory_of(self, tensor: Tensor) -> memoryview:
         """The tensor must be row-major and on the host, and the caller keeps it alive."""
         size = math.prod(tensor.shape) * dtypes.ITEM_SIZES[self.dtype_of(tensor)]
@@ -201,8 +209,12 @@ class Framework(ABC):
     def unwrap(self, model: object) -> Model:
         """Removes compile wrappers, and raises if the model cannot be trained."""
 
-    @abstractmethod
-    def is_module(self, value: object) -> bool: ...
+    def is_module(self, value: object) -> bool:
+        return isinstance(value, self.module_class)
+
+    def internal_attributes(self) -> set[str]:
+        """Returns the names of those that every module has."""
+        return set(vars(self.module_class()))
 
     @abstractmethod
     def named_modules(self, model: Model) -> Iterator[tuple[str, Model]]: ...

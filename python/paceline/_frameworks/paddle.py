@@ -62,6 +62,7 @@ def _to_tensors(data: Any) -> Any:
 
 
 class Paddle(Framework):
+    module_class = paddle.nn.Layer
     zero_grad_names = ("clear_grad", "clear_gradients")
     hooks_may_raise = False
     has_outer_schedulers = False
@@ -97,6 +98,9 @@ class Paddle(Framework):
 
     def problem_with(self, tensor: Tensor) -> str | None:
         return super().problem_with(tensor) if tensor.is_dense() else "is not dense; make it so"
+
+    def has_values(self, tensor: Tensor) -> bool:
+        return bool(tensor._is_initialized())
 
     def empty(self, dtype: str, shape: tuple[int, ...], gpu: int | None = None) -> Tensor:
         if gpu is None and not paddle.is_compiled_with_cuda():
@@ -225,8 +229,10 @@ class Paddle(Framework):
                 )
         return model
 
-    def is_module(self, value: object) -> bool:
-        return isinstance(value, paddle.nn.Layer)
+    def internal_attributes(self) -> set[str]:
+        # A new layer would use up a number, and so rename the script's later parameters.
+        with paddle.utils.unique_name.guard():
+            return super().internal_attributes()
 
     def named_modules(self, model: Model) -> Iterator[tuple[str, Model]]:
         yield from model.named_sublayers(include_self=True)

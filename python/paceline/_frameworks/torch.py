@@ -28,6 +28,7 @@ def _device(gpu: int | None) -> str:
 
 
 class Torch(Framework):
+    module_class = nn.Module
     zero_grad_names = ("zero_grad",)
     hooks_may_raise = True
     has_outer_schedulers = True
@@ -87,6 +88,9 @@ class Torch(Framework):
         if is_special or tensor.layout != torch.strided or tensor.is_nested:
             return f"is a {type(tensor).__name__} of layout {tensor.layout}; use a plain tensor"
         return super().problem_with(tensor)
+
+    def has_values(self, tensor: Tensor) -> bool:
+        return not nn.parameter.is_lazy(tensor)
 
     def empty(self, dtype: str, shape: tuple[int, ...], gpu: int | None = None) -> Tensor:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=_device(gpu))
@@ -203,9 +207,6 @@ class Torch(Framework):
             if nn.parameter.is_lazy(tensor):
                 raise ValueError(f"{name} has no shape yet; run one forward pass before the job")
         return model
-
-    def is_module(self, value: object) -> bool:
-        return isinstance(value, nn.Module)
 
     def named_modules(self, model: Model) -> Iterator[tuple[str, Model]]:
         for name, module in model.named_modules():

@@ -13,11 +13,13 @@ from paceline._errors import Refusal
 from paceline._frameworks.base import Optimizer, Tensor
 from paceline._frameworks.hooks import hook_method, weak_hook
 from paceline._guards.async_settings import AsyncSettings
+from paceline._guards.attributes import AttributeGuard
 from paceline._guards.changes import Changes
 from paceline._guards.collectives import JobCollectives
 from paceline._guards.leaves import Leaves
 from paceline._guards.members import Members
 from paceline._guards.mode_agreement import ModeAgreement
+from paceline._guards.outsiders import Outsiders
 from paceline._guards.updates import Updates
 
 _PLAIN_BACKWARD = (
@@ -41,6 +43,8 @@ class Guards:
         self._members = Members(replica)
         self._changes = Changes(replica)
         self._leaves = Leaves(replica)
+        self._attributes = AttributeGuard(replica)
+        self._outsiders = Outsiders(replica)
         self._updates = Updates(replica)
         self._unscaled = 0
         self._scaled: weakref.ref[Tensor] | None = None
@@ -54,6 +58,8 @@ class Guards:
 
     def begin_loop(self) -> None:
         self._members.check()
+        self._replica.attributes.begin_loop()
+        self._outsiders.begin_loop()
 
     def begin_step(self, step: StepState) -> None:
         self._has_stray_backward = False
@@ -61,12 +67,15 @@ class Guards:
         self._updates.begin_step()
         self._leaves.begin_step()
         self._changes.begin_step()
+        self._attributes.begin_step(step.info.number)
         if self._async is not None:
             self._async.begin_step(step)
 
     def begin_passes(self, step: StepState) -> None:
         self._check_no_gradients()
         self._changes.begin_passes()
+        self._outsiders.begin_passes()
+        self._attributes.begin_passes()
         self._agreement.begin_passes(step.info.number)
         self._check_layers(self._replica.modes.in_last_passes)
 
@@ -92,14 +101,21 @@ class Guards:
     def end_pass(self, has_weight: bool) -> None:
         self._check_no_stray_backward()
         self._updates.end_pass(has_weight)
+        self._attributes.end_pass()
         if has_weight:
             self._agreement.end_pass()
         else:
             self._check_no_gradients()
 
     def before_result(self) -> None:
+        self._attributes.end_passes()
+        self._outsiders.end_passes()
         self._changes.end_passes()
         self._schedule_positions = self._replica.schedule_positions()
+
+    def abandon_passes(self) -> None:
+        self._attributes.leave()
+        self._outsiders.leave()
 
     def after_result(self) -> None:
         self._agreement.check()
@@ -122,6 +138,7 @@ class Guards:
                 raise Refusal(str(error)) from None
 
     def leave(self) -> None:
+        self.abandon_passes()
         if self._async is not None:
             self._async.leave()
 
@@ -133,8 +150,10 @@ class Guards:
 
     def _check_layers(self, train_mode: str) -> None:
         """Some layers are a problem only in train mode."""
-        if hash(train_mode) in self._checked_modes or len(self._checked_modes) > _MOST_MODES:
+        if hash(train_mode) in self._checked_modes:
             return
+        if len(self._checked_modes) == _MOST_MODES:
+            self._checked_modes.clear()
         self._checked_modes.add(hash(train_mode))
         for name, module in self._replica.named_modules():
             if problem := self._replica.framework.problem_with_layer(module, self._has_one_slot):

@@ -19,13 +19,13 @@ from paceline._frameworks.hooks import weak_hook
 from paceline._replica.replica import Replica
 
 _DEEPEST = 4
-# Each search for schedulers reads the whole heap.
-_MOST_SEARCHES = 16
+# Each search for schedulers reads the whole heap, so after this many they come ever more rarely.
+_PROMPT_SEARCHES = 16
 # A scheduler that a script has written itself has only its name to go by.
 _SCHEDULER_NAME = re.compile("Schedul|Noam|Warm[Uu]p|LR$")
 
 
-def _holds(owners: Iterable[Any], wanted: Any, depth: int = _DEEPEST) -> bool:
+def holds(owners: Iterable[Any], wanted: Any, depth: int = _DEEPEST) -> bool:
     """Tells whether a wrapper, such as Lookahead or SequentialLR, has the object inside it."""
     for owner in owners:
         attributes = getattr(owner, "__dict__", None)
@@ -33,7 +33,7 @@ def _holds(owners: Iterable[Any], wanted: Any, depth: int = _DEEPEST) -> bool:
             return True
         inner = attributes.values() if isinstance(attributes, dict) else owner
         is_open = isinstance(attributes, dict) or isinstance(owner, list | tuple)
-        if depth > 0 and is_open and _holds(inner, wanted, depth - 1):
+        if depth > 0 and is_open and holds(inner, wanted, depth - 1):
             return True
     return False
 
@@ -50,6 +50,7 @@ class Members:
         self._optimized = self._optimizers_members()
         self._index_modules()
         self._reference_counts: set[tuple[int, ...]] = set()
+        self._checks = 0
         # Each optimizer that the job was not given, with whether batch.backward() has reached it.
         self._others: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self.in_batch_backward = False
@@ -103,7 +104,8 @@ class Members:
         """A scheduler refers to its optimizer, so only a new count of references needs a search."""
         optimizers, seen = self._replica.optimizers, self._reference_counts
         counts = tuple(map(sys.getrefcount, optimizers))
-        if counts in seen or len(seen) == _MOST_SEARCHES:
+        self._checks += 1
+        if counts in seen or (len(seen) >= _PROMPT_SEARCHES and self._checks.bit_count() > 1):
             return
         seen.add(counts)
         if self._unknown_class() is None:
@@ -139,14 +141,14 @@ class Members:
         return any(map(self._framework.is_module, (found, *attributes)))
 
     def _unknown_class(self) -> str | None:
-        unknown = (e for e in self._schedulers_and_wrappers() if not _holds(self._saved_objects, e))
+        unknown = (e for e in self._schedulers_and_wrappers() if not holds(self._saved_objects, e))
         return next((type(each).__name__ for each in unknown), None)
 
     def check_caller_of_update(self) -> None:
         """A scaler refers to no optimizer, but it is the one that calls the optimizer's step()."""
         for frame, _ in traceback.walk_stack(sys._getframe()):
             owner = frame.f_locals.get("self") if "scaler" in frame.f_code.co_filename else None
-            if self._framework.is_enabled_scaler(owner) and not _holds(self._saved_objects, owner):
+            if self._framework.is_enabled_scaler(owner) and not holds(self._saved_objects, owner):
                 raise Refusal(
                     "the job was not given the script's scaler, so a restarted worker would scale "
                     "differently; pass it as `scaler`, and give batch.backward() the unscaled loss"
@@ -160,7 +162,7 @@ class Members:
         if optimizer not in self._others:
             self._others[optimizer] = False
             trained = {id(each.tensor) for each in replica.gradients.parameters}
-            is_saved = _holds(self._saved_objects, optimizer)
+            is_saved = holds(self._saved_objects, optimizer)
             for parameter in framework.optimized(optimizer):
                 if id(parameter) not in trained:
                     hook = weak_hook(self._on_other_backward, weakref.ref(optimizer))

@@ -16,20 +16,25 @@ LOCAL = "local"
 _RULES = ("sum", "mean", "max", "min", LOCAL)
 
 
-def choose_rules(
-    buffers: list[Buffer], given: Mapping[str, str], framework: Framework
-) -> list[str | None]:
-    """An exact name goes first, then the first pattern, then the framework's rule, then "*"."""
-    if not isinstance(given, Mapping):
-        raise TypeError(f'buffers is a {type(given).__name__}; give a dict such as {{"n": "sum"}}')
+def matches(name: str, pattern: str) -> bool:
+    return name == pattern or any(fnmatch.fnmatchcase(n, pattern) for n in (name, f".{name}"))
 
-    def matches(name: str, pattern: str) -> bool:
-        return name == pattern or any(fnmatch.fnmatchcase(n, pattern) for n in (name, f".{name}"))
 
+def check_rules(given: Mapping[str, str]) -> None:
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+        raise TypeError(f'buffers is {given!r:.60}; give a dict such as {{"n": "sum"}}')
     for pattern, rule in given.items():
         if rule not in _RULES:
             raise ValueError(f"buffers gives {pattern} the rule {rule!r}; use one of {_RULES}")
-        if not isinstance(pattern, str) or not any(matches(b.name, pattern) for b in buffers):
+
+
+def choose_rules(
+    buffers: list[Buffer], given: Mapping[str, str], framework: Framework, attributes: list[str]
+) -> list[str | None]:
+    """An exact name goes first, then the first pattern, then the framework's rule, then "*"."""
+    for pattern, rule in given.items():
+        known = [each.name for each in buffers] + (attributes if rule == LOCAL else [])
+        if not any(matches(name, pattern) for name in known):
             names = ", ".join(each.name for each in buffers[:8]) or "none"
             raise ValueError(f"buffers names {pattern!r}, which is no buffer; there are: {names}")
 

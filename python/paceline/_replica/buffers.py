@@ -1,5 +1,6 @@
 """Moves buffers into a slot's contribution, and out of a step's result."""
 
+import operator
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -22,11 +23,13 @@ class Place:
         tensor = getattr(buffer.owner, buffer.attribute)
         self._form = None if tensor is None else (tensor.shape, tensor.dtype)
         self.may_be_cache = not buffer.is_saved
+        self.is_attribute = buffer.attribute in vars(buffer.owner)
         self.is_cache = self._is_computed = False
 
     def find(self) -> Tensor | None:
         """An unsaved buffer whose shape has changed is a cache. It is None from then on."""
         tensor = getattr(self.buffer.owner, self.buffer.attribute, None)
+        tensor = tensor if self._framework.is_tensor(tensor) else None
         if tensor is None or (tensor.shape, tensor.dtype) != self._form:
             if not self.may_be_cache:
                 raise Refusal(
@@ -44,7 +47,8 @@ class Place:
         """Also returns a cache."""
         tensor = self.find()
         if self.is_cache and not self._is_computed:
-            return getattr(self.buffer.owner, self.buffer.attribute, None)
+            tensor = getattr(self.buffer.owner, self.buffer.attribute, None)
+            return tensor if self._framework.is_tensor(tensor) else None
         return tensor
 
     def put(self, value: Tensor) -> None:
@@ -52,10 +56,10 @@ class Place:
         framework = self._framework
         if (tensor := self.find()) is None:
             return
-        if tensor.is_contiguous():
+        if tensor.is_contiguous() and not self.is_attribute:
             framework.assign(tensor, value)
-        elif len(set(framework.bytes_of([tensor, value]))) > 1:
-            # Its elements may share their memory, as after expand().
+        elif operator.ne(*framework.bytes_of([tensor, value])):
+            # Its elements may share their memory, as after expand(), or lie in a read-only file.
             form = framework.dtype_of(tensor), tuple(tensor.shape), framework.gpu_of(tensor)
             framework.assign(own := framework.empty(*form), value)
             setattr(self.buffer.owner, self.buffer.attribute, own)
@@ -71,7 +75,7 @@ class Buffers:
     """Keeps a snapshot from the start of the step, since every slot must start from that.
 
     Without `rules`, as under DataParallel, every saved buffer is combined: floats by their mean,
-    and integers by their maximum.
+    and integers by their maximum. A rule may also make one of the plain `attributes` local.
     """
 
     def __init__(
@@ -80,6 +84,7 @@ class Buffers:
         framework: Framework,
         buffers: list[Buffer],
         rules: Mapping[str, str] | None,
+        attributes: list[str],
     ) -> None:
         self._handle = handle
         self._framework = framework
@@ -89,7 +94,7 @@ class Buffers:
         self._unsaved: dict[str, tuple[Place, Tensor]] = {}
         self._follows_unsaved = rules is not None
         for buffer, chosen in zip(
-            buffers, choose_rules(buffers, rules or {}, framework), strict=True
+            buffers, choose_rules(buffers, rules or {}, framework, attributes), strict=True
         ):
             tensor, place = getattr(buffer.owner, buffer.attribute), Place(framework, buffer)
             if tensor is None:
@@ -147,7 +152,9 @@ class Buffers:
                 self._framework.assign(place.find(), value)
 
     def places(self) -> list[Place]:
-        return [*(each.place for each in self.combined), *self.fixed]
+        """Leaves out the constants in plain attributes, which may be as large as a dataset."""
+        fixed = (place for place in self.fixed if not place.is_attribute)
+        return [*(each.place for each in self.combined), *fixed]
 
     def unsaved_state(self) -> Stateful | None:
         """Lets the buffers outside the state_dict() travel, since each worker has drawn its own.

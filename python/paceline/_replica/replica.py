@@ -9,7 +9,8 @@ from paceline._binding.handle import Handle
 from paceline._frameworks.base import Buffer, Framework, Model, Stateful, Tensor
 from paceline._process.environment import given_gpu, is_supervised
 from paceline._process.nccl import preload_nccl
-from paceline._replica import settings, zeroed
+from paceline._replica import attributes, settings, zeroed
+from paceline._replica.buffer_rules import check_rules
 from paceline._replica.buffers import Buffers
 from paceline._replica.gradients import Gradients
 from paceline._replica.modes import Modes
@@ -60,7 +61,13 @@ class Replica:
         self.weights |= {name: each for name, each in trained.items() if id(each) not in known}
         self.gradients = Gradients(handle, framework, self.model, trained)
         self.zeroed = zeroed.Zeroed(framework, self.gradients)
-        self.buffers = Buffers(handle, framework, self.find_buffers(), buffers)
+        found = self.find_buffers()
+        # DataParallel has no rules, and no passes that would tell what is a worker's own.
+        check_rules({} if buffers is None else buffers)
+        watched = [] if buffers is None else list(self.named_modules())
+        self.attributes = attributes.Attributes(framework, watched, found, buffers or {})
+        found += self.attributes.tensors
+        self.buffers = Buffers(handle, framework, found, buffers, self.attributes.names)
         self.modes = Modes(framework, self.modules, list(self.weights.values()))
         self.settings = settings.Settings(handle, framework, self.optimizers, schedulers)
         self._note_modules(buffers or {})
@@ -71,6 +78,7 @@ class Replica:
         if unsaved := self.buffers.unsaved_state():
             parts["(unsaved buffers)"] = unsaved
         parts |= self.modes.parts | {
+            attributes.PART: self.attributes.part,
             settings.PART: self.settings.part,
             zeroed.PART: self.zeroed.part,
         }
@@ -118,7 +126,8 @@ class Replica:
         # The first release saved the modes of a script that had left its loop. In async mode each
         # worker has its own.
         has_modes = settings.PART in values and not self.handle.is_async
-        if self.settings.load(self.state, values, kept=set() if has_modes else set(_MODES)):
+        kept = set() if has_modes else {*_MODES, attributes.PART}
+        if self.settings.load(self.state, values, kept):
             # The job may have ended at this state, and now goes on.
             self.modes.set_train_mode(self.modes.before_validation())
         self.buffers.snapshot()

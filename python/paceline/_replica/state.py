@@ -54,6 +54,11 @@ class State:
         """Raises a TypeError that names the first value that cannot travel."""
         tree.flatten(self._values(), self._framework)
 
+    def addresses(self) -> set[int]:
+        """Those of the tensors that it holds now."""
+        nodes = tree.flatten(self._values(), self._framework)
+        return {each.value.address for each in nodes if each.kind == Kind.TENSOR}
+
     def _values(self, without: Collection[str] = ()) -> dict[str, Any]:
         return {name: part.get() for name, part in self.parts.items() if name not in without}
 

@@ -17,6 +17,8 @@ RIGHT = [
     *("goes_eval", "unsaved_buffer", "unsaved_average", "epochs", "nested_state", "skips_steps"),
     *("skips_batches", "takes_turns", "halves_rate", "clamps_weights"),
     *("drops_layer", "holds_group", "wraps_optimizer", "grows_cache"),
+    *("anneals", "sets_flag", "plain_tensor", "keeps_result", "resets_hidden", "given_teacher"),
+    *("local_counter", "keeps_copy"),
 ]
 # Each with the words that name it.
 REFUSED = {
@@ -33,6 +35,11 @@ REFUSED = {
     "other_model": "job was not given",
     "carries_hidden_state": "changes the buffers cache",
     "data_grows": "now has 25",
+    "counts_in_attribute": "carries the attribute calls",
+    "averages_in_attribute": "carries the attribute level",
+    "carries_state_in_attribute": "carries the attribute memory",
+    "unknown_average": "changes a Linear in every step",
+    "unknown_target": "changes a Linear that the inner loop uses",
 }
 
 Moments = collections.namedtuple("Moments", "speed history")
@@ -95,7 +102,8 @@ class Script:
         self.data = (ToldData if "epochs" in self.habits and seed % 2 else Data)(seed)
         kit.seed(seed)
         self.model = self._make_model(rng.randint(2, 5), waves)
-        self.other = kit.nn.Linear(4, 1)
+        self.other, self.teacher, self.copy = (kit.nn.Linear(4, 1) for _ in range(3))
+        self.target = kit.nn.Linear(4, 1)
         own = [*self.model.body.parameters(), *self.model.head.parameters()]
         own += self.model.branch.parameters()
         self.optimizers = [kit.sgd(own, 0.05, 0.5), kit.sgd(self.model.critic.parameters(), 0.05)]
@@ -124,12 +132,17 @@ class Script:
         kit.register_unsaved(model, "waves", kit.tensor(np.float32(waves or drawn)))
         for name in ("average", "hidden", "cache"):
             kit.register_unsaved(model, name, kit.tensor(np.float32([0])))
+        model.temperature, model.doubles, model.level = 1.0, False, 0.0
+        model.calls = model.shown_calls = 0
+        model.memory = model.scratch = model.result = None
+        model.shift = kit.tensor(np.float32([0]))
         return model
 
     def job(self):
         rules = {"tokens": "sum", "*.mass": "sum", "low*": "min", "high": "max", "queue": "sum"}
         sizes = {"batch_size": BATCH, "micro_batch": self.micro, "steps": STEPS, "shuffle": False}
-        return self.kit.api.Job(self.model, self.optimizers, data=self.data, buffers=rules, **sizes)
+        given = {"buffers": rules | {"shown_calls": "local"}, "state": {"teacher": self.teacher}}
+        return self.kit.api.Job(self.model, self.optimizers, data=self.data, **given, **sizes)
 
     def step(self, step):
         self._before(step)
@@ -177,10 +190,32 @@ class Script:
         elif "grows_cache" in has and model.cache.shape[0] <= max(batch.indices):
             model.cache = self.kit.tensor(np.arange(2 * max(batch.indices), dtype="float32"))
         output = model.head(model.body(x + model.waves)) + model.average
+        output = self._use_attributes(x, output)
         if "drops_layer" not in has or batch.indices[0] // BATCH == 1:
             output = output + model.branch(x)
         output = output + self.other(x) if "other_model" in has else output
         return output if model.body.training else output / 2
+
+    def _use_attributes(self, x, output):
+        has, model = self.habits, self.model
+        output = (output + model.shift) / model.temperature * (1 + model.doubles / 4)
+        if "counts_in_attribute" in has:
+            model.calls += len(x)
+        if "local_counter" in has:
+            model.shown_calls += 1
+        if "averages_in_attribute" in has:
+            model.level = 0.9 * model.level + 0.1 * float(x.mean())
+        if "carries_state_in_attribute" in has:
+            model.memory = x.mean(0) + (0 if model.memory is None else model.memory / 2)
+        if "keeps_result" in has:
+            model.result = x.mean(0)
+            output = output + model.result[0] / 10
+        if "resets_hidden" in has:
+            model.scratch = (x.mean(0) * 0, x.mean(0))
+            model.scratch = (model.scratch[0] + 1, model.scratch[1])
+        for habit, module in (("given_teacher", self.teacher), ("unknown_target", self.target)):
+            output = output + module(x).detach() / 10 if habit in has else output
+        return output
 
     def _backward(self, batch, output):
         has, model, kit = self.habits, self.model, self.kit
@@ -220,8 +255,20 @@ class Script:
             model.average = model.average / 2 + model.head.bias.detach() / 10
         if "holds_group" in has and kit.name == "torch":
             self.group["lr"] *= 0.95
+        if "anneals" in has:
+            model.temperature *= 1.02
+        if "plain_tensor" in has:
+            model.shift = model.shift / 2 + model.head.bias.detach() / 10
+        for habit, module in (("given_teacher", self.teacher), ("unknown_average", self.copy)):
+            if habit in has:
+                kit.clamp_unseen(module.weight, 0.1 / (1 + step.number))
         if step.number != self.event:
             return
+        if "sets_flag" in has:
+            model.doubles = True
+        for habit, module in (("unknown_target", self.target), ("keeps_copy", self.copy)):
+            if habit in has:
+                kit.clamp_unseen(module.weight, 0.09)
         if "freezes" in has:
             kit.freeze(model.body[0].weight)
         if "goes_eval" in has:
