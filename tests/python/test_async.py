@@ -147,6 +147,7 @@ def train_async(kit, before=None, after=None, scheduled=False, **settings):
     """The bias moves by the step's rate, so it ends as the sum of the rates."""
     model = kit.nn.Linear(1, 1)
     model.register_buffer("seen", kit.tensor([0]))
+    model.scale = 1.0
     optimizer, scheduler, given = kit.sgd([model.bias], 1.0), None, None
     if scheduled:
         scheduler = given = kit.core.optim.lr_scheduler.ExponentialLR(optimizer, 1.0)
@@ -179,6 +180,8 @@ def test_what_would_never_reach_the_servers_is_refused(kit, as_if_async):
         "from its last value": lambda n, _, o: set_rate(o, framework.learning_rate(o) * 0.9),
         "the train mode once": lambda n, model, _: n == 2 and model.eval(),
         "are frozen once": lambda n, model, _: n == 2 and kit.freeze(model.weight),
+        "attribute scale": lambda n, model, _: n == 2 and setattr(model, "scale", 0.5),
+        "the attribute scale": lambda n, model, _: setattr(model, "scale", model.scale / 2),
     }
     for message, habit in habits.items():
         for when in ("before", "after"):
@@ -189,6 +192,7 @@ def test_what_would_never_reach_the_servers_is_refused(kit, as_if_async):
     def derive(number, model, optimizer):
         set_rate(optimizer, 1.0 if number < 5 else 0.5)
         kit.freeze(model.weight, number % 2 == 1)
+        model.scale = 1.0 if number < 4 else 0.5
         model.train() if number < 3 else model.eval()
 
     for scheduled in {False, kit.name == "torch"}:

@@ -40,3 +40,17 @@ def test_workers_with_an_unseeded_split_take_no_step(lab, torch_kit):
 def test_a_leader_that_stays_in_eval_mode_is_refused(lab, torch_kit):
     err = run(lab, torch_kit, workers=2, validates=1).wait(1).err
     assert "different modules in train mode" in err.rpartition("the job failed")[2]
+
+
+def test_an_attribute_that_only_the_leader_changes_is_refused(lab, torch_kit):
+    err = run(lab, torch_kit, workers=2, leader_anneals=1).wait(1).err
+    assert "different values in a module's attribute" in err.rpartition("the job failed")[2]
+
+
+def test_an_attribute_resumes_unless_the_script_has_another_first_value(lab, torch_kit):
+    run(lab, torch_kit, epochs=1).wait()
+    lab.drop_finals()
+    run(lab, torch_kit, epochs=2).wait()
+    assert lab.take_finals()["n0.0"]["temperature"] == 2**-8
+    run(lab, torch_kit, epochs=3, temperature=3).wait()
+    assert lab.take_finals()["n0.0"]["temperature"] == 3 * 2**-4

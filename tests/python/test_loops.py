@@ -59,7 +59,7 @@ def test_all_right_habits_together_through_a_kill_and_a_resume(lab, kit):
 
 
 @pytest.mark.parametrize(
-    "seed", [3, *(pytest.param(n, marks=pytest.mark.full) for n in range(4, 9))]
+    "seed", [3, *(pytest.param(n, marks=pytest.mark.full) for n in range(4, 16))]
 )
 def test_random_loops_through_a_kill_and_a_resume(lab, torch_kit, seed):
     assert_right_or_refused_through_faults(lab, torch_kit, seed)

@@ -20,6 +20,7 @@ _CHANGES, _COUNTS = 2, 6
 class _History:
     attribute: Attribute
     changes: int = 0
+    probes: int = 0
     direction: int = 0
     last_step: int = 0
     is_harmless: bool = False
@@ -31,7 +32,7 @@ class Carried:
         self._histories: dict[str, _History] = {}
         self._steps = 0
         self._probe: Probe | None = None
-        self._content_before: object = None
+        self._before: tuple[object, object] = None, None
         self._in_place: list[Attribute] = []
         self._versions: list[tuple[Tensor, int]] = []
 
@@ -41,8 +42,13 @@ class Carried:
         self._versions = self._read_versions()
         due = (each for each in self._histories.values() if self._is_due(each))
         if (history := next(due, None)) is not None:
-            self._content_before = self._content(history.attribute.value)
-            self._probe = Probe(history.attribute)
+            # If this step shows nothing, the next probe comes later.
+            history.changes, history.probes = 0, history.probes + 1
+            self._open_probe(history.attribute)
+
+    def _open_probe(self, attribute: Attribute) -> None:
+        self._before = self._form(attribute.value), self._content(attribute.value)
+        self._probe = Probe(attribute)
 
     def close_probe(self) -> Probe | None:
         probe, self._probe = self._probe, None
@@ -53,9 +59,9 @@ class Carried:
     def end_pass(self) -> None:
         if (probe := self.close_probe()) is None:
             return
-        name, history = probe.attribute.name, self._histories[probe.attribute.name]
-        if self._content(probe.attribute.value) == self._content_before:
-            history.changes = 0
+        name, value = probe.attribute.name, probe.attribute.value
+        if self._form(value) != self._before[0] or self._content(value) == self._before[1]:
+            self._open_probe(probe.attribute)
         elif probe.was_read:
             raise Refusal(
                 f"the inner loop carries the attribute {name} from one micro-batch to the next, "
@@ -64,7 +70,7 @@ class Carried:
                 f'If it does not affect the training, give buffers={{"{name}": "local"}}'
             )
         else:
-            history.is_harmless = True
+            self._histories[name].is_harmless = True
 
     def end_passes(self, assigned: list[tuple[Attribute, Any]]) -> None:
         self._steps += 1
@@ -97,9 +103,9 @@ class Carried:
         if history.is_harmless:
             return False
         if type(attribute.value) is not int:
-            return history.changes >= _CHANGES
+            return history.changes >= _CHANGES << history.probes
         # A cache's length also counts up, while the samples get longer.
-        return history.changes >= _COUNTS and "len" not in attribute.key.lower()
+        return history.changes >= _COUNTS << history.probes and "len" not in attribute.key.lower()
 
     def _form(self, value: Any) -> object:
         """None for a value that is not watched."""

@@ -21,6 +21,7 @@ from paceline._guards.members import Members
 from paceline._guards.mode_agreement import ModeAgreement
 from paceline._guards.outsiders import Outsiders
 from paceline._guards.updates import Updates
+from paceline._guards.variables import LoopItems, Variables
 
 _PLAIN_BACKWARD = (
     "a plain loss.backward() leaves its gradients on this worker alone; call batch.backward(loss) "
@@ -32,7 +33,7 @@ _MOST_MODES = 64
 class Guards:
     """The hooks do nothing outside a step, or once this object has been dropped."""
 
-    def __init__(self, engine: Engine, has_one_slot: bool) -> None:
+    def __init__(self, engine: Engine, has_one_slot: bool, items: LoopItems) -> None:
         replica = engine.replica
         self._engine = engine
         self._replica = replica
@@ -45,6 +46,7 @@ class Guards:
         self._leaves = Leaves(replica)
         self._attributes = AttributeGuard(replica)
         self._outsiders = Outsiders(replica)
+        self._variables = Variables(replica, items)
         self._updates = Updates(replica)
         self._unscaled = 0
         self._scaled: weakref.ref[Tensor] | None = None
@@ -60,6 +62,7 @@ class Guards:
         self._members.check()
         self._replica.attributes.begin_loop()
         self._outsiders.begin_loop()
+        self._variables.begin_loop()
 
     def begin_step(self, step: StepState) -> None:
         self._has_stray_backward = False
@@ -82,6 +85,7 @@ class Guards:
     def before_backward(self, loss: Tensor, is_first: bool) -> None:
         if is_first:
             self._check_no_gradients()
+            self._variables.before_backward()
         if self._scaled is not None and self._scaled() is loss:
             raise Refusal(
                 "the loss has been through scaler.scale(), and batch.backward() would scale it "

@@ -10,6 +10,7 @@ kit = kit_of(setting("kit"))
 kit.seed(0)
 layer = getattr(kit.nn, setting("layer", "Tanh"))
 model = kit.nn.Sequential(kit.nn.Linear(1, 2), layer(), kit.nn.Linear(2, 1))
+model.temperature = float(setting("temperature", 1))
 optimizer = kit.sgd(model.parameters(), float(setting("rate", 0.01)))
 samples = [kit.tensor([index / 8]) for index in range(16)]
 random.Random(setting("split") or os.getpid()).shuffle(samples)
@@ -22,6 +23,9 @@ for step in job.steps():
     rates.append(step.lr)
     if setting("validates") and job.leader:
         model.eval()
+    if job.leader or not setting("leader_anneals"):
+        model.temperature /= 2
     if cue("stop", step.number):
         job.stop()
-write_final(rates=rates, is_leader_before=is_leader_before, is_leader=job.leader)
+leads = {"is_leader_before": is_leader_before, "is_leader": job.leader}
+write_final(rates=rates, temperature=model.temperature, **leads)

@@ -1,0 +1,122 @@
+"""A script's own variables, which a restarted worker would start again."""
+
+import runpy
+import textwrap
+
+import pytest
+from jobs import small_job, square_loss
+
+from paceline import Refusal
+
+SCRIPT = """
+class Box:
+    count = 0
+    def state_dict(self): return {{"count": self.count, "kept": kept}}
+    def load_state_dict(self, state):
+        global kept
+        self.count, kept = state["count"], state["kept"]
+
+def adjust_lr(optimizer, number): pass
+def show(*values): pass
+def train_on(batch, weight, shown):
+    show(shown)
+    batch.backward(weight * square_loss(model, batch.data))
+
+class Trainer:
+    done = 0
+    def train(self, step):
+        for batch in step:
+            batch.backward(square_loss(model, batch.data) / (1 + self.done))
+        self.done += 1
+
+saved, unsaved, trainer, group = Box(), Box(), Trainer(), {{}}
+n = kept = total = extra = 0
+w, best, last, hidden, uses_rnn = 1.0, 9.0, -1, None, True
+job, model, optimizer = small_job(kit, steps=8, state={{"saved": saved}})
+for {head}:
+{before}
+    for batch in step:
+        loss = square_loss(model, batch.data)
+{inside}
+        batch.backward(loss)
+    optimizer.step()
+{after}
+"""
+
+CARRIED = {
+    "counter": ("n", {"inside": "loss = loss * min(1, n / 4)", "after": "n += 1"}),
+    "decay": ("w", {"inside": "loss *= w", "after": "if step.number > 1: w = w * 0.9"}),
+    "set-once": ("w", {"before": "if step.index == 0: w = step.epoch", "inside": "loss *= w"}),
+    "set-for-next": ("w", {"inside": "loss *= w", "after": "w = step.number"}),
+    "rate": ("n", {"before": "n += 1\ngroup['lr'] = 0.1 / n"}),
+    "rate-by-function": ("n", {"before": "adjust_lr(optimizer, n)", "after": "n = n + 1"}),
+    "patience": ("n", {"after": "n += 1\nif n > 3: group['lr'] = 0.01"}),
+    "phase": ("n", {"inside": "if n > 2: loss = 2 * loss", "after": "n += 1"}),
+    "attribute": (
+        "unsaved.count",
+        {"inside": "loss += unsaved.count", "after": "unsaved.count += 1"},
+    ),
+    "enumerate": ("n", {"head": "n, step in enumerate(job.steps())", "inside": "loss *= n"}),
+    "argument": ("w", {"inside": "train_on(batch, w, 0)\ncontinue", "after": "w /= 2"}),
+    "method": ("self.done", {"before": "trainer.train(step)\ncontinue"}),
+    "hidden-state": (
+        "hidden from one micro-batch",
+        {
+            "before": "hidden = 0",
+            "inside": "hidden = hidden / 2 + batch.data[0].mean()\nloss = loss * hidden",
+        },
+    ),
+    "last-batch": (
+        "extra from one micro-batch",
+        {"inside": "loss = loss + extra\nextra = batch.data[0].mean()"},
+    ),
+}
+HARMLESS = {
+    "shown": {"inside": "total += float(loss.detach())", "after": "n += 1\nshow(total / n)"},
+    "derived": {"before": "w = 0.9 ** step.number", "inside": "loss *= w"},
+    "from-then-on": {"before": "if step.number >= 3: w = 0.5", "inside": "loss *= w"},
+    "either-way": {"before": "if step.index == 0: w = 1\nelse: w = 2", "inside": "loss *= w"},
+    "on-a-new-epoch": {
+        "before": "if step.epoch != last:\n    last = step.epoch\n    w = 1 + last",
+        "inside": "loss *= w",
+    },
+    "same-test-twice": {
+        "inside": "if step.index == 0: extra = loss / 2\nif step.index == 0: loss = loss + extra"
+    },
+    "reset-under-an-option": {
+        "inside": "if uses_rnn: hidden = 0\nif uses_rnn == True:\n"
+        "    hidden = hidden + batch.data[0].mean()\n    loss = loss * hidden"
+    },
+    "loop-in-a-pass": {
+        "inside": "extra = 0\nfor _ in range(2): extra = extra + loss\nloss = extra"
+    },
+    "in-the-state": {
+        "inside": "loss = loss + saved.count + kept",
+        "after": "saved.count += 1\nkept += 1",
+    },
+    "unchanged": {"inside": "w = float(w)\nloss *= w"},
+    "best": {
+        "after": "if step.loss < best:\n    best = step.loss\n    show(model, optimizer, best)"
+    },
+    "argument-that-is-shown": {"inside": "train_on(batch, 0.5, n)\ncontinue", "after": "n += 1"},
+    "enumerate-for-show": {"head": "n, step in enumerate(job.steps())", "after": "show(n)"},
+}
+
+
+def run(kit, folder, head="step in job.steps()", before="", inside="", after=""):
+    depths = {"before": (before, 4), "inside": (inside, 8), "after": (after, 4)}
+    parts = {name: textwrap.indent(text, " " * depth) for name, (text, depth) in depths.items()}
+    (script := folder / "train.py").write_text(SCRIPT.format(head=head, **parts))
+    given = {"kit": kit, "small_job": small_job, "square_loss": square_loss}
+    return runpy.run_path(str(script), given)["job"]
+
+
+@pytest.mark.parametrize(("name", "parts"), CARRIED.values(), ids=CARRIED)
+def test_a_variable_that_is_carried_into_the_training_is_refused(kit, tmp_path, name, parts):
+    with pytest.raises(Refusal, match=f"carries the variable {name} "):
+        run(kit, tmp_path, **parts)
+
+
+@pytest.mark.parametrize("parts", HARMLESS.values(), ids=HARMLESS)
+def test_other_variables_are_not_refused(kit, tmp_path, parts):
+    assert run(kit, tmp_path, **parts).finished
