@@ -1,6 +1,7 @@
 #include "coord/job/differences.h"
 
 #include <ctype.h>
+#include <libgen.h>
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -216,9 +217,16 @@ static bool has_word(const char *name, const char *const *words)
     return false;
 }
 
-static const char *last_slash(const struct setting *setting)
+/* The last component of a path, or "" for any other value. */
+static struct strbuf file_name(const struct setting *setting)
 {
-    return setting == NULL ? NULL : strrchr(setting->value, '/');
+    struct strbuf path = {""};
+    struct strbuf name = {""};
+    if (setting != NULL && strchr(setting->value, '/') != NULL) {
+        strbuf_set(&path, "%s", setting->value);
+        strbuf_set(&name, "%s", basename(path.text));
+    }
+    return name;
 }
 
 static bool is_local(struct difference difference)
@@ -232,11 +240,12 @@ static bool is_local(struct difference difference)
     static const char *const of_model[] = {"cfg",  "config", "conf",    "dim",  "feature", "lora",
                                            "loss", "model",  "teacher", "size", NULL};
     const char *name = either(difference)->name;
-    const char *was = last_slash(difference.was);
-    const char *now = last_slash(difference.now);
-    if (was != NULL && now != NULL && strcmp(was, now) == 0)
+    struct strbuf was = file_name(difference.was);
+    struct strbuf now = file_name(difference.now);
+    bool are_paths = was.text[0] != '\0' && now.text[0] != '\0';
+    if (are_paths && strcmp(was.text, now.text) == 0)
         return true;
-    return !has_word(name, of_model) && (has_word(name, of_node) || (was != NULL && now != NULL));
+    return !has_word(name, of_model) && (has_word(name, of_node) || are_paths);
 }
 
 void differences_split_local(struct differences *differences, bool all, struct differences *local)

@@ -116,6 +116,7 @@ static const struct {
     {"./t --config /a/run.yaml", "./t --config /b/run.yaml", true},
     {"./t /a/0.tar", "./t /a/1.tar --verbose", true},
     {"./t --config /a/small.yaml", "./t --config /a/large.yaml", false},
+    {"./t --model /m/gpt2/", "./t --model /m/llama/", false},
     {"./t --smoothing 0.1", "./t --smoothing 0.2", false},
     {"./t --dropout 0.1", "./t", false},
     {"./t --lora-rank 4", "./t --lora-rank 8", false},
