@@ -162,3 +162,59 @@ def test_an_average_inside_an_object_in_the_state_is_not_refused(torch_kit):
     assert train(torch_kit, None, after=after, state={"average": average}).finished
     with pytest.raises(Refusal, match="changes a Linear in every step"):
         train(torch_kit, None, after=after)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("wrapper", ["weight_norm", "spectral_norm", "prune"])
+def test_a_weight_that_a_hook_computes_is_no_attribute(torch_kit, wrapper):
+    from torch.nn.utils import prune
+
+    torch = torch_kit.core
+    model = model_with(torch_kit, lambda module, _: module.linear.weight.dtype)
+    wrap = getattr(torch.nn.utils, wrapper)
+    prune.l1_unstructured(model.linear, "weight", 0.5) if wrap is prune else wrap(model.linear)
+    with torch.no_grad():
+        model(torch.ones(3))
+    job = train(torch_kit, model, in_pass=torch.no_grad()(model))
+    state = job._engine.replica.state
+    model.eval()
+    before = state.digest([])
+    torch.no_grad()(model)(torch.ones(3))
+    assert state.digest([]) == before
+
+
+def test_a_load_keeps_a_tensor_that_the_script_holds_too(torch_kit):
+    temperature = torch_kit.tensor([1.0])
+    model = model_with(torch_kit, keeps, temperature=temperature)
+    part = train(torch_kit, model)._engine.replica.state.parts["(unsaved buffers)"]
+    part.set({"temperature": torch_kit.tensor([0.5])})
+    assert model.temperature is temperature
+    assert temperature.item() == 0.5
+
+
+def test_only_what_a_modules_own_forward_pass_assigns_stays_local(kit):
+    def decorated(forward):
+        def note(self):
+            self.longest = 9
+
+        def wrapper(self, x):
+            note(self)
+            return forward(self, x)
+
+        return wrapper
+
+    class Inner(kit.Module):
+        scale = longest = 0
+
+        @decorated
+        def forward(self, x):
+            self.scale = 2
+            return x
+
+    model = model_with(kit, keeps, scale=1.0, inner=Inner())
+    model.inner.scale = model.inner.longest = 0
+    job, *_ = small_job(kit, model)
+    job.steps()
+    model.scale = 0.5
+    model.inner(None)
+    assert job._engine.replica.attributes.part.get() == {"scale": ["1.0", 0.5]}

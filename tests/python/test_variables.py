@@ -2,6 +2,7 @@
 
 import runpy
 import textwrap
+import weakref
 
 import pytest
 from jobs import small_job, square_loss
@@ -18,6 +19,7 @@ class Box:
 
 def adjust_lr(optimizer, number): pass
 def show(*values): pass
+def get_lr(optimizer): pass
 def train_on(batch, weight, shown):
     show(shown)
     batch.backward(weight * square_loss(model, batch.data))
@@ -29,10 +31,11 @@ class Trainer:
             batch.backward(square_loss(model, batch.data) / (1 + self.done))
         self.done += 1
 
-saved, unsaved, trainer, group = Box(), Box(), Trainer(), {{}}
+saved, unsaved, trainer, row = Box(), Box(), Trainer(), {{}}
 n = kept = total = extra = 0
 w, best, last, hidden, uses_rnn = 1.0, 9.0, -1, None, True
 job, model, optimizer = small_job(kit, steps=8, state={{"saved": saved}})
+group = getattr(optimizer, "param_groups", [None])[0]
 for {head}:
 {before}
     for batch in step:
@@ -48,9 +51,8 @@ CARRIED = {
     "decay": ("w", {"inside": "loss *= w", "after": "if step.number > 1: w = w * 0.9"}),
     "set-once": ("w", {"before": "if step.index == 0: w = step.epoch", "inside": "loss *= w"}),
     "set-for-next": ("w", {"inside": "loss *= w", "after": "w = step.number"}),
-    "rate": ("n", {"before": "n += 1\ngroup['lr'] = 0.1 / n"}),
     "rate-by-function": ("n", {"before": "adjust_lr(optimizer, n)", "after": "n = n + 1"}),
-    "patience": ("n", {"after": "n += 1\nif n > 3: group['lr'] = 0.01"}),
+    "patience": ("n", {"after": "n += 1\nif n > 3: adjust_lr(optimizer, 1)"}),
     "phase": ("n", {"inside": "if n > 2: loss = 2 * loss", "after": "n += 1"}),
     "attribute": (
         "unsaved.count",
@@ -99,6 +101,20 @@ HARMLESS = {
         "after": "if step.loss < best:\n    best = step.loss\n    show(model, optimizer, best)"
     },
     "argument-that-is-shown": {"inside": "train_on(batch, 0.5, n)\ncontinue", "after": "n += 1"},
+    "rate-for-show": {"after": "n += 1\nif n % 2 == 0: row['lr'] = get_lr(optimizer)"},
+    "comprehension": {
+        "inside": "loss = loss + sum(w for w in (1, 2)) + (extra := 2 * loss) + extra",
+        "after": "for w in range(step.number): pass",
+    },
+    "every-case": {
+        "inside": "n = step.number % 2\nif n == 0: extra = loss\nelif n == 1: extra = loss / 2\n"
+        "loss = extra"
+    },
+    "first-of-a-loop": {"inside": "for t in range(2):\n    if t == 0: extra = loss\nloss = extra"},
+    "equal-by-chance": {
+        "inside": "train_on(batch, step.number + 0, 7)\ncontinue",
+        "after": "n += 8",
+    },
     "enumerate-for-show": {"head": "n, step in enumerate(job.steps())", "after": "show(n)"},
 }
 
@@ -120,3 +136,20 @@ def test_a_variable_that_is_carried_into_the_training_is_refused(kit, tmp_path, 
 @pytest.mark.parametrize("parts", HARMLESS.values(), ids=HARMLESS)
 def test_other_variables_are_not_refused(kit, tmp_path, parts):
     assert run(kit, tmp_path, **parts).finished
+
+
+@pytest.mark.parametrize("rate", ["group['lr']", "for g in optimizer.param_groups: g['lr']"])
+def test_a_rate_from_a_counter_is_refused(torch_kit, tmp_path, rate):
+    with pytest.raises(Refusal, match="carries the variable n "):
+        run(torch_kit, tmp_path, before=f"n += 1\n{rate} = 0.1 / n")
+
+
+def test_reading_the_variables_keeps_no_tensor_alive(torch_kit):
+    job, model, _ = small_job(torch_kit)
+    for step in job.steps():
+        for batch in step:
+            output = model(batch.data[0])
+            watched = weakref.ref(output)
+            batch.backward(output.mean())
+            del output
+            assert watched() is None

@@ -145,6 +145,10 @@ class Framework(ABC):
     @abstractmethod
     def has_values(self, tensor: Tensor) -> bool: ...
 
+    def owns_memory(self, tensor: Tensor) -> bool:
+        """False if it only shows other memory, such as a NumPy array's or a file's."""
+        return True
+
     def memory_of(self, tensor: Tensor) -> memoryview:
         """The tensor must be row-major and on the host, and the caller keeps it alive."""
         size = math.prod(tensor.shape) * dtypes.ITEM_SIZES[self.dtype_of(tensor)]

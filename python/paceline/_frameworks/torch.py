@@ -89,6 +89,9 @@ class Torch(Framework):
             return f"is a {type(tensor).__name__} of layout {tensor.layout}; use a plain tensor"
         return super().problem_with(tensor)
 
+    def owns_memory(self, tensor: Tensor) -> bool:
+        return bool(tensor.untyped_storage().resizable())
+
     def has_values(self, tensor: Tensor) -> bool:
         return not nn.parameter.is_lazy(tensor)
 

@@ -6,11 +6,13 @@ the analysis finds less and not more, since what it finds is refused.
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 _SETTINGS = {"lr", "weight_decay", "momentum", "betas"}
-_SETS_RATE = re.compile("(^|_)(lr|rate|warm_?up)($|_)", re.IGNORECASE)
+_SETS_RATE = re.compile("(set|adjust|update|anneal|decay).*(lr|rate)|warm_?up", re.IGNORECASE)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 class Source(NamedTuple):
@@ -31,9 +33,16 @@ def variable_of(node: ast.AST) -> str | None:
 
 
 def variables_in(node: ast.AST, context: type = ast.Load) -> Iterator[str]:
-    for each in ast.walk(node):
-        if isinstance(getattr(each, "ctx", None), context) and (name := variable_of(each)):
-            yield name
+    """Leaves out those that belong to a comprehension or a function inside the node."""
+    if isinstance(getattr(node, "ctx", None), context) and (name := variable_of(node)):
+        yield name
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return
+    own = {each.arg for each in node.args.args} if isinstance(node, ast.Lambda) else set()
+    for each in node.generators if isinstance(node, _COMPREHENSIONS) else ():
+        own.update(variables_in(each.target, ast.Store))
+    for child in ast.iter_child_nodes(node):
+        yield from (n for n in variables_in(child, context) if n.partition(".")[0] not in own)
 
 
 def _is_event(test: ast.expr) -> bool:
@@ -61,8 +70,10 @@ class Flow:
         belongs_to_job: Callable[[str], bool],
     ) -> None:
         self._belongs_to_job, self._passed_on = belongs_to_job, set(passed_on)
-        self._assigned = {name for each in body for name in variables_in(each, ast.Store)}
-        self._varying = {*varying, *self._assigned}
+        self._assigned = Counter(name for each in body for name in variables_in(each, ast.Store))
+        loops = (e for statement in body for e in ast.walk(statement) if isinstance(e, ast.For))
+        inner = {name for each in loops for name in variables_in(each.target, ast.Store)}
+        self._varying = {*varying, *self._assigned} - inner
         self._under_test: dict[str, _Values] = {}
         self._from_itself: set[str] = set()
         self.reaching: set[Source] = set()
@@ -115,8 +126,10 @@ class Flow:
         ]
         self._under_test[test] = changes[0]
         for name in changes[0].keys() | changes[1].keys():
-            # Any other condition is taken to go the same way from some step on.
-            sides = [taken, other] if is_event else [each for each in changes if name in each]
+            # Any other condition is taken to go the same way from some step on, and several
+            # assignments to cover every case.
+            is_missed = is_event and self._assigned[name] == 1
+            sides = [taken, other] if is_missed else [each for each in changes if name in each]
             values[name] = frozenset().union(*(_of_all([name], each) for each in sides))
 
     def _repeat(self, loop: ast.For | ast.While, values: _Values, conditions: _Sources) -> None:
@@ -127,12 +140,15 @@ class Flow:
             self._run(loop.body, values, conditions)
 
     def _execute(self, statement: ast.stmt, values: _Values, conditions: _Sources) -> None:
+        for each in ast.walk(statement):
+            if isinstance(each, ast.NamedExpr):
+                self._assign(each, self._sources(each.value, values), values, conditions)
         self._find_calls(statement, values, conditions)
         value = getattr(statement, "value", None)
         sources = frozenset() if value is None else self._sources(value, values)
         if isinstance(statement, ast.AugAssign) and (name := variable_of(statement.target)):
             sources |= _of_all([name], values)
-        if any(map(self._is_setting, ast.walk(statement))):
+        if any(self._is_setting(each, values) for each in ast.walk(statement)):
             self.reaching |= sources | conditions
         self._assign(statement, sources, values, conditions)
 
@@ -144,11 +160,14 @@ class Flow:
             for inside in [each for each in self._assigned if each.startswith(f"{name}.")]:
                 values[inside] = values[name]
 
-    def _is_setting(self, node: ast.AST) -> bool:
+    def _is_setting(self, node: ast.AST, values: _Values) -> bool:
         if not isinstance(getattr(node, "ctx", None), ast.Store):
             return False
         if isinstance(node, ast.Subscript):
-            return isinstance(node.slice, ast.Constant) and node.slice.value in _SETTINGS
+            sources = self._sources(node.value, values)
+            is_group = any(name.endswith(".param_groups") for name, _ in sources)
+            is_group = is_group or self._is_of_job(node.value)
+            return is_group and getattr(node.slice, "value", None) in _SETTINGS
         return isinstance(node, ast.Attribute) and self._is_of_job(node.value)
 
     def _is_of_job(self, node: ast.AST) -> bool:

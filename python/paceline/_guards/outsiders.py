@@ -5,6 +5,7 @@ That is mostly a teacher or an average of the weights. No checkpoint or joiner w
 
 import gc
 import weakref
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -104,13 +105,17 @@ class Outsiders:
         objects, base = gc.get_objects(), self._framework.module_class
         classes = {kind for kind in set(map(type, objects)) if issubclass(kind, base)}
         for module in [each for each in objects if type(each) in classes]:
-            if id(module) not in own and type(module).__hash__ and any(self._tensors_of(module)):
+            if (
+                id(module) not in own
+                and isinstance(module, Hashable)
+                and any(self._tensors_of(module))
+            ):
                 self._outsiders.setdefault(module, _Outsider())
 
     def _tensors_of(self, module: Model) -> tuple[list[Tensor], list[Tensor]]:
-        """A BatchNorm's statistics move in train mode, where they are not used."""
+        """Leaves out a BatchNorm's statistics, which move only while they are not used."""
         framework = self._framework
-        if "_parameters" not in vars(module):
+        if not isinstance(vars(module).get("_parameters"), dict):
             return [], []
         parameters, buffers, _ = framework.members(module)
 

@@ -13,10 +13,11 @@ import numpy as np
 
 from paceline._frameworks.base import Buffer, Framework, Model, Stateful
 from paceline._replica.buffer_rules import LOCAL, matches
-from paceline._replica.forward_code import names_in_forward
+from paceline._replica.forward_code import ForwardCode
 
 PART = "(attributes)"
 _ABSENT = object()
+_MOST_ITEMS = 256
 
 
 class Attribute(NamedTuple):
@@ -32,7 +33,7 @@ class Attribute(NamedTuple):
 
 def _is_simple(value: Any) -> bool:
     if type(value) in (tuple, list):
-        return all(map(_is_simple, value))
+        return len(value) <= _MOST_ITEMS and all(map(_is_simple, value))
     return type(value) in (bool, int, float, str, type(None)) or isinstance(value, np.number)
 
 
@@ -47,7 +48,7 @@ class Attributes:
         self._framework, self._modules = framework, dict(modules)
         self._internal = framework.internal_attributes()
         classes = {kind for _, module in modules for kind in type(module).__mro__}
-        self._code = names_in_forward(classes - set(framework.module_class.__mro__))
+        self._code = ForwardCode(classes - set(framework.module_class.__mro__))
         self._buffers = {(id(each.owner), each.attribute) for each in buffers}
         self._local_patterns = [key for key, rule in rules.items() if rule == LOCAL]
         self.names = [each.name for each in self._find()]
@@ -65,20 +66,33 @@ class Attributes:
     def _find(self) -> Iterator[Attribute]:
         """Paddle keeps any tensor in an attribute among the layer's buffers."""
         for path, module in self._modules.items():
-            for holder in (vars(module), self._framework.members(module)[1]):
+            for holder in self._holders_of(module):
                 for key, value in holder.items():
                     is_known = key in self._internal or (id(module), key) in self._buffers
-                    if not is_known and not callable(value):
+                    if not (is_known or callable(value) or self._is_computed(module, key)):
                         yield Attribute(f"{path}.{key}".lstrip("."), module, key, holder)
+
+    def _holders_of(self, module: Model) -> list[dict[str, Any]]:
+        """A TorchScript module keeps its buffers elsewhere."""
+        holders = vars(module), self._framework.members(module)[1]
+        return [each for each in holders if isinstance(each, dict)]
+
+    def _is_computed(self, module: Model, key: str) -> bool:
+        """A hook computes it before each use, as for weight_norm, spectral_norm and pruning."""
+        parameters = self._framework.members(module)[0]
+        return f"{key}_orig" in parameters or f"{key}_v" in parameters
 
     def _find_tensors(self, rules: Mapping[str, str]) -> Iterator[Buffer]:
         """One that the forward pass assigns is mostly a result, unless it has a rule."""
         for each in self._find():
             has_rule = any(key != "*" and matches(each.name, key) for key in rules)
-            if self._framework.is_plain_tensor(each.value) and (
-                has_rule or each.key not in self._code.assigned
+            if self._is_plain_tensor(each.value) and (
+                has_rule or not self._code.assigns(each.owner, each.key)
             ):
                 yield Buffer(each.name, each.owner, each.key, is_saved=False)
+
+    def _is_plain_tensor(self, value: Any) -> bool:
+        return self._framework.is_plain_tensor(value) and self._framework.is_readable(value)
 
     # Watching
 
@@ -101,7 +115,7 @@ class Attributes:
         self._holders = [each.holder for each in self.watched]
         self._keys = [each.key for each in self.watched]
         own = [m for path, m in self._modules.items() if not path or not self._is_stock(m)]
-        self._growing = [*map(vars, own), *(self._framework.members(each)[1] for each in own)]
+        self._growing = [holder for each in own for holder in self._holders_of(each)]
         self._sizes = list(map(len, self._growing))
         self._values = self._read_values()
 
@@ -148,15 +162,17 @@ class Attributes:
         return repr(value) if _is_simple(value) else type(value).__name__
 
     def _is_shared(self, attribute: Attribute) -> bool:
-        if self._first is None or attribute.key in self._code.assigned:
+        if self._first is None or self._code.assigns(attribute.owner, attribute.key):
             return False
         is_used = attribute.name in self._first or attribute.key in self._code.mentioned
         return is_used and attribute.name not in self._assigned_in_passes
 
     def _has_changed(self, attribute: Attribute) -> bool:
-        framework, value = self._framework, attribute.value
-        if framework.is_plain_tensor(value):
-            return not framework.problem_with(value)
+        value = attribute.value
+        if value is (self._first or {}).get(attribute.name, _ABSENT):
+            return False
+        if self._is_plain_tensor(value):
+            return True
         return _is_simple(value) and self._plain(value) != self._plain_first(attribute.name)
 
     def _plain_first(self, name: str) -> str:

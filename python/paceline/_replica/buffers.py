@@ -1,5 +1,6 @@
 """Moves buffers into a slot's contribution, and out of a step's result."""
 
+import math
 import operator
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from paceline._binding.handle import Handle
 from paceline._errors import Refusal
 from paceline._frameworks.base import Buffer, Framework, Stateful, Tensor
 from paceline._replica.buffer_rules import LOCAL, Combiner, choose_rules, is_combinable
+
+_LARGE_ELEMENTS = 2**20
 
 # These are the segments that a forward pass has changed, with what it adds to them.
 BufferChanges = list[tuple[int, bytes]]
@@ -24,6 +27,8 @@ class Place:
         self._form = None if tensor is None else (tensor.shape, tensor.dtype)
         self.may_be_cache = not buffer.is_saved
         self.is_attribute = buffer.attribute in vars(buffer.owner)
+        self.is_large = self.is_attribute and math.prod(tensor.shape) > _LARGE_ELEMENTS
+        """A plain attribute may hold a whole dataset, which is not worth a copy."""
         self.is_cache = self._is_computed = False
 
     def find(self) -> Tensor | None:
@@ -56,10 +61,10 @@ class Place:
         framework = self._framework
         if (tensor := self.find()) is None:
             return
-        if tensor.is_contiguous() and not self.is_attribute:
+        if tensor.is_contiguous() and (not self.is_attribute or framework.owns_memory(tensor)):
             framework.assign(tensor, value)
         elif operator.ne(*framework.bytes_of([tensor, value])):
-            # Its elements may share their memory, as after expand(), or lie in a read-only file.
+            # Its elements may share their memory, as after expand(), or lie in a file.
             form = framework.dtype_of(tensor), tuple(tensor.shape), framework.gpu_of(tensor)
             framework.assign(own := framework.empty(*form), value)
             setattr(self.buffer.owner, self.buffer.attribute, own)
@@ -107,7 +112,8 @@ class Buffers:
             if rules is None and buffer.is_saved and is_combinable(dtype):
                 rule = rule or ("mean" if dtype in dtypes.FLOATS else "max")
             if not buffer.is_saved:
-                self._unsaved[buffer.name] = place, framework.to_host(tensor).detach().clone()
+                first = tensor if place.is_large else framework.to_host(tensor).detach().clone()
+                self._unsaved[buffer.name] = place, first
             if rule is None or 0 in shape:
                 self.fixed.append(place)
             else:
@@ -152,8 +158,7 @@ class Buffers:
                 self._framework.assign(place.find(), value)
 
     def places(self) -> list[Place]:
-        """Leaves out the constants in plain attributes, which may be as large as a dataset."""
-        fixed = (place for place in self.fixed if not place.is_attribute)
+        fixed = (place for place in self.fixed if not place.is_large)
         return [*(each.place for each in self.combined), *fixed]
 
     def unsaved_state(self) -> Stateful | None:
@@ -170,9 +175,10 @@ class Buffers:
             return {n: self._unsaved[n][1] if t is None else t for n, t in found.items()}
 
         def load(values: dict[str, Tensor]) -> None:
+            framework = self._framework
             for name in self._unsaved.keys() & values.keys():
                 (place, first), value = self._unsaved[name], values[name]
-                self._unsaved[name] = place, self._framework.to_host(value)
+                self._unsaved[name] = place, first if place.is_large else framework.to_host(value)
                 if (first.shape, first.dtype) != (value.shape, value.dtype):
                     place.is_cache = place.may_be_cache
                 else:
