@@ -54,3 +54,8 @@ def test_an_attribute_resumes_unless_the_script_has_another_first_value(lab, tor
     assert lab.take_finals()["n0.0"]["temperature"] == 2**-8
     run(lab, torch_kit, epochs=3, temperature=3).wait()
     assert lab.take_finals()["n0.0"]["temperature"] == 3 * 2**-4
+
+
+def test_workers_with_different_constants_in_their_loss_are_refused(lab, kit):
+    err = run(lab, kit, workers=2, features_differ=0.1).wait(1).err
+    assert "not in the job's state, among features;" in err.rpartition("the job failed")[2]

@@ -15,7 +15,7 @@ LAYERS = [
     ["_guards"],
     ["_engine"],
     ["_ps"],
-    ["_replica", "_data"],
+    ["_replica", "_data", "_script"],
     ["_frameworks", "_c10d"],
     ["_process"],
     ["_binding"],

@@ -1,6 +1,12 @@
 """A script's own variables, which a restarted worker would start again."""
 
+import argparse
+import ast
+import asyncio
+import dataclasses
+import inspect
 import runpy
+import statistics
 import textwrap
 import weakref
 
@@ -8,16 +14,19 @@ import pytest
 from jobs import small_job, square_loss
 
 from paceline import Refusal
+from paceline._script.dataflow import Flow
+from paceline._script.scope import Scope
+from paceline._script.source import Files
 
 SCRIPT = """
 class Box:
-    count = 0
+    count = other = 0
     def state_dict(self): return {{"count": self.count, "kept": kept}}
     def load_state_dict(self, state):
         global kept
         self.count, kept = state["count"], state["kept"]
 
-def adjust_lr(optimizer, number): pass
+def adjust_lr(optimizer, number): optimizer.last_set = number
 def show(*values): pass
 def get_lr(optimizer): pass
 def train_on(batch, weight, shown):
@@ -30,6 +39,27 @@ class Trainer:
         for batch in step:
             batch.backward(square_loss(model, batch.data) / (1 + self.done))
         self.done += 1
+
+    hidden = 0
+    def predict(self, x):
+        self.hidden = self.hidden / 2 + x.mean()
+        return self.hidden
+    def weigh(self, loss):
+        return loss * self.done
+    def measure(self, loss):
+        self.done += 1
+        return loss, self.done
+    def outputs(self, loss):
+        self.done += 1
+        return {{"loss": loss, "count": self.done}}
+
+class Centered(kit.Module):
+    center = 0
+    def forward(self, x):
+        self.center = 0.9 * self.center + 0.1 * x.mean()
+        return (x - self.center).mean()
+
+centered, settings, scratch = Centered(), {{"beta": 0.0}}, kit.tensor([0.0])
 
 saved, unsaved, trainer, row = Box(), Box(), Trainer(), {{}}
 n = kept = total = extra = 0
@@ -61,6 +91,36 @@ CARRIED = {
     "enumerate": ("n", {"head": "n, step in enumerate(job.steps())", "inside": "loss *= n"}),
     "argument": ("w", {"inside": "train_on(batch, w, 0)\ncontinue", "after": "w /= 2"}),
     "method": ("self.done", {"before": "trainer.train(step)\ncontinue"}),
+    "other-method": (
+        "self.done",
+        {"inside": "loss = trainer.weigh(loss)", "after": "trainer.done += 1"},
+    ),
+    "until": ("w", {"before": "if step.number <= 4: w = step.number / 4", "inside": "loss *= w"}),
+    "plateau": (
+        "best",
+        {"after": "if step.loss != best: best = step.loss\nelse: adjust_lr(optimizer, 1)"},
+    ),
+    "item": (
+        r"settings\['beta'\]",
+        {"inside": "loss *= settings['beta']", "after": "settings['beta'] += 1"},
+    ),
+    "in-place": (
+        "scratch",
+        {"inside": "loss = loss + scratch", "after": "scratch.add_(scratch + 1)"},
+    ),
+    "in-a-helper": ("self.hidden from one", {"inside": "loss *= trainer.predict(batch.data[0])"}),
+    "in-a-loss": ("self.center from one", {"inside": "loss *= centered(batch.data[0])"}),
+    "begun-once": (
+        "hidden from one",
+        {
+            "inside": "if hidden is None: hidden = 0\n"
+            "hidden = hidden + batch.data[0].mean()\nloss *= hidden"
+        },
+    ),
+    "left-out-of-the-state": (
+        "saved.other",
+        {"inside": "loss *= saved.other", "after": "saved.other += 1"},
+    ),
     "hidden-state": (
         "hidden from one micro-batch",
         {
@@ -115,6 +175,10 @@ HARMLESS = {
         "inside": "train_on(batch, step.number + 0, 7)\ncontinue",
         "after": "n += 8",
     },
+    "second-result": {"inside": "loss, extra = trainer.measure(loss)"},
+    "other-outputs": {"inside": "loss = trainer.outputs(loss)['loss']"},
+    "made-once": {"inside": "if hidden is None: hidden = kit.tensor([1.0])\nloss = loss * hidden"},
+    "overwritten": {"inside": "scratch.fill_(step.number)\nloss = loss + scratch"},
     "enumerate-for-show": {"head": "n, step in enumerate(job.steps())", "after": "show(n)"},
 }
 
@@ -153,3 +217,17 @@ def test_reading_the_variables_keeps_no_tensor_alive(torch_kit):
             batch.backward(output.mean())
             del output
             assert watched() is None
+
+
+def test_any_loop_can_be_followed():
+    """The standard library has every kind of statement and expression."""
+    followed = 0
+    for module in (argparse, dataclasses, asyncio.base_events, statistics):
+        code = compile("", "", "exec")
+        for loop in ast.walk(ast.parse(inspect.getsource(module))):
+            if isinstance(loop, ast.For):
+                flow = Flow(Files(), lambda _: False)
+                flow.follow(loop.body, Scope(code, vars(module), {}))
+                assert not flow.carried()
+                followed += 1
+    assert followed > 50

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 
 from paceline._api.arguments import checked_metric, optional_count, warn_of_lone_samples
 from paceline._api.outer_loop import OuterLoop, Steps
-from paceline._api.step import Batch, Step
+from paceline._api.step import Step
 from paceline._binding import abi
 from paceline._binding.handle import Handle, checked_integer
 from paceline._data.sources import Collate, Samples, Source, Stream, is_stream
@@ -18,7 +18,6 @@ from paceline._frameworks.base import Framework, Model, Optimizer
 from paceline._frameworks.optimizers import OptimizerMapping, unsupported_in_async
 from paceline._guards.collectives import GuardGroups
 from paceline._guards.guards import Guards
-from paceline._guards.variables import LoopItems
 from paceline._process.exit import fail_job_on_refusal
 from paceline._process.launchers import check_launcher
 from paceline._ps.replica import PsReplica
@@ -108,7 +107,7 @@ class Job:
             warn_of_lone_samples(replica, len(data), batch_size or 0, drop_last)
         has_one_slot = isinstance(source, Samples) and (micro_batch or 1) == batch_size
         self._engine = Engine(replica, source, ps)
-        self._guards = Guards(self._engine, has_one_slot, LoopItems(Step, Batch))
+        self._guards = Guards(self._engine, has_one_slot, isinstance(source, Stream))
         self._loop = OuterLoop(self._engine, self._guards)
 
     @property

@@ -7,6 +7,8 @@ refused only if it keeps changing in the same form, and a pass is then seen to r
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from paceline._errors import Refusal
 from paceline._frameworks.base import Framework, Tensor
 from paceline._guards.probe import Probe
@@ -114,10 +116,16 @@ class Carried:
             return forms if any(map(self._framework.is_tensor, value)) else None
         if self._framework.is_tensor(value):
             return tuple(value.shape) if self._framework.is_readable(value) else None
-        return float if isinstance(value, float) else int if type(value) is int else None
+        if isinstance(value, np.ndarray):
+            return value.shape
+        return (
+            float if isinstance(value, float | np.floating) else int if type(value) is int else None
+        )
 
     def _content(self, value: Any) -> object:
         framework = self._framework
         if type(value) is tuple:
             return tuple(map(self._content, value))
+        if isinstance(value, np.ndarray):
+            return value.tobytes()
         return framework.bytes_of([value]) if framework.is_readable(value) else repr(value)

@@ -16,12 +16,13 @@ from paceline._guards.async_settings import AsyncSettings
 from paceline._guards.attributes import AttributeGuard
 from paceline._guards.changes import Changes
 from paceline._guards.collectives import JobCollectives
+from paceline._guards.constants import Constants
 from paceline._guards.leaves import Leaves
 from paceline._guards.members import Members
 from paceline._guards.mode_agreement import ModeAgreement
 from paceline._guards.outsiders import Outsiders
 from paceline._guards.updates import Updates
-from paceline._guards.variables import LoopItems, Variables
+from paceline._guards.variables import Variables
 
 _PLAIN_BACKWARD = (
     "a plain loss.backward() leaves its gradients on this worker alone; call batch.backward(loss) "
@@ -33,7 +34,7 @@ _MOST_MODES = 64
 class Guards:
     """The hooks do nothing outside a step, or once this object has been dropped."""
 
-    def __init__(self, engine: Engine, has_one_slot: bool, items: LoopItems) -> None:
+    def __init__(self, engine: Engine, has_one_slot: bool, is_stream: bool) -> None:
         replica = engine.replica
         self._engine = engine
         self._replica = replica
@@ -46,7 +47,9 @@ class Guards:
         self._leaves = Leaves(replica)
         self._attributes = AttributeGuard(replica)
         self._outsiders = Outsiders(replica)
-        self._variables = Variables(replica, items)
+        self._variables = Variables(replica)
+        self._constants = Constants(replica)
+        self._compares_constants = not (replica.handle.is_async or is_stream)
         self._updates = Updates(replica)
         self._unscaled = 0
         self._scaled: weakref.ref[Tensor] | None = None
@@ -67,6 +70,9 @@ class Guards:
     def begin_step(self, step: StepState) -> None:
         self._has_stray_backward = False
         self._schedule_positions = []
+        constants = self._variables.begin_step()
+        if constants is not None and self._compares_constants:
+            self._constants.take(constants)
         self._updates.begin_step()
         self._leaves.begin_step()
         self._changes.begin_step()
@@ -78,6 +84,7 @@ class Guards:
         self._check_no_gradients()
         self._changes.begin_passes()
         self._outsiders.begin_passes()
+        self._constants.begin_passes()
         self._attributes.begin_passes()
         self._agreement.begin_passes(step.info.number)
         self._check_layers(self._replica.modes.in_last_passes)
@@ -108,6 +115,7 @@ class Guards:
         self._attributes.end_pass()
         if has_weight:
             self._agreement.end_pass()
+            self._constants.end_pass()
         else:
             self._check_no_gradients()
 
@@ -123,6 +131,7 @@ class Guards:
 
     def after_result(self) -> None:
         self._agreement.check()
+        self._constants.check()
         self._changes.after_result()
 
     def finish_step(self, step: StepState) -> None:

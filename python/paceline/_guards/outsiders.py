@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paceline._errors import Refusal
-from paceline._frameworks.base import Buffer, Model, Tensor
+from paceline._frameworks.base import Buffer, Framework, Model, Tensor
 from paceline._frameworks.hooks import weak_hook
 from paceline._guards.members import holds
 from paceline._replica.replica import Replica
+from paceline._script import source
 
 _SAMPLED_ELEMENTS = 256
 # Each search reads the whole heap, so each comes this many times later than the last.
@@ -45,9 +46,13 @@ def _has_changed(before: _Sample, now: _Sample) -> bool:
     return any(a[0] == b[0] and a[1] != b[1] for a, b in zip(before, now, strict=False))
 
 
-def _refusal(module: Model, how: str) -> Refusal:
+def _refusal(module: Model, framework: Framework, how: str) -> Refusal:
+    scopes = (s for frame in source.frames() for s in (source.locals_of(frame), frame.f_globals))
+    tops = ((n, v) for scope in scopes for n, v in scope.items() if framework.is_module(v))
+    found = (name for name, top in tops if any(each is module for each in framework.modules(top)))
+    what = next((f"the module {name}" for name in found), f"a {type(module).__name__}")
     return Refusal(
-        f"the script changes a {type(module).__name__} {how}, but the job was not given that "
+        f"the script changes {what} {how}, but the job was not given that "
         "module, so it would start again in a restarted worker; make it before the job, change it "
         'alike on every worker, and pass the model that it is a part of as state={"name": module}'
     )
@@ -89,7 +94,7 @@ class Outsiders:
         self._steps += 1
         used, self._used = self._used, None
         if used is not None and not self._outsiders.get(used, _Outsider()).is_scratch:
-            raise _refusal(used, "that the inner loop uses")
+            raise _refusal(used, self._framework, "that the inner loop uses")
 
     def leave(self) -> None:
         """A hook would keep the script from pickling its module."""
@@ -154,7 +159,7 @@ class Outsiders:
         outsider.changed_at, self._next_reading = self._steps, self._steps + 1
         # Async mode has no state= to keep an average in.
         if outsider.in_a_row >= _STEPS_IN_A_ROW and not self._replica.handle.is_async:
-            raise _refusal(module, "in every step")
+            raise _refusal(module, self._framework, "in every step")
         self._hooked_until = self._steps + _HOOKED_STEPS
         if self._in_passes:
             self._used = module

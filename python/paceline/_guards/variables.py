@@ -6,61 +6,90 @@ and one is refused once its value is seen to change.
 """
 
 import ast
-import functools
-from types import CodeType
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from paceline._errors import Refusal
-from paceline._guards.dataflow import Flow, variable_of, variables_in
-from paceline._guards.frames import Block, Frame, script_frames
 from paceline._guards.members import holds
 from paceline._replica.replica import Replica
+from paceline._script import source
+from paceline._script.dataflow import Flow, StepObject, value_before
+from paceline._script.scope import Scope, Variable, bound
 
-# For each function, its suspects, and whether each passes between micro-batches.
-_Suspects = dict[CodeType, dict[str, bool]]
+# A load that uses one of these may restore any attribute.
+_GENERIC = {"__dict__", "vars", "setattr", "super"}
 
 
-class LoopItems(NamedTuple):
-    """The classes of what the two loops yield."""
+def _tell_members(replica: Replica) -> Callable[[Any], bool]:
+    modules = [*replica.modules, *(module for _, module in replica.named_modules())]
+    own = set(
+        map(id, (*replica.optimizers, *replica.schedulers, *modules, *replica.weights.values()))
+    )
 
-    step: type
-    batch: type
+    def is_member(value: Any) -> bool:
+        """A compile wrapper stands for its module, and a load may replace a parameter group."""
+        groups = (group for o in replica.optimizers for group in getattr(o, "param_groups", ()))
+        is_module = replica.framework.is_module(value) and id(bound(value, "_orig_mod")) in own
+        return id(value) in own or is_module or any(value is each for each in groups)
+
+    return is_member
 
 
 class Variables:
-    def __init__(self, replica: Replica, items: LoopItems) -> None:
-        self._replica, self._items = replica, items
-        self._suspects: _Suspects | None = None
-        self._first: dict[tuple[CodeType, str], object] = {}
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._is_of_job = _tell_members(replica)
+        self._is_due = False
+        # Each comes with whether it passes between micro-batches.
+        self._suspects: dict[Variable, bool] = {}
+        self._first: dict[Variable, object] = {}
 
     def begin_loop(self) -> None:
-        self._suspects = None
-        self._first.clear()
+        self._is_due, self._suspects, self._first = True, {}, {}
+
+    def begin_step(self) -> dict[str, Any] | None:
+        """In a loop's first step, returns the script's constants that reach the training."""
+        is_due, self._is_due, files = self._is_due, False, source.Files()
+        if not is_due or (running := files.running_loop()) is None:
+            return None
+        loop, frame = running
+        *counters, step = loop.target.elts if isinstance(loop.target, ast.Tuple) else [loop.target]
+        known = source.locals_of(frame) | {getattr(step, "id", ""): StepObject()}
+        scope, flow = Scope(frame.f_code, frame.f_globals, known), Flow(files, self._is_of_job)
+        is_counted = ast.unparse(loop.iter).startswith("enumerate(")
+        names = [each for each in counters if is_counted and isinstance(each, ast.Name)]
+        counts = [ast.AugAssign(each, ast.Add(), ast.Constant(1)) for each in names]
+        flow.follow([*counts, *loop.body], scope)
+        for variable in sorted(flow.carried() | flow.between_passes, key=lambda each: each.label):
+            if not self._is_saved(variable):
+                self._suspects[variable] = variable in flow.between_passes
+        scope.values = known
+        read = {each.variable for each in flow.reaching} - flow.assignments.keys()
+        constants = {each.label: value_before(each) for each in read if not self._is_saved(each)}
+        scope.values = {}
+        return constants
 
     def before_backward(self) -> None:
-        if self._suspects is None:
-            self._suspects = self._find_suspects()
-        for frame in script_frames() if self._suspects else ():
-            for name, in_passes in self._suspects.get(frame.code, {}).items():
-                content = self._content(frame.value_of(name))
-                first = self._first.setdefault((frame.code, name), content)
-                if content != first and content is not None:
-                    raise Refusal(self._advice(name, in_passes))
+        for variable, in_passes in self._suspects.items():
+            content = self._content(variable.read())
+            if content != self._first.setdefault(variable, content) and content is not None:
+                raise Refusal(self._advice(variable.label, in_passes))
 
     def _advice(self, name: str, in_passes: bool) -> str:
         if in_passes:
             return (
                 f"the inner loop carries the variable {name} from one micro-batch to the next and "
                 "into the training, but any worker may compute any of them; start a hidden state "
-                "anew in each, and count with step.number or in a buffer"
+                "anew in each, count with step.number, and make an average a buffer of a module "
+                "that the job is given"
             )
-        keep = "" if self._replica.handle.is_async else ", or keep it in an object in state="
+        keep = ", or give state= an object whose state_dict() and load_state_dict() cover it"
         return (
             f"the loop carries the variable {name} from step to step and into the training, but a "
-            f"restarted worker would start it again; derive it from step.number in every step{keep}"
-        )
+            "restarted worker would start it again; derive it from step.number in every step"
+        ) + ("" if self._replica.handle.is_async else keep)
 
     def _content(self, value: Any) -> object:
         """None for what is neither a number nor a tensor."""
@@ -68,60 +97,24 @@ class Variables:
             return [each for each in map(self._content, value) if each is not None] or None
         if self._replica.framework.is_readable(value):
             return self._replica.framework.bytes_of([value])
-        return repr(value) if isinstance(value, int | float | np.number) else None
+        if isinstance(value, np.ndarray | np.number):
+            return value.tobytes()
+        return repr(value) if isinstance(value, int | float) else None
 
-    def _find_suspects(self) -> _Suspects:
-        """Goes out from the call of batch.backward() to the loop over the steps."""
-        suspects: _Suspects = {}
-        taken: list[Any] = []
-        in_passes = True
-        for frame in script_frames():
-            passed_on = [(frame.line, name) for name in frame.arguments_that_hold(taken)]
-            is_of_job, taken = functools.partial(self._is_of_job, frame), []
-            for block in frame.blocks:
-                items = self._items_of(block, frame)
-                if isinstance(block, ast.For) and not items:
-                    continue
-                flow = Flow(block.body, items, passed_on, is_of_job)
-                for name in self._carried(block, flow, frame):
-                    suspects.setdefault(frame.code, {}).setdefault(name, in_passes)
-                if self._items.step in items.values():
-                    return suspects
-                in_passes &= self._items.batch not in items.values()
-                reaching = {each.variable for each in flow.reaching}
-                taken = [frame.value_of(name) for name in frame.parameters if name in reaching]
-        # No loop over the steps was found, so these functions may not run once in each.
-        return {}
-
-    def _items_of(self, block: Block, frame: Frame) -> dict[str, type]:
-        names = variables_in(block.target, ast.Store) if isinstance(block, ast.For) else ()
-        kinds = {name: type(frame.value_of(name)) for name in names}
-        return {name: kind for name, kind in kinds.items() if kind in self._items}
-
-    def _carried(self, block: Block, flow: Flow, frame: Frame) -> list[str]:
-        names = flow.carried()
-        if isinstance(block, ast.FunctionDef):
-            names -= {*frame.code.co_varnames, *frame.code.co_cellvars}
-        else:
-            targets = list(variables_in(block.target, ast.Store))
-            names = {name for name in names if name.partition(".")[0] not in targets}
-            is_counted = variable_of(getattr(block.iter, "func", block)) == "enumerate"
-            if is_counted and any(each.variable == targets[0] for each in flow.reaching):
-                names.add(targets[0])
-        return sorted(name for name in names if not self._is_saved(name, frame))
-
-    def _is_of_job(self, frame: Frame, variable: str) -> bool:
-        replica = self._replica
-        groups = [group for o in replica.optimizers for group in getattr(o, "param_groups", ())]
-        own = *replica.optimizers, *groups, *replica.schedulers, *replica.modules
-        return id(frame.value_of(variable)) in map(id, own)
-
-    def _is_saved(self, variable: str, frame: Frame) -> bool:
+    def _is_saved(self, variable: Variable) -> bool:
         """It is in an object of the state, or such an object loads it."""
-        owners, names = self._replica.owners, variable.split(".")
-        bases = (".".join(names[:end]) for end in range(1, len(names)))
-        if any(holds(owners, frame.value_of(base), 1) for base in bases):
+        replica, holder = self._replica, variable.holder
+        if self._is_of_job(holder) or self._is_of_job(value_before(variable)):
             return True
-        loads = (getattr(o, n, None) for o in owners for n in self._replica.framework.load_names)
-        codes = [code for each in loads if (code := getattr(each, "__code__", None))]
-        return any({*names} - {"self"} <= {*code.co_names, *code.co_freevars} for code in codes)
+        is_name = isinstance(holder, Scope) or variable.label == variable.key
+        for owner in replica.owners:
+            loads = (getattr(owner, name, None) for name in replica.framework.load_names)
+            codes = [code for each in loads if (code := getattr(each, "__code__", None))]
+            names = {name for code in codes for name in (*code.co_names, *code.co_freevars)}
+            if holder is owner:
+                return not codes or not names.isdisjoint({variable.key, *_GENERIC})
+            if not is_name and holds([owner], holder, 2):
+                return True
+            if {*variable.label.split(".")} - {"self"} <= names:
+                return True
+        return False

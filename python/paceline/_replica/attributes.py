@@ -94,6 +94,16 @@ class Attributes:
     def _is_plain_tensor(self, value: Any) -> bool:
         return self._framework.is_plain_tensor(value) and self._framework.is_readable(value)
 
+    def containers(self) -> dict[str, Any]:
+        """The lists, tuples and dicts that the forward pass reads, and does not assign."""
+        return {
+            each.name: each.value
+            for each in self.watched
+            if type(each.value) in (list, tuple, dict)
+            and each.key in self._code.mentioned
+            and not self._code.assigns(each.owner, each.key)
+        }
+
     # Watching
 
     def _is_stock(self, module: Model) -> bool:
@@ -171,7 +181,9 @@ class Attributes:
         value = attribute.value
         if value is (self._first or {}).get(attribute.name, _ABSENT):
             return False
-        if self._is_plain_tensor(value):
+        if self._is_plain_tensor(value) or (
+            isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+        ):
             return True
         return _is_simple(value) and self._plain(value) != self._plain_first(attribute.name)
 

@@ -1,0 +1,322 @@
+"""Which values from before a turn of a loop reach the training.
+
+It follows the loop's body, and the script's own functions that it calls. Where the source leaves a
+doubt it finds less and not more, since what it finds is refused.
+"""
+
+import ast
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from paceline._script.conditions import is_passing
+from paceline._script.scope import UNKNOWN, Scope, Variable, bound
+from paceline._script.source import Files
+
+_SETTINGS = {"lr", "weight_decay", "momentum", "betas"}
+_SETS_RATE = re.compile("(set|adjust|update|anneal|decay).*(lr|rate)|warm_?up", re.IGNORECASE)
+_OVERWRITES = re.compile("(copy|fill|zero|normal|uniform|bernoulli|random)_|(load|set)_state_dict")
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_DEEPEST_CALL, _MOST_STATEMENTS = 5, 20_000
+
+
+class Source(NamedTuple):
+    """A variable's value from before the turn."""
+
+    variable: Variable
+    is_condition: bool = False  # It only decides which statements run.
+
+
+_Sources = frozenset[Source]
+_NONE: _Sources = frozenset()
+# A change in place leaves a name with the object that it has.
+_KEPT = object()
+
+
+class StepObject:
+    """Stands for the step."""
+
+
+class _Context(NamedTuple):
+    scope: Scope
+    values: dict[Variable, _Sources]
+    conditions: _Sources = _NONE
+    # Each `return` adds the sources of its value, item by item for a tuple.
+    returned: list[list[_Sources]] | None = None
+    depth: int = 0
+
+
+def _union(parts: Iterable[_Sources]) -> _Sources:
+    return _NONE.union(*parts)
+
+
+def _now(variable: Variable, values: dict[Variable, _Sources]) -> _Sources:
+    return values.get(variable, frozenset([Source(variable)]))
+
+
+class Flow:
+    """`is_of_job` tells the job's own objects, such as its model and its optimizers."""
+
+    def __init__(self, files: Files, is_of_job: Callable[[Any], bool]) -> None:
+        self._files, self._is_of_job = files, is_of_job
+        self._scopes: dict[int, Scope] = {}
+        self._under_test: dict[str, dict[Variable, _Sources]] = {}
+        self._statements = 0
+        self.assignments: dict[Variable, set[int]] = defaultdict(set)
+        self.histories: set[Variable] = set()
+        """These are counted up, or follow the results of earlier steps."""
+        self.reaching: set[Source] = set()
+        self.between_passes: set[Variable] = set()
+
+    def follow(self, body: list[ast.stmt], scope: Scope) -> None:
+        """The first run finds what is assigned, on which the second one's decisions rest."""
+        known = dict(scope.values)
+        for _ in range(2):
+            self.reaching, self._under_test, self._statements = set(), {}, 0
+            scope.values = dict(known)
+            self._run(body, _Context(scope, {}))
+
+    def carried(self) -> set[Variable]:
+        """Those whose value from the last turn reaches the training.
+
+        A condition counts only if it rests on a history. A script may well note the last epoch that
+        it has seen, to tell when to set something again.
+        """
+        return {
+            variable
+            for variable, is_condition in self.reaching
+            if variable in self.assignments and (not is_condition or variable in self.histories)
+        }
+
+    # Statements
+
+    def _run(self, body: list[ast.stmt], context: _Context) -> None:
+        for statement in body:
+            self._statements += 1
+            if isinstance(statement, ast.If):
+                self._branch(statement, context)
+            elif isinstance(statement, ast.For | ast.While):
+                self._repeat(statement, context)
+            elif isinstance(statement, ast.With | ast.Try):
+                for item in getattr(statement, "items", ()):
+                    self._assign(item.optional_vars, [_NONE], context)
+                for part in ("body", "orelse", "finalbody"):
+                    self._run(getattr(statement, part, []), context)
+            elif isinstance(statement, ast.AugAssign):
+                both = (self._sources(e, context) for e in (statement.target, statement.value))
+                self._assign(statement.target, [_union(both)], context)
+            elif isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
+                held = context.scope.value(statement.value)
+                items = self._items(statement.value, context)
+                for target in (
+                    [statement.target]
+                    if isinstance(statement, ast.AnnAssign)
+                    else statement.targets
+                ):
+                    self._assign(target, items, context, held)
+            elif isinstance(statement, ast.Expr):
+                self._sources(statement.value, context)
+            elif isinstance(statement, ast.Return) and statement.value:
+                items = self._items(statement.value, context)
+                if context.returned is not None:
+                    context.returned.append([each | context.conditions for each in items])
+
+    def _branch(self, branch: ast.If, context: _Context) -> None:
+        tested, values = self._sources(branch.test, context), context.values
+        conditions = context.conditions | {Source(variable, True) for variable, _ in tested}
+        test = f"{id(context.scope)} {ast.dump(branch.test)}"
+        sides = [values | self._under_test.get(test, {}), dict(values)]
+        for side, body in zip(sides, (branch.body, branch.orelse), strict=True):
+            self._run(body, context._replace(values=side, conditions=conditions))
+        changes = [{v: s for v, s in each.items() if s is not values.get(v)} for each in sides]
+        self._under_test[test] = changes[0]
+        passes = is_passing(branch.test, lambda node: self._varies(node, context))
+        for variable in changes[0].keys() | changes[1].keys():
+            # Any other condition is taken to go the same way from some step on, and several
+            # assignments to cover every case. One that tests its own variable only initializes it.
+            is_alone = len(self.assignments[variable]) == 1
+            is_missed = passes if is_alone else Source(variable) in tested
+            chosen = sides if is_missed else [each for each in changes if variable in each]
+            values[variable] = _union(_now(variable, each) for each in chosen)
+
+    def _varies(self, node: ast.expr, context: _Context) -> bool:
+        sources = self._sources(node, context._replace(values=dict(context.values)))
+        return any(
+            isinstance(variable.holder, StepObject) or variable in self.histories
+            for variable, is_condition in sources
+            if not is_condition
+        )
+
+    def _repeat(self, loop: ast.For | ast.While, context: _Context) -> None:
+        """The second turn shows what the first passes on."""
+        scope, body = context.scope, loop.body
+        if isinstance(loop, ast.For):
+            if any(isinstance(scope.value(each), StepObject) for each in _wrapped(loop.iter)):
+                inner = Flow(self._files, self._is_of_job)
+                inner.follow([ast.Assign([loop.target], ast.Constant(0)), *body], scope)
+                self.between_passes |= inner.carried()
+            body = [ast.Assign([loop.target], ast.Starred(loop.iter)), *body]
+        self._run(body * 2, context)
+
+    def _assign(
+        self, target: ast.expr | None, items: list[_Sources], context: _Context, held: Any = UNKNOWN
+    ) -> None:
+        if isinstance(target, ast.Tuple | ast.List):
+            for number, each in enumerate(target.elts):
+                is_paired = len(items) == len(target.elts)
+                self._assign(each, [items[number]] if is_paired else items, context)
+            return
+        if target is None:
+            return
+        sources, scope = _union(items), context.scope
+        if self._is_setting(target, context):
+            self.reaching |= sources | context.conditions
+        if (variable := scope.variable(target)) is None:
+            self._assign(getattr(target, "value", None), items, context, _KEPT)
+            return
+        if any(self._is_history(each, variable) for each in sources if not each.is_condition):
+            self.histories.add(variable)
+        self.assignments[variable].add(id(target))
+        context.values[variable] = frozenset([*sources, *context.conditions])
+        if isinstance(target, ast.Name) and held is not _KEPT:
+            scope.values[target.id] = held
+
+    def _is_history(self, source: Source, assigned: Variable) -> bool:
+        variable = source.variable
+        if isinstance(variable.holder, StepObject):
+            return bool(variable.key == "loss")
+        return variable == assigned or self._is_of_job(value_before(variable))
+
+    def _is_setting(self, target: ast.expr, context: _Context) -> bool:
+        if not isinstance(target, ast.Attribute | ast.Subscript):
+            return False
+        is_of_job = self._is_of_job(context.scope.value(target.value))
+        if isinstance(target, ast.Attribute):
+            return is_of_job
+        sources = self._sources(target.value, context)
+        is_group = is_of_job or any(each.variable.key == "param_groups" for each in sources)
+        return is_group and getattr(target.slice, "value", None) in _SETTINGS
+
+    # Expressions
+
+    def _items(self, node: ast.expr, context: _Context) -> list[_Sources]:
+        """The sources of each item of a tuple, or those of any other value."""
+        if isinstance(node, ast.Tuple):
+            return [self._sources(each, context) for each in node.elts]
+        return (
+            self._call(node, context)
+            if isinstance(node, ast.Call)
+            else [self._sources(node, context)]
+        )
+
+    def _sources(self, node: ast.AST, context: _Context) -> _Sources:
+        if isinstance(node, ast.Call):
+            return _union(self._call(node, context))
+        if isinstance(node, ast.Lambda):
+            return _NONE
+        if isinstance(node, ast.NamedExpr):
+            self._assign(node.target, [self._sources(node.value, context)], context)
+            return self._sources(node.target, context)
+        if isinstance(node, _COMPREHENSIONS):
+            targets = (e for each in node.generators for e in ast.walk(each.target))
+            own = filter(None, map(context.scope.variable, targets))
+            context = context._replace(values=context.values | dict.fromkeys(own, _NONE))
+        children: Iterable[ast.AST] = ast.iter_child_nodes(node)
+        if isinstance(node, ast.Dict):
+            # The other items of a step's outputs are mostly for a log.
+            pairs = zip(node.keys, node.values, strict=True)
+            children = [v for k, v in pairs if getattr(k, "value", "") == "loss"] or children
+        if (variable := context.scope.variable(node)) is None:
+            return _union(self._sources(each, context) for each in children)
+        base = context.scope.value(getattr(node, "value", node))
+        if isinstance(node, ast.Name) or isinstance(base, dict | list | StepObject):
+            return _now(variable, context.values)
+        return _now(variable, context.values) | _union(self._sources(e, context) for e in children)
+
+    def _call(self, call: ast.Call, context: _Context) -> list[_Sources]:
+        scope, name = context.scope, getattr(call.func, "attr", getattr(call.func, "id", ""))
+        receiver = getattr(call.func, "value", None)
+        nodes = [*call.args, *(each.value for each in call.keywords)]
+        given = [self._sources(each, context) for each in nodes]
+        is_method = receiver is not None and self._is_of_job(scope.value(receiver))
+        if (function := self._own_function(scope.value(call.func), context)) and not is_method:
+            return self._enter(function, call, given, context)
+        sets_rate = _SETS_RATE.search(name) and any(self._is_of_job(scope.value(e)) for e in nodes)
+        if name == "backward" or sets_rate or (is_method and name in ("step", "set_lr")):
+            self.reaching |= _union(given) | context.conditions
+        if receiver is not None and _OVERWRITES.fullmatch(name):
+            self._assign(receiver, given, context, _KEPT)
+        sources = _union(given) | self._sources(call.func, context)
+        if (
+            receiver is not None
+            and re.fullmatch("[a-z]+_", name)
+            and not _OVERWRITES.fullmatch(name)
+        ):
+            self._assign(receiver, [sources], context, _KEPT)
+        return [sources]
+
+    def _own_function(
+        self, callee: Any, context: _Context
+    ) -> tuple[FunctionType, list[Any]] | None:
+        """Returns a function of the script's that the call runs, with its `self` if it has one."""
+        is_in_reach = context.depth < _DEEPEST_CALL and self._statements < _MOST_STATEMENTS
+        if not is_in_reach or callee is UNKNOWN or self._is_of_job(callee):
+            return None
+        for each in (callee, bound(callee, "forward"), bound(callee, "__call__")):
+            if isinstance(each, FunctionType | MethodType):
+                function = inspect.unwrap(getattr(each, "__func__", each))
+                if isinstance(function, FunctionType) and self._files.definition_of(
+                    function.__code__
+                ):
+                    return function, [each.__self__] if isinstance(each, MethodType) else []
+        return None
+
+    def _enter(
+        self,
+        callee: tuple[FunctionType, list[Any]],
+        call: ast.Call,
+        given: list[_Sources],
+        context: _Context,
+    ) -> list[_Sources]:
+        function, first = callee
+        definition = self._files.definition_of(function.__code__)
+        assert definition is not None
+        # Both runs must have the same variables.
+        scope = self._scopes.setdefault(id(call), Scope.of_call(function))
+        positional = [each.arg for each in (*definition.args.posonlyargs, *definition.args.args)]
+        names = [*positional[len(first) :], *[None] * len(call.args)][: len(call.args)]
+        names += [each.arg for each in call.keywords]
+        nodes = [*call.args, *(each.value for each in call.keywords)]
+        held = {n: context.scope.value(node) for n, node in zip(names, nodes, strict=True) if n}
+        scope.values |= dict(zip(positional, first, strict=False)) | held
+        sources = dict.fromkeys(function.__code__.co_varnames, _NONE)
+        sources |= {name: each for name, each in zip(names, given, strict=True) if name}
+        if first and positional:
+            sources[positional[0]] = self._sources(call.func, context)
+        for name, each in sources.items():
+            context.values[Variable(id(scope), name, scope, name)] = each
+        returned: list[list[_Sources]] = []
+        self._run(
+            definition.body,
+            context._replace(scope=scope, returned=returned, depth=context.depth + 1),
+        )
+        if len(set(map(len, returned))) == 1:
+            return [_union(each) for each in zip(*returned, strict=True)]
+        return [_union(item for each in returned for item in each)]
+
+
+def value_before(variable: Variable) -> Any:
+    """The object that a variable is known to hold as the loop begins."""
+    holder = variable.holder
+    return (
+        holder.values.get(variable.key, UNKNOWN) if isinstance(holder, Scope) else variable.read()
+    )
+
+
+def _wrapped(iterable: ast.expr) -> list[ast.expr]:
+    """The expression, and what it wraps, as `enumerate` does."""
+    inner = iterable.args[:1] if isinstance(iterable, ast.Call) else []
+    return [iterable, *(each for node in inner for each in _wrapped(node))]
