@@ -44,6 +44,8 @@ class Trainer:
     def predict(self, x):
         self.hidden = self.hidden / 2 + x.mean()
         return self.hidden
+    @property
+    def weight(self): return self.done / 8
     def weigh(self, loss):
         return loss * self.done
     def measure(self, loss):
@@ -62,6 +64,7 @@ class Centered(kit.Module):
 centered, settings, scratch = Centered(), {{"beta": 0.0}}, kit.tensor([0.0])
 
 saved, unsaved, trainer, row = Box(), Box(), Trainer(), {{}}
+weights = iter(range(99))
 n = kept = total = extra = 0
 w, best, last, hidden, uses_rnn = 1.0, 9.0, -1, None, True
 job, model, optimizer = small_job(kit, steps=8, state={{"saved": saved}})
@@ -95,6 +98,8 @@ CARRIED = {
         "self.done",
         {"inside": "loss = trainer.weigh(loss)", "after": "trainer.done += 1"},
     ),
+    "property": ("self.done", {"inside": "loss *= trainer.weight", "after": "trainer.done += 1"}),
+    "iterator": ("weights", {"before": "w = next(weights)", "inside": "loss *= w"}),
     "until": ("w", {"before": "if step.number <= 4: w = step.number / 4", "inside": "loss *= w"}),
     "plateau": (
         "best",
@@ -174,6 +179,10 @@ HARMLESS = {
     "equal-by-chance": {
         "inside": "train_on(batch, step.number + 0, 7)\ncontinue",
         "after": "n += 8",
+    },
+    "sum-in-a-loop": {
+        "inside": "for t in range(2):\n    if t == 0: extra = loss\n"
+        "    else: extra = extra + loss\nloss = extra"
     },
     "second-result": {"inside": "loss, extra = trainer.measure(loss)"},
     "other-outputs": {"inside": "loss = trainer.outputs(loss)['loss']"},

@@ -6,7 +6,8 @@ and one is refused once its value is seen to change.
 """
 
 import ast
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -92,11 +93,13 @@ class Variables:
         ) + ("" if self._replica.handle.is_async else keep)
 
     def _content(self, value: Any) -> object:
-        """None for what is neither a number nor a tensor."""
+        """None for what is no number, tensor or iterator."""
         if isinstance(value, tuple | list):
             return [each for each in map(self._content, value) if each is not None] or None
         if self._replica.framework.is_readable(value):
             return self._replica.framework.bytes_of([value])
+        if isinstance(value, Iterator):
+            return operator.length_hint(value)
         if isinstance(value, np.ndarray | np.number):
             return value.tobytes()
         return repr(value) if isinstance(value, int | float) else None

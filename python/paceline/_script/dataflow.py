@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from paceline._script.conditions import is_passing
 from paceline._script.scope import UNKNOWN, Scope, Variable, bound
 from paceline._script.source import Files
@@ -19,8 +21,10 @@ from paceline._script.source import Files
 _SETTINGS = {"lr", "weight_decay", "momentum", "betas"}
 _SETS_RATE = re.compile("(set|adjust|update|anneal|decay).*(lr|rate)|warm_?up", re.IGNORECASE)
 _OVERWRITES = re.compile("(copy|fill|zero|normal|uniform|bernoulli|random)_|(load|set)_state_dict")
+# These iterators tell how many items they have left.
+_SCHEDULES = tuple(type(iter(each)) for each in ([], (), range(0), np.empty(0)))
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_DEEPEST_CALL, _MOST_STATEMENTS = 5, 20_000
+_DEEPEST_CALL, _MOST_STATEMENTS = 5, 3000
 
 
 class Source(NamedTuple):
@@ -47,10 +51,17 @@ class _Context(NamedTuple):
     # Each `return` adds the sources of its value, item by item for a tuple.
     returned: list[list[_Sources]] | None = None
     depth: int = 0
+    # The variables of the loops inside the turn, other than the inner loop.
+    indices: frozenset[str] = frozenset()
 
 
 def _union(parts: Iterable[_Sources]) -> _Sources:
     return _NONE.union(*parts)
+
+
+def _names_in(nodes: Iterable[ast.AST], use: type) -> set[str]:
+    inner = (each for node in nodes for each in ast.walk(node))
+    return {each.id for each in inner if isinstance(each, ast.Name) and isinstance(each.ctx, use)}
 
 
 def _now(variable: Variable, values: dict[Variable, _Sources]) -> _Sources:
@@ -128,6 +139,11 @@ class Flow:
         tested, values = self._sources(branch.test, context), context.values
         conditions = context.conditions | {Source(variable, True) for variable, _ in tested}
         test = f"{id(context.scope)} {ast.dump(branch.test)}"
+        if _names_in([branch.test], ast.Load) & context.indices:
+            # As in `if index == 0`, where one side begins what the other goes on with.
+            for name in _names_in(branch.body, ast.Store) & _names_in(branch.orelse, ast.Store):
+                if variable := context.scope.variable(ast.Name(name)):
+                    values.setdefault(variable, _NONE)
         sides = [values | self._under_test.get(test, {}), dict(values)]
         for side, body in zip(sides, (branch.body, branch.orelse), strict=True):
             self._run(body, context._replace(values=side, conditions=conditions))
@@ -158,6 +174,10 @@ class Flow:
                 inner = Flow(self._files, self._is_of_job)
                 inner.follow([ast.Assign([loop.target], ast.Constant(0)), *body], scope)
                 self.between_passes |= inner.carried()
+            else:
+                context = context._replace(
+                    indices=context.indices | _names_in([loop.target], ast.Store)
+                )
             body = [ast.Assign([loop.target], ast.Starred(loop.iter)), *body]
         self._run(body * 2, context)
 
@@ -232,6 +252,11 @@ class Flow:
         if (variable := context.scope.variable(node)) is None:
             return _union(self._sources(each, context) for each in children)
         base = context.scope.value(getattr(node, "value", node))
+        held = context.scope.value(node)
+        if isinstance(node, ast.Attribute) and isinstance(held, property):
+            getter = self._own_function(MethodType(held.fget or id, base), context)
+            if getter is not None:
+                return _union(self._enter(getter, ast.Call(node.value, [], []), [], context))
         if isinstance(node, ast.Name) or isinstance(base, dict | list | StepObject):
             return _now(variable, context.values)
         return _now(variable, context.values) | _union(self._sources(e, context) for e in children)
@@ -249,6 +274,8 @@ class Flow:
             self.reaching |= _union(given) | context.conditions
         if receiver is not None and _OVERWRITES.fullmatch(name):
             self._assign(receiver, given, context, _KEPT)
+        if name == "next" and nodes and isinstance(scope.value(nodes[0]), _SCHEDULES):
+            self._assign(nodes[0], given, context, _KEPT)
         sources = _union(given) | self._sources(call.func, context)
         if (
             receiver is not None
@@ -285,7 +312,7 @@ class Flow:
         definition = self._files.definition_of(function.__code__)
         assert definition is not None
         # Both runs must have the same variables.
-        scope = self._scopes.setdefault(id(call), Scope.of_call(function))
+        scope = self._scopes.setdefault(id(call.func), Scope.of_call(function))
         positional = [each.arg for each in (*definition.args.posonlyargs, *definition.args.args)]
         names = [*positional[len(first) :], *[None] * len(call.args)][: len(call.args)]
         names += [each.arg for each in call.keywords]
@@ -297,7 +324,7 @@ class Flow:
         if first and positional:
             sources[positional[0]] = self._sources(call.func, context)
         for name, each in sources.items():
-            context.values[Variable(id(scope), name, scope, name)] = each
+            context.values[Variable(id(scope), name, scope, ast.Name(name))] = each
         returned: list[list[_Sources]] = []
         self._run(
             definition.body,

@@ -20,7 +20,11 @@ class Variable:
     holder_id: int
     key: Any
     holder: Any = field(compare=False)
-    label: str = field(compare=False)
+    node: ast.AST = field(compare=False)
+
+    @property
+    def label(self) -> str:
+        return ast.unparse(self.node)
 
     def read(self) -> Any:
         """A function's own variable has a value only while the function runs."""
@@ -82,7 +86,7 @@ class Scope:
             holder = holder if isinstance(holder, dict | list) else UNKNOWN
         else:
             return None
-        return None if holder is UNKNOWN else Variable(id(holder), key, holder, ast.unparse(node))
+        return None if holder is UNKNOWN else Variable(id(holder), key, holder, node)
 
     def value(self, node: ast.AST) -> Any:
         if isinstance(node, ast.Name) and node.id in self.values:
