@@ -11,10 +11,10 @@ import textwrap
 import weakref
 
 import pytest
-from jobs import small_job, square_loss
+from jobs import points, small_job, square_loss
 
 from paceline import Refusal
-from paceline._script.dataflow import Flow
+from paceline._script.dataflow import Flow, Roles
 from paceline._script.scope import Scope
 from paceline._script.source import Files
 
@@ -67,7 +67,16 @@ saved, unsaved, trainer, row = Box(), Box(), Trainer(), {{}}
 weights = iter(range(99))
 n = kept = total = extra = 0
 w, best, last, hidden, uses_rnn = 1.0, 9.0, -1, None, True
-job, model, optimizer = small_job(kit, steps=8, state={{"saved": saved}})
+class Data:
+    size = epoch = shift = 0
+    rows = points()
+    def __len__(self): return len(self.rows)
+    def __getitem__(self, index): return self.rows[index]
+    def resize(self, size): self.size = size
+    def set_epoch(self, epoch): self.shift = epoch
+
+data = Data()
+job, model, optimizer = small_job(kit, data=data, steps=8, state={{"saved": saved}})
 group = getattr(optimizer, "param_groups", [None])[0]
 for {head}:
 {before}
@@ -100,6 +109,7 @@ CARRIED = {
     ),
     "property": ("self.done", {"inside": "loss *= trainer.weight", "after": "trainer.done += 1"}),
     "iterator": ("weights", {"before": "w = next(weights)", "inside": "loss *= w"}),
+    "of-the-dataset": ("self.size", {"before": "if step.index == 0: data.resize(step.epoch)"}),
     "until": ("w", {"before": "if step.number <= 4: w = step.number / 4", "inside": "loss *= w"}),
     "plateau": (
         "best",
@@ -184,6 +194,10 @@ HARMLESS = {
         "inside": "for t in range(2):\n    if t == 0: extra = loss\n"
         "    else: extra = extra + loss\nloss = extra"
     },
+    "dataset-in-every-step": {"before": "data.resize(step.epoch)"},
+    "datasets-epoch": {
+        "before": "if step.index == 0: data.set_epoch(step.epoch); data.epoch = step.epoch"
+    },
     "second-result": {"inside": "loss, extra = trainer.measure(loss)"},
     "other-outputs": {"inside": "loss = trainer.outputs(loss)['loss']"},
     "made-once": {"inside": "if hidden is None: hidden = kit.tensor([1.0])\nloss = loss * hidden"},
@@ -196,7 +210,7 @@ def run(kit, folder, head="step in job.steps()", before="", inside="", after="")
     depths = {"before": (before, 4), "inside": (inside, 8), "after": (after, 4)}
     parts = {name: textwrap.indent(text, " " * depth) for name, (text, depth) in depths.items()}
     (script := folder / "train.py").write_text(SCRIPT.format(head=head, **parts))
-    given = {"kit": kit, "small_job": small_job, "square_loss": square_loss}
+    given = {"kit": kit, "small_job": small_job, "square_loss": square_loss, "points": points}
     return runpy.run_path(str(script), given)["job"]
 
 
@@ -235,7 +249,7 @@ def test_any_loop_can_be_followed():
         code = compile("", "", "exec")
         for loop in ast.walk(ast.parse(inspect.getsource(module))):
             if isinstance(loop, ast.For):
-                flow = Flow(Files(), lambda _: False)
+                flow = Flow(Files(), Roles(lambda _: False, lambda _: False))
                 flow.follow(loop.body, Scope(code, vars(module), {}))
                 assert not flow.carried()
                 followed += 1

@@ -107,7 +107,9 @@ class Job:
             warn_of_lone_samples(replica, len(data), batch_size or 0, drop_last)
         has_one_slot = isinstance(source, Samples) and (micro_batch or 1) == batch_size
         self._engine = Engine(replica, source, ps)
-        self._guards = Guards(self._engine, has_one_slot, isinstance(source, Stream))
+        self._guards = Guards(
+            self._engine, has_one_slot, data if isinstance(source, Samples) else None
+        )
         self._loop = OuterLoop(self._engine, self._guards)
 
     @property

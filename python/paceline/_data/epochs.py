@@ -7,11 +7,11 @@ from typing import Any
 from paceline._frameworks.base import Stateful
 
 # A dataset without set_epoch() often has such an attribute, which the script sets.
-_ATTRIBUTES = ("epoch", "_epoch", "current_epoch", "cur_epoch")
+EPOCH_NAMES = ("epoch", "_epoch", "current_epoch", "cur_epoch")
 _DEEPEST = 8
 
 
-def _find(data: Any, depth: int = 0) -> Iterator[Any]:
+def wrapped_in(data: Any, depth: int = 0) -> Iterator[Any]:
     """Yields the dataset, and those that it wraps unless it has a set_epoch() to tell them."""
     yield data
     if depth < _DEEPEST and not callable(getattr(data, "set_epoch", None)):
@@ -19,12 +19,12 @@ def _find(data: Any, depth: int = 0) -> Iterator[Any]:
         several = own.get("datasets")
         for inner in (own.get("dataset"), *(several if isinstance(several, list | tuple) else ())):
             if inner is not None:
-                yield from _find(inner, depth + 1)
+                yield from wrapped_in(inner, depth + 1)
 
 
 class Epochs:
     def __init__(self, data: Any) -> None:
-        found = list({id(each): each for each in _find(data)}.values())
+        found = list({id(each): each for each in wrapped_in(data)}.values())
         self._listeners = [each for each in found if callable(getattr(each, "set_epoch", None))]
         self._others = [e for e in found if hasattr(e, "__dict__") and not hasattr(e, "set_epoch")]
 
@@ -38,7 +38,7 @@ class Epochs:
         def get() -> list[dict[str, Any]]:
             owners = map(vars, self._others)
             return [
-                {name: own[name] for name in _ATTRIBUTES if isinstance(own.get(name), Integral)}
+                {name: own[name] for name in EPOCH_NAMES if isinstance(own.get(name), Integral)}
                 for own in owners
             ]
 
@@ -47,7 +47,7 @@ class Epochs:
                 for name in old.keys() - new.keys():
                     if hasattr(type(owner), name):
                         delattr(owner, name)
-                for name in new.keys() & _ATTRIBUTES:
+                for name in new.keys() & EPOCH_NAMES:
                     setattr(owner, name, new[name])
 
         return Stateful(get, load) if self._others else None

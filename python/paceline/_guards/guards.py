@@ -34,7 +34,8 @@ _MOST_MODES = 64
 class Guards:
     """The hooks do nothing outside a step, or once this object has been dropped."""
 
-    def __init__(self, engine: Engine, has_one_slot: bool, is_stream: bool) -> None:
+    def __init__(self, engine: Engine, has_one_slot: bool, dataset: object) -> None:
+        """`dataset` is None for a stream."""
         replica = engine.replica
         self._engine = engine
         self._replica = replica
@@ -47,9 +48,9 @@ class Guards:
         self._leaves = Leaves(replica)
         self._attributes = AttributeGuard(replica)
         self._outsiders = Outsiders(replica)
-        self._variables = Variables(replica)
+        self._variables = Variables(replica, dataset)
         self._constants = Constants(replica)
-        self._compares_constants = not (replica.handle.is_async or is_stream)
+        self._compares_constants = dataset is not None and not replica.handle.is_async
         self._updates = Updates(replica)
         self._unscaled = 0
         self._scaled: weakref.ref[Tensor] | None = None

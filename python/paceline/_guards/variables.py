@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from paceline._data.epochs import EPOCH_NAMES, wrapped_in
 from paceline._errors import Refusal
 from paceline._guards.members import holds
 from paceline._replica.replica import Replica
 from paceline._script import source
-from paceline._script.dataflow import Flow, StepObject, value_before
+from paceline._script.dataflow import Flow, Roles, StepObject, value_before
 from paceline._script.scope import Scope, Variable, bound
 
 # A load that uses one of these may restore any attribute.
@@ -39,8 +40,8 @@ def _tell_members(replica: Replica) -> Callable[[Any], bool]:
 
 
 class Variables:
-    def __init__(self, replica: Replica) -> None:
-        self._replica = replica
+    def __init__(self, replica: Replica, dataset: object) -> None:
+        self._replica, self._dataset = replica, dataset
         self._is_of_job = _tell_members(replica)
         self._is_due = False
         # Each comes with whether it passes between micro-batches.
@@ -58,7 +59,8 @@ class Variables:
         loop, frame = running
         *counters, step = loop.target.elts if isinstance(loop.target, ast.Tuple) else [loop.target]
         known = source.locals_of(frame) | {getattr(step, "id", ""): StepObject()}
-        scope, flow = Scope(frame.f_code, frame.f_globals, known), Flow(files, self._is_of_job)
+        scope = Scope(frame.f_code, frame.f_globals, known)
+        flow = Flow(files, Roles(self._is_of_job, self._is_of_data))
         is_counted = ast.unparse(loop.iter).startswith("enumerate(")
         names = [each for each in counters if is_counted and isinstance(each, ast.Name)]
         counts = [ast.AugAssign(each, ast.Add(), ast.Constant(1)) for each in names]
@@ -103,6 +105,13 @@ class Variables:
         if isinstance(value, np.ndarray | np.number):
             return value.tobytes()
         return repr(value) if isinstance(value, int | float) else None
+
+    def _is_of_data(self, variable: Variable) -> bool:
+        """It is an attribute of the dataset or of its transform, other than its epoch."""
+        datasets = list(wrapped_in(self._dataset))
+        parts = (part for each in datasets for part in getattr(each, "__dict__", {}).values())
+        is_inside = any(variable.holder is each for each in (*datasets, *parts))
+        return is_inside and variable.key not in EPOCH_NAMES
 
     def _is_saved(self, variable: Variable) -> bool:
         """It is in an object of the state, or such an object loads it."""

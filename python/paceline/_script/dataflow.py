@@ -68,11 +68,16 @@ def _now(variable: Variable, values: dict[Variable, _Sources]) -> _Sources:
     return values.get(variable, frozenset([Source(variable)]))
 
 
-class Flow:
-    """`is_of_job` tells the job's own objects, such as its model and its optimizers."""
+class Roles(NamedTuple):
+    is_of_job: Callable[[Any], bool]
+    """Tells the job's own objects, such as its model and its optimizers."""
+    is_of_data: Callable[[Variable], bool]
+    """Tells the variables that the inner loop reads as it loads a micro-batch."""
 
-    def __init__(self, files: Files, is_of_job: Callable[[Any], bool]) -> None:
-        self._files, self._is_of_job = files, is_of_job
+
+class Flow:
+    def __init__(self, files: Files, roles: Roles) -> None:
+        self._files, self._roles, self._is_of_job = files, roles, roles.is_of_job
         self._scopes: dict[int, Scope] = {}
         self._under_test: dict[str, dict[Variable, _Sources]] = {}
         self._statements = 0
@@ -171,9 +176,11 @@ class Flow:
         scope, body = context.scope, loop.body
         if isinstance(loop, ast.For):
             if any(isinstance(scope.value(each), StepObject) for each in _wrapped(loop.iter)):
-                inner = Flow(self._files, self._is_of_job)
+                inner = Flow(self._files, self._roles)
                 inner.follow([ast.Assign([loop.target], ast.Constant(0)), *body], scope)
                 self.between_passes |= inner.carried()
+                of_data = filter(self._roles.is_of_data, self.assignments)
+                self.reaching |= _union(_now(each, context.values) for each in of_data)
             else:
                 context = context._replace(
                     indices=context.indices | _names_in([loop.target], ast.Store)
@@ -266,6 +273,9 @@ class Flow:
         receiver = getattr(call.func, "value", None)
         nodes = [*call.args, *(each.value for each in call.keywords)]
         given = [self._sources(each, context) for each in nodes]
+        if name == "set_epoch":
+            # The job calls it too, also in a worker that has missed the epoch's first step.
+            return [_NONE]
         is_method = receiver is not None and self._is_of_job(scope.value(receiver))
         if (function := self._own_function(scope.value(call.func), context)) and not is_method:
             return self._enter(function, call, given, context)
