@@ -22,7 +22,7 @@ _SETTINGS = {"lr", "weight_decay", "momentum", "betas"}
 _SETS_RATE = re.compile("(set|adjust|update|anneal|decay).*(lr|rate)|warm_?up", re.IGNORECASE)
 _OVERWRITES = re.compile("(copy|fill|zero|normal|uniform|bernoulli|random)_|(load|set)_state_dict")
 # These iterators tell how many items they have left.
-_SCHEDULES = tuple(type(iter(each)) for each in ([], (), range(0), np.empty(0)))
+_SCHEDULES = tuple(type(iter(each)) for each in ([0], (0,), range(0), np.empty(0)))
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _DEEPEST_CALL, _MOST_STATEMENTS = 5, 3000
 
