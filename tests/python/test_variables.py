@@ -56,7 +56,9 @@ class Trainer:
         return {{"loss": loss, "count": self.done}}
 
 class Centered(kit.Module):
-    center = 0
+    def __init__(self):
+        super().__init__()
+        self.center = 0
     def forward(self, x):
         self.center = 0.9 * self.center + 0.1 * x.mean()
         return (x - self.center).mean()

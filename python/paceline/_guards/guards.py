@@ -253,6 +253,7 @@ class Guards:
     def _before_any_step(self, optimizer: Optimizer) -> None:
         if self._phase() in (Phase.BEFORE, Phase.PASSES, Phase.UPDATE):
             self._members.check_optimizer(optimizer)
+            self._outsiders.on_step(optimizer)
 
     def _before_optimizer_step(self, optimizer: Optimizer) -> None:
         if (step := self._engine.step) is None:

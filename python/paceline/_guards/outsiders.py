@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paceline._errors import Refusal
-from paceline._frameworks.base import Buffer, Framework, Model, Tensor
+from paceline._frameworks.base import Buffer, Framework, Model, Optimizer, Tensor
 from paceline._frameworks.hooks import weak_hook
 from paceline._guards.members import holds
 from paceline._replica.replica import Replica
@@ -66,6 +66,7 @@ class Outsiders:
         self._in_passes = self._is_reading = False
         self._used: Model | None = None
         self._hooks: list[Any] = []
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._saved: set[int] | None = None
 
     def begin_loop(self) -> None:
@@ -101,6 +102,9 @@ class Outsiders:
         self._in_passes = False
         while self._hooks:
             self._hooks.pop().remove()
+
+    def on_step(self, optimizer: Optimizer) -> None:
+        self._optimizers.add(optimizer)
 
     def _on_call(self, module: Model, *_: object) -> None:
         self._used = module
@@ -158,11 +162,20 @@ class Outsiders:
             outsider.in_a_row = outsider.in_a_row * (outsider.changed_at + 1 == self._steps) + 1
         outsider.changed_at, self._next_reading = self._steps, self._steps + 1
         # Async mode has no state= to keep an average in.
-        if outsider.in_a_row >= _STEPS_IN_A_ROW and not self._replica.handle.is_async:
+        is_average = outsider.in_a_row >= _STEPS_IN_A_ROW and not self._replica.handle.is_async
+        if is_average and not self._is_trained(module):
             raise _refusal(module, self._framework, "in every step")
         self._hooked_until = self._steps + _HOOKED_STEPS
         if self._in_passes:
             self._used = module
+
+    def _is_trained(self, module: Model) -> bool:
+        """A model that is trained beside the job, as to compare the two, is the script's affair."""
+        framework, (parameters, _) = self._framework, self._tensors_of(module)
+        optimized = {
+            id(tensor) for each in self._optimizers for tensor in framework.optimized(each)
+        }
+        return any(id(p) in optimized or framework.gradient_of(p) is not None for p in parameters)
 
     def _is_saved(self, module: Model) -> bool:
         """An object in `state` may hold it, or it may share its tensors with the model."""
