@@ -256,3 +256,22 @@ def test_any_loop_can_be_followed():
                 assert not flow.carried()
                 followed += 1
     assert followed > 50
+
+
+def test_the_jobs_own_weights_are_no_constants(torch_kit):
+    """A joiner first sees them in another step than the others did."""
+    torch = torch_kit.core
+
+    def projection(steps_before):
+        torch_kit.seed(0)
+        model = torch.nn.Linear(3, 2)
+        model.weight.data = model.weight.data.T.contiguous().T
+        both = [*model.parameters(), torch.ones(3)]
+        model.weight.data.add_(steps_before)
+        job, *_ = small_job(torch_kit, model)
+        for step in job.steps():
+            for batch in step:
+                batch.backward(sum(each.sum() for each in both))
+        return job._guards._constants._projection
+
+    assert projection(0) == projection(5) != 0

@@ -7,7 +7,7 @@ projection of their values, and its negative, to a segment that takes the maximu
 import ctypes
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,33 +23,42 @@ _SCALE, _TOLERANCE = 1e6, 2000
 _NAMES_SHOWN = 6
 
 
+class _Candidate(NamedTuple):
+    value: Any
+    tensors: list[Tensor]
+    unsaved: list[Tensor]
+
+
 class Constants:
     def __init__(self, replica: Replica) -> None:
         self._replica, self._handle = replica, replica.handle
         self._segment = replica.handle.add_segment("(constants)", Role.MAXIMUM, "int64", (2,))
         self._names: list[str] = []
-        self._candidates: list[tuple[Any, list[Tensor]]] = []
+        self._candidates: dict[str, _Candidate] = {}
         self._projection = 0
         self._is_due = False
 
     def take(self, of_script: dict[str, Any]) -> None:
         """A module's list or dict of tensors is not in the state either."""
-        replica = self._replica
+        replica, self._candidates = self._replica, {}
         values = replica.attributes.containers() | of_script
         found = {name: list(self._tensors_in(value)) for name, value in values.items()}
-        saved = replica.state.addresses() if any(found.values()) else set()
-        self._names = sorted(n for n in found if any(t.data_ptr() not in saved for t in found[n]))
-        self._candidates = [(values[name], found[name]) for name in self._names]
+        saved = replica.saved_addresses() if any(found.values()) else set()
+        for name, tensors in sorted(found.items()):
+            if unsaved := [each for each in tensors if each.data_ptr() not in saved]:
+                self._candidates[name] = _Candidate(values[name], tensors, unsaved[:_MOST_TENSORS])
+        self._names = list(self._candidates)
 
     def _project_candidates(self) -> None:
         """One that the first pass has filled holds results, and no constants."""
         kept = [
-            tensors[:_MOST_TENSORS]
-            for value, tensors in self._candidates
-            if list(map(id, self._tensors_in(value))) == list(map(id, tensors))
+            tensor
+            for each in self._candidates.values()
+            if list(map(id, self._tensors_in(each.value))) == list(map(id, each.tensors))
+            for tensor in each.unsaved
         ]
-        self._projection = round(_SCALE * sum(self._project(t) for each in kept for t in each))
-        self._candidates = []
+        self._projection = round(_SCALE * sum(map(self._project, kept)))
+        self._candidates = {}
 
     def _tensors_in(self, value: Any) -> Iterator[Tensor]:
         """A module's buffers may be a BatchNorm's statistics, which move without being used."""

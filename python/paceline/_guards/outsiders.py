@@ -183,6 +183,6 @@ class Outsiders:
         if holds(replica.owners, module):
             return True
         if self._saved is None:
-            self._saved = replica.state.addresses()
+            self._saved = replica.saved_addresses()
         saved = self._saved
         return all(t.data_ptr() in saved for tensors in self._tensors_of(module) for t in tensors)

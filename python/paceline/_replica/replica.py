@@ -115,6 +115,11 @@ class Replica:
                 found.setdefault((id(buffer.owner), buffer.attribute), named)
         return list(found.values())
 
+    def saved_addresses(self) -> set[int]:
+        """The state has only a copy of a weight that is not row-major."""
+        weights = filter(self.framework.is_readable, self.weights.values())
+        return self.state.addresses() | {each.data_ptr() for each in weights}
+
     def digest(self) -> int:
         """Tells whether the script has changed the state. A call of eval() does not count."""
         return self.state.digest(
