@@ -17,27 +17,35 @@ def faults_of(run):
 
 
 def usage_of(lab):
-    """For each kind of process, the most resident KiB and descriptors that one has."""
+    """For each kind of process, the most resident KiB, shared buffers and other descriptors."""
     usage = {}
     for pid in lab.live_pids():
         with contextlib.suppress(OSError, IndexError):
             folder = Path(f"/proc/{pid}")
             kind = (folder / "cmdline").read_text().split("\0")[1] or "worker"
             resident = 4 * int((folder / "statm").read_text().split()[1])
-            now = resident, len(list((folder / "fd").iterdir()))
+            targets = [str(each.readlink()) for each in (folder / "fd").iterdir()]
+            buffers = sum("memfd:" in each for each in targets)
+            now = resident, buffers, len(targets) - buffers
             usage[kind] = tuple(map(max, usage.get(kind, now), now))
     return usage
 
 
-def assert_flat(samples):
-    """The last third of the samples against the first."""
+def assert_flat(samples, has_followers=False):
+    """The last third of the samples against the first.
+
+    A node keeps a buffer for each result that a follower has yet to apply. Where followers come at
+    random, that number follows the machine's load, and must only come back down.
+    """
     third = len(samples) // 3
     for kind in ("run", "coord", "node", "internal-checkpoint-service", "worker"):
-        for column, (unit, slack) in enumerate([("KiB", 2048), ("descriptors", 4)]):
-            first, last = (
-                statistics.median(sample[kind][column] for sample in part if kind in sample)
+        for column, (unit, slack) in enumerate([("KiB", 2048), ("buffers", 4), ("descriptors", 4)]):
+            early, late = (
+                [sample[kind][column] for sample in part if kind in sample]
                 for part in (samples[:third], samples[-third:])
             )
+            first = statistics.median(early)
+            last = min(late) if has_followers and unit == "buffers" else statistics.median(late)
             print(f"{kind}: {first:.0f} {unit}, then {last:.0f}")
             assert last <= 1.25 * first + slack
 
@@ -76,7 +84,7 @@ def test_ten_minutes_of_chaos(lab):
         samples.append(usage_of(lab))
         time.sleep(1)
     print(f"{faults_of(run)} faults")
-    assert_flat(samples)
+    assert_flat(samples, has_followers=True)
     finish(lab, run, **SOAK)
 
 
