@@ -18,14 +18,15 @@ features = kit.tensor([1.0, 1.0 + kit.api.rank() * float(setting("features_diffe
 job = kit.api.Job(model, optimizer, data=samples, batch_size=4, epochs=int(setting("epochs", 2)))
 is_leader_before, rates = job.leader, []
 for step in job.steps():
-    for batch in step:
-        batch.backward((model(batch.data) * features).mean())
-    optimizer.step()
-    rates.append(step.lr)
+    # After the update, these would race with the comparison of the replicas, which also fails.
     if setting("validates") and job.leader:
         model.eval()
     if job.leader or not setting("leader_anneals"):
         model.temperature /= 2
+    for batch in step:
+        batch.backward((model(batch.data) * features).mean())
+    optimizer.step()
+    rates.append(step.lr)
     if cue("stop", step.number):
         job.stop()
 leads = {"is_leader_before": is_leader_before, "is_leader": job.leader}
