@@ -218,3 +218,16 @@ def test_only_what_a_modules_own_forward_pass_assigns_stays_local(kit):
     model.scale = 0.5
     model.inner(None)
     assert job._engine.replica.attributes.part.get() == {"scale": ["1.0", 0.5]}
+
+
+def test_a_state_that_is_asked_for_in_the_passes_is_that_of_the_steps_start(kit):
+    """Whoever loads it runs the whole step, and would otherwise halve the rate twice."""
+    model = model_with(kit, keeps, rate=1.0)
+    job, *_ = small_job(kit, model)
+    part = job._engine.replica.attributes.part
+    for step in job.steps():
+        model.rate /= 2
+        for batch in step:
+            assert part.get().get("rate", ["1.0", 1.0]) == ["1.0", 2 * model.rate]
+            batch.backward(square_loss(model, batch.data))
+        assert part.get() == {"rate": ["1.0", model.rate]}

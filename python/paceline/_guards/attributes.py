@@ -21,6 +21,7 @@ class AttributeGuard:
         A step that another worker has lost comes late, and may be from before the change.
         """
         self.leave()
+        self._attributes.begin_step()
         self._steps += 1
         if self._is_async and (changed := self._attributes.changed()):
             attribute = changed[self._steps % len(changed)]

@@ -60,6 +60,7 @@ class Attributes:
         # This is None outside the passes. In them, it has the values before their assignments.
         self._before_passes: dict[str, tuple[Attribute, Any]] | None = None
         self._changed: list[Attribute] | None = None
+        self._at_step_start: dict[str, Any] | None = None
         self._index()
         self.part = Stateful(self._get, self._load)
 
@@ -148,12 +149,17 @@ class Attributes:
                 self._before_passes.setdefault(each.name, (each, old))
                 self._assigned_in_passes.add(each.name)
 
+    def begin_step(self) -> None:
+        """Until the passes end, the library may ask for the state as it was at this point."""
+        self._at_step_start = self._current()
+
     def begin_passes(self) -> None:
         self.read()
         self._before_passes = {}
 
     def end_passes(self) -> list[tuple[Attribute, Any]]:
         """Returns those that the passes have assigned, each with its value before."""
+        self._at_step_start = None
         if self._before_passes is None:
             return []
         self.read()
@@ -201,6 +207,9 @@ class Attributes:
         return str(sorted((each.name, self._plain(each.value)) for each in self.changed()))
 
     def _get(self) -> dict[str, Any]:
+        return self._current() if self._at_step_start is None else self._at_step_start
+
+    def _current(self) -> dict[str, Any]:
         self.read()
         changed = sorted(self.changed(), key=lambda each: each.name)
         return {each.name: [self._plain_first(each.name), each.value] for each in changed}
@@ -209,7 +218,8 @@ class Attributes:
         """A first value that the script has changed since the job began wins."""
         if values:
             self.begin_loop()
-        for name in self._get().keys() - values.keys():
+        self._at_step_start = None
+        for name in self._current().keys() - values.keys():
             self._assign(name, (self._first or {}).get(name, _ABSENT))
         for name, (first, value) in values.items():
             if first == self._plain_first(name):

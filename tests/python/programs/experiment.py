@@ -18,15 +18,17 @@ features = kit.tensor([1.0, 1.0 + kit.api.rank() * float(setting("features_diffe
 job = kit.api.Job(model, optimizer, data=samples, batch_size=4, epochs=int(setting("epochs", 2)))
 is_leader_before, rates = job.leader, []
 for step in job.steps():
-    # After the update, these would race with the comparison of the replicas, which also fails.
-    if setting("validates") and job.leader:
-        model.eval()
-    if job.leader or not setting("leader_anneals"):
-        model.temperature /= 2
+    model.temperature /= 2
     for batch in step:
         batch.backward((model(batch.data) * features).mean())
     optimizer.step()
     rates.append(step.lr)
+    # No comparison of the replicas follows this step, which could fail the job first.
+    if step.number == 4 and job.leader:
+        if setting("validates"):
+            model.eval()
+        if setting("leader_anneals"):
+            model.temperature /= 2
     if cue("stop", step.number):
         job.stop()
 leads = {"is_leader_before": is_leader_before, "is_leader": job.leader}
