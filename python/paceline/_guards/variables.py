@@ -53,8 +53,10 @@ class Variables:
 
     def begin_step(self) -> dict[str, Any] | None:
         """In a loop's first step, returns the script's constants that reach the training."""
-        is_due, self._is_due, files = self._is_due, False, source.Files()
-        if not is_due or (running := files.running_loop()) is None:
+        if not self._is_due:
+            return None
+        self._is_due, files = False, source.Files()
+        if (running := files.running_loop()) is None:
             return None
         loop, frame = running
         *counters, step = loop.target.elts if isinstance(loop.target, ast.Tuple) else [loop.target]

@@ -64,6 +64,10 @@ def _names_in(nodes: Iterable[ast.AST], use: type) -> set[str]:
     return {each.id for each in inner if isinstance(each, ast.Name) and isinstance(each.ctx, use)}
 
 
+def _arguments(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(each.value for each in call.keywords)]
+
+
 def _now(variable: Variable, values: dict[Variable, _Sources]) -> _Sources:
     return values.get(variable, frozenset([Source(variable)]))
 
@@ -271,7 +275,7 @@ class Flow:
     def _call(self, call: ast.Call, context: _Context) -> list[_Sources]:
         scope, name = context.scope, getattr(call.func, "attr", getattr(call.func, "id", ""))
         receiver = getattr(call.func, "value", None)
-        nodes = [*call.args, *(each.value for each in call.keywords)]
+        nodes = _arguments(call)
         given = [self._sources(each, context) for each in nodes]
         if name == "set_epoch":
             # The job calls it too, also in a worker that has missed the epoch's first step.
@@ -282,16 +286,13 @@ class Flow:
         sets_rate = _SETS_RATE.search(name) and any(self._is_of_job(scope.value(e)) for e in nodes)
         if name == "backward" or sets_rate or (is_method and name in ("step", "set_lr")):
             self.reaching |= _union(given) | context.conditions
-        if receiver is not None and _OVERWRITES.fullmatch(name):
+        overwrites = _OVERWRITES.fullmatch(name)
+        if receiver is not None and overwrites:
             self._assign(receiver, given, context, _KEPT)
         if name == "next" and nodes and isinstance(scope.value(nodes[0]), _SCHEDULES):
             self._assign(nodes[0], given, context, _KEPT)
         sources = _union(given) | self._sources(call.func, context)
-        if (
-            receiver is not None
-            and re.fullmatch("[a-z]+_", name)
-            and not _OVERWRITES.fullmatch(name)
-        ):
+        if receiver is not None and re.fullmatch("[a-z]+_", name) and not overwrites:
             self._assign(receiver, [sources], context, _KEPT)
         return [sources]
 
@@ -326,7 +327,7 @@ class Flow:
         positional = [each.arg for each in (*definition.args.posonlyargs, *definition.args.args)]
         names = [*positional[len(first) :], *[None] * len(call.args)][: len(call.args)]
         names += [each.arg for each in call.keywords]
-        nodes = [*call.args, *(each.value for each in call.keywords)]
+        nodes = _arguments(call)
         held = {n: context.scope.value(node) for n, node in zip(names, nodes, strict=True) if n}
         scope.values |= dict(zip(positional, first, strict=False)) | held
         sources = dict.fromkeys(function.__code__.co_varnames, _NONE)
