@@ -70,7 +70,7 @@ class Guards:
 
     def begin_step(self, step: StepState) -> None:
         self._has_stray_backward = False
-        self._schedule_positions = []
+        self._schedule_positions = self._replica.schedule_positions()
         constants = self._variables.begin_step()
         if constants is not None and self._compares_constants:
             self._constants.take(constants)
@@ -83,6 +83,12 @@ class Guards:
 
     def begin_passes(self, step: StepState) -> None:
         self._check_no_gradients()
+        if self._async is None and self._has_schedule_moved():
+            raise Refusal(
+                "the script steps its scheduler before the inner loop, where a checkpoint or a "
+                "joiner may take the state and would then step it twice; call scheduler.step() "
+                "after optimizer.step()"
+            )
         self._changes.begin_passes()
         self._outsiders.begin_passes()
         self._constants.begin_passes()
