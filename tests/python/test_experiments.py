@@ -57,5 +57,11 @@ def test_an_attribute_resumes_unless_the_script_has_another_first_value(lab, tor
 
 
 def test_workers_with_different_constants_in_their_loss_are_refused(lab, kit):
-    err = run(lab, kit, workers=2, features_differ=0.1).wait(1).err
+    err = run(lab, kit, workers=2, features_differ=0.1, maps_first=1).wait(1).err
     assert "not in the job's state, among features;" in err.rpartition("the job failed")[2]
+
+
+def test_a_start_with_other_constants_in_its_loss_is_refused(lab, torch_kit):
+    run(lab, torch_kit, epochs=1).wait()
+    err = run(lab, torch_kit, epochs=2, last_feature=1.1).wait(1).err
+    assert "a digest of features, which is outside the state (seed it if it is random), is" in err

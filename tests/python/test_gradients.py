@@ -482,15 +482,3 @@ def test_steps_may_be_skipped_now_and_then(kit, skipped):
             optimizer.step()
             kit.zero_grad(optimizer)
     assert job.finished
-
-
-@pytest.mark.filterwarnings("ignore:Detected call of")
-def test_a_scheduler_that_is_stepped_before_the_inner_loop_is_refused(kit):
-    model = kit.nn.Linear(3, 2)
-    optimizer, scheduler, given = kit.adam(model.parameters())
-    job = kit.api.Job(model, optimizer, given, data=points(), batch_size=8, epochs=1)
-    steps = job.steps()
-    step = next(steps)
-    scheduler.step()
-    with pytest.raises(paceline.Refusal, match="steps its scheduler before the inner loop"):
-        next(iter(step))

@@ -86,12 +86,6 @@ def test_a_restarted_worker_is_readmitted_only_with_its_optimizer(lab, kit, give
     assert not lab.events("replica_drift")
 
 
-def test_the_wrapper_saves_no_weights_that_were_changed_after_training(lab, kit):
-    err = run(lab, kit, (3,), wrapper=1, give_optimizer=1, spoil=1).wait(1).err
-    assert "call close() after the last" in err
-    assert lab.checkpoints() == []
-
-
 def test_damage_fails_a_job_whose_batches_cannot_be_done_again(lab, kit):
     err = run(lab, kit, (6, 6), damage="n1.0:4").wait(1).err
     assert "A stream's batches cannot be done again" in err

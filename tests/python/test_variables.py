@@ -11,7 +11,7 @@ import textwrap
 import weakref
 
 import pytest
-from jobs import points, small_job, square_loss
+from jobs import points, run_inner, small_job, square_loss
 
 from paceline import Refusal
 from paceline._script.dataflow import Flow, Roles
@@ -67,6 +67,9 @@ centered, settings, scratch = Centered(), {{"beta": 0.0}}, kit.tensor([0.0])
 
 saved, unsaved, trainer, row = Box(), Box(), Trainer(), {{}}
 weights = iter(range(99))
+import random, numpy as np
+rng, dice = np.random.default_rng(0), random.Random(0)
+def noise(source): return float(source.normal())
 n = kept = total = extra = 0
 w, best, last, hidden, uses_rnn = 1.0, 9.0, -1, None, True
 class Data:
@@ -204,6 +207,13 @@ HARMLESS = {
     "other-outputs": {"inside": "loss = trainer.outputs(loss)['loss']"},
     "made-once": {"inside": "if hidden is None: hidden = kit.tensor([1.0])\nloss = loss * hidden"},
     "overwritten": {"inside": "scratch.fill_(step.number)\nloss = loss + scratch"},
+    "seeded-generator": {"inside": "dice.seed(random.random())\nloss *= dice.random()"},
+    "seeded-for-the-step": {
+        "before": "dice.seed(step.number)\nw = dice.random()",
+        "inside": "loss *= w",
+    },
+    "global-generators": {"inside": "loss *= random.random() + noise(np.random)"},
+    "generator-for-show": {"after": "show(noise(rng))"},
     "enumerate-for-show": {"head": "n, step in enumerate(job.steps())", "after": "show(n)"},
 }
 
@@ -225,6 +235,38 @@ def test_a_variable_that_is_carried_into_the_training_is_refused(kit, tmp_path, 
 @pytest.mark.parametrize("parts", HARMLESS.values(), ids=HARMLESS)
 def test_other_variables_are_not_refused(kit, tmp_path, parts):
     assert run(kit, tmp_path, **parts).finished
+
+
+@pytest.mark.parametrize(
+    ("when", "parts"),
+    [
+        ("micro-batch", {"inside": "loss *= noise(rng)"}),
+        ("micro-batch", {"before": "dice.seed(step.number)", "inside": "loss *= dice.random()"}),
+        ("step", {"before": "w = rng.uniform()", "inside": "loss *= w"}),
+        (
+            "step",
+            {"before": "if step.index == 0: dice.seed(0)\nadjust_lr(optimizer, dice.random())"},
+        ),
+    ],
+)
+def test_a_generator_of_the_scripts_own_is_refused(torch_kit, tmp_path, when, parts):
+    with pytest.raises(Refusal, match=f"draws from the random generator .* in every {when}"):
+        run(torch_kit, tmp_path, **parts)
+
+
+def test_a_generator_of_a_modules_own_is_refused(torch_kit):
+    torch = torch_kit.core
+
+    class Noisy(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x + torch.randn(x.shape, generator=self.source))
+
+    model = Noisy(3, 2)
+    model.source = torch.Generator()
+    job, *_ = small_job(torch_kit, model)
+    steps = job.steps()
+    with pytest.raises(Refusal, match="draws from the random generator source"):
+        run_inner(next(steps), model)
 
 
 @pytest.mark.parametrize("rate", ["group['lr']", "for g in optimizer.param_groups: g['lr']"])
@@ -251,7 +293,7 @@ def test_any_loop_can_be_followed():
         code = compile("", "", "exec")
         for loop in ast.walk(ast.parse(inspect.getsource(module))):
             if isinstance(loop, ast.For):
-                flow = Flow(Files(), Roles(lambda _: False, lambda _: False))
+                flow = Flow(Files(), Roles(*[lambda _: False] * 3))
                 flow.follow(loop.body, Scope(code, vars(module), {}))
                 assert not flow.carried()
                 followed += 1
@@ -269,6 +311,7 @@ def test_the_jobs_own_weights_are_no_constants(torch_kit):
         both = [*model.parameters(), torch.ones(3)]
         model.weight.data.add_(steps_before)
         job, *_ = small_job(torch_kit, model)
+        job.map(int, 1)
         for step in job.steps():
             for batch in step:
                 batch.backward(sum(each.sum() for each in both))

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import warnings
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,8 +15,10 @@ from paceline._frameworks.base import Framework, GradientWrapper, Model, Optimiz
 from paceline._frameworks.hooks import weak_hook
 from paceline._frameworks.optimizers import unsupported_in_async
 from paceline._guards.collectives import ExchangeCollectives, GuardGroups
-from paceline._process.exit import at_clean_exit, fail_job_on_refusal, warn_not_saved
+from paceline._process.environment import is_supervised
+from paceline._process.exit import at_clean_exit, fail_job_on_refusal
 from paceline._process.launchers import check_launcher
+from paceline._replica.last_update import LastUpdate
 from paceline._replica.replica import Replica
 
 _NO_OPTIMIZER = (
@@ -46,9 +49,11 @@ class GradientExchange:
         self._loss = math.nan
         self._has_stepped = self._closed = False
         self._uncounted = 0
-        # Fingerprints of the weights show whether the script has changed them since these points.
+        # A fingerprint of the weights shows whether the script has changed them since.
         self._at_backward: list[bytes] | None = None
-        self._at_update: list[bytes] | None = None
+        self._last_update = (
+            LastUpdate(self._replica, copies_model=False) if is_supervised() else None
+        )
         self._install_hooks()
         if not self._replica.optimizers:
             self._replica.state.parts["stepped"] = Stateful(
@@ -56,7 +61,7 @@ class GradientExchange:
             )
         self._engine = Engine(self._replica)
         self._engine.handle_preemption(True)
-        at_clean_exit(handle, self._close_at_exit)
+        at_clean_exit(handle, self.close)
         # The first step begins at once, because that loads the job's initial weights.
         self._begin_step()
 
@@ -69,15 +74,18 @@ class GradientExchange:
         for parameter in self._replica.gradients.parameters:
             framework.on_backward(parameter.tensor, weak_hook(self._on_backward))
         for optimizer in self._replica.optimizers:
-            framework.around_step(optimizer, lambda: None, weak_hook(self._on_update))
+            framework.around_step(optimizer, lambda: None, weak_hook(self.check_exchanged))
+        # The script need not have given its optimizer.
+        weakref.finalize(self, framework.before_any_step(weak_hook(self._before_update)))
 
     def _on_backward(self) -> None:
         if self._at_backward is None:
             self._at_backward = self._replica.gradients.fingerprint()
 
-    def _on_update(self) -> None:
-        self.check_exchanged()
-        self._at_update = self._replica.gradients.fingerprint()
+    def _before_update(self, _: Optimizer) -> None:
+        """A model that is tuned after the last step is no part of the job."""
+        if self._last_update is not None and self._at_backward is None:
+            self._last_update.drop()
 
     def check_exchanged(self) -> None:
         if self._closed or self._at_backward is None:
@@ -114,7 +122,9 @@ class GradientExchange:
         engine = self._engine
         contribution = engine.take_contribution(self._loss, weight=1)
         self._loss = math.nan
-        self._at_backward = self._at_update = None
+        self._at_backward = None
+        if self._last_update is not None:
+            self._last_update.before_passes()
         while True:
             step = self._begin_step()
             engine.begin_passes()
@@ -133,22 +143,14 @@ class GradientExchange:
             )
         return counted
 
-    def _close_at_exit(self) -> None:
-        """The script may have gone on to prune the weights, or to load its best ones."""
-        replica = self._replica
-        if self._closed:
-            return
-        is_unchanged = self._at_update == replica.gradients.fingerprint()
-        if is_unchanged or not replica.optimizers or not self._has_stepped:
-            self.close()
-        else:
-            warn_not_saved("has not ended on an update", "call close() after the last")
-
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
         self._engine.handle_preemption(False)
+        # The script may have gone on to load its best weights, or to convert its model.
+        if self._last_update is not None:
+            self._engine.waiter.saved_instead, self._last_update = self._last_update.parts(), None
         if self._uncounted:
             warnings.warn(
                 f"{self._uncounted} of this worker's batches did not count; if it pauses on "
@@ -162,7 +164,8 @@ class GradientExchange:
         except (Error, Stopped):
             return
         # A forward pass since the last step must not change the buffers that are saved.
-        self._replica.buffers.take_changes()
+        with contextlib.suppress(Refusal):
+            self._replica.buffers.take_changes()
         self._engine.depart()
 
 

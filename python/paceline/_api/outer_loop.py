@@ -12,7 +12,8 @@ from paceline._engine.records import Phase
 from paceline._errors import Error, Refusal, Stopped
 from paceline._guards.guards import Guards
 from paceline._process.environment import is_supervised
-from paceline._process.exit import at_clean_exit, warn_not_saved
+from paceline._process.exit import at_clean_exit
+from paceline._script.outer_body import may_act_before_inner_loop
 
 # A worker that keeps leaving one inner loop stays away ever longer, so that others can finish it.
 _FIRST_PAUSE_SECONDS = 0.05
@@ -37,6 +38,7 @@ class OuterLoop:
         self.close()
         generator = self._run()
         self._generator = weakref.ref(generator)
+        self._guards.kept_iterator.begin_loop(generator)
         return generator
 
     def close(self) -> None:
@@ -55,8 +57,12 @@ class OuterLoop:
         self._digest_on_leaving = None
         engine.handle_preemption(True)
         try:
+            self._guards.before_first_step()
+            keeps_start = may_act_before_inner_loop()
             while step := engine.begin_step():
                 self._guards.begin_step(step)
+                if keeps_start:
+                    engine.keep_step_start()
                 self._inner = InnerLoop(engine, self._guards, step)
                 yield Step(self._inner)
                 self._finish_step(self._inner)
@@ -122,9 +128,13 @@ class OuterLoop:
             self.close()
             self._engine.depart()
         elif self._inner is not None:
+            # The script has kept the iterator, so its last step ends only here.
             self._is_open_at_exit = True
+            if (last_update := self._guards.kept_iterator.last_update) is not None:
+                self._engine.waiter.saved_instead = last_update.parts()
             self.close()
-            warn_not_saved("has kept the iterator of job.steps()", "`del` that after the `break`")
+            with contextlib.suppress(Error, Stopped):
+                self._engine.secure(in_doubt=True)
         elif self._digest_on_leaving is None:
             return
         elif self._digest_on_leaving == self._engine.replica.digest():

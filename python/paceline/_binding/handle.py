@@ -27,6 +27,8 @@ class Handle:
     def __init__(self, **options: int) -> None:
         self._job = ctypes.c_void_p()
         self._pid = os.getpid()
+        self.has_started = False
+        """Then the library takes no more of the job's description."""
         settings = abi.Options(manual_state=True, wait_ms=WAIT_MS, **options)
         status = abi.pace_job_new(settings, self._job)
         # At exit, generators that are being closed still use the job.

@@ -28,6 +28,7 @@ from paceline._data.rng import Purpose
 from paceline._data.sources import Source
 from paceline._engine.records import Contribution, MicroBatch, Phase, StepState
 from paceline._engine.rollback import Rollback
+from paceline._engine.step_start import StepStart
 from paceline._engine.waiter import Waiter
 from paceline._errors import Error, Stopped
 from paceline._frameworks.base import Optimizer, Tensor
@@ -57,7 +58,8 @@ class Engine:
         self, replica: Replica, source: Source | None = None, ps: PsReplica | None = None
     ) -> None:
         self.replica = replica
-        self.waiter = Waiter(replica, ps)
+        self._start = StepStart(replica)
+        self.waiter = Waiter(replica, ps, self._start)
         self.step: StepState | None = None
         self.in_map = False
         self._handle = replica.handle
@@ -82,6 +84,7 @@ class Engine:
     def begin_step(self) -> StepState | None:
         """Waits for the next step, and may load a state first. None means the job has ended."""
         info = abi.Step()
+        self._start.drop()
         self.replica.modes.is_outside_loop = False
         self._source.prepare()
         if not self.waiter.wait(abi.pace_next_step, info):
@@ -96,9 +99,16 @@ class Engine:
         self.step = StepState(info)
         return self.step
 
+    def keep_step_start(self) -> None:
+        """Lets the caller change the state between `begin_step` and `begin_passes`."""
+        # Step 0 cannot end until the other workers have been given its state.
+        if self.ps is None:
+            self._start.keep(copies_all=self._current_step().info.number == 0)
+
     def begin_passes(self) -> None:
         """Every pass starts from the buffers as they are now."""
         step = self._current_step()
+        self._start.begin_passes()
         if not self._computes_ahead:
             self.replica.buffers.snapshot()
         self.replica.modes.note_passes()
@@ -249,8 +259,12 @@ class Engine:
     def finish_step(self) -> None:
         """Ends the step as applied, even if no optimizer has stepped."""
         step = self._current_step()
+        comes_again = step.phase is Phase.ABANDONED
         self._push(step)
         self._close(step)
+        if comes_again:
+            self._start.restore()
+        self._start.drop()
         self.step = None
 
     def _prepare_update(self, step: StepState) -> None:
@@ -288,6 +302,8 @@ class Engine:
         if self._handle.is_forked:
             return
         self.replica.modes.is_outside_loop = True
+        if applied:
+            self._start.drop()
         if step is not None:
             if applied:
                 self._push(step)
@@ -339,6 +355,7 @@ class Engine:
     def stop(self, resume: bool) -> None:
         """The request counts in an abandoned step, since the caller may have left it to stop."""
         if self.step is None or self.step.phase is not Phase.DISCARDED:
+            self._handle.has_started = True
             self._handle.call(abi.pace_job_pause if resume else abi.pace_job_stop)
 
     # Helpers

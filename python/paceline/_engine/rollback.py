@@ -25,4 +25,5 @@ class Rollback:
     def restore(self) -> None:
         while self._saved:
             part, value = self._saved.pop()
-            part.set(value)
+            with self._replica.loading():
+                part.set(value)

@@ -4,13 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from paceline._binding import abi
+from paceline._engine.step_start import PART, StepStart
 from paceline._process.environment import is_supervised
 from paceline._ps.replica import PsReplica
 from paceline._replica.replica import Replica
 
 
 class Waiter:
-    def __init__(self, replica: Replica, ps: PsReplica | None) -> None:
+    def __init__(self, replica: Replica, ps: PsReplica | None, start: StepStart) -> None:
+        self.saved_instead: dict[str, Any] = {}
+        """Parts of the state that stand for the present ones in a save."""
+        self._start = start
         self._replica = replica
         self._ps = ps
         self._needs_first_state = is_supervised()
@@ -18,6 +22,7 @@ class Waiter:
     def wait(self, function: Callable[..., int], *arguments: Any) -> bool:
         """Repeats the call until it returns PACE_OK, which gives True, or PACE_END."""
         replica, state = self._replica, self._replica.state
+        replica.handle.has_started = True
         replica.framework.share_stream(replica.handle)
         # The weights are never written between a step's passes, so binding them would be wasted.
         ps = None if function is abi.pace_next_batch else self._ps
@@ -31,9 +36,11 @@ class Waiter:
                 if status == abi.SAVE_STATE:
                     if ps is not None:
                         ps.prepare_save()
-                    state.expose()
+                    state.expose(self._start.values(self.saved_instead))
+                elif self._ps is not None and status == abi.LOAD_STATE:
+                    self._ps.load_state()
                 elif status == abi.LOAD_STATE:
-                    (self._ps or replica).load_state()
+                    self._start.after_load(replica.load_state().get(PART))
         finally:
             state.release()
         return status == abi.OK

@@ -1,9 +1,12 @@
 """The interface that the shared code needs from a framework."""
 
 import math
+import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from paceline._binding import abi, dtypes
 from paceline._binding.handle import Handle
@@ -46,6 +49,8 @@ class Framework(ABC):
     module_class: type
     zero_grad_names: tuple[str, ...]
     load_names: tuple[str, ...]
+    overwrite_names: tuple[str, ...]
+    """The methods of a model or an optimizer through which a script loads or converts it."""
     hooks_may_raise: bool
     has_outer_schedulers: bool
 
@@ -280,6 +285,10 @@ class Framework(ABC):
         """Gives access to the optimizer's hyperparameters, which a scheduler may change."""
 
     @abstractmethod
+    def state_tables(self, optimizer: Optimizer) -> Iterable[dict[Any, Any]]:
+        """Returns the very dicts that hold an optimizer's moments."""
+
+    @abstractmethod
     def is_optimizer(self, value: object) -> bool: ...
 
     @abstractmethod
@@ -331,6 +340,14 @@ class Framework(ABC):
     @abstractmethod
     def generator(self) -> Stateful:
         """Gives access to the states of the default random generators."""
+
+    def state_of_generator(self, value: object) -> str | None:
+        """None unless it is a random generator other than the global ones, which a job seeds."""
+        if type(value) is random.Random and value is not getattr(random.random, "__self__", None):
+            return repr(value.getstate())
+        if type(value) is np.random.RandomState and value is not np.random.mtrand._rand:
+            return repr([np.asarray(each).tobytes() for each in value.get_state()])
+        return repr(value.bit_generator.state) if type(value) is np.random.Generator else None
 
     @abstractmethod
     def enter_child(self) -> None:

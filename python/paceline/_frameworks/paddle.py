@@ -1,7 +1,7 @@
 """The framework interface for PaddlePaddle."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -64,6 +64,7 @@ def _to_tensors(data: Any) -> Any:
 class Paddle(Framework):
     module_class = paddle.nn.Layer
     zero_grad_names = ("clear_grad", "clear_gradients")
+    overwrite_names = ("set_state_dict", "set_dict", "load_dict", "_apply", "apply")
     hooks_may_raise = False
     has_outer_schedulers = False
     load_names = ("set_state_dict", "load_state_dict")
@@ -330,6 +331,9 @@ class Paddle(Framework):
         return Stateful(
             lambda: scheduler.state_dict() | {name: vars(scheduler)[name] for name in names}, load
         )
+
+    def state_tables(self, optimizer: Optimizer) -> Iterable[dict[Any, Any]]:
+        return list(getattr(optimizer, "_accumulators", {}).values())
 
     def is_optimizer(self, value: object) -> bool:
         return issubclass(type(value), paddle.optimizer.Optimizer)

@@ -1,7 +1,7 @@
 """The framework interface for PyTorch."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ class Torch(Framework):
     hooks_may_raise = True
     has_outer_schedulers = True
     load_names = ("load_state_dict",)
+    overwrite_names = ("load_state_dict", "_apply", "apply")
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
@@ -282,6 +283,9 @@ class Torch(Framework):
 
         return Stateful(lambda: self.hyperparameters(optimizer), load)
 
+    def state_tables(self, optimizer: Optimizer) -> Iterable[dict[Any, Any]]:
+        return (each for each in getattr(optimizer, "state", {}).values() if type(each) is dict)
+
     def is_optimizer(self, value: object) -> bool:
         return issubclass(type(value), torch.optim.Optimizer)
 
@@ -331,6 +335,11 @@ class Torch(Framework):
                 generator.set_state(state)
 
         return Stateful(lambda: [each.get_state() for each in self._generators()], load)
+
+    def state_of_generator(self, value: object) -> str | None:
+        if type(value) is torch.Generator and value not in self._generators():
+            return repr(value.get_state().numpy().tobytes())
+        return super().state_of_generator(value)
 
     def enter_child(self) -> None:
         self.gpu = None

@@ -1,7 +1,8 @@
-"""Finds workers that train with different constants, such as unseeded random features.
+"""Finds workers or starts that train with different constants, such as unseeded random features.
 
-These are the tensors and modules outside the job's state that reach the loss. Each worker adds a
-projection of their values, and its negative, to a segment that takes the maximum.
+These are the tensors and modules outside the job's state that reach the loss. A projection of each
+goes into the job's description. After a job.map() it is too late for that, so each worker adds the
+sum of its projections, and the negative, to a segment that takes the maximum.
 """
 
 import ctypes
@@ -12,15 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline._binding import abi
-from paceline._binding.abi import Role
+from paceline._binding.abi import Role, Topic
 from paceline._errors import Refusal
 from paceline._frameworks.base import Tensor
 from paceline._replica.replica import Replica
 
 _SAMPLED_ELEMENTS, _MOST_TENSORS = 256, 64
 # A projection is about 1 in size. Machines that round differently stay within the tolerance.
-_SCALE, _TOLERANCE = 1e6, 2000
-_NAMES_SHOWN = 6
+_SCALE, _TOLERANCE, _DIGEST_SCALE = 1e6, 2000, 500
+_NAMES_SHOWN, _MOST_DESCRIBED = 6, 64
 
 
 class _Candidate(NamedTuple):
@@ -36,7 +37,7 @@ class Constants:
         self._names: list[str] = []
         self._candidates: dict[str, _Candidate] = {}
         self._projection = 0
-        self._is_due = False
+        self._is_due = self._is_described = False
 
     def take(self, of_script: dict[str, Any]) -> None:
         """A module's list or dict of tensors is not in the state either."""
@@ -47,7 +48,18 @@ class Constants:
         for name, tensors in sorted(found.items()):
             if unsaved := [each for each in tensors if each.data_ptr() not in saved]:
                 self._candidates[name] = _Candidate(values[name], tensors, unsaved[:_MOST_TENSORS])
-        self._names = list(self._candidates)
+        if not self._handle.has_started:
+            self._describe()
+        elif not self._is_described and not self._handle.is_async:
+            self._names = list(self._candidates)
+        self._candidates = self._candidates if self._names else {}
+
+    def _describe(self) -> None:
+        self._is_described = True
+        for name, each in itertools.islice(self._candidates.items(), _MOST_DESCRIBED):
+            projection = sum(map(self._project, each.unsaved))
+            what = f"a digest of {name}, which is outside the state (seed it if it is random),"
+            self._handle.describe(Topic.SETTING, what, str(round(projection * _DIGEST_SCALE)))
 
     def _project_candidates(self) -> None:
         """One that the first pass has filled holds results, and no constants."""
@@ -79,7 +91,8 @@ class Constants:
         values = framework.to_numpy(sample, kind).real.ravel()
         values = np.where(np.abs(values) < 1e30, values, 0)
         weights = np.random.RandomState(0).uniform(-1, 1, values.size)
-        return float(weights @ values / (np.linalg.norm(values) or 1))
+        size = np.linalg.norm(values)
+        return float(weights @ values / (size or 1) + np.log1p(size))
 
     def begin_passes(self) -> None:
         self._is_due = bool(self._names)

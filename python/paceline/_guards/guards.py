@@ -17,6 +17,7 @@ from paceline._guards.attributes import AttributeGuard
 from paceline._guards.changes import Changes
 from paceline._guards.collectives import JobCollectives
 from paceline._guards.constants import Constants
+from paceline._guards.kept_iterator import KeptIterator
 from paceline._guards.leaves import Leaves
 from paceline._guards.members import Members
 from paceline._guards.mode_agreement import ModeAgreement
@@ -50,7 +51,7 @@ class Guards:
         self._outsiders = Outsiders(replica)
         self._variables = Variables(replica, dataset)
         self._constants = Constants(replica)
-        self._compares_constants = dataset is not None and not replica.handle.is_async
+        self._has_dataset = dataset is not None
         self._updates = Updates(replica)
         self._unscaled = 0
         self._scaled: weakref.ref[Tensor] | None = None
@@ -58,6 +59,7 @@ class Guards:
         self._async = AsyncSettings(replica, engine.ps) if engine.ps else None
         self._has_stray_backward = self._has_checked_state = False
         self._schedule_positions: list[object] = []
+        self.kept_iterator = KeptIterator(replica)
         self._install_hooks()
 
     # The points of the loops, in their order
@@ -66,14 +68,15 @@ class Guards:
         self._members.check()
         self._replica.attributes.begin_loop()
         self._outsiders.begin_loop()
-        self._variables.begin_loop()
+
+    def before_first_step(self) -> None:
+        constants = self._variables.read_loop()
+        if self._has_dataset:
+            self._constants.take(constants)
 
     def begin_step(self, step: StepState) -> None:
         self._has_stray_backward = False
         self._schedule_positions = self._replica.schedule_positions()
-        constants = self._variables.begin_step()
-        if constants is not None and self._compares_constants:
-            self._constants.take(constants)
         self._updates.begin_step()
         self._leaves.begin_step()
         self._changes.begin_step()
@@ -83,12 +86,7 @@ class Guards:
 
     def begin_passes(self, step: StepState) -> None:
         self._check_no_gradients()
-        if self._async is None and self._has_schedule_moved():
-            raise Refusal(
-                "the script steps its scheduler before the inner loop, where a checkpoint or a "
-                "joiner may take the state and would then step it twice; call scheduler.step() "
-                "after optimizer.step()"
-            )
+        self.kept_iterator.begin_passes()
         self._changes.begin_passes()
         self._outsiders.begin_passes()
         self._constants.begin_passes()
@@ -140,6 +138,7 @@ class Guards:
         self._agreement.check()
         self._constants.check()
         self._changes.after_result()
+        self.kept_iterator.after_result()
 
     def finish_step(self, step: StepState) -> None:
         if step.phase is not Phase.UPDATE:
@@ -282,3 +281,5 @@ class Guards:
             self._check_no_stray_backward()
             with self._changes.allowing_push(self._phase() is Phase.UPDATE):
                 self._engine.after_update()
+            if self._phase() is Phase.UPDATE:
+                self.kept_iterator.after_update()

@@ -17,8 +17,8 @@ from paceline._errors import Refusal
 from paceline._guards.members import holds
 from paceline._replica.replica import Replica
 from paceline._script import source
-from paceline._script.dataflow import Flow, Roles, StepObject, value_before
-from paceline._script.scope import Scope, Variable, bound
+from paceline._script.dataflow import SEEDS, Flow, Roles, StepObject, value_before
+from paceline._script.scope import GENERATOR_STATE, Scope, Variable, bound
 
 # A load that uses one of these may restore any attribute.
 _GENERIC = {"__dict__", "vars", "setattr", "super"}
@@ -43,26 +43,25 @@ class Variables:
     def __init__(self, replica: Replica, dataset: object) -> None:
         self._replica, self._dataset = replica, dataset
         self._is_of_job = _tell_members(replica)
-        self._is_due = False
         # Each comes with whether it passes between micro-batches.
         self._suspects: dict[Variable, bool] = {}
         self._first: dict[Variable, object] = {}
 
-    def begin_loop(self) -> None:
-        self._is_due, self._suspects, self._first = True, {}, {}
-
-    def begin_step(self) -> dict[str, Any] | None:
-        """In a loop's first step, returns the script's constants that reach the training."""
-        if not self._is_due:
-            return None
-        self._is_due, files = False, source.Files()
+    def read_loop(self) -> dict[str, Any]:
+        """Call it while the loop asks for its first step. Returns the script's constants that reach
+        the training."""
+        self._suspects, self._first, files = {}, {}, source.Files()
+        for each in self._replica.attributes.used_without(SEEDS):
+            if self._is_generator(each.value):
+                node = ast.Name(each.name)
+                self._suspects[Variable(id(each.value), GENERATOR_STATE, each.value, node)] = True
         if (running := files.running_loop()) is None:
-            return None
+            return {}
         loop, frame = running
         *counters, step = loop.target.elts if isinstance(loop.target, ast.Tuple) else [loop.target]
         known = source.locals_of(frame) | {getattr(step, "id", ""): StepObject()}
         scope = Scope(frame.f_code, frame.f_globals, known)
-        flow = Flow(files, Roles(self._is_of_job, self._is_of_data))
+        flow = Flow(files, Roles(self._is_of_job, self._is_of_data, self._is_generator))
         is_counted = ast.unparse(loop.iter).startswith("enumerate(")
         names = [each for each in counters if is_counted and isinstance(each, ast.Name)]
         counts = [ast.AugAssign(each, ast.Add(), ast.Constant(1)) for each in names]
@@ -80,9 +79,17 @@ class Variables:
         for variable, in_passes in self._suspects.items():
             content = self._content(variable.read())
             if content != self._first.setdefault(variable, content) and content is not None:
-                raise Refusal(self._advice(variable.label, in_passes))
+                raise Refusal(self._advice(variable, in_passes))
 
-    def _advice(self, name: str, in_passes: bool) -> str:
+    def _advice(self, variable: Variable, in_passes: bool) -> str:
+        name = variable.label
+        if variable.key == GENERATOR_STATE:
+            when = "micro-batch" if in_passes else "step"
+            return (
+                f"the training draws from the random generator {name}, so each worker, and each "
+                "restart, would repeat the same numbers; use the global generators, which the job "
+                f"seeds, or seed this one from those in every {when}"
+            )
         if in_passes:
             return (
                 f"the inner loop carries the variable {name} from one micro-batch to the next and "
@@ -97,7 +104,9 @@ class Variables:
         ) + ("" if self._replica.handle.is_async else keep)
 
     def _content(self, value: Any) -> object:
-        """None for what is no number, tensor or iterator."""
+        """None for what is no number, tensor, iterator or random generator."""
+        if (drawn := self._replica.framework.state_of_generator(value)) is not None:
+            return drawn
         if isinstance(value, tuple | list):
             return [each for each in map(self._content, value) if each is not None] or None
         if self._replica.framework.is_readable(value):
@@ -107,6 +116,9 @@ class Variables:
         if isinstance(value, np.ndarray | np.number):
             return value.tobytes()
         return repr(value) if isinstance(value, int | float) else None
+
+    def _is_generator(self, value: Any) -> bool:
+        return self._replica.framework.state_of_generator(value) is not None
 
     def _is_of_data(self, variable: Variable) -> bool:
         """It is an attribute of the dataset or of its transform, other than its epoch."""

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import sys
-import warnings
 from collections.abc import Callable
 
 from paceline._binding import abi
@@ -38,11 +37,3 @@ def fail_job_on_refusal(handle: Handle) -> None:
 
     if is_supervised():
         atexit.register(fail)
-
-
-def warn_not_saved(cause: str, remedy: str) -> None:
-    warnings.warn(
-        f"this worker leaves without saving its state, since the script {cause}; to have the "
-        f"last steps saved, {remedy}",
-        stacklevel=1,
-    )

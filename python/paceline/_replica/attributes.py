@@ -97,13 +97,15 @@ class Attributes:
 
     def containers(self) -> dict[str, Any]:
         """The lists, tuples and dicts that the forward pass reads, and does not assign."""
-        return {
-            each.name: each.value
-            for each in self.watched
-            if type(each.value) in (list, tuple, dict)
-            and each.key in self._code.mentioned
-            and not self._code.assigns(each.owner, each.key)
-        }
+        used = self.used_without(set())
+        return {each.name: each.value for each in used if type(each.value) in (list, tuple, dict)}
+
+    def used_without(self, names: set[str]) -> list[Attribute]:
+        """Those that the forward pass reads, unless it assigns them or has any of the names."""
+        code = self._code
+        used = (each for each in self.watched if each.key in code.mentioned)
+        kept = [each for each in used if not code.assigns(each.owner, each.key)]
+        return kept if names.isdisjoint(code.mentioned) else []
 
     # Watching
 
@@ -151,7 +153,7 @@ class Attributes:
 
     def begin_step(self) -> None:
         """Until the passes end, the library may ask for the state as it was at this point."""
-        self._at_step_start = self._current()
+        self._at_step_start = self.current()
 
     def begin_passes(self) -> None:
         self.read()
@@ -207,9 +209,9 @@ class Attributes:
         return str(sorted((each.name, self._plain(each.value)) for each in self.changed()))
 
     def _get(self) -> dict[str, Any]:
-        return self._current() if self._at_step_start is None else self._at_step_start
+        return self.current() if self._at_step_start is None else self._at_step_start
 
-    def _current(self) -> dict[str, Any]:
+    def current(self) -> dict[str, Any]:
         self.read()
         changed = sorted(self.changed(), key=lambda each: each.name)
         return {each.name: [self._plain_first(each.name), each.value] for each in changed}
@@ -219,7 +221,7 @@ class Attributes:
         if values:
             self.begin_loop()
         self._at_step_start = None
-        for name in self._current().keys() - values.keys():
+        for name in self.current().keys() - values.keys():
             self._assign(name, (self._first or {}).get(name, _ABSENT))
         for name, (first, value) in values.items():
             if first == self._plain_first(name):

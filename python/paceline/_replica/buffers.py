@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paceline._binding import abi, dtypes
 from paceline._binding.handle import Handle
@@ -47,6 +47,13 @@ class Place:
             # A forward pass has left a result here, as Paddle's weight_norm does.
             self.is_cache = self._is_computed = True
         return None if self.is_cache else tensor
+
+    def table(self) -> dict[str, Any]:
+        owner, key = self.buffer.owner, self.buffer.attribute
+        parameters, buffers, _ = self._framework.members(owner)
+        own = vars(owner) if self.is_attribute else parameters if key in parameters else buffers
+        # A TorchScript module has no dicts.
+        return own if isinstance(own, dict) else {key: getattr(owner, key)}
 
     def find_any(self) -> Tensor | None:
         """Also returns a cache."""
@@ -160,6 +167,11 @@ class Buffers:
     def places(self) -> list[Place]:
         fixed = (place for place in self.fixed if not place.is_large)
         return [*(each.place for each in self.combined), *fixed]
+
+    def tables(self) -> list[tuple[dict[str, Any], str]]:
+        """Returns the very dict that holds each buffer, with its key there."""
+        places = [*(each.place for each in self.combined), *self.fixed]
+        return [(place.table(), place.buffer.attribute) for place in places]
 
     def unsaved_state(self) -> Stateful | None:
         """Lets the buffers outside the state_dict() travel, since each worker has drawn its own.

@@ -1,5 +1,6 @@
 """One worker's model, optimizers and further state, declared to a pace_job."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -85,6 +86,26 @@ class Replica:
         self.state = State(handle, framework, parts)
         # Each load raises the version, so that gradients of earlier weights can be recognized.
         self.version = 0
+        self.is_loading = False
+        large = {
+            name for name, owner in given.items() if all(map(framework.is_module, as_list(owner)))
+        }
+        large |= {"optimizer", "parameters", "(inner optimizers)", "(unsaved buffers)"}
+        self._large_parts = large | {settings.PART, zeroed.PART}
+
+    @property
+    def small_parts(self) -> set[str]:
+        """Those that a script may change, other than its modules and optimizers."""
+        return self.state.parts.keys() - self._large_parts
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Tells Paceline's own calls of load_state_dict() from the script's."""
+        self.is_loading = True
+        try:
+            yield
+        finally:
+            self.is_loading = False
 
     def learning_rate(self) -> float:
         return self.framework.learning_rate(self.optimizers[0])
@@ -126,17 +147,21 @@ class Replica:
             without=[n for n in self.state.parts if n in _MODES or n.startswith("(")]
         )
 
-    def load_state(self) -> None:
+    def load_state(self) -> dict[str, Any]:
+        """Returns the parts that were not loaded."""
         values = self.state.receive()
         # The first release saved the modes of a script that had left its loop. In async mode each
         # worker has its own.
         has_modes = settings.PART in values and not self.handle.is_async
         kept = set() if has_modes else {*_MODES, attributes.PART}
-        if self.settings.load(self.state, values, kept):
+        with self.loading():
+            has_changed = self.settings.load(self.state, values, kept)
+        if has_changed:
             # The job may have ended at this state, and now goes on.
             self.modes.set_train_mode(self.modes.before_validation())
         self.buffers.snapshot()
         self.version += 1
+        return values
 
     def _find_trained(self) -> tuple[dict[str, Tensor], list[Tensor]]:
         """Returns the tensors that may get a gradient, and those of them outside the model."""

@@ -52,20 +52,25 @@ class State:
 
     def check(self) -> None:
         """Raises a TypeError that names the first value that cannot travel."""
-        tree.flatten(self._values(), self._framework)
+        tree.flatten(self.values(), self._framework)
 
     def addresses(self) -> set[int]:
         """Those of the tensors that it holds now."""
-        nodes = tree.flatten(self._values(), self._framework)
+        nodes = tree.flatten(self.values(), self._framework)
         return {each.value.address for each in nodes if each.kind == Kind.TENSOR}
 
-    def _values(self, without: Collection[str] = ()) -> dict[str, Any]:
-        return {name: part.get() for name, part in self.parts.items() if name not in without}
+    def values(self, names: Collection[str] | None = None) -> dict[str, Any]:
+        return {n: part.get() for n, part in self.parts.items() if names is None or n in names}
 
-    def expose(self, without: Collection[str] = ()) -> None:
-        """The library reads the tensors where they are, until release()."""
+    def expose(self, instead: dict[str, Any] | None = None, without: Collection[str] = ()) -> None:
+        """The library reads the tensors where they are, until release().
+
+        `instead` has values that stand for the present ones, and may have further parts.
+        """
         self.release()
-        nodes = tree.flatten(self._values(without), self._framework)
+        given, wanted = instead or {}, [name for name in self.parts if name not in without]
+        values = {name: given[name] if name in given else self.parts[name].get() for name in wanted}
+        nodes = tree.flatten(values | given, self._framework)
         self._exposed.append(nodes)
         for node in nodes:
             self._handle.call(abi.pace_state_add, self._entry_for(node), None)
@@ -77,7 +82,7 @@ class State:
 
     def digest(self, without: Collection[str]) -> int:
         digest = ctypes.c_uint64()
-        self.expose(without)
+        self.expose(without=without)
         self._framework.share_stream(self._handle)
         self._handle.call(abi.pace_state_digest, digest)
         self.release()
@@ -130,7 +135,7 @@ class State:
             self._handle.call(abi.pace_incoming_read, number, address)
 
         try:
-            return tree.build(list(self._incoming_nodes()), read, self._framework, self._values())
+            return tree.build(list(self._incoming_nodes()), read, self._framework, self.values())
         except (ValueError, LookupError) as error:
             self.refuse(f"the job's state does not fit this worker: {error}; {_REMEDY}")
             raise

@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline._script.conditions import is_passing
-from paceline._script.scope import UNKNOWN, Scope, Variable, bound
+from paceline._script.scope import GENERATOR_STATE, UNKNOWN, Scope, Variable, bound
 from paceline._script.source import Files
 
 _SETTINGS = {"lr", "weight_decay", "momentum", "betas"}
 _SETS_RATE = re.compile("(set|adjust|update|anneal|decay).*(lr|rate)|warm_?up", re.IGNORECASE)
 _OVERWRITES = re.compile("(copy|fill|zero|normal|uniform|bernoulli|random)_|(load|set)_state_dict")
+SEEDS = {"seed", "manual_seed", "set_state", "setstate"}
 # These iterators tell how many items they have left.
 _SCHEDULES = tuple(type(iter(each)) for each in ([0], (0,), range(0), np.empty(0)))
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -77,6 +78,8 @@ class Roles(NamedTuple):
     """Tells the job's own objects, such as its model and its optimizers."""
     is_of_data: Callable[[Variable], bool]
     """Tells the variables that the inner loop reads as it loads a micro-batch."""
+    is_generator: Callable[[Any], bool]
+    """Tells the random generators that the script has made."""
 
 
 class Flow:
@@ -283,6 +286,9 @@ class Flow:
         is_method = receiver is not None and self._is_of_job(scope.value(receiver))
         if (function := self._own_function(scope.value(call.func), context)) and not is_method:
             return self._enter(function, call, given, context)
+        for each in filter(None, (receiver, *nodes)):
+            if self._roles.is_generator(scope.value(each)):
+                given.append(self._use_generator(each, name in SEEDS, _union(given), context))
         sets_rate = _SETS_RATE.search(name) and any(self._is_of_job(scope.value(e)) for e in nodes)
         if name == "backward" or sets_rate or (is_method and name in ("step", "set_lr")):
             self.reaching |= _union(given) | context.conditions
@@ -295,6 +301,20 @@ class Flow:
         if receiver is not None and re.fullmatch("[a-z]+_", name) and not overwrites:
             self._assign(receiver, [sources], context, _KEPT)
         return [sources]
+
+    def _use_generator(
+        self, node: ast.expr, is_seeded: bool, given: _Sources, context: _Context
+    ) -> _Sources:
+        """Each draw rests on the last, until the generator is seeded again."""
+        generator = context.scope.value(node)
+        variable = Variable(id(generator), GENERATOR_STATE, generator, node)
+        if is_seeded:
+            self.assignments[variable].add(id(node))
+            context.values[variable] = given | context.conditions
+        else:
+            self.assignments.setdefault(variable, set())
+            self.histories.add(variable)
+        return _now(variable, context.values)
 
     def _own_function(
         self, callee: Any, context: _Context

@@ -11,6 +11,8 @@ from typing import Any
 from paceline._script import source
 
 UNKNOWN = object()
+# The key of a random generator's state, whose holder is the generator under any of its names.
+GENERATOR_STATE = "(state)"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Variable:
 
     def read(self) -> Any:
         """A function's own variable has a value only while the function runs."""
+        if self.key == GENERATOR_STATE:
+            return self.holder
         if not isinstance(self.holder, Scope):
             return _look_up(self.holder, self.key)
         running = (each for each in source.frames() if each.f_code is self.holder.code)

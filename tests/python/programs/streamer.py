@@ -63,7 +63,5 @@ if __name__ == "__main__":
     kit, used = kit_of(setting("kit")), []
     model, optimizer = make(kit, kit.api.rank())
     (with_wrapper if setting("wrapper") else with_job)(kit, model, optimizer, used)
-    if setting("spoil"):
-        model.bias.detach().add_(kit.core.ones([2]))
     place = [kit.api.rank(), kit.api.world_size()]
     write_final(weights=weights_of(kit, model), used=used, place=place)

@@ -1,0 +1,56 @@
+"""A script that exits while its last step is open, after doing something to its model."""
+
+import copy
+import itertools
+
+import numpy as np
+from cues import setting, write_final
+from kits import kit_of, weights_of
+
+STEPS = 5
+kit = kit_of(setting("kit"))
+kit.seed(0)
+model = kit.nn.Sequential(kit.nn.Linear(3, 4), kit.BatchNorm(4), kit.nn.Linear(4, 1))
+optimizer = kit.sgd(model.parameters(), 0.05, 0.9)
+rows = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
+first = copy.deepcopy(model.state_dict())
+
+
+def update():
+    optimizer.step()
+    kit.zero_grad(optimizer)
+    if setting("clamps"):
+        kit.clamp_unseen(model[0].weight, 0.3 - 0.01 * next(clamps))
+
+
+def passed_on(items):
+    for item in items:  # noqa: UP028 - as tqdm has it.
+        yield item
+
+
+clamps = itertools.count()
+if setting("way") == "wrapper":
+    parallel = kit.api.DataParallel(model, optimizer)
+    for _ in range(STEPS):
+        (parallel(kit.tensor(rows)) ** 2).mean().backward()
+        parallel.apply_collective_grads()
+        update()
+else:
+    job = kit.api.Job(model, optimizer, data=rows, batch_size=8, micro_batch=4, steps=100)
+    kept = enumerate(passed_on(job.steps()))
+    for _, step in kept:
+        for batch in step:
+            batch.backward((model(batch.data) ** 2).mean())
+        update()
+        if step.number == STEPS - 1:
+            break
+write_final(weights=weights_of(kit, model))
+after = setting("after") if kit.api.rank() == 0 else None
+if after == "loads":
+    (model.load_state_dict if kit.name == "torch" else model.set_state_dict)(first)
+if after == "converts":
+    model.to(dtype=kit.core.float64)
+if after == "prunes":
+    kit.clamp_unseen(model[2].weight, 0)
+if after:
+    model(kit.tensor(rows.astype("float64" if after == "converts" else "float32")))
