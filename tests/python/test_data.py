@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import subprocess
+import types
 import warnings
 
 import numpy as np
@@ -265,3 +266,23 @@ def test_a_stream_loses_no_batch_to_a_break_and_keeps_its_own_generators(kit):
 def test_settings_that_a_stream_ignores_are_named(kit):
     with pytest.warns(UserWarning, match="no effect on a stream"):
         small_job(kit, data=iter(points()))
+
+
+def test_a_datasets_own_generator_is_seeded_for_each_slot(torch_kit):
+    class Noisy:
+        def __init__(self, seed):
+            self.transforms = [types.SimpleNamespace(rng=np.random.default_rng(seed))]
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return self.transforms[0].rng.random()
+
+    def draws(seed, loaders):
+        job, *_ = small_job(torch_kit, data=Noisy(seed), loaders=loaders)
+        return [each for step in job.steps() for batch in step for each in batch.data.tolist()]
+
+    first = draws(0, 0)
+    assert first == draws(1, 2)
+    assert len(set(first)) == 24

@@ -64,4 +64,4 @@ def test_workers_with_different_constants_in_their_loss_are_refused(lab, kit):
 def test_a_start_with_other_constants_in_its_loss_is_refused(lab, torch_kit):
     run(lab, torch_kit, epochs=1).wait()
     err = run(lab, torch_kit, epochs=2, last_feature=1.1).wait(1).err
-    assert "a digest of features, which is outside the state (seed it if it is random), is" in err
+    assert "a digest of `features`, which is outside the state (seed it if it is random), is" in err

@@ -22,15 +22,20 @@ def assert_saves_what_was_trained(lab, kit, workers, **settings):
 
 @pytest.mark.parametrize(
     ("way", "after"),
-    [("wrapper", "loads"), ("wrapper", "converts"), ("kept", "loads"), ("kept", "prunes")],
+    [("wrapper", "prunes"), ("wrapper", "converts"), ("local", "loads"), ("kept", "prunes")],
 )
 def test_what_one_worker_does_after_its_loop_is_not_saved(lab, kit, way, after):
     assert_saves_what_was_trained(lab, kit, 2, way=way, after=after)
 
 
-@pytest.mark.parametrize("way", ["wrapper", "kept"])
-def test_a_change_after_each_update_is_saved(lab, torch_kit, way):
-    assert_saves_what_was_trained(lab, torch_kit, 1, way=way, clamps=1)
+@pytest.mark.parametrize("after", ["loads", "masks"])
+def test_a_change_after_each_update_is_saved(lab, torch_kit, after):
+    assert_saves_what_was_trained(lab, torch_kit, 1, way="wrapper", follows=1, after=after)
+
+
+def test_a_kept_iterator_is_refused_where_its_last_step_has_no_clear_end(lab, torch_kit):
+    err = lab.run(program=program("open_step"), kit="torch", way="kept", follows=1).wait(1).err
+    assert "keeps the iterator of job.steps()" in err.rpartition("the job failed")[2]
 
 
 def test_only_a_variable_keeps_an_iterator():

@@ -1,10 +1,13 @@
 """What a script changes before its inner loop happens once, whenever the state is copied."""
 
+import time
+
 import pytest
 from early_changes import run_plain
-from jobs import assert_close, program
+from jobs import assert_close, program, run_inner, small_job
 
-from paceline._script.outer_body import may_act_before_inner_loop
+from paceline._frameworks.torch import Torch
+from paceline._replica import copies
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of")
 STEPS = 9
@@ -49,59 +52,58 @@ def test_a_tensor_that_changes_for_the_first_time_in_that_step_does_so_once(lab,
     assert_plain(lab, kit)
 
 
-class Job:
-    def steps(self):
-        self.verdict = may_act_before_inner_loop()
-        yield from ()
-
-
-def quiet(job, model, optimizer, time):
+def quiet(job, model):
     for step in job.steps():
         total = 0
         began = time.time()
-        optimizer.zero_grad()
         if step.index == 0:
             model.train()
         for _ in step:
-            model.update(total, began)
+            print(total, began)
 
 
-def calls(job, model, *_):
+def calls(job, model):
     for step in job.steps():
-        model.update()
+        list(model.parameters())
         for _ in step:
             pass
 
 
-def assigns(job, model, *_):
+def assigns(job, model):
     for step in job.steps():
         model.rate = 0
         for _ in step:
             pass
 
 
-def hands_on(job, model, *_):
+def hands_on(job, model):
     for step in job.steps():
-        model.train_on(step)
+        run_inner(step, model)
 
 
-def wraps(job, model, *_):
-    def steps():
-        for step in job.steps():
-            model.update()
+def wraps(job, model):
+    def tqdm(steps):
+        for step in steps:
+            model.rate = 0
             yield step
 
-    for step in steps():
+    for step in tqdm(job.steps()):
         for _ in step:
             pass
 
 
-@pytest.mark.parametrize("loop", [calls, assigns, hands_on, wraps])
-def test_any_doubt_about_the_top_of_a_step_keeps_its_start(loop):
-    loop(job := Job(), None, None, None)
-    assert job.verdict
+@pytest.mark.parametrize("loop", [quiet, calls, assigns, hands_on, wraps])
+def test_any_doubt_about_the_top_of_a_step_keeps_its_start(torch_kit, loop):
+    job, model, _ = small_job(torch_kit, steps=1)
+    kept = []
+    job._engine.keep_step_start = lambda: kept.append(True)
+    loop(job, model)
+    assert bool(kept) == (loop is not quiet)
 
 
-def test_a_loop_that_only_prepares_its_passes_keeps_nothing():
-    quiet(job := Job(), None, None, None)
-    assert not job.verdict
+def test_a_copy_tells_a_square_weight_from_its_transpose(torch_kit):
+    weight = torch_kit.core.rand(2, 2)
+    one, tied, other = copies.copied([weight, weight.detach(), weight.T], Torch(), to_host=True)
+    assert one is tied
+    assert one.equal(weight)
+    assert other.equal(weight.T)

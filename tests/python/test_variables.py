@@ -5,11 +5,13 @@ import ast
 import asyncio
 import dataclasses
 import inspect
+import random
 import runpy
 import statistics
 import textwrap
 import weakref
 
+import numpy as np
 import pytest
 from jobs import points, run_inner, small_job, square_loss
 
@@ -68,6 +70,7 @@ centered, settings, scratch = Centered(), {{"beta": 0.0}}, kit.tensor([0.0])
 saved, unsaved, trainer, row = Box(), Box(), Trainer(), {{}}
 weights = iter(range(99))
 import random, numpy as np
+core, init = kit.core, getattr(kit.nn, "init", None)
 rng, dice = np.random.default_rng(0), random.Random(0)
 def noise(source): return float(source.normal())
 n = kept = total = extra = 0
@@ -207,6 +210,16 @@ HARMLESS = {
     "other-outputs": {"inside": "loss = trainer.outputs(loss)['loss']"},
     "made-once": {"inside": "if hidden is None: hidden = kit.tensor([1.0])\nloss = loss * hidden"},
     "overwritten": {"inside": "scratch.fill_(step.number)\nloss = loss + scratch"},
+    "match": {
+        "inside": "match step.number % 2:\n    case 0: extra = loss\n"
+        "    case n: extra = loss * n\nextra = extra * 2\nloss = extra"
+    },
+    "other-side-leaves": {
+        "inside": "if step.number % 2 == 0: extra = loss\nelse: continue\nloss = extra"
+    },
+    "same-test-in-an-expression": {
+        "inside": "if step.number < 3: extra = loss\nloss = loss + extra if step.number < 3 else loss"
+    },
     "seeded-generator": {"inside": "dice.seed(random.random())\nloss *= dice.random()"},
     "seeded-for-the-step": {
         "before": "dice.seed(step.number)\nw = dice.random()",
@@ -240,33 +253,95 @@ def test_other_variables_are_not_refused(kit, tmp_path, parts):
 @pytest.mark.parametrize(
     ("when", "parts"),
     [
-        ("micro-batch", {"inside": "loss *= noise(rng)"}),
         ("micro-batch", {"before": "dice.seed(step.number)", "inside": "loss *= dice.random()"}),
-        ("step", {"before": "w = rng.uniform()", "inside": "loss *= w"}),
         (
             "step",
             {"before": "if step.index == 0: dice.seed(0)\nadjust_lr(optimizer, dice.random())"},
         ),
     ],
 )
-def test_a_generator_of_the_scripts_own_is_refused(torch_kit, tmp_path, when, parts):
+def test_a_generator_that_the_script_seeds_too_rarely_is_refused(torch_kit, tmp_path, when, parts):
     with pytest.raises(Refusal, match=f"draws from the random generator .* in every {when}"):
         run(torch_kit, tmp_path, **parts)
 
 
-def test_a_generator_of_a_modules_own_is_refused(torch_kit):
+@pytest.mark.parametrize(
+    "fill",
+    [
+        "scratch.resize_(1).normal_()",
+        "scratch.data.normal_()",
+        "init.normal_(scratch)",
+        "core.randn(1, out=scratch)",
+    ],
+)
+def test_a_tensor_that_each_pass_fills_is_neither_carried_nor_constant(torch_kit, tmp_path, fill):
+    job = run(torch_kit, tmp_path, inside=f"{fill}\nloss = loss + scratch")
+    assert job.finished
+    assert not job._guards._constants._described
+
+
+def test_what_a_hook_has_stored_is_no_constant(torch_kit):
+    class Saver:
+        def save(self, module, inputs, output):
+            self.output = stored["output"] = output.detach()
+
+    job, model, _ = small_job(torch_kit)
+    saver, stored = Saver(), {}
+    model.register_forward_hook(saver.save)
+    model(torch_kit.core.rand(1, 3))
+    for step in job.steps():
+        for batch in step:
+            batch.backward(
+                square_loss(model, batch.data) * saver.output.sum() * stored["output"].sum()
+            )
+    assert (job._guards._constants._described, job._guards._constants._projection) == (set(), 0)
+
+
+def test_a_script_keeps_its_locals(torch_kit):
+    def main(rate=0.1):
+        config = locals()
+        job, model, _ = small_job(torch_kit)
+        for step in job.steps():
+            run_inner(step, model)
+        return config["rate"]
+
+    assert main() == 0.1
+
+
+def test_the_scripts_own_generators_are_seeded_for_each_slot_and_step(torch_kit):
     torch = torch_kit.core
 
-    class Noisy(torch.nn.Linear):
-        def forward(self, x):
-            return super().forward(x + torch.randn(x.shape, generator=self.source))
+    def draws(seed):
+        job, model, _ = small_job(torch_kit)
+        model.source = torch.Generator().manual_seed(seed)
+        transforms, rng, drawn = [random.Random(seed)], np.random.default_rng(seed), []
+        for step in job.steps():
+            for _ in step:
+                drawn += [torch.rand(1, generator=model.source).item()]
+                drawn += [each.random() for each in transforms]
+            drawn.append(rng.random())
+        return drawn
 
-    model = Noisy(3, 2)
-    model.source = torch.Generator()
-    job, *_ = small_job(torch_kit, model)
-    steps = job.steps()
-    with pytest.raises(Refusal, match="draws from the random generator source"):
-        run_inner(next(steps), model)
+    first = draws(0)
+    assert first == draws(1)
+    assert len(set(first)) == 21
+
+
+@pytest.mark.parametrize(
+    "make", [np.random.rand, lambda: np.random.rand(5), lambda: np.random.rand(5).tolist()]
+)
+def test_numbers_and_arrays_are_constants_too(torch_kit, make):
+    def projection(constant):
+        job, model, _ = small_job(torch_kit)
+        job.map(int, 1)
+        for step in job.steps():
+            for batch in step:
+                batch.backward(square_loss(model, batch.data) * np.sum(constant))
+        return job._guards._constants._projection
+
+    np.random.seed(0)
+    one, other = make(), make()
+    assert projection(one) == projection(one) != projection(other)
 
 
 @pytest.mark.parametrize("rate", ["group['lr']", "for g in optimizer.param_groups: g['lr']"])

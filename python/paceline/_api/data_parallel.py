@@ -51,9 +51,8 @@ class GradientExchange:
         self._uncounted = 0
         # A fingerprint of the weights shows whether the script has changed them since.
         self._at_backward: list[bytes] | None = None
-        self._last_update = (
-            LastUpdate(self._replica, copies_model=False) if is_supervised() else None
-        )
+        self._last_update = LastUpdate(self._replica) if is_supervised() else None
+        self._followed: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._install_hooks()
         if not self._replica.optimizers:
             self._replica.state.parts["stepped"] = Stateful(
@@ -75,17 +74,28 @@ class GradientExchange:
             framework.on_backward(parameter.tensor, weak_hook(self._on_backward))
         for optimizer in self._replica.optimizers:
             framework.around_step(optimizer, lambda: None, weak_hook(self.check_exchanged))
+            self._follow(optimizer)
         # The script need not have given its optimizer.
-        weakref.finalize(self, framework.before_any_step(weak_hook(self._before_update)))
+        weakref.finalize(self, framework.before_any_step(weak_hook(self._follow)))
+
+    def _follow(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._followed:
+            self._followed.add(optimizer)
+            self._replica.framework.around_step(optimizer, lambda: None, weak_hook(self._on_update))
 
     def _on_backward(self) -> None:
         if self._at_backward is None:
             self._at_backward = self._replica.gradients.fingerprint()
 
-    def _before_update(self, _: Optimizer) -> None:
-        """A model that is tuned after the last step is no part of the job."""
+    def _on_update(self) -> None:
+        """An update from this worker's own gradients is no part of the job."""
         if self._last_update is not None and self._at_backward is None:
-            self._last_update.drop()
+            self._last_update.after_update()
+
+    def before_forward(self) -> None:
+        self.check_exchanged()
+        if self._last_update is not None and self._replica.model.training:
+            self._last_update.before_passes()
 
     def check_exchanged(self) -> None:
         if self._closed or self._at_backward is None:
@@ -148,7 +158,7 @@ class GradientExchange:
             return
         self._closed = True
         self._engine.handle_preemption(False)
-        # The script may have gone on to load its best weights, or to convert its model.
+        # The script may have gone on to load its best weights, or to prune its model.
         if self._last_update is not None:
             self._engine.waiter.saved_instead, self._last_update = self._last_update.parts(), None
         if self._uncounted:
@@ -180,7 +190,7 @@ class DataParallelMethods(GradientWrapper):
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         if self._exchange is not None:
-            self._exchange.check_exchanged()
+            self._exchange.before_forward()
         return self._wrapped(*arguments, **keywords)
 
     def _joined(self) -> GradientExchange:

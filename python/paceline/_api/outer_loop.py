@@ -54,7 +54,7 @@ class OuterLoop:
 
     def _run(self) -> Generator[Step, None, None]:
         engine = self._engine
-        self._digest_on_leaving = None
+        self._digest_on_leaving, engine.waiter.saved_instead = None, {}
         engine.handle_preemption(True)
         try:
             self._guards.before_first_step()
@@ -110,6 +110,8 @@ class OuterLoop:
 
     def _leave(self, by_script: bool) -> None:
         inner, self._inner, self._has_failed_map = self._inner, None, False
+        if (last_update := self._guards.kept_iterator.last_update) is not None:
+            self._engine.waiter.saved_instead = last_update.parts()
         applied = inner is None or self._guards.is_applied()
         try:
             if inner is not None:
@@ -130,8 +132,6 @@ class OuterLoop:
         elif self._inner is not None:
             # The script has kept the iterator, so its last step ends only here.
             self._is_open_at_exit = True
-            if (last_update := self._guards.kept_iterator.last_update) is not None:
-                self._engine.waiter.saved_instead = last_update.parts()
             self.close()
             with contextlib.suppress(Error, Stopped):
                 self._engine.secure(in_doubt=True)

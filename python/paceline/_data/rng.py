@@ -5,6 +5,7 @@ A resumed job must draw the same numbers, so the purposes and the derivation nev
 
 import contextlib
 import random
+import zlib
 from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any
@@ -48,3 +49,13 @@ def preserved(framework: Framework) -> Iterator[None]:
         yield
     finally:
         set_states(framework, states)
+
+
+def seed_each(generators: dict[str, Any], seed: int, *numbers: int) -> None:
+    """Takes those that a script has made."""
+    for name, each in generators.items():
+        own = derive(seed, *numbers, zlib.crc32(name.encode(errors="replace")))
+        if isinstance(each, np.random.Generator):
+            each.bit_generator.state = type(each.bit_generator)(own).state
+        else:
+            (each.manual_seed if hasattr(each, "manual_seed") else each.seed)(own >> 32)

@@ -9,6 +9,7 @@ from paceline._binding.handle import Handle
 from paceline._data import rng
 from paceline._data.digest import digest
 from paceline._data.epochs import Epochs
+from paceline._data.generators import own_generators
 from paceline._data.loaders import PREFETCH_DEPTH, Loaders, Request
 from paceline._data.rng import Purpose
 from paceline._errors import Refusal
@@ -83,8 +84,11 @@ class Samples(Source):
         loaders: int,
         seed: int = 0,
     ) -> None:
+        self._generators = own_generators({"data": data, "collate": collate}, framework)
+
         def load(request: Request) -> Any:
             rng.seed_all(framework, request.seed, Purpose.LOAD)
+            rng.seed_each(self._generators, request.seed, Purpose.LOAD)
             return collate(_samples_of(data, request.indices))
 
         self._handle, self._framework = handle, framework
@@ -121,6 +125,7 @@ class Samples(Source):
 
     def _tell_epoch(self, epoch: int) -> None:
         rng.seed_all(self._framework, self._seed, Purpose.EPOCH, epoch)
+        rng.seed_each(self._generators, self._seed, Purpose.EPOCH, epoch)
         self._epochs.tell(epoch)
 
     def begin_step(self, step: abi.Step) -> None:

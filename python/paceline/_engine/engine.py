@@ -21,6 +21,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from paceline._binding import abi
 from paceline._data import rng
@@ -62,6 +63,8 @@ class Engine:
         self.waiter = Waiter(replica, ps, self._start)
         self.step: StepState | None = None
         self.in_map = False
+        self.generators: dict[str, Any] = {}
+        """The caller's own random generators, by name. They are seeded with the global ones."""
         self._handle = replica.handle
         self._source = source or Source()
         self._computes_ahead = source is None
@@ -374,3 +377,4 @@ class Engine:
     def _seed(self, seed: int, purpose: Purpose) -> None:
         if not self._computes_ahead:
             rng.seed_all(self.replica.framework, seed, purpose)
+            rng.seed_each(self.generators, seed, purpose)

@@ -22,8 +22,14 @@ PART = "(start of the step)"
 # A tensor is still copied for this many steps after its version has moved.
 _COPIED_STEPS = 8
 # Changes through `.data` show only in the values. Those of all tensors are sampled in ever fewer
-# steps, and those of a few weights in each.
-_SAMPLED_ELEMENTS, _SAMPLED_WEIGHTS = 256, 8
+# steps. In each, the first bytes are read of those on the host, and a sample of a few others.
+_FIRST_BYTES = 64
+_SAMPLED_ELEMENTS, _SAMPLED_TENSORS = 256, 8
+_LARGE_ELEMENTS = 2**16
+
+
+def _sample_of_array(array: Any) -> bytes:
+    return bytes(array.flat[:: array.size // _SAMPLED_ELEMENTS | 1].tobytes())
 
 
 class StepStart:
@@ -37,6 +43,9 @@ class StepStart:
         self._copied_until: dict[int, float] = {}
         # The script has replaced tensors, so until this step all the state's containers are kept.
         self._all_parts_until = 0
+        self._copies_arrays = False
+        self._addresses: list[int] = []
+        self._views: list[memoryview | bytes] = []
         # A state with PART, from its load until the passes begin.
         self._loaded: dict[str, Any] | None = None
         self.drop()
@@ -47,6 +56,9 @@ class StepStart:
         self._tensors: list[Tensor] = []
         self._held: list[Any] = []
         self._marks: list[int] = []
+        self._of_objects: list[Tensor] = []
+        self._starts: list[bytes] = []
+        self._arrays: list[tuple[Any, bytes]] = []
         self._copies: dict[int, Tensor] = {}
         self._samples: dict[int, Tensor] = {}
         self._has_all = self._is_compared = False
@@ -62,20 +74,32 @@ class StepStart:
             return tensor
 
         self._old_settings = copies.mapped([e.get() for e in self._settings], framework, note)
-        self._parts = copies.mapped(replica.state.values(replica.small_parts), framework, note)
+        small = replica.state.values(replica.small_parts)
+        self._parts = copies.mapped(small, framework, note, self._keep_array)
         if copies_all:
-            large = replica.state.values(replica.state.parts.keys() - replica.small_parts)
             self._parts = copies.copied(self._parts, framework, to_host=False)
-            self._parts |= copies.copied(large, framework, to_host=True)
+            self._parts |= copies.copied(self._large_parts(), framework, to_host=True)
         elif self._steps <= self._all_parts_until:
-            self._parts = copies.mapped(replica.state.values(), framework, lambda each: each)
+            self._parts |= copies.mapped(self._large_parts(), framework, lambda each: each)
         self._has_all = copies_all
         self._held = self._read_tables()
         self._tensors = [*self._weights, *filter(framework.is_tensor, self._held), *found]
-        self._marks = self._read_marks()
+        self._marks, self._of_objects = self._read_marks(), found
+        self._starts = self._read_starts()
         due = (n for n, last in self._copied_until.items() if self._steps <= last)
         self._copies = {n: self._tensors[n].detach().clone() for n in due if self._is_dense(n)}
-        self._samples = {n: self._sample(n).detach().clone() for n in self._sampled()}
+        self._samples = {n: self._sample(n).detach().clone() for n in self._sampled(len(found))}
+
+    def _large_parts(self) -> dict[str, Any]:
+        state = self._replica.state
+        return state.values(state.parts.keys() - self._replica.small_parts)
+
+    def _keep_array(self, array: Any) -> Any:
+        """A large one is copied only once the caller has been seen to change one."""
+        if self._copies_arrays or array.size <= _LARGE_ELEMENTS:
+            return array.copy()
+        self._arrays.append((array, _sample_of_array(array)))
+        return array
 
     def _read_tables(self) -> list[Any]:
         """Returns the buffers, and what the optimizers hold for their parameters."""
@@ -99,11 +123,27 @@ class StepStart:
     def _samples_all(self) -> bool:
         return self._steps.bit_count() == 1
 
-    def _sampled(self) -> list[int]:
+    def _sampled(self, of_objects: int) -> list[int]:
+        """The objects' tensors are the last."""
+        everything = range(len(self._tensors))
         if self._samples_all():
-            return list(filter(self._is_dense, range(len(self._tensors))))
-        few = range(0, len(self._weights), 1 + len(self._weights) // _SAMPLED_WEIGHTS)
-        return [number for number in few if self._weights[number].is_contiguous()]
+            return list(filter(self._is_dense, everything))
+        kinds = everything[: len(self._weights)], everything[len(everything) - of_objects :]
+        few = (n for each in kinds for n in each[:: 1 + len(each) // _SAMPLED_TENSORS])
+        few = (n for n in few if not self._framework.is_on_host(self._tensors[n]))
+        return [n for n in few if self._is_dense(n) and self._tensors[n].is_contiguous()]
+
+    def _view_of_start(self, tensor: Tensor | None) -> memoryview | bytes:
+        framework = self._framework
+        is_plain = framework.is_readable(tensor) and framework.is_on_host(tensor)
+        is_flat = tensor is not None and is_plain and tensor.is_contiguous()
+        return framework.memory_of(tensor)[:_FIRST_BYTES] if is_flat else b""
+
+    def _read_starts(self) -> list[bytes]:
+        """Making a view is slow, so those of the weights last as long as their addresses."""
+        if (addresses := [each.data_ptr() for each in self._weights]) != self._addresses:
+            self._addresses, self._views = addresses, list(map(self._view_of_start, self._weights))
+        return list(map(bytes, (*self._views, *map(self._view_of_start, self._of_objects))))
 
     def _sample(self, number: int) -> Tensor:
         return self._framework.sample_of(self._tensors[number], _SAMPLED_ELEMENTS)
@@ -140,6 +180,8 @@ class StepStart:
             # Their values say nothing more.
             for number in moved:
                 self._samples.pop(number, None)
+        if any(_sample_of_array(array) != sample for array, sample in self._arrays):
+            self._is_whole, self._copies_arrays = False, True
         held = self._read_tables()
         if len(held) != len(self._held) or any(map(operator.is_not, held, self._held)):
             self._is_whole &= self._steps <= self._all_parts_until
@@ -154,6 +196,13 @@ class StepStart:
         changed = [number for number, old, new in values if old != new]
         self._note_changes(changed, math.inf)
 
+    def _compare_starts(self) -> None:
+        total, objects = len(self._tensors), len(self._of_objects)
+        numbers = (*range(len(self._weights)), *range(total - objects, total))
+        values = zip(numbers, self._starts, self._read_starts(), strict=True)
+        changed = [number for number, old, new in values if old != new]
+        self._note_changes(changed, self._steps + _COPIED_STEPS)
+
     def _note_changes(self, numbers: list[int], until: float) -> None:
         self._is_whole &= all(number in self._copies for number in numbers)
         for number in numbers:
@@ -166,6 +215,7 @@ class StepStart:
             return self._loaded or instead
         self._compare()
         self._compare_samples()
+        self._compare_starts()
         if not (self._is_whole or self._has_all):
             small = self._replica.small_parts - {"scheduler"}
             then = {name: value for name, value in self._parts.items() if name in small}

@@ -50,7 +50,7 @@ class Framework(ABC):
     zero_grad_names: tuple[str, ...]
     load_names: tuple[str, ...]
     overwrite_names: tuple[str, ...]
-    """The methods of a model or an optimizer through which a script loads or converts it."""
+    """The methods of a model or an optimizer through which a script loads it."""
     hooks_may_raise: bool
     has_outer_schedulers: bool
 

@@ -64,7 +64,7 @@ def _to_tensors(data: Any) -> Any:
 class Paddle(Framework):
     module_class = paddle.nn.Layer
     zero_grad_names = ("clear_grad", "clear_gradients")
-    overwrite_names = ("set_state_dict", "set_dict", "load_dict", "_apply", "apply")
+    overwrite_names = ("set_state_dict", "set_dict", "load_dict")
     hooks_may_raise = False
     has_outer_schedulers = False
     load_names = ("set_state_dict", "load_state_dict")

@@ -33,7 +33,7 @@ class Torch(Framework):
     hooks_may_raise = True
     has_outer_schedulers = True
     load_names = ("load_state_dict",)
-    overwrite_names = ("load_state_dict", "_apply", "apply")
+    overwrite_names = ("load_state_dict",)
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)

@@ -70,9 +70,12 @@ class Guards:
         self._outsiders.begin_loop()
 
     def before_first_step(self) -> None:
+        self.kept_iterator.before_first_step()
         constants = self._variables.read_loop()
+        # A stream may draw from any generator, and have constants of its own rank.
         if self._has_dataset:
             self._constants.take(constants)
+            self._engine.generators = self._variables.generators_to_seed
 
     def begin_step(self, step: StepState) -> None:
         self._has_stray_backward = False

@@ -6,6 +6,7 @@ and one is refused once its value is seen to change.
 """
 
 import ast
+import inspect
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from paceline._data.epochs import EPOCH_NAMES, wrapped_in
+from paceline._data.generators import own_generators
 from paceline._errors import Refusal
 from paceline._guards.members import holds
 from paceline._replica.replica import Replica
@@ -46,15 +48,12 @@ class Variables:
         # Each comes with whether it passes between micro-batches.
         self._suspects: dict[Variable, bool] = {}
         self._first: dict[Variable, object] = {}
+        self.generators_to_seed: dict[str, Any] = {}
 
-    def read_loop(self) -> dict[str, Any]:
+    def read_loop(self) -> dict[Variable, Any]:
         """Call it while the loop asks for its first step. Returns the script's constants that reach
         the training."""
         self._suspects, self._first, files = {}, {}, source.Files()
-        for each in self._replica.attributes.used_without(SEEDS):
-            if self._is_generator(each.value):
-                node = ast.Name(each.name)
-                self._suspects[Variable(id(each.value), GENERATOR_STATE, each.value, node)] = True
         if (running := files.running_loop()) is None:
             return {}
         loop, frame = running
@@ -66,14 +65,33 @@ class Variables:
         names = [each for each in counters if is_counted and isinstance(each, ast.Name)]
         counts = [ast.AugAssign(each, ast.Add(), ast.Constant(1)) for each in names]
         flow.follow([*counts, *loop.body], scope)
+        self._find_generators(frame.f_globals | known, flow)
+        seeded = set(map(id, self.generators_to_seed.values()))
         for variable in sorted(flow.carried() | flow.between_passes, key=lambda each: each.label):
-            if not self._is_saved(variable):
+            if variable.holder_id not in seeded and not self._is_saved(variable):
                 self._suspects[variable] = variable in flow.between_passes
         scope.values = known
-        read = {each.variable for each in flow.reaching} - flow.assignments.keys()
-        constants = {each.label: value_before(each) for each in read if not self._is_saved(each)}
+        read = {
+            each.variable for each in flow.reaching if not each.is_condition
+        } - flow.assignments.keys()
+        constants = {each: value_before(each) for each in read if not self._is_saved(each)}
         scope.values = {}
         return constants
+
+    def _find_generators(self, variables: dict[str, Any], flow: Flow) -> None:
+        """Leaves out those that the script seeds or saves, and those in a library's objects."""
+        replica, framework = self._replica, self._replica.framework
+
+        def enters(value: Any) -> bool:
+            is_transform = callable(value) and not inspect.isroutine(value)
+            return is_transform or source.is_of_script(value)
+
+        others = [each for each in replica.owners if not framework.is_module(each)]
+        others += replica.modules if replica.attributes.mentions(SEEDS) else []
+        left = own_generators({str(n): each for n, each in enumerate(others)}, framework).values()
+        skipped = {*map(id, left), *(v.holder_id for v, seeds in flow.assignments.items() if seeds)}
+        found = own_generators(variables, framework, enters)
+        self.generators_to_seed = {n: each for n, each in found.items() if id(each) not in skipped}
 
     def before_backward(self) -> None:
         for variable, in_passes in self._suspects.items():
@@ -87,8 +105,8 @@ class Variables:
             when = "micro-batch" if in_passes else "step"
             return (
                 f"the training draws from the random generator {name}, so each worker, and each "
-                "restart, would repeat the same numbers; use the global generators, which the job "
-                f"seeds, or seed this one from those in every {when}"
+                "restart, would repeat the same numbers; leave its seeding to the job, or seed it "
+                f"from the global generators in every {when}"
             )
         if in_passes:
             return (

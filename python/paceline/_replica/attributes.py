@@ -97,15 +97,21 @@ class Attributes:
 
     def containers(self) -> dict[str, Any]:
         """The lists, tuples and dicts that the forward pass reads, and does not assign."""
-        used = self.used_without(set())
-        return {each.name: each.value for each in used if type(each.value) in (list, tuple, dict)}
+        return {
+            each.name: each.value
+            for each in self.watched
+            if type(each.value) in (list, tuple, dict)
+            and each.key in self._code.mentioned
+            and not self._code.assigns(each.owner, each.key)
+        }
 
-    def used_without(self, names: set[str]) -> list[Attribute]:
-        """Those that the forward pass reads, unless it assigns them or has any of the names."""
-        code = self._code
-        used = (each for each in self.watched if each.key in code.mentioned)
-        kept = [each for each in used if not code.assigns(each.owner, each.key)]
-        return kept if names.isdisjoint(code.mentioned) else []
+    def may_fill_containers(self) -> bool:
+        hooks = ("_forward_hooks", "_forward_pre_hooks", "_forward_post_hooks")
+        has_hooks = any(vars(each).get(name) for each in self._modules.values() for name in hooks)
+        return has_hooks or self._code.fills_containers
+
+    def mentions(self, names: set[str]) -> bool:
+        return not names.isdisjoint(self._code.mentioned)
 
     # Watching
 

@@ -12,6 +12,8 @@ from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
 
+_FILLS = ("append", "extend", "insert", "update", "setdefault")
+
 
 def _code_of(function: Any, depth: int = 4) -> Iterator[CodeType]:
     """A decorator keeps the method, and its own helpers, in its closure."""
@@ -32,6 +34,7 @@ class ForwardCode:
     def __init__(self, classes: Iterable[type]) -> None:
         """Follows each name that is a method of any of the classes."""
         self.mentioned: set[str] = set()
+        self.fills_containers = False
         self._assigned_in: dict[str, set[type]] = defaultdict(set)
         methods: dict[str, list[tuple[type, Any]]] = defaultdict(list)
         for kind in classes:
@@ -47,6 +50,7 @@ class ForwardCode:
     def _read(self, kind: type, code: CodeType) -> list[str]:
         """Returns the names that the code uses."""
         for before, each in itertools.pairwise(dis.get_instructions(code)):
+            self.fills_containers |= each.opname == "STORE_SUBSCR" or each.argval in _FILLS
             if each.opname == "STORE_ATTR":
                 self._assigned_in[each.argval].add(object if _loads_other_object(before) else kind)
         self.mentioned.update(code.co_names, (c for c in code.co_consts if isinstance(c, str)))

@@ -5,82 +5,88 @@ variable. Such a script may go on to load its best weights, or to convert its mo
 """
 
 import contextlib
+from enum import IntEnum
 from typing import Any
 
-from paceline._frameworks.base import Tensor
 from paceline._frameworks.hooks import hook_method, weak_hook
 from paceline._replica import copies
 from paceline._replica.replica import Replica
 
-_COMPARED_BYTES = 1024
+
+class _Kept(IntEnum):
+    NOTHING = 0
+    TENSORS = 1  # Pruning and conversions replace a model's tensors, and leave the old as they are.
+    VALUES = 2
 
 
 class LastUpdate:
-    """The state is copied just before a load or a conversion. With `copies_model`, the model is
-    also copied after each update, since nothing announces a change in place.
+    """The model is copied after each update, and the whole state just before a load.
 
-    That ends once the script has changed its weights and then trained on, as after a clamp. Such a
-    change is a part of its steps.
+    A copy goes before the next pass needs its memory. If the model has changed by then, as by a
+    clamp, that is a part of the script's steps, and less is kept from then on.
     """
 
-    def __init__(self, replica: Replica, copies_model: bool) -> None:
+    def __init__(self, replica: Replica) -> None:
         self._replica, self._framework = replica, replica.framework
-        self._copies_model = copies_model
+        self._kept = _Kept.VALUES
         self._parts: dict[str, Any] = {}
-        self._weights: list[bytes] = []
-        self._has_all_parts = self._changes_in_steps = False
-        self._calls: set[str] = set()
-        self._last_calls: set[str] = set()
+        self._marks: list[int] = []
+        self._updates = 0
+        self._has_loaded = self._loads_in_steps = False
         self._version = replica.version
-        names = self._framework.overwrite_names
         for owner in (replica.model, *replica.optimizers):
-            for name in names:
-                hook_method(owner, name, weak_hook(self._before_overwrite, name))
+            for name in self._framework.overwrite_names:
+                hook_method(owner, name, weak_hook(self._before_load))
+
+    @property
+    def changes_in_steps(self) -> bool:
+        return self._kept is not _Kept.VALUES
 
     def parts(self) -> dict[str, Any]:
         """Returns those that are to be saved in the place of the present ones."""
         return self._parts if self._version == self._replica.version else {}
 
     def drop(self) -> None:
-        self._parts, self._has_all_parts = {}, False
+        self._parts, self._marks = {}, []
 
     def after_update(self) -> None:
         self.drop()
-        if self._copies_model:
-            self._copy({"model"}, [])
+        self._updates += 1
+        self._loads_in_steps, self._has_loaded = self._has_loaded and self._updates > 1, False
+        if self._kept is not _Kept.NOTHING:
+            self._marks = self._read_marks()
+            self._keep(self._replica.state.values({"model"}), self._kept is _Kept.VALUES)
 
     def before_passes(self) -> None:
-        """The script trains on."""
-        if self._copies_model and self.parts():
-            self._changes_in_steps = self._weights != self._read_weights()
-        self._last_calls, self._calls = self._calls, set()
+        """The script trains on. Changes through `.data` are looked for in ever fewer steps."""
+        # A load that only some steps have, as on a plateau, is no reason to keep less.
+        may_tell = self._marks and self.parts() and (self._loads_in_steps or not self._has_loaded)
+        if may_tell and (self._updates.bit_count() == 1 or self._marks != self._read_marks()):
+            now = self._replica.state.values({"model"})["model"]
+            if not copies.have_equal_tensors(self._parts["model"], now, self._framework):
+                self._kept = _Kept(self._kept - 1)
         self.drop()
 
-    def _before_overwrite(self, name: str, *_: object) -> None:
-        """A call that comes in every step, as of `model.to(device)`, is not worth a copy."""
+    def _read_marks(self) -> list[int]:
+        return self._framework.versions_of(list(self._replica.weights.values()))
+
+    def _before_load(self, *_: object) -> None:
+        """A load that comes in every step is a part of it."""
         replica = self._replica
-        if replica.is_loading:
+        if replica.is_loading or self._has_loaded:
             return
-        self._calls.add(name)
-        if name not in self._last_calls and not (self._has_all_parts and self.parts()):
-            kept = self.parts()
-            self._copy(set(replica.state.parts), [] if self._copies_model else self._buffer_pairs())
-            self._parts, self._has_all_parts = self._parts | kept, True
+        self._has_loaded = True
+        if not self._loads_in_steps:
+            copied = self.parts() if self._kept is _Kept.VALUES else {}
+            others = replica.state.values(replica.state.parts.keys() - self.parts().keys())
+            self._keep(others | ({} if copied else self.parts()), True, to_host=True)
+            self._parts |= copied
 
-    def _buffer_pairs(self) -> list[tuple[Tensor, Tensor]]:
-        """A forward pass since the last step must not change the buffers that are saved."""
-        return [(each.place.find(), each.copy) for each in self._replica.buffers.combined]
-
-    def _copy(self, names: set[str], pairs: list[tuple[Tensor, Tensor]]) -> None:
-        if self._changes_in_steps:
-            return
+    def _keep(self, values: dict[str, Any], copies_values: bool, to_host: bool = False) -> None:
         self._version = self._replica.version
-        self._weights = self._read_weights() if self._copies_model else []
         # The frameworks raise RuntimeError for a lack of memory.
         with contextlib.suppress(MemoryError, RuntimeError):
-            values = copies.substituted(self._replica.state.values(names), self._framework, pairs)
-            self._parts = copies.copied(values, self._framework, to_host=True)
-
-    def _read_weights(self) -> list[bytes]:
-        weights = (each.tensor for each in self._replica.gradients.parameters)
-        return self._framework.bytes_of([e for e in weights if e.is_contiguous()], _COMPARED_BYTES)
+            if copies_values:
+                self._parts = copies.copied(values, self._framework, to_host)
+            else:
+                self._parts = copies.mapped(values, self._framework, lambda each: each.detach())

@@ -21,6 +21,7 @@ from paceline._script.source import Files
 _SETTINGS = {"lr", "weight_decay", "momentum", "betas"}
 _SETS_RATE = re.compile("(set|adjust|update|anneal|decay).*(lr|rate)|warm_?up", re.IGNORECASE)
 _OVERWRITES = re.compile("(copy|fill|zero|normal|uniform|bernoulli|random)_|(load|set)_state_dict")
+_IN_PLACE = re.compile("[a-z][a-z_]*[a-z]_")
 SEEDS = {"seed", "manual_seed", "set_state", "setstate"}
 # These iterators tell how many items they have left.
 _SCHEDULES = tuple(type(iter(each)) for each in ([0], (0,), range(0), np.empty(0)))
@@ -73,6 +74,22 @@ def _now(variable: Variable, values: dict[Variable, _Sources]) -> _Sources:
     return values.get(variable, frozenset([Source(variable)]))
 
 
+def _key_of(test: ast.expr, context: _Context) -> str:
+    return f"{id(context.scope)} {ast.dump(test)}"
+
+
+def _leaves(body: list[ast.stmt]) -> bool:
+    return bool(body) and isinstance(body[-1], ast.Continue | ast.Break | ast.Return | ast.Raise)
+
+
+def _tensor_behind(node: ast.expr | None) -> ast.expr | None:
+    """`x.data` and `x.resize_(2)` stand for `x`."""
+    if isinstance(node, ast.Attribute) and node.attr == "data":
+        return _tensor_behind(node.value)
+    is_call = isinstance(node, ast.Call) and _IN_PLACE.fullmatch(getattr(node.func, "attr", ""))
+    return _tensor_behind(getattr(getattr(node, "func", None), "value", None)) if is_call else node
+
+
 class Roles(NamedTuple):
     is_of_job: Callable[[Any], bool]
     """Tells the job's own objects, such as its model and its optimizers."""
@@ -121,6 +138,8 @@ class Flow:
             self._statements += 1
             if isinstance(statement, ast.If):
                 self._branch(statement, context)
+            elif isinstance(statement, ast.Match):
+                self._match(statement, context)
             elif isinstance(statement, ast.For | ast.While):
                 self._repeat(statement, context)
             elif isinstance(statement, ast.With | ast.Try):
@@ -150,7 +169,7 @@ class Flow:
     def _branch(self, branch: ast.If, context: _Context) -> None:
         tested, values = self._sources(branch.test, context), context.values
         conditions = context.conditions | {Source(variable, True) for variable, _ in tested}
-        test = f"{id(context.scope)} {ast.dump(branch.test)}"
+        test = _key_of(branch.test, context)
         if _names_in([branch.test], ast.Load) & context.indices:
             # As in `if index == 0`, where one side begins what the other goes on with.
             for name in _names_in(branch.body, ast.Store) & _names_in(branch.orelse, ast.Store):
@@ -161,6 +180,10 @@ class Flow:
             self._run(body, context._replace(values=side, conditions=conditions))
         changes = [{v: s for v, s in each.items() if s is not values.get(v)} for each in sides]
         self._under_test[test] = changes[0]
+        going_on = [not _leaves(branch.body), not _leaves(branch.orelse)]
+        if going_on.count(True) == 1:
+            values.update(changes[going_on.index(True)])
+            return
         passes = is_passing(branch.test, lambda node: self._varies(node, context))
         for variable in changes[0].keys() | changes[1].keys():
             # Any other condition is taken to go the same way from some step on, and several
@@ -169,6 +192,22 @@ class Flow:
             is_missed = passes if is_alone else Source(variable) in tested
             chosen = sides if is_missed else [each for each in changes if variable in each]
             values[variable] = _union(_now(variable, each) for each in chosen)
+
+    def _match(self, match: ast.Match, context: _Context) -> None:
+        """Its cases are taken to cover everything."""
+        subject, before = self._sources(match.subject, context), dict(context.values)
+        conditions = context.conditions | {Source(variable, True) for variable, _ in subject}
+        merged: dict[Variable, _Sources] = {}
+        for case in match.cases:
+            side = context._replace(values=dict(before), conditions=conditions)
+            for each in ast.walk(case.pattern):
+                if isinstance(each, ast.MatchAs | ast.MatchStar) and each.name:
+                    self._assign(ast.Name(each.name), [subject], side)
+            self._run(case.body, side)
+            for variable, sources in side.values.items():
+                if sources is not before.get(variable):
+                    merged[variable] = merged.get(variable, _NONE) | sources
+        context.values.update(merged)
 
     def _varies(self, node: ast.expr, context: _Context) -> bool:
         sources = self._sources(node, context._replace(values=dict(context.values)))
@@ -249,8 +288,12 @@ class Flow:
     def _sources(self, node: ast.AST, context: _Context) -> _Sources:
         if isinstance(node, ast.Call):
             return _union(self._call(node, context))
-        if isinstance(node, ast.Lambda):
+        if isinstance(node, ast.Lambda) or getattr(node, "attr", None) in ("device", "dtype"):
             return _NONE
+        if isinstance(node, ast.IfExp):
+            if_true = context.values | self._under_test.get(_key_of(node.test, context), {})
+            rest = (self._sources(each, context) for each in (node.test, node.orelse))
+            return self._sources(node.body, context._replace(values=if_true)) | _union(rest)
         if isinstance(node, ast.NamedExpr):
             self._assign(node.target, [self._sources(node.value, context)], context)
             return self._sources(node.target, context)
@@ -293,13 +336,21 @@ class Flow:
         if name == "backward" or sets_rate or (is_method and name in ("step", "set_lr")):
             self.reaching |= _union(given) | context.conditions
         overwrites = _OVERWRITES.fullmatch(name)
+        # A library's function fills its first argument, as in nn.init.normal_(x), or its `out`.
+        outputs = [each.value for each in call.keywords if each.arg == "out"]
+        if receiver is not None and inspect.ismodule(scope.value(receiver)):
+            outputs, receiver = outputs + call.args[:1] * bool(_IN_PLACE.fullmatch(name)), None
+        for output in outputs:
+            inputs = [each for node, each in zip(nodes, given, strict=False) if node is not output]
+            self._assign(_tensor_behind(output), inputs, context, _KEPT)
+            given = inputs
         if receiver is not None and overwrites:
-            self._assign(receiver, given, context, _KEPT)
+            self._assign(_tensor_behind(receiver), given, context, _KEPT)
         if name == "next" and nodes and isinstance(scope.value(nodes[0]), _SCHEDULES):
             self._assign(nodes[0], given, context, _KEPT)
         sources = _union(given) | self._sources(call.func, context)
         if receiver is not None and re.fullmatch("[a-z]+_", name) and not overwrites:
-            self._assign(receiver, [sources], context, _KEPT)
+            self._assign(_tensor_behind(receiver), [sources], context, _KEPT)
         return [sources]
 
     def _use_generator(

@@ -32,9 +32,17 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
         return {}
     copy = dict(own)
     # Before Python 3.13 the frame keeps this snapshot, and with it a micro-batch's memory.
-    if type(own) is dict and sys.gettrace() is None:
+    # A fourth reference to it is the script's, from locals().
+    if type(own) is dict and sys.gettrace() is None and sys.getrefcount(own) <= 3:
         own.clear()
     return copy
+
+
+def is_of_script(value: Any) -> bool:
+    """Tells whether the script has defined this function, or this object's class."""
+    name = value.__module__ if inspect.isfunction(value) else type(value).__module__
+    path = getattr(sys.modules.get(name), "__file__", "") or ""
+    return name != "builtins" and not any(each in path for each in _LIBRARIES)
 
 
 class Files:

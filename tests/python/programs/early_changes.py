@@ -48,8 +48,7 @@ class Script:
             for each in self.optimizer.state.values():
                 each["exp_avg"].mul_(0.5)
         if number == int(setting("once", -1)):
-            with kit.core.no_grad():
-                model.bias.add_(kit.core.ones([2]))
+            kit.clamp_unseen(model.bias, float(abs(kit.array(model.bias)).max()) / 2)
 
     def loss(self, rows):
         return ((self.model(rows) * self.model.scale + self.model.shift - 1) ** 2).mean()

@@ -1,7 +1,7 @@
 """A script that exits while its last step is open, after doing something to its model."""
 
 import copy
-import itertools
+import importlib
 
 import numpy as np
 from cues import setting, write_final
@@ -11,6 +11,7 @@ STEPS = 5
 kit = kit_of(setting("kit"))
 kit.seed(0)
 model = kit.nn.Sequential(kit.nn.Linear(3, 4), kit.BatchNorm(4), kit.nn.Linear(4, 1))
+kit.freeze(model[2].bias)
 optimizer = kit.sgd(model.parameters(), 0.05, 0.9)
 rows = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
 first = copy.deepcopy(model.state_dict())
@@ -19,8 +20,8 @@ first = copy.deepcopy(model.state_dict())
 def update():
     optimizer.step()
     kit.zero_grad(optimizer)
-    if setting("clamps"):
-        kit.clamp_unseen(model[0].weight, 0.3 - 0.01 * next(clamps))
+    if setting("follows"):
+        model[2].bias.add_(model[0].bias.detach().sum())
 
 
 def passed_on(items):
@@ -28,14 +29,16 @@ def passed_on(items):
         yield item
 
 
-clamps = itertools.count()
-if setting("way") == "wrapper":
+def train_in_own_loop():
     parallel = kit.api.DataParallel(model, optimizer)
     for _ in range(STEPS):
+        model.to("cpu")
         (parallel(kit.tensor(rows)) ** 2).mean().backward()
         parallel.apply_collective_grads()
         update()
-else:
+
+
+def train_as_job():
     job = kit.api.Job(model, optimizer, data=rows, batch_size=8, micro_batch=4, steps=100)
     kept = enumerate(passed_on(job.steps()))
     for _, step in kept:
@@ -44,13 +47,24 @@ else:
         update()
         if step.number == STEPS - 1:
             break
-write_final(weights=weights_of(kit, model))
-after = setting("after") if kit.api.rank() == 0 else None
-if after == "loads":
-    (model.load_state_dict if kit.name == "torch" else model.set_state_dict)(first)
-if after == "converts":
-    model.to(dtype=kit.core.float64)
-if after == "prunes":
-    kit.clamp_unseen(model[2].weight, 0)
-if after:
-    model(kit.tensor(rows.astype("float64" if after == "converts" else "float32")))
+    return kept
+
+
+def main():
+    kept = train_in_own_loop() if setting("way") == "wrapper" else train_as_job()
+    write_final(weights=weights_of(kit, model))
+    after = setting("after") if kit.api.rank() == 0 else None
+    if after == "loads":
+        (model.load_state_dict if kit.name == "torch" else model.set_state_dict)(first)
+    if after == "converts":
+        model.to(dtype=kit.core.float64)
+    if after == "masks":
+        importlib.import_module("torch.nn.utils.prune").l1_unstructured(model[0], "weight", 0.5)
+    if after == "prunes":
+        kit.clamp_unseen(model[2].weight, 0)
+    if after:
+        model(kit.tensor(rows.astype("float64" if after == "converts" else "float32")))
+    return kept if setting("way") == "kept" else None
+
+
+kept_until_exit = main()
