@@ -218,7 +218,8 @@ HARMLESS = {
         "inside": "if step.number % 2 == 0: extra = loss\nelse: continue\nloss = extra"
     },
     "same-test-in-an-expression": {
-        "inside": "if step.number < 3: extra = loss\nloss = loss + extra if step.number < 3 else loss"
+        "inside": "if step.number < 3: extra = loss\n"
+        "loss = loss + extra if step.number < 3 else loss"
     },
     "seeded-generator": {"inside": "dice.seed(random.random())\nloss *= dice.random()"},
     "seeded-for-the-step": {
