@@ -291,7 +291,7 @@ def test_wrong_arguments_are_refused_and_change_nothing(lab):
 def test_a_sum_and_a_broadcast_of_over_2_gib(lab, nodes, workers):
     count = 2**29 + 1001
     lines = [f"* allreduce count={count} lent=1", f"* broadcast count={count} peer=1"]
-    # It takes a minute of CPU time, and shares the cores with other long tests.
+    # It touches gigabytes, and shares the cores with other long tests.
     play(lab, *lines, nodes=nodes, workers=workers).wait(deadline=600)
     assert errors(lab, 0) == errors(lab, 1) == ["", ""]
 

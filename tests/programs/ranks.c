@@ -19,6 +19,7 @@ struct play {
     const char *line;
     pace_group *group;
     uint32_t rank, size, peer, salt;
+    pace_op op;
     size_t count, in_count, out_count;
     uint64_t gives[MOST_RANKS], takes[MOST_RANKS];
     int32_t *in, *out;
@@ -100,28 +101,28 @@ static size_t share(const struct play *play, uint32_t giver, uint32_t taker)
     return says(play->line, "alltoallv") ? play->count * ((giver + 2 * taker) % 3) : play->count;
 }
 
-static pace_op op_of(const struct play *play)
+static pace_op read_op(const char *line)
 {
-    if (is_word(text_of(play->line, "op"), "mean"))
+    if (is_word(text_of(line, "op"), "mean"))
         return PACE_MEAN;
-    return is_word(text_of(play->line, "op"), "max") ? PACE_MAX : PACE_SUM;
+    return is_word(text_of(line, "op"), "max") ? PACE_MAX : PACE_SUM;
 }
 
 /* A mean is of floats, which the arrays hold as their bits. */
 static int32_t element(const struct play *play, int32_t value, uint32_t divisor)
 {
-    if (op_of(play) == PACE_MEAN)
+    if (play->op == PACE_MEAN)
         memcpy(&value, &(float){(float)value / (float)divisor}, sizeof value);
     return value;
 }
 
 static int32_t combined(const struct play *play, size_t index)
 {
-    int32_t total = op_of(play) == PACE_MAX ? INT32_MIN : 0;
+    int32_t total = play->op == PACE_MAX ? INT32_MIN : 0;
     uint32_t absent[MOST_RANKS];
     for (uint32_t rank = 0; rank < play->size; rank++) {
         int32_t one = given(play, rank, index);
-        if (op_of(play) == PACE_MAX)
+        if (play->op == PACE_MAX)
             total = one > total ? one : total;
         else if (!names(text_of(play->line, "without"), rank))
             total += one;
@@ -192,16 +193,16 @@ static pace_status call(struct play *play, void *in, void *out)
     pace_group *group = play->group;
     pace_task **task = &play->task;
     pace_dtype type = is_word(text_of(line, "type"), "u32") ? PACE_U32 : PACE_I32;
-    if (op_of(play) == PACE_MEAN)
+    if (play->op == PACE_MEAN)
         type = PACE_F32;
     uint32_t tag = (uint32_t)number_of(line, "tag", 0);
     size_t count = play->count;
     if (says(line, "allreduce"))
-        return pace_allreduce(group, in, out, count, type, op_of(play), task);
+        return pace_allreduce(group, in, out, count, type, play->op, task);
     if (says(line, "reduce"))
-        return pace_reduce(group, in, out, count, type, op_of(play), play->peer, task);
+        return pace_reduce(group, in, out, count, type, play->op, play->peer, task);
     if (says(line, "reduce_scatter"))
-        return pace_reduce_scatter(group, in, out, count, type, op_of(play), task);
+        return pace_reduce_scatter(group, in, out, count, type, play->op, task);
     if (says(line, "broadcast"))
         return pace_broadcast(group, play->rank == play->peer ? in : out, count, type, play->peer,
                               task);
@@ -253,6 +254,7 @@ static void start(const char *line, pace_group *group, uint32_t repeat)
                           .size = pace_group_size(group),
                           .peer = (uint32_t)number_of(line, "peer", says(line, "receive") ? -1 : 0),
                           .salt = (uint32_t)number_of(line, "tag", 0) + repeat,
+                          .op = read_op(line),
                           .count = number_of(line, "count", 5)};
     measure(play);
     play->in = malloc((play->in_count + 1) * sizeof *play->in);
