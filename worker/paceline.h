@@ -290,6 +290,7 @@ typedef struct pace_batch {
     uint32_t first_slot, end_slot; /* This worker has the slots from the one up to the other. */
     bool sends_early;              /* What is added to this slot can leave before it ends. */
     uint8_t reserved[7];
+    uint64_t epoch; /* The step's, but for a batch that an async checkpoint had left unfinished. */
 } pace_batch;
 #define PACE_BATCH_INIT                                                                            \
     {                                                                                              \

@@ -76,13 +76,13 @@ def test_bad_settings_are_named(kit, settings, error, message):
         small_job(kit, **settings)
 
 
-def test_a_data_loader_is_refused_with_the_remedy(kit):
+def test_a_step_is_a_whole_number_of_a_data_loaders_batches(kit):
     class Numbers(kit.data.Dataset):
         def __len__(self):
             return 4
 
-    with pytest.raises(TypeError, match="every worker would read the same samples; give its data"):
-        small_job(kit, data=kit.data.DataLoader(Numbers()))
+    with pytest.raises(ValueError, match="batch_size is 8, and each pass has 3 samples"):
+        small_job(kit, data=kit.data.DataLoader(Numbers(), batch_size=3))
 
 
 def draws(kit):

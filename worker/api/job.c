@@ -21,7 +21,7 @@ SAME(PACE_DATA, TOPIC_DATA);
 ENDS_WITH(pace_options, wait_ms);
 ENDS_WITH(pace_entry, reserved);
 ENDS_WITH(pace_step, reserved);
-ENDS_WITH(pace_batch, reserved);
+ENDS_WITH(pace_batch, epoch);
 ENDS_WITH(pace_result, staleness);
 ENDS_WITH(pace_optimizer, lr_decay);
 ENDS_WITH(pace_parameter, reserved);

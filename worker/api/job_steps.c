@@ -290,7 +290,8 @@ static pace_status give_batch(pace_job *job, uint64_t step, uint32_t slot, uint6
                       .seed = sampler_slot_seed(&job->spec, step, slot),
                       .first_slot = job->loop.assign.slots.begin,
                       .end_slot = job->loop.assign.slots.end,
-                      .sends_early = indices != job->peeked && job->loop.early_sender.number != 0};
+                      .sends_early = indices != job->peeked && job->loop.early_sender.number != 0,
+                      .epoch = step / spec_steps_per_epoch(&job->spec)};
     return job_give_struct(job, &out, sizeof out, batch);
 }
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
 from paceline._api.arguments import checked_metric, optional_count, warn_of_lone_samples
+from paceline._api.data_arguments import DataArguments
 from paceline._api.outer_loop import OuterLoop, Steps
 from paceline._api.step import Step
 from paceline._binding import abi
@@ -32,6 +33,9 @@ class Job:
     `data` is anything with `__len__` and `__getitem__`. `batch_size` counts the samples of a step
     over all workers, and `micro_batch` those of one forward pass. Give `epochs`, `steps` or both.
     Any other iterable is a stream of this worker's own batches.
+
+    A `sampler` or a `batch_sampler` gives the order over all workers, and the latter's batches are
+    the passes. `data` may also be a DataLoader, whose batch size is that of a pass.
 
     `optimizer` and `scheduler` may be lists. Their `state_dict()`s are saved and copied to joiners,
     with those of the model, the `scaler` and each object in `state`.
@@ -62,6 +66,8 @@ class Job:
         loaders: int = 0,
         scaler: Any = None,
         state: Mapping[str, Any] | None = None,
+        sampler: Any = None,
+        batch_sampler: Any = None,
         buffers: Mapping[str, str] | None = None,
     ) -> None:
         check_launcher(type(self)._guard_groups())
@@ -70,8 +76,21 @@ class Job:
             raise TypeError("the job has no optimizer; give one, or a list of them")
         self._seed = checked_integer("seed", seed, least=0)
         epoch_count, limit = optional_count("epochs", epochs), optional_count("steps", steps)
+        given = DataArguments(
+            data,
+            optional_count("batch_size", batch_size, 32),
+            optional_count("micro_batch", micro_batch, 32),
+            shuffle,
+            drop_last,
+            collate,
+            checked_integer("loaders", loaders, least=0, bits=10),
+            sampler,
+            batch_sampler,
+        )
+        given.take_apart(framework)
         source: Source
-        if is_stream(data, framework):
+        sizes, of_data = None, []
+        if is_stream(given.data, framework, given.has_sampler):
             if batch_size or micro_batch or loaders:
                 warnings.warn(
                     "batch_size, micro_batch and loaders have no effect on a stream, whose items "
@@ -81,21 +100,21 @@ class Job:
             handle = Handle(stream=True, steps=limit, seed=self._seed)
             source = Stream(handle, framework, data, collate, epoch_count or 1, self._seed)
         else:
-            if batch_size is None:
-                raise TypeError("batch_size is missing; give the samples of a step, on all workers")
+            slots = given.slots(framework, self._seed)
+            sizes = given.sizes() if slots is None else slots.sizes
             handle = Handle(
-                samples=len(data),
-                batch_size=optional_count("batch_size", batch_size, 32),
-                micro_batch=optional_count("micro_batch", micro_batch, 32),
+                **sizes._asdict(),
                 epochs=epoch_count,
                 steps=limit,
                 seed=self._seed,
-                in_order=not shuffle,
-                drop_last=drop_last,
+                in_order=slots is not None or not given.shuffle,
+                drop_last=given.drop_last,
             )
-            loaders = checked_integer("loaders", loaders, least=0, bits=10)
-            collate = collate or framework.collate
-            source = Samples(handle, framework, data, collate, loaders, self._seed)
+            collate = given.collate or framework.collate
+            source = Samples(
+                handle, framework, given.data, collate, given.loaders, self._seed, slots
+            )
+            of_data = [given.data, *([slots.order.sampler] if slots else [])]
         self._handle = handle
         fail_job_on_refusal(handle)
         if state and handle.is_async:
@@ -103,13 +122,11 @@ class Job:
         rules = {} if buffers is None else buffers
         replica = Replica(handle, framework, model, optimizer, scheduler, scaler, state, rules)
         ps = PsReplica(replica, self._optimizer_mapping) if handle.is_async else None
-        if isinstance(source, Samples):
-            warn_of_lone_samples(replica, len(data), batch_size or 0, drop_last)
-        has_one_slot = isinstance(source, Samples) and (micro_batch or 1) == batch_size
+        if sizes is not None:
+            warn_of_lone_samples(replica, sizes.samples, sizes.batch_size, given.drop_last)
+        has_one_slot = sizes is not None and (sizes.micro_batch or 1) == sizes.batch_size
         self._engine = Engine(replica, source, ps)
-        self._guards = Guards(
-            self._engine, has_one_slot, data if isinstance(source, Samples) else None
-        )
+        self._guards = Guards(self._engine, has_one_slot, of_data)
         self._loop = OuterLoop(self._engine, self._guards)
 
     @property

@@ -135,6 +135,7 @@ class Batch(Struct):
         ("end_slot", c_uint32),
         ("sends_early", c_bool),
         ("reserved", c_uint8 * 7),
+        ("epoch", c_uint64),
     )
 
 

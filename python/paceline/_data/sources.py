@@ -6,12 +6,13 @@ from typing import Any
 
 from paceline._binding import abi
 from paceline._binding.handle import Handle
-from paceline._data import rng
+from paceline._data import orders, rng
 from paceline._data.digest import digest
 from paceline._data.epochs import Epochs
 from paceline._data.generators import own_generators
 from paceline._data.loaders import PREFETCH_DEPTH, Loaders, Request
 from paceline._data.rng import Purpose
+from paceline._data.slots import Slots
 from paceline._errors import Refusal
 from paceline._frameworks.base import Framework, Stateful
 
@@ -20,15 +21,12 @@ Collate = Callable[[Any], Any]
 EPOCH_PART = "(epoch of the data)"
 
 
-def is_stream(data: Any, framework: Framework) -> bool:
-    if framework.is_loader(data):
-        raise TypeError(
-            "data is a DataLoader, with which every worker would read the same samples; give "
-            "its dataset as data, and batch_size, collate and loaders to the Job"
-        )
+def is_stream(data: Any, framework: Framework, has_sampler: bool = False) -> bool:
+    if has_sampler and (framework.is_iterable_dataset(data) or not hasattr(data, "__getitem__")):
+        raise TypeError("a sampler needs data with __getitem__, and this is a stream; leave it out")
     if framework.is_iterable_dataset(data):
         return True
-    if hasattr(data, "__len__") and hasattr(data, "__getitem__"):
+    if has_sampler or (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         return False
     if isinstance(data, Iterable):
         return True
@@ -41,8 +39,8 @@ def is_stream(data: Any, framework: Framework) -> bool:
 class Source:
     """The engine's interface to the data."""
 
-    def parts(self) -> dict[str, Stateful]:
-        """Returns what the data adds to the state."""
+    def parts(self, owners: list[Any]) -> dict[str, Stateful]:
+        """Returns what the data adds to the state, which has these objects."""
         return {}
 
     def describe(self) -> None:
@@ -55,7 +53,11 @@ class Source:
         """Is called once the step is known, before the script sees it."""
 
     def fetch(self, step: abi.Step, batch: abi.Batch) -> tuple[Any, list[int] | None]:
+        """Returns a slot's data and indices. A slot without indices is empty."""
         raise NotImplementedError
+
+    def before_update(self, step: abi.Step) -> None:
+        """Is called on every worker, in a step that has a result."""
 
     def acknowledge(self, counted: bool) -> None:
         """Says whether the step's result holds the batch that was fetched."""
@@ -64,8 +66,9 @@ class Source:
         """Is called when the job has ended."""
 
 
-def _request_for(step: int, batch: abi.Batch) -> Request:
-    return Request(step, batch.slot, batch.seed, batch.indices[: batch.count])
+def _length_of(data: Any) -> int | None:
+    """With a sampler the data needs none."""
+    return len(data) if hasattr(data, "__len__") else None
 
 
 def _samples_of(data: Any, indices: list[int]) -> Any:
@@ -83,6 +86,7 @@ class Samples(Source):
         collate: Collate,
         loaders: int,
         seed: int = 0,
+        slots: Slots | None = None,
     ) -> None:
         self._generators = own_generators({"data": data, "collate": collate}, framework)
 
@@ -92,27 +96,32 @@ class Samples(Source):
             return collate(_samples_of(data, request.indices))
 
         self._handle, self._framework = handle, framework
-        self._data, self._length, self._seed = data, len(data), seed
+        self._data, self._length, self._seed = data, _length_of(data), seed
+        self._slots = slots
         self._load = load
         self._epochs = Epochs(data)
         self._epoch: int | None = None
         self._loaders = Loaders(loaders, load, framework)
 
-    def parts(self) -> dict[str, Stateful]:
+    def parts(self, owners: list[Any]) -> dict[str, Stateful]:
         state = self._epochs.state()
-        return {} if state is None else {EPOCH_PART: state}
+        parts = {} if state is None else {EPOCH_PART: state}
+        if self._slots is not None and not self._handle.is_async:
+            parts[orders.PART] = self._slots.order.part(owners)
+        return parts
 
     def describe(self) -> None:
         framework = self._framework
+        keys = range(self._length or 0) if self._slots is None else self._slots.order.some_keys()
 
-        def load(index: int) -> Any:
-            rng.seed_all(framework, index, Purpose.PROBE)
-            return _samples_of(self._data, [index])
+        def load(number: int) -> Any:
+            rng.seed_all(framework, number, Purpose.PROBE)
+            return _samples_of(self._data, [keys[number]])
 
         def probe(_: Request) -> str:
             with rng.preserved(framework):
                 self._tell_epoch(0)
-                return digest(self._length, load, framework)
+                return digest(len(keys), load, framework)
 
         # Samples are read where the steps will read them, so that no open file is shared by a fork.
         loaders = Loaders(min(self._loaders.count, 1), probe, framework)
@@ -122,6 +131,9 @@ class Samples(Source):
         if loaders.has_given_up:
             self._loaders.give_up()
         self._handle.describe(abi.Topic.DATA, "samples", text)
+        if self._slots is not None:
+            what = "a digest of the sampler's first epoch"
+            self._handle.describe(abi.Topic.SETTING, what, self._slots.order.first_digest)
 
     def _tell_epoch(self, epoch: int) -> None:
         rng.seed_all(self._framework, self._seed, Purpose.EPOCH, epoch)
@@ -136,15 +148,27 @@ class Samples(Source):
             self._tell_epoch(step.epoch)
 
     def fetch(self, step: abi.Step, batch: abi.Batch) -> tuple[Any, list[int] | None]:
-        if batch.slot == batch.first_slot and (length := len(self._data)) != self._length:
+        if batch.slot == batch.first_slot and (length := _length_of(self._data)) != self._length:
             raise Refusal(
                 f"the data had {self._length} samples when the job was made, and now has {length}; "
                 "keep its length fixed, or export the weights and start a new job from those"
             )
-        request = _request_for(step.number, batch)
+        request = self._request_for(step.number, batch)
+        if not request.indices:
+            return None, []
         if self._loaders.count == 0:
             return self._load(request), request.indices
         return self._loaders.get([request, *self._upcoming(step, batch)]), request.indices
+
+    def _request_for(self, step: int, batch: abi.Batch) -> Request:
+        indices = batch.indices[: batch.count]
+        if self._slots is not None:
+            indices = self._slots.indices(batch.epoch, indices)
+        return Request(step, batch.slot, batch.seed, indices)
+
+    def before_update(self, step: abi.Step) -> None:
+        if self._slots is not None and not self._handle.is_async:
+            self._slots.order.commit(step.epoch)
 
     def _upcoming(self, step: abi.Step, batch: abi.Batch) -> Iterator[Request]:
         """A worker usually keeps its slots from step to step. In async mode its next is unknown."""
@@ -155,8 +179,11 @@ class Samples(Source):
                 return
             if slot == batch.end_slot:
                 number, slot = number + 1, batch.first_slot
-            if self._handle.call(abi.pace_peek_batch, number, slot, peeked) == abi.OK:
-                yield _request_for(number, peeked)
+            is_there = self._handle.call(abi.pace_peek_batch, number, slot, peeked) == abi.OK
+            # The next epoch has new loaders, and the script may yet change its sampler.
+            if is_there and peeked.epoch == batch.epoch:
+                request = self._request_for(number, peeked)
+                yield from [request] if request.indices else []
 
     def close(self) -> None:
         self._loaders.close()

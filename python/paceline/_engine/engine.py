@@ -77,7 +77,7 @@ class Engine:
         self._last_loss = math.nan
         if self._computes_ahead:
             replica.buffers.snapshot()
-        replica.state.parts |= self._source.parts()
+        replica.state.parts |= self._source.parts(replica.owners)
         if is_supervised():
             replica.settings.describe()
             self._source.describe()
@@ -124,14 +124,15 @@ class Engine:
         """
         step, batch = self._current_step(), self._batch
         self._end_pass()
-        if not self.waiter.wait(abi.pace_next_batch, batch):
-            return None
-        if self._computes_ahead:
-            return MicroBatch(None, None)
-        data, indices = self._source.fetch(step.info, batch)
-        self._pass = _Pass(batch.sends_early and self._early.is_useful)
-        self._seed(batch.seed, Purpose.COMPUTE)
-        return MicroBatch(data, indices)
+        while self.waiter.wait(abi.pace_next_batch, batch):
+            if self._computes_ahead:
+                return MicroBatch(None, None)
+            data, indices = self._source.fetch(step.info, batch)
+            if indices is None or indices:
+                self._pass = _Pass(batch.sends_early and self._early.is_useful)
+                self._seed(batch.seed, Purpose.COMPUTE)
+                return MicroBatch(data, indices)
+        return None
 
     @contextlib.contextmanager
     def backward(self, loss: Tensor, weight: float) -> Iterator[None]:
@@ -189,6 +190,7 @@ class Engine:
         if result.discarded:
             step.phase = Phase.DISCARDED
             return False
+        self._source.before_update(step.info)
         replica.zeroed.after_result(replica.gradients.read_result())
         replica.buffers.read_result()
         if self._computes_ahead:

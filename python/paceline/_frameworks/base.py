@@ -47,6 +47,7 @@ class GradientWrapper:
 
 class Framework(ABC):
     module_class: type
+    data_module: object
     zero_grad_names: tuple[str, ...]
     load_names: tuple[str, ...]
     overwrite_names: tuple[str, ...]
@@ -327,6 +328,15 @@ class Framework(ABC):
 
     @abstractmethod
     def is_loader(self, data: object) -> bool: ...
+
+    def stock_name_of(self, sampler: object) -> str | None:
+        """Names the class of one of the framework's own samplers, and not of a subclass."""
+        name = type(sampler).__name__
+        return name if getattr(self.data_module, name, None) is type(sampler) else None
+
+    @abstractmethod
+    def collate_of(self, loader: Any) -> Callable[[Any], Any]:
+        """Returns a function that makes of some samples what the DataLoader would."""
 
     @abstractmethod
     def is_iterable_dataset(self, data: object) -> bool: ...

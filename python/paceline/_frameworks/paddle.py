@@ -64,6 +64,7 @@ def _to_tensors(data: Any) -> Any:
 class Paddle(Framework):
     module_class = paddle.nn.Layer
     zero_grad_names = ("clear_grad", "clear_gradients")
+    data_module = paddle.io
     overwrite_names = ("set_state_dict", "set_dict", "load_dict")
     hooks_may_raise = False
     has_outer_schedulers = False
@@ -412,6 +413,10 @@ class Paddle(Framework):
 
     def is_loader(self, data: object) -> bool:
         return isinstance(data, paddle.io.DataLoader)
+
+    def collate_of(self, loader: Any) -> Callable[[Any], Any]:
+        collate = loader.collate_fn or default_collate_fn
+        return lambda samples: _to_tensors(collate(samples))
 
     def is_iterable_dataset(self, data: object) -> bool:
         return isinstance(data, paddle.io.IterableDataset)

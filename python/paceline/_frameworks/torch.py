@@ -29,6 +29,7 @@ def _device(gpu: int | None) -> str:
 
 class Torch(Framework):
     module_class = nn.Module
+    data_module = torch.utils.data
     zero_grad_names = ("zero_grad",)
     hooks_may_raise = True
     has_outer_schedulers = True
@@ -313,6 +314,10 @@ class Torch(Framework):
 
     def is_loader(self, data: object) -> bool:
         return isinstance(data, DataLoader)
+
+    def collate_of(self, loader: Any) -> Callable[[Any], Any]:
+        collate: Callable[[Any], Any] = loader.collate_fn
+        return collate
 
     def is_iterable_dataset(self, data: object) -> bool:
         return isinstance(data, IterableDataset)

@@ -35,8 +35,8 @@ _MOST_MODES = 64
 class Guards:
     """The hooks do nothing outside a step, or once this object has been dropped."""
 
-    def __init__(self, engine: Engine, has_one_slot: bool, dataset: object) -> None:
-        """`dataset` is None for a stream."""
+    def __init__(self, engine: Engine, has_one_slot: bool, of_data: list[object]) -> None:
+        """`of_data` has the dataset and its sampler, and nothing for a stream."""
         replica = engine.replica
         self._engine = engine
         self._replica = replica
@@ -49,9 +49,9 @@ class Guards:
         self._leaves = Leaves(replica)
         self._attributes = AttributeGuard(replica)
         self._outsiders = Outsiders(replica)
-        self._variables = Variables(replica, dataset)
+        self._variables = Variables(replica, of_data)
         self._constants = Constants(replica)
-        self._has_dataset = dataset is not None
+        self._has_dataset = bool(of_data)
         self._updates = Updates(replica)
         self._unscaled = 0
         self._scaled: weakref.ref[Tensor] | None = None

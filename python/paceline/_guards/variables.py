@@ -42,8 +42,8 @@ def _tell_members(replica: Replica) -> Callable[[Any], bool]:
 
 
 class Variables:
-    def __init__(self, replica: Replica, dataset: object) -> None:
-        self._replica, self._dataset = replica, dataset
+    def __init__(self, replica: Replica, of_data: list[object]) -> None:
+        self._replica, self._of_data = replica, of_data
         self._is_of_job = _tell_members(replica)
         # Each comes with whether it passes between micro-batches.
         self._suspects: dict[Variable, bool] = {}
@@ -139,8 +139,8 @@ class Variables:
         return self._replica.framework.state_of_generator(value) is not None
 
     def _is_of_data(self, variable: Variable) -> bool:
-        """It is an attribute of the dataset or of its transform, other than its epoch."""
-        datasets = list(wrapped_in(self._dataset))
+        """It is an attribute of the dataset, its transform or its sampler, other than its epoch."""
+        datasets = [inner for each in self._of_data for inner in wrapped_in(each)]
         parts = (part for each in datasets for part in getattr(each, "__dict__", {}).values())
         is_inside = any(variable.holder is each for each in (*datasets, *parts))
         return is_inside and variable.key not in EPOCH_NAMES

@@ -1,0 +1,145 @@
+"""Reads the arguments of a Job that describe indexable data, and those of a DataLoader."""
+
+import functools
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from paceline._binding.handle import checked_integer
+from paceline._data.orders import Order
+from paceline._data.slots import BatchSlots, SampleSlots, Sizes, Slots
+from paceline._data.sources import Collate
+from paceline._frameworks.base import Framework
+from paceline._process.environment import world_size
+
+
+@dataclass
+class DataArguments:
+    data: Any
+    batch_size: int
+    """0 if it was left out, as is `micro_batch`."""
+    micro_batch: int
+    shuffle: bool
+    drop_last: bool
+    collate: Collate | None
+    loaders: int
+    sampler: Any
+    batch_sampler: Any
+
+    @property
+    def has_sampler(self) -> bool:
+        return self.sampler is not None or self.batch_sampler is not None
+
+    def take_apart(self, framework: Framework) -> None:
+        """Replaces a DataLoader, and a sampler that the job can stand in for, by its settings."""
+        if framework.is_loader(self.data):
+            self._take_loader(framework)
+        if self.sampler is not None and self.batch_sampler is not None:
+            raise TypeError("the job has both sampler and batch_sampler; give one of them")
+        if (batches := self.batch_sampler) is not None:
+            if self.micro_batch not in (0, getattr(batches, "batch_size", None)):
+                raise ValueError(
+                    "micro_batch differs from the size of the given batches, which are the "
+                    "passes; leave it out"
+                )
+            self._take_batch_sampler(framework)
+        kind = framework.stock_name_of(self.sampler)
+        if kind == "DistributedSampler" and len(self.sampler.dataset) == len(self.data):
+            self.shuffle, self.sampler = self.sampler.shuffle, None
+        elif kind in ("SequentialSampler", "SequenceSampler", "RandomSampler"):
+            is_all = len(self.sampler) == len(self.sampler.data_source) == len(self.data)
+            if is_all and not getattr(self.sampler, "replacement", False):
+                self.shuffle, self.sampler = kind == "RandomSampler", None
+
+    def _take_loader(self, framework: Framework) -> None:
+        loader = self.data
+        if self.has_sampler:
+            raise TypeError(
+                "data is a DataLoader, which has its own sampler; give the job no other"
+            )
+        if framework.is_iterable_dataset(loader.dataset):
+            raise TypeError(
+                "data is a DataLoader over a stream, with which every worker would read the same "
+                "samples; give an iterable of this worker's own batches"
+            )
+        if loader.batch_sampler is None:
+            raise TypeError(
+                "data is a DataLoader without a batch size; give it one, or give its dataset and "
+                "a batch_sampler to the job"
+            )
+        if (start := loader.worker_init_fn) is not None and not _only_seeds(start):
+            raise TypeError(
+                "data is a DataLoader with a worker_init_fn, which the job's loaders would not "
+                "call; leave it out, and let the dataset open its files at their first use"
+            )
+        self.data, self.batch_sampler = loader.dataset, loader.batch_sampler
+        self.collate = self.collate or framework.collate_of(loader)
+        self.loaders = self.loaders or loader.num_workers
+
+    def _take_batch_sampler(self, framework: Framework) -> None:
+        batches, kind = self.batch_sampler, framework.stock_name_of(self.batch_sampler)
+        is_distributed = kind == "DistributedBatchSampler" and len(batches.dataset) == len(
+            self.data
+        )
+        if kind != "BatchSampler" and not is_distributed:
+            return
+        self.micro_batch = checked_integer("the batch size", batches.batch_size, bits=32)
+        self.sampler, self.batch_sampler = None if is_distributed else batches.sampler, None
+        self.shuffle = batches.shuffle if is_distributed else self.shuffle
+        self.drop_last |= batches.drop_last
+        self.batch_size = self.batch_size or _one_pass(self.micro_batch)
+        if self.batch_size % self.micro_batch:
+            raise ValueError(
+                f"batch_size is {self.batch_size}, and each pass has {self.micro_batch} samples; "
+                "give a multiple of that, for the samples of a step on all workers"
+            )
+
+    def slots(self, framework: Framework, seed: int) -> Slots | None:
+        """None if the library's own order is wanted."""
+        has_batches = self.batch_sampler is not None
+        if not (has_batches or self.batch_size):
+            raise TypeError("batch_size is missing; give the samples of a step, on all workers")
+        if (sampler := self.batch_sampler if has_batches else self.sampler) is None:
+            return None
+        _check_sampler(sampler)
+        order = Order(sampler, has_batches, self.data, framework, seed)
+        if order.length == 0:
+            raise ValueError("the sampler gives nothing; check the data")
+        if not has_batches:
+            return SampleSlots(order, self.batch_size, self.micro_batch)
+        return BatchSlots(order, self.batch_size or _one_pass(order.batch_size), self.drop_last)
+
+    def sizes(self) -> Sizes:
+        return Sizes(len(self.data), self.batch_size, self.micro_batch)
+
+
+def _one_pass(size: int) -> int:
+    if world_size() > 1:
+        warnings.warn(
+            f"without batch_size a step is one batch of {size}, which one worker computes; give "
+            "the samples of a step on all workers",
+            stacklevel=5,
+        )
+    return size
+
+
+def _only_seeds(function: Any) -> bool:
+    """The job seeds the loaders itself."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    names = getattr(getattr(function, "__code__", None), "co_names", ())
+    return any("seed" in name.lower() for name in names) and "dataset" not in names
+
+
+def _check_sampler(sampler: Any) -> None:
+    if not hasattr(sampler, "__iter__") or hasattr(sampler, "__next__"):
+        raise TypeError(
+            f"the sampler is a {type(sampler).__name__}; give one whose __iter__ starts an epoch"
+        )
+    for each in (sampler, getattr(sampler, "sampler", None)):
+        for name in ("num_replicas", "world_size", "nranks"):
+            if isinstance(count := getattr(each, name, None), int) and count > 1:
+                raise ValueError(
+                    f"the sampler has {name}={count}, so it gives only one rank's samples; make "
+                    "it for one rank, since the job shares its order among the workers"
+                )
