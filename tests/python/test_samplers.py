@@ -1,6 +1,7 @@
 """Samplers, batch samplers and DataLoaders give one order for all workers."""
 
 import collections
+import itertools
 import os
 import random
 
@@ -118,6 +119,11 @@ class Growing:
         return iter(range(self.length))
 
 
+class Endless:
+    def __iter__(self):
+        return itertools.repeat(0)
+
+
 class OfOneRank(list):
     num_replicas = 2
 
@@ -127,6 +133,7 @@ class OfOneRank(list):
     [
         ({"sampler": Unseeded()}, Refusal, "another order each time"),
         ({"sampler": Growing()}, Refusal, "9 samples in epoch 1, and 8 in the first"),
+        ({"sampler": Endless()}, Refusal, "seems to have no end"),
         ({"sampler": OfOneRank([0])}, ValueError, "only one rank's samples"),
         ({"sampler": iter([0])}, TypeError, "__iter__ starts an epoch"),
         ({"sampler": []}, ValueError, "gives nothing"),
@@ -140,13 +147,74 @@ def test_what_cannot_give_one_order_is_refused(torch_kit, settings, error, messa
         passes_of(torch_kit, **settings)
 
 
-def test_a_sampler_that_has_changed_outside_the_state_cannot_go_on_with_its_epoch(torch_kit):
-    sampler = list(range(24))
-    job, *_ = small_job(torch_kit, data=range(24), sampler=sampler)
+@pytest.mark.parametrize("kind", [int, str])
+def test_an_epoch_goes_on_in_its_order_or_not_at_all(torch_kit, kind):
+    sampler = list(map(kind, range(24)))
+    job, *_ = small_job(torch_kit, data=dict.fromkeys(sampler, 0), sampler=sampler)
     part = job._engine.replica.state.parts["(order of the data)"]
     steps = job.steps()
     list(next(steps))
     sampler.reverse()
     part.set(part.get())
-    with pytest.raises(Refusal, match="another order for epoch 0"):
-        list(next(steps))
+    if kind is int:
+        assert [n for batch in next(steps) for n in batch.indices] == list(range(8, 16))
+    else:
+        with pytest.raises(Refusal, match="another order for epoch 0"):
+            list(next(steps))
+
+
+class Curriculum:
+    """It counts its epochs, though the first two look alike."""
+
+    def __init__(self):
+        self.epochs, self.shift = 0, 0
+
+    def __iter__(self):
+        self.epochs += 1
+        return iter([self.shift + self.epochs // 3] * 8)
+
+
+def test_a_sampler_that_counts_its_epochs_still_follows_the_script(torch_kit):
+    sampler, seen = Curriculum(), []
+    job, *_ = small_job(torch_kit, data=range(50), sampler=sampler, steps=6)
+    for step in job.steps():
+        sampler.shift = 10 * (step.epoch // 2)
+        seen += {index for batch in step for index in batch.indices}
+    assert seen == [0, 0, 11, 11, 21, 22]
+
+
+def test_epochs_of_more_or_fewer_batches_have_them_all_and_no_empty_step(torch_kit):
+    class Uneven:
+        def set_epoch(self, epoch):
+            self.count = [6, 6, 6, 6, 3, 11][epoch]
+
+        def __iter__(self):
+            return (list(each) for each in np.array_split(np.arange(21), self.count))
+
+    steps = passes_of(torch_kit, batch_sampler=Uneven(), batch_size=None, epochs=6)
+    assert all(steps)
+    assert sorted(flat(steps)) == sorted([*range(21)] * 6)
+
+
+def test_a_loader_whose_own_code_would_not_run_is_refused(torch_kit):
+    class Scaled(torch_kit.data.DataLoader):
+        def __iter__(self):
+            return (each / 255 for each in super().__iter__())
+
+    def start(number):
+        random.seed(number)
+        os.chdir("/")
+
+    with pytest.raises(TypeError, match="with its own __iter__"):
+        passes_of(torch_kit, data=Scaled(range(24), 4))
+    with pytest.raises(TypeError, match="with a worker_init_fn"):
+        passes_of(torch_kit, data=torch_kit.data.DataLoader(range(24), 4, worker_init_fn=start))
+    seeded = torch_kit.data.DataLoader(range(24), 4, worker_init_fn=np.random.seed)
+    assert flat(passes_of(torch_kit, data=seeded)) == [*range(24)] * 2
+
+
+def test_in_async_mode_each_drawn_sample_counts_once(lab, torch_kit):
+    settings = {"program": program("sampled"), "kit": "torch", "way": "budget"}
+    lab.run("--mode", "async", "--servers", 1, workers=2, **settings).wait()
+    for final in lab.take_finals().values():
+        assert final["counts"] == [sampled.EPOCHS] * sampled.SAMPLES

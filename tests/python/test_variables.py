@@ -72,6 +72,10 @@ weights = iter(range(99))
 import random, numpy as np
 core, init = kit.core, getattr(kit.nn, "init", None)
 rng, dice = np.random.default_rng(0), random.Random(0)
+def anneal(number):
+    if uses_rnn:
+        settings['beta'] = number / 100
+        return
 def noise(source): return float(source.normal())
 n = kept = total = extra = 0
 w, best, last, hidden, uses_rnn = 1.0, 9.0, -1, None, True
@@ -221,6 +225,7 @@ HARMLESS = {
         "inside": "if step.number < 3: extra = loss\n"
         "loss = loss + extra if step.number < 3 else loss"
     },
+    "early-return": {"before": "anneal(step.number)", "inside": "loss *= settings['beta']"},
     "seeded-generator": {"inside": "dice.seed(random.random())\nloss *= dice.random()"},
     "seeded-for-the-step": {
         "before": "dice.seed(step.number)\nw = dice.random()",
@@ -313,19 +318,23 @@ def test_the_scripts_own_generators_are_seeded_for_each_slot_and_step(torch_kit)
     torch = torch_kit.core
 
     def draws(seed):
-        job, model, _ = small_job(torch_kit)
-        model.source = torch.Generator().manual_seed(seed)
+        model = torch.nn.Linear(3, 2)
+        model.blocks = torch.nn.Sequential(
+            torch.nn.Sequential(torch.nn.Sequential(torch.nn.Tanh()))
+        )
+        model.blocks[0][0][0].source = torch.Generator().manual_seed(seed)
+        job, *_ = small_job(torch_kit, model)
         transforms, rng, drawn = [random.Random(seed)], np.random.default_rng(seed), []
         for step in job.steps():
             for _ in step:
-                drawn += [torch.rand(1, generator=model.source).item()]
+                drawn += [torch.rand(1, generator=model.blocks[0][0][0].source).item()]
                 drawn += [each.random() for each in transforms]
-            drawn.append(rng.random())
+            drawn += [*job.map(lambda _: rng.random(), 2), rng.random()]
         return drawn
 
     first = draws(0)
     assert first == draws(1)
-    assert len(set(first)) == 21
+    assert len(set(first)) == 27
 
 
 @pytest.mark.parametrize(

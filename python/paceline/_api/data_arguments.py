@@ -12,6 +12,9 @@ from paceline._data.sources import Collate
 from paceline._frameworks.base import Framework
 from paceline._process.environment import world_size
 
+_SEEDING_NAMES = {"torch", "paddle", "np", "numpy", "random", "utils", "data", "io", "cuda", "id"}
+_SEEDING_NAMES |= {"get_worker_info", "get_state", "int", "args", "rank", "get_rank"}
+
 
 @dataclass
 class DataArguments:
@@ -61,6 +64,11 @@ class DataArguments:
             raise TypeError(
                 "data is a DataLoader over a stream, with which every worker would read the same "
                 "samples; give an iterable of this worker's own batches"
+            )
+        if type(loader).__iter__ is not framework.data_module.DataLoader.__iter__:
+            raise TypeError(
+                f"data is a {type(loader).__name__} with its own __iter__, which the job would not "
+                "call; give a plain DataLoader, and change the batches in its collate_fn"
             )
         if loader.batch_sampler is None:
             raise TypeError(
@@ -127,8 +135,9 @@ def _only_seeds(function: Any) -> bool:
     """The job seeds the loaders itself."""
     while isinstance(function, functools.partial):
         function = function.func
-    names = getattr(getattr(function, "__code__", None), "co_names", ())
-    return any("seed" in name.lower() for name in names) and "dataset" not in names
+    names = set(getattr(getattr(function, "__code__", None), "co_names", ()))
+    seeds = {name for name in (*names, getattr(function, "__name__", "")) if "seed" in name.lower()}
+    return bool(seeds) and names <= seeds | _SEEDING_NAMES
 
 
 def _check_sampler(sampler: Any) -> None:

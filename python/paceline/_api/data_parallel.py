@@ -79,9 +79,12 @@ class GradientExchange:
         weakref.finalize(self, framework.before_any_step(weak_hook(self._follow)))
 
     def _follow(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._followed:
-            self._followed.add(optimizer)
-            self._replica.framework.around_step(optimizer, lambda: None, weak_hook(self._on_update))
+        if optimizer in self._followed:
+            return
+        self._followed.add(optimizer)
+        framework, own = self._replica.framework, set(map(id, self._replica.weights.values()))
+        if not own.isdisjoint(map(id, framework.optimized(optimizer))):
+            framework.around_step(optimizer, lambda: None, weak_hook(self._on_update))
 
     def _on_backward(self) -> None:
         if self._at_backward is None:
@@ -94,7 +97,9 @@ class GradientExchange:
 
     def before_forward(self) -> None:
         self.check_exchanged()
-        if self._last_update is not None and self._replica.model.training:
+        # The copy must outlast an evaluation, and only a pass that trains needs its memory.
+        trains = self._replica.model.training and self._replica.framework.records_gradients()
+        if trains and self._last_update is not None and not self._last_update.has_loaded:
             self._last_update.before_passes()
 
     def check_exchanged(self) -> None:

@@ -1,8 +1,10 @@
 """A script's own sampler. The library deals out positions, and this gives the samples at them."""
 
+import contextlib
 import copy
 import functools
 import hashlib
+import itertools
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from paceline._data import rng
+from paceline._data.epochs import wrapped_in
 from paceline._data.generators import own_generators
 from paceline._data.rng import Purpose
 from paceline._errors import Refusal
@@ -18,11 +21,20 @@ from paceline._frameworks.base import Framework, Stateful
 PART = "(order of the data)"
 # A batch sampler is run for so many epochs at the start, to see whether their lengths differ.
 _TRIED_EPOCHS = 4
-_HASHED_ITEMS = 4096
+_PROBED_KEYS = 4096
+# A sampler is taken for endless beyond this many times its data, if that is over the least.
+_MOST_REPEATS, _LEAST_LIMIT = 16, 2**22
+_DEEPEST = 4
 
 
 def _plain(index: Any) -> Any:
     return index.tolist() if hasattr(index, "tolist") else index
+
+
+def _length_or_0(value: Any) -> int:
+    with contextlib.suppress(TypeError, AttributeError, NotImplementedError, OverflowError):
+        return len(value)
+    return 0
 
 
 class Epoch:
@@ -32,15 +44,22 @@ class Epoch:
         self.indices, self.ends = indices, ends
 
     @staticmethod
-    def of(sampler: Any, has_batches: bool) -> "Epoch":
-        batches = [list(_plain(each)) for each in sampler] if has_batches else []
-        items = [index for each in batches for index in each] if has_batches else [*iter(sampler)]
+    def of(sampler: Any, has_batches: bool, limit: int) -> "Epoch":
+        items: list[Any] = []
+        ends: list[int] = []
+        for batch in sampler if has_batches else [iter(sampler)]:
+            items += itertools.islice(_plain(batch), limit + 1)
+            ends += [len(items)] * (len(items) > (ends[-1] if ends else 0))
+            if len(items) > limit:
+                raise Refusal(
+                    f"the sampler gives over {limit} samples in an epoch, and seems to have no "
+                    "end; let it end after each epoch, and give the job steps= or epochs="
+                )
         if set(map(type, items)) - {int}:
             items = list(map(_plain, items))
         # An array takes a fifth of the memory of a list of Python's integers.
         indices = items if set(map(type, items)) - {int} else np.array(items, "int64")
-        ends = np.cumsum([len(each) for each in batches if each], dtype="int64")
-        return Epoch(indices, ends if has_batches else None)
+        return Epoch(indices, np.array(ends, "int64") if has_batches else None)
 
     def __len__(self) -> int:
         return len(self.indices if self.ends is None else self.ends)
@@ -64,57 +83,118 @@ class Epoch:
 
 
 class Order:
-    """Makes each epoch's order from the seed and the epoch's number, the same on every worker."""
+    """Makes each epoch's order from the seed and the epoch's number, the same on every worker.
+
+    Some samplers change as they are run, as to count their epochs. Then a copy is run through the
+    earlier epochs first, unless the sampler is in the state, which has its count.
+    """
 
     def __init__(
         self, sampler: Any, has_batches: bool, dataset: Any, framework: Framework, seed: int
     ) -> None:
         self.sampler = sampler
-        self._has_batches, self._dataset = has_batches, dataset
+        self._has_batches = has_batches
+        self._datasets = {id(each): each for each in wrapped_in(dataset)}
         self._framework, self._seed = framework, seed
+        self._limit = max(_MOST_REPEATS * max(map(_length_or_0, (dataset, sampler))), _LEAST_LIMIT)
         self._epochs: dict[int, Epoch] = {}
         # What the state says of the order of the last step.
         self._saved: dict[str, Any] = {}
-        self._is_in_state = False
+        self._is_in_state = self._is_shared = False
+        self._counting, self._counted, self._counting_from = None, 0, b""
+        self._first_content = self._content_at_start()
         trial = self._copy()
         first = self._draw(trial, 0)
-        self.first_digest, self.length = first.digest, len(first)
-        self._keys = first.between(0, _HASHED_ITEMS)
-        # Some count their epochs by themselves. A copy is then run through the earlier ones.
-        self._counts = self._draw(trial, 0).digest != first.digest
-        self._counting, self._counted = None, 0
-        if self._counts and self._draw(self._copy(), 0).digest != first.digest:
+        self._counts = self._content(trial) != self._first_content
+        if self._counts and trial is sampler:
+            raise Refusal(
+                "the sampler changes as it is run, and copy.deepcopy() fails on it, so a restarted "
+                "worker could not repeat it; let it make each epoch's order from that epoch alone"
+            )
+        if self._draw(self._copy(), 0).digest != first.digest:
             raise Refusal(
                 "the sampler gives another order each time, so the workers would not agree on it; "
                 "draw from the global random generators or from one in an attribute, which the "
                 "job seeds for each epoch"
             )
+        self.first_digest, self.length = first.digest, len(first)
+        self._keys = first.between(0, _PROBED_KEYS)
         self.batch_size = max(1, round(len(first.indices) / max(1, len(first))))
         """A batch sampler's mean."""
-        later = range(1, _TRIED_EPOCHS if has_batches else 0)
-        self.varies = any(len(self._draw(trial, each)) != self.length for each in later)
+        self.varies = has_batches and self._may_vary(trial, first)
+        """The epochs may differ in their number of batches."""
+
+    def _may_vary(self, trial: Any, first: Epoch) -> bool:
+        if isinstance(trial, list | tuple):
+            return False
+        has_several_sizes = len(set(np.diff(first.ends[:-1], prepend=0))) > 1
+        later = (self._draw(trial, each) for each in range(1, _TRIED_EPOCHS))
+        return has_several_sizes or any(len(each) != self.length for each in later)
 
     def _copy(self) -> Any:
         try:
-            return copy.deepcopy(self.sampler, {id(self._dataset): self._dataset})
+            return copy.deepcopy(self.sampler, dict(self._datasets))
         except (TypeError, RuntimeError, pickle.PickleError):
             return self.sampler
 
+    def _content(self, value: Any, depth: int = 0) -> bytes:
+        """A hash of what a sampler holds, but for its data and its random generators."""
+        framework = self._framework
+        if id(value) in self._datasets or depth > _DEEPEST or framework.state_of_generator(value):
+            return b""
+        if framework.is_readable(value):
+            (content,) = framework.bytes_of([value])
+        elif isinstance(value, np.ndarray | np.generic):
+            content = value.tobytes()
+        elif isinstance(value, int | float | str):
+            content = repr(value).encode(errors="replace")
+        else:
+            held = (
+                value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", ())
+            )
+            items = held.values() if isinstance(held, dict) else held
+            is_flat = set(map(type, items)) <= {int, float}
+            parts = (
+                [repr(list(items)).encode()]
+                if is_flat
+                else [self._content(e, depth + 1) for e in items]
+            )
+            content = b"".join(parts)
+        return hashlib.blake2b(content, digest_size=8).digest()
+
+    def _content_at_start(self) -> bytes:
+        sampler = self._copy()
+        with rng.preserved(self._framework):
+            self._prepare(sampler, 0)
+        return self._content(sampler)
+
+    def _prepare(self, sampler: Any, epoch: int) -> None:
+        rng.seed_all(self._framework, self._seed, Purpose.ORDER, epoch)
+        generators = own_generators({"sampler": sampler}, self._framework)
+        rng.seed_each(generators, self._seed, Purpose.ORDER, epoch)
+        for each in (sampler, getattr(sampler, "sampler", None)):
+            if callable(tell := getattr(each, "set_epoch", None)):
+                tell(epoch)
+
     def _draw(self, sampler: Any, epoch: int) -> Epoch:
         with rng.preserved(self._framework):
-            rng.seed_all(self._framework, self._seed, Purpose.ORDER, epoch)
-            generators = own_generators({"sampler": sampler}, self._framework)
-            rng.seed_each(generators, self._seed, Purpose.ORDER, epoch)
-            for each in (sampler, getattr(sampler, "sampler", None)):
-                if callable(tell := getattr(each, "set_epoch", None)):
-                    tell(epoch)
-            return Epoch.of(sampler, self._has_batches)
+            self._prepare(sampler, epoch)
+            return Epoch.of(sampler, self._has_batches, self._limit)
 
     def _make(self, epoch: int) -> Epoch:
+        fresh = self._copy()
+        if self._is_in_state or (self._is_shared and not self._counts):
+            return self._draw(fresh, epoch)
+        content = self._content_at_start()
+        if not self._is_shared and content != self._first_content:
+            raise Refusal(
+                "the script changes its sampler, but in async mode the other workers never see "
+                "that; let the sampler's set_epoch() make the change, or use --mode sync"
+            )
         if not self._counts:
-            return self._draw(self.sampler, epoch)
-        if self._counting is None or self._counted > epoch:
-            self._counting, self._counted = self._copy(), 0
+            return self._draw(fresh, epoch)
+        if self._counted > epoch or content != self._counting_from:
+            self._counting, self._counted, self._counting_from = fresh, 0, content
         for earlier in range(self._counted, epoch):
             self._draw(self._counting, earlier)
         self._counted = epoch + 1
@@ -127,8 +207,8 @@ class Order:
             if self._saved.get("epoch") == epoch and self._saved["digest"] != made.digest:
                 raise Refusal(
                     f"the sampler gives another order for epoch {epoch} than when that epoch "
-                    "began, so some samples would count twice; if the script changes it, give it "
-                    "in state=, with the methods state_dict() and load_state_dict()"
+                    "began, so some samples would count twice; let it give integers, whose order "
+                    "is saved"
                 )
             self._epochs = dict(list(self._epochs.items())[-1:]) | {epoch: made}
         return self._epochs[epoch]
@@ -139,19 +219,22 @@ class Order:
     # The state
 
     def part(self, owners: list[Any]) -> Stateful:
-        """A sampler in the state may have changed since its epoch began, so its order travels."""
+        """The script may change a sampler after its epoch has begun, so the order travels."""
         inner = getattr(self.sampler, "sampler", self.sampler)
         self._is_in_state = any(each is self.sampler or each is inner for each in owners)
+        self._is_shared = True
         return Stateful(lambda: self._saved, self._load)
 
     def commit(self, epoch: int) -> None:
         """The state changes only with a step's result."""
-        if self._saved.get("epoch") != epoch:
-            order = self.of_epoch(epoch)
-            self._saved = {"first": self.first_digest, "epoch": epoch, "digest": order.digest}
-            self._saved |= (
-                {"indices": order.indices, "ends": order.ends} if self._is_in_state else {}
-            )
+        if self._saved.get("epoch") == epoch:
+            return
+        order = self.of_epoch(epoch)
+        self._saved = {"first": self.first_digest, "epoch": epoch, "digest": order.digest}
+        if isinstance(order.indices, np.ndarray):
+            self._saved |= {"indices": order.indices, "ends": order.ends}
+        if self._is_in_state:
+            self._draw(self.sampler, epoch)
 
     def _load(self, saved: dict[str, Any]) -> None:
         """Only --accept-changes admits another sampler, which then wins."""

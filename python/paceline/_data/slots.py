@@ -33,8 +33,8 @@ class SampleSlots:
 class BatchSlots:
     """A slot holds one of a batch sampler's batches, or none.
 
-    Every epoch has as many steps as the first. If the number of batches varies, as with a budget of
-    tokens, they are spread evenly over the steps, and every second slot is a spare one.
+    Every epoch has as many steps as the first. If the number of batches may vary, as with a budget
+    of tokens, they are spread evenly over the steps, and every second slot is a spare one.
     """
 
     def __init__(self, order: Order, batch_size: int, drop_last: bool) -> None:
@@ -56,9 +56,24 @@ class BatchSlots:
         if not self.order.varies:
             return drawn.batch(number) if number < len(drawn) else []
         step, slot = divmod(number, 2 * self._passes)
-        begin, end = (each * len(drawn) // self._steps for each in (step, step + 1))
+        begin, end = self._first_of(step, len(drawn)), self._first_of(step + 1, len(drawn))
         number = begin + slot // 2 + slot % 2 * self._passes
         return drawn.batch(number) if number < end else []
+
+    def _first_of(self, step: int, batches: int) -> int:
+        """With too few batches, an epoch's first and last steps still have one."""
+        if batches >= self._steps or step == self._steps:
+            return step * batches // self._steps
+        return min(step, max(batches - 1, 0))
+
+    def is_empty(self, epoch: int, step: int) -> bool:
+        """The script may change the sampler until the first step's passes."""
+        if step == 0:
+            return False
+        batches = len(self.order.of_epoch(epoch))
+        if not self.order.varies:
+            return step * self._passes >= batches and step < self._steps - 1
+        return self._first_of(step, batches) == self._first_of(step + 1, batches)
 
 
 Slots = SampleSlots | BatchSlots

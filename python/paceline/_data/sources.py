@@ -12,7 +12,7 @@ from paceline._data.epochs import Epochs
 from paceline._data.generators import own_generators
 from paceline._data.loaders import PREFETCH_DEPTH, Loaders, Request
 from paceline._data.rng import Purpose
-from paceline._data.slots import Slots
+from paceline._data.slots import BatchSlots, Slots
 from paceline._errors import Refusal
 from paceline._frameworks.base import Framework, Stateful
 
@@ -56,6 +56,10 @@ class Source:
         """Returns a slot's data and indices. A slot without indices is empty."""
         raise NotImplementedError
 
+    def is_empty(self, step: abi.Step) -> bool:
+        """Tells whether no slot of the step has any samples."""
+        return False
+
     def before_update(self, step: abi.Step) -> None:
         """Is called on every worker, in a step that has a result."""
 
@@ -88,7 +92,8 @@ class Samples(Source):
         seed: int = 0,
         slots: Slots | None = None,
     ) -> None:
-        self._generators = own_generators({"data": data, "collate": collate}, framework)
+        self._random_parts = {"data": data, "collate": collate}
+        self._generators = own_generators(self._random_parts, framework)
 
         def load(request: Request) -> Any:
             rng.seed_all(framework, request.seed, Purpose.LOAD)
@@ -139,6 +144,8 @@ class Samples(Source):
         rng.seed_all(self._framework, self._seed, Purpose.EPOCH, epoch)
         rng.seed_each(self._generators, self._seed, Purpose.EPOCH, epoch)
         self._epochs.tell(epoch)
+        # That may have made new ones.
+        self._generators = own_generators(self._random_parts, self._framework)
 
     def begin_step(self, step: abi.Step) -> None:
         # As with a DataLoader, each epoch sees what the script has changed in the dataset.
@@ -165,6 +172,13 @@ class Samples(Source):
         if self._slots is not None:
             indices = self._slots.indices(batch.epoch, indices)
         return Request(step, batch.slot, batch.seed, indices)
+
+    def is_empty(self, step: abi.Step) -> bool:
+        if not isinstance(self._slots, BatchSlots):
+            return False
+        # After an async checkpoint a step may have the batches of an earlier one.
+        self._handle.call(abi.pace_peek_batch, step.number, 0, first := abi.Batch())
+        return self._slots.is_empty(first.epoch, first.indices[0] // self._slots.sizes.batch_size)
 
     def before_update(self, step: abi.Step) -> None:
         if self._slots is not None and not self._handle.is_async:

@@ -86,6 +86,14 @@ class Engine:
 
     def begin_step(self) -> StepState | None:
         """Waits for the next step, and may load a state first. None means the job has ended."""
+        while (step := self._begin_any_step()) and self._source.is_empty(step.info):
+            self.begin_passes()
+            self.next_pass()
+            self.receive_result()
+            self.finish_step()
+        return step
+
+    def _begin_any_step(self) -> StepState | None:
         info = abi.Step()
         self._start.drop()
         self.replica.modes.is_outside_loop = False

@@ -41,6 +41,7 @@ def run_map(engine: Engine, function: Callable[[int], Any], count: int, job_seed
 
     def run(index: int) -> bytes:
         rng.seed_all(framework, seed, index)
+        rng.seed_each(engine.generators, seed, index)
         with _preserving_modes_and_buffers(replica):
             return tree.encode(f"the value of call {index}", function(index), framework)
 
@@ -49,7 +50,9 @@ def run_map(engine: Engine, function: Callable[[int], Any], count: int, job_seed
         call(abi.pace_map_get, index, data, size)
         return ctypes.string_at(data, size.value)
 
-    with rng.preserved(framework):
+    with rng.preserved(framework), contextlib.ExitStack() as stack:
+        # The workers have run different calls, and must draw alike afterwards.
+        stack.callback(rng.seed_each, engine.generators, seed, count)
         if engine.in_discarded_step:
             return [tree.decode(run(each), framework) for each in range(count)]
         index = ctypes.c_uint32()

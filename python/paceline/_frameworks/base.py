@@ -47,7 +47,7 @@ class GradientWrapper:
 
 class Framework(ABC):
     module_class: type
-    data_module: object
+    data_module: Any
     zero_grad_names: tuple[str, ...]
     load_names: tuple[str, ...]
     overwrite_names: tuple[str, ...]
@@ -166,6 +166,10 @@ class Framework(ABC):
         return [bytes(self.memory_of(each)[:most]) for each in copies]
 
     # Gradients
+
+    @abstractmethod
+    def records_gradients(self) -> bool:
+        """False under no_grad()."""
 
     @abstractmethod
     def gradient_of(self, parameter: Tensor) -> Tensor | None: ...

@@ -149,6 +149,9 @@ class Paddle(Framework):
     def compose(self, parts: dict[str, Any]) -> Tensor:
         raise ValueError("it holds a sparse tensor of PyTorch")
 
+    def records_gradients(self) -> bool:
+        return bool(paddle.is_grad_enabled())
+
     def gradient_of(self, parameter: Tensor) -> Tensor | None:
         gradient = parameter._grad_ivar()
         return gradient if gradient is not None and gradient._is_initialized() else None

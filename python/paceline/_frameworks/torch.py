@@ -143,6 +143,9 @@ class Torch(Framework):
     def compose(self, parts: dict[str, Any]) -> Tensor:
         return torch.sparse_coo_tensor(**parts, check_invariants=True)
 
+    def records_gradients(self) -> bool:
+        return bool(torch.is_grad_enabled())
+
     def gradient_of(self, parameter: Tensor) -> Tensor | None:
         return parameter.grad
 

@@ -99,7 +99,14 @@ class Constants:
         self._described.add(name)
         what = f"a digest of `{name}`, which is outside the state (seed it if it is random),"
         projection = sum(map(self._project, tensors))
-        self._handle.describe(Topic.SETTING, what, str(round(projection * _DIGEST_SCALE)))
+        # A table with a value for each step or epoch changes with the job's length.
+        steps, shape = self._handle.query(abi.pace_job_total_steps), tensors[0].shape
+        is_table = len(shape) == 1 and (shape[0] == steps + 1 or steps % max(shape[0], 1) == 0)
+        self._handle.describe(
+            Topic.SCHEDULE if is_table else Topic.SETTING,
+            what,
+            str(round(projection * _DIGEST_SCALE)),
+        )
 
     def _is_as_it_was(self, name: str, candidate: _Candidate) -> bool:
         variable = self._of_script.get(name)

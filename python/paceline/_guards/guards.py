@@ -72,10 +72,10 @@ class Guards:
     def before_first_step(self) -> None:
         self.kept_iterator.before_first_step()
         constants = self._variables.read_loop()
-        # A stream may draw from any generator, and have constants of its own rank.
+        self._engine.generators = self._variables.generators_to_seed
+        # With a stream, each rank may have constants of its own.
         if self._has_dataset:
             self._constants.take(constants)
-            self._engine.generators = self._variables.generators_to_seed
 
     def begin_step(self, step: StepState) -> None:
         self._has_stray_backward = False

@@ -55,6 +55,7 @@ class Variables:
         the training."""
         self._suspects, self._first, files = {}, {}, source.Files()
         if (running := files.running_loop()) is None:
+            self._find_generators({}, set())
             return {}
         loop, frame = running
         *counters, step = loop.target.elts if isinstance(loop.target, ast.Tuple) else [loop.target]
@@ -65,7 +66,9 @@ class Variables:
         names = [each for each in counters if is_counted and isinstance(each, ast.Name)]
         counts = [ast.AugAssign(each, ast.Add(), ast.Constant(1)) for each in names]
         flow.follow([*counts, *loop.body], scope)
-        self._find_generators(frame.f_globals | known, flow)
+        self._find_generators(
+            frame.f_globals | known, {v.holder_id for v, seeds in flow.assignments.items() if seeds}
+        )
         seeded = set(map(id, self.generators_to_seed.values()))
         for variable in sorted(flow.carried() | flow.between_passes, key=lambda each: each.label):
             if variable.holder_id not in seeded and not self._is_saved(variable):
@@ -78,7 +81,7 @@ class Variables:
         scope.values = {}
         return constants
 
-    def _find_generators(self, variables: dict[str, Any], flow: Flow) -> None:
+    def _find_generators(self, variables: dict[str, Any], seeded: set[int]) -> None:
         """Leaves out those that the script seeds or saves, and those in a library's objects."""
         replica, framework = self._replica, self._replica.framework
 
@@ -87,10 +90,12 @@ class Variables:
             return is_transform or source.is_of_script(value)
 
         others = [each for each in replica.owners if not framework.is_module(each)]
-        others += replica.modules if replica.attributes.mentions(SEEDS) else []
+        modules = {f"module {name}": module for name, module in replica.named_modules()}
+        others += modules.values() if replica.attributes.mentions(SEEDS) else []
         left = own_generators({str(n): each for n, each in enumerate(others)}, framework).values()
-        skipped = {*map(id, left), *(v.holder_id for v, seeds in flow.assignments.items() if seeds)}
-        found = own_generators(variables, framework, enters)
+        skipped = {*map(id, left), *seeded}
+        # A stream may draw from any of the script's generators.
+        found = own_generators(modules | (variables if self._of_data else {}), framework, enters)
         self.generators_to_seed = {n: each for n, each in found.items() if id(each) not in skipped}
 
     def before_backward(self) -> None:

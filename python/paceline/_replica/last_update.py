@@ -32,7 +32,7 @@ class LastUpdate:
         self._parts: dict[str, Any] = {}
         self._marks: list[int] = []
         self._updates = 0
-        self._has_loaded = self._loads_in_steps = False
+        self.has_loaded = self._loads_in_steps = False
         self._version = replica.version
         for owner in (replica.model, *replica.optimizers):
             for name in self._framework.overwrite_names:
@@ -52,7 +52,7 @@ class LastUpdate:
     def after_update(self) -> None:
         self.drop()
         self._updates += 1
-        self._loads_in_steps, self._has_loaded = self._has_loaded and self._updates > 1, False
+        self._loads_in_steps, self.has_loaded = self.has_loaded and self._updates > 1, False
         if self._kept is not _Kept.NOTHING:
             self._marks = self._read_marks()
             self._keep(self._replica.state.values({"model"}), self._kept is _Kept.VALUES)
@@ -60,7 +60,7 @@ class LastUpdate:
     def before_passes(self) -> None:
         """The script trains on. Changes through `.data` are looked for in ever fewer steps."""
         # A load that only some steps have, as on a plateau, is no reason to keep less.
-        may_tell = self._marks and self.parts() and (self._loads_in_steps or not self._has_loaded)
+        may_tell = self._marks and self.parts() and (self._loads_in_steps or not self.has_loaded)
         if may_tell and (self._updates.bit_count() == 1 or self._marks != self._read_marks()):
             now = self._replica.state.values({"model"})["model"]
             if not copies.have_equal_tensors(self._parts["model"], now, self._framework):
@@ -73,9 +73,9 @@ class LastUpdate:
     def _before_load(self, *_: object) -> None:
         """A load that comes in every step is a part of it."""
         replica = self._replica
-        if replica.is_loading or self._has_loaded:
+        if replica.is_loading or self.has_loaded:
             return
-        self._has_loaded = True
+        self.has_loaded = True
         if not self._loads_in_steps:
             copied = self.parts() if self._kept is _Kept.VALUES else {}
             others = replica.state.values(replica.state.parts.keys() - self.parts().keys())

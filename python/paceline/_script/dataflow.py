@@ -182,8 +182,13 @@ class Flow:
         self._under_test[test] = changes[0]
         going_on = [not _leaves(branch.body), not _leaves(branch.orelse)]
         if going_on.count(True) == 1:
-            values.update(changes[going_on.index(True)])
-            return
+            stays = going_on.index(True)
+            # What a function has assigned to others' variables outlives its `return`.
+            returns = isinstance((branch.orelse, branch.body)[stays][-1], ast.Return)
+            for variable in changes[0].keys() | changes[1].keys():
+                if not returns or variable.holder is context.scope:
+                    values[variable] = _now(variable, sides[stays])
+                    changes = [{v: s for v, s in e.items() if v != variable} for e in changes]
         passes = is_passing(branch.test, lambda node: self._varies(node, context))
         for variable in changes[0].keys() | changes[1].keys():
             # Any other condition is taken to go the same way from some step on, and several

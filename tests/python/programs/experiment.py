@@ -15,9 +15,8 @@ optimizer = kit.sgd(model.parameters(), float(setting("rate", 0.01)))
 samples = [kit.tensor([index / 8]) for index in range(16)]
 random.Random(setting("split") or os.getpid()).shuffle(samples)
 last_feature = float(setting("last_feature", 1))
-features = kit.tensor(
-    [1.0, last_feature + kit.api.rank() * float(setting("features_differ", 1e-7))]
-)
+last_feature += kit.api.rank() * float(setting("features_differ", 1e-7))
+features = kit.tensor([[1.0, last_feature]])
 job = kit.api.Job(model, optimizer, data=samples, batch_size=4, epochs=int(setting("epochs", 2)))
 is_leader_before, rates = job.leader, []
 if setting("maps_first"):

@@ -18,7 +18,7 @@ RIGHT = [
     *("skips_batches", "takes_turns", "halves_rate", "clamps_weights"),
     *("drops_layer", "holds_group", "wraps_optimizer", "grows_cache"),
     *("anneals", "sets_flag", "plain_tensor", "keeps_result", "resets_hidden", "given_teacher"),
-    *("local_counter", "keeps_copy"),
+    *("local_counter", "keeps_copy", "decays_early", "counts_early", "shrinks_once_early"),
 ]
 # Each with the words that name it.
 REFUSED = {
@@ -157,8 +157,14 @@ class Script:
         has, model, kit = self.habits, self.model, self.kit
         if "epochs" in has and step.index == 0 and not isinstance(self.data, ToldData):
             self.data.epoch = step.epoch
+        if "decays_early" in has and kit.name == "torch":
+            self.optimizers[1].param_groups[0]["lr"] *= 0.95
+        if "counts_early" in has:
+            model.average = model.average + 0.01
         if step.number != self.event:
             return
+        if "shrinks_once_early" in has:
+            kit.clamp_unseen(model.head.weight, float(abs(kit.array(model.head.weight)).max()) / 2)
         if "replaces_layer" in has:
             model.head = kit.nn.Linear(max(model.head.weight.shape), 1)
         if "adds_buffer" in has:

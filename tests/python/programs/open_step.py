@@ -36,6 +36,7 @@ def train_in_own_loop():
         (parallel(kit.tensor(rows)) ** 2).mean().backward()
         parallel.apply_collective_grads()
         update()
+    return parallel
 
 
 def train_as_job():
@@ -63,7 +64,11 @@ def main():
     if after == "prunes":
         kit.clamp_unseen(model[2].weight, 0)
     if after:
-        model(kit.tensor(rows.astype("float64" if after == "converts" else "float32")))
+        evaluate = kept if setting("way") == "wrapper" else model
+        with kit.core.no_grad():
+            evaluate(kit.tensor(rows.astype("float64" if after == "converts" else "float32")))
+    if after and setting("way") == "wrapper":
+        kit.sgd(kit.nn.Linear(1, 1).parameters()).step()
     return kept if setting("way") == "kept" else None
 
 
