@@ -1,10 +1,11 @@
 """Jobs under other launchers, and beside the frameworks' own process groups."""
 
+import signal
 import sys
 
 import pytest
 from checks import LONG
-from harness import COUNTER, pids_of, wait_for
+from harness import COUNTER, DEADLINE, pids_of, wait_for
 from jobs import program, small_job
 
 import paceline
@@ -74,9 +75,13 @@ def test_a_real_launcher_is_refused(lab, network, launcher, is_inside):
     if is_inside:
         words = [lab.paceline, "run", "--dir", lab.dir, "--max-restarts", 0, "--", *words]
     # These launchers listen on every interface.
-    run = lab.start(*network.add_host().enter, *words).wait(1)
+    run = lab.start(*network.add_host().enter, *words)
+    # Paddle's launcher gives rank 0's status and output, also if it has ended that rank because
+    # the other was refused first.
+    assert run.popen.wait(DEADLINE) in ((1,) if is_inside else (1, 256 - signal.SIGTERM))
+    logs = "".join(each.read_text() for each in lab.folder.glob("log/workerlog.*"))
     habit = "inside one worker" if is_inside else "and each would train a model of its own"
-    assert habit in run.out + run.err
+    assert habit in run.out + run.err + logs
 
 
 @pytest.mark.parametrize(
