@@ -286,3 +286,12 @@ def test_a_datasets_own_generator_is_seeded_for_each_slot(torch_kit):
     first = draws(0, 0)
     assert first == draws(1, 2)
     assert len(set(first)) == 24
+
+    def digest(seed):
+        job, *_ = small_job(torch_kit, data=Noisy(seed))
+        described = []
+        job._handle.describe = lambda topic, name, text: described.append(text)
+        job._engine._source.describe()
+        return described[0][:6]
+
+    assert digest(0) == digest(1) != "??????"

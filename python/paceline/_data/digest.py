@@ -1,8 +1,8 @@
 """A digest of some samples, which shows whether two workers or two starts have the same data.
 
 Each sample is loaded more than once from the same seed. A part of the samples that still varies
-has a generator of its own, and stands as question marks, which match anything. So do the samples
-for which there was no time, and numbers that another machine might round the other way.
+has a generator that the job cannot seed, and stands as question marks, which match anything. So do
+the samples for which there was no time, and numbers that another machine might round the other way.
 """
 
 import hashlib

@@ -121,6 +121,7 @@ class Samples(Source):
 
         def load(number: int) -> Any:
             rng.seed_all(framework, number, Purpose.PROBE)
+            rng.seed_each(self._generators, number, Purpose.PROBE)
             return _samples_of(self._data, [keys[number]])
 
         def probe(_: Request) -> str:
