@@ -114,6 +114,14 @@ void record_set_corrupt_from(struct coord *coord, uint64_t step)
     coord->job.record.corrupt_from = step;
 }
 
+/* A sound checkpoint may have been committed since the corruption was found. Going back to it does
+ * no step again. */
+void record_roll_back_to(struct coord *coord, uint64_t step)
+{
+    coord->job.record.redo_from = max_u64(coord->job.record.redo_from, step + 1);
+    record_clear_corrupt_from(coord);
+}
+
 void record_clear_corrupt_from(struct coord *coord)
 {
     coord->job.record.corrupt_from = 0;

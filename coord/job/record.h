@@ -59,6 +59,7 @@ void record_distrust_from(struct coord *coord, uint64_t step);
 void record_set_corrupt_from(struct coord *coord, uint64_t step);
 
 void record_clear_corrupt_from(struct coord *coord);
+void record_roll_back_to(struct coord *coord, uint64_t step);
 
 /* Lets the database drop the oldest map. */
 void record_drop_oldest_map(struct coord *coord);

@@ -66,7 +66,8 @@ static void update_record(struct coord *coord, struct plan *plan)
         record_forget_lineage(coord);
     }
     if (coord->job.started && !job_has_ended(plan->outcome)) {
-        record_clear_corrupt_from(coord);
+        if (coord->job.record.corrupt_from != 0)
+            record_roll_back_to(coord, plan->base.step);
         /* All replicas are alike when they have loaded one checkpoint. */
         if (plan->source.shares_count > 0 || plan->base.step < coord->job.record.checked_at)
             record_set_checked_at(coord, plan->base.step);

@@ -164,7 +164,9 @@ def test_a_frozen_node_is_left_out_after_the_patience(lab):
 
 def test_a_node_that_was_left_out_is_awaited_before_going_back_to_a_checkpoint(lab):
     lab.slow_down()
-    run = lab.run("--exact", "--patience", 1, nodes=2, **LONG)
+    # Without the hold, n0 could complete a step that n1 then does again, which voids its state.
+    run = lab.run("--exact", "--patience", 1, nodes=2, hold="n0.0:9", **LONG)
+    lab.wait_held("n0.0")
     status = lab.wait_status(lambda s: all_beyond(s, 5), "both workers pass step 5")
     frozen = nodes_of(status)["n0"]["pid"]
     lab.kill(frozen, signal.SIGSTOP)
@@ -172,6 +174,8 @@ def test_a_node_that_was_left_out_is_awaited_before_going_back_to_a_checkpoint(l
     lab.kill(pids_of(status)["n1.0"])
     lab.wait_status(lambda s: "60 seconds for n0" in (s["reason"] or ""), "it wait for n0")
     lab.kill(frozen, signal.SIGCONT)
+    lab.wait_event("state_lost")
+    lab.release()
     lab.finish(run, **LONG)
     assert int(re.search(r"going back to step (\d+)", run.err)[1]) > 5
 

@@ -216,6 +216,11 @@ BY_SCENARIO = {
             ("coord/job/restore.c", "new_run ? 0 : record->redo_from", "0")
         ],
     },
+    "damage-shows-during-save": {
+        "take going back to a late checkpoint for doing the steps again": [
+            ("coord/job/record.c", "record.redo_from, step + 1)", "record.redo_from, step * 0)")
+        ],
+    },
     "workers-leave-apart": {
         "take the result that a plan rests on for applied": [
             ("coord/job/progress.c", "min_u64(coord->job.furthest_applied, step)", "step")

@@ -63,6 +63,25 @@ static void restart_after_going_back(struct sim *sim)
     EXPECT(sim->failed && said(sim, "the steps from 10 on are lost"));
 }
 
+/* The checkpoint to go back to is committed only after the damage has been found. */
+static void damage_shows_during_save(struct sim *sim)
+{
+    sim->options.exact = true;
+    sim->options.checkpoint_every = 10;
+    start(sim, "11");
+    REACH(sim->furthest == 9);
+    sim->save_was_hindered = true;
+    EACH (node, sim, nodes)
+        node->services[STORAGE_NODE].life.paused_until_ms = sim->now_ms + 3000;
+    REACH(sim->furthest == 12);
+    damage(sim, sim->nodes);
+    REACH(said(sim, "differs from that of") && sim->nodes->broker->plan->base.step == 10);
+    EACH (node, sim, nodes)
+        end_worker(sim, node);
+    sim->may_stop = true;
+    EXPECT(sim->failed && said(sim, "the steps from 10 on are lost"));
+}
+
 static void evaluate_together(struct sim *sim)
 {
     const struct loop *first = &sim->nodes[0].workers[0].loop;
@@ -124,6 +143,7 @@ const struct scenario replicas_scenarios[] = {
     {"replicas-round-unevenly", replicas_round_unevenly},
     {"damaged-replica-leaves-unwatched", damaged_replica_leaves_unwatched},
     {"restart-after-going-back", restart_after_going_back},
+    {"damage-shows-during-save", damage_shows_during_save},
     {"damage-follows-exit-save", damage_follows_exit_save},
     {"damage-shows-twice", damage_shows_twice},
     {NULL},
