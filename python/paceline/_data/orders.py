@@ -182,9 +182,8 @@ class Order:
             return Epoch.of(sampler, self._has_batches, self._limit)
 
     def _make(self, epoch: int) -> Epoch:
-        fresh = self._copy()
         if self._is_in_state or (self._is_shared and not self._counts):
-            return self._draw(fresh, epoch)
+            return self._draw(self._copy(), epoch)
         content = self._content_at_start()
         if not self._is_shared and content != self._first_content:
             raise Refusal(
@@ -192,9 +191,9 @@ class Order:
                 "that; let the sampler's set_epoch() make the change, or use --mode sync"
             )
         if not self._counts:
-            return self._draw(fresh, epoch)
+            return self._draw(self._copy(), epoch)
         if self._counted > epoch or content != self._counting_from:
-            self._counting, self._counted, self._counting_from = fresh, 0, content
+            self._counting, self._counted, self._counting_from = self._copy(), 0, content
         for earlier in range(self._counted, epoch):
             self._draw(self._counting, earlier)
         self._counted = epoch + 1

@@ -79,7 +79,6 @@ class Guards:
 
     def begin_step(self, step: StepState) -> None:
         self._has_stray_backward = False
-        self._schedule_positions = self._replica.schedule_positions()
         self._updates.begin_step()
         self._leaves.begin_step()
         self._changes.begin_step()
