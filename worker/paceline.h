@@ -274,7 +274,11 @@ typedef struct pace_step {
     uint64_t seed;  /* For random choices after the inner loop. The same on every worker. */
     bool ends_epoch;
     bool replaying; /* Others have computed it already. */
-    uint8_t reserved[6];
+    /* In sync mode: this start has --accept-changes, or begins a job from another's checkpoint. It
+     * is for a program that compares more with the state than it can describe before its first
+     * wait. */
+    bool accepts_changes;
+    uint8_t reserved[5];
 } pace_step;
 #define PACE_STEP_INIT                                                                             \
     {                                                                                              \

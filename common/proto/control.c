@@ -160,8 +160,8 @@ SCHEMA(recheck, PLAIN(compare_at), PLAIN(watch_until), STRUCT(focus, range));
 #define SELF struct plan
 SCHEMA(plan, PLAIN(number), STRUCT(base, state_version), STRUCT(lineage, lineage),
        STRUCT(source, source), HEX(run_id), PLAIN(stop_at), PLAIN(save_at), PLAIN(save_every),
-       PLAIN(slots), PLAIN(shares), PLAIN(exact), PLAIN(stopping), PLAIN(asked_stop_at),
-       PLAIN(stop_is_final), STRUCT(table, table), LIST(nodes, plan_node),
+       PLAIN(slots), PLAIN(shares), PLAIN(exact), PLAIN(stopping), PLAIN(accepts_changes),
+       PLAIN(asked_stop_at), PLAIN(stop_is_final), STRUCT(table, table), LIST(nodes, plan_node),
        ENUM(outcome, job_state_names), PLAIN(reason), STRUCT(servers_plan, servers_plan),
        STRUCT(recheck, recheck), PLAIN(holders));
 #undef SELF

@@ -388,6 +388,7 @@ struct plan {
     uint64_t asked_stop_at; /* Brokers keep these two for a coordinator that restarts. */
     bool stop_is_final;
     bool exact, stopping;
+    bool accepts_changes; /* This start may differ from the one that made the base. */
     struct table table;
     struct plan_node *nodes;
     uint32_t nodes_count;

@@ -88,8 +88,9 @@ struct assign {
     bool stopping;   /* The plan knows of the program's stop, and does this step all the same. */
     /* The NCCL communicator that is to sum the slots, or 0 if the broker does. */
     uint32_t nccl_comm;
-    uint64_t early_size; /* How many bytes are worth an EARLY_SEND, or 0 if none is wanted. */
-    bool donates;        /* The worker will soon be asked for a copy of its state. */
+    uint64_t early_size;  /* How many bytes are worth an EARLY_SEND, or 0 if none is wanted. */
+    bool donates;         /* The worker will soon be asked for a copy of its state. */
+    bool accepts_changes; /* As in the plan. */
 };
 
 struct stop {

@@ -114,6 +114,13 @@ void resume_take_over(struct coord *coord, const struct earlier_job *earlier,
     free(marked.settings);
 }
 
+bool resume_accepts_changes(const struct coord *coord)
+{
+    const struct checkpoint *newest = checkpoints_newest(coord);
+    return coord->options.accept_changes ||
+           (newest != NULL && newest->id.state.step == coord->job.record.origin.step);
+}
+
 void resume_on_exit_save(struct coord *coord, struct early_end end)
 {
     if (end.cause != NOT_ENDED && !coord->job.is_extended)

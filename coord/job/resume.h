@@ -27,6 +27,9 @@ bool resume_is_possible(const struct coord *coord, const struct earlier_job *ear
 void resume_take_over(struct coord *coord, const struct earlier_job *earlier,
                       const struct applicant *applicant);
 
+/* Whether --accept-changes is given, or the job is a fork that has saved nothing of its own. */
+bool resume_accepts_changes(const struct coord *coord);
+
 /* Takes in the end that a node recorded in its exit save, while no coordinator was there. */
 void resume_on_exit_save(struct coord *coord, struct early_end end);
 

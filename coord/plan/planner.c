@@ -56,6 +56,7 @@ void planner_fill(struct coord *coord, struct recovery_point base, struct plan *
     plan->save_at = NEVER;
     plan->exact = coord->options.exact && !coord->job.record.spec.stream;
     plan->stopping = coord->job.stopping;
+    plan->accepts_changes = resume_accepts_changes(coord);
     plan->asked_stop_at = coord->job.stop_at;
     plan->stop_is_final = coord->job.stop_is_final;
     plan->outcome = coord->job.outcome;

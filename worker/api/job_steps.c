@@ -275,7 +275,8 @@ pace_status pace_next_step(pace_job *job, pace_step *step)
                      .index = number % per_epoch,
                      .seed = sampler_step_seed(&job->spec, number),
                      .ends_epoch = (number + 1) % per_epoch == 0,
-                     .replaying = job->loop.replaying};
+                     .replaying = job->loop.replaying,
+                     .accepts_changes = job->loop.assign.accepts_changes};
     return job_give_struct(job, &out, sizeof out, step);
 }
 

@@ -16,6 +16,7 @@ static enum loop_action begin_step(struct loop *loop)
             loop->assign.leader = message->assign.leader;
             loop->assign.shares = message->assign.shares;
             loop->assign.donates = message->assign.donates;
+            loop->assign.accepts_changes = message->assign.accepts_changes;
         }
     }
     loop->assign.leader &= !loop->replaying;

@@ -120,7 +120,8 @@ class Step(Struct):
         ("seed", c_uint64),
         ("ends_epoch", c_bool),
         ("replaying", c_bool),
-        ("reserved", c_uint8 * 6),
+        ("accepts_changes", c_bool),
+        ("reserved", c_uint8 * 5),
     )
 
 
