@@ -1,5 +1,6 @@
 """A second start, or a second worker, that is not the same experiment."""
 
+import pytest
 from jobs import program
 
 
@@ -58,10 +59,41 @@ def test_an_attribute_resumes_unless_the_script_has_another_first_value(lab, tor
 
 def test_workers_with_different_constants_in_their_loss_are_refused(lab, kit):
     err = run(lab, kit, workers=2, features_differ=0.1, maps_first=1).wait(1).err
-    assert "not in the job's state, among features;" in err.rpartition("the job failed")[2]
+    assert (
+        "not in the job's state, among features, gain, shift;"
+        in err.rpartition("the job failed")[2]
+    )
 
 
 def test_a_start_with_other_constants_in_its_loss_is_refused(lab, torch_kit):
     run(lab, torch_kit, epochs=1).wait()
     err = run(lab, torch_kit, epochs=2, last_feature=1.1).wait(1).err
     assert "a digest of `features`, which is outside the state (seed it if it is random), is" in err
+
+
+def test_a_start_with_another_float_or_another_global_of_the_model_is_refused(lab, torch_kit):
+    run(lab, torch_kit, stop="*:2").wait()
+    err = run(lab, torch_kit, gain=1.001, shift=2).wait(1).err
+    assert "`gain`, which is outside the state (seed it if it is random), is 1.001" in err
+    assert "a digest of `shift`" in err
+
+
+@pytest.mark.parametrize("flag", ["--accept-changes", "--init-from"])
+def test_constants_are_compared_between_starts_after_an_early_map(lab, torch_kit, flag):
+    run(lab, torch_kit, epochs=1, maps_first=1).wait()
+    changed = {"epochs": 2, "maps_first": 1, "last_feature": 1.1}
+    err = run(lab, torch_kit, **changed).wait(1).err.rpartition("the job failed")[2]
+    assert "differs from those of the job's earlier steps" in err
+    assert lab.status()["checkpoint"]["step"] == 4
+    lab.drop_finals()
+    flags = [flag] if flag == "--accept-changes" else [flag, lab.dir.rename(lab.folder / "first")]
+    run(lab, torch_kit, *flags, **changed).wait()
+    assert len(lab.take_finals()["n0.0"]["rates"]) == 4
+
+
+@pytest.mark.parametrize(
+    ("maps_first", "words"), [(0, "a digest of"), (1, "the workers differ in")]
+)
+def test_async_workers_with_different_constants_are_refused(lab, torch_kit, maps_first, words):
+    settings = {"features_differ": 0.1, "maps_first": maps_first or ""}
+    assert words in run(lab, torch_kit, "--mode", "async", workers=2, **settings).wait(1).err

@@ -1,5 +1,7 @@
 """Scripts that exit in an open step, with DataParallel or a kept iterator, lose none of it."""
 
+import contextlib
+import sys
 import weakref
 
 import numpy as np
@@ -8,6 +10,7 @@ from jobs import program
 from safetensors.numpy import load_file
 
 from paceline._guards.kept_iterator import is_kept
+from paceline._script.turns import Turns
 
 
 def assert_saves_what_was_trained(lab, kit, workers, **settings):
@@ -28,14 +31,50 @@ def test_what_one_worker_does_after_its_loop_is_not_saved(lab, kit, way, after):
     assert_saves_what_was_trained(lab, kit, 2, way=way, after=after)
 
 
-@pytest.mark.parametrize("after", ["loads", "masks"])
-def test_a_change_after_each_update_is_saved(lab, torch_kit, after):
-    assert_saves_what_was_trained(lab, torch_kit, 1, way="wrapper", follows=1, after=after)
+@pytest.mark.parametrize(
+    ("way", "after"),
+    [
+        *(("wrapper", each) for each in ("loads", "masks", "prunes", "measures")),
+        ("kept", "prunes"),
+    ],
+)
+def test_a_change_after_each_update_is_saved_but_none_after_the_loop(lab, torch_kit, way, after):
+    assert_saves_what_was_trained(lab, torch_kit, 2, way=way, follows=1, after=after)
 
 
-def test_a_kept_iterator_is_refused_where_its_last_step_has_no_clear_end(lab, torch_kit):
-    err = lab.run(program=program("open_step"), kit="torch", way="kept", follows=1).wait(1).err
-    assert "keeps the iterator of job.steps()" in err.rpartition("the job failed")[2]
+def test_a_last_step_without_source_has_no_clear_end(lab, torch_kit):
+    text = "import sys; exec(compile(open(sys.argv[1]).read(), 'nowhere', 'exec'))"
+    python, script = program("open_step")
+    command = (python, "-c", f"import sys; sys.path[0] = {str(script.parent)!r}; {text}", script)
+    err = lab.run(program=command, kit="torch", way="wrapper", follows=1).wait(1).err
+    assert "run it from a file" in err.rpartition("the job failed")[2]
+
+
+@pytest.mark.parametrize("ending", ["exhausted", "break", "return", "raise"])
+def test_each_turn_ends_once_however_the_loop_is_left(ending):
+    turns, seen = Turns(), []
+
+    def train():
+        for number in range(3):
+            turns.note_passes()
+            for _ in range(2):
+                turns.note_update()
+                turns.call_at_end_of_turn(lambda: seen.append("end"))
+            seen.append(number)
+            if number == 2 and ending == "break":
+                break
+            if number == 2 and ending == "return":
+                return
+            if number == 2 and ending == "raise":
+                raise KeyError
+        seen.append("after")
+
+    tracer = sys.gettrace()
+    with contextlib.suppress(KeyError):
+        train()
+    assert seen[:6] == [0, "end", 1, "end", 2, "end"]
+    assert "end" not in seen[6:]
+    assert sys.gettrace() is tracer
 
 
 def test_only_a_variable_keeps_an_iterator():

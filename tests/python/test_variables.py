@@ -18,7 +18,6 @@ from jobs import points, run_inner, small_job, square_loss
 from paceline import Refusal
 from paceline._script.dataflow import Flow, Roles
 from paceline._script.scope import Scope
-from paceline._script.source import Files
 
 SCRIPT = """
 class Box:
@@ -77,18 +76,24 @@ def anneal(number):
         settings['beta'] = number / 100
         return
 def noise(source): return float(source.normal())
-n = kept = total = extra = 0
+n = kept = total = extra = offset = gain = 0
 w, best, last, hidden, uses_rnn = 1.0, 9.0, -1, None, True
 class Data:
     size = epoch = shift = 0
     rows = points()
     def __len__(self): return len(self.rows)
-    def __getitem__(self, index): return self.rows[index]
+    def __getitem__(self, index): return self.rows[index + offset]
     def resize(self, size): self.size = size
     def set_epoch(self, epoch): self.shift = epoch
 
+class Net(kit.nn.Linear):
+    def forward(self, x):
+        if n % 2: show(n, total)
+        return self.scaled(super().forward(x))
+    def scaled(self, y): return y * (1 + gain)
+
 data = Data()
-job, model, optimizer = small_job(kit, data=data, steps=8, state={{"saved": saved}})
+job, model, optimizer = small_job(kit, Net(3, 2), data=data, steps=8, state={{"saved": saved}})
 group = getattr(optimizer, "param_groups", [None])[0]
 for {head}:
 {before}
@@ -122,6 +127,8 @@ CARRIED = {
     "property": ("self.done", {"inside": "loss *= trainer.weight", "after": "trainer.done += 1"}),
     "iterator": ("weights", {"before": "w = next(weights)", "inside": "loss *= w"}),
     "of-the-dataset": ("self.size", {"before": "if step.index == 0: data.resize(step.epoch)"}),
+    "read-by-the-model": ("gain", {"after": "gain += 0.1"}),
+    "read-by-the-dataset": ("offset", {"after": "offset -= 1"}),
     "until": ("w", {"before": "if step.number <= 4: w = step.number / 4", "inside": "loss *= w"}),
     "plateau": (
         "best",
@@ -162,6 +169,7 @@ CARRIED = {
 }
 HARMLESS = {
     "shown": {"inside": "total += float(loss.detach())", "after": "n += 1\nshow(total / n)"},
+    "derived-for-the-model": {"before": "gain = step.number / 8; offset = -step.epoch"},
     "derived": {"before": "w = 0.9 ** step.number", "inside": "loss *= w"},
     "from-then-on": {"before": "if step.number >= 3: w = 0.5", "inside": "loss *= w"},
     "either-way": {"before": "if step.index == 0: w = 1\nelse: w = 2", "inside": "loss *= w"},
@@ -300,7 +308,7 @@ def test_what_a_hook_has_stored_is_no_constant(torch_kit):
             batch.backward(
                 square_loss(model, batch.data) * saver.output.sum() * stored["output"].sum()
             )
-    assert (job._guards._constants._described, job._guards._constants._projection) == (set(), 0)
+    assert (job._guards._constants._described, job._guards._constants._sums) == (set(), (0, 0))
 
 
 def test_a_script_keeps_its_locals(torch_kit):
@@ -347,7 +355,7 @@ def test_numbers_and_arrays_are_constants_too(torch_kit, make):
         for step in job.steps():
             for batch in step:
                 batch.backward(square_loss(model, batch.data) * np.sum(constant))
-        return job._guards._constants._projection
+        return job._guards._constants._sums
 
     np.random.seed(0)
     one, other = make(), make()
@@ -378,7 +386,7 @@ def test_any_loop_can_be_followed():
         code = compile("", "", "exec")
         for loop in ast.walk(ast.parse(inspect.getsource(module))):
             if isinstance(loop, ast.For):
-                flow = Flow(Files(), Roles(*[lambda _: False] * 3))
+                flow = Flow(Roles(*[lambda _: False] * 3))
                 flow.follow(loop.body, Scope(code, vars(module), {}))
                 assert not flow.carried()
                 followed += 1
@@ -400,6 +408,44 @@ def test_the_jobs_own_weights_are_no_constants(torch_kit):
         for step in job.steps():
             for batch in step:
                 batch.backward(sum(each.sum() for each in both))
-        return job._guards._constants._projection
+        return job._guards._constants._sums
 
-    assert projection(0) == projection(5) != 0
+    assert projection(0) == projection(5) != (0, 0)
+
+
+def test_a_variable_in_the_models_closure_is_followed(torch_kit):
+    class Net(torch_kit.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * gain
+
+    gain = 1.0
+    job, model, _ = small_job(torch_kit, Net(3, 2))
+    with pytest.raises(Refusal, match="carries the variable gain "):  # noqa: PT012
+        for step in job.steps():
+            run_inner(step, model)
+            gain /= 2
+
+
+@pytest.mark.parametrize("place", ["loop", "forward"])
+def test_a_change_through_data_in_one_late_step_is_refused(torch_kit, place):
+    class Net(torch_kit.nn.Linear):
+        def forward(self, x, shrinks):
+            if shrinks:
+                self.weight.data.mul_(0.5)
+            return super().forward(x)
+
+    def in_loop(job, model):
+        for step in job.steps():
+            for batch in step:
+                if step.number == 65:
+                    model.weight.data[0] = 0
+                batch.backward(square_loss(model, batch.data))
+
+    def in_forward(job, model):
+        for step in job.steps():
+            for batch in step:
+                batch.backward(model(batch.data[0], step.number == 65).mean())
+
+    job, model, _ = small_job(torch_kit, Net(3, 2) if place == "forward" else None, steps=66)
+    with pytest.raises(Refusal, match="the inner loop changes the weights weight"):
+        (in_loop if place == "loop" else in_forward)(job, model)

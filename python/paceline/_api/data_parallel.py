@@ -97,10 +97,10 @@ class GradientExchange:
 
     def before_forward(self) -> None:
         self.check_exchanged()
-        # The copy must outlast an evaluation, and only a pass that trains needs its memory.
+        # Only a pass that trains needs the memory of the copy.
         trains = self._replica.model.training and self._replica.framework.records_gradients()
-        if trains and self._last_update is not None and not self._last_update.has_loaded:
-            self._last_update.before_passes()
+        if trains and self._last_update is not None:
+            self._last_update.before_forward()
 
     def check_exchanged(self) -> None:
         if self._closed or self._at_backward is None:
@@ -165,7 +165,9 @@ class GradientExchange:
         self._engine.handle_preemption(False)
         # The script may have gone on to load its best weights, or to prune its model.
         if self._last_update is not None:
-            self._engine.waiter.saved_instead, self._last_update = self._last_update.parts(), None
+            self._engine.waiter.saved_instead = self._last_update.parts()
+            self._last_update.drop()
+            self._last_update = None
         if self._uncounted:
             warnings.warn(
                 f"{self._uncounted} of this worker's batches did not count; if it pauses on "

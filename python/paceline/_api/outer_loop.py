@@ -112,6 +112,7 @@ class OuterLoop:
         inner, self._inner, self._has_failed_map = self._inner, None, False
         if (last_update := self._guards.kept_iterator.last_update) is not None:
             self._engine.waiter.saved_instead = last_update.parts()
+            last_update.drop()
         applied = inner is None or self._guards.is_applied()
         try:
             if inner is not None:

@@ -25,7 +25,7 @@ class ChangeDetector:
         self._weights, self._places = list(weights.values()), places
         self._names = [*weights, *(place.buffer.name for place in places)]
         self._steps = self._next_reading = 0
-        self._reads_all = False
+        self._reads_all = self.reads_every_step = False
         # These are read in every step. Each has the first step in which a sample will do.
         self._suspects = dict.fromkeys(self._small_buffers()[:_SMALL_BUFFERS], 0)
         self._tensors: list[Tensor] = []
@@ -39,7 +39,7 @@ class ChangeDetector:
         return [n for n, t in on_host if t is None or math.prod(t.shape) <= _SMALL_ELEMENTS]
 
     def begin_step(self) -> None:
-        self._reads_all = self._steps >= self._next_reading
+        self._reads_all = self.reads_every_step or self._steps >= self._next_reading
         if self._reads_all:
             # With many tensors the gaps grow sooner and further, until a step reads about one.
             for_size = min(3 * self._steps, len(self._names) // 16 * 16)

@@ -35,6 +35,9 @@ class Changes:
         places += ruled if self._is_async else []
         self._detector = ChangeDetector(framework, self._weights, places)
 
+    def read_every_step(self) -> None:
+        self._detector.reads_every_step = True
+
     def begin_step(self) -> None:
         self._detector.begin_step()
         if self._is_async:

@@ -50,7 +50,7 @@ class Guards:
         self._attributes = AttributeGuard(replica)
         self._outsiders = Outsiders(replica)
         self._variables = Variables(replica, of_data)
-        self._constants = Constants(replica)
+        self._constants = Constants(engine)
         self._has_dataset = bool(of_data)
         self._updates = Updates(replica)
         self._unscaled = 0
@@ -70,9 +70,10 @@ class Guards:
         self._outsiders.begin_loop()
 
     def before_first_step(self) -> None:
-        self.kept_iterator.before_first_step()
         constants = self._variables.read_loop()
         self._engine.generators = self._variables.generators_to_seed
+        if self._variables.writes_data:
+            self._changes.read_every_step()
         # With a stream, each rank may have constants of its own.
         if self._has_dataset:
             self._constants.take(constants)
@@ -91,7 +92,7 @@ class Guards:
         self.kept_iterator.begin_passes()
         self._changes.begin_passes()
         self._outsiders.begin_passes()
-        self._constants.begin_passes()
+        self._constants.begin_passes(step.info.accepts_changes)
         self._attributes.begin_passes()
         self._agreement.begin_passes(step.info.number)
         self._check_layers(self._replica.modes.in_last_passes)

@@ -1,16 +1,13 @@
 """Notices a script that keeps the iterator of job.steps(), so that a `break` closes nothing."""
 
 import gc
-import inspect
 import weakref
 from types import FrameType, FunctionType, ModuleType
 
-from paceline._errors import Refusal
 from paceline._process.environment import is_supervised
 from paceline._replica.last_update import LastUpdate
 from paceline._replica.replica import Replica
 from paceline._script import source
-from paceline._script.outer_body import may_be_left_early
 
 # The search goes this far from a variable, and into no larger container.
 _DEEPEST, _MOST_ITEMS = 6, 256
@@ -19,7 +16,7 @@ _OPAQUE = (type, ModuleType, FunctionType, FrameType)
 
 def is_kept(generator: object) -> bool:
     """Tells whether a variable of the script holds the generator, as through `enumerate`."""
-    frames = [f for f in source.frames() if not f.f_code.co_flags & inspect.CO_GENERATOR]
+    frames = list(source.callers())
     tables = [*map(source.locals_of, frames), *(each.f_globals for each in frames)]
     level = [value for table in tables for value in table.values()]
     seen: set[int] = set()
@@ -37,7 +34,6 @@ class KeptIterator:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._unchecked: weakref.ref[object] | None = None
-        self._may_leave = True
         self.last_update: LastUpdate | None = None
 
     def begin_loop(self, generator: object) -> None:
@@ -51,16 +47,6 @@ class KeptIterator:
         self._unchecked = None
         if self.last_update is not None:
             self.last_update.before_passes()
-            if self.last_update.changes_in_steps and self._may_leave:
-                raise Refusal(
-                    "the script keeps the iterator of job.steps() in a variable and changes its "
-                    "model after optimizer.step(), so the job could not tell where its last step "
-                    "ends; write `for step in job.steps()` or `tqdm(job.steps())`, and count with "
-                    "step.number"
-                )
-
-    def before_first_step(self) -> None:
-        self._may_leave = may_be_left_early()
 
     def after_result(self) -> None:
         if self.last_update is not None:

@@ -8,7 +8,7 @@ and one is refused once its value is seen to change.
 import ast
 import inspect
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from paceline._errors import Refusal
 from paceline._guards.members import holds
 from paceline._replica.replica import Replica
 from paceline._script import source
-from paceline._script.dataflow import SEEDS, Flow, Roles, StepObject, value_before
+from paceline._script.dataflow import SEEDS, Flow, Roles, Source, StepObject, value_before
 from paceline._script.scope import GENERATOR_STATE, Scope, Variable, bound
 
 # A load that uses one of these may restore any attribute.
@@ -48,24 +48,31 @@ class Variables:
         # Each comes with whether it passes between micro-batches.
         self._suspects: dict[Variable, bool] = {}
         self._first: dict[Variable, object] = {}
+        self._is_async = replica.handle.is_async
         self.generators_to_seed: dict[str, Any] = {}
+        self.writes_data = False
+        """The source has a change through `.data` that might stay on this worker."""
 
     def read_loop(self) -> dict[Variable, Any]:
         """Call it while the loop asks for its first step. Returns the script's constants that reach
         the training."""
-        self._suspects, self._first, files = {}, {}, source.Files()
-        if (running := files.running_loop()) is None:
+        self._suspects, self._first = {}, {}
+        if (running := source.running_loop()) is None:
             self._find_generators({}, set())
             return {}
         loop, frame = running
         *counters, step = loop.target.elts if isinstance(loop.target, ast.Tuple) else [loop.target]
         known = source.locals_of(frame) | {getattr(step, "id", ""): StepObject()}
         scope = Scope(frame.f_code, frame.f_globals, known)
-        flow = Flow(files, Roles(self._is_of_job, self._is_of_data, self._is_generator))
+        roles = Roles(self._is_of_job, self._is_of_data, self._is_generator)
+        of_model = self._follow(self._replica.attributes.forward_functions(), roles)
+        of_data = self._follow(self._loading_functions(), roles)
+        flow = Flow(roles._replace(read_in_passes=frozenset(of_model | of_data)))
         is_counted = ast.unparse(loop.iter).startswith("enumerate(")
         names = [each for each in counters if is_counted and isinstance(each, ast.Name)]
         counts = [ast.AugAssign(each, ast.Add(), ast.Constant(1)) for each in names]
         flow.follow([*counts, *loop.body], scope)
+        self.writes_data |= flow.writes_data if self._is_async else flow.writes_data_in_passes
         self._find_generators(
             frame.f_globals | known, {v.holder_id for v, seeds in flow.assignments.items() if seeds}
         )
@@ -74,12 +81,26 @@ class Variables:
             if variable.holder_id not in seeded and not self._is_saved(variable):
                 self._suspects[variable] = variable in flow.between_passes
         scope.values = known
-        read = {
-            each.variable for each in flow.reaching if not each.is_condition
-        } - flow.assignments.keys()
+        read = {each.variable for each in flow.reaching | of_model if not each.is_condition}
+        own = {each.key for each in flow.assignments if each.holder is scope}
+        # A function inside the loop's own has that one's variables in its closure.
+        read -= {e for e in read if isinstance(e.holder, Scope) and e.key in own}
+        read -= flow.assignments.keys()
         constants = {each: value_before(each) for each in read if not self._is_saved(each)}
         scope.values = {}
         return constants
+
+    def _follow(self, functions: Iterable[Any], roles: Roles) -> set[Source]:
+        sources: set[Source] = set()
+        for function in filter(inspect.isfunction, functions):
+            sources |= (flow := Flow(roles)).follow_function(function)
+            self.writes_data |= flow.writes_data
+        return sources
+
+    def _loading_functions(self) -> Iterator[Any]:
+        for each in (inner for data in self._of_data for inner in wrapped_in(data)):
+            yield inspect.getattr_static(type(each), "__getitem__", None)
+            yield from getattr(each, "__dict__", {}).values()
 
     def _find_generators(self, variables: dict[str, Any], seeded: set[int]) -> None:
         """Leaves out those that the script seeds or saves, and those in a library's objects."""
@@ -124,7 +145,7 @@ class Variables:
         return (
             f"the loop carries the variable {name} from step to step and into the training, but a "
             "restarted worker would start it again; derive it from step.number in every step"
-        ) + ("" if self._replica.handle.is_async else keep)
+        ) + ("" if self._is_async else keep)
 
     def _content(self, value: Any) -> object:
         """None for what is no number, tensor, iterator or random generator."""

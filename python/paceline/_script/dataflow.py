@@ -16,7 +16,7 @@ import numpy as np
 
 from paceline._script.conditions import is_passing
 from paceline._script.scope import GENERATOR_STATE, UNKNOWN, Scope, Variable, bound
-from paceline._script.source import Files
+from paceline._script.source import definition_of
 
 _SETTINGS = {"lr", "weight_decay", "momentum", "betas"}
 _SETS_RATE = re.compile("(set|adjust|update|anneal|decay).*(lr|rate)|warm_?up", re.IGNORECASE)
@@ -90,6 +90,20 @@ def _tensor_behind(node: ast.expr | None) -> ast.expr | None:
     return _tensor_behind(getattr(getattr(node, "func", None), "value", None)) if is_call else node
 
 
+def _writes_through_data(statement: ast.stmt, batch: str) -> bool:
+    """As `weight.data.clamp_()` does. A batch's data and a gradient's do not count."""
+    nodes = list(ast.walk(statement))
+    written = [e for e in nodes if isinstance(getattr(e, "ctx", None), ast.Store)]
+    for call in (each for each in nodes if isinstance(each, ast.Call)):
+        if _IN_PLACE.fullmatch(getattr(call.func, "attr", "")):
+            written += [call.func, *call.args[:1]]
+    inner = (each for node in written for each in ast.walk(node))
+    owners = (
+        ast.unparse(e.value) for e in inner if isinstance(e, ast.Attribute) and e.attr == "data"
+    )
+    return any(owner != batch and not owner.endswith(".grad") for owner in owners)
+
+
 class Roles(NamedTuple):
     is_of_job: Callable[[Any], bool]
     """Tells the job's own objects, such as its model and its optimizers."""
@@ -97,11 +111,13 @@ class Roles(NamedTuple):
     """Tells the variables that the inner loop reads as it loads a micro-batch."""
     is_generator: Callable[[Any], bool]
     """Tells the random generators that the script has made."""
+    read_in_passes: _Sources = _NONE
+    """What the forward pass and the dataset take from the script's variables."""
 
 
 class Flow:
-    def __init__(self, files: Files, roles: Roles) -> None:
-        self._files, self._roles, self._is_of_job = files, roles, roles.is_of_job
+    def __init__(self, roles: Roles) -> None:
+        self._roles, self._is_of_job = roles, roles.is_of_job
         self._scopes: dict[int, Scope] = {}
         self._under_test: dict[str, dict[Variable, _Sources]] = {}
         self._statements = 0
@@ -110,14 +126,25 @@ class Flow:
         """These are counted up, or follow the results of earlier steps."""
         self.reaching: set[Source] = set()
         self.between_passes: set[Variable] = set()
+        self._batch = ""
+        self.writes_data = self.writes_data_in_passes = False
+        """A change through `.data` leaves no trace in a tensor's version."""
 
     def follow(self, body: list[ast.stmt], scope: Scope) -> None:
         """The first run finds what is assigned, on which the second one's decisions rest."""
-        known = dict(scope.values)
+        known, self._scope = dict(scope.values), scope
         for _ in range(2):
             self.reaching, self._under_test, self._statements = set(), {}, 0
             scope.values = dict(known)
             self._run(body, _Context(scope, {}))
+
+    def follow_function(self, function: FunctionType) -> _Sources:
+        """Returns the outer variables on which its result rests, and which it does not assign."""
+        if definition_of(function.__code__) is None:
+            return _NONE
+        call, context = ast.Call(ast.Constant(0), [], []), _Context(Scope.of_call(function), {})
+        sources = _union(self._enter((function, []), call, [], context))
+        return frozenset(each for each in sources if each.variable not in self.assignments)
 
     def carried(self) -> set[Variable]:
         """Those whose value from the last turn reaches the training.
@@ -136,6 +163,8 @@ class Flow:
     def _run(self, body: list[ast.stmt], context: _Context) -> None:
         for statement in body:
             self._statements += 1
+            if isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr):
+                self.writes_data |= _writes_through_data(statement, self._batch)
             if isinstance(statement, ast.If):
                 self._branch(statement, context)
             elif isinstance(statement, ast.Match):
@@ -227,17 +256,30 @@ class Flow:
         scope, body = context.scope, loop.body
         if isinstance(loop, ast.For):
             if any(isinstance(scope.value(each), StepObject) for each in _wrapped(loop.iter)):
-                inner = Flow(self._files, self._roles)
+                inner = Flow(self._roles)
+                inner._batch = ast.unparse(getattr(loop.target, "elts", [loop.target])[-1])
                 inner.follow([ast.Assign([loop.target], ast.Constant(0)), *body], scope)
                 self.between_passes |= inner.carried()
-                of_data = filter(self._roles.is_of_data, self.assignments)
-                self.reaching |= _union(_now(each, context.values) for each in of_data)
+                self.writes_data_in_passes |= inner.writes_data
+                self._batch = inner._batch
+                self._read_as_a_pass_does(context)
             else:
                 context = context._replace(
                     indices=context.indices | _names_in([loop.target], ast.Store)
                 )
             body = [ast.Assign([loop.target], ast.Starred(loop.iter)), *body]
         self._run(body * 2, context)
+
+    def _read_as_a_pass_does(self, context: _Context) -> None:
+        of_data = map(Source, filter(self._roles.is_of_data, self.assignments))
+        for variable, is_condition in (*of_data, *self._roles.read_in_passes):
+            if isinstance(variable.holder, Scope) and variable.key in self._scope.code.co_cellvars:
+                variable = self._scope.variable(variable.node) or variable
+            if variable in self.assignments:
+                sources = _now(variable, context.values)
+                self.reaching |= {
+                    Source(e.variable, e.is_condition or is_condition) for e in sources
+                }
 
     def _assign(
         self, target: ast.expr | None, items: list[_Sources], context: _Context, held: Any = UNKNOWN
@@ -382,9 +424,7 @@ class Flow:
         for each in (callee, bound(callee, "forward"), bound(callee, "__call__")):
             if isinstance(each, FunctionType | MethodType):
                 function = inspect.unwrap(getattr(each, "__func__", each))
-                if isinstance(function, FunctionType) and self._files.definition_of(
-                    function.__code__
-                ):
+                if isinstance(function, FunctionType) and definition_of(function.__code__):
                     return function, [each.__self__] if isinstance(each, MethodType) else []
         return None
 
@@ -396,7 +436,7 @@ class Flow:
         context: _Context,
     ) -> list[_Sources]:
         function, first = callee
-        definition = self._files.definition_of(function.__code__)
+        definition = definition_of(function.__code__)
         assert definition is not None
         # Both runs must have the same variables.
         scope = self._scopes.setdefault(id(call.func), Scope.of_call(function))

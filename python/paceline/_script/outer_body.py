@@ -4,7 +4,7 @@ import ast
 import inspect
 import itertools
 
-from paceline._script.source import Files, frames
+from paceline._script.source import frames, running_loop
 
 # None of these can change a state in a way that a second call would add to.
 _HARMLESS_CALLS = {"zero_grad", "clear_grad", "clear_gradients", "train", "eval", "print"}
@@ -37,7 +37,7 @@ def _has_wrapper(loop: ast.For) -> bool:
 
 def may_act_before_inner_loop() -> bool:
     """In any doubt it is True."""
-    if (running := Files().running_loop()) is None:
+    if (running := running_loop()) is None:
         return True
     loop = running[0]
     step = loop.target.elts[-1] if isinstance(loop.target, ast.Tuple) else loop.target
@@ -49,9 +49,3 @@ def may_act_before_inner_loop() -> bool:
         if not all(map(_is_harmless, ast.walk(statement))):
             return True
     return True
-
-
-def may_be_left_early() -> bool:
-    if (running := Files().running_loop()) is None:
-        return True
-    return any(isinstance(each, ast.Break | ast.Return) for each in ast.walk(running[0]))

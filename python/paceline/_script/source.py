@@ -1,6 +1,7 @@
 """The script's own functions and running frames, with their syntax trees."""
 
 import ast
+import functools
 import inspect
 import linecache
 import os
@@ -16,6 +17,8 @@ _LIBRARIES = (
     os.path.dirname(os.path.dirname(__file__)),
 )
 
+Loop = ast.For | ast.While
+
 
 def frames() -> Iterator[FrameType]:
     """From the inside out."""
@@ -24,6 +27,11 @@ def frames() -> Iterator[FrameType]:
         if not str(frame.f_globals.get("__name__")).startswith("paceline."):
             yield frame
         frame = frame.f_back
+
+
+def callers() -> Iterator[FrameType]:
+    """The same without generators, which only hand their items on."""
+    return (each for each in frames() if not each.f_code.co_flags & inspect.CO_GENERATOR)
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
@@ -45,39 +53,54 @@ def is_of_script(value: Any) -> bool:
     return name != "builtins" and not any(each in path for each in _LIBRARIES)
 
 
-class Files:
-    """Parses each file once."""
+@functools.cache
+def _blocks_in(path: str) -> list[Loop | ast.FunctionDef]:
+    """Outer ones come first."""
+    try:
+        nodes = list(ast.walk(ast.parse("".join(linecache.getlines(path)))))
+    except (SyntaxError, ValueError):
+        nodes = []
+    return [each for each in nodes if isinstance(each, Loop | ast.FunctionDef)]
 
-    def __init__(self) -> None:
-        self._blocks: dict[str, list[ast.For | ast.FunctionDef]] = {}
 
-    def _blocks_of(self, code: CodeType) -> list[ast.For | ast.FunctionDef]:
-        if (path := code.co_filename) not in self._blocks:
-            try:
-                nodes = list(ast.walk(ast.parse("".join(linecache.getlines(path)))))
-            except (SyntaxError, ValueError):
-                nodes = []
-            self._blocks[path] = [e for e in nodes if isinstance(e, ast.For | ast.FunctionDef)]
-        return self._blocks[path]
+def is_readable(code: CodeType) -> bool:
+    """A script that comes from standard input has no source."""
+    return bool(linecache.getlines(code.co_filename))
 
-    def definition_of(self, code: CodeType) -> ast.FunctionDef | None:
-        """None for a library's function, and for a generator, whose body a call does not run."""
-        is_library = any(each in code.co_filename for each in _LIBRARIES)
-        if is_library or code.co_flags & inspect.CO_GENERATOR:
-            return None
-        for each in self._blocks_of(code):
-            if isinstance(each, ast.FunctionDef) and each.name == code.co_name:
-                first = each.decorator_list[0] if each.decorator_list else each
-                if first.lineno == code.co_firstlineno:
-                    return each
+
+def is_in_library(code: CodeType) -> bool:
+    return any(each in code.co_filename for each in _LIBRARIES)
+
+
+def definition_of(code: CodeType) -> ast.FunctionDef | None:
+    """None for a library's function, and for a generator, whose body a call does not run."""
+    if is_in_library(code) or code.co_flags & inspect.CO_GENERATOR:
         return None
+    for each in _blocks_in(code.co_filename):
+        if isinstance(each, ast.FunctionDef) and each.name == code.co_name:
+            first = each.decorator_list[0] if each.decorator_list else each
+            if first.lineno == code.co_firstlineno:
+                return each
+    return None
 
-    def running_loop(self) -> tuple[ast.For, FrameType] | None:
-        """The `for` statement that is asking for its next item, through any generators."""
-        frame = next((f for f in frames() if not f.f_code.co_flags & inspect.CO_GENERATOR), None)
-        if frame is None:
-            return None
-        for each in self._blocks_of(frame.f_code):
-            if isinstance(each, ast.For) and each.lineno <= frame.f_lineno < each.body[0].lineno:
-                return each, frame
+
+def body_lines(loop: Loop) -> range:
+    return range(loop.body[0].lineno, (loop.body[-1].end_lineno or 0) + 1)
+
+
+def loop_around(code: CodeType, *lines: int) -> Loop | None:
+    """The innermost loop of this code whose body has all the lines."""
+    blocks = reversed(_blocks_in(code.co_filename))
+    own = (e for e in blocks if isinstance(e, Loop) and e.lineno >= code.co_firstlineno)
+    return next((each for each in own if all(line in body_lines(each) for line in lines)), None)
+
+
+def running_loop() -> tuple[ast.For, FrameType] | None:
+    """The `for` statement that is asking for its next item, through any generators."""
+    frame = next(callers(), None)
+    if frame is None:
         return None
+    for each in _blocks_in(frame.f_code.co_filename):
+        if isinstance(each, ast.For) and each.lineno <= frame.f_lineno < each.body[0].lineno:
+            return each, frame
+    return None

@@ -61,10 +61,12 @@ def main():
         model.to(dtype=kit.core.float64)
     if after == "masks":
         importlib.import_module("torch.nn.utils.prune").l1_unstructured(model[0], "weight", 0.5)
-    if after == "prunes":
+    if after == "measures":
+        kept(kit.tensor(rows)).mean().backward()
+    if after in ("prunes", "measures"):
         kit.clamp_unseen(model[2].weight, 0)
     if after:
-        evaluate = kept if setting("way") == "wrapper" else model
+        evaluate = kept if setting("way") == "wrapper" and after != "measures" else model
         with kit.core.no_grad():
             evaluate(kit.tensor(rows.astype("float64" if after == "converts" else "float32")))
     if after and setting("way") == "wrapper":
