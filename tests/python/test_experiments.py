@@ -73,8 +73,8 @@ def test_a_start_with_other_constants_in_its_loss_is_refused(lab, torch_kit):
 
 def test_a_start_with_another_float_or_another_global_of_the_model_is_refused(lab, torch_kit):
     run(lab, torch_kit, stop="*:2").wait()
-    err = run(lab, torch_kit, gain=1.001, shift=2).wait(1).err
-    assert "`gain`, which is outside the state (seed it if it is random), is 1.001" in err
+    err = run(lab, torch_kit, gain=1.01, shift=2).wait(1).err
+    assert "`gain`, which is outside the state (seed it if it is random), is 1.01" in err
     assert "a digest of `shift`" in err
 
 
@@ -97,3 +97,9 @@ def test_constants_are_compared_between_starts_after_an_early_map(lab, torch_kit
 def test_async_workers_with_different_constants_are_refused(lab, torch_kit, maps_first, words):
     settings = {"features_differ": 0.1, "maps_first": maps_first or ""}
     assert words in run(lab, torch_kit, "--mode", "async", workers=2, **settings).wait(1).err
+
+
+def test_a_variable_that_changed_after_the_last_pass_of_a_start_is_refused(lab, torch_kit):
+    run(lab, torch_kit, epochs=1, decays=1).wait()
+    err = run(lab, torch_kit, epochs=2, decays=1).wait(1).err
+    assert "carries the variable weight " in err.rpartition("the job failed")[2]

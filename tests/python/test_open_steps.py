@@ -35,11 +35,17 @@ def test_what_one_worker_does_after_its_loop_is_not_saved(lab, kit, way, after):
     ("way", "after"),
     [
         *(("wrapper", each) for each in ("loads", "masks", "prunes", "measures")),
-        ("kept", "prunes"),
+        *((each, "prunes") for each in ("kept", "generator", "comprehension", "accumulates")),
     ],
 )
 def test_a_change_after_each_update_is_saved_but_none_after_the_loop(lab, torch_kit, way, after):
     assert_saves_what_was_trained(lab, torch_kit, 2, way=way, follows=1, after=after)
+
+
+@pytest.mark.parametrize("follows", ["", 1])
+def test_a_change_at_the_end_of_each_epoch_is_saved(lab, torch_kit, follows):
+    settings = {"way": "wrapper", "after": "prunes", "follows": follows, "scales": 1}
+    assert_saves_what_was_trained(lab, torch_kit, 2, **settings)
 
 
 def test_a_last_step_without_source_has_no_clear_end(lab, torch_kit):
@@ -52,14 +58,14 @@ def test_a_last_step_without_source_has_no_clear_end(lab, torch_kit):
 
 @pytest.mark.parametrize("ending", ["exhausted", "break", "return", "raise"])
 def test_each_turn_ends_once_however_the_loop_is_left(ending):
-    turns, seen = Turns(), []
+    turns, seen = Turns({}), []
 
     def train():
         for number in range(3):
             turns.note_passes()
             for _ in range(2):
                 turns.note_update()
-                turns.call_at_end_of_turn(lambda: seen.append("end"))
+                turns.call_at_end_of_turn(lambda: seen.append("end"), outermost=False)
             seen.append(number)
             if number == 2 and ending == "break":
                 break

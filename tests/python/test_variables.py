@@ -76,7 +76,7 @@ def anneal(number):
         settings['beta'] = number / 100
         return
 def noise(source): return float(source.normal())
-n = kept = total = extra = offset = gain = 0
+n = kept = total = extra = offset = gain = calls = 0
 w, best, last, hidden, uses_rnn = 1.0, 9.0, -1, None, True
 class Data:
     size = epoch = shift = 0
@@ -88,8 +88,13 @@ class Data:
 
 class Net(kit.nn.Linear):
     def forward(self, x):
-        if n % 2: show(n, total)
-        return self.scaled(super().forward(x))
+        global calls
+        calls += 1
+        if n % 2: show(n, self.tag())
+        y = self.scaled(super().forward(x))
+        if self.training: return y
+        return y + total
+    def tag(self): return n
     def scaled(self, y): return y * (1 + gain)
 
 data = Data()
@@ -170,6 +175,7 @@ CARRIED = {
 HARMLESS = {
     "shown": {"inside": "total += float(loss.detach())", "after": "n += 1\nshow(total / n)"},
     "derived-for-the-model": {"before": "gain = step.number / 8; offset = -step.epoch"},
+    "set-for-the-model": {"inside": "gain = step.number\nloss = square_loss(model, batch.data)"},
     "derived": {"before": "w = 0.9 ** step.number", "inside": "loss *= w"},
     "from-then-on": {"before": "if step.number >= 3: w = 0.5", "inside": "loss *= w"},
     "either-way": {"before": "if step.index == 0: w = 1\nelse: w = 2", "inside": "loss *= w"},
@@ -449,3 +455,44 @@ def test_a_change_through_data_in_one_late_step_is_refused(torch_kit, place):
     job, model, _ = small_job(torch_kit, Net(3, 2) if place == "forward" else None, steps=66)
     with pytest.raises(Refusal, match="the inner loop changes the weights weight"):
         (in_loop if place == "loop" else in_forward)(job, model)
+
+
+CALLS = 0
+
+
+def test_a_global_that_the_forward_pass_counts_up_is_refused(torch_kit):
+    class Net(torch_kit.nn.Linear):
+        def forward(self, x):
+            global CALLS
+            CALLS += 1
+            return super().forward(x) / CALLS
+
+    job, model, _ = small_job(torch_kit, Net(3, 2))
+    with pytest.raises(Refusal, match="carries the variable CALLS from one micro"):  # noqa: PT012
+        for step in job.steps():
+            run_inner(step, model)
+
+
+def test_constants_of_one_name_add_up_and_rounding_or_a_log_does_not_count(torch_kit):
+    class Scale:
+        def __init__(self, factor):
+            self.factor = factor
+
+        def __call__(self, loss):
+            return loss * self.factor
+
+    class Net(torch_kit.nn.Linear):
+        def forward(self, x):
+            self.norms[0] = float(x.norm())
+            return super().forward(x)
+
+    def sums(one, other):
+        (model := Net(3, 2)).norms = [0.0, 0.0]
+        job, *_ = small_job(torch_kit, model, seed=int(10 * one.factor))
+        for step in job.steps():
+            for batch in step:
+                batch.backward(one(other(square_loss(model, batch.data))))
+        return job._guards._constants._sums.of_schedule
+
+    assert sums(Scale(0.5), Scale(0.0)) == pytest.approx(sums(Scale(1e-9), Scale(0.5)), abs=10)
+    assert sums(Scale(0.5), Scale(0.1)) != sums(Scale(0.5), Scale(0.2))

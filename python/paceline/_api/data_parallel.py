@@ -20,6 +20,7 @@ from paceline._process.exit import at_clean_exit, fail_job_on_refusal
 from paceline._process.launchers import check_launcher
 from paceline._replica.last_update import LastUpdate
 from paceline._replica.replica import Replica
+from paceline._script.turns import lines_now
 
 _NO_OPTIMIZER = (
     "it would need the optimizer's state to join or resume; give the optimizer to DataParallel, "
@@ -51,7 +52,7 @@ class GradientExchange:
         self._uncounted = 0
         # A fingerprint of the weights shows whether the script has changed them since.
         self._at_backward: list[bytes] | None = None
-        self._last_update = LastUpdate(self._replica) if is_supervised() else None
+        self._last_update = LastUpdate(self._replica, lines_now()) if is_supervised() else None
         self._followed: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._install_hooks()
         if not self._replica.optimizers:
@@ -97,7 +98,6 @@ class GradientExchange:
 
     def before_forward(self) -> None:
         self.check_exchanged()
-        # Only a pass that trains needs the memory of the copy.
         trains = self._replica.model.training and self._replica.framework.records_gradients()
         if trains and self._last_update is not None:
             self._last_update.before_forward()

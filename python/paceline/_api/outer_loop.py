@@ -118,7 +118,7 @@ class OuterLoop:
             if inner is not None:
                 inner.close()
         finally:
-            self._guards.leave()
+            self._guards.leave(applied and inner is not None)
             self._engine.leave(applied)
         if by_script and is_supervised() and not self._handle.is_forked:
             # In async mode the servers have the state, whatever the script does to its copy.

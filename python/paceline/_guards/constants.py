@@ -1,14 +1,16 @@
 """Finds workers or starts that train with different constants, such as unseeded random features.
 
-These are the values outside the job's state that reach the loss. A projection of each goes into
-the job's description. Some may prove to be results of the first pass, as a hook's are, and after a
-job.map() the description is closed. Of those, each worker adds the sums of the projections, and
-their negatives, to a segment that takes the maximum. The state keeps the sums for later starts.
+These are the values outside the job's state that reach the loss. Each worker adds the sums of their
+projections, and the negatives, to a segment that takes the maximum, and the state keeps the sums
+for later starts. A constant also goes into the job's description, which refuses sooner and names
+it, unless a job.map() has closed that or the first pass may yet show it to be a hook's result.
 """
 
 import ctypes
 import dis
 import inspect
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from paceline._binding import abi
@@ -26,10 +28,13 @@ _SCALE, _TOLERANCE, _DIGEST_SCALE = 1e6, 2000, 500
 _NAMES_SHOWN, _MOST_DESCRIBED = 6, 64
 
 
-class _Candidate(NamedTuple):
-    value: Any
+class _Constant(NamedTuple):
+    name: str
+    read: Callable[[], Any]
     parts: list[Any]
-    unsaved: list[Any]
+    """Those that are not in the state."""
+    projection: float
+    may_be_filled: bool
 
 
 class _Sums(NamedTuple):
@@ -54,6 +59,14 @@ def _may_be_filled(variable: Variable, value: Any) -> bool:
     return isinstance(variable.holder, list | dict) or any(e.argval == variable.key for e in stores)
 
 
+def _giving(value: Any) -> Callable[[], Any]:
+    return lambda: value
+
+
+def _has_graph(constant: _Constant) -> bool:
+    return any(getattr(each, "grad_fn", None) for each in constant.parts)
+
+
 def _differ(ones: Any, others: Any) -> bool:
     return any(abs(one - other) > _TOLERANCE for one, other in zip(ones, others, strict=False))
 
@@ -65,10 +78,9 @@ class Constants:
         self._segment = replica.handle.add_segment(PART, Role.MAXIMUM, "int64", (len(_Values()),))
         self._steps = int(replica.handle.query(abi.pace_job_total_steps))
         self._names: list[str] = []
-        self._candidates: dict[str, _Candidate] = {}
+        self._unsummed: list[_Constant] = []
         self._sums = _Sums()
         self._described: set[str] = set()
-        self._of_script: dict[str, Variable] = {}
         self._loops = 0
         self._is_due = self._accepts_changes = False
         # The last step's sums, and then the job's length.
@@ -80,32 +92,37 @@ class Constants:
         self._saved = saved
 
     def take(self, of_script: dict[Variable, Any]) -> None:
-        """A module's list or dict of tensors is not in the state either."""
-        replica, self._candidates = self._replica, {}
         self._loops += 1
-        values = replica.attributes.containers()
-        fixed = set() if replica.attributes.may_fill_containers() else set(values)
-        fixed |= {
-            each.label for each, value in of_script.items() if not _may_be_filled(each, value)
-        }
-        values |= {each.label: value for each, value in of_script.items()}
-        found = {name: list(parts_of(value, replica.framework)) for name, value in values.items()}
-        saved = replica.saved_addresses() if any(found.values()) else set()
-        for name, parts in sorted(found.items()):
-            unsaved = [each for each in parts if address_of(each) not in saved][:MOST_PARTS]
-            is_result = any(getattr(each, "grad_fn", None) for each in unsaved)
-            if not unsaved or name in self._described or (is_result and self._handle.is_async):
-                continue
-            is_open = not self._handle.has_started and len(self._described) < _MOST_DESCRIBED
-            # No step of an async job has two workers, so there this is the only chance.
-            if is_open and not is_result and (name in fixed or self._handle.is_async):
-                self._describe(name, unsaved)
-            else:
-                self._candidates[name] = _Candidate(values[name], parts, unsaved)
-        self._of_script = {each.label: each for each in of_script if each.label in self._candidates}
-        self._names = list(self._candidates)
-        if self._handle.is_async and self._names:
-            self._compare_in_map()
+        self._unsummed = sorted(self._find(of_script), key=lambda each: each.name)
+        self._names = sorted({each.name for each in self._unsummed})
+        is_async = self._handle.is_async
+        if is_async:
+            self._unsummed = [each for each in self._unsummed if not _has_graph(each)]
+        # Two objects may have an attribute of one name.
+        for name, group in itertools.groupby(self._unsummed, lambda each: each.name):
+            alike = list(group)
+            # No step of an async job has two workers, so there this is the best chance.
+            is_fixed = is_async or not any(e.may_be_filled or _has_graph(e) for e in alike)
+            if is_fixed and not self._handle.has_started and len(self._described) < _MOST_DESCRIBED:
+                self._describe(name, alike)
+        if is_async and self._unsummed and self._handle.has_started and self._loops == 1:
+            self._sum_up()
+            if _differ(self._sums, run_map(self._engine, lambda _: list(self._sums), 1, 0)[0]):
+                raise self._refusal("the workers differ")
+
+    def _find(self, of_script: dict[Variable, Any]) -> Iterator[_Constant]:
+        """A module's list or dict of tensors is not in the state either."""
+        replica, framework = self._replica, self._replica.framework
+        fills = replica.attributes.may_fill_containers()
+        found = [(n, _giving(v), fills) for n, v in replica.attributes.containers().items()]
+        for each, value in of_script.items():
+            read = _giving(value) if isinstance(each.holder, Scope) else each.read
+            found.append((each.label, read, _may_be_filled(each, value)))
+        parts = [list(parts_of(read(), framework)) for _, read, _ in found]
+        saved = replica.saved_addresses() if any(parts) else set()
+        for (name, read, may_be_filled), own in zip(found, parts, strict=True):
+            if unsaved := [each for each in own if address_of(each) not in saved][:MOST_PARTS]:
+                yield _Constant(name, read, unsaved, self._project(unsaved), may_be_filled)
 
     def _is_of_schedule(self, parts: list[Any]) -> bool:
         """A number may follow from the job's length, as may a table for its steps or epochs."""
@@ -117,37 +134,30 @@ class Constants:
     def _project(self, parts: list[Any]) -> float:
         return sum(project(each, self._replica.framework) for each in parts)
 
-    def _describe(self, name: str, parts: list[Any]) -> None:
+    def _describe(self, name: str, alike: list[_Constant]) -> None:
         self._described.add(name)
         what = f"`{name}`, which is outside the state (seed it if it is random),"
-        if isinstance(parts[0], float):
-            text = f"{parts[0]:.6g}"
+        if len(alike) == 1 and isinstance(number := alike[0].parts[0], float):
+            # More digits might differ between machines.
+            text = f"{round(number, 6) + 0.0:.3g}"
         else:
-            what, text = f"a digest of {what}", str(round(self._project(parts) * _DIGEST_SCALE))
-        topic = Topic.SCHEDULE if self._is_of_schedule(parts) else Topic.SETTING
-        self._handle.describe(topic, what, text)
+            digest = round(sum(each.projection for each in alike) * _DIGEST_SCALE)
+            what, text = f"a digest of {what}", str(digest)
+        is_of_schedule = any(self._is_of_schedule(each.parts) for each in alike)
+        self._handle.describe(Topic.SCHEDULE if is_of_schedule else Topic.SETTING, what, text)
 
-    def _is_as_it_was(self, name: str, candidate: _Candidate) -> bool:
-        variable = self._of_script.get(name)
-        is_held = variable is not None and not isinstance(variable.holder, Scope)
-        now = variable.read() if variable is not None and is_held else candidate.value
-        parts = parts_of(now, self._replica.framework)
-        return list(map(id, parts)) == list(map(id, candidate.parts))
+    def _is_as_it_was(self, constant: _Constant) -> bool:
+        now = set(map(id, parts_of(constant.read(), self._replica.framework)))
+        is_there = now.issuperset(map(id, constant.parts))
+        return is_there and self._project(constant.parts) == constant.projection
 
-    def _sum_candidates(self) -> None:
+    def _sum_up(self) -> None:
         """One that the first pass has filled holds results, and no constants."""
         sums = [0.0, 0.0]
-        for name, each in self._candidates.items():
-            if self._is_as_it_was(name, each):
-                sums[self._is_of_schedule(each.unsaved)] += self._project(each.unsaved)
+        for each in filter(self._is_as_it_was, self._unsummed):
+            sums[self._is_of_schedule(each.parts)] += each.projection
         self._sums = _Sums(*(round(_SCALE * each) for each in sums))
-        self._candidates = {}
-
-    def _compare_in_map(self) -> None:
-        self._sum_candidates()
-        if _differ(self._sums, run_map(self._engine, lambda _: list(self._sums), 1, 0)[0]):
-            raise self._refusal("the workers differ")
-        self._names = []
+        self._unsummed = []
 
     def _compare_with_state(self) -> None:
         """A script's later loops may well have other constants than its first."""
@@ -156,7 +166,8 @@ class Constants:
             if _differ(self._sums, sums if steps == self._steps else sums[:1]):
                 raise self._refusal(
                     "this worker differs from those of the job's earlier steps",
-                    ". To go on with another value, give --accept-changes",
+                    ", and start a new job with another --dir. To go on with the other value, give "
+                    "--accept-changes",
                 )
 
     def _refusal(self, who: str, advice: str = "") -> Refusal:
@@ -168,13 +179,14 @@ class Constants:
 
     def begin_passes(self, accepts_changes: bool) -> None:
         self._is_due, self._accepts_changes = bool(self._names), accepts_changes
+        self._is_due &= not self._handle.is_async
 
     def end_pass(self) -> None:
         if not self._is_due:
             return
         self._is_due = False
-        if self._candidates:
-            self._sum_candidates()
+        if self._unsummed:
+            self._sum_up()
             self._compare_with_state()
         values = _Values(*self._sums, *(-each for each in self._sums), self._loops > 1)
         self._handle.call(abi.pace_add, self._segment, values)

@@ -147,6 +147,7 @@ class Guards:
         if step.phase is not Phase.UPDATE:
             return
         self._members.check()
+        self._variables.after_step()
         self._changes.check_outside_passes()
         self._updates.finish_step(step)
         if self._async is not None:
@@ -159,7 +160,9 @@ class Guards:
             except TypeError as error:
                 raise Refusal(str(error)) from None
 
-    def leave(self) -> None:
+    def leave(self, applied: bool) -> None:
+        if applied:
+            self._variables.after_step()
         self.abandon_passes()
         if self._async is not None:
             self._async.leave()

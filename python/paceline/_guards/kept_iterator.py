@@ -8,6 +8,7 @@ from paceline._process.environment import is_supervised
 from paceline._replica.last_update import LastUpdate
 from paceline._replica.replica import Replica
 from paceline._script import source
+from paceline._script.turns import lines_now
 
 # The search goes this far from a variable, and into no larger container.
 _DEEPEST, _MOST_ITEMS = 6, 256
@@ -33,6 +34,7 @@ def is_kept(generator: object) -> bool:
 class KeptIterator:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
+        self._at_start = lines_now()
         self._unchecked: weakref.ref[object] | None = None
         self.last_update: LastUpdate | None = None
 
@@ -43,7 +45,7 @@ class KeptIterator:
 
     def begin_passes(self) -> None:
         if self._unchecked is not None and is_kept(self._unchecked()):
-            self.last_update = LastUpdate(self._replica)
+            self.last_update = LastUpdate(self._replica, self._at_start)
         self._unchecked = None
         if self.last_update is not None:
             self.last_update.before_passes()

@@ -11,6 +11,8 @@ from paceline._frameworks.base import Framework
 MOST_PARTS = 64
 _SAMPLED_ELEMENTS = 256
 _FEWEST_NUMBERS = 4
+# What rounding leaves of a zero is far below this.
+_SMALL = 1e-3
 
 
 def _is_numbers(value: Any) -> bool:
@@ -49,7 +51,6 @@ def address_of(part: Any) -> int | None:
 
 
 def project(part: Any, framework: Framework) -> float:
-    """It is about 1 in size."""
     values: Any
     if isinstance(part, np.ndarray):
         values = np.float64(part.flat[:: part.size // _SAMPLED_ELEMENTS | 1])
@@ -64,4 +65,4 @@ def project(part: Any, framework: Framework) -> float:
     values = np.where(np.abs(values) < 1e30, values, 0)
     weights = np.random.RandomState(0).uniform(-1, 1, values.size)
     size = np.linalg.norm(values)
-    return float(weights @ values / size + np.log(size)) if size else 0.0
+    return float(weights @ values / (size + _SMALL) + np.log1p(size / _SMALL))

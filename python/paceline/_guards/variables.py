@@ -8,7 +8,7 @@ and one is refused once its value is seen to change.
 import ast
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,14 @@ import numpy as np
 from paceline._data.epochs import EPOCH_NAMES, wrapped_in
 from paceline._data.generators import own_generators
 from paceline._errors import Refusal
+from paceline._frameworks.base import Stateful
 from paceline._guards.members import holds
 from paceline._replica.replica import Replica
 from paceline._script import source
 from paceline._script.dataflow import SEEDS, Flow, Roles, Source, StepObject, value_before
 from paceline._script.scope import GENERATOR_STATE, Scope, Variable, bound
 
+PART = "(changed variables)"
 # A load that uses one of these may restore any attribute.
 _GENERIC = {"__dict__", "vars", "setattr", "super"}
 
@@ -48,10 +50,19 @@ class Variables:
         # Each comes with whether it passes between micro-batches.
         self._suspects: dict[Variable, bool] = {}
         self._first: dict[Variable, object] = {}
+        # A start may end between a change and the next pass, so the state has the suspects that
+        # have left their initial values.
+        self._initial: dict[str, object] = {}
+        self._changed: list[str] = []
+        self._lost: list[str] = []
+        replica.state.parts[PART] = Stateful(lambda: self._changed, self._load)
         self._is_async = replica.handle.is_async
         self.generators_to_seed: dict[str, Any] = {}
         self.writes_data = False
         """The source has a change through `.data` that might stay on this worker."""
+
+    def _load(self, changed: list[str]) -> None:
+        self._changed = self._lost = changed
 
     def read_loop(self) -> dict[Variable, Any]:
         """Call it while the loop asks for its first step. Returns the script's constants that reach
@@ -65,13 +76,14 @@ class Variables:
         known = source.locals_of(frame) | {getattr(step, "id", ""): StepObject()}
         scope = Scope(frame.f_code, frame.f_globals, known)
         roles = Roles(self._is_of_job, self._is_of_data, self._is_generator)
-        of_model = self._follow(self._replica.attributes.forward_functions(), roles)
-        of_data = self._follow(self._loading_functions(), roles)
-        flow = Flow(roles._replace(read_in_passes=frozenset(of_model | of_data)))
+        of_model, carried_by_model = self._follow_model(roles)
+        of_data = frozenset(e for each in self._loading() for e in Flow(roles).follow_call(each))
+        flow = Flow(roles._replace(read_in_forward=of_model, read_in_loading=of_data))
         is_counted = ast.unparse(loop.iter).startswith("enumerate(")
         names = [each for each in counters if is_counted and isinstance(each, ast.Name)]
         counts = [ast.AugAssign(each, ast.Add(), ast.Constant(1)) for each in names]
         flow.follow([*counts, *loop.body], scope)
+        flow.between_passes |= carried_by_model - flow.assignments.keys()
         self.writes_data |= flow.writes_data if self._is_async else flow.writes_data_in_passes
         self._find_generators(
             frame.f_globals | known, {v.holder_id for v, seeds in flow.assignments.items() if seeds}
@@ -80,6 +92,7 @@ class Variables:
         for variable in sorted(flow.carried() | flow.between_passes, key=lambda each: each.label):
             if variable.holder_id not in seeded and not self._is_saved(variable):
                 self._suspects[variable] = variable in flow.between_passes
+                self._initial.setdefault(variable.label, self._content(variable.read()))
         scope.values = known
         read = {each.variable for each in flow.reaching | of_model if not each.is_condition}
         own = {each.key for each in flow.assignments if each.holder is scope}
@@ -90,17 +103,22 @@ class Variables:
         scope.values = {}
         return constants
 
-    def _follow(self, functions: Iterable[Any], roles: Roles) -> set[Source]:
-        sources: set[Source] = set()
-        for function in filter(inspect.isfunction, functions):
-            sources |= (flow := Flow(roles)).follow_function(function)
+    def _follow_model(self, roles: Roles) -> tuple[frozenset[Source], set[Variable]]:
+        """Returns what the forward passes read from outside, and what they carry there."""
+        read: set[Source] = set()
+        carried: set[Variable] = set()
+        for module in {type(each): each for _, each in self._replica.named_modules()}.values():
+            flow = Flow(roles._replace(is_of_job=lambda _: False))
+            sources = flow.follow_call(bound(module, "forward"))
+            read |= {each for each in sources if each.variable not in flow.assignments}
+            carried |= {each.variable for each in sources} & flow.histories
             self.writes_data |= flow.writes_data
-        return sources
+        return frozenset(read), {each for each in carried if each.key != GENERATOR_STATE}
 
-    def _loading_functions(self) -> Iterator[Any]:
+    def _loading(self) -> Iterator[Any]:
         for each in (inner for data in self._of_data for inner in wrapped_in(data)):
-            yield inspect.getattr_static(type(each), "__getitem__", None)
-            yield from getattr(each, "__dict__", {}).values()
+            yield bound(each, "__getitem__")
+            yield from filter(callable, getattr(each, "__dict__", {}).values())
 
     def _find_generators(self, variables: dict[str, Any], seeded: set[int]) -> None:
         """Leaves out those that the script seeds or saves, and those in a library's objects."""
@@ -122,8 +140,18 @@ class Variables:
     def before_backward(self) -> None:
         for variable, in_passes in self._suspects.items():
             content = self._content(variable.read())
-            if content != self._first.setdefault(variable, content) and content is not None:
+            is_lost = variable.label in self._lost and content == self._initial[variable.label]
+            has_changed = content != self._first.setdefault(variable, content)
+            if is_lost or (has_changed and content is not None):
                 raise Refusal(self._advice(variable, in_passes))
+        self._lost = []
+
+    def after_step(self) -> None:
+        for variable, in_passes in self._suspects.items():
+            name = variable.label
+            is_new = not in_passes and name not in self._changed
+            if is_new and self._content(variable.read()) != self._initial[name]:
+                self._changed = sorted([*self._changed, name])
 
     def _advice(self, variable: Variable, in_passes: bool) -> str:
         name = variable.label

@@ -7,7 +7,6 @@ changes between the passes is alike on all workers, and travels.
 import itertools
 import operator
 from collections.abc import Iterator, Mapping
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,9 +109,6 @@ class Attributes:
         hooks = ("_forward_hooks", "_forward_pre_hooks", "_forward_post_hooks")
         has_hooks = any(vars(each).get(name) for each in self._modules.values() for name in hooks)
         return has_hooks or self._code.fills_containers
-
-    def forward_functions(self) -> list[FunctionType]:
-        return self._code.functions
 
     def mentions(self, names: set[str]) -> bool:
         return not names.isdisjoint(self._code.mentioned)

@@ -9,19 +9,19 @@ import inspect
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any
 
 _FILLS = ("append", "extend", "insert", "update", "setdefault")
 
 
-def _functions_in(function: Any, depth: int = 4) -> Iterator[FunctionType]:
+def _code_of(function: Any, depth: int = 4) -> Iterator[CodeType]:
     """A decorator keeps the method, and its own helpers, in its closure."""
     if inspect.isfunction(function) and depth > 0:
-        yield function
+        yield function.__code__
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):
-                yield from _functions_in(cell.cell_contents, depth - 1)
+                yield from _code_of(cell.cell_contents, depth - 1)
 
 
 def _loads_other_object(instruction: dis.Instruction) -> bool:
@@ -34,7 +34,6 @@ class ForwardCode:
     def __init__(self, classes: Iterable[type]) -> None:
         """Follows each name that is a method of any of the classes."""
         self.mentioned: set[str] = set()
-        self.functions: list[FunctionType] = []
         self.fills_containers = False
         self._assigned_in: dict[str, set[type]] = defaultdict(set)
         methods: dict[str, list[tuple[type, Any]]] = defaultdict(list)
@@ -45,9 +44,8 @@ class ForwardCode:
         names = ["forward", "__call__"]
         while names:
             for kind, function in methods.pop(names.pop(), ()):
-                for each in _functions_in(function):
-                    self.functions.append(each)
-                    names += self._read(kind, each.__code__)
+                for code in _code_of(function):
+                    names += self._read(kind, code)
 
     def _read(self, kind: type, code: CodeType) -> list[str]:
         """Returns the names that the code uses."""

@@ -90,18 +90,30 @@ def _tensor_behind(node: ast.expr | None) -> ast.expr | None:
     return _tensor_behind(getattr(getattr(node, "func", None), "value", None)) if is_call else node
 
 
+def _owner_of_data(node: ast.AST) -> str | None:
+    """The `x` of `x.data`, also in `x.data[0].mul_(2)`."""
+    if isinstance(node, ast.Attribute) and node.attr == "data":
+        return ast.unparse(node.value)
+    if isinstance(node, ast.Call) and _IN_PLACE.fullmatch(getattr(node.func, "attr", "")):
+        return _owner_of_data(node.func)
+    return _owner_of_data(node.value) if isinstance(node, ast.Attribute | ast.Subscript) else None
+
+
 def _writes_through_data(statement: ast.stmt, batch: str) -> bool:
     """As `weight.data.clamp_()` does. A batch's data and a gradient's do not count."""
     nodes = list(ast.walk(statement))
     written = [e for e in nodes if isinstance(getattr(e, "ctx", None), ast.Store)]
     for call in (each for each in nodes if isinstance(each, ast.Call)):
-        if _IN_PLACE.fullmatch(getattr(call.func, "attr", "")):
-            written += [call.func, *call.args[:1]]
-    inner = (each for node in written for each in ast.walk(node))
-    owners = (
-        ast.unparse(e.value) for e in inner if isinstance(e, ast.Attribute) and e.attr == "data"
-    )
-    return any(owner != batch and not owner.endswith(".grad") for owner in owners)
+        name = getattr(call.func, "attr", "")
+        if _IN_PLACE.fullmatch(name):
+            written += [call.func, *call.args[: ".init." in f".{ast.unparse(call.func)}"]]
+    owners = filter(None, map(_owner_of_data, written))
+    return any(owner not in (batch, "self") and not owner.endswith(".grad") for owner in owners)
+
+
+def _side_in_training(branch: ast.If) -> list[ast.stmt] | None:
+    sides = {"self.training": branch.body, "not self.training": branch.orelse}
+    return sides.get(ast.unparse(branch.test))
 
 
 class Roles(NamedTuple):
@@ -111,8 +123,9 @@ class Roles(NamedTuple):
     """Tells the variables that the inner loop reads as it loads a micro-batch."""
     is_generator: Callable[[Any], bool]
     """Tells the random generators that the script has made."""
-    read_in_passes: _Sources = _NONE
-    """What the forward pass and the dataset take from the script's variables."""
+    read_in_forward: _Sources = _NONE
+    """What the model takes from the script's variables."""
+    read_in_loading: _Sources = _NONE
 
 
 class Flow:
@@ -138,13 +151,14 @@ class Flow:
             scope.values = dict(known)
             self._run(body, _Context(scope, {}))
 
-    def follow_function(self, function: FunctionType) -> _Sources:
-        """Returns the outer variables on which its result rests, and which it does not assign."""
-        if definition_of(function.__code__) is None:
+    def follow_call(self, callee: Any) -> _Sources:
+        """Returns the values outside the callee and its object on which its result rests."""
+        code = self.follow_call.__code__
+        context = _Context(Scope(code, {}, {}), {})
+        if (function := self._own_function(callee, context)) is None:
             return _NONE
-        call, context = ast.Call(ast.Constant(0), [], []), _Context(Scope.of_call(function), {})
-        sources = _union(self._enter((function, []), call, [], context))
-        return frozenset(each for each in sources if each.variable not in self.assignments)
+        sources = _union(self._enter(function, ast.Call(ast.Constant(0), [], []), [], context))
+        return frozenset(e for e in sources if e.variable.label.partition(".")[0] != "self")
 
     def carried(self) -> set[Variable]:
         """Those whose value from the last turn reaches the training.
@@ -165,7 +179,11 @@ class Flow:
             self._statements += 1
             if isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr):
                 self.writes_data |= _writes_through_data(statement, self._batch)
-            if isinstance(statement, ast.If):
+            if isinstance(statement, ast.If) and (side := _side_in_training(statement)) is not None:
+                self._run(side, context)
+                if _leaves(side):
+                    return
+            elif isinstance(statement, ast.If):
                 self._branch(statement, context)
             elif isinstance(statement, ast.Match):
                 self._match(statement, context)
@@ -262,7 +280,7 @@ class Flow:
                 self.between_passes |= inner.carried()
                 self.writes_data_in_passes |= inner.writes_data
                 self._batch = inner._batch
-                self._read_as_a_pass_does(context)
+                self._read_as_a_pass_does(context, inner)
             else:
                 context = context._replace(
                     indices=context.indices | _names_in([loop.target], ast.Store)
@@ -270,12 +288,22 @@ class Flow:
             body = [ast.Assign([loop.target], ast.Starred(loop.iter)), *body]
         self._run(body * 2, context)
 
-    def _read_as_a_pass_does(self, context: _Context) -> None:
-        of_data = map(Source, filter(self._roles.is_of_data, self.assignments))
-        for variable, is_condition in (*of_data, *self._roles.read_in_passes):
-            if isinstance(variable.holder, Scope) and variable.key in self._scope.code.co_cellvars:
-                variable = self._scope.variable(variable.node) or variable
-            if variable in self.assignments:
+    def _own_twin(self, variable: Variable) -> Variable:
+        """A function that is defined beside the loop has the loop's variables in its closure."""
+        is_shared = (
+            isinstance(variable.holder, Scope) and variable.key in self._scope.code.co_cellvars
+        )
+        return (is_shared and self._scope.variable(variable.node)) or variable
+
+    def _read_as_a_pass_does(self, context: _Context, inner: "Flow") -> None:
+        """The inner loop may set a variable itself before it calls the model."""
+        roles = self._roles
+        of_model = (
+            e for e in roles.read_in_forward if self._own_twin(e[0]) not in inner.assignments
+        )
+        of_data = map(Source, filter(roles.is_of_data, self.assignments))
+        for read, is_condition in (*of_data, *roles.read_in_loading, *of_model):
+            if (variable := self._own_twin(read)) in self.assignments:
                 sources = _now(variable, context.values)
                 self.reaching |= {
                     Source(e.variable, e.is_condition or is_condition) for e in sources

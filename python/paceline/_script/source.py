@@ -14,6 +14,7 @@ from typing import Any
 _LIBRARIES = (
     sysconfig.get_path("stdlib"),
     "-packages/",
+    "<frozen ",
     os.path.dirname(os.path.dirname(__file__)),
 )
 
@@ -88,11 +89,13 @@ def body_lines(loop: Loop) -> range:
     return range(loop.body[0].lineno, (loop.body[-1].end_lineno or 0) + 1)
 
 
-def loop_around(code: CodeType, *lines: int) -> Loop | None:
-    """The innermost loop of this code whose body has all the lines."""
+def loops_around(code: CodeType, *lines: int) -> list[Loop]:
+    """The loops of this code that have all the lines, from the inside out."""
     blocks = reversed(_blocks_in(code.co_filename))
     own = (e for e in blocks if isinstance(e, Loop) and e.lineno >= code.co_firstlineno)
-    return next((each for each in own if all(line in body_lines(each) for line in lines)), None)
+    return [
+        each for each in own if each.lineno <= min(lines) and max(lines) < body_lines(each).stop
+    ]
 
 
 def running_loop() -> tuple[ast.For, FrameType] | None:

@@ -1,61 +1,86 @@
-"""Follows the loop in which a script makes its steps, and tells when a turn of it ends."""
+"""Follows the loops in which a script makes its steps, and tells when a turn of one ends."""
 
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from paceline._script import source
+
+Lines = dict[int, tuple[CodeType, int]]
+
+
+class _Loop(NamedTuple):
+    code: CodeType
+    first_line: int
+    body: range
+
+    def has(self, line: int) -> bool:
+        return self.first_line <= line < self.body.stop
+
+    def running_frame(self) -> FrameType | None:
+        frames = source.frames()
+        return next((f for f in frames if f.f_code is self.code and self.has(f.f_lineno)), None)
 
 
 def _no_trace(*_: object) -> None:
     """Python calls a frame's own trace function only while there is a global one."""
 
 
-class Turns:
-    """The loop is the innermost one around both a step's passes and its update."""
+def lines_now() -> Lines:
+    return {id(each.f_code): (each.f_code, each.f_lineno) for each in source.frames()}
 
-    def __init__(self) -> None:
-        self._lines_at_passes: dict[int, tuple[CodeType, int]] = {}
-        self._loop: tuple[CodeType, range] | None = None
+
+class Turns:
+    """The loops are those around both a step's passes and its update.
+
+    One in which the job is made, as over the folds of the data, does not count.
+    """
+
+    def __init__(self, at_start: Lines) -> None:
+        self._at_start = at_start
+        self._at_passes: Lines = {}
+        # From the inside out.
+        self._loops: list[_Loop] = []
         self._traced: tuple[FrameType, Any, Any] | None = None
 
     def note_passes(self) -> None:
-        self._lines_at_passes = {id(f.f_code): (f.f_code, f.f_lineno) for f in source.callers()}
+        self._at_passes = lines_now()
 
     def note_update(self) -> None:
-        self._loop = None
-        for frame in source.callers():
-            code, earlier = self._lines_at_passes.get(id(frame.f_code), (None, 0))
-            if code and (loop := source.loop_around(code, earlier, frame.f_lineno)):
-                self._loop = code, source.body_lines(loop)
-                return
+        """Without a loop, as in a comprehension, a call of the step's function is a turn."""
+        both = [(key, *place) for key, place in lines_now().items() if key in self._at_passes]
+        self._loops = []
+        for key, code, line in both:
+            for each in source.loops_around(code, self._at_passes[key][1], line):
+                loop = _Loop(code, each.lineno, source.body_lines(each))
+                self._loops += [] if loop.has(self._at_start.get(key, (code, 0))[1]) else [loop]
+        own = (code for _, code, _ in both if not source.is_in_library(code))
+        if not self._loops and (function := next(own, None)):
+            self._loops = [_Loop(function, 0, range(sys.maxsize))]
 
     @property
     def has_loop(self) -> bool:
-        return self._loop is not None
+        return bool(self._loops)
 
     @property
     def has_source(self) -> bool:
-        own = (code for code, _ in self._lines_at_passes.values() if not source.is_in_library(code))
+        own = (code for code, _ in self._at_passes.values() if not source.is_in_library(code))
         return all(map(source.is_readable, own))
 
-    def _frame_in_loop(self) -> FrameType | None:
-        code, lines = self._loop or (None, range(0))
-        return next((f for f in source.callers() if f.f_code is code and f.f_lineno in lines), None)
-
     def is_in_loop(self) -> bool:
-        return self._frame_in_loop() is not None
+        return self.has_loop and self._loops[0].running_frame() is not None
 
-    def call_at_end_of_turn(self, function: Callable[[], None]) -> None:
+    def call_at_end_of_turn(self, function: Callable[[], None], outermost: bool) -> None:
         """Tracing slows the script down, so it lasts only until then. A debugger's goes on."""
         self.cancel()
-        if self._loop is None or (frame := self._frame_in_loop()) is None:
+        loop = self._loops[-1 if outermost else 0]
+        if (frame := loop.running_frame()) is None:
             return
-        lines, theirs = self._loop[1], frame.f_trace
+        theirs = frame.f_trace
 
         def trace(frame: FrameType, event: str, argument: Any) -> None:
-            if event == "return" or (event == "line" and frame.f_lineno not in lines):
+            if event == "return" or (event == "line" and frame.f_lineno not in loop.body):
                 self.cancel()
                 function()
             if theirs is not None:

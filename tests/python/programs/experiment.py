@@ -28,16 +28,18 @@ shift = kit.tensor([float(setting("shift", 1))])
 model = kit.nn.Sequential(model, Scale())
 model.temperature = float(setting("temperature", 1))
 job = kit.api.Job(model, optimizer, data=samples, batch_size=4, epochs=int(setting("epochs", 2)))
-is_leader_before, rates = job.leader, []
+is_leader_before, rates, weight = job.leader, [], 1
 if setting("maps_first"):
     job.map(int, 1)
 for step in job.steps():
     if job.mode == "sync":
         model.temperature /= 2
     for batch in step:
-        batch.backward((model(batch.data) * features).mean() * gain)
+        batch.backward((model(batch.data) * features).mean() * gain * weight)
     optimizer.step()
     rates.append(step.lr)
+    if step.ends_epoch and setting("decays"):
+        weight /= 2
     # No comparison of the replicas follows this step, which could fail the job first.
     if step.number == 4 and job.leader:
         if setting("validates"):

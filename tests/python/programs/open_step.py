@@ -31,12 +31,40 @@ def passed_on(items):
 
 def train_in_own_loop():
     parallel = kit.api.DataParallel(model, optimizer)
-    for _ in range(STEPS):
-        model.to("cpu")
+    for steps in (3, STEPS - 3):
+        for _ in range(steps):
+            model.to("cpu")
+            (parallel(kit.tensor(rows)) ** 2).mean().backward()
+            parallel.apply_collective_grads()
+            update()
+        if setting("scales"):
+            model[0].weight.data.mul_(0.5)
+    return parallel
+
+
+def train_without_a_plain_loop():
+    parallel = kit.api.DataParallel(model, optimizer)
+
+    def take_step():
         (parallel(kit.tensor(rows)) ** 2).mean().backward()
         parallel.apply_collective_grads()
         update()
-    return parallel
+
+    def steps():
+        for _ in range(STEPS):
+            yield take_step()
+
+    list(steps()) if setting("way") == "generator" else [take_step() for _ in range(STEPS)]
+
+
+def train_with_a_batch_left_over():
+    parallel = kit.api.DataParallel(model.eval(), optimizer)
+    parallel.training = model.training = True
+    for number in range(2 * STEPS + 1):
+        (parallel(kit.tensor(rows)) ** 2).mean().backward()
+        if number % 2:
+            parallel.apply_collective_grads()
+            update()
 
 
 def train_as_job():
@@ -52,7 +80,9 @@ def train_as_job():
 
 
 def main():
-    kept = train_in_own_loop() if setting("way") == "wrapper" else train_as_job()
+    ways = {"wrapper": train_in_own_loop, "accumulates": train_with_a_batch_left_over}
+    ways |= dict.fromkeys(("generator", "comprehension"), train_without_a_plain_loop)
+    kept = ways.get(setting("way"), train_as_job)()
     write_final(weights=weights_of(kit, model))
     after = setting("after") if kit.api.rank() == 0 else None
     if after == "loads":
