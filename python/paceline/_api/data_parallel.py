@@ -15,10 +15,10 @@ from paceline._frameworks.base import Framework, GradientWrapper, Model, Optimiz
 from paceline._frameworks.hooks import weak_hook
 from paceline._frameworks.optimizers import unsupported_in_async
 from paceline._guards.collectives import ExchangeCollectives, GuardGroups
+from paceline._guards.last_update import LastUpdate
 from paceline._process.environment import is_supervised
 from paceline._process.exit import at_clean_exit, fail_job_on_refusal
 from paceline._process.launchers import check_launcher
-from paceline._replica.last_update import LastUpdate
 from paceline._replica.replica import Replica
 from paceline._script.turns import lines_now
 

@@ -4,8 +4,8 @@ import gc
 import weakref
 from types import FrameType, FunctionType, ModuleType
 
+from paceline._guards.last_update import LastUpdate
 from paceline._process.environment import is_supervised
-from paceline._replica.last_update import LastUpdate
 from paceline._replica.replica import Replica
 from paceline._script import source
 from paceline._script.turns import lines_now
