@@ -371,6 +371,9 @@ static void on_session_message(struct broker *broker, struct worker *worker,
         broker->stop_at = broker->stop_at == 0 ? message->stop.at : broker->stop_at;
         session_on_stop(broker, worker, message->stop);
         break;
+    case MSG_LENGTH:
+        session_on_length(broker, worker, message->length);
+        break;
     case MSG_DRY:
         session_on_dry(broker, worker);
         break;

@@ -101,7 +101,8 @@ install_wheel() {
     [[ -d build/frameworks ]] || quietly "${UV[@]}" venv --python build/venv build/frameworks
     wheel=$(echo build/dist/*.whl)
     quietly "${UV[@]}" pip install --python build/frameworks --reinstall-package paceline \
-        "${wheel}[torch,paddle]" transformers tensorboard --requirements tests/requirements.txt
+        "${wheel}[torch,paddle]" transformers datasets tensorboard \
+        --requirements tests/requirements.txt
     # Without its bytecode, each worker would compile PyTorch again.
     unset PYTHONDONTWRITEBYTECODE
 }

@@ -44,6 +44,7 @@ typedef enum pace_status {
     PACE_SAVE_STATE = 3, /* With `manual_state`: describe the state, then repeat the call. */
     PACE_LOAD_STATE = 4, /* With `manual_state`: take the incoming state, then repeat the call. */
     PACE_STOPPED = 5,    /* The loop is over, but this worker lacks the last state. */
+    PACE_READ_AHEAD = 6, /* With `shards`: see pace_reader_wanted(), then repeat the call. */
     PACE_INVALID = -1,   /* A wrong argument, or a call out of turn. */
     PACE_NO_MEMORY = -2,
     PACE_MISMATCH = -3,     /* This worker's data or model is not the job's. */
@@ -92,6 +93,7 @@ typedef struct pace_options {
     bool manual_state; /* For states whose layout changes: see PACE_SAVE_STATE, PACE_LOAD_STATE. */
     bool stream; /* Each worker brings its own batches. Give only `seed`, and perhaps `steps`. */
     uint32_t wait_ms; /* If not 0, waits return PACE_AGAIN after this long, or on a signal. */
+    uint64_t shards;  /* In the place of `samples`: the data is a stream in this many shards. */
 } pace_options;
 #define PACE_OPTIONS_INIT                                                                          \
     {                                                                                              \
@@ -113,8 +115,11 @@ const char *pace_job_error(const pace_job *job);
 /* As in "n0.1": the node, then the worker's number on it. */
 const char *pace_job_name(const pace_job *job);
 
-/* 0 for a stream without a limit. */
+/* 0 for a stream without `steps`. */
 uint64_t pace_job_total_steps(const pace_job *job);
+
+/* The slots of a step. Each reader of a sharded stream has one. */
+uint32_t pace_job_slots(const pace_job *job);
 
 typedef enum pace_topic {
     PACE_SETTING,  /* Such as a layer's class, or the optimizer's initial rate. */
@@ -270,10 +275,10 @@ typedef struct pace_step {
     size_t size;
     uint64_t number; /* From 0. It jumps, forwards or back, when a state is loaded. */
     uint64_t epoch;
-    uint64_t index; /* In the epoch. */
-    uint64_t seed;  /* For random choices after the inner loop. The same on every worker. */
-    bool ends_epoch;
-    bool replaying; /* Others have computed it already. */
+    uint64_t index;  /* In the epoch. */
+    uint64_t seed;   /* For random choices after the inner loop. The same on every worker. */
+    bool ends_epoch; /* In a sharded stream only the result is sure of this. */
+    bool replaying;  /* Others have computed it already. */
     /* In sync mode: this start has --accept-changes, or begins a job from another's checkpoint. It
      * is for a program that compares more with the state than it can describe before its first
      * wait. */
@@ -289,12 +294,14 @@ typedef struct pace_batch {
     size_t size;
     uint32_t slot;
     uint32_t count;
-    const uint64_t *indices;       /* Of its samples. Valid until the next batch. */
-    uint64_t seed;                 /* For its random choices. The same whoever computes it. */
+    const uint64_t
+        *indices;  /* Of its samples, or NULL with `shards`. Valid until the next batch. */
+    uint64_t seed; /* For its random choices. The same whoever computes it. */
     uint32_t first_slot, end_slot; /* This worker has the slots from the one up to the other. */
     bool sends_early;              /* What is added to this slot can leave before it ends. */
     uint8_t reserved[7];
-    uint64_t epoch; /* The step's, but for a batch that an async checkpoint had left unfinished. */
+    uint64_t epoch;  /* The step's, but for a batch that an async checkpoint had left unfinished. */
+    uint64_t offset; /* In a sharded stream: the samples that its reader has had in the epoch. */
 } pace_batch;
 #define PACE_BATCH_INIT                                                                            \
     {                                                                                              \
@@ -307,7 +314,8 @@ typedef struct pace_result {
     double weight;  /* Of the whole batch. */
     bool discarded; /* The step is not valid: nothing is touched, and a state is loaded next. */
     bool counted;   /* It holds what this worker added. If not, keep a stream's batch. */
-    uint8_t reserved[6];
+    bool ends_epoch;
+    uint8_t reserved[5];
     double lr;          /* The first group's in this step, or as given to pace_job_set_lr(). */
     uint64_t staleness; /* In async mode: the updates that came between its weights and its own. */
 } pace_result;
@@ -325,7 +333,8 @@ pace_status pace_next_step(pace_job *job, pace_step *step);
 pace_status pace_next_batch(pace_job *job, pace_batch *batch);
 
 /* Gives any slot of any step, so that its samples can be loaded ahead of time. Its indices are
- * valid until the next such call. PACE_END if there is no such slot, or it is empty. */
+ * valid until the next such call. PACE_END if there is no such slot, or it is empty, or if a
+ * sharded stream has yet to show that it has the step. */
 pace_status pace_peek_batch(pace_job *job, uint64_t step, uint32_t slot, pace_batch *batch);
 
 /* States the batch's mean loss and its weight, usually its count. Call it before adding. In a
@@ -382,6 +391,53 @@ pace_status pace_job_depart(pace_job *job);
 /* Says, between steps, that this worker's stream has no more batches. Keep looping: the worker
  * follows until every stream has run dry, which finishes the job. */
 pace_status pace_job_run_dry(pace_job *job);
+
+/* ---- Sharded streams ----
+ *
+ * Each slot has a reader, with the slot's number. A batch is that reader's next `count` samples, or
+ * as many as it has left:
+ *
+ *     for (uint32_t n = 0; n < batch.count &&
+ *          pace_reader_locate(job, batch.epoch, batch.slot, batch.offset + n, &at) == PACE_OK;) {
+ *         bool found = read_sample(at.shard, at.sample, &samples[n], &length);
+ *         pace_shard_report(job, at.shard, found ? at.sample + 1 : length, !found);
+ *         n += found;
+ *     }
+ *
+ * The library keeps the lengths of the shards in the state, and works out every position from them.
+ * So a shard must give the same samples each time. */
+
+typedef struct pace_position {
+    size_t size;
+    uint32_t reader;
+    uint32_t part;   /* Which of the reader's shards in this epoch it is, from 0. */
+    uint64_t offset; /* The samples that the reader has had in the epoch. */
+    uint64_t shard;
+    uint64_t sample; /* Its number in the shard, which may prove to end before it. */
+    uint64_t stride; /* So many readers take turns in this shard. */
+    uint64_t length; /* Of the shard, or UINT64_MAX while nobody has seen its end. */
+} pace_position;
+#define PACE_POSITION_INIT                                                                         \
+    {                                                                                              \
+        .size = sizeof(pace_position)                                                              \
+    }
+
+/* Finds the sample that a reader takes after `offset` others. PACE_END if it has no more. */
+pace_status pace_reader_locate(pace_job *job, uint64_t epoch, uint32_t reader, uint64_t offset,
+                               pace_position *position);
+
+/* Gives the reader's first sample in one of its shards, with an `offset` of 0, so that they can be
+ * read ahead of time. PACE_END past its last. */
+pace_status pace_reader_shard(pace_job *job, uint64_t epoch, uint32_t reader, uint32_t part,
+                              pace_position *position);
+
+/* Says that a shard has at least this many samples, or with `is_whole` exactly so many. If that
+ * contradicts an earlier report, of any worker, the job fails. */
+pace_status pace_shard_report(pace_job *job, uint64_t shard, uint64_t samples, bool is_whole);
+
+/* After PACE_READ_AHEAD: whether the first epoch has another step depends on this sample. Look for
+ * it, and report. In sync mode, to look one sample past each batch spares every worker this. */
+pace_status pace_reader_wanted(pace_job *job, pace_position *position);
 
 /* ---- Optimizers, and async mode ----
  *

@@ -83,6 +83,7 @@ static void on_want(struct broker *broker, struct worker *worker, struct want wa
     ps_client->phase = PS_CLIENT_WANTING;
     ps_client->serial = want.serial;
     ps_client->idle = want.idle;
+    ps_client->beyond_end = want.beyond_end;
     ps_client->asked = false;
 }
 
@@ -190,7 +191,7 @@ static void give_verdict(struct broker *broker, struct worker *worker, bool coun
         session_on_commit(
             broker, worker, ps_client->batch,
             (struct progress){lineage_at(&broker->plan->lineage, ps_client->weights.oldest),
-                              push->loss, push->lr});
+                              push->loss, push->lr, .epoch = push->epoch});
     end_request(ps_client, PS_CLIENT_IDLE);
 }
 
@@ -337,6 +338,8 @@ static void send_request(struct broker *broker, struct worker *worker)
     struct ps_client *ps_client = &worker->session.ps_client;
     /* Where a job stops must not depend on how soon the coordinator hears of it. */
     bool held_back = worker->session.stop.at != 0 && !broker->plan->stopping;
+    /* It would be given the same batch again. */
+    held_back |= ps_client->beyond_end && broker->plan->stop_at > worker->session.length;
     held_back |= exit_save_holds_back(broker, worker) || worker->process.only_saves;
     if (ps_client->phase == PS_CLIENT_PUSHING) {
         send_push(broker, worker);

@@ -87,9 +87,9 @@ enum ps_client_phase {
 
 struct ps_client {
     enum ps_client_phase phase;
-    uint64_t serial; /* Of the worker's request. */
-    bool idle;
-    bool leaving; /* The worker has left the loop, and waits for a state to save. */
+    uint64_t serial;       /* Of the worker's request. */
+    bool idle, beyond_end; /* As in struct want. */
+    bool leaving;          /* The worker has left the loop, and waits for a state to save. */
     uint64_t ticket;
     bool asked;   /* The request has been sent under this plan. */
     bool granted; /* The lease or commit has been granted, and only the pull is awaited. */

@@ -10,6 +10,7 @@ static inline bool session_enters_step_after(const struct session *session,
                                              struct state_version state)
 {
     return versions_equal(session->sync.assigned.state, state) && !session->dry &&
+           (session->length == 0 || state.step < session->length) &&
            !stop_forbids(session->stop, &session->sync.assigned);
 }
 

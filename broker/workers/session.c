@@ -125,6 +125,12 @@ void session_on_stop(struct broker *broker, struct worker *worker, struct stop s
     heartbeat_soon(broker);
 }
 
+void session_on_length(struct broker *broker, struct worker *worker, struct length length)
+{
+    worker->session.length = length.steps;
+    heartbeat_soon(broker);
+}
+
 void session_on_dry(struct broker *broker, struct worker *worker)
 {
     worker->session.dry = true;

@@ -34,6 +34,8 @@ void session_open(struct broker *broker, struct worker *worker, const struct mod
 void session_close(struct broker *broker, struct worker *worker);
 void session_on_stop(struct broker *broker, struct worker *worker, struct stop stop);
 
+void session_on_length(struct broker *broker, struct worker *worker, struct length length);
+
 /* The worker's stream of batches is exhausted. */
 void session_on_dry(struct broker *broker, struct worker *worker);
 

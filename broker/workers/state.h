@@ -55,6 +55,7 @@ struct session {
     uint64_t digest;           /* Of the spec in the HELLO. */
     uint64_t applicant_digest; /* Of that with its description. */
     bool admitted, ended;
+    uint64_t length;                     /* As in its LENGTH, or 0. */
     bool away, dry, retiring, departing; /* As in struct liveness. */
     struct stop stop;
     struct progress progress; /* As the worker last told it. */

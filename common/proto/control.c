@@ -58,7 +58,7 @@ SCHEMA(table, LIST(regions, region), PLAIN(has_rows), PLAIN(bf16_bytes));
 #undef SELF
 #define SELF struct progress
 SCHEMA(progress, STRUCT(state, state_version), MEASURE(loss), MEASURE(lr), PLAIN(slot_us),
-       PLAIN(cold));
+       PLAIN(cold), PLAIN(epoch));
 #undef SELF
 #define SELF struct ranking
 SCHEMA(ranking, STRUCT(ranks, range), PLAIN(world_size), PLAIN(late));
@@ -102,9 +102,9 @@ SCHEMA(worker_heartbeat, PLAIN(start), PLAIN(pid), PLAIN(restarts), PLAIN(on_gpu
        ENUM(state, worker_state_names), PLAIN(gone), PLAIN(admitted), PLAIN(ready), PLAIN(led),
        PLAIN(attached), STRUCT(liveness, liveness), PLAIN(securing), PLAIN(owes_fingerprint),
        STRUCT(withheld, state_version), PLAIN(awaits_servers), STRUCT(holds, state_version),
-       STRUCT(applied, state_version), PLAIN(step), PLAIN(commits), PLAIN(has_failed),
-       PLAIN(failed_in), PLAIN(error), PLAIN(late_error), STRUCT(startup_error, startup_error),
-       STRUCT(wait, group_wait), STRUCT(workload, workload));
+       STRUCT(applied, state_version), PLAIN(step), PLAIN(length), PLAIN(commits),
+       PLAIN(has_failed), PLAIN(failed_in), PLAIN(error), PLAIN(late_error),
+       STRUCT(startup_error, startup_error), STRUCT(wait, group_wait), STRUCT(workload, workload));
 #undef SELF
 #define SELF struct download
 SCHEMA(download, ENUM(kind, download_kind_names), HEX(from), PLAIN(received), PLAIN(size),

@@ -93,6 +93,7 @@ struct progress {
     double loss, lr;
     uint64_t slot_us; /* The mean time of its slots in the last step, or 0. */
     bool cold; /* Its buffer for a copy of the state is not prefaulted, so a copy would be slow. */
+    uint64_t epoch; /* Of a sharded stream. */
 };
 
 /* The ranks of a node's workers among all that were started. The world size is 0 until settled. */
@@ -206,6 +207,7 @@ struct worker_heartbeat {
     struct state_version holds; /* Its state, once it has applied what it has been given. */
     struct state_version applied;
     uint64_t step;
+    uint64_t length;        /* As in its LENGTH, or 0. */
     uint64_t commits;       /* In async mode, over all its starts. */
     bool has_failed;        /* It has failed by its own error. */
     uint64_t failed_in;     /* The step of its last such failure. */

@@ -58,6 +58,9 @@ SCHEMA(load, STRUCT(version, state_version), PLAIN(share), PLAIN(shares));
 #define SELF struct leave
 SCHEMA(leave, PLAIN(away));
 #undef SELF
+#define SELF struct length
+SCHEMA(length, PLAIN(steps));
+#undef SELF
 #define SELF struct retire
 SCHEMA(retire, PLAIN(for_good));
 #undef SELF

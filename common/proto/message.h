@@ -105,6 +105,11 @@ static inline bool stop_forbids(struct stop stop, const struct assign *assign)
     return stop.at != 0 && assign->state.step >= stop.at && !assign->stopping;
 }
 
+/* The steps that the epochs of a sharded stream have turned out to have. */
+struct length {
+    uint64_t steps;
+};
+
 struct contribute {
     struct state_version state;
     uint32_t plan;
@@ -324,6 +329,7 @@ struct empty {
     X(NO_SNAPSHOT, no_snapshot, no_snapshot)                                                       \
     X(LEAVE, leave, leave)                                                                         \
     X(RETIRE, retire, retire)                                                                      \
+    X(LENGTH, length, length)                                                                      \
     X(DRY, dry, empty)                                                                             \
     X(NOT_FINITE, not_finite, not_finite)                                                          \
     X(FINGERPRINT, fingerprint, fingerprint)                                                       \

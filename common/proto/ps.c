@@ -41,10 +41,10 @@ SCHEMA(rpc, ENUM(kind, rpc_kind_names), STRUCT(request, request_id), PLAIN(batch
        STRUCT(update, update));
 #undef SELF
 #define SELF struct want
-SCHEMA(want, PLAIN(serial), PLAIN(idle));
+SCHEMA(want, PLAIN(serial), PLAIN(idle), PLAIN(beyond_end));
 #undef SELF
 #define SELF struct push
-SCHEMA(push, PLAIN(serial), STRUCT(update, update), PLAIN(loss), PLAIN(lr));
+SCHEMA(push, PLAIN(serial), STRUCT(update, update), PLAIN(loss), PLAIN(lr), PLAIN(epoch));
 #undef SELF
 #define SELF struct step_lease
 SCHEMA(step_lease, PLAIN(serial), PLAIN(batch));

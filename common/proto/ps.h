@@ -150,7 +150,8 @@ struct rpc {
 /* A worker's request for a batch. Its broker's answer repeats the serial number. */
 struct want {
     uint64_t serial;
-    bool idle; /* It takes no batch, but can save. */
+    bool idle;       /* It takes no batch, but can save. */
+    bool beyond_end; /* Its last batch would have followed the end of a sharded stream. */
 };
 
 /* Comes with the dense gradients and the rows, unless the update is empty. */
@@ -158,6 +159,7 @@ struct push {
     uint64_t serial;
     struct update update;
     double loss, lr;
+    uint64_t epoch; /* As in struct progress. */
 };
 
 struct step_lease {

@@ -44,6 +44,10 @@ uint32_t sampler_count(const struct spec *spec, uint64_t step, uint32_t slot)
 {
     if (spec->stream)
         return 0;
+    uint32_t slots = spec_slots(spec);
+    /* Readers that take alike also end together. */
+    if (spec->shards > 0)
+        return slot >= slots ? 0 : spec->batch_size / slots + (slot < spec->batch_size % slots);
     uint64_t in_step = min_u64(spec->batch_size, spec->samples - step_position(spec, step));
     uint64_t before = (uint64_t)slot * spec->micro_batch;
     return before >= in_step ? 0 : (uint32_t)min_u64(spec->micro_batch, in_step - before);
@@ -69,7 +73,9 @@ struct strbuf sampler_describe(const struct spec *spec, uint64_t step, uint32_t 
     uint32_t count = sampler_count(spec, step, slot);
     uint32_t shown = (uint32_t)min_u64(count, MOST_DESCRIBED);
     struct strbuf list = {"a batch of its own"};
-    if (spec->stream)
+    if (spec->shards > 0)
+        strbuf_set(&list, "a batch of the stream's reader %u", slot);
+    if (!spec_is_indexable(spec))
         return list;
     fill_first(spec, step, slot, shown, indices);
     strbuf_set(&list, "sample%s", plural(count));
@@ -78,6 +84,34 @@ struct strbuf sampler_describe(const struct spec *spec, uint64_t step, uint32_t 
     if (shown < count)
         strbuf_set(&list, "%s and %u more", list.text, count - shown);
     return list;
+}
+
+uint32_t sampler_parts(const struct spec *spec)
+{
+    return (uint32_t)divide_up(spec->shards, spec_slots(spec));
+}
+
+/* The shards that are left over come first, each for a run of readers. Those then begin it
+ * together, so a worker that has several of them needs to read it only once. */
+struct shard_part sampler_deal(const struct spec *spec, uint64_t epoch, uint32_t reader,
+                               uint32_t part)
+{
+    uint32_t readers = spec_slots(spec);
+    uint32_t left_over = spec->shards % readers;
+    struct shard_part dealt = {.stride = 1};
+    if (left_over > 0 && part == 0) {
+        dealt.shard = reader * left_over / readers;
+        uint32_t begin = (uint32_t)divide_up((uint64_t)dealt.shard * readers, left_over);
+        dealt.first = reader - begin;
+        dealt.stride =
+            (uint32_t)divide_up((uint64_t)(dealt.shard + 1) * readers, left_over) - begin;
+    } else {
+        dealt.shard = left_over + (part - (left_over > 0)) * readers + reader;
+    }
+    if (spec->shuffle)
+        dealt.shard =
+            (uint32_t)permute(mix(spec->seed, FOR_ORDER, epoch, 0), spec->shards, dealt.shard);
+    return dealt;
 }
 
 uint64_t sampler_slot_seed(const struct spec *spec, uint64_t step, uint32_t slot)

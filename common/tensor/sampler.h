@@ -6,13 +6,25 @@
 
 #include "common/tensor/spec.h"
 
-/* 0 for a slot past the end of an epoch's short last step, and in a stream. */
+/* 0 for a slot past the end of an epoch's short last step, and in a worker's own stream. In a
+ * sharded stream it is what the slot takes until its reader ends. */
 uint32_t sampler_count(const struct spec *spec, uint64_t step, uint32_t slot);
 
+/* For indexable data. */
 void sampler_fill(const struct spec *spec, uint64_t step, uint32_t slot, uint64_t *indices);
 
 /* As in "samples 7, 12, 3". Those of a large slot end in "and 80 more". */
 struct strbuf sampler_describe(const struct spec *spec, uint64_t step, uint32_t slot);
+
+/* A reader's part of one shard: the samples `first`, `first + stride` and so on. */
+struct shard_part {
+    uint32_t shard, first, stride;
+};
+
+/* Each epoch's order of the shards is dealt to the readers, which all get this many parts. */
+uint32_t sampler_parts(const struct spec *spec);
+struct shard_part sampler_deal(const struct spec *spec, uint64_t epoch, uint32_t reader,
+                               uint32_t part);
 
 uint64_t sampler_slot_seed(const struct spec *spec, uint64_t step, uint32_t slot);
 uint64_t sampler_step_seed(const struct spec *spec, uint64_t step);

@@ -17,7 +17,8 @@ SCHEMA(segment, PLAIN(name, "name"), ENUM(role, role_names, "role"),
 SCHEMA(spec, HEX(seed, "seed"), PLAIN(samples, "samples"), PLAIN(total_steps, "total_steps"),
        PLAIN(batch_size, "batch_size"), PLAIN(micro_batch, "micro_batch"),
        PLAIN(shuffle, "shuffle"), PLAIN(drop_last, "drop_last"), PLAIN(stream, "stream"),
-       PLAIN(async, "async"), LIST(segments, segment, "segments"));
+       PLAIN(async, "async"), PLAIN(shards, "shards"), PLAIN(epochs, "epochs"),
+       LIST(segments, segment, "segments"));
 #undef SELF
 
 bool segment_check(const struct segment *segment, struct error *error)
@@ -49,9 +50,19 @@ bool segment_check(const struct segment *segment, struct error *error)
 static bool check_sampling(const struct spec *spec, struct error *error)
 {
     if (spec->stream)
-        return (spec->samples == 0 && spec->batch_size == 0 && spec->micro_batch == 0) ||
-               FAIL(error, "a stream has no samples, batch_size or micro_batch; leave them 0");
-    if (spec->samples == 0 || spec->samples > MAX_BYTES)
+        return (spec->samples == 0 && spec->batch_size == 0 && spec->micro_batch == 0 &&
+                spec->shards == 0) ||
+               FAIL(error,
+                    "a stream has no samples, shards, batch_size or micro_batch; leave them 0");
+    if (spec->shards > MAX_STREAM_SHARDS)
+        return FAIL(error, "the stream has %u shards, over %d; let each stand for several files",
+                    spec->shards, MAX_STREAM_SHARDS);
+    if (spec->shards > 0 && spec->samples > 0)
+        return FAIL(error, "the data has both samples and shards; give one of them");
+    if (spec->shards > 0 && spec->drop_last)
+        return FAIL(error, "drop_last does not fit a sharded stream, whose readers end in "
+                           "different steps; leave it out, and skip a batch that is too short");
+    if (spec->shards == 0 && (spec->samples == 0 || spec->samples > MAX_BYTES))
         return FAIL(error, "the data has %" PRIu64 " samples; give its length, from 1 to 2^46",
                     spec->samples);
     if (spec->batch_size == 0)
@@ -98,10 +109,16 @@ uint32_t spec_slots(const struct spec *spec)
 
 uint64_t spec_steps_per_epoch(const struct spec *spec)
 {
-    if (spec->stream)
+    if (!spec_is_indexable(spec))
         return NEVER;
     return spec->drop_last ? spec->samples / spec->batch_size
                            : divide_up(spec->samples, spec->batch_size);
+}
+
+bool spec_is_longer(const struct spec *spec, const struct spec *other)
+{
+    return spec->total_steps > other->total_steps ||
+           (other->epochs != 0 && (spec->epochs == 0 || spec->epochs > other->epochs));
 }
 
 uint64_t spec_samples_before(const struct spec *spec, uint64_t steps)
@@ -223,14 +240,21 @@ static bool segments_match(segment_filter *counts, const struct spec *job,
                 error);
 }
 
+static const char *describe_data(const struct spec *spec)
+{
+    return spec->stream ? "a stream" : spec->shards > 0 ? "a sharded stream" : "indexable";
+}
+
 bool spec_has_same_steps(const struct spec *job, const struct spec *worker, struct error *error)
 {
-    if (job->stream != worker->stream)
-        return FAIL(error, "its data is %s, but the job's is not",
-                    worker->stream ? "a stream" : "indexable");
+    if (strcmp(describe_data(job), describe_data(worker)) != 0)
+        return FAIL(error, "its data is %s, but the job's is not", describe_data(worker));
     return same("the seed", job->seed, worker->seed, error) &&
            same("the data length", job->samples, worker->samples, error) &&
            same("the batch size", job->batch_size, worker->batch_size, error) &&
+           same("the number of shards", job->shards, worker->shards, error) &&
+           (job->shards == 0 || same("the number of readers, which micro_batch sets,",
+                                     spec_slots(job), spec_slots(worker), error)) &&
            same("shuffle", job->shuffle, worker->shuffle, error) &&
            same("drop_last", job->drop_last, worker->drop_last, error);
 }

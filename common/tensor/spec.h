@@ -51,11 +51,18 @@ struct spec {
      * for all the slots that it has. */
     bool stream;
     bool async;
+    /* The data is a sharded stream, with no `samples` and a reader for each slot. Its steps end at
+     * `total_steps`, or after `epochs` unless that is 0. */
+    uint32_t shards;
+    uint64_t epochs;
     struct segment *segments;
     uint32_t segments_count;
 };
 
-/* The steps of a job that goes on until every stream has run dry. */
+/* Every step carries 8 bytes for each shard of a stream. */
+enum { MAX_STREAM_SHARDS = 1 << 20 };
+
+/* The steps of a job that goes on until its streams end. */
 #define OPEN_ENDED MAX_BYTES
 
 extern const struct schema spec_schema;
@@ -70,9 +77,19 @@ bool spec_check(const struct spec *spec, struct error *error);
 
 /* The functions below need a checked spec. */
 uint32_t spec_slots(const struct spec *spec);
+
+static inline bool spec_is_indexable(const struct spec *spec)
+{
+    return !spec->stream && spec->shards == 0;
+}
+
+/* NEVER unless the data is indexable. */
 uint64_t spec_steps_per_epoch(const struct spec *spec);
 
-/* Samples in the first `steps` steps. */
+/* Whether `spec` asks for more steps or epochs than `other`. */
+bool spec_is_longer(const struct spec *spec, const struct spec *other);
+
+/* Samples in the first `steps` steps of indexable data. */
 uint64_t spec_samples_before(const struct spec *spec, uint64_t steps);
 
 uint64_t segment_elements(const struct segment *segment);

@@ -151,7 +151,8 @@ static enum evidence weigh(struct difference difference, const struct spec *was,
         return NAMED;
     bool hinted = strstr(name, "epoch") != NULL || strstr(name, "step") != NULL ||
                   strstr(name, "iter") != NULL;
-    if (value == steps || value * (double)spec_steps_per_epoch(spec) == steps)
+    if (value == steps || (spec->epochs != 0 && value == (double)spec->epochs) ||
+        value * (double)spec_steps_per_epoch(spec) == steps)
         return hinted ? HINTED_AND_EQUAL : EQUALS_LENGTH;
     if (hinted)
         return HINTED_BY_NAME;
@@ -196,7 +197,7 @@ static void drop_micro_batch(struct differences *differences, const struct spec 
 void differences_drop_allowed(struct differences *differences, const struct spec *was,
                               const struct spec *now)
 {
-    if (was->total_steps != now->total_steps) {
+    if (spec_is_longer(was, now) || spec_is_longer(now, was)) {
         drop_topic(differences, TOPIC_SCHEDULE);
         drop_length(differences, was, now);
     }

@@ -6,6 +6,9 @@
 
 struct progress_news progress_on_heartbeat(struct coord *coord, const struct heartbeat *heartbeat)
 {
+    EACH (worker, heartbeat, workers)
+        if (worker->admitted && worker->length != 0 && coord->job.record.spec.shards > 0)
+            coord->job.length = worker->length;
     if (heartbeat->plan == 0 || heartbeat->plan != record_last_plan_with_base(coord))
         return (struct progress_news){0};
     struct progress_news news = {.is_current = true,
@@ -18,6 +21,12 @@ struct progress_news progress_on_heartbeat(struct coord *coord, const struct hea
     if (news.has_loss)
         coord->job.progress = heartbeat->progress;
     return news;
+}
+
+uint64_t progress_total_steps(const struct coord *coord)
+{
+    uint64_t total = coord->job.record.spec.total_steps;
+    return coord->job.length == 0 ? total : min_u64(total, coord->job.length);
 }
 
 void progress_track_furthest(struct coord *coord)

@@ -13,6 +13,9 @@ struct progress_news {
 
 struct progress_news progress_on_heartbeat(struct coord *coord, const struct heartbeat *heartbeat);
 
+/* The step at which the job finishes, as far as that is known. */
+uint64_t progress_total_steps(const struct coord *coord);
+
 /* Raises the furthest steps to the head, and notes when the job has recovered from going back. */
 void progress_track_furthest(struct coord *coord);
 

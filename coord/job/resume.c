@@ -94,7 +94,8 @@ void resume_take_over(struct coord *coord, const struct earlier_job *earlier,
     struct report report = {""};
     bool accepts = coord->options.accept_changes;
     uint64_t length = max_u64(earlier->spec.total_steps, earlier->description.steps);
-    bool goes_on = accepts || applicant->spec.total_steps > length;
+    struct spec before = {.total_steps = length, .epochs = earlier->spec.epochs};
+    bool goes_on = accepts || spec_is_longer(&applicant->spec, &before);
     coord->job.is_extended = goes_on;
     differences_list(&changes, "the job's", LISTED_BYTES, &report);
     if (accepts && earlier->early_end.step == earlier->step)

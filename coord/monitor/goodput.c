@@ -88,7 +88,7 @@ static void record_points(struct coord *coord, uint64_t step, uint64_t ms)
     double steps = (double)(step - goodput->step);
     series_add(series_list, SERIES_STEPS, false,
                (struct point){step, steps * 1000 / (double)ms, ms});
-    if (spec->stream || step > spec->total_steps)
+    if (!spec_is_indexable(spec) || step > spec->total_steps)
         return;
     double samples =
         (double)(spec_samples_before(spec, step) - spec_samples_before(spec, goodput->step));

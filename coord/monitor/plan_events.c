@@ -38,6 +38,9 @@ static void report_start(struct coord *coord, const struct plan *plan)
     uint64_t total = coord->job.record.spec.total_steps;
     bool resumed = plan->source.shares_count > 0;
     struct strbuf what = {"training until the streams run dry"};
+    uint64_t epochs = coord->job.record.spec.epochs;
+    if (epochs != 0)
+        strbuf_set(&what, "training for %" PRIu64 " epoch%s", epochs, plural(epochs));
     if (resumed)
         strbuf_set(&what, "resuming from the checkpoint of step %" PRIu64, plan->base.step);
     if (total != OPEN_ENDED && resumed)

@@ -8,6 +8,7 @@
 #include "common/util/xalloc.h"
 #include "coord/checkpoint/copy_index.h"
 #include "coord/job/kind.h"
+#include "coord/job/progress.h"
 #include "coord/membership/archive.h"
 #include "coord/membership/nodes.h"
 #include "coord/membership/planned.h"
@@ -155,9 +156,10 @@ struct status status_build(struct coord *coord, bool for_record, struct arena *a
     const struct spec *spec = &coord->job.record.spec;
     const struct keep *stored = &coord->store.stored.keep;
     struct strbuf reason = {{0}};
+    uint64_t total = progress_total_steps(coord);
     struct status status = {.state = waiting_explain(coord, &reason),
                             .step = coord->job.head,
-                            .total_steps = spec->total_steps == OPEN_ENDED ? 0 : spec->total_steps,
+                            .total_steps = total == OPEN_ENDED ? 0 : total,
                             .loss = coord->job.progress.loss,
                             .lr = coord->job.progress.lr,
                             .seconds_left = NAN,
@@ -183,7 +185,9 @@ struct status status_build(struct coord *coord, bool for_record, struct arena *a
                    reason.text[0] == '\0' ? "" : "; ", status.checkpoint_problem);
     status.reason = copy_text(arena, reason.text);
     if (spec->total_steps > 0) {
-        status.epoch = min_u64(coord->job.head, spec->total_steps - 1) / spec_steps_per_epoch(spec);
+        status.epoch = spec->shards > 0 ? coord->job.progress.epoch
+                                        : min_u64(coord->job.head, spec->total_steps - 1) /
+                                              spec_steps_per_epoch(spec);
         throughput_describe(coord, &status);
     }
     goodput_describe(coord, &status);

@@ -14,7 +14,7 @@ enum { PROGRESS_EVENTS = 100, PROGRESS_MS = 1000, OPEN_ENDED_PROGRESS_MS = 60000
 void throughput_report_progress(struct coord *coord)
 {
     const struct progress *progress = &coord->job.progress;
-    uint64_t total = coord->job.record.spec.total_steps;
+    uint64_t total = progress_total_steps(coord);
     bool due =
         total == OPEN_ENDED
             ? coord->now_ms >= coord->throughput.reported_ms + OPEN_ENDED_PROGRESS_MS
@@ -78,11 +78,12 @@ void throughput_describe(const struct coord *coord, struct status *status)
         return;
     double seconds = (double)(coord->throughput.head_moved_ms - oldest->at_ms) / 1000;
     status->steps_per_second = (double)(coord->job.head - oldest->step) / seconds;
-    if (!spec->stream)
+    if (spec_is_indexable(spec))
         status->samples_per_second = (double)(spec_samples_before(spec, coord->job.head) -
                                               spec_samples_before(spec, oldest->step)) /
                                      seconds;
-    if (spec->total_steps != OPEN_ENDED)
-        status->seconds_left = (double)(spec->total_steps - coord->job.head) * seconds /
-                               (double)(coord->job.head - oldest->step);
+    uint64_t total = progress_total_steps(coord);
+    if (total != OPEN_ENDED && total >= coord->job.head)
+        status->seconds_left =
+            (double)(total - coord->job.head) * seconds / (double)(coord->job.head - oldest->step);
 }

@@ -5,6 +5,7 @@
 #include "common/util/xalloc.h"
 #include "coord/checkpoint/copy_index.h"
 #include "coord/checkpoint/schedule.h"
+#include "coord/job/progress.h"
 #include "coord/job/resume.h"
 #include "coord/plan/candidates.h"
 #include "coord/plan/mode.h"
@@ -34,7 +35,7 @@ static uint64_t choose_stop(const struct coord *coord, struct recovery_point bas
                             const struct plan *plan)
 {
     const struct owned_plan *before = &coord->change.current;
-    uint64_t stop_at = coord->job.record.spec.total_steps;
+    uint64_t stop_at = max_u64(progress_total_steps(coord), base.version.step);
     if (coord->streams.exhausted ||
         (resume_has_ended(coord) && base.version.step == coord->job.record.early_end.step))
         return base.version.step;

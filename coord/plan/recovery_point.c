@@ -7,6 +7,7 @@
 #include "coord/job/checkpoints.h"
 #include "coord/job/events.h"
 #include "coord/job/lifecycle.h"
+#include "coord/job/progress.h"
 #include "coord/job/record.h"
 #include "coord/job/resume.h"
 #include "coord/membership/connectivity.h"
@@ -282,7 +283,7 @@ static bool choose_while_running(struct coord *coord, struct recovery_point *bas
     /* The last coordinator may have died between committing the final state and announcing the
      * end. */
     if (base->checkpoint == NULL && newest != NULL && newest->gone_since_ms == 0 &&
-        newest->id.state.step >= coord->job.record.spec.total_steps)
+        newest->id.state.step >= progress_total_steps(coord))
         lifecycle_conclude(coord, JOB_FINISHED, true, NULL);
     return true;
 }

@@ -4,6 +4,7 @@
 #include "coord/checkpoint/schedule.h"
 #include "coord/job/checkpoints.h"
 #include "coord/job/lifecycle.h"
+#include "coord/job/progress.h"
 #include "coord/job/resume.h"
 #include "coord/membership/nodes.h"
 #include "coord/membership/planned.h"
@@ -74,7 +75,7 @@ static void conclude_if_saved(struct coord *coord)
     if (plan->shares == 0 || newest == NULL || newest->id.state.step != plan->stop_at ||
         (saves_equal(newest->id, plan->source.id) && !nodes_have_applied(coord, plan->base)))
         return;
-    if (plan->stop_at == coord->job.record.spec.total_steps ||
+    if (plan->stop_at >= progress_total_steps(coord) ||
         (coord->change.current.exhausted && !plan->stopping) ||
         (resume_has_ended(coord) && coord->job.record.early_end.cause == ENDED_BY_STREAMS))
         lifecycle_conclude(coord, JOB_FINISHED, true, NULL);
@@ -107,5 +108,6 @@ bool triggers_call_for_change(struct coord *coord)
     return coord->job.started &&
            (members_differ(coord) ||
             (coord->streams.exhausted && !coord->change.current.exhausted) ||
+            plan->stop_at > max_u64(progress_total_steps(coord), plan->base.step) ||
             pause_is_over(coord) || someone_would_leave(coord) || schedule_needs_change(coord));
 }

@@ -87,6 +87,9 @@ static bool has_jobs_spec(const struct coord *coord, const struct spec *spec, st
         return true;
     if (!spec_matches(job, spec, error))
         return false;
+    if (spec->epochs != job->epochs)
+        return FAIL(error, "it has %" PRIu64 " epochs, but the job has %" PRIu64, spec->epochs,
+                    job->epochs);
     if (spec->total_steps == job->total_steps)
         return FAIL(error, "its optimizer or its frozen tensors are not the job's");
     return FAIL(error, "it has %" PRIu64 " steps, but the job has %" PRIu64, spec->total_steps,

@@ -1,6 +1,7 @@
 #include "coord/policy/streams.h"
 
 #include "common/util/text.h"
+#include "coord/job/lifecycle.h"
 #include "coord/membership/nodes.h"
 
 /* A worker that is starting, or is out of reach for now, may yet bring batches. */
@@ -14,11 +15,26 @@ static bool may_come(const struct coord *coord, const struct node *node,
     return !worker->liveness.dry;
 }
 
+/* Only a worker that has loaded the state can tell how many steps the epochs have. */
+static void refuse_fewer_epochs(struct coord *coord)
+{
+    struct strbuf reason;
+    uint64_t done = coord->change.current.plan.base.step;
+    if (coord->job.length == 0 || coord->job.length >= done || job_has_ended(coord->job.outcome))
+        return;
+    strbuf_set(&reason,
+               "its epochs have %" PRIu64 " steps, but the job has done %" PRIu64
+               "; ask for more, or start anew with another --dir",
+               coord->job.length, done);
+    lifecycle_conclude(coord, JOB_FAILED, false, reason.text);
+}
+
 void streams_advance(struct coord *coord)
 {
     struct streams *streams = &coord->streams;
     bool any_dry = false;
     bool any_flowing = false;
+    refuse_fewer_epochs(coord);
     if (!coord->job.record.spec.stream)
         return;
     streams->awaited.text[0] = '\0';

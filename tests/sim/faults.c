@@ -360,7 +360,7 @@ static void lose_copies(struct sim *sim, struct target at)
             memory_disk_erase(&at.node->disk, save_folder_name(checkpoint->id).text);
     services_kill(sim, at.node, STORAGE_NODE);
     /* The job may end before the new service has looked. */
-    sim->nodes_were_troubled |= sim->furthest + 10 > SIM_STEPS;
+    sim->nodes_were_troubled |= sim->furthest + 10 > sim->length;
     sim->save_was_hindered = true;
 }
 

@@ -107,6 +107,8 @@ static void check_restores(struct sim *sim, const struct checkpoint *checkpoint)
         if (!read_share(sim, (struct share_id){checkpoint->id, share, checkpoint->files_count},
                         &incoming))
             sim_fail(sim, "share %u of a committed checkpoint cannot be read", share);
+    if (!sim->spec.async)
+        stream_take_out(sim, &incoming);
     if (sim->spec.async)
         servers_check_checkpoint(sim, &incoming, checkpoint->id.state.step);
     else if (!state_load(&state, &incoming, &error))
@@ -210,7 +212,7 @@ static void check_copies(struct sim *sim)
     EACH (node, sim, nodes)
         present += node->finished;
     if (sim->nodes_were_troubled || sim->failed || present < sim->nodes_count ||
-        ledger_newest_step(ledger_record(sim)) != SIM_STEPS)
+        ledger_newest_step(ledger_record(sim)) != sim->length)
         return;
     EACH (checkpoint, ledger_record(sim), checkpoints)
         if (!ledger_is_rotten(sim, checkpoint->id) &&
@@ -240,7 +242,7 @@ void ledger_check_end(struct sim *sim)
     if (sim->blow_up_at != 0 && !sim->failed && !sim->may_stop &&
         sim->finished_at >= sim->blow_up_at)
         sim_fail(sim, "the job succeeded with weights that are not finite");
-    uint64_t length = sim->spec.stream ? sim->finished_at : SIM_STEPS;
+    uint64_t length = sim->spec.stream ? sim->finished_at : sim->length;
     uint64_t wanted = sim->may_stop ? sim->last_step : length;
     if (sim->poison.in_slot && !sim->failed && !sim->may_stop)
         sim_fail(sim, "the job got past a slot that always crashes");

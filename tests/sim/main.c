@@ -118,6 +118,7 @@ static void choose_settings(struct sim *sim)
         sim->poison = (struct position){true, true, chance_in(chance, 0, SIM_STEPS - 1), 0};
     /* From the seed alone, so that other seeds' runs stay the same. */
     sim->spec.stream = sim->seed % 8 == 3 && !sim->poison.in_slot;
+    sim->stream.is_used = sim->seed % 8 == 5 && !sim->poison.in_slot;
     sim->depart_percent = sim->seed % 7 == 3 && sim->severity != LASTING ? 3 : 0;
     sim->largest_chunk = sim->seed % 13 % 9 == 0 && sim->seed < FIRST_ASYNC_SEED ? 256 : 0;
     sim->log_bytes = sim->seed % 31 >= 27;

@@ -8,19 +8,25 @@
 #include "common/util/xalloc.h"
 #include "tests/sim/sim.h"
 
-enum { MAX_MICRO_BATCH = 4 };
-
 /* Without --exact the values are whole numbers, which add up alike in any order. All
  * batches of streams give the same, since any number of them may be in a step. */
 struct gradient reference_gradient(const struct sim *sim, const struct model *model, uint64_t step,
                                    uint32_t slot)
 {
-    uint64_t indices[MAX_MICRO_BATCH] = {0};
+    uint64_t indices[SIM_MICRO_BATCH] = {0};
     bool stream = sim->spec.stream;
-    sampler_fill(&sim->spec, step, slot, indices);
+    uint32_t count = 0;
+    if (sim->stream.is_used) {
+        memcpy(indices, sim->stream.samples[step][slot], sizeof indices);
+        while (count < SIM_MICRO_BATCH && indices[count] != 0)
+            count++;
+    } else {
+        sampler_fill(&sim->spec, step, slot, indices);
+        count = sampler_count(&sim->spec, step, slot);
+    }
     struct chance values = {
         XXH3_64bits_withSeed(indices, sizeof indices, XXH3_64bits(model, sizeof *model))};
-    struct gradient gradient = {.weight = stream ? 1 : (float)sampler_count(&sim->spec, step, slot),
+    struct gradient gradient = {.weight = stream ? 1 : (float)count,
                                 .row = chance_in(&values, 0, SIM_ROWS - 1)};
     float unit = sim->options.exact && !stream ? 0.001F : 1;
     for (size_t i = 0; i < COUNT_OF(model->dense); i++)
@@ -83,24 +89,30 @@ void reference_prepare(struct sim *sim)
     sim->spec = (struct spec){.seed = sim->seed,
                               .samples = chance_in(chance, 30, 200),
                               .total_steps = SIM_STEPS,
-                              .micro_batch = chance_in(chance, 1, MAX_MICRO_BATCH),
+                              .micro_batch = chance_in(chance, 1, SIM_MICRO_BATCH),
                               .shuffle = true,
                               .stream = sim->spec.stream,
                               .segments = sim->segments,
                               .segments_count = BALLAST + 1};
-    sim->spec.batch_size = chance_in(chance, sim->spec.micro_batch, 12 * sim->spec.micro_batch);
+    sim->spec.batch_size =
+        chance_in(chance, sim->spec.micro_batch, SIM_SLOTS * sim->spec.micro_batch);
     /* So that each of a scenario's workers has slots. */
     if (sim->scenario != NULL)
         sim->spec.batch_size = SIM_NODES * sim->spec.micro_batch;
     if (sim->spec.stream)
         sim->spec.samples = sim->spec.batch_size = sim->spec.micro_batch = 0;
-    for (uint64_t step = 0; step < SIM_STEPS; step++) {
+    sim->length = SIM_STEPS;
+    if (sim->stream.is_used)
+        stream_prepare(sim);
+    for (uint64_t step = 0; step < sim->length; step++) {
         struct gradient sum = sum_of(sim, step, 0, sim->spec.stream ? 1 : 16);
         sim->reference[step + 1] = sim->reference[step];
         model_add(&sim->reference[step + 1], &sum.sum, 1, sum.weight);
     }
     if (sim->options.async)
         servers_prepare(sim);
+    if (sim->stream.is_used)
+        stream_add_segment(sim);
 }
 
 bool reference_is_trusted(const struct sim *sim, bool saved)

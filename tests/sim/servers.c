@@ -97,8 +97,7 @@ void servers_compute(const struct sim *sim, struct sim_worker *worker)
 void servers_push(struct sim *sim, struct sim_worker *worker)
 {
     struct loop *loop = &worker->loop;
-    struct contribution *gradients =
-        parameters_close(&loop->parameters, &loop->layout, loop->totals, &loop->pool, &loop->error);
+    struct contribution *gradients = loop_close_gradients(loop);
     worker->marks->known = sim->confirmed;
     sim->unrefused[loop_step(loop)]++;
     loop_async_push(loop, gradients);
@@ -201,8 +200,10 @@ void servers_check_checkpoint(const struct sim *sim, struct incoming *incoming, 
     struct pending_batches pending_batches;
     struct error error;
     struct marks *model = describe(sim, &state);
-    if (!pending_batches_take_out(incoming_tree(incoming), step, &pending_batches, &error) ||
-        !state_load(&state, incoming, &error))
+    if (!pending_batches_take_out(incoming_tree(incoming), step, &pending_batches, &error))
+        sim_fail(sim, "%s", error.text);
+    stream_take_out(sim, incoming);
+    if (!state_load(&state, incoming, &error))
         sim_fail(sim, "%s", error.text);
     check_state(sim, model, &pending_batches, step);
     state_clear(&state);

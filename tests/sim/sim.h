@@ -14,6 +14,8 @@
 
 enum { SIM_NODES = 5, SIM_WORKERS = 3, SIM_STEPS = 40, SIM_ROWS = 11, BALLAST_PERIOD = 251 };
 
+enum { SIM_SLOTS = 12, SIM_MICRO_BATCH = 4, SIM_SHARDS = 30 };
+
 /* Seeds from here on are in async mode. */
 enum { FIRST_ASYNC_SEED = 1000001 };
 
@@ -147,6 +149,12 @@ struct seen_map {
     uint64_t digest;
 };
 
+struct sim_stream {
+    bool is_used, looks_ahead;
+    uint64_t lengths[SIM_SHARDS];
+    uint64_t samples[SIM_STEPS][SIM_SLOTS][SIM_MICRO_BATCH]; /* 0 past the last. */
+};
+
 struct scenario {
     const char *name;
     void (*play)(struct sim *sim);
@@ -165,8 +173,10 @@ struct sim {
 
     struct job_options options;
     struct spec spec;
-    struct segment segments[4];
-    uint64_t shapes[4];
+    struct segment segments[5];
+    uint64_t shapes[5];
+    struct sim_stream stream; /* A sharded one. */
+    uint64_t length;          /* In steps, unless each worker has its own stream. */
     struct model reference[SIM_STEPS + 1];
     float *ballast_gradient;
     uint8_t *padding; /* State that no step changes, shared by all workers. */
@@ -326,6 +336,13 @@ void reference_check(const struct sim *sim, const void *model, const float *ball
 void model_add(struct model *to, const struct model *from, float factor, float divisor);
 void model_describe(const struct sim *sim, struct state *state, struct model *model,
                     float *ballast);
+
+/* stream.c: a sharded stream. */
+void stream_prepare(struct sim *sim);
+void stream_add_segment(struct sim *sim);
+void stream_read_ahead(const struct sim *sim, struct sim_worker *worker);
+bool stream_read_slot(const struct sim *sim, struct sim_worker *worker); /* False if it is empty. */
+void stream_take_out(const struct sim *sim, struct incoming *incoming);  /* Of a checkpoint. */
 
 /* servers.c: the same in async mode. */
 void servers_prepare(struct sim *sim);

@@ -193,6 +193,8 @@ static uint64_t time_slot(struct sim *sim, struct sim_worker *worker)
 static void compute(struct sim *sim, struct sim_worker *worker)
 {
     struct loop *loop = &worker->loop;
+    if (sim->stream.is_used && !stream_read_slot(sim, worker))
+        return;
     if (sim->spec.async) {
         servers_compute(sim, worker);
         return;
@@ -260,6 +262,8 @@ static void on_end(struct sim *sim, struct sim_worker *worker)
             check_final_state(sim, worker);
         if (sim->all_stop && sim->last_step > sim->stop_at && sim->severity < LETHAL)
             sim_fail(sim, "the job went past the step at which every worker stops it");
+        if (sim->stream.is_used && worker->loop.end->finished && sim->last_step != sim->length)
+            sim_fail(sim, "the job finished before its stream had");
         if (worker->batches_left > 0 && worker->was_counted && worker->loop.end->finished &&
             sim->last_step < SIM_STEPS && !sim->nodes_were_troubled)
             sim_fail(sim, "the job finished before a stream had run dry");
@@ -356,6 +360,8 @@ static bool take_action(struct sim *sim, struct sim_worker *worker)
         sim_fail(sim, "%s.%u: %s", worker->node->name, worker->index, loop->error.text);
     if (next_action == LOOP_LOAD)
         loop_loaded(loop);
+    if (next_action == LOOP_READ)
+        stream_read_ahead(sim, worker);
     if (next_action == LOOP_STEP && sim->spec.async)
         servers_on_lease(sim, worker);
     else if (next_action == LOOP_STEP && reference_is_trusted(sim, false))

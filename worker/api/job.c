@@ -18,10 +18,11 @@ SAME(PACE_DATA, TOPIC_DATA);
 /* A field that is added later must change the size, which padding at the end would hide. */
 #define ENDS_WITH(type, last)                                                                      \
     _Static_assert(offsetof(type, last) + sizeof(((type *)0)->last) == sizeof(type), #type)
-ENDS_WITH(pace_options, wait_ms);
+ENDS_WITH(pace_options, shards);
 ENDS_WITH(pace_entry, reserved);
 ENDS_WITH(pace_step, reserved);
-ENDS_WITH(pace_batch, epoch);
+ENDS_WITH(pace_batch, offset);
+ENDS_WITH(pace_position, length);
 ENDS_WITH(pace_result, staleness);
 ENDS_WITH(pace_optimizer, lr_decay);
 ENDS_WITH(pace_parameter, reserved);
@@ -100,6 +101,7 @@ static pace_status make_spec(pace_job *job)
                           .shuffle = !options->in_order,
                           .drop_last = options->drop_last,
                           .stream = options->stream,
+                          .shards = (uint32_t)min_u64(options->shards, UINT32_MAX),
                           .async = mode != NULL && strcmp(mode, "async") == 0};
     if (spec->stream && options->epochs != 0)
         return JOB_FAIL(job, PACE_INVALID, "a stream has no epochs; leave them 0");
@@ -113,9 +115,14 @@ static pace_status make_spec(pace_job *job)
         return job_settle(job, PACE_INVALID);
     if (options->epochs == 0 && options->steps == 0)
         return JOB_FAIL(job, PACE_INVALID, "the job has no length; give epochs or steps");
-    if (options->epochs == 0 ||
-        __builtin_mul_overflow(options->epochs, spec_steps_per_epoch(spec), &spec->total_steps))
+    if (spec->shards > 0) {
+        spec->epochs = options->epochs;
+        spec->total_steps = OPEN_ENDED;
+    } else if (options->epochs == 0 ||
+               __builtin_mul_overflow(options->epochs, spec_steps_per_epoch(spec),
+                                      &spec->total_steps)) {
         spec->total_steps = NEVER;
+    }
     if (options->steps > 0)
         spec->total_steps = min_u64(spec->total_steps, options->steps);
     return spec_check(spec, &job->error) ? PACE_OK : job_settle(job, PACE_INVALID);
@@ -182,6 +189,11 @@ const char *pace_job_name(const pace_job *job)
 uint64_t pace_job_total_steps(const pace_job *job)
 {
     return job == NULL || job->spec.total_steps == OPEN_ENDED ? 0 : job->spec.total_steps;
+}
+
+uint32_t pace_job_slots(const pace_job *job)
+{
+    return job == NULL || job->failure != PACE_OK ? 0 : spec_slots(&job->spec);
 }
 
 bool pace_job_is_leader(const pace_job *job)

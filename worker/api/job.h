@@ -70,6 +70,9 @@ pace_status job_finish_description(pace_job *job);
 /* Checks that the parameter servers can hold all of the state. */
 pace_status job_check_async(pace_job *job);
 
+/* Fails the whole job with this worker's error, since a restart would go on with other samples. */
+pace_status job_fail_on_data(pace_job *job);
+
 /* Aborts the NCCL communicator, if there is one. It works on a job that has failed, too. */
 void job_quit_nccl_comm(pace_job *job);
 

@@ -165,10 +165,9 @@ static pace_status begin_update(pace_job *job)
     loop->updated = true;
     if (loop_step_is_discarded(loop))
         return PACE_OK;
-    struct contribution *gradients =
-        parameters_close(&loop->parameters, &loop->layout, loop->totals, &loop->pool, &job->error);
+    struct contribution *gradients = loop_close_gradients(loop);
     if (gradients == NULL)
-        return job_settle(job, PACE_NO_MEMORY);
+        return JOB_FAIL(job, PACE_NO_MEMORY, "%s", loop->error.text);
     if (!update_fits(&loop->parameters.update, &job->spec, &job->error))
         job_settle(job, PACE_INVALID);
     else if (job->spec.async)

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "worker/api/job.h"
+#include "worker/loop/sharded.h"
 
 static pace_status check_in_batch(pace_job *job)
 {
@@ -201,10 +202,13 @@ pace_status pace_step_result(pace_job *job, pace_result *result)
         return status;
     const struct loop *loop = &job->loop;
     bool discarded = loop_step_is_discarded(loop);
+    struct epoch_step place;
+    sharded_place_step(&job->loop, loop_step(loop), &place);
     pace_result out = {.loss = discarded ? NAN : loop->progress.loss,
                        .weight = totals_footer(loop->totals, FOOTER_WEIGHT),
                        .discarded = discarded,
                        .counted = loop->counted,
+                       .ends_epoch = place.ends_epoch,
                        .lr = loop->progress.lr,
                        .staleness = loop->async.staleness};
     return job_give_struct(job, &out, sizeof out, result);

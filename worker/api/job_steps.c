@@ -7,6 +7,7 @@
 #include "common/tensor/sampler.h"
 #include "worker/api/job.h"
 #include "worker/api/sigterm.h"
+#include "worker/loop/sharded.h"
 
 enum {
     /* A buffer that has been idle for this long is given back. */
@@ -20,19 +21,32 @@ enum {
  * prefault. */
 #define COLD_FROM (32 * MIB)
 
+static pace_status add_segment_of_shards(pace_job *job)
+{
+    uint64_t shape;
+    struct segment own = sharded_segment(&job->spec, &shape);
+    uint32_t number;
+    if (pace_segment_add(job, own.name, (pace_role)own.role, (pace_dtype)own.dtype, 1, own.shape,
+                         &number) == PACE_OK)
+        job->spec.segments[number].bound = own.bound;
+    return job->failure;
+}
+
 pace_status job_start(pace_job *job)
 {
     pace_status status = job_open_gpu(job);
     if (status != PACE_OK || job->started)
         return status;
+    bool has_segments = job->spec.segments_count > 0;
+    if (job->spec.shards > 0 && add_segment_of_shards(job) != PACE_OK)
+        return job->failure;
     job->started = true;
     const char *exact = getenv(ENV_EXACT);
     job->standalone.exact = exact != NULL && strcmp(exact, "1") == 0;
     if (!spec_check(&job->spec, &job->error))
         return job_settle(job, PACE_INVALID);
     /* A joiner or a resume would otherwise silently go on from its own initial weights. */
-    if (job->spec.segments_count > 0 && job->state.tree.entries_count <= 1 &&
-        !job->options.manual_state)
+    if (has_segments && job->state.tree.entries_count <= 1 && !job->options.manual_state)
         return JOB_FAIL(job, PACE_INVALID,
                         "the job has no state; add its weights with pace_state_add_tensor()");
     if ((job->spec.async && job_check_async(job) != PACE_OK) ||
@@ -208,9 +222,15 @@ pace_status job_drive(pace_job *job, enum loop_action (*next)(struct loop *),
             break;
         case LOOP_END:
             return end(job);
+        case LOOP_READ:
+            return PACE_READ_AHEAD;
         case LOOP_BROKEN:
             if (job_check(job) != PACE_OK)
                 return job->failure;
+            if (job->loop.sharded.is_unsound) {
+                job->error = job->loop.error;
+                return job_fail_on_data(job);
+            }
             return JOB_FAIL(job, job->loop.out_of_memory ? PACE_NO_MEMORY : PACE_FAILED, "%s",
                             job->loop.error.text);
         default:
@@ -269,12 +289,13 @@ pace_status pace_next_step(pace_job *job, pace_step *step)
         job->trim_at_ms = clock_now_ms() + TRIM_MS;
     }
     uint64_t number = loop_step(&job->loop);
-    uint64_t per_epoch = spec_steps_per_epoch(&job->spec);
+    struct epoch_step place;
+    sharded_place_step(&job->loop, number, &place);
     pace_step out = {.number = number,
-                     .epoch = number / per_epoch,
-                     .index = number % per_epoch,
+                     .epoch = place.epoch,
+                     .index = place.index,
                      .seed = sampler_step_seed(&job->spec, number),
-                     .ends_epoch = (number + 1) % per_epoch == 0,
+                     .ends_epoch = place.ends_epoch,
                      .replaying = job->loop.replaying,
                      .accepts_changes = job->loop.assign.accepts_changes};
     return job_give_struct(job, &out, sizeof out, step);
@@ -284,15 +305,22 @@ static pace_status give_batch(pace_job *job, uint64_t step, uint32_t slot, uint6
                               pace_batch *batch)
 {
     step = loop_batch(&job->loop, step);
-    sampler_fill(&job->spec, step, slot, indices);
+    struct epoch_step place;
+    if (!sharded_place_step(&job->loop, step, &place))
+        return PACE_END;
+    bool is_sharded = job->spec.shards > 0;
+    uint32_t count = sampler_count(&job->spec, step, slot);
+    if (!is_sharded)
+        sampler_fill(&job->spec, step, slot, indices);
     pace_batch out = {.slot = slot,
-                      .count = sampler_count(&job->spec, step, slot),
-                      .indices = indices,
+                      .count = count,
+                      .indices = is_sharded ? NULL : indices,
                       .seed = sampler_slot_seed(&job->spec, step, slot),
                       .first_slot = job->loop.assign.slots.begin,
                       .end_slot = job->loop.assign.slots.end,
                       .sends_early = indices != job->peeked && job->loop.early_sender.number != 0,
-                      .epoch = step / spec_steps_per_epoch(&job->spec)};
+                      .epoch = place.epoch,
+                      .offset = is_sharded ? place.index * count : 0};
     return job_give_struct(job, &out, sizeof out, batch);
 }
 
@@ -331,7 +359,8 @@ pace_status pace_peek_batch(pace_job *job, uint64_t step, uint32_t slot, pace_ba
     pace_status status = job_check(job);
     if (status != PACE_OK)
         return status;
-    if (job->spec.stream || step >= job->spec.total_steps ||
+    if (job->spec.stream || (job->spec.shards > 0 && !job->started) ||
+        step >= job->spec.total_steps ||
         sampler_count(&job->spec, loop_batch(&job->loop, step), slot) == 0)
         return PACE_END;
     if (job->peeked == NULL &&

@@ -5,9 +5,9 @@
 #include <string.h>
 #include <utlist.h>
 
-#include "common/tensor/sampler.h"
 #include "worker/loop/mode.h"
 #include "worker/loop/node_sum.h"
+#include "worker/loop/sharded.h"
 
 bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory,
                struct device *device)
@@ -24,7 +24,7 @@ bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory,
     loop->layout.gpu = device == NULL ? NULL : &loop->gpu;
     return accumulator_init(&loop->accumulator, &loop->layout) &&
            early_sender_init(&loop->early_sender, &loop->layout) &&
-           parameters_start(&loop->parameters, spec, device) &&
+           parameters_start(&loop->parameters, spec, device) && sharded_init(loop) &&
            (device == NULL || gpu_init(&loop->gpu, device, loop->layout.size));
 }
 
@@ -86,6 +86,7 @@ void loop_clear(struct loop *loop)
     early_sender_clear(&loop->early_sender);
     parameters_clear(&loop->parameters);
     free(loop->pending_batches.batches);
+    sharded_clear(&loop->sharded);
     layout_clear(&loop->layout);
     gpu_clear(&loop->gpu);
     pool_clear(&loop->pool);
@@ -149,8 +150,9 @@ bool loop_take_share(struct loop *loop, const struct message *message)
     loop->loading = load->share + 1 == load->shares;
     return incoming_add(&loop->incoming, message->data, loop->loading, &loop->error) &&
            (!loop->loading ||
-            pending_batches_take_out(incoming_tree(&loop->incoming), load->version.step,
-                                     &loop->pending_batches, &loop->error));
+            (pending_batches_take_out(incoming_tree(&loop->incoming), load->version.step,
+                                      &loop->pending_batches, &loop->error) &&
+             sharded_take_out(loop)));
 }
 
 void loop_finish_step(struct loop *loop)
@@ -289,11 +291,19 @@ bool loop_close_open(struct loop *loop)
 {
     if (loop->accumulator.open == NULL)
         return true;
+    sharded_contribute(loop);
     struct contribution *part = accumulator_close(&loop->accumulator, &loop->pool, &loop->error);
     if (part == NULL)
         return false;
     DL_INSERT_INORDER(loop->parts, part, by_slots);
     return join_parts(loop);
+}
+
+struct contribution *loop_close_gradients(struct loop *loop)
+{
+    return sharded_write(loop) ? parameters_close(&loop->parameters, &loop->layout, loop->totals,
+                                                  &loop->pool, &loop->error)
+                               : NULL;
 }
 
 void loop_note_loss(struct loop *loop)
@@ -388,8 +398,7 @@ enum loop_action loop_work(struct loop *loop)
         early_sender_begin_slot(&loop->early_sender, &loop->layout,
                                 loop->assign.early_size > 0 &&
                                     loop->accumulator.open->slots.end == loop->assign.slots.end);
-        if (stream ||
-            sampler_count(loop->layout.spec, loop_batch(loop, loop_step(loop)), loop->slot) > 0)
+        if (stream || sharded_may_have_samples(loop, loop->slot))
             return LOOP_SLOT;
     }
     return LOOP_WAIT;

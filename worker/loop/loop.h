@@ -11,6 +11,7 @@
 #include "worker/reduce/early_send.h"
 #include "worker/reduce/reduction.h"
 #include "worker/state/pending_batches.h"
+#include "worker/state/readers.h"
 
 enum loop_phase {
     PHASE_BETWEEN, /* No step is open. */
@@ -24,6 +25,7 @@ enum loop_action {
     LOOP_POLL,   /* NCCL is at work. Ask again soon, or when a message has come. */
     LOOP_SAVE,   /* Answer with loop_save(). */
     LOOP_LOAD,   /* Take `incoming`, and answer with loop_loaded(). */
+    LOOP_READ,   /* Read a sharded stream at `sharded.wanted`, and learn from that. */
     LOOP_STEP,   /* The step after `progress.state` has begun. */
     LOOP_SLOT,   /* Compute `slot` into the accumulator. */
     LOOP_RESULT, /* Apply `totals`. */
@@ -62,10 +64,21 @@ struct nccl_session {
 struct loop_async {
     uint64_t serial;
     bool wants, idle;
-    bool begun; /* It has had a step. */
+    bool beyond_end; /* It has given back a batch that a sharded stream does not have. */
+    bool begun;      /* It has had a step. */
     uint64_t batch, staleness;
     bool pushed, settled;
     bool unpacked; /* The state at the head of the inbox is in the program's memory. */
+};
+
+/* See sharded.h. Each array has a length_fact() for each shard. */
+struct sharded {
+    struct readers readers;
+    int64_t *of_state, *of_result;
+    double *on_servers; /* As they were last pulled or pushed. */
+    bool result_has_facts, has_told_length;
+    bool is_unsound; /* The loop's error is about the data, so no restart would help. */
+    struct reader_position wanted;
 };
 
 struct loop_mode;
@@ -84,6 +97,7 @@ struct loop {
     struct parameters parameters;
     struct loop_async async;
     struct pending_batches pending_batches; /* Those of the last state that was loaded. */
+    struct sharded sharded;
 
     enum loop_phase phase;
     struct progress progress;
@@ -126,6 +140,9 @@ enum loop_action loop_next_slot(struct loop *loop);
 
 /* After LOOP_SLOT. True if the outbox should be sent at once. */
 bool loop_add(struct loop *loop, uint32_t segment, const void *data);
+
+/* In PHASE_APPLY: the step's gradients, as parameters_close() gives them. */
+struct contribution *loop_close_gradients(struct loop *loop);
 
 /* Call it in PHASE_APPLY in async mode. Without gradients, the batch is committed with no
  * update. */

@@ -5,6 +5,7 @@
 #include <utlist.h>
 
 #include "worker/loop/mode.h"
+#include "worker/loop/sharded.h"
 
 static enum loop_action take_pulled(struct loop *loop, const struct message *message)
 {
@@ -16,7 +17,7 @@ static enum loop_action take_pulled(struct loop *loop, const struct message *mes
     if (message->pulled.whole)
         parameters_unpack(parameters, SCOPE_VALUES, span_bytes(message->data));
     loop_consume(loop);
-    return LOOP_WAIT;
+    return sharded_take_pulled(loop) ? LOOP_WAIT : LOOP_BROKEN;
 }
 
 /* The message stays in the inbox until loop_save(). */
@@ -29,6 +30,8 @@ static enum loop_action take_gathered(struct loop *loop, const struct message *m
         return loop_broken(loop, "a state that does not fit this worker's");
     if (!loop->async.unpacked)
         parameters_unpack(&loop->parameters, SCOPE_STATE, span_bytes(message->data));
+    if (!sharded_take_pulled(loop))
+        return LOOP_BROKEN;
     loop->async.unpacked = gathered->id.shares > 0;
     if (loop->async.unpacked)
         return LOOP_SAVE;
@@ -90,7 +93,7 @@ static void request_batch(struct loop *loop)
         return;
     async->wants = true;
     async->idle = idle;
-    loop_tell(loop, (struct message){MSG_WANT, .want = {++async->serial, idle}});
+    loop_tell(loop, (struct message){MSG_WANT, .want = {++async->serial, idle, async->beyond_end}});
 }
 
 static enum loop_action begin_step(struct loop *loop, uint64_t batch)
@@ -106,6 +109,19 @@ static enum loop_action begin_step(struct loop *loop, uint64_t batch)
     return loop->gpu.device == NULL || gpu_reserve(&loop->gpu, 1) ? LOOP_STEP : LOOP_BROKEN;
 }
 
+/* The sequencer grants batches past a sharded stream's end until a plan says where that is. */
+static enum loop_action take_lease(struct loop *loop, uint64_t batch)
+{
+    enum loop_action admitted = sharded_admit_step(loop, batch);
+    if (admitted != LOOP_WAIT)
+        return admitted == LOOP_STEP ? begin_step(loop, batch) : admitted;
+    loop_consume(loop);
+    loop->async.wants = false;
+    loop->async.beyond_end = true;
+    request_batch(loop);
+    return LOOP_WAIT;
+}
+
 static enum loop_action serve_broker(struct loop *loop)
 {
     if (loop->loading)
@@ -115,10 +131,11 @@ static enum loop_action serve_broker(struct loop *loop)
     for (const struct message *message;
          next_action == LOOP_WAIT && (message = loop->inbox) != NULL;) {
         if (message->type == MSG_LEASE && message->lease.serial == loop->async.serial)
-            return begin_step(loop, message->lease.batch);
-        if (loop->departing && (message->type == MSG_END || message->type == MSG_LOAD))
+            next_action = take_lease(loop, message->lease.batch);
+        else if (loop->departing && (message->type == MSG_END || message->type == MSG_LOAD))
             return LOOP_GONE;
-        next_action = handle_command(loop, message);
+        else
+            next_action = handle_command(loop, message);
     }
     return next_action;
 }
@@ -138,8 +155,9 @@ static enum loop_action keep_result(struct loop *loop)
 void loop_async_push(struct loop *loop, const struct contribution *gradients)
 {
     struct loop_async *async = &loop->async;
-    struct message push = {
-        MSG_PUSH, .push = {++async->serial, .loss = loop->progress.loss, .lr = loop->progress.lr}};
+    struct message push = {MSG_PUSH,
+                           .push = {++async->serial, .loss = loop->progress.loss,
+                                    .lr = loop->progress.lr, .epoch = loop->progress.epoch}};
     if (gradients != NULL) {
         push.push.update = loop->parameters.update;
         push.data = gradients->data;

@@ -3,6 +3,7 @@
 #include <utlist.h>
 
 #include "worker/loop/mode.h"
+#include "worker/loop/sharded.h"
 #include "worker/state/fingerprint.h"
 
 /* What one loop_save() does: a fingerprint, a copy of a share, or both. */
@@ -115,12 +116,13 @@ bool loop_save(struct loop *loop, struct state *state)
 {
     struct check_order own;
     struct request request = read_request(loop, &own);
-    bool has_pending_batches = request.pending_batches.batches_count > 0;
-    if (has_pending_batches &&
-        !pending_batches_put_in(request.pending_batches, state, &loop->error))
-        return false;
-    bool ok = check_and_copy(loop, state, &request);
-    if (has_pending_batches)
+    /* An empty state gets its root with the first entry. */
+    uint64_t own_entries = max_u64(1, state->tree.entries_count);
+    bool ok = sharded_put_in(loop, state) &&
+              (request.pending_batches.batches_count == 0 ||
+               pending_batches_put_in(request.pending_batches, state, &loop->error)) &&
+              check_and_copy(loop, state, &request);
+    while (state->tree.entries_count > own_entries)
         state_remove_last(state);
     for (uint32_t i = 0; ok && i < request.messages; i++)
         loop_consume(loop);

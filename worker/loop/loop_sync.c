@@ -4,6 +4,7 @@
 
 #include "worker/loop/mode.h"
 #include "worker/loop/node_sum.h"
+#include "worker/loop/sharded.h"
 
 /* A worker that was held up may have slots in a step that the others have since completed. */
 static enum loop_action begin_step(struct loop *loop)
@@ -58,7 +59,7 @@ static enum loop_action take_result(struct loop *loop, const struct message *mes
     /* Dropping the contributions makes room for the result on a GPU. */
     if (!message->result.on_gpu)
         loop_forget_step(loop);
-    if (!sum->take(loop, message))
+    if (!sum->take(loop, message) || !sharded_take_result(loop))
         return LOOP_BROKEN;
     loop->arriving = message->result.version;
     loop_note_loss(loop);
@@ -113,8 +114,11 @@ static enum loop_action next_step(struct loop *loop)
     for (const struct message *message; !loop->loading && (message = next_command(loop)) != NULL;) {
         bool is_assignment = message->type == MSG_ASSIGN;
         if (message->type == MSG_RESULT ||
-            (is_assignment && !loop->dry && !stop_forbids(loop->stop, &message->assign)))
-            return begin_step(loop);
+            (is_assignment && !loop->dry && !stop_forbids(loop->stop, &message->assign))) {
+            enum loop_action admitted = sharded_admit_step(loop, loop->progress.state.step);
+            if (admitted != LOOP_WAIT)
+                return admitted == LOOP_STEP ? begin_step(loop) : admitted;
+        }
         if (!is_assignment && message->type != MSG_LOAD)
             return handle_common_command(loop, message);
         if (!is_assignment && !loop_take_share(loop, message))
@@ -163,8 +167,10 @@ static enum loop_action on_slots_done(struct loop *loop)
 
 static void on_step_end(struct loop *loop)
 {
-    if (loop->totals.data.buffer != NULL)
-        loop_arrive(loop, loop->arriving);
+    if (loop->totals.data.buffer == NULL)
+        return;
+    sharded_apply_result(loop);
+    loop_arrive(loop, loop->arriving);
 }
 
 /* The answer to SECURE overtakes the results that wait for the worker's return. */

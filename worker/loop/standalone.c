@@ -20,10 +20,11 @@ static void assign_or_end(const struct standalone *standalone, const struct spec
                             .exact = !spec->stream && standalone->exact,
                             .leader = true,
                             .nccl_comm = standalone->nccl_comm};
-    if (standalone->stopping || state.step >= spec->total_steps)
-        reply(replies,
-              &(struct message){MSG_END, .end = {END_COMPLETE, .leader = true,
-                                                 .finished = state.step >= spec->total_steps}});
+    bool finished = state.step >= spec->total_steps ||
+                    (standalone->length != 0 && state.step >= standalone->length);
+    if (standalone->stopping || finished)
+        reply(replies, &(struct message){
+                           MSG_END, .end = {END_COMPLETE, .leader = true, .finished = finished}});
     else
         reply(replies, &(struct message){MSG_ASSIGN, .assign = assign});
 }
@@ -33,6 +34,10 @@ static void answer(struct standalone *standalone, const struct spec *spec,
 {
     if (message->type == MSG_STOP)
         standalone->stopping = true;
+    if (message->type == MSG_LENGTH)
+        standalone->length = message->length.steps;
+    if (message->type == MSG_LENGTH && standalone->state.step >= standalone->length)
+        assign_or_end(standalone, spec, replies);
     if (message->type == MSG_DRY)
         reply(replies,
               &(struct message){MSG_END, .end = {END_COMPLETE, .leader = true, .finished = true}});

@@ -10,6 +10,7 @@ struct standalone {
     bool exact;
     bool started, stopping;
     struct state_version state;
+    uint64_t length;    /* As in a LENGTH, or 0. */
     uint32_t nccl_comm; /* On a GPU, the number of its NCCL communicator, which has one rank. */
 };
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline._binding.handle import checked_integer
+from paceline._data import hugging_face
 from paceline._data.orders import Order
+from paceline._data.sharded_stream import ShardedStream
 from paceline._data.slots import BatchSlots, SampleSlots, Sizes, Slots
 from paceline._data.sources import Collate
 from paceline._frameworks.base import Framework
@@ -37,6 +39,12 @@ class DataArguments:
         """Replaces a DataLoader, and a sampler that the job can stand in for, by its settings."""
         if framework.is_loader(self.data):
             self._take_loader(framework)
+        if hugging_face.is_iterable_dataset(self.data) and self.batch_size:
+            self.data = hugging_face.as_stream(self.data)
+        if isinstance(self.data, ShardedStream) and self.has_sampler:
+            raise TypeError(
+                "a sampler needs data with __getitem__, and this is a stream; leave it out"
+            )
         if self.sampler is not None and self.batch_sampler is not None:
             raise TypeError("the job has both sampler and batch_sampler; give one of them")
         if (batches := self.batch_sampler) is not None:
@@ -60,10 +68,11 @@ class DataArguments:
             raise TypeError(
                 "data is a DataLoader, which has its own sampler; give the job no other"
             )
-        if framework.is_iterable_dataset(loader.dataset):
+        is_sharded = hugging_face.is_iterable_dataset(loader.dataset)
+        if framework.is_iterable_dataset(loader.dataset) and not is_sharded:
             raise TypeError(
                 "data is a DataLoader over a stream, with which every worker would read the same "
-                "samples; give an iterable of this worker's own batches"
+                "samples; give a ShardedStream, or an iterable of this worker's own batches"
             )
         if type(loader).__iter__ is not framework.data_module.DataLoader.__iter__:
             raise TypeError(
@@ -81,6 +90,10 @@ class DataArguments:
                 "call; leave it out, and let the dataset open its files at their first use"
             )
         self.data, self.batch_sampler = loader.dataset, loader.batch_sampler
+        if is_sharded:
+            self.micro_batch, self.batch_sampler = loader.batch_size, None
+            self.batch_size = self.batch_size or _one_pass(self.micro_batch)
+            self.drop_last |= loader.drop_last
         self.collate = self.collate or framework.collate_of(loader)
         self.loaders = self.loaders or loader.num_workers
 
@@ -105,8 +118,7 @@ class DataArguments:
     def slots(self, framework: Framework, seed: int) -> Slots | None:
         """None if the library's own order is wanted."""
         has_batches = self.batch_sampler is not None
-        if not (has_batches or self.batch_size):
-            raise TypeError("batch_size is missing; give the samples of a step, on all workers")
+        self._check_batch_size()
         if (sampler := self.batch_sampler if has_batches else self.sampler) is None:
             return None
         _check_sampler(sampler)
@@ -116,6 +128,15 @@ class DataArguments:
         if not has_batches:
             return SampleSlots(order, self.batch_size, self.micro_batch)
         return BatchSlots(order, self.batch_size or _one_pass(order.batch_size), self.drop_last)
+
+    def sizes_of_stream(self) -> dict[str, int]:
+        self._check_batch_size()
+        sizes = {"batch_size": self.batch_size, "micro_batch": self.micro_batch}
+        return sizes | {"shards": len(self.data.shards)}
+
+    def _check_batch_size(self) -> None:
+        if self.batch_sampler is None and not self.batch_size:
+            raise TypeError("batch_size is missing; give the samples of a step, on all workers")
 
     def sizes(self) -> Sizes:
         return Sizes(len(self.data), self.batch_size, self.micro_batch)

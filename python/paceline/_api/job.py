@@ -10,6 +10,8 @@ from paceline._api.outer_loop import OuterLoop, Steps
 from paceline._api.step import Step
 from paceline._binding import abi
 from paceline._binding.handle import Handle, checked_integer
+from paceline._data.sharded import Sharded
+from paceline._data.sharded_stream import ShardedStream
 from paceline._data.sources import Collate, Samples, Source, Stream, is_stream
 from paceline._engine.engine import Engine
 from paceline._engine.map import run_map
@@ -32,7 +34,8 @@ class Job:
 
     `data` is anything with `__len__` and `__getitem__`. `batch_size` counts the samples of a step
     over all workers, and `micro_batch` those of one forward pass. Give `epochs`, `steps` or both.
-    Any other iterable is a stream of this worker's own batches.
+    It may also be a ShardedStream, or an IterableDataset of Hugging Face with a `batch_size`. Any
+    other iterable is a stream of this worker's own batches.
 
     A `sampler` or a `batch_sampler` gives the order over all workers, and the latter's batches are
     the passes. `data` may also be a DataLoader, whose batch size is that of a pass.
@@ -89,8 +92,18 @@ class Job:
         )
         given.take_apart(framework)
         source: Source
-        sizes, of_data = None, []
-        if is_stream(given.data, framework, given.has_sampler):
+        sizes = None
+        of_data: list[object] = []
+        collate = given.collate or framework.collate
+        length = {"epochs": epoch_count, "steps": limit, "seed": self._seed}
+        if isinstance(given.data, ShardedStream):
+            order = {"in_order": not given.shuffle, "drop_last": given.drop_last}
+            handle = Handle(**given.sizes_of_stream(), **length, **order)
+            source = Sharded(
+                handle, framework, given.data, collate, given.loaders, self._seed, given.shuffle
+            )
+            of_data = [given.data]
+        elif is_stream(given.data, framework, given.has_sampler):
             if batch_size or micro_batch or loaders:
                 warnings.warn(
                     "batch_size, micro_batch and loaders have no effect on a stream, whose items "
@@ -98,19 +111,16 @@ class Job:
                     stacklevel=2,
                 )
             handle = Handle(stream=True, steps=limit, seed=self._seed)
-            source = Stream(handle, framework, data, collate, epoch_count or 1, self._seed)
+            source = Stream(handle, framework, data, given.collate, epoch_count or 1, self._seed)
         else:
             slots = given.slots(framework, self._seed)
             sizes = given.sizes() if slots is None else slots.sizes
             handle = Handle(
                 **sizes._asdict(),
-                epochs=epoch_count,
-                steps=limit,
-                seed=self._seed,
+                **length,
                 in_order=slots is not None or not given.shuffle,
                 drop_last=given.drop_last,
             )
-            collate = given.collate or framework.collate
             source = Samples(
                 handle, framework, given.data, collate, given.loaders, self._seed, slots
             )
@@ -124,7 +134,7 @@ class Job:
         ps = PsReplica(replica, self._optimizer_mapping) if handle.is_async else None
         if sizes is not None:
             warn_of_lone_samples(replica, sizes.samples, sizes.batch_size, given.drop_last)
-        has_one_slot = sizes is not None and (sizes.micro_batch or 1) == sizes.batch_size
+        has_one_slot = handle.query(abi.pace_job_slots) == 1
         self._engine = Engine(replica, source, ps)
         self._guards = Guards(self._engine, has_one_slot, of_data)
         self._loop = OuterLoop(self._engine, self._guards)
@@ -146,7 +156,7 @@ class Job:
 
     @property
     def total_steps(self) -> int | None:
-        """None for a stream without a limit."""
+        """None for a stream without `steps`."""
         return int(self._handle.query(abi.pace_job_total_steps)) or None
 
     @property

@@ -20,10 +20,11 @@ class Batch:
     data: Any
     """The collated samples, or the stream's next item."""
 
-    indices: list[int] | None
-    """Which samples they are. None in a stream."""
+    indices: list[Any] | None
+    """Which samples they are: in a sharded stream, each one's shard and its number there. None in
+    a worker's own stream."""
 
-    def __init__(self, loop: "InnerLoop", data: Any, indices: list[int] | None) -> None:
+    def __init__(self, loop: "InnerLoop", data: Any, indices: list[Any] | None) -> None:
         self.data = data
         self.indices = indices
         self._loop = loop
@@ -50,7 +51,6 @@ class Step:
     index: int
     """In the epoch."""
 
-    ends_epoch: bool
     replaying: bool
     """The others have computed this step already."""
 
@@ -59,13 +59,17 @@ class Step:
         self.number = info.number
         self.epoch = info.epoch
         self.index = info.index
-        self.ends_epoch = info.ends_epoch
         self.replaying = info.replaying
         self._loop = loop
         self._state = loop.step
 
     def __iter__(self) -> Iterator[Batch]:
         return self._loop.batches()
+
+    @property
+    def ends_epoch(self) -> bool:
+        """In a sharded stream's first epoch, this may show only once the inner loop has ended."""
+        return bool(self._state.info.ends_epoch)
 
     @property
     def discarded(self) -> bool:

@@ -14,6 +14,7 @@ AGAIN = 2
 SAVE_STATE = 3
 LOAD_STATE = 4
 STOPPED = 5
+READ_AHEAD = 6
 INVALID = -1
 NO_MEMORY = -2
 MISMATCH = -3
@@ -64,6 +65,7 @@ class Options(Struct):
         ("manual_state", c_bool),
         ("stream", c_bool),
         ("wait_ms", c_uint32),
+        ("shards", c_uint64),
     )
 
 
@@ -137,6 +139,7 @@ class Batch(Struct):
         ("sends_early", c_bool),
         ("reserved", c_uint8 * 7),
         ("epoch", c_uint64),
+        ("offset", c_uint64),
     )
 
 
@@ -147,9 +150,23 @@ class Result(Struct):
         ("weight", c_double),
         ("discarded", c_bool),
         ("counted", c_bool),
-        ("reserved", c_uint8 * 6),
+        ("ends_epoch", c_bool),
+        ("reserved", c_uint8 * 5),
         ("lr", c_double),
         ("staleness", c_uint64),
+    )
+
+
+class Position(Struct):
+    _fields_ = (
+        ("size", c_size_t),
+        ("reader", c_uint32),
+        ("part", c_uint32),
+        ("offset", c_uint64),
+        ("shard", c_uint64),
+        ("sample", c_uint64),
+        ("stride", c_uint64),
+        ("length", c_uint64),
     )
 
 
@@ -208,6 +225,7 @@ pace_job_free = declare("pace_job_free", None, c_void_p)
 pace_job_error = declare("pace_job_error", c_char_p, c_void_p)
 pace_job_name = declare("pace_job_name", c_char_p, c_void_p)
 pace_job_total_steps = declare("pace_job_total_steps", c_uint64, c_void_p)
+pace_job_slots = declare("pace_job_slots", c_uint32, c_void_p)
 pace_job_describe = declare("pace_job_describe", c_int, c_void_p, c_int, c_char_p, c_char_p)
 pace_job_is_leader = declare("pace_job_is_leader", c_bool, c_void_p)
 pace_job_is_finished = declare("pace_job_is_finished", c_bool, c_void_p)
@@ -245,6 +263,10 @@ pace_job_secure = declare("pace_job_secure", c_int, c_void_p)
 pace_job_withhold = declare("pace_job_withhold", c_int, c_void_p)
 pace_job_depart = declare("pace_job_depart", c_int, c_void_p)
 pace_job_run_dry = declare("pace_job_run_dry", c_int, c_void_p)
+pace_reader_locate = declare("pace_reader_locate", c_int, c_void_p, c_uint64, c_uint32, c_uint64, POINTER(Position))
+pace_reader_shard = declare("pace_reader_shard", c_int, c_void_p, c_uint64, c_uint32, c_uint32, POINTER(Position))
+pace_shard_report = declare("pace_shard_report", c_int, c_void_p, c_uint64, c_uint64, c_bool)
+pace_reader_wanted = declare("pace_reader_wanted", c_int, c_void_p, POINTER(Position))
 pace_job_is_async = declare("pace_job_is_async", c_bool, c_void_p)
 pace_optimizer_set = declare("pace_optimizer_set", c_int, c_void_p, c_uint32, POINTER(Optimizer))
 pace_parameter_set = declare("pace_parameter_set", c_int, c_void_p, c_uint32, POINTER(Parameter))

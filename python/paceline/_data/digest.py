@@ -21,7 +21,7 @@ _ROUNDS = ((4, 4), (12, 2), (48, 2), (448, 2))
 _SECONDS = 1.0
 # A sample's first parts, such as its image and its label, are compared apart.
 _PARTS = 4
-_UNKNOWN = "?" * 12
+UNKNOWN = "?" * 12
 _MOST_FLOATS = 512
 _DEEPEST = 6
 
@@ -99,6 +99,14 @@ def _text_of(parts: list[_Part]) -> str:
     return exact + "".join(map(_rounded, (64 * math.log2(size), *(128 * projections))))
 
 
+def of_sample(sample: Any, framework: Framework) -> str:
+    return _text_of(_parts_of(sample, framework))
+
+
+def agree(one: str, other: str) -> bool:
+    return all(a == b or "?" in (a, b) for a, b in zip(one, other, strict=True))
+
+
 def digest(length: int, load: Callable[[int], Any], framework: Framework) -> str:
     """`load(index)` seeds the generators, and returns a sample."""
     wanted = sum(count for count, _ in _ROUNDS)
@@ -126,7 +134,5 @@ def digest(length: int, load: Callable[[int], Any], framework: Framework) -> str
             for part, (one, *rest) in enumerate(zip(first, *others, strict=True)):
                 varies[part] |= not all(one.equals(each) for each in rest)
         rounds.append([_text_of([each[part] for each in runs[0]]) for part in range(_PARTS)])
-    known = (
-        _UNKNOWN if varies[part] else text for each in rounds for part, text in enumerate(each)
-    )
-    return "".join(known).ljust(len(_ROUNDS) * _PARTS * len(_UNKNOWN), "?")
+    known = (UNKNOWN if varies[part] else text for each in rounds for part, text in enumerate(each))
+    return "".join(known).ljust(len(_ROUNDS) * _PARTS * len(UNKNOWN), "?")

@@ -34,7 +34,16 @@ class Request(NamedTuple):
     indices: list[int]
 
 
-Load = Callable[[Request], Any]
+Load = Callable[[Any], Any]
+
+
+class Routing(NamedTuple):
+    """For data that is read from front to back, where a loader keeps its place."""
+
+    lane: Callable[[Any], int]
+    """The requests of one lane go to one loader."""
+    complete: Callable[[Any], Any]
+    """Makes what is loaded of a request, as late as possible."""
 
 
 class _Channel:
@@ -89,7 +98,7 @@ class _Channel:
 
 
 def _serve(channel: _Channel, load: Load, framework: Framework) -> NoReturn:
-    requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def listen() -> None:
         """Ends the process with the worker, even if the dataset is stuck."""
@@ -143,25 +152,28 @@ class _Loader:
                 os._exit(1)
         theirs.close()
         self.channel: _Channel = _Channel(ours, framework)
-        self.pending: deque[Request] = deque()
+        self.pending: deque[Any] = deque()
         self.terminate = weakref.finalize(self, _terminate, pid, os.getpid(), ours)
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: Any, message: Any) -> None:
         self.pending.append(request)
-        self.channel.send(self.channel.pack(request))
+        self.channel.send(self.channel.pack(message))
 
     def has_answer(self) -> bool:
         poll = select.poll()
         poll.register(self.channel.socket, select.POLLIN)
         return bool(poll.poll(0))
 
-    def take(self) -> tuple[Request, str | None, Any]:
+    def take(self) -> tuple[Any, str | None, Any]:
         return (self.pending.popleft(), *self.channel.receive())
 
 
 class Loaders:
-    def __init__(self, count: int, load: Load, framework: Framework) -> None:
-        self.count = count
+    def __init__(
+        self, count: int, load: Load, framework: Framework, routing: Routing | None = None
+    ) -> None:
+        self.count, self.depth = count, PREFETCH_DEPTH
+        self._routing = routing
         self._load = load
         self._framework = framework
         self._loaders: list[_Loader] = []
@@ -171,7 +183,7 @@ class Loaders:
         while self._loaders:
             self._loaders.pop().terminate()
 
-    def get(self, wanted: list[Request]) -> Any:
+    def get(self, wanted: list[Any]) -> Any:
         """Returns the data of the first request, and prefetches for the others."""
         for attempt in range(1, _ATTEMPTS + 1):
             try:
@@ -190,24 +202,32 @@ class Loaders:
             # Without prefetching, a bad sample of a later slot cannot cost this one.
             wanted = wanted[:1]
         self.give_up()
-        data = self._load(wanted[0])
+        data = self._load(self._message(wanted[0]))
         warnings.warn(f"this worker now loads all its slots itself, since {problem}", stacklevel=1)
         return data
 
     def give_up(self) -> None:
         self.count, self.has_given_up = 0, True
 
-    def _fetch(self, wanted: list[Request]) -> tuple[str | None, Any]:
+    def _message(self, request: Any) -> Any:
+        return request if self._routing is None else self._routing.complete(request)
+
+    def _choose(self, request: Any) -> _Loader:
+        if self._routing is None:
+            return min(self._loaders, key=lambda loader: len(loader.pending))
+        return self._loaders[self._routing.lane(request) % self.count]
+
+    def _fetch(self, wanted: list[Any]) -> tuple[str | None, Any]:
         while len(self._loaders) < self.count:
             self._loaders.append(_Loader(self._load, self._framework, self._loaders))
         for loader in self._loaders:
             while loader.pending and loader.pending[0] not in wanted and loader.has_answer():
                 loader.take()
-        for request in wanted:
-            least_busy = min(self._loaders, key=lambda loader: len(loader.pending))
-            has_room = request is wanted[0] or len(least_busy.pending) < PREFETCH_DEPTH
-            if has_room and not any(request in loader.pending for loader in self._loaders):
-                least_busy.submit(request)
+        pending = [each for loader in self._loaders for each in loader.pending]
+        for request in (each for each in wanted if each not in pending):
+            loader = self._choose(request)
+            if request is wanted[0] or len(loader.pending) < self.depth:
+                loader.submit(request, self._message(request))
         source = next(loader for loader in self._loaders if wanted[0] in loader.pending)
         while True:
             request, error, data = source.take()

@@ -15,7 +15,7 @@ import numpy as np
 from paceline._frameworks.base import Framework
 
 # Each purpose has its own sequence, so a slot loads the same in a loader as in the worker.
-Purpose = IntEnum("Purpose", "LOAD COMPUTE BEFORE AFTER MAP STREAM EPOCH PROBE ORDER")
+Purpose = IntEnum("Purpose", "LOAD COMPUTE BEFORE AFTER MAP STREAM EPOCH PROBE ORDER SHARD WINDOW")
 
 
 def derive(seed: int, *numbers: int) -> int:

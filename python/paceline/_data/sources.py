@@ -52,9 +52,16 @@ class Source:
     def begin_step(self, step: abi.Step) -> None:
         """Is called once the step is known, before the script sees it."""
 
-    def fetch(self, step: abi.Step, batch: abi.Batch) -> tuple[Any, list[int] | None]:
+    def read_ahead(self) -> None:
+        """Answers the library's request of that name, before a step."""
+        raise NotImplementedError
+
+    def fetch(self, step: abi.Step, batch: abi.Batch) -> tuple[Any, list[Any] | None]:
         """Returns a slot's data and indices. A slot without indices is empty."""
         raise NotImplementedError
+
+    def end_pass(self, has_weight: bool) -> None:
+        """Is called while the fetched slot can still be added to."""
 
     def is_empty(self, step: abi.Step) -> bool:
         """Tells whether no slot of the step has any samples."""

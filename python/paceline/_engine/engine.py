@@ -60,13 +60,13 @@ class Engine:
     ) -> None:
         self.replica = replica
         self._start = StepStart(replica)
-        self.waiter = Waiter(replica, ps, self._start)
+        self._source = source or Source()
+        self.waiter = Waiter(replica, ps, self._start, self._source)
         self.step: StepState | None = None
         self.in_map = False
         self.generators: dict[str, Any] = {}
         """The caller's own random generators, by name. They are seeded with the global ones."""
         self._handle = replica.handle
-        self._source = source or Source()
         self._computes_ahead = source is None
         self.ps = ps
         self._rollback = Rollback(replica)
@@ -233,6 +233,7 @@ class Engine:
         elif changes:
             self._handle.call(abi.pace_backward, 0, 0)
         replica.buffers.add(changes)
+        self._source.end_pass(has_weight=ended.weight > 0)
 
     # The update
 
@@ -380,7 +381,7 @@ class Engine:
     def _read_result(self, step: StepState) -> abi.Result:
         result = abi.Result()
         self._handle.call(abi.pace_step_result, result)
-        step.counted = result.counted
+        step.counted, step.info.ends_epoch = result.counted, result.ends_epoch
         self._source.acknowledge(result.counted)
         return result
 

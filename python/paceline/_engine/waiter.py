@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from paceline._binding import abi
+from paceline._data.sources import Source
 from paceline._engine.step_start import PART, StepStart
 from paceline._process.environment import is_supervised
 from paceline._ps.replica import PsReplica
@@ -11,10 +12,12 @@ from paceline._replica.replica import Replica
 
 
 class Waiter:
-    def __init__(self, replica: Replica, ps: PsReplica | None, start: StepStart) -> None:
+    def __init__(
+        self, replica: Replica, ps: PsReplica | None, start: StepStart, source: Source
+    ) -> None:
         self.saved_instead: dict[str, Any] = {}
         """Parts of the state that stand for the present ones in a save."""
-        self._start = start
+        self._start, self._source = start, source
         self._replica = replica
         self._ps = ps
         self._needs_first_state = is_supervised()
@@ -37,6 +40,8 @@ class Waiter:
                     if ps is not None:
                         ps.prepare_save()
                     state.expose(self._start.values(self.saved_instead))
+                elif status == abi.READ_AHEAD:
+                    self._source.read_ahead()
                 elif self._ps is not None and status == abi.LOAD_STATE:
                     self._ps.load_state()
                 elif status == abi.LOAD_STATE:

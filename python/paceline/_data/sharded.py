@@ -1,0 +1,205 @@
+"""A sharded stream as the engine's source. The library says where each reader is."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from paceline._binding import abi
+from paceline._binding.handle import Handle
+from paceline._data import digest, rng
+from paceline._data.cursors import Cursor, Shards
+from paceline._data.generators import own_generators
+from paceline._data.loaders import PREFETCH_DEPTH, Loaders, Routing
+from paceline._data.marks import Mark, Marks
+from paceline._data.readers import Part, Readers, Reply, Request, Start
+from paceline._data.rng import Purpose
+from paceline._data.sharded_stream import ShardedStream
+from paceline._data.sources import Collate, Source
+from paceline._errors import Error, Refusal
+from paceline._frameworks.base import Framework, Stateful
+
+PART = "(stream)"
+_UNKNOWN_LENGTH = 2**64 - 1
+_PROBED_SHARDS = 3
+
+
+class Sharded(Source):
+    def __init__(
+        self,
+        handle: Handle,
+        framework: Framework,
+        stream: ShardedStream,
+        collate: Collate,
+        loaders: int,
+        seed: int,
+        shuffles: bool,
+    ) -> None:
+        self._handle, self._framework, self._collate, self._seed = handle, framework, collate, seed
+        self._count = int(handle.query(abi.pace_job_slots))
+        self._buffer = stream.shuffle_buffer if shuffles else 0
+        self._shards = Shards(stream, framework, seed)
+        self._generators = own_generators({"collate": collate}, framework)
+        self._marks = Marks(handle, self._count)
+        self._readers: Readers | None = None
+        self._lanes: list[int] = []
+        self._sizes: list[int] = []
+        self._own = range(self._count)
+        self._unsent: tuple[int, Mark] | None = None
+        self._position = abi.Position()
+        routing = Routing(lambda request: self._lanes[request.reader], self._with_start)
+        self._loaders = Loaders(loaders, self._load, framework, routing)
+        self._probed = self._probe()
+
+    # The state and the description
+
+    def parts(self, owners: list[Any]) -> dict[str, Stateful]:
+        def get() -> dict[str, Any]:
+            return {"shuffle_buffer": self._buffer, "marks": self._marks.encoded}
+
+        def load(saved: dict[str, Any]) -> None:
+            if saved["shuffle_buffer"] != self._buffer:
+                raise ValueError(
+                    f"shuffle_buffer is {self._buffer} and was {saved['shuffle_buffer']}, so some "
+                    "samples would count twice"
+                )
+            self._marks.encoded = saved["marks"]
+
+        return {PART: Stateful(get, load)}
+
+    def describe(self) -> None:
+        stream = self._shards.stream
+        # Each machine may keep the same files in another folder.
+        names = [os.path.basename(stream.name_of(each)) for each in range(len(stream.shards))]
+        hashed = hashlib.blake2b(repr(names).encode(errors="replace"), digest_size=8).hexdigest()
+        self._handle.describe(abi.Topic.DATA, "shards", hashed + self._probed)
+        self._handle.describe(abi.Topic.SETTING, "shuffle_buffer", str(self._buffer))
+
+    def _probe(self) -> str:
+        """Shards are read where the steps will read them, so that no fork shares an open file."""
+        loaders = Loaders(min(self._loaders.count, 1), self._probe_shards, self._framework)
+        texts = loaders.get([0]) if loaders.count else self._probe_shards(0)
+        loaders.close()
+        if loaders.has_given_up:
+            self._loaders.give_up()
+        for shard, (first, second) in texts.items():
+            if not digest.agree(first, second):
+                raise self._shards.refusal(shard, "gives other samples each time")
+        return "".join(first for first, _ in texts.values())
+
+    def _probe_shards(self, _: object) -> dict[int, list[str]]:
+        count = len(self._shards.stream.shards)
+        chosen = sorted({n * (count - 1) // (_PROBED_SHARDS - 1) for n in range(_PROBED_SHARDS)})
+        with rng.preserved(self._framework):
+            return {shard: [self._digest_of_start(shard) for _ in range(2)] for shard in chosen}
+
+    def _digest_of_start(self, shard: int) -> str:
+        """The step that needs a shard that cannot be read names it."""
+        cursor = Cursor(self._shards, 0, shard, None)
+        cursor.retry_seconds = ()
+        try:
+            chunk = cursor.chunk(0)
+        except Refusal:
+            raise
+        except Error:
+            return 2 * digest.UNKNOWN
+        return self._shards.digest_of(chunk or [None])
+
+    # The steps
+
+    def _parts_of(self, epoch: int, reader: int) -> Iterator[Part]:
+        at, part = self._position, 0
+        while self._handle.call(abi.pace_reader_shard, epoch, reader, part, at) == abi.OK:
+            length = None if at.length == _UNKNOWN_LENGTH else at.length
+            yield Part(at.shard, at.sample, at.stride, length)
+            part += 1
+
+    def _enter_epoch(self, epoch: int) -> None:
+        """Loaders cannot ask the library, so they are forked with each epoch's shards."""
+        if self._readers is not None and self._readers.epoch == epoch:
+            return
+        self._loaders.close()
+        parts = [list(self._parts_of(epoch, reader)) for reader in range(self._count)]
+        window = -(-self._buffer // self._count)
+        self._readers = Readers(self._shards, epoch, parts, window, self._seed)
+        # Readers that share their only shard stay together, if that leaves no loader idle.
+        groups = list(dict.fromkeys(each[0].shard for each in parts))
+        stay_together = len(parts[0]) == 1 and len(groups) >= self._loaders.count
+        shared = [groups.index(each[0].shard) for each in parts]
+        self._lanes = shared if stay_together else list(range(self._count))
+
+    def _with_start(self, request: Request) -> tuple[Request, Start | None]:
+        assert self._readers is not None
+        at, reader = self._position, request.reader
+        place = (self._readers.epoch, reader, request.offset)
+        if self._handle.call(abi.pace_reader_locate, *place, at) != abi.OK:
+            return request, None
+        return request, Start(at.part, at.sample // at.stride, self._marks.get(reader), self._own)
+
+    def _load(self, message: tuple[Request, Start | None]) -> Reply:
+        assert self._readers is not None
+        request, start = message
+        reply = Reply([], [], [], None) if start is None else self._readers.read(request, start)
+        if not reply.indices:
+            return reply
+        numbers = (Purpose.LOAD, self._readers.epoch, request.reader, request.offset)
+        rng.seed_all(self._framework, self._seed, *numbers)
+        rng.seed_each(self._generators, self._seed, *numbers)
+        return reply._replace(samples=self._collate(reply.samples))
+
+    def _get(self, wanted: list[Request]) -> Reply:
+        loaders = self._loaders
+        reply = loaders.get(wanted) if loaders.count else self._load(self._with_start(wanted[0]))
+        for report in reply.reports:
+            self._handle.call(abi.pace_shard_report, *report)
+        return reply
+
+    def _upcoming(self, batch: abi.Batch) -> Iterator[Request]:
+        """A worker usually keeps its slots from step to step. In async mode its next is unknown."""
+        index, reader = batch.offset // batch.count, batch.slot
+        for _ in range(self._loaders.depth * self._loaders.count):
+            reader += 1
+            if reader == batch.end_slot and self._handle.is_async:
+                return
+            if reader == batch.end_slot:
+                index, reader = index + 1, batch.first_slot
+            yield Request(reader, index * self._sizes[reader], self._sizes[reader])
+
+    def fetch(self, step: abi.Step, batch: abi.Batch) -> tuple[Any, list[Any]]:
+        self._enter_epoch(batch.epoch)
+        self._own = range(batch.first_slot, batch.end_slot)
+        if not self._sizes:
+            self._sizes = list(self._read_sizes(step))
+        self._loaders.depth = PREFETCH_DEPTH * -(-len(self._own) // max(1, self._loaders.count))
+        request = Request(batch.slot, batch.offset, batch.count)
+        reply = self._get([request, *self._upcoming(batch)])
+        mark = reply.mark
+        self._unsent = (
+            (batch.slot, mark) if mark and self._marks.is_news(batch.slot, mark) else None
+        )
+        return reply.samples, reply.indices
+
+    def _read_sizes(self, step: abi.Step) -> Iterator[int]:
+        for slot in range(self._count):
+            self._handle.call(abi.pace_peek_batch, step.number, slot, peeked := abi.Batch())
+            yield peeked.count
+
+    def read_ahead(self) -> None:
+        self._handle.call(abi.pace_reader_wanted, wanted := abi.Position())
+        self._enter_epoch(0)
+        self._own = range(self._count)
+        self._get([Request(wanted.reader, wanted.offset, 0)])
+
+    def end_pass(self, has_weight: bool) -> None:
+        unsent, self._unsent = self._unsent, None
+        if unsent is not None:
+            if not has_weight:
+                self._handle.call(abi.pace_backward, 0, 0)
+            self._marks.add(*unsent)
+
+    def before_update(self, step: abi.Step) -> None:
+        self._marks.read_result()
+
+    def close(self) -> None:
+        self._loaders.close()
+        self._readers = None
