@@ -21,7 +21,7 @@ target_link_libraries(simulator PRIVATE test_support sim_carrier)
 target_link_options(simulator PRIVATE LINKER:--wrap=message_encode,--wrap=message_decode)
 target_compile_options(simulator PRIVATE -O3)
 
-foreach(program counter described growing ranks served slots ticker)
+foreach(program counter described growing ranks served sharded slots ticker)
   add_executable(test-${program} programs/${program}.c programs/script.c)
   target_link_libraries(test-${program} PRIVATE paceline m)
   # Their own arithmetic is not under test, and sanitizers would triple the run time.

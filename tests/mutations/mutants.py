@@ -1,6 +1,7 @@
 """What the mutation check takes out of the protocol. Each edit is (file, old, new)."""
 
-# The rules are numbered as in docs/architecture.md. D is for early sends, G for GPUs, A for async.
+# The rules are numbered as in docs/architecture.md. D is for early sends, G for GPUs, A for async,
+# and S for sharded streams.
 BY_SEEDS = {
     "1: keep results that are not valid, and apply them whatever their parent": [
         ("broker/replica/replica.c", "result_log_purge(&broker->result_log, lineage);", ""),
@@ -9,6 +10,33 @@ BY_SEEDS = {
             "!versions_equal(next->result.parent, session->replica.holds) ||",
             "",
         ),
+    ],
+    "S: begin a step past the end of a sharded stream": [
+        (
+            "worker/loop/loop_sync.c",
+            "if (admitted != LOOP_WAIT) return admitted == LOOP_STEP ?",
+            "return admitted <= LOOP_WAIT || admitted == LOOP_STEP ?",
+        ),
+    ],
+    "S: keep the lengths of the shards out of the state": [
+        ("worker/loop/loop_sync.c", "sharded_apply_result(loop);", ""),
+    ],
+    "S: plan no end for a sharded stream": [
+        (
+            "coord/plan/triggers.c",
+            "plan->stop_at > max_u64(progress_total_steps(coord), plan->base.step) ||",
+            "",
+        ),
+    ],
+    "S: take a step for one of the first epoch without having seen a sample of it": [
+        (
+            "worker/state/readers.c",
+            "wanted->sample < samples_in(readers->facts[wanted->dealt.shard])",
+            "true",
+        ),
+    ],
+    "A: give no more batches to a worker that has had one past the end of a sharded stream": [
+        ("broker/ps/client.c", "&& broker->plan->stop_at > worker->session.length;", ";"),
     ],
     "2: commit a checkpoint that is not valid": [
         (

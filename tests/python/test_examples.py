@@ -85,6 +85,19 @@ def test_distilgpt2_survives_a_kill_learns_and_is_exported(lab):
     assert tuned(tokens, labels=tokens).loss < original(tokens, labels=tokens).loss - 0.1
 
 
+def test_the_language_model_learns_from_its_shards_through_a_kill(lab):
+    maker = ROOT / "examples/make_text_shards.py"
+    lab.start(sys.executable, maker, "shards", "--shards", 6, "--entries", 250).wait()
+    flags = ["shards", "--batch-size", 32, "--length", 32, "--loaders", 1]
+    process = lab.run(
+        workers=2, program=[sys.executable, ROOT / "examples/torch_pretrain.py", *flags]
+    )
+    lab.kill(pids_of(lab.wait_training(2))["n0.1"])
+    # To guess among 257 tokens gives 5.5.
+    assert float(re.findall(r"held-out loss (.*)", process.wait().out)[-1]) < 3.2
+    assert (lab.status()["state"], len(lab.events("worker_died"))) == ("finished", 1)
+
+
 def test_the_script_that_the_diff_from_ddp_gives_learns(lab):
     diff = re.search("```diff\n(.*?)```", (ROOT / "docs/from-ddp.md").read_text(), re.S)[1]
     lines = [line[1:] for line in diff.splitlines() if not line.startswith("-")]
