@@ -60,4 +60,5 @@ def test_pytorchs_plugin_loads_neither_the_library_nor_the_backend():
     script = "import sys, torch; print(*(m for m in sys.modules if m.startswith('paceline.')))"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     light = {"_errors", "_process", "_process.stack", "_c10d", "_c10d.rendezvous"}
+    light |= {"_data", "_data.sharded_stream"}
     assert {name.removeprefix("paceline.") for name in loaded} == light
