@@ -277,7 +277,7 @@ typedef struct pace_step {
     uint64_t epoch;
     uint64_t index;  /* In the epoch. */
     uint64_t seed;   /* For random choices after the inner loop. The same on every worker. */
-    bool ends_epoch; /* In a sharded stream only the result is sure of this. */
+    bool ends_epoch; /* With `shards`, see the result's. */
     bool replaying;  /* Others have computed it already. */
     /* In sync mode: this start has --accept-changes, or begins a job from another's checkpoint. It
      * is for a program that compares more with the state than it can describe before its first
@@ -314,7 +314,8 @@ typedef struct pace_result {
     double weight;  /* Of the whole batch. */
     bool discarded; /* The step is not valid: nothing is touched, and a state is loaded next. */
     bool counted;   /* It holds what this worker added. If not, keep a stream's batch. */
-    bool ends_epoch;
+    bool
+        ends_epoch; /* With `shards`, it is sure if the program looks one sample past each batch. */
     uint8_t reserved[5];
     double lr;          /* The first group's in this step, or as given to pace_job_set_lr(). */
     uint64_t staleness; /* In async mode: the updates that came between its weights and its own. */
@@ -416,6 +417,7 @@ typedef struct pace_position {
     uint64_t sample; /* Its number in the shard, which may prove to end before it. */
     uint64_t stride; /* So many readers take turns in this shard. */
     uint64_t length; /* Of the shard, or UINT64_MAX while nobody has seen its end. */
+    uint64_t seen;   /* The samples that it is known to have. */
 } pace_position;
 #define PACE_POSITION_INIT                                                                         \
     {                                                                                              \

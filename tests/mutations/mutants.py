@@ -31,7 +31,7 @@ BY_SEEDS = {
     "S: take a step for one of the first epoch without having seen a sample of it": [
         (
             "worker/state/readers.c",
-            "wanted->sample < samples_in(readers->facts[wanted->dealt.shard])",
+            "wanted->sample < readers_seen(readers, wanted->dealt.shard)",
             "true",
         ),
     ],

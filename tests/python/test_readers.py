@@ -11,6 +11,7 @@ import sharded
 from paceline import Error, Refusal, ShardedStream
 from paceline._data import cursors
 from paceline._data.cursors import CHUNK, Shards
+from paceline._data.hugging_face import as_stream
 from paceline._data.readers import Part, Readers, Request, Start
 from paceline._frameworks.torch import Torch
 
@@ -92,7 +93,7 @@ def readers_of(read, parts, window=10):
 
 
 def take(readers, offset, count, part=0, taken=None, mark=None):
-    start = Start(part, offset if taken is None else taken, mark, range(1))
+    start = Start(part, offset if taken is None else taken, mark, 0)
     return readers.read(Request(0, offset, count), start)
 
 
@@ -138,6 +139,22 @@ def test_a_state_spares_the_skipping(offset):
     assert moved == take(first, offset, 50).samples
 
 
+def test_a_state_that_fails_only_when_it_is_used_is_left_out():
+    class Late(Counted):
+        def load_state_dict(self, state):
+            self.end = None
+
+    first, second = (readers_of(lambda _: Late(0, 900), [Part(0, 0, 1, None)]) for _ in "12")
+    mark = take(first, 0, 500).mark
+    assert take(second, 500, 50, mark=mark).samples == take(first, 500, 50).samples
+
+
+def test_a_shard_that_ends_sooner_than_it_has_is_read_again():
+    lengths = [900, 300]
+    readers = readers_of(lambda _: range(lengths.pop()), [Part(0, 0, 1, None)], window=0)
+    assert readers.read(Request(0, 500, 3), Start(0, 500, None, 600)).samples == [500, 501, 502]
+
+
 def test_a_state_that_loses_samples_is_not_used():
     first, second = (readers_of(lambda _: Lossy(0, 900), [Part(0, 0, 1, None)]) for _ in "12")
     mark = take(first, 0, 500).mark
@@ -155,6 +172,13 @@ def test_a_shard_that_has_changed_before_its_position_is_refused():
 def test_a_source_that_shuffles_by_chance_is_refused_at_once(torch_kit):
     stream = ShardedStream(["a.txt"], lambda _: sorted(range(99), key=lambda _: os.urandom(4)))
     with pytest.raises(Refusal, match=r"shard a\.txt gives other samples each time"):
+        steps_of(torch_kit, stream)
+
+
+def test_a_source_that_swaps_two_samples_by_chance_is_refused_at_once(torch_kit):
+    orders = iter([range(99), [0, 2, 1, *range(3, 99)]])
+    stream = ShardedStream([("s3://me:secret@bucket/a?key=secret", 3)], lambda _: next(orders))
+    with pytest.raises(Refusal, match="shard s3://bucket/a, 3 gives other samples each time"):
         steps_of(torch_kit, stream)
 
 
@@ -205,20 +229,23 @@ def test_a_wrong_stream_gets_a_clear_error(torch_kit, make, settings, words):
         steps_of(torch_kit, make(), **settings)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda whole: whole,
-        lambda whole: whole.shuffle(seed=1, buffer_size=30),
-        lambda whole: whole.filter(lambda row: row["id"] % 3).map(dict, batched=True, batch_size=7),
-        lambda whole: whole.skip(40),
-        lambda whole: whole.shuffle(seed=1, buffer_size=30).take(90),
-    ],
-    ids=["plain", "shuffled", "mapped", "skipped", "taken"],
-)
-def test_a_dataset_of_hugging_face_gives_the_samples_of_its_own_iteration(torch_kit, change):
+CHANGES = {
+    "plain": (5, lambda whole: whole.select_columns("id")),
+    "shuffled": (5, lambda whole: whole.shuffle(seed=1, buffer_size=30)),
+    "mapped": (5, lambda whole: whole.filter(lambda row: row["id"] % 3).map(dict, batched=True)),
+    "skipped": (1, lambda whole: whole.skip(40)),
+    "taken": (1, lambda whole: whole.shuffle(seed=1, buffer_size=30).take(90)),
+    "indexed": (1, lambda whole: whole.filter(lambda _, index: index < 250, with_indices=True)),
+    "labelled": (1, lambda whole: whole.add_column("label", list(range(300)))),
+}
+
+
+@pytest.mark.filterwarnings("ignore:the dataset has a stage that needs all its shards")
+@pytest.mark.parametrize(("shards", "change"), CHANGES.values(), ids=CHANGES)
+def test_a_dataset_of_hugging_face_gives_the_rows_of_its_own_iteration(torch_kit, shards, change):
     import datasets
 
     dataset = change(datasets.Dataset.from_dict({"id": range(300)}).to_iterable_dataset(5))
+    assert len(as_stream(dataset).shards) == shards
     for epoch in epochs_of(torch_kit, dataset):
-        assert sorted(row["id"] for row in epoch) == sorted(row["id"] for row in dataset)
+        assert sorted(map(str, epoch)) == sorted(map(str, dataset))

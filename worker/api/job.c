@@ -22,7 +22,7 @@ ENDS_WITH(pace_options, shards);
 ENDS_WITH(pace_entry, reserved);
 ENDS_WITH(pace_step, reserved);
 ENDS_WITH(pace_batch, offset);
-ENDS_WITH(pace_position, length);
+ENDS_WITH(pace_position, seen);
 ENDS_WITH(pace_result, staleness);
 ENDS_WITH(pace_optimizer, lr_decay);
 ENDS_WITH(pace_parameter, reserved);

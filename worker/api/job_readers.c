@@ -27,7 +27,8 @@ static pace_status give_position(pace_job *job, struct reader_position at, pace_
                          .shard = at.dealt.shard,
                          .sample = at.sample,
                          .stride = at.dealt.stride,
-                         .length = readers_length(&job->loop.sharded.readers, at.dealt.shard)};
+                         .length = readers_length(&job->loop.sharded.readers, at.dealt.shard),
+                         .seen = readers_seen(&job->loop.sharded.readers, at.dealt.shard)};
     return job_give_struct(job, &out, sizeof out, position);
 }
 

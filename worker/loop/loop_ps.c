@@ -99,8 +99,6 @@ static void request_batch(struct loop *loop)
 static enum loop_action begin_step(struct loop *loop, uint64_t batch)
 {
     const struct spec *spec = loop->layout.spec;
-    if (batch >= spec->total_steps)
-        return loop_broken(loop, "a step beyond the job's last");
     loop_consume(loop);
     loop->async = (struct loop_async){.serial = loop->async.serial, .batch = batch, .begun = true};
     loop->assign = (struct assign){.slots = {0, spec_slots(spec)}, .leader = true};
@@ -112,6 +110,8 @@ static enum loop_action begin_step(struct loop *loop, uint64_t batch)
 /* The sequencer grants batches past a sharded stream's end until a plan says where that is. */
 static enum loop_action take_lease(struct loop *loop, uint64_t batch)
 {
+    if (batch >= loop->layout.spec->total_steps)
+        return loop_broken(loop, "a step beyond the job's last");
     enum loop_action admitted = sharded_admit_step(loop, batch);
     if (admitted != LOOP_WAIT)
         return admitted == LOOP_STEP ? begin_step(loop, batch) : admitted;

@@ -64,9 +64,7 @@ enum loop_action sharded_admit_step(struct loop *loop, uint64_t step)
     struct epoch_step place = {0};
     if (shards_of(loop) == 0)
         return LOOP_STEP;
-    uint64_t batch = loop->mode->has_servers ? step : loop_batch(loop, step);
-    enum step_search search =
-        readers_find_step(&sharded->readers, max_u64(step, batch), &place, &sharded->wanted);
+    enum step_search search = readers_find_step(&sharded->readers, step, &place, &sharded->wanted);
     tell_length(loop);
     if (search == STEP_FOUND)
         loop->progress.epoch = place.epoch;

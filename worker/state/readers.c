@@ -50,6 +50,11 @@ bool readers_learn(struct readers *readers, uint32_t shard, int64_t fact, struct
     return true;
 }
 
+uint64_t readers_seen(const struct readers *readers, uint32_t shard)
+{
+    return samples_in(readers->facts[shard]);
+}
+
 uint64_t readers_length(const struct readers *readers, uint32_t shard)
 {
     return is_whole(readers->facts[shard]) ? samples_in(readers->facts[shard]) : NEVER;
@@ -108,7 +113,7 @@ static enum step_search find_in_first_epoch(struct readers *readers, uint64_t st
     for (uint32_t reader = spec_slots(readers->spec); reader-- > 0;) {
         uint64_t offset = step * sampler_count(readers->spec, 0, reader);
         if (readers_locate(readers, 0, reader, offset, wanted) &&
-            wanted->sample < samples_in(readers->facts[wanted->dealt.shard]))
+            wanted->sample < readers_seen(readers, wanted->dealt.shard))
             return STEP_FOUND;
     }
     return STEP_UNKNOWN;

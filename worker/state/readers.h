@@ -46,6 +46,8 @@ void readers_clear(struct readers *readers);
 /* False if it contradicts what is known. */
 bool readers_learn(struct readers *readers, uint32_t shard, int64_t fact, struct error *error);
 
+uint64_t readers_seen(const struct readers *readers, uint32_t shard);
+
 /* NEVER while the shard's end has not been seen. */
 uint64_t readers_length(const struct readers *readers, uint32_t shard);
 

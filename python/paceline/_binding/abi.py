@@ -167,6 +167,7 @@ class Position(Struct):
         ("sample", c_uint64),
         ("stride", c_uint64),
         ("length", c_uint64),
+        ("seen", c_uint64),
     )
 
 

@@ -27,6 +27,7 @@ class Handle:
     def __init__(self, **options: int) -> None:
         self._job = ctypes.c_void_p()
         self._pid = os.getpid()
+        self._epochs = options.get("epochs", 0)
         self.has_started = False
         """Then the library takes no more of the job's description."""
         settings = abi.Options(manual_state=True, wait_ms=WAIT_MS, **options)
@@ -44,6 +45,11 @@ class Handle:
     @property
     def name(self) -> bytes:
         return bytes(self.query(abi.pace_job_name))
+
+    @property
+    def length(self) -> int:
+        """The job's steps, or the epochs of a sharded stream that has no limit on them."""
+        return int(self.query(abi.pace_job_total_steps)) or self._epochs
 
     @property
     def is_async(self) -> bool:

@@ -43,7 +43,7 @@ class Shards:
         rng.seed_each(self._generators, self._seed, Purpose.SHARD, *numbers)
 
     def digest_of(self, chunk: list[Any]) -> str:
-        return "".join(digest.of_sample(each, self.framework) for each in (chunk[0], chunk[-1]))
+        return digest.of_sample([chunk[0], chunk[len(chunk) // 2], chunk[-1]], self.framework)
 
     def refusal(self, shard: int, what: str) -> Refusal:
         return Refusal(
@@ -67,14 +67,15 @@ class Cursor:
         self._source: Any = None
         self._samples: Iterator[Any] | None = None
         self._restored: Mark | None = None
+        self._uses_states = True
         # The chunks that have been kept, and those that the open source has given.
         self._kept = self._given = 0
         self._unmarked_seconds = _SECONDS_BETWEEN_MARKS
         self.retry_seconds: tuple[float, ...] = RETRY_SECONDS
         self.seen, self.is_whole = 0, False
 
-    def begin_at(self, chunk: int, mark: Mark | None) -> None:
-        self._kept = chunk
+    def begin_at(self, chunk: int, mark: Mark | None, seen: int) -> None:
+        self._kept, self.seen = chunk, seen
         if mark is not None and mark[:2] == (self._epoch, self._shard) and mark.chunk <= chunk:
             self._marks.append(mark)
 
@@ -106,6 +107,8 @@ class Cursor:
             except Refusal:
                 raise
             except Exception as error:
+                # The state may be what fails, so the last attempt does without it.
+                self._uses_states &= len(pauses) > 1
                 if not pauses:
                     raise Error(
                         f"the stream's shard {self._shards.stream.name_of(self._shard)} cannot be "
@@ -117,7 +120,7 @@ class Cursor:
     def _open(self) -> Iterator[Any]:
         shards = self._shards
         usable = (each for each in reversed(self._marks) if each.state and shards.trusts_states)
-        self._restored = mark = next(usable, None)
+        self._restored = mark = next(usable, None) if self._uses_states else None
         shards.seed(self._epoch, self._shard)
         source: Any = shards.stream.read(shards.stream.shards[self._shard])
         self._source = source
@@ -160,7 +163,7 @@ class Cursor:
 
     def _state(self) -> bytes:
         if self._shards.trusts_states and hasattr(self._source, "load_state_dict"):
-            with contextlib.suppress(TypeError, AttributeError):
+            with contextlib.suppress(Exception):
                 state = self._source.state_dict()
                 return zlib.compress(tree.encode("the state", state, self._shards.framework))
         return b""

@@ -44,8 +44,10 @@ def _leaves(value: Any, framework: Framework, depth: int = 0) -> Iterator[Any]:
         # Each machine may keep the same files in another folder.
         text = str(value)
         yield (os.path.basename(text) if text.startswith("/") else text).encode(errors="replace")
-    elif isinstance(value, bytes):
-        yield value
+    elif isinstance(value, bytes | bytearray):
+        yield bytes(value)
+    elif depth < _DEEPEST and (plain := _as_plain(value)) is not None:
+        yield from _leaves(plain, framework, depth + 1)
     elif _is_numeric(value):
         yield np.asarray(value)
     elif depth < _DEEPEST and isinstance(value, Mapping):
@@ -56,6 +58,15 @@ def _leaves(value: Any, framework: Framework, depth: int = 0) -> Iterator[Any]:
             yield from _leaves(item, framework, depth + 1)
     elif depth < _DEEPEST and hasattr(value, "__dict__") and not callable(value):
         yield from _leaves(vars(value), framework, depth + 2)
+
+
+def _as_plain(value: Any) -> Any:
+    """For an array of objects, a table of Arrow, and the encoding of a tokenizer."""
+    if isinstance(value, np.ndarray):
+        return value.tolist() if value.dtype.kind == "O" else None
+    if hasattr(type(value), "to_pylist"):
+        return value.to_pylist()
+    return value.ids if hasattr(type(value), "ids") else None
 
 
 def _is_numeric(value: Any) -> bool:

@@ -13,7 +13,7 @@ from paceline._binding.handle import Handle
 
 # Every step carries a mark for each reader.
 _MOST_BYTES, _MOST_BYTES_TOGETHER = 2048, 2**18
-_HEAD = struct.Struct("<QQQ24sQ")
+_HEAD = struct.Struct("<QQQ12sI")
 _NO_MARK = np.iinfo("int64").min
 
 
@@ -22,7 +22,7 @@ class Mark(NamedTuple):
     shard: int
     chunk: int
     digest: str
-    """Of that chunk's first and last samples."""
+    """Of some samples of that chunk."""
     state: bytes
     """The source's before that chunk, encoded, or empty."""
 

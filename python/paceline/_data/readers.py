@@ -36,7 +36,8 @@ class Start(NamedTuple):
     part: int
     taken: int
     mark: Mark | None
-    readers_kept: range
+    seen: int
+    """The samples that the shard is known to have."""
 
 
 class Report(NamedTuple):
@@ -70,9 +71,7 @@ class Readers:
         self._cursors: weakref.WeakValueDictionary[int, Cursor] = weakref.WeakValueDictionary()
 
     def read(self, request: Request, start: Start) -> Reply:
-        for number in [each for each in self._readers if each not in start.readers_kept]:
-            del self._readers[number]
-        # A reader that raises is not put back.
+        """A reader whose slot has moved stays open, as it may come back. One that raises goes."""
         reader = self._readers.pop(request.reader, None)
         if reader is None or reader.offset > request.offset or reader.part < start.part:
             reader = _Reader(self, self.parts[request.reader], request, start)
@@ -80,14 +79,14 @@ class Readers:
         self._readers[request.reader] = reader
         return reply
 
-    def cursor(self, part: Part, chunk: int, mark: Mark | None, count: int) -> Cursor:
+    def cursor(self, part: Part, chunk: int, mark: Mark | None, count: int, seen: int) -> Cursor:
         """Readers that take turns in a shard share a cursor while they are near each other."""
         shared = self._cursors.get(part.shard)
         if shared is not None and shared.can_give(chunk):
             return shared
         spread = 0 if part.stride == 1 else part.stride * (self.window + 3 * count) // CHUNK + 2
         made = Cursor(self.shards, self.epoch, part.shard, part.length, 1 + spread)
-        made.begin_at(chunk, mark)
+        made.begin_at(chunk, mark, seen)
         self._cursors[part.shard] = made
         return made
 
@@ -99,7 +98,7 @@ class _Reader:
         """The one that is being read, which is ahead of what is taken."""
         self._taken = start.taken // owner.window * owner.window
         self.offset = request.offset - start.taken % owner.window
-        self._mark = start.mark
+        self._mark, self._seen = start.mark, start.seen
         self._cursor: Cursor | None = None
         self._filling: list[Any] = []
         self._windows: deque[_Window] = deque()
@@ -148,7 +147,7 @@ class _Reader:
         owner, part = self._owner, self._parts[self.part]
         number, at = divmod(part.first + self._taken * part.stride, CHUNK)
         if self._cursor is None or not self._cursor.can_give(number):
-            self._cursor = owner.cursor(part, number, self._mark, self._count)
+            self._cursor = owner.cursor(part, number, self._mark, self._count, self._seen)
         cursor = self._cursor
         new = cursor.chunk(number)[at :: part.stride][: owner.window - len(self._filling)]
         if not self._filling:
@@ -164,7 +163,8 @@ class _Reader:
         if has_ended:
             # The start may have been past an end that nobody had seen.
             self.offset -= self._taken - size
-            self.part, self._taken, self._cursor, self._mark = self.part + 1, 0, None, None
+            self.part, self._taken, self._seen = self.part + 1, 0, 0
+            self._cursor = self._mark = None
 
     def _close_window(self, part: Part) -> None:
         owner, samples, self._filling = self._owner, self._filling, []

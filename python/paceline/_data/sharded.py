@@ -44,7 +44,6 @@ class Sharded(Source):
         self._readers: Readers | None = None
         self._lanes: list[int] = []
         self._sizes: list[int] = []
-        self._own = range(self._count)
         self._unsent: tuple[int, Mark] | None = None
         self._position = abi.Position()
         routing = Routing(lambda request: self._lanes[request.reader], self._with_start)
@@ -70,7 +69,9 @@ class Sharded(Source):
     def describe(self) -> None:
         stream = self._shards.stream
         # Each machine may keep the same files in another folder.
-        names = [os.path.basename(stream.name_of(each)) for each in range(len(stream.shards))]
+        names = [stream.name_of(each) for each in range(len(stream.shards))]
+        folder = os.path.commonprefix(names).rpartition("/")[0]
+        names = [each.replace(folder, "") for each in names]
         hashed = hashlib.blake2b(repr(names).encode(errors="replace"), digest_size=8).hexdigest()
         self._handle.describe(abi.Topic.DATA, "shards", hashed + self._probed)
         self._handle.describe(abi.Topic.SETTING, "shuffle_buffer", str(self._buffer))
@@ -102,8 +103,8 @@ class Sharded(Source):
         except Refusal:
             raise
         except Error:
-            return 2 * digest.UNKNOWN
-        return self._shards.digest_of(chunk or [None])
+            return digest.UNKNOWN
+        return digest.of_sample(chunk, self._framework)
 
     # The steps
 
@@ -134,7 +135,7 @@ class Sharded(Source):
         place = (self._readers.epoch, reader, request.offset)
         if self._handle.call(abi.pace_reader_locate, *place, at) != abi.OK:
             return request, None
-        return request, Start(at.part, at.sample // at.stride, self._marks.get(reader), self._own)
+        return request, Start(at.part, at.sample // at.stride, self._marks.get(reader), at.seen)
 
     def _load(self, message: tuple[Request, Start | None]) -> Reply:
         assert self._readers is not None
@@ -167,10 +168,11 @@ class Sharded(Source):
 
     def fetch(self, step: abi.Step, batch: abi.Batch) -> tuple[Any, list[Any]]:
         self._enter_epoch(batch.epoch)
-        self._own = range(batch.first_slot, batch.end_slot)
         if not self._sizes:
             self._sizes = list(self._read_sizes(step))
-        self._loaders.depth = PREFETCH_DEPTH * -(-len(self._own) // max(1, self._loaders.count))
+        self._loaders.depth = PREFETCH_DEPTH * -(
+            -(batch.end_slot - batch.first_slot) // max(1, self._loaders.count)
+        )
         request = Request(batch.slot, batch.offset, batch.count)
         reply = self._get([request, *self._upcoming(batch)])
         mark = reply.mark
@@ -187,7 +189,6 @@ class Sharded(Source):
     def read_ahead(self) -> None:
         self._handle.call(abi.pace_reader_wanted, wanted := abi.Position())
         self._enter_epoch(0)
-        self._own = range(self._count)
         self._get([Request(wanted.reader, wanted.offset, 0)])
 
     def end_pass(self, has_weight: bool) -> None:

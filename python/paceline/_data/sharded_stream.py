@@ -1,6 +1,7 @@
 """Data that is read from front to back, in shards."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from numbers import Integral
 from typing import Any
@@ -43,7 +44,13 @@ class ShardedStream:
             yield from self.read(shard)
 
     def name_of(self, number: int) -> str:
-        """A URL's query may hold a key, and is left out."""
-        shard = self.shards[number]
-        is_plain = isinstance(shard, str | os.PathLike | int)
-        return str(shard).partition("?")[0] if is_plain else f"number {number}"
+        return _spell(self.shards[number]) or f"number {number}"
+
+
+def _spell(shard: Any) -> str:
+    """A URL's user and query may hold a key, and are left out."""
+    if isinstance(shard, list | tuple):
+        return ", ".join(filter(None, map(_spell, shard)))
+    if not isinstance(shard, str | os.PathLike | Integral):
+        return ""
+    return re.sub(r"(?<=://)[^/@]*@|\?.*", "", str(shard))

@@ -76,7 +76,7 @@ class Constants:
         replica = engine.replica
         self._engine, self._replica, self._handle = engine, replica, replica.handle
         self._segment = replica.handle.add_segment(PART, Role.MAXIMUM, "int64", (len(_Values()),))
-        self._steps = int(replica.handle.query(abi.pace_job_total_steps))
+        self._steps = replica.handle.length
         self._names: list[str] = []
         self._unsummed: list[_Constant] = []
         self._sums = _Sums()

@@ -13,7 +13,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from paceline._binding import abi
 from paceline._binding.abi import Topic
 from paceline._binding.handle import Handle
 from paceline._frameworks.base import Framework, Model, Optimizer, Stateful
@@ -92,7 +91,7 @@ class Settings:
         self._handle, self._framework = handle, framework
         self._scheduler_parts = schedulers
         self._replay = Replay(framework, optimizers, schedulers)
-        self._texts: dict[str, str] = {"steps": str(handle.query(abi.pace_job_total_steps))}
+        self._texts: dict[str, str] = {"steps": str(handle.length)}
         self._topics: dict[str, Topic] = {}
         self._restorers: dict[str, Callable[[], object]] = {}
         for number, optimizer in enumerate(optimizers):
