@@ -35,8 +35,8 @@ BY_SEEDS = {
             "true",
         ),
     ],
-    "A: give no more batches to a worker that has had one past the end of a sharded stream": [
-        ("broker/ps/client.c", "&& broker->plan->stop_at > worker->session.length;", ";"),
+    "A: give a worker batches past the end of a sharded stream again and again": [
+        ("broker/ps/client.c", "held_back |= ps_client->beyond_end &&", "held_back |= false &&"),
     ],
     "2: commit a checkpoint that is not valid": [
         (
@@ -178,6 +178,11 @@ BY_SEEDS = {
 
 # What random seeds would take too long to find, under the scenario that finds it.
 BY_SCENARIO = {
+    "batch-is-freed-after-the-end": {
+        "give no more batches to a worker that has had one past the end": [
+            ("broker/ps/client.c", "&& broker->plan->stop_at > worker->session.length;", ";"),
+        ],
+    },
     "silent-node-has-the-only-log": {
         "wait only for holders, and not for a log": [
             ("coord/plan/recovery_point.c", "(node->had_slots || lacks_results)", "node->had_slots")

@@ -150,7 +150,7 @@ struct seen_map {
 };
 
 struct sim_stream {
-    bool is_used, looks_ahead;
+    bool is_used, is_short, looks_ahead;
     uint64_t lengths[SIM_SHARDS];
     uint64_t samples[SIM_STEPS][SIM_SLOTS][SIM_MICRO_BATCH]; /* 0 past the last. */
 };
@@ -342,7 +342,9 @@ void stream_prepare(struct sim *sim);
 void stream_add_segment(struct sim *sim);
 void stream_read_ahead(const struct sim *sim, struct sim_worker *worker);
 bool stream_read_slot(const struct sim *sim, struct sim_worker *worker); /* False if it is empty. */
-void stream_take_out(const struct sim *sim, struct incoming *incoming);  /* Of a checkpoint. */
+void stream_check_lease(const struct sim *sim, const struct sim_worker *worker,
+                        const struct step_lease *lease);
+void stream_take_out(const struct sim *sim, struct incoming *incoming); /* Of a checkpoint. */
 
 /* servers.c: the same in async mode. */
 void servers_prepare(struct sim *sim);

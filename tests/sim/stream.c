@@ -41,6 +41,10 @@ void stream_prepare(struct sim *sim)
     for (uint32_t shard = 0; shard < spec->shards; shard++)
         if (shard == 0 || chance_percent(chance, 70))
             sim->stream.lengths[shard] = chance_in(chance, 1, MOST_IN_A_SHARD);
+    if (sim->stream.is_short) {
+        spec->shards = spec->epochs = 1;
+        sim->stream.lengths[0] = min_u64(5 * (uint64_t)spec->batch_size, MOST_IN_A_SHARD);
+    }
     uint64_t steps = 0;
     for (uint64_t epoch = 0; epoch < spec->epochs; epoch++) {
         uint32_t times[1 + SIM_SHARDS * MOST_IN_A_SHARD] = {0};
@@ -108,6 +112,15 @@ bool stream_read_slot(const struct sim *sim, struct sim_worker *worker)
     if (memcmp(samples, sim->stream.samples[step][loop->slot], count * sizeof *samples) != 0)
         sim_fail(sim, "slot %u of step %" PRIu64 " has the wrong samples", loop->slot, step);
     return samples[0] != 0;
+}
+
+/* A worker would give such a batch back at once, and spin. */
+void stream_check_lease(const struct sim *sim, const struct sim_worker *worker,
+                        const struct step_lease *lease)
+{
+    const struct loop_async *async = &worker->loop.async;
+    if (async->beyond_end && lease->serial == async->serial && lease->batch >= sim->length)
+        sim_fail(sim, "a worker is given a second batch past the stream's end");
 }
 
 void stream_take_out(const struct sim *sim, struct incoming *incoming)

@@ -432,6 +432,8 @@ void trainer_handle(struct sim *sim, struct sim_event *event)
     if (event->kind == SIM_WORKER_COMPUTED)
         worker->computing = false;
     if (event->kind == SIM_WORKER_MESSAGE) {
+        if (event->message->type == MSG_LEASE)
+            stream_check_lease(sim, worker, &event->message->lease);
         message_ref(event->message);
         DL_APPEND(worker->loop.inbox, event->message);
     }

@@ -201,6 +201,20 @@ static void deserted_server_leaves_unwatched(struct sim *sim)
     EXPECT(saved_step(sim) >= left_at);
 }
 
+/* The batch comes free when the only worker that is left has already met the stream's end. */
+static void batch_is_freed_after_the_end(struct sim *sim)
+{
+    sim->options.async = sim->stream.is_used = sim->stream.is_short = true;
+    start(sim, "11");
+    struct sim_worker *holder = sim->nodes[1].workers;
+    REACH(holder->loop.async.begun && holder->computing);
+    holder->life.paused_until_ms = NEVER;
+    REACH(sim->nodes[0].workers->loop.async.beyond_end);
+    strike(sim, "kill", "n1");
+    hosts_kill_node(sim, &sim->nodes[1]);
+    EXPECT(sim->furthest == sim->length);
+}
+
 const struct scenario servers_scenarios[] = {
     {"sequencer-is-cut-off", sequencer_is_cut_off},
     {"only-server-drains", only_server_drains},
@@ -214,5 +228,6 @@ const struct scenario servers_scenarios[] = {
     {"async-workers-exit-in-the-loop", async_workers_exit_in_the_loop},
     {"savers-fail", savers_fail},
     {"deserted-server-leaves-unwatched", deserted_server_leaves_unwatched},
+    {"batch-is-freed-after-the-end", batch_is_freed_after_the_end},
     {NULL},
 };
