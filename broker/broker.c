@@ -375,7 +375,7 @@ static void on_session_message(struct broker *broker, struct worker *worker,
         session_on_length(broker, worker, message->length);
         break;
     case MSG_DRY:
-        session_on_dry(broker, worker);
+        session_on_dry(broker, worker, message->dry);
         break;
     case MSG_RETIRE:
         if (session_on_retire(broker, worker, message->retire))
@@ -448,6 +448,7 @@ static void advance_sessions(struct broker *broker)
     EACH (worker, broker, workers) {
         if (worker->session.mode == NULL)
             continue;
+        supervisor_check_stream(broker, worker);
         if (session_admit(broker, worker))
             replica_on_admission(broker, worker);
         session_advance(broker, worker);

@@ -49,6 +49,7 @@ struct coord {
 
     /* policy/ */
     struct admission admission;
+    struct admission_ranks admission_ranks;
     struct stragglers stragglers;
     struct balance balance;
     struct poison poison;

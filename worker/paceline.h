@@ -94,6 +94,8 @@ typedef struct pace_options {
     bool stream; /* Each worker brings its own batches. Give only `seed`, and perhaps `steps`. */
     uint32_t wait_ms; /* If not 0, waits return PACE_AGAIN after this long, or on a signal. */
     uint64_t shards;  /* In the place of `samples`: the data is a stream in this many shards. */
+    bool every_rank;  /* With `stream`: each step waits for every rank that has more batches. */
+    uint8_t reserved[7];
 } pace_options;
 #define PACE_OPTIONS_INIT                                                                          \
     {                                                                                              \
@@ -389,9 +391,30 @@ pace_status pace_job_withhold(pace_job *job);
  * pace_job_leave(). */
 pace_status pace_job_depart(pace_job *job);
 
-/* Says, between steps, that this worker's stream has no more batches. Keep looping: the worker
- * follows until every stream has run dry, which finishes the job. */
+/* ---- A worker's own stream ---- */
+
+/* How many batches of this worker's rank have counted, in all its starts. Ask after each
+ * pace_next_step(), and give the batch of that number. A program that never asks is refused when it
+ * would train on a batch again. */
+uint64_t pace_job_position(pace_job *job);
+
+/* Says that this worker's stream has no batch at its position. Keep looping: the worker follows
+ * until every stream has run dry, which finishes the job. Call it between steps, or before a step's
+ * first batch. PACE_AGAIN means that this step is taken back: call pace_next_step() next. */
 pace_status pace_job_run_dry(pace_job *job);
+
+/* A mark is this many bytes that are kept with a rank's position, such as an offset in a file. That
+ * is 3,072 for up to 64 ranks, and never fewer than 144. */
+size_t pace_job_mark_size(const pace_job *job);
+
+/* The mark becomes the rank's when this worker's next batch counts. */
+pace_status pace_job_set_mark(pace_job *job, const void *mark);
+
+/* Gives any rank's mark, which is zeros at first. In async mode another rank's may be torn. */
+pace_status pace_job_read_mark(pace_job *job, uint32_t rank, void *mark);
+
+/* Gives this worker up, since its stream cannot go on from its position. Returns PACE_MISMATCH. */
+pace_status pace_job_refuse(pace_job *job, const char *reason);
 
 /* ---- Sharded streams ----
  *

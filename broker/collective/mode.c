@@ -60,7 +60,8 @@ void collective_follow_generation(struct broker *broker, struct message *message
     /* A node keeps its ranks for as long as its workers may have groups. */
     bool keeps_ranks =
         broker->collective.world != NULL && !ranges_equal(reply->ranking.ranks, own->ranking.ranks);
-    if (facts->number == own->number && reply->ranking.world_size != 0 && !keeps_ranks &&
-        generation_take_ranks(broker, message))
+    bool takes_ranks =
+        reply->ranking.has_streams || (reply->ranking.world_size != 0 && !keeps_ranks);
+    if (facts->number == own->number && takes_ranks && generation_take_ranks(broker, message))
         world_on_new_rank_table(broker);
 }

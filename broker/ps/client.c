@@ -52,6 +52,7 @@ static void withdraw_request(struct broker *broker, struct worker *worker)
 {
     struct ps_client *ps_client = &worker->session.ps_client;
     bool pushed = ps_client->phase == PS_CLIENT_PUSHING && ps_client->pull.scope != SCOPE_STATE;
+    ps_client->missed_verdict |= ps_client->phase == PS_CLIENT_PUSHING;
     if (ps_client->phase != PS_CLIENT_IDLE && !pushed)
         tell_sequencer(broker, (struct rpc){RPC_RELEASE, request_of(broker, worker)});
     end_request(ps_client, PS_CLIENT_IDLE);
@@ -201,6 +202,7 @@ static void give_lease(struct broker *broker, struct worker *worker)
     broker_tell(broker, worker, CHANNEL_JOB,
                 &(struct message){MSG_LEASE, .lease = {ps_client->serial, ps_client->batch}});
     end_request(ps_client, PS_CLIENT_WORKING);
+    ps_client->missed_verdict = false;
     ps_client->since_ms = broker->now_ms;
 }
 
@@ -209,7 +211,7 @@ static void on_lease(struct broker *broker, struct worker *worker, const struct 
     struct ps_client *ps_client = &worker->session.ps_client;
     ps_client->granted = true;
     ps_client->batch = lease->batch;
-    if (ps_client->weights.init_plan != 0 &&
+    if (ps_client->weights.init_plan != 0 && !ps_client->missed_verdict &&
         lease->step <= ps_client->weights.oldest + broker->last_reply->staleness / FRESH_FRACTION)
         give_lease(broker, worker);
     else

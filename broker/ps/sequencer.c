@@ -238,6 +238,21 @@ static uint64_t choose_batch(const struct broker *broker, uint64_t rejected)
     }
 }
 
+static bool has_other_request(const struct request_list *list, struct request_id request)
+{
+    EACH (entry, list, items)
+        if (entry->request.origin == request.origin && entry->request.worker == request.worker)
+            return true;
+    return false;
+}
+
+/* A push can outlast its worker. The next one must see whether that has moved its stream on. */
+static bool awaits_verdict(const struct sequencer *sequencer, struct request_id request)
+{
+    return has_other_request(&sequencer->leases, request) ||
+           has_other_request(&sequencer->pushes, request);
+}
+
 /* With more leases than the staleness bound allows for, some pushes would be rejected. */
 static void grant_leases(struct broker *broker)
 {
@@ -245,7 +260,8 @@ static void grant_leases(struct broker *broker)
     for (uint32_t i = 0; i < sequencer->wants.items_count &&
                          sequencer->leases.items_count <= broker->last_reply->staleness;) {
         struct pending_request want = sequencer->wants.items[i];
-        uint64_t batch = want.idle ? NEVER : choose_batch(broker, want.batch);
+        bool waits = want.idle || awaits_verdict(sequencer, want.request);
+        uint64_t batch = waits ? NEVER : choose_batch(broker, want.batch);
         uint32_t peer_index;
         if (batch == NEVER || !rpc_find_peer_index(broker, want.request.origin, &peer_index)) {
             i++;

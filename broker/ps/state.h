@@ -88,6 +88,7 @@ enum ps_client_phase {
 struct ps_client {
     enum ps_client_phase phase;
     uint64_t serial;       /* Of the worker's request. */
+    bool missed_verdict;   /* Its weights may lack its own last push. */
     bool idle, beyond_end; /* As in struct want. */
     bool leaving;          /* The worker has left the loop, and waits for a state to save. */
     uint64_t ticket;

@@ -101,7 +101,12 @@ bool generation_take_ranks(struct broker *broker, struct message *reply)
 {
     struct generation_state *generation = &broker->generation;
     const struct rank_table *table = &reply->heartbeat_reply.rank_table;
-    generation->ranking = reply->heartbeat_reply.ranking;
+    const struct ranking *ranking = &reply->heartbeat_reply.ranking;
+    if (ranking->has_streams && (ranking->world_size != generation->ranking.world_size ||
+                                 !ranges_equal(ranking->ranks, generation->ranking.ranks)))
+        heartbeat_soon(broker);
+    generation->ranking = *ranking;
+    supervisor_on_new_ranks(broker);
     if (table->nodes_count == 0)
         return false;
     uint64_t digest = codec_digest(&rank_table_schema, table);

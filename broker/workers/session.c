@@ -80,6 +80,13 @@ static bool fits_in_memory(const struct broker *broker, const struct hello *hell
                 copies, states, broker->config.name, broker->config.memory / MIB);
 }
 
+static bool has_own_world_size(const struct worker *worker, const struct spec *spec,
+                               struct error *error)
+{
+    return !spec->stream || spec->ranks == worker->process.world_size ||
+           FAIL(error, "it has changed " ENV_WORLD_SIZE "; leave that as Paceline has set it");
+}
+
 void session_open(struct broker *broker, struct worker *worker, const struct mode_ops *mode,
                   struct message *message)
 {
@@ -91,6 +98,7 @@ void session_open(struct broker *broker, struct worker *worker, const struct mod
     struct applicant applicant = session_applicant(&worker->session);
     worker->session.applicant_digest = codec_digest(&applicant_schema, &applicant);
     if (!spec_check(&message->hello.spec, &error) ||
+        !has_own_world_size(worker, &message->hello.spec, &error) ||
         !fits_in_memory(broker, &message->hello, &error))
         session_refuse(broker, worker, error.text);
     heartbeat_soon(broker);
@@ -107,11 +115,36 @@ static struct position read_progress_word(const struct message *hello)
                              progress_word->slot};
 }
 
+static struct state_version own_state(const struct worker *worker)
+{
+    const struct session *session = &worker->session;
+    return session_uses_servers(session) ? session->ps_client.weights.newest
+                                         : session->progress.state;
+}
+
+/* The end outlasts a restart, until the new worker shows that it has more batches. */
+struct stream_end session_stream_end(const struct worker *worker)
+{
+    const struct session *session = &worker->session;
+    if (session->dry)
+        return (struct stream_end){true, session->dry_at};
+    if (session->departing)
+        return (struct stream_end){true, own_state(worker)};
+    return session_is_active(session) || (session->admitted && worker->process.has_stepped)
+               ? (struct stream_end){0}
+               : worker->process.stream_end;
+}
+
 void session_close(struct broker *broker, struct worker *worker)
 {
     struct session *session = &worker->session;
     if (session->mode != NULL)
         session->mode->on_session_close(broker, worker);
+    if (session->admitted) {
+        session->ended = true;
+        worker->process.stream_end = session_stream_end(worker);
+        worker->process.left_state = own_state(worker);
+    }
     worker->process.last_seen = read_progress_word(session->hello);
     map_proxy_forget(worker);
     message_unref(session->hello);
@@ -131,8 +164,9 @@ void session_on_length(struct broker *broker, struct worker *worker, struct leng
     heartbeat_soon(broker);
 }
 
-void session_on_dry(struct broker *broker, struct worker *worker)
+void session_on_dry(struct broker *broker, struct worker *worker, struct state_version at)
 {
+    worker->session.dry_at = session_uses_servers(&worker->session) ? own_state(worker) : at;
     worker->session.dry = true;
     heartbeat_soon(broker);
 }

@@ -28,6 +28,7 @@ void sessions_on_refusal(struct broker *broker, const struct refusal *refusal);
 void sessions_on_acceptance(struct broker *broker, struct acceptance acceptance);
 
 /* It borrows from the HELLO. */
+struct stream_end session_stream_end(const struct worker *worker);
 struct applicant session_applicant(const struct session *session);
 void session_open(struct broker *broker, struct worker *worker, const struct mode_ops *mode,
                   struct message *message);
@@ -37,7 +38,7 @@ void session_on_stop(struct broker *broker, struct worker *worker, struct stop s
 void session_on_length(struct broker *broker, struct worker *worker, struct length length);
 
 /* The worker's stream of batches is exhausted. */
-void session_on_dry(struct broker *broker, struct worker *worker);
+void session_on_dry(struct broker *broker, struct worker *worker, struct state_version at);
 
 /* The worker asks to hand its work on. Returns true if it has only now said that it departs for
  * good. */

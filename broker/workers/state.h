@@ -28,9 +28,14 @@ struct process {
     bool hung;     /* It has been killed because it hung. */
     /* It has been killed because it was stuck in NCCL's abort, or held others there. */
     bool stuck_in_abort;
-    bool starts_over; /* It has been killed because the job goes back to step 0. */
-    bool only_saves;  /* It had gone, and has been restarted only to save the servers' state. */
-    struct position last_seen; /* Where it was in the loop when its channel closed. */
+    bool starts_over;  /* It has been killed because the job goes back to step 0. */
+    bool only_saves;   /* It had gone, and has been restarted only to save the servers' state. */
+    bool has_old_rank; /* It has been killed because its rank or its world size has changed. */
+    bool rereads; /* It has been killed because steps with its stream's last batches are undone. */
+    uint32_t rank, world_size;       /* Of its last start. */
+    struct stream_end stream_end;    /* As its last session left it. */
+    struct state_version left_state; /* Its state when its channel closed. */
+    struct position last_seen;       /* Where it was in the loop when its channel closed. */
     uint64_t started_at_ms, start_at_ms, signal_at_ms;
     uint64_t startup_ms; /* How long its last start took, up to admission. */
     char *error, *late_error;
@@ -57,6 +62,7 @@ struct session {
     bool admitted, ended;
     uint64_t length;                     /* As in its LENGTH, or 0. */
     bool away, dry, retiring, departing; /* As in struct liveness. */
+    struct state_version dry_at;         /* The state in which it ran dry. */
     struct stop stop;
     struct progress progress; /* As the worker last told it. */
     bool busy; /* The broker has been waiting for the worker since `quiet_since_ms`. */

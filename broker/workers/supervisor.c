@@ -79,6 +79,10 @@ static const char *describe_exit(const struct process *process, const struct bro
         return "was ended because it hung";
     if (process->starts_over)
         return "was ended so that it begins again with initial weights";
+    if (process->has_old_rank)
+        return "was ended because the job's ranks have changed since it was started";
+    if (process->rereads)
+        return "was ended because the job has gone back to before its stream ran dry";
     if (process->stuck_in_abort)
         return "was ended because it held up NCCL's abort";
     return process->released ? "was preempted, and has handed its work on" : event->how;
@@ -176,7 +180,7 @@ static struct worker_exit on_death(struct broker *broker, struct worker *worker,
 {
     struct process *process = &worker->process;
     struct error consequence = {""};
-    bool idle = !process->has_stepped &&
+    bool idle = !process->has_stepped && !process->has_old_rank &&
                 (process->was_admitted || broker->now_ms - process->started_at_ms < SETTLED_MS);
     process->idle_deaths = idle ? process->idle_deaths + 1 : 0;
     process->start_at_ms =
@@ -248,6 +252,8 @@ struct worker_exit supervisor_on_exit(struct broker *broker, struct worker *work
     } else if (event->exit == EXIT_CLEAN) {
         process->gone = true;
         exit.has_left = true;
+        if (!process->stream_end.is_reached)
+            process->stream_end = (struct stream_end){true, process->left_state};
         if (!job_has_ended(broker->plan->outcome) && !broker_has_fixed_ranks(broker))
             broker_add_event(broker, EVENT_WORKER_LEFT, worker,
                              "%s exited with status 0, and has left", worker->name);
@@ -277,6 +283,31 @@ void supervisor_start_over(struct broker *broker, struct worker *worker)
 {
     worker->process.starts_over = true;
     supervisor_restart(broker, worker);
+}
+
+void supervisor_check_stream(struct broker *broker, struct worker *worker)
+{
+    const struct ranking *ranking = &broker->generation.ranking;
+    const struct session *session = &worker->session;
+    struct process *process = &worker->process;
+    if (!session->hello->hello.spec.stream || session->ended ||
+        job_has_ended(broker->plan->outcome))
+        return;
+    /* A coordinator that has restarted may rank a newcomer before it knows of the streams. */
+    process->has_old_rank = (ranking->has_streams || !session->admitted) &&
+                            (process->world_size != ranking->world_size ||
+                             process->rank != ranking->ranks.begin + worker->index);
+    process->rereads = session->dry && broker->plan->base.plan != 0 &&
+                       lineage_has_undone(&broker->plan->lineage, session->dry_at);
+    if (process->has_old_rank || process->rereads)
+        supervisor_restart(broker, worker);
+}
+
+void supervisor_on_new_ranks(struct broker *broker)
+{
+    EACH (worker, broker, workers)
+        if (broker->generation.ranking.world_size == 0)
+            worker->process.stream_end.is_reached = false;
 }
 
 void supervisor_kill_in_abort(struct broker *broker, struct worker *worker)
@@ -355,6 +386,9 @@ static void start_if_due(struct broker *broker, struct worker *worker)
         process->starts_in_generation++;
         process->has_stepped = process->was_admitted = process->hung = process->released = false;
         process->stuck_in_abort = process->starts_over = false;
+        process->has_old_rank = process->rereads = false;
+        process->rank = broker->generation.ranking.ranks.begin + worker->index;
+        process->world_size = broker->generation.ranking.world_size;
         process->last_seen = (struct position){0};
         process->step = 0;
         process->lowest_head = broker->head;

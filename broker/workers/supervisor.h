@@ -22,6 +22,12 @@ void supervisor_restart(struct broker *broker, struct worker *worker);
 /* These do the same, each for a reason of its own. The first is for a worker that must have its
  * initial weights again. */
 void supervisor_start_over(struct broker *broker, struct worker *worker);
+
+/* Restarts a worker with a session whose own stream is not the one that the job needs now. */
+void supervisor_check_stream(struct broker *broker, struct worker *worker);
+
+/* What a spare has read says nothing about the ranks that it may get. */
+void supervisor_on_new_ranks(struct broker *broker);
 void supervisor_kill_in_abort(struct broker *broker, struct worker *worker);
 void supervisor_kill_as_hung(struct broker *broker, struct worker *worker);
 

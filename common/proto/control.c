@@ -58,10 +58,10 @@ SCHEMA(table, LIST(regions, region), PLAIN(has_rows), PLAIN(bf16_bytes));
 #undef SELF
 #define SELF struct progress
 SCHEMA(progress, STRUCT(state, state_version), MEASURE(loss), MEASURE(lr), PLAIN(slot_us),
-       PLAIN(cold), PLAIN(epoch));
+       PLAIN(cold), PLAIN(epoch), PLAIN(seeks));
 #undef SELF
 #define SELF struct ranking
-SCHEMA(ranking, STRUCT(ranks, range), PLAIN(world_size), PLAIN(late));
+SCHEMA(ranking, STRUCT(ranks, range), PLAIN(world_size), PLAIN(late), PLAIN(has_streams));
 #undef SELF
 #define SELF struct generation_facts
 SCHEMA(generation_facts, PLAIN(number), PLAIN(failures), PLAIN(fixed), PLAIN(over), PLAIN(broken));
@@ -97,14 +97,18 @@ SCHEMA(node_event, PLAIN(number), ENUM(kind, event_kind_names), PLAIN(worker), P
 #define SELF struct startup_error
 SCHEMA(startup_error, HEX(digest), STRUCT(where, position));
 #undef SELF
+#define SELF struct stream_end
+SCHEMA(stream_end, PLAIN(is_reached), STRUCT(at, state_version));
+#undef SELF
 #define SELF struct worker_heartbeat
 SCHEMA(worker_heartbeat, PLAIN(start), PLAIN(pid), PLAIN(restarts), PLAIN(on_gpu), PLAIN(gpu),
        ENUM(state, worker_state_names), PLAIN(gone), PLAIN(admitted), PLAIN(ready), PLAIN(led),
        PLAIN(attached), STRUCT(liveness, liveness), PLAIN(securing), PLAIN(owes_fingerprint),
        STRUCT(withheld, state_version), PLAIN(awaits_servers), STRUCT(holds, state_version),
-       STRUCT(applied, state_version), PLAIN(step), PLAIN(length), PLAIN(commits),
-       PLAIN(has_failed), PLAIN(failed_in), PLAIN(error), PLAIN(late_error),
-       STRUCT(startup_error, startup_error), STRUCT(wait, group_wait), STRUCT(workload, workload));
+       STRUCT(applied, state_version), PLAIN(step), PLAIN(length), STRUCT(stream_end, stream_end),
+       PLAIN(seeks), PLAIN(commits), PLAIN(has_failed), PLAIN(failed_in), PLAIN(error),
+       PLAIN(late_error), STRUCT(startup_error, startup_error), STRUCT(wait, group_wait),
+       STRUCT(workload, workload));
 #undef SELF
 #define SELF struct download
 SCHEMA(download, ENUM(kind, download_kind_names), HEX(from), PLAIN(received), PLAIN(size),

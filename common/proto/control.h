@@ -94,6 +94,7 @@ struct progress {
     uint64_t slot_us; /* The mean time of its slots in the last step, or 0. */
     bool cold; /* Its buffer for a copy of the state is not prefaulted, so a copy would be slow. */
     uint64_t epoch; /* Of a sharded stream. */
+    bool seeks;     /* After a restart, its own stream would go on from its position. */
 };
 
 /* The ranks of a node's workers among all that were started. The world size is 0 until settled. */
@@ -101,6 +102,9 @@ struct ranking {
     struct range ranks;
     uint32_t world_size;
     bool late; /* Workers have come to the step loop, so one that starts now cannot meet them. */
+    /* Each rank has a stream, so a worker that was started with another rank must end. A node with
+     * a world size of 0 is then a spare. */
+    bool has_streams;
 };
 
 /* A generation is one start of all workers. Only a job of fixed ranks has more than one; see
@@ -186,6 +190,12 @@ struct startup_error {
     struct position where;
 };
 
+/* A rank whose stream has run dry, or whose program has left for good. */
+struct stream_end {
+    bool is_reached;
+    struct state_version at; /* The first state that holds its last batch, or a later one. */
+};
+
 struct worker_heartbeat {
     uint32_t start; /* Counts the times that it has come to the step loop. */
     uint32_t pid, restarts;
@@ -207,7 +217,9 @@ struct worker_heartbeat {
     struct state_version holds; /* Its state, once it has applied what it has been given. */
     struct state_version applied;
     uint64_t step;
-    uint64_t length;        /* As in its LENGTH, or 0. */
+    uint64_t length; /* As in its LENGTH, or 0. */
+    struct stream_end stream_end;
+    bool seeks;             /* As in struct progress. */
     uint64_t commits;       /* In async mode, over all its starts. */
     bool has_failed;        /* It has failed by its own error. */
     uint64_t failed_in;     /* The step of its last such failure. */

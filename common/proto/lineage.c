@@ -22,6 +22,12 @@ bool lineage_contains(const struct lineage *lineage, struct state_version versio
     return version.plan != 0 && lineage_at(lineage, version.step).plan == version.plan;
 }
 
+bool lineage_has_undone(const struct lineage *lineage, struct state_version version)
+{
+    return version.step > 0 && !lineage_contains(lineage, version) &&
+           (lineage->starts_count == 0 || version.step >= lineage->starts[0].step);
+}
+
 void lineage_branch(struct lineage *lineage, struct state_version base, uint32_t plan)
 {
     if (!lineage_contains(lineage, base)) {

@@ -38,6 +38,9 @@ struct state_version lineage_at(const struct lineage *lineage, uint64_t step);
 
 bool lineage_contains(const struct lineage *lineage, struct state_version version);
 
+/* Whether the job has gone back to before this state. One that is older than the lineage stands. */
+bool lineage_has_undone(const struct lineage *lineage, struct state_version version);
+
 /* Goes on from `base` under `plan`. `starts` has room for LINEAGE_MAX. */
 void lineage_branch(struct lineage *lineage, struct state_version base, uint32_t plan);
 

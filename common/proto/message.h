@@ -330,7 +330,7 @@ struct empty {
     X(LEAVE, leave, leave)                                                                         \
     X(RETIRE, retire, retire)                                                                      \
     X(LENGTH, length, length)                                                                      \
-    X(DRY, dry, empty)                                                                             \
+    X(DRY, dry, state_version)                                                                     \
     X(NOT_FINITE, not_finite, not_finite)                                                          \
     X(FINGERPRINT, fingerprint, fingerprint)                                                       \
     /* Broker to worker. DONATE asks for a whole snapshot for a joiner. A worker sends END itself  \

@@ -18,7 +18,7 @@ SCHEMA(spec, HEX(seed, "seed"), PLAIN(samples, "samples"), PLAIN(total_steps, "t
        PLAIN(batch_size, "batch_size"), PLAIN(micro_batch, "micro_batch"),
        PLAIN(shuffle, "shuffle"), PLAIN(drop_last, "drop_last"), PLAIN(stream, "stream"),
        PLAIN(async, "async"), PLAIN(shards, "shards"), PLAIN(epochs, "epochs"),
-       LIST(segments, segment, "segments"));
+       PLAIN(ranks, "ranks"), PLAIN(every_rank, "every_rank"), LIST(segments, segment, "segments"));
 #undef SELF
 
 bool segment_check(const struct segment *segment, struct error *error)
@@ -49,6 +49,13 @@ bool segment_check(const struct segment *segment, struct error *error)
 
 static bool check_sampling(const struct spec *spec, struct error *error)
 {
+    if (spec->ranks > (spec->stream ? MAX_SLOTS : 0))
+        return FAIL(error,
+                    "the job has %u workers with streams of their own, over %d; use a "
+                    "sharded stream",
+                    spec->ranks, MAX_SLOTS);
+    if (spec->every_rank && (!spec->stream || spec->async))
+        return FAIL(error, "every_rank needs a stream, and sync mode; leave it out");
     if (spec->stream)
         return (spec->samples == 0 && spec->batch_size == 0 && spec->micro_batch == 0 &&
                 spec->shards == 0) ||
@@ -249,6 +256,11 @@ bool spec_has_same_steps(const struct spec *job, const struct spec *worker, stru
 {
     if (strcmp(describe_data(job), describe_data(worker)) != 0)
         return FAIL(error, "its data is %s, but the job's is not", describe_data(worker));
+    if (job->ranks != 0 && job->ranks != worker->ranks)
+        return FAIL(error,
+                    "it has %u worker%s, but the job has the streams of %u, whose positions "
+                    "fit no other number (a ShardedStream has no such limit)",
+                    worker->ranks, plural(worker->ranks), job->ranks);
     return same("the seed", job->seed, worker->seed, error) &&
            same("the data length", job->samples, worker->samples, error) &&
            same("the batch size", job->batch_size, worker->batch_size, error) &&
@@ -268,5 +280,6 @@ bool spec_matches(const struct spec *job, const struct spec *worker, struct erro
 {
     return spec_has_same_steps(job, worker, error) &&
            same("micro_batch", job->micro_batch, worker->micro_batch, error) &&
+           same("every_rank", job->every_rank, worker->every_rank, error) &&
            segments_match(is_variable, job, worker, error);
 }

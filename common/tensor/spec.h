@@ -50,6 +50,8 @@ struct spec {
     /* Each worker brings its own batches, so there are no samples. Its one batch of a step stands
      * for all the slots that it has. */
     bool stream;
+    uint32_t ranks;  /* How many such streams there are. 0 in a job that keeps no positions. */
+    bool every_rank; /* No step is done without a rank that has more batches. */
     bool async;
     /* The data is a sharded stream, with no `samples` and a reader for each slot. Its steps end at
      * `total_steps`, or after `epochs` unless that is 0. */

@@ -10,6 +10,7 @@
 #include "coord/membership/planned.h"
 #include "coord/membership/ranks.h"
 #include "coord/membership/servers.h"
+#include "coord/membership/stream_ranks.h"
 #include "coord/policy/stragglers.h"
 
 /* These are multiples of context_pause_ms(). */
@@ -50,7 +51,7 @@ void reply_send(struct coord *coord, const struct node *node)
         .max_restarts = coord->options.max_restarts,
         .threads = coord->options.exact ? coord->job.record.threads : 0,
         .ranking = {node->ranks, node->ranked ? coord->membership.world_size : 0,
-                    coord->membership.generation.has_loop},
+                    coord->membership.generation.has_loop, stream_ranks_count(coord) > 0},
         .generation = {generation->number, generation->failures, generation->fixed,
                        generation->over, generation->broken},
         .rank_table = node->ranked && node->heartbeat->rank_table != cache->rank_table_digest

@@ -5,6 +5,7 @@
 #include "common/util/xalloc.h"
 #include "coord/job/kind.h"
 #include "coord/membership/nodes.h"
+#include "coord/membership/stream_ranks.h"
 
 /* Returns the end of another node's ranks that overlap these, or 0 if none do. */
 static uint32_t end_of_overlap(const struct coord *coord, const struct node *self,
@@ -39,10 +40,14 @@ void ranks_on_heartbeat(struct coord *coord, struct node *node)
     if (ranking->world_size == 0 || ranking->world_size > MAX_NODES * MAX_NODE_WORKERS ||
         ranking->ranks.end > ranking->world_size || node->ranked)
         return;
+    if (stream_ranks_count(coord) > 0 && end_of_overlap(coord, node, ranking->ranks) != 0)
+        return;
     node->ranks = ranking->ranks;
     node->ranked = node->heartbeat->generation.number == coord->membership.generation.number;
     coord->membership.world_size =
-        (uint32_t)max_u64(coord->membership.world_size, ranking->world_size);
+        stream_ranks_count(coord) > 0
+            ? stream_ranks_count(coord)
+            : (uint32_t)max_u64(coord->membership.world_size, ranking->world_size);
 }
 
 void ranks_fill_vacancies(struct coord *coord)
@@ -77,6 +82,8 @@ bool ranks_advance(struct coord *coord)
         (first ? nodes_count_up(coord) < coord->options.min_nodes
                : kind_has_fixed_ranks(coord) || coord->membership.generation.over))
         return false;
+    if (stream_ranks_count(coord) > 0)
+        return stream_ranks_advance(coord);
     EACH (node, &coord->membership, nodes) {
         if (!node_is_up(node) || node->ranked)
             continue;

@@ -25,7 +25,8 @@ struct node {
     uint64_t hung_up_ms;
     bool had_slots; /* In the last plan with a recovery point, so it may still have that state. */
     struct range ranks;
-    bool ranked; /* Until this is set, `ranks` are those of its last start. */
+    bool ranked;            /* Until this is set, `ranks` are those of its last start. */
+    bool is_known_as_spare; /* An event has said so. */
     bool drain, dismissed;
     bool excluded; /* It takes no part in steps, because of its broken links. */
     uint32_t exclusions;

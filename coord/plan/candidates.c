@@ -38,6 +38,8 @@ static struct candidate judge(const struct coord *coord, struct recovery_point b
         candidate.priority = worker_is_absent(worker, progress->patience_ms)
                                  ? PRIORITY_DRY_AND_ABSENT
                                  : PRIORITY_DRY;
+    else if (coord->job.record.spec.every_rank)
+        candidate.priority = PRIORITY_HOLDER;
     /* A coordinator that has restarted knows only what the brokers say of the last plan. */
     else if (worker->state == WORKER_TRAINING &&
              node->heartbeat->plan == record_last_plan_with_base(coord))

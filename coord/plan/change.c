@@ -9,6 +9,7 @@
 #include "coord/job/record.h"
 #include "coord/membership/nodes.h"
 #include "coord/membership/planned.h"
+#include "coord/membership/stream_ranks.h"
 #include "coord/plan/planner.h"
 #include "coord/plan/recovery_point.h"
 #include "coord/plan/triggers.h"
@@ -46,7 +47,8 @@ bool change_fence(struct coord *coord)
 static bool everyone_has_answered(struct coord *coord)
 {
     EACH (node, &coord->membership, nodes) {
-        if (node_is_member(node) && node->heartbeat->fenced != coord->change.fence) {
+        if (node_is_member(node) && (node->heartbeat->fenced != coord->change.fence ||
+                                     !stream_ranks_are_known_to(coord, node))) {
             xreplace(&coord->change.waiting_for, "waiting for %s to answer", node->name);
             return false;
         }

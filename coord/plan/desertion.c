@@ -8,8 +8,10 @@
 #include "coord/job/lifecycle.h"
 #include "coord/membership/generation.h"
 #include "coord/membership/nodes.h"
+#include "coord/membership/stream_ranks.h"
 #include "coord/plan/mode.h"
 #include "coord/policy/poison.h"
+#include "coord/policy/streams.h"
 
 /* A job with streams has no length to fall short of, so it is enough that it went on past the steps
  * in which workers died. */
@@ -34,7 +36,7 @@ static void end_if_deserted(struct coord *coord)
     EACH (node, &coord->membership, nodes) {
         bool may_return =
             node->state == NODE_DOWN && coord->now_ms < node->heard_at_ms + LONG_DEADLINE_MS;
-        if (kind_has_fixed_ranks(coord) && !node->ranked)
+        if ((kind_has_fixed_ranks(coord) && !node->ranked) || stream_ranks_is_spare(coord, node))
             continue;
         /* A coordinator that has restarted has yet to hear of this node's workers. Where servers
          * hold the state, any of them could save it. */
@@ -56,15 +58,15 @@ static void end_if_deserted(struct coord *coord)
     if (coord->saver.node != 0)
         return;
     any_dead = any_dead && !has_outlived_its_dead(coord);
-    char *blamed = any_dead ? poison_describe(coord) : NULL;
-    if (any_dead)
+    char *reason = any_dead ? poison_describe(coord) : any ? streams_explain_loss(coord) : NULL;
+    if (any_dead || reason != NULL)
         lifecycle_conclude(coord, JOB_FAILED, false,
-                           blamed != NULL ? blamed : coord->job.first_error);
+                           reason != NULL ? reason : coord->job.first_error);
     else if (any && kind_has_fixed_ranks(coord))
         lifecycle_conclude(coord, JOB_FINISHED, false, "every worker has exited with status 0");
     else if (any)
         lifecycle_conclude(coord, JOB_STOPPED, false, "every worker has exited");
-    free(blamed);
+    free(reason);
 }
 
 void desertion_advance(struct coord *coord)

@@ -3,14 +3,16 @@
 #include "coord/job/checkpoints.h"
 #include "coord/job/record.h"
 #include "coord/job/resume.h"
+#include "coord/membership/stream_ranks.h"
+#include "coord/policy/streams.h"
 
 static bool all_depart(const struct coord *coord)
 {
     EACH (node, &coord->membership, nodes)
         EACH (worker, node->heartbeat, workers)
-            if (!worker->gone && !worker->liveness.departing)
+            if (!worker->gone && !worker->liveness.departing && !stream_ranks_is_spare(coord, node))
                 return false;
-    return true;
+    return streams_have_been_left(coord);
 }
 
 /* The workers may have left the loop before a plan could stop them. One that does so has perhaps
@@ -23,7 +25,7 @@ static void follow_stopped(struct coord *coord)
         return;
     if (coord->job.stop_is_final && saved + 1 >= coord->job.stop_at)
         record_set_early_end(coord, (struct early_end){ENDED_BY_STOP, saved});
-    else if (coord->job.record.spec.stream && !coord->job.stopping)
+    else if (coord->job.record.spec.stream && !coord->job.stopping && streams_have_been_left(coord))
         record_set_early_end(coord, (struct early_end){ENDED_BY_LEAVING, saved});
 }
 

@@ -8,6 +8,7 @@
 #include "coord/job/lifecycle.h"
 #include "coord/membership/nodes.h"
 #include "coord/membership/servers.h"
+#include "coord/membership/stream_ranks.h"
 #include "coord/plan/candidates.h"
 #include "coord/plan/init_source.h"
 #include "coord/plan/mode.h"
@@ -204,7 +205,8 @@ static uint64_t choose_saver(const struct coord *coord)
     bool served = false;
     EACH (node, &coord->membership, nodes) {
         served |= servers_have_stripes_on(coord, node);
-        if (!node_is_member(node) || node->heartbeat->workers_count == 0)
+        if (!node_is_member(node) || node->heartbeat->workers_count == 0 ||
+            stream_ranks_is_spare(coord, node))
             continue;
         if (node->heartbeat->saver_step >= coord->job.head)
             tries++;

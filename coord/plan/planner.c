@@ -36,7 +36,7 @@ static uint64_t choose_stop(const struct coord *coord, struct recovery_point bas
 {
     const struct owned_plan *before = &coord->change.current;
     uint64_t stop_at = max_u64(progress_total_steps(coord), base.version.step);
-    if (coord->streams.exhausted ||
+    if (coord->streams.exhausted || coord->streams.lack_rank ||
         (resume_has_ended(coord) && base.version.step == coord->job.record.early_end.step))
         return base.version.step;
     if (base.pause != NO_PAUSE)

@@ -16,6 +16,7 @@
 #include "coord/plan/outcome.h"
 #include "coord/policy/admission.h"
 #include "coord/policy/poison.h"
+#include "coord/policy/streams.h"
 
 /* The furthest state that can be reached without a checkpoint. Its plan is 0 if there is none. */
 static struct state_version live_state(const struct coord *coord, enum filter filter)
@@ -285,7 +286,7 @@ static bool choose_while_running(struct coord *coord, struct recovery_point *bas
     if (base->checkpoint == NULL && newest != NULL && newest->gone_since_ms == 0 &&
         newest->id.state.step >= progress_total_steps(coord))
         lifecycle_conclude(coord, JOB_FINISHED, true, NULL);
-    return true;
+    return streams_weigh(coord, base);
 }
 
 bool recovery_point_choose(struct coord *coord, struct recovery_point *base)
@@ -301,7 +302,8 @@ bool recovery_point_choose(struct coord *coord, struct recovery_point *base)
     if (coord->job.stopping && !coord->job.started) {
         /* A coordinator that has restarted may not have heard from those with the state yet. */
         if (!job_has_ended(coord->job.outcome) &&
-            (awaits_holder(coord, base->version) || awaits_search(coord)))
+            (awaits_holder(coord, base->version) || awaits_search(coord) ||
+             awaits_save(coord, base->version)))
             return false;
         lifecycle_conclude(coord, JOB_STOPPED, false, NULL);
     }

@@ -17,6 +17,8 @@ static void order_reloads(struct coord *coord, struct candidates *candidates)
         has_donor |= !candidate->reloads && candidate->reaches_base &&
                      candidate->priority == PRIORITY_HOLDER &&
                      !candidate->heartbeat->liveness.retiring;
+    /* A load would cost the batch that such a worker has computed ahead. */
+    has_donor &= !coord->job.record.spec.every_rank;
     EACH (candidate, candidates, items) {
         if (!has_donor || !candidate->reloads)
             continue;

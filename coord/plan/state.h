@@ -17,6 +17,7 @@ enum pause {
     NO_PAUSE,
     PAUSE_TO_LEAVE,      /* Those who have the state are about to go. */
     PAUSE_BEFORE_POISON, /* The next step may crash all who have it. */
+    PAUSE_FOR_RANK,      /* The next step needs a rank that is not there. */
 };
 
 struct owned_plan {

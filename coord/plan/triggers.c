@@ -26,6 +26,9 @@ static bool members_differ(const struct coord *coord)
 static bool pause_is_over(const struct coord *coord)
 {
     const struct checkpoint *newest = checkpoints_newest_whole(coord);
+    if (coord->change.current.pause == PAUSE_FOR_RANK &&
+        (!coord->streams.lack_rank || coord->change.current.plan.stop_at == 0))
+        return true;
     return coord->change.current.pause != NO_PAUSE && newest != NULL &&
            newest->id.state.step >= coord->change.current.plan.stop_at;
 }

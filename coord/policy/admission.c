@@ -14,6 +14,7 @@
 #include "coord/job/record.h"
 #include "coord/job/resume.h"
 #include "coord/membership/nodes.h"
+#include "coord/membership/stream_ranks.h"
 
 enum {
     /* A worker's error has less room than an event. */
@@ -69,6 +70,10 @@ static bool take_first(struct coord *coord, const struct applicant *applicant)
                          &why_not);
             return false;
         }
+        if (earlier.spec.stream && earlier.spec.ranks == 0)
+            events_emit(coord, EVENT_WARNING, NULL, NULL,
+                        "the checkpoint is from before streams had positions, so each stream "
+                        "begins again");
         resume_take_over(coord, &earlier, applicant);
     }
     record_adopt_spec(coord, &applicant->spec);
@@ -185,6 +190,9 @@ void admission_on_applicant(struct coord *coord, const struct message *message)
         refuse(coord, message, error.text);
         return;
     }
+    /* A node has come since this worker was started, and its broker starts it again. */
+    if (applicant->spec.stream && applicant->spec.ranks != coord->membership.world_size)
+        return;
     if (!(coord->job.spec_digest == 0 ? take_first(coord, applicant)
                                       : take_further(coord, message, node)))
         return;
@@ -194,6 +202,40 @@ void admission_on_applicant(struct coord *coord, const struct message *message)
                      (struct message){MSG_ACCEPTANCE, .acceptance = acceptance});
 }
 
+/* A resume of streams needs a worker for each of them. */
+static uint32_t count_missing_ranks(const struct coord *coord)
+{
+    uint32_t count = stream_ranks_count(coord);
+    bool resumes = !coord->job.started && checkpoints_newest(coord) != NULL;
+    return resumes ? count - (uint32_t)min_u64(count, stream_ranks_filled(coord)) : 0;
+}
+
+static void refuse_other_ranks(struct coord *coord)
+{
+    uint32_t count = stream_ranks_count(coord);
+    uint32_t workers = 0;
+    struct report why_not = {""};
+    EACH (node, &coord->membership, nodes)
+        workers += node_is_up(node) ? node->heartbeat->workers_count : 0;
+    if (count == 0 || checkpoints_newest(coord) == NULL || workers == 0 ||
+        nodes_count_up(coord) < coord->options.min_nodes)
+        return;
+    if (workers != coord->admission_ranks.workers)
+        coord->admission_ranks = (struct admission_ranks){workers, coord->now_ms};
+    if (coord->options.one_machine
+            ? workers == count
+            : count_missing_ranks(coord) == 0 ||
+                  !context_is_due(coord, coord->admission_ranks.since_ms + LONG_DEADLINE_MS))
+        return;
+    report_add(
+        &why_not,
+        "it has %u worker%s, but the job has the streams of %u, whose positions fit no other "
+        "number. Start %u, or start anew with another --dir; a ShardedStream resumes on any "
+        "number",
+        workers, plural(workers), count, count);
+    refuse_start(coord, "this start was refused", &why_not);
+}
+
 static bool nodes_are_ready(const struct coord *coord, struct error *why_not)
 {
     uint32_t up = nodes_count_up(coord);
@@ -201,6 +243,10 @@ static bool nodes_are_ready(const struct coord *coord, struct error *why_not)
     if (up < wanted)
         return FAIL(why_not, "waiting for %u more node%s to join", wanted - up,
                     plural(wanted - up));
+    if (count_missing_ranks(coord) > 0)
+        return FAIL(why_not,
+                    "waiting up to %d seconds for a worker for each of the job's %u streams",
+                    LONG_DEADLINE_MS / 1000, stream_ranks_count(coord));
     return copy_index_is_complete(coord, checkpoints_newest(coord) != NULL, why_not) &&
            shared_dir_is_checked(coord, why_not);
 }
@@ -215,7 +261,7 @@ static struct worker_survey survey_workers(const struct coord *coord)
 {
     struct worker_survey found = {0};
     EACH (node, &coord->membership, nodes) {
-        if (!node_is_up(node))
+        if (!node_is_up(node) || stream_ranks_is_spare(coord, node))
             continue;
         EACH (worker, node->heartbeat, workers) {
             found.any_admitted |= worker->admitted;
@@ -289,8 +335,10 @@ static void take_up_resume_from(struct coord *coord)
 void admission_advance(struct coord *coord)
 {
     struct error why_not;
-    if (coord->job.started || job_has_ended(coord->job.outcome) ||
-        !nodes_have_all_reported(coord) || !admission_await_workers(coord, &why_not) ||
+    if (coord->job.started || job_has_ended(coord->job.outcome) || !nodes_have_all_reported(coord))
+        return;
+    refuse_other_ranks(coord);
+    if (job_has_ended(coord->job.outcome) || !admission_await_workers(coord, &why_not) ||
         !import_settle(coord))
         return;
     take_up_resume_from(coord);

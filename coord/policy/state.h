@@ -71,11 +71,19 @@ struct leavers {
     struct state_version led_at;
 };
 
+/* The workers of a start that may be too few for the job's streams. */
+struct admission_ranks {
+    uint32_t workers;
+    uint64_t since_ms;
+};
+
 struct streams {
     bool idle; /* Every worker in the loop has run dry. */
     uint64_t idle_since_ms;
-    struct strbuf awaited; /* The name of a worker that may still bring batches. */
+    struct strbuf awaited; /* A rank that may still bring batches, and is not in the loop. */
     bool exhausted;        /* The streams are idle, and no worker is waited for. */
+    bool seek;             /* The workers have said that they can go on from a position. */
+    bool lack_rank;        /* The next step needs a rank that is not there. */
 };
 
 struct open_map;

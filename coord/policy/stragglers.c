@@ -109,7 +109,8 @@ uint64_t stragglers_deadline(const struct coord *coord, const struct step_progre
                              const struct node *node, uint32_t index)
 {
     const struct liveness *worker = &node->heartbeat->workers[index].liveness;
-    if (!is_in_step(coord, node) || !worker->awaited || worker->quiet_ms == 0)
+    if (!is_in_step(coord, node) || !worker->awaited || worker->quiet_ms == 0 ||
+        coord->job.record.spec.every_rank)
         return NEVER;
     uint64_t quiet_since_ms = ago(node, worker->quiet_ms);
     uint64_t lenient_ms = LENIENCE * progress->patience_ms;
@@ -140,7 +141,8 @@ bool stragglers_are_overdue(struct coord *coord)
             if (context_is_due(coord, stragglers_deadline(coord, &progress, node, i)))
                 return true;
             bool dry = worker->liveness.dry && coord->job.head < coord->change.current.plan.stop_at;
-            idle |= holder && (worker->liveness.away || dry);
+            bool away = worker->liveness.away && !coord->job.record.spec.every_rank;
+            idle |= holder && (away || dry);
             has_successor |=
                 worker->admitted && !dry && !worker->liveness.retiring && worker->holds.plan != 0 &&
                 worker->holds.step == coord->job.head &&

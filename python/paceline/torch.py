@@ -55,7 +55,7 @@ class Job(_job.Job):
 class DataParallel(DataParallelMethods, torch.nn.Module):
     """For a script with its own loop over its own batches. It takes the job's initial weights.
 
-    A restarted worker is readmitted only if `optimizer` is given.
+    A worker can be restarted only if `optimizer` is given, and its loader goes through `batches()`.
     """
 
     def __init__(

@@ -38,6 +38,13 @@ BY_SEEDS = {
     "A: give a worker batches past the end of a sharded stream again and again": [
         ("broker/ps/client.c", "held_back |= ps_client->beyond_end &&", "held_back |= false &&"),
     ],
+    "S: take a stream for dry in a state that was undone": [
+        (
+            "common/proto/lineage.c",
+            "return version.step > 0 && !lineage_contains",
+            "return false && !lineage_contains",
+        ),
+    ],
     "2: commit a checkpoint that is not valid": [
         (
             "coord/checkpoint/commit.c",
@@ -178,6 +185,52 @@ BY_SEEDS = {
 
 # What random seeds would take too long to find, under the scenario that finds it.
 BY_SCENARIO = {
+    "nodes-arrive-one-by-one": {
+        "keep a worker that was started with another world size": [
+            ("broker/workers/supervisor.c", "process->world_size != ranking->world_size ||", ""),
+        ],
+    },
+    "spare-takes-over-a-rank": {
+        "keep a worker whose rank a spare has taken over": [
+            (
+                "broker/workers/supervisor.c",
+                "(ranking->has_streams || !session->admitted)",
+                "false",
+            ),
+        ],
+        "keep the positions out of the state": [
+            ("worker/loop/loop_sync.c", "positions_apply_result(loop);", ""),
+        ],
+    },
+    "rank-is-lost-for-good": {
+        "finish without a rank's rest": [
+            ("coord/policy/streams.c", "if (streams->exhausted && missing != NULL)", "if (false)"),
+        ],
+    },
+    "every-rank-is-awaited": {
+        "go on without a rank that pauses": [
+            ("coord/policy/stragglers.c", "|| coord->job.record.spec.every_rank)", ")"),
+            (
+                "coord/plan/candidates.c",
+                "else if (coord->job.record.spec.every_rank)",
+                "else if (false)",
+            ),
+        ],
+        "go on without a rank that restarts": [
+            (
+                "coord/policy/streams.c",
+                "(coord->job.record.spec.every_rank && survey.counts[RANK_COMING] > 0) ||",
+                "",
+            ),
+        ],
+        "wait for a node without a save": [
+            (
+                "coord/policy/streams.c",
+                "if (undoes_an_end || needs_plan_now(coord, base, &survey))",
+                "if (undoes_an_end)",
+            ),
+        ],
+    },
     "batch-is-freed-after-the-end": {
         "give no more batches to a worker that has had one past the end": [
             ("broker/ps/client.c", "&& broker->plan->stop_at > worker->session.length;", ";"),

@@ -44,6 +44,9 @@ static bool take_step(pace_job *job, uint64_t number, bool is_stream)
 {
     pace_batch batch = PACE_BATCH_INIT;
     pace_result result = PACE_RESULT_INIT;
+    /* Its batches are all alike, so it is always at its position. */
+    if (is_stream && !setting("NEVER_SEEKS", 0))
+        pace_job_position(job);
     while (pace_next_batch(job, &batch) == PACE_OK) {
         fail_on_cue(job, "FAIL_IN_SLOT", number);
         hold_on_cue(number);

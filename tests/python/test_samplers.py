@@ -27,7 +27,7 @@ def flat(steps):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_each_drawn_sample_counts_once(kit, way):
-    counts, drawn = sampled.train(kit, way)
+    counts, drawn, _ = sampled.train(kit, way)
     assert counts == [drawn.count(index) for index in range(sampled.SAMPLES)]
     if way == "weighted":
         by_weight = collections.Counter(index % 3 for index in drawn)
@@ -41,15 +41,16 @@ def test_each_drawn_sample_counts_once(kit, way):
     "way",
     ["budget", "mining", *(pytest.param(w, marks=pytest.mark.full) for w in WAYS[::2])],
 )
-def test_a_kill_a_join_and_a_resume_change_no_count(lab, torch_kit, way):
+def test_a_kill_a_join_and_a_resume_change_no_bit(lab, other_lab, torch_kit, way):
     settings = {"program": program("sampled"), "kit": "torch", "way": way}
     lab.slow_down()
-    lab.run(workers=2, kill="n0.1:7", pause="*:16", **settings).wait()
+    lab.run("--exact", workers=2, kill="n0.1:7", pause="*:16", **settings).wait()
     assert (lab.status()["step"], len(lab.events("worker_died"))) == (17, 1)
     lab.drop_finals()
     lab.speed_up()
-    lab.run(**settings).wait()
-    assert lab.take_finals()["n0.0"]["counts"] == sampled.train(torch_kit, way)[0]
+    lab.run("--exact", **settings).wait()
+    other_lab.start(*settings.pop("program"), PACELINE_EXACT=1, **settings).wait()
+    assert lab.take_finals()["n0.0"] == other_lab.take_finals()["solo"]
     assert not lab.events("replica_drift")
 
 

@@ -1,8 +1,6 @@
 """Real jobs whose workers bring their own batches."""
 
-import pytest
 import streamer
-from harness import states_of
 from jobs import assert_close, program
 from kits import weights_of
 
@@ -66,24 +64,10 @@ def test_a_stream_that_has_run_dry_is_not_read_again(lab, kit):
         assert (lab.status()["step"], lab.take_finals()["n0.0"]["used"]) == (3, used)
 
 
-@pytest.mark.parametrize("give_optimizer", ["yes", ""])
-def test_a_restarted_worker_is_readmitted_only_with_its_optimizer(lab, kit, give_optimizer):
-    lab.slow_down()
-    # Any sooner, and it could replay every step, and so rebuild its optimizer's state.
-    settings = dict(wrapper=1, give_optimizer=give_optimizer, kill="n1.0:10")
-    process = run(lab, kit, (10**6, 10**6), **settings)
-    if give_optimizer:
-        lab.wait_event("worker_joined")
-        # Replicas are compared at this step.
-        lab.wait_training(2, step=(lab.status()["step"] // 100 + 1) * 100 + 20)
-    else:
-        assert "give the optimizer to DataParallel" in lab.wait_event("worker_refused")["text"]
-        assert states_of(lab.wait_steps(3))["n0.0"] == "training"
-    (lab.folder / "enough").touch()
-    process.wait()
-    places = sorted(final["place"] for final in lab.take_finals().values())
-    assert places == [[0, 2], [1, 2]][: 1 + bool(give_optimizer)]
-    assert not lab.events("replica_drift")
+def test_a_restarted_worker_needs_its_optimizer(lab, kit):
+    err = run(lab, kit, (20, 20), wrapper=1, kill="n1.0:10").wait(1).err
+    assert "give the optimizer to DataParallel" in err.rpartition("the job failed")[2]
+    assert lab.status()["checkpoint"]["step"] == 20
 
 
 def test_damage_fails_a_job_whose_batches_cannot_be_done_again(lab, kit):

@@ -34,6 +34,13 @@ static bool is_fair_failure(const struct sim *sim, const char *text)
     if (strstr(text, "lacks its manifest or its shares") != NULL)
         return sim->forgot && !sim->has_committed;
 
+    /* Until it has found a checkpoint, a coordinator cannot know that some nodes were spares. */
+    if (strstr(text, "has the streams of") != NULL)
+        return sim->has_spare || sim->forgot || sim->wiped;
+    /* A rank's worker was out of reach for long, or had left before steps were lost. */
+    if (strstr(text, "was not trained on") != NULL)
+        return sim->has_lasting_fault || sim->damages > 1 ||
+               (sim->severity >= LETHAL && (sim->depart_percent > 0 || sim->quit_at != 0));
     /* The loss itself has been judged, as an event of its own. */
     if (strstr(text, "on are lost") != NULL)
         return true;
@@ -45,6 +52,7 @@ static void on_event_logged(struct sim *sim, const struct event *event)
 {
     sim_trace(sim, "%s", event->text);
     sim->failed |= event->kind == EVENT_JOB_FAILED;
+    sim->has_spare |= strstr(event->text, "is a spare") != NULL;
     sim->has_committed |= event->kind == EVENT_CHECKPOINT;
     sim->coord_trained |= event->kind == EVENT_JOB_STARTED || event->kind == EVENT_JOB_RESUMED;
     if (event->kind == EVENT_JOB_FAILED && is_fair_failure(sim, event->text))

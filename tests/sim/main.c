@@ -146,6 +146,8 @@ static void choose_settings(struct sim *sim)
     }
     if (!sim->options.async)
         spoil_states(sim);
+    sim->spec.every_rank =
+        sim->spec.stream && sim->seed % 16 == 11 && !sim->options.async && sim->severity != LASTING;
     sim->has_shared_dir = chance_percent(chance, 30);
     sim->options.archive = !sim->has_shared_dir && sim->seed % 3 != 1;
     if (sim->seed % 29 == 4)
@@ -244,7 +246,7 @@ static bool only_stuck_workers_have_a_stream(const struct sim *sim)
         EACH (worker, node, workers) {
             if (!worker->life.alive || worker->loop.dry)
                 continue;
-            if (worker->life.paused_until_ms != NEVER && worker->batches_left > 0)
+            if (worker->life.paused_until_ms != NEVER && own_stream_has_batch(sim, worker))
                 return false;
             stuck |= worker->life.paused_until_ms == NEVER;
         }
@@ -310,8 +312,9 @@ static void simulate(const struct scenario *scenario, uint64_t seed, bool verbos
 static const struct scenario *scenario_at(size_t index)
 {
     static const struct scenario *const lists[] = {
-        database_scenarios, leaving_scenarios, links_scenarios,  replicas_scenarios,
-        servers_scenarios,  silence_scenarios, starts_scenarios, storage_scenarios};
+        database_scenarios, leaving_scenarios,  links_scenarios,
+        ranks_scenarios,    replicas_scenarios, servers_scenarios,
+        silence_scenarios,  starts_scenarios,   storage_scenarios};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         for (const struct scenario *one = lists[i]; one->name != NULL; one++)
             if (index-- == 0)

@@ -92,6 +92,7 @@ void reference_prepare(struct sim *sim)
                               .micro_batch = chance_in(chance, 1, SIM_MICRO_BATCH),
                               .shuffle = true,
                               .stream = sim->spec.stream,
+                              .every_rank = sim->spec.every_rank,
                               .segments = sim->segments,
                               .segments_count = BALLAST + 1};
     sim->spec.batch_size =
@@ -122,7 +123,7 @@ bool reference_is_trusted(const struct sim *sim, bool saved)
 
 float *ballast_new(const struct sim *sim)
 {
-    return xcalloc(sim->shapes[BALLAST] + 1, sizeof(float));
+    return xcalloc(sim->shapes[BALLAST] + 1 + SIM_RANKS, sizeof(float));
 }
 
 void reference_check(const struct sim *sim, const void *model, const float *ballast, uint64_t step)
@@ -150,6 +151,10 @@ void model_describe(const struct sim *sim, struct state *state, struct model *mo
     entry.key = "rounded";
     entry.shape = &(uint64_t){1};
     state_add(state, &entry, ballast + sim->shapes[BALLAST], &error);
+    entry.key = "counts";
+    entry.shape = &(uint64_t){SIM_RANKS};
+    if (sim->spec.stream)
+        state_add(state, &entry, ballast + sim->shapes[BALLAST] + 1, &error);
     entry.key = "padding";
     entry.dtype = DTYPE_U8;
     entry.shape = (uint64_t *)&sim->padding_size;

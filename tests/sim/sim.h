@@ -14,7 +14,7 @@
 
 enum { SIM_NODES = 5, SIM_WORKERS = 3, SIM_STEPS = 40, SIM_ROWS = 11, BALLAST_PERIOD = 251 };
 
-enum { SIM_SLOTS = 12, SIM_MICRO_BATCH = 4, SIM_SHARDS = 30 };
+enum { SIM_RANKS = 24, SIM_SLOTS = 12, SIM_MICRO_BATCH = 4, SIM_SHARDS = 30 };
 
 /* Seeds from here on are in async mode. */
 enum { FIRST_ASYNC_SEED = 1000001 };
@@ -60,8 +60,10 @@ struct sim_worker {
     bool computing;
     bool overshot; /* It has added too much in this slot. */
     uint32_t corrections;
-    uint32_t batches_left;     /* Of its stream. */
-    bool offered, was_counted; /* Its next batch in this step, and any so far. */
+    struct spec spec; /* Its world size is a part of it. */
+    struct segment segments[5];
+    uint64_t shape[2];
+    bool offered; /* The next batch of its own stream, in this step. */
     uint64_t slow_until_ms;
     uint64_t channel_life; /* The life that the broker has a channel to, or 0. */
 };
@@ -176,7 +178,9 @@ struct sim {
     struct segment segments[5];
     uint64_t shapes[5];
     struct sim_stream stream; /* A sharded one. */
-    uint64_t length;          /* In steps, unless each worker has its own stream. */
+    uint64_t own_batches;     /* If not 0, each rank's own stream has so many. */
+    bool has_spare;
+    uint64_t length; /* In steps, unless each worker has its own stream. */
     struct model reference[SIM_STEPS + 1];
     float *ballast_gradient;
     uint8_t *padding; /* State that no step changes, shared by all workers. */
@@ -275,8 +279,8 @@ bool sim_step(struct sim *sim);          /* Handles an event. False once the job
 
 /* scenarios/: the last of each list has no name. */
 extern const struct scenario database_scenarios[], leaving_scenarios[], links_scenarios[],
-    replicas_scenarios[], servers_scenarios[], silence_scenarios[], starts_scenarios[],
-    storage_scenarios[];
+    ranks_scenarios[], replicas_scenarios[], servers_scenarios[], silence_scenarios[],
+    starts_scenarios[], storage_scenarios[];
 
 /* queue.c */
 void sim_after(struct sim *sim, uint64_t delay_ms, struct sim_event event);
@@ -345,6 +349,14 @@ bool stream_read_slot(const struct sim *sim, struct sim_worker *worker); /* Fals
 void stream_check_lease(const struct sim *sim, const struct sim_worker *worker,
                         const struct step_lease *lease);
 void stream_take_out(const struct sim *sim, struct incoming *incoming); /* Of a checkpoint. */
+
+/* positions.c: the workers' own streams. */
+void own_stream_equip(const struct sim *sim, struct sim_worker *worker);
+bool own_stream_has_batch(const struct sim *sim, const struct sim_worker *worker);
+bool own_stream_begin_step(const struct sim *sim, struct sim_worker *worker); /* False if dry. */
+void own_stream_check_result(const struct sim *sim, struct sim_worker *worker);
+void own_stream_apply(const struct sim *sim, struct sim_worker *worker);
+void own_stream_check_end(const struct sim *sim, const struct sim_worker *worker);
 
 /* servers.c: the same in async mode. */
 void servers_prepare(struct sim *sim);

@@ -127,6 +127,7 @@ void stream_take_out(const struct sim *sim, struct incoming *incoming)
 {
     struct tree *tree = incoming_tree(incoming);
     int64_t facts[SIM_SHARDS];
+    tree->entries_count -= sim->spec.stream;
     if (sim->spec.shards == 0)
         return;
     incoming_read(incoming, tree->entries_count - 1, facts, NULL);

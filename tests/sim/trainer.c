@@ -137,28 +137,6 @@ static void maybe_stop(struct sim *sim, struct sim_worker *worker)
     loop_stop(loop, sim->stop_is_final);
 }
 
-/* As its loss, so that a result's loss says whose batches it holds. */
-static uint32_t bit_of(const struct sim *sim, const struct sim_worker *worker)
-{
-    return 1U << ((worker->node - sim->nodes) * SIM_WORKERS + worker->index);
-}
-
-static void settle_batch(struct sim *sim, struct sim_worker *worker)
-{
-    const struct loop *loop = &worker->loop;
-    uint32_t bits = (uint32_t)totals_footer(loop->totals, FOOTER_LOSS);
-    if (!sim->spec.stream || !worker->offered || loop_step_is_discarded(loop))
-        return;
-    if (__builtin_popcount(bits) != totals_footer(loop->totals, FOOTER_WEIGHT))
-        sim_fail(sim, "a step holds two batches of one worker");
-    if (loop->counted && (bits & bit_of(sim, worker)) == 0)
-        sim_fail(sim, "a batch was called counted, and is not in the result");
-    if (!loop->counted && (bits & bit_of(sim, worker)) != 0)
-        sim_fail(sim, "a batch is in the result, and would be offered again");
-    worker->batches_left -= loop->counted;
-    worker->was_counted |= loop->counted;
-}
-
 static void add_ballast(const struct sim *sim, struct sim_worker *worker, float times)
 {
     float *gradient = xcalloc(sim->shapes[BALLAST], sizeof *gradient);
@@ -202,7 +180,7 @@ static void compute(struct sim *sim, struct sim_worker *worker)
     struct gradient gradient =
         reference_gradient(sim, &worker->model, loop->progress.state.step, loop->slot);
     worker->offered = true;
-    accumulator_weigh(&loop->accumulator, bit_of(sim, worker), gradient.weight);
+    accumulator_weigh(&loop->accumulator, 1U << loop->positions.rank, gradient.weight);
     loop_add(loop, DENSE, gradient.sum.dense);
     worker->overshot = sim->largest_chunk != 0 && chance_percent(&sim->chance, 4);
     for (uint32_t i = 0; i < worker->corrections; i++)
@@ -226,6 +204,8 @@ static void apply(struct sim *sim, struct sim_worker *worker)
     totals_read(&loop->layout, loop->totals, ROWS, mean.rows);
     totals_read(&loop->layout, loop->totals, BALLAST, ballast);
     model_add(&worker->model, &mean, 1, 1);
+    if (sim->spec.stream)
+        own_stream_apply(sim, worker);
     for (uint64_t i = 0; i < sim->shapes[BALLAST]; i++)
         worker->ballast[i] += ballast[i];
     free(ballast);
@@ -264,9 +244,8 @@ static void on_end(struct sim *sim, struct sim_worker *worker)
             sim_fail(sim, "the job went past the step at which every worker stops it");
         if (sim->stream.is_used && worker->loop.end->finished && sim->last_step != sim->length)
             sim_fail(sim, "the job finished before its stream had");
-        if (worker->batches_left > 0 && worker->was_counted && worker->loop.end->finished &&
-            sim->last_step < SIM_STEPS && !sim->nodes_were_troubled)
-            sim_fail(sim, "the job finished before a stream had run dry");
+        if (sim->spec.stream)
+            own_stream_check_end(sim, worker);
     } else if (worker->loop.end->ending == END_REFUSED && sim->damages < 2) {
         sim_fail(sim, "a worker was told: %s", worker->loop.end->reason);
     }
@@ -292,12 +271,11 @@ static bool maybe_quit(struct sim *sim, struct sim_worker *worker)
 static void on_result(struct sim *sim, struct sim_worker *worker)
 {
     struct loop *loop = &worker->loop;
-    settle_batch(sim, worker);
+    if (sim->spec.stream)
+        own_stream_check_result(sim, worker);
     worker->offered = false;
     if (sim->spec.async && loop->async.settled) {
         servers_on_verdict(sim, worker);
-        worker->batches_left -= sim->spec.stream && loop->counted;
-        worker->was_counted |= loop->counted;
     } else if (maybe_leave(sim, worker, false) || maybe_quit(sim, worker)) {
         return;
     } else if (sim->spec.async) {
@@ -330,7 +308,9 @@ static enum loop_action next_turn(const struct sim *sim, struct sim_worker *work
         return loop_next_slot(loop);
     if (loop->phase == PHASE_APPLY && loop->async.pushed && !loop->async.settled)
         return loop_next_verdict(loop);
-    if (sim->spec.stream && worker->batches_left == 0)
+    /* Some programs look for their next batch before its step. */
+    if (sim->spec.stream && sim->seed % 3 == 0 && loop->phase == PHASE_APPLY &&
+        !own_stream_has_batch(sim, worker))
         loop_run_dry(loop);
     return loop_next_step(loop);
 }
@@ -362,6 +342,8 @@ static bool take_action(struct sim *sim, struct sim_worker *worker)
         loop_loaded(loop);
     if (next_action == LOOP_READ)
         stream_read_ahead(sim, worker);
+    if (next_action == LOOP_STEP && sim->spec.stream && !own_stream_begin_step(sim, worker))
+        next_action = LOOP_SEND;
     if (next_action == LOOP_STEP && sim->spec.async)
         servers_on_lease(sim, worker);
     else if (next_action == LOOP_STEP && reference_is_trusted(sim, false))
@@ -397,15 +379,16 @@ static void start(struct sim *sim, struct sim_worker *worker)
     *worker = (struct sim_worker){.life = {.alive = true, .number = worker->life.number + 1},
                                   .node = worker->node,
                                   .index = worker->index,
-                                  .ballast = ballast_new(sim)};
-    if (sim->spec.stream && chance_percent(&sim->chance, 80))
-        worker->batches_left = chance_in(&sim->chance, 1, SIM_STEPS);
+                                  .ballast = ballast_new(sim),
+                                  .spec = sim->spec};
+    if (sim->spec.stream)
+        own_stream_equip(sim, worker);
     worker->state.device = gpus_open(sim, worker);
     if (sim->spec.async)
         servers_equip(sim, worker);
     else
         model_describe(sim, &worker->state, &worker->model, worker->ballast);
-    loop_init(&worker->loop, &sim->spec, false, worker->state.device);
+    loop_init(&worker->loop, &worker->spec, false, worker->state.device);
     worker->loop.share_pool.available = worker->loop.copy_pool.available = faults_memory_available;
     if (sim->has_typo) {
         worker->life.last_out_ms = sim->now_ms + chance_in(&sim->chance, 1, 3000);
@@ -413,12 +396,13 @@ static void start(struct sim *sim, struct sim_worker *worker)
         return;
     }
     struct setting rate = {TOPIC_SETTING, "the rate", sim->rates[worker->node - sim->nodes]};
-    outbox_send(&worker->loop.outbox, TO_BROKER, 0,
-                &(struct message){
-                    MSG_HELLO,
-                    .hello = {worker->life.number, CHANNEL_JOB, sim->spec, worker->node->has_gpus,
-                              .description = {sim->spec.total_steps, &rate, rate.value != NULL}},
-                    .data = worker->loop.progress_word});
+    outbox_send(
+        &worker->loop.outbox, TO_BROKER, 0,
+        &(struct message){
+            MSG_HELLO,
+            .hello = {worker->life.number, CHANNEL_JOB, worker->spec, worker->node->has_gpus,
+                      .description = {sim->spec.total_steps, &rate, rate.value != NULL}},
+            .data = worker->loop.progress_word});
     be_busy(sim, worker, chance_in(&sim->chance, 1, 500));
 }
 

@@ -15,12 +15,6 @@ pace_status group_check(pace_group *group)
     return group->failure;
 }
 
-static uint32_t number_in(const char *variable)
-{
-    const char *text = getenv(variable);
-    return text == NULL ? 0 : (uint32_t)strtoul(text, NULL, 10);
-}
-
 static pace_status send_open(pace_group *group, struct error *error)
 {
     struct group_connection *connection = group->connection;
@@ -38,14 +32,9 @@ static pace_status send_open(pace_group *group, struct error *error)
 
 static pace_status open_all(pace_group *group)
 {
-    bool alone = !broker_client_has_broker();
-    group->rank = alone ? 0 : number_in(ENV_RANK);
-    group->size = group->connection->world_size = alone ? 1 : number_in(ENV_WORLD_SIZE);
-    if (group->rank >= group->size || group->size > MAX_SLOTS)
-        return GROUP_FAIL(group, PACE_INVALID,
-                          ENV_RANK " and " ENV_WORLD_SIZE " are not a rank among up to %d; leave "
-                                   "them as Paceline has set them",
-                          MAX_SLOTS);
+    if (!broker_client_read_rank(&group->rank, &group->size, &group->error))
+        return PACE_INVALID;
+    group->connection->world_size = group->size;
     if ((group->ranks = malloc(group->size * sizeof *group->ranks)) == NULL)
         return GROUP_FAIL(group, PACE_NO_MEMORY, "out of memory");
     for (uint32_t rank = 0; rank < group->size; rank++)

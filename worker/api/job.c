@@ -18,7 +18,7 @@ SAME(PACE_DATA, TOPIC_DATA);
 /* A field that is added later must change the size, which padding at the end would hide. */
 #define ENDS_WITH(type, last)                                                                      \
     _Static_assert(offsetof(type, last) + sizeof(((type *)0)->last) == sizeof(type), #type)
-ENDS_WITH(pace_options, shards);
+ENDS_WITH(pace_options, reserved);
 ENDS_WITH(pace_entry, reserved);
 ENDS_WITH(pace_step, reserved);
 ENDS_WITH(pace_batch, offset);
@@ -101,12 +101,15 @@ static pace_status make_spec(pace_job *job)
                           .shuffle = !options->in_order,
                           .drop_last = options->drop_last,
                           .stream = options->stream,
+                          .every_rank = options->every_rank,
                           .shards = (uint32_t)min_u64(options->shards, UINT32_MAX),
                           .async = mode != NULL && strcmp(mode, "async") == 0};
     if (spec->stream && options->epochs != 0)
         return JOB_FAIL(job, PACE_INVALID, "a stream has no epochs; leave them 0");
     if (spec->stream) {
         spec->total_steps = options->steps == 0 ? OPEN_ENDED : options->steps;
+        if (!broker_client_read_rank(&job->loop.positions.rank, &spec->ranks, &job->error))
+            return job_settle(job, PACE_INVALID);
         return spec_check(spec, &job->error) ? PACE_OK : job_settle(job, PACE_INVALID);
     }
     if (spec->micro_batch == 0)

@@ -73,6 +73,12 @@ pace_status job_check_async(pace_job *job);
 /* Fails the whole job with this worker's error, since a restart would go on with other samples. */
 pace_status job_fail_on_data(pace_job *job);
 
+/* Gives this worker up, with the job's error as the reason. */
+pace_status job_refuse(pace_job *job);
+
+/* Refuses a worker whose own stream is not at its rank's position. */
+pace_status job_check_position(pace_job *job);
+
 /* Aborts the NCCL communicator, if there is one. It works on a job that has failed, too. */
 void job_quit_nccl_comm(pace_job *job);
 

@@ -24,7 +24,7 @@ pace_status job_check_result(pace_job *job)
 pace_status pace_backward(pace_job *job, double loss, double weight)
 {
     pace_status status = check_in_batch(job);
-    if (status != PACE_OK)
+    if (status != PACE_OK || (status = job_check_position(job)) != PACE_OK)
         return status;
     struct accumulator *accumulator = &job->loop.accumulator;
     if (!isfinite(weight) || weight < 0)

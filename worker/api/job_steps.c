@@ -7,6 +7,7 @@
 #include "common/tensor/sampler.h"
 #include "worker/api/job.h"
 #include "worker/api/sigterm.h"
+#include "worker/loop/positions.h"
 #include "worker/loop/sharded.h"
 
 enum {
@@ -21,13 +22,14 @@ enum {
  * prefault. */
 #define COLD_FROM (32 * MIB)
 
-static pace_status add_segment_of_shards(pace_job *job)
+static pace_status add_segment_of_stream(pace_job *job)
 {
-    uint64_t shape;
-    struct segment own = sharded_segment(&job->spec, &shape);
+    uint64_t shape[2];
+    struct segment own =
+        (job->spec.stream ? positions_segment : sharded_segment)(&job->spec, shape);
     uint32_t number;
-    if (pace_segment_add(job, own.name, (pace_role)own.role, (pace_dtype)own.dtype, 1, own.shape,
-                         &number) == PACE_OK)
+    if (pace_segment_add(job, own.name, (pace_role)own.role, (pace_dtype)own.dtype, own.shape_count,
+                         own.shape, &number) == PACE_OK)
         job->spec.segments[number].bound = own.bound;
     return job->failure;
 }
@@ -38,7 +40,7 @@ pace_status job_start(pace_job *job)
     if (status != PACE_OK || job->started)
         return status;
     bool has_segments = job->spec.segments_count > 0;
-    if (job->spec.shards > 0 && add_segment_of_shards(job) != PACE_OK)
+    if (!spec_is_indexable(&job->spec) && add_segment_of_stream(job) != PACE_OK)
         return job->failure;
     job->started = true;
     const char *exact = getenv(ENV_EXACT);
@@ -142,7 +144,7 @@ static pace_status save(pace_job *job)
     return job_send(job, true);
 }
 
-static pace_status refuse(pace_job *job)
+pace_status job_refuse(pace_job *job)
 {
     outbox_send(&job->loop.outbox, TO_BROKER, 0,
                 &(struct message){MSG_END, .end = {END_REFUSED, .reason = job->error.text}});
@@ -158,7 +160,7 @@ pace_status pace_incoming_refuse(pace_job *job, const char *reason)
     if (job->asked != PACE_LOAD_STATE || reason == NULL)
         return JOB_FAIL(job, PACE_INVALID, "no state is incoming, or the reason is NULL");
     error_set(&job->error, "%s", reason);
-    return refuse(job);
+    return job_refuse(job);
 }
 
 static pace_status load(pace_job *job)
@@ -169,7 +171,7 @@ static pace_status load(pace_job *job)
         error_set(&job->error,
                   "%s; run the job's own program, or start a new job with another --dir",
                   job->error.text);
-        return refuse(job);
+        return job_refuse(job);
     }
     if (job_check(job) == PACE_OK)
         loop_loaded(&job->loop);
@@ -334,6 +336,8 @@ pace_status pace_next_batch(pace_job *job, pace_batch *batch)
         return PACE_END;
     if (job->loop.phase != PHASE_INNER)
         return JOB_FAIL(job, PACE_INVALID, "no step is open; call pace_next_step() first");
+    if (job->spec.every_rank && job_check_position(job) != PACE_OK)
+        return job->failure;
     if (job->in_batch) {
         job->slots_us += clock_now_us() - job->slot_began_us;
         job->loop.progress.slot_us = job->slots_us / ++job->slots_timed;
@@ -367,17 +371,6 @@ pace_status pace_peek_batch(pace_job *job, uint64_t step, uint32_t slot, pace_ba
         (job->peeked = calloc(job->spec.micro_batch, sizeof *job->peeked)) == NULL)
         return JOB_FAIL(job, PACE_NO_MEMORY, "out of memory while listing a slot's samples");
     return give_batch(job, step, slot, job->peeked, batch);
-}
-
-pace_status pace_job_run_dry(pace_job *job)
-{
-    pace_status status = job_start(job);
-    if (status != PACE_OK)
-        return status;
-    if (!job->spec.stream || job->loop.phase == PHASE_INNER)
-        return JOB_FAIL(job, PACE_INVALID, "only a stream can run dry, and only between steps");
-    loop_run_dry(&job->loop);
-    return job_send(job, true);
 }
 
 static pace_status stop(pace_job *job, bool final)

@@ -52,6 +52,24 @@ bool broker_client_has_broker(void)
     return text_is_set(getenv(ENV_BROKER));
 }
 
+static uint32_t number_in(const char *variable)
+{
+    const char *text = getenv(variable);
+    return text == NULL ? 0 : (uint32_t)strtoul(text, NULL, 10);
+}
+
+bool broker_client_read_rank(uint32_t *rank, uint32_t *world_size, struct error *error)
+{
+    bool alone = !broker_client_has_broker();
+    *rank = alone ? 0 : number_in(ENV_RANK);
+    *world_size = alone ? 1 : number_in(ENV_WORLD_SIZE);
+    return (*rank < *world_size && *world_size <= MAX_SLOTS) ||
+           FAIL(error,
+                ENV_RANK " and " ENV_WORLD_SIZE " are not a rank among up to %d; leave them as "
+                         "Paceline has set them",
+                MAX_SLOTS);
+}
+
 pace_status broker_client_connect(struct broker_client *client, struct message hello,
                                   struct error *error)
 {

@@ -20,6 +20,9 @@ void broker_client_clear(struct broker_client *client);
 /* Whether a broker started this process. */
 bool broker_client_has_broker(void);
 
+/* What that broker has told the process, or rank 0 of 1 without one. */
+bool broker_client_read_rank(uint32_t *rank, uint32_t *world_size, struct error *error);
+
 /* Connects to that broker, if there is one, and sends `hello` with the token added. */
 pace_status broker_client_connect(struct broker_client *client, struct message hello,
                                   struct error *error);

@@ -7,6 +7,7 @@
 
 #include "worker/loop/mode.h"
 #include "worker/loop/node_sum.h"
+#include "worker/loop/positions.h"
 #include "worker/loop/sharded.h"
 
 bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory,
@@ -25,6 +26,7 @@ bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory,
     return accumulator_init(&loop->accumulator, &loop->layout) &&
            early_sender_init(&loop->early_sender, &loop->layout) &&
            parameters_start(&loop->parameters, spec, device) && sharded_init(loop) &&
+           positions_init(loop) &&
            (device == NULL || gpu_init(&loop->gpu, device, loop->layout.size));
 }
 
@@ -87,6 +89,7 @@ void loop_clear(struct loop *loop)
     parameters_clear(&loop->parameters);
     free(loop->pending_batches.batches);
     sharded_clear(&loop->sharded);
+    positions_clear(&loop->positions);
     layout_clear(&loop->layout);
     gpu_clear(&loop->gpu);
     pool_clear(&loop->pool);
@@ -152,7 +155,7 @@ bool loop_take_share(struct loop *loop, const struct message *message)
            (!loop->loading ||
             (pending_batches_take_out(incoming_tree(&loop->incoming), load->version.step,
                                       &loop->pending_batches, &loop->error) &&
-             sharded_take_out(loop)));
+             sharded_take_out(loop) && positions_take_out(loop)));
 }
 
 void loop_finish_step(struct loop *loop)
@@ -214,12 +217,21 @@ enum loop_action loop_next_verdict(struct loop *loop)
     return take_action(loop, loop_async_next_verdict);
 }
 
-void loop_run_dry(struct loop *loop)
+bool loop_run_dry(struct loop *loop)
 {
+    bool has_result = loop->totals.data.buffer != NULL;
+    bool takes_back = !loop->dry && loop->phase == PHASE_INNER && !has_result;
     if (!loop->dry)
-        loop_tell(loop, (struct message){.type = MSG_DRY});
+        loop_tell(loop, (struct message){MSG_DRY, .dry = has_result || loop->loading
+                                                             ? loop->arriving
+                                                             : loop->progress.state});
     loop->dry = true;
-    loop->unfinished = loop->unfinished && loop->totals.data.buffer != NULL;
+    loop->unfinished = loop->unfinished && has_result;
+    if (takes_back && loop->mode->on_leave != NULL)
+        loop->mode->on_leave(loop);
+    if (takes_back)
+        loop->phase = PHASE_BETWEEN;
+    return takes_back;
 }
 
 bool loop_is_leader(const struct loop *loop)
@@ -292,6 +304,7 @@ bool loop_close_open(struct loop *loop)
     if (loop->accumulator.open == NULL)
         return true;
     sharded_contribute(loop);
+    positions_contribute(loop);
     struct contribution *part = accumulator_close(&loop->accumulator, &loop->pool, &loop->error);
     if (part == NULL)
         return false;

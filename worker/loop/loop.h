@@ -81,6 +81,15 @@ struct sharded {
     struct reader_position wanted;
 };
 
+/* See positions.h. */
+struct positions {
+    uint32_t rank; /* The driver sets it. */
+    double *of_state;
+    double *of_result, *change; /* What the last result adds to that, and what this worker adds. */
+    double *mark;               /* One row, with the mark of this worker's next batch. */
+    uint64_t passed;            /* The batches that a program which does not seek has behind it. */
+};
+
 struct loop_mode;
 
 struct loop {
@@ -98,6 +107,7 @@ struct loop {
     struct loop_async async;
     struct pending_batches pending_batches; /* Those of the last state that was loaded. */
     struct sharded sharded;
+    struct positions positions;
 
     enum loop_phase phase;
     struct progress progress;
@@ -144,8 +154,8 @@ bool loop_add(struct loop *loop, uint32_t segment, const void *data);
 /* In PHASE_APPLY: the step's gradients, as parameters_close() gives them. */
 struct contribution *loop_close_gradients(struct loop *loop);
 
-/* Call it in PHASE_APPLY in async mode. Without gradients, the batch is committed with no
- * update. */
+/* Call it in PHASE_APPLY in async mode. Without gradients, the batch is committed with no update,
+ * not even of a position. */
 void loop_async_push(struct loop *loop, const struct contribution *gradients);
 
 /* Call it after the push, until LOOP_RESULT. `counted` then says whether the push was committed. */
@@ -194,8 +204,9 @@ void loop_leave(struct loop *loop, bool applied);
 void loop_secure(struct loop *loop);
 enum loop_action loop_next_securing(struct loop *loop);
 
-/* Not in PHASE_INNER. From now on the worker only follows. */
-void loop_run_dry(struct loop *loop);
+/* From now on the worker only follows. In PHASE_INNER it must not have begun a slot. The result is
+ * true if that step is taken back, so that loop_next_step() comes next. */
+bool loop_run_dry(struct loop *loop);
 
 /* Asks for the job to stop once the open step, if any, is done. See struct stop for `final`. */
 void loop_stop(struct loop *loop, bool final);

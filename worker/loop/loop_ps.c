@@ -5,6 +5,7 @@
 #include <utlist.h>
 
 #include "worker/loop/mode.h"
+#include "worker/loop/positions.h"
 #include "worker/loop/sharded.h"
 
 static enum loop_action take_pulled(struct loop *loop, const struct message *message)
@@ -172,6 +173,7 @@ static enum loop_action end_push(struct loop *loop, bool counted)
 {
     loop->async.settled = true;
     loop->counted = counted;
+    positions_take_result(loop);
     if (!counted)
         loop_drop_totals(loop);
     return LOOP_RESULT;
@@ -212,11 +214,23 @@ static enum loop_action next_securing(struct loop *loop)
     return loop->securing == 0 ? LOOP_GONE : next_action;
 }
 
+/* False without memory. */
+static bool push_without_update(struct loop *loop)
+{
+    bool has_positions = loop->layout.spec->ranks > 0;
+    struct contribution *position = has_positions ? positions_close_alone(loop) : NULL;
+    if (has_positions && position == NULL)
+        return false;
+    loop_async_push(loop, position);
+    contribution_free(position);
+    return true;
+}
+
 static enum loop_action next_step(struct loop *loop)
 {
     if (loop->phase == PHASE_APPLY) {
-        if (!loop->async.pushed)
-            loop_async_push(loop, NULL);
+        if (!loop->async.pushed && !push_without_update(loop))
+            return loop_out_of_memory(loop);
         enum loop_action next_action = loop_async_next_verdict(loop);
         if (next_action != LOOP_RESULT)
             return next_action;

@@ -3,6 +3,7 @@
 #include <utlist.h>
 
 #include "worker/loop/mode.h"
+#include "worker/loop/positions.h"
 #include "worker/loop/sharded.h"
 #include "worker/state/fingerprint.h"
 
@@ -118,7 +119,7 @@ bool loop_save(struct loop *loop, struct state *state)
     struct request request = read_request(loop, &own);
     /* An empty state gets its root with the first entry. */
     uint64_t own_entries = max_u64(1, state->tree.entries_count);
-    bool ok = sharded_put_in(loop, state) &&
+    bool ok = sharded_put_in(loop, state) && positions_put_in(loop, state) &&
               (request.pending_batches.batches_count == 0 ||
                pending_batches_put_in(request.pending_batches, state, &loop->error)) &&
               check_and_copy(loop, state, &request);

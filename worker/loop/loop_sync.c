@@ -4,6 +4,7 @@
 
 #include "worker/loop/mode.h"
 #include "worker/loop/node_sum.h"
+#include "worker/loop/positions.h"
 #include "worker/loop/sharded.h"
 
 /* A worker that was held up may have slots in a step that the others have since completed. */
@@ -61,6 +62,7 @@ static enum loop_action take_result(struct loop *loop, const struct message *mes
         loop_forget_step(loop);
     if (!sum->take(loop, message) || !sharded_take_result(loop))
         return LOOP_BROKEN;
+    positions_take_result(loop);
     loop->arriving = message->result.version;
     loop_note_loss(loop);
     loop_consume(loop);
@@ -170,6 +172,7 @@ static void on_step_end(struct loop *loop)
     if (loop->totals.data.buffer == NULL)
         return;
     sharded_apply_result(loop);
+    positions_apply_result(loop);
     loop_arrive(loop, loop->arriving);
 }
 

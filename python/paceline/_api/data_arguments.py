@@ -18,6 +18,12 @@ _SEEDING_NAMES = {"torch", "paddle", "np", "numpy", "random", "utils", "data", "
 _SEEDING_NAMES |= {"get_worker_info", "get_state", "int", "args", "rank", "get_rank"}
 
 
+def _has_own_stream(loader: Any, framework: Framework) -> bool:
+    """The job cannot deal such data out, so the loader's batches are this worker's own."""
+    is_dealt_out = hugging_face.is_iterable_dataset(loader.dataset)
+    return framework.is_iterable_dataset(loader.dataset) and not is_dealt_out
+
+
 @dataclass
 class DataArguments:
     data: Any
@@ -37,7 +43,7 @@ class DataArguments:
 
     def take_apart(self, framework: Framework) -> None:
         """Replaces a DataLoader, and a sampler that the job can stand in for, by its settings."""
-        if framework.is_loader(self.data):
+        if framework.is_loader(self.data) and not _has_own_stream(self.data, framework):
             self._take_loader(framework)
         if hugging_face.is_iterable_dataset(self.data) and self.batch_size:
             self.data = hugging_face.as_stream(self.data)
@@ -69,11 +75,6 @@ class DataArguments:
                 "data is a DataLoader, which has its own sampler; give the job no other"
             )
         is_sharded = hugging_face.is_iterable_dataset(loader.dataset)
-        if framework.is_iterable_dataset(loader.dataset) and not is_sharded:
-            raise TypeError(
-                "data is a DataLoader over a stream, with which every worker would read the same "
-                "samples; give a ShardedStream, or an iterable of this worker's own batches"
-            )
         if type(loader).__iter__ is not framework.data_module.DataLoader.__iter__:
             raise TypeError(
                 f"data is a {type(loader).__name__} with its own __iter__, which the job would not "

@@ -2,11 +2,11 @@
 
 import contextlib
 import math
-import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from paceline._api.batches import Batches, Loader
 from paceline._binding.handle import Handle
 from paceline._engine.engine import Engine
 from paceline._engine.records import Phase, StepState
@@ -42,14 +42,14 @@ class GradientExchange:
     ) -> None:
         check_launcher(guard_groups())
         self._collectives = ExchangeCollectives()
-        handle = Handle(stream=True)
+        is_async = Handle(stream=True).is_async
+        handle = Handle(stream=True, every_rank=not is_async)
         fail_job_on_refusal(handle)
-        if handle.is_async:
+        if is_async:
             raise unsupported_in_async("DataParallel", "use a Job")
         self._replica = Replica(handle, framework, model, optimizer, scheduler, None, state)
         self._loss = math.nan
         self._has_stepped = self._closed = False
-        self._uncounted = 0
         # A fingerprint of the weights shows whether the script has changed them since.
         self._at_backward: list[bytes] | None = None
         self._last_update = LastUpdate(self._replica, lines_now()) if is_supervised() else None
@@ -63,7 +63,8 @@ class GradientExchange:
         self._engine.handle_preemption(True)
         at_clean_exit(handle, self.close)
         # The first step begins at once, because that loads the job's initial weights.
-        self._begin_step()
+        self.step_number = int(self._begin_step().info.number)
+        self.batches = Batches(self._engine)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the wrapper is only a model."""
@@ -99,6 +100,8 @@ class GradientExchange:
     def before_forward(self) -> None:
         self.check_exchanged()
         trains = self._replica.model.training and self._replica.framework.records_gradients()
+        if trains:
+            self.batches.restore()
         if trains and self._last_update is not None:
             self._last_update.before_forward()
 
@@ -140,40 +143,32 @@ class GradientExchange:
         self._at_backward = None
         if self._last_update is not None:
             self._last_update.before_passes()
+        if self.batches.skips_exchange():
+            return False
+        self.batches.before_exchange()
         while True:
             step = self._begin_step()
+            self.batches.check_position()
             engine.begin_passes()
             while engine.next_pass():
                 engine.add(contribution)
             if engine.receive_result():
                 break
-        self._has_stepped = True
-        counted = step.counted and not engine.is_stale(contribution)
-        if not counted:
-            self._uncounted += 1
-            warnings.warn(
-                "this worker has fallen behind, and its batches do not count until it has caught "
-                "up; apply_collective_grads() returns False for each",
-                stacklevel=3,
-            )
-        return counted
+        self.batches.after_exchange()
+        self._has_stepped, self.step_number = True, step.info.number + 1
+        return True
 
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
         self._engine.handle_preemption(False)
+        is_as_loaded = not self._replica.handle.is_forked and self.batches.close()
         # The script may have gone on to load its best weights, or to prune its model.
         if self._last_update is not None:
-            self._engine.waiter.saved_instead = self._last_update.parts()
+            self._engine.waiter.saved_instead = {} if is_as_loaded else self._last_update.parts()
             self._last_update.drop()
             self._last_update = None
-        if self._uncounted:
-            warnings.warn(
-                f"{self._uncounted} of this worker's batches did not count; if it pauses on "
-                "purpose, as to validate, give a --patience that is longer than the pause",
-                stacklevel=1,
-            )
         if self._replica.handle.is_forked:
             return
         try:
@@ -215,12 +210,31 @@ class DataParallelMethods(GradientWrapper):
         return loss
 
     def apply_collective_grads(self) -> bool:
-        """Makes each `.grad` the mean over the workers that have contributed to this step.
+        """Makes each `.grad` the mean over the workers that have batches left.
 
-        Returns False if this worker is catching up, so that its own batch is not among them. Step
-        the optimizer either way.
+        While `is_catching_up` it drops the gradients, and returns False. Step the optimizer either
+        way.
         """
         return self._joined().exchange()
+
+    def batches(self, loader: Iterable[Any]) -> Loader:
+        """Returns this worker's loader in a form that goes on where it was after a restart."""
+        return Loader(self._joined().batches, loader)
+
+    @property
+    def step_number(self) -> int:
+        """How many steps the job has done, in all its starts."""
+        return self._joined().step_number
+
+    @property
+    def batch_number(self) -> int:
+        """The place in its epoch of the last batch that `batches()` has given, from 0."""
+        return self._joined().batches.number
+
+    @property
+    def is_catching_up(self) -> bool:
+        """True while a restarted script passes through epochs that it has done already."""
+        return self._joined().batches.is_catching_up
 
     def close(self) -> None:
         """Leaves the job at once, as the script's exit would. The last to leave saves the state."""

@@ -10,9 +10,10 @@ from paceline._api.outer_loop import OuterLoop, Steps
 from paceline._api.step import Step
 from paceline._binding import abi
 from paceline._binding.handle import Handle, checked_integer
+from paceline._data.own_batches import OwnBatches, without_stream
 from paceline._data.sharded import Sharded
 from paceline._data.sharded_stream import ShardedStream
-from paceline._data.sources import Collate, Samples, Source, Stream, is_stream
+from paceline._data.sources import Collate, Samples, Source, is_stream
 from paceline._engine.engine import Engine
 from paceline._engine.map import run_map
 from paceline._engine.records import Phase
@@ -111,7 +112,10 @@ class Job:
                     stacklevel=2,
                 )
             handle = Handle(stream=True, steps=limit, seed=self._seed)
-            source = Stream(handle, framework, data, given.collate, epoch_count or 1, self._seed)
+            source = OwnBatches(
+                handle, framework, data, given.collate, epoch_count or 1, self._seed
+            )
+            state = without_stream(state, data)
         else:
             slots = given.slots(framework, self._seed)
             sizes = given.sizes() if slots is None else slots.sizes

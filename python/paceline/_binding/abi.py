@@ -66,6 +66,8 @@ class Options(Struct):
         ("stream", c_bool),
         ("wait_ms", c_uint32),
         ("shards", c_uint64),
+        ("every_rank", c_bool),
+        ("reserved", c_uint8 * 7),
     )
 
 
@@ -263,7 +265,12 @@ pace_job_leave = declare("pace_job_leave", c_int, c_void_p, c_bool)
 pace_job_secure = declare("pace_job_secure", c_int, c_void_p)
 pace_job_withhold = declare("pace_job_withhold", c_int, c_void_p)
 pace_job_depart = declare("pace_job_depart", c_int, c_void_p)
+pace_job_position = declare("pace_job_position", c_uint64, c_void_p)
 pace_job_run_dry = declare("pace_job_run_dry", c_int, c_void_p)
+pace_job_mark_size = declare("pace_job_mark_size", c_size_t, c_void_p)
+pace_job_set_mark = declare("pace_job_set_mark", c_int, c_void_p, c_void_p)
+pace_job_read_mark = declare("pace_job_read_mark", c_int, c_void_p, c_uint32, c_void_p)
+pace_job_refuse = declare("pace_job_refuse", c_int, c_void_p, c_char_p)
 pace_reader_locate = declare("pace_reader_locate", c_int, c_void_p, c_uint64, c_uint32, c_uint64, POINTER(Position))
 pace_reader_shard = declare("pace_reader_shard", c_int, c_void_p, c_uint64, c_uint32, c_uint32, POINTER(Position))
 pace_shard_report = declare("pace_shard_report", c_int, c_void_p, c_uint64, c_uint64, c_bool)

@@ -27,9 +27,13 @@ def derive(seed: int, *numbers: int) -> int:
 
 def seed_all(framework: Framework, seed: int, *numbers: int) -> None:
     seed = derive(seed, *numbers)
-    framework.seed(seed >> 1)
-    random.seed(seed)
-    np.random.seed(seed >> 32)
+    seed_apart(framework, seed, seed, seed)
+
+
+def seed_apart(framework: Framework, of_framework: int, of_python: int, of_numpy: int) -> None:
+    framework.seed(of_framework >> 1)
+    random.seed(of_python)
+    np.random.seed(of_numpy >> 32)
 
 
 def get_states(framework: Framework) -> tuple[Any, ...]:

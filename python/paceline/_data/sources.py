@@ -1,6 +1,5 @@
-"""Where a worker's batches come from: samples by their index, or a stream of its own."""
+"""The interface to the data, and the source of samples that have an index."""
 
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -49,6 +48,10 @@ class Source:
     def prepare(self) -> None:
         """Is called before each step."""
 
+    def gives_back(self) -> bool:
+        """Tells whether the step that has just begun was given back, for lack of a batch."""
+        return False
+
     def begin_step(self, step: abi.Step) -> None:
         """Is called once the step is known, before the script sees it."""
 
@@ -69,9 +72,6 @@ class Source:
 
     def before_update(self, step: abi.Step) -> None:
         """Is called on every worker, in a step that has a result."""
-
-    def acknowledge(self, counted: bool) -> None:
-        """Says whether the step's result holds the batch that was fetched."""
 
     def close(self) -> None:
         """Is called when the job has ended."""
@@ -209,54 +209,6 @@ class Samples(Source):
 
     def close(self) -> None:
         self._loaders.close()
-
-
-class Stream(Source):
-    """Keeps each batch until a result holds it."""
-
-    def __init__(
-        self,
-        handle: Handle,
-        framework: Framework,
-        data: Iterable[Any],
-        collate: Collate | None,
-        epochs: int,
-        seed: int,
-    ) -> None:
-        if epochs > 1 and isinstance(data, Iterator):
-            raise ValueError(
-                f"data can be read only once, not for {epochs} epochs; give an object whose "
-                "__iter__ starts again"
-            )
-        self._handle = handle
-        self._framework = framework
-        self._batches = (collate(b) if collate else b for _ in range(epochs) for b in data)
-        self._next: list[Any] = []
-        self._offered = False
-        # With the shared generators, random streams would be the same on every worker.
-        with rng.preserved(framework):
-            name = zlib.crc32(handle.name)
-            rng.seed_all(framework, seed, Purpose.STREAM, name)
-            self._generators = rng.get_states(framework)
-
-    def prepare(self) -> None:
-        self._offered = False
-        if self._next:
-            return
-        rng.set_states(self._framework, self._generators)
-        try:
-            self._next.append(next(self._batches))
-        except StopIteration:
-            self._handle.call(abi.pace_job_run_dry)
-        self._generators = rng.get_states(self._framework)
-
-    def fetch(self, step: abi.Step, batch: abi.Batch) -> tuple[Any, list[int] | None]:
-        self._offered = True
-        return self._next[0], None
-
-    def acknowledge(self, counted: bool) -> None:
-        if counted and self._offered:
-            self._next.clear()
 
 
 def count_samples(data: Any) -> int | None:

@@ -98,7 +98,11 @@ class Engine:
         self._start.drop()
         self.replica.modes.is_outside_loop = False
         self._source.prepare()
-        if not self.waiter.wait(abi.pace_next_step, info):
+        while (
+            has_step := self.waiter.wait(abi.pace_next_step, info)
+        ) and self._source.gives_back():
+            pass
+        if not has_step:
             return None
         self._pass = None
         self._source.begin_step(info)
@@ -174,16 +178,10 @@ class Engine:
         """Moves a pass that was computed ahead out of the model, where a load would destroy it."""
         replica = self.replica
         gradients, buffers = replica.gradients.take(), replica.buffers.take_changes()
-        return Contribution(loss, weight, gradients, buffers, replica.version)
-
-    def is_stale(self, contribution: Contribution) -> bool:
-        """Gradients mean nothing for weights that have been loaded since they were computed."""
-        return contribution.version != self.replica.version
+        return Contribution(loss, weight, gradients, buffers)
 
     def add(self, contribution: Contribution) -> None:
-        """Adds a contribution to the open pass, unless it is stale."""
-        if self.is_stale(contribution):
-            return
+        """Adds a contribution to the open pass."""
         self._handle.call(abi.pace_backward, contribution.loss, contribution.weight)
         self.replica.gradients.add(contribution.gradients)
         self.replica.buffers.add(contribution.buffers)
@@ -382,7 +380,6 @@ class Engine:
         result = abi.Result()
         self._handle.call(abi.pace_step_result, result)
         step.counted, step.info.ends_epoch = result.counted, result.ends_epoch
-        self._source.acknowledge(result.counted)
         return result
 
     def _seed(self, seed: int, purpose: Purpose) -> None:

@@ -53,4 +53,3 @@ class Contribution(NamedTuple):
     weight: float
     gradients: list[Tensor | None]
     buffers: BufferChanges
-    version: int  # This is the replica's version, on whose weights the pass was computed.

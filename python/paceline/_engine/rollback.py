@@ -22,6 +22,10 @@ class Rollback:
         parts += [part for name, part in replica.state.parts.items() if name not in skipped]
         self._saved = [(part, copy.deepcopy(part.get())) for part in parts]
 
+    @property
+    def has_saved(self) -> bool:
+        return bool(self._saved)
+
     def restore(self) -> None:
         while self._saved:
             part, value = self._saved.pop()

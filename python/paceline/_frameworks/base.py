@@ -349,6 +349,10 @@ class Framework(ABC):
     def collate(self, samples: list[Any]) -> Any: ...
 
     @abstractmethod
+    def draw(self) -> int:
+        """Returns a number of 31 bits from the global generator."""
+
+    @abstractmethod
     def seed(self, seed: int) -> None: ...
 
     @abstractmethod

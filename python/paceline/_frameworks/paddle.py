@@ -427,6 +427,9 @@ class Paddle(Framework):
     def collate(self, samples: list[Any]) -> Any:
         return _to_tensors(default_collate_fn(samples))
 
+    def draw(self) -> int:
+        return int(paddle.randint(0, 2**31 - 1, [1]).item())
+
     def seed(self, seed: int) -> None:
         paddle.seed(seed)
 

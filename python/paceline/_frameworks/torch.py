@@ -328,6 +328,9 @@ class Torch(Framework):
     def collate(self, samples: list[Any]) -> Any:
         return default_collate(samples)
 
+    def draw(self) -> int:
+        return int(torch.randint(2**31, (), device="cpu"))
+
     def seed(self, seed: int) -> None:
         # torch.manual_seed() takes far longer, since it also notes the seed for every backend.
         for generator in self._generators():

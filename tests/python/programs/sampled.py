@@ -5,7 +5,7 @@ import random
 import signal
 
 import numpy as np
-from cues import await_file, cue, dawdle, path, setting, write_final
+from cues import WORKER, await_file, cue, dawdle, path, setting, write_final
 from kits import kit_of
 
 SAMPLES, EPOCHS = 60, 6
@@ -65,6 +65,8 @@ class Mining:
 def train(kit, way):
     model = kit.nn.Linear(SAMPLES, 1)
     model.weight.detach().zero_()
+    # Its bits follow the order in which the samples were added up.
+    model.bias.detach().zero_()
     optimizer, data, mining = kit.sgd(model.parameters(), 1.0), dataset_of(kit), Mining()
     weighted = kit.data.WeightedRandomSampler([1.0 + n % 3 for n in range(SAMPLES)], 48)
     given = {
@@ -83,7 +85,9 @@ def train(kit, way):
             await_file("restarted")
         for batch in step:
             # A weight's gradient is its sample's share of the step.
-            batch.backward(-model(batch.data).mean())
+            pull = kit.tensor(np.float32(np.sin(batch.indices)))
+            bias = model.bias
+            batch.backward((bias - model(batch.data)).mean() + ((bias - pull) ** 2).mean() / 3)
             drawn += batch.indices
         shares = kit.gradient(model.weight)
         size = 12 if way == "weighted" else -1 / shares[shares != 0].max()
@@ -94,10 +98,11 @@ def train(kit, way):
         dawdle()
         if cue("pause", step.number):
             job.stop(resume=True)
-    return kit.array(model.weight).ravel().tolist(), drawn
+    return kit.array(model.weight).ravel().tolist(), drawn, model.bias.item()
 
 
 if __name__ == "__main__":
-    if path(f"kill-{os.environ['PACELINE_WORKER']}").exists():
+    if path(f"kill-{WORKER}").exists():
         path("restarted").touch()
-    write_final(counts=train(kit_of(setting("kit")), setting("way"))[0])
+    counts, _, bias = train(kit_of(setting("kit")), setting("way"))
+    write_final(counts=counts, bias=bias)

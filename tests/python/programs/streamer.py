@@ -4,7 +4,7 @@ import os
 import signal
 
 import numpy as np
-from cues import await_file, cue, dawdle, path, setting, write_final
+from cues import await_file, cue, dawdle, setting, write_final
 from kits import kit_of, weights_of
 
 
@@ -27,8 +27,6 @@ def batches(kit):
     rank = kit.api.rank()
     count = int(setting("counts").split(",")[rank])
     for number in range(count):
-        if path("enough").exists():
-            return
         if cue("kill", number):
             os.kill(os.getpid(), signal.SIGKILL)
         dawdle()
@@ -50,7 +48,7 @@ def with_job(kit, model, optimizer, used):
 
 
 def with_wrapper(kit, model, optimizer, used):
-    parallel = kit.api.DataParallel(model, optimizer if setting("give_optimizer") else None)
+    parallel = kit.api.DataParallel(model)
     for batch in batches(kit):
         parallel.scale_loss(loss_of(parallel, batch)).backward()
         if parallel.apply_collective_grads():
