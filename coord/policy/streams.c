@@ -7,6 +7,7 @@
 #include "coord/job/checkpoints.h"
 #include "coord/job/lifecycle.h"
 #include "coord/job/resume.h"
+#include "coord/membership/connectivity.h"
 #include "coord/membership/nodes.h"
 #include "coord/membership/stream_ranks.h"
 
@@ -103,11 +104,11 @@ static char *describe_loss(const struct coord *coord, const struct rank *rank)
 {
     bool has_error = rank->state == RANK_GIVEN_UP && text_is_set(rank->worker->error);
     bool resumes = coord->streams.seek || !coord->job.record.spec.every_rank;
-    return xformat("the rest of rank %u's batches was not trained on, as its %s%s. What has been "
+    return xformat("the rest of rank %u's batches was not trained on, as its %s%s%s. What has been "
                    "trained is saved%s",
                    rank->number,
-                   rank->state == RANK_GIVEN_UP ? "worker was given up: " : "node is out of reach",
-                   has_error ? rank->worker->error : "",
+                   rank->state == RANK_GIVEN_UP ? "worker has gone" : "node is out of reach",
+                   has_error ? ": " : "", has_error ? rank->worker->error : "",
                    resumes ? ", and the same command goes on from there" : "");
 }
 
@@ -201,6 +202,10 @@ bool streams_weigh(struct coord *coord, struct recovery_point *base)
     struct streams *streams = &coord->streams;
     if (stream_ranks_count(coord) == 0)
         return true;
+    /* No step could be done without the node, so the job waits for its link instead. */
+    EACH (node, &coord->membership, nodes)
+        if (coord->job.record.spec.every_rank && node->excluded && node->ranked)
+            connectivity_readmit_all(coord);
     /* Choosing the recovery point may have let a node go. */
     struct survey survey = track_ranks(coord);
     bool undoes_an_end = survey.done_step > base->version.step;

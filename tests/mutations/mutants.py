@@ -38,13 +38,6 @@ BY_SEEDS = {
     "A: give a worker batches past the end of a sharded stream again and again": [
         ("broker/ps/client.c", "held_back |= ps_client->beyond_end &&", "held_back |= false &&"),
     ],
-    "S: take a stream for dry in a state that was undone": [
-        (
-            "common/proto/lineage.c",
-            "return version.step > 0 && !lineage_contains",
-            "return false && !lineage_contains",
-        ),
-    ],
     "2: commit a checkpoint that is not valid": [
         (
             "coord/checkpoint/commit.c",
@@ -205,6 +198,11 @@ BY_SCENARIO = {
     "rank-is-lost-for-good": {
         "finish without a rank's rest": [
             ("coord/policy/streams.c", "if (streams->exhausted && missing != NULL)", "if (false)"),
+        ],
+    },
+    "steps-of-a-leaver-are-lost": {
+        "take a rank for done in a state that was undone": [
+            ("common/proto/lineage.c", "return version.step > 0 &&", "return false &&"),
         ],
     },
     "every-rank-is-awaited": {

@@ -39,7 +39,9 @@ def assert_wrapper_counts_once(lab):
         ("torch", (), {}),
         ("paddle", (), {"way": "Unseeded"}),
         ("torch", ("--mode", "async"), {"way": "Unseeded"}),
-        ("torch", (), {"way": "hugging_face", "as_state": 1}),
+        pytest.param("torch", (), {"way": "hugging_face", "as_state": 1}, marks=pytest.mark.full),
+        pytest.param("torch", (), {"way": "Counting"}, marks=pytest.mark.full),
+        pytest.param("torch", (), {"way": "loader"}, marks=pytest.mark.full),
         pytest.param("torch", (), {"way": "Lossy"}, marks=pytest.mark.full),
     ],
     indirect=["kit"],
@@ -117,7 +119,7 @@ def test_nodes_that_arrive_one_by_one_never_overlap(lab, torch_kit):
 @pytest.mark.parametrize(
     ("kit", "settings"),
     [
-        ("torch", {"kill": "n0.1:20"}),
+        ("torch", {"kill": "n0.1:35", "way": "Counting", "validates": 1}),
         ("paddle", {"kill": f"n0.0:{STEPS_PER_EPOCH}", "way": "Unseeded"}),
         ("torch", {"kill": "*:11", "accumulated": 3, "schedule": "not_given"}),
     ],
@@ -167,7 +169,12 @@ def test_a_schedule_that_would_begin_again_is_refused(lab, torch_kit):
 
 LOOPS = {
     "for x in batches(): pass": None,
-    "for i, x in enumerate(batches()):\n if (i + 1) % 4 == 0: model.step()": None,
+    "for i, x in enumerate(batches()):\n if (i + 1) % 4 == 0: model.apply_collective_grads()": None,
+    "for x in batches():\n x = x + 1\n loss = x\n loss += 1\n if loss > 9: continue": None,
+    "for i, x in enumerate(batches()):\n if (i + 1) % 4 == 0: model.step()": "the counter 'i'",
+    "for i, x in enumerate(batches()):\n n = 2 + i\n if n > 9: break": "the counter 'n'",
+    "bar = enumerate(batches())\nfor i, x in bar:\n if i > 9: break": "the counter 'i'",
+    "n = 0\nfor x in batches():\n n = n + x\n if n > 9: break": "the counter 'n'",
     "for i, x in enumerate(batches()):\n if i > 10: print(i)": None,
     "for x in batches():\n if model.step_number == 9: break": None,
     "it = batches()\nwhile model.step_number < 1:\n next(it)\n break": None,

@@ -72,7 +72,7 @@ static void on_event_logged(struct sim *sim, const struct event *event)
         sim_fail(sim, "the checkpoint of step %" PRIu64 " went with the database",
                  sim->step_of_lost_database);
     /* The node of the worker that stays may have drained. */
-    sim->may_stop |= sim->depart_percent > 0 && sim->nodes_were_troubled &&
+    sim->may_stop |= sim->depart_percent > 0 && (sim->nodes_were_troubled || sim->has_spare) &&
                      strstr(event->text, "every worker has exited") != NULL;
     const struct record *record = ledger_record(sim);
     /* The event may be ahead of the record. */

@@ -5,6 +5,7 @@ its variables are set. Then it gets those of the last step that has counted. Non
 and what the script does to the state meanwhile is undone.
 """
 
+import functools
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -41,8 +42,8 @@ class Batches:
         """Call it once the first step has begun."""
         assert engine.step is not None
         self._engine, self._replica = engine, engine.replica
-        self._stream = OwnStream(engine.replica.handle, engine.replica.framework)
         self._epochs = self._exchanges = 0
+        self._trained: set[int] = set()  # The epochs that have had steps.
         self._position: int | None = None  # None unless the loop can be taken up again.
         self._resumed: OwnMark | None = None
         self._first: tuple[Place, Anchor] | None = None  # Of the batches of the next step.
@@ -55,11 +56,20 @@ class Batches:
             self._whole.save(with_weights=True)
             self._settings.save(with_weights=False)
 
+    @functools.cached_property
+    def _stream(self) -> OwnStream:
+        """It is made at the first epoch, for which the script may have set its seeds."""
+        return OwnStream(self._replica.handle, self._replica.framework)
+
     @property
     def is_catching_up(self) -> bool:
         return self._resumed is not None
 
     def epoch_of(self, loader: Iterable[Any]) -> Iterator[Any]:
+        if not self._replica.framework.records_gradients():
+            # This loop only evaluates, and a restarted script may leave it out.
+            yield from loader
+            return
         stream, epoch, exchanges = self._stream, self._epochs, self._exchanges
         self._epochs += 1
         if epoch == 0:
@@ -76,6 +86,7 @@ class Batches:
                 stream.check_ranks()
             place, batch = stream.place, stream.read()
             if batch is END:
+                self.restore(keeps=True)
                 return
             if self._first is None or self._repeats > 0:
                 self._first, self._repeats = (place, stream.anchor), 0
@@ -84,19 +95,25 @@ class Batches:
             yield batch
         stream.pass_epoch()
 
+    def _find_obstacle(self) -> str | None:
+        if not self._replica.optimizers:
+            return "DataParallel has no optimizer; give it one"
+        if self._exchanges:
+            return "steps have come before it; take all batches from batches()"
+        obstacle = counters.obstacle_to_restart()
+        return obstacle and f"{obstacle}; {_COUNTER_REMEDY}"
+
     def _begin(self) -> None:
         replica = self._replica
-        obstacle = "it has made steps before" if self._exchanges else counters.obstacle_to_restart()
-        if obstacle is not None:
+        if (obstacle := self._find_obstacle()) is not None:
             if is_supervised():
                 warnings.warn(
-                    f"this loop cannot be restarted or resumed, as {obstacle}; {_COUNTER_REMEDY}",
-                    stacklevel=3,
+                    f"this loop cannot be restarted or resumed, as {obstacle}", stacklevel=3
                 )
             return
         has_scheduler = any(each is not None for each in replica.schedule_positions())
         is_known = has_scheduler or replica.schedulers or counters.follows_step_number()
-        self._watches_rate = bool(replica.optimizers) and not is_known
+        self._watches_rate = not is_known
         self._position = self._stream.position
         if self._position > 0:
             self._resumed = self._stream.take_mark()
@@ -111,22 +128,27 @@ class Batches:
         if mark is None or epoch != mark.first.epoch:
             self._stream.open(loader, epoch)
             return
+        if len(self._trained) != mark.trained:
+            self._refuse_loop()
         self._stream.seek(loader, mark.anchor, mark.first)
         self._first = None
         if self._stream.differs and not (step and step.info.accepts_changes):
             self._stream.refuse()
 
-    def restore(self) -> None:
+    def restore(self, keeps: bool = False) -> None:
         """Gives the script the job's state back, once it has caught up."""
         if self._resumed is None:
-            self._whole.restore()
+            self._whole.restore(keeps)
 
     def skips_exchange(self) -> bool:
         """Is called for each exchange, and tells whether its batches have counted already."""
         self._exchanges += 1
         self._repeats += 1
+        self._trained.add(self._epochs - 1)
         if (mark := self._resumed) is None:
             return False
+        # A scheduler may refuse to go far past its end.
+        self._settings.restore(keeps=True)
         reached = (self._stream.place, self._repeats - 1)
         if reached == (mark.end, mark.repeats):
             self._resumed = None
@@ -145,7 +167,10 @@ class Batches:
             if self._last_rate and self._last_rate[0] == rate[0] and self._last_rate != rate:
                 self._stream.traits |= Trait.OWN_SCHEDULE
             self._last_rate = rate
-        self._stream.set_mark(*self._first, self._repeats - 1)
+        trained = len(self._trained) - sum(
+            each in self._trained for each in range(self._first[0].epoch, self._epochs)
+        )
+        self._stream.set_mark(*self._first, self._repeats - 1, trained)
 
     def check_position(self) -> None:
         if self._position is not None and self._position != self._stream.position:

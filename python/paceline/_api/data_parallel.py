@@ -49,7 +49,7 @@ class GradientExchange:
             raise unsupported_in_async("DataParallel", "use a Job")
         self._replica = Replica(handle, framework, model, optimizer, scheduler, None, state)
         self._loss = math.nan
-        self._has_stepped = self._closed = False
+        self._has_stepped = self._closed = self._has_skipped = False
         # A fingerprint of the weights shows whether the script has changed them since.
         self._at_backward: list[bytes] | None = None
         self._last_update = LastUpdate(self._replica, lines_now()) if is_supervised() else None
@@ -75,7 +75,8 @@ class GradientExchange:
         for parameter in self._replica.gradients.parameters:
             framework.on_backward(parameter.tensor, weak_hook(self._on_backward))
         for optimizer in self._replica.optimizers:
-            framework.around_step(optimizer, lambda: None, weak_hook(self.check_exchanged))
+            withhold = weak_hook(self._withhold, optimizer)
+            framework.around_step(optimizer, withhold, weak_hook(self.check_exchanged))
             self._follow(optimizer)
         # The script need not have given its optimizer.
         weakref.finalize(self, framework.before_any_step(weak_hook(self._follow)))
@@ -87,6 +88,12 @@ class GradientExchange:
         framework, own = self._replica.framework, set(map(id, self._replica.weights.values()))
         if not own.isdisjoint(map(id, framework.optimized(optimizer))):
             framework.around_step(optimizer, lambda: None, weak_hook(self._on_update))
+
+    def _withhold(self, optimizer: Optimizer) -> None:
+        """After a skipped exchange the script sees zeros, and its optimizers no gradients."""
+        framework = self._replica.framework
+        for parameter in framework.optimized(optimizer) if self._has_skipped else ():
+            framework.take_gradient(parameter)
 
     def _on_backward(self) -> None:
         if self._at_backward is None:
@@ -143,7 +150,9 @@ class GradientExchange:
         self._at_backward = None
         if self._last_update is not None:
             self._last_update.before_passes()
-        if self.batches.skips_exchange():
+        self._has_skipped = self.batches.skips_exchange()
+        if self._has_skipped:
+            self._replica.gradients.set_zeros()
             return False
         self.batches.before_exchange()
         while True:
@@ -212,7 +221,7 @@ class DataParallelMethods(GradientWrapper):
     def apply_collective_grads(self) -> bool:
         """Makes each `.grad` the mean over the workers that have batches left.
 
-        While `is_catching_up` it drops the gradients, and returns False. Step the optimizer either
+        While `is_catching_up` it makes them zeros, and returns False. Step the optimizer either
         way.
         """
         return self._joined().exchange()

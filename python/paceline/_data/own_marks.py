@@ -8,7 +8,7 @@ from typing import NamedTuple
 from paceline._binding import abi
 from paceline._binding.handle import Handle
 
-_HEAD = struct.Struct("<" + "IQ" * 4 + "I12s3I2IBBBH")
+_HEAD = struct.Struct("<" + "IQ" * 4 + "2I12s3I2IBBBH")
 
 
 class Place(NamedTuple):
@@ -52,6 +52,8 @@ class OwnMark(NamedTuple):
     """The last step had the batches from the one up to the other."""
     repeats: int
     """So many steps before it had the same batches."""
+    trained: int
+    """So many epochs before the first's have had steps."""
     anchor: Anchor
     seeds: tuple[int, ...]
     reseeded_at: Place
@@ -72,7 +74,14 @@ class OwnMarks:
         state = anchor.state if len(anchor.state) <= room else b""
         samples = mark.samples[: (room - len(state)) // 4]
         places = (*mark.first, *mark.end, *anchor.place, *mark.reseeded_at)
-        facts = (mark.repeats, anchor.digest.encode(), *mark.seeds, *mark.opening, mark.traits)
+        facts = (
+            mark.repeats,
+            mark.trained,
+            anchor.digest.encode(),
+            *mark.seeds,
+            *mark.opening,
+            mark.traits,
+        )
         head = _HEAD.pack(*places, *facts, len(samples), len(state))
         encoded = head + state + struct.pack(f"<{len(samples)}I", *samples)
         self._handle.call(abi.pace_job_set_mark, encoded.ljust(self._size, b"\0"))
@@ -82,7 +91,7 @@ class OwnMarks:
         self._handle.call(abi.pace_job_read_mark, rank, buffer)
         fields = _HEAD.unpack_from(buffer)
         first, end, anchor, reseeded_at = (Place(*fields[at : at + 2]) for at in range(0, 8, 2))
-        repeats, digest, *numbers, traits, count, size = fields[8:]
+        repeats, trained, digest, *numbers, traits, count, size = fields[8:]
         body = buffer.raw[_HEAD.size :]
         # Another rank's mark may be torn.
         count = min(count, len(body[size:]) // 4)
@@ -90,6 +99,7 @@ class OwnMarks:
             first,
             end,
             repeats,
+            trained,
             Anchor(anchor, digest.decode(errors="replace"), body[:size]),
             tuple(numbers[:3]),
             reseeded_at,

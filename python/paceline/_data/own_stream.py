@@ -5,12 +5,13 @@ the script's own, so ranks that shuffle alike still do, and they are kept in the
 """
 
 import contextlib
+import copy
 import random
 import time
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,14 @@ END = object()
 _SECONDS_BETWEEN_ANCHORS, _COSTS_BETWEEN_ANCHORS = 0.02, 20
 
 
+class _Loaded(NamedTuple):
+    """A stream whose state was loaded."""
+
+    data: Any
+    before: Any
+    after_batch: bytes
+
+
 def _peek(framework: Framework) -> tuple[int, ...]:
     """Returns each global generator's next number."""
     with rng.preserved(framework):
@@ -47,7 +56,8 @@ class OwnStream:
         self._data: Any = None
         self._batches: Iterator[Any] | None = None
         self._held: list[Any] = []
-        self._initial: list[tuple[Any, Any]] = []
+        self._loaded: _Loaded | None = None
+        self._lacks_state = False
         self._failure: BaseException | None = None
         self._seconds_to_anchor = 0.0
         self.place = Place(-1, 0)
@@ -64,10 +74,10 @@ class OwnStream:
     # Reading
 
     def open(self, data: Iterable[Any], epoch: int) -> None:
-        # Some streams would begin every later epoch at the state that was loaded.
-        while self._initial:
-            owner, state = self._initial.pop()
-            owner.load_state_dict(state)
+        # Loader processes that lived on would make an epoch depend on those before it.
+        persists = getattr(data, "persistent_workers", getattr(data, "_persistent_workers", False))
+        if persists and is_supervised() and self._framework.is_loader(data):
+            vars(data)["_iterator"] = None
         self._data, self._batches, self._held = data, None, []
         self.place = Place(epoch, 0)
         self._seed()
@@ -90,6 +100,8 @@ class OwnStream:
             self.anchor = Anchor(place, digest.of_sample(batch, self._framework), state)
             cost += time.perf_counter() - read_at
             self._seconds_to_anchor = max(_SECONDS_BETWEEN_ANCHORS, _COSTS_BETWEEN_ANCHORS * cost)
+        if place == (0, 0):
+            self._state()
         self._overlap.note(batch, place, self.anchor.digest)
         return batch
 
@@ -103,11 +115,22 @@ class OwnStream:
             self._seed()
         try:
             batch = self._held.pop() if self._held else self._draw()
+            if self._loaded is not None and self.place.number == 0:
+                batch = self._undo_load(self._loaded, batch)
         except BaseException as error:
             self._failure = error
             raise
         self.place = Place(self.place.epoch, self.place.number + (batch is not END))
         return batch
+
+    def _undo_load(self, loaded: _Loaded, batch: Any) -> Any:
+        """Some streams would begin every later epoch at the state that was loaded."""
+        self._loaded = None
+        if loaded.data is not self._data or self._state() != loaded.after_batch:
+            return batch
+        loaded.data.load_state_dict(loaded.before)
+        self.open(loaded.data, self.place.epoch)
+        return self._draw()
 
     def _draw(self) -> Any:
         framework = self._framework
@@ -129,7 +152,7 @@ class OwnStream:
             self._generators = rng.get_states(self._framework)
 
     def _state(self) -> bytes:
-        """Only a stream that has begun has a state that can be relied on."""
+        """Call it once the epoch has begun. It also finds a source that is live."""
         if hasattr(self._data, "load_state_dict"):
             with contextlib.suppress(Exception):
                 state = self._data.state_dict()
@@ -140,10 +163,10 @@ class OwnStream:
 
     # Marks
 
-    def set_mark(self, first: Place, anchor: Anchor, repeats: int = 0) -> None:
+    def set_mark(self, first: Place, anchor: Anchor, repeats: int = 0, trained: int = 0) -> None:
         """For the step that has the batches from `first` up to the last that was read."""
         if is_supervised():
-            places = (first, self.place, repeats, anchor, self._seeds, self._reseeded_at)
+            places = (first, self.place, repeats, trained, anchor, self._seeds, self._reseeded_at)
             opening, samples = self._overlap.opening, self._overlap.samples
             self._marks.set(OwnMark(*places, opening, self.traits, samples))
 
@@ -164,12 +187,14 @@ class OwnStream:
         """Call it at a position above 0, before the stream is opened."""
         mark = self._marks.get(rank())
         self._seeds, self._reseeded_at, self.traits = mark.seeds, mark.reseeded_at, mark.traits
+        self._lacks_state = not mark.anchor.state and Trait.LIVE not in mark.traits
         self._overlap.resume(mark.opening, mark.reseeded_at != NEVER)
         return mark
 
     def pass_epoch(self) -> None:
-        """Only generators of the stream's own make it necessary to read the rest."""
-        if own_generators({"data": self._data}, self._framework):
+        """The rest is read only if the stream has something that later epochs may depend on."""
+        has_state = self._lacks_state and hasattr(self._data, "load_state_dict")
+        if has_state or own_generators({"data": self._data}, self._framework):
             while self._next() is not END:
                 pass
 
@@ -189,23 +214,29 @@ class OwnStream:
         self.anchor = anchor
         self._skip_to(target)
         if self.place != target:
-            self.refuse()
+            self.refuse(
+                f"its stream ends after {self.place.number} batches, and had at least "
+                f"{target.number} before; restore the data, or start a new job with another --dir"
+            )
 
     def _load(self, data: Any, anchor: Anchor) -> bool:
-        before = self.place
+        place, initial = self.place, []
         self.open(data, anchor.place.epoch)
         self.place = anchor.place
         with contextlib.suppress(Exception):
-            self._initial.append((data, data.state_dict()))
+            initial.append(copy.deepcopy(data.state_dict()))
             data.load_state_dict(tree.decode(zlib.decompress(anchor.state), self._framework))
             if self._is_at(anchor):
+                self._loaded = _Loaded(data, initial[0], self._state())
                 return True
         warnings.warn(
             "the stream's load_state_dict() does not go on where state_dict() was taken, as with "
             "a shuffle buffer of its own, so this worker skips batches instead",
             stacklevel=1,
         )
-        self.place, self._failure = before, None
+        for state in initial:
+            data.load_state_dict(state)
+        self.place, self._failure = place, None
         return False
 
     def _skip_to(self, place: Place) -> None:

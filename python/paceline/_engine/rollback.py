@@ -26,8 +26,9 @@ class Rollback:
     def has_saved(self) -> bool:
         return bool(self._saved)
 
-    def restore(self) -> None:
-        while self._saved:
-            part, value = self._saved.pop()
+    def restore(self, keeps: bool = False) -> None:
+        """If it `keeps` what it has saved, that can be restored again."""
+        saved, self._saved = self._saved, self._saved if keeps else []
+        for part, value in reversed(saved):
             with self._replica.loading():
-                part.set(value)
+                part.set(copy.deepcopy(value) if keeps else value)

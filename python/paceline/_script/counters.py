@@ -1,11 +1,13 @@
 """Whether a loop over batches would do the same if it began in the middle of an epoch."""
 
 import ast
-from collections.abc import Iterator
+from types import FrameType
 
-from paceline._script.source import callers, loops_around, running_loop
+from paceline._script.source import Loop, callers, locals_of, loops_around, running_loop
 
-_TRAINS = {"step", "minimize", "backward", "apply_collective_grads", "exit"}
+_EXCHANGE = "apply_collective_grads"
+_TRAINS = {"step", "minimize", "backward", _EXCHANGE, "exit"}
+_REPORTS = {"print", "log", "info", "write", "add_scalar", "set_postfix"}
 _COUNTS = {"zip", "islice", "takewhile", "range"}
 
 
@@ -14,54 +16,85 @@ def _called(node: ast.AST) -> set[str]:
     return {getattr(each, "attr", getattr(each, "id", "")) for each in calls}
 
 
-def _counters(loop: ast.For | ast.While) -> Iterator[str]:
-    has_index = isinstance(loop, ast.For) and "enumerate" in _called(loop.iter)
-    if has_index and isinstance(target := getattr(loop, "target", None), ast.Tuple):
-        yield ast.unparse(target.elts[0])
-    for each in ast.walk(loop):
-        if isinstance(each, ast.AugAssign) and isinstance(each.value, ast.Constant):
-            yield ast.unparse(each.target)
+def _uses(node: ast.AST, names: set[str], skips_remainders: bool = False) -> set[str]:
+    if isinstance(node, ast.Name | ast.Attribute) and ast.unparse(node) in names:
+        return {ast.unparse(node)}
+    if skips_remainders and isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod):
+        return set()
+    return set().union(*(_uses(e, names, skips_remainders) for e in ast.iter_child_nodes(node)))
 
 
-def _uses(test: ast.AST, counter: str, skips_remainders: bool) -> bool:
-    if isinstance(test, ast.Name | ast.Attribute):
-        return ast.unparse(test) == counter
-    if skips_remainders and isinstance(test, ast.BinOp) and isinstance(test.op, ast.Mod):
-        return False
-    return any(_uses(each, counter, skips_remainders) for each in ast.iter_child_nodes(test))
+def _is_enumerated(loop: ast.For, frame: FrameType) -> bool:
+    value = (frame.f_globals | locals_of(frame)).get(getattr(loop.iter, "id", ""))
+    # A progress bar keeps what it wraps.
+    is_held = isinstance(getattr(value, "__dict__", {}).get("iterable", value), enumerate)
+    return is_held or "enumerate" in _called(loop.iter)
 
 
-def _deciding_counter(loop: ast.For | ast.While, around: list[ast.For | ast.While]) -> str | None:
-    """A remainder may decide when to take a step, since a restart comes back to a step's start."""
-    for counter in _counters(loop):
-        for each in ast.walk(around[-1] if around else loop):
-            if not isinstance(each, ast.If | ast.While):
-                continue
-            inner = (node for node in ast.walk(each) if node is not each.test)
-            leaves = any(isinstance(node, ast.Break | ast.Return | ast.Continue) for node in inner)
-            decides = leaves or isinstance(each, ast.While) or _called(each) & _TRAINS
-            if decides and _uses(each.test, counter, True):
-                return counter
+def _counters(loop: Loop, frame: FrameType) -> set[str]:
+    """The loop's index, the variables that it adds to, and those that are computed from them."""
+    assigned = [
+        (ast.unparse(each.targets[0]), each.value)
+        for each in ast.walk(loop)
+        if isinstance(each, ast.Assign)
+    ]
+    fresh = {name for name, value in assigned if not _uses(value, {name})}
+    sums = {ast.unparse(e.target) for e in ast.walk(loop) if isinstance(e, ast.AugAssign)}
+    names = (sums | {name for name, _ in assigned}) - fresh
+    if isinstance(loop, ast.For):
+        names -= _uses(loop.target, names)
+        if isinstance(loop.target, ast.Tuple) and _is_enumerated(loop, frame):
+            names.add(ast.unparse(loop.target.elts[0]))
+    for name, value in assigned:
+        is_arithmetic = isinstance(value, ast.BinOp | ast.Compare | ast.BoolOp)
+        names |= {name} if is_arithmetic and _uses(value, names, True) else set()
+    return names
+
+
+def _deciding_counter(loop: Loop, outermost: Loop, counters: set[str]) -> str | None:
+    """A remainder may decide when the one step is taken, since a restart comes back to its start."""
+    exchanges = ast.unparse(loop).count(_EXCHANGE)
+    for each in ast.walk(outermost):
+        if not isinstance(each, ast.If | ast.While):
+            continue
+        kinds = set(map(type, ast.walk(each)))
+        leaves = kinds & {ast.Break, ast.Return} or isinstance(each, ast.While)
+        accumulates = exchanges <= 1 and (ast.Continue in kinds or _EXCHANGE in _called(each))
+        decides = leaves or ast.Continue in kinds or _called(each) & _TRAINS
+        if decides and (used := _uses(each.test, counters, accumulates and not leaves)):
+            return min(used)
     return None
 
 
-def _loops() -> list[ast.For | ast.While]:
+def _loops() -> list[Loop]:
     frame = next(callers(), None)
     return [] if frame is None else loops_around(frame.f_code, frame.f_lineno)
 
 
+def _computes_with_numbers(node: ast.AST) -> bool:
+    """Conditions and reports do not count."""
+    if isinstance(node, ast.Attribute) and node.attr in ("step_number", "batch_number"):
+        return True
+    if isinstance(node, ast.JoinedStr) or (isinstance(node, ast.Expr) and _called(node) & _REPORTS):
+        return False
+    parts = (each for each in ast.iter_child_nodes(node) if each is not getattr(node, "test", None))
+    return any(map(_computes_with_numbers, parts))
+
+
 def follows_step_number() -> bool:
     """Call it while the script asks for a batch, as also the next."""
-    return any("step_number" in ast.unparse(each) for each in _loops())
+    return any(map(_computes_with_numbers, _loops()))
 
 
 def obstacle_to_restart() -> str | None:
-    around = _loops()
+    around, frame = _loops(), next(callers(), None)
     if (running := running_loop()) is None:
         heads = (each.iter if isinstance(each, ast.For) else each.test for each in around)
         if not any("step_number" in ast.unparse(each) for each in heads):
             return "it takes its batches with next()"
     elif counting := _called(running[0].iter) & _COUNTS:
         return f"it counts its batches with {min(counting)}()"
-    counter = _deciding_counter(running[0] if running else around[0], around)
+    assert frame is not None
+    loop = running[0] if running else around[0]
+    counter = _deciding_counter(loop, around[-1], _counters(loop, frame))
     return counter and f"it depends on the counter '{counter}'"

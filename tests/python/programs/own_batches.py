@@ -75,6 +75,33 @@ class Resumable(Shuffled):
         self.start = self.given = state["given"]
 
 
+class Counting(Shuffled):
+    """Its state has its epoch, on which the ranks must agree."""
+
+    epoch = given = 0
+
+    def __iter__(self):
+        items = random.Random(self.epoch).sample(range(ITEMS), ITEMS)[self.rank :: self.ranks]
+        for batch in batches_of(items)[self.given :]:
+            self.given += 1
+            yield batch
+        self.epoch, self.given = self.epoch + 1, 0
+
+    def state_dict(self):
+        return {"epoch": self.epoch, "given": self.given}
+
+    def load_state_dict(self, state):
+        self.epoch, self.given = state["epoch"], state["given"]
+
+
+def loader(kit):
+    class Items(kit.data.IterableDataset):
+        def __iter__(self):
+            return iter(Unseeded(kit).items())
+
+    return kit.data.DataLoader(Items(), BATCH, num_workers=1, persistent_workers=True)
+
+
 class Lossy(Resumable):
     """Its state leaves a buffer out."""
 
@@ -174,6 +201,9 @@ def with_wrapper(kit):
             if setting("schedule") == "each_step":
                 scheduler.step()
         scheduler.step()
+        if setting("validates") and not parallel.is_catching_up:
+            with kit.core.no_grad():
+                assert len(list(parallel.batches(range(3)))) == 3
     counts = weights_of(kit, model)["table.weight"]
     return {"counts": counts, "caught_up": caught_up, "epochs": scheduler.last_epoch}
 

@@ -59,6 +59,19 @@ static void rank_is_lost_for_good(struct sim *sim)
     EXPECT(sim->failed && said(sim, "rank 1's batches was not") && saved_step(sim) == 16);
 }
 
+/* The steps with the leaver's batches are lost, so that rank is not done after all. */
+static void steps_of_a_leaver_are_lost(struct sim *sim)
+{
+    sim->severity = LETHAL;
+    sim->may_fail = true;
+    start_streams(sim, "11", 2);
+    REACH(sim->furthest >= 5);
+    end_worker(sim, &sim->nodes[1]);
+    REACH(sim->furthest >= 10);
+    inflict(sim, "kill_worker", &sim->nodes[0]);
+    EXPECT(sim->failed && said(sim, "rank 1's batches was not"));
+}
+
 static void every_rank_is_awaited(struct sim *sim)
 {
     sim->spec.every_rank = true;
@@ -83,6 +96,7 @@ const struct scenario ranks_scenarios[] = {
     {"nodes-arrive-one-by-one", nodes_arrive_one_by_one},
     {"spare-takes-over-a-rank", spare_takes_over_a_rank},
     {"rank-is-lost-for-good", rank_is_lost_for_good},
+    {"steps-of-a-leaver-are-lost", steps_of_a_leaver_are_lost},
     {"every-rank-is-awaited", every_rank_is_awaited},
     {NULL},
 };
