@@ -64,7 +64,7 @@ static const char *describe_loss(const struct coord *coord, uint64_t incarnation
         return "has left the loop, and its slots move";
     if (next != NULL && nodes_find(coord, incarnation)->heartbeat->workers[index].liveness.dry)
         return "has no more batches, and follows";
-    return "is out, and its slots move";
+    return coord->job.record.spec.every_rank ? "is out" : "is out, and its slots move";
 }
 
 /* Names each worker that has slots in `plan` and none in `other`. */

@@ -286,7 +286,11 @@ static bool choose_while_running(struct coord *coord, struct recovery_point *bas
     if (base->checkpoint == NULL && newest != NULL && newest->gone_since_ms == 0 &&
         newest->id.state.step >= progress_total_steps(coord))
         lifecycle_conclude(coord, JOB_FINISHED, true, NULL);
-    return streams_weigh(coord, base);
+    if (streams_weigh(coord, base))
+        return true;
+    xreplace(&coord->change.waiting_for, "waiting for %s, as each step needs a batch of every rank",
+             coord->streams.awaited.text);
+    return false;
 }
 
 bool recovery_point_choose(struct coord *coord, struct recovery_point *base)

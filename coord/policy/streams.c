@@ -220,8 +220,6 @@ bool streams_weigh(struct coord *coord, struct recovery_point *base)
         base->pause = PAUSE_FOR_RANK;
         return true;
     }
-    xreplace(&coord->change.waiting_for, "waiting for %s, as each step needs a batch of every rank",
-             streams->awaited.text);
     return false;
 }
 

@@ -201,3 +201,16 @@ def test_a_job_of_the_first_release_takes_the_description_of_its_next_start(lab)
     lab.run("--exact", program=[GROWING, "--a", 1], steps=40).wait()
     refused = lab.run("--exact", program=[GROWING, "--a", 2], steps=40).wait(1)
     assert "--a is 2, but the job's is 1" in refused.err
+
+
+def test_a_stream_of_the_first_release_resumes_and_has_positions_from_then_on(lab):
+    """The fixture is a job of two workers that was stopped after 4 steps."""
+    shutil.copytree(ROOT / "tests/fixtures/format-1-stream", lab.dir)
+    resumed = run(lab, stream=1, never_seeks=1, pause="*:6", workers=3)
+    assert steps_at_end(resumed) == 7
+    assert "each stream begins again" in resumed.err
+    files = checkpoint_files(lab.dir)
+    refused = run(lab, stream=1, never_seeks=1, workers=3).wait(1)
+    assert "its rank has trained for 3 steps" in refused.err.rpartition("the job failed")[2]
+    assert checkpoint_files(lab.dir) == files
+    assert steps_at_end(run(lab, stream=1, dry="*:8", workers=3)) == 9

@@ -129,6 +129,9 @@ def test_the_wrapper_takes_its_loop_up_after_a_kill(lab, kit, settings):
     run(lab, kit, "--checkpoint-every", 4, wrapper=1, **settings).wait()
     finals = assert_wrapper_counts_once(lab)
     assert any(final["caught_up"] for final in finals.values())
+    # Ranks that were seeded alike still draw alike.
+    draws = {final["drawn"] for final in finals.values()}
+    assert len(draws) == 1 + (settings.get("way") == "Unseeded")
     saved = lab.checkpoints()
     assert "nothing is trained" in run(lab, kit, wrapper=1, **settings).wait().err
     assert lab.checkpoints() == saved

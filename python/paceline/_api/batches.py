@@ -152,6 +152,7 @@ class Batches:
         reached = (self._stream.place, self._repeats - 1)
         if reached == (mark.end, mark.repeats):
             self._resumed = None
+            self._stream.seed_script(self._stream.position)
         elif reached > (mark.end, mark.repeats):
             self._refuse_loop()
         return True
@@ -179,6 +180,7 @@ class Batches:
     def after_exchange(self) -> None:
         if self._position is not None:
             self._position += 1
+            self._stream.seed_script(self._position)
 
     def close(self) -> bool:
         """Returns whether the state is still the one that this worker has loaded."""

@@ -45,7 +45,7 @@ def refusal(other: int) -> Refusal:
     return Refusal(
         f"the workers of rank {min(rank(), other)} and {max(rank(), other)} read the same items, "
         "so those would count more than once. Let each read its own part, as by rank() and "
-        "world_size(), or give a Job a ShardedStream, which deals the data out"
+        "world_size(), or give a Job a ShardedStream. If they draw at random, seed each rank apart"
     )
 
 

@@ -151,6 +151,12 @@ class OwnStream:
             rng.seed_apart(self._framework, *seeds)
             self._generators = rng.get_states(self._framework)
 
+    def seed_script(self, position: int) -> None:
+        """Gives the script's own code the same random numbers at this position in every start."""
+        rng.seed_apart(
+            self._framework, *(rng.derive(e, Purpose.AFTER, position) for e in self._seeds)
+        )
+
     def _state(self) -> bytes:
         """Call it once the epoch has begun. It also finds a source that is live."""
         if hasattr(self._data, "load_state_dict"):

@@ -52,7 +52,7 @@ def _counters(loop: Loop, frame: FrameType) -> set[str]:
 
 
 def _deciding_counter(loop: Loop, outermost: Loop, counters: set[str]) -> str | None:
-    """A remainder may decide when the one step is taken, since a restart comes back to its start."""
+    """A remainder may decide when the one step is taken, as a restart returns to its start."""
     exchanges = ast.unparse(loop).count(_EXCHANGE)
     for each in ast.walk(outermost):
         if not isinstance(each, ast.If | ast.While):

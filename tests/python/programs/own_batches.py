@@ -198,6 +198,7 @@ def with_wrapper(kit):
                 kit.set_gradient(model.table.weight, np.sign(gradient))
             optimizer.step()
             kit.zero_grad(optimizer)
+            drawn = random.random()
             if setting("schedule") == "each_step":
                 scheduler.step()
         scheduler.step()
@@ -205,7 +206,12 @@ def with_wrapper(kit):
             with kit.core.no_grad():
                 assert len(list(parallel.batches(range(3)))) == 3
     counts = weights_of(kit, model)["table.weight"]
-    return {"counts": counts, "caught_up": caught_up, "epochs": scheduler.last_epoch}
+    return {
+        "counts": counts,
+        "caught_up": caught_up,
+        "epochs": scheduler.last_epoch,
+        "drawn": drawn,
+    }
 
 
 if __name__ == "__main__":
