@@ -141,7 +141,7 @@ def test_the_wrapper_waits_for_a_pause_and_resumes_after_a_stop(lab, torch_kit):
     lab.slow_down()
     process = run(lab, torch_kit, "--patience", 0.1, wrapper=1, freeze="n0.0:17")
     lab.wait_status(
-        lambda status: "step 17 is waiting for n0.0" in status["reason"], "the others wait"
+        lambda status: "step 17 is waiting for n0.0" in (status["reason"] or ""), "the others wait"
     )
     # A straggler would have been left behind by now.
     time.sleep(1.5)

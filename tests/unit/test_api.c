@@ -399,6 +399,8 @@ END_TEST
 START_TEST(a_peek_gives_the_slot_that_the_loop_will)
 {
     pace_batch peeked = PACE_BATCH_INIT;
+    ck_assert_int_eq(pace_peek_batch(job, 1, 2, &peeked), PACE_OK);
+    ck_assert(peeked.epoch == 1 && peeked.count == 1);
     ck_assert_int_eq(pace_next_step(job, &step), PACE_OK);
     ck_assert_int_eq(pace_peek_batch(job, 0, 3, &peeked), PACE_END);
     ck_assert_int_eq(pace_peek_batch(job, 2, 0, &peeked), PACE_END);

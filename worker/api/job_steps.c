@@ -307,10 +307,10 @@ static pace_status give_batch(pace_job *job, uint64_t step, uint32_t slot, uint6
                               pace_batch *batch)
 {
     step = loop_batch(&job->loop, step);
-    struct epoch_step place;
-    if (!sharded_place_step(&job->loop, step, &place))
-        return PACE_END;
+    struct epoch_step place = {step / spec_steps_per_epoch(&job->spec)};
     bool is_sharded = job->spec.shards > 0;
+    if (is_sharded && !sharded_place_step(&job->loop, step, &place))
+        return PACE_END;
     uint32_t count = sampler_count(&job->spec, step, slot);
     if (!is_sharded)
         sampler_fill(&job->spec, step, slot, indices);
