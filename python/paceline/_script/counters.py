@@ -1,13 +1,14 @@
 """Whether a loop over batches would do the same if it began in the middle of an epoch."""
 
 import ast
+import re
 from types import FrameType
 
 from paceline._script.source import Loop, callers, locals_of, loops_around, running_loop
 
 _EXCHANGE = "apply_collective_grads"
 _TRAINS = {"step", "minimize", "backward", _EXCHANGE, "exit"}
-_REPORTS = {"print", "log", "info", "write", "add_scalar", "set_postfix"}
+_SETS_RATE = re.compile("(set|adjust|update|anneal|decay).*(lr|rate)|warm_?up|sched", re.IGNORECASE)
 _COUNTS = {"zip", "islice", "takewhile", "range"}
 
 
@@ -71,19 +72,18 @@ def _loops() -> list[Loop]:
     return [] if frame is None else loops_around(frame.f_code, frame.f_lineno)
 
 
-def _computes_with_numbers(node: ast.AST) -> bool:
-    """Conditions and reports do not count."""
-    if isinstance(node, ast.Attribute) and node.attr in ("step_number", "batch_number"):
-        return True
-    if isinstance(node, ast.JoinedStr) or (isinstance(node, ast.Expr) and _called(node) & _REPORTS):
+def _may_set_rate(statement: ast.AST) -> bool:
+    """Whether it keeps one of the model's numbers in a variable, or gives it to a schedule."""
+    if not isinstance(statement, ast.Assign | ast.Expr):
         return False
-    parts = (each for each in ast.iter_child_nodes(node) if each is not getattr(node, "test", None))
-    return any(map(_computes_with_numbers, parts))
+    names = {each.attr for each in ast.walk(statement) if isinstance(each, ast.Attribute)}
+    sets = isinstance(statement, ast.Assign) or any(map(_SETS_RATE.search, _called(statement)))
+    return sets and not names.isdisjoint({"step_number", "batch_number"})
 
 
 def follows_step_number() -> bool:
     """Call it while the script asks for a batch, as also the next."""
-    return any(map(_computes_with_numbers, _loops()))
+    return any(_may_set_rate(each) for loop in _loops() for each in ast.walk(loop))
 
 
 def obstacle_to_restart() -> str | None:
