@@ -5,6 +5,9 @@
 #include "common/util/xalloc.h"
 #include "tests/sim/sim.h"
 
+/* A node that cannot hand its work on leaves after this long. */
+enum { DRAIN_MS = 60000 };
+
 /* Only the earliest timer matters, so a later one is not queued. */
 static void set_timer(struct sim *sim, uint64_t at_ms, struct sim_event event)
 {
@@ -40,6 +43,7 @@ static bool is_fair_failure(const struct sim *sim, const char *text)
     /* A rank's worker was out of reach for long, or had left before steps were lost. */
     if (strstr(text, "was not trained on") != NULL)
         return sim->has_lasting_fault || sim->damages > 1 ||
+               (sim->has_drained && sim->now_ms > DRAIN_MS) ||
                (sim->severity >= LETHAL && (sim->depart_percent > 0 || sim->quit_at != 0));
     /* The loss itself has been judged, as an event of its own. */
     if (strstr(text, "on are lost") != NULL)
