@@ -17,12 +17,17 @@ from step_clock import StepClock
 
 import paceline.torch
 
-BATCH_SIZE, SHUFFLE_BUFFER, LENGTH = 256, 10_000, 128
+LENGTH, EPOCHS, EARLY_SAMPLES = 128, 2, 32_000
+DEFAULT_SLOTS = 8
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("way", choices=["loader", "stream", "resumable", "indexable"])
 parser.add_argument("folder", type=Path)
 parser.add_argument("--loaders", type=int, default=0)
+parser.add_argument(
+    "--batch", type=int, default=32, help="the samples that the loop gets at a time"
+)
+parser.add_argument("--shuffle-buffer", type=int, default=1000)
 parser.add_argument("--steps", type=int)
 parser.add_argument("--kill-at", type=int, help="rank 1 dies in this step, once")
 options = parser.parse_args()
@@ -77,10 +82,10 @@ class Shuffled(torch.utils.data.IterableDataset):
         buffer: list[torch.Tensor] = []
         for path in files if loader is None else files[loader.id :: loader.num_workers]:
             for sample in read(path):
-                if len(buffer) < SHUFFLE_BUFFER:
+                if len(buffer) < options.shuffle_buffer:
                     buffer.append(sample)
                     continue
-                place = random.randrange(SHUFFLE_BUFFER)
+                place = random.randrange(options.shuffle_buffer)
                 yield buffer[place]
                 buffer[place] = sample
         yield from buffer
@@ -91,28 +96,49 @@ def make_job() -> paceline.torch.Job:
     data: Any = Indexable() if options.way == "indexable" else None
     if data is None:
         source = Resumable if options.way == "resumable" else read
-        data = paceline.ShardedStream(files, source, SHUFFLE_BUFFER)
-    settings = {"batch_size": BATCH_SIZE, "steps": options.steps, "loaders": options.loaders}
+        data = paceline.ShardedStream(files, source, options.shuffle_buffer)
+    batch_size = DEFAULT_SLOTS * options.batch
+    settings = {"batch_size": batch_size, "steps": options.steps, "loaders": options.loaders}
     return paceline.torch.Job(
-        model, torch.optim.SGD(model.parameters()), data=data, epochs=1, **settings
+        model, torch.optim.SGD(model.parameters()), data=data, epochs=EPOCHS, **settings
     )
 
 
-def batch_sizes() -> Iterator[int]:
-    if options.way == "loader":
-        loader = torch.utils.data.DataLoader(Shuffled(), BATCH_SIZE, num_workers=options.loaders)
-        yield from map(len, loader)
-    else:
-        for step in job.steps():
-            yield sum(len(batch.data) for batch in step)
+class Meter:
+    """Times the second epoch, and watches memory from the first's first quarter on."""
+
+    def __init__(self) -> None:
+        self.began = self.early_peak = 0.0
+        self.samples = [0] * EPOCHS
+
+    def count(self, epoch: int, batch: torch.Tensor) -> None:
+        self.samples[epoch] += batch.shape[0]
+        if epoch == 0:
+            self.began = time.perf_counter()
+        if not self.early_peak and self.samples[0] > EARLY_SAMPLES:
+            self.early_peak = self.peak_mib()
+
+    def peak_mib(self) -> float:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+    def report(self) -> None:
+        assert self.samples[0] == self.samples[1], self.samples
+        speed = self.samples[1] / (time.perf_counter() - self.began)
+        print("measured", speed, self.peak_mib() - self.early_peak)
 
 
 def measure_delivery() -> None:
-    began, peaks, samples = time.perf_counter(), [], 0
-    for size in batch_sizes():
-        samples += size
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
-    print("measured", samples / (time.perf_counter() - began), peaks[-1] - peaks[len(peaks) // 4])
+    meter = Meter()
+    if options.way == "loader":
+        loader = torch.utils.data.DataLoader(Shuffled(), options.batch, num_workers=options.loaders)
+        for epoch in range(EPOCHS):
+            for data in loader:
+                meter.count(epoch, data)
+    else:
+        for step in job.steps():
+            for batch in step:
+                meter.count(step.epoch, batch.data)
+    meter.report()
 
 
 def run_through_kill() -> None:

@@ -14,7 +14,10 @@ from trial import new_trial
 
 HERE = Path(__file__).parent
 TRAINER = HERE / "stream_trainer.py"
-KILL_STEPS = (45, 450)
+# Shards, loaders and the samples in a batch.
+DELIVERIES = ((32, 0, 256), (32, 2, 256), (1, 0, 256), (32, 0, 32), (32, 2, 32))
+# With so many shards, the readers are in the middle of one at both steps.
+KILL_STEPS, KILL_SHARDS = (45, 450), 48
 STEPS_AFTER_KILL = 30
 
 
@@ -25,29 +28,30 @@ def make_shards(options: argparse.Namespace, folder: Path, count: int) -> Path:
     return folder
 
 
-def deliver(options: argparse.Namespace, way: str, folder: Path, loaders: int) -> list[float]:
+def deliver(options: argparse.Namespace, way: str, folder: Path, *flags: object) -> list[float]:
     """Returns the samples a second, and the MiB by which memory grew after the first quarter."""
     with new_trial(signal.SIGTERM) as trial:
-        trial.start(options.python, TRAINER, way, folder, "--loaders", loaders)
+        trial.start(options.python, TRAINER, way, folder, *flags)
         trial.wait()
         return [float(each) for each in trial.output().rpartition("measured")[2].split()[:2]]
 
 
 def compare_delivery(options: argparse.Namespace, folder: Path) -> None:
     rows = []
-    for shards, loaders in (32, 0), (32, 2), (1, 0):
-        files = make_shards(options, folder / str(shards), shards)
+    files = {count: make_shards(options, folder / str(count), count) for count in (32, 1)}
+    for shards, loaders, batch in DELIVERIES:
+        flags = ("--loaders", loaders, "--batch", batch)
         ways = {
-            way: functools.partial(deliver, options, way, files, loaders)
+            way: functools.partial(deliver, options, way, files[shards], *flags)
             for way in ("loader", "stream")
         }
         theirs, ours = (
             list(zip(*runs, strict=True)) for runs in in_turns(ways, options.runs).values()
         )
         speeds = spread(theirs[0]), spread(ours[0]), ratio(ours[0], theirs[0])
-        rows.append((str(shards), str(loaders), *speeds, f"{max(ours[1]):.0f}"))
-    heads = ["Shards", "Loaders", "DataLoader, samples/s", "Paceline", "Ratio", "Growth, MiB"]
-    print_table(heads, rows)
+        rows.append((str(shards), str(loaders), str(batch), *speeds, f"{max(ours[1]):.0f}"))
+    heads = ["DataLoader, samples/s", "Paceline", "Ratio", "Growth, MiB"]
+    print_table(["Shards", "Loaders", "Batch", *heads], rows)
 
 
 def pause_ms(options: argparse.Namespace, way: str, folder: Path, step: int) -> float:
@@ -71,7 +75,7 @@ def pause_ms(options: argparse.Namespace, way: str, folder: Path, step: int) -> 
 
 
 def compare_pauses(options: argparse.Namespace, folder: Path) -> None:
-    plain = make_shards(options, folder / "plain", 16)
+    plain = make_shards(options, folder / "plain", KILL_SHARDS)
     for path in list(plain.iterdir()):
         path.with_suffix("").write_bytes(gzip.decompress(path.read_bytes()))
         path.unlink()

@@ -3,6 +3,7 @@
 import gzip
 import os
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -137,6 +138,25 @@ def test_a_state_spares_the_skipping(offset):
     moved = take(second, offset, 50, mark=mark).samples
     assert Counted.reads <= 4 * CHUNK
     assert moved == take(first, offset, 50).samples
+
+
+@pytest.mark.parametrize("window", [CHUNK, 125, 1000])
+def test_a_moved_reader_goes_back_no_further_than_its_window(window):
+    parts = [Part(0, 0, 1, None)]
+    first, second = (readers_of(lambda _: Counted(0, 20000), parts, window) for _ in "12")
+    mark = take(first, 0, 7 * window + 1).mark
+    assert mark.chunk == 7 * window // CHUNK
+    Counted.reads = 0
+    moved = take(second, 7 * window + 1, 10, mark=mark).samples
+    assert Counted.reads < window + 2 * CHUNK
+    assert moved == take(first, 7 * window + 1, 10).samples
+
+
+def test_a_sample_is_freed_once_it_is_taken():
+    readers = readers_of(lambda _: (np.zeros(1) for _ in range(9000)), [Part(0, 0, 1, None)], 1000)
+    taken = [weakref.ref(each) for each in take(readers, 0, 500).samples]
+    # The cursor still has its last chunk.
+    assert sum(each() is not None for each in taken) <= CHUNK
 
 
 def test_a_state_that_fails_only_when_it_is_used_is_left_out():

@@ -6,6 +6,7 @@ random numbers gives the same samples whoever reads it, and wherever that one be
 
 import contextlib
 import itertools
+import math
 import time
 import warnings
 import zlib
@@ -25,8 +26,10 @@ from paceline._replica import tree
 CHUNK = 64
 # A failed read is tried again after each of these pauses.
 RETRY_SECONDS = (0.2, 1.0, 4.0)
-# A mark is made after this much reading, which bounds both its cost and the skipping after it.
-_SECONDS_BETWEEN_MARKS = 0.02
+# A mark is made after this much reading. One with a state bounds the skipping after it, and so
+# comes sooner: once the reading has taken so many times as long as the last mark did.
+_SECONDS_BETWEEN_MARKS = 0.1
+_READING_PER_MARK = 20
 _MARKS_KEPT = 256
 
 
@@ -70,7 +73,8 @@ class Cursor:
         self._uses_states = True
         # The chunks that have been kept, and those that the open source has given.
         self._kept = self._given = 0
-        self._unmarked_seconds = _SECONDS_BETWEEN_MARKS
+        self._seconds_to_mark = 0.0
+        self._place_to_mark: int | None = None
         self.retry_seconds: tuple[float, ...] = RETRY_SECONDS
         self.seen, self.is_whole = 0, False
 
@@ -82,8 +86,12 @@ class Cursor:
     def can_give(self, chunk: int) -> bool:
         return chunk >= self._kept - len(self._chunks)
 
-    def chunk(self, number: int) -> list[Any]:
-        """It is short at the shard's end, and empty after that."""
+    def chunk(self, number: int, begins_window: bool = True) -> list[Any]:
+        """It is short at the shard's end, and empty after that.
+
+        A reader that moves goes back to its window's beginning, so only there is a mark of use.
+        """
+        self._place_to_mark = number if begins_window else None
         while number >= self._kept and not self.is_whole:
             self._read_with_retries()
         return self._chunks[number - self._kept] if number < self._kept else []
@@ -144,16 +152,20 @@ class Cursor:
         samples = self._open() if samples is None else samples
         number, began = self._given, time.perf_counter()
         is_new = number >= self._kept and (not self._marks or self._marks[-1].chunk < number)
-        is_due = is_new and self._unmarked_seconds >= _SECONDS_BETWEEN_MARKS
+        is_due = is_new and number == self._place_to_mark and self._seconds_to_mark <= 0
         state = self._state() if is_due and number > 0 else b""
+        reading_began = time.perf_counter()
         self._shards.seed(self._epoch, self._shard, number)
         chunk = list(itertools.islice(samples, CHUNK))
         self._check(number, chunk)
-        self._unmarked_seconds += time.perf_counter() - began
+        reading = time.perf_counter() - reading_began
+        self._seconds_to_mark -= reading
         if is_due and chunk:
             mark = Mark(self._epoch, self._shard, number, self._shards.digest_of(chunk), state)
             self._marks.append(mark)
-            self._unmarked_seconds = 0
+            cost = time.perf_counter() - began - reading
+            soon = _READING_PER_MARK * cost if self._has_states() else math.inf
+            self._seconds_to_mark = min(soon, _SECONDS_BETWEEN_MARKS)
         if number >= self._kept:
             self._chunks.append(chunk)
             self._kept += 1
@@ -161,8 +173,11 @@ class Cursor:
         self.seen, self.is_whole = max(self.seen, number * CHUNK + len(chunk)), len(chunk) < CHUNK
         self._samples, self._source = (None, None) if self.is_whole else (samples, self._source)
 
+    def _has_states(self) -> bool:
+        return self._shards.trusts_states and hasattr(self._source, "load_state_dict")
+
     def _state(self) -> bytes:
-        if self._shards.trusts_states and hasattr(self._source, "load_state_dict"):
+        if self._has_states():
             with contextlib.suppress(Exception):
                 state = self._source.state_dict()
                 return zlib.compress(tree.encode("the state", state, self._shards.framework))

@@ -24,6 +24,7 @@ _PARTS = 4
 UNKNOWN = "?" * 12
 _MOST_FLOATS = 512
 _DEEPEST = 6
+_NO_FLOATS = np.empty(0)
 
 
 class _Part(NamedTuple):
@@ -77,7 +78,7 @@ def _is_numeric(value: Any) -> bool:
 
 def _parts_of(sample: Any, framework: Framework) -> list[_Part]:
     hashes = [hashlib.blake2b(digest_size=8) for _ in range(_PARTS)]
-    floats: list[list[Any]] = [[np.empty(0)] for _ in range(_PARTS)]
+    floats: list[list[Any]] = [[] for _ in range(_PARTS)]
     for number, leaf in enumerate(_leaves(sample, framework)):
         part = min(number, _PARTS - 1)
         if isinstance(leaf, bytes):
@@ -90,7 +91,11 @@ def _parts_of(sample: Any, framework: Framework) -> list[_Part]:
             floats[part].append(np.add.reduceat(values, starts) if values.size else values)
         elif leaf.dtype.kind != "O":
             hashes[part].update(leaf.tobytes())
-    return [_Part(h.digest(), np.concatenate(f)) for h, f in zip(hashes, floats, strict=True)]
+    return [_Part(h.digest(), _joined(f)) for h, f in zip(hashes, floats, strict=True)]
+
+
+def _joined(arrays: list[Any]) -> Any:
+    return np.concatenate(arrays) if arrays else _NO_FLOATS
 
 
 def _rounded(number: float) -> str:
@@ -100,8 +105,8 @@ def _rounded(number: float) -> str:
 
 def _text_of(parts: list[_Part]) -> str:
     exact = hashlib.blake2b(b"".join(each.exact for each in parts), digest_size=3).hexdigest()
-    values = np.concatenate([each.floats for each in parts])
-    if (size := float(np.linalg.norm(values))) == 0:
+    values = _joined([each.floats for each in parts if each.floats.size])
+    if not values.size or (size := float(np.linalg.norm(values))) == 0:
         return exact + "0" * 6
     # Random projections change with any value and with the order, and hardly with rounding.
     values = values - values.mean()

@@ -20,7 +20,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from paceline._frameworks.base import Framework
+from paceline._frameworks.base import Framework, Tensor
 
 # A loader has at most this many slots requested ahead.
 PREFETCH_DEPTH = 2
@@ -46,6 +46,37 @@ class Routing(NamedTuple):
     """Makes what is loaded of a request, as late as possible."""
 
 
+class _NextTensor:
+    """Stands in a pickle for a tensor whose bytes follow it."""
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, framework: Framework) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._framework = framework
+        self.tensors: list[Tensor] = []
+
+    def reducer_override(self, item: Any) -> Any:
+        """Unlike persistent_id(), this is not called for each number, text and list."""
+        framework = self._framework
+        if not framework.is_plain_tensor(item) or framework.decompose(item) is not None:
+            return NotImplemented
+        if framework.problem_with(item) or not item.is_contiguous():
+            return NotImplemented
+        self.tensors.append(item)
+        return _NextTensor, (framework.dtype_of(item), tuple(item.shape))
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, next_tensor: Callable[..., Tensor]) -> None:
+        super().__init__(file)
+        self._next_tensor = next_tensor
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_tensor = (module, name) == (__name__, _NextTensor.__name__)
+        return self._next_tensor if is_tensor else super().find_class(module, name)
+
+
 class _Channel:
     """Carries pickles between a worker and its own child. Tensors go straight into place."""
 
@@ -54,20 +85,9 @@ class _Channel:
         self._framework = framework
 
     def pack(self, value: Any) -> list[Any]:
-        framework, tensors = self._framework, []
-
-        class Pickler(pickle.Pickler):
-            def persistent_id(self, item: Any) -> Any:
-                if not framework.is_plain_tensor(item) or framework.decompose(item) is not None:
-                    return None
-                if framework.problem_with(item) or not item.is_contiguous():
-                    return None
-                tensors.append(item)
-                return framework.dtype_of(item), tuple(item.shape)
-
-        head = io.BytesIO()
-        Pickler(head, pickle.HIGHEST_PROTOCOL).dump(value)
-        return [head.getvalue(), *tensors]
+        pickler = _Pickler(head := io.BytesIO(), self._framework)
+        pickler.dump(value)
+        return [head.getvalue(), *pickler.tensors]
 
     def send(self, packed: list[Any]) -> None:
         head, *tensors = packed
@@ -84,17 +104,15 @@ class _Channel:
             rest = rest[count:]
         return memory
 
+    def _next_tensor(self, dtype: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = self._framework.empty(dtype, shape)
+        self._fill(self._framework.memory_of(tensor))
+        return tensor
+
     def receive(self) -> Any:
-        framework, fill = self._framework, self._fill
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, description: Any) -> Any:
-                tensor = framework.empty(*description)
-                fill(framework.memory_of(tensor))
-                return tensor
-
-        size = int.from_bytes(fill(memoryview(bytearray(8))), "little")
-        return Unpickler(io.BytesIO(fill(memoryview(bytearray(size))))).load()
+        size = int.from_bytes(self._fill(memoryview(bytearray(8))), "little")
+        head = io.BytesIO(self._fill(memoryview(bytearray(size))))
+        return _Unpickler(head, self._next_tensor).load()
 
 
 def _serve(channel: _Channel, load: Load, framework: Framework) -> NoReturn:

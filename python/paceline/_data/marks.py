@@ -3,6 +3,7 @@
 A mark's digest shows a shard that does not repeat itself, and its state spares the skipping.
 """
 
+import functools
 import struct
 from typing import NamedTuple
 
@@ -27,6 +28,12 @@ class Mark(NamedTuple):
     """The source's before that chunk, encoded, or empty."""
 
 
+@functools.lru_cache(1024)
+def _decode(encoded: bytes) -> Mark:
+    epoch, shard, chunk, digest, _ = _HEAD.unpack_from(encoded)
+    return Mark(epoch, shard, chunk, digest.decode(), encoded[_HEAD.size :])
+
+
 class Marks:
     """Each reader's newest mark, as of the last step's result. Async mode keeps none."""
 
@@ -38,14 +45,12 @@ class Marks:
         self.encoded: dict[int, bytes] = {}
 
     def get(self, reader: int) -> Mark | None:
-        if (encoded := self.encoded.get(reader)) is None:
-            return None
-        epoch, shard, chunk, digest, _ = _HEAD.unpack_from(encoded)
-        return Mark(epoch, shard, chunk, digest.decode(), encoded[_HEAD.size :])
+        encoded = self.encoded.get(reader)
+        return None if encoded is None else _decode(encoded)
 
     def is_news(self, reader: int, mark: Mark) -> bool:
         known = self.get(reader)
-        return not self._handle.is_async and (known is None or known[:3] != mark[:3])
+        return (known is None or known[:3] != mark[:3]) and not self._handle.is_async
 
     def add(self, reader: int, mark: Mark) -> None:
         """Adds to the open pass. No other slot has this reader's row, so its maximum is this."""
@@ -58,7 +63,8 @@ class Marks:
     def read_result(self) -> None:
         self._table[:, 0] = _NO_MARK
         self._handle.call(abi.pace_read, self._segment, self._table.ctypes.data, None)
-        for reader in np.flatnonzero(self._table[:, 0] != _NO_MARK):
-            row = self._table[reader].tobytes()
-            encoded = row[: _HEAD.size + _HEAD.unpack_from(row)[-1]]
-            self.encoded = self.encoded | {int(reader): encoded}
+        for reader, epoch in enumerate(self._table[:, 0].tolist()):
+            if epoch != _NO_MARK:
+                row = self._table[reader].tobytes()
+                encoded = row[: _HEAD.size + _HEAD.unpack_from(row)[-1]]
+                self.encoded = self.encoded | {reader: encoded}

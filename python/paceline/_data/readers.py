@@ -4,10 +4,11 @@ A reader shuffles its part of a shard in windows that begin at fixed places. So 
 over can make the same window again, and no buffer has to be saved.
 """
 
-import random
 import weakref
 from collections import deque
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from paceline._data import rng
 from paceline._data.cursors import CHUNK, Cursor, Shards
@@ -54,8 +55,11 @@ class Reply(NamedTuple):
 
 
 class _Window(NamedTuple):
+    """What is left of one, with each sample's number in the shard."""
+
+    shard: int
     samples: list[Any]
-    indices: list[tuple[int, int]]
+    numbers: list[int]
     mark: Mark | None
 
 
@@ -66,7 +70,9 @@ class Readers:
         self, shards: Shards, epoch: int, parts: list[list[Part]], window: int, seed: int
     ) -> None:
         self.shards, self.epoch, self.parts = shards, epoch, parts
-        self.shuffles, self.window, self.seed = window > 0, window or CHUNK, seed
+        self._shuffles, self.window, self._seed = window > 0, window or CHUNK, seed
+        # Unlike a Generator, this draws the same in every version of NumPy.
+        self._shuffler = np.random.RandomState()
         self._readers: dict[int, _Reader] = {}
         self._cursors: weakref.WeakValueDictionary[int, Cursor] = weakref.WeakValueDictionary()
 
@@ -90,6 +96,14 @@ class Readers:
         self._cursors[part.shard] = made
         return made
 
+    def order(self, shard: int, first: int, size: int) -> Any:
+        """Returns the order of the window that begins with that sample of the shard."""
+        if not self._shuffles:
+            return np.arange(size)
+        seed = rng.derive(self._seed, Purpose.WINDOW, self.epoch, shard, first)
+        self._shuffler.seed(seed >> 32)
+        return self._shuffler.permutation(size)
+
 
 class _Reader:
     def __init__(self, owner: Readers, parts: list[Part], request: Request, start: Start) -> None:
@@ -102,8 +116,8 @@ class _Reader:
         self._cursor: Cursor | None = None
         self._filling: list[Any] = []
         self._windows: deque[_Window] = deque()
-        # The samples that have been read and not taken, and those taken of the first window.
-        self._buffered = self._used = 0
+        # The samples that have been read and not taken.
+        self._buffered = 0
         self._reports: dict[int, Report] = {}
 
     def take(self, request: Request, known_part: int) -> Reply:
@@ -115,9 +129,9 @@ class _Reader:
         samples: list[Any] = []
         indices: list[tuple[int, int]] = []
         while len(samples) < count and self._has_window():
-            window, taken = self._windows[0], self._pop(count - len(samples))
-            samples += window.samples[taken]
-            indices += window.indices[taken]
+            taken = self._pop(count - len(samples))
+            samples += taken.samples
+            indices += [(taken.shard, number) for number in taken.numbers]
         # To see past the next batch tells all workers whether that ends the epoch. The next window
         # fills meanwhile, so that no step waits for a whole one.
         wanted = count + 1 + min(self._owner.window, before)
@@ -132,14 +146,18 @@ class _Reader:
             self._read_chunk()
         return bool(self._windows)
 
-    def _pop(self, most: int) -> slice:
-        """Takes samples of the first window."""
-        size = len(self._windows[0].samples)
-        taken = slice(self._used, min(size, self._used + most))
-        self.offset += taken.stop - taken.start
-        self._buffered -= taken.stop - taken.start
-        self._used = taken.stop % size
-        if taken.stop == size:
+    def _pop(self, most: int) -> _Window:
+        """Takes samples out of the first window.
+
+        If they went only with the whole window, the heap would grow and shrink, and Python would
+        spend a tenth of its time on collecting garbage.
+        """
+        shard, samples, numbers, mark = self._windows[0]
+        taken = _Window(shard, samples[:most], numbers[:most], mark)
+        del samples[:most], numbers[:most]
+        self.offset += len(taken.samples)
+        self._buffered -= len(taken.samples)
+        if not samples:
             self._windows.popleft()
         return taken
 
@@ -149,7 +167,9 @@ class _Reader:
         if self._cursor is None or not self._cursor.can_give(number):
             self._cursor = owner.cursor(part, number, self._mark, self._count, self._seen)
         cursor = self._cursor
-        new = cursor.chunk(number)[at :: part.stride][: owner.window - len(self._filling)]
+        missing = owner.window - len(self._filling)
+        begins_window = not self._filling or at + missing * part.stride < CHUNK
+        new = cursor.chunk(number, begins_window)[at :: part.stride][:missing]
         if not self._filling:
             self._mark = cursor.mark_before(number) or self._mark
         self._filling += new
@@ -169,9 +189,7 @@ class _Reader:
     def _close_window(self, part: Part) -> None:
         owner, samples, self._filling = self._owner, self._filling, []
         first = part.first + (self._taken - len(samples)) * part.stride
-        order = list(range(len(samples)))
-        if owner.shuffles:
-            seed = rng.derive(owner.seed, Purpose.WINDOW, owner.epoch, part.shard, first)
-            random.Random(seed).shuffle(order)
-        indices = [(part.shard, first + each * part.stride) for each in order]
-        self._windows.append(_Window([samples[each] for each in order], indices, self._mark))
+        order = owner.order(part.shard, first, len(samples))
+        shuffled = [samples[each] for each in order.tolist()]
+        numbers = (first + order * part.stride).tolist()
+        self._windows.append(_Window(part.shard, shuffled, numbers, self._mark))

@@ -143,10 +143,12 @@ class Sharded(Source):
         reply = Reply([], [], [], None) if start is None else self._readers.read(request, start)
         if not reply.indices:
             return reply
-        numbers = (Purpose.LOAD, self._readers.epoch, request.reader, request.offset)
-        rng.seed_all(self._framework, self._seed, *numbers)
-        rng.seed_each(self._generators, self._seed, *numbers)
-        return reply._replace(samples=self._collate(reply.samples))
+        # The default one draws no random numbers.
+        if self._collate != self._framework.collate:
+            numbers = (Purpose.LOAD, self._readers.epoch, request.reader, request.offset)
+            rng.seed_all(self._framework, self._seed, *numbers)
+            rng.seed_each(self._generators, self._seed, *numbers)
+        return Reply(self._collate(reply.samples), reply.indices, reply.reports, reply.mark)
 
     def _get(self, wanted: list[Request]) -> Reply:
         loaders = self._loaders
