@@ -55,6 +55,16 @@ static enum loop_action next_turn(struct loop *loop)
     return loop->phase == PHASE_INNER ? loop_next_slot(loop) : loop_next_step(loop);
 }
 
+/* Each shard ends where it has been seen to, which contradicts no message before. */
+static void read_ahead(struct loop *loop)
+{
+    struct readers *readers = &loop->sharded.readers;
+    uint32_t shard = loop->sharded.wanted.dealt.shard;
+    expect(readers_length(readers, shard) == NEVER, "the wanted shard's end is not known");
+    int64_t fact = length_fact(readers_seen(readers, shard), true);
+    expect(readers_learn(readers, shard, fact, &loop->error), "the shard's end is taken");
+}
+
 /* False when the program has to wait, or has come to the end. */
 static bool take_action(struct program *program)
 {
@@ -67,6 +77,8 @@ static bool take_action(struct program *program)
         state_load(&program->state, &loop->incoming, &loop->error);
         loop_loaded(loop);
     }
+    if (next_action == LOOP_READ)
+        read_ahead(loop);
     if (next_action == LOOP_SLOT) {
         expect(loop->slot < spec_slots(loop->layout.spec), "the slot exists");
         specimen_compute(&loop->accumulator, loop->slot);
