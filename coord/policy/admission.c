@@ -51,6 +51,28 @@ static bool awaits_search(struct coord *coord)
     return !context_is_due(coord, coord->admission.search_until_ms);
 }
 
+/* Format 1 has such checkpoints. */
+static bool lacks_positions(const struct spec *spec)
+{
+    return spec->stream && spec->ranks == 0;
+}
+
+/* Streams that begin again train some batches twice, so that needs the user's consent. */
+static bool may_begin_again(struct coord *coord)
+{
+    if (!resume_accepts_changes(coord)) {
+        lifecycle_conclude(coord, JOB_FAILED, false,
+                           "this start was refused, as the checkpoint is from before streams had "
+                           "positions, so some batches would be trained on twice. Leave the "
+                           "batches that are done out of the data, or accept that, and give "
+                           "--accept-changes once");
+        return false;
+    }
+    events_emit(coord, EVENT_WARNING, NULL, NULL,
+                "the checkpoint is from before streams had positions, so each stream begins again");
+    return true;
+}
+
 /* The first worker of a start says what the job is, if that can go on from the checkpoints. Until
  * something has been saved, there is nothing to differ from. */
 static bool take_first(struct coord *coord, const struct applicant *applicant)
@@ -70,10 +92,8 @@ static bool take_first(struct coord *coord, const struct applicant *applicant)
                          &why_not);
             return false;
         }
-        if (earlier.spec.stream && earlier.spec.ranks == 0)
-            events_emit(coord, EVENT_WARNING, NULL, NULL,
-                        "the checkpoint is from before streams had positions, so each stream "
-                        "begins again");
+        if (lacks_positions(&earlier.spec) && !may_begin_again(coord))
+            return false;
         resume_take_over(coord, &earlier, applicant);
     }
     record_adopt_spec(coord, &applicant->spec);

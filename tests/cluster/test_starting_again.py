@@ -206,7 +206,11 @@ def test_a_job_of_the_first_release_takes_the_description_of_its_next_start(lab)
 def test_a_stream_of_the_first_release_resumes_and_has_positions_from_then_on(lab):
     """The fixture is a job of two workers that was stopped after 4 steps."""
     shutil.copytree(ROOT / "tests/fixtures/format-1-stream", lab.dir)
-    resumed = run(lab, stream=1, never_seeks=1, pause="*:6", workers=3)
+    released = checkpoint_files(lab.dir)
+    for _ in range(2):
+        assert "give --accept-changes once" in run(lab, stream=1, workers=3).wait(1).err
+    assert checkpoint_files(lab.dir) == released
+    resumed = run(lab, "", "--accept-changes", stream=1, never_seeks=1, pause="*:6", workers=3)
     assert steps_at_end(resumed) == 7
     assert "each stream begins again" in resumed.err
     files = checkpoint_files(lab.dir)
