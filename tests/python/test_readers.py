@@ -29,7 +29,7 @@ def steps_of(kit, data, **settings):
     settings = {"batch_size": 12, "epochs": 2, "collate": list, **settings}
     job, steps = kit.api.Job(model, kit.sgd(model.parameters()), data=data, **settings), []
     for step in job.steps():
-        early = step.ends_epoch
+        early = step._state.info.ends_epoch  # As a C program sees it.
         samples = [each for batch in step for each in batch.data]
         assert early == step.ends_epoch or step.number == 0
         steps.append((step.epoch, step.ends_epoch, samples))
@@ -65,6 +65,15 @@ def test_each_epoch_has_every_sample_once_and_knows_its_end(torch_kit, seed):
         assert sorted(s for _, _, samples in own for s in samples) == list(stream)
         assert [ends for _, ends, _ in own] == [False] * (len(own) - 1) + [True]
         assert all(0 < len(samples) <= batch_size for _, _, samples in own)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_the_end_of_an_epoch_is_refused_until_the_inner_loop_has_ended(torch_kit, is_inside):
+    model = torch_kit.nn.Linear(1, 1)
+    settings = {"data": pairs([3]), "batch_size": 12, "epochs": 2, "collate": list}
+    steps = torch_kit.api.Job(model, torch_kit.sgd(model.parameters()), **settings).steps()
+    with pytest.raises(Refusal, match="read it after the inner loop"):
+        any(step.ends_epoch for step in steps for _ in (step if is_inside else [None]))
 
 
 def test_epochs_are_shuffled_anew_unless_that_is_turned_off(kit):

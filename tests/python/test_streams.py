@@ -1,8 +1,11 @@
 """Real jobs whose workers bring their own batches."""
 
+import pytest
 import streamer
 from jobs import assert_close, program
 from kits import weights_of
+
+from paceline import Refusal
 
 COUNTS = (10, 7, 0)
 
@@ -25,6 +28,29 @@ def plain_training(kit, seed, by_samples):
         optimizer.step()
         history.append(weights_of(kit, model))
     return history
+
+
+def values_of(kit, name, epochs):
+    class Batches:
+        def __iter__(self):
+            return (kit.tensor([[float(number)]]) for number in range(2))
+
+    model, values = kit.nn.Linear(1, 1), []
+    job = kit.api.Job(model, kit.sgd(model.parameters()), data=Batches(), epochs=epochs)
+    for step in job.steps():
+        list(step)
+        values.append(getattr(step, name))
+    return values
+
+
+@pytest.mark.parametrize(("name", "epochs"), [("ends_epoch", 1), ("ends_epoch", 2), ("epoch", 2)])
+def test_epochs_that_the_ranks_do_not_share_are_refused(torch_kit, name, epochs):
+    with pytest.raises(Refusal, match=f"step.{name} is not known"):
+        values_of(torch_kit, name, epochs)
+
+
+def test_a_single_epoch_has_its_number(torch_kit):
+    assert values_of(torch_kit, "epoch", 1) == [0, 0]
 
 
 def test_uneven_streams_use_every_batch_and_agree(lab, kit):

@@ -47,7 +47,6 @@ class Step:
     number: int
     """From 0. It can jump, forwards or back."""
 
-    epoch: int
     index: int
     """In the epoch."""
 
@@ -57,7 +56,6 @@ class Step:
     def __init__(self, loop: "InnerLoop") -> None:
         info = loop.step.info
         self.number = info.number
-        self.epoch = info.epoch
         self.index = info.index
         self.replaying = info.replaying
         self._loop = loop
@@ -67,8 +65,14 @@ class Step:
         return self._loop.batches()
 
     @property
+    def epoch(self) -> int:
+        self._loop.engine.check_known("epoch", self._state)
+        return int(self._state.info.epoch)
+
+    @property
     def ends_epoch(self) -> bool:
-        """In a sharded stream's first epoch, this may show only once the inner loop has ended."""
+        """In a sharded stream, it is known once the inner loop has ended."""
+        self._loop.engine.check_known("ends_epoch", self._state)
         return bool(self._state.info.ends_epoch)
 
     @property

@@ -8,7 +8,7 @@ from paceline._binding.handle import Handle
 from paceline._data.own_marks import Place
 from paceline._data.own_stream import END, OwnStream
 from paceline._data.sources import Collate, Source
-from paceline._errors import Error
+from paceline._errors import Error, Refusal
 from paceline._frameworks.base import Framework
 
 
@@ -53,6 +53,13 @@ class OwnBatches(Source):
         self._batch: Any = END
         self._position: int | None = None
         self._is_dry = False
+
+    def check_known(self, name: str, is_early: bool) -> None:
+        if name == "ends_epoch" or self._epochs > 1:
+            raise Refusal(
+                f"step.{name} is not known, as workers that bring their own batches may end an "
+                "epoch in different steps; count with step.number, or give a ShardedStream"
+            )
 
     def prepare(self) -> None:
         # Before its first step a worker does not know its position.

@@ -188,6 +188,13 @@ class Sharded(Source):
             self._handle.call(abi.pace_peek_batch, step.number, slot, peeked := abi.Batch())
             yield peeked.count
 
+    def check_known(self, name: str, is_early: bool) -> None:
+        if name == "ends_epoch" and is_early:
+            raise Refusal(
+                "step.ends_epoch is not known yet, as only reading shows where a stream ends; read "
+                "it after the inner loop"
+            )
+
     def read_ahead(self) -> None:
         self._handle.call(abi.pace_reader_wanted, wanted := abi.Position())
         self._enter_epoch(0)

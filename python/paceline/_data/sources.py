@@ -55,6 +55,12 @@ class Source:
     def begin_step(self, step: abi.Step) -> None:
         """Is called once the step is known, before the script sees it."""
 
+    def check_known(self, name: str, is_early: bool) -> None:
+        """Refuses a step's `epoch` or `ends_epoch` where its value could be wrong.
+
+        It is early until the inner loop has ended.
+        """
+
     def read_ahead(self) -> None:
         """Answers the library's request of that name, before a step."""
         raise NotImplementedError

@@ -360,6 +360,9 @@ class Engine:
     def in_discarded_step(self) -> bool:
         return self.step is not None and self.step.is_discarded
 
+    def check_known(self, name: str, step: StepState) -> None:
+        self._source.check_known(name, is_early=step.phase in (Phase.BEFORE, Phase.PASSES))
+
     def log(self, name: bytes, value: float) -> None:
         if not self.in_discarded_step:
             self._handle.call(abi.pace_job_log, name, value)
