@@ -80,7 +80,7 @@ static void send_heartbeat(struct mock_node *member)
         .admitted = member->admitted && !member->dead,
         .attached = !member->dead,
         .ready = training,
-        .liveness = {.pace_ms = STEP_MS, .slot_us = 1000 * (uint64_t)STEP_MS},
+        .liveness = {.pace_ms = STEP_MS, .slot_ns = 1000000 * (uint64_t)STEP_MS},
         .holds = state,
         .applied = state,
         .step = state.step};

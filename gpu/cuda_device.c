@@ -48,7 +48,8 @@ void cuda_order(struct cuda_device *cuda, CUstream earlier, CUstream later)
 static void run(struct device *device, enum kernel kernel, struct kernel_call call)
 {
     struct cuda_device *cuda = call.count == 0 ? NULL : cuda_enter(device);
-    unsigned blocks = (unsigned)min_u64(MOST_BLOCKS, divide_up(call.count, BLOCK_THREADS));
+    uint64_t useful = kernel == KERNEL_TABLE ? call.word : divide_up(call.count, BLOCK_THREADS);
+    unsigned blocks = (unsigned)min_u64(MOST_BLOCKS, useful);
     if (cuda == NULL)
         return;
     CUDA(cuda, cuLaunchKernel, cuda->kernels[kernel], blocks, 1, 1, BLOCK_THREADS, 1, 1, 0,

@@ -8,9 +8,19 @@
 #define HELPER static __device__
 #endif
 
-#define EACH_INDEX(i)                                                                              \
-    for (uint64_t i = (uint64_t)blockIdx.x * blockDim.x + threadIdx.x; i < call.count;             \
-         i += (uint64_t)gridDim.x * blockDim.x)
+/* The elements that one thread works on. */
+struct walk {
+    uint64_t begin, end, stride;
+};
+
+#define EACH_INDEX(i) for (uint64_t i = walk.begin; i < walk.end; i += walk.stride)
+
+HELPER struct walk over_grid(struct kernel_call call)
+{
+    struct walk walk = {(uint64_t)blockIdx.x * blockDim.x + threadIdx.x, call.count,
+                        (uint64_t)gridDim.x * blockDim.x};
+    return walk;
+}
 
 HELPER float load_float(struct kernel_call call, uint64_t i)
 {
@@ -53,7 +63,7 @@ HELPER void store_integer(struct kernel_call call, uint64_t i, int64_t value)
 }
 
 /* Returns whether this thread's part of the input is finite. */
-HELPER bool take_in(struct kernel_call call, bool adds)
+HELPER bool take_in(struct kernel_call call, struct walk walk, bool adds)
 {
     bool finite = true;
     if (call.dtype == DTYPE_F64) {
@@ -81,19 +91,7 @@ HELPER bool take_in(struct kernel_call call, bool adds)
     return finite;
 }
 
-KERNEL pace_widen(struct kernel_call call)
-{
-    if (!take_in(call, false))
-        atomicMin(call.not_finite, (unsigned long long)call.word);
-}
-
-KERNEL pace_accumulate(struct kernel_call call)
-{
-    if (!take_in(call, true))
-        atomicMin(call.not_finite, (unsigned long long)call.word);
-}
-
-KERNEL pace_narrow(struct kernel_call call)
+HELPER void narrow(struct kernel_call call, struct walk walk)
 {
     const float *floats = (const float *)call.in;
     float factor = (float)call.factor;
@@ -115,7 +113,7 @@ KERNEL pace_narrow(struct kernel_call call)
     }
 }
 
-KERNEL pace_combine(struct kernel_call call)
+HELPER void combine(struct kernel_call call, struct walk walk)
 {
     if (call.dtype == DTYPE_F32) {
         EACH_INDEX (i)
@@ -124,12 +122,95 @@ KERNEL pace_combine(struct kernel_call call)
         EACH_INDEX (i)
             ((double *)call.out)[i] += ((const double *)call.in)[i];
     } else {
-        take_in(call, true);
+        take_in(call, walk, true);
     }
 }
 
-KERNEL pace_fill(struct kernel_call call)
+HELPER unsigned width_of(enum dtype dtype)
 {
+    if (dtype == DTYPE_F64 || dtype == DTYPE_I64)
+        return 8;
+    if (dtype == DTYPE_F32 || dtype == DTYPE_I32 || dtype == DTYPE_U32)
+        return 4;
+    return dtype == DTYPE_I8 || dtype == DTYPE_U8 || dtype == DTYPE_BOOL ? 1 : 2;
+}
+
+/* These two are for buffers, which are small, so they go byte by byte. */
+HELPER void copy(struct kernel_call call, struct walk walk)
+{
+    unsigned width = width_of(call.dtype);
     EACH_INDEX (i)
-        ((uint64_t *)call.out)[i] = call.word;
+        for (uint64_t at = i * width; at < (i + 1) * width; at++)
+            ((uint8_t *)call.out)[at] = ((const uint8_t *)call.in)[at];
+}
+
+HELPER void compare(struct kernel_call call, struct walk walk)
+{
+    unsigned width = width_of(call.dtype);
+    bool differs = false;
+    EACH_INDEX (i)
+        for (uint64_t at = i * width; at < (i + 1) * width; at++)
+            differs |= ((const uint8_t *)call.out)[at] != ((const uint8_t *)call.in)[at];
+    if (differs)
+        *call.mark = call.stamp;
+}
+
+HELPER void run_kernel(enum kernel kernel, struct kernel_call call, struct walk walk)
+{
+    if (kernel == KERNEL_WIDEN || kernel == KERNEL_ACCUMULATE) {
+        if (!take_in(call, walk, kernel == KERNEL_ACCUMULATE))
+            atomicMin(call.not_finite, (unsigned long long)call.word);
+    } else if (kernel == KERNEL_NARROW) {
+        narrow(call, walk);
+    } else if (kernel == KERNEL_COMBINE) {
+        combine(call, walk);
+    } else if (kernel == KERNEL_COPY) {
+        copy(call, walk);
+    } else if (kernel == KERNEL_COMPARE) {
+        compare(call, walk);
+    } else {
+        EACH_INDEX (i)
+            ((uint64_t *)call.out)[i] = call.word;
+    }
+}
+
+#define ON_WHOLE_GRID(name, kernel)                                                                \
+    KERNEL name(struct kernel_call call)                                                           \
+    {                                                                                              \
+        run_kernel(kernel, call, over_grid(call));                                                 \
+    }
+
+ON_WHOLE_GRID(pace_widen, KERNEL_WIDEN)
+ON_WHOLE_GRID(pace_accumulate, KERNEL_ACCUMULATE)
+ON_WHOLE_GRID(pace_narrow, KERNEL_NARROW)
+ON_WHOLE_GRID(pace_combine, KERNEL_COMBINE)
+ON_WHOLE_GRID(pace_fill, KERNEL_FILL)
+ON_WHOLE_GRID(pace_copy, KERNEL_COPY)
+ON_WHOLE_GRID(pace_compare, KERNEL_COMPARE)
+
+HELPER const struct kernel_item *item_with(struct kernel_call table, uint64_t piece)
+{
+    const struct kernel_item *items = (const struct kernel_item *)table.in;
+    uint64_t low = 0;
+    for (uint64_t high = table.count; high - low > 1;) {
+        uint64_t middle = (low + high) / 2;
+        if (items[middle].first_piece <= piece)
+            low = middle;
+        else
+            high = middle;
+    }
+    return &items[low];
+}
+
+KERNEL pace_table(struct kernel_call table)
+{
+    for (uint64_t piece = blockIdx.x; piece < table.word; piece += gridDim.x) {
+        const struct kernel_item *item = item_with(table, piece);
+        struct kernel_call call = item->call;
+        uint64_t begin = (piece - item->first_piece) * PIECE_ELEMENTS;
+        uint64_t end = begin + PIECE_ELEMENTS < call.count ? begin + PIECE_ELEMENTS : call.count;
+        struct walk walk = {begin + threadIdx.x, end, blockDim.x};
+        if (item->kernel == KERNEL_COMPARE || call.mark == NULL || *call.mark == call.stamp)
+            run_kernel(item->kernel, call, walk);
+    }
 }

@@ -18,7 +18,13 @@
     /* out += in, both of the wide type `dtype`. Integers take the maximum. */                     \
     X(KERNEL_COMBINE, pace_combine)                                                                \
     /* out = word, in elements of 8 bytes. */                                                      \
-    X(KERNEL_FILL, pace_fill)
+    X(KERNEL_FILL, pace_fill)                                                                      \
+    /* out = in, both of `dtype`. */                                                               \
+    X(KERNEL_COPY, pace_copy)                                                                      \
+    /* *mark = stamp, if `out` and `in` differ in any bit. Both are of `dtype`, and only read. */  \
+    X(KERNEL_COMPARE, pace_compare)                                                                \
+    /* Runs the `count` kernel_items at `in`, which have `word` pieces together. */                \
+    X(KERNEL_TABLE, pace_table)
 
 #define KERNEL_CONSTANT(constant, name) constant,
 enum kernel { KERNELS(KERNEL_CONSTANT) KERNEL_COUNT };
@@ -32,6 +38,19 @@ struct kernel_call {
     uint64_t word;
     /* For the first two: is lowered to `word` if `in` has an infinity or a NaN. */
     unsigned long long *not_finite;
+    /* In a table, any other kernel with a mark runs only if that holds the stamp. */
+    uint64_t *mark;
+    uint64_t stamp;
+};
+
+/* A table's kernels are cut into pieces of this many elements, which the blocks share out. */
+enum { PIECE_ELEMENTS = 8192 };
+
+/* The kernels of one table run in any order, and at once. None is empty. */
+struct kernel_item {
+    struct kernel_call call;
+    enum kernel kernel;
+    uint64_t first_piece;
 };
 
 #endif

@@ -101,7 +101,7 @@ install_wheel() {
     [[ -d build/frameworks ]] || quietly "${UV[@]}" venv --python build/venv build/frameworks
     wheel=$(echo build/dist/*.whl)
     quietly "${UV[@]}" pip install --python build/frameworks --reinstall-package paceline \
-        "${wheel}[torch,paddle]" transformers datasets tensorboard \
+        "${wheel}[torch,paddle]" torchvision transformers peft datasets tensorboard \
         --requirements tests/requirements.txt
     # Without its bytecode, each worker would compile PyTorch again.
     unset PYTHONDONTWRITEBYTECODE

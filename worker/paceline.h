@@ -95,7 +95,10 @@ typedef struct pace_options {
     uint32_t wait_ms; /* If not 0, waits return PACE_AGAIN after this long, or on a signal. */
     uint64_t shards;  /* In the place of `samples`: the data is a stream in this many shards. */
     bool every_rank;  /* With `stream`: each step waits for every rank that has more batches. */
-    uint8_t reserved[7];
+    /* With a `micro_batch` of 0, and without --exact: slots are fine, and a batch has as many of
+     * them as a worker had at the job's first start. It may have `batch_size` samples. */
+    bool merge_slots;
+    uint8_t reserved[6];
 } pace_options;
 #define PACE_OPTIONS_INIT                                                                          \
     {                                                                                              \
@@ -122,6 +125,9 @@ uint64_t pace_job_total_steps(const pace_job *job);
 
 /* The slots of a step. Each reader of a sharded stream has one. */
 uint32_t pace_job_slots(const pace_job *job);
+
+/* Whether `merge_slots` has taken effect. */
+bool pace_job_merges_slots(const pace_job *job);
 
 typedef enum pace_topic {
     PACE_SETTING,  /* Such as a layer's class, or the optimizer's initial rate. */
@@ -301,7 +307,8 @@ typedef struct pace_batch {
     uint64_t seed; /* For its random choices. The same whoever computes it. */
     uint32_t first_slot, end_slot; /* This worker has the slots from the one up to the other. */
     bool sends_early;              /* What is added to this slot can leave before it ends. */
-    uint8_t reserved[7];
+    uint8_t reserved[3];
+    uint32_t slots;  /* It has this many, from `slot` on. That is 1 without `merge_slots`. */
     uint64_t epoch;  /* The step's, but for a batch that an async checkpoint had left unfinished. */
     uint64_t offset; /* In a sharded stream: the samples that its reader has had in the epoch. */
 } pace_batch;
@@ -331,7 +338,7 @@ typedef struct pace_result {
  * stopped. */
 pace_status pace_next_step(pace_job *job, pace_step *step);
 
-/* Gives this worker's next slot: more come if a peer fails, and none while it is catching up.
+/* Gives this worker's next batch: more come if a peer fails, and none while it is catching up.
  * After the last it waits for the step's result, and returns PACE_END. */
 pace_status pace_next_batch(pace_job *job, pace_batch *batch);
 
@@ -339,6 +346,10 @@ pace_status pace_next_batch(pace_job *job, pace_batch *batch);
  * valid until the next such call. PACE_END if there is no such slot, or it is empty, or if a
  * sharded stream has yet to show that it has the step. */
 pace_status pace_peek_batch(pace_job *job, uint64_t step, uint32_t slot, pace_batch *batch);
+
+/* The same for the batch that would begin with that slot, if this worker kept the slots that it has
+ * now. Call it in the inner loop. */
+pace_status pace_peek_pass(pace_job *job, uint64_t step, uint32_t slot, pace_batch *batch);
 
 /* States the batch's mean loss and its weight, usually its count. Call it before adding. In a
  * further call the loss adds up and the weight, which must be the same, counts once. With a weight
@@ -390,6 +401,52 @@ pace_status pace_job_withhold(pace_job *job);
  * until that is in a checkpoint. If the last result has been applied, say so first, with
  * pace_job_leave(). */
 pace_status pace_job_depart(pace_job *job);
+
+/* ---- Tables: many tensors in one call ----
+ *
+ * On a GPU each of these takes a fixed number of launches, and the host waits for none. */
+
+typedef struct pace_table {
+    size_t size;
+    const uint32_t *segments; /* Dense ones, in rising order. */
+    void *const *data;        /* For each. All are in the host's memory, or all in the GPU's. */
+    uint64_t count;
+} pace_table;
+#define PACE_TABLE_INIT                                                                            \
+    {                                                                                              \
+        .size = sizeof(pace_table)                                                                 \
+    }
+
+/* pace_backward() for a loss that is still being computed on the GPU. */
+pace_status pace_backward_on_gpu(pace_job *job, const double *loss, double weight);
+
+/* pace_add() for each whose `data` is not NULL. */
+pace_status pace_add_table(pace_job *job, const pace_table *table);
+
+/* pace_read() for each whose `data` is not NULL, and that some batch has added to. */
+pace_status pace_read_table(pace_job *job, const pace_table *table);
+
+/* Gives a checksum of each tensor on the host, or 0 for NULL. It shows whether a gradient has
+ * changed since it was added. */
+pace_status pace_table_checksums(pace_job *job, const pace_table *table, uint64_t *checksums);
+
+/* For buffers that a forward pass changes in place. The first copies their values, once a step has
+ * begun. At the end of each batch, the second adds those that differ from that copy, and the third
+ * puts the copy back. All take the same segments. */
+pace_status pace_buffers_keep(pace_job *job, const pace_table *table);
+pace_status pace_buffers_add_changes(pace_job *job, const pace_table *table);
+pace_status pace_buffers_restore(pace_job *job, const pace_table *table);
+
+typedef struct pace_buffer pace_buffer;
+
+/* After the inner loop, without a GPU: lends the memory in which batches are added up, which is
+ * idle until the next one. So the result can be read into it at no cost in memory. It has room for
+ * every dense segment, each rounded up to 64 bytes. While it is lent, the job takes other memory.
+ *
+ * pace_buffer_data() gives its address. pace_buffer_give_back() ends the loan and keeps that
+ * address mapped, since it is likely to be lent again. pace_buffer_free() ends both. */
+pace_status pace_job_lend(pace_job *job, pace_buffer **buffer);
+void pace_buffer_give_back(pace_buffer *buffer);
 
 /* ---- A worker's own stream ---- */
 
@@ -593,7 +650,6 @@ pace_status pace_map_get(pace_job *job, uint32_t index, const void **data, size_
  * Different groups may be used from different threads, and a task from any. */
 
 typedef struct pace_group pace_group;
-typedef struct pace_buffer pace_buffer;
 typedef struct pace_task pace_task;
 
 /* A mean is for floats, and the last three for integers and booleans. */

@@ -223,9 +223,10 @@ static void write_manifests(struct broker *broker)
         struct share_file file = copy->file;
         const struct hello *hello = &broker->supervision.admitted_hello->hello;
         const struct heartbeat_reply *reply = broker->last_reply;
-        struct manifest_info info = {STORAGE_NODE,   {copy->id.save, &file, 1}, hello->spec,
-                                     reply->threads, reply->resumed_from,       hello->description,
-                                     reply->origin};
+        struct manifest_info info = {STORAGE_NODE,        {copy->id.save, &file, 1},
+                                     hello->spec,         reply->threads,
+                                     reply->resumed_from, hello->description,
+                                     reply->origin,       .passes = broker->plan->passes};
         if (broker->stop_is_final && copy->id.save.state.step + 1 >= broker->stop_at)
             info.early_end = (struct early_end){ENDED_BY_STOP, copy->id.save.state.step};
         storage_pass_on(broker, &(struct message){MSG_WRITE_MANIFEST, .manifest_info = info});

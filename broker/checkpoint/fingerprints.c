@@ -153,12 +153,13 @@ void fingerprints_on_not_finite(struct broker *broker, struct worker *worker,
     if (gradient->count > 1)
         strbuf_set(&so_far, " (%" PRIu64 " such slots there so far)", gradient->count);
     worker->session.saves.suspect_step = gradient->where.step + 1;
+    struct passes passes = broker->plan == NULL ? (struct passes){0} : broker->plan->passes;
     struct node_event *node_event = broker_add_event(
         broker, EVENT_GRADIENT_NOT_FINITE, worker,
-        "slot %u of step %" PRIu64 " gave a NaN or an infinity for %s, on %s%s; it holds %s",
-        gradient->where.slot, gradient->where.step, spec->segments[gradient->segment].name,
-        worker->name, so_far.text,
-        sampler_describe(spec, gradient->where.step, gradient->where.slot).text);
+        "%s of step %" PRIu64 " gave a NaN or an infinity for %s, on %s%s; it holds %s",
+        sampler_name_pass(gradient->where.slots).text, gradient->where.step,
+        spec->segments[gradient->segment].name, worker->name, so_far.text,
+        sampler_describe(spec, passes, gradient->where.step, gradient->where.slots).text);
     if (node_event != NULL)
         node_event->blamed = gradient->where;
 }

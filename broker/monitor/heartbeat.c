@@ -52,7 +52,7 @@ struct liveness heartbeat_liveness(const struct broker *broker, const struct wor
         .quiet_ms = liveness_quiet_ms(broker, session),
         .done_ms = broker->now_ms - pace->done_at_ms,
         .pace_ms = pace_ms,
-        .slot_us = pace_usual_slot_us(pace),
+        .slot_ns = pace_usual_slot_ns(pace),
     };
 }
 

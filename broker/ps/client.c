@@ -200,7 +200,8 @@ static void give_lease(struct broker *broker, struct worker *worker)
 {
     struct ps_client *ps_client = &worker->session.ps_client;
     broker_tell(broker, worker, CHANNEL_JOB,
-                &(struct message){MSG_LEASE, .lease = {ps_client->serial, ps_client->batch}});
+                &(struct message){MSG_LEASE, .lease = {ps_client->serial, ps_client->batch,
+                                                       broker->plan->passes}});
     end_request(ps_client, PS_CLIENT_WORKING);
     ps_client->missed_verdict = false;
     ps_client->since_ms = broker->now_ms;

@@ -56,19 +56,19 @@ void pace_on_delivery(struct broker *broker, struct worker *worker)
 void pace_on_progress(struct worker *worker)
 {
     struct pace *pace = &worker->session.sync.pace;
-    if (worker->session.progress.slot_us > 0)
-        pace->slot_us[pace->timed_steps++ % SLOT_TIMES] = worker->session.progress.slot_us;
+    if (worker->session.progress.slot_ns > 0)
+        pace->slot_ns[pace->timed_steps++ % SLOT_TIMES] = worker->session.progress.slot_ns;
 }
 
-uint64_t pace_usual_slot_us(const struct pace *pace)
+uint64_t pace_usual_slot_ns(const struct pace *pace)
 {
     uint64_t median = NEVER;
     for (int i = 0; i < SLOT_TIMES; i++) {
         int not_longer = 0;
         for (int k = 0; k < SLOT_TIMES; k++)
-            not_longer += pace->slot_us[k] <= pace->slot_us[i];
+            not_longer += pace->slot_ns[k] <= pace->slot_ns[i];
         if (not_longer > SLOT_TIMES / 2)
-            median = min_u64(median, pace->slot_us[i]);
+            median = min_u64(median, pace->slot_ns[i]);
     }
     return pace->timed_steps < SLOT_TIMES ? 0 : median;
 }

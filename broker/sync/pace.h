@@ -14,7 +14,7 @@ void pace_on_progress(struct worker *worker);
 
 /* Returns the median time of a slot, which ignores an occasional pause. 0 until there are enough
  * steps. */
-uint64_t pace_usual_slot_us(const struct pace *pace);
+uint64_t pace_usual_slot_ns(const struct pace *pace);
 
 void pace_on_lost_slots(const struct broker *broker, struct backoff *backoff);
 void pace_on_plan(const struct broker *broker, struct worker *worker);

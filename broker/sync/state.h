@@ -10,7 +10,7 @@ enum { SLOT_TIMES = 7 };
 struct pace {
     uint64_t assigned_at_ms, done_at_ms, pace_ms;
     struct assign done; /* The assignment that it last delivered in full, at `done_at_ms`. */
-    uint64_t slot_us[SLOT_TIMES]; /* A ring of the time per slot in its latest steps. */
+    uint64_t slot_ns[SLOT_TIMES]; /* A ring of the time per slot in its latest steps. */
     uint64_t timed_steps;
 };
 

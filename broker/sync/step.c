@@ -36,6 +36,7 @@ void step_assign(struct broker *broker, struct worker *worker)
         session->sync.assigned.nccl_comm = nccl_step_choose(broker, session->replica.holds.step);
     session->sync.assigned.donates = broker->now_ms < session->replica.warm_by_ms;
     session->sync.assigned.accepts_changes = plan->accepts_changes;
+    session->sync.assigned.passes = plan->passes;
     if (broker->sync.comm != NULL && !session->hello->hello.on_gpu)
         session->sync.assigned.early_size = comm_early_size(broker->sync.comm);
     session->sync.delivered = session->sync.nccl_rank.ready_slots = 0;

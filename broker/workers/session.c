@@ -111,8 +111,10 @@ static struct position read_progress_word(const struct message *hello)
         return (struct position){0};
     const struct progress_word *progress_word = (const void *)span_bytes(hello->data);
     bool in_step = progress_word->in_step != 0;
-    return (struct position){in_step, in_step && progress_word->in_slot != 0, progress_word->step,
-                             progress_word->slot};
+    return (struct position){in_step,
+                             in_step && progress_word->in_slot != 0,
+                             progress_word->step,
+                             {progress_word->first_slot, progress_word->end_slot}};
 }
 
 static struct state_version own_state(const struct worker *worker)

@@ -49,6 +49,7 @@ struct manifest {
     struct description description;
     struct origin origin;
     struct early_end early_end;
+    struct passes passes;
     uint64_t flat_size; /* Not stored. */
 };
 

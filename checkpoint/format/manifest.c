@@ -28,7 +28,7 @@ SCHEMA(manifest, PLAIN(format, "format"), PLAIN(version, "version"), STRUCT(id, 
        STRUCT(job, spec, "job"), PLAIN(threads, "threads"), LIST(shares, manifest_share, "shares"),
        STRUCT(state, tree, "state"), PLAIN(resumed_from, "resumed_from"),
        STRUCT(description, description, "description"), STRUCT(origin, origin, "origin"),
-       STRUCT(early_end, early_end, "early_end"));
+       STRUCT(early_end, early_end, "early_end"), STRUCT(passes, passes, "passes"));
 #undef SELF
 
 static json_t *describe(const struct manifest *manifest)
@@ -73,7 +73,8 @@ bool manifest_write(struct disk *disk, const char *folder,
                                 manifest_info->resumed_from,
                                 manifest_info->description,
                                 manifest_info->origin,
-                                manifest_info->early_end};
+                                manifest_info->early_end,
+                                manifest_info->passes};
     /* A resume may change the number of steps, so the description has it. */
     manifest.job.total_steps = 0;
     char *text = json_into_text(describe(&manifest), JSON_INDENT(1));

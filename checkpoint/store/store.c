@@ -280,7 +280,8 @@ static void send_manifest(struct store *store, struct save_id id, struct arena *
                 store->kind,           {manifest.id, files, manifest.shares_count},
                 manifest.job,          manifest.threads,
                 manifest.resumed_from, manifest.description,
-                manifest.origin,       manifest.early_end};
+                manifest.origin,       manifest.early_end,
+                manifest.passes};
             send_to_broker(store, &(struct message){MSG_MANIFEST, .manifest = info});
             return;
         }

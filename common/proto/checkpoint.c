@@ -50,7 +50,7 @@ SCHEMA(keep, LIST(saves, save_id), HEX(run_id), LIST(previous_runs, id),
 #define SELF struct manifest_info
 SCHEMA(manifest_info, ENUM(storage, storage_kind_names), STRUCT(checkpoint, checkpoint),
        STRUCT(spec, spec), PLAIN(threads), PLAIN(resumed_from), STRUCT(description, description),
-       STRUCT(origin, origin), STRUCT(early_end, early_end));
+       STRUCT(origin, origin), STRUCT(early_end, early_end), STRUCT(passes, passes));
 #undef SELF
 #define SELF struct shared_dir_mark
 SCHEMA(shared_dir_mark, PLAIN(path), HEX(token), HEX(node), PLAIN(remove));

@@ -6,6 +6,7 @@
 
 #include "common/proto/description.h"
 #include "common/proto/lineage.h"
+#include "common/tensor/passes.h"
 #include "common/tensor/spec.h"
 
 /* Each start of a cluster draws a run id, whose upper half stays the same for the job's life. So
@@ -198,6 +199,7 @@ struct manifest_info {
     struct description description;
     struct origin origin;
     struct early_end early_end;
+    struct passes passes;
 };
 
 /* To test that the shared dir is really shared, each node leaves a mark file there and looks for

@@ -57,7 +57,7 @@ SCHEMA(region, PLAIN(size), ENUM(dtype, dtype_names), ENUM(op, reduce_op_names))
 SCHEMA(table, LIST(regions, region), PLAIN(has_rows), PLAIN(bf16_bytes));
 #undef SELF
 #define SELF struct progress
-SCHEMA(progress, STRUCT(state, state_version), MEASURE(loss), MEASURE(lr), PLAIN(slot_us),
+SCHEMA(progress, STRUCT(state, state_version), MEASURE(loss), MEASURE(lr), PLAIN(slot_ns),
        PLAIN(cold), PLAIN(epoch), PLAIN(seeks));
 #undef SELF
 #define SELF struct ranking
@@ -80,12 +80,12 @@ SCHEMA(rank_table, PLAIN(generation), PLAIN(world_size), PLAIN(master_port),
 SCHEMA(group_wait, PLAIN(operation), PLAIN(awaited), PLAIN(ms));
 #undef SELF
 #define SELF struct position
-SCHEMA(position, PLAIN(in_step), PLAIN(in_slot), PLAIN(step), PLAIN(slot));
+SCHEMA(position, PLAIN(in_step), PLAIN(in_slot), PLAIN(step), STRUCT(slots, range));
 #undef SELF
 #define SELF struct liveness
 SCHEMA(liveness, PLAIN(away), PLAIN(resting), PLAIN(retiring), PLAIN(departing), PLAIN(dry),
        PLAIN(awaited), PLAIN(has_grace), PLAIN(reducing), PLAIN(quiet_ms), PLAIN(done_ms),
-       PLAIN(pace_ms), PLAIN(slot_us));
+       PLAIN(pace_ms), PLAIN(slot_ns));
 #undef SELF
 #define SELF struct silent_peer
 SCHEMA(silent_peer, HEX(incarnation), PLAIN(silent_ms));
@@ -167,7 +167,7 @@ SCHEMA(plan, PLAIN(number), STRUCT(base, state_version), STRUCT(lineage, lineage
        PLAIN(slots), PLAIN(shares), PLAIN(exact), PLAIN(stopping), PLAIN(accepts_changes),
        PLAIN(asked_stop_at), PLAIN(stop_is_final), STRUCT(table, table), LIST(nodes, plan_node),
        ENUM(outcome, job_state_names), PLAIN(reason), STRUCT(servers_plan, servers_plan),
-       STRUCT(recheck, recheck), PLAIN(holders));
+       STRUCT(recheck, recheck), PLAIN(holders), STRUCT(passes, passes));
 #undef SELF
 
 bool node_name_is_valid(const char *name)

@@ -91,7 +91,7 @@ static inline bool same_folder(uint64_t incarnation, uint64_t other)
 struct progress {
     struct state_version state;
     double loss, lr;
-    uint64_t slot_us; /* The mean time of its slots in the last step, or 0. */
+    uint64_t slot_ns; /* The mean time for a slot in the last step, or 0. */
     bool cold; /* Its buffer for a copy of the state is not prefaulted, so a copy would be slow. */
     uint64_t epoch; /* Of a sharded stream. */
     bool seeks;     /* After a restart, its own stream would go on from its position. */
@@ -153,7 +153,7 @@ struct group_wait {
 struct position {
     bool in_step, in_slot;
     uint64_t step;
-    uint32_t slot;
+    struct range slots; /* Of its pass. */
 };
 
 /* Something that happened on a node. Heartbeats repeat it until it is acknowledged. */
@@ -181,7 +181,7 @@ struct liveness {
     uint64_t quiet_ms; /* How long it has had work to do and sent nothing. */
     uint64_t done_ms;  /* How long it has been since it was last awaited. */
     uint64_t pace_ms;  /* How long it has lately taken to deliver. 0 until it has. */
-    uint64_t slot_us;  /* How long a slot has lately taken it. 0 until that is known. */
+    uint64_t slot_ns;  /* How long a slot has lately taken it. 0 until that is known. */
 };
 
 /* An error of a worker's own, in its first start and before it had done a step. */
@@ -411,6 +411,7 @@ struct plan {
     struct servers_plan servers_plan;
     struct recheck recheck;
     uint32_t holders; /* The number of workers with slots. */
+    struct passes passes;
 };
 
 static inline bool plan_has_servers(const struct plan *plan)

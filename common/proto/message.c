@@ -34,7 +34,7 @@ SCHEMA(acceptance, HEX(digest), HEX(coordinator));
 #define SELF struct assign
 SCHEMA(assign, STRUCT(state, state_version), PLAIN(plan), STRUCT(slots, range), PLAIN(exact),
        PLAIN(leader), PLAIN(shares), PLAIN(stopping), PLAIN(nccl_comm), PLAIN(early_size),
-       PLAIN(donates), PLAIN(accepts_changes));
+       PLAIN(donates), PLAIN(accepts_changes), STRUCT(passes, passes));
 #undef SELF
 #define SELF struct stop
 SCHEMA(stop, PLAIN(at), PLAIN(final));

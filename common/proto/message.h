@@ -11,7 +11,7 @@
 #include "common/util/codec.h"
 
 /* Processes of different versions refuse each other. */
-enum { WIRE_VERSION = 2 };
+enum { WIRE_VERSION = 3 };
 
 /* The most that an encoded message may have. */
 #define MAX_MESSAGE (16 * MIB)
@@ -47,7 +47,7 @@ enum channel_role { CHANNEL_JOB, CHANNEL_GROUP, CHANNEL_ROLES };
  * costs no message, and the broker reads it when the worker has died. */
 struct progress_word {
     _Atomic uint8_t in_step, in_slot;
-    _Atomic uint32_t slot;
+    _Atomic uint32_t first_slot, end_slot;
     _Atomic uint64_t step;
 };
 
@@ -91,6 +91,7 @@ struct assign {
     uint64_t early_size;  /* How many bytes are worth an EARLY_SEND, or 0 if none is wanted. */
     bool donates;         /* The worker will soon be asked for a copy of its state. */
     bool accepts_changes; /* As in the plan. */
+    struct passes passes;
 };
 
 struct stop {

@@ -47,7 +47,7 @@ SCHEMA(want, PLAIN(serial), PLAIN(idle), PLAIN(beyond_end));
 SCHEMA(push, PLAIN(serial), STRUCT(update, update), PLAIN(loss), PLAIN(lr), PLAIN(epoch));
 #undef SELF
 #define SELF struct step_lease
-SCHEMA(step_lease, PLAIN(serial), PLAIN(batch));
+SCHEMA(step_lease, PLAIN(serial), PLAIN(batch), STRUCT(passes, passes));
 #undef SELF
 #define SELF struct push_verdict
 SCHEMA(push_verdict, PLAIN(serial), PLAIN(counted), PLAIN(staleness));

@@ -164,6 +164,7 @@ struct push {
 
 struct step_lease {
     uint64_t serial, batch;
+    struct passes passes;
 };
 
 struct push_verdict {

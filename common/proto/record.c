@@ -14,5 +14,5 @@ SCHEMA(record, PLAIN(revision, "revision"), HEX(job_id, "epoch"), HEX(run_id, "s
        LIST(members, member, "members"), PLAIN(threads, "threads"), PLAIN(first_map, "first_map"),
        STRUCT(last_evicted_map, map_key, "forgotten_map"), STRUCT(status, status, "status"),
        STRUCT(description, description, "description"), STRUCT(origin, origin, "origin"),
-       STRUCT(early_end, early_end, "early_end"));
+       STRUCT(early_end, early_end, "early_end"), STRUCT(passes, passes, "passes"));
 #undef SELF

@@ -41,6 +41,7 @@ struct record {
     struct description description;
     struct origin origin;
     struct early_end early_end;
+    struct passes passes;
 };
 
 extern const struct schema record_schema;

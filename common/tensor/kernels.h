@@ -107,6 +107,8 @@ struct kernels {
     void (*from_bf16)(void *out, const void *in, size_t count);
     gauge_fn *gauge; /* For float32. */
     scan_fn *scan;
+    /* Changes with the values and their order, but is no hash: it keeps up with the memory. */
+    uint64_t (*checksum)(const void *in, size_t size);
     update_fn *update[UPDATE_KERNELS][DTYPE_F64 + 1];
 };
 

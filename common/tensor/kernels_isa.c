@@ -59,6 +59,30 @@ static void f16_store(u16 *out, const float *in, size_t count)
         out[i] = f16_from_float(in[i]);
 }
 
+enum { CHECKSUM_LANES = 16 };
+
+/* Fletcher's two sums, in each lane. */
+static uint64_t checksum(const void *in, size_t size)
+{
+    uint64_t sums[CHECKSUM_LANES] = {0};
+    uint64_t running[CHECKSUM_LANES] = {0};
+    uint64_t result = 0;
+    size_t at = 0;
+    for (; at + sizeof sums <= size; at += sizeof sums) {
+        for (size_t lane = 0; lane < CHECKSUM_LANES; lane++) {
+            uint64_t word = ((const u64 *)((const u8 *)in + at))[lane];
+            /* Signs are the top bits, and two of those would cancel. */
+            sums[lane] += word ^ word >> 47;
+            running[lane] += sums[lane];
+        }
+    }
+    for (size_t lane = 0; lane < CHECKSUM_LANES; lane++)
+        result = (result * 0x9E3779B97F4A7C15U + sums[lane]) * 0x9E3779B97F4A7C15U + running[lane];
+    for (; at < size; at++)
+        result = result * 0x9E3779B97F4A7C15U + ((const u8 *)in)[at];
+    return result;
+}
+
 enum { GAUGE_LANES = 32 };
 
 /* Nothing is multiplied, which would be slow for the denormal numbers in an optimizer's moments. */
@@ -332,6 +356,7 @@ const struct kernels KERNEL_SET = {
     .from_bf16 = bf16_load,
     .gauge = f32_gauge,
     .scan = scan_pages,
+    .checksum = checksum,
     .update = {[UPDATE_SGD] = {f32_sgd, f64_sgd},
                [UPDATE_MOMENTUM] = {f32_momentum, f64_momentum},
                [UPDATE_ADAM] = {f32_adam, f64_adam},

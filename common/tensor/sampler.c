@@ -40,44 +40,80 @@ static uint64_t step_position(const struct spec *spec, uint64_t step)
     return step % spec_steps_per_epoch(spec) * spec->batch_size;
 }
 
-uint32_t sampler_count(const struct spec *spec, uint64_t step, uint32_t slot)
+/* The samples of a step that come before a slot. */
+static uint32_t samples_before(const struct spec *spec, struct passes passes, uint64_t step,
+                               uint32_t slot)
 {
     if (spec->stream)
         return 0;
     uint32_t slots = spec_slots(spec);
     /* Readers that take alike also end together. */
     if (spec->shards > 0)
-        return slot >= slots ? 0 : spec->batch_size / slots + (slot < spec->batch_size % slots);
+        return slot >= slots ? spec->batch_size
+                             : spec->batch_size / slots * slot +
+                                   (uint32_t)min_u64(slot, spec->batch_size % slots);
     uint64_t in_step = min_u64(spec->batch_size, spec->samples - step_position(spec, step));
-    uint64_t before = (uint64_t)slot * spec->micro_batch;
-    return before >= in_step ? 0 : (uint32_t)min_u64(spec->micro_batch, in_step - before);
+    uint64_t before = min_u64((uint64_t)slot * spec->micro_batch, in_step);
+    /* A pass that would have only the epoch's last sample takes the one before it too. */
+    bool takes_one_more = passes_avoid_single(passes) && in_step < spec->batch_size && before > 0 &&
+                          before + 1 == in_step;
+    return (uint32_t)(before - takes_one_more);
 }
 
-static void fill_first(const struct spec *spec, uint64_t step, uint32_t slot, uint32_t count,
-                       uint64_t *indices)
+uint32_t sampler_pass_count(const struct spec *spec, struct passes passes, uint64_t step,
+                            struct range slots)
+{
+    if (range_length(slots) == 0)
+        return 0;
+    return samples_before(spec, passes, step, slots.end) -
+           samples_before(spec, passes, step, slots.begin);
+}
+
+uint32_t sampler_count(const struct spec *spec, uint64_t step, uint32_t slot)
+{
+    return sampler_pass_count(spec, (struct passes){0}, step, (struct range){slot, slot + 1});
+}
+
+static void fill_from(const struct spec *spec, uint64_t step, uint32_t before, uint32_t count,
+                      uint64_t *indices)
 {
     uint64_t key = mix(spec->seed, FOR_ORDER, step / spec_steps_per_epoch(spec), 0);
-    uint64_t first = step_position(spec, step) + (uint64_t)slot * spec->micro_batch;
+    uint64_t first = step_position(spec, step) + before;
     for (uint32_t i = 0; i < count; i++)
         indices[i] = spec->shuffle ? permute(key, spec->samples, first + i) : first + i;
 }
 
-void sampler_fill(const struct spec *spec, uint64_t step, uint32_t slot, uint64_t *indices)
+void sampler_fill(const struct spec *spec, struct passes passes, uint64_t step, struct range slots,
+                  uint64_t *indices)
 {
-    fill_first(spec, step, slot, sampler_count(spec, step, slot), indices);
+    fill_from(spec, step, samples_before(spec, passes, step, slots.begin),
+              sampler_pass_count(spec, passes, step, slots), indices);
 }
 
-struct strbuf sampler_describe(const struct spec *spec, uint64_t step, uint32_t slot)
+struct strbuf sampler_name_pass(struct range slots)
+{
+    struct strbuf name;
+    if (range_length(slots) > 1)
+        strbuf_set(&name, "the pass of slots %u to %u", slots.begin, slots.end - 1);
+    else
+        strbuf_set(&name, "slot %u", slots.begin);
+    return name;
+}
+
+struct strbuf sampler_describe(const struct spec *spec, struct passes passes, uint64_t step,
+                               struct range slots)
 {
     uint64_t indices[MOST_DESCRIBED];
-    uint32_t count = sampler_count(spec, step, slot);
+    uint32_t count = sampler_pass_count(spec, passes, step, slots);
     uint32_t shown = (uint32_t)min_u64(count, MOST_DESCRIBED);
     struct strbuf list = {"a batch of its own"};
-    if (spec->shards > 0)
-        strbuf_set(&list, "a batch of the stream's reader %u", slot);
+    if (spec->shards > 0 && range_length(slots) > 1)
+        strbuf_set(&list, "a batch of the stream's readers %u to %u", slots.begin, slots.end - 1);
+    else if (spec->shards > 0)
+        strbuf_set(&list, "a batch of the stream's reader %u", slots.begin);
     if (!spec_is_indexable(spec))
         return list;
-    fill_first(spec, step, slot, shown, indices);
+    fill_from(spec, step, samples_before(spec, passes, step, slots.begin), shown, indices);
     strbuf_set(&list, "sample%s", plural(count));
     for (uint32_t i = 0; i < shown; i++)
         strbuf_set(&list, "%s%s %" PRIu64, list.text, i > 0 ? "," : "", indices[i]);

@@ -1,20 +1,30 @@
-/* sampler.h: which samples a slot holds. A pure function of the spec, the step and the slot.
+/* sampler.h: which samples a slot or a pass holds. These are pure functions.
  *
  * A resumed job must see the samples that it would have seen, so these values never change. */
 #ifndef PACE_COMMON_TENSOR_SAMPLER_H
 #define PACE_COMMON_TENSOR_SAMPLER_H
 
+#include "common/tensor/passes.h"
 #include "common/tensor/spec.h"
 
 /* 0 for a slot past the end of an epoch's short last step, and in a worker's own stream. In a
  * sharded stream it is what the slot takes until its reader ends. */
 uint32_t sampler_count(const struct spec *spec, uint64_t step, uint32_t slot);
 
-/* For indexable data. */
-void sampler_fill(const struct spec *spec, uint64_t step, uint32_t slot, uint64_t *indices);
+/* The same for the slots of one pass. */
+uint32_t sampler_pass_count(const struct spec *spec, struct passes passes, uint64_t step,
+                            struct range slots);
 
-/* As in "samples 7, 12, 3". Those of a large slot end in "and 80 more". */
-struct strbuf sampler_describe(const struct spec *spec, uint64_t step, uint32_t slot);
+/* For indexable data. */
+void sampler_fill(const struct spec *spec, struct passes passes, uint64_t step, struct range slots,
+                  uint64_t *indices);
+
+/* As in "slot 3" or "the pass of slots 0 to 31". */
+struct strbuf sampler_name_pass(struct range slots);
+
+/* As in "samples 7, 12, 3". Those of a large pass end in "and 80 more". */
+struct strbuf sampler_describe(const struct spec *spec, struct passes passes, uint64_t step,
+                               struct range slots);
 
 /* A reader's part of one shard: the samples `first`, `first + stride` and so on. */
 struct shard_part {

@@ -18,7 +18,8 @@ SCHEMA(spec, HEX(seed, "seed"), PLAIN(samples, "samples"), PLAIN(total_steps, "t
        PLAIN(batch_size, "batch_size"), PLAIN(micro_batch, "micro_batch"),
        PLAIN(shuffle, "shuffle"), PLAIN(drop_last, "drop_last"), PLAIN(stream, "stream"),
        PLAIN(async, "async"), PLAIN(shards, "shards"), PLAIN(epochs, "epochs"),
-       PLAIN(ranks, "ranks"), PLAIN(every_rank, "every_rank"), LIST(segments, segment, "segments"));
+       PLAIN(ranks, "ranks"), PLAIN(every_rank, "every_rank"), PLAIN(merges, "merges"),
+       LIST(segments, segment, "segments"));
 #undef SELF
 
 bool segment_check(const struct segment *segment, struct error *error)
@@ -279,6 +280,9 @@ bool spec_has_same_gradients(const struct spec *job, const struct spec *worker, 
 bool spec_matches(const struct spec *job, const struct spec *worker, struct error *error)
 {
     return spec_has_same_steps(job, worker, error) &&
+           (job->merges == worker->merges ||
+            FAIL(error, "it %s micro_batch, and the job %s", worker->merges ? "has no" : "gives a",
+                 job->merges ? "has none" : "has one")) &&
            same("micro_batch", job->micro_batch, worker->micro_batch, error) &&
            same("every_rank", job->every_rank, worker->every_rank, error) &&
            segments_match(is_variable, job, worker, error);

@@ -45,7 +45,8 @@ struct spec {
     uint64_t samples;
     uint64_t total_steps;
     uint32_t batch_size;
-    uint32_t micro_batch;
+    uint32_t micro_batch; /* The samples in a slot. */
+    bool merges;          /* One pass may compute several slots; see passes.h. */
     bool shuffle, drop_last;
     /* Each worker brings its own batches, so there are no samples. Its one batch of a step stands
      * for all the slots that it has. */
@@ -60,6 +61,9 @@ struct spec {
     struct segment *segments;
     uint32_t segments_count;
 };
+
+/* A step has this many slots if the program gives no micro_batch, and they cannot be fine. */
+enum { DEFAULT_SLOTS = 8 };
 
 /* Every step carries 8 bytes for each shard of a stream. */
 enum { MAX_STREAM_SHARDS = 1 << 20 };

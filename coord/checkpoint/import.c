@@ -348,8 +348,8 @@ void import_on_manifest(struct coord *coord, const struct manifest_info *manifes
         saves_equal(id, coord->import.matched) ||
         !description_check(&manifest->description, &error))
         return;
-    struct earlier_job earlier = {manifest->spec, manifest->description, manifest->origin,
-                                  manifest->early_end, id.state.step};
+    struct earlier_job earlier = {manifest->spec,      manifest->description, manifest->origin,
+                                  manifest->early_end, id.state.step,         manifest->passes};
     struct applicant applicant = {coord->job.record.spec, coord->job.record.description};
     earlier.spec.total_steps = manifest->description.steps;
     resume_on_manifest(coord, manifest);

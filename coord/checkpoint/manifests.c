@@ -13,7 +13,8 @@ static struct manifest_info describe(const struct coord *coord, const struct che
         record->threads,
         record->resumed_from,
         record->description,
-        record->origin};
+        record->origin,
+        .passes = record->passes};
     if (record->early_end.step == step)
         info.early_end = record->early_end;
     else if (coord->change.all_depart_at == step)

@@ -201,7 +201,7 @@ void differences_drop_allowed(struct differences *differences, const struct spec
         drop_topic(differences, TOPIC_SCHEDULE);
         drop_length(differences, was, now);
     }
-    if (was->micro_batch != now->micro_batch)
+    if (was->micro_batch != now->micro_batch || was->merges != now->merges)
         drop_micro_batch(differences, was, now);
 }
 

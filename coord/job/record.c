@@ -55,6 +55,12 @@ void record_set_early_end(struct coord *coord, struct early_end end)
     coord->job.record.early_end = end;
 }
 
+void record_set_passes(struct coord *coord, struct passes passes)
+{
+    coord->job.record.passes = passes;
+    record_revise(coord);
+}
+
 void record_settle_spec(struct coord *coord)
 {
     coord->job.spec_digest = codec_digest(&spec_schema, &coord->job.record.spec);

@@ -26,6 +26,7 @@ void record_set_origin(struct coord *coord, struct origin origin);
 
 /* Revises if that is news. */
 void record_set_early_end(struct coord *coord, struct early_end end);
+void record_set_passes(struct coord *coord, struct passes passes);
 
 /* Settles on the record's spec for this run, so that workers with it are admitted. Revises. */
 void record_settle_spec(struct coord *coord);

@@ -43,6 +43,8 @@ void restore_from_record(struct coord *coord, const struct record *record, const
         .early_end = record->early_end,
         .first_map = record->first_map,
         .last_evicted_map = record->last_evicted_map};
+    if (record->checkpoints_count > 0 || record->members_count > 0)
+        coord->job.record.passes = record->passes;
     remember_former(coord, record);
     coord->job.record.lineage.starts = coord->job.starts;
     EACH (start, &record->lineage, starts)
@@ -130,6 +132,8 @@ void restore_from_running_job(struct coord *coord, const struct running_job *job
         record->corrupt = job->keep.corrupt;
     if (job->threads != 0)
         record->threads = job->threads;
+    if (plan->passes.largest != 0)
+        record->passes = plan->passes;
     if (plan->base.plan != 0)
         take_lineage(coord, plan);
 }

@@ -72,7 +72,7 @@ bool resume_is_possible(const struct coord *coord, const struct earlier_job *ear
         return true;
     struct differences changes = find_changes(earlier, applicant);
     bool changes_bits = coord->options.exact && spec->micro_batch != earlier->spec.micro_batch &&
-                        earlier->step != earlier->origin.step;
+                        !earlier->spec.merges && earlier->step != earlier->origin.step;
     if (changes_bits)
         report_add(why_not, "micro_batch is %u, but the job's is %u, which matters with --exact%s",
                    spec->micro_batch, earlier->spec.micro_batch,
@@ -85,6 +85,19 @@ bool resume_is_possible(const struct coord *coord, const struct earlier_job *ear
                other_folders(coord));
     free(changes.items);
     return changes.items_count == 0 && !changes_bits;
+}
+
+/* A job that began with the default slots keeps them as its passes. */
+static struct passes passes_after(const struct earlier_job *earlier, const struct spec *spec)
+{
+    uint32_t was = earlier->spec.micro_batch;
+    if (!spec->merges || earlier->step == earlier->origin.step)
+        return (struct passes){0};
+    if (earlier->spec.merges)
+        return earlier->passes;
+    if (was != divide_up(spec->batch_size, DEFAULT_SLOTS))
+        return (struct passes){0};
+    return (struct passes){was / spec->micro_batch, true};
 }
 
 void resume_take_over(struct coord *coord, const struct earlier_job *earlier,
@@ -111,6 +124,7 @@ void resume_take_over(struct coord *coord, const struct earlier_job *earlier,
         marked.steps = length;
     record_set_early_end(coord, goes_on ? (struct early_end){NOT_ENDED} : earlier->early_end);
     record_set_origin(coord, earlier->origin);
+    record_set_passes(coord, passes_after(earlier, &applicant->spec));
     record_set_description(coord, &marked);
     free(marked.settings);
 }

@@ -16,6 +16,7 @@ struct earlier_job {
     struct origin origin;
     struct early_end early_end;
     uint64_t step; /* Of its newest checkpoint. */
+    struct passes passes;
 };
 
 /* Whether such workers are the same job, or may go on with it all the same. */

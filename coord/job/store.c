@@ -23,6 +23,7 @@ static void keep_former(struct coord *coord, struct record *record)
     record->threads = former->threads;
     if (coord->job.outcome == JOB_FAILED) {
         record->spec = former->spec;
+        record->passes = former->passes;
         record->description = former->description;
         record->early_end = former->early_end;
         record->resumed_from = former->resumed_from;

@@ -6,6 +6,7 @@
 #include "coord/checkpoint/copy_index.h"
 #include "coord/checkpoint/schedule.h"
 #include "coord/job/progress.h"
+#include "coord/job/record.h"
 #include "coord/job/resume.h"
 #include "coord/plan/candidates.h"
 #include "coord/plan/mode.h"
@@ -49,6 +50,17 @@ static uint64_t choose_stop(const struct coord *coord, struct recovery_point bas
     return stop_at;
 }
 
+/* In async mode one worker computes all of a step. */
+static void settle_passes(struct coord *coord, struct plan *plan)
+{
+    const struct spec *spec = &coord->job.record.spec;
+    uint32_t workers = spec->async ? 1 : plan->holders;
+    if (!spec->merges || plan->passes.largest != 0 || workers == 0)
+        return;
+    plan->passes = (struct passes){(uint32_t)divide_up(spec_slots(spec), workers)};
+    record_set_passes(coord, plan->passes);
+}
+
 void planner_fill(struct coord *coord, struct recovery_point base, struct plan *plan,
                   struct arena *arena)
 {
@@ -56,6 +68,7 @@ void planner_fill(struct coord *coord, struct recovery_point base, struct plan *
     plan->run_id = coord->job.record.run_id;
     plan->save_at = NEVER;
     plan->exact = coord->options.exact && !coord->job.record.spec.stream;
+    plan->passes = coord->job.record.passes;
     plan->stopping = coord->job.stopping;
     plan->accepts_changes = resume_accepts_changes(coord);
     plan->asked_stop_at = coord->job.stop_at;
@@ -69,6 +82,7 @@ void planner_fill(struct coord *coord, struct recovery_point base, struct plan *
         candidates_choose_leader(&candidates, false);
     if (!job_has_ended(coord->job.outcome) && coord->job.started) {
         bool save_lost = mode_of_job(coord)->fill_plan(coord, base, &candidates, plan, arena);
+        settle_passes(coord, plan);
         plan->stop_at = choose_stop(coord, base, plan);
         schedule_fill(coord, plan, save_lost);
     }

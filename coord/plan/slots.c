@@ -85,7 +85,7 @@ static void assign_slots(struct candidates *candidates, uint32_t holders, struct
     EACH (candidate, candidates, items)
         if (candidate->chosen)
             allotments[assigned++].slowness = candidate->slowness;
-    balance_assign(allotments, holders, plan->slots);
+    balance_assign(allotments, holders, plan->slots, plan->passes);
     plan->shares = (uint32_t)min_u64(holders, MAX_SHARES);
     assigned = 0;
     EACH (candidate, candidates, items) {
@@ -107,7 +107,8 @@ void slots_assign(struct coord *coord, struct candidates *candidates, struct pla
 {
     plan->slots = spec_slots(&coord->job.record.spec);
     order_reloads(coord, candidates);
-    plan->holders = choose_holders(candidates, plan->slots);
+    plan->holders =
+        choose_holders(candidates, (uint32_t)divide_up(plan->slots, passes_grain(plan->passes)));
     assign_slots(candidates, plan->holders, plan);
     bench_stragglers(coord, candidates);
 }

@@ -84,9 +84,12 @@ static bool take_first(struct coord *coord, const struct applicant *applicant)
         return false;
     if (newest == NULL) {
         record_set_description(coord, &applicant->description);
+        if (!applicant->spec.merges || applicant->spec.batch_size != record->spec.batch_size ||
+            applicant->spec.micro_batch != record->spec.micro_batch)
+            record_set_passes(coord, (struct passes){0});
     } else {
-        struct earlier_job earlier = {record->spec, record->description, record->origin,
-                                      record->early_end, newest->id.state.step};
+        struct earlier_job earlier = {record->spec,      record->description,   record->origin,
+                                      record->early_end, newest->id.state.step, record->passes};
         if (!resume_is_possible(coord, &earlier, applicant, &why_not)) {
             refuse_start(coord, "this start was refused, as it differs from the job in its folder",
                          &why_not);

@@ -26,41 +26,52 @@ uint16_t balance_slowness(const struct node *node, uint32_t index)
     return node->balance.now.measured[index] ? node->balance.now.percent[index] : USUAL_SLOWNESS;
 }
 
-static uint64_t slots_within(uint64_t time, uint16_t slowness)
+static uint64_t slots_within(uint64_t time, uint16_t slowness, uint32_t least)
 {
-    return max_u64(1, time / slowness);
+    return max_u64(least, time / slowness);
 }
 
-void balance_assign(struct allotment *allotments, uint32_t count, uint32_t slots)
+static void divide(struct allotment *allotments, uint32_t count, uint32_t slots, uint32_t least)
 {
     /* This searches for the longest time in which the workers cannot do all the slots. */
     uint64_t time = 0;
     for (uint64_t bit = (uint64_t)1 << 32; bit > 0; bit /= 2) {
         uint64_t done = 0;
         for (uint32_t i = 0; i < count; i++)
-            done += slots_within(time + bit, allotments[i].slowness);
+            done += slots_within(time + bit, allotments[i].slowness, least);
         time += done < slots ? bit : 0;
     }
     for (uint32_t i = 0; i < count; i++)
-        slots -= allotments[i].slots = (uint32_t)slots_within(time, allotments[i].slowness);
+        slots -= allotments[i].slots = (uint32_t)slots_within(time, allotments[i].slowness, least);
     for (uint32_t i = 0; i < count && slots > 0; i++) {
-        bool fits = slots_within(time + 1, allotments[i].slowness) > allotments[i].slots;
+        bool fits = slots_within(time + 1, allotments[i].slowness, least) > allotments[i].slots;
         allotments[i].slots += fits;
         slots -= fits;
     }
 }
 
+void balance_assign(struct allotment *allotments, uint32_t count, uint32_t slots,
+                    struct passes passes)
+{
+    uint32_t grain = passes_grain(passes);
+    bool has_pairs = passes_avoid_single(passes) && slots / 2 >= count;
+    divide(allotments, count, (uint32_t)divide_up(slots, grain), has_pairs ? 2 : 1);
+    for (uint32_t i = 0; i < count; i++)
+        slots -= allotments[i].slots =
+            (uint32_t)min_u64((uint64_t)allotments[i].slots * grain, slots);
+}
+
 struct holder {
     struct node *node;
     uint32_t index, slots;
-    uint64_t slot_us;
+    uint64_t slot_ns;
 };
 
 struct measurement {
     struct holder *holders;
     struct allotment *allotments; /* What each holder would get by the measured times. */
     uint32_t holders_count;
-    uint64_t step_us, middle_us;
+    uint64_t step_us, middle_ns;
 };
 
 static int by_value(const void *a, const void *b)
@@ -69,9 +80,9 @@ static int by_value(const void *a, const void *b)
            (*(const uint64_t *)a < *(const uint64_t *)b);
 }
 
-static uint16_t slowness_of(uint64_t slot_us, uint64_t middle_us)
+static uint16_t slowness_of(uint64_t slot_ns, uint64_t middle_ns)
 {
-    uint64_t percent = USUAL_SLOWNESS * slot_us / middle_us;
+    uint64_t percent = USUAL_SLOWNESS * slot_ns / middle_ns;
     bool alike = percent <= ALIKE && percent * ALIKE >= (uint64_t)USUAL_SLOWNESS * USUAL_SLOWNESS;
     return (uint16_t)(alike ? USUAL_SLOWNESS : min_u64(max_u64(percent, 1), UINT16_MAX));
 }
@@ -84,14 +95,14 @@ static bool measure(struct coord *coord, struct measurement *measured)
         const struct heartbeat *heartbeat = node->heartbeat;
         for (uint32_t i = 0; node_is_connected(node) && i < heartbeat->workers_count; i++) {
             const struct plan_worker *planned = planned_current_worker(coord, node, i);
-            uint64_t slot_us = min_u64(heartbeat->workers[i].liveness.slot_us, UINT32_MAX);
+            uint64_t slot_ns = min_u64(heartbeat->workers[i].liveness.slot_ns, MAX_BYTES);
             if (planned == NULL || range_length(planned->slots) == 0)
                 continue;
-            if (heartbeat->plan != plan->number || heartbeat->traffic.step_us == 0 || slot_us == 0)
+            if (heartbeat->plan != plan->number || heartbeat->traffic.step_us == 0 || slot_ns == 0)
                 return false;
             measured->step_us = max_u64(measured->step_us, heartbeat->traffic.step_us);
             *APPEND(measured, holders) =
-                (struct holder){node, i, range_length(planned->slots), slot_us};
+                (struct holder){node, i, range_length(planned->slots), slot_ns};
         }
     }
     uint32_t count = measured->holders_count;
@@ -99,15 +110,15 @@ static bool measure(struct coord *coord, struct measurement *measured)
         return false;
     uint64_t *times = xcalloc(count, sizeof *times);
     for (uint32_t i = 0; i < count; i++)
-        times[i] = measured->holders[i].slot_us;
+        times[i] = measured->holders[i].slot_ns;
     qsort(times, count, sizeof *times, by_value);
-    measured->middle_us = times[(count - 1) / 2];
+    measured->middle_ns = times[(count - 1) / 2];
     free(times);
     measured->allotments = xcalloc(count, sizeof *measured->allotments);
     for (uint32_t i = 0; i < count; i++)
         measured->allotments[i].slowness =
-            slowness_of(measured->holders[i].slot_us, measured->middle_us);
-    balance_assign(measured->allotments, count, plan->slots);
+            slowness_of(measured->holders[i].slot_ns, measured->middle_ns);
+    balance_assign(measured->allotments, count, plan->slots, plan->passes);
     return true;
 }
 
@@ -126,7 +137,8 @@ static const struct holder *find_overloaded(const struct measurement *measured)
         now = (uint64_t)holder->slots * allotment->slowness;
         last = holder;
     }
-    double gain_us = ((double)now - (double)then) / USUAL_SLOWNESS * (double)measured->middle_us;
+    double gain_us =
+        ((double)now - (double)then) / USUAL_SLOWNESS * (double)measured->middle_ns / 1000;
     return 100 * gain_us >= LEAST_GAIN * (double)measured->step_us ? last : NULL;
 }
 

@@ -17,9 +17,10 @@ struct allotment {
 
 uint16_t balance_slowness(const struct node *node, uint32_t index);
 
-/* Divides the slots so that the last worker is done soonest. Each gets at least one, and the first
- * get what is left over. */
-void balance_assign(struct allotment *allotments, uint32_t count, uint32_t slots);
+/* Divides the slots so that the last worker is done soonest. Each gets at least one, or two if
+ * a pass of one is to be avoided, and the first get what is left over. */
+void balance_assign(struct allotment *allotments, uint32_t count, uint32_t slots,
+                    struct passes passes);
 
 /* Measures the holders now and then, and asks for a new plan if slots should move. */
 void balance_advance(struct coord *coord);

@@ -26,14 +26,18 @@ static uint32_t count_failure(struct poison *poison, const struct node *node,
                               const struct node_event *node_event)
 {
     EACH (failures, poison, slots) {
-        if (failures->step != node_event->blamed.step || failures->slot != node_event->blamed.slot)
+        if (failures->step != node_event->blamed.step ||
+            !ranges_overlap(failures->slots, node_event->blamed.slots))
             continue;
+        /* Passes differ from plan to plan, and the shortest says most about the cause. */
+        if (range_length(node_event->blamed.slots) < range_length(failures->slots))
+            failures->slots = node_event->blamed.slots;
         failures->on_one_node &= same_folder(failures->node, node->incarnation);
         return ++failures->count;
     }
     if (poison->slots_count < MAX_SLOTS)
         *APPEND(poison, slots) = (struct failure_count){
-            node_event->blamed.step,         node_event->blamed.slot, 1, node->incarnation, true,
+            node_event->blamed.step,         node_event->blamed.slots, 1, node->incarnation, true,
             xformat("%s", node_event->error)};
     return 1;
 }
@@ -100,10 +104,12 @@ char *poison_describe(const struct coord *coord)
     const struct failure_count *failures = worst(coord);
     if (failures == NULL)
         return NULL;
-    return xformat("slot %u of step %" PRIu64
-                   " has failed %u time%s. It holds %s. The first error: %s",
-                   failures->slot, failures->step, failures->count, plural(failures->count),
-                   sampler_describe(&coord->job.record.spec, failures->step, failures->slot).text,
+    return xformat("%s of step %" PRIu64 " has failed %u time%s. It holds %s. The first error: %s",
+                   sampler_name_pass(failures->slots).text, failures->step, failures->count,
+                   plural(failures->count),
+                   sampler_describe(&coord->job.record.spec, coord->job.record.passes,
+                                    failures->step, failures->slots)
+                       .text,
                    failures->first_error);
 }
 

@@ -20,10 +20,10 @@ static const struct worker_heartbeat *find_common_error(const struct coord *coor
             if (error->digest == 0 || error->digest != first->startup_error.digest ||
                 worker->step > error->where.step || worker->commits > 0)
                 return NULL;
-            is_programs |=
-                !error->where.in_step ||
-                (worker != first &&
-                 (!error->where.in_slot || error->where.slot != first->startup_error.where.slot));
+            is_programs |= !error->where.in_step ||
+                           (worker != first && (!error->where.in_slot ||
+                                                !ranges_overlap(error->where.slots,
+                                                                first->startup_error.where.slots)));
         }
     }
     return is_programs ? first : NULL;

@@ -40,7 +40,8 @@ struct balance {
 /* The workers' own errors in one slot. */
 struct failure_count {
     uint64_t step;
-    uint32_t slot, count;
+    struct range slots;
+    uint32_t count;
     uint64_t node;    /* The incarnation on which the first was. */
     bool on_one_node; /* All were on that node. */
     char *first_error;

@@ -15,13 +15,15 @@ needs_cuda = pytest.mark.skipif(not (REAL_GPUS or DOUBLE.exists()), reason="buil
 APART = ["sh", "-c", 'NCCL_HOSTID=$PACELINE_WORKER exec "$@"', "sh"]
 
 Counters = namedtuple(
-    "Counters", "up down launches groups allreduces sends inits aborts device_waits ordinal"
+    "Counters",
+    "up down launches groups allreduces sends inits aborts device_waits ordinal copies waits "
+    "allocated",
 )
 
 
 def counters(lab, worker):
     """What the double has counted, over all of a worker's starts."""
-    return Counters(*struct.unpack("<10Q", (lab.folder / f"gpu-counters-{worker}").read_bytes()))
+    return Counters(*struct.unpack("<13Q", (lab.folder / f"gpu-counters-{worker}").read_bytes()))
 
 
 def path_with(folder):

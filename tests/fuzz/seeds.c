@@ -68,7 +68,7 @@ static void stage_rows(void)
     record_begin("rows", &layout);
     for (uint32_t first = 0; first < 3; first++) {
         for (uint32_t slot = first; slot < first + 2; slot++) {
-            accumulator_begin_slot(&accumulator, slot, &pool, &error);
+            accumulator_begin_pass(&accumulator, (struct range){slot, slot + 1}, &pool, &error);
             specimen_compute(&accumulator, slot);
         }
         struct contribution *contribution =

@@ -2,7 +2,7 @@
 #ifndef TEST_SPECIMEN_H
 #define TEST_SPECIMEN_H
 
-#include "worker/reduce/contribution.h"
+#include "worker/reduce/totals.h"
 #include "worker/state/state.h"
 
 extern const struct spec specimen_spec;

@@ -27,6 +27,9 @@ enum counter {
     COUNTER_ABORTS,
     COUNTER_DEVICE_WAITS,
     COUNTER_LAST_ORDINAL,
+    COUNTER_COPIES,
+    COUNTER_WAITS,     /* For an event that the host could not know to be over. */
+    COUNTER_ALLOCATED, /* Bytes, in all. */
     COUNTER_COUNT
 };
 

@@ -6,7 +6,7 @@
 
 #include "tests/gpu_double/bench.h"
 
-enum use { USE_READ, USE_WRITE };
+enum use { USE_READ, USE_WRITE, USE_ATOMIC };
 
 /* Memory that a task uses. */
 struct touch {

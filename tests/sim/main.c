@@ -115,7 +115,7 @@ static void choose_settings(struct sim *sim)
     sim->leave_percent = chance_percent(chance, 25) ? chance_in(chance, 1, 5) : 0;
     sim->map_every = chance_percent(chance, 25) ? chance_in(chance, 1, 12) : 0;
     if (sim->severity == CORRUPTING && chance_percent(chance, 15))
-        sim->poison = (struct position){true, true, chance_in(chance, 0, SIM_STEPS - 1), 0};
+        sim->poison = (struct position){true, true, chance_in(chance, 0, SIM_STEPS - 1), {0, 1}};
     /* From the seed alone, so that other seeds' runs stay the same. */
     sim->spec.stream = sim->seed % 8 == 3 && !sim->poison.in_slot;
     sim->stream.is_used = sim->seed % 8 == 5 && !sim->poison.in_slot;

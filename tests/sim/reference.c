@@ -21,7 +21,7 @@ struct gradient reference_gradient(const struct sim *sim, const struct model *mo
         while (count < SIM_MICRO_BATCH && indices[count] != 0)
             count++;
     } else {
-        sampler_fill(&sim->spec, step, slot, indices);
+        sampler_fill(&sim->spec, (struct passes){0}, step, (struct range){slot, slot + 1}, indices);
         count = sampler_count(&sim->spec, step, slot);
     }
     struct chance values = {
@@ -102,6 +102,8 @@ void reference_prepare(struct sim *sim)
         sim->spec.batch_size = SIM_NODES * sim->spec.micro_batch;
     if (sim->spec.stream)
         sim->spec.samples = sim->spec.batch_size = sim->spec.micro_batch = 0;
+    sim->spec.merges =
+        sim->scenario == NULL && !sim->spec.stream && !sim->options.exact && sim->seed / 8 % 2 == 1;
     sim->length = SIM_STEPS;
     if (sim->stream.is_used)
         stream_prepare(sim);

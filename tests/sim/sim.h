@@ -210,6 +210,7 @@ struct sim {
     uint64_t log_bytes;     /* If not 0, so few that logs are as short as a large model's. */
     uint64_t largest_chunk; /* If not 0, so small that there are early sends. */
     bool has_slow_worker;
+    uint32_t largest_pass; /* The cap that workers have last been given. */
     uint32_t leave_percent, depart_percent, map_every;
     uint64_t stop_at; /* Where the leader, or with `all_stop` each worker, stops the job. */
     bool all_stop, stop_is_final;
@@ -345,7 +346,7 @@ void model_describe(const struct sim *sim, struct state *state, struct model *mo
 void stream_prepare(struct sim *sim);
 void stream_add_segment(struct sim *sim);
 void stream_read_ahead(const struct sim *sim, struct sim_worker *worker);
-bool stream_read_slot(const struct sim *sim, struct sim_worker *worker); /* False if it is empty. */
+bool stream_read_pass(const struct sim *sim, struct sim_worker *worker); /* False if it is empty. */
 void stream_check_lease(const struct sim *sim, const struct sim_worker *worker,
                         const struct step_lease *lease);
 void stream_take_out(const struct sim *sim, struct incoming *incoming); /* Of a checkpoint. */

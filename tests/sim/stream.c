@@ -91,27 +91,34 @@ void stream_read_ahead(const struct sim *sim, struct sim_worker *worker)
     read_at(sim, &worker->loop, &worker->loop.sharded.wanted);
 }
 
-bool stream_read_slot(const struct sim *sim, struct sim_worker *worker)
+static bool read_slot(const struct sim *sim, struct loop *loop, uint32_t slot)
 {
-    struct loop *loop = &worker->loop;
     uint64_t step = loop_step(loop);
     uint64_t samples[SIM_MICRO_BATCH + 1] = {0};
-    uint32_t count = sampler_count(&sim->spec, step, loop->slot);
+    uint32_t count = sampler_count(&sim->spec, step, slot);
     struct epoch_step place;
     struct reader_position at;
     if (step >= sim->length || !sharded_place_step(loop, step, &place))
         sim_fail(sim, "a worker is in step %" PRIu64 ", which the stream does not have", step);
-    for (uint32_t n = 0; n < count + sim->stream.looks_ahead &&
-                         readers_locate(&loop->sharded.readers, place.epoch, loop->slot,
-                                        place.index * count + n, &at);) {
+    for (uint32_t n = 0;
+         n < count + sim->stream.looks_ahead &&
+         readers_locate(&loop->sharded.readers, place.epoch, slot, place.index * count + n, &at);) {
         if (read_at(sim, loop, &at))
             samples[n++] = sample_id(at.dealt.shard, at.sample);
         else if (n == 0 && step > 0 && positions_are_known(sim))
             sim_fail(sim, "a reader has gone back to a shard that it had finished");
     }
-    if (memcmp(samples, sim->stream.samples[step][loop->slot], count * sizeof *samples) != 0)
-        sim_fail(sim, "slot %u of step %" PRIu64 " has the wrong samples", loop->slot, step);
+    if (memcmp(samples, sim->stream.samples[step][slot], count * sizeof *samples) != 0)
+        sim_fail(sim, "slot %u of step %" PRIu64 " has the wrong samples", slot, step);
     return samples[0] != 0;
+}
+
+bool stream_read_pass(const struct sim *sim, struct sim_worker *worker)
+{
+    bool has_samples = false;
+    for (uint32_t slot = worker->loop.pass.begin; slot < worker->loop.pass.end; slot++)
+        has_samples |= read_slot(sim, &worker->loop, slot);
+    return has_samples;
 }
 
 /* A worker would give such a batch back at once, and spin. */

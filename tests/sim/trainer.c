@@ -5,6 +5,7 @@
 #include <string.h>
 #include <utlist.h>
 
+#include "common/tensor/sampler.h"
 #include "common/util/xalloc.h"
 #include "tests/sim/sim.h"
 
@@ -164,30 +165,63 @@ static uint64_t time_slot(struct sim *sim, struct sim_worker *worker)
     if (!sim->has_slow_worker)
         return ms;
     ms *= worker == sim->nodes[0].workers ? 5 : 1;
-    worker->loop.progress.slot_us = 1000 * ms;
+    worker->loop.progress.slot_ns = 1000000 * ms;
     return ms;
 }
 
-static void compute(struct sim *sim, struct sim_worker *worker)
+/* The slots of the step whose samples the pass has. An epoch's last two samples may move. */
+static struct range slots_in_pass(const struct sim *sim, const struct loop *loop)
+{
+    const struct spec *spec = &sim->spec;
+    struct passes passes = loop->assign.passes;
+    if (!spec_is_indexable(spec) || spec->micro_batch > 1)
+        return loop->pass;
+    uint64_t step = loop_step(loop);
+    uint32_t begin = sampler_pass_count(spec, passes, step, (struct range){0, loop->pass.begin});
+    return (struct range){begin, begin + sampler_pass_count(spec, passes, step, loop->pass)};
+}
+
+/* It adds each slot with its own weight, since a mean over several would round. */
+static void compute_slot(struct sim *sim, struct sim_worker *worker, uint32_t slot, bool is_last)
 {
     struct loop *loop = &worker->loop;
-    if (sim->stream.is_used && !stream_read_slot(sim, worker))
-        return;
-    if (sim->spec.async) {
-        servers_compute(sim, worker);
-        return;
-    }
     struct gradient gradient =
-        reference_gradient(sim, &worker->model, loop->progress.state.step, loop->slot);
+        reference_gradient(sim, &worker->model, loop->progress.state.step, slot);
     worker->offered = true;
+    loop->accumulator.weighed = false;
     accumulator_weigh(&loop->accumulator, 1U << loop->positions.rank, gradient.weight);
     loop_add(loop, DENSE, gradient.sum.dense);
-    worker->overshot = sim->largest_chunk != 0 && chance_percent(&sim->chance, 4);
+    worker->overshot = is_last && sim->largest_chunk != 0 && chance_percent(&sim->chance, 4);
     for (uint32_t i = 0; i < worker->corrections; i++)
         add_ballast(sim, worker, 0);
     add_ballast(sim, worker, worker->overshot ? 2 : 1);
     accumulator_add_rows(&loop->accumulator, ROWS, 1, &gradient.row,
                          &gradient.sum.rows[gradient.row]);
+}
+
+/* The workers of a job's first plan had the largest passes that it may ever need. */
+static void check_pass(struct sim *sim, const struct loop *loop)
+{
+    uint32_t largest = loop->assign.passes.largest;
+    if (range_length(loop->pass) > max_u64(largest, 1) || sim->spec.merges != (largest > 0))
+        sim_fail(sim, "a pass has %u slots, under a cap of %u", range_length(loop->pass), largest);
+    if (sim->largest_pass != 0 && largest != sim->largest_pass && sim->severity == HARMLESS)
+        sim_fail(sim, "the cap on a pass has gone from %u to %u", sim->largest_pass, largest);
+    sim->largest_pass = largest;
+}
+
+static void compute(struct sim *sim, struct sim_worker *worker)
+{
+    check_pass(sim, &worker->loop);
+    if (sim->stream.is_used && !stream_read_pass(sim, worker))
+        return;
+    if (sim->spec.async) {
+        servers_compute(sim, worker);
+        return;
+    }
+    struct range slots = slots_in_pass(sim, &worker->loop);
+    for (uint32_t slot = slots.begin; slot < slots.end; slot++)
+        compute_slot(sim, worker, slot, slot + 1 == slots.end);
 }
 
 static void apply(struct sim *sim, struct sim_worker *worker)
@@ -369,7 +403,7 @@ static bool take_action(struct sim *sim, struct sim_worker *worker)
     if (worker->quitting && sim->quits_abruptly)
         trainer_exit(sim, worker, EXIT_CLEAN);
     if (next_action == LOOP_SLOT && !loop->away && sim->poison.in_slot &&
-        sim->poison.step == loop_step(loop) && sim->poison.slot == loop->slot)
+        sim->poison.step == loop_step(loop) && ranges_overlap(sim->poison.slots, loop->pass))
         trainer_exit(sim, worker, EXIT_OWN_ERROR);
     return next_action != LOOP_WAIT;
 }

@@ -273,7 +273,7 @@ START_TEST(no_slot_could_be_moved_to_end_a_step_sooner)
         allotments[i].slowness =
             (uint16_t)(_i % 3 == 0 ? USUAL_SLOWNESS
                                    : chance_in(&chance, 1, _i % 3 == 1 ? 400 : UINT16_MAX));
-    balance_assign(allotments, count, slots);
+    balance_assign(allotments, count, slots, (struct passes){0});
     for (uint32_t i = 0; i < count; i++) {
         ck_assert_uint_ge(allotments[i].slots, 1);
         ck_assert(_i % 3 != 0 || allotments[i].slots == slots / count + (i < slots % count));
@@ -284,6 +284,17 @@ START_TEST(no_slot_could_be_moved_to_end_a_step_sooner)
     ck_assert_uint_eq(dealt, slots);
     for (uint32_t i = 0; i < count; i++)
         ck_assert_uint_ge((uint64_t)(allotments[i].slots + 1) * allotments[i].slowness, longest);
+}
+END_TEST
+
+START_TEST(a_slow_worker_keeps_two_fine_slots_and_fixed_passes_stay_whole)
+{
+    struct allotment allotments[] = {{USUAL_SLOWNESS}, {UINT16_MAX}, {USUAL_SLOWNESS}};
+    balance_assign(allotments, 3, 30, (struct passes){10});
+    ck_assert(allotments[0].slots == 14 && allotments[1].slots == 2 && allotments[2].slots == 14);
+    allotments[1].slowness = USUAL_SLOWNESS;
+    balance_assign(allotments, 3, 30, (struct passes){4, true});
+    ck_assert(allotments[0].slots == 12 && allotments[1].slots == 12 && allotments[2].slots == 6);
 }
 END_TEST
 
@@ -298,6 +309,7 @@ void add_coord_tests(TCase *tests)
     tcase_add_test(tests, replicas_that_all_round_like_the_winner_hold_up_no_save);
     tcase_add_test(tests, a_node_past_the_limit_is_told_so);
     tcase_add_loop_test(tests, no_slot_could_be_moved_to_end_a_step_sooner, 0, 30);
+    tcase_add_test(tests, a_slow_worker_keeps_two_fine_slots_and_fixed_passes_stay_whole);
     tcase_add_test(tests, goodput_loses_a_stall_but_not_jitter_or_a_new_pace);
     tcase_add_test(tests, a_stale_worker_does_not_beat_a_newer_checkpoint);
     tcase_add_test(tests, the_record_of_a_lower_base_withdraws_the_checkpoints_above_it);

@@ -245,6 +245,11 @@ void *pace_buffer_data(pace_buffer *buffer)
 
 void pace_buffer_free(pace_buffer *buffer)
 {
+    if (buffer != NULL && buffer->connection == NULL) {
+        (buffer->is_given_back ? buffer_unkeep : buffer_unref)(buffer->span.buffer);
+        free(buffer);
+        return;
+    }
     if (buffer == NULL || broker_client_is_forked(&buffer->connection->broker_client))
         return;
     connection_lock(buffer->connection);

@@ -48,8 +48,9 @@ struct pace_group {
 };
 
 struct pace_buffer {
-    struct group_connection *connection;
+    struct group_connection *connection; /* NULL if a job has lent it. */
     struct span span;
+    bool is_given_back;
     pace_buffer *prev, *next;
 };
 

@@ -22,12 +22,13 @@ ENDS_WITH(pace_options, reserved);
 ENDS_WITH(pace_entry, reserved);
 ENDS_WITH(pace_step, reserved);
 ENDS_WITH(pace_batch, offset);
+ENDS_WITH(pace_table, count);
 ENDS_WITH(pace_position, seen);
 ENDS_WITH(pace_result, staleness);
 ENDS_WITH(pace_optimizer, lr_decay);
 ENDS_WITH(pace_parameter, reserved);
 
-enum { DEFAULT_SLOTS = 8, MAX_STRUCT_SIZE = 4096 };
+enum { MAX_STRUCT_SIZE = 4096 };
 
 const char *pace_version(void)
 {
@@ -94,6 +95,8 @@ static pace_status make_spec(pace_job *job)
     const pace_options *options = &job->options;
     struct spec *spec = &job->spec;
     const char *mode = broker_client_has_broker() ? getenv(ENV_MODE) : NULL;
+    const char *exact = getenv(ENV_EXACT);
+    job->standalone.exact = exact != NULL && strcmp(exact, "1") == 0;
     *spec = (struct spec){.seed = options->seed,
                           .samples = options->samples,
                           .batch_size = options->batch_size,
@@ -112,8 +115,12 @@ static pace_status make_spec(pace_job *job)
             return job_settle(job, PACE_INVALID);
         return spec_check(spec, &job->error) ? PACE_OK : job_settle(job, PACE_INVALID);
     }
-    if (spec->micro_batch == 0)
-        spec->micro_batch = (uint32_t)divide_up(spec->batch_size, DEFAULT_SLOTS);
+    if (spec->micro_batch == 0) {
+        /* Each slot of a sharded stream has a reader, with a shard open, so those stay few. */
+        spec->merges = options->merge_slots && !job->standalone.exact;
+        uint32_t slots = spec->merges && spec->shards == 0 ? MAX_SLOTS : DEFAULT_SLOTS;
+        spec->micro_batch = (uint32_t)divide_up(spec->batch_size, slots);
+    }
     if (!spec_check(spec, &job->error))
         return job_settle(job, PACE_INVALID);
     if (options->epochs == 0 && options->steps == 0)
@@ -197,6 +204,11 @@ uint64_t pace_job_total_steps(const pace_job *job)
 uint32_t pace_job_slots(const pace_job *job)
 {
     return job == NULL || job->failure != PACE_OK ? 0 : spec_slots(&job->spec);
+}
+
+bool pace_job_merges_slots(const pace_job *job)
+{
+    return job != NULL && job->spec.merges;
 }
 
 bool pace_job_is_leader(const pace_job *job)

@@ -57,6 +57,12 @@ void job_queue_metrics(pace_job *job);
 
 enum segment_form { DENSE, SPARSE, EITHER };
 
+/* job_check(), and then that a batch is open. The second also checks that it has a weight, and that
+ * the segment can be added to. */
+pace_status job_check_in_batch(pace_job *job);
+pace_status job_check_addition(pace_job *job, uint32_t segment, enum segment_form segment_form,
+                               bool lacks_data);
+
 /* job_check(), and then that the inner loop has ended. The second also checks that the step has had
  * no update yet. */
 pace_status job_check_result(pace_job *job);

@@ -5,7 +5,7 @@
 #include "worker/api/job.h"
 #include "worker/loop/sharded.h"
 
-static pace_status check_in_batch(pace_job *job)
+pace_status job_check_in_batch(pace_job *job)
 {
     pace_status status = job_check(job);
     if (status == PACE_OK && !job->in_batch)
@@ -23,7 +23,7 @@ pace_status job_check_result(pace_job *job)
 
 pace_status pace_backward(pace_job *job, double loss, double weight)
 {
-    pace_status status = check_in_batch(job);
+    pace_status status = job_check_in_batch(job);
     if (status != PACE_OK || (status = job_check_position(job)) != PACE_OK)
         return status;
     struct accumulator *accumulator = &job->loop.accumulator;
@@ -62,10 +62,10 @@ static pace_status check_variable(pace_job *job, uint32_t segment, enum segment_
     return status;
 }
 
-static pace_status check_addition(pace_job *job, uint32_t segment, enum segment_form segment_form,
-                                  bool lacks_data)
+pace_status job_check_addition(pace_job *job, uint32_t segment, enum segment_form segment_form,
+                               bool lacks_data)
 {
-    pace_status status = check_in_batch(job);
+    pace_status status = job_check_in_batch(job);
     if (status == PACE_OK && !job->loop.accumulator.weighed)
         return JOB_FAIL(job, PACE_INVALID, "the batch has no weight; call pace_backward() first");
     return status == PACE_OK ? check_variable(job, segment, segment_form, lacks_data) : status;
@@ -73,7 +73,7 @@ static pace_status check_addition(pace_job *job, uint32_t segment, enum segment_
 
 pace_status pace_add(pace_job *job, uint32_t segment, const void *data)
 {
-    pace_status status = check_addition(job, segment, DENSE, data == NULL);
+    pace_status status = job_check_addition(job, segment, DENSE, data == NULL);
     if (status == PACE_OK && loop_add(&job->loop, segment, data))
         return job_send(job, true);
     return job_check(job);
@@ -81,7 +81,7 @@ pace_status pace_add(pace_job *job, uint32_t segment, const void *data)
 
 pace_status pace_batch_retract(pace_job *job)
 {
-    pace_status status = check_in_batch(job);
+    pace_status status = job_check_in_batch(job);
     if (status != PACE_OK)
         return status;
     accumulator_discard(&job->loop.accumulator);
@@ -155,7 +155,7 @@ pace_status pace_add_rows(pace_job *job, uint32_t segment, size_t count, const u
                           const void *data)
 {
     pace_status status =
-        check_addition(job, segment, SPARSE, count > 0 && (rows == NULL || data == NULL));
+        job_check_addition(job, segment, SPARSE, count > 0 && (rows == NULL || data == NULL));
     return status == PACE_OK ? add_rows(job, &job->loop.accumulator, segment, count, rows, data)
                              : status;
 }

@@ -34,6 +34,11 @@ static pace_status add_segment_of_stream(pace_job *job)
     return job->failure;
 }
 
+static size_t most_indices(const struct spec *spec)
+{
+    return (size_t)(spec->merges ? spec->batch_size : spec->micro_batch) + 1;
+}
+
 pace_status job_start(pace_job *job)
 {
     pace_status status = job_open_gpu(job);
@@ -43,8 +48,6 @@ pace_status job_start(pace_job *job)
     if (!spec_is_indexable(&job->spec) && add_segment_of_stream(job) != PACE_OK)
         return job->failure;
     job->started = true;
-    const char *exact = getenv(ENV_EXACT);
-    job->standalone.exact = exact != NULL && strcmp(exact, "1") == 0;
     if (!spec_check(&job->spec, &job->error))
         return job_settle(job, PACE_INVALID);
     /* A joiner or a resume would otherwise silently go on from its own initial weights. */
@@ -54,7 +57,7 @@ pace_status job_start(pace_job *job)
     if ((job->spec.async && job_check_async(job) != PACE_OK) ||
         job_finish_description(job) != PACE_OK)
         return job->failure;
-    job->indices = calloc(job->spec.micro_batch + 1, sizeof *job->indices);
+    job->indices = calloc(most_indices(&job->spec), sizeof *job->indices);
     if (job->indices == NULL ||
         !loop_init(&job->loop, &job->spec, broker_client_has_broker(), job->device))
         return job_check(job) != PACE_OK ? job->failure
@@ -303,26 +306,29 @@ pace_status pace_next_step(pace_job *job, pace_step *step)
     return job_give_struct(job, &out, sizeof out, step);
 }
 
-static pace_status give_batch(pace_job *job, uint64_t step, uint32_t slot, uint64_t *indices,
+static pace_status give_batch(pace_job *job, uint64_t step, struct range pass, uint64_t *indices,
                               pace_batch *batch)
 {
+    const struct assign *assign = &job->loop.assign;
+    const struct spec *spec = &job->spec;
     step = loop_batch(&job->loop, step);
-    struct epoch_step place = {step / spec_steps_per_epoch(&job->spec)};
-    bool is_sharded = job->spec.shards > 0;
+    struct epoch_step place = {step / spec_steps_per_epoch(spec)};
+    bool is_sharded = spec->shards > 0;
     if (is_sharded && !sharded_place_step(&job->loop, step, &place))
         return PACE_END;
-    uint32_t count = sampler_count(&job->spec, step, slot);
     if (!is_sharded)
-        sampler_fill(&job->spec, step, slot, indices);
-    pace_batch out = {.slot = slot,
-                      .count = count,
-                      .indices = is_sharded ? NULL : indices,
-                      .seed = sampler_slot_seed(&job->spec, step, slot),
-                      .first_slot = job->loop.assign.slots.begin,
-                      .end_slot = job->loop.assign.slots.end,
-                      .sends_early = indices != job->peeked && job->loop.early_sender.number != 0,
-                      .epoch = place.epoch,
-                      .offset = is_sharded ? place.index * count : 0};
+        sampler_fill(spec, assign->passes, step, pass, indices);
+    pace_batch out = {
+        .slot = pass.begin,
+        .slots = range_length(pass),
+        .count = sampler_pass_count(spec, assign->passes, step, pass),
+        .indices = is_sharded ? NULL : indices,
+        .seed = sampler_slot_seed(spec, step, pass.begin / passes_grain(assign->passes)),
+        .first_slot = assign->slots.begin,
+        .end_slot = assign->slots.end,
+        .sends_early = indices != job->peeked && job->loop.early_sender.number != 0,
+        .epoch = place.epoch,
+        .offset = is_sharded ? place.index * sampler_count(spec, step, pass.begin) : 0};
     return job_give_struct(job, &out, sizeof out, batch);
 }
 
@@ -340,7 +346,8 @@ pace_status pace_next_batch(pace_job *job, pace_batch *batch)
         return job->failure;
     if (job->in_batch) {
         job->slots_us += clock_now_us() - job->slot_began_us;
-        job->loop.progress.slot_us = job->slots_us / ++job->slots_timed;
+        job->slots_timed += range_length(job->loop.pass);
+        job->loop.progress.slot_ns = 1000 * job->slots_us / job->slots_timed;
     }
     /* The plan may have changed during the last slot. */
     if (job->in_batch && job->loop.inbox == NULL && receive(job) != PACE_OK)
@@ -355,22 +362,36 @@ pace_status pace_next_batch(pace_job *job, pace_batch *batch)
     }
     job->in_batch = true;
     job->slot_began_us = clock_now_us();
-    return give_batch(job, loop_step(&job->loop), job->loop.slot, job->indices, batch);
+    return give_batch(job, loop_step(&job->loop), job->loop.pass, job->indices, batch);
+}
+
+static pace_status peek(pace_job *job, uint64_t step, struct range pass, pace_batch *batch)
+{
+    if (job->spec.stream || (job->spec.shards > 0 && !job->started) ||
+        step >= job->spec.total_steps ||
+        sampler_pass_count(&job->spec, job->loop.assign.passes, loop_batch(&job->loop, step),
+                           pass) == 0)
+        return PACE_END;
+    if (job->peeked == NULL &&
+        (job->peeked = calloc(most_indices(&job->spec), sizeof *job->peeked)) == NULL)
+        return JOB_FAIL(job, PACE_NO_MEMORY, "out of memory while listing a slot's samples");
+    return give_batch(job, step, pass, job->peeked, batch);
 }
 
 pace_status pace_peek_batch(pace_job *job, uint64_t step, uint32_t slot, pace_batch *batch)
 {
     pace_status status = job_check(job);
+    return status == PACE_OK ? peek(job, step, (struct range){slot, slot + 1}, batch) : status;
+}
+
+pace_status pace_peek_pass(pace_job *job, uint64_t step, uint32_t slot, pace_batch *batch)
+{
+    pace_status status = job_check(job);
     if (status != PACE_OK)
         return status;
-    if (job->spec.stream || (job->spec.shards > 0 && !job->started) ||
-        step >= job->spec.total_steps ||
-        sampler_count(&job->spec, loop_batch(&job->loop, step), slot) == 0)
-        return PACE_END;
-    if (job->peeked == NULL &&
-        (job->peeked = calloc(job->spec.micro_batch, sizeof *job->peeked)) == NULL)
-        return JOB_FAIL(job, PACE_NO_MEMORY, "out of memory while listing a slot's samples");
-    return give_batch(job, step, slot, job->peeked, batch);
+    const struct assign *assign = &job->loop.assign;
+    return peek(job, step, passes_first(assign->passes, (struct range){slot, assign->slots.end}),
+                batch);
 }
 
 static pace_status stop(pace_job *job, bool final)

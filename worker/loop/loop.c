@@ -27,7 +27,8 @@ bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory,
            early_sender_init(&loop->early_sender, &loop->layout) &&
            parameters_start(&loop->parameters, spec, device) && sharded_init(loop) &&
            positions_init(loop) &&
-           (device == NULL || gpu_init(&loop->gpu, device, loop->layout.size));
+           (device == NULL ||
+            gpu_init(&loop->gpu, device, loop->layout.size, spec->segments_count));
 }
 
 /* Writes to the progress word what the caller is about to do, so that a crash can be traced to
@@ -38,7 +39,8 @@ static enum loop_action record_position(const struct loop *loop, enum loop_actio
     /* A stream's slot has no samples that a crash could be blamed on. */
     bool in_slot = next_action == LOOP_SLOT && !loop->layout.spec->stream;
     atomic_store_explicit(&progress_word->step, loop_step(loop), memory_order_relaxed);
-    atomic_store_explicit(&progress_word->slot, loop->slot, memory_order_relaxed);
+    atomic_store_explicit(&progress_word->first_slot, loop->pass.begin, memory_order_relaxed);
+    atomic_store_explicit(&progress_word->end_slot, loop->pass.end, memory_order_relaxed);
     atomic_store_explicit(&progress_word->in_step, loop->phase != PHASE_BETWEEN,
                           memory_order_relaxed);
     atomic_store_explicit(&progress_word->in_slot, in_slot, memory_order_relaxed);
@@ -67,17 +69,10 @@ void loop_forget_step(struct loop *loop)
     loop->assign.slots = (struct range){0};
 }
 
-void loop_drop_totals(struct loop *loop)
-{
-    span_drop(&loop->totals.data);
-    span_drop(&loop->totals.rows);
-    span_drop(&loop->totals.footer);
-}
-
 void loop_clear(struct loop *loop)
 {
     loop_forget_step(loop);
-    loop_drop_totals(loop);
+    totals_drop(&loop->totals);
     loop_close_map(loop);
     span_drop(&loop->progress_word);
     span_drop(&loop->nccl_comm.on_host);
@@ -85,6 +80,7 @@ void loop_clear(struct loop *loop)
     outbox_clear(&loop->outbox);
     incoming_clear(&loop->incoming);
     accumulator_clear(&loop->accumulator);
+    kept_buffers_clear(&loop->kept_buffers);
     early_sender_clear(&loop->early_sender);
     parameters_clear(&loop->parameters);
     free(loop->pending_batches.batches);
@@ -121,7 +117,7 @@ void loop_arrive(struct loop *loop, struct state_version state)
 {
     loop->progress.state = state;
     loop_tell(loop, (struct message){MSG_PROGRESS, .progress = loop->progress});
-    loop->progress.slot_us = 0;
+    loop->progress.slot_ns = 0;
 }
 
 void loop_loaded(struct loop *loop)
@@ -161,7 +157,7 @@ bool loop_take_share(struct loop *loop, const struct message *message)
 void loop_finish_step(struct loop *loop)
 {
     loop->mode->on_step_end(loop);
-    loop_drop_totals(loop);
+    totals_drop(&loop->totals);
     parameters_forget_written(&loop->parameters);
     loop->updated = false;
     loop->phase = PHASE_BETWEEN;
@@ -333,22 +329,27 @@ void loop_take_totals(struct loop *loop, struct totals totals)
     loop->phase = PHASE_APPLY;
 }
 
-/* The first of our slots that no contribution covers, or the end of them. */
-static uint32_t first_missing_slot(const struct loop *loop)
+/* The first run of our slots that no contribution covers. It is empty if there is none. */
+static struct range first_missing_run(const struct loop *loop)
 {
     const struct contribution *open = loop->accumulator.open;
     const struct contribution *part;
-    uint32_t slot = open == NULL ? loop->assign.slots.begin : open->slots.end;
-    DL_FOREACH (loop->parts, part)
-        if (part->slots.begin == slot)
-            slot = part->slots.end;
-    return slot;
+    struct range run = loop->assign.slots;
+    if (open != NULL)
+        run.begin = open->slots.end;
+    DL_FOREACH (loop->parts, part) {
+        if (part->slots.begin == run.begin)
+            run.begin = part->slots.end;
+        else if (part->slots.begin > run.begin && part->slots.begin < run.end)
+            run.end = part->slots.begin;
+    }
+    return run;
 }
 
 /* Once the weights are corrupt, no slot is finite. So the message is sent ever more rarely. */
-static void tell_not_finite(struct loop *loop, uint32_t slot, uint32_t segment)
+static void tell_not_finite(struct loop *loop, struct range pass, uint32_t segment)
 {
-    struct not_finite event = {{true, true, loop_step(loop), slot}, segment, ++loop->not_finite};
+    struct not_finite event = {{true, true, loop_step(loop), pass}, segment, ++loop->not_finite};
     if (__builtin_popcountll(event.count) == 1)
         loop_tell(loop, (struct message){MSG_NOT_FINITE, .not_finite = event});
 }
@@ -357,7 +358,7 @@ void loop_await_gradients(struct loop *loop)
 {
     uint64_t word = gpu_await(&loop->gpu);
     if (word != NEVER)
-        tell_not_finite(loop, (uint32_t)(word >> 32), (uint32_t)word);
+        tell_not_finite(loop, not_finite_pass(word), not_finite_segment(word));
 }
 
 bool loop_add(struct loop *loop, uint32_t segment, const void *data)
@@ -382,12 +383,21 @@ bool loop_add(struct loop *loop, uint32_t segment, const void *data)
     return true;
 }
 
+void loop_add_changes(struct loop *loop, struct tensors tensors)
+{
+    kept_buffers_add_changes(&loop->kept_buffers, &loop->accumulator, tensors);
+    /* These bytes never count as final, but pace_add() may have said that they were. */
+    for (uint32_t i = 0; i < tensors.count; i++)
+        if (early_sender_is_final(&loop->early_sender, tensors.segments[i]))
+            loop->accumulator.open->early_send = loop->early_sender.number = 0;
+}
+
 /* Frees a GPU buffer by dropping a later part from an older plan, which can be computed again. The
  * parts before this slot always fit. */
 static void make_room(struct loop *loop)
 {
     if (loop->accumulator.open == NULL && loop->parts != NULL && gpu_is_full(&loop->gpu) &&
-        loop->parts->prev->slots.begin > loop->slot)
+        loop->parts->prev->slots.begin > loop->pass.begin)
         loop_drop_part(loop, loop->parts->prev);
 }
 
@@ -395,15 +405,15 @@ enum loop_action loop_work(struct loop *loop)
 {
     while (!loop->dry) {
         const struct contribution *open = loop->accumulator.open;
-        loop->slot = first_missing_slot(loop);
-        bool done = loop->slot >= loop->assign.slots.end;
-        bool extends = open != NULL && open->slots.end == loop->slot && !loop->assign.exact;
+        loop->pass = passes_first(loop->assign.passes, first_missing_run(loop));
+        bool done = range_length(loop->pass) == 0;
+        bool extends = open != NULL && open->slots.end == loop->pass.begin && !loop->assign.exact;
         if ((done || !extends) && !loop_close_open(loop))
             return loop_out_of_memory(loop);
         if (done)
             return loop->mode->on_slots_done(loop);
         make_room(loop);
-        if (!accumulator_begin_slot(&loop->accumulator, loop->slot, &loop->pool, &loop->error))
+        if (!accumulator_begin_pass(&loop->accumulator, loop->pass, &loop->pool, &loop->error))
             return loop_out_of_memory(loop);
         bool stream = loop->layout.spec->stream;
         if (stream)
@@ -411,7 +421,7 @@ enum loop_action loop_work(struct loop *loop)
         early_sender_begin_slot(&loop->early_sender, &loop->layout,
                                 loop->assign.early_size > 0 &&
                                     loop->accumulator.open->slots.end == loop->assign.slots.end);
-        if (stream || sharded_may_have_samples(loop, loop->slot))
+        if (stream || sharded_may_have_samples(loop, loop->pass))
             return LOOP_SLOT;
     }
     return LOOP_WAIT;
@@ -421,7 +431,7 @@ static enum loop_action next_slot(struct loop *loop)
 {
     const struct segment *not_finite = loop->accumulator.not_finite;
     if (not_finite != NULL)
-        tell_not_finite(loop, loop->slot, (uint32_t)(not_finite - loop->layout.spec->segments));
+        tell_not_finite(loop, loop->pass, (uint32_t)(not_finite - loop->layout.spec->segments));
     loop->accumulator.not_finite = NULL;
     return loop->mode->next_slot(loop);
 }

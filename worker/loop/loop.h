@@ -9,6 +9,7 @@
 #include "common/proto/outbox.h"
 #include "worker/loop/parameters.h"
 #include "worker/reduce/early_send.h"
+#include "worker/reduce/kept_buffers.h"
 #include "worker/reduce/reduction.h"
 #include "worker/state/pending_batches.h"
 #include "worker/state/readers.h"
@@ -27,7 +28,7 @@ enum loop_action {
     LOOP_LOAD,   /* Take `incoming`, and answer with loop_loaded(). */
     LOOP_READ,   /* Read a sharded stream at `sharded.wanted`, and learn from that. */
     LOOP_STEP,   /* The step after `progress.state` has begun. */
-    LOOP_SLOT,   /* Compute `slot` into the accumulator. */
+    LOOP_SLOT,   /* Compute the slots of `pass` into the accumulator. */
     LOOP_RESULT, /* Apply `totals`. */
     LOOP_CALL,   /* Run the call `map.index`, and give it a value. */
     LOOP_MAPPED, /* See `map.done`. */
@@ -98,6 +99,7 @@ struct loop {
     struct outbox outbox;
     struct layout layout;
     struct accumulator accumulator;
+    struct kept_buffers kept_buffers;
     struct early_sender early_sender;
     struct incoming incoming;
     struct pool pool, share_pool, copy_pool;
@@ -113,7 +115,7 @@ struct loop {
     struct progress progress;
     struct assign assign;
     struct contribution *parts; /* This step's contributions, in the order of their slots. */
-    uint32_t slot;
+    struct range pass;          /* The slots that are being computed. */
     bool replaying;
     struct totals totals;
     struct state_version arriving; /* The state that `totals` or `incoming` leads to. */
@@ -150,6 +152,9 @@ enum loop_action loop_next_slot(struct loop *loop);
 
 /* After LOOP_SLOT. True if the outbox should be sent at once. */
 bool loop_add(struct loop *loop, uint32_t segment, const void *data);
+
+/* Likewise adds the buffers that differ from `kept_buffers`. */
+void loop_add_changes(struct loop *loop, struct tensors tensors);
 
 /* In PHASE_APPLY: the step's gradients, as parameters_close() gives them. */
 struct contribution *loop_close_gradients(struct loop *loop);
@@ -226,7 +231,6 @@ enum loop_action loop_out_of_memory(struct loop *loop);
 bool loop_take_share(struct loop *loop, const struct message *message);
 void loop_take_totals(struct loop *loop, struct totals totals);
 bool loop_owes_copy(const struct loop *loop, const struct message *message); /* Or a fingerprint. */
-void loop_drop_totals(struct loop *loop);
 void loop_tell(struct loop *loop, struct message message);
 void loop_consume(struct loop *loop); /* Drops the head of the inbox. */
 

@@ -97,25 +97,27 @@ static void request_batch(struct loop *loop)
     loop_tell(loop, (struct message){MSG_WANT, .want = {++async->serial, idle, async->beyond_end}});
 }
 
-static enum loop_action begin_step(struct loop *loop, uint64_t batch)
+static enum loop_action begin_step(struct loop *loop, struct step_lease lease)
 {
     const struct spec *spec = loop->layout.spec;
     loop_consume(loop);
-    loop->async = (struct loop_async){.serial = loop->async.serial, .batch = batch, .begun = true};
-    loop->assign = (struct assign){.slots = {0, spec_slots(spec)}, .leader = true};
+    loop->async =
+        (struct loop_async){.serial = loop->async.serial, .batch = lease.batch, .begun = true};
+    loop->assign =
+        (struct assign){.slots = {0, spec_slots(spec)}, .leader = true, .passes = lease.passes};
     loop->counted = false;
     loop->phase = PHASE_INNER;
     return loop->gpu.device == NULL || gpu_reserve(&loop->gpu, 1) ? LOOP_STEP : LOOP_BROKEN;
 }
 
 /* The sequencer grants batches past a sharded stream's end until a plan says where that is. */
-static enum loop_action take_lease(struct loop *loop, uint64_t batch)
+static enum loop_action take_lease(struct loop *loop, struct step_lease lease)
 {
-    if (batch >= loop->layout.spec->total_steps)
+    if (lease.batch >= loop->layout.spec->total_steps)
         return loop_broken(loop, "a step beyond the job's last");
-    enum loop_action admitted = sharded_admit_step(loop, batch);
+    enum loop_action admitted = sharded_admit_step(loop, lease.batch);
     if (admitted != LOOP_WAIT)
-        return admitted == LOOP_STEP ? begin_step(loop, batch) : admitted;
+        return admitted == LOOP_STEP ? begin_step(loop, lease) : admitted;
     loop_consume(loop);
     loop->async.wants = false;
     loop->async.beyond_end = true;
@@ -132,7 +134,7 @@ static enum loop_action serve_broker(struct loop *loop)
     for (const struct message *message;
          next_action == LOOP_WAIT && (message = loop->inbox) != NULL;) {
         if (message->type == MSG_LEASE && message->lease.serial == loop->async.serial)
-            next_action = take_lease(loop, message->lease.batch);
+            next_action = take_lease(loop, message->lease);
         else if (loop->departing && (message->type == MSG_END || message->type == MSG_LOAD))
             return LOOP_GONE;
         else
@@ -145,11 +147,15 @@ static enum loop_action keep_result(struct loop *loop)
 {
     const struct layout *layout = &loop->layout;
     const struct contribution *own = loop->parts;
-    struct span footer;
-    if (!pool_take(&loop->pool, layout_footer_size(layout), &footer, &loop->error))
+    struct totals totals = {span_ref(own->data), span_ref(own->rows)};
+    if (layout->gpu == NULL) {
+        totals.footer =
+            span_ref(span_slice(own->data, layout->footer_offset, layout_footer_size(layout)));
+    } else if (!totals_download(layout, &totals, &loop->pool, &loop->error)) {
+        totals_drop(&totals);
         return loop_out_of_memory(loop);
-    memcpy(span_bytes(footer), loop->accumulator.footer, footer.size);
-    loop_take_totals(loop, (struct totals){span_ref(own->data), span_ref(own->rows), footer});
+    }
+    loop_take_totals(loop, totals);
     return LOOP_RESULT;
 }
 
@@ -175,7 +181,7 @@ static enum loop_action end_push(struct loop *loop, bool counted)
     loop->counted = counted;
     positions_take_result(loop);
     if (!counted)
-        loop_drop_totals(loop);
+        totals_drop(&loop->totals);
     return LOOP_RESULT;
 }
 

@@ -69,6 +69,13 @@ static enum loop_action take_result(struct loop *loop, const struct message *mes
     return LOOP_RESULT;
 }
 
+/* Whether keeping the part would leave a pass of one slot beside it. */
+static bool leaves_single(const struct assign *assign, const struct contribution *part)
+{
+    return passes_avoid_single(assign->passes) && (assign->slots.begin + 1 == part->slots.begin ||
+                                                   part->slots.end + 1 == assign->slots.end);
+}
+
 /* A contribution is reused under a new plan only whole, and only if its slots are all still ours.
  */
 static bool take_assignment(struct loop *loop, const struct assign *assign)
@@ -82,6 +89,8 @@ static bool take_assignment(struct loop *loop, const struct assign *assign)
         if (loop->layout.spec->stream)
             part->slots = assign->slots;
         if (!range_contains(assign->slots, part->slots))
+            loop_drop_part(loop, part);
+        else if (leaves_single(assign, part) || !passes_equal(assign->passes, loop->assign.passes))
             loop_drop_part(loop, part);
     }
     reduction_clear(&loop->nccl_comm.reduction);

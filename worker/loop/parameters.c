@@ -66,7 +66,7 @@ static bool open_written(struct parameters *parameters, struct pool *pool, struc
 {
     if (parameters->written.open != NULL)
         return true;
-    if (!accumulator_begin_slot(&parameters->written, 0, pool, error))
+    if (!accumulator_begin_pass(&parameters->written, (struct range){0, 1}, pool, error))
         return false;
     accumulator_weigh(&parameters->written, 0, 1);
     return true;

@@ -4,7 +4,7 @@
 #define PACE_WORKER_LOOP_PARAMETERS_H
 
 #include "common/proto/ps.h"
-#include "worker/reduce/contribution.h"
+#include "worker/reduce/totals.h"
 
 /* Pointers into the program's memory; see pace_parameter. */
 struct parameter {

@@ -84,17 +84,21 @@ bool sharded_place_step(struct loop *loop, uint64_t step, struct epoch_step *pla
            readers_find_step(&loop->sharded.readers, step, place, &wanted) == STEP_FOUND;
 }
 
-bool sharded_may_have_samples(struct loop *loop, uint32_t slot)
+bool sharded_may_have_samples(struct loop *loop, struct range pass)
 {
+    const struct spec *spec = loop->layout.spec;
     struct epoch_step place;
     struct reader_position position;
     uint64_t batch = loop_batch(loop, loop_step(loop));
-    uint32_t count = sampler_count(loop->layout.spec, batch, slot);
     if (shards_of(loop) == 0)
-        return count > 0;
-    return sharded_place_step(loop, batch, &place) &&
-           readers_locate(&loop->sharded.readers, place.epoch, slot, place.index * count,
-                          &position);
+        return sampler_pass_count(spec, loop->assign.passes, batch, pass) > 0;
+    if (!sharded_place_step(loop, batch, &place))
+        return false;
+    for (uint32_t reader = pass.begin; reader < pass.end; reader++)
+        if (readers_locate(&loop->sharded.readers, place.epoch, reader,
+                           place.index * sampler_count(spec, batch, reader), &position))
+            return true;
+    return false;
 }
 
 void sharded_contribute(struct loop *loop)

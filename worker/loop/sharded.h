@@ -22,7 +22,7 @@ enum loop_action sharded_admit_step(struct loop *loop, uint64_t step);
 bool sharded_place_step(struct loop *loop, uint64_t step, struct epoch_step *place);
 
 /* Whether the slot may have samples in the open step. */
-bool sharded_may_have_samples(struct loop *loop, uint32_t slot);
+bool sharded_may_have_samples(struct loop *loop, struct range pass);
 
 /* The first adds what this worker knows to its open contribution, and the second to its push. */
 void sharded_contribute(struct loop *loop);

@@ -19,7 +19,8 @@ static void assign_or_end(const struct standalone *standalone, const struct spec
                             .slots = {0, spec_slots(spec)},
                             .exact = !spec->stream && standalone->exact,
                             .leader = true,
-                            .nccl_comm = standalone->nccl_comm};
+                            .nccl_comm = standalone->nccl_comm,
+                            .passes.largest = spec->merges ? spec_slots(spec) : 0};
     bool finished = state.step >= spec->total_steps ||
                     (standalone->length != 0 && state.step >= standalone->length);
     if (standalone->stopping || finished)

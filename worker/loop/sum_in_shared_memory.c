@@ -39,6 +39,8 @@ static bool take(struct loop *loop, const struct message *result)
     struct span footer =
         span_slice(result->data, layout->footer_offset, layout_footer_size(layout));
     loop->totals = (struct totals){data, span_ref(result->rows), span_ref(footer)};
+    if (device != NULL)
+        loop->totals.on_host = span_ref(result->data);
     return true;
 }
 

@@ -20,19 +20,14 @@ static bool take(struct loop *loop, const struct message *result)
 {
     const struct reduction *reduction = &loop->nccl_comm.reduction;
     const struct layout *layout = &loop->layout;
-    struct device *device = loop->gpu.device;
-    struct span footer;
     if (reduction->stage != REDUCTION_DONE ||
         range_length(reduction->sums->slots) != spec_slots(layout->spec)) {
         loop_broken(loop, "a result that this worker's GPU does not have");
         return false;
     }
-    if (!pool_take(&loop->pool, layout_footer_size(layout), &footer, &loop->error))
-        return !(loop->out_of_memory = true);
-    struct span data = span_ref(reduction->sums->data);
-    device->copy(device, span_bytes(footer), span_bytes(data) + layout->footer_offset, footer.size);
-    loop->totals = (struct totals){data, span_ref(result->rows), footer};
-    return true;
+    loop->totals = (struct totals){span_ref(reduction->sums->data), span_ref(result->rows)};
+    loop->out_of_memory = !totals_download(layout, &loop->totals, &loop->pool, &loop->error);
+    return !loop->out_of_memory;
 }
 
 const struct node_sum sum_with_nccl = {hand_in, take};

@@ -3,8 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/tensor/sparse_rows.h"
-
 bool layout_init(struct layout *layout, const struct spec *spec)
 {
     *layout = (struct layout){.spec = spec};
@@ -23,13 +21,7 @@ void layout_clear(struct layout *layout)
     *layout = (struct layout){0};
 }
 
-static uint64_t row_elements(const struct segment *segment)
-{
-    return segment_elements(segment) / segment->shape[0];
-}
-
-/* The head of each record of a sparse segment. */
-static struct row row_of(const struct spec *spec, uint32_t segment, uint64_t index)
+struct row row_of(const struct spec *spec, uint32_t segment, uint64_t index)
 {
     enum dtype wide = dtype_wide(spec->segments[segment].dtype);
     return (struct row){index, segment, wide,
@@ -76,7 +68,9 @@ bool accumulator_init(struct accumulator *accumulator, const struct layout *layo
     *accumulator = (struct accumulator){.layout = layout};
     accumulator->added = calloc(layout->spec->segments_count + 1, sizeof *accumulator->added);
     accumulator->footer = malloc(layout_footer_size(layout));
-    return accumulator->added != NULL && accumulator->footer != NULL;
+    accumulator->written = calloc(layout->spec->segments_count + 1, sizeof *accumulator->written);
+    return accumulator->added != NULL && accumulator->footer != NULL &&
+           accumulator->written != NULL;
 }
 
 void accumulator_discard(struct accumulator *accumulator)
@@ -93,6 +87,7 @@ void accumulator_clear(struct accumulator *accumulator)
     accumulator_discard(accumulator);
     free(accumulator->rows.data);
     free(accumulator->added);
+    free(accumulator->written);
     free(accumulator->footer);
     *accumulator = (struct accumulator){0};
 }
@@ -102,26 +97,30 @@ static uint8_t *open_bytes(const struct accumulator *accumulator, uint64_t offse
     return span_bytes(accumulator->open->data) + offset;
 }
 
-bool accumulator_begin_slot(struct accumulator *accumulator, uint32_t slot, struct pool *pool,
+bool accumulator_begin_pass(struct accumulator *accumulator, struct range pass, struct pool *pool,
                             struct error *error)
 {
     const struct layout *layout = accumulator->layout;
     if (accumulator->open == NULL) {
         struct contribution *open = calloc(1, sizeof *open);
         if (open == NULL)
-            return FAIL(error, "out of memory while starting a slot");
+            return FAIL(error, "out of memory while starting a pass");
         if (!(layout->gpu != NULL ? gpu_take(layout->gpu, &open->data)
                                   : pool_take(pool, layout->size, &open->data, error))) {
             free(open);
             return false;
         }
-        open->slots.begin = slot;
+        open->slots.begin = pass.begin;
         accumulator->open = open;
         /* The segments are not cleared: the first addition to each overwrites it. */
+        memset(accumulator->written, 0, layout->spec->segments_count * sizeof(bool));
         memset(accumulator->footer, 0, layout_footer_size(layout));
+        if (layout->gpu != NULL)
+            gpu_zero(layout->gpu, open_bytes(accumulator, layout->footer_offset),
+                     layout_footer_size(layout));
     }
-    accumulator->open->slots.end = slot + 1;
-    accumulator->slot = slot;
+    accumulator->open->slots.end = pass.end;
+    accumulator->pass = pass;
     accumulator->weighed = false;
     accumulator->weight = 0;
     accumulator->not_finite = NULL;
@@ -150,35 +149,90 @@ static double weight_for(const struct accumulator *accumulator, uint32_t segment
 static bool touch(struct accumulator *accumulator, uint32_t segment)
 {
     double *weight = &accumulator->footer[FOOTER_SEGMENTS + segment];
-    bool before = *weight > 0;
+    bool before = accumulator->written[segment];
     /* A gradient is divided by the slots' weight. An average counts each value that it is given. */
     if (!accumulator->added[segment] ||
         accumulator->layout->spec->segments[segment].role == ROLE_AVERAGE)
         *weight += weight_for(accumulator, segment);
-    accumulator->added[segment] = true;
+    accumulator->added[segment] = accumulator->written[segment] = true;
     return before;
+}
+
+static struct kernel_call call_to_add(const struct accumulator *accumulator, uint32_t segment,
+                                      const void *data)
+{
+    const struct segment *about = &accumulator->layout->spec->segments[segment];
+    return (struct kernel_call){open_bytes(accumulator, accumulator->layout->offsets[segment]),
+                                data,
+                                segment_elements(about),
+                                about->dtype,
+                                weight_for(accumulator, segment),
+                                not_finite_word(accumulator->pass, segment)};
 }
 
 void accumulator_add(struct accumulator *accumulator, uint32_t segment, const void *data)
 {
-    const struct segment *about = &accumulator->layout->spec->segments[segment];
     const struct kernels *kernels = kernels_best();
     struct gpu *gpu = accumulator->layout->gpu;
-    double weight = weight_for(accumulator, segment);
-    if (weight == 0)
+    struct kernel_call call = call_to_add(accumulator, segment, data);
+    if (call.factor == 0)
         return;
     bool adds = touch(accumulator, segment);
-    struct kernel_call call = {open_bytes(accumulator, accumulator->layout->offsets[segment]),
-                               data,
-                               segment_elements(about),
-                               about->dtype,
-                               weight,
-                               not_finite_word(accumulator->slot, segment)};
-    intake_fn *add = (adds ? kernels->accumulate : kernels->widen)[about->dtype];
+    intake_fn *add = (adds ? kernels->accumulate : kernels->widen)[call.dtype];
     if (gpu != NULL)
         gpu_take_in(gpu, adds ? KERNEL_ACCUMULATE : KERNEL_WIDEN, call);
     else if (!add(call.out, data, call.factor, call.count) && accumulator->not_finite == NULL)
-        accumulator->not_finite = about;
+        accumulator->not_finite = &accumulator->layout->spec->segments[segment];
+}
+
+void accumulator_queue(struct accumulator *accumulator, uint32_t segment, const void *data)
+{
+    struct kernel_call call = call_to_add(accumulator, segment, data);
+    if (call.factor != 0)
+        gpu_queue(accumulator->layout->gpu,
+                  touch(accumulator, segment) ? KERNEL_ACCUMULATE : KERNEL_WIDEN, call);
+}
+
+static struct kernel_call call_to_count(const struct accumulator *accumulator, size_t entry,
+                                        const double *value, double factor)
+{
+    uint64_t offset = accumulator->layout->footer_offset + entry * sizeof(double);
+    return (struct kernel_call){
+        open_bytes(accumulator, offset), value, 1, DTYPE_F64, factor, NEVER};
+}
+
+void accumulator_add_loss(struct accumulator *accumulator, const double *loss)
+{
+    if (accumulator->weight > 0)
+        gpu_take_in(accumulator->layout->gpu, KERNEL_ACCUMULATE,
+                    call_to_count(accumulator, FOOTER_LOSS, loss, accumulator->weight));
+}
+
+void accumulator_prepare(struct accumulator *accumulator, uint32_t segment)
+{
+    const struct segment *about = &accumulator->layout->spec->segments[segment];
+    /* Nobody reads the padding of a segment that is written, which is not worth a kernel. */
+    if (!accumulator->written[segment])
+        gpu_queue(
+            accumulator->layout->gpu, KERNEL_FILL,
+            (struct kernel_call){open_bytes(accumulator, accumulator->layout->offsets[segment]),
+                                 .count = segment_dense_size(about) / sizeof(uint64_t),
+                                 .word = about->role == ROLE_MAXIMUM ? INT64_MIN : 0});
+    accumulator->written[segment] = true;
+}
+
+void accumulator_queue_if(struct accumulator *accumulator, uint32_t segment, const void *data,
+                          uint64_t *mark, uint64_t stamp, const double *one)
+{
+    double weight = weight_for(accumulator, segment);
+    struct kernel_call calls[] = {
+        call_to_add(accumulator, segment, data),
+        call_to_count(accumulator, FOOTER_SEGMENTS + segment, one, weight)};
+    for (size_t i = 0; i < COUNT_OF(calls) && weight != 0; i++) {
+        calls[i].mark = mark;
+        calls[i].stamp = stamp;
+        gpu_queue(accumulator->layout->gpu, KERNEL_ACCUMULATE, calls[i]);
+    }
 }
 
 bool accumulator_add_rows(struct accumulator *accumulator, uint32_t segment, size_t count,
@@ -252,19 +306,30 @@ static void fill_unwritten(const struct accumulator *accumulator, uint32_t segme
     uint8_t *bytes = open_bytes(accumulator, accumulator->layout->offsets[segment]);
     uint64_t size = segment_dense_size(about);
     uint64_t written = 0;
-    if (size > 0 && accumulator->footer[FOOTER_SEGMENTS + segment] > 0)
+    if (size > 0 && accumulator->written[segment])
         written = segment_elements(about) * dtype_size(dtype_wide(about->dtype));
-    struct gpu *gpu = accumulator->layout->gpu;
-    /* Nobody reads the padding, which is not worth a kernel. */
-    if (gpu != NULL)
-        gpu->device->run(gpu->device, KERNEL_FILL,
-                         (struct kernel_call){bytes, .count = written > 0 ? 0 : size / 8,
-                                              .word = about->role == ROLE_MAXIMUM ? INT64_MIN : 0});
-    else if (about->role != ROLE_MAXIMUM)
+    if (about->role != ROLE_MAXIMUM)
         memset(bytes + written, 0, size - written);
     else
         for (uint64_t at = written; at < size; at += sizeof(int64_t))
             memcpy(bytes + at, &(int64_t){INT64_MIN}, sizeof(int64_t));
+}
+
+static void close_dense(struct accumulator *accumulator)
+{
+    const struct layout *layout = accumulator->layout;
+    struct kernel_call footer = call_to_count(accumulator, 0, accumulator->footer, 1);
+    footer.count = layout_footer_size(layout) / sizeof(double);
+    if (layout->gpu == NULL) {
+        for (uint32_t i = 0; i < layout->spec->segments_count; i++)
+            fill_unwritten(accumulator, i);
+        memcpy(footer.out, footer.in, layout_footer_size(layout));
+        return;
+    }
+    for (uint32_t i = 0; i < layout->spec->segments_count; i++)
+        accumulator_prepare(accumulator, i);
+    gpu_flush(layout->gpu);
+    gpu_take_in(layout->gpu, KERNEL_ACCUMULATE, footer);
 }
 
 struct contribution *accumulator_close(struct accumulator *accumulator, struct pool *pool,
@@ -272,97 +337,11 @@ struct contribution *accumulator_close(struct accumulator *accumulator, struct p
 {
     struct contribution *closed = NULL;
     const struct layout *layout = accumulator->layout;
-    for (uint32_t i = 0; i < layout->spec->segments_count; i++)
-        fill_unwritten(accumulator, i);
-    copy_anywhere(layout->gpu == NULL ? NULL : layout->gpu->device,
-                  open_bytes(accumulator, layout->footer_offset), accumulator->footer,
-                  layout_footer_size(layout), false);
+    close_dense(accumulator);
     if (!layout->table.has_rows || close_rows(accumulator, pool, error)) {
         closed = accumulator->open;
         accumulator->open = NULL;
     }
     accumulator_discard(accumulator);
     return closed;
-}
-
-bool rows_fit(const struct layout *layout, struct span rows)
-{
-    const struct spec *spec = layout->spec;
-    struct row_reader reader = rows_read(rows);
-    while (rows_next(&reader)) {
-        uint32_t segment = reader.row.segment;
-        if (segment >= spec->segments_count || spec->segments[segment].role != ROLE_SPARSE_GRADIENT)
-            return false;
-        struct row expected = row_of(spec, segment, reader.row.index);
-        if (expected.index >= spec->segments[segment].shape[0] ||
-            expected.size != reader.row.size || expected.dtype != reader.row.dtype)
-            return false;
-    }
-    return reader.left == 0;
-}
-
-double totals_footer(struct totals totals, size_t entry)
-{
-    double value = 0;
-    if (totals.footer.buffer != NULL)
-        memcpy(&value, span_bytes(totals.footer) + entry * sizeof value, sizeof value);
-    return value;
-}
-
-/* Writes each row at its own index if `rows` is NULL, and else one after the other. */
-static size_t read_rows(const struct layout *layout, struct totals totals, uint32_t segment,
-                        size_t capacity, uint64_t *rows, uint8_t *data)
-{
-    const struct segment *about = &layout->spec->segments[segment];
-    uint64_t elements = row_elements(about);
-    double weight = totals_footer(totals, FOOTER_WEIGHT);
-    size_t count = 0;
-    for (struct row_reader reader = rows_read(totals.rows); rows_next(&reader);) {
-        if (reader.row.segment != segment || count++ >= capacity)
-            continue;
-        if (rows != NULL)
-            rows[count - 1] = reader.row.index;
-        uint64_t place = rows != NULL ? count - 1 : reader.row.index;
-        kernels_best()->narrow[about->dtype](data + place * elements * dtype_size(about->dtype),
-                                             reader.values, weight, elements);
-    }
-    return count;
-}
-
-size_t totals_read_rows(const struct layout *layout, struct totals totals, uint32_t segment,
-                        size_t capacity, uint64_t *rows, void *data)
-{
-    return read_rows(layout, totals, segment, capacity, rows, data);
-}
-
-static void clear(const struct layout *layout, void *data, const struct segment *about)
-{
-    uint64_t count = segment_elements(about);
-    if (layout->gpu != NULL && is_on_gpu(layout->gpu->device, data))
-        gpu_zero(layout->gpu, data, count * dtype_size(about->dtype));
-    else if (count > 0)
-        memset(data, 0, count * dtype_size(about->dtype));
-}
-
-bool totals_read(const struct layout *layout, struct totals totals, uint32_t segment, void *data)
-{
-    const struct segment *about = &layout->spec->segments[segment];
-    double own_weight = totals_footer(totals, FOOTER_SEGMENTS + segment);
-    bool touched = own_weight > 0;
-    bool sparse = about->role == ROLE_SPARSE_GRADIENT;
-    if (sparse || (about->role == ROLE_GRADIENT && !touched))
-        clear(layout, data, about);
-    if (sparse)
-        read_rows(layout, totals, segment, SIZE_MAX, NULL, data);
-    if (sparse || !touched)
-        return touched;
-    double divisor = segment_is_gradient(about) ? totals_footer(totals, FOOTER_WEIGHT) : own_weight;
-    struct kernel_call call = {data, span_bytes(totals.data) + layout->offsets[segment],
-                               segment_elements(about), about->dtype,
-                               segment_is_weighted(about) ? divisor : 1};
-    if (layout->gpu != NULL)
-        gpu_give_out(layout->gpu, call);
-    else
-        kernels_best()->narrow[about->dtype](data, call.in, call.factor, call.count);
-    return true;
 }

@@ -44,3 +44,8 @@ void early_sender_note_addition(struct early_sender *sender, const struct layout
     sender->ranges[sender->ranges_count++] = (struct byte_range){layout->offsets[segment], size};
     sender->bytes += size;
 }
+
+bool early_sender_is_final(const struct early_sender *sender, uint32_t segment)
+{
+    return sender->segments[segment].final;
+}

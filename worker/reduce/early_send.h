@@ -29,5 +29,6 @@ void early_sender_begin_slot(struct early_sender *sender, const struct layout *l
                              bool enabled);
 void early_sender_note_addition(struct early_sender *sender, const struct layout *layout,
                                 uint32_t segment);
+bool early_sender_is_final(const struct early_sender *sender, uint32_t segment);
 
 #endif

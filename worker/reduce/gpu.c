@@ -44,10 +44,13 @@ bool gpu_reserve(struct gpu *gpu, uint32_t count)
     return !device->failed;
 }
 
-bool gpu_init(struct gpu *gpu, struct device *device, size_t size)
+bool gpu_init(struct gpu *gpu, struct device *device, size_t size, uint32_t segments)
 {
-    *gpu = (struct gpu){.device = device, .size = size};
-    if ((gpu->scratch = device->allocate(device, SCRATCH_SIZE + sizeof(uint64_t))) == NULL)
+    *gpu = (struct gpu){.device = device, .size = size, .most_queued = 2 * segments + 1};
+    gpu->queued = calloc(gpu->most_queued, sizeof *gpu->queued);
+    if (gpu->queued == NULL ||
+        (gpu->scratch = device->allocate(device, SCRATCH_SIZE + sizeof(uint64_t))) == NULL ||
+        (gpu->table = device->allocate(device, gpu->most_queued * sizeof *gpu->queued)) == NULL)
         return false;
     reset_word(gpu);
     return gpu_reserve(gpu, nccl_buffers(1, false));
@@ -59,6 +62,8 @@ void gpu_clear(struct gpu *gpu)
         buffer_unref(*buffer);
     free(gpu->buffers);
     buffer_unref(gpu->scratch);
+    buffer_unref(gpu->table);
+    free(gpu->queued);
     *gpu = (struct gpu){0};
 }
 
@@ -86,6 +91,36 @@ bool gpu_take(struct gpu *gpu, struct span *span)
                   "too little was reserved on the GPU; this is a fault in Paceline");
     device->failed |= idle == NULL;
     return idle != NULL;
+}
+
+void gpu_queue(struct gpu *gpu, enum kernel kernel, struct kernel_call call)
+{
+    if (call.count == 0)
+        return;
+    if (gpu->queued_count == gpu->most_queued)
+        gpu_flush(gpu);
+    gpu->unread |= kernel == KERNEL_WIDEN || kernel == KERNEL_ACCUMULATE;
+    call.not_finite = word_of(gpu);
+    gpu->queued[gpu->queued_count++] = (struct kernel_item){call, kernel};
+}
+
+void gpu_flush(struct gpu *gpu)
+{
+    if (gpu == NULL || gpu->queued_count == 0)
+        return;
+    struct device *device = gpu->device;
+    struct kernel_call table = {.in = gpu->table->bytes, .count = gpu->queued_count};
+    EACH (item, gpu, queued) {
+        item->first_piece = table.word;
+        table.word += divide_up(item->call.count, PIECE_ELEMENTS);
+    }
+    gpu->queued_count = 0;
+    if (table.count == 1 && gpu->queued->call.mark == NULL) {
+        device->run(device, gpu->queued->kernel, gpu->queued->call);
+        return;
+    }
+    device->copy(device, gpu->table->bytes, gpu->queued, table.count * sizeof *gpu->queued);
+    device->run(device, KERNEL_TABLE, table);
 }
 
 void gpu_take_in(struct gpu *gpu, enum kernel kernel, struct kernel_call call)

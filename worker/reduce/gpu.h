@@ -14,11 +14,15 @@ struct gpu {
     struct buffer **buffers;
     uint32_t buffers_count;
     struct buffer *scratch;
+    /* The kernels that gpu_flush() will launch, and the place of their table on the GPU. */
+    struct kernel_item *queued;
+    uint32_t queued_count, most_queued;
+    struct buffer *table;
     bool unread; /* Something has been added since the last gpu_await(). */
 };
 
 /* Borrows the device. Call gpu_clear() on failure too. */
-bool gpu_init(struct gpu *gpu, struct device *device, size_t size);
+bool gpu_init(struct gpu *gpu, struct device *device, size_t size, uint32_t segments);
 void gpu_clear(struct gpu *gpu);
 
 static inline bool gpu_has_failed(const struct gpu *gpu)
@@ -37,11 +41,18 @@ bool gpu_take(struct gpu *gpu, struct span *span);
 /* Whether all are taken. False without a GPU. */
 bool gpu_is_full(const struct gpu *gpu);
 
-/* Runs KERNEL_WIDEN or KERNEL_ACCUMULATE. If the input is not finite, gpu_await() returns the
- * call's `word`. */
+/* Puts a kernel off until gpu_flush(), which launches all as one. So none may write what another
+ * uses. All its pointers are to the GPU. If the input of KERNEL_WIDEN or KERNEL_ACCUMULATE is not
+ * finite, gpu_await() returns the call's `word`. */
+void gpu_queue(struct gpu *gpu, enum kernel kernel, struct kernel_call call);
+
+/* Accepts NULL. */
+void gpu_flush(struct gpu *gpu);
+
+/* Runs KERNEL_WIDEN or KERNEL_ACCUMULATE on an input in any memory. */
 void gpu_take_in(struct gpu *gpu, enum kernel kernel, struct kernel_call call);
 
-/* Runs KERNEL_NARROW. */
+/* Runs KERNEL_NARROW into any memory. */
 void gpu_give_out(struct gpu *gpu, struct kernel_call call);
 
 /* The address in the GPU need not be aligned. */

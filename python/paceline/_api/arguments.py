@@ -6,6 +6,8 @@ from typing import Any
 
 from paceline._binding import abi
 from paceline._binding.handle import checked_integer
+from paceline._data.slots import Sizes
+from paceline._process.environment import world_size
 from paceline._replica.replica import Replica
 
 _LONGEST_METRIC_NAME = 100
@@ -31,17 +33,22 @@ def checked_metric(name: Any, value: Any) -> tuple[bytes, float]:
         ) from None
 
 
-def warn_of_lone_samples(replica: Replica, samples: int, batch_size: int, drop_last: bool) -> None:
+def warn_of_lone_samples(replica: Replica, sizes: Sizes, drop_last: bool) -> None:
     """BatchNorm raises on one sample, and an epoch's short last step may be hours away."""
     modules = replica.framework.modules(replica.model)
     if not any(type(each).__name__.lower() == "batchnorm1d" for each in modules):
         return
-    first = abi.Batch()
-    replica.handle.call(abi.pace_peek_batch, 0, 0, first)
-    sizes = (min(samples, batch_size), 0 if drop_last else samples % batch_size)
-    if first.count == 1 or any(size % first.count == 1 for size in sizes):
+    samples, batch_size, _ = sizes
+    in_steps = (min(samples, batch_size), 0 if drop_last else samples % batch_size)
+    if replica.handle.query(abi.pace_job_merges_slots):
+        # A worker with three slots may have to cut them into two passes.
+        has_lone = 1 in in_steps or (world_size() > 1 and batch_size <= 2 * world_size())
+    else:
+        replica.handle.call(abi.pace_peek_batch, 0, 0, first := abi.Batch())
+        has_lone = first.count == 1 or any(size % first.count == 1 for size in in_steps)
+    if has_lone:
         warnings.warn(
-            "some slots hold one sample, which BatchNorm cannot normalise; give another "
+            "some passes may have one sample, which BatchNorm cannot normalise; give another "
             "micro_batch, or drop_last=True",
             stacklevel=3,
         )

@@ -34,9 +34,11 @@ class Job:
     """Trains a model together with the job's other workers, or alone under plain `python`.
 
     `data` is anything with `__len__` and `__getitem__`. `batch_size` counts the samples of a step
-    over all workers, and `micro_batch` those of one forward pass. Give `epochs`, `steps` or both.
-    It may also be a ShardedStream, or an IterableDataset of Hugging Face with a `batch_size`. Any
-    other iterable is a stream of this worker's own batches.
+    over all workers, and `micro_batch` those of one forward pass. Without that, a worker makes one
+    pass for its part of the step. Give `epochs`, `steps` or both.
+
+    `data` may also be a ShardedStream, or an IterableDataset of Hugging Face with a `batch_size`.
+    Any other iterable is a stream of this worker's own batches.
 
     A `sampler` or a `batch_sampler` gives the order over all workers, and the latter's batches are
     the passes. `data` may also be a DataLoader, whose batch size is that of a pass.
@@ -137,7 +139,7 @@ class Job:
         replica = Replica(handle, framework, model, optimizer, scheduler, scaler, state, rules)
         ps = PsReplica(replica, self._optimizer_mapping) if handle.is_async else None
         if sizes is not None:
-            warn_of_lone_samples(replica, sizes.samples, sizes.batch_size, given.drop_last)
+            warn_of_lone_samples(replica, sizes, given.drop_last)
         has_one_slot = handle.query(abi.pace_job_slots) == 1
         self._engine = Engine(replica, source, ps)
         self._guards = Guards(self._engine, has_one_slot, of_data)

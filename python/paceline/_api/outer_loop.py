@@ -67,6 +67,7 @@ class OuterLoop:
                 yield Step(self._inner)
                 self._finish_step(self._inner)
                 self._inner = None
+            self._guards.end_loop()
         except BaseException as reason:
             # The script's own exception may be on its way, and must be the one that is shown.
             with contextlib.suppress(Error, Stopped, TypeError):

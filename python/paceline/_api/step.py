@@ -15,7 +15,7 @@ from paceline._guards.guards import Guards
 
 
 class Batch:
-    """One slot of a step."""
+    """The samples of one pass."""
 
     data: Any
     """The collated samples, or the stream's next item."""
@@ -42,7 +42,7 @@ class Batch:
 
 
 class Step:
-    """One update on one global batch. Iterating it gives this worker's slots."""
+    """One update on one global batch. Iterating it gives this worker's batches."""
 
     number: int
     """From 0. It can jump, forwards or back."""

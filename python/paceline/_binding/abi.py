@@ -67,7 +67,8 @@ class Options(Struct):
         ("wait_ms", c_uint32),
         ("shards", c_uint64),
         ("every_rank", c_bool),
-        ("reserved", c_uint8 * 7),
+        ("merge_slots", c_bool),
+        ("reserved", c_uint8 * 6),
     )
 
 
@@ -139,7 +140,8 @@ class Batch(Struct):
         ("first_slot", c_uint32),
         ("end_slot", c_uint32),
         ("sends_early", c_bool),
-        ("reserved", c_uint8 * 7),
+        ("reserved", c_uint8 * 3),
+        ("slots", c_uint32),
         ("epoch", c_uint64),
         ("offset", c_uint64),
     )
@@ -156,6 +158,15 @@ class Result(Struct):
         ("reserved", c_uint8 * 5),
         ("lr", c_double),
         ("staleness", c_uint64),
+    )
+
+
+class Table(Struct):
+    _fields_ = (
+        ("size", c_size_t),
+        ("segments", POINTER(c_uint32)),
+        ("data", POINTER(c_void_p)),
+        ("count", c_uint64),
     )
 
 
@@ -229,6 +240,7 @@ pace_job_error = declare("pace_job_error", c_char_p, c_void_p)
 pace_job_name = declare("pace_job_name", c_char_p, c_void_p)
 pace_job_total_steps = declare("pace_job_total_steps", c_uint64, c_void_p)
 pace_job_slots = declare("pace_job_slots", c_uint32, c_void_p)
+pace_job_merges_slots = declare("pace_job_merges_slots", c_bool, c_void_p)
 pace_job_describe = declare("pace_job_describe", c_int, c_void_p, c_int, c_char_p, c_char_p)
 pace_job_is_leader = declare("pace_job_is_leader", c_bool, c_void_p)
 pace_job_is_finished = declare("pace_job_is_finished", c_bool, c_void_p)
@@ -254,6 +266,7 @@ pace_incoming_refuse = declare("pace_incoming_refuse", c_int, c_void_p, c_char_p
 pace_next_step = declare("pace_next_step", c_int, c_void_p, POINTER(Step))
 pace_next_batch = declare("pace_next_batch", c_int, c_void_p, POINTER(Batch))
 pace_peek_batch = declare("pace_peek_batch", c_int, c_void_p, c_uint64, c_uint32, POINTER(Batch))
+pace_peek_pass = declare("pace_peek_pass", c_int, c_void_p, c_uint64, c_uint32, POINTER(Batch))
 pace_backward = declare("pace_backward", c_int, c_void_p, c_double, c_double)
 pace_add = declare("pace_add", c_int, c_void_p, c_uint32, c_void_p)
 pace_add_rows = declare("pace_add_rows", c_int, c_void_p, c_uint32, c_size_t, c_void_p, c_void_p)
@@ -265,6 +278,15 @@ pace_job_leave = declare("pace_job_leave", c_int, c_void_p, c_bool)
 pace_job_secure = declare("pace_job_secure", c_int, c_void_p)
 pace_job_withhold = declare("pace_job_withhold", c_int, c_void_p)
 pace_job_depart = declare("pace_job_depart", c_int, c_void_p)
+pace_backward_on_gpu = declare("pace_backward_on_gpu", c_int, c_void_p, c_void_p, c_double)
+pace_add_table = declare("pace_add_table", c_int, c_void_p, POINTER(Table))
+pace_read_table = declare("pace_read_table", c_int, c_void_p, POINTER(Table))
+pace_table_checksums = declare("pace_table_checksums", c_int, c_void_p, POINTER(Table), POINTER(c_uint64))
+pace_buffers_keep = declare("pace_buffers_keep", c_int, c_void_p, POINTER(Table))
+pace_buffers_add_changes = declare("pace_buffers_add_changes", c_int, c_void_p, POINTER(Table))
+pace_buffers_restore = declare("pace_buffers_restore", c_int, c_void_p, POINTER(Table))
+pace_job_lend = declare("pace_job_lend", c_int, c_void_p, POINTER(c_void_p))
+pace_buffer_give_back = declare("pace_buffer_give_back", None, c_void_p)
 pace_job_position = declare("pace_job_position", c_uint64, c_void_p)
 pace_job_run_dry = declare("pace_job_run_dry", c_int, c_void_p)
 pace_job_mark_size = declare("pace_job_mark_size", c_size_t, c_void_p)

@@ -30,7 +30,7 @@ class Handle:
         self._epochs = options.get("epochs", 0)
         self.has_started = False
         """Then the library takes no more of the job's description."""
-        settings = abi.Options(manual_state=True, wait_ms=WAIT_MS, **options)
+        settings = abi.Options(manual_state=True, merge_slots=True, wait_ms=WAIT_MS, **options)
         status = abi.pace_job_new(settings, self._job)
         # At exit, generators that are being closed still use the job.
         weakref.finalize(self, abi.pace_job_free, self._job).atexit = False

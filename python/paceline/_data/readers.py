@@ -29,6 +29,8 @@ class Request(NamedTuple):
     reader: int
     offset: int
     count_wanted: int
+    is_whole_pass: bool = False
+    """Then whoever reads the samples also collates them."""
 
 
 class Start(NamedTuple):

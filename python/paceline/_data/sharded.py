@@ -44,7 +44,8 @@ class Sharded(Source):
         self._readers: Readers | None = None
         self._lanes: list[int] = []
         self._sizes: list[int] = []
-        self._unsent: tuple[int, Mark] | None = None
+        self._unsent: list[tuple[int, Mark]] = []
+        self._has_merged = False
         self._position = abi.Position()
         routing = Routing(lambda request: self._lanes[request.reader], self._with_start)
         self._loaders = Loaders(loaders, self._load, framework, routing)
@@ -141,14 +142,18 @@ class Sharded(Source):
         assert self._readers is not None
         request, start = message
         reply = Reply([], [], [], None) if start is None else self._readers.read(request, start)
-        if not reply.indices:
+        if not (reply.indices and request.is_whole_pass):
             return reply
+        return reply._replace(samples=self._collated(reply.samples, request))
+
+    def _collated(self, samples: list[Any], first: Request) -> Any:
+        assert self._readers is not None
         # The default one draws no random numbers.
         if self._collate != self._framework.collate:
-            numbers = (Purpose.LOAD, self._readers.epoch, request.reader, request.offset)
+            numbers = (Purpose.LOAD, self._readers.epoch, first.reader, first.offset)
             rng.seed_all(self._framework, self._seed, *numbers)
             rng.seed_each(self._generators, self._seed, *numbers)
-        return Reply(self._collate(reply.samples), reply.indices, reply.reports, reply.mark)
+        return self._collate(samples)
 
     def _get(self, wanted: list[Request]) -> Reply:
         loaders = self._loaders
@@ -157,31 +162,41 @@ class Sharded(Source):
             self._handle.call(abi.pace_shard_report, *report)
         return reply
 
-    def _upcoming(self, batch: abi.Batch) -> Iterator[Request]:
+    def _request(self, index: int, reader: int) -> Request:
+        size = self._sizes[reader]
+        return Request(reader, index * size, size, not self._has_merged)
+
+    def _upcoming(self, batch: abi.Batch, index: int, reader: int) -> Iterator[Request]:
         """A worker usually keeps its slots from step to step. In async mode its next is unknown."""
-        index, reader = batch.offset // batch.count, batch.slot
         for _ in range(self._loaders.depth * self._loaders.count):
             reader += 1
             if reader == batch.end_slot and self._handle.is_async:
                 return
             if reader == batch.end_slot:
                 index, reader = index + 1, batch.first_slot
-            yield Request(reader, index * self._sizes[reader], self._sizes[reader])
+            yield self._request(index, reader)
 
     def fetch(self, step: abi.Step, batch: abi.Batch) -> tuple[Any, list[Any]]:
+        """One pass's readers may be in several loaders, so the worker collates their samples."""
         self._enter_epoch(batch.epoch)
         if not self._sizes:
             self._sizes = list(self._read_sizes(step))
         self._loaders.depth = PREFETCH_DEPTH * -(
             -(batch.end_slot - batch.first_slot) // max(1, self._loaders.count)
         )
-        request = Request(batch.slot, batch.offset, batch.count)
-        reply = self._get([request, *self._upcoming(batch)])
-        mark = reply.mark
-        self._unsent = (
-            (batch.slot, mark) if mark and self._marks.is_news(batch.slot, mark) else None
-        )
-        return reply.samples, reply.indices
+        self._has_merged |= batch.slots > 1
+        index, self._unsent = batch.offset // self._sizes[batch.slot], []
+        samples, indices = [], []
+        for reader in range(batch.slot, batch.slot + batch.slots):
+            reply = self._get([self._request(index, reader), *self._upcoming(batch, index, reader)])
+            if reply.mark and self._marks.is_news(reader, reply.mark):
+                self._unsent.append((reader, reply.mark))
+            if not self._has_merged:
+                return reply.samples, reply.indices
+            samples += reply.samples
+            indices += reply.indices
+        first = self._request(index, batch.slot)
+        return self._collated(samples, first) if indices else None, indices
 
     def _read_sizes(self, step: abi.Step) -> Iterator[int]:
         for slot in range(self._count):
@@ -201,11 +216,11 @@ class Sharded(Source):
         self._get([Request(wanted.reader, wanted.offset, 0)])
 
     def end_pass(self, has_weight: bool) -> None:
-        unsent, self._unsent = self._unsent, None
-        if unsent is not None:
-            if not has_weight:
-                self._handle.call(abi.pace_backward, 0, 0)
-            self._marks.add(*unsent)
+        unsent, self._unsent = self._unsent, []
+        if unsent and not has_weight:
+            self._handle.call(abi.pace_backward, 0, 0)
+        for each in unsent:
+            self._marks.add(*each)
 
     def before_update(self, step: abi.Step) -> None:
         self._marks.read_result()

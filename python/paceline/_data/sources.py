@@ -66,11 +66,11 @@ class Source:
         raise NotImplementedError
 
     def fetch(self, step: abi.Step, batch: abi.Batch) -> tuple[Any, list[Any] | None]:
-        """Returns a slot's data and indices. A slot without indices is empty."""
+        """Returns a pass's data and indices. A pass without indices is empty."""
         raise NotImplementedError
 
     def end_pass(self, has_weight: bool) -> None:
-        """Is called while the fetched slot can still be added to."""
+        """Is called while the fetched pass can still be added to."""
 
     def is_empty(self, step: abi.Step) -> bool:
         """Tells whether no slot of the step has any samples."""
@@ -200,18 +200,19 @@ class Samples(Source):
 
     def _upcoming(self, step: abi.Step, batch: abi.Batch) -> Iterator[Request]:
         """A worker usually keeps its slots from step to step. In async mode its next is unknown."""
-        peeked, number, slot = abi.Batch(), step.number, batch.slot
+        peeked, number, slot = abi.Batch(), step.number, batch.slot + batch.slots
         for _ in range(PREFETCH_DEPTH * self._loaders.count):
-            slot += 1
             if slot == batch.end_slot and self._handle.is_async:
                 return
             if slot == batch.end_slot:
                 number, slot = number + 1, batch.first_slot
-            is_there = self._handle.call(abi.pace_peek_batch, number, slot, peeked) == abi.OK
             # The next epoch has new loaders, and the script may yet change its sampler.
-            if is_there and peeked.epoch == batch.epoch:
-                request = self._request_for(number, peeked)
-                yield from [request] if request.indices else []
+            is_there = self._handle.call(abi.pace_peek_pass, number, slot, peeked) == abi.OK
+            if not is_there or peeked.epoch != batch.epoch:
+                return
+            request = self._request_for(number, peeked)
+            yield from [request] if request.indices else []
+            slot += peeked.slots
 
     def close(self) -> None:
         self._loaders.close()

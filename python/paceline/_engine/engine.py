@@ -18,6 +18,7 @@ keep this order: protecting a script from its own mistakes is the work of `_api`
 """
 
 import contextlib
+import ctypes
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -38,6 +39,8 @@ from paceline._process.preemption import PreemptionHandler
 from paceline._ps.replica import PsReplica
 from paceline._replica.early_send import EarlySender
 from paceline._replica.replica import Replica
+
+_DOUBLE = ctypes.POINTER(ctypes.c_double)
 
 
 @dataclass
@@ -73,8 +76,9 @@ class Engine:
         self._preemption = PreemptionHandler(replica.handle) if is_supervised() else None
         self._batch = abi.Batch()
         self._pass: _Pass | None = None
-        self._early = EarlySender(replica.framework, replica.gradients)
+        self._early = EarlySender(replica.handle, replica.framework, replica.gradients)
         self._last_loss = math.nan
+        replica.gradients.results_last = not self._computes_ahead and ps is None
         if self._computes_ahead:
             replica.buffers.snapshot()
         replica.state.parts |= self._source.parts(replica.owners)
@@ -108,6 +112,7 @@ class Engine:
         self._source.begin_step(info)
         if not self._computes_ahead:
             self.replica.gradients.clear()
+            self.replica.gradients.release()
         if self.ps is not None:
             self.ps.begin_step(info.number)
         self._seed(info.seed, Purpose.BEFORE)
@@ -120,12 +125,16 @@ class Engine:
         if self.ps is None:
             self._start.keep(copies_all=self._current_step().info.number == 0)
 
+    @property
+    def has_kept_start(self) -> bool:
+        return self._start.is_kept
+
     def begin_passes(self) -> None:
         """Every pass starts from the buffers as they are now."""
         step = self._current_step()
         self._start.begin_passes()
         if not self._computes_ahead:
-            self.replica.buffers.snapshot()
+            self.replica.buffers.begin_passes()
         self.replica.modes.note_passes()
         step.phase = Phase.PASSES
 
@@ -160,7 +169,7 @@ class Engine:
         watches = is_first and current.sends_early and not current.has_failed
         adds_early = watches and early.is_adding
         if adds_early:
-            self._handle.call(abi.pace_backward, loss.item(), weight)
+            self._weigh(loss, weight)
         try:
             with early.backward() if watches else contextlib.nullcontext():
                 yield
@@ -171,8 +180,18 @@ class Engine:
                 self.replica.gradients.clear()
             raise
         if not adds_early:
-            self._handle.call(abi.pace_backward, loss.item(), weight)
+            self._weigh(loss, weight)
         current.weight = weight
+
+    def _weigh(self, loss: Tensor, weight: float) -> None:
+        """To read a loss that is on the GPU would make the host wait."""
+        framework = self.replica.framework
+        if framework.gpu is None or framework.gpu_of(loss) != framework.gpu:
+            self._handle.call(abi.pace_backward, loss.item(), weight)
+            return
+        double = framework.to_double(loss)
+        framework.share_stream(self._handle)
+        self._handle.call(abi.pace_backward_on_gpu, ctypes.cast(double.data_ptr(), _DOUBLE), weight)
 
     def take_contribution(self, loss: float, weight: float) -> Contribution:
         """Moves a pass that was computed ahead out of the model, where a load would destroy it."""
@@ -212,7 +231,7 @@ class Engine:
         self._current_step().phase = Phase.ABANDONED
         self._handle.call(abi.pace_job_leave, False)
         self.replica.gradients.clear()
-        self.replica.buffers.take_changes()
+        self.replica.buffers.restore()
 
     def _end_pass(self) -> None:
         ended, self._pass = self._pass, None
@@ -221,12 +240,14 @@ class Engine:
         replica = self.replica
         gradients = replica.gradients.take()
         changes = replica.buffers.take_changes(has_weight=ended.weight > 0)
-        added = self._early.end_slot(gradients) if ended.sends_early and ended.weight else set()
-        if ended.has_failed or added is None:
+        added = self._early.end_pass(gradients) if ended.sends_early and ended.weight else []
+        replica.framework.share_stream(self._handle)
+        counts = not ended.has_failed and added is not None
+        replica.buffers.statistics.end_pass(adds=counts and ended.weight > 0)
+        if added is None or not counts:
             self._handle.call(abi.pace_batch_retract)
             return
         if ended.weight:
-            replica.framework.share_stream(self._handle)
             replica.gradients.add(gradients, added, replica.zeroed.in_passes)
         elif changes:
             self._handle.call(abi.pace_backward, 0, 0)
@@ -320,7 +341,7 @@ class Engine:
             if applied:
                 self._push(step)
             elif step.phase is Phase.UPDATE:
-                self.replica.buffers.take_changes()
+                self.replica.buffers.restore()
             self._close(step)
         self._handle.call(abi.pace_job_leave, applied)
 

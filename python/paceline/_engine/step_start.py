@@ -90,6 +90,10 @@ class StepStart:
         self._copies = {n: self._tensors[n].detach().clone() for n in due if self._is_dense(n)}
         self._samples = {n: self._sample(n).detach().clone() for n in self._sampled(len(found))}
 
+    @property
+    def is_kept(self) -> bool:
+        return self._parts is not None
+
     def _large_parts(self) -> dict[str, Any]:
         state = self._replica.state
         return state.values(state.parts.keys() - self._replica.small_parts)

@@ -17,6 +17,8 @@ class Waiter:
     ) -> None:
         self.saved_instead: dict[str, Any] = {}
         """Parts of the state that stand for the present ones in a save."""
+        self.before_save: Callable[[], None] = lambda: None
+        """It may raise, to keep a state from being saved."""
         self._start, self._source = start, source
         self._replica = replica
         self._ps = ps
@@ -37,6 +39,7 @@ class Waiter:
             while (status := self._call(ps, function, arguments)) > abi.END:
                 state.release()
                 if status == abi.SAVE_STATE:
+                    self.before_save()
                     if ps is not None:
                         ps.prepare_save()
                     state.expose(self._start.values(self.saved_instead))

@@ -41,6 +41,16 @@ class Buffer(NamedTuple):
     """It is in its module's state_dict()."""
 
 
+class Form(NamedTuple):
+    """What the library takes a tensor to be."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None = None
+    """In elements. None for row-major."""
+    gpu: int | None = None
+
+
 class GradientWrapper:
     """Marks Paceline's own DataParallel, so that `unwrap` can refuse a model that holds one."""
 
@@ -54,6 +64,8 @@ class Framework(ABC):
     """The methods of a model or an optimizer through which a script loads it."""
     hooks_may_raise: bool
     has_outer_schedulers: bool
+    has_views = False
+    """It has `views_of` and `count_uses`."""
 
     gpu: int | None = None
     """The GPU that the job is on, which is why each job has a Framework of its own."""
@@ -165,6 +177,47 @@ class Framework(ABC):
         copies = (self.row_major(self.to_host(each)) for each in tensors)
         return [bytes(self.memory_of(each)[:most]) for each in copies]
 
+    # Many tensors at once. A framework may do these faster, since they are in every step.
+
+    def form_of(self, tensor: Tensor) -> Form:
+        return Form(self.dtype_of(tensor), tuple(tensor.shape), None, self.gpu_of(tensor))
+
+    def empty_of(self, forms: list[Form]) -> list[Tensor]:
+        return [self.empty(each.dtype, each.shape, each.gpu) for each in forms]
+
+    def addresses_of(self, tensors: list[Tensor]) -> list[int]:
+        return [each.data_ptr() for each in tensors]
+
+    def in_order_of(self, form: Form, tensor: Tensor) -> Tensor:
+        """Returns the tensor or a copy, with its elements in the form's order."""
+        return self.row_major(tensor)
+
+    def check_for(self, forms: list[Form]) -> Callable[[list[Tensor]], bool]:
+        """Returns a quick test that the library can read tensors of these forms as they are. It may
+        fail for some that it can."""
+        return lambda _: False
+
+    def views_of(self, memory: Any, offsets: list[int], forms: list[Form]) -> list[Tensor]:
+        raise NotImplementedError
+
+    def count_uses(self, tensors: list[Tensor]) -> Callable[[], object]:
+        """The function's value changes if one is altered, or it or its memory is referred to."""
+        raise NotImplementedError
+
+    def gradients_of(self, parameters: list[Tensor]) -> list[Tensor | None]:
+        return list(map(self.gradient_of, parameters))
+
+    def take_gradients(self, parameters: list[Tensor]) -> list[Tensor | None]:
+        return list(map(self.take_gradient, parameters))
+
+    def set_gradients(self, parameters: list[Tensor], gradients: list[Tensor]) -> None:
+        """The gradients are of the forms that the parameters had when the job was made."""
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            self.set_gradient(parameter, gradient)
+
+    @abstractmethod
+    def to_double(self, tensor: Tensor) -> Tensor: ...
+
     # Gradients
 
     @abstractmethod
@@ -216,6 +269,10 @@ class Framework(ABC):
     @abstractmethod
     def on_backward(self, parameter: Tensor, hook: Callable[[], None]) -> None:
         """The hook runs when a backward pass has added to the parameter's gradient."""
+
+    def note_backward(self, parameter: Tensor, note: Callable[[object], None]) -> None:
+        """Like `on_backward`, but far cheaper if `note` is a built-in function."""
+        self.on_backward(parameter, lambda: note(None))
 
     # Models and optimizers
 

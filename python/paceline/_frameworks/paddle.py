@@ -128,6 +128,9 @@ class Paddle(Framework):
     def to_numpy(self, tensor: Tensor, dtype: str) -> Any:
         return tensor.astype(dtype).numpy()
 
+    def to_double(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().astype("float64")
+
     def from_numpy(self, array: Any, dtype: str) -> Tensor:
         return paddle.to_tensor(array, place=paddle.CPUPlace()).astype(dtype)
 

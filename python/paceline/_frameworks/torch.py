@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from paceline._frameworks import torch_layers
 from paceline._frameworks.base import (
     Buffer,
-    Framework,
     GradientWrapper,
     Model,
     Optimizer,
@@ -21,13 +20,10 @@ from paceline._frameworks.base import (
 )
 from paceline._frameworks.hooks import hook_method
 from paceline._frameworks.torch_state import in_layout_of, module_state, optimizer_state, plain_name
+from paceline._frameworks.torch_tables import TorchTables, device_named
 
 
-def _device(gpu: int | None) -> str:
-    return "cpu" if gpu is None else f"cuda:{gpu}"
-
-
-class Torch(Framework):
+class Torch(TorchTables):
     module_class = nn.Module
     data_module = torch.utils.data
     zero_grad_names = ("zero_grad",)
@@ -98,7 +94,7 @@ class Torch(Framework):
         return not nn.parameter.is_lazy(tensor)
 
     def empty(self, dtype: str, shape: tuple[int, ...], gpu: int | None = None) -> Tensor:
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=_device(gpu))
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=device_named(gpu))
 
     def zeros_like(self, tensor: Tensor) -> Tensor:
         return torch.zeros_like(tensor)
@@ -108,6 +104,9 @@ class Torch(Framework):
 
     def to_numpy(self, tensor: Tensor, dtype: str) -> Any:
         return tensor.detach().to("cpu", getattr(torch, dtype)).to_dense().numpy()
+
+    def to_double(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().double()
 
     def from_numpy(self, array: Any, dtype: str) -> Tensor:
         return torch.from_numpy(array).to(getattr(torch, dtype))
@@ -199,6 +198,10 @@ class Torch(Framework):
     def on_backward(self, parameter: Tensor, hook: Callable[[], None]) -> None:
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(lambda _: hook())
+
+    def note_backward(self, parameter: Tensor, note: Callable[[object], None]) -> None:
+        if parameter.requires_grad:
+            parameter.register_post_accumulate_grad_hook(note)
 
     def unwrap(self, model: object) -> Model:
         model = getattr(model, "_orig_mod", model)
@@ -305,7 +308,7 @@ class Torch(Framework):
     def reset_scaler(self, scaler: Any) -> None:
         # A follower has scaled no loss, and a step that comes again has been unscaled before.
         on_cpu = getattr(scaler, "_device", None) == "cpu"
-        scaler.scale(torch.zeros((), device=_device(None if on_cpu else self.gpu)))
+        scaler.scale(torch.zeros((), device=device_named(None if on_cpu else self.gpu)))
         getattr(scaler, "_per_optimizer_states", {}).clear()
 
     def stateful(self, owner: Any) -> Stateful:

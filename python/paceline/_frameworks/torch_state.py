@@ -19,7 +19,7 @@ def plain_name(name: str) -> str:
 
 def in_layout_of(parameter: Tensor, value: Tensor) -> Tensor:
     """Gives the value the parameter's memory layout, which fused optimizers rely on."""
-    if parameter.is_contiguous() or value.is_sparse or value.shape != parameter.shape:
+    if value.is_sparse or value.shape != parameter.shape or value.stride() == parameter.stride():
         return value
     return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
 

@@ -4,7 +4,7 @@ import math
 import operator
 
 from paceline._frameworks.base import Framework, Tensor
-from paceline._replica.buffers import Place
+from paceline._replica.places import Place
 
 _SAMPLED_ELEMENTS = 4096
 # Values are compared in each of the first steps, and then ever more rarely, down to this.

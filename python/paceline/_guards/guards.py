@@ -5,6 +5,7 @@ A script calls `optimizer.step()` itself, so these hooks also tell the engine of
 
 import contextlib
 import weakref
+from collections import deque
 from collections.abc import Iterator
 
 from paceline._engine.engine import Engine
@@ -30,6 +31,7 @@ _PLAIN_BACKWARD = (
     "in the inner loop"
 )
 _MOST_MODES = 64
+_RAISING_HOOKS = 8
 
 
 class Guards:
@@ -57,10 +59,13 @@ class Guards:
         self._scaled: weakref.ref[Tensor] | None = None
         self._agreement = ModeAgreement(replica)
         self._async = AsyncSettings(replica, engine.ps) if engine.ps else None
-        self._has_stray_backward = self._has_checked_state = False
+        # It is not empty if a backward pass other than batch.backward() has reached a parameter.
+        self._reached: deque[object] = deque(maxlen=1)
+        self._has_checked_state = False
         self._schedule_positions: list[object] = []
         self.kept_iterator = KeptIterator(replica)
         self._install_hooks()
+        engine.waiter.before_save = weak_hook(self._members.check_if_behind)
 
     # The points of the loops, in their order
 
@@ -79,7 +84,7 @@ class Guards:
             self._constants.take(constants)
 
     def begin_step(self, step: StepState) -> None:
-        self._has_stray_backward = False
+        self._reached.clear()
         self._updates.begin_step()
         self._leaves.begin_step()
         self._changes.begin_step()
@@ -88,7 +93,9 @@ class Guards:
             self._async.begin_step(step)
 
     def begin_passes(self, step: StepState) -> None:
-        self._check_no_gradients()
+        self._reached.clear()
+        if self._engine.has_kept_start or self._async is not None:
+            self._check_no_gradients()
         self.kept_iterator.begin_passes()
         self._changes.begin_passes()
         self._outsiders.begin_passes()
@@ -110,12 +117,14 @@ class Guards:
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
+        self._check_no_stray_backward()
         self._members.in_batch_backward = True
         self._updates.on_backward()
         try:
             yield
         finally:
             self._members.in_batch_backward = False
+            self._reached.clear()
 
     def end_pass(self, has_weight: bool) -> None:
         self._check_no_stray_backward()
@@ -146,7 +155,7 @@ class Guards:
     def finish_step(self, step: StepState) -> None:
         if step.phase is not Phase.UPDATE:
             return
-        self._members.check()
+        self._members.check_if_due()
         self._variables.after_step()
         self._changes.check_outside_passes()
         self._updates.finish_step(step)
@@ -159,6 +168,9 @@ class Guards:
                 self._replica.state.check()
             except TypeError as error:
                 raise Refusal(str(error)) from None
+
+    def end_loop(self) -> None:
+        self._members.check_if_behind()
 
     def leave(self, applied: bool) -> None:
         if applied:
@@ -197,15 +209,19 @@ class Guards:
         return self._schedule_positions != self._replica.schedule_positions()
 
     def _check_no_stray_backward(self) -> None:
-        if self._has_stray_backward:
+        if self._reached and self._phase() in (Phase.PASSES, Phase.UPDATE):
             raise Refusal(_PLAIN_BACKWARD)
 
     # The hooks
 
     def _install_hooks(self) -> None:
         replica, framework = self._replica, self._replica.framework
-        for parameter in replica.gradients.parameters:
-            framework.on_backward(parameter.tensor, weak_hook(self._on_backward))
+        # A hook in Python is slow. A few raise at once, and the rest only leave a trace.
+        parameters = [each.tensor for each in replica.gradients.parameters]
+        for parameter in parameters[:: -1 - len(parameters) // _RAISING_HOOKS]:
+            framework.on_backward(parameter, weak_hook(self._on_backward))
+        for parameter in parameters:
+            framework.note_backward(parameter, self._reached.append)
         owners = [(each, [each]) for each in replica.optimizers]
         for owner, optimizers in (*owners, (replica.model, replica.optimizers)):
             for name in framework.zero_grad_names:
@@ -226,7 +242,6 @@ class Guards:
         if self._members.in_batch_backward:
             return
         phase = self._phase()
-        self._has_stray_backward |= phase in (Phase.PASSES, Phase.UPDATE)
         is_early = phase in (Phase.BEFORE, Phase.PASSES)
         is_wrong = is_early or (phase is Phase.UPDATE and not self._updates.has_stepped)
         if is_wrong and self._replica.framework.hooks_may_raise:

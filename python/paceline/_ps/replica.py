@@ -112,7 +112,7 @@ class PsReplica:
         }
         self._bound = [*self._trained.values()]
         for each in replica.gradients.parameters:
-            if each.dtype in dtypes.PARTS_OF_COMPLEX:
+            if each.form.dtype in dtypes.PARTS_OF_COMPLEX:
                 raise unsupported_in_async(
                     f"the complex {each.name}", "keep its two parts as reals"
                 )

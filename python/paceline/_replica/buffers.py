@@ -1,90 +1,28 @@
-"""Moves buffers into a slot's contribution, and out of a step's result."""
+"""Moves buffers into a pass's contribution, and out of a step's result."""
 
-import math
-import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from paceline._binding import abi, dtypes
 from paceline._binding.handle import Handle
-from paceline._errors import Refusal
 from paceline._frameworks.base import Buffer, Framework, Stateful, Tensor
 from paceline._replica.buffer_rules import LOCAL, Combiner, choose_rules, is_combinable
-
-_LARGE_ELEMENTS = 2**20
+from paceline._replica.places import Place
+from paceline._replica.statistics import Statistics
 
 # These are the segments that a forward pass has changed, with what it adds to them.
 BufferChanges = list[tuple[int, bytes]]
 
 
-class Place:
-    """The place of one buffer, whose tensor a forward pass may replace."""
-
-    def __init__(self, framework: Framework, buffer: Buffer) -> None:
-        self._framework = framework
-        self.buffer = buffer
-        tensor = getattr(buffer.owner, buffer.attribute)
-        self._form = None if tensor is None else (tensor.shape, tensor.dtype)
-        self.may_be_cache = not buffer.is_saved
-        self.is_attribute = buffer.attribute in vars(buffer.owner)
-        self.is_large = self.is_attribute and math.prod(tensor.shape) > _LARGE_ELEMENTS
-        """A plain attribute may hold a whole dataset, which is not worth a copy."""
-        self.is_cache = self._is_computed = False
-
-    def find(self) -> Tensor | None:
-        """An unsaved buffer whose shape has changed is a cache. It is None from then on."""
-        tensor = getattr(self.buffer.owner, self.buffer.attribute, None)
-        tensor = tensor if self._framework.is_tensor(tensor) else None
-        if tensor is None or (tensor.shape, tensor.dtype) != self._form:
-            if not self.may_be_cache:
-                raise Refusal(
-                    f"the shape or type of the buffer {self.buffer.name} has changed since the "
-                    "job was made; run one forward pass before that, or if it is a cache, "
-                    "register it as not persistent"
-                )
-            self.is_cache = True
-        if self.may_be_cache and tensor is not None and self._framework.requires_grad(tensor):
-            # A forward pass has left a result here, as Paddle's weight_norm does.
-            self.is_cache = self._is_computed = True
-        return None if self.is_cache else tensor
-
-    def table(self) -> dict[str, Any]:
-        owner, key = self.buffer.owner, self.buffer.attribute
-        parameters, buffers, _ = self._framework.members(owner)
-        own = vars(owner) if self.is_attribute else parameters if key in parameters else buffers
-        # A TorchScript module has no dicts.
-        return own if isinstance(own, dict) else {key: getattr(owner, key)}
-
-    def find_any(self) -> Tensor | None:
-        """Also returns a cache."""
-        tensor = self.find()
-        if self.is_cache and not self._is_computed:
-            tensor = getattr(self.buffer.owner, self.buffer.attribute, None)
-            return tensor if self._framework.is_tensor(tensor) else None
-        return tensor
-
-    def put(self, value: Tensor) -> None:
-        """Leaves a cache alone."""
-        framework = self._framework
-        if (tensor := self.find()) is None:
-            return
-        if tensor.is_contiguous() and (not self.is_attribute or framework.owns_memory(tensor)):
-            framework.assign(tensor, value)
-        elif operator.ne(*framework.bytes_of([tensor, value])):
-            # Its elements may share their memory, as after expand(), or lie in a file.
-            form = framework.dtype_of(tensor), tuple(tensor.shape), framework.gpu_of(tensor)
-            framework.assign(own := framework.empty(*form), value)
-            setattr(self.buffer.owner, self.buffer.attribute, own)
-
-
 class Combined(NamedTuple):
     place: Place
     combiner: Combiner
-    copy: Tensor
+    copy: Tensor | None
+    """None for one of the `statistics`."""
 
 
 class Buffers:
-    """Keeps a snapshot from the start of the step, since every slot must start from that.
+    """Keeps a snapshot from the start of the step, since every pass must start from that.
 
     Without `rules`, as under DataParallel, every saved buffer is combined: floats by their mean,
     and integers by their maximum. A rule may also make one of the plain `attributes` local.
@@ -126,22 +64,45 @@ class Buffers:
             else:
                 place.may_be_cache = False
                 combiner = Combiner(handle, framework, buffer.name, rule, tensor)
-                copy = framework.empty(dtype, shape, framework.gpu_of(tensor))
+                # DataParallel's passes come before the library has a step to add them to.
+                stays = rules is not None and combiner.is_plain and self._can_stay(place)
+                copy = None if stays else framework.empty(dtype, shape, framework.gpu_of(tensor))
                 self.combined.append(Combined(place, combiner, copy))
+        self._copied = [each for each in self.combined if each.copy is not None]
+        staying = {e.combiner.segment: e.place for e in self.combined if e.copy is None}
+        self.statistics = Statistics(handle, framework, staying)
         self._snapshot: list[bytes] = []
 
+    def _can_stay(self, place: Place) -> bool:
+        framework, tensor = self._framework, place.find()
+        return (
+            framework.rule_for(place.buffer) is not None
+            and framework.gpu_of(tensor) == framework.gpu
+            and place.has_table
+        )
+
     def snapshot(self) -> None:
-        for each in self.combined:
+        """Of all but the `statistics`, which only `begin_passes` copies."""
+        self.statistics.forget()
+        for each in self._copied:
             self._framework.assign(each.copy, each.place.find())
-        self._snapshot = self._framework.bytes_of([each.copy for each in self.combined])
+        self._snapshot = self._framework.bytes_of([each.copy for each in self._copied])
+
+    def begin_passes(self) -> None:
+        self.snapshot()
+        self.statistics.begin_passes()
+
+    def restore(self) -> None:
+        self.take_changes()
+        self.statistics.restore()
 
     def take_changes(self, has_weight: bool = True) -> BufferChanges:
-        """Restores the snapshot, and returns what differed from it."""
+        """Restores the `snapshot`, and returns what differed from it."""
         changes = []
-        tensors = [each.place.find() for each in self.combined]
+        tensors = [each.place.find() for each in self._copied]
         values = self._framework.bytes_of(tensors)
         for (place, combiner, copy), tensor, value, before in zip(
-            self.combined, tensors, values, self._snapshot, strict=True
+            self._copied, tensors, values, self._snapshot, strict=True
         ):
             if value == before:
                 continue
@@ -157,7 +118,8 @@ class Buffers:
             self._handle.call(abi.pace_add, segment, value)
 
     def read_result(self) -> None:
-        for place, combiner, copy in self.combined:
+        self.statistics.read_result()
+        for place, combiner, copy in self._copied:
             # In async mode the servers add up, and the update brings their sum.
             if combiner.rule == "sum" and self._handle.is_async:
                 continue

@@ -1,45 +1,72 @@
-"""Adds a slot's gradients while its backward pass runs, so that sending overlaps with compute.
+"""Adds a pass's gradients while its backward pass runs, so that sending overlaps with compute.
 
-The gradients also stay in `.grad`, where the script may change them until its pass ends. So the
-first such slot only watches whether it does. If a later one does, that slot is computed again, and
-nothing is added early from then on. The sum has the same bits either way.
+They are added in buckets, as the backward pass reaches the first parameter of each. The gradients
+also stay in `.grad`, where the script may change them until its pass ends. So the first such pass
+only watches whether it does. If a later one does, that pass is computed again, and nothing is added
+early from then on. The sum has the same bits either way.
 """
 
 import contextlib
+import ctypes
+import itertools
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
+from paceline._binding import abi
+from paceline._binding.handle import Handle
 from paceline._frameworks.base import Framework, Tensor
 from paceline._frameworks.hooks import weak_hook
-from paceline._replica.gradients import Gradients
+from paceline._replica.gradients import Gradients, Group
 
 # The gradients of a smaller model are sent too quickly to gain from an early start.
 _FROM_ELEMENTS = 1 << 20
+# A bucket has at least this many, and the last is sent only after the backward pass.
+_BUCKET_ELEMENTS, _MOST_BUCKETS = 1 << 18, 32
+
+
+class _Bucket:
+    def __init__(self, framework: Framework, gradients: Gradients, numbers: list[int]) -> None:
+        self.numbers = numbers
+        self.parameters = [gradients.parameters[each] for each in numbers]
+        self.tensors = [each.tensor for each in self.parameters]
+        self.group = Group(framework, self.parameters)
+        self.checksums = (ctypes.c_uint64 * len(numbers))()
 
 
 class EarlySender:
-    def __init__(self, framework: Framework, gradients: Gradients) -> None:
-        self._framework = framework
-        self._gradients = gradients
-        dense = [each for each in gradients.parameters if not each.by_rows]
-        elements = sum(math.prod(each.shape) for each in dense)
-        self.is_useful = framework.gpu is None and elements >= _FROM_ELEMENTS
-        self.is_adding = False
-        self._has_hooks = self._is_open = False
-        self._checksums: dict[int, tuple[int, int]] = {}
+    def __init__(self, handle: Handle, framework: Framework, gradients: Gradients) -> None:
+        self._handle, self._framework, self._gradients = handle, framework, gradients
+        numbers = itertools.compress(itertools.count(), gradients.in_table)
+        self._sizes = {each: math.prod(gradients.parameters[each].form.shape) for each in numbers}
+        self.is_useful = framework.gpu is None and sum(self._sizes.values()) >= _FROM_ELEMENTS
+        self.is_adding = self._is_open = False
+        self._buckets: list[_Bucket] = []
+        self._has_hooks = False
+        # By its place in `_buckets`, each that has been reached, with its checksums.
+        self._reached: dict[int, list[int]] = {}
         self._hook_error: BaseException | None = None
+
+    def _make_buckets(self) -> None:
+        """A backward pass mostly goes from the last parameter to the first."""
+        least = max(_BUCKET_ELEMENTS, sum(self._sizes.values()) // _MOST_BUCKETS)
+        numbers: list[int] = []
+        size = 0
+        for number in reversed(self._sizes):
+            numbers.insert(0, number)
+            size += self._sizes[number]
+            if size >= least:
+                self._buckets.append(_Bucket(self._framework, self._gradients, numbers))
+                numbers, size = [], 0
+        for place, bucket in enumerate(self._buckets):
+            self._framework.on_backward(bucket.tensors[0], weak_hook(self._on_gradient, place))
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
-        """Goes around a slot's first backward pass."""
+        """Goes around a pass's first backward pass."""
         if not self._has_hooks:
             self._has_hooks = True
-            for index, each in enumerate(self._gradients.parameters):
-                if not each.by_rows:
-                    self._framework.on_backward(each.tensor, weak_hook(self._on_gradient, index))
-        self._checksums.clear()
+            self._make_buckets()
+        self._reached.clear()
         self._is_open, self._hook_error = True, None
         try:
             yield
@@ -51,37 +78,48 @@ class EarlySender:
         finally:
             self._is_open = False
 
-    def end_slot(self, gradients: list[Tensor | None]) -> set[int] | None:
+    def end_pass(self, gradients: list[Tensor | None]) -> list[int] | None:
         """Returns the numbers of those that have been added, or None if any is out of date."""
-        self.is_useful &= all(
-            checksum == self._checksum(gradients[index])
-            for index, checksum in self._checksums.items()
-        )
+        added: list[int] = []
+        for place, then in self._reached.items():
+            bucket = self._buckets[place]
+            own = [
+                gradients[n] if old else None for n, old in zip(bucket.numbers, then, strict=True)
+            ]
+            self.is_useful &= then == self._read(bucket, own, adds=False)
+            added += itertools.compress(bucket.numbers, then)
         has_added, self.is_adding = self.is_adding, self.is_useful
         if not has_added:
-            return set()
-        return set(self._checksums) if self.is_useful else None
+            return []
+        return added if self.is_useful else None
 
-    def _on_gradient(self, index: int) -> None:
-        if not self._is_open or index in self._checksums:
+    def _on_gradient(self, place: int) -> None:
+        """A bucket that still lacks a gradient waits for the next, and then goes without it."""
+        if not self._is_open:
             return
         try:
-            gradient = self._framework.gradient_of(self._gradients.parameters[index].tensor)
-            if (checksum := self._checksum(gradient)) is not None:
-                self._checksums[index] = checksum
-                if self.is_adding:
-                    self._gradients.add_one(index, gradient)
+            for each in range(max(place - 1, 0), place + 1):
+                if each in self._reached:
+                    continue
+                bucket = self._buckets[each]
+                own = self._framework.gradients_of(bucket.tensors)
+                if each < place or all(gradient is not None for gradient in own):
+                    self._reached[each] = self._read(bucket, own, self.is_adding)
         except BaseException as error:
             # Paddle would not survive an exception in a hook.
             self._hook_error = error
 
-    def _checksum(self, gradient: Tensor | None) -> tuple[int, int] | None:
-        """Reads every value, because a change through `.data` leaves no other trace."""
+    def _read(self, bucket: _Bucket, own: list[Tensor | None], adds: bool) -> list[int]:
+        """Returns the checksums, with 0 for those that are left out. They cover every value,
+        because a change through `.data` leaves no other trace."""
         framework = self._framework
-        if gradient is None or framework.is_sparse(gradient) or not framework.is_on_host(gradient):
-            return None
-        gradient = framework.row_major(gradient)
-        memory = framework.memory_of(gradient)
-        words = np.frombuffer(memory, np.uint64, len(memory) // 8)
-        # A sum can miss changes that cancel, as of signs. The first and last bytes show those.
-        return int(words.sum()), hash(bytes(memory[:64]) + bytes(memory[-64:]))
+        if any(each is None for each in own) or not bucket.group.fit(own):
+            own = [
+                None if g is None or framework.is_sparse(g) else self._gradients.readable(p, g)
+                for p, g in zip(bucket.parameters, own, strict=True)
+            ]
+        table = bucket.group.table.at(0 if each is None else each.data_ptr() for each in own)
+        if adds:
+            self._handle.call(abi.pace_add_table, table)
+        self._handle.call(abi.pace_table_checksums, table, bucket.checksums)
+        return [0 if g is None else c | 1 << 64 for g, c in zip(own, bucket.checksums, strict=True)]

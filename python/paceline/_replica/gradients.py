@@ -1,16 +1,21 @@
-"""Moves gradients into a slot's contribution, and out of a step's result."""
+"""Moves gradients into a pass's contribution, and out of a step's result."""
 
 import ctypes
-from collections.abc import Container
+import itertools
+import operator
+import zlib
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from paceline._binding import abi, dtypes
 from paceline._binding.abi import Role
 from paceline._binding.handle import Handle
+from paceline._binding.table import Table
 from paceline._errors import Refusal
-from paceline._frameworks.base import Framework, Model, Tensor
+from paceline._frameworks.base import Form, Framework, Model, Tensor
+from paceline._replica.result_memory import ResultMemory
 
-# The step takes the maximum over its slots, so a gradient is sparse only if it was in all of them.
+# The step takes the maximum over its passes, so a gradient is sparse only if it was in all of them.
 _UNTOUCHED, _ZEROED, _SPARSE, _DENSE = range(4)
 _FINGERPRINT_TENSORS, _FINGERPRINT_BYTES = 8, 4096
 _ROW_NUMBERS = ctypes.POINTER(ctypes.c_uint64)
@@ -19,10 +24,21 @@ _ROW_NUMBERS = ctypes.POINTER(ctypes.c_uint64)
 class Parameter(NamedTuple):
     name: str
     tensor: Tensor
-    dtype: str
-    shape: tuple[int, ...]
+    form: Form
     by_rows: bool
     segment: int
+
+
+def _are_there(gradients: list[Tensor | None]) -> list[bool]:
+    return list(map(operator.is_not, gradients, itertools.repeat(None)))
+
+
+class Group:
+    """Some parameters whose dense gradients the library takes in one call."""
+
+    def __init__(self, framework: Framework, parameters: list[Parameter]) -> None:
+        self.table = Table([each.segment for each in parameters])
+        self.fit = framework.check_for([each.form for each in parameters])
 
 
 def _sparse_only(model: Model, framework: Framework) -> set[int]:
@@ -44,57 +60,96 @@ class Gradients:
         self.parameters: list[Parameter] = []
         sparse = _sparse_only(model, framework)
         for name, tensor in trained.items():
-            dtype, shape = framework.dtype_of(tensor), tuple(tensor.shape)
-            by_rows = id(tensor) in sparse
+            form, by_rows = framework.form_of(tensor), id(tensor) in sparse
+            # The servers of async mode keep everything row-major.
+            form = form._replace(strides=None) if by_rows or handle.is_async else form
             role = Role.SPARSE_GRADIENT if by_rows else Role.GRADIENT
-            part = dtypes.PARTS_OF_COMPLEX.get(dtype)
-            form = (dtype, shape) if part is None else (part, (*shape, 2))
-            segment = handle.add_segment(name, role, *form)
-            self.parameters.append(Parameter(name, tensor, dtype, shape, by_rows, segment))
+            part = dtypes.PARTS_OF_COMPLEX.get(form.dtype)
+            sent = (form.dtype, form.shape) if part is None else (part, (*form.shape, 2))
+            segment = handle.add_segment(name, role, *sent)
+            self.parameters.append(Parameter(name, tensor, form, by_rows, segment))
+        self._tensors = [each.tensor for each in self.parameters]
         known = self._by_identity = {id(each.tensor): each for each in self.parameters}
-        self._frozen = [pair for pair in framework.parameters(model) if id(pair[1]) not in known]
+        self._frozen = {n: t for n, t in framework.parameters(model) if id(t) not in known}
         self._layouts = (ctypes.c_int8 * len(trained))()
         self._layouts_segment = handle.add_segment(
             "(sparse or dense)", Role.MAXIMUM, "int8", (len(trained),)
         )
+        self._declare_order()
+        # A table's tensors are all in one kind of memory. The others go one by one.
+        self.in_table = [not p.by_rows and p.form.gpu == framework.gpu for p in self.parameters]
+        self._group = Group(framework, list(itertools.compress(self.parameters, self.in_table)))
+        self._memory: ResultMemory | None = None
+        self._fitting_at: list[int] = []
+        self.results_last = False
+        """The caller clears every gradient and calls `release` before each step's passes."""
+
+    def _declare_order(self) -> None:
+        """Gradients are summed as they lie in memory, so workers must not differ in that."""
+        strides = [each.form.strides for each in self.parameters]
+        if any(strides):
+            name = f"(memory format {zlib.crc32(repr(strides).encode()):08x})"
+            self._handle.add_segment(name, Role.MAXIMUM, "int8", (0,))
 
     def clear(self) -> bool:
         """Returns whether any parameter had a gradient."""
-        take = self._framework.take_gradient
-        return sum(take(parameter.tensor) is not None for parameter in self.parameters) > 0
+        return any(_are_there(self._framework.take_gradients(self._tensors)))
+
+    def release(self) -> None:
+        if self._memory is not None:
+            self._memory.release()
 
     def take(self) -> list[Tensor | None]:
-        for name, tensor in self._frozen:
-            if self._framework.take_gradient(tensor) is not None:
-                raise Refusal(
-                    f"{name} has a gradient, but was frozen and in no optimizer when the job was "
-                    "made; give the optimizer every parameter that will be trained, from the start"
-                )
-        return [self._framework.take_gradient(parameter.tensor) for parameter in self.parameters]
+        stray = _are_there(self._framework.take_gradients(list(self._frozen.values())))
+        for name in itertools.compress(self._frozen, stray):
+            raise Refusal(
+                f"{name} has a gradient, but was frozen and in no optimizer when the job was "
+                "made; give the optimizer every parameter that will be trained, from the start"
+            )
+        return self._framework.take_gradients(self._tensors)
 
     def add(
         self,
         gradients: list[Tensor | None],
-        added: Container[int] = (),
-        zeroed: Container[int] = (),
+        added: Collection[int] = (),
+        zeroed: Collection[int] = (),
     ) -> None:
-        """`added` has the numbers of those that `add_one` has been given in this slot, and `zeroed`
-        of those that the script has set to zeros."""
-        for index, gradient in enumerate(gradients):
-            if index in added:
-                self._layouts[index] = _DENSE
-            elif gradient is None:
-                self._layouts[index] = _ZEROED if index in zeroed else _UNTOUCHED
-            else:
-                self._layouts[index] = self._add(self.parameters[index], gradient)
+        """`added` has the numbers of those that were added early in this pass, and `zeroed` of
+        those that the script has set to zeros."""
+        wanted = _are_there(gradients)
+        layouts = bytearray(bytes(wanted).replace(b"\1", bytes([_DENSE])))
+        for number in zeroed:
+            layouts[number] = layouts[number] or _ZEROED
+        for number in added:
+            wanted[number] = False
+        chosen = list(map(operator.and_, wanted, self.in_table))
+        if chosen != wanted:
+            for number in itertools.compress(range(len(wanted)), map(operator.ne, wanted, chosen)):
+                layouts[number] = self._add(self.parameters[number], gradients[number])
+        tensors = list(itertools.compress(gradients, chosen))
+        if chosen != self.in_table or not self._group.fit(tensors):
+            for at, number in enumerate(itertools.compress(range(len(chosen)), chosen)):
+                if self._framework.is_sparse(tensors[at]):
+                    layouts[number] = _SPARSE
+                tensors[at] = self.readable(self.parameters[number], tensors[at])
+        addresses = iter(self._framework.addresses_of(tensors))
+        if chosen != self.in_table:
+            flags = itertools.compress(chosen, self.in_table)
+            addresses = iter([next(addresses) if each else 0 for each in flags])
+        self._handle.call(abi.pace_add_table, self._group.table.at(addresses))
+        ctypes.memmove(self._layouts, bytes(layouts), len(layouts))
         self._handle.call(abi.pace_add, self._layouts_segment, self._layouts)
-
-    def add_one(self, index: int, gradient: Tensor) -> None:
-        self._add(self.parameters[index], gradient)
 
     def write(self, tensor: Tensor, gradient: Tensor) -> None:
         """Replaces the step's gradient, for the update that the library makes."""
         self._add(self._by_identity[id(tensor)], gradient, (abi.pace_write, abi.pace_write_rows))
+
+    def readable(self, parameter: Parameter, gradient: Tensor) -> Tensor:
+        framework = self._framework
+        if framework.is_sparse(gradient):
+            gradient = framework.to_dense(parameter.tensor, gradient)
+        self._check(parameter, gradient, parameter.form.shape)
+        return framework.in_order_of(parameter.form, gradient)
 
     def _add(
         self,
@@ -103,27 +158,25 @@ class Gradients:
         calls: tuple[Any, Any] = (abi.pace_add, abi.pace_add_rows),
     ) -> int:
         framework, (add_dense, add_rows) = self._framework, calls
-        sparse = framework.is_sparse(gradient)
         if parameter.by_rows:
             rows, values = map(framework.row_major, framework.rows_of(gradient))
             count = rows.shape[0]
-            self._check(parameter, values, (count, *parameter.shape[1:]))
+            self._check(parameter, values, (count, *parameter.form.shape[1:]))
             addresses = (rows.data_ptr(), values.data_ptr()) if count else (None, None)
             self._handle.call(add_rows, parameter.segment, count, *addresses)
         else:
-            dense = framework.to_dense(parameter.tensor, gradient) if sparse else gradient
-            dense = framework.row_major(dense)
-            self._check(parameter, dense, parameter.shape)
+            dense = self.readable(parameter, gradient)
             self._handle.call(add_dense, parameter.segment, dense.data_ptr())
-        return _SPARSE if sparse else _DENSE
+        return _SPARSE if framework.is_sparse(gradient) else _DENSE
 
     def _check(self, parameter: Parameter, values: Tensor, shape: tuple[int, ...]) -> None:
         """The library reads as many bytes as the segment was said to have."""
         framework = self._framework
         if (
             tuple(values.shape) != shape
-            or framework.dtype_of(values) != parameter.dtype
+            or framework.dtype_of(values) != parameter.form.dtype
             or framework.device_problem(values)
+            or not (parameter.by_rows or framework.gpu_of(values) == parameter.form.gpu)
         ):
             raise Refusal(
                 f"the shape, type or device of {parameter.name} has changed since the job was "
@@ -134,25 +187,45 @@ class Gradients:
         """Returns the numbers of those that get no gradient, with whether a pass has zeroed it."""
         ctypes.memset(self._layouts, _UNTOUCHED, len(self._layouts))
         self._handle.call(abi.pace_read, self._layouts_segment, self._layouts, None)
-        for parameter, layout in zip(self.parameters, self._layouts, strict=True):
+        layouts, framework = bytes(self._layouts), self._framework
+        if self._memory is None:
+            forms = [each.form for each in itertools.compress(self.parameters, self.in_table)]
+            self._memory = ResultMemory(self._handle, framework, forms, self.results_last)
+        tensors, addresses = self._memory.take()
+        self._handle.call(abi.pace_read_table, self._group.table.at(addresses))
+        if layouts.count(_DENSE) == len(tensors) == len(layouts) and self._have_their_forms():
+            framework.set_gradients(self._tensors, tensors)
+            return {}
+        read = iter(tensors)
+        for parameter, layout, in_table in zip(
+            self.parameters, layouts, self.in_table, strict=True
+        ):
+            dense = next(read) if in_table else None
             if layout > _ZEROED:
-                self._framework.set_gradient(parameter.tensor, self._read(parameter, layout))
-        return {n: each == _ZEROED for n, each in enumerate(self._layouts) if each <= _ZEROED}
+                framework.set_gradient(parameter.tensor, self._read(parameter, layout, dense))
+        return {n: each == _ZEROED for n, each in enumerate(layouts) if each <= _ZEROED}
 
-    def _read(self, parameter: Parameter, layout: int) -> Tensor:
+    def _have_their_forms(self) -> bool:
+        """Fused optimizers need a gradient in its parameter's strides, and those may change."""
+        if (addresses := self._framework.addresses_of(self._tensors)) != self._fitting_at:
+            self._fitting_at = addresses if self._group.fit(self._tensors) else []
+        return bool(self._fitting_at)
+
+    def _read(self, parameter: Parameter, layout: int, dense: Tensor | None) -> Tensor:
         framework, call, segment = self._framework, self._handle.call, parameter.segment
-        gpu = framework.gpu_of(parameter.tensor)
+        form = parameter.form
         if parameter.by_rows and layout == _SPARSE:
             count = ctypes.c_size_t()
             call(abi.pace_read_rows, segment, 0, None, None, count)
-            rows = framework.empty("int64", (count.value,), gpu)
-            values = framework.empty(parameter.dtype, (count.value, *parameter.shape[1:]), gpu)
+            rows = framework.empty("int64", (count.value,), form.gpu)
+            values = framework.empty(form.dtype, (count.value, *form.shape[1:]), form.gpu)
             if count.value > 0:
                 numbers = ctypes.cast(rows.data_ptr(), _ROW_NUMBERS)
                 call(abi.pace_read_rows, segment, count, numbers, values.data_ptr(), count)
             return framework.from_rows(parameter.tensor, rows, values)
-        dense = framework.empty(parameter.dtype, parameter.shape, gpu)
-        call(abi.pace_read, segment, dense.data_ptr(), None)
+        if dense is None:
+            (dense,) = framework.empty_of([form])
+            call(abi.pace_read, segment, dense.data_ptr(), None)
         if layout == _DENSE:
             return dense
         return framework.from_rows(parameter.tensor, *framework.rows_of(dense))

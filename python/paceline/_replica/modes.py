@@ -1,11 +1,15 @@
 """Which parameters are frozen, and which modules are in train mode, as parts of the state."""
 
+import operator
+from collections.abc import Iterable
+
 from paceline._frameworks.base import Framework, Model, Stateful, Tensor
 
 LAST_PASSES = "(train mode of the last passes)"
+_TRAINING = operator.attrgetter("training")
 
 
-def _text(flags: list[bool]) -> str:
+def _text(flags: Iterable[bool]) -> str:
     return bytes(flags).hex()[1::2]
 
 
@@ -27,7 +31,7 @@ class Modes:
         return _text(self._framework.which_require_grad(self._tensors))
 
     def train_mode(self) -> str:
-        return _text([each.training for each in self._modules])
+        return _text(map(_TRAINING, self._modules))
 
     def note_passes(self) -> None:
         self.in_last_passes = self.train_mode()

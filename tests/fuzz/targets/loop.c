@@ -80,8 +80,8 @@ static bool take_action(struct program *program)
     if (next_action == LOOP_READ)
         read_ahead(loop);
     if (next_action == LOOP_SLOT) {
-        expect(loop->slot < spec_slots(loop->layout.spec), "the slot exists");
-        specimen_compute(&loop->accumulator, loop->slot);
+        expect(loop->pass.end <= spec_slots(loop->layout.spec), "the slot exists");
+        specimen_compute(&loop->accumulator, loop->pass.begin);
     }
     if (next_action == LOOP_RESULT && loop->layout.spec->async && !loop->async.pushed) {
         loop_async_push(loop, NULL);

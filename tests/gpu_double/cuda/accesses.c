@@ -35,9 +35,9 @@ static struct region *region_for(const char *name, const struct touch *touch, CU
 static void check_order(const struct access *old, const struct access *fresh,
                         const struct clock *clock)
 {
-    static const char *const verbs[] = {"reads", "writes"};
+    static const char *const verbs[] = {"reads", "writes", "updates"};
     if (old->end <= fresh->begin || fresh->end <= old->begin ||
-        (old->use == USE_READ && fresh->use == USE_READ))
+        (old->use == fresh->use && fresh->use != USE_WRITE))
         return;
     if (old->stream == fresh->stream && old->tick == fresh->tick)
         violation("%s has buffers that overlap", fresh->name);
@@ -52,7 +52,7 @@ static void check_order(const struct access *old, const struct access *fresh,
 static bool is_obsolete(const struct access *old, const struct access *fresh)
 {
     bool covered = fresh->begin <= old->begin && old->end <= fresh->end;
-    bool same_reader = old->use == USE_READ && old->stream == fresh->stream;
+    bool same_reader = old->use == fresh->use && old->stream == fresh->stream;
     return old->tick <= host_clock.ticks[old->stream] ||
            (covered && (fresh->use == USE_WRITE || same_reader));
 }

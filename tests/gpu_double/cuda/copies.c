@@ -21,6 +21,26 @@ static void run(void *argument, const atomic_bool *faulted)
         counter_add(copy->direction == UP ? COUNTER_BYTES_UP : COUNTER_BYTES_DOWN, copy->size);
 }
 
+static struct {
+    uintptr_t out, in;
+    size_t size;
+} uploaded;
+
+static void note_upload(uintptr_t out, uintptr_t in, size_t size)
+{
+    uploaded.out = out;
+    uploaded.in = in;
+    uploaded.size = size;
+}
+
+const void *last_upload(uintptr_t address, size_t size)
+{
+    if (address != uploaded.out || size != uploaded.size)
+        violation("the double needs a table to be uploaded in one piece, just before its launch");
+    const struct region *region = region_at(uploaded.in);
+    return region->bytes + (uploaded.in - region->address);
+}
+
 static CUresult submit(enum direction direction, uintptr_t out, uintptr_t in, size_t size,
                        CUstream stream)
 {
@@ -28,6 +48,9 @@ static CUresult submit(enum direction direction, uintptr_t out, uintptr_t in, si
                                         "cuMemcpyDtoDAsync"};
     struct copy *copy = bench_allocate(sizeof *copy);
     *copy = (struct copy){direction, size};
+    counter_add(COUNTER_COPIES, 1);
+    if (direction == UP)
+        note_upload(out, in, size);
     struct touch touches[] = {{in, size, 1, USE_READ, &copy->in, .pinned = direction == UP},
                               {out, size, 1, USE_WRITE, &copy->out, .pinned = direction == DOWN}};
     return stream_submit(stream,

@@ -1,5 +1,6 @@
 /* Events, each of which is the clock of a stream at the time of its last record. */
 #include <stdlib.h>
+#include <string.h>
 #include <utlist.h>
 
 #include "tests/gpu_double/cuda/internals.h"
@@ -78,6 +79,9 @@ static CUresult observe(CUevent event, bool waits)
 {
     /* Another thread may record or destroy the event while this one waits. */
     struct CUevent_st seen = *event;
+    struct clock known = host_clock;
+    clock_merge(&known, &seen.clock);
+    counter_add(COUNTER_WAITS, waits && memcmp(&known, &host_clock, sizeof known) != 0);
     if (waits)
         clock_await(&seen.clock);
     if (!clock_has_passed(&seen.clock))

@@ -69,6 +69,12 @@ struct region {
 struct region *region_at(uintptr_t address);
 void regions_drop(CUcontext context);
 
+/* copies.c */
+
+/* The bytes of the latest upload, which must have gone there. A launch needs them before it runs.
+ */
+const void *last_upload(uintptr_t address, size_t size);
+
 /* accesses.c */
 
 /* Checks and notes the touches of a task that is the last of `stream` in `clock`. */

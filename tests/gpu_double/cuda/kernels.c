@@ -1,4 +1,5 @@
 /* Modules and launches. The kernels are the product's own, compiled for the processor. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "tests/gpu_double/cuda/internals.h"
@@ -18,12 +19,23 @@ struct CUmod_st {
     struct CUfunc_st functions[KERNEL_COUNT];
 };
 
-struct launch {
+/* One kernel, and where the host has what it points to. */
+struct part {
     enum kernel kernel;
     struct kernel_call call;
-    void *in, *not_finite;
-    CUcontext victim; /* Of a fault. */
+    void *in, *not_finite, *mark;
+    uint64_t first_piece;
 };
+
+struct launch {
+    CUcontext victim; /* Of a fault. */
+    bool is_table;
+    void *table;
+    uint64_t count, pieces;
+    struct part parts[];
+};
+
+enum { MOST_TOUCHES = 4 };
 
 #define KERNEL_NAME(constant, name) #name,
 static const char *const names[] = {KERNELS(KERNEL_NAME)};
@@ -83,16 +95,30 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
     return IN_CONTEXT(find(function, loaded(module), name));
 }
 
+static struct kernel_item on_host(const struct part *part)
+{
+    struct kernel_item item = {part->call, part->kernel, part->first_piece};
+    item.call.in = part->in == NULL ? part->call.out : part->in;
+    item.call.not_finite = part->not_finite;
+    item.call.mark = part->mark;
+    return item;
+}
+
 /* The kernels take a grid of any size, and one thread walks through memory in order. */
 static void run(void *argument, const atomic_bool *faulted)
 {
     struct launch *launch = argument;
     if (launch->victim != NULL)
         launch->victim->faulted = true;
-    launch->call.in = launch->in == NULL ? launch->call.out : launch->in;
-    launch->call.not_finite = launch->not_finite;
-    if (!*faulted)
-        host_kernels_run(launch->kernel, launch->call, 1, 1);
+    struct kernel_item *items = bench_allocate(launch->count * sizeof *items);
+    for (uint64_t i = 0; i < launch->count; i++)
+        items[i] = on_host(&launch->parts[i]);
+    struct kernel_call table = {.in = items, .count = launch->count, .word = launch->pieces};
+    if (!*faulted && launch->is_table)
+        host_kernels_run(KERNEL_TABLE, table, 1, 1);
+    else if (!*faulted)
+        host_kernels_run(items->kernel, items->call, 1, 1);
+    free(items);
 }
 
 static void check_type(enum kernel kernel, enum dtype dtype)
@@ -109,40 +135,63 @@ static struct touch elements(const void *address, uint64_t count, size_t size, e
     return (struct touch){(uintptr_t)address, total, size, use, bytes};
 }
 
-static size_t list_touches(struct launch *launch, struct touch touches[3])
+static size_t list_touches(struct part *part, struct touch *touches)
 {
-    struct kernel_call *call = &launch->call;
-    if (launch->kernel == KERNEL_FILL) {
-        touches[0] = elements(call->out, call->count, sizeof call->word, USE_WRITE, &call->out);
-        return 1;
-    }
-    check_type(launch->kernel, call->dtype);
-    bool narrows = launch->kernel == KERNEL_NARROW;
-    size_t in_size = dtype_size(narrows ? dtype_wide(call->dtype) : call->dtype);
-    size_t out_size = dtype_size(narrows ? call->dtype : dtype_wide(call->dtype));
+    struct kernel_call *call = &part->call;
+    bool compares = part->kernel == KERNEL_COMPARE;
     size_t count = 0;
-    touches[count++] = elements(call->out, call->count, out_size, USE_WRITE, &call->out);
+    if (call->mark != NULL || compares)
+        touches[count++] = elements(call->mark, 1, sizeof *call->mark,
+                                    compares ? USE_WRITE : USE_READ, &part->mark);
+    if (part->kernel == KERNEL_FILL) {
+        touches[count++] =
+            elements(call->out, call->count, sizeof call->word, USE_WRITE, &call->out);
+        return count;
+    }
+    check_type(part->kernel, call->dtype);
+    bool widens = part->kernel == KERNEL_WIDEN || part->kernel == KERNEL_ACCUMULATE;
+    size_t in_size =
+        dtype_size(part->kernel == KERNEL_NARROW ? dtype_wide(call->dtype) : call->dtype);
+    size_t out_size = dtype_size(widens ? dtype_wide(call->dtype) : call->dtype);
+    touches[count++] =
+        elements(call->out, call->count, out_size, compares ? USE_READ : USE_WRITE, &call->out);
     /* In place is safe only if each thread writes just the bytes that it has read. */
     if (call->in != call->out || in_size != out_size)
-        touches[count++] = elements(call->in, call->count, in_size, USE_READ, &launch->in);
-    if (!narrows && launch->kernel != KERNEL_COMBINE && dtype_is_float(call->dtype))
+        touches[count++] = elements(call->in, call->count, in_size, USE_READ, &part->in);
+    if (widens && dtype_is_float(call->dtype))
         touches[count++] =
-            elements(call->not_finite, 1, sizeof *call->not_finite, USE_WRITE, &launch->not_finite);
+            elements(call->not_finite, 1, sizeof *call->not_finite, USE_ATOMIC, &part->not_finite);
     return count;
 }
 
 static CUresult submit(CUfunction function, const struct kernel_call *call, CUstream stream)
 {
     static uint64_t launches;
-    struct touch touches[3];
     loaded(function == NULL ? NULL : function->module);
-    struct launch *launch = bench_allocate(sizeof *launch);
-    *launch = (struct launch){function->kernel, *call};
+    bool is_table = function->kernel == KERNEL_TABLE;
+    uint64_t count = is_table ? call->count : 1;
+    const struct kernel_item *items = &(struct kernel_item){*call, function->kernel};
+    if (is_table)
+        items = last_upload((uintptr_t)call->in, count * sizeof *items);
+    struct launch *launch = bench_allocate(sizeof *launch + count * sizeof *launch->parts);
+    struct touch *touches = bench_allocate((MOST_TOUCHES * count + 1) * sizeof *touches);
+    *launch = (struct launch){.is_table = is_table, .count = count, .pieces = call->word};
     if (fires("GPU_FAULT", ++launches))
         launch->victim = current_context();
     counter_add(COUNTER_LAUNCHES, 1);
-    size_t count = list_touches(launch, touches);
-    return stream_submit(stream, (struct task){names[launch->kernel], touches, count, run, launch});
+    size_t touched = 0;
+    if (is_table)
+        touches[touched++] =
+            elements(call->in, count * sizeof *items / 8, 8, USE_READ, &launch->table);
+    for (uint64_t i = 0; i < count; i++) {
+        launch->parts[i] =
+            (struct part){items[i].kernel, items[i].call, .first_piece = items[i].first_piece};
+        touched += list_touches(&launch->parts[i], touches + touched);
+    }
+    CUresult result = stream_submit(
+        stream, (struct task){names[function->kernel], touches, touched, run, launch});
+    free(touches);
+    return result;
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,

@@ -72,6 +72,7 @@ static CUresult allocate(CUdeviceptr *address, size_t size)
         return CUDA_ERROR_OUT_OF_MEMORY;
     *address = add(REGION_DEVICE, (uintptr_t)reserved + DEVICE_ALIGNMENT, size, bytes)->address;
     device_bytes += size;
+    counter_add(COUNTER_ALLOCATED, size);
     return CUDA_SUCCESS;
 }
 
