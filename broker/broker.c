@@ -192,6 +192,9 @@ static void on_peer_message(struct broker *broker, struct message *message)
         else
             step_on_chunk(broker, message);
         break;
+    case MSG_WATERMARK:
+        step_on_watermark(broker, message);
+        break;
     case MSG_PACKET:
         if (message->packet.address.of_group)
             world_on_peer_message(broker, message);
@@ -370,6 +373,9 @@ static void on_session_message(struct broker *broker, struct worker *worker,
         broker->stop_is_final |= message->stop.final;
         broker->stop_at = broker->stop_at == 0 ? message->stop.at : broker->stop_at;
         session_on_stop(broker, worker, message->stop);
+        break;
+    case MSG_THAW:
+        session_on_thaw(broker, worker);
         break;
     case MSG_LENGTH:
         session_on_length(broker, worker, message->length);

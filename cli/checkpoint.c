@@ -102,7 +102,7 @@ static json_t *describe(const struct catalog_client *catalog_client,
             struct path folder = found_folder(*found);
             if (found->stored_copy->condition == COPY_MISSING)
                 continue;
-            add_once(files, share_path(folder.text, share, checkpoint->files_count).text);
+            add_once(files, checkpoint_share_path(folder.text, checkpoint, share).text);
             add_once(manifests, path_format("%s/" MANIFEST_FILE, folder.text).text);
             add_once(places, found_place(*found));
         }

@@ -183,7 +183,13 @@ static void clear_staging(struct disk *disk, const char *staging)
     DL_FOREACH (saves, save)
         save_remove(save, &ignored);
     free_saves(saves);
-    disk->remove(disk, path_format("%s/" CHECKPOINTS_FOLDER, staging).text, &ignored);
+    struct path checkpoints = path_format("%s/" CHECKPOINTS_FOLDER, staging);
+    struct strings frozen = {0};
+    disk->list(disk, checkpoints.text, &frozen, &ignored);
+    EACH (name, &frozen, items)
+        disk->remove(disk, path_format("%s/%s", checkpoints.text, *name).text, &ignored);
+    strings_clear(&frozen);
+    disk->remove(disk, checkpoints.text, &ignored);
     disk->remove(disk, staging, &ignored);
 }
 
@@ -211,6 +217,14 @@ static bool copy_checkpoint(struct copying *copying, const char *storage, const 
          manifest_write(disk, copying->folder.text, &info, &copying->manifest.state,
                         copying->manifest.flat_size, error) &&
          folder_sync(copying->folder.text, error) &&
+         (copying->files[shares - 1].frozen == 0 ||
+          (disk->rename(
+               disk, checkpoint_share_path(copying->folder.text, &info.checkpoint, shares - 1).text,
+               checkpoint_share_path(save_path(storage, copying->id).text, &info.checkpoint,
+                                     shares - 1)
+                   .text,
+               error) &&
+           folder_sync(checkpoints.text, error))) &&
          disk->rename(disk, copying->folder.text, save_path(storage, copying->id).text, error) &&
          folder_sync(checkpoints.text, error);
     clear_staging(disk, staging.text);

@@ -83,7 +83,7 @@ static void note_absence(struct verdict *verdict, const struct catalog_client *c
                                              i)) != 0)
                 continue;
             struct path folder = save_path(location->inventory.folders[i].path, checkpoint->id);
-            struct path file = share_path(folder.text, share, checkpoint->files_count);
+            struct path file = checkpoint_share_path(folder.text, checkpoint, share);
             if (access(file.text, F_OK) == 0)
                 file = path_format("%s/" MANIFEST_FILE, folder.text);
             strbuf_set(&line, "%s is missing", file.text);
@@ -107,7 +107,7 @@ static void judge_share(struct verdict *verdict, const struct catalog_client *ca
     EACH (found, &found_copies, items) {
         struct strbuf foreign;
         strbuf_set(&foreign, "%s is damaged: it is not the share that was committed",
-                   share_path(found_folder(*found).text, share, checkpoint->files_count).text);
+                   checkpoint_share_path(found_folder(*found).text, checkpoint, share).text);
         if (found_is_intact(*found, checkpoint))
             verdict->intact++;
         else

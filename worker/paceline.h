@@ -210,6 +210,14 @@ typedef enum pace_role {
 pace_status pace_segment_add(pace_job *job, const char *name, pace_role role, pace_dtype dtype,
                              uint32_t dimensions, const uint64_t *shape, uint32_t *segment);
 
+/* Before the first step: says that a dense gradient is not expected, as for a weight that may be
+ * trained later. It then takes no memory and no time, unless the job has pace_parameter_set(). */
+pace_status pace_segment_freeze(pace_job *job, uint32_t segment);
+
+/* Makes room for all frozen segments, on every worker, which needs the coordinator. Call it before
+ * the inner loop. Without that, a batch that adds to one of them does so, and is given again. */
+pace_status pace_job_thaw(pace_job *job);
+
 /* ---- State: what is checkpointed and copied to joiners ---- */
 
 typedef enum pace_kind {
@@ -239,7 +247,11 @@ typedef struct pace_entry {
     uint32_t dimensions;
     const uint64_t *shape;
     uint32_t target; /* Of an alias. */
-    uint32_t reserved;
+    /* A tensor that training leaves alone. As long as it stays the same, checkpoints share one copy
+     * of it, and a joiner that has it is sent none. In an incoming entry it means just that: keep
+     * the tensor that was described before the first step. */
+    bool frozen;
+    uint8_t reserved[3];
 } pace_entry;
 #define PACE_ENTRY_INIT                                                                            \
     {                                                                                              \
@@ -440,12 +452,12 @@ pace_status pace_buffers_restore(pace_job *job, const pace_table *table);
 typedef struct pace_buffer pace_buffer;
 
 /* After the inner loop, without a GPU: lends the memory in which batches are added up, which is
- * idle until the next one. So the result can be read into it at no cost in memory. It has room for
- * every dense segment, each rounded up to 64 bytes. While it is lent, the job takes other memory.
+ * idle until the next one. So the result can be read into it at no cost in memory. It has at least
+ * `size` bytes. While it is lent, the job takes other memory.
  *
  * pace_buffer_data() gives its address. pace_buffer_give_back() ends the loan and keeps that
  * address mapped, since it is likely to be lent again. pace_buffer_free() ends both. */
-pace_status pace_job_lend(pace_job *job, pace_buffer **buffer);
+pace_status pace_job_lend(pace_job *job, size_t size, pace_buffer **buffer);
 void pace_buffer_give_back(pace_buffer *buffer);
 
 /* ---- A worker's own stream ---- */

@@ -34,7 +34,8 @@ struct comm *comm_new(const struct comm_config *config)
                       .exact = config->exact,
                       .of_group = config->of_group,
                       .resources = config->resources,
-                      .low_watermark = config->first_sequence};
+                      .low_watermark = config->first_sequence,
+                      .announced = config->first_sequence};
     if (config->table != NULL)
         comm->table = copy_table(config->table);
     EACH (member, config, members) {
@@ -127,6 +128,28 @@ void comm_hear_low_watermark(struct comm *comm, uint64_t peer, uint64_t low_wate
         participant->low_watermark = max_u64(participant->low_watermark, low_watermark);
 }
 
+void comm_announce_low_watermark(struct comm *comm)
+{
+    if (comm->announced == comm->low_watermark)
+        return;
+    comm->announced = comm->low_watermark;
+    EACH (participant, comm, participants) {
+        struct link *link = links_find(comm->resources.links, participant->member.peer);
+        if (link != NULL)
+            links_send(comm->resources.links, link,
+                       &(struct message){MSG_WATERMARK, .watermark = {comm->id, comm->announced}});
+    }
+}
+
+uint64_t comm_common_low_watermark(const struct comm *comm)
+{
+    uint64_t lowest = comm->low_watermark;
+    EACH (participant, comm, participants)
+        if (participant != comm->self && participant->member.receiver)
+            lowest = min_u64(lowest, participant->low_watermark);
+    return lowest;
+}
+
 /* Chunks are of equal size, so that the owners have equal work. */
 uint64_t comm_chunk_size(const struct comm *comm, uint64_t size)
 {
@@ -215,6 +238,18 @@ struct allreduce *allreduce_open(struct comm *comm, uint64_t sequence, const str
                                                                                     : allreduce;
 }
 
+static void store_chunk(const struct allreduce *allreduce, const struct message *message)
+{
+    struct reduce_task copy = {.out = chunk_of(allreduce, allreduce->data, message->part.index),
+                               .inputs = &(struct reduce_input){.span = message->data},
+                               .inputs_count = 1,
+                               .stream = allreduce->size >= STREAM_FROM};
+    if (message->part.is_bf16)
+        bf16_decode(allreduce, message->part.index, message->data, copy.out);
+    else
+        reduce_bytes(&copy, 0, message->data.size);
+}
+
 static void take_part(struct comm *comm, struct allreduce *allreduce,
                       const struct participant *from, const struct message *message)
 {
@@ -228,7 +263,12 @@ static void take_part(struct comm *comm, struct allreduce *allreduce,
     EACH (part, chunk, parts)
         if (ranges_overlap(part->range, slots))
             return;
-    if (!message->part.is_bf16)
+    /* A part that has to wait for ours does so where its sum will be, and takes no more memory. */
+    if (!chunk->ready && chunk->parts_count == 0 && index < allreduce->dense_chunks &&
+        allreduce->size >= STREAM_FROM) {
+        data = span_ref(chunk_of(allreduce, allreduce->data, index));
+        store_chunk(allreduce, message);
+    } else if (!message->part.is_bf16)
         span_ref(data);
     else if (comm_take_scratch(comm, chunk_of(allreduce, allreduce->data, index).size, &data))
         bf16_decode(allreduce, index, message->data, data);
@@ -243,18 +283,10 @@ static void take_part(struct comm *comm, struct allreduce *allreduce,
 static void take_sum(struct allreduce *allreduce, const struct message *message)
 {
     uint32_t index = message->sum.index;
-    struct span data = message->data;
-    if (index >= allreduce->dense_chunks) {
-        allreduce->chunks[index].sum = span_ref(data);
-    } else if (message->sum.is_bf16) {
-        bf16_decode(allreduce, index, data, chunk_of(allreduce, allreduce->data, index));
-    } else {
-        struct reduce_task copy = {.out = chunk_of(allreduce, allreduce->data, index),
-                                   .inputs = &(struct reduce_input){.span = data},
-                                   .inputs_count = 1,
-                                   .stream = allreduce->size >= STREAM_FROM};
-        reduce_bytes(&copy, 0, data.size);
-    }
+    if (index >= allreduce->dense_chunks)
+        allreduce->chunks[index].sum = span_ref(message->data);
+    else
+        store_chunk(allreduce, message);
     ASSERT(!allreduce->chunks[index].summed && allreduce->missing > 0);
     allreduce->chunks[index].summed = true;
     allreduce->missing--;

@@ -105,6 +105,12 @@ void comm_receive(struct comm *comm, struct message *message);
 uint64_t comm_low_watermark(const struct comm *comm);
 void comm_hear_low_watermark(struct comm *comm, uint64_t peer, uint64_t low_watermark);
 
+/* Tells the peers this member's, if it has risen. */
+void comm_announce_low_watermark(struct comm *comm);
+
+/* The lowest of all members', as far as it is known. */
+uint64_t comm_common_low_watermark(const struct comm *comm);
+
 /* Reduces and sends a bounded amount. Returns true if there is more to do at once. */
 bool comm_advance(struct comm *comm);
 

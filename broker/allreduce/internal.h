@@ -75,7 +75,8 @@ struct comm {
     bool exact;
     struct table table; /* Its regions are NULL unless every allreduce has the same. */
     struct comm_resources resources;
-    uint64_t low_watermark;       /* Every earlier allreduce is finished or given up. */
+    uint64_t low_watermark; /* Every earlier allreduce is finished or given up. */
+    uint64_t announced;
     struct allreduce *allreduces; /* In order of sequence. */
     char *failure;
     bool of_group;

@@ -288,7 +288,7 @@ bool exit_save_order_replica(struct broker *broker, struct worker *worker)
         return false;
     fingerprints_ask(broker, worker, CHECK_EXIT_SAVE);
     broker_tell(broker, worker, CHANNEL_JOB,
-                &(struct message){MSG_SAVE, .save = begin_save(broker, worker, state)});
+                &(struct message){MSG_SAVE, .save.id = begin_save(broker, worker, state)});
     return false;
 }
 

@@ -7,6 +7,7 @@
 #include "broker/checkpoint/share_cache.h"
 #include "broker/checkpoint/storage.h"
 #include "broker/workers/session.h"
+#include "common/tensor/snapshot.h"
 #include "common/util/xalloc.h"
 
 bool saves_are_due(const struct plan *plan, uint64_t step)
@@ -15,6 +16,18 @@ bool saves_are_due(const struct plan *plan, uint64_t step)
         return false;
     return step == plan->stop_at || step == plan->save_at ||
            (plan->save_every > 0 && step > 0 && step % plan->save_every == 0);
+}
+
+bool saves_are_near(const struct broker *broker, const struct worker *worker)
+{
+    const struct plan *plan = broker->plan;
+    uint64_t step = worker->session.replica.holds.step;
+    uint64_t next = plan->save_at > step ? min_u64(plan->stop_at, plan->save_at) : plan->stop_at;
+    if (plan->save_every > 0)
+        next = min_u64(next, step - step % plan->save_every + plan->save_every);
+    uint64_t pace_ms = worker->session.sync.pace.pace_ms;
+    return broker->last_reply->save_is_near ||
+           next - step <= 1 + (pace_ms == 0 ? 0 : SAVE_WARNING_MS / pace_ms);
 }
 
 uint64_t saves_committed_step(const struct broker *broker)
@@ -75,8 +88,11 @@ void saves_ask_if_due(struct broker *broker, struct worker *worker)
     session->saves.saved = id;
     session->saves.snapshots++;
     fingerprints_ask(broker, worker, CHECK_WHOLE);
-    broker_tell(broker, worker, CHANNEL_JOB,
-                &(struct message){MSG_SAVE, .save = {id, planned->share, plan->shares}});
+    broker_tell(
+        broker, worker, CHANNEL_JOB,
+        &(struct message){MSG_SAVE,
+                          .save = {{id, planned->share, plan->shares},
+                                   storage_has_frozen(broker, &broker->storages[STORAGE_NODE])}});
 }
 
 bool saves_await(const struct broker *broker, const struct worker *worker)
@@ -101,7 +117,7 @@ void saves_write(struct broker *broker, const struct message *message)
         broker->saves.problem = NULL;
     }
     shares_open(&broker->saves.pending, message->snapshot, message->data);
-    if (storage_may_write(broker, storage))
+    if (storage_may_write(broker, storage) && storage_can_take(broker, storage, message->data))
         storage_write(broker, storage, message->snapshot, message->data);
     heartbeat_soon(broker);
 }
@@ -158,7 +174,8 @@ void saves_on_snapshot(struct broker *broker, struct worker *worker, struct mess
     bool made = message->data.buffer != NULL;
     bool on_exit = is_exit_save(failure.id.save);
     /* A replica's exit save is not counted, since no other worker waits for it. */
-    if (!on_exit || session_uses_servers(session))
+    /* The frozen share comes before the one that was asked for. */
+    if ((!on_exit || session_uses_servers(session)) && snapshot_frozen(message->data) == 0)
         saves_count_snapshot(worker);
     if (on_exit && made && session->saves.withholds && !session_uses_servers(session)) {
         exit_save_withhold(broker, worker, message);
@@ -197,6 +214,20 @@ static bool is_done_with(const struct broker *broker, struct share_id id)
             !storage_is_writing(&broker->storages[STORAGE_NODE], id));
 }
 
+/* The share leaves out frozen tensors whose file has since been lost. A worker that still has that
+ * state copies them after all. Otherwise the save is skipped. */
+static void ask_again(struct broker *broker, struct open_share *share)
+{
+    EACH (worker, broker, workers)
+        if (saves_equal(worker->session.saves.saved, share->id.save))
+            worker->session.saves.saved = (struct save_id){0};
+    if (share->id.save.plan == broker->plan->number)
+        broker->saves.skipped = broker->plan->number;
+    shares_close(&broker->saves.pending, share);
+    heartbeat_soon(broker);
+    broker_wake_now(broker);
+}
+
 void saves_advance(struct broker *broker)
 {
     struct storage *storage = &broker->storages[STORAGE_NODE];
@@ -205,9 +236,12 @@ void saves_advance(struct broker *broker)
     DL_FOREACH_SAFE (broker->saves.pending, share, following) {
         if (is_done_with(broker, share->id))
             shares_close(&broker->saves.pending, share);
-        else if (!storage_is_writing(storage, share->id) &&
-                 storage_copy(storage, share->id, NULL) == NULL &&
-                 storage_may_write(broker, storage))
+        else if (storage_is_writing(storage, share->id) ||
+                 storage_copy(storage, share->id, NULL) != NULL)
+            continue;
+        else if (!storage_can_take(broker, storage, share->data))
+            ask_again(broker, share);
+        else if (storage_may_write(broker, storage))
             storage_write(broker, storage, share->id, share->data);
     }
 }

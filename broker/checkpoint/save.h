@@ -45,4 +45,7 @@ void saves_on_reply(struct broker *broker);
 void saves_clear(struct broker *broker);
 void saves_advance(struct broker *broker);
 
+/* Whether a save is so near that the worker should take the memory for it, as it begins a step. */
+bool saves_are_near(const struct broker *broker, const struct worker *worker);
+
 #endif

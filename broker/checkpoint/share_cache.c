@@ -4,6 +4,7 @@
 #include <utlist.h>
 
 #include "broker/checkpoint/storage.h"
+#include "common/tensor/snapshot.h"
 #include "common/util/xalloc.h"
 
 enum { LIFETIME_MS = 2000, MAX_READ = 2 * MAX_SHARES };
@@ -68,20 +69,25 @@ static bool make_room(struct saves *saves)
     return count < MAX_READ || idlest != NULL;
 }
 
-struct span shares_in_memory(struct broker *broker, struct share_id id)
+static struct span find_in(struct broker *broker, struct open_share *list, struct share_id id,
+                           uint64_t has_frozen)
 {
-    struct open_share *share = shares_find(broker->saves.pending, id);
-    if (share == NULL)
-        share = shares_find(broker->saves.read, id);
+    struct open_share *share = shares_find(list, id);
     if (share == NULL)
         return (struct span){0};
     share->used_at_ms = broker->now_ms;
-    return share->data;
+    return snapshot_for(share->data, has_frozen);
 }
 
-struct blob shares_read(struct broker *broker, struct share_id id)
+struct span shares_in_memory(struct broker *broker, struct share_id id, uint64_t has_frozen)
 {
-    struct span data = shares_in_memory(broker, id);
+    struct span data = find_in(broker, broker->saves.pending, id, has_frozen);
+    return data.buffer != NULL ? data : find_in(broker, broker->saves.read, id, has_frozen);
+}
+
+struct blob shares_read(struct broker *broker, struct share_id id, uint64_t has_frozen)
+{
+    struct span data = shares_in_memory(broker, id, has_frozen);
     if (data.buffer != NULL)
         return (struct blob){FRAGMENT_DATA, .names.version = id.save.state, .data = data};
     const struct open_share *share = shares_find(broker->saves.read, id);
@@ -91,8 +97,9 @@ struct blob shares_read(struct broker *broker, struct share_id id)
         storage_ask(broker, storage, &(struct message){MSG_READ, .read = id},
                     storage_copy(storage, id, NULL)->file.size);
     }
-    return (struct blob){.status =
-                             share == NULL && storage == NULL ? FRAGMENT_GONE : FRAGMENT_LATER};
+    bool will_come =
+        share != NULL || storage != NULL || storage_is_writing(&broker->storages[STORAGE_NODE], id);
+    return (struct blob){.status = will_come ? FRAGMENT_LATER : FRAGMENT_GONE};
 }
 
 void shares_on_read(struct broker *broker, struct share_id id, struct span data)
@@ -100,7 +107,7 @@ void shares_on_read(struct broker *broker, struct share_id id, struct span data)
     struct open_share *share = shares_find(broker->saves.read, id);
     if (share != NULL)
         shares_close(&broker->saves.read, share);
-    if (data.buffer != NULL)
+    if (snapshot_for(data, 0).buffer != NULL)
         shares_open(&broker->saves.read, id, data)->used_at_ms = broker->now_ms;
 }
 

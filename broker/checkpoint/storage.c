@@ -5,6 +5,7 @@
 #include <utlist.h>
 
 #include "broker/checkpoint/share_cache.h"
+#include "common/tensor/snapshot.h"
 #include "common/util/assert.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
@@ -41,6 +42,29 @@ const struct stored_copy *storage_copy(const struct storage *storage, struct sha
             *flawed = true;
     }
     return found;
+}
+
+/* New copies go to the first folder, and so can share only its files. */
+static bool can_be_shared(const struct broker *broker, const struct stored_copy *stored_copy)
+{
+    return stored_copy->file.frozen != 0 && stored_copy->folder == 0 &&
+           same_job(stored_copy->id.save.run_id, broker->last_reply->keep.run_id) &&
+           stored_copy_is_usable(stored_copy);
+}
+
+uint64_t storage_has_frozen(const struct broker *broker, const struct storage *storage)
+{
+    const struct stored_copy *newest = NULL;
+    EACH (stored_copy, storage_inventory(storage), stored_copies)
+        if (can_be_shared(broker, stored_copy) &&
+            (newest == NULL || save_is_older(newest->id.save, stored_copy->id.save)))
+            newest = stored_copy;
+    return newest == NULL || storage->problem != NULL ? 0 : newest->file.frozen;
+}
+
+bool storage_can_take(const struct broker *broker, const struct storage *storage, struct span share)
+{
+    return snapshot_for(share, storage_has_frozen(broker, storage)).buffer != NULL;
 }
 
 static const char *service_name(const struct storage *storage)

@@ -57,4 +57,11 @@ void storages_init(struct broker *broker);
 void storages_discount_absence(struct broker *broker, uint64_t absence_ms);
 void storages_clear(struct broker *broker);
 
+/* The digest of the frozen tensors that its newest checkpoint has an intact file of, or 0. */
+uint64_t storage_has_frozen(const struct broker *broker, const struct storage *storage);
+
+/* False for a share that leaves out frozen tensors which the storage lacks. */
+bool storage_can_take(const struct broker *broker, const struct storage *storage,
+                      struct span share);
+
 #endif

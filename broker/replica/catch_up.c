@@ -197,8 +197,8 @@ static struct span obtain_share(struct broker *broker, struct share_id id)
     struct peer_scan *scan = &broker->catch_up.state;
     struct transfer *transfer = &scan->transfer;
     uint64_t holder = broker->plan->source.shares[id.share].holder;
-    if (is_stored_here(broker, id) || shares_in_memory(broker, id).buffer != NULL)
-        return span_ref(shares_read(broker, id).data);
+    if (is_stored_here(broker, id) || shares_in_memory(broker, id, 0).buffer != NULL)
+        return span_ref(shares_read(broker, id, 0).data);
     if (copy_tasks_are_fetching(broker, id))
         return (struct span){0};
     if (transfer->fetch.kind != BLOB_SHARE || !shares_equal(transfer->fetch.share, id))
@@ -230,7 +230,7 @@ static void load_checkpoint(struct broker *broker)
     for (struct share_id id = {source->id, partial->shares_count, source->shares_count};
          id.share < id.shares; id.share++)
         if (is_stored_here(broker, id))
-            shares_read(broker, id);
+            shares_read(broker, id, 0);
     while (partial->shares_count < source->shares_count) {
         struct share_id id = {source->id, partial->shares_count, source->shares_count};
         struct span share = obtain_share(broker, id);
@@ -255,6 +255,21 @@ static uint64_t wanted_from(const struct broker *broker)
         if (session_awaits_state(&worker->session))
             from = min_u64(from, worker->session.replica.needs_from);
     return from;
+}
+
+/* The digest of the frozen tensors that all waiting workers have, or 0. */
+static uint64_t shared_frozen(const struct broker *broker)
+{
+    uint64_t shared = 0;
+    EACH (worker, broker, workers) {
+        if (!session_awaits_state(&worker->session))
+            continue;
+        uint64_t own = replica_has_frozen(&worker->session);
+        if (own == 0 || (shared != 0 && own != shared))
+            return 0;
+        shared = own;
+    }
+    return shared;
 }
 
 bool catch_up_is_loading(const struct broker *broker, struct save_id id)
@@ -334,7 +349,7 @@ static void fetch_state(struct broker *broker)
     /* A newer state is asked for, or the peer might send the same copy again. */
     if (is_invalid || futile)
         want_state_from(broker, broker->head);
-    struct fetch fetch = {.kind = BLOB_STATE};
+    struct fetch fetch = {.kind = BLOB_STATE, .has_frozen = shared_frozen(broker)};
     fetch.share.save.state.step = wanted_from(broker);
     if (!catch_up_is_outrun(broker))
         ask_next_peer(broker, &catch_up->state, fetch);
@@ -355,7 +370,7 @@ static void seek_state(struct broker *broker)
     state_copy_clear(&catch_up->partial);
     if (from == NEVER || catch_up->state.transfer.fetch.kind == BLOB_SHARE)
         transfer_reset(&catch_up->state.transfer);
-    if (from != NEVER && !donor_order_copy(broker, from))
+    if (from != NEVER && !donor_order_copy(broker, from, shared_frozen(broker)))
         fetch_state(broker);
 }
 

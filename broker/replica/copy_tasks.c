@@ -5,6 +5,7 @@
 #include "broker/replica/catch_up.h"
 #include "broker/replica/transfer_routing.h"
 #include "broker/transport/transfer.h"
+#include "common/tensor/snapshot.h"
 #include "common/util/text.h"
 #include "common/util/xalloc.h"
 
@@ -24,6 +25,15 @@ static bool is_outstanding(struct broker *broker, const struct copy_task *task)
            !storage_is_writing(storage, task->id);
 }
 
+/* A flawed copy is written anew in full, since the fault may lie in the frozen tensors' file. */
+static uint64_t has_frozen(const struct broker *broker, const struct copy_task *task)
+{
+    const struct storage *storage = &broker->storages[task->storage];
+    bool flawed = false;
+    storage_copy(storage, task->id, &flawed);
+    return flawed ? 0 : storage_has_frozen(broker, storage);
+}
+
 static bool has_room(const struct broker *broker, const struct copy_task *task)
 {
     struct backlog backlog = storage_backlog(&broker->storages[task->storage]);
@@ -36,9 +46,11 @@ static bool has_room(const struct broker *broker, const struct copy_task *task)
 
 static void write_share(struct broker *broker, struct share_id id, struct span data)
 {
-    EACH (task, broker->last_reply, copy_tasks)
-        if (shares_equal(task->id, id) && is_outstanding(broker, task))
-            storage_write(broker, &broker->storages[task->storage], id, data);
+    EACH (task, broker->last_reply, copy_tasks) {
+        struct span fitting = snapshot_for(data, has_frozen(broker, task));
+        if (shares_equal(task->id, id) && is_outstanding(broker, task) && fitting.buffer != NULL)
+            storage_write(broker, &broker->storages[task->storage], id, fitting);
+    }
     broker->copy_tasks.failing_since_ms = 0;
 }
 
@@ -109,16 +121,18 @@ static void follow_transfer(struct broker *broker)
 static bool begin_task(struct broker *broker, const struct copy_task *task)
 {
     bool is_local = task->source == broker->config.incarnation ||
-                    shares_in_memory(broker, task->id).buffer != NULL;
+                    shares_in_memory(broker, task->id, has_frozen(broker, task)).buffer != NULL;
     if (!is_local) {
         /* Shares that are being loaded for a worker will reach the cache anyway. */
         if (broker->copy_tasks.transfer.state == TRANSFER_IDLE &&
             !catch_up_is_loading(broker, task->id.save))
             transfers_start(broker, &broker->copy_tasks.transfer, task->source,
-                            (struct fetch){.kind = BLOB_SHARE, .share = task->id});
+                            (struct fetch){.kind = BLOB_SHARE,
+                                           .share = task->id,
+                                           .has_frozen = has_frozen(broker, task)});
         return true;
     }
-    struct blob blob = shares_read(broker, task->id);
+    struct blob blob = shares_read(broker, task->id, has_frozen(broker, task));
     if (blob.status == FRAGMENT_DATA)
         write_share(broker, task->id, blob.data);
     if (blob.status == FRAGMENT_GONE)

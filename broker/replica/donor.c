@@ -4,6 +4,7 @@
 #include "broker/checkpoint/share_cache.h"
 #include "broker/replica/result_log.h"
 #include "broker/workers/liveness.h"
+#include "common/tensor/snapshot.h"
 #include "common/util/xalloc.h"
 
 enum {
@@ -21,6 +22,12 @@ void state_copy_clear(struct state_copy *copy)
     while (copy->shares_count > 0)
         span_drop(&copy->shares[--copy->shares_count]);
     copy->version = (struct state_version){0};
+}
+
+bool state_copy_serves(const struct state_copy *copy, uint64_t has_frozen)
+{
+    return copy->shares_count > 1 ||
+           (copy->shares_count == 1 && snapshot_for(copy->shares[0], has_frozen).buffer != NULL);
 }
 
 void donor_keep(struct broker *broker, struct state_version version, struct span snapshot)
@@ -63,7 +70,7 @@ static bool is_warming_up(struct broker *broker, struct session *session)
     return !broker_is_due(broker, session->replica.warm_by_ms);
 }
 
-bool donor_order_copy(struct broker *broker, uint64_t from_step)
+bool donor_order_copy(struct broker *broker, uint64_t from_step, uint64_t has_frozen)
 {
     struct worker *best = NULL;
     if (donor_problem(broker) != NULL)
@@ -85,25 +92,28 @@ bool donor_order_copy(struct broker *broker, uint64_t from_step)
         return true;
     best->session.replica.warm_by_ms = 0;
     struct share_id whole = {.save.state = best->session.replica.holds, .shares = 1};
-    broker_tell(broker, best, CHANNEL_JOB, &(struct message){MSG_DONATE, .donate = whole});
+    broker_tell(broker, best, CHANNEL_JOB,
+                &(struct message){MSG_DONATE, .donate = {whole, has_frozen}});
     best->session.replica.donating = true;
     saves_expect_snapshot(best);
     broker->donor.ordered_at_ms = max_u64(broker->now_ms, 1);
     return true;
 }
 
-static struct blob find_state(struct broker *broker, struct state_version wanted)
+static struct blob find_state(struct broker *broker, struct state_version wanted,
+                              uint64_t has_frozen)
 {
     struct state_copy *copy = &broker->donor.copy;
     bool any = wanted.plan == 0;
-    if (copy->shares_count == 1 &&
+    if (copy->shares_count == 1 && state_copy_serves(copy, has_frozen) &&
         (any ? copy->version.step >= wanted.step : versions_equal(copy->version, wanted))) {
         copy->used_at_ms = broker->now_ms;
         return (struct blob){FRAGMENT_DATA, .names.version = copy->version,
-                             .data = copy->shares[0]};
+                             .data = snapshot_for(copy->shares[0], has_frozen)};
     }
-    return (struct blob){.status = any && donor_order_copy(broker, wanted.step) ? FRAGMENT_LATER
-                                                                                : FRAGMENT_GONE,
+    return (struct blob){.status = any && donor_order_copy(broker, wanted.step, has_frozen)
+                                       ? FRAGMENT_LATER
+                                       : FRAGMENT_GONE,
                          .problem = donor_problem(broker)};
 }
 
@@ -120,8 +130,8 @@ struct blob donor_find(struct broker *broker, const struct fetch *fetch)
     if (fetch->kind == BLOB_RESULT)
         return find_result(broker, fetch->share.save.state);
     if (fetch->kind == BLOB_STATE)
-        return find_state(broker, fetch->share.save.state);
-    return shares_read(broker, fetch->share);
+        return find_state(broker, fetch->share.save.state, fetch->has_frozen);
+    return shares_read(broker, fetch->share, fetch->has_frozen);
 }
 
 void donor_advance(struct broker *broker)

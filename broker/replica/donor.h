@@ -7,12 +7,15 @@
 
 void state_copy_clear(struct state_copy *copy);
 
+/* False if it is empty, or leaves out other frozen tensors than those with that digest. */
+bool state_copy_serves(const struct state_copy *copy, uint64_t has_frozen);
+
 /* Keeps a snapshot as the node's copy of the state, unless it is invalid or older than the last. */
 void donor_keep(struct broker *broker, struct state_version version, struct span snapshot);
 
 /* Has a worker here snapshot a state of at least that step, now or soon. Returns false if none
  * can. */
-bool donor_order_copy(struct broker *broker, uint64_t from_step);
+bool donor_order_copy(struct broker *broker, uint64_t from_step, uint64_t has_frozen);
 
 /* Answers a peer's fetch. The status is FRAGMENT_LATER while the object is being made or read. */
 struct blob donor_find(struct broker *broker, const struct fetch *fetch);

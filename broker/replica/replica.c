@@ -10,6 +10,7 @@
 #include "broker/transport/transfer.h"
 #include "broker/workers/session.h"
 #include "broker/workers/supervisor.h"
+#include "common/tensor/snapshot.h"
 #include "common/util/assert.h"
 
 /* After the job's end no plan repairs a broken link, so a worker waits only this long for one. */
@@ -34,6 +35,11 @@ void replica_initialize(struct broker *broker, struct worker *worker)
     set_version(&worker->session, broker->plan->base);
 }
 
+uint64_t replica_has_frozen(const struct session *session)
+{
+    return session->replica.has_had_state ? 0 : session->hello->hello.frozen;
+}
+
 void replica_give_state(struct broker *broker, struct worker *worker)
 {
     struct session *session = &worker->session;
@@ -42,13 +48,16 @@ void replica_give_state(struct broker *broker, struct worker *worker)
                     result_log_find(&broker->result_log, copy->version.step + 1) != NULL;
     /* A copy that is no newer than the worker's state would only lead it to the same gap in the
      * log. */
-    if (copy->shares_count == 0 || !leads_on ||
+    if (!state_copy_serves(copy, replica_has_frozen(session)) || !leads_on ||
         (session->replica.needs_snapshot && copy->version.step <= session->replica.holds.step))
         return;
     for (uint32_t i = 0; i < copy->shares_count; i++)
-        broker_tell(broker, worker, CHANNEL_JOB,
-                    &(struct message){MSG_LOAD, .load = {copy->version, i, copy->shares_count},
-                                      .data = copy->shares[i]});
+        broker_tell(
+            broker, worker, CHANNEL_JOB,
+            &(struct message){
+                MSG_LOAD, .load = {copy->version, i, copy->shares_count},
+                .data = snapshot_for(copy->shares[i],
+                                     copy->shares_count == 1 ? replica_has_frozen(session) : 0)});
     copy->used_at_ms = broker->now_ms;
     set_version(session, copy->version);
     session->replica.loading = true;
@@ -202,6 +211,21 @@ void replicas_add_result(struct broker *broker, struct result result, struct spa
     result_log_add(&broker->result_log, result, data, rows);
     result_log_trim(&broker->result_log, oldest_wanted(broker), find_readers(broker));
     broker_raise_head(broker, result.version.step);
+}
+
+void replicas_drop_applied(struct broker *broker, uint64_t step)
+{
+    if (broker->result_log.count == 0 || find_readers(broker) != LOG_HOLDERS)
+        return;
+    /* Under a new plan, a node may still lack the results that lead to the base. */
+    if (step <= broker->plan->base.step)
+        return;
+    step = min_u64(step, oldest_wanted(broker));
+    /* A worker that is about to depart is taken back to the state that it has really reached. */
+    EACH (worker, broker, workers)
+        if (session_is_active(&worker->session))
+            step = min_u64(step, worker->session.progress.state.step);
+    result_log_drop_up_to(&broker->result_log, step);
 }
 
 void replicas_on_plan(struct broker *broker)

@@ -70,4 +70,11 @@ void replicas_on_plan(struct broker *broker);
 void replicas_init(struct broker *broker);
 void replicas_clear(struct broker *broker);
 
+/* The digest of the frozen tensors that a state for this worker may leave out, or 0. */
+uint64_t replica_has_frozen(const struct session *session);
+
+/* Every node has had the results up to this step. Drops those that no worker here needs any more,
+ * so that the next sum can have their memory. */
+void replicas_drop_applied(struct broker *broker, uint64_t step);
+
 #endif

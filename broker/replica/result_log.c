@@ -108,3 +108,14 @@ void result_log_clear(struct result_log *log)
 {
     result_log_purge(log, &(struct lineage){0});
 }
+
+bool result_log_is_short(const struct result_log *log, uint64_t size)
+{
+    return 2 * size > usual_bytes(log);
+}
+
+void result_log_drop_up_to(struct result_log *log, uint64_t step)
+{
+    while (log->entries != NULL && log->entries->result.version.step <= step)
+        drop(log, log->entries);
+}

@@ -36,4 +36,9 @@ void result_log_purge(struct result_log *log, const struct lineage *lineage);
 
 void result_log_clear(struct result_log *log);
 
+/* Whether results of this size are so large that holders alone make the log keep just one. */
+bool result_log_is_short(const struct result_log *log, uint64_t size);
+
+void result_log_drop_up_to(struct result_log *log, uint64_t step);
+
 #endif

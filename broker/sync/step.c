@@ -2,7 +2,9 @@
 
 #include "broker/allreduce/allreduce.h"
 #include "broker/checkpoint/exit_save.h"
+#include "broker/checkpoint/save.h"
 #include "broker/replica/replica.h"
+#include "broker/replica/result_log.h"
 #include "broker/sync/nccl_step.h"
 #include "broker/workers/session.h"
 #include "common/util/assert.h"
@@ -37,6 +39,8 @@ void step_assign(struct broker *broker, struct worker *worker)
     session->sync.assigned.donates = broker->now_ms < session->replica.warm_by_ms;
     session->sync.assigned.accepts_changes = plan->accepts_changes;
     session->sync.assigned.passes = plan->passes;
+    session->sync.assigned.thawed = plan->thawed;
+    session->sync.assigned.save_is_near = saves_are_near(broker, worker);
     if (broker->sync.comm != NULL && !session->hello->hello.on_gpu)
         session->sync.assigned.early_size = comm_early_size(broker->sync.comm);
     session->sync.delivered = session->sync.nccl_rank.ready_slots = 0;
@@ -118,10 +122,21 @@ void step_take_results(struct broker *broker)
         span_drop(&outcome.data);
         span_drop(&outcome.rows);
     }
+    if (!result_log_is_short(&broker->result_log, table_size(&plan->table)))
+        return;
+    comm_announce_low_watermark(broker->sync.comm);
+    replicas_drop_applied(broker, comm_common_low_watermark(broker->sync.comm));
 }
 
 void step_on_chunk(struct broker *broker, struct message *message)
 {
     if (broker->sync.comm != NULL && message->part.comm == broker->plan->number)
         comm_receive(broker->sync.comm, message);
+}
+
+void step_on_watermark(struct broker *broker, const struct message *message)
+{
+    if (broker->sync.comm != NULL && message->watermark.comm == broker->plan->number)
+        comm_hear_low_watermark(broker->sync.comm, message->envelope.sender,
+                                message->watermark.low_watermark);
 }

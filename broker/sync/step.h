@@ -37,5 +37,6 @@ void step_open_comm(struct broker *broker);
 void step_take_results(struct broker *broker);
 
 void step_on_chunk(struct broker *broker, struct message *message);
+void step_on_watermark(struct broker *broker, const struct message *message);
 
 #endif

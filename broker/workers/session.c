@@ -160,6 +160,12 @@ void session_on_stop(struct broker *broker, struct worker *worker, struct stop s
     heartbeat_soon(broker);
 }
 
+void session_on_thaw(struct broker *broker, struct worker *worker)
+{
+    worker->session.thaws = true;
+    heartbeat_soon(broker);
+}
+
 void session_on_length(struct broker *broker, struct worker *worker, struct length length)
 {
     worker->session.length = length.steps;

@@ -35,6 +35,7 @@ void session_open(struct broker *broker, struct worker *worker, const struct mod
 void session_close(struct broker *broker, struct worker *worker);
 void session_on_stop(struct broker *broker, struct worker *worker, struct stop stop);
 
+void session_on_thaw(struct broker *broker, struct worker *worker);
 void session_on_length(struct broker *broker, struct worker *worker, struct length length);
 
 /* The worker's stream of batches is exhausted. */

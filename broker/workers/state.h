@@ -61,6 +61,7 @@ struct session {
     uint64_t applicant_digest; /* Of that with its description. */
     bool admitted, ended;
     uint64_t length;                     /* As in its LENGTH, or 0. */
+    bool thaws;                          /* It has sent a THAW. */
     bool away, dry, retiring, departing; /* As in struct liveness. */
     struct state_version dry_at;         /* The state in which it ran dry. */
     struct stop stop;

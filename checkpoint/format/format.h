@@ -16,24 +16,42 @@ struct file_name {
 };
 
 struct file_name save_folder_name(struct save_id id);
-struct file_name share_file_name(uint32_t share, uint32_t shares);
+
+/* From the save's folder. The file of frozen tensors, which have that digest, lies beside it. */
+struct file_name share_file_name(struct share_id id, uint64_t frozen);
 
 struct path save_path(const char *storage_folder, struct save_id id);
-struct path share_path(const char *save_folder, uint32_t share, uint32_t shares);
+struct path share_path(const char *save_folder, struct share_id id, uint64_t frozen);
+
+static inline struct path checkpoint_share_path(const char *save_folder,
+                                                const struct checkpoint *checkpoint, uint32_t share)
+{
+    return share_path(save_folder,
+                      (struct share_id){checkpoint->id, share, checkpoint->files_count},
+                      checkpoint->files[share].frozen);
+}
+
+/* The folder that holds the saves' folders and the frozen tensors. */
+struct path checkpoints_path(const char *save_folder);
+struct file_name frozen_file_name(uint64_t run_id, uint64_t frozen);
 
 /* False for a name that is not Paceline's. A folder's name does not hold the state's plan. */
 bool save_folder_parse(const char *name, struct save_id *id);
 bool share_file_parse(const char *name, struct share_id *id);
 
+/* The digest in the name of a file of this run's job, temporary or not. 0 for any other name. */
+uint64_t frozen_file_parse(const char *name, uint64_t run_id);
+
 struct manifest_share {
     const char *file;
     uint64_t size, hash;
     uint64_t begin, end; /* Its range of the state's flat buffer. */
+    uint64_t frozen;
 };
 
 static inline struct share_file manifest_file(const struct manifest_share *share)
 {
-    return (struct share_file){share->size, share->hash};
+    return (struct share_file){share->size, share->hash, share->frozen};
 }
 
 struct manifest {

@@ -11,8 +11,9 @@
 #define FORMAT_NAME "paceline-checkpoint"
 #define MAX_MANIFEST (64 * MIB)
 
-/* A later format gets the next number, and this one stays readable. */
-enum { FORMAT_VERSION = 1 };
+/* A later format gets the next number, and these stay readable. Version 2 has frozen tensors apart,
+ * and is written only for a state with those. */
+enum { FIRST_VERSION = 1, FROZEN_VERSION = 2, FORMAT_VERSION = FROZEN_VERSION };
 
 /* The file ends with a hash of everything before the hash's own digits. */
 #define HASH_KEY ",\n \"checksum\": \""
@@ -21,7 +22,7 @@ enum { HASH_TAIL_SIZE = 20 };
 
 #define SELF struct manifest_share
 SCHEMA(manifest_share, PLAIN(file, "file"), PLAIN(size, "size"), HEX(hash, "hash"),
-       PLAIN(begin, "begin"), PLAIN(end, "end"));
+       PLAIN(begin, "begin"), PLAIN(end, "end"), HEX(frozen, "frozen"));
 #undef SELF
 #define SELF struct manifest
 SCHEMA(manifest, PLAIN(format, "format"), PLAIN(version, "version"), STRUCT(id, save_id, "id"),
@@ -45,6 +46,8 @@ static json_t *describe(const struct manifest *manifest)
         json_object_del(json, "origin");
     if (manifest->early_end.cause == NOT_ENDED)
         json_object_del(json, "early_end");
+    if (manifest->passes.largest == 0)
+        json_object_del(json, "passes");
     return json;
 }
 
@@ -56,14 +59,19 @@ bool manifest_write(struct disk *disk, const char *folder,
     uint32_t count = checkpoint->files_count;
     struct file_name names[MAX_SHARES];
     struct manifest_share shares[MAX_SHARES];
+    uint64_t frozen_begin = tree_frozen_begin(state, flat_size);
     for (uint32_t i = 0; i < count; i++) {
-        names[i] = share_file_name(i, count);
-        shares[i] = (struct manifest_share){
-            names[i].text, checkpoint->files[i].size, checkpoint->files[i].hash,
-            share_begin(flat_size, i, count), share_begin(flat_size, i + 1, count)};
+        uint64_t frozen = checkpoint->files[i].frozen;
+        names[i] = share_file_name((struct share_id){checkpoint->id, i, count}, frozen);
+        shares[i] = (struct manifest_share){names[i].text,
+                                            checkpoint->files[i].size,
+                                            checkpoint->files[i].hash,
+                                            share_begin(frozen_begin, flat_size, i, count),
+                                            share_begin(frozen_begin, flat_size, i + 1, count),
+                                            frozen};
     }
     struct manifest manifest = {FORMAT_NAME,
-                                FORMAT_VERSION,
+                                frozen_begin < flat_size ? FROZEN_VERSION : FIRST_VERSION,
                                 checkpoint->id,
                                 manifest_info->spec,
                                 manifest_info->threads,
@@ -110,13 +118,19 @@ static bool check(struct manifest *manifest, struct error *error)
     EACH (segment, &manifest->job, segments)
         if (!segment_check(segment, error))
             return false;
+    uint64_t size = manifest->flat_size;
+    uint64_t frozen_begin = tree_frozen_begin(&manifest->state, size);
     for (uint32_t i = 0; i < count; i++) {
         const struct manifest_share *share = &manifest->shares[i];
         /* No other name is ever opened, so none can lead out of the folder. */
-        if (strcmp(share->file, share_file_name(i, count).text) != 0)
+        if (strcmp(
+                share->file,
+                share_file_name((struct share_id){manifest->id, i, count}, share->frozen).text) !=
+            0)
             return FAIL(error, "share %u has a file name that is not Paceline's", i);
-        if (share->begin != share_begin(manifest->flat_size, i, count) ||
-            share->end != share_begin(manifest->flat_size, i + 1, count) ||
+        if (share->begin != share_begin(frozen_begin, size, i, count) ||
+            (share->frozen != 0) != share_is_frozen(frozen_begin, size, i, count) ||
+            share->end != share_begin(frozen_begin, size, i + 1, count) ||
             share->size < share->end - share->begin + sizeof(uint64_t) ||
             share->size > share->end - share->begin + sizeof(uint64_t) + MAX_HEADER)
             return FAIL(error, "share %u has a range or size that does not fit the state", i);
@@ -139,7 +153,7 @@ static enum condition parse(const char *text, size_t size, struct manifest *mani
     if (format != NULL && strcmp(format, FORMAT_NAME) == 0) {
         if (version > FORMAT_VERSION)
             condition = COPY_UNREADABLE;
-        else if (version == FORMAT_VERSION &&
+        else if (version >= FIRST_VERSION &&
                  json_to_struct(&manifest_schema, json, manifest, arena, error) &&
                  check(manifest, error))
             condition = COPY_DURABLE;

@@ -1,5 +1,6 @@
 /* The names of checkpoints' folders and files. Only what has exactly such a name is ever removed.
  */
+#include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,11 +15,29 @@ struct file_name save_folder_name(struct save_id id)
     return name;
 }
 
-struct file_name share_file_name(uint32_t share, uint32_t shares)
+struct file_name frozen_file_name(uint64_t run_id, uint64_t frozen)
 {
     struct file_name name;
-    snprintf(name.text, sizeof name.text, "share-%05u-of-%05u.safetensors", share, shares);
+    snprintf(name.text, sizeof name.text, "frozen-%016" PRIx64 "-job-%08" PRIx64 ".safetensors",
+             frozen, run_id >> RUN_ID_BITS);
     return name;
+}
+
+struct file_name share_file_name(struct share_id id, uint64_t frozen)
+{
+    struct file_name name;
+    if (frozen != 0)
+        snprintf(name.text, sizeof name.text, "../%.80s",
+                 frozen_file_name(id.save.run_id, frozen).text);
+    else
+        snprintf(name.text, sizeof name.text, "share-%05u-of-%05u.safetensors", id.share,
+                 id.shares);
+    return name;
+}
+
+struct path checkpoints_path(const char *save_folder)
+{
+    return path_format("%s", dirname(path_format("%s", save_folder).text));
 }
 
 struct path save_path(const char *storage_folder, struct save_id id)
@@ -26,9 +45,12 @@ struct path save_path(const char *storage_folder, struct save_id id)
     return path_format("%s/" CHECKPOINTS_FOLDER "/%s", storage_folder, save_folder_name(id).text);
 }
 
-struct path share_path(const char *save_folder, uint32_t share, uint32_t shares)
+struct path share_path(const char *save_folder, struct share_id id, uint64_t frozen)
 {
-    return path_format("%s/%s", save_folder, share_file_name(share, shares).text);
+    if (frozen != 0)
+        return path_format("%s/%s", checkpoints_path(save_folder).text,
+                           frozen_file_name(id.save.run_id, frozen).text);
+    return path_format("%s/%s", save_folder, share_file_name(id, 0).text);
 }
 
 /* Reads the number after `label`, and moves past it. Gives 0 if the label is not there. */
@@ -56,5 +78,13 @@ bool share_file_parse(const char *name, struct share_id *id)
     const char *at = name;
     id->share = (uint32_t)number_after(&at, "share-", 10);
     id->shares = (uint32_t)number_after(&at, "-of-", 10);
-    return share_id_is_valid(*id) && strcmp(name, share_file_name(id->share, id->shares).text) == 0;
+    return share_id_is_valid(*id) && strcmp(name, share_file_name(*id, 0).text) == 0;
+}
+
+uint64_t frozen_file_parse(const char *name, uint64_t run_id)
+{
+    struct path lasting = path_format("%.*s", (int)lasting_name_length(name), name);
+    const char *at = lasting.text;
+    uint64_t frozen = number_after(&at, "frozen-", 16);
+    return strcmp(lasting.text, frozen_file_name(run_id, frozen).text) == 0 ? frozen : 0;
 }

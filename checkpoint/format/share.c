@@ -105,6 +105,7 @@ struct share_file share_measure(const struct snapshot *snapshot)
 {
     struct iovec head = make_head(snapshot);
     struct share_file file = measure(head, snapshot->bytes);
+    file.frozen = snapshot->frozen;
     free(head.iov_base);
     return file;
 }
@@ -114,20 +115,23 @@ bool share_write(struct disk *disk, const char *folder, struct share_id id,
 {
     const struct iovec parts[] = {make_head(snapshot),
                                   {span_bytes(snapshot->bytes), snapshot->bytes.size}};
+    struct path path = share_path(folder, id, snapshot->frozen);
+    char *name = strrchr(path.text, '/');
+    *name++ = '\0';
     bool ok = (parts[0].iov_len <= MAX_HEADER ||
                FAIL(error, "the state has too many tensors for a share")) &&
-              disk_replace(disk, folder, share_file_name(id.share, id.shares).text, parts,
-                           COUNT_OF(parts), error);
+              disk_replace(disk, path.text, name, parts, COUNT_OF(parts), error);
     /* Hashing comes last, so that it does not compete with workers that are still copying. */
     if (ok)
         *file = measure(parts[0], snapshot->bytes);
+    file->frozen = snapshot->frozen;
     free(parts[0].iov_base);
     return ok;
 }
 
 static struct path path_of(const char *folder, const struct stored_copy *share)
 {
-    return share_path(folder, share->id.share, share->id.shares);
+    return share_path(folder, share->id, share->file.frozen);
 }
 
 enum condition share_stat(struct disk *disk, const char *folder, const struct stored_copy *share,
@@ -182,8 +186,8 @@ enum condition share_read(struct disk *disk, const char *folder, const struct st
                           struct error *error)
 {
     struct path path = path_of(folder, share);
-    state.begin = share_begin(state.flat_size, share->id.share, share->id.shares);
-    state.end = share_begin(state.flat_size, share->id.share + 1, share->id.shares);
+    snapshot_choose_share(&state, share->id.share, share->id.shares);
+    state.frozen = share->file.frozen;
     /* Nothing is allocated for a size that the file does not have. */
     enum condition condition = share_stat(disk, folder, share, error);
     if (condition != COPY_DURABLE)

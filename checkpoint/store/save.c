@@ -1,6 +1,5 @@
 #include "checkpoint/store/save.h"
 
-#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 #include <utlist.h>
@@ -62,6 +61,31 @@ static void set_condition(struct save *save, struct stored_copy *stored_copy,
     stored_copy->checked = condition != COPY_DURABLE;
 }
 
+/* For what was found in the share's own file, and not in the manifest. */
+static void set_file_condition(struct save *save, struct stored_copy *stored_copy,
+                               enum condition condition, const struct error *error)
+{
+    save->frozen_is_flawed |= stored_copy->file.frozen != 0 && condition > COPY_UNREADABLE;
+    set_condition(save, stored_copy, condition, error);
+}
+
+struct stored_copy *save_frozen_copy(const struct save *save)
+{
+    EACH (stored_copy, save, stored_copies)
+        if (stored_copy->file.frozen != 0)
+            return stored_copy;
+    return NULL;
+}
+
+void save_share_flaw(struct save *save, const struct stored_copy *flawed)
+{
+    struct stored_copy *own = save_frozen_copy(save);
+    struct error error;
+    error_set(&error, "%s", flawed->flaw);
+    if (own != NULL && own != flawed && own->file.frozen == flawed->file.frozen)
+        set_condition(save, own, flawed->condition, &error);
+}
+
 struct stored_copy *save_stored_copy(const struct save *save, struct share_id id)
 {
     EACH (stored_copy, save, stored_copies)
@@ -115,8 +139,22 @@ static void take_from_manifest(struct save *save, struct stored_copy *stored_cop
     stored_copy->file = manifest_file(&manifest->shares[stored_copy->id.share]);
     stored_copy->layout = tree_layout_digest(&manifest->state);
     stored_copy->ends = manifest->early_end.cause;
-    set_condition(save, stored_copy, share_stat(save->disk, save->path, stored_copy, &error),
-                  &error);
+    set_file_condition(save, stored_copy, share_stat(save->disk, save->path, stored_copy, &error),
+                       &error);
+}
+
+/* The storage has a copy of the frozen share if it has that file, for whichever save it came. */
+static void find_frozen(struct save *save, const struct manifest *manifest)
+{
+    struct error ignored;
+    struct share_id id = {save->id, manifest->shares_count - 1, manifest->shares_count};
+    uint64_t size = NEVER;
+    save->frozen = manifest->shares[id.share].frozen;
+    if (save->frozen != 0 &&
+        (!save->disk->size(save->disk, share_path(save->path, id, save->frozen).text, &size,
+                           &ignored) ||
+         size != NEVER))
+        find_or_add(save, id);
 }
 
 static bool is_ours(const char *name)
@@ -144,8 +182,12 @@ void save_scan(struct save *save)
             (condition != COPY_DURABLE || id.shares == manifest.shares_count))
             find_or_add(save, id);
     }
-    if (condition != COPY_DURABLE)
+    if (condition == COPY_DURABLE)
+        find_frozen(save, &manifest);
+    else
         invalidate_durable(save, condition, &error);
+    if (condition == COPY_UNREADABLE && save->frozen == 0)
+        save->frozen = NEVER;
     EACH (stored_copy, save, stored_copies) {
         if (condition != COPY_DURABLE || stored_copy->condition == COPY_WRITTEN ||
             stored_copy->id.shares != manifest.shares_count)
@@ -188,8 +230,8 @@ void save_stat_check(struct save *save)
     bool has_unreadable = false;
     EACH (stored_copy, save, stored_copies) {
         if (stored_copy->condition == COPY_DURABLE)
-            set_condition(save, stored_copy,
-                          share_stat(save->disk, save->path, stored_copy, &error), &error);
+            set_file_condition(save, stored_copy,
+                               share_stat(save->disk, save->path, stored_copy, &error), &error);
         has_unreadable |= stored_copy->condition == COPY_UNREADABLE;
     }
     if (save_has_manifest(save))
@@ -216,12 +258,15 @@ bool save_is_complete(const struct save *save)
 }
 
 bool save_write(struct save *save, struct share_id id, const struct snapshot *snapshot,
-                struct arena **arena, struct error *error)
+                const struct stored_copy *same, struct arena **arena, struct error *error)
 {
-    struct share_file file;
+    struct share_file file = same == NULL ? (struct share_file){0} : same->file;
+    bool checked = same == NULL || same->checked;
     if (!save->disk->make_folder(save->disk, save->path, error) ||
-        !share_write(save->disk, save->path, id, snapshot, &file, error))
+        (same == NULL && !share_write(save->disk, save->path, id, snapshot, &file, error)))
         return false;
+    if (file.frozen != 0)
+        save->frozen = file.frozen;
     if (save->arena == NULL) {
         save->state = (struct snapshot){snapshot->tree, .flat_size = snapshot->flat_size};
         save->arena = *arena;
@@ -233,7 +278,7 @@ bool save_write(struct save *save, struct share_id id, const struct snapshot *sn
                                         file,
                                         tree_layout_digest(&snapshot->tree),
                                         COPY_WRITTEN,
-                                        .checked = true,
+                                        .checked = checked,
                                         .folder = save->folder};
     return true;
 }
@@ -256,12 +301,16 @@ bool save_write_manifest(struct save *save, const struct manifest_info *manifest
             ok = FAIL(error,
                       "a share in %s differs from its other copy; check the memory and the network",
                       save->path);
-        if (ok && stored_copy->condition == COPY_WRITTEN)
-            ok = share_stat(disk, save->path, stored_copy, error) == COPY_DURABLE;
+        if (ok && stored_copy->condition == COPY_WRITTEN) {
+            enum condition condition = share_stat(disk, save->path, stored_copy, error);
+            ok = condition == COPY_DURABLE;
+            if (!ok && stored_copy->file.frozen != 0)
+                set_file_condition(save, stored_copy, condition, error);
+        }
     }
     /* The shares' names are synced first, so that a crash cannot leave a manifest without them. */
     ok = ok && disk->sync_folder(disk, save->path, error) &&
-         disk->sync_folder(disk, dirname(path_format("%s", save->path).text), error) &&
+         disk->sync_folder(disk, checkpoints_path(save->path).text, error) &&
          manifest_write(disk, save->path, manifest_info, &save->state.tree, save->state.flat_size,
                         error) &&
          disk->sync_folder(disk, save->path, error);
@@ -286,9 +335,9 @@ bool save_read(struct save *save, struct stored_copy *stored_copy, struct pool *
     struct error error;
     if (stored_copy->condition == COPY_WRITTEN || save_read_manifest(save, &manifest, arena)) {
         struct snapshot state = {manifest.state, .flat_size = manifest.flat_size};
-        set_condition(save, stored_copy,
-                      share_read(save->disk, save->path, stored_copy, state, pool, out, &error),
-                      &error);
+        set_file_condition(
+            save, stored_copy,
+            share_read(save->disk, save->path, stored_copy, state, pool, out, &error), &error);
         stored_copy->checked = true;
     }
     arena_free(arena);
@@ -298,8 +347,8 @@ bool save_read(struct save *save, struct stored_copy *stored_copy, struct pool *
 void save_check(struct save *save, struct stored_copy *stored_copy)
 {
     struct error error;
-    set_condition(save, stored_copy, share_check(save->disk, save->path, stored_copy, &error),
-                  &error);
+    set_file_condition(save, stored_copy, share_check(save->disk, save->path, stored_copy, &error),
+                       &error);
     stored_copy->checked = true;
 }
 

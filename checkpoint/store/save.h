@@ -16,6 +16,9 @@ struct save {
     uint32_t stored_copies_count;
     struct strings new_flaws; /* Flaws found since the owner last cleared this list. */
     bool had_files;           /* The scan found files of Paceline's. */
+    /* The digest of its frozen tensors, or 0. It is NEVER while its manifest cannot be read. */
+    uint64_t frozen;
+    bool frozen_is_flawed; /* Their file has been found so since the owner last cleared this. */
     /* The state's tree, kept while some shares still lack their manifest. */
     struct arena *arena;
     struct snapshot state;
@@ -49,9 +52,16 @@ static inline bool save_is_partial(const struct save *save)
     return save->had_files && save->stored_copies_count == 0;
 }
 
-/* Writes a share. It takes `*arena`, which holds the snapshot's tree, if it needs the tree. */
+/* Its copy of the frozen share, or NULL. */
+struct stored_copy *save_frozen_copy(const struct save *save);
+
+/* Takes over what another save has found wrong with the file of frozen tensors that both use. */
+void save_share_flaw(struct save *save, const struct stored_copy *flawed);
+
+/* Writes a share. It takes `*arena`, which holds the snapshot's tree, if it needs the tree. For a
+ * snapshot that omits its frozen tensors, `same` is another save's copy of those. */
 bool save_write(struct save *save, struct share_id id, const struct snapshot *snapshot,
-                struct arena **arena, struct error *error);
+                const struct stored_copy *same, struct arena **arena, struct error *error);
 
 /* Makes the written shares durable by writing the manifest. On failure they count as never
  * written. */

@@ -1,6 +1,7 @@
 #include "checkpoint/store/store.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <utlist.h>
 
 #include "checkpoint/store/mark.h"
@@ -30,6 +31,21 @@ static void send_to_broker(struct store *store, const struct message *message)
 static void send_problem(struct store *store, const char *text)
 {
     send_to_broker(store, &(struct message){MSG_DISK_PROBLEM, .disk_problem = {text}});
+}
+
+static void spread_flaws(struct store *store)
+{
+    struct save *finder;
+    struct save *save;
+    DL_FOREACH (store->saves, finder) {
+        const struct stored_copy *flawed =
+            finder->frozen_is_flawed ? save_frozen_copy(finder) : NULL;
+        finder->frozen_is_flawed = false;
+        DL_FOREACH (store->saves, save)
+            if (flawed != NULL && flawed->flaw != NULL && save->folder == finder->folder &&
+                same_job(save->id.run_id, finder->id.run_id))
+                save_share_flaw(save, flawed);
+    }
 }
 
 static void send_inventory(struct store *store)
@@ -163,14 +179,47 @@ static const struct save *newest_complete_shared(const struct store *store)
     return newest;
 }
 
+static bool uses_frozen(const struct store *store, uint32_t folder, uint64_t frozen)
+{
+    const struct save *save;
+    DL_FOREACH (store->saves, save)
+        if (save->folder == folder && (save->frozen == frozen || save->frozen == NEVER) &&
+            same_job(save->id.run_id, store->keep.run_id))
+            return true;
+    return false;
+}
+
+/* Removes this job's files of frozen tensors that no save uses. A failure is tried again later. */
+static void prune_frozen(struct store *store, uint32_t folder)
+{
+    struct path path = path_format("%s/" CHECKPOINTS_FOLDER, store->inventory.folders[folder].path);
+    struct strings names = {0};
+    struct error ignored;
+    store->disk->list(store->disk, path.text, &names, &ignored);
+    EACH (name, &names, items) {
+        uint64_t frozen = frozen_file_parse(*name, store->keep.run_id);
+        bool is_temporary = lasting_name_length(*name) < strlen(*name);
+        if (frozen != 0 && (is_temporary || !uses_frozen(store, folder, frozen)))
+            store->disk->remove(store->disk, path_format("%s/%s", path.text, *name).text, &ignored);
+    }
+    strings_clear(&names);
+}
+
 static void prune(struct store *store)
 {
     const struct save *spared = newest_complete_shared(store);
     struct save *save;
     struct save *following;
-    DL_FOREACH_SAFE (store->saves, save, following)
-        if (save != spared && is_obsolete(&store->keep, save->id))
-            remove_save(store, save);
+    bool has_removed = false;
+    DL_FOREACH_SAFE (store->saves, save, following) {
+        if (save == spared || !is_obsolete(&store->keep, save->id))
+            continue;
+        remove_save(store, save);
+        has_removed = true;
+    }
+    for (uint32_t i = 0;
+         has_removed && store->inventory.scanned && i < store->inventory.folders_count; i++)
+        prune_frozen(store, i);
 }
 
 static void take_keep(struct store *store, const struct keep *keep)
@@ -225,6 +274,20 @@ static struct save *choose_folder(struct store *store, struct share_id id)
     return own;
 }
 
+/* An intact copy of those frozen tensors, in the folder of that save. NULL if there is none. */
+static const struct stored_copy *find_same(const struct store *store, const struct save *wanting,
+                                           uint64_t frozen)
+{
+    const struct save *save;
+    DL_FOREACH (store->saves, save) {
+        const struct stored_copy *copy = save_frozen_copy(save);
+        if (copy != NULL && copy->file.frozen == frozen && stored_copy_is_usable(copy) &&
+            save->folder == wanting->folder && same_job(save->id.run_id, wanting->id.run_id))
+            return copy;
+    }
+    return NULL;
+}
+
 static bool write_share(struct store *store, const struct message *request, struct arena **arena,
                         struct error *error)
 {
@@ -236,11 +299,18 @@ static bool write_share(struct store *store, const struct message *request, stru
         return FAIL(error, "%s", request->unmapped);
     if (!snapshot_open(request->data, &snapshot, *arena, error))
         return false;
+    struct snapshot asked = snapshot;
     if (!share_id_is_valid(id) ||
-        snapshot.begin != share_begin(snapshot.flat_size, id.share, id.shares) ||
-        snapshot.end != share_begin(snapshot.flat_size, id.share + 1, id.shares))
+        snapshot_choose_share(&asked, id.share, id.shares) != (snapshot.frozen != 0) ||
+        snapshot.begin != asked.begin || snapshot.end != asked.end)
         return FAIL(error, "a worker copied another share than the one asked of it");
-    return save_write(choose_folder(store, id), id, &snapshot, arena, error);
+    struct save *save = choose_folder(store, id);
+    const struct stored_copy *same =
+        snapshot.omits_frozen ? find_same(store, save, snapshot.frozen) : NULL;
+    /* The next inventory shows that the file is gone, and the whole share then comes. */
+    if (snapshot.omits_frozen && same == NULL)
+        return true;
+    return save_write(save, id, &snapshot, same, arena, error);
 }
 
 static bool write_manifests(struct store *store, const struct manifest_info *manifest_info,
@@ -311,6 +381,7 @@ void store_handle(struct store *store, const struct message *request)
     if (request->type == MSG_ASK_MANIFEST)
         send_manifest(store, request->ask_manifest.id, arena);
     reply.store_reply.error = ok ? NULL : error.text;
+    spread_flaws(store);
     send_inventory(store);
     send_to_broker(store, &reply);
     span_drop(&reply.data);

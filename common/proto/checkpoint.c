@@ -19,7 +19,7 @@ SCHEMA(save_id, HEX(run_id, "series"), PLAIN(plan, "attempt"),
 SCHEMA(share_id, STRUCT(save, save_id), PLAIN(share), PLAIN(shares));
 #undef SELF
 #define SELF struct share_file
-SCHEMA(share_file, PLAIN(size, "size"), HEX(hash, "hash"));
+SCHEMA(share_file, PLAIN(size, "size"), HEX(hash, "hash"), HEX(frozen, "frozen"));
 #undef SELF
 #define SELF struct placement
 SCHEMA(placement, PLAIN(name, "name"), HEX(shares, "shares"));

@@ -82,11 +82,13 @@ int shares_compare(struct share_id a, struct share_id b);
 
 struct share_file {
     uint64_t size, hash;
+    /* For the share of frozen tensors, their digest. Checkpoints with the same one share a file. */
+    uint64_t frozen;
 };
 
 static inline bool files_equal(struct share_file a, struct share_file b)
 {
-    return a.size == b.size && a.hash == b.hash;
+    return a.size == b.size && a.hash == b.hash && a.frozen == b.frozen;
 }
 
 /* In a placement, this name stands for the shared dir. Any other is a node's. */

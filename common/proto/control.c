@@ -106,9 +106,9 @@ SCHEMA(worker_heartbeat, PLAIN(start), PLAIN(pid), PLAIN(restarts), PLAIN(on_gpu
        PLAIN(attached), STRUCT(liveness, liveness), PLAIN(securing), PLAIN(owes_fingerprint),
        STRUCT(withheld, state_version), PLAIN(awaits_servers), STRUCT(holds, state_version),
        STRUCT(applied, state_version), PLAIN(step), PLAIN(length), STRUCT(stream_end, stream_end),
-       PLAIN(seeks), PLAIN(commits), PLAIN(has_failed), PLAIN(failed_in), PLAIN(error),
-       PLAIN(late_error), STRUCT(startup_error, startup_error), STRUCT(wait, group_wait),
-       STRUCT(workload, workload));
+       PLAIN(seeks), PLAIN(thaws), PLAIN(commits), PLAIN(has_failed), PLAIN(failed_in),
+       PLAIN(error), PLAIN(late_error), STRUCT(startup_error, startup_error),
+       STRUCT(wait, group_wait), STRUCT(workload, workload));
 #undef SELF
 #define SELF struct download
 SCHEMA(download, ENUM(kind, download_kind_names), HEX(from), PLAIN(received), PLAIN(size),
@@ -139,7 +139,7 @@ SCHEMA(heartbeat_reply, PLAIN(answers), PLAIN(fence), HEX(spec_digest), PLAIN(ev
        PLAIN(drain), PLAIN(dismissed), PLAIN(name_taken), PLAIN(full), PLAIN(head), HEX(archive),
        PLAIN(saver_step), HEX(rejected_job_id), HEX(coordinator), PLAIN(resumed_from),
        STRUCT(mark, shared_dir_mark), PLAIN(has_settings), PLAIN(led_elsewhere),
-       STRUCT(origin, origin));
+       PLAIN(save_is_near), STRUCT(origin, origin));
 #undef SELF
 #define SELF struct refusal
 SCHEMA(refusal, HEX(digest), PLAIN(reason));
@@ -167,7 +167,7 @@ SCHEMA(plan, PLAIN(number), STRUCT(base, state_version), STRUCT(lineage, lineage
        PLAIN(slots), PLAIN(shares), PLAIN(exact), PLAIN(stopping), PLAIN(accepts_changes),
        PLAIN(asked_stop_at), PLAIN(stop_is_final), STRUCT(table, table), LIST(nodes, plan_node),
        ENUM(outcome, job_state_names), PLAIN(reason), STRUCT(servers_plan, servers_plan),
-       STRUCT(recheck, recheck), PLAIN(holders), STRUCT(passes, passes));
+       STRUCT(recheck, recheck), PLAIN(holders), STRUCT(passes, passes), PLAIN(thawed));
 #undef SELF
 
 bool node_name_is_valid(const char *name)

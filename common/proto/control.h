@@ -22,6 +22,8 @@ enum {
     CLOSE_ENOUGH = 2,
     /* Replicas are compared after steps 1, 2, 4 and so on up to this, and then at its multiples. */
     CHECK_EVERY = 100,
+    /* Workers take the memory for a save this long before it. */
+    SAVE_WARNING_MS = 2000,
 };
 
 enum job_state { JOB_WAITING, JOB_RUNNING, JOB_FINISHED, JOB_STOPPED, JOB_FAILED };
@@ -220,6 +222,7 @@ struct worker_heartbeat {
     uint64_t length; /* As in its LENGTH, or 0. */
     struct stream_end stream_end;
     bool seeks;             /* As in struct progress. */
+    bool thaws;             /* It has a gradient for a frozen segment. */
     uint64_t commits;       /* In async mode, over all its starts. */
     bool has_failed;        /* It has failed by its own error. */
     uint64_t failed_in;     /* The step of its last such failure. */
@@ -339,6 +342,7 @@ struct heartbeat_reply {
     bool has_settings;   /* The job's description is not empty. */
     bool led_elsewhere;  /* For rank 0's node: the job is under way on another node's worker. */
     struct origin origin;
+    bool save_is_near; /* The time for a checkpoint is about to come. */
 };
 
 struct refusal {
@@ -412,6 +416,7 @@ struct plan {
     struct recheck recheck;
     uint32_t holders; /* The number of workers with slots. */
     struct passes passes;
+    bool thawed; /* `table` has room for the frozen segments too. */
 };
 
 static inline bool plan_has_servers(const struct plan *plan)

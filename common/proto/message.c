@@ -23,7 +23,8 @@ SCHEMA(envelope, HEX(job_id), HEX(sender), PLAIN(plan), PLAIN(sent), PLAIN(seen)
 #undef SELF
 #define SELF struct hello
 SCHEMA(hello, HEX(token), ENUM(role, channel_role_names), STRUCT(spec, spec), PLAIN(on_gpu),
-       PLAIN(gpu), PLAIN(state_size), STRUCT(description, description), PLAIN(failure));
+       PLAIN(gpu), PLAIN(state_size), STRUCT(description, description), PLAIN(failure),
+       HEX(frozen));
 #undef SELF
 #define SELF struct applicant
 SCHEMA(applicant, STRUCT(spec, spec), STRUCT(description, description));
@@ -34,7 +35,8 @@ SCHEMA(acceptance, HEX(digest), HEX(coordinator));
 #define SELF struct assign
 SCHEMA(assign, STRUCT(state, state_version), PLAIN(plan), STRUCT(slots, range), PLAIN(exact),
        PLAIN(leader), PLAIN(shares), PLAIN(stopping), PLAIN(nccl_comm), PLAIN(early_size),
-       PLAIN(donates), PLAIN(accepts_changes), STRUCT(passes, passes));
+       PLAIN(donates), PLAIN(accepts_changes), STRUCT(passes, passes), PLAIN(thawed),
+       PLAIN(save_is_near));
 #undef SELF
 #define SELF struct stop
 SCHEMA(stop, PLAIN(at), PLAIN(final));
@@ -88,7 +90,13 @@ SCHEMA(chunk, HEX(comm), PLAIN(sequence), PLAIN(low_watermark), HEX(shape), PLAI
 #undef SELF
 #define SELF struct fetch
 SCHEMA(fetch, PLAIN(ticket), ENUM(kind, blob_kind_names), STRUCT(share, share_id), PLAIN(offset),
-       PLAIN(attempt), PLAIN(done));
+       PLAIN(attempt), PLAIN(done), HEX(has_frozen));
+#undef SELF
+#define SELF struct share_order
+SCHEMA(share_order, STRUCT(id, share_id), HEX(has_frozen));
+#undef SELF
+#define SELF struct watermark
+SCHEMA(watermark, HEX(comm), PLAIN(low_watermark));
 #undef SELF
 #define SELF struct fragment
 SCHEMA(fragment, PLAIN(ticket), ENUM(status, fragment_status_names), STRUCT(version, state_version),

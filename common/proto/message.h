@@ -61,6 +61,7 @@ struct hello {
     struct description description;
     /* If set, the caller wants no channel, and only fails the job with this reason. */
     const char *failure;
+    uint64_t frozen; /* The digest of its frozen tensors, if it can do without those in a LOAD. */
 };
 
 /* What the coordinator admits or refuses a worker by. */
@@ -92,6 +93,8 @@ struct assign {
     bool donates;         /* The worker will soon be asked for a copy of its state. */
     bool accepts_changes; /* As in the plan. */
     struct passes passes;
+    bool thawed;       /* As in the plan. */
+    bool save_is_near; /* The worker will soon be asked for its share. */
 };
 
 struct stop {
@@ -163,6 +166,12 @@ struct secure {
     bool leader;   /* In the verdict and the answer: it leads until it is back in the loop. */
 };
 
+/* Asks a worker for a copy of a share. */
+struct share_order {
+    struct share_id id;
+    uint64_t has_frozen; /* Frozen tensors with this digest may be left out; see snapshot.h. */
+};
+
 struct no_snapshot {
     struct share_id id;
     const char *problem;
@@ -198,6 +207,12 @@ struct chunk {
     bool is_bf16;  /* Its float32 gradients have been rounded to bfloat16. */
 };
 
+/* The sender has finished every allreduce of the steps' comm before this one. Chunks say so too,
+ * but only in the next step, when the memory of the last result is wanted again. */
+struct watermark {
+    uint64_t comm, low_watermark;
+};
+
 enum blob_kind { BLOB_RESULT, BLOB_STATE, BLOB_SHARE };
 
 /* Asks a peer for a large object; see broker/transport/transfer.h. The version of a result or state
@@ -207,8 +222,9 @@ struct fetch {
     enum blob_kind kind;
     struct share_id share;
     uint64_t offset;
-    uint32_t attempt; /* Rises when the sender is to go back to `offset`. */
-    bool done;        /* The receiver wants no more. */
+    uint32_t attempt;    /* Rises when the sender is to go back to `offset`. */
+    bool done;           /* The receiver wants no more. */
+    uint64_t has_frozen; /* As in struct share_order. */
 };
 
 enum fragment_status { FRAGMENT_DATA, FRAGMENT_LATER, FRAGMENT_GONE };
@@ -330,6 +346,7 @@ struct empty {
     X(NO_SNAPSHOT, no_snapshot, no_snapshot)                                                       \
     X(LEAVE, leave, leave)                                                                         \
     X(RETIRE, retire, retire)                                                                      \
+    X(THAW, thaw, empty)                                                                           \
     X(LENGTH, length, length)                                                                      \
     X(DRY, dry, state_version)                                                                     \
     X(NOT_FINITE, not_finite, not_finite)                                                          \
@@ -339,8 +356,8 @@ struct empty {
     X(ASSIGN, assign, assign)                                                                      \
     X(RESULT, result, result)                                                                      \
     X(LOAD, load, load)                                                                            \
-    X(SAVE, save, share_id)                                                                        \
-    X(DONATE, donate, share_id)                                                                    \
+    X(SAVE, save, share_order)                                                                     \
+    X(DONATE, donate, share_order)                                                                 \
     X(CHECK, check, check_order)                                                                   \
     X(END, end, end)                                                                               \
     /* From a worker through its broker to the coordinator, and back. */                           \
@@ -349,6 +366,7 @@ struct empty {
     X(MAP_ANSWER, map_answer, map_answer)                                                          \
     /* Between brokers. A PROBE from the coordinator asks for a heartbeat. */                      \
     X(PART, part, chunk)                                                                           \
+    X(WATERMARK, watermark, watermark)                                                             \
     X(SUM, sum, chunk)                                                                             \
     X(PACKET, packet, packet)                                                                      \
     X(FETCH, fetch, fetch)                                                                         \

@@ -6,7 +6,8 @@
  *               each says JOINED
  *     a step    each worker sends NCCL_READY; REDUCE to all; each says REDUCED; and then either
  *               a RESULT that stays on the GPUs, or COPY_TO_HOST, answered with HOST_CHUNKs
- *     any time  NCCL_ABORT: each says ABORTING and ABORTED, and CONTRIBUTEs what it had ready
+ *     any time  NCCL_ABORT: each says ABORTING and ABORTED, and CONTRIBUTEs what it had ready,
+ *               which it computes again if a sum had begun to overwrite it
  *
  * A rank that aborts can leave garbage with the others, and no error. So a sum counts only once
  * every rank has said REDUCED, which none does after an abort. */
@@ -71,15 +72,15 @@ struct nccl_event {
     uint32_t id_count;
 };
 
-/* How many contribution-sized buffers a worker keeps on its GPU. Usually two: its own, and the sum.
- * Exact mode needs one for each subtree that a range of slots can have, and one for the slot that
- * is being computed. */
+/* How many contribution-sized buffers a worker keeps on its GPU. Usually one, in which NCCL sums in
+ * place. Exact mode needs one for each subtree that a range of slots can have, and one for the slot
+ * that is being computed. */
 static inline uint32_t nccl_buffers(uint32_t slots, bool exact)
 {
     uint32_t levels = 0;
     while (exact && UINT64_C(1) << levels < slots)
         levels++;
-    return levels < 2 ? 2 : 2 * levels - 1;
+    return !exact ? 1 : levels < 2 ? 2 : 2 * levels - 1;
 }
 
 extern const struct schema nccl_init_schema, reduce_schema, copy_to_host_schema, host_chunk_schema,

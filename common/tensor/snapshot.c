@@ -16,7 +16,7 @@ SCHEMA(entry, ENUM(kind, entry_kind_names, "kind"), PLAIN(parent, "parent"),
        PLAIN(indexed, "indexed"), PLAIN(key, "key"), PLAIN(index, "index"),
        PLAIN(integer, "integer"), PLAIN(real, "real"), PLAIN(text, "text"),
        ENUM(dtype, dtype_names, "dtype"), LIST(shape, u64, "shape"), PLAIN(offset, "offset"),
-       PLAIN(target, "target"));
+       PLAIN(target, "target"), PLAIN(frozen, "frozen"));
 #undef SELF
 #define SELF struct tree
 SCHEMA(tree, LIST(entries, entry, "entries"));
@@ -67,9 +67,11 @@ bool tree_check_entry(const struct tree *tree, uint32_t id, struct error *error)
 static uint64_t lay_out(struct tree *tree, bool *moved)
 {
     uint64_t size = 0;
-    for (size_t width = 8; width > 0; width /= 2) {
+    for (unsigned turn = 0; turn < 8; turn++) {
+        size_t width = 8 >> turn % 4;
         EACH (entry, tree, entries) {
-            if (entry->kind != ENTRY_TENSOR || dtype_size(dtype_stored(entry->dtype)) != width)
+            if (entry->kind != ENTRY_TENSOR || dtype_size(dtype_stored(entry->dtype)) != width ||
+                entry->frozen != (turn >= 4))
                 continue;
             *moved |= entry->offset != size;
             entry->offset = size;
@@ -107,7 +109,7 @@ uint64_t tree_layout_digest(const struct tree *tree)
         if (entry->kind != ENTRY_TENSOR)
             continue;
         uint64_t facts[] = {entry->offset, entry_size(entry), entry->dtype, (uint64_t)entry->index};
-        digest = XXH3_64bits_withSeed(facts, sizeof facts, digest);
+        digest = XXH3_64bits_withSeed(facts, sizeof facts, digest + entry->frozen);
         digest = XXH3_64bits_withSeed(entry->key, strlen(entry->key), digest);
     }
     return digest;
@@ -152,55 +154,121 @@ char *tree_path(const struct tree *tree, uint32_t id)
     return NULL;
 }
 
-uint64_t share_begin(uint64_t flat_size, uint32_t share, uint32_t shares)
+uint64_t tree_frozen_begin(const struct tree *tree, uint64_t flat_size)
 {
-    return share >= shares ? flat_size : flat_size * share / shares / 8 * 8;
+    uint64_t begin = flat_size;
+    EACH (entry, tree, entries)
+        if (entry->kind == ENTRY_TENSOR && entry->frozen)
+            begin = min_u64(begin, entry->offset);
+    return begin;
 }
 
-static size_t padded(size_t head_size, const struct snapshot *snapshot)
+uint64_t share_begin(uint64_t frozen_begin, uint64_t flat_size, uint32_t share, uint32_t shares)
 {
-    return round_up(head_size, share_alignment(snapshot->end - snapshot->begin));
+    if (share >= shares)
+        return flat_size;
+    if (share_is_frozen(frozen_begin, flat_size, share, shares))
+        return frozen_begin;
+    uint32_t others = shares - share_is_frozen(frozen_begin, flat_size, shares - 1, shares);
+    return frozen_begin * share / others / 8 * 8;
+}
+
+bool snapshot_choose_share(struct snapshot *snapshot, uint32_t share, uint32_t shares)
+{
+    uint64_t frozen_begin = tree_frozen_begin(&snapshot->tree, snapshot->flat_size);
+    snapshot->begin = share_begin(frozen_begin, snapshot->flat_size, share, shares);
+    snapshot->end = share_begin(frozen_begin, snapshot->flat_size, share + 1, shares);
+    return share_is_frozen(frozen_begin, snapshot->flat_size, share, shares);
+}
+
+/* What a broker needs to know of a snapshot, without reading its tree. */
+struct prefix {
+    uint64_t frozen;
+    uint64_t short_size, whole_size; /* Without and with the frozen tensors. */
+};
+
+static struct prefix measure(size_t head_size, const struct snapshot *snapshot, size_t *start)
+{
+    *start = round_up(sizeof(struct prefix) + head_size,
+                      share_alignment(snapshot->end - snapshot->begin));
+    uint64_t cut =
+        snapshot->frozen == 0 ? snapshot->end : tree_frozen_begin(&snapshot->tree, snapshot->end);
+    return (struct prefix){snapshot->frozen,
+                           *start + max_u64(cut, snapshot->begin) - snapshot->begin,
+                           *start + snapshot->end - snapshot->begin};
 }
 
 size_t snapshot_size(const struct snapshot *snapshot)
 {
     struct bytes head = {0};
+    size_t start;
     bool ok = codec_write(&snapshot_schema, snapshot, &head);
     free(head.data);
-    return ok ? padded(head.size, snapshot) + (snapshot->end - snapshot->begin) : 0;
+    return ok ? measure(head.size, snapshot, &start).whole_size : 0;
 }
 
 bool snapshot_create(struct snapshot *snapshot, struct pool *pool, struct span *whole,
                      struct error *error)
 {
     struct bytes head = {0};
-    size_t size = snapshot->end - snapshot->begin;
+    size_t start;
     bool ok = codec_write(&snapshot_schema, snapshot, &head) ||
               FAIL(error, "out of memory while describing the state");
-    size_t start = padded(head.size, snapshot);
-    ok = ok && pool_take(pool, start + size, whole, error);
+    struct prefix prefix = measure(head.size, snapshot, &start);
+    size_t size = snapshot->omits_frozen ? prefix.short_size : prefix.whole_size;
+    ok = ok && pool_take(pool, size, whole, error);
     if (ok) {
         memset(span_bytes(*whole), 0, start);
-        memcpy(span_bytes(*whole), head.data, head.size);
-        snapshot->bytes = span_slice(*whole, start, size);
+        memcpy(span_bytes(*whole), &prefix, sizeof prefix);
+        memcpy(span_bytes(*whole) + sizeof prefix, head.data, head.size);
+        snapshot->bytes = span_slice(*whole, start, size - start);
     }
     free(head.data);
     return ok;
 }
 
+static struct prefix prefix_of(struct span whole)
+{
+    struct prefix prefix = {0};
+    if (whole.buffer != NULL && whole.size >= sizeof prefix)
+        memcpy(&prefix, span_bytes(whole), sizeof prefix);
+    return prefix;
+}
+
 bool snapshot_open(struct span whole, struct snapshot *snapshot, struct arena *arena,
                    struct error *error)
 {
-    size_t start = 0;
+    struct prefix stated = prefix_of(whole);
+    size_t start = sizeof stated;
     *snapshot = (struct snapshot){0};
+    if (whole.size < start)
+        return FAIL(error, "a copy of the state is too short");
     if (!codec_read(&snapshot_schema, span_bytes(whole), whole.size, &start, snapshot, arena,
                     error) ||
         !tree_check(&snapshot->tree, &snapshot->flat_size, error))
         return false;
-    start = padded(start, snapshot);
+    snapshot->frozen = stated.frozen;
+    struct prefix right = measure(start - sizeof stated, snapshot, &start);
     if (snapshot->begin > snapshot->end || snapshot->end > snapshot->flat_size ||
-        start + (snapshot->end - snapshot->begin) != whole.size)
+        memcmp(&stated, &right, sizeof right) != 0 ||
+        (whole.size != right.whole_size && whole.size != right.short_size))
         return FAIL(error, "a copy of the state does not have the size that it states");
+    snapshot->omits_frozen = whole.size != right.whole_size;
     snapshot->bytes = span_slice(whole, start, whole.size - start);
     return true;
+}
+
+uint64_t snapshot_frozen(struct span whole)
+{
+    return prefix_of(whole).frozen;
+}
+
+struct span snapshot_for(struct span whole, uint64_t has_frozen)
+{
+    struct prefix prefix = prefix_of(whole);
+    if (prefix.frozen == 0)
+        return whole;
+    if (prefix.frozen == has_frozen && prefix.short_size <= whole.size)
+        return span_slice(whole, 0, prefix.short_size);
+    return prefix.whole_size == whole.size ? whole : (struct span){0};
 }

@@ -11,7 +11,7 @@ static const char *const role_names[] = {"gradient", "sparse gradient", "average
 #define SELF struct segment
 SCHEMA(segment, PLAIN(name, "name"), ENUM(role, role_names, "role"),
        ENUM(dtype, dtype_names, "dtype"), LIST(shape, u64, "shape"), PLAIN(bound, "bound"),
-       PLAIN(moments, "moments"));
+       PLAIN(moments, "moments"), PLAIN(frozen, "frozen"));
 #undef SELF
 #define SELF struct spec
 SCHEMA(spec, HEX(seed, "seed"), PLAIN(samples, "samples"), PLAIN(total_steps, "total_steps"),
@@ -36,6 +36,9 @@ bool segment_check(const struct segment *segment, struct error *error)
     if (!shape_elements(segment->shape, segment->shape_count, &elements))
         return FAIL(error, "segment %s is too large or has over %d dimensions; check its shape",
                     segment->name, MAX_DIMENSIONS);
+    if (segment->frozen && (segment->role != ROLE_GRADIENT || segment->bound))
+        return FAIL(error, "segment %s is no dense gradient, and so cannot be frozen",
+                    segment->name);
     if (segment->role == ROLE_CONSTANT)
         return true;
     bool integral = segment->role == ROLE_MAXIMUM;
@@ -102,8 +105,8 @@ bool spec_check(const struct spec *spec, struct error *error)
     EACH (segment, spec, segments) {
         if (!segment_check(segment, error))
             return false;
-        size +=
-            spec->async ? segment_elements(segment) * sizeof(double) : segment_dense_size(segment);
+        size += spec->async || segment->frozen ? segment_elements(segment) * sizeof(double)
+                                               : segment_dense_size(segment);
         if (size > MAX_BYTES / 2)
             return FAIL(error, "the segments are too large together; check their shapes");
     }
@@ -143,9 +146,21 @@ uint64_t segment_elements(const struct segment *segment)
     return elements;
 }
 
+bool spec_thaw(struct spec *spec)
+{
+    struct segment *thawed = calloc(spec->segments_count + 1, sizeof *thawed);
+    for (uint32_t i = 0; thawed != NULL && i < spec->segments_count; i++) {
+        thawed[i] = spec->segments[i];
+        thawed[i].frozen = false;
+    }
+    if (thawed != NULL)
+        spec->segments = thawed;
+    return thawed != NULL;
+}
+
 uint64_t segment_dense_size(const struct segment *segment)
 {
-    if (segment->role == ROLE_SPARSE_GRADIENT || segment->role == ROLE_CONSTANT)
+    if (segment->role == ROLE_SPARSE_GRADIENT || segment->role == ROLE_CONSTANT || segment->frozen)
         return 0;
     return round_up(segment_elements(segment) * dtype_size(dtype_wide(segment->dtype)),
                     REGION_ALIGNMENT);

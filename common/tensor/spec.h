@@ -27,6 +27,9 @@ struct segment {
     uint32_t shape_count;
     bool bound; /* The library knows where its values are, and where its `moments` are. */
     uint32_t moments;
+    /* A gradient that is not expected, as of a weight that may be trained later. It has no room in
+     * a contribution until the job is thawed. */
+    bool frozen;
 };
 
 static inline bool segment_is_gradient(const struct segment *segment)
@@ -100,7 +103,11 @@ uint64_t spec_samples_before(const struct spec *spec, uint64_t steps);
 
 uint64_t segment_elements(const struct segment *segment);
 
-/* With its padding. 0 for a sparse segment and a constant. */
+/* Gives the spec a copy of its segments, in which none is frozen. The caller frees that. False
+ * without memory. */
+bool spec_thaw(struct spec *spec);
+
+/* With its padding. 0 for a sparse segment, a constant and a frozen one. */
 uint64_t segment_dense_size(const struct segment *segment);
 
 /* Fills in where each segment starts, and returns where the footer does. */

@@ -136,3 +136,14 @@ void schedule_fill(struct coord *coord, struct plan *plan, bool save_lost)
     if (schedule->owed <= base && !is_on_its_way(coord, schedule->owed))
         plan->save_at = base;
 }
+
+bool schedule_save_is_near(const struct coord *coord)
+{
+    /* A worker hears of it only when it begins a step. */
+    uint64_t step_ms = 0;
+    EACH (node, &coord->membership, nodes)
+        if (node_is_connected(node))
+            step_ms = max_u64(step_ms, node->heartbeat->traffic.step_us / 1000);
+    return coord->options.checkpoint_interval_ms > 0 && coord->schedule.timer_runs &&
+           coord->now_ms + SAVE_WARNING_MS + step_ms >= coord->schedule.due_ms;
+}

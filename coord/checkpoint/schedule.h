@@ -28,4 +28,7 @@ bool schedule_needs_change(struct coord *coord);
 /* Sets when a new plan saves. `save_lost` says that a save under the old plan may not complete. */
 void schedule_fill(struct coord *coord, struct plan *plan, bool save_lost);
 
+/* Whether a timed save is about to be due, so that workers should prepare their memory for it. */
+bool schedule_save_is_near(const struct coord *coord);
+
 #endif

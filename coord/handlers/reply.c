@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "coord/checkpoint/requests.h"
+#include "coord/checkpoint/schedule.h"
 #include "coord/checkpoint/shared_dir.h"
 #include "coord/job/kind.h"
 #include "coord/job/record.h"
@@ -63,6 +64,7 @@ void reply_send(struct coord *coord, const struct node *node)
         .wire_bf16 = coord->options.wire_bf16,
         .staleness = cache->staleness,
         .drain = node->drain,
+        .save_is_near = schedule_save_is_near(coord),
         .keep = requests_keep_list(coord),
         .copy_tasks = (struct copy_task *)node->storage.tasks.copy_tasks,
         .copy_tasks_count = node->storage.tasks.copy_tasks_count,

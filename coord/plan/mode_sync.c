@@ -34,12 +34,22 @@ static bool holders_differ(const struct coord *coord)
                 wanting |= planned == 0 || (coord->job.head < plan->stop_at && ready);
         }
     }
-    return present < planned || (wanting && (planned == 0 || planned < plan->slots));
+    return present < planned || (wanting && (planned == 0 || planned < slots_most_holders(plan)));
+}
+
+static bool any_worker_thaws(const struct coord *coord)
+{
+    EACH (node, &coord->membership, nodes)
+        EACH (worker, node->heartbeat, workers)
+            if (node_is_connected(node) && worker->thaws)
+                return true;
+    return false;
 }
 
 static bool needs_change(struct coord *coord)
 {
-    return holders_differ(coord) || stragglers_are_overdue(coord);
+    return holders_differ(coord) || stragglers_are_overdue(coord) ||
+           (!coord->change.current.plan.thawed && any_worker_thaws(coord));
 }
 
 /* A holder has the state, so a copy that is on its way to a joiner keeps nobody from leaving. */
@@ -155,8 +165,12 @@ static bool fill_plan(struct coord *coord, struct recovery_point base,
         leader->entry->init_source = true;
         plan->base = (struct state_version){0, plan->number};
     }
-    if (!spec_table(&coord->job.record.spec, &plan->table))
+    struct spec spec = coord->job.record.spec;
+    plan->thawed = coord->change.current.plan.thawed || any_worker_thaws(coord);
+    if ((plan->thawed && !spec_thaw(&spec)) || !spec_table(&spec, &plan->table))
         out_of_memory();
+    if (plan->thawed)
+        free(spec.segments);
     struct region *regions = plan->table.regions;
     plan->table.regions = or_abort(arena_alloc(arena, plan->table.regions_count, sizeof *regions));
     for (uint32_t i = 0; i < plan->table.regions_count; i++)

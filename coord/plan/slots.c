@@ -86,7 +86,8 @@ static void assign_slots(struct candidates *candidates, uint32_t holders, struct
         if (candidate->chosen)
             allotments[assigned++].slowness = candidate->slowness;
     balance_assign(allotments, holders, plan->slots, plan->passes);
-    plan->shares = (uint32_t)min_u64(holders, MAX_SHARES);
+    /* Frozen tensors may have one more. */
+    plan->shares = (uint32_t)min_u64(holders, MAX_SHARES - 1);
     assigned = 0;
     EACH (candidate, candidates, items) {
         if (!candidate->chosen)
@@ -103,12 +104,16 @@ static void assign_slots(struct candidates *candidates, uint32_t holders, struct
     free(allotments);
 }
 
+uint32_t slots_most_holders(const struct plan *plan)
+{
+    return (uint32_t)divide_up(plan->slots, passes_grain(plan->passes));
+}
+
 void slots_assign(struct coord *coord, struct candidates *candidates, struct plan *plan)
 {
     plan->slots = spec_slots(&coord->job.record.spec);
     order_reloads(coord, candidates);
-    plan->holders =
-        choose_holders(candidates, (uint32_t)divide_up(plan->slots, passes_grain(plan->passes)));
+    plan->holders = choose_holders(candidates, slots_most_holders(plan));
     assign_slots(candidates, plan->holders, plan);
     bench_stragglers(coord, candidates);
 }

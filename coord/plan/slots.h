@@ -8,4 +8,6 @@
 /* Sets the plan's slots, holders and shares, and marks the candidates that it has chosen. */
 void slots_assign(struct coord *coord, struct candidates *candidates, struct plan *plan);
 
+uint32_t slots_most_holders(const struct plan *plan);
+
 #endif

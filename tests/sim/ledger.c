@@ -21,7 +21,7 @@ bool ledger_is_rotten(const struct sim *sim, struct save_id id)
 static struct span read_copy(struct memory_disk *disk, struct share_id id, struct pool *pool)
 {
     struct path folder = save_path("store", id.save);
-    struct path file = share_path(folder.text, id.share, id.shares);
+    struct path file = path_format("%s/" MANIFEST_FILE, folder.text);
     struct span share = {0};
     struct manifest manifest;
     struct error error;

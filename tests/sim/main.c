@@ -148,6 +148,12 @@ static void choose_settings(struct sim *sim)
         spoil_states(sim);
     sim->spec.every_rank =
         sim->spec.stream && sim->seed % 16 == 11 && !sim->options.async && sim->severity != LASTING;
+    if (!sim->options.async && sim->seed % 41 < 14) {
+        sim->has_frozen = true;
+        sim->refreeze_at = sim->seed % 41 % 2 * (sim->seed / 41 % SIM_STEPS);
+    }
+    if (!sim->options.async && sim->seed % 43 < 5 && sim->blow_up_at == 0)
+        sim->thaw_at = 1 + sim->seed / 43 % SIM_STEPS;
     sim->has_shared_dir = chance_percent(chance, 30);
     sim->options.archive = !sim->has_shared_dir && sim->seed % 3 != 1;
     if (sim->seed % 29 == 4)

@@ -84,8 +84,8 @@ void reference_prepare(struct sim *sim)
     sim->ballast_gradient = xcalloc(sim->shapes[BALLAST], sizeof(float));
     for (uint64_t i = 0; i < sim->shapes[BALLAST]; i++)
         sim->ballast_gradient[i] = (float)(i % BALLAST_PERIOD);
-    sim->segments[BALLAST] =
-        (struct segment){"ballast", ROLE_GRADIENT, DTYPE_F32, &sim->shapes[BALLAST], 1};
+    sim->segments[BALLAST] = (struct segment){
+        "ballast", ROLE_GRADIENT, DTYPE_F32, &sim->shapes[BALLAST], 1, .frozen = sim->thaw_at != 0};
     sim->spec = (struct spec){.seed = sim->seed,
                               .samples = chance_in(chance, 30, 200),
                               .total_steps = SIM_STEPS,
@@ -125,7 +125,12 @@ bool reference_is_trusted(const struct sim *sim, bool saved)
 
 float *ballast_new(const struct sim *sim)
 {
-    return xcalloc(sim->shapes[BALLAST] + 1 + SIM_RANKS, sizeof(float));
+    return xcalloc(sim->shapes[BALLAST] + 1 + SIM_RANKS + 1, sizeof(float));
+}
+
+float *ballast_frozen(const struct sim *sim, float *ballast)
+{
+    return ballast + sim->shapes[BALLAST] + 1 + SIM_RANKS;
 }
 
 void reference_check(const struct sim *sim, const void *model, const float *ballast, uint64_t step)
@@ -136,7 +141,11 @@ void reference_check(const struct sim *sim, const void *model, const float *ball
     uint32_t wrong = 0;
     for (uint64_t i = sim->blow_up_at != 0 && step >= sim->blow_up_at; i < sim->shapes[BALLAST];
          i++)
-        wrong += ballast[i] != (float)step * sim->ballast_gradient[i];
+        wrong +=
+            ballast[i] != (float)(step - min_u64(step, sim->thaw_at)) * sim->ballast_gradient[i];
+    bool has_changed = sim->refreeze_at != 0 && step >= sim->refreeze_at;
+    if (*ballast_frozen(sim, (float *)ballast) != (float)has_changed)
+        sim_fail(sim, "the frozen tensor is wrong after %" PRIu64 " steps", step);
     if (wrong > 0)
         sim_fail(sim, "%u elements of the ballast are wrong after %" PRIu64 " steps", wrong, step);
 }
@@ -157,6 +166,10 @@ void model_describe(const struct sim *sim, struct state *state, struct model *mo
     entry.shape = &(uint64_t){SIM_RANKS};
     if (sim->spec.stream)
         state_add(state, &entry, ballast + sim->shapes[BALLAST] + 1, &error);
+    struct entry frozen = {ENTRY_TENSOR, .key = "frozen", .text = "", .may_be_frozen = true};
+    state->least_frozen = 1;
+    if (sim->has_frozen)
+        state_add(state, &frozen, ballast_frozen(sim, ballast), &error);
     entry.key = "padding";
     entry.dtype = DTYPE_U8;
     entry.shape = (uint64_t *)&sim->padding_size;

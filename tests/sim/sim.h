@@ -210,6 +210,9 @@ struct sim {
     uint64_t log_bytes;     /* If not 0, so few that logs are as short as a large model's. */
     uint64_t largest_chunk; /* If not 0, so small that there are early sends. */
     bool has_slow_worker;
+    bool has_frozen;       /* The state has a frozen tensor. */
+    uint64_t refreeze_at;  /* If not 0, that changes in this step all the same. */
+    uint64_t thaw_at;      /* If not 0, the ballast is frozen, and has a gradient from this step. */
     uint32_t largest_pass; /* The cap that workers have last been given. */
     uint32_t leave_percent, depart_percent, map_every;
     uint64_t stop_at; /* Where the leader, or with `all_stop` each worker, stops the job. */
@@ -337,6 +340,7 @@ struct gradient reference_gradient(const struct sim *sim, const struct model *mo
                                    uint32_t slot);
 bool reference_is_trusted(const struct sim *sim, bool saved);
 float *ballast_new(const struct sim *sim); /* With one more float, which workers round unevenly. */
+float *ballast_frozen(const struct sim *sim, float *ballast);
 void reference_check(const struct sim *sim, const void *model, const float *ballast, uint64_t step);
 void model_add(struct model *to, const struct model *from, float factor, float divisor);
 void model_describe(const struct sim *sim, struct state *state, struct model *model,

@@ -140,6 +140,8 @@ static void maybe_stop(struct sim *sim, struct sim_worker *worker)
 
 static void add_ballast(const struct sim *sim, struct sim_worker *worker, float times)
 {
+    if (loop_step(&worker->loop) < sim->thaw_at)
+        return;
     float *gradient = xcalloc(sim->shapes[BALLAST], sizeof *gradient);
     for (uint64_t i = 0; i < sim->shapes[BALLAST]; i++)
         gradient[i] = times * sim->ballast_gradient[i];
@@ -247,6 +249,8 @@ static void apply(struct sim *sim, struct sim_worker *worker)
     *rounded += 1;
     if (sim->rounds_unevenly && (worker->node - sim->nodes + worker->index) % 2 == 1)
         *rounded = nextafterf(*rounded, 0);
+    if (loop->arriving.step == sim->refreeze_at)
+        *ballast_frozen(sim, worker->ballast) = 1;
     if (loop->arriving.step == sim->blow_up_at)
         worker->ballast[0] = NAN;
     if (reference_is_trusted(sim, false))
@@ -378,6 +382,9 @@ static bool take_action(struct sim *sim, struct sim_worker *worker)
         stream_read_ahead(sim, worker);
     if (next_action == LOOP_STEP && sim->spec.stream && !own_stream_begin_step(sim, worker))
         next_action = LOOP_SEND;
+    if (next_action == LOOP_STEP && sim->seed % 2 == 0 && sim->thaw_at != 0 &&
+        loop_step(loop) >= sim->thaw_at)
+        loop_thaw(loop);
     if (next_action == LOOP_STEP && sim->spec.async)
         servers_on_lease(sim, worker);
     else if (next_action == LOOP_STEP && reference_is_trusted(sim, false))
@@ -435,7 +442,8 @@ static void start(struct sim *sim, struct sim_worker *worker)
         &(struct message){
             MSG_HELLO,
             .hello = {worker->life.number, CHANNEL_JOB, worker->spec, worker->node->has_gpus,
-                      .description = {sim->spec.total_steps, &rate, rate.value != NULL}},
+                      .description = {sim->spec.total_steps, &rate, rate.value != NULL},
+                      .frozen = loop_offer_frozen(&worker->loop, &worker->state)},
             .data = worker->loop.progress_word});
     be_busy(sim, worker, chance_in(&sim->chance, 1, 500));
 }

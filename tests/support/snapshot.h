@@ -9,7 +9,7 @@ static inline bool state_snapshot(struct state *state, uint32_t share, uint32_t 
                                   struct pool *pool, struct span *out, struct error *error)
 {
     struct snapshot snapshot;
-    bool ok = state_begin_snapshot(state, share, shares, pool, &snapshot, out, error);
+    bool ok = state_begin_snapshot(state, share, shares, 0, pool, &snapshot, out, error);
     if (ok)
         state_fill_snapshot(state, &snapshot);
     return ok;

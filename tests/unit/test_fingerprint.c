@@ -120,7 +120,7 @@ START_TEST(a_share_that_is_filled_during_a_check_is_the_plain_copy)
     struct error error;
     for (size_t i = 0; i < 2; i++) {
         ck_assert(
-            state_begin_snapshot(&job->state, _i % 2, 2, &pool, &shares[i], &wholes[i], &error));
+            state_begin_snapshot(&job->state, _i % 2, 2, 0, &pool, &shares[i], &wholes[i], &error));
         memset(span_bytes(shares[i].bytes), 0xff, shares[i].bytes.size);
     }
     state_fill_snapshot(&job->state, &shares[0]);

@@ -175,7 +175,7 @@ static const char *const hostile_edits[][3] = {
     {"\"size\": ", "\"size\": 1", "bytes, not"},
     {"\"end\": ", "\"end\": 99999999999", "range or size that does not fit"},
     {"     13\n", "     9223372036854775807\n", "too large"},
-    {"\"version\": 1", "\"version\": 2", "from a newer Paceline"},
+    {"\"version\": 1", "\"version\": 3", "from a newer Paceline"},
 };
 
 START_TEST(a_hostile_manifest_is_refused_before_any_share_is_read)

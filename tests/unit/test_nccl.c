@@ -256,7 +256,7 @@ START_TEST(a_round_waits_for_a_member_that_is_copying_its_state)
     connect_all();
     take_step_in_shared_memory(0);
     deliver(0);
-    ck_assert(donor_order_copy(broker, 0));
+    ck_assert(donor_order_copy(broker, 0, 0));
     deliver(1);
     deliver(2);
     ck_assert_uint_eq(seen[0].saves, 1);

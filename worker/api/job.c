@@ -275,3 +275,27 @@ pace_status pace_segment_add(pace_job *job, const char *name, pace_role role, pa
     all[spec->segments_count++] = one.segments[0];
     return PACE_OK;
 }
+
+pace_status pace_segment_freeze(pace_job *job, uint32_t segment)
+{
+    pace_status status = job_check(job);
+    if (status != PACE_OK || (status = job_check_segment(job, segment, DENSE, false)) != PACE_OK)
+        return status;
+    if (job->started || job->spec.segments[segment].role != ROLE_GRADIENT)
+        return JOB_FAIL(job, PACE_INVALID, "freeze only gradients, and before the first step");
+    job->spec.segments[segment].frozen = true;
+    return PACE_OK;
+}
+
+pace_status pace_job_thaw(pace_job *job)
+{
+    pace_status status = job_check(job);
+    if (status != PACE_OK)
+        return status;
+    if (job->loop.phase != PHASE_INNER || job->in_batch)
+        return JOB_FAIL(job, PACE_INVALID, "thaw after pace_next_step(), and outside any batch");
+    EACH (segment, &job->spec, segments)
+        if (segment->frozen)
+            loop_thaw(&job->loop);
+    return PACE_OK;
+}

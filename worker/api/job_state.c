@@ -18,6 +18,7 @@ static struct entry to_entry(const pace_job *job, const pace_entry *given)
         entry.dtype = (enum dtype)given->dtype;
         entry.shape = (uint64_t *)given->shape;
         entry.shape_count = given->dimensions;
+        entry.may_be_frozen = given->frozen;
     }
     if (given->kind == PACE_ALIAS)
         entry.target = given->target;
@@ -156,7 +157,8 @@ pace_status pace_incoming_entry(pace_job *job, uint32_t id, pace_entry *entry)
                       .dtype = (pace_dtype)found->dtype,
                       .dimensions = found->shape_count,
                       .shape = found->shape,
-                      .target = found->target};
+                      .target = found->target,
+                      .frozen = incoming_lacks(&job->loop.incoming, id)};
     return job_give_struct(job, &out, sizeof out, entry);
 }
 
@@ -168,6 +170,9 @@ pace_status pace_incoming_read(pace_job *job, uint32_t id, void *data)
         return status;
     if (found == NULL || found->kind < ENTRY_TENSOR || data == NULL)
         return JOB_FAIL(job, PACE_INVALID, "incoming entry %u is not a tensor, or the data is NULL",
+                        id);
+    if (incoming_lacks(&job->loop.incoming, id))
+        return JOB_FAIL(job, PACE_INVALID, "incoming entry %u is frozen; keep this worker's own",
                         id);
     incoming_read(&job->loop.incoming, id, data, job->device);
     return job_check(job);

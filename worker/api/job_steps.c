@@ -39,7 +39,7 @@ static size_t most_indices(const struct spec *spec)
     return (size_t)(spec->merges ? spec->batch_size : spec->micro_batch) + 1;
 }
 
-pace_status job_start(pace_job *job)
+static pace_status start(pace_job *job, bool awaits_step)
 {
     pace_status status = job_open_gpu(job);
     if (status != PACE_OK || job->started)
@@ -48,6 +48,9 @@ pace_status job_start(pace_job *job)
     if (!spec_is_indexable(&job->spec) && add_segment_of_stream(job) != PACE_OK)
         return job->failure;
     job->started = true;
+    /* The library's optimizers and the servers need room for every segment. */
+    EACH (segment, &job->spec, segments)
+        segment->frozen &= !job->spec.async && job->loop.parameters.items_count == 0;
     if (!spec_check(&job->spec, &job->error))
         return job_settle(job, PACE_INVALID);
     /* A joiner or a resume would otherwise silently go on from its own initial weights. */
@@ -75,11 +78,18 @@ pace_status job_start(pace_job *job)
                                       .state_size = tree_lay_out(&job->state.tree),
                                       .description = job->description},
                             .data = job->loop.progress_word};
+    if (awaits_step && broker_client_has_broker())
+        hello.hello.frozen = loop_offer_frozen(&job->loop, &job->state);
     if (job_settle(job, broker_client_connect(&job->broker_client, hello, &job->error)) != PACE_OK)
         return job->failure;
     if (job->broker_client.channel != NULL && !loop_note_initial_weights(&job->loop, &job->state))
         return JOB_FAIL(job, PACE_NO_MEMORY, "%s", job->loop.error.text);
     return job_check(job);
+}
+
+pace_status job_start(pace_job *job)
+{
+    return start(job, false);
 }
 
 pace_status job_send(pace_job *job, bool flush)
@@ -248,18 +258,20 @@ pace_status job_drive(pace_job *job, enum loop_action (*next)(struct loop *),
 static void prepare_for_copies(pace_job *job)
 {
     struct loop *loop = &job->loop;
-    prefault_prepare(&job->prefault, &job->state, loop->assign.shares, &loop->share_pool);
-    prefault_prepare(&job->copy_prefault, &job->state, loop->assign.donates, &loop->copy_pool);
-    if (!loop->assign.donates)
-        loop->copy_pool.reserved = job->copy_prefault.shares = 0;
-    loop->progress.cold = loop->share_pool.reserved * loop->assign.shares >= COLD_FROM &&
-                          (!loop->assign.donates || job->copy_prefault.running);
+    struct state_size size = loop->state_size;
+    uint32_t shares = loop->assign.save_is_near ? loop->assign.shares : 0;
+    prefault_prepare(&job->prefault, shares == 0 ? 0 : size.tree + size.tensors / shares,
+                     &loop->share_pool);
+    prefault_prepare(&job->copy_prefault, loop->assign.donates ? size.tree + size.tensors : 0,
+                     &loop->copy_pool);
+    loop->progress.cold =
+        size.tensors >= COLD_FROM && (!loop->assign.donates || job->copy_prefault.running);
 }
 
 pace_status pace_next_step(pace_job *job, pace_step *step)
 {
     enum loop_action next_action = LOOP_WAIT;
-    pace_status status = job_start(job);
+    pace_status status = start(job, true);
     if (status != PACE_OK)
         return status;
     if (job->loop.departing)
@@ -281,8 +293,10 @@ pace_status pace_next_step(pace_job *job, pace_step *step)
         return job->failure;
     if ((status = job_drive(job, loop_next_step, &next_action)) != PACE_OK)
         return status;
-    /* A worker with slots reports its progress along with its contribution. */
-    if ((returns || job->loop.replaying) && job_send(job, true) != PACE_OK)
+    /* A worker with slots reports its progress along with its contribution, unless the broker needs
+     * the memory of a large result back before that. */
+    bool is_large = job->loop.layout.size >= STREAM_FROM;
+    if ((returns || job->loop.replaying || is_large) && job_send(job, true) != PACE_OK)
         return job->failure;
     prepare_for_copies(job);
     if (clock_now_ms() >= job->trim_at_ms) {

@@ -21,7 +21,7 @@ static pace_status find_memory(pace_job *job, struct tensors *tensors)
     return job_check(job);
 }
 
-static pace_status take_table(pace_job *job, const pace_table *given, bool needs_all,
+static pace_status take_table(pace_job *job, const pace_table *given, bool of_buffers,
                               struct tensors *tensors)
 {
     pace_table table;
@@ -40,18 +40,21 @@ static pace_status take_table(pace_job *job, const pace_table *given, bool needs
         if (job_check_segment(job, table.segments[i], DENSE, false) != PACE_OK)
             return job->failure;
         const struct segment *about = &job->spec.segments[table.segments[i]];
-        if (about->role == ROLE_CONSTANT || (needs_all && table.data[i] == NULL))
-            return JOB_FAIL(job, PACE_INVALID, "segment %s is %s; leave it out of the table",
-                            about->name, about->role == ROLE_CONSTANT ? "a constant" : "NULL");
+        if (about->role == ROLE_CONSTANT)
+            return JOB_FAIL(job, PACE_INVALID,
+                            "segment %s is a constant; leave it out of the table", about->name);
+        if (of_buffers && (table.data[i] == NULL || segment_is_gradient(about)))
+            return JOB_FAIL(job, PACE_INVALID, "segment %s is a gradient, or its data is NULL",
+                            about->name);
     }
     *tensors = (struct tensors){(uint32_t)table.count, table.segments, table.data};
     return find_memory(job, tensors);
 }
 
-static pace_status take_table_to_add(pace_job *job, const pace_table *table, bool needs_all,
+static pace_status take_table_to_add(pace_job *job, const pace_table *table, bool of_buffers,
                                      struct tensors *tensors)
 {
-    pace_status status = take_table(job, table, needs_all, tensors);
+    pace_status status = take_table(job, table, of_buffers, tensors);
     return status == PACE_OK && tensors->count > 0
                ? job_check_addition(job, tensors->segments[0], DENSE, false)
                : status;
@@ -75,10 +78,11 @@ pace_status pace_add_table(pace_job *job, const pace_table *table)
     if (status != PACE_OK)
         return status;
     for (uint32_t i = 0; status == PACE_OK && i < tensors.count; i++) {
-        if (tensors.data[i] != NULL && tensors.on_gpu)
+        if (tensors.data[i] == NULL || !loop_has_room_for(&job->loop, tensors.segments[i]))
+            continue;
+        if (tensors.on_gpu)
             accumulator_queue(&job->loop.accumulator, tensors.segments[i], tensors.data[i]);
-        else if (tensors.data[i] != NULL &&
-                 loop_add(&job->loop, tensors.segments[i], tensors.data[i]))
+        else if (loop_add(&job->loop, tensors.segments[i], tensors.data[i]))
             status = job_send(job, true);
     }
     gpu_flush(job->loop.layout.gpu);
@@ -144,7 +148,7 @@ pace_status pace_buffers_restore(pace_job *job, const pace_table *table)
     return job_check(job);
 }
 
-pace_status pace_job_lend(pace_job *job, pace_buffer **buffer)
+pace_status pace_job_lend(pace_job *job, size_t size, pace_buffer **buffer)
 {
     pace_status status = job_check_result(job);
     if (buffer != NULL)
@@ -155,8 +159,8 @@ pace_status pace_job_lend(pace_job *job, pace_buffer **buffer)
         return JOB_FAIL(job, PACE_INVALID, "the job is on a GPU, or the buffer's place is NULL");
     pace_buffer *made = calloc(1, sizeof *made);
     error_set(&job->error, "out of memory");
-    if (made == NULL ||
-        !pool_take(&job->loop.pool, job->loop.layout.size, &made->span, &job->error)) {
+    if (made == NULL || !pool_take(&job->loop.pool, max_u64(size, job->loop.layout.size),
+                                   &made->span, &job->error)) {
         free(made);
         return job_settle(job, PACE_NO_MEMORY);
     }

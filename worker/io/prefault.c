@@ -44,21 +44,17 @@ void prefault_finish(struct prefault *prefault, struct pool *pool)
     prefault->running = false;
 }
 
-void prefault_prepare(struct prefault *prefault, struct state *state, uint32_t shares,
-                      struct pool *pool)
+void prefault_prepare(struct prefault *prefault, size_t size, struct pool *pool)
 {
     if (prefault->done)
         prefault_finish(prefault, pool);
-    if (prefault->running || shares == 0 ||
-        (shares == prefault->shares && state->tree.entries_count == prefault->entries))
-        return;
-    prefault->shares = shares;
-    prefault->entries = state->tree.entries_count;
     /* Shares differ a little, and so does the tree as its scalars change. */
-    size_t size = state_share_size(state, shares);
-    pool->reserved = size < MIB ? 0 : size + 64 * KIB;
-    prefault->capacity = pool_capacity(pool->reserved);
+    size_t wanted = size < MIB ? 0 : size + 64 * KIB;
+    if (prefault->running || wanted == pool->reserved)
+        return;
+    pool->reserved = wanted;
+    prefault->capacity = pool_capacity(wanted);
     prefault->pool = pool;
-    if (pool->reserved != 0 && !pool_has(pool, pool->reserved))
+    if (wanted != 0 && !pool_has(pool, wanted))
         start(prefault);
 }

@@ -7,12 +7,10 @@
 
 #include <pthread.h>
 
-#include "worker/state/state.h"
+#include "common/mem/pool.h"
 
 /* Zeroed when idle. */
 struct prefault {
-    /* The inputs from which the pool's reservation was last worked out. */
-    uint32_t shares, entries;
     bool running;
     atomic_bool done;
     pthread_t thread;
@@ -21,9 +19,9 @@ struct prefault {
     struct buffer *buffer;
 };
 
-/* Call between steps. A failure is left for the save itself to find. */
-void prefault_prepare(struct prefault *prefault, struct state *state, uint32_t shares,
-                      struct pool *pool);
+/* Call between steps, with a size of 0 while no copy is near. A failure is left for the copy itself
+ * to find. */
+void prefault_prepare(struct prefault *prefault, size_t size, struct pool *pool);
 
 /* Waits for the thread, and gives its buffer to the pool. */
 void prefault_finish(struct prefault *prefault, struct pool *pool);

@@ -17,6 +17,7 @@ bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory,
 
     loop->mode = spec->async ? &loop_ps_mode : &loop_sync_mode;
     loop->progress.loss = NAN;
+    loop->spec = spec;
     if (!pool_take(&loop->pool, sizeof(struct progress_word), &loop->progress_word, &loop->error))
         return false;
     memset(span_bytes(loop->progress_word), 0, sizeof(struct progress_word));
@@ -92,6 +93,7 @@ void loop_clear(struct loop *loop)
     pool_clear(&loop->share_pool);
     pool_clear(&loop->copy_pool);
     free(loop->never_finite.data);
+    free(loop->thawed_spec.segments);
 }
 
 void loop_consume(struct loop *loop)
@@ -124,6 +126,7 @@ void loop_loaded(struct loop *loop)
 {
     incoming_clear(&loop->incoming);
     loop->loading = false;
+    loop->own_frozen = 0;
     loop->progress.loss = NAN;
     loop_arrive(loop, loop->arriving);
 }
@@ -148,6 +151,10 @@ bool loop_take_share(struct loop *loop, const struct message *message)
     }
     loop->loading = load->share + 1 == load->shares;
     return incoming_add(&loop->incoming, message->data, loop->loading, &loop->error) &&
+           (incoming_omits(&loop->incoming) == 0 ||
+            incoming_omits(&loop->incoming) == loop->own_frozen ||
+            FAIL(&loop->error, "the job's state came without the frozen tensors, which this worker "
+                               "may have changed")) &&
            (!loop->loading ||
             (pending_batches_take_out(incoming_tree(&loop->incoming), load->version.step,
                                       &loop->pending_batches, &loop->error) &&
@@ -188,6 +195,7 @@ void loop_leave(struct loop *loop, bool applied)
     loop->unfinished |= loop->phase != PHASE_BETWEEN;
     loop->phase = PHASE_BETWEEN;
     loop->away = true;
+    loop->own_frozen = 0;
     loop_tell(loop, (struct message){MSG_LEAVE, .leave.away = true});
 }
 
@@ -272,9 +280,7 @@ static bool may_join(const struct loop *loop, const struct contribution *left,
                      const struct contribution *right)
 {
     bool on_gpu = loop->gpu.device != NULL;
-    if (!loop->assign.exact)
-        return on_gpu && left->slots.end == right->slots.begin;
-    return (on_gpu || (left->delivered == 0 && right->delivered == 0)) &&
+    return loop->assign.exact && (on_gpu || (left->delivered == 0 && right->delivered == 0)) &&
            ranges_are_siblings(left->slots, right->slots, spec_slots(loop->layout.spec));
 }
 
@@ -365,6 +371,8 @@ bool loop_add(struct loop *loop, uint32_t segment, const void *data)
 {
     struct contribution *open = loop->accumulator.open;
     struct early_sender *sender = &loop->early_sender;
+    if (!loop_has_room_for(loop, segment))
+        return false;
     accumulator_add(&loop->accumulator, segment, data);
     if (loop->accumulator.added[segment])
         early_sender_note_addition(sender, &loop->layout, segment);
@@ -401,9 +409,14 @@ static void make_room(struct loop *loop)
         loop_drop_part(loop, loop->parts->prev);
 }
 
+static bool awaits_thaw(const struct loop *loop)
+{
+    return loop->wants_thaw && !loop_is_thawed(loop);
+}
+
 enum loop_action loop_work(struct loop *loop)
 {
-    while (!loop->dry) {
+    while (!loop->dry && !awaits_thaw(loop)) {
         const struct contribution *open = loop->accumulator.open;
         loop->pass = passes_first(loop->assign.passes, first_missing_run(loop));
         bool done = range_length(loop->pass) == 0;
@@ -433,6 +446,8 @@ static enum loop_action next_slot(struct loop *loop)
     if (not_finite != NULL)
         tell_not_finite(loop, loop->pass, (uint32_t)(not_finite - loop->layout.spec->segments));
     loop->accumulator.not_finite = NULL;
+    if (awaits_thaw(loop))
+        accumulator_discard(&loop->accumulator);
     return loop->mode->next_slot(loop);
 }
 

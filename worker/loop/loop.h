@@ -102,6 +102,12 @@ struct loop {
     struct kept_buffers kept_buffers;
     struct early_sender early_sender;
     struct incoming incoming;
+    struct state_size state_size; /* When the state was last described. */
+    uint64_t own_frozen; /* The digest in its HELLO, while the program cannot have changed those. */
+    /* See `frozen` in struct segment. The layout is of one of these two specs. */
+    const struct spec *spec;
+    struct spec thawed_spec;
+    bool wants_thaw;
     struct pool pool, share_pool, copy_pool;
     struct gpu gpu;
     struct nccl_session nccl_comm;
@@ -184,6 +190,16 @@ bool loop_save(struct loop *loop, struct state *state);
 /* After LOOP_SAVE: whether a copy is wanted, and not only a fingerprint. */
 bool loop_is_about_to_copy(const struct loop *loop);
 
+/* Returns the digest of the frozen tensors, for the HELLO. Call it only if the program is waiting
+ * for its first step, and so will not change them. */
+uint64_t loop_offer_frozen(struct loop *loop, struct state *state);
+
+/* Asks for room for the frozen segments. No pass begins until that is there. */
+void loop_thaw(struct loop *loop);
+
+/* Whether the open pass can add to the segment. If not, the pass will be taken back for a thaw. */
+bool loop_has_room_for(struct loop *loop, uint32_t segment);
+
 /* Records which weights are not finite from the start, such as masks. Call it before the first
  * state is loaded. False without memory. */
 bool loop_note_initial_weights(struct loop *loop, struct state *state);
@@ -228,6 +244,7 @@ enum loop_action loop_next_departing(struct loop *loop);
 enum loop_action loop_broken(struct loop *loop, const char *what);
 enum loop_action loop_take_end(struct loop *loop, const struct end *end);
 enum loop_action loop_out_of_memory(struct loop *loop);
+bool loop_set_thawed(struct loop *loop, bool thawed); /* False without memory. */
 bool loop_take_share(struct loop *loop, const struct message *message);
 void loop_take_totals(struct loop *loop, struct totals totals);
 bool loop_owes_copy(const struct loop *loop, const struct message *message); /* Or a fingerprint. */

@@ -18,6 +18,7 @@ static enum loop_action begin_step(struct loop *loop)
             loop->assign.leader = message->assign.leader;
             loop->assign.shares = message->assign.shares;
             loop->assign.donates = message->assign.donates;
+            loop->assign.save_is_near = message->assign.save_is_near;
             loop->assign.accepts_changes = message->assign.accepts_changes;
         }
     }
@@ -60,6 +61,9 @@ static enum loop_action take_result(struct loop *loop, const struct message *mes
     /* Dropping the contributions makes room for the result on a GPU. */
     if (!message->result.on_gpu)
         loop_forget_step(loop);
+    if (!message->result.on_gpu && message->data.size != loop->layout.size &&
+        !loop_set_thawed(loop, !loop_is_thawed(loop)))
+        return loop_out_of_memory(loop);
     if (!sum->take(loop, message) || !sharded_take_result(loop))
         return LOOP_BROKEN;
     positions_take_result(loop);
@@ -76,13 +80,34 @@ static bool leaves_single(const struct assign *assign, const struct contribution
                                                    part->slots.end + 1 == assign->slots.end);
 }
 
+static bool is_usable(const struct loop *loop, const struct assign *assign,
+                      const struct contribution *part)
+{
+    /* A GPU then has one buffer, and so no room for other slots beside the part. */
+    bool must_cover_all = loop->gpu.device != NULL && !assign->exact;
+    return !part->is_spent && !leaves_single(assign, part) &&
+           passes_equal(assign->passes, loop->assign.passes) &&
+           (!must_cover_all || ranges_equal(part->slots, assign->slots));
+}
+
+/* Whether the passes so far begin the new slots too, so that the rest can be added to them. */
+static bool goes_on(const struct loop *loop, const struct assign *assign)
+{
+    const struct contribution *open = loop->accumulator.open;
+    return open != NULL && loop->parts == NULL && loop->gpu.device != NULL && !assign->exact &&
+           !loop->spec->stream && open->slots.begin == assign->slots.begin &&
+           open->slots.end < assign->slots.end && !leaves_single(assign, open) &&
+           passes_equal(assign->passes, loop->assign.passes);
+}
+
 /* A contribution is reused under a new plan only whole, and only if its slots are all still ours.
  */
 static bool take_assignment(struct loop *loop, const struct assign *assign)
 {
     struct contribution *part;
     struct contribution *following;
-    if (!loop_close_open(loop))
+    if (!loop_set_thawed(loop, assign->thawed) ||
+        (!goes_on(loop, assign) && !loop_close_open(loop)))
         return false;
     DL_FOREACH_SAFE (loop->parts, part, following) {
         part->early_send = 0;
@@ -90,7 +115,7 @@ static bool take_assignment(struct loop *loop, const struct assign *assign)
             part->slots = assign->slots;
         if (!range_contains(assign->slots, part->slots))
             loop_drop_part(loop, part);
-        else if (leaves_single(assign, part) || !passes_equal(assign->passes, loop->assign.passes))
+        else if (!is_usable(loop, assign, part))
             loop_drop_part(loop, part);
     }
     reduction_clear(&loop->nccl_comm.reduction);

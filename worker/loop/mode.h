@@ -36,6 +36,11 @@ void loop_await_gradients(struct loop *loop);
 /* In sync mode: hands the closed contributions to the broker or to NCCL. False on failure. */
 bool loop_deliver(struct loop *loop);
 
+static inline bool loop_is_thawed(const struct loop *loop)
+{
+    return loop->layout.spec != loop->spec;
+}
+
 void loop_note_loss(struct loop *loop);   /* Takes the loss from the totals. */
 void loop_forget_step(struct loop *loop); /* Drops its contributions. */
 void loop_finish_step(struct loop *loop);

@@ -9,25 +9,31 @@ static void reply(struct outbox *replies, const struct message *message)
     outbox_send(replies, TO_WORKER, 0, message);
 }
 
+static void assign(const struct standalone *standalone, const struct spec *spec,
+                   struct outbox *replies)
+{
+    struct assign all = {.state = standalone->state,
+                         .plan = ONLY_PLAN,
+                         .slots = {0, spec_slots(spec)},
+                         .exact = !spec->stream && standalone->exact,
+                         .leader = true,
+                         .nccl_comm = standalone->nccl_comm,
+                         .passes.largest = spec->merges ? spec_slots(spec) : 0,
+                         .thawed = standalone->thawed};
+    reply(replies, &(struct message){MSG_ASSIGN, .assign = all});
+}
+
 static void assign_or_end(const struct standalone *standalone, const struct spec *spec,
                           struct outbox *replies)
 {
-    struct state_version state = standalone->state;
-
-    struct assign assign = {.state = state,
-                            .plan = ONLY_PLAN,
-                            .slots = {0, spec_slots(spec)},
-                            .exact = !spec->stream && standalone->exact,
-                            .leader = true,
-                            .nccl_comm = standalone->nccl_comm,
-                            .passes.largest = spec->merges ? spec_slots(spec) : 0};
-    bool finished = state.step >= spec->total_steps ||
-                    (standalone->length != 0 && state.step >= standalone->length);
+    uint64_t step = standalone->state.step;
+    bool finished =
+        step >= spec->total_steps || (standalone->length != 0 && step >= standalone->length);
     if (standalone->stopping || finished)
         reply(replies, &(struct message){
                            MSG_END, .end = {END_COMPLETE, .leader = true, .finished = finished}});
     else
-        reply(replies, &(struct message){MSG_ASSIGN, .assign = assign});
+        assign(standalone, spec, replies);
 }
 
 static void answer(struct standalone *standalone, const struct spec *spec,
@@ -35,6 +41,9 @@ static void answer(struct standalone *standalone, const struct spec *spec,
 {
     if (message->type == MSG_STOP)
         standalone->stopping = true;
+    standalone->thawed |= message->type == MSG_THAW;
+    if (message->type == MSG_THAW)
+        assign(standalone, spec, replies);
     if (message->type == MSG_LENGTH)
         standalone->length = message->length.steps;
     if (message->type == MSG_LENGTH && standalone->state.step >= standalone->length)

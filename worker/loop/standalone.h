@@ -8,7 +8,7 @@
 /* Zeroed at first. */
 struct standalone {
     bool exact;
-    bool started, stopping;
+    bool started, stopping, thawed;
     struct state_version state;
     uint64_t length;    /* As in a LENGTH, or 0. */
     uint32_t nccl_comm; /* On a GPU, the number of its NCCL communicator, which has one rank. */

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <utlist.h>
 
+#include "worker/loop/mode.h"
 #include "worker/loop/node_sum.h"
 
 static bool hand_in(struct loop *loop, struct contribution *part)
@@ -156,12 +157,13 @@ static enum loop_action reduce(struct loop *loop, const struct reduce *order)
         return advance_abort(loop);
     if (reduction_is_running(reduction)) {
         nccl_status = reduction_poll(reduction);
-    } else if (!nccl_comm->joining &&
+    } else if (!nccl_comm->joining && (loop->parts == NULL || !loop->parts->is_spent) &&
                reduction_is_possible(order, loop->parts, nccl_comm->rank, nccl_comm->size,
                                      spec_slots(loop->layout.spec), loop->assign.exact)) {
         reduction_clear(reduction);
         *reduction = (struct reduction){
             .layout = &loop->layout, .rank = nccl_comm->rank, .size = nccl_comm->size};
+        loop->parts->is_spent = !loop->assign.exact && nccl_comm->size > 1;
         nccl_status = reduction_start(reduction, order, loop->parts, loop->assign.exact);
     } else {
         return loop_broken(loop, "an order to add up what this worker does not have ready");
@@ -227,8 +229,13 @@ static enum loop_action handle_abort(struct loop *loop, const struct nccl_abort 
 {
     if (loop->nccl_comm.number != 0 && loop->nccl_comm.number == order->nccl_comm)
         return advance_abort(loop);
-    if (loop->assign.nccl_comm == order->nccl_comm)
-        loop->assign.nccl_comm = 0;
+    if (loop->assign.nccl_comm != order->nccl_comm)
+        return finish_command(loop);
+    loop->assign.nccl_comm = 0;
+    if (loop->parts != NULL && loop->parts->is_spent && loop->parts->is_nccl_ready) {
+        reduction_clear(&loop->nccl_comm.reduction);
+        loop_drop_part(loop, loop->parts);
+    }
     return finish_command(loop);
 }
 

@@ -48,6 +48,7 @@ struct contribution {
     struct span data, rows; /* These hold references. */
     uint32_t delivered;     /* The last plan under which it was delivered. It is fixed from then. */
     bool is_nccl_ready;     /* It has been handed to NCCL, which has not summed it yet. */
+    bool is_spent;          /* NCCL has begun to overwrite it, so it cannot be handed in again. */
     /* The number of its early send, while those bytes are still correct, or 0. */
     uint64_t early_send;
     struct contribution *prev, *next;

@@ -44,6 +44,15 @@ bool gpu_reserve(struct gpu *gpu, uint32_t count)
     return !device->failed;
 }
 
+bool gpu_resize(struct gpu *gpu, size_t size)
+{
+    uint32_t count = gpu->buffers_count;
+    while (gpu->buffers_count > 0)
+        buffer_unref(gpu->buffers[--gpu->buffers_count]);
+    gpu->size = size;
+    return gpu_reserve(gpu, count);
+}
+
 bool gpu_init(struct gpu *gpu, struct device *device, size_t size, uint32_t segments)
 {
     *gpu = (struct gpu){.device = device, .size = size, .most_queued = 2 * segments + 1};

@@ -34,6 +34,9 @@ static inline bool gpu_has_failed(const struct gpu *gpu)
  * framework's allocator may leave no room later. */
 bool gpu_reserve(struct gpu *gpu, uint32_t count);
 
+/* Replaces those buffers with ones of another size. None may be in use. */
+bool gpu_resize(struct gpu *gpu, size_t size);
+
 /* Gives a reference to one of those buffers. Past its end there is room to round each NCCL rank's
  * slice up to REGION_ALIGNMENT. */
 bool gpu_take(struct gpu *gpu, struct span *span);

@@ -91,7 +91,7 @@ static enum nccl_status reduce_alone(struct reduction *reduction, const struct c
 static void prepare_allreduce(struct reduction *reduction, struct range slots, struct span own)
 {
     const struct layout *layout = reduction->layout;
-    const struct contribution *sum = add_sum(reduction, slots, NULL);
+    const struct contribution *sum = add_sum(reduction, slots, &own);
     if (sum == NULL)
         return;
     uint64_t at = 0;

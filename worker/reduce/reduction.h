@@ -1,8 +1,8 @@
 /* reduction.h: one rank's part in summing a node's contributions with NCCL.
  *
- * The sum is always out of place, so that an abort corrupts no contribution. NCCL's order of
- * addition varies, so in exact mode it only moves bytes: each rank gathers one slice of every
- * contribution, adds those along the tree, and all-gathers the sums. */
+ * NCCL sums in place, since a GPU's memory is worth more than the pass that an abort then costs.
+ * Its order of addition varies, so in exact mode it only moves bytes: each rank gathers one slice
+ * of every contribution, adds those along the tree, and all-gathers the sums. */
 #ifndef PACE_WORKER_REDUCE_REDUCTION_H
 #define PACE_WORKER_REDUCE_REDUCTION_H
 

@@ -5,6 +5,7 @@
 #include <xxhash.h>
 
 #include "common/tensor/kernels.h"
+#include "worker/state/frozen.h"
 
 void state_clear(struct state *state)
 {
@@ -13,7 +14,7 @@ void state_clear(struct state *state)
     free(state->by_key);
     free(state->by_data);
     arena_free(state->arena);
-    *state = (struct state){.device = state->device};
+    *state = (struct state){.device = state->device, .least_frozen = state->least_frozen};
 }
 
 static bool has_key(const struct entry *entry, uint32_t parent, const struct entry *like)
@@ -170,7 +171,7 @@ struct overlap {
 static struct overlap overlap_of(const struct entry *tensor, const struct snapshot *share)
 {
     uint64_t begin = max_u64(tensor->offset, share->begin);
-    uint64_t end = min_u64(tensor->offset + entry_size(tensor), share->end);
+    uint64_t end = min_u64(tensor->offset + entry_size(tensor), share->begin + share->bytes.size);
     if (begin >= end)
         return (struct overlap){0};
     return (struct overlap){begin - tensor->offset, begin - share->begin, end - begin};
@@ -194,23 +195,29 @@ bool state_refresh(struct state *state, uint64_t *flat_size, struct error *error
            FAIL(error, "the state's tensors are too large together; check their shapes");
 }
 
-size_t state_share_size(struct state *state, uint32_t shares)
+struct state_size state_measure(struct state *state)
 {
     uint64_t size = tree_lay_out(&state->tree);
-    return size == NEVER
-               ? 0
-               : snapshot_size(&(struct snapshot){state->tree, 0, share_begin(size, 1, shares)});
+    if (size == NEVER)
+        return (struct state_size){0};
+    return (struct state_size){snapshot_size(&(struct snapshot){state->tree}),
+                               tree_frozen_begin(&state->tree, size)};
 }
 
-bool state_begin_snapshot(struct state *state, uint32_t share, uint32_t shares, struct pool *pool,
-                          struct snapshot *snapshot, struct span *whole, struct error *error)
+bool state_begin_snapshot(struct state *state, uint32_t share, uint32_t shares, uint64_t has_frozen,
+                          struct pool *pool, struct snapshot *snapshot, struct span *whole,
+                          struct error *error)
 {
-    uint64_t size;
-    if (!state_refresh(state, &size, error))
+    *snapshot = (struct snapshot){0};
+    if (!state_refresh(state, &snapshot->flat_size, error))
         return false;
-    *snapshot = (struct snapshot){.tree = state->tree,
-                                  .begin = share_begin(size, share, shares),
-                                  .end = share_begin(size, share + 1, shares)};
+    snapshot->tree = state->tree;
+    snapshot_choose_share(snapshot, share, shares);
+    if (snapshot->end > tree_frozen_begin(&state->tree, snapshot->flat_size)) {
+        if ((snapshot->frozen = state_frozen_digest(state)) == 0)
+            return FAIL(error, "out of memory while hashing the frozen tensors");
+        snapshot->omits_frozen = snapshot->frozen == has_frozen;
+    }
     return snapshot_create(snapshot, pool, whole, error);
 }
 
@@ -243,11 +250,18 @@ bool incoming_add(struct incoming *incoming, struct span whole, bool last, struc
         return false;
     if (count == MAX_SHARES || share.begin != (count == 0 ? 0 : incoming->shares[count - 1].end) ||
         (count > 0 && share.flat_size != incoming->shares[0].flat_size) ||
-        (last && share.end != share.flat_size))
+        (last && share.end != share.flat_size) || (share.omits_frozen && (count > 0 || !last)))
         return FAIL(error, "the shares of a state do not fit together");
     share.bytes = span_ref(share.bytes);
     incoming->shares[incoming->shares_count++] = share;
     return true;
+}
+
+bool incoming_lacks(struct incoming *incoming, uint32_t id)
+{
+    const struct entry *entries = incoming_tree(incoming)->entries;
+    return incoming_omits(incoming) != 0 &&
+           entries[entries[id].kind == ENTRY_ALIAS ? entries[id].target : id].frozen;
 }
 
 void incoming_read(struct incoming *incoming, uint32_t id, void *data, struct device *device)

@@ -16,8 +16,10 @@ struct state {
      * with each data pointer and shape. */
     uint32_t *by_key, *by_data;
     struct arena *arena;
-    /* The GPU on which its tensors may be, or NULL. state_clear() keeps it. */
-    struct device *device;
+    /* state_clear() keeps the rest. */
+    struct device *device; /* The GPU on which its tensors may be, or NULL. */
+    uint64_t
+        least_frozen; /* The bytes of frozen tensors that are worth a share. 0 for the default. */
 };
 
 void state_clear(struct state *state);
@@ -38,13 +40,19 @@ uint32_t state_find_twin(const struct state *state, const struct entry *like, co
 bool state_refresh(struct state *state, uint64_t *flat_size, struct error *error);
 
 /* The first makes a snapshot buffer for one share, and the second fills it. `whole` holds a
- * reference. */
-bool state_begin_snapshot(struct state *state, uint32_t share, uint32_t shares, struct pool *pool,
-                          struct snapshot *snapshot, struct span *whole, struct error *error);
+ * reference. Frozen tensors are left out if their digest is `has_frozen`. */
+bool state_begin_snapshot(struct state *state, uint32_t share, uint32_t shares, uint64_t has_frozen,
+                          struct pool *pool, struct snapshot *snapshot, struct span *whole,
+                          struct error *error);
 void state_fill_snapshot(const struct state *state, const struct snapshot *snapshot);
 
-/* About the size of each of that many snapshots. 0 on failure. */
-size_t state_share_size(struct state *state, uint32_t shares);
+/* What a snapshot takes: for the tree, and for all tensors but the frozen ones. Zeros on failure.
+ */
+struct state_size {
+    uint64_t tree, tensors;
+};
+
+struct state_size state_measure(struct state *state);
 
 /* Zeroed when empty. */
 struct incoming {
@@ -62,6 +70,15 @@ static inline struct tree *incoming_tree(struct incoming *incoming)
 {
     return &incoming->shares[0].tree;
 }
+
+/* The digest of the frozen tensors that it leaves out, or 0. */
+static inline uint64_t incoming_omits(const struct incoming *incoming)
+{
+    return incoming->shares[0].omits_frozen ? incoming->shares[0].frozen : 0;
+}
+
+/* Whether that entry is one of those, or an alias of one. The worker's own then stays. */
+bool incoming_lacks(struct incoming *incoming, uint32_t id);
 
 /* Copies out a tensor, or the one that an alias stands for. */
 void incoming_read(struct incoming *incoming, uint32_t id, void *data, struct device *device);

@@ -112,7 +112,8 @@ class Entry(Struct):
         ("dimensions", c_uint32),
         ("shape", POINTER(c_uint64)),
         ("target", c_uint32),
-        ("reserved", c_uint32),
+        ("frozen", c_bool),
+        ("reserved", c_uint8 * 3),
     )
 
 
@@ -255,6 +256,8 @@ pace_gpu = declare("pace_gpu", c_int)
 pace_job_set_gpu = declare("pace_job_set_gpu", c_int, c_void_p, c_int)
 pace_job_set_stream = declare("pace_job_set_stream", c_int, c_void_p, c_void_p)
 pace_segment_add = declare("pace_segment_add", c_int, c_void_p, c_char_p, c_int, c_int, c_uint32, c_void_p, POINTER(c_uint32))
+pace_segment_freeze = declare("pace_segment_freeze", c_int, c_void_p, c_uint32)
+pace_job_thaw = declare("pace_job_thaw", c_int, c_void_p)
 pace_state_add = declare("pace_state_add", c_int, c_void_p, POINTER(Entry), POINTER(c_uint32))
 pace_state_add_tensor = declare("pace_state_add_tensor", c_int, c_void_p, c_char_p, c_int, c_uint32, c_void_p, c_void_p)
 pace_state_clear = declare("pace_state_clear", c_int, c_void_p)
@@ -285,7 +288,7 @@ pace_table_checksums = declare("pace_table_checksums", c_int, c_void_p, POINTER(
 pace_buffers_keep = declare("pace_buffers_keep", c_int, c_void_p, POINTER(Table))
 pace_buffers_add_changes = declare("pace_buffers_add_changes", c_int, c_void_p, POINTER(Table))
 pace_buffers_restore = declare("pace_buffers_restore", c_int, c_void_p, POINTER(Table))
-pace_job_lend = declare("pace_job_lend", c_int, c_void_p, POINTER(c_void_p))
+pace_job_lend = declare("pace_job_lend", c_int, c_void_p, c_size_t, POINTER(c_void_p))
 pace_buffer_give_back = declare("pace_buffer_give_back", None, c_void_p)
 pace_job_position = declare("pace_job_position", c_uint64, c_void_p)
 pace_job_run_dry = declare("pace_job_run_dry", c_int, c_void_p)

@@ -136,6 +136,9 @@ class Engine:
         if not self._computes_ahead:
             self.replica.buffers.begin_passes()
         self.replica.modes.note_passes()
+        self.replica.gradients.begin_passes()
+        if self._early.in_table is not self.replica.gradients.in_table:
+            self._early = EarlySender(self._handle, self.replica.framework, self.replica.gradients)
         step.phase = Phase.PASSES
 
     def next_pass(self) -> MicroBatch | None:

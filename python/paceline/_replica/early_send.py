@@ -36,7 +36,8 @@ class _Bucket:
 class EarlySender:
     def __init__(self, handle: Handle, framework: Framework, gradients: Gradients) -> None:
         self._handle, self._framework, self._gradients = handle, framework, gradients
-        numbers = itertools.compress(itertools.count(), gradients.in_table)
+        self.in_table = gradients.in_table
+        numbers = itertools.compress(itertools.count(), self.in_table)
         self._sizes = {each: math.prod(gradients.parameters[each].form.shape) for each in numbers}
         self.is_useful = framework.gpu is None and sum(self._sizes.values()) >= _FROM_ELEMENTS
         self.is_adding = self._is_open = False

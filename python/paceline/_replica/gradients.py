@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import math
 import operator
 import zlib
 from collections.abc import Collection
@@ -12,12 +13,13 @@ from paceline._binding.abi import Role
 from paceline._binding.handle import Handle
 from paceline._binding.table import Table
 from paceline._errors import Refusal
-from paceline._frameworks.base import Form, Framework, Model, Tensor
+from paceline._frameworks.base import Form, Framework, Model, Stateful, Tensor
 from paceline._replica.result_memory import ResultMemory
 
 # The step takes the maximum over its passes, so a gradient is sparse only if it was in all of them.
 _UNTOUCHED, _ZEROED, _SPARSE, _DENSE = range(4)
 _FINGERPRINT_TENSORS, _FINGERPRINT_BYTES = 8, 4096
+_LEAST_DORMANT_ELEMENTS = 2**18
 _ROW_NUMBERS = ctypes.POINTER(ctypes.c_uint64)
 
 
@@ -76,13 +78,58 @@ class Gradients:
             "(sparse or dense)", Role.MAXIMUM, "int8", (len(trained),)
         )
         self._declare_order()
-        # A table's tensors are all in one kind of memory. The others go one by one.
-        self.in_table = [not p.by_rows and p.form.gpu == framework.gpu for p in self.parameters]
-        self._group = Group(framework, list(itertools.compress(self.parameters, self.in_table)))
-        self._memory: ResultMemory | None = None
-        self._fitting_at: list[int] = []
         self.results_last = False
         """The caller clears every gradient and calls `release` before each step's passes."""
+        self._dormant = self._freeze_dormant()
+        self._is_thawed = False
+        self._choose_table()
+
+    def _freeze_dormant(self) -> dict[int, Tensor]:
+        """Scripts often give the optimizer frozen weights too. Those have no room in a step until
+        one is trained."""
+        found = {
+            number: each
+            for number, each in enumerate(self.parameters)
+            if not (each.by_rows or self._framework.requires_grad(each.tensor))
+        }
+        elements = sum(math.prod(each.form.shape) for each in found.values())
+        if self._handle.is_async or elements < _LEAST_DORMANT_ELEMENTS:
+            return {}
+        for each in found.values():
+            self._handle.call(abi.pace_segment_freeze, each.segment)
+        return {number: each.tensor for number, each in found.items()}
+
+    def _choose_table(self) -> None:
+        """A table's tensors are all in one kind of memory. The others go one by one."""
+        framework, left_out = self._framework, {} if self._is_thawed else self._dormant
+        self.in_table = [
+            not each.by_rows and each.form.gpu == framework.gpu and number not in left_out
+            for number, each in enumerate(self.parameters)
+        ]
+        self._group = Group(framework, list(itertools.compress(self.parameters, self.in_table)))
+        self._of_table = list(itertools.compress(self._tensors, self.in_table))
+        self._usual_layouts = bytes(_DENSE if each else _UNTOUCHED for each in self.in_table)
+        self._usually_untouched = {n: False for n, each in enumerate(self.in_table) if not each}
+        self._memory: ResultMemory | None = None
+        self._fitting_at: list[int] = []
+
+    def frozen(self) -> list[Tensor]:
+        """The model's parameters that no step has trained. Every worker finds the same."""
+        return [*self._frozen.values(), *({} if self._is_thawed else self._dormant).values()]
+
+    def thawed_part(self) -> dict[str, Stateful]:
+        part = Stateful(lambda: self._is_thawed, self._set_thawed)
+        return {"(thawed)": part} if self._dormant else {}
+
+    def _set_thawed(self, is_thawed: bool) -> None:
+        if is_thawed != self._is_thawed:
+            self._is_thawed = is_thawed
+            self._choose_table()
+
+    def begin_passes(self) -> None:
+        """To ask for room ahead of a pass spares computing that twice."""
+        if any(self._framework.which_require_grad(list(self._dormant.values()))):
+            self._handle.call(abi.pace_job_thaw)
 
     def _declare_order(self) -> None:
         """Gradients are summed as they lie in memory, so workers must not differ in that."""
@@ -188,14 +235,18 @@ class Gradients:
         ctypes.memset(self._layouts, _UNTOUCHED, len(self._layouts))
         self._handle.call(abi.pace_read, self._layouts_segment, self._layouts, None)
         layouts, framework = bytes(self._layouts), self._framework
+        if layouts != self._usual_layouts and any(
+            layouts[each] > _ZEROED for each in self._dormant
+        ):
+            self._set_thawed(True)
         if self._memory is None:
             forms = [each.form for each in itertools.compress(self.parameters, self.in_table)]
             self._memory = ResultMemory(self._handle, framework, forms, self.results_last)
         tensors, addresses = self._memory.take()
         self._handle.call(abi.pace_read_table, self._group.table.at(addresses))
-        if layouts.count(_DENSE) == len(tensors) == len(layouts) and self._have_their_forms():
-            framework.set_gradients(self._tensors, tensors)
-            return {}
+        if layouts == self._usual_layouts and self._have_their_forms():
+            framework.set_gradients(self._of_table, tensors)
+            return self._usually_untouched
         read = iter(tensors)
         for parameter, layout, in_table in zip(
             self.parameters, layouts, self.in_table, strict=True
@@ -207,8 +258,8 @@ class Gradients:
 
     def _have_their_forms(self) -> bool:
         """Fused optimizers need a gradient in its parameter's strides, and those may change."""
-        if (addresses := self._framework.addresses_of(self._tensors)) != self._fitting_at:
-            self._fitting_at = addresses if self._group.fit(self._tensors) else []
+        if (addresses := self._framework.addresses_of(self._of_table)) != self._fitting_at:
+            self._fitting_at = addresses if self._group.fit(self._of_table) else []
         return bool(self._fitting_at)
 
     def _read(self, parameter: Parameter, layout: int, dense: Tensor | None) -> Tensor:

@@ -78,12 +78,13 @@ class Replica:
             parts["(inner optimizers)"] = stateful_of("an inner optimizer", inner, framework)
         if unsaved := self.buffers.unsaved_state():
             parts["(unsaved buffers)"] = unsaved
+        parts |= self.gradients.thawed_part()
         parts |= self.modes.parts | {
             attributes.PART: self.attributes.part,
             settings.PART: self.settings.part,
             zeroed.PART: self.zeroed.part,
         }
-        self.state = State(handle, framework, parts)
+        self.state = State(handle, framework, parts, self.gradients.frozen)
         # Each load raises the version, so that gradients of earlier weights can be recognized.
         self.version = 0
         self.is_loading = False
@@ -91,7 +92,7 @@ class Replica:
             name for name, owner in given.items() if all(map(framework.is_module, as_list(owner)))
         }
         large |= {"optimizer", "parameters", "(inner optimizers)", "(unsaved buffers)"}
-        self._large_parts = large | {settings.PART, zeroed.PART}
+        self._large_parts = large | {settings.PART, zeroed.PART, *self.gradients.thawed_part()}
 
     @property
     def small_parts(self) -> set[str]:

@@ -20,13 +20,19 @@ _ALIGNMENT = 64
 _IDLE_STEPS = 4
 
 
+def _lay_out(forms: list[Form]) -> list[int]:
+    """Returns where each begins, and then the end."""
+    sizes = (math.prod(each.shape) * dtypes.ITEM_SIZES[each.dtype] for each in forms)
+    return list(itertools.accumulate((-(-e // _ALIGNMENT) * _ALIGNMENT for e in sizes), initial=0))
+
+
 class _Loan:
     """Keeps a buffer mapped. While it has not been given back, the library leaves that alone."""
 
-    def __init__(self, handle: Handle) -> None:
+    def __init__(self, handle: Handle, size: int) -> None:
         self._buffer, self._pid = ctypes.c_void_p(), os.getpid()
         self._free = abi.pace_buffer_free
-        handle.call(abi.pace_job_lend, self._buffer)
+        handle.call(abi.pace_job_lend, size, self._buffer)
         self.address: int = abi.pace_buffer_data(self._buffer)
 
     def give_back(self) -> None:
@@ -40,9 +46,7 @@ class _Loan:
 
 class _Views:
     def __init__(self, framework: Framework, forms: list[Form], address: int) -> None:
-        sizes = (math.prod(each.shape) * dtypes.ITEM_SIZES[each.dtype] for each in forms)
-        rounded = (-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)
-        *offsets, size = itertools.accumulate(rounded, initial=0)
+        *offsets, size = _lay_out(forms)
         # Every view refers to this object, so the loan that it carries lasts as long as they do.
         self.memory: Any = (ctypes.c_char * size).from_address(address)
         self.tensors = framework.views_of(self.memory, offsets, forms)
@@ -58,14 +62,14 @@ class ResultMemory:
         self._lasts = lasts and bool(forms) and framework.has_views and framework.gpu is None
         self._by_address: dict[int, _Views] = {}
         self._lent: _Views | None = None
-        self._steps = 0
+        self._steps, self._size = 0, _lay_out(forms)[-1]
 
     def take(self) -> tuple[list[Tensor], list[int]]:
         """Returns a tensor of each form, and their addresses."""
         if not self._lasts:
             tensors = self._framework.empty_of(self._forms)
             return tensors, self._framework.addresses_of(tensors)
-        loan = _Loan(self._handle)
+        loan = _Loan(self._handle, self._size)
         if (views := self._by_address.get(loan.address)) is None:
             views = _Views(self._framework, self._forms, loan.address)
         self._steps += 1

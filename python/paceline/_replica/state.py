@@ -1,14 +1,14 @@
 """Exposes the objects' state_dict()s to the library, and loads those that it brings."""
 
 import ctypes
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from paceline._binding import abi, dtypes
 from paceline._binding.abi import Kind
 from paceline._binding.handle import Handle
 from paceline._binding.library import uint64_array
-from paceline._frameworks.base import Framework, Stateful
+from paceline._frameworks.base import Framework, Stateful, Tensor
 from paceline._replica import tree
 from paceline._replica.tree import Array, Node
 
@@ -43,7 +43,14 @@ def stateful_of(name: str, given: Any, framework: Framework) -> Stateful:
 
 
 class State:
-    def __init__(self, handle: Handle, framework: Framework, parts: dict[str, Stateful]) -> None:
+    def __init__(
+        self,
+        handle: Handle,
+        framework: Framework,
+        parts: dict[str, Stateful],
+        frozen: Callable[[], list[Tensor]] = list,
+    ) -> None:
+        self._frozen = frozen
         self.parts = parts
         self._handle = handle
         self._framework = framework
@@ -72,8 +79,16 @@ class State:
         values = {name: given[name] if name in given else self.parts[name].get() for name in wanted}
         nodes = tree.flatten(values | given, self._framework)
         self._exposed.append(nodes)
+        frozen = self._frozen_addresses()
         for node in nodes:
-            self._handle.call(abi.pace_state_add, self._entry_for(node), None)
+            entry = self._entry_for(node)
+            entry.frozen = node.kind == Kind.TENSOR and node.value.origin in frozen
+            self._handle.call(abi.pace_state_add, entry, None)
+
+    def _frozen_addresses(self) -> set[int]:
+        return {each.data_ptr() for each in filter(self._framework.is_readable, self._frozen())} - {
+            0
+        }
 
     def release(self) -> None:
         if self._exposed:
@@ -109,11 +124,21 @@ class State:
             entry.data = ctypes.addressof(cell)
         return entry
 
+    def _own_frozen(self) -> Iterator[Array]:
+        """A state leaves them out only if it has the same, and so in this order."""
+        frozen = self._frozen_addresses()
+        for node in tree.flatten(self.values(), self._framework):
+            if node.kind == Kind.TENSOR and node.value.origin in frozen:
+                yield node.value
+
     def _incoming_nodes(self) -> Iterator[Node]:
         entry, number = abi.Entry(), 1
+        own_frozen = self._own_frozen()
         while self._handle.call(abi.pace_incoming_entry, number, entry) == abi.OK:
             value: Any = None
-            if entry.kind == Kind.TENSOR:
+            if entry.kind == Kind.TENSOR and entry.frozen:
+                value = next(own_frozen)
+            elif entry.kind == Kind.TENSOR:
                 value = Array(dtypes.NAMES[entry.dtype], tuple(entry.shape[: entry.dimensions]))
             elif entry.kind == Kind.ALIAS:
                 value = entry.target

@@ -34,6 +34,8 @@ class Array(NamedTuple):
     shape: tuple[int, ...]
     address: int = 0
     owner: object = None
+    origin: int = 0
+    """The address of the tensor that it shows, which may be in another order or place."""
 
     @property
     def size(self) -> int:
@@ -109,13 +111,12 @@ class _Flattener:
             return _tagged("parts", parts)
         if problem := self.framework.problem_with(tensor):
             raise TypeError(f"{path} {problem}")
-        tensor = self.framework.row_major(
-            self.framework.to_host(tensor) if self.on_host else tensor
-        )
+        given = tensor
+        tensor = self.framework.row_major(self.framework.to_host(given) if self.on_host else given)
         array = Array(self.framework.dtype_of(tensor), tuple(tensor.shape), owner=tensor)
         if array.size == 0:
             return Kind.TENSOR, array
-        array = array._replace(address=tensor.data_ptr())
+        array = array._replace(address=tensor.data_ptr(), origin=given.data_ptr())
         first = self.tensors.setdefault(array[:3], len(self.nodes) + 1)
         return (Kind.TENSOR, array) if first > len(self.nodes) else (Kind.ALIAS, first)
 
@@ -161,7 +162,7 @@ def build(
     framework: Framework,
     templates: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """`read(number, address)` copies out a tensor's elements.
+    """`read(number, address)` copies out a tensor's elements, unless its node has an owner.
 
     Without `templates`, tensors are on the host. With them, each is on the device of the tensor at
     the same path there. One that has no template is on the job's GPU, unless it is a scalar, which
@@ -185,7 +186,10 @@ def build(
         node, below = nodes[number - 1], children[number]
         if node.kind == Kind.ALIAS:
             # An alias gets its own copy, because its owner may keep it and change it in place.
-            return value_of(node.value, template)
+            value = value_of(node.value, template)
+            return value.clone() if value is nodes[node.value - 1].value.owner else value
+        if node.kind == Kind.TENSOR and node.value.owner is not None:
+            return node.value.owner
         if node.kind == Kind.TENSOR:
             gpu = framework.gpu if templates is not None and node.value.shape else None
             gpu = framework.gpu_of(template) if framework.is_tensor(template) else gpu
