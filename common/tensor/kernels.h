@@ -102,6 +102,9 @@ struct kernels {
     intake_fn *accumulate[DTYPE_COUNT];
     /* out = in / factor, from the wide type. Integers ignore the factor. */
     scale_fn *narrow[DTYPE_COUNT];
+    /* `widen` and `narrow` past the cache, to an aligned `out`. */
+    intake_fn *stream_widen[DTYPE_COUNT];
+    scale_fn *stream_narrow[DTYPE_COUNT];
     /* Between float32 and bfloat16. */
     void (*to_bf16)(void *out, const void *in, size_t count);
     void (*from_bf16)(void *out, const void *in, size_t count);

@@ -309,6 +309,39 @@ static void f32_sum_streaming(void *to, const void *left, const void *right, siz
 }
 #endif
 
+#ifdef __AVX2__
+static bool f32_widen_streaming(void *to, const void *from, double by, size_t count)
+{
+    float *out = to;
+    const f32 *in = from;
+    __m256 factor = _mm256_set1_ps((float)by);
+    /* Only an infinity or a NaN has all these bits. */
+    __m256i exponent = _mm256_set1_epi32(0x7f800000);
+    __m256i found = _mm256_setzero_si256();
+    size_t i = 0;
+    for (; i + 8 <= count; i += 8) {
+        __m256 values = _mm256_loadu_ps((const void *)(in + i));
+        __m256i bits = _mm256_and_si256(_mm256_castps_si256(values), exponent);
+        found = _mm256_or_si256(found, _mm256_cmpeq_epi32(bits, exponent));
+        _mm256_stream_ps(out + i, _mm256_mul_ps(values, factor));
+    }
+    _mm_sfence();
+    return f32_widen(out + i, in + i, by, count - i) && _mm256_testz_si256(found, found) != 0;
+}
+
+static void f32_narrow_streaming(void *to, const void *from, double by, size_t count)
+{
+    float *out = to;
+    const f32 *in = from;
+    __m256 divisor = _mm256_set1_ps((float)by);
+    size_t i = 0;
+    for (; i + 8 <= count; i += 8)
+        _mm256_stream_ps(out + i, _mm256_div_ps(_mm256_loadu_ps((const void *)(in + i)), divisor));
+    _mm_sfence();
+    f32_narrow(out + i, in + i, by, count - i);
+}
+#endif
+
 static void stream_copy(void *to, const void *from, size_t size)
 {
     u8 *out = to;
@@ -347,6 +380,8 @@ const struct kernels KERNEL_SET = {
                 [REDUCE_XOR] = {BY_WIDTH(xor, u), [DTYPE_BOOL] = u8_xor}},
 #ifdef __AVX2__
     .stream = {[REDUCE_SUM] = {[DTYPE_F32] = f32_sum_streaming}},
+    .stream_widen = {[DTYPE_F32] = f32_widen_streaming},
+    .stream_narrow = {[DTYPE_F32] = f32_narrow_streaming},
 #endif
     .stream_copy = stream_copy,
     .widen = {FLOATS(widen), INTEGERS(widen)},

@@ -179,6 +179,9 @@ void accumulator_add(struct accumulator *accumulator, uint32_t segment, const vo
         return;
     bool adds = touch(accumulator, segment);
     intake_fn *add = (adds ? kernels->accumulate : kernels->widen)[call.dtype];
+    if (!adds && layout_streams_to(accumulator->layout, call.out) &&
+        kernels->stream_widen[call.dtype] != NULL)
+        add = kernels->stream_widen[call.dtype];
     if (gpu != NULL)
         gpu_take_in(gpu, adds ? KERNEL_ACCUMULATE : KERNEL_WIDEN, call);
     else if (!add(call.out, data, call.factor, call.count) && accumulator->not_finite == NULL)

@@ -23,6 +23,12 @@ static inline size_t layout_footer_size(const struct layout *layout)
     return layout->size - layout->footer_offset;
 }
 
+/* Whether to write there past the cache, which all the segments together would only flush. */
+static inline bool layout_streams_to(const struct layout *layout, const void *out)
+{
+    return layout->size >= 4 * STREAM_FROM && (uintptr_t)out % STREAM_ALIGNMENT == 0;
+}
+
 /* Borrows the spec. False without memory. */
 bool layout_init(struct layout *layout, const struct spec *spec);
 void layout_clear(struct layout *layout);

@@ -117,7 +117,10 @@ bool totals_read(const struct layout *layout, struct totals totals, uint32_t seg
         }
         call.in = span_bytes(totals.on_host) + totals.on_host.size - from_end;
     }
-    kernels_best()->narrow[about->dtype](data, call.in, call.factor, call.count);
+    scale_fn *narrow = kernels_best()->stream_narrow[about->dtype];
+    if (narrow == NULL || !layout_streams_to(layout, data))
+        narrow = kernels_best()->narrow[about->dtype];
+    narrow(data, call.in, call.factor, call.count);
     return true;
 }
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 import weakref
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from paceline._engine.records import Phase, StepState
 from paceline._errors import Error, Refusal, Stopped
 from paceline._frameworks.base import Tensor
 from paceline._guards.guards import Guards
+from paceline._script.inner_body import Place, ends_turn, place_of
 
 
 class Batch:
@@ -38,7 +40,7 @@ class Batch:
         `weight` is what the loss is a mean over: by default the samples, and for a language model
         the tokens. Further calls add up, and the weight counts once.
         """
-        self._loop.backward(self, loss, weight, retain_graph)
+        self._loop.backward(self, loss, weight, retain_graph, place_of(sys._getframe(1)))
 
 
 class Step:
@@ -113,6 +115,7 @@ class InnerLoop:
         self._generator: weakref.ref[Generator[Batch, None, None]] | None = None
         self._batch: Batch | None = None
         self._weight: float | None = None
+        self._asker: Place | None = None
 
     def batches(self) -> Iterator[Batch]:
         if self.step.phase is Phase.PASSES and self._generator and (running := self._generator()):
@@ -130,7 +133,9 @@ class InnerLoop:
         if self._generator and (generator := self._generator()):
             generator.close()
 
-    def backward(self, batch: Batch, loss: Tensor, weight: Any, retain_graph: bool) -> None:
+    def backward(
+        self, batch: Batch, loss: Tensor, weight: Any, retain_graph: bool, call: Place
+    ) -> None:
         replica = self.engine.replica
         if batch is not self._batch:
             raise Error("this batch is over; call batch.backward() before the next one begins")
@@ -139,7 +144,8 @@ class InnerLoop:
         weight = self._choose_weight(batch, weight)
         self._guards.before_backward(loss, is_first=not self._weight)
         if weight > 0:
-            with self.engine.backward(loss, weight), self._guards.backward():
+            is_last = self._asker is not None and ends_turn(self._asker, call)
+            with self.engine.backward(loss, weight, is_last), self._guards.backward():
                 scaled = loss if replica.scaler is None else replica.scaler.scale(loss)
                 scaled.backward(retain_graph=retain_graph)
         self._weight = weight
@@ -152,6 +158,7 @@ class InnerLoop:
             while (micro_batch := engine.next_pass()) is not None:
                 self._batch, self._weight = Batch(self, *micro_batch), None
                 del micro_batch  # The script may drop the data to free its memory.
+                self._asker = place_of(sys._getframe(1))
                 yield self._batch
                 self._batch = None
                 guards.end_pass(has_weight=bool(self._weight))

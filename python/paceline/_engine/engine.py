@@ -159,22 +159,25 @@ class Engine:
         return None
 
     @contextlib.contextmanager
-    def backward(self, loss: Tensor, weight: float) -> Iterator[None]:
+    def backward(self, loss: Tensor, weight: float, is_last: bool = False) -> Iterator[None]:
         """Counts the backward pass that runs inside it. Its gradients stay in `.grad`, and what is
         there when the pass ends goes into the step.
 
         `loss` is an unscaled mean over `weight` items. A first backward pass that raises adds
-        nothing.
+        nothing. With `is_last` the caller promises to leave `.grad` alone until the pass ends, so
+        that gradients can go as soon as they are there.
         """
         current, early = self._pass, self._early
         assert current is not None, "no pass is open"
         is_first = current.weight == 0
+        moves = is_first and is_last and early.can_move and not current.has_failed
         watches = is_first and current.sends_early and not current.has_failed
-        adds_early = watches and early.is_adding
+        adds_early = moves or (watches and early.is_adding)
+        current.sends_early |= moves
         if adds_early:
             self._weigh(loss, weight)
         try:
-            with early.backward() if watches else contextlib.nullcontext():
+            with early.backward(moves) if moves or watches else contextlib.nullcontext():
                 yield
         except BaseException:
             current.has_failed |= adds_early

@@ -1,9 +1,11 @@
 """Adds a pass's gradients while its backward pass runs, so that sending overlaps with compute.
 
-They are added in buckets, as the backward pass reaches the first parameter of each. The gradients
-also stay in `.grad`, where the script may change them until its pass ends. So the first such pass
-only watches whether it does. If a later one does, that pass is computed again, and nothing is added
-early from then on. The sum has the same bits either way.
+They are added in buckets, as the backward pass reaches the first parameter of each. If the script
+does not look at them again, they are moved: their memory is freed while it is still in the cache.
+
+Otherwise they also stay in `.grad`, where the script may change them until its pass ends. So the
+first such pass only watches whether it does. If a later one does, that pass is computed again, and
+nothing is added early from then on. The sum has the same bits either way.
 """
 
 import contextlib
@@ -32,6 +34,9 @@ class _Bucket:
         self.group = Group(framework, self.parameters)
         self.checksums = (ctypes.c_uint64 * len(numbers))()
 
+    def table_of(self, gradients: list[Tensor | None]) -> abi.Table:
+        return self.group.table.at(0 if each is None else each.data_ptr() for each in gradients)
+
 
 class EarlySender:
     def __init__(self, handle: Handle, framework: Framework, gradients: Gradients) -> None:
@@ -40,10 +45,12 @@ class EarlySender:
         numbers = itertools.compress(itertools.count(), self.in_table)
         self._sizes = {each: math.prod(gradients.parameters[each].form.shape) for each in numbers}
         self.is_useful = framework.gpu is None and sum(self._sizes.values()) >= _FROM_ELEMENTS
-        self.is_adding = self._is_open = False
+        self.can_move = self.is_useful and framework.has_views
+        self.is_adding = self._is_open = self._moves = False
         self._buckets: list[_Bucket] = []
         self._has_hooks = False
-        # By its place in `_buckets`, each that has been reached, with its checksums.
+        # By its place in `_buckets`, each that has been reached, with a number for each of its
+        # gradients: 0 for one that it has gone without.
         self._reached: dict[int, list[int]] = {}
         self._hook_error: BaseException | None = None
 
@@ -62,13 +69,13 @@ class EarlySender:
             self._framework.on_backward(bucket.tensors[0], weak_hook(self._on_gradient, place))
 
     @contextlib.contextmanager
-    def backward(self) -> Iterator[None]:
+    def backward(self, moves: bool) -> Iterator[None]:
         """Goes around a pass's first backward pass."""
         if not self._has_hooks:
             self._has_hooks = True
             self._make_buckets()
         self._reached.clear()
-        self._is_open, self._hook_error = True, None
+        self._is_open, self._moves, self._hook_error = True, moves, None
         try:
             yield
             if self._hook_error is not None:
@@ -80,18 +87,21 @@ class EarlySender:
             self._is_open = False
 
     def end_pass(self, gradients: list[Tensor | None]) -> list[int] | None:
-        """Returns the numbers of those that have been added, or None if any is out of date."""
-        added: list[int] = []
-        for place, then in self._reached.items():
-            bucket = self._buckets[place]
-            own = [
-                gradients[n] if old else None for n, old in zip(bucket.numbers, then, strict=True)
-            ]
-            self.is_useful &= then == self._read(bucket, own, adds=False)
-            added += itertools.compress(bucket.numbers, then)
+        """Returns the numbers of those that have been added, and takes them out of `gradients`.
+        None if any is out of date."""
+        reached = [(self._buckets[place], then) for place, then in self._reached.items()]
+        added = [n for bucket, then in reached for n in itertools.compress(bucket.numbers, then)]
+        if self._moves:
+            return added
+        for bucket, then in reached:
+            pairs = zip(bucket.numbers, then, strict=True)
+            own = [gradients[number] if checksum else None for number, checksum in pairs]
+            self.is_useful &= then == self._checksums(bucket, own, adds=False)
         has_added, self.is_adding = self.is_adding, self.is_useful
         if not has_added:
             return []
+        for number in added:
+            gradients[number] = None
         return added if self.is_useful else None
 
     def _on_gradient(self, place: int) -> None:
@@ -105,22 +115,37 @@ class EarlySender:
                 bucket = self._buckets[each]
                 own = self._framework.gradients_of(bucket.tensors)
                 if each < place or all(gradient is not None for gradient in own):
-                    self._reached[each] = self._read(bucket, own, self.is_adding)
+                    self._reached[each] = (
+                        self._move(bucket, own)
+                        if self._moves
+                        else self._checksums(bucket, own, self.is_adding)
+                    )
         except BaseException as error:
             # Paddle would not survive an exception in a hook.
             self._hook_error = error
 
-    def _read(self, bucket: _Bucket, own: list[Tensor | None], adds: bool) -> list[int]:
-        """Returns the checksums, with 0 for those that are left out. They cover every value,
-        because a change through `.data` leaves no other trace."""
-        framework = self._framework
-        if any(each is None for each in own) or not bucket.group.fit(own):
-            own = [
-                None if g is None or framework.is_sparse(g) else self._gradients.readable(p, g)
-                for p, g in zip(bucket.parameters, own, strict=True)
-            ]
-        table = bucket.group.table.at(0 if each is None else each.data_ptr() for each in own)
+    def _readable(self, bucket: _Bucket, own: list[Tensor | None]) -> list[Tensor | None]:
+        """Sparse ones are left for the end of the pass."""
+        if all(each is not None for each in own) and bucket.group.fit(own):
+            return own
+        return [
+            None if g is None or self._framework.is_sparse(g) else self._gradients.readable(p, g)
+            for p, g in zip(bucket.parameters, own, strict=True)
+        ]
+
+    def _move(self, bucket: _Bucket, own: list[Tensor | None]) -> list[int]:
+        own = self._readable(bucket, own)
+        self._handle.call(abi.pace_add_table, bucket.table_of(own))
+        are_moved = [int(each is not None) for each in own]
+        self._framework.take_gradients(list(itertools.compress(bucket.tensors, are_moved)))
+        return are_moved
+
+    def _checksums(self, bucket: _Bucket, own: list[Tensor | None], adds: bool) -> list[int]:
+        """They cover every value, because a change through `.data` leaves no other trace. Only
+        those that are left out get 0."""
+        own = self._readable(bucket, own)
+        table = bucket.table_of(own)
         if adds:
             self._handle.call(abi.pace_add_table, table)
         self._handle.call(abi.pace_table_checksums, table, bucket.checksums)
-        return [0 if g is None else c | 1 << 64 for g, c in zip(own, bucket.checksums, strict=True)]
+        return [0 if g is None else c + 1 for g, c in zip(own, bucket.checksums, strict=True)]

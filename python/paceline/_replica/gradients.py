@@ -161,14 +161,12 @@ class Gradients:
         added: Collection[int] = (),
         zeroed: Collection[int] = (),
     ) -> None:
-        """`added` has the numbers of those that were added early in this pass, and `zeroed` of
-        those that the script has set to zeros."""
+        """`added` has the numbers of those that had a gradient added earlier in this pass, and `zeroed`
+        of those that the script has set to zeros."""
         wanted = _are_there(gradients)
         layouts = bytearray(bytes(wanted).replace(b"\1", bytes([_DENSE])))
         for number in zeroed:
             layouts[number] = layouts[number] or _ZEROED
-        for number in added:
-            wanted[number] = False
         chosen = list(map(operator.and_, wanted, self.in_table))
         if chosen != wanted:
             for number in itertools.compress(range(len(wanted)), map(operator.ne, wanted, chosen)):
@@ -184,6 +182,8 @@ class Gradients:
             flags = itertools.compress(chosen, self.in_table)
             addresses = iter([next(addresses) if each else 0 for each in flags])
         self._handle.call(abi.pace_add_table, self._group.table.at(addresses))
+        for number in added:
+            layouts[number] = _DENSE
         ctypes.memmove(self._layouts, bytes(layouts), len(layouts))
         self._handle.call(abi.pace_add, self._layouts_segment, self._layouts)
 
