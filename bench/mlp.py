@@ -15,6 +15,7 @@ STEPS = int(os.environ.get("BENCH_STEPS", "500"))
 BATCH_SIZE = int(os.environ.get("BENCH_BATCH_SIZE", "256"))
 SLOTS = int(os.environ.get("BENCH_SLOTS", "4"))
 SLEEP_SECONDS = float(os.environ.get("BENCH_SLEEP_SECONDS", "0"))
+SAMPLE_SECONDS = float(os.environ.get("BENCH_SAMPLE_SECONDS", "0"))
 SLOW_RANK, SLOWNESS = 1, 3
 
 

@@ -1,4 +1,4 @@
-"""Prints the time that Paceline adds to a step of ResNet-50 on the host, in milliseconds.
+"""Prints a plain step of ResNet-50 on the host, and what Paceline adds to it, in milliseconds.
 
 The model has ResNet-50's modules and tensors, but two channels everywhere, so that the arithmetic
 takes next to no time. Plain steps and Paceline's take turns, in two processes on one core.
@@ -76,7 +76,7 @@ def main() -> None:
         times.append((took, pipe.recv()))
         began = time.perf_counter()
     ours, plain = map(statistics.median, zip(*times[WARM_UP_STEPS:], strict=True))
-    print(f"a plain step takes {plain * 1000:.3f}, and Paceline adds {(ours - plain) * 1000:.3f}")
+    print(plain * 1000, (ours - plain) * 1000)
 
 
 if __name__ == "__main__":

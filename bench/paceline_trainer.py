@@ -1,5 +1,7 @@
 """The benchmarks' trainer under Paceline."""
 
+import time
+
 import mlp
 import torch
 from step_clock import StepClock
@@ -15,7 +17,7 @@ job = paceline.torch.Job(
     data=range(len(labels)),
     collate=torch.tensor,
     batch_size=mlp.BATCH_SIZE,
-    micro_batch=mlp.BATCH_SIZE // mlp.SLOTS,
+    micro_batch=mlp.BATCH_SIZE // mlp.SLOTS if mlp.SLEEP_SECONDS else None,
     steps=mlp.STEPS,
     drop_last=True,
 )
@@ -24,6 +26,8 @@ clock = StepClock(rank)
 for step in job.steps():
     for batch in step:
         mlp.sleep(rank)
+        if mlp.SAMPLE_SECONDS:
+            time.sleep(mlp.SAMPLE_SECONDS * len(batch.data))
         output = model(images[batch.data] / 255)
         batch.backward(torch.nn.functional.cross_entropy(output, labels[batch.data]))
     optimizer.step()

@@ -22,6 +22,7 @@ class Workload:
     batch_size: int = 256
     slots: int = 4
     sleep_seconds: float = 0
+    sample_seconds: float = 0
     lowest_accuracy: float = 0.78
 
     def variables(self) -> dict[str, str]:

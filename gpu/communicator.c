@@ -58,26 +58,33 @@ static enum nccl_status judge(const struct communicator *communicator, ncclResul
                                                                        : NCCL_STATUS_FAILED;
 }
 
-enum nccl_status communicator_join(struct communicator *communicator,
+enum nccl_status communicator_name(struct communicator *communicator,
                                    uint8_t id[COMMUNICATOR_ID_SIZE], uint32_t rank, uint32_t size,
                                    struct error *error)
 {
     const char *blocking = getenv("NCCL_COMM_BLOCKING");
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    ncclUniqueId unique;
-    config.blocking = 0;
     if (text_is_set(blocking) && strcmp(blocking, "0") != 0) {
         error_set(error, "NCCL_COMM_BLOCKING would let a dead peer hang this worker; unset it");
         return NCCL_STATUS_FATAL;
     }
     if (!communicator->loaded && !load(communicator, error))
         return NCCL_STATUS_FATAL;
-    memcpy(&unique, id, sizeof unique);
-    ncclResult_t result = rank == 0 ? communicator->ncclGetUniqueId(&unique) : ncclSuccess;
-    memcpy(id, &unique, sizeof unique);
-    if (result == ncclSuccess)
-        result = communicator->ncclCommInitRankConfig(&communicator->comm, (int)size, unique,
-                                                      (int)rank, &config);
+    communicator->rank = rank;
+    communicator->size = size;
+    memcpy(&communicator->id, id, COMMUNICATOR_ID_SIZE);
+    ncclResult_t result =
+        rank == 0 ? communicator->ncclGetUniqueId(&communicator->id) : ncclSuccess;
+    memcpy(id, &communicator->id, COMMUNICATOR_ID_SIZE);
+    return judge(communicator, result, error);
+}
+
+enum nccl_status communicator_join(struct communicator *communicator, struct error *error)
+{
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    ncclResult_t result =
+        communicator->ncclCommInitRankConfig(&communicator->comm, (int)communicator->size,
+                                             communicator->id, (int)communicator->rank, &config);
     /* Some versions return success for what they have only begun. */
     return judge(communicator, result == ncclSuccess ? ncclInProgress : result, error);
 }

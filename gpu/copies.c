@@ -118,13 +118,13 @@ static void await_own_stream(struct cuda_device *cuda)
     CUDA(cuda, cuEventSynchronize, cuda->finished);
 }
 
-void copies_unload(struct device *device, struct span out, const void *in)
+void copies_unload(struct device *device, struct span out, const void *in, uint32_t marks)
 {
     struct cuda_device *cuda = cuda_enter(device);
     if (cuda == NULL)
         return;
     if (pin(cuda, out.buffer)) {
-        cuda_order(cuda, cuda->callers, cuda->own);
+        cuda_follow_marks(cuda, marks);
         CUDA(cuda, cuMemcpyDtoHAsync, span_bytes(out), (CUdeviceptr)in, out.size, cuda->own);
         await_own_stream(cuda);
     } else {
@@ -139,7 +139,7 @@ void copies_upload(struct device *device, void *out, struct span in)
     if (cuda == NULL)
         return;
     if (pin(cuda, in.buffer)) {
-        cuda_order(cuda, cuda->callers, cuda->own);
+        cuda_follow_marks(cuda, 0);
         CUDA(cuda, cuMemcpyHtoDAsync, (CUdeviceptr)out, span_bytes(in), in.size, cuda->own);
         await_own_stream(cuda);
     } else {

@@ -39,10 +39,40 @@ void cuda_leave(struct cuda_device *cuda)
     cuda->driver.cuCtxPopCurrent(&(CUcontext){NULL});
 }
 
-void cuda_order(struct cuda_device *cuda, CUstream earlier, CUstream later)
+static void order(struct cuda_device *cuda, CUstream earlier, CUstream later)
 {
     CUDA(cuda, cuEventRecord, cuda->handover, earlier);
     CUDA(cuda, cuStreamWaitEvent, later, cuda->handover, 0);
+}
+
+void cuda_follow_marks(struct cuda_device *cuda, uint32_t marks)
+{
+    if (marks == 0)
+        order(cuda, cuda->callers, cuda->own);
+    for (uint32_t i = 0; i < DEVICE_MARKS; i++)
+        if ((marks >> i & 1) != 0)
+            CUDA(cuda, cuStreamWaitEvent, cuda->own, cuda->marks[i], 0);
+}
+
+static void set_mark(struct device *device, uint32_t mark)
+{
+    struct cuda_device *cuda = cuda_enter(device);
+    if (cuda == NULL)
+        return;
+    CUDA(cuda, cuEventRecord, cuda->marks[mark], cuda->callers);
+    cuda_leave(cuda);
+}
+
+static bool has_passed(struct device *device, uint32_t mark)
+{
+    struct cuda_device *cuda = cuda_enter(device);
+    if (cuda == NULL)
+        return true;
+    CUresult result = cuda->driver.cuEventQuery(cuda->marks[mark]);
+    if (result != CUDA_ERROR_NOT_READY)
+        cuda_check(cuda, result, "cuEventQuery");
+    cuda_leave(cuda);
+    return result != CUDA_ERROR_NOT_READY;
 }
 
 static void run(struct device *device, enum kernel kernel, struct kernel_call call)
@@ -95,91 +125,6 @@ static struct buffer *allocate(struct device *device, size_t size)
     return &made->buffer;
 }
 
-static enum nccl_status broken(struct device *device)
-{
-    device->problem = device->error;
-    return NCCL_STATUS_FAILED;
-}
-
-static enum nccl_status join(struct device *device, uint8_t id[COMMUNICATOR_ID_SIZE], uint32_t rank,
-                             uint32_t size)
-{
-    struct cuda_device *cuda = cuda_enter(device);
-    if (cuda == NULL)
-        return broken(device);
-    enum nccl_status nccl_status =
-        communicator_join(&cuda->communicator, id, rank, size, &device->problem);
-    cuda->activity = NCCL_JOINING;
-    cuda_leave(cuda);
-    return nccl_status;
-}
-
-/* Nothing may follow the calls on the stream until NCCL has put them there. */
-static enum nccl_status follow_launch(struct cuda_device *cuda, enum nccl_status nccl_status)
-{
-    if (nccl_status != NCCL_STATUS_DONE)
-        return nccl_status;
-    cuda->activity = NCCL_RUNNING;
-    return CUDA(cuda, cuEventRecord, cuda->finished, cuda->own) ? NCCL_STATUS_BUSY
-                                                                : broken(&cuda->device);
-}
-
-static enum nccl_status communicate(struct device *device, const struct collective_call *calls,
-                                    size_t count)
-{
-    struct cuda_device *cuda = cuda_enter(device);
-    if (cuda == NULL)
-        return broken(device);
-    cuda_order(cuda, cuda->callers, cuda->own);
-    cuda->activity = NCCL_LAUNCHING;
-    enum nccl_status nccl_status = follow_launch(
-        cuda, communicator_call(&cuda->communicator, calls, count, cuda->own, &device->problem));
-    cuda_leave(cuda);
-    return nccl_status;
-}
-
-static enum nccl_status poll_stream(struct cuda_device *cuda)
-{
-    CUresult result = cuda->driver.cuEventQuery(cuda->finished);
-    if (result == CUDA_ERROR_NOT_READY)
-        return NCCL_STATUS_BUSY;
-    if (!cuda_check(cuda, result, "NCCL"))
-        return broken(&cuda->device);
-    /* Kernels that NCCL has given up on end as if they had worked. */
-    return communicator_poll(&cuda->communicator, &cuda->device.problem);
-}
-
-static enum nccl_status poll_nccl(struct device *device)
-{
-    struct cuda_device *cuda = cuda_enter(device);
-    if (cuda == NULL)
-        return broken(device);
-    enum nccl_status nccl_status = communicator_poll(&cuda->communicator, &device->problem);
-    if (cuda->activity == NCCL_LAUNCHING)
-        nccl_status = follow_launch(cuda, nccl_status);
-    else if (cuda->activity == NCCL_RUNNING && nccl_status == NCCL_STATUS_DONE)
-        nccl_status = poll_stream(cuda);
-    if (nccl_status == NCCL_STATUS_DONE)
-        cuda->activity = NCCL_IDLE;
-    cuda_leave(cuda);
-    return nccl_status;
-}
-
-/* Also on a GPU that has failed, since NCCL's threads would outlive it. */
-static void abort_nccl(struct device *device)
-{
-    struct cuda_device *cuda = (struct cuda_device *)device;
-    if (cuda->communicator.comm == NULL ||
-        cuda->driver.cuCtxPushCurrent(cuda->context) != CUDA_SUCCESS)
-        return;
-    communicator_abort(&cuda->communicator);
-    /* The aborted kernels may still be writing to memory that is about to be used again. */
-    if (cuda->activity >= NCCL_LAUNCHING && CUDA(cuda, cuEventRecord, cuda->finished, cuda->own))
-        CUDA(cuda, cuEventSynchronize, cuda->finished);
-    cuda->activity = NCCL_IDLE;
-    cuda_leave(cuda);
-}
-
 static bool load_kernels(struct cuda_device *cuda)
 {
 #define KERNEL_NAME(constant, name) #name,
@@ -208,6 +153,8 @@ static void equip(struct cuda_device *cuda)
     CUDA(cuda, cuStreamCreate, &cuda->own, CU_STREAM_NON_BLOCKING);
     CUDA(cuda, cuEventCreate, &cuda->handover, CU_EVENT_DISABLE_TIMING);
     CUDA(cuda, cuEventCreate, &cuda->finished, CU_EVENT_DISABLE_TIMING);
+    for (size_t i = 0; i < DEVICE_MARKS; i++)
+        CUDA(cuda, cuEventCreate, &cuda->marks[i], CU_EVENT_DISABLE_TIMING);
     for (size_t i = 0; i < COUNT_OF(cuda->stages); i++) {
         CUDA(cuda, cuMemHostAlloc, (void **)&cuda->stages[i].bytes, STAGE_SIZE, 0);
         CUDA(cuda, cuEventCreate, &cuda->stages[i].free, CU_EVENT_DISABLE_TIMING);
@@ -235,12 +182,14 @@ struct device *device_open(int ordinal, struct error *error)
                                    .holds = copies_holds,
                                    .run = run,
                                    .copy = copies_copy,
+                                   .mark = set_mark,
+                                   .has_passed = has_passed,
                                    .copy_to_host = copies_unload,
                                    .upload = copies_upload,
-                                   .join = join,
-                                   .communicate = communicate,
-                                   .poll = poll_nccl,
-                                   .abort = abort_nccl};
+                                   .join = collectives_join,
+                                   .communicate = collectives_communicate,
+                                   .poll = collectives_poll,
+                                   .abort = collectives_abort};
     /* The primary context is that of the CUDA runtime, and so of the program's tensors. */
     CUDA(cuda, cuDeviceGet, &cuda->handle, ordinal);
     CUDA(cuda, cuDevicePrimaryCtxRetain, &cuda->context, cuda->handle);
@@ -266,6 +215,8 @@ static void strip(struct cuda_device *cuda)
     for (size_t i = 0; i < COUNT_OF(events); i++)
         if (events[i] != NULL)
             driver->cuEventDestroy(events[i]);
+    for (size_t i = 0; i < DEVICE_MARKS && cuda->marks[i] != NULL; i++)
+        driver->cuEventDestroy(cuda->marks[i]);
     if (cuda->own != NULL)
         driver->cuStreamDestroy(cuda->own);
     if (cuda->module != NULL)
@@ -276,7 +227,8 @@ void device_close(struct device *device)
 {
     struct cuda_device *cuda = (struct cuda_device *)device;
     if (cuda != NULL && cuda->context != NULL) {
-        abort_nccl(device);
+        if (!collectives_close(cuda))
+            return;
         bool current = cuda->driver.cuCtxPushCurrent(cuda->context) == CUDA_SUCCESS;
         strip(cuda);
         if (current)
@@ -291,7 +243,7 @@ void device_set_stream(struct device *device, void *stream)
     struct cuda_device *cuda = (struct cuda_device *)device;
     if (cuda->callers == stream || cuda_enter(device) == NULL)
         return;
-    cuda_order(cuda, cuda->callers, stream);
+    order(cuda, cuda->callers, stream);
     cuda->callers = stream;
     cuda_leave(cuda);
 }

@@ -2,6 +2,8 @@
 #ifndef PACE_CUDA_DEVICE_H
 #define PACE_CUDA_DEVICE_H
 
+#include <pthread.h>
+
 #include "gpu/communicator.h"
 
 /* Pinned memory, through which the host's own travels. The GPU works on one half while the
@@ -19,6 +21,23 @@ struct pin {
     struct pin *prev, *next;
 };
 
+enum nccl_activity { NCCL_IDLE, NCCL_NAMED, NCCL_JOINING, NCCL_LAUNCHING, NCCL_RUNNING };
+
+struct collectives {
+    struct communicator communicator;
+    enum nccl_activity activity;
+    struct collective_call *calls;
+    size_t calls_count, launched;
+
+    /* While it `is_aborting`, the last three are that thread's. */
+    bool is_aborting;
+    pthread_t aborter;
+    uint64_t aborted_at_ms;
+    struct communicator aborted;
+    bool has_launched;
+    CUdeviceptr reserve;
+};
+
 struct cuda_device {
     struct device device;
     struct driver driver;
@@ -27,15 +46,14 @@ struct cuda_device {
     CUmodule module;
     CUfunction kernels[KERNEL_COUNT];
     CUstream callers, own;
-    CUevent handover, finished;
+    CUevent handover, finished, marks[DEVICE_MARKS];
 
     struct stage stages[2];
     uint32_t stage;
     size_t staged; /* Bytes of that stage which uploads have taken. */
     struct pin *pins;
 
-    struct communicator communicator;
-    enum { NCCL_IDLE, NCCL_JOINING, NCCL_LAUNCHING, NCCL_RUNNING } activity;
+    struct collectives nccl;
 };
 
 /* Makes the GPU's context current, until cuda_leave(). NULL if the GPU has failed. */
@@ -49,13 +67,24 @@ bool cuda_check(struct cuda_device *cuda, CUresult result, const char *call);
 #define CUDA(cuda, call, ...)                                                                      \
     cuda_check(cuda, (cuda)->device.failed ? CUDA_SUCCESS : (cuda)->driver.call(__VA_ARGS__), #call)
 
-/* Holds `later` back until what is now on `earlier` is done. */
-void cuda_order(struct cuda_device *cuda, CUstream earlier, CUstream later);
+/* Holds the stream for communication back until the caller's has passed the marks. */
+void cuda_follow_marks(struct cuda_device *cuda, uint32_t marks);
+
+/* collectives.c */
+enum nccl_status collectives_join(struct device *device, uint8_t id[COMMUNICATOR_ID_SIZE],
+                                  uint32_t rank, uint32_t size);
+enum nccl_status collectives_communicate(struct device *device, const struct collective_call *calls,
+                                         size_t count);
+enum nccl_status collectives_poll(struct device *device);
+void collectives_abort(struct device *device);
+
+/* False if an abort is stuck, whose thread then keeps the device for good. */
+bool collectives_close(struct cuda_device *cuda);
 
 /* copies.c */
 bool copies_holds(struct device *device, const void *address);
 void copies_copy(struct device *device, void *out, const void *in, size_t size);
-void copies_unload(struct device *device, struct span out, const void *in);
+void copies_unload(struct device *device, struct span out, const void *in, uint32_t marks);
 void copies_upload(struct device *device, void *out, struct span in);
 
 /* With the context current. Without `all`, only buffers that their owners have given up. */

@@ -12,6 +12,10 @@
 /* Of NCCL's name for a communicator. */
 enum { COMMUNICATOR_ID_SIZE = 128 };
 
+/* A mark is a point in the caller's stream. In a set of them each is a bit, and the empty set
+ * stands for all the work that is on that stream. */
+enum { DEVICE_MARKS = 8 };
+
 enum collective_kind { CALL_ALLREDUCE, CALL_ALLGATHER, CALL_SEND, CALL_RECEIVE };
 
 struct collective_call {
@@ -21,6 +25,9 @@ struct collective_call {
     size_t size;      /* Of one rank's input, in bytes. */
     enum dtype dtype; /* For an allreduce, which adds F32 and F64, and takes the maximum of I64. */
     uint32_t peer;
+    /* What it waits for. A call with marks runs by itself, and comes before those without. Every
+     * rank must agree on which calls have any. */
+    uint32_t marks;
 };
 
 enum nccl_status {
@@ -47,8 +54,12 @@ struct device {
     /* To, from or within the GPU. When it returns, it is done with the host's memory. */
     void (*copy)(struct device *device, void *out, const void *in, size_t size);
 
-    /* The same for a shared buffer, on the stream for communication. The buffer stays pinned. */
-    void (*copy_to_host)(struct device *device, struct span out, const void *in);
+    /* Moves a mark to the end of the work that is now on the caller's stream. */
+    void (*mark)(struct device *device, uint32_t mark);
+    bool (*has_passed)(struct device *device, uint32_t mark);
+
+    /* A copy for a shared buffer, on the stream for communication. The buffer stays pinned. */
+    void (*copy_to_host)(struct device *device, struct span out, const void *in, uint32_t marks);
     void (*upload)(struct device *device, void *out, struct span in);
     struct strbuf unpinned; /* Empty, or why the driver has refused to pin one. */
 
@@ -62,7 +73,8 @@ struct device {
     enum nccl_status (*poll)(struct device *device);
     struct error problem;
 
-    /* Ends the communicator, if there is one. What it was writing is garbage. This can hang. */
+    /* Ends the communicator, if there is one. What it was writing is garbage. It waits only until
+     * NCCL has let go of that memory, but even that can hang. */
     void (*abort)(struct device *device);
 };
 

@@ -414,6 +414,10 @@ pace_status pace_job_withhold(pace_job *job);
  * pace_job_leave(). */
 pace_status pace_job_depart(pace_job *job);
 
+/* Says that the program scales its loss, and skips an update whose gradients overflow. Those are
+ * then not reported as faults. */
+pace_status pace_job_expect_overflows(pace_job *job);
+
 /* ---- Tables: many tensors in one call ----
  *
  * On a GPU each of these takes a fixed number of launches, and the host waits for none. */

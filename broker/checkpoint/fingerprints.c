@@ -153,6 +153,8 @@ void fingerprints_on_not_finite(struct broker *broker, struct worker *worker,
     if (gradient->count > 1)
         strbuf_set(&so_far, " (%" PRIu64 " such slots there so far)", gradient->count);
     worker->session.saves.suspect_step = gradient->where.step + 1;
+    if (gradient->is_overflow)
+        return;
     struct passes passes = broker->plan == NULL ? (struct passes){0} : broker->plan->passes;
     struct node_event *node_event = broker_add_event(
         broker, EVENT_GRADIENT_NOT_FINITE, worker,

@@ -12,6 +12,7 @@
 #include "broker/replica/catch_up.h"
 #include "broker/replica/copy_tasks.h"
 #include "broker/sync/nccl_comm.h"
+#include "broker/sync/nccl_step.h"
 #include "broker/sync/pace.h"
 #include "broker/transport/link.h"
 #include "broker/workers/generation.h"
@@ -48,7 +49,7 @@ struct liveness heartbeat_liveness(const struct broker *broker, const struct wor
         .awaited = pace_is_awaited(broker, worker),
         .has_grace = pace_ms == 0 || session->saves.snapshots > 0 || session->replica.loading ||
                      session->saves.exit_save_until_ms != 0 || session->sync.nccl_rank.aborting,
-        .reducing = session->sync.nccl_rank.reducing,
+        .reducing = nccl_step_is_summing(broker, worker),
         .quiet_ms = liveness_quiet_ms(broker, session),
         .done_ms = broker->now_ms - pace->done_at_ms,
         .pace_ms = pace_ms,

@@ -82,7 +82,8 @@ static struct interval current_activity(const struct broker *broker, const struc
                   range_length(session->sync.assigned.slots) > 0;
     struct interval interval = {session->replica.given.plan == 0 ? broker->head
                                                                  : session->replica.given.step};
-    if (session->sync.nccl_rank.reducing || session->sync.nccl_rank.host_chunks > 0)
+    const struct nccl_rank *rank = &session->sync.nccl_rank;
+    if (!rank->computing && (rank->reducing || rank->host_chunks > 0))
         interval.activity = ACTIVITY_SUM;
     else if (worker_is_busy(broker, worker))
         interval.activity = holder ? ACTIVITY_COMPUTE : ACTIVITY_FOLLOW;

@@ -40,6 +40,20 @@ uint64_t replica_has_frozen(const struct session *session)
     return session->replica.has_had_state ? 0 : session->hello->hello.frozen;
 }
 
+/* A large state takes a while to load, and this says why. */
+static void log_copy(struct broker *broker, const struct worker *worker)
+{
+    const struct state_copy *copy = &broker->donor.copy;
+    struct strbuf text;
+    uint64_t size = 0;
+    for (uint32_t i = 0; i < copy->shares_count; i++)
+        size += copy->shares[i].size;
+    strbuf_set(&text, "%s loads the state of step %" PRIu64 ", from a copy of %.2f MiB",
+               worker->name, copy->version.step, (double)size / MIB);
+    if (size >= MIB)
+        outbox_do(broker->outbox, DO_LOG, LEVEL_INFO, text.text);
+}
+
 void replica_give_state(struct broker *broker, struct worker *worker)
 {
     struct session *session = &worker->session;
@@ -58,6 +72,7 @@ void replica_give_state(struct broker *broker, struct worker *worker)
                 MSG_LOAD, .load = {copy->version, i, copy->shares_count},
                 .data = snapshot_for(copy->shares[i],
                                      copy->shares_count == 1 ? replica_has_frozen(session) : 0)});
+    log_copy(broker, worker);
     copy->used_at_ms = broker->now_ms;
     set_version(session, copy->version);
     session->replica.loading = true;

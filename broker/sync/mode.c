@@ -100,8 +100,9 @@ static bool is_busy(const struct broker *broker, const struct worker *worker)
     const struct nccl_rank *rank = &session->sync.nccl_rank;
     /* Nobody can tell which rank holds NCCL up, so the reduction has a deadline of its own. */
     if (rank->reducing)
-        return broker->nccl_comm.size == 1;
-    return rank->host_chunks > 0 || rank->aborting || replica_has_orders(session) ||
+        return rank->computing || broker->nccl_comm.size == 1;
+    return rank->computing || rank->host_chunks > 0 || rank->aborting ||
+           replica_has_orders(session) ||
            (session_enters_step_after(session, session->replica.given) &&
             session->sync.delivered < range_length(session->sync.assigned.slots));
 }

@@ -169,6 +169,9 @@ void nccl_comm_on_event(struct broker *broker, struct worker *worker,
             worker->name, event->problem);
         return;
     }
+    nccl_rank->computing &= event->kind != NCCL_COMM_COMPUTED;
+    if (event->kind == NCCL_COMM_COMPUTED)
+        return;
     nccl_rank->aborting = event->kind == NCCL_COMM_ABORTING;
     nccl_rank->aborting_since_ms = broker->now_ms;
     nccl_rank->communicator = event->kind == NCCL_COMM_ABORTED ? 0 : event->nccl_comm;

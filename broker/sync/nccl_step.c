@@ -41,7 +41,7 @@ void nccl_step_withdraw(struct broker *broker)
         struct session *session = &worker->session;
         session->sync.delivered -= session->sync.nccl_rank.ready_slots;
         session->sync.nccl_rank.ready_slots = 0;
-        session->sync.nccl_rank.reducing = false;
+        session->sync.nccl_rank.computing = session->sync.nccl_rank.reducing = false;
     }
 }
 
@@ -57,6 +57,7 @@ bool nccl_step_on_ready(struct broker *broker, struct worker *worker, const stru
     if (assigned) {
         session->sync.delivered += range_length(slots);
         session->sync.nccl_rank.ready_slots += range_length(slots);
+        session->sync.nccl_rank.computing = true;
     }
     if (broker->sync.comm == NULL || message->nccl_ready.plan != broker->plan->number)
         return true;
@@ -212,7 +213,7 @@ static void end_reduce(struct broker *broker)
 {
     struct nccl_comm *nccl_comm = &broker->nccl_comm;
     nccl_comm->in_reduction = false;
-    nccl_comm->reduce_ms = broker->now_ms - nccl_comm->since_ms;
+    nccl_comm->reduce_ms = broker->now_ms - min_u64(nccl_comm->since_ms, broker->now_ms);
     nccl_comm->timeouts = 0;
     nccl_comm->reductions += nccl_comm->reductions < UINT32_MAX;
     /* No sum outlives its plan. */
@@ -238,14 +239,35 @@ static uint64_t reduce_limit_ms(const struct broker *broker)
     return limit_ms << min_u64(nccl_comm->timeouts, MOST_DOUBLINGS);
 }
 
+static bool any_is_computing(const struct broker *broker)
+{
+    EACH (worker, broker, workers)
+        if (nccl_comm_has(&broker->nccl_comm, worker) && worker->session.sync.nccl_rank.computing)
+            return true;
+    return false;
+}
+
+bool nccl_step_is_summing(const struct broker *broker, const struct worker *worker)
+{
+    return worker->session.sync.nccl_rank.reducing && !any_is_computing(broker);
+}
+
+/* The deadline runs from when the last GPU has reached the sum. A lone rank has its sum before
+ * that, and can begin to copy it. */
 static void watch_reduce(struct broker *broker)
 {
     struct nccl_comm *nccl_comm = &broker->nccl_comm;
     bool over = true;
     EACH (worker, broker, workers)
         over &= !worker->session.sync.nccl_rank.reducing;
-    if (over) {
+    bool is_computing = any_is_computing(broker);
+    if (over && !(is_computing && only_nccl_ranks_need_result(broker))) {
         end_reduce(broker);
+    } else if (is_computing) {
+        nccl_comm->since_ms = NEVER;
+    } else if (nccl_comm->since_ms == NEVER) {
+        nccl_comm->since_ms = broker->now_ms;
+        broker_wake_now(broker);
     } else if (nccl_comm->size > 1 &&
                broker_is_due(broker, nccl_comm->since_ms + reduce_limit_ms(broker))) {
         struct error cause;

@@ -21,6 +21,9 @@ bool nccl_step_on_ready(struct broker *broker, struct worker *worker,
 bool nccl_step_on_host_chunk(struct broker *broker, struct worker *worker,
                              const struct message *message);
 
+/* Whether the worker is in NCCL, and every rank's GPU has reached the sum. */
+bool nccl_step_is_summing(const struct broker *broker, const struct worker *worker);
+
 void nccl_step_advance(struct broker *broker);
 
 #endif

@@ -1,6 +1,7 @@
 #include "broker/sync/pace.h"
 
 #include "broker/checkpoint/save.h"
+#include "broker/sync/nccl_step.h"
 
 enum { MOST_DOUBLINGS = 10 };
 
@@ -23,7 +24,8 @@ bool pace_is_awaited(const struct broker *broker, const struct worker *worker)
         return saves_await(broker, worker);
     return session->sync.assigned.plan != broker->plan->number ||
            session->sync.assigned.state.step != broker->head || session->sync.delivered < slots ||
-           session->sync.nccl_rank.reducing || session->sync.nccl_rank.host_chunks > 0 ||
+           session->sync.nccl_rank.computing || nccl_step_is_summing(broker, worker) ||
+           session->sync.nccl_rank.host_chunks > 0 ||
            (session->sync.nccl_rank.ready_slots > 0 && session->saves.snapshots > 0);
 }
 

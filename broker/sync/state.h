@@ -17,7 +17,7 @@ struct pace {
 /* A worker's place in the node's NCCL communicator. */
 struct nccl_rank {
     uint32_t nccl_comm, rank;
-    bool joined, reducing, aborting;
+    bool joined, computing, reducing, aborting;
     bool fatal;
     /* Delivered slots that are only on its GPU, and are owed again after an abort. */
     uint32_t ready_slots;

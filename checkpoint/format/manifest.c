@@ -40,6 +40,9 @@ static json_t *describe(const struct manifest *manifest)
         if (manifest->state.entries[id].kind < ENTRY_TENSOR)
             json_object_del(json_array_get(entries, id), "dtype");
     /* So a manifest of the first release is written again as it was. */
+    for (uint32_t i = 0; i < manifest->shares_count; i++)
+        if (manifest->shares[i].frozen == 0)
+            json_object_del(json_array_get(json_object_get(json, "shares"), i), "frozen");
     if (manifest->description.steps == 0)
         json_object_del(json, "description");
     if (manifest->origin.step == 0)

@@ -79,7 +79,7 @@ SCHEMA(running_job, STRUCT(plan, plan), STRUCT(spec, spec), STRUCT(keep, keep), 
        STRUCT(origin, origin));
 #undef SELF
 #define SELF struct not_finite
-SCHEMA(not_finite, STRUCT(where, position), PLAIN(segment), PLAIN(count));
+SCHEMA(not_finite, STRUCT(where, position), PLAIN(segment), PLAIN(count), PLAIN(is_overflow));
 #undef SELF
 #define SELF struct end
 SCHEMA(end, ENUM(ending, ending_names), PLAIN(leader), PLAIN(reason), PLAIN(finished));

@@ -181,7 +181,8 @@ struct no_snapshot {
 struct not_finite {
     struct position where;
     uint32_t segment;
-    uint64_t count; /* How many such slots this worker has had so far. */
+    uint64_t count;   /* How many such slots this worker has had so far. */
+    bool is_overflow; /* The program scales its loss, and expects these. */
 };
 
 enum ending { END_COMPLETE, END_WITHOUT_STATE, END_FAILED, END_REFUSED };

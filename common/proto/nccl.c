@@ -1,8 +1,8 @@
 #include "common/proto/nccl.h"
 
-static const char *const nccl_event_kind_names[] = {"named",    "joining", "joined",   "reduced",
-                                                    "failed",   "fatal",   "aborting", "aborted",
-                                                    "unpinned", NULL};
+static const char *const nccl_event_kind_names[] = {"named",   "joining",  "joined", "computed",
+                                                    "reduced", "failed",   "fatal",  "aborting",
+                                                    "aborted", "unpinned", NULL};
 
 #define SELF struct nccl_init
 SCHEMA(nccl_init, PLAIN(nccl_comm), PLAIN(rank), PLAIN(size), BYTES(id));

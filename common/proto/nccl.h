@@ -9,6 +9,9 @@
  *     any time  NCCL_ABORT: each says ABORTING and ABORTED, and CONTRIBUTEs what it had ready,
  *               which it computes again if a sum had begun to overwrite it
  *
+ * A worker is ready once it has launched its passes, and says COMPUTED when its GPU has run them.
+ * Until then it alone is late, although the others may be waiting inside NCCL.
+ *
  * A rank that aborts can leave garbage with the others, and no error. So a sum counts only once
  * every rank has said REDUCED, which none does after an abort. */
 #ifndef PACE_COMMON_PROTO_NCCL_H
@@ -35,7 +38,8 @@ struct reduce {
     uint32_t parts_count;
 };
 
-/* Asks for every `stride`th chunk of each of those sums, starting at `first`. */
+/* Asks for every `stride`th chunk of each of those sums, starting at `first`, in an order that all
+ * ranks share. */
 struct copy_to_host {
     uint64_t chunk_size;
     uint32_t first, stride;
@@ -56,6 +60,7 @@ enum nccl_event_kind {
     NCCL_COMM_NAMED,
     NCCL_COMM_JOINING,
     NCCL_COMM_JOINED,
+    NCCL_COMM_COMPUTED,
     NCCL_COMM_REDUCED,
     NCCL_COMM_FAILED,
     NCCL_COMM_FATAL, /* No NCCL communicator with this process will work. */

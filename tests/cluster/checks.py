@@ -1,5 +1,7 @@
 """What a correct run of the counter program leaves behind."""
 
+from collections import namedtuple
+
 import numpy as np
 
 # With the counter's defaults an epoch has 26 steps, the last of them short.
@@ -43,3 +45,13 @@ def flip_byte(path):
 
 def truncate(path):
     path.write_bytes(path.read_bytes()[:-9])
+
+
+LoggedStep = namedtuple("LoggedStep", "number passes counters")
+
+
+def logged_steps(lab, worker):
+    """The whole lines that tests/programs/tables.c has logged."""
+    lines = (lab.folder / f"log-{worker}").read_text().split("\n")[:-1]
+    halves = ([list(map(int, half.split())) for half in line.split(":")] for line in lines)
+    return [LoggedStep(number, passes, counters) for (number, *passes), counters in halves]

@@ -16,6 +16,7 @@ BUILD = Path(os.environ.get("TEST_BUILD", ROOT / "build/release")).resolve()
 PACELINE = BUILD / "paceline"
 TRIPWIRED = BUILD / "test-paceline"
 COUNTER = BUILD / "test-counter"
+TABLES = BUILD / "test-tables"
 GROWING = BUILD / "test-growing"
 EXAMPLE = BUILD / "fashion-mnist"
 

@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from gpus import Counters, counters, needs_cuda
+from gpus import counters, needs_cuda
 from harness import BUILD, DOUBLE, wait_for
 
 MISUSE = BUILD / "test-gpu-misuse"
@@ -179,18 +179,12 @@ def test_the_products_device_satisfies_the_double(lab, ranks, count, no_pinning)
     assert len(outputs[0].split()) == 2
     assert not list(lab.folder.glob("nccl-meeting-*"))
     for rank in range(ranks):
-        assert counters(lab, f"w{rank}") == Counters(
-            up=4 * count * 3,
-            down=4 * count * 2 * (4 + ranks),
-            launches=8,
-            groups=4,
-            allreduces=2,
-            sends=2,
-            inits=2,
-            aborts=2,
-            device_waits=6 if no_pinning else 10,
-            ordinal=rank,
-        )
+        expected = {"up": 4 * count * 3, "down": 4 * count * 2 * (4 + ranks), "launches": 8}
+        expected |= {"groups": 4, "allreduces": 2, "sends": 2, "inits": 2, "aborts": 2}
+        # Four of these give up the memory that is held in reserve for NCCL.
+        expected |= {"device_waits": 10 if no_pinning else 14, "ordinal": rank}
+        counted = counters(lab, f"w{rank}")._asdict()
+        assert {name: counted[name] for name in expected} == expected
 
 
 def test_the_products_device_goes_on_after_a_hung_group(lab):

@@ -84,7 +84,7 @@ def room_for(contributions):
     return (contributions + 1) * SIZE + 4 * 2**20 + SIZE // 2
 
 
-@pytest.mark.parametrize(("flags", "buffers"), [([], 2), (["--exact"], 5)], ids=["plain", "exact"])
+@pytest.mark.parametrize(("flags", "buffers"), [([], 1), (["--exact"], 5)], ids=["plain", "exact"])
 def test_the_documented_memory_lasts_through_changes_of_plan(lab, gpus, flags, buffers):
     """The others have delivered when a worker dies, and their slots then grow on both sides."""
     lab.slow_down()
@@ -155,29 +155,32 @@ def test_a_failure_of_nccl_costs_nobody(lab, gpus, cue, at, words):
 
 def test_a_worker_that_is_stuck_in_the_abort_is_killed(lab, gpus):
     lab.slow_down()
-    cues = {"nccl_kill": "n0.0:7", "nccl_hang_in_abort": "n0.1:1"}
+    cues = {"nccl_stall": "n0.1:7", "nccl_hang_in_abort": "n0.1:1"}
     run = gpus.run("--exact", "--patience", 5, "--max-restarts", 0, workers=3, **cues, **ENDLESS)
     wait_for((lab.folder / "aborting-n0.1").exists, "the abort hang")
     survivor = pids_of(lab.status())["n0.2"]
-    death = lab.wait_event("worker_died", 2)
+    death = lab.wait_event("worker_died")
     assert death["text"] == "n0.1 was ended because it held up NCCL's abort; restarting it"
     assert pids_of(gpus.wait_nccl(3))["n0.2"] == survivor
     lab.stop(run, **ENDLESS)
     assert not lab.events("state_lost")
 
 
-def test_a_frozen_worker_is_killed_rather_than_those_whose_abort_waits_for_it(lab, gpus):
+def test_training_goes_on_while_an_abort_waits_for_a_frozen_worker(lab, gpus):
     lab.slow_down()
     cues = {"freeze_after_offer": "n0.1:0", "nccl_abort_waits": 1}
-    run = gpus.run("--exact", "--patience", 5, "--max-restarts", 0, workers=3, **cues, **ENDLESS)
-    gpus.wait_nccl(3)
+    run = gpus.run("--exact", "--patience", 5, workers=3, **cues, **ENDLESS)
+    frozen = pids_of(gpus.wait_nccl(3))["n0.1"]
+    inits = counters(lab, "n0.0").inits
     (lab.folder / "trip").touch()
-    death = lab.wait_event("worker_died")
-    assert death["text"] == "n0.1 was ended because it held up NCCL's abort; restarting it"
+    wait_for(lambda: counters(lab, "n0.0").aborts, "the abort begin")
+    lab.wait_steps(10)
+    assert counters(lab, "n0.0").inits == inits, "the abort has not ended"
+    assert not lab.events("worker_died")
+    lab.kill(frozen)
     lab.wait_event("worker_joined")
     gpus.wait_nccl(3)
     lab.stop(run, **ENDLESS)
-    assert len(lab.events("worker_died")) == 1
     assert not lab.events("state_lost")
 
 
@@ -223,6 +226,17 @@ def test_a_gpu_that_fails_passes_nothing_on(lab, gpus):
     lab.stop(run, **ENDLESS)
     assert "GPU 1 has failed" in run.err
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in run.err
+
+
+def test_all_of_a_nodes_gpus_can_fail_at_once(lab, gpus):
+    """A bad access over NVLink can leave every peer with a sticky error."""
+    lab.slow_down()
+    run = gpus.run("--exact", nodes=2, gpu_fault="n0.0,n0.1:150", **ENDLESS)
+    lab.wait_event("worker_joined", 2)
+    gpus.wait_nccl(4)
+    lab.stop(run, **ENDLESS)
+    assert sorted(event["worker"] for event in lab.events("worker_died")) == ["n0.0", "n0.1"]
+    assert not lab.events("state_lost")
 
 
 def test_a_nan_on_a_gpu_is_traced_to_its_slot(lab, gpus):

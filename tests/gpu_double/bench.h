@@ -6,6 +6,7 @@
  *   TEST_NCCL_ABORT_WAITS, for each peer to abort too or to die
  * Cues, whose number counts from 1 in each process:
  *   kernel launches  TEST_GPU_FAULT
+ *   a gradient's size TEST_GPU_HOLD, from when there is a file "trip" until there is one "release"
  *   groups           TEST_NCCL_KILL, TEST_NCCL_STOP, TEST_NCCL_STALL, TEST_NCCL_ERROR
  *   inits            TEST_NCCL_KILL_IN_INIT, TEST_NCCL_FAIL_INIT
  *   aborts           TEST_NCCL_HANG_IN_ABORT */

@@ -130,3 +130,8 @@ FILE *open_log(void)
 {
     return open_own("log", "a");
 }
+
+FILE *open_own(const char *name)
+{
+    return fopen(path_of(name, true).bytes, "re");
+}

@@ -43,4 +43,7 @@ FILE *open_final(void);
 /* Opens log-WORKER for appending. */
 FILE *open_log(void);
 
+/* Opens NAME-WORKER for reading. NULL if there is none. */
+FILE *open_own(const char *name);
+
 #endif

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import types
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -295,3 +296,40 @@ def test_a_datasets_own_generator_is_seeded_for_each_slot(torch_kit):
         return described[0][:6]
 
     assert digest(0) == digest(1) != "??????"
+
+
+@pytest.mark.parametrize("keeps", [False, True], ids=["dropped", "kept"])
+def test_loaders_fill_a_ring_but_never_a_batch_that_the_script_keeps(torch_kit, keeps):
+    torch = torch_kit.core
+
+    class Growing:
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            return torch.full((20_000 + index // 20 * 20_000,), index), torch.tensor(index % 3 == 0)
+
+    settings = {"batch_size": 2, "micro_batch": None, "steps": 20, "shuffle": False}
+    job, model, _ = small_job(torch_kit, data=Growing(), loaders=1, **settings)
+    kept, buffers = [], set()
+    for step in job.steps():
+        for batch in step:
+            kept = [*(kept if keeps else ()), (batch.indices, batch.data)]
+            for indices, (rows, flags) in kept:
+                assert (rows == torch.tensor(indices)[:, None]).all()
+                assert flags.tolist() == [each % 3 == 0 for each in indices]
+            buffers.add(mapping_of(batch.data[0].data_ptr()))
+            batch.backward(model(torch.ones(3)).sum())
+    assert len(kept) == (20 if keeps else 1)
+    assert (None in buffers) == keeps
+    assert 2 <= len(buffers - {None}) <= 12
+
+
+def mapping_of(address):
+    """The inode of the loader's buffer that has the address."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, _, _, _, inode, *name = line.split()
+        begin, end = (int(each, 16) for each in span.split("-"))
+        if begin <= address < end and "paceline-batch" in "".join(name):
+            return inode
+    return None

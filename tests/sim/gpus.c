@@ -151,6 +151,12 @@ static enum nccl_status poll_nccl(struct device *device)
     return NCCL_STATUS_DONE;
 }
 
+static bool has_passed(struct device *device, uint32_t mark)
+{
+    (void)mark;
+    return chance_percent(&((struct sim_gpu *)device)->sim->chance, 60);
+}
+
 static void abort_nccl(struct device *device)
 {
     struct sim_gpu *gpu = (struct sim_gpu *)device;
@@ -170,6 +176,7 @@ struct device *gpus_open(struct sim *sim, struct sim_worker *worker)
     if (!worker->node->has_gpus)
         return NULL;
     *gpu = (struct sim_gpu){host_device(chance_percent(&sim->chance, 50)), sim, worker};
+    gpu->device.has_passed = has_passed;
     gpu->device.join = join;
     gpu->device.communicate = communicate;
     gpu->device.poll = poll_nccl;

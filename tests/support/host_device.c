@@ -40,9 +40,22 @@ static void copy(struct device *device, void *out, const void *in, size_t size)
         memcpy(out, in, size);
 }
 
-static void copy_to_host(struct device *device, struct span out, const void *in)
+static void copy_to_host(struct device *device, struct span out, const void *in, uint32_t marks)
 {
+    (void)marks;
     copy(device, span_bytes(out), in, out.size);
+}
+
+static void set_mark(struct device *device, uint32_t mark)
+{
+    (void)device;
+    (void)mark;
+}
+
+static bool has_passed(struct device *device, uint32_t mark)
+{
+    set_mark(device, mark);
+    return true;
 }
 
 static void upload(struct device *device, void *out, struct span in)
@@ -56,6 +69,8 @@ struct device host_device(bool holds_everything)
                            .holds = holds_everything ? holds_all : holds_nothing,
                            .run = run,
                            .copy = copy,
+                           .mark = set_mark,
+                           .has_passed = has_passed,
                            .copy_to_host = copy_to_host,
                            .upload = upload};
 }

@@ -122,7 +122,7 @@ static void arrive(uint32_t worker)
 }
 
 /* In the way that it was asked to. */
-static void deliver(uint32_t worker)
+static void launch(uint32_t worker)
 {
     const struct assign *assign = &seen[worker].assign;
     struct contribute what = {assign->state, assign->plan, assign->slots, assign->nccl_comm};
@@ -134,6 +134,13 @@ static void deliver(uint32_t worker)
              ? (struct message){MSG_NCCL_READY, .nccl_ready = what}
              : (struct message){MSG_CONTRIBUTE, .contribute = what, .data = data});
     span_drop(&data);
+}
+
+static void deliver(uint32_t worker)
+{
+    launch(worker);
+    if (seen[worker].assign.nccl_comm != 0)
+        say(worker, NCCL_COMM_COMPUTED);
 }
 
 static void take_step_in_shared_memory(uint64_t ms)
@@ -270,6 +277,28 @@ START_TEST(a_round_waits_for_a_member_that_is_copying_its_state)
 }
 END_TEST
 
+START_TEST(a_gpu_that_is_still_computing_is_awaited_alone_and_stops_the_sums_deadline)
+{
+    give_each_a_slot();
+    connect_all();
+    take_step_in_shared_memory(0);
+    uint32_t events = broker->node_events.items_count;
+    launch(0);
+    deliver(1);
+    deliver(2);
+    ck_assert_uint_eq(seen[1].reductions, 1);
+    wait_ms(20 * (uint64_t)PATIENCE_MS);
+    ck_assert(heartbeat_liveness(broker, &broker->workers[0]).awaited);
+    ck_assert(!heartbeat_liveness(broker, &broker->workers[1]).awaited);
+    say(0, NCCL_COMM_COMPUTED);
+    wait_ms(5 * (uint64_t)PATIENCE_MS);
+    ck_assert_uint_eq(broker->node_events.items_count, events);
+    wait_ms(6 * (uint64_t)PATIENCE_MS);
+    assert_contains(((struct node_event *)broker->node_events.items[events])->text,
+                    "NCCL has not finished");
+}
+END_TEST
+
 START_TEST(a_long_step_does_not_use_up_the_time_to_connect)
 {
     give_each_a_slot();
@@ -305,6 +334,8 @@ void add_nccl_tests(TCase *tests)
     tcase_add_test(tests, a_member_that_has_not_begun_to_connect_holds_up_no_abort);
     tcase_add_test(tests, an_nccl_comm_that_forms_between_two_assignments_waits_for_the_next_step);
     tcase_add_test(tests, a_round_waits_for_a_member_that_is_copying_its_state);
+    tcase_add_test(tests,
+                   a_gpu_that_is_still_computing_is_awaited_alone_and_stops_the_sums_deadline);
     tcase_add_test(tests, a_long_step_does_not_use_up_the_time_to_connect);
     tcase_add_test(tests, an_nccl_comm_that_does_not_connect_is_given_up);
 }

@@ -66,7 +66,7 @@ static pace_status stage(pace_group *group, const void *in, size_t size, struct 
         return PACE_NO_MEMORY;
     if (is_on_gpu(group, in)) {
         device_set_stream(connection->device, group->stream);
-        connection->device->copy_to_host(connection->device, *staged, in);
+        connection->device->copy_to_host(connection->device, *staged, in, 0);
         return PACE_OK;
     }
     connection_unlock(connection);

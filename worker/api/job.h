@@ -31,6 +31,7 @@ struct pace_job {
     pace_status asked; /* PACE_SAVE_STATE or PACE_LOAD_STATE while the caller is doing that. */
     uint64_t polling_since_us; /* 0 unless the loop's last action was LOOP_POLL. */
     uint64_t slot_began_us, slots_us, slots_timed; /* In this step. */
+    bool gpu_is_behind; /* It is still at the last pass, whose time runs on. */
     uint64_t result_at_ms, trim_at_ms;
     pace_status failure;
     struct error error;

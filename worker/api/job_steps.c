@@ -205,6 +205,14 @@ static pace_status end(pace_job *job)
     return sent == PACE_OK ? PACE_END : sent;
 }
 
+static void time_passes(pace_job *job)
+{
+    uint64_t now_us = clock_now_us();
+    job->slots_us += now_us - job->slot_began_us;
+    job->slot_began_us = now_us;
+    job->loop.progress.slot_ns = 1000 * job->slots_us / job->slots_timed;
+}
+
 pace_status job_drive(pace_job *job, enum loop_action (*next)(struct loop *),
                       enum loop_action *next_action)
 {
@@ -219,6 +227,10 @@ pace_status job_drive(pace_job *job, enum loop_action (*next)(struct loop *),
         }
         if ((*next_action = next(&job->loop)) != LOOP_POLL)
             job->polling_since_us = 0;
+        if (job->gpu_is_behind)
+            time_passes(job);
+        job->gpu_is_behind &= job->loop.nccl_comm.computing && *next_action != LOOP_RESULT &&
+                              *next_action != LOOP_SLOT;
         switch (*next_action) {
         case LOOP_SEND:
             status = job_send(job, true);
@@ -359,9 +371,9 @@ pace_status pace_next_batch(pace_job *job, pace_batch *batch)
     if (job->spec.every_rank && job_check_position(job) != PACE_OK)
         return job->failure;
     if (job->in_batch) {
-        job->slots_us += clock_now_us() - job->slot_began_us;
         job->slots_timed += range_length(job->loop.pass);
-        job->loop.progress.slot_ns = 1000 * job->slots_us / job->slots_timed;
+        time_passes(job);
+        job->gpu_is_behind = job->device != NULL;
     }
     /* The plan may have changed during the last slot. */
     if (job->in_batch && job->loop.inbox == NULL && receive(job) != PACE_OK)
@@ -372,6 +384,7 @@ pace_status pace_next_batch(pace_job *job, pace_batch *batch)
     if (next_action == LOOP_RESULT) {
         job->result_at_ms = clock_now_ms();
         job->slots_us = job->slots_timed = 0;
+        job->gpu_is_behind = false;
         return PACE_END;
     }
     job->in_batch = true;
@@ -442,6 +455,14 @@ pace_status pace_job_leave(pace_job *job, bool applied)
     /* The program does not expect to repeat this call. */
     while (status == PACE_AGAIN)
         status = pace_job_secure(job);
+    return status;
+}
+
+pace_status pace_job_expect_overflows(pace_job *job)
+{
+    pace_status status = job_check(job);
+    if (status == PACE_OK)
+        job->loop.expects_overflows = true;
     return status;
 }
 

@@ -1,7 +1,8 @@
 #include "worker/io/prefault.h"
 
-#include <signal.h>
 #include <sys/mman.h>
+
+#include "common/os/thread.h"
 
 static void *fault_in_pages(void *argument)
 {
@@ -21,23 +22,11 @@ static void *fault_in_pages(void *argument)
     return NULL;
 }
 
-/* The program's signals must not land on our thread. */
-static void start(struct prefault *prefault)
-{
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    prefault->done = false;
-    prefault->running = pthread_create(&prefault->thread, NULL, fault_in_pages, prefault) == 0;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-}
-
 void prefault_finish(struct prefault *prefault, struct pool *pool)
 {
     if (!prefault->running)
         return;
-    pthread_join(prefault->thread, NULL);
+    thread_join(prefault->thread, NEVER);
     if (prefault->buffer != NULL)
         pool_adopt(pool, prefault->buffer);
     buffer_unref(prefault->buffer);
@@ -55,6 +44,8 @@ void prefault_prepare(struct prefault *prefault, size_t size, struct pool *pool)
     pool->reserved = wanted;
     prefault->capacity = pool_capacity(wanted);
     prefault->pool = pool;
-    if (wanted != 0 && !pool_has(pool, wanted))
-        start(prefault);
+    if (wanted == 0 || pool_has(pool, wanted))
+        return;
+    prefault->done = false;
+    prefault->running = thread_start(&prefault->thread, fault_in_pages, prefault);
 }

@@ -29,7 +29,8 @@ bool loop_init(struct loop *loop, const struct spec *spec, bool shared_memory,
            parameters_start(&loop->parameters, spec, device) && sharded_init(loop) &&
            positions_init(loop) &&
            (device == NULL ||
-            gpu_init(&loop->gpu, device, loop->layout.size, spec->segments_count));
+            gpu_init(&loop->gpu, device, loop->layout.size, buckets_for(spec, loop->layout.offsets),
+                     spec->segments_count));
 }
 
 /* Writes to the progress word what the caller is about to do, so that a crash can be traced to
@@ -207,8 +208,8 @@ static enum loop_action take_action(struct loop *loop, enum loop_action (*next)(
         loop->error = loop->gpu.device->error;
         return LOOP_BROKEN;
     }
-    return record_position(loop, next_action == LOOP_WAIT && loop->nccl_comm.joining ? LOOP_POLL
-                                                                                     : next_action);
+    bool polls = loop->nccl_comm.joining || loop->nccl_comm.computing;
+    return record_position(loop, next_action == LOOP_WAIT && polls ? LOOP_POLL : next_action);
 }
 
 enum loop_action loop_next_step(struct loop *loop)
@@ -356,6 +357,8 @@ static struct range first_missing_run(const struct loop *loop)
 static void tell_not_finite(struct loop *loop, struct range pass, uint32_t segment)
 {
     struct not_finite event = {{true, true, loop_step(loop), pass}, segment, ++loop->not_finite};
+    event.is_overflow = loop->expects_overflows && segment < loop->spec->segments_count &&
+                        segment_is_gradient(&loop->spec->segments[segment]);
     if (__builtin_popcountll(event.count) == 1)
         loop_tell(loop, (struct message){MSG_NOT_FINITE, .not_finite = event});
 }

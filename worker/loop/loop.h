@@ -23,7 +23,7 @@ enum loop_phase {
 enum loop_action {
     LOOP_WAIT,   /* Wait for another message. */
     LOOP_SEND,   /* Send the outbox at once. Then ask again. */
-    LOOP_POLL,   /* NCCL is at work. Ask again soon, or when a message has come. */
+    LOOP_POLL,   /* The GPU is at work. Ask again soon, or when a message has come. */
     LOOP_SAVE,   /* Answer with loop_save(). */
     LOOP_LOAD,   /* Take `incoming`, and answer with loop_loaded(). */
     LOOP_READ,   /* Read a sharded stream at `sharded.wanted`, and learn from that. */
@@ -55,10 +55,11 @@ struct nccl_session {
     uint32_t number; /* 0 for none. */
     uint32_t rank, size;
     bool joining, failed, aborting;
+    bool computing; /* The GPU is still at the passes that have been handed in. */
     bool said_unpinned;
     struct reduction reduction;
     struct span on_host; /* What is left of the buffer for this worker's host chunks. */
-    uint64_t next_chunk;
+    uint64_t next_turn;  /* Counts all of the sum's chunks, in the order of their copies. */
 };
 
 /* The worker's latest request in async mode; see loop_ps.c. */
@@ -132,7 +133,8 @@ struct loop {
     struct stop stop;
     bool unfinished; /* The worker left in mid-step, and gets that step again. */
     struct span progress_word;
-    uint64_t not_finite;          /* How many slots have had a gradient that is not finite. */
+    uint64_t not_finite; /* How many slots have had a gradient that is not finite. */
+    bool expects_overflows;
     struct bytes never_finite;    /* See `exemptions` in worker/state/fingerprint.h. */
     uint64_t securing, securings; /* The serial of the open SECURE or 0, and the last serial. */
     bool withholds;               /* As in struct secure. */

@@ -124,14 +124,11 @@ static bool take_assignment(struct loop *loop, const struct assign *assign)
            gpu_reserve(&loop->gpu, nccl_buffers(spec_slots(loop->layout.spec), assign->exact));
 }
 
-/* The worker waits for its GPU first, so that its peers never wait inside NCCL for one that is just
- * late. */
 bool loop_deliver(struct loop *loop)
 {
     bool has_nccl_comm = loop->assign.nccl_comm != 0;
     const struct node_sum *sum = has_nccl_comm ? &sum_with_nccl : &sum_in_shared_memory;
     struct contribution *part;
-    loop_await_gradients(loop);
     DL_FOREACH (loop->parts, part) {
         if (part->delivered == loop->assign.plan && (has_nccl_comm || !part->is_nccl_ready))
             continue;

@@ -1,15 +1,17 @@
+#include "worker/loop/mode.h"
 #include "worker/loop/node_sum.h"
 
 static bool hand_in(struct loop *loop, struct contribution *part)
 {
     struct device *device = loop->gpu.device;
     struct span data = {0};
+    loop_await_gradients(loop);
     if (device == NULL)
         data = span_ref(part->data);
     else if (!pool_take(&loop->pool, part->data.size, &data, &loop->error))
         return !(loop->out_of_memory = true);
     else
-        device->copy_to_host(device, data, span_bytes(part->data));
+        device->copy_to_host(device, data, span_bytes(part->data), 0);
     if (!gpu_has_failed(&loop->gpu))
         loop_tell(loop,
                   (struct message){MSG_CONTRIBUTE,

@@ -7,8 +7,12 @@
 #include "worker/loop/mode.h"
 #include "worker/loop/node_sum.h"
 
+/* The host does not wait for the GPU, so the sum is on its way while that still computes. But a
+ * gradient that is not finite is always reported before the broker can have a result. */
 static bool hand_in(struct loop *loop, struct contribution *part)
 {
+    loop->gpu.device->mark(loop->gpu.device, MARK_OF_PASSES);
+    loop->nccl_comm.computing = true;
     loop_tell(loop, (struct message){MSG_NCCL_READY,
                                      .nccl_ready = {loop->progress.state, loop->assign.plan,
                                                     part->slots, loop->assign.nccl_comm},
@@ -66,6 +70,13 @@ void nccl_comm_poll(struct loop *loop)
         send_event(loop, (struct nccl_event){.kind = NCCL_COMM_UNPINNED,
                                              .problem = device->unpinned.text});
         loop->nccl_comm.said_unpinned = true;
+    }
+    if (loop->nccl_comm.computing && device->has_passed(device, MARK_OF_PASSES)) {
+        /* Beside NCCL, a copy could wait for a dead peer. */
+        if (!reduction_is_running(&loop->nccl_comm.reduction))
+            loop_await_gradients(loop);
+        send_event(loop, (struct nccl_event){.kind = NCCL_COMM_COMPUTED});
+        loop->nccl_comm.computing = false;
     }
     if (!loop->nccl_comm.joining)
         return;
@@ -168,6 +179,8 @@ static enum loop_action reduce(struct loop *loop, const struct reduce *order)
     } else {
         return loop_broken(loop, "an order to add up what this worker does not have ready");
     }
+    if (nccl_status == NCCL_STATUS_DONE && nccl_comm->size > 1)
+        loop_await_gradients(loop);
     send_outcome(loop, nccl_status, NCCL_COMM_REDUCED);
     if (nccl_status == NCCL_STATUS_DONE)
         return finish_command(loop);
@@ -187,6 +200,13 @@ static bool begin_copy_to_host(struct loop *loop, const struct copy_to_host *ord
                      &loop->nccl_comm.on_host, &loop->error);
 }
 
+/* The chunks that lie in buckets go first and from the last down, as they become final. */
+static uint64_t chunk_of_turn(struct buckets buckets, uint64_t chunk_size, uint64_t turn)
+{
+    uint64_t early = buckets.end / chunk_size;
+    return turn < early ? early - 1 - turn : turn;
+}
+
 /* Copies one chunk at a time, so that the network sends each while the next is copied. */
 static enum loop_action copy_to_host(struct loop *loop, const struct copy_to_host *order)
 {
@@ -198,30 +218,34 @@ static enum loop_action copy_to_host(struct loop *loop, const struct copy_to_hos
                            "an order to copy to the host a sum that this worker does not have");
     uint64_t chunks = divide_up(loop->layout.size, order->chunk_size);
     if (nccl_comm->on_host.buffer == NULL) {
-        nccl_comm->next_chunk = order->first;
+        nccl_comm->next_turn = order->first;
         loop->out_of_memory = !begin_copy_to_host(loop, order, chunks);
         if (loop->out_of_memory)
             return LOOP_BROKEN;
     }
-    if (nccl_comm->next_chunk >= chunks) {
+    if (nccl_comm->next_turn + 1 >= chunks)
+        loop_await_gradients(loop);
+    if (nccl_comm->next_turn >= chunks) {
         span_drop(&nccl_comm->on_host);
         reduction_clear(&nccl_comm->reduction);
         return finish_command(loop);
     }
-    uint64_t offset = nccl_comm->next_chunk * order->chunk_size;
+    struct buckets buckets = loop->assign.exact ? (struct buckets){0} : loop->gpu.buckets;
+    uint64_t chunk = chunk_of_turn(buckets, order->chunk_size, nccl_comm->next_turn);
+    uint64_t offset = chunk * order->chunk_size;
     uint64_t size = min_u64(order->chunk_size, loop->layout.size - offset);
     DL_FOREACH (nccl_comm->reduction.sums, sum) {
         struct span data = span_slice(nccl_comm->on_host, 0, size);
         nccl_comm->on_host = span_slice(nccl_comm->on_host, size, nccl_comm->on_host.size - size);
-        loop->gpu.device->copy_to_host(loop->gpu.device, data, span_bytes(sum->data) + offset);
+        loop->gpu.device->copy_to_host(loop->gpu.device, data, span_bytes(sum->data) + offset,
+                                       buckets_awaited(buckets, offset, size));
         if (!gpu_has_failed(&loop->gpu))
-            loop_tell(loop,
-                      (struct message){MSG_HOST_CHUNK,
-                                       .host_chunk = {loop->progress.state, loop->assign.plan,
-                                                      sum->slots, (uint32_t)nccl_comm->next_chunk},
-                                       .data = data});
+            loop_tell(loop, (struct message){MSG_HOST_CHUNK,
+                                             .host_chunk = {loop->progress.state, loop->assign.plan,
+                                                            sum->slots, (uint32_t)chunk},
+                                             .data = data});
     }
-    nccl_comm->next_chunk += order->stride;
+    nccl_comm->next_turn += order->stride;
     return LOOP_SEND;
 }
 

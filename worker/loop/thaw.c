@@ -34,5 +34,6 @@ bool loop_set_thawed(struct loop *loop, bool thawed)
     layout_clear(layout);
     bool ok = layout_init(layout, thawed ? &loop->thawed_spec : loop->spec);
     layout->gpu = gpu;
-    return ok && (gpu == NULL || gpu_resize(gpu, layout->size));
+    return ok && (gpu == NULL ||
+                  gpu_resize(gpu, layout->size, buckets_for(layout->spec, layout->offsets)));
 }

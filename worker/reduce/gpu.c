@@ -44,18 +44,21 @@ bool gpu_reserve(struct gpu *gpu, uint32_t count)
     return !device->failed;
 }
 
-bool gpu_resize(struct gpu *gpu, size_t size)
+bool gpu_resize(struct gpu *gpu, size_t size, struct buckets buckets)
 {
     uint32_t count = gpu->buffers_count;
     while (gpu->buffers_count > 0)
         buffer_unref(gpu->buffers[--gpu->buffers_count]);
     gpu->size = size;
+    gpu->buckets = buckets;
     return gpu_reserve(gpu, count);
 }
 
-bool gpu_init(struct gpu *gpu, struct device *device, size_t size, uint32_t segments)
+bool gpu_init(struct gpu *gpu, struct device *device, size_t size, struct buckets buckets,
+              uint32_t segments)
 {
-    *gpu = (struct gpu){.device = device, .size = size, .most_queued = 2 * segments + 1};
+    *gpu = (struct gpu){
+        .device = device, .size = size, .buckets = buckets, .most_queued = 2 * segments + 1};
     gpu->queued = calloc(gpu->most_queued, sizeof *gpu->queued);
     if (gpu->queued == NULL ||
         (gpu->scratch = device->allocate(device, SCRATCH_SIZE + sizeof(uint64_t))) == NULL ||
@@ -102,6 +105,27 @@ bool gpu_take(struct gpu *gpu, struct span *span)
     return idle != NULL;
 }
 
+/* The marks of the buckets that lie in these bytes of any memory. */
+static uint32_t marks_in(const struct gpu *gpu, const void *bytes, size_t size)
+{
+    uintptr_t first = gpu->buffers_count == 0 ? 0 : (uintptr_t)gpu->buffers[0]->bytes;
+    return buckets_touched(gpu->buckets, (uintptr_t)bytes - first, size);
+}
+
+static uint32_t marks_written(const struct gpu *gpu, enum kernel kernel, struct kernel_call call)
+{
+    size_t width = kernel == KERNEL_FILL ? sizeof call.word : dtype_size(dtype_wide(call.dtype));
+    return marks_in(gpu, call.out, call.count * width);
+}
+
+/* Every write to a contribution ends with this, but for the sums of exact mode. */
+static void move_marks(const struct gpu *gpu, uint32_t marks)
+{
+    for (uint32_t i = 0; i < gpu->buckets.count; i++)
+        if ((marks >> i & 1) != 0)
+            gpu->device->mark(gpu->device, i);
+}
+
 void gpu_queue(struct gpu *gpu, enum kernel kernel, struct kernel_call call)
 {
     if (call.count == 0)
@@ -119,17 +143,20 @@ void gpu_flush(struct gpu *gpu)
         return;
     struct device *device = gpu->device;
     struct kernel_call table = {.in = gpu->table->bytes, .count = gpu->queued_count};
+    uint32_t marks = 0;
     EACH (item, gpu, queued) {
+        marks |= marks_written(gpu, item->kernel, item->call);
         item->first_piece = table.word;
         table.word += divide_up(item->call.count, PIECE_ELEMENTS);
     }
     gpu->queued_count = 0;
     if (table.count == 1 && gpu->queued->call.mark == NULL) {
         device->run(device, gpu->queued->kernel, gpu->queued->call);
-        return;
+    } else {
+        device->copy(device, gpu->table->bytes, gpu->queued, table.count * sizeof *gpu->queued);
+        device->run(device, KERNEL_TABLE, table);
     }
-    device->copy(device, gpu->table->bytes, gpu->queued, table.count * sizeof *gpu->queued);
-    device->run(device, KERNEL_TABLE, table);
+    move_marks(gpu, marks);
 }
 
 void gpu_take_in(struct gpu *gpu, enum kernel kernel, struct kernel_call call)
@@ -139,11 +166,10 @@ void gpu_take_in(struct gpu *gpu, enum kernel kernel, struct kernel_call call)
     size_t wide = dtype_size(dtype_wide(call.dtype));
     gpu->unread = true;
     call.not_finite = word_of(gpu);
-    if (is_on_gpu(device, call.in)) {
+    bool is_there = is_on_gpu(device, call.in);
+    if (is_there)
         device->run(device, kernel, call);
-        return;
-    }
-    for (uint64_t at = 0; at < call.count; at += SCRATCH_SIZE / width) {
+    for (uint64_t at = 0; !is_there && at < call.count; at += SCRATCH_SIZE / width) {
         struct kernel_call piece = call;
         piece.count = min_u64(SCRATCH_SIZE / width, call.count - at);
         piece.in = gpu->scratch->bytes;
@@ -152,6 +178,7 @@ void gpu_take_in(struct gpu *gpu, enum kernel kernel, struct kernel_call call)
                      piece.count * width);
         device->run(device, kernel, piece);
     }
+    move_marks(gpu, marks_written(gpu, kernel, call));
 }
 
 void gpu_give_out(struct gpu *gpu, struct kernel_call call)
@@ -184,6 +211,7 @@ void gpu_zero(struct gpu *gpu, uint8_t *out, size_t size)
     device->run(device, KERNEL_FILL,
                 (struct kernel_call){.out = out + head, .count = (size - head) / sizeof zero});
     device->copy(device, out + size - tail, &zero, tail);
+    move_marks(gpu, marks_in(gpu, out, size));
 }
 
 void gpu_combine(struct gpu *gpu, const struct table *table, uint64_t offset, struct span out,

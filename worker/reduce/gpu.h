@@ -5,12 +5,13 @@
 #define PACE_WORKER_REDUCE_GPU_H
 
 #include "common/tensor/reduce.h"
-#include "gpu/device.h"
+#include "worker/reduce/buckets.h"
 
 /* Zeroed without a GPU. */
 struct gpu {
     struct device *device;
-    size_t size; /* Of a contribution. */
+    size_t size;            /* Of a contribution. */
+    struct buckets buckets; /* Of the first buffer. */
     struct buffer **buffers;
     uint32_t buffers_count;
     struct buffer *scratch;
@@ -22,7 +23,8 @@ struct gpu {
 };
 
 /* Borrows the device. Call gpu_clear() on failure too. */
-bool gpu_init(struct gpu *gpu, struct device *device, size_t size, uint32_t segments);
+bool gpu_init(struct gpu *gpu, struct device *device, size_t size, struct buckets buckets,
+              uint32_t segments);
 void gpu_clear(struct gpu *gpu);
 
 static inline bool gpu_has_failed(const struct gpu *gpu)
@@ -35,7 +37,7 @@ static inline bool gpu_has_failed(const struct gpu *gpu)
 bool gpu_reserve(struct gpu *gpu, uint32_t count);
 
 /* Replaces those buffers with ones of another size. None may be in use. */
-bool gpu_resize(struct gpu *gpu, size_t size);
+bool gpu_resize(struct gpu *gpu, size_t size, struct buckets buckets);
 
 /* Gives a reference to one of those buffers. Past its end there is room to round each NCCL rank's
  * slice up to REGION_ALIGNMENT. */

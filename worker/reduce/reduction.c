@@ -91,15 +91,27 @@ static enum nccl_status reduce_alone(struct reduction *reduction, const struct c
 static void prepare_allreduce(struct reduction *reduction, struct range slots, struct span own)
 {
     const struct layout *layout = reduction->layout;
-    const struct contribution *sum = add_sum(reduction, slots, &own);
-    if (sum == NULL)
+    if (add_sum(reduction, slots, &own) == NULL)
         return;
-    uint64_t at = 0;
-    EACH (region, &layout->table, regions) {
+    /* A backward pass mostly goes from the last segment to the first. So the first bucket is
+     * final only with the pass, and goes with the rest. */
+    struct buckets buckets = layout->gpu->buckets;
+    uint8_t *bytes = span_bytes(own);
+    for (uint32_t i = buckets.count; i-- > 0;) {
+        uint64_t at = i * buckets.size;
         add_call(reduction,
-                 (struct collective_call){CALL_ALLREDUCE, span_bytes(sum->data) + at,
-                                          span_bytes(own) + at, region->size, region->dtype});
-        at += region->size;
+                 (struct collective_call){CALL_ALLREDUCE, bytes + at, bytes + at,
+                                          min_u64(buckets.size, buckets.end - at), DTYPE_F32,
+                                          .marks = i == 0 ? 0 : UINT32_C(1) << i});
+    }
+    uint64_t at = buckets.end;
+    uint64_t end = 0;
+    EACH (region, &layout->table, regions) {
+        end += region->size;
+        if (at < end)
+            add_call(reduction, (struct collective_call){CALL_ALLREDUCE, bytes + at, bytes + at,
+                                                         end - at, region->dtype});
+        at = end;
     }
 }
 

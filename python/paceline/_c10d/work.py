@@ -129,6 +129,9 @@ class Work(distributed.Work):
 
     def _complete(self, promise: Any) -> None:
         stream = self._pending.stream
+        if stream is not None:
+            # A new thread is on GPU 0, and would make a context there when it leaves the stream.
+            torch.cuda.set_device(stream.device)
         with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
             try:
                 results = self.result()

@@ -12,6 +12,7 @@ import queue
 import select
 import signal
 import socket
+import struct
 import sys
 import threading
 import warnings
@@ -20,11 +21,13 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
+from paceline._data import ring
 from paceline._frameworks.base import Framework, Tensor
 
 # A loader has at most this many slots requested ahead.
 PREFETCH_DEPTH = 2
 _ATTEMPTS = 3
+_HEADER, _NO_BUFFER = struct.Struct("<Qq"), -1  # The size of a pickle, and its tensors' buffer.
 
 
 class Request(NamedTuple):
@@ -82,6 +85,7 @@ class _Channel:
 
     def __init__(self, end: socket.socket, framework: Framework) -> None:
         self.socket = end
+        self.ring = ring.Reader(framework)
         self._framework = framework
 
     def pack(self, value: Any) -> list[Any]:
@@ -89,10 +93,15 @@ class _Channel:
         pickler.dump(value)
         return [head.getvalue(), *pickler.tensors]
 
-    def send(self, packed: list[Any]) -> None:
+    def send(self, packed: list[Any], filled: ring.Filled | None = None) -> None:
+        """`filled` is the buffer that has the tensors."""
         head, *tensors = packed
-        self.socket.sendall(len(head).to_bytes(8, "little") + head, socket.MSG_NOSIGNAL)
-        for tensor in tensors:
+        number, new_file = filled or (_NO_BUFFER, None)
+        files = [] if new_file is None else [new_file]
+        socket.send_fds(self.socket, [_HEADER.pack(len(head), number)], files, socket.MSG_NOSIGNAL)
+        deque(map(os.close, files), 0)
+        self.socket.sendall(head, socket.MSG_NOSIGNAL)
+        for tensor in [] if filled else tensors:
             self.socket.sendall(self._framework.memory_of(tensor), socket.MSG_NOSIGNAL)
 
     def _fill(self, memory: memoryview) -> memoryview:
@@ -110,9 +119,16 @@ class _Channel:
         return tensor
 
     def receive(self) -> Any:
-        size = int.from_bytes(self._fill(memoryview(bytearray(8))), "little")
+        header, files, flags, _ = socket.recv_fds(self.socket, _HEADER.size, 1)
+        # A descriptor is cut off if the process has too many open.
+        if len(header) < _HEADER.size or flags & socket.MSG_CTRUNC:
+            raise EOFError("it has died")
+        size, number = _HEADER.unpack(header)
+        next_tensor = self._next_tensor
+        if number != _NO_BUFFER:
+            next_tensor = self.ring.open(ring.Filled(number, next(iter(files), None))).next_tensor
         head = io.BytesIO(self._fill(memoryview(bytearray(size))))
-        return _Unpickler(head, self._next_tensor).load()
+        return _Unpickler(head, next_tensor).load()
 
 
 def _serve(channel: _Channel, load: Load, framework: Framework) -> NoReturn:
@@ -131,13 +147,16 @@ def _serve(channel: _Channel, load: Load, framework: Framework) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     framework.enter_child()
     threading.Thread(target=listen, daemon=True).start()
+    filler = ring.Filler(framework)
     while True:
+        request, free = requests.get()
+        filler.free.update(free)
         try:
-            packed = channel.pack((None, load(requests.get())))
+            packed = channel.pack((None, load(request)))
         except Exception as error:
             packed = channel.pack((f"{type(error).__name__}: {error}", None))
         sys.stdout.flush()
-        channel.send(packed)
+        channel.send(packed, filler.fill(packed[1:]))
 
 
 def _terminate(pid: int, parent: int, end: socket.socket) -> None:
@@ -175,7 +194,7 @@ class _Loader:
 
     def submit(self, request: Any, message: Any) -> None:
         self.pending.append(request)
-        self.channel.send(self.channel.pack(message))
+        self.channel.send(self.channel.pack((message, self.channel.ring.take_free())))
 
     def has_answer(self) -> bool:
         poll = select.poll()

@@ -39,6 +39,7 @@ from paceline._process.preemption import PreemptionHandler
 from paceline._ps.replica import PsReplica
 from paceline._replica.early_send import EarlySender
 from paceline._replica.replica import Replica
+from paceline._replica.streams import Streams
 
 _DOUBLE = ctypes.POINTER(ctypes.c_double)
 
@@ -77,6 +78,9 @@ class Engine:
         self._batch = abi.Batch()
         self._pass: _Pass | None = None
         self._early = EarlySender(replica.handle, replica.framework, replica.gradients)
+        self._streams = Streams(
+            replica.framework, [each.tensor for each in replica.gradients.parameters]
+        )
         self._last_loss = math.nan
         replica.gradients.results_last = not self._computes_ahead and ps is None
         if self._computes_ahead:
@@ -171,13 +175,14 @@ class Engine:
         assert current is not None, "no pass is open"
         is_first = current.weight == 0
         moves = is_first and is_last and early.can_move and not current.has_failed
+        moves = moves and self._streams.is_only_current
         watches = is_first and current.sends_early and not current.has_failed
         adds_early = moves or (watches and early.is_adding)
         current.sends_early |= moves
         if adds_early:
             self._weigh(loss, weight)
         try:
-            with early.backward(moves) if moves or watches else contextlib.nullcontext():
+            with early.backward(moves) if moves or watches else self._streams.backward():
                 yield
         except BaseException:
             current.has_failed |= adds_early
@@ -248,6 +253,7 @@ class Engine:
         changes = replica.buffers.take_changes(has_weight=ended.weight > 0)
         added = self._early.end_pass(gradients) if ended.sends_early and ended.weight else []
         replica.framework.share_stream(self._handle)
+        self._streams.before_adding(gradients)
         counts = not ended.has_failed and added is not None
         replica.buffers.statistics.end_pass(adds=counts and ended.weight > 0)
         if added is None or not counts:

@@ -1,6 +1,8 @@
 """The interface that the shared code needs from a framework."""
 
+import contextlib
 import math
+import mmap
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -99,6 +101,22 @@ class Framework(ABC):
         """Makes the library launch its kernels on the script's current stream."""
         if self.gpu is not None:
             handle.call(abi.pace_job_set_stream, self.stream())
+
+    def record_stream(self, tensors: list[Tensor]) -> None:  # noqa: B027
+        """Keeps their memory from being reused until the current stream is done with it."""
+
+    def mark_stream(self) -> Callable[[], bool]:
+        """Returns a test of whether the GPU has done what is now on the current stream."""
+        return lambda: True
+
+    def pin(self, memory: mmap.mmap) -> None:  # noqa: B027
+        """Lets the job's GPU copy from the memory by itself, for as long as that lasts."""
+
+    def during_backward(
+        self, parameters: list[Tensor], hook: Callable[[], None]
+    ) -> contextlib.AbstractContextManager[object]:
+        """Inside it, calls the hook on the stream that has made each gradient."""
+        return contextlib.nullcontext()
 
     @abstractmethod
     def empty(self, dtype: str, shape: tuple[int, ...], gpu: int | None = None) -> Tensor: ...

@@ -1,8 +1,13 @@
 """The framework interface for PyTorch."""
 
+import contextlib
+import ctypes
 import itertools
+import mmap
+import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -52,6 +57,40 @@ class Torch(TorchTables):
 
     def stream(self) -> int:
         return int(torch.cuda.current_stream(self.gpu).cuda_stream)
+
+    def record_stream(self, tensors: list[Tensor]) -> None:
+        stream = torch.cuda.current_stream(self.gpu)
+        for tensor in tensors:
+            if tensor.is_cuda:
+                tensor.record_stream(stream)
+
+    def mark_stream(self) -> Callable[[], bool]:
+        if self.gpu is None:
+            return super().mark_stream()
+        return cast(Callable[[], bool], torch.cuda.current_stream(self.gpu).record_event().query)
+
+    def pin(self, memory: mmap.mmap) -> None:
+        if self.gpu is None:
+            return
+        runtime, pid = torch.cuda.cudart(), os.getpid()
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        if int(runtime.cudaHostRegister(address, len(memory), 0)) != 0:
+            # The runtime keeps the error for its next launch, so this one takes it.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device=device_named(self.gpu))
+            return
+        unpin = weakref.finalize(
+            memory, lambda: os.getpid() == pid and runtime.cudaHostUnregister(address)
+        )
+        unpin.atexit = False
+
+    @contextlib.contextmanager
+    def during_backward(self, parameters: list[Tensor], hook: Callable[[], None]) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for each in parameters:
+                if each.requires_grad:
+                    hooks.enter_context(each.register_post_accumulate_grad_hook(lambda _: hook()))
+            yield
 
     def row_major(self, tensor: Tensor) -> Tensor:
         # The memory of a lazily conjugated or negated tensor holds other values than it shows.

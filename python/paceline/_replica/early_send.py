@@ -3,9 +3,10 @@
 They are added in buckets, as the backward pass reaches the first parameter of each. If the script
 does not look at them again, they are moved: their memory is freed while it is still in the cache.
 
-Otherwise they also stay in `.grad`, where the script may change them until its pass ends. So the
-first such pass only watches whether it does. If a later one does, that pass is computed again, and
-nothing is added early from then on. The sum has the same bits either way.
+Otherwise they also stay in `.grad`, where the script may change them until its pass ends. On a GPU
+they are then added after that. On a CPU, the first such pass only watches whether it does. If a
+later one does, that pass is computed again, and nothing is added early from then on. The sum has
+the same bits either way.
 """
 
 import contextlib
@@ -24,6 +25,8 @@ from paceline._replica.gradients import Gradients, Group
 _FROM_ELEMENTS = 1 << 20
 # A bucket has at least this many, and the last is sent only after the backward pass.
 _BUCKET_ELEMENTS, _MOST_BUCKETS = 1 << 18, 32
+# There each takes a copy and a launch, and the last waits for the end of the pass.
+_MOST_BUCKETS_ON_GPU = 4
 
 
 class _Bucket:
@@ -44,8 +47,9 @@ class EarlySender:
         self.in_table = gradients.in_table
         numbers = itertools.compress(itertools.count(), self.in_table)
         self._sizes = {each: math.prod(gradients.parameters[each].form.shape) for each in numbers}
-        self.is_useful = framework.gpu is None and sum(self._sizes.values()) >= _FROM_ELEMENTS
-        self.can_move = self.is_useful and framework.has_views
+        is_large = sum(self._sizes.values()) >= _FROM_ELEMENTS
+        self.is_useful = is_large and framework.gpu is None
+        self.can_move = is_large and framework.has_views
         self.is_adding = self._is_open = self._moves = False
         self._buckets: list[_Bucket] = []
         self._has_hooks = False
@@ -56,7 +60,8 @@ class EarlySender:
 
     def _make_buckets(self) -> None:
         """A backward pass mostly goes from the last parameter to the first."""
-        least = max(_BUCKET_ELEMENTS, sum(self._sizes.values()) // _MOST_BUCKETS)
+        most = _MOST_BUCKETS if self._framework.gpu is None else _MOST_BUCKETS_ON_GPU
+        least = max(_BUCKET_ELEMENTS, sum(self._sizes.values()) // most)
         numbers: list[int] = []
         size = 0
         for number in reversed(self._sizes):
@@ -65,6 +70,8 @@ class EarlySender:
             if size >= least:
                 self._buckets.append(_Bucket(self._framework, self._gradients, numbers))
                 numbers, size = [], 0
+        if self._framework.gpu is not None:
+            del self._buckets[most - 1 :]
         for place, bucket in enumerate(self._buckets):
             self._framework.on_backward(bucket.tensors[0], weak_hook(self._on_gradient, place))
 
@@ -135,6 +142,7 @@ class EarlySender:
 
     def _move(self, bucket: _Bucket, own: list[Tensor | None]) -> list[int]:
         own = self._readable(bucket, own)
+        self._framework.share_stream(self._handle)
         self._handle.call(abi.pace_add_table, bucket.table_of(own))
         are_moved = [int(each is not None) for each in own]
         self._framework.take_gradients(list(itertools.compress(bucket.tensors, are_moved)))

@@ -39,6 +39,8 @@ class Replica:
         self.optimizers = as_list(optimizer)
         self.schedulers = as_list(scheduler)
         self.scaler = scaler
+        if framework.is_enabled_scaler(scaler):
+            handle.call(abi.pace_job_expect_overflows)
         self._named = dict(framework.parameters(self.model))
         trained, outside = self._find_trained()
         self._choose_gpu()

@@ -108,6 +108,10 @@ static struct kernel_item on_host(const struct part *part)
 static void run(void *argument, const atomic_bool *faulted)
 {
     struct launch *launch = argument;
+    for (uint64_t i = 0; i < launch->count; i++)
+        if (launch->parts[i].kernel == KERNEL_WIDEN &&
+            cue("GPU_HOLD", launch->parts[i].call.count) && file_exists("trip"))
+            hold();
     if (launch->victim != NULL)
         launch->victim->faulted = true;
     struct kernel_item *items = bench_allocate(launch->count * sizeof *items);

@@ -55,7 +55,8 @@ static void *new_garbage(size_t size)
     void *bytes = NULL;
     if (posix_memalign(&bytes, DEVICE_ALIGNMENT, size) != 0)
         return NULL;
-    fill_with_garbage(bytes, size);
+    /* Memory that is only held in reserve would take long to fill. */
+    fill_with_garbage(bytes, size < 256 * MIB ? size : 0);
     return bytes;
 }
 

@@ -12,7 +12,7 @@
 
 #define ID_PREFIX "nccl-meeting-"
 
-enum { LONGEST_JOIN_NS = 3000000, LONGEST_LAUNCH_NS = 200000 };
+enum { LONGEST_JOIN_NS = 3000000, LONGEST_LAUNCH_NS = 200000, THREADS_POLL_US = 500000 };
 
 /* Aborted ones stay, so that a stale handle is known for one. */
 static _Atomic(ncclComm_t) communicators;
@@ -264,7 +264,8 @@ static void await_peers(const struct meeting *meeting)
             usleep(2000);
 }
 
-/* It does not wait for the stream, on which aborted groups go on to write their garbage. */
+/* Like NCCL, it tells the kernels to end, and then waits for its threads. It does not wait for the
+ * stream, on which aborted groups go on to write their garbage. */
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
     static _Atomic uint64_t aborts;
@@ -273,8 +274,6 @@ ncclResult_t ncclCommAbort(ncclComm_t comm)
     require_alive(comm, "ncclCommAbort");
     counter_add(COUNTER_ABORTS, 1);
     comm->meeting->aborting |= RANK_BIT(comm->rank);
-    if (setting("NCCL_ABORT_WAITS", 0) != 0)
-        await_peers(comm->meeting);
     if (fires("NCCL_HANG_IN_ABORT", ++aborts))
         for (first_time("aborting");;)
             pause();
@@ -285,6 +284,9 @@ ncclResult_t ncclCommAbort(ncclComm_t comm)
     comm->phase = PHASE_ABORTED;
     comm->aborted = true;
     wires_ring(comm, comm->rank);
+    usleep(THREADS_POLL_US);
+    if (setting("NCCL_ABORT_WAITS", 0) != 0)
+        await_peers(comm->meeting);
     comm_release(comm);
     return ncclSuccess;
 }

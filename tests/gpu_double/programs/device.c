@@ -105,7 +105,7 @@ static void pass_through_shared_memory(void)
     EXPECT(shared != NULL);
     struct buffer *view = buffer_map(dup(shared->fd), &error);
     EXPECT(view != NULL);
-    device->copy_to_host(device, (struct span){shared, 0, own->size}, own->bytes);
+    device->copy_to_host(device, (struct span){shared, 0, own->size}, own->bytes, 0);
     expect_values((const float *)shared->bytes, own_rank());
     device->upload(device, sums->bytes, (struct span){view, 0, own->size});
     device->copy(device, host, sums->bytes, own->size);
