@@ -29,7 +29,7 @@ def measure(options: Namespace) -> tuple[float, float]:
         trainer.start(trial, Workload(steps=10**6, sample_seconds=0.01))
         before = time_steps(trial)
         (pid,) = trial.clocks("7")
-        os.kill(pid, signal.SIGKILL)
+        os.kill(pid, signal.SIGABRT)
         after = time_steps(trial)
         if len(trial.clocks("7")) > 1:
             trial.fail("the worker came back")

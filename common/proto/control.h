@@ -321,7 +321,7 @@ struct heartbeat_reply {
     struct generation_facts generation;
     struct rank_table rank_table; /* It has no nodes unless the heartbeat's digest differed. */
     uint64_t patience_ms, hang_timeout_ms;
-    bool async;
+    bool async, exact;
     bool wire_bf16; /* Gradients travel as bfloat16. */
     uint64_t staleness;
     struct keep keep;

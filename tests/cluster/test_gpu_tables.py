@@ -39,6 +39,11 @@ def test_a_step_keeps_to_its_budget_whatever_the_number_of_tensors(lab, gpus, la
     run.wait()
 
 
+def test_a_program_without_a_launcher_waits_for_its_gpu(lab, gpus):
+    gpus.alone(TABLES, PACELINE_GPU=0, steps=3, layers=LAYERS, width=WIDTH).wait()
+    assert [step.passes for step in logged_steps(lab, "solo")] == [[24]] * 3
+
+
 def test_a_gpu_holds_four_bytes_for_each_trained_parameter(lab, gpus):
     gpus.run(workers=1, steps=3, **MODEL).wait()
     own = 2 * SIZE

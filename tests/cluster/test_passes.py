@@ -1,5 +1,7 @@
 """How workers cut a step of 24 samples into passes, when `micro_batch` is left out."""
 
+import signal
+
 import pytest
 from checks import logged_steps
 from harness import TABLES, pids_of
@@ -25,7 +27,7 @@ def test_every_worker_makes_one_pass(lab, workers):
 def test_no_fault_or_resume_makes_a_pass_larger(lab):
     lab.slow_down()
     run = lab.run("--max-restarts", 0, workers=4, program=[TABLES])
-    lab.kill(pids_of(lab.wait_training(4, step=2))["n0.3"])
+    lab.kill(pids_of(lab.wait_training(4, step=2))["n0.3"], signal.SIGABRT)
     lab.wait_training(3)
     step = lab.wait_steps(3)["step"] - 1
     lab.do("stop", "--dir", lab.dir)

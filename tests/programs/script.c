@@ -131,7 +131,7 @@ FILE *open_log(void)
     return open_own("log", "a");
 }
 
-FILE *open_own(const char *name)
+FILE *open_to_read(const char *name)
 {
     return fopen(path_of(name, true).bytes, "re");
 }

@@ -44,6 +44,6 @@ FILE *open_final(void);
 FILE *open_log(void);
 
 /* Opens NAME-WORKER for reading. NULL if there is none. */
-FILE *open_own(const char *name);
+FILE *open_to_read(const char *name);
 
 #endif

@@ -99,7 +99,7 @@ static bool is_right(pace_job *job)
 static void log_step(uint64_t step, const uint32_t *passes, uint32_t count)
 {
     FILE *log = open_log();
-    FILE *counters = open_own("gpu-counters");
+    FILE *counters = open_to_read("gpu-counters");
     fprintf(log, "%llu", (unsigned long long)step);
     for (uint32_t i = 0; i < count; i++)
         fprintf(log, " %u", passes[i]);

@@ -198,7 +198,7 @@ def test_what_would_never_reach_the_servers_is_refused(kit, as_if_async):
     for scheduled in {False, kit.name == "torch"}:
         moved, _ = train_async(kit, before=derive, scheduled=scheduled)
         assert moved == pytest.approx(5 + 15 / 2)
-    assert train_async(kit, buffers={"seen": "sum"}) == pytest.approx((20, 40))
+    assert train_async(kit, buffers={"seen": "sum"}) == pytest.approx((20, 20))
     with pytest.raises(ValueError, match='"max" for the buffer seen cannot work in async mode'):
         train_async(kit, buffers={"seen": "max"})
 

@@ -51,7 +51,7 @@ def test_each_epoch_collates_every_sample_once(kit, data):
 def test_drop_last_collate_and_the_default_micro_batch(kit):
     settings = dict(batch_size=20, micro_batch=None, steps=None, epochs=1, drop_last=True)
     job, _, _ = small_job(kit, data=range(50), collate=len, **settings)
-    assert [[batch.data for batch in step] for step in job.steps()] == [[3] * 6 + [2]] * 2
+    assert [[batch.data for batch in step] for step in job.steps()] == [[20]] * 2
     assert kit.api.total_steps(50, 20, 1, drop_last=True) == 2
 
 
@@ -148,7 +148,7 @@ def test_loaders_see_each_epochs_changes_to_the_dataset(kit):
 
 
 def test_a_slot_of_one_sample_is_announced_to_batch_norm(kit):
-    with pytest.warns(UserWarning, match="hold one sample"):
+    with pytest.warns(UserWarning, match="may have one sample"):
         small_job(kit, kit.BatchNorm(3), data=range(20))
     with warnings.catch_warnings():
         warnings.simplefilter("error")

@@ -148,6 +148,12 @@ def test_a_loaded_tensor_goes_where_its_template_is(torch_kit):
         "s": {"a": [torch.ones(2), torch.ones(3)], "new": torch.ones(2), "n": torch.ones(())}
     }
     nodes = tree.flatten(incoming, torch_kit.api.Job._framework_class())
+    # As they come from the library, no tensor holds their values yet.
+    is_tensor = [each.kind == tree.Kind.TENSOR for each in nodes]
+    nodes = [
+        n._replace(value=n.value._replace(owner=None)) if t else n
+        for n, t in zip(nodes, is_tensor, strict=True)
+    ]
     templates = {"s": {"a": [labelled(None, 2), labelled(5, 3)]}}
     for given, expected in [(templates, [None, 5, 5, None]), (None, [None] * 4)]:
         built = tree.build(nodes, lambda *_: None, Labels(), given)["s"]

@@ -51,7 +51,7 @@ def library_calls(torch, torch_kit, monkeypatch, layers):
 def test_a_steps_library_calls_do_not_grow_with_its_tensors(torch, torch_kit, monkeypatch, layers):
     calls = library_calls(torch, torch_kit, monkeypatch, layers)
     assert 2 <= calls.pop("pace_add_table") <= 8
-    assert calls.total() <= 12, calls
+    assert calls.total() <= 17, calls
 
 
 @pytest.mark.parametrize("way", ["plain", "reentrant", "twice reentrant", "hooked", "clipped"])

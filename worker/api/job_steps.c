@@ -129,7 +129,7 @@ static pace_status wait_for_nccl(pace_job *job, uint64_t deadline_ms)
     uint64_t waited_us = now_us - job->polling_since_us;
     uint64_t nap_us = waited_us < SPIN_US ? 0 : min_u64(waited_us / 16, LONGEST_NAP_US);
     pace_status status = job_send(job, false);
-    if (status == PACE_OK)
+    if (status == PACE_OK && job->broker_client.channel != NULL)
         status = broker_client_nap(&job->broker_client, nap_us, &job->loop.inbox, &job->error);
     if (status < 0)
         return job_settle(job, status);

@@ -1,6 +1,6 @@
 """Adds a pass's gradients while its backward pass runs, so that sending overlaps with compute.
 
-They are added in buckets, as the backward pass reaches the first parameter of each. If the script
+They are added in buckets, as the backward pass goes past each. If the script
 does not look at them again, they are moved: their memory is freed while it is still in the cache.
 
 Otherwise they also stay in `.grad`, where the script may change them until its pass ends. On a GPU
@@ -25,7 +25,7 @@ from paceline._replica.gradients import Gradients, Group
 _FROM_ELEMENTS = 1 << 20
 # A bucket has at least this many, and the last is sent only after the backward pass.
 _BUCKET_ELEMENTS, _MOST_BUCKETS = 1 << 18, 32
-# There each takes a copy and a launch, and the last waits for the end of the pass.
+# There each takes a copy and a launch.
 _MOST_BUCKETS_ON_GPU = 4
 
 
@@ -59,21 +59,20 @@ class EarlySender:
         self._hook_error: BaseException | None = None
 
     def _make_buckets(self) -> None:
-        """A backward pass mostly goes from the last parameter to the first."""
+        """A backward pass mostly goes from the last parameter to the first. The hook is on the next
+        parameter, so that the script's own hooks have found each of the bucket's gradients."""
         most = _MOST_BUCKETS if self._framework.gpu is None else _MOST_BUCKETS_ON_GPU
         least = max(_BUCKET_ELEMENTS, sum(self._sizes.values()) // most)
         numbers: list[int] = []
         size = 0
         for number in reversed(self._sizes):
-            numbers.insert(0, number)
-            size += self._sizes[number]
-            if size >= least:
+            if size >= least and len(self._buckets) < most - 1:
+                hook = weak_hook(self._on_gradient, len(self._buckets))
+                self._framework.on_backward(self._gradients.parameters[number].tensor, hook)
                 self._buckets.append(_Bucket(self._framework, self._gradients, numbers))
                 numbers, size = [], 0
-        if self._framework.gpu is not None:
-            del self._buckets[most - 1 :]
-        for place, bucket in enumerate(self._buckets):
-            self._framework.on_backward(bucket.tensors[0], weak_hook(self._on_gradient, place))
+            numbers.insert(0, number)
+            size += self._sizes[number]
 
     @contextlib.contextmanager
     def backward(self, moves: bool) -> Iterator[None]:
