@@ -19,8 +19,8 @@ def main() -> None:
         trial.variables |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
         program = [options.python, HERE / "model_trainer.py", "lora", "paceline"]
         launchers.under_paceline(trial, options, Layout(2, 1), program, "--checkpoint-every", 5)
-        trial.wait_for(lambda: "checkpoint of step 10" in trial.output(), "it had saved twice")
         folder = trial.folder / "job/nodes/n0/checkpoints"
+        trial.wait_for(lambda: list(folder.glob("step-000000010-*/manifest.json")), "it had saved")
         (frozen,) = (each.stat().st_size for each in folder.glob("frozen-*"))
         saved = sum(each.stat().st_size for each in folder.glob("step-000000010-*/*"))
         (pid,) = trial.clocks("1")

@@ -116,7 +116,7 @@ struct launch broker_launch(const struct broker *broker, uint32_t worker)
                            .max_restarts = broker->last_reply->max_restarts,
                            .job_id = broker->links.self.job_id,
                            .async = broker->last_reply->async,
-                           .exact = broker->last_reply->exact,
+                           .may_merge = broker->last_reply->may_merge,
                            .leader = leader_before_loop(broker, worker)};
 }
 

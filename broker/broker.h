@@ -25,7 +25,7 @@ struct launch {
     const struct rank_table *rank_table; /* Valid until the next event. */
     uint32_t restarts, max_restarts;
     uint64_t job_id;
-    bool async, exact;
+    bool async, may_merge;
     bool leader; /* Until its first step. */
 };
 

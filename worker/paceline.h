@@ -247,9 +247,9 @@ typedef struct pace_entry {
     uint32_t dimensions;
     const uint64_t *shape;
     uint32_t target; /* Of an alias. */
-    /* A tensor that training leaves alone. As long as it stays the same, checkpoints share one copy
-     * of it, and a joiner that has it is sent none. In an incoming entry it means just that: keep
-     * the tensor that was described before the first step. */
+    /* A tensor that training leaves alone. All workers must say the same. As long as it stays the
+     * same, checkpoints share one copy of it, and a joiner that has it is sent none. In an incoming
+     * entry it means just that: keep the tensor that was described before the first step. */
     bool frozen;
     uint8_t reserved[3];
 } pace_entry;

@@ -38,7 +38,8 @@ static void discount_absence(struct broker *broker, uint64_t absence_ms)
         worker->session.sync.pace.assigned_at_ms += absence_ms;
         worker->session.sync.nccl_rank.aborting_since_ms += absence_ms;
     }
-    broker->nccl_comm.since_ms += absence_ms;
+    if (broker->nccl_comm.since_ms != NEVER)
+        broker->nccl_comm.since_ms += absence_ms;
 }
 
 static bool take_gradients(struct broker *broker, struct worker *worker,

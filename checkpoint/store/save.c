@@ -261,7 +261,6 @@ bool save_write(struct save *save, struct share_id id, const struct snapshot *sn
                 const struct stored_copy *same, struct arena **arena, struct error *error)
 {
     struct share_file file = same == NULL ? (struct share_file){0} : same->file;
-    bool checked = same == NULL || same->checked;
     if (!save->disk->make_folder(save->disk, save->path, error) ||
         (same == NULL && !share_write(save->disk, save->path, id, snapshot, &file, error)))
         return false;
@@ -278,7 +277,7 @@ bool save_write(struct save *save, struct share_id id, const struct snapshot *sn
                                         file,
                                         tree_layout_digest(&snapshot->tree),
                                         COPY_WRITTEN,
-                                        .checked = checked,
+                                        .checked = true,
                                         .folder = save->folder};
     return true;
 }

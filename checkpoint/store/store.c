@@ -274,16 +274,20 @@ static struct save *choose_folder(struct store *store, struct share_id id)
     return own;
 }
 
-/* An intact copy of those frozen tensors, in the folder of that save. NULL if there is none. */
-static const struct stored_copy *find_same(const struct store *store, const struct save *wanting,
+/* An intact copy of those frozen tensors, in the folder of that save. NULL if there is none. Every
+ * later checkpoint would be lost with the file, so it is read again while the workers still have
+ * its bytes. */
+static const struct stored_copy *find_same(struct store *store, const struct save *wanting,
                                            uint64_t frozen)
 {
-    const struct save *save;
+    struct save *save;
     DL_FOREACH (store->saves, save) {
-        const struct stored_copy *copy = save_frozen_copy(save);
-        if (copy != NULL && copy->file.frozen == frozen && stored_copy_is_usable(copy) &&
-            save->folder == wanting->folder && same_job(save->id.run_id, wanting->id.run_id))
-            return copy;
+        struct stored_copy *copy = save_frozen_copy(save);
+        if (copy == NULL || copy->file.frozen != frozen || !stored_copy_is_usable(copy) ||
+            save->folder != wanting->folder || !same_job(save->id.run_id, wanting->id.run_id))
+            continue;
+        save_check(save, copy);
+        return stored_copy_is_usable(copy) ? copy : NULL;
     }
     return NULL;
 }

@@ -321,7 +321,8 @@ struct heartbeat_reply {
     struct generation_facts generation;
     struct rank_table rank_table; /* It has no nodes unless the heartbeat's digest differed. */
     uint64_t patience_ms, hang_timeout_ms;
-    bool async, exact;
+    bool async;
+    bool may_merge; /* Whether a worker's `merge_slots` takes effect. */
     bool wire_bf16; /* Gradients travel as bfloat16. */
     uint64_t staleness;
     struct keep keep;

@@ -88,6 +88,12 @@ static inline uint32_t nccl_buffers(uint32_t slots, bool exact)
     return !exact ? 1 : levels < 2 ? 2 : 2 * levels - 1;
 }
 
+/* A stream's batch cannot be asked for again after an abort, so its sum takes a second buffer. */
+static inline bool nccl_sums_in_place(const struct spec *spec, bool exact)
+{
+    return !exact && !spec->stream;
+}
+
 extern const struct schema nccl_init_schema, reduce_schema, copy_to_host_schema, host_chunk_schema,
     nccl_abort_schema, nccl_event_schema;
 

@@ -14,7 +14,7 @@ struct passes {
     /* The most slots in a pass. It is what a worker had at the job's first start, so that no fault
      * needs more memory. */
     uint32_t largest;
-    /* The job began with slots of that size. Passes begin at its multiples, as those did. */
+    /* Passes begin at multiples of that, as in a job that began with slots of that size. */
     bool fixed;
 };
 

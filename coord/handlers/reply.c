@@ -61,7 +61,8 @@ void reply_send(struct coord *coord, const struct node *node)
         .patience_ms = cache->patience_ms,
         .hang_timeout_ms = coord->options.hang_timeout_ms,
         .async = kind_of_job(coord)->async,
-        .exact = coord->options.exact,
+        .may_merge =
+            coord->job.spec_digest != 0 ? coord->job.record.spec.merges : !coord->options.exact,
         .wire_bf16 = coord->options.wire_bf16,
         .staleness = cache->staleness,
         .drain = node->drain,

@@ -34,7 +34,9 @@ static bool holders_differ(const struct coord *coord)
                 wanting |= planned == 0 || (coord->job.head < plan->stop_at && ready);
         }
     }
-    return present < planned || (wanting && (planned == 0 || planned < slots_most_holders(plan)));
+    return present < planned ||
+           (wanting &&
+            (planned == 0 || planned < slots_most_holders(&coord->job.record.spec, plan)));
 }
 
 static bool any_worker_thaws(const struct coord *coord)

@@ -10,6 +10,7 @@
 #include "coord/job/resume.h"
 #include "coord/plan/candidates.h"
 #include "coord/plan/mode.h"
+#include "coord/plan/slots.h"
 
 /* A worker that comes late to the end must not do the leader's work a second time. */
 static bool has_had_last_leader(const struct coord *coord)
@@ -58,6 +59,7 @@ static void settle_passes(struct coord *coord, struct plan *plan)
     if (!spec->merges || plan->passes.largest != 0 || workers == 0)
         return;
     plan->passes = (struct passes){(uint32_t)divide_up(spec_slots(spec), workers)};
+    plan->passes.fixed = plan->passes.largest == 2 && slots_come_in_pairs(spec);
     record_set_passes(coord, plan->passes);
 }
 

@@ -104,16 +104,29 @@ static void assign_slots(struct candidates *candidates, uint32_t holders, struct
     free(allotments);
 }
 
-uint32_t slots_most_holders(const struct plan *plan)
+/* Running statistics show that the model has BatchNorm, which cannot normalise one sample. */
+bool slots_come_in_pairs(const struct spec *spec)
 {
-    return (uint32_t)divide_up(plan->slots, passes_grain(plan->passes));
+    bool has_statistics = false;
+    EACH (segment, spec, segments)
+        has_statistics |= segment->role == ROLE_AVERAGE;
+    return has_statistics && spec->merges && spec->micro_batch == 1 &&
+           spec_slots(spec) > DEFAULT_SLOTS;
+}
+
+uint32_t slots_most_holders(const struct spec *spec, const struct plan *plan)
+{
+    uint32_t most = (uint32_t)divide_up(plan->slots, passes_grain(plan->passes));
+    return plan->slots / 2 < most && !plan->passes.fixed && slots_come_in_pairs(spec)
+               ? plan->slots / 2
+               : most;
 }
 
 void slots_assign(struct coord *coord, struct candidates *candidates, struct plan *plan)
 {
     plan->slots = spec_slots(&coord->job.record.spec);
     order_reloads(coord, candidates);
-    plan->holders = choose_holders(candidates, slots_most_holders(plan));
+    plan->holders = choose_holders(candidates, slots_most_holders(&coord->job.record.spec, plan));
     assign_slots(candidates, plan->holders, plan);
     bench_stragglers(coord, candidates);
 }

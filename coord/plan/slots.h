@@ -8,6 +8,9 @@
 /* Sets the plan's slots, holders and shares, and marks the candidates that it has chosen. */
 void slots_assign(struct coord *coord, struct candidates *candidates, struct plan *plan);
 
-uint32_t slots_most_holders(const struct plan *plan);
+uint32_t slots_most_holders(const struct spec *spec, const struct plan *plan);
+
+/* Whether every pass should have two slots or more. */
+bool slots_come_in_pairs(const struct spec *spec);
 
 #endif

@@ -24,6 +24,31 @@ def test_every_worker_makes_one_pass(lab, workers):
     assert max(sizes) - min(sizes) <= 1
 
 
+def test_running_statistics_get_two_samples_in_each_pass(lab):
+    lab.run(workers=14, program=[TABLES], steps=3).wait()
+    assert sorted(passes_in(lab, 2, names(14))) == [[]] * 2 + [[2]] * 12
+
+
+@pytest.mark.parametrize(("first", "second"), [(["--exact"], []), ([], ["--exact"])])
+def test_a_running_job_keeps_its_passes_whatever_its_next_coordinator_is_told(lab, first, second):
+    lab.slow_down()
+    coord = lab.coord(*first)
+    node = lab.node(coord.address, "n0", workers=2, program=[TABLES])
+    victim = pids_of(lab.wait_training(2, step=2))["n0.1"]
+    lab.kill(coord.popen.pid)
+    coord.popen.wait()
+    coord = lab.coord(*second, listen=coord.address)
+    lab.wait_event("coordinator_restarted")
+    lab.wait_steps(2)
+    lab.kill(victim)
+    lab.wait_event("worker_joined")
+    step = lab.wait_steps(3)["step"] - 1
+    lab.do("stop", "--dir", lab.dir)
+    node.wait()
+    assert passes_in(lab, step, names(2)) == [[3] * 4 if first else [12]] * 2
+    assert ("--exact has no effect" in coord.wait().err) == bool(second)
+
+
 def test_no_fault_or_resume_makes_a_pass_larger(lab):
     lab.slow_down()
     run = lab.run("--max-restarts", 0, workers=4, program=[TABLES])

@@ -1,7 +1,7 @@
 """What the mutation check takes out of the protocol. Each edit is (file, old, new)."""
 
 # The rules are numbered as in docs/architecture.md. D is for early sends, G for GPUs, A for async,
-# and S for sharded streams.
+# F for frozen tensors, and S for sharded streams.
 BY_SEEDS = {
     "1: keep results that are not valid, and apply them whatever their parent": [
         ("broker/replica/replica.c", "result_log_purge(&broker->result_log, lineage);", ""),
@@ -143,6 +143,12 @@ BY_SEEDS = {
             "else if (event->kind == NCCL_COMM_REDUCED) { EACH (peer, broker, workers) "
             "peer->session.sync.nccl_rank.reducing = false; }",
         ),
+    ],
+    "G: hand in a contribution that an aborted sum has overwritten": [
+        ("worker/loop/sum_with_nccl.c", "loop->parts->is_spent = nccl_", "(void)!nccl_"),
+    ],
+    "F: leave frozen tensors out for a receiver that has others": [
+        ("common/tensor/snapshot.c", "prefix.frozen == has_frozen &&", "has_frozen != 0 &&"),
     ],
     "A: commit a push that only some servers have": [
         ("broker/ps/sequencer.c", "staged >= broker->ps.servers", "staged >= 1"),
@@ -555,8 +561,13 @@ BY_SCENARIO = {
         "end a worker that has no memory for a copy": [
             (
                 "worker/loop/loop_state.c",
-                "request->for_joiner}}); return true;",
-                "request->for_joiner}}); loop->error = problem; return false;",
+                "if (request->check == NULL) copy_if_possible(loop, state, request);",
+                "if (request->check == NULL) return copy_if_possible(loop, state, request);",
+            ),
+            (
+                "worker/loop/loop_state.c",
+                "&share, &whole))) return true;",
+                "&share, &whole))) return false;",
             ),
         ],
         "never try a skipped save again": [

@@ -31,7 +31,7 @@ def mib_of(paths):
 
 
 def copies_sent(err, worker):
-    return list(map(float, re.findall(rf"{worker} loads .* step [1-9].* copy of (\S+) MiB", err)))
+    return list(map(float, re.findall(rf"{worker} loads .* step .* copy of (\S+) MiB", err)))
 
 
 def run_until_back(lab, *flags, **settings):
@@ -48,6 +48,7 @@ def test_checkpoints_and_joins_leave_them_out_and_the_folder_stands_by_itself(la
     from safetensors.torch import load_file
 
     err = run_until_back(lab, "--checkpoint-every", 3)
+    # At the start, Adam has no moments yet, and so small a copy is not logged.
     (sent,) = copies_sent(err, "n1.0")
     assert TRAINED_MIB <= sent <= 1.1 * TRAINED_MIB
     steps = lab.status()["step"]
@@ -70,6 +71,22 @@ def test_checkpoints_and_joins_leave_them_out_and_the_folder_stands_by_itself(la
     )
     exported = {name: each.double().square().sum().item() for name, each in load_file(path).items()}
     assert exported == summary
+
+
+def test_damage_to_their_file_is_mended_by_the_next_save(lab):
+    lab.slow_down()
+    run = lab.run(program=TUNER)
+    lab.wait_training(1, step=2)
+    lab.do("checkpoint", "save", "--dir", lab.dir)
+    (frozen,) = lab.dir.glob("nodes/*/checkpoints/frozen-*")
+    before = frozen.read_bytes()
+    flip_byte(frozen)
+    lab.wait_steps(2)
+    lab.do("stop", "--dir", lab.dir)
+    run.wait()
+    assert frozen.read_bytes() == before
+    assert lab.checkpoints()[-1]["step"] == lab.status()["step"]
+    lab.verify()
 
 
 def test_a_joiner_whose_own_differ_is_sent_them(lab):

@@ -1,7 +1,9 @@
 """Gradients in tables and flat buffers, on models that are large enough for buckets."""
 
 import collections
+import contextlib
 import copy
+import os
 
 import pytest
 from jobs import small_job
@@ -154,3 +156,58 @@ def test_the_gpu_benchmarks_models_are_the_real_ones(torch, monkeypatch):
     assert shapes(gpu_models.ResNet50) == shapes(torchvision.models.resnet50)
     config = transformers.GPT2Config()
     assert shapes(gpu_models.Gpt2) == shapes(lambda: transformers.GPT2LMHeadModel(config))
+
+
+def large_job(torch, torch_kit, steps=4):
+    nn = torch.nn
+    model = nn.Sequential(nn.Linear(8, 800), nn.Linear(800, 800), nn.Linear(800, 800))
+    plain, rows = copy.deepcopy(model), torch.randn(4, 8)
+    plain(rows).square().mean().backward()
+    return default_job(torch_kit, model, rows, steps=steps)[0], model, plain
+
+
+@pytest.mark.parametrize("habit", ["shares it", "adds a graph"])
+def test_what_a_script_does_to_one_gradient_stays_out_of_the_next(torch, torch_kit, habit):
+    job, model, plain = large_job(torch, torch_kit, 6)
+    for step in job.steps():
+        for batch in step:
+            batch.backward(model(batch.data).square().mean())
+        assert_same_gradients(torch, model, plain)
+        assert not model[1].weight.grad.requires_grad
+        if habit == "shares it":
+            model[1].weight.grad.share_memory_().add_(1)
+        else:
+            model[1].weight.grad += model[1].weight.square()
+        model.zero_grad()
+
+
+def test_a_context_that_changes_gradients_as_it_ends_finds_them_all(torch, torch_kit):
+    job, model, _ = large_job(torch, torch_kit)
+
+    @contextlib.contextmanager
+    def masked():
+        yield
+        for parameter in model.parameters():
+            parameter.grad.zero_()
+
+    for step in job.steps():
+        for batch in step:
+            with masked():
+                batch.backward(model(batch.data).square().mean())
+        assert not any(each.grad.any() for each in model.parameters())
+        model.zero_grad()
+
+
+def test_a_forked_child_reads_the_gradients_and_the_batch_of_its_fork(torch, torch_kit):
+    model, rows = torch.nn.Linear(20_000, 2), torch.arange(12.0)[:, None].repeat(1, 20_000)
+    job, _, _ = default_job(torch_kit, model, rows, batch_size=1, steps=12, loaders=1)
+    go, goes = os.pipe()
+    for step in job.steps():
+        for batch in step:
+            batch.backward(model(batch.data).sum())
+        if step.number == 1 and (child := os.fork()) == 0:
+            os.read(go, 1)
+            os._exit(int(batch.data[0, 0].item() + 10 * model.weight.grad[0, 0].item()))
+        model.zero_grad()
+    os.write(goes, b"!")
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 11

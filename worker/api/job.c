@@ -117,7 +117,9 @@ static pace_status make_spec(pace_job *job)
     }
     if (spec->micro_batch == 0) {
         /* Each slot of a sharded stream has a reader, with a shard open, so those stay few. */
-        spec->merges = options->merge_slots && !job->standalone.exact;
+        const char *allowed = getenv(ENV_MERGE_SLOTS);
+        spec->merges =
+            options->merge_slots && (allowed == NULL ? !job->standalone.exact : allowed[0] == '1');
         uint32_t slots = spec->merges && spec->shards == 0 ? MAX_SLOTS : DEFAULT_SLOTS;
         spec->micro_batch = (uint32_t)divide_up(spec->batch_size, slots);
     }

@@ -121,7 +121,8 @@ static bool take_assignment(struct loop *loop, const struct assign *assign)
     reduction_clear(&loop->nccl_comm.reduction);
     loop->assign = *assign;
     return loop->gpu.device == NULL ||
-           gpu_reserve(&loop->gpu, nccl_buffers(spec_slots(loop->layout.spec), assign->exact));
+           gpu_reserve(&loop->gpu,
+                       nccl_buffers(spec_slots(loop->spec), assign->exact) + loop->spec->stream);
 }
 
 bool loop_deliver(struct loop *loop)

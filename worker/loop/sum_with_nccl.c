@@ -174,7 +174,8 @@ static enum loop_action reduce(struct loop *loop, const struct reduce *order)
         reduction_clear(reduction);
         *reduction = (struct reduction){
             .layout = &loop->layout, .rank = nccl_comm->rank, .size = nccl_comm->size};
-        loop->parts->is_spent = !loop->assign.exact && nccl_comm->size > 1;
+        loop->parts->is_spent =
+            nccl_sums_in_place(loop->spec, loop->assign.exact) && nccl_comm->size > 1;
         nccl_status = reduction_start(reduction, order, loop->parts, loop->assign.exact);
     } else {
         return loop_broken(loop, "an order to add up what this worker does not have ready");

@@ -14,7 +14,8 @@ struct buckets buckets_for(const struct spec *spec, const uint64_t *offsets)
             end = max_u64(end, offsets[i] + segment_dense_size(segment));
     }
     uint64_t count = min_u64(end / LEAST_BUCKET, MOST_BUCKETS);
-    if (count < 2)
+    /* Only the first buffer has marks, and a stream has two. */
+    if (count < 2 || spec->stream)
         return (struct buckets){0};
     return (struct buckets){(uint32_t)count, round_up(divide_up(end, count), REGION_ALIGNMENT),
                             end};

@@ -91,16 +91,19 @@ static enum nccl_status reduce_alone(struct reduction *reduction, const struct c
 static void prepare_allreduce(struct reduction *reduction, struct range slots, struct span own)
 {
     const struct layout *layout = reduction->layout;
-    if (add_sum(reduction, slots, &own) == NULL)
+    const struct contribution *sum =
+        add_sum(reduction, slots, nccl_sums_in_place(layout->spec, false) ? &own : NULL);
+    if (sum == NULL)
         return;
     /* A backward pass mostly goes from the last segment to the first. So the first bucket is
      * final only with the pass, and goes with the rest. */
     struct buckets buckets = layout->gpu->buckets;
-    uint8_t *bytes = span_bytes(own);
+    uint8_t *out = span_bytes(sum->data);
+    const uint8_t *in = span_bytes(own);
     for (uint32_t i = buckets.count; i-- > 0;) {
         uint64_t at = i * buckets.size;
         add_call(reduction,
-                 (struct collective_call){CALL_ALLREDUCE, bytes + at, bytes + at,
+                 (struct collective_call){CALL_ALLREDUCE, out + at, in + at,
                                           min_u64(buckets.size, buckets.end - at), DTYPE_F32,
                                           .marks = i == 0 ? 0 : UINT32_C(1) << i});
     }
@@ -109,7 +112,7 @@ static void prepare_allreduce(struct reduction *reduction, struct range slots, s
     EACH (region, &layout->table, regions) {
         end += region->size;
         if (at < end)
-            add_call(reduction, (struct collective_call){CALL_ALLREDUCE, bytes + at, bytes + at,
+            add_call(reduction, (struct collective_call){CALL_ALLREDUCE, out + at, in + at,
                                                          end - at, region->dtype});
         at = end;
     }

@@ -230,7 +230,7 @@ static void read_description(struct reader *reader, uint32_t id)
     struct fingerprint_part *part = reader->part;
     const uint64_t facts[] = {
         entry->kind,  entry->parent, (uint64_t)entry->index, (uint64_t)entry->integer,
-        entry->dtype, entry->target};
+        entry->dtype, entry->target, entry->may_be_frozen};
     uint64_t digest = XXH3_64bits(facts, sizeof facts);
     digest = XXH3_64bits_withSeed(entry->shape, entry->shape_count * sizeof *entry->shape, digest);
     digest = XXH3_64bits_withSeed(entry->key, strlen(entry->key), digest);

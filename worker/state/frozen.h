@@ -1,7 +1,8 @@
 /* frozen.h: the tensors of a state that training leaves alone, such as the base model under LoRA.
  *
  * The program's word that a tensor is frozen only sets it apart. Whether it has changed is told by
- * its digest, which is taken anew for each copy. So a wrong word costs time, and nothing else. */
+ * its digest, which is taken anew for each copy. So a wrong word costs time, and nothing else. But
+ * it moves the tensor in the flat buffer, so replicas that differ in it count as different. */
 #ifndef PACE_WORKER_STATE_FROZEN_H
 #define PACE_WORKER_STATE_FROZEN_H
 

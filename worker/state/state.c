@@ -249,7 +249,9 @@ bool incoming_add(struct incoming *incoming, struct span whole, bool last, struc
     if (!snapshot_open(whole, &share, incoming->arena, error))
         return false;
     if (count == MAX_SHARES || share.begin != (count == 0 ? 0 : incoming->shares[count - 1].end) ||
-        (count > 0 && share.flat_size != incoming->shares[0].flat_size) ||
+        (count > 0 &&
+         (share.flat_size != incoming->shares[0].flat_size ||
+          tree_layout_digest(&share.tree) != tree_layout_digest(&incoming->shares[0].tree))) ||
         (last && share.end != share.flat_size) || (share.omits_frozen && (count > 0 || !last)))
         return FAIL(error, "the shares of a state do not fit together");
     share.bytes = span_ref(share.bytes);

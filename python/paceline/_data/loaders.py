@@ -98,7 +98,9 @@ class _Channel:
         head, *tensors = packed
         number, new_file = filled or (_NO_BUFFER, None)
         files = [] if new_file is None else [new_file]
-        socket.send_fds(self.socket, [_HEADER.pack(len(head), number)], files, socket.MSG_NOSIGNAL)
+        # socket.send_fds() would drop the flag.
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", e)) for e in files]
+        self.socket.sendmsg([_HEADER.pack(len(head), number)], rights, socket.MSG_NOSIGNAL)
         deque(map(os.close, files), 0)
         self.socket.sendall(head, socket.MSG_NOSIGNAL)
         for tensor in [] if filled else tensors:

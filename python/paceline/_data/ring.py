@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from paceline._binding import dtypes
 from paceline._frameworks.base import Form, Framework, Tensor
+from paceline._process.forks import before_fork
 
 _MOST_BUFFERS = 6
 # Less than this fits into the socket's own buffer.
@@ -81,6 +82,11 @@ class Reader:
         self._buffers: dict[int, _Mapping] = {}
         self._lent: dict[int, Callable[[], object]] = {}
         self._in_use_by_gpu: dict[int, Callable[[], bool]] = {}
+        before_fork(self._give_up_lent)
+
+    def _give_up_lent(self) -> None:
+        """A child may read them for as long as it lives."""
+        self._lent = {number: memory for number, memory in self._lent.items() if memory() is None}
 
     def open(self, filled: Filled) -> Views:
         if filled.new_file is not None:

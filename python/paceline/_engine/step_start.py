@@ -61,6 +61,7 @@ class StepStart:
         self._arrays: list[tuple[Any, bytes]] = []
         self._copies: dict[int, Tensor] = {}
         self._samples: dict[int, Tensor] = {}
+        self._spared: set[int] = set()  # The frozen tensors, which `_has_all` does not cover.
         self._has_all = self._is_compared = False
         self._is_whole = True
 
@@ -78,7 +79,9 @@ class StepStart:
         self._parts = copies.mapped(small, framework, note, self._keep_array)
         if copies_all:
             self._parts = copies.copied(self._parts, framework, to_host=False)
-            self._parts |= copies.copied(self._large_parts(), framework, to_host=True)
+            frozen = list(filter(framework.is_readable, replica.gradients.frozen()))
+            self._parts |= copies.copied(self._large_parts(), framework, True, frozen)
+            self._spared = set(map(id, frozen))
         elif self._steps <= self._all_parts_until:
             self._parts |= copies.mapped(self._large_parts(), framework, lambda each: each)
         self._has_all = copies_all
@@ -209,6 +212,7 @@ class StepStart:
 
     def _note_changes(self, numbers: list[int], until: float) -> None:
         self._is_whole &= all(number in self._copies for number in numbers)
+        self._has_all &= self._spared.isdisjoint(id(self._tensors[n]) for n in numbers)
         for number in numbers:
             self._copied_until[number] = max(until, self._copied_until.get(number, 0))
 

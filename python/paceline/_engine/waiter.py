@@ -39,7 +39,9 @@ class Waiter:
             while (status := self._call(ps, function, arguments)) > abi.END:
                 state.release()
                 if status == abi.SAVE_STATE:
-                    self.before_save()
+                    # Past its loop, a script may do what it likes to a model that has been copied.
+                    if not self.saved_instead:
+                        self.before_save()
                     if ps is not None:
                         ps.prepare_save()
                     state.expose(self._start.values(self.saved_instead))

@@ -15,7 +15,7 @@ import torch
 
 from paceline._frameworks.base import Form, Framework, Tensor
 
-_GRAD = operator.attrgetter("grad")
+_GRAD, _REQUIRES_GRAD = map(operator.attrgetter, ("grad", "requires_grad"))
 
 
 def device_named(gpu: int | None) -> str:
@@ -120,6 +120,9 @@ class TorchTables(Framework):
             sum(map(torch.Tensor._use_count, tensors)),
             list(map(torch._C._storage_Use_Count, handles)),
             list(map(order_of, tensors)),
+            # share_memory() moves a tensor, and arithmetic on it may attach a graph.
+            self.addresses_of(tensors),
+            any(map(_REQUIRES_GRAD, tensors)),
         )
 
     def gradients_of(self, parameters: list[Tensor]) -> list[Tensor | None]:

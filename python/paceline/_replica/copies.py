@@ -3,7 +3,7 @@
 import copy
 import operator
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -76,9 +76,9 @@ def substituted(value: Any, framework: Framework, pairs: list[tuple[Tensor, Tens
     return mapped(value, framework, choose)
 
 
-def copied(value: Any, framework: Framework, to_host: bool) -> Any:
-    """Tied weights stay tied."""
-    made: dict[object, Tensor] = {}
+def copied(value: Any, framework: Framework, to_host: bool, spared: Iterable[Tensor] = ()) -> Any:
+    """Tied weights stay tied, and the `spared` tensors are not copied."""
+    made: dict[object, Tensor] = {identity_of(each): each.detach() for each in spared}
 
     def clone(tensor: Tensor) -> Tensor:
         can_be_tied = framework.is_readable(tensor) and tensor.is_contiguous()

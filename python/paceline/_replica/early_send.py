@@ -87,7 +87,7 @@ class EarlySender:
             if self._hook_error is not None:
                 raise self._hook_error
         except BaseException:
-            self.is_useful = False
+            self.is_useful = self.can_move = False
             raise
         finally:
             self._is_open = False

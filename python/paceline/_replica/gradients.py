@@ -14,6 +14,7 @@ from paceline._binding.handle import Handle
 from paceline._binding.table import Table
 from paceline._errors import Refusal
 from paceline._frameworks.base import Form, Framework, Model, Stateful, Tensor
+from paceline._process.forks import before_fork
 from paceline._replica.result_memory import ResultMemory
 
 # The step takes the maximum over its passes, so a gradient is sparse only if it was in all of them.
@@ -83,6 +84,14 @@ class Gradients:
         self._dormant = self._freeze_dormant()
         self._is_thawed = False
         self._choose_table()
+        before_fork(self._copy_lent)
+
+    def _copy_lent(self) -> None:
+        """A forked child does not have the library's memory."""
+        lent = [] if self._memory is None else self._memory.lent()
+        for parameter, view in zip(self._of_table, lent, strict=False):
+            if parameter.grad is view:
+                self._framework.set_gradient(parameter, view.clone())
 
     def _freeze_dormant(self) -> dict[int, Tensor]:
         """Scripts often give the optimizer frozen weights too. Those have no room in a step until
@@ -161,8 +170,8 @@ class Gradients:
         added: Collection[int] = (),
         zeroed: Collection[int] = (),
     ) -> None:
-        """`added` has the numbers of those that had a gradient added earlier in this pass, and `zeroed`
-        of those that the script has set to zeros."""
+        """`added` has the numbers of those that were added earlier in this pass, and `zeroed` of
+        those that the script has set to zeros."""
         wanted = _are_there(gradients)
         layouts = bytearray(bytes(wanted).replace(b"\1", bytes([_DENSE])))
         for number in zeroed:

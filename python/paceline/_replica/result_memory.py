@@ -79,6 +79,9 @@ class ResultMemory:
         self._by_address[loan.address] = views
         return views.tensors, views.addresses
 
+    def lent(self) -> list[Tensor]:
+        return [] if self._lent is None else self._lent.tensors
+
     def release(self) -> None:
         """Call it once no `.grad` has them any more, and before the next pass."""
         views, self._lent = self._lent, None

@@ -1,6 +1,7 @@
 """Exposes the objects' state_dict()s to the library, and loads those that it brings."""
 
 import ctypes
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -51,6 +52,8 @@ class State:
         frozen: Callable[[], list[Tensor]] = list,
     ) -> None:
         self._frozen = frozen
+        # By the number of frozen tensors, which changes only with a thaw.
+        self._frozen_paths: dict[int, set[tree.Path]] = {}
         self.parts = parts
         self._handle = handle
         self._framework = framework
@@ -79,16 +82,27 @@ class State:
         values = {name: given[name] if name in given else self.parts[name].get() for name in wanted}
         nodes = tree.flatten(values | given, self._framework)
         self._exposed.append(nodes)
-        frozen = self._frozen_addresses()
-        for node in nodes:
+        for node, is_frozen in zip(nodes, self._which_are_frozen(nodes), strict=True):
             entry = self._entry_for(node)
-            entry.frozen = node.kind == Kind.TENSOR and node.value.origin in frozen
+            entry.frozen = is_frozen
             self._handle.call(abi.pace_state_add, entry, None)
 
-    def _frozen_addresses(self) -> set[int]:
-        return {each.data_ptr() for each in filter(self._framework.is_readable, self._frozen())} - {
-            0
-        }
+    def _which_are_frozen(self, nodes: list[Node]) -> list[bool]:
+        """All workers must say the same, though some may expose copies. So it goes by the path."""
+        frozen = list(filter(self._framework.is_readable, self._frozen()))
+        if not frozen:
+            return [False] * len(nodes)
+        if len(frozen) not in self._frozen_paths:
+            addresses = {each.data_ptr() for each in frozen} - {0}
+            own = tree.flatten(self.values(), self._framework)
+            self._frozen_paths[len(frozen)] = {
+                path
+                for node, path in zip(own, tree.paths_of(own), strict=True)
+                if node.kind == Kind.TENSOR and node.value.origin in addresses
+            }
+        paths = self._frozen_paths[len(frozen)]
+        pairs = zip(nodes, tree.paths_of(nodes), strict=True)
+        return [node.kind == Kind.TENSOR and path in paths for node, path in pairs]
 
     def release(self) -> None:
         if self._exposed:
@@ -126,10 +140,9 @@ class State:
 
     def _own_frozen(self) -> Iterator[Array]:
         """A state leaves them out only if it has the same, and so in this order."""
-        frozen = self._frozen_addresses()
-        for node in tree.flatten(self.values(), self._framework):
-            if node.kind == Kind.TENSOR and node.value.origin in frozen:
-                yield node.value
+        nodes = tree.flatten(self.values(), self._framework)
+        for node in itertools.compress(nodes, self._which_are_frozen(nodes)):
+            yield node.value
 
     def _incoming_nodes(self) -> Iterator[Node]:
         entry, number = abi.Entry(), 1

@@ -51,6 +51,16 @@ class Node(NamedTuple):
     value: Any = None
 
 
+Path = tuple[str | int, ...]
+
+
+def paths_of(nodes: list[Node]) -> list[Path]:
+    paths: list[Path] = [()]
+    for node in nodes:
+        paths.append((*paths[node.parent], node.key))
+    return paths[1:]
+
+
 def _fits_in_c(value: object) -> bool:
     if isinstance(value, str):
         return "\0" not in value and value.encode(errors="replace").decode() == value

@@ -10,6 +10,7 @@ from paceline._script.source import loops_around
 # None of these reads or changes a gradient, unless its arguments name one.
 _HARMLESS_CALLS = {"item", "detach", "cpu", "float", "int", "len", "print", "append", "sum"}
 _HARMLESS_CALLS |= {"mean", "argmax", "size", "time", "perf_counter", "monotonic", "set_postfix"}
+_HARMLESS_CONTEXTS = {"autocast", "record_function", "enable_grad", "nullcontext"}
 
 
 class Place(NamedTuple):
@@ -29,6 +30,14 @@ def _is_harmless(node: ast.AST) -> bool:
     return not is_of_gradient and not isinstance(node, ast.Yield | ast.YieldFrom | ast.Await)
 
 
+def _is_harmless_with(statement: ast.stmt) -> bool:
+    """Leaving any other context may do anything."""
+    return isinstance(statement, ast.With) and all(
+        isinstance(call := item.context_expr, ast.Call) and _name_of(call) in _HARMLESS_CONTEXTS
+        for item in statement.items
+    )
+
+
 def _after(block: list[ast.stmt], line: int) -> list[ast.stmt] | None:
     """The statements that may follow the one at that line. None if that is not a plain call of
     backward(), or is inside a loop or a `try`."""
@@ -41,9 +50,9 @@ def _after(block: list[ast.stmt], line: int) -> list[ast.stmt] | None:
             inner = (each for part in (*call.args, *call.keywords) for each in ast.walk(part))
             has_another = any(getattr(each, "attr", "") == "backward" for each in inner)
             return rest if is_backward and not has_another else None
-        if not isinstance(statement, ast.If | ast.With):
+        if not (isinstance(statement, ast.If) or _is_harmless_with(statement)):
             return None
-        for branch in statement.body, getattr(statement, "orelse", []):
+        for branch in getattr(statement, "body", []), getattr(statement, "orelse", []):
             if (within := _after(branch, line)) is not None:
                 return within + rest
         return None
