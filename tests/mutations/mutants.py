@@ -145,7 +145,11 @@ BY_SEEDS = {
         ),
     ],
     "G: hand in a contribution that an aborted sum has overwritten": [
-        ("worker/loop/sum_with_nccl.c", "loop->parts->is_spent = nccl_", "(void)!nccl_"),
+        (
+            "worker/loop/sum_with_nccl.c",
+            "loop->parts->is_spent = nccl_",
+            "loop->parts->is_spent = false && nccl_",
+        ),
     ],
     "F: leave frozen tensors out for a receiver that has others": [
         ("common/tensor/snapshot.c", "prefix.frozen == has_frozen &&", "has_frozen != 0 &&"),
