@@ -172,6 +172,10 @@ void environment_add(struct strings *variables, const struct node_options *optio
                 path_absolute(options->dir).text, options->name, index);
     add_threads(variables, options, launch->threads);
     add_default(variables, "PYTHONUNBUFFERED", 1);
+    /* Each step frees its gradients and activations. By default malloc gives their pages back, and
+     * takes them anew a moment later. The first is the most that malloc would choose by itself. */
+    add_default(variables, "MALLOC_MMAP_THRESHOLD_", 32 * MIB);
+    add_default(variables, "MALLOC_TRIM_THRESHOLD_", 256 * MIB);
     add_gpu(variables, options, index);
     add_interfaces(variables, options, launch->rank_table, coord);
     add_torchrun(variables, options, launch, index);
