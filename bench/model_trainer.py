@@ -51,8 +51,8 @@ def under_paceline(task: real_models.Task) -> Iterator[float]:
 
 def main() -> None:
     task = real_models.make(sys.argv[1])
-    loops = {"ddp": under_ddp, "paceline": under_paceline}
-    losses = loops.get(sys.argv[2], lambda task: in_pytorch(task, task.model))(task)
+    loop = {"ddp": under_ddp, "paceline": under_paceline}.get(sys.argv[2])
+    losses = in_pytorch(task, task.model) if loop is None else loop(task)
     clock = StepClock(RANK)
     for loss in losses:
         clock.tick()

@@ -83,7 +83,7 @@ def main() -> None:
     layouts = {"loopback": Layout(2, 1), "node": Layout(1, 2), "alone": Layout(1, 1)}
     rows = []
     for place in options.places:
-        with two_hosts() if place == "link" else contextlib.nullcontext(layouts.get(place)) as at:
+        with two_hosts() if place == "link" else contextlib.nullcontext(layouts[place]) as at:
             rows += [[PLACES[place], MODELS[m], *compare(options, at, m)] for m in options.models]
     heads = ["Peer's step, ms", "Paceline's", "Speed", "Peer's memory, MiB", "Paceline's", "Memory"]
     print_table(["Workers", "Model", *heads], rows)

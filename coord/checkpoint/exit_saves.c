@@ -44,7 +44,7 @@ void exit_saves_compare(struct coord *coord)
 {
     const struct copy *last = NULL;
     if (kind_of_job(coord)->state_on_servers || job_has_ended(coord->job.outcome) ||
-        !(coord->options.exact || coord->job.record.rounds_alike))
+        !(kind_is_exact(coord) || coord->job.record.rounds_alike))
         return;
     EACH (copy, &coord->copy_index, items) {
         struct save_id id = copy->stored_copy.id.save;

@@ -10,6 +10,11 @@ const struct job_kind *kind_of_job(const struct coord *coord)
     return async ? &parameter_servers : &sync_steps;
 }
 
+bool kind_is_exact(const struct coord *coord)
+{
+    return coord->options.exact && !(coord->job.spec_digest != 0 && coord->job.record.spec.merges);
+}
+
 bool kind_has_fixed_ranks(const struct coord *coord)
 {
     return coord->membership.generation.fixed && coord->job.spec_digest == 0;

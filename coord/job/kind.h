@@ -29,4 +29,7 @@ const struct job_kind *kind_of_job(const struct coord *coord);
  * under either kind. Such a job's plans have no recovery point; see membership/generation.h. */
 bool kind_has_fixed_ranks(const struct coord *coord);
 
+/* --exact comes too late for running workers that merge their slots. */
+bool kind_is_exact(const struct coord *coord);
+
 #endif

@@ -65,12 +65,11 @@ void record_set_passes(struct coord *coord, struct passes passes)
 void record_settle_spec(struct coord *coord)
 {
     coord->job.spec_digest = codec_digest(&spec_schema, &coord->job.record.spec);
-    if (!coord->options.exact || !coord->job.record.spec.merges)
-        return;
-    coord->options.exact = false;
-    events_emit(coord, EVENT_WARNING, NULL, NULL,
-                "--exact has no effect, since the running workers began without it; stop the job, "
-                "and start it again");
+    if (coord->options.exact && coord->job.record.spec.merges)
+        events_emit(
+            coord, EVENT_WARNING, NULL, NULL,
+            "--exact has no effect, since the running workers began without it; stop the job, "
+            "and start it again");
     record_revise(coord);
 }
 

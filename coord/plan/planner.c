@@ -5,6 +5,7 @@
 #include "common/util/xalloc.h"
 #include "coord/checkpoint/copy_index.h"
 #include "coord/checkpoint/schedule.h"
+#include "coord/job/kind.h"
 #include "coord/job/progress.h"
 #include "coord/job/record.h"
 #include "coord/job/resume.h"
@@ -69,7 +70,7 @@ void planner_fill(struct coord *coord, struct recovery_point base, struct plan *
     plan->base = base.version;
     plan->run_id = coord->job.record.run_id;
     plan->save_at = NEVER;
-    plan->exact = coord->options.exact && !coord->job.record.spec.stream;
+    plan->exact = kind_is_exact(coord) && !coord->job.record.spec.stream;
     plan->passes = coord->job.record.passes;
     plan->stopping = coord->job.stopping;
     plan->accepts_changes = resume_accepts_changes(coord);
