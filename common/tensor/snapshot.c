@@ -165,11 +165,11 @@ uint64_t tree_frozen_begin(const struct tree *tree, uint64_t flat_size)
 
 uint64_t share_begin(uint64_t frozen_begin, uint64_t flat_size, uint32_t share, uint32_t shares)
 {
-    if (share >= shares)
+    if (shares == 0 || share >= shares)
         return flat_size;
     if (share_is_frozen(frozen_begin, flat_size, share, shares))
         return frozen_begin;
-    uint32_t others = shares - share_is_frozen(frozen_begin, flat_size, shares - 1, shares);
+    uint32_t others = frozen_begin < flat_size && shares > 1 ? shares - 1 : shares;
     return frozen_begin * share / others / 8 * 8;
 }
 

@@ -66,8 +66,8 @@ BY_SEEDS = {
     "3: reuse a contribution that has only some of its slots left": [
         (
             "worker/loop/loop_sync.c",
-            "if (!range_contains(assign->slots, part->slots))",
-            "if (!ranges_overlap(assign->slots, part->slots))",
+            "if (!range_contains(assign->slots, part->slots) ||",
+            "if (!ranges_overlap(assign->slots, part->slots) ||",
         ),
     ],
     "3: let a node's sum outlive its plan": [
@@ -565,8 +565,8 @@ BY_SCENARIO = {
         "end a worker that has no memory for a copy": [
             (
                 "worker/loop/loop_state.c",
-                "if (request->check == NULL) copy_if_possible(loop, state, request);",
-                "if (request->check == NULL) return copy_if_possible(loop, state, request);",
+                "request->share != NULL) copy_if_possible(loop, state, request);",
+                "request->share != NULL) return copy_if_possible(loop, state, request);",
             ),
             (
                 "worker/loop/loop_state.c",

@@ -133,7 +133,7 @@ static bool check_and_copy(struct loop *loop, struct state *state, const struct 
 {
     struct snapshot share;
     struct span whole = {0};
-    if (request->check == NULL)
+    if (request->check == NULL && request->share != NULL)
         copy_if_possible(loop, state, request);
     if (request->check == NULL ||
         (request->share != NULL && !begin_copy(loop, state, request, &share, &whole)))

@@ -113,9 +113,7 @@ static bool take_assignment(struct loop *loop, const struct assign *assign)
         part->early_send = 0;
         if (loop->layout.spec->stream)
             part->slots = assign->slots;
-        if (!range_contains(assign->slots, part->slots))
-            loop_drop_part(loop, part);
-        else if (!is_usable(loop, assign, part))
+        if (!range_contains(assign->slots, part->slots) || !is_usable(loop, assign, part))
             loop_drop_part(loop, part);
     }
     reduction_clear(&loop->nccl_comm.reduction);

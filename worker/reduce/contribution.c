@@ -326,7 +326,8 @@ static void close_dense(struct accumulator *accumulator)
     if (layout->gpu == NULL) {
         for (uint32_t i = 0; i < layout->spec->segments_count; i++)
             fill_unwritten(accumulator, i);
-        memcpy(footer.out, footer.in, layout_footer_size(layout));
+        memcpy(open_bytes(accumulator, layout->footer_offset), accumulator->footer,
+               layout_footer_size(layout));
         return;
     }
     for (uint32_t i = 0; i < layout->spec->segments_count; i++)

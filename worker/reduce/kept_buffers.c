@@ -26,9 +26,10 @@ static bool make_room(struct kept_buffers *kept, const struct layout *layout,
                       struct tensors tensors)
 {
     kept_buffers_clear(kept);
-    *kept = (struct kept_buffers){tensors.count, calloc(tensors.count, sizeof *kept->segments),
-                                  tensors.on_gpu,
-                                  .offsets = calloc(tensors.count, sizeof *kept->offsets)};
+    kept->count = tensors.count;
+    kept->on_gpu = tensors.on_gpu;
+    kept->segments = calloc(tensors.count, sizeof *kept->segments);
+    kept->offsets = calloc(tensors.count, sizeof *kept->offsets);
     if (kept->segments == NULL || kept->offsets == NULL)
         return false;
     uint64_t size = sizeof(double);
