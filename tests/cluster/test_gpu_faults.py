@@ -145,6 +145,10 @@ def test_a_failure_of_nccl_costs_nobody(lab, gpus, cue, at, words):
     lab.slow_down()
     patience = 5 if cue == "nccl_stall" else 100
     run = gpus.run("--exact", "--patience", patience, workers=3, **{cue: f"n0.1:{at}"}, **ENDLESS)
+    if cue == "nccl_stall":
+        lab.wait_status(
+            lambda s: "waiting for NCCL on n0" in (s["reason"] or ""), "the wait be told"
+        )
     text = lab.wait_event("nccl_failed")["text"]
     assert text.startswith("n0 sums through shared memory for now")
     assert words in text

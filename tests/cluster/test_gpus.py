@@ -115,6 +115,7 @@ def test_the_c_example_learns_on_two_nodes_as_alone(lab, gpus, data):
 
 
 def freeze_as_the_others_enter_nccl(lab, gpus, victim):
+    """The victim has said that it is ready, and nothing since."""
     before = pids_of(gpus.wait_nccl(3))
     (lab.folder / "trip").touch()
     wait_for((lab.folder / f"tripped-{victim}").exists, "the worker freeze")
@@ -126,7 +127,7 @@ def test_a_worker_is_killed_while_the_others_are_in_nccl(lab, gpus, flags):
     lab.slow_down()
     run = gpus.run(*flags, workers=3, freeze_after_offer="n0.1:0", **ENDLESS)
     before = freeze_as_the_others_enter_nccl(lab, gpus, "n0.1")
-    lab.wait_status(lambda s: "waiting for NCCL on n0" in (s["reason"] or ""), "the others hang")
+    lab.wait_status(lambda s: "waiting for n0.1" in (s["reason"] or ""), "the others hang")
     lab.kill(before.pop("n0.1"))
     lab.wait_event("worker_joined")
     after = pids_of(gpus.wait_nccl(3))
@@ -141,9 +142,11 @@ def test_a_worker_freezes_while_the_others_are_in_nccl(lab, gpus, flags):
     lab.slow_down()
     run = gpus.run(*flags, "--patience", 5, workers=3, freeze_after_offer="n0.1:0", **ENDLESS)
     before = freeze_as_the_others_enter_nccl(lab, gpus, "n0.1")
-    assert "NCCL has not finished step" in lab.wait_event("nccl_failed")["text"]
     out = wait_for(lambda: lab.events("worker_benched") + lab.events("worker_died"), "it go")[0]
     assert out["worker"] == "n0.1"
+    assert not lab.events(
+        "nccl_failed"
+    ), "it has not said that its GPU is done, so it alone is late"
     # A real NCCL's abort may wait for the frozen worker, which is then killed.
     if REAL_GPUS and "held up NCCL's abort" in out["text"]:
         del before["n0.1"]
