@@ -30,11 +30,12 @@ def test_a_step_keeps_to_its_budget_whatever_the_number_of_tensors(lab, gpus, la
     wait_sums(lab, gpus, workers, workers)
     lab.wait_steps(6)
     totals = [Counters(*step.counters) for step in logged_steps(lab, "n0.0")[-4:]]
-    for before, after in pairwise(totals):
-        used = Counters(*map(operator.sub, after, before))
+    steps = [Counters(*map(operator.sub, after, before)) for before, after in pairwise(totals)]
+    for used in steps:
         assert 0 < used.launches + used.copies + used.groups <= 30
         assert 0 < used.waits <= 2
-        assert used.device_waits == 0
+    # The buffers of the steps before NCCL had connected are unpinned once, in any later step.
+    assert sum(used.device_waits > 0 for used in steps) <= 1
     lab.do("stop", "--dir", lab.dir)
     run.wait()
 
