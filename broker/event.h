@@ -17,6 +17,7 @@ struct broker_config {
     uint64_t token;         /* What the node's listener requires of callers, or 0. */
     uint64_t largest_chunk; /* Of an allreduce, or 0 for the default. */
     uint64_t log_bytes;     /* The result log's budget, or 0 for the default. */
+    uint64_t least_upload;  /* That GPUs share among them, or 0 for the default. */
     uint64_t window;        /* The bytes in flight on all links, or 0 for the default. */
     /* This broker only keeps the coordinator's copy of the checkpoints, and is in no plan. */
     bool archive;

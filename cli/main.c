@@ -70,9 +70,14 @@ static bool is_async(const struct options *options)
     return options->mode != NULL && strcmp(options->mode, "async") == 0;
 }
 
-static bool wants_bf16(const struct options *options)
+static bool is_bf16(const char *type)
 {
-    return options->wire != NULL && strcmp(options->wire, "bfloat16") == 0;
+    return type != NULL && strcmp(type, "bfloat16") == 0;
+}
+
+static bool is_unknown_type(const char *type)
+{
+    return type != NULL && !is_bf16(type) && strcmp(type, "float32") != 0;
 }
 
 /* NULL if there is none. */
@@ -83,13 +88,20 @@ static const char *find_mode_problem(const struct options *options)
     if (is_async(options) && options->exact)
         return "--exact cannot work with --mode async, where the order of updates is not fixed; "
                "leave one of them out";
-    if (options->wire != NULL && !wants_bf16(options) && strcmp(options->wire, "float32") != 0)
+    if (is_unknown_type(options->wire))
         return "--wire must be float32 or bfloat16";
-    if (wants_bf16(options) && options->exact)
+    if (is_bf16(options->wire) && options->exact)
         return "--exact cannot work with --wire bfloat16, whose rounding depends on which node has "
                "which slots; leave one of them out";
-    if (wants_bf16(options) && is_async(options))
+    if (is_bf16(options->wire) && is_async(options))
         return "--wire bfloat16 is for sync mode; leave it out";
+    if (is_unknown_type(options->nccl_type))
+        return "--nccl-type must be float32 or bfloat16";
+    if (is_bf16(options->nccl_type) && options->exact)
+        return "--exact cannot work with --nccl-type bfloat16, whose rounding depends on which "
+               "worker has which slots; leave one of them out";
+    if (is_bf16(options->nccl_type) && is_async(options))
+        return "--nccl-type bfloat16 is for sync mode; leave it out";
     if (!is_async(options) && options->staleness != NEVER)
         return "--staleness is for async mode; add --mode async, or leave it out";
     return NULL;
@@ -156,7 +168,8 @@ static int command_coord(const struct options *options)
         .supervised = options->supervised,
         .job = {.exact = options->exact,
                 .async = is_async(options),
-                .wire_bf16 = wants_bf16(options),
+                .wire_bf16 = is_bf16(options->wire),
+                .nccl_bf16 = is_bf16(options->nccl_type),
                 .staleness = options->staleness,
                 .min_nodes = (uint32_t)options->min_nodes,
                 .max_restarts = (uint32_t)options->max_restarts,

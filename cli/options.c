@@ -89,6 +89,8 @@ static const struct flag flags[] = {
      .help = "async has servers apply each worker's steps as they come (default: sync)"},
     {"wire", "TYPE", FLAGS_JOB, TEXT, AT(wire),
      .help = "bfloat16 rounds gradients and large sums between nodes (default: float32)"},
+    {"nccl-type", "TYPE", FLAGS_JOB, TEXT, AT(nccl_type),
+     .help = "bfloat16 has NCCL add a node's gradients in 16 bits (default: float32)"},
     {"staleness", "N", FLAGS_JOB, NUMBER, AT(staleness),
      "in async mode, the most updates that a gradient may miss (default: 8 per worker)", 0,
      INT32_MAX, NEVER},

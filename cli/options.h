@@ -29,8 +29,8 @@ enum flag_set {
 };
 
 struct options {
-    const char *dir, *name, *checkpoint_dir, *state, *gpus, *mode, *wire, *key, *steps, *pool,
-        *http_names, *init_from;                   /* NULL unless given. */
+    const char *dir, *name, *checkpoint_dir, *state, *gpus, *mode, *wire, *nccl_type, *key, *steps,
+        *pool, *http_names, *init_from;            /* NULL unless given. */
     struct address coord, listen, advertise, http; /* No host unless given. */
     bool accept_changes;
     bool exact, insecure, open_master_port, plain_bulk, if_missing, json, watch, follow, help;

@@ -7,6 +7,7 @@
 struct job_options {
     bool exact, async;
     bool wire_bf16;     /* Gradients travel as bfloat16. */
+    bool nccl_bf16;     /* NCCL adds them as bfloat16. */
     uint64_t staleness; /* NEVER lets it follow the number of workers. */
     uint32_t min_nodes;
     uint32_t max_restarts;

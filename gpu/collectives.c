@@ -90,6 +90,12 @@ static enum nccl_status launch_group(struct cuda_device *cuda)
     const struct collective_call *first = &nccl->calls[nccl->launched];
     size_t count = first->marks != 0 ? 1 : nccl->calls_count - nccl->launched;
     cuda_follow_marks(cuda, first->marks);
+    for (const struct collective_call *call = first; call < first + count; call++)
+        if (call->unrounded != NULL)
+            cuda_launch(cuda, cuda->own, KERNEL_NARROW,
+                        (struct kernel_call){call->out, call->unrounded,
+                                             call->size / dtype_size(call->dtype), call->dtype,
+                                             .factor = 1});
     nccl->launched += count;
     return communicator_call(&nccl->communicator, first, count, cuda->own, &cuda->device.problem);
 }

@@ -92,12 +92,14 @@ enum nccl_status communicator_join(struct communicator *communicator, struct err
 static ncclResult_t enqueue_call(const struct communicator *nccl,
                                  const struct collective_call *call, CUstream stream)
 {
-    bool integers = call->dtype == DTYPE_I64;
-    ncclDataType_t floats = call->dtype == DTYPE_F32 ? ncclFloat32 : ncclFloat64;
+    static const ncclDataType_t types[] = {[DTYPE_F32] = ncclFloat32,
+                                           [DTYPE_F64] = ncclFloat64,
+                                           [DTYPE_BF16] = ncclBfloat16,
+                                           [DTYPE_I64] = ncclInt64};
     switch (call->kind) {
     case CALL_ALLREDUCE:
         return nccl->ncclAllReduce(call->in, call->out, call->size / dtype_size(call->dtype),
-                                   integers ? ncclInt64 : floats, integers ? ncclMax : ncclSum,
+                                   types[call->dtype], call->dtype == DTYPE_I64 ? ncclMax : ncclSum,
                                    nccl->comm, stream);
     case CALL_ALLGATHER:
         return nccl->ncclAllGather(call->in, call->out, call->size, ncclUint8, nccl->comm, stream);

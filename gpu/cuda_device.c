@@ -75,15 +75,21 @@ static bool has_passed(struct device *device, uint32_t mark)
     return result != CUDA_ERROR_NOT_READY;
 }
 
+void cuda_launch(struct cuda_device *cuda, CUstream stream, enum kernel kernel,
+                 struct kernel_call call)
+{
+    uint64_t useful = kernel == KERNEL_TABLE ? call.word : divide_up(call.count, BLOCK_THREADS);
+    unsigned blocks = (unsigned)min_u64(MOST_BLOCKS, useful);
+    CUDA(cuda, cuLaunchKernel, cuda->kernels[kernel], blocks, 1, 1, BLOCK_THREADS, 1, 1, 0, stream,
+         (void *[]){&call}, NULL);
+}
+
 static void run(struct device *device, enum kernel kernel, struct kernel_call call)
 {
     struct cuda_device *cuda = call.count == 0 ? NULL : cuda_enter(device);
-    uint64_t useful = kernel == KERNEL_TABLE ? call.word : divide_up(call.count, BLOCK_THREADS);
-    unsigned blocks = (unsigned)min_u64(MOST_BLOCKS, useful);
     if (cuda == NULL)
         return;
-    CUDA(cuda, cuLaunchKernel, cuda->kernels[kernel], blocks, 1, 1, BLOCK_THREADS, 1, 1, 0,
-         cuda->callers, (void *[]){&call}, NULL);
+    cuda_launch(cuda, cuda->callers, kernel, call);
     cuda_leave(cuda);
 }
 

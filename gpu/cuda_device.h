@@ -67,6 +67,9 @@ bool cuda_check(struct cuda_device *cuda, CUresult result, const char *call);
 #define CUDA(cuda, call, ...)                                                                      \
     cuda_check(cuda, (cuda)->device.failed ? CUDA_SUCCESS : (cuda)->driver.call(__VA_ARGS__), #call)
 
+void cuda_launch(struct cuda_device *cuda, CUstream stream, enum kernel kernel,
+                 struct kernel_call call);
+
 /* Holds the stream for communication back until the caller's has passed the marks. */
 void cuda_follow_marks(struct cuda_device *cuda, uint32_t marks);
 

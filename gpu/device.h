@@ -23,11 +23,13 @@ struct collective_call {
     void *out;
     const void *in;
     size_t size;      /* Of one rank's input, in bytes. */
-    enum dtype dtype; /* For an allreduce, which adds F32 and F64, and takes the maximum of I64. */
+    enum dtype dtype; /* For an allreduce, which adds floats, and takes the maximum of I64. */
     uint32_t peer;
     /* What it waits for. A call with marks runs by itself, and comes before those without. Every
      * rank must agree on which calls have any. */
     uint32_t marks;
+    /* If not NULL, float32 numbers that are first rounded to `dtype`, into `out`. */
+    const void *unrounded;
 };
 
 enum nccl_status {

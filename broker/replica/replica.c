@@ -19,6 +19,7 @@ enum { LAST_LINK_MS = 10000 };
 static void set_version(struct session *session, struct state_version version)
 {
     session->replica.holds = session->replica.given = version;
+    session->replica.uploaded = (struct state_version){0};
     session->replica.has_had_state = true;
     session->replica.needs_snapshot = false;
 }
@@ -50,7 +51,7 @@ static void log_copy(struct broker *broker, const struct worker *worker)
         size += copy->shares[i].size;
     strbuf_set(&text, "%s loads the state of step %" PRIu64 ", from a copy of %.2f MiB",
                worker->name, copy->version.step, (double)size / MIB);
-    if (size >= MIB)
+    if (size >= MIB && copy->version.step > 0)
         outbox_do(broker->outbox, DO_LOG, LEVEL_INFO, text.text);
 }
 
@@ -84,10 +85,11 @@ void replica_give_state(struct broker *broker, struct worker *worker)
 void replica_give_result(struct broker *broker, struct worker *worker,
                          const struct logged_result *entry)
 {
-
-    broker_tell(broker, worker, CHANNEL_JOB,
-                &(struct message){MSG_RESULT, .result = entry->result, .data = entry->data,
-                                  .rows = entry->rows});
+    struct result result = entry->result;
+    result.on_gpu |= versions_equal(worker->session.replica.uploaded, result.version);
+    broker_tell(
+        broker, worker, CHANNEL_JOB,
+        &(struct message){MSG_RESULT, .result = result, .data = entry->data, .rows = entry->rows});
     set_version(&worker->session, entry->result.version);
 }
 
@@ -159,6 +161,11 @@ void replica_discard(struct worker *worker)
 void replica_keep_initial_weights(struct worker *worker)
 {
     worker->session.replica.has_had_state = false;
+}
+
+void replica_on_upload(struct worker *worker, struct state_version result)
+{
+    worker->session.replica.uploaded = result;
 }
 
 void replica_on_weights(struct worker *worker)

@@ -59,6 +59,7 @@ void replica_on_weights(struct worker *worker);
 
 void replica_on_admission(const struct broker *broker, struct worker *worker);
 void replica_on_progress(struct worker *worker);
+void replica_on_upload(struct worker *worker, struct state_version result);
 
 /* Records that the worker will neither apply the results that it has been sent, nor save their
  * states. */

@@ -28,6 +28,7 @@ struct replica {
     bool has_had_state;
     struct state_version given; /* The worker's state once it has obeyed what it has been sent. */
     struct state_version holds; /* The same while that is valid. Otherwise its plan is 0. */
+    struct state_version uploaded; /* The next result, if that is on its GPU already. */
     bool loading;
     /* While it needs a state, the step from which the log keeps results for it. */
     uint64_t needs_from;

@@ -6,6 +6,7 @@
 #include "broker/replica/replica.h"
 #include "broker/sync/nccl_comm.h"
 #include "broker/sync/nccl_step.h"
+#include "broker/sync/nccl_upload.h"
 #include "broker/sync/pace.h"
 #include "broker/sync/step.h"
 
@@ -84,6 +85,8 @@ static void send_commands(struct broker *broker, struct worker *worker)
 {
     const struct plan *plan = broker->plan;
     struct session *session = &worker->session;
+    if (nccl_upload_holds_back(broker, worker))
+        return;
     /* A worker that has begun a step past the job's end discards it, and must load the final
      * state. */
     if (job_has_ended(plan->outcome) && plan->base.plan != 0 && !session->departing &&

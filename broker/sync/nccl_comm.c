@@ -183,6 +183,8 @@ void nccl_comm_on_event(struct broker *broker, struct worker *worker,
         on_named(broker, event);
     else if (event->kind == NCCL_COMM_JOINED && !nccl_rank->joined && !nccl_comm->formed)
         on_joined(broker, worker);
+    else if (event->kind == NCCL_COMM_UPLOADED)
+        nccl_rank->has_part = true;
     else if (event->kind == NCCL_COMM_REDUCED)
         nccl_rank->reducing = false;
     else if (event->kind == NCCL_COMM_FAILED || event->kind == NCCL_COMM_FATAL)

@@ -6,6 +6,7 @@
 #include "broker/replica/replica.h"
 #include "broker/replica/result_log.h"
 #include "broker/sync/nccl_comm.h"
+#include "broker/sync/nccl_upload.h"
 #include "broker/sync/step.h"
 #include "broker/workers/session.h"
 #include "common/tensor/sparse_rows.h"
@@ -37,6 +38,7 @@ void nccl_step_withdraw(struct broker *broker)
 {
     nccl_step_forget(&broker->nccl_comm);
     broker->nccl_comm.in_reduction = false;
+    broker->nccl_comm.copied = broker->nccl_comm.uploading = (struct state_version){0};
     EACH (worker, broker, workers) {
         struct session *session = &worker->session;
         session->sync.delivered -= session->sync.nccl_rank.ready_slots;
@@ -87,24 +89,32 @@ static int by_slots(const void *a, const void *b)
                : 1;
 }
 
+static void enter_nccl(struct broker *broker, const struct message *order)
+{
+    struct nccl_comm *nccl_comm = &broker->nccl_comm;
+    EACH (worker, broker, workers) {
+        worker->session.sync.nccl_rank.reducing = nccl_comm_has(nccl_comm, worker);
+        if (nccl_comm_has(nccl_comm, worker))
+            broker_tell(broker, worker, CHANNEL_JOB, order);
+    }
+    nccl_comm->in_reduction = true;
+    nccl_comm->since_ms = broker->now_ms;
+}
+
 static void begin_reduce(struct broker *broker)
 {
     struct nccl_comm *nccl_comm = &broker->nccl_comm;
-    struct reduce order = {.nccl_comm = nccl_comm->number};
+    struct reduce order = {.nccl_comm = nccl_comm->number, .as_bf16 = true};
     qsort(nccl_comm->ready_parts, nccl_comm->ready_parts_count, sizeof *nccl_comm->ready_parts,
           by_slots);
     EACH (ready, nccl_comm, ready_parts)
         *APPEND(&order, parts) = ready->part;
-    EACH (worker, broker, workers) {
-        worker->session.sync.nccl_rank.reducing = nccl_comm_has(nccl_comm, worker);
+    EACH (worker, broker, workers)
         if (nccl_comm_has(nccl_comm, worker))
-            broker_tell(broker, worker, CHANNEL_JOB,
-                        &(struct message){MSG_REDUCE, .reduce = order});
-    }
+            order.as_bf16 &= worker->session.sync.assigned.nccl_bf16;
+    enter_nccl(broker, &(struct message){MSG_REDUCE, .reduce = order});
     free(order.parts);
-    nccl_comm->in_reduction = true;
     nccl_comm->reduce_plan = broker->plan->number;
-    nccl_comm->since_ms = broker->now_ms;
 }
 
 /* Reduces the sparse rows of these slots. `out` holds a reference, if the job has rows at all. */
@@ -173,6 +183,7 @@ static void copy_to_host(struct broker *broker)
     uint64_t chunk_size = comm_chunk_size(broker->sync.comm, table_size(&plan->table));
     uint32_t chunks = (uint32_t)divide_up(table_size(&plan->table), chunk_size);
     uint32_t sums = 0;
+    nccl_comm->copied = (struct state_version){broker->head + 1, plan->number};
     for (struct range left = node_slots(broker); range_length(left) > 0; sums++) {
         struct input input = {plan->exact ? range_first_subtree(left, plan->slots) : left};
         if (!add_rows(broker, input.slots, &broker->scratch, &input.rows))
@@ -213,6 +224,10 @@ static void end_reduce(struct broker *broker)
 {
     struct nccl_comm *nccl_comm = &broker->nccl_comm;
     nccl_comm->in_reduction = false;
+    if (nccl_comm->uploading.plan != 0) {
+        nccl_upload_end(broker);
+        return;
+    }
     nccl_comm->reduce_ms = broker->now_ms - min_u64(nccl_comm->since_ms, broker->now_ms);
     nccl_comm->timeouts = 0;
     nccl_comm->reductions += nccl_comm->reductions < UINT32_MAX;
@@ -294,7 +309,10 @@ static bool all_are_ready(const struct broker *broker)
 void nccl_step_advance(struct broker *broker)
 {
     struct nccl_comm *nccl_comm = &broker->nccl_comm;
-    if (!nccl_comm->in_reduction && all_are_ready(broker))
+    bool is_uploading = nccl_comm->uploading.plan != 0;
+    if (!nccl_comm->in_reduction && is_uploading && nccl_upload_is_ready(broker))
+        enter_nccl(broker, &(struct message){MSG_ALLGATHER, .allgather = {nccl_comm->number}});
+    else if (!nccl_comm->in_reduction && !is_uploading && all_are_ready(broker))
         begin_reduce(broker);
     if (nccl_comm->in_reduction)
         watch_reduce(broker);

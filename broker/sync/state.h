@@ -19,6 +19,7 @@ struct nccl_rank {
     uint32_t nccl_comm, rank;
     bool joined, computing, reducing, aborting;
     bool fatal;
+    bool has_part; /* Of the result that is being uploaded. */
     /* Delivered slots that are only on its GPU, and are owed again after an abort. */
     uint32_t ready_slots;
     uint32_t host_chunks; /* Chunks that it has yet to copy to the host. */
@@ -54,7 +55,7 @@ struct nccl_comm {
     uint32_t number, last_number; /* `number` is 0 while there is no communicator. */
     uint32_t size, joined;
     bool named, formed;
-    /* When the reduction began. While it forms, when the head reached `seen_head`. */
+    /* When the reduction or the upload began. While it forms, when the head reached `seen_head`. */
     uint64_t since_ms;
     /* It may take `join_ms` to form, and has had `waited_ms`. */
     uint64_t seen_head, join_ms, waited_ms;
@@ -68,6 +69,9 @@ struct nccl_comm {
     bool in_reduction;
     uint32_t reduce_plan, reductions, timeouts;
     uint64_t reduce_ms; /* How long the last reduction took. */
+    /* The last result whose sum these ranks copied to the host, and the one that they are
+     * uploading. The plan is 0 for none. */
+    struct state_version copied, uploading;
 };
 
 struct sync_state {

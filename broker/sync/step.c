@@ -6,6 +6,7 @@
 #include "broker/replica/replica.h"
 #include "broker/replica/result_log.h"
 #include "broker/sync/nccl_step.h"
+#include "broker/sync/nccl_upload.h"
 #include "broker/workers/session.h"
 #include "common/util/assert.h"
 #include "common/util/xalloc.h"
@@ -41,6 +42,7 @@ void step_assign(struct broker *broker, struct worker *worker)
     session->sync.assigned.passes = plan->passes;
     session->sync.assigned.thawed = plan->thawed;
     session->sync.assigned.save_is_near = saves_are_near(broker, worker);
+    session->sync.assigned.nccl_bf16 = broker->last_reply->nccl_bf16 && broker->workers_count > 1;
     if (broker->sync.comm != NULL && !session->hello->hello.on_gpu)
         session->sync.assigned.early_size = comm_early_size(broker->sync.comm);
     session->sync.delivered = session->sync.nccl_rank.ready_slots = 0;
@@ -119,6 +121,7 @@ void step_take_results(struct broker *broker)
         struct result result = {{outcome.sequence + 1, plan->number},
                                 lineage_at(&plan->lineage, outcome.sequence)};
         replicas_add_result(broker, result, outcome.data, outcome.rows);
+        nccl_upload_begin(broker, result, outcome.data);
         span_drop(&outcome.data);
         span_drop(&outcome.rows);
     }

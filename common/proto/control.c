@@ -134,11 +134,11 @@ SCHEMA(heartbeat, PLAIN(number), PLAIN(name), PLAIN(address), HEX(token), PLAIN(
 SCHEMA(heartbeat_reply, PLAIN(answers), PLAIN(fence), HEX(spec_digest), PLAIN(events_acked),
        PLAIN(metrics_acked), PLAIN(max_restarts), PLAIN(threads), STRUCT(ranking, ranking),
        STRUCT(generation, generation_facts), STRUCT(rank_table, rank_table), PLAIN(patience_ms),
-       PLAIN(hang_timeout_ms), PLAIN(async), PLAIN(may_merge), PLAIN(wire_bf16), PLAIN(staleness),
-       STRUCT(keep, keep), LIST(copy_tasks, copy_task), PLAIN(shared_dir), HEX(shared_dir_term),
-       HEX(verification), PLAIN(drain), PLAIN(dismissed), PLAIN(name_taken), PLAIN(full),
-       PLAIN(head), HEX(archive), PLAIN(saver_step), HEX(rejected_job_id), HEX(coordinator),
-       PLAIN(resumed_from), STRUCT(mark, shared_dir_mark), PLAIN(has_settings),
+       PLAIN(hang_timeout_ms), PLAIN(async), PLAIN(may_merge), PLAIN(wire_bf16), PLAIN(nccl_bf16),
+       PLAIN(staleness), STRUCT(keep, keep), LIST(copy_tasks, copy_task), PLAIN(shared_dir),
+       HEX(shared_dir_term), HEX(verification), PLAIN(drain), PLAIN(dismissed), PLAIN(name_taken),
+       PLAIN(full), PLAIN(head), HEX(archive), PLAIN(saver_step), HEX(rejected_job_id),
+       HEX(coordinator), PLAIN(resumed_from), STRUCT(mark, shared_dir_mark), PLAIN(has_settings),
        PLAIN(led_elsewhere), PLAIN(save_is_near), STRUCT(origin, origin));
 #undef SELF
 #define SELF struct refusal

@@ -324,6 +324,7 @@ struct heartbeat_reply {
     bool async;
     bool may_merge; /* Whether a worker's `merge_slots` takes effect. */
     bool wire_bf16; /* Gradients travel as bfloat16. */
+    bool nccl_bf16; /* NCCL adds them as bfloat16. */
     uint64_t staleness;
     struct keep keep;
     struct copy_task *copy_tasks; /* Most urgent first. */

@@ -96,6 +96,7 @@ struct assign {
     struct passes passes;
     bool thawed;       /* As in the plan. */
     bool save_is_near; /* The worker will soon be asked for its share. */
+    bool nccl_bf16;    /* A REDUCE may be `as_bf16`, which takes memory. */
 };
 
 struct stop {
@@ -136,7 +137,8 @@ struct early_send {
 
 struct result {
     struct state_version version, parent;
-    /* The sum is the one that NCCL has just left on the GPU. Only sparse rows come along. */
+    /* The sum is the one that NCCL has just left on the GPU. It comes along only if the host has it
+     * anyway. Sparse rows always do. */
     bool on_gpu;
 };
 
@@ -407,7 +409,9 @@ struct empty {
     X(REDUCE, reduce, reduce)                                                                      \
     X(COPY_TO_HOST, copy_to_host, copy_to_host)                                                    \
     X(HOST_CHUNK, host_chunk, host_chunk)                                                          \
-    X(NCCL_ABORT, nccl_abort, nccl_abort)                                                          \
+    X(UPLOAD, upload, nccl_order)                                                                  \
+    X(ALLGATHER, allgather, nccl_order)                                                            \
+    X(NCCL_ABORT, nccl_abort, nccl_order)                                                          \
     X(NCCL_EVENT, nccl_event, nccl_event)                                                          \
     /* Broker and a worker's groups; see common/proto/groups.h. */                                 \
     X(OPEN, open, open)                                                                            \

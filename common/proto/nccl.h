@@ -6,6 +6,8 @@
  *               each says JOINED
  *     a step    each worker sends NCCL_READY; REDUCE to all; each says REDUCED; and then either
  *               a RESULT that stays on the GPUs, or COPY_TO_HOST, answered with HOST_CHUNKs
+ *     a result  that is large and on the host: UPLOAD to all; each says UPLOADED for its part;
+ *               ALLGATHER to all; each says REDUCED; and then a RESULT that is on the GPUs
  *     any time  NCCL_ABORT: each says ABORTING and ABORTED, and CONTRIBUTEs what it had ready,
  *               which it computes again if a sum had begun to overwrite it
  *
@@ -36,6 +38,7 @@ struct reduce {
     uint32_t nccl_comm;
     struct nccl_part *parts; /* In the order of their slots. */
     uint32_t parts_count;
+    bool as_bf16; /* Float32 gradients are rounded to bfloat16, and added as such. */
 };
 
 /* Asks for every `stride`th chunk of each of those sums, starting at `first`, in an order that all
@@ -52,7 +55,7 @@ struct host_chunk {
     uint32_t index;
 };
 
-struct nccl_abort {
+struct nccl_order {
     uint32_t nccl_comm;
 };
 
@@ -61,6 +64,7 @@ enum nccl_event_kind {
     NCCL_COMM_JOINING,
     NCCL_COMM_JOINED,
     NCCL_COMM_COMPUTED,
+    NCCL_COMM_UPLOADED,
     NCCL_COMM_REDUCED,
     NCCL_COMM_FAILED,
     NCCL_COMM_FATAL, /* No NCCL communicator with this process will work. */
@@ -95,6 +99,6 @@ static inline bool nccl_sums_in_place(const struct spec *spec, bool exact)
 }
 
 extern const struct schema nccl_init_schema, reduce_schema, copy_to_host_schema, host_chunk_schema,
-    nccl_abort_schema, nccl_event_schema;
+    nccl_order_schema, nccl_event_schema;
 
 #endif

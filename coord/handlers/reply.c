@@ -64,6 +64,7 @@ void reply_send(struct coord *coord, const struct node *node)
         .may_merge =
             coord->job.spec_digest != 0 ? coord->job.record.spec.merges : !coord->options.exact,
         .wire_bf16 = coord->options.wire_bf16,
+        .nccl_bf16 = coord->options.nccl_bf16,
         .staleness = cache->staleness,
         .drain = node->drain,
         .save_is_near = schedule_save_is_near(coord),

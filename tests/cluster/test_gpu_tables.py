@@ -1,6 +1,7 @@
 """A step in tables on the double: what it asks of the GPU, and what overlaps the backward pass."""
 
 import operator
+import signal
 from itertools import pairwise
 
 import pytest
@@ -62,6 +63,47 @@ def test_sums_in_buckets_are_right_through_a_kill(lab, gpus, nodes, workers):
     lab.do("stop", "--dir", lab.dir)
     run.wait()
     assert len(lab.events("worker_died")) == 1
+
+
+def test_across_nodes_each_gpu_uploads_only_its_part_of_a_result(lab, gpus):
+    run = gpus.run(nodes=2, workers=3, **{**MODEL, "checks": 0})
+    gpus.wait_nccl(6)
+    lab.wait_steps(6)
+    for name in ("n0.0", "n0.2", "n1.1"):
+        ups = [Counters(*step.counters).up for step in logged_steps(lab, name)[-6:]]
+        assert min(b - a for a, b in pairwise(ups)) == pytest.approx(SIZE / 3, rel=0.02)
+    lab.do("stop", "--dir", lab.dir)
+    run.wait()
+
+
+@pytest.mark.parametrize("cue", ["nccl_kill", "nccl_error"])
+@pytest.mark.parametrize("at", [8, 9])
+def test_a_fault_in_the_sum_or_in_the_upload_leaves_the_results_right(lab, gpus, cue, at):
+    """A step has two groups of calls here, the sum's and then the upload's."""
+    settings = {"program": [TABLES], "layers": 3, "width": 400_001, cue: f"n0.1:{at}"}
+    run = gpus.run(nodes=2, **settings)
+    lab.wait_event("worker_joined" if cue == "nccl_kill" else "nccl_failed")
+    gpus.wait_nccl(4)
+    lab.do("stop", "--dir", lab.dir)
+    run.wait()
+    assert len(lab.events("worker_died")) == (cue == "nccl_kill")
+
+
+def test_a_worker_that_freezes_before_an_upload_is_blamed_alone(lab, gpus):
+    lab.slow_down()
+    settings = {"hold_on_trip": "n1.0:0", "idle_gradient": 1_200_000, "epochs": 64}
+    run = gpus.run("--patience", 8, nodes=2, **settings)
+    frozen = pids_of(gpus.wait_nccl(4))["n0.1"]
+    (lab.folder / "trip").touch()
+    lab.wait_held("n1.0")
+    lab.wait_status(lambda s: "waiting for n1.0" in (s["reason"] or ""), "n0 have its sum")
+    lab.kill(frozen, signal.SIGSTOP)
+    lab.release()
+    assert lab.wait_event("worker_benched")["worker"] == "n0.1"
+    lab.kill(frozen, signal.SIGCONT)
+    end(lab, run)
+    assert [event["worker"] for event in lab.events("worker_benched")] == ["n0.1"]
+    assert not lab.events("nccl_failed")
 
 
 def hold_first_layer(lab, gpus, nodes, workers, *flags):

@@ -5,7 +5,7 @@ import signal
 import numpy as np
 import pytest
 from gpus import REAL_GPUS, needs_cuda
-from harness import BUILD, COUNTER, nodes_of, pids_of, states_of, wait_for, workers_of
+from harness import BUILD, COUNTER, TABLES, nodes_of, pids_of, states_of, wait_for, workers_of
 
 pytestmark = needs_cuda
 needs_cublas = pytest.mark.skipif(
@@ -52,6 +52,26 @@ def test_nccl_counts_each_sample_once(lab, gpus, nodes, workers):
     gpus.wait_nccl(nodes * workers)
     stop(lab, run, [], nodes * workers)
     assert not lab.events("nccl_failed")
+
+
+def test_a_result_that_is_uploaded_in_parts_is_whole_on_each_gpu(lab, gpus):
+    """The program checks every gradient in each step."""
+    run = gpus.run(nodes=2, program=[TABLES], layers=3, width=400_001)
+    gpus.wait_nccl(4)
+    lab.do("stop", "--dir", lab.dir)
+    run.wait()
+    assert not lab.events("nccl_failed") + lab.events("worker_died")
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_nccl_adds_in_bfloat16_on_request(lab, gpus, nodes):
+    """The program checks that each gradient is within a percent, and that some are rounded."""
+    settings = {"program": [TABLES], "layers": 7, "width": 400_001, "rounded": 1}
+    run = gpus.run("--nccl-type", "bfloat16", nodes=nodes, **settings)
+    gpus.wait_nccl(2 * nodes)
+    lab.do("stop", "--dir", lab.dir)
+    assert run.wait().out.count("some were rounded") == 2 * nodes
+    assert not lab.events("nccl_failed") + lab.events("worker_died")
 
 
 def test_the_driver_pins_shared_memory(lab, gpus):

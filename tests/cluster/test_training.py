@@ -131,10 +131,11 @@ def test_bfloat16_on_the_wire_keeps_replicas_equal_and_close(lab):
 @pytest.mark.parametrize(
     ("flags", "error"),
     [
-        (["int8"], "--wire must be float32 or bfloat16"),
-        (["bfloat16", "--exact"], "--exact cannot work with --wire bfloat16"),
-        (["bfloat16", "--mode", "async"], "--wire bfloat16 is for sync mode"),
+        (["int8"], "{} must be float32 or bfloat16"),
+        (["bfloat16", "--exact"], "--exact cannot work with {} bfloat16"),
+        (["bfloat16", "--mode", "async"], "{} bfloat16 is for sync mode"),
     ],
 )
-def test_a_wire_type_that_cannot_work_is_refused(lab, flags, error):
-    assert error in lab.run("--wire", *flags).wait(2).err
+@pytest.mark.parametrize("flag", ["--wire", "--nccl-type"])
+def test_a_type_of_sums_that_cannot_work_is_refused(lab, flag, flags, error):
+    assert error.format(flag) in lab.run(flag, *flags).wait(2).err

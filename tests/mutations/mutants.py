@@ -151,6 +151,13 @@ BY_SEEDS = {
             "loop->parts->is_spent = false && nccl_",
         ),
     ],
+    "G: take a result for uploaded although its all-gather was aborted": [
+        (
+            "broker/sync/nccl_step.c",
+            "broker->nccl_comm.copied = broker->nccl_comm.uploading =",
+            "nccl_upload_end(broker); broker->nccl_comm.copied =",
+        ),
+    ],
     "F: leave frozen tensors out for a receiver that has others": [
         ("common/tensor/snapshot.c", "prefix.frozen == has_frozen &&", "has_frozen != 0 &&"),
     ],

@@ -3,6 +3,7 @@
  * first. It exits with status 3 if a result is wrong.
  *
  * Layer n has TEST_WIDTH + n elements. TEST_CHECKS=0 spares the program's own copies from its GPU.
+ * TEST_ROUNDED=1 allows a result to be off by a percent.
  */
 #include <math.h>
 #include <paceline.h>
@@ -22,6 +23,7 @@ struct group {
 static uint64_t layers, width;
 static struct group gradients, results, buffers;
 static float *host;
+static bool some_differ;
 
 static pace_table table_of(const struct group *group, uint64_t begin, uint64_t end)
 {
@@ -83,13 +85,16 @@ static void compute(pace_job *job, const pace_batch *batch, const double *loss, 
 static bool is_right(pace_job *job)
 {
     pace_result result = PACE_RESULT_INIT;
+    float slack = setting("ROUNDED", 0) != 0 ? 0.01F : 0;
     pace_step_result(job, &result);
     bool right = result.discarded || fabs(result.loss - 2.5) < 1e-9;
     for (uint64_t i = 0; !result.discarded && i < layers && setting("CHECKS", 1) != 0; i++) {
         mirror_get(results.twins[i], host, (width + i) * sizeof *host);
         const float *values = pace_gpu() >= 0 ? host : results.data[i];
-        for (uint64_t k = 0; k < width + i; k++)
-            right &= values[k] == gradient_at(i, k);
+        for (uint64_t k = 0; k < width + i; k++) {
+            right &= fabsf(values[k] - gradient_at(i, k)) <= slack * gradient_at(i, k);
+            some_differ |= values[k] != gradient_at(i, k);
+        }
     }
     return right;
 }
@@ -158,6 +163,8 @@ int main(void)
     }
     if (status != PACE_END)
         fprintf(stderr, "%s\n", pace_job_error(job));
+    if (some_differ)
+        puts("some were rounded");
     pace_job_free(job);
     free(host);
     return status < 0;

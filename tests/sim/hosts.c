@@ -314,6 +314,7 @@ static void start_node(struct sim *sim, struct sim_node *node)
                                                       .reducer = &sim->reducer,
                                                       .largest_chunk = sim->largest_chunk,
                                                       .log_bytes = sim->log_bytes,
+                                                      .least_upload = sim->seed % 3 != 0,
                                                       .window = sim->window,
                                                       .memory_available = faults_memory_available,
                                                       .archive = node == &sim->archive},

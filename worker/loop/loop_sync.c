@@ -119,8 +119,10 @@ static bool take_assignment(struct loop *loop, const struct assign *assign)
     reduction_clear(&loop->nccl_comm.reduction);
     loop->assign = *assign;
     return loop->gpu.device == NULL ||
-           gpu_reserve(&loop->gpu,
-                       nccl_buffers(spec_slots(loop->spec), assign->exact) + loop->spec->stream);
+           (gpu_reserve(&loop->gpu,
+                        nccl_buffers(spec_slots(loop->spec), assign->exact) + loop->spec->stream) &&
+            gpu_reserve_rounded(&loop->gpu,
+                                assign->nccl_bf16 ? loop->layout.table.bf16_bytes / 2 : 0));
 }
 
 bool loop_deliver(struct loop *loop)

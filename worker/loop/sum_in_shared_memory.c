@@ -38,11 +38,8 @@ static bool take(struct loop *loop, const struct message *result)
         device->upload(device, span_bytes(data), result->data);
     else
         return false;
-    struct span footer =
-        span_slice(result->data, layout->footer_offset, layout_footer_size(layout));
-    loop->totals = (struct totals){data, span_ref(result->rows), span_ref(footer)};
-    if (device != NULL)
-        loop->totals.on_host = span_ref(result->data);
+    loop->totals = (struct totals){data, span_ref(result->rows)};
+    totals_use_host_copy(layout, &loop->totals, result->data);
     return true;
 }
 

@@ -31,7 +31,10 @@ static bool take(struct loop *loop, const struct message *result)
         return false;
     }
     loop->totals = (struct totals){span_ref(reduction->sums->data), span_ref(result->rows)};
-    loop->out_of_memory = !totals_download(layout, &loop->totals, &loop->pool, &loop->error);
+    if (result->data.size == layout->size)
+        totals_use_host_copy(layout, &loop->totals, result->data);
+    else
+        loop->out_of_memory = !totals_download(layout, &loop->totals, &loop->pool, &loop->error);
     return !loop->out_of_memory;
 }
 
@@ -157,28 +160,47 @@ static enum loop_action advance_abort(struct loop *loop)
     return LOOP_SEND;
 }
 
-static enum loop_action reduce(struct loop *loop, const struct reduce *order)
+static struct reduction *new_reduction(struct loop *loop)
 {
+    struct nccl_session *nccl_comm = &loop->nccl_comm;
+    reduction_clear(&nccl_comm->reduction);
+    nccl_comm->reduction = (struct reduction){
+        .layout = &loop->layout, .rank = nccl_comm->rank, .size = nccl_comm->size};
+    return &nccl_comm->reduction;
+}
+
+static bool can_reduce(const struct loop *loop, const struct reduce *order)
+{
+    const struct nccl_session *nccl_comm = &loop->nccl_comm;
+    return !nccl_comm->joining && (loop->parts == NULL || !loop->parts->is_spent) &&
+           (loop->assign.nccl_bf16 || !order->as_bf16) &&
+           reduction_is_possible(order, loop->parts, nccl_comm->rank, nccl_comm->size,
+                                 spec_slots(loop->layout.spec), loop->assign.exact);
+}
+
+/* Works on a REDUCE or an ALLGATHER. */
+static enum loop_action communicate(struct loop *loop, uint32_t number)
+{
+    const struct message *order = loop->inbox;
     struct nccl_session *nccl_comm = &loop->nccl_comm;
     struct reduction *reduction = &nccl_comm->reduction;
     enum nccl_status nccl_status;
-    if (order->nccl_comm != nccl_comm->number || nccl_comm->number == 0)
+    if (number != nccl_comm->number || nccl_comm->number == 0)
         return finish_command(loop);
     if (nccl_comm->failed || nccl_comm->aborting || has_queued_abort(loop, nccl_comm->number))
         return advance_abort(loop);
     if (reduction_is_running(reduction)) {
         nccl_status = reduction_poll(reduction);
-    } else if (!nccl_comm->joining && (loop->parts == NULL || !loop->parts->is_spent) &&
-               reduction_is_possible(order, loop->parts, nccl_comm->rank, nccl_comm->size,
-                                     spec_slots(loop->layout.spec), loop->assign.exact)) {
-        reduction_clear(reduction);
-        *reduction = (struct reduction){
-            .layout = &loop->layout, .rank = nccl_comm->rank, .size = nccl_comm->size};
+    } else if (order->type == MSG_ALLGATHER && reduction->stage == REDUCTION_UPLOADED) {
+        nccl_status = reduction_start_allgather(reduction);
+    } else if (order->type == MSG_REDUCE && can_reduce(loop, &order->reduce)) {
         loop->parts->is_spent =
             nccl_sums_in_place(loop->spec, loop->assign.exact) && nccl_comm->size > 1;
-        nccl_status = reduction_start(reduction, order, loop->parts, loop->assign.exact);
+        nccl_status =
+            reduction_start(new_reduction(loop), &order->reduce, loop->parts, loop->assign.exact);
     } else {
-        return loop_broken(loop, "an order to add up what this worker does not have ready");
+        return loop_broken(loop,
+                           "an order to enter NCCL with what this worker does not have ready");
     }
     if (nccl_status == NCCL_STATUS_DONE && nccl_comm->size > 1)
         loop_await_gradients(loop);
@@ -250,7 +272,23 @@ static enum loop_action copy_to_host(struct loop *loop, const struct copy_to_hos
     return LOOP_SEND;
 }
 
-static enum loop_action handle_abort(struct loop *loop, const struct nccl_abort *order)
+/* The result takes the place of the node's sum, which has gone to the host. */
+static enum loop_action upload(struct loop *loop, const struct nccl_order *order,
+                               struct span result)
+{
+    const struct nccl_session *nccl_comm = &loop->nccl_comm;
+    const struct contribution *own = loop->parts;
+    if (order->nccl_comm != nccl_comm->number || nccl_comm->number == 0)
+        return finish_command(loop);
+    if (own == NULL || own->is_nccl_ready || nccl_comm->joining || nccl_comm->size < 2 ||
+        result.size != loop->layout.size)
+        return loop_broken(loop, "a part of a result that this worker is not waiting for");
+    reduction_upload(new_reduction(loop), result, own->is_spent ? &own->data : NULL);
+    send_outcome(loop, NCCL_STATUS_DONE, NCCL_COMM_UPLOADED);
+    return finish_command(loop);
+}
+
+static enum loop_action handle_abort(struct loop *loop, const struct nccl_order *order)
 {
     if (loop->nccl_comm.number != 0 && loop->nccl_comm.number == order->nccl_comm)
         return advance_abort(loop);
@@ -267,7 +305,8 @@ static enum loop_action handle_abort(struct loop *loop, const struct nccl_abort 
 bool nccl_comm_knows(const struct message *message)
 {
     return message->type == MSG_NCCL_INIT || message->type == MSG_REDUCE ||
-           message->type == MSG_COPY_TO_HOST || message->type == MSG_NCCL_ABORT;
+           message->type == MSG_COPY_TO_HOST || message->type == MSG_UPLOAD ||
+           message->type == MSG_ALLGATHER || message->type == MSG_NCCL_ABORT;
 }
 
 enum loop_action nccl_comm_obey(struct loop *loop)
@@ -278,7 +317,11 @@ enum loop_action nccl_comm_obey(struct loop *loop)
     if (message->type == MSG_NCCL_INIT)
         return handle_init(loop, &message->nccl_init);
     if (message->type == MSG_REDUCE)
-        return reduce(loop, &message->reduce);
+        return communicate(loop, message->reduce.nccl_comm);
+    if (message->type == MSG_ALLGATHER)
+        return communicate(loop, message->allgather.nccl_comm);
+    if (message->type == MSG_UPLOAD)
+        return upload(loop, &message->upload, message->data);
     return message->type == MSG_COPY_TO_HOST ? copy_to_host(loop, &message->copy_to_host)
                                              : handle_abort(loop, &message->nccl_abort);
 }

@@ -44,6 +44,15 @@ bool gpu_reserve(struct gpu *gpu, uint32_t count)
     return !device->failed;
 }
 
+bool gpu_reserve_rounded(struct gpu *gpu, size_t size)
+{
+    if (size > (gpu->rounded == NULL ? 0 : gpu->rounded->size)) {
+        buffer_unref(gpu->rounded);
+        gpu->rounded = gpu->device->allocate(gpu->device, size);
+    }
+    return !gpu->device->failed;
+}
+
 bool gpu_resize(struct gpu *gpu, size_t size, struct buckets buckets)
 {
     uint32_t count = gpu->buffers_count;
@@ -74,6 +83,7 @@ void gpu_clear(struct gpu *gpu)
         buffer_unref(*buffer);
     free(gpu->buffers);
     buffer_unref(gpu->scratch);
+    buffer_unref(gpu->rounded);
     buffer_unref(gpu->table);
     free(gpu->queued);
     *gpu = (struct gpu){0};

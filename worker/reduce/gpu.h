@@ -15,6 +15,7 @@ struct gpu {
     struct buffer **buffers;
     uint32_t buffers_count;
     struct buffer *scratch;
+    struct buffer *rounded; /* Where NCCL adds gradients as bfloat16. NULL until that is wanted. */
     /* The kernels that gpu_flush() will launch, and the place of their table on the GPU. */
     struct kernel_item *queued;
     uint32_t queued_count, most_queued;
@@ -35,6 +36,9 @@ static inline bool gpu_has_failed(const struct gpu *gpu)
 /* Reserves `count` contribution-sized buffers in all. Call it before the first slot, since a
  * framework's allocator may leave no room later. */
 bool gpu_reserve(struct gpu *gpu, uint32_t count);
+
+/* Likewise makes `rounded` hold this many bytes. */
+bool gpu_reserve_rounded(struct gpu *gpu, size_t size);
 
 /* Replaces those buffers with ones of another size. None may be in use. */
 bool gpu_resize(struct gpu *gpu, size_t size, struct buckets buckets);

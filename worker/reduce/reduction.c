@@ -88,34 +88,53 @@ static enum nccl_status reduce_alone(struct reduction *reduction, const struct c
     return NCCL_STATUS_DONE;
 }
 
+/* Sums the bytes of `own` from `at` to `end`. */
+static void add_allreduce(struct reduction *reduction, struct span own, uint64_t at, uint64_t end,
+                          enum dtype dtype, uint32_t marks)
+{
+    uint64_t rounded_end = min_u64(end, reduction->bf16_bytes);
+    if (at < rounded_end) {
+        uint8_t *rounded = reduction->layout->gpu->rounded->bytes + at / 2;
+        add_call(reduction, (struct collective_call){
+                                CALL_ALLREDUCE, rounded, rounded, (rounded_end - at) / 2,
+                                DTYPE_BF16, .marks = marks, .unrounded = span_bytes(own) + at});
+        at = rounded_end;
+    }
+    if (at < end)
+        add_call(reduction,
+                 (struct collective_call){CALL_ALLREDUCE, span_bytes(reduction->sums->data) + at,
+                                          span_bytes(own) + at, end - at, dtype, .marks = marks});
+}
+
 static void prepare_allreduce(struct reduction *reduction, struct range slots, struct span own)
 {
     const struct layout *layout = reduction->layout;
-    const struct contribution *sum =
-        add_sum(reduction, slots, nccl_sums_in_place(layout->spec, false) ? &own : NULL);
-    if (sum == NULL)
+    if (add_sum(reduction, slots, nccl_sums_in_place(layout->spec, false) ? &own : NULL) == NULL)
         return;
     /* A backward pass mostly goes from the last segment to the first. So the first bucket is
      * final only with the pass, and goes with the rest. */
     struct buckets buckets = layout->gpu->buckets;
-    uint8_t *out = span_bytes(sum->data);
-    const uint8_t *in = span_bytes(own);
-    for (uint32_t i = buckets.count; i-- > 0;) {
-        uint64_t at = i * buckets.size;
-        add_call(reduction,
-                 (struct collective_call){CALL_ALLREDUCE, out + at, in + at,
-                                          min_u64(buckets.size, buckets.end - at), DTYPE_F32,
-                                          .marks = i == 0 ? 0 : UINT32_C(1) << i});
-    }
+    for (uint32_t i = buckets.count; i-- > 0;)
+        add_allreduce(reduction, own, i * buckets.size,
+                      min_u64((i + 1) * buckets.size, buckets.end), DTYPE_F32,
+                      i == 0 ? 0 : UINT32_C(1) << i);
     uint64_t at = buckets.end;
     uint64_t end = 0;
     EACH (region, &layout->table, regions) {
         end += region->size;
-        if (at < end)
-            add_call(reduction, (struct collective_call){CALL_ALLREDUCE, out + at, in + at,
-                                                         end - at, region->dtype});
+        add_allreduce(reduction, own, at, end, region->dtype, 0);
         at = end;
     }
+}
+
+/* A sum that overflows is no fault of a sample's, so it is not reported as one. */
+static void widen_sum(const struct reduction *reduction)
+{
+    struct gpu *gpu = reduction->layout->gpu;
+    gpu_take_in(gpu, KERNEL_WIDEN,
+                (struct kernel_call){span_bytes(reduction->sums->data), gpu->rounded->bytes,
+                                     reduction->bf16_bytes / sizeof(float), DTYPE_BF16, .factor = 1,
+                                     .word = NEVER});
 }
 
 static struct span slice_of(const struct reduction *reduction, struct span whole, uint32_t rank)
@@ -211,6 +230,13 @@ static void add_along_tree(struct reduction *reduction, struct reduce_input *sli
     }
 }
 
+static void add_allgather(struct reduction *reduction, struct span whole)
+{
+    struct span own = slice_of(reduction, whole, reduction->rank);
+    add_call(reduction, (struct collective_call){CALL_ALLGATHER, span_bytes(whole), span_bytes(own),
+                                                 own.size});
+}
+
 static void prepare_allgather(struct reduction *reduction)
 {
     const struct contribution *sum;
@@ -222,9 +248,7 @@ static void prepare_allgather(struct reduction *reduction)
             end++;
         add_along_tree(reduction, reduction->slices + first, end - first);
         first = end;
-        struct span own = slice_of(reduction, sum->data, reduction->rank);
-        add_call(reduction, (struct collective_call){CALL_ALLGATHER, span_bytes(sum->data),
-                                                     span_bytes(own), own.size});
+        add_allgather(reduction, sum->data);
     }
     drop_slices(reduction);
 }
@@ -236,6 +260,8 @@ static enum nccl_status advance(struct reduction *reduction, enum nccl_status nc
         prepare_allgather(reduction);
         nccl_status = make_calls(reduction);
     }
+    if (nccl_status == NCCL_STATUS_DONE && reduction->bf16_bytes > 0)
+        widen_sum(reduction);
     if (nccl_status == NCCL_STATUS_DONE)
         reduction->stage = REDUCTION_DONE;
     return nccl_status;
@@ -249,12 +275,36 @@ enum nccl_status reduction_start(struct reduction *reduction, const struct reduc
     if (reduction->size == 1)
         return reduce_alone(reduction, parts);
     reduction->stage = exact ? REDUCTION_GATHERING : REDUCTION_SPREADING;
+    reduction->bf16_bytes = order->as_bf16 && !exact ? reduction->layout->table.bf16_bytes : 0;
     if (!exact)
         prepare_allreduce(reduction, slots, parts->data);
     else if ((reduction->slices = calloc(order->parts_count, sizeof *reduction->slices)) == NULL)
         device_run_out(device_of(reduction));
     else
         prepare_gathering(reduction, order, slots, parts);
+    return advance(reduction, make_calls(reduction));
+}
+
+void reduction_upload(struct reduction *reduction, struct span result, const struct span *place)
+{
+    struct device *device = device_of(reduction);
+    const struct contribution *sum =
+        add_sum(reduction, (struct range){0, spec_slots(reduction->layout->spec)}, place);
+    if (sum == NULL)
+        return;
+    struct span own = slice_of(reduction, sum->data, reduction->rank);
+    uint64_t at = own.offset - sum->data.offset;
+    /* The last slices reach past the result's end. */
+    if (at < result.size)
+        device->upload(device, span_bytes(own),
+                       span_slice(result, at, min_u64(own.size, result.size - at)));
+    reduction->stage = REDUCTION_UPLOADED;
+}
+
+enum nccl_status reduction_start_allgather(struct reduction *reduction)
+{
+    reduction->stage = REDUCTION_SPREADING;
+    add_allgather(reduction, reduction->sums->data);
     return advance(reduction, make_calls(reduction));
 }
 

@@ -11,9 +11,16 @@
 
 /* Zeroed when idle. */
 struct reduction {
-    enum { REDUCTION_IDLE, REDUCTION_GATHERING, REDUCTION_SPREADING, REDUCTION_DONE } stage;
+    enum {
+        REDUCTION_IDLE,
+        REDUCTION_UPLOADED,
+        REDUCTION_GATHERING,
+        REDUCTION_SPREADING,
+        REDUCTION_DONE
+    } stage;
     const struct layout *layout;
     uint32_t rank, size;
+    uint64_t bf16_bytes;         /* This many leading bytes are added as bfloat16. */
     struct contribution *sums;   /* In the order of their slots. They have no rows. */
     struct reduce_input *slices; /* These hold references. */
     uint32_t slices_count;
@@ -27,6 +34,12 @@ bool reduction_is_possible(const struct reduce *order, const struct contribution
 /* Set `layout`, `rank` and `size` first. */
 enum nccl_status reduction_start(struct reduction *reduction, const struct reduce *order,
                                  const struct contribution *parts, bool exact);
+
+/* Likewise, for a result on the host. The first uploads this rank's slice into `place`, or into a
+ * buffer of its own if that is NULL. The second starts to gather the other ranks' slices. */
+void reduction_upload(struct reduction *reduction, struct span result, const struct span *place);
+enum nccl_status reduction_start_allgather(struct reduction *reduction);
+
 enum nccl_status reduction_poll(struct reduction *reduction);
 
 static inline bool reduction_is_running(const struct reduction *reduction)

@@ -20,6 +20,14 @@ bool totals_download(const struct layout *layout, struct totals *totals, struct 
     return true;
 }
 
+void totals_use_host_copy(const struct layout *layout, struct totals *totals, struct span result)
+{
+    totals->footer =
+        span_ref(span_slice(result, layout->footer_offset, layout_footer_size(layout)));
+    if (layout->gpu != NULL)
+        totals->on_host = span_ref(result);
+}
+
 void totals_drop(struct totals *totals)
 {
     span_drop(&totals->data);

@@ -15,6 +15,9 @@ struct totals {
 /* Fetches the footer of totals on a GPU, together with the small integer segments before it. */
 bool totals_download(const struct layout *layout, struct totals *totals, struct pool *pool,
                      struct error *error);
+
+/* Or takes the footer, and for totals on a GPU those segments, from the same result on the host. */
+void totals_use_host_copy(const struct layout *layout, struct totals *totals, struct span result);
 void totals_drop(struct totals *totals);
 
 /* Whether an untrusted list has only rows that the layout has. */

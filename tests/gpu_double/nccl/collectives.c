@@ -1,6 +1,7 @@
 /* What the calls of a group do, once the ranks agree on them. */
 #include <stdlib.h>
 
+#include "common/tensor/half.h"
 #include "tests/gpu_double/nccl/internals.h"
 
 static void reduce(struct signature signature, void *out, const void *in, size_t count)
@@ -11,6 +12,11 @@ static void reduce(struct signature signature, void *out, const void *in, size_t
     } else if (signature.type == ncclFloat64 && signature.op == ncclSum) {
         for (size_t i = 0; i < count; i++)
             ((double *)out)[i] += ((const double *)in)[i];
+    } else if (signature.type == ncclBfloat16 && signature.op == ncclSum) {
+        uint16_t *sums = out;
+        for (size_t i = 0; i < count; i++)
+            sums[i] =
+                bf16_from_float(bf16_to_float(sums[i]) + bf16_to_float(((const uint16_t *)in)[i]));
     } else if (signature.type == ncclInt64 && signature.op == ncclMax) {
         for (size_t i = 0; i < count; i++)
             if (((const int64_t *)in)[i] > ((int64_t *)out)[i])
