@@ -92,9 +92,11 @@ enum nccl_status communicator_join(struct communicator *communicator, struct err
 static ncclResult_t enqueue_call(const struct communicator *nccl,
                                  const struct collective_call *call, CUstream stream)
 {
+    /* Older headers name it only for C++. */
+    enum { BFLOAT16 = 9 };
     static const ncclDataType_t types[] = {[DTYPE_F32] = ncclFloat32,
                                            [DTYPE_F64] = ncclFloat64,
-                                           [DTYPE_BF16] = ncclBfloat16,
+                                           [DTYPE_BF16] = (ncclDataType_t)BFLOAT16,
                                            [DTYPE_I64] = ncclInt64};
     switch (call->kind) {
     case CALL_ALLREDUCE:

@@ -94,7 +94,7 @@ static void nccl_abort(struct broker *broker)
 void nccl_comm_give_up(struct broker *broker, const struct worker *culprit, const char *cause)
 {
     struct nccl_comm *nccl_comm = &broker->nccl_comm;
-    nccl_comm->pause_ms = nccl_comm->pause_ms == 0 || nccl_comm->reductions >= GOOD_REDUCES
+    nccl_comm->pause_ms = nccl_comm->pause_ms == 0 || nccl_comm->sums.finished >= GOOD_REDUCES
                               ? FIRST_PAUSE_MS
                               : min_u64(2 * nccl_comm->pause_ms, LONGEST_PAUSE_MS);
     nccl_comm->form_at_ms = broker->now_ms + nccl_comm->pause_ms;
@@ -119,7 +119,7 @@ static void form(struct broker *broker, uint32_t size)
     uint32_t rank = 0;
     nccl_comm->number = ++nccl_comm->last_number;
     nccl_comm->size = size;
-    nccl_comm->joined = nccl_comm->reductions = 0;
+    nccl_comm->joined = nccl_comm->sums.finished = nccl_comm->gathers.finished = 0;
     nccl_comm->named = false;
     nccl_comm->formed = size == 1;
     nccl_comm->since_ms = broker->now_ms;

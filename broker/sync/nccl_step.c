@@ -220,17 +220,23 @@ bool nccl_step_on_host_chunk(struct broker *broker, struct worker *worker,
                                 host_chunk->index, message->data);
 }
 
+static struct nccl_history *history_of_call(struct nccl_comm *nccl_comm)
+{
+    return nccl_comm->uploading.plan != 0 ? &nccl_comm->gathers : &nccl_comm->sums;
+}
+
 static void end_reduce(struct broker *broker)
 {
     struct nccl_comm *nccl_comm = &broker->nccl_comm;
+    struct nccl_history *history = history_of_call(nccl_comm);
+    history->last_ms = broker->now_ms - min_u64(nccl_comm->since_ms, broker->now_ms);
+    history->timeouts = 0;
+    history->finished += history->finished < UINT32_MAX;
     nccl_comm->in_reduction = false;
     if (nccl_comm->uploading.plan != 0) {
         nccl_upload_end(broker);
         return;
     }
-    nccl_comm->reduce_ms = broker->now_ms - min_u64(nccl_comm->since_ms, broker->now_ms);
-    nccl_comm->timeouts = 0;
-    nccl_comm->reductions += nccl_comm->reductions < UINT32_MAX;
     /* No sum outlives its plan. */
     if (broker->sync.comm == NULL || nccl_comm->reduce_plan != broker->plan->number)
         return;
@@ -244,14 +250,14 @@ static void end_reduce(struct broker *broker)
 }
 
 /* A false alarm costs a new communicator, so each time-out doubles the next deadline. A
- * communicator's first reduction gets longer, since it also makes NCCL's connections. */
-static uint64_t reduce_limit_ms(const struct broker *broker)
+ * communicator's first call of each kind gets longer, since it also makes NCCL's connections. */
+static uint64_t reduce_limit_ms(struct broker *broker)
 {
-    const struct nccl_comm *nccl_comm = &broker->nccl_comm;
+    const struct nccl_history *history = history_of_call(&broker->nccl_comm);
     uint64_t limit_ms =
-        max_u64(broker->last_reply->patience_ms * (nccl_comm->reductions == 0 ? LENIENCE : 1),
-                REDUCE_MARGIN * nccl_comm->reduce_ms);
-    return limit_ms << min_u64(nccl_comm->timeouts, MOST_DOUBLINGS);
+        max_u64(broker->last_reply->patience_ms * (history->finished == 0 ? LENIENCE : 1),
+                REDUCE_MARGIN * history->last_ms);
+    return limit_ms << min_u64(history->timeouts, MOST_DOUBLINGS);
 }
 
 static bool any_is_computing(const struct broker *broker)
@@ -288,7 +294,7 @@ static void watch_reduce(struct broker *broker)
         struct error cause;
         error_set(&cause, "NCCL has not finished step %" PRIu64 " in %.1f seconds", broker->head,
                   (double)reduce_limit_ms(broker) / 1000);
-        nccl_comm->timeouts++;
+        history_of_call(nccl_comm)->timeouts++;
         nccl_comm_give_up(broker, NULL, cause.text);
     }
 }

@@ -51,6 +51,13 @@ struct ready_part {
     struct span rows; /* Holds a reference. */
 };
 
+/* What the deadline of one kind of NCCL call follows from. */
+struct nccl_history {
+    uint32_t finished; /* On this communicator. */
+    uint32_t timeouts; /* In a row. */
+    uint64_t last_ms;
+};
+
 struct nccl_comm {
     uint32_t number, last_number; /* `number` is 0 while there is no communicator. */
     uint32_t size, joined;
@@ -67,8 +74,8 @@ struct nccl_comm {
         *ready_parts; /* The contributions that are ready on the GPUs, under this plan. */
     uint32_t ready_parts_count, ready_slots;
     bool in_reduction;
-    uint32_t reduce_plan, reductions, timeouts;
-    uint64_t reduce_ms; /* How long the last reduction took. */
+    uint32_t reduce_plan;
+    struct nccl_history sums, gathers;
     /* The last result whose sum these ranks copied to the host, and the one that they are
      * uploading. The plan is 0 for none. */
     struct state_version copied, uploading;

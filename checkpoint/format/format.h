@@ -90,6 +90,20 @@ enum condition share_stat(struct disk *disk, const char *folder, const struct st
 enum condition share_check(struct disk *disk, const char *folder, const struct stored_copy *share,
                            struct error *error);
 
+/* How far the check of a file has come. */
+struct share_checker {
+    struct share_file file;
+    uint64_t at;
+    void *hash;
+};
+
+/* The same in several calls, each of which reads at most `most` bytes. Damage shows at the end of
+ * the file, and the check then begins again, as it does for another file. */
+enum condition share_check_part(struct disk *disk, const char *folder,
+                                const struct stored_copy *share, struct share_checker *checker,
+                                uint64_t most, struct error *error);
+void share_checker_clear(struct share_checker *checker);
+
 /* Reads and checks a share. `out` gets a reference to a snapshot buffer. Of `state`, only the tree
  * and `flat_size` are used. */
 enum condition share_read(struct disk *disk, const char *folder, const struct stored_copy *share,

@@ -161,24 +161,47 @@ static enum condition compare_hash(const char *path, const struct stored_copy *s
     return COPY_DAMAGED;
 }
 
-enum condition share_check(struct disk *disk, const char *folder, const struct stored_copy *share,
-                           struct error *error)
+void share_checker_clear(struct share_checker *checker)
+{
+    XXH3_freeState(checker->hash);
+    *checker = (struct share_checker){0};
+}
+
+enum condition share_check_part(struct disk *disk, const char *folder,
+                                const struct stored_copy *share, struct share_checker *checker,
+                                uint64_t most, struct error *error)
 {
     struct path path = path_of(folder, share);
     enum condition condition = share_stat(disk, folder, share, error);
+    if (condition != COPY_DURABLE || !files_equal(checker->file, share->file))
+        share_checker_clear(checker);
     if (condition != COPY_DURABLE)
         return condition;
+    if (checker->hash == NULL)
+        *checker = (struct share_checker){share->file, 0, begin_hash()};
     uint64_t size = share->file.size;
+    uint64_t end = checker->at + min_u64(most, size - checker->at);
     uint8_t *piece =
         or_abort(aligned_alloc(4 * KIB, round_up(min_u64(size + 1, CHECK_PIECE), 4 * KIB)));
-    XXH3_state_t *state = begin_hash();
     bool ok = true;
-    for (uint64_t at = 0; ok && at < size; at += CHECK_PIECE)
-        if ((ok = disk->read(disk, path.text, at, piece, min_u64(CHECK_PIECE, size - at), error)))
-            XXH3_64bits_update(state, piece, min_u64(CHECK_PIECE, size - at));
-    uint64_t hash = end_hash(state);
+    while (ok && checker->at < end) {
+        size_t length = min_u64(CHECK_PIECE, end - checker->at);
+        if ((ok = disk->read(disk, path.text, checker->at, piece, length, error)))
+            XXH3_64bits_update(checker->hash, piece, length);
+        checker->at += length;
+    }
     free(piece);
+    if (ok && end < size)
+        return COPY_DURABLE;
+    uint64_t hash = XXH3_64bits_digest(checker->hash);
+    share_checker_clear(checker);
     return ok ? compare_hash(path.text, share, hash, error) : COPY_UNREADABLE;
+}
+
+enum condition share_check(struct disk *disk, const char *folder, const struct stored_copy *share,
+                           struct error *error)
+{
+    return share_check_part(disk, folder, share, &(struct share_checker){0}, NEVER, error);
 }
 
 enum condition share_read(struct disk *disk, const char *folder, const struct stored_copy *share,

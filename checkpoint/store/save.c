@@ -351,6 +351,15 @@ void save_check(struct save *save, struct stored_copy *stored_copy)
     stored_copy->checked = true;
 }
 
+void save_check_part(struct save *save, struct stored_copy *stored_copy,
+                     struct share_checker *checker, uint64_t most)
+{
+    struct error error;
+    set_file_condition(save, stored_copy,
+                       share_check_part(save->disk, save->path, stored_copy, checker, most, &error),
+                       &error);
+}
+
 bool save_remove(struct save *save, struct error *error)
 {
     struct disk *disk = save->disk;

@@ -73,6 +73,8 @@ bool save_read_manifest(struct save *save, struct manifest *manifest, struct are
 bool save_read(struct save *save, struct stored_copy *stored_copy, struct pool *pool,
                struct span *out);
 void save_check(struct save *save, struct stored_copy *stored_copy);
+void save_check_part(struct save *save, struct stored_copy *stored_copy,
+                     struct share_checker *checker, uint64_t most);
 
 /* A file that is not Paceline's stays, and so does its folder. */
 bool save_remove(struct save *save, struct error *error);

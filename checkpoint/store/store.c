@@ -12,6 +12,9 @@
  * without a manifest: in all, and for one step. */
 enum { MAX_WITHOUT_MANIFEST = 128, MAX_ATTEMPTS = 2 };
 
+/* A save reads so much of the frozen file, so that it stays quick whatever the model's size. */
+#define FROZEN_CHECK_BYTES (64 * MIB)
+
 struct store {
     struct disk *disk;
     enum storage_kind kind;
@@ -20,6 +23,7 @@ struct store {
     struct inventory inventory; /* Without its stored copies, which are in `saves`. */
     struct save *saves;
     struct keep keep;
+    struct share_checker frozen_checker;
     bool told_of_pruning; /* The broker has been told that pruning fails. */
 };
 
@@ -85,6 +89,7 @@ void store_free(struct store *store)
 {
     while (store->saves != NULL)
         forget(store, store->saves);
+    share_checker_clear(&store->frozen_checker);
     free(store->inventory.folders);
     free(store->keep.saves);
     free(store->keep.previous_runs);
@@ -286,7 +291,7 @@ static const struct stored_copy *find_same(struct store *store, const struct sav
         if (copy == NULL || copy->file.frozen != frozen || !stored_copy_is_usable(copy) ||
             save->folder != wanting->folder || !same_job(save->id.run_id, wanting->id.run_id))
             continue;
-        save_check(save, copy);
+        save_check_part(save, copy, &store->frozen_checker, FROZEN_CHECK_BYTES);
         return stored_copy_is_usable(copy) ? copy : NULL;
     }
     return NULL;

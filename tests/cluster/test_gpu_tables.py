@@ -89,6 +89,17 @@ def test_a_fault_in_the_sum_or_in_the_upload_leaves_the_results_right(lab, gpus,
     assert len(lab.events("worker_died")) == (cue == "nccl_kill")
 
 
+def test_a_workers_own_batch_is_computed_once_although_nccl_fails(lab, gpus):
+    run = gpus.run(program=[TABLES], stream=1, nccl_error="n0.1:5")
+    lab.wait_event("nccl_failed")
+    gpus.wait_nccl(2)
+    lab.do("stop", "--dir", lab.dir)
+    run.wait()
+    for name in ("n0.0", "n0.1"):
+        assert {len(step.passes) for step in logged_steps(lab, name)} == {1}
+    assert not lab.events("worker_died")
+
+
 def test_a_worker_that_freezes_before_an_upload_is_blamed_alone(lab, gpus):
     lab.slow_down()
     settings = {"hold_on_trip": "n1.0:0", "idle_gradient": 1_200_000, "epochs": 64}

@@ -3,7 +3,8 @@
  * first. It exits with status 3 if a result is wrong.
  *
  * Layer n has TEST_WIDTH + n elements. TEST_CHECKS=0 spares the program's own copies from its GPU.
- * TEST_ROUNDED=1 allows a result to be off by a percent.
+ * TEST_ROUNDED=1 allows a result to be off by a percent. With TEST_STREAM=1 each worker brings its
+ * own batches.
  */
 #include <math.h>
 #include <paceline.h>
@@ -65,11 +66,12 @@ static void add_layers(pace_job *job, struct group *group, pace_role role, const
 static void compute(pace_job *job, const pace_batch *batch, const double *loss, uint32_t flags)
 {
     pace_table statistics = table_of(&buffers, 0, layers);
+    double weight = batch->count == 0 ? BATCH : batch->count;
     dawdle();
     if (pace_gpu() >= 0)
-        pace_backward_on_gpu(job, loss, batch->count);
+        pace_backward_on_gpu(job, loss, weight);
     else
-        pace_backward(job, *loss, batch->count);
+        pace_backward(job, *loss, weight);
     for (uint64_t i = BUCKETS + 1; i-- > 0;) {
         pace_table bucket =
             table_of(&gradients, layers * i / (BUCKETS + 1), layers * (i + 1) / (BUCKETS + 1));
@@ -122,9 +124,10 @@ int main(void)
     static double loss = 2.5;
     static int64_t steps;
     pace_options options = PACE_OPTIONS_INIT;
-    options.samples = options.batch_size = BATCH;
+    options.stream = setting("STREAM", 0) != 0;
+    options.samples = options.batch_size = options.stream ? 0 : BATCH;
     options.steps = setting("STEPS", 100000);
-    options.merge_slots = setting("MERGES", 1) != 0;
+    options.merge_slots = !options.stream && setting("MERGES", 1) != 0;
     layers = setting("LAYERS", 12) % MOST_LAYERS;
     width = setting("WIDTH", 100);
     host = calloc(width + layers, sizeof *host);
@@ -146,6 +149,8 @@ int main(void)
     pace_status status;
     while ((status = pace_next_step(job, &step)) == PACE_OK) {
         hold_on_cue(step.number);
+        if (options.stream)
+            pace_job_position(job);
         pace_buffers_keep(job, &statistics);
         uint32_t passes[MOST_PASSES];
         uint32_t count = 0;

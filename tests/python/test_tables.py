@@ -198,6 +198,20 @@ def test_a_context_that_changes_gradients_as_it_ends_finds_them_all(torch, torch
         model.zero_grad()
 
 
+def test_a_script_that_forks_in_each_step_still_gets_shared_batches(torch, torch_kit):
+    model, rows = torch.nn.Linear(20_000, 2), torch.arange(24.0)[:, None].repeat(1, 20_000)
+    job, _, _ = default_job(torch_kit, model, rows, batch_size=1, steps=24, loaders=1)
+    for step in job.steps():
+        for batch in step:
+            batch.backward(model(batch.data).sum())
+            assert batch.data[0, 0] == step.number
+            assert not batch.data.untyped_storage().resizable()
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(child, 0)
+        model.zero_grad()
+
+
 def test_a_forked_child_reads_the_gradients_and_the_batch_of_its_fork(torch, torch_kit):
     model, rows = torch.nn.Linear(20_000, 2), torch.arange(12.0)[:, None].repeat(1, 20_000)
     job, _, _ = default_job(torch_kit, model, rows, batch_size=1, steps=12, loaders=1)

@@ -151,6 +151,32 @@ START_TEST(any_flipped_or_missing_byte_is_found_and_its_file_named)
 }
 END_TEST
 
+START_TEST(a_check_in_parts_reads_little_and_finds_any_flipped_byte)
+{
+    enum { PART = 50 };
+    struct arena *arena = or_abort(arena_new());
+    struct manifest manifest;
+    struct share_checker checker = {0};
+    save(&disk.disk, &from, 1);
+    ck_assert(manifest_read(&disk.disk, "save", &manifest, arena, &error) == COPY_DURABLE);
+    struct stored_copy copy = {{manifest.id, 0, 1}, manifest_file(&manifest.shares[0])};
+    uint8_t *bytes = NULL;
+    EACH (file, &disk, files)
+        if (strstr(file->path, "share-") != NULL)
+            bytes = file->contents.data;
+    bytes = or_abort(bytes);
+    for (uint64_t i = 0; i < 2 * copy.file.size; i++) {
+        uint8_t flip = i % 2;
+        bytes[i / 2] ^= flip;
+        for (uint64_t at = PART; at < copy.file.size + PART; at += PART)
+            ck_assert(share_check_part(&disk.disk, "save", &copy, &checker, PART, &error) ==
+                      (flip != 0 && at >= copy.file.size ? COPY_DAMAGED : COPY_DURABLE));
+        bytes[i / 2] ^= flip;
+    }
+    arena_free(arena);
+}
+END_TEST
+
 /* With a checksum that holds, as one who meant harm would write it. */
 static void edit_manifest(const char *old, const char *new)
 {
@@ -270,6 +296,7 @@ void add_manifest_tests(TCase *tests)
     tcase_add_checked_fixture(tests, set_up, tear_down);
     tcase_add_loop_test(tests, a_state_comes_back_from_any_number_of_shares, 1, 13);
     tcase_add_test(tests, any_flipped_or_missing_byte_is_found_and_its_file_named);
+    tcase_add_test(tests, a_check_in_parts_reads_little_and_finds_any_flipped_byte);
     tcase_add_loop_test(tests, a_hostile_manifest_is_refused_before_any_share_is_read, 0,
                         COUNT_OF(hostile_edits));
     tcase_add_test(tests, a_different_tree_is_named_and_left_alone);

@@ -5,6 +5,7 @@
 #include "broker/replica/donor.h"
 #include "broker/replica/replica.h"
 #include "broker/sync/nccl_comm.h"
+#include "broker/sync/nccl_upload.h"
 #include "common/util/xalloc.h"
 #include "tests/unit/suites.h"
 
@@ -277,6 +278,33 @@ START_TEST(a_round_waits_for_a_member_that_is_copying_its_state)
 }
 END_TEST
 
+START_TEST(the_first_all_gather_has_time_to_connect_although_a_sum_has_finished)
+{
+    give_each_a_slot();
+    connect_all();
+    take_step_in_shared_memory(0);
+    for (uint32_t i = 0; i < WORKERS; i++)
+        deliver(i);
+    for (uint32_t i = 0; i < WORKERS; i++)
+        say(i, NCCL_COMM_REDUCED);
+    ck_assert_uint_eq(broker->head, 2);
+    struct result result = {{3, plan_number}, broker->workers[0].session.replica.holds};
+    struct span data = {or_abort(buffer_new_private(4 * MIB)), 0, 4 * MIB};
+    broker->nccl_comm.copied = result.version;
+    nccl_upload_begin(broker, result, data);
+    span_drop(&data);
+    for (uint32_t i = 0; i < WORKERS; i++)
+        say(i, NCCL_COMM_UPLOADED);
+    uint32_t events = broker->node_events.items_count;
+    wait_ms(9 * (uint64_t)PATIENCE_MS);
+    ck_assert_uint_eq(broker->node_events.items_count, events);
+    wait_ms(2 * (uint64_t)PATIENCE_MS);
+    ck_assert_uint_gt(broker->node_events.items_count, events);
+    assert_contains(((struct node_event *)broker->node_events.items[events])->text,
+                    "in 10.0 seconds");
+}
+END_TEST
+
 START_TEST(a_gpu_that_is_still_computing_is_awaited_alone_and_stops_the_sums_deadline)
 {
     give_each_a_slot();
@@ -334,6 +362,7 @@ void add_nccl_tests(TCase *tests)
     tcase_add_test(tests, a_member_that_has_not_begun_to_connect_holds_up_no_abort);
     tcase_add_test(tests, an_nccl_comm_that_forms_between_two_assignments_waits_for_the_next_step);
     tcase_add_test(tests, a_round_waits_for_a_member_that_is_copying_its_state);
+    tcase_add_test(tests, the_first_all_gather_has_time_to_connect_although_a_sum_has_finished);
     tcase_add_test(tests,
                    a_gpu_that_is_still_computing_is_awaited_alone_and_stops_the_sums_deadline);
     tcase_add_test(tests, a_long_step_does_not_use_up_the_time_to_connect);

@@ -46,12 +46,24 @@ pace_status job_open_gpu(pace_job *job);
 /* job_open_gpu(), and then connects to the broker if that is yet to be done. */
 pace_status job_start(pace_job *job);
 
+/* The same for a worker that will wait for a step, and so may be sent a state. */
+pace_status job_start_for_step(pace_job *job);
+
+/* Room for the samples of any pass. */
+size_t job_most_indices(const struct spec *spec);
+
 /* Runs the loop's state machine, and does its I/O, until the caller has something to do. */
 pace_status job_drive(pace_job *job, enum loop_action (*next)(struct loop *),
                       enum loop_action *next_action);
 
 /* Sends the loop's outbox. Without `flush`, the write is left for the next wait. */
 pace_status job_send(pace_job *job, bool flush);
+
+/* Takes a message from the broker if there is one, without waiting. */
+pace_status job_receive(pace_job *job);
+
+/* Adds the time since the last call, or since the pass began, to that of this step's passes. */
+void job_time_passes(pace_job *job);
 
 /* Puts the logged metrics into the outbox. */
 void job_queue_metrics(pace_job *job);

@@ -44,11 +44,21 @@ bool gpu_reserve(struct gpu *gpu, uint32_t count)
     return !device->failed;
 }
 
+/* Every write to a contribution ends with this, but for the sums of exact mode. */
+static void move_marks(const struct gpu *gpu, uint32_t marks)
+{
+    for (uint32_t i = 0; i < gpu->buckets.count; i++)
+        if ((marks >> i & 1) != 0)
+            gpu->device->mark(gpu->device, i);
+}
+
 bool gpu_reserve_rounded(struct gpu *gpu, size_t size)
 {
     if (size > (gpu->rounded == NULL ? 0 : gpu->rounded->size)) {
         buffer_unref(gpu->rounded);
         gpu->rounded = gpu->device->allocate(gpu->device, size);
+        /* A bucket's sum waits only for its mark, and must not run before this is zeroed. */
+        move_marks(gpu, UINT32_MAX);
     }
     return !gpu->device->failed;
 }
@@ -126,14 +136,6 @@ static uint32_t marks_written(const struct gpu *gpu, enum kernel kernel, struct 
 {
     size_t width = kernel == KERNEL_FILL ? sizeof call.word : dtype_size(dtype_wide(call.dtype));
     return marks_in(gpu, call.out, call.count * width);
-}
-
-/* Every write to a contribution ends with this, but for the sums of exact mode. */
-static void move_marks(const struct gpu *gpu, uint32_t marks)
-{
-    for (uint32_t i = 0; i < gpu->buckets.count; i++)
-        if ((marks >> i & 1) != 0)
-            gpu->device->mark(gpu->device, i);
 }
 
 void gpu_queue(struct gpu *gpu, enum kernel kernel, struct kernel_call call)

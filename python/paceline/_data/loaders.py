@@ -152,7 +152,7 @@ def _serve(channel: _Channel, load: Load, framework: Framework) -> NoReturn:
     filler = ring.Filler(framework)
     while True:
         request, free = requests.get()
-        filler.free.update(free)
+        filler.take_back(*free)
         try:
             packed = channel.pack((None, load(request)))
         except Exception as error:

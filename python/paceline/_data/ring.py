@@ -37,14 +37,19 @@ class Filler:
     def __init__(self, framework: Framework) -> None:
         self._framework = framework
         self._buffers: dict[int, mmap.mmap] = {}
-        self.free = set(range(_MOST_BUFFERS if framework.has_views else 0))
+        self._free = set(range(_MOST_BUFFERS if framework.has_views else 0))
+
+    def take_back(self, free: list[int], to_replace: list[int]) -> None:
+        self._free.update(free)
+        for number in to_replace:
+            del self._buffers[number]
 
     def fill(self, tensors: list[Tensor]) -> Filled | None:
         memories = list(map(self._framework.memory_of, tensors))
         size = sum(_aligned(len(each)) for each in memories)
-        if size < _LEAST_BYTES or not self.free:
+        if size < _LEAST_BYTES or not self._free:
             return None
-        number, new_file = min(self.free), None
+        number, new_file = min(self._free), None
         if len(self._buffers.get(number, b"")) < size:
             new_file = os.memfd_create("paceline-batch")
             # Batches of text vary in size.
@@ -54,7 +59,7 @@ class Filler:
         for memory in memories:
             self._buffers[number][offset : offset + len(memory)] = memory
             offset += _aligned(len(memory))
-        self.free.remove(number)
+        self._free.remove(number)
         return Filled(number, new_file)
 
 
@@ -82,11 +87,12 @@ class Reader:
         self._buffers: dict[int, _Mapping] = {}
         self._lent: dict[int, Callable[[], object]] = {}
         self._in_use_by_gpu: dict[int, Callable[[], bool]] = {}
-        before_fork(self._give_up_lent)
+        self._forked: set[int] = set()
+        before_fork(self._note_fork)
 
-    def _give_up_lent(self) -> None:
-        """A child may read them for as long as it lives."""
-        self._lent = {number: memory for number, memory in self._lent.items() if memory() is None}
+    def _note_fork(self) -> None:
+        """A child may read them for as long as it lives, so they are never filled again."""
+        self._forked |= {number for number, memory in self._lent.items() if memory() is not None}
 
     def open(self, filled: Filled) -> Views:
         if filled.new_file is not None:
@@ -98,12 +104,14 @@ class Reader:
         self._lent[filled.number] = weakref.ref(memory)
         return Views(self._framework, memory)
 
-    def take_free(self) -> list[int]:
-        """The buffers that have come free since the last call."""
+    def take_free(self) -> tuple[list[int], list[int]]:
+        """The buffers that have come free since the last call, and those of them to replace."""
         for number in [number for number, memory in self._lent.items() if memory() is None]:
             del self._lent[number]
             self._in_use_by_gpu[number] = self._framework.mark_stream()
         free = [number for number, is_done in self._in_use_by_gpu.items() if is_done()]
         for number in free:
             del self._in_use_by_gpu[number]
-        return free
+        to_replace = sorted(self._forked.intersection(free))
+        self._forked.difference_update(free)
+        return free, to_replace
