@@ -26,6 +26,9 @@ static void prepare_for_copies(pace_job *job)
                      &loop->share_pool);
     prefault_prepare(&job->copy_prefault, loop->assign.donates ? size.tree + size.tensors : 0,
                      &loop->copy_pool);
+    /* Joins are rare, so a whole copy's memory is not kept for the next. */
+    if (!loop->assign.donates)
+        pool_trim(&loop->copy_pool);
     loop->progress.cold =
         size.tensors >= COLD_FROM && (!loop->assign.donates || job->copy_prefault.running);
 }
@@ -64,7 +67,6 @@ pace_status pace_next_step(pace_job *job, pace_step *step)
     if (clock_now_ms() >= job->trim_at_ms) {
         pool_trim(&job->loop.pool);
         pool_trim(&job->loop.share_pool);
-        pool_trim(&job->loop.copy_pool);
         if (job->device != NULL)
             device_trim(job->device);
         job->trim_at_ms = clock_now_ms() + TRIM_MS;
