@@ -65,10 +65,11 @@ static bool load_share(struct catalog_client *catalog_client, const struct check
     }
     free(found_copies.items);
     return ok || FAIL(&catalog_client->client.error,
-                      "no sound copy of share %u of the checkpoint of step %" PRIu64
+                      "no sound copy of share %u%s of the checkpoint of step %" PRIu64
                       " is within reach; copy each node's --dir into nodes/ of the job's, "
                       "export from the job's --checkpoint-dir, or choose another with --step",
-                      share, checkpoint->id.state.step);
+                      share, checkpoint->files[share].frozen != 0 ? " (the frozen-* file)" : "",
+                      checkpoint->id.state.step);
 }
 
 static bool write_out(struct catalog_client *catalog_client, const struct checkpoint *checkpoint,

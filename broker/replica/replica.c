@@ -53,6 +53,15 @@ static void log_copy(struct broker *broker, const struct worker *worker)
                worker->name, copy->version.step, (double)size / MIB);
     if (size >= MIB && copy->version.step > 0)
         outbox_do(broker->outbox, DO_LOG, LEVEL_INFO, text.text);
+    uint64_t own = replica_has_frozen(&worker->session);
+    uint64_t loaded =
+        copy->shares_count == 0 ? 0 : snapshot_frozen(copy->shares[copy->shares_count - 1]);
+    strbuf_set(&text,
+               "%s has made other frozen tensors than the job has, and gets the job's; to train on "
+               "new ones, use another --dir",
+               worker->name);
+    if (own != 0 && loaded != 0 && own != loaded && copy->version.step > 0)
+        outbox_do(broker->outbox, DO_LOG, LEVEL_INFO, text.text);
 }
 
 void replica_give_state(struct broker *broker, struct worker *worker)

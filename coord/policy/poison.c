@@ -104,12 +104,18 @@ char *poison_describe(const struct coord *coord)
     const struct failure_count *failures = worst(coord);
     if (failures == NULL)
         return NULL;
-    return xformat("%s of step %" PRIu64 " has failed %u time%s. It holds %s. The first error: %s",
+    const struct spec *spec = &coord->job.record.spec;
+    struct passes passes = coord->job.record.passes;
+    bool is_single = spec_is_indexable(spec) && spec->batch_size > 1 &&
+                     sampler_pass_count(spec, passes, failures->step, failures->slots) == 1;
+    return xformat("%s of step %" PRIu64
+                   " has failed %u time%s. It holds %s%s. The first error: %s",
                    sampler_name_pass(failures->slots).text, failures->step, failures->count,
                    plural(failures->count),
-                   sampler_describe(&coord->job.record.spec, coord->job.record.passes,
-                                    failures->step, failures->slots)
-                       .text,
+                   sampler_describe(spec, passes, failures->step, failures->slots).text,
+                   is_single ? " alone; if the model needs more, as BatchNorm may, set drop_last "
+                               "or another micro_batch"
+                             : "",
                    failures->first_error);
 }
 

@@ -42,6 +42,11 @@ def test_the_sample_is_named_when_restarts_run_out_first(lab):
     assert blame_of(lab.status())[1] == 2
 
 
+def test_a_pass_of_one_sample_that_fails_is_named_with_a_remedy(lab):
+    err = lab.run(poison=POISON, micro=1).wait(1).err
+    assert f"It holds sample {POISON} alone; if the model needs more" in err
+
+
 def test_a_sample_that_hangs_everyone_fails_the_job_with_a_checkpoint(lab):
     flags = ["--patience", 0.2, "--hang-timeout", 3]
     lab.run(*flags, nodes=2, workers=2, poison=POISON, poison_hangs=1).wait(1)

@@ -23,7 +23,7 @@ def plain_summary(steps, thaw=10**9):
         optimizer.zero_grad()
         model(torch.arange(16) + step % 4 * 16).backward()
         optimizer.step()
-    return pytest.approx(tuner.summary(model), rel=1e-5)
+    return pytest.approx(tuner.summary(model.state_dict()), rel=1e-5)
 
 
 def mib_of(paths):
@@ -45,12 +45,14 @@ def run_until_back(lab, *flags, **settings):
 
 
 def test_checkpoints_and_joins_leave_them_out_and_the_folder_stands_by_itself(lab, other_lab):
+    import tuner
     from safetensors.torch import load_file
 
     err = run_until_back(lab, "--checkpoint-every", 3)
     # At the start, Adam has no moments yet, and so small a copy is not logged.
     (sent,) = copies_sent(err, "n1.0")
     assert TRAINED_MIB <= sent <= 1.1 * TRAINED_MIB
+    assert "other frozen tensors" not in err
     steps = lab.status()["step"]
     for folder in lab.dir.glob("nodes/*/checkpoints"):
         assert mib_of(folder.glob("frozen-*")) == pytest.approx(FROZEN_MIB, abs=0.01)
@@ -63,14 +65,14 @@ def test_checkpoints_and_joins_leave_them_out_and_the_folder_stands_by_itself(la
     frozen = sorted(other_lab.dir.glob("nodes/*/checkpoints/frozen-*"))
     flip_byte(frozen[0])
     assert "frozen-" in other_lab.verify(1)
-    other_lab.run(nodes=2, program=TUNER, steps=steps + 2, other_base="*:0").wait()
+    err = other_lab.run(nodes=2, program=TUNER, steps=steps + 2, other_base="*:0").wait().err
+    assert "n1.0 has made other frozen tensors" in err
     summary = other_lab.take_finals()["n1.0"]["summary"]
     assert summary == plain_summary(steps + 2)
     other_lab.do(
         "checkpoint", "export", "--dir", other_lab.dir, path := lab.folder / "m.safetensors"
     )
-    exported = {name: each.double().square().sum().item() for name, each in load_file(path).items()}
-    assert exported == summary
+    assert tuner.summary(load_file(path)) == summary
 
 
 def test_damage_to_their_file_is_mended_by_the_next_save(lab):

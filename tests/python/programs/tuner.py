@@ -1,5 +1,6 @@
 """Tunes an adapter beside a large frozen table, in PyTorch, with the default passes."""
 
+import math
 import os
 import signal
 
@@ -31,8 +32,9 @@ def make_optimizer(model):
     return torch.optim.AdamW(given.parameters(), 0.001)
 
 
-def summary(model):
-    return {name: each.double().square().sum().item() for name, each in model.state_dict().items()}
+def summary(tensors):
+    """Unlike PyTorch's sum, fsum() gives the same bits on any number of threads."""
+    return {name: math.fsum(t.double().square().flatten().tolist()) for name, t in tensors.items()}
 
 
 def main():
@@ -50,7 +52,7 @@ def main():
         optimizer.step()
         if cue("kill", step.number):
             os.kill(os.getpid(), signal.SIGKILL)
-    write_final(summary=summary(model))
+    write_final(summary=summary(model.state_dict()))
 
 
 if __name__ == "__main__":
