@@ -137,8 +137,10 @@ struct blob donor_find(struct broker *broker, const struct fetch *fetch)
 void donor_advance(struct broker *broker)
 {
     if (broker->donor.copy.shares_count > 0 && !broker_is_fenced(broker) &&
-        broker->now_ms - broker->donor.copy.used_at_ms > COPY_LIFETIME_MS)
+        broker->now_ms - broker->donor.copy.used_at_ms > COPY_LIFETIME_MS) {
         state_copy_clear(&broker->donor.copy);
+        pool_free_idle(&broker->states);
+    }
 }
 
 static void on_failure(struct broker *broker, const struct worker *worker, const char *problem)

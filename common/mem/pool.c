@@ -174,6 +174,14 @@ void pool_trim(struct pool *pool)
     }
 }
 
+void pool_free_idle(struct pool *pool)
+{
+    struct pool_entry *entry;
+    DL_FOREACH (pool->entries, entry)
+        entry->used = false;
+    pool_trim(pool);
+}
+
 void pool_clear(struct pool *pool)
 {
     while (pool->entries != NULL)

@@ -48,6 +48,9 @@ bool pool_has(const struct pool *pool, size_t size);
 /* Frees buffers that have been idle since the previous call. */
 void pool_trim(struct pool *pool);
 
+/* Frees those that are idle now, but for a reserved one. */
+void pool_free_idle(struct pool *pool);
+
 /* Buffers in use live on until their last reference is dropped. */
 void pool_clear(struct pool *pool);
 

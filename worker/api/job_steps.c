@@ -28,7 +28,7 @@ static void prepare_for_copies(pace_job *job)
                      &loop->copy_pool);
     /* Joins are rare, so a whole copy's memory is not kept for the next. */
     if (!loop->assign.donates)
-        pool_trim(&loop->copy_pool);
+        pool_free_idle(&loop->copy_pool);
     loop->progress.cold =
         size.tensors >= COLD_FROM && (!loop->assign.donates || job->copy_prefault.running);
 }
