@@ -1,6 +1,7 @@
 """Times real models on GPUs, beside plain PyTorch and DDP on NCCL. scripts/gpu-check runs it."""
 
 import argparse
+import os
 import signal
 import statistics
 import sys
@@ -26,6 +27,8 @@ def start(trial: Trial, model: str, under: str, ranks: int, gpus: int) -> None:
         trial.folder,
     ]
     variables = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
+    # Paceline divides the cores among its workers, so the peer gets the same.
+    variables["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // ranks))
     if under != "Paceline":
         for rank in range(ranks):
             trial.start(*program, RANK=str(rank), WORLD_SIZE=str(ranks), **variables)
