@@ -12,7 +12,7 @@ target_compile_definitions(unit-tests PRIVATE
 add_executable(simulator sim/faults.c sim/gpus.c sim/hosts.c sim/ledger.c sim/main.c
   sim/network.c sim/positions.c sim/queue.c sim/reference.c sim/servers.c sim/services.c sim/stream.c
   sim/timeline.c sim/trainer.c
-  sim/scenarios/database.c sim/scenarios/leaving.c sim/scenarios/links.c
+  sim/scenarios/database.c sim/scenarios/leaving.c sim/scenarios/links.c sim/scenarios/nccl.c
   sim/scenarios/ranks.c sim/scenarios/replicas.c sim/scenarios/servers.c sim/scenarios/silence.c
   sim/scenarios/starts.c sim/scenarios/storage.c)
 add_library(sim_carrier OBJECT sim/carrier.c)

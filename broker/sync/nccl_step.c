@@ -273,6 +273,13 @@ bool nccl_step_is_summing(const struct broker *broker, const struct worker *work
     return worker->session.sync.nccl_rank.reducing && !any_is_computing(broker);
 }
 
+/* Only in the plan's own sum have the others delivered, so that a rank that computes is blamed. */
+static bool shows_who_is_late(const struct broker *broker)
+{
+    return broker->nccl_comm.reduce_plan == broker->plan->number &&
+           broker->nccl_comm.uploading.plan == 0;
+}
+
 /* The deadline runs from when the last GPU has reached the sum. A lone rank has its sum before
  * that, and can begin to copy it. */
 static void watch_reduce(struct broker *broker)
@@ -284,7 +291,7 @@ static void watch_reduce(struct broker *broker)
     bool is_computing = any_is_computing(broker);
     if (over && !(is_computing && only_nccl_ranks_need_result(broker))) {
         end_reduce(broker);
-    } else if (is_computing) {
+    } else if (is_computing && shows_who_is_late(broker)) {
         nccl_comm->since_ms = NEVER;
     } else if (nccl_comm->since_ms == NEVER) {
         nccl_comm->since_ms = broker->now_ms;

@@ -153,8 +153,9 @@ static enum nccl_status poll_nccl(struct device *device)
 
 static bool has_passed(struct device *device, uint32_t mark)
 {
+    struct sim_gpu *gpu = (struct sim_gpu *)device;
     (void)mark;
-    return chance_percent(&((struct sim_gpu *)device)->sim->chance, 60);
+    return !gpu->hangs && chance_percent(&gpu->sim->chance, 60);
 }
 
 static void abort_nccl(struct device *device)

@@ -318,9 +318,9 @@ static void simulate(const struct scenario *scenario, uint64_t seed, bool verbos
 static const struct scenario *scenario_at(size_t index)
 {
     static const struct scenario *const lists[] = {
-        database_scenarios, leaving_scenarios,  links_scenarios,
-        ranks_scenarios,    replicas_scenarios, servers_scenarios,
-        silence_scenarios,  starts_scenarios,   storage_scenarios};
+        database_scenarios, leaving_scenarios,  links_scenarios,   nccl_scenarios,
+        ranks_scenarios,    replicas_scenarios, servers_scenarios, silence_scenarios,
+        starts_scenarios,   storage_scenarios};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         for (const struct scenario *one = lists[i]; one->name != NULL; one++)
             if (index-- == 0)

@@ -42,6 +42,7 @@ struct sim_gpu {
     uint32_t rank, size;
     bool connected, errs;
     bool stuck; /* In an abort, for good. */
+    bool hangs; /* In a pass, for good. */
     struct collective_call *calls;
     uint32_t calls_count;
 };
@@ -283,8 +284,8 @@ bool sim_step(struct sim *sim);          /* Handles an event. False once the job
 
 /* scenarios/: the last of each list has no name. */
 extern const struct scenario database_scenarios[], leaving_scenarios[], links_scenarios[],
-    ranks_scenarios[], replicas_scenarios[], servers_scenarios[], silence_scenarios[],
-    starts_scenarios[], storage_scenarios[];
+    nccl_scenarios[], ranks_scenarios[], replicas_scenarios[], servers_scenarios[],
+    silence_scenarios[], starts_scenarios[], storage_scenarios[];
 
 /* queue.c */
 void sim_after(struct sim *sim, uint64_t delay_ms, struct sim_event event);
