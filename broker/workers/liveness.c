@@ -12,7 +12,7 @@ uint64_t liveness_quiet_ms(const struct broker *broker, const struct session *se
 
 bool liveness_is_responsive(const struct broker *broker, const struct worker *worker)
 {
-    return !worker->session.away &&
+    return !worker->session.away && !worker->session.is_overdue &&
            liveness_quiet_ms(broker, &worker->session) <= broker->last_reply->patience_ms;
 }
 
@@ -25,11 +25,13 @@ bool worker_is_busy(const struct broker *broker, const struct worker *worker)
 
 void liveness_on_message(struct worker *worker)
 {
-    worker->session.busy = false;
+    worker->session.busy = worker->session.is_overdue = false;
 }
 
 void liveness_track(const struct broker *broker, struct worker *worker)
 {
+    worker->session.is_overdue |=
+        liveness_quiet_ms(broker, &worker->session) > broker->last_reply->patience_ms;
     if (!worker->session.busy)
         worker->session.quiet_since_ms = broker->now_ms;
     worker->session.busy = worker_is_busy(broker, worker);

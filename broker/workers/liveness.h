@@ -8,7 +8,8 @@
 /* Returns that time, or 0 if the worker is not busy. */
 uint64_t liveness_quiet_ms(const struct broker *broker, const struct session *session);
 
-/* Whether the worker is in the loop, and has not been quiet for longer than the patience. */
+/* Whether the worker is in the loop, and has not been quiet for longer than the patience. One that
+ * has must speak again: to lose its slots ends the wait for it, but does not show that it runs. */
 bool liveness_is_responsive(const struct broker *broker, const struct worker *worker);
 
 /* Whether the broker is waiting for the worker, rather than the worker for the broker. */

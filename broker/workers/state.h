@@ -68,6 +68,7 @@ struct session {
     struct progress progress; /* As the worker last told it. */
     bool busy; /* The broker has been waiting for the worker since `quiet_since_ms`. */
     uint64_t quiet_since_ms;
+    bool is_overdue; /* It has outlasted the patience, and has said nothing since. */
     struct map_request map_request;
     struct replica replica;
     struct save_orders saves;

@@ -195,6 +195,16 @@ BY_SEEDS = {
 
 # What random seeds would take too long to find, under the scenario that finds it.
 BY_SCENARIO = {
+    "worker-stays-frozen": {
+        "take a worker for responsive once nothing is asked of it": [
+            ("broker/workers/liveness.c", "&& !worker->session.is_overdue", ""),
+        ],
+    },
+    "plan-changes-while-a-gpu-hangs": {
+        "give an earlier plan's sum no deadline while a rank computes": [
+            ("broker/sync/nccl_step.c", "&& shows_who_is_late(broker)", ""),
+        ],
+    },
     "nodes-arrive-one-by-one": {
         "keep a worker that was started with another world size": [
             ("broker/workers/supervisor.c", "process->world_size != ranking->world_size ||", ""),

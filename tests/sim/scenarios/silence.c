@@ -1,4 +1,4 @@
-/* Nodes that fall silent or lose their links. */
+/* Nodes and workers that fall silent, and nodes that lose their links. */
 #include "broker/context.h"
 #include "tests/sim/timeline.h"
 
@@ -107,6 +107,20 @@ static void restart_while_last_holder_is_silent(struct sim *sim)
     reconnect(sim, &sim->nodes[0]);
 }
 
+/* To give it slots again would cost the others the patience once more. */
+static void worker_stays_frozen(struct sim *sim)
+{
+    struct sim_worker *worker = sim->nodes->workers;
+    start(sim, "3");
+    REACH(sim->furthest >= 6 && worker->computing);
+    worker->life.paused_until_ms = sim->now_ms + 10000;
+    strike(sim, "freeze", "n0.0");
+    REACH(said(sim, "n0.0 has kept the others waiting"));
+    REACH(sim->furthest == 30);
+    if (said(sim, "n0.0 has joined"))
+        sim_fail(sim, "a worker that is still frozen was given slots");
+}
+
 const struct scenario silence_scenarios[] = {
     {"silent-node-has-the-only-log", silent_node_has_the_only_log},
     {"node-returns-with-void-state", node_returns_with_void_state},
@@ -114,5 +128,6 @@ const struct scenario silence_scenarios[] = {
     {"stop-beyond-broken-link", stop_beyond_broken_link},
     {"restart-while-only-node-is-silent", restart_while_only_node_is_silent},
     {"restart-while-last-holder-is-silent", restart_while_last_holder_is_silent},
+    {"worker-stays-frozen", worker_stays_frozen},
     {NULL},
 };
