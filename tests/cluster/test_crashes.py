@@ -2,6 +2,7 @@
 
 import random
 import re
+from itertools import takewhile
 
 import pytest
 from checks import STEPS_PER_EPOCH
@@ -15,6 +16,11 @@ OPERATIONS = 180
 
 def newest_step(lab):
     return max((checkpoint["step"] for checkpoint in lab.checkpoints()), default=0)
+
+
+def last_saved(events):
+    saved = [event["text"] for event in events if event["kind"] == "checkpoint"]
+    return int(saved[-1].split()[5].rstrip(",")) if saved else 0
 
 
 @pytest.mark.sample
@@ -58,8 +64,7 @@ def crash_at(lab, operation, flags, **layout):
     lab.paceline = PACELINE
     frozen.unlink(missing_ok=True)
     (lab.folder / "operations").unlink(missing_ok=True)
-    saved = [event["text"] for event in lab.events("checkpoint")]
-    committed = int(saved[-1].split()[5].rstrip(",")) if saved else 0
+    committed = last_saved(lab.events())
     assert newest_step(lab) == committed
     # A copy may be missing, which makes the command fail.
     verdict = lab.do("checkpoint", "verify", "--dir", lab.dir)
@@ -75,11 +80,13 @@ def test_a_crash_at_each_file_operation_and_again_in_the_recovery(lab, operation
     second = crash_at(lab, 1 + operation * 7 % 40, flags, nodes=3)
     assert second >= first
     lab.drop_finals()
+    earlier = len(lab.events())
     resumed = lab.run(*flags, **SETTINGS)
     lab.finish(resumed, **SETTINGS)
-    # The next one may have been sealed already, and then it counts.
+    # Later saves may have been sealed already. They are committed before the first plan.
+    recovered = last_saved(takewhile(lambda e: e["kind"] != "plan", lab.events()[earlier:]))
     found = re.search(r"resuming from the checkpoint of step (\d+) ", resumed.err)
-    assert (int(found[1]) if found else 0) in (second, second + 13)
+    assert (int(found[1]) if found else 0) == max(second, recovered)
     lab.verify()
 
 

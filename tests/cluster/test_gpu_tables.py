@@ -71,7 +71,8 @@ def test_across_nodes_each_gpu_uploads_only_its_part_of_a_result(lab, gpus):
     lab.wait_steps(6)
     for name in ("n0.0", "n0.2", "n1.1"):
         ups = [Counters(*step.counters).up for step in logged_steps(lab, name)[-6:]]
-        assert min(b - a for a, b in pairwise(ups)) == pytest.approx(SIZE / 3, rel=0.02)
+        # The kernels' tables of tensors go up too, and may be counted in the next step.
+        assert SIZE / 3 <= (ups[-1] - ups[0]) / (len(ups) - 1) <= SIZE / 3 + 1024 * LAYERS
     lab.do("stop", "--dir", lab.dir)
     run.wait()
 
