@@ -147,6 +147,20 @@ def test_other_modules_that_nothing_depends_on_are_not_refused(kit):
     assert train(kit, None, in_pass=in_pass, after=after, micro_batch=4).finished
 
 
+@pytest.mark.parametrize("replaces_another", [False, True])
+def test_an_average_that_is_made_in_a_later_step_is_found(torch_kit, replaces_another):
+    held = [torch_kit.nn.Linear(3, 2) if replaces_another else None]
+
+    def after(number):
+        if number == 5:
+            held[0] = torch_kit.nn.Linear(3, 2)
+        if number >= 5:
+            held[0].weight.data.mul_(0.9)
+
+    with pytest.raises(Refusal, match="changes a Linear in every step"):
+        train(torch_kit, None, after=after, steps=40)
+
+
 def test_an_average_inside_an_object_in_the_state_is_not_refused(torch_kit):
     class Average:
         def __init__(self):

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Iterable
 
 from paceline._frameworks.base import Framework, Tensor
 from paceline._replica.places import Place
@@ -49,16 +50,20 @@ class ChangeDetector:
 
     def mark(self) -> None:
         framework = self._framework
-        buffers = [place.find_any() for place in self._places]
-        present = [each for each in buffers if each is not None]
-        versions = iter(framework.versions_of(present))
-        self._tensors = tensors = self._weights + buffers
-        self._versions = framework.versions_of(self._weights)
-        self._versions += [-1 if each is None else next(versions) for each in buffers]
-        wanted = range(len(tensors)) if self._reads_all else self._suspects
+        self._tensors, self._versions = self._weights, framework.versions_of(self._weights)
+        if self._places:
+            buffers = [place.find_any() for place in self._places]
+            versions = iter(framework.versions_of([each for each in buffers if each is not None]))
+            self._tensors = self._weights + buffers
+            self._versions += [-1 if each is None else next(versions) for each in buffers]
+        wanted = range(len(self._tensors)) if self._reads_all else self._suspects
+        self._values = self._read(wanted) if wanted else {}
+
+    def _read(self, wanted: Iterable[int]) -> dict[int, tuple[object, int]]:
+        framework, tensors = self._framework, self._tensors
         read = {n: self._part_to_read(n) for n in wanted if tensors[n] is not None}
         values = zip(read.items(), framework.bytes_of(list(read.values())), strict=True)
-        self._values = {n: ((tensors[n].shape, t.shape), hash(value)) for (n, t), value in values}
+        return {n: ((tensors[n].shape, t.shape), hash(value)) for (n, t), value in values}
 
     def changed(self) -> list[str]:
         """Returns the names of those that have changed since the mark, and marks again."""

@@ -85,5 +85,4 @@ class Changes:
         if is_update:
             self.check_outside_passes()
         yield
-        if self._is_async:
-            self._detector.mark()
+        self._detector.mark()

@@ -31,7 +31,7 @@ _PLAIN_BACKWARD = (
     "in the inner loop"
 )
 _MOST_MODES = 64
-_RAISING_HOOKS = 8
+_RAISING_HOOKS = 2
 
 
 class Guards:
@@ -300,7 +300,8 @@ class Guards:
         if self._engine.step is not None:
             # An optimizer's closure runs its backward pass inside the step.
             self._check_no_stray_backward()
-            with self._changes.allowing_push(self._phase() is Phase.UPDATE):
-                self._engine.after_update()
+            if self._async is not None:
+                with self._changes.allowing_push(self._phase() is Phase.UPDATE):
+                    self._engine.after_update()
             if self._phase() is Phase.UPDATE:
                 self.kept_iterator.after_update()

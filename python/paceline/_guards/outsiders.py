@@ -4,6 +4,7 @@ That is mostly a teacher or an average of the weights. No checkpoint or joiner w
 """
 
 import gc
+import sys
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from paceline._replica.replica import Replica
 from paceline._script import source
 
 _SAMPLED_ELEMENTS = 256
-# Each search reads the whole heap, so each comes this many times later than the last.
+# A search may read the whole heap, so each comes this many times later than the last.
 _SEARCH_FACTOR = 16
 _LONGEST_GAP = 128
 # A module that no pass calls is taken for an average if it changes in so many steps in a row.
@@ -46,6 +47,10 @@ def _has_changed(before: _Sample, now: _Sample) -> bool:
     return any(a[0] == b[0] and a[1] != b[1] for a, b in zip(before, now, strict=False))
 
 
+def _subclasses(base: type) -> list[type]:
+    return [base, *(each for child in type.__subclasses__(base) for each in _subclasses(child))]
+
+
 def _refusal(module: Model, framework: Framework, how: str) -> Refusal:
     scopes = (s for frame in source.frames() for s in (source.locals_of(frame), frame.f_globals))
     tops = ((n, v) for scope in scopes for n, v in scope.items() if framework.is_module(v))
@@ -68,6 +73,8 @@ class Outsiders:
         self._hooks: list[Any] = []
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._saved: set[int] | None = None
+        self._modules: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
+        self._counts: list[int] = []
 
     def begin_loop(self) -> None:
         """What the script does between two loops, a restarted worker does too."""
@@ -109,11 +116,21 @@ class Outsiders:
     def _on_call(self, module: Model, *_: object) -> None:
         self._used = module
 
+    def _count(self, classes: list[type]) -> list[int]:
+        return [len(self._modules), *map(sys.getrefcount, classes)]
+
+    def _all_modules(self) -> list[Model]:
+        """An object refers to its class, so a new module shows in the counts of references."""
+        classes = _subclasses(self._framework.module_class)
+        if self._count(classes) != self._counts:
+            kinds = set(map(id, classes))
+            self._modules.update({id(e): e for e in gc.get_objects() if id(type(e)) in kinds})
+            self._counts = self._count(classes)
+        return list(self._modules.values())
+
     def _search(self) -> None:
         own = {id(module) for _, module in self._replica.named_modules()}
-        objects, base = gc.get_objects(), self._framework.module_class
-        classes = {kind for kind in set(map(type, objects)) if issubclass(kind, base)}
-        for module in [each for each in objects if type(each) in classes]:
+        for module in self._all_modules():
             if (
                 id(module) not in own
                 and isinstance(module, Hashable)

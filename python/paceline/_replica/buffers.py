@@ -84,6 +84,8 @@ class Buffers:
     def snapshot(self) -> None:
         """Of all but the `statistics`, which only `begin_passes` copies."""
         self.statistics.forget()
+        if not self._copied:
+            return
         for each in self._copied:
             self._framework.assign(each.copy, each.place.find())
         self._snapshot = self._framework.bytes_of([each.copy for each in self._copied])
@@ -98,6 +100,8 @@ class Buffers:
 
     def take_changes(self, has_weight: bool = True) -> BufferChanges:
         """Restores the `snapshot`, and returns what differed from it."""
+        if not self._copied:
+            return []
         changes = []
         tensors = [each.place.find() for each in self._copied]
         values = self._framework.bytes_of(tensors)

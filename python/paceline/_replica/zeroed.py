@@ -44,8 +44,7 @@ class Zeroed:
     def after_result(self, untouched: dict[int, bool]) -> None:
         """`untouched` says of each parameter without a gradient whether a pass has zeroed it."""
         self.in_passes = set()
-        if not untouched:
-            self._flags = [each | _HAD for each in self._flags]
+        if not untouched and all(flags & _HAD for flags in set(self._flags)):
             return
         for number, tensor in enumerate(self._tensors):
             flags = self._flags[number]
