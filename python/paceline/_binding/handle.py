@@ -1,6 +1,7 @@
 """A pace_job, whose failures become exceptions."""
 
 import ctypes
+import functools
 import operator
 import os
 import weakref
@@ -37,7 +38,6 @@ class Handle:
         if status == abi.INVALID:
             raise ValueError(self._error())
         self._check(status)
-        self.is_async = bool(self.query(abi.pace_job_is_async))
 
     @property
     def is_forked(self) -> bool:
@@ -51,6 +51,10 @@ class Handle:
     def length(self) -> int:
         """The job's steps, or the epochs of a sharded stream that has no limit on them."""
         return int(self.query(abi.pace_job_total_steps)) or self._epochs
+
+    @functools.cached_property
+    def is_async(self) -> bool:
+        return bool(self.query(abi.pace_job_is_async))
 
     def query(self, function: Callable[..., Any]) -> Any:
         """Calls a function that cannot fail, and so returns no status."""
