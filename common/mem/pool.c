@@ -90,9 +90,9 @@ struct buffer *pool_new_buffer(const struct pool *pool, size_t capacity, bool hu
     return buffer;
 }
 
-static bool is_reserved(const struct pool *pool, const struct pool_entry *entry)
+static const struct pool_entry *find_reserved(const struct pool *pool)
 {
-    return pool->reserved != 0 && entry == find(pool, pool->reserved);
+    return pool->reserved == 0 ? NULL : find(pool, pool->reserved);
 }
 
 bool pool_adopt(struct pool *pool, struct buffer *buffer)
@@ -110,10 +110,11 @@ static struct pool_entry *take_new(struct pool *pool, size_t capacity, struct er
 {
     struct pool_entry *entry;
     struct pool_entry *following;
+    const struct pool_entry *reserved = find_reserved(pool);
     unsigned spare = 0;
     size_t bytes = 0;
     DL_FOREACH_SAFE (pool->entries, entry, following) {
-        if (!buffer_is_idle(entry->buffer) || is_reserved(pool, entry))
+        if (!buffer_is_idle(entry->buffer) || entry == reserved)
             continue;
         bytes += entry->buffer->size;
         if (++spare > (pool->varied ? VARIED_SPARE_BUFFERS : SPARE_BUFFERS) ||
@@ -165,9 +166,10 @@ void pool_trim(struct pool *pool)
 {
     struct pool_entry *entry;
     struct pool_entry *following;
+    const struct pool_entry *reserved = find_reserved(pool);
     DL_FOREACH_SAFE (pool->entries, entry, following) {
         bool idle = buffer_is_idle(entry->buffer);
-        if (idle && !entry->used && !is_reserved(pool, entry))
+        if (idle && !entry->used && entry != reserved)
             retire(pool, entry);
         else
             entry->used = !idle;
