@@ -19,7 +19,7 @@ from paceline._frameworks.hooks import weak_hook
 from paceline._replica.replica import Replica
 
 _DEEPEST = 4
-_GAP = 16
+_MEMBERS_FOR_A_STEP, _LONGEST_GAP = 32, 16
 # Each search for schedulers reads the whole heap, so after this many they come ever more rarely.
 _PROMPT_SEARCHES = 16
 # A scheduler that a script has written itself has only its name to go by.
@@ -52,17 +52,18 @@ class Members:
         self._index_modules()
         self._reference_counts: set[tuple[int, ...]] = set()
         self._checks = self._steps = 0
+        self._gap = min(1 + len(self._last_contents) // _MEMBERS_FOR_A_STEP, _LONGEST_GAP)
         self._is_behind = False
         # Each optimizer that the job was not given, with whether batch.backward() has reached it.
         self._others: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self.in_batch_backward = False
 
     def check_if_due(self) -> None:
-        """Reading a model takes time, and any finding is fatal. So it is enough to look now
+        """Reading a large model takes time, and any finding is fatal. So it is enough to look now
         and then, and before anything is saved."""
         self._steps += 1
         self._is_behind = True
-        if self._steps <= _GAP or self._steps % _GAP == 0:
+        if self._steps <= _LONGEST_GAP or self._steps % self._gap == 0:
             self.check()
 
     def check_if_behind(self) -> None:
