@@ -23,6 +23,7 @@
 #include "broker/replica/catch_up.h"
 #include "broker/replica/copy_tasks.h"
 #include "broker/replica/donor.h"
+#include "broker/replica/objects.h"
 #include "broker/replica/readiness.h"
 #include "broker/replica/replica.h"
 #include "broker/replica/transfer_routing.h"
@@ -87,6 +88,7 @@ void broker_free(struct broker *broker)
 {
     TELL_MODES(clear, broker);
     timeline_clear(broker);
+    objects_clear(broker);
     replicas_clear(broker);
     saves_clear(broker);
     storages_clear(broker);
@@ -120,6 +122,11 @@ struct launch broker_launch(const struct broker *broker, uint32_t worker)
                            .leader = leader_before_loop(broker, worker)};
 }
 
+struct job_beginning broker_job_beginning(const struct broker *broker)
+{
+    return broker->last_reply->beginning;
+}
+
 uint64_t broker_peer_token(const struct broker *broker, uint64_t incarnation)
 {
     const struct plan_node *node = plan_find_node(broker->plan, incarnation);
@@ -145,7 +152,7 @@ static void on_transfer_message(struct broker *broker, struct links *links, stru
     if (message->type == MSG_FETCH)
         transfers_on_fetch(broker, link->peer, &message->fetch);
     if (message->type == MSG_FRAGMENT && !catch_up_on_fragment(broker, message) &&
-        !copy_tasks_on_fragment(broker, message))
+        !copy_tasks_on_fragment(broker, message) && !objects_on_fragment(broker, message))
         transfer_decline(links, link, &message->fragment);
 }
 
@@ -241,6 +248,8 @@ static void on_plan(struct broker *broker, struct message *message)
     if (job_has_ended(plan->outcome) && broker->job_ended_at_ms == 0)
         broker->job_ended_at_ms = broker->now_ms;
     sessions_on_plan(broker);
+    EACH (worker, broker, workers)
+        map_proxy_on_plan(worker);
     replicas_on_plan(broker);
     timeline_on_plan(broker);
     TELL_MODES(on_plan, broker);
@@ -398,6 +407,12 @@ static void on_session_message(struct broker *broker, struct worker *worker,
     case MSG_MAP_ASK:
         map_proxy_on_ask(worker, message);
         break;
+    case MSG_PUT_OBJECT:
+        objects_on_put(broker, worker, message);
+        break;
+    case MSG_GET_OBJECT:
+        objects_on_get(worker, &message->get_object);
+        break;
     case MSG_METRICS:
         metrics_add_logged(broker, &message->metrics);
         break;
@@ -486,6 +501,7 @@ static void advance(struct broker *broker)
     transfers_advance(broker);
     /* Results are taken before the sessions advance, so that workers get them at once. */
     step_take_results(broker);
+    objects_advance(broker);
     advance_sessions(broker);
     /* These modules fetch or save what the sessions have just been found to need. */
     exit_save_advance(broker);

@@ -29,6 +29,9 @@ struct launch {
     bool leader; /* Until its first step. */
 };
 
+/* What the coordinator has last said of the job's first start. */
+struct job_beginning broker_job_beginning(const struct broker *broker);
+
 /* Returns the token that a peer's listener requires of callers, or 0. */
 uint64_t broker_peer_token(const struct broker *broker, uint64_t incarnation);
 

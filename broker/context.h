@@ -59,6 +59,7 @@ struct broker {
     struct donor donor;
     struct transfers transfers;
     struct copy_tasks copy_tasks;
+    struct objects objects;
     /* sync/, ps/ and collective/ */
     struct sync_state sync;
     struct nccl_comm nccl_comm;

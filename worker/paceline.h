@@ -99,11 +99,33 @@ typedef struct pace_options {
      * them as a worker had at the job's first start. It may have `batch_size` samples. */
     bool merge_slots;
     uint8_t reserved[6];
+    /* The job keeps these for pace_ask_first_start(). Indexable data begins `first_step` steps into
+     * its order, as for a run that was begun elsewhere. `epochs` includes those, and `steps` does
+     * not. */
+    uint64_t first_workers, first_step;
 } pace_options;
 #define PACE_OPTIONS_INIT                                                                          \
     {                                                                                              \
         .size = sizeof(pace_options)                                                               \
     }
+
+typedef struct pace_first_start {
+    size_t size;
+    uint64_t workers; /* The job's `first_workers`, or else how many it was first started with. */
+    uint64_t step;    /* The job's `first_step`, if `is_fixed`. */
+    bool is_fixed;    /* Another worker or an earlier start has made the job. */
+    bool has_begun;   /* The job is under way, or has a checkpoint. */
+    uint8_t reserved[6];
+} pace_first_start;
+#define PACE_FIRST_START_INIT                                                                      \
+    {                                                                                              \
+        .size = sizeof(pace_first_start)                                                           \
+    }
+
+/* For a program whose options depend on the job's first start, as a batch size that grows with the
+ * workers does. It needs no job. PACE_AGAIN means that the nodes are still looking for checkpoints,
+ * so ask again after a pause. */
+pace_status pace_ask_first_start(pace_first_start *first_start);
 
 /* Sets `*job` on failure too, so that its error can be read, unless memory has run out.
  *
@@ -203,6 +225,7 @@ typedef enum pace_role {
     PACE_MAXIMUM,         /* The largest that any slot added, whatever its weight. Integers. */
     PACE_CONSTANT,        /* Never added to, as frozen weights. Only async mode needs it. */
     PACE_TOTAL,           /* The sum of what the slots added, whatever their weights. Floats. */
+    PACE_GATHERED, /* Each batch's own bytes, for every worker. It is U8, and has no shape. */
 } pace_role;
 
 /* Declare every segment before the first step, in the same order on every worker. 16-bit floats
@@ -251,7 +274,10 @@ typedef struct pace_entry {
      * same, checkpoints share one copy of it, and a joiner that has it is sent none. In an incoming
      * entry it means just that: keep the tensor that was described before the first step. */
     bool frozen;
-    uint8_t reserved[3];
+    /* A text in which workers may differ, as one with timings. It is not compared, and a checkpoint
+     * or a joiner gets that of any one worker. */
+    bool may_differ;
+    uint8_t reserved[2];
 } pace_entry;
 #define PACE_ENTRY_INIT                                                                            \
     {                                                                                              \
@@ -376,6 +402,10 @@ pace_status pace_add(pace_job *job, uint32_t segment, const void *data);
 pace_status pace_add_rows(pace_job *job, uint32_t segment, size_t count, const uint64_t *rows,
                           const void *data);
 
+/* Gives a gathered segment up to 256 MiB from the host's memory, at most once in a batch. They
+ * count whenever the batch does, whatever its weight. It needs sync mode, and no `stream`. */
+pace_status pace_add_bytes(pace_job *job, uint32_t segment, const void *data, size_t size);
+
 /* Takes back what the batch has added, as after a backward pass that has failed half-way. The loop
  * gives it again, perhaps after some earlier slots that had been added up with it. */
 pace_status pace_batch_retract(pace_job *job);
@@ -390,6 +420,11 @@ pace_status pace_read(pace_job *job, uint32_t segment, void *data, bool *touched
 /* Sets `*count` to the number of touched rows, and writes the first `capacity`, in rising order. */
 pace_status pace_read_rows(pace_job *job, uint32_t segment, size_t capacity, uint64_t *rows,
                            void *data, size_t *count);
+
+/* Finds the first batch from `*slot` on that has added bytes, and sets `*slot` to its own. Returns
+ * PACE_END if there is none. `*data` may be unaligned, and is valid until the next step. */
+pace_status pace_read_bytes(pace_job *job, uint32_t segment, uint32_t *slot, const void **data,
+                            size_t *size);
 
 /* Leaves the loop, as to evaluate: the other workers take this one's slots at once. The next
  * pace_next_step() catches up and rejoins. After the inner loop, `applied` says whether the result
@@ -643,6 +678,13 @@ double pace_lr_warmup(uint64_t step, uint64_t steps, double first);
 /* At most 65,536 calls, whose values have at most 4 MiB together. */
 pace_status pace_map_begin(pace_job *job, uint32_t calls);
 
+/* The same for a map that some workers may leave out. Maps are the same one if they have the same
+ * name, and are begun in the same step or after the end. With `on_leader`, other workers get the
+ * first call only if the leader is lost, or is late by ten times the patience, or by 60 times after
+ * the end.
+ */
+pace_status pace_map_begin_named(pace_job *job, const char *name, uint32_t calls, bool on_leader);
+
 /* Gives this worker's next call. After the last it waits for all values, and returns PACE_END. */
 pace_status pace_map_next(pace_job *job, uint32_t *index);
 
@@ -651,6 +693,22 @@ pace_status pace_map_put(pace_job *job, const void *data, size_t size);
 
 /* `*data` is aligned to 8 bytes, and valid until the next map. `size` may be NULL. */
 pace_status pace_map_get(pace_job *job, uint32_t index, const void **data, size_t *size);
+
+/* ---- Objects: values that are too large for a map ----
+ *
+ * A call puts its value as an object, and gives the map its id, which is two numbers. The bytes
+ * stay in the node's memory, and go straight to each worker that gets them. Both calls wait, need
+ * sync mode, and return PACE_END if they cannot be done. The object must then be computed where it
+ * is needed.
+ */
+
+/* A node keeps the objects of its two latest series, until it has the result of another step. Give
+ * each map's objects a series of their own. */
+pace_status pace_object_put(pace_job *job, uint64_t series, const void *data, size_t size,
+                            uint64_t *id);
+
+/* `*data` is valid until the next put or get. */
+pace_status pace_object_get(pace_job *job, const uint64_t *id, const void **data, size_t *size);
 
 /* ---- Groups: operations among fixed ranks, without the loop ----
  *

@@ -43,6 +43,7 @@ struct children {
     const struct node_options *options;
     struct event_sink sink;
     struct worker_listener worker_listener;
+    struct job_beginning beginning;
     struct child *workers;
     uint32_t workers_count;
     struct service services[STORAGE_KINDS];
@@ -309,6 +310,12 @@ static void read_caller(struct children *children, struct channel **place)
         messages_clear(&messages);
         return;
     }
+    if (child != NULL && messages->hello.asks_first_start) {
+        worker_listener_answer(
+            caller, &(struct message){MSG_FIRST_START, .first_start = children->beginning});
+        messages_clear(&messages);
+        return;
+    }
     /* A worker's own children inherit its token. */
     if (child == NULL || is_connected(child->channels[role])) {
         worker_listener_turn_away(
@@ -446,6 +453,11 @@ static void handle_worker(struct children *children, struct child *child, struct
                        &(struct subreaper_status){.exec_error = child->start_error});
     else if (child->fd >= 0 && is_readable(ready, child->fd))
         read_subreaper(children, child);
+}
+
+void children_set_beginning(struct children *children, struct job_beginning beginning)
+{
+    children->beginning = beginning;
 }
 
 void children_handle(struct children *children, const zmq_pollitem_t *items, size_t count)

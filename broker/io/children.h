@@ -44,4 +44,7 @@ void children_handle(struct children *children, const zmq_pollitem_t *items, siz
 /* Call it on SIGCHLD. */
 void children_reap(struct children *children);
 
+/* Sets the answer for a worker that asks about the job's first start. */
+void children_set_beginning(struct children *children, struct job_beginning beginning);
+
 #endif

@@ -244,6 +244,7 @@ static void serve(struct node *node)
             read_coord(node);
         if (items[ITEM_RELAY].revents != 0)
             read_relay(node);
+        children_set_beginning(node->children, broker_job_beginning(node->broker));
         children_handle(node->children, items + FIXED_ITEMS, count);
         if (items[ITEM_PEERS].revents != 0)
             read_peers(node);

@@ -79,14 +79,19 @@ struct channel *worker_listener_hear(struct channel **caller, struct message **m
     return NULL;
 }
 
-void worker_listener_turn_away(struct channel *caller, const char *reason)
+void worker_listener_answer(struct channel *caller, const struct message *message)
 {
     struct outbox outbox = {0};
     struct error error;
-    outbox_send(&outbox, TO_WORKER, 0,
-                &(struct message){MSG_END, .end = {END_REFUSED, .reason = reason}});
+    outbox_send(&outbox, TO_WORKER, 0, message);
     if (channel_send(caller, or_abort(outbox.actions), &error))
         channel_flush(caller, false, &error);
     outbox_clear(&outbox);
     channel_free(caller);
+}
+
+void worker_listener_turn_away(struct channel *caller, const char *reason)
+{
+    worker_listener_answer(caller,
+                           &(struct message){MSG_END, .end = {END_REFUSED, .reason = reason}});
 }

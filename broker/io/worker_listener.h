@@ -27,7 +27,8 @@ struct channel **worker_listener_accept(struct worker_listener *worker_listener)
  * `messages`. Otherwise returns NULL. */
 struct channel *worker_listener_hear(struct channel **caller, struct message **messages);
 
-/* Sends a caller the reason, and closes its channel. */
+/* These send a caller a message or a reason, and close its channel. */
+void worker_listener_answer(struct channel *caller, const struct message *message);
 void worker_listener_turn_away(struct channel *caller, const char *reason);
 
 #endif

@@ -2,6 +2,7 @@
 
 #include "broker/checkpoint/save.h"
 #include "broker/checkpoint/share_cache.h"
+#include "broker/replica/objects.h"
 #include "broker/replica/result_log.h"
 #include "broker/workers/liveness.h"
 #include "common/tensor/snapshot.h"
@@ -125,10 +126,18 @@ static struct blob find_result(const struct broker *broker, struct state_version
     return (struct blob){FRAGMENT_DATA, entry->result, entry->data, entry->rows};
 }
 
+static struct blob find_object(const struct broker *broker, uint64_t number)
+{
+    struct span data = objects_find(broker, number);
+    return (struct blob){data.buffer == NULL ? FRAGMENT_GONE : FRAGMENT_DATA, .data = data};
+}
+
 struct blob donor_find(struct broker *broker, const struct fetch *fetch)
 {
     if (fetch->kind == BLOB_RESULT)
         return find_result(broker, fetch->share.save.state);
+    if (fetch->kind == BLOB_OBJECT)
+        return find_object(broker, fetch->object);
     if (fetch->kind == BLOB_STATE)
         return find_state(broker, fetch->share.save.state, fetch->has_frozen);
     return shares_read(broker, fetch->share, fetch->has_frozen);

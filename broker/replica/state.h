@@ -82,6 +82,27 @@ struct donor {
     uint64_t failed_at_ms;
 };
 
+struct kept_object {
+    uint64_t number, series;
+    uint64_t head;    /* The node's head when the object was put. */
+    struct span data; /* It holds a reference. */
+    struct kept_object *prev, *next;
+};
+
+struct objects {
+    struct kept_object *kept; /* Oldest first. */
+    uint32_t kept_count;
+    uint64_t last_number;
+    uint64_t series, last_series;
+    struct transfer transfer;
+};
+
+/* A worker's GET_OBJECT, until it is answered. */
+struct object_wait {
+    bool waits;
+    struct object_request request;
+};
+
 struct transfers {
     struct upload *uploads;
     uint64_t tickets;

@@ -13,7 +13,7 @@ enum {
     /* The time-out of a transfer that has begun, or whose two connections to the relay may have yet
      * to be made. */
     LONG_GIVE_UP_MS = 10000,
-    /* A peer runs at most three transfers. The margin is for abandoned ones, which soon end. */
+    /* A peer runs at most four transfers. The margin is for abandoned ones, which soon end. */
     MAX_UPLOADS_PER_PEER = 8,
 };
 

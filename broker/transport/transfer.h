@@ -1,4 +1,4 @@
-/* transfer.h: fetching one large object (a result, a state or a checkpoint's share) from a peer.
+/* transfer.h: fetching one large object (such as a result, a state or a share) from a peer.
  *
  * The sender streams fragments as the link's flow control allows. When it has sent none for a
  * while, it sends an empty one with its offset. Messages keep their order, so an offset beyond the

@@ -20,7 +20,7 @@ bool worker_is_busy(const struct broker *broker, const struct worker *worker)
 {
     const struct session *session = &worker->session;
     return session->mode != NULL && !session->away && session->map_request.ask == NULL &&
-           session->mode->is_busy(broker, worker);
+           !session->object_wait.waits && session->mode->is_busy(broker, worker);
 }
 
 void liveness_on_message(struct worker *worker)

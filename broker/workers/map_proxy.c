@@ -42,6 +42,12 @@ void map_proxy_on_answer(struct broker *broker, const struct message *message)
     supervisor_restart(broker, worker);
 }
 
+void map_proxy_on_plan(struct worker *worker)
+{
+    if (worker->session.map_request.heard)
+        worker->session.map_request.repeat_at_ms = 0;
+}
+
 void map_proxy_advance(struct broker *broker, struct worker *worker)
 {
     struct map_request *map_request = &worker->session.map_request;

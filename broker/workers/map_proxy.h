@@ -8,6 +8,10 @@
 void map_proxy_forget(struct worker *worker);
 void map_proxy_on_ask(struct worker *worker, struct message *message);
 void map_proxy_on_answer(struct broker *broker, const struct message *message);
+
+/* A new plan may mean that a call is free again, so a worker that waits asks at once. */
+void map_proxy_on_plan(struct worker *worker);
+
 void map_proxy_advance(struct broker *broker, struct worker *worker);
 
 #endif

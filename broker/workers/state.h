@@ -71,6 +71,7 @@ struct session {
     bool is_overdue; /* It has outlasted the patience, and has said nothing since. */
     struct map_request map_request;
     struct replica replica;
+    struct object_wait object_wait;
     struct save_orders saves;
     struct sync_session sync;
     struct ps_client ps_client;

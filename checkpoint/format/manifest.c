@@ -51,6 +51,8 @@ static json_t *describe(const struct manifest *manifest)
         json_object_del(json, "early_end");
     if (manifest->passes.largest == 0)
         json_object_del(json, "passes");
+    if (manifest->job.first_start.workers == 0 && manifest->job.first_start.step == 0)
+        json_object_del(json_object_get(json, "job"), "first_start");
     return json;
 }
 

@@ -139,6 +139,7 @@ static void take_from_manifest(struct save *save, struct stored_copy *stored_cop
     stored_copy->file = manifest_file(&manifest->shares[stored_copy->id.share]);
     stored_copy->layout = tree_layout_digest(&manifest->state);
     stored_copy->ends = manifest->early_end.cause;
+    stored_copy->first_start = manifest->job.first_start;
     set_file_condition(save, stored_copy, share_stat(save->disk, save->path, stored_copy, &error),
                        &error);
 }
@@ -318,6 +319,7 @@ bool save_write_manifest(struct save *save, const struct manifest_info *manifest
             continue;
         stored_copy->condition = COPY_DURABLE;
         stored_copy->ends = manifest_info->early_end.cause;
+        stored_copy->first_start = manifest_info->spec.first_start;
     }
     forget_stored_copies(save, true);
     /* The copies' only flaw may have been the old manifest. */

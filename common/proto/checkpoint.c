@@ -31,7 +31,7 @@ SCHEMA(checkpoint, STRUCT(id, save_id, "id"), LIST(files, share_file, "files"),
 #define SELF struct stored_copy
 SCHEMA(stored_copy, STRUCT(id, share_id), STRUCT(file, share_file), HEX(layout),
        ENUM(condition, condition_names), PLAIN(checked), PLAIN(folder), PLAIN(flaw),
-       ENUM(ends, end_cause_names));
+       ENUM(ends, end_cause_names), STRUCT(first_start, first_start));
 #undef SELF
 #define SELF struct storage_folder
 SCHEMA(storage_folder, PLAIN(path));

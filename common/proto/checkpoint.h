@@ -141,6 +141,7 @@ struct stored_copy {
     uint32_t folder;     /* An index into its inventory's folders. */
     const char *flaw;    /* Names the file, if the copy is not usable. */
     enum end_cause ends; /* How its manifest says that the job ended with this state. */
+    struct first_start first_start; /* As in its manifest's spec. */
 };
 
 static inline bool stored_copy_is_usable(const struct stored_copy *stored_copy)

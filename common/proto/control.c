@@ -130,6 +130,9 @@ SCHEMA(heartbeat, PLAIN(number), PLAIN(name), PLAIN(address), HEX(token), PLAIN(
        ENUM(shared_dir_visibility, shared_dir_visibility_names), HEX(mark_token),
        PLAIN(mark_age_ms));
 #undef SELF
+#define SELF struct job_beginning
+SCHEMA(job_beginning, STRUCT(first_start, first_start), PLAIN(is_fixed), PLAIN(has_begun));
+#undef SELF
 #define SELF struct heartbeat_reply
 SCHEMA(heartbeat_reply, PLAIN(answers), PLAIN(fence), HEX(spec_digest), PLAIN(events_acked),
        PLAIN(metrics_acked), PLAIN(max_restarts), PLAIN(threads), STRUCT(ranking, ranking),
@@ -139,7 +142,8 @@ SCHEMA(heartbeat_reply, PLAIN(answers), PLAIN(fence), HEX(spec_digest), PLAIN(ev
        HEX(shared_dir_term), HEX(verification), PLAIN(drain), PLAIN(dismissed), PLAIN(name_taken),
        PLAIN(full), PLAIN(head), HEX(archive), PLAIN(saver_step), HEX(rejected_job_id),
        HEX(coordinator), PLAIN(resumed_from), STRUCT(mark, shared_dir_mark), PLAIN(has_settings),
-       PLAIN(led_elsewhere), PLAIN(save_is_near), STRUCT(origin, origin));
+       PLAIN(led_elsewhere), PLAIN(save_is_near), STRUCT(origin, origin),
+       STRUCT(beginning, job_beginning));
 #undef SELF
 #define SELF struct refusal
 SCHEMA(refusal, HEX(digest), PLAIN(reason));

@@ -309,6 +309,15 @@ struct heartbeat {
     uint64_t saver_step;    /* The last `saver_step` of a heartbeat reply that it has acted on. */
 };
 
+/* What a program is told of the job's first start, before it has made its own job. */
+struct job_beginning {
+    struct first_start first_start; /* It has no workers until the coordinator can tell. */
+    bool is_fixed;                  /* It is from the job's spec, and no longer a proposal. */
+    bool has_begun;                 /* The job is under way, or has a checkpoint. */
+};
+
+extern const struct schema job_beginning_schema;
+
 /* The coordinator's answer to a heartbeat: all that this broker should know. */
 struct heartbeat_reply {
     uint64_t answers; /* The number of that heartbeat. */
@@ -322,6 +331,7 @@ struct heartbeat_reply {
     struct rank_table rank_table; /* It has no nodes unless the heartbeat's digest differed. */
     uint64_t patience_ms, hang_timeout_ms;
     bool async;
+    struct job_beginning beginning;
     bool may_merge; /* Whether a worker's `merge_slots` takes effect. */
     bool wire_bf16; /* Gradients travel as bfloat16. */
     bool nccl_bf16; /* NCCL adds them as bfloat16. */

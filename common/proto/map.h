@@ -17,10 +17,12 @@ enum map_place { MAP_IN_STEP, MAP_AWAY, MAP_AFTER_END };
 struct map_key {
     struct state_version state; /* In a step, this is the state that the step leads to. */
     enum map_place place;
-    uint32_t ordinal; /* The number of earlier maps at that state and place. */
+    uint32_t ordinal; /* The number of earlier maps without a name at that state and place. */
+    uint64_t name;    /* The hash of its name, or 0. A map with a name has no ordinal. */
 };
 
-/* Negative, 0 or positive, in the order in which a job comes to them. */
+/* Negative, 0 or positive, in the order in which a job comes to them. Names at one state and place
+ * may come in any order. */
 int map_keys_compare(struct map_key a, struct map_key b);
 
 struct map_value {
@@ -39,6 +41,7 @@ struct map_ask {
     struct map_asker asker;
     struct map_key key;
     uint32_t calls;
+    bool on_leader; /* Its first call waits a while for the leader to ask. */
     bool has_value; /* `value` is the result of the call `index`. */
     uint32_t index;
     struct map_value value;

@@ -5,7 +5,7 @@
 
 static const char *const channel_role_names[] = {"job", "group", NULL};
 static const char *const ending_names[] = {"complete", "without state", "failed", "refused", NULL};
-static const char *const blob_kind_names[] = {"result", "state", "share", NULL};
+static const char *const blob_kind_names[] = {"result", "state", "share", "object", NULL};
 static const char *const fragment_status_names[] = {"data", "later", "gone", NULL};
 static const char *const output_kind_names[] = {"log", "check-up", "stack", NULL};
 
@@ -23,8 +23,8 @@ SCHEMA(envelope, HEX(job_id), HEX(sender), PLAIN(plan), PLAIN(sent), PLAIN(seen)
 #undef SELF
 #define SELF struct hello
 SCHEMA(hello, HEX(token), ENUM(role, channel_role_names), STRUCT(spec, spec), PLAIN(on_gpu),
-       PLAIN(gpu), PLAIN(state_size), STRUCT(description, description), PLAIN(failure),
-       HEX(frozen));
+       PLAIN(gpu), PLAIN(state_size), STRUCT(description, description), PLAIN(failure), HEX(frozen),
+       PLAIN(asks_first_start));
 #undef SELF
 #define SELF struct applicant
 SCHEMA(applicant, STRUCT(spec, spec), STRUCT(description, description));
@@ -90,7 +90,7 @@ SCHEMA(chunk, HEX(comm), PLAIN(sequence), PLAIN(low_watermark), HEX(shape), PLAI
 #undef SELF
 #define SELF struct fetch
 SCHEMA(fetch, PLAIN(ticket), ENUM(kind, blob_kind_names), STRUCT(share, share_id), PLAIN(offset),
-       PLAIN(attempt), PLAIN(done), HEX(has_frozen));
+       PLAIN(attempt), PLAIN(done), HEX(has_frozen), PLAIN(object));
 #undef SELF
 #define SELF struct share_order
 SCHEMA(share_order, STRUCT(id, share_id), HEX(has_frozen));

@@ -7,11 +7,12 @@
 
 #include "common/proto/groups.h"
 #include "common/proto/nccl.h"
+#include "common/proto/object.h"
 #include "common/proto/record.h"
 #include "common/util/codec.h"
 
 /* Processes of different versions refuse each other. */
-enum { WIRE_VERSION = 3 };
+enum { WIRE_VERSION = 4 };
 
 /* The most that an encoded message may have. */
 #define MAX_MESSAGE (16 * MIB)
@@ -63,6 +64,7 @@ struct hello {
     /* If set, the caller wants no channel, and only fails the job with this reason. */
     const char *failure;
     uint64_t frozen; /* The digest of its frozen tensors, if it can do without those in a LOAD. */
+    bool asks_first_start; /* The caller wants no channel, but only a FIRST_START. */
 };
 
 /* What the coordinator admits or refuses a worker by. */
@@ -217,7 +219,7 @@ struct watermark {
     uint64_t comm, low_watermark;
 };
 
-enum blob_kind { BLOB_RESULT, BLOB_STATE, BLOB_SHARE };
+enum blob_kind { BLOB_RESULT, BLOB_STATE, BLOB_SHARE, BLOB_OBJECT };
 
 /* Asks a peer for a large object; see broker/transport/transfer.h. The version of a result or state
  * is `share.save.state`. A state with no plan means any from that step on. */
@@ -229,6 +231,7 @@ struct fetch {
     uint32_t attempt;    /* Rises when the sender is to go back to `offset`. */
     bool done;           /* The receiver wants no more. */
     uint64_t has_frozen; /* As in struct share_order. */
+    uint64_t object;     /* The number of a BLOB_OBJECT. */
 };
 
 enum fragment_status { FRAGMENT_DATA, FRAGMENT_LATER, FRAGMENT_GONE };
@@ -363,11 +366,16 @@ struct empty {
     X(SAVE, save, share_order)                                                                     \
     X(DONATE, donate, share_order)                                                                 \
     X(CHECK, check, check_order)                                                                   \
+    X(FIRST_START, first_start, job_beginning)                                                     \
     X(END, end, end)                                                                               \
     /* From a worker through its broker to the coordinator, and back. */                           \
     X(SECURE, secure, secure)                                                                      \
     X(MAP_ASK, map_ask, map_ask)                                                                   \
     X(MAP_ANSWER, map_answer, map_answer)                                                          \
+    /* A worker's requests about objects, and its broker's answer to either. */                    \
+    X(PUT_OBJECT, put_object, object_request)                                                      \
+    X(GET_OBJECT, get_object, object_request)                                                      \
+    X(OBJECT, object, object_request)                                                              \
     /* Between brokers. A PROBE from the coordinator asks for a heartbeat. */                      \
     X(PART, part, chunk)                                                                           \
     X(WATERMARK, watermark, watermark)                                                             \

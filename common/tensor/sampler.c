@@ -37,7 +37,7 @@ static uint64_t permute(uint64_t key, uint64_t samples, uint64_t position)
 
 static uint64_t step_position(const struct spec *spec, uint64_t step)
 {
-    return step % spec_steps_per_epoch(spec) * spec->batch_size;
+    return spec_step_in_order(spec, step) % spec_steps_per_epoch(spec) * spec->batch_size;
 }
 
 /* The samples of a step that come before a slot. */
@@ -77,7 +77,8 @@ uint32_t sampler_count(const struct spec *spec, uint64_t step, uint32_t slot)
 static void fill_from(const struct spec *spec, uint64_t step, uint32_t before, uint32_t count,
                       uint64_t *indices)
 {
-    uint64_t key = mix(spec->seed, FOR_ORDER, step / spec_steps_per_epoch(spec), 0);
+    uint64_t key =
+        mix(spec->seed, FOR_ORDER, spec_step_in_order(spec, step) / spec_steps_per_epoch(spec), 0);
     uint64_t first = step_position(spec, step) + before;
     for (uint32_t i = 0; i < count; i++)
         indices[i] = spec->shuffle ? permute(key, spec->samples, first + i) : first + i;

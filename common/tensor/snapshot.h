@@ -47,6 +47,7 @@ struct entry {
     uint32_t target; /* The earlier tensor that an alias stands for. */
     bool frozen;
     bool may_be_frozen; /* Not encoded: the program has said so; see state_set_frozen_apart(). */
+    bool may_differ;    /* Not encoded: this text is left out of the fingerprint. */
 };
 
 /* Entry 0 is the root, a dict. Every other entry comes after its parent. */

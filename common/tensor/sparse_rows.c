@@ -40,7 +40,8 @@ bool rows_are_valid(struct span list)
     struct row_reader reader = rows_read(list);
     struct row previous = {0};
     for (bool first = true; rows_next(&reader); first = false) {
-        if (reader.row.dtype > DTYPE_F64 || reader.row.size % dtype_size(reader.row.dtype) != 0 ||
+        if ((reader.row.dtype > DTYPE_F64 && reader.row.dtype != DTYPE_U8) ||
+            reader.row.size % dtype_size(reader.row.dtype) != 0 ||
             (!first && rows_compare(&previous, &reader.row) >= 0))
             return false;
         previous = reader.row;
@@ -69,9 +70,10 @@ static bool merge(struct span left, struct span right, struct row_filter filter,
     while (has_a || has_b) {
         int order = has_a && has_b ? rows_compare(&a.row, &b.row) : has_b - has_a;
         const struct row_reader *first = order <= 0 ? &a : &b;
-        if (order == 0 && (a.row.size != b.row.size || a.row.dtype != b.row.dtype)) {
+        if (order == 0 &&
+            (a.row.size != b.row.size || a.row.dtype != b.row.dtype || a.row.dtype == DTYPE_U8)) {
             span_drop(out);
-            return FAIL(error, "two contributions disagree on the width of a sparse row");
+            return FAIL(error, "two contributions have a row that cannot be added up");
         }
         memcpy(at, &first->row, sizeof first->row);
         at += sizeof first->row;

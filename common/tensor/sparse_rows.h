@@ -1,7 +1,10 @@
 /* sparse_rows.h: sparse gradients, as lists of rows.
  *
  * A list of rows is a run of records, each a `struct row` and then its values, in strictly rising
- * order of (segment, index). A list may sit at any address. */
+ * order of (segment, index). A list may sit at any address.
+ *
+ * The bytes that a pass adds to a gathered segment are a row too, of the type U8 and of any size.
+ * Its index is the pass's first slot, so it is never added to another. */
 #ifndef PACE_COMMON_TENSOR_SPARSE_ROWS_H
 #define PACE_COMMON_TENSOR_SPARSE_ROWS_H
 
@@ -11,7 +14,7 @@
 struct row {
     uint64_t index;
     uint32_t segment;
-    uint32_t dtype; /* F32 or F64. */
+    uint32_t dtype; /* F32, F64 or U8. */
     uint64_t size;  /* Of the values, in bytes. */
 };
 

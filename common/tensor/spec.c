@@ -5,13 +5,16 @@
 
 #include "common/util/text.h"
 
-static const char *const role_names[] = {"gradient", "sparse gradient", "average", "maximum",
-                                         "constant", "total",           NULL};
+static const char *const role_names[] = {"gradient", "sparse gradient", "average",  "maximum",
+                                         "constant", "total",           "gathered", NULL};
 
 #define SELF struct segment
 SCHEMA(segment, PLAIN(name, "name"), ENUM(role, role_names, "role"),
        ENUM(dtype, dtype_names, "dtype"), LIST(shape, u64, "shape"), PLAIN(bound, "bound"),
        PLAIN(moments, "moments"), PLAIN(frozen, "frozen"));
+#undef SELF
+#define SELF struct first_start
+SCHEMA(first_start, PLAIN(workers, "workers"), PLAIN(step, "step"));
 #undef SELF
 #define SELF struct spec
 SCHEMA(spec, HEX(seed, "seed"), PLAIN(samples, "samples"), PLAIN(total_steps, "total_steps"),
@@ -19,7 +22,7 @@ SCHEMA(spec, HEX(seed, "seed"), PLAIN(samples, "samples"), PLAIN(total_steps, "t
        PLAIN(shuffle, "shuffle"), PLAIN(drop_last, "drop_last"), PLAIN(stream, "stream"),
        PLAIN(async, "async"), PLAIN(shards, "shards"), PLAIN(epochs, "epochs"),
        PLAIN(ranks, "ranks"), PLAIN(every_rank, "every_rank"), PLAIN(merges, "merges"),
-       LIST(segments, segment, "segments"));
+       LIST(segments, segment, "segments"), STRUCT(first_start, first_start, "first_start"));
 #undef SELF
 
 bool segment_check(const struct segment *segment, struct error *error)
@@ -30,7 +33,7 @@ bool segment_check(const struct segment *segment, struct error *error)
     if (strlen(segment->name) > MAX_SEGMENT_NAME)
         return FAIL(error, "the name of the tensor %.40s... is over %d bytes; shorten it",
                     segment->name, MAX_SEGMENT_NAME);
-    if (segment->role > ROLE_TOTAL || segment->dtype >= DTYPE_COUNT ||
+    if (segment->role > ROLE_GATHERED || segment->dtype >= DTYPE_COUNT ||
         segment->moments > MAX_MOMENTS)
         return FAIL(error, "segment %s has an unknown role or type", segment->name);
     if (!shape_elements(segment->shape, segment->shape_count, &elements))
@@ -41,6 +44,10 @@ bool segment_check(const struct segment *segment, struct error *error)
                     segment->name);
     if (segment->role == ROLE_CONSTANT)
         return true;
+    if (segment->role == ROLE_GATHERED)
+        return (segment->dtype == DTYPE_U8 && segment->shape_count == 0 && !segment->bound) ||
+               FAIL(error, "segment %s is gathered; give it the type U8, and no shape",
+                    segment->name);
     bool integral = segment->role == ROLE_MAXIMUM;
     if (dtype_is_float(segment->dtype) == integral || kernels_best()->widen[segment->dtype] == NULL)
         return FAIL(error, "segment %s is %s, but the role '%s' needs %s", segment->name,
@@ -96,7 +103,7 @@ bool spec_check(const struct spec *spec, struct error *error)
 {
     if (!check_sampling(spec, error))
         return false;
-    if (spec->total_steps > MAX_BYTES)
+    if (spec->total_steps > MAX_BYTES || spec->first_start.step > MAX_BYTES)
         return FAIL(error, "the job would have over 2^46 steps; lower epochs or steps");
     if (spec->segments_count > MAX_SEGMENTS)
         return FAIL(error, "the model has %u tensors, and the limit is %d; merge small ones",
@@ -105,6 +112,11 @@ bool spec_check(const struct spec *spec, struct error *error)
     EACH (segment, spec, segments) {
         if (!segment_check(segment, error))
             return false;
+        if (segment->role == ROLE_GATHERED && (spec->async || spec->stream))
+            return FAIL(
+                error,
+                "segment %s is gathered, which needs sync mode and data that the job deals out",
+                segment->name);
         size += spec->async || segment->frozen ? segment_elements(segment) * sizeof(double)
                                                : segment_dense_size(segment);
         if (size > MAX_BYTES / 2)
@@ -136,6 +148,7 @@ uint64_t spec_samples_before(const struct spec *spec, uint64_t steps)
 {
     uint64_t per_epoch = spec_steps_per_epoch(spec);
     uint64_t epoch_samples = min_u64(spec->samples, per_epoch * spec->batch_size);
+    steps = spec_step_in_order(spec, steps);
     return steps / per_epoch * epoch_samples + steps % per_epoch * spec->batch_size;
 }
 
@@ -160,7 +173,7 @@ bool spec_thaw(struct spec *spec)
 
 uint64_t segment_dense_size(const struct segment *segment)
 {
-    if (segment->role == ROLE_SPARSE_GRADIENT || segment->role == ROLE_CONSTANT || segment->frozen)
+    if (segment_has_rows(segment) || segment->role == ROLE_CONSTANT || segment->frozen)
         return 0;
     return round_up(segment_elements(segment) * dtype_size(dtype_wide(segment->dtype)),
                     REGION_ALIGNMENT);
@@ -192,7 +205,7 @@ bool spec_table(const struct spec *spec, struct table *table)
         enum dtype dtype = wide_types[type];
         struct region region = {0, dtype, dtype == DTYPE_I64 ? REDUCE_MAX : REDUCE_SUM};
         EACH (segment, spec, segments) {
-            table->has_rows |= segment->role == ROLE_SPARSE_GRADIENT;
+            table->has_rows |= segment_has_rows(segment);
             if (dtype_wide(segment->dtype) != dtype)
                 continue;
             region.size += segment_dense_size(segment);
@@ -280,6 +293,8 @@ bool spec_has_same_steps(const struct spec *job, const struct spec *worker, stru
     return same("the seed", job->seed, worker->seed, error) &&
            same("the data length", job->samples, worker->samples, error) &&
            same("the batch size", job->batch_size, worker->batch_size, error) &&
+           same("the step at which it first began", job->first_start.step, worker->first_start.step,
+                error) &&
            same("the number of shards", job->shards, worker->shards, error) &&
            (job->shards == 0 || same("the number of readers, which micro_batch sets,",
                                      spec_slots(job), spec_slots(worker), error)) &&

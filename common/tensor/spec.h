@@ -17,6 +17,7 @@ enum segment_role {
     ROLE_MAXIMUM,
     ROLE_CONSTANT, /* No step touches it. Async mode's servers keep it for joiners. */
     ROLE_TOTAL,
+    ROLE_GATHERED, /* Each pass's bytes travel as a row of their own; see sparse_rows.h. */
 };
 
 struct segment {
@@ -37,11 +38,22 @@ static inline bool segment_is_gradient(const struct segment *segment)
     return segment->role == ROLE_GRADIENT || segment->role == ROLE_SPARSE_GRADIENT;
 }
 
+static inline bool segment_has_rows(const struct segment *segment)
+{
+    return segment->role == ROLE_SPARSE_GRADIENT || segment->role == ROLE_GATHERED;
+}
+
 /* Whether what a slot adds is multiplied by the slot's weight. */
 static inline bool segment_is_weighted(const struct segment *segment)
 {
     return segment_is_gradient(segment) || segment->role == ROLE_AVERAGE;
 }
+
+/* What a program has derived from the job's first start, and so must be told in each later one. */
+struct first_start {
+    uint32_t workers; /* 0 for a program that does not care. */
+    uint64_t step;    /* Indexable data begins this many steps into its order. */
+};
 
 struct spec {
     uint64_t seed;
@@ -63,6 +75,7 @@ struct spec {
     uint64_t epochs;
     struct segment *segments;
     uint32_t segments_count;
+    struct first_start first_start;
 };
 
 /* A step has this many slots if the program gives no micro_batch, and they cannot be fine. */
@@ -74,7 +87,7 @@ enum { MAX_STREAM_SHARDS = 1 << 20 };
 /* The steps of a job that goes on until its streams end. */
 #define OPEN_ENDED MAX_BYTES
 
-extern const struct schema spec_schema;
+extern const struct schema spec_schema, first_start_schema;
 
 /* The footer is doubles: the weighted loss, the weight, then the weight of the slots that touched
  * each segment. For a segment that is not weighted, each slot weighs 1. A segment whose weight is
@@ -95,10 +108,16 @@ static inline bool spec_is_indexable(const struct spec *spec)
 /* NEVER unless the data is indexable. */
 uint64_t spec_steps_per_epoch(const struct spec *spec);
 
+/* The steps of the data's order that come before this one. */
+static inline uint64_t spec_step_in_order(const struct spec *spec, uint64_t step)
+{
+    return step + (spec_is_indexable(spec) ? spec->first_start.step : 0);
+}
+
 /* Whether `spec` asks for more steps or epochs than `other`. */
 bool spec_is_longer(const struct spec *spec, const struct spec *other);
 
-/* Samples in the first `steps` steps of indexable data. */
+/* The samples of indexable data that come before a step. */
 uint64_t spec_samples_before(const struct spec *spec, uint64_t steps);
 
 uint64_t segment_elements(const struct segment *segment);
@@ -107,7 +126,7 @@ uint64_t segment_elements(const struct segment *segment);
  * without memory. */
 bool spec_thaw(struct spec *spec);
 
-/* With its padding. 0 for a sparse segment, a constant and a frozen one. */
+/* With its padding. 0 for a segment with rows, a constant and a frozen one. */
 uint64_t segment_dense_size(const struct segment *segment);
 
 /* Fills in where each segment starts, and returns where the footer does. */

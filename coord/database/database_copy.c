@@ -213,8 +213,12 @@ static bool attempt_update(struct database_copy *copy, bool *whole)
     *whole = true;
     if (!reopen(copy) || !read_header(copy, &header))
         return false;
-    if (can_go_on(copy, &header))
-        return apply_log(copy);
+    if (can_go_on(copy, &header)) {
+        /* A log that is emptied meanwhile seems to end early. */
+        bool ok = apply_log(copy) && read_header(copy, &header);
+        *whole = memcmp(&header, &copy->header, sizeof header) == 0;
+        return ok;
+    }
     copy->header = header;
     copy->frames = 0;
     if (!reopen(copy) || fstat(copy->file, &before) != 0)

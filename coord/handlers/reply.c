@@ -12,6 +12,7 @@
 #include "coord/membership/ranks.h"
 #include "coord/membership/servers.h"
 #include "coord/membership/stream_ranks.h"
+#include "coord/policy/admission.h"
 #include "coord/policy/stragglers.h"
 
 /* These are multiples of context_pause_ms(). */
@@ -40,7 +41,8 @@ void reply_send(struct coord *coord, const struct node *node)
         struct rank_table rank_table = ranks_build_table(coord);
         *cache = (struct reply_cache){context_pause_ms(coord) > 0, stragglers_patience_ms(coord),
                                       servers_staleness_bound(coord),
-                                      codec_digest(&rank_table_schema, &rank_table)};
+                                      codec_digest(&rank_table_schema, &rank_table),
+                                      admission_job_beginning(coord)};
         free(rank_table.nodes);
     }
     struct heartbeat_reply reply = {
@@ -63,6 +65,7 @@ void reply_send(struct coord *coord, const struct node *node)
         .async = kind_of_job(coord)->async,
         .may_merge =
             coord->job.spec_digest != 0 ? coord->job.record.spec.merges : !coord->options.exact,
+        .beginning = cache->beginning,
         .wire_bf16 = coord->options.wire_bf16,
         .nccl_bf16 = coord->options.nccl_bf16,
         .staleness = cache->staleness,

@@ -17,6 +17,7 @@ struct node_replies {
 struct reply_cache {
     bool fresh;
     uint64_t patience_ms, staleness, rank_table_digest;
+    struct job_beginning beginning;
 };
 
 /* The clients that asked for a stop. They are sent the status once the job has ended. */

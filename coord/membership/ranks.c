@@ -97,6 +97,8 @@ bool ranks_advance(struct coord *coord)
         if (!first)
             note_latecomer(coord, node);
     }
+    if (first)
+        coord->membership.first_world_size = coord->membership.world_size;
     return news;
 }
 

@@ -58,6 +58,7 @@ struct membership {
     uint64_t departed_nodes;    /* How many have gone and been forgotten. */
     uint64_t job_answer_due_ms; /* Until then, a node's answer to ASK_JOB is awaited. */
     uint32_t world_size;        /* As in struct ranking. */
+    uint32_t first_world_size;  /* What that was when this coordinator first gave ranks, or 0. */
     struct generation_state generation;
     uint64_t connectivity_due_ms; /* No node is excluded or readmitted before then. */
 };

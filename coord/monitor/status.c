@@ -185,9 +185,11 @@ struct status status_build(struct coord *coord, bool for_record, struct arena *a
                    reason.text[0] == '\0' ? "" : "; ", status.checkpoint_problem);
     status.reason = copy_text(arena, reason.text);
     if (spec->total_steps > 0) {
-        status.epoch = spec->shards > 0 ? coord->job.progress.epoch
-                                        : min_u64(coord->job.head, spec->total_steps - 1) /
-                                              spec_steps_per_epoch(spec);
+        status.epoch =
+            spec->shards > 0
+                ? coord->job.progress.epoch
+                : spec_step_in_order(spec, min_u64(coord->job.head, spec->total_steps - 1)) /
+                      spec_steps_per_epoch(spec);
         throughput_describe(coord, &status);
     }
     goodput_describe(coord, &status);

@@ -328,6 +328,27 @@ bool admission_await_workers(struct coord *coord, struct error *why_not)
     return admission_is_ready(coord, why_not);
 }
 
+struct job_beginning admission_job_beginning(const struct coord *coord)
+{
+    struct error why_not;
+    struct job_beginning beginning = {coord->job.record.spec.first_start};
+    beginning.has_begun = coord->job.started || checkpoints_newest(coord) != NULL;
+    beginning.is_fixed = beginning.has_begun || coord->job.spec_digest != 0;
+    if (!beginning.is_fixed) {
+        beginning.first_start = (struct first_start){0};
+        if (!nodes_are_ready(coord, &why_not))
+            return beginning;
+        EACH (copy, &coord->copy_index, items)
+            if (copy->stored_copy.condition == COPY_DURABLE)
+                beginning = (struct job_beginning){copy->stored_copy.first_start, true, true};
+    }
+    if (beginning.first_start.workers == 0)
+        beginning.first_start.workers = coord->membership.first_world_size;
+    if (beginning.first_start.workers == 0)
+        beginning.first_start.workers = coord->membership.world_size;
+    return beginning;
+}
+
 static void take_up_resume_from(struct coord *coord)
 {
     uint64_t step = resume_pending_step(coord);

@@ -16,6 +16,10 @@ bool admission_is_ready(const struct coord *coord, struct error *why_not);
  * first. */
 bool admission_await_workers(struct coord *coord, struct error *why_not);
 
+/* What programs are told of the job's first start. It is taken from the checkpoints on the nodes'
+ * disks if the database does not know it. */
+struct job_beginning admission_job_beginning(const struct coord *coord);
+
 /* Starts the job once its workers are there and its checkpoints are known. */
 void admission_advance(struct coord *coord);
 

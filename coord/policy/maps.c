@@ -7,6 +7,7 @@
 #include "common/util/xalloc.h"
 #include "coord/job/record.h"
 #include "coord/membership/nodes.h"
+#include "coord/membership/planned.h"
 #include "coord/policy/stragglers.h"
 
 #define MAX_KEPT_BYTES (64 * MIB)
@@ -40,6 +41,8 @@ struct open_map {
     uint32_t finished;
     uint32_t unlent; /* The first call that has never been lent. */
     uint64_t bytes, longest_ms;
+    bool on_leader;
+    uint64_t held_since_ms; /* Since when the first call has been held for the leader, or 0. */
     struct lease *leases;
     uint32_t leases_count;
     struct caller *waiters;
@@ -182,7 +185,11 @@ static struct open_map *open_map(struct maps *maps, const struct map_ask *ask)
     if (oldest != NULL && count >= MAX_OPEN)
         close_map(maps, oldest);
     map = xcalloc(1, sizeof *map);
-    *map = (struct open_map){ask->key, xcalloc(ask->calls, sizeof *map->values), ask->calls};
+    *map = (struct open_map){ask->key, xcalloc(ask->calls, sizeof *map->values), ask->calls,
+                             .on_leader = ask->on_leader};
+    /* The leader's call begins as a lease whose holder is lost. */
+    if (map->on_leader)
+        *APPEND(map, leases) = (struct lease){.index = map->unlent++};
     DL_APPEND(maps->open, map);
     return map;
 }
@@ -235,6 +242,43 @@ static bool is_overdue(const struct coord *coord, const struct open_map *map,
     return coord->now_ms - lease->since_ms > allowed_ms << min_u64(lease->overruns, MOST_DOUBLINGS);
 }
 
+/* Once the job has ended, plans no longer name the worker that was told that it leads. */
+static bool find_leader(const struct coord *coord, struct caller *leader)
+{
+    EACH (node, &coord->membership, nodes) {
+        for (uint32_t i = 0; i < node->heartbeat->workers_count; i++) {
+            const struct worker_heartbeat *worker = &node->heartbeat->workers[i];
+            const struct plan_worker *planned = planned_current_worker(coord, node, i);
+            *leader = (struct caller){node->incarnation, {i, worker->start}};
+            if (worker->led || (planned != NULL && planned->leader))
+                return true;
+        }
+    }
+    return false;
+}
+
+/* In a step, a leader that is lost soon has a successor. After the end it has none, but a live one
+ * may have long work of its own to do first. */
+static bool is_held_for_leader(const struct coord *coord, struct open_map *map,
+                               struct caller caller)
+{
+    struct caller leader;
+    bool has_leader = find_leader(coord, &leader);
+    bool is_there = has_leader && !is_lost(coord, map, leader);
+    if ((has_leader && same_worker(leader, caller)) || (!is_there && map->key.place != MAP_IN_STEP))
+        return false;
+    uint64_t lenience = map->key.place == MAP_IN_STEP ? LENIENCE : FIRST_CALL_LENIENCE;
+    if (map->held_since_ms == 0)
+        map->held_since_ms = coord->now_ms;
+    return coord->now_ms - map->held_since_ms <
+           stragglers_patience_ms(coord) * (is_there ? lenience : 1);
+}
+
+static bool is_leaders(const struct open_map *map, const struct lease *lease)
+{
+    return map->on_leader && lease->index == 0;
+}
+
 /* Returns the caller's own lease if the answer was lost, or a new one, or one whose holder is lost
  * or late. Returns NULL if the caller must wait. */
 static const struct lease *lend(struct coord *coord, struct open_map *map, struct caller caller)
@@ -242,6 +286,14 @@ static const struct lease *lend(struct coord *coord, struct open_map *map, struc
     EACH (lease, map, leases)
         if (same_worker(lease->holder, caller))
             return lease;
+    EACH (lease, map, leases) {
+        if (is_leaders(map, lease) && is_lost(coord, map, lease->holder) &&
+            !is_held_for_leader(coord, map, caller)) {
+            map->held_since_ms = 0;
+            *lease = (struct lease){caller, 0, lease->overruns, coord->now_ms};
+            return lease;
+        }
+    }
     while (map->unlent < map->values_count && map->values[map->unlent].bytes != NULL)
         map->unlent++;
     if (map->unlent < map->values_count) {
@@ -251,7 +303,7 @@ static const struct lease *lend(struct coord *coord, struct open_map *map, struc
     }
     EACH (lease, map, leases) {
         bool lost = is_lost(coord, map, lease->holder);
-        if (lost || is_overdue(coord, map, lease)) {
+        if (lost ? !is_leaders(map, lease) : is_overdue(coord, map, lease)) {
             *lease = (struct lease){caller, lease->index, lease->overruns + !lost, coord->now_ms};
             return lease;
         }
@@ -273,14 +325,23 @@ static void keep_waiting(struct open_map *map, struct caller caller)
         *APPEND(map, waiters) = caller;
 }
 
+static bool is_forgotten(const struct coord *coord, struct map_key key)
+{
+    if (key.state.plan == 0)
+        return false;
+    /* A name may be new although other maps of its state and place have been evicted. */
+    if (key.name != 0)
+        key.ordinal = UINT32_MAX;
+    return map_keys_compare(key, coord->job.record.last_evicted_map) <= 0;
+}
+
 static struct map_answer judge(struct coord *coord, struct caller caller, const struct map_ask *ask,
                                struct strbuf *refusal)
 {
     struct open_map *map = find_open(&coord->maps, ask->key);
     const struct mapped *kept = map == NULL ? find_kept(&coord->maps, ask->key) : NULL;
     if (map == NULL && kept == NULL) {
-        if (ask->key.state.plan != 0 &&
-            map_keys_compare(ask->key, coord->job.record.last_evicted_map) <= 0)
+        if (is_forgotten(coord, ask->key))
             return (struct map_answer){.verdict = MAP_FORGOTTEN};
         map = open_map(&coord->maps, ask);
     }
@@ -334,7 +395,15 @@ void maps_on_stored(struct coord *coord)
 bool maps_explain_wait(const struct coord *coord, struct strbuf *reason)
 {
     const struct open_map *map;
+    struct caller leader;
     DL_FOREACH (coord->maps.open, map) {
+        if (map->key.state.step == coord->job.head && map->held_since_ms != 0 && !map->complete &&
+            find_leader(coord, &leader)) {
+            strbuf_set(reason, "step %" PRIu64 " is waiting for the leader, %s.%u, to begin a map",
+                       coord->job.head, nodes_find(coord, leader.incarnation)->name,
+                       leader.asker.worker);
+            return true;
+        }
         EACH (lease, map, leases) {
             if (map->key.state.step != coord->job.head || is_lost(coord, map, lease->holder))
                 continue;

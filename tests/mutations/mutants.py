@@ -798,6 +798,33 @@ BY_SCENARIO = {
             ),
         ],
     },
+    "slow-leader-reports": {
+        "lend the leader's call to whoever asks first": [
+            ("coord/policy/maps.c", ".on_leader = ask->on_leader", ".on_leader = false")
+        ],
+        "count a map with a name like any other": [
+            ("worker/loop/loop_map.c", "next_key(loop, order.name)", "next_key(loop, 0)")
+        ],
+    },
+    "leader-dies-in-its-report": {
+        "lend a lost leader's call before it has a successor": [
+            ("coord/policy/maps.c", "lost ? !is_leaders(map, lease)", "lost ? lease->holder.incarnation")
+        ],
+    },
+    "leader-freezes-before-its-report": {
+        "hold a call for the leader without a deadline": [
+            ("coord/policy/maps.c", "(is_there ? lenience : 1)", "1000 * lenience")
+        ],
+    },
+    "node-with-objects-falls-silent": {
+        "keep waiting for an object that cannot be fetched": [
+            (
+                "broker/replica/objects.c",
+                "transfer->state <= TRANSFER_RUNNING",
+                "transfer->state != TRANSFER_DONE",
+            )
+        ],
+    },
     "all-leave-together": {
         "let every worker lead that leaves last": [
             ("coord/policy/leavers.c", "(has_it || is_vacant) &&", ""),

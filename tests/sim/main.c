@@ -114,6 +114,7 @@ static void choose_settings(struct sim *sim)
     sim->options.hang_timeout_ms = sim->severity == CORRUPTING ? 40000 : 10 * FINISH_MS;
     sim->leave_percent = chance_percent(chance, 25) ? chance_in(chance, 1, 5) : 0;
     sim->map_every = chance_percent(chance, 25) ? chance_in(chance, 1, 12) : 0;
+    sim->names_maps = sim->seed % 5 < 2;
     if (sim->severity == CORRUPTING && chance_percent(chance, 15))
         sim->poison = (struct position){true, true, chance_in(chance, 0, SIM_STEPS - 1), {0, 1}};
     /* From the seed alone, so that other seeds' runs stay the same. */
@@ -319,8 +320,8 @@ static const struct scenario *scenario_at(size_t index)
 {
     static const struct scenario *const lists[] = {
         database_scenarios, leaving_scenarios,  links_scenarios,   nccl_scenarios,
-        ranks_scenarios,    replicas_scenarios, servers_scenarios, silence_scenarios,
-        starts_scenarios,   storage_scenarios};
+        ranks_scenarios,    replicas_scenarios, servers_scenarios, sharing_scenarios,
+        silence_scenarios,  starts_scenarios,   storage_scenarios};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         for (const struct scenario *one = lists[i]; one->name != NULL; one++)
             if (index-- == 0)

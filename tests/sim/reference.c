@@ -104,6 +104,9 @@ void reference_prepare(struct sim *sim)
         sim->spec.samples = sim->spec.batch_size = sim->spec.micro_batch = 0;
     sim->spec.merges =
         sim->scenario == NULL && !sim->spec.stream && !sim->options.exact && sim->seed / 8 % 2 == 1;
+    if (sharing_gathers(sim))
+        sim->segments[sim->spec.segments_count++] =
+            (struct segment){"bytes", ROLE_GATHERED, DTYPE_U8};
     sim->length = SIM_STEPS;
     if (sim->stream.is_used)
         stream_prepare(sim);

@@ -47,6 +47,9 @@ struct sim_gpu {
     uint32_t calls_count;
 };
 
+/* Where a worker is in the maps of a step; see sharing.c. */
+enum sharing_stage { PLAIN_MAP, LEADERS_OWN_MAP, PUTTING, GETTING, REPORTING };
+
 struct sim_worker {
     struct life life;
     struct sim_node *node;
@@ -58,6 +61,8 @@ struct sim_worker {
     float *ballast;
     struct marks *marks; /* The model in async mode. */
     bool quitting, securing;
+    enum sharing_stage sharing_stage;
+    uint32_t objects_read;
     bool computing;
     bool overshot; /* It has added too much in this slot. */
     uint32_t corrections;
@@ -245,6 +250,9 @@ struct sim {
     uint32_t blemished_count;
     struct seen_map *seen_maps;
     uint32_t seen_maps_count;
+    bool names_maps; /* The maps of a step have names, and pass objects. */
+    uint32_t objects_got, objects_missed;
+    uint32_t reports, reports_by_others; /* Runs of the leader's call, and those not on a leader. */
     uint64_t last_step;      /* At which workers were told that the job is complete, or NEVER. */
     uint64_t applied_in_run; /* The most steps that this coordinator has been told of. */
     uint64_t furthest;       /* The most steps that a worker has applied. */
@@ -285,7 +293,7 @@ bool sim_step(struct sim *sim);          /* Handles an event. False once the job
 /* scenarios/: the last of each list has no name. */
 extern const struct scenario database_scenarios[], leaving_scenarios[], links_scenarios[],
     nccl_scenarios[], ranks_scenarios[], replicas_scenarios[], servers_scenarios[],
-    silence_scenarios[], starts_scenarios[], storage_scenarios[];
+    sharing_scenarios[], silence_scenarios[], starts_scenarios[], storage_scenarios[];
 
 /* queue.c */
 void sim_after(struct sim *sim, uint64_t delay_ms, struct sim_event event);
@@ -328,7 +336,7 @@ uint32_t ledger_copies(struct sim *sim, const struct checkpoint *checkpoint,
 bool ledger_is_rotten(const struct sim *sim, struct save_id id);
 
 /* reference.c: the toy model, and what it must be after each step. */
-enum { DENSE, ROWS, BALLAST };
+enum { DENSE, ROWS, BALLAST, BYTES };
 
 struct gradient {
     struct model sum;
@@ -380,6 +388,14 @@ void servers_check_plan(struct sim *sim, const struct plan *plan);
 void trainer_handle(struct sim *sim, struct sim_event *event);
 void trainer_exit(struct sim *sim, struct sim_worker *worker, enum exit_kind exit);
 void trainer_preempt(struct sim *sim, struct sim_worker *worker);
+void trainer_be_busy(struct sim *sim, struct sim_worker *worker, uint64_t ms);
+
+/* sharing.c */
+void sharing_begin(struct sim *sim, struct sim_worker *worker);
+void sharing_act(struct sim *sim, struct sim_worker *worker, enum loop_action action);
+bool sharing_gathers(const struct sim *sim);
+void sharing_add_bytes(const struct sim *sim, struct loop *loop, struct range slots);
+void sharing_check_bytes(struct sim *sim, const struct loop *loop);
 
 /* gpus.c */
 struct device *gpus_open(struct sim *sim, struct sim_worker *worker); /* NULL if it has none. */

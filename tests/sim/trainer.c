@@ -9,8 +9,6 @@
 #include "common/util/xalloc.h"
 #include "tests/sim/sim.h"
 
-enum { MAP_CALLS = 5 };
-
 static void tell(struct sim *sim, struct sim_worker *worker, struct broker_event event)
 {
     event.worker = worker->index;
@@ -69,42 +67,12 @@ static void secure(struct sim_worker *worker)
     worker->securing = true;
 }
 
-static void be_busy(struct sim *sim, struct sim_worker *worker, uint64_t ms)
+void trainer_be_busy(struct sim *sim, struct sim_worker *worker, uint64_t ms)
 {
     worker->computing = true;
     sim_after(
         sim, worker->slow_until_ms > sim->now_ms ? 10 * ms : ms,
         (struct sim_event){.kind = SIM_WORKER_COMPUTED, .life = &worker->life, .worker = worker});
-}
-
-/* A call gives another value each time, and still all workers must see the same. */
-static void run_call(struct sim *sim, struct sim_worker *worker)
-{
-    const uint64_t value[] = {worker->loop.map.index, chance_next(&sim->chance)};
-    bytes_append(&worker->loop.map.value, value, sizeof value);
-    be_busy(sim, worker, chance_in(&sim->chance, 1, 60));
-}
-
-static void check_map(struct sim *sim, const struct loop_map *map)
-{
-    uint64_t digest = 0;
-    for (uint64_t i = 0; i < MAP_CALLS; i++) {
-        const struct map_value *value = &map->done.values[i];
-        if (value->bytes_count != 2 * sizeof i || memcmp(value->bytes, &i, sizeof i) != 0)
-            sim_fail(sim, "call %" PRIu64 " of a map has another's value", i);
-        digest = XXH3_64bits_withSeed(value->bytes, value->bytes_count, digest);
-    }
-    if (map->alone)
-        return;
-    EACH (seen, sim, seen_maps) {
-        if (map_keys_compare(seen->key, map->key) != 0)
-            continue;
-        if (seen->digest != digest)
-            sim_fail(sim, "workers got different values from the map of step %" PRIu64,
-                     map->key.state.step);
-        return;
-    }
-    *APPEND(sim, seen_maps) = (struct seen_map){map->key, digest};
 }
 
 /* True if it has left. */
@@ -224,6 +192,7 @@ static void compute(struct sim *sim, struct sim_worker *worker)
     struct range slots = slots_in_pass(sim, &worker->loop);
     for (uint32_t slot = slots.begin; slot < slots.end; slot++)
         compute_slot(sim, worker, slot, slot + 1 == slots.end);
+    sharing_add_bytes(sim, &worker->loop, slots);
 }
 
 static void apply(struct sim *sim, struct sim_worker *worker)
@@ -240,6 +209,7 @@ static void apply(struct sim *sim, struct sim_worker *worker)
     totals_read(&loop->layout, loop->totals, ROWS, mean.rows);
     totals_read(&loop->layout, loop->totals, BALLAST, ballast);
     model_add(&worker->model, &mean, 1, 1);
+    sharing_check_bytes(sim, loop);
     if (sim->spec.stream)
         own_stream_apply(sim, worker);
     for (uint64_t i = 0; i < sim->shapes[BALLAST]; i++)
@@ -324,7 +294,7 @@ static void on_result(struct sim *sim, struct sim_worker *worker)
     }
     maybe_stop(sim, worker);
     if (sim->map_every > 0 && loop_step(loop) % sim->map_every == 0)
-        loop_open_map(&worker->loop, MAP_CALLS, false);
+        sharing_begin(sim, worker);
     else if (!maybe_leave(sim, worker, true))
         maybe_depart(sim, worker);
 }
@@ -340,6 +310,8 @@ static enum loop_action next_turn(const struct sim *sim, struct sim_worker *work
         loop_depart(loop);
     if (loop->departing)
         return loop_next_departing(loop);
+    if (loop->objects.asked)
+        return loop_next_object(loop);
     if (loop->map.open)
         return loop_next_call(loop);
     if (loop->phase == PHASE_INNER)
@@ -360,7 +332,7 @@ static void on_gone(struct sim *sim, struct sim_worker *worker)
     sim->leaders_at_exit += worker->securing && worker->quitting && loop_is_leader(&worker->loop);
     worker->securing = false;
     if (stays)
-        be_busy(sim, worker, chance_in(&sim->chance, 1, worker->quitting ? 500 : 2000));
+        trainer_be_busy(sim, worker, chance_in(&sim->chance, 1, worker->quitting ? 500 : 2000));
     else
         trainer_exit(sim, worker, EXIT_CLEAN);
 }
@@ -391,17 +363,14 @@ static bool take_action(struct sim *sim, struct sim_worker *worker)
         reference_check(sim, &worker->model, worker->ballast, loop->progress.state.step);
     if (next_action == LOOP_RESULT)
         on_result(sim, worker);
-    if (next_action == LOOP_CALL)
-        run_call(sim, worker);
-    if (next_action == LOOP_MAPPED)
-        check_map(sim, &loop->map);
+    sharing_act(sim, worker, next_action);
     if (next_action == LOOP_SLOT && !maybe_leave(sim, worker, false)) {
         compute(sim, worker);
-        be_busy(sim, worker, time_slot(sim, worker));
+        trainer_be_busy(sim, worker, time_slot(sim, worker));
     }
     if (next_action == LOOP_POLL &&
         !(loop->phase == PHASE_INNER && sim->seed % 3 == 0 && maybe_leave(sim, worker, false)))
-        be_busy(sim, worker, chance_in(&sim->chance, 1, 10));
+        trainer_be_busy(sim, worker, chance_in(&sim->chance, 1, 10));
     send_outbox(sim, worker);
     if (next_action == LOOP_END)
         on_end(sim, worker);
@@ -445,7 +414,7 @@ static void start(struct sim *sim, struct sim_worker *worker)
                       .description = {sim->spec.total_steps, &rate, rate.value != NULL},
                       .frozen = loop_offer_frozen(&worker->loop, &worker->state)},
             .data = worker->loop.progress_word});
-    be_busy(sim, worker, chance_in(&sim->chance, 1, 500));
+    trainer_be_busy(sim, worker, chance_in(&sim->chance, 1, 500));
 }
 
 void trainer_handle(struct sim *sim, struct sim_event *event)

@@ -12,13 +12,15 @@
 SAME(PACE_BF16, DTYPE_BF16);
 SAME(PACE_C128, DTYPE_C128);
 SAME(PACE_TOTAL, ROLE_TOTAL);
+SAME(PACE_GATHERED, ROLE_GATHERED);
 SAME(PACE_ALIAS, ENTRY_ALIAS);
 SAME(PACE_DATA, TOPIC_DATA);
 
 /* A field that is added later must change the size, which padding at the end would hide. */
 #define ENDS_WITH(type, last)                                                                      \
     _Static_assert(offsetof(type, last) + sizeof(((type *)0)->last) == sizeof(type), #type)
-ENDS_WITH(pace_options, reserved);
+ENDS_WITH(pace_options, first_step);
+ENDS_WITH(pace_first_start, reserved);
 ENDS_WITH(pace_entry, reserved);
 ENDS_WITH(pace_step, reserved);
 ENDS_WITH(pace_batch, offset);
@@ -97,16 +99,18 @@ static pace_status make_spec(pace_job *job)
     const char *mode = broker_client_has_broker() ? getenv(ENV_MODE) : NULL;
     const char *exact = getenv(ENV_EXACT);
     job->standalone.exact = exact != NULL && strcmp(exact, "1") == 0;
-    *spec = (struct spec){.seed = options->seed,
-                          .samples = options->samples,
-                          .batch_size = options->batch_size,
-                          .micro_batch = options->micro_batch,
-                          .shuffle = !options->in_order,
-                          .drop_last = options->drop_last,
-                          .stream = options->stream,
-                          .every_rank = options->every_rank,
-                          .shards = (uint32_t)min_u64(options->shards, UINT32_MAX),
-                          .async = mode != NULL && strcmp(mode, "async") == 0};
+    *spec = (struct spec){
+        .seed = options->seed,
+        .samples = options->samples,
+        .batch_size = options->batch_size,
+        .micro_batch = options->micro_batch,
+        .shuffle = !options->in_order,
+        .drop_last = options->drop_last,
+        .stream = options->stream,
+        .every_rank = options->every_rank,
+        .shards = (uint32_t)min_u64(options->shards, UINT32_MAX),
+        .first_start = {(uint32_t)min_u64(options->first_workers, UINT32_MAX), options->first_step},
+        .async = mode != NULL && strcmp(mode, "async") == 0};
     if (spec->stream && options->epochs != 0)
         return JOB_FAIL(job, PACE_INVALID, "a stream has no epochs; leave them 0");
     if (spec->stream) {
@@ -134,6 +138,10 @@ static pace_status make_spec(pace_job *job)
                __builtin_mul_overflow(options->epochs, spec_steps_per_epoch(spec),
                                       &spec->total_steps)) {
         spec->total_steps = NEVER;
+    } else if (spec->total_steps > options->first_step) {
+        spec->total_steps -= options->first_step;
+    } else {
+        return JOB_FAIL(job, PACE_INVALID, "first_step is past the last epoch; give more epochs");
     }
     if (options->steps > 0)
         spec->total_steps = min_u64(spec->total_steps, options->steps);

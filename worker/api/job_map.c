@@ -1,8 +1,13 @@
 /* The public calls of a map. */
+#include <string.h>
+#include <xxhash.h>
+
+#include "common/util/text.h"
 #include "worker/api/job.h"
 
-pace_status pace_map_begin(pace_job *job, uint32_t calls)
+static pace_status begin(pace_job *job, struct map_order order)
 {
+    uint32_t calls = order.calls;
     pace_status status = job_start(job);
     if (status != PACE_OK)
         return status;
@@ -13,9 +18,25 @@ pace_status pace_map_begin(pace_job *job, uint32_t calls)
         return JOB_FAIL(job, PACE_INVALID, "a map has %u calls, over %d; do more in each", calls,
                         MAX_MAP_CALLS);
     job->mapped_bytes = 0;
-    if (!loop_open_map(&job->loop, calls, job->broker_client.channel == NULL))
+    order.alone = job->broker_client.channel == NULL;
+    if (!loop_open_map(&job->loop, order))
         return JOB_FAIL(job, PACE_NO_MEMORY, "out of memory while beginning a map");
     return PACE_OK;
+}
+
+pace_status pace_map_begin(pace_job *job, uint32_t calls)
+{
+    return begin(job, (struct map_order){calls});
+}
+
+pace_status pace_map_begin_named(pace_job *job, const char *name, uint32_t calls, bool on_leader)
+{
+    pace_status status = job_check(job);
+    if (status != PACE_OK)
+        return status;
+    if (!text_is_set(name))
+        return JOB_FAIL(job, PACE_INVALID, "a map's name is NULL or empty");
+    return begin(job, (struct map_order){calls, XXH3_64bits(name, strlen(name)) | 1, on_leader});
 }
 
 pace_status pace_map_next(pace_job *job, uint32_t *index)

@@ -44,6 +44,9 @@ pace_status job_check_segment(pace_job *job, uint32_t segment, enum segment_form
                         job->spec.segments_count);
     const struct segment *about = &job->spec.segments[segment];
     bool sparse = about->role == ROLE_SPARSE_GRADIENT;
+    if (about->role == ROLE_GATHERED)
+        return JOB_FAIL(job, PACE_INVALID, "segment %s is gathered; use the calls with _bytes",
+                        about->name);
     if (segment_form != EITHER && sparse != (segment_form == SPARSE))
         return JOB_FAIL(job, PACE_INVALID, "segment %s is %s; use the calls %s _rows", about->name,
                         sparse ? "sparse" : "dense", sparse ? "with" : "without");

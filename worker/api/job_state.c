@@ -13,7 +13,8 @@ static struct entry to_entry(const pace_job *job, const pace_entry *given)
                           .indexed = given->key == NULL,
                           .key = given->key == NULL ? "" : given->key,
                           .index = given->key == NULL ? given->index : 0,
-                          .text = given->kind == PACE_TEXT && given->data ? given->data : ""};
+                          .text = given->kind == PACE_TEXT && given->data ? given->data : "",
+                          .may_differ = given->kind == PACE_TEXT && given->may_differ};
     if (given->kind == PACE_TENSOR) {
         entry.dtype = (enum dtype)given->dtype;
         entry.shape = (uint64_t *)given->shape;

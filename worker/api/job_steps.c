@@ -90,7 +90,7 @@ static pace_status give_batch(pace_job *job, uint64_t step, struct range pass, u
     const struct assign *assign = &job->loop.assign;
     const struct spec *spec = &job->spec;
     step = loop_batch(&job->loop, step);
-    struct epoch_step place = {step / spec_steps_per_epoch(spec)};
+    struct epoch_step place = {spec_step_in_order(spec, step) / spec_steps_per_epoch(spec)};
     bool is_sharded = spec->shards > 0;
     if (is_sharded && !sharded_place_step(&job->loop, step, &place))
         return PACE_END;

@@ -174,3 +174,19 @@ void broker_client_wake(struct broker_client *client)
 {
     signal_eventfd(client, WAKE);
 }
+
+struct message *broker_client_ask(struct hello hello, uint64_t timeout_ms)
+{
+    struct broker_client client;
+    struct message *answer = NULL;
+    struct error error;
+    uint64_t deadline_ms = clock_now_ms() + timeout_ms;
+    pace_status status = broker_client_init(&client, &error);
+    if (status == PACE_OK)
+        status =
+            broker_client_connect(&client, (struct message){MSG_HELLO, .hello = hello}, &error);
+    while (status >= PACE_OK && answer == NULL && clock_now_ms() < deadline_ms)
+        status = broker_client_wait(&client, deadline_ms, &answer, &error);
+    broker_client_clear(&client);
+    return answer;
+}

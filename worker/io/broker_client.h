@@ -50,4 +50,7 @@ pace_status broker_client_nap(struct broker_client *client, uint64_t microsecond
 void broker_client_interrupt(struct broker_client *client);
 void broker_client_wake(struct broker_client *client);
 
+/* Sends a HELLO on a connection of its own. Returns the answer as a list, or NULL if none comes. */
+struct message *broker_client_ask(struct hello hello, uint64_t timeout_ms);
+
 #endif

@@ -76,6 +76,7 @@ void loop_clear(struct loop *loop)
     loop_forget_step(loop);
     totals_drop(&loop->totals);
     loop_close_map(loop);
+    message_unref(loop->objects.answer);
     span_drop(&loop->progress_word);
     span_drop(&loop->nccl_comm.on_host);
     messages_clear(&loop->inbox);

@@ -32,6 +32,7 @@ enum loop_action {
     LOOP_RESULT, /* Apply `totals`. */
     LOOP_CALL,   /* Run the call `map.index`, and give it a value. */
     LOOP_MAPPED, /* See `map.done`. */
+    LOOP_OBJECT, /* See `objects.answer`. */
     LOOP_GONE,   /* The worker has departed, or its state is secured. */
     LOOP_END,    /* See `end`. */
     LOOP_BROKEN, /* See `error`. */
@@ -40,6 +41,8 @@ enum loop_action {
 /* The latest map; see common/proto/map.h. */
 struct loop_map {
     struct map_key key;
+    struct map_key last_unnamed; /* The next map without a name counts on from this one. */
+    bool on_leader;
     uint32_t calls, index;
     uint64_t ticket;
     bool open, calling, asked;
@@ -48,6 +51,13 @@ struct loop_map {
     struct mapped done;
     struct message *answer; /* Holds the values of a shared map. */
     struct arena *arena;    /* Holds the values if `alone`. */
+};
+
+/* The latest request about an object; see common/proto/object.h. */
+struct loop_objects {
+    uint64_t ticket;
+    bool asked;
+    struct message *answer; /* An OBJECT. */
 };
 
 /* The worker's place in its NCCL communicator; see common/proto/nccl.h. */
@@ -141,6 +151,7 @@ struct loop {
     /* Once a worker that has left has sent a SECURE, the answer says whether it leads. */
     bool asked_away, leads_away;
     struct loop_map map;
+    struct loop_objects objects;
     const struct end *end;
     bool out_of_memory;
     struct error error;
@@ -255,13 +266,25 @@ void loop_consume(struct loop *loop); /* Drops the head of the inbox. */
 
 enum loop_action loop_async_next_verdict(struct loop *loop);
 
+struct map_order {
+    uint32_t calls;
+    uint64_t name; /* As in struct map_key. */
+    bool on_leader, alone;
+};
+
 /* loop_map.c. Not in PHASE_INNER. False without memory. */
-bool loop_open_map(struct loop *loop, uint32_t calls, bool alone);
+bool loop_open_map(struct loop *loop, struct map_order order);
 
 /* While a map is open. Takes `map.value` as the last call's. */
 enum loop_action loop_next_call(struct loop *loop);
 
 /* Drops the values, and gives the map up if it is open. */
 void loop_close_map(struct loop *loop);
+
+/* loop_objects.c. The first two ask the broker, and the third is then repeated until LOOP_OBJECT.
+ * Without memory for a copy, the first is false and asks nothing. */
+bool loop_put_object(struct loop *loop, uint64_t series, const void *data, size_t size);
+void loop_get_object(struct loop *loop, struct object_id id);
+enum loop_action loop_next_object(struct loop *loop);
 
 #endif

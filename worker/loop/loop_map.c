@@ -10,29 +10,33 @@ void loop_close_map(struct loop *loop)
     message_unref(map->answer);
     arena_free(map->arena);
     free(map->value.data);
-    *map = (struct loop_map){.key = map->key, .ticket = map->ticket};
+    *map = (struct loop_map){.last_unnamed = map->last_unnamed, .ticket = map->ticket};
 }
 
-static struct map_key next_key(const struct loop *loop)
+static struct map_key next_key(const struct loop *loop, uint64_t name)
 {
-    struct map_key last = loop->map.key;
+    struct map_key last = loop->map.last_unnamed;
     struct map_key key = {loop->progress.state, loop->end != NULL ? MAP_AFTER_END : MAP_AWAY};
     if (loop->phase == PHASE_APPLY)
         key = (struct map_key){loop->arriving, MAP_IN_STEP};
-    if (versions_equal(key.state, last.state) && key.place == last.place)
+    key.name = name;
+    if (name == 0 && versions_equal(key.state, last.state) && key.place == last.place)
         key.ordinal = last.ordinal + 1;
     return key;
 }
 
-bool loop_open_map(struct loop *loop, uint32_t calls, bool alone)
+bool loop_open_map(struct loop *loop, struct map_order order)
 {
     struct loop_map *map = &loop->map;
+    uint32_t calls = order.calls;
     bool discarded = loop_step_is_discarded(loop);
     /* In async mode workers are at the same point only before their first step, and at the end. */
-    alone |= loop->async.begun && loop->end == NULL;
+    bool alone = order.alone || (loop->async.begun && loop->end == NULL);
     loop_close_map(loop);
-    if (!discarded)
-        map->key = next_key(loop);
+    map->key = next_key(loop, order.name);
+    if (!discarded && order.name == 0)
+        map->last_unnamed = map->key;
+    map->on_leader = order.on_leader;
     map->calls = calls;
     map->open = true;
     map->alone = alone || discarded || calls == 0;
@@ -74,6 +78,7 @@ static void ask(struct loop *loop)
     struct map_ask request = {.asker.ticket = ++map->ticket,
                               .key = map->key,
                               .calls = map->calls,
+                              .on_leader = map->on_leader,
                               .has_value = map->calling,
                               .index = map->index,
                               .value = {map->value.data, (uint32_t)map->value.size}};

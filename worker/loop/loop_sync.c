@@ -32,7 +32,8 @@ static enum loop_action begin_step(struct loop *loop)
 static const struct message *next_command(struct loop *loop)
 {
     while (loop->inbox != NULL &&
-           (loop->inbox->type == MSG_MAP_ANSWER || loop->inbox->type == MSG_SECURE))
+           (loop->inbox->type == MSG_MAP_ANSWER || loop->inbox->type == MSG_OBJECT ||
+            loop->inbox->type == MSG_SECURE))
         loop_consume(loop);
     return loop->inbox;
 }
@@ -166,7 +167,7 @@ static enum loop_action next_slot(struct loop *loop)
 {
     if (loop->totals.data.buffer != NULL) {
         /* A step that is given again has the same maps. */
-        loop->map.key = (struct map_key){0};
+        loop->map.last_unnamed = (struct map_key){0};
         loop->phase = PHASE_APPLY;
         return LOOP_RESULT;
     }

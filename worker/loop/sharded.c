@@ -79,7 +79,8 @@ bool sharded_place_step(struct loop *loop, uint64_t step, struct epoch_step *pla
 {
     struct reader_position wanted;
     uint64_t per_epoch = spec_steps_per_epoch(loop->layout.spec);
-    *place = (struct epoch_step){step / per_epoch, step % per_epoch, (step + 1) % per_epoch == 0};
+    uint64_t at = spec_step_in_order(loop->layout.spec, step);
+    *place = (struct epoch_step){at / per_epoch, at % per_epoch, (at + 1) % per_epoch == 0};
     return shards_of(loop) == 0 ||
            readers_find_step(&loop->sharded.readers, step, place, &wanted) == STEP_FOUND;
 }

@@ -263,6 +263,16 @@ bool accumulator_add_rows(struct accumulator *accumulator, uint32_t segment, siz
     return true;
 }
 
+bool accumulator_add_bytes(struct accumulator *accumulator, uint32_t segment, const void *data,
+                           size_t size)
+{
+    struct row row = {accumulator->pass.begin, segment, DTYPE_U8, size};
+    accumulator->added[segment] = true;
+    accumulator->rows_count++;
+    return bytes_append(&accumulator->rows, &row, sizeof row) &&
+           bytes_append(&accumulator->rows, data, size);
+}
+
 /* Repeats of a row keep their order, so that they add up to the same bits everywhere. */
 static int by_row_then_age(const void *a, const void *b)
 {

@@ -128,6 +128,10 @@ void accumulator_queue_if(struct accumulator *accumulator, uint32_t segment, con
 bool accumulator_add_rows(struct accumulator *accumulator, uint32_t segment, size_t count,
                           const uint64_t *rows, const void *data);
 
+/* For a gathered segment, at most once in a pass. False without memory. */
+bool accumulator_add_bytes(struct accumulator *accumulator, uint32_t segment, const void *data,
+                           size_t size);
+
 /* Completes the open contribution and gives it to the caller. NULL on failure. */
 struct contribution *accumulator_close(struct accumulator *accumulator, struct pool *pool,
                                        struct error *error);

@@ -42,8 +42,10 @@ bool rows_fit(const struct layout *layout, struct span rows)
     struct row_reader reader = rows_read(rows);
     while (rows_next(&reader)) {
         uint32_t segment = reader.row.segment;
-        if (segment >= spec->segments_count || spec->segments[segment].role != ROLE_SPARSE_GRADIENT)
+        if (segment >= spec->segments_count || !segment_has_rows(&spec->segments[segment]))
             return false;
+        if (spec->segments[segment].role == ROLE_GATHERED)
+            continue;
         struct row expected = row_of(spec, segment, reader.row.index);
         if (expected.index >= spec->segments[segment].shape[0] ||
             expected.size != reader.row.size || expected.dtype != reader.row.dtype)

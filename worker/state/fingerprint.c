@@ -234,7 +234,8 @@ static void read_description(struct reader *reader, uint32_t id)
     uint64_t digest = XXH3_64bits(facts, sizeof facts);
     digest = XXH3_64bits_withSeed(entry->shape, entry->shape_count * sizeof *entry->shape, digest);
     digest = XXH3_64bits_withSeed(entry->key, strlen(entry->key), digest);
-    digest = XXH3_64bits_withSeed(entry->text, strlen(entry->text), digest);
+    if (!entry->may_differ)
+        digest = XXH3_64bits_withSeed(entry->text, strlen(entry->text), digest);
     part->discrete = mix(part->discrete, digest);
     part->digest =
         XXH3_64bits_withSeed(&entry->real, sizeof entry->real, mix(part->digest, digest));

@@ -36,6 +36,8 @@ class DataArguments:
     loaders: int
     sampler: Any
     batch_sampler: Any
+    passes: int = 0
+    """If it is not 0, a step has this many of the batch sampler's batches."""
 
     @property
     def has_sampler(self) -> bool:
@@ -85,7 +87,7 @@ class DataArguments:
                 "data is a DataLoader without a batch size; give it one, or give its dataset and "
                 "a batch_sampler to the job"
             )
-        if (start := loader.worker_init_fn) is not None and not _only_seeds(start):
+        if (start := loader.worker_init_fn) is not None and not only_seeds(start):
             raise TypeError(
                 "data is a DataLoader with a worker_init_fn, which the job's loaders would not "
                 "call; leave it out, and let the dataset open its files at their first use"
@@ -128,7 +130,8 @@ class DataArguments:
             raise ValueError("the sampler gives nothing; check the data")
         if not has_batches:
             return SampleSlots(order, self.batch_size, self.micro_batch)
-        return BatchSlots(order, self.batch_size or _one_pass(order.batch_size), self.drop_last)
+        size = self.passes * order.batch_size or self.batch_size or _one_pass(order.batch_size)
+        return BatchSlots(order, size, self.drop_last)
 
     def sizes_of_stream(self) -> dict[str, int]:
         self._check_batch_size()
@@ -153,7 +156,7 @@ def _one_pass(size: int) -> int:
     return size
 
 
-def _only_seeds(function: Any) -> bool:
+def only_seeds(function: Any) -> bool:
     """The job seeds the loaders itself."""
     while isinstance(function, functools.partial):
         function = function.func

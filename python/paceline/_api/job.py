@@ -53,6 +53,9 @@ class Job:
     _framework_class: ClassVar[type[Framework]]
     _optimizer_mapping: ClassVar[OptimizerMapping]
     _guard_groups: ClassVar[GuardGroups]
+    # The adapters for other frameworks' loops set these.
+    _first_start: Mapping[str, int] = {}
+    _passes = 0
 
     def __init__(
         self,
@@ -92,13 +95,14 @@ class Job:
             checked_integer("loaders", loaders, least=0, bits=10),
             sampler,
             batch_sampler,
+            self._passes,
         )
         given.take_apart(framework)
         source: Source
         sizes = None
         of_data: list[object] = []
         collate = given.collate or framework.collate
-        length = {"epochs": epoch_count, "steps": limit, "seed": self._seed}
+        length = {"epochs": epoch_count, "steps": limit, "seed": self._seed, **self._first_start}
         if isinstance(given.data, ShardedStream):
             order = {"in_order": not given.shuffle, "drop_last": given.drop_last}
             handle = Handle(**given.sizes_of_stream(), **length, **order)
@@ -136,7 +140,7 @@ class Job:
         if state and handle.is_async:
             raise unsupported_in_async("state=", "keep all state in the model's buffers")
         rules = {} if buffers is None else buffers
-        replica = Replica(handle, framework, model, optimizer, scheduler, scaler, state, rules)
+        replica = self._make_replica(handle, framework, model, optimizer, scheduler, scaler, state, rules)
         ps = PsReplica(replica, self._optimizer_mapping) if handle.is_async else None
         if sizes is not None:
             warn_of_lone_samples(replica, sizes, given.drop_last)
@@ -144,6 +148,9 @@ class Job:
         self._engine = Engine(replica, source, ps)
         self._guards = Guards(self._engine, has_one_slot, of_data)
         self._loop = OuterLoop(self._engine, self._guards)
+
+    def _make_replica(self, *arguments: Any) -> Replica:
+        return Replica(*arguments)
 
     @property
     def name(self) -> str:

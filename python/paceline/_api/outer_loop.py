@@ -32,6 +32,7 @@ class OuterLoop:
         self._abandoned_step, self._abandoned_repeats = -1, 0
         self._digest_on_leaving: int | None = None
         self._has_failed_map = self._in_doubt = self._is_open_at_exit = False
+        self.may_act_before_inner_loop = may_act_before_inner_loop
         at_clean_exit(self._handle, self._at_exit)
 
     def start(self) -> Generator[Step, None, None]:
@@ -58,7 +59,7 @@ class OuterLoop:
         engine.handle_preemption(True)
         try:
             self._guards.before_first_step()
-            keeps_start = may_act_before_inner_loop()
+            keeps_start = self.may_act_before_inner_loop()
             while step := engine.begin_step():
                 self._guards.begin_step(step)
                 if keeps_start:

@@ -150,6 +150,15 @@ class InnerLoop:
                 scaled.backward(retain_graph=retain_graph)
         self._weight = weight
 
+    @contextlib.contextmanager
+    def counting(self, loss: Tensor, weight: float, is_last: bool) -> Iterator[None]:
+        """For a backward pass that another framework runs, and scales. The loss is read at the
+        end, unless it `is_last`."""
+        self._guards.before_backward(loss, is_first=not self._weight)
+        with self.engine.backward(loss, weight, is_last), self._guards.backward():
+            yield
+        self._weight = weight
+
     def _run(self) -> Generator[Batch, None, None]:
         engine, guards = self.engine, self._guards
         engine.begin_passes()

@@ -69,6 +69,19 @@ class Options(Struct):
         ("every_rank", c_bool),
         ("merge_slots", c_bool),
         ("reserved", c_uint8 * 6),
+        ("first_workers", c_uint64),
+        ("first_step", c_uint64),
+    )
+
+
+class FirstStart(Struct):
+    _fields_ = (
+        ("size", c_size_t),
+        ("workers", c_uint64),
+        ("step", c_uint64),
+        ("is_fixed", c_bool),
+        ("has_begun", c_bool),
+        ("reserved", c_uint8 * 6),
     )
 
 
@@ -85,6 +98,7 @@ class Role(IntEnum):
     MAXIMUM = 3
     CONSTANT = 4
     TOTAL = 5
+    GATHERED = 6
 
 
 class Kind(IntEnum):
@@ -113,7 +127,8 @@ class Entry(Struct):
         ("shape", POINTER(c_uint64)),
         ("target", c_uint32),
         ("frozen", c_bool),
-        ("reserved", c_uint8 * 3),
+        ("may_differ", c_bool),
+        ("reserved", c_uint8 * 2),
     )
 
 
@@ -235,6 +250,7 @@ class Op(IntEnum):
 
 
 pace_version = declare("pace_version", c_char_p)
+pace_ask_first_start = declare("pace_ask_first_start", c_int, POINTER(FirstStart))
 pace_job_new = declare("pace_job_new", c_int, POINTER(Options), POINTER(c_void_p))
 pace_job_free = declare("pace_job_free", None, c_void_p)
 pace_job_error = declare("pace_job_error", c_char_p, c_void_p)
@@ -273,10 +289,12 @@ pace_peek_pass = declare("pace_peek_pass", c_int, c_void_p, c_uint64, c_uint32, 
 pace_backward = declare("pace_backward", c_int, c_void_p, c_double, c_double)
 pace_add = declare("pace_add", c_int, c_void_p, c_uint32, c_void_p)
 pace_add_rows = declare("pace_add_rows", c_int, c_void_p, c_uint32, c_size_t, c_void_p, c_void_p)
+pace_add_bytes = declare("pace_add_bytes", c_int, c_void_p, c_uint32, c_void_p, c_size_t)
 pace_batch_retract = declare("pace_batch_retract", c_int, c_void_p)
 pace_step_result = declare("pace_step_result", c_int, c_void_p, POINTER(Result))
 pace_read = declare("pace_read", c_int, c_void_p, c_uint32, c_void_p, POINTER(c_bool))
 pace_read_rows = declare("pace_read_rows", c_int, c_void_p, c_uint32, c_size_t, POINTER(c_uint64), c_void_p, POINTER(c_size_t))
+pace_read_bytes = declare("pace_read_bytes", c_int, c_void_p, c_uint32, POINTER(c_uint32), POINTER(c_void_p), POINTER(c_size_t))
 pace_job_leave = declare("pace_job_leave", c_int, c_void_p, c_bool)
 pace_job_secure = declare("pace_job_secure", c_int, c_void_p)
 pace_job_withhold = declare("pace_job_withhold", c_int, c_void_p)
@@ -312,9 +330,12 @@ pace_lr_cosine = declare("pace_lr_cosine", c_double, c_uint64, c_uint64, c_doubl
 pace_lr_piecewise = declare("pace_lr_piecewise", c_double, c_uint64, c_size_t, c_void_p, c_void_p)
 pace_lr_warmup = declare("pace_lr_warmup", c_double, c_uint64, c_uint64, c_double)
 pace_map_begin = declare("pace_map_begin", c_int, c_void_p, c_uint32)
+pace_map_begin_named = declare("pace_map_begin_named", c_int, c_void_p, c_char_p, c_uint32, c_bool)
 pace_map_next = declare("pace_map_next", c_int, c_void_p, POINTER(c_uint32))
 pace_map_put = declare("pace_map_put", c_int, c_void_p, c_void_p, c_size_t)
 pace_map_get = declare("pace_map_get", c_int, c_void_p, c_uint32, POINTER(c_void_p), POINTER(c_size_t))
+pace_object_put = declare("pace_object_put", c_int, c_void_p, c_uint64, c_void_p, c_size_t, POINTER(c_uint64))
+pace_object_get = declare("pace_object_get", c_int, c_void_p, c_void_p, POINTER(c_void_p), POINTER(c_size_t))
 pace_group_new = declare("pace_group_new", c_int, POINTER(c_void_p))
 pace_group_subset = declare("pace_group_subset", c_int, c_void_p, c_void_p, c_uint32, POINTER(c_void_p))
 pace_group_free = declare("pace_group_free", None, c_void_p)

@@ -26,6 +26,10 @@ def _stages(stage: Any) -> Iterator[str]:
             yield from _stages(inner)
 
 
+def is_shuffled(dataset: Any) -> bool:
+    return any("Shuffled" in each for each in _stages(dataset._ex_iterable))
+
+
 def as_stream(dataset: Any) -> ShardedStream:
     """Its own epoch stays as it is, so that each shard keeps its samples."""
     if getattr(getattr(dataset, "_distributed", None), "world_size", 1) > 1:

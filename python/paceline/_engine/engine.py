@@ -162,6 +162,11 @@ class Engine:
                 return MicroBatch(data, indices)
         return None
 
+    @property
+    def slot(self) -> int:
+        """The first of the open pass."""
+        return int(self._batch.slot)
+
     @contextlib.contextmanager
     def backward(self, loss: Tensor, weight: float, is_last: bool = False) -> Iterator[None]:
         """Counts the backward pass that runs inside it. Its gradients stay in `.grad`, and what is

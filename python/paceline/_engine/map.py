@@ -14,7 +14,7 @@ from paceline._replica.replica import Replica
 
 
 @contextlib.contextmanager
-def _preserving_modes_and_buffers(replica: Replica) -> Iterator[None]:
+def preserving_modes_and_buffers(replica: Replica) -> Iterator[None]:
     """Workers run different calls, or none, and must still be alike afterwards."""
     framework = replica.framework
     modes = [(each, each.training) for top in replica.modules for each in framework.modules(top)]
@@ -31,9 +31,24 @@ def _preserving_modes_and_buffers(replica: Replica) -> Iterator[None]:
             place.put(value)
 
 
+def exchange(engine: Engine, run: Callable[[int], bytes], count: int) -> list[bytes]:
+    """Runs this worker's calls of the map that has begun, and returns the values of all."""
+    call, index = engine.replica.handle.call, ctypes.c_uint32()
+    while engine.waiter.wait(abi.pace_map_next, index):
+        value = run(index.value)
+        call(abi.pace_map_put, value, len(value))
+
+    def fetch(number: int) -> bytes:
+        data, size = ctypes.c_void_p(), ctypes.c_size_t()
+        call(abi.pace_map_get, number, data, size)
+        return ctypes.string_at(data, size.value)
+
+    return list(map(fetch, range(count)))
+
+
 def run_map(engine: Engine, function: Callable[[int], Any], count: int, job_seed: int) -> list[Any]:
     """In a discarded step the other workers are elsewhere, so this one runs every call."""
-    replica, framework, call = engine.replica, engine.replica.framework, engine.replica.handle.call
+    replica, framework = engine.replica, engine.replica.framework
     seed = rng.derive(job_seed, Purpose.MAP)
     if (step := engine.step) is not None:
         seed = rng.derive(step.info.seed, Purpose.MAP, step.maps)
@@ -42,22 +57,13 @@ def run_map(engine: Engine, function: Callable[[int], Any], count: int, job_seed
     def run(index: int) -> bytes:
         rng.seed_all(framework, seed, index)
         rng.seed_each(engine.generators, seed, index)
-        with _preserving_modes_and_buffers(replica):
+        with preserving_modes_and_buffers(replica):
             return tree.encode(f"the value of call {index}", function(index), framework)
-
-    def fetch(index: int) -> bytes:
-        data, size = ctypes.c_void_p(), ctypes.c_size_t()
-        call(abi.pace_map_get, index, data, size)
-        return ctypes.string_at(data, size.value)
 
     with rng.preserved(framework), contextlib.ExitStack() as stack:
         # The workers have run different calls, and must draw alike afterwards.
         stack.callback(rng.seed_each, engine.generators, seed, count)
         if engine.in_discarded_step:
             return [tree.decode(run(each), framework) for each in range(count)]
-        index = ctypes.c_uint32()
         engine.waiter.wait(abi.pace_map_begin, count)
-        while engine.waiter.wait(abi.pace_map_next, index):
-            value = run(index.value)
-            call(abi.pace_map_put, value, len(value))
-        return [tree.decode(fetch(each), framework) for each in range(count)]
+        return [tree.decode(each, framework) for each in exchange(engine, run, count)]

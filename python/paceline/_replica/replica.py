@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from paceline._binding import abi, dtypes
@@ -32,7 +32,9 @@ class Replica:
         scaler: Any,
         state: Mapping[str, Any] | None,
         buffers: Mapping[str, str] | None = None,
+        unwatched: Collection[Model] = (),
     ) -> None:
+        """The caller looks after the plain attributes of the `unwatched` modules itself."""
         self.handle = handle
         self.framework = framework
         self.model = framework.unwrap(model)
@@ -68,6 +70,8 @@ class Replica:
         # DataParallel has no rules, and no passes that would tell what is a worker's own.
         check_rules({} if buffers is None else buffers)
         watched = [] if buffers is None else list(self.named_modules())
+        left_out = set(map(id, unwatched))
+        watched = [each for each in watched if id(each[1]) not in left_out]
         self.attributes = attributes.Attributes(framework, watched, found, buffers or {})
         found += self.attributes.tensors
         self.buffers = Buffers(handle, framework, found, buffers, self.attributes.names)

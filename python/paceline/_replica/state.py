@@ -18,6 +18,8 @@ _SCALARS: dict[int, Any] = {
     Kind.INTEGER: ctypes.c_int64,
     Kind.REAL: ctypes.c_double,
 }
+# A text under this key is not compared between the workers.
+MAY_DIFFER = "(progress)"
 _REMEDY = "run the job's own program, or start a new job with another --dir"
 
 
@@ -118,7 +120,7 @@ class State:
         return digest.value
 
     def _entry_for(self, node: Node) -> abi.Entry:
-        entry = abi.Entry(parent=node.parent, kind=node.kind)
+        entry = abi.Entry(parent=node.parent, kind=node.kind, may_differ=node.key == MAY_DIFFER)
         if isinstance(node.key, str):
             entry.key = node.key.encode()
         else:

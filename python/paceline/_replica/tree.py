@@ -253,7 +253,8 @@ def encode(name: str, value: Any, framework: Framework) -> bytes:
 
 
 def decode(data: bytes, framework: Framework) -> Any:
-    head, _, body = data.partition(b"\n")
+    head = data[: data.index(b"\n")]
+    body = memoryview(data)[len(head) + 1 :]
     nodes: list[Node] = []
     pieces, offset = {}, 0
     for node in map(Node._make, json.loads(head)):

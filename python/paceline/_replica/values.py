@@ -22,7 +22,7 @@ _FACTORIES = {each.__name__: each for each in (list, dict, set, int, float)}
 _DICTS = {"Counter": collections.Counter, "OrderedDict": collections.OrderedDict}
 
 
-def _find_class(name: str) -> Any:
+def find_class(name: str) -> Any:
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
     for part in path.split("."):
@@ -30,13 +30,13 @@ def _find_class(name: str) -> Any:
     return found if isinstance(found, type) else None
 
 
-def _name_of_class(value: object) -> str | None:
+def name_of_class(value: object) -> str | None:
     name = f"{type(value).__module__}:{type(value).__qualname__}"
-    return name if _find_class(name) is type(value) else None
+    return name if find_class(name) is type(value) else None
 
 
 def _class_named(name: str, is_right_kind: Callable[[Any], bool]) -> Any:
-    if (found := _find_class(name)) is None or not is_right_kind(found):
+    if (found := find_class(name)) is None or not is_right_kind(found):
         raise ValueError(f"it holds a {name}, which this script has not imported")
     return found
 
@@ -51,7 +51,7 @@ def class_of_container(value: object) -> str | None:
         return type(value).__name__
     if type(value) is collections.defaultdict and value.default_factory in _FACTORIES.values():
         return f"defaultdict {getattr(value.default_factory, '__name__', '')}"
-    return _name_of_class(value) if _is_named_tuple(type(value)) else None
+    return name_of_class(value) if _is_named_tuple(type(value)) else None
 
 
 def make_container(name: str, items: dict[Any, Any]) -> Any:
@@ -85,7 +85,7 @@ def simplify(value: Any, framework: Framework) -> tuple[str, Any] | None:
         return "numpy type", value.str
     if (constant := framework.name_of_constant(value)) is not None:
         return "constant", constant
-    if (name := _name_of_class(value)) is None:
+    if (name := name_of_class(value)) is None:
         return None
     if isinstance(value, enum.Enum):
         return "member", (name, value.value)

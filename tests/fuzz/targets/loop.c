@@ -91,7 +91,7 @@ static bool take_action(struct program *program)
         specimen_apply(&loop->layout, loop->totals);
     if (next_action == LOOP_RESULT && program->map_every > 0 &&
         loop->progress.state.step % program->map_every == 0)
-        loop_open_map(loop, REGULAR_CALLS, false);
+        loop_open_map(loop, (struct map_order){REGULAR_CALLS});
     if (next_action == LOOP_CALL)
         expect(loop->map.index < loop->map.calls, "the call exists");
     if (next_action == LOOP_MAPPED)
@@ -111,7 +111,7 @@ static void take_cue(struct program *program, const struct cue *cue)
         loop_leave(loop, cue->detail % 2 == 1);
     }
     if (cue->kind % LOOP_CUES == LOOP_MAP && loop->phase != PHASE_INNER && !loop->map.open)
-        loop_open_map(loop, cue->detail % CALLS_LIMIT, false);
+        loop_open_map(loop, (struct map_order){cue->detail % CALLS_LIMIT, cue->who % 3});
     while (cue->who % 2 == 0 && take_action(program))
         continue;
 }

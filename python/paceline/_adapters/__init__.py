@@ -1,0 +1,1 @@
+"""What the adapters for Trainer and for Lightning have in common."""

@@ -1,0 +1,213 @@
+"""What a pass does to the attributes of callbacks and modules, so that every worker can repeat it.
+
+A pass runs on one worker, and may be lost or run twice. So its changes are taken out again, and
+travel with its gradients. Every worker then applies those of all passes, in their order. Lists grow
+and sums add up as in one process, and of several assignments the last holds.
+"""
+
+import copy
+import numbers
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from paceline._adapters.holders import DEEPEST, MOST_SMALL_ELEMENTS, Holders
+from paceline._adapters.packing import extent_of
+from paceline._adapters.patching import ABSENT
+from paceline._errors import Refusal
+
+# A longer container is not watched, unless the code is seen to change it.
+_MOST_ITEMS = 1024
+_PLAIN = (type(None), bool, int, float, str)
+
+Change = list[Any]
+"""The kind of change, the path from a holder's name to the value, and the operand."""
+
+
+class _Before(NamedTuple):
+    value: Any
+    inside: dict[Any, "_Before"] | None = None
+    """What a dict or a helper held."""
+    copied: Any = None
+    """A copy of a list or an array."""
+
+
+_NOTHING = _Before(ABSENT)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray)
+
+
+def _is_amount(value: Any) -> bool:
+    return _is_array(value) or (isinstance(value, numbers.Number) and not isinstance(value, bool))
+
+
+def _item(container: Any, key: Any) -> Any:
+    return container[key] if isinstance(container, list) else dict.get(container, key, ABSENT)
+
+
+class Effects:
+    def __init__(self, holders: Holders) -> None:
+        self._holders, self._writes = holders, holders.writes
+        self._watched = [each for each in holders.all if each.acts_in_passes]
+        self._owners = {each.name: each.owner for each in holders.all}
+        self._before: list[dict[str, _Before]] = []
+        self._changes: list[Change] = []
+
+    def _table_of(self, value: Any) -> dict[Any, Any] | None:
+        return value if isinstance(value, dict) else self._holders.fields_of(value)
+
+    def begin(self) -> None:
+        self._before = [
+            {name: self._note(value, name, 0) for name, value in self._holders.attributes(each)}
+            for each in self._watched
+        ]
+
+    def _note(self, value: Any, name: str, depth: int) -> _Before:
+        """`name` is that of the nearest attribute."""
+        if type(value) in _PLAIN or depth > DEEPEST:
+            return _Before(value)
+        is_changed = name in self._writes.changed
+        if _is_array(value):
+            plain = value.detach() if torch.is_tensor(value) else value
+            return _Before(value, copied=copy.deepcopy(plain) if is_changed else None)
+        if isinstance(value, list | deque | set):
+            is_watched = is_changed or len(value) <= _MOST_ITEMS
+            return _Before(value, copied=copy.copy(value) if is_watched else None)
+        table = self._table_of(value)
+        if table is None or (len(table) > _MOST_ITEMS and not is_changed):
+            return _Before(value)
+        inside = {
+            key: self._note(each, name if table is value else key, depth + 1)
+            for key, each in table.items()
+        }
+        return _Before(value, inside)
+
+    @torch.no_grad()
+    def end(self) -> list[Change]:
+        """Undoes the changes since `begin`, and returns them."""
+        self._changes = []
+        for holder, before in zip(self._watched, self._before, strict=True):
+            for name in {**before, **dict(self._holders.attributes(holder))}:
+                path = [holder.name, name]
+                self._compare(before.get(name, _NOTHING), vars(holder.owner), path, name)
+        self._before = []
+        return self._changes
+
+    def _add(self, kind: str, path: list[Any], operand: Any) -> bool:
+        """What cannot travel stays with each worker, as does a large value that is assigned."""
+        extent = extent_of([path, operand]) if type(operand) not in _PLAIN else extent_of(path[-1])
+        if extent is None or (kind == "set" and extent.elements > MOST_SMALL_ELEMENTS):
+            self._changes.append(["local", path[:2], None])
+            return False
+        self._changes.append([kind, path, operand])
+        return True
+
+    def _compare(self, before: _Before, container: Any, path: list[Any], name: str) -> None:
+        old, now = before.value, _item(container, path[-1])
+        if now is not old:
+            if self._add_replacement(old, now, path, name):
+                _put(container, path[-1], old)
+        elif before.inside is not None and (table := self._table_of(now)) is not None:
+            for key in {**before.inside, **table}:
+                inner = name if table is now else key
+                self._compare(before.inside.get(key, _NOTHING), table, [*path, key], inner)
+        elif _is_array(before.copied):
+            self._compare_array(before.copied, now, path, name)
+        elif before.copied is not None:
+            self._compare_items(before.copied, now, path, name)
+
+    def _add_replacement(self, old: Any, now: Any, path: list[Any], name: str) -> bool:
+        is_counted, is_new = name in self._writes.counted, old is ABSENT
+        if now is ABSENT:
+            return self._add("delete", path, None)
+        if is_counted and _is_amount(now) and (is_new or old is None or _is_amount(old)):
+            return self._add("add", path, now - old if _is_amount(old) else now)
+        if type(now) is list and (is_new or (is_counted and _begins_with(now, old))):
+            return self._add("extend", path, now[0 if is_new else len(old) :])
+        if isinstance(now, dict) and is_new:
+            empty = copy.copy(now)
+            empty.clear()
+            return self._add("default", path, empty) and all(
+                self._add_replacement(ABSENT, each, [*path, key], name) for key, each in now.items()
+            )
+        if name in self._writes.carried and _holds_tensors(old) and _holds_tensors(now):
+            raise Refusal(
+                f"{'.'.join(map(str, path))} carries a tensor from one batch to the next, but any "
+                "worker may compute any batch; begin it anew in each batch, or give "
+                f'buffers={{"{path[1]}": "local"}} if it does not affect the training'
+            )
+        return self._add("set", path, now)
+
+    def _compare_array(self, old: Any, now: Any, path: list[Any], name: str) -> None:
+        if old.shape != now.shape or not (differs := old != now).any():
+            return
+        if name in self._writes.counted:
+            self._add("add", path, now - old)
+        else:
+            places = torch.where(differs) if torch.is_tensor(now) else np.nonzero(differs)
+            self._add("put", path, [places, now[places]] if now.ndim else [(), now + 0])
+        now[...] = old
+
+    def _compare_items(self, old: Any, now: Any, path: list[Any], name: str) -> None:
+        if isinstance(now, set):
+            is_taken = now != old and self._add("extend", path, now - old)
+        elif _begins_with(now, old):
+            is_taken = len(now) > len(old) and self._add("extend", path, list(now)[len(old) :])
+        elif isinstance(now, list) and len(now) == len(old) and name in self._writes.counted:
+            for index, each in enumerate(old):
+                self._compare(_Before(each), now, [*path, index], name)
+            return
+        else:
+            is_taken = self._add("set", path, copy.copy(now))
+        if is_taken:
+            now.clear()
+            (now.update if isinstance(now, set) else now.extend)(old)
+
+    @torch.no_grad()
+    def apply(self, changes: list[Change]) -> None:
+        for kind, (holder, *keys), operand in changes:
+            if kind == "local":
+                self._holders.local.add((holder, keys[0]))
+            if (holder, keys[0]) in self._holders.local:
+                continue
+            container: Any = vars(self._owners[holder])
+            for key in keys[:-1]:
+                value = container[key]
+                container = value if isinstance(value, dict | list) else vars(value)
+            _apply(kind, container, keys[-1], operand)
+
+
+def _begins_with(items: Any, start: Any) -> bool:
+    is_long_enough = isinstance(start, list | deque) and len(items) >= len(start)
+    return is_long_enough and all(a is b for a, b in zip(items, start, strict=False))
+
+
+def _holds_tensors(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_tensors, value))
+    return torch.is_tensor(value) and value.numel() > 1
+
+
+def _put(container: Any, key: Any, value: Any) -> None:
+    if value is not ABSENT:
+        container[key] = value
+    elif key in container:
+        del container[key]
+
+
+def _apply(kind: str, container: Any, key: Any, operand: Any) -> None:
+    old = _item(container, key)
+    if kind == "delete":
+        _put(container, key, ABSENT)
+    elif kind == "set" or old is ABSENT or old is None:
+        container[key] = operand
+    elif kind == "add":
+        container[key] = old + operand
+    elif kind == "extend":
+        (old.update if isinstance(old, set) else old.extend)(operand)
+    elif kind == "put":
+        old[tuple(operand[0])] = operand[1]

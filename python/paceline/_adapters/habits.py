@@ -1,0 +1,144 @@
+"""What the code of a callback or a module shows of how it treats its attributes and arguments."""
+
+import ast
+import dis
+import functools
+import inspect
+import textwrap
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+from paceline._adapters.patching import is_from
+
+FRAMEWORKS = {"builtins", "torch", "transformers", "lightning", "pytorch_lightning", "torchmetrics"}
+FRAMEWORKS |= {"lightning_fabric", "abc", "typing"}
+
+_ADDING_CALLS = {"add_", "sub_", "index_add_", "scatter_add_"}
+_CHANGING_CALLS = {"append", "extend", "update", "add", "setdefault", "pop", "popleft", "clear"}
+
+
+@dataclass
+class Writes:
+    """Names of attributes, whichever object has them."""
+
+    counted: set[str] = field(default_factory=set)
+    """The code adds to these, or to their items."""
+    changed: set[str] = field(default_factory=set)
+    """It changes these in place."""
+    carried: set[str] = field(default_factory=set)
+    """A method reads these, and then assigns them."""
+
+    def include(self, other: "Writes") -> None:
+        self.counted |= other.counted
+        self.changed |= other.changed
+        self.carried |= other.carried
+
+
+def _attribute_under(node: ast.AST) -> str:
+    """As `a` in `self.a[key]` or in `self.a.get(key, 0)`."""
+    if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "get":
+        return _attribute_under(getattr(node.func, "value", node.func))
+    if isinstance(node, ast.Subscript):
+        return _attribute_under(node.value)
+    return node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def _terms(node: ast.AST) -> list[ast.AST]:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
+        return _terms(node.left) + (_terms(node.right) if isinstance(node.op, ast.Add) else [])
+    return [node]
+
+
+def _note(node: ast.AST, writes: Writes) -> None:
+    if isinstance(node, ast.AugAssign):
+        writes.changed.add(name := _attribute_under(node.target))
+        writes.counted |= {name} if isinstance(node.op, ast.Add | ast.Sub) else set()
+    elif isinstance(node, ast.Assign) and isinstance(node.value, ast.BinOp):
+        summed = set(map(_attribute_under, _terms(node.value)))
+        writes.counted |= summed & set(map(_attribute_under, node.targets))
+    elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+        writes.changed.add(_attribute_under(node))
+    elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        name, method = _attribute_under(node.func.value), node.func.attr
+        writes.changed |= {name} if method in _CHANGING_CALLS or method.endswith("_") else set()
+        writes.counted |= {name} if method in _ADDING_CALLS else set()
+
+
+def _carried_by(method: ast.AST) -> set[str]:
+    lines: dict[type, dict[str, int]] = {ast.Load: {}, ast.Store: {}, ast.Del: {}}
+    for node in ast.walk(method):
+        if isinstance(node, ast.Attribute):
+            first = lines[type(node.ctx)]
+            first[node.attr] = min(node.lineno, first.get(node.attr, node.lineno))
+    read = lines[ast.Load]
+    return {name for name, line in lines[ast.Store].items() if read.get(name, line + 1) <= line}
+
+
+def syntax_of(function: Any) -> ast.AST | None:
+    try:
+        return ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    except (OSError, TypeError, SyntaxError):
+        return None
+
+
+def _own_methods(kind: type) -> Iterator[tuple[str, Any]]:
+    """Those that no framework has defined, the subclass's first."""
+    for each in kind.__mro__:
+        for name, member in () if is_from(each, FRAMEWORKS) else vars(each).items():
+            function = getattr(member, "fget", getattr(member, "__func__", member))
+            if inspect.isfunction(function):
+                yield name, function
+
+
+@functools.cache
+def writes_of(kind: type) -> Writes:
+    writes = Writes()
+    for name, function in _own_methods(kind):
+        if name != "__init__" and (method := syntax_of(function)) is not None:
+            for node in ast.walk(method):
+                _note(node, writes)
+            writes.carried |= _carried_by(method)
+    return writes
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    texts = (each for each in code.co_consts if isinstance(each, str))
+    return {*code.co_names, *code.co_freevars, *texts}.union(*inner)
+
+
+def overrides(owner: Any, hooks: Collection[str]) -> bool:
+    return any(name in hooks for name, _ in _own_methods(type(owner)))
+
+
+def mentions(owner: Any, hooks: Collection[str], names: Collection[str]) -> bool:
+    """Tells whether one of the owner's own hooks has one of the names, or a method that it calls.
+
+    A decorator counts too.
+    """
+    methods = list(_own_methods(type(owner)))
+    found, size = set(hooks), 0
+    while len(found) > size:
+        size = len(found)
+        for function in [function for name, function in methods if name in found]:
+            for each in function, inspect.unwrap(function):
+                found |= _names_in(each.__code__)
+    return not found.isdisjoint(names)
+
+
+def reads_argument(owner: Any, hook: str, position: int) -> bool:
+    """`position` counts from the first argument after `self`."""
+    for function in (inspect.unwrap(f) for name, f in _own_methods(type(owner)) if name == hook):
+        code = function.__code__
+        is_named = position + 1 < code.co_argcount
+        if not is_named and not code.co_flags & inspect.CO_VARARGS:
+            continue
+        name = code.co_varnames[position + 1 if is_named else code.co_argcount + code.co_kwonlyargcount]
+        loads = (each.argval for each in dis.get_instructions(code) if "LOAD_FAST" in each.opname)
+        # One instruction may load two variables.
+        is_loaded = any(name in (each if isinstance(each, tuple) else [each]) for each in loads)
+        if is_loaded or name in code.co_cellvars:
+            return True
+    return False

@@ -1,0 +1,66 @@
+"""What the workers of one machine divide between them: its GPUs, and their turns at its disk."""
+
+import contextlib
+import errno
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterator
+
+import torch
+
+from paceline._process.environment import given_gpu, is_supervised
+from paceline.torch import device
+
+_PAUSE_SECONDS = 0.05
+_QUIET_TRIES = 200
+_has_turn = False
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", "0")) if is_supervised() else 0
+
+
+def choose_gpu() -> torch.device:
+    """The one from `--gpus`, or else that of the local rank, as under torchrun."""
+    if given_gpu() is not None:
+        return device()
+    chosen = torch.device("cuda", local_rank() % torch.cuda.device_count())
+    torch.cuda.set_device(chosen)
+    return chosen
+
+
+def _claim(claim: socket.socket) -> bool:
+    try:
+        claim.bind(f"\0paceline-turn-{os.environ.get('TORCHELASTIC_RUN_ID')}")
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def one_at_a_time() -> Iterator[None]:
+    """Stands for a barrier behind the first rank, so that the others find what it has downloaded.
+
+    A worker that dies gives up its turn. A socket's name does that, and leaves no file behind.
+    """
+    global _has_turn
+    if _has_turn or not is_supervised():
+        yield
+        return
+    with socket.socket(socket.AF_UNIX) as claim:
+        tries = 0
+        while not _claim(claim):
+            time.sleep(_PAUSE_SECONDS)
+            if (tries := tries + 1) == _QUIET_TRIES:
+                print("paceline: waiting for another worker to prepare the data", file=sys.stderr)
+        # A process that is forked meanwhile may outlast the turn.
+        os.register_at_fork(after_in_child=claim.close)
+        _has_turn = True
+        try:
+            yield
+        finally:
+            _has_turn = False

@@ -1,0 +1,108 @@
+"""Shares the batches of validation and test. Lightning's own loop then logs their results."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from paceline._adapters import data
+from paceline._adapters.evaluation import Batches, in_order, share_batches
+from paceline._adapters.packing import what_travels
+from paceline._adapters.patching import replaced
+from paceline._adapters.sharing import sharing
+from paceline._adapters.training import Training
+from paceline._lightning import private
+from paceline._lightning.log_lines import LogLines
+from paceline._lightning.logged import Entry, Logged, combined
+from paceline._lightning.package import part
+
+
+class _Fetcher:
+    """Stands for Lightning's own, which knows whether a batch is the last."""
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches = batches
+        self._ahead: list[Any] | None = None
+        self.done = False
+
+    def __next__(self) -> Any:
+        if self._ahead is None:
+            self._ahead = [next(self._batches)]
+        if not self._ahead:
+            raise StopIteration
+        self._ahead += filter(None, [next(self._batches, None)])
+        self.done = len(self._ahead) == 1
+        return self._ahead.pop(0)
+
+    def teardown(self) -> None:
+        self._ahead = []
+
+
+class Evaluation:
+    def __init__(self, loop: Any, training: Training, workers: int, lines: LogLines) -> None:
+        self._loop, self._trainer, self._pieces = loop, loop.trainer, private.Evaluate(loop)
+        self._training, self._workers, self._lines = training, workers, lines
+        self._logged = Logged(loop.trainer, training.metrics)
+
+    def run(self, stock: Callable[[], Any]) -> Any:
+        with self._pieces.replaying(_Fetcher(self._results())), replaced(self._lines, holds_back=True):
+            results = stock()
+        self._lines.write()
+        # A worker on another kind of processor may have rounded otherwise.
+        metrics = self._trainer.callback_metrics
+        results, agreed = sharing.agree("metrics", [results, what_travels(metrics)])
+        metrics.update(agreed)
+        return results
+
+    def _loaders(self) -> list[tuple[Any, float]]:
+        arranged, loaders, mode = private.combination_of(self._loop)
+        limits = self._loop.max_batches
+        if mode == "sequential":
+            return list(zip(map(data.in_this_process, loaders), limits, strict=True))
+        whole = part("utilities").CombinedLoader(arranged, mode)
+        whole.limits = limits
+        return [(_Combined(whole), math.inf)]
+
+    def _results(self) -> Iterator[tuple[Callable[[], None], int, int]]:
+        """All loaders' batches are computed before any is logged, as no hook runs between them."""
+        shared = []
+        for index, (loader, limit) in enumerate(self._loaders()):
+            name, count = f"{self._trainer.state.stage} {index}", None if math.isinf(limit) else int(limit)
+            compute = functools.partial(self._compute, index)
+            shared.append(share_batches(name, loader, count, self._workers, compute))
+        for index, each in enumerate(shared):
+            for number, values in enumerate(in_order(each.part(0))):
+                yield functools.partial(self._replay, *values), number, index
+
+    def _compute(self, index: int, batches: Batches) -> list[Any]:
+        """Each batch has its entries, its lines for the loggers, and its effects."""
+        results = []
+        with self._training.taking_effects() as effects:
+            for number, batch in batches:
+                inputs = private.to_device(self._trainer, batch, index)
+                with self._logged.taken(inputs) as entries, self._lines.taken() as lines:
+                    self._pieces.compute(inputs, number, index)
+                results.append([number, [entries, lines, None]])
+        values = [each for _, each in results]
+        if values:
+            values[0][2] = effects
+        # To log takes longer than a small batch does, and every worker has to.
+        all_entries = [each[0] for each in values]
+        if not any(Entry(*e).options.get("on_step") for each in all_entries for e in each):
+            for each in values:
+                each[0] = combined(all_entries) if each is values[-1] else []
+        return [results]
+
+    def _replay(self, entries: list[Any], lines: list[Any], effects: Any) -> None:
+        if effects is not None:
+            self._training.apply(effects)
+        self._lines.waiting += lines
+        self._logged.log(entries)
+
+
+class _Combined:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return (batch for batch, _, _ in self._loader)

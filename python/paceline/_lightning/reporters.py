@@ -1,0 +1,119 @@
+"""Lightning's progress bar, loggers and hooks for rank 0, under a leader that can move."""
+
+import contextlib
+import csv
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from paceline._adapters import wandb_run
+from paceline._adapters.habits import mentions
+from paceline._adapters.patching import is_from, wrap
+from paceline._adapters.sharing import Reporters
+from paceline._adapters.training import Training
+from paceline._lightning import private
+from paceline._lightning.package import TOP_NAMES, part, pl
+
+_RANK_NAMES = ("is_global_zero", "rank_zero_only", "global_rank", "local_rank")
+_VERSIONED = (pl.loggers.TensorBoardLogger, pl.loggers.CSVLogger)
+_REPORTING = ("ProgressBar", "ModelSummary", "DeviceStatsMonitor", "ThroughputMonitor")
+
+
+def set_rank(is_main: bool) -> None:
+    part("utilities").rank_zero_only.rank = int(not is_main)
+
+
+def is_reporter(callback: Any) -> bool:
+    """What such a callback holds belongs to its process, and is no part of the job's state."""
+    kinds = type(callback).__mro__
+    return any(is_from(each, TOP_NAMES) and each.__name__ in _REPORTING for each in kinds)
+
+
+class LightningReporters(Reporters):
+    def __init__(self, trainer: Any) -> None:
+        """Make it before the callbacks' setup(), which chooses their folders."""
+        self._trainer = trainer
+        self.training: Training | None = None
+        self._began = time.time()
+        self._savers = [c for c in trainer.callbacks if isinstance(c, pl.callbacks.ModelCheckpoint)]
+        self._in_run_folder = [each for each in self._savers if each.dirpath is None]
+        for each in self._savers:
+            wrap(each, "file_exists", self._is_taken)
+
+    def _loggers(self, kinds: Any) -> list[Any]:
+        return [each for each in self._trainer.loggers if isinstance(each, kinds)]
+
+    def _is_taken(self, stock: Callable[..., bool], path: str, trainer: Any) -> bool:
+        """A file from steps that the job has lost is written again under the same name."""
+        kept = {p for c in self._savers for p in (*c.best_k_models, c.best_model_path, c.last_model_path)}
+        with contextlib.suppress(OSError):
+            if trainer.is_global_zero and path not in kept and os.lstat(path).st_mtime > self._began:
+                os.remove(path)
+        return stock(path, trainer)
+
+    def on_role(self, is_main: bool) -> None:
+        set_rank(is_main)
+
+    def run(self) -> dict[str, Any]:
+        versions = [each.version for each in self._loggers(_VERSIONED)]
+        folders = [each.dirpath for each in self._in_run_folder]
+        return {"began": self._began, "versions": versions, "folders": folders} | wandb_run.current()
+
+    def adopt(self, run: dict[str, Any]) -> None:
+        self._began = run.get("began", self._began)
+        for logger, version in zip(self._loggers(_VERSIONED), run.get("versions", ()), strict=False):
+            private.set_version(logger, version)
+        for saver, folder in zip(self._in_run_folder, run.get("folders", ()), strict=False):
+            saver.dirpath = folder
+
+    def start(self, run: dict[str, Any]) -> None:
+        """A hook that has skipped its work for another rank is called again."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        assert self.training is not None
+        settings = wandb_run.settings_to_resume(run)
+        for logger in self._loggers(pl.loggers.WandbLogger):
+            private.resume_wandb(logger, settings)
+            logger.experiment  # noqa: B018
+        if not self._loggers(pl.loggers.WandbLogger):
+            wandb_run.resume(settings)
+        for logger in self._loggers(pl.loggers.CSVLogger):
+            _go_on_with_table(logger, trainer.global_step)
+        if (bar := trainer.progress_bar_callback) is not None:
+            bar.enable()
+            if trainer.state.fn == "fit" or not isinstance(bar, pl.callbacks.TQDMProgressBar):
+                bar.on_train_start(trainer, module)
+            if trainer.state.fn == "fit":
+                bar.on_train_epoch_start(trainer, module)
+        others = [each for each in (*trainer.callbacks, module) if not is_reporter(each)]
+        for hook in "on_fit_start", "on_train_start":
+            if ranked := [each for each in others if mentions(each, [hook], _RANK_NAMES)]:
+                with self.training.undone():
+                    private.call_hooks(trainer, hook, owners=ranked)
+
+    def stop(self) -> None:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        if (bar := trainer.progress_bar_callback) is not None:
+            if trainer.state.fn == "fit":
+                bar.on_train_end(trainer, module)
+            bar.teardown(trainer, module, trainer.state.fn)
+            bar.disable()
+        for logger in self._loggers(_VERSIONED):
+            logger.finalize("success")
+            private.drop_experiment(logger)
+
+
+def _go_on_with_table(logger: Any, steps_done: int) -> None:
+    """A CSVLogger begins by deleting its file. The rows of steps that the job has lost stay out."""
+    path = os.path.join(logger.log_dir, "metrics.csv")
+    try:
+        with open(path, newline="") as file:
+            rows = list(csv.DictReader(file))
+    except FileNotFoundError:
+        return
+    private.drop_experiment(logger)
+    for row in rows:
+        step = row.pop("step", None) or ""
+        if step.isdecimal() and ("epoch" not in row or int(step) < steps_done):
+            logger.experiment.log_metrics({k: v for k, v in row.items() if k and v}, int(step))
+    logger.experiment.save()

@@ -1,0 +1,82 @@
+"""Lets Accelerate set each worker up as if it were alone, with the main worker as rank 0."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from transformers import Trainer, TrainingArguments
+
+from paceline._adapters import machine
+from paceline._adapters.patching import replaced, wrap
+from paceline._adapters.sharing import sharing
+from paceline._process.environment import is_supervised
+from paceline._trainer import private
+
+_LAUNCHERS_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PMI_SIZE")
+_LAUNCHERS_VARIABLES += ("OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+_acts_as_rank_0 = False
+
+
+@contextlib.contextmanager
+def as_rank_0() -> Iterator[None]:
+    global _acts_as_rank_0
+    was, _acts_as_rank_0 = _acts_as_rank_0, True
+    try:
+        yield
+    finally:
+        _acts_as_rank_0 = was
+
+
+def _is_main(_: Any) -> bool:
+    return sharing.is_main or _acts_as_rank_0
+
+
+def _rank(_: Any) -> int:
+    """Until the job is made, a script may divide its data by the rank, and must keep all of it."""
+    return int(sharing.has_job and not _is_main(None))
+
+
+def _make_state(stock: Callable[..., None], state: Any, cpu: bool = False, **more: Any) -> None:
+    """The script itself still sees the variables, as to choose its GPU."""
+    present = [each for each in _LAUNCHERS_VARIABLES if is_supervised() and each in os.environ]
+    hidden = {each: os.environ.pop(each) for each in present}
+    try:
+        stock(state, cpu, **more | {"backend": None})
+    finally:
+        os.environ.update(hidden)
+    if state.device.type == "cuda":
+        state.device = machine.choose_gpu()
+
+
+def _set_up_devices(stock: Callable[[Any], Any], args: Any) -> Any:
+    """The stock method takes all GPUs, and begins by opening the first."""
+    with replaced(torch.cuda, set_device=lambda _: None):
+        device = stock(args)
+    if device.type != "cuda":
+        return device
+    private.use_one_gpu(args)
+    return machine.choose_gpu()
+
+
+@contextlib.contextmanager
+def taking_turns(*_: Any, **__: Any) -> Iterator[None]:
+    with machine.one_at_a_time(), as_rank_0():
+        yield
+
+
+def install() -> None:
+    wrap(PartialState, "__init__", _make_state)
+    stock = vars(TrainingArguments)[private.SETUP_DEVICES]
+    stock.func = functools.partial(_set_up_devices, stock.func)
+    for name in "is_main_process", "is_local_main_process":
+        setattr(PartialState, name, property(lambda state: _rank(state) == 0))
+    for name in "should_save", "should_log":
+        setattr(TrainingArguments, name, property(_is_main))
+    TrainingArguments.process_index = TrainingArguments.local_process_index = property(_rank)
+    Trainer.is_world_process_zero = Trainer.is_local_process_zero = _is_main
+    TrainingArguments.main_process_first = taking_turns
+    PartialState.main_process_first = PartialState.local_main_process_first = taking_turns

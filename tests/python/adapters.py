@@ -1,0 +1,116 @@
+"""What the tests of the adapters for Trainer and Lightning share."""
+
+import functools
+import importlib
+import json
+import multiprocessing.forkserver
+import os
+import sys
+import traceback
+from unittest import mock
+
+import numpy as np
+import pytest
+
+# No library may report to its makers from a test.
+OFFLINE = {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+PRELOADED = ["hf_trainer", "transformers.trainer", "peft", "lightning_module", "adapters"]
+
+
+class ProgramError(Exception):
+    pass
+
+
+@functools.cache
+def forks():
+    """The adapters change their frameworks and make one job, so each case needs a process. Forks
+    of one that has imported everything start in no time."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    # The server does not take this process's path for those.
+    with mock.patch.dict(os.environ, OFFLINE, PYTHONPATH=os.pathsep.join(sys.path)):
+        multiprocessing.forkserver.ensure_running()
+    return context
+
+
+def _run(program, folder, settings, prepare):
+    os.environ.update(OFFLINE, TEST_DIR=str(folder), WANDB_DIR=str(folder))
+    os.chdir(folder)
+    try:
+        importlib.import_module("torch").set_num_threads(1)
+        if prepare is not None:
+            prepare()
+        importlib.import_module(program).main(settings)
+    except BaseException:
+        (folder / "error").write_text(traceback.format_exc())
+
+
+def in_a_fork(program, folder, settings, prepare=None):
+    """Returns what the program has written at its end."""
+    folder.mkdir(exist_ok=True)
+    (folder / "error").unlink(missing_ok=True)
+    process = forks().Process(target=_run, args=(program, folder, settings, prepare))
+    process.start()
+    process.join(600)
+    process.kill()
+    if (folder / "error").exists():
+        raise ProgramError((folder / "error").read_text())
+    return json.loads((folder / "final-solo").read_text())
+
+
+def assert_alike(one, other, tolerance=2e-4, where=""):
+    if isinstance(one, dict):
+        assert one.keys() == other.keys(), where
+        for name in one.keys() - {"timed_history"}:
+            assert_alike(one[name], other[name], tolerance, f"{where}/{name}")
+    elif isinstance(one, list) and one and isinstance(one[0], float):
+        np.testing.assert_allclose(one, other, rtol=tolerance, atol=tolerance, err_msg=where)
+    elif isinstance(one, list):
+        assert len(one) == len(other), where
+        for number, pair in enumerate(zip(one, other, strict=True)):
+            assert_alike(*pair, tolerance, f"{where}/{number}")
+    elif isinstance(one, float):
+        assert one == pytest.approx(other, rel=tolerance, abs=tolerance), where
+    else:
+        assert one == other, where
+
+
+def the_one(finals, workers):
+    """Every worker ends with the same."""
+    assert len(finals) == workers
+    first, *others = finals.values()
+    assert all(each == first for each in others)
+    return first
+
+
+def lines_of(folder, name):
+    path = folder / name
+    return path.read_text().splitlines() if path.exists() else []
+
+
+def steps_of(lab, worker):
+    """Each has its number, the process that did it, and the time."""
+    return [tuple(map(float, each.split())) for each in lines_of(lab.folder, f"steps-{worker}")]
+
+
+def pause_after_death(lab, survivor):
+    """The survivor's longest gap between two steps, in the second or so after the death."""
+    died_at = float((lab.folder / "died-at").read_text())
+    times = [at for _, _, at in steps_of(lab, survivor)]
+    return max(b - a for a, b in zip(times, times[1:], strict=False) if b > died_at and a < died_at + 0.05)
+
+
+def scalars_in(folder):
+    """What TensorBoard finds in each run below the folder: for each tag, its steps."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    runs = {}
+    for run in {each.parent for each in folder.rglob("events.out.tfevents.*")}:
+        events = EventAccumulator(str(run), {"scalars": 0}, purge_orphaned_data=False).Reload()
+        runs[run] = {tag: sorted(e.step for e in events.Scalars(tag)) for tag in events.Tags()["scalars"]}
+    return runs
+
+
+def wandb_runs_in(folder):
+    """The id of each piece that has been written offline."""
+    return [each.name.rpartition("-")[2] for each in folder.glob("wandb/offline-run-*")]
