@@ -5,15 +5,21 @@ import importlib
 import json
 import multiprocessing.forkserver
 import os
+import re
 import sys
 import traceback
 from unittest import mock
 
 import numpy as np
 import pytest
+from harness import states_of, wait_for
 
 # No library may report to its makers from a test.
-OFFLINE = {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+OFFLINE = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+}
 PRELOADED = ["hf_trainer", "transformers.trainer", "peft", "lightning_module", "adapters"]
 
 
@@ -93,11 +99,43 @@ def steps_of(lab, worker):
     return [tuple(map(float, each.split())) for each in lines_of(lab.folder, f"steps-{worker}")]
 
 
-def pause_after_death(lab, survivor):
-    """The survivor's longest gap between two steps, in the second or so after the death."""
-    died_at = float((lab.folder / "died-at").read_text())
-    times = [at for _, _, at in steps_of(lab, survivor)]
-    return max(b - a for a, b in zip(times, times[1:], strict=False) if b > died_at and a < died_at + 0.05)
+def kill_and_resume(lab, start):
+    """The leader of three dies and comes back, the job is stopped, and two go on to the end."""
+    process = start("--exact", workers=3, die_in_step="n0.0:5", hold_at="9,22")
+    lab.wait_held("n0.1-9")
+    wait_for(lambda: states_of(lab.status())["n0.0"] == "following", "the dead worker come back")
+    lab.slow_down()
+    (lab.folder / "release-9").touch()
+    lab.wait_held("n0.0-22", "n0.1-22", "n0.2-22")
+    process.press_ctrl_c()
+    lab.wait_event("job_stopping")
+    (lab.folder / "release-22").touch()
+    process.wait()
+    assert not list(lab.folder.glob("final-*"))
+    for survivor in "n0.1", "n0.2":
+        assert len({pid for _, pid, _ in steps_of(lab, survivor)}) == 1
+    lab.speed_up()
+    start("--exact", nodes=2).wait()
+    assert not lab.events("replica_drift")
+    return the_one(lab.take_finals(), 2)
+
+
+def suffer_and_resume(lab, start):
+    """Three workers under chaos until one that it has killed is back, and then two for 20 steps."""
+    lab.slow_down()
+    flags = ["--exact", "--checkpoint-every", 5]
+    process = start(*flags, "--chaos", 6, workers=3, last_step=10**6, PACELINE_PATIENCE=2)
+    comeback = re.compile(r"chaos: killed (?:worker|node) (n\d).*?\1\.\d has joined", re.S)
+    wait_for(lambda: comeback.search(process.err), "a killed worker come back", deadline=900)
+    lab.wait_steps(5)
+    process.press_ctrl_c()
+    process.wait()
+    assert not list(lab.folder.glob("final-*"))
+    lab.speed_up()
+    last = lab.status()["step"] + 20
+    start(*flags, nodes=2, last_step=last).wait(deadline=600)
+    assert not lab.events("replica_drift")
+    return the_one(lab.take_finals(), 2), last
 
 
 def scalars_in(folder):
@@ -107,10 +145,12 @@ def scalars_in(folder):
     runs = {}
     for run in {each.parent for each in folder.rglob("events.out.tfevents.*")}:
         events = EventAccumulator(str(run), {"scalars": 0}, purge_orphaned_data=False).Reload()
-        runs[run] = {tag: sorted(e.step for e in events.Scalars(tag)) for tag in events.Tags()["scalars"]}
+        runs[run] = {
+            tag: sorted(e.step for e in events.Scalars(tag)) for tag in events.Tags()["scalars"]
+        }
     return runs
 
 
 def wandb_runs_in(folder):
     """The id of each piece that has been written offline."""
-    return [each.name.rpartition("-")[2] for each in folder.glob("wandb/offline-run-*")]
+    return [each.stem for each in folder.glob("wandb/offline-run-*/run-*.wandb")]

@@ -15,7 +15,9 @@ def enable(**settings):
 def plain(folder, settings, workers=1):
     """One process that accumulates the batches of all workers."""
     args = settings.get("args", {})
-    args = args | {"gradient_accumulation_steps": workers * args.get("gradient_accumulation_steps", 1)}
+    args = args | {
+        "gradient_accumulation_steps": workers * args.get("gradient_accumulation_steps", 1)
+    }
     return in_a_fork("hf_trainer", folder / "plain", settings | {"args": args})
 
 
@@ -28,19 +30,35 @@ TWO = {"gradient_accumulation_steps": 2}
 BY_STEPS = {"eval_strategy": "steps", "eval_steps": 3, "save_strategy": "steps", "save_steps": 3}
 BEST = BY_STEPS | {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
 CASES = {
-    "ragged tokens": {"args": TWO | {"warmup_steps": 2, "include_num_input_tokens_seen": "non_padding"}},
-    "SGD without clipping": {"args": TWO | {"optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.5}},
-    "classes": {"task": "classify", "args": TWO | {"eval_on_start": True}, "habits": ["predict"]},
+    "ragged tokens": {
+        "args": TWO | {"warmup_steps": 2, "include_num_input_tokens_seen": "non_padding"}
+    },
+    "SGD without clipping": {
+        "args": TWO | {"optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.5}
+    },
+    "an evaluation at the start": {"args": {"eval_on_start": True}, "habits": ["predict"]},
     "an own step": {"args": TWO, "habits": ["own_step"]},
-    "generation": {"task": "seq2seq", "args": TWO},
     "SFT with LoRA": {"task": "sft", "args": TWO, "habits": ["lora"]},
     "DPO": {"task": "dpo", "args": TWO},
-    "gradient checkpointing": {"args": {"gradient_checkpointing": True, "dataloader_drop_last": True}},
-    "loaders and a part of an epoch": {"args": {"dataloader_num_workers": 1, "num_train_epochs": 1.4}},
+    "gradient checkpointing": {
+        "args": {"gradient_checkpointing": True, "dataloader_drop_last": True}
+    },
+    "loaders and a part of an epoch": {
+        "args": {"dataloader_num_workers": 1, "num_train_epochs": 1.4}
+    },
     "a stream": {"stream": "torch", "eval_stream": "torch", "args": TWO | {"max_steps": 12}},
     "a stream of datasets": {"stream": 1, "args": {"max_steps": 12, "logging_first_step": True}},
-    "a plateau": {"args": BY_STEPS | {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"patience": 0, "threshold": 0.5}}},
-    "the best model": {"args": BEST | {"greater_is_better": True, "save_total_limit": 1}, "patience": 2},
+    "a plateau": {
+        "args": BY_STEPS
+        | {
+            "lr_scheduler_type": "reduce_lr_on_plateau",
+            "lr_scheduler_kwargs": {"patience": 0, "threshold": 0.5},
+        }
+    },
+    "the best model": {
+        "args": BEST | {"greater_is_better": True, "save_total_limit": 1},
+        "patience": 2,
+    },
 }
 
 
@@ -52,3 +70,13 @@ def test_it_gives_what_the_plain_trainer_gives(tmp_path, case):
     assert_alike(ours, theirs)
     outputs = [tmp_path / each / "output" for each in ("adapted", "plain")]
     assert len({frozenset(p.relative_to(each) for p in each.rglob("*")) for each in outputs}) == 1
+
+
+@pytest.mark.parametrize("task", ["classify", "seq2seq"])
+def test_a_loss_that_ignores_the_count_of_tokens_is_their_true_mean(tmp_path, task):
+    """The plain Trainer adds up such losses when it accumulates, so here it has one large batch."""
+    ours = adapted(tmp_path, {"task": task, "args": TWO}, 2)
+    theirs = plain(tmp_path, {"task": task, "args": {"per_device_train_batch_size": 12}})
+    for line in *ours["history"], *theirs["history"]:
+        line.update(epoch=0, total_flos=0)
+    assert_alike(ours, theirs)

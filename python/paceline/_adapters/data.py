@@ -117,7 +117,13 @@ def _of_indexable(loader: Any, passes: int, limit: int | None, seed: int) -> Dat
         return Data(given | {"batch_sampler": limited}, passes, count)
     size, sampler = batches.batch_size, _order_of(batches.sampler, seed)
     given["sampler"] = _First(sampler, min(len(sampler), count * size))
-    return Data(given | {"batch_size": passes * size, "micro_batch": size}, passes, count, 0, len(given["sampler"]))
+    return Data(
+        given | {"batch_size": passes * size, "micro_batch": size},
+        passes,
+        count,
+        0,
+        len(given["sampler"]),
+    )
 
 
 def of_batches(read: Callable[[], Iterable[Any]], passes: int, count: int | None) -> Data:

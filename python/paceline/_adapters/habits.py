@@ -135,7 +135,9 @@ def reads_argument(owner: Any, hook: str, position: int) -> bool:
         is_named = position + 1 < code.co_argcount
         if not is_named and not code.co_flags & inspect.CO_VARARGS:
             continue
-        name = code.co_varnames[position + 1 if is_named else code.co_argcount + code.co_kwonlyargcount]
+        name = code.co_varnames[
+            position + 1 if is_named else code.co_argcount + code.co_kwonlyargcount
+        ]
         loads = (each.argval for each in dis.get_instructions(code) if "LOAD_FAST" in each.opname)
         # One instruction may load two variables.
         is_loaded = any(name in (each if isinstance(each, tuple) else [each]) for each in loads)

@@ -1,8 +1,8 @@
 """The attributes of callbacks and similar objects, as a part of the job's state.
 
 Every worker calls the same hooks, so these attributes are alike, but for such things as timings.
-Small values therefore travel without being compared. Large ones, such as an average of the weights,
-are saved in shares and compared like the model.
+Small values therefore travel without being compared. Large ones and modules, such as an average of the
+weights, are saved in shares and compared like the model.
 """
 
 import copy
@@ -76,7 +76,9 @@ class Holders:
 
     def fields_of(self, value: Any) -> dict[str, Any] | None:
         """Those of a helper that the script has defined, such as a meter."""
-        is_helper = id(value) not in self._foreign and is_of_script(value)
+        # An object that C code makes, such as an open file, has more to it than its fields.
+        is_plain = type(value).__new__ is object.__new__
+        is_helper = is_plain and id(value) not in self._foreign and is_of_script(value)
         is_data = hasattr(value, "__getitem__") or isinstance(value, enum.Enum | torch.nn.Module)
         if not is_helper or is_data or not isinstance(getattr(value, "__dict__", None), dict):
             return None
@@ -135,7 +137,8 @@ class Holders:
             at_start = self._at_start.get(holder.name, {})
             for name, content, extent in self._contents(holder):
                 if extent.arrays or content != at_start.get(name, ABSENT):
-                    chosen = large if extent.elements > MOST_SMALL_ELEMENTS else small
+                    is_module = isinstance(vars(holder.owner).get(name), torch.nn.Module)
+                    chosen = large if is_module or extent.elements > MOST_SMALL_ELEMENTS else small
                     chosen.setdefault(holder.name, {})[name] = content
         return small, large
 

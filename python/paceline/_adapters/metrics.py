@@ -42,7 +42,13 @@ def _modules_in(name: str, owner: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(owner, torch.nn.Module):
         yield from owner.named_modules(prefix=name)
     for key, value in vars(owner).items():
-        held = value.items() if type(value) is dict else enumerate(value) if type(value) is list else ()
+        held = (
+            value.items()
+            if type(value) is dict
+            else enumerate(value)
+            if type(value) is list
+            else ()
+        )
         for place, each in (("", value), *(() if key == "_modules" else held)):
             if isinstance(each, _class("Metric")) or isinstance(each, _class("MetricCollection")):
                 yield from each.named_modules(prefix=f"{name}.{key}.{place}".rstrip("."))
@@ -106,7 +112,9 @@ class MetricEffects:
                 continue
             for state, merge in self._merges[name].items():
                 old = getattr(metric, state)
-                merged = old + change[state] if merge == "extend" else _MERGES[merge](old, change[state])
+                merged = (
+                    old + change[state] if merge == "extend" else _MERGES[merge](old, change[state])
+                )
                 setattr(metric, state, merged)
             metric._update_count += change[""]
             metric._computed = None

@@ -257,7 +257,10 @@ class Training(Job):
         parts += [*replica.modes.parts.values(), replica.attributes.part]
         values = [copy.deepcopy(each.get(), {id(e): e for e in owners}) for each in parts]
         contents = copy.deepcopy(self._holders.read())
-        tensors = [*(each.tensor for each in replica.gradients.parameters), *replica.model.buffers()]
+        tensors = [
+            *(each.tensor for each in replica.gradients.parameters),
+            *replica.model.buffers(),
+        ]
         copies = [each.detach().to("cpu", copy=True) for each in tensors]
         with sharing.repeating():
             yield

@@ -140,7 +140,9 @@ class Job:
         if state and handle.is_async:
             raise unsupported_in_async("state=", "keep all state in the model's buffers")
         rules = {} if buffers is None else buffers
-        replica = self._make_replica(handle, framework, model, optimizer, scheduler, scaler, state, rules)
+        replica = self._make_replica(
+            handle, framework, model, optimizer, scheduler, scaler, state, rules
+        )
         ps = PsReplica(replica, self._optimizer_mapping) if handle.is_async else None
         if sizes is not None:
             warn_of_lone_samples(replica, sizes, given.drop_last)

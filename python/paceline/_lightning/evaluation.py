@@ -45,7 +45,10 @@ class Evaluation:
         self._logged = Logged(loop.trainer, training.metrics)
 
     def run(self, stock: Callable[[], Any]) -> Any:
-        with self._pieces.replaying(_Fetcher(self._results())), replaced(self._lines, holds_back=True):
+        with (
+            self._pieces.replaying(_Fetcher(self._results())),
+            replaced(self._lines, holds_back=True),
+        ):
             results = stock()
         self._lines.write()
         # A worker on another kind of processor may have rounded otherwise.
@@ -67,7 +70,10 @@ class Evaluation:
         """All loaders' batches are computed before any is logged, as no hook runs between them."""
         shared = []
         for index, (loader, limit) in enumerate(self._loaders()):
-            name, count = f"{self._trainer.state.stage} {index}", None if math.isinf(limit) else int(limit)
+            name, count = (
+                f"{self._trainer.state.stage} {index}",
+                None if math.isinf(limit) else int(limit),
+            )
             compute = functools.partial(self._compute, index)
             shared.append(share_batches(name, loader, count, self._workers, compute))
         for index, each in enumerate(shared):

@@ -20,7 +20,9 @@ class LogLines:
         for number, logger in enumerate(loggers):
             wrap(logger, "log_metrics", functools.partial(self._on_line, number))
 
-    def _on_line(self, logger: int, stock: Callable[..., None], metrics: Any, step: Any = None) -> None:
+    def _on_line(
+        self, logger: int, stock: Callable[..., None], metrics: Any, step: Any = None
+    ) -> None:
         if self.holds_back:
             self.waiting.append([logger, dict(metrics), step])
         else:
@@ -41,13 +43,14 @@ class LogLines:
                 self._writers[logger](values, step)
 
     def write(self) -> None:
+        """A worker that dies in one logger leaves only that one's lines to be written again."""
         lines, self.waiting = self.waiting, []
 
-        def write_all() -> None:
-            for logger, values, step in lines:
-                self._writers[logger](values, step)
-            for each in self._loggers:
-                each.save()
+        def write_for(logger: int) -> None:
+            for number, values, step in lines:
+                if number == logger:
+                    self._writers[logger](values, step)
+            self._loggers[logger].save()
 
-        if lines:
-            sharing.once("log lines", write_all)
+        for logger in sorted({each[0] for each in lines}):
+            sharing.once(f"lines for logger {logger}", functools.partial(write_for, logger))

@@ -82,7 +82,9 @@ class Logged:
             if entry.metric is not None:
                 value = self._metrics[entry.metric]
                 is_number = isinstance(entry.value, float)
-                private.set_forward_value(value, torch.tensor(entry.value) if is_number else entry.value)
+                private.set_forward_value(
+                    value, torch.tensor(entry.value) if is_number else entry.value
+                )
             with private.in_hook(module, entry.hook):
                 module.log(entry.name, value, batch_size=entry.size, **entry.options)
 

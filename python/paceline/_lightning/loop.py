@@ -94,7 +94,9 @@ class Loop:
         steps = trainer.max_steps - self._first.step if trainer.max_steps >= 0 else None
         steps = _ENDLESS if steps is None and epochs is None else steps
         with settings.restored(self._first.step > 0):
-            self._training = Training(parts, self._data, self._first, self._seed, epochs=epochs, steps=steps)
+            self._training = Training(
+                parts, self._data, self._first, self._seed, epochs=epochs, steps=steps
+            )
         reporters.training = self._training
         self._logged = Logged(trainer, self._training.metrics)
         self._passes = Passes(trainer, self._training, self._data, self._logged, self._lines)
@@ -137,7 +139,9 @@ class Loop:
         with self._training.undone(), self._logged.taken(None), self._lines.taken():
             self._training.seed_hooks(trainer.global_step)
             private.call_hooks(trainer, _EPOCH_START, owners=self._beginners)
-            private.call_hooks(trainer, START, None, self._fit.batches.current.ready - 1, owners=outside)
+            private.call_hooks(
+                trainer, START, None, self._fit.batches.current.ready - 1, owners=outside
+            )
 
     def _agree_on_stop(self) -> None:
         """A hook may go by its own clock."""

@@ -33,8 +33,14 @@ def check_source(module: Any) -> None:
     """Any other call after the backward pass would see one batch's gradient, or the old weights."""
     nodes = ast.walk(syntax_of(type(module).training_step) or ast.Pass())
     calls = [each for each in nodes if isinstance(each, ast.Call)]
-    names = [(each.lineno, getattr(each.func, "attr", getattr(each.func, "id", ""))) for each in calls]
-    ends = [each.end_lineno or 0 for each in calls if getattr(each.func, "attr", "") == "manual_backward"]
+    names = [
+        (each.lineno, getattr(each.func, "attr", getattr(each.func, "id", ""))) for each in calls
+    ]
+    ends = [
+        each.end_lineno or 0
+        for each in calls
+        if getattr(each.func, "attr", "") == "manual_backward"
+    ]
     if not ends:
         refuse_manual("training_step itself does not call self.manual_backward()")
     for line, name in names:
@@ -67,7 +73,9 @@ def putting_off(trainer: Any, backward: Callable[..., None]) -> Iterator[list[Ca
         with replaced(
             module,
             manual_backward=backward,
-            clip_gradients=lambda _=None, *more, optimizer=None, **named: note("clip", *more, **named),
+            clip_gradients=lambda _=None, *more, optimizer=None, **named: note(
+                "clip", *more, **named
+            ),
         ):
             yield calls
 

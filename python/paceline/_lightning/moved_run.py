@@ -12,7 +12,9 @@ from paceline._frameworks.torch import Torch
 from paceline._lightning import private
 
 
-def resume(stock: Callable[..., None], trainer: Any, first: FirstStart, path: Any, *more: Any, **named: Any) -> FirstStart:
+def resume(
+    stock: Callable[..., None], trainer: Any, first: FirstStart, path: Any, *more: Any, **named: Any
+) -> FirstStart:
     """Once the job has a state of its own, that is the newer one, and the file may be gone."""
     if path and first.is_fixed and first.step == 0:
         print("paceline: the job's own state replaces ckpt_path", file=sys.stderr)
@@ -37,8 +39,12 @@ def workers_of(checkpoint: dict[str, Any], batches: int | None, now: int) -> int
     progress = loop["epoch_loop.batch_progress"]
     epochs = loop["epoch_progress"]["total"]["started"] - 1
     earlier = progress["total"]["ready"] - progress["current"]["ready"]
-    per_rank = progress["current"]["ready"] if progress["is_last_batch"] else earlier / max(epochs, 1)
-    fitting = (each for each in (now, *range(1, batches + 1)) if math.ceil(batches / each) == per_rank)
+    per_rank = (
+        progress["current"]["ready"] if progress["is_last_batch"] else earlier / max(epochs, 1)
+    )
+    fitting = (
+        each for each in (now, *range(1, batches + 1)) if math.ceil(batches / each) == per_rank
+    )
     return next(fitting, now)
 
 

@@ -62,7 +62,9 @@ class Passes:
     def begin_step(self) -> None:
         """Lightning's counters are at the step's first batch."""
         self._first = self._fit.batches.current.ready - 1
-        self.count = max(1, min(self._accumulation, self._trainer.num_training_batches - self._first))
+        self.count = max(
+            1, min(self._accumulation, self._trainer.num_training_batches - self._first)
+        )
 
     def batch_of(self, slot: int) -> int:
         """Which of the step's batches the pass belongs to."""
@@ -87,7 +89,9 @@ class Passes:
             self._lines.taken() as lines,
         ):
             if self._starters:
-                check_not_skipped(private.call_hooks(trainer, START, inputs, number, owners=self._starters))
+                check_not_skipped(
+                    private.call_hooks(trainer, START, inputs, number, owners=self._starters)
+                )
             outputs, loss, calls = self._train(inputs, number, weight)
             should_stop = bool(trainer.should_stop)
         of_rank_0 = [[], None, None]
@@ -98,7 +102,11 @@ class Passes:
                     f"{END} reads a batch that cannot be sent to the other workers; make batches "
                     "of tensors, or do that work in training_step"
                 )
-            of_rank_0 = [lines, outputs if self._sends_outputs else None, inputs if self._sends_batch else None]
+            of_rank_0 = [
+                lines,
+                outputs if self._sends_outputs else None,
+                inputs if self._sends_batch else None,
+            ]
         return [None if loss is None else loss.item(), entries, calls, should_stop, *of_rank_0]
 
     def _train(self, inputs: Any, number: int, weight: float) -> tuple[Any, Any, list[manual.Call]]:
@@ -124,7 +132,9 @@ class Passes:
     def _backward(self, loss: Any, weight: float, is_last: bool, *more: Any, **named: Any) -> None:
         """Lightning divides by the whole accumulation, even in an epoch's short last step."""
         trainer, module = self._trainer, self._trainer.lightning_module
-        scaled = loss if self.count == self._accumulation else loss * self.count / self._accumulation
+        scaled = (
+            loss if self.count == self._accumulation else loss * self.count / self._accumulation
+        )
         scaled = trainer.precision_plugin.pre_backward(scaled, module)
         with self._training.counting(loss, weight, is_last):
             trainer.precision_plugin.backward(scaled, module, trainer.optimizers[0], *more, **named)

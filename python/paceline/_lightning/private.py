@@ -164,7 +164,9 @@ class Fit:
 
     def begin_batch(self) -> int:
         self.batches.increment_ready()
-        self.batches.is_last_batch = self.batches.current.ready == self._trainer.num_training_batches
+        self.batches.is_last_batch = (
+            self.batches.current.ready == self._trainer.num_training_batches
+        )
         self._connector.on_batch_start(None)
         self.batches.increment_started()
         return int(self._epochs.batch_idx)
@@ -211,7 +213,10 @@ class Fit:
         epochs, validation = self._epochs, self._epochs.val_loop
         results = {}
         for key, result in epochs._results.items():
-            meta = {each.name: getattr(result.meta, each.name) for each in dataclasses.fields(result.meta)}
+            meta = {
+                each.name: getattr(result.meta, each.name)
+                for each in dataclasses.fields(result.meta)
+            }
             meta |= {"reduce_fx": result.meta.reduce_fx.__name__, "_sync": result.meta.sync.should}
             values = {name: each for name, each in vars(result).items() if name in _OF_RESULT}
             metric = None if result.is_tensor else names_of_metrics[id(values.pop("value"))]
@@ -236,7 +241,9 @@ class Fit:
         epochs._results.clear()
         for key, (meta, on_rank_0, saved, metric) in results.items():
             sync = _results._Sync(trainer.strategy.reduce, meta.pop("_sync"), on_rank_0)
-            result = epochs._results[key] = _results._ResultMetric(_results._Metadata(**meta), metric is None)
+            result = epochs._results[key] = _results._ResultMetric(
+                _results._Metadata(**meta), metric is None
+            )
             result.meta.sync = sync
             vars(result).update(saved if metric is None else saved | {"value": metrics[metric]})
 

@@ -46,9 +46,17 @@ class LightningReporters(Reporters):
 
     def _is_taken(self, stock: Callable[..., bool], path: str, trainer: Any) -> bool:
         """A file from steps that the job has lost is written again under the same name."""
-        kept = {p for c in self._savers for p in (*c.best_k_models, c.best_model_path, c.last_model_path)}
+        kept = {
+            p
+            for c in self._savers
+            for p in (*c.best_k_models, c.best_model_path, c.last_model_path)
+        }
         with contextlib.suppress(OSError):
-            if trainer.is_global_zero and path not in kept and os.lstat(path).st_mtime > self._began:
+            if (
+                trainer.is_global_zero
+                and path not in kept
+                and os.lstat(path).st_mtime > self._began
+            ):
                 os.remove(path)
         return stock(path, trainer)
 
@@ -58,11 +66,17 @@ class LightningReporters(Reporters):
     def run(self) -> dict[str, Any]:
         versions = [each.version for each in self._loggers(_VERSIONED)]
         folders = [each.dirpath for each in self._in_run_folder]
-        return {"began": self._began, "versions": versions, "folders": folders} | wandb_run.current()
+        return {
+            "began": self._began,
+            "versions": versions,
+            "folders": folders,
+        } | wandb_run.current()
 
     def adopt(self, run: dict[str, Any]) -> None:
         self._began = run.get("began", self._began)
-        for logger, version in zip(self._loggers(_VERSIONED), run.get("versions", ()), strict=False):
+        for logger, version in zip(
+            self._loggers(_VERSIONED), run.get("versions", ()), strict=False
+        ):
             private.set_version(logger, version)
         for saver, folder in zip(self._in_run_folder, run.get("folders", ()), strict=False):
             saver.dirpath = folder

@@ -46,7 +46,9 @@ class PacelineStrategy(pl.strategies.SingleDeviceStrategy):  # type: ignore[name
     ) -> None:
         private.check()
         super().__init__(checkpoint_io=checkpoint_io)
-        self._given = None if world_size is None else checked_integer("world_size", world_size, bits=32)
+        self._given = (
+            None if world_size is None else checked_integer("world_size", world_size, bits=32)
+        )
         self._buffers = buffers or {}
         self._trainer: Any = None
         self._training: Training | None = None
@@ -57,7 +59,11 @@ class PacelineStrategy(pl.strategies.SingleDeviceStrategy):  # type: ignore[name
 
     @property
     def root_device(self) -> torch.device:
-        return self._gpu if isinstance(self.accelerator, pl.accelerators.CUDAAccelerator) else torch.device("cpu")
+        return (
+            self._gpu
+            if isinstance(self.accelerator, pl.accelerators.CUDAAccelerator)
+            else torch.device("cpu")
+        )
 
     @functools.cached_property
     def _gpu(self) -> torch.device:
@@ -107,7 +113,9 @@ class PacelineStrategy(pl.strategies.SingleDeviceStrategy):  # type: ignore[name
 
     def _resume(self, stock: Stock, *arguments: Any, **keywords: Any) -> None:
         if self._trainer.state.fn == "fit":
-            self._first = moved_run.resume(stock, self._trainer, self._first, *arguments, **keywords)
+            self._first = moved_run.resume(
+                stock, self._trainer, self._first, *arguments, **keywords
+            )
             self._loops = {"loops": private.loaded_checkpoint(self._trainer).get("loops", {})}
         else:
             stock(*arguments, **keywords)
@@ -180,7 +188,9 @@ class PacelineStrategy(pl.strategies.SingleDeviceStrategy):  # type: ignore[name
 
     def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
         def save() -> None:
-            self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
+            self.checkpoint_io.save_checkpoint(
+                checkpoint, filepath, storage_options=storage_options
+            )
 
         sharing.once(f"save {os.path.basename(filepath)}", save)
 

@@ -9,18 +9,16 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_callback import CallbackHandler
 
 from paceline._adapters import machine
-from paceline._adapters.packing import what_travels
 from paceline._adapters.patching import replaced, wrap
 from paceline._adapters.sharing import sharing
 from paceline._adapters.training import check_is_first_job, check_mode
 from paceline._trainer import private, ranks, refusals
 from paceline._trainer.evaluation import Evaluation
+from paceline._trainer.events import Events
 from paceline._trainer.loop import Loop
 
 Stock = Callable[..., Any]
 
-_REPORTING_EVENTS = ("on_log", "on_evaluate", "on_predict", "on_save", "on_train_end")
-_SHOWN_ANYWAY = ("loss", "learning_rate", "epoch")
 _WRITING_METHODS = ("save_model", "save_state", "save_metrics", "log_metrics", "create_model_card")
 _WRITING_METHODS += ("push_to_hub",)
 
@@ -31,6 +29,7 @@ class Adapter:
         self.buffers: Mapping[str, str] = {}
         self._loop: Loop | None = None
         self._evaluation = Evaluation()
+        self._events = Events()
         self._resume: Any = None
         private.check()
         ranks.install()
@@ -40,7 +39,7 @@ class Adapter:
         wrap(Trainer, private.INNER_LOOP, self._run_loop)
         wrap(Trainer, "evaluate", self._evaluate)
         wrap(Trainer, "evaluation_loop", self._evaluation.loop)
-        wrap(CallbackHandler, "call_event", self._call_event)
+        wrap(CallbackHandler, "call_event", self._events.call)
 
     def _make_trainer(self, stock: Stock, trainer: Any, *arguments: Any, **keywords: Any) -> None:
         """The methods are wrapped on the object, so that a subclass's own happen once too."""
@@ -71,7 +70,8 @@ class Adapter:
     def _run_loop(self, _: Stock, trainer: Any, *__: Any, **given: Any) -> Any:
         ignored = given.get("ignore_keys_for_eval")
         loop = self._loop = Loop(trainer, self._resume, ignored, self.workers, self.buffers)
-        self._evaluation.training, self._evaluation.workers = loop.training, loop.workers
+        self._events.training = self._evaluation.training = loop.training
+        self._evaluation.workers = loop.workers
         with replaced(trainer, **{private.LOAD_BEST_MODEL: loop.load_best_model}):
             return loop.run()
 
@@ -84,31 +84,6 @@ class Adapter:
         if self._loop is not None:
             self._loop.best_model.on_save()
         _write(trainer, "a checkpoint", stock, *arguments, **more)
-
-    def _call_event(
-        self, stock: Stock, handler: Any, event: str, args: Any, state: Any, control: Any, **more: Any
-    ) -> Any:
-        """The main worker goes first. The others then call their callbacks with its values."""
-        if event not in _REPORTING_EVENTS or not sharing.is_shared:
-            return stock(handler, event, args, state, control, **more)
-        values = more.get("logs", more.get("metrics")) or {}
-        line = state.log_history[-1] if event == "on_log" and state.log_history else {}
-
-        def call() -> list[Any]:
-            given = what_travels(values)
-            if self._loop is not None and event == "on_log":
-                self._loop.training.show({k: v for k, v in given.items() if k not in _SHOWN_ANYWAY})
-            return [given, vars(stock(handler, event, args, state, control, **more))]
-
-        done = sharing.once(f"{event} {sorted(map(str, values))}", call)
-        given, flags = done.value or ({}, {})
-        line.update(given)
-        if not done.has_run_here:
-            values.update(given)
-            with sharing.repeating():
-                control = stock(handler, event, args, state, control, **more)
-        vars(control).update(flags)
-        return control
 
 
 def _make_arguments(stock: Stock, args: Any) -> None:
@@ -127,7 +102,9 @@ def _write(trainer: Any, name: str, stock: Stock, *arguments: Any, **keywords: A
     if not sharing.is_shared:
         return stock(*arguments, **keywords)
     node = os.environ.get("PACELINE_WORKER", "").rpartition(".")[0]
-    places = [each for each in (*arguments, *keywords.values()) if isinstance(each, str | os.PathLike)]
+    places = [
+        each for each in (*arguments, *keywords.values()) if isinstance(each, str | os.PathLike)
+    ]
     result = None
 
     def write() -> str:

@@ -26,7 +26,9 @@ class BestModel:
 
     def _note(self, step: int) -> None:
         self._step, folder = step, f"{PREFIX_CHECKPOINT_DIR}-{step}"
-        self._trainer.state.best_model_checkpoint = os.path.join(self._trainer.args.output_dir, folder)
+        self._trainer.state.best_model_checkpoint = os.path.join(
+            self._trainer.args.output_dir, folder
+        )
 
     def _changing_tensors(self) -> dict[str, Any]:
         """Leaves out the parameters that the optimizer does not have, and second names."""

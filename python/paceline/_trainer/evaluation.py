@@ -31,13 +31,20 @@ class _Results:
     def __len__(self) -> int:
         return len(self._loader)
 
+    def _remainder(self, size: int | None) -> int:
+        base = getattr(self._loader, "base_dataloader", None)
+        if base is None or getattr(base, "drop_last", False):
+            return -1
+        length = data.length_of(self.dataset)
+        return length % self._loader.total_batch_size if length else size or -1
+
     def __iter__(self) -> Iterator[Any]:
         results = in_order(self._shared.part(_RESULTS))
         following = next(results, None)
         while following is not None:
             (size, inputs, self.prediction), following = following, next(results, None)
             self.end_of_dataloader = following is None
-            self.remainder = size if hasattr(self._loader, "base_dataloader") and size else -1
+            self.remainder = self._remainder(size)
             with private.as_active_loader(self._accelerator, self):
                 yield torch.empty(size or 0, 0) if inputs is None else inputs
 
@@ -58,8 +65,12 @@ class Evaluation:
                 loss, logits, labels = step(trainer.model_wrapped, inputs)
                 if logits is not None and preprocess is not None:
                     logits = preprocess(logits, labels)
-                kept = what_travels(inputs) if "inputs" in trainer.args.include_for_metrics else None
-                results.append([number, send_to_device([size, kept, [loss, logits, labels]], "cpu")])
+                kept = (
+                    what_travels(inputs) if "inputs" in trainer.args.include_for_metrics else None
+                )
+                results.append(
+                    [number, send_to_device([size, kept, [loss, logits, labels]], "cpu")]
+                )
         return [effects, results]
 
     def loop(

@@ -26,14 +26,13 @@ from paceline._adapters.training import Parts, Record, Training
 from paceline._api.step import Step
 from paceline._frameworks.base import Stateful
 from paceline._trainer import best_model, moved_run, private
+from paceline._trainer.events import FLAGS
 from paceline._trainer.passes import Notes, Passes
 from paceline._trainer.reporters import TrainerReporters, is_reporter
 
 _BEGINNING_HOOKS = ("on_epoch_begin", "on_step_begin")
 _STEP_HOOKS = (*_BEGINNING_HOOKS, "on_pre_optimizer_step", "on_optimizer_step", "on_substep_end")
 _STEP_HOOKS += ("on_step_end", "on_epoch_end")
-_FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate")
-_FLAGS += ("should_log",)
 # A checkpoint's manifest has the log, and is limited.
 _MOST_HISTORY_BYTES = 2**24
 
@@ -102,7 +101,7 @@ class Loop:
         with self._as_resumed(moved):
             self._call("on_train_begin")
         callbacks = [each for each in trainer.callback_handler.callbacks if not is_reporter(each)]
-        self._decides = any(mentions(each, _STEP_HOOKS, _FLAGS) for each in callbacks)
+        self._decides = any(mentions(each, _STEP_HOOKS, FLAGS) for each in callbacks)
         self._beginners = [each for each in callbacks if overrides(each, _BEGINNING_HOOKS)]
         stock = assigned_by(Trainer) | vars(Trainer).keys()
         holders = [Holder("Trainer", trainer, stock, keeps_modules=False)]

@@ -122,7 +122,9 @@ class Internals:
     def clip(self) -> Any:
         """Returns the gradient's norm."""
         trainer = self._trainer
-        norm = trainer._clip_grad_norm(self.model) if (trainer.args.max_grad_norm or 0) > 0 else None
+        norm = (
+            trainer._clip_grad_norm(self.model) if (trainer.args.max_grad_norm or 0) > 0 else None
+        )
         return trainer._get_grad_norm(self.model, grad_norm=norm)
 
     def log_save_evaluate(self, norm: Any, rate: float, epoch: int, start_time: float) -> None:
@@ -146,7 +148,10 @@ class Internals:
         trainer._load_optimizer_and_scheduler(folder)
         trainer._load_scaler(folder)
         handler, own = trainer.callback_handler, list(trainer.callback_handler.callbacks)
-        with replaced(handler, callbacks=list(own)), replaced(trainer, state=state, control=trainer.control):
+        with (
+            replaced(handler, callbacks=list(own)),
+            replaced(trainer, state=state, control=trainer.control),
+        ):
             trainer._load_callback_state()
             restored = [each for each in handler.callbacks if all(each is not e for e in own)]
         for callback in own:

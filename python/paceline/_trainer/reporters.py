@@ -13,8 +13,8 @@ from paceline._adapters.sharing import Reporters
 from paceline._adapters.training import Training
 from paceline._trainer import private
 
-_RANK_NAMES = {"is_world_process_zero", "is_local_process_zero", "should_save", "should_log"}
-_RANK_NAMES |= {"process_index", "local_process_index", "is_main_process", "is_local_main_process"}
+RANK_NAMES = {"is_world_process_zero", "is_local_process_zero", "should_save", "should_log"}
+RANK_NAMES |= {"process_index", "local_process_index", "is_main_process", "is_local_main_process"}
 _REPORTING_MODULES = ("transformers.integrations", "transformers.utils.notebook")
 
 
@@ -58,9 +58,11 @@ class TrainerReporters(Reporters):
         self._begin(reporters)
         for each in self._callbacks(ProgressCallback):
             if (bar := each.training_bar) is not None:
-                bar.n = bar.last_print_n = bar.initial = each.current_step = trainer.state.global_step
+                bar.n = bar.last_print_n = bar.initial = each.current_step = (
+                    trainer.state.global_step
+                )
         others = [each for each in handler.callbacks if not is_reporter(each)]
-        if ranked := [each for each in others if mentions(each, ["on_train_begin"], _RANK_NAMES)]:
+        if ranked := [each for each in others if mentions(each, ["on_train_begin"], RANK_NAMES)]:
             with self.training.undone():
                 self._begin(ranked)
 

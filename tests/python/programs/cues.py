@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -26,9 +27,26 @@ def cue(name, number):
     return True
 
 
+def die_on_cue(name, number):
+    if cue(name, number):
+        path("died-at").write_text(str(time.time()))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def note(name, text):
+    with path(name).open("a") as file:
+        print(text, file=file)
+
+
 def await_file(name):
     while not path(name).exists():
         time.sleep(0.01)
+
+
+def hold_on_cue(step):
+    if str(step) in setting("hold_at", "").split(","):
+        path(f"held-{WORKER}-{step}").touch()
+        await_file(f"release-{step}")
 
 
 def dawdle():

@@ -7,7 +7,6 @@ choose the task and the script's habits.
 import hashlib
 import json
 import os
-import signal
 import sys
 import time
 from pathlib import Path
@@ -18,29 +17,24 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
+from cues import die_on_cue, note
 from transformers import TrainerCallback
 
 WORDS = 40
 TINY = {"vocab_size": WORDS, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 1}
 
 
-def die_on_cue(name, number):
-    if cues.cue(name, number):
-        cues.path("died-at").write_text(str(time.time()))
-        os.kill(os.getpid(), signal.SIGKILL)
-
-
-def note(name, text):
-    with cues.path(name).open("a") as file:
-        print(text, file=file)
-
-
 def tokenizer():
-    words = {name: number for number, name in enumerate(["<pad>", "<end>", *map(str, range(2, WORDS))])}
+    words = {
+        name: number for number, name in enumerate(["<pad>", "<end>", *map(str, range(2, WORDS))])
+    }
     inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<pad>"))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, pad_token="<pad>", eos_token="<end>", model_input_names=["input_ids", "attention_mask"]
+        tokenizer_object=inner,
+        pad_token="<pad>",
+        eos_token="<end>",
+        model_input_names=["input_ids", "attention_mask"],
     )
 
 
@@ -84,10 +78,14 @@ def model_for(task, dropout):
         return transformers.DistilBertForSequenceClassification(config)
     if task == "seq2seq":
         sizes = {"d_model": 16, "d_ff": 32, "d_kv": 8, "num_layers": 1, "num_heads": 2}
-        config = transformers.T5Config(**TINY, **sizes, dropout_rate=dropout, decoder_start_token_id=0)
+        config = transformers.T5Config(
+            **TINY, **sizes, dropout_rate=dropout, decoder_start_token_id=0
+        )
         return transformers.T5ForConditionalGeneration(config)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
-    config = transformers.LlamaConfig(**TINY, **sizes, num_attention_heads=2, attention_dropout=dropout)
+    config = transformers.LlamaConfig(
+        **TINY, **sizes, num_attention_heads=2, attention_dropout=dropout
+    )
     return transformers.LlamaForCausalLM(config)
 
 
@@ -113,6 +111,7 @@ class Watcher(TrainerCallback):
             self.average[name].lerp_(each.detach(), 0.1)
         note(f"steps-{cues.WORKER}", f"{state.global_step} {os.getpid()} {time.time()}")
         cues.dawdle()
+        cues.hold_on_cue(state.global_step)
         die_on_cue("die_in_step", state.global_step)
 
     def on_log(self, args, state, control, logs, **_):
@@ -125,10 +124,11 @@ class Watcher(TrainerCallback):
 
 
 class Impatient(TrainerCallback):
-    """Its decision differs between the workers, as that of a time limit does."""
+    """Its decision may differ between the workers, as that of a time limit does."""
 
     def on_step_end(self, args, state, control, **_):
-        control.should_training_stop |= state.global_step >= 3 + 2 * int(os.environ.get("RANK", "0"))
+        last = cues.setting("last_step", 3 + 2 * int(os.environ.get("RANK", "0")))
+        control.should_training_stop |= state.global_step >= int(last)
 
 
 def subclass_of(base, habits):
@@ -200,7 +200,10 @@ def build(settings):
     if task in ("sft", "dpo"):
         import trl
 
-        base, arguments = getattr(trl, f"{task.upper()}Trainer"), getattr(trl, f"{task.upper()}Config")
+        base, arguments = (
+            getattr(trl, f"{task.upper()}Trainer"),
+            getattr(trl, f"{task.upper()}Config"),
+        )
         given = {"bf16": False} | given
     else:
         base, more["compute_metrics"] = subclass_of(base, habits), accuracy
@@ -209,7 +212,9 @@ def build(settings):
     if "lora" in habits:
         import peft
 
-        more["peft_config"] = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+        more["peft_config"] = peft.LoraConfig(
+            r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"
+        )
     if "wide_logits" in habits:
         more["preprocess_logits_for_metrics"] = lambda logits, _: logits.repeat(1, 1, 400)
     callbacks = [Watcher(), *[Impatient()] * ("impatient" in habits)]
@@ -254,7 +259,12 @@ def main(settings):
         timed_history=history,
         metrics=untimed(metrics),
         predictions=predictions,
-        counts=[watcher.steps, watcher.epochs, getattr(trainer, "seen", 0), trainer.state.global_step],
+        counts=[
+            watcher.steps,
+            watcher.epochs,
+            getattr(trainer, "seen", 0),
+            trainer.state.global_step,
+        ],
         scores=watcher.scores,
         lengths=getattr(trainer, "lengths", []),
         best=Path(trainer.state.best_model_checkpoint or "").name,

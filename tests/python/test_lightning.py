@@ -1,0 +1,58 @@
+"""The strategy for Lightning in one process, against plain Lightning."""
+
+import json
+
+import pytest
+from adapters import assert_alike, in_a_fork, lines_of
+
+
+def run(folder, settings):
+    final = in_a_fork("lightning_module", folder, settings)
+    files = sorted(str(each.relative_to(folder)) for each in folder.glob("output/**/*"))
+    return final | {"lines": list(map(json.loads, lines_of(folder, "lines"))), "files": files}
+
+
+def plain(folder, settings, workers=1):
+    """One process whose batch is that of all workers."""
+    return run(folder / "plain", settings | {"strategy": "auto", "batch": 3 * workers})
+
+
+def adapted(folder, settings, workers="paceline"):
+    return run(folder / "adapted", settings | {"strategy": workers})
+
+
+TWO = {"accumulate_grad_batches": 2}
+CASES = {
+    "a short last step": {
+        "trainer": TWO | {"gradient_clip_val": 0.4},
+        "saver": {"save_last": True},
+    },
+    "validation inside a step": {
+        "trainer": TWO | {"val_check_interval": 3},
+        "saver": {"save_top_k": 2},
+    },
+    "a plateau": {"habits": ["plateau"], "trainer": {"max_epochs": 4}},
+    "early stopping": {
+        "trainer": {"max_epochs": 9, "val_check_interval": 0.5},
+        "callbacks": {"EarlyStopping": {"monitor": "val_loss", "mode": "max", "patience": 2}},
+    },
+    "limits": {"trainer": {"max_steps": 7, "limit_train_batches": 4, "limit_val_batches": 3}},
+    "a skipped batch": {"habits": ["skips"], "trainer": TWO},
+    "manual optimization": {"habits": ["manual"]},
+    "a stream": {"habits": ["stream"], "samples": 48, "trainer": TWO},
+    "two loaders": {"habits": ["two_loaders"], "samples": 48},
+    "an average of the weights": {
+        "callbacks": {"WeightAveraging": {}, "Timer": {"duration": "01:00:00:00"}}
+    },
+    "doubles": {"trainer": {"precision": "64-true"}},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_gives_what_plain_lightning_gives(tmp_path, case):
+    assert_alike(adapted(tmp_path, CASES[case], 2), plain(tmp_path, CASES[case], 2))
+
+
+def test_a_scaler_has_the_scale_that_it_has_in_plain_lightning(tmp_path):
+    settings = {"habits": ["scaler"], "trainer": TWO}
+    assert_alike(adapted(tmp_path, settings), plain(tmp_path, settings), tolerance=2e-3)
