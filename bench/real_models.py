@@ -43,17 +43,22 @@ def resnet() -> Task:
     return Task(torchvision.models.resnet50(num_classes=10), data, 64, _classify)
 
 
-def gpt2() -> Task:
+def gpt2(layers: int = 12, width: int = 384) -> Task:
     """12 layers and 21.4 million parameters, on 32 bytes of a dictionary at a time."""
     import transformers
 
     length = 32
     with gzip.open(TEXT) as file:
         text = torch.frombuffer(bytearray(file.read(SAMPLES * length)), dtype=torch.uint8)
-    sizes = {"vocab_size": 256, "n_positions": length, "n_embd": 384, "n_head": 6}
+    sizes = {"vocab_size": 256, "n_positions": length, "n_layer": layers, "n_embd": width, "n_head": 6}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False)
     data = torch.utils.data.TensorDataset(text.view(-1, length).long())
     return Task(transformers.GPT2LMHeadModel(config), data, 16, _predict)
+
+
+def small() -> Task:
+    """0.25 million parameters, so that the loop around the model counts."""
+    return gpt2(layers=2, width=96)
 
 
 def lora() -> Task:
@@ -67,6 +72,6 @@ def lora() -> Task:
 
 def make(name: str) -> Task:
     torch.manual_seed(0)
-    task = {"resnet": resnet, "gpt2": gpt2, "lora": lora}[name]()
+    task = {"resnet": resnet, "gpt2": gpt2, "lora": lora, "small": small}[name]()
     task.model.train()
     return task

@@ -23,7 +23,8 @@ static void print_fault(const struct event *event, int indent)
 {
     printf("cause   %s\n", text_sanitized(event->cause).text);
     printf("%*saction  %s\n", indent, "", text_sanitized(event->action).text);
-    printf("%*scost    %.2f s", indent, "", event->lost_seconds);
+    printf("%*scost    %s%.2f s", indent, "", event->step == 0 ? "at least " : "",
+           event->lost_seconds);
     if (event->lost_steps == 0)
         puts(event->step == 0 ? "" : "; no step was lost");
     else

@@ -101,8 +101,20 @@ install_wheel() {
     [[ -d build/frameworks ]] || quietly "${UV[@]}" venv --python build/venv build/frameworks
     wheel=$(echo build/dist/*.whl)
     quietly "${UV[@]}" pip install --python build/frameworks --reinstall-package paceline \
-        "${wheel}[torch,paddle]" torchvision transformers peft datasets tensorboard \
-        --requirements tests/requirements.txt
+        "${wheel}[torch,paddle,transformers,lightning]" torchvision trl peft datasets \
+        tensorboard wandb --requirements tests/requirements.txt
     # Without its bytecode, each worker would compile PyTorch again.
     unset PYTHONDONTWRITEBYTECODE
+}
+
+# Makes build/oldest hold tests/requirements-oldest.txt. It takes the rest from build/frameworks.
+install_oldest() {
+    cmp -s tests/requirements-oldest.txt build/oldest/requirements.txt && return
+    note "installing the oldest releases that the adapters claim into build/oldest"
+    quietly "${UV[@]}" venv --clear --python build/venv build/oldest
+    quietly "${UV[@]}" pip install --python build/oldest --no-deps \
+        --requirements tests/requirements-oldest.txt
+    realpath --relative-to build/oldest/lib/*/site-packages build/frameworks/lib/*/site-packages \
+        >"$(echo build/oldest/lib/*/site-packages)/frameworks.pth"
+    cp tests/requirements-oldest.txt build/oldest/requirements.txt
 }

@@ -54,7 +54,7 @@ function describeEvent(event) {
   if (event.kind !== "fault") return event.text;
   const steps = `with ${count(event.lost_steps)} step${event.lost_steps === 1 ? "" : "s"} to do again`;
   const none = event.step ? "; no step was lost" : "";
-  const cost = `${event.lost_seconds.toFixed(2)} s${event.lost_steps ? `, ${steps}` : none}`;
+  const cost = `${event.step ? "" : "at least "}${event.lost_seconds.toFixed(2)} s${event.lost_steps ? `, ${steps}` : none}`;
   return [["Cause", event.cause], ["Action", event.action], ["Cost", cost]].map(([title, text]) =>
     html("div", {}, html("b", {}, title), text));
 }

@@ -38,7 +38,7 @@ static struct strbuf describe_action(const struct coord *coord, const struct fau
         strbuf_set(&action, "%straining goes on with %u worker%s", action.text, workers,
                    plural(workers));
     else if (coord->membership.generation.number != fault->generation)
-        strbuf_set(&action, "all workers start again, from what they have saved themselves");
+        strbuf_set(&action, "all workers start again, and repeat all that they have not saved");
     else
         strbuf_set(&action, "the workers go on");
     return action;
@@ -51,8 +51,9 @@ void fault_report_recovery(struct coord *coord, double lost_ms)
         return;
     struct strbuf action = describe_action(coord, &fault);
     struct strbuf text;
-    strbuf_set(&text, "%s; the fault%s cost %.2f s", action.text, plural(fault.causes),
-               fault.lost_ms / 1000);
+    /* Only the step loop shows when the work is back where it was. */
+    strbuf_set(&text, "%s; the fault%s cost %s%.2f s", action.text, plural(fault.causes),
+               coord->job.head == 0 ? "at least " : "", fault.lost_ms / 1000);
     if (fault.lost_steps > 0)
         strbuf_set(&text, "%s, with %" PRIu64 " step%s to do again", text.text, fault.lost_steps,
                    plural(fault.lost_steps));

@@ -171,8 +171,9 @@ def test_the_restart_of_a_group_has_a_cost(lab):
     lab.wait_held("n1.0")
     lab.kill(pids_of(lab.wait_training(2, step=0))["n1.0"])
     fault = lab.wait_event("fault")
-    assert "all workers start again" in fault["action"]
+    assert "repeat all that they have not saved; the fault cost at least" in fault["text"]
     assert fault["lost_seconds"] > 0
+    assert "cost    at least" in lab.ask("events", "--dir", lab.dir).stdout
 
 
 def test_too_many_metrics_bring_one_warning(lab):

@@ -10,6 +10,9 @@ PACKAGE = ROOT / "python/paceline"
 
 # A subpackage or a module may import only from the rows below its own.
 LAYERS = [
+    ["transformers", "lightning"],
+    ["_trainer", "_lightning"],
+    ["_adapters"],
     ["__init__", "__main__", "torch", "paddle"],
     ["_api"],
     ["_guards"],
@@ -23,6 +26,8 @@ LAYERS = [
     ["_errors"],
 ]
 DEPTHS = {name: depth for depth, row in enumerate(LAYERS) for name in row}
+FRAMEWORKS_OF = {part: {"torch"} for part in ("_c10d", "_adapters", "_lightning")}
+FRAMEWORKS_OF["_trainer"] = {"torch", "transformers", "accelerate"}
 
 
 def imports_of(path):
@@ -46,14 +51,14 @@ def test_imports_run_only_downwards():
         for name in imports_of(path):
             top, used, *_ = *name.split("."), "__init__"
             if top == "paceline" and used != part:
-                assert DEPTHS.get(used, 0) > DEPTHS[part], f"{path} imports {name}"
+                assert DEPTHS.get(used, DEPTHS["__init__"]) > DEPTHS[part], f"{path} imports {name}"
 
 
 def test_only_a_frameworks_own_files_import_it():
     for path, part in sources():
-        owner = "torch" if part == "_c10d" else path.stem.partition("_")[0]
+        allowed = FRAMEWORKS_OF.get(part, {path.stem.partition("_")[0]})
         used = {name.partition(".")[0] for name in imports_of(path)}
-        assert used & {"torch", "paddle"} <= {owner}, path
+        assert used & {"torch", "paddle", "transformers", "accelerate", "lightning"} <= allowed, path
 
 
 def test_pytorchs_plugin_loads_neither_the_library_nor_the_backend():

@@ -1,6 +1,7 @@
 """The strategy for Lightning in one process, against plain Lightning."""
 
 import json
+from importlib.metadata import version
 
 import pytest
 from adapters import assert_alike, in_a_fork, lines_of
@@ -50,6 +51,8 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_it_gives_what_plain_lightning_gives(tmp_path, case):
+    if "WeightAveraging" in str(CASES[case]) and version("lightning").startswith("2.5"):
+        pytest.skip("this Lightning has no such callback")
     assert_alike(adapted(tmp_path, CASES[case], 2), plain(tmp_path, CASES[case], 2))
 
 

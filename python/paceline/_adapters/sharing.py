@@ -127,7 +127,6 @@ class Sharing:
         if not self.is_main:
             self._set_role(True)
             self._reporters.start(self._run)
-        self._main_name, self._run = self._own_name, self._run | self._reporters.run()
 
     def get(self) -> list[Any]:
         return [self._main_name, self._run]
@@ -164,7 +163,9 @@ class Sharing:
             has_run_here = True
             with rng.preserved(Torch()):
                 self._become_main()
-                value = pack(name, [self.get(), action()])
+                result = action()
+                self._main_name, self._run = self._own_name, self._run | self._reporters.run()
+                value = pack(name, [self.get(), result])
             return value if len(value) <= _MOST_ONCE_BYTES else pack(name, [self.get(), None])
 
         (packed,) = self._exchange(self._name(f"once {name}"), 1, run)

@@ -14,6 +14,7 @@ import socket
 from typing import Any
 
 import torch.distributed
+import torch.utils.data
 
 
 def _listen_on_loopback(host: str, port: int) -> socket.socket | None:
@@ -65,6 +66,10 @@ def install() -> None:
     if os.environ.get("PACELINE_BROKER"):
         _redirect("init_process_group")
         _redirect("new_group")
+        if os.environ.get("RANK") == "0":
+            from paceline._process import hint
+
+            hint.watch(torch.utils.data.DataLoader)
     if os.environ.get("PACELINE_ALL_LOCAL") == "1":
         # In torch.distributed, a function of the same name hides this module.
         vars(importlib.import_module("torch.distributed.rendezvous"))["TCPStore"] = _open_store

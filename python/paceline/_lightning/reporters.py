@@ -1,7 +1,6 @@
 """Lightning's progress bar, loggers and hooks for rank 0, under a leader that can move."""
 
 import contextlib
-import csv
 import os
 import time
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from paceline._adapters.sharing import Reporters
 from paceline._adapters.training import Training
 from paceline._lightning import private
 from paceline._lightning.package import TOP_NAMES, part, pl
+from paceline._lightning.table import Table
 
 _RANK_NAMES = ("is_global_zero", "rank_zero_only", "global_rank", "local_rank")
 _VERSIONED = (pl.loggers.TensorBoardLogger, pl.loggers.CSVLogger)
@@ -38,6 +38,7 @@ class LightningReporters(Reporters):
         self._began = time.time()
         self._savers = [c for c in trainer.callbacks if isinstance(c, pl.callbacks.ModelCheckpoint)]
         self._in_run_folder = [each for each in self._savers if each.dirpath is None]
+        self._tables = list(map(Table, self._loggers(pl.loggers.CSVLogger)))
         for each in self._savers:
             wrap(each, "file_exists", self._is_taken)
 
@@ -70,6 +71,7 @@ class LightningReporters(Reporters):
             "began": self._began,
             "versions": versions,
             "folders": folders,
+            "rows": [each.rows() for each in self._tables],
         } | wandb_run.current()
 
     def adopt(self, run: dict[str, Any]) -> None:
@@ -91,8 +93,8 @@ class LightningReporters(Reporters):
             logger.experiment  # noqa: B018
         if not self._loggers(pl.loggers.WandbLogger):
             wandb_run.resume(settings)
-        for logger in self._loggers(pl.loggers.CSVLogger):
-            _go_on_with_table(logger, trainer.global_step)
+        for table, rows in zip(self._tables, run.get("rows", ()), strict=False):
+            table.go_on_after(rows)
         if (bar := trainer.progress_bar_callback) is not None:
             bar.enable()
             if trainer.state.fn == "fit" or not isinstance(bar, pl.callbacks.TQDMProgressBar):
@@ -115,19 +117,3 @@ class LightningReporters(Reporters):
         for logger in self._loggers(_VERSIONED):
             logger.finalize("success")
             private.drop_experiment(logger)
-
-
-def _go_on_with_table(logger: Any, steps_done: int) -> None:
-    """A CSVLogger begins by deleting its file. The rows of steps that the job has lost stay out."""
-    path = os.path.join(logger.log_dir, "metrics.csv")
-    try:
-        with open(path, newline="") as file:
-            rows = list(csv.DictReader(file))
-    except FileNotFoundError:
-        return
-    private.drop_experiment(logger)
-    for row in rows:
-        step = row.pop("step", None) or ""
-        if step.isdecimal() and ("epoch" not in row or int(step) < steps_done):
-            logger.experiment.log_metrics({k: v for k, v in row.items() if k and v}, int(step))
-    logger.experiment.save()

@@ -94,6 +94,8 @@ class Internals:
         trainer._init_training_state(steps, steps_per_epoch, epochs, None, None)
         self.model, _ = trainer._prepare_for_training(steps, loader, None)
         trainer.accelerator.gradient_state._set_sync_gradients(True)
+        # Accelerate would divide each loss by this, and the job does that itself.
+        trainer.accelerator.gradient_accumulation_steps = 1
         self.sums = [0.0, 0.0, 0, 0, 0]
 
     @property
