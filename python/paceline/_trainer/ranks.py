@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
-from transformers import Trainer, TrainingArguments
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from paceline._adapters import machine
 from paceline._adapters.patching import replaced, wrap
@@ -62,6 +62,13 @@ def _set_up_devices(stock: Callable[[Any], Any], args: Any) -> Any:
     return machine.choose_gpu()
 
 
+def _load_model(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """TRL asks for "auto" in a process that it takes to be alone, which would use every GPU."""
+    if keywords.get("device_map") == "auto" and is_supervised() and torch.cuda.is_available():
+        keywords["device_map"] = {"": machine.choose_gpu()}
+    return stock(*arguments, **keywords)
+
+
 @contextlib.contextmanager
 def taking_turns(*_: Any, **__: Any) -> Iterator[None]:
     with machine.one_at_a_time(), as_rank_0():
@@ -70,6 +77,10 @@ def taking_turns(*_: Any, **__: Any) -> Iterator[None]:
 
 def install() -> None:
     wrap(PartialState, "__init__", _make_state)
+    load = PreTrainedModel.from_pretrained.__func__
+    PreTrainedModel.from_pretrained = classmethod(
+        functools.wraps(load)(functools.partial(_load_model, load))
+    )
     stock = vars(TrainingArguments)[private.SETUP_DEVICES]
     stock.func = functools.partial(_set_up_devices, stock.func)
     for name in "is_main_process", "is_local_main_process":
