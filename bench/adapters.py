@@ -1,4 +1,4 @@
-"""Times a Trainer and a Lightning script under torchrun and Paceline, and the pause after a kill."""
+"""Times a Trainer and a Lightning script under torchrun and Paceline, and a kill's pause."""
 
 import functools
 import os

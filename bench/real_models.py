@@ -50,7 +50,13 @@ def gpt2(layers: int = 12, width: int = 384) -> Task:
     length = 32
     with gzip.open(TEXT) as file:
         text = torch.frombuffer(bytearray(file.read(SAMPLES * length)), dtype=torch.uint8)
-    sizes = {"vocab_size": 256, "n_positions": length, "n_layer": layers, "n_embd": width, "n_head": 6}
+    sizes = {
+        "vocab_size": 256,
+        "n_positions": length,
+        "n_layer": layers,
+        "n_embd": width,
+        "n_head": 6,
+    }
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False)
     data = torch.utils.data.TensorDataset(text.view(-1, length).long())
     return Task(transformers.GPT2LMHeadModel(config), data, 16, _predict)
@@ -72,6 +78,8 @@ def lora() -> Task:
 
 def make(name: str) -> Task:
     torch.manual_seed(0)
-    task = {"resnet": resnet, "gpt2": gpt2, "lora": lora, "small": small}[name]()
+    makers: dict[str, Callable[[], Task]]
+    makers = {"resnet": resnet, "gpt2": gpt2, "lora": lora, "small": small}
+    task = makers[name]()
     task.model.train()
     return task

@@ -808,7 +808,11 @@ BY_SCENARIO = {
     },
     "leader-dies-in-its-report": {
         "lend a lost leader's call before it has a successor": [
-            ("coord/policy/maps.c", "lost ? !is_leaders(map, lease)", "lost ? lease->holder.incarnation")
+            (
+                "coord/policy/maps.c",
+                "lost ? !is_leaders(map, lease)",
+                "lost ? lease->holder.incarnation",
+            )
         ],
     },
     "leader-freezes-before-its-report": {

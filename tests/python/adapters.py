@@ -99,7 +99,7 @@ def steps_of(lab, worker):
     return [tuple(map(float, each.split())) for each in lines_of(lab.folder, f"steps-{worker}")]
 
 
-def kill_and_resume(lab, start):
+def kill_and_resume(lab, start, loses_database=False):
     """The leader of three dies and comes back, the job is stopped, and two go on to the end."""
     process = start("--exact", workers=3, die_in_step="n0.0:5", hold_at="9,22")
     lab.wait_held("n0.1-9")
@@ -115,6 +115,8 @@ def kill_and_resume(lab, start):
     for survivor in "n0.1", "n0.2":
         assert len({pid for _, pid, _ in steps_of(lab, survivor)}) == 1
     lab.speed_up()
+    for file in lab.dir.glob("job.db*") if loses_database else ():
+        file.unlink()
     start("--exact", nodes=2).wait()
     assert not lab.events("replica_drift")
     return the_one(lab.take_finals(), 2)

@@ -58,7 +58,9 @@ def test_only_a_frameworks_own_files_import_it():
     for path, part in sources():
         allowed = FRAMEWORKS_OF.get(part, {path.stem.partition("_")[0]})
         used = {name.partition(".")[0] for name in imports_of(path)}
-        assert used & {"torch", "paddle", "transformers", "accelerate", "lightning"} <= allowed, path
+        assert (
+            used & {"torch", "paddle", "transformers", "accelerate", "lightning"} <= allowed
+        ), path
 
 
 def test_pytorchs_plugin_loads_neither_the_library_nor_the_backend():

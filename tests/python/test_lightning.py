@@ -4,7 +4,7 @@ import json
 from importlib.metadata import version
 
 import pytest
-from adapters import assert_alike, in_a_fork, lines_of
+from adapters import ProgramError, assert_alike, in_a_fork, lines_of
 
 
 def run(folder, settings):
@@ -59,3 +59,28 @@ def test_it_gives_what_plain_lightning_gives(tmp_path, case):
 def test_a_scaler_has_the_scale_that_it_has_in_plain_lightning(tmp_path):
     settings = {"habits": ["scaler"], "trainer": TWO}
     assert_alike(adapted(tmp_path, settings), plain(tmp_path, settings), tolerance=2e-3)
+
+
+def with_a_moved_name():
+    import lightning
+
+    del lightning.pytorch.loops._FitLoop.on_advance_start
+
+
+@pytest.mark.parametrize(
+    ("settings", "prepare", "cause"),
+    [
+        ({"habits": ["lbfgs"]}, None, "LBFGS computes the loss again"),
+        ({"habits": ["clips"]}, None, "calls clip_grad_norm_"),
+        ({"habits": ["gathers"]}, None, "all_gather"),
+        ({"habits": ["hidden_state"]}, None, "state carries a tensor"),
+        ({"habits": ["moving_average"]}, None, "center carries a tensor"),
+        ({"callbacks": {"BatchSizeFinder": {}}}, None, "BatchSizeFinder"),
+        ({"trainer": {"reload_dataloaders_every_n_epochs": 1}}, None, "reload_dataloaders"),
+        ({}, with_a_moved_name, "has no _FitLoop.on_advance_start"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(tmp_path, settings, prepare, cause):
+    with pytest.raises(ProgramError, match=f"Refusal: .*{cause}"):
+        in_a_fork("lightning_module", tmp_path, settings | {"strategy": 2}, prepare)
+    assert not lines_of(tmp_path, "steps-solo")

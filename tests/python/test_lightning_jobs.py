@@ -143,6 +143,11 @@ def test_a_run_moves_here_in_the_middle_of_an_epoch_and_survives_sigterm(lab, tm
 
 
 def test_a_callback_that_decides_otherwise_on_each_worker_follows_the_leader(lab):
-    run(lab, {"habits": ["impatient"]}, workers=2).wait()
+    process = run(lab, {"habits": ["impatient"]}, workers=2).wait()
+    assert "without Paceline's adapter" not in process.err
     assert the_one(lab.take_finals(), 2)["counts"][0] == 3
     assert lab.status()["step"] == 3
+
+
+def test_without_the_strategy_one_line_points_to_it(lab):
+    assert run(lab, {"strategy": "auto"}).wait().err.count('strategy="paceline"') == 1

@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from adapters import assert_alike, in_a_fork
+from adapters import ProgramError, assert_alike, in_a_fork, lines_of
 
 
 def enable(**settings):
@@ -80,3 +80,62 @@ def test_a_loss_that_ignores_the_count_of_tokens_is_their_true_mean(tmp_path, ta
     for line in *ours["history"], *theirs["history"]:
         line.update(epoch=0, total_flos=0)
     assert_alike(ours, theirs)
+
+
+def test_a_stream_of_several_shards_gives_each_sample_once_in_an_epoch(tmp_path):
+    settings = {"stream": 5, "samples": 48, "args": {"max_steps": 8}}
+    ours, theirs = adapted(tmp_path, settings, 2), plain(tmp_path, settings, 2)
+    assert sorted(ours["lengths"]) == sorted(theirs["lengths"])
+
+
+def test_mixed_precision_rounds_as_in_the_plain_trainer(tmp_path):
+    settings = {"args": TWO | {"bf16": True, "optim": "sgd", "learning_rate": 0.3}}
+    ours, theirs = adapted(tmp_path, settings, 2), plain(tmp_path, settings, 2)
+    assert_alike(ours["weights"], theirs["weights"], tolerance=2e-3)
+    assert_alike(ours["scores"], theirs["scores"], tolerance=2e-3)
+
+
+def with_grpo():
+    enable()
+    import hf_trainer
+    import trl
+
+    trl.GRPOTrainer(
+        hf_trainer.model_for("lm", 0.0),
+        lambda completions, **_: [0] * len(completions),
+        trl.GRPOConfig("output", use_cpu=True, bf16=False),
+        hf_trainer.data("dpo", 8, 0),
+        processing_class=hf_trainer.tokenizer(),
+    )
+
+
+def with_a_moved_name():
+    import transformers
+
+    del transformers.Trainer._finalize_training
+    enable()
+
+
+def after_another_training():
+    enable()
+    import hf_trainer
+
+    hf_trainer.build({"args": {"max_steps": 1}})[0].train()
+
+
+@pytest.mark.parametrize(
+    ("args", "prepare", "cause"),
+    [
+        ({"deepspeed": "settings.json"}, enable, "DeepSpeed"),
+        ({"fsdp": "full_shard"}, enable, "FSDP"),
+        ({"auto_find_batch_size": True}, enable, "auto_find_batch_size"),
+        ({"optim": "lomo"}, enable, "the optimizer lomo"),
+        ({}, with_grpo, "GRPOTrainer trains on what it generates"),
+        ({}, with_a_moved_name, "has no Trainer._finalize_training"),
+        ({}, after_another_training, "a second time"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(tmp_path, args, prepare, cause):
+    with pytest.raises(ProgramError, match=f"Refusal: .*{cause}"):
+        in_a_fork("hf_trainer", tmp_path, {"args": args}, prepare)
+    assert len(lines_of(tmp_path, "steps-solo")) == (prepare is after_another_training)

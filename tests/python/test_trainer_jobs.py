@@ -18,7 +18,7 @@ from adapters import (
     the_one,
     wandb_runs_in,
 )
-from harness import pids_of, wait_for
+from harness import pids_of
 from jobs import PROGRAMS
 
 BEST = {"eval_strategy": "steps", "eval_steps": 4, "save_strategy": "steps", "save_steps": 4}
@@ -58,6 +58,7 @@ def test_each_log_evaluation_and_save_happens_once_though_the_leaders_die_in_the
     assert len(pieces) > 1
     assert len(set(pieces)) == 1
     assert process.out.count("'loss'") == 7
+    assert "without Paceline's adapter" not in process.err
     assert {"eval_loss", "grad_norm"} <= lab.status()["metrics"].keys()
 
 
@@ -65,7 +66,7 @@ def test_a_kill_and_a_resume_on_other_workers_change_no_bit_and_no_line(lab, oth
     args = BEST | {"gradient_accumulation_steps": 2, "max_steps": 30, "logging_steps": 3}
     args |= {"train_sampling_strategy": "group_by_length", "report_to": "tensorboard"}
     settings = {"args": args, "dropout": 0.1, "samples": 100, "patience": 100}
-    ours = kill_and_resume(lab, functools.partial(run, lab, settings))
+    ours = kill_and_resume(lab, functools.partial(run, lab, settings), loses_database=True)
     run(other_lab, settings, "--exact", workers=3).wait()
     assert untimed(ours) == untimed(the_one(other_lab.take_finals(), 3))
     assert ours["counts"][:3] == [30, 5, 500]
@@ -92,11 +93,11 @@ def test_machines_without_a_shared_disk_share_large_logits_and_get_the_best_mode
     more = {**OFFLINE, "program": command(settings), "evaluation_pause": 0.1}
     nodes = [
         lab.node(
-            coord.address, name, output=lab.folder / name / "output", **more, die_in_step="a.0:6"
+            coord.address, name, output=lab.folder / name / "output", **more, hold_at="metrics-2"
         )
         for name in "abc"
     ]
-    wait_for((lab.folder / "died-at").exists, "the leader die")
+    lab.wait_held("a.0-metrics-2")
     lab.kill(nodes[0].pid)
     for each in *nodes[1:], coord:
         each.wait()
@@ -108,8 +109,8 @@ def test_machines_without_a_shared_disk_share_large_logits_and_get_the_best_mode
     assert len(list(lab.folder.glob("[bc]/output/checkpoint-4/model.safetensors"))) == 1
     assert len(list(lab.folder.glob("[bc]/output/model.safetensors"))) == 1
     counts = [sum(map(int, lines_of(lab.folder, f"evaluated-{name}.0"))) for name in "abc"]
-    # Three evaluations in the training, one after it, and the prediction.
-    assert sum(counts) == 5 * 40
+    # Three evaluations in the training, one after it, the prediction, and the lost node's part.
+    assert 5 * 40 < sum(counts) < 6 * 40
     assert min(counts) > 0
 
 
@@ -136,3 +137,14 @@ def test_a_callback_that_decides_otherwise_on_each_worker_follows_the_leader(lab
     run(lab, {"habits": ["impatient"]}, workers=2).wait()
     assert the_one(lab.take_finals(), 2)["counts"][3] == 3
     assert lab.status()["step"] == 3
+
+
+def test_a_refusal_before_the_training_fails_the_job_at_once(lab):
+    run(lab, {"args": {"deepspeed": "settings.json"}}).wait(1)
+    assert "DeepSpeed" in lab.status()["reason"]
+    assert not lab.events("workers_restarted")
+
+
+def test_without_the_adapter_one_line_points_to_it(lab):
+    process = lab.run(program=[sys.executable, PROGRAMS / "hf_trainer.py", "{}"], **OFFLINE).wait()
+    assert process.err.count("python -m paceline.transformers") == 1

@@ -368,6 +368,33 @@ START_TEST(a_map_gives_each_calls_bytes)
 }
 END_TEST
 
+START_TEST(gathered_bytes_come_back_by_slot_whatever_their_weight)
+{
+    setenv("PACELINE_EXACT", _i == 0 ? "0" : "1", 1);
+    uint32_t notes = 0;
+    ck_assert_int_eq(pace_segment_add(job, "notes", PACE_GATHERED, PACE_U8, 0, NULL, &notes),
+                     PACE_OK);
+    ck_assert_int_eq(pace_next_step(job, &step), PACE_OK);
+    next_batch(1, 1);
+    ck_assert_int_eq(pace_add_bytes(job, notes, "first", 5), PACE_OK);
+    next_batch(1, 1);
+    next_batch(1, 0);
+    ck_assert_int_eq(pace_add_bytes(job, notes, "the last", 8), PACE_OK);
+    end_inner_loop();
+    uint32_t slot = 0;
+    const void *data = NULL;
+    size_t size = 0;
+    ck_assert_int_eq(pace_read_bytes(job, notes, &slot, &data, &size), PACE_OK);
+    ck_assert(slot == 0 && size == 5);
+    ck_assert_mem_eq(data, "first", 5);
+    slot++;
+    ck_assert_int_eq(pace_read_bytes(job, notes, &slot, &data, &size), PACE_OK);
+    ck_assert(slot == 2 && size == 8);
+    ck_assert_mem_eq(data, "the last", 8);
+    slot++;
+    ck_assert_int_eq(pace_read_bytes(job, notes, &slot, &data, &size), PACE_END);
+}
+
 START_TEST(a_misused_map_is_named)
 {
     static const char *const causes[] = {"over 65536",
@@ -448,6 +475,7 @@ void add_api_tests(TCase *tests)
     tcase_add_loop_test(tests, a_job_needs_a_state_and_distinct_segments, 0, 2);
     tcase_add_loop_test(tests, a_step_that_is_left_before_it_is_applied_comes_again, 0, 2);
     tcase_add_loop_test(tests, a_map_gives_each_calls_bytes, 0, 5);
+    tcase_add_loop_test(tests, gathered_bytes_come_back_by_slot_whatever_their_weight, 0, 2);
     tcase_add_loop_test(tests, a_misused_map_is_named, 0, 7);
     tcase_add_test(tests, a_peek_gives_the_slot_that_the_loop_will);
     tcase_add_test(tests, a_stream_has_one_batch_a_step_until_it_runs_dry);

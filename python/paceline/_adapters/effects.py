@@ -134,13 +134,17 @@ class Effects:
             return self._add("default", path, empty) and all(
                 self._add_replacement(ABSENT, each, [*path, key], name) for key, each in now.items()
             )
+        self._check_is_not_carried(old, now, path, name)
+        return self._add("set", path, now)
+
+    def _check_is_not_carried(self, old: Any, now: Any, path: list[Any], name: str) -> None:
         if name in self._writes.carried and _holds_tensors(old) and _holds_tensors(now):
             raise Refusal(
                 f"{'.'.join(map(str, path))} carries a tensor from one batch to the next, but any "
-                "worker may compute any batch; begin it anew in each batch, or give "
-                f'buffers={{"{path[1]}": "local"}} if it does not affect the training'
+                "worker may compute any batch; begin it anew in each batch, make a moving average "
+                f'a buffer, or give buffers={{"{path[1]}": "local"}} if it does not affect the '
+                "training"
             )
-        return self._add("set", path, now)
 
     def _compare_array(self, old: Any, now: Any, path: list[Any], name: str) -> None:
         if old.shape != now.shape or not (differs := old != now).any():
@@ -148,6 +152,7 @@ class Effects:
         if name in self._writes.counted:
             self._add("add", path, now - old)
         else:
+            self._check_is_not_carried(old, now, path, name)
             places = torch.where(differs) if torch.is_tensor(now) else np.nonzero(differs)
             self._add("put", path, [places, now[places]] if now.ndim else [(), now + 0])
         now[...] = old
@@ -155,6 +160,10 @@ class Effects:
     def _compare_items(self, old: Any, now: Any, path: list[Any], name: str) -> None:
         if isinstance(now, set):
             is_taken = now != old and self._add("extend", path, now - old)
+        elif isinstance(now, deque) and len(now) == now.maxlen:
+            ends = (list(old)[dropped:] for dropped in range(len(old) + 1))
+            kept = len(next(each for each in ends if _begins_with(now, each)))
+            is_taken = kept < len(now) and self._add("extend", path, list(now)[kept:])
         elif _begins_with(now, old):
             is_taken = len(now) > len(old) and self._add("extend", path, list(now)[len(old) :])
         elif isinstance(now, list) and len(now) == len(old) and name in self._writes.counted:
@@ -189,7 +198,7 @@ def _begins_with(items: Any, start: Any) -> bool:
 def _holds_tensors(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_holds_tensors, value))
-    return torch.is_tensor(value) and value.numel() > 1
+    return bool(torch.is_tensor(value) and value.numel() > 1)
 
 
 def _put(container: Any, key: Any, value: Any) -> None:

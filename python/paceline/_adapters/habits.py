@@ -28,7 +28,7 @@ class Writes:
     changed: set[str] = field(default_factory=set)
     """It changes these in place."""
     carried: set[str] = field(default_factory=set)
-    """A method reads these, and then assigns them."""
+    """A method reads these and then assigns them, or multiplies them in place."""
 
     def include(self, other: "Writes") -> None:
         self.counted |= other.counted
@@ -76,6 +76,15 @@ def _carried_by(method: ast.AST) -> set[str]:
     return {name for name, line in lines[ast.Store].items() if read.get(name, line + 1) <= line}
 
 
+def _scaled_by(method: ast.AST) -> Iterator[str]:
+    """As a moving average is, which is no sum though it is added to."""
+    for node in ast.walk(method):
+        if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Mult):
+            yield _attribute_under(node.target)
+        elif isinstance(node, ast.Attribute) and node.attr in ("mul_", "lerp_"):
+            yield _attribute_under(node.value)
+
+
 def syntax_of(function: Any) -> ast.AST | None:
     try:
         return ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
@@ -97,9 +106,11 @@ def writes_of(kind: type) -> Writes:
     writes = Writes()
     for name, function in _own_methods(kind):
         if name != "__init__" and (method := syntax_of(function)) is not None:
+            own, scaled = Writes(), set(_scaled_by(method))
             for node in ast.walk(method):
-                _note(node, writes)
-            writes.carried |= _carried_by(method)
+                _note(node, own)
+            carried = _carried_by(method) | scaled
+            writes.include(Writes(own.counted - scaled, own.changed, carried))
     return writes
 
 

@@ -1,13 +1,14 @@
 """The attributes of callbacks and similar objects, as a part of the job's state.
 
 Every worker calls the same hooks, so these attributes are alike, but for such things as timings.
-Small values therefore travel without being compared. Large ones and modules, such as an average of the
-weights, are saved in shares and compared like the model.
+Small values therefore travel without being compared. Large ones and modules, such as an average of
+the weights, are saved in shares and compared like the model.
 """
 
 import copy
 import dataclasses
 import enum
+import operator
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -77,7 +78,7 @@ class Holders:
     def fields_of(self, value: Any) -> dict[str, Any] | None:
         """Those of a helper that the script has defined, such as a meter."""
         # An object that C code makes, such as an open file, has more to it than its fields.
-        is_plain = type(value).__new__ is object.__new__
+        is_plain = operator.is_(type(value).__new__, object.__new__)
         is_helper = is_plain and id(value) not in self._foreign and is_of_script(value)
         is_data = hasattr(value, "__getitem__") or isinstance(value, enum.Enum | torch.nn.Module)
         if not is_helper or is_data or not isinstance(getattr(value, "__dict__", None), dict):
@@ -91,7 +92,7 @@ class Holders:
     # Reading
 
     def _content(self, value: Any, keeps_modules: bool, depth: int = 0) -> Any:
-        """The value, with the objects in it as dicts. ABSENT cannot travel, and stands for others."""
+        """The value, with the objects in it as dicts. ABSENT stands for what cannot travel."""
         if id(value) in self._foreign or depth > DEEPEST:
             return ABSENT
         if _has_state_dict(value):
@@ -104,7 +105,7 @@ class Holders:
             return value
         inner = {key: self._content(each, keeps_modules, depth + 1) for key, each in fields.items()}
         if fields is value:
-            same = copy.copy(value)
+            same: dict[Any, Any] = copy.copy(value)
             dict.update(same, inner)
             return same
         kept = {key: each for key, each in inner.items() if extent_of(each) is not None}

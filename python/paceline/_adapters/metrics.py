@@ -42,15 +42,10 @@ def _modules_in(name: str, owner: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(owner, torch.nn.Module):
         yield from owner.named_modules(prefix=name)
     for key, value in vars(owner).items():
-        held = (
-            value.items()
-            if type(value) is dict
-            else enumerate(value)
-            if type(value) is list
-            else ()
-        )
+        items = dict(enumerate(value)) if type(value) is list else value
+        held = items.items() if type(items) is dict else ()
         for place, each in (("", value), *(() if key == "_modules" else held)):
-            if isinstance(each, _class("Metric")) or isinstance(each, _class("MetricCollection")):
+            if isinstance(each, (_class("Metric"), _class("MetricCollection"))):
                 yield from each.named_modules(prefix=f"{name}.{key}.{place}".rstrip("."))
 
 

@@ -41,7 +41,7 @@ def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
         same.update(items)
         return same
     if isinstance(value, list | tuple) and not isinstance(value, OnGpu):
-        kind = list if isinstance(value, list) else getattr(type(value), "_make", tuple)
+        kind: Any = list if isinstance(value, list) else getattr(type(value), "_make", tuple)
         return kind([_mapped(each, function) for each in value])
     return function(value)
 

@@ -65,7 +65,7 @@ def assigned_by(kind: type) -> frozenset[str]:
 
 
 def check_names(package: str, version: str, names: Mapping[type, str]) -> None:
-    """Each class has its names in a text, and a method may have its first parameters in brackets."""
+    """Each class has its names in a text. A method may have its first parameters in brackets."""
     for kind, text in names.items():
         for entry in text.split():
             name, _, parameters = entry.rstrip(")").partition("(")

@@ -82,7 +82,7 @@ def check_mode() -> None:
 
 class Training(Job):
     def __init__(
-        self, parts: Parts, data: Data, first: FirstStart, seed: int, **length: int | None
+        self, parts: Parts, data: Data, first: FirstStart, seed: int, **length: Any
     ) -> None:
         self._parts, self._data = parts, data
         self._first_start = {"first_workers": first.workers, "first_step": first.step}
@@ -115,7 +115,8 @@ class Training(Job):
         sharing.begin(self._engine, self._seed)
 
     def _make_replica(self, *arguments: Any) -> Replica:
-        replica = Replica(*arguments, unwatched=[each.owner for each in self._holders.all])
+        unwatched = [each.owner for each in self._holders.all]
+        replica = Replica(*(*arguments, unwatched))
         replica.owners += self._parts.wrappers
         replica.state.parts[MAY_DIFFER] = Stateful(self._get_progress, self._set_progress)
         large = Stateful(lambda: self._holders.read()[1], self._holders.load)
@@ -140,9 +141,10 @@ class Training(Job):
 
     def each_step(self) -> Iterator[Step]:
         try:
-            for self._step in self.steps():
+            for step in self.steps():
+                self._step = step
                 sharing.begin_step()
-                yield self._step
+                yield step
         except BaseException:
             sharing.leave()
             raise

@@ -82,7 +82,7 @@ class Evaluation:
 
     def _compute(self, index: int, batches: Batches) -> list[Any]:
         """Each batch has its entries, its lines for the loggers, and its effects."""
-        results = []
+        results: list[list[Any]] = []
         with self._training.taking_effects() as effects:
             for number, batch in batches:
                 inputs = private.to_device(self._trainer, batch, index)

@@ -50,7 +50,7 @@ class Logged:
 
     @contextlib.contextmanager
     def taken(self, batch: Any) -> Iterator[list[list[Any]]]:
-        """The list has the entries once the block has ended, since to read one waits for the GPU."""
+        """The list has the entries only after the block, since to read one waits for the GPU."""
         module, calls = self._trainer.lightning_module, []
 
         @torch.compiler.disable

@@ -165,7 +165,7 @@ class Loop:
         self._logged.log(combined(each.entries for each in notes))
         self._lines.waiting += (line for each in notes for line in each.lines)
         trainer.should_stop |= any(each.should_stop for each in notes)
-        outputs = next((each.outputs for each in notes if each.outputs is not None), {})
+        outputs: Any = next((each.outputs for each in notes if each.outputs is not None), {})
         if trainer.lightning_module.automatic_optimization:
             if losses := [each.loss for each in notes if each.loss is not None]:
                 mean = sum(losses) / len(losses) / trainer.accumulate_grad_batches

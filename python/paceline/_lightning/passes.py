@@ -47,7 +47,7 @@ class Passes:
     ) -> None:
         self._trainer, self._training, self._data = trainer, training, data
         self._logged, self._lines, self._fit = logged, lines, private.Fit(trainer)
-        self._accumulation = trainer.accumulate_grad_batches
+        self._accumulation: int = trainer.accumulate_grad_batches
         self._workers = data.passes // self._accumulation
         module = trainer.lightning_module
         owners = [(each, 2) for each in trainer.callbacks] + [(module, 0)]
@@ -72,7 +72,7 @@ class Passes:
 
     def _weight_of(self, batch: Batch, number: int) -> float:
         """Each of Lightning's batches weighs 1, and its passes divide that by their samples."""
-        size = self._data.arguments.get("micro_batch")
+        size: int | None = self._data.arguments.get("micro_batch")
         if size is None:
             return 1 / self._workers
         whole = size * self._workers
@@ -94,7 +94,7 @@ class Passes:
                 )
             outputs, loss, calls = self._train(inputs, number, weight)
             should_stop = bool(trainer.should_stop)
-        of_rank_0 = [[], None, None]
+        of_rank_0: list[Any] = [[], None, None]
         if slot % self._workers == 0:
             outputs = what_travels(outputs) if isinstance(outputs, Mapping) else outputs
             if self._sends_batch and extent_of(inputs) is None:

@@ -10,8 +10,13 @@ from paceline._lightning.package import NAME, part, pl
 
 _call = part("trainer.call")
 _results = part("trainer.connectors.logger_connector.result")
-_OF_CONNECTOR = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
-_OF_CONNECTOR += ("_first_loop_iter", "_current_fx")
+_OF_CONNECTOR = (
+    "_callback_metrics",
+    "_logged_metrics",
+    "_progress_bar_metrics",
+    "_first_loop_iter",
+    "_current_fx",
+)
 _OF_RESULT = ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_update_count")
 CLOCKS = ("_last_time_checked",)
 """A callback's own, which mean nothing on another machine."""
@@ -30,9 +35,10 @@ def check() -> None:
         "_build_kwargs(kwargs,batch,batch_idx) _batches_that_stepped _results reset done",
         loops._AutomaticOptimization: "_optimizer_step(batch_idx) _on_before_zero_grad(optimizer)",
         loops._ManualOptimization: "on_run_start on_run_end optim_step_progress",
-        loops._EvaluationLoop: "run reset _evaluation_step(batch,batch_idx,dataloader_idx) _has_run "
+        loops._EvaluationLoop: "run reset _evaluation_step(batch,batch_idx,dataloader_idx) "
         "_build_kwargs(batch,batch_idx,dataloader_idx) _build_step_args_from_hook_kwargs "
-        "_combined_loader _data_fetcher _is_sequential _logged_outputs _seen_batches_per_dataloader",
+        "_combined_loader _data_fetcher _is_sequential _logged_outputs _has_run "
+        "_seen_batches_per_dataloader",
         part(f"{connectors}.logger_connector")._LoggerConnector: f"{of_connector} log_metrics "
         "on_batch_start(batch,dataloader_idx) on_batch_end update_train_step_metrics "
         "update_eval_step_metrics(step)",

@@ -1,7 +1,6 @@
 """The strategy, which puts the job's loops in the place of Lightning's."""
 
 import functools
-
 import os
 import sys
 import tempfile
@@ -28,7 +27,7 @@ from paceline._process.environment import is_supervised
 Stock = Callable[..., Any]
 
 
-class PacelineStrategy(pl.strategies.SingleDeviceStrategy):  # type: ignore[name-defined]
+class PacelineStrategy(pl.strategies.SingleDeviceStrategy):
     """Trains on a job that survives faults.
 
     A step has `accumulate_grad_batches` times `world_size` of the loader's batches. That is by

@@ -35,7 +35,7 @@ class Table:
         return self._rows
 
     def go_on_after(self, rows: int) -> None:
-        """A CSVLogger begins by deleting its file. Later rows are of steps that the job has lost."""
+        """A CSVLogger begins by deleting its file. Later rows are of steps that were lost."""
         kept = self._read(rows)
         private.drop_experiment(self._logger)
         for row in kept:

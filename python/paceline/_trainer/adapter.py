@@ -19,8 +19,14 @@ from paceline._trainer.loop import Loop
 
 Stock = Callable[..., Any]
 
-_WRITING_METHODS = ("save_model", "save_state", "save_metrics", "log_metrics", "create_model_card")
-_WRITING_METHODS += ("push_to_hub",)
+_WRITING_METHODS = (
+    "save_model",
+    "save_state",
+    "save_metrics",
+    "log_metrics",
+    "create_model_card",
+    "push_to_hub",
+)
 
 
 class Adapter:

@@ -1,4 +1,4 @@
-"""Keeps the best checkpoint's weights in the job's state, since its folder may be on another disk."""
+"""Keeps the best checkpoint's weights in the job's state, since its folder may be elsewhere."""
 
 import os
 from typing import Any

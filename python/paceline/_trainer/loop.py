@@ -31,8 +31,14 @@ from paceline._trainer.passes import Notes, Passes
 from paceline._trainer.reporters import TrainerReporters, is_reporter
 
 _BEGINNING_HOOKS = ("on_epoch_begin", "on_step_begin")
-_STEP_HOOKS = (*_BEGINNING_HOOKS, "on_pre_optimizer_step", "on_optimizer_step", "on_substep_end")
-_STEP_HOOKS += ("on_step_end", "on_epoch_end")
+_STEP_HOOKS = (
+    *_BEGINNING_HOOKS,
+    "on_pre_optimizer_step",
+    "on_optimizer_step",
+    "on_substep_end",
+    "on_step_end",
+    "on_epoch_end",
+)
 # A checkpoint's manifest has the log, and is limited.
 _MOST_HISTORY_BYTES = 2**24
 
@@ -174,7 +180,7 @@ class Loop:
         self._to_train_mode()
         self._begun_here = self._trainer.state.global_step
         if self._beginners:
-            self.training.seed_hooks(self._begun_here)
+            self.training.seed_hooks(self._trainer.state.global_step)
         if self._begins_epoch:
             self._call("on_epoch_begin")
         self._call("on_step_begin")
@@ -191,7 +197,7 @@ class Loop:
             replaced(trainer.callback_handler, callbacks=self._beginners),
             replaced(trainer, control=type(trainer.control)()),
         ):
-            self.training.seed_hooks(self._begun_here)
+            self.training.seed_hooks(self._trainer.state.global_step)
             with replaced(trainer.state, epoch=float(self._epoch)):
                 self._call("on_epoch_begin")
             self._call("on_step_begin")
@@ -302,8 +308,8 @@ class Loop:
         if sharing.is_main:
             size, times = args.per_device_train_batch_size, args.gradient_accumulation_steps
             print(
-                f"paceline: each step has {size * times * self.workers} samples: {size} in a batch, "
-                f"times {times} for accumulation, times {self.workers} for the workers",
+                f"paceline: each step has {size * times * self.workers} samples: {size} in a "
+                f"batch, times {times} for accumulation, times {self.workers} for the workers",
                 file=sys.stderr,
             )
         for step in self.training.each_step():
@@ -346,6 +352,6 @@ def _after(loader: Any, steps: int, passes: int) -> Iterator[Any]:
     for epoch in itertools.count():
         getattr(loader.dataset, "set_epoch", int)(epoch)
         batches = iter(data.in_this_process(loader))
-        while steps > 0 and sum(1 for _ in itertools.islice(batches, passes)):
+        while steps > 0 and list(itertools.islice(batches, passes)):
             steps -= 1
         yield from batches

@@ -15,8 +15,15 @@ from paceline._trainer.best_model import BestModel
 from paceline._trainer.private import Internals
 
 _MOST_WORKERS = 1024
-CARRIED = ("epoch", "global_step", "num_input_tokens_seen", "total_flos", "best_metric")
-CARRIED += ("best_global_step", "best_model_checkpoint")
+CARRIED = (
+    "epoch",
+    "global_step",
+    "num_input_tokens_seen",
+    "total_flos",
+    "best_metric",
+    "best_global_step",
+    "best_model_checkpoint",
+)
 """The fields of a TrainerState that do not follow from the script's arguments, but for the log."""
 
 
@@ -33,8 +40,9 @@ class MovedRun:
             per_rank = math.ceil(batches / workers)
             epoch, index = divmod(self.state.global_step, math.ceil(per_rank / accumulation))
             # An adapter's own checkpoint counts the batches of all workers together.
+            parts: tuple[float, float]
             parts = index * accumulation / per_rank, index * accumulation * workers / batches
-            return round(min(abs(epoch + each - self.state.epoch) for each in parts), 9)
+            return round(min(abs(epoch + each - float(self.state.epoch)) for each in parts), 9)
 
         best = min((now, *range(1, _MOST_WORKERS)), key=miss)
         return best if miss(best) < 1e-6 else now

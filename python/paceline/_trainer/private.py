@@ -38,7 +38,8 @@ _OF_TRAINER = f"""
     _clip_grad_norm(model) _get_grad_norm(model,grad_norm) _get_learning_rate
     _track_num_input_tokens(inputs)
     _tr_loss _total_loss_scalar _globalstep_last_logged _initial_num_input_tokens_seen
-    set_initial_training_values(args,dataloader) get_batch_samples(epoch_iterator,num_batches,device)
+    set_initial_training_values(args,dataloader)
+    get_batch_samples(epoch_iterator,num_batches,device)
     evaluation_loop(dataloader,description,prediction_loss_only,ignore_keys,metric_key_prefix)
     current_gradient_accumulation_steps model_accepts_loss_kwargs
 """

@@ -16,8 +16,15 @@ from paceline._adapters.sharing import sharing
 from paceline._process.environment import is_supervised
 from paceline._trainer import private
 
-_LAUNCHERS_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PMI_SIZE")
-_LAUNCHERS_VARIABLES += ("OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+_LAUNCHERS_VARIABLES = (
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "PMI_SIZE",
+    "OMPI_COMM_WORLD_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+)
 _acts_as_rank_0 = False
 
 

@@ -168,6 +168,7 @@ def accuracy(prediction):
     predicted = predicted[0] if isinstance(predicted, tuple) else predicted
     chosen = predicted if predicted.dtype.kind == "i" else predicted.argmax(-1)
     note("metrics", len(labels))
+    cues.hold_on_cue(f"metrics-{len(cues.path('metrics').read_text().split())}")
     length = min(chosen.shape[-1], labels.shape[-1])
     matches = chosen[..., :length] == labels[..., :length]
     return {"accuracy": matches.mean(), "mean": float(predicted.mean(dtype="float64"))}

@@ -92,6 +92,7 @@ class Module(lightning.LightningModule):
             ]
         )
         self.correlation = torchmetrics.PearsonCorrCoef()
+        self.state, self.center = torch.zeros(5), torch.zeros(5)
         self.meter, self.held_out, self.strength, self.labels = Meter(), [], 0.0, torch.zeros(3)
 
     def on_train_epoch_start(self):
@@ -115,7 +116,10 @@ class Module(lightning.LightningModule):
         if "gathers" in self.habits:
             self.all_gather(batch[0])
         if "hidden_state" in self.habits:
-            self.labels = self.labels * 0.5
+            self.state = torch.tanh(self.state + batch[0].mean(0))
+        if "moving_average" in self.habits:
+            self.center.mul_(0.9)
+            self.center += batch[0].mean(0)
         loss = self.loss_of(batch)
         return None if "skips" in self.habits and batch_idx == 2 else loss
 
