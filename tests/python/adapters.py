@@ -53,7 +53,7 @@ def _run(program, folder, settings, prepare):
 
 def in_a_fork(program, folder, settings, prepare=None):
     """Returns what the program has written at its end."""
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     (folder / "error").unlink(missing_ok=True)
     process = forks().Process(target=_run, args=(program, folder, settings, prepare))
     process.start()

@@ -14,10 +14,12 @@ from paceline._adapters.packing import pack, unpack
 
 class Meter:
     def __init__(self):
-        self.total, self.last = 0, None
+        self.total, self.count, self.mean, self.last = 0, 0, 0, None
 
     def update(self, value):
         self.total += value
+        self.count += 1
+        self.mean = self.total / self.count
         self.last = value
 
 
@@ -27,7 +29,8 @@ class Callback:
         self.by_kind, self.lists = {}, collections.defaultdict(list)
         self.kinds, self.window = set(), collections.deque(maxlen=3)
         self.sums, self.table, self.bins = torch.zeros(4), np.zeros(4), [0, 0, 0]
-        self.meter = Meter()
+        self.meter, self.tally = Meter(), collections.Counter()
+        self.rows, self.array, self.most, self.least = None, np.zeros(0), 0, torch.tensor(99)
 
     def counts(self, value):
         self.count += value
@@ -54,6 +57,18 @@ class Callback:
     def fills_in(self, value):
         self.table[value % 4] = value + 1000
 
+    def joins(self, value):
+        row = torch.tensor([[value, 1]])
+        self.rows = row if self.rows is None else torch.cat([self.rows, row], dim=0)
+        self.array = np.append(self.array, value)
+
+    def compares(self, value):
+        self.most = max(self.most, value * 37 % 101)
+        self.least = torch.minimum(torch.tensor(value * 37 % 101), self.least)
+
+    def tallies(self, value):
+        self.tally.update([value % 2, value % 3])
+
     def measures(self, value):
         self.meter.update(value)
 
@@ -63,7 +78,7 @@ HABITS = [name for name in vars(Callback) if not name.startswith("_")]
 
 def plain(callback):
     values = vars(callback) | {"meter": vars(callback.meter), "window": list(callback.window)}
-    return values | {"sums": callback.sums.tolist(), "table": callback.table.tolist()}
+    return {name: getattr(each, "tolist", lambda e=each: e)() for name, each in values.items()}
 
 
 def worker():
@@ -99,6 +114,37 @@ def test_workers_end_like_one_process_whatever_is_lost_or_joins(seed):
                 workers[-1][1].load(contents)
         for callback, _, _ in workers:
             assert plain(callback) == plain(alone)
+
+
+class Orderly(Callback):
+    def __init__(self):
+        super().__init__()
+        self.smooth, self.median, self.few = 0.0, None, [1, 2]
+
+    def smooths(self, value):
+        self.smooth = 0.9 * self.smooth + value
+
+    def divides(self, value):
+        self.values.append(value)
+        self.median = np.median(self.values)
+
+    def keeps_a_few(self, value):
+        self.few.append(value)
+        self.few.pop(0)
+
+    def keeps_objects(self, value):
+        self.values.append(object())
+
+
+@pytest.mark.parametrize("habit", [*HABITS, "smooths", "divides", "keeps_a_few", "keeps_objects"])
+def test_an_evaluation_is_shared_only_if_its_parts_add_up(habit):
+    callback = Orderly()
+    effects = Effects(Holders([Holder("it", callback)], torch.nn.Linear(1, 1), []))
+    effects.begin()
+    getattr(callback, habit)(7)
+    effects.end(is_evaluation=True)
+    assert bool(effects.unshared) == (habit not in HABITS)
+    assert plain(callback) == plain(Orderly())
 
 
 def test_an_open_file_stays_with_its_worker(tmp_path):

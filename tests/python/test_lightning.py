@@ -1,7 +1,9 @@
 """The strategy for Lightning in one process, against plain Lightning."""
 
 import json
+import os
 from importlib.metadata import version
+from unittest import mock
 
 import pytest
 from adapters import ProgramError, assert_alike, in_a_fork, lines_of
@@ -45,6 +47,10 @@ CASES = {
     "an average of the weights": {
         "callbacks": {"WeightAveraging": {}, "Timer": {"duration": "01:00:00:00"}}
     },
+    "a buffer that validation counts in": {"habits": ["particular", "buffer"]},
+    "a submodule that counts": {"habits": ["particular", "submodule"]},
+    "a moving average": {"habits": ["particular", "smooth"]},
+    "a metric for each epoch": {"habits": ["particular", "late_metric"]},
     "doubles": {"trainer": {"precision": "64-true"}},
 }
 
@@ -59,6 +65,29 @@ def test_it_gives_what_plain_lightning_gives(tmp_path, case):
 def test_a_scaler_has_the_scale_that_it_has_in_plain_lightning(tmp_path):
     settings = {"habits": ["scaler"], "trainer": TWO}
     assert_alike(adapted(tmp_path, settings), plain(tmp_path, settings), tolerance=2e-3)
+
+
+def test_another_runs_file_of_the_same_name_stays(tmp_path):
+    saver = {"dirpath": str(tmp_path / "files"), "filename": "best"}
+    for name in "one", "other":
+        adapted(tmp_path / name, {"saver": saver, "trainer": {"max_epochs": 1}})
+        os.utime(tmp_path / "files/best.ckpt", (2**32, 2**32))
+    assert {each.name for each in (tmp_path / "files").iterdir()} == {"best.ckpt", "best-v1.ckpt"}
+
+
+def test_a_timer_counts_on_from_the_time_that_it_loads():
+    import lightning
+
+    from paceline._lightning import private
+
+    timer = lightning.pytorch.callbacks.Timer()
+    private.count_from_each_load(timer)
+    with mock.patch("time.monotonic", return_value=100):
+        timer.on_train_start(None, None)
+    with mock.patch("time.monotonic", return_value=130):
+        timer.load_state_dict(timer.state_dict())
+    with mock.patch("time.monotonic", return_value=135):
+        assert timer.time_elapsed() == 35
 
 
 def with_a_moved_name():

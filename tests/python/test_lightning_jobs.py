@@ -105,6 +105,7 @@ def test_chaos_and_a_resume_change_no_bit_and_no_line(lab, other_lab):
     assert set(lines_of(lab.folder, "lines")) == set(lines_of(other_lab.folder, "lines"))
 
 
+@pytest.mark.full
 def test_machines_without_a_shared_disk_share_large_outputs_and_test_the_best_file(lab, tmp_path):
     settings = {"habits": ["wide_logits"], "held_out": 40}
     coord = lab.coord("--min-nodes", 2)
@@ -119,6 +120,7 @@ def test_machines_without_a_shared_disk_share_large_outputs_and_test_the_best_fi
     assert min(counts) > 0
 
 
+@pytest.mark.full
 def test_a_run_moves_here_in_the_middle_of_an_epoch_and_survives_sigterm(lab, tmp_path):
     saver = {"every_n_train_steps": 3, "save_top_k": -1, "filename": "{step}", "monitor": None}
     settings = {
@@ -147,6 +149,16 @@ def test_a_callback_that_decides_otherwise_on_each_worker_follows_the_leader(lab
     assert "without Paceline's adapter" not in process.err
     assert the_one(lab.take_finals(), 2)["counts"][0] == 3
     assert lab.status()["step"] == 3
+
+
+def test_what_only_rank_0_does_is_done_whole_and_once(lab, tmp_path):
+    settings = {"habits": ["particular", "images", "predicts"], "held_out": 40}
+    process = run(lab, settings, workers=2, evaluation_pause=0.05).wait()
+    assert_alike(the_one(lab.take_finals(), 2), plain(tmp_path / "plain", settings, 2))
+    assert set(lines_of(lab.folder, "images")) == set(lines_of(tmp_path / "plain", "images"))
+    assert process.err.count("every worker now evaluates all the batches") == 1
+    assert lines_of(lab.folder, "predictions") == ["0 0", "0 1", "0 2"]
+    assert lines_of(lab.folder, "first-ranks") == ["n0.0"]
 
 
 def test_without_the_strategy_one_line_points_to_it(lab):

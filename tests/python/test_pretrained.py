@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from adapters import OFFLINE
-from harness import ROOT, pids_of
+from harness import ROOT, pids_of, wait_for
 
 ENTRY = re.compile(r"\n\n(\w+) \\[^\n]*\\, (n|v\. t)\.\n   ([A-Z][^\n{\[]{20,70})\n")
 
@@ -24,11 +24,13 @@ def entries(count):
 
 def train_through_a_kill(lab, example, rows, *flags):
     """The leader is killed. Returns the Trainer's last state."""
-    (lab.folder / "rows.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in rows))
-    script = [ROOT / f"examples/trainer_{example}.py", "rows.jsonl", *flags]
+    # The library takes the brackets in the lab's name for a pattern.
+    file = lab.folder.parent / "rows.jsonl"
+    file.write_text("".join(f"{json.dumps(each)}\n" for each in rows))
+    script = [ROOT / f"examples/trainer_{example}.py", file, *flags]
     program = [sys.executable, "-m", "paceline.transformers", *script]
     process = lab.run(workers=2, program=program, **OFFLINE)
-    lab.wait_event("job_started", deadline=600)
+    wait_for(lambda: re.search("training for|job failed", process.err), "a start", deadline=600)
     before = pids_of(lab.wait_training(2, step=3))
     lab.kill(before["n0.0"])
     lab.wait_steps(2)

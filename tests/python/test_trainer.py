@@ -37,6 +37,7 @@ CASES = {
         "args": TWO | {"optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.5}
     },
     "an evaluation at the start": {"args": {"eval_on_start": True}, "habits": ["predict"]},
+    "another model afterwards": {"habits": ["swaps"]},
     "an own step": {"args": TWO, "habits": ["own_step"]},
     "SFT with LoRA": {"task": "sft", "args": TWO, "habits": ["lora"]},
     "DPO": {"task": "dpo", "args": TWO},

@@ -114,6 +114,7 @@ def test_machines_without_a_shared_disk_share_large_logits_and_get_the_best_mode
     assert min(counts) > 0
 
 
+@pytest.mark.full
 def test_a_run_moves_here_in_the_middle_of_an_epoch_and_survives_sigterm(lab, tmp_path):
     args = {"gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 5}
     whole = in_a_fork("hf_trainer", tmp_path / "plain", {"args": args, "samples": 100})
@@ -133,8 +134,10 @@ def test_a_run_moves_here_in_the_middle_of_an_epoch_and_survives_sigterm(lab, tm
     assert final["lengths"] == whole["lengths"][30:]
 
 
-def test_a_callback_that_decides_otherwise_on_each_worker_follows_the_leader(lab):
-    run(lab, {"habits": ["impatient"]}, workers=2).wait()
+def test_one_worker_is_rank_0_and_callbacks_that_disagree_follow_it(lab):
+    run(lab, {"habits": ["impatient", "prepares", "own_evaluation"]}, workers=2).wait()
+    assert lines_of(lab.folder, "turns") == ["n0.0", "n0.1"]
+    assert [lines_of(lab.folder, f"ranks-n0.{each}") for each in (0, 1)] == [["4 4"], ["0 4"]]
     assert the_one(lab.take_finals(), 2)["counts"][3] == 3
     assert lab.status()["step"] == 3
 

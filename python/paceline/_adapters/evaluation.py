@@ -1,5 +1,6 @@
 """Divides the batches of an evaluation among the workers."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -40,6 +41,7 @@ def share_batches(
     limit: int | None,
     workers: int,
     function: Callable[[Batches], Sequence[Any]],
+    goes_on: bool = False,
 ) -> Shared:
     """Each call gives `function` some batches. Of indexable data they are consecutive ones.
 
@@ -56,8 +58,9 @@ def share_batches(
             sample = [loader.dataset[each[0]] for each in indices[:1] + indices[-1:]]
             name += f" {len(indices)}"
     name += f" {digest.of_sample(sample, framework)}"
+    share = functools.partial(sharing.share, name, goes_on=goes_on)
     if not is_indexable(loader):
-        return sharing.share(name, workers, lambda n: function(_every(loader, limit, n, workers)))
+        return share(workers, lambda n: function(_every(loader, limit, n, workers)))
     wanted = max(_LEAST_CALLS, _CALLS_FOR_A_WORKER * workers, len(indices) // _BATCHES_FOR_A_CALL)
     calls = max(1, min(wanted, len(indices), _MOST_CALLS))
 
@@ -65,7 +68,7 @@ def share_batches(
         begin, end = (len(indices) * each // calls for each in (call, call + 1))
         return function(_batches_at(loader, begin, indices[begin:end]))
 
-    return sharing.share(name, calls, run)
+    return share(calls, run)
 
 
 def _every(loader: Any, limit: int | None, first: int, stride: int) -> Iterator[tuple[int, Any]]:

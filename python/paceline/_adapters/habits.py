@@ -17,6 +17,9 @@ FRAMEWORKS |= {"lightning_fabric", "abc", "typing"}
 
 _ADDING_CALLS = {"add_", "sub_", "index_add_", "scatter_add_"}
 _CHANGING_CALLS = {"append", "extend", "update", "add", "setdefault", "pop", "popleft", "clear"}
+_MERGING_CALLS = {"max": "max", "maximum": "max", "min": "min", "minimum": "min"}
+_MERGING_CALLS |= dict.fromkeys(["cat", "concat", "concatenate", "append", "vstack"], "join")
+FUNCTIONS_OF_FORMULAS = {each.__name__: each for each in (abs, float, int, len, max, min, sum)}
 
 
 @dataclass
@@ -29,11 +32,25 @@ class Writes:
     """It changes these in place."""
     carried: set[str] = field(default_factory=set)
     """A method reads these and then assigns them, or multiplies them in place."""
+    derived: set[str] = field(default_factory=set)
+    """A method computes these from other attributes that it changes, as a mean from a sum."""
+    formulas: dict[str, list[CodeType]] = field(default_factory=dict)
+    """How it does so, where that takes nothing but `self`."""
+    merges: dict[str, str] = field(default_factory=dict)
+    """It gives these their own "max" or "min" with something else, or "join"s rows to them."""
 
     def include(self, other: "Writes") -> None:
         self.counted |= other.counted
         self.changed |= other.changed
         self.carried |= other.carried
+        self.derived |= other.derived
+        self.merges |= other.merges
+        for name, codes in other.formulas.items():
+            self.formulas[name] = [*self.formulas.get(name, ()), *codes]
+
+    @property
+    def gathering(self) -> set[str]:
+        return self.counted | self.changed | self.carried
 
 
 def _attribute_under(node: ast.AST) -> str:
@@ -85,6 +102,41 @@ def _scaled_by(method: ast.AST) -> Iterator[str]:
             yield _attribute_under(node.value)
 
 
+def _merge_in(call: ast.AST, name: str) -> str | None:
+    if not isinstance(call, ast.Call) or not call.args:
+        return None
+    merge = _MERGING_CALLS.get(getattr(call.func, "attr", getattr(call.func, "id", "")))
+    operands = getattr(call.args[0], "elts", call.args)
+    others = [*call.args[2 if operands is call.args else 1 :], *(k.value for k in call.keywords)]
+    is_by_rows = all(getattr(each, "value", None) == 0 for each in others)
+    found = [getattr(each, "attr", "") for each in operands[: 1 if merge == "join" else 2]]
+    return merge if name in found and is_by_rows and len(operands) == 2 else None
+
+
+def _note_assignments(method: ast.AST, writes: Writes) -> None:
+    """`writes` has the rest of what the method does."""
+    for node in ast.walk(method):
+        if not isinstance(node, ast.Assign) or not isinstance(node.targets[0], ast.Attribute):
+            continue
+        name, parts = node.targets[0].attr, list(ast.walk(node.value))
+        for each in (
+            node.value,
+            getattr(node.value, "body", None),
+            getattr(node.value, "orelse", None),
+        ):
+            if each is not None and (merge := _merge_in(each, name)):
+                writes.merges[name] = merge
+        read = {each.attr for each in parts if isinstance(each, ast.Attribute)}
+        if name in read or not read & writes.gathering:
+            continue
+        writes.derived.add(name)
+        called = (each.func for each in parts if isinstance(each, ast.Call))
+        names = {each.id for each in parts if isinstance(each, ast.Name)} - {"self"}
+        if names <= FUNCTIONS_OF_FORMULAS.keys() and all(isinstance(e, ast.Name) for e in called):
+            code = compile(ast.Expression(node.value), "<formula>", "eval")
+            writes.formulas.setdefault(name, []).append(code)
+
+
 def syntax_of(function: Any) -> ast.AST | None:
     try:
         return ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
@@ -109,8 +161,9 @@ def writes_of(kind: type) -> Writes:
             own, scaled = Writes(), set(_scaled_by(method))
             for node in ast.walk(method):
                 _note(node, own)
-            carried = _carried_by(method) | scaled
-            writes.include(Writes(own.counted - scaled, own.changed, carried))
+            own.counted, own.carried = own.counted - scaled, _carried_by(method) | scaled
+            _note_assignments(method, own)
+            writes.include(own)
     return writes
 
 

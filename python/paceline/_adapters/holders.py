@@ -51,6 +51,12 @@ def _has_state_dict(value: Any) -> bool:
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 
+def _set_items(table: dict[Any, Any], items: dict[Any, Any]) -> None:
+    """A Counter's own update() would add them."""
+    for key, each in items.items():
+        table[key] = each
+
+
 class Holders:
     def __init__(self, holders: list[Holder], model: Any, foreign: Iterable[Any]) -> None:
         """What is `foreign` has a state of its own or none, whichever holder refers to it."""
@@ -105,8 +111,8 @@ class Holders:
             return value
         inner = {key: self._content(each, keeps_modules, depth + 1) for key, each in fields.items()}
         if fields is value:
-            same: dict[Any, Any] = copy.copy(value)
-            dict.update(same, inner)
+            same = copy.copy(value)
+            _set_items(same, inner)
             return same
         kept = {key: each for key, each in inner.items() if extent_of(each) is not None}
         return {_CLASS: name_of_class(value), _FIELDS: kept}
@@ -184,7 +190,7 @@ class Holders:
             items = {key: self._filled(before.get(key), e, path) for key, e in content.items()}
             table = old if isinstance(old, dict) else content
             table.clear()
-            dict.update(table, items)
+            _set_items(table, items)
             return table
         if type(content) is list:
             kept = old if type(old) is list else []

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import socket
 import sys
@@ -10,12 +11,18 @@ from collections.abc import Iterator
 
 import torch
 
+from paceline._adapters import first_start
 from paceline._process.environment import given_gpu, is_supervised
 from paceline.torch import device
 
 _PAUSE_SECONDS = 0.05
 _QUIET_TRIES = 200
+# Half an hour, as PyTorch waits at a barrier.
+_MOST_TRIES = 36000
+_MOST_MARKS = 100
 _has_turn = False
+_blocks = itertools.count()
+_marks: list[socket.socket] = []
 
 
 def local_rank() -> int:
@@ -31,14 +38,39 @@ def choose_gpu() -> torch.device:
     return chosen
 
 
-def _claim(claim: socket.socket) -> bool:
+def _address(name: str) -> str:
+    return f"\0paceline-{name}-{os.environ.get('TORCHELASTIC_RUN_ID')}"
+
+
+def _claim(claim: socket.socket, name: str = "turn") -> bool:
     try:
-        claim.bind(f"\0paceline-turn-{os.environ.get('TORCHELASTIC_RUN_ID')}")
+        claim.bind(_address(name))
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
             raise
         return False
     return True
+
+
+def _has_passed(name: str) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        return probe.connect_ex(_address(name)) == 0
+
+
+@contextlib.contextmanager
+def first_rank_first() -> Iterator[None]:
+    """Until the job is made, a machine's other workers enter only after its first has left."""
+    name = f"passed-{next(_blocks)}"
+    for tries in range(_MOST_TRIES if local_rank() > 0 and not _has_turn else 0):
+        if _has_passed(name) or first_start.ask().is_fixed:
+            break
+        if tries == _QUIET_TRIES:
+            print("paceline: waiting for the first worker to prepare the data", file=sys.stderr)
+        time.sleep(_PAUSE_SECONDS)
+    yield
+    if is_supervised() and local_rank() == 0 and len(_marks) < _MOST_MARKS:
+        _marks.append(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+        _claim(_marks[-1], name)
 
 
 @contextlib.contextmanager

@@ -4,12 +4,12 @@ import contextlib
 import copy
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from paceline._adapters.holders import Holder
-from paceline._adapters.patching import replaced
+from paceline._adapters.patching import refuse, replaced
 
 _MERGES = {"dim_zero_sum": torch.add, "dim_zero_max": torch.maximum, "dim_zero_min": torch.minimum}
 
@@ -45,8 +45,15 @@ def _modules_in(name: str, owner: Any) -> Iterator[tuple[str, Any]]:
         items = dict(enumerate(value)) if type(value) is list else value
         held = items.items() if type(items) is dict else ()
         for place, each in (("", value), *(() if key == "_modules" else held)):
-            if isinstance(each, (_class("Metric"), _class("MetricCollection"))):
+            if any(isinstance(each, _class(kind)) for kind in ("Metric", "MetricCollection")):
                 yield from each.named_modules(prefix=f"{name}.{key}.{place}".rstrip("."))
+
+
+def refuse_late_metric(name: str) -> NoReturn:
+    refuse(
+        f"the metric {name} was made after the training had begun, so it would see only one "
+        "worker's batches; make it in __init__ or setup(), and reset() it for each epoch"
+    )
 
 
 def holder_of(name: str, metric: Any) -> Holder:

@@ -38,10 +38,13 @@ def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
         if not type(value).__module__.startswith("collections") or not isinstance(value, dict):
             return items
         same = copy.copy(value)
-        same.update(items)
+        # A Counter's update() would add them.
+        for key, each in items.items():
+            same[key] = each
         return same
     if isinstance(value, list | tuple) and not isinstance(value, OnGpu):
-        kind: Any = list if isinstance(value, list) else getattr(type(value), "_make", tuple)
+        plain: Any = list if isinstance(value, list) else tuple
+        kind = getattr(type(value), "_make", plain)
         return kind([_mapped(each, function) for each in value])
     return function(value)
 

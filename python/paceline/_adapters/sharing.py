@@ -75,7 +75,7 @@ class Sharing:
         self.is_main = not is_supervised() or os.environ.get("PACELINE_LEADER") == "1"
         self._reporters = Reporters()
         self._engine: Engine | None = None
-        self._seed = 0
+        self._seed = self._series = 0
         self._is_alone = self._has_left = False
         self._own_name = uuid.uuid4().hex
         self._main_name = ""
@@ -184,16 +184,24 @@ class Sharing:
         return next(self.share(name, 1, lambda _: [value], is_pure=True).part(0))
 
     def share(
-        self, name: str, count: int, function: Callable[[int], Sequence[Any]], is_pure: bool = False
+        self,
+        name: str,
+        count: int,
+        function: Callable[[int], Sequence[Any]],
+        is_pure: bool = False,
+        goes_on: bool = False,
     ) -> Shared:
         """The leader runs the first call. Large parts stay on their worker's node, and a worker
-        that cannot get one runs its call again."""
+        that cannot get one runs its call again. With `goes_on`, the last map's stay too."""
         if self._engine is None or not self.is_shared:
             latest = functools.lru_cache(None)(function)
             return Shared(lambda call, part: latest(call)[part], count)
         engine, name = self._engine, self._name(name)
         step_seed = self._seed if engine.step is None else engine.step.info.seed
-        series = rng.derive(step_seed, Purpose.MAP, zlib.crc32(name.encode(errors="replace")))
+        if not goes_on:
+            number = zlib.crc32(name.encode(errors="replace"))
+            self._series = rng.derive(step_seed, Purpose.MAP, number)
+        series = self._series
         kept: dict[tuple[int, int], bytes] = {}
 
         def compute(call: int) -> list[bytes]:

@@ -5,7 +5,8 @@ import contextlib
 import copy
 import ctypes
 import os
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,10 +16,11 @@ from paceline._adapters.data import Data
 from paceline._adapters.effects import Effects
 from paceline._adapters.first_start import FirstStart
 from paceline._adapters.holders import Holder, Holders
-from paceline._adapters.metrics import MetricEffects, find_metrics, holder_of
+from paceline._adapters.metrics import MetricEffects, find_metrics, holder_of, refuse_late_metric
 from paceline._adapters.packing import pack, unpack
 from paceline._adapters.patching import refuse
 from paceline._adapters.sharing import sharing
+from paceline._adapters.unshared import watching_modules
 from paceline._api.step import Batch, Step
 from paceline._binding import abi
 from paceline._binding.abi import Role
@@ -87,7 +89,9 @@ class Training(Job):
         self._parts, self._data = parts, data
         self._first_start = {"first_workers": first.workers, "first_step": first.step}
         self._passes = data.passes
-        metrics = find_metrics([("model", parts.model), *(each[:2] for each in parts.holders)])
+        metrics = self._find_metrics()
+        self.evaluates_alone = False
+        """An evaluation has shown that its batches cannot be divided."""
         holders = parts.holders + [holder_of(*each) for each in metrics.items()]
         foreign = [parts.optimizer, parts.scaler, *parts.schedulers, *parts.wrappers]
         self._holders = Holders(holders, parts.model, filter(None, [*foreign, *parts.foreign]))
@@ -114,6 +118,15 @@ class Training(Job):
         self._step: Step | None = None
         sharing.begin(self._engine, self._seed)
 
+    def _find_metrics(self) -> dict[str, Any]:
+        parts = self._parts
+        return find_metrics([("model", parts.model), *(each[:2] for each in parts.holders)])
+
+    def late_metrics(self) -> dict[str, Any]:
+        """Those that the script has made since the training began, and the job does not follow."""
+        known = set(map(id, self.metrics.values()))
+        return {name: each for name, each in self._find_metrics().items() if id(each) not in known}
+
     def _make_replica(self, *arguments: Any) -> Replica:
         unwatched = [each.owner for each in self._holders.all]
         replica = Replica(*(*arguments, unwatched))
@@ -126,11 +139,11 @@ class Training(Job):
 
     def _get_progress(self) -> str:
         local, small = sorted(map(list, self._holders.local)), self._holders.read()[0]
-        values = [sharing.get(), local, small, self._parts.progress.get()]
+        values = [sharing.get(), self.evaluates_alone, local, small, self._parts.progress.get()]
         return base64.b64encode(pack("the loop's state", values)).decode()
 
     def _set_progress(self, text: str) -> None:
-        main, local, small, progress = unpack(base64.b64decode(text))
+        main, self.evaluates_alone, local, small, progress = unpack(base64.b64decode(text))
         sharing.set(main)
         self._holders.local |= set(map(tuple, local))
         self._holders.go_back_to_start()
@@ -174,6 +187,8 @@ class Training(Job):
         Returns the records of all workers' passes, or None if the step has been discarded.
         """
         assert self._step is not None
+        late = self.late_metrics() if self._step.index == 0 else {}
+        counts = {name: each._update_count for name, each in late.items()}
         for batch in self._step:
             if len(batch.indices or ()) < self._data.least_samples:
                 continue
@@ -181,6 +196,8 @@ class Training(Job):
                 notes = function(batch, self._engine.slot)
             record = pack("a batch's result", [self.leader and sharing.is_main, effects, notes])
             self._handle.call(abi.pace_add_bytes, self._records, record, len(record))
+        for name in (name for name in late if late[name]._update_count != counts[name]):
+            refuse_late_metric(name)
         if self._step.discarded:
             return None
         records = list(self._read_records())
@@ -231,18 +248,50 @@ class Training(Job):
     # Effects
 
     @contextlib.contextmanager
-    def taking_effects(self) -> Iterator[list[Any]]:
+    def taking_effects(self, is_evaluation: bool = False) -> Iterator[list[Any]]:
         """Undoes what happens to the holders inside it. The list then has that, for `apply`."""
         effects: list[Any] = []
         of_metrics: dict[str, Any] = {}
+        groups = self._parts.optimizer.param_groups
+        before = [dict(each) for each in groups]
         self._effects.begin()
         with self._metrics.taken(of_metrics):
             yield effects
-        effects += [self._effects.end(), of_metrics]
+        # A batch may set the rate, as for a warm-up.
+        settings = [
+            {name: each for name, each in now.items() if each is not old.get(name, each)}
+            for old, now in zip(before, groups, strict=False)
+        ]
+        for old, now in zip(before, groups, strict=False):
+            now.update(old)
+        effects += [self._effects.end(is_evaluation), of_metrics, settings if any(settings) else []]
+
+    @contextlib.contextmanager
+    def evaluating(self, causes: list[str]) -> Iterator[list[Any]]:
+        """The same for some batches of an evaluation. Adds what cannot be shared to `causes`."""
+        with (
+            self.taking_effects(is_evaluation=True) as effects,
+            watching_modules(self._parts.model, self._holders.all, causes),
+        ):
+            yield effects
+        causes += self._effects.unshared
+
+    def can_share(self, causes_of_calls: Iterable[list[str]]) -> bool:
+        causes = [cause for each in causes_of_calls for cause in each]
+        if causes and sharing.is_main:
+            print(
+                f"paceline: what the evaluation does to {causes[0]} cannot be put together from "
+                "parts, so every worker now evaluates all the batches",
+                file=sys.stderr,
+            )
+        self.evaluates_alone |= bool(causes)
+        return not causes
 
     def apply(self, effects: list[Any]) -> None:
         self._effects.apply(effects[0])
         self._metrics.apply(effects[1])
+        for group, settings in zip(self._parts.optimizer.param_groups, effects[2], strict=False):
+            group.update(settings)
 
     @property
     def metrics(self) -> dict[str, Any]:

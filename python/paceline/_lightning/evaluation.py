@@ -1,6 +1,8 @@
 """Shares the batches of validation and test. Lightning's own loop then logs their results."""
 
+import contextlib
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +16,10 @@ from paceline._adapters.training import Training
 from paceline._lightning import private
 from paceline._lightning.log_lines import LogLines
 from paceline._lightning.logged import Entry, Logged, combined
-from paceline._lightning.package import part
+from paceline._lightning.package import TOP_NAMES, part
+
+_CAUSES, _RESULTS = range(2)
+_WAYS_TO_LOGGERS = ("on_use", "__getitem__", "__iter__", "logger", "loggers")
 
 
 class _Fetcher:
@@ -45,10 +50,7 @@ class Evaluation:
         self._logged = Logged(loop.trainer, training.metrics)
 
     def run(self, stock: Callable[[], Any]) -> Any:
-        with (
-            self._pieces.replaying(_Fetcher(self._results())),
-            replaced(self._lines, holds_back=True),
-        ):
+        with self._pieces.replaying(self._fetcher), replaced(self._lines, holds_back=True):
             results = stock()
         self._lines.write()
         # A worker on another kind of processor may have rounded otherwise.
@@ -66,24 +68,34 @@ class Evaluation:
         whole.limits = limits
         return [(_Combined(whole), math.inf)]
 
-    def _results(self) -> Iterator[tuple[Callable[[], None], int, int]]:
-        """All loaders' batches are computed before any is logged, as no hook runs between them."""
+    def _fetcher(self) -> _Fetcher | None:
+        """All loaders' batches are computed before any is logged, as no hook runs between them.
+
+        Returns None if each worker must evaluate alone.
+        """
+        if self._training.evaluates_alone or self._training.late_metrics():
+            return None
         shared = []
         for index, (loader, limit) in enumerate(self._loaders()):
-            name, count = (
+            name, compute = (
                 f"{self._trainer.state.stage} {index}",
-                None if math.isinf(limit) else int(limit),
+                functools.partial(self._compute, index),
             )
-            compute = functools.partial(self._compute, index)
-            shared.append(share_batches(name, loader, count, self._workers, compute))
-        for index, each in enumerate(shared):
-            for number, values in enumerate(in_order(each.part(0))):
-                yield functools.partial(self._replay, *values), number, index
+            count = None if math.isinf(limit) else int(limit)
+            shared.append(share_batches(name, loader, count, self._workers, compute, index > 0))
+        if not self._training.can_share(c for each in shared for c in each.part(_CAUSES)):
+            return None
+        return _Fetcher(
+            (functools.partial(self._replay, *values), number, index)
+            for index, each in enumerate(shared)
+            for number, values in enumerate(in_order(each.part(_RESULTS)))
+        )
 
     def _compute(self, index: int, batches: Batches) -> list[Any]:
         """Each batch has its entries, its lines for the loggers, and its effects."""
         results: list[list[Any]] = []
-        with self._training.taking_effects() as effects:
+        causes: list[str] = []
+        with self._training.evaluating(causes) as effects, _watching_loggers(self._trainer, causes):
             for number, batch in batches:
                 inputs = private.to_device(self._trainer, batch, index)
                 with self._logged.taken(inputs) as entries, self._lines.taken() as lines:
@@ -97,13 +109,41 @@ class Evaluation:
         if not any(Entry(*e).options.get("on_step") for each in all_entries for e in each):
             for each in values:
                 each[0] = combined(all_entries) if each is values[-1] else []
-        return [results]
+        return [causes, results]
 
     def _replay(self, entries: list[Any], lines: list[Any], effects: Any) -> None:
         if effects is not None:
             self._training.apply(effects)
         self._lines.waiting += lines
         self._logged.log(entries)
+
+
+@contextlib.contextmanager
+def _watching_loggers(trainer: Any, causes: list[str]) -> Iterator[None]:
+    """What a batch writes straight to a logger, such as an image, needs the main worker."""
+
+    def on_use() -> None:
+        frame = inspect.currentframe()
+        while frame is not None and frame.f_code.co_name in _WAYS_TO_LOGGERS:
+            frame = frame.f_back
+        if frame is not None and frame.f_globals.get("__name__", "").split(".")[0] not in TOP_NAMES:
+            causes[:] = causes or ["the logger"]
+
+    class Watched(list[Any]):
+        def __getitem__(self, index: Any) -> Any:
+            on_use()
+            return super().__getitem__(index)
+
+        def __iter__(self) -> Iterator[Any]:
+            on_use()
+            return super().__iter__()
+
+    loggers = trainer.loggers
+    trainer.loggers = loggers if sharing.is_main else Watched(loggers)
+    try:
+        yield
+    finally:
+        trainer.loggers = loggers
 
 
 class _Combined:

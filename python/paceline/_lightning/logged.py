@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paceline._adapters.metrics import is_metric
+from paceline._adapters.metrics import is_metric, refuse_late_metric
 from paceline._adapters.patching import replaced
 from paceline._lightning import private
 from paceline._lightning.package import part, pl
@@ -55,6 +55,8 @@ class Logged:
 
         @torch.compiler.disable
         def log(name: str, value: Any, *arguments: Any, **options: Any) -> None:
+            if is_metric(value) and id(value) not in self.names_of_metrics:
+                refuse_late_metric(name)
             metric = self.names_of_metrics[id(value)] if is_metric(value) else None
             value = private.forward_value(value) if metric else value
             value = value.detach().clone() if torch.is_tensor(value) else value

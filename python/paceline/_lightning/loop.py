@@ -56,6 +56,13 @@ class Loop:
         self._fit = private.Fit(trainer)
         self._seed = int(os.environ.get("PL_GLOBAL_SEED", "0"))
         self._data = loaders.data_of(trainer, first.workers, self._seed)
+        if sharing.is_main:
+            print(
+                f"paceline: each step has {self._data.passes} of the loader's batches: "
+                f"{trainer.accumulate_grad_batches} for accumulation, times {first.workers} for "
+                "the workers",
+                file=sys.stderr,
+            )
         self._length = [trainer.max_epochs, trainer.max_steps]
         self._has_begun_step, self._begins_epoch, self._is_begun_here = False, True, False
         self._ended_of: list[int] | None = None
@@ -63,6 +70,9 @@ class Loop:
         self._batches_done = 0
         self._last_loss: Any = None
         self._fit.forget_restart()
+        for each in trainer.callbacks:
+            if isinstance(each, pl.callbacks.Timer):
+                private.count_from_each_load(each)
         if first.step > 0:
             epoch, index = trainer.current_epoch, 0
             if not self._data.is_stream and self._data.steps_per_epoch:
@@ -230,13 +240,6 @@ class Loop:
             self._finish_step(step, records)
 
     def run(self) -> None:
-        if sharing.is_main:
-            print(
-                f"paceline: each step has {self._data.passes} of the loader's batches: "
-                f"{self._trainer.accumulate_grad_batches} for accumulation, times "
-                f"{self._first.workers} for the workers",
-                file=sys.stderr,
-            )
         with replaced(self._lines, holds_back=True):
             for step in self._training.each_step():
                 self._run_step(step)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +18,8 @@ def resume(
 ) -> FirstStart:
     """Once the job has a state of its own, that is the newer one, and the file may be gone."""
     if path and first.is_fixed and first.step == 0:
-        print("paceline: the job's own state replaces ckpt_path", file=sys.stderr)
+        if os.environ.get("PACELINE_LEADER") == "1":
+            print("paceline: the job's own state replaces ckpt_path", file=sys.stderr)
         path = None
     try:
         stock(path, *more, **named)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,7 +19,7 @@ _OF_CONNECTOR = (
     "_current_fx",
 )
 _OF_RESULT = ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_update_count")
-CLOCKS = ("_last_time_checked",)
+CLOCKS = ("_last_time_checked", "_start_time", "_end_time", "_offset")
 """A callback's own, which mean nothing on another machine."""
 
 
@@ -35,7 +36,8 @@ def check() -> None:
         "_build_kwargs(kwargs,batch,batch_idx) _batches_that_stepped _results reset done",
         loops._AutomaticOptimization: "_optimizer_step(batch_idx) _on_before_zero_grad(optimizer)",
         loops._ManualOptimization: "on_run_start on_run_end optim_step_progress",
-        loops._EvaluationLoop: "run reset _evaluation_step(batch,batch_idx,dataloader_idx) "
+        loops._EvaluationLoop: "reset on_run_start "
+        "_evaluation_step(batch,batch_idx,dataloader_idx) "
         "_build_kwargs(batch,batch_idx,dataloader_idx) _build_step_args_from_hook_kwargs "
         "_combined_loader _data_fetcher _is_sequential _logged_outputs _has_run "
         "_seen_batches_per_dataloader",
@@ -47,6 +49,7 @@ def check() -> None:
         part(f"{connectors}.data_connector")._DataConnector: "prepare_data",
         part(f"{connectors}.signal_connector")._SignalConnector: "register_signal_handlers",
         _results._ResultMetric: "_forward_cache has_reset meta is_tensor",
+        pl.callbacks.Timer: "_start_time _offset",
         pl.loggers.CSVLogger: "_version _experiment",
         pl.loggers.TensorBoardLogger: "_version _experiment",
         pl.loggers.WandbLogger: "_wandb_init _experiment",
@@ -79,6 +82,17 @@ def validates_by_clock(trainer: Any) -> bool:
 
 def wrap_validation_check(trainer: Any, wrapper: Callable[..., Any]) -> None:
     wrap(trainer.fit_loop.epoch_loop, "_should_check_val_fx", wrapper)
+
+
+def count_from_each_load(timer: Any) -> None:
+    """A Timer adds the time that it loads to all the time since its own start."""
+
+    def load(stock: Callable[[Any], None], state: Any) -> None:
+        stock(state)
+        if timer._start_time["train"] is not None:
+            timer._start_time["train"] = time.monotonic()
+
+    wrap(timer, "load_state_dict", load)
 
 
 def set_version(logger: Any, version: Any) -> None:
@@ -272,13 +286,24 @@ class Evaluate:
         outputs = _call._call_strategy_hook(trainer, f"{kind}_step", *arguments)
         call_hooks(trainer, f"on_{kind}_batch_end", outputs, *given.values())
 
-    def replaying(self, fetcher: Any) -> contextlib.AbstractContextManager[None]:
-        """The loop then takes its batches from the fetcher, and each is a function that logs."""
+    def replaying(self, share: Callable[[], Any]) -> contextlib.AbstractContextManager[None]:
+        """`share` is called after the hooks that begin the loop. If it returns a fetcher, the loop
+        takes its batches from that, and each is a function that logs."""
         loop, connector = self._loop, self._trainer._logger_connector
+        stock_reset, stock_start, stock_step = loop.reset, loop.on_run_start, loop._evaluation_step
 
         def reset() -> None:
-            loop._has_run, loop._logged_outputs, loop._data_fetcher = False, [], fetcher
+            """The stock one starts the loaders' processes."""
+            loop._has_run, loop._logged_outputs = False, []
             loop.batch_progress.reset_on_run()
+
+        def on_run_start() -> None:
+            stock_start()
+            if (fetcher := share()) is not None:
+                loop._data_fetcher = fetcher
+            else:
+                loop._evaluation_step = stock_step
+                stock_reset()
 
         def step(log: Callable[[], None], _: int, loader: int, *__: Any) -> None:
             progress = loop.batch_progress
@@ -293,4 +318,4 @@ class Evaluate:
             connector.update_eval_step_metrics(loop._seen_batches_per_dataloader[loader])
             loop._seen_batches_per_dataloader[loader] += 1
 
-        return replaced(loop, reset=reset, _evaluation_step=step)
+        return replaced(loop, reset=reset, on_run_start=on_run_start, _evaluation_step=step)

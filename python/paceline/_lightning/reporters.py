@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-import time
+import uuid
+import zipfile
 from collections.abc import Callable
 from typing import Any
 
@@ -30,12 +31,21 @@ def is_reporter(callback: Any) -> bool:
     return any(is_from(each, TOP_NAMES) and each.__name__ in _REPORTING for each in kinds)
 
 
+def _has_mark(path: str, mark: str) -> bool:
+    """To load the file would take long, and could run another's code."""
+    with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as file:
+        pickles = (name for name in file.namelist() if name.endswith("/data.pkl"))
+        return any(mark.encode() in file.read(name) for name in pickles)
+    return False
+
+
 class LightningReporters(Reporters):
     def __init__(self, trainer: Any) -> None:
         """Make it before the callbacks' setup(), which chooses their folders."""
         self._trainer = trainer
         self.training: Training | None = None
-        self._began = time.time()
+        self.mark = uuid.uuid4().hex
+        """Each checkpoint has it, which tells this job's files from those of others."""
         self._savers = [c for c in trainer.callbacks if isinstance(c, pl.callbacks.ModelCheckpoint)]
         self._in_run_folder = [each for each in self._savers if each.dirpath is None]
         self._tables = list(map(Table, self._loggers(pl.loggers.CSVLogger)))
@@ -52,13 +62,8 @@ class LightningReporters(Reporters):
             for c in self._savers
             for p in (*c.best_k_models, c.best_model_path, c.last_model_path)
         }
-        with contextlib.suppress(OSError):
-            if (
-                trainer.is_global_zero
-                and path not in kept
-                and os.lstat(path).st_mtime > self._began
-            ):
-                os.remove(path)
+        if trainer.is_global_zero and path not in kept and _has_mark(path, self.mark):
+            os.remove(path)
         return stock(path, trainer)
 
     def on_role(self, is_main: bool) -> None:
@@ -68,14 +73,14 @@ class LightningReporters(Reporters):
         versions = [each.version for each in self._loggers(_VERSIONED)]
         folders = [each.dirpath for each in self._in_run_folder]
         return {
-            "began": self._began,
+            "mark": self.mark,
             "versions": versions,
             "folders": folders,
             "rows": [each.rows() for each in self._tables],
         } | wandb_run.current()
 
     def adopt(self, run: dict[str, Any]) -> None:
-        self._began = run.get("began", self._began)
+        self.mark = run.get("mark", self.mark)
         for logger, version in zip(
             self._loggers(_VERSIONED), run.get("versions", ()), strict=False
         ):

@@ -1,6 +1,7 @@
 """The strategy, which puts the job's loops in the place of Lightning's."""
 
 import functools
+import hashlib
 import os
 import sys
 import tempfile
@@ -12,6 +13,7 @@ import torch
 
 from paceline._adapters import data, first_start, machine
 from paceline._adapters.patching import refuse, wrap
+from paceline._adapters.rank import rank
 from paceline._adapters.sharing import sharing
 from paceline._adapters.training import Training, check_is_first_job, check_mode
 from paceline._binding.handle import checked_integer
@@ -74,8 +76,8 @@ class PacelineStrategy(pl.strategies.SingleDeviceStrategy):
 
     @property
     def global_rank(self) -> int:
-        """While it sets its data up, a script may divide that by the rank, and must keep it all."""
-        return int(self._has_ranks and not sharing.is_main)
+        """While Lightning sets the data up, it may divide that by the rank, and must keep all."""
+        return rank(int(self._has_ranks and not sharing.is_main))
 
     @global_rank.setter
     def global_rank(self, _: int) -> None:
@@ -106,6 +108,10 @@ class PacelineStrategy(pl.strategies.SingleDeviceStrategy):
             private.leave_signals_alone(trainer)
         if private.validates_by_clock(trainer):
             private.wrap_validation_check(trainer, lambda stock, *a: self.broadcast(stock(*a)))
+        for each in trainer.callbacks:
+            for name in ("write_on_batch_end", "write_on_epoch_end"):
+                if isinstance(each, pl.callbacks.BasePredictionWriter):
+                    wrap(each, name, functools.partial(_write_once, name))
         wrap(trainer.fit_loop, "run", self._fit)
         for loop in trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop:
             wrap(loop, "run", functools.partial(self._evaluate, loop))
@@ -186,6 +192,9 @@ class PacelineStrategy(pl.strategies.SingleDeviceStrategy):
         return tensor
 
     def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
+        if self._training is not None:
+            checkpoint = {**checkpoint, "paceline": self._reporters.mark}
+
         def save() -> None:
             self.checkpoint_io.save_checkpoint(
                 checkpoint, filepath, storage_options=storage_options
@@ -198,21 +207,33 @@ class PacelineStrategy(pl.strategies.SingleDeviceStrategy):
         sharing.once(name, lambda: self.checkpoint_io.remove_checkpoint(filepath))
 
     def load_checkpoint(self, checkpoint_path: Any, *arguments: Any, **keywords: Any) -> Any:
-        """A worker on another machine gets the file from the leader."""
+        """A worker whose machine lacks the file, or has an older one, gets the leader's."""
         path = os.fspath(checkpoint_path)
         if not sharing.is_shared or "://" in path:
             return super().load_checkpoint(checkpoint_path, *arguments, **keywords)
         name = f"load {os.path.basename(path)}"
-        shared = sharing.share(name, 1, lambda _: [_content_of(path)], is_pure=True)
-        if os.path.exists(path) or (content := next(shared.part(0))) is None:
+        shared = sharing.share(name, 1, lambda _: _digest_and_content(path), is_pure=True)
+        if next(shared.part(0)) in (None, _digest_and_content(path)[0]):
             return super().load_checkpoint(checkpoint_path, *arguments, **keywords)
         with tempfile.NamedTemporaryFile(suffix=".ckpt") as file:
-            content.tofile(file.name)
+            next(shared.part(1)).tofile(file.name)
             return super().load_checkpoint(file.name, *arguments, **keywords)
 
 
-def _content_of(path: str) -> Any:
-    return np.fromfile(path, "uint8") if os.path.isfile(path) else None
+def _digest_and_content(path: str) -> list[Any]:
+    if not os.path.isfile(path):
+        return [None, None]
+    content = np.fromfile(path, "uint8")
+    return [hashlib.sha256(content.data).hexdigest(), content]
+
+
+def _write_once(name: str, stock: Stock, *arguments: Any, **keywords: Any) -> None:
+    """Every worker has all the predictions."""
+
+    def write() -> None:
+        stock(*arguments, **keywords)
+
+    sharing.once(name, write)
 
 
 def _in_turn(stock: Stock) -> None:

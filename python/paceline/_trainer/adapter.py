@@ -77,7 +77,7 @@ class Adapter:
         ignored = given.get("ignore_keys_for_eval")
         loop = self._loop = Loop(trainer, self._resume, ignored, self.workers, self.buffers)
         self._events.training = self._evaluation.training = loop.training
-        self._evaluation.workers = loop.workers
+        self._evaluation.trainer, self._evaluation.workers = trainer, loop.workers
         with replaced(trainer, **{private.LOAD_BEST_MODEL: loop.load_best_model}):
             return loop.run()
 

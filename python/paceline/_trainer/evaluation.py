@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
+from transformers import Trainer
 from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import EvalLoopOutput
 
@@ -16,7 +17,7 @@ from paceline._adapters.sharing import Shared, sharing
 from paceline._adapters.training import Training
 from paceline._trainer import private
 
-_EFFECTS, _RESULTS = range(2)
+_CAUSES, _EFFECTS, _RESULTS = range(3)
 
 
 class _Results:
@@ -33,7 +34,7 @@ class _Results:
 
     def _remainder(self, size: int | None) -> int:
         base = getattr(self._loader, "base_dataloader", None)
-        if base is None or getattr(base, "drop_last", False):
+        if base is None or base.drop_last or getattr(base.batch_sampler, "drop_last", False):
             return -1
         length = data.length_of(self.dataset)
         return length % self._loader.total_batch_size if length else size or -1
@@ -52,14 +53,25 @@ class _Results:
 class Evaluation:
     def __init__(self) -> None:
         self.training: Training | None = None
+        self.trainer: Any = None
         self.workers = 1
         self.wants_only_metrics = False
         """The caller of the loop drops the predictions, so only one worker needs them."""
 
+    def _is_shared(self, trainer: Any, training: Training) -> bool:
+        """The job follows only its own Trainer, model and metrics."""
+        is_own = trainer is self.trainer and training.trains(trainer.model)
+        return (
+            sharing.is_shared
+            and is_own
+            and not (training.evaluates_alone or training.late_metrics())
+        )
+
     def _predict(self, trainer: Any, batches: Batches, step: Any, preprocess: Any) -> list[Any]:
         assert self.training is not None
         results = []
-        with self.training.taking_effects() as effects:
+        causes: list[str] = []
+        with self.training.evaluating(causes) as effects:
             for number, batch in batches:
                 size, inputs = find_batch_size(batch), send_to_device(batch, trainer.args.device)
                 loss, logits, labels = step(trainer.model_wrapped, inputs)
@@ -71,7 +83,7 @@ class Evaluation:
                 results.append(
                     [number, send_to_device([size, kept, [loss, logits, labels]], "cpu")]
                 )
-        return [effects, results]
+        return [causes, effects, results]
 
     def loop(
         self,
@@ -84,9 +96,10 @@ class Evaluation:
         metric_key_prefix: str = "eval",
     ) -> Any:
         settings = description, prediction_loss_only, ignore_keys, metric_key_prefix
-        if self.training is None or not sharing.is_shared:
-            return stock(trainer, dataloader, *settings)
         only_metrics, self.wants_only_metrics = self.wants_only_metrics, False
+        only_metrics &= type(trainer).evaluation_loop is Trainer.evaluation_loop
+        if self.training is None or not self._is_shared(trainer, self.training):
+            return stock(trainer, dataloader, *settings)
         _prepare_model(trainer)
         only_loss = trainer.args.prediction_loss_only if settings[1] is None else settings[1]
         name = f"{description} {metric_key_prefix} {only_loss}"
@@ -103,7 +116,8 @@ class Evaluation:
             self.workers,
             lambda batches: self._predict(trainer, batches, step, preprocess),
         )
-
+        if not self.training.can_share(shared.part(_CAUSES)):
+            return stock(trainer, dataloader, *settings)
         for effects in shared.part(_EFFECTS):
             self.training.apply(effects)
         private.settle_trl_tokens(trainer)

@@ -91,6 +91,13 @@ class Loop:
         loader = getattr(prepared, "base_dataloader", prepared)
         self._seed = args.seed if args.data_seed is None else args.data_seed
         self._data = data.of_loader(loader, passes, self._seed)
+        if sharing.is_main:
+            size, times = args.per_device_train_batch_size, args.gradient_accumulation_steps
+            print(
+                f"paceline: each step has {size * times * self.workers} samples: {size} in a "
+                f"batch, times {times} for accumulation, times {self.workers} for the workers",
+                file=sys.stderr,
+            )
         self._is_one_stream = self._data.is_stream and self._first.step > 0
         if self._is_one_stream:
             skipped = 0 if args.ignore_data_skip else self._first.step
@@ -245,7 +252,7 @@ class Loop:
         if self._is_one_stream:
             index = (state.global_step - 1) % self._steps_per_epoch
             ends_epoch = index + 1 == self._steps_per_epoch
-        state.epoch = self._epoch + min(1, (index * self._data.passes + passes) / self._batches)
+        state.epoch = self._epoch + min(1.0, (index * self._data.passes + passes) / self._batches)
         self._call("on_step_end")
         self._agree_on_flags()
         self._internals.log_save_evaluate(norm, rate, self._epoch, self._start_time)
@@ -305,13 +312,6 @@ class Loop:
 
     def run(self) -> Any:
         trainer, args = self._trainer, self._args
-        if sharing.is_main:
-            size, times = args.per_device_train_batch_size, args.gradient_accumulation_steps
-            print(
-                f"paceline: each step has {size * times * self.workers} samples: {size} in a "
-                f"batch, times {times} for accumulation, times {self.workers} for the workers",
-                file=sys.stderr,
-            )
         for step in self.training.each_step():
             self._run_step(step)
         self.training.check_is_done(self._ended_of is not None)

@@ -11,6 +11,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from paceline._adapters.first_start import FirstStart
 from paceline._adapters.patching import refuse
+from paceline._adapters.sharing import sharing
 from paceline._trainer.best_model import BestModel
 from paceline._trainer.private import Internals
 
@@ -40,9 +41,8 @@ class MovedRun:
             per_rank = math.ceil(batches / workers)
             epoch, index = divmod(self.state.global_step, math.ceil(per_rank / accumulation))
             # An adapter's own checkpoint counts the batches of all workers together.
-            parts: tuple[float, float]
             parts = index * accumulation / per_rank, index * accumulation * workers / batches
-            return round(min(abs(epoch + each - float(self.state.epoch)) for each in parts), 9)
+            return float(round(min(abs(epoch + each - self.state.epoch) for each in parts), 9))
 
         best = min((now, *range(1, _MOST_WORKERS)), key=miss)
         return best if miss(best) < 1e-6 else now
@@ -66,7 +66,7 @@ class MovedRun:
 def find(given: Any, output_dir: str, first: FirstStart) -> MovedRun | None:
     """Once the job has a state of its own, that is the newer one, and the folder may be gone."""
     if not given or (first.is_fixed and first.step == 0):
-        if given:
+        if given and sharing.is_main:
             print("paceline: the job's own state replaces resume_from_checkpoint", file=sys.stderr)
         return None
     folder = given

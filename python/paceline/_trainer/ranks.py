@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from accelerate import PartialState
+from accelerate import Accelerator, PartialState
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from paceline._adapters import machine
 from paceline._adapters.patching import replaced, wrap
+from paceline._adapters.rank import is_called_by_script, rank
 from paceline._adapters.sharing import sharing
 from paceline._process.environment import is_supervised
 from paceline._trainer import private
@@ -42,9 +43,18 @@ def _is_main(_: Any) -> bool:
     return sharing.is_main or _acts_as_rank_0
 
 
+def _is_main_process(_: Any) -> bool:
+    """Before the job, a library may leave its preparations to the main process, and wait for it."""
+    return _is_main(None) or not (sharing.has_job or is_called_by_script())
+
+
 def _rank(_: Any) -> int:
-    """Until the job is made, a script may divide its data by the rank, and must keep all of it."""
-    return int(sharing.has_job and not _is_main(None))
+    return 0 if _acts_as_rank_0 else rank(int(sharing.has_job and not sharing.is_main))
+
+
+def _rank_of_loaders(_: Any) -> int:
+    """Accelerate divides the batches by it."""
+    return 0 if _acts_as_rank_0 else rank(0)
 
 
 def _make_state(stock: Callable[..., None], state: Any, cpu: bool = False, **more: Any) -> None:
@@ -78,7 +88,7 @@ def _load_model(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> 
 
 @contextlib.contextmanager
 def taking_turns(*_: Any, **__: Any) -> Iterator[None]:
-    with machine.one_at_a_time(), as_rank_0():
+    with machine.first_rank_first(), machine.one_at_a_time(), as_rank_0():
         yield
 
 
@@ -91,10 +101,11 @@ def install() -> None:
     stock = vars(TrainingArguments)[private.SETUP_DEVICES]
     stock.func = functools.partial(_set_up_devices, stock.func)
     for name in "is_main_process", "is_local_main_process":
-        setattr(PartialState, name, property(lambda state: _rank(state) == 0))
+        setattr(PartialState, name, property(_is_main_process))
     for name in "should_save", "should_log":
         setattr(TrainingArguments, name, property(_is_main))
     TrainingArguments.process_index = TrainingArguments.local_process_index = property(_rank)
+    Accelerator.process_index = Accelerator.local_process_index = property(_rank_of_loaders)
     Trainer.is_world_process_zero = Trainer.is_local_process_zero = _is_main
     TrainingArguments.main_process_first = taking_turns
     PartialState.main_process_first = PartialState.local_main_process_first = taking_turns

@@ -160,6 +160,14 @@ def subclass_of(base, habits):
             self.accelerator.backward(loss / 2)
             return loss.detach()
 
+    class OwnEvaluation(Subclass):
+        def evaluation_loop(self, *arguments, **keywords):
+            output = super().evaluation_loop(*arguments, **keywords)
+            output.metrics["eval_rows"] = len(output.predictions)
+            return output
+
+    if "own_evaluation" in habits:
+        return OwnEvaluation
     return OwnStep if "own_step" in habits else Subclass
 
 
@@ -242,13 +250,30 @@ def flat(tensors):
     return torch.cat([each.detach().flatten().float() for each in tensors])
 
 
+def prepare(trainer):
+    args = trainer.args
+    if os.environ["RANK"] == "0":
+        cues.await_file("others-have-come")
+    cues.path("others-have-come").touch()
+    with args.main_process_first():
+        note("turns", cues.WORKER)
+    firsts = [args.process_index == 0, trainer.accelerator.is_main_process]
+    firsts += [args.local_process_index in (-1, 0), trainer.accelerator.process_index == 0]
+    kept = range(4)[args.process_index :: args.world_size]
+    note(f"ranks-{cues.WORKER}", f"{sum(firsts)} {len(kept)}")
+
+
 def main(settings):
     trainer, watcher = build(settings)
+    if "prepares" in settings.get("habits", []):
+        prepare(trainer)
     trainer.train(resume_from_checkpoint=settings.get("resume"))
     history = list(trainer.state.log_history)
     if trainer.is_world_process_zero():
         trainer.save_state()
     trainer.save_model()
+    if "swaps" in settings.get("habits", []):
+        trainer.model = model_for("lm", 0.0)
     metrics = trainer.evaluate()
     predictions = None
     if "predict" in settings.get("habits", []):

@@ -95,6 +95,9 @@ class Module(lightning.LightningModule):
         self.state, self.center = torch.zeros(5), torch.zeros(5)
         self.meter, self.held_out, self.strength, self.labels = Meter(), [], 0.0, torch.zeros(3)
 
+    def forward(self, x):
+        return self.net(x)
+
     def on_train_epoch_start(self):
         self.strength = 0.01 * (1 + self.current_epoch)
 
@@ -160,6 +163,50 @@ class Module(lightning.LightningModule):
         steps = self.trainer.estimated_stepping_batches
         scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, steps if steps > 0 else 9)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class Tally(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def forward(self, batch):
+        self.count += len(batch)
+
+
+class Particular(Module):
+    """Each of its habits needs all of a validation's batches in one place."""
+
+    def __init__(self, settings):
+        super().__init__(settings)
+        self.register_buffer("seen", torch.zeros(()))
+        self.tally, self.smooth = Tally(), 0.0
+
+    def training_step(self, batch, batch_idx):
+        self.trainer.optimizers[0].param_groups[0]["momentum"] = 0.1 * (self.global_step % 5)
+        return super().training_step(batch, batch_idx)
+
+    def on_validation_epoch_start(self):
+        if "late_metric" in self.habits:
+            self.late = torchmetrics.SumMetric()
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        if "buffer" in self.habits:
+            self.seen += len(batch[0])
+        if "submodule" in self.habits:
+            self.tally(batch[0])
+        if "smooth" in self.habits:
+            self.smooth = 0.5 * self.smooth + batch[0].sum().item()
+        if "late_metric" in self.habits:
+            self.late.update(len(batch[0]))
+        if "images" in self.habits and batch_idx > 0 and not self.trainer.sanity_checking:
+            self.loggers[1].log_image(f"{self.current_epoch} {batch_idx}")
+
+    def on_validation_epoch_end(self):
+        super().on_validation_epoch_end()
+        late = self.late.compute() if "late_metric" in self.habits else 0
+        self.log("gathered", self.seen + self.tally.count + self.smooth + late)
 
 
 class Manual(Module):
@@ -231,6 +278,15 @@ class Lines(loggers.Logger):
         die_on_cue("die_in_log", step)
         note("lines", json.dumps({**metrics, "step": step}))
 
+    @lightning.pytorch.utilities.rank_zero_only
+    def log_image(self, name):
+        note("images", name)
+
+
+class Writer(callbacks.BasePredictionWriter):
+    def write_on_batch_end(self, trainer, module, prediction, indices, batch, number, *_):
+        note("predictions", f"{trainer.global_rank} {number}")
+
 
 class Files(lightning.pytorch.plugins.TorchCheckpointIO):
     def save_checkpoint(self, checkpoint, path, storage_options=None):
@@ -242,9 +298,8 @@ class Files(lightning.pytorch.plugins.TorchCheckpointIO):
 def main(settings):
     habits, output = settings.get("habits", []), cues.setting("output", str(cues.path("output")))
     lightning.seed_everything(7, verbose=False)
-    module = (ClipsByHand if "clips" in habits else Manual if "manual" in habits else Module)(
-        settings
-    )
+    kinds = {"clips": ClipsByHand, "manual": Manual, "particular": Particular}
+    module = next((kinds[each] for each in habits if each in kinds), Module)(settings)
     strategy = settings.get("strategy", "paceline")
     if strategy not in ("auto", "ddp"):
         from paceline.lightning import PacelineStrategy
@@ -263,6 +318,7 @@ def main(settings):
     hooks += [
         getattr(callbacks, name)(**given) for name, given in settings.get("callbacks", {}).items()
     ]
+    hooks += [Writer()] * ("predicts" in habits)
     writers = [loggers.CSVLogger(output), Lines()]
     if "reporters" in habits:
         writers += [
@@ -287,11 +343,15 @@ def main(settings):
         **given | settings.get("trainer", {}),
     )
     data = Data(settings)
+    if trainer.global_rank == 0:
+        note("first-ranks", cues.WORKER)
     trainer.fit(module, data, ckpt_path=settings.get("resume"))
     weights = torch.cat([each.detach().flatten() for each in module.parameters()]).tolist()
     metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
     counts = [trainer.global_step, trainer.current_epoch, watcher.batches, module.labels.tolist()]
     tested = trainer.test(module, data, ckpt_path="best" if saver.best_model_path else None)
+    if "predicts" in habits:
+        trainer.predict(module, DataLoader(torch.zeros(9, 5), batch_size=3))
     cues.write_final(
         weights=weights,
         metrics=metrics,
