@@ -151,6 +151,17 @@ def test_a_callback_that_decides_otherwise_on_each_worker_follows_the_leader(lab
     assert lab.status()["step"] == 3
 
 
+def test_a_resume_writes_into_the_first_starts_folder(lab):
+    process = run(lab, {}, hold_at=3)
+    lab.wait_held("n0.0-3")
+    process.press_ctrl_c()
+    lab.wait_event("job_stopping")
+    (lab.folder / "release-3").touch()
+    process.wait()
+    run(lab, {}).wait()
+    assert {each.parent.parent.name for each in lab.folder.rglob("*.ckpt")} == {"version_0"}
+
+
 def test_what_only_rank_0_does_is_done_whole_and_once(lab, tmp_path):
     settings = {"habits": ["particular", "images", "predicts"], "held_out": 40}
     process = run(lab, settings, workers=2, evaluation_pause=0.05).wait()

@@ -144,11 +144,12 @@ class Training(Job):
 
     def _set_progress(self, text: str) -> None:
         main, self.evaluates_alone, local, small, progress = unpack(base64.b64decode(text))
-        sharing.set(main)
         self._holders.local |= set(map(tuple, local))
         self._holders.go_back_to_start()
         self._holders.load(small)
         self._parts.progress.set(progress)
+        # This comes last, since it gives callbacks the run's folders in the place of their own.
+        sharing.set(main)
 
     # A step
 
