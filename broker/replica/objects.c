@@ -3,6 +3,7 @@
 #include <utlist.h>
 
 #include "broker/replica/transfer_routing.h"
+#include "broker/transport/link.h"
 #include "common/util/xalloc.h"
 
 /* Each object is a mapping of its own, and a process may have only so many. */
@@ -96,6 +97,13 @@ static void follow_transfer(struct broker *broker)
     transfer_reset(transfer);
 }
 
+/* A transfer would give a broken link some more time, and that again for each object. */
+static bool is_out_of_reach(struct broker *broker, uint64_t node)
+{
+    const struct link *link = links_find(&broker->links, node);
+    return link == NULL || link_broken_ms(link, broker->now_ms) >= SILENCE_MS;
+}
+
 void objects_advance(struct broker *broker)
 {
     struct objects *objects = &broker->objects;
@@ -106,10 +114,10 @@ void objects_advance(struct broker *broker)
         struct object_id id = worker->session.object_wait.request.id;
         if (!worker->session.object_wait.waits)
             continue;
-        if (id.node == 0) {
-            deliver(broker, id, (struct span){0});
-        } else if (id.node == broker->config.incarnation) {
+        if (id.node == broker->config.incarnation) {
             deliver(broker, id, objects_find(broker, id.number));
+        } else if (is_out_of_reach(broker, id.node)) {
+            deliver(broker, id, (struct span){0});
         } else if (objects->transfer.state == TRANSFER_IDLE) {
             transfers_start(broker, &objects->transfer, id.node,
                             (struct fetch){.kind = BLOB_OBJECT, .object = id.number});

@@ -829,6 +829,15 @@ BY_SCENARIO = {
             )
         ],
     },
+    "objects-lie-behind-a-broken-link": {
+        "give a broken link more time for each object": [
+            (
+                "broker/replica/objects.c",
+                " || link_broken_ms(link, broker->now_ms) >= SILENCE_MS",
+                "",
+            )
+        ],
+    },
     "all-leave-together": {
         "let every worker lead that leaves last": [
             ("coord/policy/leavers.c", "(has_it || is_vacant) &&", ""),

@@ -55,10 +55,33 @@ static void node_with_objects_falls_silent(struct sim *sim)
     reconnect(sim, &sim->nodes[2]);
 }
 
+/* One end of the link is left out, and follows the job through the third node. */
+static void objects_lie_behind_a_broken_link(struct sim *sim)
+{
+    start_to_share(sim, "111");
+    slow_down(sim);
+    REACH(sim->furthest == 2);
+    strike(sim, "cut the link", "");
+    sim->nodes[1].cut_until_ms[2] = sim->nodes[2].cut_until_ms[1] = NEVER;
+    REACH(said(sim, "is left out") && sim->objects_missed > 0);
+    uint64_t missed = sim->objects_missed;
+    const struct sim_worker *one = &sim->nodes[1].workers[0];
+    const struct sim_worker *other = &sim->nodes[2].workers[0];
+    uint64_t waiting_since_ms = sim->now_ms;
+    while (sim->objects_missed < missed + 2) {
+        if (one->sharing_stage != GETTING && other->sharing_stage != GETTING)
+            waiting_since_ms = sim->now_ms;
+        step_or_fail(sim, "the scenario never reached another object out of reach");
+        if (sim->objects_missed > missed && sim->now_ms > waiting_since_ms + SILENCE_MS)
+            sim_fail(sim, "a worker waits for each object that is out of reach");
+    }
+}
+
 const struct scenario sharing_scenarios[] = {
     {"slow-leader-reports", slow_leader_reports},
     {"leader-dies-in-its-report", leader_dies_in_its_report},
     {"leader-freezes-before-its-report", leader_freezes_before_its_report},
     {"node-with-objects-falls-silent", node_with_objects_falls_silent},
+    {"objects-lie-behind-a-broken-link", objects_lie_behind_a_broken_link},
     {NULL},
 };
