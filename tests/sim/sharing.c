@@ -38,7 +38,9 @@ void sharing_begin(struct sim *sim, struct sim_worker *worker)
 static struct bytes make_object(const struct sim *sim, const struct loop *loop, uint64_t index)
 {
     uint64_t step = loop_step(loop);
-    size_t size = 1 + index + (sim->window != 0 && index == 0 ? 3 * sim->window : step);
+    /* The slowest links need a minute for a large one, so they get few. */
+    bool is_large = sim->window != 0 && index == 0 && (sim->bytes_per_second == 0 || step < 5);
+    size_t size = 1 + index + (is_large ? 3 * sim->window : step);
     struct bytes object = {xcalloc(size, 1), size};
     for (size_t i = 0; i < size; i++)
         object.data[i] = (uint8_t)((i + 7 * index + step) % BALLAST_PERIOD);
