@@ -2,6 +2,7 @@
 
 import ctypes
 import enum
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -37,7 +38,7 @@ def test_a_changed_signature_reaches_the_binding(tmp_path):
 def test_the_c_compiler_agrees_on_each_struct_and_constant():
     claims = []
     for struct in Struct.__subclasses__():
-        name = f"pace_{struct.__name__.lower()}"
+        name = "pace" + re.sub("([A-Z])", r"_\1", struct.__name__).lower()
         claims.append(f"sizeof({name}) == {struct().size}")
         for field, *_ in struct._fields_:
             place = getattr(struct, field)

@@ -33,9 +33,10 @@ pace_status pace_read_bytes(pace_job *job, uint32_t segment, uint32_t *slot, con
                             size_t *size)
 {
     pace_status status = job_check_result(job);
+    bool has_pointers = slot != NULL && data != NULL && size != NULL;
     if (status == PACE_OK)
-        status = check_segment(job, segment, slot != NULL && data != NULL && size != NULL);
-    if (status != PACE_OK)
+        status = check_segment(job, segment, has_pointers);
+    if (status != PACE_OK || !has_pointers)
         return status;
     for (struct row_reader reader = rows_read(job->loop.totals.rows); rows_next(&reader);) {
         if (reader.row.segment != segment || reader.row.index < *slot)

@@ -1,14 +1,14 @@
 /* The public calls that put and get objects. */
 #include "worker/api/job.h"
 
-static pace_status check(pace_job *job, bool has_pointers)
+static pace_status check(pace_job *job)
 {
     pace_status status = job_start(job);
     if (status != PACE_OK)
         return status;
     if (job->spec.async)
         return JOB_FAIL(job, PACE_INVALID, "objects need sync mode; leave out --mode async");
-    return has_pointers ? PACE_OK : JOB_FAIL(job, PACE_INVALID, "an object is NULL or empty");
+    return PACE_OK;
 }
 
 /* PACE_END if the broker has no such object. */
@@ -22,9 +22,11 @@ static pace_status await_answer(pace_job *job)
 pace_status pace_object_put(pace_job *job, uint64_t series, const void *data, size_t size,
                             uint64_t *id)
 {
-    pace_status status = check(job, data != NULL && size > 0 && id != NULL);
+    pace_status status = check(job);
     if (status != PACE_OK)
         return status;
+    if (data == NULL || size == 0 || id == NULL)
+        return JOB_FAIL(job, PACE_INVALID, "an object or its id is NULL or empty");
     id[0] = id[1] = 0;
     if (job->broker_client.channel == NULL ||
         (!job->loop.objects.asked && !loop_put_object(&job->loop, series, data, size)))
@@ -38,9 +40,11 @@ pace_status pace_object_put(pace_job *job, uint64_t series, const void *data, si
 
 pace_status pace_object_get(pace_job *job, const uint64_t *id, const void **data, size_t *size)
 {
-    pace_status status = check(job, id != NULL && data != NULL && size != NULL);
+    pace_status status = check(job);
     if (status != PACE_OK)
         return status;
+    if (id == NULL || data == NULL || size == NULL)
+        return JOB_FAIL(job, PACE_INVALID, "a pointer for an object is NULL");
     *data = NULL;
     *size = 0;
     if (job->broker_client.channel == NULL)
