@@ -1,6 +1,7 @@
 """The adapter for Trainer in one process, against the plain Trainer."""
 
 import functools
+from importlib.metadata import version
 
 import pytest
 from adapters import ProgramError, assert_alike, in_a_fork, lines_of
@@ -61,6 +62,12 @@ CASES = {
         "patience": 2,
     },
 }
+
+
+# The oldest plain Trainer leaves out the update of a stream's short last step, so it gets none.
+if version("transformers").startswith("5.6."):
+    for name in "a stream", "a stream of datasets":
+        CASES[name]["samples"] = 48
 
 
 @pytest.mark.parametrize("case", CASES)
