@@ -451,6 +451,9 @@ static void on_worker_event(struct broker *broker, const struct broker_event *ev
         supervisor_on_start(broker, worker, event->pid);
     } else if (event->kind == ON_WORKER_FAILS_JOB) {
         on_program_failure(broker, worker, event->message->hello.failure);
+    } else if (event->kind == ON_WORKER_MUST_FINISH) {
+        worker->process.must_finish = true;
+        heartbeat_soon(broker);
     } else if (event->kind == ON_WORKER_EXITED) {
         on_worker_exit(broker, worker, event);
     } else if (event->role == CHANNEL_GROUP && event->kind == ON_WORKER_MESSAGE) {
@@ -574,6 +577,7 @@ uint64_t broker_step(struct broker *broker, const struct broker_event *event)
     case ON_WORKER_STARTED:
     case ON_WORKER_EXITED:
     case ON_WORKER_FAILS_JOB:
+    case ON_WORKER_MUST_FINISH:
         on_worker_event(broker, event);
         timeline_observe(broker);
         break;

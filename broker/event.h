@@ -32,6 +32,7 @@ enum broker_event_kind {
     ON_WORKER_STARTED,
     ON_WORKER_EXITED,    /* It comes after the worker's channels have closed. */
     ON_WORKER_FAILS_JOB, /* The message is a HELLO with a `failure`. */
+    ON_WORKER_MUST_FINISH,
     ON_SERVICE_MESSAGE,
     ON_SERVICE_STARTED,
     ON_SERVICE_EXITED,

@@ -189,6 +189,11 @@ pace_status pace_job_pause(pace_job *job);
  * once the broker has the reason, or after 5 seconds. Alone it does nothing. */
 pace_status pace_job_fail(pace_job *job, const char *reason);
 
+/* After the loop: says that this process has work that no other does, such as an export. The job
+ * then ends as failed unless the process exits with status 0, also if it is killed or its machine
+ * is lost. It waits like pace_job_fail(). */
+pace_status pace_job_must_finish(pace_job *job);
+
 /* Makes the current or the next wait return PACE_AGAIN. Safe in signal handlers and threads. */
 void pace_job_interrupt(pace_job *job);
 

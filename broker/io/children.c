@@ -310,6 +310,12 @@ static void read_caller(struct children *children, struct channel **place)
         messages_clear(&messages);
         return;
     }
+    if (child != NULL && messages->hello.must_finish) {
+        emit(children, channel_event(children, child, role, ON_WORKER_MUST_FINISH));
+        worker_listener_turn_away(caller, "it is noted");
+        messages_clear(&messages);
+        return;
+    }
     if (child != NULL && messages->hello.asks_first_start) {
         worker_listener_answer(
             caller, &(struct message){MSG_FIRST_START, .first_start = children->beginning});

@@ -39,6 +39,7 @@ struct process {
     uint64_t started_at_ms, start_at_ms, signal_at_ms;
     uint64_t startup_ms; /* How long its last start took, up to admission. */
     char *error, *late_error;
+    bool must_finish; /* As in struct worker_heartbeat. */
     struct startup_error startup_error;
     /* After such an error it is not restarted before this time, unless another worker gets on. */
     uint64_t held_until_ms;

@@ -234,6 +234,7 @@ struct worker_exit supervisor_on_exit(struct broker *broker, struct worker *work
     struct worker_exit exit = {0};
     process->running = false;
     process->pid = 0;
+    process->must_finish &= event->exit != EXIT_CLEAN;
     heartbeat_soon(broker);
     if (process->only_saves && !worker->completed) {
         on_saver_exit(broker, worker, event);

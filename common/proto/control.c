@@ -107,7 +107,7 @@ SCHEMA(worker_heartbeat, PLAIN(start), PLAIN(pid), PLAIN(restarts), PLAIN(on_gpu
        STRUCT(withheld, state_version), PLAIN(awaits_servers), STRUCT(holds, state_version),
        STRUCT(applied, state_version), PLAIN(step), PLAIN(length), STRUCT(stream_end, stream_end),
        PLAIN(seeks), PLAIN(thaws), PLAIN(commits), PLAIN(has_failed), PLAIN(failed_in),
-       PLAIN(error), PLAIN(late_error), STRUCT(startup_error, startup_error),
+       PLAIN(error), PLAIN(late_error), PLAIN(must_finish), STRUCT(startup_error, startup_error),
        STRUCT(wait, group_wait), STRUCT(workload, workload));
 #undef SELF
 #define SELF struct download

@@ -228,6 +228,7 @@ struct worker_heartbeat {
     uint64_t failed_in;     /* The step of its last such failure. */
     const char *error;      /* Its first error of its own. */
     const char *late_error; /* An error of its own after it was given the final state. */
+    bool must_finish;       /* It has said so, and has yet to exit with status 0. */
     struct startup_error startup_error;
     struct group_wait wait;
     struct workload workload;

@@ -24,7 +24,7 @@ SCHEMA(envelope, HEX(job_id), HEX(sender), PLAIN(plan), PLAIN(sent), PLAIN(seen)
 #define SELF struct hello
 SCHEMA(hello, HEX(token), ENUM(role, channel_role_names), STRUCT(spec, spec), PLAIN(on_gpu),
        PLAIN(gpu), PLAIN(state_size), STRUCT(description, description), PLAIN(failure), HEX(frozen),
-       PLAIN(asks_first_start));
+       PLAIN(asks_first_start), PLAIN(must_finish));
 #undef SELF
 #define SELF struct applicant
 SCHEMA(applicant, STRUCT(spec, spec), STRUCT(description, description));

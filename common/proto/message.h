@@ -65,6 +65,7 @@ struct hello {
     const char *failure;
     uint64_t frozen; /* The digest of its frozen tensors, if it can do without those in a LOAD. */
     bool asks_first_start; /* The caller wants no channel, but only a FIRST_START. */
+    bool must_finish;      /* The caller wants no channel; see pace_job_must_finish(). */
 };
 
 /* What the coordinator admits or refuses a worker by. */

@@ -123,6 +123,19 @@ static const char *find_late_error(const struct coord *coord)
     return NULL;
 }
 
+static bool find_unfinished_worker(const struct coord *coord, struct strbuf *name)
+{
+    EACH (node, &coord->membership, nodes) {
+        for (uint32_t i = 0; i < node->heartbeat->workers_count; i++) {
+            if (node->heartbeat->workers[i].must_finish) {
+                strbuf_set(name, "%s.%u", node->name, i);
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
 bool outcome_is_final(struct coord *coord)
 {
     struct strbuf text;
@@ -134,6 +147,14 @@ bool outcome_is_final(struct coord *coord)
                    find_late_error(coord));
         fail(coord, text.text);
         return false;
+    }
+    if (coord->job.outcome != JOB_FAILED && find_unfinished_worker(coord, &text)) {
+        strbuf_set(&text,
+                   "step %" PRIu64 " is done and saved, but then %s was lost in work that no other "
+                   "worker does. Run the same command again, which does only what follows the loop",
+                   coord->job.head, text.text);
+        fail(coord, text.text);
+        return nodes_count_up(coord) == 0;
     }
     if (!lacks_shared_dir(coord))
         return nodes_count_up(coord) == 0 || reconcile_is_idle(coord);

@@ -334,10 +334,12 @@ struct job_beginning admission_job_beginning(const struct coord *coord)
     struct job_beginning beginning = {coord->job.record.spec.first_start};
     beginning.has_begun = coord->job.started || checkpoints_newest(coord) != NULL;
     beginning.is_fixed = beginning.has_begun || coord->job.spec_digest != 0;
-    if (!beginning.is_fixed) {
+    if (!beginning.is_fixed)
         beginning.first_start = (struct first_start){0};
+    /* Checkpoints that the database lacks are adopted some time after a worker has given a spec. */
+    if (!beginning.has_begun) {
         if (!nodes_are_ready(coord, &why_not))
-            return beginning;
+            return (struct job_beginning){0};
         EACH (copy, &coord->copy_index, items)
             if (copy->stored_copy.condition == COPY_DURABLE)
                 beginning = (struct job_beginning){copy->stored_copy.first_start, true, true};

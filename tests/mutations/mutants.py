@@ -749,6 +749,16 @@ BY_SCENARIO = {
             ("broker/broker.c", "event->exit == EXIT_CLEAN", "true"),
         ],
     },
+    "worker-asks-at-a-resume": {
+        "take a job for a new one once it has a spec, though its checkpoints are unknown": [
+            ("coord/policy/admission.c", "if (!beginning.has_begun)", "if (!beginning.is_fixed)"),
+        ],
+    },
+    "exporter-is-lost": {
+        "pass for a success without the work that one worker had to finish": [
+            ("coord/plan/outcome.c", "node->heartbeat->workers[i].must_finish", "false"),
+        ],
+    },
     "ended-job-starts-again": {
         "train on after the program has ended the job": [
             ("coord/plan/early_end.c", "record_set_early_end(coord, end);", "(void)end;"),

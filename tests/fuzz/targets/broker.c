@@ -59,6 +59,7 @@ static bool admit(struct node *node, const struct broker_event *event)
     case ON_CHANNEL_CLOSED:
         return take(&linked[event->role]);
     case ON_WORKER_STARTED:
+    case ON_WORKER_MUST_FINISH:
         return *running;
     case ON_WORKER_EXITED:
         return !linked[CHANNEL_JOB] && !linked[CHANNEL_GROUP] && take(running);

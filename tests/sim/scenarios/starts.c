@@ -79,6 +79,20 @@ static void paused_job_starts_again(struct sim *sim)
     EXPECT(sim->furthest == SIM_STEPS);
 }
 
+/* A worker that took the job for a new one would begin a second run in its loggers. */
+static void worker_asks_at_a_resume(struct sim *sim)
+{
+    train_until_stop(sim, false);
+    start_again(sim);
+    while (sim->furthest < SIM_STEPS) {
+        step_or_fail(sim, "the job ended before its last step");
+        EACH (node, sim, nodes)
+            if (node->life.alive && node->broker->last_reply->beginning.first_start.workers &&
+                !node->broker->last_reply->beginning.has_begun)
+                sim_fail(sim, "a worker would be told that the job has not begun");
+    }
+}
+
 /* The refusal must not make the changed start the job's, so it is tried twice. */
 static void changed_job_starts_again(struct sim *sim)
 {
@@ -136,6 +150,22 @@ static void program_fails_the_job(struct sim *sim)
            saved_step(sim) == saved);
 }
 
+/* The seed chooses whether its process is killed, or its machine, or neither. */
+static void exporter_is_lost(struct sim *sim)
+{
+    struct sim_node *node = &sim->nodes[1];
+    sim->may_fail = sim->seed % 3 != 0;
+    start(sim, "11");
+    REACH(sim->furthest == 12);
+    hosts_tell_broker(sim, node, 1, (struct broker_event){.kind = ON_WORKER_MUST_FINISH});
+    REACH(node->broker->workers->completed);
+    if (sim->seed % 3 == 1)
+        inflict(sim, "kill_worker", node);
+    else if (sim->seed % 3 == 2)
+        silence(sim, node);
+    EXPECT(sim->coord_has_exited && sim->failed == (sim->seed % 3 != 0));
+}
+
 static void all_leave_together(struct sim *sim)
 {
     sim->quit_at = 13;
@@ -162,10 +192,12 @@ const struct scenario starts_scenarios[] = {
     {"ended-job-starts-again", ended_job_starts_again},
     {"job-ends-unwatched", job_ends_unwatched},
     {"paused-job-starts-again", paused_job_starts_again},
+    {"worker-asks-at-a-resume", worker_asks_at_a_resume},
     {"changed-job-starts-again", changed_job_starts_again},
     {"workers-differ-at-start", workers_differ_at_start},
     {"every-worker-has-a-typo", every_worker_has_a_typo},
     {"program-fails-the-job", program_fails_the_job},
+    {"exporter-is-lost", exporter_is_lost},
     {"all-leave-together", all_leave_together},
     {NULL},
 };
