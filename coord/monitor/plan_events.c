@@ -39,6 +39,8 @@ static void report_start(struct coord *coord, const struct plan *plan)
     bool resumed = plan->source.shares_count > 0;
     struct strbuf what = {"training until the streams run dry"};
     uint64_t epochs = coord->job.record.spec.epochs;
+    if (!coord->job.record.spec.stream)
+        strbuf_set(&what, "training until its program ends the job");
     if (epochs != 0)
         strbuf_set(&what, "training for %" PRIu64 " epoch%s", epochs, plural(epochs));
     if (resumed)
@@ -114,10 +116,10 @@ static void report_end(struct coord *coord, const struct plan *plan)
     else if (plan->outcome == JOB_FAILED)
         events_emit(coord, EVENT_JOB_FAILED, NULL, NULL, "the job failed: %s", plan->reason);
     else if (resume_has_ended(coord))
-        events_emit(coord, EVENT_JOB_STOPPED, NULL, NULL,
-                    "stopped%s%s; its program has ended the job at step %" PRIu64 "; " STAYS_ENDED,
-                    text_is_set(plan->reason) ? ": " : "", plan->reason,
-                    coord->job.record.early_end.step);
+        events_emit(
+            coord, EVENT_JOB_STOPPED, NULL, NULL,
+            "done at step %" PRIu64 ", where its program has ended the job%s%s; " STAYS_ENDED,
+            coord->job.record.early_end.step, text_is_set(plan->reason) ? ": " : "", plan->reason);
     else if (newest != NULL)
         events_emit(coord, EVENT_JOB_STOPPED, NULL, NULL,
                     "stopped%s%s; start again with the same --dir to resume from step %" PRIu64,

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import json
 import multiprocessing.forkserver
 import os
@@ -21,6 +22,15 @@ OFFLINE = {
     "WANDB_ERROR_REPORTING": "false",
 }
 PRELOADED = ["hf_trainer", "transformers.trainer", "peft", "lightning_module", "adapters"]
+
+
+def runner(command):
+    """Returns a function that starts a job. `command` makes its program from the settings."""
+
+    def run(lab, settings, *flags, **more):
+        return lab.run(*flags, program=command(settings), **OFFLINE, WANDB_DIR=lab.folder, **more)
+
+    return run
 
 
 class ProgramError(Exception):
@@ -138,6 +148,23 @@ def suffer_and_resume(lab, start):
     start(*flags, nodes=2, last_step=last).wait(deadline=600)
     assert not lab.events("replica_drift")
     return the_one(lab.take_finals(), 2), last
+
+
+def lose_the_export(lab, start):
+    """The main worker dies in the script's own code for rank 0, after the training."""
+    error = start(workers=2, die_in_export="n0.0:0").wait(1).err
+    assert "but then n0.0 was lost in work that no other worker does" in error
+    lab.drop_finals()
+    steps = steps_of(lab, "n0.0")
+    start(workers=2).wait()
+    assert steps_of(lab, "n0.0") == steps
+    the_one(lab.take_finals(), 2)
+
+
+def bars_of(process, pattern):
+    """The workers that have drawn such a progress bar, with repeats in a row left out."""
+    names = re.findall(rf"\[(n\d\.\d)\] [^\n]*?{pattern}", process.out + process.err)
+    return [name for name, _ in itertools.groupby(names)]
 
 
 def scalars_in(folder):

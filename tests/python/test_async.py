@@ -45,7 +45,7 @@ def steps_that_counted(lab):
     """Both workers leave after a batch from 20 on. An earlier one that was too stale may still be
     waiting then, and the resume does it."""
     lines = [line for path in lab.folder.glob("log-*") for line in path.read_text().splitlines()]
-    assert len(lines) >= 20
+    assert 20 <= len(lines) <= 22
     return len(lines)
 
 

@@ -10,6 +10,7 @@ import torch
 from paceline._adapters.effects import Effects
 from paceline._adapters.holders import Holder, Holders
 from paceline._adapters.packing import pack, unpack
+from paceline._errors import Refusal
 
 
 class Meter:
@@ -22,6 +23,9 @@ class Meter:
         self.mean = self.total / self.count
         self.last = value
 
+    def reset(self):
+        self.total = self.count = 0
+
 
 class Callback:
     def __init__(self):
@@ -29,6 +33,7 @@ class Callback:
         self.by_kind, self.lists = {}, collections.defaultdict(list)
         self.kinds, self.window = set(), collections.deque(maxlen=3)
         self.sums, self.table, self.bins = torch.zeros(4), np.zeros(4), [0, 0, 0]
+        self.samples, self.middle = [], 0
         self.meter, self.tally = Meter(), collections.Counter()
         self.rows, self.array, self.most, self.least = None, np.zeros(0), 0, torch.tensor(99)
 
@@ -66,6 +71,10 @@ class Callback:
         self.most = max(self.most, value * 37 % 101)
         self.least = torch.minimum(torch.tensor(value * 37 % 101), self.least)
 
+    def takes_the_median(self, value):
+        self.samples.append(value)
+        self.middle = round(float(np.median(self.samples)), 1)
+
     def tallies(self, value):
         self.tally.update([value % 2, value % 3])
 
@@ -77,15 +86,15 @@ HABITS = [name for name in vars(Callback) if not name.startswith("_")]
 
 
 def plain(callback):
-    values = vars(callback) | {"meter": vars(callback.meter), "window": list(callback.window)}
+    values = {n: vars(e) if isinstance(e, Meter) else e for n, e in vars(callback).items()}
     return {name: getattr(each, "tolist", lambda e=each: e)() for name, each in values.items()}
 
 
-def worker():
-    callback = Callback()
+def worker(kind=Callback, is_divided=True):
+    callback = kind()
     holders = Holders([Holder("it", callback)], torch.nn.Linear(1, 1), [])
     holders.mark_start(False)
-    return callback, holders, Effects(holders)
+    return callback, holders, Effects(holders, is_divided)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -98,7 +107,7 @@ def test_workers_end_like_one_process_whatever_is_lost_or_joins(seed):
             calls = [(habit, next(values)) for habit in rng.choices(HABITS, k=rng.randint(0, 4))]
             for _ in range(rng.randint(1, 2)):
                 callback, _, effects = rng.choice(workers)
-                effects.begin()
+                effects.begin(len(records))
                 for habit, value in calls:
                     getattr(callback, habit)(value)
                 record = pack("effects", effects.end())
@@ -117,34 +126,217 @@ def test_workers_end_like_one_process_whatever_is_lost_or_joins(seed):
 
 
 class Orderly(Callback):
+    """What each of its own habits leaves depends on the batches before."""
+
     def __init__(self):
         super().__init__()
-        self.smooth, self.median, self.few = 0.0, None, [1, 2]
+        self.smooth, self.level, self.center, self.lazy = 0.0, 0.0, torch.zeros(2), None
+        self.median, self.ratio, self.running, self.best = None, 0, 0.0, 1000
+        self.few, self.first, self.totals, self.things = [1, 2], [], [], []
+        self.flags, self.recent, self.period = collections.deque([True] * 3, 3), Meter(), 0
+
+    def training_step(self, value):
+        self.restarts(value)
+        self.resets(value)
 
     def smooths(self, value):
         self.smooth = 0.9 * self.smooth + value
 
+    def smooths_by_adding(self, value):
+        self.level += 0.1 * (value - self.level)
+
+    def smooths_in_place(self, value):
+        self.center.mul_(0.9).add_(value)
+
+    def smooths_lazily(self, value):
+        self.lazy = value if self.lazy is None else 0.9 * self.lazy + value
+
+    def averages(self, value):
+        distance = value - self.running
+        self.running += distance / 3
+
     def divides(self, value):
-        self.values.append(value)
-        self.median = np.median(self.values)
+        self.rest += 1
+        ratio = value / self.rest
+        self.ratio = ratio
+
+    def keeps_the_best(self, value):
+        if value < self.best:
+            self.best = value
 
     def keeps_a_few(self, value):
         self.few.append(value)
         self.few.pop(0)
 
+    def keeps_the_first(self, value):
+        if len(self.first) < 2:
+            self.first.append(value)
+
+    def keeps_totals(self, value):
+        self.rest += value
+        self.totals.append(self.rest)
+
+    def keeps_flags(self, value):
+        self.flags.append(value > 0)
+
     def keeps_objects(self, value):
-        self.values.append(object())
+        self.things.append(Ellipsis)
+
+    def restarts(self, value):
+        self.period += value
+        if self.period > 20:
+            self.period = 0
+
+    def resets(self, value):
+        self.recent.update(value)
+        if value == 8:
+            self.recent.reset()
 
 
-@pytest.mark.parametrize("habit", [*HABITS, "smooths", "divides", "keeps_a_few", "keeps_objects"])
+ORDERLY = [name for name in vars(Orderly) if not name.startswith(("_", "training_step"))]
+
+
+@pytest.mark.parametrize("habit", [*HABITS, *ORDERLY])
 def test_an_evaluation_is_shared_only_if_its_parts_add_up(habit):
-    callback = Orderly()
-    effects = Effects(Holders([Holder("it", callback)], torch.nn.Linear(1, 1), []))
-    effects.begin()
+    kind = Callback if habit in HABITS else Orderly
+    callback, _, effects = worker(kind)
+    effects.begin(None)
     getattr(callback, habit)(7)
-    effects.end(is_evaluation=True)
-    assert bool(effects.unshared) == (habit not in HABITS)
-    assert plain(callback) == plain(Orderly())
+    effects.end()
+    assert bool(effects.unshared) == (habit in ORDERLY)
+    assert plain(callback) == plain(kind())
+
+
+@pytest.mark.parametrize("habit", ORDERLY)
+def test_what_depends_on_the_order_follows_a_workers_own_batches_and_says_so(habit):
+    (callback, holders, effects), alone, names = worker(Orderly), Orderly(), []
+    for value in range(5, 11):
+        effects.begin(0)
+        for each in callback, alone:
+            getattr(each, habit)(value)
+        names += effects.apply(unpack(pack("effects", effects.end())))
+    assert len(names) == 1
+    assert plain(callback) == plain(alone)
+    if habit != "keeps_objects":
+        joiner, of_joiner, _ = worker(Orderly)
+        of_joiner.load(unpack(pack("state", holders.read()[0])))
+        assert plain(joiner) == plain(alone)
+
+
+def test_an_evaluation_that_adds_to_a_workers_own_attribute_is_not_shared():
+    callback, _, effects = worker()
+    effects.begin(0)
+    callback.values.append(Ellipsis)
+    effects.apply(effects.end())
+    effects.begin(None)
+    callback.values.append(1)
+    assert (effects.end(), effects.unshared) == ([], ["it.values"])
+
+
+class Annealed:
+    def __init__(self):
+        self.steps, self.meter, self.bank, self.hidden = 0, Meter(), [], torch.zeros(2)
+
+    def weight(self):
+        return min(1, self.steps / 100)
+
+
+class ByCounter(Annealed):
+    def training_step(self, x):
+        self.steps += 1
+        return {"loss": x * self.weight()}
+
+
+class ByCondition(Annealed):
+    def training_step(self, x):
+        self.steps += 1
+        if self.steps > 100:
+            x = 2 * x
+        return x
+
+
+class ByMeter(Annealed):
+    def compute_loss(self, x):
+        self.meter.update(x)
+        return x / self.meter.mean
+
+    training_step = compute_loss
+
+
+class ByBank(Annealed):
+    def training_step(self, x):
+        self.bank.append(x)
+        for old in self.bank:
+            x = x + old
+        self.manual_backward(x)
+
+    def manual_backward(self, _):
+        pass
+
+
+class ByHiddenState(Annealed):
+    def training_step(self, x):
+        self.hidden = torch.tanh(self.hidden + x)
+        return self.hidden.sum()
+
+
+@pytest.mark.parametrize("kind", Annealed.__subclasses__())
+def test_a_loss_that_depends_on_earlier_batches_is_refused_if_a_step_has_several(kind):
+    callback, _, effects = worker(kind)
+    effects.begin(0)
+    callback.training_step(3)
+    with pytest.raises(Refusal, match=r"the loss depends on it\.(steps|meter|bank|hidden),"):
+        effects.end()
+    (callback, _, effects), alone = worker(kind, is_divided=False), kind()
+    for value in 3, 4:
+        effects.begin(0)
+        for each in callback, alone:
+            each.training_step(value)
+        assert not effects.apply(effects.end())
+    assert plain(callback) == plain(alone)
+
+
+class Harmless:
+    """Its loss uses attributes, but none that earlier batches have added to."""
+
+    def __init__(self):
+        self.meter, self.masks, self.scale, self.weight = Meter(), {}, None, 1
+        self.calls, self.lines, self.has_warned = 0, [], False
+
+    def on_train_epoch_end(self):
+        self.weight += 1
+        self.meter.reset()
+
+    def training_step(self, x):
+        if x % 2 not in self.masks:
+            self.masks[x % 2] = [x % 2]
+        if self.scale is None:
+            self.scale = x
+        self.loss = 0
+        self.loss += self.weight * self.scale * self.masks[x % 2][0] + np.ones(1).mean().item()
+        self.meter.update(x)
+        if not self.has_warned:
+            self.has_warned = True
+        self.calls += 1
+        if self.calls % 4 == 0:
+            print(x)
+        return {"loss": self.loss, "mean": self.meter.mean}
+
+
+def test_what_only_looks_like_that_is_repeated_as_in_one_process(capsys):
+    (callback, _, effects), alone = worker(Harmless), Harmless()
+    for step in range(3):
+        records = []
+        for slot in range(3):
+            effects.begin(slot)
+            callback.training_step(10 + 3 * step + slot)
+            records.append(pack("effects", effects.end()))
+        assert not any(effects.apply(unpack(each)) for each in records)
+    printed = capsys.readouterr().out
+    for value in range(10, 19):
+        alone.training_step(value)
+    assert plain(callback) == plain(alone)
+    assert printed == capsys.readouterr().out == "13\n17\n"
 
 
 def test_an_open_file_stays_with_its_worker(tmp_path):

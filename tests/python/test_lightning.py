@@ -67,6 +67,13 @@ def test_a_scaler_has_the_scale_that_it_has_in_plain_lightning(tmp_path):
     assert_alike(adapted(tmp_path, settings), plain(tmp_path, settings), tolerance=2e-3)
 
 
+def test_a_moving_average_that_is_only_logged_sees_every_batch_of_an_accumulation(tmp_path):
+    settings = {"habits": ["moving_average"], "trainer": TWO}
+    ours = adapted(tmp_path, settings)
+    assert_alike(ours, plain(tmp_path, settings))
+    assert ours["metrics"]["center"] != 0
+
+
 def test_another_runs_file_of_the_same_name_stays(tmp_path):
     saver = {"dirpath": str(tmp_path / "files"), "filename": "best"}
     for name in "one", "other":
@@ -102,8 +109,7 @@ def with_a_moved_name():
         ({"habits": ["lbfgs"]}, None, "LBFGS computes the loss again"),
         ({"habits": ["clips"]}, None, "calls clip_grad_norm_"),
         ({"habits": ["gathers"]}, None, "all_gather"),
-        ({"habits": ["hidden_state"]}, None, "state carries a tensor"),
-        ({"habits": ["moving_average"]}, None, "center carries a tensor"),
+        ({"habits": ["recurrent"]}, None, "the loss depends on the module.state"),
         ({"callbacks": {"BatchSizeFinder": {}}}, None, "BatchSizeFinder"),
         ({"trainer": {"reload_dataloaders_every_n_epochs": 1}}, None, "reload_dataloaders"),
         ({}, with_a_moved_name, "has no _FitLoop.on_advance_start"),

@@ -9,9 +9,12 @@ import pytest
 from adapters import (
     OFFLINE,
     assert_alike,
+    bars_of,
     in_a_fork,
     kill_and_resume,
     lines_of,
+    lose_the_export,
+    runner,
     scalars_in,
     suffer_and_resume,
     the_one,
@@ -25,8 +28,7 @@ def command(settings):
     return *program("lightning_module"), json.dumps(settings)
 
 
-def run(lab, settings, *flags, **more):
-    return lab.run(*flags, program=command(settings), **OFFLINE, **more)
+run = runner(command)
 
 
 def plain(folder, settings, workers):
@@ -54,11 +56,15 @@ def test_each_log_validation_and_save_happens_once_though_the_leaders_die_in_the
     settings = {
         "habits": ["reporters"],
         "trainer": given,
+        "callbacks": {"TQDMProgressBar": {}},
         "saver": {"save_top_k": 2},
         "samples": 60,
     }
     deaths = {"die_in_log": "n0.0:1", "die_in_save": "n0.1:5", "die_in_evaluation": "n0.2:10"}
-    run(lab, settings, workers=4, **deaths, evaluation_pause=0.05).wait(deadline=300)
+    process = run(lab, settings, workers=4, **deaths, evaluation_pause=0.05).wait(deadline=300)
+    bars = bars_of(process, r"Epoch \d")
+    assert bars[0] == "n0.0"
+    assert 1 < len(bars) <= 4
     assert len(lab.events("worker_died")) == 3
     finals = lab.take_finals()
     theirs = plain(tmp_path / "plain", settings | {"habits": []}, 4)
@@ -120,6 +126,33 @@ def test_machines_without_a_shared_disk_share_large_outputs_and_test_the_best_fi
     assert min(counts) > 0
 
 
+@pytest.mark.parametrize("is_stale", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_the_best_file_is_written_again_if_it_is_lost_or_out_of_date(lab, tmp_path, is_stale):
+    """The loss falls, so the first epoch's file is the best one by "max"."""
+    saver = {"mode": "min" if is_stale else "max", "filename": "best"}
+    settings = {"saver": saver, "trainer": {"max_epochs": 3}}
+    process = run(lab, settings, workers=2, hold_at="10,19")
+    lab.wait_held("n0.0-10")
+    (file,) = lab.folder.rglob("best.ckpt")
+    first = file.read_bytes()
+    (lab.folder / "release-10").touch()
+    lab.wait_held("n0.0-19")
+    assert (file.read_bytes() != first) == is_stale
+    process.press_ctrl_c()
+    lab.wait_event("job_stopping")
+    (lab.folder / "release-19").touch()
+    process.wait()
+    if is_stale:
+        run(lab, settings).wait()
+        lab.drop_finals()
+        file.write_bytes(first)
+    else:
+        file.unlink()
+    run(lab, settings).wait()
+    assert_alike(the_one(lab.take_finals(), 1), plain(tmp_path / "plain", settings, 2))
+    assert file.read_bytes() != first
+
+
 @pytest.mark.full
 def test_a_run_moves_here_in_the_middle_of_an_epoch_and_survives_sigterm(lab, tmp_path):
     saver = {"every_n_train_steps": 3, "save_top_k": -1, "filename": "{step}", "monitor": None}
@@ -170,6 +203,11 @@ def test_what_only_rank_0_does_is_done_whole_and_once(lab, tmp_path):
     assert process.err.count("every worker now evaluates all the batches") == 1
     assert lines_of(lab.folder, "predictions") == ["0 0", "0 1", "0 2"]
     assert lines_of(lab.folder, "first-ranks") == ["n0.0"]
+
+
+def test_a_job_that_loses_the_scripts_own_export_fails_and_the_same_command_does_it(lab):
+    lose_the_export(lab, functools.partial(run, lab, {}))
+    assert len(lines_of(lab.folder, "exports")) == 1
 
 
 def test_without_the_strategy_one_line_points_to_it(lab):

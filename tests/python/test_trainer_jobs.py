@@ -10,9 +10,12 @@ import pytest
 from adapters import (
     OFFLINE,
     assert_alike,
+    bars_of,
     in_a_fork,
     kill_and_resume,
     lines_of,
+    lose_the_export,
+    runner,
     scalars_in,
     suffer_and_resume,
     the_one,
@@ -30,8 +33,7 @@ def command(settings):
     return sys.executable, "-m", "paceline.transformers", script, json.dumps(settings)
 
 
-def run(lab, settings, *flags, **more):
-    return lab.run(*flags, program=command(settings), **OFFLINE, WANDB_DIR=lab.folder, **more)
+run = runner(command)
 
 
 def untimed(final):
@@ -58,6 +60,10 @@ def test_each_log_evaluation_and_save_happens_once_though_the_leaders_die_in_the
     assert len(pieces) > 1
     assert len(set(pieces)) == 1
     assert process.out.count("'loss'") == 7
+    bars = bars_of(process, r"\d+/14 \[")
+    assert bars[0] == "n0.0"
+    assert 1 < len(bars) <= 4
+    assert "cannot be put together" not in process.err
     assert "without Paceline's adapter" not in process.err
     assert {"eval_loss", "grad_norm"} <= lab.status()["metrics"].keys()
 
@@ -137,9 +143,15 @@ def test_a_run_moves_here_in_the_middle_of_an_epoch_and_survives_sigterm(lab, tm
 def test_one_worker_is_rank_0_and_callbacks_that_disagree_follow_it(lab):
     run(lab, {"habits": ["impatient", "prepares", "own_evaluation"]}, workers=2).wait()
     assert lines_of(lab.folder, "turns") == ["n0.0", "n0.1"]
-    assert [lines_of(lab.folder, f"ranks-n0.{each}") for each in (0, 1)] == [["4 4"], ["0 4"]]
+    assert [lines_of(lab.folder, f"ranks-n0.{each}") for each in (0, 1)] == [["7 4"], ["0 4"]]
     assert the_one(lab.take_finals(), 2)["counts"][3] == 3
     assert lab.status()["step"] == 3
+
+
+@pytest.mark.full
+def test_a_job_that_loses_the_scripts_own_export_fails_and_the_same_command_does_it(lab):
+    lose_the_export(lab, functools.partial(run, lab, {}))
+    assert (lab.folder / "output/trainer_state.json").exists()
 
 
 def test_a_refusal_before_the_training_fails_the_job_at_once(lab):

@@ -4,22 +4,29 @@ import ast
 import dis
 import functools
 import inspect
+import math
 import textwrap
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
+import numpy as np
+import torch
+
+from paceline._adapters import flows
+from paceline._adapters.flows import attribute_under
 from paceline._adapters.patching import is_from
 
 FRAMEWORKS = {"builtins", "torch", "transformers", "lightning", "pytorch_lightning", "torchmetrics"}
 FRAMEWORKS |= {"lightning_fabric", "abc", "typing"}
 
-_ADDING_CALLS = {"add_", "sub_", "index_add_", "scatter_add_"}
-_CHANGING_CALLS = {"append", "extend", "update", "add", "setdefault", "pop", "popleft", "clear"}
-_MERGING_CALLS = {"max": "max", "maximum": "max", "min": "min", "minimum": "min"}
-_MERGING_CALLS |= dict.fromkeys(["cat", "concat", "concatenate", "append", "vstack"], "join")
-FUNCTIONS_OF_FORMULAS = {each.__name__: each for each in (abs, float, int, len, max, min, sum)}
+_CHANGING_CALLS = flows.GROWING_CALLS | flows.EMPTYING_CALLS
+NAMES_IN_FORMULAS: dict[str, Any] = {"math": math, "np": np, "numpy": np, "torch": torch}
+NAMES_IN_FORMULAS |= {each.__name__: each for each in (abs, float, int, len, max, min, round, sum)}
+# A formula is computed again on every worker, so its calls must have no other effect.
+_PURE_CALLS = {"mean", "median", "std", "var", "sum", "max", "min", "sqrt", "exp", "log", "item"}
+_PURE_CALLS |= {"stack", "cat", "tensor", "array", "float", "values"}
 
 
 @dataclass
@@ -30,21 +37,23 @@ class Writes:
     """The code adds to these, or to their items."""
     changed: set[str] = field(default_factory=set)
     """It changes these in place."""
+    collecting: set[str] = field(default_factory=set)
+    """It appends to these or to their items, or makes them empty lists."""
     carried: set[str] = field(default_factory=set)
     """A method reads these and then assigns them, or multiplies them in place."""
-    derived: set[str] = field(default_factory=set)
-    """A method computes these from other attributes that it changes, as a mean from a sum."""
     formulas: dict[str, list[CodeType]] = field(default_factory=dict)
-    """How it does so, where that takes nothing but `self`."""
+    """How a method computes these from other attributes alone, as a mean from a sum."""
     merges: dict[str, str] = field(default_factory=dict)
     """It gives these their own "max" or "min" with something else, or "join"s rows to them."""
+    methods: list[flows.Method] = field(default_factory=list)
 
     def include(self, other: "Writes") -> None:
         self.counted |= other.counted
         self.changed |= other.changed
+        self.collecting |= other.collecting
         self.carried |= other.carried
-        self.derived |= other.derived
         self.merges |= other.merges
+        self.methods += other.methods
         for name, codes in other.formulas.items():
             self.formulas[name] = [*self.formulas.get(name, ()), *codes]
 
@@ -53,34 +62,21 @@ class Writes:
         return self.counted | self.changed | self.carried
 
 
-def _attribute_under(node: ast.AST) -> str:
-    """As `a` in `self.a[key]` or in `self.a.get(key, 0)`."""
-    if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "get":
-        return _attribute_under(getattr(node.func, "value", node.func))
-    if isinstance(node, ast.Subscript):
-        return _attribute_under(node.value)
-    return node.attr if isinstance(node, ast.Attribute) else ""
-
-
-def _terms(node: ast.AST) -> list[ast.AST]:
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
-        return _terms(node.left) + (_terms(node.right) if isinstance(node.op, ast.Add) else [])
-    return [node]
-
-
 def _note(node: ast.AST, writes: Writes) -> None:
     if isinstance(node, ast.AugAssign):
-        writes.changed.add(name := _attribute_under(node.target))
+        writes.changed.add(name := attribute_under(node.target))
         writes.counted |= {name} if isinstance(node.op, ast.Add | ast.Sub) else set()
-    elif isinstance(node, ast.Assign) and isinstance(node.value, ast.BinOp):
-        summed = set(map(_attribute_under, _terms(node.value)))
-        writes.counted |= summed & set(map(_attribute_under, node.targets))
+    elif isinstance(node, ast.Assign):
+        names = set(map(attribute_under, node.targets))
+        writes.counted |= {name for name in names if flows.adds_to(node.value, name)}
+        writes.collecting |= names if getattr(node.value, "elts", None) == [] else set()
     elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-        writes.changed.add(_attribute_under(node))
+        writes.changed.add(attribute_under(node))
     elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-        name, method = _attribute_under(node.func.value), node.func.attr
+        name, method = attribute_under(node.func.value), node.func.attr
         writes.changed |= {name} if method in _CHANGING_CALLS or method.endswith("_") else set()
-        writes.counted |= {name} if method in _ADDING_CALLS else set()
+        writes.collecting |= {name} if method in flows.GROWING_CALLS else set()
+        writes.counted |= {name} if method in flows.ADDING_CALLS else set()
 
 
 def _carried_by(method: ast.AST) -> set[str]:
@@ -97,20 +93,9 @@ def _scaled_by(method: ast.AST) -> Iterator[str]:
     """As a moving average is, which is no sum though it is added to."""
     for node in ast.walk(method):
         if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Mult):
-            yield _attribute_under(node.target)
+            yield attribute_under(node.target)
         elif isinstance(node, ast.Attribute) and node.attr in ("mul_", "lerp_"):
-            yield _attribute_under(node.value)
-
-
-def _merge_in(call: ast.AST, name: str) -> str | None:
-    if not isinstance(call, ast.Call) or not call.args:
-        return None
-    merge = _MERGING_CALLS.get(getattr(call.func, "attr", getattr(call.func, "id", "")))
-    operands = getattr(call.args[0], "elts", call.args)
-    others = [*call.args[2 if operands is call.args else 1 :], *(k.value for k in call.keywords)]
-    is_by_rows = all(getattr(each, "value", None) == 0 for each in others)
-    found = [getattr(each, "attr", "") for each in operands[: 1 if merge == "join" else 2]]
-    return merge if name in found and is_by_rows and len(operands) == 2 else None
+            yield attribute_under(node.value)
 
 
 def _note_assignments(method: ast.AST, writes: Writes) -> None:
@@ -119,20 +104,16 @@ def _note_assignments(method: ast.AST, writes: Writes) -> None:
         if not isinstance(node, ast.Assign) or not isinstance(node.targets[0], ast.Attribute):
             continue
         name, parts = node.targets[0].attr, list(ast.walk(node.value))
-        for each in (
-            node.value,
-            getattr(node.value, "body", None),
-            getattr(node.value, "orelse", None),
-        ):
-            if each is not None and (merge := _merge_in(each, name)):
-                writes.merges[name] = merge
+        if merge := flows.merge_in(node.value, name):
+            writes.merges[name] = merge
         read = {each.attr for each in parts if isinstance(each, ast.Attribute)}
-        if name in read or not read & writes.gathering:
-            continue
-        writes.derived.add(name)
         called = (each.func for each in parts if isinstance(each, ast.Call))
+        is_pure = all(
+            isinstance(e, ast.Name) or getattr(e, "attr", 0) in _PURE_CALLS for e in called
+        )
         names = {each.id for each in parts if isinstance(each, ast.Name)} - {"self"}
-        if names <= FUNCTIONS_OF_FORMULAS.keys() and all(isinstance(e, ast.Name) for e in called):
+        is_derived = name not in read and read & writes.gathering
+        if is_derived and is_pure and names <= NAMES_IN_FORMULAS.keys():
             code = compile(ast.Expression(node.value), "<formula>", "eval")
             writes.formulas.setdefault(name, []).append(code)
 
@@ -158,10 +139,12 @@ def writes_of(kind: type) -> Writes:
     writes = Writes()
     for name, function in _own_methods(kind):
         if name != "__init__" and (method := syntax_of(function)) is not None:
-            own, scaled = Writes(), set(_scaled_by(method))
+            own, scaled = Writes(methods=[flows.Method(method, name)]), set(_scaled_by(method))
             for node in ast.walk(method):
                 _note(node, own)
             own.counted, own.carried = own.counted - scaled, _carried_by(method) | scaled
+            for names in own.counted, own.changed, own.collecting, own.carried:
+                names.difference_update(own.methods[0].temporary)
             _note_assignments(method, own)
             writes.include(own)
     return writes

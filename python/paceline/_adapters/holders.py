@@ -8,12 +8,14 @@ the weights, are saved in shares and compared like the model.
 import copy
 import dataclasses
 import enum
+import functools
 import operator
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from paceline._adapters.flows import Flows, Method
 from paceline._adapters.habits import Writes, writes_of
 from paceline._adapters.packing import Extent, extent_of
 from paceline._adapters.patching import ABSENT
@@ -67,14 +69,22 @@ class Holders:
         self._classes: set[type] = set()
         self.local: set[tuple[str, str]] = set()
         """These attributes stay with each worker. They are given by their holder's name."""
+        self.own: set[tuple[str, str]] = set()
+        """These follow each worker's own batches. A worker that joins begins with another's."""
         self._at_start: Contents = {}
         for each in holders:
             self._read_class(type(each.owner))
+        self._methods: list[Method] = list(self.writes.methods)
 
     def _read_class(self, kind: type) -> None:
         if kind not in self._classes:
             self._classes.add(kind)
             self.writes.include(writes_of(kind))
+            vars(self).pop("flows", None)
+
+    @functools.cached_property
+    def flows(self) -> Flows:
+        return Flows(self._methods, self.writes.methods[len(self._methods) :])
 
     def attributes(self, holder: Holder) -> Iterator[tuple[str, Any]]:
         for name, value in list(vars(holder.owner).items()):
@@ -146,7 +156,8 @@ class Holders:
                 if extent.arrays or content != at_start.get(name, ABSENT):
                     is_module = isinstance(vars(holder.owner).get(name), torch.nn.Module)
                     chosen = large if is_module or extent.elements > MOST_SMALL_ELEMENTS else small
-                    chosen.setdefault(holder.name, {})[name] = content
+                    if chosen is small or (holder.name, name) not in self.own:
+                        chosen.setdefault(holder.name, {})[name] = content
         return small, large
 
     # Loading

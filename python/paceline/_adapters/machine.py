@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import torch
 
 from paceline._adapters import first_start
+from paceline._errors import Error
 from paceline._process.environment import given_gpu, is_supervised
 from paceline.torch import device
 
@@ -52,21 +53,34 @@ def _claim(claim: socket.socket, name: str = "turn") -> bool:
     return True
 
 
-def _has_passed(name: str) -> bool:
+def _is_claimed(name: str) -> bool:
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
         return probe.connect_ex(_address(name)) == 0
+
+
+def _await_first_rank(name: str) -> None:
+    """The time limit is for a worker that does not come, and not for one that is at work."""
+    idle_tries = 0
+    for tries in itertools.count():
+        if _is_claimed(name) or first_start.ask().is_fixed:
+            return
+        if tries == _QUIET_TRIES:
+            print("paceline: waiting for the first worker to prepare the data", file=sys.stderr)
+        idle_tries = 0 if _is_claimed("turn") else idle_tries + 1
+        if idle_tries > _MOST_TRIES:
+            raise Error(
+                "this machine's first worker has not come to main_process_first() in half an hour; "
+                "see `paceline stack` for where it is, and enter the block on every worker"
+            )
+        time.sleep(_PAUSE_SECONDS)
 
 
 @contextlib.contextmanager
 def first_rank_first() -> Iterator[None]:
     """Until the job is made, a machine's other workers enter only after its first has left."""
     name = f"passed-{next(_blocks)}"
-    for tries in range(_MOST_TRIES if local_rank() > 0 and not _has_turn else 0):
-        if _has_passed(name) or first_start.ask().is_fixed:
-            break
-        if tries == _QUIET_TRIES:
-            print("paceline: waiting for the first worker to prepare the data", file=sys.stderr)
-        time.sleep(_PAUSE_SECONDS)
+    if local_rank() > 0 and not _has_turn:
+        _await_first_rank(name)
     yield
     if is_supervised() and local_rank() == 0 and len(_marks) < _MOST_MARKS:
         _marks.append(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
@@ -83,7 +97,7 @@ def one_at_a_time() -> Iterator[None]:
     if _has_turn or not is_supervised():
         yield
         return
-    with socket.socket(socket.AF_UNIX) as claim:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as claim:
         tries = 0
         while not _claim(claim):
             time.sleep(_PAUSE_SECONDS)

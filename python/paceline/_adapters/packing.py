@@ -93,5 +93,12 @@ def extent_of(value: Any) -> Extent | None:
     return Extent(len(nodes), len(shapes), sum(map(math.prod, shapes)))
 
 
+def copied_to_host(value: Any) -> Any:
+    def copied(each: Any) -> Any:
+        return each.detach().to("cpu", copy=True) if torch.is_tensor(each) else copy.copy(each)
+
+    return _mapped(value, copied)
+
+
 def what_travels(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: each for name, each in values.items() if extent_of(each) is not None}

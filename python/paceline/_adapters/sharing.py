@@ -76,7 +76,7 @@ class Sharing:
         self._reporters = Reporters()
         self._engine: Engine | None = None
         self._seed = self._series = 0
-        self._is_alone = self._has_left = False
+        self._is_alone = self._has_left = self._must_finish = self.has_trained = False
         self._own_name = uuid.uuid4().hex
         self._main_name = ""
         self._run: dict[str, Any] = {}
@@ -116,6 +116,21 @@ class Sharing:
         """After an exception, the hooks that clean up run on this worker alone."""
         self._has_left = True
 
+    def end_training(self) -> None:
+        """The main worker may have been lost in the last step, or have yet to be chosen."""
+        self.once("the training's end", lambda: None)
+        self.has_trained = True
+
+    def insist_on_finishing(self) -> None:
+        """From now on the job fails if it loses its main worker."""
+        was, self._must_finish = self._must_finish, True
+        if self.is_main and not was:
+            self._tell_broker()
+
+    def _tell_broker(self) -> None:
+        if self._must_finish and self._engine is not None:
+            self._engine.replica.handle.call(abi.pace_job_must_finish)
+
     def begin_step(self) -> None:
         self._uses.clear()
 
@@ -126,6 +141,7 @@ class Sharing:
     def _become_main(self) -> None:
         if not self.is_main:
             self._set_role(True)
+            self._tell_broker()
             self._reporters.start(self._run)
 
     def get(self) -> list[Any]:

@@ -102,7 +102,10 @@ class Training(Job):
             for name in {*vars(each.owner), *patterns}
             if any(matches(name, pattern) for pattern in patterns)
         }
-        self._effects, self._metrics = Effects(self._holders), MetricEffects(metrics)
+        self._effects, self._metrics = (
+            Effects(self._holders, data.passes > 1),
+            MetricEffects(metrics),
+        )
         self._holders.mark_start(parts.has_restored_holders)
         super().__init__(
             parts.model,
@@ -138,13 +141,13 @@ class Training(Job):
         return replica
 
     def _get_progress(self) -> str:
-        local, small = sorted(map(list, self._holders.local)), self._holders.read()[0]
-        values = [sharing.get(), self.evaluates_alone, local, small, self._parts.progress.get()]
+        own, small = sorted(map(list, self._holders.own)), self._holders.read()[0]
+        values = [sharing.get(), self.evaluates_alone, own, small, self._parts.progress.get()]
         return base64.b64encode(pack("the loop's state", values)).decode()
 
     def _set_progress(self, text: str) -> None:
-        main, self.evaluates_alone, local, small, progress = unpack(base64.b64decode(text))
-        self._holders.local |= set(map(tuple, local))
+        main, self.evaluates_alone, own, small, progress = unpack(base64.b64decode(text))
+        self._holders.own = set(map(tuple, own))
         self._holders.go_back_to_start()
         self._holders.load(small)
         self._parts.progress.set(progress)
@@ -193,7 +196,7 @@ class Training(Job):
         for batch in self._step:
             if len(batch.indices or ()) < self._data.least_samples:
                 continue
-            with sharing.alone(), self.taking_effects() as effects:
+            with sharing.alone(), self._taking_effects(self._engine.slot) as effects:
                 notes = function(batch, self._engine.slot)
             record = pack("a batch's result", [self.leader and sharing.is_main, effects, notes])
             self._handle.call(abi.pace_add_bytes, self._records, record, len(record))
@@ -238,6 +241,7 @@ class Training(Job):
         """After the loop. The rest of the script would take the model for the final one."""
         if not is_done:
             raise Stopped("the job was stopped before the training's end")
+        sharing.end_training()
 
     def show(self, values: Mapping[str, Any]) -> None:
         """Gives `paceline status` and the dashboard those that are numbers."""
@@ -249,13 +253,13 @@ class Training(Job):
     # Effects
 
     @contextlib.contextmanager
-    def taking_effects(self, is_evaluation: bool = False) -> Iterator[list[Any]]:
+    def _taking_effects(self, slot: int | None) -> Iterator[list[Any]]:
         """Undoes what happens to the holders inside it. The list then has that, for `apply`."""
         effects: list[Any] = []
         of_metrics: dict[str, Any] = {}
         groups = self._parts.optimizer.param_groups
         before = [dict(each) for each in groups]
-        self._effects.begin()
+        self._effects.begin(slot)
         with self._metrics.taken(of_metrics):
             yield effects
         # A batch may set the rate, as for a warm-up.
@@ -265,13 +269,13 @@ class Training(Job):
         ]
         for old, now in zip(before, groups, strict=False):
             now.update(old)
-        effects += [self._effects.end(is_evaluation), of_metrics, settings if any(settings) else []]
+        effects += [self._effects.end(), of_metrics, settings if any(settings) else []]
 
     @contextlib.contextmanager
     def evaluating(self, causes: list[str]) -> Iterator[list[Any]]:
         """The same for some batches of an evaluation. Adds what cannot be shared to `causes`."""
         with (
-            self.taking_effects(is_evaluation=True) as effects,
+            self._taking_effects(None) as effects,
             watching_modules(self._parts.model, self._holders.all, causes),
         ):
             yield effects
@@ -289,7 +293,13 @@ class Training(Job):
         return not causes
 
     def apply(self, effects: list[Any]) -> None:
-        self._effects.apply(effects[0])
+        for name in self._effects.apply(effects[0]):
+            if sharing.is_main:
+                print(
+                    f"paceline: what the batches do to {name} cannot be put together from parts, "
+                    "so each worker keeps its own, as the ranks of DDP do",
+                    file=sys.stderr,
+                )
         self._metrics.apply(effects[1])
         for group, settings in zip(self._parts.optimizer.param_groups, effects[2], strict=False):
             group.update(settings)

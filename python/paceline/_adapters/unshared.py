@@ -26,8 +26,9 @@ def watching_modules(model: Any, covered: list[Holder], causes: list[str]) -> It
         for name, each in model.named_modules()
         if id(each) not in known and (written := writes_of(each.__class__).gathering)
     ]
-    effects, before = Effects(Holders(own, model, [])), _marks(model)
-    effects.begin()
+    effects, before = Effects(Holders(own, model, []), True), _marks(model)
+    effects.begin(None)
     yield
-    causes += (".".join(path[:2]) for _, path, _ in effects.end(is_evaluation=True))
+    causes += (".".join(path[:2]) for _, path, _ in effects.end())
+    causes += effects.unshared
     causes += (name for name, mark in _marks(model).items() if before.get(name, mark) != mark)

@@ -1,16 +1,16 @@
 """Compares and changes single values, for `effects.py`."""
 
 import contextlib
-import math
 import numbers
 from collections import deque
+from collections.abc import Iterator
 from types import CodeType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
-from paceline._adapters.habits import FUNCTIONS_OF_FORMULAS
+from paceline._adapters.habits import NAMES_IN_FORMULAS
 from paceline._adapters.patching import ABSENT
 
 
@@ -28,8 +28,8 @@ def item(container: Any, key: Any) -> Any:
 
 def value_of(formula: CodeType, attributes: Any) -> Any:
     """The formula is of any class that has such an attribute, and so may not fit."""
-    with contextlib.suppress(AttributeError, ArithmeticError, LookupError, TypeError, ValueError):
-        return eval(formula, {**FUNCTIONS_OF_FORMULAS, "self": SimpleNamespace(**attributes)})
+    with contextlib.suppress(Exception):
+        return eval(formula, {**NAMES_IN_FORMULAS, "self": SimpleNamespace(**attributes)})
     return ABSENT
 
 
@@ -56,10 +56,26 @@ def begins_with(items: Any, start: Any) -> bool:
     return is_long_enough and all(a is b for a, b in zip(items, start, strict=False))
 
 
-def holds_arrays(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return any(map(holds_arrays, value))
-    return is_array(value) and math.prod(value.shape) > 1
+def items_added(old: Any, now: Any) -> Any:
+    """None if some have gone or changed, or if that cannot be told."""
+    if isinstance(now, set):
+        return now - old if now >= old else None
+    if not isinstance(now, deque) or len(now) != now.maxlen:
+        return list(now)[len(old) :] if begins_with(now, old) else None
+    ends = (list(old)[dropped:] for dropped in range(len(old) + 1))
+    kept = len(next(each for each in ends if begins_with(now, each)))
+    # The same object in several places, such as True, hides how far the window has moved.
+    is_certain = kept < len(now) and all(len(set(map(id, e))) == len(e) for e in (old, now))
+    return list(now)[kept:] if is_certain else None
+
+
+def has_changed(items: Iterator[Any]) -> bool:
+    """For an iterator of a deque, which knows that even if the items are the same objects."""
+    try:
+        next(items, None)
+    except RuntimeError:
+        return True
+    return False
 
 
 def put(container: Any, key: Any, value: Any) -> None:
@@ -80,15 +96,10 @@ def apply(kind: str, container: Any, key: Any, operand: Any) -> None:
     elif kind == "join":
         join = torch.cat if torch.is_tensor(operand) else np.concatenate
         container[key] = join([old, operand]) if len(old) else operand
+    elif kind in ("max", "min") and np.ndim(operand):
+        container[key] = operand.clip(**{"min" if kind == "max" else "max": old})
     elif kind in ("max", "min"):
-        if torch.is_tensor(operand):
-            container[key] = getattr(torch, f"{kind}imum")(
-                torch.as_tensor(old).to(operand), operand
-            )
-        elif is_array(operand):
-            container[key] = getattr(np, f"{kind}imum")(old, operand)
-        else:
-            container[key] = {"max": max, "min": min}[kind](old, operand)
+        container[key] = (max if kind == "max" else min)(old, operand)
     elif kind == "extend":
         (old.update if isinstance(old, set) else old.extend)(operand)
     elif kind == "put":

@@ -20,6 +20,7 @@ from paceline._adapters.training import Parts, Record, Training
 from paceline._api.step import Step
 from paceline._frameworks.base import Stateful
 from paceline._lightning import loaders, manual, private, refusals
+from paceline._lightning.best_files import BestFiles
 from paceline._lightning.log_lines import LogLines
 from paceline._lightning.logged import Logged, combined
 from paceline._lightning.moved_run import InitialSettings
@@ -30,7 +31,8 @@ from paceline._lightning.reporters import LightningReporters, is_reporter
 _EPOCH_START = "on_train_epoch_start"
 _STEP_HOOKS = (START, END, _EPOCH_START, "on_before_optimizer_step", "on_after_backward")
 _SAVED_BY_ATTRIBUTES = (pl.callbacks.ModelCheckpoint, pl.callbacks.EarlyStopping)
-_ENDLESS = 2**40
+# The library takes its largest number of steps for no length at all.
+_ENDLESS = 2**46
 
 
 def _stock_attributes(owner: Any) -> set[str]:
@@ -84,7 +86,11 @@ class Loop:
         self._beginners = [each for each in owners if overrides(each, [START, _EPOCH_START])]
 
     def make_job(
-        self, reporters: LightningReporters, settings: InitialSettings, buffers: Mapping[str, str]
+        self,
+        reporters: LightningReporters,
+        settings: InitialSettings,
+        best: BestFiles,
+        buffers: Mapping[str, str],
     ) -> Training:
         trainer = self._trainer
         refusals.check_optimizers(trainer)
@@ -93,7 +99,7 @@ class Loop:
             trainer.optimizers[0],
             [each.scheduler for each in trainer.lr_scheduler_configs],
             getattr(trainer.precision_plugin, "scaler", None),
-            _holders(trainer),
+            _holders(trainer) + best.holders,
             Stateful(self._get_progress, self._set_progress),
             [trainer, trainer.strategy, *trainer.loggers, *trainer.callbacks],
             [trainer.lightning_module.optimizers()],

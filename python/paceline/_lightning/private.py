@@ -45,7 +45,7 @@ def check() -> None:
         "on_batch_start(batch,dataloader_idx) on_batch_end update_train_step_metrics "
         "update_eval_step_metrics(step)",
         part(f"{connectors}.checkpoint_connector")._CheckpointConnector: "_loaded_checkpoint "
-        "resume_start(checkpoint_path)",
+        "resume_start(checkpoint_path) dump_checkpoint(weights_only)",
         part(f"{connectors}.data_connector")._DataConnector: "prepare_data",
         part(f"{connectors}.signal_connector")._SignalConnector: "register_signal_handlers",
         _results._ResultMetric: "_forward_cache has_reset meta is_tensor",
@@ -74,6 +74,11 @@ def leave_signals_alone(trainer: Any) -> None:
 def loaded_checkpoint(trainer: Any) -> dict[str, Any]:
     loaded: dict[str, Any] = trainer._checkpoint_connector._loaded_checkpoint
     return loaded
+
+
+def dump_weights(trainer: Any) -> dict[str, Any]:
+    dumped: dict[str, Any] = trainer._checkpoint_connector.dump_checkpoint(True)
+    return dumped
 
 
 def validates_by_clock(trainer: Any) -> bool:

@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Callable
 from typing import Any
 
-from paceline._adapters import wandb_run
+from paceline._adapters import rank, wandb_run
 from paceline._adapters.habits import mentions
 from paceline._adapters.patching import is_from, wrap
 from paceline._adapters.sharing import Reporters
@@ -16,7 +16,6 @@ from paceline._lightning import private
 from paceline._lightning.package import TOP_NAMES, part, pl
 from paceline._lightning.table import Table
 
-_RANK_NAMES = ("is_global_zero", "rank_zero_only", "global_rank", "local_rank")
 _VERSIONED = (pl.loggers.TensorBoardLogger, pl.loggers.CSVLogger)
 _REPORTING = ("ProgressBar", "ModelSummary", "DeviceStatsMonitor", "ThroughputMonitor")
 
@@ -31,7 +30,7 @@ def is_reporter(callback: Any) -> bool:
     return any(is_from(each, TOP_NAMES) and each.__name__ in _REPORTING for each in kinds)
 
 
-def _has_mark(path: str, mark: str) -> bool:
+def has_mark(path: str, mark: str) -> bool:
     """To load the file would take long, and could run another's code."""
     with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as file:
         pickles = (name for name in file.namelist() if name.endswith("/data.pkl"))
@@ -62,7 +61,7 @@ class LightningReporters(Reporters):
             for c in self._savers
             for p in (*c.best_k_models, c.best_model_path, c.last_model_path)
         }
-        if trainer.is_global_zero and path not in kept and _has_mark(path, self.mark):
+        if trainer.is_global_zero and path not in kept and has_mark(path, self.mark):
             os.remove(path)
         return stock(path, trainer)
 
@@ -108,7 +107,7 @@ class LightningReporters(Reporters):
                 bar.on_train_epoch_start(trainer, module)
         others = [each for each in (*trainer.callbacks, module) if not is_reporter(each)]
         for hook in "on_fit_start", "on_train_start":
-            if ranked := [each for each in others if mentions(each, [hook], _RANK_NAMES)]:
+            if ranked := [each for each in others if mentions(each, [hook], rank.NAMES)]:
                 with self.training.undone():
                     private.call_hooks(trainer, hook, owners=ranked)
 

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline._adapters import data, first_start, machine
+from paceline._adapters import data, first_start, machine, rank
+from paceline._adapters.habits import mentions
 from paceline._adapters.patching import refuse, wrap
-from paceline._adapters.rank import rank
 from paceline._adapters.sharing import sharing
 from paceline._adapters.training import Training, check_is_first_job, check_mode
 from paceline._binding.handle import checked_integer
 from paceline._lightning import moved_run, private, refusals
+from paceline._lightning.best_files import MARK, BestFiles
 from paceline._lightning.evaluation import Evaluation
 from paceline._lightning.loaders import Unread
 from paceline._lightning.log_lines import LogLines
@@ -27,6 +28,8 @@ from paceline._lightning.reporters import LightningReporters, set_rank
 from paceline._process.environment import is_supervised
 
 Stock = Callable[..., Any]
+
+_LAST_HOOKS = ("on_train_end", "on_fit_end", "teardown")
 
 
 class PacelineStrategy(pl.strategies.SingleDeviceStrategy):
@@ -72,18 +75,26 @@ class PacelineStrategy(pl.strategies.SingleDeviceStrategy):
 
     @property
     def is_global_zero(self) -> bool:
-        return sharing.is_main
+        return rank.is_main()
 
     @property
     def global_rank(self) -> int:
         """While Lightning sets the data up, it may divide that by the rank, and must keep all."""
-        return rank(int(self._has_ranks and not sharing.is_main))
+        return rank.rank(int(self._has_ranks and not sharing.is_main))
 
     @global_rank.setter
     def global_rank(self, _: int) -> None:
         """The base class sets it."""
 
     local_rank = global_rank
+
+    @property
+    def world_size(self) -> int:
+        return rank.world_size()
+
+    @world_size.setter
+    def world_size(self, _: int) -> None:
+        """The base class sets it."""
 
     # Setting up
 
@@ -153,10 +164,19 @@ class PacelineStrategy(pl.strategies.SingleDeviceStrategy):
         loop = Loop(trainer, self._first, self._lines)
         torch.set_grad_enabled(True)
         fit_loop.on_run_start()
-        self._training = loop.make_job(self._reporters, self._settings, self._buffers)
+        self._best = BestFiles(trainer)
+        self._training = loop.make_job(self._reporters, self._settings, self._best, self._buffers)
         self._has_ranks = True
         loop.run()
+        self._restore_best_files()
+        owners = (*trainer.callbacks, trainer.lightning_module)
+        if any(mentions(each, _LAST_HOOKS, rank.NAMES) for each in owners):
+            sharing.insist_on_finishing()
+        rank.after_training()
         fit_loop.on_run_end()
+
+    def _restore_best_files(self) -> None:
+        self._best.restore(self._reporters.mark, self.checkpoint_io.save_checkpoint)
 
     def _evaluate(self, loop: Any, stock: Stock) -> Any:
         """Another module's attributes are unknown to the job, so each worker evaluates it alone."""
@@ -193,7 +213,11 @@ class PacelineStrategy(pl.strategies.SingleDeviceStrategy):
 
     def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
         if self._training is not None:
-            checkpoint = {**checkpoint, "paceline": self._reporters.mark}
+            checkpoint = {
+                **checkpoint,
+                MARK: f"{self._reporters.mark} {self._trainer.global_step}.",
+            }
+            self._best.on_save(checkpoint, os.fspath(filepath))
 
         def save() -> None:
             self.checkpoint_io.save_checkpoint(
@@ -211,6 +235,7 @@ class PacelineStrategy(pl.strategies.SingleDeviceStrategy):
         path = os.fspath(checkpoint_path)
         if not sharing.is_shared or "://" in path:
             return super().load_checkpoint(checkpoint_path, *arguments, **keywords)
+        self._restore_best_files()
         name = f"load {os.path.basename(path)}"
         shared = sharing.share(name, 1, lambda _: _digest_and_content(path), is_pure=True)
         if next(shared.part(0)) in (None, _digest_and_content(path)[0]):

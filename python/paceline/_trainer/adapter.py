@@ -8,7 +8,7 @@ from typing import Any
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_callback import CallbackHandler
 
-from paceline._adapters import machine
+from paceline._adapters import machine, rank
 from paceline._adapters.patching import replaced, wrap
 from paceline._adapters.sharing import sharing
 from paceline._adapters.training import check_is_first_job, check_mode
@@ -71,7 +71,9 @@ class Adapter:
         check_is_first_job("train()")
         refusals.check_trainer(trainer, trial)
         self._resume = resume_from_checkpoint
-        return stock(trainer, None, trial, *arguments, **keywords)
+        output = stock(trainer, None, trial, *arguments, **keywords)
+        rank.after_training()
+        return output
 
     def _run_loop(self, _: Stock, trainer: Any, *__: Any, **given: Any) -> Any:
         ignored = given.get("ignore_keys_for_eval")

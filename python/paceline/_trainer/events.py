@@ -8,11 +8,12 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from paceline._adapters import rank
 from paceline._adapters.habits import mentions, overrides
 from paceline._adapters.packing import what_travels
 from paceline._adapters.sharing import sharing
 from paceline._adapters.training import Training
-from paceline._trainer.reporters import RANK_NAMES, is_reporter
+from paceline._trainer.reporters import is_reporter
 
 FLAGS = (
     "should_training_stop",
@@ -62,7 +63,7 @@ def _groups(callbacks: list[Any], event: str) -> list[tuple[bool, list[Any]]]:
             continue
         groups += [(True, [])] * (not groups)
         for each in some:
-            is_ranked = is_reporter(each) or mentions(each, [event], {*RANK_NAMES, *FLAGS})
+            is_ranked = is_reporter(each) or mentions(each, [event], {*rank.NAMES, *FLAGS})
             groups.append((is_ranked, [each]))
     return groups
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from paceline._adapters import machine
 from paceline._adapters.patching import replaced, wrap
-from paceline._adapters.rank import is_called_by_script, rank
+from paceline._adapters.rank import is_called_by_script, is_main, rank, world_size
 from paceline._adapters.sharing import sharing
 from paceline._process.environment import is_supervised
 from paceline._trainer import private
@@ -40,7 +40,7 @@ def as_rank_0() -> Iterator[None]:
 
 
 def _is_main(_: Any) -> bool:
-    return sharing.is_main or _acts_as_rank_0
+    return is_main() or _acts_as_rank_0
 
 
 def _is_main_process(_: Any) -> bool:
@@ -80,8 +80,11 @@ def _set_up_devices(stock: Callable[[Any], Any], args: Any) -> Any:
 
 
 def _load_model(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """TRL asks for "auto" in a process that it takes to be alone, which would use every GPU."""
-    if keywords.get("device_map") == "auto" and is_supervised() and torch.cuda.is_available():
+    """TRL asks for "auto" in a process that it takes to be alone, which would use every GPU. A
+    script names the GPU of its local rank, which is the same on all workers."""
+    given = keywords.get("device_map")
+    is_by_rank = isinstance(given, dict) and isinstance(given.get(""), int)
+    if (given == "auto" or is_by_rank) and is_supervised() and torch.cuda.is_available():
         keywords["device_map"] = {"": machine.choose_gpu()}
     return stock(*arguments, **keywords)
 
@@ -106,6 +109,7 @@ def install() -> None:
         setattr(TrainingArguments, name, property(_is_main))
     TrainingArguments.process_index = TrainingArguments.local_process_index = property(_rank)
     Accelerator.process_index = Accelerator.local_process_index = property(_rank_of_loaders)
+    TrainingArguments.world_size = Accelerator.num_processes = property(lambda _: world_size())
     Trainer.is_world_process_zero = Trainer.is_local_process_zero = _is_main
     TrainingArguments.main_process_first = taking_turns
     PartialState.main_process_first = PartialState.local_main_process_first = taking_turns

@@ -6,15 +6,13 @@ from typing import Any
 from transformers import PrinterCallback, ProgressCallback
 from transformers.integrations import TensorBoardCallback
 
-from paceline._adapters import wandb_run
+from paceline._adapters import rank, wandb_run
 from paceline._adapters.habits import mentions
 from paceline._adapters.patching import replaced
 from paceline._adapters.sharing import Reporters
 from paceline._adapters.training import Training
 from paceline._trainer import private
 
-RANK_NAMES = {"is_world_process_zero", "is_local_process_zero", "should_save", "should_log"}
-RANK_NAMES |= {"process_index", "local_process_index", "is_main_process", "is_local_main_process"}
 _REPORTING_MODULES = ("transformers.integrations", "transformers.utils.notebook")
 
 
@@ -62,7 +60,7 @@ class TrainerReporters(Reporters):
                     trainer.state.global_step
                 )
         others = [each for each in handler.callbacks if not is_reporter(each)]
-        if ranked := [each for each in others if mentions(each, ["on_train_begin"], RANK_NAMES)]:
+        if ranked := [each for each in others if mentions(each, ["on_train_begin"], rank.NAMES)]:
             with self.training.undone():
                 self._begin(ranked)
 

@@ -250,6 +250,10 @@ def flat(tensors):
     return torch.cat([each.detach().flatten().float() for each in tensors])
 
 
+def part_of(items, first, stride):
+    return items[first::stride]
+
+
 def prepare(trainer):
     args = trainer.args
     if os.environ["RANK"] == "0":
@@ -259,7 +263,12 @@ def prepare(trainer):
         note("turns", cues.WORKER)
     firsts = [args.process_index == 0, trainer.accelerator.is_main_process]
     firsts += [args.local_process_index in (-1, 0), trainer.accelerator.process_index == 0]
-    kept = range(4)[args.process_index :: args.world_size]
+    rank, size = args.process_index, args.world_size
+    firsts += [rank == 0, not rank, rank < 1]
+    kept = set(part_of(range(4), rank, size))
+    kept &= {each for each in range(4) if each % size == rank}
+    kept &= set(torch.utils.data.DistributedSampler(range(4), size, rank))
+    kept &= set(datasets.Dataset.from_dict({"n": range(4)}).shard(size, rank)["n"])
     note(f"ranks-{cues.WORKER}", f"{sum(firsts)} {len(kept)}")
 
 
@@ -270,6 +279,7 @@ def main(settings):
     trainer.train(resume_from_checkpoint=settings.get("resume"))
     history = list(trainer.state.log_history)
     if trainer.is_world_process_zero():
+        die_on_cue("die_in_export", 0)
         trainer.save_state()
     trainer.save_model()
     if "swaps" in settings.get("habits", []):

@@ -118,8 +118,6 @@ class Module(lightning.LightningModule):
     def training_step(self, batch, batch_idx):
         if "gathers" in self.habits:
             self.all_gather(batch[0])
-        if "hidden_state" in self.habits:
-            self.state = torch.tanh(self.state + batch[0].mean(0))
         if "moving_average" in self.habits:
             self.center.mul_(0.9)
             self.center += batch[0].mean(0)
@@ -127,6 +125,7 @@ class Module(lightning.LightningModule):
         return None if "skips" in self.habits and batch_idx == 2 else loss
 
     def on_train_epoch_end(self):
+        self.log("center", self.center.sum())
         self.log("mean_loss", self.meter.total / self.meter.count)
         self.meter = Meter()
 
@@ -163,6 +162,12 @@ class Module(lightning.LightningModule):
         steps = self.trainer.estimated_stepping_batches
         scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, steps if steps > 0 else 9)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class Recurrent(Module):
+    def training_step(self, batch, batch_idx):
+        self.state = torch.tanh(self.state + batch[0].mean(0))
+        return self.loss_of((batch[0] + self.state, batch[1]))
 
 
 class Tally(torch.nn.Module):
@@ -298,7 +303,12 @@ class Files(lightning.pytorch.plugins.TorchCheckpointIO):
 def main(settings):
     habits, output = settings.get("habits", []), cues.setting("output", str(cues.path("output")))
     lightning.seed_everything(7, verbose=False)
-    kinds = {"clips": ClipsByHand, "manual": Manual, "particular": Particular}
+    kinds = {
+        "clips": ClipsByHand,
+        "manual": Manual,
+        "particular": Particular,
+        "recurrent": Recurrent,
+    }
     module = next((kinds[each] for each in habits if each in kinds), Module)(settings)
     strategy = settings.get("strategy", "paceline")
     if strategy not in ("auto", "ddp"):
@@ -346,6 +356,9 @@ def main(settings):
     if trainer.global_rank == 0:
         note("first-ranks", cues.WORKER)
     trainer.fit(module, data, ckpt_path=settings.get("resume"))
+    if trainer.is_global_zero:
+        die_on_cue("die_in_export", 0)
+        note("exports", cues.WORKER)
     weights = torch.cat([each.detach().flatten() for each in module.parameters()]).tolist()
     metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
     counts = [trainer.global_step, trainer.current_epoch, watcher.batches, module.labels.tolist()]
