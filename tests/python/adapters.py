@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import itertools
 import json
 import multiprocessing.forkserver
 import os
@@ -159,12 +158,6 @@ def lose_the_export(lab, start):
     start(workers=2).wait()
     assert steps_of(lab, "n0.0") == steps
     the_one(lab.take_finals(), 2)
-
-
-def bars_of(process, pattern):
-    """The workers that have drawn such a progress bar, with repeats in a row left out."""
-    names = re.findall(rf"\[(n\d\.\d)\] [^\n]*?{pattern}", process.out + process.err)
-    return [name for name, _ in itertools.groupby(names)]
 
 
 def scalars_in(folder):

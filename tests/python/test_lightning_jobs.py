@@ -9,7 +9,6 @@ import pytest
 from adapters import (
     OFFLINE,
     assert_alike,
-    bars_of,
     in_a_fork,
     kill_and_resume,
     lines_of,
@@ -56,15 +55,12 @@ def test_each_log_validation_and_save_happens_once_though_the_leaders_die_in_the
     settings = {
         "habits": ["reporters"],
         "trainer": given,
-        "callbacks": {"TQDMProgressBar": {}},
         "saver": {"save_top_k": 2},
         "samples": 60,
     }
     deaths = {"die_in_log": "n0.0:1", "die_in_save": "n0.1:5", "die_in_evaluation": "n0.2:10"}
-    process = run(lab, settings, workers=4, **deaths, evaluation_pause=0.05).wait(deadline=300)
-    bars = bars_of(process, r"Epoch \d")
-    assert bars[0] == "n0.0"
-    assert 1 < len(bars) <= 4
+    run(lab, settings, workers=4, **deaths, evaluation_pause=0.05).wait(deadline=300)
+    assert lines_of(lab.folder, "bars") == [str(each) for each in range(1, 21)]
     assert len(lab.events("worker_died")) == 3
     finals = lab.take_finals()
     theirs = plain(tmp_path / "plain", settings | {"habits": []}, 4)

@@ -10,7 +10,6 @@ import pytest
 from adapters import (
     OFFLINE,
     assert_alike,
-    bars_of,
     in_a_fork,
     kill_and_resume,
     lines_of,
@@ -60,9 +59,7 @@ def test_each_log_evaluation_and_save_happens_once_though_the_leaders_die_in_the
     assert len(pieces) > 1
     assert len(set(pieces)) == 1
     assert process.out.count("'loss'") == 7
-    bars = bars_of(process, r"\d+/14 \[")
-    assert bars[0] == "n0.0"
-    assert 1 < len(bars) <= 4
+    assert lines_of(lab.folder, "bars") == [str(each) for each in range(1, 15)]
     assert "cannot be put together" not in process.err
     assert "without Paceline's adapter" not in process.err
     assert {"eval_loss", "grad_norm"} <= lab.status()["metrics"].keys()

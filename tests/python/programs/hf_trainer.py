@@ -110,6 +110,8 @@ class Watcher(TrainerCallback):
         for name, each in model.named_parameters():
             self.average[name].lerp_(each.detach(), 0.1)
         note(f"steps-{cues.WORKER}", f"{state.global_step} {os.getpid()} {time.time()}")
+        if any(getattr(each, "training_bar", None) is not None for each in self.others):
+            note("bars", state.global_step)
         cues.dawdle()
         cues.hold_on_cue(state.global_step)
         die_on_cue("die_in_step", state.global_step)
@@ -238,6 +240,7 @@ def build(settings):
         callbacks=callbacks,
         **more,
     )
+    Watcher.others = trainer.callback_handler.callbacks
     return trainer, callbacks[0]
 
 

@@ -255,6 +255,8 @@ class Watcher(lightning.Callback):
         for mean, each in zip(self.average[1:], module.parameters(), strict=True):
             mean.lerp_(each.detach(), 0.1)
         note(f"steps-{cues.WORKER}", f"{trainer.global_step} {os.getpid()} {time.time()}")
+        if getattr(trainer.progress_bar_callback, "is_enabled", False):
+            note("bars", trainer.global_step)
         cues.dawdle()
         cues.hold_on_cue(trainer.global_step)
         die_on_cue("die_in_step", trainer.global_step)
