@@ -280,6 +280,40 @@ class ByHiddenState(Annealed):
         return self.hidden.sum()
 
 
+class ByWrappedAverage(Annealed):
+    def training_step(self, x):
+        # fmt: off
+        self.hidden = (
+            0.9 * self.hidden + x
+        )
+        # fmt: on
+        return self.hidden.sum()
+
+
+class ByAnotherMethod(Annealed):
+    def forward(self, x):
+        return self.hidden + x
+
+    def training_step(self, x):
+        self.hidden = self.forward(x)
+        return self.hidden.sum()
+
+
+class BySetting(Annealed):
+    def training_step(self, x):
+        self.steps += 1
+        self.meter.last = self.steps / 100
+        return x * vars(self.meter)["last"]
+
+
+class ByMilestones(Annealed):
+    def training_step(self, x):
+        self.steps += 1
+        if self.steps in (2, 3):
+            return 2 * x
+        return x
+
+
 @pytest.mark.parametrize("kind", Annealed.__subclasses__())
 def test_a_loss_that_depends_on_earlier_batches_is_refused_if_a_step_has_several(kind):
     callback, _, effects = worker(kind)
@@ -323,8 +357,64 @@ class Harmless:
         return {"loss": self.loss, "mean": self.meter.mean}
 
 
-def test_what_only_looks_like_that_is_repeated_as_in_one_process(capsys):
-    (callback, _, effects), alone = worker(Harmless), Harmless()
+class Logging:
+    """The same, with the habits of code that logs."""
+
+    def __init__(self):
+        self.calls, self.tokens, self.stats, self.sums = 0, 0, {"n": 0}, {"a": 0}
+        self.meter, self.window, self.lists = Meter(), Meter(), collections.defaultdict(list)
+
+    def compute_loss(self, x):
+        self.calls = self.calls + 1
+        loss = 0
+        for each in [x]:
+            loss += each
+        for key, each in self.sums.items():
+            self.sums[key] += x
+            str(each)
+        self.lists["chosen"].append(x)
+        self.lists["margin"].append(self.lists["chosen"][-1] - 1)
+        if self.calls % 4:
+            return loss
+        x = float(x)
+        print(int(x))
+        return loss
+
+    def training_step(self, x):
+        stats = self.stats
+        stats["n"] += 1
+        self.tokens += x
+        self.meter.update(x)
+        if x == 0:
+            self.window.reset()
+        out = {"loss": self.compute_loss(x)}
+        out["tokens"] = self.tokens
+        return out
+
+
+class Masking:
+    def __init__(self):
+        self.mask, self.top = None, {"a": 0}
+
+    def forward(self, x):
+        if self.mask is None or len(self.mask) != x:
+            self.mask = torch.ones(x)
+        self.top["a"] = max(self.top["a"], x)
+        return self.mask.sum()
+
+
+def test_a_cache_for_the_loss_and_an_extreme_in_a_dict_are_each_workers_own():
+    (callback, _, effects), names = worker(Masking), []
+    for value in 4, 2, 3:
+        effects.begin(0)
+        assert callback.forward(value) == value
+        names += effects.apply(effects.end())
+    assert (names, callback.top) == (["it.top", "it.mask"], {"a": 4})
+
+
+@pytest.mark.parametrize("kind", [Harmless, Logging])
+def test_what_only_looks_like_that_is_repeated_as_in_one_process(capsys, kind):
+    (callback, _, effects), alone = worker(kind), kind()
     for step in range(3):
         records = []
         for slot in range(3):

@@ -41,7 +41,7 @@ def untimed(final):
 
 def test_each_log_evaluation_and_save_happens_once_though_the_leaders_die_in_them(lab, tmp_path):
     args = BEST | {"report_to": ["tensorboard", "wandb"], "disable_tqdm": False, "max_steps": 14}
-    settings = {"args": args, "habits": ["predict"]}
+    settings = {"args": args, "habits": ["predict", "teacher"]}
     deaths = {"die_in_log": "n0.0:2", "die_in_save": "n0.1:checkpoint-4"}
     deaths |= {"die_in_evaluation": "n0.2:8"}
     process = run(lab, settings, workers=4, **deaths, evaluation_pause=0.05).wait(deadline=300)
@@ -49,6 +49,7 @@ def test_each_log_evaluation_and_save_happens_once_though_the_leaders_die_in_the
     finals = lab.take_finals()
     final = the_one(finals, len(finals))
     reference = {"args": args | {"gradient_accumulation_steps": 4, "report_to": []}}
+    reference["habits"] = ["teacher"]
     theirs = in_a_fork("hf_trainer", tmp_path / "plain", reference)
     assert_alike(final | {"predictions": None}, theirs)
     for name in "lines", "saves":
@@ -140,7 +141,7 @@ def test_a_run_moves_here_in_the_middle_of_an_epoch_and_survives_sigterm(lab, tm
 def test_one_worker_is_rank_0_and_callbacks_that_disagree_follow_it(lab):
     run(lab, {"habits": ["impatient", "prepares", "own_evaluation"]}, workers=2).wait()
     assert lines_of(lab.folder, "turns") == ["n0.0", "n0.1"]
-    assert [lines_of(lab.folder, f"ranks-n0.{each}") for each in (0, 1)] == [["7 4"], ["0 4"]]
+    assert [lines_of(lab.folder, f"ranks-n0.{each}") for each in (0, 1)] == [["9 4"], ["0 4"]]
     assert the_one(lab.take_finals(), 2)["counts"][3] == 3
     assert lab.status()["step"] == 3
 

@@ -142,8 +142,9 @@ class Effects:
         """`built` names the attributes in which this pass has built on earlier ones."""
         (kind, path, operand), name, flows = found.change, found.name, self._holders.flows
         if self._is_divided and self._slot is not None and self._builds(found):
-            is_seen = name in self._writes.gathering or kind == "derive"
-            if is_seen and {name, path[1]} <= flows.in_loss:
+            is_seen = name in self._writes.gathering | flows.recurrent or kind == "derive"
+            is_cache = kind == "set" and name in flows.guarded - flows.recurrent
+            if is_seen and not is_cache and {name, path[1]} <= flows.in_loss:
                 raise Refusal(
                     f"the loss depends on {path[0]}.{path[1]}, which earlier batches have changed, "
                     "but any worker may compute any batch; go by the trainer's global_step, or "
@@ -152,7 +153,7 @@ class Effects:
                 )
         if self._is_divided or self._slot is None:
             is_lagging = kind != "derive" and not built.isdisjoint(flows.inputs_of(name))
-            if found.needs_order or name in flows.restarted or is_lagging:
+            if found.needs_order or name in flows.restarted_in(path[1]) or is_lagging:
                 return False
         if self._slot is None:
             is_own = tuple(path[:2]) in self._holders.own and not _replaces_all(kind, path)
@@ -210,13 +211,16 @@ class Effects:
             self._add(merge, path, name, now)
         elif (number := self._formula_for(now, container, name)) is not None:
             self._add("derive", path, name, [number, now])
-        elif name not in self._writes.carried or isinstance(now, bool):
+        elif not self._is_carried(name) or isinstance(now, bool):
             self._add("set", path, name, now)
         elif is_first and self._slot is not None:
             # What is made when it is first needed has the first batch's value.
-            self._add("default", path, name, now, name in self._holders.flows.inputs_of(name))
+            self._add("default", path, name, now, name in self._holders.flows.recurrent)
         else:
             self._add("set", path, name, now, needs_order=True)
+
+    def _is_carried(self, name: str) -> bool:
+        return name in self._writes.carried or name in self._holders.flows.recurrent
 
     def _formula_for(self, value: Any, container: Any, name: str) -> int | None:
         for number, formula in enumerate(self._writes.formulas.get(name, ())):
@@ -232,7 +236,7 @@ class Effects:
         else:
             places = torch.where(differs) if torch.is_tensor(now) else np.nonzero(differs)
             operand = [places, now[places]] if now.ndim else [(), now + 0]
-            self._add("put", path, name, operand, name in self._writes.carried)
+            self._add("put", path, name, operand, self._is_carried(name))
         self._undo_with(path, now.__setitem__, ..., old)
 
     def _compare_items(self, before: _Before, now: Any, path: list[Any], name: str) -> None:

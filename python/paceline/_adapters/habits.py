@@ -14,14 +14,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline._adapters import flows
-from paceline._adapters.flows import attribute_under
+from paceline._adapters.method import (
+    ADDING_CALLS,
+    EMPTYING_CALLS,
+    GROWING_CALLS,
+    Method,
+    adds_to,
+    attribute_under,
+    merge_in,
+    resolve_aliases,
+)
 from paceline._adapters.patching import is_from
 
 FRAMEWORKS = {"builtins", "torch", "transformers", "lightning", "pytorch_lightning", "torchmetrics"}
 FRAMEWORKS |= {"lightning_fabric", "abc", "typing"}
 
-_CHANGING_CALLS = flows.GROWING_CALLS | flows.EMPTYING_CALLS
+_CHANGING_CALLS = GROWING_CALLS | EMPTYING_CALLS
 NAMES_IN_FORMULAS: dict[str, Any] = {"math": math, "np": np, "numpy": np, "torch": torch}
 NAMES_IN_FORMULAS |= {each.__name__: each for each in (abs, float, int, len, max, min, round, sum)}
 # A formula is computed again on every worker, so its calls must have no other effect.
@@ -45,7 +53,7 @@ class Writes:
     """How a method computes these from other attributes alone, as a mean from a sum."""
     merges: dict[str, str] = field(default_factory=dict)
     """It gives these their own "max" or "min" with something else, or "join"s rows to them."""
-    methods: list[flows.Method] = field(default_factory=list)
+    methods: list[Method] = field(default_factory=list)
 
     def include(self, other: "Writes") -> None:
         self.counted |= other.counted
@@ -68,15 +76,15 @@ def _note(node: ast.AST, writes: Writes) -> None:
         writes.counted |= {name} if isinstance(node.op, ast.Add | ast.Sub) else set()
     elif isinstance(node, ast.Assign):
         names = set(map(attribute_under, node.targets))
-        writes.counted |= {name for name in names if flows.adds_to(node.value, name)}
+        writes.counted |= {name for name in names if adds_to(node.value, name)}
         writes.collecting |= names if getattr(node.value, "elts", None) == [] else set()
     elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
         writes.changed.add(attribute_under(node))
     elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
         name, method = attribute_under(node.func.value), node.func.attr
         writes.changed |= {name} if method in _CHANGING_CALLS or method.endswith("_") else set()
-        writes.collecting |= {name} if method in flows.GROWING_CALLS else set()
-        writes.counted |= {name} if method in flows.ADDING_CALLS else set()
+        writes.collecting |= {name} if method in GROWING_CALLS else set()
+        writes.counted |= {name} if method in ADDING_CALLS else set()
 
 
 def _carried_by(method: ast.AST) -> set[str]:
@@ -104,7 +112,7 @@ def _note_assignments(method: ast.AST, writes: Writes) -> None:
         if not isinstance(node, ast.Assign) or not isinstance(node.targets[0], ast.Attribute):
             continue
         name, parts = node.targets[0].attr, list(ast.walk(node.value))
-        if merge := flows.merge_in(node.value, name):
+        if merge := merge_in(node.value, name):
             writes.merges[name] = merge
         read = {each.attr for each in parts if isinstance(each, ast.Attribute)}
         called = (each.func for each in parts if isinstance(each, ast.Call))
@@ -139,7 +147,8 @@ def writes_of(kind: type) -> Writes:
     writes = Writes()
     for name, function in _own_methods(kind):
         if name != "__init__" and (method := syntax_of(function)) is not None:
-            own, scaled = Writes(methods=[flows.Method(method, name)]), set(_scaled_by(method))
+            resolve_aliases(method)
+            own, scaled = Writes(methods=[Method(method, name)]), set(_scaled_by(method))
             for node in ast.walk(method):
                 _note(node, own)
             own.counted, own.carried = own.counted - scaled, _carried_by(method) | scaled

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paceline._adapters.flows import Flows, Method
+from paceline._adapters.flows import Flows
 from paceline._adapters.habits import Writes, writes_of
+from paceline._adapters.method import Method
 from paceline._adapters.packing import Extent, extent_of
 from paceline._adapters.patching import ABSENT
 from paceline._replica.values import find_class, name_of_class

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from paceline._adapters.constants import Constants
 from paceline._adapters.data import Data
 from paceline._adapters.effects import Effects
 from paceline._adapters.first_start import FirstStart
@@ -56,6 +57,7 @@ class Parts:
     wrappers: list[Any]
     """These stand for the optimizer."""
     buffers: Mapping[str, str]
+    constants: Constants
     state: dict[str, Stateful] = field(default_factory=dict)
     has_restored_holders: bool = False
     """They have values from the framework's own checkpoint, which a later worker may not read."""
@@ -92,7 +94,8 @@ class Training(Job):
         metrics = self._find_metrics()
         self.evaluates_alone = False
         """An evaluation has shown that its batches cannot be divided."""
-        holders = parts.holders + [holder_of(*each) for each in metrics.items()]
+        holders = [*parts.holders, parts.constants.holder]
+        holders += (holder_of(*each) for each in metrics.items())
         foreign = [parts.optimizer, parts.scaler, *parts.schedulers, *parts.wrappers]
         self._holders = Holders(holders, parts.model, filter(None, [*foreign, *parts.foreign]))
         patterns = [key for key, rule in parts.buffers.items() if rule == LOCAL]
@@ -160,6 +163,8 @@ class Training(Job):
         try:
             for step in self.steps():
                 self._step = step
+                if step.number == 0:
+                    self._parts.constants.mark_start(self._parts.optimizer)
                 sharing.begin_step()
                 yield step
         except BaseException:

@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
+from paceline._adapters.constants import Constants
 from paceline._adapters.holders import Holder
 from paceline._adapters.packing import copied_to_host, what_travels
 from paceline._adapters.sharing import sharing
+from paceline._errors import Error
 from paceline._lightning import private
 from paceline._lightning.package import pl
 from paceline._lightning.reporters import has_mark
@@ -29,27 +29,16 @@ class BestFiles:
         self._trainer = trainer
         savers = (c for c in trainer.callbacks if isinstance(c, pl.callbacks.ModelCheckpoint))
         self._kept = [(each, _Content()) for each in savers if each.monitor is not None]
+        self.constants = Constants(trainer.lightning_module, bool(self._kept))
         self.holders = [
             Holder(f"(best file {number})", content, acts_in_passes=False)
             for number, (_, content) in enumerate(self._kept)
         ]
 
-    def _frozen(self) -> set[int]:
-        optimized = {id(e) for g in self._trainer.optimizers[0].param_groups for e in g["params"]}
-        parameters = self._trainer.lightning_module.parameters()
-        return {each.data_ptr() for each in parameters if id(each) not in optimized}
-
     def on_save(self, checkpoint: dict[str, Any], path: str) -> None:
         for content in (c for saver, c in self._kept if saver.best_model_path == path):
-            frozen, values = (
-                self._frozen(),
-                {k: checkpoint[k] for k in checkpoint.keys() - _LEFT_OUT},
-            )
-            values["state_dict"] = {
-                name: each
-                for name, each in checkpoint.get("state_dict", {}).items()
-                if not torch.is_tensor(each) or each.data_ptr() not in frozen
-            }
+            values = {key: checkpoint[key] for key in checkpoint.keys() - _LEFT_OUT}
+            values["state_dict"] = self.constants.left_out_of(checkpoint.get("state_dict", {}))
             vars(content).update(copied_to_host(what_travels(values)))
 
     def restore(self, mark: str, save: Callable[[dict[str, Any], str], None]) -> None:
@@ -63,7 +52,15 @@ class BestFiles:
                 is_older = has_mark(path, mark) and not has_mark(path, values[MARK])
                 if is_older or not os.path.exists(path):
                     now = private.dump_weights(self._trainer)
-                    weights = {**now["state_dict"], **values.get("state_dict", {})}
-                    save(now | values | {"state_dict": weights}, path)
+                    kept = values.get("state_dict", {})
+                    if (
+                        lacking := self.constants.left_out_of(now["state_dict"]).keys()
+                        - kept.keys()
+                    ):
+                        raise Error(
+                            f"{path} is lost, and cannot be written again without the value that "
+                            f"{min(lacking)} had then; give a dirpath on a shared disk"
+                        )
+                    save(now | values | {"state_dict": {**now["state_dict"], **kept}}, path)
 
             sharing.once(f"restore {os.path.basename(path)}", restore_file)

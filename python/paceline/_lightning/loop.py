@@ -104,6 +104,7 @@ class Loop:
             [trainer, trainer.strategy, *trainer.loggers, *trainer.callbacks],
             [trainer.lightning_module.optimizers()],
             buffers,
+            best.constants,
             has_restored_holders=self._first.step > 0,
         )
         epochs = trainer.max_epochs if trainer.max_epochs >= 0 else None

@@ -88,14 +88,6 @@ class PacelineStrategy(pl.strategies.SingleDeviceStrategy):
 
     local_rank = global_rank
 
-    @property
-    def world_size(self) -> int:
-        return rank.world_size()
-
-    @world_size.setter
-    def world_size(self, _: int) -> None:
-        """The base class sets it."""
-
     # Setting up
 
     def setup_environment(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from paceline._adapters.constants import Constants
 from paceline._frameworks.base import Stateful
 from paceline._frameworks.torch_state import plain_name
 
@@ -15,6 +16,7 @@ PART = "(best model)"
 class BestModel:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
+        self.constants = Constants(trainer.model, trainer.args.load_best_model_at_end)
         self._step = 0
         self._weights: dict[str, Any] = {}
         self.part = Stateful(lambda: {"step": self._step, "weights": self._weights}, self._set)
@@ -31,12 +33,10 @@ class BestModel:
         )
 
     def _changing_tensors(self) -> dict[str, Any]:
-        """Leaves out the parameters that the optimizer does not have, and second names."""
-        model = self._trainer.model
-        optimized = {id(each) for g in self._trainer.optimizer.param_groups for each in g["params"]}
-        seen = {id(each) for each in model.parameters()} - optimized
-        found = {}
-        for name, tensor in model.state_dict(keep_vars=True).items():
+        """Leaves out the constants, and second names."""
+        seen, found = set(), {}
+        weights = self._trainer.model.state_dict(keep_vars=True)
+        for name, tensor in self.constants.left_out_of(weights).items():
             if torch.is_tensor(tensor) and id(tensor) not in seen:
                 seen.add(id(tensor))
                 found[plain_name(name)] = tensor.detach()
@@ -53,6 +53,11 @@ class BestModel:
             self._note(state.global_step)
             self.keep()
 
-    def load(self) -> None:
-        for name, tensor in self._changing_tensors().items() if self._weights else ():
-            tensor.copy_(self._weights[name])
+    def load(self) -> bool:
+        """False if a parameter has begun to change only after the best step."""
+        if self._weights and not self._changing_tensors().keys() <= self._weights.keys():
+            return False
+        for name, tensor in self._trainer.model.state_dict().items():
+            if plain_name(name) in self._weights:
+                tensor.copy_(self._weights[plain_name(name)])
+        return True

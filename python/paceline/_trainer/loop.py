@@ -130,6 +130,7 @@ class Loop:
             [trainer.args, trainer.state, trainer.control, trainer.model_wrapped],
             [trainer.optimizer],
             buffers,
+            self.best_model.constants,
             {best_model.PART: self.best_model.part},
         )
         steps = self._max_steps - self._first.step
@@ -322,8 +323,9 @@ class Loop:
 
     def load_best_model(self) -> None:
         """The best folder is written again if it was on another machine."""
-        self.best_model.load()
         folder = self._trainer.state.best_model_checkpoint
+        if not self.best_model.load():
+            self._internals.load_weights(folder)
 
         def restore_folder() -> None:
             if not os.path.isdir(folder):

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from paceline._adapters import machine
 from paceline._adapters.patching import replaced, wrap
-from paceline._adapters.rank import is_called_by_script, is_main, rank, world_size
+from paceline._adapters.rank import is_called_by_script, is_main, rank
 from paceline._adapters.sharing import sharing
 from paceline._process.environment import is_supervised
 from paceline._trainer import private
@@ -109,7 +109,6 @@ def install() -> None:
         setattr(TrainingArguments, name, property(_is_main))
     TrainingArguments.process_index = TrainingArguments.local_process_index = property(_rank)
     Accelerator.process_index = Accelerator.local_process_index = property(_rank_of_loaders)
-    TrainingArguments.world_size = Accelerator.num_processes = property(lambda _: world_size())
     Trainer.is_world_process_zero = Trainer.is_local_process_zero = _is_main
     TrainingArguments.main_process_first = taking_turns
     PartialState.main_process_first = PartialState.local_main_process_first = taking_turns

@@ -4,6 +4,7 @@ Its one argument is a JSON object. `args` there goes to the TrainingArguments, a
 choose the task and the script's habits.
 """
 
+import copy
 import hashlib
 import json
 import os
@@ -107,6 +108,8 @@ class Watcher(TrainerCallback):
     def on_step_end(self, args, state, control, model, **_):
         self.steps += 1
         self.last_step_at = time.time()
+        if hasattr(model, "teacher"):
+            model.teacher.data.lerp_(next(model.model.parameters()).detach()[2], 0.5)
         for name, each in model.named_parameters():
             self.average[name].lerp_(each.detach(), 0.1)
         note(f"steps-{cues.WORKER}", f"{state.global_step} {os.getpid()} {time.time()}")
@@ -187,6 +190,9 @@ def accuracy(prediction):
 def build(settings):
     task, habits = settings.get("task", "lm"), settings.get("habits", [])
     model, words = model_for(task, settings.get("dropout", 0.0)), tokenizer()
+    if "teacher" in habits:
+        for name in "teacher", "constant":
+            model.register_parameter(name, torch.nn.Parameter(torch.ones(16), requires_grad=False))
     given = {
         "output_dir": cues.setting("output", str(cues.path("output"))),
         "per_device_train_batch_size": 3,
@@ -267,9 +273,10 @@ def prepare(trainer):
     firsts = [args.process_index == 0, trainer.accelerator.is_main_process]
     firsts += [args.local_process_index in (-1, 0), trainer.accelerator.process_index == 0]
     rank, size = args.process_index, args.world_size
-    firsts += [rank == 0, not rank, rank < 1]
+    firsts += [rank == 0, not rank, rank < 1, rank % 8 == 0, copy.deepcopy(rank) in {0, -1}]
     kept = set(part_of(range(4), rank, size))
     kept &= {each for each in range(4) if each % size == rank}
+    kept &= {*range(4)[int(rank) :: size]} & {*np.flatnonzero(np.arange(4) % max(1, size) == rank)}
     kept &= set(torch.utils.data.DistributedSampler(range(4), size, rank))
     kept &= set(datasets.Dataset.from_dict({"n": range(4)}).shard(size, rank)["n"])
     note(f"ranks-{cues.WORKER}", f"{sum(firsts)} {len(kept)}")

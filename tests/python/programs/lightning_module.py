@@ -92,6 +92,7 @@ class Module(lightning.LightningModule):
             ]
         )
         self.correlation = torchmetrics.PearsonCorrCoef()
+        self.teacher, self.constant = (torch.nn.Parameter(torch.ones(3), False) for _ in range(2))
         self.state, self.center = torch.zeros(5), torch.zeros(5)
         self.meter, self.held_out, self.strength, self.labels = Meter(), [], 0.0, torch.zeros(3)
 
@@ -125,6 +126,7 @@ class Module(lightning.LightningModule):
         return None if "skips" in self.habits and batch_idx == 2 else loss
 
     def on_train_epoch_end(self):
+        self.teacher.data.lerp_(self.net[-1].bias.detach(), 0.5)
         self.log("center", self.center.sum())
         self.log("mean_loss", self.meter.total / self.meter.count)
         self.meter = Meter()
@@ -143,6 +145,7 @@ class Module(lightning.LightningModule):
 
     def on_validation_epoch_end(self):
         self.log_dict(self.scores.compute() | {"correlation": self.correlation.compute()})
+        self.log("teacher", self.teacher.sum() + self.constant.sum())
         self.log("largest", self.all_gather(torch.cat(self.held_out)).max())
         for each in self.scores, self.correlation:
             each.reset()
@@ -153,7 +156,7 @@ class Module(lightning.LightningModule):
     def configure_optimizers(self):
         if "lbfgs" in self.habits:
             return torch.optim.LBFGS(self.parameters())
-        optimizer = torch.optim.SGD(self.parameters(), 0.3, momentum=0.5)
+        optimizer = torch.optim.SGD(self.net.parameters(), 0.3, momentum=0.5)
         if "plateau" in self.habits:
             scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(
                 optimizer, patience=0, threshold=0.5
