@@ -1,6 +1,7 @@
 """What passes do to a callback's attributes is undone, sent and repeated on another worker."""
 
 import collections
+import itertools
 import random
 
 import numpy as np
@@ -33,7 +34,7 @@ class Callback:
         self.by_kind, self.lists = {}, collections.defaultdict(list)
         self.kinds, self.window = set(), collections.deque(maxlen=3)
         self.sums, self.table, self.bins = torch.zeros(4), np.zeros(4), [0, 0, 0]
-        self.samples, self.middle = [], 0
+        self.samples, self.middle, self.meters = [], 0, collections.defaultdict(Meter)
         self.meter, self.tally = Meter(), collections.Counter()
         self.rows, self.array, self.most, self.least = None, np.zeros(0), 0, torch.tensor(99)
 
@@ -78,6 +79,9 @@ class Callback:
     def tallies(self, value):
         self.tally.update([value % 2, value % 3])
 
+    def measures_kinds(self, value):
+        self.meters[value % 3].update(value)
+
     def measures(self, value):
         self.meter.update(value)
 
@@ -87,6 +91,7 @@ HABITS = [name for name in vars(Callback) if not name.startswith("_")]
 
 def plain(callback):
     values = {n: vars(e) if isinstance(e, Meter) else e for n, e in vars(callback).items()}
+    values["meters"] = {key: vars(each) for key, each in values.get("meters", {}).items()}
     return {name: getattr(each, "tolist", lambda e=each: e)() for name, each in values.items()}
 
 
@@ -390,6 +395,33 @@ class Logging:
         out = {"loss": self.compute_loss(x)}
         out["tokens"] = self.tokens
         return out
+
+
+class Periodic:
+    def __init__(self):
+        self.calls, self.recent, self.total = 0, 0, 0
+
+    def compute_loss(self, x):
+        self.calls += 1
+        self.recent += x
+        self.total += x
+        if self.calls % 4 == 0:
+            print(self.recent / 4, self.total / self.calls)
+            self.recent = 0
+        return x
+
+
+def test_a_mean_over_some_calls_is_over_a_workers_own_calls(capsys):
+    workers = [worker(Periodic), worker(Periodic)]
+    for _ in range(8):
+        records = []
+        for slot, (callback, _, effects) in enumerate(workers):
+            effects.begin(slot)
+            callback.compute_loss(3)
+            records.append(effects.end())
+        for (_, _, effects), record in itertools.product(workers, records):
+            effects.apply(record)
+    assert capsys.readouterr().out == "3.0 3.0\n" * 4
 
 
 class Masking:

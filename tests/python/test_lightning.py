@@ -74,6 +74,11 @@ def test_a_moving_average_that_is_only_logged_sees_every_batch_of_an_accumulatio
     assert ours["metrics"]["center"] != 0
 
 
+def test_an_attribute_that_is_declared_local_may_reach_the_loss(tmp_path):
+    settings = {"habits": ["recurrent"], "trainer": TWO, "buffers": {"state": "local"}}
+    assert_alike(adapted(tmp_path, settings, 1), plain(tmp_path, settings))
+
+
 def test_another_runs_file_of_the_same_name_stays(tmp_path):
     saver = {"dirpath": str(tmp_path / "files"), "filename": "best"}
     for name in "one", "other":
@@ -109,7 +114,7 @@ def with_a_moved_name():
         ({"habits": ["lbfgs"]}, None, "LBFGS computes the loss again"),
         ({"habits": ["clips"]}, None, "calls clip_grad_norm_"),
         ({"habits": ["gathers"]}, None, "all_gather"),
-        ({"habits": ["recurrent"]}, None, "the loss depends on the module.state"),
+        ({"habits": ["recurrent"]}, None, "the loss depends on LightningModule.state"),
         ({"callbacks": {"BatchSizeFinder": {}}}, None, "BatchSizeFinder"),
         ({"trainer": {"reload_dataloaders_every_n_epochs": 1}}, None, "reload_dataloaders"),
         ({}, with_a_moved_name, "has no _FitLoop.on_advance_start"),

@@ -180,6 +180,17 @@ def test_a_callback_that_decides_otherwise_on_each_worker_follows_the_leader(lab
     assert lab.status()["step"] == 3
 
 
+def test_files_are_named_and_kept_by_the_main_workers_value_of_a_metric(lab):
+    saver = {"monitor": "center", "filename": "{epoch}-{center:.4f}"}
+    process = run(lab, {"habits": ["moving_average"], "saver": saver}, workers=2).wait()
+    assert process.err.count("each worker keeps its own") == 1
+    finals = lab.take_finals().values()
+    assert len({each["metrics"]["center"] for each in finals}) == 2
+    (file,) = lab.folder.rglob("*.ckpt")
+    assert {each["best"].rpartition("/")[2] for each in finals} == {file.name}
+    assert lines_of(lab.folder, "exports") == ["n0.0"]
+
+
 def test_a_resume_writes_into_the_first_starts_folder(lab):
     process = run(lab, {}, hold_at=3)
     lab.wait_held("n0.0-3")

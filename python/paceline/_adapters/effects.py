@@ -23,13 +23,14 @@ from paceline._adapters.holders import DEEPEST, MOST_SMALL_ELEMENTS, Holder, Hol
 from paceline._adapters.packing import extent_of
 from paceline._adapters.patching import ABSENT
 from paceline._errors import Refusal
+from paceline._replica.values import find_class, name_of_class
 
 # A longer container is not watched, unless the code is seen to change it.
 _MOST_ITEMS = 1024
 _PLAIN = (type(None), bool, int, float, str)
 
 # Of these changes the last holds. The others build on what is there.
-_ASSIGNMENTS = ("set", "put", "delete", "default")
+_ASSIGNMENTS = ("set", "put", "delete", "default", "make")
 
 Change = list[Any]
 """The kind of change, the path from a holder's name to the value, and the operand."""
@@ -148,12 +149,12 @@ class Effects:
                 raise Refusal(
                     f"the loss depends on {path[0]}.{path[1]}, which earlier batches have changed, "
                     "but any worker may compute any batch; go by the trainer's global_step, or "
-                    f'make it a buffer, or give buffers={{"{path[1]}": "local"}} so that each '
-                    "worker keeps its own, as the ranks of DDP do"
+                    f'give enable() or PacelineStrategy() buffers={{"{path[1]}": "local"}}, so '
+                    "that each worker keeps its own, as the ranks of DDP do"
                 )
         if self._is_divided or self._slot is None:
             is_lagging = kind != "derive" and not built.isdisjoint(flows.inputs_of(name))
-            if found.needs_order or name in flows.restarted_in(path[1]) or is_lagging:
+            if found.needs_order or flows.is_restarted(path[1], name) or is_lagging:
                 return False
         if self._slot is None:
             is_own = tuple(path[:2]) in self._holders.own and not _replaces_all(kind, path)
@@ -205,6 +206,10 @@ class Effects:
             self._add("default", path, name, empty)
             for key in now:
                 self._add_replacement(ABSENT, now, [*path, key], name)
+        elif is_first and (fields := self._holders.fields_of(now)) and name_of_class(now):
+            self._add("make", path, name, name_of_class(now))
+            for key in fields:
+                self._add_replacement(ABSENT, fields, [*path, key], key)
         elif merge == "join" and (rows := values.rows_after(old, now)) is not None:
             self._add(merge, path, name, rows)
         elif merge in ("max", "min") and values.is_amount(now):
@@ -212,7 +217,7 @@ class Effects:
         elif (number := self._formula_for(now, container, name)) is not None:
             self._add("derive", path, name, [number, now])
         elif not self._is_carried(name) or isinstance(now, bool):
-            self._add("set", path, name, now)
+            self._add("set", path, name, now, collects and isinstance(now, deque | set))
         elif is_first and self._slot is not None:
             # What is made when it is first needed has the first batch's value.
             self._add("default", path, name, now, name in self._holders.flows.recurrent)
@@ -274,6 +279,10 @@ class Effects:
                 formulas = self._writes.formulas.get(keys[-1], [])[operand[0] :]
                 value = values.value_of(formulas[0], container) if formulas else ABSENT
                 container[keys[-1]] = operand[1] if value is ABSENT else value
+            elif kind == "make":
+                made: Any = object.__new__(find_class(operand) or object)
+                self._holders.fields_of(made)
+                values.apply("default", container, keys[-1], made)
             else:
                 values.apply(kind, container, keys[-1], operand)
         return names

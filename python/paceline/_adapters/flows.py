@@ -57,16 +57,32 @@ class Flows:
         """Their next value is computed from their last."""
         self.guarded = {name for name, each in self._operands.items() if f"?{name}" in each}
         """Their last value decides whether they get a new one, as in a cache."""
-        self.deciding = tested & {name for each in methods for name in each.strides}
+        counters = {name for each in methods for name in each.strides}
+        self.deciding = tested & counters
         """These count calls, and a batch does one thing or another by them."""
+        self._inputs: dict[str, set[str]] = {}
+        self._restarted: dict[str, set[str]] = {}
+        self._periodic = {name for name in counters if self._decides_a_restart(name)}
+        sums = (each.dividends.get(name, ()) for each in methods for name in self._periodic)
+        self._periodic = self._periodic.union(*sums)
+        """The period of one worker's own sum must be in its own calls, and a mean over those."""
         self.strides = {
             name: stride
             for each in methods
             for name, stride in each.strides.items()
-            if each.name in in_training and name in tested - _restarted_by(self._called)
+            if each.name in in_training and name in tested and not self.is_restarted(name, name)
         }
-        self._inputs: dict[str, set[str]] = {}
-        self._restarted: dict[str, set[str]] = {}
+
+    def _decides_a_restart(self, counter: str) -> bool:
+        found = (
+            n for e in self._called for n, tests in e.deciders.items() if f"?{counter}" in tests
+        )
+        others = _restarted_by(self._called)
+        return any(self._restarted_in(name) - (others - {name}) for name in found if name)
+
+    def is_restarted(self, attribute: str, name: str) -> bool:
+        """`name` is the holder's attribute itself, or a field below it."""
+        return attribute in self._periodic or name in self._restarted_in(attribute)
 
     def inputs_of(self, name: str) -> set[str]:
         """What the values depend on that are added or assigned to the attribute."""
@@ -74,7 +90,7 @@ class Flows:
             self._inputs[name] = _reach(self._sources, self._operands.get(name, ()))
         return self._inputs[name]
 
-    def restarted_in(self, attribute: str) -> set[str]:
+    def _restarted_in(self, attribute: str) -> set[str]:
         """What batches add to and may also begin anew: a holder's attribute, or fields below it."""
         if attribute not in self._restarted:
             calls = [call for each in self._called for call in each.calls]

@@ -147,6 +147,10 @@ class Method:
         self.strides: dict[str, int] = {}
         """It adds this number to each, once in every call."""
         self.tested: set[str] = set()
+        self.deciders: dict[str, set[str]] = defaultdict(set)
+        """What decides whether it assigns each, or calls one of its methods."""
+        self.dividends: dict[str, set[str]] = defaultdict(set)
+        """What it divides by each."""
         nodes = list(ast.walk(syntax))
         self.reads_batch = any(getattr(each, "id", "") == "batch" for each in nodes)
         results = {ast.dump(each) for each in nodes if isinstance(each, ast.Return)}
@@ -204,6 +208,9 @@ class Method:
             self._note_stride(node.target, node.op, node.value, place)
         elif isinstance(node, ast.AnnAssign | ast.NamedExpr) and node.value is not None:
             self._note_assignment(node.target, node.value, self._reads(node.value), place)
+        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):
+            for name in self._reads(node.right):
+                self.dividends[name] |= self._reads(node.left)
         elif isinstance(node, ast.For):
             names = (each.id for each in ast.walk(node.target) if isinstance(each, ast.Name))
             self._locals |= {name: self._reads(node.iter) for name in names}
@@ -245,11 +252,13 @@ class Method:
         # TRL notes a running total so, beside the lists that it appends to.
         if not (isinstance(target, ast.Subscript) and isinstance(value, ast.List)):
             self.operands[name] |= reads | place.tests
+            self.deciders[name] |= place.tests
             self.restarts |= set() if place.may_make else {name}
 
     def _note_call(self, call: ast.Call, function: ast.Attribute, place: _Place) -> None:
         through = _chain(function.value)[:1] if _root(function) == "self" else []
         self.calls.add(("".join(through), _callee(function)))
+        self.deciders["".join(through)] |= place.tests
         reads = set(place.tests).union(*map(self._reads, [*call.args, *call.keywords]))
         if function.attr in _BACKWARD_CALLS:
             self.sources["backward"] |= reads | self._reads(function.value)

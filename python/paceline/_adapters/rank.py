@@ -104,6 +104,13 @@ def after_training() -> None:
     own = (each for each in source.frames() if _package_of(each) not in _LIBRARIES)
     if any(not NAMES.isdisjoint(each.f_code.co_names) for each in own):
         sharing.insist_on_finishing()
+        if sharing.is_main and not sharing.began_as_main:
+            print(
+                "paceline: this worker has become rank 0 during the training, and lacks what the "
+                "script has made for rank 0 before it; if the rest fails for that, run the same "
+                "command again",
+                file=sys.stderr,
+            )
 
 
 def is_main() -> bool:

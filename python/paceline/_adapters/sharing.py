@@ -73,6 +73,7 @@ class Shared:
 class Sharing:
     def __init__(self) -> None:
         self.is_main = not is_supervised() or os.environ.get("PACELINE_LEADER") == "1"
+        self.began_as_main = self.is_main
         self._reporters = Reporters()
         self._engine: Engine | None = None
         self._seed = self._series = 0

@@ -105,6 +105,8 @@ class Training(Job):
             for name in {*vars(each.owner), *patterns}
             if any(matches(name, pattern) for pattern in patterns)
         }
+        buffers = [name for name, _ in parts.model.named_buffers()]
+        of_attributes = [e for e in patterns if not any(matches(name, e) for name in buffers)]
         self._effects, self._metrics = (
             Effects(self._holders, data.passes > 1),
             MetricEffects(metrics),
@@ -116,7 +118,7 @@ class Training(Job):
             parts.schedulers or None,
             seed=seed % 2**64,
             scaler=parts.scaler,
-            buffers=parts.buffers,
+            buffers={k: r for k, r in parts.buffers.items() if k not in of_attributes},
             **data.arguments,
             **length,
         )

@@ -42,10 +42,10 @@ def _stock_attributes(owner: Any) -> set[str]:
 
 def _holders(trainer: Any) -> list[Holder]:
     module, data = trainer.lightning_module, trainer.datamodule
-    holders = [Holder("the module", module, _stock_attributes(module) | {"forward"})]
+    holders = [Holder("LightningModule", module, _stock_attributes(module) | {"forward"})]
     if data is not None:
         left_out = vars(data).keys() | _stock_attributes(data)
-        holders.append(Holder("the data module", data, left_out, True, acts_in_passes=False))
+        holders.append(Holder("LightningDataModule", data, left_out, True, acts_in_passes=False))
     for name, each in named_by_class(c for c in trainer.callbacks if not is_reporter(c)):
         has_state, acts = not isinstance(each, _SAVED_BY_ATTRIBUTES), not is_from(each, TOP_NAMES)
         holders.append(Holder(name, each, (*private.CLOCKS, "log"), has_state, acts_in_passes=acts))

@@ -33,7 +33,8 @@ def check() -> None:
         "on_iteration_done epoch_progress _combined_loader",
         loops._TrainingEpochLoop: "on_advance_end(data_fetcher) _should_check_val_fx(data_fetcher) "
         "update_lr_schedulers(interval,update_plateau_schedulers) _num_ready_batches_reached "
-        "_build_kwargs(kwargs,batch,batch_idx) _batches_that_stepped _results reset done",
+        "_build_kwargs(kwargs,batch,batch_idx) _batches_that_stepped _results reset done "
+        "_get_monitor_value(key)",
         loops._AutomaticOptimization: "_optimizer_step(batch_idx) _on_before_zero_grad(optimizer)",
         loops._ManualOptimization: "on_run_start on_run_end optim_step_progress",
         loops._EvaluationLoop: "reset on_run_start "
@@ -49,6 +50,7 @@ def check() -> None:
         part(f"{connectors}.data_connector")._DataConnector: "prepare_data",
         part(f"{connectors}.signal_connector")._SignalConnector: "register_signal_handlers",
         _results._ResultMetric: "_forward_cache has_reset meta is_tensor",
+        pl.callbacks.ModelCheckpoint: "_monitor_candidates(trainer)",
         pl.callbacks.Timer: "_start_time _offset",
         pl.loggers.CSVLogger: "_version _experiment",
         pl.loggers.TensorBoardLogger: "_version _experiment",
@@ -87,6 +89,14 @@ def validates_by_clock(trainer: Any) -> bool:
 
 def wrap_validation_check(trainer: Any, wrapper: Callable[..., Any]) -> None:
     wrap(trainer.fit_loop.epoch_loop, "_should_check_val_fx", wrapper)
+
+
+def wrap_monitors(trainer: Any, wrapper: Callable[..., Any]) -> None:
+    """These give the metrics by which files are named and kept, and a rate is lowered."""
+    wrap(trainer.fit_loop.epoch_loop, "_get_monitor_value", wrapper)
+    for each in trainer.callbacks:
+        if isinstance(each, pl.callbacks.ModelCheckpoint):
+            wrap(each, "_monitor_candidates", wrapper)
 
 
 def count_from_each_load(timer: Any) -> None:

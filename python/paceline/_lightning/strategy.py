@@ -111,6 +111,8 @@ class PacelineStrategy(pl.strategies.SingleDeviceStrategy):
             private.leave_signals_alone(trainer)
         if private.validates_by_clock(trainer):
             private.wrap_validation_check(trainer, lambda stock, *a: self.broadcast(stock(*a)))
+        # A hook may have logged a value that is one worker's own.
+        private.wrap_monitors(trainer, lambda stock, *a: sharing.agree("monitored", stock(*a)))
         for each in trainer.callbacks:
             for name in ("write_on_batch_end", "write_on_epoch_end"):
                 if isinstance(each, pl.callbacks.BasePredictionWriter):

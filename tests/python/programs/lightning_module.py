@@ -319,7 +319,8 @@ def main(settings):
     if strategy not in ("auto", "ddp"):
         from paceline.lightning import PacelineStrategy
 
-        strategy = strategy if strategy == "paceline" else PacelineStrategy(world_size=strategy)
+        if strategy != "paceline":
+            strategy = PacelineStrategy(world_size=strategy, buffers=settings.get("buffers"))
     watcher, saver = (
         Watcher(),
         callbacks.ModelCheckpoint(**{"monitor": "val_loss"} | settings.get("saver", {})),
